@@ -1,0 +1,35 @@
+"""Vital signs for every layer of a PyTorch model, at every step."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tensorvitals.errors import Error
+from tensorvitals.version import __version__
+
+if TYPE_CHECKING:
+    from tensorvitals.analysis.recording import Recording, load
+    from tensorvitals.findings import Finding
+    from tensorvitals.run import Run, start, watch
+
+__all__ = ["Error", "Finding", "Recording", "Run", "__version__", "load", "start", "watch"]
+
+# Loaded on first use, so that importing the package costs next to nothing.
+_HOMES = {
+    "Finding": "findings",
+    "Recording": "analysis.recording",
+    "Run": "run",
+    "load": "analysis.recording",
+    "start": "run",
+    "watch": "run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,24 @@
+"""Messages to the person training. None of them can end the run."""
+
+import contextlib
+import sys
+import warnings
+
+
+class VitalsWarning(UserWarning):
+    """Something of ours failed or is missing, and training goes on."""
+
+
+def say(text: str) -> None:
+    # A closed or full stderr is no reason to stop training.
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(f"tensorvitals: {text}\n")
+        sys.stderr.flush()
+
+
+def warn(text: str) -> None:
+    try:
+        warnings.warn(f"tensorvitals: {text}", VitalsWarning, stacklevel=2)
+    except VitalsWarning:
+        # `-W error` would turn our trouble into the end of the user's run.
+        say(text)

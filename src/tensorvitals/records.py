@@ -1,0 +1,90 @@
+"""What capture hands to the rules and the store."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+SIGNALS = (
+    "input",
+    "output",
+    "output_grad",
+    "input_grad",
+    "weight",
+    "weight_grad",
+    "update",
+    "buffer",
+    "attribute",
+)
+MODES = ("train", "eval")
+
+# Metrics that watching logs by itself.
+GRAD_NORM = "optimizer/grad_norm"
+GRAD_SCALE = "optimizer/grad_scale"
+OBJECTIVE = "optimizer/objective"
+LEARNING_RATE = "optimizer/lr"
+
+
+class Series(NamedTuple):
+    """One tensor, followed from step to step. Records refer to it by its index in a list."""
+
+    name: str
+    signal: str
+    slot: int
+    mode: str
+
+
+# The statistics of one series in one step; `Row` in stats/csrc/ledger.h has the same layout.
+# The floats are over the finite values, and NaN where there are none.
+ROW = np.dtype(
+    [
+        ("step", "i8"),
+        ("series", "i4"),
+        ("calls", "i4"),
+        ("count", "i8"),
+        ("zeros", "i8"),
+        ("nans", "i8"),
+        ("infs", "i8"),
+        ("min", "f8"),
+        ("max", "f8"),
+        ("mean", "f8"),
+        ("std", "f8"),
+        ("rms", "f8"),
+        ("abs_mean", "f8"),
+        ("fingerprint", "u8"),
+    ]
+)
+
+# A value's bin is its float32 sign, exponent and first two mantissa bits: four bins an octave.
+HISTOGRAM_BINS = 2048
+HISTOGRAM_SHIFT = 21
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """The occupied bins of one series in one step. Zeros, NaNs and Infs are in no bin."""
+
+    step: int
+    series: int
+    bins: NDArray[np.int16]
+    counts: NDArray[np.int64]
+
+
+def bin_edges(bins: NDArray[np.integer]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Return the lower and upper edge of each bin. A bin holds the edge that is nearer zero."""
+    bits = bins.astype(np.uint32) << HISTOGRAM_SHIFT
+    inner = bits.view(np.float32).astype(np.float64)
+    outer = (bits + (1 << HISTOGRAM_SHIFT)).astype(np.uint32).view(np.float32).astype(np.float64)
+    return np.minimum(inner, outer), np.maximum(inner, outer)
+
+
+@dataclass(frozen=True)
+class UnitActivity:
+    """How each unit (feature or channel) of one output behaved in one step."""
+
+    step: int
+    series: int
+    samples: int  # values seen of each unit
+    active: NDArray[np.float32]  # the share of them that is not zero
+    abs_mean: NDArray[np.float32]
