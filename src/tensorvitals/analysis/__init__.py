@@ -1,0 +1,1 @@
+"""Answers questions about a recorded run. Nothing here imports torch."""

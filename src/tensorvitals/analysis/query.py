@@ -1,0 +1,71 @@
+"""Runs SQL over a run, with DuckDB reading the sealed files in place."""
+
+import re
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+
+from tensorvitals.analysis.frames import finding_table, plain_table
+from tensorvitals.errors import ReadError, UsageError
+from tensorvitals.findings import ranked
+from tensorvitals.store import RunReader, tables
+from tensorvitals.store.reader import Source
+
+_SETTINGS: dict[str, str | bool | int | float | list[str]] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,
+    # A query that is too large for memory must not leave files in the working directory.
+    "temp_directory": "",
+}
+_MAX_TRIES = 10
+
+
+def run_sql(reader: RunReader, query: str) -> pa.Table:
+    if not isinstance(query, str) or not query.strip():
+        raise UsageError(f"The query must be SQL, such as 'select * from metrics', not {query!r}.")
+    for _ in range(_MAX_TRIES):
+        files: list[Path] = []
+        try:
+            with duckdb.connect(config=_SETTINGS) as database:
+                database.execute("set enable_progress_bar = false")
+                database.register("findings", finding_table(ranked(reader.findings())))
+                for table in ("metrics", "stats"):
+                    # Checking a table's files takes time, which a query that ignores it is spared.
+                    sources = reader.sources(table) if table in query.lower() else []
+                    files += [file for source in sources for file in source.files]
+                    _create_view(database, table, sources)
+                result = database.sql(query)
+                return pa.table({}) if result is None else pa.table(result)
+        except (duckdb.Error, pa.ArrowException, OSError) as error:
+            # The writer of a live run may have merged a file away meanwhile.
+            if all(file.exists() for file in files):
+                raise UsageError(
+                    f"The query failed. {error}\nThe views are metrics, stats and findings; "
+                    "`describe stats` lists the columns of one."
+                ) from None
+    raise ReadError(f"{reader.path} changes faster than this query reads it. Ask for fewer steps.")
+
+
+def _create_view(database: duckdb.DuckDBPyConnection, table: str, sources: list[Source]) -> None:
+    selects = [f"select * from _{table}"]
+    database.register(f"_{table}", plain_table(tables.join([], table)))
+    for number, source in enumerate(sources):
+        current = f"where step < {source.superseded_from}"
+        if source.files:
+            paths = ", ".join(map(_quoted, source.files))
+            selects.append(
+                f"select * from read_parquet([{paths}], hive_partitioning=false) {current}"
+            )
+        if source.live_rows:
+            name = f"_{table}_{number}"
+            database.register(name, plain_table(tables.join(source.live_rows, table)))
+            selects.append(f"select * from {name} {current}")
+    database.execute(f"create view {table} as {' union all '.join(selects)}")
+
+
+def _quoted(path: Path) -> str:
+    # DuckDB takes every path for a glob.
+    literal = re.sub(r"[*?[]", r"[\g<0>]", str(path))
+    return "'" + literal.replace("'", "''") + "'"

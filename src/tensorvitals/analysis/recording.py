@@ -1,0 +1,170 @@
+"""A recorded run, as users read it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tensorvitals.analysis import frames
+from tensorvitals.analysis.selection import (
+    Labels,
+    RankChoice,
+    SignalChoice,
+    StepChoice,
+    parse_ranks,
+    parse_steps,
+)
+from tensorvitals.errors import UsageError
+from tensorvitals.findings import Finding, ranked
+from tensorvitals.store import RunReader, catalog, tables
+from tensorvitals.store.merging import merge_rows
+from tensorvitals.store.steps import ALL_STEPS, Steps
+
+DEFAULT_DIR = Path("vitals")
+
+
+def load(path: str | os.PathLike[str] | None = None) -> "Recording":
+    """Open a run, live or finished. Of a folder of runs (by default ./vitals), open the latest."""
+    if path is not None and not isinstance(path, str | os.PathLike):
+        raise UsageError(f"path must be a run's folder, such as `run.path`, not {path!r}.")
+    return Recording(catalog.find_run(DEFAULT_DIR if path is None else Path(path).expanduser()))
+
+
+class Recording:
+    """A run's data. Every call reads the folder again, so on a live run it sees new steps.
+
+    Tables are sorted by step, then by rank, then in the order in which things happened. `name` is
+    an exact name ("" is the model), or a glob if nothing has that name. `steps` is a number, range,
+    slice, iterable, or text such as "0,5-8". `mode` is "train", "eval", or None for both.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._reader = RunReader(path)
+
+    def __repr__(self) -> str:
+        return f"Recording({str(self.path)!r})"
+
+    @property
+    def path(self) -> Path:
+        return self._reader.path
+
+    @property
+    def name(self) -> str:
+        return str(self.manifest["name"])
+
+    @property
+    def state(self) -> str:
+        """One of running, finished, failed, interrupted and killed; unknown if that is damaged."""
+        return str(self._reader.run_status()["state"])
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return dict(self.manifest["config"])
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """Where the run came from: versions, command line, commit, modules, and its attempts."""
+        attempts = [
+            {"rank": attempt.rank, "first_step": attempt.first_step, **self._reader.status(attempt)}
+            for attempt in self._reader.attempts()
+        ]
+        return {**self._reader.manifest(), "attempts": attempts}
+
+    @property
+    def coverage(self) -> list[dict[str, Any]]:
+        """What was not recorded: a name, a signal (None for all of them) and the reason."""
+        return coverage_gaps(self._reader)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What the rules concluded, the likeliest root cause first."""
+        return ranked(self._reader.findings())
+
+    def metrics(self, name: str | None = None) -> pa.Table:
+        """Return step, name, value, time and rank."""
+        return frames.plain_table(self._rows("metrics", Labels(name), ALL_STEPS, None))
+
+    def stats(
+        self,
+        name: str | None = None,
+        *,
+        signal: SignalChoice = None,
+        steps: StepChoice = None,
+        ranks: RankChoice = None,
+        mode: str | None = "train",
+        merge_ranks: bool = False,
+    ) -> pa.Table:
+        """Return a row for each tensor and step, or bucket of merged steps that overlaps `steps`.
+
+        With `merge_ranks`, the ranks' rows become one, as of a single tensor, with a null rank.
+        """
+        labels, chosen, rank_set = (
+            Labels(name, signal, mode),
+            parse_steps(steps),
+            parse_ranks(ranks),
+        )
+        rows = self._rows("stats", labels, chosen, rank_set)
+        if not merge_ranks:
+            return frames.plain_table(rows)
+        # Where one rank has merged steps, the same steps of all others are needed too.
+        while steps is not None and not np.array_equal(*tables.step_bounds(rows)):
+            count = rows.num_rows
+            rows = self._rows("stats", labels, Steps.of_spans(*tables.step_bounds(rows)), rank_set)
+            if rows.num_rows <= count:
+                break
+        return _merged_over_ranks(rows)
+
+    def histograms(
+        self,
+        name: str | None = None,
+        *,
+        signal: SignalChoice = None,
+        steps: StepChoice = None,
+        ranks: RankChoice = None,
+        mode: str | None = "train",
+    ) -> pa.Table:
+        """Return step, rank, mode, name, signal, slot, lower, upper and count of occupied bins."""
+        labels = Labels(name, signal, mode)
+        rows = self._rows("histograms", labels, parse_steps(steps), parse_ranks(ranks))
+        return frames.histogram_table(rows)
+
+    def units(
+        self,
+        name: str | None = None,
+        *,
+        steps: StepChoice = None,
+        ranks: RankChoice = None,
+        mode: str | None = "train",
+    ) -> pa.Table:
+        """Return step, rank, mode, name, slot, unit, samples, active and abs_mean of each unit."""
+        rows = self._rows("units", Labels(name, mode=mode), parse_steps(steps), parse_ranks(ranks))
+        return frames.unit_table(rows)
+
+    def sql(self, query: str) -> pa.Table:
+        """Run a DuckDB query over the views metrics, stats (both modes) and findings."""
+        from tensorvitals.analysis.query import run_sql
+
+        return run_sql(self._reader, query)
+
+    def _rows(
+        self, table: str, labels: Labels, steps: Steps, ranks: set[int] | None
+    ) -> pa.RecordBatch:
+        return labels.narrow(self._reader.rows(table, steps, ranks, labels.keep))
+
+
+def coverage_gaps(reader: RunReader) -> list[dict[str, Any]]:
+    """Return what the latest attempt of any rank did not cover, each gap once."""
+    latest = {event["rank"]: event["gaps"] for event in reader.events("coverage")}
+    gaps = (gap for gaps in latest.values() for gap in gaps)
+    return list({(gap["name"], gap["signal"], gap["reason"]): gap for gap in gaps}.values())
+
+
+def _merged_over_ranks(rows: pa.RecordBatch) -> pa.Table:
+    first, last = tables.step_bounds(rows)
+    buckets = np.searchsorted(Steps.of_spans(first, last).lasts, first)
+    order = np.lexsort((tables.to_numpy(rows["rank"]), buckets))
+    table = frames.plain_table(merge_rows(tables.take(rows, order), buckets[order]))
+    no_rank = pa.nulls(table.num_rows, pa.int32())
+    return table.set_column(table.schema.get_field_index("rank"), "rank", no_rank)

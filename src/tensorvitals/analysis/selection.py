@@ -1,0 +1,122 @@
+"""Checks the arguments that choose rows, and turns them into what the store's reader takes."""
+
+import fnmatch
+import functools
+import operator
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tensorvitals.errors import UsageError
+from tensorvitals.records import MODES, SIGNALS
+from tensorvitals.store import tables
+from tensorvitals.store.layout import NO_LIMIT
+from tensorvitals.store.steps import ALL_STEPS, Steps
+from tensorvitals.store.tables import Column
+
+StepChoice = int | range | slice | Iterable[int] | str | None
+RankChoice = int | Iterable[int] | None
+SignalChoice = str | Iterable[str] | None
+
+
+class Labels:
+    """Chooses rows by name, signal and mode. None chooses all."""
+
+    def __init__(self, name: str | None, signal: SignalChoice = None, mode: str | None = None):
+        if name is not None and not isinstance(name, str):
+            raise UsageError(f"name must be a name or a glob such as 'blocks.*', not {name!r}.")
+        if mode is not None and mode not in MODES:
+            raise UsageError(f"mode must be 'train', 'eval', or None for both, not {mode!r}.")
+        self._name = name
+        self._has_seen_exact_name = False
+        self._tests: dict[str, Callable[[str], bool]] = {}
+        if name is not None:
+            self._tests["name"] = functools.cache(self._matches_name)
+        if signal is not None:
+            self._tests["signal"] = _signals(signal).__contains__
+        if mode is not None:
+            self._tests["mode"] = {mode}.__contains__
+
+    def keep(self, rows: pa.RecordBatch) -> Column:
+        chosen = np.ones(rows.num_rows, bool)
+        for column, test in self._tests.items():
+            chosen &= _where(rows[column], test)
+        return chosen
+
+    def narrow(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        """Once all files were seen: a name like "heads[0]" is no glob if something has it."""
+        if not self._has_seen_exact_name:
+            return rows
+        is_exact = _where(rows["name"], lambda name: name == self._name)
+        return rows if is_exact.all() else tables.take(rows, np.flatnonzero(is_exact))
+
+    def _matches_name(self, name: str) -> bool:
+        self._has_seen_exact_name |= name == self._name
+        return name == self._name or fnmatch.fnmatchcase(name, self._name or "")
+
+
+def parse_steps(steps: StepChoice) -> Steps:
+    if steps is None:
+        return ALL_STEPS
+    try:
+        return _steps(steps)
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"steps={steps!r} chooses no steps. They count from 0: give a number, a range, "
+            "a slice, a list, or text such as '0,5-8'."
+        ) from None
+
+
+def parse_ranks(ranks: RankChoice) -> set[int] | None:
+    if ranks is None:
+        return None
+    try:
+        return set(_counts(ranks))
+    except (TypeError, ValueError):
+        raise UsageError(f"ranks must be a number from 0, or several, not {ranks!r}.") from None
+
+
+def _steps(steps: Any) -> Steps:
+    if isinstance(steps, slice):
+        stop = NO_LIMIT if steps.stop is None else steps.stop
+        steps = range(*_counts([steps.start or 0, stop, 1 if steps.step is None else steps.step]))
+    if isinstance(steps, range):
+        if not steps:
+            return Steps.between(0, -1)
+        first, last = sorted(_counts([steps[0], steps[-1]]))
+        return Steps.between(first, last, min(abs(steps.step), NO_LIMIT))
+    if isinstance(steps, str):
+        spans = np.array([_span(part) for part in steps.split(",")], np.int64)
+        return Steps.of_spans(spans[:, 0], spans[:, 1])
+    chosen = np.array(_counts(steps), np.int64)
+    return Steps.of_spans(chosen, chosen)
+
+
+def _span(text: str) -> list[int]:
+    match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", text)
+    if not match or int(match[2] or match[1]) < int(match[1]):
+        raise ValueError(text)
+    return _counts([int(match[1]), int(match[2] or match[1])])
+
+
+def _counts(values: Any) -> list[int]:
+    numbers = [operator.index(v) for v in (values if np.iterable(values) else [values])]
+    if any(number < 0 for number in numbers):
+        raise ValueError(values)
+    return [min(number, NO_LIMIT) for number in numbers]
+
+
+def _signals(signal: Any) -> set[str]:
+    chosen = [signal] if isinstance(signal, str) or not np.iterable(signal) else list(signal)
+    for one in chosen:
+        if one not in SIGNALS:
+            raise UsageError(f"There is no signal {one!r}. Choose from: {', '.join(SIGNALS)}.")
+    return set(chosen)
+
+
+def _where(labels: pa.Array, test: Callable[[str], bool]) -> Column:
+    passes = np.array([test(text) for text in labels.dictionary.to_pylist()], bool)
+    return passes[tables.to_numpy(labels)]

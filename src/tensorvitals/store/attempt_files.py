@@ -1,0 +1,170 @@
+"""The files of one attempt, as its process writes them. Any call may raise OSError."""
+
+import shutil
+import time
+from collections.abc import Collection, Hashable, Mapping
+from pathlib import Path
+
+import pyarrow as pa
+
+from tensorvitals.store import disk, documents, layout, live, sealed, status
+from tensorvitals.store.budget import Budget, segment_bytes
+from tensorvitals.store.documents import Document
+from tensorvitals.store.layout import Attempt
+from tensorvitals.store.tables import SCHEMAS
+
+_MERGES_AT_A_TIME = 4  # so that a long way to the budget holds up neither new data nor `close`
+
+
+class _LiveSegment:
+    """The file being appended to. Its batches are kept, so sealing need not read them back."""
+
+    def __init__(self, folder: Path, number: int = 0) -> None:
+        self.path = folder / layout.live_name(number)
+        self.number = number
+        self.batches: list[pa.RecordBatch] = []
+        self.size = 0
+        self.is_intact = True
+
+
+class AttemptFiles:
+    def __init__(self, attempt: Attempt, process: Document, disk_budget: int) -> None:
+        """Create the attempt's folder. It appears whole, and for one process only."""
+        self.attempt = attempt
+        self.segment_bytes = segment_bytes(disk_budget)
+        self._disk_budget = disk_budget
+        self._budget: Budget | None = None
+        self._live = {table: _LiveSegment(attempt.path / table) for table in SCHEMAS}
+        self._log_sizes: dict[str, int] = {}
+        self._documents: dict[Path, Document] = {}
+        self._findings: Mapping[Hashable, bytes] = {}
+        self._open_rows = b""
+        self._process = process
+        self._status = self._encode_status({})
+        self._last_heartbeat = time.monotonic()
+
+        staging = disk.partial_path(attempt.path)
+        try:
+            staging.mkdir(parents=True)
+            disk.append(staging / layout.STATUS, self._status)
+            staging.rename(attempt.path)
+        except OSError:
+            shutil.rmtree(staging, ignore_errors=True)
+            raise
+
+    def are_still_ours(self) -> bool:
+        """The folder may have been deleted, and even made again by another run of that name."""
+        try:
+            return (self.attempt.path / layout.STATUS).read_bytes() == self._status
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def append(self, table: str, batch: pa.RecordBatch) -> None:
+        """Add rows to a table. If this raises, none were added."""
+        self._seal_if_due(table)
+        segment = self._live[table]
+        if not segment.size:
+            segment.path.parent.mkdir(exist_ok=True)
+        record = live.encode(batch, is_first=not segment.size)
+        size_on_disk = disk.append(segment.path, record)
+        segment.size += len(record)
+        segment.is_intact = size_on_disk == segment.size
+        segment.batches.append(batch)
+
+    def append_log(self, name: str, lines: Collection[bytes]) -> None:
+        self._log_sizes[name] = disk.append(self.attempt.path / name, b"".join(lines))
+
+    def write_findings(self, findings: Mapping[Hashable, bytes]) -> None:
+        """Log those of all findings so far that are new or have changed."""
+        if findings != self._findings:
+            new = [line for key, line in findings.items() if self._findings.get(key) != line]
+            self.append_log(layout.FINDINGS, new)
+            self._findings = findings
+
+    def write_document(self, path: Path, document: Document) -> None:
+        if self._documents.get(path) is not document:
+            disk.replace(path, documents.encode(document))
+            self._documents[path] = document
+
+    def holds_open_rows(self, rows: bytes) -> bool:
+        return rows == self._open_rows
+
+    def write_open_rows(self, rows: bytes, batch: pa.RecordBatch | None) -> None:
+        path = self.attempt.path / layout.OPEN_STEP
+        if batch is None:
+            path.unlink(missing_ok=True)
+        else:
+            disk.replace(path, live.encode(batch, is_first=True))
+        self._open_rows = rows
+
+    def tidy(self, alarm_steps: Collection[int]) -> None:
+        """Seal what is full, merge what is over the budget, and give a sign of life."""
+        for table in SCHEMAS:
+            self._seal_if_due(table)
+        for _ in range(_MERGES_AT_A_TIME):
+            if not self._get_budget().merge_once(alarm_steps):
+                break
+        if time.monotonic() - self._last_heartbeat > status.HEARTBEAT_SECONDS:
+            self._write_status({})
+
+    def end(self, ending: Document, alarm_steps: Collection[int]) -> None:
+        try:
+            for table, segment in self._live.items():
+                if segment.batches:
+                    self._seal(table)
+            self.tidy(alarm_steps)
+        finally:
+            self._write_status(ending)
+
+    def _seal_if_due(self, table: str) -> None:
+        segment = self._live[table]
+        if segment.size >= self.segment_bytes or not segment.is_intact:
+            self._seal(table)
+
+    def _seal(self, table: str) -> None:
+        budget = self._get_budget()
+        segment = self._live[table]
+        folder = segment.path.parent
+        folder.mkdir(exist_ok=True)
+        budget.add(*sealed.write(folder, segment.batches, (segment.number, segment.number)))
+        self._live[table] = _LiveSegment(folder, segment.number + 1)
+        segment.path.unlink(missing_ok=True)
+
+    def _get_budget(self) -> Budget:
+        if self._budget is None:
+            everyone = layout.list_attempts(self.attempt.path.parents[1])
+            attempts = [attempt for attempt in everyone if attempt.rank == self.attempt.rank]
+            for earlier in attempts[:-1]:
+                for table in SCHEMAS:
+                    _clear_up(earlier.path / table)
+            self._budget = Budget(self._disk_budget, attempts)
+        return self._budget
+
+    def _write_status(self, ending: Document) -> None:
+        encoded = self._encode_status(ending)
+        disk.replace(self.attempt.path / layout.STATUS, encoded)
+        self._status = encoded
+        self._last_heartbeat = time.monotonic()
+
+    def _encode_status(self, ending: Document) -> bytes:
+        # With these a reader can tell that the end of a log, or a table's last file, has gone.
+        segments = {table: s.number + bool(s.batches) for table, s in self._live.items()}
+        written = {"segments": segments, "log_bytes": self._log_sizes}
+        return documents.encode({**self._process, "heartbeat": time.time(), **written, **ending})
+
+
+def _clear_up(folder: Path) -> None:
+    """Finish the sealing and merging that a killed process left undone."""
+    if not folder.is_dir():
+        return
+    current = set(layout.list_segments(folder))
+    for path in list(folder.iterdir()):
+        segment = layout.parse_segment(path)
+        if path.suffix == disk.PARTIAL_SUFFIX or (segment and segment not in current):
+            path.unlink(missing_ok=True)
+    for segment in current:
+        if segment.is_live:
+            contents = live.decode(segment.path.read_bytes(), folder.name)
+            if contents.rows.num_rows and not contents.is_damaged:
+                sealed.write(folder, [contents.rows], (segment.first_number, segment.last_number))
+                segment.path.unlink()

@@ -1,0 +1,89 @@
+"""Turns what the training process hands over into batches of the four tables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tensorvitals.records import ROW, Histogram, Series, UnitActivity
+from tensorvitals.store import tables
+from tensorvitals.store.tables import SCHEMAS, Column
+
+
+class _Codes(dict[str, int]):
+    """Numbers texts in order of first sighting, with no Python call for one that is known."""
+
+    def __missing__(self, text: str) -> int:
+        self[text] = len(self)
+        return self[text]
+
+    def of(self, texts: Sequence[str]) -> Column:
+        return np.fromiter(map(self.__getitem__, texts), np.int32, len(texts))
+
+
+class Encoder:
+    """Encodes for one rank, whose list of series may grow at any time."""
+
+    def __init__(self, rank: int, series: list[Series]) -> None:
+        self._rank = rank
+        self._series = series
+        self._slots: Column = np.empty(0, np.int32)
+        self._labels: dict[str, tuple[Column, pa.Array]] = {}
+
+    def stats(self, steps: Sequence[bytes]) -> pa.RecordBatch:
+        rows = np.frombuffer(b"".join(steps), ROW)
+        columns = {name: np.ascontiguousarray(rows[name]) for name in ROW.names or ()}
+        which = self._which(columns["series"])
+        return tables.make_batch("stats", {**columns, "last_step": columns["step"], **which})
+
+    def metrics(self, flat: Sequence[Any]) -> pa.RecordBatch:
+        """Encode values laid out as step, name, value, time, step, name, ..."""
+        count = len(flat) // 4
+        names = _Codes()
+        codes = names.of(flat[1::4])
+        columns = {
+            "step": np.fromiter(flat[0::4], np.int64, count),
+            "name": tables.to_labels(codes, tables.to_strings(list(names))),
+            "value": np.fromiter(flat[2::4], np.float64, count),
+            "time": np.fromiter(flat[3::4], np.float64, count),
+            "rank": np.full(count, self._rank, np.int32),
+        }
+        return tables.make_batch("metrics", columns)
+
+    def histograms(self, records: Sequence[Histogram]) -> pa.RecordBatch:
+        return self._details("histograms", records)
+
+    def units(self, records: Sequence[UnitActivity]) -> pa.RecordBatch:
+        return self._details("units", records)
+
+    def _details(self, table: str, records: Sequence[Histogram | UnitActivity]) -> pa.RecordBatch:
+        columns = self._which(np.array([record.series for record in records]))
+        for field in SCHEMAS[table]:
+            if field.name not in columns:
+                values = [getattr(record, field.name) for record in records]
+                is_list = pa.types.is_list(field.type)
+                columns[field.name] = (
+                    tables.to_lists(values, field.type) if is_list else np.array(values)
+                )
+        return tables.make_batch(table, columns)
+
+    def _which(self, indices: Column) -> dict[str, Column | pa.Array]:
+        if len(self._series) != len(self._slots):
+            self._learn_series(self._series.copy())
+        indices = indices.astype(np.intp)
+        return {
+            "rank": np.full(len(indices), self._rank, np.int32),
+            "slot": self._slots[indices],
+            **{
+                label: tables.to_labels(codes[indices], strings)
+                for label, (codes, strings) in self._labels.items()
+            },
+        }
+
+    def _learn_series(self, series: list[Series]) -> None:
+        names, signals, slots, modes = zip(*series, strict=True)
+        for label, texts in (("name", names), ("signal", signals), ("mode", modes)):
+            codes = _Codes()
+            self._labels[label] = (codes.of(texts), tables.to_strings(list(codes)))
+        self._slots = np.array(slots, np.int32)

@@ -1,0 +1,129 @@
+"""What the folders and files of a run are called, and what their names say."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+FORMAT = "tensorvitals"
+FORMAT_VERSION = 1
+
+MANIFEST = "manifest.json"
+STATUS = "attempt.json"
+EVENTS = "events.jsonl"
+FINDINGS = "findings.jsonl"
+OPEN_STEP = "open-step.arrows"
+# Events of these kinds replace the one before, so each has a `<kind>.json` and not a growing log.
+LATEST_ONLY = ("cost", "coverage")
+
+NO_LIMIT = 2**62  # past every step, with room for arithmetic in int64
+
+_ATTEMPT = re.compile(r"rank-(\d+)/attempt-(\d+)-from-(\d+)")
+_LIVE = re.compile(r"(\d+)\.arrows")
+_SEALED = re.compile(r"(\d+)-(\d+)\.steps_(-?\d+)_(-?\d+)\.by_(\d+)\.([0-9a-f]{8})\.parquet")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The folder that one process of one rank writes to."""
+
+    path: Path
+    rank: int
+    number: int
+    first_step: int
+    superseded_from: int = NO_LIMIT  # the earliest step that a later attempt went on from
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A file of one table. Merging replaces neighbours by a file that has all their numbers."""
+
+    path: Path
+    first_number: int
+    last_number: int
+    first_step: int = -NO_LIMIT
+    last_step: int = NO_LIMIT
+    width: int = 1  # steps to a bucket
+    checksum: int | None = None  # None while live
+
+    @property
+    def is_live(self) -> bool:
+        return self.checksum is None
+
+
+def new_attempt(run: Path, rank: int, number: int, first_step: int) -> Attempt:
+    path = run / f"rank-{rank}" / f"attempt-{number}-from-{first_step}"
+    return Attempt(path, rank, number, first_step)
+
+
+def list_attempts(run: Path) -> list[Attempt]:
+    """Return every attempt, by rank and then oldest first."""
+    found = []
+    for path in run.glob("rank-*/attempt-*"):
+        if match := _ATTEMPT.fullmatch(f"{path.parent.name}/{path.name}"):
+            found.append((int(match[1]), int(match[2]), int(match[3]), path))
+    attempts = []
+    limits: dict[int, int] = {}
+    for rank, number, first_step, path in sorted(found, reverse=True):
+        limit = limits.get(rank, NO_LIMIT)
+        attempts.append(Attempt(path, rank, number, first_step, limit))
+        limits[rank] = min(limit, first_step)
+    return attempts[::-1]
+
+
+def live_name(number: int) -> str:
+    return f"{number:06}.arrows"
+
+
+def sealed_name(numbers: tuple[int, int], steps: tuple[int, int], width: int, checksum: int) -> str:
+    return (
+        f"{numbers[0]:06}-{numbers[1]:06}.steps_{steps[0]}_{steps[1]}"
+        f".by_{width}.{checksum:08x}.parquet"
+    )
+
+
+def parse_segment(path: Path) -> Segment | None:
+    if match := _LIVE.fullmatch(path.name):
+        return Segment(path, int(match[1]), int(match[1]))
+    if match := _SEALED.fullmatch(path.name):
+        first, last, first_step, last_step, width = map(int, match.groups()[:5])
+        return Segment(path, first, last, first_step, last_step, width, int(match[6], 16))
+    return None
+
+
+def list_segments(folder: Path) -> list[Segment]:
+    """Return the files that hold each row of a table once, oldest first.
+
+    A new file appears before those it replaces go, so for a moment, or after a kill, both exist.
+    """
+    found = filter(None, (parse_segment(folder / name) for name in _steady_listing(folder)))
+    current: list[Segment] = []
+    for segment in sorted(
+        found, key=lambda s: (s.first_number, -s.last_number, s.is_live, -s.width)
+    ):
+        if not current or segment.first_number > current[-1].last_number:
+            current.append(segment)
+    return current
+
+
+def _steady_listing(folder: Path) -> set[str]:
+    # A listing is not atomic: it can pass a new file's place too early and the old one's too late.
+    names: set[str] | None = None
+    while True:
+        try:
+            again = set(os.listdir(folder))  # noqa: PTH208 (names alone are much cheaper)
+        except (FileNotFoundError, NotADirectoryError):
+            return set()
+        if again == names:
+            return again
+        names = again
+
+
+def is_run(folder: Path) -> bool:
+    try:
+        with (folder / MANIFEST).open("rb") as file:
+            if f'"format": "{FORMAT}"'.encode() in file.read(256):
+                return True
+    except OSError:
+        pass
+    return os.path.isdir(folder) and bool(list_attempts(folder))  # noqa: PTH112 (never raises)

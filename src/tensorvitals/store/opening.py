@@ -1,0 +1,137 @@
+"""Starts a run, or goes on with one."""
+
+import operator
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorvitals import console
+from tensorvitals.errors import ReadError, UsageError
+from tensorvitals.store import catalog, documents, layout, provenance, status
+from tensorvitals.store.destination import Destination
+from tensorvitals.store.documents import Document
+from tensorvitals.store.masking import mask_config
+from tensorvitals.store.reader import RunReader
+from tensorvitals.store.writer import RunWriter
+
+_MAX_NAME_BYTES = 200
+
+
+def open_run(
+    dir: Path,
+    name: str | None,
+    *,
+    config: Mapping[str, Any] | None,
+    resume: bool,
+    step: int | None,
+    rank: int,
+    world_size: int,
+    disk_budget: int = 2**30,
+) -> RunWriter:
+    """Return the writer of one rank. A wrong argument raises; a disk that refuses only warns."""
+    folder = _checked_folder(dir)
+    _check_name(name)
+    if config is not None and not isinstance(config, Mapping):
+        raise UsageError(
+            f"config must be a mapping, not {type(config).__name__}. "
+            "Pass a dict, such as `vars(args)` or `dataclasses.asdict(config)`."
+        )
+    step = None if step is None else _whole_number("step", step, 0)
+    world_size = _whole_number("world_size", world_size, 1)
+    rank = _whole_number("rank", rank, 0, world_size - 1)
+    disk_budget = _whole_number("disk_budget", disk_budget, 1)
+
+    origin = {"world_size": world_size, **provenance.describe()}
+    manifest: Document = {
+        "format": layout.FORMAT,
+        "format_version": layout.FORMAT_VERSION,
+        "name": name or f"{time.strftime('%m%d-%H%M')}-{provenance.script_stem()}",
+        "created": time.time(),
+        "config": mask_config(documents.plain(config or {})),
+        **origin,
+    }
+    destination = Destination(
+        path=folder / manifest["name"],
+        is_claimed=False,
+        rank=rank,
+        attempt_number=0,
+        first_step=step or 0,
+        disk_budget=disk_budget,
+        process={**status.of_this_process(), **origin, "config": manifest["config"]},
+    )
+    alarm_steps = set()
+    if resume and (earlier := _run_to_resume(folder, name, rank)):
+        attempts = earlier.attempts([rank])
+        last_step = earlier.last_step([rank])
+        destination.path, destination.is_claimed = earlier.path, True
+        destination.attempt_number = attempts[-1].number + 1 if attempts else 0
+        if step is None:
+            next_step = 0 if last_step is None else last_step + 1
+            destination.first_step = max(next_step, attempts[-1].first_step if attempts else 0)
+        new_config = {} if config is None else {"config": manifest["config"]}
+        manifest = {**manifest, **earlier.manifest(), **new_config}
+        alarm_steps = {f.step for f in earlier.findings() if f.is_alarm}
+
+    writer = RunWriter(destination, manifest, alarm_steps)
+    if name is not None and writer.path.name != name:
+        console.say(
+            f"{folder / name} exists already, so this run is {writer.path.name}. "
+            "Pass resume=True to go on with the earlier one."
+        )
+    return writer
+
+
+def _run_to_resume(folder: Path, name: str | None, rank: int) -> RunReader | None:
+    try:
+        path = catalog.find_run(folder) if name is None else folder / name
+    except ReadError:
+        return None
+    if not layout.is_run(path):
+        return None
+    reader = RunReader(path)
+    for attempt in reader.attempts([rank]):
+        process = reader.status(attempt)
+        if process["state"] == "running":
+            raise UsageError(
+                f"Cannot resume {path}: process {process['pid']} on {process['host']} is still "
+                "recording to it. Close that run or stop its process first, or use another name."
+            )
+    return reader
+
+
+def _checked_folder(dir: Any) -> Path:
+    if not isinstance(dir, str | os.PathLike) or "\0" in str(dir):
+        raise UsageError(f"dir must be the path of a folder, such as 'vitals', not {dir!r}.")
+    folder = Path(os.path.abspath(os.path.expanduser(dir)))  # noqa: PTH100, PTH111 (never raise)
+    for path in (folder, *folder.parents):
+        if os.path.isfile(path):  # noqa: PTH113 (never raises)
+            raise UsageError(f"dir={str(dir)!r} cannot hold runs: {path} is a file. Name a folder.")
+    return folder
+
+
+def _check_name(name: Any) -> None:
+    if name is None:
+        return
+    if (
+        not isinstance(name, str)
+        or name.strip() in ("", ".", "..")
+        or not name.isprintable()
+        or not {"/", "\\"}.isdisjoint(name)
+        or len(name.encode()) > _MAX_NAME_BYTES
+    ):
+        raise UsageError(
+            f"name={name!r} cannot name a folder. Use printable text of at most {_MAX_NAME_BYTES} "
+            "bytes with no path separator, and put any parent folders in `dir`."
+        )
+
+
+def _whole_number(argument: str, value: Any, low: int, high: int = layout.NO_LIMIT - 1) -> int:
+    try:
+        if not isinstance(value, bool) and low <= (number := operator.index(value)) <= high:
+            return number
+    except TypeError:
+        pass
+    limits = f"from {low} to {high}" if high < layout.NO_LIMIT - 1 else f"of at least {low}"
+    raise UsageError(f"{argument} must be a whole number {limits}, not {value!r}.")

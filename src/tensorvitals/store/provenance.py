@@ -1,0 +1,68 @@
+"""Where a run came from: versions, command line and commit."""
+
+import contextlib
+import importlib.metadata
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from tensorvitals.store.documents import Document
+from tensorvitals.store.masking import mask_command
+from tensorvitals.version import __version__
+
+_GIT_SECONDS = 1.0
+
+
+def describe() -> Document:
+    return {"versions": _versions(), "command": mask_command(sys.argv), "git": _git()}
+
+
+def script_stem() -> str:
+    """Return a word for the running program that is safe in a folder name."""
+    script = _script()
+    if script is None:
+        return "run"
+    stem = script.parent.name if script.stem == "__main__" else script.stem
+    return re.sub(r"[^\w.-]+", "-", stem).strip("-.")[:40] or "run"
+
+
+def _script() -> Path | None:
+    with contextlib.suppress(OSError, IndexError, ValueError):
+        if Path(sys.argv[0]).is_file():
+            return Path(sys.argv[0])
+    return None
+
+
+def _versions() -> dict[str, str]:
+    versions = {"tensorvitals": __version__, "python": platform.python_version()}
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        loaded = getattr(sys.modules.get("torch"), "__version__", None)
+        versions["torch"] = str(loaded or importlib.metadata.version("torch"))
+    return versions
+
+
+def _git() -> Document | None:
+    script = _script()
+    for folder in [script.parent, Path()] if script else [Path()]:
+        if commit := _ask_git(folder, "rev-parse", "HEAD"):
+            changes = _ask_git(folder, "status", "--porcelain", "--untracked-files=no")
+            return {"commit": commit, "dirty": None if changes is None else bool(changes)}
+    return None
+
+
+def _ask_git(folder: Path, *arguments: str) -> str | None:
+    # These options keep git from locking the user's index or starting a daemon.
+    command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", *arguments]
+    try:
+        output = subprocess.check_output(
+            command,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            timeout=_GIT_SECONDS,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return output.decode(errors="replace").strip()

@@ -1,0 +1,251 @@
+"""Reads a run folder. Nothing is cached, so each call sees what a live run has added."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tensorvitals import console
+from tensorvitals.errors import ReadError
+from tensorvitals.findings import Finding
+from tensorvitals.store import documents, layout, sealed, status, tables
+from tensorvitals.store.documents import DamageError, Document
+from tensorvitals.store.layout import Attempt, Segment
+from tensorvitals.store.steps import ALL_STEPS, Steps
+from tensorvitals.store.table_reader import TableReader
+from tensorvitals.store.tables import SCHEMAS, Column
+
+Ranks = Collection[int] | None
+RowTest = Callable[[pa.RecordBatch], Column]
+
+# Where ranks differ, the run is in the first of these states that any is in.
+_STATES = ("running", "failed", "killed", "interrupted", "unknown", "finished")
+_FINDING_FIELDS = {field.name for field in dataclasses.fields(Finding)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """One attempt's part of a table, for an engine that reads Parquet by itself."""
+
+    files: list[Path]  # sealed, and found intact
+    live_rows: list[pa.RecordBatch]
+    superseded_from: int
+
+
+class RunReader:
+    """What an attempt recorded from the step that a later one went on from is always left out."""
+
+    def __init__(self, path: Path, *, warn: bool = True) -> None:
+        self.path = path.absolute()
+        self.damage: dict[str, str] = {}  # why each file, of those read so far, cannot be used
+        self._warn = warn
+        self.manifest()
+
+    def manifest(self) -> Document:
+        path = self.path / layout.MANIFEST
+        try:
+            data = path.read_bytes()
+            _refuse_newer_format(path, data)
+            return documents.decode(data)
+        except (OSError, DamageError) as error:
+            self._note_error(path, error)
+            return {"name": self.path.name, "config": {}}
+
+    def attempts(self, ranks: Ranks = None) -> list[Attempt]:
+        return [a for a in layout.list_attempts(self.path) if ranks is None or a.rank in ranks]
+
+    def ranks(self) -> list[int]:
+        return sorted({attempt.rank for attempt in self.attempts()})
+
+    def status(self, attempt: Attempt) -> Document:
+        try:
+            return status.read(attempt)
+        except (OSError, DamageError) as error:
+            self._note_error(attempt.path / layout.STATUS, error)
+            return {"state": "unknown"}
+
+    def run_status(self) -> Document:
+        """Return the status of the process whose state is that of the run."""
+        latest = {attempt.rank: attempt for attempt in self.attempts()}
+        statuses = [self.status(attempt) for attempt in latest.values()]
+        return min(statuses, key=lambda s: _STATES.index(s["state"]), default={"state": "unknown"})
+
+    def last_step(self, ranks: Ranks = None) -> int | None:
+        last = -1
+        for attempt in self.attempts(ranks):
+            closed_at = self.status(attempt).get("last_step")
+            ends = [-1 if closed_at is None else closed_at]
+            for table in ("stats", "metrics"):
+                ends += self._table(attempt, table).visit(
+                    lambda rows: int(tables.step_bounds(rows)[1].max(initial=-1)),
+                    lambda segment: segment.last_step,
+                )
+            last = max(last, min(max(ends), attempt.superseded_from - 1))
+        return last if last >= 0 else None
+
+    def stretches(self, rank: int, of: Collection[str] = ("stats",)) -> list[range]:
+        """Cut a rank's steps, in order, into stretches that each take little memory to read."""
+        starts, end = set(), 0
+        for attempt in self.attempts([rank]):
+            for table in of:
+                for first, last in self._table(attempt, table).visit(
+                    _span, lambda segment: (segment.first_step, segment.last_step)
+                ):
+                    if first <= last and first < attempt.superseded_from:
+                        starts.add(first)
+                        end = max(end, min(last + 1, attempt.superseded_from))
+        edges = sorted(starts)
+        return list(map(range, edges, [*edges[1:], end]))
+
+    def rows(
+        self, table: str, steps: Steps = ALL_STEPS, ranks: Ranks = None, keep: RowTest | None = None
+    ) -> pa.RecordBatch:
+        """Return rows by step, then rank, then as they were written. Reads a file at a time."""
+        parts = []
+        for attempt in self.attempts(ranks):
+
+            def select(rows: pa.RecordBatch, end: int = attempt.superseded_from) -> pa.RecordBatch:
+                first, last = tables.step_bounds(rows)
+                chosen = (first < end) & steps.touch(first, last)
+                if keep is not None and chosen.any():
+                    chosen &= keep(rows)
+                return rows if chosen.all() else tables.take(rows, np.flatnonzero(chosen))
+
+            parts += self._table(attempt, table).visit(select, steps=steps)
+        rows = tables.join(parts, table)
+        del parts
+        step = tables.to_numpy(rows["step"])
+        is_sorted = (step[1:] >= step[:-1]).all()
+        return rows if is_sorted else tables.take(rows, np.argsort(step, kind="stable"))
+
+    def sources(self, table: str) -> list[Source]:
+        sources = []
+        for attempt in self.attempts():
+            found = self._table(attempt, table).visit(lambda rows: rows, self._checked_path)
+            files = [part for part in found if isinstance(part, Path)]
+            live_rows = [part for part in found if not isinstance(part, Path)]
+            sources.append(Source(files, live_rows, attempt.superseded_from))
+        return sources
+
+    def findings(self) -> list[Finding]:
+        latest = {}
+        for attempt in self.attempts():
+            for fields in self._log(attempt, layout.FINDINGS):
+                if fields.get("incident") is not None:
+                    fields["incident"] = str(self.path / fields["incident"])
+                finding = Finding(**{k: v for k, v in fields.items() if k in _FINDING_FIELDS})
+                if finding.step < attempt.superseded_from:
+                    latest[finding.kind, finding.step, finding.rank, finding.where] = finding
+        return list(latest.values())
+
+    def events(self, kind: str, ranks: Ranks = None) -> list[Document]:
+        """Return the payloads of one kind, each with its "rank", by rank and then as written.
+
+        Of "cost" and "coverage" there is the latest of each attempt.
+        """
+        payloads = []
+        for attempt in self.attempts(ranks):
+            for event in self._events(attempt, kind):
+                step = event["payload"].get("step")
+                if not isinstance(step, int) or step < attempt.superseded_from:
+                    payloads.append({**event["payload"], "rank": attempt.rank})
+        return payloads
+
+    def check_files(self, byte_limit: int) -> int:
+        """Look for damage, reading about `byte_limit` at most. Return the files left unread."""
+        unread = 0
+
+        def check(segment: Segment) -> None:
+            nonlocal byte_limit, unread
+            if byte_limit <= 0:
+                unread += 1
+            else:
+                byte_limit -= segment.path.stat().st_size
+                self._checked_path(segment)
+
+        for table in reversed(SCHEMAS):
+            for attempt in self.attempts():
+                self._table(attempt, table).visit(lambda rows: None, check)
+        return unread
+
+    def disk_bytes(self) -> int:
+        total = 0
+        for folder, _, names in os.walk(self.path):
+            for name in names:
+                with suppress(OSError):
+                    total += Path(folder, name).stat().st_size
+        return total
+
+    def _table(self, attempt: Attempt, table: str) -> TableReader:
+        return TableReader(attempt, table, self.status(attempt), self._note_damage)
+
+    def _checked_path(self, segment: Segment) -> Path:
+        sealed.checked_bytes(segment)
+        return segment.path
+
+    def _events(self, attempt: Attempt, kind: str) -> Iterator[Document]:
+        if kind not in layout.LATEST_ONLY:
+            yield from (e for e in self._log(attempt, layout.EVENTS) if e["kind"] == kind)
+            return
+        path = attempt.path / f"{kind}.json"
+        try:
+            yield documents.decode(path.read_bytes())
+        except FileNotFoundError:
+            pass
+        except (OSError, DamageError) as error:
+            self._note_error(path, error)
+
+    def _log(self, attempt: Attempt, name: str) -> Iterator[Document]:
+        path = attempt.path / name
+        written = self.status(attempt).get("log_bytes", {}).get(name, 0)
+        size = 0
+        try:
+            with path.open("rb") as file:
+                # A last line with no end is being written, or was when the process was killed.
+                for line in (line for line in file if line.endswith(b"\n")):
+                    size += len(line)
+                    try:
+                        yield documents.decode(line)
+                    except DamageError:
+                        self._note_damage(path, "a line's checksum does not match")
+        except OSError as error:
+            if written or not isinstance(error, FileNotFoundError):
+                self._note_error(path, error)
+        if size < written:
+            self._note_damage(path, "its end is missing")
+
+    def _note_error(self, path: Path, error: Exception) -> None:
+        is_missing = isinstance(error, FileNotFoundError)
+        reason = getattr(error, "strerror", None) or str(error)
+        self._note_damage(path, "it is missing" if is_missing else reason)
+
+    def _note_damage(self, path: Path, reason: str) -> None:
+        name = path.relative_to(self.path).as_posix()
+        if name not in self.damage:
+            self.damage[name] = reason
+            if self._warn:
+                console.warn(f"{path} is damaged: {reason}. The rest of the run is still read.")
+
+
+def _span(rows: pa.RecordBatch) -> tuple[int, int]:
+    first, last = tables.step_bounds(rows)
+    return int(first.min(initial=layout.NO_LIMIT)), int(last.max(initial=-1))
+
+
+def _refuse_newer_format(path: Path, data: bytes) -> None:
+    # This comes before the checksum, which a newer format may compute in another way.
+    try:
+        version: Any = json.loads(data)["format_version"]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return
+    if isinstance(version, int) and version > layout.FORMAT_VERSION:
+        raise ReadError(
+            f"{path} says that the run has format {version}, and this tensorvitals reads only up "
+            f"to format {layout.FORMAT_VERSION}. Upgrade it: pip install --upgrade tensorvitals"
+        )

@@ -1,0 +1,175 @@
+"""One round of the writer's thread: everything that waits goes to disk, whatever goes wrong."""
+
+import sys
+import time
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from tensorvitals import console
+from tensorvitals.records import Series
+from tensorvitals.store import documents, layout
+from tensorvitals.store.attempt_files import AttemptFiles
+from tensorvitals.store.backlog import METRIC_FIELDS, Backlog, Lane
+from tensorvitals.store.destination import Destination
+from tensorvitals.store.documents import Document
+from tensorvitals.store.encoding import Encoder
+
+# In order of worth, since a disk that is nearly full may not take them all.
+_TABLES = ("metrics", "stats", "histograms", "units")
+
+
+class Scribe:
+    """Other threads fill the public attributes; only the writer's thread calls `write`."""
+
+    def __init__(
+        self,
+        destination: Destination,
+        series: list[Series],
+        manifest: Document,
+        alarm_steps: set[int],
+    ) -> None:
+        self.backlog = Backlog()
+        # These are small and are kept, so they can be written again if the folder is deleted.
+        self.manifest = manifest
+        self.findings: dict[Hashable, bytes] = {}
+        self.latest_events: dict[str, Document] = {}
+        self.alarm_steps = alarm_steps
+        self.is_failing = False
+        self._destination = destination
+        self._encoder = Encoder(destination.rank, series)
+        self._files: AttemptFiles | None = None
+        self._written_manifest: Document | None = None
+        self._gap_lines: list[bytes] = []
+        self._last_whole_step = -1
+        self._last_progress: float | None = None
+        self._has_warned = False
+
+    def write(self, peek_open_rows: Callable[[], bytes], ending: Document | None = None) -> None:
+        self._last_progress = time.monotonic()
+        try:
+            files = self._own_files()
+            try:
+                self._write_round(files, peek_open_rows)
+            finally:
+                if ending is not None:
+                    files.end(ending, self.alarm_steps.copy())
+            self.is_failing = False
+        except Exception as error:
+            self.is_failing = True
+            self.warn_once(
+                f"Cannot write to {self._destination.path} ({_reason(error)}). Training goes on, "
+                "what was written stays readable, and recording resumes if the disk recovers."
+            )
+        self._last_progress = None
+
+    def seconds_without_progress(self) -> float:
+        last_progress = self._last_progress
+        return 0.0 if last_progress is None else time.monotonic() - last_progress
+
+    def warn_once(self, text: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            console.warn(text)
+
+    def _own_files(self) -> AttemptFiles:
+        if self._files is None or not self._files.are_still_ours():
+            old_path = self._destination.path if self._files else None
+            self._files = self._destination.create_attempt(self.manifest)
+            if old_path is not None:
+                self.warn_once(
+                    f"{old_path} was moved or deleted. Training goes on, and from here it is "
+                    f"recorded in {self._destination.path}."
+                )
+                self.backlog.note_gap(
+                    "everything",
+                    self._destination.first_step,
+                    max(self._last_whole_step, self._destination.first_step),
+                    "the run's folder was moved or deleted",
+                )
+        return self._files
+
+    def _write_round(self, files: AttemptFiles, peek_open_rows: Callable[[], bytes]) -> None:
+        # Looking first means that every step before the open one is already in the backlog.
+        open_rows = self._attempt(peek_open_rows) or b""
+        # What arrives from now on is for the next round, or a busy producer would never let go.
+        waiting = {table: len(getattr(self.backlog, table).items) for table in _TABLES}
+        self._write_documents(files)
+        while any(count > 0 for count in waiting.values()):
+            for table in _TABLES:
+                if waiting[table] > 0:
+                    waiting[table] -= self._write_oldest(files, table)
+                    self._last_progress = time.monotonic()
+            if any(count > 0 for count in waiting.values()):
+                files.tidy(self.alarm_steps.copy())
+        if open_rows and _step_of(open_rows) <= self._last_whole_step:
+            open_rows = b""
+        if not files.holds_open_rows(open_rows):
+            batch = self._attempt(self._encoder.stats, [open_rows]) if open_rows else None
+            files.write_open_rows(open_rows, batch)
+        self._write_gaps(files)
+        files.tidy(self.alarm_steps.copy())
+
+    def _write_documents(self, files: AttemptFiles) -> None:
+        files.write_findings(self.findings.copy())
+        if lines := self.backlog.events.items.copy():
+            files.append_log(layout.EVENTS, lines)
+            self.backlog.events.remove(len(lines))
+        for kind, event in self.latest_events.copy().items():
+            files.write_document(files.attempt.path / f"{kind}.json", event)
+        manifest, run = self.manifest, self._destination.path
+        if manifest is not self._written_manifest:
+            # Ranks share the manifest, so the lowest one keeps it.
+            if layout.list_attempts(run)[0].rank == files.attempt.rank:
+                files.write_document(run / layout.MANIFEST, {**manifest, "name": run.name})
+            self._written_manifest = manifest
+
+    def _write_oldest(self, files: AttemptFiles, table: str) -> int:
+        """Write at most a segment's worth of a table, and return how many items that was."""
+        lane: Lane = getattr(self.backlog, table)
+        items = lane.oldest(files.segment_bytes // 2)
+        batch = self._attempt(getattr(self._encoder, table), items)
+        if batch is None:
+            self.backlog.note_gap(table, *_steps_of(table, items), "they could not be encoded")
+        else:
+            files.append(table, batch)
+            if table == "stats":
+                self._last_whole_step = _step_of(items[-1])
+        lane.remove(len(items))
+        return len(items)
+
+    def _write_gaps(self, files: AttemptFiles) -> None:
+        # While the disk fails, gaps stay in the backlog, where they join up and take no room.
+        self._gap_lines = self._gap_lines or [
+            documents.encode({"kind": "gap", "payload": gap}) for gap in self.backlog.take_gaps()
+        ]
+        if self._gap_lines:
+            files.append_log(layout.EVENTS, self._gap_lines)
+            self._gap_lines = []
+
+    def _attempt(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return None where trying again would not help, so that bad records block no others."""
+        try:
+            return function(*arguments)
+        except Exception as error:
+            self.warn_once(
+                f"Some records could not be stored ({_reason(error)}). "
+                "Training goes on, and so does the recording of all others."
+            )
+            return None
+
+
+def _step_of(rows: bytes) -> int:
+    return int.from_bytes(rows[:8], sys.byteorder)
+
+
+def _steps_of(table: str, items: list[Any]) -> tuple[int, int]:
+    if table == "stats":
+        return _step_of(items[0]), _step_of(items[-1])
+    if table == "metrics":
+        steps = [step for step in items[::METRIC_FIELDS] if isinstance(step, int)]
+        return min(steps, default=0), max(steps, default=0)
+    return items[0].step, items[-1].step
+
+
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"

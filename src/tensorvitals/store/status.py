@@ -1,0 +1,58 @@
+"""Whether the process behind an attempt is still there."""
+
+import os
+import socket
+import time
+
+from tensorvitals.store import documents, layout
+from tensorvitals.store.documents import DamageError, Document
+from tensorvitals.store.layout import Attempt
+
+END_STATES = ("finished", "failed", "interrupted")
+HEARTBEAT_SECONDS = 10.0
+_SILENCE_SECONDS = 60.0  # after which a process on another host counts as gone
+_CLOCK_SLACK_SECONDS = 2.0
+
+
+def of_this_process() -> Document:
+    return {
+        "state": "running",
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "started": time.time(),
+    }
+
+
+def read(attempt: Attempt) -> Document:
+    """Return the attempt's status, with the state "killed" if its process left no end record."""
+    status = documents.decode((attempt.path / layout.STATUS).read_bytes())
+    if status["state"] == "running" and not _is_alive(status):
+        # It may have ended properly between the two looks.
+        status = documents.decode((attempt.path / layout.STATUS).read_bytes())
+        if status["state"] == "running":
+            status["state"] = "killed"
+    return status
+
+
+def start_time(attempt: Attempt) -> float:
+    try:
+        return float(documents.decode((attempt.path / layout.STATUS).read_bytes())["started"])
+    except (OSError, DamageError):
+        return attempt.path.stat().st_mtime
+
+
+def _is_alive(status: Document) -> bool:
+    if status["host"] != socket.gethostname():
+        return bool(time.time() - status["heartbeat"] < _SILENCE_SECONDS)
+    import psutil
+
+    try:
+        process = psutil.Process(status["pid"])
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return False
+        # A process younger than the attempt only has its number, as after a container's restart.
+        return bool(process.create_time() < status["started"] + _CLOCK_SLACK_SECONDS)
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.AccessDenied:
+        return bool(time.time() - status["heartbeat"] < _SILENCE_SECONDS)

@@ -1,0 +1,196 @@
+"""What the training process calls to record a run. No call here waits long for a disk or raises."""
+
+import dataclasses
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tensorvitals.errors import UsageError
+from tensorvitals.findings import Finding
+from tensorvitals.records import Histogram, Series, UnitActivity
+from tensorvitals.store import backlog, documents, layout, status
+from tensorvitals.store.destination import Destination
+from tensorvitals.store.documents import Document
+from tensorvitals.store.scribe import Scribe
+
+ROUND_SECONDS = 0.5
+STALL_SECONDS = 10.0  # without progress, after which `flush` and `close` give up
+ROOM_SECONDS = 0.5  # the same for a call that finds the backlog full
+
+_METRICS_TO_WAKE = backlog.WAKE_BYTES // backlog.FIELD_BYTES
+
+
+class RunWriter:
+    """Queues records for a thread that writes them. Get one from `open_run`.
+
+    `add_metric`, `add_finding` and `add_event` may be called from any thread; `add_rows` and
+    `add_detail` from one at a time, with steps that never go back.
+    """
+
+    def __init__(self, destination: Destination, manifest: Document, alarm_steps: set[int]) -> None:
+        self.first_step = destination.first_step
+        self.series: list[Series] = []
+        self.peek_open_rows: Callable[[], bytes] = bytes
+        self.cpu_seconds = 0.0
+        self._destination = destination
+        self._scribe = Scribe(destination, self.series, manifest, alarm_steps)
+        self._backlog = self._scribe.backlog
+        self._metrics = self._backlog.metrics.items
+        self._events_lock = threading.RLock()
+        # Unlike a lock, this queue is safe to use from a signal handler.
+        self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
+        self._is_woken = False
+        self._ending: Document | None = None
+        self._scribe.write(self.peek_open_rows)
+        self._thread = threading.Thread(target=self._work, name="tensorvitals-writer", daemon=True)
+        self._thread.start()
+
+    @property
+    def path(self) -> Path:
+        return self._destination.path
+
+    def add_rows(self, rows: bytes) -> None:
+        """Add the `ROW` records of one finished step, in execution order."""
+        if not rows:
+            return
+        if self._backlog.bytes < backlog.WAKE_BYTES or self._has_room_for_layers():
+            self._backlog.stats.add(rows)
+        else:
+            self._drop("stats", int.from_bytes(rows[:8], sys.byteorder))
+
+    def add_metric(self, step: int, name: str, value: float, time: float) -> None:
+        if len(self._metrics) < _METRICS_TO_WAKE or self._has_room_for_metrics():
+            self._metrics.extend((step, name, value, time))
+        else:
+            self._drop("metrics", step)
+
+    def add_detail(self, record: Histogram | UnitActivity) -> None:
+        table = "histograms" if isinstance(record, Histogram) else "units"
+        if self._backlog.bytes < backlog.WAKE_BYTES or self._has_room_for_layers():
+            getattr(self._backlog, table).add(record)
+        else:
+            self._drop(table, record.step)
+
+    def add_finding(self, finding: Finding) -> None:
+        """Add a finding, in place of an earlier one of the same kind, step, rank and place."""
+        fields = dataclasses.asdict(finding)
+        if finding.incident is not None:
+            fields["incident"] = self._relative_if_inside(Path(finding.incident))
+        key = (finding.kind, finding.step, finding.rank, finding.where)
+        self._scribe.findings[key] = documents.encode(fields)
+        if finding.is_alarm:
+            self._scribe.alarm_steps.add(finding.step)
+        self._wake()
+
+    def add_event(self, kind: str, payload: Document) -> None:
+        event = {"kind": kind, "payload": documents.plain(payload, tag_floats=True)}
+        if kind in layout.LATEST_ONLY:
+            self._scribe.latest_events[kind] = event
+            return
+        lane = self._backlog.events
+        if lane.bytes < backlog.EVENT_LIMIT:
+            with self._events_lock:
+                lane.add(documents.encode(event))
+        else:
+            self._drop("events", payload.get("step", self.first_step))
+
+    def update_manifest(self, **fields: Any) -> None:
+        self._scribe.manifest = {**self._scribe.manifest, **documents.plain(fields)}
+
+    def flush(self) -> None:
+        """Return once all that was added is readable, or the disk has failed or stalled."""
+        self._write_now()
+
+    def close(
+        self, state: str = "finished", *, last_step: int | None, error: str | None = None
+    ) -> None:
+        if state not in status.END_STATES:
+            raise UsageError(f"state must be one of {', '.join(status.END_STATES)}, not {state!r}.")
+        if self._ending is not None:
+            return
+        self._ending = {"state": state, "last_step": last_step, "error": error}
+        if self._write_now():
+            self._thread.join(STALL_SECONDS)
+
+    def _work(self) -> None:
+        due = time.monotonic() + ROUND_SECONDS
+        while True:
+            requests = []
+            try:
+                requests.append(self._requests.get(timeout=max(due - time.monotonic(), 0)))
+                while not self._requests.empty():
+                    requests.append(self._requests.get())
+            except queue.Empty:
+                pass
+            due = time.monotonic() + ROUND_SECONDS
+            self._is_woken = False
+            ending = self._ending
+            self._scribe.write(self.peek_open_rows, ending)
+            self.cpu_seconds = time.thread_time()
+            for request in requests:
+                request.set()
+            if ending is not None:
+                return
+
+    def _request(self) -> threading.Event:
+        done = threading.Event()
+        if self._thread.is_alive():
+            self._requests.put(done)
+        return done
+
+    def _wake(self) -> None:
+        if not self._is_woken and not self._scribe.is_failing:
+            self._is_woken = True
+            self._request()
+
+    def _write_now(self) -> bool:
+        """Ask for a round, and wait for as long as the thread gets on. False if it has stalled."""
+        done = self._request()
+        while self._thread.is_alive() and threading.current_thread() is not self._thread:
+            if done.wait(0.02):
+                return True
+            if self._scribe.seconds_without_progress() > STALL_SECONDS:
+                self._scribe.warn_once(
+                    f"The disk under {self.path} has not answered for {STALL_SECONDS:.0f} s. "
+                    "Training goes on, and what was written before stays readable."
+                )
+                break
+        return False
+
+    def _has_room_for_layers(self) -> bool:
+        return self._has_room(lambda: self._backlog.bytes < backlog.LAYER_LIMIT)
+
+    def _has_room_for_metrics(self) -> bool:
+        return self._has_room(lambda: self._backlog.metrics.bytes < backlog.METRIC_LIMIT)
+
+    def _has_room(self, fits: Callable[[], bool]) -> bool:
+        self._wake()
+        # A burst on a healthy disk is worth a short wait; a disk that fails or stalls is not.
+        while not fits():
+            if self._scribe.is_failing or self._scribe.seconds_without_progress() > ROOM_SECONDS:
+                return False
+            if self._ending is not None or not self._thread.is_alive():
+                return False
+            self._wake()
+            time.sleep(0.002)
+        return True
+
+    def _drop(self, what: str, step: int) -> None:
+        if self._ending is not None:
+            return
+        self._backlog.note_gap(what, step, step, "the disk failed or was too slow")
+        self._scribe.warn_once(
+            f"The disk under {self.path} is not keeping up, so from step {step} some records are "
+            "dropped: layer statistics first, metrics last. Training goes on, findings are kept, "
+            "and the report will show the gap."
+        )
+
+    def _relative_if_inside(self, path: Path) -> str:
+        path = path.absolute()
+        return (
+            path.relative_to(self.path).as_posix() if path.is_relative_to(self.path) else str(path)
+        )
