@@ -1,5 +1,6 @@
 """The files of one attempt, as its process writes them. Any call may raise OSError."""
 
+import contextlib
 import shutil
 import time
 from collections.abc import Collection, Hashable, Mapping
@@ -24,7 +25,6 @@ class _LiveSegment:
         self.number = number
         self.batches: list[pa.RecordBatch] = []
         self.size = 0
-        self.is_intact = True
 
 
 class AttemptFiles:
@@ -61,15 +61,18 @@ class AttemptFiles:
 
     def append(self, table: str, batch: pa.RecordBatch) -> None:
         """Add rows to a table. If this raises, none were added."""
-        self._seal_if_due(table)
         segment = self._live[table]
         if not segment.size:
             segment.path.parent.mkdir(exist_ok=True)
-        record = live.encode(batch, is_first=not segment.size)
-        size_on_disk = disk.append(segment.path, record)
-        segment.size += len(record)
-        segment.is_intact = size_on_disk == segment.size
-        segment.batches.append(batch)
+        # Rows that would fill the segment are spared being written twice.
+        if segment.size + batch.get_total_buffer_size() < self.segment_bytes:
+            record = live.encode(batch, is_first=not segment.size)
+            # Any other size means that the file was deleted or changed; sealing mends that.
+            if disk.append(segment.path, record) == segment.size + len(record):
+                segment.size += len(record)
+                segment.batches.append(batch)
+                return
+        self._seal(table, batch)
 
     def append_log(self, name: str, lines: Collection[bytes]) -> None:
         self._log_sizes[name] = disk.append(self.attempt.path / name, b"".join(lines))
@@ -98,9 +101,7 @@ class AttemptFiles:
         self._open_rows = rows
 
     def tidy(self, alarm_steps: Collection[int]) -> None:
-        """Seal what is full, merge what is over the budget, and give a sign of life."""
-        for table in SCHEMAS:
-            self._seal_if_due(table)
+        """Merge what is over the budget, and give a sign of life."""
         for _ in range(_MERGES_AT_A_TIME):
             if not self._get_budget().merge_once(alarm_steps):
                 break
@@ -116,19 +117,17 @@ class AttemptFiles:
         finally:
             self._write_status(ending)
 
-    def _seal_if_due(self, table: str) -> None:
-        segment = self._live[table]
-        if segment.size >= self.segment_bytes or not segment.is_intact:
-            self._seal(table)
-
-    def _seal(self, table: str) -> None:
+    def _seal(self, table: str, *new: pa.RecordBatch) -> None:
         budget = self._get_budget()
         segment = self._live[table]
         folder = segment.path.parent
         folder.mkdir(exist_ok=True)
-        budget.add(*sealed.write(folder, segment.batches, (segment.number, segment.number)))
+        numbers = (segment.number, segment.number)
+        budget.add(*sealed.write(folder, [*segment.batches, *new], numbers))
         self._live[table] = _LiveSegment(folder, segment.number + 1)
-        segment.path.unlink(missing_ok=True)
+        # The sealed file hides the live one, so the rows are in, whether or not this works.
+        with contextlib.suppress(OSError):
+            segment.path.unlink()
 
     def _get_budget(self) -> Budget:
         if self._budget is None:

@@ -22,7 +22,7 @@ _FAN_IN = 8  # files merged into one, and so the factor by which steps get coars
 
 def segment_bytes(budget: int) -> int:
     """Return the size at which a live segment is sealed: small enough to hold and to merge."""
-    return min(max(budget // 64, 4096), 3 * 2**20)
+    return min(max(budget // 64, 2**14), 3 * 2**19)
 
 
 class Budget:

@@ -1,7 +1,9 @@
 """What the folders and files of a run are called, and what their names say."""
 
+import functools
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -91,12 +93,17 @@ def parse_segment(path: Path) -> Segment | None:
     return None
 
 
-def list_segments(folder: Path) -> list[Segment]:
+def list_segments(folder: Path) -> Sequence[Segment]:
     """Return the files that hold each row of a table once, oldest first.
 
     A new file appears before those it replaces go, so for a moment, or after a kill, both exist.
     """
-    found = filter(None, (parse_segment(folder / name) for name in _steady_listing(folder)))
+    return _current_segments(folder, _steady_listing(folder))
+
+
+@functools.lru_cache(maxsize=8)
+def _current_segments(folder: Path, names: frozenset[str]) -> Sequence[Segment]:
+    found = filter(None, (parse_segment(folder / name) for name in names))
     current: list[Segment] = []
     for segment in sorted(
         found, key=lambda s: (s.first_number, -s.last_number, s.is_live, -s.width)
@@ -106,14 +113,14 @@ def list_segments(folder: Path) -> list[Segment]:
     return current
 
 
-def _steady_listing(folder: Path) -> set[str]:
+def _steady_listing(folder: Path) -> frozenset[str]:
     # A listing is not atomic: it can pass a new file's place too early and the old one's too late.
-    names: set[str] | None = None
+    names: frozenset[str] | None = None
     while True:
         try:
-            again = set(os.listdir(folder))  # noqa: PTH208 (names alone are much cheaper)
+            again = frozenset(os.listdir(folder))  # noqa: PTH208 (names alone are much cheaper)
         except (FileNotFoundError, NotADirectoryError):
-            return set()
+            return frozenset()
         if again == names:
             return again
         names = again

@@ -1,5 +1,6 @@
 """One round of the writer's thread: everything that waits goes to disk, whatever goes wrong."""
 
+import contextlib
 import sys
 import time
 from collections.abc import Callable, Hashable
@@ -14,6 +15,7 @@ from tensorvitals.store.destination import Destination
 from tensorvitals.store.documents import Document
 from tensorvitals.store.encoding import Encoder
 
+DISK_TROUBLE = "the disk failed or was too slow"
 # In order of worth, since a disk that is nearly full may not take them all.
 _TABLES = ("metrics", "stats", "histograms", "units")
 
@@ -39,7 +41,6 @@ class Scribe:
         self._encoder = Encoder(destination.rank, series)
         self._files: AttemptFiles | None = None
         self._written_manifest: Document | None = None
-        self._gap_lines: list[bytes] = []
         self._last_whole_step = -1
         self._last_progress: float | None = None
         self._has_warned = False
@@ -52,7 +53,7 @@ class Scribe:
                 self._write_round(files, peek_open_rows)
             finally:
                 if ending is not None:
-                    files.end(ending, self.alarm_steps.copy())
+                    self._end(files, ending)
             self.is_failing = False
         except Exception as error:
             self.is_failing = True
@@ -101,13 +102,22 @@ class Scribe:
                     self._last_progress = time.monotonic()
             if any(count > 0 for count in waiting.values()):
                 files.tidy(self.alarm_steps.copy())
-        if open_rows and _step_of(open_rows) <= self._last_whole_step:
+        if open_rows and step_of(open_rows) <= self._last_whole_step:
             open_rows = b""
         if not files.holds_open_rows(open_rows):
             batch = self._attempt(self._encoder.stats, [open_rows]) if open_rows else None
             files.write_open_rows(open_rows, batch)
         self._write_gaps(files)
         files.tidy(self.alarm_steps.copy())
+
+    def _end(self, files: AttemptFiles, ending: Document) -> None:
+        # A disk too full for the last records may still take the news that they are lost.
+        for table in _TABLES:
+            if items := getattr(self.backlog, table).items.copy():
+                self.backlog.note_gap(table, *_steps_of(table, items), DISK_TROUBLE)
+        with contextlib.suppress(OSError):
+            self._write_gaps(files)
+        files.end(ending, self.alarm_steps.copy())
 
     def _write_documents(self, files: AttemptFiles) -> None:
         files.write_findings(self.findings.copy())
@@ -124,27 +134,29 @@ class Scribe:
             self._written_manifest = manifest
 
     def _write_oldest(self, files: AttemptFiles, table: str) -> int:
-        """Write at most a segment's worth of a table, and return how many items that was."""
+        """Write a segment's worth or two of a table, and return how many items that was."""
         lane: Lane = getattr(self.backlog, table)
-        items = lane.oldest(files.segment_bytes // 2)
+        items = lane.oldest(2 * files.segment_bytes)
         batch = self._attempt(getattr(self._encoder, table), items)
         if batch is None:
             self.backlog.note_gap(table, *_steps_of(table, items), "they could not be encoded")
         else:
             files.append(table, batch)
             if table == "stats":
-                self._last_whole_step = _step_of(items[-1])
+                self._last_whole_step = step_of(items[-1])
         lane.remove(len(items))
         return len(items)
 
     def _write_gaps(self, files: AttemptFiles) -> None:
         # While the disk fails, gaps stay in the backlog, where they join up and take no room.
-        self._gap_lines = self._gap_lines or [
-            documents.encode({"kind": "gap", "payload": gap}) for gap in self.backlog.take_gaps()
-        ]
-        if self._gap_lines:
-            files.append_log(layout.EVENTS, self._gap_lines)
-            self._gap_lines = []
+        if gaps := self.backlog.take_gaps():
+            lines = [documents.encode({"kind": "gap", "payload": gap}) for gap in gaps]
+            try:
+                files.append_log(layout.EVENTS, lines)
+            except OSError:
+                for gap in gaps:
+                    self.backlog.note_gap(**gap)
+                raise
 
     def _attempt(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return None where trying again would not help, so that bad records block no others."""
@@ -158,13 +170,13 @@ class Scribe:
             return None
 
 
-def _step_of(rows: bytes) -> int:
+def step_of(rows: bytes) -> int:
     return int.from_bytes(rows[:8], sys.byteorder)
 
 
 def _steps_of(table: str, items: list[Any]) -> tuple[int, int]:
     if table == "stats":
-        return _step_of(items[0]), _step_of(items[-1])
+        return step_of(items[0]), step_of(items[-1])
     if table == "metrics":
         steps = [step for step in items[::METRIC_FIELDS] if isinstance(step, int)]
         return min(steps, default=0), max(steps, default=0)

@@ -51,6 +51,7 @@ def write(
         SCHEMAS[table],
         use_dictionary=_LABELS[table],
         write_statistics=["step"],
+        write_batch_size=2**15,
         store_schema=False,
         memory_pool=tables.POOL,
         **_OPTIONS[table],

@@ -1,6 +1,7 @@
 """Reads one table of one attempt, while its writer may be sealing and merging."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import TypeVar
 
@@ -72,7 +73,7 @@ class TableReader:
             found.append(on_rows(open_rows))
         return found
 
-    def _list(self) -> list[Segment]:
+    def _list(self) -> Sequence[Segment]:
         try:
             segments = layout.list_segments(self._folder)
         except OSError as error:
@@ -115,7 +116,7 @@ class TableReader:
         return rows if rows.num_rows else None
 
 
-def _touched(segments: list[Segment], steps: Steps) -> list[Segment]:
+def _touched(segments: Sequence[Segment], steps: Steps) -> list[Segment]:
     firsts: Column = np.array([segment.first_step for segment in segments], np.int64)
     lasts: Column = np.array([segment.last_step for segment in segments], np.int64)
-    return [segments[index] for index in np.flatnonzero(steps.touch(firsts, lasts))]
+    return list(compress(segments, steps.touch(firsts, lasts)))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import queue
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -15,11 +14,11 @@ from tensorvitals.records import Histogram, Series, UnitActivity
 from tensorvitals.store import backlog, documents, layout, status
 from tensorvitals.store.destination import Destination
 from tensorvitals.store.documents import Document
-from tensorvitals.store.scribe import Scribe
+from tensorvitals.store.scribe import DISK_TROUBLE, Scribe, step_of
 
 ROUND_SECONDS = 0.5
 STALL_SECONDS = 10.0  # without progress, after which `flush` and `close` give up
-ROOM_SECONDS = 0.5  # the same for a call that finds the backlog full
+ROOM_SECONDS = 1.0  # the same for a call that finds the backlog full
 
 _METRICS_TO_WAKE = backlog.WAKE_BYTES // backlog.FIELD_BYTES
 
@@ -60,7 +59,7 @@ class RunWriter:
         if self._backlog.bytes < backlog.WAKE_BYTES or self._has_room_for_layers():
             self._backlog.stats.add(rows)
         else:
-            self._drop("stats", int.from_bytes(rows[:8], sys.byteorder))
+            self._drop("stats", step_of(rows))
 
     def add_metric(self, step: int, name: str, value: float, time: float) -> None:
         if len(self._metrics) < _METRICS_TO_WAKE or self._has_room_for_metrics():
@@ -182,7 +181,7 @@ class RunWriter:
     def _drop(self, what: str, step: int) -> None:
         if self._ending is not None:
             return
-        self._backlog.note_gap(what, step, step, "the disk failed or was too slow")
+        self._backlog.note_gap(what, step, step, DISK_TROUBLE)
         self._scribe.warn_once(
             f"The disk under {self.path} is not keeping up, so from step {step} some records are "
             "dropped: layer statistics first, metrics last. Training goes on, findings are kept, "
