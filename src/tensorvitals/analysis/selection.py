@@ -43,14 +43,14 @@ class Labels:
     def keep(self, rows: pa.RecordBatch) -> Column:
         chosen = np.ones(rows.num_rows, bool)
         for column, test in self._tests.items():
-            chosen &= _where(rows[column], test)
+            chosen &= where_label(rows[column], test)
         return chosen
 
     def narrow(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         """Once all files were seen: a name like "heads[0]" is no glob if something has it."""
         if not self._has_seen_exact_name:
             return rows
-        is_exact = _where(rows["name"], lambda name: name == self._name)
+        is_exact = where_label(rows["name"], lambda name: name == self._name)
         return rows if is_exact.all() else tables.take(rows, np.flatnonzero(is_exact))
 
     def _matches_name(self, name: str) -> bool:
@@ -117,6 +117,6 @@ def _signals(signal: Any) -> set[str]:
     return set(chosen)
 
 
-def _where(labels: pa.Array, test: Callable[[str], bool]) -> Column:
+def where_label(labels: pa.Array, test: Callable[[str], bool]) -> Column:
     passes = np.array([test(text) for text in labels.dictionary.to_pylist()], bool)
     return passes[tables.to_numpy(labels)]

@@ -1,0 +1,215 @@
+"""Picks the few layers most worth a look, by comparing the start of a run with its end.
+
+These are pointers, not diagnoses: a healthy run has a fastest-growing layer too.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from tensorvitals.analysis.selection import Labels, where_label
+from tensorvitals.findings import Finding
+from tensorvitals.records import Series
+from tensorvitals.store import RunReader, tables
+from tensorvitals.store.steps import Steps
+
+_MAX_LAYERS = 6
+_WINDOW = 5  # steps averaged at each end, against the noise of single batches
+_GROWTH = 3.0
+_SHRINKAGE = 100.0
+_MOSTLY = 0.9
+_NOUNS = {
+    "output_grad": "output gradient",
+    "input_grad": "input gradient",
+    "weight_grad": "gradient",
+}
+_TRAINING = Labels(None, mode="train")
+
+
+@dataclass(frozen=True)
+class NotableLayer:
+    name: str
+    signal: str
+    reason: str
+
+
+class _Level(NamedTuple):
+    """A series, averaged over some steps."""
+
+    rms: float
+    zero_share: float
+
+
+_Levels = dict[Series, _Level]
+
+
+def notable_layers(reader: RunReader, rank: int, findings: Sequence[Finding]) -> list[NotableLayer]:
+    """Return at most one layer for each reason. Only a few files are read, however long the run."""
+
+    def read(first: int, last: int) -> pa.RecordBatch:
+        return reader.rows("stats", Steps.between(first, last), [rank], _TRAINING.keep)
+
+    stretches = reader.stretches(rank)
+    if not stretches:
+        return []
+    start, end = stretches[0][0], stretches[-1][-1]
+    opening = read(start, stretches[:2][-1][-1])
+    ending = read(stretches[-2:][0][0], end)
+
+    flood = _flood_step(read, stretches) if _ends_in_nan(ending) else None
+    notable = list(_first_nonfinite(read, flood, [f for f in findings if f.rank == rank]))
+    if flood is not None:
+        # From there on every layer looks broken. What led up to it may have taken only one step.
+        before = [stretch[0] for stretch in stretches if stretch[0] < flood]
+        opening = read(start, min(flood - 1, stretches[:2][-1][-1]))
+        ending = read(before[-2:][0] if before else flood, flood - 1)
+    first_steps, last_steps = _steps_in(opening), _steps_in(ending)
+    if last_steps:
+        window = max(min(_WINDOW, len({*first_steps, *last_steps}) // 2), 1)
+        early = _levels(opening, first_steps[:window])
+        late = _levels(ending, last_steps[-(window if flood is None else 1) :])
+        notable += _changes(early, late, "" if flood is None else f" by step {last_steps[-1]}")
+        notable += _mostly_zeros(late)
+        notable += _updates(late)
+    return notable[:_MAX_LAYERS]
+
+
+def _steps_in(rows: pa.RecordBatch) -> list[int]:
+    return list(np.unique(tables.to_numpy(rows["step"])).tolist())
+
+
+def _nan_steps(rows: pa.RecordBatch, counts: Callable[[str], bool]) -> list[int]:
+    has_nan = (tables.to_numpy(rows["nans"]) > 0) & where_label(rows["signal"], counts)
+    return list(tables.to_numpy(rows["step"])[has_nan].tolist())
+
+
+def _ends_in_nan(rows: pa.RecordBatch) -> bool:
+    # NaN in a label or a scaled gradient is everyday business. The very last step may be partial.
+    steps = _nan_steps(rows, {"output", "weight"}.__contains__)
+    return bool(steps) and steps[-1] in _steps_in(rows)[-2:]
+
+
+def _flood_step(read: Callable[[int, int], pa.RecordBatch], stretches: list[range]) -> int | None:
+    """Return the step from which every step has NaNs, by bisection."""
+
+    def survey(stretch: range) -> tuple[int | None, list[int]]:
+        """Return the last step without a NaN, and the steps with one."""
+        rows = read(stretch[0], stretch[-1])
+        with_nan = _nan_steps(rows, lambda signal: signal != "input")
+        clean = set(_steps_in(rows)) - set(with_nan) - {stretches[-1][-1]}
+        return max(clean, default=None), with_nan
+
+    flooded = bisect_left(stretches, True, key=lambda s: survey(s)[0] is None)
+    for stretch in stretches[max(flooded - 1, 0) :]:
+        clean, with_nan = survey(stretch)
+        if later := [step for step in with_nan if clean is None or step > clean]:
+            return later[0]
+    return None
+
+
+def _first_nonfinite(
+    read: Callable[[int, int], pa.RecordBatch], flood: int | None, findings: list[Finding]
+) -> Iterator[NotableLayer]:
+    # A rule that saw the tensors knows better who produced a NaN than the order of the rows does.
+    finding = next((f for f in findings if f.kind == "nonfinite"), None)
+    step = finding.step if finding else flood
+    if step is None:
+        return
+    rows = read(step, step)
+    nans, infs = tables.to_numpy(rows["nans"]), tables.to_numpy(rows["infs"])
+    if finding:
+        is_bad = (nans + infs > 0) & where_label(rows["name"], finding.where.__eq__)
+    else:
+        is_bad = (nans > 0) & where_label(rows["signal"], lambda signal: signal != "input")
+    for row in np.flatnonzero(is_bad)[:1]:
+        (series,) = tables.series_at(rows, np.array([row]))
+        count, kind = (nans[row], "NaN") if nans[row] else (infs[row], "Inf")
+        last = rows["last_step"][row].as_py()
+        when = f"at step {step}" if finding or last == step else f"in steps {step}–{last}"
+        values = f"{count:,} of {rows['count'][row].as_py():,} values"
+        reason = f"first to go non-finite: {kind} in {values} of its {_noun(series)} {when}"
+        yield NotableLayer(series.name, series.signal, reason)
+
+
+@np.errstate(all="ignore")
+def _levels(rows: pa.RecordBatch, steps: list[int]) -> _Levels:
+    step, rms, count, zeros, infs = (
+        tables.to_numpy(rows[name]) for name in ("step", "rms", "count", "zeros", "infs")
+    )
+    # The finite part of a gradient that overflowed says nothing; that of a masked output does.
+    overflowed = (infs > 0) & where_label(rows["signal"], lambda signal: signal.endswith("grad"))
+    used = np.flatnonzero(np.isin(step, steps) & np.isfinite(rms) & ~overflowed)
+    keys = tables.series_keys(rows)[used]
+    _, firsts, group = np.unique(keys, return_index=True, return_inverse=True)
+    mean_rms = np.bincount(group, rms[used]) / np.bincount(group)
+    zero_share = np.bincount(group, zeros[used]) / np.bincount(group, count[used])
+    # In execution order, so that a tie goes to the layer and not to the container around it.
+    order = np.argsort(firsts)
+    levels = map(_Level, mean_rms[order].tolist(), zero_share[order].tolist())
+    return dict(zip(tables.series_at(rows, used[firsts[order]]), levels, strict=True))
+
+
+def _changes(early: _Levels, late: _Levels, when: str) -> Iterator[NotableLayer]:
+    def factors(*signals: str) -> dict[Series, float]:
+        return {
+            series: level.rms / early[series].rms
+            for series, level in late.items()
+            if series.signal in signals and series in early and early[series].rms > 0
+        }
+
+    def describe(series: Series, change: str) -> NotableLayer:
+        levels = f"rms {early[series].rms:.2g} to {late[series].rms:.2g}"
+        reason = f"{_noun(series)} {change}{when} ({levels})"
+        return NotableLayer(series.name, series.signal, reason)
+
+    gradients = factors("weight_grad") or factors("output_grad")
+    for growth in (factors("output"), gradients):
+        if growth and growth[top := max(growth, key=growth.__getitem__)] >= _GROWTH:
+            yield describe(top, f"grew most, {_times(growth[top])}")
+    if gradients and gradients[low := min(gradients, key=gradients.__getitem__)] <= 1 / _SHRINKAGE:
+        shrinkage = f"shrank most, {_times(1 / gradients[low])}" if gradients[low] else "vanished"
+        yield describe(low, shrinkage)
+
+
+def _mostly_zeros(late: _Levels) -> Iterator[NotableLayer]:
+    shares = {s: level.zero_share for s, level in late.items() if s.signal == "output"}
+    if shares and shares[top := max(shares, key=shares.__getitem__)] >= _MOSTLY:
+        amount = "all" if shares[top] == 1 else f"{min(shares[top], 0.99):.0%}"
+        yield NotableLayer(top.name, top.signal, f"output is {amount} zeros")
+
+
+def _updates(late: _Levels) -> Iterator[NotableLayer]:
+    ratios = {}
+    for series, level in late.items():
+        weight = late.get(series._replace(signal="weight"))
+        if series.signal == "update" and weight and weight.rms > 0:
+            ratios[series.name] = level.rms / weight.rms
+    # A bias starts at or near zero, so it would always seem to move most.
+    ratios = {name: ratio for name, ratio in ratios.items() if "bias" not in name} or ratios
+    if not ratios:
+        return
+    high, low = max(ratios, key=ratios.__getitem__), min(ratios, key=ratios.__getitem__)
+    if ratios[high]:
+        yield NotableLayer(
+            high, "update", f"largest update, {ratios[high]:.1e} of its weight a step"
+        )
+    if not ratios[low]:
+        yield NotableLayer(low, "update", "the optimizer does not change it")
+    elif low != high:
+        yield NotableLayer(
+            low, "update", f"smallest update, {ratios[low]:.1e} of its weight a step"
+        )
+
+
+def _noun(series: Series) -> str:
+    return _NOUNS.get(series.signal, series.signal)
+
+
+def _times(factor: float) -> str:
+    if factor < 10:
+        return f"{factor:.1f}×"
+    return f"{factor:,.0f}×" if factor < 1e6 else f"{factor:.0e}×"

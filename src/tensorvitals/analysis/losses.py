@@ -1,0 +1,80 @@
+"""Picks out a run's loss and sums it up."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tensorvitals.analysis.selection import where_label
+from tensorvitals.findings import is_loss, is_validation
+from tensorvitals.records import OBJECTIVE
+from tensorvitals.store import RunReader, tables
+from tensorvitals.store.steps import ALL_STEPS, Steps
+from tensorvitals.store.tables import Column
+
+CURVE_POINTS = 40
+_STRETCHES_TO_SEARCH = 4
+
+
+@dataclass(frozen=True)
+class Loss:
+    name: str
+    first: float
+    best: float  # the lowest finite value; NaN if there is none
+    best_step: int | None
+    last: float
+    nonfinite: int  # how many values are NaN or Inf
+    curve: list[float]  # means of equal parts of the run; NaN for a part with any such value
+
+
+def summarize_losses(reader: RunReader) -> list[Loss]:
+    """Return the training loss and the validation loss, of the first rank that logged any."""
+    for rank in reader.ranks():
+        if losses := _losses(reader, rank, ALL_STEPS):
+            return losses
+    return []
+
+
+def last_training_loss(reader: RunReader) -> float | None:
+    """Look only at the end of the run, so that listing many long runs stays quick."""
+    for rank in reader.ranks()[:1]:
+        for stretch in reader.stretches(rank, of=("metrics",))[::-1][:_STRETCHES_TO_SEARCH]:
+            for loss in _losses(reader, rank, Steps.between(stretch[0], stretch[-1])):
+                if not is_validation(loss.name):
+                    return loss.last
+    return None
+
+
+def _losses(reader: RunReader, rank: int, steps: Steps) -> list[Loss]:
+    rows = reader.rows("metrics", steps, [rank], _may_be_loss)
+    codes = tables.to_numpy(rows["name"])
+    names = rows["name"].dictionary.to_pylist()
+    logged = {names[code]: code for code in np.flatnonzero(np.bincount(codes))}
+    step, value = tables.to_numpy(rows["step"]), tables.to_numpy(rows["value"])
+    losses = []
+    for validation in (False, True):
+        if candidates := [name for name in logged if is_validation(name) == validation]:
+            # "loss" is more likely the total than "aux_loss" is.
+            name = min(candidates, key=lambda name: (name == OBJECTIVE, len(name)))
+            chosen = codes == logged[name]
+            losses.append(_summarize(name, step[chosen], value[chosen]))
+    return losses
+
+
+def _may_be_loss(rows: pa.RecordBatch) -> Column:
+    return where_label(rows["name"], lambda name: is_loss(name) or name == OBJECTIVE)
+
+
+def _summarize(name: str, steps: Column, values: Column) -> Loss:
+    is_finite = np.isfinite(values)
+    best = int(np.argmin(np.where(is_finite, values, np.inf)))
+    parts = np.array_split(np.where(is_finite, values, np.nan), min(CURVE_POINTS, len(values)))
+    return Loss(
+        name=name,
+        first=float(values[0]),
+        best=float(values[best]) if is_finite.any() else np.nan,
+        best_step=int(steps[best]) if is_finite.any() else None,
+        last=float(values[-1]),
+        nonfinite=int(np.count_nonzero(~is_finite)),
+        curve=[float((part / len(part)).sum()) for part in parts],
+    )

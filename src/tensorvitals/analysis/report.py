@@ -1,0 +1,126 @@
+"""What someone who opens a run wants to know first."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensorvitals.analysis.layers import NotableLayer, notable_layers
+from tensorvitals.analysis.losses import Loss, summarize_losses
+from tensorvitals.analysis.recording import coverage_gaps
+from tensorvitals.findings import Finding, ranked
+from tensorvitals.store import RunReader, catalog
+
+# Past this, only the files that the report reads anyway are checked for damage.
+_CHECK_BYTES = 128 * 2**20
+
+
+@dataclass(frozen=True)
+class Uncovered:
+    reason: str
+    names: list[str]
+    signals: list[str]  # empty if all are concerned
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Steps in which records of one kind were dropped."""
+
+    what: str
+    step: int
+    last_step: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Cost:
+    share: float  # of wall time, hooks and writer together
+    hook_ms_per_step: float
+    writer_ms_per_step: float
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str
+    path: str
+    state: str
+    error: str | None
+    first_step: int
+    last_step: int | None
+    ranks: int
+    losses: list[Loss]
+    findings: list[Finding]
+    layers: list[NotableLayer]
+    layers_rank: int
+    uncovered: list[Uncovered]
+    gaps: list[Gap]
+    damaged: dict[str, str]
+    unchecked_files: int
+    cost: Cost | None
+    disk_bytes: int
+
+
+def build_report(path: Path) -> Report:
+    """Sum up a run, or the latest in a folder of runs."""
+    # Damage is part of the report, so it needs no warning besides.
+    reader = RunReader(catalog.find_run(path), warn=False)
+    status = reader.run_status()
+    findings = ranked(reader.findings())
+    ranks = reader.ranks()
+    rank = next((f.rank for f in findings if f.is_alarm and f.rank in ranks), min(ranks, default=0))
+    return Report(
+        name=reader.manifest()["name"],
+        path=str(reader.path),
+        state=status["state"],
+        error=status.get("error"),
+        first_step=min((attempt.first_step for attempt in reader.attempts()), default=0),
+        last_step=reader.last_step(),
+        ranks=len(ranks),
+        losses=summarize_losses(reader),
+        findings=findings,
+        layers=notable_layers(reader, rank, findings),
+        layers_rank=rank,
+        uncovered=_uncovered(reader),
+        gaps=_gaps(reader),
+        cost=_cost(reader, rank),
+        disk_bytes=reader.disk_bytes(),
+        unchecked_files=reader.check_files(_CHECK_BYTES),
+        damaged=reader.damage,
+    )
+
+
+def _uncovered(reader: RunReader) -> list[Uncovered]:
+    by_reason = defaultdict(list)
+    for gap in coverage_gaps(reader):
+        by_reason[gap["reason"]].append(gap)
+    groups = []
+    for reason, gaps in by_reason.items():
+        names, signals = (list(dict.fromkeys(g[key] for g in gaps)) for key in ("name", "signal"))
+        groups.append(Uncovered(reason, names, [] if None in signals else signals))
+    return sorted(groups, key=lambda group: -len(group.names))
+
+
+def _gaps(reader: RunReader) -> list[Gap]:
+    gaps: list[Gap] = []
+    for event in sorted(reader.events("gap"), key=lambda e: (e["what"], e["reason"], e["step"])):
+        gap = Gap(event["what"], event["step"], event["last_step"], event["reason"])
+        if gaps and _continues(gaps[-1], gap):
+            earlier = gaps.pop()
+            gap = Gap(gap.what, earlier.step, max(earlier.last_step, gap.last_step), gap.reason)
+        gaps.append(gap)
+    return sorted(gaps, key=lambda gap: (gap.what in ("histograms", "units"), gap.step))
+
+
+def _continues(earlier: Gap, gap: Gap) -> bool:
+    is_alike = (earlier.what, earlier.reason) == (gap.what, gap.reason)
+    return is_alike and gap.step <= earlier.last_step + 1
+
+
+def _cost(reader: RunReader, rank: int) -> Cost | None:
+    attempts = reader.events("cost", [rank])
+    steps, wall, hooks, writer = (
+        sum(attempt[key] for attempt in attempts)
+        for key in ("steps", "wall_seconds", "hook_seconds", "writer_seconds")
+    )
+    if not steps or not wall:
+        return None
+    return Cost((hooks + writer) / wall, 1000 * hooks / steps, 1000 * writer / steps)

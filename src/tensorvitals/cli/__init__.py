@@ -1,0 +1,57 @@
+"""The `tensorvitals` command.
+
+To add a command, write a module with one function of its name, and list that in `COMMANDS`. Import
+what is heavy inside the function, so that `--help` and the other commands do not wait for it.
+"""
+
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Annotated
+
+import typer
+
+from tensorvitals.cli import demo, ls, output, report, sql
+from tensorvitals.console import VitalsWarning
+from tensorvitals.errors import Error
+from tensorvitals.version import __version__
+
+COMMANDS: list[Callable[..., None]] = [demo.demo, ls.ls, report.report, sql.sql]
+
+WRONG_CALL = 2
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_options)
+    for command in COMMANDS:
+        app.command()(command)
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", VitalsWarning)
+        warnings.showwarning = lambda message, *_, **__: output.complain(str(message))
+        try:
+            app(arguments, prog_name="tensorvitals")
+        except (Error, OSError) as error:
+            output.complain(f"tensorvitals: {error}")
+            sys.exit(WRONG_CALL)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        output.write(f"tensorvitals {__version__}\n")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Vital signs for every layer of a PyTorch model, at every step."""

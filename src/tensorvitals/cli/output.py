@@ -1,0 +1,109 @@
+"""Everything a command prints goes through here, so that text from a run stays plain text."""
+
+import dataclasses
+import decimal
+import json
+import math
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+# Control characters, line separators, marks that reorder text, and halves of characters.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_ASCII = str.maketrans("▁▂▃▄▅▆▇█×–·…", "_.:-=+*#x--~")
+
+STATE_STYLES = {
+    "running": "cyan",
+    "finished": "green",
+    "interrupted": "yellow",
+    "failed": "red",
+    "killed": "red",
+}
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Return one line that neither Rich nor the terminal will take for instructions."""
+    return Text(_escape(str(text)), style)
+
+
+def number(value: float, digits: int = 4) -> str:
+    return f"{value:.{digits}g}" if math.isfinite(value) else _name_of_nonfinite(value)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def new_console() -> Console:
+    return Console(highlight=False, markup=False, emoji=False)
+
+
+def columns(rows: Sequence[Sequence[Text]], right: Iterable[int] = ()) -> list[Text]:
+    """Line up cells; the columns in `right` end together, as numbers should."""
+    widths = [max(cell_len(cell.plain) for cell in column) for column in zip(*rows, strict=True)]
+    on_right = set(right)
+    lines = []
+    for row in rows:
+        line = Text()
+        for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            gap = " " * (width - cell_len(cell.plain))
+            line += Text.assemble(*((gap, cell) if index in on_right else (cell, gap)), "  ")
+        line.rstrip()
+        lines.append(line)
+    return lines
+
+
+def print_lines(lines: Iterable[Text]) -> None:
+    console = new_console()
+    with console.capture() as capture:
+        console.print(Text("\n").join(lines), soft_wrap=True)
+    text = capture.get()
+    write(text if console.encoding.startswith("utf") else text.translate(_ASCII))
+
+
+def print_json(value: Any) -> None:
+    """Print strict JSON, in which NaN and the infinities are the strings that `float` reads."""
+    write(json.dumps(_jsonable(value), indent=2, allow_nan=False) + "\n")
+
+
+def write(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has had enough. Python would complain when it flushes again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(0)
+
+
+def complain(text: str) -> None:
+    sys.stderr.write("".join(f"{_escape(line)}\n" for line in text.split("\n")))
+
+
+def _escape(text: str) -> str:
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _name_of_nonfinite(value: float) -> str:
+    return json.dumps(value)
+
+
+def _jsonable(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = dataclasses.asdict(value)
+    if isinstance(value, decimal.Decimal):
+        value = int(value) if value == value.to_integral_value() else float(value)
+    if isinstance(value, float):
+        return value if math.isfinite(value) else _name_of_nonfinite(value)
+    if isinstance(value, Mapping):
+        return {str(key): _jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_jsonable(item) for item in value]
+    return value if value is None or isinstance(value, str | int) else str(value)

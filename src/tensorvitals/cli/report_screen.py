@@ -1,0 +1,185 @@
+"""Lays a report out on one screen. Each section has a limit, so no model or run can overflow it."""
+
+import math
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from tensorvitals.analysis.losses import Loss
+from tensorvitals.analysis.report import Gap, Report, Uncovered
+from tensorvitals.cli.output import STATE_STYLES, columns, counted, number, plain
+from tensorvitals.findings import Finding
+
+_SCREEN_LINES = 40
+_MAX_WIDTH = 100
+_MIN_WIDTH = 40
+_INDENT = 2
+_MAX_NAME = 36
+_MAX_UNCOVERED = 3
+_MAX_TROUBLES = 2  # of gaps, and of damaged files
+_BARS = "▁▂▃▄▅▆▇█"
+_SEVERITY_STYLES = {"error": "red", "warning": "yellow", "note": ""}
+_DROPPED = {"stats": "layer statistics", "units": "unit activity"}
+
+
+def render(report: Report, console: Console) -> list[Text]:
+    page = _Page(console)
+    above = [*_heading(report, page), *page.section("Loss", _losses(report.losses, page))]
+    of_rank = f" (rank {report.layers_rank})" if report.ranks > 1 else ""
+    below = [
+        *page.section(f"Worth a look{of_rank}", _layers(report, page)),
+        *page.section("Not covered", _not_covered(report, page)),
+        *page.section("Cost", page.wrap(_cost(report), 2)),
+    ]
+    room = max(_SCREEN_LINES - len(above) - len(below) - 2, 8)
+    return [*above, *page.section("Findings", _findings(report.findings, page, room)), *below]
+
+
+class _Page:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self.width = min(max(console.width, _MIN_WIDTH), _MAX_WIDTH) - _INDENT
+
+    def section(self, title: str, lines: Sequence[Text]) -> list[Text]:
+        indented = [Text(" " * _INDENT) + line for line in lines]
+        return [Text(), plain(title, "bold"), *indented] if lines else []
+
+    def wrap(self, text: Text, max_lines: int, hang: int = 2) -> list[Text]:
+        """Break a line, indenting what follows its first part, and cut it after `max_lines`."""
+        if text.cell_len <= self.width:
+            return [text]
+        text = text[: self.width * (max_lines + 1)]
+        first = text.wrap(self._console, self.width, overflow="fold")[0]
+        rest = text[len(first) :]
+        rest = rest[len(rest.plain) - len(rest.plain.lstrip()) :]
+        others = rest.wrap(self._console, self.width - hang, overflow="fold")
+        lines = [first, *(Text(" " * hang) + line for line in others)]
+        for line in lines:
+            line.rstrip()
+        if len(lines) > max_lines:
+            lines[max_lines - 1].truncate(self.width - 1, overflow="crop")
+            lines[max_lines - 1].append("…")
+        return lines[:max_lines]
+
+
+def _heading(report: Report, page: _Page) -> list[Text]:
+    facts = [plain(report.state, STATE_STYLES.get(report.state, ""))]
+    if report.last_step is None:
+        facts.append(plain("no steps"))
+    elif report.first_step:
+        facts.append(plain(f"steps {report.first_step:,}–{report.last_step:,}"))
+    else:
+        facts.append(plain(counted(report.last_step + 1, "step")))
+    if report.ranks > 1:
+        facts.append(plain(f"{report.ranks} ranks"))
+    lines = page.wrap(Text(" · ").join([plain(report.name, "bold"), *facts]), 2)
+    if report.error:
+        lines += page.wrap(plain(" ".join(report.error.split()), "red"), 2)
+    return lines
+
+
+def _losses(losses: Sequence[Loss], page: _Page) -> list[Text]:
+    if not losses:
+        return page.wrap(plain("None was logged. Add run.log(loss=loss) to the loop.", "dim"), 2)
+    lines = []
+    for loss in losses:
+        facts = [Text.assemble(("first ", "dim"), number(loss.first))]
+        if loss.best_step is not None:
+            at = (f" at step {loss.best_step:,}", "dim")
+            facts.append(Text.assemble(("best ", "dim"), number(loss.best), at))
+        facts.append(Text.assemble(("last ", "dim"), number(loss.last)))
+        if loss.nonfinite:
+            facts.append(plain(f"! {loss.nonfinite:,} not finite", "red"))
+        lines += page.wrap(Text("   ").join([_name(loss.name), *facts]), 2)
+        if len(loss.curve) > 1:
+            lines.append(_sparkline(loss.curve))
+    return lines
+
+
+def _sparkline(values: Sequence[float]) -> Text:
+    finite = [value for value in values if math.isfinite(value)]
+    # On a linear scale, a steep start or one spike would flatten everything else.
+    is_log = bool(finite) and 0 < 10 * min(finite) < max(finite)
+    scale = math.log if is_log else (lambda value: value / 2)
+    low, high = scale(min(finite, default=0)), scale(max(finite, default=0))
+    line = Text()
+    for value in values:
+        if math.isfinite(value):
+            height = (scale(value) - low) / (high - low) if high > low else 0
+            line.append(_BARS[round(height * (len(_BARS) - 1))], "cyan")
+        else:
+            line.append("!", "bold red")
+    return line.append("  log scale", "dim") if is_log else line
+
+
+def _findings(findings: Sequence[Finding], page: _Page, room: int) -> list[Text]:
+    if not findings:
+        return [plain("None.", "green")]
+    lines: list[Text] = []
+    for index, finding in enumerate(findings):
+        left = len(findings) - index
+        headline, *details = str(finding).split("\n")
+        head = page.wrap(plain(headline, _SEVERITY_STYLES.get(finding.severity, "")), 2)
+        body = [line for detail in details for line in page.wrap(plain(detail), 4, hang=4)]
+        free = room - len(lines) - len(head) - (left > 1)
+        if free < 0:
+            more = f"and {left:,} more: tensorvitals report --json"
+            return [*lines, plain(more, "dim")]
+        # The likeliest cause gets the room it needs; the others are whole or only a headline.
+        if len(body) > free:
+            body = [] if index else [*body[: free - 1], plain("  … the rest: --json", "dim")]
+        lines += head + body
+    return lines
+
+
+def _layers(report: Report, page: _Page) -> list[Text]:
+    rows = [[_name(layer.name), plain(layer.reason)] for layer in report.layers]
+    hang = min(max((name.cell_len for name, _ in rows), default=0) + 2, page.width // 2)
+    return [line for row in columns(rows) for line in page.wrap(row, 2, hang)]
+
+
+def _not_covered(report: Report, page: _Page) -> list[Text]:
+    damage = [plain(f"Damaged ({why}): {file}", "red") for file, why in report.damaged.items()]
+    lines = []
+    for entries, limit, noun in [
+        (damage, _MAX_TROUBLES, "damaged file"),
+        (list(map(_gap, report.gaps)), _MAX_TROUBLES, "gap"),
+        (list(map(_uncovered, report.uncovered)), _MAX_UNCOVERED, "reason"),
+    ]:
+        lines += [line for entry in entries[:limit] for line in page.wrap(entry, 2)]
+        if len(entries) > limit:
+            lines.append(plain(f"and {counted(len(entries) - limit, f'more {noun}')}", "dim"))
+    if report.unchecked_files:
+        unchecked = counted(report.unchecked_files, "file")
+        lines.append(plain(f"{unchecked} not checked for damage, to save time.", "dim"))
+    return lines
+
+
+def _gap(gap: Gap) -> Text:
+    what = _DROPPED.get(gap.what, gap.what)
+    return plain(f"Gap in {what}, steps {gap.step:,}–{gap.last_step:,}: {gap.reason}", "yellow")
+
+
+def _uncovered(group: Uncovered) -> Text:
+    names = Text(", ").join(_name(name) for name in group.names[:2])
+    if len(group.names) > 2:
+        names.append(f" and {len(group.names) - 2:,} more")
+    if group.signals:
+        names.append_text(plain(f" ({', '.join(group.signals)})", "dim"))
+    return Text.assemble(names, ": ", plain(group.reason))
+
+
+def _cost(report: Report) -> Text:
+    size = report.disk_bytes
+    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
+    facts = [f"{size / scale:,.1f} {unit} on disk"]
+    if cost := report.cost:
+        per_step = cost.hook_ms_per_step + cost.writer_ms_per_step
+        facts[:0] = [f"{cost.share:.1%} of wall time", f"{per_step:,.2f} ms a step"]
+    return plain(" · ".join(facts))
+
+
+def _name(name: str) -> Text:
+    # The end of a long name says most about it.
+    return plain(f"…{name[1 - _MAX_NAME :]}" if len(name) > _MAX_NAME else name or "(model)")
