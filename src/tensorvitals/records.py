@@ -1,7 +1,8 @@
 """What capture hands to the rules and the store."""
 
+import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,16 @@ SIGNALS = (
     "attribute",
 )
 MODES = ("train", "eval")
+
+# Flags for the kinds of non-finite value that a tensor holds.
+NAN, POSITIVE_INF, NEGATIVE_INF = 1, 2, 4
+
+
+def flags_of_number(value: float) -> int:
+    return (
+        NAN if value != value else {math.inf: POSITIVE_INF, -math.inf: NEGATIVE_INF}.get(value, 0)
+    )
+
 
 # Metrics that watching logs by itself.
 GRAD_NORM = "optimizer/grad_norm"
@@ -88,3 +99,12 @@ class UnitActivity:
     samples: int  # values seen of each unit
     active: NDArray[np.float32]  # the share of them that is not zero
     abs_mean: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Fact:
+    """Something that capture saw and no statistic shows. `data` is what JSON can hold."""
+
+    kind: str
+    step: int
+    data: dict[str, Any]

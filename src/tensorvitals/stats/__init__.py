@@ -1,0 +1,1 @@
+"""Tensors to numbers: the C kernel, and the torch reference that serves where it cannot."""

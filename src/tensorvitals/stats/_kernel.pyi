@@ -1,0 +1,33 @@
+from typing import Any
+
+from torch import Tensor
+
+# Packed moments, the union of their flags, their sum of squares, and the indices not read.
+_Batch = tuple[bytearray, int, float, list[int]]
+
+class Ledger:
+    """See `PythonLedger`."""
+
+    def add(self, series: int, tensor: Tensor, scale: float, reuse: bool, /) -> int: ...
+    def merge(self, series: list[int], packed: bytearray, /) -> None: ...
+    def rows(self) -> bytes: ...
+    def turn(self, step: int, /) -> bytes: ...
+
+def bind_torch(*parts: Any) -> None:
+    """Give the kernel torch's types, functions and codes. Until then it reads no tensor."""
+
+def measure_all(tensors: tuple[Tensor | None, ...], scale: float, /) -> _Batch:
+    """Measure each tensor divided by `scale`. None, or one not read, gets a record of zeros."""
+
+def sample_all(weights: tuple[Tensor | None, ...], buffer: bytearray, /) -> list[int]:
+    """Copy each weight's sample into `buffer`, and return the indices not read."""
+
+def measure_changes(weights: tuple[Tensor | None, ...], buffer: bytearray, /) -> _Batch:
+    """Measure how far the samples in `buffer` have moved."""
+
+def histogram(tensor: Tensor, scale: float, /) -> bytes | None:
+    """Return the int64 count of every bin, or None if the tensor was not read."""
+
+def instruction_set() -> str: ...
+def use_instruction_set(name: str, /) -> bool:
+    """Switch to "avx512", "avx2" or "portable", if this processor has it."""

@@ -1,0 +1,184 @@
+#include "ledger.h"
+
+#include "torch_abi.h"
+
+typedef struct {
+    Moments moments;
+    int32_t series;
+} Entry;
+
+/* Every method holds the GIL from its first write to its last, so threads may share a ledger. */
+typedef struct {
+    PyObject_HEAD
+    Entry *entries;    /* in the order in which the step first met each series */
+    int32_t *position; /* by series; stale unless that entry names the series back */
+    int64_t used, capacity, step;
+    struct {
+        PyObject *reference;
+        Values values;
+        int64_t version;
+        uint64_t sample;
+        Moments moments;
+    } last; /* the tensor measured last; its address is compared, never read */
+} Ledger;
+
+static bool reserve(Ledger *self, int64_t series)
+{
+    if (series < self->capacity) return true;
+    if (series > INT32_MAX / 2) return PyErr_NoMemory();
+    int64_t capacity = 2 * series + 64;
+    Entry *entries = realloc(self->entries, (size_t)capacity * sizeof *entries);
+    if (entries) self->entries = entries;
+    int32_t *position = realloc(self->position, (size_t)capacity * sizeof *position);
+    if (position) self->position = position;
+    if (!entries || !position) return PyErr_NoMemory();
+    memset(position + self->capacity, 0, (size_t)(capacity - self->capacity) * sizeof *position);
+    self->capacity = capacity;
+    return true;
+}
+
+static bool enter(Ledger *self, int64_t series, const Moments *moments)
+{
+    if (series < 0 || !moments->calls) return true;
+    if (!reserve(self, series)) return false;
+    int32_t at = self->position[series];
+    if (at < self->used && self->entries[at].series == series) {
+        join_calls(&self->entries[at].moments, moments);
+    } else {
+        self->position[series] = (int32_t)self->used;
+        self->entries[self->used++] = (Entry){*moments, (int32_t)series};
+    }
+    return true;
+}
+
+/* A write through `.data` leaves no trace in a tensor's version, but nearly always does here. */
+static uint64_t sample_of(Values values)
+{
+    enum { PLACES = 64 };
+    int64_t size = values.count * ITEM_SIZE[values.dtype], gap = (size - 8) / PLACES;
+    uint64_t sample = 0;
+    for (int64_t i = 0; i < PLACES; i++)
+        sample = sample * 0x100000001B3u + mix(LOAD(uint64_t, values.data + i * gap));
+    return sample;
+}
+
+/* A container returns its last child's output, and a sum passes one gradient to both its terms,
+ * so the same tensor often comes twice in a row. */
+static Moments measure_once(Ledger *self, PyObject *tensor, Values values, int64_t version)
+{
+    if (version < 0 || values.count * ITEM_SIZE[values.dtype] < BLOCK_BYTES) return measure(values);
+    /* Python keeps one plain weak reference to an object, so comparing them compares tensors. */
+    PyObject *reference = PyWeakref_NewRef(tensor, NULL), *previous = self->last.reference;
+    if (!reference) PyErr_Clear();
+    Values last = self->last.values;
+    bool same = reference && reference == previous && version == self->last.version &&
+                last.data == values.data && last.count == values.count &&
+                last.dtype == values.dtype && self->last.sample == sample_of(values);
+    if (!same) {
+        self->last.moments = measure(values);
+        self->last.values = values;
+        self->last.version = version;
+        self->last.sample = sample_of(values);
+    }
+    self->last.reference = reference;
+    Py_XDECREF(previous);
+    return self->last.moments;
+}
+
+static PyObject *ledger_add(Ledger *self, PyObject *const *args, Py_ssize_t count)
+{
+    if (count != 4) return PyErr_Format(PyExc_TypeError, "add takes series, tensor, scale, reuse");
+    int64_t series = PyLong_AsLongLong(args[0]);
+    double scale = PyFloat_AsDouble(args[2]);
+    if (PyErr_Occurred()) return NULL;
+    Values values;
+    if (!view_tensor(args[1], &values)) return PyLong_FromLong(-1);
+    int64_t version = args[3] == Py_True ? version_of(args[1]) : -1;
+    Moments moments = measure_once(self, args[1], values, version);
+    if (scale != 1) divide_moments(&moments, scale);
+    return enter(self, series, &moments) ? PyLong_FromLongLong(moments.flags) : NULL;
+}
+
+static PyObject *ledger_merge(Ledger *self, PyObject *args)
+{
+    PyObject *series, *packed;
+    if (!PyArg_ParseTuple(args, "O!Y", &PyList_Type, &series, &packed)) return NULL;
+    if (PyByteArray_Size(packed) != PyList_Size(series) * (Py_ssize_t)sizeof(Moments))
+        return PyErr_Format(PyExc_ValueError, "merge takes one record for each series");
+    for (Py_ssize_t i = 0; i < PyList_Size(series); i++) {
+        int64_t index = PyLong_AsLongLong(PyList_GetItem(series, i));
+        if (index == -1 && PyErr_Occurred()) return NULL;
+        Moments moments = LOAD(Moments, PyByteArray_AsString(packed) + i * sizeof moments);
+        if (!enter(self, index, &moments)) return NULL;
+    }
+    Py_RETURN_NONE;
+}
+
+static Row row_of(const Entry *entry, int64_t step)
+{
+    const Moments *m = &entry->moments;
+    int32_t calls = m->calls > INT32_MAX ? INT32_MAX : (int32_t)m->calls;
+    Row row = {step, entry->series, calls, m->count, m->zeros, m->nans, m->infs,
+               NAN,  NAN,           NAN,   NAN,      NAN,      NAN,     m->fingerprint};
+    double finite = (double)finite_count(m);
+    if (finite > 0) {
+        row.min = m->min;
+        row.max = m->max;
+        row.mean = m->mean;
+        row.std = sqrt(m->m2 / finite);
+        row.rms = sqrt(m->m2 / finite + m->mean * m->mean);
+        row.abs_mean = m->abs_sum / finite;
+    }
+    return row;
+}
+
+static PyObject *ledger_rows(Ledger *self, PyObject *Py_UNUSED(args))
+{
+    PyObject *rows = PyBytes_FromStringAndSize(NULL, self->used * (Py_ssize_t)sizeof(Row));
+    if (!rows) return NULL;
+    char *out = PyBytes_AsString(rows);
+    for (int64_t i = 0; i < self->used; i++) {
+        Row row = row_of(&self->entries[i], self->step);
+        memcpy(out + i * sizeof row, &row, sizeof row);
+    }
+    return rows;
+}
+
+static PyObject *ledger_turn(Ledger *self, PyObject *number)
+{
+    int64_t step = PyLong_AsLongLong(number);
+    if (step == -1 && PyErr_Occurred()) return NULL;
+    PyObject *rows = ledger_rows(self, NULL);
+    self->used = 0;
+    self->step = step;
+    return rows;
+}
+
+static void ledger_dealloc(Ledger *self)
+{
+    PyTypeObject *type = Py_TYPE((PyObject *)self);
+    Py_XDECREF(self->last.reference);
+    free(self->entries);
+    free(self->position);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+static PyMethodDef methods[] = {
+    {"add", (PyCFunction)(void (*)(void))ledger_add, METH_FASTCALL, NULL},
+    {"merge", (PyCFunction)(void (*)(void))ledger_merge, METH_VARARGS, NULL},
+    {"rows", (PyCFunction)(void (*)(void))ledger_rows, METH_NOARGS, NULL},
+    {"turn", (PyCFunction)(void (*)(void))ledger_turn, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_new, PyType_GenericNew},
+    {Py_tp_dealloc, ledger_dealloc},
+    {Py_tp_methods, methods},
+    {0, NULL},
+};
+
+PyType_Spec ledger_spec = {
+    "tensorvitals.stats._kernel.Ledger", sizeof(Ledger), 0, Py_TPFLAGS_DEFAULT, slots,
+};

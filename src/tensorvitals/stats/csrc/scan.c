@@ -1,0 +1,126 @@
+/* Chooses an instruction set, and shares a large tensor among torch's threads. */
+#include "scan.h"
+
+#include "torch_abi.h"
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+/* Below this a thread's share is done before the thread has woken. */
+#define BLOCKS_PER_THREAD 16
+#define MAX_THREADS 64
+
+int16_t fingerprint_keys[BLOCK_BYTES / 2] __attribute__((aligned(64)));
+
+static struct {
+    const char *name;
+    Scan *scan;
+} chosen;
+
+const char *instruction_set(void) { return chosen.name; }
+
+bool choose_instruction_set(const char *name)
+{
+#ifdef __x86_64__
+    /* Every processor with AVX2 and FMA has F16C, and every one with VNNI has BW, DQ and VL. */
+    if (!strcmp(name, "avx512") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512vnni"))
+        return chosen.name = "avx512", chosen.scan = scan_avx512;
+    if (!strcmp(name, "avx2") && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        return chosen.name = "avx2", chosen.scan = scan_avx2;
+#endif
+    if (!strcmp(name, "portable")) return chosen.name = "portable", chosen.scan = scan_portable;
+    return false;
+}
+
+void init_scan(void)
+{
+    /* Each round permutes the 15-bit numbers, so the keys are distinct, and they are odd. */
+    static const uint32_t MULTIPLIERS[] = {0x2E4B, 0x4D35, 0x1B87};
+    for (uint32_t i = 0; i < BLOCK_BYTES / 2; i++) {
+        uint32_t x = i;
+        for (int round = 0; round < 3; round++) {
+            x = (x * MULTIPLIERS[round] + 0x1357) & 0x7FFF;
+            x ^= x >> 7;
+        }
+        fingerprint_keys[i] = (int16_t)(2 * x + 1);
+    }
+    if (!choose_instruction_set("avx512") && !choose_instruction_set("avx2"))
+        choose_instruction_set("portable");
+}
+
+static Moments scan_blocks(Values values, int64_t first_block, int64_t blocks)
+{
+    Moments moments = NO_MOMENTS;
+    int64_t per_block = BLOCK_BYTES / ITEM_SIZE[values.dtype];
+#ifdef __x86_64__
+    /* Subnormal inputs count even after torch.set_flush_denormal(True). Subnormal squares are
+     * flushed, since they matter to no sum that we keep and stall Intel processors. */
+    unsigned users_mode = _mm_getcsr();
+    _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON);
+#endif
+    chosen.scan(slice(values, first_block * per_block, blocks * per_block), first_block, &moments);
+#ifdef __x86_64__
+    _mm_setcsr(users_mode);
+#endif
+    return moments;
+}
+
+typedef struct {
+    Values values;
+    int64_t blocks, shares;
+    Moments results[MAX_THREADS];
+} Job;
+
+static void scan_shares(int64_t begin, int64_t end, void *context)
+{
+    Job *job = context;
+    for (int64_t share = begin; share < end; share++) {
+        int64_t first = job->blocks * share / job->shares;
+        int64_t last = job->blocks * (share + 1) / job->shares;
+        job->results[share] = scan_blocks(job->values, first, last - first);
+    }
+}
+
+Moments measure(Values values)
+{
+    int64_t size = values.count * ITEM_SIZE[values.dtype];
+    Job job;
+    job.values = values;
+    job.blocks = (size + BLOCK_BYTES - 1) / BLOCK_BYTES;
+    job.shares = job.blocks / BLOCKS_PER_THREAD;
+    if (job.shares > MAX_THREADS) job.shares = MAX_THREADS;
+    job.shares = job.shares > 1 ? usable_threads(job.shares) : 1;
+    if (size) run_in_parallel(job.shares, scan_shares, &job);
+
+    Moments moments = NO_MOMENTS;
+    for (int64_t share = 0; size && share < job.shares; share++)
+        join_parts(&moments, &job.results[share]);
+    moments.calls = 1;
+    moments.fingerprint += mix((uint64_t)size);
+    return moments;
+}
+
+void count_bins(Values values, double scale, int64_t *counts)
+{
+    /* Neighbours often share a bin; with a table each, they do not wait for one another. */
+    enum { TILE = 1024, TABLES = 4, UNCOUNTED = HISTOGRAM_BINS, BATCH = 1 << 30 };
+    static uint32_t tables[TABLES][HISTOGRAM_BINS + 1]; /* the caller holds the GIL */
+    double tile[TILE];
+    uint32_t bins[TILE];
+    for (int64_t first = 0; first < values.count; first += TILE) {
+        Values part = slice(values, first, TILE);
+        widen(part, tile);
+        for (int64_t i = 0; i < part.count; i++) {
+            uint32_t bits = bits_of_float((float)(tile[i] * (1 / scale)));
+            int32_t size = (int32_t)(bits & 0x7FFFFFFF);
+            bins[i] = (size > 0) & (size < 0x7F800000) ? bits >> 21 : UNCOUNTED;
+        }
+        for (int64_t i = 0; i < part.count; i++) tables[i % TABLES][bins[i]]++;
+        if (first + TILE < values.count && (first + TILE) % BATCH) continue;
+        for (int table = 0; table < TABLES; table++)
+            for (int bin = 0; bin < HISTOGRAM_BINS; bin++) counts[bin] += tables[table][bin];
+        memset(tables, 0, sizeof tables);
+    }
+}

@@ -1,0 +1,70 @@
+"""Turns any tensor into plain, dense values, or says why it cannot be read."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tensorvitals import torch_internals
+
+
+class UnreadableError(Exception):
+    """The message completes "it is ...", for the coverage report."""
+
+
+class Dense(NamedTuple):
+    values: Tensor  # one dimension, in memory order
+    left_out_zeros: int = 0  # what a sparse tensor does not store
+    indices: Tensor | None = None
+
+
+def densify(tensor: Tensor) -> Dense:
+    """Return the tensor's values, copied only if they must be. Call this under `unobserved()`."""
+    tensor = plain(tensor)
+    if tensor.is_nested:
+        return Dense(torch.cat([_flatten(part) for part in tensor.unbind()]))
+    if tensor.is_mkldnn:
+        tensor = tensor.to_dense()
+    elif tensor.layout != torch.strided:
+        sparse = tensor.to_sparse_coo().coalesce()
+        values = _flatten(sparse.values())
+        left_out = (sparse.numel() - sparse.values().numel()) * (1 + sparse.is_complex())
+        return Dense(values, left_out, _flatten(sparse.indices()))
+    elif tensor.is_quantized:
+        tensor = tensor.dequantize()
+    return Dense(_flatten(tensor))
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """Return a tensor that ordinary ops can read, without touching memory that it does not own."""
+    tensor = torch_internals.local_shard(tensor)
+    if tensor.layout == torch.jagged:
+        tensor = torch_internals.jagged_values(tensor)
+    if torch.nn.parameter.is_lazy(tensor):
+        return torch.empty(0)
+    if torch_internals.is_func_wrapper(tensor):
+        raise UnreadableError("inside a torch.func transform")
+    if torch_internals.has_own_dispatch(tensor):
+        raise UnreadableError(f"a {type(tensor).__name__}, which keeps its values to itself")
+    if tensor.is_meta:
+        raise UnreadableError("on the meta device")
+    if torch_internals.is_lazy_zero(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if tensor.layout == torch.strided and not tensor.is_nested and tensor.numel():
+        reach = sum((size - 1) * by for size, by in zip(tensor.shape, tensor.stride(), strict=True))
+        needed = (int(tensor.storage_offset()) + reach + 1) * tensor.element_size()
+        if needed > torch_internals.storage_bytes(tensor):
+            raise UnreadableError("a view of storage that was freed")
+    return tensor.detach()
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """Permute the dimensions so that a dense tensor becomes contiguous."""
+    return tensor.permute(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim]))
+
+
+def _flatten(tensor: Tensor) -> Tensor:
+    values = in_memory_order(tensor.resolve_conj().resolve_neg()).contiguous()
+    # A lone value counts as contiguous whatever its stride, but cannot then be viewed as bytes.
+    values = values.as_strided([values.numel()], [1])
+    return torch.view_as_real(values).flatten() if values.is_complex() else values

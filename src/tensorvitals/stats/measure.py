@@ -1,0 +1,58 @@
+"""Measures any tensor: with the kernel where it can read it, and else with the reference."""
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tensorvitals.stats import native, reference
+from tensorvitals.stats.dense import densify
+from tensorvitals.stats.moments import MASK, SIZE, Batch, Moments, mix
+from tensorvitals.torch_internals import unobserved
+
+
+def measure_all(tensors: tuple[Tensor | None, ...], scale: float = 1.0) -> Batch:
+    """Measure each tensor, divided by `scale`. One that cannot be read goes in `failures`."""
+    if kernel := native.kernel():
+        packed, flags, squares, missed = kernel.measure_all(tensors, scale)
+        batch = Batch(packed, flags, squares)
+    else:
+        batch, missed = Batch(bytearray(SIZE * len(tensors))), range(len(tensors))
+    for index in missed:
+        if (tensor := tensors[index]) is not None:
+            try:
+                batch.put(index, _measure_awkward(tensor).divided(scale))
+            except Exception as error:
+                batch.failures[index] = error.with_traceback(None)
+    return batch
+
+
+def histogram(tensor: Tensor, scale: float = 1.0) -> NDArray[np.int64]:
+    """Count the values of `tensor / scale` in each of the bins that records.py defines."""
+    kernel = native.kernel()
+    counts = kernel and kernel.histogram(tensor, scale)
+    if not counts:
+        with unobserved():
+            values = densify(tensor).values
+            counts = kernel and kernel.histogram(values, scale)
+            if not counts:
+                return reference.histogram(values, scale)
+    return np.frombuffer(counts, np.int64)
+
+
+def measure_dense(values: Tensor) -> Moments:
+    if kernel := native.kernel():
+        packed, _, _, missed = kernel.measure_all((values,), 1.0)
+        if not missed:
+            return Batch(packed)[0]
+    return reference.measure(values)
+
+
+def _measure_awkward(tensor: Tensor) -> Moments:
+    with unobserved():
+        values, zeros, indices = densify(tensor)
+        moments = measure_dense(values)
+        if indices is None:
+            return moments
+        placement = mix(measure_dense(indices).fingerprint)
+    moments = moments._replace(fingerprint=(moments.fingerprint + placement) & MASK)
+    return moments.join_part(Moments(size=zeros, zeros=zeros, min=0, max=0)) if zeros else moments

@@ -1,0 +1,49 @@
+"""Loads the C kernel and binds it to the torch that is running."""
+
+import ctypes
+import functools
+from types import ModuleType
+
+import torch
+
+from tensorvitals import torch_internals
+from tensorvitals.console import say
+
+# In the order that csrc/torch_abi.c and csrc/values.h expect.
+_GETTERS = "layout device_type dtype dim storage_offset storage_size sizes strides"
+_DTYPES = "float32 bfloat16 float16 float64 int64 int32 int16 int8 uint8 bool"
+_THREADING = ("torch_get_num_threads", "torch_parallel_for")
+
+
+@functools.cache
+def kernel() -> ModuleType | None:
+    """Return the kernel, or say once why the slower reference is used in its place."""
+    try:
+        from tensorvitals.stats import _kernel
+
+        _bind(_kernel, torch_internals.c_library())
+    except (ImportError, OSError, AttributeError) as error:
+        say(
+            f"the native kernel is not available ({error}). Statistics come from torch ops: the "
+            "same numbers, more slowly. Reinstall with gcc or clang present to build it."
+        )
+        return None
+    return _kernel
+
+
+def _bind(module: ModuleType, library: ctypes.CDLL) -> None:
+    def address(name: str) -> int | None:
+        return ctypes.cast(getattr(library, name), ctypes.c_void_p).value
+
+    module.bind_torch(
+        torch.Tensor,
+        torch.nn.Parameter,
+        # data_ptr would end the sharing of a copy-on-write tensor, but old torch has no other.
+        getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr),
+        torch.Tensor.is_neg,
+        [address(f"aoti_torch_get_{name}") for name in _GETTERS.split()],
+        [address(name) if hasattr(library, name) else 0 for name in _THREADING],
+        library.aoti_torch_layout_strided(),
+        library.aoti_torch_device_type_cpu(),
+        [getattr(library, f"aoti_torch_dtype_{name}")() for name in _DTYPES.split()],
+    )

@@ -1,0 +1,28 @@
+"""Activity of each unit (feature or channel) of an output."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tensorvitals.stats.dense import plain
+from tensorvitals.torch_internals import unobserved
+
+# Values taken at a time, so that the temporaries stay in cache.
+_CHUNK = 1 << 18
+
+
+def unit_sums(tensor: Tensor, axis: int) -> NDArray[np.float64]:
+    """Return two rows, each unit's count of non-zero values and its sum of magnitudes."""
+    with unobserved():
+        values = plain(tensor)
+        axis %= values.dim()
+        others = [dim for dim in range(values.dim()) if dim != axis]
+        longest = max(others, key=values.size)
+        length = max(1, _CHUNK * values.size(longest) // values.numel())
+        sums = values.new_zeros(2, values.size(axis), dtype=torch.float32)
+        for chunk in values.split(length, longest):
+            sizes = chunk.abs().float()
+            sums[1] += sizes.sum(others)
+            sums[0] += sizes.sign_().sum(others)
+        return sums.cpu().double().numpy()

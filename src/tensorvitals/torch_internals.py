@@ -1,0 +1,127 @@
+"""Every private torch API that we use. tests/test_torch_internals.py pins each one."""
+
+import contextlib
+import ctypes
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+# Not -1 while autograd runs, which is when checkpointing repeats a forward.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+jit_tracer: Callable[[], object] = torch._C._get_tracing_state
+is_func_wrapper: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def hook_gradient(tensor: Tensor, node: Any, hooks: dict[int, Any]) -> None:
+    """Have autograd call `hooks` with the gradient of `tensor`, whose grad_fn is `node`.
+
+    This is `register_hook` at a third of the cost. The node keeps the hooks and the tensor does
+    not, so it pickles and copies as before, and emptying `hooks` disarms every live graph.
+    """
+    users_hooks = tensor._backward_hooks
+    tensor._backward_hooks = hooks
+    node._register_hook_dict(tensor)
+    tensor._backward_hooks = users_hooks
+
+
+def hook_tables(module: nn.Module) -> list[OrderedDict[int, Any]]:
+    """Return the dicts in which a module keeps its forward hooks and their options."""
+    return [value for name, value in vars(module).items() if name in _HOOK_TABLES]
+
+
+_HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Return the module's live table, which shows a parameter that is replaced later."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def wrapped_module(module: nn.Module) -> nn.Module | None:
+    """Return what a DDP, FSDP, compile or checkpoint wrapper holds, or None for other modules."""
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        inner: nn.Module = module.module
+        return inner
+    children = dict(module.named_children())
+    return next((children[name] for name in _WRAPPED_NAMES if name in children), None)
+
+
+_WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def loss_scale(scaler: torch.amp.GradScaler) -> Tensor | None:
+    return scaler._scale
+
+
+def registered_children(value: object) -> list[Any] | None:
+    """Return the parts of a container that a library has registered with torch, else None."""
+    node = _pytree.SUPPORTED_NODES.get(type(value))
+    return node.flatten_fn(value)[0] if node else None
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """Return this rank's part of a DTensor, and any other tensor as it is."""
+    shard: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return shard
+
+
+def jagged_values(tensor: Any) -> Tensor:
+    values: Tensor = tensor._values
+    return values
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def is_lazy_zero(tensor: Tensor) -> bool:
+    return bool(tensor._is_zerotensor())
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Run our own torch ops where no mode, subclass or autograd sees them.
+
+    Selective checkpointing counts the ops that it sees, and gives wrong gradients if ours are
+    among them.
+    """
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+        yield
+
+
+@functools.cache
+def c_library() -> ctypes.CDLL:
+    """Return the handle through which torch's stable C functions are found."""
+    return ctypes.CDLL(torch._C.__file__)
+
+
+def storage_bytes(tensor: Tensor) -> int:
+    """Return the size of a strided tensor's storage, if possible without becoming an owner.
+
+    Autograd accumulates in place only into a gradient whose storage has no other owner, and the
+    object that `untyped_storage()` makes stays one for good.
+    """
+    get_size = getattr(c_library(), "aoti_torch_get_storage_size", None)
+    handle, size = ctypes.c_void_p(tensor._cdata), ctypes.c_int64()
+    if get_size is None or get_size(ctypes.byref(handle), ctypes.byref(size)):
+        return tensor.untyped_storage().nbytes()
+    return size.value
