@@ -1,0 +1,88 @@
+"""Lists what is not being recorded, and why."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from tensorvitals.capture.inventory import Inventory, named_layers
+from tensorvitals.capture.optimizers import OptimizerTap
+from tensorvitals.capture.settings import Settings
+from tensorvitals.capture.taps import Tap
+from tensorvitals.records import SIGNALS
+
+
+class Gap(NamedTuple):
+    name: str
+    signal: str | None
+    reason: str
+
+
+def find_gaps(
+    inventory: Inventory,
+    settings: Settings,
+    taps: list[Tap],
+    optimizers: list[OptimizerTap],
+    unread: dict[tuple[str, str | None], str],
+) -> list[dict[str, Any]]:
+    gaps = [
+        *(Gap(name, signal, reason) for (name, signal), reason in unread.items()),
+        *_gaps_in_settings(settings, inventory),
+        *_gaps_in_layers(inventory, taps),
+        *_gaps_in_attributes(settings, taps),
+        *_gaps_in_updates(inventory, settings, optimizers),
+    ]
+    return [gap._asdict() for gap in gaps]
+
+
+def _gaps_in_settings(settings: Settings, inventory: Inventory) -> Iterator[Gap]:
+    for signal in SIGNALS:
+        if signal not in settings.signals | {"input_grad", "attribute"}:
+            yield Gap("", signal, "left out by `signals`")
+    if settings.every > 1:
+        yield Gap("", None, f"only one step in {settings.every} is recorded (`every`)")
+    for layer in inventory.layers:
+        if not layer.selected and _is_callable(layer.module):
+            yield Gap(layer.name, None, "left out by `layers` or `exclude`")
+
+
+def _gaps_in_layers(inventory: Inventory, taps: list[Tap]) -> Iterator[Gap]:
+    tap_of = {tap.layer.name: tap for tap in taps}
+    for layer in inventory.layers:
+        tap = tap_of.get(layer.name)
+        if not layer.selected or not _is_callable(layer.module):
+            continue
+        if tap is None:
+            yield Gap(layer.name, "output", "TorchScript modules take no hooks")
+        elif not tap.ran:
+            yield Gap(layer.name, "output", "never called, or only inside compiled code")
+        elif not tap.gave_tensors:
+            yield Gap(layer.name, "output", "it returned no tensor that we can find")
+        elif tap.gradients and not any(gradient.fired for gradient in tap.gradients.values()):
+            yield Gap(layer.name, "output_grad", "no gradient has reached it")
+    known = {id(layer.module) for layer in inventory.layers}
+    for name, module in named_layers(inventory.model):
+        if id(module) not in known:
+            yield Gap(name, None, "added to the model after watch()")
+
+
+def _gaps_in_attributes(settings: Settings, taps: list[Tap]) -> Iterator[Gap]:
+    found = {name for tap in taps for name in tap.found_attributes}
+    for wanted in settings.attributes:
+        if wanted.rpartition(".")[2] not in found:
+            yield Gap(wanted, "attribute", "no watched module has held a tensor by that name")
+
+
+def _gaps_in_updates(
+    inventory: Inventory, settings: Settings, optimizers: list[OptimizerTap]
+) -> Iterator[Gap]:
+    if not optimizers and "update" in settings.signals:
+        yield Gap("", "update", "watch() was given no optimizer")
+    ours = set(map(id, inventory.parameters.tensors()))
+    if strangers := sum(id(weight) not in ours for tap in optimizers for weight in tap.held()):
+        yield Gap("", "weight", f"{strangers} of the optimizer's parameters are not in the model")
+
+
+def _is_callable(module: nn.Module) -> bool:
+    """False for a ModuleList and its like, which only hold other modules."""
+    return getattr(type(module), "forward", None) is not nn.Module.forward

@@ -1,0 +1,144 @@
+"""The model's modules, parameters and buffers by name, and which of them were asked for."""
+
+import difflib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+
+from tensorvitals import torch_internals
+from tensorvitals.capture.settings import Selector, Settings, label
+from tensorvitals.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    module: nn.Module
+    selected: bool
+
+    @property
+    def is_builtin(self) -> bool:
+        return type(self.module).__module__.startswith("torch.nn.")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a module keeps a parameter or buffer, which the user may replace at any time."""
+
+    name: str
+    layer: Layer
+    table: dict[str, Tensor | None]
+    key: str
+    selected: bool
+
+
+class Places:
+    def __init__(self, places: list[Place]) -> None:
+        self.places = places
+        self._lookups = [(place.table.get, place.key) for place in places]
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return tuple([get(key) for get, key in self._lookups])
+
+
+class Inventory:
+    def __init__(self, model: nn.Module, settings: Settings) -> None:
+        self.model = model
+        self._settings = settings
+        self._matched: set[Selector] = set()
+        self.layers = [
+            Layer(name, module, self._is_selected(name, module))
+            for name, module in named_layers(model)
+        ]
+        self.parameters = Places(list(self._places(torch_internals.own_parameters)))
+        self.buffers = Places(list(self._places(torch_internals.own_buffers)))
+        self._check_selectors()
+
+    def describe(self) -> list[dict[str, Any]]:
+        described: dict[str, dict[str, Any]] = {
+            layer.name: {"name": layer.name, "type": type(layer.module).__name__, "parameters": []}
+            for layer in self.layers
+        }
+        for place, tensor in zip(self.parameters.places, self.parameters.tensors(), strict=True):
+            if tensor is not None:
+                entry = {
+                    "name": place.name,
+                    "shape": None if nn.parameter.is_lazy(tensor) else list(tensor.shape),
+                    "dtype": str(tensor.dtype).removeprefix("torch."),
+                    "trainable": tensor.requires_grad,
+                }
+                described[place.layer.name]["parameters"].append(entry)
+        return list(described.values())
+
+    def _places(self, table_of: Any) -> Iterator[Place]:
+        # A tied weight goes by its first name, as in named_parameters().
+        first: dict[int, Place] = {}
+        wanted: set[int] = set()
+        for layer in self.layers:
+            table = table_of(layer.module)
+            for key in list(table.keys()):
+                name, tensor = join(layer.name, key), table[key]
+                identity = id(name) if tensor is None else id(tensor)
+                first.setdefault(identity, Place(name, layer, _live(table), key, False))
+                if self._is_selected(name, layer.module):
+                    wanted.add(identity)
+        for identity, place in first.items():
+            yield Place(place.name, place.layer, place.table, place.key, identity in wanted)
+
+    def _is_selected(self, name: str, module: nn.Module) -> bool:
+        layers, exclude = self._settings.layers, self._settings.exclude
+        asked = {selector for selector in layers or () if _matches(selector, name, module)}
+        refused = {selector for selector in exclude if _matches(selector, name, module)}
+        self._matched |= asked | refused
+        return (layers is None or bool(asked)) and not refused
+
+    def _check_selectors(self) -> None:
+        for argument in ("layers", "exclude"):
+            for selector in getattr(self._settings, argument) or ():
+                # One list of types to exclude may serve many models.
+                harmless = argument == "exclude" and not isinstance(selector, str)
+                if selector not in self._matched and not harmless:
+                    raise UsageError(self._no_match(argument, selector))
+
+    def _no_match(self, argument: str, selector: Selector) -> str:
+        by_name = isinstance(selector, str)
+        known = {layer.name if by_name else type(layer.module).__name__ for layer in self.layers}
+        closest = difflib.get_close_matches(label(selector), known - {""}, n=4, cutoff=0)
+        return (
+            f"{argument}={label(selector)!r} matches none of this model's {len(self.layers)} "
+            f"modules. Closest: {', '.join(closest) or 'none'}. Omit `{argument}` to watch all."
+        )
+
+
+def named_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Like `named_modules()`, but looking through DDP, compile and checkpoint wrappers."""
+    seen: set[int] = set()
+    pending = [("", model)]
+    while pending:
+        name, module = pending.pop()
+        while (inner := torch_internals.wrapped_module(module)) is not None:
+            module = inner
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield name, module
+            children = [(join(name, key), child) for key, child in module.named_children()]
+            pending += reversed(children)
+
+
+def join(prefix: str, key: str) -> str:
+    return f"{prefix}.{key}" if prefix else key
+
+
+def _matches(selector: Selector, name: str, module: nn.Module) -> bool:
+    """A pattern also takes in everything under what it names. A type takes only its own."""
+    if not isinstance(selector, str):
+        return isinstance(module, selector)
+    return name == selector or fnmatchcase(name, selector) or fnmatchcase(name, f"{selector}.*")
+
+
+def _live(table: Any) -> dict[str, Tensor | None]:
+    # A ScriptModule's table is no dict, and its entries cannot be replaced.
+    return table if isinstance(table, dict) else dict(table.items())

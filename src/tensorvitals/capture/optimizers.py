@@ -1,0 +1,128 @@
+"""The hooks on one optimizer."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.optim import Optimizer
+
+from tensorvitals.capture.inventory import Places
+from tensorvitals.capture.settings import as_tuple
+from tensorvitals.errors import UsageError
+from tensorvitals.records import LEARNING_RATE
+
+
+class Listener(Protocol):
+    def update_begins(self, tap: "OptimizerTap") -> None: ...
+    def closure_ends(self, tap: "OptimizerTap") -> None: ...
+    def update_ends(self, tap: "OptimizerTap") -> None: ...
+
+
+def check_optimizers(optimizer: Any) -> list[Optimizer]:
+    found = [unwrap(item) for item in as_tuple(optimizer)]
+    for item in found:
+        if not isinstance(item, Optimizer):
+            raise UsageError(
+                "optimizer takes a torch.optim.Optimizer or a list of them, "
+                f"but got a {type(item).__name__}."
+            )
+    return list(dict.fromkeys(found))
+
+
+def unwrap(optimizer: Any) -> Any:
+    """Look through wrappers such as Accelerate's, which have no hooks of their own."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        if inner is optimizer or not isinstance(optimizer, Optimizer):
+            break
+        optimizer = inner
+    return optimizer
+
+
+class OptimizerTap:
+    def __init__(
+        self, optimizer: Optimizer, label: str, parameters: Places, listener: Listener
+    ) -> None:
+        self.optimizer = optimizer
+        self.has_closure = self.in_closure = False
+        self.stepped = False  # since the scaler last asked
+        self._label, self._parameters, self._listener = label, parameters, listener
+        self._depth = 0  # a subclass that calls super().step() fires the hooks twice
+        self._share: list[int] = []
+        self._share_size = -1
+        self._handles = [
+            optimizer.register_step_pre_hook(self._before),
+            optimizer.register_step_post_hook(self._after),
+        ]
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def recover(self) -> None:
+        """A forward has begun, so a step that never reached our second hook had raised."""
+        if not self.in_closure:
+            self._depth, self.stepped = 0, False
+
+    def held(self) -> list[Tensor]:
+        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
+
+    def share(self) -> list[int]:
+        """Return the indices of the model's parameters that this optimizer holds."""
+        size = sum(len(group["params"]) for group in self.optimizer.param_groups)
+        if size != self._share_size:
+            held = set(map(id, self.held()))
+            self._share = [i for i, p in enumerate(self._parameters.tensors()) if id(p) in held]
+            self._share_size = size
+        return self._share
+
+    def learning_rates(self) -> list[tuple[str, float]]:
+        return [
+            (f"{LEARNING_RATE}/{self._label}{index}", float(group["lr"]))
+            for index, group in enumerate(self.optimizer.param_groups)
+            if group.get("lr") is not None
+        ]
+
+    def was_skipped(self) -> bool:
+        """A fused optimizer is stepped even after an overflow, and told to do nothing."""
+        return bool(getattr(self.optimizer, "found_inf", False))
+
+    def gradient_scale(self) -> float:
+        """A fused optimizer is given gradients that still carry the loss scale."""
+        scale = getattr(self.optimizer, "grad_scale", None)
+        return float(scale) if isinstance(scale, Tensor) else 1.0
+
+    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if is_compiling():
+            return None
+        self._depth += 1
+        if self._depth > 1:
+            return None
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        self.has_closure = callable(closure)
+        self._listener.update_begins(self)
+        if not self.has_closure:
+            return None
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": self._observed(closure)}
+        return (args[0], self._observed(closure), *args[2:]), kwargs
+
+    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if is_compiling() or not self._depth:
+            return
+        self._depth -= 1
+        if not self._depth:
+            self.stepped = True
+            self._listener.update_ends(self)
+
+    def _observed(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            self.in_closure = True
+            try:
+                loss = closure(*args, **kwargs)
+            finally:
+                self.in_closure = False
+            self._listener.closure_ends(self)
+            return loss
+
+        return observed

@@ -1,0 +1,90 @@
+"""The arguments of `watch`, checked."""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from tensorvitals.errors import UsageError
+from tensorvitals.records import SIGNALS
+
+Selector = str | type[nn.Module]
+
+
+@dataclass(frozen=True)
+class Settings:
+    layers: tuple[Selector, ...] | None
+    exclude: tuple[Selector, ...]
+    signals: frozenset[str]
+    inputs_of_layers: bool  # else only the model's
+    attributes: tuple[str, ...]
+    every: int
+    batch_dim: int
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "layers": self.layers and [label(selector) for selector in self.layers],
+            "exclude": [label(selector) for selector in self.exclude],
+            "signals": [signal for signal in SIGNALS if signal in self.signals],
+            "attributes": list(self.attributes),
+            "every": self.every,
+            "batch_dim": self.batch_dim,
+        }
+
+
+def check_settings(
+    *, layers: Any, exclude: Any, signals: Any, attributes: Any, every: Any, batch_dim: Any
+) -> Settings:
+    chosen = set(SIGNALS) - {"input_grad"} if signals is None else set(_words("signals", signals))
+    if unknown := sorted(chosen.difference(SIGNALS)):
+        raise UsageError(f"signals has no {unknown[0]!r}. Choose from: {', '.join(SIGNALS)}.")
+    if _whole_number("every", every) < 1:
+        raise UsageError(f"every={every} must be at least 1, which records each step.")
+    names = _words("attributes", attributes)
+    return Settings(
+        layers=None if layers is None else _selectors("layers", layers),
+        exclude=_selectors("exclude", exclude),
+        signals=frozenset(chosen | {"attribute"} if names else chosen - {"attribute"}),
+        inputs_of_layers=signals is not None and "input" in chosen,
+        attributes=names,
+        every=operator.index(every),
+        batch_dim=_whole_number("batch_dim", batch_dim),
+    )
+
+
+def label(selector: Selector) -> str:
+    return selector if isinstance(selector, str) else selector.__name__
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    several = isinstance(value, Iterable) and not isinstance(value, str | nn.Module)
+    return tuple(value) if several else (value,)
+
+
+def _selectors(argument: str, value: Any) -> tuple[Selector, ...]:
+    selectors = as_tuple(value)
+    for item in selectors:
+        if not (isinstance(item, str) or (isinstance(item, type) and issubclass(item, nn.Module))):
+            raise UsageError(
+                f'{argument} takes name patterns such as "blocks.*" and module types such as '
+                f"nn.Linear, but got a {type(item).__name__} object."
+            )
+    return selectors
+
+
+def _words(argument: str, value: Any) -> tuple[str, ...]:
+    words = as_tuple(value)
+    if not all(isinstance(word, str) and word for word in words):
+        raise UsageError(f"{argument} takes a name or a list of names, but got {value!r}.")
+    return words
+
+
+def _whole_number(argument: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise UsageError(f"{argument} takes a whole number, but got {value!r}.") from None

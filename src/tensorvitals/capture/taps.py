@@ -1,0 +1,162 @@
+"""The hooks on modules and on their tensors' gradients. This is the hot path."""
+
+import threading
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from tensorvitals.capture import hiding
+from tensorvitals.capture.gradients import GradientTap
+from tensorvitals.capture.inventory import Layer, join
+from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.sentry import Sentry
+from tensorvitals.capture.settings import Settings
+from tensorvitals.capture.trees import tensors_in
+
+# What an outermost call turns out to be. In REPEAT, checkpointing is running it again.
+TRAIN, EVAL, REPEAT, IGNORE = "train", "eval", "repeat", "ignore"
+
+
+class Calls(threading.local):
+    """The watched modules that this thread is inside."""
+
+    def __init__(self) -> None:
+        # [layer, args, kwargs, the sentry's note on it], as a list because that is cheapest.
+        self.stack: list[list[Any]] = []
+        self.mode = IGNORE
+
+
+class Context(Protocol):
+    calls: Calls
+    recorder: Recorder
+    sentry: Sentry
+    settings: Settings
+
+    def forward_begins(self, layer: Layer) -> str: ...
+    def forward_ends(self, mode: str) -> None: ...
+
+
+class Tap:
+    """Watches the calls of one module."""
+
+    def __init__(self, layer: Layer, context: Context, attributes: list[str]) -> None:
+        self.layer = layer
+        self.ran = self.gave_tensors = False
+        self.gradients: dict[tuple[str, int], GradientTap] = {}
+        self._context = context
+        self._calls, self._recorder = context.calls, context.recorder
+        self._attributes = attributes
+        self.found_attributes: set[str] = set()
+        self._series: dict[tuple[str, int, str], int] = {}
+        self._is_leaf = next(layer.module.children(), None) is None
+
+        signals = context.settings.signals
+        self._takes_output = layer.selected and "output" in signals
+        self._takes_output_grad = layer.selected and "output_grad" in signals
+        self._takes_input = layer.selected and context.settings.inputs_of_layers
+        self._takes_input_grad = layer.selected and "input_grad" in signals
+        self._has_fast_path = isinstance(layer.module, nn.TransformerEncoderLayer)
+        self._looks_on_entry = self._takes_input or self._takes_input_grad or self._has_fast_path
+        self._hooks = hiding.HiddenHooks(layer.module, self.before, self.after)
+
+    def remove(self) -> None:
+        self._hooks.remove()
+        for gradient in self.gradients.values():
+            gradient.disarm()
+
+    def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if is_compiling():
+            return
+        stack = self._calls.stack
+        stack.append([self.layer, args, kwargs, None])
+        if self._looks_on_entry or len(stack) == 1:
+            self._guarded(self._enter, module, (args, kwargs), len(stack) == 1)
+
+    def after(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if is_compiling():
+            return
+        calls = self._calls
+        stack = calls.stack
+        if not stack or stack[-1][0] is not self.layer:
+            return  # a hook ahead of ours raised, or we were attached during this call
+        started = perf_counter()
+        try:
+            if self._has_fast_path:
+                hiding.release_fast_path(module)
+            if calls.mode is not IGNORE:
+                self._leave(module, output, calls.mode)
+        except Exception as error:
+            self._recorder.survive(error)
+        finally:
+            stack.pop()
+        self._recorder.seconds += perf_counter() - started
+        if not stack:
+            self._guarded(self._context.forward_ends, calls.mode)
+
+    def _guarded(self, action: Callable[..., None], *args: Any) -> None:
+        started = perf_counter()
+        try:
+            action(*args)
+        except Exception as error:
+            self._recorder.survive(error)
+        self._recorder.seconds += perf_counter() - started
+
+    def _enter(self, module: nn.Module, inputs: Any, outermost: bool) -> None:
+        if self._has_fast_path and not module.training:
+            hiding.keep_fast_path(module)
+        if outermost:
+            self._calls.mode = IGNORE  # should the next line fail
+            self._calls.mode = self._context.forward_begins(self.layer)
+        mode = self._calls.mode
+        if mode is IGNORE:
+            return
+        takes_input = self._takes_input or (outermost and "input" in self._context.settings.signals)
+        for slot, tensor in enumerate(tensors_in(inputs)):
+            if takes_input and mode is not REPEAT:
+                self._record("input", slot, tensor, mode)
+            if self._takes_input_grad and mode is not EVAL and tensor.requires_grad:
+                self._gradient("input_grad", slot).follow(tensor)
+
+    def _leave(self, module: nn.Module, output: Any, mode: str) -> None:
+        self.ran = True
+        tensors = (output,) if type(output) is Tensor else tensors_in(output)
+        for slot, tensor in enumerate(tensors):
+            self.gave_tensors = True
+            if self._takes_output and mode is not REPEAT:
+                series = self._record("output", slot, tensor, mode)
+                details = self._recorder.details
+                if details is not None and mode is TRAIN and self._is_leaf and slot == 0:
+                    details.add_units(series, module, tensor)
+            if self._takes_output_grad and mode is not EVAL and tensor.requires_grad:
+                self._gradient("output_grad", slot).follow(tensor)
+        if self._attributes and mode is not REPEAT:
+            self._record_attributes(module, mode)
+
+    def _record(self, signal: str, slot: int, tensor: Tensor, mode: str) -> int:
+        series = self._series.get((signal, slot, mode))
+        if series is None:
+            series = self._recorder.series(self.layer.name, signal, slot, mode)
+            self._series[signal, slot, mode] = series
+        if flags := self._recorder.add(series, tensor, 1.0, mode is TRAIN):
+            self._context.sentry.saw_activation(series, tensor, flags, self._calls.stack)
+        return series
+
+    def _record_attributes(self, module: nn.Module, mode: str) -> None:
+        for attribute in self._attributes:
+            value = getattr(module, attribute, None)
+            for slot, tensor in enumerate(tensors_in(value)):
+                self.found_attributes.add(attribute)
+                name = join(self.layer.name, attribute)
+                series = self._recorder.series(name, "attribute", slot, mode)
+                self._recorder.add(series, tensor, 1.0, mode is TRAIN)
+
+    def _gradient(self, signal: str, slot: int) -> GradientTap:
+        gradient = self.gradients.get((signal, slot))
+        if gradient is None:
+            series = self._recorder.series(self.layer.name, signal, slot)
+            gradient = GradientTap(series, self.layer, self._recorder, self._context.sentry)
+            self.gradients[signal, slot] = gradient
+        return gradient

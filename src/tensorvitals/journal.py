@@ -1,0 +1,92 @@
+"""One run's step counter, and the way from what is recorded to the rules and the store."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tensorvitals.console import say
+from tensorvitals.findings import Finding
+from tensorvitals.records import Fact, Histogram, UnitActivity
+from tensorvitals.rules import Rule
+from tensorvitals.rules.judge import Judge
+from tensorvitals.store import RunWriter
+
+
+class Journal:
+    """Holds nothing of the model, so it can outlive one whose run was never closed."""
+
+    def __init__(self, writer: RunWriter, rules: list[Rule], rank: int) -> None:
+        self.step = writer.first_step
+        self.series = writer.series
+        self.findings: list[Finding] = []
+        self.writer = writer
+        self._judge = Judge(rules, self.series, self._announce)
+        self._rank = rank
+        self._is_empty = True
+        self._coverage: list[dict[str, Any]] | None = None
+        self._lock = threading.RLock()  # any thread may log
+
+    def attach(self, open_rows: Callable[[], bytes], description: dict[str, Any]) -> None:
+        self.writer.peek_open_rows = open_rows
+        self.writer.update_manifest(**description)
+
+    def add_rows(self, rows: bytes) -> None:
+        if rows:
+            self._is_empty = False
+            self.writer.add_rows(rows)
+            self._judge.add_rows(rows)
+
+    def add_detail(self, record: Histogram | UnitActivity) -> None:
+        self.writer.add_detail(record)
+        if isinstance(record, UnitActivity):
+            self._judge.add_units(record)
+
+    def add_metric(self, step: int, name: str, value: float) -> None:
+        self._is_empty = False
+        self.writer.add_metric(step, name, value, time.time())
+        with self._lock:
+            self._judge.add_metric(step, name, value)
+
+    def add_fact(self, fact: Fact) -> None:
+        self.writer.add_event("fact", {"kind": fact.kind, "step": fact.step, "data": fact.data})
+        with self._lock:
+            self._judge.notice(fact)
+
+    def add_coverage(self, gaps: list[dict[str, Any]]) -> None:
+        if gaps != self._coverage:
+            self._coverage = gaps
+            self.writer.add_event("coverage", {"gaps": gaps})
+
+    def add_cost(self, steps: int, wall_seconds: float, hook_seconds: float) -> None:
+        cost = {"steps": steps, "wall_seconds": wall_seconds, "hook_seconds": hook_seconds}
+        self.writer.add_event("cost", cost | {"writer_seconds": self.writer.cpu_seconds})
+
+    def log_as_step(self, values: dict[str, float], step: int | None) -> None:
+        """With no model to keep time, each call that gives no step is the next one."""
+        with self._lock:
+            now = self.step + (not self._is_empty) if step is None else step
+            if now > self.step:
+                self.advance(now)
+            for name, value in values.items():
+                self.add_metric(now, name, value)
+            self._judge.notice_logged_losses()
+
+    def advance(self, to: int | None = None) -> None:
+        with self._lock:
+            if not self._is_empty:
+                self._judge.step_ends(self.step)
+            self.step = self.step + 1 if to is None else to
+
+    def close(self, state: str, error: str | None) -> None:
+        with self._lock:
+            self._judge.step_ends(self.step, is_last=True)
+        self.writer.close(state, last_step=None if self._is_empty else self.step, error=error)
+
+    def _announce(self, finding: Finding) -> None:
+        finding = dataclasses.replace(finding, rank=self._rank)
+        self.findings.append(finding)
+        self.writer.add_finding(finding)
+        if finding.is_alarm:
+            say(str(finding))

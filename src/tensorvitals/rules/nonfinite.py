@@ -1,0 +1,88 @@
+"""NaN and Inf: where they were born, and whether they matter."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from tensorvitals.findings import Finding, is_validation
+from tensorvitals.records import NAN, NEGATIVE_INF, OBJECTIVE, Fact, flags_of_number
+from tensorvitals.rules import nonfinite_wording as wording
+from tensorvitals.rules.base import Rule
+
+
+class NonFinite(Rule):
+    """Reports each place that gives birth to NaN or Inf, once."""
+
+    kind = "nonfinite"
+
+    def __init__(self) -> None:
+        self._reported: dict[str, str] = {}  # severity, by place
+        self._last_outbreak = -1  # the step
+        self._last_harmless: Fact | None = None
+        self._last_finite: dict[str, int] = {}  # the step, by loss
+        self._first_step: int | None = None
+
+    def notice(self, fact: Fact) -> Iterator[Finding]:
+        if self._first_step is None:
+            self._first_step = fact.step
+        if fact.kind == "nonfinite":
+            yield from self._outbreak(fact)
+        elif fact.kind == "loss":
+            yield from self._loss(fact.step, fact.data["name"], fact.data["value"])
+
+    def _outbreak(self, fact: Fact) -> Iterator[Finding]:
+        if fact.data["harm"] is None:
+            self._last_harmless = fact
+        else:
+            self._last_outbreak = fact.step
+        if severity := self._severity(fact):
+            yield from self._once(fact.step, severity, fact.data)
+
+    def _severity(self, fact: Fact) -> str | None:
+        seen = fact.data
+        if seen["harm"] is not None:
+            return "warning" if seen["mode"] == "eval" else "error"
+        # From here on, later code removed it before it did any harm.
+        if seen["phase"] == "backward":
+            return None if seen["overflowed"] else "note"
+        if seen["phase"] == "input":
+            return None
+        if seen["flags"] == NEGATIVE_INF and not seen["builtin"]:
+            return None  # masked scores
+        by_design = seen["fed_mask"] or fact.step == self._first_step
+        return "note" if by_design else "warning"
+
+    def _loss(self, step: int, name: str, value: float) -> Iterator[Finding]:
+        if math.isfinite(value):
+            self._last_finite[name] = step
+            return
+        was_finite = name in self._last_finite
+        if name == OBJECTIVE or self._last_outbreak >= self._last_finite.get(name, 0):
+            return  # capture tells of it, and says more
+        if not was_finite and (flags_of_number(value) != NAN or is_validation(name)):
+            return  # a placeholder, such as best_loss = inf
+        earlier = self._last_harmless
+        if earlier and earlier.step == step and earlier.data["phase"] != "backward":
+            seen = earlier.data
+        else:
+            seen = {"phase": "forward", "where": "", "flags": flags_of_number(value)}
+        # The loss that was trained on may have been finite all the same.
+        is_aside = is_validation(name) or self._last_finite.get(OBJECTIVE) == step
+        severity = ("warning" if was_finite else "note") if is_aside else "error"
+        self._last_outbreak = step if severity == "error" else self._last_outbreak
+        yield from self._once(step, severity, seen | {"harm": "metric", "metric": name})
+
+    def _once(self, step: int, severity: str, seen: dict[str, Any]) -> Iterator[Finding]:
+        where = seen.get("bad_state") or seen["where"]
+        place = where or f"{seen['phase']} outside"
+        if self._reported.get(place) not in (severity, "error"):
+            self._reported[place] = severity
+            yield self.finding(
+                severity=severity,
+                step=step,
+                where=where,
+                phase=seen["phase"],
+                micro_batch=seen.get("micro_batch"),
+                message=wording.message(step, seen),
+                advice=wording.advice(seen),
+            )

@@ -1,0 +1,216 @@
+"""Starting a run, and the handle that the training script holds."""
+
+from __future__ import annotations
+
+import operator
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from tensorvitals import lifetime
+from tensorvitals.errors import UsageError
+from tensorvitals.findings import Finding, ranked
+from tensorvitals.journal import Journal
+from tensorvitals.rules import Rule, defaults
+from tensorvitals.rules.judge import check_rules
+from tensorvitals.scalars import as_floats
+from tensorvitals.store import open_run
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.optim import Optimizer
+
+    from tensorvitals.capture.plan import Plan
+    from tensorvitals.capture.watcher import Watcher
+
+    Optimizers = Optimizer | Iterable[Optimizer] | None
+    Selectors = str | type[nn.Module] | Iterable[str | type[nn.Module]] | None
+
+
+class Run:
+    """A run that is being recorded. Get one from `watch` or `start`."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._lifetime = lifetime.begin(journal)
+        self._watcher: Watcher | None = None
+
+    @property
+    def path(self) -> Path:
+        return self._journal.writer.path
+
+    @property
+    def step(self) -> int:
+        """The step now open. It lasts until the next training forward begins."""
+        return self._journal.step
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What this process has found so far, the likeliest root cause first."""
+        return ranked(self._journal.findings)
+
+    def watch(
+        self,
+        model: nn.Module,
+        optimizer: Optimizers = None,
+        *,
+        layers: Selectors = None,
+        exclude: Selectors = None,
+        signals: str | Iterable[str] | None = None,
+        attributes: str | Iterable[str] = (),
+        every: int = 1,
+        batch_dim: int = 0,
+    ) -> Run:
+        """Record `model` in this run, which is returned. See `tensorvitals.watch`."""
+        from tensorvitals.capture.plan import Plan
+
+        self._require_open("watch")
+        if self._watcher is not None:
+            raise UsageError(
+                "This run already watches a model. To watch several, put them in an nn.ModuleDict."
+            )
+        options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
+        return self._follow(
+            Plan(model, optimizer, attributes=attributes, batch_dim=batch_dim, **options)
+        )
+
+    def log(
+        self, values: Mapping[str, Any] | None = None, /, step: int | None = None, **more: Any
+    ) -> None:
+        """Record numbers, as `log({"val/loss": 0.3})` or `log(loss=loss)`.
+
+        They belong to the open step unless `step` is given. If one cannot be logged, none is.
+        """
+        if self._lifetime.is_forked:
+            self._lifetime.warn_forked_once()
+            return
+        self._require_open("log")
+        if values is not None and not isinstance(values, Mapping):
+            raise UsageError(
+                f'log takes names with values, as in log(loss=0.3) or log({{"loss": 0.3}}), '
+                f"but got a {type(values).__name__}."
+            )
+        floats = as_floats(more if values is None else {**values, **more})
+        step = None if step is None else _checked_step(step)
+        if self._watcher is None:
+            self._journal.log_as_step(floats, step)
+            return
+        for name, value in floats.items():
+            self._journal.add_metric(self.step if step is None else step, name, value)
+
+    def flush(self) -> None:
+        """Return once everything recorded so far can be read from the run folder."""
+        if self._lifetime.is_open:
+            self._journal.writer.flush()
+
+    def close(self) -> None:
+        """Write what is left, and remove every hook. It is also done when the process exits."""
+        self._lifetime.end(None)
+
+    def __enter__(self) -> Run:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._lifetime.end(error)
+
+    def __repr__(self) -> str:
+        return f"<tensorvitals.Run {str(self.path)!r} at step {self.step}>"
+
+    def _follow(self, plan: Plan) -> Run:
+        from tensorvitals.capture.watcher import Watcher
+
+        self._watcher = Watcher(plan, self._journal)
+        self._lifetime.watcher = weakref.ref(self._watcher)
+        return self
+
+    def _require_open(self, action: str) -> None:
+        if not self._lifetime.is_open:
+            raise UsageError(
+                f"Cannot {action}: the run {self.path.name!r} is closed. To go on with it, call "
+                f"start(name={self.path.name!r}, resume=True)."
+            )
+
+
+def start(
+    *,
+    dir: str | os.PathLike[str] = "vitals",
+    name: str | None = None,
+    config: Mapping[str, Any] | None = None,
+    rules: Iterable[Rule] | None = None,
+    resume: bool = False,
+    step: int | None = None,
+    disk_budget: int = 2**30,
+) -> Run:
+    """Begin a run in the folder `dir/name`, without importing torch.
+
+    A name in use gets a number added, unless `resume` says to go on with that run; `step` is
+    where to go on from, as after a checkpoint. `rules` replaces the default rules. Past
+    `disk_budget` bytes, the layer statistics of old steps are merged.
+    """
+    if not isinstance(dir, str | os.PathLike):
+        raise UsageError(f"dir takes the path of a folder, but got {dir!r}.")
+    own_rules = check_rules(defaults() if rules is None else rules)
+    rank, world_size = _place_in_job()
+    writer = open_run(
+        Path(dir).expanduser(),
+        name,
+        config=config,
+        resume=resume,
+        step=None if step is None else _checked_step(step),
+        rank=rank,
+        world_size=world_size,
+        disk_budget=disk_budget,
+    )
+    return Run(Journal(writer, own_rules, rank))
+
+
+def watch(
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    layers: Selectors = None,
+    exclude: Selectors = None,
+    signals: str | Iterable[str] | None = None,
+    attributes: str | Iterable[str] = (),
+    every: int = 1,
+    batch_dim: int = 0,
+    **start_options: Any,
+) -> Run:
+    """Begin a run that records the vital signs of every layer of `model`, at every step.
+
+    `layers` and `exclude` take glob patterns, which also take in what lies under the names they
+    match, and module types. `signals` chooses what is recorded; listing "input" takes it for
+    every layer and not only the model. `attributes` names tensors that modules keep, such as a
+    spiking neuron's "v". `every` records one step in so many. The rest go to `start`.
+    """
+    from tensorvitals.capture.plan import Plan
+
+    # Checked first, so that a wrong argument leaves no empty run behind.
+    options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
+    plan = Plan(model, optimizer, attributes=attributes, batch_dim=batch_dim, **options)
+    return start(**start_options)._follow(plan)
+
+
+def _checked_step(step: Any) -> int:
+    try:
+        if 0 <= (number := operator.index(step)) < 2**62:
+            return number
+    except TypeError:
+        pass
+    raise UsageError(f"step takes a whole number that is not negative, but got {step!r}.")
+
+
+def _place_in_job() -> tuple[int, int]:
+    """Return the rank and the number of ranks, as torchrun and most launchers give them."""
+    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size):
+        return int(rank), int(world_size)
+    return 0, 1
