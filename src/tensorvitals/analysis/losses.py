@@ -68,7 +68,10 @@ def _may_be_loss(rows: pa.RecordBatch) -> Column:
 def _summarize(name: str, steps: Column, values: Column) -> Loss:
     is_finite = np.isfinite(values)
     best = int(np.argmin(np.where(is_finite, values, np.inf)))
-    parts = np.array_split(np.where(is_finite, values, np.nan), min(CURVE_POINTS, len(values)))
+    points = min(CURVE_POINTS, len(values))
+    parts = np.split(
+        np.where(is_finite, values, np.nan), np.arange(1, points) * len(values) // points
+    )
     return Loss(
         name=name,
         first=float(values[0]),

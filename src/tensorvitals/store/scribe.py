@@ -134,9 +134,9 @@ class Scribe:
             self._written_manifest = manifest
 
     def _write_oldest(self, files: AttemptFiles, table: str) -> int:
-        """Write a segment's worth or two of a table, and return how many items that was."""
+        """Write about a segment's worth of a table, and return how many items that was."""
         lane: Lane = getattr(self.backlog, table)
-        items = lane.oldest(2 * files.segment_bytes)
+        items = lane.oldest(files.segment_bytes * 4 // 3)
         batch = self._attempt(getattr(self._encoder, table), items)
         if batch is None:
             self.backlog.note_gap(table, *_steps_of(table, items), "they could not be encoded")
