@@ -1,0 +1,1 @@
+"""A small character transformer with a classic bug, which real text sets off."""

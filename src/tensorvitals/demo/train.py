@@ -1,0 +1,53 @@
+"""The demo's training loop, with the two lines that a user would add."""
+
+import math
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from rich.console import Console
+from rich.progress import Progress
+
+from tensorvitals.console import say
+from tensorvitals.demo.model import PAD, CharModel
+from tensorvitals.demo.text import ALPHABET, LENGTH, batches, read_lines
+from tensorvitals.run import watch
+
+STEPS = 400
+
+
+def faulty_model() -> CharModel:
+    return CharModel(ALPHABET, LENGTH)
+
+
+def mended_model() -> CharModel:
+    return CharModel(ALPHABET, LENGTH, mended=True)
+
+
+def run_demo(text: Path | None, healthy: bool, steps: int | None, dir: Path) -> Path:
+    """Train until the steps are done or the loss is NaN, and return the run's folder."""
+    lines, steps = read_lines(text), steps or STEPS
+    torch.manual_seed(0)
+    model = mended_model() if healthy else faulty_model()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    config = {"text": str(text or "pydoc_data"), "healthy": healthy, "steps": steps}
+    name = "demo-healthy" if healthy else "demo"
+
+    progress = Progress(console=Console(stderr=True, soft_wrap=True))
+    with watch(model, optimizer, dir=dir, name=name, config=config) as run, progress:
+        bar = progress.add_task("training", total=steps)
+        for _, characters in batches(lines, steps):
+            logits = model(characters[:, :-1])
+            loss = F.cross_entropy(logits.mT, characters[:, 1:], ignore_index=PAD)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            run.log(loss=loss)
+            progress.update(bar, advance=1, description=f"training, loss {loss.item():.3f}")
+            if not math.isfinite(loss.item()):
+                break
+
+    if not any(finding.is_alarm for finding in run.findings):
+        hint = "" if healthy else " The bug needs an empty line, and the run met none."
+        say(f"{run.step + 1} steps and no alarm.{hint}")
+    return run.path
