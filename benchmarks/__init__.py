@@ -1,0 +1,1 @@
+"""Run with `make bench`. docs/overhead.md has the method and the current figures."""

@@ -1,0 +1,84 @@
+"""Prints each benchmark as a Markdown table, and exits with 1 if a limit is passed."""
+
+import argparse
+import multiprocessing
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+from benchmarks import kernel, memory, step_time
+from benchmarks.tools import TOOLS
+from benchmarks.workloads import WORKLOADS
+
+
+def alone(function: Callable[..., Any], *args: Any) -> Any:
+    """Run in a new process, so that no tool leaves threads or memory for the next."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def heading(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def steps(options: argparse.Namespace) -> Iterator[str]:
+    heading("step time ÷ bare (95% interval)", *options.models)
+    for tool in options.tools:
+        results = {name: alone(step_time.measure, name, tool) for name in options.models}
+        row(tool, *(ratio for ratio, _ in results.values()))
+        if tool == "tensorvitals":
+            row("(a bare step, ms)", *(f"{bare * 1e3:.1f}" for _, bare in results.values()))
+            for name, (ratio, _) in results.items():
+                if ratio.value > WORKLOADS[name].limit:
+                    yield f"step time on {name}: {ratio} > {WORKLOADS[name].limit}"
+
+
+def kernels(options: argparse.Namespace) -> Iterator[str]:
+    heading("kernel time (95% interval)", *kernel.SIZES)
+    comparisons = [
+        (dtype, "torch.sum", kernel.against_sum, kernel.LIMIT) for dtype in kernel.DTYPES
+    ]
+    comparisons += [(dtype, "float32", kernel.against_float32, 1) for dtype in kernel.DTYPES[1:]]
+    for dtype, base, compare, limit in comparisons:
+        ratios = {label: compare(size, dtype) for label, size in kernel.SIZES.items()}
+        row(f"{dtype} ÷ {base}", *ratios.values())
+        for label, ratio in ratios.items():
+            if ratio.value > limit:
+                yield f"kernel on {label} {dtype} ÷ {base}: {ratio} > {limit}"
+
+
+def peaks(options: argparse.Namespace) -> Iterator[str]:
+    heading("peak memory, MB (median of 3)", "bare", "watched", "added")
+    for name in options.models:
+        bare, watched = (
+            statistics.median(alone(memory.peak_megabytes, name, tool) for _ in range(3))
+            for tool in ("bare", "tensorvitals")
+        )
+        row(name, *(round(value) for value in (bare, watched, watched - bare)))
+        if watched - bare > memory.LIMIT_MB:
+            yield f"memory on {name}: {watched - bare:.0f} MB > {memory.LIMIT_MB}"
+
+
+PARTS = {"kernel": kernels, "steps": steps, "memory": peaks}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    for flag, choices in {"--parts": PARTS, "--models": WORKLOADS, "--tools": TOOLS}.items():
+        parser.add_argument(flag, nargs="+", choices=list(choices), default=list(choices))
+    options = parser.parse_args()
+    misses = [miss for part in options.parts for miss in PARTS[part](options)]
+    print("", *(f"Over the limit: {miss}" for miss in misses), sep="\n")
+    return bool(misses)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
