@@ -1,5 +1,6 @@
 """Builds the kernel. Where that fails the package still installs, and uses its torch reference."""
 
+import os
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -13,7 +14,7 @@ kernel = Extension(
     define_macros=[("Py_LIMITED_API", "0x030A0000")],
     extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", "-Wall", "-Wextra"],
     py_limited_api=True,
-    optional=True,
+    optional=not os.environ.get("TENSORVITALS_REQUIRE_KERNEL"),
 )
 
 setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp310"}})

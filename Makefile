@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+KERNEL_SOURCES := setup.py $(wildcard src/tensorvitals/stats/csrc/*)
+
+.PHONY: demo test test-full lint bench clean
+
+demo: .venv/built
+	$(BIN)/tensorvitals demo
+
+test: lint
+	$(BIN)/pytest
+
+test-full: lint
+	$(BIN)/pytest -m "slow or not slow"
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv build src/*.egg-info src/tensorvitals/stats/*.so
+
+# The package allows a range of torch; development is on one version.
+.venv/torch:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	touch $@
+
+.venv/built: .venv/torch pyproject.toml $(KERNEL_SOURCES)
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/dev .venv/bench: .venv/built
+	$(BIN)/python -m pip install --quiet --editable ".[$(@F)]"
+	touch $@
