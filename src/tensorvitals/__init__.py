@@ -7,11 +7,12 @@ from tensorvitals.errors import Error
 from tensorvitals.version import __version__
 
 if TYPE_CHECKING:
+    from tensorvitals import rules
     from tensorvitals.analysis.recording import Recording, load
     from tensorvitals.findings import Finding
     from tensorvitals.run import Run, start, watch
 
-__all__ = ["Error", "Finding", "Recording", "Run", "__version__", "load", "start", "watch"]
+__all__ = ["Error", "Finding", "Recording", "Run", "__version__", "load", "rules", "start", "watch"]
 
 # Loaded on first use, so that importing the package costs next to nothing.
 _HOMES = {
@@ -25,6 +26,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "rules":
+        return importlib.import_module(f"{__name__}.rules")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

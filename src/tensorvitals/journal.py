@@ -20,7 +20,7 @@ class Journal:
     def __init__(self, writer: RunWriter, rules: list[Rule], rank: int) -> None:
         self.step = writer.first_step
         self.series = writer.series
-        self.findings: list[Finding] = []
+        self.findings: dict[tuple[str, int, str], Finding] = {}
         self.writer = writer
         self._judge = Judge(rules, self.series, self._announce)
         self._rank = rank
@@ -86,7 +86,8 @@ class Journal:
 
     def _announce(self, finding: Finding) -> None:
         finding = dataclasses.replace(finding, rank=self._rank)
-        self.findings.append(finding)
+        key = finding.kind, finding.step, finding.where
+        earlier, self.findings[key] = self.findings.get(key), finding
         self.writer.add_finding(finding)
-        if finding.is_alarm:
+        if finding.is_alarm and not (earlier and earlier.is_alarm):
             say(str(finding))

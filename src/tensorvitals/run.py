@@ -50,7 +50,7 @@ class Run:
     @property
     def findings(self) -> list[Finding]:
         """What this process has found so far, the likeliest root cause first."""
-        return ranked(self._journal.findings)
+        return ranked(list(self._journal.findings.values()))
 
     def watch(
         self,

@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 
 from tensorvitals.capture import hiding
 from tensorvitals.capture.gradients import GradientTap
+from tensorvitals.capture.inspector import Inspector
 from tensorvitals.capture.inventory import Layer, join
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.sentry import Sentry
@@ -31,6 +32,7 @@ class Calls(threading.local):
 
 class Context(Protocol):
     calls: Calls
+    inspector: Inspector
     recorder: Recorder
     sentry: Sentry
     settings: Settings
@@ -51,7 +53,10 @@ class Tap:
         self._attributes = attributes
         self.found_attributes: set[str] = set()
         self._series: dict[tuple[str, int, str], int] = {}
-        self._is_leaf = next(layer.module.children(), None) is None
+        # A layer made of others with weights is a container; a neuron may hold its surrogate.
+        self._has_units = not any(
+            any(True for _ in c.parameters()) for c in layer.module.children()
+        )
 
         signals = context.settings.signals
         self._takes_output = layer.selected and "output" in signals
@@ -128,8 +133,10 @@ class Tap:
             if self._takes_output and mode is not REPEAT:
                 series = self._record("output", slot, tensor, mode)
                 details = self._recorder.details
-                if details is not None and mode is TRAIN and self._is_leaf and slot == 0:
-                    details.add_units(series, module, tensor)
+                if details is not None and mode is TRAIN and slot == 0:
+                    self._context.inspector.saw_output(self.layer, tensor)
+                    if self._has_units:
+                        details.add_units(series, module, tensor)
             if self._takes_output_grad and mode is not EVAL and tensor.requires_grad:
                 self._gradient("output_grad", slot).follow(tensor)
         if self._attributes and mode is not REPEAT:

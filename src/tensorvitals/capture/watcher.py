@@ -12,6 +12,7 @@ from torch import Tensor
 from tensorvitals import torch_internals
 from tensorvitals.capture import details, patches
 from tensorvitals.capture.coverage import find_gaps
+from tensorvitals.capture.inspector import Inspector
 from tensorvitals.capture.inventory import Layer
 from tensorvitals.capture.optimizers import OptimizerTap, unwrap
 from tensorvitals.capture.plan import Plan
@@ -75,6 +76,7 @@ class Watcher:
             for label, optimizer in plan.labelled_optimizers()
         ]
         self._gradients = WeightGradients(plan, self._optimizers, self.recorder, self.sentry)
+        self.inspector = Inspector(plan, self._optimizers, self.recorder)
         patches.listen(self)
         sink.attach(self.recorder.ledger.rows, plan.describe())
 
@@ -128,6 +130,8 @@ class Watcher:
             self._sink.add_metric(self._sink.step, OBJECTIVE, loss)
             if not math.isfinite(loss):
                 self.sentry.saw_loss(loss)
+        if self._step.recorded:
+            self.inspector.backward_begins(roots, not self._step.backwards)
 
     @_guarded
     def backward_ends(self) -> None:
@@ -172,6 +176,7 @@ class Watcher:
             self._gradients_ready(tap)
         if self._step.recorded:
             self._state.before_update(tap.share())
+            self.inspector.update_begins(tap)
 
     @_guarded
     def closure_ends(self, tap: OptimizerTap) -> None:
@@ -212,6 +217,7 @@ class Watcher:
                 self.recorder.details = details.Details()
             self._recorded_steps += 1
             self._state.read_weights()
+            self.inspector.step_begins()
 
     def _read_buffers(self) -> None:
         if self._step.recorded and not self._step.read_buffers:

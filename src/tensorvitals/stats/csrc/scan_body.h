@@ -4,7 +4,7 @@
 /* Float sums are emptied into doubles after this many bytes, which bounds their rounding error. */
 #define SPAN_BYTES (WIDTH * 1024)
 #define TILE_VALUES 1024
-#define PREFETCH_BYTES 1024
+#define PREFETCH_BYTES 4096
 
 /* The fingerprint term of one block; `digest` already covers its first `done` bytes. */
 INLINE uint64_t finish_block(Words digest, const char *data, int64_t done, int64_t size,
