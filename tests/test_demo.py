@@ -1,0 +1,85 @@
+"""The demo, through the real command."""
+
+import math
+import subprocess
+import sys
+from pydoc_data.topics import topics
+
+import pytest
+from training import column
+
+import tensorvitals as vitals
+from tensorvitals.demo.text import batches, read_lines
+
+LINES = [line.strip() for line in topics["types"].splitlines() if line.strip()][:80]
+
+
+@pytest.fixture
+def demo(tmp_path):
+    def run(*arguments):
+        command = [sys.executable, "-m", "tensorvitals", "demo", *map(str, arguments)]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+
+    return run
+
+
+def alarms(recording):
+    return [finding for finding in recording.findings if finding.is_alarm]
+
+
+def test_the_text_sets_off_the_bug_partway_and_attention_is_named(demo, tmp_path):
+    process = demo()
+    assert process.returncode == 0, process.stderr
+    recording = vitals.load(tmp_path / "vitals")
+    (alarm,) = alarms(recording)
+    assert (alarm.kind, alarm.phase, alarm.where) == ("nonfinite", "forward", "blocks.0.attn")
+    lines = read_lines(None)
+    met = [numbers for numbers, _ in batches(lines, recording.config["steps"])]
+    has_empty_line = [not all(lines[number - 1] for number in numbers) for numbers in met]
+    assert alarm.step == has_empty_line.index(True) > 50
+    losses = column(recording.metrics("loss"), "value")
+    assert losses[alarm.step - 1] < losses[0] - 1
+    assert math.isnan(losses[-1])
+    assert "blocks.0.attn" in process.stderr
+    assert "Next: tensorvitals " in process.stdout
+
+
+def test_the_mended_model_learns_the_same_text_with_no_alarm(demo, tmp_path):
+    process = demo("--healthy")
+    assert process.returncode == 0, process.stderr
+    recording = vitals.load(tmp_path / "vitals")
+    losses = column(recording.metrics("loss"), "value")
+    assert alarms(recording) == []
+    assert len(losses) == recording.config["steps"]
+    assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.parametrize("gap", ["\n", "\n\n"], ids=["no empty line", "empty lines"])
+def test_a_text_of_ones_own_sets_off_the_bug_only_with_an_empty_line(gap, demo, tmp_path):
+    (tmp_path / "own.txt").write_text(gap.join(LINES), encoding="utf-8")
+    process = demo("--text", "own.txt", "--steps", 10, "--dir", "runs")
+    assert process.returncode == 0, process.stderr
+    kinds = [alarm.kind for alarm in alarms(vitals.load(tmp_path / "runs"))]
+    assert kinds == ([] if gap == "\n" else ["nonfinite"])
+    assert ("needs an empty line" in process.stderr) == (gap == "\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_text_is_read_in_the_usual_encodings(encoding, tmp_path):
+    (tmp_path / "own.txt").write_bytes(("café crème\r\n" * 60).encode(encoding))
+    assert read_lines(tmp_path / "own.txt") == ["café crème"] * 60
+
+
+@pytest.mark.parametrize(
+    ("content", "told"),
+    [(None, "Cannot read"), (b"one line\n" + b"\n" * 99, "1 line"), (b"\x89PNG\0\0", "not text")],
+    ids=["missing", "short", "binary"],
+)
+def test_a_bad_file_is_refused_with_no_traceback_and_no_run(content, told, demo, tmp_path):
+    if content is not None:
+        (tmp_path / "bad.txt").write_bytes(content)
+    process = demo("--text", "bad.txt")
+    assert process.returncode == 2
+    assert told in process.stderr
+    assert "Traceback" not in process.stderr
+    assert not (tmp_path / "vitals").exists()
