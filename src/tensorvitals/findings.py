@@ -6,6 +6,32 @@ from dataclasses import dataclass
 
 SEVERITIES = ("note", "warning", "error")
 
+# The built-in kinds. Of two that begin in one step, the earlier here is the likelier cause.
+KINDS = (
+    "nonfinite",
+    "input_scale",
+    "loss_misuse",
+    "stale_gradient",
+    "not_optimized",
+    "wrong_mode",
+    "repeated_batch",
+    "dead_units",
+    "saturated",
+    "exploding_gradient",
+    "update_size",
+    "activation_growth",
+    "vanishing_gradient",
+    "underflow",
+    "no_gradient",
+    "not_updating",
+    "loss_spike",
+    "overfitting",
+    "plateau",
+)
+# These show in the loss, often before their cause crosses a threshold. They rank as if they came
+# so many steps later.
+_SYMPTOM_DELAYS = {"loss_spike": 10, "plateau": float("inf")}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
@@ -40,8 +66,19 @@ class Finding:
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
-    """Sort the likeliest root cause first: alarms before notes, and causes come before effects."""
-    return sorted(findings, key=lambda f: (not f.is_alarm, f.step, -SEVERITIES.index(f.severity)))
+    """Sort the likeliest root cause first: alarms before notes, and causes come before effects.
+
+    Errors come next after that cause, so that no run of lesser alarms can bury them.
+    """
+    ordered = sorted(findings, key=_precedence)
+    return ordered[:1] + sorted(ordered[1:], key=lambda finding: finding.severity != "error")
+
+
+def _precedence(finding: Finding) -> tuple[bool, float, int, int]:
+    kind = finding.kind
+    place = KINDS.index(kind) if kind in KINDS else len(KINDS)
+    step = finding.step + _SYMPTOM_DELAYS.get(kind, 0)
+    return not finding.is_alarm, step, -SEVERITIES.index(finding.severity), place
 
 
 def is_loss(metric: str) -> bool:

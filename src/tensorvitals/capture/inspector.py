@@ -2,28 +2,98 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from tensorvitals.capture import loss_graph, survey, wiring
+from tensorvitals.capture.clearing import ClearingCheck
 from tensorvitals.capture.inventory import Layer
 from tensorvitals.capture.optimizers import OptimizerTap
 from tensorvitals.capture.plan import Plan
 from tensorvitals.capture.recorder import Recorder
+from tensorvitals.records import Fact
+
+_SURVEY_PERIOD = 8  # recorded steps
+_WIRING_STEPS = 2  # the first so many; walking a whole graph is slow
+_MAX_GRAPHS_A_STEP = 4
+_MAX_CHANGES = 256  # of one kind, for a loop that changes something at every step
 
 
 class Inspector:
     """The watcher calls this in recorded steps only, and catches what it raises."""
 
     def __init__(self, plan: Plan, optimizers: list[OptimizerTap], recorder: Recorder) -> None:
-        self._plan, self._optimizers, self._recorder = plan, optimizers, recorder
+        self._inventory, self._optimizers, self._recorder = plan.inventory, optimizers, recorder
+        labels = [label for label, _ in plan.labelled_optimizers()]
+        self._labelled = list(zip(labels, optimizers, strict=True))
+        self._clearing = {tap: ClearingCheck(tap) for tap in optimizers}
+        self._wiring = wiring.Wiring()
+        self._modes = survey.Modes(plan.inventory)
+        self._steps = self._graphs = 0
+        self._survey_is_due = self._was_training = False
+        self._parameters_signature: object = None
+        self._last_told: dict[str, dict[str, Any]] = {}
+        self._changes: dict[str, int] = {}
+        self._misuses: set[str] = set()
 
     def step_begins(self) -> None:
         """The step's first training forward is about to run."""
+        if not self._steps:
+            self._tell("modules", {"types": survey.module_types(self._inventory)})
+        self._survey_is_due |= self._steps < 2 or self._steps % _SURVEY_PERIOD == 0
+        self._steps += 1
+        self._graphs = 0
 
     def saw_output(self, layer: Layer, tensor: Tensor) -> None:
         """Each layer's first output, only in the steps that take histograms."""
+        self._wiring.saw_output(layer.name, tensor, mark=self._steps <= _WIRING_STEPS)
 
     def backward_begins(self, roots: Any, is_first: bool) -> None:
         """`roots` is what backward was given. `is_first` is whether it is the step's first."""
+        for check in self._clearing.values():
+            check.backward_begins()
+        if self._recorder.details is not None and self._graphs < _MAX_GRAPHS_A_STEP:
+            self._graphs += 1
+            self._read_graph(roots)
+        if not self._optimizers:
+            self._survey()
 
     def update_begins(self, optimizer: OptimizerTap) -> None:
         """The optimizer is about to step. With a closure, its gradients are not yet made."""
+        if stale := self._clearing[optimizer].update_begins(self._recorder.sink.step):
+            self._add("stale_gradients", stale)
+        # Not sooner: an adversarial attack runs a backward of its own in eval mode.
+        self._survey()
+
+    def _survey(self) -> None:
+        is_training = self._inventory.model.training
+        if self._survey_is_due or is_training != self._was_training:
+            self._survey_is_due, self._was_training = False, is_training
+            signature = survey.parameters_signature(self._inventory, self._optimizers)
+            if signature != self._parameters_signature:
+                self._parameters_signature = signature
+                self._tell("parameters", survey.parameters(self._inventory, self._labelled))
+            self._tell("modes", {"parts": self._modes.parts_in_eval()})
+
+    def _read_graph(self, roots: Any) -> None:
+        tensors = roots if isinstance(roots, tuple | list) else [roots]
+        nodes = [t.grad_fn for t in tensors if isinstance(t, torch.Tensor) and t.grad_fn]
+        if self._steps <= _WIRING_STEPS:
+            self._wiring.trace(nodes)
+        self._tell("wiring", self._wiring.describe())
+        for misuse in loss_graph.misuses(nodes):
+            if misuse["problem"] not in self._misuses:
+                self._misuses.add(misuse["problem"])
+                self._add("loss_graph", misuse)
+
+    def _tell(self, kind: str, data: dict[str, Any]) -> None:
+        """Send a fact if it has changed. Past the limit, a last one says that we lost track."""
+        if data != self._last_told.get(kind) and self._changes.get(kind, 0) < _MAX_CHANGES:
+            self._last_told[kind] = data
+            self._changes[kind] = self._changes.get(kind, 0) + 1
+            is_last = kind == "modes" and self._changes[kind] == _MAX_CHANGES
+            self._add(kind, {"parts": []} if is_last else data)
+
+    def _add(self, kind: str, data: dict[str, Any]) -> None:
+        sink = self._recorder.sink
+        sink.add_fact(Fact(kind, sink.step, data))

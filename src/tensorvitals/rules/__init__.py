@@ -1,11 +1,94 @@
 """Records to findings. A rule imports no torch, and judges the same live and offline."""
 
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tensorvitals.errors import UsageError
 from tensorvitals.rules.base import Rule
+from tensorvitals.rules.block import Block
+from tensorvitals.rules.curves import Overfitting, Plateau
+from tensorvitals.rules.dead_units import DeadUnits
+from tensorvitals.rules.gradients import ExplodingGradient, VanishingGradient
+from tensorvitals.rules.growth import ActivationGrowth, UpdateSize
+from tensorvitals.rules.inputs import InputScale, RepeatedBatch
+from tensorvitals.rules.loss_spike import LossSpike
+from tensorvitals.rules.mistakes import LossMisuse, StaleGradient, WrongMode
 from tensorvitals.rules.nonfinite import NonFinite
+from tensorvitals.rules.not_updating import NotUpdating
+from tensorvitals.rules.saturated import Saturated
+from tensorvitals.rules.underflow import Underflow
+from tensorvitals.rules.untrained import NoGradient, NotOptimized
 
-__all__ = ["NonFinite", "Rule", "defaults"]
+_BUILT_IN: tuple[type[Rule], ...] = (
+    NonFinite,
+    NoGradient,
+    NotOptimized,
+    StaleGradient,
+    NotUpdating,
+    ExplodingGradient,
+    VanishingGradient,
+    DeadUnits,
+    Saturated,
+    WrongMode,
+    LossSpike,
+    ActivationGrowth,
+    LossMisuse,
+    RepeatedBatch,
+    InputScale,
+    Plateau,
+    Overfitting,
+    Underflow,
+    UpdateSize,
+)
+
+__all__ = [
+    "ActivationGrowth",
+    "Block",
+    "DeadUnits",
+    "ExplodingGradient",
+    "InputScale",
+    "LossMisuse",
+    "LossSpike",
+    "NoGradient",
+    "NonFinite",
+    "NotOptimized",
+    "NotUpdating",
+    "Overfitting",
+    "Plateau",
+    "RepeatedBatch",
+    "Rule",
+    "Saturated",
+    "StaleGradient",
+    "Underflow",
+    "UpdateSize",
+    "VanishingGradient",
+    "WrongMode",
+    "defaults",
+]
 
 
-def defaults() -> list[Rule]:
-    """Return the rules that a run has unless it is given others."""
-    return [NonFinite()]
+def defaults(
+    *,
+    loss: str | Iterable[str] | None = None,
+    validation_loss: str | Iterable[str] | None = None,
+    **changes: bool | Mapping[str, Any],
+) -> list[Rule]:
+    """Return the rules that a run has unless it is given others.
+
+    Name a kind to switch it off or change it: `defaults(plateau=False, loss_spike={"sigmas": 12})`.
+    `loss` and `validation_loss` name those metrics, where their own names do not tell.
+    """
+    classes = {rule.kind: rule for rule in _BUILT_IN}
+    for kind, change in changes.items():
+        if kind not in classes:
+            raise UsageError(f"There is no rule {kind!r}. Choose from: {', '.join(classes)}.")
+        if not isinstance(change, bool | Mapping):
+            raise UsageError(f"{kind} takes False or a dict of settings, but got {change!r}.")
+    metrics = {"loss": loss, "validation_loss": validation_loss}
+    rules = []
+    for kind, rule in classes.items():
+        if (change := changes.get(kind, True)) is not False:
+            shared = {name: metrics[name] for name in metrics.keys() & rule.default_settings()}
+            own = {} if change is True else {str(name): value for name, value in change.items()}
+            rules.append(rule(**shared | own))
+    return rules

@@ -7,9 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.records import ROW, Series, UnitActivity
+from tensorvitals.errors import UsageError
+from tensorvitals.records import MODES, ROW, SIGNALS, Fact, Series, UnitActivity
+from tensorvitals.rules.model import Model, lineage
+from tensorvitals.rules.progress import Progress
 
 Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+Trait = Callable[[Model, Series], Any]
+
+_OF_PARAMETERS = ("weight", "weight_grad", "update")
 
 
 class Columns:
@@ -18,7 +25,15 @@ class Columns:
     def __init__(self, series: list[Series]) -> None:
         self.series = series
         self.groups: dict[tuple[str, str], list[Series]] = {}
+        self.model = Model()
         self._group = self._column = np.zeros(0, np.intp)
+        self._memos: dict[object, tuple[object, Any]] = {}
+
+    def memo(self, key: object, state: object, compute: Callable[[], Any]) -> Any:
+        """Work that takes Python for each column is done again only when `state` changes."""
+        if key not in self._memos or self._memos[key][0] != state:
+            self._memos[key] = state, compute()
+        return self._memos[key][1]
 
     def place(self, indices: NDArray[np.integer]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """Return, for each index of a series, the number of its group and its column there."""
@@ -44,13 +59,14 @@ class Grid:
 
     def __init__(
         self,
+        key: tuple[str, str],
         steps: NDArray[np.int64],
         series: list[Series],
         rows: NDArray[np.void],
         row_at: NDArray[np.intp],
     ) -> None:
-        self.steps, self.series = steps, series
-        self.present = row_at >= 0
+        self.key, self.steps, self.series = key, steps, series
+        self.present: Mask = row_at >= 0
         self._rows, self._row_at = rows, row_at
 
     @functools.cached_property
@@ -68,9 +84,19 @@ class Grid:
         setattr(self, statistic, values)
         return values
 
-    def only(self, wanted: Callable[[str], bool]) -> "Grid":
-        keep = [column for column, name in enumerate(self.names) if wanted(name)]
-        return Grid(self.steps, [self.series[c] for c in keep], self._rows, self._row_at[:, keep])
+    @functools.cached_property
+    def zero_share(self) -> Floats:
+        return self.zeros / self.count
+
+    @functools.cached_property
+    def norm(self) -> Floats:
+        return self.rms * np.sqrt(self.count)
+
+    def rearranged(self, columns: NDArray[np.intp], like: "Grid") -> "Grid":
+        """Return these statistics under the names of `like`; a column of -1 is left empty."""
+        nowhere = np.full((len(self.steps), 1), -1, np.intp)
+        row_at = np.hstack([self._row_at, nowhere])[:, columns]
+        return Grid(like.key, self.steps, like.series, self._rows, row_at)
 
 
 class Block:
@@ -83,34 +109,95 @@ class Block:
         columns: Columns,
         metrics: dict[str, list[tuple[int, float]]],
         units: list[UnitActivity],
+        facts: list[Fact],
+        progress: Progress,
+        is_last: bool,
     ) -> None:
-        self.first, self.last = span[0], span[-1]
+        self.first, self.last, self.is_last = span[0], span[-1], is_last
         self.metric_names = list(metrics)
+        self.model, self.facts, self.progress = columns.model, facts, progress
         self._rows, self._columns, self._metrics, self._units = rows, columns, metrics, units
         self._group, self._column = columns.place(rows["series"])
         step = np.ascontiguousarray(rows["step"])
         begins_step = np.diff(step, prepend=-1) != 0
         self.steps: NDArray[np.int64] = step[begins_step]
         self._step_index = begins_step.cumsum() - 1
-        self._grids: dict[tuple[str, str], Grid] = {}
+        self._grids: dict[object, Grid] = {}
 
     def stats(self, signal: str, mode: str = "train") -> Grid:
         key = signal, mode
         if key not in self._grids:
+            if signal not in SIGNALS or mode not in MODES:
+                raise UsageError(f"stats takes one of {SIGNALS} and of {MODES}, but got {key}.")
             series = list(self._columns.groups.get(key, ()))
             row_at = np.full((len(self.steps), len(series)), -1, np.intp)
             if series:
                 own = np.flatnonzero(self._group == list(self._columns.groups).index(key))
                 row_at[self._step_index[own], self._column[own]] = own
-            self._grids[key] = Grid(self.steps, series, self._rows, row_at)
+            self._grids[key] = Grid(key, self.steps, series, self._rows, row_at)
         return self._grids[key]
+
+    def beside(self, grid: Grid, signal: str) -> Grid:
+        """Return another signal, column for column with `grid`.
+
+        A parameter is matched with its module, and a module with its `weight`.
+        """
+        key = grid.key, signal
+        if key not in self._grids:
+            self._grids[key] = self.stats(signal).rearranged(self.matches(grid, signal), grid)
+        return self._grids[key]
+
+    def matches(self, grid: Grid, signal: str) -> NDArray[np.intp]:
+        """Return the column of `signal` that goes with each of `grid`'s, or -1."""
+        other = self.stats(signal)
+        sizes = len(grid.series), len(other.series)
+        found: NDArray[np.intp] = self._columns.memo(
+            (grid.key, signal), sizes, lambda: _match(grid, other)
+        )
+        return found
+
+    def trait(self, grid: Grid, trait: Trait, dtype: type = bool) -> NDArray[Any]:
+        """Return `trait(model, series)` for each column. Give the same function every time."""
+        values: NDArray[Any] = self._columns.memo(
+            (grid.key, trait),
+            (len(grid.series), self.model.version),
+            lambda: np.array([trait(self.model, series) for series in grid.series], dtype),
+        )
+        return values
 
     def metric(self, name: str) -> tuple[NDArray[np.int64], Floats]:
         """Return the steps and the values logged under `name`, in the order logged."""
         pairs: Any = np.array(self._metrics.get(name, ()), np.float64).reshape(-1, 2)
         return pairs[:, 0].astype(np.int64), pairs[:, 1]
 
+    def curve(self, name: str | None) -> tuple[NDArray[np.int64], Floats]:
+        """Return the steps that have finite values of a metric, in order, and their means."""
+        steps, values = self.metric(name or "")
+        finite = np.isfinite(values)
+        steps, index = np.unique(steps[finite], return_inverse=True)
+        return steps, np.bincount(index, values[finite]) / np.bincount(index)
+
+    def at_steps(self, name: str) -> Floats:
+        """Return a metric at each of `steps`, and NaN where it was not logged."""
+        logged = dict(self._metrics.get(name, ()))
+        return np.array([logged.get(step, np.nan) for step in self.steps.tolist()], np.float64)
+
     def units(self) -> Iterator[tuple[str, UnitActivity]]:
         """Yield the name and the per-unit activity of each layer, in steps that took it."""
         for record in self._units:
             yield self._columns.series[record.series].name, record
+
+
+def _match(grid: Grid, other: Grid) -> NDArray[np.intp]:
+    columns = {(series.name, series.slot): column for column, series in enumerate(other.series)}
+    from_parameter, to_parameter = grid.key[0] in _OF_PARAMETERS, other.key[0] in _OF_PARAMETERS
+
+    def column_of(series: Series) -> int:
+        if from_parameter and not to_parameter:
+            # Some modules are never called: attention only borrows its out_proj's weights.
+            return next((columns[m, 0] for m in lineage(series.name) if (m, 0) in columns), -1)
+        if to_parameter and not from_parameter:
+            return columns.get((f"{series.name}.weight".lstrip("."), series.slot), -1)
+        return columns.get((series.name, series.slot), -1)
+
+    return np.array([column_of(series) for series in grid.series], np.intp)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,6 +14,8 @@ from tensorvitals.findings import Finding, is_loss
 from tensorvitals.records import OBJECTIVE, ROW, Fact, Series, UnitActivity
 from tensorvitals.rules.base import Rule
 from tensorvitals.rules.block import Block, Columns
+from tensorvitals.rules.causes import Causes
+from tensorvitals.rules.progress import Progress, training_loss
 
 # Judging a block costs about the same whatever its length, so blocks are short while a run is
 # young or its steps are heavy, and long where that cost would show.
@@ -33,11 +36,26 @@ def check_rules(rules: Any) -> list[Rule]:
     return [copy.deepcopy(rule) for rule in listed]
 
 
+def describe_rules(rules: Iterable[Rule]) -> dict[str, dict[str, Any] | None]:
+    """Return each kind's settings, as JSON can hold them. A user's own rule has None."""
+    return {
+        rule.kind: {name: getattr(rule, name) for name in rule.default_settings()}
+        if type(rule).__module__.startswith(f"{__package__}.")
+        else None
+        for rule in rules
+    }
+
+
 class Judge:
     def __init__(
         self, rules: list[Rule], series: list[Series], report: Callable[[Finding], None]
     ) -> None:
-        self._rules, self._report = rules, report
+        self._checkers = [rule for rule in rules if type(rule).check is not Rule.check]
+        self._listeners = [rule for rule in rules if type(rule).notice is not Rule.notice]
+        self._named_losses = tuple(n for rule in rules for n in getattr(rule, "loss", None) or ())
+        self._causes = Causes(report)
+        self._progress = Progress()
+        self._facts: list[Fact] = []
         self._columns = Columns(series)
         self._steps_judged = 0
         self._length = _SHORT_BLOCK
@@ -59,11 +77,16 @@ class Judge:
         self._metrics.setdefault(name, []).append((step, value))
         if name == OBJECTIVE:
             self.notice(Fact("loss", step, {"name": name, "value": value}))
-        elif _is_loss(name):
+        elif _is_loss(name) or name in self._named_losses:
             self._logged_losses.append(Fact("loss", step, {"name": name, "value": value}))
 
     def notice(self, fact: Fact) -> None:
-        self._ask(lambda rule: rule.notice(fact))
+        if fact.kind != "loss":
+            self._columns.model.learn(fact)
+            self._facts.append(fact)
+        elif not math.isfinite(fact.data["value"]):
+            self._causes.damage_lasts(fact.step)
+        self._ask(self._listeners, lambda rule: rule.notice(fact))
 
     def notice_logged_losses(self) -> None:
         """These wait for the end of their step, whose layers may tell more of the same trouble."""
@@ -76,11 +99,13 @@ class Judge:
         if self._first is None:
             self._first = step
         if is_last or step - self._first + 1 >= self._length or self._bytes > _MAX_BLOCK_BYTES:
-            self._check(range(self._first, step + 1))
+            self._check(range(self._first, step + 1), is_last)
 
-    def _check(self, span: range) -> None:
+    def _check(self, span: range, is_last: bool) -> None:
         rows = np.frombuffer(b"".join(self._rows), ROW)
-        block = Block(span, rows, self._columns, self._metrics, self._units)
+        records = self._metrics, self._units, self._facts
+        block = Block(span, rows, self._columns, *records, self._progress, is_last)
+        self._facts = []
         self._first, self._rows, self._bytes, self._metrics, self._units = None, [], 0, {}, []
         self._steps_judged += len(span)
         is_heavy = rows["count"].sum() > _HEAVY_STEP_VALUES * len(span)
@@ -88,19 +113,35 @@ class Judge:
             _SHORT_BLOCK if is_heavy or self._steps_judged < _YOUNG_STEPS else _LONG_BLOCK
         )
         with np.errstate(all="ignore"):
-            self._ask(lambda rule: rule.check(block))
+            self._follow_loss(block)
+            if self._causes.is_damaged and (block.stats("weight").nans[-1:] > 0).any():
+                self._causes.damage_lasts(block.last)
+            self._ask(self._checkers, lambda rule: rule.check(block))
 
-    def _ask(self, question: Callable[[Rule], Iterable[Finding]]) -> None:
-        for rule in self._rules:
+    def _follow_loss(self, block: Block) -> None:
+        names = block.metric_names
+        name = training_loss(names, None if OBJECTIVE in names else self._named_losses)
+        is_contest = block.model.optimizers > 1 and len(block.metric(OBJECTIVE)[0]) > (
+            block.last - block.first + 1
+        )
+        self._progress.follow(block.curve(name)[1], is_contest)
+
+    def _ask(self, rules: list[Rule], question: Callable[[Rule], Iterable[Finding]]) -> None:
+        found: list[Finding] = []
+        for rule in rules:
             try:
                 for finding in question(rule) or ():
-                    self._report(finding)
+                    if rule.covers(finding.where):
+                        found.append(finding)
             except Exception as error:
-                self._rules = [other for other in self._rules if other is not rule]
+                self._checkers = [other for other in self._checkers if other is not rule]
+                self._listeners = [other for other in self._listeners if other is not rule]
                 warn(
                     f"the rule {rule.kind!r} raised {error!r} and is switched off. "
                     "Training, recording and the other rules continue."
                 )
+        if found:
+            self._causes.weigh(found)
 
 
 _is_loss = functools.lru_cache(maxsize=4096)(is_loss)

@@ -1,0 +1,104 @@
+"""Runs the rules again over a recorded run."""
+
+import dataclasses
+import os
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tensorvitals.analysis.recording import load
+from tensorvitals.console import warn
+from tensorvitals.findings import Finding, ranked
+from tensorvitals.records import Fact
+from tensorvitals.rules import Rule, defaults
+from tensorvitals.rules.judge import Judge, check_rules
+from tensorvitals.store import History, RunReader
+
+# What only the live run could learn, by running a step again.
+_FROM_REPLAY = ("op", "source", "samples", "incident")
+
+Changes = Mapping[str, bool | Mapping[str, Any]]
+
+
+def check(
+    path: str | os.PathLike[str] | None = None, rules: Iterable[Rule] | None = None
+) -> list[Finding]:
+    """Judge a run again, by default with the built-in rules as it had them. Nothing is written."""
+    reader = RunReader(load(path).path)
+    chosen = check_rules(rules_of(reader) if rules is None else rules)
+    stored = {_key(finding): finding for finding in reader.findings()}
+    found = [f for rank in reader.ranks() for f in _judge_rank(reader, rank, chosen)]
+    return ranked(_with_replay(finding, stored.get(_key(finding))) for finding in found)
+
+
+def rules_of(reader: RunReader, changes: Changes | None = None) -> list[Rule]:
+    """Return the built-in rules with the settings that the run had, and then `changes`."""
+    known = {rule.kind: rule.default_settings() for rule in defaults()}
+    recorded = reader.manifest().get("rules")
+    if not isinstance(recorded, dict):
+        recorded = known
+    settings: dict[str, Any] = dict.fromkeys(known, False)
+    for kind, own in recorded.items():
+        if kind in known and isinstance(own, dict):
+            # A setting that this version does not have is passed over.
+            settings[kind] = {k: v for k, v in own.items() if v != known[kind].get(k, v)}
+        else:
+            warn(f"the run's rule {kind!r} is not built in, and is left out. The others are run.")
+    for kind, change in (changes or {}).items():
+        is_change = isinstance(change, Mapping)
+        settings[kind] = (settings.get(kind) or {}) | change if is_change else change
+    return defaults(**settings)
+
+
+def _judge_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]:
+    found: dict[object, Finding] = {}
+
+    def report(finding: Finding) -> None:
+        finding = dataclasses.replace(finding, rank=rank)
+        found[_key(finding)] = finding
+
+    by_step = defaultdict(list)
+    for event in reader.events("fact", [rank]):
+        by_step[event["step"]].append(Fact(event["kind"], event["step"], event["data"]))
+    fact_steps = deque(sorted(by_step))
+    # The rules of a resumed run began afresh.
+    restarts = deque(sorted(attempt.first_step for attempt in reader.attempts([rank])))
+    history = History(reader, rank)
+    judge: Judge | None = None
+    open_step = 0
+    for recorded in history:
+        is_restart = False
+        while restarts and restarts[0] <= recorded.step:
+            restarts.popleft()
+            is_restart = True
+        if judge is not None:
+            judge.step_ends(open_step, is_last=is_restart)
+        if judge is None or is_restart:
+            judge = Judge(check_rules(rules), history.series, report)
+        open_step = recorded.step
+        for name, value, _ in recorded.metrics:
+            judge.add_metric(open_step, name, value)
+        while fact_steps and fact_steps[0] <= open_step:
+            for fact in by_step[fact_steps.popleft()]:
+                judge.notice(fact)
+        for units in recorded.units:
+            judge.add_units(units)
+        judge.add_rows(recorded.rows.tobytes())
+    if judge is not None:
+        for step in fact_steps:  # the process was killed before it wrote that step's rows
+            for fact in by_step[step]:
+                judge.notice(fact)
+        judge.step_ends(open_step, is_last=True)
+    return list(found.values())
+
+
+def _with_replay(finding: Finding, stored: Finding | None) -> Finding:
+    if stored is None:
+        return finding
+    if finding.kind == "nonfinite":
+        return dataclasses.replace(stored, severity=finding.severity)
+    return dataclasses.replace(finding, **{name: getattr(stored, name) for name in _FROM_REPLAY})
+
+
+def _key(finding: Finding) -> tuple[str, int, int, str]:
+    return finding.kind, finding.step, finding.rank, finding.where

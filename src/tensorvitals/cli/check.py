@@ -1,0 +1,59 @@
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tensorvitals.cli import output
+from tensorvitals.cli.options import AsJson, RunPath
+from tensorvitals.errors import UsageError
+
+ALARM = 1
+
+Off = Annotated[list[str] | None, typer.Option("--off", metavar="KIND", help="Leave a rule out.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KIND.SETTING=VALUE", help="As in loss_spike.sigmas=12."),
+]
+
+
+def check(
+    path: RunPath = Path("vitals"), off: Off = None, set: Settings = None, as_json: AsJson = False
+) -> None:
+    """Run the rules again on a run. Exits with 1 on an alarm."""
+    from tensorvitals.analysis import check as checking
+    from tensorvitals.analysis.recording import load
+    from tensorvitals.store import RunReader
+
+    changes = _changes(set or []) | dict.fromkeys(off or [], False)
+    reader = RunReader(load(path).path)
+    findings = checking.check(reader.path, checking.rules_of(reader, changes))
+    alarms = sum(finding.is_alarm for finding in findings)
+    if as_json:
+        output.print_json({"run": str(reader.path), "alarms": alarms, "findings": findings})
+    else:
+        several = len(reader.ranks()) > 1
+        lines = []
+        for finding in findings:
+            rank = f", rank {finding.rank}" if several else ""
+            lines += f"{finding.severity} ({finding.kind}{rank}): {finding}\n".split("\n")
+        notes = output.counted(len(findings) - alarms, "note")
+        lines.append(f"{reader.path.name}: {output.counted(alarms, 'alarm')}, {notes}")
+        output.print_lines(map(output.plain, lines))
+    if alarms:
+        raise typer.Exit(ALARM)
+
+
+def _changes(settings: list[str]) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    for setting in settings:
+        target, equals, text = setting.partition("=")
+        kind, dot, name = target.partition(".")
+        if not (equals and dot):
+            raise UsageError(f"--set takes a setting as in loss_spike.sigmas=12, not {setting!r}.")
+        try:
+            value = json.loads(text)
+        except ValueError:
+            value = text
+        changes.setdefault(kind, {})[name] = value
+    return changes

@@ -1,0 +1,171 @@
+"""The course of the loss. These need no model, and take sparse steps and gaps."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorvitals.findings import Finding, is_loss, is_validation
+from tensorvitals.records import OBJECTIVE
+from tensorvitals.rules.base import Names, Rule
+from tensorvitals.rules.block import Block, Floats
+from tensorvitals.rules.progress import CONVERGED, STALLED, training_loss
+
+_MAX_POINTS = 2048
+_MIN_POINTS = 40
+
+
+class _Curve:
+    """One metric over the whole run. Past a limit, the older half is averaged in pairs."""
+
+    def __init__(self) -> None:
+        self.name: str | None = None
+        self.steps, self.values = np.zeros(0), np.zeros(0)
+
+    def follow(self, block: Block, name: str | None) -> int:
+        """Keep to the first name that is given. Return the number of new points."""
+        self.name = self.name or name
+        steps, values = block.curve(self.name)
+        is_new = steps > self.steps[-1:].max(initial=-1)
+        self.steps, self.values = (
+            _thinned(np.concatenate([old, new[is_new]]))
+            for old, new in ((self.steps, steps), (self.values, values))
+        )
+        return int(is_new.sum())
+
+    def between(self, first: float, last: float) -> Floats:
+        return self.values[(self.steps >= first) & (self.steps <= last)]
+
+
+class Plateau(Rule):
+    """A loss that fell by under `fall` of itself over half the run, and at least `steps`."""
+
+    kind = "plateau"
+    steps: int = 200
+    fall: float = 0.02
+    loss: Names = None
+
+    def prepare(self) -> None:
+        self._curve = _Curve()
+        self._loss_names: set[str] = set()
+        self._first_step: int | None = None
+        self._is_told = False
+
+    def check(self, block: Block) -> Iterator[Finding]:
+        if self._is_told:
+            return
+        self._first_step = block.first if self._first_step is None else self._first_step
+        self._loss_names.update(n for n in block.metric_names if training_loss([n]))
+        curve = self._curve
+        if not curve.follow(block, training_loss(block.metric_names, self.loss)):
+            return
+        first, last = curve.steps[0], curve.steps[-1]
+        if last - first + 1 < self.steps or block.progress.state == CONVERGED:
+            return
+        if self._is_flat(curve.values) and self._never_fell(curve.values):
+            # A resumed run may have converged, and the losses of a contest stay level.
+            is_sole = bool(self.loss) or curve.name == OBJECTIVE or len(self._loss_names) == 1
+            is_fresh = self._first_step < self.steps / 2
+            is_fault = is_sole and is_fresh and block.progress.state == STALLED
+            yield self._describe(first, "warning" if is_fault else "note", "has not fallen")
+        elif last - first + 1 >= 2 * self.steps and self._is_flat(
+            curve.between((first + last) / 2, last)
+        ):
+            yield self._describe((first + last) // 2, "note", "has stopped falling")
+
+    def _is_flat(self, values: Floats) -> bool:
+        """Whether the change is too small, and the noise could not hide one much larger."""
+        if len(values) < _MIN_POINTS or values.min() <= 0:
+            return False
+        quarter = len(values) // 4
+        early, late = values[:quarter], values[-quarter:]
+        error = np.sqrt((early.var() + late.var()) / quarter)
+        change, limit = abs(early.mean() - late.mean()), self.fall * early.mean()
+        return bool(change < limit and change + 2 * error < 2 * limit)
+
+    def _never_fell(self, values: Floats) -> bool:
+        """An easy task may be over within the first few steps."""
+        level = values[len(values) // 2 :]
+        return bool(values[0] - level.mean() < 3 * level.std() + 0.1 * level.mean())
+
+    def _describe(self, since: float, severity: str, what: str) -> Finding:
+        self._is_told = True
+        curve = self._curve
+        name = "The loss" if curve.name == OBJECTIVE else curve.name
+        level = curve.between(since, curve.steps[-1]).mean()
+        return self.finding(
+            severity=severity,
+            step=int(since),
+            where="",
+            message=f"{name} {what}, from step {int(since)}\nUp to step {int(curve.steps[-1])} it "
+            f"stayed near {level:.3g}, and changed by less than {self.fall:.0%}.",
+            advice="check that inputs and targets belong together, try other learning rates, and "
+            "see whether the model can fit a single batch."
+            if what == "has not fallen"
+            else "if that is not good enough, lower the learning rate or use a larger model.",
+        )
+
+
+class Overfitting(Rule):
+    """A validation loss that is `rise` over its best in `evaluations` in a row, while the
+    training loss has gone on falling."""
+
+    kind = "overfitting"
+    rise: float = 0.1
+    evaluations: int = 3
+    loss: Names = None
+    validation_loss: Names = None
+
+    def prepare(self) -> None:
+        self._training, self._validation = _Curve(), _Curve()
+        self._is_told = False
+
+    def check(self, block: Block) -> Iterator[Finding]:
+        if self._is_told:
+            return
+        names = block.metric_names
+        self._training.follow(block, training_loss(names, self.loss))
+        candidates = [name for name in names if self._is_validation_loss(name)]
+        if self._validation.follow(block, min(candidates, key=len, default=None)):
+            yield from self._judge(self._validation.steps, self._validation.values)
+
+    def _is_validation_loss(self, name: str) -> bool:
+        if self.validation_loss:
+            return name in self.validation_loss
+        return is_loss(name) and is_validation(name) and "best" not in name.lower()
+
+    def _judge(self, steps: Floats, values: Floats) -> Iterator[Finding]:
+        if len(values) < self.evaluations + 3:
+            return
+        # Of many noisy values the lowest is luck, so the best is that of a running mean.
+        width = max(1, len(values) // 10)
+        smooth = np.convolve(values, np.ones(width) / width, "valid")
+        best, at = smooth.min(), int(smooth.argmin()) + width // 2
+        latest = values[-max(self.evaluations, width) :]
+        now = min(values[-self.evaluations :].min(), latest.mean())
+        noise = np.median(np.abs(np.diff(values, 2))) * 0.6  # as a standard deviation
+        # Near zero, a rise of a tenth means nothing beside all that was gained.
+        least = max(self.rise * max(abs(best), values[0] - best), 4 * noise)
+        reach = max((steps[-1] - steps[at]) / 4, np.diff(steps).min())
+        then = self._training.between(steps[at] - reach / 2, steps[at] + reach / 2)
+        since = self._training.between(steps[-1] - reach, steps[-1])
+        if now - best <= least or not len(then) or not len(since):
+            return
+        if since.mean() < then.mean() - self.rise / 2 * abs(then.mean()):
+            self._is_told = True
+            yield self.finding(
+                step=int(steps[at]),
+                where="",
+                message=f"Overfitting from step {int(steps[at])}\n{self._validation.name} rose "
+                f"from {best:.3g} to {values[-1]:.3g} by step {int(steps[-1])} (limit "
+                f"{best + least:.3g}), while the training loss fell from {then.mean():.3g} to "
+                f"{since.mean():.3g}.",
+                advice=f"keep the checkpoint from about step {int(steps[at])}. More data, "
+                "augmentation, dropout or weight decay may let it train for longer.",
+            )
+
+
+def _thinned(values: Floats) -> Floats:
+    while len(values) > _MAX_POINTS:
+        half = len(values) // 4 * 2
+        values = np.concatenate([values[:half].reshape(-1, 2).mean(1), values[half:]])
+    return values

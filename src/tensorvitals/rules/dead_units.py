@@ -1,0 +1,124 @@
+"""Layers that have gone silent: dead ReLUs, and spiking neurons that do not fire."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorvitals.records import Series
+from tensorvitals.rules import traits
+from tensorvitals.rules.block import Block, Floats, Grid, Mask
+from tensorvitals.rules.lasting import (
+    IF_STALLED,
+    UNLESS_CONVERGED,
+    Hits,
+    LayerRule,
+    Sign,
+    Streaks,
+    others,
+    widened,
+)
+from tensorvitals.rules.model import Model
+
+_SILENT = 0.999  # share of zeros
+_NEARLY_SILENT = 0.99  # for a ReLU; spikes are often this sparse
+_MIN_VALUES = 16  # in a call; fewer may be a loss term or a flag
+_MIN_SAMPLES = 16  # of a unit
+# These give zeros only because they were given zeros, or have zero weights.
+_PASSIVE = ("Dropout", "Identity", "Embedding", "Linear", "Conv", "Norm", "Pool", "latten", "Pad")
+_ADVICE = (
+    "lower the learning rate or warm it up, and check the scale and bias of the layer's input. "
+    "LeakyReLU or GELU can recover where ReLU cannot; spiking neurons may need normalised input "
+    "or a lower threshold."
+)
+
+
+class DeadUnits(LayerRule):
+    """A layer in which `share` of the units give nothing but zeros for `steps`."""
+
+    kind = "dead_units"
+    share: float = 0.9
+    steps: int = 20
+
+    def prepare(self) -> None:
+        self._silent, self._mostly, self._hidden = (Streaks(self.steps) for _ in range(3))
+        self._dead_share = np.zeros(0)  # when units were last looked at
+
+    def signs(self, block: Block) -> Iterator[Sign]:
+        output = block.stats("output")
+        zeros, is_relu = output.zero_share, block.trait(output, _is_relu)
+        covered = self.covered(block, output)
+        has_gradient = block.matches(output, "output_grad") >= 0
+        can_die = block.trait(output, _can_die) & covered & (has_gradient | is_relu)
+        seen = can_die & (output.count >= _MIN_VALUES * output.calls)
+
+        is_silent = zeros >= np.where(is_relu, _NEARLY_SILENT, _SILENT)
+        if is_silent.any():
+            is_silent &= ~traits.is_waking(block)[:, None]
+        if hits := self._silent.follow(block.steps, is_silent, seen):
+            is_certain = is_relu[hits.columns[0]] or hits.at(zeros)[0] == 1
+            evidence = f"{hits.at(zeros)[0]:.1%} of its outputs were zero"
+            yield self._describe(output, hits, 0, is_certain, "has gone silent", evidence)
+
+        dead = self._dead_shares(block, output, seen & (zeros >= self.share))
+        if hits := self._mostly.follow(block.steps, np.fmin(zeros, dead) >= self.share, seen):
+            first = hits.columns[0]
+            evidence = f"{dead[first]:.0%} of its units fired for no sample"
+            yield self._describe(output, hits, 0, is_relu[first], "is mostly dead", evidence)
+
+        seen = block.trait(output, _may_feed_relu) & covered & output.present
+        if hits := self._hidden.follow(block.steps, self._is_cut_off(block, output, seen), seen):
+            # Backward stops at the last of them, which starves those before it.
+            evidence = f"its output averaged {hits.at(output.mean)[-1]:.3g} and almost no "
+            evidence += "gradient came back through the function that follows"
+            yield self._describe(output, hits, -1, True, "feeds dead units", evidence)
+
+    def _dead_shares(self, block: Block, output: Grid, is_sparse: Mask) -> Floats:
+        self._dead_share = widened(self._dead_share, len(output.series))
+        suspects = is_sparse.any(0)
+        self._dead_share[~suspects] = 0
+        if suspects.any():
+            columns = {output.series[c].name: c for c in np.flatnonzero(suspects).tolist()}
+            for name, units in block.units():
+                if name in columns and units.samples >= _MIN_SAMPLES:
+                    self._dead_share[columns[name]] = (units.active == 0).mean()
+        return self._dead_share
+
+    def _is_cut_off(self, block: Block, output: Grid, seen: Mask) -> Mask:
+        """F.relu has no hook, but its input is negative and its gradient is zero."""
+        is_negative = seen & ((output.mean < -output.std) | (output.max < 0))
+        if not is_negative.any():
+            return is_negative
+        # Pooling and masks also make gradients sparse, but not in the same units every time.
+        is_starved = block.beside(output, "output_grad").zero_share >= self.share
+        is_starved &= block.beside(output, "weight_grad").zero_share >= self.share
+        has_gradients = (block.stats("output_grad").rms > 0).any(1)
+        return np.asarray(is_negative & is_starved & has_gradients[:, None])
+
+    def _describe(
+        self, output: Grid, hits: Hits, chosen: int, is_certain: bool, what: str, evidence: str
+    ) -> Sign:
+        names = hits.names(output)
+        where, since = names[chosen], hits.since[chosen]
+        return self.sign(
+            UNLESS_CONVERGED if is_certain else IF_STALLED,
+            since,
+            where,
+            f"{where} {what}, from step {since}",
+            f"For {self.steps} steps in a row, {evidence} (limit {self.share:.0%}). "
+            f"{others(names, where)}",
+            _ADVICE,
+        )
+
+
+def _is_relu(model: Model, series: Series) -> bool:
+    return model.types.get(series.name) in ("ReLU", "ReLU6")
+
+
+def _can_die(model: Model, series: Series) -> bool:
+    kind = model.types.get(series.name, "")
+    return bool(series.name) and series.slot == 0 and not any(word in kind for word in _PASSIVE)
+
+
+def _may_feed_relu(model: Model, series: Series) -> bool:
+    is_norm = "Norm" in model.types.get(series.name, "")
+    return bool(series.name) and (is_norm or traits.is_linear(model, series))

@@ -1,0 +1,137 @@
+"""Gradients that are far too large or small. They are read before any clipping."""
+
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorvitals.records import OBJECTIVE
+from tensorvitals.rules import traits
+from tensorvitals.rules.block import Block, Floats, Grid
+from tensorvitals.rules.lasting import (
+    ALWAYS,
+    NEVER,
+    UNLESS_CONVERGED,
+    Hits,
+    LayerRule,
+    Sign,
+    Streaks,
+    others,
+)
+from tensorvitals.rules.model import owner
+
+_WINDOW = 20  # steps
+_EARLY_STEPS = 10
+_HISTORY = 1000  # steps
+_STRIDE = 10
+
+
+class ExplodingGradient(LayerRule):
+    """A gradient norm that is too high in `steps` of 20.
+
+    That is `factor` times its usual level, or `limit` times the loss (taken as at least 1).
+    """
+
+    kind = "exploding_gradient"
+    factor: float = 100.0
+    limit: float = 1000.0
+    steps: int = 3
+
+    def prepare(self) -> None:
+        self._history: deque[float] = deque(maxlen=_HISTORY)
+        self._early = np.nan
+        self._high_steps: deque[int] = deque(maxlen=self.steps)
+        self._count = 0  # steps seen
+        self._high_counts: deque[int] = deque(maxlen=self.steps)
+
+    def signs(self, block: Block) -> Iterator[Sign]:
+        gradient = block.stats("weight_grad")
+        wanted = block.trait(gradient, traits.is_trained) & self.covered(block, gradient)
+        norms = np.where(wanted & gradient.present, gradient.norm, 0)
+        total = np.sqrt((norms**2).sum(1))
+        is_sound = (total > 0) & ~((gradient.nans + gradient.infs) > 0).any(1)
+        usual = self._usual(total[is_sound])
+        loss = np.fmax(np.abs(block.at_steps(OBJECTIVE)), 1)
+        if np.isfinite(block.progress.first):  # where it runs away, the loss does too
+            loss = np.fmin(loss, max(abs(block.progress.first), 1))
+        # Gradients also grow a hundredfold when a network leaves a small initialisation.
+        has_grown = (total > self.factor * usual) & (total > self.factor / 10)
+        is_high = is_sound & (has_grown | (total > self.limit * loss))
+        for row in np.flatnonzero(is_high).tolist():
+            self._high_steps.append(int(block.steps[row]))
+            self._high_counts.append(self._count + row)
+            span = self._high_counts[-1] - self._high_counts[0]
+            if len(self._high_steps) == self.steps and span < max(_WINDOW, self.steps):
+                against = (
+                    f"{total[row] / usual:,.0f} times its usual {usual:.3g} (limit {self.factor:g})"
+                    if has_grown[row]
+                    else f"over {self.limit:g} times the loss"
+                )
+                yield self._describe(gradient, norms[row], against)
+                break
+        self._count += len(total)
+
+    def _usual(self, totals: Floats) -> float:
+        """As training converges gradients shrink, and to come back from there is no explosion."""
+        if not self._history:
+            self._history.extend(totals[:3].tolist())
+        usual = float(np.median(self._history)) if self._history else np.nan
+        if np.isnan(self._early) and len(self._history) >= _EARLY_STEPS:
+            self._early = usual
+        self._history.extend(totals[:: 1 if np.isnan(self._early) else _STRIDE].tolist())
+        return float(np.fmax(usual, self._early))
+
+    def _describe(self, gradient: Grid, norms: Floats, against: str) -> Sign:
+        total, since = np.sqrt((norms**2).sum()), self._high_steps[0]
+        where = gradient.series[norms.argmax()].name
+        return self.sign(
+            ALWAYS,
+            since,
+            where,
+            f"Gradients explode in {where}, from step {since}",
+            f"Before any clipping, the norm reached {total:.3g}: {against}. "
+            f"This parameter has {(norms.max() / total) ** 2:.0%} of its square.",
+            "lower the learning rate or the initial scale there, or add normalisation. Clipping "
+            "limits the harm, but lets this layer drown out the others.",
+        )
+
+
+class VanishingGradient(LayerRule):
+    """Layers whose gradient norm stays under `ratio` times the largest layer's for `steps`."""
+
+    kind = "vanishing_gradient"
+    ratio: float = 1e-4
+    steps: int = 20
+
+    def prepare(self) -> None:
+        self._streaks = Streaks(self.steps)
+
+    def signs(self, block: Block) -> Iterator[Sign]:
+        gradient = block.stats("weight_grad")
+        seen = block.trait(gradient, traits.is_matrix) & (gradient.rms > 0)
+        if not seen.any():
+            return
+        ratios = gradient.norm / np.where(seen, gradient.norm, 0).max(1, keepdims=True)
+        judged = seen & self.covered(block, gradient) & ~traits.is_waking(block)[:, None]
+        if hits := self._streaks.follow(block.steps, ratios < self.ratio, judged):
+            order = block.matches(gradient, "output")
+            is_first = order[hits.columns].min() <= order[seen[hits.rows[0]]].min()
+            yield self._describe(gradient, hits, hits.at(ratios), order, bool(is_first))
+
+    def _describe(
+        self, gradient: Grid, hits: Hits, ratios: Floats, order: np.ndarray, is_first: bool
+    ) -> Sign:
+        layers = [owner(name) or name for name in hits.names(gradient)]
+        first = int(order[hits.columns].argmin())
+        where, since = layers[first], hits.since.min()
+        return self.sign(
+            # A side branch may be scaled down on purpose, as LayerScale does.
+            UNLESS_CONVERGED if is_first else NEVER,
+            since,
+            where,
+            f"Gradients vanish before they reach {where}, from step {since}",
+            f"Its gradient norm is {ratios[first]:.1e} of the largest layer's "
+            f"(limit {self.ratio:g}, for {self.steps} steps). {others(layers, where)}",
+            "add residual connections or normalisation, replace sigmoid and tanh with ReLU or "
+            "GELU, and check the scale of the initial weights.",
+        )

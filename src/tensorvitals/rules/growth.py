@@ -1,0 +1,114 @@
+"""Activations that run away, and updates that are too large for their weights."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorvitals.records import Series
+from tensorvitals.rules import traits
+from tensorvitals.rules.block import Block, Floats, Grid
+from tensorvitals.rules.lasting import (
+    ALWAYS,
+    IF_STALLED,
+    Baseline,
+    Hits,
+    LayerRule,
+    Sign,
+    Streaks,
+    named,
+    others,
+)
+from tensorvitals.rules.model import Model
+
+# A weight that starts at or near zero is held against a usual initial size.
+_SMALL_WEIGHT = 0.02
+
+
+class ActivationGrowth(LayerRule):
+    """An output whose RMS stays `factor` times over its recent low (or over 1) for `steps`.
+
+    Attention logits are a product, so for queries and keys it is the RMS squared that counts.
+    """
+
+    kind = "activation_growth"
+    factor: float = 30.0
+    steps: int = 10
+
+    def prepare(self) -> None:
+        self._baseline = Baseline()
+        self._grown, self._runaway = Streaks(self.steps), Streaks(self.steps)
+
+    def signs(self, block: Block) -> Iterator[Sign]:
+        output = block.stats("output")
+        before = self._baseline.follow(block, output.rms)
+        is_attention = block.trait(output, _feeds_attention)
+        growth = (output.rms / np.fmax(before, 1)) ** np.where(is_attention, 2, 1)
+        # Masks and positions can have any size, and pass no gradient.
+        seen = output.present & (block.matches(output, "output_grad") >= 0)
+        seen &= self.covered(block, output)
+        if hits := self._runaway.follow(block.steps, growth > self.factor**2, seen):
+            yield self._describe(output, hits, before, is_attention, ALWAYS)
+        if hits := self._grown.follow(block.steps, growth > self.factor, seen):
+            # Logits grow as a model becomes sure, and a norm makes its input's size harmless.
+            alarm_when = ALWAYS if is_attention[hits.columns].any() else IF_STALLED
+            yield self._describe(output, hits, before, is_attention, alarm_when)
+
+    def _describe(
+        self,
+        output: Grid,
+        hits: Hits,
+        before: Floats,
+        is_attention: np.ndarray,
+        alarm_when: frozenset[str],
+    ) -> Sign:
+        names, first = hits.names(output), int(hits.since.argmin())
+        where, since, column = names[first], hits.since[first], hits.columns[first]
+        limit = self.factor ** (0.5 if is_attention[column] else 1) * max(before[column], 1)
+        return self.sign(
+            alarm_when,
+            since,
+            where,
+            f"Activations are growing, first in {named(where)}, from step {since}",
+            f"Its output's RMS went from {before[column]:.3g} to {hits.at(output.rms)[first]:.3g} "
+            f"(limit {limit:.3g}, for {self.steps} steps). {others(names, where)}",
+            "it feeds attention logits: normalise queries and keys, or lower the learning rate."
+            if is_attention[column]
+            else "lower the learning rate, add weight decay, or normalise this layer's output.",
+        )
+
+
+class UpdateSize(LayerRule):
+    """Updates whose RMS is over `ratio` times their weight matrix's, for `steps` in a row.
+
+    The weight is taken at its recent low, since such updates soon inflate it.
+    """
+
+    kind = "update_size"
+    ratio: float = 0.3
+    steps: int = 5
+
+    def prepare(self) -> None:
+        self._baseline, self._streaks = Baseline(), Streaks(self.steps)
+
+    def signs(self, block: Block) -> Iterator[Sign]:
+        update = block.stats("update")
+        size = self._baseline.follow(block, block.beside(update, "weight").rms)
+        ratios = update.rms / np.maximum(size, _SMALL_WEIGHT)
+        is_matrix = block.trait(update, traits.is_matrix)
+        seen = is_matrix & update.present & self.covered(block, update)
+        if hits := self._streaks.follow(block.steps, ratios > self.ratio, seen):
+            names, worst = hits.names(update), int(hits.at(ratios).argmax())
+            where = "" if len(names) == is_matrix.sum() > 1 else names[worst]
+            yield self.sign(
+                IF_STALLED,
+                hits.since.min(),
+                where,
+                f"Updates are too large for {named(where)}, from step {hits.since.min()}",
+                f"One step moved {names[worst]} by {hits.at(ratios)[worst]:.2g} times its size "
+                f"(limit {self.ratio:g}, for {self.steps} steps). {others(names, names[worst])}",
+                "lower the learning rate tenfold or more, or warm it up.",
+            )
+
+
+def _feeds_attention(model: Model, series: Series) -> bool:
+    return series.slot == 0 and model.feeds.get(series.name) == "attention"

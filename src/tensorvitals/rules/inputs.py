@@ -1,0 +1,136 @@
+"""What the model is fed: the same batch again and again, or values of the wrong size."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorvitals.rules import traits
+from tensorvitals.rules.block import Block, Grid, Mask
+from tensorvitals.rules.lasting import (
+    ALWAYS,
+    IF_STALLED,
+    NEVER,
+    Hits,
+    LayerRule,
+    Sign,
+    Streaks,
+    named,
+)
+
+_FRESH_STEPS = 5  # new batches in a row that show a loader at work
+_FIRST_LAYERS = 3
+_MIN_VALUES = 16
+_ADVICE = "normalise the data to a mean near 0 and a standard deviation near 1."
+
+
+class RepeatedBatch(LayerRule):
+    """Every input of the model is the same, bit for bit, for `steps` in a row."""
+
+    kind = "repeated_batch"
+    steps: int = 20
+
+    def prepare(self) -> None:
+        self._streaks, self._fresh = Streaks(self.steps), Streaks(_FRESH_STEPS)
+        self._last_fingerprint = np.zeros(1, np.uint64)
+        self._fresh_from: int | None = None
+
+    def signs(self, block: Block) -> Iterator[Sign]:
+        inputs = block.stats("input")
+        own = _of_the_model(inputs)
+        seen = inputs.present[:, own].any(1)
+        if not seen.any():
+            return
+        prints, steps = inputs.fingerprint[seen][:, own].sum(1), block.steps[seen]
+        is_same = prints == np.concatenate([self._last_fingerprint, prints[:-1]])
+        self._last_fingerprint = prints[-1:]
+        if hits := self._fresh.follow_one(steps, ~is_same, seen[seen]):
+            self._fresh_from = int(hits.since[0])
+        if hits := self._streaks.follow_one(steps, is_same, seen[seen]):
+            since = hits.since[0]
+            got_stuck = self._fresh_from is not None and self._fresh_from < since
+            yield self.sign(
+                ALWAYS if got_stuck else NEVER,
+                since,
+                "",
+                f"The model gets the same batch at every step, from step {since}",
+                f"Its inputs were identical for {self.steps} steps in a row. "
+                + (
+                    "Before that, each step had a new batch."
+                    if got_stuck
+                    else "That is right only if you train on one full batch, or reuse each."
+                ),
+                "check that the loop takes a new batch: next(iter(loader)) starts again each time.",
+            )
+
+
+class InputScale(LayerRule):
+    """An input that is blank, has an RMS over `large`, or no value over `small`, for `steps`."""
+
+    kind = "input_scale"
+    large: float = 20.0
+    small: float = 0.01
+    steps: int = 5
+
+    def prepare(self) -> None:
+        self._blank, self._large, self._small = (Streaks(self.steps) for _ in range(3))
+
+    def signs(self, block: Block) -> Iterator[Sign]:
+        inputs = block.stats("input")
+        seen = inputs.present & _of_the_model(inputs) & self.covered(block, inputs)
+        if not seen.any():
+            return
+        # Masks, flags and start tokens are constant too, so it must be the largest input.
+        is_main = seen & (inputs.count >= np.where(seen, inputs.count, 0).max(1, keepdims=True))
+        is_constant = (inputs.min == inputs.max) | (inputs.count == 0)
+        is_blank = is_main & is_constant & ((inputs.count >= _MIN_VALUES) | (inputs.count == 0))
+        is_blank &= (is_constant | ~is_main).all(1, keepdims=True)
+        if hits := self._blank.follow(block.steps, is_blank, seen):
+            value = hits.at(inputs.max)[0]
+            evidence = "it had no values" if np.isnan(value) else f"every value was {value:g}"
+            is_only = (is_constant | ~seen)[hits.rows[0]].all()
+            is_first = inputs.series[hits.columns[0]].slot == 0
+            advice = "look at a batch as the model gets it, and check the loader and transforms."
+            when = ALWAYS if is_only or (is_first and not value) else NEVER
+            yield self._describe(when, inputs, hits, "is blank", evidence, advice)
+
+        is_large = seen & (inputs.rms > self.large)
+        if is_large.any():
+            is_large &= self._shows_in_first_layers(block, inputs)
+        if hits := self._large.follow(block.steps, is_large, seen):
+            low, high, rms = (hits.at(v)[0] for v in (inputs.min, inputs.max, inputs.rms))
+            evidence = f"it ran from about {low:.3g} to {high:.3g}, with an RMS of {rms:.3g} "
+            evidence += f"(limit {self.large:g})"
+            hint = " Pixels need dividing by 255." if low >= 0 and 200 < high <= 255 else ""
+            yield self._describe(ALWAYS, inputs, hits, "is not scaled", evidence, _ADVICE + hint)
+
+        peak = np.fmax(inputs.max, -inputs.min)
+        is_small = is_main & (peak < self.small) & ~is_constant
+        if hits := self._small.follow(block.steps, is_small, seen):
+            evidence = f"its largest value was {hits.at(peak)[0]:.2g} (limit {self.small:g})"
+            advice = f"{_ADVICE} Was it divided twice?"
+            yield self._describe(IF_STALLED, inputs, hits, "is tiny", evidence, advice)
+
+    def _shows_in_first_layers(self, block: Block, inputs: Grid) -> Mask:
+        """Token ids and time steps are large too, and some models scale their own input."""
+        output = block.stats("output")
+        is_recurrent = block.trait(output, traits.is_recurrent)
+        first = np.flatnonzero(block.trait(output, traits.is_linear) | is_recurrent)[:_FIRST_LAYERS]
+        size = np.fmax.reduce(output.rms[:, first], 1, initial=0)[:, None]
+        shows = size > np.maximum(self.large / 4, inputs.rms / 20)
+        if is_recurrent[:1].any():  # its output is bounded, but pinned
+            shows |= (output.rms[:, :1] > 0.4) & np.array([s.slot == 0 for s in inputs.series])
+        return np.asarray(shows)
+
+    def _describe(
+        self, when: frozenset[str], inputs: Grid, hits: Hits, what: str, evidence: str, advice: str
+    ) -> Sign:
+        where, _, slot, _ = inputs.series[hits.columns[0]]
+        headline = f"Input {slot} of {named(where)} {what}, from step {hits.since[0]}"
+        details = f"For {self.steps} steps in a row, {evidence}."
+        return self.sign(when, hits.since[0], where, headline, details, advice)
+
+
+def _of_the_model(inputs: Grid) -> Mask:
+    """Mark the model's own inputs or, if only its parts are called, those of the first."""
+    names = np.array(inputs.names, str)
+    return np.asarray(names == ("" if "" in inputs.names or not len(names) else names[0]))

@@ -1,0 +1,144 @@
+"""A loss that jumps. It is judged as each value comes, before the optimizer can act on it."""
+
+import dataclasses
+import math
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorvitals.findings import Finding
+from tensorvitals.records import OBJECTIVE, Fact
+from tensorvitals.rules.base import Names, Rule
+from tensorvitals.rules.block import Block, Floats
+from tensorvitals.rules.lasting import named, widened
+from tensorvitals.rules.progress import training_loss
+
+_LEARNING_VALUES = 12  # before any is judged
+_LAG = 3  # the latest values are no part of what is usual: they may be the spike's own slope
+_EPISODE = 100  # steps
+_MAX_EQUAL_SPIKES = 3  # after these, only one twice as high is news
+_MAX_LOSSES_A_STEP = 256
+_STEPS_BEFORE = 10  # that a layer is compared with
+
+
+class _Usual:
+    """The level and the noise of one loss."""
+
+    def __init__(self) -> None:
+        self.level = self.variance = self.first = 0.0
+        self.count = 0
+        self.latest: deque[float] = deque()
+
+    def learn(self, value: float) -> float:
+        """Return how far the value that is now taken in lay above the level."""
+        self.latest.append(value)
+        if len(self.latest) <= _LAG:
+            return 0.0
+        value = self.latest.popleft()
+        self.count += 1
+        if self.count == 1:
+            self.level, self.first = value, abs(value)
+        excess = value - self.level
+        self.level += excess / min(self.count, 5)
+        # Only rises count as noise, so that a steep fall at the start hides nothing.
+        self.variance += (2 * max(excess, 0) * excess - self.variance) / min(self.count, 128)
+        return excess
+
+
+class LossSpike(Rule):
+    """A loss that rises over its level by `sigmas` standard deviations.
+
+    The rise must also be `rise` times the level and the first loss, and twice any recent rise.
+    """
+
+    kind = "loss_spike"
+    sigmas: float = 8.0
+    rise: float = 0.25
+    loss: Names = None
+
+    def prepare(self) -> None:
+        self._usual: dict[int, _Usual] = {}  # by place in the step: a GAN has two losses
+        self._name: str | None = None
+        self._step, self._place = -1, 0
+        self._largest_rise = self._highest_spike = 0.0
+        self._spikes, self._last_spike = 0, -math.inf
+        self._unexplained: list[Finding] = []
+        self._earlier: dict[str, Floats] = {}  # the last rows of RMS, by signal
+
+    def notice(self, fact: Fact) -> list[Finding]:
+        if fact.kind != "loss" or not self._follows(fact.data["name"]):
+            return []
+        self._place = self._place + 1 if fact.step == self._step else 0
+        self._step, value = fact.step, fact.data["value"]
+        if not abs(value) < 1e150 or self._place >= _MAX_LOSSES_A_STEP:  # NaN has its own rule
+            return []
+        usual = self._usual.get(self._place) or self._usual.setdefault(self._place, _Usual())
+        rise, found = value - usual.level, []
+        least = max(
+            self.sigmas * math.sqrt(usual.variance),
+            self.rise * max(abs(usual.level), usual.first),
+            2 * self._largest_rise,
+        )
+        if rise > least and usual.count >= _LEARNING_VALUES:
+            found = self._report(fact.step, value, usual)
+            value = usual.level + least / 2  # one spike must not hide the next
+        fading = 1 - 0.002 / len(self._usual)
+        self._largest_rise = max(self._largest_rise * fading, usual.learn(value))
+        return found
+
+    def check(self, block: Block) -> Iterator[Finding]:
+        findings, self._unexplained = self._unexplained, []
+        sizes = {}
+        for signal in ("input", "output"):
+            rms = block.stats(signal).rms
+            earlier = widened(self._earlier.get(signal, rms[:0]), rms.shape[1], np.nan)
+            sizes[signal] = np.vstack([earlier, rms])
+            self._earlier[signal] = sizes[signal][-_STEPS_BEFORE:]
+        for finding in findings:
+            if finding.step in block.steps and block.stats("output").series:
+                message = f"{finding.message}\n{self._first_mover(block, sizes, finding.step)}"
+                yield dataclasses.replace(finding, message=message)
+
+    def _follows(self, name: str) -> bool:
+        """One loss is enough, and a spike in it is one finding."""
+        if name != self._name and name == training_loss([name, self._name or name], self.loss):
+            if self.loss and self._name:
+                return False
+            self._name, self._usual, self._step, self._largest_rise = name, {}, -1, 0.0
+        return name == self._name
+
+    def _report(self, step: int, value: float, usual: _Usual) -> list[Finding]:
+        is_same_episode, self._last_spike = step - self._last_spike <= _EPISODE, step
+        is_familiar = self._spikes >= _MAX_EQUAL_SPIKES and value < 2 * self._highest_spike
+        if is_same_episode or is_familiar:
+            return []
+        self._spikes, self._highest_spike = self._spikes + 1, max(self._highest_spike, value)
+        is_objective = self._name == OBJECTIVE
+        noise = math.sqrt(usual.variance)
+        finding = self.finding(
+            step=step,
+            where="",
+            micro_batch=self._place if is_objective else None,
+            message=f"Loss spike at step {step}\n"
+            f"{'The loss' if is_objective else self._name} rose from about {usual.level:.3g} to "
+            f"{value:.3g}. Its usual noise is {noise:.2g} (limit {self.sigmas:g} times that).",
+            advice="look at this step's batch and its targets. If the loss stays high or spikes "
+            "again, lower the learning rate or clip the gradients.",
+        )
+        self._unexplained.append(finding)
+        return [finding]
+
+    def _first_mover(self, block: Block, sizes: dict[str, Floats], step: int) -> str:
+        for signal, rms in sizes.items():
+            row = len(rms) - int((block.steps >= step).sum())
+            before = rms[max(row - _STEPS_BEFORE, 0) : row]
+            low, high = (f.reduce(before, 0, initial=np.nan) for f in (np.fmin, np.fmax))
+            margin = np.maximum(2 * (high - low), high / 4)
+            for column in np.flatnonzero((rms[row] > high + margin) | (rms[row] < low - margin)):
+                if self.covers(name := block.stats(signal).series[column].name):
+                    return (
+                        f"The first to move was the {signal} of {named(name)}: its RMS went from "
+                        f"{(low[column] + high[column]) / 2:.3g} to {rms[row, column]:.3g}."
+                    )
+        return "No input or layer changed much in size, which points to the targets."

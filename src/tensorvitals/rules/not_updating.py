@@ -1,0 +1,139 @@
+"""Weights that the optimizer holds and does not move."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorvitals.records import LEARNING_RATE, OBJECTIVE, Series
+from tensorvitals.rules import traits
+from tensorvitals.rules.block import Block, Grid, Mask
+from tensorvitals.rules.lasting import (
+    ALWAYS,
+    NEVER,
+    UNLESS_CONVERGED,
+    Hits,
+    LayerRule,
+    Sign,
+    Streaks,
+    named,
+    others,
+)
+from tensorvitals.rules.model import Model
+
+
+class NotUpdating(LayerRule):
+    """Weights that get gradients and stand still for `steps`.
+
+    In 16 bits that means that `share` of the values with a gradient do not move.
+    """
+
+    kind = "not_updating"
+    steps: int = 20
+    share: float = 0.9
+
+    def prepare(self) -> None:
+        self._whole, self._groups, self._rounded = (Streaks(self.steps) for _ in range(3))
+
+    def signs(self, block: Block) -> Iterator[Sign]:
+        update = block.stats("update")
+        if not update.series:
+            yield from self._never_stepped(block)
+            return
+        gradient = block.beside(update, "weight_grad")
+        is_fed = update.present & (gradient.rms > 0)
+        is_paused = _rate_is_zero(block, update)
+        # Below this, float32 rounds most of an update away.
+        is_still = update.rms <= 3e-8 * block.beside(update, "weight").rms
+        is_still = is_still | is_paused | (update.rms == 0)
+        all_still = (is_still | ~is_fed | ~block.trait(update, traits.is_no_bias)).all(1)
+        if hits := self._whole.follow_one(block.steps, all_still, is_fed.any(1)):
+            yield self._standstill(block, hits, bool((is_paused | ~is_fed)[hits.rows[0]].all()))
+
+        is_fed &= self.covered(block, update)
+        if hits := self._groups.follow(block.steps, is_paused & ~all_still[:, None], is_fed):
+            yield self._paused_group(block, update, hits)
+        if (is_coarse := block.trait(update, _is_16_bit)).any():
+            # A row of an embedding that had no gradient was not meant to move.
+            lost = 1 - (1 - update.zero_share) / (1 - gradient.zero_share)
+            is_lost = (lost >= self.share) & is_coarse & ~is_paused & (gradient.zero_share < 0.99)
+            if hits := self._rounded.follow(block.steps, is_lost, is_fed):
+                yield self._rounded_away(block, update, hits, hits.at(lost))
+
+    def _standstill(self, block: Block, hits: Hits, is_paused: bool) -> Sign:
+        rates = [block.at_steps(n)[hits.rows[0]] for n in block.metric_names if _is_rate(n)]
+        return self.sign(
+            ALWAYS if is_paused else UNLESS_CONVERGED,
+            hits.since[0],
+            "",
+            f"The weights have stopped moving, from step {hits.since[0]}",
+            f"For {self.steps} steps in a row there were gradients, and no update to speak of. "
+            + (f"The learning rate is {np.fmax.reduce(rates):.3g}." if rates else ""),
+            "check the schedule: one given in epochs must not be stepped at every batch."
+            if is_paused
+            else "check the learning rate and its schedule, and that zero_grad() does not come "
+            "between backward() and step().",
+        )
+
+    def _paused_group(self, block: Block, update: Grid, hits: Hits) -> Sign:
+        parts = block.model.parts(hits.names(update))
+        where = next(iter(parts))
+        return self.sign(
+            NEVER,  # a way to freeze a part for a while
+            hits.since.min(),
+            where,
+            f"The learning rate of {named(where)} is 0, from step {hits.since.min()}",
+            f"It has been for {self.steps} steps, while others train. {others(parts, where)}",
+            "if it is meant to learn, check its parameter group and the schedule.",
+        )
+
+    def _rounded_away(self, block: Block, update: Grid, hits: Hits, lost: np.ndarray) -> Sign:
+        names, worst = hits.names(update), int(lost.argmax())
+        where = names[worst]
+        return self.sign(
+            ALWAYS,
+            hits.since[worst],
+            where,
+            f"Updates to {where} are rounded away, from step {hits.since[worst]}",
+            f"In {block.model.parameters[where].dtype}, {lost[worst]:.0%} of its values with a "
+            f"gradient did not move (limit {self.share:.0%}, for {self.steps} steps). "
+            f"{others(names, where)}",
+            "keep the weights in float32 and use autocast, or use an optimizer with float32 "
+            "master weights or stochastic rounding.",
+        )
+
+    def _never_stepped(self, block: Block) -> Iterator[Sign]:
+        backwards = len(block.metric(OBJECTIVE)[0])
+        has_stepped = block.first != block.last or any(map(_is_rate, block.metric_names))
+        if block.model.optimizers and not has_stepped and backwards >= self.steps:
+            yield self.sign(
+                ALWAYS,
+                block.first,
+                "",
+                f"The optimizer never stepped, from step {block.first}",
+                f"The run ended after {backwards:,} calls of backward with no update.",
+                "call optimizer.step(), on the optimizer that was given to watch().",
+            )
+
+
+def _rate_is_zero(block: Block, update: Grid) -> Mask:
+    is_zero = np.zeros(update.present.shape, bool)
+    for name in filter(_is_rate, block.metric_names):
+        if not block.metric(name)[1].all():
+            members = block.trait(update, _rate_name, object) == name
+            is_zero |= (block.at_steps(name) == 0)[:, None] & members
+    return is_zero
+
+
+def _is_rate(metric: str) -> bool:
+    return metric.startswith(f"{LEARNING_RATE}/")
+
+
+def _rate_name(model: Model, series: Series) -> str:
+    parameter = model.parameters.get(series.name)
+    return f"{LEARNING_RATE}/{parameter and parameter.group}"
+
+
+def _is_16_bit(model: Model, series: Series) -> bool:
+    parameter = model.parameters.get(series.name)
+    is_coarse = parameter is not None and parameter.dtype in ("float16", "bfloat16")
+    return is_coarse and traits.is_no_bias(model, series)

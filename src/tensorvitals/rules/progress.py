@@ -1,0 +1,52 @@
+"""Whether the loss is falling. Many signs are a fault only in a run that does not learn."""
+
+from collections import deque
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.findings import is_loss, is_validation
+from tensorvitals.records import OBJECTIVE
+
+UNKNOWN, STALLED, FALLING, CONVERGED = "unknown", "stalled", "falling", "converged"
+
+_RECENT_STEPS = 10
+# Shares of the first loss.
+_FALLING_SHARE, _CONVERGED_SHARE, _RELAPSE_SHARE = 0.6, 0.1, 0.25
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.state = UNKNOWN
+        self.first = self.level = self._best = np.nan
+        self._recent: deque[float] = deque(maxlen=_RECENT_STEPS)
+        self._has_sign = False
+
+    def follow(self, losses: NDArray[np.float64], is_contest: bool) -> None:
+        """A loss that can be negative has no scale, and those of a GAN need not fall."""
+        if not len(losses):
+            return
+        self._has_sign |= bool((losses < 0).any())
+        if np.isnan(self.first):
+            self.first = float(losses[0])
+        self._recent.extend(losses[-_RECENT_STEPS:].tolist())
+        self.level = sorted(self._recent)[len(self._recent) // 2]
+        self._best = float(np.fmin(self._best, self.level))
+        has_relapsed = self.level - self._best > _RELAPSE_SHARE * self.first
+        if self._has_sign:
+            self.state = UNKNOWN
+        elif self.level <= _CONVERGED_SHARE * self.first:
+            self.state = CONVERGED
+        elif self.level <= _FALLING_SHARE * self.first and not has_relapsed:
+            self.state = FALLING
+        else:
+            self.state = UNKNOWN if is_contest else STALLED
+
+
+def training_loss(names: Iterable[str], chosen: tuple[str, ...] | None = None) -> str | None:
+    """Pick what was trained on. "loss" is more likely the total than "aux_loss" is."""
+    if chosen:
+        return next((name for name in names if name in chosen), None)
+    losses = [n for n in names if n == OBJECTIVE or (is_loss(n) and not is_validation(n))]
+    return min(losses, key=lambda name: (name != OBJECTIVE, len(name), name), default=None)

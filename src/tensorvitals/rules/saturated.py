@@ -1,0 +1,95 @@
+"""Sigmoid and tanh that are pinned at their ends, where they pass no gradient."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorvitals.records import Series
+from tensorvitals.rules import traits
+from tensorvitals.rules.block import Block, Floats, Grid
+from tensorvitals.rules.lasting import (
+    IF_STALLED,
+    UNLESS_CONVERGED,
+    LayerRule,
+    Sign,
+    Streaks,
+    named,
+    others,
+)
+from tensorvitals.rules.model import Model
+
+# A sigmoid for rare labels rightly starts at 0.01, where its slope is 0.04 of the greatest.
+_OUTPUT_LEEWAY = 5
+_CONSTANT = 1e-3  # standard deviation
+
+
+class Saturated(LayerRule):
+    """A sigmoid or tanh whose mean slope is under `slope` times its greatest, for `steps`."""
+
+    kind = "saturated"
+    slope: float = 0.1
+    steps: int = 20
+
+    def prepare(self) -> None:
+        self._streaks = Streaks(self.steps)
+
+    def signs(self, block: Block) -> Iterator[Sign]:
+        output = block.stats("output")
+        role = block.trait(output, _role, str)
+        has_gradient = block.matches(output, "output_grad") >= 0
+        judged = (role != "") & has_gradient & self.covered(block, output)
+        if not judged.any():
+            return
+        slopes = _mean_slopes(output, role)
+        last_weighted = block.matches(block.stats("weight_grad"), "output")
+        is_leaf = block.trait(output, traits.is_linear)
+        last_layer = last_weighted[(last_weighted >= 0) & is_leaf[last_weighted]].max(initial=-1)
+        is_hidden = np.arange(len(role)) < last_layer
+        limits = np.where(is_hidden, self.slope, self.slope / _OUTPUT_LEEWAY)
+        if hits := self._streaks.follow(block.steps, slopes < limits, judged & output.present):
+            names, column = hits.names(output), hits.columns[0]
+            where, since = names[0], hits.since[0]
+            function = role[column].removeprefix("feeds ")
+            subject = f"The {function} after" if role[column] != function else f"The {function} in"
+            # Gates and outputs are meant to reach their ends, but not the same end for everything.
+            spread = hits.at(output.std)[0]
+            is_stuck = spread < (
+                _CONSTANT if role[column] == function else abs(hits.at(output.mean)[0]) / 4
+            )
+            is_plain = where not in block.model.gates and (is_hidden[column] or is_stuck)
+            yield self.sign(
+                UNLESS_CONVERGED if is_plain else IF_STALLED,
+                since,
+                where,
+                f"{subject} {named(where)} is saturated, from step {since}",
+                f"Its mean slope is {max(hits.at(slopes)[0], 0):.2g} of its greatest (limit "
+                f"{limits[column]:g}, for {self.steps} steps), so little gradient passes. "
+                f"{others(names, where)}",
+                "lower the learning rate, and normalise its input or make the weights before it "
+                "smaller. For a last sigmoid, use a loss that takes logits.",
+            )
+
+
+def _mean_slopes(output: Grid, role: np.ndarray) -> Floats:
+    """Exact from a function's output; from its input, as if that were normally distributed."""
+    steepness = np.where(role == "feeds tanh", math.pi / 4, math.pi / 16)
+    spread = 1 + 2 * steepness * output.std**2
+    estimate = np.exp(-steepness * output.mean**2 / spread) / np.sqrt(spread)
+    is_bounded = (output.max <= 1) & (output.min >= -1)  # an RNN may use ReLU
+    of_tanh = np.where(is_bounded, 1 - output.rms**2, 1)
+    of_sigmoid = 4 * (output.mean - output.rms**2)
+    return np.where(role == "tanh", of_tanh, np.where(role == "sigmoid", of_sigmoid, estimate))
+
+
+def _role(model: Model, series: Series) -> str:
+    if series.slot:
+        return ""
+    kind = model.types.get(series.name, "")
+    if kind in ("Tanh", "Sigmoid"):
+        return kind.lower()
+    if traits.is_recurrent(model, series):
+        return "tanh"
+    if (fed := model.feeds.get(series.name)) in ("tanh", "sigmoid"):
+        return f"feeds {fed}"
+    return model.gives.get(series.name, "")

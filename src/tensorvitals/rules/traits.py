@@ -1,0 +1,59 @@
+"""What sort of thing a column is, for `Block.trait`, and masks that several rules need."""
+
+import numpy as np
+
+from tensorvitals.records import Series
+from tensorvitals.rules.block import Block, Mask
+from tensorvitals.rules.model import Model
+
+RECURRENT = ("RNN", "GRU", "LSTM")
+_NEAR_ZERO = 1e-3
+
+
+def is_trainable(model: Model, series: Series) -> bool:
+    parameter = model.parameters.get(series.name)
+    return parameter is not None and parameter.trainable
+
+
+def is_unheld(model: Model, series: Series) -> bool:
+    parameter = model.parameters.get(series.name)
+    return bool(model.optimizers and parameter and parameter.group is None)
+
+
+def is_trained(model: Model, series: Series) -> bool:
+    """Nothing clears the gradient of a parameter that no optimizer holds, so it only grows."""
+    return not is_unheld(model, series)
+
+
+def is_matrix(model: Model, series: Series) -> bool:
+    """Biases are left out of many tests: before a norm or a softmax their true gradient is 0."""
+    parameter = model.parameters.get(series.name)
+    return parameter is not None and parameter.dimensions > 1 and is_trained(model, series)
+
+
+def is_no_bias(model: Model, series: Series) -> bool:
+    return "bias" not in series.name.rpartition(".")[2]
+
+
+def is_linear(model: Model, series: Series) -> bool:
+    kind = model.types.get(series.name, "")
+    return series.slot == 0 and ("Linear" in kind or "Conv" in kind)
+
+
+def is_recurrent(model: Model, series: Series) -> bool:
+    return series.slot == 0 and model.types.get(series.name, "").startswith(RECURRENT)
+
+
+def is_waking(block: Block) -> Mask:
+    """Return the steps in which a weight that starts at zero still holds back what precedes it."""
+    gradient = block.stats("weight_grad")
+    is_small = block.beside(gradient, "weight").rms < _NEAR_ZERO
+    waking = is_small & (gradient.rms > 0) & block.trait(gradient, is_no_bias)
+    return np.asarray(waking.any(1))
+
+
+def has_unused_statistics(block: Block, norms: list[str]) -> bool:
+    """Nobody freezes running statistics that are still as they were initialised."""
+    buffers = block.stats("buffer")
+    variances = np.isin(buffers.names, [f"{norm}.running_var" for norm in norms])
+    return bool(((buffers.min == 1) & (buffers.max == 1) & variances).any())

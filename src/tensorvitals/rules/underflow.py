@@ -1,0 +1,98 @@
+"""Values that are lost below float16's range, or below the optimizer's epsilon."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorvitals.records import GRAD_SCALE, Series
+from tensorvitals.rules import traits
+from tensorvitals.rules.block import Block
+from tensorvitals.rules.lasting import (
+    IF_STALLED,
+    UNLESS_CONVERGED,
+    LayerRule,
+    Sign,
+    Streaks,
+    named,
+    others,
+)
+from tensorvitals.rules.model import Model
+
+# 16 times float16's smallest value. Where what is left is this small, zeros were rounded to it.
+_NEAR_THE_FLOOR = 2.0**-20
+
+
+class Underflow(LayerRule):
+    """For `steps`, `share` of a float16 gradient is flushed to zero, or that share of the layers
+    has gradients below the optimizer's eps."""
+
+    kind = "underflow"
+    share: float = 0.5
+    steps: int = 20
+
+    def prepare(self) -> None:
+        self._flushed, self._damped = Streaks(self.steps), Streaks(self.steps)
+
+    def signs(self, block: Block) -> Iterator[Sign]:
+        if block.model.half_outputs:
+            yield from self._below_float16(block)
+        yield from self._below_eps(block)
+
+    def _below_float16(self, block: Block) -> Iterator[Sign]:
+        gradient = block.stats("output_grad")
+        scale = np.nan_to_num(block.at_steps(GRAD_SCALE), nan=1.0)[:, None]
+        is_half = block.trait(gradient, _gives_float16) & self.covered(block, gradient)
+        size = gradient.abs_mean / (1 - gradient.zero_share) * scale  # NaN if all are zero
+        is_faint = size < _NEAR_THE_FLOOR
+        # All zeros are underflow only if no float16 gradient in the model is of a sound size.
+        is_faint |= (gradient.zero_share == 1) & ~(is_half & (size > 2.0**-14)).any(1)[:, None]
+        is_flushed = is_half & is_faint & (gradient.zero_share >= self.share)
+        if hits := self._flushed.follow(block.steps, is_flushed, gradient.present):
+            names = hits.names(gradient)
+            # Columns are in the order of backward, so the first is where the loss begins.
+            first = next((i for i, name in enumerate(names) if name), 0)
+            yield self.sign(
+                UNLESS_CONVERGED,
+                hits.since.min(),
+                names[first],
+                f"Gradients underflow float16 in {named(names[first])}, from step "
+                f"{hits.since.min()}",
+                f"{hits.at(gradient.zero_share)[first]:.0%} of its output's gradient is zero "
+                f"(limit {self.share:.0%}, for {self.steps} steps), and none of the rest is far "
+                f"above 6e-08, the least that float16 holds. {others(names, names[first])}",
+                "use torch.amp.GradScaler, or bfloat16.",
+            )
+
+    def _below_eps(self, block: Block) -> Iterator[Sign]:
+        gradient = block.stats("weight_grad")
+        eps = block.trait(gradient, _eps_of_matrix, float)
+        seen = (eps > 0) & (gradient.rms > 0) & self.covered(block, gradient)
+        size = gradient.rms / np.sqrt(1 - gradient.zero_share)
+        is_below = seen & (size < eps)
+        is_general = (is_below.sum(1) >= self.share * seen.sum(1)) & ~traits.is_waking(block)
+        if hits := self._damped.follow_one(block.steps, is_general, seen.any(1)):
+            row, since = hits.rows[0], hits.since[0]
+            worst = int(np.where(is_below[row], size[row] / eps, np.inf).argmin())
+            name = gradient.series[worst].name
+            where = "" if is_below[row].sum() == seen[row].sum() else name
+            yield self.sign(
+                IF_STALLED,
+                since,
+                where,
+                f"Gradients are below the optimizer's eps in {named(where)}, from step {since}",
+                f"That shrinks the updates of {is_below[row].sum()} of {seen[row].sum()} weight "
+                f"matrices. In {name} their RMS is {size[row, worst]:.1e}, against "
+                f"eps={eps[worst]:g}.",
+                "lower eps, or scale the loss up.",
+            )
+
+
+def _gives_float16(model: Model, series: Series) -> bool:
+    return series.slot == 0 and series.name in model.half_outputs
+
+
+def _eps_of_matrix(model: Model, series: Series) -> float:
+    if not traits.is_matrix(model, series):
+        return math.nan
+    return model.parameters[series.name].eps or math.nan

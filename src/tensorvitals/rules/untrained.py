@@ -1,0 +1,146 @@
+"""Parameters that should learn and do not: they have no gradient, or no optimizer."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorvitals.records import Series
+from tensorvitals.rules import traits
+from tensorvitals.rules.block import Block, Grid, Mask
+from tensorvitals.rules.lasting import (
+    ALWAYS,
+    NEVER,
+    Hits,
+    LayerRule,
+    Sign,
+    Streaks,
+    named,
+    others,
+    widened,
+)
+from tensorvitals.rules.model import Model, is_within, lineage, owner
+
+
+class NoGradient(LayerRule):
+    """A trainable part that runs, and gets no gradient for `steps` in a row."""
+
+    kind = "no_gradient"
+    steps: int = 20
+
+    def prepare(self) -> None:
+        self._streaks = Streaks(self.steps)
+        self._first_fingerprints = np.zeros(0, np.uint64)
+
+    def signs(self, block: Block) -> Iterator[Sign]:
+        weight = block.stats("weight")
+        known = len(self._first_fingerprints)
+        self._first_fingerprints = np.append(
+            self._first_fingerprints, weight.fingerprint[0, known:]
+        )
+        gradient = block.beside(weight, "weight_grad")
+        is_fed = gradient.zeros < gradient.count
+        is_due = block.trait(weight, traits.is_trainable) & self.covered(block, weight)
+        if block.model.optimizers and block.stats("update").series:
+            is_due = is_due & block.beside(weight, "update").present
+        else:
+            is_due = is_due & block.trait(weight, traits.is_trained)
+        seen = is_due & (block.beside(weight, "output").count > 0) & is_fed.any(1)[:, None]
+        seen &= ~(gradient.present & ~is_fed & traits.is_waking(block)[:, None])
+        if hits := self._streaks.follow(block.steps, ~is_fed, seen):
+            yield self._describe(block, weight, hits, is_fed[hits.rows[0]])
+
+    def _describe(self, block: Block, weight: Grid, hits: Hits, is_fed: Mask) -> Sign:
+        row, names = hits.rows[0], hits.names(weight)
+        parts = block.model.parts(names)
+        order = block.matches(weight, "output")
+        order_of = dict(zip(names, order[hits.columns].tolist(), strict=True))
+        # A module's own parameters have no place in the order if it was its children that ran.
+        containers = {owner(name) for name in block.stats("output").names if name}
+        ran = {
+            part: min(places)
+            for part, held in parts.items()
+            if (places := [order_of[n] for n in held if owner(n) not in containers])
+        }
+        where = min(ran, key=ran.__getitem__) if ran else next(iter(parts))
+        is_zero = bool(hits.at(block.beside(weight, "weight_grad").present).all())
+        is_first = bool(ran) and ran[where] < order[is_fed].min()
+        is_midway = bool(ran) and ran[where] < order[is_fed].max() and not is_zero
+        is_cut = is_first or (is_midway and not _is_handed_out(block, row, where))
+        is_choice = not block.model.optimizers or self._is_copy(weight, hits, is_fed)
+        return self.sign(
+            ALWAYS if is_cut and not is_choice else NEVER,
+            hits.since.min(),
+            where,
+            f"No gradient reaches {named(where)}, from step {hits.since.min()}",
+            f"It is trainable, but in {self.steps} steps in a row its gradient was "
+            f"{'exactly zero' if is_zero else 'missing'} while other layers got theirs. "
+            f"{others(parts, where)}",
+            "look between it and the loss for detach(), no_grad(), .data, .item(), argmax, round "
+            "or a factor of zero. If it is not meant to learn, call requires_grad_(False) on it.",
+        )
+
+    def _is_copy(self, weight: Grid, hits: Hits, is_fed: Mask) -> bool:
+        """A teacher or target network begins as the twin of a part that does learn."""
+        varied = hits.columns[hits.at(weight.std) > 0]
+        prints = self._first_fingerprints
+        return bool(len(varied) and np.isin(prints[varied], prints[is_fed]).all())
+
+
+def _is_handed_out(block: Block, row: int, part: str) -> bool:
+    """Whether a module around the part returns something unused, as with a spare head."""
+    output = block.stats("output")
+    has_gradient = block.beside(output, "output_grad").present[row]
+    around = np.isin(output.names, list(lineage(part))[1:]) & output.present[row]
+    names = np.array(output.names)
+    return bool(set(names[around & has_gradient]) & set(names[around & ~has_gradient]))
+
+
+class NotOptimized(LayerRule):
+    """A parameter that gets gradients for `steps`, but that nothing holds or moves."""
+
+    kind = "not_optimized"
+    steps: int = 20
+
+    def prepare(self) -> None:
+        self._streaks = Streaks(self.steps)
+        self._last_fingerprints = np.zeros(0, np.uint64)
+
+    def signs(self, block: Block) -> Iterator[Sign]:
+        gradient = block.stats("weight_grad")
+        is_unheld = block.trait(gradient, _is_left_out) & self.covered(block, gradient)
+        if not is_unheld.any():
+            self._streaks = Streaks(self.steps)
+            return
+        # An optimizer that is not watched, or an update by hand, shows in the weight.
+        prints = block.beside(gradient, "weight").fingerprint
+        earlier = np.vstack([widened(self._last_fingerprints, prints.shape[1]), prints[:-1]])
+        self._last_fingerprints = prints[-1]
+        is_still = (prints == earlier) | (earlier == 0)
+        seen = (gradient.rms > 0) | ~is_still
+        if hits := self._streaks.follow(block.steps, is_still & is_unheld, seen):
+            yield self._describe(block.model, hits.names(gradient), int(hits.since.min()))
+
+    def _describe(self, model: Model, names: list[str], since: int) -> Sign:
+        parts = model.parts(names)
+        where = max(parts, key=lambda part: len(parts[part]))
+        held = [name for name, p in model.parameters.items() if p.group is not None]
+        # Giving the optimizer just the head is a common, if wasteful, way to freeze the rest.
+        is_probe = bool(held) and all(is_within(n, owner([*model.parameters][-1])) for n in held)
+        is_probe &= len(names) > len(held) and not model.strays
+        return self.sign(
+            NEVER if is_probe and model.once_frozen.isdisjoint(names) else ALWAYS,
+            since,
+            where,
+            f"No optimizer holds {named(where)}, from step {since}",
+            f"It got gradients in {self.steps} steps, and has not changed. {others(parts, where)}",
+            f"The optimizer holds {model.strays} tensors that are not in the model: was a layer "
+            "replaced after it was built?"
+            if model.strays
+            else "",
+            "build the optimizer from model.parameters() once the model is complete, or use "
+            "add_param_group. To freeze a part, call requires_grad_(False) on it.",
+        )
+
+
+def _is_left_out(model: Model, series: Series) -> bool:
+    return traits.is_unheld(model, series) and traits.is_trainable(model, series)
