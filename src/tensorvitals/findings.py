@@ -1,5 +1,6 @@
 """A diagnosis, and how it is ranked and worded."""
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -28,9 +29,6 @@ KINDS = (
     "overfitting",
     "plateau",
 )
-# These show in the loss, often before their cause crosses a threshold. They rank as if they came
-# so many steps later.
-_SYMPTOM_DELAYS = {"loss_spike": 10, "plateau": float("inf")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +50,7 @@ class Finding:
     source: str | None = None
     micro_batch: int | None = None
     samples: list[int] | None = None
+    sample_ids: list[int | str] | None = None
     incident: str | None = None
 
     @property
@@ -77,7 +76,7 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
 def _precedence(finding: Finding) -> tuple[bool, float, int, int]:
     kind = finding.kind
     place = KINDS.index(kind) if kind in KINDS else len(KINDS)
-    step = finding.step + _SYMPTOM_DELAYS.get(kind, 0)
+    step = math.inf if kind == "plateau" else finding.step  # anything may have caused that
     return not finding.is_alarm, step, -SEVERITIES.index(finding.severity), place
 
 

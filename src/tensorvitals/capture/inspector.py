@@ -40,6 +40,7 @@ class Inspector:
         """The step's first training forward is about to run."""
         if not self._steps:
             self._tell("modules", {"types": survey.module_types(self._inventory)})
+            self._survey_parameters()
         self._survey_is_due |= self._steps < 2 or self._steps % _SURVEY_PERIOD == 0
         self._steps += 1
         self._graphs = 0
@@ -69,11 +70,14 @@ class Inspector:
         is_training = self._inventory.model.training
         if self._survey_is_due or is_training != self._was_training:
             self._survey_is_due, self._was_training = False, is_training
-            signature = survey.parameters_signature(self._inventory, self._optimizers)
-            if signature != self._parameters_signature:
-                self._parameters_signature = signature
-                self._tell("parameters", survey.parameters(self._inventory, self._labelled))
+            self._survey_parameters()
             self._tell("modes", {"parts": self._modes.parts_in_eval()})
+
+    def _survey_parameters(self) -> None:
+        signature = survey.parameters_signature(self._inventory, self._optimizers)
+        if signature != self._parameters_signature:
+            self._parameters_signature = signature
+            self._tell("parameters", survey.parameters(self._inventory, self._labelled))
 
     def _read_graph(self, roots: Any) -> None:
         tensors = roots if isinstance(roots, tuple | list) else [roots]

@@ -109,6 +109,8 @@ def _explains(cause: Finding, effect: Finding) -> bool:
     lag = effect.step - cause.step
     if effect.kind == "loss_spike":
         return 0 < lag <= _REACH
+    if effect.kind == "update_size" and effect.step >= _SLACK:
+        return -_SLACK <= lag <= _REACH  # under SGD, it is the first sign of a growing gradient
     if cause.kind in _RUNAWAY and effect.kind in _RUNAWAY:  # these feed each other
         return 0 <= lag <= _REACH
     return -_SLACK <= lag <= _REACH

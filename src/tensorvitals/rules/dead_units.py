@@ -21,8 +21,10 @@ from tensorvitals.rules.model import Model
 
 _SILENT = 0.999  # share of zeros
 _NEARLY_SILENT = 0.99  # for a ReLU; spikes are often this sparse
+_FAINT = 1e-6  # of the largest gradient
 _MIN_VALUES = 16  # in a call; fewer may be a loss term or a flag
 _MIN_SAMPLES = 16  # of a unit
+_MIN_FIRINGS = 3  # of a unit that is alive, on average
 # These give zeros only because they were given zeros, or have zero weights.
 _PASSIVE = ("Dropout", "Identity", "Embedding", "Linear", "Conv", "Norm", "Pool", "latten", "Pad")
 _ADVICE = (
@@ -80,7 +82,10 @@ class DeadUnits(LayerRule):
             columns = {output.series[c].name: c for c in np.flatnonzero(suspects).tolist()}
             for name, units in block.units():
                 if name in columns and units.samples >= _MIN_SAMPLES:
-                    self._dead_share[columns[name]] = (units.active == 0).mean()
+                    # In a sparse code, most units miss a small batch by chance.
+                    alive = units.active[units.active > 0]
+                    is_clear = not len(alive) or alive.mean() * units.samples >= _MIN_FIRINGS
+                    self._dead_share[columns[name]] = is_clear * (units.active == 0).mean()
         return self._dead_share
 
     def _is_cut_off(self, block: Block, output: Grid, seen: Mask) -> Mask:
@@ -89,10 +94,13 @@ class DeadUnits(LayerRule):
         if not is_negative.any():
             return is_negative
         # Pooling and masks also make gradients sparse, but not in the same units every time.
-        is_starved = block.beside(output, "output_grad").zero_share >= self.share
+        gradient = block.beside(output, "output_grad")
+        is_starved = gradient.zero_share >= self.share
         is_starved &= block.beside(output, "weight_grad").zero_share >= self.share
-        has_gradients = (block.stats("output_grad").rms > 0).any(1)
-        return np.asarray(is_negative & is_starved & has_gradients[:, None])
+        # The cut is here only if the next layer still gets a gradient.
+        following = np.roll(gradient.rms, -1, 1)
+        largest = np.fmax.reduce(gradient.rms, 1, keepdims=True)
+        return np.asarray(is_negative & is_starved & ~(following <= _FAINT * largest))
 
     def _describe(
         self, output: Grid, hits: Hits, chosen: int, is_certain: bool, what: str, evidence: str

@@ -9,7 +9,9 @@ from tensorvitals.rules import traits
 from tensorvitals.rules.block import Block, Floats, Grid
 from tensorvitals.rules.lasting import (
     ALWAYS,
+    IF_SLOW,
     IF_STALLED,
+    UNLESS_CONVERGED,
     Baseline,
     Hits,
     LayerRule,
@@ -35,8 +37,8 @@ class ActivationGrowth(LayerRule):
     steps: int = 10
 
     def prepare(self) -> None:
-        self._baseline = Baseline()
-        self._grown, self._runaway = Streaks(self.steps), Streaks(self.steps)
+        self._baseline, self._lowest = Baseline(floor=1), Baseline(floor=1, rise_a_step=1)
+        self._grown, self._crept = Streaks(self.steps), Streaks(self.steps)
 
     def signs(self, block: Block) -> Iterator[Sign]:
         output = block.stats("output")
@@ -46,12 +48,19 @@ class ActivationGrowth(LayerRule):
         # Masks and positions can have any size, and pass no gradient.
         seen = output.present & (block.matches(output, "output_grad") >= 0)
         seen &= self.covered(block, output)
-        if hits := self._runaway.follow(block.steps, growth > self.factor**2, seen):
-            yield self._describe(output, hits, before, is_attention, ALWAYS)
         if hits := self._grown.follow(block.steps, growth > self.factor, seen):
-            # Logits grow as a model becomes sure, and a norm makes its input's size harmless.
-            alarm_when = ALWAYS if is_attention[hits.columns].any() else IF_STALLED
+            # A model's own output grows as it becomes sure, or to reach large targets.
+            is_hidden = not (growth[hits.rows[0], -1] > self.factor**0.5)
+            alarm_when = UNLESS_CONVERGED if is_hidden else IF_STALLED
+            if is_attention[hits.columns].any():
+                alarm_when = ALWAYS
             yield self._describe(output, hits, before, is_attention, alarm_when)
+        # Attention logits can also creep up over thousands of steps.
+        if is_attention.any():
+            lowest = self._lowest.follow(block, output.rms)
+            is_huge = is_attention & (output.rms > self.factor * np.fmax(lowest, 1))
+            if hits := self._crept.follow(block.steps, is_huge, seen):
+                yield self._describe(output, hits, lowest, is_attention, ALWAYS, is_slow=True)
 
     def _describe(
         self,
@@ -60,10 +69,12 @@ class ActivationGrowth(LayerRule):
         before: Floats,
         is_attention: np.ndarray,
         alarm_when: frozenset[str],
+        is_slow: bool = False,
     ) -> Sign:
         names, first = hits.names(output), int(hits.since.argmin())
         where, since, column = names[first], hits.since[first], hits.columns[first]
-        limit = self.factor ** (0.5 if is_attention[column] else 1) * max(before[column], 1)
+        power = 0.5 if is_attention[column] and not is_slow else 1
+        limit = self.factor**power * max(before[column], 1)
         return self.sign(
             alarm_when,
             since,
@@ -80,7 +91,7 @@ class ActivationGrowth(LayerRule):
 class UpdateSize(LayerRule):
     """Updates whose RMS is over `ratio` times their weight matrix's, for `steps` in a row.
 
-    The weight is taken at its recent low, since such updates soon inflate it.
+    Ten times that counts at once. The weight is taken at its recent low, as such updates inflate it.
     """
 
     kind = "update_size"
@@ -88,7 +99,8 @@ class UpdateSize(LayerRule):
     steps: int = 5
 
     def prepare(self) -> None:
-        self._baseline, self._streaks = Baseline(), Streaks(self.steps)
+        self._baseline, self._streaks = Baseline(_SMALL_WEIGHT), Streaks(self.steps)
+        self._jumps = Streaks(1)
 
     def signs(self, block: Block) -> Iterator[Sign]:
         update = block.stats("update")
@@ -96,16 +108,20 @@ class UpdateSize(LayerRule):
         ratios = update.rms / np.maximum(size, _SMALL_WEIGHT)
         is_matrix = block.trait(update, traits.is_matrix)
         seen = is_matrix & update.present & self.covered(block, update)
-        if hits := self._streaks.follow(block.steps, ratios > self.ratio, seen):
+        lasting = self._streaks.follow(block.steps, ratios > self.ratio, seen)
+        # One such step can kill every unit, and then there is no second.
+        sudden = self._jumps.follow(block.steps, ratios > 10 * self.ratio, seen)
+        if hits := lasting or sudden:
             names, worst = hits.names(update), int(hits.at(ratios).argmax())
             where = "" if len(names) == is_matrix.sum() > 1 else names[worst]
             yield self.sign(
-                IF_STALLED,
+                IF_SLOW if hits.at(ratios)[worst] > 3 * self.ratio else IF_STALLED,
                 hits.since.min(),
                 where,
                 f"Updates are too large for {named(where)}, from step {hits.since.min()}",
                 f"One step moved {names[worst]} by {hits.at(ratios)[worst]:.2g} times its size "
-                f"(limit {self.ratio:g}, for {self.steps} steps). {others(names, names[worst])}",
+                f"(limit {self.ratio:g} for {self.steps} steps, or {10 * self.ratio:g} once). "
+                f"{others(names, names[worst])}",
                 "lower the learning rate tenfold or more, or warm it up.",
             )
 

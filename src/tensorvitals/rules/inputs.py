@@ -4,18 +4,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tensorvitals.records import Series
 from tensorvitals.rules import traits
 from tensorvitals.rules.block import Block, Grid, Mask
 from tensorvitals.rules.lasting import (
     ALWAYS,
-    IF_STALLED,
+    IF_SLOW,
     NEVER,
     Hits,
     LayerRule,
     Sign,
     Streaks,
     named,
+    widened,
 )
+from tensorvitals.rules.model import Model
 
 _FRESH_STEPS = 5  # new batches in a row that show a loader at work
 _FIRST_LAYERS = 3
@@ -73,6 +76,7 @@ class InputScale(LayerRule):
 
     def prepare(self) -> None:
         self._blank, self._large, self._small = (Streaks(self.steps) for _ in range(3))
+        self._is_handled = np.zeros(0, bool)
 
     def signs(self, block: Block) -> Iterator[Sign]:
         inputs = block.stats("input")
@@ -95,7 +99,11 @@ class InputScale(LayerRule):
 
         is_large = seen & (inputs.rms > self.large)
         if is_large.any():
-            is_large &= self._shows_in_first_layers(block, inputs)
+            shows = self._shows_in_first_layers(block, inputs)
+            # What was once large and did no harm is not to blame if those layers grow later.
+            self._is_handled = widened(self._is_handled, len(inputs.series))
+            self._is_handled |= (is_large & ~shows).sum(0) > (is_large & shows).sum(0)
+            is_large &= shows & ~self._is_handled
         if hits := self._large.follow(block.steps, is_large, seen):
             low, high, rms = (hits.at(v)[0] for v in (inputs.min, inputs.max, inputs.rms))
             evidence = f"it ran from about {low:.3g} to {high:.3g}, with an RMS of {rms:.3g} "
@@ -108,13 +116,17 @@ class InputScale(LayerRule):
         if hits := self._small.follow(block.steps, is_small, seen):
             evidence = f"its largest value was {hits.at(peak)[0]:.2g} (limit {self.small:g})"
             advice = f"{_ADVICE} Was it divided twice?"
-            yield self._describe(IF_STALLED, inputs, hits, "is tiny", evidence, advice)
+            yield self._describe(IF_SLOW, inputs, hits, "is tiny", evidence, advice)
 
     def _shows_in_first_layers(self, block: Block, inputs: Grid) -> Mask:
         """Token ids and time steps are large too, and some models scale their own input."""
         output = block.stats("output")
         is_recurrent = block.trait(output, traits.is_recurrent)
-        first = np.flatnonzero(block.trait(output, traits.is_linear) | is_recurrent)[:_FIRST_LAYERS]
+        is_first = block.trait(output, traits.is_linear) | is_recurrent
+        # No size gets past a norm, or past an embedding unless another input goes around it.
+        hides = _is_norm_or_embedding if _of_the_model(inputs).sum() == 1 else _is_norm
+        is_first &= block.trait(output, hides).cumsum() == 0
+        first = np.flatnonzero(is_first)[:_FIRST_LAYERS]
         size = np.fmax.reduce(output.rms[:, first], 1, initial=0)[:, None]
         shows = size > np.maximum(self.large / 4, inputs.rms / 20)
         if is_recurrent[:1].any():  # its output is bounded, but pinned
@@ -128,6 +140,14 @@ class InputScale(LayerRule):
         headline = f"Input {slot} of {named(where)} {what}, from step {hits.since[0]}"
         details = f"For {self.steps} steps in a row, {evidence}."
         return self.sign(when, hits.since[0], where, headline, details, advice)
+
+
+def _is_norm(model: Model, series: Series) -> bool:
+    return "Norm" in model.types.get(series.name, "")
+
+
+def _is_norm_or_embedding(model: Model, series: Series) -> bool:
+    return _is_norm(model, series) or "Embedding" in model.types.get(series.name, "")
 
 
 def _of_the_model(inputs: Grid) -> Mask:

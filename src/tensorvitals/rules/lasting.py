@@ -12,15 +12,17 @@ from tensorvitals.records import Series
 from tensorvitals.rules.base import Rule
 from tensorvitals.rules.block import Block, Floats, Grid, Mask
 from tensorvitals.rules.model import Model
-from tensorvitals.rules.progress import CONVERGED, FALLING, STALLED, UNKNOWN
+from tensorvitals.rules.progress import CONVERGED, FALLING, SLOW, STALLED, UNKNOWN
 
 # The states of the loss in which a sign is an alarm. In the others it is a note.
-ALWAYS = frozenset({UNKNOWN, STALLED, FALLING, CONVERGED})
+ALWAYS = frozenset({UNKNOWN, STALLED, SLOW, FALLING, CONVERGED})
 UNLESS_CONVERGED = ALWAYS - {CONVERGED}
+IF_SLOW = frozenset({STALLED, SLOW})
 IF_STALLED = frozenset({STALLED})
 NEVER: frozenset[str] = frozenset()
 
 _STEPS_TO_SHOW_PROGRESS = 29
+_STEPS_TO_SHOW_A_STALL = 59
 _SAME_EPISODE = 200  # steps
 _MAX_FINDINGS = 5  # of one rule and severity
 
@@ -77,9 +79,8 @@ class Streaks:
 class Baseline:
     """Each column's lowest recent level, which creeps upward so that slow change is no news."""
 
-    _RISE_A_STEP = 1.002
-
-    def __init__(self) -> None:
+    def __init__(self, floor: float, rise_a_step: float = 1.005) -> None:
+        self._floor, self._rise = floor, rise_a_step
         self._level = np.zeros(0)
 
     def follow(self, block: Block, values: Floats) -> Floats:
@@ -89,7 +90,7 @@ class Baseline:
         first = values[known.argmax(0), np.arange(values.shape[1])]
         level = np.where(np.isnan(level), first, level)
         typical = np.where(known, values, 0).sum(0) / known.sum(0)
-        risen = level * self._RISE_A_STEP ** min(block.last - block.first + 1, 1000)
+        risen = np.fmax(level, self._floor) * self._rise ** min(block.last - block.first + 1, 1000)
         self._level = np.where(np.isnan(typical), level, np.fmin(risen, typical))
         return level
 
@@ -115,12 +116,12 @@ class LayerRule(Rule):
         self._waiting = []
         for sign in signs:
             finding, alarm_when = sign
-            is_early = block.last < finding.step + _STEPS_TO_SHOW_PROGRESS
-            if is_early and alarm_when not in (ALWAYS, NEVER):
+            wait = _STEPS_TO_SHOW_A_STALL if alarm_when <= IF_SLOW else _STEPS_TO_SHOW_PROGRESS
+            if block.last < finding.step + wait and alarm_when not in (ALWAYS, NEVER):
                 if not block.is_last:
                     self._waiting.append(sign)
                     continue
-                if alarm_when == IF_STALLED and block.last < _STEPS_TO_SHOW_PROGRESS:
+                if alarm_when <= IF_SLOW and block.last < _STEPS_TO_SHOW_PROGRESS:
                     alarm_when = NEVER  # the loss has had no time to fall
             if block.progress.state not in alarm_when:
                 finding = dataclasses.replace(finding, severity="note")

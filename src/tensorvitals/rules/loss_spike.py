@@ -17,6 +17,7 @@ from tensorvitals.rules.progress import training_loss
 _LEARNING_VALUES = 12  # before any is judged
 _LAG = 3  # the latest values are no part of what is usual: they may be the spike's own slope
 _EPISODE = 100  # steps
+_RIVALRY = 8  # the losses of a GAN swing widely as each side gains the upper hand
 _MAX_EQUAL_SPIKES = 3  # after these, only one twice as high is news
 _MAX_LOSSES_A_STEP = 256
 _STEPS_BEFORE = 10  # that a layer is compared with
@@ -26,9 +27,13 @@ class _Usual:
     """The level and the noise of one loss."""
 
     def __init__(self) -> None:
-        self.level = self.variance = self.first = 0.0
+        self.level = self.variance = self.first = self.jitter = 0.0
         self.count = 0
         self.latest: deque[float] = deque()
+
+    def noise(self) -> float:
+        """While a loss falls steeply it is always under its level, and only its jitter shows."""
+        return max(math.sqrt(self.variance), self.jitter)
 
     def learn(self, value: float) -> float:
         """Return how far the value that is now taken in lay above the level."""
@@ -40,6 +45,8 @@ class _Usual:
         if self.count == 1:
             self.level, self.first = value, abs(value)
         excess = value - self.level
+        # The mean step from one value to the next, scaled to a standard deviation.
+        self.jitter += (0.89 * abs(self.latest[0] - value) - self.jitter) / min(self.count, 16)
         self.level += excess / min(self.count, 5)
         # Only rises count as noise, so that a steep fall at the start hides nothing.
         self.variance += (2 * max(excess, 0) * excess - self.variance) / min(self.count, 128)
@@ -60,13 +67,17 @@ class LossSpike(Rule):
     def prepare(self) -> None:
         self._usual: dict[int, _Usual] = {}  # by place in the step: a GAN has two losses
         self._name: str | None = None
+        self._offered: list[str] = []
         self._step, self._place = -1, 0
+        self._has_rivals = False
         self._largest_rise = self._highest_spike = 0.0
         self._spikes, self._last_spike = 0, -math.inf
         self._unexplained: list[Finding] = []
         self._earlier: dict[str, Floats] = {}  # the last rows of RMS, by signal
 
     def notice(self, fact: Fact) -> list[Finding]:
+        if fact.kind == "parameters":
+            self._has_rivals = fact.data["optimizers"] > 1
         if fact.kind != "loss" or not self._follows(fact.data["name"]):
             return []
         self._place = self._place + 1 if fact.step == self._step else 0
@@ -75,12 +86,8 @@ class LossSpike(Rule):
             return []
         usual = self._usual.get(self._place) or self._usual.setdefault(self._place, _Usual())
         rise, found = value - usual.level, []
-        least = max(
-            self.sigmas * math.sqrt(usual.variance),
-            self.rise * max(abs(usual.level), usual.first),
-            2 * self._largest_rise,
-        )
-        if rise > least and usual.count >= _LEARNING_VALUES:
+        # The first test is the cheap one, and nearly every value stops there.
+        if rise > 2 * self._largest_rise and rise > (least := self._least_spike(usual)):
             found = self._report(fact.step, value, usual)
             value = usual.level + least / 2  # one spike must not hide the next
         fading = 1 - 0.002 / len(self._usual)
@@ -100,12 +107,22 @@ class LossSpike(Rule):
                 message = f"{finding.message}\n{self._first_mover(block, sizes, finding.step)}"
                 yield dataclasses.replace(finding, message=message)
 
+    def _least_spike(self, usual: _Usual) -> float:
+        if usual.count < _LEARNING_VALUES:
+            return math.inf
+        is_contest = self._has_rivals and len(self._usual) > 1
+        return max(
+            # A few values can look quieter than they are.
+            self.sigmas * usual.noise() * (1 + 10 / usual.count),
+            self.rise * max(abs(usual.level), usual.first) * (_RIVALRY if is_contest else 1),
+        )
+
     def _follows(self, name: str) -> bool:
         """One loss is enough, and a spike in it is one finding."""
-        if name != self._name and name == training_loss([name, self._name or name], self.loss):
-            if self.loss and self._name:
-                return False
-            self._name, self._usual, self._step, self._largest_rise = name, {}, -1, 0.0
+        if name not in self._offered:
+            self._offered.append(name)
+            if (best := training_loss(self._offered, self.loss)) != self._name:
+                self._name, self._usual, self._step, self._largest_rise = best, {}, -1, 0.0
         return name == self._name
 
     def _report(self, step: int, value: float, usual: _Usual) -> list[Finding]:
@@ -115,7 +132,7 @@ class LossSpike(Rule):
             return []
         self._spikes, self._highest_spike = self._spikes + 1, max(self._highest_spike, value)
         is_objective = self._name == OBJECTIVE
-        noise = math.sqrt(usual.variance)
+        noise = usual.noise()
         finding = self.finding(
             step=step,
             where="",

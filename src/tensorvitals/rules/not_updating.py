@@ -45,8 +45,9 @@ class NotUpdating(LayerRule):
         # Below this, float32 rounds most of an update away.
         is_still = update.rms <= 3e-8 * block.beside(update, "weight").rms
         is_still = is_still | is_paused | (update.rms == 0)
-        all_still = (is_still | ~is_fed | ~block.trait(update, traits.is_no_bias)).all(1)
-        if hits := self._whole.follow_one(block.steps, all_still, is_fed.any(1)):
+        counts = is_fed & block.trait(update, traits.is_no_bias)
+        all_still = (is_still | ~counts).all(1)
+        if hits := self._whole.follow_one(block.steps, all_still, counts.any(1)):
             yield self._standstill(block, hits, bool((is_paused | ~is_fed)[hits.rows[0]].all()))
 
         is_fed &= self.covered(block, update)

@@ -9,17 +9,17 @@ from numpy.typing import NDArray
 from tensorvitals.findings import is_loss, is_validation
 from tensorvitals.records import OBJECTIVE
 
-UNKNOWN, STALLED, FALLING, CONVERGED = "unknown", "stalled", "falling", "converged"
+UNKNOWN, STALLED, SLOW, FALLING, CONVERGED = "unknown", "stalled", "slow", "falling", "converged"
 
 _RECENT_STEPS = 10
 # Shares of the first loss.
-_FALLING_SHARE, _CONVERGED_SHARE, _RELAPSE_SHARE = 0.6, 0.1, 0.25
+_SLOW_SHARE, _FALLING_SHARE, _CONVERGED_SHARE, _RELAPSE_SHARE = 0.9, 0.6, 0.1, 0.25
 
 
 class Progress:
     def __init__(self) -> None:
         self.state = UNKNOWN
-        self.first = self.level = self._best = np.nan
+        self.first = self.level = self._early = self._best = np.nan
         self._recent: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._has_sign = False
 
@@ -30,6 +30,8 @@ class Progress:
         self._has_sign |= bool((losses < 0).any())
         if np.isnan(self.first):
             self.first = float(losses[0])
+            # Even a model that learns nothing soon finds the mean, and one batch is noisy.
+            self._early = min(self.first, float(np.median(losses[:_RECENT_STEPS])))
         self._recent.extend(losses[-_RECENT_STEPS:].tolist())
         self.level = sorted(self._recent)[len(self._recent) // 2]
         self._best = float(np.fmin(self._best, self.level))
@@ -40,8 +42,12 @@ class Progress:
             self.state = CONVERGED
         elif self.level <= _FALLING_SHARE * self.first and not has_relapsed:
             self.state = FALLING
+        elif is_contest:
+            self.state = UNKNOWN
+        elif self.level <= _SLOW_SHARE * self._early and not has_relapsed:
+            self.state = SLOW
         else:
-            self.state = UNKNOWN if is_contest else STALLED
+            self.state = STALLED
 
 
 def training_loss(names: Iterable[str], chosen: tuple[str, ...] | None = None) -> str | None:

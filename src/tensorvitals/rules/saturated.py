@@ -9,6 +9,7 @@ from tensorvitals.records import Series
 from tensorvitals.rules import traits
 from tensorvitals.rules.block import Block, Floats, Grid
 from tensorvitals.rules.lasting import (
+    IF_SLOW,
     IF_STALLED,
     UNLESS_CONVERGED,
     LayerRule,
@@ -57,9 +58,9 @@ class Saturated(LayerRule):
             is_stuck = spread < (
                 _CONSTANT if role[column] == function else abs(hits.at(output.mean)[0]) / 4
             )
-            is_plain = where not in block.model.gates and (is_hidden[column] or is_stuck)
+            alarm_when = UNLESS_CONVERGED if is_hidden[column] or is_stuck else IF_SLOW
             yield self.sign(
-                UNLESS_CONVERGED if is_plain else IF_STALLED,
+                IF_STALLED if where in block.model.gates else alarm_when,
                 since,
                 where,
                 f"{subject} {named(where)} is saturated, from step {since}",

@@ -9,7 +9,7 @@ from tensorvitals.records import GRAD_SCALE, Series
 from tensorvitals.rules import traits
 from tensorvitals.rules.block import Block
 from tensorvitals.rules.lasting import (
-    IF_STALLED,
+    IF_SLOW,
     UNLESS_CONVERGED,
     LayerRule,
     Sign,
@@ -77,7 +77,7 @@ class Underflow(LayerRule):
             name = gradient.series[worst].name
             where = "" if is_below[row].sum() == seen[row].sum() else name
             yield self.sign(
-                IF_STALLED,
+                IF_SLOW,
                 since,
                 where,
                 f"Gradients are below the optimizer's eps in {named(where)}, from step {since}",

@@ -10,6 +10,7 @@ from tensorvitals.rules.block import Block, Grid, Mask
 from tensorvitals.rules.lasting import (
     ALWAYS,
     NEVER,
+    UNLESS_CONVERGED,
     Hits,
     LayerRule,
     Sign,
@@ -66,9 +67,10 @@ class NoGradient(LayerRule):
         is_first = bool(ran) and ran[where] < order[is_fed].min()
         is_midway = bool(ran) and ran[where] < order[is_fed].max() and not is_zero
         is_cut = is_first or (is_midway and not _is_handed_out(block, row, where))
+        alarm_when = UNLESS_CONVERGED if is_zero else ALWAYS
         is_choice = not block.model.optimizers or self._is_copy(weight, hits, is_fed)
         return self.sign(
-            ALWAYS if is_cut and not is_choice else NEVER,
+            alarm_when if is_cut and not is_choice else NEVER,
             hits.since.min(),
             where,
             f"No gradient reaches {named(where)}, from step {hits.since.min()}",
