@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -50,7 +51,7 @@ class Net(nn.Module):
 
 
 def mlp(act=nn.ReLU, widths=(16, 32, 32, 4)):
-    layers = [p for a, b in zip(widths, widths[1:], strict=False) for p in (nn.Linear(a, b), act())]
+    layers = [p for a, b in pairwise(widths) for p in (nn.Linear(a, b), act())]
     return nn.Sequential(*layers[:-1])
 
 

@@ -45,8 +45,9 @@ def rules_of(reader: RunReader, changes: Changes | None = None) -> list[Rule]:
         else:
             warn(f"the run's rule {kind!r} is not built in, and is left out. The others are run.")
     for kind, change in (changes or {}).items():
-        is_change = isinstance(change, Mapping)
-        settings[kind] = (settings.get(kind) or {}) | change if is_change else change
+        if isinstance(change, Mapping):
+            change = {**(settings.get(kind) or {}), **change}
+        settings[kind] = change
     return defaults(**settings)
 
 

@@ -25,7 +25,8 @@ class Wiring:
         if tensor.dtype == torch.float16:
             self._float16.add(name)
         # The name goes on the node, since holding the node would keep its graph alive.
-        if mark and (node := tensor.grad_fn) is not None and _MARK not in node.metadata:
+        node: Node = tensor.grad_fn if mark else None
+        if node is not None and _MARK not in node.metadata:
             node.metadata[_MARK] = name
             if op(node) in _SQUASHING:
                 self._gives[name] = _SQUASHING[op(node)]

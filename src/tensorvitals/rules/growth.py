@@ -91,7 +91,7 @@ class ActivationGrowth(LayerRule):
 class UpdateSize(LayerRule):
     """Updates whose RMS is over `ratio` times their weight matrix's, for `steps` in a row.
 
-    Ten times that counts at once. The weight is taken at its recent low, as such updates inflate it.
+    Ten times that counts at once. The weight is taken at its recent low, as updates inflate it.
     """
 
     kind = "update_size"

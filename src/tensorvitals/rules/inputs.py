@@ -40,7 +40,7 @@ class RepeatedBatch(LayerRule):
     def signs(self, block: Block) -> Iterator[Sign]:
         inputs = block.stats("input")
         own = _of_the_model(inputs)
-        seen = inputs.present[:, own].any(1)
+        seen = inputs.present[:, own].sum(1) > 0
         if not seen.any():
             return
         prints, steps = inputs.fingerprint[seen][:, own].sum(1), block.steps[seen]

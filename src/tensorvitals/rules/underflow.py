@@ -71,7 +71,7 @@ class Underflow(LayerRule):
         size = gradient.rms / np.sqrt(1 - gradient.zero_share)
         is_below = seen & (size < eps)
         is_general = (is_below.sum(1) >= self.share * seen.sum(1)) & ~traits.is_waking(block)
-        if hits := self._damped.follow_one(block.steps, is_general, seen.any(1)):
+        if hits := self._damped.follow_one(block.steps, is_general, seen.sum(1) > 0):
             row, since = hits.rows[0], hits.since[0]
             worst = int(np.where(is_below[row], size[row] / eps, np.inf).argmin())
             name = gradient.series[worst].name

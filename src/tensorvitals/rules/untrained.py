@@ -45,7 +45,7 @@ class NoGradient(LayerRule):
             is_due = is_due & block.beside(weight, "update").present
         else:
             is_due = is_due & block.trait(weight, traits.is_trained)
-        seen = is_due & (block.beside(weight, "output").count > 0) & is_fed.any(1)[:, None]
+        seen = is_due & (block.beside(weight, "output").count > 0) & is_fed.any(1, keepdims=True)
         seen &= ~(gradient.present & ~is_fed & traits.is_waking(block)[:, None])
         if hits := self._streaks.follow(block.steps, ~is_fed, seen):
             yield self._describe(block, weight, hits, is_fed[hits.rows[0]])
