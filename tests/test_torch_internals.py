@@ -240,3 +240,56 @@ def test_saved_by_gives_a_nodes_tensors_until_they_are_freed():
 def test_arguments_of_an_op_have_names():
     arguments = internals.arguments_of(torch.ops.aten.div.Tensor)
     assert [argument.name for argument in arguments] == ["self", "other"]
+
+
+def test_is_inside_function_tells_a_functions_forward_from_no_grad():
+    seen = []
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(internals.is_inside_function())
+            return x
+
+    Probe.apply(torch.ones(1))
+    for context in (torch.no_grad, torch.inference_mode, torch.enable_grad):
+        with context():
+            seen.append(internals.is_inside_function())
+    assert seen == [True, False, False, False]
+
+
+def test_global_module_hooks_stand_in_for_the_users_and_then_give_way():
+    fired, layer = [], torch.nn.ReLU()
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: fired.append("user")):
+        with internals.global_module_hooks(lambda *_: fired.append(1), lambda *_: fired.append(2)):
+            layer(torch.ones(1))
+        layer(torch.ones(1))
+    assert fired == [1, 2, "user"]
+
+
+def test_a_modules_own_attributes_are_told_from_its_bookkeeping():
+    layer = torch.nn.Dropout()
+    layer.compile(backend="eager")
+    assert [key for key in vars(layer) if not internals.is_module_bookkeeping(key)] == [
+        "p",
+        "inplace",
+    ]
+    assert vars(layer)[internals.COMPILED_CALL] is not None
+    tables = [value for key, value in vars(layer).items() if internals.is_hook_table(key)]
+    with layer.register_full_backward_hook(print), layer.register_forward_hook(print):
+        assert sum(map(len, tables)) == 2
+
+
+def test_a_dispatch_mode_sees_ops_and_their_generator_unless_modes_are_off():
+    generator, seen = torch.Generator(), []
+
+    class Mode(internals.DispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(internals.generator_id(kwargs["generator"]))
+            return op(*args, **kwargs)
+
+    with Mode():
+        torch.rand(1, generator=generator)
+        with internals.no_dispatch_modes():
+            torch.rand(1, generator=generator)
+    assert seen == [internals.generator_id(generator)]

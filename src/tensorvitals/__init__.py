@@ -3,23 +3,41 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tensorvitals.errors import Error
+from tensorvitals.errors import Error, FaultError, ReplayError
 from tensorvitals.version import __version__
 
 if TYPE_CHECKING:
     from tensorvitals import rules
     from tensorvitals.analysis.recording import Recording, load
     from tensorvitals.findings import Finding
+    from tensorvitals.incidents.options import Incidents
+    from tensorvitals.incidents.replaying import replay
     from tensorvitals.run import Run, start, watch
 
-__all__ = ["Error", "Finding", "Recording", "Run", "__version__", "load", "rules", "start", "watch"]
+__all__ = [
+    "Error",
+    "FaultError",
+    "Finding",
+    "Incidents",
+    "Recording",
+    "ReplayError",
+    "Run",
+    "__version__",
+    "load",
+    "replay",
+    "rules",
+    "start",
+    "watch",
+]
 
 # Loaded on first use, so that importing the package costs next to nothing.
 _HOMES = {
     "Finding": "findings",
+    "Incidents": "incidents.options",
     "Recording": "analysis.recording",
     "Run": "run",
     "load": "analysis.recording",
+    "replay": "incidents.replaying",
     "start": "run",
     "watch": "run",
 }

@@ -1,5 +1,10 @@
 """The errors that a user can cause."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tensorvitals.findings import Finding
+
 
 class Error(Exception):
     """Base of every error that tensorvitals raises on purpose."""
@@ -11,3 +16,15 @@ class UsageError(Error, ValueError):
 
 class ReadError(Error):
     """A run, or a file in it, is missing or cannot be read."""
+
+
+class ReplayError(Error):
+    """The step cannot be run again, so nothing can be said about whether it would pass."""
+
+
+class FaultError(Error):
+    """Training was stopped because `on_fault` asked for it. `finding` says why."""
+
+    def __init__(self, message: str, finding: "Finding | None" = None) -> None:
+        super().__init__(message)
+        self.finding = finding

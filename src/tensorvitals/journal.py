@@ -3,15 +3,21 @@
 import dataclasses
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tensorvitals.console import say
 from tensorvitals.findings import Finding
-from tensorvitals.records import Fact, Histogram, UnitActivity
+from tensorvitals.records import ROW, Fact, Histogram, UnitActivity
 from tensorvitals.rules import Rule
-from tensorvitals.rules.judge import Judge
+from tensorvitals.rules.judge import Judge, describe_rules
 from tensorvitals.store import RunWriter
+
+_RECENT_STEPS = 16  # whose statistics go into an incident
 
 
 class Journal:
@@ -23,13 +29,18 @@ class Journal:
         self.findings: dict[tuple[str, int, str], Finding] = {}
         self.writer = writer
         self._judge = Judge(rules, self.series, self._announce)
+        self.rule_kinds = {rule.kind for rule in rules}
+        self.new_alarms: deque[Finding] = deque(maxlen=64)  # for whoever acts on them
+        self.open_rows: Callable[[], bytes] = bytes
+        self._recent_rows: deque[bytes] = deque(maxlen=_RECENT_STEPS)
         self._rank = rank
+        writer.update_manifest(rules=describe_rules(rules))
         self._is_empty = True
         self._coverage: list[dict[str, Any]] | None = None
         self._lock = threading.RLock()  # any thread may log
 
     def attach(self, open_rows: Callable[[], bytes], description: dict[str, Any]) -> None:
-        self.writer.peek_open_rows = open_rows
+        self.open_rows = self.writer.peek_open_rows = open_rows
         self.writer.update_manifest(**description)
 
     def add_rows(self, rows: bytes) -> None:
@@ -37,6 +48,11 @@ class Journal:
             self._is_empty = False
             self.writer.add_rows(rows)
             self._judge.add_rows(rows)
+            self._recent_rows.append(rows)
+
+    def recent_rows(self) -> NDArray[np.void]:
+        """Return the rows of the last few steps, and of the open one."""
+        return np.frombuffer(b"".join([*self._recent_rows, self.open_rows()]), ROW)
 
     def add_detail(self, record: Histogram | UnitActivity) -> None:
         self.writer.add_detail(record)
@@ -84,10 +100,19 @@ class Journal:
             self._judge.step_ends(self.step, is_last=True)
         self.writer.close(state, last_step=None if self._is_empty else self.step, error=error)
 
-    def _announce(self, finding: Finding) -> None:
-        finding = dataclasses.replace(finding, rank=self._rank)
-        key = finding.kind, finding.step, finding.where
-        earlier, self.findings[key] = self.findings.get(key), finding
+    def amend(self, finding: Finding) -> Finding:
+        """Store a finding, in place of any earlier one of its kind, step and place."""
+        self.findings[finding.kind, finding.step, finding.where] = finding
         self.writer.add_finding(finding)
-        if finding.is_alarm and not (earlier and earlier.is_alarm):
+        return finding
+
+    def _announce(self, finding: Finding) -> None:
+        earlier = self.findings.get((finding.kind, finding.step, finding.where))
+        incident = earlier.incident if earlier else None
+        finding = self.amend(dataclasses.replace(finding, rank=self._rank, incident=incident))
+        # Once is enough, unless it has turned out worse.
+        if finding.is_alarm and (
+            earlier is None or earlier.severity not in (finding.severity, "error")
+        ):
             say(str(finding))
+            self.new_alarms.append(finding)

@@ -34,6 +34,7 @@ def flags_of_number(value: float) -> int:
 GRAD_NORM = "optimizer/grad_norm"
 GRAD_SCALE = "optimizer/grad_scale"
 OBJECTIVE = "optimizer/objective"
+SKIPPED = "optimizer/skipped"
 LEARNING_RATE = "optimizer/lr"
 
 

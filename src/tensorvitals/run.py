@@ -11,12 +11,14 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from tensorvitals import lifetime
+from tensorvitals.aside import is_aside
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding, ranked
+from tensorvitals.incidents.options import Action, Incidents, check_actions, check_incidents
 from tensorvitals.journal import Journal
 from tensorvitals.rules import Rule, defaults
 from tensorvitals.rules.judge import check_rules
-from tensorvitals.scalars import as_floats
+from tensorvitals.scalars import as_floats, as_ids
 from tensorvitals.store import open_run
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
     from tensorvitals.capture.plan import Plan
     from tensorvitals.capture.watcher import Watcher
+    from tensorvitals.incidents.responder import Responder
 
     Optimizers = Optimizer | Iterable[Optimizer] | None
     Selectors = str | type[nn.Module] | Iterable[str | type[nn.Module]] | None
@@ -37,6 +40,7 @@ class Run:
         self._journal = journal
         self._lifetime = lifetime.begin(journal)
         self._watcher: Watcher | None = None
+        self._responder: Responder | None = None
 
     @property
     def path(self) -> Path:
@@ -63,6 +67,8 @@ class Run:
         attributes: str | Iterable[str] = (),
         every: int = 1,
         batch_dim: int = 0,
+        on_fault: Action | Mapping[str, Action] = "warn",
+        incidents: Incidents | bool = True,
     ) -> Run:
         """Record `model` in this run, which is returned. See `tensorvitals.watch`."""
         from tensorvitals.capture.plan import Plan
@@ -73,9 +79,18 @@ class Run:
                 "This run already watches a model. To watch several, put them in an nn.ModuleDict."
             )
         options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
-        return self._follow(
-            Plan(model, optimizer, attributes=attributes, batch_dim=batch_dim, **options)
-        )
+        plan = Plan(model, optimizer, attributes=attributes, batch_dim=batch_dim, **options)
+        actions = check_actions(on_fault, bool(plan.optimizers), self._journal.rule_kinds)
+        return self._follow(plan, check_incidents(incidents), actions)
+
+    def set_sample_ids(self, ids: Iterable[int | str]) -> None:
+        """Name the samples of the batch about to go in, so that a finding can give those names.
+
+        They hold for every forward until the next backward.
+        """
+        names = as_ids(ids)
+        if self._responder is not None:
+            self._responder.recall.sample_ids = names
 
     def log(
         self, values: Mapping[str, Any] | None = None, /, step: int | None = None, **more: Any
@@ -86,6 +101,8 @@ class Run:
         """
         if self._lifetime.is_forked:
             self._lifetime.warn_forked_once()
+            return
+        if is_aside():  # the model logs, and is being replayed
             return
         self._require_open("log")
         if values is not None and not isinstance(values, Mapping):
@@ -108,7 +125,7 @@ class Run:
 
     def close(self) -> None:
         """Write what is left, and remove every hook. It is also done when the process exits."""
-        self._lifetime.end(None)
+        self._end(None)
 
     def __enter__(self) -> Run:
         return self
@@ -119,17 +136,33 @@ class Run:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._lifetime.end(error)
+        self._end(error)
 
     def __repr__(self) -> str:
         return f"<tensorvitals.Run {str(self.path)!r} at step {self.step}>"
 
-    def _follow(self, plan: Plan) -> Run:
-        from tensorvitals.capture.watcher import Watcher
+    def __deepcopy__(self, memo: object) -> Run:
+        return self
 
-        self._watcher = Watcher(plan, self._journal)
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A model that holds its run must still save, and load where we are not installed.
+        return type(None), ()
+
+    def _follow(self, plan: Plan, limits: Incidents, actions: dict[str, Action]) -> Run:
+        from tensorvitals.capture.watcher import Watcher
+        from tensorvitals.incidents.responder import Responder
+
+        self._responder = Responder(plan, self._journal, limits, actions)
+        self._watcher = Watcher(plan, self._journal, self._responder)
         self._lifetime.watcher = weakref.ref(self._watcher)
         return self
+
+    def _end(self, error: BaseException | None) -> None:
+        responder = self._responder if self._lifetime.is_open else None
+        self._lifetime.end(error)
+        self._watcher = self._responder = None
+        if responder is not None:
+            responder.close()
 
     def _require_open(self, action: str) -> None:
         if not self._lifetime.is_open:
@@ -182,6 +215,8 @@ def watch(
     attributes: str | Iterable[str] = (),
     every: int = 1,
     batch_dim: int = 0,
+    on_fault: Action | Mapping[str, Action] = "warn",
+    incidents: Incidents | bool = True,
     **start_options: Any,
 ) -> Run:
     """Begin a run that records the vital signs of every layer of `model`, at every step.
@@ -189,14 +224,23 @@ def watch(
     `layers` and `exclude` take glob patterns, which also take in what lies under the names they
     match, and module types. `signals` chooses what is recorded; listing "input" takes it for
     every layer and not only the model. `attributes` names tensors that modules keep, such as a
-    spiking neuron's "v". `every` records one step in so many. The rest go to `start`.
+    spiking neuron's "v". `every` records one step in so many.
+
+    `on_fault` says what to do before a NaN or Inf reaches the weights: "warn", "raise", "skip", or
+    a function of the finding that returns one of those. A dict gives that by kind of finding.
+    `incidents` limits what is held and saved for replay. Other options go to `start`.
+
     """
     from tensorvitals.capture.plan import Plan
 
     # Checked first, so that a wrong argument leaves no empty run behind.
     options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
     plan = Plan(model, optimizer, attributes=attributes, batch_dim=batch_dim, **options)
-    return start(**start_options)._follow(plan)
+    rules = start_options.pop("rules", None)
+    rules = check_rules(defaults() if rules is None else rules)
+    actions = check_actions(on_fault, bool(plan.optimizers), {rule.kind for rule in rules})
+    limits = check_incidents(incidents)
+    return start(rules=rules, **start_options)._follow(plan, limits, actions)
 
 
 def _checked_step(step: Any) -> int:

@@ -1,7 +1,7 @@
-"""Checks what `log` is given, and turns it into plain floats."""
+"""Checks the values that a run is given, and turns them into plain Python ones."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorvitals.errors import UsageError
@@ -9,6 +9,14 @@ from tensorvitals.errors import UsageError
 
 def as_floats(values: Mapping[Any, Any]) -> dict[str, float]:
     return {_checked_name(name): _as_float(name, value) for name, value in values.items()}
+
+
+def as_ids(ids: Any) -> list[int | str]:
+    items = ids.tolist() if hasattr(ids, "tolist") else ids
+    if not isinstance(items, Iterable) or isinstance(items, str | bytes):
+        raise UsageError(f"set_sample_ids takes one id for each sample, but got {ids!r}.")
+    plain = (item.item() if hasattr(item, "item") else item for item in items)
+    return [item if isinstance(item, int) else str(item) for item in plain]
 
 
 def _checked_name(name: Any) -> str:

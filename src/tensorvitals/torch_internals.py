@@ -9,12 +9,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
+
+_C: Any = torch._C  # whose stubs leave some of these out
 
 # Not -1 while autograd runs, which is when checkpointing repeats a forward.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 jit_tracer: Callable[[], object] = torch._C._get_tracing_state
 is_func_wrapper: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+
+
+def is_inside_function() -> bool:
+    """Whether the forward of a torch.autograd.Function is running. It turns forward-mode AD off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
@@ -125,3 +132,77 @@ def storage_bytes(tensor: Tensor) -> int:
     if get_size is None or get_size(ctypes.byref(handle), ctypes.byref(size)):
         return tensor.untyped_storage().nbytes()
     return size.value
+
+
+def version_of(tensor: Tensor) -> int:
+    """Return the count of in-place changes, or 0 for an inference tensor, which keeps none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: Tensor) -> int | None:
+    """Return a number that all views of one storage share, or None if there is no storage."""
+    return _C._storage_address(tensor) if _C._has_storage(tensor) else None
+
+
+# Autograd numbers its nodes in the order that it makes them, in each thread.
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+DispatchMode = _python_dispatch.TorchDispatchMode
+no_dispatch_modes = _python_dispatch._disable_current_modes
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def saved_by(node: Any) -> dict[str, Any]:
+    """Return what an autograd node has kept for backward, by the names of its op's arguments."""
+    saved = {}
+    for attribute in dir(node):
+        if attribute.startswith("_saved_"):
+            with contextlib.suppress(RuntimeError):  # freed already, or changed in place since
+                saved[attribute.removeprefix("_saved_")] = getattr(node, attribute)
+    return saved
+
+
+def arguments_of(op: Any) -> list[Any]:
+    return list(op._schema.arguments)
+
+
+def is_module_bookkeeping(attribute: str) -> bool:
+    """Whether nn.Module keeps this attribute for itself."""
+    return attribute in _MODULE_ATTRIBUTES
+
+
+def is_hook_table(attribute: str) -> bool:
+    return attribute in _MODULE_ATTRIBUTES and "_hooks" in attribute
+
+
+COMPILED_CALL = "_compiled_call_impl"
+_MODULE_ATTRIBUTES = {*vars(nn.Module()), COMPILED_CALL}
+
+
+@contextlib.contextmanager
+def global_module_hooks(before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+    """For a while, make these the only hooks that every module runs."""
+    tables = [
+        table
+        for name, table in vars(nn.modules.module).items()
+        if name.startswith(("_global_forward", "_global_backward"))
+    ]
+    users = [table.copy() for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        nn.modules.module.register_module_forward_pre_hook(before)
+        nn.modules.module.register_module_forward_hook(after, always_call=True)
+        yield
+    finally:
+        for table, kept in zip(tables, users, strict=True):
+            table.clear()
+            table.update(kept)
+
+
+def generator_id(generator: Any) -> int:
+    """A generator gets a new Python object each time that an op is handed it."""
+    return int(generator._cdata)

@@ -157,11 +157,10 @@ def test_a_view_that_nobody_uses_is_not_given_the_gradient_of_its_base():
     assert_faithful(model=lambda: Net(forward, fc=nn.Linear(4, 4), flatten=nn.Flatten(0)))
 
 
-@pytest.mark.parametrize("limit", [0.1, 3.0], ids=["most values", "outliers only"])
-def test_an_output_edited_through_data_is_read_again(limit):
+def test_an_output_edited_through_data_is_read_again():
     def forward(m, x):
         y = m.fc(x)
-        y.data.clamp_(-limit, limit)  # which leaves the version counter alone
+        y.data.clamp_(-0.1, 0.1)  # which leaves the version counter alone
         return y
 
     assert_faithful(

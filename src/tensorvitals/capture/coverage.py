@@ -60,6 +60,9 @@ def _gaps_in_layers(inventory: Inventory, taps: list[Tap]) -> Iterator[Gap]:
             yield Gap(layer.name, "output", "it returned no tensor that we can find")
         elif tap.gradients and not any(gradient.fired for gradient in tap.gradients.values()):
             yield Gap(layer.name, "output_grad", "no gradient has reached it")
+    for place in inventory.parameters.places:
+        if place.key not in place.table:
+            yield Gap(place.name, "weight", "removed or renamed after watch(), as pruning does")
     known = {id(layer.module) for layer in inventory.layers}
     for name, module in named_layers(inventory.model):
         if id(module) not in known:

@@ -10,7 +10,14 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from tensorvitals.capture.inventory import Layer
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.sentry import Sentry
-from tensorvitals.torch_internals import backward_id, base_of, hook_gradient, is_func_wrapper
+from tensorvitals.torch_internals import (
+    backward_id,
+    base_of,
+    hook_gradient,
+    is_func_wrapper,
+    unobserved,
+    version_of,
+)
 
 
 class GradientTap:
@@ -33,7 +40,7 @@ class GradientTap:
         else:
             # An in-place op on a view drops the view's node, and its hooks, from the graph. The
             # base's node stays, and its gradient holds the same values.
-            view = _ViewHooks(self)
+            view = _ViewHooks(self, tensor)
             hook_gradient(tensor, node, {0: view.on_view})
             hook_gradient(base, base.grad_fn, {0: view.on_base})
 
@@ -74,8 +81,13 @@ class GradientTap:
 
 
 class _ViewHooks:
-    def __init__(self, tap: GradientTap) -> None:
+    def __init__(self, tap: GradientTap, view: Tensor) -> None:
         self._tap = tap
+        with unobserved():
+            # Shares the view's count of changes, but not its memory.
+            self._witness = view.detach()
+            self._witness.data = view.new_empty(0)
+        self._version = version_of(self._witness)
         self._fired_in = -1
 
     def on_view(self, gradient: Tensor | None) -> None:
@@ -83,12 +95,17 @@ class _ViewHooks:
         self._tap.record(gradient)
 
     def on_base(self, gradient: Tensor | None) -> None:
-        if self._fired_in != backward_id():
+        if self._fired_in != backward_id() and version_of(self._witness) != self._version:
             self._tap.record(gradient)
 
 
 def _stands_for(base: Tensor, view: Tensor) -> bool:
-    return base.grad_fn is not None and base.numel() == view.numel()
+    return (
+        type(view) is Tensor
+        and not is_func_wrapper(view)
+        and base.grad_fn is not None
+        and base.numel() == view.numel()
+    )
 
 
 def _is_armed(handle: RemovableHandle) -> bool:

@@ -20,6 +20,11 @@ class Layer:
     selected: bool
 
     @property
+    def computes_a_weight(self) -> bool:
+        """A parametrization runs whenever its weight is read, which need not be in a forward."""
+        return "parametrizations." in self.name
+
+    @property
     def is_builtin(self) -> bool:
         return type(self.module).__module__.startswith("torch.nn.")
 

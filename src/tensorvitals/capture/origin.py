@@ -40,6 +40,7 @@ class BadOutput:
     call: Call
     taint: Taint
     micro_batch: int
+    may_be_masking: bool
 
 
 @dataclass(frozen=True)

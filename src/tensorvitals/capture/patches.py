@@ -9,6 +9,7 @@ import torch
 from torch.amp import GradScaler
 from torch.compiler import is_compiling
 
+from tensorvitals.aside import is_aside
 from tensorvitals.torch_internals import backward_id
 
 
@@ -47,7 +48,7 @@ def stop_listening(listener: Listener) -> None:
 
 
 def _audience() -> list[Listener]:
-    if is_compiling():
+    if is_compiling() or is_aside():
         return []
     return [listener for ref in _listeners if (listener := ref()) is not None]
 

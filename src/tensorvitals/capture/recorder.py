@@ -1,7 +1,10 @@
 """Turns tensors into the open step's rows and details, and keeps what it could not read."""
 
 import traceback
+from collections.abc import Callable
 from pathlib import Path
+from time import perf_counter
+from typing import Any
 
 from torch import Tensor
 
@@ -62,6 +65,15 @@ class Recorder:
                 self.sink.add_detail(record)
             self.details = None
         self.sink.add_rows(self.ledger.turn(step + 1))
+
+    def attempt(self, stage: Callable[..., object], *args: Any) -> None:
+        """Run and time one stage of our work. Its failure costs a warning."""
+        seconds, started = self.seconds, perf_counter()
+        try:
+            stage(*args)
+        except Exception as error:
+            self.survive(error)
+        self.seconds = seconds + perf_counter() - started  # stages within it are counted once
 
     def survive(self, error: Exception) -> None:
         """Report a failure of our own, once, in place of raising it into the training."""

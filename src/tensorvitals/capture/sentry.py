@@ -3,7 +3,11 @@
 Whether that deserves an alarm is for the `nonfinite` rule to say.
 """
 
+import math
+import re
+import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +24,9 @@ from tensorvitals.stats.moments import Moments
 
 # A recurrent net can make a bad call at each of very many time steps; the first ones suffice.
 _MAX_BAD_OUTPUTS = 4096
+_OVERDUE_SECONDS = 30
+_VIEWS = re.compile(r"View|Reshape|Transpose|Permute|queeze|Slice|Select|Expand|Clone|^TB")
+_ARITHMETIC = re.compile(r"Log(1p|2|10)?B|Div|Reciprocal|[mM]mB|Convolution|ToCopy")
 _MAX_REPEATS = 16  # facts about one origin
 
 
@@ -32,21 +39,39 @@ class _Evidence:
     outputs: dict[str, list[BadOutput]] = field(default_factory=lambda: {"train": [], "eval": []})
     bad_input: dict[str, Any] | None = None
     bad_gradient: dict[str, Any] | None = None
+    since: float = field(default_factory=time.monotonic)
+    last_bad_forward: int = -1
     harmed: bool = False
     overflowed: bool = False  # under a loss scale
-    told: set[str] = field(default_factory=set)  # modes
+    told: set[str] = field(default_factory=set)  # modes, and "harmless"
 
 
 class Sentry:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, report: Callable[[Fact], None]) -> None:
+        self.gradients_read_at = -1  # the step
         self.entered_in_backward: str | None = None
         self.micro_batch = 0
         # Once NaN is in the weights it is everywhere, and there is nothing more to learn.
         self.damaged = False
-        self._recorder = recorder
+        self._recorder, self._report = recorder, report
+        self._forwards = 0
+        self._is_first_step = True
         self._habits: dict[int, int] = {}  # by series: flags seen in steps that came to no harm
         self._evidence: _Evidence | None = None
         self._repeats: Counter[tuple[object, ...]] = Counter()
+
+    @property
+    def is_harmed(self) -> bool:
+        """Whether NaN or Inf has reached this step's loss, gradients or buffers."""
+        return self._evidence is not None and self._evidence.harmed
+
+    def is_overdue(self) -> bool:
+        evidence = self._evidence
+        return evidence is not None and time.monotonic() - evidence.since > _OVERDUE_SECONDS
+
+    def forward_begins(self, micro_batch: int) -> None:
+        self.micro_batch = micro_batch
+        self._forwards += 1
 
     def saw_activation(self, series: int, tensor: Tensor, flags: int, stack: list[Any]) -> None:
         evidence = self._news(series, flags)
@@ -54,9 +79,13 @@ class Sentry:
             return
         name, signal, slot, mode = self._recorder.sink.series[series]
         if signal == "output":
-            if len(evidence.outputs[mode]) < _MAX_BAD_OUTPUTS:
-                call = self._call(stack, len(stack) - 1)
-                evidence.outputs[mode].append(BadOutput(call, taint, self.micro_batch))
+            # Labels with holes are often handed back beside the result.
+            is_label = slot and not tensor.requires_grad and not flags & ~evidence.habitual
+            is_input = any(tensor is given for given in tensors_in(stack[-1][1:3]))
+            if not is_label and not is_input and len(evidence.outputs[mode]) < _MAX_BAD_OUTPUTS:
+                call, masking = self._call(stack, len(stack) - 1), self._may_be_masking(tensor)
+                evidence.outputs[mode].append(BadOutput(call, taint, self.micro_batch, masking))
+                evidence.last_bad_forward = self._forwards
         elif len(stack) == 1 and mode == "train" and evidence.bad_input is None:
             evidence.bad_input = self._born("input", name, taint) | {"slot": slot}
 
@@ -67,7 +96,8 @@ class Sentry:
             evidence.bad_gradient = self._born_in_backward(name, signal, taint)
 
     def saw_loss(self, value: float) -> None:
-        """The loss given to backward is not finite."""
+        if math.isfinite(value):
+            return
         outside = self._born("forward", "", Taint(flags_of_number(value), 1, 1, False))
         origin = self._forward_origin() or self._gather().bad_input or outside | {"outside": True}
         self._harm("loss", origin)
@@ -80,17 +110,23 @@ class Sentry:
             evidence.overflowed = True
             evidence.bad_gradient = evidence.bad_gradient or own
         else:
-            earlier = self._forward_origin() or evidence.bad_gradient or evidence.bad_input
-            self._harm("gradient", earlier or own)
+            # Masked scores, or a batch that the loop passed over, are not what spoiled it.
+            forward = self._forward_origin()
+            if _is_masking(forward) or evidence.last_bad_forward != self._forwards:
+                origin = evidence.bad_gradient or forward
+            else:
+                origin = forward or evidence.bad_gradient
+            self._harm("gradient", origin or evidence.bad_input or own)
 
     def weights_updated(self) -> None:
-        evidence = self._evidence
-        self.damaged |= evidence is not None and evidence.harmed
+        self.damaged |= self.is_harmed
 
     def saw_weight(self, place: Place, moments: Moments, step: int) -> None:
         """A weight has more NaN or Inf than it had before the update of `step`."""
-        if not self.damaged and (self._evidence is None or not self._evidence.harmed):
-            origin = self._born("optimizer", place.name, _taint_of(moments))
+        if not self.damaged and not self.is_harmed:
+            # Unless its gradient was seen to be finite, there is no telling which phase it was.
+            phase = "optimizer" if self.gradients_read_at == step else None
+            origin = self._born(phase, place.name, _taint_of(moments))
             self._tell(origin | {"micro_batch": None}, "train", "weight", step=step)
         self.damaged = True
 
@@ -99,23 +135,34 @@ class Sentry:
         origin = self._forward_origin() or own | {"seen_in": place.name, "signal": "buffer"}
         self._harm("buffer", origin, victim=place.name)
 
-    def eval_ends(self) -> None:
+    def eval_ends(self) -> bool:
+        """Return whether there was something to report."""
         evidence = self._evidence
         if evidence is None or not (outputs := evidence.outputs["eval"]):
+            return False
+        evidence.outputs["eval"], last = [], outputs[-1]
+        if last.call.caller is not None or not last.taint.flags & NAN or "eval" in evidence.told:
+            return False
+        evidence.told.add("eval")
+        self._tell(_describe(trace_back(outputs)), "eval", "output")
+        return True
+
+    def conclude(self) -> None:
+        """The step has had its chance to come to harm, so report what did none."""
+        evidence = self._evidence
+        if evidence is None or evidence.harmed or self.damaged or "harmless" in evidence.told:
             return
-        last = outputs[-1]
-        if last.call.caller is None and last.taint.flags & NAN and "eval" not in evidence.told:
-            evidence.told.add("eval")
-            self._tell(_describe(trace_back(outputs)), "eval", "output")
-        outputs.clear()
+        forward = self._forward_origin()
+        if origin := (
+            evidence.bad_gradient if _is_masking(forward) else forward or evidence.bad_gradient
+        ):
+            evidence.told.add("harmless")
+            self._tell(origin, "train", None, overflowed=evidence.overflowed)
 
     def step_ends(self) -> None:
-        evidence = self._evidence
-        if evidence is not None and not evidence.harmed and not self.damaged:
-            if origin := self._forward_origin() or evidence.bad_gradient:
-                self._tell(origin, "train", None, overflowed=evidence.overflowed)
-            self._learn_habits(evidence)
-        self._evidence = None
+        if self._evidence is not None and not self._evidence.harmed and not self.damaged:
+            self._learn_habits(self._evidence)
+        self._evidence, self._is_first_step = None, False
 
     def _learn_habits(self, evidence: _Evidence) -> None:
         for series, flags in evidence.flags.items():
@@ -124,6 +171,13 @@ class Sentry:
                 flags &= ~NAN  # a NaN that was discarded once may not be the next time
             if not (evidence.overflowed and signal.endswith("_grad")):
                 self._habits[series] = self._habits.get(series, 0) | flags
+
+    def _may_be_masking(self, tensor: Tensor) -> bool:
+        """Whether its -inf, if that is all it has, can have been put there on purpose."""
+        node = tensor.grad_fn
+        while node is not None and _VIEWS.search(node.name()):
+            node = node.next_functions[0][0]
+        return self._is_first_step if node is None else not _ARITHMETIC.search(node.name())
 
     def _gather(self) -> _Evidence:
         if self._evidence is None:
@@ -154,13 +208,13 @@ class Sentry:
         if self._repeats[key] <= _MAX_REPEATS:
             sink = self._recorder.sink
             step = more.pop("step", sink.step)
-            sink.add_fact(Fact("nonfinite", step, origin | {"mode": mode, "harm": harm} | more))
+            self._report(Fact("nonfinite", step, origin | {"mode": mode, "harm": harm} | more))
 
     def _forward_origin(self) -> dict[str, Any] | None:
         outputs = self._gather().outputs["train"]
         return _describe(trace_back(outputs)) if outputs else None
 
-    def _born(self, phase: str, where: str, taint: Taint) -> dict[str, Any]:
+    def _born(self, phase: str | None, where: str, taint: Taint) -> dict[str, Any]:
         return _sighting(phase, where, taint, self.micro_batch)
 
     def _born_in_backward(self, name: str, signal: str, taint: Taint) -> dict[str, Any]:
@@ -208,11 +262,20 @@ def _describe(origin: Origin) -> dict[str, Any]:
         "signal": "input" if child else "output",
         "bad_state": None if child else _bad_state(call.layer),
         "builtin": call.layer.is_builtin and not child,
+        "may_be_masking": seen.may_be_masking,
         "fed_mask": call.bad_input is not None,
     }
 
 
-def _sighting(phase: str, where: str, taint: Taint, micro_batch: int) -> dict[str, Any]:
+def _is_masking(origin: dict[str, Any] | None) -> bool:
+    return (
+        origin is not None
+        and origin["flags"] == NEGATIVE_INF
+        and origin.get("may_be_masking", True)
+    )
+
+
+def _sighting(phase: str | None, where: str, taint: Taint, micro_batch: int) -> dict[str, Any]:
     counts = {"flags": taint.flags, "bad": taint.bad, "size": taint.size}
     return {"phase": phase, "where": where, "micro_batch": micro_batch} | counts
 

@@ -62,18 +62,26 @@ class StateReader:
             whole = {index: measure_all((weights[index],))[0] for index in batch.flagged()}
             self._report_worse_weights(whole, self._recorder.sink.step)
 
-    def read_buffers(self) -> None:
+    def read_buffers(self, record: bool) -> None:
         if "buffer" not in self._signals or not self._buffers.places:
             return
         buffers = self._floating_buffers()
         batch = measure_all(buffers)
-        self._record("buffer", buffers, batch)
+        if record:
+            self._record("buffer", buffers, batch)
         counts = _bad_counts(batch)
         for index in counts.keys() - self._bad_buffers.keys():
-            if batch[index].flags != NEGATIVE_INF:  # a mask, built on first use
-                self._sentry.saw_buffer(self._buffers.places[index], batch[index])
+            place, moments = self._buffers.places[index], batch[index]
+            is_mask = moments.flags == NEGATIVE_INF
+            is_reset = not (moments.nans or moments.finite or place.layer.is_builtin)  # best = inf
+            if not is_mask and not is_reset:
+                self._sentry.saw_buffer(place, moments)
                 break
         self._bad_buffers = counts
+
+    def forget_bad_buffers(self) -> None:
+        """They were put back as the step found them."""
+        self._bad_buffers = _bad_counts(measure_all(self._floating_buffers()))
 
     def _report_worse_weights(self, weights: dict[int, Moments], step: int) -> None:
         known = self._bad_weights or {}

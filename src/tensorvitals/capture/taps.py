@@ -1,8 +1,9 @@
 """The hooks on modules and on their tensors' gradients. This is the hot path."""
 
+import sys
 import threading
-from collections.abc import Callable
 from time import perf_counter
+from types import FrameType
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -28,6 +29,17 @@ class Calls(threading.local):
         # [layer, args, kwargs, the sentry's note on it], as a list because that is cheapest.
         self.stack: list[list[Any]] = []
         self.mode = IGNORE
+        self.trains = False  # which IGNORE does too, in a step that is not recorded
+        self.caller: FrameType | None = None  # the frame that runs the outermost call's hooks
+
+    def forget_dead(self) -> None:
+        """Ctrl-C in a forward runs no hook on the way out, and leaves its calls on the stack."""
+        frame: FrameType | None = sys._getframe() if self.stack else None
+        while frame is not None and frame is not self.caller:
+            frame = frame.f_back
+        if frame is None:
+            self.stack.clear()
+            self.trains, self.caller = False, None
 
 
 class Context(Protocol):
@@ -37,8 +49,8 @@ class Context(Protocol):
     sentry: Sentry
     settings: Settings
 
-    def forward_begins(self, layer: Layer) -> str: ...
-    def forward_ends(self, mode: str) -> None: ...
+    def forward_begins(self, layer: Layer, inputs: Any) -> str: ...
+    def forward_ends(self, layer: Layer, inputs: Any, output: Any) -> None: ...
 
 
 class Tap:
@@ -69,6 +81,8 @@ class Tap:
 
     def remove(self) -> None:
         self._hooks.remove()
+        if self._has_fast_path:
+            hiding.release_fast_path(self.layer.module)
         for gradient in self.gradients.values():
             gradient.disarm()
 
@@ -76,9 +90,12 @@ class Tap:
         if is_compiling():
             return
         stack = self._calls.stack
+        if not stack or stack[0][0] is self.layer or not self.layer.name:
+            self._calls.forget_dead()
+            self._calls.caller = self._calls.caller if stack else sys._getframe(1)
         stack.append([self.layer, args, kwargs, None])
         if self._looks_on_entry or len(stack) == 1:
-            self._guarded(self._enter, module, (args, kwargs), len(stack) == 1)
+            self._recorder.attempt(self._enter, module, (args, kwargs), len(stack) == 1)
 
     def after(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if is_compiling():
@@ -99,22 +116,15 @@ class Tap:
             stack.pop()
         self._recorder.seconds += perf_counter() - started
         if not stack:
-            self._guarded(self._context.forward_ends, calls.mode)
-
-    def _guarded(self, action: Callable[..., None], *args: Any) -> None:
-        started = perf_counter()
-        try:
-            action(*args)
-        except Exception as error:
-            self._recorder.survive(error)
-        self._recorder.seconds += perf_counter() - started
+            calls.caller = None
+            self._recorder.attempt(self._context.forward_ends, self.layer, (args, kwargs), output)
 
     def _enter(self, module: nn.Module, inputs: Any, outermost: bool) -> None:
         if self._has_fast_path and not module.training:
             hiding.keep_fast_path(module)
         if outermost:
             self._calls.mode = IGNORE  # should the next line fail
-            self._calls.mode = self._context.forward_begins(self.layer)
+            self._calls.mode = self._context.forward_begins(self.layer, inputs)
         mode = self._calls.mode
         if mode is IGNORE:
             return

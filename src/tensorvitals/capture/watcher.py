@@ -1,10 +1,7 @@
-"""Attaches to a model and its optimizers, and keeps the step clock."""
+"""Attaches to a model and its optimizers, and runs each stage of a step in its turn."""
 
-import functools
-import math
-from collections.abc import Callable
 from time import perf_counter
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,192 +15,214 @@ from tensorvitals.capture.optimizers import OptimizerTap, unwrap
 from tensorvitals.capture.plan import Plan
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.sentry import Sentry
-from tensorvitals.capture.sink import Sink
+from tensorvitals.capture.sink import Responder, Sink
 from tensorvitals.capture.state import StateReader
+from tensorvitals.capture.step import Step
 from tensorvitals.capture.taps import EVAL, IGNORE, REPEAT, TRAIN, Calls, Tap
+from tensorvitals.capture.territory import Territory
 from tensorvitals.capture.weight_gradients import WeightGradients
+from tensorvitals.console import warn
 from tensorvitals.records import GRAD_SCALE, OBJECTIVE
 from tensorvitals.stats.dense import plain
 
-Method = TypeVar("Method", bound=Callable[..., None])
-
-
-def _guarded(method: Method) -> Method:
-    """Time a method that the training calls into, and keep its failures from ending the run."""
-
-    @functools.wraps(method)
-    def guarded(self: "Watcher", *args: Any) -> None:
-        if self._closed:
-            return
-        started = perf_counter()
-        try:
-            method(self, *args)
-        except Exception as error:
-            self.recorder.survive(error)
-        self.recorder.seconds += perf_counter() - started
-
-    return cast(Method, guarded)
-
-
-class _Step:
-    """How far the open step has got."""
-
-    def __init__(self, recorded: bool) -> None:
-        self.recorded = recorded
-        self.begun = False  # its weights have been read
-        self.forwards = 0
-        self.backwards = 0
-        self.ended = False  # the next training forward begins another
-        self.read_buffers = False
-
 
 class Watcher:
-    def __init__(self, plan: Plan, sink: Sink) -> None:
-        self.settings, self._inventory, self._sink = plan.settings, plan.inventory, sink
+    """Each stage runs through `_try`, so its failure ends neither the training nor the others.
+
+    Only `responder.act` runs bare: what it raises, the user asked for.
+    """
+
+    def __init__(self, plan: Plan, sink: Sink, responder: Responder) -> None:
+        self.settings, self._inventory = plan.settings, plan.inventory
+        self._sink, self._responder = sink, responder
         self.calls = Calls()
         self.recorder = Recorder(sink)
-        self.sentry = Sentry(self.recorder)
-        self._closed = False
+        self.sentry = Sentry(self.recorder, responder.outbreak)
+        self._try = self.recorder.attempt
         self._steps = self._recorded_steps = 0
         self._began_at = self._cost_reported_at = 0.0
-        self._root_is_called = False
         self._scaled_loss: float | None = None
-        self._step = _Step(sink.step % self.settings.every == 0)
+        self._backward_is_ours = False
+        self._step = Step(sink.step % self.settings.every == 0)
+        self._territory = Territory(plan.inventory.parameters)
         self._state = StateReader(plan, self.recorder, self.sentry)
         self._taps = [Tap(layer, self, plan.attributes_of(layer)) for layer in plan.hooked_layers()]
         self._optimizers = [
             OptimizerTap(optimizer, label, plan.inventory.parameters, self)
             for label, optimizer in plan.labelled_optimizers()
         ]
-        self._gradients = WeightGradients(plan, self._optimizers, self.recorder, self.sentry)
+        self._gradients = WeightGradients(
+            plan, self._optimizers, self.recorder, self.sentry, responder.checks_every_step
+        )
         self.inspector = Inspector(plan, self._optimizers, self.recorder)
         patches.listen(self)
         sink.attach(self.recorder.ledger.rows, plan.describe())
 
     def close(self) -> None:
-        self._finish()
+        if self._step.ended:  # the last update has no next step to show what it did
+            self._try(self._state.read_weights, False)
+        self._end_step()
+        self._try(self._report_coverage)
+        self._try(self._report_cost)
         self.detach()
 
     def detach(self) -> None:
-        self._closed = True
         patches.stop_listening(self)
         for tap in self._taps:
             tap.remove()
         for optimizer in self._optimizers:
             optimizer.remove()
 
-    def forward_begins(self, layer: Layer) -> str:
-        if torch_internals.jit_tracer():
+    def forward_begins(self, layer: Layer, inputs: Any) -> str:
+        if torch_internals.jit_tracer() or layer.computes_a_weight:
             return IGNORE
         if torch_internals.backward_id() != -1:
             return REPEAT if self._step.recorded else IGNORE
-        if not torch.is_grad_enabled():
+        # Reentrant checkpointing makes its first pass without gradients, inside a Function.
+        if not torch.is_grad_enabled() and not (
+            layer.module.training and torch_internals.is_inside_function()
+        ):
             return EVAL if self._step.recorded else IGNORE
-        # Once the model itself has been called, a call of a part of it is no step of its own.
-        self._root_is_called |= not layer.name
-        if self._step.ended and (self._optimizers or not layer.name or not self._root_is_called):
+        if self._step.is_due_a_look() and self._optimizers:
+            self._try(self._check_optimizer_is_seen)
+        if self._step.is_over(layer.name, bool(self._optimizers)):
             self._turn()
+        elif self.sentry.is_overdue():  # a loop that skips bad batches never ends its step
+            self._conclude()
         for tap in self._optimizers:
             tap.recover()
         self._begin()
-        self._step.forwards += 1
-        self._step.ended |= not self._optimizers
-        self.sentry.micro_batch = self._step.backwards
+        self._step.called.add(layer.name)
+        self.sentry.forward_begins(self._step.backwards)
+        self.calls.trains = True
+        self._try(self._responder.forward_begins, layer.name, inputs, self._step.backwards)
+        self._territory.forward_begins()
         return TRAIN if self._step.recorded else IGNORE
 
-    def forward_ends(self, mode: str) -> None:
-        if mode is EVAL:
-            self.sentry.eval_ends()
+    def forward_ends(self, layer: Layer, inputs: Any, output: Any) -> None:
+        if self.calls.trains:
+            self.calls.trains = False
+            self._territory.forward_ends()
+            self._responder.forward_ends(output)
+        elif self.calls.mode is EVAL and self.sentry.eval_ends():
+            self._responder.settle((layer.name, inputs))
 
-    @_guarded
     def backward_begins(self, roots: Any) -> None:
-        self.calls.stack.clear()  # Ctrl-C in a forward runs no hook on the way out
+        self._backward_is_ours = False
+        self._try(self._backward_begins, roots)
+
+    def backward_ends(self) -> None:
+        if not self._backward_is_ours:
+            return
+        self._step.backwards += 1
+        if self._reads_gradients:
+            self._try(self._gradients.read, self.recorder.scale)
+        if not self._optimizers:
+            self._gradients_ready(None)
+
+    def loss_scaled(self, scaler: torch.amp.GradScaler, loss: Any) -> None:
+        self._try(self._note_scale, scaler, loss)
+
+    def scaler_stepped(self, scaler: torch.amp.GradScaler, optimizer: Any) -> None:
+        for tap in self._optimizers:
+            if tap.optimizer is unwrap(optimizer):
+                was_skipped, tap.stepped = not tap.stepped, False
+                if tap is self._optimizers[-1]:
+                    self._sink.add_metric(self._sink.step, GRAD_SCALE, self.recorder.scale)
+                if was_skipped:
+                    self._gradients_ready(tap)
+                    self._optimizer_done(tap)
+
+    def scaler_updated(self) -> None:
+        self.recorder.scale, self.recorder.is_scaled = 1.0, False
+
+    def update_begins(self, tap: OptimizerTap) -> None:
         step = self._step
-        if step.ended and not step.forwards:  # the forwards are out of our sight
+        if step.ended and (tap.has_closure or not step.called or tap is self._optimizers[-1]):
             self._turn()
-        elif step.ended and len(self._optimizers) == 1:
-            return  # another model's
+        self._begin()
+        if self._step.recorded:
+            self._try(self._state.before_update, tap.share())
+            self._try(self.inspector.update_begins, tap)
+        if not tap.has_closure:
+            self._gradients_ready(tap)
+
+    def closure_ends(self, tap: OptimizerTap) -> None:
+        self._gradients_ready(tap)
+
+    def update_ends(self, tap: OptimizerTap) -> None:
+        if tap.has_closure and self._step.recorded:
+            self._try(self._gradients.enter, tap)
+        if not tap.was_skipped() and not self._responder.is_skipping:
+            if self._step.recorded:
+                self._try(self._state.after_update, tap.share())
+            self.sentry.weights_updated()
+        self._optimizer_done(tap)
+
+    @property
+    def _reads_gradients(self) -> bool:
+        return self._step.recorded or self._responder.checks_every_step
+
+    def _backward_begins(self, roots: Any) -> None:
+        self.calls.forget_dead()
+        if (loss_nodes := self._territory.loss_nodes(roots)) is None:
+            return
+        self._backward_is_ours = True
+        if self._step.ended and not self._step.called:  # the forwards are out of our sight
+            self._turn()
         self._begin()
         self.sentry.entered_in_backward = None
         loss = self._scaled_loss if self.recorder.is_scaled else _as_number(roots)
+        self._try(self._responder.backward_begins, loss_nodes, loss, self.recorder.scale)
         if loss is not None:
             self._sink.add_metric(self._sink.step, OBJECTIVE, loss)
-            if not math.isfinite(loss):
-                self.sentry.saw_loss(loss)
+            self.sentry.saw_loss(loss)
         if self._step.recorded:
             self.inspector.backward_begins(roots, not self._step.backwards)
 
-    @_guarded
-    def backward_ends(self) -> None:
-        step = self._step
-        if step.ended and len(self._optimizers) == 1:
-            return
-        step.backwards += 1
-        if step.recorded:
-            self._gradients.read(self.recorder.scale)
-            if not self._optimizers:
-                self._gradients.enter(None)
-
-    @_guarded
-    def loss_scaled(self, scaler: torch.amp.GradScaler, loss: Any) -> None:
+    def _note_scale(self, scaler: torch.amp.GradScaler, loss: Any) -> None:
         self._scaled_loss = _as_number(loss)
         scale = torch_internals.loss_scale(scaler)
         self.recorder.is_scaled = True
         # A scale that has collapsed to zero leaves nothing to divide out.
         self.recorder.scale = (0.0 if scale is None else float(scale)) or 1.0
 
-    @_guarded
-    def scaler_stepped(self, scaler: torch.amp.GradScaler, optimizer: Any) -> None:
-        for tap in self._optimizers:
-            if tap.optimizer is unwrap(optimizer):
-                if not tap.stepped:
-                    self._gradients_ready(tap)
-                    self._optimizer_done(tap)
-                tap.stepped = False
-                if tap is self._optimizers[-1]:
-                    self._sink.add_metric(self._sink.step, GRAD_SCALE, self.recorder.scale)
-
-    def scaler_updated(self) -> None:
-        self.recorder.scale, self.recorder.is_scaled = 1.0, False
-
-    @_guarded
-    def update_begins(self, tap: OptimizerTap) -> None:
-        step = self._step
-        if step.ended and (tap.has_closure or not step.forwards or tap is self._optimizers[-1]):
-            self._turn()
-        self._begin()
-        if not tap.has_closure:
-            self._gradients_ready(tap)
-        if self._step.recorded:
-            self._state.before_update(tap.share())
-            self.inspector.update_begins(tap)
-
-    @_guarded
-    def closure_ends(self, tap: OptimizerTap) -> None:
-        if self._step.recorded and not self._gradients.are_read:
-            self._gradients.read(1.0)
-
-    @_guarded
-    def update_ends(self, tap: OptimizerTap) -> None:
-        if tap.has_closure:
-            self._gradients.enter(tap)
-        if not tap.was_skipped():
-            if self._step.recorded:
-                self._state.after_update(tap.share())
-            self.sentry.weights_updated()
-        self._optimizer_done(tap)
-
-    def _gradients_ready(self, tap: OptimizerTap) -> None:
-        if self._step.recorded and not self._gradients.are_read:  # set by hand, with no backward
-            self._gradients.read(tap.gradient_scale())
-        self._gradients.enter(tap)
+    def _gradients_ready(self, tap: OptimizerTap | None) -> None:
+        """The last moment at which the weights are still those that made the gradients."""
+        if self._reads_gradients and tap is not None:
+            self._try(self._gradients.read_if_replaced, tap.gradient_scale())
+        if self._step.recorded and not (tap and tap.has_closure):
+            self._try(self._gradients.enter, tap)
+        self._read_buffers()
+        if tap is None or tap is self._optimizers[-1]:
+            self._conclude()
+        else:
+            self._try(self._responder.settle)
+        if self._responder.act(self.sentry.is_harmed, tap and tap.optimizer):
+            self._try(self._state.forget_bad_buffers)
 
     def _optimizer_done(self, tap: OptimizerTap) -> None:
+        self._step.ended |= tap is self._optimizers[-1]
+        self._try(self._log_learning_rates, tap)
+        self._try(self._responder.settle)
+        self._responder.update_ends()
+
+    def _log_learning_rates(self, tap: OptimizerTap) -> None:
         for name, rate in tap.learning_rates():
             self._sink.add_metric(self._sink.step, name, rate)
-        if tap is self._optimizers[-1]:
-            self._step.ended = True
-            self._read_buffers()
+
+    def _check_optimizer_is_seen(self) -> None:
+        last = self._optimizers[-1]
+        if last.in_closure or not self._step.weights_moved(last.held()):
+            return
+        reason = "the weights are updated by something other than the optimizer given to watch()"
+        self.recorder.unread["", "update"] = reason
+        warn(
+            f"from step {self._sink.step}, {reason}: a new optimizer, or a compiled step. Each "
+            "forward now counts as a step; updates are not recorded, and no step can be skipped."
+        )
+        while self._optimizers:
+            self._optimizers.pop().remove()
 
     def _begin(self) -> None:
         step = self._step
@@ -216,40 +235,37 @@ class Watcher:
             if details.is_due(self._recorded_steps):
                 self.recorder.details = details.Details()
             self._recorded_steps += 1
-            self._state.read_weights()
-            self.inspector.step_begins()
+            self._try(self._state.read_weights)
+            self._try(self.inspector.step_begins)
+        self._try(self._responder.step_begins)
 
     def _read_buffers(self) -> None:
-        if self._step.recorded and not self._step.read_buffers:
+        if self._reads_gradients and not self._step.read_buffers:
             self._step.read_buffers = True
-            self._state.read_buffers()
+            self._try(self._state.read_buffers, self._step.recorded)
+
+    def _conclude(self) -> None:
+        self._try(self.sentry.conclude)
+        self._try(self._responder.settle)
 
     def _end_step(self) -> None:
-        step = self._step
-        if step.begun:
+        if self._step.begun:
             self._read_buffers()
-        self._gradients.step_ends()
+        self._try(self._gradients.step_ends, self._step.recorded)
+        self._conclude()
         self.sentry.step_ends()
+        self._territory.step_ends()
+        self._try(self._responder.step_ends)
         if self.recorder.details is not None:
-            self._report_coverage()
-        self.recorder.hand_over()
+            self._try(self._report_coverage)
+        self._try(self.recorder.hand_over)
         if perf_counter() - self._cost_reported_at > 1:
-            self._report_cost()
+            self._try(self._report_cost)
 
     def _turn(self) -> None:
-        try:
-            self._end_step()
-        finally:
-            self._sink.advance()
-            self._step = _Step(self._sink.step % self.settings.every == 0)
-
-    @_guarded
-    def _finish(self) -> None:
-        if self._step.ended:
-            self._state.read_weights(record=False)  # the last update has no next step to show it
         self._end_step()
-        self._report_coverage()
-        self._report_cost()
+        self._try(self._sink.advance)
+        self._step = Step(self._sink.step % self.settings.every == 0)
 
     def _report_cost(self) -> None:
         self._cost_reported_at = now = perf_counter()

@@ -1,6 +1,9 @@
 """Records the weights' gradients as backward leaves them, and their global norm."""
 
 import math
+import weakref
+
+from torch import Tensor
 
 from tensorvitals.capture.details import Bins, occupied
 from tensorvitals.capture.optimizers import OptimizerTap
@@ -20,26 +23,30 @@ class WeightGradients:
     """
 
     def __init__(
-        self, plan: Plan, optimizers: list[OptimizerTap], recorder: Recorder, sentry: Sentry
+        self,
+        plan: Plan,
+        optimizers: list[OptimizerTap],
+        recorder: Recorder,
+        sentry: Sentry,
+        always: bool,
     ) -> None:
         self._parameters, self._optimizers = plan.inventory.parameters, optimizers
         self._recorder, self._sentry = recorder, sentry
-        self._wanted = "weight_grad" in plan.settings.signals
+        self._wanted = always or "weight_grad" in plan.settings.signals
         self._series = plan.series_of("weight_grad", recorder)
         self._batch: Batch | None = None
+        self._read: list[weakref.ref[Tensor] | None] = []
         self._histograms: dict[int, Bins] = {}
         self._squares: dict[OptimizerTap | None, float] = {}  # of what was entered
         self._norm_logged = False
-
-    @property
-    def are_read(self) -> bool:
-        return self._batch is not None
 
     def read(self, scale: float) -> None:
         """Those of layers that were left out are read too, or the norm would not be global."""
         if not self._wanted:
             return
-        gradients = tuple([p if p is None else p.grad for p in self._parameters.tensors()])
+        gradients = self._current()
+        self._read = [None if g is None else weakref.ref(g) for g in gradients]
+        self._sentry.gradients_read_at = self._recorder.sink.step
         batch = self._batch = measure_all(gradients, scale)
         if self._recorder.details is not None:
             self._histograms = {
@@ -55,6 +62,14 @@ class WeightGradients:
             self._sentry.saw_weight_gradient(place, batch[index], self._recorder.is_scaled)
         elif batch.squares:
             self._sentry.damaged = False
+
+    def read_if_replaced(self, scale: float) -> None:
+        """Clipping and unscaling work in place, so new tensors were set by hand."""
+        if self._batch is None or any(
+            gradient is not None and (read is None or read() is not gradient)
+            for read, gradient in zip(self._read, self._current(), strict=True)
+        ):
+            self.read(scale)
 
     def enter(self, optimizer: OptimizerTap | None) -> None:
         if (batch := self._batch) is None:
@@ -72,12 +87,21 @@ class WeightGradients:
         if len(self._squares) >= len(self._optimizers):
             self._log_norm()
 
-    def step_ends(self) -> None:
-        for optimizer in self._optimizers:
-            if optimizer not in self._squares:
-                self.enter(optimizer)
-        self._batch, self._histograms, self._squares = None, {}, {}
-        self._norm_logged = False
+    def step_ends(self, recorded: bool) -> None:
+        try:
+            for optimizer in self._optimizers if recorded else ():
+                if optimizer not in self._squares:
+                    self.enter(optimizer)
+        finally:
+            self._batch, self._histograms, self._squares, self._read = None, {}, {}, []
+            self._norm_logged = False
+
+    def _current(self) -> tuple[Tensor | None, ...]:
+        weights = self._parameters.tensors()
+        if len(set(map(id, weights))) < len(weights):  # absent, or tied after we were attached
+            first = {id(weight): index for index, weight in reversed(list(enumerate(weights)))}
+            weights = tuple(w if first[id(w)] == index else None for index, w in enumerate(weights))
+        return tuple([None if weight is None else weight.grad for weight in weights])
 
     def _share(self, optimizer: OptimizerTap | None) -> set[int]:
         """The last optimizer also stands for the parameters that none of them holds."""

@@ -11,12 +11,19 @@ from typing import Annotated
 
 import typer
 
-from tensorvitals.cli import check, demo, ls, output, report, sql
+from tensorvitals.cli import check, demo, ls, output, replay, report, sql
 from tensorvitals.console import VitalsWarning
 from tensorvitals.errors import Error
 from tensorvitals.version import __version__
 
-COMMANDS: list[Callable[..., None]] = [demo.demo, ls.ls, report.report, check.check, sql.sql]
+COMMANDS: list[Callable[..., None]] = [
+    demo.demo,
+    ls.ls,
+    report.report,
+    check.check,
+    replay.replay,
+    sql.sql,
+]
 
 WRONG_CALL = 2
 

@@ -1,6 +1,5 @@
-"""The demo's training loop, with the two lines that a user would add."""
+"""The demo's training loop, with the few lines that a user would add."""
 
-import math
 from pathlib import Path
 
 import torch
@@ -25,7 +24,7 @@ def mended_model() -> CharModel:
 
 
 def run_demo(text: Path | None, healthy: bool, steps: int | None, dir: Path) -> Path:
-    """Train until the steps are done or the loss is NaN, and return the run's folder."""
+    """Train until the steps are done or something is badly wrong, and return the run's folder."""
     lines, steps = read_lines(text), steps or STEPS
     torch.manual_seed(0)
     model = mended_model() if healthy else faulty_model()
@@ -36,7 +35,8 @@ def run_demo(text: Path | None, healthy: bool, steps: int | None, dir: Path) -> 
     progress = Progress(console=Console(stderr=True, soft_wrap=True))
     with watch(model, optimizer, dir=dir, name=name, config=config) as run, progress:
         bar = progress.add_task("training", total=steps)
-        for _, characters in batches(lines, steps):
+        for line_numbers, characters in batches(lines, steps):
+            run.set_sample_ids(f"line {number}" for number in line_numbers)
             logits = model(characters[:, :-1])
             loss = F.cross_entropy(logits.mT, characters[:, 1:], ignore_index=PAD)
             optimizer.zero_grad()
@@ -44,7 +44,7 @@ def run_demo(text: Path | None, healthy: bool, steps: int | None, dir: Path) -> 
             optimizer.step()
             run.log(loss=loss)
             progress.update(bar, advance=1, description=f"training, loss {loss.item():.3f}")
-            if not math.isfinite(loss.item()):
+            if any(finding.severity == "error" for finding in run.findings):
                 break
 
     if not any(finding.is_alarm for finding in run.findings):

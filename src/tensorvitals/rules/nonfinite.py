@@ -4,10 +4,15 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from tensorvitals.findings import Finding, is_validation
-from tensorvitals.records import NAN, NEGATIVE_INF, OBJECTIVE, Fact, flags_of_number
+from tensorvitals.records import GRAD_SCALE, NAN, NEGATIVE_INF, OBJECTIVE, Fact, flags_of_number
 from tensorvitals.rules import nonfinite_wording as wording
 from tensorvitals.rules.base import Rule
+from tensorvitals.rules.block import Block
+
+_COLLAPSE = 256  # eight halvings
 
 
 class NonFinite(Rule):
@@ -15,7 +20,12 @@ class NonFinite(Rule):
 
     kind = "nonfinite"
 
-    def __init__(self) -> None:
+    # The loss scale has collapsed when it is this low, and far below its peak.
+    min_scale: float = 1.0
+
+    def prepare(self) -> None:
+        self._peak_scale = 0.0
+        self._last_overflow: dict[str, Any] = {}
         self._reported: dict[str, str] = {}  # severity, by place
         self._last_outbreak = -1  # the step
         self._last_harmless: Fact | None = None
@@ -30,7 +40,20 @@ class NonFinite(Rule):
         elif fact.kind == "loss":
             yield from self._loss(fact.step, fact.data["name"], fact.data["value"])
 
+    def check(self, block: Block) -> Iterator[Finding]:
+        steps, scales = block.metric(GRAD_SCALE)
+        if not len(scales) or "error" in self._reported.values():
+            return
+        peaks = np.maximum.accumulate(np.maximum(scales, self._peak_scale))
+        self._peak_scale = peaks[-1]
+        for at in np.flatnonzero((scales < self.min_scale) & (scales <= peaks / _COLLAPSE))[:1]:
+            seen = self._last_overflow or {"phase": "backward", "where": "", "flags": NAN}
+            collapse = {"harm": "scale", "scale": float(scales[at]), "peak": float(peaks[at])}
+            yield from self._once(int(steps[at]), "error", seen | collapse)
+
     def _outbreak(self, fact: Fact) -> Iterator[Finding]:
+        if fact.data.get("overflowed"):
+            self._last_overflow = fact.data
         if fact.data["harm"] is None:
             self._last_harmless = fact
         else:
@@ -44,12 +67,16 @@ class NonFinite(Rule):
             return "warning" if seen["mode"] == "eval" else "error"
         # From here on, later code removed it before it did any harm.
         if seen["phase"] == "backward":
-            return None if seen["overflowed"] else "note"
+            # A scaler's skip is routine, unless it has an op at fault without the scale too.
+            return ("warning" if "op" in seen else None) if seen["overflowed"] else "note"
         if seen["phase"] == "input":
             return None
-        if seen["flags"] == NEGATIVE_INF and not seen["builtin"]:
+        on_purpose = seen.get("on_purpose")
+        if on_purpose is False:
+            return "warning"
+        if seen["flags"] == NEGATIVE_INF and (on_purpose or not seen.get("builtin")):
             return None  # masked scores
-        by_design = seen["fed_mask"] or fact.step == self._first_step
+        by_design = on_purpose or seen.get("fed_mask") or fact.step == self._first_step
         return "note" if by_design else "warning"
 
     def _loss(self, step: int, name: str, value: float) -> Iterator[Finding]:
@@ -77,12 +104,18 @@ class NonFinite(Rule):
         place = where or f"{seen['phase']} outside"
         if self._reported.get(place) not in (severity, "error"):
             self._reported[place] = severity
-            yield self.finding(
-                severity=severity,
-                step=step,
-                where=where,
-                phase=seen["phase"],
-                micro_batch=seen.get("micro_batch"),
-                message=wording.message(step, seen),
-                advice=wording.advice(seen),
-            )
+            yield finding_of(step, severity, seen)
+
+
+def finding_of(step: int, severity: str, seen: dict[str, Any]) -> Finding:
+    names = ("phase", "op", "source", "micro_batch", "samples", "sample_ids")
+    details: dict[str, Any] = {name: seen.get(name) for name in names}
+    return Finding(
+        kind=NonFinite.kind,
+        severity=severity,
+        step=step,
+        where=seen.get("bad_state") or seen["where"],
+        message=wording.message(step, seen),
+        advice=wording.advice(seen),
+        **details,
+    )

@@ -1,48 +1,96 @@
 """Puts an outbreak of NaN or Inf into words. `seen` is the data of a `nonfinite` fact."""
 
+from pathlib import PurePath
 from typing import Any
 
 from tensorvitals.records import NAN, NEGATIVE_INF
 
-_HARM = {
-    "loss": "It reached the loss.",
-    "gradient": "It reached the weights' gradients.",
-    "output": "It reached the model's output in validation.",
-    None: "Later code removed it, so no weight was harmed.",
+Seen = dict[str, Any]
+
+_MAX_LISTED = 8
+_FIXES = {
+    ("softmax", "log_softmax"): "leave every row a key to attend to (itself, say), or mask with "
+    "torch.finfo(dtype).min in place of -inf.",
+    ("log", "log2", "log10", "log1p"): "add a small epsilon inside the log, or use log_softmax.",
+    ("div", "rsqrt", "reciprocal"): "keep the divisor from zero with an epsilon or clamp_min.",
+    ("sqrt", "pow", "atan2"): "keep its operand above zero, with an epsilon or clamp_min.",
+    ("acos", "asin", "atanh", "logit"): "clamp its operand to just inside its domain.",
+    ("exp", "expm1"): "clamp its operand, or work with logarithms.",
+    ("nll_loss", "nll_loss2d", "nll_loss_forward", "mean"): "drop batches with nothing to average "
+    "over, or divide the sum by max(count, 1).",
+}
+_BY_PHASE = {
+    "input": "check those samples and their preprocessing; drop or impute the bad values.",
+    "forward": "look there for a division by zero, a log or root at or below zero, a softmax row "
+    "with every key masked, or a float16 overflow.",
+    "backward": "look there for sqrt, pow, acos or norm at the edge of its domain, or for a "
+    "torch.where whose unused branch is not finite.",
+    "optimizer": "keep the weights in float32 and use autocast, or raise the optimizer's eps; "
+    "also check the learning rate and any code that edits gradients or weights.",
+    None: "watch with every=1 and all signals, to see where it is born.",
 }
 
 
-def message(step: int, seen: dict[str, Any]) -> str:
+def message(step: int, seen: Seen) -> str:
     what = "NaN" if seen["flags"] & NAN else "-Inf" if seen["flags"] == NEGATIVE_INF else "Inf"
+    if seen["harm"] == "scale":
+        headline = f"The loss scale collapsed at step {step}, and steps are being skipped"
+        lines = [
+            f"It fell from {seen['peak']:g} to {seen['scale']:g}: no scale gives finite gradients."
+        ]
+        if "bad" in seen:
+            lines += [f"They are {_birthplace(seen)}.", *_at_fault(seen)]
+        return "\n".join([headline, *lines])
     if "bad" not in seen:
         return f"{what} at step {step}, in the logged {seen['metric']}"
-    lines = [f"{what} at step {step}, {_birthplace(seen)}", f"{_evidence(seen)} {_harm(seen)}"]
-    return "\n".join(line.strip() for line in lines)
+    lines = [f"{what} at step {step}, {_birthplace(seen)}", *_at_fault(seen)]
+    lines += [_harm(seen), _cause(seen), _replay_trouble(seen)]
+    return "\n".join(filter(None, lines))
 
 
-def advice(seen: dict[str, Any]) -> str:
-    if "bad" not in seen:
+def advice(seen: Seen) -> str:
+    if "bad" not in seen and seen["harm"] == "metric":
         return "check the data and the learning rate at this step, and how this value is computed."
     if seen.get("bad_state"):
         return "check how it was initialised or loaded, and go back to a finite checkpoint."
-    if seen.get("signal") == "buffer":
+    if seen["harm"] == "buffer":
         return "keep normalisation layers in float32, and look for outliers in this batch."
+    if seen.get("recurs") is False:
+        return "check your hooks and anything random or global; if it is none of those, the device."
+    if seen.get("resurfaced"):
+        return "keep the unused branch finite too: clamp or mask its operand before the op."
+    for ops, fix in _FIXES.items():
+        if seen.get("op") in ops and "not finite" not in seen.get("operands", ""):
+            return fix
+    if seen.get("passes_in") == "float32":
+        return "run that op in float32 or bfloat16, or scale its operands down before it."
     if seen["phase"] == "forward" and seen.get("outside"):
         return "check the targets, and the loss for a log, a division or a mean over nothing."
-    return {
-        "input": "check this batch's samples and their preprocessing; drop or impute bad values.",
-        "forward": "look there for a division by zero, a log or root at or below zero, a softmax "
-        "row with every key masked, or a float16 overflow.",
-        "backward": "look there for sqrt, pow, acos or norm at the edge of its domain, or for a "
-        "torch.where whose unused branch is not finite.",
-        "optimizer": "keep the weights in float32 and use autocast, or raise the optimizer's eps; "
-        "also check the learning rate and any code that edits gradients or weights.",
-    }[seen["phase"]]
+    if seen.get("previous_passes") is False:
+        return "go back to an earlier checkpoint, and see in the report what grew before this step."
+    return "keep that op's operands in range." if "op" in seen else _BY_PHASE[seen["phase"]]
 
 
-def _birthplace(seen: dict[str, Any]) -> str:
+def list_samples(seen: Seen) -> str:
+    samples, ids = seen["samples"], seen.get("sample_ids")
+    text = f"sample{'s' if len(samples) > 1 else ''} {_listed(samples)}"
+    text += (
+        f" of micro-batch {seen['micro_batch']}" if seen.get("micro_batch") else " of this batch"
+    )
+    text += f" ({_listed(ids)})" if ids else ""
+    return text + (", and perhaps others" if seen.get("may_be_more") else "")
+
+
+def _listed(items: list[Any]) -> str:
+    more = f" and {len(items) - _MAX_LISTED} more" if len(items) > _MAX_LISTED else ""
+    return ", ".join(map(str, items[:_MAX_LISTED])) + more
+
+
+def _birthplace(seen: Seen) -> str:
     where, phase = seen["where"], seen["phase"]
     stage = "validation" if seen.get("mode") == "eval" else phase
+    if phase is None:
+        return f"found in {where}"
     if seen.get("bad_state"):
         return f"already in {seen['bad_state']} ({stage})"
     if phase == "input":
@@ -51,16 +99,32 @@ def _birthplace(seen: dict[str, Any]) -> str:
         return f"born in the loss, outside the model ({stage})"
     if phase == "optimizer":
         return f"born in the update of {where} ({stage})"
-    kind = f"{seen['type']}, " if "type" in seen else ""
     place = where or "the model's own code"
-    return f"born in {place} ({kind}{stage})"
+    return f"born in {place} ({stage})"
 
 
-def _evidence(seen: dict[str, Any]) -> str:
+def _at_fault(seen: Seen) -> list[str]:
+    """The line and the op where a replay found them, and else what capture saw."""
+    if "op" not in seen:
+        return [_evidence(seen)]
+    lines = [seen.get("operands") or f"The op is {seen['op']}."]
+    if source := seen.get("source"):
+        lines.insert(0, f"{PurePath(source).name}   {seen.get('code', '')}".strip())
+    if seen.get("resurfaced"):
+        lines.append("The forward threw that away, but backward multiplies it by zero: NaN.")
+    return lines
+
+
+def _evidence(seen: Seen) -> str:
     share = f"{seen['bad']:,} of {seen['size']:,} values"
     name, signal = seen.get("seen_in") or "the model", seen.get("signal")
+    if seen["phase"] is None:
+        return f"{share} are not finite. It came about in a step or signal that was not recorded."
+    if seen.get("bad_state"):
+        return "It was there before this step began."
     if seen["phase"] == "input":
-        return f"Input {seen['slot']} came with {share} not finite."
+        where = f"in {list_samples(seen)}" if seen.get("samples") else f"({share})"
+        return f"Input {seen['slot']} came with values that are not finite {where}."
     if seen["phase"] == "optimizer":
         return f"Backward gave finite gradients, but {share} of the weight are no longer finite."
     if seen["phase"] == "backward":
@@ -75,9 +139,46 @@ def _evidence(seen: dict[str, Any]) -> str:
     return f"Its inputs were sound, but {share} of its output are not finite."
 
 
-def _harm(seen: dict[str, Any]) -> str:
+def _harm(seen: Seen) -> str:
+    """Reaching the loss or the gradients is what a reader assumes, and goes without saying."""
     if seen["harm"] == "buffer":
-        return f"Validation will use the damaged {seen['victim']}."
+        return f"The loss is finite, but validation will use the damaged {seen['victim']}."
     if seen["harm"] == "metric":
         return f"It reached the logged {seen['metric']}."
-    return "" if seen.get("outside") and seen["harm"] == "loss" else _HARM.get(seen["harm"], "")
+    if seen["phase"] == "optimizer":
+        return "It shows only once the weights are written, so on_fault cannot prevent it."
+    if seen["harm"] is not None:
+        return ""
+    if seen.get("overflowed") and seen["phase"] == "backward":
+        return "GradScaler took it for an overflow and skipped the step, but no scale would help."
+    return "No weight was harmed: later code removed it, or the step made no use of it."
+
+
+def _cause(seen: Seen) -> str:
+    parts = []
+    if seen.get("passes_in") == "float32":
+        parts.append("It is a matter of precision: it passes in float32.")
+    if seen.get("samples") and seen["phase"] != "input":
+        parts.append(f"It comes from the data: {list_samples(seen)}.")
+    elif seen.get("previous_passes"):
+        parts.append("It comes from the data, but from no single sample.")
+    if seen.get("previous_passes"):
+        parts.append("The previous batch passes with the same weights.")
+    elif seen.get("previous_passes") is False:
+        parts.append("It is in the weights or the model's state: the previous batch fails too.")
+    if seen.get("passes_in") == "float64":
+        parts.append("It passes in float64.")
+    return " ".join(parts)
+
+
+def _replay_trouble(seen: Seen) -> str:
+    if "not_replayed" in seen:
+        return f"The step could not be replayed to find the op: {seen['not_replayed']}."
+    if "parted_at" in seen:
+        return f"A replay does not match what was recorded, from {seen['parted_at']} on."
+    if seen.get("recurs") is False:
+        return (
+            "It does not recur when the step is run again (without your hooks), which points to "
+            "nondeterminism or the hardware."
+        )
+    return ""

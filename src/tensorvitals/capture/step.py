@@ -1,0 +1,39 @@
+"""How far the open step has got, and whether a forward begins the next."""
+
+from torch import Tensor
+
+from tensorvitals.stats.measure import measure_all
+
+_BACKWARDS_BETWEEN_LOOKS = 8
+
+
+class Step:
+    def __init__(self, recorded: bool) -> None:
+        self.recorded = recorded
+        self.begun = False  # its weights have been read
+        self.ended = False  # by the last optimizer, stepping or being skipped
+        self.called: set[str] = set()  # the layers that were called from outside, to train
+        self.backwards = 0
+        self.read_buffers = False
+        self._fingerprints: dict[int, int] = {}
+
+    def is_over(self, next_call: str, has_optimizer: bool) -> bool:
+        """With no optimizer a step is one call of the model, or one round of calls of its parts."""
+        if has_optimizer:
+            return self.ended
+        if "" in self.called:
+            return not next_call
+        return bool(self.called) and (
+            not next_call or next_call in self.called or self.backwards > 0
+        )
+
+    def is_due_a_look(self) -> bool:
+        return self.backwards % _BACKWARDS_BETWEEN_LOOKS == 2 and not self.ended
+
+    def weights_moved(self, weights: list[Tensor]) -> bool:
+        """Whether they have changed since the last look, though their optimizer has not stepped."""
+        smallest = sorted((w for w in weights if w.requires_grad), key=lambda w: w.numel())[:4]
+        batch = measure_all(tuple(smallest))
+        earlier = self._fingerprints
+        now = self._fingerprints = {id(w): batch[at].fingerprint for at, w in enumerate(smallest)}
+        return any(earlier.get(key, bits) != bits for key, bits in now.items())

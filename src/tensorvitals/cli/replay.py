@@ -1,0 +1,61 @@
+import importlib
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tensorvitals.cli import output
+from tensorvitals.cli.options import AsJson
+from tensorvitals.errors import UsageError
+
+
+def replay(
+    incident: Annotated[
+        Path, typer.Argument(help="An incident, or a run or folder of runs for the latest in it.")
+    ] = Path("vitals"),
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:FACTORY", help="A function or class that builds the model."),
+    ] = None,
+    pdb: Annotated[bool, typer.Option("--pdb", help="Open the debugger at the fault.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run a faulty step again, to see the fault or to test a fix."""
+    from tensorvitals.incidents import replaying
+
+    finding = replaying.replay(_find(incident), _build(model) if model else None, debug=pdb)
+    if as_json:
+        output.print_json(finding)
+    elif finding is None:
+        output.write("The step was run again, and nothing goes wrong now.\n")
+    else:
+        output.print_lines(map(output.plain, str(finding).split("\n")))
+
+
+def _find(path: Path) -> Path:
+    from tensorvitals.analysis.recording import load
+    from tensorvitals.incidents.files import is_incident
+
+    if is_incident(path) or path.parent.name == "incidents":
+        return path
+    recording = load(path)
+    for finding in recording.findings:
+        if finding.incident is not None:
+            return Path(finding.incident)
+    raise UsageError(f"{recording.path} has no incident. One is saved at a NaN or a loss spike.")
+
+
+def _build(spec: str) -> Any:
+    module, _, name = spec.rpartition(":")
+    if not module or not name:
+        raise UsageError(f"--model takes package.module:factory, but got {spec!r}.")
+    sys.path.insert(0, "")  # as `python -m` would
+    try:
+        built = getattr(importlib.import_module(module.removesuffix(".py")), name)()
+    except Exception as error:
+        raise UsageError(
+            f"--model {spec} failed with {type(error).__name__}: {error}. Name a function that "
+            "takes no arguments and returns the model, in a module that imports from here."
+        ) from None
+    return built[0] if isinstance(built, tuple) and built else built  # (model, optimizer)

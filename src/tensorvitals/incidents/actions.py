@@ -1,0 +1,116 @@
+"""Carries out `on_fault`. No other code changes or ends a training."""
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from tensorvitals import torch_internals
+from tensorvitals.capture.inventory import Inventory
+from tensorvitals.console import say
+from tensorvitals.errors import FaultError, UsageError
+from tensorvitals.findings import Finding
+from tensorvitals.incidents.options import ACTIONS, Action
+from tensorvitals.incidents.recall import Recall
+
+MAX_SKIPS_IN_A_ROW = 10
+
+
+class Actor:
+    def __init__(self, actions: dict[str, Action], inventory: Inventory, recall: Recall) -> None:
+        self.is_skipping = False  # this step
+        self._actions, self._recall = actions, recall
+        self._buffers = inventory.buffers
+        self._buffers_at_start: list[Tensor | None] = []
+        self._alarms: list[Finding] = []
+        self._latest: Finding | None = None
+        self._verdicts: dict[str, str] = {}  # by kind; a callback is not asked again for a repeat
+        self._skips_in_a_row = 0
+        self._withheld: list[tuple[Tensor, Tensor]] = []
+
+    def step_begins(self) -> None:
+        if self._actions:
+            with torch_internals.unobserved():
+                self._buffers_at_start = [_copy(buffer) for buffer in self._buffers.tensors()]
+
+    def saw_alarm(self, finding: Finding) -> None:
+        if finding.kind in self._actions:
+            self._alarms.append(finding)
+
+    def act(self, is_harmed: bool, can_skip: bool) -> None:
+        """Raise, or begin to skip the step. `is_harmed`: NaN or Inf is about to do damage."""
+        if not self._actions:
+            return
+        verdicts = set()
+        while self._alarms:
+            finding = self._latest = self._alarms.pop(0)
+            self._verdicts[finding.kind] = verdict = self._ask(finding)
+            # A NaN that did no harm is no reason to stop; one that the optimizer made still is.
+            if finding.kind != "nonfinite" or finding.severity == "error":
+                verdicts.add(verdict)
+        if is_harmed:
+            action = self._actions.get("nonfinite")
+            verdicts.add(action if isinstance(action, str) else self._verdicts.get("nonfinite", ""))
+        if "raise" in verdicts:
+            if is_harmed:
+                self._restore_state()
+            raise FaultError(str(self._latest or "NaN or Inf, as reported before."), self._latest)
+        if "skip" in verdicts and can_skip and not self.is_skipping:
+            self._skip()
+
+    def withhold_gradients(self, optimizer: Optimizer) -> None:
+        """torch's optimizers leave alone a weight that has no gradient, and its state too."""
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    self._withheld.append((weight, weight.grad))
+                    weight.grad = None
+
+    def return_gradients(self) -> None:
+        """As zeros, for code that reads them after the step, or that adds the next to them."""
+        with torch_internals.unobserved():
+            for weight, gradient in self._withheld:
+                weight.grad = gradient.zero_()
+        self._withheld.clear()
+
+    def step_ends(self) -> None:
+        self._skips_in_a_row = self._skips_in_a_row if self.is_skipping else 0
+        self.is_skipping = False
+
+    def tell_callbacks(self) -> None:
+        while self._alarms:
+            self._ask(self._alarms.pop(0))
+
+    def _restore_state(self) -> None:
+        with torch_internals.unobserved():
+            for place, kept in zip(self._buffers.places, self._buffers_at_start, strict=False):
+                buffer = place.table.get(place.key)
+                if kept is None:
+                    continue
+                if buffer is not None and buffer.shape == kept.shape and buffer.grad_fn is None:
+                    buffer.data.copy_(kept)
+                else:
+                    place.table[place.key] = kept.clone()
+            self._recall.restore_spoiled_attributes()
+
+    def _ask(self, finding: Finding) -> str:
+        action = self._actions[finding.kind]
+        verdict = action if isinstance(action, str) else action(finding)
+        if isinstance(verdict, str) and verdict not in ACTIONS:
+            raise UsageError(f"The on_fault function returned {verdict!r}, not one of {ACTIONS}.")
+        return verdict if isinstance(verdict, str) else "warn"
+
+    def _skip(self) -> None:
+        self._restore_state()
+        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise FaultError(
+                f"{MAX_SKIPS_IN_A_ROW} steps in a row were skipped, and this one is faulty too. "
+                f"The weights are those from before them.\n{self._latest or ''}",
+                self._latest,
+            )
+        if not self._skips_in_a_row:
+            say("This step is skipped: weights, buffers and optimizer state stay as they were.")
+        self._skips_in_a_row += 1
+        self.is_skipping = True
+
+
+def _copy(buffer: Tensor | None) -> Tensor | None:
+    return None if buffer is None or nn.parameter.is_lazy(buffer) else buffer.detach().clone()

@@ -1,0 +1,133 @@
+"""An incident's folder: JSON and safetensors, written whole or not at all."""
+
+import itertools
+import json
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from tensorvitals.capture.trees import tensors_in
+from tensorvitals.errors import ReadError, ReplayError
+from tensorvitals.incidents.nests import from_json, to_json
+from tensorvitals.incidents.scene import Forward, SavedOp, Scene
+from tensorvitals.records import Series
+
+FORMAT_VERSION = 1
+INDEX = "incident.json"
+_PLAIN = ("kind", "step", "rank", "message", "left_out")
+
+
+@dataclass
+class Incident:
+    kind: str
+    step: int
+    rank: int
+    message: str
+    seen: dict[str, Any]
+    scene: Scene
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    op: SavedOp | None = None
+    left_out: str | None = None  # what was not saved, and why
+
+
+def is_incident(path: Path) -> bool:
+    return (path / INDEX).is_file()
+
+
+def size_of(value: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))
+
+
+def save(incident: Incident, folder: Path, rows: NDArray[np.void], series: list[Series]) -> Path:
+    """Write into a new folder under `folder`, named after the step, and return it."""
+    step, operands = dict[str, Tensor](), dict[str, Tensor]()
+    scene, op = incident.scene, incident.op
+    index = {
+        "format_version": FORMAT_VERSION,
+        "torch": torch.__version__,
+        **{name: getattr(incident, name) for name in _PLAIN},
+        "seen": _encode(incident.seen, step),
+        "forwards": [_encode(vars(forward), step) for forward in scene.forwards],
+        "previous": [_encode(vars(forward), step) for forward in scene.previous],
+        "batch_dim": scene.batch_dim,
+        "gap": scene.gap,
+        "op": op and _encode(vars(op), operands),
+        "series": series,
+    }
+    statistics = {name: torch.from_numpy(rows[name].copy()) for name in rows.dtype.names or ()}
+    files = {"weights": incident.weights, "step": step, "operands": operands, "stats": statistics}
+
+    folder.mkdir(exist_ok=True)
+    draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=folder))
+    try:
+        for name, tensors in files.items():
+            save_file(
+                {key: _own_copy(t) for key, t in tensors.items()}, draft / f"{name}.safetensors"
+            )
+        (draft / INDEX).write_text(json.dumps(index, allow_nan=False), encoding="utf-8")
+        draft.chmod(folder.stat().st_mode)
+        stem = f"{incident.step}-rank{incident.rank}" if incident.rank else str(incident.step)
+        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        return draft.rename(next(folder / name for name in names if not (folder / name).exists()))
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def load(path: Path) -> Incident:
+    file = path / INDEX
+    if not is_incident(path):
+        raise ReadError(f"{path} is not an incident. Give a folder such as RUN/incidents/412.")
+    try:
+        index = json.loads(file.read_bytes())
+        if index["format_version"] > FORMAT_VERSION:
+            raise ReadError(f"{path} was saved by a newer tensorvitals. Upgrade to open it.")
+        weights, step, operands = (_tensors(path, name) for name in ("weights", "step", "operands"))
+        op = SavedOp(**from_json(index["op"], operands)) if index["op"] else None
+        fields = {name: index[name] for name in _PLAIN}
+        seen = from_json(index["seen"], step)
+        return Incident(**fields, seen=seen, scene=_scene(index, step), weights=weights, op=op)
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
+        raise ReadError(f"{file} is damaged ({error!r}). Restore it from a copy.") from None
+
+
+def _scene(index: dict[str, Any], tensors: Mapping[str, Tensor]) -> Scene:
+    try:
+        now, before = (
+            [Forward(**from_json(data, tensors)) for data in index[part]]
+            for part in ("forwards", "previous")
+        )
+    except ReplayError as error:
+        return Scene([], [], index["batch_dim"], str(error))
+    return Scene(now, before, index["batch_dim"], index["gap"])
+
+
+def _tensors(path: Path, name: str) -> dict[str, Tensor]:
+    file = path / f"{name}.safetensors"
+    try:
+        return load_file(file)
+    except (OSError, SafetensorError) as error:
+        raise ReadError(f"{file} cannot be read ({error}). Restore it from a copy.") from None
+
+
+def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
+    def store(tensor: Tensor) -> str:
+        key = str(len(tensors))
+        tensors[key] = tensor
+        return key
+
+    return to_json(value, store)
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    """safetensors takes no view, and would leave its mark on a storage in training."""
+    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)

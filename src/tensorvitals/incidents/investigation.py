@@ -1,0 +1,179 @@
+"""Replays an outbreak of NaN or Inf, and adds what that shows to what capture saw of it."""
+
+import linecache
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorvitals import torch_internals
+from tensorvitals.capture.trees import tensors_in
+from tensorvitals.errors import ReplayError
+from tensorvitals.incidents import experiments
+from tensorvitals.incidents.nests import map_nest
+from tensorvitals.incidents.operands import explain
+from tensorvitals.incidents.rerun import INPUT, Outcome, Subject, rerun
+from tensorvitals.incidents.scene import Forward, SavedOp, Scene
+from tensorvitals.incidents.tracer import Birth
+
+Seen = dict[str, Any]  # the data of a `nonfinite` fact
+Recorded = dict[tuple[str, int], float]  # the rms of each sound output, in execution order
+
+# Ops that swallow a NaN or Inf by the way, and ops that show that someone expected one.
+_SWALLOWS = re.compile(
+    r"relu|threshold|hardtanh|m(ax|in)imum|f?max|max_pool|amax|[gl][te]$|sigm|tanh"
+)
+_EXPECTS = re.compile(r"nan_to_num|isnan|isinf|isfinite|is(pos|neg)inf|eq$|ne$")
+
+
+@dataclass
+class Diagnosis:
+    seen: Seen
+    op: SavedOp | None = None
+    culprit_call: Forward | None = None  # the faulty module's own call
+
+
+def investigate(subject: Subject, scene: Scene, seen: Seen, recorded: Recorded) -> Diagnosis:
+    """Keep capture's finding, with a word on why, unless the replay is to be trusted."""
+    if seen["phase"] == "input":
+        return Diagnosis(seen | bad_samples(scene, seen))
+    try:
+        if scene.gap is not None:
+            raise ReplayError(scene.gap)
+        outcome = rerun(subject, scene.forwards, backward=_needs_backward(seen))
+    except ReplayError as error:
+        return Diagnosis(seen | {"not_replayed": str(error)})
+    birth = failure_in(outcome, seen)
+    parted_at = _first_mismatch(outcome, recorded)
+    if birth is not None and (parted_at is None or birth.site.layer == seen["where"]):
+        return diagnose(subject, scene, seen, birth)
+    if seen.get("outside") and birth is None:
+        return Diagnosis(seen)
+    if parted_at is not None:
+        return Diagnosis(seen | {"parted_at": parted_at})
+    return Diagnosis(seen | {"recurs": False})
+
+
+def failure_in(outcome: Outcome, seen: Seen) -> Birth | None:
+    if seen["phase"] == "backward":
+        return outcome.in_gradient
+    if seen["harm"] is None:
+        own = [birth for birth in outcome.in_any_layer if birth.site.layer == seen["where"]]
+        return next(iter(own + outcome.in_any_layer), None)
+    if seen["harm"] == "buffer":
+        return outcome.in_buffer or outcome.in_output
+    return outcome.in_output or outcome.in_gradient or outcome.in_buffer
+
+
+def diagnose(subject: Subject, scene: Scene, seen: Seen, birth: Birth) -> Diagnosis:
+    site, forward = birth.site, scene.forwards[birth.site.forward]
+    seen = seen | {"outside": False, "recurs": True, "micro_batch": forward.micro_batch}
+    if birth.held_by is not None:
+        if not birth.held_by.startswith(INPUT):
+            return Diagnosis(seen | {"bad_state": birth.held_by})
+        found = {"phase": "input", "where": forward.layer, "slot": int(birth.held_by[len(INPUT) :])}
+        return Diagnosis(seen | found | bad_samples(scene, seen | found))
+
+    source = site.source or forward.call_site
+    if site.layer != seen["where"]:
+        seen = {key: value for key, value in seen.items() if key not in ("type", "bad_state")}
+    if birth.in_backward:
+        seen["phase"] = "backward"
+    seen |= {"where": site.layer, "op": site.op, "source": source, "code": code_at(source)}
+    seen["resurfaced"] = seen["phase"] == "backward" and not birth.in_backward
+    if seen["harm"] is None and seen["phase"] == "forward":
+        seen["on_purpose"] = _was_removed_on_purpose(birth)
+    diagnosis = Diagnosis(seen)
+    if not seen.get("on_purpose"):
+        _take_operands(subject, scene, birth, diagnosis)
+        seen |= _run_experiments(subject, scene, forward, seen)
+    return diagnosis
+
+
+def bad_samples(scene: Scene, seen: Seen) -> Seen:
+    for forward in scene.forwards:
+        tensors = tensors_in(forward.inputs)[seen["slot"] :]
+        if forward.layer == seen["where"] and tensors:
+            with torch_internals.unobserved():
+                if samples := experiments.rows_not_finite(tensors[0], scene.batch_dim):
+                    return _with_ids(forward, {"samples": samples})
+    return {}
+
+
+def code_at(source: str | None) -> str:
+    file, _, line = (source or ":0").rpartition(":")
+    return linecache.getline(file, int(line)).strip()
+
+
+def named_operands(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    names = [argument.name for argument in torch_internals.arguments_of(op)]
+    return dict(zip(names, args, strict=False)) | dict(kwargs)
+
+
+def _needs_backward(seen: Seen) -> bool:
+    return bool(seen["phase"] == "backward" or seen["harm"] == "gradient")
+
+
+def _first_mismatch(outcome: Outcome, recorded: Recorded) -> str | None:
+    """By size and not by bits, since some kernels differ from run to run in the last digits."""
+    for key, rms in recorded.items():
+        moments = outcome.outputs.get(key)
+        if moments is None or not moments.finite or moments.flags:
+            continue
+        if not math.isclose(math.sqrt(moments.squares / moments.finite), rms, rel_tol=1e-3):
+            return key[0] or "the model's output"
+    return None
+
+
+def _was_removed_on_purpose(birth: Birth) -> bool | None:
+    if not birth.removed_by:
+        return None
+    if any(map(_EXPECTS.match, birth.removed_by)):
+        return True
+    return not any(map(_SWALLOWS.match, birth.removed_by))
+
+
+def _take_operands(subject: Subject, scene: Scene, birth: Birth, diagnosis: Diagnosis) -> None:
+    """Run once more, to stop just before the op: it may overwrite what it is given."""
+    site = birth.site
+
+    def take(op: Any, args: Any, kwargs: Any, frame: object) -> None:
+        args, kwargs = map_nest((args, kwargs), _copy)
+        diagnosis.op = SavedOp(str(op), args, kwargs, birth.in_backward)
+        operands = named_operands(op, args, kwargs)
+        diagnosis.seen["operands"] = explain(site.op, operands, birth.in_backward)
+
+    def take_call(call: Forward) -> None:
+        if call.layer == site.layer and diagnosis.op is None:
+            call.inputs = map_nest(call.inputs, _copy)
+            diagnosis.culprit_call = call
+
+    try:
+        stop = site.index, take
+        rerun(subject, scene.forwards, backward=birth.in_backward, stop=stop, on_call=take_call)
+    except ReplayError:
+        return  # the op and its line are known all the same
+
+
+def _run_experiments(subject: Subject, scene: Scene, forward: Forward, seen: Seen) -> Seen:
+    def trial(forwards: list[Forward], precision: torch.dtype | None) -> bool:
+        outcome = rerun(subject, forwards, backward=_needs_backward(seen), precision=precision)
+        return failure_in(outcome, seen) is not None
+
+    tensors = (*subject.model.parameters(), *tensors_in(forward.inputs))
+    has_16_bits = any(t.is_floating_point() and t.element_size() < 4 for t in tensors)
+    return _with_ids(forward, experiments.find_cause(trial, scene, forward, has_16_bits))
+
+
+def _with_ids(forward: Forward, found: Seen) -> Seen:
+    ids, samples = forward.sample_ids or [], found.get("samples", [])
+    if samples and samples[-1] < len(ids):
+        return found | {"sample_ids": [ids[sample] for sample in samples]}
+    return found
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)

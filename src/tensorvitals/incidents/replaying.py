@@ -1,0 +1,137 @@
+"""Runs a saved incident again, in any process."""
+
+import dataclasses
+import os
+import pdb
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from tensorvitals.capture.trees import tensors_in
+from tensorvitals.errors import ReplayError, UsageError
+from tensorvitals.findings import Finding
+from tensorvitals.incidents import files
+from tensorvitals.incidents.files import Incident
+from tensorvitals.incidents.investigation import diagnose, failure_in, named_operands
+from tensorvitals.incidents.nests import map_nest
+from tensorvitals.incidents.operands import explain
+from tensorvitals.incidents.rerun import Subject, rerun
+from tensorvitals.incidents.shadow import named_weights
+from tensorvitals.incidents.spikes import replay_spike
+from tensorvitals.rules.nonfinite import finding_of
+from tensorvitals.stats.measure import measure_all
+
+# What capture saw. The rest of a `nonfinite` fact came from the first replay, and is found anew.
+_CAPTURED = ("phase", "where", "micro_batch", "flags", "bad", "size", "mode", "harm", "victim")
+
+
+def replay(
+    incident: str | os.PathLike[str], model: nn.Module | None = None, *, debug: bool = False
+) -> Finding | None:
+    """Run an incident's step again, and return what goes wrong, or None if nothing does now.
+
+    The step runs on a copy of `model` that has the saved weights, so a mended model shows whether
+    the fix works. With no model, the saved op runs on its saved operands. `debug` opens pdb at
+    the faulty line. Raises `ReplayError` if the faulty phase cannot be run again.
+    """
+    if model is not None and not isinstance(model, nn.Module):
+        raise UsageError(f"replay takes a torch.nn.Module, but got a {type(model).__name__}.")
+    if debug and model is None:
+        raise UsageError("The debugger stops in the model's code, so give the model too.")
+    path = Path(incident).absolute()
+    saved = files.load(path)
+    try:
+        finding = _replay_op(saved) if model is None else _replay_step(saved, model, debug)
+    except ReplayError as error:
+        raise ReplayError(f"Cannot replay {incident}: {error}.") from error
+    return finding and dataclasses.replace(finding, rank=saved.rank, incident=str(path))
+
+
+def _replay_step(incident: Incident, model: nn.Module, debug: bool) -> Finding | None:
+    _require_replayable(incident)
+    scene = incident.scene
+    if scene.gap is not None:
+        raise ReplayError(scene.gap)
+    names = {name for name, _ in named_weights(model)}
+    if incident.weights and names.isdisjoint(incident.weights):
+        raise ReplayError(
+            f"this model has none of the saved weights, such as {min(incident.weights)}"
+        )
+    subject = Subject(model, incident.weights)
+    if incident.kind != "nonfinite":
+        return replay_spike(incident, subject)
+
+    seen = {key: value for key, value in incident.seen.items() if key in _CAPTURED}
+    if seen["phase"] == "input":
+        seen["phase"] = "forward"  # a mended model may cope with it
+    # A fix must hold in backward too: nan_to_num after a softmax leaves its gradient NaN.
+    outcome = rerun(subject, scene.forwards, backward=True)
+    birth = failure_in(outcome, seen) or outcome.in_gradient or outcome.in_output
+    if birth is None:
+        return None
+    if birth is outcome.in_gradient and not outcome.in_output:
+        seen["harm"] = seen["harm"] and "gradient"
+    diagnosis = diagnose(subject, scene, seen, birth)
+    if debug and birth.held_by is None:
+        rerun(subject, scene.forwards, backward=True, stop=(birth.site.index, _debug))
+    return finding_of(incident.step, "error" if seen["harm"] else "warning", diagnosis.seen)
+
+
+def _replay_op(incident: Incident) -> Finding | None:
+    _require_replayable(incident)
+    if incident.seen.get("phase") == "input" and incident.seen.get("samples"):
+        if incident.scene.gap is not None:
+            raise ReplayError(incident.scene.gap)
+        inputs = tensors_in([forward.inputs for forward in incident.scene.forwards])
+        is_bad = measure_all(tuple(inputs)).flags
+        return finding_of(incident.step, "error", incident.seen) if is_bad else None
+    if (saved := incident.op) is None:
+        reason = incident.left_out or "no single op was found at fault"
+        raise ReplayError(f"{reason}. Give the model, to run the whole step")
+    namespace, name, overload = saved.name.split(".")
+    # The file chooses the op, so it may choose only among those that compute on its own operands.
+    if namespace != "aten" or "file" in name or "print" in name:
+        raise ReplayError(f"{saved.name} is not one of torch's own ops. Give the model")
+    try:
+        op = getattr(getattr(torch.ops.aten, name), overload)
+        with torch.enable_grad():
+            args, kwargs = map_nest((saved.args, saved.kwargs), torch.clone)
+            results = tensors_in(op(*args, **kwargs))
+            # Batch norm leaves its fault in an operand.
+            results += [
+                t for t in tensors_in(args) if "running_var" in named_operands(op, args, {})
+            ]
+            if saved.backward:
+                leaves = [t for t in tensors_in((saved.args, saved.kwargs)) if t.requires_grad]
+                results = list(torch.autograd.grad(results[0].sum(), leaves, allow_unused=True))
+    except (RuntimeError, AttributeError, ValueError) as error:
+        raise ReplayError(f"{saved.name} raised {error}. Give the model") from error
+    if not measure_all(tuple(results)).flags:
+        if saved.backward:
+            raise ReplayError("the op fails only on the gradient that it was given. Give the model")
+        return None
+    operands = named_operands(op, saved.args, saved.kwargs)
+    words = explain(incident.seen["op"], operands, saved.backward)
+    severity = "error" if incident.seen["harm"] else "warning"
+    return finding_of(incident.step, severity, incident.seen | {"operands": words})
+
+
+def _require_replayable(incident: Incident) -> None:
+    if incident.seen.get("phase") in ("optimizer", None) and incident.kind == "nonfinite":
+        raise ReplayError(
+            "it came about in an update, and the weights from before that were not kept"
+        )
+    if incident.seen.get("outside"):
+        raise ReplayError("it was born in the loss, whose code is outside the model")
+
+
+def _debug(op: Any, args: Any, kwargs: Any, frame: FrameType | None) -> None:
+    if frame is None:
+        raise ReplayError("the op has no line of your code to stop at")
+    debugger = pdb.Pdb(nosigint=True, readrc=False)
+    debugger.reset()
+    debugger.message(f"Stopped before {op}. Type c to go on.")
+    debugger.interaction(frame, None)

@@ -1,0 +1,189 @@
+"""Stands between capture and the rules: replays an outbreak before they judge it, and saves it."""
+
+import dataclasses
+import math
+import shlex
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorvitals import torch_internals
+from tensorvitals.capture.plan import Plan
+from tensorvitals.console import say, warn
+from tensorvitals.findings import Finding
+from tensorvitals.incidents import files
+from tensorvitals.incidents.actions import Actor
+from tensorvitals.incidents.investigation import Diagnosis, Recorded, bad_samples, investigate
+from tensorvitals.incidents.loss_graph import LossGraph
+from tensorvitals.incidents.options import Action, Incidents
+from tensorvitals.incidents.packing import within_limits
+from tensorvitals.incidents.recall import Recall
+from tensorvitals.incidents.rerun import Subject
+from tensorvitals.incidents.scene import Scene
+from tensorvitals.incidents.shadow import named_weights
+from tensorvitals.journal import Journal
+from tensorvitals.records import NAN, ROW, SKIPPED, Fact
+
+_SAVED_KINDS = ("nonfinite", "loss_spike")
+# Each for those that did harm and those that did not, so that the harmless cannot use them up.
+_MAX_REPLAYS = 8
+
+
+class Responder:
+    def __init__(
+        self, plan: Plan, journal: Journal, limits: Incidents, actions: dict[str, Action]
+    ) -> None:
+        self._model, self._journal, self._limits = plan.inventory.model, journal, limits
+        self.recall = Recall(plan.inventory, limits.hold_bytes, plan.settings.batch_dim)
+        self._actor = Actor(actions, plan.inventory, self.recall)
+        self.checks_every_step = "nonfinite" in actions
+        self._loss_graph = LossGraph()
+        self._is_judged = "nonfinite" in journal.rule_kinds
+        self._outbreaks: list[Fact] = []
+        self._replayed: set[tuple[object, ...]] = set()
+        self._replays: Counter[bool] = Counter()
+        self._saved: Counter[str] = Counter()
+
+    @property
+    def is_skipping(self) -> bool:
+        return self._actor.is_skipping
+
+    def step_begins(self) -> None:
+        self._actor.step_begins()
+
+    def forward_begins(self, layer: str, inputs: Any, micro_batch: int) -> None:
+        self.recall.forward_begins(layer, inputs, micro_batch)
+
+    def forward_ends(self, output: Any) -> None:
+        self.recall.forward_ends(output)
+
+    def backward_begins(self, loss_nodes: list[Any], loss: float | None, scale: float) -> None:
+        self.recall.backward_begins(scale)
+        self._loss_graph.backward_begins(loss_nodes, loss is None or math.isfinite(loss))
+
+    def act(self, is_harmed: bool, optimizer: Any) -> bool:
+        """Raise if asked to, or keep `optimizer` from updating and return True."""
+        self._actor.act(is_harmed, can_skip=optimizer is not None)
+        if self._actor.is_skipping:
+            self._actor.withhold_gradients(optimizer)
+        return self._actor.is_skipping
+
+    def update_ends(self) -> None:
+        if self._actor.is_skipping:
+            self._actor.return_gradients()
+            self._journal.add_metric(self._journal.step, SKIPPED, 1.0)
+        self._actor.act(is_harmed=False, can_skip=False)
+
+    def step_ends(self) -> None:
+        self.recall.step_ends()
+        self._actor.step_ends()
+        self._loss_graph.culprit = None
+
+    def close(self) -> None:
+        """Tell callbacks of what was found at the very end. There is nothing left to stop."""
+        self._take_alarms(None, None)
+        self._actor.tell_callbacks()
+
+    def outbreak(self, fact: Fact) -> None:
+        self._outbreaks.append(fact)
+
+    def settle(self, validation: tuple[str, Any] | None = None) -> None:
+        """Deal with all that has come up. The weights must still be those of the step."""
+        if not self._outbreaks and not self._journal.new_alarms:
+            return
+        outbreaks, self._outbreaks = self._outbreaks, []
+        self._take_alarms(None, None)
+        for fact in outbreaks:
+            diagnosis, scene = Diagnosis(fact.data), None
+            try:
+                if validation is not None and fact.data["mode"] == "eval":
+                    scene = self.recall.scene_of_validation(*validation)
+                else:
+                    scene = self.recall.scene()
+                diagnosis = self._diagnose(fact.data, scene)
+            finally:  # the module-level finding is owed, whatever became of the replay
+                self._journal.add_fact(Fact(fact.kind, fact.step, diagnosis.seen))
+            self._take_alarms(diagnosis, scene)
+
+    def _diagnose(self, seen: dict[str, Any], scene: Scene) -> Diagnosis:
+        culprit = self._loss_graph.culprit if seen.get("outside") else None
+        if seen["phase"] == "input":
+            return Diagnosis(seen | bad_samples(scene, seen))
+        diagnosis = Diagnosis(seen)
+        if self._deserves_replay(seen):
+            diagnosis = investigate(Subject(self._model), scene, seen, self._recorded(seen["mode"]))
+        if culprit is not None and diagnosis.seen.get("outside"):
+            found = {"op": culprit.op, "operands": culprit.words}
+            # Under a loss scale, an op that merely overflowed is nobody's fault.
+            if not seen.get("overflowed") or culprit.breaks_domain:
+                diagnosis.seen = seen | found
+        return diagnosis
+
+    def _deserves_replay(self, seen: dict[str, Any]) -> bool:
+        """A healthy run should not pay for a replay, so the usual harmless cases get none."""
+        if not (self._limits.replay and self._is_judged) or seen["phase"] in ("optimizer", None):
+            return False
+        is_harmless = seen["harm"] is None
+        # An overflow begins as Inf. NaN from the start may be a fault that the scaler hides.
+        may_be_hidden = seen.get("overflowed") and seen["flags"] & NAN
+        if is_harmless and seen["phase"] == "backward" and not may_be_hidden:
+            return False
+        key = seen["phase"], seen["where"], seen["mode"], is_harmless
+        is_repeat = key in self._replayed and not seen.get("overflowed")
+        if is_repeat or self._replays[is_harmless] >= _MAX_REPLAYS:
+            return False
+        self._replayed.add(key)
+        self._replays[is_harmless] += 1
+        return True
+
+    def _recorded(self, mode: str) -> Recorded:
+        if mode == "eval":
+            return {}  # the row merges every batch of the pass
+        rows = np.frombuffer(self._journal.open_rows(), ROW)
+        sound = rows[(rows["nans"] == 0) & (rows["infs"] == 0)]
+        series = (self._journal.series[index] for index in sound["series"])
+        return {
+            (one.name, one.slot): rms
+            for one, rms in zip(series, sound["rms"].tolist(), strict=True)
+            if one.signal == "output" and one.mode == mode
+        }
+
+    def _take_alarms(self, diagnosis: Diagnosis | None, scene: Scene | None) -> None:
+        while self._journal.new_alarms:
+            finding = self._journal.new_alarms.popleft()
+            is_current = diagnosis is not None or (
+                finding.kind != "nonfinite" and finding.step == self._journal.step
+            )
+            has_room = self._saved[finding.kind] < self._limits.max_count
+            if finding.kind in _SAVED_KINDS and is_current and has_room:
+                self._saved[finding.kind] += 1
+                finding = self._save(finding, diagnosis, scene or self.recall.scene())
+            self._actor.saw_alarm(finding)
+
+    def _save(self, finding: Finding, diagnosis: Diagnosis | None, scene: Scene) -> Finding:
+        journal, diagnosis = self._journal, diagnosis or Diagnosis({"where": finding.where})
+        try:
+            with torch_internals.unobserved():
+                weights = {n: torch_internals.local_shard(w) for n, w in named_weights(self._model)}
+                heading = finding.kind, finding.step, finding.rank, finding.message
+                incident = files.Incident(*heading, diagnosis.seen, scene, weights, diagnosis.op)
+                incident = within_limits(incident, self._limits, diagnosis.culprit_call)
+                folder = journal.writer.path / "incidents"
+                path = files.save(incident, folder, journal.recent_rows(), journal.series)
+        except Exception as error:
+            warn(
+                f"the incident of step {finding.step} could not be saved ({error}). "
+                "Training continues, and the finding is kept."
+            )
+            return finding
+        if incident.op is not None:
+            say(f"Next: tensorvitals replay {shlex.quote(_short(path))}")
+        else:
+            say(f"The step is saved in {_short(path)}")
+        return journal.amend(dataclasses.replace(finding, incident=str(path)))
+
+
+def _short(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

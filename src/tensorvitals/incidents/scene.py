@@ -1,0 +1,42 @@
+"""All that it takes, beside the weights, to run a step again."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass(eq=False)
+class Forward:
+    """One outermost call. Its tensors are detached."""
+
+    layer: str
+    inputs: tuple[tuple[Any, ...], dict[str, Any]]
+    state: dict[str, Any]  # buffers and modules' own attributes, by name, as the call found them
+    in_eval_mode: list[str]
+    random: dict[str, Any]
+    autocast: dict[str, Any]  # the dtype, by device type
+    call_site: str | None
+    micro_batch: int = 0
+    grad_enabled: bool = True
+    sample_ids: list[Any] | None = None
+    # Of the outputs, by slot, without the loss scale. None: there was one, too large to hold.
+    gradients: dict[int, Tensor | None] = field(default_factory=dict)
+
+
+@dataclass
+class Scene:
+    forwards: list[Forward]
+    previous: list[Forward]  # of the step before
+    batch_dim: int
+    gap: str | None = None  # why some forward is missing
+
+
+@dataclass
+class SavedOp:
+    """The op at fault, with its operands as they were before it ran."""
+
+    name: str  # as in torch.ops: "aten.div.Tensor"
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    backward: bool  # it is the op's gradient that is not finite

@@ -1,0 +1,81 @@
+"""What a forward depends on besides tensors: random state, autocast and the line that called it."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorvitals.incidents.nests import usable_device
+
+_PACKAGE = Path(__file__).parents[1]
+_NOT_THE_USERS = (
+    f"{Path(torch.__file__).parent}/",
+    *(f"{_PACKAGE / part}/" for part in ("capture", "incidents")),
+    contextlib.__file__,
+)
+
+
+def random_state(devices: Iterable[torch.device], beyond_torch: bool) -> dict[str, Any]:
+    state: dict[str, Any] = {"cpu": torch.default_generator.get_state()}
+    for device in devices:
+        state[str(device)] = torch.get_device_module(device).get_rng_state(device)
+    return state | other_random_state() if beyond_torch else state
+
+
+def other_random_state() -> dict[str, Any]:
+    """Python's and NumPy's, which take fifty times as long to read as torch's."""
+    legacy: Any = np.random.get_state()
+    return {"python": random.getstate(), "numpy": (legacy[0], legacy[1].tolist(), *legacy[2:])}
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        if name == "python":
+            random.setstate(value)
+        elif name == "numpy":
+            np.random.set_state(value)
+        elif name == "cpu":
+            torch.set_rng_state(value)
+        elif (device := usable_device(name)).type != "cpu":
+            torch.get_device_module(device).set_rng_state(value, device)
+
+
+def autocast_state(devices: Iterable[torch.device]) -> dict[str, Any]:
+    kinds = ("cpu", *(device.type for device in devices))
+    return {k: torch.get_autocast_dtype(k) for k in kinds if torch.is_autocast_enabled(k)}
+
+
+@contextlib.contextmanager
+def autocast(state: dict[str, Any], devices: Iterable[torch.device]) -> Iterator[None]:
+    """Set exactly this state, whatever the caller's is."""
+    with contextlib.ExitStack() as stack:
+        for kind in {"cpu", *(device.type for device in devices)}:
+            # The cache would outlive this block if the user's autocast is open around it.
+            context = torch.autocast(kind, state.get(kind), kind in state, cache_enabled=False)
+            stack.enter_context(context)
+        yield
+
+
+def accelerators(tensors: Iterable[torch.Tensor | None]) -> list[torch.device]:
+    devices = {tensor.device for tensor in tensors if tensor is not None and not tensor.is_cpu}
+    return [device for device in devices if device.type != "meta"]
+
+
+def users_frame(stop: FrameType | None = None) -> FrameType | None:
+    """Return the innermost frame, inside `stop`, that is neither torch's nor ours."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not stop:
+        if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def source_of(frame: FrameType | None) -> str | None:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else None
