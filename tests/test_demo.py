@@ -1,6 +1,5 @@
 """The demo, through the real command."""
 
-import math
 import subprocess
 import sys
 from pydoc_data.topics import topics
@@ -10,6 +9,7 @@ from training import column
 
 import tensorvitals as vitals
 from tensorvitals.demo.text import batches, read_lines
+from tensorvitals.demo.train import faulty_model, mended_model
 
 LINES = [line.strip() for line in topics["types"].splitlines() if line.strip()][:80]
 
@@ -39,8 +39,17 @@ def test_the_text_sets_off_the_bug_partway_and_attention_is_named(demo, tmp_path
     assert alarm.step == has_empty_line.index(True) > 50
     losses = column(recording.metrics("loss"), "value")
     assert losses[alarm.step - 1] < losses[0] - 1
-    assert math.isnan(losses[-1])
-    assert "blocks.0.attn" in process.stderr
+    assert [lines[met[alarm.step][sample] - 1] for sample in alarm.samples] == [""] * len(
+        alarm.samples
+    )
+    for told in (
+        "blocks.0.attn",
+        "scores.softmax(dim=-1)",
+        f"line {met[alarm.step][alarm.samples[0]]}",
+    ):
+        assert told in process.stderr
+    assert vitals.replay(alarm.incident, faulty_model()).samples == alarm.samples
+    assert vitals.replay(alarm.incident, mended_model()) is None
     assert "Next: tensorvitals " in process.stdout
 
 

@@ -131,3 +131,13 @@ def test_a_truncated_file_is_named(name):
 def test_the_wrong_model_is_refused():
     with pytest.raises(vitals.ReplayError, match="none of the saved weights"):
         vitals.replay(incident_of(), nn.Linear(4, 2))
+
+
+def test_a_fix_that_changes_a_setting_is_not_undone_but_a_counter_is_restored():
+    def middle(m, x):
+        m.left -= 1
+        return x / (m.left + m.eps)
+
+    [finding] = findings_of(network(middle, left=3, eps=0.0), lambda step: batch(step, ()))
+    assert vitals.replay(finding.incident, network(middle, left=3, eps=0.0)).op == "div"
+    assert vitals.replay(finding.incident, network(middle, left=3, eps=0.1)) is None

@@ -12,7 +12,7 @@ from tensorvitals.errors import UsageError
 
 def replay(
     incident: Annotated[
-        Path, typer.Argument(help="An incident, or a run or folder of runs for the latest in it.")
+        Path, typer.Argument(help="An incident, or a run for its first, or a folder of runs.")
     ] = Path("vitals"),
     model: Annotated[
         str | None,

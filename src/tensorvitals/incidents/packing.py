@@ -7,9 +7,22 @@ from tensorvitals.incidents.options import Incidents
 from tensorvitals.incidents.scene import Forward, Scene
 
 
-def within_limits(incident: Incident, limits: Incidents, culprit: Forward | None) -> Incident:
+def _without_settings(forward: Forward, settings: set[str]) -> Forward:
+    state = {name: value for name, value in forward.state.items() if name not in settings}
+    return dataclasses.replace(forward, state=state)
+
+
+def within_limits(
+    incident: Incident, limits: Incidents, culprit: Forward | None, settings: set[str]
+) -> Incident:
     """Past the size limit, keep the faulty module's weights and call, then less and less."""
     scene, batch_dim = incident.scene, incident.scene.batch_dim
+    now, before = (
+        [_without_settings(forward, settings) for forward in part]
+        for part in (scene.forwards, scene.previous)
+    )
+    incident = dataclasses.replace(incident, scene=Scene(now, before, batch_dim, scene.gap))
+    culprit = culprit and _without_settings(culprit, settings)
     if not limits.save_batches:
         reason = "its batches were not saved (save_batches=False)"
         scene, culprit = Scene([], [], batch_dim, reason), None

@@ -1,5 +1,6 @@
 """Holds each step's batches and starting state, in case the step has to be run again."""
 
+import copy
 import functools
 import weakref
 from typing import Any
@@ -47,6 +48,24 @@ class Recall:
         self._running: Forward | None = None
         self._uses_other_randomness = False
         self._survey()
+        self._at_first = {
+            name: copy.deepcopy(table.get(key))
+            for name, table, key in self._spots
+            if not tensors_in(table.get(key))
+        }
+
+    def settings(self) -> set[str]:
+        """Return the attributes without tensors that are as they were at first, such as an eps.
+
+        They are not saved, or a replay would undo a fix that changes one.
+        """
+        now = {name: table.get(key) for name, table, key in self._spots}
+        states = [now, *(forward.state for forward in self._now.forwards)]
+        return {
+            name
+            for name, first in self._at_first.items()
+            if all(not tensors_in(state.get(name)) and state.get(name) == first for state in states)
+        }
 
     def scene(self) -> Scene:
         now, before = self._now, self._before

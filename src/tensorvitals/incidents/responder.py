@@ -169,7 +169,9 @@ class Responder:
                 weights = {n: torch_internals.local_shard(w) for n, w in named_weights(self._model)}
                 heading = finding.kind, finding.step, finding.rank, finding.message
                 incident = files.Incident(*heading, diagnosis.seen, scene, weights, diagnosis.op)
-                incident = within_limits(incident, self._limits, diagnosis.culprit_call)
+                incident = within_limits(
+                    incident, self._limits, diagnosis.culprit_call, self.recall.settings()
+                )
                 folder = journal.writer.path / "incidents"
                 path = files.save(incident, folder, journal.recent_rows(), journal.series)
         except Exception as error:
