@@ -13,8 +13,8 @@ import tensorvitals as vitals
 from tensorvitals.analysis.check import check
 from tensorvitals.findings import KINDS
 
-# torch itself warns of some of these faults.
-pytestmark = pytest.mark.filterwarnings("ignore:Using a target size")
+# torch's own warnings, of a loss that broadcasts and of Adagrad's sparse tensors.
+pytestmark = pytest.mark.filterwarnings("ignore:Using a target size", "ignore:Sparse invariant")
 
 
 def from_script(path):

@@ -13,7 +13,7 @@ ALARM = 1
 Off = Annotated[list[str] | None, typer.Option("--off", metavar="KIND", help="Leave a rule out.")]
 Settings = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KIND.SETTING=VALUE", help="As in loss_spike.sigmas=12."),
+    typer.Option("--set", metavar="KIND.SETTING=VALUE", help="As in loss_spike.sigmas=30."),
 ]
 
 
@@ -50,7 +50,7 @@ def _changes(settings: list[str]) -> dict[str, Any]:
         target, equals, text = setting.partition("=")
         kind, dot, name = target.partition(".")
         if not (equals and dot):
-            raise UsageError(f"--set takes a setting as in loss_spike.sigmas=12, not {setting!r}.")
+            raise UsageError(f"--set takes a setting as in loss_spike.sigmas=30, not {setting!r}.")
         try:
             value = json.loads(text)
         except ValueError:

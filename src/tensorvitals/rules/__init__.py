@@ -75,7 +75,7 @@ def defaults(
 ) -> list[Rule]:
     """Return the rules that a run has unless it is given others.
 
-    Name a kind to switch it off or change it: `defaults(plateau=False, loss_spike={"sigmas": 12})`.
+    Name a kind to switch it off or change it: `defaults(plateau=False, loss_spike={"sigmas": 30})`.
     `loss` and `validation_loss` name those metrics, where their own names do not tell.
     """
     classes = {rule.kind: rule for rule in _BUILT_IN}

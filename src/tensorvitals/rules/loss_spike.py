@@ -60,7 +60,7 @@ class LossSpike(Rule):
     """
 
     kind = "loss_spike"
-    sigmas: float = 8.0
+    sigmas: float = 15.0  # losses have heavy tails: healthy runs reach 12
     rise: float = 0.25
     loss: Names = None
 
