@@ -8,21 +8,19 @@ from benchmarks.pairs import Ratio, ratio_of_totals, time_pairs
 from benchmarks.tools import TOOLS, Calls
 from benchmarks.workloads import WORKLOADS, Training
 
-# We take histograms often in the first steps and then once in 128, so our figure comes from a
-# whole number of such periods, after those steps.
-_FIRST_STEPS, _PERIOD = 66, 128
-_PEER_PAIRS = {"empty_hooks": 16, "torch_ops": 8, "bare": 16}
+# We take histograms often in the first steps, and then once in 128. Our figure comes from at least
+# 64 steps after those, which always take in step 128.
+_FIRST_STEPS, _MEASURED_STEPS = 66, 64
+_PEER_PAIRS = {"bare": 12, "empty_hooks": 12, "torch_ops": 6}
 
 
 def measure(workload_name: str, tool: str) -> tuple[Ratio, float]:
     """Return the ratio, and the bare step's seconds."""
     workload = WORKLOADS[workload_name]
-    steps = workload.steps_a_turn
-    if tool == "tensorvitals":
-        warm_turns, pairs = -(-_FIRST_STEPS // steps), max(32, _PERIOD // steps)
-    else:
-        steps = max(1, steps // 4) if tool == "tensorboard" else steps
-        warm_turns, pairs = 1, _PEER_PAIRS.get(tool, 4)
+    steps, warm_steps = workload.steps_a_turn, _FIRST_STEPS
+    pairs = max(16, _MEASURED_STEPS // steps)
+    if tool != "tensorvitals":
+        steps, warm_steps, pairs = max(1, steps // 4), 2, _PEER_PAIRS.get(tool, 3)
 
     # Two copies of a model differ by a few percent through where they lie in memory, so each
     # takes each role.
@@ -33,7 +31,8 @@ def measure(workload_name: str, tool: str) -> tuple[Ratio, float]:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             calls = stack.enter_context(TOOLS[tool](watched, folder))
             turns = _turn(plain, Calls(), steps), _turn(watched, calls, steps)
-            time_pairs(*turns, warm_turns)
+            _turn(watched, calls, warm_steps)()
+            _turn(plain, Calls(), 2)()
             seconds += time_pairs(*turns, pairs)
     return ratio_of_totals(seconds), sum(base for base, _ in seconds) / len(seconds) / steps
 

@@ -88,6 +88,11 @@ def token_batch() -> tuple[Tensor, Tensor]:
     return torch.randint(8192, (8, 128)), torch.randint(8192, (8 * 128,))
 
 
+def vector_batch() -> tuple[Tensor, Tensor]:
+    x = torch.randn(64, 256)
+    return x, x[:, :10].argmax(dim=1)
+
+
 @dataclass(frozen=True)
 class Workload:
     model: Callable[[], nn.Module]
@@ -101,7 +106,7 @@ WORKLOADS = {
     "cnn": Workload(
         resnet18, lambda: (torch.randn(32, 3, 32, 32), torch.randint(10, (32,))), 2, 1.08
     ),
-    "mlp": Workload(mlp, lambda: (torch.randn(64, 256), torch.randint(256, (64,))), 128, 1.30),
+    "mlp": Workload(mlp, vector_batch, 128, 1.30),
 }
 
 

@@ -293,3 +293,8 @@ def test_a_dispatch_mode_sees_ops_and_their_generator_unless_modes_are_off():
         with internals.no_dispatch_modes():
             torch.rand(1, generator=generator)
     assert seen == [internals.generator_id(generator)]
+
+
+def test_result_shape_is_that_of_the_nodes_op():
+    result = torch.ones(3, 1, requires_grad=True) - torch.ones(4)
+    assert internals.result_shape(result.grad_fn) == (3, 4)

@@ -8,6 +8,7 @@ from tensorvitals.version import __version__
 
 if TYPE_CHECKING:
     from tensorvitals import rules
+    from tensorvitals.analysis.check import check
     from tensorvitals.analysis.recording import Recording, load
     from tensorvitals.findings import Finding
     from tensorvitals.incidents.options import Incidents
@@ -23,6 +24,7 @@ __all__ = [
     "ReplayError",
     "Run",
     "__version__",
+    "check",
     "load",
     "replay",
     "rules",
@@ -36,6 +38,7 @@ _HOMES = {
     "Incidents": "incidents.options",
     "Recording": "analysis.recording",
     "Run": "run",
+    "check": "analysis.check",
     "load": "analysis.recording",
     "replay": "incidents.replaying",
     "start": "run",

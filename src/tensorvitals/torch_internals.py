@@ -104,15 +104,26 @@ def is_lazy_zero(tensor: Tensor) -> bool:
     return bool(tensor._is_zerotensor())
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
+class unobserved:
     """Run our own torch ops where no mode, subclass or autograd sees them.
 
     Selective checkpointing counts the ops that it sees, and gives wrong gradients if ours are
-    among them.
+    among them. This is a class because it runs at every step, where a generator's cost would show.
     """
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
-        yield
+
+    __slots__ = ("_dispatch", "_function", "_had_grad")
+
+    def __enter__(self) -> None:
+        self._had_grad = torch.is_grad_enabled()
+        self._dispatch, self._function = _C._DisableTorchDispatch(), _C.DisableTorchFunction()
+        self._dispatch.__enter__()
+        self._function.__enter__()
+        _C._set_grad_enabled(False)
+
+    def __exit__(self, *error: object) -> None:
+        _C._set_grad_enabled(self._had_grad)
+        self._function.__exit__(*error)
+        self._dispatch.__exit__(*error)
 
 
 @functools.cache
@@ -153,6 +164,14 @@ no_dispatch_modes = _python_dispatch._disable_current_modes
 
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def result_shape(node: Any, index: int = 0) -> tuple[int, ...] | None:
+    """Return the shape of what the node's op gave."""
+    try:
+        return tuple(node._input_metadata[index].shape)
+    except (AttributeError, IndexError, RuntimeError):  # a custom function, or a nested tensor
+        return None
 
 
 def saved_by(node: Any) -> dict[str, Any]:

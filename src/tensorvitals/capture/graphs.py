@@ -40,11 +40,3 @@ def walk(
             if child not in seen:
                 seen.add(child)
                 pending.append(child)
-
-
-def result_shape(node: Node, index: int = 0) -> tuple[int, ...] | None:
-    """Return the shape of what the node's op gave. This is the only private API used here."""
-    try:
-        return tuple(node._input_metadata[index].shape)
-    except (AttributeError, IndexError, RuntimeError):  # a custom function, or a nested tensor
-        return None

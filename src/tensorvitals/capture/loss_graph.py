@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from tensorvitals.capture.graphs import RESHAPING, Node, op, operands, result_shape, walk
+from tensorvitals.capture.graphs import RESHAPING, Node, op, operands, walk
+from tensorvitals.torch_internals import result_shape
 
 _NEAR_THE_LOSS = 96  # nodes
 

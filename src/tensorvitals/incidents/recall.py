@@ -144,8 +144,7 @@ class Recall:
         forward.gradients[slot] = None
         # One too large to hold at all must not cost us the previous batch.
         if self._now.bytes + gradient.nbytes <= self._limit and self._has_room(gradient.nbytes):
-            with torch_internals.unobserved():
-                forward.gradients[slot] = gradient.detach()
+            forward.gradients[slot] = gradient.detach() if gradient.requires_grad else gradient
             self._now.bytes += gradient.nbytes
 
     @property

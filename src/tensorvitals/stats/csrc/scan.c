@@ -115,7 +115,7 @@ void count_bins(Values values, double scale, int64_t *counts)
         for (int64_t i = 0; i < part.count; i++) {
             uint32_t bits = bits_of_float((float)(tile[i] * (1 / scale)));
             int32_t size = (int32_t)(bits & 0x7FFFFFFF);
-            bins[i] = (size > 0) & (size < 0x7F800000) ? bits >> 21 : UNCOUNTED;
+            bins[i] = ((size > 0) & (size < 0x7F800000)) ? bits >> 21 : UNCOUNTED;
         }
         for (int64_t i = 0; i < part.count; i++) tables[i % TABLES][bins[i]]++;
         if (first + TILE < values.count && (first + TILE) % BATCH) continue;
