@@ -63,6 +63,10 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
 def wrapped_module(module: nn.Module) -> nn.Module | None:
     """Return what a DDP, FSDP, compile or checkpoint wrapper holds, or None for other modules."""
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):

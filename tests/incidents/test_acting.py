@@ -145,3 +145,42 @@ def test_a_wrong_choice_raises_at_once_and_leaves_no_run(options, tmp_path):
     with pytest.raises(vitals.Error, match=next(iter(options))):
         vitals.watch(network(), **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_later_forward_of_a_skipped_step_leaves_no_nan_in_buffers():
+    model = nn.ModuleDict({"first": network(), "second": nn.Linear(4, 4, bias=False)})
+    optimizers = [adam(model.first), adam(model.second)]
+    with watch(model, optimizers, on_fault="skip"):
+        for step in range(5):
+            for optimizer in optimizers:
+                model.zero_grad()
+                model.first(model.second(batch(step))).square().mean().backward()
+                optimizer.step()
+    assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
+
+
+@pytest.mark.parametrize("guard", ["loss", "gradients"])
+def test_a_loop_with_its_own_guard_loses_no_sound_batch(guard):
+    optimizer = adam(model := network())
+    with watch(model, optimizer, on_fault="skip"):
+        for step in range(6):
+            optimizer.zero_grad()
+            loss = model(batch(step)).square().mean()
+            if guard == "loss" and not loss.isfinite():
+                continue
+            loss.backward()
+            if model.last.weight.grad.isfinite().all():
+                optimizer.step()
+    assert optimizer.state[model.last.weight]["step"] == 5
+    assert all(tensor.isfinite().all() for tensor in state_of(model, optimizer))
+
+
+def test_skipping_puts_back_state_that_went_infinite():
+    def middle(m, x):
+        m.level = m.level + x.detach().abs().sum(1).reciprocal().mean()
+        return x * m.level
+
+    optimizer = adam(model := network(middle, level=torch.zeros(())))
+    with watch(model, optimizer, on_fault="skip"):
+        train(model, optimizer, range(7))
+    assert optimizer.state[model.last.weight]["step"] == 6

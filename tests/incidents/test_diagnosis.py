@@ -241,3 +241,39 @@ def test_nested_inputs_and_a_loss_inside_the_model_are_replayed_in_a_new_model()
             optimizer.step()
     for finding in (run.findings[0], vitals.replay(run.findings[0].incident, build())):
         assert (finding.phase, finding.op, finding.samples) == ("backward", "sqrt", [BAD_SAMPLE])
+
+
+def test_a_fully_padded_row_in_torchs_attention_is_laid_on_softmax():
+    def forward(m, x):
+        x = x[:, :, None].expand(-1, -1, 8)
+        return m.attn(x, x, x, key_padding_mask=x[..., 0] == 0)[0]
+
+    [finding] = findings_of(Code(forward, attn=nn.MultiheadAttention(8, 2, batch_first=True)))
+    assert (finding.where, finding.op, finding.samples) == ("attn", "softmax", [BAD_SAMPLE])
+
+
+def test_a_penalty_on_the_weights_is_found_in_the_loss():
+    optimizer = adam(model := network())
+    with watch(model, optimizer) as run:
+        penalty = model.norm.bias.square().sum().sqrt()
+        (penalty + model(batch(0)).mean()).backward()
+        optimizer.step()
+    assert [(f.where, f.phase, f.op) for f in run.findings] == [("", "backward", "sqrt")]
+
+
+def test_a_buffer_that_turns_from_minus_inf_to_nan_is_found():
+    def middle(m, x):
+        m.average += 0.1 * (x.detach().abs().min().log() - m.average)
+        return x
+
+    model = network(middle)
+    model.middle.register_buffer("average", torch.zeros(()))
+    assert [(f.where, f.step) for f in findings_of(model)] == [("middle", BAD_STEP + 1)]
+
+
+def test_an_inf_in_the_input_that_a_relu_swallows_is_found():
+    def data(step):
+        return batch(step).masked_fill(batch(step) == 0, -math.inf)
+
+    [finding] = findings_of(nn.Sequential(nn.ReLU(), nn.Linear(4, 2)), data)
+    assert (finding.severity, finding.phase, finding.samples) == ("warning", "input", [BAD_SAMPLE])

@@ -121,3 +121,9 @@ def test_a_healthy_model_with_masks_is_never_run_again():
     model = nn.Sequential(nn.Linear(4, 9), Code(masked), nn.Softmax(-1))
     assert findings_of(model) == []
     assert len(calls) == 5
+
+
+def test_an_iterator_that_the_model_holds_is_not_advanced():
+    model = network(lambda m, x: unit_length(m, x) + next(m.offsets), offsets=iter(range(99)))
+    assert "could not be replayed" in findings_of(model)[0].message
+    assert next(model.middle.offsets) == 5

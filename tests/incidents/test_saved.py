@@ -141,3 +141,14 @@ def test_a_fix_that_changes_a_setting_is_not_undone_but_a_counter_is_restored():
     [finding] = findings_of(network(middle, left=3, eps=0.0), lambda step: batch(step, ()))
     assert vitals.replay(finding.incident, network(middle, left=3, eps=0.0)).op == "div"
     assert vitals.replay(finding.incident, network(middle, left=3, eps=0.1)) is None
+
+
+def test_a_fix_in_a_constant_buffer_is_not_undone():
+    def build(eps):
+        model = network(lambda m, x: x / (x.norm(dim=-1, keepdim=True) + m.eps))
+        model.middle.register_buffer("eps", torch.tensor(eps), persistent=False)
+        return model
+
+    incident = incident_of(build(0.0))
+    assert vitals.replay(incident, build(0.0)).op == "div"
+    assert vitals.replay(incident, build(1e-3)) is None

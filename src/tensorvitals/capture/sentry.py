@@ -4,7 +4,6 @@ Whether that deserves an alarm is for the `nonfinite` rule to say.
 """
 
 import math
-import re
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from tensorvitals import torch_internals
+from tensorvitals.capture.graphs import RESHAPING, op, walk
 from tensorvitals.capture.inventory import Layer, Place, join
 from tensorvitals.capture.origin import BadOutput, Call, Origin, Taint, trace_back
 from tensorvitals.capture.recorder import Recorder
@@ -25,8 +25,9 @@ from tensorvitals.stats.moments import Moments
 # A recurrent net can make a bad call at each of very many time steps; the first ones suffice.
 _MAX_BAD_OUTPUTS = 4096
 _OVERDUE_SECONDS = 30
-_VIEWS = re.compile(r"View|Reshape|Transpose|Permute|queeze|Slice|Select|Expand|Clone|^TB")
-_ARITHMETIC = re.compile(r"Log(1p|2|10)?B|Div|Reciprocal|[mM]mB|Convolution|ToCopy")
+_SUMS = {"Add", "Sub", "Mul", "Sum", "Mean"}
+_LOGS = {"Log", "Log1p", "Log2", "Log10"}
+_ARITHMETIC = {"Div", "Reciprocal", "Mm", "Addmm", "Bmm", "Convolution", "ToCopy"}
 _MAX_REPEATS = 16  # facts about one origin
 
 
@@ -42,6 +43,7 @@ class _Evidence:
     since: float = field(default_factory=time.monotonic)
     last_bad_forward: int = -1
     harmed: bool = False
+    is_fresh: bool = False  # the latest forward spoiled the loss or a buffer
     overflowed: bool = False  # under a loss scale
     told: set[str] = field(default_factory=set)  # modes, and "harmless"
 
@@ -65,6 +67,11 @@ class Sentry:
         """Whether NaN or Inf has reached this step's loss, gradients or buffers."""
         return self._evidence is not None and self._evidence.harmed
 
+    @property
+    def has_fresh_harm(self) -> bool:
+        """False once a loop with a guard of its own has gone on to the next batch."""
+        return self._evidence is not None and self._evidence.is_fresh
+
     def is_overdue(self) -> bool:
         evidence = self._evidence
         return evidence is not None and time.monotonic() - evidence.since > _OVERDUE_SECONDS
@@ -72,6 +79,8 @@ class Sentry:
     def forward_begins(self, micro_batch: int) -> None:
         self.micro_batch = micro_batch
         self._forwards += 1
+        if self._evidence is not None:
+            self._evidence.is_fresh = False
 
     def saw_activation(self, series: int, tensor: Tensor, flags: int, stack: list[Any]) -> None:
         evidence = self._news(series, flags)
@@ -100,6 +109,7 @@ class Sentry:
             return
         outside = self._born("forward", "", Taint(flags_of_number(value), 1, 1, False))
         origin = self._forward_origin() or self._gather().bad_input or outside | {"outside": True}
+        self._gather().is_fresh = True
         self._harm("loss", origin)
 
     def saw_weight_gradient(self, place: Place, moments: Moments, scaled: bool) -> None:
@@ -133,6 +143,8 @@ class Sentry:
     def saw_buffer(self, place: Place, moments: Moments) -> None:
         own = self._born("forward", place.layer.name, _taint_of(moments))
         origin = self._forward_origin() or own | {"seen_in": place.name, "signal": "buffer"}
+        evidence = self._gather()
+        evidence.is_fresh |= evidence.last_bad_forward in (-1, self._forwards)
         self._harm("buffer", origin, victim=place.name)
 
     def eval_ends(self) -> bool:
@@ -153,9 +165,12 @@ class Sentry:
         if evidence is None or evidence.harmed or self.damaged or "harmless" in evidence.told:
             return
         forward = self._forward_origin()
-        if origin := (
-            evidence.bad_gradient if _is_masking(forward) else forward or evidence.bad_gradient
-        ):
+        origin = (None if _is_masking(forward) else forward) or evidence.bad_gradient
+        # NaN that goes no further was expected. Inf may merely have met a ReLU or a sigmoid.
+        given = evidence.bad_input
+        if origin is None and given and not given["slot"] and not given["flags"] & NAN:
+            origin = None if self._is_first_step else given
+        if origin:
             evidence.told.add("harmless")
             self._tell(origin, "train", None, overflowed=evidence.overflowed)
 
@@ -174,10 +189,11 @@ class Sentry:
 
     def _may_be_masking(self, tensor: Tensor) -> bool:
         """Whether its -inf, if that is all it has, can have been put there on purpose."""
-        node = tensor.grad_fn
-        while node is not None and _VIEWS.search(node.name()):
-            node = node.next_functions[0][0]
-        return self._is_first_step if node is None else not _ARITHMETIC.search(node.name())
+        if tensor.grad_fn is None:
+            return self._is_first_step
+        last = walk([tensor.grad_fn], 8, lambda node: op(node) in RESHAPING)
+        terms = walk([tensor.grad_fn], 8, lambda node: op(node) in RESHAPING | _SUMS)
+        return _ARITHMETIC.isdisjoint(map(op, last)) and _LOGS.isdisjoint(map(op, terms))
 
     def _gather(self) -> _Evidence:
         if self._evidence is None:

@@ -25,9 +25,9 @@ class StateReader:
         # Counts of NaN and Inf by index. Some models hold -inf on purpose; only a rise is news.
         self._bad_weights: dict[int, int] | None = None
         self._bad_at_first = 0
-        self._bad_buffers: dict[int, int] = {}
+        self._bad_buffers: dict[int, int] = {}  # their flags
         if "buffer" in self._signals:
-            self._bad_buffers = _bad_counts(measure_all(self._floating_buffers()))
+            self.forget_bad_buffers()
 
     def read_weights(self, record: bool = True) -> None:
         if "weight" not in self._signals:
@@ -69,19 +69,18 @@ class StateReader:
         batch = measure_all(buffers)
         if record:
             self._record("buffer", buffers, batch)
-        counts = _bad_counts(batch)
-        for index in counts.keys() - self._bad_buffers.keys():
+        earlier, self._bad_buffers = self._bad_buffers, _flags(batch)
+        for index, flags in self._bad_buffers.items():
             place, moments = self._buffers.places[index], batch[index]
-            is_mask = moments.flags == NEGATIVE_INF
             is_reset = not (moments.nans or moments.finite or place.layer.is_builtin)  # best = inf
-            if not is_mask and not is_reset:
+            # -inf is a mask, built on first use.
+            if flags & ~earlier.get(index, 0) & ~NEGATIVE_INF and not is_reset:
                 self._sentry.saw_buffer(place, moments)
-                break
-        self._bad_buffers = counts
+                return
 
     def forget_bad_buffers(self) -> None:
-        """They were put back as the step found them."""
-        self._bad_buffers = _bad_counts(measure_all(self._floating_buffers()))
+        """Take them as they are: at the start, or when they have been put back."""
+        self._bad_buffers = _flags(measure_all(self._floating_buffers()))
 
     def _report_worse_weights(self, weights: dict[int, Moments], step: int) -> None:
         known = self._bad_weights or {}
@@ -115,6 +114,10 @@ class StateReader:
     def _floating_buffers(self) -> Tensors:
         buffers = self._chosen(self._buffers.tensors(), "buffer")
         return tuple([b if b is not None and b.is_floating_point() else None for b in buffers])
+
+
+def _flags(batch: Batch) -> dict[int, int]:
+    return {index: batch[index].flags for index in batch.flagged()}
 
 
 def _bad_counts(batch: Batch) -> dict[int, int]:

@@ -198,7 +198,9 @@ class Watcher:
             self._conclude()
         else:
             self._try(self._responder.settle)
-        if self._responder.act(self.sentry.is_harmed, tap and tap.optimizer):
+        is_harmed = self.sentry.is_harmed and self._responder.checks_every_step
+        is_spoiled = is_harmed and (self.sentry.has_fresh_harm or not self._gradients.are_finite())
+        if self._responder.act(is_harmed, is_spoiled, tap and tap.optimizer):
             self._try(self._state.forget_bad_buffers)
 
     def _optimizer_done(self, tap: OptimizerTap) -> None:

@@ -71,6 +71,10 @@ class WeightGradients:
         ):
             self.read(scale)
 
+    def are_finite(self) -> bool:
+        """As they stand now: the loop may have cleared or cleaned them since backward."""
+        return not measure_all(self._current()).flags
+
     def enter(self, optimizer: OptimizerTap | None) -> None:
         if (batch := self._batch) is None:
             return

@@ -35,26 +35,31 @@ class Actor:
         if finding.kind in self._actions:
             self._alarms.append(finding)
 
-    def act(self, is_harmed: bool, can_skip: bool) -> None:
-        """Raise, or begin to skip the step. `is_harmed`: NaN or Inf is about to do damage."""
-        if not self._actions:
-            return
+    def act(self, is_harmed: bool, is_spoiled: bool, can_skip: bool) -> bool:
+        """Raise, or begin to skip the step. Return whether buffers and state were put back.
+
+        `is_harmed`: NaN or Inf did harm in this step. `is_spoiled`: the update would be of it.
+        """
         verdicts = set()
         while self._alarms:
             finding = self._latest = self._alarms.pop(0)
             self._verdicts[finding.kind] = verdict = self._ask(finding)
             # A NaN that did no harm is no reason to stop; one that the optimizer made still is.
-            if finding.kind != "nonfinite" or finding.severity == "error":
+            if finding.kind != "nonfinite" or (finding.severity, verdict) == ("error", "raise"):
                 verdicts.add(verdict)
-        if is_harmed:
-            action = self._actions.get("nonfinite")
-            verdicts.add(action if isinstance(action, str) else self._verdicts.get("nonfinite", ""))
+        action = self._actions.get("nonfinite")
+        on_harm = action if isinstance(action, str) else self._verdicts.get("nonfinite")
+        if is_spoiled:
+            verdicts.add(on_harm or "warn")
+        skips = can_skip and (self.is_skipping or "skip" in verdicts)
+        # At each optimizer, since a later forward of the step can spoil the buffers again.
+        if restores := skips or (is_harmed and on_harm in ("raise", "skip")):
+            self._restore_state()
         if "raise" in verdicts:
-            if is_harmed:
-                self._restore_state()
             raise FaultError(str(self._latest or "NaN or Inf, as reported before."), self._latest)
-        if "skip" in verdicts and can_skip and not self.is_skipping:
+        if skips and not self.is_skipping:
             self._skip()
+        return restores
 
     def withhold_gradients(self, optimizer: Optimizer) -> None:
         """torch's optimizers leave alone a weight that has no gradient, and its state too."""
@@ -99,7 +104,6 @@ class Actor:
         return verdict if isinstance(verdict, str) else "warn"
 
     def _skip(self) -> None:
-        self._restore_state()
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise FaultError(
                 f"{MAX_SKIPS_IN_A_ROW} steps in a row were skipped, and this one is faulty too. "

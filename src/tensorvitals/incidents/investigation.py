@@ -78,6 +78,8 @@ def diagnose(subject: Subject, scene: Scene, seen: Seen, birth: Birth) -> Diagno
         return Diagnosis(seen | found | bad_samples(scene, seen | found))
 
     source = site.source or forward.call_site
+    calls = [other for other in scene.forwards if other.micro_batch == forward.micro_batch]
+    seen["call"] = calls.index(forward) if len(calls) > 1 else None
     if site.layer != seen["where"]:
         seen = {key: value for key, value in seen.items() if key not in ("type", "bad_state")}
     if birth.in_backward:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorvitals.capture.trees import tensors_in
 from tensorvitals.errors import ReplayError
 
 ATOMS = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
@@ -54,6 +55,14 @@ def map_nest(
             object.__setattr__(record, name, inner(item))
         return record
     return on_other(value)
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """Whether both hold tensors, and the same ones."""
+    ours, theirs = tensors_in(first), tensors_in(second)
+    return len(ours) == len(theirs) > 0 and all(
+        a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(ours, theirs, strict=True)
+    )
 
 
 def to_json(value: Any, store: Callable[[Tensor], str]) -> Any:

@@ -1,5 +1,6 @@
 """Says in words what was wrong with an op's operands."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 Operands = Mapping[str, Any]  # by the names in the op's schema: "self", "other", "dim", ...
+_TERMS = 1e4  # in a sum of products, at a generous guess
 
 
 @torch.no_grad()
@@ -18,7 +20,7 @@ def explain(op: str, operands: Operands, in_backward: bool) -> str:
     sizes = [_largest(tensor) for tensor in floats if tensor.numel()][:2]
     if not sizes:
         return f"{op} wrote it, from no floating-point operand."
-    scalars = [v for v in operands.values() if isinstance(v, float) and abs(v) * 0 != 0]
+    scalars = [v for v in operands.values() if isinstance(v, float) and not math.isfinite(v)]
     if scalars or any(t.dim() == 0 and not t.isfinite() for t in floats):
         return f"{op} was handed a constant that is not finite."
     reach = " and ".join(f"{size:.3g}" for size in sizes)
@@ -27,11 +29,11 @@ def explain(op: str, operands: Operands, in_backward: bool) -> str:
     )
     limit = f"{str(dtype).removeprefix('torch.')} ends at {torch.finfo(dtype).max:,.6g}"
     if any(tensor.isinf().any() for tensor in floats):
-        return (
-            f"{op} got infinite values, as from a mask, and made NaN of them (inf - inf, 0 × inf)."
-        )
+        return f"{op} got infinite values, as from a mask, and is not defined on them."
     subject = f"The gradient of {op}" if in_backward else op
-    return f"{subject} overflowed or is undefined on operands as large as {reach}; {limit}."
+    if math.prod(max(size, 1) for size in sizes) * _TERMS < torch.finfo(dtype).max:
+        return f"{subject} is not defined on some of its operands, all finite and up to {reach}."
+    return f"{subject} overflowed on operands as large as {reach}; {limit}."
 
 
 def outside_domain(op: str, operands: Operands, in_backward: bool) -> str | None:

@@ -12,9 +12,8 @@ from tensorvitals import torch_internals
 from tensorvitals.capture.inventory import Inventory, join
 from tensorvitals.capture.trees import tensors_in
 from tensorvitals.incidents import surroundings
-from tensorvitals.incidents.nests import ATOMS, map_nest
+from tensorvitals.incidents.nests import ATOMS, are_equal, map_nest
 from tensorvitals.incidents.scene import Forward, Scene
-from tensorvitals.records import NAN
 from tensorvitals.stats.measure import measure_all
 
 # Smaller tensors are copied. Larger ones are only referred to, and checked for changes later.
@@ -55,13 +54,19 @@ class Recall:
         }
 
     def settings(self) -> set[str]:
-        """Return the attributes without tensors that are as they were at first, such as an eps.
+        """Return the plain attributes, and buffers outside `state_dict`, that do not change.
 
         They are not saved, or a replay would undo a fix that changes one.
         """
         now = {name: table.get(key) for name, table, key in self._spots}
         states = [now, *(forward.state for forward in self._now.forwards)]
-        return {
+        constants = {
+            place.name
+            for place in self._inventory.buffers.places
+            if not torch_internals.is_persistent(place.layer.module, place.key)
+            and all(are_equal(state.get(place.name), now[place.name]) for state in states)
+        }
+        return constants | {
             name
             for name, first in self._at_first.items()
             if all(not tensors_in(state.get(name)) and state.get(name) == first for state in states)
@@ -133,7 +138,7 @@ class Recall:
         """State such as a membrane potential would carry its NaN into every later step."""
         at_start = self._now.forwards[0].state if self._now.forwards else {}
         for name, table, key in self._spots:
-            if name in at_start and measure_all(tuple(tensors_in(table.get(key)))).flags & NAN:
+            if name in at_start and _flags(table.get(key)) & ~_flags(at_start[name]):
                 table[key] = map_nest(at_start[name], lambda tensor: tensor.detach().clone())
 
     def keep_gradient(self, forward: Forward, slot: int, gradient: Tensor) -> None:
@@ -217,6 +222,10 @@ def _offer_gradient(
     keeper, held = recall(), forward()
     if keeper is not None and held is not None:
         keeper.keep_gradient(held, slot, gradient)
+
+
+def _flags(value: Any) -> int:
+    return measure_all(tuple(tensors_in(value))).flags
 
 
 def _is_state(value: Any, depth: int = 0) -> bool:

@@ -71,6 +71,8 @@ def _replay_step(incident: Incident, model: nn.Module, debug: bool) -> Finding |
     outcome = rerun(subject, scene.forwards, backward=True)
     birth = failure_in(outcome, seen) or outcome.in_gradient or outcome.in_output
     if birth is None:
+        if seen["phase"] == "backward" and incident.seen.get("recurs") is False:
+            raise ReplayError("it does not come from the model's outputs, even before any fix")
         return None
     if birth is outcome.in_gradient and not outcome.in_output:
         seen["harm"] = seen["harm"] and "gradient"

@@ -142,14 +142,16 @@ class _Rerun:
 
     def _before(self, module: nn.Module, args: Any) -> None:
         if id(module) in self._names:
-            self._tracer.layers.append(self._names[id(module)])
+            # A parametrization is part of the module whose weight it computes.
+            self._tracer.layers.append(self._names[id(module)].partition(".parametrizations.")[0])
         elif threading.current_thread() is self._thread and id(module) in self._shadow.originals:
             raise ReplayError("it calls a module in training through a closure or a global")
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> None:
         if id(module) not in self._names:
             return
-        name, outcome = self._tracer.layers.pop(), self._outcome
+        self._tracer.layers.pop()
+        name, outcome = self._names[id(module)], self._outcome
         if torch_internals.backward_id() != -1:
             return
         with torch_internals.unobserved():

@@ -63,18 +63,18 @@ class Responder:
         self.recall.backward_begins(scale)
         self._loss_graph.backward_begins(loss_nodes, loss is None or math.isfinite(loss))
 
-    def act(self, is_harmed: bool, optimizer: Any) -> bool:
-        """Raise if asked to, or keep `optimizer` from updating and return True."""
-        self._actor.act(is_harmed, can_skip=optimizer is not None)
+    def act(self, is_harmed: bool, is_spoiled: bool, optimizer: Any) -> bool:
+        """Raise if asked to, or keep `optimizer` from updating. True if buffers were put back."""
+        restored = self._actor.act(is_harmed, is_spoiled, can_skip=optimizer is not None)
         if self._actor.is_skipping:
             self._actor.withhold_gradients(optimizer)
-        return self._actor.is_skipping
+        return restored
 
     def update_ends(self) -> None:
         if self._actor.is_skipping:
             self._actor.return_gradients()
             self._journal.add_metric(self._journal.step, SKIPPED, 1.0)
-        self._actor.act(is_harmed=False, can_skip=False)
+        self._actor.act(is_harmed=False, is_spoiled=False, can_skip=False)
 
     def step_ends(self) -> None:
         self.recall.step_ends()
@@ -108,14 +108,16 @@ class Responder:
             self._take_alarms(diagnosis, scene)
 
     def _diagnose(self, seen: dict[str, Any], scene: Scene) -> Diagnosis:
-        culprit = self._loss_graph.culprit if seen.get("outside") else None
+        culprit = self._loss_graph.culprit
         if seen["phase"] == "input":
             return Diagnosis(seen | bad_samples(scene, seen))
         diagnosis = Diagnosis(seen)
         if self._deserves_replay(seen):
             diagnosis = investigate(Subject(self._model), scene, seen, self._recorded(seen["mode"]))
-        if culprit is not None and diagnosis.seen.get("outside"):
-            found = {"op": culprit.op, "operands": culprit.words}
+        # A penalty on weights or gradients fails after backward has entered the model.
+        is_unexplained = seen["phase"] == "backward" and not diagnosis.seen.get("recurs")
+        if culprit is not None and (diagnosis.seen.get("outside") or is_unexplained):
+            found = {"outside": True, "where": "", "op": culprit.op, "operands": culprit.words}
             # Under a loss scale, an op that merely overflowed is nobody's fault.
             if not seen.get("overflowed") or culprit.breaks_domain:
                 diagnosis.seen = seen | found

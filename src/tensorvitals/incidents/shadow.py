@@ -6,7 +6,7 @@ import enum
 import functools
 import random
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,8 @@ from torch import Tensor, nn
 
 from tensorvitals import torch_internals
 from tensorvitals.capture.inventory import join, named_layers
-from tensorvitals.capture.trees import tensors_in
 from tensorvitals.errors import ReplayError
-from tensorvitals.incidents.nests import ATOMS, map_nest
+from tensorvitals.incidents.nests import ATOMS, are_equal, map_nest
 from tensorvitals.incidents.scene import Forward
 
 # Past this, tensors are shared with the original, and the tracer refuses any write to them.
@@ -55,7 +54,7 @@ class Shadow:
                 buffers = torch_internals.own_buffers(self.modules[owner])
                 table = buffers if key in buffers else vars(self.modules[owner])
                 # State that the last call left is kept, and with it the graph through time.
-                if is_first or not _are_equal(table.get(key), saved):
+                if is_first or not are_equal(table.get(key), saved):
                     table[key] = map_nest(saved, self._copy_tensor)
         args, kwargs = map_nest(forward.inputs, self._copy_input, self._copy)
         return args, kwargs
@@ -96,6 +95,8 @@ class Shadow:
             return self._copy_container(value, depth)
         if isinstance(value, _RANDOM) or (isinstance(value, np.ndarray) and value.nbytes < 1 << 24):
             return copy.deepcopy(value)
+        if isinstance(value, Iterator):
+            return _Sealed(type(value))
         return self._copy_object(value, depth)
 
     def _copy_module(self, module: nn.Module) -> nn.Module:
@@ -180,8 +181,13 @@ def _is_torch_util(entry: tuple[int, Any]) -> bool:
     return type(entry[1]).__module__.startswith("torch.nn.utils.")
 
 
-def _are_equal(current: Any, saved: Any) -> bool:
-    ours, theirs = tensors_in(current), tensors_in(saved)
-    return len(ours) == len(theirs) > 0 and all(
-        a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(ours, theirs, strict=True)
-    )
+class _Sealed:
+    """Stands for an iterator or an open file, which can be neither copied nor shared."""
+
+    def __init__(self, kind: type) -> None:
+        self._name = kind.__name__
+
+    def __next__(self, *_: object) -> Any:
+        raise ReplayError(f"it uses a {self._name}, which the training also uses")
+
+    __iter__ = __getattr__ = __next__

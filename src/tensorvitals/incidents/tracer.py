@@ -19,7 +19,7 @@ from tensorvitals.records import NAN, NEGATIVE_INF
 from tensorvitals.stats.measure import measure_all
 
 _FILLS = re.compile(r"fill|full|scalar_tensor|lift_fresh|where|scatter|index_put|constant_pad")
-_MIXING = re.compile(r"mm$|convolution|norm")  # no mask is meant to go through these
+_MIXING = re.compile(r"^(add|b)?mm$|convolution|norm")  # no mask is meant to go through these
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
 
 
@@ -163,13 +163,13 @@ def node_op(node: Any) -> str:
 
 
 def _inherited(causes: list[Birth], name: str, flags: int) -> Birth | None:
-    """A mask is passed on as it is, but an op that turns one into NaN is itself the origin."""
+    """A mask is passed on, but an op that turns one into NaN or +Inf is itself the origin."""
     accidents = [cause for cause in causes if not cause.is_mask]
     if accidents:
         return min(accidents, key=lambda cause: (not cause.flags & NAN, cause.site.index))
     if causes and _MIXING.search(name):
         causes[0].is_mask = False
-    return causes[0] if causes and (not flags & NAN or not causes[0].is_mask) else None
+    return causes[0] if causes and (flags == NEGATIVE_INF or not causes[0].is_mask) else None
 
 
 def _flags(tensor: Tensor) -> int:

@@ -70,7 +70,8 @@ class NonFinite(Rule):
             # A scaler's skip is routine, unless it has an op at fault without the scale too.
             return ("warning" if "op" in seen else None) if seen["overflowed"] else "note"
         if seen["phase"] == "input":
-            return None
+            is_expected = seen["flags"] & NAN or seen["slot"] or fact.step == self._first_step
+            return "note" if is_expected else "warning"
         on_purpose = seen.get("on_purpose")
         if on_purpose is False:
             return "warning"

@@ -55,7 +55,7 @@ def advice(seen: Seen) -> str:
         return "check how it was initialised or loaded, and go back to a finite checkpoint."
     if seen["harm"] == "buffer":
         return "keep normalisation layers in float32, and look for outliers in this batch."
-    if seen.get("recurs") is False:
+    if seen.get("recurs") is False and seen["phase"] != "backward":
         return "check your hooks and anything random or global; if it is none of those, the device."
     if seen.get("resurfaced"):
         return "keep the unused branch finite too: clamp or mask its operand before the op."
@@ -77,6 +77,8 @@ def list_samples(seen: Seen) -> str:
     text += (
         f" of micro-batch {seen['micro_batch']}" if seen.get("micro_batch") else " of this batch"
     )
+    if seen.get("call") is not None:
+        text += f", in call {seen['call']} of the model"
     text += f" ({_listed(ids)})" if ids else ""
     return text + (", and perhaps others" if seen.get("may_be_more") else "")
 
@@ -88,7 +90,7 @@ def _listed(items: list[Any]) -> str:
 
 def _birthplace(seen: Seen) -> str:
     where, phase = seen["where"], seen["phase"]
-    stage = "validation" if seen.get("mode") == "eval" else phase
+    stage = "a forward without gradients" if seen.get("mode") == "eval" else phase
     if phase is None:
         return f"found in {where}"
     if seen.get("bad_state"):
@@ -142,7 +144,7 @@ def _evidence(seen: Seen) -> str:
 def _harm(seen: Seen) -> str:
     """Reaching the loss or the gradients is what a reader assumes, and goes without saying."""
     if seen["harm"] == "buffer":
-        return f"The loss is finite, but validation will use the damaged {seen['victim']}."
+        return f"Validation will use the damaged {seen['victim']}."
     if seen["harm"] == "metric":
         return f"It reached the logged {seen['metric']}."
     if seen["phase"] == "optimizer":
@@ -161,7 +163,7 @@ def _cause(seen: Seen) -> str:
     if seen.get("samples") and seen["phase"] != "input":
         parts.append(f"It comes from the data: {list_samples(seen)}.")
     elif seen.get("previous_passes"):
-        parts.append("It comes from the data, but from no single sample.")
+        parts.append("It comes from the data, but no sample could be singled out.")
     if seen.get("previous_passes"):
         parts.append("The previous batch passes with the same weights.")
     elif seen.get("previous_passes") is False:
@@ -176,6 +178,11 @@ def _replay_trouble(seen: Seen) -> str:
         return f"The step could not be replayed to find the op: {seen['not_replayed']}."
     if "parted_at" in seen:
         return f"A replay does not match what was recorded, from {seen['parted_at']} on."
+    if seen.get("recurs") is False and seen["phase"] == "backward":
+        return (
+            "It does not recur in a backward from the model's outputs. Look at what else the loss "
+            "takes from the model; failing that, it is nondeterminism or the hardware."
+        )
     if seen.get("recurs") is False:
         return (
             "It does not recur when the step is run again (without your hooks), which points to "
