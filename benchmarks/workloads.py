@@ -90,7 +90,7 @@ def token_batch() -> tuple[Tensor, Tensor]:
 
 def vector_batch() -> tuple[Tensor, Tensor]:
     x = torch.randn(64, 256)
-    return x, x[:, :10].argmax(dim=1)
+    return x, x.argmax(dim=1)
 
 
 @dataclass(frozen=True)

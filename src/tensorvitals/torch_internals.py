@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,16 +17,13 @@ _C: Any = torch._C  # whose stubs leave some of these out
 # Not -1 while autograd runs, which is when checkpointing repeats a forward.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 jit_tracer: Callable[[], object] = torch._C._get_tracing_state
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 is_func_wrapper: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 def is_inside_function() -> bool:
     """Whether the forward of a torch.autograd.Function is running. It turns forward-mode AD off."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
-def base_of(tensor: Tensor) -> Tensor | None:
-    return tensor._base
 
 
 def hook_gradient(tensor: Tensor, node: Any, hooks: dict[int, Any]) -> None:

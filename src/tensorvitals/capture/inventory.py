@@ -43,10 +43,11 @@ class Place:
 class Places:
     def __init__(self, places: list[Place]) -> None:
         self.places = places
-        self._lookups = [(place.table.get, place.key) for place in places]
+        self._tables = [place.table for place in places]
+        self._keys = [place.key for place in places]
 
     def tensors(self) -> tuple[Tensor | None, ...]:
-        return tuple([get(key) for get, key in self._lookups])
+        return tuple(map(dict.get, self._tables, self._keys))
 
 
 class Inventory:

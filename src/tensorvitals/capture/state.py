@@ -22,6 +22,7 @@ class StateReader:
         }
         self._sees_all_weights = -1 not in self._series["weight"]
         self._meter = UpdateMeter()
+        self._updating: Tensors = ()
         # Counts of NaN and Inf by index. Some models hold -inf on purpose; only a rise is news.
         self._bad_weights: dict[int, int] | None = None
         self._bad_at_first = 0
@@ -49,12 +50,13 @@ class StateReader:
     def before_update(self, share: list[int]) -> None:
         """`share` holds the indices of the parameters that the optimizer is about to move."""
         if "update" in self._signals:
-            self._meter.before(self._updated(share))
+            self._updating = self._updated(share)
+            self._meter.before(self._updating)
 
-    def after_update(self, share: list[int]) -> None:
-        if "update" not in self._signals:
+    def after_update(self) -> None:
+        if not self._updating:
             return
-        weights = self._updated(share)
+        weights, self._updating = self._updating, ()
         batch = self._meter.after(weights)
         self._recorder.merge(self._series["update"], batch)
         if batch.flags and not self._sentry.damaged:

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections.abc import Callable
 from time import perf_counter
 from types import FrameType
 from typing import Any, Protocol
@@ -63,6 +64,7 @@ class Tap:
         self._context = context
         self._calls, self._recorder = context.calls, context.recorder
         self._attributes = attributes
+        self._usual: tuple[int, Callable[[Tensor], None]] | None = None
         self.found_attributes: set[str] = set()
         self._series: dict[tuple[str, int, str], int] = {}
         # A layer made of others with weights is a container; a neuron may hold its surrogate.
@@ -106,9 +108,19 @@ class Tap:
             return  # a hook ahead of ours raised, or we were attached during this call
         started = perf_counter()
         try:
-            if self._has_fast_path:
-                hiding.release_fast_path(module)
-            if calls.mode is not IGNORE:
+            usual, recorder = self._usual, self._recorder
+            if (
+                usual
+                and calls.mode is TRAIN
+                and type(output) is Tensor
+                and recorder.details is None
+            ):
+                # What `_leave` comes to for nearly every call, without its layers of Python.
+                if flags := recorder.add(usual[0], output):
+                    self._context.sentry.saw_activation(usual[0], output, flags, stack)
+                if output.requires_grad:
+                    usual[1](output)
+            else:
                 self._leave(module, output, calls.mode)
         except Exception as error:
             self._recorder.survive(error)
@@ -136,21 +148,35 @@ class Tap:
                 self._gradient("input_grad", slot).follow(tensor)
 
     def _leave(self, module: nn.Module, output: Any, mode: str) -> None:
+        if self._has_fast_path:
+            hiding.release_fast_path(module)
+        if mode is IGNORE:
+            return
         self.ran = True
         tensors = (output,) if type(output) is Tensor else tensors_in(output)
         for slot, tensor in enumerate(tensors):
             self.gave_tensors = True
             if self._takes_output and mode is not REPEAT:
-                series = self._record("output", slot, tensor, mode)
+                own = self._record("output", slot, tensor, mode)
                 details = self._recorder.details
                 if details is not None and mode is TRAIN and slot == 0:
                     self._context.inspector.saw_output(self.layer, tensor)
                     if self._has_units:
-                        details.add_units(series, module, tensor)
+                        details.add_units(own, module, tensor)
             if self._takes_output_grad and mode is not EVAL and tensor.requires_grad:
                 self._gradient("output_grad", slot).follow(tensor)
         if self._attributes and mode is not REPEAT:
             self._record_attributes(module, mode)
+        series, gradient = (
+            self._series.get(("output", 0, TRAIN)),
+            self.gradients.get(("output_grad", 0)),
+        )
+        if (
+            series is not None
+            and gradient is not None
+            and not (self._attributes or self._has_fast_path)
+        ):
+            self._usual = series, gradient.follow
 
     def _record(self, signal: str, slot: int, tensor: Tensor, mode: str) -> int:
         series = self._series.get((signal, slot, mode))

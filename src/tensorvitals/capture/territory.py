@@ -1,6 +1,9 @@
 """Tells the model's part of an autograd graph from the rest, by when each node was made."""
 
+import bisect
 from typing import Any
+
+from torch import Tensor
 
 from tensorvitals.capture.inventory import Places
 from tensorvitals.capture.trees import tensors_in
@@ -12,31 +15,32 @@ _MAX_FORWARDS = 256
 class Territory:
     def __init__(self, parameters: Places) -> None:
         self._parameters = parameters
-        self._forwards: list[range] = []
+        self._bounds: list[int] = []  # each forward's first node number, and one past its last
         self._began_at = 0
 
     def forward_begins(self) -> None:
         self._began_at = next_node_number()
 
     def forward_ends(self) -> None:
-        self._forwards.append(range(self._began_at, next_node_number()))
-        del self._forwards[:-_MAX_FORWARDS]
+        self._bounds += self._began_at, next_node_number()
+        del self._bounds[: -2 * _MAX_FORWARDS]
 
     def step_ends(self) -> None:
-        self._forwards = []
+        self._bounds.clear()
 
     def loss_nodes(self, roots: Any) -> list[Any] | None:
         """Return the nodes between `roots` and the model, or None if they are another model's."""
-        pending, found = [root.grad_fn for root in tensors_in(roots)], dict[Any, None]()
+        tensors = (roots,) if type(roots) is Tensor else tensors_in(roots)
+        pending = [root.grad_fn for root in tensors]
+        found: dict[Any, None] = {}
         leaves, reaches_forward = [], False
         while pending:
             node = pending.pop()
             if node is None or node in found:
                 continue
-            number = node_number(node)
             if not (children := node.next_functions):
                 leaves.append(getattr(node, "variable", None))
-            elif any(number in span for span in reversed(self._forwards)):
+            elif bisect.bisect(self._bounds, node_number(node)) % 2:
                 reaches_forward = True
             else:
                 found[node] = None
@@ -45,5 +49,5 @@ class Territory:
             return list(found)
         # The forward was compiled, or hides its graph until reentrant checkpointing repeats it.
         is_ours = not set(map(id, leaves)).isdisjoint(map(id, self._parameters.tensors()))
-        is_hidden = self._forwards and any("Checkpoint" in node.name() for node in found)
+        is_hidden = self._bounds and any("Checkpoint" in node.name() for node in found)
         return [] if is_ours or is_hidden else None

@@ -109,7 +109,9 @@ class Watcher:
 
     def backward_begins(self, roots: Any) -> None:
         self._backward_is_ours = False
-        self._try(self._backward_begins, roots)
+        # Between our optimizer's step and our next forward, it is another model's.
+        if not (self._step.ended and self._step.called and len(self._optimizers) == 1):
+            self._try(self._backward_begins, roots)
 
     def backward_ends(self) -> None:
         if not self._backward_is_ours:
@@ -155,7 +157,7 @@ class Watcher:
             self._try(self._gradients.enter, tap)
         if not tap.was_skipped() and not self._responder.is_skipping:
             if self._step.recorded:
-                self._try(self._state.after_update, tap.share())
+                self._try(self._state.after_update)
             self.sentry.weights_updated()
         self._optimizer_done(tap)
 

@@ -183,10 +183,8 @@ class Recall:
                 return note_object(tensor)  # type: ignore[no-any-return]
             size = tensor.numel() * tensor.element_size()
             held.bytes += size
-            kept = tensor.detach()
-            if size <= _COPY_BYTES:
-                kept = kept.clone()
-            else:
+            kept = tensor.clone() if size <= _COPY_BYTES else tensor.detach()
+            if size > _COPY_BYTES:
                 held.borrowed.append((kept, torch_internals.version_of(kept)))
             return kept.requires_grad_() if tensor.requires_grad else kept
 
@@ -194,6 +192,10 @@ class Recall:
             held.has_objects = True
             return value
 
+        def keep_nest(value: Any) -> Any:
+            return keep(value) if type(value) is Tensor else map_nest(value, keep, note_object)
+
+        args, kwargs = inputs
         with torch_internals.unobserved():
             state = {}
             for name, table, key in self._spots:
@@ -204,7 +206,7 @@ class Recall:
             beyond_torch = self._uses_other_randomness or self._is_surveying
             return Forward(
                 layer,
-                map_nest(inputs, keep, note_object),
+                (tuple([keep_nest(arg) for arg in args]), keep_nest(kwargs) if kwargs else {}),
                 state,
                 [name for name, module in self._modules if not module.training],
                 surroundings.random_state(self._devices, beyond_torch),
