@@ -18,7 +18,7 @@ def measure(workload_name: str, tool: str) -> tuple[Ratio, float]:
     """Return the ratio, and the bare step's seconds."""
     workload = WORKLOADS[workload_name]
     steps, warm_steps = workload.steps_a_turn, _FIRST_STEPS
-    pairs = max(16, _MEASURED_STEPS // steps)
+    pairs = _MEASURED_STEPS // steps if steps < _MEASURED_STEPS else 40
     if tool != "tensorvitals":
         steps, warm_steps, pairs = max(1, steps // 4), 2, _PEER_PAIRS.get(tool, 3)
 
