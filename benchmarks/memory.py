@@ -1,8 +1,7 @@
 """Peak resident memory of a process that trains."""
 
-import resource
-import sys
 import tempfile
+from pathlib import Path
 
 from benchmarks.tools import TOOLS
 from benchmarks.workloads import WORKLOADS, Training
@@ -13,10 +12,11 @@ _STEPS = {"gpt": 12, "cnn": 8, "mlp": 3000}
 
 
 def peak_megabytes(workload_name: str, tool: str) -> float:
-    """Call this in a new process."""
+    """Call this in a new process, on Linux."""
     training = Training(WORKLOADS[workload_name])
     with tempfile.TemporaryDirectory() as folder, TOOLS[tool](training, folder) as calls:
         for _ in range(_STEPS[workload_name]):
             calls.after_step(training.step())
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+    # Not getrusage, whose peak a new process inherits from its parent.
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
