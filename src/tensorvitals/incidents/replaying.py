@@ -126,7 +126,7 @@ def _require_replayable(incident: Incident) -> None:
         raise ReplayError(
             "it came about in an update, and the weights from before that were not kept"
         )
-    if incident.seen.get("outside"):
+    if incident.seen.get("outside") and not incident.seen.get("unseen"):
         raise ReplayError("it was born in the loss, whose code is outside the model")
 
 

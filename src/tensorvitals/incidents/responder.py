@@ -114,6 +114,9 @@ class Responder:
         diagnosis = Diagnosis(seen)
         if self._deserves_replay(seen):
             diagnosis = investigate(Subject(self._model), scene, seen, self._recorded(seen["mode"]))
+        was_replayed = self._limits.replay and scene.gap is None
+        if diagnosis.seen.get("outside") and not was_replayed and not self._recorded(seen["mode"]):
+            return Diagnosis(diagnosis.seen | {"unseen": True})  # as under torch.compile
         # A penalty on weights or gradients fails after backward has entered the model.
         is_unexplained = seen["phase"] == "backward" and not diagnosis.seen.get("recurs")
         if culprit is not None and (diagnosis.seen.get("outside") or is_unexplained):

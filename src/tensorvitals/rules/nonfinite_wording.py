@@ -51,6 +51,8 @@ def message(step: int, seen: Seen) -> str:
 def advice(seen: Seen) -> str:
     if "bad" not in seen and seen["harm"] == "metric":
         return "check the data and the learning rate at this step, and how this value is computed."
+    if seen.get("unseen"):
+        return "run this step without torch.compile, with outputs recorded, to see where."
     if seen.get("bad_state"):
         return "check how it was initialised or loaded, and go back to a finite checkpoint."
     if seen["harm"] == "buffer":
@@ -97,6 +99,8 @@ def _birthplace(seen: Seen) -> str:
         return f"already in {seen['bad_state']} ({stage})"
     if phase == "input":
         return f"already in the input of {where or 'the model'} ({stage})"
+    if seen.get("unseen"):
+        return f"somewhere in the model or its loss ({stage})"
     if seen.get("outside"):
         return f"born in the loss, outside the model ({stage})"
     if phase == "optimizer":
@@ -120,6 +124,8 @@ def _at_fault(seen: Seen) -> list[str]:
 def _evidence(seen: Seen) -> str:
     share = f"{seen['bad']:,} of {seen['size']:,} values"
     name, signal = seen.get("seen_in") or "the model", seen.get("signal")
+    if seen.get("unseen"):
+        return "No layer's output was seen in this step."
     if seen["phase"] is None:
         return f"{share} are not finite. It came about in a step or signal that was not recorded."
     if seen.get("bad_state"):
