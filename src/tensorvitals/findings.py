@@ -10,6 +10,8 @@ SEVERITIES = ("note", "warning", "error")
 # The built-in kinds. Of two that begin in one step, the earlier here is the likelier cause.
 KINDS = (
     "nonfinite",
+    "replica_drift",
+    "duplicate_data",
     "input_scale",
     "loss_misuse",
     "stale_gradient",
@@ -26,6 +28,7 @@ KINDS = (
     "no_gradient",
     "not_updating",
     "loss_spike",
+    "stall",
     "overfitting",
     "plateau",
 )

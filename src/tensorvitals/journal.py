@@ -28,12 +28,15 @@ class Journal:
         self.series = writer.series
         self.findings: dict[tuple[str, int, str], Finding] = {}
         self.writer = writer
-        self._judge = Judge(rules, self.series, self._announce)
+        self._judge = Judge(rules, self.series, self.announce)
+        self.rules = rules
         self.rule_kinds = {rule.kind for rule in rules}
         self.new_alarms: deque[Finding] = deque(maxlen=64)  # for whoever acts on them
         self.open_rows: Callable[[], bytes] = bytes
         self._recent_rows: deque[bytes] = deque(maxlen=_RECENT_STEPS)
-        self._rank = rank
+        self.rank = rank
+        self.turned_at = time.monotonic()  # when the open step began
+        self.running_module: Callable[[], str | None] = lambda: None
         writer.update_manifest(rules=describe_rules(rules))
         self._is_empty = True
         self._coverage: list[dict[str, Any]] | None = None
@@ -84,16 +87,21 @@ class Journal:
         with self._lock:
             now = self.step + (not self._is_empty) if step is None else step
             if now > self.step:
+                self.step_is_complete(self.step)
                 self.advance(now)
             for name, value in values.items():
                 self.add_metric(now, name, value)
             self._judge.notice_logged_losses()
 
     def advance(self, to: int | None = None) -> None:
+        self.step = self.step + 1 if to is None else to
+        self.turned_at = time.monotonic()
+
+    def step_is_complete(self, step: int) -> None:
+        """All of its records are in. From a GPU they come after the next step has begun."""
         with self._lock:
             if not self._is_empty:
-                self._judge.step_ends(self.step)
-            self.step = self.step + 1 if to is None else to
+                self._judge.step_ends(step)
 
     def close(self, state: str, error: str | None) -> None:
         with self._lock:
@@ -106,10 +114,11 @@ class Journal:
         self.writer.add_finding(finding)
         return finding
 
-    def _announce(self, finding: Finding) -> None:
+    def announce(self, finding: Finding) -> None:
+        """Store a finding of this rank, and print it if it is a new alarm."""
         earlier = self.findings.get((finding.kind, finding.step, finding.where))
         incident = earlier.incident if earlier else None
-        finding = self.amend(dataclasses.replace(finding, rank=self._rank, incident=incident))
+        finding = self.amend(dataclasses.replace(finding, rank=self.rank, incident=incident))
         # Once is enough, unless it has turned out worse.
         if finding.is_alarm and (
             earlier is None or earlier.severity not in (finding.severity, "error")

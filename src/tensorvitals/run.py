@@ -15,11 +15,11 @@ from tensorvitals.aside import is_aside
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding, ranked
 from tensorvitals.incidents.options import Action, Incidents, check_actions, check_incidents
+from tensorvitals.job import open_in_job
 from tensorvitals.journal import Journal
 from tensorvitals.rules import Rule, defaults
 from tensorvitals.rules.judge import check_rules
 from tensorvitals.scalars import as_floats, as_ids
-from tensorvitals.store import open_run
 
 if TYPE_CHECKING:
     from torch import nn
@@ -191,15 +191,12 @@ def start(
     if not isinstance(dir, str | os.PathLike):
         raise UsageError(f"dir takes the path of a folder, but got {dir!r}.")
     own_rules = check_rules(defaults() if rules is None else rules)
-    rank, world_size = _place_in_job()
-    writer = open_run(
+    writer, rank = open_in_job(
         Path(dir).expanduser(),
         name,
         config=config,
         resume=resume,
         step=None if step is None else _checked_step(step),
-        rank=rank,
-        world_size=world_size,
         disk_budget=disk_budget,
     )
     return Run(Journal(writer, own_rules, rank))
@@ -250,11 +247,3 @@ def _checked_step(step: Any) -> int:
     except TypeError:
         pass
     raise UsageError(f"step takes a whole number that is not negative, but got {step!r}.")
-
-
-def _place_in_job() -> tuple[int, int]:
-    """Return the rank and the number of ranks, as torchrun and most launchers give them."""
-    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size):
-        return int(rank), int(world_size)
-    return 0, 1

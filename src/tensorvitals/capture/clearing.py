@@ -1,10 +1,10 @@
 """Notices gradients that are not cleared between one update and the next."""
 
-from typing import Any
-
 from torch import Tensor
 
 from tensorvitals.capture.optimizers import OptimizerTap
+from tensorvitals.capture.recorder import Recorder
+from tensorvitals.records import Fact
 from tensorvitals.stats.measure import measure_all
 
 _PROBES = 3
@@ -19,8 +19,8 @@ class ClearingCheck:
     step's first backward would accuse every GAN, which clears each half just before its turn.
     """
 
-    def __init__(self, tap: OptimizerTap) -> None:
-        self._tap = tap
+    def __init__(self, tap: OptimizerTap, recorder: Recorder) -> None:
+        self._tap, self._sink = tap, recorder.sink
         self._probes: list[Tensor] = []
         self._suspects: list[tuple[Tensor, int]] = []  # with the id of the gradient
         self._saw_backward = False
@@ -31,8 +31,8 @@ class ClearingCheck:
         if self._suspects:
             self._suspects = [(p, known) for p, known in self._suspects if _is_filled(p.grad)]
 
-    def update_begins(self, step: int) -> dict[str, Any] | None:
-        """Return the data of a fact, when there is one to tell."""
+    def update_begins(self) -> None:
+        step = self._sink.step
         # A gradient that was assigned by hand is a new tensor; autograd adds to the old one.
         is_stale = self._saw_backward and any(id(p.grad) == known for p, known in self._suspects)
         if not self._probes or self._updates % _CHOOSE_PERIOD == 0:
@@ -41,14 +41,15 @@ class ClearingCheck:
         self._suspects = [(p, id(grad)) for p in self._probes if (grad := p.grad) is not None]
         self._saw_backward = False
         if not is_stale:
-            return None
+            return
         if not self._stale_updates:
             self._first_stale_step = step
         count = self._stale_updates = self._stale_updates + 1
         if count > _TELL_EACH_UNTIL and count & (count - 1):
-            return None
+            return
         optimizer = type(self._tap.optimizer).__name__
-        return {"optimizer": optimizer, "updates": count, "since": self._first_stale_step}
+        stale = {"optimizer": optimizer, "updates": count, "since": self._first_stale_step}
+        self._sink.add_fact(Fact("stale_gradients", step, stale))
 
     def _choose(self) -> list[Tensor]:
         held = [p for p in self._tap.held() if p.is_leaf and p.grad is not None]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from tensorvitals.capture import parallel
 from tensorvitals.capture.inventory import Inventory, named_layers
 from tensorvitals.capture.optimizers import OptimizerTap
 from tensorvitals.capture.settings import Settings
@@ -27,6 +28,7 @@ def find_gaps(
 ) -> list[dict[str, Any]]:
     gaps = [
         *(Gap(name, signal, reason) for (name, signal), reason in unread.items()),
+        *(Gap(*gap) for gap in parallel.gaps(inventory)),
         *_gaps_in_settings(settings, inventory),
         *_gaps_in_layers(inventory, taps),
         *_gaps_in_attributes(settings, taps),

@@ -26,7 +26,7 @@ class Inspector:
         self._inventory, self._optimizers, self._recorder = plan.inventory, optimizers, recorder
         labels = [label for label, _ in plan.labelled_optimizers()]
         self._labelled = list(zip(labels, optimizers, strict=True))
-        self._clearing = {tap: ClearingCheck(tap) for tap in optimizers}
+        self._clearing = {tap: ClearingCheck(tap, recorder) for tap in optimizers}
         self._wiring = wiring.Wiring()
         self._modes = survey.Modes(plan.inventory)
         self._steps = self._graphs = 0
@@ -49,8 +49,8 @@ class Inspector:
         """Each layer's first output, only in the steps that take histograms."""
         self._wiring.saw_output(layer.name, tensor, mark=self._steps <= _WIRING_STEPS)
 
-    def backward_begins(self, roots: Any, is_first: bool) -> None:
-        """`roots` is what backward was given. `is_first` is whether it is the step's first."""
+    def backward_begins(self, roots: Any) -> None:
+        """`roots` is what backward was given."""
         for check in self._clearing.values():
             check.backward_begins()
         if self._recorder.details is not None and self._graphs < _MAX_GRAPHS_A_STEP:
@@ -61,8 +61,7 @@ class Inspector:
 
     def update_begins(self, optimizer: OptimizerTap) -> None:
         """The optimizer is about to step. With a closure, its gradients are not yet made."""
-        if stale := self._clearing[optimizer].update_begins(self._recorder.sink.step):
-            self._add("stale_gradients", stale)
+        self._clearing[optimizer].update_begins()
         # Not sooner: an adversarial attack runs a backward of its own in eval mode.
         self._survey()
 

@@ -273,7 +273,6 @@ def _describe(origin: Origin) -> dict[str, Any]:
     child = origin.seen_entering
     taint = child.bad_input if child and child.bad_input else seen.taint
     return _sighting("forward", call.layer.name, taint, seen.micro_batch) | {
-        "type": type(call.layer.module).__name__,
         "seen_in": child.layer.name if child else call.layer.name,
         "signal": "input" if child else "output",
         "bad_state": None if child else _bad_state(call.layer),

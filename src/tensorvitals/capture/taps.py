@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from time import perf_counter
 from types import FrameType
@@ -23,15 +24,29 @@ from tensorvitals.capture.trees import tensors_in
 TRAIN, EVAL, REPEAT, IGNORE = "train", "eval", "repeat", "ignore"
 
 
+class _Stack(list[list[Any]]):
+    """A plain list takes no weak reference."""
+
+
 class Calls(threading.local):
     """The watched modules that this thread is inside."""
 
     def __init__(self) -> None:
         # [layer, args, kwargs, the sentry's note on it], as a list because that is cheapest.
-        self.stack: list[list[Any]] = []
+        self.stack = _Stack()
         self.mode = IGNORE
         self.trains = False  # which IGNORE does too, in a step that is not recorded
         self.caller: FrameType | None = None  # the frame that runs the outermost call's hooks
+
+    def position(self) -> Callable[[], str | None]:
+        """Return what tells any thread which module this one is in, if any."""
+        # Weakly, since whoever asks may outlive the model.
+        stack = weakref.ref(self.stack)
+
+        def innermost() -> str | None:
+            return next((call[0].name for call in (stack() or [])[-1:]), None)
+
+        return innermost
 
     def forget_dead(self) -> None:
         """Ctrl-C in a forward runs no hook on the way out, and leaves its calls on the stack."""

@@ -56,6 +56,7 @@ class Watcher:
         )
         self.inspector = Inspector(plan, self._optimizers, self.recorder)
         patches.listen(self)
+        sink.running_module = self.calls.position()
         sink.attach(self.recorder.ledger.rows, plan.describe())
 
     def close(self) -> None:
@@ -180,7 +181,7 @@ class Watcher:
             self._sink.add_metric(self._sink.step, OBJECTIVE, loss)
             self.sentry.saw_loss(loss)
         if self._step.recorded:
-            self.inspector.backward_begins(roots, not self._step.backwards)
+            self.inspector.backward_begins(roots)
 
     def _note_scale(self, scaler: torch.amp.GradScaler, loss: Any) -> None:
         self._scaled_loss = _as_number(loss)
@@ -268,7 +269,8 @@ class Watcher:
 
     def _turn(self) -> None:
         self._end_step()
-        self._try(self._sink.advance)
+        self._try(self._sink.step_is_complete, self._sink.step)
+        self._sink.advance()
         self._step = Step(self._sink.step % self.settings.every == 0)
 
     def _report_cost(self) -> None:

@@ -81,7 +81,7 @@ def diagnose(subject: Subject, scene: Scene, seen: Seen, birth: Birth) -> Diagno
     calls = [other for other in scene.forwards if other.micro_batch == forward.micro_batch]
     seen["call"] = calls.index(forward) if len(calls) > 1 else None
     if site.layer != seen["where"]:
-        seen = {key: value for key, value in seen.items() if key not in ("type", "bad_state")}
+        seen = {key: value for key, value in seen.items() if key != "bad_state"}
     if birth.in_backward:
         seen["phase"] = "backward"
     seen |= {"where": site.layer, "op": site.op, "source": source, "code": code_at(source)}

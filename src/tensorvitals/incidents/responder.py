@@ -109,6 +109,8 @@ class Responder:
 
     def _diagnose(self, seen: dict[str, Any], scene: Scene) -> Diagnosis:
         culprit = self._loss_graph.culprit
+        if seen.get("is_late"):  # read from the device when its step had passed
+            return Diagnosis(seen)
         if seen["phase"] == "input":
             return Diagnosis(seen | bad_samples(scene, seen))
         diagnosis = Diagnosis(seen)
@@ -158,9 +160,10 @@ class Responder:
     def _take_alarms(self, diagnosis: Diagnosis | None, scene: Scene | None) -> None:
         while self._journal.new_alarms:
             finding = self._journal.new_alarms.popleft()
-            is_current = diagnosis is not None or (
-                finding.kind != "nonfinite" and finding.step == self._journal.step
-            )
+            if diagnosis is None:
+                is_current = finding.kind != "nonfinite" and finding.step == self._journal.step
+            else:
+                is_current = not diagnosis.seen.get("is_late")
             has_room = self._saved[finding.kind] < self._limits.max_count
             if finding.kind in _SAVED_KINDS and is_current and has_room:
                 self._saved[finding.kind] += 1

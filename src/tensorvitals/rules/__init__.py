@@ -16,6 +16,7 @@ from tensorvitals.rules.mistakes import LossMisuse, StaleGradient, WrongMode
 from tensorvitals.rules.nonfinite import NonFinite
 from tensorvitals.rules.not_updating import NotUpdating
 from tensorvitals.rules.saturated import Saturated
+from tensorvitals.rules.stall import Stall
 from tensorvitals.rules.underflow import Underflow
 from tensorvitals.rules.untrained import NoGradient, NotOptimized
 
@@ -39,6 +40,7 @@ _BUILT_IN: tuple[type[Rule], ...] = (
     Overfitting,
     Underflow,
     UpdateSize,
+    Stall,
 )
 
 __all__ = [
@@ -59,6 +61,7 @@ __all__ = [
     "Rule",
     "Saturated",
     "StaleGradient",
+    "Stall",
     "Underflow",
     "UpdateSize",
     "VanishingGradient",

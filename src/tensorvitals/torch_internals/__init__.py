@@ -1,4 +1,4 @@
-"""Every private torch API that we use. tests/test_torch_internals.py pins each one."""
+"""Every private torch API that we use is in this package, and is pinned by a test."""
 
 import contextlib
 import ctypes
