@@ -11,6 +11,7 @@ from tensorvitals.records import NAN, NEGATIVE_INF, POSITIVE_INF
 _LAYOUT = struct.Struct("6q5dQ")
 SIZE = _LAYOUT.size
 MASK = 2**64 - 1
+MIX_FIRST, MIX_SECOND = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
 class Moments(NamedTuple):
@@ -70,10 +71,13 @@ class Moments(NamedTuple):
         )
 
 
+PACKED = np.dtype(list(zip(Moments._fields, ["i8"] * 6 + ["f8"] * 5 + ["u8"], strict=True)))
+
+
 def mix(x: int) -> int:
     """SplitMix64's finaliser, a bijection on 64-bit numbers."""
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & MASK
-    x = (x ^ x >> 27) * 0x94D049BB133111EB & MASK
+    x = (x ^ x >> 30) * MIX_FIRST & MASK
+    x = (x ^ x >> 27) * MIX_SECOND & MASK
     return x ^ x >> 31
 
 
@@ -99,6 +103,18 @@ class Batch:
         _LAYOUT.pack_into(self.packed, index * SIZE, *moments)
         self.flags |= moments.flags
         self.squares += moments.squares
+
+    def divided(self, scale: float) -> "Batch":
+        """Return the batch of the same tensors, each divided by `scale`."""
+        batch = Batch(bytearray(self.packed), self.flags)
+        batch.failures.update(self.failures)
+        table = np.frombuffer(batch.packed, PACKED)
+        # A loss scale can fall to zero or grow to infinity.
+        with np.errstate(all="ignore"):
+            for name in ("min", "max", "mean", "m2", "m2", "abs_sum"):
+                table[name] /= scale
+            batch.squares = float(np.float64(self.squares) / scale / scale)
+        return batch
 
     def flagged(self) -> list[int]:
         """Return the indices of the tensors that hold NaN or Inf."""

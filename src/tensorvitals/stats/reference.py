@@ -73,9 +73,13 @@ def _digests(data: Tensor) -> list[int]:
 
 @functools.cache
 def _keys(device: torch.device) -> Tensor:
+    return torch.tensor(fingerprint_keys(), dtype=torch.int32, device=device)
+
+
+def fingerprint_keys() -> NDArray[np.int16]:
     """Distinct odd numbers, so that no flipped bit and no swap of two words can cancel."""
     x = np.arange(BLOCK_BYTES // 2)
     for multiplier in (0x2E4B, 0x4D35, 0x1B87):
         x = (x * multiplier + 0x1357) & 0x7FFF
         x ^= x >> 7
-    return torch.tensor((2 * x + 1).astype(np.int16), dtype=torch.int32, device=device)
+    return (2 * x + 1).astype(np.int16)

@@ -15,14 +15,18 @@ _CHUNK = 1 << 18
 def unit_sums(tensor: Tensor, axis: int) -> NDArray[np.float64]:
     """Return two rows, each unit's count of non-zero values and its sum of magnitudes."""
     with unobserved():
-        values = plain(tensor)
-        axis %= values.dim()
-        others = [dim for dim in range(values.dim()) if dim != axis]
-        longest = max(others, key=values.size)
-        length = max(1, _CHUNK * values.size(longest) // values.numel())
-        sums = values.new_zeros(2, values.size(axis), dtype=torch.float32)
-        for chunk in values.split(length, longest):
-            sizes = chunk.abs().float()
-            sums[1] += sizes.sum(others)
-            sums[0] += sizes.sign_().sum(others)
-        return sums.cpu().double().numpy()
+        return sum_units(plain(tensor), axis, _CHUNK).cpu().double().numpy()
+
+
+def sum_units(values: Tensor, axis: int, chunk_values: int) -> Tensor:
+    """Return the same two rows in float32, on the device of `values`."""
+    axis %= values.dim()
+    others = [dim for dim in range(values.dim()) if dim != axis]
+    longest = max(others, key=values.size)
+    length = max(1, chunk_values * values.size(longest) // values.numel())
+    sums = values.new_zeros(2, values.size(axis), dtype=torch.float32)
+    for chunk in values.split(length, longest):
+        sizes = chunk.abs().float()
+        sums[1] += sizes.sum(others)
+        sums[0] += sizes.sign_().sum(others)
+    return sums

@@ -1,6 +1,8 @@
 """How far an optimizer step moves each weight, judged on a fixed sample of it."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tensorvitals.stats import native, reference
@@ -10,8 +12,9 @@ from tensorvitals.stats.moments import SIZE, Batch, mix
 from tensorvitals.torch_internals import unobserved
 
 # As in csrc/sample.h.
-_RUNS, _RUN_VALUES = 256, 16
-_JITTER = [mix(run + 1) >> 48 for run in range(_RUNS)]
+RUNS, RUN_VALUES = 256, 16
+SAMPLE_VALUES = RUNS * RUN_VALUES
+_JITTER = np.array([mix(run + 1) >> 48 for run in range(RUNS)], np.int64)
 
 
 class UpdateMeter:
@@ -47,12 +50,19 @@ class UpdateMeter:
         return batch
 
 
+def sampled_lines(count: int) -> NDArray[np.int64]:
+    """Return which lines of RUN_VALUES values make the sample of a larger weight."""
+    bounds = count // RUN_VALUES * np.arange(RUNS + 1, dtype=np.int64) // RUNS
+    return bounds[:-1] + (_JITTER * np.diff(bounds) >> 16)
+
+
+def in_lines(values: Tensor) -> Tensor:
+    return values[: len(values) // RUN_VALUES * RUN_VALUES].view(-1, RUN_VALUES)
+
+
 def _sample(weight: Tensor) -> Tensor:
     with unobserved():
         values = densify(weight).values
-        if len(values) > _RUNS * _RUN_VALUES:
-            lines = len(values) // _RUN_VALUES
-            bounds = lines * torch.arange(_RUNS + 1) // _RUNS
-            chosen = bounds[:-1] + (torch.tensor(_JITTER) * bounds.diff() >> 16)
-            values = values[: lines * _RUN_VALUES].view(lines, -1)[chosen].flatten()
+        if len(values) > SAMPLE_VALUES:
+            values = in_lines(values)[torch.from_numpy(sampled_lines(len(values)))].flatten()
         return reference.widen(values).clone()

@@ -1,0 +1,93 @@
+"""The device memory that results are written to."""
+
+import contextlib
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_FIRST_WORDS = 1 << 15
+_MAX_CONSTANTS = 512
+_WITH_STREAMS = ("cuda", "xpu")
+
+
+class Cargo(NamedTuple):
+    words: Tensor  # on the host, and not to be read before the event
+    notes: list[int]
+    event: Any  # None if the copy is done
+
+
+def current_stream(device: torch.device) -> Any:
+    if device.type in _WITH_STREAMS:
+        return getattr(torch, device.type).current_stream(device)
+    return None
+
+
+class Lane:
+    """A block of 64-bit words, and the constants that measuring needs, for one stream of a device.
+
+    All of it is allocated, written and copied on that stream. So the stream's own order lets the
+    block be used again as soon as its copy is queued, and no stream ever waits for another.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.block = self.zeros(_FIRST_WORDS)
+        self.used = 0
+        self.notes: list[int] = []  # as parts.py defines them
+        self._stream = current_stream(device)
+        self._constants: dict[Hashable, Tensor] = {}
+
+    def zeros(self, words: int) -> Tensor:
+        # An inference tensor could not be written once that mode has ended.
+        with torch.inference_mode(False):
+            return torch.zeros(words, dtype=torch.int64, device=self.device)
+
+    def reserve(self, words: int) -> int:
+        """Return the offset of that many free words. The block may move."""
+        offset, end = self.used, self.used + words
+        if end > self.block.numel():
+            larger = self.zeros(2 * end)
+            larger[:offset].copy_(self.block[:offset])
+            self.block = larger
+        self.used = end
+        return offset
+
+    def write(self, values: Tensor, dtype: torch.dtype) -> int:
+        """Copy the values into the block as `dtype`, and return their offset."""
+        offset = self.reserve(-(-values.numel() * dtype.itemsize // 8))
+        self.block[offset : self.used].view(dtype)[: values.numel()].view_as(values).copy_(values)
+        return offset
+
+    def constant(self, key: Hashable, make: Callable[[], NDArray[Any]]) -> Tensor:
+        """Return the array on the device, uploading it unless it was used lately."""
+        constant = self._constants.pop(key, None)
+        if constant is None:
+            constant = torch.from_numpy(make())
+            if self._stream is None:
+                constant = constant.to(self.device)
+            else:
+                # Torch does not hand out the pinned memory again until the copy is done.
+                pinned = torch.empty_like(constant, pin_memory=True).copy_(constant)
+                constant = pinned.to(self.device, non_blocking=True)
+            if len(self._constants) >= _MAX_CONSTANTS:
+                del self._constants[next(iter(self._constants))]
+        self._constants[key] = constant
+        return constant
+
+    def ship(self) -> Cargo:
+        """Start the copy of what was written, and empty the block."""
+        written, notes = self.block[: self.used], self.notes
+        self.used, self.notes = 0, []
+        backend = getattr(torch, self.device.type, None)
+        has_stream = self._stream is not None
+        words = torch.empty(len(written), dtype=torch.int64, device="cpu", pin_memory=has_stream)
+        if backend is None or not (has_stream or self.device.type == "mps"):
+            return Cargo(words.copy_(written), notes, None)
+        with backend.stream(self._stream) if has_stream else contextlib.nullcontext():
+            words.copy_(written, non_blocking=True)
+            event = backend.Event()
+            event.record()
+        return Cargo(words, notes, event)

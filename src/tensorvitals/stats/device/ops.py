@@ -1,0 +1,134 @@
+"""Statistics from torch ops that never wait for the device. Call these under `unobserved()`."""
+
+import functools
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorvitals.records import HISTOGRAM_BINS, HISTOGRAM_SHIFT
+from tensorvitals.stats.device.lane import Lane
+from tensorvitals.stats.device.parts import NARROW, PART_WORDS, SCALED
+from tensorvitals.stats.moments import MIX_FIRST, MIX_SECOND
+from tensorvitals.stats.reference import BLOCK_BYTES, fingerprint_keys
+from tensorvitals.stats.updates import RUN_VALUES, RUNS, in_lines, sampled_lines
+
+# Values taken at a time, which bounds the temporaries. A whole number of blocks for any dtype.
+CHUNK = 512 * BLOCK_BYTES
+_WITH_FLOAT64 = ("cpu", "cuda")
+# Atomic additions to one address queue up, and most values fall in a few bins.
+_HISTOGRAM_TABLES = 128
+
+
+def widest(values: Tensor) -> torch.dtype:
+    """Return float64, if the device is sure to have it."""
+    has_float64 = values.dtype == torch.float64 or values.device.type in _WITH_FLOAT64
+    return torch.float64 if has_float64 else torch.float32
+
+
+def exact_float(values: Tensor) -> torch.dtype:
+    """Return the narrowest float dtype that holds these values, as far as the device has one."""
+    is_narrow = values.element_size() < 4 or values.dtype == torch.float32
+    return torch.float32 if is_narrow else widest(values)
+
+
+def stack(rows: list[Tensor]) -> Tensor:
+    # Autocast leaves an op with `out` alone. Without, it refuses some dtypes.
+    return torch.stack(rows, out=rows[0].new_empty(len(rows), *rows[0].shape))
+
+
+def measure(lane: Lane, entries: list[int], tensors: list[Tensor]) -> None:
+    """Measure flat tensors of one dtype, none empty. Small ones of one size share their ops."""
+    notes: list[int] = []
+    by_size: dict[int, list[int]] = {}
+    for index, values in enumerate(tensors):
+        by_size.setdefault(len(values), []).append(index)
+    for size, indices in by_size.items():
+        together = max(1, CHUNK // size)
+        for first in range(0, len(indices), together):
+            chosen = indices[first : first + together]
+            rows = [tensors[index] for index in chosen]
+            matrix = stack(rows) if len(rows) > 1 else rows[0][None]
+            for start in range(0, size, CHUNK):
+                chunk = matrix[:, start : start + CHUNK]
+                notes += _write_parts(lane, [entries[index] for index in chosen], chunk, start)
+    lane.notes += notes  # last, so that an error leaves no tensor half measured
+
+
+def _write_parts(lane: Lane, entries: list[int], matrix: Tensor, start: int) -> list[int]:
+    size, item = matrix.size(1), matrix.element_size()
+    fingerprints = _fingerprints(lane, matrix, start * item // BLOCK_BYTES)
+    x = matrix.to(exact_float(matrix))
+    zeros, nans = (x == 0).sum(1), x.isnan().sum(1)
+    above, below = (x == math.inf).sum(1), (x == -math.inf).sum(1)
+    low = x.nan_to_num(math.inf, math.inf, math.inf).amin(1)
+    high = x.nan_to_num(-math.inf, -math.inf, -math.inf).amax(1)
+    peak = torch.maximum(-low, high)
+    x = x / peak.masked_fill(peak <= 0, 1)[:, None]
+    finite = x.nan_to_num(0, 0, 0)
+    mean = finite.sum(1) / (size - nans - above - below).clamp(min=1)
+    abs_sum = finite.abs_().sum(1)
+    m2 = x.sub_(mean[:, None]).nan_to_num_(0, 0, 0).square_().sum(1)
+
+    form, bits = (NARROW, torch.int32) if x.dtype == torch.float32 else (SCALED, torch.int64)
+    floats = stack([low, high, mean, m2, abs_sum]).view(bits).long()
+    words = stack([zeros, nans, above, below, fingerprints, *floats])
+    offset = lane.write(words.T, torch.int64)
+    return [
+        word
+        for row, entry in enumerate(entries)
+        for word in (entry, offset + row * PART_WORDS, size, size * item, form)
+    ]
+
+
+def _fingerprints(lane: Lane, matrix: Tensor, blocks_before: int) -> Tensor:
+    rows, length = len(matrix), matrix.size(1) * matrix.element_size()
+    data = matrix.as_strided([matrix.numel()], [1]).view(torch.uint8).view(rows, length)
+    width = min(BLOCK_BYTES, length + length % 2)
+    blocks = -(-length // width)
+    if length % width or data.storage_offset() % 2:
+        padded = data.new_zeros(rows, blocks * width)
+        padded[:, :length].copy_(data)
+        data = padded
+    keys = lane.constant("wide keys", lambda: fingerprint_keys().astype(np.int32))
+    products = data.view(torch.int16).view(rows, blocks, -1) * keys[: width // 2]
+    numbers = torch.arange(blocks_before + 1, blocks_before + 1 + blocks, device=lane.device)
+    return _mix(numbers << 32 | products.sum(2) & 0xFFFFFFFF).sum(1)
+
+
+def _mix(x: Tensor) -> Tensor:
+    """As `moments.mix`, in the signed integers that every device has."""
+
+    def folded(x: Tensor, shift: int) -> Tensor:
+        return x ^ (x >> shift) & (2 ** (64 - shift) - 1)
+
+    return folded(folded(folded(x, 30) * (MIX_FIRST - 2**64), 27) * (MIX_SECOND - 2**64), 31)
+
+
+def histogram(values: Tensor, scale: Tensor | float) -> Tensor:
+    """Count the flat values in bins. `bincount` would wait, to learn the size of its result."""
+    if isinstance(scale, Tensor):
+        # Only a copy to the host has to be waited for.
+        scale = scale.to(values.device, non_blocking=not values.is_cpu).reshape(())
+        scale = scale.to(widest(values))
+    counts = values.new_zeros(HISTOGRAM_BINS, dtype=torch.int64)
+    for chunk in values.split(CHUNK) if len(values) else ():
+        if isinstance(scale, Tensor) or scale != 1:
+            chunk = chunk.to(widest(values)) * (1 / scale)
+        floats = chunk.float().nan_to_num(0, 0, 0)
+        bins = floats.view(torch.int32) >> HISTOGRAM_SHIFT & (HISTOGRAM_BINS - 1)
+        tables = math.gcd(len(chunk), _HISTOGRAM_TABLES)
+        added = bins.new_zeros(HISTOGRAM_BINS, tables)
+        added.scatter_add_(0, bins.long().view(-1, tables), (floats != 0).int().view(-1, tables))
+        counts += added.sum(1)
+    return counts
+
+
+def gather(lane: Lane, weights: list[Tensor]) -> Tensor:
+    """Return a row for each flat weight, of one dtype and larger than its sample."""
+    samples = weights[0].new_empty(len(weights), RUNS, RUN_VALUES)
+    for values, sample in zip(weights, samples, strict=True):
+        lines = lane.constant(len(values), functools.partial(sampled_lines, len(values)))
+        torch.index_select(in_lines(values), 0, lines, out=sample)
+    return samples.flatten(1)

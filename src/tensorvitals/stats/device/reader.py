@@ -1,0 +1,203 @@
+"""Takes readings of tensors on any device, without waiting for it."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tensorvitals.records import HISTOGRAM_BINS
+from tensorvitals.stats.dense import UnreadableError, densify, plain
+from tensorvitals.stats.device import ops
+from tensorvitals.stats.device.lane import Lane, current_stream
+from tensorvitals.stats.device.shipment import Known, Shipment
+from tensorvitals.stats.measure import measure_all
+from tensorvitals.stats.moments import Batch, Moments
+from tensorvitals.stats.units import sum_units
+from tensorvitals.stats.updates import SAMPLE_VALUES
+from tensorvitals.torch_internals import local_shard, storage_id, unobserved
+
+Tensors = tuple[Tensor | None, ...]
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
+
+class _Samples(NamedTuple):
+    """Of weights that have one device, dtype and size of sample."""
+
+    sizes: dict[int, int]  # of the weights, by their index
+    rows: Tensor
+
+
+class DeviceReader:
+    """Every method launches work on the current stream and returns at once.
+
+    What it returns is a function to call once the reading has been sent and has arrived. Only a
+    sparse tensor waits for its device, as torch must to count its distinct indices.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._lanes: dict[tuple[torch.device, Any], Lane] = {}
+        self._shipment = Shipment()
+        self._samples: list[_Samples] = []
+
+    def moments(self, tensors: Tensors) -> Callable[[], Batch]:
+        """As `measure_all`."""
+        known: Known = {}
+        groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
+        with self._lock, unobserved():
+            call, first = self._shipment.add_call(len(tensors))
+            for index, tensor in enumerate(tensors):
+                if tensor is None:
+                    continue
+                try:
+                    values = self._in_place(tensor, index, first, known)
+                except Exception as error:
+                    known[index] = error.with_traceback(None)
+                    continue
+                if values is not None:
+                    groups.setdefault((values.device, values.dtype), {})[index] = values
+            for group in groups.values():
+                self._measure(group, first, known)
+            return functools.partial(self._shipment.batch, call, known)
+
+    def histogram(
+        self, tensor: Tensor, scale: Tensor | float = 1.0
+    ) -> Callable[[], NDArray[np.int64]]:
+        """As `measure.histogram`. A CPU tensor waits for a `scale` that is on a device."""
+        with self._lock, unobserved():
+            values = densify(tensor).values
+            lane = self._lane(values.device)
+            counts = ops.histogram(values, plain(scale) if isinstance(scale, Tensor) else scale)
+            offset = lane.write(counts, torch.int64)
+            return functools.partial(self._shipment.array, lane, offset, HISTOGRAM_BINS, np.int64)
+
+    def unit_sums(self, tensor: Tensor, axis: int) -> Callable[[], NDArray[np.float64]]:
+        """As `units.unit_sums`."""
+        with self._lock, unobserved():
+            values = plain(tensor)
+            lane, shipment = self._lane(values.device), self._shipment
+            sums = sum_units(values, axis, 4 * ops.CHUNK)
+            offset, count = lane.write(sums, torch.float32), sums.numel()
+        return lambda: shipment.array(lane, offset, count, np.float32).reshape(2, -1).astype(float)
+
+    def number(self, tensor: Tensor) -> Callable[[], float]:
+        """Read the value that a one-element tensor has now."""
+        with self._lock, unobserved():
+            value = densify(tensor).values.view(1)
+            lane, shipment, dtype = self._lane(value.device), self._shipment, ops.exact_float(value)
+            offset = lane.write(value, dtype)
+        return lambda: float(shipment.array(lane, offset, 1, f"f{dtype.itemsize}")[0])
+
+    def sample(self, weights: Tensors) -> None:
+        """As `UpdateMeter.before`. Measuring a weight itself reports why it cannot be read."""
+        groups: dict[tuple[torch.device, torch.dtype, int], dict[int, Tensor]] = {}
+        with self._lock, unobserved():
+            self._samples = []
+            for index, values in _flat_weights(weights, {}).items():
+                kind = values.device, values.dtype, min(values.numel(), SAMPLE_VALUES + 1)
+                groups.setdefault(kind, {})[index] = values
+            for group in groups.values():
+                sizes = {index: values.numel() for index, values in group.items()}
+                try:
+                    self._samples.append(_Samples(sizes, self._take(list(group.values()))))
+                except Exception:
+                    continue
+
+    def changes(self, weights: Tensors) -> Callable[[], Batch]:
+        """As `UpdateMeter.after`. A weight of another size, dtype or device than before has none."""
+        failures: Known = {}
+        known: Known = {}
+        with self._lock, unobserved():
+            call, first = self._shipment.add_call(len(weights))
+            flat = _flat_weights(weights, failures)
+            for samples in self._samples:
+                known |= {index: failures[index] for index in failures.keys() & samples.sizes}
+                try:
+                    self._measure(self._differences(samples, flat), first, known)
+                except Exception as error:
+                    known |= dict.fromkeys(flat.keys() & samples.sizes, error.with_traceback(None))
+            return functools.partial(self._shipment.batch, call, known)
+
+    def send(self) -> Shipment:
+        """Start the copy to the host of all that was measured since the last send.
+
+        That is one copy for each device, or for each of its streams that measured something.
+        """
+        with self._lock, unobserved():
+            shipment, self._shipment = self._shipment, Shipment()
+            shipment.depart({lane: lane.ship() for lane in self._lanes.values() if lane.used})
+        return shipment
+
+    def _lane(self, device: torch.device) -> Lane:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            # Each replay would write to a place in the block that by then is another's.
+            raise UnreadableError("inside the capture of a CUDA graph")
+        key = device, current_stream(device)
+        if (lane := self._lanes.get(key)) is None:
+            lane = self._lanes[key] = Lane(device)
+        return lane
+
+    def _in_place(self, tensor: Tensor, index: int, first: int, known: Known) -> Tensor | None:
+        """Return flat values that are no copy. Deal with any other now, so that none pile up."""
+        shard = local_shard(tensor)
+        if shard.layout in _SPARSE:
+            batch = measure_all((tensor,))
+            known[index] = batch.failures.get(0) or batch[0]
+            return None
+        values = densify(tensor).values
+        if len(values) and storage_id(values) == storage_id(shard):
+            return values
+        self._measure({index: values}, first, known)
+        return None
+
+    def _measure(self, group: dict[int, Tensor], first: int, known: Known) -> None:
+        """Measure tensors of one device and dtype, which are all empty or none."""
+        if not group:
+            return
+        tensors = list(group.values())
+        if not tensors[0].numel():
+            known |= dict.fromkeys(group, Moments(calls=1))
+            return
+        try:
+            ops.measure(self._lane(tensors[0].device), [first + index for index in group], tensors)
+        except Exception as error:
+            known |= dict.fromkeys(group, error.with_traceback(None))
+
+    def _take(self, weights: list[Tensor]) -> Tensor:
+        lane = self._lane(weights[0].device)
+        if weights[0].numel() <= SAMPLE_VALUES:
+            return ops.stack(weights)
+        return ops.gather(lane, weights)
+
+    def _differences(self, samples: _Samples, flat: dict[int, Tensor]) -> dict[int, Tensor]:
+        before = samples.rows
+        kind = before.device, before.dtype
+        rows = {
+            index: row
+            for row, (index, size) in enumerate(samples.sizes.items())
+            if (now := flat.get(index)) is not None
+            and (now.device, now.dtype) == kind
+            and now.numel() == size
+        }
+        if not rows:
+            return {}
+        if len(rows) < len(before):
+            before = ops.stack([before[row] for row in rows.values()])
+        after, dtype = self._take([flat[index] for index in rows]), ops.exact_float(before)
+        return dict(zip(rows, (after.to(dtype) - before.to(dtype)).float(), strict=True))
+
+
+def _flat_weights(weights: Tensors, failures: Known) -> dict[int, Tensor]:
+    flat = {}
+    for index, weight in enumerate(weights):
+        if weight is not None:
+            try:
+                flat[index] = densify(weight).values
+            except Exception as error:
+                failures[index] = error.with_traceback(None)
+    return flat
