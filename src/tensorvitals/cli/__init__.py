@@ -11,13 +11,14 @@ from typing import Annotated
 
 import typer
 
-from tensorvitals.cli import check, demo, ls, output, replay, report, sql
+from tensorvitals.cli import check, demo, ls, output, replay, report, run, sql
 from tensorvitals.console import VitalsWarning
 from tensorvitals.errors import Error
 from tensorvitals.version import __version__
 
 COMMANDS: list[Callable[..., None]] = [
     demo.demo,
+    run.run,
     ls.ls,
     report.report,
     check.check,
@@ -29,6 +30,14 @@ WRONG_CALL = 2
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    excepthook = sys.excepthook  # Typer puts its own in place
+    if (script := _dispatch(arguments)) is not None:
+        sys.excepthook = excepthook
+        script()
+
+
+def _dispatch(arguments: Sequence[str] | None) -> Callable[[], None] | None:
+    """Carry out the command and exit, or return the script that `run` was given."""
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -38,15 +47,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     app.callback()(_options)
     for command in COMMANDS:
-        app.command()(command)
+        app.command(context_settings=run.SETTINGS if command is run.run else None)(command)
     with warnings.catch_warnings():
         warnings.simplefilter("always", VitalsWarning)
         warnings.showwarning = lambda message, *_, **__: output.complain(str(message))
         try:
             app(arguments, prog_name="tensorvitals")
+        except run.HandOver as hand_over:
+            return hand_over.script
         except (Error, OSError) as error:
             output.complain(f"tensorvitals: {error}")
             sys.exit(WRONG_CALL)
+    return None
 
 
 def _print_version(is_wanted: bool) -> None:

@@ -1,0 +1,1 @@
+"""Watching without a call of `watch`: unmodified scripts, and the callbacks of trainers."""

@@ -1,0 +1,251 @@
+"""Finds the models and optimizers of a script as it runs, and has them watched.
+
+Each optimizer is noted as it is made. From then until a forward of its model begins, calls of
+modules pass through here. Should that forward be out of sight, its first step is the cue.
+"""
+
+import contextlib
+import functools
+import gc
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.compiler import is_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from tensorvitals.aside import is_aside
+from tensorvitals.console import say
+from tensorvitals.integrations import frames
+from tensorvitals.integrations.imports import around_import
+from tensorvitals.integrations.models import find_models, held_by, weights_of
+
+if TYPE_CHECKING:
+    from tensorvitals.integrations.subjects import Subject
+
+# Some methods make an optimizer for each task, or for each step.
+MAX_ATTACHMENTS = 100
+
+
+class _Depth(threading.local):
+    is_inside = False
+
+
+class Discovery:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.saw_training = False
+        self._options = options
+        self._subjects: list[Subject] = []
+        self._attachments = 0
+        self._is_over = self._is_looking = False
+        self._depth = _Depth()
+        # All weak and by id, in the order of their making.
+        self._optimizers = weakref.WeakValueDictionary[int, Optimizer]()
+        self._unstepped = weakref.WeakValueDictionary[int, Optimizer]()
+        self._unwatched = weakref.WeakValueDictionary[int, Optimizer]()
+        self._ignored = weakref.WeakValueDictionary[int, Optimizer]()
+        self._called = weakref.WeakValueDictionary[int, nn.Module]()
+
+        self._call = _Patch(nn.Module, "__call__", self._wrap_call)
+        self._init = _Patch(Optimizer, "__init__", self._wrap_init)
+        self._init.install()
+        self._step_hook = register_optimizer_step_pre_hook(self._on_step)
+        self._look(True)
+        around_import("torch._dynamo", self._out_of_sight)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._stop)
+
+    def close(self, error: BaseException | None) -> None:
+        self._stop()
+        self._step_hook.remove()
+        for subject in self._subjects:
+            subject.close(error)
+        with contextlib.suppress(Exception):  # a disk that took nothing has been warned of
+            self.saw_training |= any(subject.has_trained() for subject in self._subjects)
+
+    def _stop(self) -> None:
+        """The step hook has to stay, since torch may be going through its hooks just now."""
+        self._is_over = True
+        self._look(False)
+        self._init.remove()
+
+    def _look(self, is_looking: bool) -> None:
+        self._is_looking = is_looking and not self._is_over
+        if self._is_looking:
+            self._call.install()
+        else:
+            self._call.remove()
+
+    @contextlib.contextmanager
+    def _out_of_sight(self) -> Iterator[None]:
+        """Dynamo keeps the `__call__` that it finds on import, and takes any other for a patch."""
+        self._call.remove()
+        try:
+            yield
+        finally:
+            self._look(self._is_looking)
+
+    def _wrap_init(self, original: Callable[..., None]) -> Callable[..., None]:
+        def init(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+            original(optimizer, *args, **kwargs)
+            if not is_compiling() and not is_aside():
+                for table in (self._optimizers, self._unstepped, self._unwatched):
+                    table[id(optimizer)] = optimizer
+                self._look(True)
+
+        return init
+
+    def _wrap_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or not self._is_looking or self._depth.is_inside or is_aside():
+                return original(module, *args, **kwargs)
+            self._depth.is_inside = True
+            try:
+                self._called[id(module)] = module
+                if torch.is_grad_enabled() and not torch.jit.is_tracing():
+                    self._attempt(self._forward_begins, module)
+                return original(module, *args, **kwargs)
+            finally:
+                self._depth.is_inside = False
+
+        return call
+
+    def _on_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not is_compiling() and not self._is_over and not is_aside():
+            self._attempt(self._update_begins, optimizer)
+
+    def _attempt(self, stage: Callable[[Any], None], argument: Any) -> None:
+        try:
+            stage(argument)
+        except Exception as error:
+            self._stop()
+            self.saw_training = True  # or it may have; one message is enough
+            say(
+                f"cannot watch this script's model ({type(error).__name__}: {error}). Training "
+                "goes on. To choose what is watched, call vitals.watch(model, optimizer) in it."
+            )
+
+    def _forward_begins(self, module: nn.Module) -> None:
+        if self._subjects and not self._unwatched:
+            return
+        # `model.forward(x)` and `training_step` are not calls, but the model is on the stack.
+        running = frames.owners(nn.Module)
+        if any(method == "__init__" for _, method in running):  # it is only sizing a layer
+            return
+        entries = [owner for owner, _ in reversed(running) if _holds(owner, module)] + [module]
+        entry = entries[0]
+        if self._unwatched:
+            if held_by(*self._unwatched.values()) & weights_of(entry):
+                self._attach(entry)
+        elif entry.training and any(weight.requires_grad for weight in entry.parameters()):
+            self._attach(entry)
+
+    def _update_begins(self, optimizer: Optimizer) -> None:
+        self.saw_training = True
+        if self._subject_of(optimizer) is None and id(optimizer) not in self._ignored:
+            self._optimizers[id(optimizer)] = optimizer  # it may have been unpickled
+            self._attach(None, optimizer)
+        if (subject := self._subject_of(optimizer)) is not None and subject.turns is not None:
+            is_first = self._unstepped.pop(id(optimizer), None) is not None
+            subject.has_stepped = True
+            if is_first and self._leave_it_to_the_script():
+                return
+            in_use = weights_of(*self._called.values()) if is_first else set()
+            subject.turns.update_begins(optimizer, in_use or None)
+        if self._is_looking:
+            self._look(False)
+
+    def _subject_of(self, optimizer: Optimizer) -> "Subject | None":
+        return next((s for s in self._subjects if optimizer in s.optimizers), None)
+
+    def _attach(self, entry: nn.Module | None, stepping: Optimizer | None = None) -> None:
+        if self._leave_it_to_the_script():
+            return
+        self._attachments += 1
+        if self._attachments > MAX_ATTACHMENTS:
+            self._stop()
+            say(f"the script has made {MAX_ATTACHMENTS} optimizers. Later ones are not watched.")
+            return
+        gc.collect()  # a model or optimizer that the script has replaced must not be found
+        is_back = stepping is not None and id(stepping) not in self._unstepped
+        if stepping is not None and is_back:
+            held = held_by(stepping)
+        else:
+            held = held_by(*self._unstepped.values())
+        models = find_models(held or weights_of(*filter(None, [entry])), entry)
+        if stepping is not None and not held_by(stepping) & weights_of(*models.values()):
+            if not self._ignored:
+                say(f"{type(stepping).__name__} trains no module's weights, so it is not watched.")
+            self._ignored[id(stepping)] = stepping
+            self._unstepped.pop(id(stepping), None)
+        elif models:
+            self._watch(models, is_back)
+        self._unwatched.clear()
+
+    def _watch(self, models: dict[str, nn.Module], is_back: bool) -> None:
+        from tensorvitals.integrations.subjects import Subject
+
+        earlier = next((s for s in reversed(self._subjects) if s.includes(models)), None)
+        latest = self._subjects[-1] if self._subjects else None
+        for other in self._subjects:
+            if other is earlier or not other.is_lasting:
+                other.close()
+        options = self._options | ({"resume": False} if latest else {})
+        subject = earlier or Subject(models)
+        if latest is not None and latest.run is None and not latest.has_trained():
+            # That was a trial forward, before the script had set everything up.
+            subject = Subject(models)
+            subject.path, options["step"] = latest.path, latest.first_step
+            self._subjects.pop()
+        elif earlier is None and latest is not None and "name" in options:
+            options["name"] = f"{options['name']}-{len(self._subjects) + 1}"
+        if subject not in self._subjects:
+            self._subjects.append(subject)
+        subject.is_lasting |= is_back and subject is earlier
+        weights = subject.weights()
+        optimizers = [item for item in self._optimizers.values() if held_by(item) & weights]
+        subject.open([item for item in optimizers if self._subject_of(item) is None], options)
+        # With several, it takes until the first update to see which models take part.
+        self._look(len(optimizers) > 1)
+
+    def _leave_it_to_the_script(self) -> bool:
+        from tensorvitals.integrations.subjects import script_watches
+
+        if not script_watches(self._subjects):
+            return False
+        self._stop()
+        for subject in self._subjects:
+            subject.close()
+        self.saw_training = True
+        say("the script watches its model itself, so the options of `run` are not used.")
+        return True
+
+
+class _Patch:
+    def __init__(
+        self, owner: type, name: str, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
+    ) -> None:
+        self._owner, self._name, self._wrap = owner, name, wrap
+        self._original: Any = None
+        self._wrapper: Any = None
+
+    def install(self) -> None:
+        if self._wrapper is None:
+            self._original = getattr(self._owner, self._name)
+            self._wrapper = functools.wraps(self._original)(self._wrap(self._original))
+            setattr(self._owner, self._name, self._wrapper)
+
+    def remove(self) -> None:
+        # If someone has wrapped ours in turn, it has to stay, and passes each call on.
+        if getattr(self._owner, self._name) is self._wrapper:
+            setattr(self._owner, self._name, self._original)
+            self._wrapper = None
+
+
+def _holds(owner: nn.Module, module: nn.Module) -> bool:
+    return any(part is module for part in owner.modules())

@@ -1,0 +1,51 @@
+"""What the calling code has at hand."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def is_a(value: object, kind: type) -> bool:
+    """`isinstance` asks the object for its class, which wakes proxies and lazy modules."""
+    return issubclass(type(value), kind)
+
+
+def owners(kind: type[T]) -> list[tuple[T, str]]:
+    """Return each `self` of this type on the stack with its method's name, innermost first."""
+    methods = (frame for frame in _callers() if frame.f_code.co_varnames[:1] == ("self",))
+    found = [(_locals(frame).get("self"), frame.f_code.co_name) for frame in methods]
+    return [(owner, method) for owner, method in found if is_a(owner, kind)]  # type: ignore[misc]
+
+
+def names_of(kind: type) -> dict[int, str]:
+    """Return a variable's name for objects of this type, by id. The outermost caller's holds."""
+    names: dict[int, str] = {}
+    for frame in _callers():
+        variables = _locals(frame)
+        owner = variables.pop("self", None)
+        attributes = getattr(owner, "__dict__", {})
+        for scope in (attributes, frame.f_globals, variables):
+            names |= {id(value): name for name, value in list(scope.items()) if is_a(value, kind)}
+    return names
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if not str(frame.f_globals.get("__name__")).startswith("tensorvitals."):
+            yield frame
+        frame = frame.f_back
+
+
+def _locals(frame: FrameType) -> dict[str, Any]:
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    # Before Python 3.13 the frame keeps this copy, and with it models that the script lets go.
+    # Three references are the frame's, ours and the argument's: the script does not hold it.
+    is_copy = type(snapshot) is dict and snapshot is not frame.f_globals
+    if is_copy and sys.version_info < (3, 13) and sys.getrefcount(snapshot) <= 3:
+        snapshot.clear()
+    return variables

@@ -1,0 +1,55 @@
+"""Acts when a module is imported, without importing it."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+Around = Callable[[], AbstractContextManager[Any]]
+
+
+def around_import(name: str, around: Around) -> None:
+    """Have the first import of `name` run inside `around()`. If that is past, enter it now."""
+    if name in sys.modules:
+        with around():
+            return
+    sys.meta_path.insert(0, _Finder(name, around))
+
+
+class _Finder:
+    def __init__(self, name: str, around: Around) -> None:
+        self._name, self._around = name, around
+        self._is_asking = False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self._name or self._is_asking:
+            return None
+        self._is_asking = True
+        try:
+            specs = (finder.find_spec(name, path, target) for finder in list(sys.meta_path))
+            spec = next(filter(None, specs), None)
+        finally:
+            self._is_asking = False
+        if spec is not None and spec.loader is not None:
+            self._wrap(spec.loader)
+        return spec
+
+    def _wrap(self, loader: Any) -> None:
+        """Libraries ask for a spec only to see that it exists, so we stay until one is loaded."""
+        original = loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            if module.__name__ != self._name:  # a loader may serve several modules
+                original(module)
+                return
+            vars(loader).pop("exec_module", None)
+            with self._around():
+                original(module)
+            if self in sys.meta_path:
+                sys.meta_path.remove(self)
+
+        loader.exec_module = exec_module

@@ -1,0 +1,156 @@
+"""The callback for Lightning, under either of its package names."""
+
+import importlib
+import importlib.util
+import sys
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from tensorvitals.integrations.trainers import TrainerRun, as_validation, missing_library
+from tensorvitals.integrations.turns import Turns
+from tensorvitals.run import Run
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_TRAIN = "train"
+
+
+def _base() -> type:
+    """Each package takes only its own callbacks, so follow the one that the script imported."""
+    in_use = [name for name in _PACKAGES if sys.modules.get(name)]
+    installed = (name for name in _PACKAGES if importlib.util.find_spec(name.partition(".")[0]))
+    if not (names := in_use or list(installed)[:1]):
+        raise missing_library("lightning")
+    return type("Callback", tuple(importlib.import_module(name).Callback for name in names), {})
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+else:
+    Callback = _base()
+
+
+class VitalsCallback(Callback):
+    """Watches the model: `Trainer(callbacks=[VitalsCallback()])`.
+
+    It takes the options of `tensorvitals.watch`. Steps are numbered as `global_step` is during
+    them; several optimizers count as one, as in Lightning's loggers. Training that resumes from a
+    checkpoint goes on in the same run.
+    """
+
+    def __init__(self, **watch_options: Any) -> None:
+        self._record = TrainerRun(watch_options)
+        self._turns: Turns | None = None
+        self._loaded: dict[str, Any] = {}
+        self._next_step = 0
+        self._seen: dict[str, dict[str, Tensor]] = defaultdict(dict)
+
+    @property
+    def run(self) -> Run | None:
+        """The run of the latest training, or None before the first."""
+        return self._record.run
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_turns": None, "_seen": defaultdict(dict)}
+
+    def state_dict(self) -> dict[str, Any]:
+        bookmark = self._record.bookmark()
+        return {"run": bookmark, "next_step": self._next_step} if bookmark else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict
+
+    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        self._loaded = {}
+        self._seen.clear()
+
+    def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        # After the sanity check, and after a checkpoint has been restored.
+        state = (self._loaded or self.state_dict()) if trainer.global_step else {}
+        optimizers = list(trainer.optimizers)
+        self._next_step = trainer.global_step
+        if len(optimizers) > 1:  # `global_step` counts the step of each
+            self._next_step = state.get("next_step", trainer.global_step // len(optimizers))
+        model, config = trainer.model or pl_module, _config(trainer, pl_module)
+        run = self._record.begin(model, optimizers, self._next_step, config, state.get("run"))
+        self._turns = Turns(run, optimizers)
+
+    def on_before_optimizer_step(
+        self, trainer: "Trainer", pl_module: "LightningModule", optimizer: Optimizer
+    ) -> None:
+        if self._turns is not None and self.run is not None:
+            self._turns.update_begins(optimizer)
+            self._next_step = self.run.step + 1
+
+    def on_train_batch_end(self, trainer: "Trainer", *_: Any, **__: Any) -> None:
+        self._carry_over(trainer)
+        if len(trainer.optimizers) > 1:
+            self._record.log({"trainer/global_step": trainer.global_step})
+
+    # The module's hooks run after ours. What they log is fetched at the next of these.
+
+    def on_train_batch_start(self, trainer: "Trainer", *_: Any, **__: Any) -> None:
+        self._carry_over(trainer)
+
+    def on_train_epoch_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._carry_over(trainer)
+
+    def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._carry_over(trainer)
+
+    def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._evaluation_ends(trainer, "val")
+
+    def on_test_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._evaluation_ends(trainer, "test")
+
+    def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._carry_over(trainer)
+        self._end(None)
+
+    def on_exception(
+        self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException
+    ) -> None:
+        self._end(exception)
+
+    def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        self._end(None)  # a tuner leaves the loop without ending it
+
+    def _end(self, error: BaseException | None) -> None:
+        self._turns = None
+        self._record.end(error)
+
+    def _carry_over(self, trainer: "Trainer") -> None:
+        if self._record.is_open:
+            self._record.log(self._fresh(trainer, _TRAIN))
+
+    def _evaluation_ends(self, trainer: "Trainer", stage: str) -> None:
+        if trainer.sanity_checking:
+            return
+        metrics = as_validation(self._fresh(trainer, stage), stage)
+        if self._record.is_open:
+            self._record.log(metrics)
+        elif state := self._loaded or self.state_dict():
+            self._record.log_afterwards(metrics, max(state["next_step"] - 1, 0), state["run"])
+
+    def _fresh(self, trainer: "Trainer", stage: str) -> dict[str, Tensor]:
+        """Lightning keeps the last value of every name. One that is logged anew has new memory."""
+        fresh = {}
+        for name, value in trainer.logged_metrics.items():
+            seen = self._seen[name]
+            if isinstance(value, Tensor) and all(
+                value.data_ptr() != other.data_ptr() for other in seen.values()
+            ):
+                fresh[name] = seen[stage] = value
+        return fresh
+
+
+def _config(trainer: "Trainer", module: "LightningModule") -> dict[str, Any]:
+    settings = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val")
+    config = {**module.hparams, "trainer": {name: getattr(trainer, name) for name in settings}}
+    config["trainer"] |= {"precision": trainer.precision}
+    if data := getattr(getattr(trainer, "datamodule", None), "hparams", None):
+        config["data"] = dict(data)
+    return config

@@ -1,0 +1,120 @@
+"""Tells which of the modules in memory are the models that some weights belong to."""
+
+import gc
+from collections import defaultdict
+from collections.abc import Iterable
+
+from torch import nn
+from torch.optim import Optimizer
+
+from tensorvitals import torch_internals
+from tensorvitals.integrations import frames
+
+
+def held_by(*optimizers: Optimizer) -> set[int]:
+    groups = (group for item in optimizers for group in getattr(item, "param_groups", ()))
+    return {id(weight) for group in groups for weight in group["params"]}
+
+
+def weights_of(*modules: nn.Module) -> set[int]:
+    return {id(weight) for module in modules for weight in module.parameters()}
+
+
+def find_models(held: set[int], entry: nn.Module | None) -> dict[str, nn.Module]:
+    """Return the models that have the weights `held`, by the names that the script gives them.
+
+    `entry` is the outermost module now running. Teachers, averaged copies and losses have none of
+    those weights, and so are left out.
+    """
+    family = _Family(held, entry)
+    roots = [module for module in family.members if not family.parents[id(module)]]
+    models = [family.model_in(root) for root in roots]
+    # Of several that share their trained weights, the one that runs is the model.
+    models.sort(key=lambda model: (not family.has_entry(model), -len(family.share(model))))
+    found: dict[str, nn.Module] = {}
+    covered: set[int] = set()
+    for model in models:
+        if not family.share(model) <= covered:
+            covered |= family.share(model)
+            found[_free_name(family.name(model), found)] = model
+    return found
+
+
+def joined(models: dict[str, nn.Module]) -> nn.Module:
+    return next(iter(models.values())) if len(models) == 1 else nn.ModuleDict(models)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while (inner := torch_internals.wrapped_module(module)) is not None:
+        module = inner
+    return module
+
+
+class _Family:
+    """The modules that have any of the weights, and which of them holds which."""
+
+    def __init__(self, held: set[int], entry: nn.Module | None) -> None:
+        self._entry = entry
+        self._names = frames.names_of(nn.Module)
+        # After gc.freeze() only those that we can reach are to be found.
+        reachable = entry.modules() if entry is not None else ()
+        everything = {id(item): item for item in (*reachable, *_modules_in_memory())}
+        self._shares = {key: _share(item, held) for key, item in everything.items()}
+        self.members = [item for key, item in everything.items() if self._shares[key]]
+        self.parents: dict[int, list[nn.Module]] = defaultdict(list)
+        for module in self.members:
+            for child in module.children():
+                self.parents[id(child)].append(module)
+
+    def share(self, module: nn.Module) -> set[int]:
+        return self._shares.get(id(module), set())
+
+    def has_entry(self, module: nn.Module) -> bool:
+        return any(part is self._entry for part in module.modules())
+
+    def model_in(self, root: nn.Module) -> nn.Module:
+        """A helper may hold the model, as an EMA does. The script has a name for the model itself.
+
+        A trained head on a frozen body has no name of its own, or does not run on its own.
+        """
+        needs_entry = self.has_entry(root)
+        named = [
+            part
+            for part in root.modules()
+            if (id(part) in self._names or part is root)
+            and self.share(part) == self.share(root)
+            and (not needs_entry or self.has_entry(part))
+        ]
+        return self._outermost_wrapper(named[-1])
+
+    def name(self, model: nn.Module) -> str:
+        inner = unwrapped(model)
+        return self._names.get(id(model)) or self._names.get(id(inner), type(inner).__name__)
+
+    def _outermost_wrapper(self, module: nn.Module) -> nn.Module:
+        for parent in self.parents[id(module)]:
+            if module is not self._entry and torch_internals.wrapped_module(parent) is module:
+                return self._outermost_wrapper(parent)
+        return module
+
+
+def _modules_in_memory() -> Iterable[nn.Module]:
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, nn.Module)}
+    return [item for item in objects if type(item) in kinds]
+
+
+def _share(module: nn.Module, held: set[int]) -> set[int]:
+    try:
+        return weights_of(module) & held
+    except Exception:  # it is half built, or its class has other ideas of `parameters`
+        return set()
+
+
+def _free_name(wanted: str, taken: dict[str, nn.Module]) -> str:
+    wanted = wanted.replace(".", "_")
+    name, number = wanted, 1
+    while name in taken or hasattr(nn.ModuleDict(), name):
+        number += 1
+        name = f"{wanted}_{number}"
+    return name

@@ -1,0 +1,156 @@
+"""What the callbacks of all trainers share: options, resuming, and metrics that come late."""
+
+import contextlib
+import inspect
+import numbers
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from tensorvitals.capture.settings import check_settings
+from tensorvitals.console import warn
+from tensorvitals.errors import Error, UsageError
+from tensorvitals.findings import is_validation
+from tensorvitals.incidents.options import check_actions, check_incidents
+from tensorvitals.rules import defaults
+from tensorvitals.rules.judge import check_rules
+from tensorvitals.run import Run, start, watch
+from tensorvitals.store import opening
+
+
+class TrainerRun:
+    """The run of a callback, over the trainings and evaluations that the callback sees.
+
+    A bookmark is what a checkpoint keeps of it: plain values that say where the run is.
+    """
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = _checked(options)
+        self.run: Run | None = None
+        self.is_open = self.has_failed = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the options, and leaves the run to the original."""
+        return vars(self) | {"run": None, "is_open": False}
+
+    def bookmark(self) -> dict[str, Any]:
+        if self.run is None:
+            return {}
+        path = self.run.path
+        return {"dir": str(path.parent), "name": path.name, "asked": self._options.get("name")}
+
+    def begin(
+        self,
+        model: nn.Module,
+        optimizers: Any,
+        step: int,
+        config: dict[str, Any],
+        bookmark: Mapping[str, Any] | None,
+    ) -> Run:
+        self.end(None)
+        config = config | dict(self._options.get("config") or {})
+        options = self._options | {"step": step, "config": config}
+        if place := self._place(bookmark):
+            try:
+                self.run = watch(model, optimizers, **options | place | {"resume": True})
+            except Error as error:
+                # Unasked, a run that cannot be gone on with is no reason not to train.
+                self.run = watch(model, optimizers, **options)
+                warn(f"{error} This training is recorded in {self.run.path}.")
+        else:
+            self.run = watch(model, optimizers, **options)
+        self.is_open, self.has_failed = True, False
+        return self.run
+
+    def end(self, error: BaseException | None) -> None:
+        if self.run is not None and self.is_open:
+            self.is_open, self.has_failed = False, error is not None
+            self.run.__exit__(error and type(error), error, None)
+
+    def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if self.run is not None and self.is_open and (values := _numbers(metrics)):
+            with contextlib.suppress(UsageError):  # the user has closed the run
+                self.run.log(values, step=step)
+
+    def log_afterwards(
+        self, metrics: Mapping[str, Any], step: int, bookmark: Mapping[str, Any]
+    ) -> None:
+        """Add the results of an evaluation to a run that has ended, unless by an error."""
+        values, place = _numbers(metrics), self._place(bookmark, must_exist=True)
+        if not values or not place or self.has_failed:
+            return
+        kept = {key: self._options[key] for key in ("rules", "disk_budget") if key in self._options}
+        try:
+            with start(**place, **kept, resume=True) as run:
+                run.log(values, step=step)
+        except Error as error:
+            warn(f"{error} The results of this evaluation are not recorded.")
+
+    def _place(
+        self, bookmark: Mapping[str, Any] | None, must_exist: bool = False
+    ) -> dict[str, Any]:
+        """Return where the bookmarked run is, unless the user has asked for another since."""
+        if not bookmark or self._options.get("name") not in (None, *bookmark.values()):
+            return {}
+        if self._options.get("resume") is False and not must_exist:
+            return {}
+        name = bookmark["name"]
+        # The checkpoint may have come to another machine, with or without its run.
+        folders = [self._options["dir"]] if "dir" in self._options else [bookmark["dir"], "vitals"]
+        found = [folder for folder in folders if (Path(folder).expanduser() / name).is_dir()]
+        if must_exist and not found:
+            return {}
+        return {"dir": (found or folders[-1:])[0], "name": name}
+
+
+def as_validation(metrics: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """Rules tell a validation loss by its name."""
+    return {
+        name if is_validation(name) else f"{prefix}/{name}": value
+        for name, value in metrics.items()
+    }
+
+
+def missing_library(library: str) -> ImportError:
+    return ImportError(
+        f"This callback needs {library}, which is not installed. "
+        f"Install it with: pip install 'tensorvitals[{library}]'"
+    )
+
+
+def _numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Trainers also log text, lists and tables."""
+    return {
+        name: value
+        for name, value in metrics.items()
+        if isinstance(name, str)
+        and name
+        and (isinstance(value, numbers.Real) or getattr(value, "shape", None) in ((), (1,)))
+    }
+
+
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
+    """Refuse now what can be refused without the model, which may take minutes to load."""
+    known = {
+        name: parameter.default
+        for function in (watch, start)
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.kind is parameter.KEYWORD_ONLY and name != "step"
+    }
+    if unknown := sorted(options.keys() - known.keys()):
+        raise UsageError(
+            f"VitalsCallback has no option {unknown[0]!r}. The model, optimizer and step come from "
+            f"the trainer, and the options are: {', '.join(known)}."
+        )
+    given = known | options
+    check_settings(**{key: given[key] for key in inspect.signature(check_settings).parameters})
+    rules = check_rules(defaults() if given["rules"] is None else given["rules"])
+    check_actions(given["on_fault"], True, {rule.kind for rule in rules})
+    check_incidents(given["incidents"])
+    opening._checked_folder(given["dir"])
+    opening._check_name(given["name"])
+    if not isinstance(given["config"], Mapping | None):
+        raise UsageError(f"config must be a mapping, not {type(given['config']).__name__}.")
+    return options | ({} if given["rules"] is None else {"rules": rules})

@@ -1,0 +1,110 @@
+"""The callback for the `Trainer` of transformers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tensorvitals.integrations import frames
+from tensorvitals.integrations.trainers import TrainerRun, as_validation, missing_library
+from tensorvitals.run import Run
+
+try:
+    from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+except ModuleNotFoundError as error:
+    if error.name != "transformers":
+        raise
+    raise missing_library("transformers") from None
+
+# Our entry among the callbacks' states in a checkpoint. As an ExportableState we would be replaced
+# by a new callback without our options, and could not go on from a checkpoint made without us.
+_STATE_KEY = "tensorvitals"
+
+
+class VitalsCallback(TrainerCallback):
+    """Watches the model: `Trainer(..., callbacks=[VitalsCallback()])`.
+
+    It takes the options of `tensorvitals.watch`. The k-th update is step k, as in the trainer's
+    logs and checkpoints, and training that resumes from a checkpoint goes on in the same run.
+    """
+
+    def __init__(self, **watch_options: Any) -> None:
+        self._record = TrainerRun(watch_options)
+        self._unwrap: Callable[[], object] | None = None
+
+    @property
+    def run(self) -> Run | None:
+        """The run of the latest training, or None before the first."""
+        return self._record.run
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_unwrap": None}
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
+    ) -> None:
+        self._end(None)
+        # Callbacks are not given the trainer, nor the model in its DDP or compile wrapper.
+        trainer = next((owner for owner, _ in frames.owners(Trainer)), None)
+        model = parts["model"] if trainer is None else trainer.model_wrapped
+        config = args.to_dict()
+        if hasattr(model_config := getattr(parts["model"], "config", None), "to_dict"):
+            config["model"] = model_config.to_dict()  # type: ignore[union-attr]
+        states: Any = state.stateful_callbacks
+        bookmark = states.get(_STATE_KEY) if state.global_step else None
+        self._record.begin(model, parts["optimizer"], state.global_step + 1, config, bookmark)
+        states[_STATE_KEY] = self._record.bookmark()
+        if trainer is not None:
+            self._catch_errors(trainer)
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
+    ) -> None:
+        self._end(None)
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
+    ) -> None:
+        logs = parts.get("logs") or {}
+        # An evaluation's names have a prefix of the user's choice, which its runtime shows.
+        timed = (name.removesuffix("runtime") for name in logs if name.endswith("_runtime"))
+        prefixes = tuple(prefix for prefix in timed if prefix != "train_")
+        results = {name: value for name, value in logs.items() if name.startswith(prefixes)}
+        others = {name: value for name, value in logs.items() if name not in results}
+        self._log(others | as_validation(results, "eval"), state)
+
+    def on_predict(
+        self, args: TrainingArguments, state: TrainerState, control: Any, metrics: Any, **parts: Any
+    ) -> None:
+        self._log(as_validation(metrics or {}, "test"), state)
+
+    def _log(self, metrics: Mapping[str, Any], state: TrainerState) -> None:
+        if self._record.is_open:
+            self._record.log(metrics, state.global_step)
+        else:
+            self._record.log_afterwards(metrics, state.global_step, self._record.bookmark())
+
+    def _catch_errors(self, trainer: Trainer) -> None:
+        """No callback is told of an exception, so until training ends we wrap what raises it."""
+        name = "_run_epoch" if hasattr(trainer, "_run_epoch") else "training_step"
+        if name not in vars(trainer):
+            vars(trainer)[name] = _Guarded(self, trainer, name)
+            self._unwrap = lambda: vars(trainer).pop(name, None)
+
+    def _end(self, error: BaseException | None) -> None:
+        unwrap, self._unwrap = self._unwrap, None
+        if unwrap is not None:
+            unwrap()
+        self._record.end(error)
+
+
+class _Guarded:
+    """A class and not a closure, so that the trainer can still be pickled."""
+
+    def __init__(self, callback: VitalsCallback, trainer: Trainer, method: str) -> None:
+        self._callback, self._trainer, self._method = callback, trainer, method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return getattr(type(self._trainer), self._method)(self._trainer, *args, **kwargs)
+        except BaseException as error:
+            self._callback._end(error)
+            raise
