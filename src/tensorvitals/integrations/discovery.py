@@ -24,6 +24,7 @@ from tensorvitals.console import say
 from tensorvitals.integrations import frames
 from tensorvitals.integrations.imports import around_import
 from tensorvitals.integrations.models import find_models, held_by, weights_of
+from tensorvitals.torch_internals import jit_tracer
 
 if TYPE_CHECKING:
     from tensorvitals.integrations.subjects import Subject
@@ -107,7 +108,7 @@ class Discovery:
             self._depth.is_inside = True
             try:
                 self._called[id(module)] = module
-                if torch.is_grad_enabled() and not torch.jit.is_tracing():
+                if torch.is_grad_enabled() and not jit_tracer():
                     self._attempt(self._forward_begins, module)
                 return original(module, *args, **kwargs)
             finally:
@@ -195,6 +196,8 @@ class Discovery:
         for other in self._subjects:
             if other is earlier or not other.is_lasting:
                 other.close()
+        if latest is not None:
+            gc.collect()  # the last fold's model may take the memory that this one needs
         options = self._options | ({"resume": False} if latest else {})
         subject = earlier or Subject(models)
         if latest is not None and latest.run is None and not latest.has_trained():

@@ -21,14 +21,15 @@ def owners(kind: type[T]) -> list[tuple[T, str]]:
 
 
 def names_of(kind: type) -> dict[int, str]:
-    """Return a variable's name for objects of this type, by id. The outermost caller's holds."""
+    """Return a variable's name for objects of this type, by id. The oldest name holds."""
     names: dict[int, str] = {}
     for frame in _callers():
         variables = _locals(frame)
         owner = variables.pop("self", None)
         attributes = getattr(owner, "__dict__", {})
         for scope in (attributes, frame.f_globals, variables):
-            names |= {id(value): name for name, value in list(scope.items()) if is_a(value, kind)}
+            latest_first = list(scope.items())[::-1]
+            names |= {id(value): name for name, value in latest_first if is_a(value, kind)}
     return names
 
 

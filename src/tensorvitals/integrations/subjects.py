@@ -72,7 +72,7 @@ class Subject:
     def close(self, error: BaseException | None = None) -> None:
         run, self.run, self.turns, self.optimizers = self.run, None, None, []
         if run is not None:
-            run.__exit__(error and type(error), error, None)
+            run.__exit__(None if error is None else type(error), error, None)
 
     def _describe(self) -> str:
         kinds = (type(unwrapped(model)).__name__ for model in self.models().values())

@@ -51,7 +51,7 @@ class TrainerRun:
     ) -> Run:
         self.end(None)
         config = config | dict(self._options.get("config") or {})
-        options = self._options | {"step": step, "config": config}
+        options: dict[str, Any] = self._options | {"step": step, "config": config}
         if place := self._place(bookmark):
             try:
                 self.run = watch(model, optimizers, **options | place | {"resume": True})
@@ -67,7 +67,7 @@ class TrainerRun:
     def end(self, error: BaseException | None) -> None:
         if self.run is not None and self.is_open:
             self.is_open, self.has_failed = False, error is not None
-            self.run.__exit__(error and type(error), error, None)
+            self.run.__exit__(None if error is None else type(error), error, None)
 
     def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         if self.run is not None and self.is_open and (values := _numbers(metrics)):
