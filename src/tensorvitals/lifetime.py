@@ -1,13 +1,22 @@
-"""Ends each run exactly once: when asked, or at exit, and never from a forked child."""
+"""Ends each run exactly once: when asked, at exit or at SIGTERM, and never from a forked child."""
 
 import atexit
+import contextlib
 import os
 import sys
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
+from tensorvitals import signals
 from tensorvitals.console import warn
 from tensorvitals.journal import Journal
+from tensorvitals.rules.stall import Stall
+from tensorvitals.stalls import Watchdog
+
+# The longest that each of these may hold up a signal.
+_JUDGING_SECONDS, _WRITING_SECONDS, _FLUSH_SECONDS = 1.0, 3.0, 1.0
 
 
 class Attached(Protocol):
@@ -22,41 +31,97 @@ class Lifetime:
         self.watcher: Callable[[], Attached | None] = lambda: None
         self._journal = journal
         self._has_warned = False
+        self._signal: tuple[str, int] | None = None  # the last that a handler took, and its step
+        self._began_in_except = sys.exc_info()[1] is not None
+        rule = next((rule for rule in journal.rules if isinstance(rule, Stall)), None)
+        self._watchdog = None if rule is None else Watchdog(journal, rule)
 
     @property
     def is_open(self) -> bool:
         return self in _open
 
     def end(self, error: BaseException | None) -> None:
+        signals.wait_if_dying()
         if _open.pop(self, None) is None:
             return
-        try:
+        if error is None and not self._began_in_except:
+            error = sys.exc_info()[1]  # `close()` in a `finally` is not told of it
+        state, reason = self._outcome(error)
+        with contextlib.ExitStack() as last:
+            last.callback(_stop_listening_if_idle)
+            last.callback(self._journal.close, state, reason)
+            if self._watchdog is not None:
+                self._watchdog.stop(has_finished=state == "finished")
             if (watcher := self.watcher()) is not None:
                 watcher.close()
-        finally:
-            self._journal.close(*_outcome(error))
 
     def warn_forked_once(self) -> None:
         if not self._has_warned:
             self._has_warned = True
             warn("a forked process cannot log to its parent's run. The parent's log goes on.")
 
+    def _outcome(self, error: BaseException | None) -> tuple[str, str | None]:
+        is_exit = isinstance(error, SystemExit)
+        is_clean = error is None or isinstance(error, GeneratorExit)
+        text = f"{type(error).__name__}: {error}".removesuffix(": ")
+        if self._signal is not None:
+            name, step = self._signal
+            # A handler that only sets a flag lets the step in hand finish.
+            if is_exit or self._journal.step <= step + 1:
+                return "interrupted", name if is_exit or is_clean else f"{name}, then {text}"
+        if is_clean or (isinstance(error, SystemExit) and not error.code):
+            return "finished", None
+        return "interrupted" if isinstance(error, KeyboardInterrupt) else "failed", text
+
+    def _record_death(self) -> None:
+        """The hooks stay on, since the training thread may be anywhere."""
+        journal = self._journal
+        _aside([lambda: journal.close("interrupted", "SIGTERM")], _JUDGING_SECONDS)
+        # If the rules are held up, the records are written without their last word.
+        journal.writer.close("interrupted", last_step=journal.step, error="SIGTERM")
+        journal.writer.flush()  # `close` does not wait if it is the second
+
 
 _open: dict[Lifetime, bool] = {}
+_lock = threading.RLock()  # so that one run's end does not stop the listening for another's start
 
 
 def begin(journal: Journal) -> Lifetime:
     lifetime = Lifetime(journal)
-    _open[lifetime] = True
+    with _lock:
+        _open[lifetime] = True
+        signals.listen(_before_death, _before_handler)
     return lifetime
 
 
-def _outcome(error: BaseException | None) -> tuple[str, str | None]:
-    if error is None or (isinstance(error, SystemExit) and not error.code):
-        return "finished", None
-    if isinstance(error, KeyboardInterrupt):
-        return "interrupted", None
-    return "failed", f"{type(error).__name__}: {error}"
+def _stop_listening_if_idle() -> None:
+    with _lock:
+        if not _open:
+            signals.stop_listening()
+
+
+def _before_death() -> None:
+    _aside([life._record_death for life in list(_open)], _JUDGING_SECONDS + _WRITING_SECONDS)
+
+
+def _before_handler(name: str, may_wait: bool) -> None:
+    """The run stays open, as the handler may go on. It may also leave by `os._exit`."""
+    lifetimes = list(_open)
+    for lifetime in lifetimes:
+        lifetime._signal = name, lifetime._journal.step
+    if may_wait:
+        with contextlib.suppress(RuntimeError):  # no thread can be started
+            _aside([lifetime._journal.writer.flush for lifetime in lifetimes], _FLUSH_SECONDS)
+
+
+def _aside(jobs: Iterable[Callable[[], None]], seconds: float) -> None:
+    """Wait for the jobs, but no longer than `seconds`."""
+    deadline = time.monotonic() + seconds
+    threads = [threading.Thread(target=job, name="tensorvitals-end", daemon=True) for job in jobs]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
 
 
 @atexit.register
@@ -68,7 +133,9 @@ def _end_all() -> None:
 
 
 def _let_go_in_child() -> None:
-    """The child has no writer thread, and may have inherited its locks in use."""
+    """The child has none of our threads, and may have inherited their locks in use."""
+    global _lock
+    _lock = threading.RLock()
     while _open:
         lifetime, _ = _open.popitem()
         lifetime.is_forked = True

@@ -1,9 +1,165 @@
 """A run in which no step ends any more."""
 
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+from tensorvitals.findings import Finding
+from tensorvitals.records import Fact
 from tensorvitals.rules.base import Rule
+
+Position = dict[str, Any]
+
+# What a rank can be doing that rightly takes long, and keeps the others waiting.
+EXCUSED = ("moving", "starting", "compiling", "saving")
+_GONE = {
+    "killed": "is dead",
+    "failed": "has failed",
+    "interrupted": "was interrupted",
+    "finished": "has closed its run",
+    "silent": "does not answer",
+}
+_DOUBTS = {
+    "moving": "is still running layers or logging",
+    "starting": "is in its first steps, which can be slow",
+    "compiling": "is compiling",
+    "saving": "is saving or loading",
+    "busy": "is still running code",
+    "elsewhere": "has left the training loop",
+}
+_PLACES_SHOWN, _RANKS_SHOWN = 3, 4
 
 
 class Stall(Rule):
-    """No step has ended for far longer than usual."""
+    """No step has ended for far longer than usual.
+
+    That is the longest of `seconds`, `factor` usual steps, and `pause_factor` times the longest
+    pause so far. First steps, compiling and saving get `patience` times as long.
+    """
 
     kind = "stall"
+    seconds: float = 120.0
+    factor: float = 10.0
+    pause_factor: float = 2.0
+    patience: float = 10.0
+
+    def prepare(self) -> None:
+        self._stall: Fact | None = None
+
+    def notice(self, fact: Fact) -> Iterator[Finding]:
+        if fact.kind == "stall" and fact.data["seconds"] >= self.seconds:
+            self._stall = fact
+            yield self._finding(fact, None)
+        elif fact.kind == "stall_ended" and self._stall is not None:
+            stall, self._stall = self._stall, None
+            yield self._finding(stall, fact.data["seconds"])
+
+    def _finding(self, stall: Fact, lasted: float | None) -> Finding:
+        data = stall.data
+        own, others = data["own"], data["others"]
+        suspects, charge = _suspects([own, *others])
+        usual = f" (a step takes {_duration(data['usual'])})" if data["usual"] else ""
+        waited = _duration(lasted or data["seconds"])
+        lines = [f"Stall at step {stall.step}{_place(own)}: no progress for {waited}{usual}"]
+        if own.get("source"):
+            lines.append(f"{PurePath(own['source']).name}   {own['text']}".rstrip())
+        if suspects:
+            lines.append(
+                f"Look at {_ranks(suspects)}: {'it' if len(suspects) == 1 else 'each'} {charge}."
+            )
+        if others:
+            lines += _whereabouts([own, *others], suspects)
+        doubt = "The run then went on." if lasted is not None else _doubt(own, others, suspects)
+        if doubt:
+            lines.append(doubt)
+        if data["file"]:
+            lines.append(f"Every thread's stack is in {data['file']}")
+        return self.finding(
+            severity="note" if doubt else "warning",
+            step=stall.step,
+            where=data["where"],
+            source=own.get("source"),
+            message="\n".join(lines),
+            advice="" if lasted is not None else _advice(own, others),
+        )
+
+
+def _suspects(positions: list[Position]) -> tuple[list[Position], str]:
+    """Return the ranks that the rest seem to wait for, and why."""
+    for state, charge in _GONE.items():
+        if gone := [p for p in positions if p["doing"] == state]:
+            return gone, charge
+    ahead = max(p["step"] for p in positions)
+    last = min(p["step"] for p in positions)
+    (common, most), *rest = Counter(p.get("source") for p in positions).most_common()
+    is_clear = bool(rest) and most > rest[0][1]
+    tests = {
+        "has left the training loop": lambda p: p["doing"] == "elsewhere",
+        f"is behind, at step {last}": lambda p: p["step"] == last < ahead,
+        "is not waiting in a collective, as the rest are": lambda p: not _may_be_in_collective(p),
+        "is somewhere else than the rest": lambda p: is_clear and p.get("source") != common,
+    }
+    for charge, test in tests.items():
+        if 0 < len(found := list(filter(test, positions))) < len(positions):
+            return found, charge
+    return [], ""
+
+
+def _doubt(own: Position, others: list[Position], suspects: list[Position]) -> str | None:
+    """Return why this is no alarm, if it is not."""
+    if _may_be_in_collective(own) and any(p["doing"] in ("killed", "failed") for p in others):
+        return None
+    if own["doing"] != "stuck":
+        return f"It may be no fault: the process {_DOUBTS[own['doing']]}."
+    for other in others:
+        if other["doing"] in (*EXCUSED, "busy"):
+            return f"It may be no fault: rank {other['rank']} {_DOUBTS[other['doing']]}."
+    # One alarm is enough for a job, and the suspect's has the line that matters.
+    stuck = [p for p in (own, *others) if p["doing"] == "stuck"]
+    speaker = min(stuck, key=lambda p: (p not in suspects, p["rank"]))
+    return None if speaker is own else f"The alarm is left to rank {speaker['rank']}."
+
+
+def _advice(own: Position, others: list[Position]) -> str:
+    if own["doing"] == "elsewhere":
+        return "close the run when training is over."
+    if own.get("waits_in") == "the data loader":
+        return "num_workers=0, to see where loading stops, or DataLoader(timeout=...)."
+    if others:
+        return "check that every rank has as many batches, and calls the same collectives."
+    return "if such a wait is normal here, raise the rule's `seconds`."
+
+
+def _whereabouts(positions: list[Position], suspects: list[Position]) -> list[str]:
+    groups = defaultdict(list)
+    for p in sorted(positions, key=lambda p: (p not in suspects, p["rank"])):
+        step = "step unknown" if p["step"] is None else f"step {p['step']}"
+        source = f", at {PurePath(p['source']).name}" if p.get("source") else ""
+        groups[f"{step}{_place(p)}{source}"].append(p)
+    lines = [f"{_ranks(group)}: {place}" for place, group in groups.items()]
+    if (more := len(lines) - _PLACES_SHOWN) > 1:
+        lines[_PLACES_SHOWN:] = [f"The other ranks are in {more} more places."]
+    return lines
+
+
+def _may_be_in_collective(position: Position) -> bool:
+    """DDP and FSDP reduce gradients inside backward."""
+    return str(position.get("waits_in")).startswith(("the collective", "backward"))
+
+
+def _place(position: Position) -> str:
+    module = "the model's forward" if position.get("module") == "" else position.get("module")
+    return "".join(f", in {part}" for part in (module, position.get("waits_in")) if part)
+
+
+def _ranks(positions: list[Position]) -> str:
+    numbers = sorted(position["rank"] for position in positions)
+    more = f" and {len(numbers) - _RANKS_SHOWN} more" if len(numbers) > _RANKS_SHOWN else ""
+    return f"rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_RANKS_SHOWN]))}{more}"
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 600:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"

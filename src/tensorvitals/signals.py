@@ -1,0 +1,272 @@
+"""Learns of SIGTERM and SIGINT, unseen by the code that handles them.
+
+A Python handler runs only when the main thread next runs Python, which in a hung collective is
+never. So where SIGTERM would kill, faulthandler's C handler wakes a thread of ours through a pipe,
+and that thread has the runs recorded and then lets the signal kill.
+
+Libraries save, chain and restore handlers. The functions that they do it with are wrapped, so
+that they find what they would have found without us, and so that we follow their changes.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import contextlib
+import ctypes
+import faulthandler
+import functools
+import os
+import select
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+# `signal.signal` looks these up at each call, so `from signal import signal` is followed too.
+_set_handler, _get_handler = _signal.signal, _signal.getsignal
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_DEFAULT = int(signal.SIG_DFL)
+_CAN_LISTEN = hasattr(faulthandler, "register")  # not on Windows
+_HOLD_LOCKS = ("tensorvitals.journal", "tensorvitals.stats", "tensorvitals.store")
+
+if _CAN_LISTEN:
+    _register, _unregister = faulthandler.register, faulthandler.unregister
+    # What the kernel will call, which `signal.getsignal` does not know. None is the default.
+    _get_native = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
+        ("PyOS_getsig", ctypes.pythonapi)
+    )
+    _set_native = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
+        ("PyOS_setsig", ctypes.pythonapi)
+    )
+    _sigaction = ctypes.PyDLL(None).sigaction
+
+
+class _Relay:
+    """Stands in for a handler, or for SIGTERM's default."""
+
+    def __init__(self, handler: Any) -> None:
+        self.handler = handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        # To wait here, in the middle of our own code, would hold up the threads that we wait for.
+        may_wait = not _may_hold_a_lock(frame)
+        listener = _listener
+        if callable(self.handler):
+            if listener is not None:
+                listener.on_handled(signal.Signals(number).name, may_wait)
+            self.handler(number, frame)
+        elif listener is not None:
+            listener.wake()
+        else:
+            _die()
+        if may_wait:  # a handler may also have restored the default and sent the signal again
+            wait_if_dying()
+
+
+class _Listener:
+    def __init__(self, on_fatal: Callable[[], None], on_handled: Callable[[str, bool], None]):
+        self.on_handled = on_handled
+        self._on_fatal = on_fatal
+        # Nothing is ever read, so the pipe also remembers that the signal came.
+        self._signalled, self.pipe = os.pipe()
+        self._stopped, self._stop = os.pipe()
+        os.set_blocking(self.pipe, False)
+        self.thread = threading.Thread(target=self._work, name="tensorvitals-sigterm", daemon=True)
+        self.thread.start()
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self.pipe, b".")
+
+    def is_signalled(self) -> bool:
+        return self._signalled in _readable([self._signalled], 0)
+
+    def stop(self) -> None:
+        os.write(self._stop, b".")
+        self.thread.join()
+
+    def close_pipes(self) -> None:
+        for descriptor in (self._signalled, self.pipe, self._stopped, self._stop):
+            os.close(descriptor)
+
+    def _work(self) -> None:
+        if self._signalled in _readable([self._signalled, self._stopped], None):
+            try:
+                self._on_fatal()
+            finally:
+                _die()
+
+
+_listener: _Listener | None = None
+_our_native: int | None = None  # while faulthandler has SIGTERM for us
+_wrapped: list[tuple[Any, str, Any, Any]] = []  # module, name, original, wrapper
+_lock = threading.RLock()
+_forking = threading.local()
+
+
+def listen(on_fatal: Callable[[], None], on_handled: Callable[[str, bool], None]) -> None:
+    """Begin to listen, from any thread, unless we already do.
+
+    `on_fatal` runs on our thread before SIGTERM kills. `on_handled` runs before a handler of the
+    user's, with the signal's name and whether it is safe to wait for other threads.
+    """
+    global _listener
+    with _lock:
+        if _listener is None and _CAN_LISTEN:
+            _listener = _Listener(on_fatal, on_handled)
+            if not _wrapped:
+                _wrap(_signal, "getsignal", _hiding_relays)
+                _wrap(_signal, "signal", _making_way)
+                _wrap(faulthandler, "register", _making_way)
+                _wrap(faulthandler, "unregister", _making_way)
+            for number in _SIGNALS:
+                _step_in(number)
+
+
+def stop_listening() -> None:
+    global _listener
+    with _lock:
+        if (listener := _listener) is not None:
+            _withdraw()
+            _listener = None
+            listener.stop()
+            listener.close_pipes()
+
+
+def wait_if_dying() -> None:
+    """Do not return if a SIGTERM has come that is to kill the process."""
+    if (listener := _listener) is not None and listener.is_signalled():
+        listener.thread.join()
+
+
+def _step_in(number: int) -> None:
+    global _our_native
+    handler = _users(_get_handler(number))
+    if _listener is None or handler is signal.default_int_handler:
+        return
+    if callable(handler):
+        _swap(number, _Relay(handler))
+    # SIGTERM does not kill a container's first process.
+    elif number == signal.SIGTERM and _get_native(number) is None and os.getpid() != 1:
+        if _unregister(number):  # a registration that was since overridden would block ours
+            _set_native(number, None)
+        # The relay stops the main thread where it is, as death would have.
+        with contextlib.suppress(ValueError):
+            _set_handler(number, _Relay(_DEFAULT))
+        # For one thread only, it would write nothing if the signal went to a native thread.
+        _register(number, _listener.pipe, all_threads=True, chain=_get_native(number) is not None)
+        _our_native = _get_native(number)
+
+
+def _step_out(number: int) -> None:
+    global _our_native
+    if number == signal.SIGTERM and _our_native is not None:
+        is_ours, _our_native = _get_native(number) == _our_native, None
+        with contextlib.nullcontext() if is_ours else _native_kept(number):
+            _unregister(number)
+            _set_native(number, None)
+    if isinstance(relay := _get_handler(number), _Relay):
+        _swap(number, relay.handler)
+
+
+def _withdraw() -> None:
+    for number in _SIGNALS:
+        _step_out(number)
+    # Only the main thread can take a relay out. Until then it passes signals on, and stays hidden.
+    if not any(isinstance(_get_handler(number), _Relay) for number in _SIGNALS):
+        while _wrapped:
+            module, name, original, wrapper = _wrapped.pop()
+            if getattr(module, name) is wrapper:
+                setattr(module, name, original)
+
+
+def _swap(number: int, handler: Any) -> None:
+    """Change Python's handler, if this is the main thread, and leave the kernel's as it is."""
+    with contextlib.suppress(ValueError), _native_kept(number):
+        _set_handler(number, handler)
+
+
+@contextlib.contextmanager
+def _native_kept(number: int) -> Iterator[None]:
+    action = ctypes.create_string_buffer(512)  # room for any system's `struct sigaction`
+    _sigaction(int(number), None, action)
+    yield
+    _sigaction(int(number), action, None)
+
+
+def _wrap(module: Any, name: str, wrapping: Callable[[Any], Any]) -> None:
+    original = getattr(module, name)
+    wrapper = functools.wraps(original)(wrapping(original))
+    _wrapped.append((module, name, original, wrapper))
+    setattr(module, name, wrapper)
+
+
+def _hiding_relays(original: Callable[[int], Any]) -> Callable[[int], Any]:
+    return lambda number: _users(original(number))
+
+
+def _making_way(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(signum: int, *args: Any, **kwargs: Any) -> Any:
+        if signum not in _SIGNALS:
+            return original(signum, *args, **kwargs)
+        with _lock:
+            _step_out(signum)
+            try:
+                return original(signum, *args, **kwargs)
+            finally:
+                _step_in(signum)
+
+    return call
+
+
+def _users(handler: Any) -> Any:
+    return handler.handler if isinstance(handler, _Relay) else handler
+
+
+def _may_hold_a_lock(frame: FrameType | None) -> bool:
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).startswith(_HOLD_LOCKS):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _readable(descriptors: list[int], milliseconds: int | None) -> list[int]:
+    poll = select.poll()  # `select` refuses the high descriptors of a process with many files
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, events in poll.poll(milliseconds) if events & select.POLLIN]
+
+
+def _die() -> None:
+    _set_native(signal.SIGTERM, None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    signal.raise_signal(signal.SIGTERM)
+
+
+def _before_fork() -> None:
+    """A child terminated before it has let go would write to the pipe, and end its parent."""
+    _forking.has_blocked = _listener is not None and (
+        signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    )
+
+
+def _after_fork() -> None:
+    if getattr(_forking, "has_blocked", False):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def _let_go_in_child() -> None:
+    global _listener, _lock
+    listener, _listener, _lock = _listener, None, threading.RLock()
+    try:
+        _withdraw()
+        if listener is not None:
+            listener.close_pipes()
+    finally:
+        _after_fork()
+
+
+if _CAN_LISTEN:
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_let_go_in_child
+    )

@@ -1,0 +1,163 @@
+"""Reads other threads' stacks, and tells from them what the training thread is at."""
+
+import dis
+import linecache
+import re
+import sys
+import sysconfig
+import threading
+from collections import defaultdict
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_NOT_THE_USERS = ("torch", "tensorvitals")  # even if installed from a checkout
+_PROMPTS = ("bdb", "pdb", "code", "getpass", "_pydevd_bundle", "pydevd")
+_COMPILERS = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "triton.compiler")
+_SAVERS = ("torch.serialization", "torch.distributed.checkpoint", "safetensors")
+_SAVING = re.compile(r"(^|_)(save|upload)(_|$)")
+_JOINING = ("join", "_wait_for_tstate_lock", "_shutdown")
+_MAX_FRAMES = 100
+
+
+class Call(NamedTuple):
+    """A frame without its variables, which must not be kept alive."""
+
+    code: CodeType
+    offset: int
+    line: int
+    module: str
+
+    @property
+    def source(self) -> str:
+        return f"{self.code.co_filename}:{self.line}"
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.code.co_filename, self.line).strip()
+
+    def is_in(self, *packages: str) -> bool:
+        return f"{self.module}.".startswith(tuple(f"{package}." for package in packages))
+
+
+Stack = list[Call]  # outermost first
+
+
+class TrainingLoop:
+    """Where the training thread was seen while steps were ending."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[CodeType, set[int]] = defaultdict(set)
+
+    def learn(self, stack: Stack) -> None:
+        for call in _script(stack):
+            if not call.code.co_filename.startswith("<eval_with_key"):  # generated without end
+                self._offsets[call.code].add(call.offset)
+
+    def holds(self, stack: Stack) -> bool:
+        """Is the thread in a loop that it trained in? If it was never seen to, any loop counts."""
+        if not self._offsets:
+            return not is_interactive() and any(map(_loops_around, _script(stack)))
+        return any(
+            offset in loop
+            for call in _script(stack)
+            if call.code in self._offsets
+            for loop in _loops_around(call)
+            for offset in self._offsets[call.code]
+        )
+
+
+def of_training_thread(starter: threading.Thread) -> Stack:
+    """That is the thread that began the run, unless it has ended or only waits for another."""
+    frames = sys._current_frames()
+    others = [thread for thread in threading.enumerate() if not thread.daemon]
+    stack: Stack = []
+    for thread in (starter, *others):
+        if thread.is_alive() and (stack := _read(frames.get(thread.ident or 0))):
+            innermost = stack[-1]
+            if not (innermost.is_in("threading") and innermost.code.co_name in _JOINING):
+                return stack
+    return _read(frames.get(starter.ident or 0)) if starter.is_alive() else stack
+
+
+def of_every_thread() -> dict[str, list[str]]:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    return {
+        f"{names.get(ident, 'unnamed')} ({ident})": [
+            f"{call.source} in {call.code.co_name}: {call.text}".removesuffix(": ")
+            for call in _read(frame)[-_MAX_FRAMES:]
+        ]
+        for ident, frame in sys._current_frames().items()
+        if ident != threading.get_ident()
+    }
+
+
+def users_call(stack: Stack) -> Call | None:
+    return next((call for call in reversed(stack) if _is_users(call)), None)
+
+
+def is_interactive() -> bool:
+    return hasattr(sys, "ps1") or "ipykernel" in sys.modules
+
+
+def waits_for_a_person(stack: Stack) -> bool:
+    # A debugger or a console that only runs the script lies outside the script's own frames.
+    return any(call.is_in(*_PROMPTS) and not _is_users(call) for call in _script(stack)) or any(
+        re.search(r"(?<![\w.])input\(", call.text) for call in stack[-1:]
+    )
+
+
+def slow_work(stack: Stack) -> str | None:
+    """Name the work in hand, if it is of a sort that can rightly take long."""
+    if any(call.is_in(*_COMPILERS) for call in stack):
+        return "compiling"
+    if any(call.is_in(*_SAVERS) or _SAVING.search(call.code.co_name) for call in stack):
+        return "saving"
+    return None
+
+
+def waits_in(stack: Stack) -> str | None:
+    for call in reversed(stack):
+        if call.is_in("torch.utils.data"):
+            return "the data loader"
+        if call.is_in("torch.distributed.distributed_c10d"):
+            return f"the collective {call.code.co_name}"
+        if call.is_in("torch.autograd"):
+            return "backward"
+        if call.is_in("torch.optim"):
+            return "the optimizer"
+    return None
+
+
+def _read(frame: FrameType | None) -> Stack:
+    stack = []
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__"))
+        stack.append(Call(frame.f_code, frame.f_lasti, frame.f_lineno or 0, module))
+        frame = frame.f_back
+    return stack[::-1]
+
+
+def _script(stack: Stack) -> Stack:
+    """Drop what runs the script or the notebook's cell, since that has loops of its own."""
+    tops = [
+        i for i, c in enumerate(stack) if (c.module, c.code.co_name) == ("__main__", "<module>")
+    ]
+    return stack[max(tops, default=0) :]
+
+
+def _loops_around(call: Call) -> list[range]:
+    jumps = (
+        range(jump.argval, jump.offset + 1)
+        for jump in dis.get_instructions(call.code)
+        # The jump that cannot be interrupted comes back from an `except` or an `await`.
+        if "JUMP" in jump.opname and "NO_INTERRUPT" not in jump.opname
+    )
+    # A `for` jumps back to the instruction that fetches its next item, so that is inside.
+    return [loop for loop in jumps if call.offset in loop]
+
+
+def _is_users(call: Call) -> bool:
+    file = call.code.co_filename
+    is_library = file.startswith((_STANDARD_LIBRARY, "<frozen ")) or "-packages" in file
+    return call.module == "__main__" or not (is_library or call.is_in(*_NOT_THE_USERS))
