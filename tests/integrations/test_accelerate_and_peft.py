@@ -38,11 +38,11 @@ def with_lora(model):
     return get_peft_model(model, LoraConfig(r=4, lora_alpha=16, target_modules="all-linear"))
 
 
-def train(model, precision="no", watched=True, count=32, poisoned=None):
+def train(model, precision="no", watched=True, count=32, poisoned=None, **options):
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2, mixed_precision=precision)
     optimizer = torch.optim.AdamW([w for w in model.parameters() if w.requires_grad], lr=3e-3)
     model, optimizer, loader = accelerator.prepare(model, optimizer, batches(count, poisoned))
-    with vitals.watch(model, optimizer) if watched else contextlib.nullcontext():
+    with vitals.watch(model, optimizer, **options) if watched else contextlib.nullcontext():
         for batch in loader:
             with accelerator.accumulate(model):
                 accelerator.backward(model(**batch).loss)
@@ -83,3 +83,9 @@ def test_only_the_adapters_have_updates_under_the_names_that_peft_gives_them():
     model = with_lora(llama())
     updated = set(column(train(model).stats(signal="update"), "name"))
     assert updated == {name for name, _ in model.named_parameters() if "lora_" in name}
+
+
+def test_adapters_can_be_recorded_alone():
+    recording = train(with_lora(llama()), layers="*.lora_*")
+    names = set(column(recording.stats(signal="weight"), "name"))
+    assert {"lora_" in name for name in names} == {True}

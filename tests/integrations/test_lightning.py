@@ -211,3 +211,13 @@ def test_callback_serves_pytorch_lightning_where_the_script_uses_that():
     )
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
     assert steps_of(vitals.load("vitals")) == [0, 1, 2]
+
+
+def test_resume_false_begins_a_new_run_at_the_checkpoints_step():
+    first = trainer(VitalsCallback(), max_epochs=1)
+    first.fit(Regressor(), data(), data(1))
+    first.save_checkpoint("a.ckpt")
+    trainer(callback := VitalsCallback(resume=False)).fit(
+        Regressor(), data(), data(1), ckpt_path="a.ckpt"
+    )
+    assert steps_of(vitals.load(callback.run.path)) == [4, 5, 6, 7]

@@ -19,12 +19,12 @@ from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from tensorvitals import torch_internals
 from tensorvitals.aside import is_aside
 from tensorvitals.console import say
 from tensorvitals.integrations import frames
 from tensorvitals.integrations.imports import around_import
 from tensorvitals.integrations.models import find_models, held_by, weights_of
-from tensorvitals.torch_internals import jit_tracer
 
 if TYPE_CHECKING:
     from tensorvitals.integrations.subjects import Subject
@@ -108,7 +108,7 @@ class Discovery:
             self._depth.is_inside = True
             try:
                 self._called[id(module)] = module
-                if torch.is_grad_enabled() and not jit_tracer():
+                if torch.is_grad_enabled() and not torch_internals.jit_tracer():
                     self._attempt(self._forward_begins, module)
                 return original(module, *args, **kwargs)
             finally:

@@ -29,7 +29,7 @@ class Subject:
         self.turns: Turns | None = None
         self.optimizers: list[Optimizer] = []
         self.path: Path | None = None
-        self.first_step = 0
+        self.first_step = self._rank = 0
         self.has_stepped = False
         self.is_lasting = False  # it went on training after another had begun
 
@@ -47,7 +47,10 @@ class Subject:
     def has_trained(self) -> bool:
         """Without an optimizer, only the record tells whether there was a backward."""
         if not self.has_stepped and self.path is not None:
-            self.has_stepped = vitals.load(self.path).metrics(OBJECTIVE).num_rows > 0
+            losses = vitals.load(self.path).metrics(OBJECTIVE).to_pylist()
+            self.has_stepped = any(
+                loss["rank"] == self._rank and loss["step"] >= self.first_step for loss in losses
+            )
         return self.has_stepped
 
     def open(self, optimizers: list[Optimizer], options: dict[str, Any]) -> None:
@@ -64,9 +67,10 @@ class Subject:
             kept = {key: value for key, value in options.items() if key in _START_OPTIONS}
             run = vitals.watch(model, optimizers, **kept)
             say(f"{error} This model is watched with the default settings.")
-        self.run, self.path, self.first_step = run, run.path, run.step
+        self.run, self.path, self._rank = run, run.path, place_in_job()[0]
+        self.first_step = run.step
         self.optimizers, self.turns = optimizers, Turns(run, optimizers)
-        if is_new and place_in_job()[0] == 0:
+        if is_new and self._rank == 0:
             say(f"watching {self._describe()}. The run is {_shown(run.path)}")
 
     def close(self, error: BaseException | None = None) -> None:

@@ -1,0 +1,25 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from training import alarms
+
+import tensorvitals as vitals
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    ["transformers_trainer", "lightning_trainer", "accelerate_loop", "peft_lora", "unmodified"],
+)
+def test_example_records_a_healthy_run(name):
+    launcher = ["-m", "tensorvitals", "run"] if name == "unmodified" else []
+    command = [sys.executable, *launcher, EXAMPLES / f"{name}.py"]
+    process = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert process.returncode == 0, process.stderr
+    recording = vitals.load("vitals")
+    assert (recording.state, alarms(recording)) == ("finished", [])
+    assert len(set(recording.stats(signal="update")["step"].to_pylist())) >= 60
