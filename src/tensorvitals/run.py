@@ -69,6 +69,8 @@ class Run:
         batch_dim: int = 0,
         on_fault: Action | Mapping[str, Action] = "warn",
         incidents: Incidents | bool = True,
+        inside_compiled: bool = False,
+        defer: bool = False,
     ) -> Run:
         """Record `model` in this run, which is returned. See `tensorvitals.watch`."""
         from tensorvitals.capture.plan import Plan
@@ -79,8 +81,9 @@ class Run:
                 "This run already watches a model. To watch several, put them in an nn.ModuleDict."
             )
         options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
+        options |= {"inside_compiled": inside_compiled, "defer": defer}
         plan = Plan(model, optimizer, attributes=attributes, batch_dim=batch_dim, **options)
-        actions = check_actions(on_fault, bool(plan.optimizers), self._journal.rule_kinds)
+        actions = _checked_actions(on_fault, plan, self._journal.rule_kinds)
         return self._follow(plan, check_incidents(incidents), actions)
 
     def set_sample_ids(self, ids: Iterable[int | str]) -> None:
@@ -110,17 +113,22 @@ class Run:
                 f'log takes names with values, as in log(loss=0.3) or log({{"loss": 0.3}}), '
                 f"but got a {type(values).__name__}."
             )
-        floats = as_floats(more if values is None else {**values, **more})
+        given = more if values is None else {**values, **more}
         step = None if step is None else _checked_step(step)
         if self._watcher is None:
-            self._journal.log_as_step(floats, step)
+            self._journal.log_as_step(as_floats(given), step)
             return
+        recorder = self._watcher.recorder
+        on_device = recorder.numbers_on_device(given)
+        floats = as_floats({**given, **dict.fromkeys(on_device, 0.0)} if on_device else given)
         for name, value in floats.items():
-            self._journal.add_metric(self.step if step is None else step, name, value)
+            recorder.log_for_user(name, on_device.get(name, value), step)
 
     def flush(self) -> None:
         """Return once everything recorded so far can be read from the run folder."""
         if self._lifetime.is_open:
+            if self._watcher is not None:
+                self._watcher.recorder.collect(everything=True)
             self._journal.writer.flush()
 
     def close(self) -> None:
@@ -214,6 +222,8 @@ def watch(
     batch_dim: int = 0,
     on_fault: Action | Mapping[str, Action] = "warn",
     incidents: Incidents | bool = True,
+    inside_compiled: bool = False,
+    defer: bool = False,
     **start_options: Any,
 ) -> Run:
     """Begin a run that records the vital signs of every layer of `model`, at every step.
@@ -225,19 +235,33 @@ def watch(
 
     `on_fault` says what to do before a NaN or Inf reaches the weights: "warn", "raise", "skip", or
     a function of the finding that returns one of those. A dict gives that by kind of finding.
-    `incidents` limits what is held and saved for replay. Other options go to `start`.
+    `incidents` limits what is held and saved for replay.
 
+    `inside_compiled` records the layers inside `torch.compile` too, which can change how they are
+    fused and rounded. `defer` reads each step from the GPU while the next one runs, so nothing
+    waits, and nothing can be replayed. Other options go to `start`.
     """
     from tensorvitals.capture.plan import Plan
 
     # Checked first, so that a wrong argument leaves no empty run behind.
     options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
+    options |= {"inside_compiled": inside_compiled, "defer": defer}
     plan = Plan(model, optimizer, attributes=attributes, batch_dim=batch_dim, **options)
     rules = start_options.pop("rules", None)
     rules = check_rules(defaults() if rules is None else rules)
-    actions = check_actions(on_fault, bool(plan.optimizers), {rule.kind for rule in rules})
+    actions = _checked_actions(on_fault, plan, {rule.kind for rule in rules})
     limits = check_incidents(incidents)
     return start(rules=rules, **start_options)._follow(plan, limits, actions)
+
+
+def _checked_actions(on_fault: Any, plan: Plan, kinds: set[str]) -> dict[str, Action]:
+    actions = check_actions(on_fault, bool(plan.optimizers), kinds)
+    if plan.settings.defer and "skip" in actions.values():
+        raise UsageError(
+            'on_fault="skip" must know of a fault before the update, and defer=True reads it a '
+            "step later. Leave out one of the two."
+        )
+    return actions
 
 
 def _checked_step(step: Any) -> int:

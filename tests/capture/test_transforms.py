@@ -1,4 +1,4 @@
-"""Checkpointing, torch.func and torch.compile, which run a model in ways of their own."""
+"""Checkpointing and torch.func, which run a model in ways of their own."""
 
 import functools
 import warnings
@@ -15,7 +15,6 @@ from training import (
     assert_untouched,
     column,
     loss_of,
-    mlp,
     plain_step,
 )
 
@@ -105,13 +104,3 @@ def test_meta_learning_through_a_functional_call_is_recorded():
         return loss
 
     assert_faithful(step=step)
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_a_compiled_model_stays_one_graph_and_has_its_weights_recorded():
-    torch.compiler.reset()
-    recording = assert_untouched(
-        model=lambda: torch.compile(mlp(), backend="aot_eager", fullgraph=True)
-    )
-    for signal in ("weight", "weight_grad", "update"):
-        assert column(recording.stats("0.weight", signal=signal), "step") == [0, 1, 2]

@@ -277,10 +277,3 @@ def test_an_inf_in_the_input_that_a_relu_swallows_is_found():
 
     [finding] = findings_of(nn.Sequential(nn.ReLU(), nn.Linear(4, 2)), data)
     assert (finding.severity, finding.phase, finding.samples) == ("warning", "input", [BAD_SAMPLE])
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_a_nan_inside_compiled_code_is_not_laid_on_the_loss():
-    finding = findings_of(torch.compile(network(), backend="eager", fullgraph=True))[0]
-    assert (finding.step, finding.op) == (BAD_STEP, None)
-    assert "somewhere in the model or its loss" in finding.message

@@ -3,11 +3,13 @@
 from torch import Tensor
 
 from tensorvitals.capture.optimizers import OptimizerTap
+from tensorvitals.capture.readers import Reading
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.records import Fact
-from tensorvitals.stats.measure import measure_all
+from tensorvitals.stats.moments import Batch
 
 _PROBES = 3
+_MAX_LOOKS = 1024
 _CHOOSE_PERIOD = 32  # updates
 _TELL_EACH_UNTIL = 32  # and from there on, each time that the count doubles
 
@@ -20,45 +22,45 @@ class ClearingCheck:
     """
 
     def __init__(self, tap: OptimizerTap, recorder: Recorder) -> None:
-        self._tap, self._sink = tap, recorder.sink
+        self._tap, self._recorder = tap, recorder
         self._probes: list[Tensor] = []
         self._suspects: list[tuple[Tensor, int]] = []  # with the id of the gradient
-        self._saw_backward = False
+        self._looks: list[Reading[Batch]] = []  # at the suspects' gradients, before each backward
         self._updates = self._stale_updates = self._first_stale_step = 0
 
     def backward_begins(self) -> None:
-        self._saw_backward = True
-        if self._suspects:
-            self._suspects = [(p, known) for p, known in self._suspects if _is_filled(p.grad)]
+        gradients = tuple([p.grad for p, _ in self._suspects])
+        if any(gradient is not None for gradient in gradients):
+            self._looks.append(self._recorder.reader.measure(gradients))
+        else:
+            self._suspects = []
+        if len(self._looks) >= _MAX_LOOKS:  # this optimizer has stopped stepping
+            self._suspects, self._looks = [], []
 
     def update_begins(self) -> None:
-        step = self._sink.step
         # A gradient that was assigned by hand is a new tensor; autograd adds to the old one.
-        is_stale = self._saw_backward and any(id(p.grad) == known for p, known in self._suspects)
+        kept = [at for at, (p, known) in enumerate(self._suspects) if id(p.grad) == known]
+        if kept and self._looks:
+            self._recorder.reader.then(self._judge, kept, self._looks)
         if not self._probes or self._updates % _CHOOSE_PERIOD == 0:
             self._probes = self._choose()
         self._updates += 1
         self._suspects = [(p, id(grad)) for p in self._probes if (grad := p.grad) is not None]
-        self._saw_backward = False
-        if not is_stale:
+        self._looks = []
+
+    def _judge(self, kept: list[int], looks: list[Reading[Batch]]) -> None:
+        batches, step = [look() for look in looks], self._recorder.step
+        if not any(all(batch[at].zeros < batch[at].size for batch in batches) for at in kept):
             return
         if not self._stale_updates:
             self._first_stale_step = step
         count = self._stale_updates = self._stale_updates + 1
-        if count > _TELL_EACH_UNTIL and count & (count - 1):
-            return
-        optimizer = type(self._tap.optimizer).__name__
-        stale = {"optimizer": optimizer, "updates": count, "since": self._first_stale_step}
-        self._sink.add_fact(Fact("stale_gradients", step, stale))
+        if count <= _TELL_EACH_UNTIL or not count & (count - 1):
+            optimizer = type(self._tap.optimizer).__name__
+            stale = {"optimizer": optimizer, "updates": count, "since": self._first_stale_step}
+            self._recorder.sink.add_fact(Fact("stale_gradients", step, stale))
 
     def _choose(self) -> list[Tensor]:
         held = [p for p in self._tap.held() if p.is_leaf and p.grad is not None]
         length = -(-len(held) // _PROBES) or 1
         return [min(held[i : i + length], key=Tensor.numel) for i in range(0, len(held), length)]
-
-
-def _is_filled(gradient: Tensor | None) -> bool:
-    if gradient is None:
-        return False
-    moments = measure_all((gradient,))[0]
-    return moments.zeros < moments.size

@@ -12,6 +12,8 @@ from tensorvitals.capture.settings import Settings
 from tensorvitals.capture.taps import Tap
 from tensorvitals.records import SIGNALS
 
+COMPILED = "it runs inside torch.compile; inside_compiled=True records it"
+
 
 class Gap(NamedTuple):
     name: str
@@ -30,7 +32,7 @@ def find_gaps(
         *(Gap(name, signal, reason) for (name, signal), reason in unread.items()),
         *(Gap(*gap) for gap in parallel.gaps(inventory)),
         *_gaps_in_settings(settings, inventory),
-        *_gaps_in_layers(inventory, taps),
+        *(gap for gap in _gaps_in_layers(inventory, taps) if gap[:2] not in unread),
         *_gaps_in_attributes(settings, taps),
         *_gaps_in_updates(inventory, settings, optimizers),
     ]
@@ -44,7 +46,7 @@ def _gaps_in_settings(settings: Settings, inventory: Inventory) -> Iterator[Gap]
     if settings.every > 1:
         yield Gap("", None, f"only one step in {settings.every} is recorded (`every`)")
     for layer in inventory.layers:
-        if not layer.selected and _is_callable(layer.module):
+        if not layer.selected and is_callable(layer.module):
             yield Gap(layer.name, None, "left out by `layers` or `exclude`")
 
 
@@ -52,12 +54,12 @@ def _gaps_in_layers(inventory: Inventory, taps: list[Tap]) -> Iterator[Gap]:
     tap_of = {tap.layer.name: tap for tap in taps}
     for layer in inventory.layers:
         tap = tap_of.get(layer.name)
-        if not layer.selected or not _is_callable(layer.module):
+        if not layer.selected or not is_callable(layer.module):
             continue
         if tap is None:
             yield Gap(layer.name, "output", "TorchScript modules take no hooks")
         elif not tap.ran:
-            yield Gap(layer.name, "output", "never called, or only inside compiled code")
+            yield Gap(layer.name, "output", "never called, or only inside a compiled function")
         elif not tap.gave_tensors:
             yield Gap(layer.name, "output", "it returned no tensor that we can find")
         elif tap.gradients and not any(gradient.fired for gradient in tap.gradients.values()):
@@ -88,6 +90,6 @@ def _gaps_in_updates(
         yield Gap("", "weight", f"{strangers} of the optimizer's parameters are not in the model")
 
 
-def _is_callable(module: nn.Module) -> bool:
+def is_callable(module: nn.Module) -> bool:
     """False for a ModuleList and its like, which only hold other modules."""
     return getattr(type(module), "forward", None) is not nn.Module.forward

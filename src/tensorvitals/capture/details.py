@@ -1,5 +1,6 @@
 """Histograms and per-unit activity, which cost too much to take at every step."""
 
+import contextlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,9 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from tensorvitals.capture.readers import Number, Reader, Reading
 from tensorvitals.records import HISTOGRAM_BINS, Histogram, UnitActivity
-from tensorvitals.stats.measure import histogram
-from tensorvitals.stats.units import unit_sums
 
 _FIRST = {0, 1, 2, 4, 8, 16, 32, 64}
 _PERIOD = 128
@@ -18,10 +18,11 @@ _CHANNELS_FIRST = ("Conv", "BatchNorm", "InstanceNorm", "GroupNorm")
 _FEATURES_LAST = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.RNNBase)
 _MIXED = 0, np.zeros(0)
 
+Counts = Reading[NDArray[np.int64]]
 Bins = tuple[NDArray[np.intp], NDArray[np.int64]]  # which, and their counts
 
 
-def occupied(counts: NDArray[np.int64]) -> Bins:
+def _occupied(counts: NDArray[np.int64]) -> Bins:
     bins = (counts > 0).nonzero()[0]
     return bins, counts[bins]
 
@@ -33,33 +34,42 @@ def is_due(recorded_steps: int) -> bool:
 class Details:
     """One step's worth."""
 
-    def __init__(self) -> None:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._readable: set[int] = set()
         self._histograms: dict[int, Bins] = {}
         self._units: dict[int, tuple[int, NDArray[np.float64]]] = {}
         self._axis_by_shape: dict[torch.Size, int] = {}
 
-    def add_histogram(self, series: int, tensor: Tensor, scale: float = 1.0) -> None:
-        self.merge_histogram(series, occupied(histogram(tensor, scale)))
+    def add_histogram(self, series: int, tensor: Tensor, scale: Number = 1.0) -> None:
+        if (counts := self.take_histogram(tensor, scale)) is not None:
+            self._readable.add(series)
+            self._reader.then(self.merge_histogram, series, counts)
 
-    def merge_histogram(self, series: int, later: Bins) -> None:
+    def take_histogram(self, tensor: Tensor, scale: Number) -> Counts | None:
+        with contextlib.suppress(Exception):  # its row reports why it cannot be read
+            return self._reader.histogram(tensor, scale)
+        return None
+
+    def merge_histogram(self, series: int, read: Counts) -> None:
+        later = _occupied(read())
         if series in self._histograms:
             counts = np.zeros(HISTOGRAM_BINS, np.int64)
             for bins, added in (self._histograms[series], later):
                 counts[bins] += added
-            later = occupied(counts)
+            later = _occupied(counts)
         self._histograms[series] = later
 
     def add_units(self, series: int, module: nn.Module, tensor: Tensor) -> None:
-        if not _has_units(tensor) or series not in self._histograms:
+        if not _has_units(tensor) or series not in self._readable:
             return
         axis = self._axis(module, tensor)
-        if tensor.size(axis) > _MAX_UNITS:
-            return
-        samples, sums = tensor.numel() // tensor.size(axis), unit_sums(tensor, axis)
-        earlier_samples, earlier = self._units.get(series, (0, np.zeros_like(sums)))
-        # A module that is shared between layers of different widths has no units of its own.
-        same_units = earlier.shape == sums.shape
-        self._units[series] = (earlier_samples + samples, earlier + sums) if same_units else _MIXED
+        if tensor.size(axis) <= _MAX_UNITS:
+            samples, sums = (
+                tensor.numel() // tensor.size(axis),
+                self._reader.unit_sums(tensor, axis),
+            )
+            self._reader.then(self._merge_units, series, samples, sums)
 
     def records(self, step: int) -> Iterator[Histogram | UnitActivity]:
         for series, (bins, counts) in self._histograms.items():
@@ -68,6 +78,13 @@ class Details:
             if samples:
                 active, abs_mean = (sums / samples).astype(np.float32)
                 yield UnitActivity(step, series, samples, active, abs_mean)
+
+    def _merge_units(self, series: int, samples: int, read: Reading[NDArray[np.float64]]) -> None:
+        sums = read()
+        earlier_samples, earlier = self._units.get(series, (0, np.zeros_like(sums)))
+        # A module that is shared between layers of different widths has no units of its own.
+        same_units = earlier.shape == sums.shape
+        self._units[series] = (earlier_samples + samples, earlier + sums) if same_units else _MIXED
 
     def _axis(self, module: nn.Module, tensor: Tensor) -> int:
         """An activation takes the axis of the last known layer whose output had its shape."""

@@ -8,6 +8,7 @@ from torch.compiler import is_compiling
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from tensorvitals.capture.inventory import Layer
+from tensorvitals.capture.readers import Glimpse
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.sentry import Sentry
 from tensorvitals.torch_internals import (
@@ -18,6 +19,7 @@ from tensorvitals.torch_internals import (
     unobserved,
     version_of,
 )
+from tensorvitals.torch_internals.dynamo import never_compiled
 
 
 class GradientTap:
@@ -48,6 +50,7 @@ class GradientTap:
         self._hooks.clear()
         self._release_leaves()
 
+    @never_compiled
     def record(self, gradient: Tensor | None) -> None:
         if is_compiling() or gradient is None or not self._hooks:
             return
@@ -55,13 +58,19 @@ class GradientTap:
         recorder = self._recorder
         try:
             self.fired = True
-            if flags := recorder.add(self._series, gradient, recorder.scale):
-                self._sentry.saw_gradient(self._series, gradient, flags)
-            elif self._marks_progress:
-                self._sentry.entered_in_backward = self._layer.name
+            if isinstance(scale := recorder.scale, float) and not recorder.is_deferred:
+                self._judge(gradient, recorder.add(self._series, gradient, scale))
+            else:
+                recorder.observe(self._series, gradient, scale, True, self._judge)
         except Exception as error:
             recorder.survive(error)
         recorder.seconds += perf_counter() - started
+
+    def _judge(self, gradient: Tensor | Glimpse, flags: int) -> None:
+        if flags:
+            self._sentry.saw_gradient(self._series, gradient, flags)
+        elif self._marks_progress:
+            self._sentry.entered_in_backward = self._layer.name
 
     def _follow_leaf(self, tensor: Tensor) -> None:
         """A leaf outlives the step, so its hook is for one backward only."""
@@ -90,10 +99,12 @@ class _ViewHooks:
         self._version = version_of(self._witness)
         self._fired_in = -1
 
+    @never_compiled
     def on_view(self, gradient: Tensor | None) -> None:
         self._fired_in = backward_id()
         self._tap.record(gradient)
 
+    @never_compiled
     def on_base(self, gradient: Tensor | None) -> None:
         if self._fired_in != backward_id() and version_of(self._witness) != self._version:
             self._tap.record(gradient)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from tensorvitals import torch_internals
 
@@ -13,28 +14,43 @@ from tensorvitals import torch_internals
 _ours: set[int] = set()
 
 
+def new_key() -> int:
+    """One for all of a run's hooks: torch.compile guards on it, and like blocks must stay alike."""
+    key = RemovableHandle(OrderedDict()).id
+    _ours.add(key)
+    return key
+
+
 class HiddenHooks:
     """A pre-hook and a hook on one module, both with kwargs; the hook also runs on an exception."""
 
     def __init__(
-        self, module: nn.Module, before: Callable[..., None], after: Callable[..., None]
+        self, module: nn.Module, key: int, before: Callable[..., None], after: Callable[..., None]
     ) -> None:
-        self._handles = [
-            module.register_forward_pre_hook(before, with_kwargs=True),
-            module.register_forward_hook(after, with_kwargs=True, always_call=True),
-        ]
-        _ours.update(handle.id for handle in self._handles)
+        self._key, self._before, self._after = key, before, after
         # The tables stay the same objects, or the handles of the user's hooks would stop working.
         self._tables = torch_internals.hook_tables(module)
+        self._pre_hooks, self._hooks, *options = self._tables
+        for table in options:
+            table[key] = True
         for table in self._tables:
             vars(table)["__reduce_ex__"] = functools.partial(_reduce, table)
             vars(table)["values"] = functools.partial(_values, table)  # what torch.jit.script reads
+        self.put_back()
+
+    def lift(self) -> bool:
+        """Take the hooks off for a while. False if they were off."""
+        self._hooks.pop(self._key, None)
+        return self._pre_hooks.pop(self._key, None) is not None
+
+    def put_back(self) -> None:
+        if self._key in _ours:
+            self._pre_hooks[self._key], self._hooks[self._key] = self._before, self._after
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-            _ours.discard(handle.id)
+        _ours.discard(self._key)
         for table in self._tables:
+            table.pop(self._key, None)
             if _ours.isdisjoint(table):
                 vars(table).clear()
 
@@ -52,9 +68,13 @@ def release_fast_path(layer: nn.Module) -> None:
     vars(layer).pop("modules", None)
 
 
+def has_users_hooks(module: nn.Module) -> bool:
+    return not all(_ours.issuperset(table) for table in torch_internals.hook_tables(module))
+
+
 def _hooked_by_user(layer: nn.Module) -> Iterator[nn.Module]:
     for module in type(layer).modules(layer):
-        if not all(_ours.issuperset(table) for table in torch_internals.hook_tables(module)):
+        if has_users_hooks(module):
             yield module
 
 

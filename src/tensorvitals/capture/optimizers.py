@@ -7,10 +7,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
+from tensorvitals.capture.cuda_graphs import is_capturing
 from tensorvitals.capture.inventory import Places
 from tensorvitals.capture.settings import as_tuple
 from tensorvitals.errors import UsageError
 from tensorvitals.records import LEARNING_RATE
+from tensorvitals.torch_internals.dynamo import never_compiled
 
 
 class Listener(Protocol):
@@ -76,24 +78,26 @@ class OptimizerTap:
             self._share_size = size
         return self._share
 
-    def learning_rates(self) -> list[tuple[str, float]]:
+    def learning_rates(self) -> list[tuple[str, Tensor | float]]:
         return [
-            (f"{LEARNING_RATE}/{self._label}{index}", float(group["lr"]))
+            (f"{LEARNING_RATE}/{self._label}{index}", group["lr"])
             for index, group in enumerate(self.optimizer.param_groups)
             if group.get("lr") is not None
         ]
 
-    def was_skipped(self) -> bool:
+    def was_skipped(self) -> Tensor | float:
         """A fused optimizer is stepped even after an overflow, and told to do nothing."""
-        return bool(getattr(self.optimizer, "found_inf", False))
+        found = getattr(self.optimizer, "found_inf", None)
+        return found if isinstance(found, Tensor) else float(bool(found))
 
-    def gradient_scale(self) -> float:
+    def gradient_scale(self) -> Tensor | float:
         """A fused optimizer is given gradients that still carry the loss scale."""
         scale = getattr(self.optimizer, "grad_scale", None)
-        return float(scale) if isinstance(scale, Tensor) else 1.0
+        return scale if isinstance(scale, Tensor) else 1.0
 
+    @never_compiled
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if is_compiling():
+        if is_compiling() or is_capturing():
             return None
         self._depth += 1
         if self._depth > 1:
@@ -107,6 +111,7 @@ class OptimizerTap:
             return args, kwargs | {"closure": self._observed(closure)}
         return (args[0], self._observed(closure), *args[2:]), kwargs
 
+    @never_compiled
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if is_compiling() or not self._depth:
             return

@@ -1,16 +1,23 @@
-"""Wraps the calls that no hook sees: `backward`, and GradScaler's."""
+"""Wraps the calls that no hook sees: `backward`, GradScaler's, and that of a compiled module."""
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
+from torch import nn
 from torch.amp import GradScaler
 from torch.compiler import is_compiling
 
 from tensorvitals.aside import is_aside
-from tensorvitals.torch_internals import backward_id
+from tensorvitals.capture.cuda_graphs import is_capturing
+from tensorvitals.capture.hiding import has_users_hooks
+from tensorvitals.torch_internals import COMPILED_CALL, backward_id, dynamo
+from tensorvitals.torch_internals.dynamo import (
+    never_compiled,
+    not_compiled_itself,
+)
 
 
 class Listener(Protocol):
@@ -19,19 +26,30 @@ class Listener(Protocol):
     def loss_scaled(self, scaler: GradScaler, loss: Any) -> None: ...
     def scaler_stepped(self, scaler: GradScaler, optimizer: Any) -> None: ...
     def scaler_updated(self) -> None: ...
+    def compiled_call_begins(self, module: nn.Module, args: Any, kwargs: Any) -> None: ...
+    def compiled_call_ends(self, args: Any, kwargs: Any, output: Any) -> None: ...
 
 
 # Weak, so that a run that nobody closes does not keep its model in memory.
 _listeners: list[weakref.ref[Listener]] = []
+_compiled_in_place: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _installed: dict[tuple[Any, str], tuple[Any, Any]] = {}
 
 
-def listen(listener: Listener) -> None:
+def listen(listener: Listener, model: nn.Module) -> None:
     _listeners.append(weakref.ref(listener))
-    for (owner, name), wrap in _WRAPPERS.items():
+    install()
+    for module in model.modules():
+        _wrap_if_compiled_in_place(module)
+    dynamo.skip_optimizer_wrapper(True)
+
+
+def install() -> None:
+    """Call this again if torch.compile may have been loaded since."""
+    for owner, name, wrap in _targets():
         if (owner, name) not in _installed:
             original = getattr(owner, name)
-            wrapper = functools.wraps(original)(wrap(original))
+            wrapper = functools.wraps(original)(not_compiled_itself(wrap(original)))
             _installed[owner, name] = original, wrapper
             setattr(owner, name, wrapper)
 
@@ -40,6 +58,11 @@ def stop_listening(listener: Listener) -> None:
     _listeners[:] = [ref for ref in _listeners if ref() not in (None, listener)]
     if _listeners:
         return
+    dynamo.skip_optimizer_wrapper(False)
+    while _compiled_in_place:
+        attributes = vars(_compiled_in_place.pop())
+        if _is_ours(attributes.get(COMPILED_CALL)):
+            attributes[COMPILED_CALL] = attributes[COMPILED_CALL].args[1]
     for (owner, name), (original, wrapper) in list(_installed.items()):
         # If someone has wrapped ours in turn, it has to stay; with no listener it does nothing.
         if getattr(owner, name) is wrapper:
@@ -47,23 +70,21 @@ def stop_listening(listener: Listener) -> None:
             del _installed[owner, name]
 
 
-def _audience() -> list[Listener]:
-    if is_compiling() or is_aside():
-        return []
-    return [listener for ref in _listeners if (listener := ref()) is not None]
+@never_compiled
+def _tell(event: str, *args: Any) -> None:
+    if not (is_compiling() or is_aside() or is_capturing()):
+        for ref in _listeners.copy():
+            if (listener := ref()) is not None:
+                getattr(listener, event)(*args)
 
 
 def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-        audience = _audience()
-        if not audience or backward_id() != -1:  # reentrant checkpointing nests a backward
+        if is_compiling() or backward_id() != -1:  # reentrant checkpointing nests a backward
             return original(tensors, *args, **kwargs)
-        for listener in audience:
-            listener.backward_begins(tensors)
+        _tell("backward_begins", tensors)
         original(tensors, *args, **kwargs)
-        for listener in audience:
-            listener.backward_ends()
-        return None
+        return _tell("backward_ends")
 
     return backward
 
@@ -71,8 +92,8 @@ def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
 def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
     def scale(self: GradScaler, outputs: Any) -> Any:
         scaled = original(self, outputs)
-        for listener in _audience() if self.is_enabled() else ():
-            listener.loss_scaled(self, outputs)
+        if self.is_enabled():
+            _tell("loss_scaled", self, outputs)
         return scaled
 
     return scale
@@ -81,8 +102,8 @@ def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
 def _wrap_step(original: Callable[..., Any]) -> Callable[..., Any]:
     def step(self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, optimizer, *args, **kwargs)
-        for listener in _audience() if self.is_enabled() else ():
-            listener.scaler_stepped(self, optimizer)
+        if self.is_enabled():
+            _tell("scaler_stepped", self, optimizer)
         return result
 
     return step
@@ -91,15 +112,69 @@ def _wrap_step(original: Callable[..., Any]) -> Callable[..., Any]:
 def _wrap_update(original: Callable[..., None]) -> Callable[..., None]:
     def update(self: GradScaler, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        for listener in _audience() if self.is_enabled() else ():
-            listener.scaler_updated()
+        if self.is_enabled():
+            _tell("scaler_updated")
 
     return update
 
 
-_WRAPPERS = {
-    (torch.autograd, "backward"): _wrap_backward,
-    (GradScaler, "scale"): _wrap_scale,
-    (GradScaler, "step"): _wrap_step,
-    (GradScaler, "update"): _wrap_update,
-}
+@not_compiled_itself
+def _call_compiled(
+    module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if is_compiling():
+        return call(*args, **kwargs)
+    output = None
+    _tell("compiled_call_begins", module, args, kwargs)
+    try:
+        output = call(*args, **kwargs)
+    finally:
+        _tell("compiled_call_ends", args, kwargs, output)
+    return output
+
+
+def _wrap_compiled_module(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return _call_compiled(self, functools.partial(original, self), *args, **kwargs)
+
+    return call
+
+
+def _wrap_compile(original: Callable[..., None]) -> Callable[..., None]:
+    def compile(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        _wrap_if_compiled_in_place(self)
+
+    return compile
+
+
+def _wrap_if_compiled_in_place(module: nn.Module) -> None:
+    call = vars(module).get(COMPILED_CALL)
+    if _listeners and call is not None and not _is_ours(call):
+        vars(module)[COMPILED_CALL] = functools.partial(_call_compiled, module, call)
+        _compiled_in_place.add(module)
+
+
+def _wrap_hook_check(original: Callable[..., bool]) -> Callable[..., bool]:
+    def has_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> bool:
+        if not args and kwargs == {"check_forward_hooks": True}:
+            return has_users_hooks(module)
+        return original(module, *args, **kwargs)
+
+    return has_hooks
+
+
+def _is_ours(call: Any) -> bool:
+    return isinstance(call, functools.partial) and call.func is _call_compiled
+
+
+def _targets() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    yield torch.autograd, "backward", _wrap_backward
+    yield nn.Module, "compile", _wrap_compile
+    yield GradScaler, "scale", _wrap_scale
+    yield GradScaler, "step", _wrap_step
+    yield GradScaler, "update", _wrap_update
+    if (compiled := dynamo.compiled_module_type()) is not None:
+        yield compiled, "__call__", _wrap_compiled_module
+    if (check := dynamo.hook_check()) is not None:
+        yield *check, _wrap_hook_check

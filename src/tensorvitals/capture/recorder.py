@@ -1,14 +1,23 @@
 """Turns tensors into the open step's rows and details, and keeps what it could not read."""
 
+import math
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tensorvitals.capture.details import Details
+from tensorvitals.capture.readers import (
+    DeferredReader,
+    Glimpse,
+    Number,
+    PromptReader,
+    Reader,
+    as_scale,
+)
 from tensorvitals.capture.sink import Sink
 from tensorvitals.console import warn
 from tensorvitals.records import Series
@@ -17,19 +26,59 @@ from tensorvitals.stats.ledger import NOT_READ, new_ledger
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Batch
 
+Judge = Callable[[Tensor | Glimpse, int], None]
+
 
 class Recorder:
     def __init__(self, sink: Sink) -> None:
         self.sink = sink
+        self.reader: Reader = PromptReader()
+        self.is_deferred = False
+        self.step = sink.step  # that the ledger is at; deferred, it is behind the sink's
         self.ledger = new_ledger()
         self.ledger.turn(sink.step)
         self.details: Details | None = None  # only in a step that takes them
-        self.scale = 1.0  # the loss scale that gradients carry just now
+        self.scale: Number = 1.0  # the loss scale that gradients carry just now
         self.is_scaled = False
         self.seconds = 0.0  # spent in our hooks
         self.unread: dict[tuple[str, str | None], str] = {}
         self._indices: dict[Series, int] = {}
         self._warned: set[str] = set()
+
+    def defer(self, lags: bool) -> None:
+        self.reader, self.is_deferred = DeferredReader(self.attempt, lags), True
+
+    def then(self, stage: Callable[..., object], *args: Any) -> None:
+        """Attempt a stage once all that was measured before it has been read."""
+        if self.is_deferred:
+            self.reader.then(stage, *args)
+        else:
+            self.attempt(stage, *args)
+
+    def collect(self, everything: bool = False) -> None:
+        """Read from the device, and run the stages that were waiting for that."""
+        if isinstance(self.reader, DeferredReader):
+            self.attempt(self.reader.collect, everything)
+
+    def log(self, name: str, number: Number, step: int | None = None) -> None:
+        step = self.sink.step if step is None else step
+        if self.is_deferred:
+            self.reader.then(lambda: self.sink.add_metric(step, name, float(number)))
+        else:
+            self.sink.add_metric(step, name, float(number))
+
+    def numbers_on_device(self, values: Mapping[Any, Any]) -> dict[Any, Number]:
+        """Begin to read those of the values that `.item()` would have to wait for."""
+        if not self.is_deferred:
+            return {}
+        return {name: self.reader.number(v) for name, v in values.items() if _is_real_number(v)}
+
+    def log_for_user(self, name: str, number: Number, step: int | None) -> None:
+        """A plain number is written at once. A NaN waits for the layers, which tell more of it."""
+        if isinstance(number, float) and math.isfinite(number):
+            self.sink.add_metric(self.sink.step if step is None else step, name, number)
+        else:
+            self.log(name, number, step)
 
     def series(self, name: str, signal: str, slot: int = 0, mode: str = "train") -> int:
         series = Series(name, signal, slot, mode)
@@ -39,17 +88,28 @@ class Recorder:
         return self._indices[series]
 
     def add(self, series: int, tensor: Tensor, scale: float = 1.0, training: bool = True) -> int:
-        """Merge a tensor into its row, and return the flags of its non-finite values."""
+        """Merge a tensor into its row at once, and return the flags of its non-finite values."""
         flags = self.ledger.add(series, tensor, scale, training)
         if flags == NOT_READ:
             batch = measure_all((tensor,), scale)
             self.merge([series], batch)
-            if batch.failures:
-                return 0
             flags = batch.flags
         if self.details is not None and training:
             self.details.add_histogram(series, tensor, scale)
         return flags
+
+    def observe(
+        self, series: int, tensor: Tensor, scale: Number, training: bool, judge: Judge | None
+    ) -> None:
+        """Like `add`, with either reader. `judge` gets the tensor or its glimpse, and the flags."""
+        if not self.is_deferred:
+            flags = self.add(series, tensor, as_scale(scale), training)
+            if judge is not None:
+                judge(tensor, flags)
+            return
+        self.reader.then(self._enter, series, self.reader.glimpse(tensor), scale, judge)
+        if self.details is not None and training:
+            self.details.add_histogram(series, tensor, scale)
 
     def merge(self, series: list[int], batch: Batch) -> None:
         self.ledger.merge(series, batch.packed)
@@ -57,14 +117,14 @@ class Recorder:
             if series[index] >= 0:
                 self._note_unread(self.sink.series[series[index]], error)
 
-    def hand_over(self) -> None:
+    def hand_over(self, details: Details | None) -> None:
         """Send off the step's rows and details."""
-        step = self.sink.step
-        if self.details is not None:
-            for record in self.details.records(step):
-                self.sink.add_detail(record)
-            self.details = None
-        self.sink.add_rows(self.ledger.turn(step + 1))
+        step, self.step = self.step, self.step + 1
+        rows = self.ledger.turn(self.step)
+        for record in details.records(step) if details is not None else ():
+            self.sink.add_detail(record)
+        self.sink.add_rows(rows)
+        self.sink.step_is_complete(step)
 
     def attempt(self, stage: Callable[..., object], *args: Any) -> None:
         """Run and time one stage of our work. Its failure costs a warning."""
@@ -86,6 +146,12 @@ class Recorder:
             "so does the rest of the recording.",
         )
 
+    def _enter(self, series: int, glimpse: Glimpse, scale: Number, judge: Judge | None) -> None:
+        batch = glimpse.read()
+        self.merge([series], batch if scale == 1.0 else batch.divided(as_scale(scale)))
+        if judge is not None:
+            judge(glimpse, batch.flags)
+
     def _note_unread(self, series: Series, error: Exception) -> None:
         reason = str(error) if isinstance(error, UnreadableError) else f"unreadable ({error})"
         self.unread[series.name, series.signal] = f"it is {reason}"
@@ -99,3 +165,9 @@ class Recorder:
         if topic not in self._warned:
             self._warned.add(topic)
             warn(text)
+
+
+def _is_real_number(value: object) -> bool:
+    if not isinstance(value, Tensor) or type(value) not in (Tensor, nn.Parameter):
+        return False
+    return value.numel() == 1 and not (value.is_complex() or value.is_meta)

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, SupportsFloat
 
 from torch import Tensor
 
@@ -16,6 +16,7 @@ from tensorvitals import torch_internals
 from tensorvitals.capture.graphs import RESHAPING, op, walk
 from tensorvitals.capture.inventory import Layer, Place, join
 from tensorvitals.capture.origin import BadOutput, Call, Origin, Taint, trace_back
+from tensorvitals.capture.readers import Glimpse
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.trees import tensors_in
 from tensorvitals.records import NAN, NEGATIVE_INF, Fact, flags_of_number
@@ -29,6 +30,8 @@ _SUMS = {"Add", "Sub", "Mul", "Sum", "Mean"}
 _LOGS = {"Log", "Log1p", "Log2", "Log10"}
 _ARITHMETIC = {"Div", "Reciprocal", "Mm", "Addmm", "Bmm", "Convolution", "ToCopy"}
 _MAX_REPEATS = 16  # facts about one origin
+
+Seen = Tensor | Glimpse
 
 
 @dataclass
@@ -82,7 +85,7 @@ class Sentry:
         if self._evidence is not None:
             self._evidence.is_fresh = False
 
-    def saw_activation(self, series: int, tensor: Tensor, flags: int, stack: list[Any]) -> None:
+    def saw_activation(self, series: int, tensor: Seen, flags: int, stack: list[Any]) -> None:
         evidence = self._news(series, flags)
         if evidence is None or (taint := _taint(tensor)) is None or taint.is_mask:
             return
@@ -90,7 +93,7 @@ class Sentry:
         if signal == "output":
             # Labels with holes are often handed back beside the result.
             is_label = slot and not tensor.requires_grad and not flags & ~evidence.habitual
-            is_input = any(tensor is given for given in tensors_in(stack[-1][1:3]))
+            is_input = any(tensor is given for _, given in _floating_inputs(stack[-1]))
             if not is_label and not is_input and len(evidence.outputs[mode]) < _MAX_BAD_OUTPUTS:
                 call, masking = self._call(stack, len(stack) - 1), self._may_be_masking(tensor)
                 evidence.outputs[mode].append(BadOutput(call, taint, self.micro_batch, masking))
@@ -98,14 +101,15 @@ class Sentry:
         elif len(stack) == 1 and mode == "train" and evidence.bad_input is None:
             evidence.bad_input = self._born("input", name, taint) | {"slot": slot}
 
-    def saw_gradient(self, series: int, tensor: Tensor, flags: int) -> None:
+    def saw_gradient(self, series: int, tensor: Seen, flags: int) -> None:
         evidence = self._news(series, flags)
         if evidence is not None and evidence.bad_gradient is None and (taint := _taint(tensor)):
             name, signal, _, _ = self._recorder.sink.series[series]
             evidence.bad_gradient = self._born_in_backward(name, signal, taint)
 
-    def saw_loss(self, value: float) -> None:
-        if math.isfinite(value):
+    def backward_begins(self, loss: SupportsFloat | None) -> None:
+        self.entered_in_backward = None
+        if loss is None or math.isfinite(value := float(loss)):
             return
         outside = self._born("forward", "", Taint(flags_of_number(value), 1, 1, False))
         origin = self._forward_origin() or self._gather().bad_input or outside | {"outside": True}
@@ -128,8 +132,8 @@ class Sentry:
                 origin = forward or evidence.bad_gradient
             self._harm("gradient", origin or evidence.bad_input or own)
 
-    def weights_updated(self) -> None:
-        self.damaged |= self.is_harmed
+    def weights_updated(self, was_skipped: SupportsFloat) -> None:
+        self.damaged |= self.is_harmed and not float(was_skipped)
 
     def saw_weight(self, place: Place, moments: Moments, step: int) -> None:
         """A weight has more NaN or Inf than it had before the update of `step`."""
@@ -156,7 +160,7 @@ class Sentry:
         if last.call.caller is not None or not last.taint.flags & NAN or "eval" in evidence.told:
             return False
         evidence.told.add("eval")
-        self._tell(_describe(trace_back(outputs)), "eval", "output")
+        self._tell(self._describe(outputs), "eval", "output")
         return True
 
     def conclude(self) -> None:
@@ -187,9 +191,9 @@ class Sentry:
             if not (evidence.overflowed and signal.endswith("_grad")):
                 self._habits[series] = self._habits.get(series, 0) | flags
 
-    def _may_be_masking(self, tensor: Tensor) -> bool:
+    def _may_be_masking(self, tensor: Seen) -> bool:
         """Whether its -inf, if that is all it has, can have been put there on purpose."""
-        if tensor.grad_fn is None:
+        if isinstance(tensor, Glimpse) or tensor.grad_fn is None:
             return self._is_first_step
         last = walk([tensor.grad_fn], 8, lambda node: op(node) in RESHAPING)
         terms = walk([tensor.grad_fn], 8, lambda node: op(node) in RESHAPING | _SUMS)
@@ -222,13 +226,24 @@ class Sentry:
         key = origin["phase"], origin["where"], mode, harm
         self._repeats[key] += 1
         if self._repeats[key] <= _MAX_REPEATS:
-            sink = self._recorder.sink
-            step = more.pop("step", sink.step)
+            step = more.pop("step", self._recorder.step)
+            if self._is_late(mode):
+                more |= {"is_late": True, "not_replayed": "it was read after training had gone on"}
             self._report(Fact("nonfinite", step, origin | {"mode": mode, "harm": harm} | more))
 
     def _forward_origin(self) -> dict[str, Any] | None:
         outputs = self._gather().outputs["train"]
-        return _describe(trace_back(outputs)) if outputs else None
+        return self._describe(outputs) if outputs else None
+
+    def _describe(self, outputs: list[BadOutput]) -> dict[str, Any]:
+        # By now the update may have spoiled every weight.
+        return _describe(trace_back(outputs), reads_state=not self._is_late("train"))
+
+    def _is_late(self, mode: str) -> bool:
+        """Whether the training has gone on since what is being judged was measured."""
+        recorder = self._recorder
+        has_turned = recorder.reader.lags or recorder.step != recorder.sink.step
+        return recorder.is_deferred and (has_turned or mode == "eval")
 
     def _born(self, phase: str | None, where: str, taint: Taint) -> dict[str, Any]:
         return _sighting(phase, where, taint, self.micro_batch)
@@ -243,18 +258,16 @@ class Sentry:
         return self._born("backward", entered or "", taint) | facts
 
     def _call(self, stack: list[Any], depth: int) -> Call:
-        layer, args, kwargs, call = stack[depth]
+        layer, _, _, call = stack[depth]
         if call is None:
             caller = self._call(stack, depth - 1) if depth else None
-            call = stack[depth][3] = Call(layer, caller, *self._bad_input((args, kwargs)))
+            call = stack[depth][3] = Call(layer, caller, *self._bad_input(stack[depth]))
         return call  # type: ignore[no-any-return]
 
-    def _bad_input(self, inputs: Any) -> tuple[Taint | None, int]:
+    def _bad_input(self, call: list[Any]) -> tuple[Taint | None, int]:
         """Return the first input whose NaN or Inf looks like an accident, and its slot."""
         habitual, is_main = self._gather().habitual, True
-        for slot, tensor in enumerate(tensors_in(inputs)):
-            if not tensor.is_floating_point():
-                continue
+        for slot, tensor in _floating_inputs(call):
             if (taint := _taint(tensor)) and not taint.is_mask:
                 # Beside the main input come masks with biases in them, and labels with holes.
                 excused = NEGATIVE_INF | (0 if tensor.requires_grad else habitual)
@@ -264,7 +277,16 @@ class Sentry:
         return None, 0
 
 
-def _describe(origin: Origin) -> dict[str, Any]:
+def _floating_inputs(call: list[Any]) -> list[tuple[int, Seen]]:
+    """Return them with their slots. A call on the stack has its arguments, or their glimpses."""
+    _, args, kwargs, _ = call
+    if kwargs is None:
+        return list(args)
+    inputs = enumerate(tensors_in((args, kwargs)))
+    return [(slot, tensor) for slot, tensor in inputs if tensor.is_floating_point()]
+
+
+def _describe(origin: Origin, reads_state: bool) -> dict[str, Any]:
     call, seen = origin.call, origin.first_seen
     if origin.in_input:
         assert call.bad_input is not None
@@ -275,7 +297,7 @@ def _describe(origin: Origin) -> dict[str, Any]:
     return _sighting("forward", call.layer.name, taint, seen.micro_batch) | {
         "seen_in": child.layer.name if child else call.layer.name,
         "signal": "input" if child else "output",
-        "bad_state": None if child else _bad_state(call.layer),
+        "bad_state": _bad_state(call.layer) if reads_state and not child else None,
         "builtin": call.layer.is_builtin and not child,
         "may_be_masking": seen.may_be_masking,
         "fed_mask": call.bad_input is not None,
@@ -307,8 +329,8 @@ def _bad_state(layer: Layer) -> str | None:
     return None
 
 
-def _taint(tensor: Tensor) -> Taint | None:
-    moments = measure_all((tensor,))[0]
+def _taint(tensor: Seen) -> Taint | None:
+    moments = (tensor.read() if isinstance(tensor, Glimpse) else measure_all((tensor,)))[0]
     return _taint_of(moments) if moments.flags else None
 
 

@@ -22,6 +22,8 @@ class Settings:
     attributes: tuple[str, ...]
     every: int
     batch_dim: int
+    inside_compiled: bool
+    defer: bool
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -31,11 +33,21 @@ class Settings:
             "attributes": list(self.attributes),
             "every": self.every,
             "batch_dim": self.batch_dim,
+            "inside_compiled": self.inside_compiled,
+            "defer": self.defer,
         }
 
 
 def check_settings(
-    *, layers: Any, exclude: Any, signals: Any, attributes: Any, every: Any, batch_dim: Any
+    *,
+    layers: Any,
+    exclude: Any,
+    signals: Any,
+    attributes: Any,
+    every: Any,
+    batch_dim: Any,
+    inside_compiled: Any,
+    defer: Any,
 ) -> Settings:
     chosen = set(SIGNALS) - {"input_grad"} if signals is None else set(_words("signals", signals))
     if unknown := sorted(chosen.difference(SIGNALS)):
@@ -51,6 +63,8 @@ def check_settings(
         attributes=names,
         every=operator.index(every),
         batch_dim=_whole_number("batch_dim", batch_dim),
+        inside_compiled=_flag("inside_compiled", inside_compiled),
+        defer=_flag("defer", defer),
     )
 
 
@@ -81,6 +95,12 @@ def _words(argument: str, value: Any) -> tuple[str, ...]:
     if not all(isinstance(word, str) and word for word in words):
         raise UsageError(f"{argument} takes a name or a list of names, but got {value!r}.")
     return words
+
+
+def _flag(argument: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise UsageError(f"{argument} takes True or False, but got {value!r}.")
+    return value
 
 
 def _whole_number(argument: str, value: Any) -> int:

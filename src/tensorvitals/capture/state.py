@@ -1,16 +1,18 @@
 """Records the model's own tensors: weights, their updates, and buffers."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from tensorvitals.capture.plan import Plan
+from tensorvitals.capture.readers import Number, Reading, Tensors
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.sentry import Sentry
 from tensorvitals.records import NEGATIVE_INF
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Batch, Moments
-from tensorvitals.stats.updates import UpdateMeter
 
-Tensors = tuple[Tensor | None, ...]
+Judge = Callable[[Reading[Batch], bool], None]
 
 
 class StateReader:
@@ -21,7 +23,6 @@ class StateReader:
             signal: plan.series_of(signal, recorder) for signal in ("weight", "update", "buffer")
         }
         self._sees_all_weights = -1 not in self._series["weight"]
-        self._meter = UpdateMeter()
         self._updating: Tensors = ()
         # Counts of NaN and Inf by index. Some models hold -inf on purpose; only a rise is news.
         self._bad_weights: dict[int, int] | None = None
@@ -31,46 +32,68 @@ class StateReader:
             self.forget_bad_buffers()
 
     def read_weights(self, record: bool = True) -> None:
-        if "weight" not in self._signals:
-            return
-        weights = self._chosen(self._parameters.tensors(), "weight")
-        batch = measure_all(weights)
-        if record:
-            self._record("weight", weights, batch)
-        counts = _bad_counts(batch)
-        if self._bad_weights is None:
-            self._bad_at_first = sum(counts.values())
-        elif counts:
-            last_update = self._recorder.sink.step - record
-            self._report_worse_weights({index: batch[index] for index in counts}, last_update)
-        if self._sees_all_weights and sum(counts.values()) <= self._bad_at_first:
-            self._sentry.damaged = False  # a checkpoint was loaded, say
-        self._bad_weights = counts
+        if "weight" in self._signals:
+            weights = self._chosen(self._parameters.tensors(), "weight")
+            self._read("weight", weights, record, self._judge_weights)
 
     def before_update(self, share: list[int]) -> None:
         """`share` holds the indices of the parameters that the optimizer is about to move."""
         if "update" in self._signals:
             self._updating = self._updated(share)
-            self._meter.before(self._updating)
+            self._recorder.reader.sample(self._updating)
 
-    def after_update(self) -> None:
-        if not self._updating:
-            return
+    def after_update(self, was_skipped: Number) -> None:
         weights, self._updating = self._updating, ()
-        batch = self._meter.after(weights)
-        self._recorder.merge(self._series["update"], batch)
-        if batch.flags and not self._sentry.damaged:
-            # A weight that holds -inf on purpose also gives a NaN difference.
-            whole = {index: measure_all((weights[index],))[0] for index in batch.flagged()}
-            self._report_worse_weights(whole, self._recorder.sink.step)
+        if weights:
+            reader = self._recorder.reader
+            reader.then(self._judge_updates, reader.changes(weights), was_skipped)
 
     def read_buffers(self, record: bool) -> None:
-        if "buffer" not in self._signals or not self._buffers.places:
-            return
-        buffers = self._floating_buffers()
-        batch = measure_all(buffers)
+        if "buffer" in self._signals and self._buffers.places:
+            self._read("buffer", self._floating_buffers(), record, self._judge_buffers)
+
+    def forget_bad_buffers(self) -> None:
+        """Take them as they are: at the start, or when they have been put back."""
+        self._bad_buffers = _flags(measure_all(self._floating_buffers()))
+
+    def _read(self, signal: str, tensors: Tensors, record: bool, judge: Judge) -> None:
+        reader, details = self._recorder.reader, self._recorder.details
+        reader.then(judge, reader.measure(tensors), record)
+        if record and details is not None:
+            for series, tensor in zip(self._series[signal], tensors, strict=True):
+                if tensor is not None:
+                    details.add_histogram(series, tensor)
+
+    def _judge_weights(self, read: Reading[Batch], record: bool) -> None:
+        batch = read()
         if record:
-            self._record("buffer", buffers, batch)
+            self._recorder.merge(self._series["weight"], batch)
+        counts = _bad_counts(batch)
+        if self._bad_weights is None:
+            self._bad_at_first = sum(counts.values())
+        elif counts:
+            last_update = self._recorder.step - record
+            self._report_worse_weights({index: batch[index] for index in counts}, last_update)
+        if self._sees_all_weights and sum(counts.values()) <= self._bad_at_first:
+            self._sentry.damaged = False  # a checkpoint was loaded, say
+        self._bad_weights = counts
+
+    def _judge_updates(self, read: Reading[Batch], was_skipped: Number) -> None:
+        if float(was_skipped):
+            return
+        batch = read()
+        self._recorder.merge(self._series["update"], batch)
+        # Deferred, the weights have moved on; their reading for the next step is on its way.
+        if batch.flags and not self._sentry.damaged and not self._recorder.is_deferred:
+            # A weight that holds -inf on purpose also gives a NaN difference.
+            weights = self._parameters.tensors()
+            whole = {index: measure_all((weights[index],))[0] for index in batch.flagged()}
+            self._report_worse_weights(whole, self._recorder.step)
+
+    def _judge_buffers(self, read: Reading[Batch], record: bool) -> None:
+        batch = read()
+        if record:
+            self._recorder.merge(self._series["buffer"], batch)
         earlier, self._bad_buffers = self._bad_buffers, _flags(batch)
         for index, flags in self._bad_buffers.items():
             place, moments = self._buffers.places[index], batch[index]
@@ -80,24 +103,12 @@ class StateReader:
                 self._sentry.saw_buffer(place, moments)
                 return
 
-    def forget_bad_buffers(self) -> None:
-        """Take them as they are: at the start, or when they have been put back."""
-        self._bad_buffers = _flags(measure_all(self._floating_buffers()))
-
     def _report_worse_weights(self, weights: dict[int, Moments], step: int) -> None:
         known = self._bad_weights or {}
         for index, moments in weights.items():
             if moments.nans + moments.infs > known.get(index, 0):
                 self._sentry.saw_weight(self._parameters.places[index], moments, step)
                 return
-
-    def _record(self, signal: str, tensors: Tensors, batch: Batch) -> None:
-        series = self._series[signal]
-        self._recorder.merge(series, batch)
-        if (details := self._recorder.details) is not None:
-            for index, tensor in enumerate(tensors):
-                if tensor is not None and index not in batch.failures:
-                    details.add_histogram(series[index], tensor)
 
     def _chosen(self, tensors: Tensors, signal: str) -> Tensors:
         series = self._series[signal]

@@ -1,8 +1,11 @@
 """How far the open step has got, and whether a forward begins the next."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
-from tensorvitals.stats.measure import measure_all
+from tensorvitals.capture.readers import Reader, Reading
+from tensorvitals.stats.moments import Batch
 
 _BACKWARDS_BETWEEN_LOOKS = 8
 
@@ -30,10 +33,15 @@ class Step:
     def is_due_a_look(self) -> bool:
         return self.backwards % _BACKWARDS_BETWEEN_LOOKS == 2 and not self.ended
 
-    def weights_moved(self, weights: list[Tensor]) -> bool:
-        """Whether they have changed since the last look, though their optimizer has not stepped."""
+    def look_at(self, weights: list[Tensor], reader: Reader, on_move: Callable[[], None]) -> None:
+        """Call `on_move` if they have changed since the last look, with no optimizer's step."""
         smallest = sorted((w for w in weights if w.requires_grad), key=lambda w: w.numel())[:4]
-        batch = measure_all(tuple(smallest))
-        earlier = self._fingerprints
-        now = self._fingerprints = {id(w): batch[at].fingerprint for at, w in enumerate(smallest)}
-        return any(earlier.get(key, bits) != bits for key, bits in now.items())
+        reader.then(
+            self._compare, list(map(id, smallest)), reader.measure(tuple(smallest)), on_move
+        )
+
+    def _compare(self, ids: list[int], read: Reading[Batch], on_move: Callable[[], None]) -> None:
+        batch, earlier = read(), self._fingerprints
+        now = self._fingerprints = {key: batch[at].fingerprint for at, key in enumerate(ids)}
+        if any(earlier.get(key, bits) != bits for key, bits in now.items()):
+            on_move()

@@ -1,70 +1,36 @@
 """The hooks on modules and on their tensors' gradients. This is the hot path."""
 
+import functools
 import sys
-import threading
-import weakref
 from collections.abc import Callable
 from time import perf_counter
-from types import FrameType
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from tensorvitals.capture import hiding
+from tensorvitals.capture import hiding, in_graph
+from tensorvitals.capture.calls import EVAL, IGNORE, REPEAT, TRAIN, Calls
 from tensorvitals.capture.gradients import GradientTap
 from tensorvitals.capture.inspector import Inspector
 from tensorvitals.capture.inventory import Layer, join
+from tensorvitals.capture.readers import Glimpse
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.sentry import Sentry
 from tensorvitals.capture.settings import Settings
 from tensorvitals.capture.trees import tensors_in
-
-# What an outermost call turns out to be. In REPEAT, checkpointing is running it again.
-TRAIN, EVAL, REPEAT, IGNORE = "train", "eval", "repeat", "ignore"
-
-
-class _Stack(list[list[Any]]):
-    """A plain list takes no weak reference."""
-
-
-class Calls(threading.local):
-    """The watched modules that this thread is inside."""
-
-    def __init__(self) -> None:
-        # [layer, args, kwargs, the sentry's note on it], as a list because that is cheapest.
-        self.stack = _Stack()
-        self.mode = IGNORE
-        self.trains = False  # which IGNORE does too, in a step that is not recorded
-        self.caller: FrameType | None = None  # the frame that runs the outermost call's hooks
-
-    def position(self) -> Callable[[], str | None]:
-        """Return what tells any thread which module this one is in, if any."""
-        # Weakly, since whoever asks may outlive the model.
-        stack = weakref.ref(self.stack)
-
-        def innermost() -> str | None:
-            return next((call[0].name for call in (stack() or [])[-1:]), None)
-
-        return innermost
-
-    def forget_dead(self) -> None:
-        """Ctrl-C in a forward runs no hook on the way out, and leaves its calls on the stack."""
-        frame: FrameType | None = sys._getframe() if self.stack else None
-        while frame is not None and frame is not self.caller:
-            frame = frame.f_back
-        if frame is None:
-            self.stack.clear()
-            self.trains, self.caller = False, None
+from tensorvitals.torch_internals.dynamo import never_compiled
 
 
 class Context(Protocol):
     calls: Calls
+    hook_key: int
     inspector: Inspector
     recorder: Recorder
     sentry: Sentry
     settings: Settings
 
+    def is_recording(self) -> bool: ...
     def forward_begins(self, layer: Layer, inputs: Any) -> str: ...
     def forward_ends(self, layer: Layer, inputs: Any, output: Any) -> None: ...
 
@@ -94,28 +60,37 @@ class Tap:
         self._takes_input_grad = layer.selected and "input_grad" in signals
         self._has_fast_path = isinstance(layer.module, nn.TransformerEncoderLayer)
         self._looks_on_entry = self._takes_input or self._takes_input_grad or self._has_fast_path
-        self._hooks = hiding.HiddenHooks(layer.module, self.before, self.after)
+        self._token = in_graph.admit(self) if context.settings.inside_compiled else None
+        self.hooks = hiding.HiddenHooks(layer.module, context.hook_key, self.before, self.after)
 
     def remove(self) -> None:
-        self._hooks.remove()
+        self.hooks.remove()
+        if self._token is not None:
+            in_graph.dismiss(self._token)
         if self._has_fast_path:
             hiding.release_fast_path(self.layer.module)
         for gradient in self.gradients.values():
             gradient.disarm()
 
+    @never_compiled
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if is_compiling():
+            if self._token is not None:
+                in_graph.trace_entry(self._token, args, kwargs)
             return
         stack = self._calls.stack
         if not stack or stack[0][0] is self.layer or not self.layer.name:
             self._calls.forget_dead()
             self._calls.caller = self._calls.caller if stack else sys._getframe(1)
         stack.append([self.layer, args, kwargs, None])
-        if self._looks_on_entry or len(stack) == 1:
+        if self._looks_on_entry or len(stack) == 1 or self._recorder.is_deferred:
             self._recorder.attempt(self._enter, module, (args, kwargs), len(stack) == 1)
 
+    @never_compiled
     def after(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if is_compiling():
+            if self._token is not None:
+                in_graph.trace_exit(self._token, module, output, self._takes_output_grad)
             return
         calls = self._calls
         stack = calls.stack
@@ -129,6 +104,7 @@ class Tap:
                 and calls.mode is TRAIN
                 and type(output) is Tensor
                 and recorder.details is None
+                and not recorder.is_deferred
             ):
                 # What `_leave` comes to for nearly every call, without its layers of Python.
                 if flags := recorder.add(usual[0], output):
@@ -146,6 +122,23 @@ class Tap:
             calls.caller = None
             self._recorder.attempt(self._context.forward_ends, self.layer, (args, kwargs), output)
 
+    def enter_in_graph(self, inputs: list[Tensor]) -> None:
+        self.before(self.layer.module, tuple(inputs), {})
+        self._recorder.attempt(self._glimpse_inputs)  # the compiler reuses their memory
+
+    def leave_in_graph(self, outputs: list[Tensor]) -> None:
+        self.after(self.layer.module, (), {}, outputs)
+
+    def gradient_in_graph(self, slot: int, gradient: Tensor) -> None:
+        if self._context.is_recording():
+            self._gradient("output_grad", slot).record(gradient)
+
+    def _glimpse_inputs(self) -> None:
+        call = self._calls.stack[-1]
+        if call[2] is not None and self._calls.mode in (TRAIN, EVAL):
+            glimpse, inputs = self._recorder.reader.glimpse, enumerate(tensors_in(call[1:3]))
+            call[1:3] = [(slot, glimpse(t)) for slot, t in inputs if t.is_floating_point()], None
+
     def _enter(self, module: nn.Module, inputs: Any, outermost: bool) -> None:
         if self._has_fast_path and not module.training:
             hiding.keep_fast_path(module)
@@ -155,6 +148,8 @@ class Tap:
         mode = self._calls.mode
         if mode is IGNORE:
             return
+        if self._recorder.is_deferred:
+            self._glimpse_inputs()
         takes_input = self._takes_input or (outermost and "input" in self._context.settings.signals)
         for slot, tensor in enumerate(tensors_in(inputs)):
             if takes_input and mode is not REPEAT:
@@ -198,9 +193,16 @@ class Tap:
         if series is None:
             series = self._recorder.series(self.layer.name, signal, slot, mode)
             self._series[signal, slot, mode] = series
-        if flags := self._recorder.add(series, tensor, 1.0, mode is TRAIN):
-            self._context.sentry.saw_activation(series, tensor, flags, self._calls.stack)
+        stack = self._calls.stack
+        judge = functools.partial(
+            self._judge, series, stack[:] if self._recorder.is_deferred else stack
+        )
+        self._recorder.observe(series, tensor, 1.0, mode is TRAIN, judge)
         return series
+
+    def _judge(self, series: int, stack: list[Any], tensor: Tensor | Glimpse, flags: int) -> None:
+        if flags:
+            self._context.sentry.saw_activation(series, tensor, flags, stack)
 
     def _record_attributes(self, module: nn.Module, mode: str) -> None:
         for attribute in self._attributes:
@@ -209,7 +211,7 @@ class Tap:
                 self.found_attributes.add(attribute)
                 name = join(self.layer.name, attribute)
                 series = self._recorder.series(name, "attribute", slot, mode)
-                self._recorder.add(series, tensor, 1.0, mode is TRAIN)
+                self._recorder.observe(series, tensor, 1.0, mode is TRAIN, None)
 
     def _gradient(self, signal: str, slot: int) -> GradientTap:
         gradient = self.gradients.get((signal, slot))

@@ -1,52 +1,60 @@
 """Attaches to a model and its optimizers, and runs each stage of a step in its turn."""
 
+import sys
 from time import perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 
 from tensorvitals import torch_internals
-from tensorvitals.capture import details, patches
-from tensorvitals.capture.coverage import find_gaps
+from tensorvitals.capture import details, hiding, patches
+from tensorvitals.capture.calls import EVAL, IGNORE, REPEAT, TRAIN, Calls
+from tensorvitals.capture.compiled import CompiledCalls
+from tensorvitals.capture.coverage import COMPILED, find_gaps
+from tensorvitals.capture.cuda_graphs import is_capturing
 from tensorvitals.capture.inspector import Inspector
 from tensorvitals.capture.inventory import Layer
+from tensorvitals.capture.objective import Objective
 from tensorvitals.capture.optimizers import OptimizerTap, unwrap
 from tensorvitals.capture.plan import Plan
+from tensorvitals.capture.readers import DeferredReader, for_ops, is_remote
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.sentry import Sentry
 from tensorvitals.capture.sink import Responder, Sink
 from tensorvitals.capture.state import StateReader
 from tensorvitals.capture.step import Step
-from tensorvitals.capture.taps import EVAL, IGNORE, REPEAT, TRAIN, Calls, Tap
+from tensorvitals.capture.taps import Tap
 from tensorvitals.capture.territory import Territory
 from tensorvitals.capture.weight_gradients import WeightGradients
 from tensorvitals.console import warn
 from tensorvitals.records import GRAD_SCALE, OBJECTIVE
-from tensorvitals.stats.dense import plain
 
 
 class Watcher:
     """Each stage runs through `_try`, so its failure ends neither the training nor the others.
 
-    Only `responder.act` runs bare: what it raises, the user asked for.
+    A stage that needs what was measured runs through `_then`, which on a GPU holds it until the
+    step's one read. Only `responder.act` runs bare: what it raises, the user asked for.
     """
 
     def __init__(self, plan: Plan, sink: Sink, responder: Responder) -> None:
         self.settings, self._inventory = plan.settings, plan.inventory
         self._sink, self._responder = sink, responder
-        self.calls = Calls()
+        self.calls, self.hook_key = Calls(), hiding.new_key()
         self.recorder = Recorder(sink)
         self.sentry = Sentry(self.recorder, responder.outbreak)
-        self._try = self.recorder.attempt
+        self._try, self._then = self.recorder.attempt, self.recorder.then
+        self._choose_reader()
         self._steps = self._recorded_steps = 0
         self._began_at = self._cost_reported_at = 0.0
-        self._scaled_loss: float | None = None
+        self._objective = Objective(self.recorder)
         self._backward_is_ours = False
         self._step = Step(sink.step % self.settings.every == 0)
         self._territory = Territory(plan.inventory.parameters)
         self._state = StateReader(plan, self.recorder, self.sentry)
         self._taps = [Tap(layer, self, plan.attributes_of(layer)) for layer in plan.hooked_layers()]
+        self._compiled = CompiledCalls(self._taps, self.calls, self.settings.inside_compiled)
         self._optimizers = [
             OptimizerTap(optimizer, label, plan.inventory.parameters, self)
             for label, optimizer in plan.labelled_optimizers()
@@ -55,7 +63,9 @@ class Watcher:
             plan, self._optimizers, self.recorder, self.sentry, responder.checks_every_step
         )
         self.inspector = Inspector(plan, self._optimizers, self.recorder)
-        patches.listen(self)
+        if self.settings.inside_compiled:
+            torch.compiler.reset()  # code that is compiled already ignores new hooks
+        patches.listen(self, plan.inventory.model)
         sink.running_module = self.calls.position()
         sink.attach(self.recorder.ledger.rows, plan.describe())
 
@@ -63,6 +73,7 @@ class Watcher:
         if self._step.ended:  # the last update has no next step to show what it did
             self._try(self._state.read_weights, False)
         self._end_step()
+        self.recorder.collect(everything=True)
         self._try(self._report_coverage)
         self._try(self._report_cost)
         self.detach()
@@ -74,11 +85,17 @@ class Watcher:
         for optimizer in self._optimizers:
             optimizer.remove()
 
+    def is_recording(self) -> bool:
+        return self._step.recorded
+
     def forward_begins(self, layer: Layer, inputs: Any) -> str:
-        if torch_internals.jit_tracer() or layer.computes_a_weight:
+        if torch_internals.jit_tracer() or layer.computes_a_weight or is_capturing():
             return IGNORE
         if torch_internals.backward_id() != -1:
             return REPEAT if self._step.recorded else IGNORE
+        if isinstance(reader := self.recorder.reader, DeferredReader):
+            reader.forget_glimpses()
+            reader.keep_up()
         # Reentrant checkpointing makes its first pass without gradients, inside a Function.
         if not torch.is_grad_enabled() and not (
             layer.module.training and torch_internals.is_inside_function()
@@ -94,7 +111,7 @@ class Watcher:
             tap.recover()
         self._begin()
         self._step.called.add(layer.name)
-        self.sentry.forward_begins(self._step.backwards)
+        self._then(self.sentry.forward_begins, self._step.backwards)
         self.calls.trains = True
         self._try(self._responder.forward_begins, layer.name, inputs, self._step.backwards)
         self._territory.forward_begins()
@@ -105,8 +122,14 @@ class Watcher:
             self.calls.trains = False
             self._territory.forward_ends()
             self._responder.forward_ends(output)
-        elif self.calls.mode is EVAL and self.sentry.eval_ends():
-            self._responder.settle((layer.name, inputs))
+        elif self.calls.mode is EVAL:
+            self._then(self._eval_ends, None if self.recorder.is_deferred else (layer.name, inputs))
+
+    def compiled_call_begins(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._try(self._compiled.begins, module, args, kwargs, sys._getframe(2))
+
+    def compiled_call_ends(self, args: Any, kwargs: Any, output: Any) -> None:
+        self._try(self._compiled.ends, args, kwargs, output)
 
     def backward_begins(self, roots: Any) -> None:
         self._backward_is_ours = False
@@ -124,20 +147,20 @@ class Watcher:
             self._gradients_ready(None)
 
     def loss_scaled(self, scaler: torch.amp.GradScaler, loss: Any) -> None:
-        self._try(self._note_scale, scaler, loss)
+        self._try(self._objective.scaled, scaler, loss)
 
     def scaler_stepped(self, scaler: torch.amp.GradScaler, optimizer: Any) -> None:
         for tap in self._optimizers:
             if tap.optimizer is unwrap(optimizer):
                 was_skipped, tap.stepped = not tap.stepped, False
                 if tap is self._optimizers[-1]:
-                    self._sink.add_metric(self._sink.step, GRAD_SCALE, self.recorder.scale)
+                    self._try(self.recorder.log, GRAD_SCALE, self.recorder.scale)
                 if was_skipped:
                     self._gradients_ready(tap)
                     self._optimizer_done(tap)
 
     def scaler_updated(self) -> None:
-        self.recorder.scale, self.recorder.is_scaled = 1.0, False
+        self._objective.unscaled()
 
     def update_begins(self, tap: OptimizerTap) -> None:
         step = self._step
@@ -156,10 +179,8 @@ class Watcher:
     def update_ends(self, tap: OptimizerTap) -> None:
         if tap.has_closure and self._step.recorded:
             self._try(self._gradients.enter, tap)
-        if not tap.was_skipped() and not self._responder.is_skipping:
-            if self._step.recorded:
-                self._try(self._state.after_update)
-            self.sentry.weights_updated()
+        if not self._responder.is_skipping:
+            self._try(self._weights_updated, tap)
         self._optimizer_done(tap)
 
     @property
@@ -174,34 +195,40 @@ class Watcher:
         if self._step.ended and not self._step.called:  # the forwards are out of our sight
             self._turn()
         self._begin()
-        self.sentry.entered_in_backward = None
-        loss = self._scaled_loss if self.recorder.is_scaled else _as_number(roots)
-        self._try(self._responder.backward_begins, loss_nodes, loss, self.recorder.scale)
+        loss, scale = self._objective.of_backward(roots), for_ops(self.recorder.scale)
+        # By the time that a deferred loss is read, backward has freed its graph.
+        graph = ([], None) if self.recorder.is_deferred else (loss_nodes, loss)
+        self._try(self._responder.backward_begins, *graph, scale)
         if loss is not None:
-            self._sink.add_metric(self._sink.step, OBJECTIVE, loss)
-            self.sentry.saw_loss(loss)
+            self.recorder.log(OBJECTIVE, loss)
+        self._then(self.sentry.backward_begins, loss)
         if self._step.recorded:
             self.inspector.backward_begins(roots)
 
-    def _note_scale(self, scaler: torch.amp.GradScaler, loss: Any) -> None:
-        self._scaled_loss = _as_number(loss)
-        scale = torch_internals.loss_scale(scaler)
-        self.recorder.is_scaled = True
-        # A scale that has collapsed to zero leaves nothing to divide out.
-        self.recorder.scale = (0.0 if scale is None else float(scale)) or 1.0
+    def _eval_ends(self, call: tuple[str, Any] | None) -> None:
+        if self.sentry.eval_ends():
+            self._responder.settle(call)
+
+    def _weights_updated(self, tap: OptimizerTap) -> None:
+        was_skipped = self.recorder.reader.number(tap.was_skipped())
+        if self._step.recorded:
+            self._try(self._state.after_update, was_skipped)
+        self._then(self.sentry.weights_updated, was_skipped)
 
     def _gradients_ready(self, tap: OptimizerTap | None) -> None:
         """The last moment at which the weights are still those that made the gradients."""
         if self._reads_gradients and tap is not None:
-            self._try(self._gradients.read_if_replaced, tap.gradient_scale())
+            self._try(self._gradients.read_if_replaced, tap)
         if self._step.recorded and not (tap and tap.has_closure):
             self._try(self._gradients.enter, tap)
         self._read_buffers()
         if tap is None or tap is self._optimizers[-1]:
             self._conclude()
         else:
-            self._try(self._responder.settle)
-        is_harmed = self.sentry.is_harmed and self._responder.checks_every_step
+            self._then(self._responder.settle)
+        self.recorder.collect()
+        is_checked = self._responder.checks_every_step and not self.settings.defer
+        is_harmed = is_checked and self.sentry.is_harmed
         is_spoiled = is_harmed and (self.sentry.has_fresh_harm or not self._gradients.are_finite())
         if self._responder.act(is_harmed, is_spoiled, tap and tap.optimizer):
             self._try(self._state.forget_bad_buffers)
@@ -209,16 +236,19 @@ class Watcher:
     def _optimizer_done(self, tap: OptimizerTap) -> None:
         self._step.ended |= tap is self._optimizers[-1]
         self._try(self._log_learning_rates, tap)
-        self._try(self._responder.settle)
+        self._then(self._responder.settle)
         self._responder.update_ends()
 
     def _log_learning_rates(self, tap: OptimizerTap) -> None:
         for name, rate in tap.learning_rates():
-            self._sink.add_metric(self._sink.step, name, rate)
+            self.recorder.log(name, self.recorder.reader.number(rate))
 
     def _check_optimizer_is_seen(self) -> None:
-        last = self._optimizers[-1]
-        if last.in_closure or not self._step.weights_moved(last.held()):
+        if not (last := self._optimizers[-1]).in_closure:
+            self._step.look_at(last.held(), self.recorder.reader, self._give_up_on_optimizers)
+
+    def _give_up_on_optimizers(self) -> None:
+        if not self._optimizers:
             return
         reason = "the weights are updated by something other than the optimizer given to watch()"
         self.recorder.unread["", "update"] = reason
@@ -238,11 +268,19 @@ class Watcher:
         self._began_at = self._began_at or perf_counter()
         if step.recorded:
             if details.is_due(self._recorded_steps):
-                self.recorder.details = details.Details()
+                self._try(self._choose_reader)
+                self._try(patches.install)
+                self.recorder.details = details.Details(self.recorder.reader)
             self._recorded_steps += 1
             self._try(self._state.read_weights)
             self._try(self.inspector.step_begins)
         self._try(self._responder.step_begins)
+
+    def _choose_reader(self) -> None:
+        """Asked again from time to time, since the model may be moved after `watch`."""
+        weights = (w for w in self._inventory.parameters.tensors() if w is not None)
+        if not self.recorder.is_deferred and (self.settings.defer or any(map(is_remote, weights))):
+            self.recorder.defer(lags=self.settings.defer)
 
     def _read_buffers(self) -> None:
         if self._reads_gradients and not self._step.read_buffers:
@@ -250,26 +288,26 @@ class Watcher:
             self._try(self._state.read_buffers, self._step.recorded)
 
     def _conclude(self) -> None:
-        self._try(self.sentry.conclude)
-        self._try(self._responder.settle)
+        self._then(self.sentry.conclude)
+        self._then(self._responder.settle)
 
     def _end_step(self) -> None:
         if self._step.begun:
             self._read_buffers()
         self._try(self._gradients.step_ends, self._step.recorded)
         self._conclude()
-        self.sentry.step_ends()
+        self._then(self.sentry.step_ends)
         self._territory.step_ends()
         self._try(self._responder.step_ends)
-        if self.recorder.details is not None:
-            self._try(self._report_coverage)
-        self._try(self.recorder.hand_over)
+        taken, self.recorder.details = self.recorder.details, None
+        if taken is not None:
+            self._then(self._report_coverage)
+        self._then(self.recorder.hand_over, taken)
         if perf_counter() - self._cost_reported_at > 1:
             self._try(self._report_cost)
 
     def _turn(self) -> None:
         self._end_step()
-        self._try(self._sink.step_is_complete, self._sink.step)
         self._sink.advance()
         self._step = Step(self._sink.step % self.settings.every == 0)
 
@@ -279,18 +317,12 @@ class Watcher:
             self._sink.add_cost(self._steps, now - self._began_at, self.recorder.seconds)
 
     def _report_coverage(self) -> None:
+        hidden = {(name, "output"): COMPILED for name in self._compiled.hidden}
         gaps = find_gaps(
-            self._inventory, self.settings, self._taps, self._optimizers, self.recorder.unread
+            self._inventory,
+            self.settings,
+            self._taps,
+            self._optimizers,
+            self.recorder.unread | hidden,
         )
         self._sink.add_coverage(gaps)
-
-
-def _as_number(roots: Any) -> float | None:
-    """Return the value of the loss, if backward starts from one number."""
-    if isinstance(roots, tuple | list) and len(roots) == 1:
-        roots = roots[0]
-    if type(roots) is not Tensor and isinstance(roots, Tensor):
-        with torch_internals.unobserved():
-            roots = plain(roots)
-    is_number = isinstance(roots, Tensor) and roots.numel() == 1 and roots.is_floating_point()
-    return float(roots.item()) if is_number else None

@@ -15,6 +15,7 @@ from tensorvitals.incidents import surroundings
 from tensorvitals.incidents.nests import ATOMS, are_equal, map_nest
 from tensorvitals.incidents.scene import Forward, Scene
 from tensorvitals.stats.measure import measure_all
+from tensorvitals.torch_internals.dynamo import never_compiled
 
 # Smaller tensors are copied. Larger ones are only referred to, and checked for changes later.
 _COPY_BYTES = 4 << 20
@@ -43,7 +44,7 @@ class Recall:
         self._inventory, self._limit, self._batch_dim = inventory, limit, batch_dim
         self._now, self._before = _Held(), _Held()
         self._steps = 0
-        self._scale = 1.0
+        self._scale: Tensor | float = 1.0
         self._running: Forward | None = None
         self._uses_other_randomness = False
         self._survey()
@@ -77,9 +78,9 @@ class Recall:
         gap = now.gap if now.is_intact() else "a large input or buffer has been overwritten since"
         if not now.forwards:
             gap = gap or "no call of the model was seen in this step"
-        if self._scale != 1:
+        if (scale := float(self._scale)) not in (0, 1):
             for forward in now.forwards:
-                forward.gradients = map_nest(forward.gradients, lambda g: g / self._scale)
+                forward.gradients = map_nest(forward.gradients, lambda g: g / scale)
             self._scale = 1.0
         return Scene(
             now.forwards, before.forwards if before.is_intact() else [], self._batch_dim, gap
@@ -123,7 +124,7 @@ class Recall:
         if self._is_surveying and len(self._now.forwards) == 1:
             self._survey()
 
-    def backward_begins(self, scale: float) -> None:
+    def backward_begins(self, scale: Tensor | float) -> None:
         self._scale, self.sample_ids = scale, None
 
     def step_ends(self) -> None:
@@ -216,6 +217,7 @@ class Recall:
             )
 
 
+@never_compiled
 def _offer_gradient(
     recall: weakref.ref[Recall], forward: weakref.ref[Forward], slot: int, gradient: Tensor | None
 ) -> None:

@@ -39,14 +39,14 @@ def hook_gradient(tensor: Tensor, node: Any, hooks: dict[int, Any]) -> None:
 
 
 def hook_tables(module: nn.Module) -> list[OrderedDict[int, Any]]:
-    """Return the dicts in which a module keeps its forward hooks and their options."""
-    return [value for name, value in vars(module).items() if name in _HOOK_TABLES]
+    """Return the dicts of a module's forward pre-hooks and hooks, then those of their options."""
+    return [vars(module)[name] for name in _HOOK_TABLES]
 
 
 _HOOK_TABLES = (
     "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
     "_forward_hooks",
+    "_forward_pre_hooks_with_kwargs",
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )

@@ -1,0 +1,54 @@
+"""Which watched modules each thread is inside."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from tensorvitals.capture.inventory import Layer
+
+# What an outermost call turns out to be. In REPEAT, checkpointing is running it again.
+TRAIN, EVAL, REPEAT, IGNORE = "train", "eval", "repeat", "ignore"
+
+
+class _Stack(list[list[Any]]):
+    """A plain list takes no weak reference."""
+
+
+class Calls(threading.local):
+    """The watched modules that this thread is inside."""
+
+    def __init__(self) -> None:
+        # [layer, args, kwargs, the sentry's note on it], as a list because that is cheapest.
+        # Where the inputs will not last, `args` has their slots and glimpses, and `kwargs` is None.
+        self.stack = _Stack()
+        self.mode = IGNORE
+        self.trains = False  # which IGNORE does too, in a step that is not recorded
+        self.caller: FrameType | None = None  # the frame that runs the outermost call's hooks
+
+    def position(self) -> Callable[[], str | None]:
+        """Return what tells any thread which module this one is in, if any."""
+        # Weakly, since whoever asks may outlive the model.
+        stack = weakref.ref(self.stack)
+
+        def innermost() -> str | None:
+            return next((call[0].name for call in (stack() or [])[-1:]), None)
+
+        return innermost
+
+    def unwind_to(self, layer: Layer) -> None:
+        """An exception inside a compiled graph leaves behind the calls that it had entered."""
+        if any(call[0] is layer for call in self.stack):
+            while self.stack[-1][0] is not layer:
+                self.stack.pop()
+
+    def forget_dead(self) -> None:
+        """Ctrl-C in a forward runs no hook on the way out, and leaves its calls on the stack."""
+        frame: FrameType | None = sys._getframe() if self.stack else None
+        while frame is not None and frame is not self.caller:
+            frame = frame.f_back
+        if frame is None:
+            self.stack.clear()
+            self.trains, self.caller = False, None

@@ -1,0 +1,63 @@
+"""Watches a compiled module from outside, so that it is compiled as if we were not there.
+
+Our hooks are lifted for the length of the call. The compiler then has nothing of ours to trace or
+guard on, and what is recorded does not depend on where the graph breaks.
+"""
+
+import threading
+import weakref
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from tensorvitals import torch_internals
+from tensorvitals.capture.calls import Calls
+from tensorvitals.capture.coverage import is_callable
+from tensorvitals.capture.taps import Tap
+
+
+class CompiledCalls:
+    def __init__(self, taps: list[Tap], calls: Calls, keeps_inner_hooks: bool) -> None:
+        self.hidden: set[str] = set()  # the layers that this has kept out of sight
+        self._tap_of = {id(tap.layer.module): tap for tap in taps}
+        self._calls, self._keeps_inner_hooks = calls, keeps_inner_hooks
+        self._known: weakref.WeakKeyDictionary[nn.Module, tuple[Tap | None, list[Tap]]]
+        self._known = weakref.WeakKeyDictionary()
+        self._running: dict[int, list[tuple[Tap | None, list[Tap]]]] = {}  # by thread
+
+    def begins(self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> None:
+        own, in_the_way = self._survey(module)
+        lifted = [tap for tap in in_the_way if tap.hooks.lift()]
+        # Its hooks are off already if it lies inside another compiled call.
+        own = own if own in lifted else None
+        self._running.setdefault(threading.get_ident(), []).append((own, lifted))
+        if own is not None:
+            own.before(own.layer.module, args, kwargs)
+            if len(self._calls.stack) == 1:
+                self._calls.caller = caller
+
+    def ends(self, args: Any, kwargs: Any, output: Any) -> None:
+        if not (running := self._running.get(threading.get_ident())):
+            return  # we were attached during this call
+        own, lifted = running.pop()
+        for tap in lifted:
+            tap.hooks.put_back()
+        if own is not None:
+            self._calls.unwind_to(own.layer)
+            own.after(own.layer.module, args, kwargs, output)
+
+    def _survey(self, module: nn.Module) -> tuple[Tap | None, list[Tap]]:
+        """Return the tap of what is compiled, if that is watched, and the taps to lift."""
+        if (known := self._known.get(module)) is None:
+            inner = module
+            while (wrapped := torch_internals.wrapped_module(inner)) is not None:
+                inner = wrapped
+            own = self._tap_of.get(id(inner))
+            parts = [inner] if self._keeps_inner_hooks else inner.modules()
+            taps = [self._tap_of[id(part)] for part in parts if id(part) in self._tap_of]
+            self.hidden.update(
+                tap.layer.name for tap in taps if tap is not own and is_callable(tap.layer.module)
+            )
+            known = self._known[module] = own, taps
+        return known

@@ -1,0 +1,192 @@
+"""Two ways to measure: at once, or on the device with one read at the end of the step.
+
+Both hand back readings, which are functions that give the result. A reading may be called in a
+stage passed to `then`. Such stages run in the order given, so the code that judges results is the
+same on a CPU and a GPU.
+"""
+
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tensorvitals.stats.device import DeviceReader, Shipment
+from tensorvitals.stats.measure import histogram, measure_all
+from tensorvitals.stats.moments import Batch
+from tensorvitals.stats.units import unit_sums
+from tensorvitals.stats.updates import UpdateMeter
+from tensorvitals.torch_internals import unobserved, version_of
+
+T = TypeVar("T")
+Reading = Callable[[], T]
+Tensors = tuple[Tensor | None, ...]
+Stage = Callable[..., object]
+
+# A long validation pass, or a loop whose optimizer we do not see, has no step's end to read at.
+_MAX_WAITING, _MAX_SECONDS = 20_000, 10.0
+
+
+@dataclass(eq=False, slots=True)
+class Glimpse:
+    """Stands for a tensor that will be gone, or overwritten, by the time it is judged."""
+
+    read: Reading[Batch]
+    requires_grad: bool
+
+
+@dataclass(slots=True)
+class OnDevice:
+    """A number that `float` gives once it has arrived."""
+
+    tensor: Tensor
+    read: Reading[float]
+
+    def __float__(self) -> float:
+        return self.read()
+
+
+Number = float | OnDevice
+
+
+def is_remote(tensor: Tensor) -> bool:
+    """Whether reading it means waiting for a device."""
+    return not (tensor.is_cpu or tensor.is_meta)
+
+
+def for_ops(number: Number) -> Tensor | float:
+    return number.tensor if isinstance(number, OnDevice) else number
+
+
+def as_scale(number: Number) -> float:
+    """A loss scale that has collapsed to zero leaves nothing to divide out."""
+    return float(number) or 1.0
+
+
+class PromptReader:
+    is_deferred = lags = False
+
+    def __init__(self) -> None:
+        self._meter = UpdateMeter()
+
+    def then(self, stage: Stage, *args: Any) -> None:
+        stage(*args)
+
+    def measure(self, tensors: Tensors, scale: Number = 1.0) -> Reading[Batch]:
+        return _ready(measure_all(tensors, as_scale(scale)))
+
+    def glimpse(self, tensor: Tensor) -> Glimpse:
+        return Glimpse(self.measure((tensor,)), tensor.requires_grad)
+
+    def histogram(self, tensor: Tensor, scale: Number) -> Reading[NDArray[np.int64]]:
+        return _ready(histogram(tensor, as_scale(scale)))
+
+    def unit_sums(self, tensor: Tensor, axis: int) -> Reading[NDArray[np.float64]]:
+        return _ready(unit_sums(tensor, axis))
+
+    def number(self, value: Tensor | float) -> Number:
+        return float(value.item() if isinstance(value, Tensor) else value)
+
+    def sample(self, weights: Tensors) -> None:
+        self._meter.before(weights)
+
+    def changes(self, weights: Tensors) -> Reading[Batch]:
+        return _ready(self._meter.after(weights))
+
+
+class DeferredReader:
+    """`attempt` runs each stage. With `lags`, a step is read when the next one ends."""
+
+    is_deferred = True
+
+    def __init__(self, attempt: Callable[..., None], lags: bool) -> None:
+        self.lags = lags
+        self._attempt = attempt
+        self._device = DeviceReader()
+        self._stages: deque[tuple[Stage, tuple[Any, ...]]] = deque()
+        self._sent: deque[tuple[Shipment, list[tuple[Stage, tuple[Any, ...]]]]] = deque()
+        self._sent_at = time.monotonic()
+        self._glimpses: dict[int, tuple[weakref.ref[Tensor], int, Glimpse]] = {}
+        self._lock = threading.RLock()  # any thread may flush
+
+    def then(self, stage: Stage, *args: Any) -> None:
+        self._stages.append((stage, args))
+
+    def measure(self, tensors: Tensors, scale: Number = 1.0) -> Reading[Batch]:
+        read = self._device.moments(tensors)
+        return read if scale == 1.0 else lambda: read().divided(as_scale(scale))
+
+    def glimpse(self, tensor: Tensor) -> Glimpse:
+        """One module's output is the next one's input, and is read once."""
+        version = version_of(tensor)
+        known = self._glimpses.get(id(tensor))
+        if known and known[0]() is tensor and known[1] == version:
+            return known[2]
+        glimpse = Glimpse(self._device.moments((tensor,)), tensor.requires_grad)
+        if not tensor.is_inference():  # which keeps no count of changes
+            self._glimpses[id(tensor)] = weakref.ref(tensor), version, glimpse
+        return glimpse
+
+    def forget_glimpses(self) -> None:
+        """Between calls of the model, a loader may refill a tensor behind torch's back."""
+        self._glimpses.clear()
+
+    def histogram(self, tensor: Tensor, scale: Number) -> Reading[NDArray[np.int64]]:
+        return self._device.histogram(tensor, for_ops(scale))
+
+    def unit_sums(self, tensor: Tensor, axis: int) -> Reading[NDArray[np.float64]]:
+        return self._device.unit_sums(tensor, axis)
+
+    def number(self, value: Tensor | float) -> Number:
+        if not isinstance(value, Tensor):
+            return float(value)
+        with unobserved():
+            kept = value.detach().clone()  # a scaler changes its scale in place
+        return OnDevice(kept, self._device.number(kept))
+
+    def sample(self, weights: Tensors) -> None:
+        self._device.sample(weights)
+
+    def changes(self, weights: Tensors) -> Reading[Batch]:
+        return self._device.changes(weights)
+
+    def collect(self, everything: bool = False) -> None:
+        """Send what was measured, and wait for it, or when lagging for what was sent before."""
+        with self._lock:
+            self._send()
+            while len(self._sent) > (self.lags and not everything):
+                self._receive()
+
+    def keep_up(self) -> None:
+        """If nobody has collected for long, do so without waiting."""
+        if len(self._stages) > _MAX_WAITING or time.monotonic() - self._sent_at > _MAX_SECONDS:
+            with self._lock:
+                self._send()
+                while self._sent and self._sent[0][0].has_arrived():
+                    self._receive()
+
+    def _send(self) -> None:
+        # Taken first, so that the reading of a stage that another thread adds is never left behind.
+        stages = [self._stages.popleft() for _ in range(len(self._stages))]
+        self._sent_at = time.monotonic()
+        self._glimpses.clear()
+        self._sent.append((self._device.send(), stages))
+
+    def _receive(self) -> None:
+        shipment, stages = self._sent.popleft()
+        shipment.wait()
+        for stage, args in stages:
+            self._attempt(stage, *args)
+
+
+Reader = PromptReader | DeferredReader
+
+
+def _ready(value: T) -> Reading[T]:
+    return lambda: value

@@ -1,0 +1,66 @@
+"""The private APIs of torch.compile that we use."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_FRAMES: Any = getattr(torch._C, "_dynamo").eval_frame  # noqa: B009 (not in the stubs)
+
+
+def never_compiled(function: Function) -> Function:
+    """Where compiled code calls `function` and does not inline it, run it and its callees as is.
+
+    Unlike `torch.compiler.disable`, this costs nothing at a call and breaks no graph.
+    """
+    _set_strategy(function, "SKIP", "SKIP")
+    return function
+
+
+def not_compiled_itself(function: Function) -> Function:
+    """The same for a wrapper of the user's code, which is still to be compiled."""
+    _set_strategy(function, "SKIP", "DEFAULT")
+    return function
+
+
+def skip_optimizer_wrapper(skip: bool) -> None:
+    """Have a compiled optimizer's hooks run. The graph breaks around its step in any case."""
+    wrapper = torch.optim.Optimizer.profile_hook_step(print)  # all such wrappers share their code
+    _set_strategy(wrapper, "SKIP" if skip else "DEFAULT", "DEFAULT")
+
+
+def _set_strategy(function: Callable[..., Any], own: str, of_callees: str) -> None:
+    if hasattr(_FRAMES, "_FrameExecStrategy"):  # older torch has no such thing
+        actions = (getattr(_FRAMES._FrameAction, name) for name in (own, of_callees))
+        _FRAMES.set_code_exec_strategy(function.__code__, _FRAMES._FrameExecStrategy(*actions))
+
+
+def compiled_module_type() -> type[nn.Module] | None:
+    """Return the class of what `torch.compile(module)` gives, unless that has yet to be loaded."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return getattr(frames, "OptimizedModule", None)
+
+
+def hook_check() -> tuple[Any, str] | None:
+    """Return the home and name of the test by which a torch.nn layer with hooks gets compiled."""
+    home = sys.modules.get("torch._dynamo.utils")
+    return (home, "nnmodule_has_hooks") if hasattr(home, "nnmodule_has_hooks") else None
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    """In a form that can be traced."""
+    return view._base
+
+
+def keep_in_graph(op: str, library: torch.library.Library) -> None:
+    """Keep an op that returns nothing from being dropped, or moved past another such op."""
+    from torch._higher_order_ops import effects
+
+    kinds = getattr(effects, "EffectType", None) or getattr(effects, "_EffectType")  # noqa: B009
+    effects._register_effectful_op(
+        getattr(getattr(torch.ops, library.ns), op).default, kinds.ORDERED
+    )
