@@ -53,8 +53,9 @@ class TrainerRun:
         config = config | dict(self._options.get("config") or {})
         options: dict[str, Any] = self._options | {"step": step, "config": config}
         if place := self._place(bookmark):
+            place["resume"] = True
             try:
-                self.run = watch(model, optimizers, **options | place | {"resume": True})
+                self.run = watch(model, optimizers, **options | place)
             except Error as error:
                 # Unasked, a run that cannot be gone on with is no reason not to train.
                 self.run = watch(model, optimizers, **options)
