@@ -8,7 +8,7 @@ import torch
 
 
 def exact_stats(*tensors):
-    parts = [t.detach().to_dense().double().flatten().numpy() for t in tensors]
+    parts = [t.detach().cpu().to_dense().double().flatten().numpy() for t in tensors]
     values = np.concatenate(parts)
     finite = values[np.isfinite(values)]
     stats = {
@@ -33,7 +33,8 @@ def assert_stats_match(row, expected, label=""):
     for name in ("count", "zeros", "nans", "infs", "min", "max"):
         assert row[name] == pytest.approx(expected[name], 0, 0, nan_ok=True), f"{name} of {label}"
     size = expected["abs_mean"] if expected["abs_mean"] > 0 else 0
-    tolerances = {"rms": 0, "abs_mean": 0, "mean": 1e-5 * size, "std": 1e-12 * size}
+    # A spread of a float32's last bit is lost where sums are taken in float32 alone.
+    tolerances = {"rms": 0, "abs_mean": 0, "mean": 1e-5 * size, "std": 2e-7 * size}
     for name, slack in tolerances.items():
         share = 1e-3 if name == "std" else 1e-4
         wanted = pytest.approx(expected[name], rel=share, abs=slack, nan_ok=True)

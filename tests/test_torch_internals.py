@@ -10,6 +10,7 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tensorvitals import torch_internals as internals
+from tensorvitals.torch_internals import dynamo
 
 
 def test_backward_id_differs_for_each_backward_and_is_minus_one_outside():
@@ -298,3 +299,53 @@ def test_a_dispatch_mode_sees_ops_and_their_generator_unless_modes_are_off():
 def test_result_shape_is_that_of_the_nodes_op():
     result = torch.ones(3, 1, requires_grad=True) - torch.ones(4)
     assert internals.result_shape(result.grad_fn) == (3, 4)
+
+
+def test_a_buffer_is_persistent_if_state_dict_has_it():
+    module = nn.Module()
+    module.register_buffer("kept", torch.zeros(1))
+    module.register_buffer("rebuilt", torch.zeros(1), persistent=False)
+    persistent = [name for name in ("kept", "rebuilt") if internals.is_persistent(module, name)]
+    assert persistent == list(module.state_dict())
+
+
+def test_hook_tables_are_the_pre_hooks_the_hooks_and_their_options():
+    module = nn.Identity()
+    before = module.register_forward_pre_hook(print, with_kwargs=True).id
+    after = module.register_forward_hook(print, with_kwargs=True, always_call=True).id
+    keys = [list(table) for table in internals.hook_tables(module)]
+    assert keys == [[before], [after], [before], [after], [after]]
+
+
+@pytest.mark.filterwarnings("ignore:::torch")
+@pytest.mark.parametrize(
+    ("mark", "compiled"),
+    [
+        (lambda f: f, [True, True]),
+        (dynamo.not_compiled_itself, [False, True]),
+        (dynamo.never_compiled, [False, False]),
+    ],
+)
+def test_a_marked_function_is_run_as_it_is_where_the_graph_breaks(mark, compiled):
+    torch.compiler.reset()
+    code = {"torch": torch}
+    # Marks stay on the code, so each case has its own.
+    exec(
+        "def inner(x):\n"
+        "    return x + 1, torch.compiler.is_compiling()\n"
+        "def outer(x):\n"
+        "    x, own = x + 1, torch.compiler.is_compiling()\n"
+        "    torch._dynamo.graph_break()\n"
+        "    return [own, inner(x)[1]]\n",
+        code,
+    )
+    outer = mark(code["outer"])
+    assert torch.compile(lambda x: outer(x), backend="eager")(torch.ones(1)) == compiled
+
+
+def test_dynamo_has_the_wrapper_and_the_hook_check_that_we_wrap():
+    assert type(torch.compile(nn.Identity(), backend="eager")) is dynamo.compiled_module_type()
+    has_hooks, module = getattr(*dynamo.hook_check()), nn.Identity()
+    assert not has_hooks(module, check_forward_hooks=True)
+    module.register_forward_hook(print)
+    assert has_hooks(module, check_forward_hooks=True)

@@ -1,6 +1,24 @@
 import pytest
 
+from tensorvitals import run
+from tensorvitals.capture import watcher
+
 
 @pytest.fixture(autouse=True)
 def _runs_go_to_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Send CPU tensors down the path that a device's take."""
+    monkeypatch.setattr(watcher, "is_remote", lambda tensor: True)
+
+
+@pytest.fixture(params=["at once", "once a step", "a step late"])
+def any_reader(request, monkeypatch):
+    if request.param == "once a step":
+        request.getfixturevalue("as_on_a_gpu")
+    elif request.param == "a step late":
+        monkeypatch.setitem(run.watch.__kwdefaults__, "defer", True)
+    return request.param

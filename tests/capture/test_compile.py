@@ -1,5 +1,9 @@
 """torch.compile, in each way that people apply it."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from exact import assert_stats_match
@@ -272,3 +276,11 @@ def test_inductor_keeps_every_tap_inside_the_graph():
         if key[3] == "weight" and not key[0]:
             assert_stats_match(rows[key], stats, key)
         assert rows[key]["rms"] == pytest.approx(stats["rms"], rel=1e-3), key
+
+
+@pytest.mark.slow
+def test_the_example_finds_its_sample():
+    example = Path(__file__).parents[2] / "examples" / "compiled.py"
+    subprocess.run([sys.executable, example], check=True)
+    [finding] = [finding for finding in vitals.load().findings if finding.is_alarm]
+    assert (finding.step, finding.where, finding.samples) == (12, "blocks.0", [7])

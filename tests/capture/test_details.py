@@ -7,6 +7,8 @@ from training import Training, column, loss_of, rows_of, scaled_step
 
 import tensorvitals as vitals
 
+pytestmark = pytest.mark.usefixtures("any_reader")
+
 
 def test_details_are_taken_on_the_first_steps_and_then_periodically_in_training_only():
     training = Training()

@@ -24,6 +24,8 @@ from training import (
 
 import tensorvitals as vitals
 
+pytestmark = pytest.mark.usefixtures("any_reader")
+
 
 def clipped(t):
     t.optimizer.zero_grad()

@@ -24,6 +24,8 @@ from training import (
     zero_at,
 )
 
+pytestmark = pytest.mark.usefixtures("any_reader")
+
 FUTURE = torch.ones(6, 6, dtype=torch.bool).triu(1)
 
 

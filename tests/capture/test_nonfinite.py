@@ -26,6 +26,8 @@ from training import (
 
 import tensorvitals as vitals
 
+pytestmark = pytest.mark.usefixtures("any_reader")
+
 
 def with_block(block):
     return Net(lambda m, x: m.last(m.block(x)), block=block, last=mlp())
@@ -73,10 +75,10 @@ def test_the_producer_is_named_once_and_not_those_that_passed_it_on(fault, step,
     assert capsys.readouterr().err.count(f"at step {step}") == 1
 
 
-def test_the_alarm_comes_in_the_step_of_the_fault(capsys):
+def test_the_alarm_comes_in_the_step_of_the_fault(capsys, any_reader):
     training = Training(lambda: with_culprit(nan_forward), data=zero_at(2))
     with training.watch() as run:
-        training.run(3)
+        training.run(4 if any_reader == "a step late" else 3)
         assert summary(run.findings) == error(2, "forward", "culprit")
         assert "culprit" in capsys.readouterr().err
         run.log(loss=training.losses[-1])

@@ -20,6 +20,8 @@ from training import (
 
 import tensorvitals as vitals
 
+pytestmark = pytest.mark.usefixtures("any_reader")
+
 
 def test_with_no_optimizer_parts_that_are_called_in_turn_share_a_step():
     def step(t):

@@ -1,0 +1,182 @@
+"""The path that a GPU's readings take, run on the CPU. Most other tests here run on it too."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+from training import (
+    Training,
+    assert_same_outcome,
+    column,
+    nan_forward,
+    scaled_step,
+    series,
+    with_culprit,
+    zero_at,
+)
+
+import tensorvitals as vitals
+from tensorvitals.capture import readers
+from tensorvitals.stats import native
+from tensorvitals.stats.device import DeviceReader, Shipment
+
+pytestmark = pytest.mark.usefixtures("as_on_a_gpu")
+
+# On a device, each of these waits for it.
+WAITING_OPS = {"aten::item", "aten::_local_scalar_dense", "aten::nonzero", "aten::bincount"}
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    """Lists each copy to the host as it is sent, and as it is waited for."""
+    events, numbers = [], {}
+    send, wait = DeviceReader.send, Shipment.wait
+
+    def counted_send(self):
+        shipment = send(self)
+        events.append(("send", numbers.setdefault(shipment, len(numbers))))
+        return shipment
+
+    def counted_wait(self):
+        events.append(("wait", numbers[self]))
+        wait(self)
+
+    monkeypatch.setattr(DeviceReader, "send", counted_send)
+    monkeypatch.setattr(Shipment, "wait", counted_wait)
+    return events
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+
+
+def busy_step(t):
+    """Accumulates, keeps its gradient tensors, validates, and logs tensors."""
+    t.optimizer.zero_grad(set_to_none=False)
+    for _ in range(4):
+        (loss := t.loss().sqrt()).backward()
+    t.optimizer.step()
+    with torch.no_grad():
+        t.log(loss=loss, val_loss=t.loss(), epoch=1)
+    return loss
+
+
+def busy_training():
+    return Training(lambda: nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8)), busy_step, sgd)
+
+
+def waits_in(action):
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        action()
+    return sum(event.name in WAITING_OPS for event in profiler.events())
+
+
+@pytest.mark.filterwarnings("ignore:.*[Pp]rofiler")
+@pytest.mark.parametrize("on_fault", ["warn", "skip"])
+def test_a_step_makes_one_copy_and_reads_nothing_else(copies, monkeypatch, on_fault):
+    bare = busy_training()
+    bare.log = dict
+    torchs_own = waits_in(lambda: bare.run(3))
+    assert waits_in(lambda: torch.ones(()).item()) > 0
+
+    t = busy_training()
+    with t.watch(rules=None, on_fault=on_fault) as run:
+        t.log = run.log
+        with monkeypatch.context() as patch:
+            patch.setattr(native, "kernel", lambda: pytest.fail("it read memory from the host"))
+            assert waits_in(lambda: t.run(3)) == torchs_own
+        assert copies == [(event, step) for step in range(3) for event in ("send", "wait")]
+    assert series(vitals.load(run.path), "loss") == list(enumerate(map(float, t.losses)))
+
+
+def test_with_defer_a_step_is_waited_for_when_the_next_one_ends(copies):
+    t = Training()
+    with t.watch(defer=True):
+        t.run(3)
+        assert copies == [("send", 0), ("send", 1), ("wait", 0), ("send", 2), ("wait", 1)]
+
+
+@pytest.mark.parametrize("defer", [False, True])
+def test_flush_brings_in_what_is_still_on_the_device(defer):
+    t = Training()
+    with t.watch(defer=defer) as run:
+        t.run(2)
+        run.log(loss=torch.tensor(0.5))
+        run.flush()
+        recording = vitals.load(run.path)
+        assert series(recording, "loss") == [(1, 0.5)]
+        assert column(recording.stats("0.weight", signal="update"), "step") == [0, 1]
+
+
+def test_a_logged_tensor_has_the_value_that_it_had_at_the_call():
+    t, total = Training(), torch.zeros((), dtype=torch.int64)
+    with t.watch() as run:
+        for _ in range(3):
+            t.run()
+            run.log(total=total.add_(2**40 + 1))
+        with pytest.raises(vitals.Error, match="'vector'"):
+            run.log(total=total, vector=torch.zeros(2))
+    assert column(vitals.load(run.path).metrics("total"), "value") == [
+        n * (2**40 + 1) for n in (1, 2, 3)
+    ]
+
+
+def test_a_long_validation_pass_does_not_pile_up(copies, monkeypatch):
+    monkeypatch.setattr(readers, "_MAX_WAITING", 50)
+    t = Training()
+    with t.watch() as run, torch.no_grad():
+        for _ in range(100):
+            t.loss()
+        assert len(copies) >= 10
+    rows = vitals.load(run.path).stats("", signal="output", mode="eval")
+    assert column(rows, "calls") == [100]
+
+
+def faulty(**arguments):
+    return Training(lambda: with_culprit(nan_forward), data=zero_at(2), **arguments)
+
+
+def test_the_step_is_read_before_the_update_and_so_can_be_replayed():
+    [finding] = faulty().record(5).findings
+    assert (finding.step, finding.where, finding.op) == (2, "culprit", "div")
+    assert finding.incident is not None
+
+
+def test_read_a_step_late_the_module_is_named_and_nothing_is_replayed():
+    [finding] = faulty().record(5, defer=True).findings
+    assert (finding.step, finding.where, finding.op) == (2, "culprit", None)
+    assert finding.incident is None
+    assert "after training had gone on" in finding.message
+
+
+def test_a_bad_step_can_be_skipped():
+    t = faulty()
+    recording = t.record(5, on_fault="skip")
+    assert all(weight.isfinite().all() for weight in t.model.parameters())
+    assert series(recording, "optimizer/skipped") == [(2, 1.0)]
+
+
+def test_with_defer_a_fault_is_raised_a_step_late_and_cannot_be_skipped():
+    t = faulty()
+    with pytest.raises(vitals.Error, match="defer=True"):
+        t.watch(defer=True, on_fault="skip")
+    with pytest.raises(vitals.FaultError) as caught:
+        t.record(5, defer=True, on_fault="raise")
+    assert (caught.value.finding.step, t.index) == (2, 3)
+
+
+def test_a_learning_rate_and_a_loss_scale_that_are_tensors_are_read_with_the_rest():
+    def optimizer(model):
+        return torch.optim.Adam(model.parameters(), lr=torch.tensor(0.25), fused=True)
+
+    arguments = {"step": scaled_step, "optimizer": optimizer, "scale": 2.0**20}
+    bare = Training(**arguments).run(8).outcome()
+    t = Training(**arguments)
+    recording = t.record(8)
+    assert_same_outcome(t.outcome(), bare)
+    scales = column(recording.metrics("optimizer/grad_scale"), "value")
+    assert scales[:2] == [2.0**20, 2.0**19]
+    assert column(recording.metrics("optimizer/lr/0"), "value") == [0.25] * 8
+    assert math.isfinite(series(recording, "optimizer/grad_norm")[-1][1])
