@@ -1,5 +1,6 @@
 """A diagnosis, and how it is ranked and worded."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Iterable
@@ -81,6 +82,29 @@ def _precedence(finding: Finding) -> tuple[bool, float, int, int]:
     place = KINDS.index(kind) if kind in KINDS else len(KINDS)
     step = math.inf if kind == "plateau" else finding.step  # anything may have caused that
     return not finding.is_alarm, step, -SEVERITIES.index(finding.severity), place
+
+
+def of_rank(finding: Finding, rank: int, is_among_several: bool) -> Finding:
+    """Return it as that rank's, with a headline that says so where there are several."""
+    headline, *details = finding.message.split("\n")
+    if is_among_several and not re.search(r"\branks?\b", headline):
+        headline += f" (rank {rank})"
+    return dataclasses.replace(finding, rank=rank, message="\n".join([headline, *details]))
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Return "rank 1", "ranks 0 and 2" or "ranks 0, 2–7"."""
+    ordered = sorted(ranks)
+    if len(ordered) < 3:
+        return f"rank{'s' * (len(ordered) - 1)} {' and '.join(map(str, ordered))}"
+    spans: list[list[int]] = []
+    for rank in ordered:
+        if spans and spans[-1][-1] == rank - 1:
+            spans[-1][1:] = [rank]
+        else:
+            spans.append([rank])
+    listed = ["–".join(map(str, span)) for span in spans]
+    return f"ranks {', '.join(listed[:8])}{', …' * (len(listed) > 8)}"
 
 
 def is_loss(metric: str) -> bool:

@@ -11,8 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.console import say
-from tensorvitals.findings import Finding
-from tensorvitals.records import ROW, Fact, Histogram, UnitActivity
+from tensorvitals.findings import Finding, of_rank
+from tensorvitals.peers.comparing import Comparison
+from tensorvitals.peers.folding import news_of
+from tensorvitals.peers.lookout import Lookout
+from tensorvitals.records import GRAD_NORM, ROW, SHARD_GRAD_NORM, Fact, Histogram, UnitActivity
 from tensorvitals.rules import Rule
 from tensorvitals.rules.judge import Judge, describe_rules
 from tensorvitals.store import RunWriter
@@ -35,6 +38,9 @@ class Journal:
         self.open_rows: Callable[[], bytes] = bytes
         self._recent_rows: deque[bytes] = deque(maxlen=_RECENT_STEPS)
         self.rank = rank
+        self.is_among_several = writer.world_size > 1
+        self.is_sharded = False
+        self._lookout: Lookout | None = None
         self.turned_at = time.monotonic()  # when the open step began
         self.running_module: Callable[[], str | None] = lambda: None
         writer.update_manifest(rules=describe_rules(rules))
@@ -45,6 +51,9 @@ class Journal:
     def attach(self, open_rows: Callable[[], bytes], description: dict[str, Any]) -> None:
         self.open_rows = self.writer.peek_open_rows = open_rows
         self.writer.update_manifest(**description)
+        comparison = Comparison(self.rules)
+        if self.is_among_several and self.rank == 0 and comparison.rules:
+            self._lookout = Lookout(self.writer, comparison, self._tell)
 
     def add_rows(self, rows: bytes) -> None:
         if rows:
@@ -64,12 +73,16 @@ class Journal:
 
     def add_metric(self, step: int, name: str, value: float) -> None:
         self._is_empty = False
+        if self.is_sharded and name == GRAD_NORM:  # a reader works out the whole model's
+            name = SHARD_GRAD_NORM
         self.writer.add_metric(step, name, value, time.time())
         with self._lock:
             self._judge.add_metric(step, name, value)
 
     def add_fact(self, fact: Fact) -> None:
         self.writer.add_event("fact", {"kind": fact.kind, "step": fact.step, "data": fact.data})
+        if fact.kind == "placement":
+            self.is_sharded = bool(fact.data["shards"])
         with self._lock:
             self._judge.notice(fact)
 
@@ -106,6 +119,8 @@ class Journal:
     def close(self, state: str, error: str | None) -> None:
         with self._lock:
             self._judge.step_ends(self.step, is_last=True)
+        if self._lookout is not None:
+            self._lookout.close()
         self.writer.close(state, last_step=None if self._is_empty else self.step, error=error)
 
     def amend(self, finding: Finding) -> Finding:
@@ -116,12 +131,16 @@ class Journal:
 
     def announce(self, finding: Finding) -> None:
         """Store a finding of this rank, and print it if it is a new alarm."""
+        self._tell(of_rank(finding, self.rank, self.is_among_several))
+
+    def _tell(self, finding: Finding) -> None:
         earlier = self.findings.get((finding.kind, finding.step, finding.where))
         incident = earlier.incident if earlier else None
-        finding = self.amend(dataclasses.replace(finding, rank=self.rank, incident=incident))
+        finding = self.amend(dataclasses.replace(finding, incident=incident))
         # Once is enough, unless it has turned out worse.
         if finding.is_alarm and (
             earlier is None or earlier.severity not in (finding.severity, "error")
         ):
-            say(str(finding))
+            if not self.is_among_several or self.writer.is_first_to_announce(news_of(finding)):
+                say(str(finding))
             self.new_alarms.append(finding)

@@ -1,7 +1,7 @@
 """What capture hands to the rules and the store."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ SIGNALS = (
     "buffer",
     "attribute",
 )
+OF_PARAMETERS = ("weight", "weight_grad", "update")
 MODES = ("train", "eval")
 
 # Flags for the kinds of non-finite value that a tensor holds.
@@ -32,6 +33,7 @@ def flags_of_number(value: float) -> int:
 
 # Metrics that watching logs by itself.
 GRAD_NORM = "optimizer/grad_norm"
+SHARD_GRAD_NORM = "optimizer/shard_grad_norm"  # in place of GRAD_NORM, where weights are sharded
 GRAD_SCALE = "optimizer/grad_scale"
 OBJECTIVE = "optimizer/objective"
 SKIPPED = "optimizer/skipped"
@@ -109,3 +111,25 @@ class Fact:
     kind: str
     step: int
     data: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What one rank holds of the model and of the data: the `placement` fact.
+
+    A group of ranks goes by the lowest among them.
+    """
+
+    rank: int
+    batch: int  # the ranks that work on one batch, by tensor parallelism
+    data_peers: int | None = None  # those that should each get another batch, where it is known
+    stage: int | None = None  # of a pipeline
+    # Which shard of a parameter this is, as "1/4" or "0/2,1/2". A whole one is not listed.
+    shards: dict[str, str] = field(default_factory=dict)
+    # The ranks that should hold the same bits of a parameter: most, and the exceptions by name.
+    replicas: int | None = None
+    replicas_of: dict[str, int | None] = field(default_factory=dict)
+    is_local_sgd: bool = False  # replicas are left to part between one averaging and the next
+
+    def copies(self, name: str) -> int | None:
+        return self.replicas_of.get(name, self.replicas)

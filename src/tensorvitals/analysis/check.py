@@ -3,21 +3,19 @@
 import dataclasses
 import os
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from tensorvitals.analysis.recording import load
-from tensorvitals.console import warn
-from tensorvitals.findings import Finding, ranked
+from tensorvitals.analysis.verdicts import compare_ranks, rules_of
+from tensorvitals.findings import Finding, of_rank, ranked
+from tensorvitals.peers.folding import fold
 from tensorvitals.records import Fact
-from tensorvitals.rules import Rule, defaults
+from tensorvitals.rules import Rule
 from tensorvitals.rules.judge import Judge, check_rules
 from tensorvitals.store import History, RunReader
 
 # What only the live run could learn, by running a step again.
 _FROM_REPLAY = ("op", "source", "samples", "incident")
-
-Changes = Mapping[str, bool | Mapping[str, Any]]
 
 
 def check(
@@ -28,34 +26,18 @@ def check(
     chosen = check_rules(rules_of(reader) if rules is None else rules)
     stored = {_key(finding): finding for finding in reader.findings()}
     found = [f for rank in reader.ranks() for f in _judge_rank(reader, rank, chosen)]
-    return ranked(_with_replay(finding, stored.get(_key(finding))) for finding in found)
-
-
-def rules_of(reader: RunReader, changes: Changes | None = None) -> list[Rule]:
-    """Return the built-in rules with the settings that the run had, and then `changes`."""
-    known = {rule.kind: rule.default_settings() for rule in defaults()}
-    recorded = reader.manifest().get("rules")
-    if not isinstance(recorded, dict):
-        recorded = known
-    settings: dict[str, Any] = dict.fromkeys(known, False)
-    for kind, own in recorded.items():
-        if kind in known and isinstance(own, dict):
-            # A setting that this version does not have is passed over.
-            settings[kind] = {k: v for k, v in own.items() if v != known[kind].get(k, v)}
-        else:
-            warn(f"the run's rule {kind!r} is not built in, and is left out. The others are run.")
-    for kind, change in (changes or {}).items():
-        if isinstance(change, Mapping):
-            change = {**(settings.get(kind) or {}), **change}
-        settings[kind] = change
-    return defaults(**settings)
+    found = [_with_replay(finding, stored.get(_key(finding))) for finding in found]
+    if len(reader.ranks()) > 1:
+        found = [*fold(found, reader), *compare_ranks(reader, chosen, None)]
+    return ranked(found)
 
 
 def _judge_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]:
     found: dict[object, Finding] = {}
+    is_among_several = reader.world_size() > 1
 
     def report(finding: Finding) -> None:
-        finding = dataclasses.replace(finding, rank=rank)
+        finding = of_rank(finding, rank, is_among_several)
         found[_key(finding)] = finding
 
     by_step = defaultdict(list)

@@ -12,7 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.analysis.selection import Labels, where_label
+from tensorvitals.analysis.whole import merge_ranks
 from tensorvitals.findings import Finding
+from tensorvitals.peers.placements import Placements
 from tensorvitals.records import Series
 from tensorvitals.store import RunReader, tables
 from tensorvitals.store.steps import Steps
@@ -47,13 +49,17 @@ class _Level(NamedTuple):
 _Levels = dict[Series, _Level]
 
 
-def notable_layers(reader: RunReader, rank: int, findings: Sequence[Finding]) -> list[NotableLayer]:
+def notable_layers(
+    reader: RunReader, ranks: Sequence[int], findings: Sequence[Finding]
+) -> list[NotableLayer]:
     """Return at most one layer for each reason. Only a few files are read, however long the run."""
+    placements = Placements(reader)
 
     def read(first: int, last: int) -> pa.RecordBatch:
-        return reader.rows("stats", Steps.between(first, last), [rank], _TRAINING.keep)
+        rows = reader.rows("stats", Steps.between(first, last), ranks, _TRAINING.keep)
+        return merge_ranks(rows, placements) if len(ranks) > 1 else rows
 
-    stretches = reader.stretches(rank)
+    stretches = next(filter(None, map(reader.stretches, ranks)), [])
     if not stretches:
         return []
     start, end = stretches[0][0], stretches[-1][-1]
@@ -61,7 +67,7 @@ def notable_layers(reader: RunReader, rank: int, findings: Sequence[Finding]) ->
     ending = read(stretches[-2:][0][0], end)
 
     flood = _flood_step(read, stretches) if _ends_in_nan(ending) else None
-    notable = list(_first_nonfinite(read, flood, [f for f in findings if f.rank == rank]))
+    notable = list(_first_nonfinite(read, flood, [f for f in findings if f.rank in ranks]))
     if flood is not None:
         # From there on every layer looks broken. What led up to it may have taken only one step.
         before = [stretch[0] for stretch in stretches if stretch[0] < flood]

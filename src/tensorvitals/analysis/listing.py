@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensorvitals.analysis.losses import last_training_loss
+from tensorvitals.analysis.verdicts import findings_of
 from tensorvitals.errors import ReadError
 from tensorvitals.store import RunReader, catalog
 
@@ -36,7 +37,7 @@ def _summarize(path: Path) -> RunSummary:
             created=reader.manifest().get("created"),
             last_step=reader.last_step(),
             loss=last_training_loss(reader),
-            alarms=sum(finding.is_alarm for finding in reader.findings()),
+            alarms=sum(finding.is_alarm for finding in findings_of(reader)),
         )
     except ReadError as error:
         return RunSummary(path.name, str(path), "unreadable", problem=str(error))

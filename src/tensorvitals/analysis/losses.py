@@ -28,25 +28,22 @@ class Loss:
 
 
 def summarize_losses(reader: RunReader) -> list[Loss]:
-    """Return the training loss and the validation loss, of the first rank that logged any."""
-    for rank in reader.ranks():
-        if losses := _losses(reader, rank, ALL_STEPS):
-            return losses
-    return []
+    """Return the training loss and the validation loss, as means over the ranks that log them."""
+    return _losses(reader, ALL_STEPS)
 
 
 def last_training_loss(reader: RunReader) -> float | None:
     """Look only at the end of the run, so that listing many long runs stays quick."""
     for rank in reader.ranks()[:1]:
         for stretch in reader.stretches(rank, of=("metrics",))[::-1][:_STRETCHES_TO_SEARCH]:
-            for loss in _losses(reader, rank, Steps.between(stretch[0], stretch[-1])):
+            for loss in _losses(reader, Steps.between(stretch[0], stretch[-1])):
                 if not is_validation(loss.name):
                     return loss.last
     return None
 
 
-def _losses(reader: RunReader, rank: int, steps: Steps) -> list[Loss]:
-    rows = reader.rows("metrics", steps, [rank], _may_be_loss)
+def _losses(reader: RunReader, steps: Steps) -> list[Loss]:
+    rows = reader.rows("metrics", steps, None, _may_be_loss)
     codes = tables.to_numpy(rows["name"])
     names = rows["name"].dictionary.to_pylist()
     logged = {names[code]: code for code in np.flatnonzero(np.bincount(codes))}
@@ -57,7 +54,11 @@ def _losses(reader: RunReader, rank: int, steps: Steps) -> list[Loss]:
             # "loss" is more likely the total than "aux_loss" is.
             name = min(candidates, key=lambda name: (name == OBJECTIVE, len(name)))
             chosen = codes == logged[name]
-            losses.append(_summarize(name, step[chosen], value[chosen]))
+            points = step[chosen], value[chosen]
+            if np.ptp(tables.to_numpy(rows["rank"])[chosen]):
+                found, at = np.unique(points[0], return_inverse=True)
+                points = found, np.bincount(at, points[1]) / np.bincount(at)
+            losses.append(_summarize(name, *points))
     return losses
 
 

@@ -7,9 +7,11 @@ import duckdb
 import pyarrow as pa
 
 from tensorvitals.analysis.frames import finding_table, plain_table
+from tensorvitals.analysis.verdicts import findings_of
+from tensorvitals.analysis.whole import grad_norms
 from tensorvitals.errors import ReadError, UsageError
-from tensorvitals.findings import ranked
 from tensorvitals.store import RunReader, tables
+from tensorvitals.store.layout import NO_LIMIT
 from tensorvitals.store.reader import Source
 
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
@@ -30,10 +32,13 @@ def run_sql(reader: RunReader, query: str) -> pa.Table:
         try:
             with duckdb.connect(config=_SETTINGS) as database:
                 database.execute("set enable_progress_bar = false")
-                database.register("findings", finding_table(ranked(reader.findings())))
+                findings = findings_of(reader) if "findings" in query.lower() else []
+                database.register("findings", finding_table(findings))
                 for table in ("metrics", "stats"):
                     # Checking a table's files takes time, which a query that ignores it is spared.
                     sources = reader.sources(table) if table in query.lower() else []
+                    if sources and table == "metrics" and (norms := grad_norms(reader)).num_rows:
+                        sources.append(Source([], [norms], NO_LIMIT))
                     files += [file for source in sources for file in source.files]
                     _create_view(database, table, sources)
                 result = database.sql(query)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tensorvitals.analysis import frames
+from tensorvitals.analysis import frames, whole
 from tensorvitals.analysis.selection import (
     Labels,
     RankChoice,
@@ -16,10 +16,12 @@ from tensorvitals.analysis.selection import (
     parse_ranks,
     parse_steps,
 )
+from tensorvitals.analysis.verdicts import findings_of
 from tensorvitals.errors import UsageError
-from tensorvitals.findings import Finding, ranked
+from tensorvitals.findings import Finding
+from tensorvitals.peers.placements import Placements
+from tensorvitals.records import GRAD_NORM
 from tensorvitals.store import RunReader, catalog, tables
-from tensorvitals.store.merging import merge_rows
 from tensorvitals.store.steps import ALL_STEPS, Steps
 
 DEFAULT_DIR = Path("vitals")
@@ -80,11 +82,17 @@ class Recording:
     @property
     def findings(self) -> list[Finding]:
         """What the rules concluded, the likeliest root cause first."""
-        return ranked(self._reader.findings())
+        return findings_of(self._reader)
 
     def metrics(self, name: str | None = None) -> pa.Table:
         """Return step, name, value, time and rank."""
-        return frames.plain_table(self._rows("metrics", Labels(name), ALL_STEPS, None))
+        labels = Labels(name)
+        rows = self._rows("metrics", labels, ALL_STEPS, None)
+        if labels.has_name(GRAD_NORM) and (norms := whole.grad_norms(self._reader)).num_rows:
+            rows = tables.join([rows, norms], "metrics")
+            order = np.lexsort([tables.to_numpy(rows[column]) for column in ("rank", "step")])
+            rows = tables.take(rows, order)
+        return frames.plain_table(rows)
 
     def stats(
         self,
@@ -98,7 +106,8 @@ class Recording:
     ) -> pa.Table:
         """Return a row for each tensor and step, or bucket of merged steps that overlaps `steps`.
 
-        With `merge_ranks`, the ranks' rows become one, as of a single tensor, with a null rank.
+        With `merge_ranks`, the ranks' rows become one, as of a single tensor, with a null rank:
+        shards and batches are merged, and replicas count once.
         """
         labels, chosen, rank_set = (
             Labels(name, signal, mode),
@@ -114,7 +123,9 @@ class Recording:
             rows = self._rows("stats", labels, Steps.of_spans(*tables.step_bounds(rows)), rank_set)
             if rows.num_rows <= count:
                 break
-        return _merged_over_ranks(rows)
+        table = frames.plain_table(whole.merge_ranks(rows, Placements(self._reader)))
+        no_rank = pa.nulls(table.num_rows, pa.int32())
+        return table.set_column(table.schema.get_field_index("rank"), "rank", no_rank)
 
     def histograms(
         self,
@@ -159,12 +170,3 @@ def coverage_gaps(reader: RunReader) -> list[dict[str, Any]]:
     latest = {event["rank"]: event["gaps"] for event in reader.events("coverage")}
     gaps = (gap for gaps in latest.values() for gap in gaps)
     return list({(gap["name"], gap["signal"], gap["reason"]): gap for gap in gaps}.values())
-
-
-def _merged_over_ranks(rows: pa.RecordBatch) -> pa.Table:
-    first, last = tables.step_bounds(rows)
-    buckets = np.searchsorted(Steps.of_spans(first, last).lasts, first)
-    order = np.lexsort((tables.to_numpy(rows["rank"]), buckets))
-    table = frames.plain_table(merge_rows(tables.take(rows, order), buckets[order]))
-    no_rank = pa.nulls(table.num_rows, pa.int32())
-    return table.set_column(table.schema.get_field_index("rank"), "rank", no_rank)

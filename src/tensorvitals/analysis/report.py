@@ -7,8 +7,10 @@ from pathlib import Path
 from tensorvitals.analysis.layers import NotableLayer, notable_layers
 from tensorvitals.analysis.losses import Loss, summarize_losses
 from tensorvitals.analysis.recording import coverage_gaps
-from tensorvitals.findings import Finding, ranked
-from tensorvitals.store import RunReader, catalog
+from tensorvitals.analysis.verdicts import findings_of
+from tensorvitals.findings import Finding
+from tensorvitals.peers.placements import Placements
+from tensorvitals.store import RunReader, catalog, layout
 
 # Past this, only the files that the report reads anyway are checked for damage.
 _CHECK_BYTES = 128 * 2**20
@@ -39,6 +41,16 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class Casualty:
+    """A rank that did not finish."""
+
+    rank: int
+    state: str
+    last_step: int | None
+    error: str | None
+
+
+@dataclass(frozen=True)
 class Report:
     name: str
     path: str
@@ -47,10 +59,12 @@ class Report:
     first_step: int
     last_step: int | None
     ranks: int
+    unrecorded_ranks: list[int]
+    casualties: list[Casualty]  # if there are several ranks; the likeliest cause first
     losses: list[Loss]
     findings: list[Finding]
     layers: list[NotableLayer]
-    layers_rank: int
+    layers_rank: int | None  # None: all ranks together
     uncovered: list[Uncovered]
     gaps: list[Gap]
     damaged: dict[str, str]
@@ -64,9 +78,13 @@ def build_report(path: Path) -> Report:
     # Damage is part of the report, so it needs no warning besides.
     reader = RunReader(catalog.find_run(path), warn=False)
     status = reader.run_status()
-    findings = ranked(reader.findings())
+    findings = findings_of(reader)
     ranks = reader.ranks()
     rank = next((f.rank for f in findings if f.is_alarm and f.rank in ranks), min(ranks, default=0))
+    # The stages of a pipeline may use the same names for different layers.
+    is_one = len(ranks) < 2 or any(p.stage is not None for p in Placements(reader).at(0))
+    latest = layout.latest_attempts(reader.attempts())
+    expected = max((reader.status(attempt).get("world_size", 1) for attempt in latest), default=0)
     return Report(
         name=reader.manifest()["name"],
         path=str(reader.path),
@@ -75,10 +93,12 @@ def build_report(path: Path) -> Report:
         first_step=min((attempt.first_step for attempt in reader.attempts()), default=0),
         last_step=reader.last_step(),
         ranks=len(ranks),
+        unrecorded_ranks=sorted(set(range(expected)) - {attempt.rank for attempt in latest}),
+        casualties=_casualties(reader, latest) if expected > 1 else [],
         losses=summarize_losses(reader),
         findings=findings,
-        layers=notable_layers(reader, rank, findings),
-        layers_rank=rank,
+        layers=notable_layers(reader, [rank] if is_one else ranks, findings),
+        layers_rank=rank if is_one else None,
         uncovered=_uncovered(reader),
         gaps=_gaps(reader),
         cost=_cost(reader, rank),
@@ -86,6 +106,17 @@ def build_report(path: Path) -> Report:
         unchecked_files=reader.check_files(_CHECK_BYTES),
         damaged=reader.damage,
     )
+
+
+def _casualties(reader: RunReader, attempts: list[layout.Attempt]) -> list[Casualty]:
+    """When one rank dies the others fail, or are stopped, after it."""
+    ended = [(attempt.rank, reader.status(attempt)) for attempt in attempts]
+    ended.sort(key=lambda e: (e[1]["state"] != "killed", e[1].get("heartbeat", 0)))
+    return [
+        Casualty(rank, status["state"], reader.last_step([rank]), status.get("error"))
+        for rank, status in ended
+        if status["state"] in ("killed", "failed", "interrupted")
+    ]
 
 
 def _uncovered(reader: RunReader) -> list[Uncovered]:

@@ -53,6 +53,9 @@ class Labels:
         is_exact = where_label(rows["name"], lambda name: name == self._name)
         return rows if is_exact.all() else tables.take(rows, np.flatnonzero(is_exact))
 
+    def has_name(self, name: str) -> bool:
+        return self._name is None or self._matches_name(name)
+
     def _matches_name(self, name: str) -> bool:
         self._has_seen_exact_name |= name == self._name
         return name == self._name or fnmatch.fnmatchcase(name, self._name or "")

@@ -1,17 +1,20 @@
 """Looks at what no statistic shows, and tells the rules of it as facts."""
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tensorvitals.capture import loss_graph, survey, wiring
+from tensorvitals.capture import loss_graph, parallel, survey, wiring
 from tensorvitals.capture.clearing import ClearingCheck
-from tensorvitals.capture.inventory import Layer
+from tensorvitals.capture.inventory import Layer, ShardedPlaces
 from tensorvitals.capture.optimizers import OptimizerTap
 from tensorvitals.capture.plan import Plan
 from tensorvitals.capture.recorder import Recorder
+from tensorvitals.console import say
 from tensorvitals.records import Fact
+from tensorvitals.torch_internals import distributed
 
 _SURVEY_PERIOD = 8  # recorded steps
 _WIRING_STEPS = 2  # the first so many; walking a whole graph is slow
@@ -35,15 +38,17 @@ class Inspector:
         self._last_told: dict[str, dict[str, Any]] = {}
         self._changes: dict[str, int] = {}
         self._misuses: set[str] = set()
+        self._has_ddp = self._is_reduced = self._is_local_sgd = False
 
     def step_begins(self) -> None:
         """The step's first training forward is about to run."""
         if not self._steps:
             self._tell("modules", {"types": survey.module_types(self._inventory)})
             self._survey_parameters()
+            self._survey_ranks()
         self._survey_is_due |= self._steps < 2 or self._steps % _SURVEY_PERIOD == 0
         self._steps += 1
-        self._graphs = 0
+        self._graphs, self._is_reduced = 0, False
 
     def saw_output(self, layer: Layer, tensor: Tensor) -> None:
         """Each layer's first output, only in the steps that take histograms."""
@@ -53,6 +58,9 @@ class Inspector:
         """`roots` is what backward was given."""
         for check in self._clearing.values():
             check.backward_begins()
+        if self._has_ddp:
+            ddps = parallel.ddps(self._inventory)
+            self._is_reduced |= any(ddp.require_forward_param_sync for ddp in ddps)
         if self._recorder.details is not None and self._graphs < _MAX_GRAPHS_A_STEP:
             self._graphs += 1
             self._read_graph(roots)
@@ -62,6 +70,9 @@ class Inspector:
     def update_begins(self, optimizer: OptimizerTap) -> None:
         """The optimizer is about to step. With a closure, its gradients are not yet made."""
         self._clearing[optimizer].update_begins()
+        if self._has_ddp and not (self._is_reduced or self._is_local_sgd or optimizer.has_closure):
+            self._is_local_sgd = True  # the whole step ran under no_sync
+            self._tell_placement()
         # Not sooner: an adversarial attack runs a backward of its own in eval mode.
         self._survey()
 
@@ -71,6 +82,25 @@ class Inspector:
             self._survey_is_due, self._was_training = False, is_training
             self._survey_parameters()
             self._tell("modes", {"parts": self._modes.parts_in_eval()})
+
+    def _survey_ranks(self) -> None:
+        parameters = self._inventory.parameters
+        if not isinstance(parameters, ShardedPlaces):
+            return
+        parameters.records()
+        parameters.is_settled = True
+        if not distributed.is_initialized():
+            return
+        parallel.find_drivers(self._inventory)
+        self._has_ddp = bool(parallel.ddps(self._inventory))
+        self._tell_placement()
+        for limit in parallel.limits(self._inventory) if torch.distributed.get_rank() == 0 else ():
+            say(f"{limit}.")
+
+    def _tell_placement(self) -> None:
+        if torch.distributed.get_world_size() > 1:
+            placement = parallel.placement(self._inventory, self._is_local_sgd)
+            self._tell("placement", dataclasses.asdict(placement))
 
     def _survey_parameters(self) -> None:
         signature = survey.parameters_signature(self._inventory, self._optimizers)

@@ -1,6 +1,8 @@
 """The model's modules, parameters and buffers by name, and which of them were asked for."""
 
 import difflib
+import os
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from tensorvitals import torch_internals
 from tensorvitals.capture.settings import Selector, Settings, label
 from tensorvitals.errors import UsageError
+from tensorvitals.torch_internals import distributed
 
 
 @dataclass(frozen=True)
@@ -50,16 +53,52 @@ class Places:
         return tuple(map(dict.get, self._tables, self._keys))
 
 
+class ShardedPlaces(Places):
+    """Always gives this rank's shards, though FSDP swaps whole weights in around each call."""
+
+    def __init__(self, places: list[Place], layers: list[Layer]) -> None:
+        super().__init__(places)
+        self.is_settled = False  # until training begins, the model may yet be sharded
+        self._modules = [layer.module for layer in layers]
+        self._records: dict[int, Any] = {}
+        self.flat: dict[int, Tensor] = {}  # of FSDP1 and ZeRO-3
+
+    def records(self) -> dict[int, Any]:
+        """Return FSDP2's record of each parameter that it manages, by index."""
+        if not self.is_settled:
+            known = distributed.fsdp_parameters(self._modules)
+            keys = ((id(place.layer.module), place.key) for place in self.places)
+            self._records = {index: known[key] for index, key in enumerate(keys) if key in known}
+            for index, tensor in enumerate(super().tensors()):
+                if tensor is not None and distributed.flat_shard(tensor) is not None:
+                    self.flat[index] = tensor
+        return self._records
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        tensors = list(super().tensors())
+        for index, record in self.records().items():
+            tensors[index] = distributed.sharded(record)
+        for index, flat in self.flat.items():
+            shard = distributed.flat_shard(flat)
+            tensors[index] = flat if shard is not None and flat.shape == shard.shape else shard
+        return tuple(tensors)
+
+
 class Inventory:
     def __init__(self, model: nn.Module, settings: Settings) -> None:
         self.model = model
         self._settings = settings
         self._matched: set[Selector] = set()
+        # What `parallel` has found: DDPs, stages and engines that run the model, and names.
+        self.drivers: list[weakref.ref[Any]] = []
+        self.partial_gradients: set[str] = set()
         self.layers = [
             Layer(name, module, self._is_selected(name, module))
             for name, module in named_layers(model)
         ]
-        self.parameters = Places(list(self._places(torch_internals.own_parameters)))
+        places = list(self._places(torch_internals.own_parameters))
+        is_spread = distributed.is_initialized() or "WORLD_SIZE" in os.environ
+        self.parameters = ShardedPlaces(places, self.layers) if is_spread else Places(places)
         self.buffers = Places(list(self._places(torch_internals.own_buffers)))
         self._check_selectors()
 
@@ -125,13 +164,25 @@ def named_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     pending = [("", model)]
     while pending:
         name, module = pending.pop()
-        while (inner := torch_internals.wrapped_module(module)) is not None:
+        while (inner := inner_module(module)) is not None:
             module = inner
         if id(module) not in seen:
             seen.add(id(module))
             yield name, module
             children = [(join(name, key), child) for key, child in module.named_children()]
             pending += reversed(children)
+
+
+def inner_module(module: nn.Module) -> nn.Module | None:
+    if is_deepspeed(module, "DeepSpeedEngine"):
+        return dict(module.named_children()).get("module")
+    return torch_internals.wrapped_module(module)
+
+
+def is_deepspeed(value: object, name: str) -> bool:
+    """Whether it is of a class of DeepSpeed's whose name ends so. Importing that takes seconds."""
+    kinds = type(value).__mro__
+    return any(k.__module__.startswith("deepspeed.") and k.__name__.endswith(name) for k in kinds)
 
 
 def join(prefix: str, key: str) -> str:

@@ -1,10 +1,204 @@
 """How the model is spread over ranks, and what cannot be seen under each way of spreading it."""
 
+import sys
+import weakref
+from collections import Counter
 from collections.abc import Iterator
+from types import FrameType
+from typing import Any
 
-from tensorvitals.capture.inventory import Inventory
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from tensorvitals.capture.inventory import Inventory, ShardedPlaces, is_deepspeed
+from tensorvitals.records import Placement
+from tensorvitals.torch_internals import distributed
+
+Gap = tuple[str, str | None, str]
+
+_DRIVERS = (
+    "torch.nn.parallel.distributed",
+    "torch.distributed.pipelining.stage",
+    "torch.distributed.fsdp.fully_sharded_data_parallel",
+    "deepspeed.runtime.engine",
+    "deepspeed.runtime.pipe.engine",
+)
+_PIPELINE = (
+    "under pipeline parallelism each rank records its own stage, by the stage's own names, and a "
+    "NaN is not replayed across stages"
+)
+_FSDP1 = (
+    "under FSDP1 there is no replay, and weights, their gradients and updates are recorded by "
+    "layer only with use_orig_params=True, and else by wrapped unit"
+)
+_DEEPSPEED = (
+    "DeepSpeed reduces, scales and partitions gradients by itself, so weight gradients and updates "
+    "may be missing or this rank's own; with one of its optimizers each forward counts as a step"
+)
+_PARTIAL = "each rank holds a term of its gradient, and their statistics do not add up"
 
 
-def gaps(inventory: Inventory) -> Iterator[tuple[str, str | None, str]]:
+def find_drivers(inventory: Inventory) -> None:
+    """Note what runs the model. Called in a forward, it also finds what `watch` was not given."""
+    found = [m for m in inventory.model.modules() if _is_ddp(m) or _is_fsdp1(m) or _is_engine(m)]
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") in _DRIVERS and "self" in frame.f_code.co_varnames:
+            found.append(frame.f_locals["self"])
+        frame = frame.f_back
+    # Weakly, since a DDP that is kept alive goes on reducing gradients.
+    inventory.drivers = [weakref.ref(driver) for driver in {id(d): d for d in found}.values()]
+
+
+def gaps(inventory: Inventory) -> Iterator[Gap]:
     """Yield the name, signal and reason of each thing that is not covered."""
-    yield from ()
+    if not isinstance(inventory.parameters, ShardedPlaces):
+        return
+    yield from (("", None, reason) for reason in limits(inventory))
+    for place, weight in zip(
+        inventory.parameters.places, inventory.parameters.tensors(), strict=True
+    ):
+        gradient = None if weight is None or not weight.is_leaf else weight.grad
+        if any(placement.is_partial() for placement in getattr(gradient, "placements", ())):
+            inventory.partial_gradients.add(place.name)
+    yield from ((name, "weight_grad", _PARTIAL) for name in sorted(inventory.partial_gradients))
+
+
+def limits(inventory: Inventory) -> Iterator[str]:
+    """Yield what the user should hear of at the start."""
+    if stage_of(inventory) is not None:
+        yield _PIPELINE
+    if any(map(_is_fsdp1, _drivers(inventory))):
+        yield _FSDP1
+    if any(map(_is_engine, _drivers(inventory))):
+        yield _DEEPSPEED
+
+
+def ddps(inventory: Inventory) -> list[DistributedDataParallel]:
+    return list(filter(_is_ddp, _drivers(inventory)))
+
+
+def stage_of(inventory: Inventory) -> tuple[int, int] | None:
+    """Return the index of this rank's pipeline stage, and the number of stages."""
+    for driver in _drivers(inventory):
+        for index in ("stage_index", "stage_id"):
+            if index in vars(driver) and "num_stages" in vars(driver):
+                return vars(driver)[index], driver.num_stages
+    return None
+
+
+def split_layers(inventory: Inventory) -> dict[str, Any]:
+    """Return the tensor-parallel modules, each with its first such parameter."""
+    records = _records(inventory)
+    found: dict[str, Any] = {}
+    for index, weight in enumerate(inventory.parameters.tensors()):
+        if _is_dtensor(weight) and len(_tensor_peers(weight, records.get(index))) > 1:
+            found.setdefault(inventory.parameters.places[index].layer.name, weight)
+    return found
+
+
+def placement(inventory: Inventory, is_local_sgd: bool) -> Placement:
+    rank, records = dist.get_rank(), _records(inventory)
+    weights = inventory.parameters.tensors()
+    batch, data_peers = rank, None
+    for index, weight in enumerate(weights):
+        if _is_dtensor(weight):
+            batch = min(batch, *_tensor_peers(weight, records.get(index)))
+        if index in records:
+            data_peers = min(_ranks_along(distributed.data_mesh(records[index])))
+    if any(_is_fsdp1(d) or (_is_engine(d) and d.mpu is None) for d in _drivers(inventory)):
+        data_peers = 0
+    is_split = bool(split_layers(inventory))
+
+    in_ddp: dict[int, int | None] = {}
+    for ddp in ddps(inventory):
+        data_peers = min(dist.get_process_group_ranks(ddp.process_group))
+        is_local_sgd |= distributed.averages_now_and_then(ddp)
+        for name, weight in ddp.module.named_parameters():
+            # What DDP is told to ignore, such as an expert, is each rank's own.
+            in_ddp[id(weight)] = rank if name in ddp.parameters_to_ignore else data_peers
+
+    shards: dict[str, str] = {}
+    copies: dict[str, int | None] = {}
+    flat = inventory.parameters.flat if isinstance(inventory.parameters, ShardedPlaces) else {}
+    flat_shard = _flat_shard(inventory)
+    for index, (place, weight) in enumerate(zip(inventory.parameters.places, weights, strict=True)):
+        if _is_dtensor(weight):
+            shard, copies[place.name] = _piece(weight)
+        elif index in flat:
+            shard, copies[place.name] = flat_shard, None
+        else:
+            # Tensor parallelism takes it that what it leaves whole is the same on every rank.
+            shard, copies[place.name] = "", in_ddp.get(id(weight), batch if is_split else None)
+        if shard:
+            shards[place.name] = shard
+    # Of running statistics, DDP and checkpoints keep the first rank's.
+    copies |= dict.fromkeys((place.name for place in inventory.buffers.places), data_peers)
+    usual = Counter(copies.values()).most_common(1)[0][0] if copies else None
+    others = {name: group for name, group in copies.items() if group != usual}
+    stage = stage_of(inventory)
+    index_of_stage = None if stage is None else stage[0]
+    return Placement(rank, batch, data_peers, index_of_stage, shards, usual, others, is_local_sgd)
+
+
+def _piece(weight: Any) -> tuple[str, int]:
+    """Return which shard of a DTensor this is, and the lowest rank that has the same."""
+    mesh = weight.device_mesh
+    if (place := mesh.get_coordinate()) is None:
+        return "none", dist.get_rank()
+    whole = [d for d, how in enumerate(weight.placements) if how.is_replicate()]
+    cut = [d for d in range(mesh.ndim) if d not in whole and mesh.size(d) > 1]
+    return ",".join(f"{place[d]}/{mesh.size(d)}" for d in cut), min(_ranks_along(mesh, whole))
+
+
+def _flat_shard(inventory: Inventory) -> str:
+    fsdp = next(filter(_is_fsdp1, _drivers(inventory)), None)
+    if fsdp is not None and fsdp.sharding_strategy.name == "NO_SHARD":
+        return ""
+    group = None if fsdp is None else fsdp.process_group
+    return f"{dist.get_rank(group)}/{dist.get_world_size(group)}"
+
+
+def _tensor_peers(weight: Any, record: Any) -> list[int]:
+    """Return the ranks along those dimensions of its mesh that FSDP does not use."""
+    mesh = weight.device_mesh
+    for_data = set() if record is None else set(_ranks_along(distributed.data_mesh(record)))
+    own = [d for d in range(mesh.ndim) if not for_data.issuperset(_ranks_along(mesh, [d]))]
+    return _ranks_along(mesh, own)
+
+
+def _ranks_along(mesh: Any, dimensions: list[int] | None = None) -> list[int]:
+    """Return the ranks whose place in the mesh differs from ours only in those dimensions."""
+    if (place := mesh.get_coordinate()) is None:
+        return [dist.get_rank()]
+    index = [
+        slice(None) if dimensions is None or d in dimensions else at for d, at in enumerate(place)
+    ]
+    ranks: list[int] = mesh.mesh[tuple(index)].flatten().tolist()
+    return ranks
+
+
+def _drivers(inventory: Inventory) -> list[Any]:
+    return [driver for ref in inventory.drivers if (driver := ref()) is not None]
+
+
+def _records(inventory: Inventory) -> dict[int, Any]:
+    parameters = inventory.parameters
+    return parameters.records() if isinstance(parameters, ShardedPlaces) else {}
+
+
+def _is_dtensor(weight: Tensor | None) -> bool:
+    return hasattr(weight, "device_mesh")
+
+
+def _is_ddp(driver: object) -> bool:
+    return isinstance(driver, DistributedDataParallel)
+
+
+def _is_engine(driver: object) -> bool:
+    return is_deepspeed(driver, "DeepSpeedEngine")
+
+
+def _is_fsdp1(module: object) -> bool:
+    return type(module).__name__ == "FullyShardedDataParallel"

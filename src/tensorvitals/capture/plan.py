@@ -7,10 +7,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from tensorvitals.capture.inventory import Inventory, Layer
+from tensorvitals.capture.inventory import Inventory, Layer, is_deepspeed
 from tensorvitals.capture.optimizers import check_optimizers
 from tensorvitals.capture.recorder import Recorder
-from tensorvitals.capture.settings import check_settings
+from tensorvitals.capture.settings import as_tuple, check_settings
 from tensorvitals.errors import UsageError
 
 
@@ -21,7 +21,9 @@ class Plan:
                 f"watch() takes a torch.nn.Module, but got a {type(model).__name__}. "
                 "To watch several, put them in an nn.ModuleDict."
             )
-        self.optimizers = check_optimizers(optimizer)
+        # DeepSpeed's take no hooks, and step the optimizer inside them once for each group.
+        own = [item for item in as_tuple(optimizer) if not _is_deepspeeds(item)]
+        self.optimizers = check_optimizers(own)
         self.settings = check_settings(**options)
         self.inventory = Inventory(model, self.settings)
 
@@ -60,6 +62,11 @@ class Plan:
             "optimizers": [_describe_optimizer(item) for item in self.optimizers],
             "watch": self.settings.describe(),
         }
+
+
+def _is_deepspeeds(optimizer: Any) -> bool:
+    wrappers = optimizer, getattr(optimizer, "optimizer", None)  # Accelerate adds one of its own
+    return any(is_deepspeed(o, n) for o in wrappers for n in ("DeepSpeedOptimizer", "ZeRoOffload"))
 
 
 def _describe_optimizer(optimizer: Optimizer) -> dict[str, Any]:

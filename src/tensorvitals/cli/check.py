@@ -23,20 +23,19 @@ def check(
     """Run the rules again on a run. Exits with 1 on an alarm."""
     from tensorvitals.analysis import check as checking
     from tensorvitals.analysis.recording import load
+    from tensorvitals.analysis.verdicts import rules_of
     from tensorvitals.store import RunReader
 
     changes = _changes(set or []) | dict.fromkeys(off or [], False)
     reader = RunReader(load(path).path)
-    findings = checking.check(reader.path, checking.rules_of(reader, changes))
+    findings = checking.check(reader.path, rules_of(reader, changes))
     alarms = sum(finding.is_alarm for finding in findings)
     if as_json:
         output.print_json({"run": str(reader.path), "alarms": alarms, "findings": findings})
     else:
-        several = len(reader.ranks()) > 1
         lines = []
         for finding in findings:
-            rank = f", rank {finding.rank}" if several else ""
-            lines += f"{finding.severity} ({finding.kind}{rank}): {finding}\n".split("\n")
+            lines += f"{finding.severity} ({finding.kind}): {finding}\n".split("\n")
         notes = output.counted(len(findings) - alarms, "note")
         lines.append(f"{reader.path.name}: {output.counted(alarms, 'alarm')}, {notes}")
         output.print_lines(map(output.plain, lines))

@@ -9,7 +9,7 @@ from rich.text import Text
 from tensorvitals.analysis.losses import Loss
 from tensorvitals.analysis.report import Gap, Report, Uncovered
 from tensorvitals.cli.output import STATE_STYLES, columns, counted, number, plain
-from tensorvitals.findings import Finding
+from tensorvitals.findings import Finding, name_ranks
 
 _SCREEN_LINES = 40
 _MAX_WIDTH = 100
@@ -26,7 +26,8 @@ _DROPPED = {"stats": "layer statistics", "units": "unit activity"}
 def render(report: Report, console: Console) -> list[Text]:
     page = _Page(console)
     above = [*_heading(report, page), *page.section("Loss", _losses(report.losses, page))]
-    of_rank = f" (rank {report.layers_rank})" if report.ranks > 1 else ""
+    is_of_one = report.ranks > 1 and report.layers_rank is not None
+    of_rank = f" (rank {report.layers_rank})" if is_of_one else ""
     below = [
         *page.section(f"Worth a look{of_rank}", _layers(report, page)),
         *page.section("Not covered", _not_covered(report, page)),
@@ -74,8 +75,21 @@ def _heading(report: Report, page: _Page) -> list[Text]:
     if report.ranks > 1:
         facts.append(plain(f"{report.ranks} ranks"))
     lines = page.wrap(Text(" · ").join([plain(report.name, "bold"), *facts]), 2)
-    if report.error:
-        lines += page.wrap(plain(" ".join(report.error.split()), "red"), 2)
+    for trouble in _casualties(report) or filter(None, [report.error]):
+        lines += page.wrap(plain(" ".join(trouble.split()), "red"), 2)
+    return lines
+
+
+def _casualties(report: Report) -> list[str]:
+    lines = []
+    for state in dict.fromkeys(casualty.state for casualty in report.casualties):
+        alike = [casualty for casualty in report.casualties if casualty.state == state]
+        first = alike[0]
+        line = f"{name_ranks(casualty.rank for casualty in alike)}: {state}"
+        line += "" if first.last_step is None else f", recorded up to step {first.last_step:,}"
+        if first.error:
+            line += f". {f'First rank {first.rank}: ' if len(alike) > 1 else ''}{first.error}"
+        lines.append(line)
     return lines
 
 
@@ -142,6 +156,11 @@ def _layers(report: Report, page: _Page) -> list[Text]:
 def _not_covered(report: Report, page: _Page) -> list[Text]:
     damage = [plain(f"Damaged ({why}): {file}", "red") for file, why in report.damaged.items()]
     lines = []
+    if report.unrecorded_ranks:
+        missing = (
+            f"Nothing of {name_ranks(report.unrecorded_ranks)}: not watched, or on another disk."
+        )
+        lines += page.wrap(plain(missing, "yellow"), 2)
     for entries, limit, noun in [
         (damage, _MAX_TROUBLES, "damaged file"),
         (list(map(_gap, report.gaps)), _MAX_TROUBLES, "gap"),

@@ -8,6 +8,7 @@ from tensorvitals.capture.inventory import Inventory
 from tensorvitals.console import say
 from tensorvitals.errors import FaultError, UsageError
 from tensorvitals.findings import Finding
+from tensorvitals.incidents.agreement import Agreement
 from tensorvitals.incidents.options import ACTIONS, Action
 from tensorvitals.incidents.recall import Recall
 
@@ -15,7 +16,15 @@ MAX_SKIPS_IN_A_ROW = 10
 
 
 class Actor:
-    def __init__(self, actions: dict[str, Action], inventory: Inventory, recall: Recall) -> None:
+    def __init__(
+        self,
+        actions: dict[str, Action],
+        inventory: Inventory,
+        recall: Recall,
+        agreement: Agreement | None = None,
+    ) -> None:
+        self.is_cause = False  # whether NaN began on this rank, in this step
+        self._agreement = agreement
         self.is_skipping = False  # this step
         self._actions, self._recall = actions, recall
         self._buffers = inventory.buffers
@@ -40,26 +49,26 @@ class Actor:
 
         `is_harmed`: NaN or Inf did harm in this step. `is_spoiled`: the update would be of it.
         """
-        verdicts = set()
-        while self._alarms:
-            finding = self._latest = self._alarms.pop(0)
-            self._verdicts[finding.kind] = verdict = self._ask(finding)
-            # A NaN that did no harm is no reason to stop; one that the optimizer made still is.
-            if finding.kind != "nonfinite" or (finding.severity, verdict) == ("error", "raise"):
-                verdicts.add(verdict)
-        action = self._actions.get("nonfinite")
-        on_harm = action if isinstance(action, str) else self._verdicts.get("nonfinite")
-        if is_spoiled:
-            verdicts.add(on_harm or "warn")
+        verdicts = {"raise"}  # should the user's function raise, the other ranks stop too
+        try:
+            verdicts = self._own_verdicts(is_spoiled)
+        finally:
+            cause = self._consult(verdicts)
         skips = can_skip and (self.is_skipping or "skip" in verdicts)
         # At each optimizer, since a later forward of the step can spoil the buffers again.
-        if restores := skips or (is_harmed and on_harm in ("raise", "skip")):
+        if restores := skips or (is_harmed and self._on_harm() in ("raise", "skip")):
             self._restore_state()
         if "raise" in verdicts:
-            raise FaultError(str(self._latest or "NaN or Inf, as reported before."), self._latest)
+            message = cause or str(self._latest or "NaN or Inf, as reported before.")
+            raise FaultError(message, self._latest)
         if skips and not self.is_skipping:
             self._skip()
         return restores
+
+    def update_ends(self) -> None:
+        """Raise for what the update did. Ranks do that at the next, where they confer anyway."""
+        if self._agreement is None or not self._agreement.is_active:
+            self.act(is_harmed=False, is_spoiled=False, can_skip=False)
 
     def withhold_gradients(self, optimizer: Optimizer) -> None:
         """torch's optimizers leave alone a weight that has no gradient, and its state too."""
@@ -73,16 +82,46 @@ class Actor:
         """As zeros, for code that reads them after the step, or that adds the next to them."""
         with torch_internals.unobserved():
             for weight, gradient in self._withheld:
-                weight.grad = gradient.zero_()
+                torch_internals.local_shard(gradient).zero_()
+                weight.grad = gradient
         self._withheld.clear()
 
     def step_ends(self) -> None:
         self._skips_in_a_row = self._skips_in_a_row if self.is_skipping else 0
-        self.is_skipping = False
+        self.is_skipping = self.is_cause = False
 
-    def tell_callbacks(self) -> None:
+    def close(self) -> None:
+        if self._agreement is not None:
+            self._agreement.close()
         while self._alarms:
             self._ask(self._alarms.pop(0))
+
+    def _consult(self, verdicts: set[str]) -> str | None:
+        """Add the other ranks' verdict. Return what to say if it is they who met the fault."""
+        if self._agreement is None or not self._agreement.is_active:
+            return None
+        own = next((verdict for verdict in ("raise", "skip") if verdict in verdicts), "warn")
+        agreed, cause = self._agreement.vote(own, self.is_cause)
+        verdicts.add(agreed)
+        if cause is not None and not self.is_cause:
+            return f"NaN or Inf began on rank {cause}, whose own error says where."
+        return None if agreed == own else "Another rank met a fault. Its own error says which."
+
+    def _on_harm(self) -> str | None:
+        action = self._actions.get("nonfinite")
+        return action if isinstance(action, str) else self._verdicts.get("nonfinite")
+
+    def _own_verdicts(self, is_spoiled: bool) -> set[str]:
+        verdicts = set()
+        while self._alarms:
+            finding = self._latest = self._alarms.pop(0)
+            self._verdicts[finding.kind] = verdict = self._ask(finding)
+            # A NaN that did no harm is no reason to stop; one that the optimizer made still is.
+            if finding.kind != "nonfinite" or (finding.severity, verdict) == ("error", "raise"):
+                verdicts.add(verdict)
+        if is_spoiled:
+            verdicts.add(self._on_harm() or "warn")
+        return verdicts
 
     def _restore_state(self) -> None:
         with torch_internals.unobserved():

@@ -15,6 +15,8 @@ from tensorvitals.console import say, warn
 from tensorvitals.findings import Finding
 from tensorvitals.incidents import files
 from tensorvitals.incidents.actions import Actor
+from tensorvitals.incidents.agreement import Agreement
+from tensorvitals.incidents.blame import Blame
 from tensorvitals.incidents.investigation import Diagnosis, Recorded, bad_samples, investigate
 from tensorvitals.incidents.loss_graph import LossGraph
 from tensorvitals.incidents.options import Action, Incidents
@@ -37,8 +39,11 @@ class Responder:
     ) -> None:
         self._model, self._journal, self._limits = plan.inventory.model, journal, limits
         self.recall = Recall(plan.inventory, limits.hold_bytes, plan.settings.batch_dim)
-        self._actor = Actor(actions, plan.inventory, self.recall)
         self.checks_every_step = "nonfinite" in actions
+        several = journal.is_among_several
+        agreement = Agreement(journal) if several and actions else None
+        self._actor = Actor(actions, plan.inventory, self.recall, agreement)
+        self._blame = Blame(plan, journal, self.checks_every_step) if several else None
         self._loss_graph = LossGraph()
         self._is_judged = "nonfinite" in journal.rule_kinds
         self._outbreaks: list[Fact] = []
@@ -62,6 +67,8 @@ class Responder:
     def backward_begins(self, loss_nodes: list[Any], loss: float | None, scale: float) -> None:
         self.recall.backward_begins(scale)
         self._loss_graph.backward_begins(loss_nodes, loss is None or math.isfinite(loss))
+        if self._blame is not None:
+            self._blame.backward_begins(loss_nodes, loss, scale)
 
     def act(self, is_harmed: bool, is_spoiled: bool, optimizer: Any) -> bool:
         """Raise if asked to, or keep `optimizer` from updating. True if buffers were put back."""
@@ -74,23 +81,29 @@ class Responder:
         if self._actor.is_skipping:
             self._actor.return_gradients()
             self._journal.add_metric(self._journal.step, SKIPPED, 1.0)
-        self._actor.act(is_harmed=False, is_spoiled=False, can_skip=False)
+        self._actor.update_ends()
 
     def step_ends(self) -> None:
         self.recall.step_ends()
         self._actor.step_ends()
         self._loss_graph.culprit = None
+        if self._blame is not None:
+            self._blame.step_ends()
 
     def close(self) -> None:
         """Tell callbacks of what was found at the very end. There is nothing left to stop."""
+        if self._blame is not None:
+            self._blame.close()
         self._take_alarms(None, None)
-        self._actor.tell_callbacks()
+        self._actor.close()
 
     def outbreak(self, fact: Fact) -> None:
         self._outbreaks.append(fact)
 
     def settle(self, validation: tuple[str, Any] | None = None) -> None:
         """Deal with all that has come up. The weights must still be those of the step."""
+        if self._blame is not None:
+            self._outbreaks = self._blame.unnoticed(self._outbreaks)
         if not self._outbreaks and not self._journal.new_alarms:
             return
         outbreaks, self._outbreaks = self._outbreaks, []
@@ -102,10 +115,22 @@ class Responder:
                     scene = self.recall.scene_of_validation(*validation)
                 else:
                     scene = self.recall.scene()
-                diagnosis = self._diagnose(fact.data, scene)
+                if self._blame is None:
+                    diagnosis = self._diagnose(fact.data, scene)
+                else:
+                    diagnosis = self._diagnose_among_ranks(self._blame, fact, scene)
             finally:  # the module-level finding is owed, whatever became of the replay
                 self._journal.add_fact(Fact(fact.kind, fact.step, diagnosis.seen))
             self._take_alarms(diagnosis, scene)
+
+    def _diagnose_among_ranks(self, blame: Blame, fact: Fact, scene: Scene) -> Diagnosis:
+        seen = blame.before_replay(fact)
+        if seen["claim"] == "received":
+            return Diagnosis(seen)
+        diagnosis = self._diagnose(seen, scene)
+        diagnosis.seen = blame.after_replay(diagnosis.seen)
+        self._actor.is_cause |= diagnosis.seen["claim"] == "own" and seen["harm"] is not None
+        return diagnosis
 
     def _diagnose(self, seen: dict[str, Any], scene: Scene) -> Diagnosis:
         culprit = self._loss_graph.culprit
@@ -163,7 +188,7 @@ class Responder:
             if diagnosis is None:
                 is_current = finding.kind != "nonfinite" and finding.step == self._journal.step
             else:
-                is_current = not diagnosis.seen.get("is_late")
+                is_current = not diagnosis.seen.get("is_late") and "way" not in diagnosis.seen
             has_room = self._saved[finding.kind] < self._limits.max_count
             if finding.kind in _SAVED_KINDS and is_current and has_room:
                 self._saved[finding.kind] += 1

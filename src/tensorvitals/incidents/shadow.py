@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.inventory import join, named_layers
+from tensorvitals.capture.inventory import inner_module, join, named_layers
 from tensorvitals.errors import ReplayError
 from tensorvitals.incidents.nests import ATOMS, are_equal, map_nest
 from tensorvitals.incidents.scene import Forward
+from tensorvitals.torch_internals.distributed import flat_shard
 
 # Past this, tensors are shared with the original, and the tracer refuses any write to them.
 _COPY_BYTES = 1 << 28
@@ -79,6 +80,8 @@ class Shadow:
         if isinstance(value, nn.Module):
             return self._copy_module(value)
         if isinstance(value, nn.Parameter):
+            if flat_shard(value) is not None:
+                raise ReplayError("its weights are sharded over the ranks")
             self.originals.add(id(value))
             data = self._given.get(id(value), value)
             if data.shape != value.shape:
@@ -101,7 +104,7 @@ class Shadow:
 
     def _copy_module(self, module: nn.Module) -> nn.Module:
         self.originals.add(id(module))
-        if (inner := torch_internals.wrapped_module(module)) is not None:
+        if (inner := inner_module(module)) is not None:
             return self._copy(inner)  # type: ignore[no-any-return]
         if isinstance(module, torch.jit.ScriptModule):
             raise ReplayError("it holds a TorchScript module, which cannot be copied safely")

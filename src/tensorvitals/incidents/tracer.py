@@ -20,7 +20,8 @@ from tensorvitals.stats.measure import measure_all
 
 _FILLS = re.compile(r"fill|full|scalar_tensor|lift_fresh|where|scatter|index_put|constant_pad")
 _MIXING = re.compile(r"^(add|b)?mm$|convolution|norm")  # no mask is meant to go through these
-_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
+_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
+COMMUNICATES = "it communicates with other ranks"
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,8 @@ class Tracer(torch_internals.DispatchMode):
 
     def _refuse_side_effects(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
         if op.namespace in _COLLECTIVES:
-            raise ReplayError("it communicates with other ranks")
+            layer = self.layers[-1] if self.layers else ""
+            raise ReplayError(f"{COMMUNICATES}, in {layer}" if layer else COMMUNICATES)
         if any(id(tensor) in self._shadow.originals for tensor in inputs):
             raise ReplayError("it reaches the weights in training through a closure or a global")
         for tensor in written:

@@ -8,6 +8,7 @@ from tensorvitals.rules.base import Rule
 from tensorvitals.rules.block import Block
 from tensorvitals.rules.curves import Overfitting, Plateau
 from tensorvitals.rules.dead_units import DeadUnits
+from tensorvitals.rules.duplicate_data import DuplicateData
 from tensorvitals.rules.gradients import ExplodingGradient, VanishingGradient
 from tensorvitals.rules.growth import ActivationGrowth, UpdateSize
 from tensorvitals.rules.inputs import InputScale, RepeatedBatch
@@ -15,6 +16,7 @@ from tensorvitals.rules.loss_spike import LossSpike
 from tensorvitals.rules.mistakes import LossMisuse, StaleGradient, WrongMode
 from tensorvitals.rules.nonfinite import NonFinite
 from tensorvitals.rules.not_updating import NotUpdating
+from tensorvitals.rules.replica_drift import ReplicaDrift
 from tensorvitals.rules.saturated import Saturated
 from tensorvitals.rules.stall import Stall
 from tensorvitals.rules.underflow import Underflow
@@ -41,12 +43,15 @@ _BUILT_IN: tuple[type[Rule], ...] = (
     Underflow,
     UpdateSize,
     Stall,
+    ReplicaDrift,
+    DuplicateData,
 )
 
 __all__ = [
     "ActivationGrowth",
     "Block",
     "DeadUnits",
+    "DuplicateData",
     "ExplodingGradient",
     "InputScale",
     "LossMisuse",
@@ -58,6 +63,7 @@ __all__ = [
     "Overfitting",
     "Plateau",
     "RepeatedBatch",
+    "ReplicaDrift",
     "Rule",
     "Saturated",
     "StaleGradient",

@@ -8,15 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.errors import UsageError
-from tensorvitals.records import MODES, ROW, SIGNALS, Fact, Series, UnitActivity
+from tensorvitals.records import MODES, OF_PARAMETERS, ROW, SIGNALS, Fact, Series, UnitActivity
 from tensorvitals.rules.model import Model, lineage
 from tensorvitals.rules.progress import Progress
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 Trait = Callable[[Model, Series], Any]
-
-_OF_PARAMETERS = ("weight", "weight_grad", "update")
 
 
 class Columns:
@@ -190,7 +188,7 @@ class Block:
 
 def _match(grid: Grid, other: Grid) -> NDArray[np.intp]:
     columns = {(series.name, series.slot): column for column, series in enumerate(other.series)}
-    from_parameter, to_parameter = grid.key[0] in _OF_PARAMETERS, other.key[0] in _OF_PARAMETERS
+    from_parameter, to_parameter = grid.key[0] in OF_PARAMETERS, other.key[0] in OF_PARAMETERS
 
     def column_of(series: Series) -> int:
         if from_parameter and not to_parameter:

@@ -67,7 +67,7 @@ class ExplodingGradient(LayerRule):
                     if has_grown[row]
                     else f"over {self.limit:g} times the loss"
                 )
-                yield self._describe(gradient, norms[row], against)
+                yield self._describe(gradient, norms[row], against, bool(block.model.sharded))
                 break
         self._count += len(total)
 
@@ -81,15 +81,16 @@ class ExplodingGradient(LayerRule):
         self._history.extend(totals[:: 1 if np.isnan(self._early) else _STRIDE].tolist())
         return float(np.fmax(usual, self._early))
 
-    def _describe(self, gradient: Grid, norms: Floats, against: str) -> Sign:
+    def _describe(self, gradient: Grid, norms: Floats, against: str, is_part: bool) -> Sign:
         total, since = np.sqrt((norms**2).sum()), self._high_steps[0]
         where = gradient.series[norms.argmax()].name
+        norm = "the norm of this rank's shards" if is_part else "the norm"
         return self.sign(
             ALWAYS,
             since,
             where,
             f"Gradients explode in {where}, from step {since}",
-            f"Before any clipping, the norm reached {total:.3g}: {against}. "
+            f"Before any clipping, {norm} reached {total:.3g}: {against}. "
             f"This parameter has {(norms.max() / total) ** 2:.0%} of its square.",
             "lower the learning rate or the initial scale there, or add normalisation. Clipping "
             "limits the harm, but lets this layer drown out the others.",

@@ -27,6 +27,7 @@ class Model:
         self.gives: dict[str, str] = {}  # "tanh" or "sigmoid", by the module that ends in it
         self.feeds: dict[str, str] = {}  # those, or "attention", by the module just before
         self.gates: set[str] = set()  # those whose sigmoid multiplies something
+        self.sharded: set[str] = set()  # parameters of which this rank has only a part
         self.version = 0
 
     def learn(self, fact: Fact) -> None:
@@ -40,6 +41,8 @@ class Model:
         elif fact.kind == "wiring":
             self.half_outputs, self.gates = set(data["float16"]), set(data["gates"])
             self.gives, self.feeds = data["gives"], data["feeds"]
+        elif fact.kind == "placement":
+            self.sharded = set(data["shards"])
         else:
             return
         self.version += 1

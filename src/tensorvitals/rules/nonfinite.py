@@ -58,6 +58,8 @@ class NonFinite(Rule):
             self._last_harmless = fact
         else:
             self._last_outbreak = fact.step
+        if "way" in fact.data and "error" in self._reported.values():
+            return  # it is going round the ranks
         if severity := self._severity(fact):
             yield from self._once(fact.step, severity, fact.data)
 
@@ -102,7 +104,7 @@ class NonFinite(Rule):
 
     def _once(self, step: int, severity: str, seen: dict[str, Any]) -> Iterator[Finding]:
         where = seen.get("bad_state") or seen["where"]
-        place = where or f"{seen['phase']} outside"
+        place = where or seen.get("way") or f"{seen['phase']} outside"
         if self._reported.get(place) not in (severity, "error"):
             self._reported[place] = severity
             yield finding_of(step, severity, seen)

@@ -43,7 +43,11 @@ def message(step: int, seen: Seen) -> str:
         return "\n".join([headline, *lines])
     if "bad" not in seen:
         return f"{what} at step {step}, in the logged {seen['metric']}"
+    if seen.get("claim") == "received":
+        return f"{what} at step {step} came from another rank, {seen['way']}"
     lines = [f"{what} at step {step}, {_birthplace(seen)}", *_at_fault(seen)]
+    if seen.get("claim") == "unsure":
+        lines[1:] = ["Values from other ranks come in there, so it may have begun on one of them."]
     lines += [_harm(seen), _cause(seen), _replay_trouble(seen)]
     return "\n".join(filter(None, lines))
 
@@ -51,6 +55,8 @@ def message(step: int, seen: Seen) -> str:
 def advice(seen: Seen) -> str:
     if "bad" not in seen and seen["harm"] == "metric":
         return "check the data and the learning rate at this step, and how this value is computed."
+    if seen.get("claim") in ("received", "unsure"):
+        return "`tensorvitals report` names the rank that made it, if every rank is watched."
     if seen.get("unseen"):
         return "run this step without torch.compile, with outputs recorded, to see where."
     if seen.get("bad_state"):
@@ -93,8 +99,13 @@ def _listed(items: list[Any]) -> str:
 def _birthplace(seen: Seen) -> str:
     where, phase = seen["where"], seen["phase"]
     stage = "a forward without gradients" if seen.get("mode") == "eval" else phase
+    if "rank" in seen:
+        stage = f"{stage}, rank {seen['rank']}"
     if phase is None:
         return f"found in {where}"
+    if seen.get("claim") == "unsure":
+        place = "the loss" if seen.get("outside") else seen.get("seen_in") or "the model"
+        return f"first seen in {place} ({stage})"
     if seen.get("bad_state"):
         return f"already in {seen['bad_state']} ({stage})"
     if phase == "input":

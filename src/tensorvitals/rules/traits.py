@@ -4,7 +4,7 @@ import numpy as np
 
 from tensorvitals.records import Series
 from tensorvitals.rules.block import Block, Mask
-from tensorvitals.rules.model import Model
+from tensorvitals.rules.model import Model, owner
 
 RECURRENT = ("RNN", "GRU", "LSTM")
 _NEAR_ZERO = 1e-3
@@ -25,9 +25,18 @@ def is_trained(model: Model, series: Series) -> bool:
     return not is_unheld(model, series)
 
 
+def is_sharded(model: Model, series: Series) -> bool:
+    return series.name in model.sharded
+
+
 def is_matrix(model: Model, series: Series) -> bool:
-    """Biases are left out of many tests: before a norm or a softmax their true gradient is 0."""
+    """Biases are left out of many tests: before a norm or a softmax their true gradient is 0.
+
+    So is a shard of an embedding, which may hold only rows that are hardly ever used.
+    """
     parameter = model.parameters.get(series.name)
+    if is_sharded(model, series) and "Embedding" in model.types.get(owner(series.name), ""):
+        return False
     return parameter is not None and parameter.dimensions > 1 and is_trained(model, series)
 
 

@@ -40,6 +40,12 @@ class NoGradient(LayerRule):
         )
         gradient = block.beside(weight, "weight_grad")
         is_fed = gradient.zeros < gradient.count
+        if block.model.sharded:
+            # A shard may be empty, or all unused rows. Its module's gradient is of the whole.
+            reaching = block.beside(weight, "output_grad")
+            is_cut_off = reaching.zeros == reaching.count
+            is_part = block.trait(weight, traits.is_sharded)
+            is_fed |= is_part & (weight.count == 0) | is_part & gradient.present & ~is_cut_off
         is_due = block.trait(weight, traits.is_trainable) & self.covered(block, weight)
         if block.model.optimizers and block.stats("update").series:
             is_due = is_due & block.beside(weight, "update").present

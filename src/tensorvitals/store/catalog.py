@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tensorvitals.errors import ReadError
-from tensorvitals.store import layout, status
+from tensorvitals.store import disk, layout, status
 
 
 def list_runs(folder: Path) -> list[Path]:
@@ -11,7 +11,8 @@ def list_runs(folder: Path) -> list[Path]:
     try:
         if layout.is_run(folder):
             return [folder]
-        return sorted(filter(layout.is_run, folder.iterdir()), key=lambda r: (_started(r), r.name))
+        whole = (path for path in folder.iterdir() if path.suffix != disk.PARTIAL_SUFFIX)
+        return sorted(filter(layout.is_run, whole), key=lambda r: (_started(r), r.name))
     except FileNotFoundError:
         raise ReadError(
             f"{folder} does not exist. Give the path of a run, or of a folder of runs."

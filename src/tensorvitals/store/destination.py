@@ -1,10 +1,11 @@
 """Claims a run's folder and an attempt in it, without ever taking over another run's."""
 
 import itertools
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorvitals.store import disk, documents, layout
+from tensorvitals.store import disk, documents, joining, layout
 from tensorvitals.store.attempt_files import AttemptFiles
 from tensorvitals.store.documents import Document
 
@@ -20,27 +21,55 @@ class Destination:
     first_step: int
     disk_budget: int
     process: Document
+    world_size: int = 1
+    job: str | None = None  # what the ranks that share the folder have in common
 
     def create_attempt(self, manifest: Document) -> AttemptFiles:
         """May be called again after an OSError."""
         if not (self.is_claimed and self.path.is_dir()):
-            self._claim()
+            self._claim(manifest)
         if not (self.path / layout.MANIFEST).exists():
-            named = {**manifest, "name": self.path.name}
-            disk.replace(self.path / layout.MANIFEST, documents.encode(named))
+            disk.replace(self.path / layout.MANIFEST, _encode(manifest, self.path))
         attempt = layout.new_attempt(self.path, self.rank, self.attempt_number, self.first_step)
         files = AttemptFiles(attempt, self.process, self.disk_budget)
         # Should the folder vanish now, what is found there later is someone else's.
         self.is_claimed = False
         return files
 
-    def _claim(self) -> None:
+    def _claim(self, manifest: Document) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         for number in itertools.count(1):
             path = self.path.with_name(f"{self.path.name}-{number}") if number > 1 else self.path
+            if self._takes(path, manifest):
+                self.path, self.is_claimed = path, True
+                return
+
+    def _takes(self, path: Path, manifest: Document) -> bool:
+        if self.job is None:
             try:
                 path.mkdir()
             except FileExistsError:
-                continue
-            self.path, self.is_claimed = path, True
-            return
+                return False
+            return True
+        return _create_whole(path, manifest) or joining.is_new_run_of(self.job, path, self.rank)
+
+
+def _create_whole(path: Path, manifest: Document) -> bool:
+    """The folder appears with its manifest, so other ranks can always tell whose it is."""
+    if path.exists():
+        return False
+    staging = disk.partial_path(path)
+    try:
+        staging.mkdir()
+        disk.append(staging / layout.MANIFEST, _encode(manifest, path))
+        staging.rename(path)
+    except OSError:
+        shutil.rmtree(staging, ignore_errors=True)
+        if not path.exists():
+            raise
+        return False
+    return True
+
+
+def _encode(manifest: Document, run: Path) -> bytes:
+    return documents.encode({**manifest, "name": run.name})

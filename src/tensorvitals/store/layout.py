@@ -15,6 +15,7 @@ STATUS = "attempt.json"
 EVENTS = "events.jsonl"
 FINDINGS = "findings.jsonl"
 OPEN_STEP = "open-step.arrows"
+ANNOUNCED = ".announced"
 # Events of these kinds replace the one before, so each has a `<kind>.json` and not a growing log.
 LATEST_ONLY = ("cost", "coverage")
 
@@ -64,13 +65,22 @@ def list_attempts(run: Path) -> list[Attempt]:
     for path in run.glob("rank-*/attempt-*"):
         if match := _ATTEMPT.fullmatch(f"{path.parent.name}/{path.name}"):
             found.append((int(match[1]), int(match[2]), int(match[3]), path))
-    attempts = []
-    limits: dict[int, int] = {}
-    for rank, number, first_step, path in sorted(found, reverse=True):
-        limit = limits.get(rank, NO_LIMIT)
-        attempts.append(Attempt(path, rank, number, first_step, limit))
-        limits[rank] = min(limit, first_step)
-    return attempts[::-1]
+    # Ranks resume together, so a later attempt also supersedes those of ranks that are gone.
+    starts = {(number, first_step) for _, number, first_step, _ in found}
+    limits = {
+        number: min((step for later, step in starts if later > number), default=NO_LIMIT)
+        for number, _ in starts
+    }
+    return [
+        Attempt(path, rank, number, first_step, limits[number])
+        for rank, number, first_step, path in sorted(found)
+    ]
+
+
+def latest_attempts(attempts: Sequence[Attempt]) -> list[Attempt]:
+    """Return those of the last start or resume, by rank."""
+    last = max((attempt.number for attempt in attempts), default=0)
+    return [attempt for attempt in attempts if attempt.number == last]
 
 
 def live_name(number: int) -> str:

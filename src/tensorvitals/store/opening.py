@@ -5,11 +5,11 @@ import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorvitals import console
 from tensorvitals.errors import ReadError, UsageError
-from tensorvitals.store import catalog, documents, layout, provenance, status
+from tensorvitals.store import catalog, documents, joining, layout, provenance, status
 from tensorvitals.store.destination import Destination
 from tensorvitals.store.documents import Document
 from tensorvitals.store.masking import mask_config
@@ -17,6 +17,14 @@ from tensorvitals.store.reader import RunReader
 from tensorvitals.store.writer import RunWriter
 
 _MAX_NAME_BYTES = 200
+
+
+class Beginning(NamedTuple):
+    """What the first rank of a job chose, for the others to follow."""
+
+    name: str
+    attempt_number: int
+    first_step: int
 
 
 def open_run(
@@ -29,8 +37,13 @@ def open_run(
     rank: int,
     world_size: int,
     disk_budget: int = 2**30,
+    job: str | None = None,
+    agreed: Beginning | None = None,
 ) -> RunWriter:
-    """Return the writer of one rank. A wrong argument raises; a disk that refuses only warns."""
+    """Return the writer of one rank. A wrong argument raises; a disk that refuses only warns.
+
+    Ranks that give the same `job` share a folder, and go on from the same step.
+    """
     folder = _checked_folder(dir)
     _check_name(name)
     if config is not None and not isinstance(config, Mapping):
@@ -43,11 +56,14 @@ def open_run(
     rank = _whole_number("rank", rank, 0, world_size - 1)
     disk_budget = _whole_number("disk_budget", disk_budget, 1)
 
-    origin = {"world_size": world_size, **provenance.describe()}
+    wish = name if agreed is None else agreed.name
+    if wish is None and job is not None and (begun := joining.find_new_run(job, folder, rank)):
+        wish = begun.name
+    origin = {"world_size": world_size, **({"job": job} if job else {}), **provenance.describe()}
     manifest: Document = {
         "format": layout.FORMAT,
         "format_version": layout.FORMAT_VERSION,
-        "name": name or f"{time.strftime('%m%d-%H%M')}-{provenance.script_stem()}",
+        "name": wish or f"{time.strftime('%m%d-%H%M')}-{provenance.script_stem()}",
         "created": time.time(),
         "config": mask_config(documents.plain(config or {})),
         **origin,
@@ -60,27 +76,44 @@ def open_run(
         first_step=step or 0,
         disk_budget=disk_budget,
         process={**status.of_this_process(), **origin, "config": manifest["config"]},
+        world_size=world_size,
+        job=job,
     )
     alarm_steps = set()
-    if resume and (earlier := _run_to_resume(folder, name, rank)):
-        attempts = earlier.attempts([rank])
-        last_step = earlier.last_step([rank])
+    beginning = agreed
+    resumes = resume and (agreed is None or agreed.attempt_number > 0)
+    if resumes and (earlier := _run_to_resume(folder, wish, rank)):
         destination.path, destination.is_claimed = earlier.path, True
-        destination.attempt_number = attempts[-1].number + 1 if attempts else 0
-        if step is None:
-            next_step = 0 if last_step is None else last_step + 1
-            destination.first_step = max(next_step, attempts[-1].first_step if attempts else 0)
+        beginning = agreed or _going_on(earlier, rank, job)
         new_config = {} if config is None else {"config": manifest["config"]}
         manifest = {**manifest, **earlier.manifest(), **new_config}
         alarm_steps = {f.step for f in earlier.findings() if f.is_alarm}
+    if beginning is not None:
+        destination.attempt_number = beginning.attempt_number
+        destination.first_step = beginning.first_step if step is None else step
 
     writer = RunWriter(destination, manifest, alarm_steps)
-    if name is not None and writer.path.name != name:
+    if agreed is not None and writer.path.name != agreed.name:
+        console.say(
+            f"{folder / agreed.name} is another job's, so rank {rank} records in "
+            f"{writer.path.name}. To read the run whole, copy that into the other hosts' folder."
+        )
+    elif name is not None and writer.path.name != name and not (job and rank):
         console.say(
             f"{folder / name} exists already, so this run is {writer.path.name}. "
             "Pass resume=True to go on with the earlier one."
         )
     return writer
+
+
+def _going_on(earlier: RunReader, rank: int, job: str | None) -> Beginning:
+    ranks = [rank] if job is None else None
+    attempts, last_step = layout.latest_attempts(earlier.attempts(ranks)), earlier.last_step(ranks)
+    # Asked last, since the steps just counted may already be those of a quicker rank.
+    if job is not None and (begun := joining.attempt_to_join(job, earlier.path, rank)):
+        return Beginning(earlier.path.name, begun.number, begun.first_step)
+    steps = [0 if last_step is None else last_step + 1, *(a.first_step for a in attempts)]
+    return Beginning(earlier.path.name, attempts[0].number + 1 if attempts else 0, max(steps))
 
 
 def _run_to_resume(folder: Path, name: str | None, rank: int) -> RunReader | None:

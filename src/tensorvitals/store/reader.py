@@ -63,6 +63,10 @@ class RunReader:
     def ranks(self) -> list[int]:
         return sorted({attempt.rank for attempt in self.attempts()})
 
+    def world_size(self) -> int:
+        """Return the most ranks that the run has had, recorded here or not."""
+        return max([self.manifest().get("world_size", 1), *(rank + 1 for rank in self.ranks())])
+
     def status(self, attempt: Attempt) -> Document:
         try:
             return status.read(attempt)
@@ -72,8 +76,7 @@ class RunReader:
 
     def run_status(self) -> Document:
         """Return the status of the process whose state is that of the run."""
-        latest = {attempt.rank: attempt for attempt in self.attempts()}
-        statuses = [self.status(attempt) for attempt in latest.values()]
+        statuses = map(self.status, layout.latest_attempts(self.attempts()))
         return min(statuses, key=lambda s: _STATES.index(s["state"]), default={"state": "unknown"})
 
     def last_step(self, ranks: Ranks = None) -> int | None:
@@ -89,10 +92,16 @@ class RunReader:
             last = max(last, min(max(ends), attempt.superseded_from - 1))
         return last if last >= 0 else None
 
-    def stretches(self, rank: int, of: Collection[str] = ("stats",)) -> list[range]:
-        """Cut a rank's steps, in order, into stretches that each take little memory to read."""
-        starts, end = set(), 0
+    def stretches(
+        self, rank: int, of: Collection[str] = ("stats",), whole_steps: bool = False
+    ) -> list[range]:
+        """Cut a rank's steps, in order, into stretches that each take little memory to read.
+
+        `whole_steps` leaves out the last step of a process that has not ended it.
+        """
+        starts, end, is_open = set(), 0, False
         for attempt in self.attempts([rank]):
+            is_open = whole_steps and self.status(attempt)["state"] != "finished"
             for table in of:
                 for first, last in self._table(attempt, table).visit(
                     _span, lambda segment: (segment.first_step, segment.last_step)
@@ -100,7 +109,8 @@ class RunReader:
                     if first <= last and first < attempt.superseded_from:
                         starts.add(first)
                         end = max(end, min(last + 1, attempt.superseded_from))
-        edges = sorted(starts)
+        end -= is_open
+        edges = sorted(start for start in starts if start < end)
         return list(map(range, edges, [*edges[1:], end]))
 
     def rows(

@@ -1,6 +1,7 @@
 """What the training process calls to record a run. No call here waits long for a disk or raises."""
 
 import dataclasses
+import hashlib
 import queue
 import threading
 import time
@@ -32,6 +33,8 @@ class RunWriter:
 
     def __init__(self, destination: Destination, manifest: Document, alarm_steps: set[int]) -> None:
         self.first_step = destination.first_step
+        self.attempt_number = destination.attempt_number
+        self.world_size, self.job = destination.world_size, destination.job
         self.series: list[Series] = []
         self.peek_open_rows: Callable[[], bytes] = bytes
         self.cpu_seconds = 0.0
@@ -99,6 +102,18 @@ class RunWriter:
 
     def update_manifest(self, **fields: Any) -> None:
         self._scribe.manifest = {**self._scribe.manifest, **documents.plain(fields)}
+
+    def is_first_to_announce(self, news: str) -> bool:
+        """Of the ranks that share this disk and have the same news, one gets True."""
+        digest = hashlib.sha256(f"{self.attempt_number} {news}".encode(errors="replace"))
+        mark = self.path / layout.ANNOUNCED / digest.hexdigest()[:16]
+        try:
+            if not self._scribe.is_failing and self._scribe.seconds_without_progress() < 1:
+                mark.parent.mkdir(exist_ok=True)
+                mark.touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
 
     def flush(self) -> None:
         """Return once all that was added is readable, or the disk has failed or stalled."""

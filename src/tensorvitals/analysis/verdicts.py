@@ -1,0 +1,56 @@
+"""A run's findings as a whole, and the rules that it was judged by."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tensorvitals.console import warn
+from tensorvitals.findings import Finding, ranked
+from tensorvitals.peers.comparing import Comparison, thinned, windows
+from tensorvitals.peers.folding import fold
+from tensorvitals.rules import Rule, defaults
+from tensorvitals.store import RunReader
+
+Changes = Mapping[str, bool | Mapping[str, Any]]
+
+_WINDOWS_TO_READ = 8  # so that a long run opens quickly; `check` reads them all
+
+
+def findings_of(reader: RunReader) -> list[Finding]:
+    """Return what was found, each cause once, and what only all the ranks together show."""
+    found = reader.findings()
+    if len(reader.ranks()) < 2:
+        return ranked(found)
+    comparison = Comparison(rules_of(reader, quiet=True))
+    kinds = {rule.kind for rule in comparison.rules}
+    # No one process sees hosts that share no disk, nor the last steps of the others.
+    compared = compare_ranks(reader, comparison.rules, _WINDOWS_TO_READ)
+    live = [finding for finding in found if finding.kind in kinds]
+    told = {(finding.kind, finding.advice) for finding in live}
+    late = [finding for finding in compared if (finding.kind, finding.advice) not in told]
+    return ranked([*fold((f for f in found if f.kind not in kinds), reader), *live, *late])
+
+
+def compare_ranks(reader: RunReader, rules: Iterable[Rule], most: int | None) -> list[Finding]:
+    chosen = windows(reader)
+    is_over = reader.run_status()["state"] != "running"
+    return Comparison(rules).judge(reader, thinned(chosen, most or len(chosen)), is_over)
+
+
+def rules_of(reader: RunReader, changes: Changes | None = None, quiet: bool = False) -> list[Rule]:
+    """Return the built-in rules with the settings that the run had, and then `changes`."""
+    known = {rule.kind: rule.default_settings() for rule in defaults()}
+    recorded = reader.manifest().get("rules")
+    if not isinstance(recorded, dict):
+        recorded = known
+    settings: dict[str, Any] = dict.fromkeys(known, False)
+    for kind, own in recorded.items():
+        if kind in known and isinstance(own, dict):
+            # A setting that this version does not have is passed over.
+            settings[kind] = {k: v for k, v in own.items() if v != known[kind].get(k, v)}
+        elif not quiet:
+            warn(f"the run's rule {kind!r} is not built in, and is left out. The others are run.")
+    for kind, change in (changes or {}).items():
+        if isinstance(change, Mapping):
+            change = {**(settings.get(kind) or {}), **change}
+        settings[kind] = change
+    return defaults(**settings)

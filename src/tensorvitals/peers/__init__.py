@@ -1,0 +1,1 @@
+"""What takes several ranks to see. It reads the run folder, so it starts no collective."""

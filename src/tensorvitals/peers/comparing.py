@@ -1,0 +1,103 @@
+"""Reads the ranks' statistics side by side, and has the rules that compare ranks judge them."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+
+from tensorvitals.findings import Finding
+from tensorvitals.peers.placements import Placements
+from tensorvitals.rules import Rule
+from tensorvitals.rules.across import Across, AcrossRule, Sides
+from tensorvitals.store import RunReader, tables
+from tensorvitals.store.steps import Steps
+from tensorvitals.store.tables import Column
+
+_SIGNALS = ("input", "weight", "weight_grad", "update", "output_grad")
+_STATISTICS = ("count", "zeros", "nans", "min", "max", "mean", "std", "rms")
+# A window's steps times its ranks, which bounds its memory.
+_WINDOW_ROWS, _MIN_WINDOW = 1024, 8
+
+
+class Comparison:
+    """Give it windows in order. It works on `rules` themselves, which keep state."""
+
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self.rules = [rule for rule in rules if isinstance(rule, AcrossRule)]
+
+    def judge(self, reader: RunReader, windows: list[range], is_over: bool) -> list[Finding]:
+        found: list[Finding] = []
+        placements = Placements(reader) if self.rules and windows else None
+        for steps in windows if placements is not None and placements.turns else ():
+            assert placements is not None
+            window = _read(reader, placements, steps, is_over and steps is windows[-1])
+            with np.errstate(all="ignore"):
+                found += [f for rule in self.rules if window.steps for f in rule.compare(window)]
+        return found
+
+
+def windows(reader: RunReader, first: int = 0) -> list[range]:
+    """Cut the steps from `first` on that at least two ranks have finished."""
+    ranks = reader.ranks()
+    if len(ranks) < 2:
+        return []
+    stretches = reader.stretches(ranks[0], whole_steps=True)
+    others = reader.stretches(ranks[1], whole_steps=True)
+    end = others[-1].stop if others else 0
+    every = reader.manifest().get("watch", {}).get("every", 1)
+    length = max(_WINDOW_ROWS // len(ranks), _MIN_WINDOW) * every
+    return [
+        range(start, min(start + length, stretch.stop, end))
+        for stretch in stretches
+        for start in range(max(stretch.start, first), min(stretch.stop, end), length)
+    ]
+
+
+def thinned(windows: list[range], most: int) -> list[range]:
+    """Keep both ends, and some between. What these rules look for lasts once it has begun."""
+    if len(windows) <= most:
+        return windows
+    last = len(windows) - 1
+    places = {0, 1, last - 1, last, *np.linspace(0, last, most - 2).round().astype(int).tolist()}
+    return [windows[place] for place in sorted(places)]
+
+
+def _read(reader: RunReader, placements: Placements, steps: range, is_end: bool) -> Across:
+    placed = placements.at(steps[-1])
+    ranks = np.array([placement.rank for placement in placed])
+    rows = reader.rows("stats", Steps.between(steps[0], steps[-1]), set(ranks.tolist()), _is_wanted)
+    found, step_at = np.unique(tables.to_numpy(rows["step"]), return_inverse=True)
+    rank_at = np.searchsorted(ranks, tables.to_numpy(rows["rank"]))
+    keys = tables.series_keys(rows)
+
+    def sides(signal: str) -> Sides:
+        own = np.flatnonzero(_is(rows["signal"], signal))
+        _, firsts, inverse = np.unique(keys[own], return_index=True, return_inverse=True)
+        order = np.argsort(firsts)
+        cells = step_at[own], np.argsort(order)[inverse], rank_at[own]
+
+        def spread(values: Column, fill: object) -> Column:
+            cube = np.full((len(found), len(firsts), len(ranks)), fill)
+            cube[cells] = values[own]
+            return cube
+
+        return Sides(
+            tables.series_at(rows, own[firsts[order]]),
+            spread(np.ones(rows.num_rows, bool), False),
+            spread(tables.to_numpy(rows["fingerprint"]), np.uint64(0)),
+            {name: spread(tables.to_numpy(rows[name]), np.nan) for name in _STATISTICS},
+        )
+
+    return Across(found.tolist(), placed, {signal: sides(signal) for signal in _SIGNALS}, is_end)
+
+
+def _is_wanted(rows: pa.RecordBatch) -> Column:
+    is_of_a_layer = _is(rows["signal"], "output_grad") & ~_is(rows["name"], "")
+    is_whole_step = np.equal(*tables.step_bounds(rows))
+    wanted: Column = _is(rows["signal"], *_SIGNALS) & _is(rows["mode"], "train")
+    return np.asarray(wanted & is_whole_step & ~is_of_a_layer)
+
+
+def _is(labels: pa.Array, *texts: str) -> Column:
+    passes = np.array([text in texts for text in labels.dictionary.to_pylist()], bool)
+    return passes[tables.to_numpy(labels)]

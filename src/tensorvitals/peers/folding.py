@@ -1,0 +1,110 @@
+"""One cause, one finding, however many ranks saw it."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tensorvitals.findings import KINDS, SEVERITIES, Finding, name_ranks
+from tensorvitals.rules.nonfinite import finding_of
+from tensorvitals.store import RunReader
+
+# A rule tells once of a sign that lasts, and ranks may see it begin at other steps and layers.
+_SAME_EPISODE = 200
+_MOMENTARY = ("nonfinite", "loss_spike", "stall")
+_CLAIMS = ("own", "unsure", "received", None)
+
+
+def news_of(finding: Finding) -> str:
+    """Return what other ranks' findings of the same thing have too, as a rule."""
+    if _is_lasting(finding):
+        return f"{finding.kind} {finding.severity} {finding.step // _SAME_EPISODE}"
+    return f"{finding.kind} {finding.severity} {finding.step} {finding.where} {finding.advice}"
+
+
+def fold(findings: Iterable[Finding], reader: RunReader) -> list[Finding]:
+    found = sorted(findings, key=lambda f: (-SEVERITIES.index(f.severity), f.step, f.rank))
+    harmful = [f for f in found if (f.kind, f.severity) == ("nonfinite", "error")]
+    blamed = list(_blame(harmful, reader))
+    # NaN that one rank made also shows in the others' logged losses, and does them no harm there.
+    rest = [
+        finding
+        for finding in found
+        if finding not in harmful
+        and not (finding.kind == "nonfinite" and any(_is_echo(finding, f) for f in blamed))
+    ]
+    return [*blamed, *map(_as_one, _groups(rest))]
+
+
+def _is_echo(finding: Finding, cause: Finding) -> bool:
+    is_soon = finding.step == cause.step or (finding.step > cause.step and not finding.where)
+    return finding.rank != cause.rank and is_soon
+
+
+def _blame(findings: list[Finding], reader: RunReader) -> Iterator[Finding]:
+    """Of each step, keep the finding of the rank on which NaN came first."""
+    facts: dict[tuple[int, int], dict[str, Any]] = {}
+    for event in reader.events("fact", {finding.rank for finding in findings}):
+        if event["kind"] == "nonfinite" and event["data"]["harm"] not in (None, "output"):
+            facts.setdefault((event["rank"], event["step"]), event["data"])
+
+    def seen(finding: Finding) -> dict[str, Any]:
+        return facts.get((finding.rank, finding.step), {})
+
+    def precedence(finding: Finding) -> tuple[bool, list[float], int]:
+        claim = _CLAIMS.index(seen(finding).get("claim"))
+        return claim > 1, seen(finding).get("position", [math.inf]), claim
+
+    blamed: set[int] = set()
+    for step in sorted({finding.step for finding in findings}):
+        first, *rest = sorted((f for f in findings if f.step == step), key=precedence)
+        claim = seen(first).get("claim")
+        if claim != "own" and blamed - {first.rank}:
+            continue  # it was still going round
+        if claim == "received" and blamed:
+            continue
+        blamed.add(first.rank)
+        tied = [f for f in rest if precedence(f) == precedence(first)]
+        if claim == "unsure" and not tied and len(reader.ranks()) == reader.world_size():
+            certain = finding_of(step, first.severity, seen(first) | {"claim": "own"})
+            first = dataclasses.replace(first, message=certain.message, advice=certain.advice)
+        besides = [f for f in rest if f not in tied and seen(f).get("claim") == "own"]
+        lines = [
+            f"In this step rank {f.rank} has it too, in {f.where or 'the model'}." for f in besides
+        ]
+        yield _with_lines(_as_one([first, *tied]), lines[:3])
+
+
+def _groups(findings: list[Finding]) -> list[list[Finding]]:
+    """Each has at most one finding of a rank."""
+    groups: list[dict[int, Finding]] = []
+    for finding in findings:
+        for group in groups:
+            if finding.rank not in group and _is_same(next(iter(group.values())), finding):
+                group[finding.rank] = finding
+                break
+        else:
+            groups.append({finding.rank: finding})
+    return [list(group.values()) for group in groups]
+
+
+def _is_same(one: Finding, other: Finding) -> bool:
+    if one.kind != other.kind or one.kind == "stall":  # each stall has its own rank's stacks
+        return False
+    if _is_lasting(one):
+        is_alike = one.where == other.where or one.severity == other.severity
+        return is_alike and abs(one.step - other.step) < _SAME_EPISODE
+    return one.where == other.where and (one.step == other.step or one.kind == "nonfinite")
+
+
+def _is_lasting(finding: Finding) -> bool:
+    return finding.kind in KINDS and finding.kind not in _MOMENTARY
+
+
+def _as_one(group: list[Finding]) -> Finding:
+    ranks = sorted({finding.rank for finding in group} - {group[0].rank})
+    return _with_lines(group[0], [f"It also shows on {name_ranks(ranks)}."] if ranks else [])
+
+
+def _with_lines(finding: Finding, lines: list[str]) -> Finding:
+    return dataclasses.replace(finding, message="\n".join([finding.message, *lines]))

@@ -1,0 +1,75 @@
+"""Data-parallel ranks that train on the same batches."""
+
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from tensorvitals.findings import Finding, name_ranks
+from tensorvitals.rules.across import Across, AcrossRule, firsts
+
+
+class DuplicateData(AcrossRule):
+    """Every input of the model is the same on two data-parallel ranks, for `steps` in a row."""
+
+    kind = "duplicate_data"
+    steps: int = 5
+
+    def prepare(self) -> None:
+        self._last_batches: dict[int, int] = {}
+        self._since = self._length = 0
+        self._is_told = False
+
+    def compare(self, window: Across) -> Iterator[Finding]:
+        inputs, gradient = window.signals["input"], window.signals["output_grad"]
+        if self._is_told or not inputs.series:
+            return
+        names = np.array([series.name for series in inputs.series])
+        own = names == ("" if "" in names else names[0])
+        is_seen = inputs.present[:, own].any(1)
+        # With no optimizer to keep time, a validation pass with gradients on also makes steps.
+        trained = gradient.present.any(1) | window.signals["weight_grad"].present.any(1)
+        is_seen &= trained | ~trained.any()
+        batches = inputs.fingerprint[:, own].sum(1).tolist()
+        errors = gradient.fingerprint.sum(1).tolist()
+        weights = window.signals["weight"].fingerprint.sum(1).tolist()
+
+        for row in np.flatnonzero(is_seen.sum(1) > 1).tolist():
+            keys: list[Hashable] = []
+            for at, placement in enumerate(window.placements):
+                batch, rank = batches[row][at], placement.rank
+                # Where the input is fixed, as a graph is, only the targets tell batches apart.
+                is_fresh = self._last_batches.get(rank) != batch
+                self._last_batches[rank] = batch
+                targets = None if is_fresh else errors[row][at] or ("unknown", rank)
+                # With no wrapper to tell, ranks are data-parallel if they hold the same weights.
+                peers = placement.data_peers
+                group = ("holding", weights[row][at] or rank) if peers is None else peers
+                keys.append((group, placement.stage, batch, targets) if is_seen[row, at] else at)
+            twins = _twins(window, firsts(keys))
+            self._length = self._length + 1 if twins else 0
+            self._since = window.steps[row] if self._length == 1 else self._since
+            if self._length >= self.steps:
+                self._is_told = True
+                yield self._describe(twins)
+                return
+
+    def _describe(self, twins: list[int]) -> Finding:
+        return self.finding(
+            step=self._since,
+            rank=twins[1],
+            where="",
+            message=f"The same batches go to {name_ranks(twins)}, from step {self._since}\n"
+            f"Every input of the model was identical on them for {self.steps} steps in a row, so "
+            "all but one of them add nothing.",
+            advice="give the loader a DistributedSampler, or split an IterableDataset by rank; "
+            "seed whatever draws the batches with the rank.",
+        )
+
+
+def _twins(window: Across, first_alike: list[int]) -> list[int]:
+    """Return the first ranks with one batch, passing over tensor-parallel peers, which share it."""
+    placements = window.placements
+    for at, first in enumerate(first_alike):
+        if placements[at].batch != placements[first].batch:
+            return [p.rank for p, own in zip(placements, first_alike, strict=True) if own == first]
+    return []

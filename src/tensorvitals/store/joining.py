@@ -1,0 +1,56 @@
+"""Finds what other ranks of the same job have begun, by the token that they left there."""
+
+import time
+from pathlib import Path
+
+from tensorvitals.store import documents, layout
+from tensorvitals.store.documents import DamageError, Document
+from tensorvitals.store.layout import Attempt
+
+# A launcher may give two jobs the same token, and the earlier need not have recorded every rank.
+_RECENT_SECONDS = 600
+_SETTLE_SECONDS = 1.0
+
+
+def is_new_run_of(job: str, run: Path, rank: int) -> bool:
+    """Whether the job has just made this folder, and `rank` is yet to come."""
+    is_ours = _is_recent(_read(run / layout.MANIFEST), job, "created")
+    return is_ours and not (run / f"rank-{rank}").exists()
+
+
+def find_new_run(job: str, folder: Path, rank: int) -> Path | None:
+    """For a run that is named after the minute in which its first rank came."""
+    # A rank that came at the end of the last minute may still be making its folder.
+    time.sleep(max(_SETTLE_SECONDS - time.time() % 60, 0))
+    try:
+        runs = [run for run in folder.iterdir() if not run.name.startswith(".")]
+        ours = [run for run in runs if is_new_run_of(job, run, rank)]
+        return max(ours, key=lambda run: run.stat().st_mtime, default=None)
+    except OSError:
+        return None
+
+
+def attempt_to_join(job: str, run: Path, rank: int) -> Attempt | None:
+    """Return another rank's attempt, if the job has just resumed this run and `rank` has not."""
+    latest = layout.latest_attempts(layout.list_attempts(run))
+    if latest and all(attempt.rank != rank for attempt in latest):
+        attempt = latest[0]
+        return attempt if _is_recent(_read(attempt.path / layout.STATUS), job, "started") else None
+    return None
+
+
+def has_ended(run: Path, rank: int) -> bool:
+    """Whether that rank is seen to have closed the run."""
+    own = [attempt for attempt in layout.list_attempts(run) if attempt.rank == rank]
+    return bool(own) and _read(own[-1].path / layout.STATUS).get("state", "running") != "running"
+
+
+def _is_recent(document: Document, job: str, when: str) -> bool:
+    return document.get("job") == job and time.time() - document[when] < _RECENT_SECONDS
+
+
+def _read(path: Path) -> Document:
+    try:
+        return documents.decode(path.read_bytes())
+    except (OSError, DamageError):
+        return {}

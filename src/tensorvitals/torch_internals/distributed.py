@@ -1,0 +1,96 @@
+"""The private parts of torch.distributed that we use. None of them starts a collective."""
+
+import os
+import sys
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+_CONNECT = timedelta(seconds=10)
+
+
+def is_initialized() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def job_store() -> Any:
+    """Return the key-value store that the ranks met at, or else torchrun's, or else None.
+
+    Under torchrun they are one server, so ranks meet whether or not they have a group yet.
+    """
+    if is_initialized():
+        store: Any = dist.distributed_c10d._get_default_store()
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        return store
+    if dist.is_available() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        return dist.TCPStore(host, port, is_master=False, timeout=_CONNECT)
+    return None
+
+
+def collectives_so_far() -> int:
+    """Return how many the default group has started, or 0 if it does not count them."""
+    world: Any = dist.group.WORLD if is_initialized() else None
+    try:
+        return int(world._get_sequence_number_for_group()) if world else 0
+    except RuntimeError:
+        return 0
+
+
+def private_group(store: Any, prefix: str, rank: int, size: int, seconds: float) -> Any:
+    """Return a gloo group that torch keeps no record of.
+
+    `new_group` numbers its groups, so one call that some rank leaves out would break the user's.
+    """
+    gloo: Any = dist.ProcessGroupGloo
+    return gloo(dist.PrefixStore(prefix, store), rank, size, timedelta(seconds=seconds))
+
+
+def fsdp_parameters(modules: Iterable[nn.Module]) -> dict[tuple[int, str], Any]:
+    """Return FSDP2's record of each parameter, by the id of its module and its name there."""
+    found: dict[tuple[int, str], Any] = {}
+    if "torch.distributed.fsdp" not in sys.modules:
+        return found
+    for module in modules:
+        if not hasattr(type(module), "_get_fsdp_state"):
+            continue
+        state = module._get_fsdp_state()  # type: ignore[operator]
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+            for record in group.fsdp_params:
+                info = record._module_info
+                owners = map(id, [info.module, *info.shared_modules])
+                names = [info.param_name, *info.shared_param_names]
+                found |= dict.fromkeys(zip(owners, names, strict=True), record)
+    return found
+
+
+def sharded(record: Any) -> Tensor:
+    """Return the parameter that the optimizer holds, even while the module has the whole one."""
+    parameter: Tensor = record.sharded_param
+    return parameter
+
+
+def unsharded(record: Any) -> Tensor | None:
+    """Return the parameter that autograd sees. It exists from the first forward on."""
+    return getattr(record, "_unsharded_param", None)
+
+
+def data_mesh(record: Any) -> Any:
+    return record.mesh_info.mesh
+
+
+def averages_now_and_then(ddp: nn.parallel.DistributedDataParallel) -> bool:
+    hooks = getattr(ddp, "_comm_hooks", ())
+    return any("localsgd" in getattr(hook, "__name__", "").lower() for hook, _ in hooks)
+
+
+def flat_shard(parameter: Tensor | None) -> Tensor | None:
+    """Return this rank's part of an FSDP1 or ZeRO-3 parameter, and None for any other."""
+    shard: Tensor | None = getattr(parameter, "_local_shard", getattr(parameter, "ds_tensor", None))
+    # With use_orig_params a parameter stays a view of the shard, and others stand in for it.
+    return parameter if shard is None and hasattr(parameter, "_fsdp_flattened") else shard
