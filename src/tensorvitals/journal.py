@@ -120,8 +120,11 @@ class Journal:
         with self._lock:
             self._judge.step_ends(self.step, is_last=True)
         if self._lookout is not None:
-            self._lookout.close()
+            # When a job fails, its launcher soon kills what is left, so the end is written first.
+            self._lookout.stop(after_a_look=state == "finished")
         self.writer.close(state, last_step=None if self._is_empty else self.step, error=error)
+        if self._lookout is not None:
+            self._lookout.join()
 
     def amend(self, finding: Finding) -> Finding:
         """Store a finding, in place of any earlier one of its kind, step and place."""

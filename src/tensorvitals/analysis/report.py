@@ -110,13 +110,20 @@ def build_report(path: Path) -> Report:
 
 def _casualties(reader: RunReader, attempts: list[layout.Attempt]) -> list[Casualty]:
     """When one rank dies the others fail, or are stopped, after it."""
-    ended = [(attempt.rank, reader.status(attempt)) for attempt in attempts]
-    ended.sort(key=lambda e: (e[1]["state"] != "killed", e[1].get("heartbeat", 0)))
-    return [
+    statuses = {attempt.rank: reader.status(attempt) for attempt in attempts}
+    casualties = [
         Casualty(rank, status["state"], reader.last_step([rank]), status.get("error"))
-        for rank, status in ended
+        for rank, status in statuses.items()
         if status["state"] in ("killed", "failed", "interrupted")
     ]
+
+    def when(casualty: Casualty) -> tuple[bool, float]:
+        # Only a process that ended by itself left the time at which it did.
+        is_killed = casualty.state == "killed"
+        ended = (casualty.last_step or 0) if is_killed else statuses[casualty.rank]["heartbeat"]
+        return not is_killed, ended
+
+    return sorted(casualties, key=when)
 
 
 def _uncovered(reader: RunReader) -> list[Uncovered]:

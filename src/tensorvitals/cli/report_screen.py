@@ -86,10 +86,10 @@ def _casualties(report: Report) -> list[str]:
         alike = [casualty for casualty in report.casualties if casualty.state == state]
         first = alike[0]
         line = f"{name_ranks(casualty.rank for casualty in alike)}: {state}"
+        if len({(casualty.last_step, casualty.error) for casualty in alike}) > 1:
+            line += f", first rank {first.rank}"
         line += "" if first.last_step is None else f", recorded up to step {first.last_step:,}"
-        if first.error:
-            line += f". {f'First rank {first.rank}: ' if len(alike) > 1 else ''}{first.error}"
-        lines.append(line)
+        lines.append(f"{line}. {first.error}" if first.error else line)
     return lines
 
 

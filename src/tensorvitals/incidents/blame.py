@@ -32,12 +32,14 @@ class Blame:
         self._witness = Witness(plan.inventory.parameters)
         reads_gradients = checks_every_step or "weight_grad" in plan.settings.signals
         self._every = 1 if checks_every_step else plan.settings.every if reads_gradients else 0
-        self._loss_gathers = self._is_scaled = False
+        self._knows_loss = self._loss_gathers = self._may_be_scaled = False
         self._last_harm: int | None = None  # the step, until gradients are sound again
 
-    def backward_begins(self, loss_nodes: list[Any], loss: float | None, scale: float) -> None:
+    def backward_begins(self, loss_nodes: list[Any], loss: float | None, scale: Any) -> None:
+        """On a device the loss is not known yet, and the scale may be a tensor."""
         is_finite, step = loss is None or math.isfinite(loss), self._journal.step
-        self._is_scaled = scale != 1
+        self._knows_loss = loss is not None
+        self._may_be_scaled = loss is None or scale != 1
         if not is_finite:
             self._loss_gathers = any(_GATHERS.search(node.name()) for node in loss_nodes)
         if self._every and step % self._every == 0:
@@ -62,7 +64,7 @@ class Blame:
             outbreaks = [fact for fact in outbreaks if fact.data["harm"] is not None]
         if any(fact.data["harm"] not in (None, "output") for fact in outbreaks):
             self._last_harm = step
-        if testimony is None or not testimony.bad_gradients or self._is_scaled:
+        if testimony is None or not testimony.bad_gradients or self._may_be_scaled:
             return outbreaks
         if self._last_harm is not None or not self._journal.is_sharded:
             return outbreaks
@@ -145,6 +147,9 @@ class Blame:
         if name in split:  # only a linear layer that is split by columns takes nothing from others
             is_by_columns = isinstance(module, nn.Linear) and split[name].placements[-1].is_shard(0)
             return not (is_by_columns and signal == "output")
+        if signal == "output" and self._journal.is_sharded and not self._knows_loss:
+            # Nobody looked at the weights that were gathered for it.
+            return module is not None and any(True for _ in module.parameters(recurse=False))
         hides_one = any(is_within(one, seen["where"]) and one not in order for one in split)
         return hides_one or (signal == "output" and isinstance(module, nn.SyncBatchNorm))
 

@@ -64,7 +64,7 @@ class Responder:
     def forward_ends(self, output: Any) -> None:
         self.recall.forward_ends(output)
 
-    def backward_begins(self, loss_nodes: list[Any], loss: float | None, scale: float) -> None:
+    def backward_begins(self, loss_nodes: list[Any], loss: float | None, scale: Any) -> None:
         self.recall.backward_begins(scale)
         self._loss_graph.backward_begins(loss_nodes, loss is None or math.isfinite(loss))
         if self._blame is not None:

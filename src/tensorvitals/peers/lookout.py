@@ -23,20 +23,27 @@ class Lookout:
     ) -> None:
         self._writer, self._comparison, self._report = writer, comparison, report
         self._next_step = writer.first_step
-        self._is_closing = threading.Event()
+        self._is_closing, self._looks_last = threading.Event(), False
         self._thread = threading.Thread(target=self._work, name="tensorvitals-ranks", daemon=True)
         self._thread.start()
 
-    def close(self) -> None:
-        """Take a last look."""
-        self._writer.flush()
+    def stop(self, after_a_look: bool) -> None:
+        if after_a_look:
+            self._writer.flush()
+        self._looks_last = after_a_look
         self._is_closing.set()
+        if after_a_look:
+            self.join()
+
+    def join(self) -> None:
         self._thread.join(_CLOSE_SECONDS)
 
     def _work(self) -> None:
         pause, is_last = _PERIOD_SECONDS, False
         while not is_last:
             is_last = self._is_closing.wait(pause)
+            if is_last and not self._looks_last:
+                return
             started = time.thread_time()
             try:
                 self._look()

@@ -25,7 +25,7 @@ class DuplicateData(AcrossRule):
             return
         names = np.array([series.name for series in inputs.series])
         own = names == ("" if "" in names else names[0])
-        is_seen = inputs.present[:, own].any(1)
+        is_seen = np.asarray(inputs.present[:, own].any(1))
         # With no optimizer to keep time, a validation pass with gradients on also makes steps.
         trained = gradient.present.any(1) | window.signals["weight_grad"].present.any(1)
         is_seen &= trained | ~trained.any()

@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
+_stores: Any = dist  # whose stubs do not export these classes
 _CONNECT = timedelta(seconds=10)
 
 
@@ -23,12 +24,12 @@ def job_store() -> Any:
     """
     if is_initialized():
         store: Any = dist.distributed_c10d._get_default_store()
-        while isinstance(store, dist.PrefixStore):
+        while isinstance(store, _stores.PrefixStore):
             store = store.underlying_store
         return store
     if dist.is_available() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        return dist.TCPStore(host, port, is_master=False, timeout=_CONNECT)
+        return _stores.TCPStore(host, port, is_master=False, timeout=_CONNECT)
     return None
 
 
@@ -47,7 +48,7 @@ def private_group(store: Any, prefix: str, rank: int, size: int, seconds: float)
     `new_group` numbers its groups, so one call that some rank leaves out would break the user's.
     """
     gloo: Any = dist.ProcessGroupGloo
-    return gloo(dist.PrefixStore(prefix, store), rank, size, timedelta(seconds=seconds))
+    return gloo(_stores.PrefixStore(prefix, store), rank, size, timedelta(seconds=seconds))
 
 
 def fsdp_parameters(modules: Iterable[nn.Module]) -> dict[tuple[int, str], Any]:

@@ -1,0 +1,49 @@
+import pytest
+from ranks.launching import Job
+
+FAULTS = ("forward", "backward", "weight_grad")
+STACKS = ("ddp", "fsdp", "tp")
+OF_ANY_SIZE = [
+    *(f"healthy-{stack}" for stack in (*STACKS, "ddp-2")),
+    *(f"nan-{stack}-{fault}" for stack in STACKS for fault in FAULTS),
+    *(f"nan-{stack}-shard" for stack in ("fsdp", "tp")),
+    "nan-ddp-forward-first",  # the next scenario must not join this one's run
+    "nan_through_collective",
+    *(f"acting-{s}-{a}-forward" for s in ("ddp", "fsdp") for a in ("raise", "skip", "callback")),
+    "acting-fsdp-skip-weight_grad",
+    *(f"acting_alone-{how}" for how in ("absent", "leaves")),
+    *(f"collectives-{stack}" for stack in ("ddp", "fsdp")),
+    *(f"drift-{how}" for how in ("edit", "seeds", "unwrapped", "shards", "tp_seeds", "duplicate")),
+    *(f"drift-{how}" for how in ("local_sgd", "averaged", "ensemble")),
+    "batch_norm",
+    *(f"nan-{play}-deferred" for play in ("ddp-forward", "fsdp-forward", "fsdp-shard")),
+    "compiled",
+    "scaled",
+    "stuck",
+    "live",
+    "folders",
+]
+OF_SIZE = {
+    2: [
+        *(f"pipeline-{fault}" for fault in ("none", "forward", "backward")),
+        *(f"fsdp1-{parameters}" for parameters in ("flat", "original")),
+    ],
+    4: [play for s in ("hsdp", "fsdp_tp") for play in (f"healthy-{s}", f"nan-{s}-forward")],
+}
+
+
+@pytest.fixture(scope="session")
+def jobs(tmp_path_factory):
+    done = {}
+
+    def job_of(size):
+        if size not in done:
+            done[size] = Job(tmp_path_factory.mktemp("job"), size, OF_ANY_SIZE + OF_SIZE[size])
+        return done[size]
+
+    return job_of
+
+
+@pytest.fixture(params=[2, pytest.param(4, marks=pytest.mark.slow)])
+def job(jobs, request):
+    return jobs(request.param)

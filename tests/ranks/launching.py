@@ -1,0 +1,63 @@
+"""Starts real jobs on this host, and reads what their scenarios left."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import tensorvitals as vitals
+
+HERE = Path(__file__).parent
+_LIMIT_SECONDS = 600  # only a hang takes this long
+
+
+def start_torchrun(ranks, script, *arguments, options=(), cwd=None):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", *options]
+    command += [f"--nproc-per-node={ranks}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command += ["--local-addr=127.0.0.1", str(script), *map(str, arguments)]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, env=environment, cwd=cwd, **pipes)
+
+
+def finish(process, succeeds=True):
+    try:
+        output, _ = process.communicate(timeout=_LIMIT_SECONDS)
+    finally:
+        process.terminate()  # torchrun passes that on to its workers
+    assert (process.returncode == 0) == succeeds, output
+    return output
+
+
+@dataclass
+class Outcome:
+    folder: Path
+    ranks: list[dict]  # what the scenario returned on each, with what it "said" and "warned"
+
+    @property
+    def recording(self):
+        return vitals.load(self.folder)
+
+    @property
+    def alarms(self):
+        return [finding for finding in self.recording.findings if finding.is_alarm]
+
+    @property
+    def said(self):
+        return "".join(rank["said"] for rank in self.ranks)
+
+
+class Job:
+    """Plays many scenarios in one launch, since starting is what takes the time."""
+
+    def __init__(self, folder, size, scenarios):
+        self.size, self._folder = size, folder
+        finish(start_torchrun(size, HERE / "scenarios.py", folder, *scenarios))
+
+    def __getitem__(self, scenario):
+        files = (self._folder / f"{scenario}.{rank}.pt" for rank in range(self.size))
+        return Outcome(self._folder / scenario, [torch.load(file) for file in files])
