@@ -1,11 +1,16 @@
 """Turns any tensor into plain, dense values, or says why it cannot be read."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tensorvitals import torch_internals
+
+# data_ptr would end the sharing of a copy-on-write tensor, but old torch has no other.
+address_of: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
+_ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 class UnreadableError(Exception):
@@ -16,6 +21,23 @@ class Dense(NamedTuple):
     values: Tensor  # one dimension, in memory order
     left_out_zeros: int = 0  # what a sparse tensor does not store
     indices: Tensor | None = None
+
+
+def is_ready(tensor: Tensor) -> bool:
+    """Whether its memory is just its values, with at least one. Much quicker than `densify`."""
+    return (
+        type(tensor) in _ORDINARY
+        and (tensor.is_cuda or tensor.is_cpu)
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_complex() or tensor.is_neg())
+        and not torch_internals.is_func_wrapper(tensor)
+        and not torch_internals.is_lazy_zero(tensor)
+        and tensor.is_contiguous()
+        and address_of(tensor) != 0
+        and (count := tensor.numel()) > 0
+        and (tensor.storage_offset() + count) * tensor.itemsize
+        <= torch_internals.storage_bytes(tensor)
+    )
 
 
 def densify(tensor: Tensor) -> Dense:

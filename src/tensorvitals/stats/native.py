@@ -8,6 +8,7 @@ import torch
 
 from tensorvitals import torch_internals
 from tensorvitals.console import say
+from tensorvitals.stats.dense import address_of
 
 # In the order that csrc/torch_abi.c and csrc/values.h expect.
 _GETTERS = "layout device_type dtype dim storage_offset storage_size sizes strides"
@@ -38,8 +39,7 @@ def _bind(module: ModuleType, library: ctypes.CDLL) -> None:
     module.bind_torch(
         torch.Tensor,
         torch.nn.Parameter,
-        # data_ptr would end the sharing of a copy-on-write tensor, but old torch has no other.
-        getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr),
+        address_of,
         torch.Tensor.is_neg,
         [address(f"aoti_torch_get_{name}") for name in _GETTERS.split()],
         [address(name) if hasattr(library, name) else 0 for name in _THREADING],

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _FIRST_WORDS = 1 << 15
-_MAX_CONSTANTS = 512
+_MAX_CONSTANTS = 256
 _WITH_STREAMS = ("cuda", "xpu")
 
 
@@ -33,7 +33,7 @@ class Lane:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.kind = device, device.type
         self.block = self.zeros(_FIRST_WORDS)
         self.used = 0
         self.notes: list[int] = []  # as parts.py defines them
@@ -61,17 +61,27 @@ class Lane:
         self.block[offset : self.used].view(dtype)[: values.numel()].view_as(values).copy_(values)
         return offset
 
+    def on_stream(self) -> contextlib.AbstractContextManager[Any]:
+        """Make the lane's device and stream the current ones."""
+        stack = contextlib.ExitStack()
+        if self._stream is not None:
+            backend = getattr(torch, self.kind)
+            stack.enter_context(backend.device(self.device))
+            stack.enter_context(backend.stream(self._stream))
+        return stack
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        host = torch.from_numpy(array)
+        if self._stream is None:
+            return host.to(self.device)
+        # Torch does not hand out the pinned memory again until the copy is done.
+        return host.pin_memory().to(self.device, non_blocking=True)
+
     def constant(self, key: Hashable, make: Callable[[], NDArray[Any]]) -> Tensor:
         """Return the array on the device, uploading it unless it was used lately."""
         constant = self._constants.pop(key, None)
         if constant is None:
-            constant = torch.from_numpy(make())
-            if self._stream is None:
-                constant = constant.to(self.device)
-            else:
-                # Torch does not hand out the pinned memory again until the copy is done.
-                pinned = torch.empty_like(constant, pin_memory=True).copy_(constant)
-                constant = pinned.to(self.device, non_blocking=True)
+            constant = self.upload(make())
             if len(self._constants) >= _MAX_CONSTANTS:
                 del self._constants[next(iter(self._constants))]
         self._constants[key] = constant
@@ -81,13 +91,12 @@ class Lane:
         """Start the copy of what was written, and empty the block."""
         written, notes = self.block[: self.used], self.notes
         self.used, self.notes = 0, []
-        backend = getattr(torch, self.device.type, None)
         has_stream = self._stream is not None
-        words = torch.empty(len(written), dtype=torch.int64, device="cpu", pin_memory=has_stream)
-        if backend is None or not (has_stream or self.device.type == "mps"):
-            return Cargo(words.copy_(written), notes, None)
-        with backend.stream(self._stream) if has_stream else contextlib.nullcontext():
+        with self.on_stream():
+            words = torch.empty_like(written, device="cpu", pin_memory=has_stream)
+            if not has_stream and self.kind != "mps":
+                return Cargo(words.copy_(written), notes, None)
             words.copy_(written, non_blocking=True)
-            event = backend.Event()
+            event = getattr(torch, self.kind).Event()
             event.record()
         return Cargo(words, notes, event)

@@ -101,21 +101,26 @@ def _mix(x: Tensor) -> Tensor:
     """As `moments.mix`, in the signed integers that every device has."""
 
     def folded(x: Tensor, shift: int) -> Tensor:
-        return x ^ (x >> shift) & (2 ** (64 - shift) - 1)
+        return x ^ (x >> shift) & ((1 << 64 - shift) - 1)
 
     return folded(folded(folded(x, 30) * (MIX_FIRST - 2**64), 27) * (MIX_SECOND - 2**64), 31)
 
 
-def histogram(values: Tensor, scale: Tensor | float) -> Tensor:
-    """Count the flat values in bins. `bincount` would wait, to learn the size of its result."""
+def inverse(scale: Tensor | float, values: Tensor) -> Tensor | None:
+    """Return 1 / scale on the device of `values`, or None if it is known to be 1."""
     if isinstance(scale, Tensor):
         # Only a copy to the host has to be waited for.
-        scale = scale.to(values.device, non_blocking=not values.is_cpu).reshape(())
-        scale = scale.to(widest(values))
+        scale = scale.to(values.device, non_blocking=not values.is_cpu)
+        return scale.reshape(1).to(widest(values)).reciprocal()
+    return None if scale == 1 else values.new_full([1], 1 / scale, dtype=widest(values))
+
+
+def histogram(values: Tensor, factor: Tensor | None) -> Tensor:
+    """Count the flat values in bins. `bincount` would wait, to learn the size of its result."""
     counts = values.new_zeros(HISTOGRAM_BINS, dtype=torch.int64)
     for chunk in values.split(CHUNK) if len(values) else ():
-        if isinstance(scale, Tensor) or scale != 1:
-            chunk = chunk.to(widest(values)) * (1 / scale)
+        if factor is not None:
+            chunk = chunk.to(factor.dtype) * factor
         floats = chunk.float().nan_to_num(0, 0, 0)
         bins = floats.view(torch.int32) >> HISTOGRAM_SHIFT & (HISTOGRAM_BINS - 1)
         tables = math.gcd(len(chunk), _HISTOGRAM_TABLES)

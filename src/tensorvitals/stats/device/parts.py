@@ -24,7 +24,6 @@ NOTE_WORDS = 5
 def join(entries: int, notes: NDArray[np.int64], parts: NDArray[np.int64]) -> NDArray[Any]:
     """Return a PACKED record for each entry. One with no part has no calls."""
     table = np.zeros(entries, PACKED)
-    table["min"], table["max"] = np.inf, -np.inf
     if not len(notes):
         return table
     order = np.argsort(notes[:, 0], kind="stable")

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tensorvitals.records import HISTOGRAM_BINS
-from tensorvitals.stats.dense import UnreadableError, densify, plain
+from tensorvitals.stats.dense import UnreadableError, densify, is_ready, plain
 from tensorvitals.stats.device import ops
+from tensorvitals.stats.device.engine import Engine
 from tensorvitals.stats.device.lane import Lane, current_stream
 from tensorvitals.stats.device.shipment import Known, Shipment
 from tensorvitals.stats.measure import measure_all
@@ -42,6 +43,7 @@ class DeviceReader:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._lanes: dict[tuple[torch.device, Any], Lane] = {}
+        self._engine = Engine()
         self._shipment = Shipment()
         self._samples: list[_Samples] = []
 
@@ -72,8 +74,8 @@ class DeviceReader:
         with self._lock, unobserved():
             values = densify(tensor).values
             lane = self._lane(values.device)
-            counts = ops.histogram(values, plain(scale) if isinstance(scale, Tensor) else scale)
-            offset = lane.write(counts, torch.int64)
+            scale = plain(scale) if isinstance(scale, Tensor) else scale
+            offset = lane.write(self._engine.histogram(lane, values, scale), torch.int64)
             return functools.partial(self._shipment.array, lane, offset, HISTOGRAM_BINS, np.int64)
 
     def unit_sums(self, tensor: Tensor, axis: int) -> Callable[[], NDArray[np.float64]]:
@@ -98,7 +100,7 @@ class DeviceReader:
         groups: dict[tuple[torch.device, torch.dtype, int], dict[int, Tensor]] = {}
         with self._lock, unobserved():
             self._samples = []
-            for index, values in _flat_weights(weights, {}).items():
+            for index, values in _contiguous(weights, {}).items():
                 kind = values.device, values.dtype, min(values.numel(), SAMPLE_VALUES + 1)
                 groups.setdefault(kind, {})[index] = values
             for group in groups.values():
@@ -109,18 +111,20 @@ class DeviceReader:
                     continue
 
     def changes(self, weights: Tensors) -> Callable[[], Batch]:
-        """As `UpdateMeter.after`. A weight of another size, dtype or device than before has none."""
+        """As `UpdateMeter.after`. A weight whose size, dtype or device changed has none."""
         failures: Known = {}
         known: Known = {}
         with self._lock, unobserved():
             call, first = self._shipment.add_call(len(weights))
-            flat = _flat_weights(weights, failures)
+            readable = _contiguous(weights, failures)
             for samples in self._samples:
                 known |= {index: failures[index] for index in failures.keys() & samples.sizes}
                 try:
-                    self._measure(self._differences(samples, flat), first, known)
+                    self._measure(self._differences(samples, readable), first, known)
                 except Exception as error:
-                    known |= dict.fromkeys(flat.keys() & samples.sizes, error.with_traceback(None))
+                    known |= dict.fromkeys(
+                        readable.keys() & samples.sizes, error.with_traceback(None)
+                    )
             return functools.partial(self._shipment.batch, call, known)
 
     def send(self) -> Shipment:
@@ -129,6 +133,7 @@ class DeviceReader:
         That is one copy for each device, or for each of its streams that measured something.
         """
         with self._lock, unobserved():
+            self._engine.finish()
             shipment, self._shipment = self._shipment, Shipment()
             shipment.depart({lane: lane.ship() for lane in self._lanes.values() if lane.used})
         return shipment
@@ -143,8 +148,10 @@ class DeviceReader:
         return lane
 
     def _in_place(self, tensor: Tensor, index: int, first: int, known: Known) -> Tensor | None:
-        """Return flat values that are no copy. Deal with any other now, so that none pile up."""
+        """Return contiguous values that are no copy. Measure a copy now, so none pile up."""
         shard = local_shard(tensor)
+        if is_ready(shard):
+            return shard
         if shard.layout in _SPARSE:
             batch = measure_all((tensor,))
             known[index] = batch.failures.get(0) or batch[0]
@@ -164,23 +171,21 @@ class DeviceReader:
             known |= dict.fromkeys(group, Moments(calls=1))
             return
         try:
-            ops.measure(self._lane(tensors[0].device), [first + index for index in group], tensors)
+            lane = self._lane(tensors[0].device)
+            self._engine.measure(lane, [first + index for index in group], tensors)
         except Exception as error:
             known |= dict.fromkeys(group, error.with_traceback(None))
 
     def _take(self, weights: list[Tensor]) -> Tensor:
-        lane = self._lane(weights[0].device)
-        if weights[0].numel() <= SAMPLE_VALUES:
-            return ops.stack(weights)
-        return ops.gather(lane, weights)
+        return self._engine.sample(self._lane(weights[0].device), weights)
 
-    def _differences(self, samples: _Samples, flat: dict[int, Tensor]) -> dict[int, Tensor]:
+    def _differences(self, samples: _Samples, readable: dict[int, Tensor]) -> dict[int, Tensor]:
         before = samples.rows
         kind = before.device, before.dtype
         rows = {
             index: row
             for row, (index, size) in enumerate(samples.sizes.items())
-            if (now := flat.get(index)) is not None
+            if (now := readable.get(index)) is not None
             and (now.device, now.dtype) == kind
             and now.numel() == size
         }
@@ -188,16 +193,17 @@ class DeviceReader:
             return {}
         if len(rows) < len(before):
             before = ops.stack([before[row] for row in rows.values()])
-        after, dtype = self._take([flat[index] for index in rows]), ops.exact_float(before)
+        after, dtype = self._take([readable[index] for index in rows]), ops.exact_float(before)
         return dict(zip(rows, (after.to(dtype) - before.to(dtype)).float(), strict=True))
 
 
-def _flat_weights(weights: Tensors, failures: Known) -> dict[int, Tensor]:
-    flat = {}
+def _contiguous(weights: Tensors, failures: Known) -> dict[int, Tensor]:
+    readable = {}
     for index, weight in enumerate(weights):
         if weight is not None:
             try:
-                flat[index] = densify(weight).values
+                shard = local_shard(weight)
+                readable[index] = shard if is_ready(shard) else densify(weight).values
             except Exception as error:
                 failures[index] = error.with_traceback(None)
-    return flat
+    return readable

@@ -1,0 +1,87 @@
+"""Chooses between the Triton kernels and torch ops."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+import torch
+from torch import Tensor
+
+from tensorvitals.console import say
+from tensorvitals.stats.device import ops
+from tensorvitals.stats.device.lane import Lane
+from tensorvitals.stats.updates import SAMPLE_VALUES
+
+if TYPE_CHECKING:
+    from tensorvitals.stats.device.scanner import Scanner
+
+T = TypeVar("T")
+TRITON_DEVICE = "cuda"
+_TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Engine:
+    """Takes contiguous tensors of one dtype, on the lane's device."""
+
+    def __init__(self) -> None:
+        self._has_triton = importlib.util.find_spec("triton") is not None
+        self._scanners: dict[Lane, Scanner] = {}
+
+    def measure(self, lane: Lane, entries: list[int], tensors: list[Tensor]) -> None:
+        self._either(
+            lane,
+            tensors[0],
+            lambda scanner: scanner.measure(entries, tensors),
+            lambda: ops.measure(lane, entries, _flat(tensors)),
+        )
+
+    def sample(self, lane: Lane, weights: list[Tensor]) -> Tensor:
+        """Return a row for each weight. Their samples must be of one size."""
+        if weights[0].numel() <= SAMPLE_VALUES:
+            return ops.stack(_flat(weights))
+        return self._either(
+            lane,
+            weights[0],
+            lambda scanner: scanner.gather(weights),
+            lambda: ops.gather(lane, _flat(weights)),
+        )
+
+    def histogram(self, lane: Lane, values: Tensor, scale: Tensor | float) -> Tensor:
+        factor = ops.inverse(scale, values)
+        return self._either(
+            lane,
+            values,
+            lambda scanner: scanner.histogram(values, factor),
+            lambda: ops.histogram(values, factor),
+        )
+
+    def finish(self) -> None:
+        """Queue whatever the lanes' blocks still lack."""
+        for scanner in self._scanners.values():
+            scanner.join()
+
+    def _either(
+        self, lane: Lane, like: Tensor, by_triton: Callable[["Scanner"], T], by_ops: Callable[[], T]
+    ) -> T:
+        suits = lane.kind == TRITON_DEVICE and like.dtype in _TRITON_DTYPES and like.numel()
+        if self._has_triton and suits:
+            try:
+                if lane not in self._scanners:
+                    from tensorvitals.stats.device.scanner import Scanner
+
+                    self._scanners[lane] = Scanner(lane)
+                return by_triton(self._scanners[lane])
+            except torch.OutOfMemoryError:
+                raise  # it may pass, and torch ops need more
+            except Exception as error:
+                self._has_triton = False
+                reason = str(error).strip().rpartition("\n")[2]
+                say(
+                    f"the Triton kernel is not available ({type(error).__name__}: {reason}). "
+                    "Statistics come from torch ops: the same numbers, more slowly."
+                )
+        return by_ops()
+
+
+def _flat(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.detach().as_strided([tensor.numel()], [1]) for tensor in tensors]

@@ -1,0 +1,153 @@
+"""What DeviceReader promises on every device and engine. A test class inherits these."""
+
+import math
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from exact import assert_stats_match, exact_stats
+
+from tensorvitals.records import ROW
+from tensorvitals.stats.ledger import new_ledger
+from tensorvitals.stats.measure import histogram, measure_all
+from tensorvitals.stats.units import unit_sums
+from tensorvitals.stats.updates import UpdateMeter
+
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def noise(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def arrived(reader, *readings):
+    shipment = reader.send()
+    shipment.wait()
+    assert shipment.has_arrived()
+    return [reading() for reading in readings]
+
+
+def assert_measured(batch, tensors):
+    tensors = tuple(tensor.cpu() for tensor in tensors)
+    wanted, ledger = measure_all(tensors), new_ledger()
+    assert not batch.failures
+    assert batch.flags == wanted.flags
+    assert batch.squares == pytest.approx(wanted.squares, rel=1e-4)
+    ledger.merge(list(range(len(tensors))), batch.packed)
+    for index, row in enumerate(np.frombuffer(ledger.rows(), ROW)):
+        values = tensors[index]
+        values = torch.view_as_real(values) if values.is_complex() else values
+        assert_stats_match(row, exact_stats(values), f"tensor {index}")
+        assert batch[index][:6] == wanted[index][:6]
+        assert batch[index].fingerprint == wanted[index].fingerprint
+
+
+def take_every_reading(reader, tensor, scale):
+    reader.sample((tensor, tensor[0]))
+    return (
+        reader.moments((tensor, tensor[1:, ::2], tensor[0], tensor[1], tensor > 0)),
+        reader.histogram(tensor, scale),
+        reader.histogram(tensor, 4.0),
+        reader.unit_sums(tensor, -1),
+        reader.number(scale),
+        reader.changes((tensor, tensor[0])),
+    )
+
+
+class Checks:
+    device = "cpu"
+
+    def check(self, reader, *tensors):
+        assert_measured(*arrived(reader, reader.moments(tensors)), tensors)
+
+    @pytest.mark.parametrize("dtype", FLOATS)
+    @pytest.mark.parametrize("start", [0, 1])
+    def test_random_tensors_match_float64_and_the_c_kernel(self, reader, dtype, start):
+        random, tensors = np.random.default_rng(start), []
+        reach = 3 if dtype == torch.float16 else 30
+        for seed, size in enumerate([1, 7, 7, 2048, 4095, 4096, 4097, 16384, 16385, 40_001]):
+            values = noise(size + start, seed=seed) * 10 ** random.uniform(-reach, reach)
+            for special in random.choice([0, -0.0, math.nan, math.inf, -math.inf], seed % 4):
+                values[random.integers(size, size=3)] = float(special)
+            tensors.append(values.to(self.device, dtype)[start:])
+        self.check(reader, *tensors)
+        self.check(reader, tensors[-2])
+
+    def test_hard_values_keep_their_accuracy(self, reader):
+        x = noise(9000).to(self.device)
+        scaled = [x * scale for scale in (1e-42, 1e-30, 1e-20, 1e-15, 1e18, 1e30, 0)]
+        constant = [torch.full_like(x, value) for value in (0.1, math.nan, -math.inf)]
+        self.check(reader, *scaled, *constant, x + 1000, x + 9, x.relu(), -x.abs() - 1)
+
+    def test_awkward_tensors_give_the_statistics_of_their_values(self, reader):
+        x = noise(30, 40).to(self.device)
+        others = (torch.float64, torch.int64, torch.int8, torch.bool, torch.float8_e5m2)
+        converted = [(x * 9).to(dtype).flatten()[1:] for dtype in others]
+        layouts = x.T, x[:0], x[0, 0], x[0, 0].expand(9, 9), x[:, ::3], x.relu().to_sparse()
+        self.check(reader, *converted, *layouts, torch.complex(x, -x), noise(5))
+
+    def test_unreadable_tensors_fail_alone(self, reader):
+        freed, shrunk, fine = (torch.ones(9000, device=self.device) for _ in range(3))
+        freed.untyped_storage().resize_(0)
+        shrunk.untyped_storage().resize_(64)
+        (batch,) = arrived(reader, reader.moments((freed, shrunk, fine.to("meta"), None, fine)))
+        assert list(batch.failures) == [0, 1, 2]
+        assert [batch[index].calls for index in range(5)] == [0, 0, 0, 0, 1]
+
+    @pytest.mark.parametrize("dtype", FLOATS)
+    def test_histograms_units_and_numbers_match_the_host(self, reader, dtype):
+        x = noise(90, 211).to(dtype)
+        x[0, :3] = torch.tensor([0, math.inf, math.nan])
+        there, scale = x.to(self.device), torch.tensor([3.0], device=self.device)
+        readings = [reader.histogram(there, each) for each in (1.0, 3.0, scale)]
+        readings += reader.unit_sums(there[1:], 0), reader.number(scale)
+        scale += 1
+        *counts, units, number = arrived(reader, *readings)
+        np.testing.assert_array_equal(counts, [histogram(x, each) for each in (1.0, 3.0, 3.0)])
+        np.testing.assert_allclose(units, unit_sums(x[1:], 0), rtol=1e-5)
+        assert number == 3
+
+    @pytest.mark.parametrize("dtype", [*FLOATS, torch.float64])
+    def test_changes_are_those_of_the_same_sample(self, reader, dtype):
+        sizes = (7, 7, 4096, 4097, 77_777, 5000, 0)
+        before = [noise(size, seed=seed).to(dtype) for seed, size in enumerate(sizes)]
+        after = [weight * 1.1 for weight in before]
+        after[0], after[5] = None, after[5][1:]
+        meter = UpdateMeter()
+        meter.before(tuple(before))
+        reader.sample(tuple(weight.to(self.device) for weight in before))
+        moved = tuple(None if weight is None else weight.to(self.device) for weight in after)
+        (ours,), wanted = arrived(reader, reader.changes(moved)), meter.after(tuple(after))
+        for index in range(len(sizes)):
+            assert ours[index].fingerprint == wanted[index].fingerprint
+            assert ours[index][:-1] == pytest.approx(wanted[index][:-1], rel=1e-4, abs=1e-7)
+
+    def test_later_work_leaves_an_unread_shipment_alone(self, reader):
+        x = noise(50).to(self.device)
+        before, first = x.clone(), reader.moments((x,))
+        with pytest.raises(RuntimeError, match="has not arrived"):
+            first()
+        for _ in range(20):  # which makes the block grow
+            reader.histogram(x.double())
+        shipment = reader.send()
+        self.check(reader, x.add_(1))
+        shipment.wait()
+        assert_measured(first(), (before,))
+
+    def test_modes_change_nothing_and_no_tensor_is_kept(self, reader):
+        x, scale = noise(70, 70).half().to(self.device), torch.ones((), device=self.device)
+        random_state = torch.get_rng_state()
+        torch.use_deterministic_algorithms(True)
+        try:
+            with torch.inference_mode(), torch.autocast(self.device, torch.bfloat16):
+                inside = take_every_reading(reader, x, scale)
+        finally:
+            torch.use_deterministic_algorithms(False)
+        outside, measured = take_every_reading(reader, x, scale), weakref.ref(x)
+        del x
+        assert measured() is None
+        assert torch.equal(random_state, torch.get_rng_state())
+        for a, b in zip(arrived(reader, *inside), arrived(reader, *outside), strict=True):
+            assert not getattr(a, "failures", None)
+            np.testing.assert_array_equal(getattr(a, "packed", a), getattr(b, "packed", b))
