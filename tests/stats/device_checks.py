@@ -116,7 +116,7 @@ class Checks:
         after[0], after[5] = None, after[5][1:]
         meter = UpdateMeter()
         meter.before(tuple(before))
-        reader.sample(tuple(weight.to(self.device) for weight in before))
+        reader.sample(tuple(torch.nn.Parameter(weight.to(self.device)) for weight in before))
         moved = tuple(None if weight is None else weight.to(self.device) for weight in after)
         (ours,), wanted = arrived(reader, reader.changes(moved)), meter.after(tuple(after))
         for index in range(len(sizes)):

@@ -8,6 +8,7 @@ from stats.device_checks import Checks, arrived, assert_measured, noise, take_ev
 
 from tensorvitals.stats.device import DeviceReader, engine, ops
 from tensorvitals.stats.measure import measure_all
+from tensorvitals.stats.reference import fingerprint_keys
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 WAITING_OPS = "item _local_scalar_dense is_nonzero equal nonzero masked_select bincount _unique2"
@@ -41,6 +42,17 @@ class TestInterpretedTriton(Checks):
         for batch, tensor in zip(arrived(reader, *readings), tensors, strict=True):
             assert_measured(batch, (tensor,))
 
+    def test_scan_reaches_past_2_to_the_32_values(self):
+        from tensorvitals.stats.device import kernels
+
+        # One program reads the last span of a tensor of which only that span exists.
+        end, before, sums = noise(100), 2**32, torch.zeros(10, dtype=torch.float64)
+        table = torch.tensor([end.data_ptr() - 4 * before, before + 100, before // 8192])
+        keys = torch.from_numpy(fingerprint_keys())
+        where = table.data_ptr(), 4, keys.data_ptr(), sums.data_ptr()
+        kernels.scan[(1,)](0, 0, *where, "float32", True)
+        assert sums[5:7].tolist() == [end.min(), end.max()]
+
 
 def test_triton_kernels_pass_the_same_checks_in_the_interpreter():
     pytest.importorskip("triton")
@@ -56,13 +68,13 @@ def ptx_for_sm90(name, **constants):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from tensorvitals.stats.device import kernels
+    from tensorvitals.stats.device import kernels, scanner
 
     kernel = getattr(kernels, name)
     signature = {p.name: "constexpr" if p.is_constexpr else p.annotation for p in kernel.params}
     constants |= {p.name: p.default for p in kernel.params if p.has_default}
     source = triton.compiler.ASTSource(kernel, signature, constants)
-    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"enable_fp_fusion": True})
+    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), scanner.OPTIONS)
     assert compiled.asm["cubin"]
     return compiled.asm["ptx"]
 

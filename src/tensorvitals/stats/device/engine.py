@@ -38,7 +38,7 @@ class Engine:
     def sample(self, lane: Lane, weights: list[Tensor]) -> Tensor:
         """Return a row for each weight. Their samples must be of one size."""
         if weights[0].numel() <= SAMPLE_VALUES:
-            return ops.stack(_flat(weights))
+            return ops.stack([each if each.dim() == 1 else each.view(-1) for each in weights])
         return self._either(
             lane,
             weights[0],

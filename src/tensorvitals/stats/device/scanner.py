@@ -20,6 +20,9 @@ _NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "
 _MIN_SPAN, _MAX_SPAN = 4, 256
 _SUMS_ROWS = 1 << 16
 _HISTOGRAM_PROGRAMS, _HISTOGRAM_SPAN = 512, 1 << 14
+# Triton warns if fusion is left unsaid. With 128 registers, four programs share a multiprocessor;
+# left alone, the compiler takes more for the sake of a tensor's last block.
+OPTIONS = {"enable_fp_fusion": True} | ({} if torch.version.hip else {"maxnreg": 128})
 
 
 class Scanner:
@@ -41,23 +44,25 @@ class Scanner:
         self.join()
 
     def measure(self, entries: list[int], tensors: list[Tensor]) -> None:
-        addresses, counts = [*map(address_of, tensors)], [*map(Tensor.numel, tensors)]
-        dtype, item, lane = _NAMES[tensors[0].dtype], tensors[0].itemsize, self._lane
-        blocks = [-(-count * item // BLOCK_BYTES) for count in counts]
-        span = max(
-            _MIN_SPAN,
-            min(_MAX_SPAN, sum(blocks) // kernels.MAX_PROGRAMS),
-            -(-max(blocks) // kernels.MAX_PROGRAMS),
-        )
-        programs = [-(-each // span) for each in blocks]
-        grid, table = sum(programs), 0
-        if len(tensors) > 1:
+        first, lane = tensors[0], self._lane
+        address, count, item = address_of(first), first.numel(), first.itemsize
+        if len(tensors) == 1:
+            # An activation's address changes too often for a table to be worth uploading.
+            blocks = -(-count * item // BLOCK_BYTES)
+            span = _span(blocks, blocks)
+            counts, programs, table, aligned = [count], [-(-blocks // span)], 0, address % 16 == 0
+        else:
+            addresses, counts = [*map(address_of, tensors)], [*map(Tensor.numel, tensors)]
+            lengths = [-(-each * item // BLOCK_BYTES) for each in counts]
+            span = _span(sum(lengths), max(lengths))
+            programs = [-(-length // span) for length in lengths]
             key = (item, *addresses, *counts)
             table = lane.constant(key, lambda: _spans(addresses, counts, programs)).data_ptr()
+            aligned = not any(each % 16 for each in addresses)
+        grid = sum(programs)
         sums = self._reserve_sums(grid)
-        aligned = not any(address % 16 for address in addresses)
-        where = addresses[0], counts[0], table, span, self._keys.data_ptr(), sums
-        self._launch(kernels.scan, grid, *where, dtype, aligned)
+        where = address, count, table, span, self._keys.data_ptr(), sums
+        self._launch(kernels.scan, grid, *where, _NAMES[first.dtype], aligned)
 
         offset = lane.reserve(PART_WORDS * len(tensors))
         for entry, count, rows in zip(entries, counts, programs, strict=True):
@@ -110,8 +115,13 @@ class Scanner:
     def _launch(self, kernel: Any, grid: int, *arguments: object) -> None:
         # Triton launches on the current device.
         with torch.cuda.device(self._index):
-            # Triton warns if fusion is left unsaid.
-            kernel.run(*arguments, grid=(grid,), warmup=False, enable_fp_fusion=True)
+            kernel.run(*arguments, grid=(grid,), warmup=False, **OPTIONS)
+
+
+def _span(all_blocks: int, longest: int) -> int:
+    """Return the blocks for each program: enough programs to fill a GPU, and few enough to join."""
+    most = kernels.MAX_PROGRAMS
+    return max(_MIN_SPAN, min(_MAX_SPAN, all_blocks // most), -(-longest // most))
 
 
 def _spans(addresses: list[int], counts: list[int], programs: list[int]) -> NDArray[np.int64]:
