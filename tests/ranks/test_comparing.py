@@ -1,8 +1,11 @@
 import shutil
 
+import numpy as np
 import pytest
+from recorded import rows_of, start, tensor
 
 import tensorvitals as vitals
+from tensorvitals.records import ROW, Series
 from tensorvitals.rules import defaults
 
 
@@ -74,3 +77,23 @@ def test_a_fault_of_every_rank_is_told_and_listed_once(job):
     for findings in (outcome.alarms, vitals.check(outcome.folder)):
         assert [(finding.kind, finding.rank) for finding in findings] == [("not_updating", 0)]
         assert "It also shows on rank" in findings[0].message
+
+
+@pytest.mark.parametrize("onset", [1, 2047, 7001, 11_990])
+def test_a_long_run_is_read_in_part_and_the_onset_still_found(tmp_path, onset):
+    weight = [Series("w", "weight", 0, "train")]
+    rows = [np.frombuffer(rows_of(0, [tensor(0, 0, rank)]), ROW).copy() for rank in (0, 1)]
+    for rank in (0, 1):
+        writer = start(tmp_path, series=weight, resume=True, rank=rank, world_size=2)
+        placement = {"rank": rank, "batch": rank, "replicas": 0}
+        writer.add_event("fact", {"kind": "placement", "step": 0, "data": placement})
+        for step in range(12_000):
+            is_apart = rank == 1 and step >= onset
+            row = rows[is_apart]
+            row["step"], row["fingerprint"] = step, 2 * step + is_apart
+            writer.add_rows(row.tobytes())
+        writer.close(last_step=11_999)
+    findings = vitals.load(tmp_path).findings
+    assert [(f.kind, f.step, f.rank, f.where) for f in findings] == [
+        ("replica_drift", onset, 1, "w")
+    ]

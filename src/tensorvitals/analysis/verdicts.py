@@ -5,7 +5,7 @@ from typing import Any
 
 from tensorvitals.console import warn
 from tensorvitals.findings import Finding, ranked
-from tensorvitals.peers.comparing import Comparison, thinned, windows
+from tensorvitals.peers.comparing import Comparison, windows
 from tensorvitals.peers.folding import fold
 from tensorvitals.rules import Rule, defaults
 from tensorvitals.store import RunReader
@@ -31,9 +31,8 @@ def findings_of(reader: RunReader) -> list[Finding]:
 
 
 def compare_ranks(reader: RunReader, rules: Iterable[Rule], most: int | None) -> list[Finding]:
-    chosen = windows(reader)
     is_over = reader.run_status()["state"] != "running"
-    return Comparison(rules).judge(reader, thinned(chosen, most or len(chosen)), is_over)
+    return Comparison(rules).judge(reader, windows(reader), is_over, most)
 
 
 def rules_of(reader: RunReader, changes: Changes | None = None, quiet: bool = False) -> list[Rule]:

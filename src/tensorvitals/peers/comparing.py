@@ -1,5 +1,8 @@
 """Reads the ranks' statistics side by side, and has the rules that compare ranks judge them."""
 
+import copy
+import functools
+from bisect import bisect_left
 from collections.abc import Iterable
 
 import numpy as np
@@ -20,19 +23,40 @@ _WINDOW_ROWS, _MIN_WINDOW = 1024, 8
 
 
 class Comparison:
-    """Give it windows in order. It works on `rules` themselves, which keep state."""
+    """Give it windows in order. It keeps the state of its own copies of the rules."""
 
     def __init__(self, rules: Iterable[Rule]) -> None:
-        self.rules = [rule for rule in rules if isinstance(rule, AcrossRule)]
+        self.rules = [copy.deepcopy(rule) for rule in rules if isinstance(rule, AcrossRule)]
 
-    def judge(self, reader: RunReader, windows: list[range], is_over: bool) -> list[Finding]:
-        found: list[Finding] = []
-        placements = Placements(reader) if self.rules and windows else None
-        for steps in windows if placements is not None and placements.turns else ():
-            assert placements is not None
-            window = _read(reader, placements, steps, is_over and steps is windows[-1])
+    def judge(
+        self, reader: RunReader, windows: list[range], is_over: bool, most: int | None = None
+    ) -> list[Finding]:
+        """Judge about `most` of the windows. What these rules look for lasts once it has begun."""
+        if not self.rules or not windows or not (placements := Placements(reader)).turns:
+            return []
+
+        def ask(rules: list[AcrossRule], place: int) -> list[Finding]:
+            is_end = is_over and place == len(windows) - 1
+            window = _read(reader, placements, windows[place], is_end)
             with np.errstate(all="ignore"):
-                found += [f for rule in self.rules if window.steps for f in rule.compare(window)]
+                return [f for rule in rules if window.steps for f in rule.compare(window)]
+
+        def shows(rules: list[AcrossRule], place: int) -> bool:
+            return bool(ask(copy.deepcopy(rules), place))
+
+        found: list[Finding] = []
+        previous = -1
+        for place in _spread(len(windows), most or len(windows)):
+            before = copy.deepcopy(self.rules)
+            news = ask(self.rules, place)
+            if news and (skipped := range(previous + 1, place)):
+                # Go back for the step in which it began.
+                first = bisect_left(skipped, True, key=functools.partial(shows, before))
+                self.rules = before
+                again = [*skipped[max(first - 1, 0) : first + 1], place]
+                news = [finding for one in again for finding in ask(self.rules, one)] or news
+            found += news
+            previous = place
         return found
 
 
@@ -53,13 +77,12 @@ def windows(reader: RunReader, first: int = 0) -> list[range]:
     ]
 
 
-def thinned(windows: list[range], most: int) -> list[range]:
-    """Keep both ends, and some between. What these rules look for lasts once it has begun."""
-    if len(windows) <= most:
-        return windows
-    last = len(windows) - 1
-    places = {0, 1, last - 1, last, *np.linspace(0, last, most - 2).round().astype(int).tolist()}
-    return [windows[place] for place in sorted(places)]
+def _spread(count: int, most: int) -> list[int]:
+    """Return both ends, and some places between."""
+    if count <= most:
+        return list(range(count))
+    between = np.linspace(0, count - 1, most - 2).round().astype(int).tolist()
+    return sorted({0, 1, count - 2, count - 1, *between})
 
 
 def _read(reader: RunReader, placements: Placements, steps: range, is_end: bool) -> Across:

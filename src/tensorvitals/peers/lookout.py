@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tensorvitals.console import warn
 from tensorvitals.findings import Finding
-from tensorvitals.peers.comparing import Comparison, thinned, windows
+from tensorvitals.peers.comparing import Comparison, windows
 from tensorvitals.store import RunReader, RunWriter
 
 _PERIOD_SECONDS = 1.0
@@ -61,5 +61,5 @@ class Lookout:
         reader = RunReader(self._writer.path, warn=False)
         if new := windows(reader, self._next_step):
             self._next_step = new[-1].stop
-            for finding in self._comparison.judge(reader, thinned(new, _WINDOWS_A_LOOK), False):
+            for finding in self._comparison.judge(reader, new, False, _WINDOWS_A_LOOK):
                 self._report(finding)
