@@ -8,9 +8,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from benchmarks import kernel, memory, step_time
+import torch
+
+from benchmarks import cuda, ddp, kernel, memory, step_time
 from benchmarks.tools import TOOLS
 from benchmarks.workloads import WORKLOADS
+
+CUDA_LIMIT = 1.03
 
 
 def alone(function: Callable[..., Any], *args: Any) -> Any:
@@ -32,13 +36,28 @@ def heading(*cells: str) -> None:
 def steps(options: argparse.Namespace) -> Iterator[str]:
     heading("step time ÷ bare (95% interval)", *options.models)
     for tool in options.tools:
-        results = {name: alone(step_time.measure, name, tool) for name in options.models}
+        results = {name: alone(step_time.measure, WORKLOADS[name], tool) for name in options.models}
         row(tool, *(ratio for ratio, _ in results.values()))
         if tool == "tensorvitals":
             row("(a bare step, ms)", *(f"{bare * 1e3:.1f}" for _, bare in results.values()))
             for name, (ratio, _) in results.items():
                 if ratio.value > WORKLOADS[name].limit:
                     yield f"step time on {name}: {ratio} > {WORKLOADS[name].limit}"
+
+
+def stacks(options: argparse.Namespace) -> Iterator[str]:
+    heading("stack", "step time ÷ bare (95% interval)", "a bare step, ms")
+    cases = {
+        "GPT, compiled": (step_time.measure_compiled, WORKLOADS["gpt"].limit),
+        "GPT, 2-rank DDP": (ddp.measure, WORKLOADS["gpt"].limit),
+    }
+    if torch.cuda.is_available():
+        cases["GPT-2 on CUDA, bfloat16"] = cuda.measure, CUDA_LIMIT
+    for name, (measure, limit) in cases.items():
+        ratio, bare = alone(measure)
+        row(name, ratio, f"{bare * 1e3:.1f}")
+        if ratio.value > limit:
+            yield f"step time on {name}: {ratio} > {limit}"
 
 
 def kernels(options: argparse.Namespace) -> Iterator[str]:
@@ -67,7 +86,7 @@ def peaks(options: argparse.Namespace) -> Iterator[str]:
             yield f"memory on {name}: {watched - bare:.0f} MB > {memory.LIMIT_MB}"
 
 
-PARTS = {"kernel": kernels, "steps": steps, "memory": peaks}
+PARTS = {"kernel": kernels, "steps": steps, "stacks": stacks, "memory": peaks}
 
 
 def main() -> int:

@@ -1,12 +1,15 @@
 """Step time, watched ÷ bare."""
 
 import contextlib
+import dataclasses
 import tempfile
 from collections.abc import Callable
 
+import torch
+
 from benchmarks.pairs import Ratio, ratio_of_totals, time_pairs
 from benchmarks.tools import TOOLS, Calls
-from benchmarks.workloads import WORKLOADS, Training
+from benchmarks.workloads import WORKLOADS, Training, Workload
 
 # We take histograms often in the first steps, and then once in 128. Our figure comes from at least
 # 64 steps after those, which always take in step 128.
@@ -14,9 +17,14 @@ _FIRST_STEPS, _MEASURED_STEPS = 66, 64
 _PEER_PAIRS = {"bare": 12, "empty_hooks": 12, "torch_ops": 6}
 
 
-def measure(workload_name: str, tool: str) -> tuple[Ratio, float]:
+def measure_compiled() -> tuple[Ratio, float]:
+    gpt = WORKLOADS["gpt"]
+    compiled = dataclasses.replace(gpt, model=lambda: torch.compile(gpt.model(), fullgraph=True))
+    return measure(compiled, "tensorvitals")
+
+
+def measure(workload: Workload, tool: str) -> tuple[Ratio, float]:
     """Return the ratio, and the bare step's seconds."""
-    workload = WORKLOADS[workload_name]
     steps, warm_steps = workload.steps_a_turn, _FIRST_STEPS
     pairs = _MEASURED_STEPS // steps if steps < _MEASURED_STEPS else 40
     if tool != "tensorvitals":

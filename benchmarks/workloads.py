@@ -88,6 +88,10 @@ def token_batch() -> tuple[Tensor, Tensor]:
     return torch.randint(8192, (8, 128)), torch.randint(8192, (8 * 128,))
 
 
+def image_batch() -> tuple[Tensor, Tensor]:
+    return torch.randn(32, 3, 32, 32), torch.randint(10, (32,))
+
+
 def vector_batch() -> tuple[Tensor, Tensor]:
     x = torch.randn(64, 256)
     return x, x.argmax(dim=1)
@@ -103,9 +107,7 @@ class Workload:
 
 WORKLOADS = {
     "gpt": Workload(GPT, token_batch, 4, 1.08),
-    "cnn": Workload(
-        resnet18, lambda: (torch.randn(32, 3, 32, 32), torch.randint(10, (32,))), 2, 1.08
-    ),
+    "cnn": Workload(resnet18, image_batch, 2, 1.08),
     "mlp": Workload(mlp, vector_batch, 128, 1.30),
 }
 

@@ -283,3 +283,19 @@ def test_lightning_stops_in_its_own_way_and_its_loader_workers_in_theirs():
     assert status == 0, output
     assert output.count("signalled True") == 1
     assert ending() == ("interrupted", "SIGTERM", 5)
+
+
+def test_sigterm_during_the_closing_of_a_failed_run_lets_that_finish():
+    status, _ = run_script("""
+        class Slow(vitals.rules.Rule):
+            kind = "slow"
+            def check(self, block):
+                terminate()
+                time.sleep(0.3)
+
+        with vitals.start(rules=[Slow()]) as run:
+            train(run)
+            raise ValueError("bad batch")
+    """)
+    assert status == DIED
+    assert ending() == ("failed", "ValueError: bad batch", 5)

@@ -42,13 +42,17 @@ class Lifetime:
 
     def end(self, error: BaseException | None) -> None:
         signals.wait_if_dying()
-        if _open.pop(self, None) is None:
-            return
+        with _lock:
+            if self not in _open:
+                return
+            _closing.add(self)
+            del _open[self]
         if error is None and not self._began_in_except:
             error = sys.exc_info()[1]  # `close()` in a `finally` is not told of it
         state, reason = self._outcome(error)
         with contextlib.ExitStack() as last:
             last.callback(_stop_listening_if_idle)
+            last.callback(_closing.discard, self)
             last.callback(self._journal.close, state, reason)
             if self._watchdog is not None:
                 self._watchdog.stop(has_finished=state == "finished")
@@ -83,6 +87,7 @@ class Lifetime:
 
 
 _open: dict[Lifetime, bool] = {}
+_closing: set[Lifetime] = set()
 _lock = threading.RLock()  # so that one run's end does not stop the listening for another's start
 
 
@@ -101,7 +106,14 @@ def _stop_listening_if_idle() -> None:
 
 
 def _before_death() -> None:
-    _aside([life._record_death for life in list(_open)], _JUDGING_SECONDS + _WRITING_SECONDS)
+    jobs = [_await_closing, *(life._record_death for life in list(_open))]
+    _aside(jobs, _JUDGING_SECONDS + _WRITING_SECONDS)
+
+
+def _await_closing() -> None:
+    """A launcher sends SIGTERM when one rank fails, just as the others record their own end."""
+    while _closing:
+        time.sleep(0.01)
 
 
 def _before_handler(name: str, may_wait: bool) -> None:
@@ -136,6 +148,7 @@ def _let_go_in_child() -> None:
     """The child has none of our threads, and may have inherited their locks in use."""
     global _lock
     _lock = threading.RLock()
+    _closing.clear()
     while _open:
         lifetime, _ = _open.popitem()
         lifetime.is_forked = True

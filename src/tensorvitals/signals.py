@@ -26,7 +26,7 @@ _set_handler, _get_handler = _signal.signal, _signal.getsignal
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _DEFAULT = int(signal.SIG_DFL)
 _CAN_LISTEN = hasattr(faulthandler, "register")  # not on Windows
-_HOLD_LOCKS = ("tensorvitals.journal", "tensorvitals.stats", "tensorvitals.store")
+_HOLD_LOCKS = tuple(f"tensorvitals.{name}" for name in ("journal", "lifetime", "stats", "store"))
 
 if _CAN_LISTEN:
     _register, _unregister = faulthandler.register, faulthandler.unregister

@@ -43,6 +43,7 @@ def test_ranks_agree_on_every_folder_and_on_the_step_to_resume_from(job):
 
 
 def test_a_killed_rank_is_named_and_costs_the_other_nothing(tmp_path):
+    # So that the survivor fails by itself, before torchrun ends it.
     options = ["--monitor-interval=4"]
     finish(start_torchrun(2, HERE / "mortal.py", tmp_path, options=options), succeeds=False)
     recording = vitals.load(tmp_path)

@@ -67,6 +67,8 @@ def _judge_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding
         for units in recorded.units:
             judge.add_units(units)
         judge.add_rows(recorded.rows.tobytes())
+    if judge is None and fact_steps:  # it hung before its first record
+        judge, open_step = Judge(check_rules(rules), history.series, report), fact_steps[0]
     if judge is not None:
         for step in fact_steps:  # the process was killed before it wrote that step's rows
             for fact in by_step[step]:

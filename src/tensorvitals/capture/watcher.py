@@ -253,7 +253,7 @@ class Watcher:
         reason = "the weights are updated by something other than the optimizer given to watch()"
         self.recorder.unread["", "update"] = reason
         warn(
-            f"from step {self._sink.step}, {reason}: a new optimizer, or a compiled step. Each "
+            f"from step {self._sink.step}, {reason}: a new optimizer, or a traced step. Each "
             "forward now counts as a step; updates are not recorded, and no step can be skipped."
         )
         while self._optimizers:

@@ -11,6 +11,7 @@ from tensorvitals import torch_internals
 from tensorvitals.incidents.operands import explain, outside_domain
 from tensorvitals.incidents.tracer import node_op
 from tensorvitals.stats.measure import measure_all
+from tensorvitals.torch_internals.dynamo import never_compiled
 
 _MAX_NODES = 64  # with hooks; a loss may run through a whole other network
 # These cannot turn a finite gradient into NaN, so the usual losses cost no hook at all.
@@ -45,6 +46,7 @@ class LossGraph:
             if not _is_tame(node.name()):
                 node.register_hook(self._after_node)
 
+    @never_compiled
     def _after_node(self, given: tuple[Tensor | None, ...], got: tuple[Tensor | None, ...]) -> None:
         try:
             if self.culprit is None and measure_all(given).flags and not measure_all(got).flags:

@@ -61,7 +61,7 @@ class Causes:
                 self._claim_effects(finding)
 
     def _is_news(self, finding: Finding) -> bool:
-        if finding.kind == "nonfinite":
+        if finding.kind in ("nonfinite", "stall"):
             return True
         if _key(finding) in self._cause_of:
             return False
@@ -103,7 +103,7 @@ def _explains(cause: Finding, effect: Finding) -> bool:
     if cause.kind == effect.kind or (effect.is_alarm and not cause.is_alarm):
         return False
     if effect.kind == "plateau":
-        return cause.is_alarm and cause.kind not in ("loss_spike", "nonfinite")
+        return cause.is_alarm and cause.kind not in ("loss_spike", "nonfinite", "stall")
     if effect.kind not in _EFFECTS.get(cause.kind, ()):
         return False
     lag = effect.step - cause.step

@@ -32,7 +32,9 @@ def _script() -> Path | None:
     with contextlib.suppress(OSError, IndexError, ValueError):
         if Path(sys.argv[0]).is_file():
             return Path(sys.argv[0])
-    return None
+    # The script may have changed its directory since.
+    file = getattr(sys.modules.get("__main__"), "__file__", None)
+    return Path(file) if file and sys.argv and Path(file).name == Path(sys.argv[0]).name else None
 
 
 def _versions() -> dict[str, str]:

@@ -89,8 +89,10 @@ def registered_children(value: object) -> list[Any] | None:
 
 def local_shard(tensor: Tensor) -> Tensor:
     """Return this rank's part of a DTensor, and any other tensor as it is."""
-    shard: Tensor = getattr(tensor, "_local_tensor", tensor)
-    return shard
+    shard: Any = getattr(tensor, "_local_tensor", tensor)
+    # Tensor parallelism returns an output whose all-reduce may still be under way.
+    arrived: Tensor = shard.trigger_wait() if hasattr(shard, "trigger_wait") else shard
+    return arrived
 
 
 def jagged_values(tensor: Any) -> Tensor:
