@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 
-from benchmarks import cuda, ddp, kernel, memory, step_time
+from benchmarks import cuda, ddp, kernel, loggers, memory, step_time
 from benchmarks.tools import TOOLS
 from benchmarks.workloads import WORKLOADS
 
-CUDA_LIMIT = 1.03
+CUDA_LIMIT, BYTES_LIMIT = 1.03, 12
 
 
 def alone(function: Callable[..., Any], *args: Any) -> Any:
@@ -60,6 +61,26 @@ def stacks(options: argparse.Namespace) -> Iterator[str]:
             yield f"step time on {name}: {ratio} > {limit}"
 
 
+def logging(options: argparse.Namespace) -> Iterator[str]:
+    columns = ("µs at the call", "with the flush", "bytes", "µs to read back")
+    heading("for each value (median of 3)", *columns)
+    rounds = [[alone(loggers.measure, name) for name in loggers.LOGGERS] for _ in range(3)]
+    ours, *peers = medians = np.median(rounds, axis=0)
+    for name, figures in zip(loggers.LOGGERS, medians, strict=True):
+        row(name, *(f"{figure:.3g}" for figure in figures))
+    leads = np.min(peers, axis=0) / ours
+    row("the best peer ÷ ours", *(f"{lead:.1f}" for lead in leads))
+    for column, lead, least in zip(columns, leads, (5, 5, 0, 3), strict=True):
+        if lead < least:
+            yield f"logging, {column}: {lead:.1f} times as fast as the best peer, not {least}"
+    if ours[2] > BYTES_LIMIT:
+        yield f"logging: {ours[2]:.1f} bytes a value > {BYTES_LIMIT}"
+    loading = alone(loggers.event_loading)
+    print(f"\nLoading an event file, EventAccumulator ÷ ours: {loading}")
+    if loading.value < 3:
+        yield f"event files: {loading} times as fast as EventAccumulator, not 3"
+
+
 def kernels(options: argparse.Namespace) -> Iterator[str]:
     heading("kernel time (95% interval)", *kernel.SIZES)
     comparisons = [
@@ -86,7 +107,7 @@ def peaks(options: argparse.Namespace) -> Iterator[str]:
             yield f"memory on {name}: {watched - bare:.0f} MB > {memory.LIMIT_MB}"
 
 
-PARTS = {"kernel": kernels, "steps": steps, "stacks": stacks, "memory": peaks}
+PARTS = {"kernel": kernels, "steps": steps, "stacks": stacks, "logging": logging, "memory": peaks}
 
 
 def main() -> int:

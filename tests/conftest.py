@@ -5,6 +5,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_system_metrics_unless_asked():
+    """Whether a test lasts long enough to get some would depend on the machine."""
+    from tensorvitals.system import sampler
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sampler, "DEFAULT_SECONDS", 3600.0)
+        yield
+
+
 @pytest.fixture
 def without_kernel(monkeypatch):
     """Behave as on a machine that had no compiler."""

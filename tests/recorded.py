@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tensorvitals.findings import Finding
-from tensorvitals.records import ROW, Histogram, Series, UnitActivity
+from tensorvitals.records import ROW, Histogram, Metrics, Series, UnitActivity
 from tensorvitals.store import open_run
 
 # Neither sorted nor grouped by name, so that only execution order gives this order.
@@ -85,7 +85,7 @@ def quick_rows(step):
 def record(writer, steps, rank=0):
     for step in steps:
         writer.add_rows(step_rows(step, rank))
-        writer.add_metric(step, "loss", 1 / (step + 1), 1000.0 + step)
+        writer.add_metrics(Metrics(step, 1000.0 + step, ("loss",), (1 / (step + 1),)))
 
 
 def add_details(writer, step, units=3):

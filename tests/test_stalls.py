@@ -15,6 +15,7 @@ import pytest
 import tensorvitals as vitals
 from tensorvitals.analysis.check import check
 from tensorvitals.journal import Journal
+from tensorvitals.logbook.book import Logbook
 from tensorvitals.rules import Stall, defaults
 from tensorvitals.stalls import Watchdog
 from tensorvitals.store import RunReader, open_run
@@ -82,7 +83,8 @@ class Driven:
 
     def train(self, steps=10, seconds=1):
         for _ in range(steps):
-            self.journal.log_as_step({"loss": 1.0}, None)
+            Logbook(self.journal).log({"loss": 1.0}, None, None)
+            self.journal.logged_at = None  # which is by the real clock
             self.wait(seconds, self.in_the_loop)
         return self
 
@@ -119,10 +121,7 @@ class Driven:
 
 
 @pytest.fixture
-def driven(monkeypatch):
-    monkeypatch.setattr(
-        "tensorvitals.stalls.positions.Positions.seconds_since_logging", lambda _: None
-    )
+def driven():
     runs = []
     yield lambda *args, **settings: runs.append(Driven(*args, **settings)) or runs[-1]
     for run in runs:

@@ -3,42 +3,64 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tensorvitals.errors import Error, FaultError, ReplayError
+from tensorvitals.errors import Error, FaultError, ReplayError, WriterError
 from tensorvitals.version import __version__
 
 if TYPE_CHECKING:
-    from tensorvitals import rules
+    from tensorvitals import rules, writers
+    from tensorvitals.ambient import current
     from tensorvitals.analysis.check import check
     from tensorvitals.analysis.recording import Recording, load
     from tensorvitals.findings import Finding
     from tensorvitals.incidents.options import Incidents
     from tensorvitals.incidents.replaying import replay
+    from tensorvitals.logbook.intervals import Average
+    from tensorvitals.media.histograms import Histogram
+    from tensorvitals.media.images import Image
+    from tensorvitals.media.kinds import Embedding, PRCurve
+    from tensorvitals.records import Media
     from tensorvitals.run import Run, start, watch
 
 __all__ = [
+    "Average",
+    "Embedding",
     "Error",
     "FaultError",
     "Finding",
+    "Histogram",
+    "Image",
     "Incidents",
+    "Media",
+    "PRCurve",
     "Recording",
     "ReplayError",
     "Run",
+    "WriterError",
     "__version__",
     "check",
+    "current",
     "load",
     "replay",
     "rules",
     "start",
     "watch",
+    "writers",
 ]
 
 # Loaded on first use, so that importing the package costs next to nothing.
 _HOMES = {
+    "Average": "logbook.intervals",
+    "Embedding": "media.kinds",
     "Finding": "findings",
+    "Histogram": "media.histograms",
+    "Image": "media.images",
     "Incidents": "incidents.options",
+    "Media": "records",
+    "PRCurve": "media.kinds",
     "Recording": "analysis.recording",
     "Run": "run",
     "check": "analysis.check",
+    "current": "ambient",
     "load": "analysis.recording",
     "replay": "incidents.replaying",
     "start": "run",
@@ -47,8 +69,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "rules":
-        return importlib.import_module(f"{__name__}.rules")
+    if name in ("rules", "writers"):
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

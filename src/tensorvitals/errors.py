@@ -22,6 +22,10 @@ class ReplayError(Error):
     """The step cannot be run again, so nothing can be said about whether it would pass."""
 
 
+class WriterError(Error):
+    """A writer failed, and had `on_error="raise"`."""
+
+
 class FaultError(Error):
     """Training was stopped because `on_fault` asked for it. `finding` says why."""
 

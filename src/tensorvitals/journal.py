@@ -1,10 +1,11 @@
 """One run's step counter, and the way from what is recorded to the rules and the store."""
 
 import dataclasses
+import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,24 @@ from numpy.typing import NDArray
 from tensorvitals.console import say
 from tensorvitals.findings import Finding, of_rank
 from tensorvitals.peers.comparing import Comparison
-from tensorvitals.peers.folding import news_of
+from tensorvitals.peers.folding import fold, news_of
 from tensorvitals.peers.lookout import Lookout
-from tensorvitals.records import GRAD_NORM, ROW, SHARD_GRAD_NORM, Fact, Histogram, UnitActivity
+from tensorvitals.records import (
+    GRAD_NORM,
+    ROW,
+    SHARD_GRAD_NORM,
+    Epoch,
+    Fact,
+    Histogram,
+    Media,
+    Metrics,
+    UnitActivity,
+)
 from tensorvitals.rules import Rule
 from tensorvitals.rules.judge import Judge, describe_rules
-from tensorvitals.store import RunWriter
+from tensorvitals.store import RunReader, RunWriter
+from tensorvitals.writers.base import RunInfo, Writer
+from tensorvitals.writers.outlets import Outlets
 
 _RECENT_STEPS = 16  # whose statistics go into an incident
 
@@ -26,7 +39,9 @@ _RECENT_STEPS = 16  # whose statistics go into an incident
 class Journal:
     """Holds nothing of the model, so it can outlive one whose run was never closed."""
 
-    def __init__(self, writer: RunWriter, rules: list[Rule], rank: int) -> None:
+    def __init__(
+        self, writer: RunWriter, rules: list[Rule], rank: int, writers: Sequence[Writer] = ()
+    ) -> None:
         self.step = writer.first_step
         self.series = writer.series
         self.findings: dict[tuple[str, int, str], Finding] = {}
@@ -46,7 +61,11 @@ class Journal:
         writer.update_manifest(rules=describe_rules(rules))
         self._is_empty = True
         self._coverage: list[dict[str, Any]] | None = None
-        self._lock = threading.RLock()  # any thread may log
+        self.lock = threading.RLock()  # any thread may log
+        self.latest: dict[str, float] = {}
+        self.logged_at: float | None = None
+        self.before_step_ends: Callable[[float], None] = lambda next_step: None
+        self.outlets = Outlets(writers, self._describe(), self.series, self._alarms_of_others)
 
     def attach(self, open_rows: Callable[[], bytes], description: dict[str, Any]) -> None:
         self.open_rows = self.writer.peek_open_rows = open_rows
@@ -61,6 +80,8 @@ class Journal:
             self.writer.add_rows(rows)
             self._judge.add_rows(rows)
             self._recent_rows.append(rows)
+            with self.lock:
+                self.outlets.send(rows)
 
     def recent_rows(self) -> NDArray[np.void]:
         """Return the rows of the last few steps, and of the open one."""
@@ -72,18 +93,39 @@ class Journal:
             self._judge.add_units(record)
 
     def add_metric(self, step: int, name: str, value: float) -> None:
-        self._is_empty = False
         if self.is_sharded and name == GRAD_NORM:  # a reader works out the whole model's
             name = SHARD_GRAD_NORM
-        self.writer.add_metric(step, name, value, time.time())
-        with self._lock:
-            self._judge.add_metric(step, name, value)
+        self.add_metrics(Metrics(step, time.time(), (name,), (value,)))
+
+    def add_metrics(self, record: Metrics) -> None:
+        if not record.names:
+            return
+        with self.lock:
+            self._saw_logging(record.step)
+            self._pass_on(record)
+            self._judge.add_metrics(record.step, record.names, record.values)
+
+    def add_system_metrics(self, values: dict[str, float]) -> None:
+        """These are no sign that training goes on, and no rule reads them."""
+        with self.lock:
+            self._pass_on(Metrics(self.step, time.time(), tuple(values), tuple(values.values())))
+
+    def add_media(self, media: Media) -> None:
+        with self.lock:
+            self._saw_logging(media.step)
+            self.writer.add_media(media)
+            self.outlets.send(media)
+
+    def add_epoch(self, epoch: Epoch) -> None:
+        with self.lock:
+            self.writer.add_event("epoch", epoch._asdict())
+            self.outlets.send(epoch)
 
     def add_fact(self, fact: Fact) -> None:
         self.writer.add_event("fact", {"kind": fact.kind, "step": fact.step, "data": fact.data})
         if fact.kind == "placement":
             self.is_sharded = bool(fact.data["shards"])
-        with self._lock:
+        with self.lock:
             self._judge.notice(fact)
 
     def add_coverage(self, gaps: list[dict[str, Any]]) -> None:
@@ -95,29 +137,32 @@ class Journal:
         cost = {"steps": steps, "wall_seconds": wall_seconds, "hook_seconds": hook_seconds}
         self.writer.add_event("cost", cost | {"writer_seconds": self.writer.cpu_seconds})
 
-    def log_as_step(self, values: dict[str, float], step: int | None) -> None:
+    def step_for_logging(self, step: int | None) -> int:
         """With no model to keep time, each call that gives no step is the next one."""
-        with self._lock:
-            now = self.step + (not self._is_empty) if step is None else step
-            if now > self.step:
-                self.step_is_complete(self.step)
-                self.advance(now)
-            for name, value in values.items():
-                self.add_metric(now, name, value)
-            self._judge.notice_logged_losses()
+        now = self.step + (not self._is_empty) if step is None else step
+        if now > self.step:
+            self.step_is_complete(self.step, next_step=now)
+            self.advance(now)
+        self._saw_logging(now)
+        return now
+
+    def judge_logged_losses(self) -> None:
+        self._judge.notice_logged_losses()
 
     def advance(self, to: int | None = None) -> None:
         self.step = self.step + 1 if to is None else to
         self.turned_at = time.monotonic()
 
-    def step_is_complete(self, step: int) -> None:
+    def step_is_complete(self, step: int, next_step: int | None = None) -> None:
         """All of its records are in. From a GPU they come after the next step has begun."""
-        with self._lock:
+        with self.lock:
+            self.before_step_ends(step + 1 if next_step is None else next_step)
             if not self._is_empty:
                 self._judge.step_ends(step)
 
     def close(self, state: str, error: str | None) -> None:
-        with self._lock:
+        with self.lock:
+            self.before_step_ends(math.inf)
             self._judge.step_ends(self.step, is_last=True)
         if self._lookout is not None:
             # When a job fails, its launcher soon kills what is left, so the end is written first.
@@ -136,10 +181,48 @@ class Journal:
         """Store a finding of this rank, and print it if it is a new alarm."""
         self._tell(of_rank(finding, self.rank, self.is_among_several))
 
+    def _saw_logging(self, step: int) -> None:
+        self._is_empty &= step < self.step  # a late value for an earlier step opens no new one
+        self.logged_at = time.monotonic()
+
+    def _pass_on(self, record: Metrics) -> None:
+        self.writer.add_metrics(record)
+        self.latest.update(zip(record.names, record.values, strict=True))
+        self.outlets.send(record)
+
+    def _describe(self) -> RunInfo:
+        writer = self.writer
+        return RunInfo(
+            name=writer.path.name,
+            path=writer.path,
+            config=writer.config,
+            rank=self.rank,
+            world_size=writer.world_size,
+            first_step=writer.first_step,
+            epoch=writer.first_epoch,
+            is_resumed=writer.attempt_number > 0,
+        )
+
+    def _alarms_of_others(self) -> list[Finding]:
+        """Return those of this attempt that tell something that this rank's own do not."""
+        reader = RunReader(self.writer.path, warn=False)
+        told = {news_of(finding) for finding in list(self.findings.values())}
+        return [
+            finding
+            for finding in fold(reader.findings(), reader)
+            if finding.is_alarm
+            and finding.rank != self.rank
+            and finding.step >= self.writer.first_step
+            and news_of(finding) not in told
+        ]
+
     def _tell(self, finding: Finding) -> None:
         earlier = self.findings.get((finding.kind, finding.step, finding.where))
         incident = earlier.incident if earlier else None
         finding = self.amend(dataclasses.replace(finding, incident=incident))
+        if earlier is None or earlier.severity != finding.severity:
+            with self.lock:
+                self.outlets.send(finding)
         # Once is enough, unless it has turned out worse.
         if finding.is_alarm and (
             earlier is None or earlier.severity not in (finding.severity, "error")

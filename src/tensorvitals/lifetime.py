@@ -7,34 +7,37 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from typing import Any
 
 from tensorvitals import signals
 from tensorvitals.console import warn
 from tensorvitals.journal import Journal
+from tensorvitals.logbook.book import Logbook
 from tensorvitals.rules.stall import Stall
 from tensorvitals.stalls import Watchdog
+from tensorvitals.system.sampler import Sampler
 
 # The longest that each of these may hold up a signal.
-_JUDGING_SECONDS, _WRITING_SECONDS, _FLUSH_SECONDS = 1.0, 3.0, 1.0
-
-
-class Attached(Protocol):
-    def close(self) -> None: ...
-    def detach(self) -> None: ...
+_JUDGING_SECONDS, _WRITING_SECONDS, _WRITERS_SECONDS, _FLUSH_SECONDS = 1.0, 3.0, 2.0, 1.0
 
 
 class Lifetime:
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, system_seconds: float | None) -> None:
+        self.logbook = Logbook(journal)
         self.is_forked = False
         # Held weakly, so that a run that nobody closes does not keep its model in memory.
-        self.watcher: Callable[[], Attached | None] = lambda: None
-        self._journal = journal
+        self.watcher: Callable[[], Any] = lambda: None
+        self.journal = journal
         self._has_warned = False
         self._signal: tuple[str, int] | None = None  # the last that a handler took, and its step
         self._began_in_except = sys.exc_info()[1] is not None
         rule = next((rule for rule in journal.rules if isinstance(rule, Stall)), None)
         self._watchdog = None if rule is None else Watchdog(journal, rule)
+        self._sampler = None
+        if system_seconds is not None:
+            is_first_here = os.environ.get("LOCAL_RANK", "0") == "0"
+            report, folder = journal.add_system_metrics, journal.writer.path
+            self._sampler = Sampler(report, system_seconds, folder, is_first_here)
 
     @property
     def is_open(self) -> bool:
@@ -53,7 +56,10 @@ class Lifetime:
         with contextlib.ExitStack() as last:
             last.callback(_stop_listening_if_idle)
             last.callback(_closing.discard, self)
-            last.callback(self._journal.close, state, reason)
+            last.callback(self.journal.outlets.close, state)
+            last.callback(self.journal.close, state, reason)
+            if self._sampler is not None:
+                self._sampler.stop()
             if self._watchdog is not None:
                 self._watchdog.stop(has_finished=state == "finished")
             if (watcher := self.watcher()) is not None:
@@ -71,7 +77,7 @@ class Lifetime:
         if self._signal is not None:
             name, step = self._signal
             # A handler that only sets a flag lets the step in hand finish.
-            if is_exit or self._journal.step <= step + 1:
+            if is_exit or self.journal.step <= step + 1:
                 return "interrupted", name if is_exit or is_clean else f"{name}, then {text}"
         if is_clean or (isinstance(error, SystemExit) and not error.code):
             return "finished", None
@@ -79,11 +85,12 @@ class Lifetime:
 
     def _record_death(self) -> None:
         """The hooks stay on, since the training thread may be anywhere."""
-        journal = self._journal
+        journal = self.journal
         _aside([lambda: journal.close("interrupted", "SIGTERM")], _JUDGING_SECONDS)
         # If the rules are held up, the records are written without their last word.
         journal.writer.close("interrupted", last_step=journal.step, error="SIGTERM")
         journal.writer.flush()  # `close` does not wait if it is the second
+        _aside([lambda: journal.outlets.close("interrupted")], _WRITERS_SECONDS)
 
 
 _open: dict[Lifetime, bool] = {}
@@ -91,8 +98,12 @@ _closing: set[Lifetime] = set()
 _lock = threading.RLock()  # so that one run's end does not stop the listening for another's start
 
 
-def begin(journal: Journal) -> Lifetime:
-    lifetime = Lifetime(journal)
+def newest() -> Lifetime | None:
+    return next(reversed(list(_open)), None)
+
+
+def begin(journal: Journal, system_seconds: float | None = None) -> Lifetime:
+    lifetime = Lifetime(journal, system_seconds)
     with _lock:
         _open[lifetime] = True
         signals.listen(_before_death, _before_handler)
@@ -120,10 +131,10 @@ def _before_handler(name: str, may_wait: bool) -> None:
     """The run stays open, as the handler may go on. It may also leave by `os._exit`."""
     lifetimes = list(_open)
     for lifetime in lifetimes:
-        lifetime._signal = name, lifetime._journal.step
+        lifetime._signal = name, lifetime.journal.step
     if may_wait:
         with contextlib.suppress(RuntimeError):  # no thread can be started
-            _aside([lifetime._journal.writer.flush for lifetime in lifetimes], _FLUSH_SECONDS)
+            _aside([lifetime.journal.writer.flush for lifetime in lifetimes], _FLUSH_SECONDS)
 
 
 def _aside(jobs: Iterable[Callable[[], None]], seconds: float) -> None:

@@ -1,6 +1,7 @@
 """What capture hands to the rules and the store."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ SIGNALS = (
 )
 OF_PARAMETERS = ("weight", "weight_grad", "update")
 MODES = ("train", "eval")
+MEDIA_KINDS = ("image", "histogram", "pr_curve", "embedding", "text", "tensor", "graph")
 
 # Flags for the kinds of non-finite value that a tensor holds.
 NAN, POSITIVE_INF, NEGATIVE_INF = 1, 2, 4
@@ -38,6 +40,7 @@ GRAD_SCALE = "optimizer/grad_scale"
 OBJECTIVE = "optimizer/objective"
 SKIPPED = "optimizer/skipped"
 LEARNING_RATE = "optimizer/lr"
+SYSTEM = "system/"  # and those of the sampler begin so
 
 
 class Series(NamedTuple):
@@ -102,6 +105,40 @@ class UnitActivity:
     samples: int  # values seen of each unit
     active: NDArray[np.float32]  # the share of them that is not zero
     abs_mean: NDArray[np.float32]
+
+
+class Metrics(NamedTuple):
+    """The numbers of one call of `log`."""
+
+    step: int
+    time: float
+    names: tuple[str, ...]
+    values: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Media:
+    """Something logged that is no single number. docs/logging.md lists each kind's `data`."""
+
+    step: int
+    time: float
+    name: str
+    kind: str
+    data: Mapping[str, Any]  # arrays, and what JSON can hold
+    rank: int = 0
+
+
+class Epoch(NamedTuple):
+    """An epoch, numbered from 1, that ended with `step`."""
+
+    number: int
+    step: int
+
+
+def size_of_media(media: Media) -> int:
+    """Return about how many bytes it holds."""
+    parts = media.data.values()
+    return 512 + sum(p.nbytes if isinstance(p, np.ndarray) else len(str(p)) for p in parts)
 
 
 @dataclass(frozen=True)

@@ -17,17 +17,20 @@ from tensorvitals.findings import Finding, ranked
 from tensorvitals.incidents.options import Action, Incidents, check_actions, check_incidents
 from tensorvitals.job import open_in_job
 from tensorvitals.journal import Journal
+from tensorvitals.logbook.config import as_config
+from tensorvitals.logbook.entries import as_ids
 from tensorvitals.rules import Rule, defaults
 from tensorvitals.rules.judge import check_rules
-from tensorvitals.scalars import as_floats, as_ids
+from tensorvitals.system.sampler import check_system
+from tensorvitals.writers.base import Writer, check_writers
 
 if TYPE_CHECKING:
     from torch import nn
     from torch.optim import Optimizer
 
     from tensorvitals.capture.plan import Plan
+    from tensorvitals.capture.recorder import Recorder
     from tensorvitals.capture.watcher import Watcher
-    from tensorvitals.incidents.responder import Responder
 
     Optimizers = Optimizer | Iterable[Optimizer] | None
     Selectors = str | type[nn.Module] | Iterable[str | type[nn.Module]] | None
@@ -36,11 +39,9 @@ if TYPE_CHECKING:
 class Run:
     """A run that is being recorded. Get one from `watch` or `start`."""
 
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._lifetime = lifetime.begin(journal)
-        self._watcher: Watcher | None = None
-        self._responder: Responder | None = None
+    def __init__(self, life: lifetime.Lifetime) -> None:
+        self._lifetime, self._journal = life, life.journal
+        self._watcher: Watcher | None = life.watcher()  # which is otherwise held only by the model
 
     @property
     def path(self) -> Path:
@@ -50,6 +51,11 @@ class Run:
     def step(self) -> int:
         """The step now open. It lasts until the next training forward begins."""
         return self._journal.step
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs have ended."""
+        return self._lifetime.logbook.epoch
 
     @property
     def findings(self) -> list[Finding]:
@@ -76,7 +82,7 @@ class Run:
         from tensorvitals.capture.plan import Plan
 
         self._require_open("watch")
-        if self._watcher is not None:
+        if self._lifetime.watcher() is not None:
             raise UsageError(
                 "This run already watches a model. To watch several, put them in an nn.ModuleDict."
             )
@@ -92,44 +98,55 @@ class Run:
         They hold for every forward until the next backward.
         """
         names = as_ids(ids)
-        if self._responder is not None:
-            self._responder.recall.sample_ids = names
+        if (watcher := self._lifetime.watcher()) is not None:
+            watcher.responder.recall.sample_ids = names
 
     def log(
         self, values: Mapping[str, Any] | None = None, /, step: int | None = None, **more: Any
     ) -> None:
-        """Record numbers, as `log({"val/loss": 0.3})` or `log(loss=loss)`.
+        """Record values, as `log({"val/loss": 0.3})` or `log(loss=loss)`, from any thread.
 
-        They belong to the open step unless `step` is given. If one cannot be logged, none is.
+        It takes numbers, dicts of values, text, arrays and tensors, figures, and `Image`,
+        `Histogram`, `PRCurve`, `Embedding`, `Graph` and `Average`. They belong to the open step
+        unless `step` is given. If one cannot be logged, none is.
         """
-        if self._lifetime.is_forked:
-            self._lifetime.warn_forked_once()
+        if not self._may_log("log"):
             return
-        if is_aside():  # the model logs, and is being replayed
-            return
-        self._require_open("log")
-        if values is not None and not isinstance(values, Mapping):
+        if values is not None and type(values) is not dict and not isinstance(values, Mapping):
             raise UsageError(
                 f'log takes names with values, as in log(loss=0.3) or log({{"loss": 0.3}}), '
                 f"but got a {type(values).__name__}."
             )
-        given = more if values is None else {**values, **more}
+        given = more if values is None else {**values, **more} if more else values
         step = None if step is None else _checked_step(step)
-        if self._watcher is None:
-            self._journal.log_as_step(as_floats(given), step)
-            return
-        recorder = self._watcher.recorder
-        on_device = recorder.numbers_on_device(given)
-        floats = as_floats({**given, **dict.fromkeys(on_device, 0.0)} if on_device else given)
-        for name, value in floats.items():
-            recorder.log_for_user(name, on_device.get(name, value), step)
+        self._lifetime.logbook.log(given, step, self._recorder())
+        self._journal.outlets.raise_failures()
+
+    def end_epoch(self) -> None:
+        """End an epoch with the open step: log what was gathered over it, and tell the writers."""
+        if self._may_log("end an epoch"):
+            self._lifetime.logbook.end_epoch(self._recorder())
+            self._journal.outlets.raise_failures()
+
+    def latest(self, name: str) -> float | None:
+        """Return the last value that this rank has logged under `name`, or else None."""
+        self._collect()
+        if name not in self._journal.latest and self._journal.writer.attempt_number:
+            return next((value for _, value in self.history(name)[-1:]), None)
+        return self._journal.latest.get(name)
+
+    def history(self, name: str) -> list[tuple[int, float]]:
+        """Return this rank's steps and values of a metric, from before a resume too."""
+        self._collect()
+        return self._lifetime.logbook.history(name)
 
     def flush(self) -> None:
         """Return once everything recorded so far can be read from the run folder."""
         if self._lifetime.is_open:
-            if self._watcher is not None:
-                self._watcher.recorder.collect(everything=True)
+            self._collect()
             self._journal.writer.flush()
+            self._journal.outlets.flush()
+            self._journal.outlets.raise_failures()
 
     def close(self) -> None:
         """Write what is left, and remove every hook. It is also done when the process exits."""
@@ -160,17 +177,36 @@ class Run:
         from tensorvitals.capture.watcher import Watcher
         from tensorvitals.incidents.responder import Responder
 
-        self._responder = Responder(plan, self._journal, limits, actions)
-        self._watcher = Watcher(plan, self._journal, self._responder)
+        responder = Responder(plan, self._journal, limits, actions)
+        self._watcher = Watcher(plan, self._journal, responder)
         self._lifetime.watcher = weakref.ref(self._watcher)
         return self
 
+    def _recorder(self) -> Recorder | None:
+        watcher: Watcher | None = self._lifetime.watcher()
+        return None if watcher is None else watcher.recorder
+
+    def _collect(self) -> None:
+        if self._lifetime.is_open and (recorder := self._recorder()) is not None:
+            recorder.collect(everything=True)
+
+    def _may_log(self, action: str) -> bool:
+        if self._lifetime.is_forked:
+            self._lifetime.warn_forked_once()
+            return False
+        if is_aside():  # the model logs, and is being replayed
+            return False
+        self._require_open(action)
+        return True
+
     def _end(self, error: BaseException | None) -> None:
-        responder = self._responder if self._lifetime.is_open else None
+        watcher = self._lifetime.watcher() if self._lifetime.is_open else None
         self._lifetime.end(error)
-        self._watcher = self._responder = None
-        if responder is not None:
-            responder.close()
+        self._watcher = None
+        if watcher is not None:
+            watcher.responder.close()
+        if error is None and not self._lifetime.is_forked:
+            self._journal.outlets.raise_failures()
 
     def _require_open(self, action: str) -> None:
         if not self._lifetime.is_open:
@@ -184,30 +220,35 @@ def start(
     *,
     dir: str | os.PathLike[str] = "vitals",
     name: str | None = None,
-    config: Mapping[str, Any] | None = None,
+    config: Any = None,
+    writers: Writer | Iterable[Writer] = (),
     rules: Iterable[Rule] | None = None,
     resume: bool = False,
     step: int | None = None,
     disk_budget: int = 2**30,
+    system: bool | float = True,
 ) -> Run:
     """Begin a run in the folder `dir/name`, without importing torch.
 
     A name in use gets a number added, unless `resume` says to go on with that run; `step` is
-    where to go on from, as after a checkpoint. `rules` replaces the default rules. Past
-    `disk_budget` bytes, the layer statistics of old steps are merged.
+    where to go on from, as after a checkpoint. `config` is a dict, argparse namespace or
+    dataclass. `writers` pass what is logged on to other places, and `rules` replaces the default
+    rules. Past `disk_budget` bytes, the layer statistics of old steps are merged. `system` switches
+    the sampling of CPU, memory and GPUs off, or gives the seconds between samples.
     """
     if not isinstance(dir, str | os.PathLike):
         raise UsageError(f"dir takes the path of a folder, but got {dir!r}.")
     own_rules = check_rules(defaults() if rules is None else rules)
+    own_writers, system_seconds = check_writers(writers), check_system(system)
     writer, rank = open_in_job(
         Path(dir).expanduser(),
         name,
-        config=config,
+        config=as_config(config),
         resume=resume,
         step=None if step is None else _checked_step(step),
         disk_budget=disk_budget,
     )
-    return Run(Journal(writer, own_rules, rank))
+    return Run(lifetime.begin(Journal(writer, own_rules, rank, own_writers), system_seconds))
 
 
 def watch(
@@ -252,6 +293,11 @@ def watch(
     actions = _checked_actions(on_fault, plan, {rule.kind for rule in rules})
     limits = check_incidents(incidents)
     return start(rules=rules, **start_options)._follow(plan, limits, actions)
+
+
+def newest() -> Run | None:
+    life = lifetime.newest()
+    return None if life is None else Run(life)
 
 
 def _checked_actions(on_fault: Any, plan: Plan, kinds: set[str]) -> dict[str, Action]:

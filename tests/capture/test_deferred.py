@@ -116,8 +116,8 @@ def test_a_logged_tensor_has_the_value_that_it_had_at_the_call():
         for _ in range(3):
             t.run()
             run.log(total=total.add_(2**40 + 1))
-        with pytest.raises(vitals.Error, match="'vector'"):
-            run.log(total=total, vector=torch.zeros(2))
+        with pytest.raises(vitals.Error, match="'nothing'"):
+            run.log(total=total, nothing=None)
     assert column(vitals.load(run.path).metrics("total"), "value") == [
         n * (2**40 + 1) for n in (1, 2, 3)
     ]

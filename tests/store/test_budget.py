@@ -12,7 +12,7 @@ from recorded import (
 
 from tensorvitals import load
 from tensorvitals.console import VitalsWarning
-from tensorvitals.records import Series
+from tensorvitals.records import Metrics, Series
 from tensorvitals.store import History, RunReader
 
 BUDGET = 200_000
@@ -36,7 +36,7 @@ def merged_run(tmp_path_factory):
     writer = start(tmp_path_factory.mktemp("runs"), series=series, disk_budget=BUDGET)
     for step in range(STEPS):
         writer.add_rows(rows_of(step, [eventful_tensor(step), [np.nan]]))
-        writer.add_metric(step, "loss", float(step), 0.0)
+        writer.add_metrics(Metrics(step, 0.0, ("loss",), (float(step),)))
         if step % 10 == 0:
             add_details(writer, step, units=100)
         if step == ALARM:

@@ -100,8 +100,7 @@ def test_stalled_disk_drops_statistics_then_metrics_and_never_findings(
 ):
     monkeypatch.setattr(writer_module, "ROOM_SECONDS", 0.05)
     monkeypatch.setattr(writer_module, "STALL_SECONDS", 0.05)
-    monkeypatch.setattr(writer_module, "_METRICS_TO_WAKE", 4)
-    for limit, size in (("WAKE_BYTES", 1000), ("LAYER_LIMIT", 20_000), ("METRIC_LIMIT", 30_000)):
+    for limit, size in (("WAKE_BYTES", 1000), ("LAYER_LIMIT", 20_000), ("METRIC_LIMIT", 50_000)):
         monkeypatch.setattr(backlog, limit, size)
     writer = start(tmp_path)
     faulty.answers.clear()

@@ -12,6 +12,7 @@ from recorded import finding, output_of, python, record, start, step_rows
 
 from tensorvitals import load
 from tensorvitals.errors import ReadError, UsageError
+from tensorvitals.records import Metrics
 from tensorvitals.store import RunReader
 from tensorvitals.store.masking import mask_command
 
@@ -25,7 +26,6 @@ from tensorvitals.store.masking import mask_command
         ({"name": 3}, "cannot name a folder"),
         ({"step": -1}, "step must be"),
         ({"step": 1.5}, "step must be"),
-        ({"config": [1]}, "mapping"),
         ({"rank": 4}, "from 0 to 3"),
         ({"disk_budget": 0}, "disk_budget"),
     ],
@@ -171,7 +171,7 @@ def test_resume_from_an_earlier_step_supersedes_what_followed_it(tmp_path):
     writer = start(tmp_path, resume=True, step=5)
     writer.series.reverse()
     writer.add_rows(step_rows(5))
-    writer.add_metric(5, "loss", 77.0, 0.0)
+    writer.add_metrics(Metrics(5, 0.0, ("loss",), (77.0,)))
     writer.close(last_step=5)
 
     recording = load(tmp_path)
@@ -214,10 +214,11 @@ class Spy:
         self.asked.add(name)
 sys.meta_path.insert(0, Spy())
 from recorded import add_details, quick_rows, start
+from tensorvitals.records import Metrics
 writer = start(sys.argv[1], disk_budget=200_000)
 for step in range(1500):
     writer.add_rows(quick_rows(step))
-    writer.add_metric(step, "loss", 1.0, 0.0)
+    writer.add_metrics(Metrics(step, 0.0, ("loss",), (1.0,)))
     add_details(writer, step)
 writer.close(last_step=step)
 print(sorted(Spy.asked & {"torch", "pandas", "duckdb", "pyarrow.compute", "pyarrow.dataset"}))

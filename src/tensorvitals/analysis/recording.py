@@ -1,6 +1,8 @@
 """A recorded run, as users read it."""
 
 import os
+from fnmatch import fnmatchcase
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ from tensorvitals.analysis.verdicts import findings_of
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.peers.placements import Placements
-from tensorvitals.records import GRAD_NORM
+from tensorvitals.records import GRAD_NORM, MEDIA_KINDS, Epoch, Media
 from tensorvitals.store import RunReader, catalog, tables
 from tensorvitals.store.steps import ALL_STEPS, Steps
 
@@ -93,6 +95,30 @@ class Recording:
             order = np.lexsort([tables.to_numpy(rows[column]) for column in ("rank", "step")])
             rows = tables.take(rows, order)
         return frames.plain_table(rows)
+
+    @property
+    def epochs(self) -> list[Epoch]:
+        """The number of each epoch that has ended, from 1, and its last step."""
+        return self._reader.epochs()
+
+    def media(
+        self,
+        name: str | None = None,
+        *,
+        kind: str | None = None,
+        steps: StepChoice = None,
+        ranks: RankChoice = None,
+    ) -> list[Media]:
+        """Return what was logged beside numbers. An item's files are read when its `data` is."""
+        if kind not in (None, *MEDIA_KINDS):
+            raise UsageError(f"kind takes one of {', '.join(MEDIA_KINDS)}, but got {kind!r}.")
+        items = self._reader.media(parse_ranks(ranks))
+        if name is not None:
+            named = [item for item in items if item.name == name]
+            items = named or [item for item in items if fnmatchcase(item.name, name)]
+        at = np.array([item.step for item in items], np.int64)
+        chosen = compress(items, parse_steps(steps).touch(at, at))
+        return [item for item in chosen if kind in (None, item.kind)]
 
     def stats(
         self,

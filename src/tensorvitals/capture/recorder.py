@@ -1,8 +1,7 @@
 """Turns tensors into the open step's rows and details, and keeps what it could not read."""
 
-import math
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -60,25 +59,17 @@ class Recorder:
         if isinstance(self.reader, DeferredReader):
             self.attempt(self.reader.collect, everything)
 
-    def log(self, name: str, number: Number, step: int | None = None) -> None:
-        step = self.sink.step if step is None else step
+    def log(self, name: str, number: Number) -> None:
+        step = self.sink.step
         if self.is_deferred:
             self.reader.then(lambda: self.sink.add_metric(step, name, float(number)))
         else:
             self.sink.add_metric(step, name, float(number))
 
-    def numbers_on_device(self, values: Mapping[Any, Any]) -> dict[Any, Number]:
-        """Begin to read those of the values that `.item()` would have to wait for."""
-        if not self.is_deferred:
-            return {}
-        return {name: self.reader.number(v) for name, v in values.items() if _is_real_number(v)}
-
-    def log_for_user(self, name: str, number: Number, step: int | None) -> None:
-        """A plain number is written at once. A NaN waits for the layers, which tell more of it."""
-        if isinstance(number, float) and math.isfinite(number):
-            self.sink.add_metric(self.sink.step if step is None else step, name, number)
-        else:
-            self.log(name, number, step)
+    def read_logged(self, tensor: Tensor) -> Number:
+        """Read a tensor of one value for `run.log`: on a device, with the rest of the step."""
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
+        return self.reader.number(tensor) if is_plain else float(tensor.item())
 
     def series(self, name: str, signal: str, slot: int = 0, mode: str = "train") -> int:
         series = Series(name, signal, slot, mode)
@@ -165,9 +156,3 @@ class Recorder:
         if topic not in self._warned:
             self._warned.add(topic)
             warn(text)
-
-
-def _is_real_number(value: object) -> bool:
-    if not isinstance(value, Tensor) or type(value) not in (Tensor, nn.Parameter):
-        return False
-    return value.numel() == 1 and not (value.is_complex() or value.is_meta)

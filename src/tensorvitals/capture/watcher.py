@@ -40,7 +40,7 @@ class Watcher:
 
     def __init__(self, plan: Plan, sink: Sink, responder: Responder) -> None:
         self.settings, self._inventory = plan.settings, plan.inventory
-        self._sink, self._responder = sink, responder
+        self._sink, self.responder = sink, responder
         self.calls, self.hook_key = Calls(), hiding.new_key()
         self.recorder = Recorder(sink)
         self.sentry = Sentry(self.recorder, responder.outbreak)
@@ -113,7 +113,7 @@ class Watcher:
         self._step.called.add(layer.name)
         self._then(self.sentry.forward_begins, self._step.backwards)
         self.calls.trains = True
-        self._try(self._responder.forward_begins, layer.name, inputs, self._step.backwards)
+        self._try(self.responder.forward_begins, layer.name, inputs, self._step.backwards)
         self._territory.forward_begins()
         return TRAIN if self._step.recorded else IGNORE
 
@@ -121,7 +121,7 @@ class Watcher:
         if self.calls.trains:
             self.calls.trains = False
             self._territory.forward_ends()
-            self._responder.forward_ends(output)
+            self.responder.forward_ends(output)
         elif self.calls.mode is EVAL:
             self._then(self._eval_ends, None if self.recorder.is_deferred else (layer.name, inputs))
 
@@ -179,13 +179,13 @@ class Watcher:
     def update_ends(self, tap: OptimizerTap) -> None:
         if tap.has_closure and self._step.recorded:
             self._try(self._gradients.enter, tap)
-        if not self._responder.is_skipping:
+        if not self.responder.is_skipping:
             self._try(self._weights_updated, tap)
         self._optimizer_done(tap)
 
     @property
     def _reads_gradients(self) -> bool:
-        return self._step.recorded or self._responder.checks_every_step
+        return self._step.recorded or self.responder.checks_every_step
 
     def _backward_begins(self, roots: Any) -> None:
         self.calls.forget_dead()
@@ -198,7 +198,7 @@ class Watcher:
         loss, scale = self._objective.of_backward(roots), for_ops(self.recorder.scale)
         # By the time that a deferred loss is read, backward has freed its graph.
         graph = ([], None) if self.recorder.is_deferred else (loss_nodes, loss)
-        self._try(self._responder.backward_begins, *graph, scale)
+        self._try(self.responder.backward_begins, *graph, scale)
         if loss is not None:
             self.recorder.log(OBJECTIVE, loss)
         self._then(self.sentry.backward_begins, loss)
@@ -207,7 +207,7 @@ class Watcher:
 
     def _eval_ends(self, call: tuple[str, Any] | None) -> None:
         if self.sentry.eval_ends():
-            self._responder.settle(call)
+            self.responder.settle(call)
 
     def _weights_updated(self, tap: OptimizerTap) -> None:
         was_skipped = self.recorder.reader.number(tap.was_skipped())
@@ -225,19 +225,19 @@ class Watcher:
         if tap is None or tap is self._optimizers[-1]:
             self._conclude()
         else:
-            self._then(self._responder.settle)
+            self._then(self.responder.settle)
         self.recorder.collect()
-        is_checked = self._responder.checks_every_step and not self.settings.defer
+        is_checked = self.responder.checks_every_step and not self.settings.defer
         is_harmed = is_checked and self.sentry.is_harmed
         is_spoiled = is_harmed and (self.sentry.has_fresh_harm or not self._gradients.are_finite())
-        if self._responder.act(is_harmed, is_spoiled, tap and tap.optimizer):
+        if self.responder.act(is_harmed, is_spoiled, tap and tap.optimizer):
             self._try(self._state.forget_bad_buffers)
 
     def _optimizer_done(self, tap: OptimizerTap) -> None:
         self._step.ended |= tap is self._optimizers[-1]
         self._try(self._log_learning_rates, tap)
-        self._then(self._responder.settle)
-        self._responder.update_ends()
+        self._then(self.responder.settle)
+        self.responder.update_ends()
 
     def _log_learning_rates(self, tap: OptimizerTap) -> None:
         for name, rate in tap.learning_rates():
@@ -274,7 +274,7 @@ class Watcher:
             self._recorded_steps += 1
             self._try(self._state.read_weights)
             self._try(self.inspector.step_begins)
-        self._try(self._responder.step_begins)
+        self._try(self.responder.step_begins)
 
     def _choose_reader(self) -> None:
         """Asked again from time to time, since the model may be moved after `watch`."""
@@ -289,7 +289,7 @@ class Watcher:
 
     def _conclude(self) -> None:
         self._then(self.sentry.conclude)
-        self._then(self._responder.settle)
+        self._then(self.responder.settle)
 
     def _end_step(self) -> None:
         if self._step.begun:
@@ -298,7 +298,7 @@ class Watcher:
         self._conclude()
         self._then(self.sentry.step_ends)
         self._territory.step_ends()
-        self._try(self._responder.step_ends)
+        self._try(self.responder.step_ends)
         taken, self.recorder.details = self.recorder.details, None
         if taken is not None:
             self._then(self._report_coverage)

@@ -45,6 +45,7 @@ class VitalsCallback(Callback):
         self._turns: Turns | None = None
         self._loaded: dict[str, Any] = {}
         self._next_step = 0
+        self._epoch_has_ended = False
         self._seen: dict[str, dict[str, Tensor]] = defaultdict(dict)
 
     @property
@@ -97,6 +98,9 @@ class VitalsCallback(Callback):
     def on_train_epoch_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._carry_over(trainer)
 
+    def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._epoch_has_ended = True
+
     def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._carry_over(trainer)
 
@@ -125,6 +129,9 @@ class VitalsCallback(Callback):
     def _carry_over(self, trainer: "Trainer") -> None:
         if self._record.is_open:
             self._record.log(self._fresh(trainer, _TRAIN))
+            if self._epoch_has_ended:
+                self._record.end_epoch()
+        self._epoch_has_ended = False
 
     def _evaluation_ends(self, trainer: "Trainer", stage: str) -> None:
         if trainer.sanity_checking:

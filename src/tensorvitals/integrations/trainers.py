@@ -14,10 +14,13 @@ from tensorvitals.console import warn
 from tensorvitals.errors import Error, UsageError
 from tensorvitals.findings import is_validation
 from tensorvitals.incidents.options import check_actions, check_incidents
+from tensorvitals.logbook.config import as_config
 from tensorvitals.rules import defaults
 from tensorvitals.rules.judge import check_rules
 from tensorvitals.run import Run, start, watch
 from tensorvitals.store import opening
+from tensorvitals.system.sampler import check_system
+from tensorvitals.writers.base import check_writers
 
 
 class TrainerRun:
@@ -50,7 +53,7 @@ class TrainerRun:
         bookmark: Mapping[str, Any] | None,
     ) -> Run:
         self.end(None)
-        config = config | dict(self._options.get("config") or {})
+        config = config | (as_config(self._options.get("config")) or {})
         options: dict[str, Any] = self._options | {"step": step, "config": config}
         if place := self._place(bookmark):
             place["resume"] = True
@@ -75,6 +78,11 @@ class TrainerRun:
             with contextlib.suppress(UsageError):  # the user has closed the run
                 self.run.log(values, step=step)
 
+    def end_epoch(self) -> None:
+        if self.run is not None and self.is_open:
+            with contextlib.suppress(UsageError):
+                self.run.end_epoch()
+
     def log_afterwards(
         self, metrics: Mapping[str, Any], step: int, bookmark: Mapping[str, Any]
     ) -> None:
@@ -84,7 +92,7 @@ class TrainerRun:
             return
         kept = {key: self._options[key] for key in ("rules", "disk_budget") if key in self._options}
         try:
-            with start(**place, **kept, resume=True) as run:
+            with start(**place, **kept, resume=True, system=False) as run:
                 run.log(values, step=step)
         except Error as error:
             warn(f"{error} The results of this evaluation are not recorded.")
@@ -152,6 +160,7 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
     check_incidents(given["incidents"])
     opening._checked_folder(given["dir"])
     opening._check_name(given["name"])
-    if not isinstance(given["config"], Mapping | None):
-        raise UsageError(f"config must be a mapping, not {type(given['config']).__name__}.")
+    as_config(given["config"])
+    check_system(given["system"])
+    options = options | {"writers": check_writers(given["writers"])}
     return options | ({} if given["rules"] is None else {"rules": rules})

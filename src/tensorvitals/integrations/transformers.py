@@ -29,6 +29,7 @@ class VitalsCallback(TrainerCallback):
     def __init__(self, **watch_options: Any) -> None:
         self._record = TrainerRun(watch_options)
         self._unwrap: Callable[[], object] | None = None
+        self._epoch_has_ended = False
 
     @property
     def run(self) -> Run | None:
@@ -58,7 +59,18 @@ class VitalsCallback(TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
     ) -> None:
+        self._pass_on_epoch()
         self._end(None)
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
+    ) -> None:
+        self._epoch_has_ended = True  # but its logs and evaluation are still to come
+
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
+    ) -> None:
+        self._pass_on_epoch()
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
@@ -76,6 +88,11 @@ class VitalsCallback(TrainerCallback):
     ) -> None:
         self._log(as_validation(metrics or {}, "test"), state)
 
+    def _pass_on_epoch(self) -> None:
+        if self._epoch_has_ended:
+            self._epoch_has_ended = False
+            self._record.end_epoch()
+
     def _log(self, metrics: Mapping[str, Any], state: TrainerState) -> None:
         if self._record.is_open:
             self._record.log(metrics, state.global_step)
@@ -90,7 +107,7 @@ class VitalsCallback(TrainerCallback):
             self._unwrap = lambda: vars(trainer).pop(name, None)
 
     def _end(self, error: BaseException | None) -> None:
-        unwrap, self._unwrap = self._unwrap, None
+        unwrap, self._unwrap, self._epoch_has_ended = self._unwrap, None, False
         if unwrap is not None:
             unwrap()
         self._record.end(error)

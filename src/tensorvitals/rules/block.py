@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tensorvitals.errors import UsageError
 from tensorvitals.records import MODES, OF_PARAMETERS, ROW, SIGNALS, Fact, Series, UnitActivity
+from tensorvitals.rules.logged import Logged
 from tensorvitals.rules.model import Model, lineage
 from tensorvitals.rules.progress import Progress
 
@@ -105,14 +106,14 @@ class Block:
         span: range,
         rows: NDArray[np.void],
         columns: Columns,
-        metrics: dict[str, list[tuple[int, float]]],
+        metrics: Logged,
         units: list[UnitActivity],
         facts: list[Fact],
         progress: Progress,
         is_last: bool,
     ) -> None:
         self.first, self.last, self.is_last = span[0], span[-1], is_last
-        self.metric_names = list(metrics)
+        self.metric_names = metrics.names()
         self.model, self.facts, self.progress = columns.model, facts, progress
         self._rows, self._columns, self._metrics, self._units = rows, columns, metrics, units
         self._group, self._column = columns.place(rows["series"])
@@ -165,7 +166,7 @@ class Block:
 
     def metric(self, name: str) -> tuple[NDArray[np.int64], Floats]:
         """Return the steps and the values logged under `name`, in the order logged."""
-        pairs: Any = np.array(self._metrics.get(name, ()), np.float64).reshape(-1, 2)
+        pairs: Any = np.array(self._metrics.pairs(name), np.float64).reshape(-1, 2)
         return pairs[:, 0].astype(np.int64), pairs[:, 1]
 
     def curve(self, name: str | None) -> tuple[NDArray[np.int64], Floats]:
@@ -177,7 +178,7 @@ class Block:
 
     def at_steps(self, name: str) -> Floats:
         """Return a metric at each of `steps`, and NaN where it was not logged."""
-        logged = dict(self._metrics.get(name, ()))
+        logged = dict(self._metrics.pairs(name))
         return np.array([logged.get(step, np.nan) for step in self.steps.tolist()], np.float64)
 
     def units(self) -> Iterator[tuple[str, UnitActivity]]:

@@ -15,6 +15,7 @@ from tensorvitals.records import OBJECTIVE, ROW, Fact, Series, UnitActivity
 from tensorvitals.rules.base import Rule
 from tensorvitals.rules.block import Block, Columns
 from tensorvitals.rules.causes import Causes
+from tensorvitals.rules.logged import Logged
 from tensorvitals.rules.progress import Progress, training_loss
 
 # Judging a block costs about the same whatever its length, so blocks are short while a run is
@@ -62,7 +63,7 @@ class Judge:
         self._first: int | None = None
         self._rows: list[bytes] = []
         self._bytes = 0
-        self._metrics: dict[str, list[tuple[int, float]]] = {}
+        self._metrics = Logged()
         self._units: list[UnitActivity] = []
         self._logged_losses: list[Fact] = []
 
@@ -74,11 +75,16 @@ class Judge:
         self._units.append(record)
 
     def add_metric(self, step: int, name: str, value: float) -> None:
-        self._metrics.setdefault(name, []).append((step, value))
-        if name == OBJECTIVE:
-            self.notice(Fact("loss", step, {"name": name, "value": value}))
-        elif _is_loss(name) or name in self._named_losses:
-            self._logged_losses.append(Fact("loss", step, {"name": name, "value": value}))
+        self.add_metrics(step, (name,), (value,))
+
+    def add_metrics(self, step: int, names: tuple[str, ...], values: tuple[float, ...]) -> None:
+        self._metrics.add(step, names, values)
+        for place in _places_of_losses(names, self._named_losses):
+            fact = Fact("loss", step, {"name": names[place], "value": values[place]})
+            if names[place] == OBJECTIVE:
+                self.notice(fact)
+            else:
+                self._logged_losses.append(fact)
 
     def notice(self, fact: Fact) -> None:
         if fact.kind != "loss":
@@ -106,7 +112,8 @@ class Judge:
         records = self._metrics, self._units, self._facts
         block = Block(span, rows, self._columns, *records, self._progress, is_last)
         self._facts = []
-        self._first, self._rows, self._bytes, self._metrics, self._units = None, [], 0, {}, []
+        self._first, self._rows, self._bytes, self._units = None, [], 0, []
+        self._metrics = Logged()
         self._steps_judged += len(span)
         is_heavy = rows["count"].sum() > _HEAVY_STEP_VALUES * len(span)
         self._length = (
@@ -144,4 +151,10 @@ class Judge:
             self._causes.weigh(found)
 
 
-_is_loss = functools.lru_cache(maxsize=4096)(is_loss)
+@functools.lru_cache(maxsize=4096)
+def _places_of_losses(names: tuple[str, ...], named: tuple[str, ...]) -> tuple[int, ...]:
+    return tuple(
+        place
+        for place, name in enumerate(names)
+        if name == OBJECTIVE or is_loss(name) or name in named
+    )

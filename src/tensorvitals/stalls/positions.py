@@ -1,11 +1,9 @@
 """What the watchdog learns from the run folder, since a collective may be the very thing hung."""
 
-import time
 from typing import Any
 
 from tensorvitals.journal import Journal
-from tensorvitals.store import RunReader, layout, tables
-from tensorvitals.store.steps import Steps
+from tensorvitals.store import RunReader, layout
 
 Position = dict[str, Any]
 
@@ -48,12 +46,6 @@ class Positions:
                 position = {**position, "doing": status["state"]}
             positions.append(position)
         return positions
-
-    def seconds_since_logging(self) -> float | None:
-        step = self._journal.step
-        rows = self._reader().rows("metrics", Steps.between(step, step + 1), [self._journal.rank])
-        times = tables.to_numpy(rows["time"])
-        return max(time.time() - float(times.max()), 0.0) if len(times) else None
 
     def events_file(self) -> str | None:
         attempts = self._reader().attempts([self._journal.rank])

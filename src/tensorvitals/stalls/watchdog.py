@@ -104,7 +104,8 @@ class Watchdog:
             self._quiet = self._excused_until = 0.0
             self._positions.tell(self._position("paused"))
             return
-        ago = self._positions.seconds_since_logging()
+        logged_at = self._journal.logged_at
+        ago = None if logged_at is None else time.monotonic() - logged_at
         if ago is not None and ago < self._quiet - rule.seconds / 8:
             self._moved(ago)
         own = self._position(self._doing())

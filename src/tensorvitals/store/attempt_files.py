@@ -77,6 +77,13 @@ class AttemptFiles:
     def append_log(self, name: str, lines: Collection[bytes]) -> None:
         self._log_sizes[name] = disk.append(self.attempt.path / name, b"".join(lines))
 
+    def add_media(self, entry: Document, contents: Mapping[str, bytes]) -> None:
+        """The files come first, so that no entry ever lacks them."""
+        for name, data in contents.items():
+            (folder := self.attempt.path / layout.MEDIA_FOLDER).mkdir(exist_ok=True)
+            disk.replace(folder / name, data)
+        self.append_log(layout.MEDIA, [documents.encode(entry)])
+
     def write_findings(self, findings: Mapping[Hashable, bytes]) -> None:
         """Log those of all findings so far that are new or have changed."""
         if findings != self._findings:

@@ -11,16 +11,18 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
-from tensorvitals.records import Histogram, UnitActivity
+from tensorvitals.records import Histogram, Metrics, UnitActivity, size_of_media
 from tensorvitals.store.documents import Document
 
 WAKE_BYTES = 4 * 2**20  # worth writing without waiting for the next round
 LAYER_LIMIT = 16 * 2**20  # of everything waiting, past which layer statistics are dropped
 METRIC_LIMIT = 24 * 2**20  # of metrics alone, past which they are dropped too
+MEDIA_LIMIT = 256 * 2**20
 EVENT_LIMIT = 4 * 2**20
 
-METRIC_FIELDS = 4
-FIELD_BYTES = 32  # a pointer and a small object
+_VALUE_BYTES = 32  # a pointer and a float
+_CALL_BYTES = 192
+_SMALLEST_BYTES = 96  # one row of statistics
 _OBJECT_BYTES = 512  # a detail record and its two arrays
 
 
@@ -42,7 +44,7 @@ class Lane:
         self.items.append(item)
 
     def oldest(self, about_bytes: int) -> list[Any]:
-        items = self.items.copy()
+        items = self.items[: about_bytes // _SMALLEST_BYTES + 1]
         return items[: bisect_left(list(accumulate(map(self._size_of, items))), about_bytes) + 1]
 
     def remove(self, count: int) -> None:
@@ -50,27 +52,11 @@ class Lane:
         del self.items[:count]
 
 
-class MetricLane(Lane):
-    """Fields are kept flat: a tuple for each value would set off the garbage collector."""
-
-    def __init__(self) -> None:
-        super().__init__(lambda _: FIELD_BYTES)
-
-    @property
-    def bytes(self) -> int:
-        return len(self.items) * FIELD_BYTES
-
-    def oldest(self, about_bytes: int) -> list[Any]:
-        return self.items[: max(about_bytes // FIELD_BYTES, 1) * METRIC_FIELDS]
-
-    def remove(self, count: int) -> None:
-        del self.items[:count]
-
-
 class Backlog:
     def __init__(self) -> None:
         self.stats = Lane(len)
-        self.metrics = MetricLane()
+        self.metrics = Lane(_metrics_bytes)
+        self.media = Lane(size_of_media)
         self.histograms = Lane(_histogram_bytes)
         self.units = Lane(_units_bytes)
         self.events = Lane(len)
@@ -91,6 +77,10 @@ class Backlog:
         with self._gaps_lock:
             gaps, self._gaps = self._gaps, {}
         return list(gaps.values())
+
+
+def _metrics_bytes(record: Metrics) -> int:
+    return _CALL_BYTES + _VALUE_BYTES * len(record.values)
 
 
 def _histogram_bytes(record: Histogram) -> int:

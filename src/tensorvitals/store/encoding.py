@@ -1,12 +1,12 @@
 """Turns what the training process hands over into batches of the four tables."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 
-from tensorvitals.records import ROW, Histogram, Series, UnitActivity
+from tensorvitals.records import ROW, Histogram, Metrics, Series, UnitActivity
 from tensorvitals.store import tables
 from tensorvitals.store.tables import SCHEMAS, Column
 
@@ -37,16 +37,20 @@ class Encoder:
         which = self._which(columns["series"])
         return tables.make_batch("stats", {**columns, "last_step": columns["step"], **which})
 
-    def metrics(self, flat: Sequence[Any]) -> pa.RecordBatch:
-        """Encode values laid out as step, name, value, time, step, name, ..."""
-        count = len(flat) // 4
-        names = _Codes()
-        codes = names.of(flat[1::4])
+    def metrics(self, records: Sequence[Metrics]) -> pa.RecordBatch:
+        steps, times, names, values = zip(*records, strict=True)
+        known = _Codes()
+        # Most calls log the same names as others.
+        codes = {layout: known.of(layout) for layout in dict.fromkeys(names)}
+        sizes = np.fromiter(map(len, names), np.intp, len(names))
+        count = int(sizes.sum())
         columns = {
-            "step": np.fromiter(flat[0::4], np.int64, count),
-            "name": tables.to_labels(codes, tables.to_strings(list(names))),
-            "value": np.fromiter(flat[2::4], np.float64, count),
-            "time": np.fromiter(flat[3::4], np.float64, count),
+            "step": np.array(steps, np.int64).repeat(sizes),
+            "name": tables.to_labels(
+                np.concatenate([codes[layout] for layout in names]), tables.to_strings(list(known))
+            ),
+            "value": np.fromiter(chain.from_iterable(values), np.float64, count),
+            "time": np.array(times, np.float64).repeat(sizes),
             "rank": np.full(count, self._rank, np.int32),
         }
         return tables.make_batch("metrics", columns)

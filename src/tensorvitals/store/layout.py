@@ -14,6 +14,7 @@ MANIFEST = "manifest.json"
 STATUS = "attempt.json"
 EVENTS = "events.jsonl"
 FINDINGS = "findings.jsonl"
+MEDIA, MEDIA_FOLDER = "media.jsonl", "media"
 OPEN_STEP = "open-step.arrows"
 ANNOUNCED = ".announced"
 # Events of these kinds replace the one before, so each has a `<kind>.json` and not a growing log.

@@ -46,11 +46,6 @@ def open_run(
     """
     folder = _checked_folder(dir)
     _check_name(name)
-    if config is not None and not isinstance(config, Mapping):
-        raise UsageError(
-            f"config must be a mapping, not {type(config).__name__}. "
-            "Pass a dict, such as `vars(args)` or `dataclasses.asdict(config)`."
-        )
     step = None if step is None else _whole_number("step", step, 0)
     world_size = _whole_number("world_size", world_size, 1)
     rank = _whole_number("rank", rank, 0, world_size - 1)
@@ -79,7 +74,7 @@ def open_run(
         world_size=world_size,
         job=job,
     )
-    alarm_steps = set()
+    alarm_steps, epochs = set(), []
     beginning = agreed
     resumes = resume and (agreed is None or agreed.attempt_number > 0)
     if resumes and (earlier := _run_to_resume(folder, wish, rank)):
@@ -88,11 +83,14 @@ def open_run(
         new_config = {} if config is None else {"config": manifest["config"]}
         manifest = {**manifest, **earlier.manifest(), **new_config}
         alarm_steps = {f.step for f in earlier.findings() if f.is_alarm}
+        epochs = earlier.epochs()
     if beginning is not None:
         destination.attempt_number = beginning.attempt_number
         destination.first_step = beginning.first_step if step is None else step
 
     writer = RunWriter(destination, manifest, alarm_steps)
+    ended = (epoch.number for epoch in epochs if epoch.step < destination.first_step)
+    writer.first_epoch = max(ended, default=0)
     if agreed is not None and writer.path.name != agreed.name:
         console.say(
             f"{folder / agreed.name} is another job's, so rank {rank} records in "

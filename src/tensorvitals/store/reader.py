@@ -14,7 +14,8 @@ import pyarrow as pa
 from tensorvitals import console
 from tensorvitals.errors import ReadError
 from tensorvitals.findings import Finding
-from tensorvitals.store import documents, layout, sealed, status, tables
+from tensorvitals.records import Epoch, Media
+from tensorvitals.store import documents, layout, media, sealed, status, tables
 from tensorvitals.store.documents import DamageError, Document
 from tensorvitals.store.layout import Attempt, Segment
 from tensorvitals.store.steps import ALL_STEPS, Steps
@@ -166,6 +167,21 @@ class RunReader:
                 if not isinstance(step, int) or step < attempt.superseded_from:
                     payloads.append({**event["payload"], "rank": attempt.rank})
         return payloads
+
+    def media(self, ranks: Ranks = None) -> list[Media]:
+        """Return them by step, then rank, then as written. Their files are read when asked for."""
+        found = [
+            media.unpack(entry, attempt.path / layout.MEDIA_FOLDER, attempt.rank)
+            for attempt in self.attempts(ranks)
+            for entry in self._log(attempt, layout.MEDIA)
+            if entry["step"] < attempt.superseded_from
+        ]
+        return sorted(found, key=lambda item: item.step)
+
+    def epochs(self) -> list[Epoch]:
+        """Return those of the lowest rank that has any."""
+        events = self.events("epoch")
+        return [Epoch(e["number"], e["step"]) for e in events if e["rank"] == events[0]["rank"]]
 
     def check_files(self, byte_limit: int) -> int:
         """Look for damage, reading about `byte_limit` at most. Return the files left unread."""

@@ -8,9 +8,9 @@ from typing import Any
 
 from tensorvitals import console
 from tensorvitals.records import Series
-from tensorvitals.store import documents, layout
+from tensorvitals.store import documents, layout, media
 from tensorvitals.store.attempt_files import AttemptFiles
-from tensorvitals.store.backlog import METRIC_FIELDS, Backlog, Lane
+from tensorvitals.store.backlog import Backlog, Lane
 from tensorvitals.store.destination import Destination
 from tensorvitals.store.documents import Document
 from tensorvitals.store.encoding import Encoder
@@ -18,6 +18,7 @@ from tensorvitals.store.encoding import Encoder
 DISK_TROUBLE = "the disk failed or was too slow"
 # In order of worth, since a disk that is nearly full may not take them all.
 _TABLES = ("metrics", "stats", "histograms", "units")
+_MEDIA_TURN_SECONDS = 0.5
 
 
 class Scribe:
@@ -107,12 +108,13 @@ class Scribe:
         if not files.holds_open_rows(open_rows):
             batch = self._attempt(self._encoder.stats, [open_rows]) if open_rows else None
             files.write_open_rows(open_rows, batch)
+        self._write_media(files)
         self._write_gaps(files)
         files.tidy(self.alarm_steps.copy())
 
     def _end(self, files: AttemptFiles, ending: Document) -> None:
         # A disk too full for the last records may still take the news that they are lost.
-        for table in _TABLES:
+        for table in (*_TABLES, "media"):
             if items := getattr(self.backlog, table).items.copy():
                 self.backlog.note_gap(table, *_steps_of(table, items), DISK_TROUBLE)
         with contextlib.suppress(OSError):
@@ -147,6 +149,22 @@ class Scribe:
         lane.remove(len(items))
         return len(items)
 
+    def _write_media(self, files: AttemptFiles) -> None:
+        """Images are slow to compress, so between them, numbers that have waited get their turn."""
+        lane, metrics_at = self.backlog.media, time.monotonic()
+        for item in lane.items.copy():
+            if (packed := self._attempt(media.pack, item)) is None:
+                self.backlog.note_gap("media", item.step, item.step, "they could not be encoded")
+            else:
+                files.add_media(*packed)
+            lane.remove(1)
+            self._last_progress = now = time.monotonic()
+            if now - metrics_at > _MEDIA_TURN_SECONDS:
+                metrics_at = now
+                for table in _TABLES:
+                    if getattr(self.backlog, table).items:
+                        self._write_oldest(files, table)
+
     def _write_gaps(self, files: AttemptFiles) -> None:
         # While the disk fails, gaps stay in the backlog, where they join up and take no room.
         if gaps := self.backlog.take_gaps():
@@ -177,10 +195,8 @@ def step_of(rows: bytes) -> int:
 def _steps_of(table: str, items: list[Any]) -> tuple[int, int]:
     if table == "stats":
         return step_of(items[0]), step_of(items[-1])
-    if table == "metrics":
-        steps = [step for step in items[::METRIC_FIELDS] if isinstance(step, int)]
-        return min(steps, default=0), max(steps, default=0)
-    return items[0].step, items[-1].step
+    steps = [item.step for item in items if isinstance(item.step, int)]
+    return min(steps, default=0), max(steps, default=0)
 
 
 def _reason(error: Exception) -> str:

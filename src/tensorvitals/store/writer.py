@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
-from tensorvitals.records import Histogram, Series, UnitActivity
+from tensorvitals.records import Histogram, Media, Metrics, Series, UnitActivity
 from tensorvitals.store import backlog, documents, layout, status
 from tensorvitals.store.destination import Destination
 from tensorvitals.store.documents import Document
@@ -21,18 +21,18 @@ ROUND_SECONDS = 0.5
 STALL_SECONDS = 10.0  # without progress, after which `flush` and `close` give up
 ROOM_SECONDS = 1.0  # the same for a call that finds the backlog full
 
-_METRICS_TO_WAKE = backlog.WAKE_BYTES // backlog.FIELD_BYTES
-
 
 class RunWriter:
     """Queues records for a thread that writes them. Get one from `open_run`.
 
-    `add_metric`, `add_finding` and `add_event` may be called from any thread; `add_rows` and
-    `add_detail` from one at a time, with steps that never go back.
+    Call `add_rows` and `add_detail` from one thread at a time, with steps that never go back, and
+    the others from any.
     """
 
     def __init__(self, destination: Destination, manifest: Document, alarm_steps: set[int]) -> None:
         self.first_step = destination.first_step
+        self.first_epoch = 0  # the epochs that ended before that step
+        self.config: Document = manifest["config"]
         self.attempt_number = destination.attempt_number
         self.world_size, self.job = destination.world_size, destination.job
         self.series: list[Series] = []
@@ -41,8 +41,7 @@ class RunWriter:
         self._destination = destination
         self._scribe = Scribe(destination, self.series, manifest, alarm_steps)
         self._backlog = self._scribe.backlog
-        self._metrics = self._backlog.metrics.items
-        self._events_lock = threading.RLock()
+        self._lanes_lock = threading.RLock()
         # Unlike a lock, this queue is safe to use from a signal handler.
         self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
         self._is_woken = False
@@ -64,11 +63,22 @@ class RunWriter:
         else:
             self._drop("stats", step_of(rows))
 
-    def add_metric(self, step: int, name: str, value: float, time: float) -> None:
-        if len(self._metrics) < _METRICS_TO_WAKE or self._has_room_for_metrics():
-            self._metrics.extend((step, name, value, time))
+    def add_metrics(self, record: Metrics) -> None:
+        if self._backlog.metrics.bytes < backlog.WAKE_BYTES or self._has_room_for_metrics():
+            with self._lanes_lock:
+                self._backlog.metrics.add(record)
         else:
-            self._drop("metrics", step)
+            self._drop("metrics", record.step)
+
+    def add_media(self, media: Media) -> None:
+        lane = self._backlog.media
+        if lane.bytes < backlog.WAKE_BYTES or self._has_room(
+            lambda: lane.bytes < backlog.MEDIA_LIMIT
+        ):
+            with self._lanes_lock:
+                lane.add(media)
+        else:
+            self._drop("media", media.step)
 
     def add_detail(self, record: Histogram | UnitActivity) -> None:
         table = "histograms" if isinstance(record, Histogram) else "units"
@@ -95,7 +105,7 @@ class RunWriter:
             return
         lane = self._backlog.events
         if lane.bytes < backlog.EVENT_LIMIT:
-            with self._events_lock:
+            with self._lanes_lock:
                 lane.add(documents.encode(event))
         else:
             self._drop("events", payload.get("step", self.first_step))

@@ -1,0 +1,1 @@
+"""What `run.log` takes beside numbers. Nothing here imports torch, pillow or matplotlib."""

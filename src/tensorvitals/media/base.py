@@ -1,0 +1,58 @@
+"""What all kinds have in common."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Data = dict[str, Any]
+
+MAX_BYTES = 2**30
+
+
+class Loggable:
+    """Holds its arguments unread until it is logged, so that an error can name the key."""
+
+    kind: ClassVar[str]
+
+    def to_data(self) -> Data:
+        """Return copies of its values. A ValueError completes "Cannot log 'name': ..."."""
+        raise NotImplementedError
+
+
+def is_tensor(value: object) -> bool:
+    return hasattr(value, "detach") and hasattr(value, "is_floating_point")
+
+
+def as_array(value: Any, what: str) -> NDArray[Any]:
+    """Return a copy in host memory. A float that NumPy lacks is widened, which is exact."""
+    if is_tensor(value):
+        value = _from_torch(value, what)
+    elif isinstance(value, list | tuple) and value and is_tensor(value[0]):
+        value = [as_array(item, what) for item in value]
+    _check_size(getattr(value, "nbytes", 0), what)
+    try:
+        array = np.array(value, order="C")
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(f"{what} cannot be made one array ({error})") from None
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{what} must be real numbers, not {array.dtype.name}")
+    is_long = array.dtype.itemsize > 8
+    return array.astype(np.float64 if is_long else array.dtype.newbyteorder("="), copy=False)
+
+
+def _from_torch(tensor: Any, what: str) -> NDArray[Any]:
+    if hasattr(tensor, "full_tensor"):
+        raise ValueError(f"{what} is spread over ranks. Pass its .to_local() or .full_tensor()")
+    _check_size(tensor.numel() * tensor.element_size(), what)
+    # A copy, since `.numpy()` would leave the original's storage unresizable for good.
+    tensor = tensor.detach().to_dense().to("cpu", copy=True)
+    if tensor.is_floating_point() and str(tensor.dtype)[6:] not in ("float16", "float64"):
+        tensor = tensor.float()
+    array: NDArray[Any] = tensor.numpy(force=True)
+    return array
+
+
+def _check_size(size: int, what: str) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(f"{what} takes {size:,} bytes, and the most is {MAX_BYTES:,}. Log a part")

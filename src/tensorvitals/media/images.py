@@ -1,0 +1,134 @@
+"""Images, in whatever layout and range they come, and matplotlib figures."""
+
+import io
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.media.base import Data, Loggable, as_array
+
+_LAYOUTS = ("HW", "HWC", "CHW", "NHW", "NHWC", "NCHW")
+_CHANNELS = (1, 3, 4)
+# A model's output often overshoots 0 to 1 a little, and is not for that on another scale.
+_OVERSHOOT = 0.25
+
+
+class Image(Loggable):
+    """One image or a batch: an array or tensor, a PIL image or a matplotlib figure.
+
+    `layout` is one of HW, HWC, CHW, NHW, NHWC and NCHW, and is needed only where the shape does not
+    tell. `range` gives the values of black and white, where they are not 0 to 1 or 0 to 255.
+    """
+
+    kind = "image"
+
+    def __init__(
+        self,
+        image: Any,
+        *,
+        layout: str | None = None,
+        range: tuple[float, float] | None = None,
+        caption: str | None = None,
+    ) -> None:
+        self._image, self._layout, self._range, self._caption = image, layout, range, caption
+
+    def to_data(self) -> Data:
+        if is_picture(self._image):
+            pixels = _pixels_of_picture(self._image)[None]
+        elif isinstance(self._image, list | tuple) and self._image and is_picture(self._image[0]):
+            pixels = as_array([_pixels_of_picture(one) for one in self._image], "the images")
+        else:
+            values = as_array(self._image, "an image")
+            pixels = _to_bytes(_to_nhwc(values, self._layout), self._range)
+        caption = None if self._caption is None else str(self._caption)
+        return {"pixels": np.ascontiguousarray(pixels), "caption": caption}
+
+
+def is_picture(value: object) -> bool:
+    kinds = (("PIL.Image", "Image"), ("matplotlib.figure", "Figure"))
+    return any(isinstance(value, getattr(sys.modules.get(home), name, ())) for home, name in kinds)
+
+
+def _pixels_of_picture(picture: Any) -> NDArray[np.uint8]:
+    if hasattr(picture, "savefig"):
+        import PIL.Image
+
+        # Not through a canvas of our own, which would take the figure from its window.
+        picture.savefig(file := io.BytesIO(), format="png", pil_kwargs={"compress_level": 0})
+        picture = PIL.Image.open(file)
+    if picture.mode.startswith(("I", "F")):  # more than 8 bits
+        return _to_bytes(np.array(picture)[..., None], None)
+    if picture.mode not in ("L", "RGB", "RGBA"):
+        has_alpha = "A" in picture.getbands() or "transparency" in picture.info
+        picture = picture.convert("RGBA" if has_alpha else "RGB")
+    return np.atleast_3d(np.array(picture))
+
+
+def _to_nhwc(values: NDArray[Any], layout: str | None) -> NDArray[Any]:
+    if not values.size:
+        raise ValueError(f"an image of shape {values.shape} is empty")
+    if layout is None:
+        layout = _guess_layout(values.shape)
+    elif not isinstance(layout, str) or layout.upper() not in _LAYOUTS:
+        raise ValueError(f"layout={layout!r} is not one of {', '.join(_LAYOUTS)}")
+    elif not _fits(layout := layout.upper(), values.shape):
+        raise ValueError(f"shape {values.shape} is not {layout} with 1, 3 or 4 channels")
+    order = [layout.index(axis) for axis in "NHWC" if axis in layout]
+    missing = [place for place, axis in enumerate("NHWC") if axis not in layout]
+    return np.expand_dims(values.transpose(order), missing)
+
+
+def _fits(layout: str, shape: tuple[int, ...]) -> bool:
+    return len(layout) == len(shape) and (
+        "C" not in layout or shape[layout.index("C")] in _CHANNELS
+    )
+
+
+def _guess_layout(shape: tuple[int, ...]) -> str:
+    fitting = [layout for layout in _LAYOUTS if _fits(layout, shape)]
+    # Any three axes could be a batch of grey images, so that is taken only if nothing else fits.
+    likely = [layout for layout in fitting if layout != "NHW"] or fitting
+    if not likely:
+        raise ValueError(
+            f"shape {shape} is no image. Pass HW, HWC, CHW or a batch of them, "
+            "with 1, 3 or 4 channels"
+        )
+    if len(likely) > 1:
+        raise ValueError(
+            f"shape {shape} could be {' or '.join(likely)}. "
+            f'Say which, as in Image(x, layout="{likely[-1]}")'
+        )
+    return likely[0]
+
+
+def _to_bytes(values: NDArray[Any], limits: Any) -> NDArray[np.uint8]:
+    """No value is an error here: what a model draws must not end its training."""
+    if values.dtype == np.uint8 and limits is None:
+        return values
+    floats: NDArray[Any] = values.astype(np.float64 if values.dtype.itemsize > 4 else np.float32)
+    black, white = _guess_range(floats) if limits is None else _checked_range(limits)
+    with np.errstate(all="ignore"):
+        scaled = (floats - black) * (255 / (white - black))
+    pixels: NDArray[np.uint8] = np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8)
+    return pixels
+
+
+def _guess_range(values: NDArray[Any]) -> tuple[float, float]:
+    finite = values[np.isfinite(values)]
+    low, high = float(finite.min(initial=0)), float(finite.max(initial=0))
+    for white in (1.0, 255.0):
+        if low >= -_OVERSHOOT * min(white, high) and high <= (1 + _OVERSHOOT) * white:
+            return 0.0, white
+    return low, high
+
+
+def _checked_range(limits: Any) -> tuple[float, float]:
+    try:
+        black, white = map(float, limits)
+        if black < white:
+            return black, white
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"range={limits!r} must be the values of black and white, as in (-1, 1)")

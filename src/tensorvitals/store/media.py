@@ -1,0 +1,105 @@
+"""Media as files: PNG for images, safetensors for large arrays, and a line of JSON for the rest.
+
+A file is named by the hash of its bytes, which checks them and stores a repeat once.
+"""
+
+import hashlib
+import io
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorvitals.errors import ReadError
+from tensorvitals.records import Media
+from tensorvitals.store.documents import Document
+
+_INLINE_KINDS = ("histogram", "pr_curve")
+_FILE_NAME = re.compile(r"[0-9a-f]{32}\.(png|safetensors)")
+
+
+def pack(media: Media) -> tuple[Document, dict[str, bytes]]:
+    """Return the entry for the log, and the files by name."""
+    arrays = {key: v for key, v in media.data.items() if isinstance(v, np.ndarray)}
+    data = {key: v for key, v in media.data.items() if key not in arrays}
+    entry = {"step": media.step, "time": media.time, "name": media.name, "kind": media.kind}
+    if media.kind in _INLINE_KINDS:
+        return entry | {"data": data, "lists": {k: v.tolist() for k, v in arrays.items()}}, {}
+    if media.kind == "image":
+        files = [(_png(pixels), "png") for pixels in arrays["pixels"]]
+    else:
+        files = [(_safetensors(arrays), "safetensors")] if arrays else []
+    names = [f"{_digest(contents)}.{suffix}" for contents, suffix in files]
+    by_name = {name: contents for name, (contents, _) in zip(names, files, strict=True)}
+    return entry | {"data": data, "files": names}, by_name
+
+
+def unpack(entry: Document, folder: Path, rank: int) -> Media:
+    data = _Stored(entry, folder)
+    return Media(entry["step"], entry["time"], entry["name"], entry["kind"], data, rank)
+
+
+class _Stored(Mapping[str, Any]):
+    """Reads its files when it is asked for an array, and does not keep them."""
+
+    def __init__(self, entry: Document, folder: Path) -> None:
+        self._entry, self._folder = entry, folder
+
+    def __getitem__(self, key: str) -> Any:
+        if key in self._entry["data"]:
+            return self._entry["data"][key]
+        return self._arrays()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._arrays(), *self._entry["data"]])
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __repr__(self) -> str:
+        return f"<data of {len(self._entry.get('files', ()))} files>"
+
+    def _arrays(self) -> dict[str, Any]:
+        contents = [self._read(name) for name in self._entry.get("files", ())]
+        if not contents:
+            return {key: np.array(items) for key, items in self._entry.get("lists", {}).items()}
+        if self._entry["kind"] == "image":
+            import PIL.Image
+
+            images = (np.array(PIL.Image.open(io.BytesIO(one))) for one in contents)
+            return {"pixels": np.stack([np.atleast_3d(image) for image in images])}
+        from safetensors.numpy import load
+
+        return load(contents[0])
+
+    def _read(self, name: str) -> bytes:
+        if not _FILE_NAME.fullmatch(name):
+            raise ReadError(f"The media log beside {self._folder} names a strange file, {name!r}.")
+        path = self._folder / name
+        try:
+            contents = path.read_bytes()
+        except OSError as error:
+            raise ReadError(f"Cannot read {path}: {error.strerror}.") from error
+        if _digest(contents) != path.stem:
+            raise ReadError(f"{path} is damaged: its checksum does not match.")
+        return contents
+
+
+def _digest(contents: bytes) -> str:
+    return hashlib.sha256(contents).hexdigest()[:32]
+
+
+def _safetensors(arrays: dict[str, Any]) -> bytes:
+    from safetensors.numpy import save
+
+    return save(arrays)
+
+
+def _png(pixels: Any) -> bytes:
+    import PIL.Image
+
+    image = PIL.Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+    image.save(file := io.BytesIO(), "PNG", compress_level=3)
+    return file.getvalue()

@@ -1,0 +1,1 @@
+"""CPU, memory, disk, network and GPU, as metrics."""

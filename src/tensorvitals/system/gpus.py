@@ -1,0 +1,67 @@
+"""Reads NVIDIA GPUs through NVML, which starts no CUDA context."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+
+class Gpus:
+    """Numbered as the process sees them. With no driver or no GPU there are none, and no word."""
+
+    def __init__(self, wanted: bool = True) -> None:
+        self._nvml: Any = None
+        self._handles: list[Any] = []
+        # pynvml has errors of its own for a missing library or driver.
+        with contextlib.suppress(Exception):
+            if wanted:
+                import pynvml
+
+                pynvml.nvmlInit()
+                self._nvml = pynvml
+                self._handles = self._visible(os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+    def read(self) -> Iterator[tuple[str, float]]:
+        nvml = self._nvml
+        for number, handle in enumerate(self._handles):
+            name = f"gpu{number}"
+            # Not every card, or slice of one, has every sensor.
+            with contextlib.suppress(nvml.NVMLError):
+                yield f"{name}/utilization_percent", nvml.nvmlDeviceGetUtilizationRates(handle).gpu
+            with contextlib.suppress(nvml.NVMLError):
+                memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+                yield f"{name}/memory_used_bytes", memory.used
+                yield f"{name}/memory_percent", 100 * memory.used / memory.total
+            with contextlib.suppress(nvml.NVMLError):
+                yield f"{name}/power_watts", nvml.nvmlDeviceGetPowerUsage(handle) / 1000
+            with contextlib.suppress(nvml.NVMLError):
+                degrees = nvml.nvmlDeviceGetTemperature(handle, nvml.NVML_TEMPERATURE_GPU)
+                yield f"{name}/temperature_celsius", degrees
+
+    def close(self) -> None:
+        if self._nvml is not None:
+            with contextlib.suppress(self._nvml.NVMLError):
+                self._nvml.nvmlShutdown()
+
+    def _visible(self, listed: str | None) -> list[Any]:
+        """As in CUDA, the list ends at the first entry that names no device."""
+        count = self._nvml.nvmlDeviceGetCount()
+        entries = map(str, range(count)) if listed is None else listed.split(",")
+        handles = []
+        with contextlib.suppress(self._nvml.NVMLError, LookupError):
+            for entry in entries:
+                handles.append(self._find(entry.strip(), count))
+        return handles
+
+    def _find(self, entry: str, count: int) -> Any:
+        nvml = self._nvml
+        if entry.isdecimal() and int(entry) < count:
+            return nvml.nvmlDeviceGetHandleByIndex(int(entry))
+        if entry.startswith("MIG-"):
+            return nvml.nvmlDeviceGetHandleByUUID(entry)
+        every = map(nvml.nvmlDeviceGetHandleByIndex, range(count))
+        # The start of a UUID will do, if only one has it.
+        found = [handle for handle in every if nvml.nvmlDeviceGetUUID(handle).startswith(entry)]
+        if not entry.startswith("GPU-") or len(found) != 1:
+            raise LookupError(entry)
+        return found[0]

@@ -1,0 +1,133 @@
+"""The sampler, against this machine's own numbers and a stand-in for NVIDIA's driver."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+import tensorvitals as vitals
+from tensorvitals.system.gpus import Gpus
+from tensorvitals.system.sampler import Probes
+
+
+def wait_for(run, name):
+    deadline = time.monotonic() + 60
+    while run.latest(name) is None and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return run.latest(name)
+
+
+def test_it_is_on_by_default_and_makes_no_steps(monkeypatch):
+    monkeypatch.setattr("tensorvitals.system.sampler.DEFAULT_SECONDS", 0.02)
+    with vitals.start() as run:
+        assert wait_for(run, "system/process/memory_bytes") > 0
+        run.log(loss=1.0)
+        run.log(loss=2.0)
+    recording = vitals.load(run.path)
+    assert recording.metrics("loss")["step"].to_pylist() == [0, 1]
+    groups = {name.split("/")[1] for name in recording.metrics("system/*")["name"].to_pylist()}
+    assert groups >= {"cpu", "memory", "process", "workers", "disk", "network"}
+
+
+@pytest.mark.parametrize("system", [False, 3000])
+def test_no_thread_is_left_and_none_is_waited_for(system):
+    with vitals.start(system=system) as run:
+        assert ("tensorvitals-system" in str(threading.enumerate())) == bool(system)
+    assert "tensorvitals-system" not in str(threading.enumerate())
+    assert vitals.load(run.path).metrics().num_rows == 0
+
+
+def test_a_probe_that_hangs_holds_up_neither_logging_nor_closing(monkeypatch):
+    entered, released = threading.Event(), threading.Event()
+    monkeypatch.setattr(Probes, "read", lambda self: entered.set() or released.wait())
+    with vitals.start(system=0.01) as run:
+        assert entered.wait(60)
+        run.log(loss=1.0)
+    [sampler] = [thread for thread in threading.enumerate() if thread.name.endswith("system")]
+    released.set()
+    sampler.join()
+    assert vitals.load(run.path).state == "finished"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_and_workers_are_those_that_the_system_gives():
+    probes = Probes(Path.cwd(), True, Gpus(False))
+    before = probes.read()
+    code = "import sys; data = b'x' * 200_000_000; print(flush=True); sys.stdin.read()"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1) as worker:
+        worker.stdout.readline()
+        now = probes.read()
+    assert now["system/workers/count"] == before["system/workers/count"] + 1
+    added = now["system/workers/memory_bytes"] - before["system/workers/memory_bytes"]
+    assert added == pytest.approx(210e6, rel=0.15)
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    assert now["system/process/memory_bytes"] == pytest.approx(
+        pages * os.sysconf("SC_PAGESIZE"), rel=0.1
+    )
+
+
+@pytest.fixture
+def three_gpus(monkeypatch):
+    def power(handle):
+        if handle == 1:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return 250_000
+
+    calls = {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetCount": lambda: 3,
+        "nvmlDeviceGetHandleByIndex": lambda index: index,
+        "nvmlDeviceGetUUID": lambda handle: ["GPU-aa11", "GPU-aa22", "GPU-bb33"][handle],
+        "nvmlDeviceGetUtilizationRates": lambda handle: pynvml.c_nvmlUtilization_t(gpu=handle),
+        "nvmlDeviceGetMemoryInfo": lambda handle: SimpleNamespace(used=20, total=80),
+        "nvmlDeviceGetPowerUsage": power,
+        "nvmlDeviceGetTemperature": lambda handle, sensor: 60,
+    }
+    for name, call in calls.items():
+        monkeypatch.setattr(pynvml, name, call)
+
+
+@pytest.mark.usefixtures("three_gpus")
+@pytest.mark.parametrize(
+    ("visible", "cards"),
+    [
+        (None, [0, 1, 2]),
+        ("2, 0", [2, 0]),
+        ("", []),
+        ("1,-1,0", [1]),
+        ("0,7,1", [0]),
+        ("GPU-bb,GPU-aa2", [2, 1]),
+        ("GPU-aa", []),
+    ],
+)
+def test_gpus_are_those_that_cuda_would_see_in_its_order(monkeypatch, visible, cards):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    used = {name: value for name, value in Gpus().read() if "utilization" in name}
+    assert used == {f"gpu{number}/utilization_percent": card for number, card in enumerate(cards)}
+
+
+@pytest.mark.usefixtures("three_gpus")
+def test_a_sensor_that_a_card_lacks_costs_only_that_value(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    values = dict(Gpus().read())
+    assert (values["gpu0/power_watts"], values["gpu1/memory_percent"]) == (250, 25)
+    assert values["gpu1/temperature_celsius"] == 60
+    assert "gpu1/power_watts" not in values
+
+
+def test_with_no_driver_there_are_no_gpus_and_no_word(monkeypatch, capfd):
+    def fail():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", fail)
+    assert list(Gpus().read()) == []
+    assert capfd.readouterr() == ("", "")
