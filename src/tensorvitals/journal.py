@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tensorvitals.console import say
 from tensorvitals.findings import Finding, of_rank
+from tensorvitals.latest import Latest
 from tensorvitals.peers.comparing import Comparison
 from tensorvitals.peers.folding import fold, news_of
 from tensorvitals.peers.lookout import Lookout
@@ -62,7 +63,7 @@ class Journal:
         self._is_empty = True
         self._coverage: list[dict[str, Any]] | None = None
         self.lock = threading.RLock()  # any thread may log
-        self.latest: dict[str, float] = {}
+        self.latest = Latest()
         self.logged_at: float | None = None
         self.before_step_ends: Callable[[float], None] = lambda next_step: None
         self.outlets = Outlets(writers, self._describe(), self.series, self._alarms_of_others)
@@ -187,7 +188,7 @@ class Journal:
 
     def _pass_on(self, record: Metrics) -> None:
         self.writer.add_metrics(record)
-        self.latest.update(zip(record.names, record.values, strict=True))
+        self.latest.add(record)
         self.outlets.send(record)
 
     def _describe(self) -> RunInfo:

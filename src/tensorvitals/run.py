@@ -131,9 +131,11 @@ class Run:
     def latest(self, name: str) -> float | None:
         """Return the last value that this rank has logged under `name`, or else None."""
         self._collect()
-        if name not in self._journal.latest and self._journal.writer.attempt_number:
+        with self._journal.lock:
+            known = self._journal.latest.get(name)
+        if known is None and self._journal.writer.attempt_number:
             return next((value for _, value in self.history(name)[-1:]), None)
-        return self._journal.latest.get(name)
+        return known
 
     def history(self, name: str) -> list[tuple[int, float]]:
         """Return this rank's steps and values of a metric, from before a resume too."""

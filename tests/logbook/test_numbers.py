@@ -169,6 +169,16 @@ def test_latest_and_history_know_what_was_logged_by_anyone():
         assert run.history("loss*") == []
 
 
+def test_latest_is_the_last_whatever_it_was_logged_with():
+    random, expected = np.random.default_rng(0), {}
+    with vitals.start() as run:
+        for step in range(300):
+            values = dict.fromkeys(map(str, random.integers(200, size=3)), step)
+            run.log(values)
+            expected |= values
+        assert {name: run.latest(name) for name in expected} == expected
+
+
 def test_a_resumed_run_goes_on_with_its_epochs_and_history():
     with vitals.start(name="run") as run:
         for step in range(6):
