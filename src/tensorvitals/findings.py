@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 SEVERITIES = ("note", "warning", "error")
+VALIDATION_WORDS = frozenset({"val", "valid", "validation", "eval", "evaluation", "test"})
 
 # The built-in kinds. Of two that begin in one step, the earlier here is the likelier cause.
 KINDS = (
@@ -108,12 +109,13 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def is_loss(metric: str) -> bool:
-    return "loss" in metric.lower() and "scale" not in _words(metric)
+    return "loss" in metric.lower() and "scale" not in words_of(metric)
 
 
 def is_validation(metric: str) -> bool:
-    return not _words(metric).isdisjoint({"val", "valid", "validation", "eval", "test"})
+    return not words_of(metric).isdisjoint(VALIDATION_WORDS)
 
 
-def _words(metric: str) -> set[str]:
-    return set(re.findall(r"[a-z]+", metric.lower()))
+def words_of(metric: str) -> set[str]:
+    """Return its words in lower case. In "valLoss" and "lossD" a capital begins one."""
+    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", metric)}

@@ -6,7 +6,7 @@ from typing import Any
 from tensorvitals.errors import UsageError
 from tensorvitals.rules.base import Rule
 from tensorvitals.rules.block import Block
-from tensorvitals.rules.curves import Overfitting, Plateau
+from tensorvitals.rules.curves import Plateau
 from tensorvitals.rules.dead_units import DeadUnits
 from tensorvitals.rules.duplicate_data import DuplicateData
 from tensorvitals.rules.gradients import ExplodingGradient, VanishingGradient
@@ -16,6 +16,7 @@ from tensorvitals.rules.loss_spike import LossSpike
 from tensorvitals.rules.mistakes import LossMisuse, StaleGradient, WrongMode
 from tensorvitals.rules.nonfinite import NonFinite
 from tensorvitals.rules.not_updating import NotUpdating
+from tensorvitals.rules.overfitting import Overfitting
 from tensorvitals.rules.replica_drift import ReplicaDrift
 from tensorvitals.rules.saturated import Saturated
 from tensorvitals.rules.stall import Stall

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.findings import Finding, is_loss, is_validation
+from tensorvitals.findings import Finding
 from tensorvitals.records import OBJECTIVE
 from tensorvitals.rules.base import Names, Rule
 from tensorvitals.rules.block import Block, Floats
@@ -14,7 +14,7 @@ _MAX_POINTS = 2048
 _MIN_POINTS = 40
 
 
-class _Curve:
+class Curve:
     """One metric over the whole run. Past a limit, the older half is averaged in pairs."""
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class Plateau(Rule):
     loss: Names = None
 
     def prepare(self) -> None:
-        self._curve = _Curve()
+        self._curve = Curve()
         self._loss_names: set[str] = set()
         self._first_step: int | None = None
         self._is_told = False
@@ -103,65 +103,6 @@ class Plateau(Rule):
             if what == "has not fallen"
             else "if that is not good enough, lower the learning rate or use a larger model.",
         )
-
-
-class Overfitting(Rule):
-    """A validation loss that is `rise` over its best in `evaluations` in a row, while the
-    training loss has gone on falling."""
-
-    kind = "overfitting"
-    rise: float = 0.1
-    evaluations: int = 3
-    loss: Names = None
-    validation_loss: Names = None
-
-    def prepare(self) -> None:
-        self._training, self._validation = _Curve(), _Curve()
-        self._is_told = False
-
-    def check(self, block: Block) -> Iterator[Finding]:
-        if self._is_told:
-            return
-        names = block.metric_names
-        self._training.follow(block, training_loss(names, self.loss))
-        candidates = [name for name in names if self._is_validation_loss(name)]
-        if self._validation.follow(block, min(candidates, key=len, default=None)):
-            yield from self._judge(self._validation.steps, self._validation.values)
-
-    def _is_validation_loss(self, name: str) -> bool:
-        if self.validation_loss:
-            return name in self.validation_loss
-        return is_loss(name) and is_validation(name) and "best" not in name.lower()
-
-    def _judge(self, steps: Floats, values: Floats) -> Iterator[Finding]:
-        if len(values) < self.evaluations + 3:
-            return
-        # Of many noisy values the lowest is luck, so the best is that of a running mean.
-        width = max(1, len(values) // 10)
-        smooth = np.convolve(values, np.ones(width) / width, "valid")
-        best, at = smooth.min(), int(smooth.argmin()) + width // 2
-        latest = values[-max(self.evaluations, width) :]
-        now = min(values[-self.evaluations :].min(), latest.mean())
-        noise = np.median(np.abs(np.diff(values, 2))) * 0.6  # as a standard deviation
-        # Near zero, a rise of a tenth means nothing beside all that was gained.
-        least = max(self.rise * max(abs(best), values[0] - best), 4 * noise)
-        reach = max((steps[-1] - steps[at]) / 4, np.diff(steps).min())
-        then = self._training.between(steps[at] - reach / 2, steps[at] + reach / 2)
-        since = self._training.between(steps[-1] - reach, steps[-1])
-        if now - best <= least or not len(then) or not len(since):
-            return
-        if since.mean() < then.mean() - self.rise / 2 * abs(then.mean()):
-            self._is_told = True
-            yield self.finding(
-                step=int(steps[at]),
-                where="",
-                message=f"Overfitting from step {int(steps[at])}\n{self._validation.name} rose "
-                f"from {best:.3g} to {values[-1]:.3g} by step {int(steps[-1])} (limit "
-                f"{best + least:.3g}), while the training loss fell from {then.mean():.3g} to "
-                f"{since.mean():.3g}.",
-                advice=f"keep the checkpoint from about step {int(steps[at])}. More data, "
-                "augmentation, dropout or weight decay may let it train for longer.",
-            )
 
 
 def _thinned(values: Floats) -> Floats:

@@ -7,20 +7,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.findings import Finding
+from tensorvitals.findings import Finding, words_of
 from tensorvitals.records import OBJECTIVE, Fact
 from tensorvitals.rules.base import Names, Rule
 from tensorvitals.rules.block import Block, Floats
 from tensorvitals.rules.lasting import named, widened
-from tensorvitals.rules.progress import training_loss
+from tensorvitals.rules.progress import ValidationLosses, training_loss
 
 _LEARNING_VALUES = 12  # before any is judged
 _LAG = 3  # the latest values are no part of what is usual: they may be the spike's own slope
-_EPISODE = 100  # steps
+_EPISODE, _EPISODE_VALUES = 100, 10  # steps; and values, for a loss that is logged seldom
 _RIVALRY = 8  # the losses of a GAN swing widely as each side gains the upper hand
 _MAX_EQUAL_SPIKES = 3  # after these, only one twice as high is news
 _MAX_LOSSES_A_STEP = 256
 _STEPS_BEFORE = 10  # that a layer is compared with
+_MIN_EVALUATIONS, _MAX_EVALUATIONS = 8, 16  # that the next is compared with
+_SIDES = ({"g", "gen", "generator"}, {"d", "dis", "disc", "discriminator", "critic"})
 
 
 class _Usual:
@@ -57,21 +59,27 @@ class LossSpike(Rule):
     """A loss that rises over its level by `sigmas` standard deviations.
 
     The rise must also be `rise` times the level and the first loss, and twice any recent rise.
+    A validation loss must treble, and is told only if the training loss had no spike.
     """
 
     kind = "loss_spike"
     sigmas: float = 15.0  # losses have heavy tails: healthy runs reach 12
     rise: float = 0.25
     loss: Names = None
+    validation_loss: Names = None
 
     def prepare(self) -> None:
         self._usual: dict[int, _Usual] = {}  # by place in the step: a GAN has two losses
         self._name: str | None = None
         self._offered: list[str] = []
         self._step, self._place = -1, 0
-        self._has_rivals = False
+        self._has_rivals = self._is_gan = False
         self._largest_rise = self._highest_spike = 0.0
         self._spikes, self._last_spike = 0, -math.inf
+        self._values_since_spike = math.inf
+        self._validation = ValidationLosses(self.validation_loss)
+        self._evaluations: dict[str, deque[tuple[int, float]]] = {}
+        self._validation_spikes: list[tuple[int, float]] = []
         self._unexplained: list[Finding] = []
         self._earlier: dict[str, Floats] = {}  # the last rows of RMS, by signal
 
@@ -85,6 +93,7 @@ class LossSpike(Rule):
         if not abs(value) < 1e150 or self._place >= _MAX_LOSSES_A_STEP:  # NaN has its own rule
             return []
         usual = self._usual.get(self._place) or self._usual.setdefault(self._place, _Usual())
+        self._values_since_spike += self._place == 0
         rise, found = value - usual.level, []
         # The first test is the cheap one, and nearly every value stops there.
         if rise > 2 * self._largest_rise and rise > (least := self._least_spike(usual)):
@@ -95,6 +104,12 @@ class LossSpike(Rule):
         return found
 
     def check(self, block: Block) -> Iterator[Finding]:
+        for name in self._validation.among(block.metric_names):
+            before = self._evaluations.setdefault(name, deque(maxlen=_MAX_EVALUATIONS))
+            for step, value in zip(*(part.tolist() for part in block.curve(name)), strict=True):
+                if len(before) >= _MIN_EVALUATIONS:
+                    yield from self._judge_evaluation(name, step, value, before)
+                before.append((step, value))
         findings, self._unexplained = self._unexplained, []
         sizes = {}
         for signal in ("input", "output"):
@@ -107,10 +122,37 @@ class LossSpike(Rule):
                 message = f"{finding.message}\n{self._first_mover(block, sizes, finding.step)}"
                 yield dataclasses.replace(finding, message=message)
 
+    def _judge_evaluation(
+        self, name: str, step: int, value: float, before: deque[tuple[int, float]]
+    ) -> Iterator[Finding]:
+        if value - before[-1][1] <= abs(before[-1][1]):  # nearly every value stops here
+            return
+        values = np.array([earlier for _, earlier in before])
+        level, noise = np.median(values), np.sqrt(np.square(np.diff(values)).mean() / 2)
+        first = self._usual[0].first if self._usual else 0.0
+        least = max(self.sigmas * noise, 2 * abs(level), self.rise * first)
+        if value - level <= least * (_RIVALRY if self._is_gan else 1):
+            return
+        spikes = self._validation_spikes
+        # The weights are the same for every set, and one spike may be seen in several evaluations.
+        told = max([self._last_spike, *(at for at, _ in spikes)])
+        is_familiar = len(spikes) >= _MAX_EQUAL_SPIKES and value < 2 * max(v for _, v in spikes)
+        if told < before[-1][0] and not is_familiar:
+            spikes.append((step, value))
+            yield self.finding(
+                step=step,
+                where="",
+                message=f"Validation loss spike at step {step}\n{name} rose from about {level:.3g} "
+                f"to {value:.3g}. Its usual noise is {noise:.2g} (limit {self.sigmas:g} times "
+                "that). No spike was found in the training loss.",
+                advice="do not keep this checkpoint. Look at what differs in evaluation, such as "
+                "the running statistics of batch norm, and try a lower learning rate.",
+            )
+
     def _least_spike(self, usual: _Usual) -> float:
         if usual.count < _LEARNING_VALUES:
             return math.inf
-        is_contest = self._has_rivals and len(self._usual) > 1
+        is_contest = self._is_gan or (self._has_rivals and len(self._usual) > 1)
         return max(
             # A few values can look quieter than they are.
             self.sigmas * usual.noise() * (1 + 10 / usual.count),
@@ -121,12 +163,17 @@ class LossSpike(Rule):
         """One loss is enough, and a spike in it is one finding."""
         if name not in self._offered:
             self._offered.append(name)
+            words = set().union(*map(words_of, self._offered))
+            self._is_gan = all(words & side for side in _SIDES)
             if (best := training_loss(self._offered, self.loss)) != self._name:
                 self._name, self._usual, self._step, self._largest_rise = best, {}, -1, 0.0
         return name == self._name
 
     def _report(self, step: int, value: float, usual: _Usual) -> list[Finding]:
-        is_same_episode, self._last_spike = step - self._last_spike <= _EPISODE, step
+        is_same_episode = (
+            step - self._last_spike <= _EPISODE or self._values_since_spike <= _EPISODE_VALUES
+        )
+        self._last_spike, self._values_since_spike = step, 0
         is_familiar = self._spikes >= _MAX_EQUAL_SPIKES and value < 2 * self._highest_spike
         if is_same_episode or is_familiar:
             return []

@@ -1,17 +1,19 @@
 """Whether the loss is falling. Many signs are a fault only in a run that does not learn."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.findings import is_loss, is_validation
+from tensorvitals.findings import VALIDATION_WORDS, is_loss, is_validation, words_of
 from tensorvitals.records import OBJECTIVE
 
 UNKNOWN, STALLED, SLOW, FALLING, CONVERGED = "unknown", "stalled", "slow", "falling", "converged"
 
 _RECENT_STEPS = 10
+_MAX_SETS = 16
+_TRAINING_WORDS = {"train", "training", "step", "epoch"}
 # Shares of the first loss.
 _SLOW_SHARE, _FALLING_SHARE, _CONVERGED_SHARE, _RELAPSE_SHARE = 0.9, 0.6, 0.1, 0.25
 
@@ -56,3 +58,33 @@ def training_loss(names: Iterable[str], chosen: tuple[str, ...] | None = None) -
         return next((name for name in names if name in chosen), None)
     losses = [n for n in names if n == OBJECTIVE or (is_loss(n) and not is_validation(n))]
     return min(losses, key=lambda name: (name != OBJECTIVE, len(name), name), default=None)
+
+
+class ValidationLosses:
+    """Picks the counterpart of the training loss. Without one, each may be of another set."""
+
+    def __init__(self, chosen: tuple[str, ...] | None) -> None:
+        self._chosen = chosen
+        self._seen: set[str] = set()
+        self._picked: list[str] = []
+
+    def among(self, names: Sequence[str]) -> list[str]:
+        """Return those of all the names given so far."""
+        if self._chosen:
+            return list(self._chosen)
+        if not self._seen.issuperset(names):
+            self._seen.update(names)
+            losses = [n for n in self._seen if is_loss(n) and is_validation(n)]
+            losses = sorted((n for n in losses if "best" not in n.lower()), key=_by_length)
+            totals = {"loss"}, _own_words(training_loss(self._seen - {OBJECTIVE}) or "")
+            self._picked = losses[: 1 if losses and _own_words(losses[0]) in totals else _MAX_SETS]
+        return self._picked
+
+
+def _by_length(name: str) -> tuple[int, str]:
+    return len(name), name
+
+
+def _own_words(name: str) -> set[str]:
+    """Digits count, as they may number the sets."""
+    return {*words_of(name), *filter(str.isdigit, name)} - VALIDATION_WORDS - _TRAINING_WORDS

@@ -1,0 +1,98 @@
+"""A validation loss that rises while the training loss falls."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorvitals.findings import Finding
+from tensorvitals.rules.base import Names, Rule
+from tensorvitals.rules.block import Block
+from tensorvitals.rules.curves import Curve
+from tensorvitals.rules.progress import ValidationLosses, training_loss
+
+_MAX_NAMED = 5
+
+
+class Overfitting(Rule):
+    """A validation loss that is `rise` over its best in `evaluations` in a row, while the
+    training loss has gone on falling. It becomes a note if that best is beaten after all."""
+
+    kind = "overfitting"
+    rise: float = 0.1
+    evaluations: int = 3
+    loss: Names = None
+    validation_loss: Names = None
+
+    def prepare(self) -> None:
+        self._training = Curve()
+        self._losses = ValidationLosses(self.validation_loss)
+        self._sets: dict[str, Curve] = {}
+        self._told: tuple[Finding, Curve, float] | None = None  # with the best until then
+
+    def check(self, block: Block) -> Iterator[Finding]:
+        self._training.follow(block, training_loss(block.metric_names, self.loss))
+        names = self._losses.among(block.metric_names)
+        self._sets = {name: self._sets.get(name) or Curve() for name in names}
+        for curve in [curve for name, curve in self._sets.items() if curve.follow(block, name)]:
+            if self._told is None:
+                yield from self._judge(curve)
+            elif self._told[1] is curve:
+                yield from self._take_back(*self._told)
+
+    def _judge(self, curve: Curve) -> Iterator[Finding]:
+        steps, values = curve.steps, curve.values
+        if len(values) < self.evaluations + 3:
+            return
+        # Of many noisy values the lowest is luck, so the best is that of a running mean.
+        width = max(1, len(values) // 10)
+        smooth = np.convolve(values, np.ones(width) / width, "valid")
+        best, at = smooth.min(), int(smooth.argmin()) + width // 2
+        latest = values[-max(self.evaluations, width) :]
+        now = min(values[-self.evaluations :].min(), latest.mean())
+        noise = np.median(np.abs(np.diff(values, 2))) * 0.6  # as a standard deviation
+        # Near zero, a rise of a tenth means nothing beside all that was gained. In a log by
+        # epochs, much of that came before the first evaluation, and shows in the training loss.
+        start = self._training.between(-np.inf, steps[0])[-1:].max(initial=values[0])
+        least = max(self.rise * max(abs(best), start - best), 4 * noise)
+        reach = max((steps[-1] - steps[at]) / 4, np.diff(steps).min())
+        then = self._training.between(steps[at] - reach / 2, steps[at] + reach / 2)
+        since = self._training.between(steps[-1] - reach, steps[-1])
+        if now - best <= least or not len(then) or not len(since):
+            return
+        if since.mean() < then.mean() - self.rise / 2 * abs(then.mean()):
+            finding = self.finding(
+                step=int(steps[at]),
+                where="",
+                message=f"Overfitting from step {int(steps[at])}\n{curve.name} rose "
+                f"from {best:.3g} to {values[-1]:.3g} by step {int(steps[-1])} (limit "
+                f"{best + least:.3g}), while the training loss fell from {then.mean():.3g} to "
+                f"{since.mean():.3g}.{self._others(curve)}",
+                advice=f"keep the checkpoint from about step {int(steps[at])}. More data, "
+                "augmentation, dropout or weight decay may let it train for longer.",
+            )
+            self._told = finding, curve, best
+            yield finding
+
+    def _others(self, first: Curve) -> str:
+        names = [
+            name
+            for name, curve in self._sets.items()
+            if curve is not first
+            and len(values := curve.values)
+            and values[-self.evaluations :].min() - values.min() > self.rise * abs(values.min())
+        ]
+        more = f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED)
+        return f"\nAlso over their best: {', '.join(names[:_MAX_NAMED])}{more}." if names else ""
+
+    def _take_back(self, finding: Finding, curve: Curve, best: float) -> Iterator[Finding]:
+        if curve.values[-self.evaluations :].max() < best:
+            self._told = None
+            yield dataclasses.replace(
+                finding,
+                severity="note",
+                message=f"{curve.name} rose for a time after step {finding.step}\nBy step "
+                f"{int(curve.steps[-1])} it was under its earlier best of {best:.3g}, so that was "
+                "not overfitting.",
+                advice="",
+            )
