@@ -210,6 +210,6 @@ def test_load_without_a_path_opens_the_run_started_last(tmp_path, monkeypatch):
 
 def test_load_says_what_is_wrong_with_a_path(tmp_path):
     (tmp_path / "manifest.json").write_text('{"name": "another tool"}')
-    for path, cause in [("", "no run in"), ("manifest.json", "is a file"), ("x", "does not exist")]:
+    for path, cause in [("", "no run in"), ("manifest.json", "no column"), ("x", "does not exist")]:
         with pytest.raises(ReadError, match=cause):
             load(tmp_path / path)

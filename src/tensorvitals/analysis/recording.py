@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.analysis import frames, whole
+from tensorvitals.analysis.opening import open_reader
 from tensorvitals.analysis.selection import (
     Labels,
     RankChoice,
@@ -23,17 +24,16 @@ from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.peers.placements import Placements
 from tensorvitals.records import GRAD_NORM, MEDIA_KINDS, Epoch, Media
-from tensorvitals.store import RunReader, catalog, tables
+from tensorvitals.store import RunReader, tables
 from tensorvitals.store.steps import ALL_STEPS, Steps
-
-DEFAULT_DIR = Path("vitals")
 
 
 def load(path: str | os.PathLike[str] | None = None) -> "Recording":
-    """Open a run, live or finished. Of a folder of runs (by default ./vitals), open the latest."""
-    if path is not None and not isinstance(path, str | os.PathLike):
-        raise UsageError(f"path must be a run's folder, such as `run.path`, not {path!r}.")
-    return Recording(catalog.find_run(DEFAULT_DIR if path is None else Path(path).expanduser()))
+    """Open a run, live or finished, or another tool's log (see docs/importing.md).
+
+    Of a folder of runs (by default ./vitals), open the latest.
+    """
+    return Recording(path)
 
 
 class Recording:
@@ -44,15 +44,20 @@ class Recording:
     slice, iterable, or text such as "0,5-8". `mode` is "train", "eval", or None for both.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._reader = RunReader(path)
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        self._opened = open_reader(path)
+
+    @property
+    def _reader(self) -> RunReader:
+        self._opened = self._opened.current()
+        return self._opened
 
     def __repr__(self) -> str:
         return f"Recording({str(self.path)!r})"
 
     @property
     def path(self) -> Path:
-        return self._reader.path
+        return self._opened.path
 
     @property
     def name(self) -> str:
@@ -60,7 +65,10 @@ class Recording:
 
     @property
     def state(self) -> str:
-        """One of running, finished, failed, interrupted and killed; unknown if that is damaged."""
+        """One of running, finished, failed, interrupted and killed; unknown if that is damaged.
+
+        Another tool's log does not tell, and is "imported".
+        """
         return str(self._reader.run_status()["state"])
 
     @property
@@ -70,11 +78,12 @@ class Recording:
     @property
     def manifest(self) -> dict[str, Any]:
         """Where the run came from: versions, command line, commit, modules, and its attempts."""
+        reader = self._reader
         attempts = [
-            {"rank": attempt.rank, "first_step": attempt.first_step, **self._reader.status(attempt)}
-            for attempt in self._reader.attempts()
+            {"rank": attempt.rank, "first_step": attempt.first_step, **reader.status(attempt)}
+            for attempt in reader.attempts()
         ]
-        return {**self._reader.manifest(), "attempts": attempts}
+        return {**reader.manifest(), "attempts": attempts}
 
     @property
     def coverage(self) -> list[dict[str, Any]]:
@@ -90,7 +99,7 @@ class Recording:
         """Return step, name, value, time and rank."""
         labels = Labels(name)
         rows = self._rows("metrics", labels, ALL_STEPS, None)
-        if labels.has_name(GRAD_NORM) and (norms := whole.grad_norms(self._reader)).num_rows:
+        if labels.has_name(GRAD_NORM) and (norms := whole.grad_norms(self._opened)).num_rows:
             rows = tables.join([rows, norms], "metrics")
             order = np.lexsort([tables.to_numpy(rows[column]) for column in ("rank", "step")])
             rows = tables.take(rows, order)

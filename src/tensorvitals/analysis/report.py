@@ -6,11 +6,12 @@ from pathlib import Path
 
 from tensorvitals.analysis.layers import NotableLayer, notable_layers
 from tensorvitals.analysis.losses import Loss, summarize_losses
+from tensorvitals.analysis.opening import open_reader
 from tensorvitals.analysis.recording import coverage_gaps
 from tensorvitals.analysis.verdicts import findings_of
 from tensorvitals.findings import Finding
 from tensorvitals.peers.placements import Placements
-from tensorvitals.store import RunReader, catalog, layout
+from tensorvitals.store import RunReader, layout
 
 # Past this, only the files that the report reads anyway are checked for damage.
 _CHECK_BYTES = 128 * 2**20
@@ -55,6 +56,7 @@ class Report:
     name: str
     path: str
     state: str
+    imported_from: str | None  # the format, if it is another tool's log
     error: str | None
     first_step: int
     last_step: int | None
@@ -76,7 +78,7 @@ class Report:
 def build_report(path: Path) -> Report:
     """Sum up a run, or the latest in a folder of runs."""
     # Damage is part of the report, so it needs no warning besides.
-    reader = RunReader(catalog.find_run(path), warn=False)
+    reader = open_reader(path, warn=False)
     status = reader.run_status()
     findings = findings_of(reader)
     ranks = reader.ranks()
@@ -89,8 +91,9 @@ def build_report(path: Path) -> Report:
         name=reader.manifest()["name"],
         path=str(reader.path),
         state=status["state"],
+        imported_from=reader.imported_from,
         error=status.get("error"),
-        first_step=min((attempt.first_step for attempt in reader.attempts()), default=0),
+        first_step=reader.first_step(),
         last_step=reader.last_step(),
         ranks=len(ranks),
         unrecorded_ranks=sorted(set(range(expected)) - {attempt.rank for attempt in latest}),

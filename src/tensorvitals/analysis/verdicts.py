@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from tensorvitals.analysis.judging import judge_rank
 from tensorvitals.console import warn
 from tensorvitals.findings import Finding, ranked
 from tensorvitals.peers.comparing import Comparison, windows
@@ -13,11 +15,12 @@ from tensorvitals.store import RunReader
 Changes = Mapping[str, bool | Mapping[str, Any]]
 
 _WINDOWS_TO_READ = 8  # so that a long run opens quickly; `check` reads them all
+_JUDGED: WeakKeyDictionary[RunReader, list[Finding]] = WeakKeyDictionary()
 
 
 def findings_of(reader: RunReader) -> list[Finding]:
     """Return what was found, each cause once, and what only all the ranks together show."""
-    found = reader.findings()
+    found = _judged(reader) if reader.imported_from else reader.findings()
     if len(reader.ranks()) < 2:
         return ranked(found)
     comparison = Comparison(rules_of(reader, quiet=True))
@@ -28,6 +31,14 @@ def findings_of(reader: RunReader) -> list[Finding]:
     told = {(finding.kind, finding.advice) for finding in live}
     late = [finding for finding in compared if (finding.kind, finding.advice) not in told]
     return ranked([*fold((f for f in found if f.kind not in kinds), reader), *live, *late])
+
+
+def _judged(reader: RunReader) -> list[Finding]:
+    """Another tool's log has no findings of its own. Its reader never changes, so once will do."""
+    if reader not in _JUDGED:
+        rules = defaults()
+        _JUDGED[reader] = [f for rank in reader.ranks() for f in judge_rank(reader, rank, rules)]
+    return _JUDGED[reader]
 
 
 def compare_ranks(reader: RunReader, rules: Iterable[Rule], most: int | None) -> list[Finding]:

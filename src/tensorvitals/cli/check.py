@@ -21,14 +21,20 @@ def check(
     path: RunPath = Path("vitals"), off: Off = None, set: Settings = None, as_json: AsJson = False
 ) -> None:
     """Run the rules again on a run. Exits with 1 on an alarm."""
-    from tensorvitals.analysis import check as checking
-    from tensorvitals.analysis.recording import load
+    from tensorvitals.analysis.check import check_reader
+    from tensorvitals.analysis.losses import summarize_losses
+    from tensorvitals.analysis.opening import open_reader
     from tensorvitals.analysis.verdicts import rules_of
-    from tensorvitals.store import RunReader
 
     changes = _changes(set or []) | dict.fromkeys(off or [], False)
-    reader = RunReader(load(path).path)
-    findings = checking.check(reader.path, rules_of(reader, changes))
+    reader = open_reader(path)
+    findings = check_reader(reader, rules_of(reader, changes))
+    is_named = any("loss" in change for change in changes.values() if isinstance(change, dict))
+    if reader.imported_from and not is_named and not summarize_losses(reader):
+        output.complain(
+            f"tensorvitals: nothing was judged, as no metric in {reader.path} has 'loss' in its "
+            "name. Name one, as in --set loss_spike.loss=NAME."
+        )
     alarms = sum(finding.is_alarm for finding in findings)
     if as_json:
         output.print_json({"run": str(reader.path), "alarms": alarms, "findings": findings})

@@ -16,7 +16,7 @@ _HEADINGS = ("run", "state", "started", "last step", "loss", "alarms")
 
 
 def ls(
-    dir: Annotated[Path, typer.Argument(help="A folder of runs.")] = Path("vitals"),
+    dir: Annotated[Path, typer.Argument(help="A folder of runs or logs.")] = Path("vitals"),
     as_json: AsJson = False,
 ) -> None:
     """List the runs in a folder, the latest last."""
@@ -39,7 +39,7 @@ def _cells(run: "RunSummary") -> list[Text]:
     started = run.created and time.strftime("%Y-%m-%d %H:%M", time.localtime(run.created))
     return [
         plain(run.name, "bold"),
-        plain(run.state, output.STATE_STYLES.get(run.state, "")),
+        plain(run.imported_from or run.state, output.STATE_STYLES.get(run.state, "")),
         plain(started or "-"),
         plain("-" if run.last_step is None else f"{run.last_step:,}"),
         plain("-" if run.loss is None else output.number(run.loss)),

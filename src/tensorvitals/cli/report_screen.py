@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from tensorvitals.analysis.losses import Loss
 from tensorvitals.analysis.report import Gap, Report, Uncovered
 from tensorvitals.cli.output import STATE_STYLES, columns, counted, number, plain
 from tensorvitals.findings import Finding, name_ranks
@@ -25,7 +24,7 @@ _DROPPED = {"stats": "layer statistics", "units": "unit activity"}
 
 def render(report: Report, console: Console) -> list[Text]:
     page = _Page(console)
-    above = [*_heading(report, page), *page.section("Loss", _losses(report.losses, page))]
+    above = [*_heading(report, page), *page.section("Loss", _losses(report, page))]
     is_of_one = report.ranks > 1 and report.layers_rank is not None
     of_rank = f" (rank {report.layers_rank})" if is_of_one else ""
     below = [
@@ -65,10 +64,11 @@ class _Page:
 
 
 def _heading(report: Report, page: _Page) -> list[Text]:
-    facts = [plain(report.state, STATE_STYLES.get(report.state, ""))]
+    state = f"imported from {report.imported_from}" if report.imported_from else report.state
+    facts = [plain(state, STATE_STYLES.get(state, ""))]
     if report.last_step is None:
         facts.append(plain("no steps"))
-    elif report.first_step:
+    elif report.first_step or report.imported_from:
         facts.append(plain(f"steps {report.first_step:,}–{report.last_step:,}"))
     else:
         facts.append(plain(counted(report.last_step + 1, "step")))
@@ -93,11 +93,13 @@ def _casualties(report: Report) -> list[str]:
     return lines
 
 
-def _losses(losses: Sequence[Loss], page: _Page) -> list[Text]:
-    if not losses:
+def _losses(report: Report, page: _Page) -> list[Text]:
+    if not report.losses and report.imported_from:
+        return page.wrap(plain("No metric has 'loss' in its name, so nothing was judged."), 2)
+    if not report.losses:
         return page.wrap(plain("None was logged. Add run.log(loss=loss) to the loop.", "dim"), 2)
     lines = []
-    for loss in losses:
+    for loss in report.losses:
         facts = [Text.assemble(("first ", "dim"), number(loss.first))]
         if loss.best_step is not None:
             at = (f" at step {loss.best_step:,}", "dim")

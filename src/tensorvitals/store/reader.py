@@ -42,11 +42,17 @@ class Source:
 class RunReader:
     """What an attempt recorded from the step that a later one went on from is always left out."""
 
+    imported_from: str | None = None  # the format, if it is another tool's log
+
     def __init__(self, path: Path, *, warn: bool = True) -> None:
         self.path = path.absolute()
         self.damage: dict[str, str] = {}  # why each file, of those read so far, cannot be used
         self._warn = warn
         self.manifest()
+
+    def current(self) -> "RunReader":
+        """Return a reader that sees all that is there by now."""
+        return self
 
     def manifest(self) -> Document:
         path = self.path / layout.MANIFEST
@@ -79,6 +85,9 @@ class RunReader:
         """Return the status of the process whose state is that of the run."""
         statuses = map(self.status, layout.latest_attempts(self.attempts()))
         return min(statuses, key=lambda s: _STATES.index(s["state"]), default={"state": "unknown"})
+
+    def first_step(self) -> int:
+        return min((attempt.first_step for attempt in self.attempts()), default=0)
 
     def last_step(self, ranks: Ranks = None) -> int | None:
         last = -1

@@ -1,0 +1,32 @@
+"""Opens what a path stands for: one of our runs, or another tool's log."""
+
+import os
+from pathlib import Path
+
+from tensorvitals.errors import ReadError, UsageError
+from tensorvitals.store import RunReader, catalog
+
+DEFAULT_DIR = Path("vitals")
+
+
+def open_reader(path: str | os.PathLike[str] | None, *, warn: bool = True) -> RunReader:
+    """Of a folder of runs, open the latest. Our own come before any other log."""
+    if path is not None and not isinstance(path, str | os.PathLike):
+        raise UsageError(
+            f"path must be a run's folder, such as `run.path`, or a log, not {path!r}."
+        )
+    path = DEFAULT_DIR if path is None else Path(path).expanduser()
+    if not os.path.isfile(path) and (runs := catalog.list_runs(path)):  # noqa: PTH113 (never raises)
+        return RunReader(runs[-1], warn=warn)
+
+    from tensorvitals.importers import search
+    from tensorvitals.importers.reader import ImportedReader
+
+    if found := search.log_at(path) or next(reversed(search.logs_in(path)), None):
+        return ImportedReader(found, warn=warn)
+    if path.is_file():
+        raise ReadError(f"{path} is a file of a run. Give the folder of the run instead.")
+    raise ReadError(
+        f"There is no run in {path}, and no TensorBoard, CSV or JSON log. Give the path of a run, "
+        "of a log, or of a folder of them; `tensorvitals demo` makes one."
+    )

@@ -1,0 +1,1 @@
+"""Other tools' logs. Each format's module gives a `Log`, and one reader serves them all."""

@@ -1,0 +1,139 @@
+"""CSV and its kin, as Lightning, Keras, Ultralytics, TensorBoard and spreadsheets write them."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorvitals.errors import ReadError
+from tensorvitals.findings import is_loss
+from tensorvitals.importers import cells
+from tensorvitals.importers.log import Log
+from tensorvitals.importers.sheets import Sheet, is_axis
+from tensorvitals.importers.text import FORMATS
+
+Row = tuple[int, list[str]]  # its line, and its cells
+
+_DELIMITERS = ",;\t| "
+_ROWS_TO_SEARCH = 60
+_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
+_GUARD = re.compile(r"'(?=[\t\n]|\s*[-=+@])")  # keeps a spreadsheet from running a formula
+_INDEX = re.compile(r"(Unnamed: \d+)?")  # what pandas calls its index
+_DOWNLOAD = re.compile(r"-tag-(.+?)( ?\(\d+\))?$")
+
+
+class Header(NamedTuple):
+    delimiter: str
+    line: int
+    names: list[str]
+
+
+def read(path: Path, text: str, damaged: Callable[[str], None]) -> Log:
+    if (header := find_header(text)) is None:
+        raise ReadError(
+            f"{path} has no row of column names with numbers under it. Add one, such as "
+            f"step,loss, or give {FORMATS}."
+        )
+    try:
+        rows = [row for row in _rows(text, header.delimiter) if row[0] > header.line]
+    except csv.Error as error:
+        raise ReadError(f"Cannot read {path}: {error}. Look for a quote left open.") from None
+    if rows and not text.endswith("\n") and _is_torn(rows, len(header.names)):
+        rows.pop()
+
+    sheet = Sheet(path, damaged)
+    has_commas = header.delimiter != "," or '"' in text
+    if has_commas and "," in text:
+        mark = cells.decimal_mark(chain.from_iterable(row for _, row in rows))
+        sheet.decimal_mark = "," if mark is None and header.delimiter == ";" else mark
+    names, places = _columns(path, header.names, header.line, rows)
+    axes = {name for name in header.names if is_axis(name)}
+    for line, row in rows:
+        if row[0].startswith("#") and not cells.is_missing(row[0]):
+            continue
+        if row == header.names or (not axes.isdisjoint(row) and not _has_number(row)):
+            # A logger that was started again, perhaps with other columns.
+            names, places = _columns(path, row, line, [])
+        elif any(row[len(names) :]):
+            raise ReadError(
+                f"{path}, line {line:,}: there are {len(row)} cells under {len(names)} column "
+                "names. Name every column, and if numbers have decimal commas, save them with "
+                "points or with semicolons between the cells."
+            )
+        else:
+            sheet.add(line, [(names[place], row[place]) for place in places if place < len(row)])
+    return sheet.to_log()
+
+
+def find_header(text: str) -> Header | None:
+    """Return the row that is most like column names. Titles and settings may stand above it."""
+    declared = _SEP_LINE.match(text)
+    found = []
+    for delimiter in declared[1] if declared else _DELIMITERS:
+        try:
+            rows = list(islice(_rows(text[: 2**20], delimiter), _ROWS_TO_SEARCH))
+        except csv.Error:
+            continue
+        for place, (line, row) in enumerate(rows):
+            names = [row[0].lstrip("# "), *row[1:]] if row[0].startswith("#") else row
+            names = names[1:] if delimiter == " " and not names[0] else names
+            below = [later for _, later in rows[place + 1 : place + 3]]
+            if score := _likeness(names, below, delimiter):
+                found.append(((*score, -line, len(names)), Header(delimiter, line, names)))
+    return max(found)[1] if found else None
+
+
+def _likeness(names: list[str], below: list[list[str]], delimiter: str) -> tuple[bool, ...]:
+    if not any(names) or _has_number(names):
+        return ()
+    has_axis = any(map(is_axis, names))
+    fits = bool(below) and _has_number(below[0])
+    if delimiter == " ":  # any sentence has spaces
+        fits = fits and len(below[0]) == len(names) and all(_has_number([c]) for c in below[0])
+    elif has_axis and len(names) > 1:
+        # A row of units may come first, and a live log may have no rows yet.
+        fits = not below or any(map(_has_number, below))
+    return (has_axis, len(names) > 1, any(map(is_loss, names))) if fits else ()
+
+
+def _rows(text: str, delimiter: str) -> Iterator[Row]:
+    lines = (line.strip(" \n") + "\n" for line in io.StringIO(text))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    has_guards = "'" in text
+    for row in reader:
+        row = [cell.strip() for cell in row]
+        if has_guards:
+            row = [cell[1:] if _GUARD.match(cell) else cell for cell in row]
+        if any(row):
+            yield reader.line_num, row
+
+
+def _has_number(row: list[str]) -> bool:
+    return any(cells.number(cell) is not None for cell in row)
+
+
+def _is_torn(rows: list[Row], width: int) -> bool:
+    """Editors leave out the last line end too, so a row that looks whole is taken as whole."""
+    last, before = rows[-1][1], rows[-2][1] if len(rows) > 1 else [""] * width
+    if len(last) < min(len(before), width):
+        return True
+    is_cut = bool(last[-1]) and cells.number(last[-1]) is None
+    return is_cut and cells.number(before[-1]) is not None
+
+
+def _columns(
+    path: Path, names: list[str], line: int, rows: list[Row]
+) -> tuple[list[str], list[int]]:
+    """Return the names, and the places of the columns that are read."""
+    if names == ["Wall time", "Step", "Value"] and (tag := _DOWNLOAD.search(path.stem)):
+        names = [*names[:2], tag[1]]  # TensorBoard puts the tag in the name of the file
+    firsts: dict[str, int] = {}
+    for place, name in enumerate(names):
+        if _INDEX.fullmatch(name) or (first := firsts.setdefault(name, place)) == place:
+            continue
+        if any(row[first : first + 1] != row[place : place + 1] for _, row in rows):
+            raise ReadError(f"{path}, line {line:,}: two columns are called {name!r}. Rename one.")
+    return names, list(firsts.values())

@@ -1,0 +1,138 @@
+"""Another tool's log, held in memory, behind the interface of a run folder's reader."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from tensorvitals import console
+from tensorvitals.errors import ReadError
+from tensorvitals.importers import formats, search
+from tensorvitals.importers.log import Log
+from tensorvitals.records import Epoch, Media
+from tensorvitals.store import RunReader, tables
+from tensorvitals.store.documents import Document
+from tensorvitals.store.layout import NO_LIMIT, Attempt
+from tensorvitals.store.reader import Ranks, RowTest, Source
+from tensorvitals.store.steps import ALL_STEPS, Steps
+
+_STRETCH_ROWS = 2**18
+_A_DATE = 1e8  # seconds; any less count from the start of the run
+_NO_LAYERS = (
+    "no layers, gradients or batches in such a log, so only its loss is judged. "
+    "vitals.watch(model, optimizer) finds causes."
+)
+
+
+class ImportedReader(RunReader):
+    """The log as it was when it was read. It has no attempts and no stored findings."""
+
+    def __init__(self, found: search.Found, *, warn: bool = True) -> None:
+        self.path = found.path.absolute()
+        self.damage = {}
+        self._warn, self._found = warn, found
+        self._stamps = found.stamps()  # first, so that what is added meanwhile counts as a change
+        self._root = self.path if self.path.is_dir() else self.path.parent
+        files = [file.absolute() for file in found.files]
+        try:
+            self.imported_from, self._contents = formats.read(self._root, files, self._note_damage)
+        except OSError as error:
+            raise ReadError(f"Cannot read {files[0]}: {error.strerror}.") from error
+        self._metrics = _metrics(self._contents)
+        self._steps = tables.to_numpy(self._metrics["step"])
+        self._ranks = np.flatnonzero(np.bincount(self._contents.points.rank, minlength=1)).tolist()
+
+    def current(self) -> RunReader:
+        found = search.log_at(self.path)
+        if found is None or found.stamps() == self._stamps:
+            return self
+        return ImportedReader(found, warn=self._warn)
+
+    def manifest(self) -> Document:
+        times = self._contents.points.time
+        dates = times[(times > _A_DATE) & (times < 100 * _A_DATE)]
+        return {
+            "name": (self.path.resolve() if self.path.name == ".." else self.path).name,
+            "config": self._contents.config,
+            "created": float(dates.min()) if len(dates) else None,
+            "imported_from": self.imported_from,
+            "files": [str(file.absolute()) for file in self._found.files],
+        }
+
+    def attempts(self, ranks: Ranks = None) -> list[Attempt]:
+        return []
+
+    def ranks(self) -> list[int]:
+        return list(self._ranks) or [0]
+
+    def world_size(self) -> int:
+        return self.ranks()[-1] + 1
+
+    def run_status(self) -> Document:
+        return {"state": "imported"}
+
+    def first_step(self) -> int:
+        return int(self._steps[0]) if len(self._steps) else 0
+
+    def last_step(self, ranks: Ranks = None) -> int | None:
+        steps = tables.to_numpy(self.rows("metrics", ranks=ranks)["step"])[-1:].tolist()
+        return max([*steps, *(item.step for item in self.media(ranks))], default=None)
+
+    def stretches(
+        self, rank: int, of: Collection[str] = ("stats",), whole_steps: bool = False
+    ) -> list[range]:
+        if "metrics" not in of or not len(self._steps):
+            return []
+        edges = np.unique(self._steps[::_STRETCH_ROWS]).tolist()
+        return list(map(range, edges, [*edges[1:], int(self._steps[-1]) + 1]))
+
+    def rows(
+        self, table: str, steps: Steps = ALL_STEPS, ranks: Ranks = None, keep: RowTest | None = None
+    ) -> pa.RecordBatch:
+        if table != "metrics" or not len(self._steps):
+            return tables.join([], table)
+        start, stop = np.searchsorted(self._steps, [steps.firsts[0], steps.lasts[-1] + 1])
+        rows, step = self._metrics.slice(start, max(stop - start, 0)), self._steps[start:stop]
+        chosen = steps.touch(step, step)
+        if ranks is not None:
+            chosen &= np.isin(tables.to_numpy(rows["rank"]), list(ranks))
+        if keep is not None:
+            chosen &= keep(rows)
+        return rows if chosen.all() else tables.take(rows, np.flatnonzero(chosen))
+
+    def sources(self, table: str) -> list[Source]:
+        return [Source([], [self.rows(table)], NO_LIMIT)]
+
+    def events(self, kind: str, ranks: Ranks = None) -> list[Document]:
+        if kind != "coverage":
+            return []
+        unread = {file.name: "not read; give its path to open it" for file in self._found.unread}
+        reasons = [("", _NO_LAYERS), *self._contents.remarks.items(), *unread.items()]
+        gaps = [{"name": name, "signal": None, "reason": reason} for name, reason in reasons]
+        return [{"rank": 0, "gaps": gaps}]
+
+    def media(self, ranks: Ranks = None) -> list[Media]:
+        items = (item for item in self._contents.media if ranks is None or item.rank in ranks)
+        return sorted(items, key=lambda item: (item.step, item.rank))
+
+    def epochs(self) -> list[Epoch]:
+        return list(self._contents.epochs)
+
+    def disk_bytes(self) -> int:
+        return sum(size for _, size, _ in self._stamps)
+
+    def _note_damage(self, path: Path, reason: str) -> None:
+        name = path.relative_to(self._root).as_posix()
+        if name not in self.damage:
+            self.damage[name] = reason
+            if self._warn:
+                console.warn(f"{path} is damaged: {reason}. The rest of the log is still read.")
+
+
+def _metrics(log: Log) -> pa.RecordBatch:
+    points = log.points
+    if points.rank.any() or (points.step[1:] < points.step[:-1]).any():
+        points = points.take(np.lexsort((points.rank, points.step)))
+    names = tables.to_labels(points.code, tables.to_strings(log.names))
+    return tables.make_batch("metrics", points._asdict() | {"name": names})

@@ -1,0 +1,87 @@
+"""Cuts an event file into records: a length, its checksum, the bytes, and their checksum."""
+
+import os
+import struct
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from tensorvitals.importers.checksums import at_every_byte, masked_crc
+from tensorvitals.store.tables import Column
+
+HEADER, FOOTER = 12, 4
+_CHUNK = 2 << 20
+_LENGTH = struct.Struct("<Q")
+
+
+class Records(NamedTuple):
+    """Intact records in `data`, which begins at `offset` in the file."""
+
+    data: bytes
+    offset: int
+    starts: Column
+    lengths: Column
+
+
+def begins_with_record(data: bytes) -> bool:
+    return len(data) >= HEADER and bool(_are_headers(data, np.zeros(1, np.int64))[0])
+
+
+def scan(path: Path, damaged: Callable[[str], None]) -> Iterator[Records]:
+    """Yield a few megabytes at a time. A last record that is not all there is no damage."""
+    with path.open("rb") as file:
+        size, at = os.fstat(file.fileno()).st_size, 0
+        while at + HEADER <= size:
+            file.seek(at)
+            if not begins_with_record(data := file.read(_CHUNK)):
+                damaged(f"the record at byte {at:,} has a wrong length")
+                at = _next_header(file, at + 1, size)
+                continue
+            needed = HEADER + _LENGTH.unpack_from(data)[0] + FOOTER
+            if at + needed > size:
+                return
+            data += file.read(max(needed - len(data), 0))
+            edges = _edges(data)
+            if len(edges) < 2:  # the file has shrunk
+                return
+            starts, lengths = edges[:-1] + HEADER, np.diff(edges) - HEADER - FOOTER
+            intact = are_intact(data, starts, lengths)
+            if not intact.all():
+                damaged(f"the record at byte {at + edges[intact.argmin()]:,} fails its checksum")
+            yield Records(data, at, starts[intact], lengths[intact])
+            at += int(edges[-1])
+
+
+def are_intact(data: bytes, starts: Column, lengths: Column) -> Column:
+    stored = at_every_byte(data, "<u4")[starts + lengths]
+    return np.asarray(masked_crc(data, starts, lengths) == stored)
+
+
+def _edges(data: bytes) -> Column:
+    """Return where each whole record begins and the last ends, up to the first false length."""
+    edges, at, size, length_at = [], 0, len(data), _LENGTH.unpack_from
+    while at <= size:
+        edges.append(at)
+        if at + HEADER > size:
+            break
+        at += length_at(data, at)[0] + (HEADER + FOOTER)
+    found = np.array(edges, np.int64)
+    is_true = _are_headers(data, found[:-1])
+    return found if is_true.all() else found[: is_true.argmin() + 1]
+
+
+def _are_headers(data: bytes, starts: Column) -> Column:
+    return are_intact(data, starts, np.full(len(starts), _LENGTH.size))
+
+
+def _next_header(file: BinaryIO, first: int, size: int) -> int:
+    for at in range(first, size, _CHUNK):
+        file.seek(at)
+        data = file.read(_CHUNK + HEADER - 1)
+        lengths = at_every_byte(data[:-4], "<u8")
+        places = np.flatnonzero((lengths > 0) & (lengths < 2**31))
+        if len(places := places[_are_headers(data, places)]):
+            return at + int(places[0])
+    return size
