@@ -1,0 +1,225 @@
+"""Runs one forward on a shadow of the model, and makes a node of each op."""
+
+import contextlib
+import dataclasses
+import inspect
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tensorvitals import torch_internals
+from tensorvitals.capture.inventory import named_layers
+from tensorvitals.capture.trees import tensors_in
+from tensorvitals.errors import ReplayError
+from tensorvitals.graph.flow import Flow, Port
+from tensorvitals.incidents import surroundings
+from tensorvitals.incidents.nests import map_nest
+from tensorvitals.incidents.rerun import _apart_from_training
+from tensorvitals.incidents.scene import Forward
+from tensorvitals.incidents.shadow import Shadow
+from tensorvitals.incidents.tracer import Tracer, _written, op_name
+
+Node = dict[str, Any]
+
+_NOT_THE_USERS = (
+    f"{Path(torch.__file__).parent}/",
+    *(f"{Path(__file__).parents[1] / part}/" for part in ("capture", "graph", "incidents")),
+    contextlib.__file__,
+)
+
+
+def trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Node]:
+    if not isinstance(model, nn.Module):
+        raise ValueError(
+            f"a Graph takes a torch.nn.Module and then its inputs, not a {type(model).__name__}"
+        )
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ValueError("the model has lazy layers with no weights yet. Call it once first")
+    devices = surroundings.accelerators(model.parameters())
+    autocast, has_grad = surroundings.autocast_state(devices), torch.is_grad_enabled()
+    try:
+        with _apart_from_training(model):
+            shadow = Shadow(model, {})
+            args, kwargs = _copied_inputs(shadow, model, (args, kwargs))
+            with torch.set_grad_enabled(has_grad), surroundings.autocast(autocast, devices):
+                return _GraphTracer(shadow, sys._getframe()).run(args, kwargs)
+    except ReplayError as error:
+        raise ValueError(
+            f"the model cannot be traced apart from the training, because {error}. "
+            "Pass a part of it, or a plain copy"
+        ) from error
+    except Exception as error:
+        raise ValueError(
+            f"with these inputs the model raised {type(error).__name__}: {error}"
+        ) from error
+
+
+def _copied_inputs(shadow: Shadow, model: nn.Module, inputs: Any) -> Any:
+    in_eval_mode = [name for name, layer in named_layers(model) if not layer.training]
+    forward = Forward("", inputs, {}, in_eval_mode, random={}, autocast={}, call_site=None)
+    copies = shadow.prepare(forward, is_first=True)
+    # A tensor that is passed twice stays one, as attention checks.
+    first: dict[int, Tensor] = {}
+    pairs = zip(tensors_in(inputs), tensors_in(copies), strict=False)
+    same = {id(copy): first.setdefault(id(given), copy) for given, copy in pairs}
+    return map_nest(copies, lambda copy: same.get(id(copy), copy))
+
+
+class _GraphTracer(Tracer):
+    """Keeps a replay's guards against side effects, and measures nothing."""
+
+    def __init__(self, shadow: Shadow, outside: FrameType) -> None:
+        super().__init__(shadow, outside)
+        self._flow = Flow()
+        self._nodes: dict[str, Node] = {}
+        self._uses: Counter[str] = Counter()
+        self._names = {id(module): name for name, module in shadow.modules.items()}
+        self._thread = threading.current_thread()
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Node]:
+        shadow = self._shadow
+        model = shadow.modules[""]
+        for name, tensor in _labelled(_by_name(model, args) | kwargs, "input"):
+            self._add_leaf(name, "input", "", tensor)
+        for op, tensors in (("parameter", shadow.weights), ("buffer", shadow.buffers())):
+            for name, tensor in tensors.items():
+                self._add_leaf(name, op, name.rpartition(".")[0], tensor)
+        with torch_internals.global_module_hooks(self._before, self._after), self:
+            result = model(*args, **kwargs)
+        for name, tensor in _labelled(result, "output"):
+            self._add(name, "output", "", self._sources([tensor]), [tensor], None)
+        return _without_idle_detaches(list(self._nodes.values()))
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = self._with_own_generator(kwargs or {})
+        name, inputs, written = op_name(op), tensors_in((args, kwargs)), _written(op, args, kwargs)
+        self._refuse_side_effects(op, inputs, written)
+        if name == "lift_fresh":  # of torch.tensor(...), which has no input
+            name, inputs = "constant", []
+        if "batch_norm" in name and not _updates_statistics(op, args):
+            written = []
+        sources = self._sources(inputs)
+        result = op(*args, **kwargs)
+        outputs = tensors_in(result)
+        if not inputs and not outputs:
+            return result
+        existing = set(map(torch_internals.storage_id, inputs))
+        made = set(map(torch_internals.storage_id, outputs)) - existing
+        # torch.from_numpy shares the memory of an array, which may be the training's.
+        self._shadow.owned |= made if name != "constant" or _owns_memory(outputs[0]) else set()
+        if op.is_view and len(inputs) == 1 and outputs:
+            sources = self._flow.sources(inputs[0], outputs)
+        outputs += [tensor for tensor in written if not any(tensor is out for out in outputs)]
+        layer = self.layers[-1] if self.layers else ""
+        node = self._add(self._within(name), name, layer, sources, outputs, self._source())
+        changed = set() if torch.Tag.inplace_view in op.tags else set(map(id, written))
+        for slot, tensor in enumerate(outputs):
+            self._flow.define(tensor, (node, slot), is_write=id(tensor) in changed)
+        return result
+
+    def _sources(self, tensors: list[Tensor]) -> list[Port]:
+        layer = self.layers[-1] if self.layers else ""
+        for tensor in tensors:
+            self._add_leaf(self._within("constant"), "constant", layer, tensor)
+        return [port for tensor in tensors for port in self._flow.sources(tensor)]
+
+    def _add_leaf(self, name: str, op: str, module: str, tensor: Tensor) -> None:
+        # Large weights are not copied, and several may be views of one storage.
+        if op == "parameter" or not self._flow.knows(tensor):
+            self._flow.define(tensor, (self._add(name, op, module, [], [tensor], None), 0))
+
+    def _add(
+        self,
+        stem: str,
+        op: str,
+        module: str,
+        inputs: list[Port],
+        outputs: list[Tensor],
+        source: str | None,
+    ) -> str:
+        name = stem
+        while name in self._nodes:
+            self._uses[stem] += 1
+            name = f"{stem}_{self._uses[stem]}"
+        self._nodes[name] = {
+            "name": name,
+            "op": op,
+            "module": module,
+            "inputs": [list(port) for port in inputs],
+            "shapes": [_shape(tensor) for tensor in outputs],
+            "source": source,
+        }
+        return name
+
+    def _within(self, name: str) -> str:
+        return f"{self.layers[-1]}/{name}" if self.layers and self.layers[-1] else name
+
+    def _source(self) -> str | None:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame is not self._outside:
+            if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+                return surroundings.source_of(frame)
+            frame = frame.f_back
+        return None
+
+    def _before(self, module: nn.Module, args: Any) -> None:
+        if id(module) in self._names:
+            self.layers.append(self._names[id(module)])
+        elif threading.current_thread() is self._thread and id(module) in self._shadow.originals:
+            raise ReplayError("it calls a module in training through a closure or a global")
+
+    def _after(self, module: nn.Module, args: Any, output: Any) -> None:
+        if id(module) in self._names:
+            self.layers.pop()
+
+
+def _by_name(model: nn.Module, args: tuple[Any, ...]) -> dict[str, Any]:
+    declared = inspect.signature(model.forward).parameters.values()
+    names = [one.name for one in declared if one.kind <= one.POSITIONAL_OR_KEYWORD]
+    return {names[at] if at < len(names) else str(at): value for at, value in enumerate(args)}
+
+
+def _labelled(value: Any, label: str) -> Iterator[tuple[str, Tensor]]:
+    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
+        value = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+    if isinstance(value, Tensor):
+        yield label, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _labelled(item, f"{label}/{key}")
+    else:
+        yield from ((f"{label}/{at}", tensor) for at, tensor in enumerate(tensors_in(value)))
+
+
+def _updates_statistics(op: Any, args: tuple[Any, ...]) -> bool:
+    names = [argument.name for argument in torch_internals.arguments_of(op)]
+    given = dict(zip(names, args, strict=False))
+    return bool(given.get("training", "_no_" not in op_name(op)))
+
+
+def _owns_memory(tensor: Tensor) -> bool:
+    return tensor.layout != torch.strided or tensor.untyped_storage().resizable()
+
+
+def _shape(tensor: Tensor) -> list[int]:
+    return [tensor.size(0), *[-1] * (tensor.dim() - 1)] if tensor.is_nested else [*tensor.shape]
+
+
+def _without_idle_detaches(nodes: list[Node]) -> list[Node]:
+    """Autograd detaches what it saves for backward, which is no part of the model."""
+    kept: list[Node] = []
+    used: set[str] = set()
+    for node in reversed(nodes):
+        if node["op"] != "detach" or node["name"] in used:
+            kept.append(node)
+            used.update(name for name, _ in node["inputs"])
+    return kept[::-1]
