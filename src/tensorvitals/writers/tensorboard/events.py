@@ -1,0 +1,223 @@
+"""Each kind of record as the bytes of an event."""
+
+import functools
+import io
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.findings import Finding
+from tensorvitals.records import Media
+from tensorvitals.writers.tensorboard import protos
+from tensorvitals.writers.tensorboard.protos import Event, Summary, as_text
+
+# TensorFlow's numbers for them, some of which tensorboardX's enum lacks.
+_DTYPES = {
+    "float32": 1,
+    "float64": 2,
+    "int32": 3,
+    "uint8": 4,
+    "int16": 5,
+    "int8": 6,
+    "int64": 9,
+    "bool": 10,
+    "uint16": 17,
+    "float16": 19,
+    "uint32": 22,
+    "uint64": 23,
+}
+_STRING = 7
+_STATUSES = {
+    "finished": "STATUS_SUCCESS",
+    "running": "STATUS_RUNNING",
+    **dict.fromkeys(("failed", "interrupted", "killed"), "STATUS_FAILURE"),
+}
+
+
+def header(time: float) -> bytes:
+    return _event(0, time, file_version="brain.Event:2")
+
+
+def purge(step: int, time: float) -> bytes:
+    """Have TensorBoard forget what it has read of this step and later ones."""
+    return _event(step, time, session_log={"status": protos.SessionLog.START})
+
+
+def scalars(step: int, values: Mapping[str, float], time: float) -> bytes:
+    template, places = _scalar_template(tuple(values))
+    filled = template.copy()
+    with np.errstate(over="ignore"):
+        filled[places] = np.fromiter(values.values(), float).astype("<f4").view(np.uint8)
+    # Messages that are joined are read as one.
+    return _event(step, time) + filled.tobytes()
+
+
+@functools.lru_cache(maxsize=64)
+def _scalar_template(names: tuple[str, ...]) -> tuple[NDArray[np.uint8], NDArray[np.intp]]:
+    """Return an event with these names, and where in it the bytes of their values lie."""
+    values = [Summary.Value(tag=as_text(name), simple_value=0.0) for name in names]
+    template = np.frombuffer(Event(summary={"value": values}).SerializeToString(), np.uint8)
+    sizes = np.array([Summary(value=[value]).ByteSize() for value in values], np.intp)
+    ends = len(template) - sizes.sum() + sizes.cumsum()
+    return template, (ends[:, None] + np.arange(-4, 0)).ravel()
+
+
+def media(item: Media) -> bytes:
+    """Any kind but an embedding, which has files of its own."""
+    if item.kind == "graph":
+        return _event(item.step, item.time, graph_def=_graph(item.data["nodes"]))
+    values = _VALUES[item.kind](as_text(item.name), item.data)
+    return _event(item.step, item.time, summary={"value": list(values)})
+
+
+def finding(found: Finding, time: float) -> bytes:
+    # TensorBoard keeps one text for a tag and step, so each finding has its own tag.
+    parts = ("findings", found.kind, found.where, f"rank{found.rank}" if found.rank else "")
+    value = _verbatim(as_text("/".join(filter(None, parts))), f"{found.severity}: {found}")
+    return _event(found.step, time, summary={"value": [value]})
+
+
+def session_start(config: Mapping[str, Any], time: float) -> bytes:
+    """No experiment is declared, so the tab shows every run's own settings and all its metrics."""
+    data = protos.HParamsData(session_start_info={"start_time_secs": time})
+    for name, value in _flattened(config, ""):
+        entry = data.session_start_info.hparams[as_text(name)]
+        if isinstance(value, bool):
+            entry.bool_value = value
+        elif _fits_a_double(value):
+            entry.number_value = value
+        else:
+            text = value if isinstance(value, str) else json.dumps(value, default=str)
+            entry.string_value = as_text(text)
+    return _session("start", data, time)
+
+
+def session_end(state: str, time: float) -> bytes:
+    info = {"status": _STATUSES.get(state, "STATUS_UNKNOWN"), "end_time_secs": time}
+    return _session("end", protos.HParamsData(session_end_info=info), time)
+
+
+def _session(edge: str, data: Any, time: float) -> bytes:
+    tensor = _tensor(np.zeros((), np.float32))
+    value = _for_plugin("hparams", f"_hparams_/session_{edge}_info", tensor, data)
+    return _event(0, time, summary={"value": [value]})
+
+
+def _flattened(config: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            yield from _flattened(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _fits_a_double(value: Any) -> bool:
+    """The tab gets its numbers as JSON, and one NaN would leave it empty for every run."""
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return isinstance(value, int) and abs(value) <= 2**53
+
+
+def _images(tag: str, data: Mapping[str, Any]) -> Iterator[Any]:
+    import PIL.Image
+
+    batch = data["pixels"]
+    for index, pixels in enumerate(batch):
+        height, width, channels = pixels.shape
+        picture = PIL.Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
+        picture.save(file := io.BytesIO(), "PNG", compress_level=3)
+        image = {"height": height, "width": width, "colorspace": channels}
+        yield Summary.Value(
+            tag=f"{tag}/{index}" if len(batch) > 1 else tag,
+            image=image | {"encoded_image_string": file.getvalue()},
+        )
+    if data["caption"]:
+        yield _verbatim(f"{tag}/caption", data["caption"])
+
+
+def _histogram(tag: str, data: Mapping[str, Any]) -> Iterator[Any]:
+    # With no finite value, the extremes are NaN.
+    keys = ("min", "max", "sum", "sum_squares") if data["count"] else ()
+    totals = {key: float(data[key]) for key in keys}
+    # A bucket has only an upper edge, so an empty one goes first.
+    buckets = {"bucket_limit": data["edges"].tolist(), "bucket": [0, *data["counts"].tolist()]}
+    yield Summary.Value(tag=tag, histo={"num": data["count"], **totals, **buckets})
+
+
+def _pr_curve(tag: str, data: Mapping[str, Any]) -> Iterator[Any]:
+    rows = np.array([data[key] for key in ("tp", "fp", "tn", "fn", "precision", "recall")], "f4")
+    settings = protos.PRCurveData(num_thresholds=rows.shape[1])
+    yield _for_plugin("pr_curves", tag, _tensor(rows), settings)
+
+
+def _text(tag: str, data: Mapping[str, Any]) -> Iterator[Any]:
+    yield _verbatim(tag, data["text"])
+
+
+def _array(tag: str, data: Mapping[str, Any]) -> Iterator[Any]:
+    yield Summary.Value(tag=tag, tensor=_tensor(data["values"]))
+
+
+_VALUES = {
+    "image": _images,
+    "histogram": _histogram,
+    "pr_curve": _pr_curve,
+    "text": _text,
+    "tensor": _array,
+}
+
+
+def _verbatim(tag: str, text: str) -> Any:
+    """TensorBoard renders Markdown, so the text goes in a fence that nothing in it can close."""
+    # Markdown drops these two characters first, which could join shorter runs of backticks.
+    runs = re.findall("`[`\x02\x03]*", text)
+    fence = "`" * max(3, max(map(len, runs), default=0) + 1)
+    fenced = as_text(f"{fence}\n{text}\n{fence}").encode()
+    return _for_plugin("text", tag, {"dtype": _STRING, "string_val": [fenced]})
+
+
+def _graph(nodes: list[dict[str, Any]]) -> bytes:
+    graph, paths, taken = protos.GraphDef(versions={"producer": 22}), {}, set()
+    for node in nodes:
+        path = _folded(node["name"], node["module"])
+        while path in taken:
+            path += "_"
+        taken.add(path)
+        paths[node["name"]] = path
+        inputs = [f"{paths[name]}:{slot}" if slot else paths[name] for name, slot in node["inputs"]]
+        added = graph.node.add(name=path, op=node["op"], input=inputs)
+        for shape in node["shapes"]:
+            added.attr["_output_shapes"].list.shape.add(dim=[{"size": size} for size in shape])
+        if node["source"]:
+            added.attr["source"].s = as_text(node["source"]).encode()
+    return bytes(graph.SerializeToString())
+
+
+def _folded(name: str, module: str) -> str:
+    """TensorBoard folds at slashes, and gives colons and carets a meaning."""
+    if module:
+        name = module.replace(".", "/") + "/" + name.removeprefix(module).lstrip("./")
+    return re.sub(r"[^\w./-]", "_", name)
+
+
+def _tensor(array: NDArray[Any]) -> dict[str, Any]:
+    return {
+        "dtype": _DTYPES[array.dtype.name],
+        "tensor_shape": {"dim": [{"size": size} for size in array.shape]},
+        "tensor_content": array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes(),
+    }
+
+
+def _for_plugin(plugin: str, tag: str, tensor: dict[str, Any], settings: Any = None) -> Any:
+    content = b"" if settings is None else settings.SerializeToString()
+    metadata = {"plugin_data": {"plugin_name": plugin, "content": content}}
+    return Summary.Value(tag=tag, metadata=metadata, tensor=tensor)
+
+
+def _event(step: int, time: float, **what: Any) -> bytes:
+    return bytes(Event(step=step, wall_time=time, **what).SerializeToString())

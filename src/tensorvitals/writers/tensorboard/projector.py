@@ -1,0 +1,48 @@
+"""Embeddings, which TensorBoard's projector reads from files beside the events."""
+
+import hashlib
+import io
+import re
+from pathlib import Path
+
+import numpy as np
+
+from tensorvitals.records import Media
+from tensorvitals.store import disk
+from tensorvitals.writers.tensorboard.protos import as_text
+
+CONFIG = "projector_config.pbtxt"
+FOLDER = "projector"
+
+
+def add_embedding(folder: Path, media: Media) -> None:
+    np.savetxt(vectors := io.BytesIO(), media.data["vectors"], "%.9g", "\t")
+    fields = f'tensor_path: "{_save(folder, vectors.getvalue())}"'
+    if (labels := media.data["labels"]) is not None:
+        lines = "".join(f"{_one_line(label)}\n" for label in labels)
+        fields += f' metadata_path: "{_save(folder, lines.encode())}"'
+    name = _quoted(f"{media.name}:{media.step:05d}")
+    start = f"embeddings {{ tensor_name: {name} ".encode()
+    config = folder / CONFIG
+    earlier = config.read_bytes().splitlines() if config.exists() else []
+    kept = [line for line in earlier if not line.startswith(start)]
+    disk.replace(config, b"\n".join([*kept, start + f"{fields} }}\n".encode()]))
+
+
+def _save(folder: Path, contents: bytes) -> str:
+    """A file is named by its hash, so no name of the user's becomes a path."""
+    relative = f"{FOLDER}/{hashlib.sha256(contents).hexdigest()[:32]}.tsv"
+    (folder / FOLDER).mkdir(exist_ok=True)
+    disk.replace(folder / relative, contents)
+    return relative
+
+
+def _one_line(label: str) -> str:
+    """The projector splits at tabs and newlines, and skips a blank line."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in label)
+    return shown if shown.strip() else f'"{shown}"'
+
+
+def _quoted(text: str) -> str:
+    escaped = re.sub(rb"[^\w /:.-]", lambda byte: b"\\%03o" % byte[0][0], as_text(text).encode())
+    return f'"{escaped.decode()}"'

@@ -1,0 +1,203 @@
+"""The writer: where the events go, and when."""
+
+import numbers
+import os
+import threading
+from pathlib import Path
+from time import monotonic, time_ns
+from time import time as now
+from typing import TYPE_CHECKING, Any
+
+from google.protobuf.message import DecodeError
+
+from tensorvitals.console import warn
+from tensorvitals.errors import UsageError
+from tensorvitals.findings import Finding
+from tensorvitals.records import Media
+from tensorvitals.store import disk
+from tensorvitals.writers.base import Options, RunInfo, Writer
+from tensorvitals.writers.tensorboard import events, projector
+from tensorvitals.writers.tensorboard.framing import framed
+from tensorvitals.writers.tensorboard.protos import Event, Summary
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+STEM = "events.out.tfevents."
+_BUFFER_BYTES = 2**20
+_PASSED_BYTES = 64 * 2**20
+
+
+class TensorBoard(Writer):
+    """Writes event files to `dir`, by default `tensorboard/` in the run folder.
+
+    `prefix` and `suffix` go around each file's name. Events reach the disk every `flush_seconds`:
+    2 by default, or 120 with `split_files`, which begins a new file after each flush.
+    """
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str] | None = None,
+        *,
+        prefix: str = "",
+        suffix: str = "",
+        flush_seconds: float | None = None,
+        split_files: bool = False,
+        **options: "Unpack[Options]",
+    ) -> None:
+        super().__init__(**options)
+        if flush_seconds is None:
+            flush_seconds = 120.0 if split_files else 2.0
+        self._dir = None if dir is None else _folder(dir)
+        self._prefix, self._suffix = _affix("prefix", prefix), _affix("suffix", suffix)
+        self._flush_seconds, self._split_files = _seconds(flush_seconds), split_files
+        self._folder: Path | None = None  # while it is open
+        self._file: Path | None = None
+        self._buffer = bytearray()
+        self._flushed_at, self._last_stamp = 0.0, 0
+        self._has_config = False
+        # Other threads touch only these, so that none of them waits for the disk.
+        self._lock = threading.Lock()
+        self._passed: list[bytes] = []
+        self._passed_bytes = 0
+        self._is_closed = self._has_warned = False
+
+    def add_summary(self, summary: Any, step: int) -> None:
+        """Write a ready-made `Summary`, or its bytes, as it is. Any thread may call this."""
+        self._pass(Event(step=_step(step), summary=_parsed(Summary, summary)))
+
+    def add_event(self, event: Any) -> None:
+        """Write a ready-made `Event`, or its bytes, as it is. Any thread may call this."""
+        self._pass(_parsed(Event, event))
+
+    def open(self, run: RunInfo) -> None:
+        folder = self._dir or run.path / "tensorboard"
+        # The run's own folder is the store's to make, or it would take it for another run's.
+        folder.mkdir(parents=self._dir is not None, exist_ok=True)
+        if run.world_size > 1 and (self.ranks is None or len(self.ranks) > 1):
+            folder /= f"rank{run.rank}"
+            folder.mkdir(exist_ok=True)
+        self._folder, self._file, self._buffer = folder, None, bytearray()
+        self._is_closed, self._has_config, self._flushed_at = False, bool(run.config), monotonic()
+        if run.is_resumed or run.first_step:
+            # TensorBoard takes the first of these in a folder for the beginning, not a restart.
+            self._buffer += 2 * framed(events.purge(run.first_step, now()))
+        if run.config:
+            self._buffer += framed(events.session_start(run.config, now()))
+        self._write_out()
+
+    def write_metrics(self, step: int, values: dict[str, float], time: float) -> None:
+        self._add(events.scalars(step, values, time))
+
+    def write_media(self, media: Media) -> None:
+        assert self._folder is not None
+        if media.kind == "embedding":
+            projector.add_embedding(self._folder, media)
+        else:
+            self._add(events.media(media))
+
+    def write_finding(self, finding: Finding) -> None:
+        self._add(events.finding(finding, now()))
+
+    def idle(self) -> None:
+        self._take_passed()
+        if monotonic() - self._flushed_at >= self._flush_seconds:
+            self.flush()
+        elif len(self._buffer) > _BUFFER_BYTES:
+            self._write_out()
+
+    def flush(self) -> None:
+        self._take_passed()
+        if self._buffer:
+            self._write_out()
+        if self._split_files:
+            self._file = None
+        self._flushed_at = monotonic()
+
+    def close(self, state: str) -> None:
+        with self._lock:
+            self._is_closed = True
+        if self._folder is None:
+            return
+        if self._has_config:
+            self._buffer += framed(events.session_end(state, now()))
+        try:
+            self.flush()
+        finally:
+            self._folder = None
+
+    def _add(self, event: bytes) -> None:
+        self._buffer += framed(event)
+        self.idle()  # which a writer that is kept busy would not get
+
+    def _pass(self, event: Any) -> None:
+        event.wall_time = event.wall_time or now()
+        data = event.SerializeToString()
+        with self._lock:
+            if not self._is_closed and self._passed_bytes < _PASSED_BYTES:
+                self._passed.append(data)
+                self._passed_bytes += len(data)
+                return
+            # On a rank that does not write, it is never opened, and nothing is amiss.
+            is_news = not self._has_warned and (self._is_closed or self._folder is not None)
+            self._has_warned |= is_news
+        if is_news:
+            reason = "is closed" if self._is_closed else "is not keeping up"
+            warn(f"the writer TensorBoard {reason}, so it misses some ready-made events.")
+
+    def _take_passed(self) -> None:
+        with self._lock:
+            passed, self._passed, self._passed_bytes = self._passed, [], 0
+        for event in passed:
+            self._buffer += framed(event)
+
+    def _write_out(self) -> None:
+        assert self._folder is not None
+        if self._file is None:
+            # TensorBoard reads the files in the order of their names.
+            self._last_stamp = stamp = max(time_ns() // 1000, self._last_stamp + 1)
+            name = f"{STEM}{stamp // 10**6}.{stamp % 10**6:06d}.{os.getpid()}"
+            self._file = self._folder / f"{self._prefix}{name}{self._suffix}"
+            self._buffer[:0] = framed(events.header(now()))
+        data, self._buffer = self._buffer, bytearray()
+        disk.append(self._file, data)
+
+
+def _folder(dir: Any) -> Path:
+    if not isinstance(dir, str | os.PathLike) or "://" in str(dir):
+        raise UsageError(f"dir takes the path of a folder on this machine, but got {dir!r}.")
+    return Path(dir).expanduser().absolute()
+
+
+def _seconds(given: Any) -> float:
+    if not (isinstance(given, numbers.Real) and float(given) >= 0):
+        raise UsageError(f"flush_seconds takes a number from 0, but got {given!r}.")
+    return float(given)
+
+
+def _step(given: Any) -> int:
+    if not (isinstance(given, numbers.Integral) and 0 <= int(given) < 2**63):
+        raise UsageError(f"step takes a whole number from 0, but got {given!r}.")
+    return int(given)
+
+
+def _affix(argument: str, text: Any) -> str:
+    if not isinstance(text, str) or any(mark in text for mark in "/\\\0"):
+        raise UsageError(
+            f"{argument} takes part of a file's name, but got {text!r}. Give a folder as `dir`."
+        )
+    return text
+
+
+def _parsed(kind: Any, given: Any) -> Any:
+    """Each library has its own classes for the same bytes. Fields that ours lack are kept."""
+    name = kind.DESCRIPTOR.name
+    if getattr(getattr(type(given), "DESCRIPTOR", None), "name", None) == name:
+        given = given.SerializeToString()
+    wanted = f"add_{name.lower()} takes TensorBoard's {name} or its bytes"
+    if not isinstance(given, bytes | bytearray | memoryview):
+        raise UsageError(f"{wanted}, but got a {type(given).__name__}.")
+    try:
+        return kind.FromString(bytes(given))
+    except DecodeError:
+        raise UsageError(f"{wanted}, and these bytes are something else.") from None
