@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from tensorvitals.cli import check, demo, ls, output, replay, report, run, sql
+from tensorvitals.cli import check, demo, export, ls, output, replay, report, run, sql
 from tensorvitals.console import VitalsWarning
 from tensorvitals.errors import Error
 from tensorvitals.version import __version__
@@ -24,6 +24,7 @@ COMMANDS: list[Callable[..., None]] = [
     check.check,
     replay.replay,
     sql.sql,
+    export.export,
 ]
 
 WRONG_CALL = 2

@@ -1,0 +1,84 @@
+import enum
+import io
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensorvitals.cli import output
+from tensorvitals.cli.options import RUN_HELP
+from tensorvitals.errors import UsageError
+
+
+class Format(str, enum.Enum):
+    csv = "csv"
+    jsonl = "jsonl"
+    parquet = "parquet"
+    tensorboard = "tensorboard"
+
+
+class Table(str, enum.Enum):
+    metrics = "metrics"
+    stats = "stats"
+    findings = "findings"
+
+
+def export(
+    path: Annotated[str | None, typer.Argument(help=RUN_HELP)] = None,
+    to: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A file, or a folder for TensorBoard.")
+    ] = None,
+    format: Annotated[Format | None, typer.Option(help="By default, as the suffix says.")] = None,
+    table: Annotated[Table, typer.Option(help="What to export.")] = Table.metrics,
+    name: Annotated[str | None, typer.Option(help='A name, or a glob such as "val/*".')] = None,
+    steps: Annotated[str | None, typer.Option(help='For example: "0,100-200".')] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace what is there.")] = False,
+) -> None:
+    """Write a run as CSV, JSON Lines, Parquet or TensorBoard files."""
+    from tensorvitals.analysis.recording import load
+    from tensorvitals.exporting import files, tables, text
+
+    to = None if to is None or str(to) == "-" else to.expanduser()
+    kind = format.value if format else files.FORMATS.get(to.suffix.lower()) if to else "csv"
+    if kind is None:
+        raise UsageError(f"The name {to} tells no format. Add --format {'|'.join(Format)}.")
+    if to is None and kind not in text.CHUNKS:
+        raise UsageError(f"The format {kind} cannot be printed. Give a path with -o.")
+    if kind == "tensorboard" and table is not Table.metrics:
+        raise UsageError(
+            "TensorBoard files hold the metrics, media, config and findings together. "
+            f"Leave out --table, or export {table.value} in another format."
+        )
+    recording, select = load(path), tables.TABLES[table.value]
+    if to is None:
+        rows = select(recording, name, steps)
+        _print(text.CHUNKS[kind](rows))
+        if not rows.num_rows:
+            output.complain(f"No rows of {table.value} were found.")
+        return
+    if to.exists() and to.samefile(recording.path):
+        raise UsageError(f"{to} is what is being exported. Give another path with -o.")
+    if kind == "tensorboard":
+        from tensorvitals.exporting.events import write_events
+
+        with files.new_event_folder(to, force) as folder:
+            written = output.counted(write_events(recording, folder, name, steps), "value")
+    else:
+        with files.new_file(to, force) as file:
+            rows = select(recording, name, steps)
+            files.write_table(rows, kind, file)
+        written = output.counted(rows.num_rows, "row")
+    output.print_lines([output.plain(f"Wrote {written} to {to}.")])
+
+
+def _print(chunks: Iterable[str]) -> None:
+    is_terminal = sys.stdout.isatty()
+    if not is_terminal and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", newline="")  # the same bytes as in a file
+    for chunk in chunks:
+        if is_terminal:
+            lines = chunk.removeprefix("\ufeff").split("\n")
+            chunk = "\n".join(output.plain(line).plain for line in lines)
+        output.write(chunk)
