@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tensorvitals.analysis.check import check
     from tensorvitals.analysis.recording import Recording, load
     from tensorvitals.findings import Finding
+    from tensorvitals.graph import Graph
     from tensorvitals.incidents.options import Incidents
     from tensorvitals.incidents.replaying import replay
     from tensorvitals.logbook.intervals import Average
@@ -27,6 +28,7 @@ __all__ = [
     "Error",
     "FaultError",
     "Finding",
+    "Graph",
     "Histogram",
     "Image",
     "Incidents",
@@ -52,6 +54,7 @@ _HOMES = {
     "Average": "logbook.intervals",
     "Embedding": "media.kinds",
     "Finding": "findings",
+    "Graph": "graph",
     "Histogram": "media.histograms",
     "Image": "media.images",
     "Incidents": "incidents.options",

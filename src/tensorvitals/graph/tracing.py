@@ -21,10 +21,10 @@ from tensorvitals.errors import ReplayError
 from tensorvitals.graph.flow import Flow, Port
 from tensorvitals.incidents import surroundings
 from tensorvitals.incidents.nests import map_nest
-from tensorvitals.incidents.rerun import _apart_from_training
+from tensorvitals.incidents.rerun import apart_from_training
 from tensorvitals.incidents.scene import Forward
 from tensorvitals.incidents.shadow import Shadow
-from tensorvitals.incidents.tracer import Tracer, _written, op_name
+from tensorvitals.incidents.tracer import Tracer, op_name, written_by
 
 Node = dict[str, Any]
 
@@ -45,7 +45,7 @@ def trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Nod
     devices = surroundings.accelerators(model.parameters())
     autocast, has_grad = surroundings.autocast_state(devices), torch.is_grad_enabled()
     try:
-        with _apart_from_training(model):
+        with apart_from_training(model):
             shadow = Shadow(model, {})
             args, kwargs = _copied_inputs(shadow, model, (args, kwargs))
             with torch.set_grad_enabled(has_grad), surroundings.autocast(autocast, devices):
@@ -101,7 +101,11 @@ class _GraphTracer(Tracer):
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = self._with_own_generator(kwargs or {})
-        name, inputs, written = op_name(op), tensors_in((args, kwargs)), _written(op, args, kwargs)
+        name, inputs, written = (
+            op_name(op),
+            tensors_in((args, kwargs)),
+            written_by(op, args, kwargs),
+        )
         self._refuse_side_effects(op, inputs, written)
         if name == "lift_fresh":  # of torch.tensor(...), which has no input
             name, inputs = "constant", []

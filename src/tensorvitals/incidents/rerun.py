@@ -55,7 +55,7 @@ def rerun(
 ) -> Outcome:
     """`stop` is called before the op of that index; `on_call` before each call of a module."""
     try:
-        with _apart_from_training(subject.model):
+        with apart_from_training(subject.model):
             shadow = Shadow(subject.model, subject.weights, precision)
             tracer = Tracer(shadow, sys._getframe())
             tracer.stop = stop
@@ -181,7 +181,7 @@ class _Rerun:
 
 
 @contextlib.contextmanager
-def _apart_from_training(model: nn.Module) -> Iterator[None]:
+def apart_from_training(model: nn.Module) -> Iterator[None]:
     devices = surroundings.accelerators(model.parameters())
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch_internals.no_dispatch_modes())

@@ -84,7 +84,7 @@ class Tracer(torch_internals.DispatchMode):
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = self._with_own_generator(kwargs or {})
-        inputs, written = tensors_in((args, kwargs)), _written(op, args, kwargs)
+        inputs, written = tensors_in((args, kwargs)), written_by(op, args, kwargs)
         self._refuse_side_effects(op, inputs, written)
         index, self._count = self._count, self._count + 1
         name = op_name(op)
@@ -178,7 +178,7 @@ def _flags(tensor: Tensor) -> int:
     return measure_all((tensor,)).flags if tensor.is_floating_point() or tensor.is_complex() else 0
 
 
-def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     given = [
         args[at] if at < len(args) else kwargs.get(name) for at, name in _written_arguments(op)
     ]
