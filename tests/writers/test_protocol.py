@@ -2,6 +2,8 @@
 
 import math
 import re
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -62,6 +64,16 @@ def test_a_writer_gets_the_run_and_each_step_whole():
     assert (keeper.run.path, keeper.run.config) == (run.path, {"lr": 1, "token": "***"})
     assert keeper.state == "finished"
     assert "outlet" not in str(threading.enumerate())
+
+
+def test_media_and_findings_do_not_overtake_an_earlier_step():
+    keeper = Keeper(exclude="loss")
+    keeper.findings = keeper.calls
+    with vitals.start(writers=keeper) as run:
+        run.log(a=0)
+        run.log(note="text", a=1)
+        run.log(loss=math.nan)
+    assert keeper.calls == [(0, {"a": 0}), (1, "note"), (1, {"a": 1}), *run.findings]
 
 
 def test_patterns_choose_by_name_and_exclude_wins():
@@ -181,6 +193,25 @@ def test_closing_gives_up_on_a_writer_that_never_answers(monkeypatch):
     stuck.released.set()
     thread.join()
     assert vitals.load(run.path).state == "finished"
+
+
+UNCLOSED = """
+import atexit, tensorvitals as vitals
+class Early(vitals.writers.Writer):
+    closes_with_main_thread = True
+    def write_metrics(self, step, values, time): print(values)
+    def close(self, state): print(state)
+run = vitals.start(writers=Early())
+atexit.register(print, "the client ends")
+run.log(a=1, b=vitals.Average(1, over=100))
+raise KeyError
+"""
+
+
+def test_a_writer_can_close_before_its_clients_exit_hook_and_says_what_that_costs():
+    process = subprocess.run([sys.executable, "-c", UNCLOSED], capture_output=True, text=True)
+    assert process.stdout.splitlines() == ["{'a': 1.0}", "failed", "the client ends"]
+    assert process.stderr.count("Early had to close when the main thread ended") == 1
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,8 @@ class Writer:
     ranks: frozenset[int] | None = frozenset({0})
     layer_stats: tuple[str, ...] = ()
     on_error = "warn"
+    # For a client that shuts itself down at exit, before an unclosed run would be closed.
+    closes_with_main_thread = False
 
     def __init__(
         self,

@@ -33,11 +33,13 @@ class Feed:
             self._rows, self._held_at = record, monotonic()
         elif isinstance(record, Media):
             if self._takes(record.name):
+                self._release_before(record.step)
                 self._writer.write_media(record)
         elif isinstance(record, Epoch):
             self.release()
             self._writer.end_epoch(record.number, record.step)
         else:
+            self._release_before(record.step)
             self._writer.write_finding(record)
 
     def idle(self) -> None:
@@ -71,6 +73,11 @@ class Feed:
                 self.release()
             self._held[name] = record.step, value, record.time
         self._held_at = monotonic()
+
+    def _release_before(self, step: int) -> None:
+        """So that media and findings do not overtake the numbers of an earlier step."""
+        if self._every == 1 and self._interval is not None and self._interval < step:
+            self._enter_interval(step)
 
     def _enter_interval(self, step: int) -> None:
         interval = 0 if self._every is None else step // self._every

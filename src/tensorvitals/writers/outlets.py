@@ -1,15 +1,18 @@
 """A queue and a thread for each writer, so that none can hold up the training or another."""
 
 import contextlib
+import os
+import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 
 from tensorvitals.console import warn
 from tensorvitals.errors import WriterError
 from tensorvitals.findings import Finding
-from tensorvitals.records import Media, Metrics, Series, size_of_media
+from tensorvitals.records import SYSTEM, Media, Metrics, Series, size_of_media
 from tensorvitals.writers.base import RunInfo, Writer
 from tensorvitals.writers.feed import Feed, Record
 
@@ -81,16 +84,23 @@ class _Outlet:
         self._flushed.set()
         self._wake = threading.Event()
         self._state: str | None = None  # the run's, once it has ended
-        self._is_dropped = self._has_overflowed = False
+        self._is_dropped = self._has_overflowed = self._is_given_up = self._closed_early = False
         self._known: set[tuple[str, int, int, str]] = set()
         self._thread = threading.Thread(target=self._work, name="tensorvitals-outlet", daemon=True)
         self._thread.start()
+        self._precede_exit_hooks()
 
     @property
     def is_flushing(self) -> bool:
         return self._is_dropped or not self._flushed.is_set()
 
     def put(self, record: Record) -> None:
+        if self._closed_early and _would_be_missed(record, self.writer):
+            self._closed_early = False
+            warn(
+                f"{self.label} had to close when the main thread ended, and misses what came "
+                "later. The run folder has it. To avoid this, close the run yourself."
+            )
         if self._is_dropped:
             return
         size = _size(record)
@@ -116,19 +126,44 @@ class _Outlet:
         self._wake.set()
 
     def join(self, seconds: float) -> None:
-        if threading.current_thread() is self._thread:
+        if threading.current_thread() is self._thread or self._is_given_up:
             return
         self._thread.join(seconds)
         if self._thread.is_alive() and not self._is_dropped:
-            self._is_dropped = True
+            self._is_dropped = self._is_given_up = True
             warn(
                 f"{self.label} had not finished {CLOSE_SECONDS:.0f} s after the run's end, and "
                 f"misses its last {len(self._queue):,} records. The run folder has them."
             )
 
+    def _precede_exit_hooks(self) -> None:
+        """Such hooks run before those of `atexit`, the last first. Thread pools end in one."""
+        if not self.writer.closes_with_main_thread:
+            return
+        import concurrent.futures.thread  # noqa: F401
+
+        reference, pid = weakref.ref(self), os.getpid()
+
+        def hook() -> None:
+            if os.getpid() == pid and (outlet := reference()) is not None:
+                outlet._close_early()
+
+        with contextlib.suppress(AttributeError, RuntimeError):  # the exit has begun
+            threading._register_atexit(hook)  # type: ignore[attr-defined]
+
+    def _close_early(self) -> None:
+        if self._state is not None or self._is_dropped:
+            return
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        stopped = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        self.ask_to_close("finished" if error is None else stopped)
+        self.join(CLOSE_SECONDS)
+        self._closed_early, self._is_dropped = not self._is_dropped, True
+
     def _work(self) -> None:
         try:
             self.writer.open(self._run)
+            self._precede_exit_hooks()  # also those that the client has just added
             self._pass_on()
         except Exception as error:
             self._fail(error)
@@ -187,6 +222,12 @@ class _Outlet:
 
 def _relays(writer: Writer, run: RunInfo) -> bool:
     return run.world_size > 1 and writer.ranks is not None and len(writer.ranks) == 1
+
+
+def _would_be_missed(record: Record, writer: Writer) -> bool:
+    if isinstance(record, Metrics):
+        return any(writer.takes(name) and not name.startswith(SYSTEM) for name in record.names)
+    return isinstance(record, Finding) or (isinstance(record, Media) and writer.takes(record.name))
 
 
 def _size(record: Record) -> int:
