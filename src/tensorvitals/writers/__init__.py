@@ -6,12 +6,39 @@ from typing import TYPE_CHECKING, Any
 from tensorvitals.writers.base import RunInfo, Writer
 
 if TYPE_CHECKING:
-    pass
+    from tensorvitals.writers.comet import Comet
+    from tensorvitals.writers.command import Command
+    from tensorvitals.writers.mlflow import MLflow
+    from tensorvitals.writers.stats_json import StatsJson
+    from tensorvitals.writers.tensorboard import TensorBoard
+    from tensorvitals.writers.terminal import Terminal
+    from tensorvitals.writers.wandb import Wandb
+    from tensorvitals.writers.webhook import Webhook
 
-__all__ = ["RunInfo", "Writer"]
+__all__ = [
+    "Comet",
+    "Command",
+    "MLflow",
+    "RunInfo",
+    "StatsJson",
+    "TensorBoard",
+    "Terminal",
+    "Wandb",
+    "Webhook",
+    "Writer",
+]
 
 # Loaded on first use, since each has libraries of its own.
-_HOMES: dict[str, str] = {}
+_HOMES = {
+    "Comet": "comet",
+    "Command": "command",
+    "MLflow": "mlflow",
+    "StatsJson": "stats_json",
+    "TensorBoard": "tensorboard",
+    "Terminal": "terminal",
+    "Wandb": "wandb",
+    "Webhook": "webhook",
+}
 
 
 def __getattr__(name: str) -> Any:

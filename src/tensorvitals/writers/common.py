@@ -1,0 +1,89 @@
+"""Small things that several writers need."""
+
+import bisect
+import math
+import numbers
+from typing import Any
+
+from tensorvitals.console import warn
+from tensorvitals.errors import UsageError, WriterError
+from tensorvitals.findings import SEVERITIES, Finding
+from tensorvitals.writers.base import RunInfo, Writer
+
+_MOST_WARNINGS = 5
+
+
+class Epochs:
+    """Numbers the epoch of a step, also for values that come after that epoch's end."""
+
+    def __init__(self, first: int) -> None:
+        self._first = first
+        self._last_steps: list[int] = []
+
+    @property
+    def current(self) -> int:
+        return self._first + len(self._last_steps)
+
+    def end(self, step: int) -> None:
+        self._last_steps.append(step)
+
+    def of(self, step: int) -> int:
+        return self._first + bisect.bisect_left(self._last_steps, step)
+
+
+class Setbacks:
+    """Failures that a writer outlives. Each reason is told once, and their number at the end."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._label, self._raises = type(writer).__name__, writer.on_error == "raise"
+        self._told: set[str] = set()
+        self._count = 0
+
+    def report(self, reason: str, detail: str = "") -> None:
+        text = f"{reason} ({detail})" if detail else reason
+        if self._raises:
+            raise WriterError(text)
+        self._count += 1
+        if reason not in self._told and len(self._told) < _MOST_WARNINGS:
+            self._told.add(reason)
+            warn(f"the writer {self._label}: {text}. It goes on, and will not repeat this.")
+
+    def sum_up(self) -> None:
+        if self._count > len(self._told):
+            warn(f"the writer {self._label} failed {self._count:,} times in all.")
+
+
+def rank_suffix(writer: Writer, run: RunInfo) -> str:
+    """Return what keeps the ranks' files apart, where several write."""
+    is_shared = writer.ranks is None or len(writer.ranks) > 1
+    return f"-rank{run.rank}" if is_shared and run.rank else ""
+
+
+def printable(text: str) -> str:
+    """Spell out what a terminal would act on."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def reaches(finding: Finding, severity: str) -> bool:
+    return SEVERITIES.index(finding.severity) >= SEVERITIES.index(severity)
+
+
+def check_severity(argument: str, value: Any) -> str:
+    if value not in SEVERITIES:
+        raise UsageError(f'{argument} takes "note", "warning" or "error", but got {value!r}.')
+    return str(value)
+
+
+def check_seconds(argument: str, value: Any) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and 0 < float(value) < math.inf):
+        raise UsageError(f"{argument} takes a positive number of seconds, but got {value!r}.")
+    return float(value)
+
+
+def check_count(argument: str, value: Any, least: int) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise UsageError(f"{argument} takes a whole number from {least}, but got {value!r}.")
+    return int(value)

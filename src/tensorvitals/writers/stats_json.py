@@ -1,0 +1,174 @@
+"""Tensorpack's `stats.json`: an array with one flat object for each step that has values."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import shutil
+from pathlib import Path
+from time import monotonic, strftime
+from typing import TYPE_CHECKING, Any
+
+from tensorvitals.console import say
+from tensorvitals.errors import ReadError, UsageError
+from tensorvitals.writers.base import RunInfo, Writer
+from tensorvitals.writers.common import Epochs, check_count, rank_suffix
+from tensorvitals.writers.growing_array import GrowingArray
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from tensorvitals.writers.base import Options
+
+Row = dict[str, Any]
+
+FILE_NAME = "stats.json"
+PAUSE_SECONDS = 2.0  # between updates
+_COPY_BYTES_PER_SECOND = 2**18  # an update that had to copy the file makes the pause longer
+_WAITING_BYTES = 2**24
+
+
+class StatsJson(Writer):
+    """Writes metrics as Tensorpack does, to a `.json` file or a folder: by default the run's.
+
+    A file that the run does not continue is kept under a dated name. `starting_epoch` numbers the
+    first epoch, where the run cannot know it: when it goes on from a file of Tensorpack's own.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        starting_epoch: int | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(**options)
+        self.path = None if path is None else _file_at(path)
+        if starting_epoch is not None:
+            starting_epoch = check_count("starting_epoch", starting_epoch, least=1)
+        self.starting_epoch = starting_epoch
+        self._array: GrowingArray | None = None
+
+    @staticmethod
+    def load_existing_json(dir: str | os.PathLike[str]) -> list[Row] | None:
+        """Return the rows of the `stats.json` in this folder, or None if there is none."""
+        return _read(_file_at(dir))
+
+    @staticmethod
+    def load_existing_epoch_number(dir: str | os.PathLike[str]) -> int | None:
+        """Return the last epoch that has a row, or None if no epoch can be read."""
+        try:
+            return _last_epoch(_read(_file_at(dir)) or [])
+        except ReadError:
+            return None
+
+    def open(self, run: RunInfo) -> None:
+        path = self.path or run.path / FILE_NAME
+        path = path.with_stem(path.stem + rank_suffix(self, run))
+        if self.path is not None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        self._epochs = Epochs(self.starting_epoch or run.epoch + 1)
+        self._row: Row = {}
+        self._is_stale, self._due = False, 0.0
+        self._array = GrowingArray(path)
+        self._take_over(path, run, self._array)
+
+    def write_metrics(self, step: int, values: dict[str, float], time: float) -> None:
+        assert self._array is not None
+        if self._row and self._row["global_step"] != step:
+            self._array.add(_encode(self._row))
+            self._row = {}
+        self._row.update(values, epoch_num=self._epochs.of(step), global_step=step)
+        self._is_stale = True
+        if self._array.waiting_bytes > _WAITING_BYTES:
+            self.flush()
+        self.idle()  # which does not come while there is a backlog
+
+    def end_epoch(self, epoch: int, step: int) -> None:
+        self._epochs.end(step)
+
+    def idle(self) -> None:
+        if monotonic() >= self._due:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._array is not None and self._is_stale:
+            self._is_stale = False
+            recopied = self._array.publish(_encode(self._row) if self._row else None)
+            self._due = monotonic() + max(PAUSE_SECONDS, recopied / _COPY_BYTES_PER_SECOND)
+
+    def close(self, state: str) -> None:
+        if self._array is not None:
+            try:
+                self.flush()
+            finally:
+                self._array.close()
+                self._array = None
+
+    def _take_over(self, path: Path, run: RunInfo, array: GrowingArray) -> None:
+        try:
+            rows = _read(path) or []
+        except ReadError:
+            say(f"{path} cannot be read, so it is now {path.replace(_backup_of(path)).name}.")
+            return
+        goes_on = run.is_resumed or run.first_step > 0
+        kept = [row for row in rows if not (goes_on and _is_from(row, run.first_step))]
+        last, first = _last_epoch(kept), self._epochs.current
+        is_own = run.is_resumed and self.path is None
+        # Tensorpack's rule; but a run can also go on from the middle of an epoch.
+        if not (last is None or last + 1 == first or (goes_on and last == first) or is_own):
+            say(
+                f"{path} ends with epoch {last} and this run begins with epoch {first}, "
+                f"so the file is now {path.replace(_backup_of(path)).name}."
+            )
+            return
+        for row in kept:
+            array.add(_encode(row))
+        if len(kept) < len(rows):
+            backup = _backup_of(path)
+            shutil.copyfile(path, backup)
+            array.publish()
+            say(f"{path} is cut back to step {run.first_step}. {backup.name} has all of it.")
+
+
+def _file_at(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"StatsJson takes the path of a file or folder, but got {path!r}.")
+    given = Path(path).expanduser().absolute()
+    is_file = given.is_file() or (given.suffix == ".json" and not given.is_dir())
+    return given if is_file else given / FILE_NAME
+
+
+def _read(path: Path) -> list[Row] | None:
+    try:
+        rows = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, RecursionError) as error:
+        raise ReadError(f"Cannot read {path}: {error}") from error
+    if not (isinstance(rows, list) and all(isinstance(row, dict) for row in rows)):
+        raise ReadError(f"Cannot read {path}: it is not an array of objects.")
+    return rows
+
+
+def _last_epoch(rows: list[Row]) -> int | None:
+    try:
+        # Not simply the last row's, since that may hold a late value for an earlier step.
+        return max(int(row["epoch_num"]) for row in rows if "epoch_num" in row)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _is_from(row: Row, step: int) -> bool:
+    return isinstance(own := row.get("global_step"), int | float) and own >= step
+
+
+def _backup_of(path: Path) -> Path:
+    name = f"{path.name}.{strftime('%m%d-%H%M%S')}"
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    return next(backup for backup in map(path.with_name, names) if not backup.exists())
+
+
+def _encode(row: Row) -> bytes:
+    return json.dumps(row).encode()

@@ -1,0 +1,167 @@
+"""Posts findings to a URL, as the JSON that Slack's incoming webhooks take.
+
+The URL is a secret, so no message here quotes it, or an error that might.
+"""
+
+from __future__ import annotations
+
+import email.utils
+import html
+import json
+import re
+import threading
+import urllib.parse
+import urllib.request
+from datetime import datetime, timezone
+from time import monotonic, sleep
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tensorvitals.errors import UsageError
+from tensorvitals.findings import Finding
+from tensorvitals.writers.base import RunInfo, Writer
+from tensorvitals.writers.common import (
+    Setbacks,
+    check_count,
+    check_seconds,
+    check_severity,
+    reaches,
+)
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from tensorvitals.writers.base import Options
+
+FIRST_PAUSE_SECONDS = 0.5  # doubled after each try
+TRY_SECONDS = 10.0
+_MOST_CHARACTERS = 3000
+
+
+class _Failure(NamedTuple):
+    reason: str
+    may_pass: bool
+    pause: float = 0.0  # that the server asks for
+
+
+class Webhook(Writer):
+    """Posts each finding of at least `severity`, and with `on_end` how the run ended.
+
+    A message is tried again up to `retries` times, and given up after `timeout` seconds in all.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        severity: str = "warning",
+        on_end: bool = False,
+        retries: int = 3,
+        timeout: float = 20.0,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(**options)
+        if not _is_web_address(url):
+            raise UsageError(
+                "Webhook takes an http:// or https:// URL with a host, in ASCII, without spaces "
+                "and without a user or password."
+            )
+        self._url, self.on_end = url, on_end
+        self.severity = check_severity("severity", severity)
+        self.retries = check_count("retries", retries, least=0)
+        self.timeout = check_seconds("timeout", timeout)
+
+    def takes(self, name: str) -> bool:
+        return False
+
+    def open(self, run: RunInfo) -> None:
+        self._run_name, self._setbacks = run.name, Setbacks(self)
+        self._is_sound = True
+
+    def write_finding(self, finding: Finding) -> None:
+        if reaches(finding, self.severity):
+            self._send(f"{self._run_name}: {finding.severity}: {finding}")
+
+    def close(self, state: str) -> None:
+        # After a failure of the writer's own, `state` says nothing of the run.
+        if self.on_end and self._is_sound:
+            self._send(
+                f"{self._run_name}: the run {'was' if state == 'interrupted' else 'has'} {state}."
+            )
+        self._setbacks.sum_up()
+
+    def _send(self, text: str) -> None:
+        text = text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}…"
+        # Slack acts on these three, as in <!channel>, and wants no others escaped.
+        body = json.dumps({"text": html.escape(text, quote=False)}).encode()
+        if (failure := self._deliver(body)) is not None:
+            self._is_sound = self.on_error != "raise"
+            self._setbacks.report(f"a message was not delivered: {failure.reason}")
+
+    def _deliver(self, body: bytes) -> _Failure | None:
+        deadline, backoff = monotonic() + self.timeout, FIRST_PAUSE_SECONDS
+        for tries_left in range(self.retries, -1, -1):
+            seconds = min(max(deadline - monotonic(), 0.001), TRY_SECONDS)
+            if (failure := _post_within(seconds, self._url, body)) is None:
+                return None
+            pause = max(backoff, failure.pause)
+            if not (failure.may_pass and tries_left and monotonic() + pause < deadline):
+                break
+            sleep(pause)
+            backoff *= 2
+        return failure
+
+
+def _post_within(seconds: float, url: str, body: bytes) -> _Failure | None:
+    """A socket's timeout bounds neither the name lookup nor an answer that trickles in."""
+    outcome: list[_Failure | None] = []
+    thread = threading.Thread(
+        target=lambda: outcome.append(_post(seconds, url, body)),
+        name="tensorvitals-webhook",
+        daemon=True,
+    )
+    try:
+        thread.start()
+    except RuntimeError:  # some Pythons start no thread at exit
+        return _post(seconds, url, body)
+    thread.join(seconds)
+    return outcome[0] if outcome else _Failure("no answer in time", may_pass=True)
+
+
+def _post(seconds: float, url: str, body: bytes) -> _Failure | None:
+    # Without the usual handlers it follows no redirect and knows no other scheme.
+    opener = urllib.request.OpenerDirector()
+    opener.add_handler(urllib.request.ProxyHandler())
+    opener.add_handler(urllib.request.HTTPHandler())
+    headers = {"Content-Type": "application/json", "User-Agent": "tensorvitals"}
+    try:
+        opener.add_handler(urllib.request.HTTPSHandler())
+        with opener.open(urllib.request.Request(url, body, headers), timeout=seconds) as response:
+            status, retry_after = response.status, response.headers.get("Retry-After", "")
+    except Exception as error:
+        cause = reason if isinstance(reason := getattr(error, "reason", None), OSError) else error
+        is_late = isinstance(cause, TimeoutError)
+        return _Failure("no answer in time" if is_late else type(cause).__name__, may_pass=True)
+    if 200 <= status < 300:
+        return None
+    return _Failure(f"HTTP status {status}", status == 429 or status >= 500, _seconds(retry_after))
+
+
+def _seconds(retry_after: str) -> float:
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after.strip()):
+        return float(retry_after)
+    try:
+        date = email.utils.parsedate_to_datetime(retry_after)
+        return (date - datetime.now(timezone.utc)).total_seconds()
+    except (TypeError, ValueError, OverflowError):
+        return 0.0
+
+
+def _is_web_address(url: Any) -> bool:
+    if not (isinstance(url, str) and re.fullmatch(r"[!-~]+", url)):
+        return False
+    try:
+        parts = urllib.parse.urlsplit(url)
+        has_host = bool(parts.hostname) and parts.port != 0 and "@" not in parts.netloc
+    except ValueError:
+        return False
+    return parts.scheme in ("http", "https") and has_host
