@@ -1,0 +1,157 @@
+"""Comet."""
+
+from __future__ import annotations
+
+import io
+import json
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tensorvitals.errors import UsageError, WriterError
+from tensorvitals.findings import Finding
+from tensorvitals.records import Media
+from tensorvitals.version import __version__
+from tensorvitals.writers.base import RunInfo
+from tensorvitals.writers.common import Epochs, Setbacks, rank_suffix
+from tensorvitals.writers.media_files import as_files, as_picture, numbered
+from tensorvitals.writers.service import (
+    Bookmark,
+    Service,
+    check_keywords,
+    check_texts,
+    flatten,
+    require,
+)
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from tensorvitals.writers.base import Options
+
+# Comet would otherwise take over the terminal, log the loss a second time, and upload arguments
+# whose secrets are not masked.
+_QUIET = dict.fromkeys(
+    ("auto_output_logging", "auto_metric_logging", "auto_param_logging", "log_graph", "parse_args"),
+    False,
+)
+
+
+class Comet(Service):
+    """Writes to `experiment`, which is left open, or to one that it makes and ends.
+
+    `start` has further arguments for `comet_ml.start`, and `settings` for its `ExperimentConfig`.
+    """
+
+    closes_with_main_thread = True
+
+    def __init__(
+        self,
+        experiment: Any = None,
+        *,
+        project: str | None = None,
+        start: Mapping[str, Any] | None = None,
+        settings: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(**options)
+        comet_ml = require("comet_ml", "comet")
+        check_texts(project=project)
+        if experiment is not None and not hasattr(experiment, "log_epoch_end"):
+            raise UsageError(
+                f"Comet takes an experiment, but got a {type(experiment).__name__}. "
+                'To make one, pass project="name".'
+            )
+        if experiment is not None and (project or start or settings):
+            raise UsageError("project, start and settings are for a new experiment only.")
+        self._start = check_keywords("start", start, comet_ml.start)
+        self._settings = check_keywords("settings", settings, comet_ml.ExperimentConfig)
+        if project is not None:
+            self._start["project"] = project
+        self._given, self._experiment = experiment, experiment
+
+    def open(self, run: RunInfo) -> None:
+        self._epochs, self._setbacks = Epochs(run.epoch + 1), Setbacks(self)
+        if self._given is None:
+            self._make(run)
+        if not (self._experiment.alive or self._experiment.disabled):
+            raise WriterError("the experiment has ended, or could not be started")
+        self._experiment.log_parameters(dict(flatten(run.config)))
+        self._experiment.log_dependency("tensorvitals", __version__)
+
+    def write_metrics(self, step: int, values: dict[str, float], time: float) -> None:
+        self._experiment.log_metrics(values, step=step, epoch=self._epochs.of(step))
+
+    def write_finding(self, finding: Finding) -> None:
+        about = {"kind": finding.kind, "severity": finding.severity, "where": finding.where}
+        self._experiment.log_text(str(finding), step=finding.step, metadata=about)
+        if finding.is_alarm:
+            self._experiment.add_tag(finding.kind)
+
+    def end_epoch(self, epoch: int, step: int) -> None:
+        self._epochs.end(step)
+        self._experiment.log_epoch_end(epoch, step=step)
+
+    def close(self, state: str) -> None:
+        experiment, self._experiment = self._experiment, self._given
+        if self._given is None and experiment is not None:
+            experiment.log_other("state", state)  # Comet has no public way to mark a failure
+            experiment.end()
+        self._setbacks.sum_up()
+
+    def _make(self, run: RunInfo) -> None:
+        import comet_ml
+
+        bookmark = Bookmark(self, run, "comet")
+        settings = {"name": run.name + rank_suffix(self, run), **_QUIET, **self._settings}
+        # Comet takes its caller for the user's code, and here that is this file.
+        logs_code = (
+            settings.get("log_code", comet_ml.get_config("comet.auto_log.code")) is not False
+        )
+        start = {
+            "experiment_key": bookmark.read(),
+            "experiment_config": comet_ml.ExperimentConfig(**settings | {"log_code": False}),
+            **self._start,
+        }
+        is_known = start["experiment_key"] or comet_ml.get_config("comet.experiment_key")
+        start.setdefault("mode", "get_or_create" if is_known else "create")
+        running = comet_ml.get_running_experiment()
+        if running is not None and not running.ended:
+            raise WriterError("starting an experiment would end the one that is running; pass it")
+        self._experiment = comet_ml.start(**start)
+        bookmark.write(self._experiment.get_key())
+        script = getattr(sys.modules.get("__main__"), "__file__", None)
+        if logs_code and script and Path(script).is_file():
+            self._experiment.log_code(file_name=script)
+
+    def _write_media(self, media: Media) -> None:
+        experiment, name, step, data = self._experiment, media.name, media.step, media.data
+        if media.kind == "image":
+            about = {"caption": data["caption"]} if data["caption"] else None
+            for mark, image in numbered(data["pixels"]):
+                title = f"{name}_step{step}{mark}"
+                experiment.log_image(as_picture(image), name=title, step=step, metadata=about)
+        elif media.kind == "text":
+            experiment.log_text(data["text"], step=step, metadata={"name": name})
+        elif media.kind == "pr_curve":
+            experiment.log_curve(
+                name, data["recall"].tolist(), data["precision"].tolist(), step=step
+            )
+        elif media.kind == "histogram":
+            self._write_histogram(media)
+        elif media.kind == "graph":
+            experiment.set_model_graph(json.dumps(data["nodes"], indent=1), overwrite=True)
+        else:
+            # `log_embedding` draws from `random`, which from this thread would change training.
+            for file_name, content in as_files(media).items():
+                experiment.log_asset(io.BytesIO(content), file_name=file_name, step=step)
+
+    def _write_histogram(self, media: Media) -> None:
+        from comet_ml.data_structure import Histogram
+
+        edges, counts = media.data["edges"], media.data["counts"]
+        if counts.any():  # Comet has bins of its own, so each of ours goes in at its middle
+            histogram = Histogram()
+            histogram.add((edges[:-1] / 2 + edges[1:] / 2).tolist(), counts.tolist())
+            self._experiment.log_histogram_3d(histogram, name=media.name, step=media.step)

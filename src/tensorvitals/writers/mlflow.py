@@ -1,0 +1,207 @@
+"""MLflow, and through its tracking URI Azure ML and Databricks."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from pathlib import Path
+from time import monotonic
+from time import time as now
+from typing import TYPE_CHECKING, Any
+
+from tensorvitals.errors import UsageError
+from tensorvitals.findings import Finding
+from tensorvitals.records import Media
+from tensorvitals.writers.base import RunInfo
+from tensorvitals.writers.common import Setbacks, rank_suffix
+from tensorvitals.writers.media_files import as_files, checksum, safe_name
+from tensorvitals.writers.service import Bookmark, Service, check_texts, flatten, require
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from tensorvitals.writers.base import Options
+
+EPOCH = "vitals/epoch"
+_STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
+_BATCH_SECONDS, _BATCH_METRICS = 2.0, 1000
+_NAME_CHARACTERS, _VALUE_CHARACTERS = 250, 500  # the second is Azure ML's limit
+
+
+class MLflow(Service):
+    """Writes to `run` (a run or its id), which is left open, or to one that it makes and ends.
+
+    Given neither `run` nor `experiment` (a name), it takes the run that is active, if there is one.
+    """
+
+    def __init__(
+        self,
+        run: Any = None,
+        *,
+        experiment: str | None = None,
+        tracking_uri: str | os.PathLike[str] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(**options)
+        mlflow = require("mlflow", "mlflow")
+        if isinstance(tracking_uri, os.PathLike):
+            tracking_uri = Path(tracking_uri).absolute().as_uri()
+        check_texts(experiment=experiment, tracking_uri=tracking_uri)
+        if not isinstance(run, str | mlflow.entities.Run | None):
+            raise UsageError(f"MLflow takes a run or its id, but got a {type(run).__name__}.")
+        if run is not None and experiment is not None:
+            raise UsageError("experiment is for a new run only.")
+        self._given: str | None = run if isinstance(run, str | None) else run.info.run_id
+        self._experiment, self._uri = experiment, tracking_uri
+        # MLflow keeps the active run by thread, so the writer's own could not see it.
+        self._active: str | None = None
+        if experiment is None and tracking_uri in (None, mlflow.get_tracking_uri()):
+            active = mlflow.active_run()
+            self._active = active.info.run_id if active else None
+        self._client: Any = None
+
+    def open(self, run: RunInfo) -> None:
+        import mlflow
+
+        self._setbacks, self._is_own = Setbacks(self), False
+        self._batch: list[Any] = []
+        self._sent_at = monotonic()
+        self._client = mlflow.MlflowClient(self._uri)
+        theirs = self._find_theirs()
+        stored = theirs or self._make(run)
+        self._id, self._is_own = stored.info.run_id, theirs is None
+        is_folder = not re.match(r"(?!file:)[\w+-]{2,}(:|$)", self._client.tracking_uri)
+        self._keys = _Keys(stored.data.metrics, is_folder)
+        self._write_config(run.config, stored.data.params)
+
+    def write_metrics(self, step: int, values: dict[str, float], time: float) -> None:
+        from mlflow.entities import Metric
+
+        at = int(time * 1000)
+        self._batch += [Metric(self._keys[name], x, at, step) for name, x in values.items()]
+        if len(self._batch) >= _BATCH_METRICS:
+            self.flush()
+
+    def write_finding(self, finding: Finding) -> None:
+        name = safe_name(f"{finding.kind}/{finding.where}".rstrip("/"))
+        text = f"{finding.severity}: {finding}"
+        self._client.set_tag(self._id, f"finding.{name}.step{finding.step}", text[:5000])
+
+    def end_epoch(self, epoch: int, step: int) -> None:
+        self.write_metrics(step, {EPOCH: float(epoch)}, now())
+
+    def idle(self) -> None:
+        if monotonic() - self._sent_at > _BATCH_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        batch, self._batch, self._sent_at = self._batch, [], monotonic()
+        if batch:
+            self._client.log_batch(self._id, metrics=batch, synchronous=True)
+
+    def close(self, state: str) -> None:
+        if self._client is None:
+            return
+        try:
+            self.flush()
+        finally:
+            client, self._client = self._client, None
+            if self._is_own:
+                client.set_terminated(self._id, _STATUSES[state])
+        self._setbacks.sum_up()
+
+    def _find_theirs(self) -> Any:
+        # Azure ML names its job's run in this variable.
+        of_job = os.environ.get("MLFLOW_RUN_ID") if self._experiment is None else None
+        if self._given is None and self._active is not None:
+            active = self._client.get_run(self._active)
+            if active.info.status == "RUNNING":
+                return active
+        return self._client.get_run(known) if (known := self._given or of_job) else None
+
+    def _make(self, run: RunInfo) -> Any:
+        client = self._client
+        bookmark = Bookmark(self, run, f"mlflow-{checksum(self._experiment or '')}")
+        if (earlier := self._find_earlier(bookmark.read())) is not None:
+            client.update_run(earlier.info.run_id, status="RUNNING")
+            return earlier
+        made = client.create_run(self._experiment_id(), run_name=run.name + rank_suffix(self, run))
+        bookmark.write(made.info.run_id)
+        return made
+
+    def _find_earlier(self, run_id: str | None) -> Any:
+        from mlflow.exceptions import MlflowException
+
+        try:
+            earlier = self._client.get_run(run_id) if run_id else None
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        return earlier if earlier and earlier.info.lifecycle_stage == "active" else None
+
+    def _experiment_id(self) -> str:
+        from mlflow.exceptions import MlflowException
+
+        name = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        if name is None and (known := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+            return known
+        name = name or "tensorvitals"
+        if (found := self._client.get_experiment_by_name(name)) is None:
+            try:
+                return str(self._client.create_experiment(name))
+            except MlflowException:  # another process may just have made it
+                if (found := self._client.get_experiment_by_name(name)) is None:
+                    raise
+        return str(found.experiment_id)
+
+    def _write_config(self, config: dict[str, Any], stored: dict[str, str]) -> None:
+        """A parameter cannot be changed, so a new value for one becomes a tag."""
+        from mlflow.entities import Param, RunTag
+
+        texts = {
+            _allowed(name.replace("/", ".")): str(value)[:_VALUE_CHARACTERS]
+            for name, value in flatten(config)
+        }
+        params = [Param(key, text) for key, text in texts.items() if key not in stored]
+        changed = {key: text for key, text in texts.items() if stored.get(key, text) != text}
+        tags = [RunTag(_allowed(f"config.{key}"), text) for key, text in changed.items()]
+        self._client.log_batch(self._id, params=params, tags=tags, synchronous=True)
+
+    def _write_media(self, media: Media) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in as_files(media).items():
+                Path(folder, name).write_bytes(content)
+            self._client.log_artifacts(self._id, folder, media.kind)
+
+
+class _Keys(dict[str, str]):
+    """MLflow's key for each metric. In a folder keys are paths, so `a` and `a/b` would clash."""
+
+    def __init__(self, stored: dict[str, float], is_folder: bool) -> None:
+        self._is_folder = is_folder
+        self._files = set(stored)
+        self._folders = {parent for key in stored for parent in _parents(key)}
+
+    def __missing__(self, name: str) -> str:
+        key = _allowed(name)
+        if self._is_folder and (key in self._folders or not self._files.isdisjoint(_parents(key))):
+            key = _allowed(key.replace("/", ".") + "_" * (key in self._folders))
+        self._files.add(key)
+        self._folders.update(_parents(key))
+        self[name] = key
+        return key
+
+
+def _parents(key: str) -> list[str]:
+    return [key[:at] for at, character in enumerate(key) if character == "/"]
+
+
+def _allowed(name: str) -> str:
+    """A checksum keeps apart the names that had to be changed."""
+    parts = re.sub(r"[^\w./ -]", "_", name).split("/")
+    key = "/".join(re.sub(r"^\.\.|^\.?$", "_", part) for part in parts)
+    if key == name and len(key.encode()) <= _NAME_CHARACTERS:
+        return key
+    return f"{key.encode()[: _NAME_CHARACTERS - 9].decode(errors='ignore')}-{checksum(name)}"

@@ -1,0 +1,155 @@
+"""Weights & Biases."""
+
+from __future__ import annotations
+
+import glob
+import html
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensorvitals.errors import UsageError
+from tensorvitals.findings import Finding
+from tensorvitals.records import Media
+from tensorvitals.writers.base import RunInfo
+from tensorvitals.writers.common import Setbacks, rank_suffix
+from tensorvitals.writers.media_files import as_files, as_picture
+from tensorvitals.writers.service import Bookmark, Service, check_keywords, check_texts, require
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from tensorvitals.writers.base import Options
+
+# W&B drops what is logged for a step before its own, so ours is a column, and each chart's x axis.
+STEP, EPOCH = "vitals/step", "vitals/epoch"
+_RESERVED = {STEP, "_step", "_runtime", "_timestamp", "_wandb"}
+_EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # the last is shown as "killed"
+_MOST_BINS = 512
+
+
+class Wandb(Service):
+    """Writes to `run`, which is left open, or to one that it makes and finishes.
+
+    `init` has further arguments for `wandb.init`.
+    """
+
+    closes_with_main_thread = True
+
+    def __init__(
+        self,
+        run: Any = None,
+        *,
+        project: str | None = None,
+        init: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(**options)
+        wandb = require("wandb", "wandb")
+        check_texts(project=project)
+        if run is not None and not hasattr(type(run), "define_metric"):
+            raise UsageError(
+                f"Wandb takes what wandb.init returns, but got a {type(run).__name__}. "
+                'To make a run, pass project="name".'
+            )
+        if run is not None and (project or init):
+            raise UsageError("project and init are for a new run only.")
+        self._init = check_keywords("init", init, wandb.init)
+        if project is not None:
+            self._init["project"] = project
+        self._given, self._run = run, run
+
+    def open(self, run: RunInfo) -> None:
+        self._setbacks = Setbacks(self)
+        self._defined: set[str] = set()
+        if self._given is None:
+            self._make(run)
+        self._run.config.update(run.config, allow_val_change=True)
+        self._run.define_metric(STEP, hidden=True)
+
+    def write_metrics(self, step: int, values: dict[str, float], time: float) -> None:
+        self._log(step, values)
+
+    def write_finding(self, finding: Finding) -> None:
+        self._log(finding.step, {f"findings/{finding.kind}": _as_html(str(finding))})
+        if finding.is_alarm:
+            title = f"{finding.kind} at step {finding.step}"[:64]
+            level = "ERROR" if finding.severity == "error" else "WARN"
+            self._run.alert(title, str(finding)[:4096], level=level)
+
+    def end_epoch(self, epoch: int, step: int) -> None:
+        self._log(step, {EPOCH: epoch})
+
+    def close(self, state: str) -> None:
+        run, self._run = self._run, self._given
+        if self._given is None and run is not None:
+            run.finish(exit_code=_EXIT_CODES[state])
+        self._setbacks.sum_up()
+
+    def _make(self, run: RunInfo) -> None:
+        import wandb
+
+        bookmark = Bookmark(self, run, "wandb")
+        init: dict[str, Any] = {"name": run.name + rank_suffix(self, run)}
+        init["reinit"] = "create_new"  # or else it would hand us a run of the user's
+        init |= {"id": earlier, "resume": "allow"} if (earlier := bookmark.read()) else {}
+        # Capturing the terminal can set a signal handler, which only the main thread may do.
+        settings = self._init.get("settings") or {}
+        settings = {"console": "off", **settings} if isinstance(settings, Mapping) else settings
+        init |= {**self._init, "settings": settings}
+        self._run = wandb.init(**init)
+        bookmark.write(self._run.id)
+
+    def _log(self, step: int, values: Mapping[str, Any]) -> None:
+        row = {_key(name): value for name, value in values.items()}
+        for key in row.keys() - self._defined:
+            self._defined.add(key)
+            self._run.define_metric(key, step_metric=STEP)
+        self._run.log({**row, STEP: step})
+
+    def _write_media(self, media: Media) -> None:
+        if (value := _as_value(media)) is not None:
+            self._log(media.step, {media.name: value})
+            return
+        folder = Path(self._run.dir, f"{media.kind}s")
+        folder.mkdir(exist_ok=True)
+        for name, content in as_files(media).items():
+            (folder / name).write_bytes(content)
+            self._run.save(glob.escape(str(folder / name)), base_path=self._run.dir, policy="now")
+
+
+def _key(name: str) -> str:
+    """A star would make the name a pattern."""
+    return f"{name}_" if name in _RESERVED or not name else name.replace("*", "×")
+
+
+def _as_value(media: Media) -> Any:
+    import wandb
+
+    data = media.data
+    if media.kind == "image":
+        images = [wandb.Image(as_picture(x), caption=data["caption"]) for x in data["pixels"]]
+        return images if len(images) > 1 else images[0]
+    if media.kind == "text":
+        return _as_html(data["text"])
+    if media.kind == "histogram":
+        starts = np.arange(0, len(data["counts"]), -(-len(data["counts"]) // _MOST_BINS))
+        edges = np.append(data["edges"][starts], data["edges"][-1])
+        return wandb.Histogram(np_histogram=(np.add.reduceat(data["counts"], starts), edges))
+    if media.kind == "pr_curve":
+        columns = ["recall", "precision", "thresholds"]
+        table = wandb.Table(columns, np.column_stack([data[c] for c in columns]).tolist())
+        return wandb.plot.line(table, "recall", "precision", title=media.name)
+    if media.kind == "embedding":
+        labels = data["labels"] or [""] * len(data["vectors"])
+        rows = [list(row) for row in zip(labels, data["vectors"].tolist(), strict=True)]
+        return wandb.Table(["label", "vector"], rows)
+    return None
+
+
+def _as_html(text: str) -> Any:
+    import wandb
+
+    return wandb.Html(f"<pre>{html.escape(text)}</pre>", inject=False)

@@ -1,0 +1,81 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import tensorvitals as vitals
+
+READ = """
+import json, mlflow
+client = mlflow.MlflowClient()
+runs = client.search_runs([e.experiment_id for e in client.search_experiments()])
+print(json.dumps([
+    {
+        "info": dict(run.info), "params": run.data.params, "tags": run.data.tags,
+        "metrics": {
+            key: [(m.step, m.value) for m in client.get_metric_history(run.info.run_id, key)]
+            for key in run.data.metrics
+        },
+    }
+    for run in reversed(runs)
+]))
+"""
+
+
+def runs():
+    process = subprocess.run([sys.executable, "-c", READ], capture_output=True, check=True)
+    return json.loads(process.stdout)
+
+
+def test_a_run_is_made_filled_resumed_and_ended(play):
+    play("MLflow", "refusals", "own")
+    first, second = runs()
+    assert (first["info"]["run_name"], first["info"]["status"]) == ("first", "FINISHED")
+    assert first["params"] == {"optimizer.lr": "0.1", "api_key": "***"}
+    assert first["tags"]["config.optimizer.lr"] == "0.2"
+    assert first["tags"]["finding.nonfinite.step7"].startswith("error: NaN at step 7")
+    metrics = first["metrics"]
+    assert str(metrics["loss"]) == "[[0, 1.0], [5, 2.0], [7, nan]]"
+    assert [metrics[key] for key in ("late", "vitals/epoch", "resumed", "loss.part")] == [
+        [[2, 3]],
+        [[5, 1]],
+        [[8, 1]],
+        [[5, 4]],
+    ]
+    assert list(metrics.values()).count([[5, 4]]) == 7  # each odd name has a key of its own
+
+    [folder] = Path("mlruns").glob(f"*/{first['info']['run_id']}/artifacts")
+    assert np.asarray(Image.open(folder / "image/val.pictures_step6_1.png"))[0, 0, 0] == 90
+    assert len(list(folder.glob("image/*"))) == 3
+    assert (folder / "text/words_step6.txt").read_text() == "<b>hello</b>"
+    assert json.loads((folder / "histogram/spread_step6.json").read_text())["count"] == 1000
+    assert json.loads((folder / "pr_curve/curve_step6.json").read_text())["recall"] == [1, 1, 0]
+    assert np.loadtxt(folder / "embedding/space_step6_vectors.tsv").tolist() == [[1, 0], [0, 1]]
+    assert np.load(folder / "tensor/array_step6.npy").shape == (2, 3)
+    assert "the_node" in (folder / "graph/model_step6.json").read_text()
+
+    assert (second["metrics"], second["info"]["status"]) == ({"x": [[0, 1], [1, 2]]}, "FAILED")
+
+
+def test_a_given_or_active_run_stays_open_and_a_brief_script_loses_nothing(play):
+    play("MLflow", "given")
+    play("MLflow", "brief")
+    given, brief = runs()
+    assert (given["metrics"], given["params"]) == ({"ours": [[3, 1]] * 3}, {"a": "1"})
+    assert (brief["metrics"], brief["info"]["status"]) == ({"x": [[0, 1]]}, "FINISHED")
+
+
+@pytest.mark.parametrize(
+    ("writer", "module", "extra"),
+    [("Comet", "comet_ml", "comet"), ("Wandb", "wandb", "wandb"), ("MLflow", "mlflow", "mlflow")],
+)
+def test_a_missing_library_is_refused_with_the_name_of_its_extra(
+    writer, module, extra, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(vitals.Error, match=rf"tensorvitals\[{extra}\]"):
+        getattr(vitals.writers, writer)()
