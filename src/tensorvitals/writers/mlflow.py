@@ -147,7 +147,7 @@ class MLflow(Service):
         name = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
         if name is None and (known := os.environ.get("MLFLOW_EXPERIMENT_ID")):
             return known
-        name = name or "tensorvitals"
+        name = name or "Default"
         if (found := self._client.get_experiment_by_name(name)) is None:
             try:
                 return str(self._client.create_experiment(name))

@@ -61,10 +61,12 @@ def test_a_run_is_made_filled_resumed_and_ended(play):
     assert (second["metrics"], second["info"]["status"]) == ({"x": [[0, 1], [1, 2]]}, "FAILED")
 
 
-def test_a_given_or_active_run_stays_open_and_a_brief_script_loses_nothing(play):
+def test_a_given_or_active_run_stays_open_and_a_brief_script_loses_nothing(play, monkeypatch):
     play("MLflow", "given")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "new")
     play("MLflow", "brief")
     given, brief = runs()
+    assert given["info"]["experiment_id"] != brief["info"]["experiment_id"]
     assert (given["metrics"], given["params"]) == ({"ours": [[3, 1]] * 3}, {"a": "1"})
     assert (brief["metrics"], brief["info"]["status"]) == ({"x": [[0, 1]]}, "FINISHED")
 
