@@ -167,6 +167,7 @@ class Placement:
     replicas: int | None = None
     replicas_of: dict[str, int | None] = field(default_factory=dict)
     is_local_sgd: bool = False  # replicas are left to part between one averaging and the next
+    has_own_steps: bool = False  # ranks may take different numbers of them
 
     def copies(self, name: str) -> int | None:
         return self.replicas_of.get(name, self.replicas)

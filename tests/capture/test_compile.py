@@ -15,6 +15,7 @@ from training import (
     Witness,
     assert_rows_match,
     assert_same_outcome,
+    assert_untouched,
     column,
     loss_of,
     rows_of,
@@ -88,6 +89,11 @@ def each_block_wrapped(t, **options):
 def each_forward(t, **options):
     for block in t.model.blocks:
         block.forward = torch.compile(block.forward, **options)
+    return t.model
+
+
+def whole_forward(t, **options):
+    t.model.forward = torch.compile(t.model.forward, **options)
     return t.model
 
 
@@ -203,7 +209,7 @@ def assert_blames_the_division(recording):
 
 
 @pytest.mark.parametrize("inside", [False, True])
-@pytest.mark.parametrize("way", [wrapped, in_place, each_block])
+@pytest.mark.parametrize("way", [wrapped, in_place, each_block, each_forward, whole_forward])
 def test_eager_replay_finds_the_layer_and_op_inside_the_graph(way, inside):
     _, graphs, _ = train(way)
     _, watched_graphs, recording = train(way, {"inside_compiled": inside}, data=with_silent_sample)
@@ -221,6 +227,30 @@ def test_a_nan_inside_a_compiled_function_is_not_laid_on_the_loss():
     [finding] = train(as_function, {}, data=with_silent_sample)[2].findings
     assert (finding.step, finding.op) == (BAD_STEP, None)
     assert "somewhere in the model or its loss" in finding.message
+
+
+@pytest.mark.parametrize(("way", "where"), [(wrapped, "the model"), (each_block, "stem")])
+def test_with_no_replay_a_finding_says_that_it_cannot_see_inside(way, where):
+    [finding] = train(way, {"defer": True}, data=with_silent_sample)[2].findings
+    assert f"somewhere inside {where} (forward)" in finding.message
+    assert "inside_compiled=True" in finding.advice
+
+
+def test_compiled_autograd_traces_nothing_of_ours():
+    def step(t):
+        t.optimizer.zero_grad()
+        loss = t.loss().sqrt()
+        with torch._dynamo.compiled_autograd._enable(
+            torch.compile(backend="eager", fullgraph=True)
+        ):
+            loss.backward()
+        t.optimizer.step()
+        return loss
+
+    torch.compiler.reset()
+    recording = assert_untouched(model=Model, data=healthy, step=step)
+    assert column(recording.stats("norm.bias", signal="weight_grad"), "step") == [0, 1, 2]
+    assert "output_grad" in {gap["signal"] for gap in recording.coverage}
 
 
 def test_a_compiled_optimizer_still_ends_each_step():

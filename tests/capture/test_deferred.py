@@ -1,6 +1,8 @@
 """The path that a GPU's readings take, run on the CPU. Most other tests here run on it too."""
 
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from training import (
     Training,
     assert_same_outcome,
     column,
+    loss_of,
     nan_forward,
     scaled_step,
     series,
@@ -149,6 +152,40 @@ def test_read_a_step_late_the_module_is_named_and_nothing_is_replayed():
     assert (finding.step, finding.where, finding.op) == (2, "culprit", None)
     assert finding.incident is None
     assert "after training had gone on" in finding.message
+
+
+def test_a_loop_that_stops_at_a_nan_loss_still_gets_its_replay():
+    t = faulty()
+    with t.watch() as run:
+        t.run(2)
+        run.log(loss=t.loss())
+    [finding] = run.findings
+    assert (finding.step, finding.where, finding.op) == (2, "culprit", "div")
+
+
+def test_a_step_that_is_neither_recorded_nor_replayed_lays_nothing_on_the_loss():
+    [finding] = faulty().record(5, defer=True, every=3).findings
+    assert "somewhere in the model or its loss" in finding.message
+
+
+def test_replicas_on_threads_of_their_own_make_one_step_and_one_blame():
+    """As DataParallel runs them. The barrier has their layers take turns."""
+    barrier = threading.Barrier(2)
+
+    def take_turns(*_):
+        barrier.wait(60)
+
+    def loss():
+        with ThreadPoolExecutor(2) as pool:
+            return loss_of(list(pool.map(t.model, t.batch().chunk(2))))
+
+    t = Training(lambda: with_culprit(nan_forward), data=lambda t: zero_at(30)(t).repeat(2, 1))
+    t.loss = loss
+    for module in t.model.modules():
+        module.register_forward_pre_hook(take_turns)
+    recording = t.record(31, incidents=False)
+    assert column(recording.stats("first.bias", signal="weight"), "calls") == [1] * 31
+    assert [(f.step, f.where) for f in recording.findings] == [(30, "culprit")]
 
 
 def test_a_bad_step_can_be_skipped():

@@ -293,11 +293,14 @@ def test_failure_of_the_search_costs_one_message(capsys, monkeypatch):
 
 @pytest.mark.parametrize("whole", [True, False], ids=["model", "function"])
 def test_compiled_model_is_found(whole):
+    torch._dynamo.utils.counters.clear()
     with discovering():
         model = mlp()
         optimizer = adam(model)
         target = model if whole else lambda x: model(x) * 2
         train(torch.compile(target, backend="eager", fullgraph=True), optimizer)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == (1 if whole else 2)
     torch.compiler.reset()
+    assert steps(only_run(), "output") == ([0, 1, 2] if whole else [])
     assert layers(only_run()) == MLP
     assert steps(only_run(), "update") == steps(only_run(), "weight_grad") == [0, 1, 2]

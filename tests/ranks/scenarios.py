@@ -197,6 +197,36 @@ def compiled(folder):
             training.step(step)
 
 
+def compiled_inside(folder):
+    """With buckets so small that DDP would have the graph cut."""
+    net = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4)))
+    ddp = nn.parallel.DistributedDataParallel(net, bucket_cap_mb=0.01)
+    model, optimizer = torch.compile(ddp, backend="aot_eager"), torch.optim.SGD(net.parameters())
+    with vitals.watch(model, optimizer, dir=folder, inside_compiled=True):
+        for _ in range(3):
+            model(torch.randn(4, 64) + dist.get_rank()).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return {"optimize_ddp": torch._dynamo.config.optimize_ddp}
+
+
+def uneven(folder):
+    training = Training("ddp")
+    with watch(folder, training, on_fault="skip"):
+        for epoch in range(3):
+            with training.model.join():
+                for step in range(6 + is_last()):
+                    training.step(10 * epoch + step)
+
+
+def unrecorded(folder, fault):
+    training = Training("ddp")
+    with watch(folder, training, every=FAULT_STEP + 2):
+        for step in range(8):
+            plant(training, fault, step)
+            training.step(step)
+
+
 def scaled(folder):
     """The scale starts so high that the first steps overflow, which is routine."""
     training, scaler = Training("ddp"), torch.amp.GradScaler("cpu", init_scale=2.0**22)

@@ -97,3 +97,10 @@ def test_a_long_run_is_read_in_part_and_the_onset_still_found(tmp_path, onset):
     assert [(f.kind, f.step, f.rank, f.where) for f in findings] == [
         ("replica_drift", onset, 1, "w")
     ]
+
+
+def test_ranks_with_uneven_inputs_are_neither_compared_nor_waited_for(job):
+    outcome = job["uneven"]
+    assert outcome.alarms == vitals.check(outcome.recording.path) == []
+    assert any("Join" in gap["reason"] for gap in outcome.recording.coverage)
+    assert not any(rank["warned"] for rank in outcome.ranks)

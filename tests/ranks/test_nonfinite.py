@@ -122,3 +122,14 @@ def test_blame_holds_when_statistics_are_read_a_step_late(job, stack):
     assert_blamed(job[f"nan-{stack}-forward-deferred"], STEP, job.size - 1, *BIRTHS["forward"])
     outcome = job["nan-fsdp-shard-deferred"]
     assert_blamed(outcome, STEP - 1, job.size - 1, "blocks.1.up.weight", "optimizer")
+
+
+def test_a_forward_nan_in_a_step_that_is_not_recorded_is_one_finding_of_its_rank(job):
+    [finding] = job["unrecorded-forward"].alarms
+    assert (finding.step, finding.rank, finding.phase) == (3, job.size - 1, "forward")
+
+
+def test_a_backward_nan_in_a_step_that_is_not_recorded_is_not_laid_on_the_initial_weights(job):
+    [finding] = job["unrecorded-backward"].alarms
+    assert "a step or signal that was not recorded" in finding.message
+    assert finding.phase is None

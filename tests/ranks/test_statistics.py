@@ -109,3 +109,9 @@ def test_pipeline_stages_are_recorded_apart_and_say_so(jobs):
     assert outcome.alarms == []
     rows = outcome.recording.stats("up", signal="output", steps=5).to_pylist()
     assert [(row["rank"], row["calls"]) for row in rows] == [(0, 2), (1, 2)]
+
+
+def test_layers_inside_a_compiled_ddp_model_can_be_recorded(job):
+    outcome = job["compiled_inside"]
+    assert outcome.recording.stats("1", signal="output_grad").num_rows == 3 * job.size
+    assert all(rank["optimize_ddp"] is True for rank in outcome.ranks)

@@ -92,3 +92,40 @@ def test_overfitting_names_the_step_of_the_best_checkpoint(judge):
     (finding,) = judge(curves, stride=20, rules=rules)
     assert finding.kind == "overfitting"
     assert 400 <= finding.step <= 600
+
+
+def test_a_lasting_spike_in_a_sparse_log_is_one_finding(judge):
+    curve = noisy(np.linspace(3, 1, 30_000), 0.01)
+    curve[20_000:21_000], curve[21_000:22_000] = 9, 90
+    assert summary(judge({"loss": curve}, stride=500)) == [("loss_spike", "warning", 20_000)]
+
+
+def test_the_swings_of_a_gan_are_no_spike(judge):
+    swinging = noisy(np.full(150, 0.7), 0.02)
+    swinging[100] = 1.6
+    assert judge({"lossD": swinging, "lossG": 2 - swinging}) == []
+
+
+def test_a_spike_in_validation_alone_is_found(judge):
+    findings = judge({"loss": FALLING, "valLoss": with_spikes(600, 625)}, stride=25)
+    assert summary(findings) == [("loss_spike", "warning", 600)]
+    assert "valLoss rose" in findings[0].message
+
+
+def test_a_spike_in_training_explains_the_one_in_validation(judge):
+    findings = judge({"loss": with_spikes(600), "val_loss": with_spikes(625)}, stride=25)
+    assert summary(findings) == [("loss_spike", "warning", 600)]
+
+
+def test_any_of_several_sets_can_overfit_but_no_part_of_a_total(judge):
+    rising = 1 + ((STEPS - 500) / 600) ** 2
+    sets = {"loss": FALLING, "eval_a_loss": FALLING, "eval_b_loss": rising}
+    (finding,) = judge(sets, stride=20)
+    assert (finding.kind, "eval_b_loss rose" in finding.message) == ("overfitting", True)
+    assert judge(sets | {"eval_loss": FALLING}, stride=20) == []
+
+
+def test_a_rise_that_passes_was_no_overfitting(judge):
+    bump = FALLING + np.exp(-(((STEPS - 700) / 150) ** 2))
+    (finding,) = judge({"loss": FALLING, "val_loss": bump}, stride=20)
+    assert (finding.kind, finding.severity) == ("overfitting", "note")

@@ -21,9 +21,10 @@ class Calls(threading.local):
     """The watched modules that this thread is inside."""
 
     def __init__(self) -> None:
-        # [layer, args, kwargs, the sentry's note on it], as a list because that is cheapest.
+        # [layer, args, kwargs, the sentry's note on it, thread], as a list, which is cheapest.
         # Where the inputs will not last, `args` has their slots and glimpses, and `kwargs` is None.
         self.stack = _Stack()
+        self.thread = threading.get_ident()
         self.mode = IGNORE
         self.trains = False  # which IGNORE does too, in a step that is not recorded
         self.caller: FrameType | None = None  # the frame that runs the outermost call's hooks

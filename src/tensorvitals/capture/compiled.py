@@ -9,22 +9,45 @@ import weakref
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import nn
 
 from tensorvitals import torch_internals
 from tensorvitals.capture.calls import Calls
 from tensorvitals.capture.coverage import is_callable
 from tensorvitals.capture.taps import Tap
+from tensorvitals.torch_internals import dynamo
 
 
 class CompiledCalls:
     def __init__(self, taps: list[Tap], calls: Calls, keeps_inner_hooks: bool) -> None:
         self.hidden: set[str] = set()  # the layers that this has kept out of sight
+        self._undo = None
+        if keeps_inner_hooks:
+            torch.compiler.reset()  # code that is compiled already ignores new hooks
+            self._undo = dynamo.keep_graphs_whole()
         self._tap_of = {id(tap.layer.module): tap for tap in taps}
         self._calls, self._keeps_inner_hooks = calls, keeps_inner_hooks
         self._known: weakref.WeakKeyDictionary[nn.Module, tuple[Tap | None, list[Tap]]]
         self._known = weakref.WeakKeyDictionary()
         self._running: dict[int, list[tuple[Tap | None, list[Tap]]]] = {}  # by thread
+
+    def close(self) -> None:
+        if self._undo is not None:
+            self._undo()
+
+    def hides_layers(self, name: str) -> bool:
+        """Whether the module has layers of which none is seen when it runs."""
+        prefix = f"{name}." if name else ""
+        inner = [
+            tap
+            for tap in self._tap_of.values()
+            if tap.layer.name.startswith(prefix) and tap.layer.name != name
+            if is_callable(tap.layer.module) and not tap.layer.computes_a_weight
+        ]
+        # MultiheadAttention only borrows the weights of its out_proj.
+        called = [tap for tap in inner if not tap.layer.name.endswith(".out_proj")]
+        return bool(called) and all(t.layer.name in self.hidden or not t.ran for t in called)
 
     def begins(self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> None:
         own, in_the_way = self._survey(module)

@@ -78,8 +78,9 @@ class GradientTap:
             return  # a parameter's gradient is recorded under its own name
 
         def once(gradient: Tensor) -> None:
-            handle.remove()
-            self.record(gradient)
+            if not is_compiling():
+                handle.remove()
+                self.record(gradient)
 
         handle = tensor.register_hook(unserializable_hook(once))
         self._on_leaves = [kept for kept in self._on_leaves if _is_armed(kept)] + [handle]
@@ -101,11 +102,14 @@ class _ViewHooks:
 
     @never_compiled
     def on_view(self, gradient: Tensor | None) -> None:
-        self._fired_in = backward_id()
-        self._tap.record(gradient)
+        if not is_compiling():
+            self._fired_in = backward_id()
+            self._tap.record(gradient)
 
     @never_compiled
     def on_base(self, gradient: Tensor | None) -> None:
+        if is_compiling():
+            return
         if self._fired_in != backward_id() and version_of(self._witness) != self._version:
             self._tap.record(gradient)
 

@@ -38,7 +38,7 @@ class Inspector:
         self._last_told: dict[str, dict[str, Any]] = {}
         self._changes: dict[str, int] = {}
         self._misuses: set[str] = set()
-        self._has_ddp = self._is_reduced = self._is_local_sgd = False
+        self._has_ddp = self._is_reduced = self._is_local_sgd = self._has_own_steps = False
 
     def step_begins(self) -> None:
         """The step's first training forward is about to run."""
@@ -72,6 +72,9 @@ class Inspector:
         self._clearing[optimizer].update_begins()
         if self._has_ddp and not (self._is_reduced or self._is_local_sgd or optimizer.has_closure):
             self._is_local_sgd = True  # the whole step ran under no_sync
+            self._tell_placement()
+        if self._has_ddp and not self._has_own_steps and parallel.has_own_steps(self._inventory):
+            self._has_own_steps = True
             self._tell_placement()
         # Not sooner: an adversarial attack runs a backward of its own in eval mode.
         self._survey()

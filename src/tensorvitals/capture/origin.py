@@ -25,6 +25,7 @@ class Call:
 
     layer: Layer
     caller: "Call | None"
+    thread: int  # DataParallel runs its replicas side by side
     bad_input: Taint | None
     input_slot: int = 0
 

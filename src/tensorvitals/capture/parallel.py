@@ -36,6 +36,7 @@ _DEEPSPEED = (
     "DeepSpeed reduces, scales and partitions gradients by itself, so weight gradients and updates "
     "may be missing or this rank's own; with one of its optimizers each forward counts as a step"
 )
+_JOIN = "under Join each rank counts its own steps, so ranks are not compared and do not confer"
 _PARTIAL = "each rank holds a term of its gradient, and their statistics do not add up"
 
 
@@ -73,10 +74,16 @@ def limits(inventory: Inventory) -> Iterator[str]:
         yield _FSDP1
     if any(map(_is_engine, _drivers(inventory))):
         yield _DEEPSPEED
+    if has_own_steps(inventory):
+        yield _JOIN
 
 
 def ddps(inventory: Inventory) -> list[DistributedDataParallel]:
     return list(filter(_is_ddp, _drivers(inventory)))
+
+
+def has_own_steps(inventory: Inventory) -> bool:
+    return any(map(distributed.takes_uneven_inputs, ddps(inventory)))
 
 
 def stage_of(inventory: Inventory) -> tuple[int, int] | None:
@@ -139,7 +146,8 @@ def placement(inventory: Inventory, is_local_sgd: bool) -> Placement:
     others = {name: group for name, group in copies.items() if group != usual}
     stage = stage_of(inventory)
     index_of_stage = None if stage is None else stage[0]
-    return Placement(rank, batch, data_peers, index_of_stage, shards, usual, others, is_local_sgd)
+    habits = is_local_sgd, has_own_steps(inventory)
+    return Placement(rank, batch, data_peers, index_of_stage, shards, usual, others, *habits)
 
 
 def _piece(weight: Any) -> tuple[str, int]:

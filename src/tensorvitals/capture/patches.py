@@ -119,9 +119,7 @@ def _wrap_update(original: Callable[..., None]) -> Callable[..., None]:
 
 
 @not_compiled_itself
-def _call_compiled(
-    module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+def call_compiled(module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if is_compiling():
         return call(*args, **kwargs)
     output = None
@@ -135,7 +133,7 @@ def _call_compiled(
 
 def _wrap_compiled_module(original: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return _call_compiled(self, functools.partial(original, self), *args, **kwargs)
+        return call_compiled(self, functools.partial(original, self), *args, **kwargs)
 
     return call
 
@@ -151,7 +149,7 @@ def _wrap_compile(original: Callable[..., None]) -> Callable[..., None]:
 def _wrap_if_compiled_in_place(module: nn.Module) -> None:
     call = vars(module).get(COMPILED_CALL)
     if _listeners and call is not None and not _is_ours(call):
-        vars(module)[COMPILED_CALL] = functools.partial(_call_compiled, module, call)
+        vars(module)[COMPILED_CALL] = functools.partial(call_compiled, module, call)
         _compiled_in_place.add(module)
 
 
@@ -165,7 +163,7 @@ def _wrap_hook_check(original: Callable[..., bool]) -> Callable[..., bool]:
 
 
 def _is_ours(call: Any) -> bool:
-    return isinstance(call, functools.partial) and call.func is _call_compiled
+    return isinstance(call, functools.partial) and call.func is call_compiled
 
 
 def _targets() -> Iterator[tuple[Any, str, Callable[..., Any]]]:

@@ -52,7 +52,14 @@ class _Evidence:
 
 
 class Sentry:
-    def __init__(self, recorder: Recorder, report: Callable[[Fact], None]) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        report: Callable[[Fact], None],
+        hides_layers: Callable[[str], bool],
+    ) -> None:
+        self._hides_layers = hides_layers
+        self._sees_layers = False  # in this step
         self.gradients_read_at = -1  # the step
         self.entered_in_backward: str | None = None
         self.micro_batch = 0
@@ -79,8 +86,8 @@ class Sentry:
         evidence = self._evidence
         return evidence is not None and time.monotonic() - evidence.since > _OVERDUE_SECONDS
 
-    def forward_begins(self, micro_batch: int) -> None:
-        self.micro_batch = micro_batch
+    def forward_begins(self, micro_batch: int, sees_layers: bool) -> None:
+        self.micro_batch, self._sees_layers = micro_batch, sees_layers
         self._forwards += 1
         if self._evidence is not None:
             self._evidence.is_fresh = False
@@ -181,7 +188,7 @@ class Sentry:
     def step_ends(self) -> None:
         if self._evidence is not None and not self._evidence.harmed and not self.damaged:
             self._learn_habits(self._evidence)
-        self._evidence, self._is_first_step = None, False
+        self._evidence, self._is_first_step, self._sees_layers = None, False, False
 
     def _learn_habits(self, evidence: _Evidence) -> None:
         for series, flags in evidence.flags.items():
@@ -227,9 +234,18 @@ class Sentry:
         self._repeats[key] += 1
         if self._repeats[key] <= _MAX_REPEATS:
             step = more.pop("step", self._recorder.step)
+            more |= self._blind_spots(origin, mode)
             if self._is_late(mode):
                 more |= {"is_late": True, "not_replayed": "it was read after training had gone on"}
             self._report(Fact("nonfinite", step, origin | {"mode": mode, "harm": harm} | more))
+
+    def _blind_spots(self, origin: dict[str, Any], mode: str) -> dict[str, bool]:
+        if origin["phase"] not in ("forward", "backward") or origin.get("bad_state"):
+            return {}
+        if mode == "train" and not self._sees_layers:
+            return {"unseen": True} if origin.get("signal") != "buffer" else {}
+        is_opaque = not origin.get("outside") and self._hides_layers(origin["where"])
+        return {"opaque": True} if is_opaque else {}
 
     def _forward_origin(self) -> dict[str, Any] | None:
         outputs = self._gather().outputs["train"]
@@ -237,7 +253,8 @@ class Sentry:
 
     def _describe(self, outputs: list[BadOutput]) -> dict[str, Any]:
         # By now the update may have spoiled every weight.
-        return _describe(trace_back(outputs), reads_state=not self._is_late("train"))
+        own = [output for output in outputs if output.call.thread == outputs[-1].call.thread]
+        return _describe(trace_back(own), reads_state=not self._is_late("train"))
 
     def _is_late(self, mode: str) -> bool:
         """Whether the training has gone on since what is being judged was measured."""
@@ -258,10 +275,10 @@ class Sentry:
         return self._born("backward", entered or "", taint) | facts
 
     def _call(self, stack: list[Any], depth: int) -> Call:
-        layer, _, _, call = stack[depth]
+        layer, _, _, call, thread = stack[depth]
         if call is None:
             caller = self._call(stack, depth - 1) if depth else None
-            call = stack[depth][3] = Call(layer, caller, *self._bad_input(stack[depth]))
+            call = stack[depth][3] = Call(layer, caller, thread, *self._bad_input(stack[depth]))
         return call  # type: ignore[no-any-return]
 
     def _bad_input(self, call: list[Any]) -> tuple[Taint | None, int]:
@@ -279,7 +296,7 @@ class Sentry:
 
 def _floating_inputs(call: list[Any]) -> list[tuple[int, Seen]]:
     """Return them with their slots. A call on the stack has its arguments, or their glimpses."""
-    _, args, kwargs, _ = call
+    args, kwargs = call[1:3]
     if kwargs is None:
         return list(args)
     inputs = enumerate(tensors_in((args, kwargs)))

@@ -82,7 +82,7 @@ class Tap:
         if not stack or stack[0][0] is self.layer or not self.layer.name:
             self._calls.forget_dead()
             self._calls.caller = self._calls.caller if stack else sys._getframe(1)
-        stack.append([self.layer, args, kwargs, None])
+        stack.append([self.layer, args, kwargs, None, self._calls.thread])
         if self._looks_on_entry or len(stack) == 1 or self._recorder.is_deferred:
             self._recorder.attempt(self._enter, module, (args, kwargs), len(stack) == 1)
 

@@ -1,6 +1,7 @@
 """Attaches to a model and its optimizers, and runs each stage of a step in its turn."""
 
 import sys
+import threading
 from time import perf_counter
 from typing import Any
 
@@ -43,13 +44,14 @@ class Watcher:
         self._sink, self.responder = sink, responder
         self.calls, self.hook_key = Calls(), hiding.new_key()
         self.recorder = Recorder(sink)
-        self.sentry = Sentry(self.recorder, responder.outbreak)
+        self.sentry = Sentry(self.recorder, responder.outbreak, self._hides_layers)
         self._try, self._then = self.recorder.attempt, self.recorder.then
         self._choose_reader()
         self._steps = self._recorded_steps = 0
         self._began_at = self._cost_reported_at = 0.0
         self._objective = Objective(self.recorder)
         self._backward_is_ours = False
+        self._lock = threading.RLock()  # DataParallel calls the model from several threads
         self._step = Step(sink.step % self.settings.every == 0)
         self._territory = Territory(plan.inventory.parameters)
         self._state = StateReader(plan, self.recorder, self.sentry)
@@ -63,13 +65,15 @@ class Watcher:
             plan, self._optimizers, self.recorder, self.sentry, responder.checks_every_step
         )
         self.inspector = Inspector(plan, self._optimizers, self.recorder)
-        if self.settings.inside_compiled:
-            torch.compiler.reset()  # code that is compiled already ignores new hooks
         patches.listen(self, plan.inventory.model)
         sink.running_module = self.calls.position()
         sink.attach(self.recorder.ledger.rows, plan.describe())
 
     def close(self) -> None:
+        if self._step.begun and self.recorder.is_deferred:  # while it can still be replayed
+            self._read_buffers()
+            self._conclude()
+            self.recorder.collect()
         if self._step.ended:  # the last update has no next step to show what it did
             self._try(self._state.read_weights, False)
         self._end_step()
@@ -80,6 +84,7 @@ class Watcher:
 
     def detach(self) -> None:
         patches.stop_listening(self)
+        self._compiled.close()
         for tap in self._taps:
             tap.remove()
         for optimizer in self._optimizers:
@@ -101,6 +106,11 @@ class Watcher:
             layer.module.training and torch_internals.is_inside_function()
         ):
             return EVAL if self._step.recorded else IGNORE
+        with self._lock:
+            self._training_forward_begins(layer, inputs)
+        return TRAIN if self._step.recorded else IGNORE
+
+    def _training_forward_begins(self, layer: Layer, inputs: Any) -> None:
         if self._step.is_due_a_look() and self._optimizers:
             self._try(self._check_optimizer_is_seen)
         if self._step.is_over(layer.name, bool(self._optimizers)):
@@ -111,11 +121,11 @@ class Watcher:
             tap.recover()
         self._begin()
         self._step.called.add(layer.name)
-        self._then(self.sentry.forward_begins, self._step.backwards)
+        sees_layers = self._step.recorded and "output" in self.settings.signals
+        self._then(self.sentry.forward_begins, self._step.backwards, sees_layers)
         self.calls.trains = True
         self._try(self.responder.forward_begins, layer.name, inputs, self._step.backwards)
         self._territory.forward_begins()
-        return TRAIN if self._step.recorded else IGNORE
 
     def forward_ends(self, layer: Layer, inputs: Any, output: Any) -> None:
         if self.calls.trains:
@@ -204,6 +214,9 @@ class Watcher:
         self._then(self.sentry.backward_begins, loss)
         if self._step.recorded:
             self.inspector.backward_begins(roots)
+
+    def _hides_layers(self, name: str) -> bool:
+        return self._compiled.hides_layers(name)
 
     def _eval_ends(self, call: tuple[str, Any] | None) -> None:
         if self.sentry.eval_ends():

@@ -2,19 +2,21 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from datetime import datetime
 from decimal import Decimal
 
 _MISSING = {"", "-", "--", "–", "—", "?", "na", "n/a", "#n/a", "<na>", "null", "none", "no log"}
 _WRAPPED = re.compile(r'(?:tensor|np\.float\d+|tf\.Tensor)\(([^,()]+)[,)].*|\[([^,]+)\]|="(.*)"')
-_GROUP_MARK = re.compile(r"(?<=\d)[ '\u2019\xa0\u202f\u2009](?=\d{3}(?!\d))")
+_GROUP_MARK = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
 _SPELLINGS = str.maketrans({"\u2212": "-", "–": "-", "∞": "inf", "\u200b": None})
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{other}\d*)?")
     for mark, other in (",.", ".,")
 }
-_DIGITS = re.compile(r"[-+]?[\d.,]*\d[.,]?([eE][-+]?\d+)?")
+_DIGITS = re.compile(r"[-+]?[\d.,]*\d[.,]?")
+_WHOLE = re.compile(r"\d+|[1-9]\d{0,2}([.,]\d{3})+")
 
 
 class AmbiguousError(ValueError):
@@ -57,16 +59,27 @@ def number(cell: object, mark: str | None = ".") -> float | None:
     return float(Decimal(repr(value)) / 100) if is_share else value
 
 
+def ungrouped(counts: list[object]) -> list[object]:
+    """Among whole numbers such as 500, the mark in 1.000 or 1,000 stands between thousands."""
+    texts = [cell for cell in counts if isinstance(cell, str)]
+    has_marks = not all(map(str.isdigit, texts))
+    if has_marks and any(map(str.isdigit, texts)) and all(map(_WHOLE.fullmatch, texts)):
+        return [re.sub("[.,]", "", cell) if isinstance(cell, str) else cell for cell in counts]
+    return counts
+
+
 def seconds(cell: object) -> float:
     """Return an ISO 8601 time in seconds since 1970, or NaN. Without a zone it is local."""
     try:
-        return datetime.fromisoformat(str(cell).strip().replace("Z", "+00:00")).timestamp()
+        return datetime.fromisoformat(
+            str(cell).strip().replace("Z", "+00:00").replace("/", "-")
+        ).timestamp()
     except (ValueError, OverflowError, OSError):
         return math.nan
 
 
 def _bare(cell: str) -> str:
-    text = cell.strip().lstrip("'").translate(_SPELLINGS)
+    text = unicodedata.normalize("NFKC", cell).strip().lstrip("'").translate(_SPELLINGS)
     if wrapped := _WRAPPED.fullmatch(text):
         text = wrapped[wrapped.lastindex or 0].strip("[] ")
-    return _GROUP_MARK.sub("", text).replace("\xa0", " ").replace("\u202f", " ")
+    return _GROUP_MARK.sub("", text)

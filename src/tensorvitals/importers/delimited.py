@@ -92,7 +92,8 @@ def _likeness(names: list[str], below: list[list[str]], delimiter: str) -> tuple
     has_axis = any(map(is_axis, names))
     fits = bool(below) and _has_number(below[0])
     if delimiter == " ":  # any sentence has spaces
-        fits = fits and len(below[0]) == len(names) and all(_has_number([c]) for c in below[0])
+        fits = fits and len(below[0]) == len(names)
+        fits = fits and all(cells.is_missing(cell) or _has_number([cell]) for cell in below[0])
     elif has_axis and len(names) > 1:
         # A row of units may come first, and a live log may have no rows yet.
         fits = not below or any(map(_has_number, below))

@@ -23,6 +23,7 @@ _NO_LAYERS = (
     "no layers, gradients or batches in such a log, so only its loss is judged. "
     "vitals.watch(model, optimizer) finds causes."
 )
+_GOES_BACK = "steps go back with no restart marked, so two runs may be mixed; all values are kept"
 
 
 class ImportedReader(RunReader):
@@ -41,7 +42,7 @@ class ImportedReader(RunReader):
             raise ReadError(f"Cannot read {files[0]}: {error.strerror}.") from error
         self._metrics = _metrics(self._contents)
         self._steps = tables.to_numpy(self._metrics["step"])
-        self._ranks = np.flatnonzero(np.bincount(self._contents.points.rank, minlength=1)).tolist()
+        self._ranks = np.flatnonzero(np.bincount(self._contents.points.rank)).tolist()
 
     def current(self) -> RunReader:
         found = search.log_at(self.path)
@@ -108,7 +109,8 @@ class ImportedReader(RunReader):
         if kind != "coverage":
             return []
         unread = {file.name: "not read; give its path to open it" for file in self._found.unread}
-        reasons = [("", _NO_LAYERS), *self._contents.remarks.items(), *unread.items()]
+        repeated = dict.fromkeys(_going_back(self._contents), _GOES_BACK)
+        reasons = [("", _NO_LAYERS), *(repeated | self._contents.remarks | unread).items()]
         gaps = [{"name": name, "signal": None, "reason": reason} for name, reason in reasons]
         return [{"rank": 0, "gaps": gaps}]
 
@@ -128,6 +130,13 @@ class ImportedReader(RunReader):
             self.damage[name] = reason
             if self._warn:
                 console.warn(f"{path} is damaged: {reason}. The rest of the log is still read.")
+
+
+def _going_back(log: Log) -> list[str]:
+    """Return the names that have a step after a later one."""
+    points = log.points.take(np.lexsort((log.points.rank, log.points.code)))
+    is_back = (np.diff(points.step) < 0) & (np.diff(points.code) == 0) & (np.diff(points.rank) == 0)
+    return [log.names[code] for code in np.unique(points.code[1:][is_back])]
 
 
 def _metrics(log: Log) -> pa.RecordBatch:

@@ -84,6 +84,8 @@ class Sheet:
         rows, contents = self._columns[name]
         # Progress is often written as "3/10".
         contents[:] = [c.partition("/")[0] if isinstance(c, str) else c for c in contents]
+        if titles is _STEP:
+            contents[:] = cells.ungrouped(contents)
         found, values = self._numbers(name)
         if not len(found):
             return None
@@ -133,11 +135,13 @@ class Sheet:
     def _times(self) -> Column:
         if (name := self._find(_TIME)) is not None:
             rows, contents = self._columns[name]
-            if contents and not np.isnan(cells.seconds(contents[0])) and "-" in str(contents[0]):
+            if contents and re.match(r"\d{4}[-/]\d", str(contents[0])):
                 found, times = np.array(rows), np.array(list(map(cells.seconds, contents)))
             else:
                 found, times = self._numbers(name)
             known = times[np.isfinite(times)]
+            if contents and not len(known):
+                self._remarks[name] = "not read; give seconds, or times as in 2025-03-01 10:00:00"
             # A time that goes up and down is how long each step took, which is a metric.
             if (known > _A_DATE).all() or (np.diff(known) >= 0).all():
                 del self._columns[name]

@@ -54,7 +54,7 @@ def kind_of(value: Any, plugin: str) -> str | None:
         return "image"
     if not value.HasField("tensor"):
         return None
-    if plugin in ("scalars", "") and value.tensor.dtype in _TYPES:
+    if plugin in ("scalars", "tensor", "") and value.tensor.dtype in _TYPES:
         return "scalar" if all(size == 1 for size in _shape(value.tensor)) else "tensor"
     return _KIND_OF_PLUGIN.get(plugin)
 

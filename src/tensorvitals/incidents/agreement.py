@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,8 +32,9 @@ class _ApartError(RuntimeError):
 class Agreement:
     """If a rank is missing, dies or falls out of step, the others each go on deciding alone."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, has_own_steps: Callable[[], bool]) -> None:
         self.is_active = True
+        self._has_own_steps = has_own_steps
         self._journal = journal
         self._rank, self._size = journal.rank, journal.writer.world_size
         job = f"tensorvitals/agreement/{journal.writer.job}"
@@ -44,6 +46,9 @@ class Agreement:
 
     def vote(self, verdict: str, is_cause: bool) -> tuple[str, int | None]:
         """Return the gravest verdict of any rank, and a rank that the fault began on, if known."""
+        if self._has_own_steps():  # a rank that has run out of batches would never vote
+            self.close()
+            return verdict, None
         try:
             if self._key not in _groups:
                 _groups[self._key] = self._meet()

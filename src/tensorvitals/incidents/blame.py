@@ -82,7 +82,7 @@ class Blame:
         testimony = self._witness.steps.get(fact.step, Testimony())
         seen = fact.data | {"rank": self._journal.rank}
         culprits = testimony.culprits()
-        if seen.get("signal") == "weight_grad" and culprits:
+        if seen.get("signal") == "weight_grad" and culprits and not seen.get("opaque"):
             seen |= self._born_in_gradient(culprits[0], testimony)
         if (way := self._way_in(seen, testimony, bool(culprits))) is not None:
             about = {key: seen[key] for key in ("flags", "harm", "mode", "rank", "bad", "size")}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from tensorvitals import torch_internals
 from tensorvitals.incidents.operands import explain, outside_domain
@@ -48,6 +49,8 @@ class LossGraph:
 
     @never_compiled
     def _after_node(self, given: tuple[Tensor | None, ...], got: tuple[Tensor | None, ...]) -> None:
+        if is_compiling():  # compiled autograd traces hooks
+            return
         try:
             if self.culprit is None and measure_all(given).flags and not measure_all(got).flags:
                 node = torch_internals.running_node()

@@ -1,6 +1,7 @@
 """Stands between capture and the rules: replays an outbreak before they judge it, and saves it."""
 
 import dataclasses
+import functools
 import math
 import shlex
 from collections import Counter
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorvitals import torch_internals
+from tensorvitals.capture import parallel
 from tensorvitals.capture.plan import Plan
 from tensorvitals.console import say, warn
 from tensorvitals.findings import Finding
@@ -29,6 +31,7 @@ from tensorvitals.journal import Journal
 from tensorvitals.records import NAN, ROW, SKIPPED, Fact
 
 _SAVED_KINDS = ("nonfinite", "loss_spike")
+_BLIND_SPOTS = ("unseen", "opaque")  # which a replay sees into
 # Each for those that did harm and those that did not, so that the harmless cannot use them up.
 _MAX_REPLAYS = 8
 
@@ -41,10 +44,12 @@ class Responder:
         self.recall = Recall(plan.inventory, limits.hold_bytes, plan.settings.batch_dim)
         self.checks_every_step = "nonfinite" in actions
         several = journal.is_among_several
-        agreement = Agreement(journal) if several and actions else None
+        has_own_steps = functools.partial(parallel.has_own_steps, plan.inventory)
+        agreement = Agreement(journal, has_own_steps) if several and actions else None
         self._actor = Actor(actions, plan.inventory, self.recall, agreement)
         self._blame = Blame(plan, journal, self.checks_every_step) if several else None
         self._loss_graph = LossGraph()
+        self._misses_steps = plan.settings.every > 1 and not self.checks_every_step
         self._is_judged = "nonfinite" in journal.rule_kinds
         self._outbreaks: list[Fact] = []
         self._replayed: set[tuple[object, ...]] = set()
@@ -141,9 +146,13 @@ class Responder:
         diagnosis = Diagnosis(seen)
         if self._deserves_replay(seen):
             diagnosis = investigate(Subject(self._model), scene, seen, self._recorded(seen["mode"]))
-        was_replayed = self._limits.replay and scene.gap is None
-        if diagnosis.seen.get("outside") and not was_replayed and not self._recorded(seen["mode"]):
-            return Diagnosis(diagnosis.seen | {"unseen": True})  # as under torch.compile
+            if not diagnosis.seen.keys() & {"not_replayed", "parted_at"}:
+                diagnosis.seen = {k: v for k, v in diagnosis.seen.items() if k not in _BLIND_SPOTS}
+        if (weight := diagnosis.seen.get("bad_state")) and self._came_unseen():
+            found = {"phase": None, "where": weight, "bad_state": None, "claim": None}
+            return Diagnosis(diagnosis.seen | found)
+        if diagnosis.seen.get("unseen"):
+            return diagnosis
         # A penalty on weights or gradients fails after backward has entered the model.
         is_unexplained = seen["phase"] == "backward" and not diagnosis.seen.get("recurs")
         if culprit is not None and (diagnosis.seen.get("outside") or is_unexplained):
@@ -152,6 +161,10 @@ class Responder:
             if not seen.get("overflowed") or culprit.breaks_domain:
                 diagnosis.seen = seen | found
         return diagnosis
+
+    def _came_unseen(self) -> bool:
+        """Whether a bad weight may be the work of a step that was not recorded."""
+        return self._misses_steps and self._journal.step > self._journal.writer.first_step
 
     def _deserves_replay(self, seen: dict[str, Any]) -> bool:
         """A healthy run should not pay for a replay, so the usual harmless cases get none."""

@@ -18,6 +18,7 @@ from tensorvitals.capture.inventory import inner_module, join, named_layers
 from tensorvitals.errors import ReplayError
 from tensorvitals.incidents.nests import ATOMS, are_equal, map_nest
 from tensorvitals.incidents.scene import Forward
+from tensorvitals.torch_internals import dynamo
 from tensorvitals.torch_internals.distributed import flat_shard
 
 # Past this, tensors are shared with the original, and the tracer refuses any write to them.
@@ -69,6 +70,8 @@ class Shadow:
         }
 
     def _copy(self, value: Any, depth: int = 0) -> Any:
+        if isinstance(value, types.FunctionType):  # as in `model.forward = compile(model.forward)`
+            value = dynamo.uncompiled(value)
         if type(value) in ATOMS or isinstance(value, _SHARED):
             return value
         if id(value) not in self._copies:

@@ -16,6 +16,7 @@ from tensorvitals.capture.inventory import Places, ShardedPlaces
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments
 from tensorvitals.torch_internals import distributed
+from tensorvitals.torch_internals.dynamo import never_compiled
 
 _STEPS_KEPT = 3  # what a device saw is read late
 
@@ -84,6 +85,7 @@ class Witness:
             now.sums[index] = now.sums[index] + total if index in now.sums else total
 
 
+@never_compiled
 def _testify(witness: weakref.ref[Witness], index: int, is_gathered: bool, gradient: Any) -> None:
     if not is_compiling() and gradient is not None and (alive := witness()) is not None:
         # Without this one gradient, the blame is only less sure.

@@ -21,10 +21,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tensorvitals import torch_internals
 from tensorvitals.aside import is_aside
+from tensorvitals.capture.patches import call_compiled
 from tensorvitals.console import say
 from tensorvitals.integrations import frames
 from tensorvitals.integrations.imports import around_import
 from tensorvitals.integrations.models import find_models, held_by, weights_of
+from tensorvitals.torch_internals import dynamo
 
 if TYPE_CHECKING:
     from tensorvitals.integrations.subjects import Subject
@@ -110,6 +112,10 @@ class Discovery:
                 self._called[id(module)] = module
                 if torch.is_grad_enabled() and not torch_internals.jit_tracer():
                     self._attempt(self._forward_begins, module)
+                if type(module) is dynamo.compiled_module_type():
+                    # Its own `__call__` was entered before the run was there to see it.
+                    inner = functools.partial(original, module)
+                    return call_compiled(module, inner, *args, **kwargs)
                 return original(module, *args, **kwargs)
             finally:
                 self._depth.is_inside = False

@@ -34,6 +34,8 @@ class Comparison:
         """Judge about `most` of the windows. What these rules look for lasts once it has begun."""
         if not self.rules or not windows or not (placements := Placements(reader)).turns:
             return []
+        if any(placement.has_own_steps for placement in placements.at(windows[-1][-1])):
+            return []  # a step's number is no longer one moment on every rank
 
         def ask(rules: list[AcrossRule], place: int) -> list[Finding]:
             is_end = is_over and place == len(windows) - 1

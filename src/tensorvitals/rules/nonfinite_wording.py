@@ -57,8 +57,8 @@ def advice(seen: Seen) -> str:
         return "check the data and the learning rate at this step, and how this value is computed."
     if seen.get("claim") in ("received", "unsure"):
         return "`tensorvitals report` names the rank that made it, if every rank is watched."
-    if seen.get("unseen"):
-        return "run this step without torch.compile, with outputs recorded, to see where."
+    if seen.get("unseen") or seen.get("opaque"):
+        return "to see where, record every step and layer: every=1, and inside_compiled=True."
     if seen.get("bad_state"):
         return "check how it was initialised or loaded, and go back to a finite checkpoint."
     if seen["harm"] == "buffer":
@@ -112,6 +112,8 @@ def _birthplace(seen: Seen) -> str:
         return f"already in the input of {where or 'the model'} ({stage})"
     if seen.get("unseen"):
         return f"somewhere in the model or its loss ({stage})"
+    if seen.get("opaque"):
+        return f"born somewhere inside {where or 'the model'} ({stage})"
     if seen.get("outside"):
         return f"born in the loss, outside the model ({stage})"
     if phase == "optimizer":
@@ -137,8 +139,10 @@ def _evidence(seen: Seen) -> str:
     name, signal = seen.get("seen_in") or "the model", seen.get("signal")
     if seen.get("unseen"):
         return "No layer's output was seen in this step."
+    if seen.get("opaque"):
+        return "The layers inside it were not seen, as under torch.compile."
     if seen["phase"] is None:
-        return f"{share} are not finite. It came about in a step or signal that was not recorded."
+        return "It came about in a step or signal that was not recorded."
     if seen.get("bad_state"):
         return "It was there before this step began."
     if seen["phase"] == "input":

@@ -90,6 +90,11 @@ def averages_now_and_then(ddp: nn.parallel.DistributedDataParallel) -> bool:
     return any("localsgd" in getattr(hook, "__name__", "").lower() for hook, _ in hooks)
 
 
+def takes_uneven_inputs(ddp: nn.parallel.DistributedDataParallel) -> bool:
+    """Whether it has been under `Join`, where a rank that runs out of batches takes no steps."""
+    return bool(ddp._join_config.enable)
+
+
 def flat_shard(parameter: Tensor | None) -> Tensor | None:
     """Return this rank's part of an FSDP1 or ZeRO-3 parameter, and None for any other."""
     shard: Tensor | None = getattr(parameter, "_local_shard", getattr(parameter, "ds_tensor", None))

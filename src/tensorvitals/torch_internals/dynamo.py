@@ -51,6 +51,18 @@ def hook_check() -> tuple[Any, str] | None:
     return (home, "nnmodule_has_hooks") if hasattr(home, "nnmodule_has_hooks") else None
 
 
+def uncompiled(function: Any) -> Any:
+    """Return what was given to `torch.compile`, or any other function as it is."""
+    return getattr(function, "_torchdynamo_orig_callable", function)
+
+
+def keep_graphs_whole() -> Callable[[], None]:
+    """Return the undo. Cutting a graph at DDP's buckets fails on ops that have effects."""
+    config: Any = torch._dynamo.config
+    earlier, config.optimize_ddp = config.optimize_ddp, False
+    return lambda: setattr(config, "optimize_ddp", earlier)
+
+
 def base_of(view: Tensor) -> Tensor | None:
     """In a form that can be traced."""
     return view._base
