@@ -1,10 +1,12 @@
 """Shapes the store's rows into the tables that users get."""
 
 import dataclasses
+import json
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.json
 
 from tensorvitals.findings import Finding
 from tensorvitals.records import bin_edges
@@ -15,6 +17,7 @@ _FINDING_TYPES = {
     "rank": pa.int32(),
     "micro_batch": pa.int64(),
     "samples": pa.list_(pa.int64()),
+    "sample_ids": pa.list_(pa.string()),
 }
 
 
@@ -54,4 +57,16 @@ def unit_table(rows: pa.RecordBatch) -> pa.Table:
 def finding_table(findings: Sequence[Finding]) -> pa.Table:
     names = [field.name for field in dataclasses.fields(Finding)]
     schema = pa.schema([(name, _FINDING_TYPES.get(name, pa.string())) for name in names])
-    return pa.Table.from_pylist([dataclasses.asdict(finding) for finding in findings], schema)
+    if not findings:
+        return pa.table([pa.nulls(0, field.type) for field in schema], schema=schema)
+    # By way of JSON, because making arrays of Python's objects imports pandas.
+    data = "\n".join(map(_as_json, findings)).encode(errors="replace")
+    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
+    parsing = pyarrow.json.ParseOptions(explicit_schema=schema)
+    return pyarrow.json.read_json(pa.BufferReader(data), reading, parsing)
+
+
+def _as_json(finding: Finding) -> str:
+    # An id is a number or text, and a column has one type.
+    ids = finding.sample_ids and [str(one) for one in finding.sample_ids]
+    return json.dumps(dataclasses.asdict(finding) | {"sample_ids": ids}, ensure_ascii=False)

@@ -42,7 +42,10 @@ def run_sql(reader: RunReader, query: str) -> pa.Table:
                     files += [file for source in sources for file in source.files]
                     _create_view(database, table, sources)
                 result = database.sql(query)
-                return pa.table({}) if result is None else pa.table(result)
+                if result is None:
+                    return pa.table({})
+                # `pa.table` would import pandas, to see whether this is one of its frames.
+                return pa.RecordBatchReader.from_stream(result).read_all()
         except (duckdb.Error, pa.ArrowException, OSError) as error:
             # The writer of a live run may have merged a file away meanwhile.
             if all(file.exists() for file in files):

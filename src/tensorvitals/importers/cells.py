@@ -28,14 +28,14 @@ def is_missing(cell: object) -> bool:
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
-    """Return the mark of the cells that can be read in one way only; "" if both occur."""
+    """Return the mark of the cells that can be read in one way only, or both marks."""
     marks = set()
     for cell in cells:
         if ("," in cell or "." in cell) and _DIGITS.fullmatch(text := _bare(cell).rstrip("% ")):
             mark, other = ",." if text.rfind(",") > text.rfind(".") else ".,"
             if text.count(mark) == 1 and (other in text or not _GROUPED[mark].fullmatch(text)):
                 marks.add(mark)
-    return "" if len(marks) > 1 else next(iter(marks), None)
+    return "".join(sorted(marks)) or None
 
 
 def number(cell: object, mark: str | None = ".") -> float | None:

@@ -48,7 +48,10 @@ def read(path: Path, text: str, damaged: Callable[[str], None]) -> Log:
     has_commas = header.delimiter != "," or '"' in text
     if has_commas and "," in text:
         mark = cells.decimal_mark(chain.from_iterable(row for _, row in rows))
-        sheet.decimal_mark = "," if mark is None and header.delimiter == ";" else mark
+        if header.delimiter == ";":  # which is what is used where commas are decimal marks
+            sheet.decimal_mark = mark or ","
+        else:
+            sheet.decimal_mark = mark if mark in (".", ",") else None
     names, places = _columns(path, header.names, header.line, rows)
     axes = {name for name in header.names if is_axis(name)}
     for line, row in rows:
