@@ -1,6 +1,7 @@
 """A diagnosis, and how it is ranked and worded."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Iterable
@@ -108,10 +109,12 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"ranks {', '.join(listed[:8])}{', …' * (len(listed) > 8)}"
 
 
+@functools.lru_cache(maxsize=4096)
 def is_loss(metric: str) -> bool:
     return "loss" in metric.lower() and "scale" not in words_of(metric)
 
 
+@functools.lru_cache(maxsize=4096)
 def is_validation(metric: str) -> bool:
     return not words_of(metric).isdisjoint(VALIDATION_WORDS)
 

@@ -144,7 +144,7 @@ class Journal:
         if now > self.step:
             self.step_is_complete(self.step, next_step=now)
             self.advance(now)
-        self._saw_logging(now)
+        self._is_empty &= now < self.step
         return now
 
     def judge_logged_losses(self) -> None:

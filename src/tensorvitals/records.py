@@ -141,8 +141,7 @@ def size_of_media(media: Media) -> int:
     return 512 + sum(p.nbytes if isinstance(p, np.ndarray) else len(str(p)) for p in parts)
 
 
-@dataclass(frozen=True)
-class Fact:
+class Fact(NamedTuple):
     """Something that capture saw and no statistic shows. `data` is what JSON can hold."""
 
     kind: str

@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
@@ -18,7 +19,6 @@ from tensorvitals.media.kinds import Array, Text
 # Begins to read a tensor of one value. What it returns may be good for `float` only later.
 Read = Callable[[Any], SupportsFloat]
 
-_FLOAT = {float}
 _NUMBERS = {float, int, bool, np.float64, np.float32, np.float16, np.int64, np.int32}
 _MAX_DEPTH = 16
 
@@ -33,8 +33,8 @@ class Entry:
 def plain_numbers(given: Mapping[Any, Any]) -> tuple[tuple[str, ...], tuple[float, ...]] | None:
     """Return the names and values of the usual call, with no Python run for each. Else None."""
     values = tuple(given.values())
-    if (types := set(map(type, values))) != _FLOAT:
-        if not types <= _NUMBERS:
+    if operator.countOf(map(type, values), float) < len(values):
+        if not _NUMBERS.issuperset(map(type, values)):
             return None
         try:
             values = tuple(map(float, values))

@@ -166,19 +166,21 @@ class Block:
 
     def metric(self, name: str) -> tuple[NDArray[np.int64], Floats]:
         """Return the steps and the values logged under `name`, in the order logged."""
-        pairs: Any = np.array(self._metrics.pairs(name), np.float64).reshape(-1, 2)
-        return pairs[:, 0].astype(np.int64), pairs[:, 1]
+        pairs = self._metrics.pairs(name)
+        return pairs[:, 0].astype(np.int64), pairs[:, 1].copy()
 
     def curve(self, name: str | None) -> tuple[NDArray[np.int64], Floats]:
         """Return the steps that have finite values of a metric, in order, and their means."""
         steps, values = self.metric(name or "")
         finite = np.isfinite(values)
+        if finite.all() and (steps[1:] > steps[:-1]).all():
+            return steps, values
         steps, index = np.unique(steps[finite], return_inverse=True)
         return steps, np.bincount(index, values[finite]) / np.bincount(index)
 
     def at_steps(self, name: str) -> Floats:
         """Return a metric at each of `steps`, and NaN where it was not logged."""
-        logged = dict(self._metrics.pairs(name))
+        logged = dict(self._metrics.pairs(name).tolist())
         return np.array([logged.get(step, np.nan) for step in self.steps.tolist()], np.float64)
 
     def units(self) -> Iterator[tuple[str, UnitActivity]]:

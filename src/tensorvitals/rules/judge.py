@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Iterable
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -92,7 +93,7 @@ class Judge:
             self._facts.append(fact)
         elif not math.isfinite(fact.data["value"]):
             self._causes.damage_lasts(fact.step)
-        self._ask(self._listeners, lambda rule: rule.notice(fact))
+        self._ask(self._listeners, methodcaller("notice", fact))
 
     def notice_logged_losses(self) -> None:
         """These wait for the end of their step, whose layers may tell more of the same trouble."""
@@ -101,7 +102,8 @@ class Judge:
             self.notice(fact)
 
     def step_ends(self, step: int, is_last: bool = False) -> None:
-        self.notice_logged_losses()
+        if self._logged_losses:
+            self.notice_logged_losses()
         if self._first is None:
             self._first = step
         if is_last or step - self._first + 1 >= self._length or self._bytes > _MAX_BLOCK_BYTES:
@@ -123,7 +125,7 @@ class Judge:
             self._follow_loss(block)
             if self._causes.is_damaged and (block.stats("weight").nans[-1:] > 0).any():
                 self._causes.damage_lasts(block.last)
-            self._ask(self._checkers, lambda rule: rule.check(block))
+            self._ask(self._checkers, methodcaller("check", block))
 
     def _follow_loss(self, block: Block) -> None:
         names = block.metric_names

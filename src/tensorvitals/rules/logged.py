@@ -1,6 +1,10 @@
 """A block's metrics, kept as they were logged until a rule asks for one."""
 
+import functools
 from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
 
 
 class Logged:
@@ -8,7 +12,7 @@ class Logged:
         # By the names of a call: its turn among all calls, its step and its values.
         self._calls: dict[tuple[str, ...], list[tuple[int, int, tuple[float, ...]]]] = {}
         self._turn = 0
-        self._places: dict[str, list[tuple[tuple[str, ...], int]]] | None = None
+        self._pairs: dict[str, NDArray[np.float64]] = {}
 
     def add(self, step: int, names: tuple[str, ...], values: tuple[float, ...]) -> None:
         self._turn += 1
@@ -17,16 +21,26 @@ class Logged:
     def names(self) -> list[str]:
         return list(dict.fromkeys(chain.from_iterable(self._calls)))
 
-    def pairs(self, name: str) -> list[tuple[int, float]]:
-        """Return the steps and values of a metric, in the order logged. Add nothing after this."""
-        if self._places is None:
-            self._places = {}
-            for names in self._calls:
-                for place, known in enumerate(names):
-                    self._places.setdefault(known, []).append((names, place))
+    def pairs(self, name: str) -> NDArray[np.float64]:
+        """Return a metric's steps and values, in the order logged. Add nothing after this."""
+        if name not in self._pairs:
+            self._pairs[name] = self._gather(name)
+        return self._pairs[name]
+
+    def _gather(self, name: str) -> NDArray[np.float64]:
         found = [
-            (turn, place, step, values[place])
-            for names, place in self._places.get(name, ())
-            for turn, step, values in self._calls[names]
+            (turn, step, values[place])
+            for names, calls in self._calls.items()
+            for place in _places(names).get(name, ())
+            for turn, step, values in calls
         ]
-        return [entry[2:] for entry in sorted(found)]
+        table = np.fromiter(chain.from_iterable(found), np.float64).reshape(-1, 3)
+        return table[table[:, 0].argsort(kind="stable"), 1:]
+
+
+@functools.lru_cache(maxsize=1024)
+def _places(names: tuple[str, ...]) -> dict[str, list[int]]:
+    places: dict[str, list[int]] = {}
+    for place, name in enumerate(names):
+        places.setdefault(name, []).append(place)
+    return places

@@ -1,7 +1,7 @@
 """NaN and Inf: where they were born, and whether they matter."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -32,13 +32,15 @@ class NonFinite(Rule):
         self._last_finite: dict[str, int] = {}  # the step, by loss
         self._first_step: int | None = None
 
-    def notice(self, fact: Fact) -> Iterator[Finding]:
+    def notice(self, fact: Fact) -> Iterable[Finding]:
         if self._first_step is None:
             self._first_step = fact.step
-        if fact.kind == "nonfinite":
-            yield from self._outbreak(fact)
-        elif fact.kind == "loss":
-            yield from self._loss(fact.step, fact.data["name"], fact.data["value"])
+        if fact.kind != "loss":
+            return self._outbreak(fact) if fact.kind == "nonfinite" else ()
+        if not math.isfinite(value := fact.data["value"]):
+            return self._loss(fact.step, fact.data["name"], value)
+        self._last_finite[fact.data["name"]] = fact.step
+        return ()
 
     def check(self, block: Block) -> Iterator[Finding]:
         steps, scales = block.metric(GRAD_SCALE)
@@ -83,9 +85,6 @@ class NonFinite(Rule):
         return "note" if by_design else "warning"
 
     def _loss(self, step: int, name: str, value: float) -> Iterator[Finding]:
-        if math.isfinite(value):
-            self._last_finite[name] = step
-            return
         was_finite = name in self._last_finite
         if name == OBJECTIVE or self._last_outbreak >= self._last_finite.get(name, 0):
             return  # capture tells of it, and says more

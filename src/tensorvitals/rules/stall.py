@@ -1,7 +1,6 @@
 """A run in which no step ends any more."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
@@ -47,13 +46,14 @@ class Stall(Rule):
     def prepare(self) -> None:
         self._stall: Fact | None = None
 
-    def notice(self, fact: Fact) -> Iterator[Finding]:
+    def notice(self, fact: Fact) -> list[Finding]:
         if fact.kind == "stall" and fact.data["seconds"] >= self.seconds:
             self._stall = fact
-            yield self._finding(fact, None)
-        elif fact.kind == "stall_ended" and self._stall is not None:
+            return [self._finding(fact, None)]
+        if fact.kind == "stall_ended" and self._stall is not None:
             stall, self._stall = self._stall, None
-            yield self._finding(stall, fact.data["seconds"])
+            return [self._finding(stall, fact.data["seconds"])]
+        return []
 
     def _finding(self, stall: Fact, lasted: float | None) -> Finding:
         data = stall.data
