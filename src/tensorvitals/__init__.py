@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tensorvitals.ambient import current
     from tensorvitals.analysis.check import check
     from tensorvitals.analysis.recording import Recording, load
+    from tensorvitals.dumps.options import Dump
     from tensorvitals.findings import Finding
     from tensorvitals.graph import Graph
     from tensorvitals.incidents.options import Incidents
@@ -21,9 +22,11 @@ if TYPE_CHECKING:
     from tensorvitals.media.kinds import Embedding, PRCurve
     from tensorvitals.records import Media
     from tensorvitals.run import Run, start, watch
+    from tensorvitals.saved import SavedTensor
 
 __all__ = [
     "Average",
+    "Dump",
     "Embedding",
     "Error",
     "FaultError",
@@ -37,6 +40,7 @@ __all__ = [
     "Recording",
     "ReplayError",
     "Run",
+    "SavedTensor",
     "WriterError",
     "__version__",
     "check",
@@ -52,6 +56,7 @@ __all__ = [
 # Loaded on first use, so that importing the package costs next to nothing.
 _HOMES = {
     "Average": "logbook.intervals",
+    "Dump": "dumps.options",
     "Embedding": "media.kinds",
     "Finding": "findings",
     "Graph": "graph",
@@ -62,6 +67,7 @@ _HOMES = {
     "PRCurve": "media.kinds",
     "Recording": "analysis.recording",
     "Run": "run",
+    "SavedTensor": "saved",
     "check": "analysis.check",
     "current": "ambient",
     "load": "analysis.recording",

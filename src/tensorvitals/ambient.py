@@ -29,6 +29,9 @@ class NoRun:
     def set_sample_ids(self, ids: Iterable[int | str]) -> None:
         pass
 
+    def dump_next(self, names: object = None, *, signals: object = None) -> None:
+        pass
+
     def latest(self, name: str) -> None:
         return None
 

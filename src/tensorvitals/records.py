@@ -135,6 +135,18 @@ class Epoch(NamedTuple):
     step: int
 
 
+class Dumped(NamedTuple):
+    """One whole tensor on its way to disk: the `call`-th of its series in this step."""
+
+    step: int
+    series: Series
+    call: int
+    dtype: str  # as torch names it
+    shape: tuple[int, ...]
+    data: memoryview | None  # in row-major order
+    missing: str | None = None  # why there is none
+
+
 def size_of_media(media: Media) -> int:
     """Return about how many bytes it holds."""
     parts = media.data.values()

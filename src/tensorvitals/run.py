@@ -28,11 +28,14 @@ if TYPE_CHECKING:
     from torch import nn
     from torch.optim import Optimizer
 
+    from tensorvitals.analysis.selection import StepChoice
     from tensorvitals.capture.plan import Plan
     from tensorvitals.capture.recorder import Recorder
     from tensorvitals.capture.watcher import Watcher
+    from tensorvitals.dumps.options import Dump
 
     Optimizers = Optimizer | Iterable[Optimizer] | None
+    Dumps = Dump | bool | StepChoice | Mapping[str, Any]
     Selectors = str | type[nn.Module] | Iterable[str | type[nn.Module]] | None
 
 
@@ -74,12 +77,14 @@ class Run:
         every: int = 1,
         batch_dim: int = 0,
         on_fault: Action | Mapping[str, Action] = "warn",
+        dump: Dumps = None,
         incidents: Incidents | bool = True,
         inside_compiled: bool = False,
         defer: bool = False,
     ) -> Run:
         """Record `model` in this run, which is returned. See `tensorvitals.watch`."""
         from tensorvitals.capture.plan import Plan
+        from tensorvitals.dumps.dumper import check_dump_of
 
         self._require_open("watch")
         if self._lifetime.watcher() is not None:
@@ -90,7 +95,7 @@ class Run:
         options |= {"inside_compiled": inside_compiled, "defer": defer}
         plan = Plan(model, optimizer, attributes=attributes, batch_dim=batch_dim, **options)
         actions = _checked_actions(on_fault, plan, self._journal.rule_kinds)
-        return self._follow(plan, check_incidents(incidents), actions)
+        return self._follow(plan, check_incidents(incidents), actions, check_dump_of(plan, dump))
 
     def set_sample_ids(self, ids: Iterable[int | str]) -> None:
         """Name the samples of the batch about to go in, so that a finding can give those names.
@@ -100,6 +105,19 @@ class Run:
         names = as_ids(ids)
         if (watcher := self._lifetime.watcher()) is not None:
             watcher.responder.recall.sample_ids = names
+
+    def dump_next(
+        self,
+        names: str | Iterable[str] | None = None,
+        *,
+        signals: str | Iterable[str] | None = None,
+    ) -> None:
+        """Save the whole tensors of the next step to begin: all, or those chosen as in `Dump`."""
+        if not self._may_log("dump"):
+            return
+        if (watcher := self._lifetime.watcher()) is None:
+            raise UsageError("dump_next needs a model. Call run.watch(model, optimizer) first.")
+        watcher.dumper.ask({"names": names, "signals": signals})
 
     def log(
         self, values: Mapping[str, Any] | None = None, /, step: int | None = None, **more: Any
@@ -175,12 +193,15 @@ class Run:
         # A model that holds its run must still save, and load where we are not installed.
         return type(None), ()
 
-    def _follow(self, plan: Plan, limits: Incidents, actions: dict[str, Action]) -> Run:
+    def _follow(
+        self, plan: Plan, limits: Incidents, actions: dict[str, Action], dump: Dump | None
+    ) -> Run:
         from tensorvitals.capture.watcher import Watcher
+        from tensorvitals.dumps.dumper import Dumper
         from tensorvitals.incidents.responder import Responder
 
         responder = Responder(plan, self._journal, limits, actions)
-        self._watcher = Watcher(plan, self._journal, responder)
+        self._watcher = Watcher(plan, self._journal, responder, Dumper(plan, self._journal, dump))
         self._lifetime.watcher = weakref.ref(self._watcher)
         return self
 
@@ -264,6 +285,7 @@ def watch(
     every: int = 1,
     batch_dim: int = 0,
     on_fault: Action | Mapping[str, Action] = "warn",
+    dump: Dumps = None,
     incidents: Incidents | bool = True,
     inside_compiled: bool = False,
     defer: bool = False,
@@ -278,13 +300,15 @@ def watch(
 
     `on_fault` says what to do before a NaN or Inf reaches the weights: "warn", "raise", "skip", or
     a function of the finding that returns one of those. A dict gives that by kind of finding.
-    `incidents` limits what is held and saved for replay.
+    `incidents` limits what is held and saved for replay. `dump` saves whole tensors: True for all,
+    steps such as "0,5-8", or a `Dump`.
 
     `inside_compiled` records the layers inside `torch.compile` too, which can change how they are
     fused and rounded. `defer` reads each step from the GPU while the next one runs, so nothing
     waits, and nothing can be replayed. Other options go to `start`.
     """
     from tensorvitals.capture.plan import Plan
+    from tensorvitals.dumps.dumper import check_dump_of
 
     # Checked first, so that a wrong argument leaves no empty run behind.
     options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
@@ -293,8 +317,8 @@ def watch(
     rules = start_options.pop("rules", None)
     rules = check_rules(defaults() if rules is None else rules)
     actions = _checked_actions(on_fault, plan, {rule.kind for rule in rules})
-    limits = check_incidents(incidents)
-    return start(rules=rules, **start_options)._follow(plan, limits, actions)
+    limits, chosen = check_incidents(incidents), check_dump_of(plan, dump)
+    return start(rules=rules, **start_options)._follow(plan, limits, actions, chosen)
 
 
 def newest() -> Run | None:

@@ -18,12 +18,14 @@ from tensorvitals.analysis.selection import (
     StepChoice,
     parse_ranks,
     parse_steps,
+    tensor_test,
 )
 from tensorvitals.analysis.verdicts import findings_of
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.peers.placements import Placements
 from tensorvitals.records import GRAD_NORM, MEDIA_KINDS, Epoch, Media
+from tensorvitals.saved import SavedTensor
 from tensorvitals.store import RunReader, tables
 from tensorvitals.store.steps import ALL_STEPS, Steps
 
@@ -128,6 +130,20 @@ class Recording:
         at = np.array([item.step for item in items], np.int64)
         chosen = compress(items, parse_steps(steps).touch(at, at))
         return [item for item in chosen if kind in (None, item.kind)]
+
+    def tensors(
+        self,
+        query: str = "",
+        *,
+        regex: bool = False,
+        signal: SignalChoice = None,
+        steps: StepChoice = None,
+        ranks: RankChoice = None,
+        slots: RankChoice = None,
+    ) -> list[SavedTensor]:
+        """Return the saved tensors whose names hold `query`, in the order of execution."""
+        is_chosen = tensor_test(query, regex, signal, slots)
+        return list(filter(is_chosen, self._reader.tensors(parse_steps(steps), parse_ranks(ranks))))
 
     def stats(
         self,

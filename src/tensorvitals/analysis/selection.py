@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from tensorvitals.errors import UsageError
 from tensorvitals.records import MODES, SIGNALS
+from tensorvitals.saved import SavedTensor
 from tensorvitals.store import tables
 from tensorvitals.store.layout import NO_LIMIT
 from tensorvitals.store.steps import ALL_STEPS, Steps
@@ -36,7 +37,7 @@ class Labels:
         if name is not None:
             self._tests["name"] = functools.cache(self._matches_name)
         if signal is not None:
-            self._tests["signal"] = _signals(signal).__contains__
+            self._tests["signal"] = parse_signals(signal).__contains__
         if mode is not None:
             self._tests["mode"] = {mode}.__contains__
 
@@ -82,6 +83,26 @@ def parse_ranks(ranks: RankChoice) -> set[int] | None:
         raise UsageError(f"ranks must be a number from 0, or several, not {ranks!r}.") from None
 
 
+def tensor_test(
+    query: str, regex: bool, signal: SignalChoice, slots: RankChoice
+) -> Callable[[SavedTensor], bool]:
+    try:
+        search = re.compile(query if regex else re.escape(query)).search
+        search("")
+    except (re.error, TypeError) as error:
+        raise UsageError(f"query={query!r} cannot be searched for: {error}.") from None
+    try:
+        places = None if slots is None else set(_counts(slots))
+    except (TypeError, ValueError):
+        raise UsageError(f"slots must be a number from 0, or several, not {slots!r}.") from None
+    signals = set(SIGNALS) if signal is None else parse_signals(signal)
+    return lambda tensor: (
+        tensor.signal in signals
+        and (places is None or tensor.slot in places)
+        and search(tensor.name) is not None
+    )
+
+
 def _steps(steps: Any) -> Steps:
     if isinstance(steps, slice):
         stop = NO_LIMIT if steps.stop is None else steps.stop
@@ -112,7 +133,7 @@ def _counts(values: Any) -> list[int]:
     return [min(number, NO_LIMIT) for number in numbers]
 
 
-def _signals(signal: Any) -> set[str]:
+def parse_signals(signal: Any) -> set[str]:
     chosen = [signal] if isinstance(signal, str) or not np.iterable(signal) else list(signal)
     for one in chosen:
         if one not in SIGNALS:

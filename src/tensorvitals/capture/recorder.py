@@ -16,8 +16,9 @@ from tensorvitals.capture.readers import (
     PromptReader,
     Reader,
     as_scale,
+    for_ops,
 )
-from tensorvitals.capture.sink import Sink
+from tensorvitals.capture.sink import Dumper, Sink
 from tensorvitals.console import warn
 from tensorvitals.records import Series
 from tensorvitals.stats.dense import UnreadableError
@@ -37,6 +38,7 @@ class Recorder:
         self.ledger = new_ledger()
         self.ledger.turn(sink.step)
         self.details: Details | None = None  # only in a step that takes them
+        self.dumper: Dumper | None = None  # likewise
         self.scale: Number = 1.0  # the loss scale that gradients carry just now
         self.is_scaled = False
         self.seconds = 0.0  # spent in our hooks
@@ -87,6 +89,8 @@ class Recorder:
             flags = batch.flags
         if self.details is not None and training:
             self.details.add_histogram(series, tensor, scale)
+        if self.dumper is not None:
+            self.attempt(self.dumper.save, series, tensor, scale)
         return flags
 
     def observe(
@@ -101,6 +105,8 @@ class Recorder:
         self.reader.then(self._enter, series, self.reader.glimpse(tensor), scale, judge)
         if self.details is not None and training:
             self.details.add_histogram(series, tensor, scale)
+        if self.dumper is not None:
+            self.attempt(self.dumper.save, series, tensor, for_ops(scale))
 
     def merge(self, series: list[int], batch: Batch) -> None:
         self.ledger.merge(series, batch.packed)

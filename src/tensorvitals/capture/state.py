@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from tensorvitals.capture.plan import Plan
-from tensorvitals.capture.readers import Number, Reading, Tensors
+from tensorvitals.capture.readers import Number, Reading, Tensors, for_ops
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.sentry import Sentry
 from tensorvitals.records import NEGATIVE_INF
@@ -41,12 +41,16 @@ class StateReader:
         if "update" in self._signals:
             self._updating = self._updated(share)
             self._recorder.reader.sample(self._updating)
+            if (dumper := self._recorder.dumper) is not None:
+                dumper.before_update(self._series["update"], self._updating)
 
     def after_update(self, was_skipped: Number) -> None:
         weights, self._updating = self._updating, ()
         if weights:
             reader = self._recorder.reader
             reader.then(self._judge_updates, reader.changes(weights), was_skipped)
+            if (dumper := self._recorder.dumper) is not None and not for_ops(was_skipped):
+                dumper.after_update(self._series["update"], weights)
 
     def read_buffers(self, record: bool) -> None:
         if "buffer" in self._signals and self._buffers.places:
@@ -59,10 +63,13 @@ class StateReader:
     def _read(self, signal: str, tensors: Tensors, record: bool, judge: Judge) -> None:
         reader, details = self._recorder.reader, self._recorder.details
         reader.then(judge, reader.measure(tensors), record)
-        if record and details is not None:
+        dumper = self._recorder.dumper
+        if record and (details is not None or dumper is not None):
             for series, tensor in zip(self._series[signal], tensors, strict=True):
-                if tensor is not None:
+                if tensor is not None and details is not None:
                     details.add_histogram(series, tensor)
+                if tensor is not None and dumper is not None:
+                    dumper.save(series, tensor)
 
     def _judge_weights(self, read: Reading[Batch], record: bool) -> None:
         batch = read()

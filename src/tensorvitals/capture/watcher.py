@@ -22,7 +22,7 @@ from tensorvitals.capture.plan import Plan
 from tensorvitals.capture.readers import DeferredReader, for_ops, is_remote
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.sentry import Sentry
-from tensorvitals.capture.sink import Responder, Sink
+from tensorvitals.capture.sink import Dumper, Responder, Sink
 from tensorvitals.capture.state import StateReader
 from tensorvitals.capture.step import Step
 from tensorvitals.capture.taps import Tap
@@ -39,9 +39,9 @@ class Watcher:
     step's one read. Only `responder.act` runs bare: what it raises, the user asked for.
     """
 
-    def __init__(self, plan: Plan, sink: Sink, responder: Responder) -> None:
+    def __init__(self, plan: Plan, sink: Sink, responder: Responder, dumper: Dumper) -> None:
         self.settings, self._inventory = plan.settings, plan.inventory
-        self._sink, self.responder = sink, responder
+        self._sink, self.responder, self.dumper = sink, responder, dumper
         self.calls, self.hook_key = Calls(), hiding.new_key()
         self.recorder = Recorder(sink)
         self.sentry = Sentry(self.recorder, responder.outbreak, self._hides_layers)
@@ -105,6 +105,9 @@ class Watcher:
         if not torch.is_grad_enabled() and not (
             layer.module.training and torch_internals.is_inside_function()
         ):
+            if not self._step.begun:  # a model that is only ever evaluated can be dumped too
+                self._try(self._ask_dumper)
+            self._show_dumper(layer, inputs)
             return EVAL if self._step.recorded else IGNORE
         with self._lock:
             self._training_forward_begins(layer, inputs)
@@ -120,6 +123,7 @@ class Watcher:
         for tap in self._optimizers:
             tap.recover()
         self._begin()
+        self._show_dumper(layer, inputs)
         self._step.called.add(layer.name)
         sees_layers = self._step.recorded and "output" in self.settings.signals
         self._then(self.sentry.forward_begins, self._step.backwards, sees_layers)
@@ -279,6 +283,7 @@ class Watcher:
         step.begun = True
         self._steps += 1
         self._began_at = self._began_at or perf_counter()
+        self._try(self._ask_dumper)
         if step.recorded:
             if details.is_due(self._recorded_steps):
                 self._try(self._choose_reader)
@@ -289,11 +294,20 @@ class Watcher:
             self._try(self.inspector.step_begins)
         self._try(self.responder.step_begins)
 
+    def _ask_dumper(self) -> None:
+        """A step that is dumped is recorded, whatever `every` says."""
+        if self.recorder.dumper is None and self.dumper.step_begins():
+            self.recorder.dumper, self._step.recorded = self.dumper, True
+
     def _choose_reader(self) -> None:
         """Asked again from time to time, since the model may be moved after `watch`."""
         weights = (w for w in self._inventory.parameters.tensors() if w is not None)
         if not self.recorder.is_deferred and (self.settings.defer or any(map(is_remote, weights))):
             self.recorder.defer(lags=self.settings.defer)
+
+    def _show_dumper(self, layer: Layer, inputs: Any) -> None:
+        if self.recorder.dumper is not None and not layer.name:
+            self._try(self.dumper.model_called, *inputs)
 
     def _read_buffers(self) -> None:
         if self._reads_gradients and not self._step.read_buffers:
@@ -312,6 +326,9 @@ class Watcher:
         self._then(self.sentry.step_ends)
         self._territory.step_ends()
         self._try(self.responder.step_ends)
+        if self.recorder.dumper is not None:
+            self.recorder.dumper = None
+            self._try(self.dumper.step_ends)
         taken, self.recorder.details = self.recorder.details, None
         if taken is not None:
             self._then(self._report_coverage)

@@ -8,7 +8,7 @@ from torch import Tensor
 from tensorvitals.capture.details import Counts, Details
 from tensorvitals.capture.optimizers import OptimizerTap
 from tensorvitals.capture.plan import Plan
-from tensorvitals.capture.readers import Number, Reading
+from tensorvitals.capture.readers import Number, Reading, for_ops
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.sentry import Sentry
 from tensorvitals.records import GRAD_NORM
@@ -55,6 +55,8 @@ class WeightGradients:
                 if counts := details.take_histogram(gradient, scale):
                     histograms[series] = counts
         recorder.reader.then(self._take, reading, histograms, recorder.is_scaled)
+        if recorder.dumper is not None:
+            recorder.dumper.hold_gradients(self._series, gradients, for_ops(scale))
 
     def read_if_replaced(self, optimizer: OptimizerTap) -> None:
         """Clipping and unscaling work in place, so new tensors were set by hand."""
@@ -70,6 +72,8 @@ class WeightGradients:
 
     def enter(self, optimizer: OptimizerTap | None) -> None:
         self._recorder.reader.then(self._enter, optimizer, self._recorder.details)
+        if (dumper := self._recorder.dumper) is not None:
+            dumper.release_gradients([self._series[at] for at in sorted(self._share(optimizer))])
 
     def step_ends(self, recorded: bool) -> None:
         self._read = None

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from tensorvitals.cli import check, demo, export, ls, output, replay, report, run, sql
+from tensorvitals.cli import check, demo, dump, export, ls, output, replay, report, run, sql
 from tensorvitals.console import VitalsWarning
 from tensorvitals.errors import Error
 from tensorvitals.version import __version__
@@ -23,6 +23,7 @@ COMMANDS: list[Callable[..., None]] = [
     report.report,
     check.check,
     replay.replay,
+    dump.dump,
     sql.sql,
     export.export,
 ]

@@ -1,6 +1,5 @@
 """Chooses the rows to export."""
 
-import dataclasses
 from fnmatch import fnmatchcase
 from itertools import compress
 
@@ -27,12 +26,7 @@ def stats(recording: Recording, name: str | None, steps: str | None) -> pa.Table
 
 
 def findings(recording: Recording, name: str | None, steps: str | None) -> pa.Table:
-    found = chosen_findings(recording, name, steps)
-    table = finding_table([dataclasses.replace(one, sample_ids=None) for one in found])
-    # An id is a number or text, and a column has one type.
-    ids = [None if one.sample_ids is None else [*map(str, one.sample_ids)] for one in found]
-    place = table.schema.get_field_index("sample_ids")
-    return table.set_column(place, "sample_ids", pa.array(ids, pa.list_(pa.string())))
+    return finding_table(chosen_findings(recording, name, steps))
 
 
 def chosen_findings(recording: Recording, name: str | None, steps: str | None) -> list[Finding]:

@@ -11,6 +11,7 @@ from tensorvitals.errors import ReadError
 from tensorvitals.importers import formats, search
 from tensorvitals.importers.log import Log
 from tensorvitals.records import Epoch, Media
+from tensorvitals.saved import SavedTensor
 from tensorvitals.store import RunReader, tables
 from tensorvitals.store.documents import Document
 from tensorvitals.store.layout import NO_LIMIT, Attempt
@@ -117,6 +118,9 @@ class ImportedReader(RunReader):
     def media(self, ranks: Ranks = None) -> list[Media]:
         items = (item for item in self._contents.media if ranks is None or item.rank in ranks)
         return sorted(items, key=lambda item: (item.step, item.rank))
+
+    def tensors(self, steps: Steps = ALL_STEPS, ranks: Ranks = None) -> list[SavedTensor]:
+        return []
 
     def epochs(self) -> list[Epoch]:
         return list(self._contents.epochs)

@@ -11,6 +11,7 @@ from torch import nn
 
 from tensorvitals.capture.settings import check_settings
 from tensorvitals.console import warn
+from tensorvitals.dumps.options import check_dump
 from tensorvitals.errors import Error, UsageError
 from tensorvitals.findings import is_validation
 from tensorvitals.incidents.options import check_actions, check_incidents
@@ -162,5 +163,6 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
     opening._check_name(given["name"])
     as_config(given["config"])
     check_system(given["system"])
+    options = options | {"dump": check_dump(given["dump"])}
     options = options | {"writers": check_writers(given["writers"])}
     return options | ({} if given["rules"] is None else {"rules": rules})

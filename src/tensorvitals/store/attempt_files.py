@@ -84,6 +84,12 @@ class AttemptFiles:
             disk.replace(folder / name, data)
         self.append_log(layout.MEDIA, [documents.encode(entry)])
 
+    def add_dump(self, entry: Document, parts: list[disk.Bytes]) -> None:
+        if entry["file"] is not None:
+            (folder := self.attempt.path / layout.DUMPS_FOLDER).mkdir(exist_ok=True)
+            disk.replace(folder / entry["file"], *parts)
+        self.append_log(layout.DUMPS, [documents.encode(entry)])
+
     def write_findings(self, findings: Mapping[Hashable, bytes]) -> None:
         """Log those of all findings so far that are new or have changed."""
         if findings != self._findings:

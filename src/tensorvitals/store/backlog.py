@@ -11,13 +11,13 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
-from tensorvitals.records import Histogram, Metrics, UnitActivity, size_of_media
+from tensorvitals.records import Dumped, Histogram, Metrics, UnitActivity, size_of_media
 from tensorvitals.store.documents import Document
 
 WAKE_BYTES = 4 * 2**20  # worth writing without waiting for the next round
 LAYER_LIMIT = 16 * 2**20  # of everything waiting, past which layer statistics are dropped
 METRIC_LIMIT = 24 * 2**20  # of metrics alone, past which they are dropped too
-MEDIA_LIMIT = 256 * 2**20
+MEDIA_LIMIT = 256 * 2**20  # of media, and again of dumped tensors
 EVENT_LIMIT = 4 * 2**20
 
 _VALUE_BYTES = 32  # a pointer and a float
@@ -57,6 +57,7 @@ class Backlog:
         self.stats = Lane(len)
         self.metrics = Lane(_metrics_bytes)
         self.media = Lane(size_of_media)
+        self.tensors = Lane(_tensor_bytes)
         self.histograms = Lane(_histogram_bytes)
         self.units = Lane(_units_bytes)
         self.events = Lane(len)
@@ -81,6 +82,10 @@ class Backlog:
 
 def _metrics_bytes(record: Metrics) -> int:
     return _CALL_BYTES + _VALUE_BYTES * len(record.values)
+
+
+def _tensor_bytes(record: Dumped) -> int:
+    return _OBJECT_BYTES + (0 if record.data is None else record.data.nbytes)
 
 
 def _histogram_bytes(record: Histogram) -> int:

@@ -9,12 +9,13 @@ Bytes = bytes | bytearray | memoryview
 PARTIAL_SUFFIX = ".partial"
 
 
-def replace(path: Path, data: Bytes, *, durable: bool = False) -> None:
+def replace(path: Path, *parts: Bytes, durable: bool = False) -> None:
     """Write a whole file, so that a reader finds either all of it or what was there before."""
     partial = partial_path(path)
     try:
         with partial.open("wb", buffering=0) as file:
-            _write_all(file.fileno(), data)
+            for part in parts:
+                _write_all(file.fileno(), part)
             if durable:
                 os.fsync(file.fileno())
         partial.replace(path)

@@ -15,6 +15,8 @@ STATUS = "attempt.json"
 EVENTS = "events.jsonl"
 FINDINGS = "findings.jsonl"
 MEDIA, MEDIA_FOLDER = "media.jsonl", "media"
+DUMPS, DUMPS_FOLDER = "dumps.jsonl", "dumps"
+REQUESTS_FOLDER = "requests"
 OPEN_STEP = "open-step.arrows"
 ANNOUNCED = ".announced"
 # Events of these kinds replace the one before, so each has a `<kind>.json` and not a growing log.

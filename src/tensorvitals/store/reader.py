@@ -15,7 +15,8 @@ from tensorvitals import console
 from tensorvitals.errors import ReadError
 from tensorvitals.findings import Finding
 from tensorvitals.records import Epoch, Media
-from tensorvitals.store import documents, layout, media, sealed, status, tables
+from tensorvitals.saved import SavedTensor
+from tensorvitals.store import documents, dumps, layout, media, sealed, status, tables
 from tensorvitals.store.documents import DamageError, Document
 from tensorvitals.store.layout import Attempt, Segment
 from tensorvitals.store.steps import ALL_STEPS, Steps
@@ -186,6 +187,16 @@ class RunReader:
             if entry["step"] < attempt.superseded_from
         ]
         return sorted(found, key=lambda item: item.step)
+
+    def tensors(self, steps: Steps = ALL_STEPS, ranks: Ranks = None) -> list[SavedTensor]:
+        """Return them by step, then rank, then in the order of execution. No value is read."""
+        found: list[SavedTensor] = []
+        for attempt in self.attempts(ranks):
+            for entry in self._log(attempt, layout.DUMPS):
+                at = np.array([entry["step"]])
+                if entry["step"] < attempt.superseded_from and steps.touch(at, at)[0]:
+                    found += dumps.unpack(entry, attempt.path / layout.DUMPS_FOLDER, attempt.rank)
+        return sorted(found, key=lambda tensor: tensor.step)
 
     def epochs(self) -> list[Epoch]:
         """Return those of the lowest rank that has any."""

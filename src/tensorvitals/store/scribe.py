@@ -3,12 +3,14 @@
 import contextlib
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Hashable
+from itertools import takewhile
 from typing import Any
 
 from tensorvitals import console
 from tensorvitals.records import Series
-from tensorvitals.store import documents, layout, media
+from tensorvitals.store import documents, dumps, layout, media
 from tensorvitals.store.attempt_files import AttemptFiles
 from tensorvitals.store.backlog import Backlog, Lane
 from tensorvitals.store.destination import Destination
@@ -18,7 +20,8 @@ from tensorvitals.store.encoding import Encoder
 DISK_TROUBLE = "the disk failed or was too slow"
 # In order of worth, since a disk that is nearly full may not take them all.
 _TABLES = ("metrics", "stats", "histograms", "units")
-_MEDIA_TURN_SECONDS = 0.5
+_TURN_SECONDS = 0.5
+_DUMP_FILE_BYTES = 32 * 2**20
 
 
 class Scribe:
@@ -38,6 +41,8 @@ class Scribe:
         self.latest_events: dict[str, Document] = {}
         self.alarm_steps = alarm_steps
         self.is_failing = False
+        self.requests: deque[Document] = deque(maxlen=64)
+        self._mailbox = dumps.Requests()
         self._destination = destination
         self._encoder = Encoder(destination.rank, series)
         self._files: AttemptFiles | None = None
@@ -50,6 +55,7 @@ class Scribe:
         self._last_progress = time.monotonic()
         try:
             files = self._own_files()
+            self.requests.extend(self._mailbox.new_in(self._destination.path))
             try:
                 self._write_round(files, peek_open_rows)
             finally:
@@ -108,13 +114,13 @@ class Scribe:
         if not files.holds_open_rows(open_rows):
             batch = self._attempt(self._encoder.stats, [open_rows]) if open_rows else None
             files.write_open_rows(open_rows, batch)
-        self._write_media(files)
+        self._write_bulky(files)
         self._write_gaps(files)
         files.tidy(self.alarm_steps.copy())
 
     def _end(self, files: AttemptFiles, ending: Document) -> None:
         # A disk too full for the last records may still take the news that they are lost.
-        for table in (*_TABLES, "media"):
+        for table in (*_TABLES, "media", "tensors"):
             if items := getattr(self.backlog, table).items.copy():
                 self.backlog.note_gap(table, *_steps_of(table, items), DISK_TROUBLE)
         with contextlib.suppress(OSError):
@@ -149,21 +155,35 @@ class Scribe:
         lane.remove(len(items))
         return len(items)
 
-    def _write_media(self, files: AttemptFiles) -> None:
-        """Images are slow to compress, so between them, numbers that have waited get their turn."""
-        lane, metrics_at = self.backlog.media, time.monotonic()
-        for item in lane.items.copy():
-            if (packed := self._attempt(media.pack, item)) is None:
-                self.backlog.note_gap("media", item.step, item.step, "they could not be encoded")
-            else:
-                files.add_media(*packed)
-            lane.remove(1)
-            self._last_progress = now = time.monotonic()
-            if now - metrics_at > _MEDIA_TURN_SECONDS:
-                metrics_at = now
-                for table in _TABLES:
-                    if getattr(self.backlog, table).items:
-                        self._write_oldest(files, table)
+    def _write_bulky(self, files: AttemptFiles) -> None:
+        """Images and tensors are slow to write, so between them, waiting numbers get their turn."""
+        turn_at = time.monotonic()
+        for what, write in (("media", self._write_media), ("tensors", self._write_tensors)):
+            lane: Lane = getattr(self.backlog, what)
+            waiting = len(lane.items)
+            while waiting > 0:
+                lane.remove(count := write(files, lane))
+                waiting -= count
+                self._last_progress = now = time.monotonic()
+                if now - turn_at > _TURN_SECONDS:
+                    turn_at = now
+                    for table in _TABLES:
+                        if getattr(self.backlog, table).items:
+                            self._write_oldest(files, table)
+
+    def _write_media(self, files: AttemptFiles, lane: Lane) -> int:
+        item = lane.items[0]
+        if (packed := self._attempt(media.pack, item)) is None:
+            self.backlog.note_gap("media", item.step, item.step, "they could not be encoded")
+        else:
+            files.add_media(*packed)
+        return 1
+
+    def _write_tensors(self, files: AttemptFiles, lane: Lane) -> int:
+        oldest = lane.oldest(_DUMP_FILE_BYTES)
+        items = list(takewhile(lambda item: item.step == oldest[0].step, oldest))
+        files.add_dump(*dumps.pack(items))
+        return len(items)
 
     def _write_gaps(self, files: AttemptFiles) -> None:
         # While the disk fails, gaps stay in the backlog, where they join up and take no room.

@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
-from tensorvitals.records import Histogram, Media, Metrics, Series, UnitActivity
+from tensorvitals.records import Dumped, Histogram, Media, Metrics, Series, UnitActivity
 from tensorvitals.store import backlog, documents, layout, status
 from tensorvitals.store.destination import Destination
 from tensorvitals.store.documents import Document
@@ -41,6 +41,7 @@ class RunWriter:
         self._destination = destination
         self._scribe = Scribe(destination, self.series, manifest, alarm_steps)
         self._backlog = self._scribe.backlog
+        self.requests = self._scribe.requests  # from the command line
         self._lanes_lock = threading.RLock()
         # Unlike a lock, this queue is safe to use from a signal handler.
         self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
@@ -71,14 +72,10 @@ class RunWriter:
             self._drop("metrics", record.step)
 
     def add_media(self, media: Media) -> None:
-        lane = self._backlog.media
-        if lane.bytes < backlog.WAKE_BYTES or self._has_room(
-            lambda: lane.bytes < backlog.MEDIA_LIMIT
-        ):
-            with self._lanes_lock:
-                lane.add(media)
-        else:
-            self._drop("media", media.step)
+        self._add_bulky("media", media)
+
+    def add_tensor(self, tensor: Dumped) -> None:
+        self._add_bulky("tensors", tensor)
 
     def add_detail(self, record: Histogram | UnitActivity) -> None:
         table = "histograms" if isinstance(record, Histogram) else "units"
@@ -184,6 +181,16 @@ class RunWriter:
                 )
                 break
         return False
+
+    def _add_bulky(self, what: str, item: Media | Dumped) -> None:
+        lane: backlog.Lane = getattr(self._backlog, what)
+        if lane.bytes < backlog.WAKE_BYTES or self._has_room(
+            lambda: lane.bytes < backlog.MEDIA_LIMIT
+        ):
+            with self._lanes_lock:
+                lane.add(item)
+        else:
+            self._drop(what, item.step)
 
     def _has_room_for_layers(self) -> bool:
         return self._has_room(lambda: self._backlog.bytes < backlog.LAYER_LIMIT)

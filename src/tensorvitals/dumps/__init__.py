@@ -1,0 +1,1 @@
+"""Saves whole tensors while a model trains."""

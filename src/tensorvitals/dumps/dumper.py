@@ -1,0 +1,193 @@
+"""Copies the chosen tensors of a step to the host, and hands them to the store."""
+
+import shutil
+import time
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorvitals.capture.plan import Plan
+from tensorvitals.console import say, warn
+from tensorvitals.dumps.options import DEFAULT_MAX_BYTES, Dump, check_dump
+from tensorvitals.errors import UsageError
+from tensorvitals.graph import Graph
+from tensorvitals.journal import Journal
+from tensorvitals.records import Dumped, Media
+from tensorvitals.stats.dense import UnreadableError, plain
+from tensorvitals.store import dumps
+from tensorvitals.torch_internals import unobserved
+
+# A dump must not take the room that the next checkpoint needs.
+_SPARE_BYTES = 2 * 2**30
+_OVER_BUDGET = "it did not fit in max_bytes, or would have filled the disk"
+
+
+def check_dump_of(plan: Plan, dump: Any) -> Dump | None:
+    if (checked := check_dump(dump)) is not None:
+        inventory = plan.inventory
+        names = [layer.name for layer in inventory.layers if layer.selected]
+        names += [
+            p.name for p in inventory.parameters.places + inventory.buffers.places if p.selected
+        ]
+        names += [f"{n.name}.{a}" for n in inventory.layers for a in plan.attributes_of(n)]
+        checked.check_against(["", *names], plan.settings.signals)
+    return checked
+
+
+class Dumper:
+    def __init__(self, plan: Plan, journal: Journal, dump: Dump | None) -> None:
+        self._plan, self._journal = plan, journal
+        self._standing = [] if dump is None else [dump]
+        self._next: list[Dump] = []
+        self._active: list[Dump] = []
+        self._max_bytes = DEFAULT_MAX_BYTES if dump is None else dump.max_bytes
+        self._used: int | None = None
+        self._room = 0
+        self._is_full = self._has_graph = False
+        self._calls: Counter[int] = Counter()
+        self._gradients: dict[int, Dumped] = {}
+        self._weights: dict[int, Tensor] = {}
+
+    def ask(self, dump: Any) -> None:
+        """Save the next step, or the steps that `dump` names."""
+        if (checked := check_dump_of(self._plan, dump)) is not None:
+            if checked.max_bytes != DEFAULT_MAX_BYTES:
+                self._max_bytes, self._is_full = checked.max_bytes, False
+            (self._standing if checked.has_steps else self._next).append(checked)
+
+    def step_begins(self) -> bool:
+        """Return whether anything of this step is to be saved."""
+        requests = self._journal.writer.requests
+        if not (self._standing or self._next or requests):
+            return False
+        while requests:
+            self._take_request(requests.popleft())
+        step, asked, self._next = self._journal.step, self._next, []
+        # Once the budget is spent, an endless dump would only list what it cannot save.
+        standing = (dump for dump in self._standing if dump.has_steps or not self._is_full)
+        self._active = asked + [dump for dump in standing if dump.takes_step(step)]
+        if self._active:
+            self._room = self._measure_room()
+        return bool(self._active)
+
+    def step_ends(self) -> None:
+        self.release_gradients(list(self._gradients))
+        self._active, self._weights = [], {}
+        self._calls.clear()
+
+    def model_called(self, args: Any, kwargs: Any) -> None:
+        """The first dump brings the graph, by which its tensors lead to one another."""
+        if self._has_graph:
+            return
+        self._has_graph, journal = True, self._journal
+        try:
+            data = Graph(self._plan.inventory.model, *args, **kwargs).to_data()
+        except ValueError as error:
+            say(f"The dump has no graph: {error}.")
+        else:
+            journal.add_media(
+                Media(journal.step, time.time(), "graph", "graph", data, journal.rank)
+            )
+
+    def save(self, series: int, tensor: Tensor, scale: Tensor | float = 1.0) -> None:
+        if self._takes(series):
+            self._send(series, self._copy(series, tensor, scale))
+
+    def hold_gradients(
+        self, series: list[int], gradients: tuple[Tensor | None, ...], scale: Tensor | float
+    ) -> None:
+        """Nobody knows which backward is the step's last, so each replaces the one before."""
+        self._gradients = {}
+        for own, gradient in zip(series, gradients, strict=True):
+            if gradient is not None and not self._calls[own] and self._takes(own):
+                self._gradients[own] = self._copy(own, gradient, scale)
+
+    def release_gradients(self, series: list[int]) -> None:
+        for own in series:
+            if own in self._gradients:
+                self._send(own, self._gradients.pop(own))
+
+    def before_update(self, series: list[int], weights: tuple[Tensor | None, ...]) -> None:
+        self._weights, room = {}, self._room
+        for own, weight in zip(series, weights, strict=True):
+            if weight is not None and self._takes(own):
+                with unobserved():
+                    shard = plain(weight)
+                    room -= shard.numel() * max(shard.element_size(), 4)
+                    if room >= 0:
+                        self._weights[own] = shard.to("cpu", copy=True)
+
+    def after_update(self, series: list[int], weights: tuple[Tensor | None, ...]) -> None:
+        for own, weight in zip(series, weights, strict=True):
+            if weight is None or not self._takes(own):
+                continue
+            if (before := self._weights.pop(own, None)) is None:
+                self._send(own, self._describe(own, weight)._replace(missing=_OVER_BUDGET))
+                continue
+            with unobserved():
+                dtype = torch.promote_types(before.dtype, torch.float32)
+                self.save(own, plain(weight).to("cpu", dtype) - before.to(dtype))
+
+    def _takes(self, series: int) -> bool:
+        return series >= 0 and any(d.takes(self._journal.series[series]) for d in self._active)
+
+    def _take_request(self, request: dict[str, Any]) -> None:
+        try:
+            if request.get("kind") == "dump":
+                self.ask(request["payload"])
+        except UsageError as error:
+            say(f"A dump was asked for from outside, and is refused. {error}")
+            self._journal.writer.add_event("refusal", {"reason": str(error)})
+
+    def _measure_room(self) -> int:
+        path = self._journal.writer.path
+        try:
+            if self._used is None:
+                self._used = dumps.bytes_used(path, self._journal.rank)
+            disk = shutil.disk_usage(path)
+            free = disk.free - min(_SPARE_BYTES, disk.total // 10)
+        except OSError:
+            free = self._max_bytes  # the writer tells of a folder that has gone
+        return min(self._max_bytes - (self._used or 0), free)
+
+    def _describe(self, series: int, tensor: Tensor) -> Dumped:
+        dtype, shape = _dtype_name(tensor), () if tensor.is_nested else tuple(tensor.shape)
+        return Dumped(self._journal.step, self._journal.series[series], 0, dtype, shape, None)
+
+    def _copy(self, series: int, tensor: Tensor, scale: Tensor | float) -> Dumped:
+        held = sum(item.data.nbytes for item in self._gradients.values() if item.data)
+        with unobserved():
+            try:
+                tensor = plain(tensor)
+                if tensor.is_nested or _dtype_name(tensor) not in dumps.DTYPES:
+                    raise UnreadableError("nested, or of a dtype that safetensors does not have")
+            except UnreadableError as error:
+                return self._describe(series, tensor)._replace(missing=f"it is {error}")
+            if tensor.numel() * tensor.element_size() > self._room - held:
+                return self._describe(series, tensor)._replace(missing=_OVER_BUDGET)
+            values = tensor.to_dense().resolve_conj().resolve_neg()
+            values = values.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            if (divisor := float(scale)) not in (0, 1):
+                values = values.to(torch.promote_types(values.dtype, torch.float32)) / divisor
+            data = values.as_strided([values.numel()], [1]).view(torch.uint8).numpy().data
+        return self._describe(series, values)._replace(data=data)
+
+    def _send(self, series: int, item: Dumped) -> None:
+        if item.data is not None and item.data.nbytes > self._room:
+            item = item._replace(data=None, missing=_OVER_BUDGET)
+        size = 0 if item.data is None else item.data.nbytes
+        self._room, self._used = self._room - size, (self._used or 0) + size
+        self._journal.writer.add_tensor(item._replace(call=self._calls[series]))
+        self._calls[series] += 1
+        if item.missing == _OVER_BUDGET and not self._is_full:
+            self._is_full = True
+            warn(
+                f"from step {item.step}, some tensors are not dumped: they do not fit in "
+                f"max_bytes={self._max_bytes:,}, or would fill the disk. All else is recorded."
+            )
+
+
+def _dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")

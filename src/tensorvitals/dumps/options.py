@@ -1,0 +1,81 @@
+"""Which tensors to save, and when."""
+
+import numbers
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+from tensorvitals.analysis.selection import SignalChoice, StepChoice, parse_signals, parse_steps
+from tensorvitals.errors import UsageError
+from tensorvitals.records import Series
+from tensorvitals.store.steps import Steps
+
+DEFAULT_MAX_BYTES = 4 * 2**30
+
+
+class Dump:
+    """Chooses whole tensors to save. What is left out chooses all.
+
+    `names` are glob patterns, which also take in what lies under the names they match. `steps` is a
+    number, range, list, or text such as "0,5-8". A rank saves no more than `max_bytes`.
+    """
+
+    def __init__(
+        self,
+        names: str | Iterable[str] | None = None,
+        *,
+        signals: SignalChoice = None,
+        steps: StepChoice = None,
+        max_bytes: int = DEFAULT_MAX_BYTES,
+    ) -> None:
+        listed = names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+        self.names: list[Any] | None = None if names is None else list(listed)
+        if not all(isinstance(name, str) for name in self.names or ()):
+            raise UsageError(f'names takes patterns such as "blocks.*.attn", but got {names!r}.')
+        if not isinstance(max_bytes, numbers.Real) or not 0 < float(max_bytes) < 2**63:
+            raise UsageError(f"max_bytes takes a number of bytes above 0, but got {max_bytes!r}.")
+        self.signals: set[str] | None = None if signals is None else parse_signals(signals)
+        self.max_bytes: int = int(max_bytes)
+        self.has_steps: bool = steps is not None
+        self._steps: Steps = parse_steps(list(steps) if isinstance(steps, Iterator) else steps)
+
+    def takes_step(self, step: int) -> bool:
+        at = np.array([step])
+        return bool(self._steps.touch(at, at)[0])
+
+    def takes(self, series: Series) -> bool:
+        is_named = self.names is None or any(_matches(series.name, one) for one in self.names)
+        return is_named and (self.signals is None or series.signal in self.signals)
+
+    def check_against(self, names: Iterable[str], recorded: Iterable[str]) -> None:
+        """Only what is recorded can be saved, and a dump of nothing would be found out too late."""
+        known = list(names)
+        for pattern in self.names or ():
+            if not any(_matches(name, pattern) for name in known):
+                examples = ", ".join([name for name in known if name][:3])
+                raise UsageError(
+                    f"The dump's name {pattern!r} matches nothing that is watched. "
+                    f"Names look like: {examples}."
+                )
+        if unrecorded := sorted((self.signals or set()).difference(recorded)):
+            raise UsageError(
+                f"The dump asks for {unrecorded[0]!r}, which is not recorded. Add it to `signals`."
+            )
+
+
+def check_dump(dump: Any) -> Dump | None:
+    if dump is None or isinstance(dump, Dump):
+        return dump
+    if isinstance(dump, bool):
+        return Dump() if dump else None
+    if not isinstance(dump, Mapping):
+        return Dump(steps=dump)
+    if unknown := sorted(map(str, dump.keys() - {"names", "signals", "steps", "max_bytes"})):
+        raise UsageError(f"dump has no {unknown[0]!r}. It has names, signals, steps and max_bytes.")
+    return Dump(**dump)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
