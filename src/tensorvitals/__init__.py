@@ -7,9 +7,10 @@ from tensorvitals.errors import Error, FaultError, ReplayError, WriterError
 from tensorvitals.version import __version__
 
 if TYPE_CHECKING:
-    from tensorvitals import rules, writers
+    from tensorvitals import monitor, rules, writers
     from tensorvitals.ambient import current
     from tensorvitals.analysis.check import check
+    from tensorvitals.analysis.diff import diff
     from tensorvitals.analysis.recording import Recording, load
     from tensorvitals.dumps.options import Dump
     from tensorvitals.findings import Finding
@@ -21,8 +22,9 @@ if TYPE_CHECKING:
     from tensorvitals.media.images import Image
     from tensorvitals.media.kinds import Embedding, PRCurve
     from tensorvitals.records import Media
-    from tensorvitals.run import Run, start, watch
+    from tensorvitals.run import Run
     from tensorvitals.saved import SavedTensor
+    from tensorvitals.starting import start, watch
 
 __all__ = [
     "Average",
@@ -45,7 +47,9 @@ __all__ = [
     "__version__",
     "check",
     "current",
+    "diff",
     "load",
+    "monitor",
     "replay",
     "rules",
     "start",
@@ -70,15 +74,16 @@ _HOMES = {
     "SavedTensor": "saved",
     "check": "analysis.check",
     "current": "ambient",
+    "diff": "analysis.diff",
     "load": "analysis.recording",
     "replay": "incidents.replaying",
-    "start": "run",
-    "watch": "run",
+    "start": "starting",
+    "watch": "starting",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("rules", "writers"):
+    if name in ("monitor", "rules", "writers"):
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

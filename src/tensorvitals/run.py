@@ -1,9 +1,8 @@
-"""Starting a run, and the handle that the training script holds."""
+"""The handle of a run, which the training script holds."""
 
 from __future__ import annotations
 
 import operator
-import os
 import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,14 +14,7 @@ from tensorvitals.aside import is_aside
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding, ranked
 from tensorvitals.incidents.options import Action, Incidents, check_actions, check_incidents
-from tensorvitals.job import open_in_job
-from tensorvitals.journal import Journal
-from tensorvitals.logbook.config import as_config
 from tensorvitals.logbook.entries import as_ids
-from tensorvitals.rules import Rule, defaults
-from tensorvitals.rules.judge import check_rules
-from tensorvitals.system.sampler import check_system
-from tensorvitals.writers.base import Writer, check_writers
 
 if TYPE_CHECKING:
     from torch import nn
@@ -94,7 +86,7 @@ class Run:
         options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
         options |= {"inside_compiled": inside_compiled, "defer": defer}
         plan = Plan(model, optimizer, attributes=attributes, batch_dim=batch_dim, **options)
-        actions = _checked_actions(on_fault, plan, self._journal.rule_kinds)
+        actions = checked_actions(on_fault, plan, self._journal.rule_kinds)
         return self._follow(plan, check_incidents(incidents), actions, check_dump_of(plan, dump))
 
     def set_sample_ids(self, ids: Iterable[int | str]) -> None:
@@ -136,7 +128,7 @@ class Run:
                 f"but got a {type(values).__name__}."
             )
         given = more if values is None else {**values, **more} if more else values
-        step = None if step is None else _checked_step(step)
+        step = None if step is None else checked_step(step)
         self._lifetime.logbook.log(given, step, self._recorder())
         self._journal.outlets.raise_failures()
 
@@ -239,94 +231,12 @@ class Run:
             )
 
 
-def start(
-    *,
-    dir: str | os.PathLike[str] = "vitals",
-    name: str | None = None,
-    config: Any = None,
-    writers: Writer | Iterable[Writer] = (),
-    rules: Iterable[Rule] | None = None,
-    resume: bool = False,
-    step: int | None = None,
-    disk_budget: int = 2**30,
-    system: bool | float = True,
-) -> Run:
-    """Begin a run in the folder `dir/name`, without importing torch.
-
-    A name in use gets a number added, unless `resume` says to go on with that run; `step` is
-    where to go on from, as after a checkpoint. `config` is a dict, argparse namespace or
-    dataclass. `writers` pass what is logged on to other places, and `rules` replaces the default
-    rules. Past `disk_budget` bytes, the layer statistics of old steps are merged. `system` switches
-    the sampling of CPU, memory and GPUs off, or gives the seconds between samples.
-    """
-    if not isinstance(dir, str | os.PathLike):
-        raise UsageError(f"dir takes the path of a folder, but got {dir!r}.")
-    own_rules = check_rules(defaults() if rules is None else rules)
-    own_writers, system_seconds = check_writers(writers), check_system(system)
-    writer, rank = open_in_job(
-        Path(dir).expanduser(),
-        name,
-        config=as_config(config),
-        resume=resume,
-        step=None if step is None else _checked_step(step),
-        disk_budget=disk_budget,
-    )
-    return Run(lifetime.begin(Journal(writer, own_rules, rank, own_writers), system_seconds))
-
-
-def watch(
-    model: nn.Module,
-    optimizer: Optimizers = None,
-    *,
-    layers: Selectors = None,
-    exclude: Selectors = None,
-    signals: str | Iterable[str] | None = None,
-    attributes: str | Iterable[str] = (),
-    every: int = 1,
-    batch_dim: int = 0,
-    on_fault: Action | Mapping[str, Action] = "warn",
-    dump: Dumps = None,
-    incidents: Incidents | bool = True,
-    inside_compiled: bool = False,
-    defer: bool = False,
-    **start_options: Any,
-) -> Run:
-    """Begin a run that records the vital signs of every layer of `model`, at every step.
-
-    `layers` and `exclude` take glob patterns, which also take in what lies under the names they
-    match, and module types. `signals` chooses what is recorded; listing "input" takes it for
-    every layer and not only the model. `attributes` names tensors that modules keep, such as a
-    spiking neuron's "v". `every` records one step in so many.
-
-    `on_fault` says what to do before a NaN or Inf reaches the weights: "warn", "raise", "skip", or
-    a function of the finding that returns one of those. A dict gives that by kind of finding.
-    `incidents` limits what is held and saved for replay. `dump` saves whole tensors: True for all,
-    steps such as "0,5-8", or a `Dump`.
-
-    `inside_compiled` records the layers inside `torch.compile` too, which can change how they are
-    fused and rounded. `defer` reads each step from the GPU while the next one runs, so nothing
-    waits, and nothing can be replayed. Other options go to `start`.
-    """
-    from tensorvitals.capture.plan import Plan
-    from tensorvitals.dumps.dumper import check_dump_of
-
-    # Checked first, so that a wrong argument leaves no empty run behind.
-    options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
-    options |= {"inside_compiled": inside_compiled, "defer": defer}
-    plan = Plan(model, optimizer, attributes=attributes, batch_dim=batch_dim, **options)
-    rules = start_options.pop("rules", None)
-    rules = check_rules(defaults() if rules is None else rules)
-    actions = _checked_actions(on_fault, plan, {rule.kind for rule in rules})
-    limits, chosen = check_incidents(incidents), check_dump_of(plan, dump)
-    return start(rules=rules, **start_options)._follow(plan, limits, actions, chosen)
-
-
 def newest() -> Run | None:
     life = lifetime.newest()
     return None if life is None else Run(life)
 
 
-def _checked_actions(on_fault: Any, plan: Plan, kinds: set[str]) -> dict[str, Action]:
+def checked_actions(on_fault: Any, plan: Plan, kinds: set[str]) -> dict[str, Action]:
     actions = check_actions(on_fault, bool(plan.optimizers), kinds)
     if plan.settings.defer and "skip" in actions.values():
         raise UsageError(
@@ -336,7 +246,7 @@ def _checked_actions(on_fault: Any, plan: Plan, kinds: set[str]) -> dict[str, Ac
     return actions
 
 
-def _checked_step(step: Any) -> int:
+def checked_step(step: Any) -> int:
     try:
         if 0 <= (number := operator.index(step)) < 2**62:
             return number

@@ -1,6 +1,6 @@
 import pytest
 
-from tensorvitals import run
+from tensorvitals import starting
 from tensorvitals.capture import watcher
 
 
@@ -20,5 +20,5 @@ def any_reader(request, monkeypatch):
     if request.param == "once a step":
         request.getfixturevalue("as_on_a_gpu")
     elif request.param == "a step late":
-        monkeypatch.setitem(run.watch.__kwdefaults__, "defer", True)
+        monkeypatch.setitem(starting.watch.__kwdefaults__, "defer", True)
     return request.param

@@ -10,17 +10,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
-from torch import Tensor
-
-from tensorvitals import torch_internals
 from tensorvitals.capture.graphs import RESHAPING, op, walk
-from tensorvitals.capture.inventory import Layer, Place, join
-from tensorvitals.capture.origin import BadOutput, Call, Origin, Taint, trace_back
+from tensorvitals.capture.inventory import Place
+from tensorvitals.capture.origin import BadOutput, Call, Taint, trace_back
 from tensorvitals.capture.readers import Glimpse
 from tensorvitals.capture.recorder import Recorder
-from tensorvitals.capture.trees import tensors_in
+from tensorvitals.capture.sightings import (
+    Seen,
+    describe,
+    floating_inputs,
+    is_masking,
+    sighting,
+    taint_in,
+    taint_of,
+)
 from tensorvitals.records import NAN, NEGATIVE_INF, Fact, flags_of_number
-from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments
 
 # A recurrent net can make a bad call at each of very many time steps; the first ones suffice.
@@ -30,8 +34,6 @@ _SUMS = {"Add", "Sub", "Mul", "Sum", "Mean"}
 _LOGS = {"Log", "Log1p", "Log2", "Log10"}
 _ARITHMETIC = {"Div", "Reciprocal", "Mm", "Addmm", "Bmm", "Convolution", "ToCopy"}
 _MAX_REPEATS = 16  # facts about one origin
-
-Seen = Tensor | Glimpse
 
 
 @dataclass
@@ -94,13 +96,13 @@ class Sentry:
 
     def saw_activation(self, series: int, tensor: Seen, flags: int, stack: list[Any]) -> None:
         evidence = self._news(series, flags)
-        if evidence is None or (taint := _taint(tensor)) is None or taint.is_mask:
+        if evidence is None or (taint := taint_in(tensor)) is None or taint.is_mask:
             return
         name, signal, slot, mode = self._recorder.sink.series[series]
         if signal == "output":
             # Labels with holes are often handed back beside the result.
             is_label = slot and not tensor.requires_grad and not flags & ~evidence.habitual
-            is_input = any(tensor is given for _, given in _floating_inputs(stack[-1]))
+            is_input = any(tensor is given for _, given in floating_inputs(stack[-1]))
             if not is_label and not is_input and len(evidence.outputs[mode]) < _MAX_BAD_OUTPUTS:
                 call, masking = self._call(stack, len(stack) - 1), self._may_be_masking(tensor)
                 evidence.outputs[mode].append(BadOutput(call, taint, self.micro_batch, masking))
@@ -110,7 +112,7 @@ class Sentry:
 
     def saw_gradient(self, series: int, tensor: Seen, flags: int) -> None:
         evidence = self._news(series, flags)
-        if evidence is not None and evidence.bad_gradient is None and (taint := _taint(tensor)):
+        if evidence is not None and evidence.bad_gradient is None and (taint := taint_in(tensor)):
             name, signal, _, _ = self._recorder.sink.series[series]
             evidence.bad_gradient = self._born_in_backward(name, signal, taint)
 
@@ -126,14 +128,14 @@ class Sentry:
     def saw_weight_gradient(self, place: Place, moments: Moments, scaled: bool) -> None:
         """With a loss scale, an overflow is routine and the scaler will skip the step."""
         evidence = self._gather()
-        own = self._born_in_backward(place.name, "weight_grad", _taint_of(moments))
+        own = self._born_in_backward(place.name, "weight_grad", taint_of(moments))
         if scaled:
             evidence.overflowed = True
             evidence.bad_gradient = evidence.bad_gradient or own
         else:
             # Masked scores, or a batch that the loop passed over, are not what spoiled it.
             forward = self._forward_origin()
-            if _is_masking(forward) or evidence.last_bad_forward != self._forwards:
+            if is_masking(forward) or evidence.last_bad_forward != self._forwards:
                 origin = evidence.bad_gradient or forward
             else:
                 origin = forward or evidence.bad_gradient
@@ -147,12 +149,12 @@ class Sentry:
         if not self.damaged and not self.is_harmed:
             # Unless its gradient was seen to be finite, there is no telling which phase it was.
             phase = "optimizer" if self.gradients_read_at == step else None
-            origin = self._born(phase, place.name, _taint_of(moments))
+            origin = self._born(phase, place.name, taint_of(moments))
             self._tell(origin | {"micro_batch": None}, "train", "weight", step=step)
         self.damaged = True
 
     def saw_buffer(self, place: Place, moments: Moments) -> None:
-        own = self._born("forward", place.layer.name, _taint_of(moments))
+        own = self._born("forward", place.layer.name, taint_of(moments))
         origin = self._forward_origin() or own | {"seen_in": place.name, "signal": "buffer"}
         evidence = self._gather()
         evidence.is_fresh |= evidence.last_bad_forward in (-1, self._forwards)
@@ -176,7 +178,7 @@ class Sentry:
         if evidence is None or evidence.harmed or self.damaged or "harmless" in evidence.told:
             return
         forward = self._forward_origin()
-        origin = (None if _is_masking(forward) else forward) or evidence.bad_gradient
+        origin = (None if is_masking(forward) else forward) or evidence.bad_gradient
         # NaN that goes no further was expected. Inf may merely have met a ReLU or a sigmoid.
         given = evidence.bad_input
         if origin is None and given and not given["slot"] and not given["flags"] & NAN:
@@ -254,7 +256,7 @@ class Sentry:
     def _describe(self, outputs: list[BadOutput]) -> dict[str, Any]:
         # By now the update may have spoiled every weight.
         own = [output for output in outputs if output.call.thread == outputs[-1].call.thread]
-        return _describe(trace_back(own), reads_state=not self._is_late("train"))
+        return describe(trace_back(own), reads_state=not self._is_late("train"))
 
     def _is_late(self, mode: str) -> bool:
         """Whether the training has gone on since what is being judged was measured."""
@@ -263,7 +265,7 @@ class Sentry:
         return recorder.is_deferred and (has_turned or mode == "eval")
 
     def _born(self, phase: str | None, where: str, taint: Taint) -> dict[str, Any]:
-        return _sighting(phase, where, taint, self.micro_batch)
+        return sighting(phase, where, taint, self.micro_batch)
 
     def _born_in_backward(self, name: str, signal: str, taint: Taint) -> dict[str, Any]:
         """Blame the last module of the user's own that backward entered with a clean gradient.
@@ -284,73 +286,11 @@ class Sentry:
     def _bad_input(self, call: list[Any]) -> tuple[Taint | None, int]:
         """Return the first input whose NaN or Inf looks like an accident, and its slot."""
         habitual, is_main = self._gather().habitual, True
-        for slot, tensor in _floating_inputs(call):
-            if (taint := _taint(tensor)) and not taint.is_mask:
+        for slot, tensor in floating_inputs(call):
+            if (taint := taint_in(tensor)) and not taint.is_mask:
                 # Beside the main input come masks with biases in them, and labels with holes.
                 excused = NEGATIVE_INF | (0 if tensor.requires_grad else habitual)
                 if is_main or taint.flags & ~excused:
                     return taint, slot
             is_main = False
         return None, 0
-
-
-def _floating_inputs(call: list[Any]) -> list[tuple[int, Seen]]:
-    """Return them with their slots. A call on the stack has its arguments, or their glimpses."""
-    args, kwargs = call[1:3]
-    if kwargs is None:
-        return list(args)
-    inputs = enumerate(tensors_in((args, kwargs)))
-    return [(slot, tensor) for slot, tensor in inputs if tensor.is_floating_point()]
-
-
-def _describe(origin: Origin, reads_state: bool) -> dict[str, Any]:
-    call, seen = origin.call, origin.first_seen
-    if origin.in_input:
-        assert call.bad_input is not None
-        found = _sighting("input", call.layer.name, call.bad_input, seen.micro_batch)
-        return found | {"slot": call.input_slot}
-    child = origin.seen_entering
-    taint = child.bad_input if child and child.bad_input else seen.taint
-    return _sighting("forward", call.layer.name, taint, seen.micro_batch) | {
-        "seen_in": child.layer.name if child else call.layer.name,
-        "signal": "input" if child else "output",
-        "bad_state": _bad_state(call.layer) if reads_state and not child else None,
-        "builtin": call.layer.is_builtin and not child,
-        "may_be_masking": seen.may_be_masking,
-        "fed_mask": call.bad_input is not None,
-    }
-
-
-def _is_masking(origin: dict[str, Any] | None) -> bool:
-    return (
-        origin is not None
-        and origin["flags"] == NEGATIVE_INF
-        and origin.get("may_be_masking", True)
-    )
-
-
-def _sighting(phase: str | None, where: str, taint: Taint, micro_batch: int) -> dict[str, Any]:
-    counts = {"flags": taint.flags, "bad": taint.bad, "size": taint.size}
-    return {"phase": phase, "where": where, "micro_batch": micro_batch} | counts
-
-
-def _bad_state(layer: Layer) -> str | None:
-    """Return the name of a parameter or buffer of the layer's own that is to blame, if any."""
-    module = layer.module
-    state = [*torch_internals.own_parameters(module).items()]
-    if not module.training:  # in training, running statistics are written and not read
-        state += torch_internals.own_buffers(module).items()
-    for key, tensor in state:
-        if tensor is not None and (taint := _taint(tensor)) and taint.flags != NEGATIVE_INF:
-            return join(layer.name, key)
-    return None
-
-
-def _taint(tensor: Seen) -> Taint | None:
-    moments = (tensor.read() if isinstance(tensor, Glimpse) else measure_all((tensor,)))[0]
-    return _taint_of(moments) if moments.flags else None
-
-
-def _taint_of(moments: Moments) -> Taint:
-    is_mask = moments.flags == NEGATIVE_INF and moments.min == moments.max
-    return Taint(moments.flags, moments.nans + moments.infs, moments.size, is_mask)

@@ -10,7 +10,7 @@ from rich.progress import Progress
 from tensorvitals.console import say
 from tensorvitals.demo.model import PAD, CharModel
 from tensorvitals.demo.text import ALPHABET, LENGTH, batches, read_lines
-from tensorvitals.run import watch
+from tensorvitals.starting import watch
 
 STEPS = 400
 

@@ -18,7 +18,8 @@ from tensorvitals.incidents.options import check_actions, check_incidents
 from tensorvitals.logbook.config import as_config
 from tensorvitals.rules import defaults
 from tensorvitals.rules.judge import check_rules
-from tensorvitals.run import Run, start, watch
+from tensorvitals.run import Run
+from tensorvitals.starting import start, watch
 from tensorvitals.store import opening
 from tensorvitals.system.sampler import check_system
 from tensorvitals.writers.base import check_writers
