@@ -19,6 +19,7 @@ from tensorvitals.system.sampler import Sampler
 
 # The longest that each of these may hold up a signal.
 _JUDGING_SECONDS, _WRITING_SECONDS, _WRITERS_SECONDS, _FLUSH_SECONDS = 1.0, 3.0, 2.0, 1.0
+_MEDIA_SECONDS = 0.5
 
 
 class Lifetime:
@@ -86,6 +87,8 @@ class Lifetime:
     def _record_death(self) -> None:
         """The hooks stay on, since the training thread may be anywhere."""
         journal = self.journal
+        _aside([journal.writer.flush], _MEDIA_SECONDS)
+        journal.writer.hurry()
         _aside([lambda: journal.close("interrupted", "SIGTERM")], _JUDGING_SECONDS)
         # If the rules are held up, the records are written without their last word.
         journal.writer.close("interrupted", last_step=journal.step, error="SIGTERM")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -141,7 +142,8 @@ class Run:
     def latest(self, name: str) -> float | None:
         """Return the last value that this rank has logged under `name`, or else None."""
         self._collect()
-        with self._journal.lock:
+        # A forked child may have inherited the lock in use, and has no other thread.
+        with nullcontext() if self._lifetime.is_forked else self._journal.lock:
             known = self._journal.latest.get(name)
         if known is None and self._journal.writer.attempt_number:
             return next((value for _, value in self.history(name)[-1:]), None)

@@ -34,19 +34,24 @@ def start(
     rules: Iterable[Rule] | None = None,
     resume: bool = False,
     step: int | None = None,
+    epoch: int = 0,
     disk_budget: int = 2**30,
     system: bool | float = True,
 ) -> Run:
     """Begin a run in the folder `dir/name`, without importing torch.
 
-    A name in use gets a number added, unless `resume` says to go on with that run; `step` is
-    where to go on from, as after a checkpoint. `config` is a dict, argparse namespace or
-    dataclass. `writers` pass what is logged on to other places, and `rules` replaces the default
-    rules. Past `disk_budget` bytes, the layer statistics of old steps are merged. `system` switches
-    the sampling of CPU, memory and GPUs off, or gives the seconds between samples.
+    A name in use gets a number added, unless `resume` says to go on with that run. `step` is where
+    to go on from, as after a checkpoint, and `epoch` how many epochs had ended by then.
+
+    `config` is a dict, argparse namespace or dataclass. `writers` pass what is logged on to other
+    places, and `rules` replaces the default rules. Past `disk_budget` bytes, the layer statistics
+    of old steps are merged. `system` switches the sampling of CPU, memory and GPUs off, or gives
+    the seconds between samples.
     """
     if not isinstance(dir, str | os.PathLike):
         raise UsageError(f"dir takes the path of a folder, but got {dir!r}.")
+    if not isinstance(epoch, int) or epoch < 0:
+        raise UsageError(f"epoch takes a whole number that is not negative, but got {epoch!r}.")
     own_rules = check_rules(defaults() if rules is None else rules)
     own_writers, system_seconds = check_writers(writers), check_system(system)
     writer, rank = open_in_job(
@@ -57,6 +62,7 @@ def start(
         step=None if step is None else checked_step(step),
         disk_budget=disk_budget,
     )
+    writer.first_epoch = max(writer.first_epoch, epoch)
     return Run(lifetime.begin(Journal(writer, own_rules, rank, own_writers), system_seconds))
 
 

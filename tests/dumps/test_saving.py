@@ -2,6 +2,7 @@
 
 import builtins
 import io
+import json
 import subprocess
 import sys
 import time
@@ -224,7 +225,8 @@ def test_one_tensor_of_100_000_is_read_without_any_other(monkeypatch):
 
 def test_damage_costs_only_the_tensor_that_it_is_in():
     recording = Training().record(1, dump={"signals": "weight"})
-    [file] = recording.path.rglob("dumps/*")
+    log = next(recording.path.rglob("dumps.jsonl"))
+    file = log.parent / "dumps" / json.loads(log.read_text().splitlines()[-1])["file"]
     file.write_bytes(file.read_bytes()[:-1])
     *sound, last = recording.tensors()
     with pytest.raises(vitals.Error, match=f"{file.name} is damaged"):

@@ -221,3 +221,14 @@ def test_resume_false_begins_a_new_run_at_the_checkpoints_step():
         Regressor(), data(), data(1), ckpt_path="a.ckpt"
     )
     assert steps_of(vitals.load(callback.run.path)) == [4, 5, 6, 7]
+    assert vitals.load(callback.run.path).epochs == [(2, 7)]
+
+
+def test_writers_get_each_epoch_and_the_results_of_a_later_test():
+    watched = trainer(VitalsCallback(writers=vitals.writers.StatsJson("logs")))
+    watched.fit(model := Regressor(), data(), data(2))
+    watched.test(model, data(2), verbose=False)
+    rows = vitals.writers.StatsJson.load_existing_json("logs")
+    assert [row["epoch_num"] for row in rows[:8]] == [1] * 4 + [2] * 4
+    assert "test_loss" in rows[-1]
+    assert vitals.load("vitals").epochs == [(1, 3), (2, 7)]

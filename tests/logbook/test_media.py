@@ -1,8 +1,11 @@
 """Images, histograms, curves, embeddings, text and tensors, logged and read back."""
 
+import errno
 import itertools
 import subprocess
 import sys
+import threading
+import time
 
 import numpy as np
 import PIL.Image
@@ -14,7 +17,10 @@ from matplotlib.figure import Figure
 from sklearn.metrics import precision_score, recall_score
 
 import tensorvitals as vitals
+from tensorvitals.analysis.report import build_report
 from tensorvitals.media.histograms import Tally
+from tensorvitals.store import disk
+from tensorvitals.store import media as media_files
 
 RANDOM = np.random.default_rng(0)
 
@@ -205,3 +211,35 @@ with vitals.start() as run:
 assert len([dict(m.data) for m in vitals.load().media()]) == 3 and "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_slow_compression_holds_up_no_other_record_and_is_waited_for(monkeypatch):
+    released, pack = threading.Event(), media_files.pack
+    monkeypatch.setattr(media_files, "pack", lambda item: released.wait() and pack(item))
+    monkeypatch.setattr("tensorvitals.store.writer.STALL_SECONDS", 0.5)
+    with vitals.start() as run:
+        run.log(image=vitals.Image(np.ones((2, 2))), loss=np.nan)
+        run.end_epoch()
+        recording, deadline = vitals.load(run.path), time.monotonic() + 60
+        while not (recording.findings and recording.epochs) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        assert (len(recording.findings), recording.epochs, recording.media()) == (1, [(1, 0)], [])
+        threading.Timer(1, released.set).start()
+    assert (recording.state, len(recording.media())) == ("finished", 1)
+
+
+def test_a_file_that_cannot_be_written_keeps_out_no_other(monkeypatch, recwarn):
+    def replace(path, *parts, _replace=disk.replace, **options):
+        if path.suffix == ".safetensors":
+            raise OSError(errno.EFBIG, "File too large")
+        _replace(path, *parts, **options)
+
+    monkeypatch.setattr(disk, "replace", replace)
+    with vitals.start() as run:
+        run.log(large=np.ones(9))
+        run.log(small="text")
+    assert [item.name for item in vitals.load(run.path).media()] == ["small"]
+    assert [(gap.what, gap.step, gap.last_step) for gap in build_report(run.path).gaps] == [
+        ("media", 0, 0)
+    ]
+    assert ["File too large" in str(caught.message) for caught in recwarn] == [True]

@@ -5,6 +5,8 @@ import dataclasses
 import enum
 import gc
 import math
+import os
+import signal
 import subprocess
 import sys
 import threading
@@ -19,6 +21,10 @@ from training import Training, column, series
 
 import tensorvitals as vitals
 from tensorvitals.capture import watcher
+from tensorvitals.console import VitalsWarning
+from tensorvitals.logbook import book
+from tensorvitals.logbook.entries import Entry
+from tensorvitals.logbook.intervals import Term
 
 
 def logged(run):
@@ -257,3 +263,53 @@ assert (run.latest("a"), run.history("a"), run.step) == (None, [], 0)
 assert "numpy" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_call_from_a_signal_handler_in_the_middle_of_another_waits_its_turn():
+    class Interrupting(float):
+        def __float__(self):
+            signal.raise_signal(signal.SIGUSR1)
+            return 1.0
+
+    earlier = signal.signal(signal.SIGUSR1, lambda *_: run.log(mean=vitals.Average(3, over="step")))
+    with vitals.start() as run:
+        # Read late, as from a GPU, this value sets off the handler inside the logbook.
+        entry = Entry(parts=[("mean", 1, Term(Interrupting(), 1))])
+        with pytest.MonkeyPatch.context() as patch:
+            calls = iter([lambda *_: entry, book.sort_out])
+            patch.setattr(book, "sort_out", lambda *given: next(calls)(*given))
+            run.log(mean=None)
+    signal.signal(signal.SIGUSR1, earlier)
+    assert logged(run) == [(0, "mean", 1), (1, "mean", 3)]
+
+
+def test_a_call_that_a_close_overtakes_says_that_it_was_lost():
+    class Slow:
+        def __array__(self, *_, **__):
+            run.close()
+            return np.ones(2)
+
+    run = vitals.start()
+    with pytest.warns(VitalsWarning, match="closed while 'slow' was being logged"):
+        run.log(slow=Slow())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_can_ask_for_the_latest_value_while_the_lock_is_held():
+    with vitals.start() as run:
+        run.log(loss=7)
+        held, done = threading.Event(), threading.Event()
+
+        def hold():
+            with run._journal.lock:
+                held.set()
+                done.wait()
+
+        threading.Thread(target=hold).start()
+        held.wait()
+        if not (child := os.fork()):
+            signal.alarm(30)
+            os._exit(int(run.latest("loss")))
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        done.set()
+    assert status == 7

@@ -35,6 +35,17 @@ def test_it_is_on_by_default_and_makes_no_steps(monkeypatch):
     assert groups >= {"cpu", "memory", "process", "workers", "disk", "network"}
 
 
+@pytest.mark.parametrize("steps", [0, 3])
+def test_an_attempt_that_only_sampled_took_no_step(steps):
+    with vitals.start(name="run", system=False) as run:
+        for _ in range(steps):
+            run.log(loss=1.0)
+    with vitals.start(name="run", resume=True, system=0.02) as run:
+        assert wait_for(run, "system/process/threads")
+    with vitals.start(name="run", resume=True) as run:
+        assert run.step == steps
+
+
 @pytest.mark.parametrize("system", [False, 3000])
 def test_no_thread_is_left_and_none_is_waited_for(system):
     with vitals.start(system=system) as run:

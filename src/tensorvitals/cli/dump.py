@@ -43,6 +43,7 @@ def dump(
         raise UsageError(f"{recording.path} {state}. Only a run that is training can be asked.")
     reader = RunReader(recording.path, warn=False)
     last_step, refused = reader.last_step() or 0, len(reader.events("refusal"))
+    last_step = max([last_step, *(t.step for t in reader.tensors(Steps.between(last_step)))])
     dumps.request(recording.path, selection)
 
     deadline = time.monotonic() + (wait if steps is None else min(wait, 2))

@@ -75,7 +75,8 @@ class VitalsCallback(Callback):
         if len(optimizers) > 1:  # `global_step` counts the step of each
             self._next_step = state.get("next_step", trainer.global_step // len(optimizers))
         model, config = trainer.model or pl_module, _config(trainer, pl_module)
-        run = self._record.begin(model, optimizers, self._next_step, config, state.get("run"))
+        place = self._next_step, trainer.current_epoch
+        run = self._record.begin(model, optimizers, *place, config, state.get("run"))
         self._turns = Turns(run, optimizers)
 
     def on_before_optimizer_step(

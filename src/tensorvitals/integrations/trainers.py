@@ -24,6 +24,8 @@ from tensorvitals.store import opening
 from tensorvitals.system.sampler import check_system
 from tensorvitals.writers.base import check_writers
 
+_KEPT_OPTIONS = ("rules", "disk_budget", "writers")  # for an evaluation after training
+
 
 class TrainerRun:
     """The run of a callback, over the trainings and evaluations that the callback sees.
@@ -51,12 +53,13 @@ class TrainerRun:
         model: nn.Module,
         optimizers: Any,
         step: int,
+        epoch: int,
         config: dict[str, Any],
         bookmark: Mapping[str, Any] | None,
     ) -> Run:
         self.end(None)
         config = config | (as_config(self._options.get("config")) or {})
-        options: dict[str, Any] = self._options | {"step": step, "config": config}
+        options: dict[str, Any] = self._options | {"step": step, "epoch": epoch, "config": config}
         if place := self._place(bookmark):
             place["resume"] = True
             try:
@@ -92,7 +95,7 @@ class TrainerRun:
         values, place = _numbers(metrics), self._place(bookmark, must_exist=True)
         if not values or not place or self.has_failed:
             return
-        kept = {key: self._options[key] for key in ("rules", "disk_budget") if key in self._options}
+        kept = {key: self._options[key] for key in _KEPT_OPTIONS if key in self._options}
         try:
             with start(**place, **kept, resume=True, system=False) as run:
                 run.log(values, step=step)
@@ -148,7 +151,7 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
         name: parameter.default
         for function in (watch, start)
         for name, parameter in inspect.signature(function).parameters.items()
-        if parameter.kind is parameter.KEYWORD_ONLY and name != "step"
+        if parameter.kind is parameter.KEYWORD_ONLY and name not in ("step", "epoch")
     }
     if unknown := sorted(options.keys() - known.keys()):
         raise UsageError(

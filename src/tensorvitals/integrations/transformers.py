@@ -51,7 +51,8 @@ class VitalsCallback(TrainerCallback):
             config["model"] = model_config.to_dict()  # type: ignore[union-attr]
         states: Any = state.stateful_callbacks
         bookmark = states.get(_STATE_KEY) if state.global_step else None
-        self._record.begin(model, parts["optimizer"], state.global_step + 1, config, bookmark)
+        place = state.global_step + 1, int(state.epoch or 0)
+        self._record.begin(model, parts["optimizer"], *place, config, bookmark)
         states[_STATE_KEY] = self._record.bookmark()
         if trainer is not None:
             self._catch_errors(trainer)

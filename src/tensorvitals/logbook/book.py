@@ -2,11 +2,13 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, SupportsFloat
 
+from tensorvitals.console import warn
 from tensorvitals.journal import Journal
-from tensorvitals.logbook.entries import Entry, plain_numbers, sort_out
+from tensorvitals.logbook.entries import Entry, Plain, plain_numbers, sort_out
 from tensorvitals.logbook.intervals import Intervals
 from tensorvitals.records import Epoch, Media, Metrics
 from tensorvitals.store import RunReader, tables
@@ -25,25 +27,30 @@ class Logbook:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._intervals = Intervals()
+        self._calls: deque[tuple[Entry | Plain, int | None, float, Capture | None]] = deque()
+        self._is_busy = self._is_closed = False
         self.epoch = journal.writer.first_epoch
         journal.before_step_ends = self._enter_due
 
     def log(self, given: Mapping[Any, Any], step: int | None, capture: Capture | None) -> None:
-        journal, now = self._journal, time.time()
+        now = time.time()
         is_deferred = capture is not None and capture.is_deferred
-        if (plain := None if is_deferred else plain_numbers(given)) is None:
+        entry: Entry | Plain | None = None if is_deferred else plain_numbers(given)
+        if entry is None:
             entry = sort_out(given, _item if capture is None else capture.read_logged)
-        with journal.lock:
-            if capture is None:
-                step = journal.step_for_logging(step)
-            elif step is None:
-                step = journal.step
-            if plain is not None:
-                journal.add_metrics(Metrics(step, now, *plain))
-            else:
-                self._enter(entry, step, now, capture if is_deferred else None)
-            if capture is None:
-                journal.judge_logged_losses()
+        with self._journal.lock:
+            if self._is_closed:
+                warn(f"the run was closed while {', '.join(map(repr, given))} was being logged.")
+                return
+            # A signal's handler can log in the middle of a call. It then waits its turn.
+            self._calls.append((entry, step, now, capture))
+            if not self._is_busy:
+                self._is_busy = True
+                try:
+                    while self._calls:
+                        self._take(*self._calls.popleft())
+                finally:
+                    self._is_busy = False
 
     def end_epoch(self, capture: Capture | None) -> None:
         with self._journal.lock:
@@ -64,6 +71,21 @@ class Logbook:
         rows = RunReader(writer.path).rows("metrics", ranks=[self._journal.rank], keep=is_named)
         steps, values = (tables.to_numpy(rows[column]).tolist() for column in ("step", "value"))
         return list(zip(steps, values, strict=True))
+
+    def _take(
+        self, entry: Entry | Plain, step: int | None, now: float, capture: Capture | None
+    ) -> None:
+        journal = self._journal
+        if capture is None:
+            step = journal.step_for_logging(step)
+        elif step is None:
+            step = journal.step
+        if isinstance(entry, Entry):
+            self._enter(entry, step, now, capture if capture and capture.is_deferred else None)
+        else:
+            journal.add_metrics(Metrics(step, now, *entry))
+        if capture is None:
+            journal.judge_logged_losses()
 
     def _enter(self, entry: Entry, step: int, now: float, waits_for: Capture | None) -> None:
         for name, kind, data in entry.media:
@@ -94,6 +116,7 @@ class Logbook:
             self._journal.add_epoch(epoch)
 
     def _enter_due(self, next_step: float, ends_epoch: bool = False) -> None:
+        self._is_closed |= next_step == math.inf
         if not self._intervals:
             return
         journal, now = self._journal, time.time()

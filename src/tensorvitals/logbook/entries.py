@@ -18,6 +18,7 @@ from tensorvitals.media.kinds import Array, Text
 
 # Begins to read a tensor of one value. What it returns may be good for `float` only later.
 Read = Callable[[Any], SupportsFloat]
+Plain = tuple[tuple[str, ...], tuple[float, ...]]  # names and values
 
 _NUMBERS = {float, int, bool, np.float64, np.float32, np.float16, np.int64, np.int32}
 _MAX_DEPTH = 16
@@ -30,7 +31,7 @@ class Entry:
     parts: list[tuple[str, int, Term | Sample]] = field(default_factory=list)  # with their lengths
 
 
-def plain_numbers(given: Mapping[Any, Any]) -> tuple[tuple[str, ...], tuple[float, ...]] | None:
+def plain_numbers(given: Mapping[Any, Any]) -> Plain | None:
     """Return the names and values of the usual call, with no Python run for each. Else None."""
     values = tuple(given.values())
     if operator.countOf(map(type, values), float) < len(values):

@@ -32,15 +32,15 @@ class Lane:
     def __init__(self, size_of: Callable[[Any], int]) -> None:
         self.items: list[Any] = []
         self._size_of = size_of
-        self._added = 0
-        self._removed = 0
+        self.added = 0
+        self.removed = 0
 
     @property
     def bytes(self) -> int:
-        return self._added - self._removed
+        return self.added - self.removed
 
     def add(self, item: Any) -> None:
-        self._added += self._size_of(item)
+        self.added += self._size_of(item)
         self.items.append(item)
 
     def oldest(self, about_bytes: int) -> list[Any]:
@@ -48,7 +48,7 @@ class Lane:
         return items[: bisect_left(list(accumulate(map(self._size_of, items))), about_bytes) + 1]
 
     def remove(self, count: int) -> None:
-        self._removed += sum(map(self._size_of, self.items[:count]))
+        self.removed += sum(map(self._size_of, self.items[:count]))
         del self.items[:count]
 
 

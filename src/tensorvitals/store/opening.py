@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 from tensorvitals import console
 from tensorvitals.errors import ReadError, UsageError
+from tensorvitals.records import SYSTEM
 from tensorvitals.store import catalog, documents, joining, layout, provenance, status
 from tensorvitals.store.destination import Destination
 from tensorvitals.store.documents import Document
 from tensorvitals.store.masking import mask_config
 from tensorvitals.store.reader import RunReader
+from tensorvitals.store.steps import Steps
 from tensorvitals.store.writer import RunWriter
 
 _MAX_NAME_BYTES = 200
@@ -110,8 +112,21 @@ def _going_on(earlier: RunReader, rank: int, job: str | None) -> Beginning:
     # Asked last, since the steps just counted may already be those of a quicker rank.
     if job is not None and (begun := joining.attempt_to_join(job, earlier.path, rank)):
         return Beginning(earlier.path.name, begun.number, begun.first_step)
+    if last_step is not None and _has_only_system_metrics(earlier, last_step, ranks):
+        last_step -= 1
     steps = [0 if last_step is None else last_step + 1, *(a.first_step for a in attempts)]
     return Beginning(earlier.path.name, attempts[0].number + 1 if attempts else 0, max(steps))
+
+
+def _has_only_system_metrics(run: RunReader, step: int, ranks: list[int] | None) -> bool:
+    """They are taken before an attempt's first step too, and do not make it one."""
+    if step not in [attempt.first_step for attempt in run.attempts(ranks)]:
+        return False
+    steps = Steps.between(step, step)
+    names = run.rows("metrics", steps, ranks)["name"].to_pylist()
+    is_system = bool(names) and all(name.startswith(SYSTEM) for name in names)
+    has_media = any(item.step == step for item in run.media(ranks))
+    return is_system and not has_media and not run.rows("stats", steps, ranks).num_rows
 
 
 def _run_to_resume(folder: Path, name: str | None, rank: int) -> RunReader | None:

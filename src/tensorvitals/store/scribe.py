@@ -5,12 +5,11 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
-from itertools import takewhile
 from typing import Any
 
 from tensorvitals import console
 from tensorvitals.records import Series
-from tensorvitals.store import documents, dumps, layout, media
+from tensorvitals.store import documents, dumps, layout
 from tensorvitals.store.attempt_files import AttemptFiles
 from tensorvitals.store.backlog import Backlog, Lane
 from tensorvitals.store.destination import Destination
@@ -20,8 +19,6 @@ from tensorvitals.store.encoding import Encoder
 DISK_TROUBLE = "the disk failed or was too slow"
 # In order of worth, since a disk that is nearly full may not take them all.
 _TABLES = ("metrics", "stats", "histograms", "units")
-_TURN_SECONDS = 0.5
-_DUMP_FILE_BYTES = 32 * 2**20
 
 
 class Scribe:
@@ -45,7 +42,7 @@ class Scribe:
         self._mailbox = dumps.Requests()
         self._destination = destination
         self._encoder = Encoder(destination.rank, series)
-        self._files: AttemptFiles | None = None
+        self.files: AttemptFiles | None = None
         self._written_manifest: Document | None = None
         self._last_whole_step = -1
         self._last_progress: float | None = None
@@ -65,7 +62,7 @@ class Scribe:
         except Exception as error:
             self.is_failing = True
             self.warn_once(
-                f"Cannot write to {self._destination.path} ({_reason(error)}). Training goes on, "
+                f"Cannot write to {self._destination.path} ({reason_of(error)}). Training goes on, "
                 "what was written stays readable, and recording resumes if the disk recovers."
             )
         self._last_progress = None
@@ -80,9 +77,9 @@ class Scribe:
             console.warn(text)
 
     def _own_files(self) -> AttemptFiles:
-        if self._files is None or not self._files.are_still_ours():
-            old_path = self._destination.path if self._files else None
-            self._files = self._destination.create_attempt(self.manifest)
+        if self.files is None or not self.files.are_still_ours():
+            old_path = self._destination.path if self.files else None
+            self.files = self._destination.create_attempt(self.manifest)
             if old_path is not None:
                 self.warn_once(
                     f"{old_path} was moved or deleted. Training goes on, and from here it is "
@@ -94,7 +91,7 @@ class Scribe:
                     max(self._last_whole_step, self._destination.first_step),
                     "the run's folder was moved or deleted",
                 )
-        return self._files
+        return self.files
 
     def _write_round(self, files: AttemptFiles, peek_open_rows: Callable[[], bytes]) -> None:
         # Looking first means that every step before the open one is already in the backlog.
@@ -114,7 +111,6 @@ class Scribe:
         if not files.holds_open_rows(open_rows):
             batch = self._attempt(self._encoder.stats, [open_rows]) if open_rows else None
             files.write_open_rows(open_rows, batch)
-        self._write_bulky(files)
         self._write_gaps(files)
         files.tidy(self.alarm_steps.copy())
 
@@ -155,36 +151,6 @@ class Scribe:
         lane.remove(len(items))
         return len(items)
 
-    def _write_bulky(self, files: AttemptFiles) -> None:
-        """Images and tensors are slow to write, so between them, waiting numbers get their turn."""
-        turn_at = time.monotonic()
-        for what, write in (("media", self._write_media), ("tensors", self._write_tensors)):
-            lane: Lane = getattr(self.backlog, what)
-            waiting = len(lane.items)
-            while waiting > 0:
-                lane.remove(count := write(files, lane))
-                waiting -= count
-                self._last_progress = now = time.monotonic()
-                if now - turn_at > _TURN_SECONDS:
-                    turn_at = now
-                    for table in _TABLES:
-                        if getattr(self.backlog, table).items:
-                            self._write_oldest(files, table)
-
-    def _write_media(self, files: AttemptFiles, lane: Lane) -> int:
-        item = lane.items[0]
-        if (packed := self._attempt(media.pack, item)) is None:
-            self.backlog.note_gap("media", item.step, item.step, "they could not be encoded")
-        else:
-            files.add_media(*packed)
-        return 1
-
-    def _write_tensors(self, files: AttemptFiles, lane: Lane) -> int:
-        oldest = lane.oldest(_DUMP_FILE_BYTES)
-        items = list(takewhile(lambda item: item.step == oldest[0].step, oldest))
-        files.add_dump(*dumps.pack(items))
-        return len(items)
-
     def _write_gaps(self, files: AttemptFiles) -> None:
         # While the disk fails, gaps stay in the backlog, where they join up and take no room.
         if gaps := self.backlog.take_gaps():
@@ -202,7 +168,7 @@ class Scribe:
             return function(*arguments)
         except Exception as error:
             self.warn_once(
-                f"Some records could not be stored ({_reason(error)}). "
+                f"Some records could not be stored ({reason_of(error)}). "
                 "Training goes on, and so does the recording of all others."
             )
             return None
@@ -219,5 +185,5 @@ def _steps_of(table: str, items: list[Any]) -> tuple[int, int]:
     return min(steps, default=0), max(steps, default=0)
 
 
-def _reason(error: Exception) -> str:
+def reason_of(error: Exception) -> str:
     return getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"

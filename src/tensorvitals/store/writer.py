@@ -15,6 +15,7 @@ from tensorvitals.records import Dumped, Histogram, Media, Metrics, Series, Unit
 from tensorvitals.store import backlog, documents, layout, status
 from tensorvitals.store.destination import Destination
 from tensorvitals.store.documents import Document
+from tensorvitals.store.porter import Porter
 from tensorvitals.store.scribe import DISK_TROUBLE, Scribe, step_of
 
 ROUND_SECONDS = 0.5
@@ -40,6 +41,7 @@ class RunWriter:
         self.cpu_seconds = 0.0
         self._destination = destination
         self._scribe = Scribe(destination, self.series, manifest, alarm_steps)
+        self._porter = Porter(self._scribe)
         self._backlog = self._scribe.backlog
         self.requests = self._scribe.requests  # from the command line
         self._lanes_lock = threading.RLock()
@@ -124,7 +126,12 @@ class RunWriter:
 
     def flush(self) -> None:
         """Return once all that was added is readable, or the disk has failed or stalled."""
+        self._porter.catch_up(STALL_SECONDS)
         self._write_now()
+
+    def hurry(self) -> None:
+        """The process is about to die, so from now on wait for no media or tensors."""
+        self._porter.stop()
 
     def close(
         self, state: str = "finished", *, last_step: int | None, error: str | None = None
@@ -133,8 +140,11 @@ class RunWriter:
             raise UsageError(f"state must be one of {', '.join(status.END_STATES)}, not {state!r}.")
         if self._ending is not None:
             return
-        self._ending = {"state": state, "last_step": last_step, "error": error}
+        self._porter.catch_up(STALL_SECONDS)
+        self._porter.stop()
+        self._ending = self._ending or {"state": state, "last_step": last_step, "error": error}
         if self._write_now():
+            self._porter.join(ROOM_SECONDS)
             self._thread.join(STALL_SECONDS)
 
     def _work(self) -> None:
@@ -184,13 +194,15 @@ class RunWriter:
 
     def _add_bulky(self, what: str, item: Media | Dumped) -> None:
         lane: backlog.Lane = getattr(self._backlog, what)
-        if lane.bytes < backlog.WAKE_BYTES or self._has_room(
-            lambda: lane.bytes < backlog.MEDIA_LIMIT
-        ):
-            with self._lanes_lock:
+        while lane.bytes >= backlog.MEDIA_LIMIT:
+            if not self._porter.gets_on(STALL_SECONDS):
+                self._drop(what, item.step)
+                return
+            time.sleep(0.002)
+        with self._lanes_lock:
+            if self._ending is None:
                 lane.add(item)
-        else:
-            self._drop(what, item.step)
+                self._porter.wake(lane)
 
     def _has_room_for_layers(self) -> bool:
         return self._has_room(lambda: self._backlog.bytes < backlog.LAYER_LIMIT)

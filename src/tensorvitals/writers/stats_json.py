@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorvitals.console import say
 from tensorvitals.errors import ReadError, UsageError
+from tensorvitals.records import SYSTEM
 from tensorvitals.writers.base import RunInfo, Writer
 from tensorvitals.writers.common import Epochs, check_count, rank_suffix
 from tensorvitals.writers.growing_array import GrowingArray
@@ -62,6 +63,10 @@ class StatsJson(Writer):
             return _last_epoch(_read(_file_at(dir)) or [])
         except ReadError:
             return None
+
+    def takes(self, name: str) -> bool:
+        """The system is sampled before an epoch begins, and a row would pass for that epoch's."""
+        return super().takes(name) and (self.include is not None or not name.startswith(SYSTEM))
 
     def open(self, run: RunInfo) -> None:
         path = self.path or run.path / FILE_NAME
