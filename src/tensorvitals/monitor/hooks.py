@@ -1,0 +1,44 @@
+"""Puts a monitor's hook on a module, where copies, pickles and replays do not find it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from tensorvitals.aside import is_aside
+from tensorvitals.capture import hiding
+from tensorvitals.errors import UsageError
+from tensorvitals.torch_internals import hook_tables
+from tensorvitals.torch_internals.dynamo import never_compiled
+
+Hook = Callable[..., Any]
+
+
+def attach(
+    module: nn.Module, before: Hook | None = None, after: Hook | None = None, always: bool = False
+) -> hiding.HiddenHooks:
+    """The hooks get no kwargs. With `always`, `after` also runs when the forward raises."""
+    if isinstance(module, torch.jit.ScriptModule):
+        raise UsageError(
+            "A TorchScript module takes no hooks. Monitor the module it was made from."
+        )
+    key = hiding.new_key()
+    handle = hiding.HiddenHooks(module, key, _guarded(before), _guarded(after))
+    for table, wanted in zip(
+        hook_tables(module), (before, after, False, False, always), strict=True
+    ):
+        if not wanted:
+            del table[key]
+    return handle
+
+
+def _guarded(hook: Any) -> Hook:
+    @never_compiled
+    def guarded(*arguments: Any) -> Any:
+        if torch.compiler.is_compiling():
+            # A monitor needs real tensors, which costs a break in the graph.
+            return torch.compiler.disable(guarded)(*arguments)
+        return None if is_aside() else hook(*arguments)
+
+    return guarded

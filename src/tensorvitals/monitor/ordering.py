@@ -1,0 +1,79 @@
+"""Gathers each call's gradients, and reports the calls in a full backward hook's order."""
+
+import bisect
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from tensorvitals.torch_internals import backward_id
+from tensorvitals.torch_internals.monitoring import at_end_of_backward
+
+
+@dataclass
+class Gradients:
+    """By position among the call's arguments and results."""
+
+    inputs: dict[int, Tensor] = field(default_factory=dict)
+    outputs: dict[int, Tensor | None] = field(default_factory=dict)
+    hooks_fired: int = 0
+
+    def add_input(self, position: int, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            earlier = self.inputs.get(position)
+            self.inputs[position] = gradient if earlier is None else earlier + gradient
+
+
+@dataclass(eq=False)
+class Call:
+    """One forward of one module. The graph holds it, so it must hold no node or tensor."""
+
+    turn: int  # the highest is reported first
+    first_node: int  # once backward is at a lower number, no call inside this one is to come
+    report: Callable[[Gradients], None]
+    hooks: int = 0
+
+
+class _Backward:
+    def __init__(self) -> None:
+        self.gradients: dict[Call, Gradients] = {}
+        self.waiting: list[Call] = []
+
+    def report_whole(self, node_number: int) -> None:
+        """Reporting early lets a function that reduces the gradients free them early."""
+        while self.waiting:
+            call = self.waiting[-1]
+            if call.first_node <= node_number or self.gradients[call].hooks_fired < call.hooks:
+                return
+            call.report(self.gradients.pop(self.waiting.pop()))
+
+    def report_all(self) -> None:
+        while self.waiting:
+            call = self.waiting.pop()
+            call.report(self.gradients.pop(call))
+
+
+class Backwards:
+    """One monitor's calls in each backward that is running. Reentrant checkpoints nest them."""
+
+    def __init__(self) -> None:
+        # Only autograd holds them, so one that fails leaves nothing behind.
+        self._running: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
+        self._lock = threading.RLock()  # each device has a thread
+
+    def take(self, call: Call, node_number: int, keep: Callable[[Gradients], None]) -> None:
+        """From a hook on the node of that number: have `keep` add to the call's gradients."""
+        with self._lock:
+            backward = self._running.get(backward_id())
+            if backward is None:
+                for outer in list(self._running.values()):
+                    outer.report_whole(-1)
+                backward = self._running[backward_id()] = _Backward()
+                at_end_of_backward(backward.report_all)
+            if call not in backward.gradients:
+                backward.gradients[call] = Gradients()
+                bisect.insort(backward.waiting, call, key=lambda one: one.turn)
+            keep(backward.gradients[call])
+            backward.report_whole(node_number)

@@ -1,0 +1,58 @@
+"""Chooses a network's modules by type and by name."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from tensorvitals.errors import UsageError
+
+Instance = type | tuple[type, ...] | None
+Pattern = str | re.Pattern[str]
+Names = Pattern | Iterable[Pattern] | None
+
+
+def select(net: nn.Module, instance: Instance, names: Names) -> list[tuple[str, nn.Module]]:
+    """A type that matches nothing is no error, as in SpikingJelly; a pattern that does is."""
+    if not isinstance(net, nn.Module):
+        raise UsageError(f"net takes a torch.nn.Module, but got a {type(net).__name__}.")
+    if instance is None:
+        instance = type(net) if names is None else nn.Module
+    try:
+        isinstance(None, instance)
+    except TypeError:
+        raise UsageError(
+            f"instance takes a type or a tuple of types, but got {instance!r}. "
+            "To choose layers by name, use `names=`."
+        ) from None
+    found = [one for one in net.named_modules() if isinstance(one[1], instance)]
+    if names is None:
+        return found
+    patterns, known = _patterns(names), [name for name, _ in found]
+    for pattern in patterns:
+        if not any(_matches(name, pattern) for name in known):
+            closest = difflib.get_close_matches(str(pattern), known, cutoff=0)
+            raise UsageError(
+                f"names={pattern!r} matches none of the {len(known)} modules to choose from. "
+                f"Closest names: {closest}."
+            )
+    return [one for one in found if any(_matches(one[0], pattern) for pattern in patterns)]
+
+
+def _patterns(names: Any) -> list[Pattern]:
+    is_many = isinstance(names, Iterable) and not isinstance(names, str)
+    patterns = list(names) if is_many else [names]
+    if not patterns or not all(isinstance(one, str | re.Pattern) for one in patterns):
+        raise UsageError(
+            f"names takes a glob pattern, a compiled regex or a list of them, but got {names!r}."
+        )
+    return patterns
+
+
+def _matches(name: str, pattern: Pattern) -> bool:
+    if isinstance(pattern, str):
+        return name == pattern or fnmatchcase(name, pattern)
+    return pattern.search(name) is not None
