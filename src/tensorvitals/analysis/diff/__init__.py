@@ -1,0 +1,6 @@
+"""Why two runs differ."""
+
+from tensorvitals.analysis.diff.comparing import diff
+from tensorvitals.analysis.diff.result import Diff, Difference
+
+__all__ = ["Diff", "Difference", "diff"]

@@ -1,0 +1,167 @@
+"""Says, from the first difference and what agreed before it, where the runs began to part."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorvitals.analysis.diff.metrics import is_loss, is_rate
+from tensorvitals.analysis.diff.names import Names
+from tensorvitals.analysis.diff.pairing import Readers
+from tensorvitals.analysis.diff.result import METRIC, Difference, span
+from tensorvitals.analysis.diff.settings import parameter_dtypes
+from tensorvitals.analysis.diff.tensors import Found
+from tensorvitals.records import OBJECTIVE
+
+Cause = tuple[str, str]  # a word for it, and a sentence
+
+_ROUNDING = 0.05  # the largest gap that is put down to a shorter float
+
+
+@dataclass(frozen=True)
+class Scene:
+    readers: Readers
+    names: Names
+    signals: set[str]  # those that were compared
+    metrics: list[Difference]
+    is_exact: bool
+
+
+def explain(scene: Scene, first: Difference, found: Found | None) -> tuple[str, list[str]]:
+    """`found` is the first tensor that differs, which may come after a metric that is `first`."""
+    recast = None
+    if found is None or first.signal == METRIC:
+        cause, sentence = _of_metric(scene, first, found)
+    else:
+        recast = _dtypes(scene, first)
+        cause, sentence = _of_tensor(scene, found, recast is not None)
+    lines = [sentence, recast, _rate(scene, first) if cause in ("optimizer", "unknown") else None]
+    for letter, reader in zip("AB", scene.readers, strict=True):
+        if first.step and any(first.step == one.first_step for one in reader.attempts()):
+            lines.append(
+                f"{letter} went on from this step. Check that the checkpoint restores weights, "
+                "optimizer, schedule, random state and the place in the data."
+            )
+    if not scene.is_exact:
+        lines.append("The gap passes the tolerance here; a smaller one may have begun earlier.")
+    return cause, [line for line in lines if line]
+
+
+def _of_metric(scene: Scene, first: Difference, found: Found | None) -> Cause:
+    if is_rate(first.name):
+        return "optimizer", "It began in the optimizer."
+    if found is not None:
+        later = found.difference
+        return "unknown", f"The first tensor seen to differ is {later.label}, at step {later.step}."
+    if scene.signals:
+        return "unknown", "No tensor that was compared differs: look at how this is computed."
+    return "unknown", "Metrics do not show where it began; vitals.watch(model, optimizer) does."
+
+
+def _of_tensor(scene: Scene, found: Found, is_recast: bool) -> Cause:
+    first, signal = found.difference, found.difference.signal
+    is_start = found.agreed_at is None
+    if first.last_step > first.step:
+        return "unknown", "These steps were merged, so which tensor came first in them is lost."
+    if is_start and signal in ("weight", "buffer"):
+        if all(reader.first_step() == first.step for reader in scene.readers):
+            return "weights", f"It began in the initial {signal}s."
+        return "weights", f"The {signal}s differ already in the first step that both runs recorded."
+    if signal == "weight":
+        return _of_weight(scene, found)
+    if signal == "update":
+        return "optimizer", _with_gaps(
+            scene,
+            "It began in the optimizer: its settings or state, or clipping.",
+            "weight_grad",
+        )
+    if signal == "input" and first.name == "":
+        if found.stage:
+            return "forward", "It came from an earlier stage of the pipeline."
+        return "data", "It began in the data: the model was given another input."
+    if signal.endswith("_grad"):
+        return _of_gradient(scene, first)
+    if is_recast:
+        return "forward", "It began in forward, where the runs first compute in other precisions."
+    if _is_dropout(scene, first.name) and signal == "output":
+        return "forward", "It began in forward, in a dropout layer: check the seed, rate and mode."
+    sentence = "It began in forward, here or in the code just before: other code, settings, "
+    return "forward", _with_gaps(scene, sentence + "kernels or random numbers.", "input", "weight")
+
+
+def _of_weight(scene: Scene, found: Found) -> Cause:
+    step, before = found.difference.step, found.agreed_at or 0
+    if before < step - 1:
+        unseen = span(before + 1, step - 1)
+        return "unknown", f"It began after step {before}; no tensor was compared in {unseen}."
+    sentence = f"It began in the optimizer at step {before}, or in code that edits weights."
+    if "update" in scene.signals:
+        sentence += " That step's update looked equal, but only a sample of it is recorded."
+    return "optimizer", _with_gaps(scene, sentence, "weight_grad")
+
+
+def _of_gradient(scene: Scene, first: Difference) -> Cause:
+    losses = [one for one in scene.metrics if is_loss(one.name) and one.step == first.step]
+    # What backward was called on says more than a number that was only logged.
+    is_imported = any(reader.imported_from for reader in scene.readers)
+    if any(one.name == OBJECTIVE or is_imported for one in losses):
+        sentence = (
+            "It began in the targets, or in the loss's code: outputs agree, the loss does not."
+        )
+        return "data", _with_gaps(scene, sentence, "output")
+    if first.signal == "weight_grad":
+        why = "a kernel that is not deterministic, gradients left uncleared, or their reduction"
+    else:
+        why = "a kernel that is not deterministic, a hook or custom backward, or the targets"
+    return "backward", _with_gaps(scene, f"It began in backward: {why}.", "output")
+
+
+def _with_gaps(scene: Scene, sentence: str, *needed: str) -> str:
+    if unseen := [signal for signal in needed if signal not in scene.signals]:
+        return f"{sentence} It may be earlier, as no {' or '.join(unseen)} was compared."
+    return sentence
+
+
+def _rate(scene: Scene, first: Difference) -> str | None:
+    for one in scene.metrics:
+        if is_rate(one.name) and one.step <= first.step:
+            a, b = one.a["value"], one.b["value"]
+            return f"The learning rate differs from step {one.step}: {one.name} is {a} and {b}."
+    return None
+
+
+def _is_dropout(scene: Scene, name: str) -> bool:
+    return any(
+        module["name"] == own and "Drop" in module["type"]
+        for reader, own in zip(scene.readers, (name, scene.names.in_b(name)), strict=True)
+        for module in reader.manifest().get("modules", ())
+    )
+
+
+def _dtypes(scene: Scene, first: Difference) -> str | None:
+    a: str | None
+    b: str | None
+    hedge = ""
+    if first.dtypes:
+        a, b = first.dtypes
+    elif first.signal == "weight":
+        ours, theirs = (parameter_dtypes(reader.manifest()) for reader in scene.readers)
+        a, b = ours.get(first.name), theirs.get(scene.names.in_b(first.name) or "")
+    elif first.gap < _ROUNDING and first.signal in ("input", "output"):
+        a, b, hedge = _shortest_float(first.a), _shortest_float(first.b), ", by its extremes"
+    else:
+        return None
+    return f"The dtype differs{hedge}: {a} in A, {b} in B." if a and b and a != b else None
+
+
+@np.errstate(all="ignore")
+def _shortest_float(statistics: dict[str, float]) -> str | None:
+    """Rows have no dtype, but a longer float's extremes hardly ever fit a shorter one."""
+    extremes = np.array([statistics["min"], statistics["max"]])
+    if not np.isfinite(extremes).all() or (extremes % 1 == 0).all():
+        return None
+    singles = extremes.astype(np.float32)
+    if (singles != extremes).any():
+        return "float64"
+    if not (singles.view(np.uint32) & 0xFFFF).any():
+        return "bfloat16"
+    return "float16" if (extremes.astype(np.float16) == extremes).all() else "float32"

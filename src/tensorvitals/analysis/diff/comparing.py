@@ -1,0 +1,160 @@
+"""Compares two runs, and puts the answer together."""
+
+import os
+from collections.abc import Mapping
+
+from tensorvitals.analysis.diff import growth
+from tensorvitals.analysis.diff.cause import Scene, explain
+from tensorvitals.analysis.diff.metrics import MetricScan
+from tensorvitals.analysis.diff.names import Names
+from tensorvitals.analysis.diff.pairing import Readers
+from tensorvitals.analysis.diff.result import Compared, Diff, Difference, span
+from tensorvitals.analysis.diff.settings import differing_settings
+from tensorvitals.analysis.diff.tensors import Found, TensorScan
+from tensorvitals.analysis.diff.tolerance import Tolerance
+from tensorvitals.analysis.opening import open_reader
+from tensorvitals.analysis.recording import Recording, coverage_gaps
+from tensorvitals.errors import UsageError
+from tensorvitals.records import OBJECTIVE
+
+RunChoice = str | os.PathLike[str] | Recording
+
+
+def diff(
+    a: RunChoice,
+    b: RunChoice,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    rename: Mapping[str, str] | None = None,
+) -> Diff:
+    """Find the first step, and the first tensor in it, at which two runs part.
+
+    They are compared bit for bit, unless `rtol` or `atol` is given. `rename` maps names in A, of
+    metrics or of layers with all that lies under them, to those in B.
+
+    `.first` is None both for runs that agree and for runs with nothing in common, so test
+    `.verdict == "identical"` to prove that a run can be reproduced.
+    """
+    tolerance = Tolerance.of(rtol, atol)
+    rename = {} if rename is None else rename
+    if not isinstance(rename, Mapping) or not all(
+        isinstance(name, str) for entry in rename.items() for name in entry
+    ):
+        raise UsageError(f"rename takes a dict such as {{'enc': 'encoder'}}, not {rename!r}.")
+    ours, theirs = (open_reader(one.path if isinstance(one, Recording) else one) for one in (a, b))
+    readers, manifests = (ours, theirs), (ours.manifest(), theirs.manifest())
+    names, compared = Names(*manifests, rename), Compared()
+    tensors = TensorScan(readers, names, tolerance, compared)
+    metrics = MetricScan(readers, names, tolerance, compared)
+    known = {series.name for series in tensors.pairing.series}
+    strays = [key for key in names.unknown() if key not in known and not metrics.has(key)]
+    if strays and (compared.tensors or compared.metric_values or manifests[0].get("modules")):
+        raise UsageError(
+            f"rename has {strays[0]!r}, which is no layer or metric of {ours.path}. "
+            "Its keys are names in the first run, and its values names in the second."
+        )
+
+    found = tensors.first
+    first = _earliest(found, [one for one in metrics.firsts if metrics.decides(one.name)])
+    cause = None
+    explanation: list[str] = []
+    if first is not None:
+        scene = Scene(readers, names, tensors.signals, metrics.firsts, tolerance.is_exact)
+        cause, explanation = explain(scene, first, found)
+        explanation += _doubts(first, tensors.first_in_values)
+    verdict, summary = _verdict(first, compared, tolerance, ours.world_size() > 1)
+    return Diff(
+        a=str(ours.path),
+        b=str(theirs.path),
+        rtol=None if rtol is None else tolerance.rtol,
+        atol=None if atol is None else tolerance.atol,
+        verdict=verdict,
+        summary=summary,
+        first=first,
+        first_in_values=tensors.first_in_values,
+        cause=cause,
+        explanation=explanation,
+        growth=growth.over_ranks(tensors.growths if found else metrics.growths),
+        metrics=metrics.firsts,
+        settings=differing_settings(*manifests),
+        renamed=names.renamed,
+        only_in_a=tensors.pairing.only_in(0) + metrics.only_in(0),
+        only_in_b=tensors.pairing.only_in(1) + metrics.only_in(1),
+        compared=compared,
+        limits=_limits(readers, tensors, compared),
+    )
+
+
+def _earliest(found: Found | None, metrics: list[Difference]) -> Difference | None:
+    """A tensor says more than a metric, unless the metric parts where no tensor was compared."""
+    if found is None:
+        return metrics[0] if metrics else None
+    for metric in metrics:
+        is_unseen = found.agreed_at is None or metric.step > found.agreed_at
+        if metric.step < found.difference.step and (is_unseen or metric.name == OBJECTIVE):
+            return metric
+    return found.difference
+
+
+def _doubts(first: Difference, in_values: Difference | None) -> list[str]:
+    lines = []
+    if first.a.get("count") != first.b.get("count"):
+        lines.append(f"It has {first.a['count']:,} values in A and {first.b['count']:,} in B.")
+    elif first.a.get("calls") != first.b.get("calls") and first.rank is not None:
+        lines.append(f"It comes in {first.a['calls']} calls in A and {first.b['calls']} in B.")
+    if first.evidence == "fingerprint":
+        if not first.dtypes:
+            lines.append(
+                "Its statistics agree: a tiny change, or equal values in another order, dtype or "
+                "memory layout. Dumps of both runs would tell."
+            )
+        lines.append(
+            f"Values are first seen to differ at step {in_values.step}, in {in_values.label}."
+            if in_values
+            else "No tensor's statistics differ, so the values may all be equal."
+        )
+    return lines
+
+
+def _verdict(
+    first: Difference | None, compared: Compared, tolerance: Tolerance, has_ranks: bool
+) -> tuple[str, str]:
+    if first is not None:
+        rank = f" on rank {first.rank}" if has_ranks and first.rank is not None else ""
+        what = "The bits first differ" if first.evidence == "fingerprint" else "The runs part"
+        return "different", f"{what} at {span(first.step, first.last_step)}{rank}, in {first.label}"
+    if compared.first_step is None or compared.last_step is None:
+        return "incomparable", "Nothing could be compared: no step has a tensor or metric in both"
+    amounts = ((compared.tensors, "tensors"), (compared.metric_values, "metric values"))
+    extent = " and ".join(f"{count:,} {noun}" for count, noun in amounts if count)
+    extent += f" of {span(compared.first_step, compared.last_step)}"
+    if not tolerance.is_exact:
+        return "close", f"Within rtol={tolerance.rtol:g}, atol={tolerance.atol:g} in {extent}"
+    if compared.by_statistics:
+        return "close", f"No difference in {extent}, though not all could be compared bit for bit"
+    return "identical", f"Identical in {extent}"
+
+
+def _limits(readers: Readers, tensors: TensorScan, compared: Compared) -> list[str]:
+    lines = [f"{remark} ({count:,} tensors)." for remark, count in tensors.remarks.items()]
+    if readers[0].path.resolve() == readers[1].path.resolve():
+        lines.append("A and B are the same run. A folder of runs stands for its latest.")
+    if compared.metric_values and not compared.tensors:
+        lines.append("Only metrics were compared: the runs have no tensor in common.")
+    extents = [(reader.first_step(), reader.last_step()) for reader in readers]
+    if extents[0] != extents[1]:
+        a, b = ("no steps" if last is None else span(first, last) for first, last in extents)
+        lines.append(f"A has {a} and B has {b}; only steps that both have were compared.")
+    for side, (letter, reader) in enumerate(zip("AB", readers, strict=True)):
+        if count := tensors.pairing.unpaired_rows[side]:
+            lines.append(f"{count:,} tensors of {letter} have no partner in their step.")
+        if absent := sorted(set(range(reader.world_size())) - set(reader.ranks())):
+            lines.append(f"{letter} has no records of rank {', '.join(map(str, absent))}.")
+        if compared.tensors and (count := len(coverage_gaps(reader))):
+            lines.append(f"{letter} could not watch {count:,} of its parts; its report lists them.")
+        if reader.events("gap"):
+            lines.append(f"{letter} dropped records while it ran.")
+        if reader.damage:
+            lines.append(f"{letter} has damaged files: {', '.join(reader.damage)}.")
+    return lines

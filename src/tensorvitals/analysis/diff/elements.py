@@ -1,0 +1,82 @@
+"""Compares dumped tensors value by value."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorvitals.analysis.diff.names import Names
+from tensorvitals.analysis.diff.pairing import Pairs, Readers
+from tensorvitals.analysis.diff.result import Elements
+from tensorvitals.analysis.diff.tolerance import Tolerance, distance, size
+from tensorvitals.records import Series
+from tensorvitals.saved import SavedTensor
+from tensorvitals.store.steps import Steps
+from tensorvitals.store.tables import Column
+
+_CHUNK = 2**20  # values widened at a time
+
+
+@dataclass(frozen=True)
+class Outcome:
+    dtypes: tuple[str, str]
+    elements: Elements
+
+
+class Dumps:
+    """What both runs dumped in the steps of some pairs. Values are read only to compare them."""
+
+    def __init__(self, readers: Readers, names: Names, pairs: Pairs) -> None:
+        self._names = names
+        self._calls: list[dict[tuple[int, Series], list[SavedTensor]]] = []
+        steps = Steps.between(int(pairs.step[0]), int(pairs.step[-1]))
+        for reader in readers:
+            calls = defaultdict(list)
+            for one in [] if pairs.rank is None else reader.tensors(steps, [pairs.rank]):
+                calls[one.step, Series(one.name, one.signal, one.slot, one.mode)].append(one)
+            self._calls.append(calls)
+        ours, theirs = ({step for step, _ in calls} for calls in self._calls)
+        self.steps = sorted(ours & theirs)
+
+    def compare(
+        self, step: int, series: Series, tolerance: Tolerance, rms: float
+    ) -> Outcome | None:
+        """Return None unless both have every call of the tensor, in the same shapes."""
+        partner = series._replace(name=self._names.in_b(series.name) or "")
+        a, b = self._calls[0].get((step, series)), self._calls[1].get((step, partner))
+        if not a or not b or [one.shape for one in a] != [one.shape for one in b]:
+            return None
+        differing = count = 0
+        worst: tuple[float, tuple[int, ...], int, float, float] = (0.0, (), 0, 0.0, 0.0)
+        for ours, theirs in zip(a, b, strict=True):
+            x, y = ours.value(), theirs.value()
+            if x is None or y is None:
+                return None
+            x, y = _as_reals(x), _as_reals(y)
+            shape, x, y = x.shape, x.reshape(-1), y.reshape(-1)
+            count += len(x)
+            for start in range(0, len(x), _CHUNK):
+                p, q = x[start : start + _CHUNK], y[start : start + _CHUNK]
+                apart = _distances(p, q, tolerance, rms)
+                differing += int(np.count_nonzero(apart))
+                if apart[at := int(apart.argmax())] > worst[0]:
+                    index = tuple(map(int, np.unravel_index(start + at, shape)))
+                    worst = float(apart[at]), index, ours.call, p[at].item(), q[at].item()
+        return Outcome((str(a[0].dtype), str(b[0].dtype)), Elements(differing, count, *worst))
+
+
+def _as_reals(values: Column) -> Column:
+    return np.stack([values.real, values.imag], -1) if values.dtype.kind == "c" else values
+
+
+@np.errstate(all="ignore")
+def _distances(a: Column, b: Column, tolerance: Tolerance, rms: float) -> Column:
+    """Return how far apart the values are, and 0 for those that count as equal."""
+    x, y = a.astype(np.float64), b.astype(np.float64)
+    apart = distance(x, y)
+    if a.dtype.kind in "biu" and b.dtype.kind in "biu":
+        return np.where(a != b, np.maximum(apart, 1), 0)  # float64 cannot hold every int64
+    if tolerance.is_exact:
+        return apart
+    # A value near zero is often what is left of larger ones, and carries their rounding.
+    return np.where(tolerance.exceeded(apart, np.fmax(size(x, y), rms)), apart, 0)

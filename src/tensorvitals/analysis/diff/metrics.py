@@ -1,0 +1,164 @@
+"""Compares the numbers that two runs logged."""
+
+import re
+
+import numpy as np
+
+from tensorvitals.analysis.diff.growth import Growth
+from tensorvitals.analysis.diff.names import Names
+from tensorvitals.analysis.diff.pairing import Pairs, Readers, pair_up, ranks_to_compare, windows
+from tensorvitals.analysis.diff.result import METRIC, Compared, Difference
+from tensorvitals.analysis.diff.tolerance import NOISE, Tolerance, distance, relative, size
+from tensorvitals.records import (
+    GRAD_NORM,
+    GRAD_SCALE,
+    LEARNING_RATE,
+    OBJECTIVE,
+    SHARD_GRAD_NORM,
+    SYSTEM,
+)
+from tensorvitals.store import tables
+from tensorvitals.store.steps import Steps
+from tensorvitals.store.tables import Column
+
+_TIMING = re.compile(
+    r"(?<![a-z])(time|timestamp|runtime|elapsed|duration|eta|ms|secs?|seconds?|throughput|mfu)"
+    r"(?![a-z])|/s$",
+    re.IGNORECASE,
+)
+
+
+def is_loss(name: str) -> bool:
+    return name == OBJECTIVE or ("loss" in name.lower() and "scale" not in name.lower())
+
+
+def is_rate(name: str) -> bool:
+    return name.startswith(LEARNING_RATE)
+
+
+def steps_of_other_scales(readers: Readers, pairs: Pairs) -> Column:
+    """Return the steps, of those paired, in which the runs had different loss scales."""
+    steps = np.unique(pairs.step)
+    scales = np.ones((2, len(steps)))
+    for side, reader in enumerate(readers):
+        rows = reader.rows("metrics", Steps.of_spans(steps, steps), [pairs.rank or 0])
+        if GRAD_SCALE in (names := rows["name"].dictionary.to_pylist()):
+            chosen = tables.to_numpy(rows["name"]) == names.index(GRAD_SCALE)
+            at = np.searchsorted(steps, tables.to_numpy(rows["step"])[chosen])
+            scales[side, at] = tables.to_numpy(rows["value"])[chosen]
+    differing: Column = steps[scales[0] != scales[1]]
+    return differing
+
+
+class MetricScan:
+    """Finds each metric's first difference. Not every one `decides` that the runs differ."""
+
+    def __init__(
+        self, readers: Readers, names: Names, tolerance: Tolerance, compared: Compared
+    ) -> None:
+        self.growths: list[Growth] = []
+        self._readers, self._names, self._tolerance = readers, names, tolerance
+        self._compared, self._has_tensors = compared, compared.tensors > 0
+        self._numbers: dict[str, int] = {}
+        self._labels: list[str] = []
+        self._seen: tuple[set[int], set[int]] = (set(), set())
+        self._firsts: dict[int, Difference] = {}
+        for rank in ranks_to_compare(readers):
+            self.growths.append(Growth(rank))
+            for window in windows(readers, rank, "metrics"):
+                self._judge(rank, window)
+
+    @property
+    def firsts(self) -> list[Difference]:
+        """By step; within one, the loss first, as the rest mostly follows from it."""
+        return sorted(self._firsts.values(), key=lambda one: (one.step, not is_loss(one.name)))
+
+    def decides(self, name: str) -> bool:
+        if _TIMING.search(name) or name == GRAD_SCALE:
+            return False
+        return not self._has_tensors or is_loss(name) or is_rate(name)
+
+    def only_in(self, side: int) -> list[str]:
+        return [self._labels[n] for n in sorted(self._seen[side] - self._seen[1 - side])]
+
+    def has(self, name: str) -> bool:
+        return any(self._labels[number] == name for seen in self._seen for number in seen)
+
+    @np.errstate(all="ignore")
+    def _judge(self, rank: int | None, window: range) -> None:
+        ours, theirs = (self._read(side, rank, window) for side in (0, 1))
+        in_a, in_b = pair_up(*_keys(ours, theirs))
+        (step, number, a), b = (column[in_a] for column in ours), theirs[2][in_b]
+        apart, scale = distance(a, b), size(a, b)
+        if any(reader.imported_from for reader in self._readers):
+            # Event files keep 32 bits of what was logged.
+            apart[(a == b.astype(np.float32)) | (b == a.astype(np.float32))] = 0
+        differs = self._tolerance.exceeded(apart, scale, NOISE if rank is None else 0)
+        gap = relative(apart, scale)
+        rows = np.flatnonzero(differs)
+        for row in np.sort(rows[np.unique(number[rows], return_index=True)[1]]).tolist():
+            known = self._firsts.get(number[row])
+            if known is None or step[row] < known.step:
+                self._firsts[int(number[row])] = Difference(
+                    step=int(step[row]),
+                    last_step=int(step[row]),
+                    rank=rank,
+                    name=self._labels[number[row]],
+                    signal=METRIC,
+                    gap=float(gap[row]),
+                    evidence="value",
+                    a={"value": float(a[row])},
+                    b={"value": float(b[row])},
+                )
+        kept = np.flatnonzero(np.array([*map(self.decides, self._labels)], bool)[number])
+        if len(kept):
+            self._compared.metric_values += len(kept)
+            self._compared.reach(int(step[kept[0]]), int(step[kept[-1]]))
+            self.growths[-1].add(
+                step[kept], differs[kept], gap[kept], lambda i: self._labels[number[kept[i]]]
+            )
+
+    def _read(self, side: int, rank: int | None, window: range) -> tuple[Column, Column, Column]:
+        """Return steps, the metrics' numbers, and values; of all ranks as one, their means."""
+        steps = Steps.between(window.start, window.stop - 1)
+        rows = self._readers[side].rows("metrics", steps, None if rank is None else [rank])
+        names, codes = rows["name"].dictionary.to_pylist(), tables.to_numpy(rows["name"])
+        numbers = np.full(len(names), -1)
+        for code in np.unique(codes).tolist():
+            numbers[code] = self._number(names[code], side)
+        kept = numbers[codes] >= 0
+        step, value = (tables.to_numpy(rows[column])[kept] for column in ("step", "value"))
+        number = numbers[codes][kept]
+        if rank is not None:
+            return step, number, value
+        _, at, group = np.unique([step, number], axis=1, return_index=True, return_inverse=True)
+        return step[at], number[at], np.bincount(group.ravel(), value) / np.bincount(group.ravel())
+
+    def _number(self, name: str, side: int) -> int:
+        # The norm comes from the statistics, whose last digits vary with the number of threads.
+        is_derived = self._has_tensors and name in (GRAD_NORM, SHARD_GRAD_NORM)
+        if name.startswith(SYSTEM) or is_derived:
+            return -1
+        key = name if side else self._names.metric_in_b(name)
+        number = self._numbers.setdefault(key, len(self._labels))
+        if number == len(self._labels):
+            self._labels.append(name)
+        elif not side:
+            self._labels[number] = name
+        self._seen[side].add(number)
+        return number
+
+
+def _keys(*sides: tuple[Column, Column, Column]) -> list[Column]:
+    """Key values by step, metric, and how often it was logged in that step before."""
+    steps = np.unique(np.concatenate([step for step, _, _ in sides]))
+    width = max(int(number.max(initial=0)) for _, number, _ in sides) + 1
+    most = max(len(step) for step, _, _ in sides)
+    keys = []
+    for step, number, _ in sides:
+        key = np.searchsorted(steps, step) * width + number
+        order = np.argsort(key, kind="stable")
+        repeat = np.empty(len(key), np.int64)
+        repeat[order] = np.arange(len(key)) - np.searchsorted(key[order], key[order])
+        keys.append(key * most + repeat)
+    return keys

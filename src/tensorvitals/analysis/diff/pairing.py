@@ -1,0 +1,140 @@
+"""Reads two runs side by side, a stretch at a time, and pairs their rows of statistics."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tensorvitals.analysis import whole
+from tensorvitals.analysis.diff.names import Names
+from tensorvitals.analysis.diff.result import label
+from tensorvitals.analysis.diff.tolerance import Columns
+from tensorvitals.peers.placements import Placements
+from tensorvitals.records import Series
+from tensorvitals.store import RunReader, tables
+from tensorvitals.store.merging import merge_rows
+from tensorvitals.store.steps import Steps
+from tensorvitals.store.tables import COUNTS, MOMENTS, Column
+
+Readers = tuple[RunReader, RunReader]
+
+STATISTICS = ("calls", "count", *MOMENTS, *COUNTS)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Rows that both runs have, in A's order of execution. `series` indexes `Pairing.series`."""
+
+    rank: int | None
+    step: Column
+    last_step: Column
+    series: Column
+    a: Columns
+    b: Columns
+
+
+def ranks_to_compare(readers: Readers) -> list[int | None]:
+    """Return the ranks that both have. None is all ranks as one, where their numbers differ."""
+    a, b = readers
+    if a.world_size() != b.world_size():
+        return [None]
+    return [*sorted(set(a.ranks()) & set(b.ranks()))]
+
+
+def windows(readers: Readers, rank: int | None, table: str) -> list[range]:
+    """Cut the steps that both runs span, so that a piece lies within one stretch of each."""
+    cuts = []
+    for reader in readers:
+        ranks = reader.ranks() if rank is None else [rank]
+        cuts.append(max((reader.stretches(r, (table,)) for r in ranks), key=len, default=[]))
+    if not all(cuts):
+        return []
+    start, stop = max(cut[0].start for cut in cuts), min(cut[-1].stop for cut in cuts)
+    edges = sorted({one.start for cut in cuts for one in cut if start <= one.start < stop})
+    return list(map(range, edges, [*edges[1:], stop]))
+
+
+def pair_up(a: Column, b: Column) -> tuple[Column, Column]:
+    """Return where the keys that both have are in each, in the order of `a`."""
+    _, in_a, in_b = np.intersect1d(a, b, return_indices=True)
+    order = np.argsort(in_a)
+    return in_a[order], in_b[order]
+
+
+class Pairing:
+    def __init__(self, readers: Readers, names: Names) -> None:
+        self.series: list[Series] = []  # as A calls them, if it has them
+        self._readers, self._names = readers, names
+        self._placements = [Placements(reader) for reader in readers]
+        self._numbers: dict[tuple[str | None, Series], int] = {}
+        self._seen: tuple[set[int], set[int]] = (set(), set())
+        self.unpaired_rows = [0, 0]
+
+    def pairs(self, rank: int | None) -> Iterator[Pairs]:
+        done = None
+        for window in windows(self._readers, rank, "stats"):
+            first, last = window.start if done is None else done + 1, window.stop - 1
+            if first > last:
+                continue
+            # A bucket of merged steps needs all the same steps from the other run.
+            while True:
+                a, b = (self._read(side, rank, first, last) for side in (0, 1))
+                ends = np.concatenate([tables.step_bounds(rows)[1] for rows in (a, b)])
+                done = int(ends.max(initial=last))
+                if done == last:
+                    break
+                last = done
+            if len(ends):
+                yield self._pair(a, b, rank)
+
+    def only_in(self, side: int) -> list[str]:
+        return [label(*self.series[n]) for n in sorted(self._seen[side] - self._seen[1 - side])]
+
+    def stage(self, rank: int | None, step: int) -> int:
+        placement = None if rank is None else self._placements[0].of(rank, step)
+        return (placement.stage or 0) if placement else 0
+
+    def _read(self, side: int, rank: int | None, first: int, last: int) -> pa.RecordBatch:
+        reader = self._readers[side]
+        rows = reader.rows("stats", Steps.between(first, last), None if rank is None else [rank])
+        if rank is None and reader.world_size() > 1 and rows.num_rows:
+            return whole.merge_ranks(rows, self._placements[side])
+        return rows
+
+    def _pair(self, a: pa.RecordBatch, b: pa.RecordBatch, rank: int | None) -> Pairs:
+        firsts, lasts = np.concatenate([tables.step_bounds(a), tables.step_bounds(b)], axis=1)
+        spans = Steps.of_spans(firsts, lasts)
+
+        def buckets(rows: pa.RecordBatch) -> Column:
+            return np.searchsorted(spans.lasts, tables.to_numpy(rows["step"]))
+
+        if (firsts != lasts).any():
+            a, b = merge_rows(a, buckets(a)), merge_rows(b, buckets(b))
+        ours, theirs = self._number(a, 0), self._number(b, 1)
+        in_a, in_b = pair_up(buckets(a) << 32 | ours, buckets(b) << 32 | theirs)
+        self.unpaired_rows[0] += a.num_rows - len(in_a)
+        self.unpaired_rows[1] += b.num_rows - len(in_b)
+        bucket = buckets(a)[in_a]
+        columns = [
+            {name: tables.to_numpy(rows[name])[at] for name in (*STATISTICS, "fingerprint")}
+            for rows, at in ((a, in_a), (b, in_b))
+        ]
+        return Pairs(rank, spans.firsts[bucket], spans.lasts[bucket], ours[in_a], *columns)
+
+    def _number(self, rows: pa.RecordBatch, side: int) -> Column:
+        """Return a number for each row's series, which its partner has too."""
+        keys = tables.series_keys(rows)
+        _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        numbers = np.zeros(len(firsts), np.int64)
+        order = np.argsort(firsts)
+        for index, series in zip(order, tables.series_at(rows, firsts[order]), strict=True):
+            name = series.name if side else self._names.in_b(series.name)
+            key = name, series if name is None else series._replace(name="")
+            numbers[index] = number = self._numbers.setdefault(key, len(self.series))
+            if number == len(self.series):
+                self.series.append(series)
+            elif not side:
+                self.series[number] = series
+            self._seen[side].add(number)
+        return numbers[inverse]

@@ -1,0 +1,58 @@
+"""What differs in how two runs were started."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tensorvitals.analysis.diff.result import Setting
+from tensorvitals.store.documents import Document
+
+_SECTIONS = ("config", "optimizer", "dtype", "world_size", "command", "git", "versions", "watch")
+
+
+def differing_settings(a: Document, b: Document) -> list[Setting]:
+    ours, theirs = _sections(a), _sections(b)
+    found = []
+    for section in _SECTIONS:
+        # What one kind of log never records is no difference.
+        if ours.get(section) is None or theirs.get(section) is None:
+            continue
+        x, y = (dict(_flatten(section, one[section])) for one in (ours, theirs))
+        values = ((name, x.get(name), y.get(name)) for name in x | y)
+        # NaN is unequal to itself, but its text is not.
+        found += [Setting(n, p, q) for n, p, q in values if p != q and _text(p) != _text(q)]
+    return found
+
+
+def parameter_dtypes(manifest: Document) -> dict[str, str]:
+    modules = manifest.get("modules", ())
+    return {p["name"]: p["dtype"] for module in modules for p in module.get("parameters", ())}
+
+
+def _sections(manifest: Document) -> Document:
+    optimizers = [
+        {"type": one["type"], **_numbered(one["groups"])} for one in manifest.get("optimizers", ())
+    ]
+    return manifest | {
+        "optimizer": _numbered(optimizers) or None,
+        "dtype": ", ".join(sorted(set(parameter_dtypes(manifest).values()))) or None,
+        "command": shlex.join(manifest["command"]) if "command" in manifest else None,
+    }
+
+
+def _numbered(items: list[Document]) -> Document:
+    """The first goes without its number, so that one of them compares with the first of many."""
+    return {**items[0], **{str(n): item for n, item in enumerate(items) if n}} if items else {}
+
+
+def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _flatten(f"{name}.{key}", item)
+    else:
+        yield name, value
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, default=repr)

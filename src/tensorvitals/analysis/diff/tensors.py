@@ -1,0 +1,199 @@
+"""Goes through the paired rows, and finds the first tensor that differs."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tensorvitals.analysis.diff import metrics
+from tensorvitals.analysis.diff.elements import Dumps, Outcome
+from tensorvitals.analysis.diff.growth import Growth
+from tensorvitals.analysis.diff.names import Names
+from tensorvitals.analysis.diff.pairing import (
+    STATISTICS,
+    Pairing,
+    Pairs,
+    Readers,
+    ranks_to_compare,
+)
+from tensorvitals.analysis.diff.result import Compared, Difference, label
+from tensorvitals.analysis.diff.tolerance import Tolerance, gaps, holds_integers
+from tensorvitals.records import OF_PARAMETERS
+from tensorvitals.store.tables import Column
+
+ACTIVATION_GRADIENTS = ("output_grad", "input_grad")
+_GRADIENTS = (*ACTIVATION_GRADIENTS, "weight_grad")
+_PHASES = {"weight": 0, "output_grad": 2, "input_grad": 2, "weight_grad": 3, "buffer": 4}
+_FORWARD, _BACKWARD, _UPDATE, _EVAL = 1, 2, 5, 6
+_KERNEL_GAP = 1e-4  # more than any two kernels' statistics of one tensor are apart
+
+# What became of tensors whose fingerprints could not settle it.
+_SCALED = "Gradients under different loss scales have other bits, so their statistics decided"
+_MERGED = "Old steps were merged, so statistics decided where fingerprints did not match"
+_SPREAD = "The numbers of ranks differ, so ranks were merged and statistics decided"
+_LAYOUT = "The dumps hold equal values under other fingerprints, as in another memory layout"
+_UNEVEN = "Not compared, as merged or unfinished steps hold different numbers of calls"
+_PER_RANK = "Not compared, as the gradient of an activation scales with the number of ranks"
+
+
+@dataclass(frozen=True)
+class Found:
+    """A rank's first difference, and what was seen to agree before it."""
+
+    difference: Difference
+    agreed_at: int | None  # the last earlier step that was compared
+    order: tuple[int, ...]  # sorts the ranks' firsts by execution
+    stage: int
+
+
+class TensorScan:
+    def __init__(
+        self, readers: Readers, names: Names, tolerance: Tolerance, compared: Compared
+    ) -> None:
+        self.pairing = Pairing(readers, names)
+        self.growths: list[Growth] = []
+        self.remarks: Counter[str] = Counter()
+        self.signals: set[str] = set()  # those that were compared
+        self._readers, self._names, self._tolerance = readers, names, tolerance
+        self._compared = compared
+        self._firsts: dict[int | None, Found] = {}
+        self._proven: dict[int | None, Found] = {}
+        self._latest: dict[int | None, int] = {}
+        for rank in ranks_to_compare(readers):
+            self.growths.append(Growth(rank))
+            open_steps = self._open_steps(rank)
+            for pairs in self.pairing.pairs(rank):
+                if len((pairs := self._comparable(pairs, open_steps)).step):
+                    self._judge(pairs)
+
+    @property
+    def first(self) -> Found | None:
+        return min(self._firsts.values(), key=lambda found: found.order, default=None)
+
+    @property
+    def first_in_values(self) -> Difference | None:
+        found = min(self._proven.values(), key=lambda found: found.order, default=None)
+        return found.difference if found else None
+
+    def _open_steps(self, rank: int | None) -> list[int | None]:
+        ranks = None if rank is None else [rank]
+        cut_short = [one for one in self._readers if one.run_status()["state"] != "finished"]
+        return [reader.last_step(ranks) for reader in cut_short]
+
+    def _has(self, pairs: Pairs, signals: tuple[str, ...]) -> Column:
+        chosen: Column = np.array([s.signal in signals for s in self.pairing.series], bool)
+        return chosen[pairs.series]
+
+    def _remark(self, text: str, rows: Column) -> None:
+        if rows.any():
+            self.remarks[text] += int(rows.sum())
+
+    def _comparable(self, pairs: Pairs, open_steps: list[int | None]) -> Pairs:
+        is_open = np.isin(pairs.step, [step for step in open_steps if step is not None])
+        # Merging ranks sums their calls, so there only the number of values tells.
+        amount = "count" if pairs.rank is None else "calls"
+        skip = (pairs.a[amount] != pairs.b[amount]) & (is_open | (pairs.last_step > pairs.step))
+        if (skip & is_open).any():
+            skip |= is_open & self._has(pairs, ("weight_grad",))
+        self._remark(_UNEVEN, skip)
+        if pairs.rank is None:
+            self._remark(_PER_RANK, scaled := self._has(pairs, ACTIVATION_GRADIENTS) & ~skip)
+            skip |= scaled
+        if not skip.any():
+            return pairs
+        a, b = ({k: column[~skip] for k, column in one.items()} for one in (pairs.a, pairs.b))
+        step, last_step = pairs.step[~skip], pairs.last_step[~skip]
+        return Pairs(pairs.rank, step, last_step, pairs.series[~skip], a, b)
+
+    def _judge(self, pairs: Pairs) -> None:
+        a, b, tolerance, series = pairs.a, pairs.b, self._tolerance, self.pairing.series
+        other_bits = a["fingerprint"] != b["fingerprint"]
+        gap = gaps(a, b)
+        # Equal bits can stand for other values, under another loss scale.
+        may_differ = other_bits | (gap > _KERNEL_GAP)
+        has_moved = Tolerance().parts(a, b) & may_differ
+        excused = self._excused(pairs, other_bits)
+        if tolerance.is_exact:
+            differs = has_moved | (other_bits & ~excused)
+        else:
+            differs = tolerance.parts(a, b) & may_differ
+            # Large bfloat16 values can pass for integers by chance, but not at every step.
+            by_bits = ~np.isin(pairs.series, pairs.series[~(holds_integers(a) & holds_integers(b))])
+            by_bits &= ~self._has(pairs, (*OF_PARAMETERS, *_GRADIENTS))
+            differs |= by_bits & (has_moved | (other_bits & ~excused & (a["min"] != a["max"])))
+        if pairs.rank not in self._proven and (other_bits.any() or differs.any()):
+            self._search(pairs, differs, other_bits, has_moved, gap)
+        self.growths[-1].add(pairs.step, differs, gap, lambda i: label(*series[pairs.series[i]]))
+        self._latest[pairs.rank] = int(pairs.last_step[-1])
+        self._compared.tensors += len(differs)
+        self._compared.by_statistics += int(excused.sum())
+        self._compared.reach(int(pairs.step[0]), int(pairs.last_step[-1]))
+        self.signals |= {series[number].signal for number in np.unique(pairs.series)}
+
+    def _excused(self, pairs: Pairs, other_bits: Column) -> Column:
+        """Return the rows that would have other fingerprints even if their values were equal."""
+        excused = np.zeros(len(other_bits), bool)
+        if not other_bits.any():
+            return excused
+        steps = metrics.steps_of_other_scales(self._readers, pairs)
+        for remark, rows in (
+            (_SPREAD, pairs.rank is None),
+            (_MERGED, pairs.last_step > pairs.step),
+            (_SCALED, np.isin(pairs.step, steps) & self._has(pairs, _GRADIENTS)),
+        ):
+            self._remark(remark, new := other_bits & rows & ~excused)
+            excused |= new
+        return excused
+
+    def _search(
+        self, pairs: Pairs, differs: Column, other_bits: Column, has_moved: Column, gap: Column
+    ) -> None:
+        """Find the first difference, and the first in values. Dumps overrule `differs`."""
+        dumps = Dumps(self._readers, self._names, pairs)
+        is_dumped = np.isin(pairs.step, dumps.steps) & (pairs.step == pairs.last_step)
+        unproven = np.flatnonzero(differs & ~is_dumped)[:1]
+        telling = np.flatnonzero((differs & has_moved) | (is_dumped & (differs | other_bits)))
+        for row in np.union1d(unproven, telling).tolist():
+            step, series = int(pairs.step[row]), self.pairing.series[pairs.series[row]]
+            rms = float(np.fmax(pairs.a["rms"][row], pairs.b["rms"][row]))
+            outcome = dumps.compare(step, series, self._tolerance, rms) if is_dumped[row] else None
+            is_proven = bool(has_moved[row])
+            if outcome is not None:
+                self._compared.by_elements += 1
+                is_proven = outcome.elements.differing > 0
+                is_recast = self._tolerance.is_exact and len(set(outcome.dtypes)) > 1
+                differs[row] = is_proven or is_recast
+                if self._tolerance.is_exact and not differs[row]:
+                    self.remarks[_LAYOUT] += 1
+            if not differs[row]:
+                continue
+            found = self._found(pairs, row, float(gap[row]), is_proven, outcome)
+            self._firsts.setdefault(pairs.rank, found)
+            if is_proven:
+                self._proven[pairs.rank] = found
+                return
+
+    def _found(
+        self, pairs: Pairs, row: int, gap: float, is_proven: bool, outcome: Outcome | None
+    ) -> Found:
+        step, series = int(pairs.step[row]), self.pairing.series[pairs.series[row]]
+        difference = Difference(
+            step=step,
+            last_step=int(pairs.last_step[row]),
+            rank=pairs.rank,
+            **series._asdict(),
+            gap=gap,
+            evidence="statistics" if is_proven else "fingerprint",
+            a={name: pairs.a[name][row].item() for name in STATISTICS},
+            b={name: pairs.b[name][row].item() for name in STATISTICS},
+            dtypes=outcome.dtypes if outcome else None,
+        )
+        if outcome and is_proven:
+            difference = replace(difference, evidence="elements", elements=outcome.elements)
+        start = int(np.searchsorted(pairs.step, step))
+        agreed_at = int(pairs.last_step[start - 1]) if start else self._latest.get(pairs.rank)
+        phase = _PHASES.get(series.signal, _UPDATE if series.signal == "update" else _FORWARD)
+        stage = self.pairing.stage(pairs.rank, step)
+        along = -stage if phase == _BACKWARD else stage
+        order = step, phase if series.mode == "train" else _EVAL, along, row - start
+        return Found(difference, agreed_at, order, stage)

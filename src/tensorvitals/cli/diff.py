@@ -1,0 +1,49 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensorvitals.cli import output
+from tensorvitals.cli.options import RUN_HELP, AsJson
+from tensorvitals.errors import UsageError
+
+_STATUS = {"different": 1, "incomparable": 2}
+
+First = Annotated[Path, typer.Argument(help=RUN_HELP)]
+Second = Annotated[Path, typer.Argument(help="The run to compare it with.")]
+Rtol = Annotated[float | None, typer.Option(help="Allow this gap, relative to a tensor's size.")]
+Atol = Annotated[float | None, typer.Option(help="Allow this absolute gap.")]
+Rename = Annotated[
+    list[str] | None,
+    typer.Option(metavar="IN_A=IN_B", help="Match a layer or a metric with one of another name."),
+]
+
+
+def diff(
+    a: First,
+    b: Second = Path("vitals"),
+    rtol: Rtol = None,
+    atol: Atol = None,
+    rename: Rename = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find where two runs part, and why. Exits with 1 if they do."""
+    from tensorvitals.analysis.diff import diff as compare
+    from tensorvitals.cli.diff_screen import screen
+
+    result = compare(a, b, rtol=rtol, atol=atol, rename=dict(map(_entry, rename or [])))
+    if as_json:
+        output.print_json(result)
+    else:
+        output.print_lines(screen(result))
+    if result.verdict == "incomparable":
+        output.complain(f"tensorvitals: nothing could be compared in {result.a} and {result.b}.")
+    if result.verdict in _STATUS:
+        raise typer.Exit(_STATUS[result.verdict])
+
+
+def _entry(text: str) -> tuple[str, str]:
+    ours, equals, theirs = text.partition("=")
+    if not equals:
+        raise UsageError(f"--rename takes two names, as in enc=encoder, not {text!r}.")
+    return ours, theirs
