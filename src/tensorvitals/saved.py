@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from tensorvitals.analysis.nodes import Node
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -24,6 +27,12 @@ class SavedTensor:
     shape: tuple[int, ...] | None = None
     missing: str | None = None
     _load: Callable[[], NDArray[Any]] | None = field(default=None)
+    _node: "Callable[[SavedTensor], Node | None] | None" = field(default=None)
+
+    @property
+    def node(self) -> "Node | None":
+        """Its place in the recording's graph, or None if the traced forward did not come by it."""
+        return None if self._node is None else self._node(self)
 
     def has_value(self) -> bool:
         return self._load is not None

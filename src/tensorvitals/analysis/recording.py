@@ -1,6 +1,9 @@
 """A recorded run, as users read it."""
 
+import dataclasses
+import functools
 import os
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from itertools import compress
 from pathlib import Path
@@ -10,6 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.analysis import frames, whole
+from tensorvitals.analysis.grouping import graph_of
+from tensorvitals.analysis.nodes import Node, NodeGraph
 from tensorvitals.analysis.opening import open_reader
 from tensorvitals.analysis.selection import (
     Labels,
@@ -21,13 +26,19 @@ from tensorvitals.analysis.selection import (
     tensor_test,
 )
 from tensorvitals.analysis.verdicts import findings_of
-from tensorvitals.errors import UsageError
+from tensorvitals.errors import ReadError, UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.peers.placements import Placements
 from tensorvitals.records import GRAD_NORM, MEDIA_KINDS, Epoch, Media
 from tensorvitals.saved import SavedTensor
 from tensorvitals.store import RunReader, tables
 from tensorvitals.store.steps import ALL_STEPS, Steps
+
+_GRAPH_OF_OURS = (
+    "A dump brings one: vitals.watch(model, optimizer, dump=0). "
+    "Or log it: run.log(graph=vitals.Graph(model, x))."
+)
+_GRAPH_OF_OTHERS = "Of other tools' logs, only a MindSpore dump with its graphs/*.ir files has one."
 
 
 def load(path: str | os.PathLike[str] | None = None) -> "Recording":
@@ -48,6 +59,7 @@ class Recording:
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
         self._opened = open_reader(path)
+        self._graphs: dict[tuple[RunReader, int | None], NodeGraph] = {}
 
     @property
     def _reader(self) -> RunReader:
@@ -140,10 +152,31 @@ class Recording:
         steps: StepChoice = None,
         ranks: RankChoice = None,
         slots: RankChoice = None,
+        source: str | None = None,
     ) -> list[SavedTensor]:
-        """Return the saved tensors whose names hold `query`, in the order of execution."""
+        """Return the saved tensors whose names hold `query`, in the order of execution.
+
+        `source`, such as "model.py:31", chooses by the line that the tensor's node comes from.
+        """
         is_chosen = tensor_test(query, regex, signal, slots)
-        return list(filter(is_chosen, self._reader.tensors(parse_steps(steps), parse_ranks(ranks))))
+        if source is None:
+            return self._tensors(is_chosen, steps, ranks)
+        nodes = functools.cache(lambda rank: {*self._graph(rank).nodes(regex=regex, source=source)})
+        return self._tensors(
+            lambda tensor: is_chosen(tensor) and self._node(tensor) in nodes(tensor.rank),
+            steps,
+            ranks,
+        )
+
+    @property
+    def dumped_steps(self) -> list[int]:
+        """The steps of which any tensor was saved."""
+        return self._reader.dumped_steps()
+
+    @property
+    def graph(self) -> NodeGraph:
+        """That of the lowest rank that has one. A tensor's `node` is in its own rank's."""
+        return self._graph(None)
 
     def stats(
         self,
@@ -209,6 +242,42 @@ class Recording:
         from tensorvitals.analysis.query import run_sql
 
         return run_sql(self._reader, query)
+
+    def _tensors(
+        self, keep: Callable[[SavedTensor], bool], steps: StepChoice, ranks: RankChoice
+    ) -> list[SavedTensor]:
+        found = self._reader.tensors(parse_steps(steps), parse_ranks(ranks), keep)
+        return [dataclasses.replace(tensor, _node=self._node) for tensor in found]
+
+    def _node(self, tensor: SavedTensor) -> Node | None:
+        return self._graph(tensor.rank).node_of(tensor)
+
+    def _graph(self, rank: int | None) -> NodeGraph:
+        """A rank without a graph of its own has that of the lowest with one."""
+        reader = self._opened
+        if (reader, rank) not in self._graphs:
+            ranks = reader.ranks() if rank is None else [rank, *reader.ranks()]
+            graph = next(filter(None, map(self._own_graph, ranks)), None)
+            if graph is None:
+                remedy = _GRAPH_OF_OTHERS if reader.imported_from else _GRAPH_OF_OURS
+                raise ReadError(f"{self.path} has no graph. {remedy}")
+            self._graphs[reader, rank] = graph
+        return self._graphs[reader, rank]
+
+    def _own_graph(self, rank: int) -> NodeGraph | None:
+        def select(
+            keep: Callable[[SavedTensor], bool],
+            signal: SignalChoice,
+            steps: StepChoice,
+            slots: RankChoice,
+        ) -> list[SavedTensor]:
+            is_chosen = tensor_test("", False, signal, slots)
+            return self._tensors(lambda tensor: is_chosen(tensor) and keep(tensor), steps, rank)
+
+        key = self._opened, rank
+        if key not in self._graphs and (graph := graph_of(self._opened, rank, select)):
+            self._graphs[key] = graph
+        return self._graphs.get(key)
 
     def _rows(
         self, table: str, labels: Labels, steps: Steps, ranks: set[int] | None

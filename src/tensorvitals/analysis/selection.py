@@ -83,14 +83,19 @@ def parse_ranks(ranks: RankChoice) -> set[int] | None:
         raise UsageError(f"ranks must be a number from 0, or several, not {ranks!r}.") from None
 
 
-def tensor_test(
-    query: str, regex: bool, signal: SignalChoice, slots: RankChoice
-) -> Callable[[SavedTensor], bool]:
+def text_test(argument: str, query: str, regex: bool) -> Callable[[str], bool]:
     try:
         search = re.compile(query if regex else re.escape(query)).search
         search("")
-    except (re.error, TypeError) as error:
-        raise UsageError(f"query={query!r} cannot be searched for: {error}.") from None
+    except (re.error, TypeError, OverflowError) as error:
+        raise UsageError(f"{argument}={query!r} cannot be searched for: {error}.") from None
+    return lambda text: search(text) is not None
+
+
+def tensor_test(
+    query: str, regex: bool, signal: SignalChoice, slots: RankChoice
+) -> Callable[[SavedTensor], bool]:
+    has_name = text_test("query", query, regex)
     try:
         places = None if slots is None else set(_counts(slots))
     except (TypeError, ValueError):
@@ -99,7 +104,7 @@ def tensor_test(
     return lambda tensor: (
         tensor.signal in signals
         and (places is None or tensor.slot in places)
-        and search(tensor.name) is not None
+        and has_name(tensor.name)
     )
 
 

@@ -94,6 +94,8 @@ def _casualties(report: Report) -> list[str]:
 
 
 def _losses(report: Report, page: _Page) -> list[Text]:
+    if not report.losses and report.imported_from == "MindSpore":
+        return []  # a dump has tensors, and no metrics
     if not report.losses and report.imported_from:
         return page.wrap(plain("No metric has 'loss' in its name, so nothing was judged."), 2)
     if not report.losses:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +11,8 @@ from tensorvitals import console
 from tensorvitals.errors import ReadError
 from tensorvitals.importers import formats, search
 from tensorvitals.importers.log import Log
+from tensorvitals.importers.mindspore.reader import DumpReader
 from tensorvitals.records import Epoch, Media
-from tensorvitals.saved import SavedTensor
 from tensorvitals.store import RunReader, tables
 from tensorvitals.store.documents import Document
 from tensorvitals.store.layout import NO_LIMIT, Attempt
@@ -29,6 +30,10 @@ _GOES_BACK = "steps go back with no restart marked, so two runs may be mixed; al
 
 class ImportedReader(RunReader):
     """The log as it was when it was read. It has no attempts and no stored findings."""
+
+    def __new__(cls, found: search.Found, *, warn: bool = True) -> Any:
+        """A dump has tensors in place of metrics, and so a reader of its own."""
+        return DumpReader(found) if found.dump else super().__new__(cls)
 
     def __init__(self, found: search.Found, *, warn: bool = True) -> None:
         self.path = found.path.absolute()
@@ -119,7 +124,7 @@ class ImportedReader(RunReader):
         items = (item for item in self._contents.media if ranks is None or item.rank in ranks)
         return sorted(items, key=lambda item: (item.step, item.rank))
 
-    def tensors(self, steps: Steps = ALL_STEPS, ranks: Ranks = None) -> list[SavedTensor]:
+    def graph_ops(self, rank: int) -> list[Document]:
         return []
 
     def epochs(self) -> list[Epoch]:

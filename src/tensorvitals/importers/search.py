@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensorvitals.importers.formats import is_event_file, looks_like_log
+from tensorvitals.importers.mindspore.layout import STATISTICS, Part, parts_of
 from tensorvitals.store import disk, layout
 
 _DEPTH = 4
@@ -28,6 +29,7 @@ class Found:
     path: Path  # a file, or the folder that stands for it
     files: tuple[Path, ...]
     unread: tuple[Path, ...] = ()  # the same run in other formats
+    dump: tuple[Part, ...] = ()  # if it is MindSpore's
 
     def changed(self) -> float:
         return max((stamp[2] for stamp in self.stamps()), default=0) / 1e9
@@ -42,15 +44,26 @@ def log_at(path: Path) -> Found | None:
     """Return the log that a file or a folder is itself."""
     if _is_ours(path):
         return None
-    return Found(path, (path,)) if path.is_file() else _own_log(path)
+    return _file(path) if path.is_file() else _own_log(path)
 
 
 def logs_in(path: Path) -> list[Found]:
     """Return the logs at and under a path, the one written last at the end."""
     if _is_ours(path):
         return []
-    logs = [Found(path, (path,))] if path.is_file() else _search(path, _DEPTH, set())
+    logs = [_file(path)] if path.is_file() else _search(path, _DEPTH, set())
     return sorted(logs, key=lambda log: (log.changed(), log.path))
+
+
+def _file(path: Path) -> Found:
+    return _dump(path) or Found(path, (path,))
+
+
+def _dump(path: Path) -> Found | None:
+    """Its folders stand for their files, which may be very many, and change when one is added."""
+    parts = parts_of(path)
+    files = [file for part in parts for file in (part.path, part.path / STATISTICS)]
+    return Found(path, tuple(files), dump=tuple(parts)) if parts else None
 
 
 def _is_ours(path: Path) -> bool:
@@ -66,6 +79,10 @@ def _search(folder: Path, depth: int, taken: set[Path]) -> Iterator[Found]:
     if (own := _own_log(folder)) and taken.isdisjoint(own.files):
         taken.update(own.files, own.unread)
         yield own
+    if own and own.dump:
+        taken.update(part.home for part in own.dump if part.home)
+        files = [] if folder in taken else files
+        folders = [] if folder in taken else [inner for inner in folders if inner not in taken]
     tables = [file for file in files if file.suffix.lower() in _SUFFIXES and file not in taken]
     logs = list(filter(looks_like_log, tables[:_MAX_TABLES]))
     yield from (Found(file, (file,)) for file in logs)
@@ -91,7 +108,7 @@ def _own_log(folder: Path) -> Found | None:
         int(m[1]): f / _USUAL_NAMES[0] for f in folders if (m := _CHECKPOINT.fullmatch(f.name))
     }
     states = [saved[step] for step in sorted(saved) if _stat(saved[step])]
-    return Found(folder, (states[-1],)) if states else None
+    return Found(folder, (states[-1],)) if states else _dump(folder)
 
 
 def _event_files(files: list[Path], folders: list[Path]) -> list[Path]:

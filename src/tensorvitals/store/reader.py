@@ -25,6 +25,7 @@ from tensorvitals.store.tables import SCHEMAS, Column
 
 Ranks = Collection[int] | None
 RowTest = Callable[[pa.RecordBatch], Column]
+TensorTest = Callable[[SavedTensor], bool]
 
 # Where ranks differ, the run is in the first of these states that any is in.
 _STATES = ("running", "failed", "killed", "interrupted", "unknown", "finished")
@@ -188,7 +189,9 @@ class RunReader:
         ]
         return sorted(found, key=lambda item: item.step)
 
-    def tensors(self, steps: Steps = ALL_STEPS, ranks: Ranks = None) -> list[SavedTensor]:
+    def tensors(
+        self, steps: Steps = ALL_STEPS, ranks: Ranks = None, keep: TensorTest | None = None
+    ) -> list[SavedTensor]:
         """Return them by step, then rank, then in the order of execution. No value is read."""
         found: list[SavedTensor] = []
         for attempt in self.attempts(ranks):
@@ -196,7 +199,16 @@ class RunReader:
                 at = np.array([entry["step"]])
                 if entry["step"] < attempt.superseded_from and steps.touch(at, at)[0]:
                     found += dumps.unpack(entry, attempt.path / layout.DUMPS_FOLDER, attempt.rank)
-        return sorted(found, key=lambda tensor: tensor.step)
+        return sorted(filter(keep, found), key=lambda tensor: tensor.step)
+
+    def dumped_steps(self) -> list[int]:
+        return sorted({tensor.step for tensor in self.tensors()})
+
+    def graph_ops(self, rank: int) -> list[Document]:
+        """Return the ops of a rank's latest graph, preferring a dump's, which is "graph"."""
+        graphs = [item for item in self.media([rank]) if item.kind == "graph"]
+        graphs.sort(key=lambda item: item.name == "graph")
+        return list(graphs[-1].data["nodes"]) if graphs else []
 
     def epochs(self) -> list[Epoch]:
         """Return those of the lowest rank that has any."""

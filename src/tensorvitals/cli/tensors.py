@@ -1,0 +1,181 @@
+"""`tensorvitals tensors`: lists saved tensors, and shows their values and their nodes."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tensorvitals.cli import output
+from tensorvitals.cli.options import RUN_HELP, AsJson
+from tensorvitals.errors import UsageError
+
+if TYPE_CHECKING:
+    from tensorvitals.analysis.nodes import Node
+    from tensorvitals.analysis.recording import Recording
+    from tensorvitals.saved import SavedTensor
+
+_LINES, _DETAILED, _NEIGHBOURS = 50, 10, 8
+_FIELDS = ("name", "signal", "step", "rank", "slot", "call", "mode", "dtype", "shape", "missing")
+_INTEGER = r"(?:[-+]?[0-9]{1,18})"
+_NO_DUMP = (
+    "has no saved tensors. Train with vitals.watch(model, optimizer, dump=True), or ask a running "
+    "job with `tensorvitals dump`."
+)
+
+Index = tuple[Any, ...]
+
+
+def tensors(
+    run: Annotated[str | None, typer.Argument(help=RUN_HELP)] = None,
+    query: Annotated[str | None, typer.Argument(help="A part of the name.")] = None,
+    regex: Annotated[
+        bool, typer.Option("--regex", help="QUERY and --source are regular expressions.")
+    ] = False,
+    signal: Annotated[list[str] | None, typer.Option(help="Only these signals.")] = None,
+    steps: Annotated[str | None, typer.Option(help="Only these steps, such as 0,5-8.")] = None,
+    rank: Annotated[list[int] | None, typer.Option(help="Only these ranks.")] = None,
+    slot: Annotated[list[int] | None, typer.Option(help="Only these slots.")] = None,
+    source: Annotated[
+        str | None, typer.Option(metavar="FILE:LINE", help="Only what this code made.")
+    ] = None,
+    part: Annotated[
+        str | None, typer.Option("--slice", help='Show values, as of "0,:4", or "..." for all.')
+    ] = None,
+    node: Annotated[
+        bool, typer.Option("--node", help="Show each one's node and its neighbours.")
+    ] = False,
+    graph: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the graph, as .dot or .csv.")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=0, help="Show at most so many tensors; 0 for all.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List saved tensors, and show their values or their place in the graph."""
+    from tensorvitals.analysis.recording import load
+
+    index = None if part is None else parse_slice(part)
+    if query is None and run is not None and _is_query(run):
+        run, query = None, run
+    recording = load(run)
+    if graph is not None:
+        _export(recording, graph, as_json)
+        return
+    found = recording.tensors(
+        query or "",
+        regex=regex,
+        signal=signal or None,
+        steps=steps,
+        ranks=rank or None,
+        slots=slot or None,
+        source=source,
+    )
+    if limit is None:
+        limit = 0 if as_json else _DETAILED if node or index is not None else _LINES
+    shown = found[: limit or None]
+    values = [None] * len(shown) if index is None else _slices(shown, index)
+    if not found:
+        _explain_nothing(recording, query, as_json)
+    if as_json:
+        pairs = zip(shown, values, strict=True)
+        output.print_json([_document(*pair, index is not None, node) for pair in pairs])
+    elif found:
+        lines = [line for pair in zip(shown, values, strict=True) for line in _lines(*pair, node)]
+        if rest := len(found) - len(shown):
+            lines.append(f"and {rest:,} more. Narrow the choice, or see all with --limit 0.")
+        output.print_lines(map(output.plain, lines))
+
+
+def parse_slice(text: str) -> Index:
+    index: list[Any] = []
+    for part in re.sub(r"\s", "", text).removeprefix("[").removesuffix("]").rstrip(",").split(","):
+        if part == "..." and ... not in index:
+            index.append(...)
+        elif re.fullmatch(_INTEGER, part):
+            index.append(int(part))
+        elif re.fullmatch(rf"{_INTEGER}?:{_INTEGER}?(:(?![-+]?0+$){_INTEGER}?)?", part):
+            index.append(slice(*(int(bound) if bound else None for bound in part.split(":"))))
+        else:
+            raise UsageError(f'--slice takes indices and ranges, as in "0,:4", but got {text!r}.')
+    return tuple(index)
+
+
+def _is_query(word: str) -> bool:
+    """A lone word is a query if it is no path, and there are runs in the usual place."""
+    return Path("vitals").is_dir() and not os.path.lexists(Path(word.split("/")[0] or "/"))
+
+
+def _export(recording: "Recording", path: Path, as_json: bool) -> None:
+    recording.graph.export(path)
+    if as_json:
+        output.print_json({"graph": str(path), "nodes": len(recording.graph)})
+    else:
+        output.print_lines([output.plain(f"Saved the graph as {path}.")])
+
+
+def _explain_nothing(recording: "Recording", query: str | None, as_json: bool) -> None:
+    text = f"{recording.path} {_NO_DUMP}"
+    if steps := recording.dumped_steps:
+        asked = f" {query!r}" if query else ""
+        span = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
+        text = f"No saved tensor matches{asked}. {recording.path} has some of {span}."
+    if as_json:
+        output.complain(text)
+    else:
+        output.print_lines([output.plain(text)])
+
+
+def _slices(shown: list["SavedTensor"], index: Index) -> list[Any]:
+    """A tensor that the slice does not fit gives the reason. If none fits, the call was wrong."""
+    values: list[Any] = []
+    for tensor in shown:
+        whole = tensor.value()
+        try:
+            values.append(None if whole is None else whole[index].copy())
+        except IndexError as error:
+            values.append(IndexError(str(error)))
+    if values and all(isinstance(value, IndexError) for value in values):
+        raise UsageError(f"--slice does not fit {shown[0]!r}: {values[0]}.")
+    return values
+
+
+def _lines(tensor: "SavedTensor", value: Any, with_node: bool) -> Iterator[str]:
+    yield repr(tensor)[1:-1]
+    if with_node and (node := tensor.node) is None:
+        yield "  It is not in the graph."
+    elif with_node and node is not None:
+        yield f"  node: {repr(node)[1:-1]}"
+        yield f"  inputs: {_listed(node.inputs)}"
+        yield f"  consumers: {_listed(node.consumers)}"
+        yield f"  downstream: {output.counted(len(node.downstream), 'node')}"
+    if isinstance(value, IndexError):
+        yield f"  The slice does not fit: {value}."
+    elif value is not None:
+        yield from (f"  {line}".rstrip() for line in str(value).split("\n"))
+
+
+def _listed(nodes: list["Node"]) -> str:
+    more = f" and {len(nodes) - _NEIGHBOURS:,} more" if len(nodes) > _NEIGHBOURS else ""
+    return ", ".join(node.name or "(model)" for node in nodes[:_NEIGHBOURS]) + more or "none"
+
+
+def _document(tensor: "SavedTensor", value: Any, with_values: bool, with_node: bool) -> Any:
+    document = {name: getattr(tensor, name) for name in _FIELDS}
+    if isinstance(value, IndexError):
+        document |= {"values": None, "problem": str(value)}
+    elif with_values:
+        document["values"] = None if value is None else value.tolist()
+    if with_node:
+        node = tensor.node
+        document["node"] = node and {
+            **{name: getattr(node, name) for name in ("name", "op", "source")},
+            **{
+                side: [other.name for other in getattr(node, side)]
+                for side in ("inputs", "consumers", "downstream")
+            },
+        }
+    return document

@@ -1,0 +1,1 @@
+"""MindSpore's dumps: tensors, their statistics and the graph. MindSpore itself is not needed."""
