@@ -58,6 +58,12 @@ class Finding:
     samples: list[int] | None = None
     sample_ids: list[int | str] | None = None
     incident: str | None = None
+    # Of a watchpoint: which tensor of `where`, and for a hit, the threshold that it met.
+    signal: str | None = None
+    slot: int | None = None
+    parameter: str | None = None
+    measured: float | None = None
+    threshold: float | None = None
 
     @property
     def is_alarm(self) -> bool:

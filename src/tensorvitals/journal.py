@@ -21,6 +21,7 @@ from tensorvitals.records import (
     GRAD_NORM,
     ROW,
     SHARD_GRAD_NORM,
+    Dumped,
     Epoch,
     Fact,
     Histogram,
@@ -30,6 +31,7 @@ from tensorvitals.records import (
 )
 from tensorvitals.rules import Rule
 from tensorvitals.rules.judge import Judge, describe_rules
+from tensorvitals.rules.watchpoints.entries import to_entries
 from tensorvitals.store import RunReader, RunWriter
 from tensorvitals.writers.base import RunInfo, Writer
 from tensorvitals.writers.outlets import Outlets
@@ -59,7 +61,7 @@ class Journal:
         self._lookout: Lookout | None = None
         self.turned_at = time.monotonic()  # when the open step began
         self.running_module: Callable[[], str | None] = lambda: None
-        writer.update_manifest(rules=describe_rules(rules))
+        writer.update_manifest(rules=describe_rules(rules), watchpoints=to_entries(rules))
         self._is_empty = True
         self._coverage: list[dict[str, Any]] | None = None
         self.lock = threading.RLock()  # any thread may log
@@ -92,6 +94,11 @@ class Journal:
         self.writer.add_detail(record)
         if isinstance(record, UnitActivity):
             self._judge.add_units(record)
+
+    def add_tensor(self, item: Dumped) -> None:
+        self.writer.add_tensor(item)
+        with self.lock:
+            self._judge.add_tensor(item)
 
     def add_metric(self, step: int, name: str, value: float) -> None:
         if self.is_sharded and name == GRAD_NORM:  # a reader works out the whole model's

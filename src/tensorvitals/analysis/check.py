@@ -2,16 +2,24 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+import numpy as np
 
 from tensorvitals.analysis.judging import judge_rank, key_of
 from tensorvitals.analysis.opening import open_reader
 from tensorvitals.analysis.verdicts import compare_ranks, rules_of
+from tensorvitals.console import warn
+from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding, ranked
 from tensorvitals.peers.folding import fold
 from tensorvitals.rules import Rule
 from tensorvitals.rules.judge import check_rules
-from tensorvitals.store import RunReader
+from tensorvitals.rules.watchpoints.base import Watchpoint
+from tensorvitals.rules.watchpoints.entries import from_entry
+from tensorvitals.rules.watchpoints.values import source_of
+from tensorvitals.store import RunReader, tables
+from tensorvitals.store.steps import Steps
 
 # What only the live run could learn, by running a step again.
 _FROM_REPLAY = ("op", "source", "samples", "incident")
@@ -20,18 +28,63 @@ _FROM_REPLAY = ("op", "source", "samples", "incident")
 def check(
     path: str | os.PathLike[str] | None = None, rules: Iterable[Rule] | None = None
 ) -> list[Finding]:
-    """Judge a run again, by default with the built-in rules as it had them. Nothing is written."""
+    """Judge a run again, by default with the built-in rules and the watchpoints that it had.
+
+    Nothing is written.
+    """
     return check_reader(open_reader(path), rules)
 
 
 def check_reader(reader: RunReader, rules: Iterable[Rule] | None) -> list[Finding]:
-    chosen = check_rules(rules_of(reader) if rules is None else rules)
+    chosen = check_rules([*rules_of(reader), *watchpoints_of(reader)] if rules is None else rules)
     stored = {key_of(finding): finding for finding in reader.findings()}
-    found = [f for rank in reader.ranks() for f in judge_rank(reader, rank, chosen)]
+    found = [f for rank in reader.ranks() for f in _judge(reader, rank, chosen)]
     found = [_with_replay(finding, stored.get(key_of(finding))) for finding in found]
     if len(reader.ranks()) > 1:
         found = [*fold(found, reader), *compare_ranks(reader, chosen, None)]
     return ranked(found)
+
+
+def watchpoints_of(reader: RunReader) -> list[Rule]:
+    """Return those that the run had."""
+    rules: list[Rule] = []
+    for entry in reader.manifest().get("watchpoints", ()):
+        try:
+            rules.append(from_entry(entry))
+        except UsageError as error:
+            warn(f"one of the run's watchpoints is left out, and the others are run. {error}")
+    return rules
+
+
+def _judge(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]:
+    watchpoints = [rule for rule in rules if isinstance(rule, Watchpoint)]
+    source = source_of(lambda: reader.tensors(ranks=[rank]))
+    for rule in watchpoints:
+        rule.read_from(source)
+    return [*judge_rank(reader, rank, rules), *_lost_to_merging(reader, rank, watchpoints)]
+
+
+def _lost_to_merging(reader: RunReader, rank: int, rules: list[Watchpoint]) -> Iterator[Finding]:
+    """Merged steps never reach a rule, and a watchpoint's silence would pass for a miss."""
+    if not rules or reader.imported_from:
+        return
+    buckets: set[tuple[int, int]] = set()
+    for stretch in reader.stretches(rank):
+        steps = Steps.between(stretch[0], stretch[-1])
+        rows = reader.rows("stats", steps, [rank], lambda r: np.less(*tables.step_bounds(r)))
+        buckets.update(zip(*(bound.tolist() for bound in tables.step_bounds(rows)), strict=True))
+    for rule in rules:
+        if lost := sorted(bucket for bucket in buckets if rule.takes_any(*bucket)):
+            first, last = lost[0][0], lost[-1][1]
+            yield rule.finding(
+                severity="note",
+                step=first,
+                rank=rank,
+                where="",
+                message=f"Watchpoint could not judge some steps from {first} to {last}: their "
+                "statistics were merged to stay within the disk budget.",
+                advice="give the watchpoint to watch, or raise disk_budget.",
+            )
 
 
 def _with_replay(finding: Finding, stored: Finding | None) -> Finding:

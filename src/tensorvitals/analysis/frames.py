@@ -18,6 +18,9 @@ _FINDING_TYPES = {
     "micro_batch": pa.int64(),
     "samples": pa.list_(pa.int64()),
     "sample_ids": pa.list_(pa.string()),
+    "slot": pa.int32(),
+    "measured": pa.float64(),
+    "threshold": pa.float64(),
 }
 
 

@@ -15,22 +15,40 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KIND.SETTING=VALUE", help="As in loss_spike.sigmas=30."),
 ]
+Watchpoints = Annotated[
+    list[Path] | None,
+    typer.Option("--watchpoints", metavar="FILE", help="Also run those of a TOML file."),
+]
 
 
 def check(
-    path: RunPath = Path("vitals"), off: Off = None, set: Settings = None, as_json: AsJson = False
+    path: RunPath = Path("vitals"),
+    off: Off = None,
+    set: Settings = None,
+    watchpoints: Watchpoints = None,
+    as_json: AsJson = False,
 ) -> None:
     """Run the rules again on a run. Exits with 1 on an alarm."""
-    from tensorvitals.analysis.check import check_reader
+    from tensorvitals.analysis.check import check_reader, watchpoints_of
     from tensorvitals.analysis.losses import summarize_losses
     from tensorvitals.analysis.opening import open_reader
     from tensorvitals.analysis.verdicts import rules_of
+    from tensorvitals.rules import from_toml
+    from tensorvitals.rules.watchpoints.entries import joined
 
     changes = _changes(set or []) | dict.fromkeys(off or [], False)
+    added = [rule for file in watchpoints or [] for rule in from_toml(file)]
     reader = open_reader(path)
-    findings = check_reader(reader, rules_of(reader, changes))
+    watched = []
+    for rule in joined(watchpoints_of(reader), added):
+        if isinstance(changes.get(rule.kind), dict):
+            raise UsageError(f"--set cannot change the watchpoint {rule.kind}. Use --watchpoints.")
+        if changes.pop(rule.kind, True):
+            watched.append(rule)
+    findings = check_reader(reader, [*rules_of(reader, changes), *watched])
     is_named = any("loss" in change for change in changes.values() if isinstance(change, dict))
-    if reader.imported_from and not is_named and not summarize_losses(reader):
+    is_log = reader.imported_from and not any(map(reader.stretches, reader.ranks()))
+    if is_log and not is_named and not summarize_losses(reader):
         output.complain(
             f"tensorvitals: nothing was judged, as no metric in {reader.path} has 'loss' in its "
             "name. Name one, as in --set loss_spike.loss=NAME."

@@ -179,7 +179,7 @@ class Dumper:
             item = item._replace(data=None, missing=_OVER_BUDGET)
         size = 0 if item.data is None else item.data.nbytes
         self._room, self._used = self._room - size, (self._used or 0) + size
-        self._journal.writer.add_tensor(item._replace(call=self._calls[series]))
+        self._journal.add_tensor(item._replace(call=self._calls[series]))
         self._calls[series] += 1
         if item.missing == _OVER_BUDGET and not self._is_full:
             self._is_full = True

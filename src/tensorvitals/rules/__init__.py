@@ -22,6 +22,19 @@ from tensorvitals.rules.saturated import Saturated
 from tensorvitals.rules.stall import Stall
 from tensorvitals.rules.underflow import Underflow
 from tensorvitals.rules.untrained import NoGradient, NotOptimized
+from tensorvitals.rules.watchpoints.changes import (
+    TensorChangeAboveThreshold,
+    TensorChangeBelowThreshold,
+    TensorUnchanged,
+)
+from tensorvitals.rules.watchpoints.entries import from_toml
+from tensorvitals.rules.watchpoints.levels import (
+    TensorAllZero,
+    TensorOverflow,
+    TensorRange,
+    TensorTooLarge,
+    TensorTooSmall,
+)
 
 _BUILT_IN: tuple[type[Rule], ...] = (
     NonFinite,
@@ -69,11 +82,20 @@ __all__ = [
     "Saturated",
     "StaleGradient",
     "Stall",
+    "TensorAllZero",
+    "TensorChangeAboveThreshold",
+    "TensorChangeBelowThreshold",
+    "TensorOverflow",
+    "TensorRange",
+    "TensorTooLarge",
+    "TensorTooSmall",
+    "TensorUnchanged",
     "Underflow",
     "UpdateSize",
     "VanishingGradient",
     "WrongMode",
     "defaults",
+    "from_toml",
 ]
 
 

@@ -5,7 +5,7 @@ import math
 import numbers
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Any, ClassVar
+from typing import Any
 
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
@@ -22,7 +22,7 @@ class Rule:
     keyword. `layers` and `exclude` are name patterns, as in `watch`.
     """
 
-    kind: ClassVar[str]
+    kind: str
     layers: Names = None
     exclude: Names = None
 
@@ -52,8 +52,8 @@ class Rule:
 
     def covers(self, name: str) -> bool:
         """Findings about other layers are dropped. The model itself, "", is always covered."""
-        asked = self.layers is None or _matches(name, self.layers)
-        return not name or (asked and not _matches(name, self.exclude or ()))
+        asked = self.layers is None or matches(name, self.layers)
+        return not name or (asked and not matches(name, self.exclude or ()))
 
     @classmethod
     def default_settings(cls) -> dict[str, Any]:
@@ -65,7 +65,7 @@ class Rule:
         }
 
 
-def _matches(name: str, patterns: Iterable[str]) -> bool:
+def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(name == p or fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)
 
 

@@ -12,12 +12,14 @@ import numpy as np
 from tensorvitals.console import warn
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding, is_loss
-from tensorvitals.records import OBJECTIVE, ROW, Fact, Series, UnitActivity
+from tensorvitals.records import OBJECTIVE, ROW, Dumped, Fact, Series, UnitActivity
 from tensorvitals.rules.base import Rule
 from tensorvitals.rules.block import Block, Columns
 from tensorvitals.rules.causes import Causes
 from tensorvitals.rules.logged import Logged
 from tensorvitals.rules.progress import Progress, training_loss
+from tensorvitals.rules.watchpoints.base import Watchpoint, give_kinds
+from tensorvitals.rules.watchpoints.entries import is_storable
 
 # Judging a block costs about the same whatever its length, so blocks are short while a run is
 # young or its steps are heavy, and long where that cost would show.
@@ -35,7 +37,9 @@ def check_rules(rules: Any) -> list[Rule]:
             raise UsageError(
                 f"rules takes instances of tensorvitals.rules.Rule that set `kind`, not {rule!r}."
             )
-    return [copy.deepcopy(rule) for rule in listed]
+    copies = [copy.deepcopy(rule) for rule in listed]
+    give_kinds(copies)
+    return copies
 
 
 def describe_rules(rules: Iterable[Rule]) -> dict[str, dict[str, Any] | None]:
@@ -45,6 +49,7 @@ def describe_rules(rules: Iterable[Rule]) -> dict[str, dict[str, Any] | None]:
         if type(rule).__module__.startswith(f"{__package__}.")
         else None
         for rule in rules
+        if not is_storable(rule)  # watchpoints are listed apart
     }
 
 
@@ -54,6 +59,7 @@ class Judge:
     ) -> None:
         self._checkers = [rule for rule in rules if type(rule).check is not Rule.check]
         self._listeners = [rule for rule in rules if type(rule).notice is not Rule.notice]
+        self._readers = [r for r in rules if isinstance(r, Watchpoint) and r.elementwise]
         self._named_losses = tuple(n for rule in rules for n in getattr(rule, "loss", None) or ())
         self._causes = Causes(report)
         self._progress = Progress()
@@ -74,6 +80,10 @@ class Judge:
 
     def add_units(self, record: UnitActivity) -> None:
         self._units.append(record)
+
+    def add_tensor(self, item: Dumped) -> None:
+        for rule in self._readers:
+            rule.see(item)
 
     def add_metric(self, step: int, name: str, value: float) -> None:
         self.add_metrics(step, (name,), (value,))
@@ -104,6 +114,8 @@ class Judge:
     def step_ends(self, step: int, is_last: bool = False) -> None:
         if self._logged_losses:
             self.notice_logged_losses()
+        if self._readers:
+            self._ask(self._readers, methodcaller("step_ends", step))
         if self._first is None:
             self._first = step
         if is_last or step - self._first + 1 >= self._length or self._bytes > _MAX_BLOCK_BYTES:
@@ -135,7 +147,7 @@ class Judge:
         )
         self._progress.follow(block.curve(name)[1], is_contest)
 
-    def _ask(self, rules: list[Rule], question: Callable[[Rule], Iterable[Finding]]) -> None:
+    def _ask(self, rules: Iterable[Rule], question: Callable[[Rule], Iterable[Finding]]) -> None:
         found: list[Finding] = []
         for rule in rules:
             try:
@@ -145,6 +157,7 @@ class Judge:
             except Exception as error:
                 self._checkers = [other for other in self._checkers if other is not rule]
                 self._listeners = [other for other in self._listeners if other is not rule]
+                self._readers = [other for other in self._readers if other is not rule]
                 warn(
                     f"the rule {rule.kind!r} raised {error!r} and is switched off. "
                     "Training, recording and the other rules continue."

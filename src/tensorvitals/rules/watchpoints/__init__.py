@@ -1,0 +1,1 @@
+"""Rules that hold chosen tensors against thresholds of the user's."""

@@ -1,0 +1,172 @@
+"""What every watchpoint has: a choice of tensors, thresholds, and a kind of its own."""
+
+import math
+import numbers
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
+
+from tensorvitals.errors import UsageError
+from tensorvitals.findings import KINDS, SEVERITIES, Finding
+from tensorvitals.records import MODES, SIGNALS, Dumped
+from tensorvitals.rules.base import Names, Rule, matches
+from tensorvitals.rules.block import Block
+from tensorvitals.rules.watchpoints.choice import ChosenSteps, checked_signals
+from tensorvitals.rules.watchpoints.condition import RELATIONS, Condition, Limit
+from tensorvitals.rules.watchpoints.tally import Tally
+from tensorvitals.rules.watchpoints.values import Source, Values
+from tensorvitals.rules.watchpoints.verdicts import State, Verdicts
+
+_CHOICE = ("layers", "exclude", "signals", "steps", "mode")
+
+
+class Watchpoint(Rule, Condition):
+    """Looks at every recorded tensor, or those that `layers`, `signals` and `steps` choose.
+
+    `name` becomes the kind of its findings. A setting that ends in `_gt`, `_lt` or `_ge` is a
+    threshold, and any one that is met makes a hit.
+    """
+
+    signals: Names = None
+    steps: Any = None
+    mode: str = "train"
+    severity: str = "warning"
+    name: str | None = None
+    _SIGNED: ClassVar[bool] = False  # whether a number may be negative
+
+    def __init__(self, **settings: Any) -> None:
+        own = self.default_settings().keys() - Watchpoint.default_settings().keys()
+        for name in [name for name in settings if name in own]:
+            if (value := settings.pop(name)) is not None:
+                setattr(self, name, self._checked_number(name, value))
+        super().__init__(**settings)
+
+    def prepare(self) -> None:
+        self._chosen = ChosenSteps(self.steps)
+        self.steps, self.signals = self._chosen.text, checked_signals(self.signals)
+        for setting, choices in (("mode", MODES), ("severity", SEVERITIES)):
+            if getattr(self, setting) not in choices:
+                raise self.refusal(setting, f"one of {', '.join(choices)}", getattr(self, setting))
+        if self.name is not None:
+            is_word = isinstance(self.name, str) and re.fullmatch(r"\w[\w .-]*", self.name)
+            if not is_word or self.name in KINDS:
+                wanted = "words, such as 'dead_relu', that are no built-in rule's kind"
+                raise self.refusal("name", wanted, self.name)
+            self.kind = self.name
+        if not self.limits():
+            needed = ", ".join(self._thresholds())
+            raise UsageError(f"{type(self).__name__} needs a threshold. It has: {needed}.")
+        self._values = Values(self.measure, self.compares)
+        self._tally = Tally()
+        self._columns: dict[str, tuple[int, list[int]]] = {}  # how many were seen, and the chosen
+        self._earlier: dict[str, Verdicts] = {}
+        self._first_step: int | None = None
+        self._has_matched = False
+
+    def limits(self) -> list[Limit]:
+        return [
+            Limit(name, name[:-3], name[-2:], getattr(self, name))
+            for name in self._thresholds()
+            if getattr(self, name) is not None
+        ]
+
+    def read_from(self, source: Source) -> None:
+        """Take dumped tensors from a recorded run."""
+        self._values.source = source
+
+    def see(self, item: Dumped) -> None:
+        """Take a tensor that a live run is dumping."""
+        name, signal, _, mode = item.series
+        is_chosen = mode == self.mode and signal in (self.signals or SIGNALS) and self._takes(name)
+        if is_chosen and (self.takes_step(item.step) or self.takes_step(item.step + self.compares)):
+            self._values.hold(item)
+
+    def step_ends(self, step: int) -> tuple[()]:
+        self._values.step_ends(step, self.takes_step(step))
+        return ()
+
+    def takes_step(self, step: int) -> bool:
+        return self.steps is None or bool(self._chosen.has(step))
+
+    def takes_any(self, first: int, last: int) -> bool:
+        return self._chosen.has_any(first, last)
+
+    def check(self, block: Block) -> Iterable[Finding]:
+        if self._first_step is None:
+            self._first_step = block.first
+        judged = list(self._judge(block)) if len(block.steps) else []
+        self._values.forget_results()
+        self._has_matched |= any((verdicts.state != State.ABSENT).any() for verdicts in judged)
+        self._tally.add(self.kind, self.severity, judged)
+        if block.is_last and not self._has_matched:
+            return [self._nothing_matched(block, self._first_step)]
+        return list(self._tally.news(block.is_last))
+
+    def refusal(self, setting: str, wanted: str, value: Any) -> UsageError:
+        return UsageError(f"{type(self).__name__}'s {setting} takes {wanted}, but got {value!r}.")
+
+    def _judge(self, block: Block) -> Iterator[Verdicts]:
+        for signal in self.signals or SIGNALS:
+            grid = block.stats(signal, self.mode)
+            seen, columns = self._columns.get(signal, (0, []))
+            columns += [c for c in range(seen, len(grid.series)) if self._takes(grid.names[c])]
+            self._columns[signal] = len(grid.series), columns
+            if columns:
+                verdicts = Verdicts(block, grid, columns, self)
+                verdicts.judge(self._chosen, self._values, self._earlier.get(signal))
+                self._earlier[signal] = verdicts
+                yield verdicts
+
+    def _takes(self, name: str) -> bool:
+        """Unlike in `covers`, the model itself is chosen like any layer."""
+        is_asked = self.layers is None or matches(name, self.layers)
+        return is_asked and not matches(name, self.exclude or ())
+
+    def _nothing_matched(self, block: Block, step: int) -> Finding:
+        settings = {name: getattr(self, name) for name in _CHOICE}
+        choice = ", ".join(f"{name}={v!r}" for name, v in settings.items() if v is not None)
+        recorded = {s: names for s in SIGNALS if (names := block.stats(s, self.mode).names)}
+        known = dict.fromkeys(name for names in recorded.values() for name in names if name)
+        advice = (
+            f"choose among the recorded steps, the signals {', '.join(recorded)}, and names such "
+            f"as {', '.join(list(known)[:3]) or repr('')}."
+            if recorded
+            else f"record layers with vitals.watch(model); there are none in mode {self.mode!r}."
+        )
+        message = f"Watchpoint judged nothing: no recorded tensor matches {choice}."
+        return self.finding(severity="note", step=step, where="", message=message, advice=advice)
+
+    @classmethod
+    def _thresholds(cls) -> list[str]:
+        return [name for name in cls.default_settings() if name.split("_")[-1] in RELATIONS]
+
+    def _checked_number(self, name: str, value: Any) -> float:
+        try:
+            is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+            number = float(value) if is_number else math.nan
+        except OverflowError:
+            number = math.nan
+        if math.isnan(number) or (math.isinf(number) and not name.endswith("_inclusive")):
+            raise self.refusal(name, "a finite number", value)
+        if "percentage" in name and not 0 <= number <= 100:
+            raise self.refusal(name, "a percentage from 0 to 100", value)
+        if number < 0 and not self._SIGNED:
+            raise self.refusal(name, "a number from 0", value)
+        return number
+
+
+def give_kinds(rules: list[Rule]) -> None:
+    """Number the watchpoints of one class, since a run tells findings apart by their kind."""
+    unnamed = [rule for rule in rules if isinstance(rule, Watchpoint) and rule.name is None]
+    taken = {rule.kind for rule in rules if not isinstance(rule, Watchpoint)}
+    for rule in rules:
+        if isinstance(rule, Watchpoint) and rule.name is not None:
+            if rule.name in taken:
+                raise UsageError(f"Two rules are named {rule.name!r}. Give each its own name.")
+            taken.add(rule.name)
+    for rule in unnamed:
+        rule.kind, number = type(rule).kind, 1
+        while rule.kind in taken:
+            number += 1
+            rule.kind = f"{type(rule).kind}_{number}"
+        taken.add(rule.kind)

@@ -1,0 +1,108 @@
+"""Watchpoints on how a tensor differs from its value a step earlier."""
+
+import numpy as np
+
+from tensorvitals.rules.block import Floats
+from tensorvitals.rules.watchpoints.base import Watchpoint
+from tensorvitals.rules.watchpoints.condition import Bounds, Limit, Rows
+from tensorvitals.rules.watchpoints.values import Pieces
+
+_ERROR = 2e-4  # twice that of a recorded mean, relative to `abs_mean`
+
+
+class _OnUpdateRatio(Watchpoint):
+    compares = True
+    elementwise = "abs_mean_update_ratio"
+    epsilon: float = 1e-9
+
+    def bounds(self, quantity: str, now: Rows, before: Rows) -> Bounds:
+        most = (now.abs_mean + before.abs_mean) * (1 + 2 * _ERROR)
+        least = np.maximum(_least_mean_change(now, before), _least_change(now, before) / now.size)
+        return self._ratio(least * (1 - _ERROR), before.abs_mean), self._ratio(
+            most, before.abs_mean
+        )
+
+    def bounds_by_update(self, update: Rows, before: Rows) -> Bounds:
+        ratio = self._ratio(update.abs_mean, before.abs_mean)
+        return ratio, ratio
+
+    def measure(self, pieces: Pieces) -> float:
+        change, level, size = np.sum(
+            [
+                (np.abs(now - before).sum(), np.abs(before).sum(), now.size)
+                for now, before in pieces
+            ],
+            axis=0,
+        )
+        return float(self._ratio(change / size, level / size))
+
+    def label(self, quantity: str) -> str:
+        return "the update ratio"
+
+    def _ratio(self, change: Floats, level: Floats) -> Floats:
+        return np.where(change == 0, 0.0, change / (level + self.epsilon))
+
+
+class TensorChangeAboveThreshold(_OnUpdateRatio):
+    """mean(|now - previous|) / (mean(|previous|) + epsilon) is over the threshold."""
+
+    kind = "tensor_change_above_threshold"
+    abs_mean_update_ratio_gt: float | None = None
+
+
+class TensorChangeBelowThreshold(_OnUpdateRatio):
+    """mean(|now - previous|) / (mean(|previous|) + epsilon) is under the threshold."""
+
+    kind = "tensor_change_below_threshold"
+    abs_mean_update_ratio_lt: float | None = None
+
+
+class TensorUnchanged(Watchpoint):
+    """Everywhere, |now - previous| <= atol + rtol * |previous|.
+
+    What is measured, and held against `atol`, is the most by which a change passes its `rtol` part.
+    """
+
+    kind = "tensor_unchanged"
+    compares = True
+    elementwise = "excess"
+    rtol: float = 1e-5
+    atol: float = 1e-8
+
+    def limits(self) -> list[Limit]:
+        return [Limit("atol", self.elementwise, "le", self.atol)]
+
+    def bounds(self, quantity: str, now: Rows, before: Rows) -> Bounds:
+        widest = np.maximum(now.max - before.min, before.max - now.min)
+        least, most = self._excess(_least_change(now, before), widest, before)
+        on_average = _least_mean_change(now, before) - self.rtol * before.abs_mean * (1 + _ERROR)
+        return np.fmax(least, on_average), most
+
+    def bounds_by_update(self, update: Rows, before: Rows) -> Bounds:
+        return self._excess(update.largest, update.largest, before)
+
+    def measure(self, pieces: Pieces) -> float:
+        excesses = (np.abs(now - before) - self.rtol * np.abs(before) for now, before in pieces)
+        return max(float(excess.max(initial=0)) for excess in excesses)
+
+    def label(self, quantity: str) -> str:
+        return f"the largest change beyond rtol={self.rtol:g}"
+
+    def _excess(self, least: Floats, most: Floats, before: Rows) -> Bounds:
+        """From the bounds of the largest change, which may be that of any value."""
+        smallest = np.maximum(np.maximum(before.min, -before.max), 0)
+        return (
+            np.maximum(least - self.rtol * before.largest, 0),
+            np.maximum(most - self.rtol * smallest, 0),
+        )
+
+
+def _least_change(now: Rows, before: Rows) -> Floats:
+    """Some value has moved at least as far as either extreme has."""
+    return np.maximum(np.abs(now.max - before.max), np.abs(now.min - before.min))
+
+
+def _least_mean_change(now: Rows, before: Rows) -> Floats:
+    """The values have moved, on average, at least as far as their mean has."""
+    moved = np.maximum(np.abs(now.mean - before.mean), np.abs(now.abs_mean - before.abs_mean))
+    return moved - _ERROR * (now.abs_mean + before.abs_mean)

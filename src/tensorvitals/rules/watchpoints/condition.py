@@ -1,0 +1,90 @@
+"""What a condition tells about itself: its thresholds, and how its quantities are measured."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.rules.block import Floats, Grid
+from tensorvitals.rules.watchpoints.values import Pieces
+
+# The least and the most that a quantity can be. They are equal where it is known.
+Bounds = tuple[Floats, Floats]
+
+RELATIONS: dict[str, tuple[Callable[[Any, float], Any], str]] = {
+    "gt": (operator.gt, "over"),
+    "lt": (operator.lt, "under"),
+    "ge": (operator.ge, "at or over"),
+    "le": (operator.le, "within"),
+}
+
+
+class Limit(NamedTuple):
+    parameter: str
+    quantity: str
+    relation: str
+    threshold: float
+
+    def holds(self, values: Floats) -> NDArray[np.bool_]:
+        return np.asarray(RELATIONS[self.relation][0](values, self.threshold))
+
+
+class Rows(NamedTuple):
+    """Statistics by step and tensor. All but the fingerprint are NaN where there is no row."""
+
+    calls: Floats
+    size: Floats
+    zeros: Floats
+    nans: Floats
+    infs: Floats
+    min: Floats
+    max: Floats
+    mean: Floats
+    std: Floats
+    abs_mean: Floats
+    fingerprint: NDArray[Any]
+
+    @classmethod
+    def of(cls, grid: Grid, columns: list[int]) -> "Rows":
+        names = ("count" if name == "size" else name for name in cls._fields)
+        return cls(*(getattr(grid, name)[:, columns] for name in names))
+
+    @property
+    def largest(self) -> Floats:
+        return np.maximum(-self.min, self.max)
+
+    def shifted(self, earlier: "Rows | None") -> "Rows":
+        """Return, for each step, the row before it. The last of `earlier` comes first."""
+        arrays = []
+        for index, array in enumerate(self):
+            moved = np.roll(array, 1, axis=0)
+            moved[0] = np.nan if array.dtype.kind == "f" else 0
+            if earlier is not None:
+                moved[0, : earlier.size.shape[1]] = earlier[index][-1]
+            arrays.append(moved)
+        return Rows(*arrays)
+
+
+class Condition:
+    compares = False  # a tensor with its value a step earlier
+    takes_nonfinite = False
+    elementwise = ""  # the quantity that `measure` gives, if any
+
+    def limits(self) -> list[Limit]:
+        raise NotImplementedError
+
+    def bounds(self, quantity: str, now: Rows, before: Rows) -> Bounds:
+        """Return what the statistics prove."""
+        raise NotImplementedError
+
+    def bounds_by_update(self, update: Rows, before: Rows) -> Bounds:
+        """Return the bounds of the elementwise quantity, if `update` is all of the change."""
+        raise NotImplementedError
+
+    def measure(self, pieces: Pieces) -> float:
+        raise NotImplementedError
+
+    def label(self, quantity: str) -> str:
+        return quantity

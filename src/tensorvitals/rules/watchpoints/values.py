@@ -1,0 +1,128 @@
+"""Measures dumped tensors, for what their statistics do not settle."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.errors import ReadError
+from tensorvitals.records import Dumped, Series
+from tensorvitals.rules.block import Floats
+from tensorvitals.saved import SavedTensor, decode
+
+# The calls of each series in one step.
+OfStep = dict[Series, list[SavedTensor]]
+Source = Callable[[int], OfStep]
+# Pieces of a tensor, each with the same piece a step earlier where that is compared.
+Pieces = Iterable[list[Floats]]
+
+MAX_HELD_BYTES = 512 * 2**20  # of one step
+_PIECE = 2**20  # values; bounds the copies in float64
+_NOT_HELD = "the step's dump is too large to be held while training, so only `check` can judge it"
+
+
+class Measured(NamedTuple):
+    size: int
+    value: float
+
+
+class Unmeasured(NamedTuple):
+    why: str = ""  # nothing, where no dump was asked for
+    is_reshaped: bool = False
+
+
+def source_of(read: Callable[[], Iterable[SavedTensor]]) -> Source:
+    """Index a recorded run's tensors, when one is first asked for."""
+
+    @functools.cache
+    def index() -> dict[int, OfStep]:
+        by_step: dict[int, OfStep] = {}
+        for one in read():
+            series = Series(one.name, one.signal, one.slot, one.mode)
+            by_step.setdefault(one.step, {}).setdefault(series, []).append(one)
+        return by_step
+
+    return lambda step: index().get(step, {})
+
+
+class Values:
+    """Offline, tensors are read from `source` as needed.
+
+    Live they pass by long before their block is judged, so each is measured as its step ends.
+    """
+
+    def __init__(self, measure: Callable[[Pieces], float], compares: bool) -> None:
+        self.source: Source | None = None
+        self._measure, self._compares = measure, compares
+        self._held: dict[int, OfStep] = {}
+        self._held_bytes: dict[int, int] = {}
+        self._results: dict[int, dict[Series, Measured | Unmeasured]] = {}
+
+    def hold(self, item: Dumped) -> None:
+        size = self._held_bytes.get(item.step, 0) + (0 if item.data is None else item.data.nbytes)
+        data: Any = item.data if size <= MAX_HELD_BYTES else None
+        if data is not None:
+            self._held_bytes[item.step] = size
+        tensor = SavedTensor(
+            name=item.series.name,
+            signal=item.series.signal,
+            step=item.step,
+            missing=item.missing or (_NOT_HELD if data is None else None),
+            _load=None if data is None else lambda: decode(data, item.dtype, item.shape),
+        )
+        self._held.setdefault(item.step, {}).setdefault(item.series, []).append(tensor)
+
+    def step_ends(self, step: int, is_judged: bool) -> None:
+        # Closing a run ends its last step again, when the step before has been let go.
+        if is_judged and step in self._held and step not in self._results:
+            self._results[step] = {one: self._result(step, one) for one in self._held[step]}
+        for old in [old for old in self._held if old <= step - self._compares]:
+            del self._held[old]
+            self._held_bytes.pop(old, None)
+
+    def forget_results(self) -> None:
+        self._results.clear()
+
+    def has_step(self, step: int) -> bool:
+        return step in self._results if self.source is None else bool(self.source(step))
+
+    def result(self, step: int, series: Series) -> Measured | Unmeasured:
+        if self.source is None:
+            return self._results[step].get(series, Unmeasured())
+        return self._result(step, series)
+
+    def _result(self, step: int, series: Series) -> Measured | Unmeasured:
+        steps = (step, step - 1) if self._compares else (step,)
+        sides = [self._of_step(one).get(series, []) for one in steps]
+        if not all(sides):
+            return Unmeasured()
+        for tensor in (tensor for side in sides for tensor in side if not tensor.has_value()):
+            return Unmeasured(tensor.missing or "")
+        try:
+            calls = [[_reals(tensor.value()) for tensor in side] for side in sides]
+        except ReadError as error:
+            return Unmeasured(str(error).rstrip("."))
+        if len({tuple(array.shape for array in side) for side in calls}) > 1:
+            return Unmeasured(is_reshaped=True)
+        if not (size := sum(array.size for array in calls[0])):
+            return Unmeasured()
+        with np.errstate(all="ignore"):
+            return Measured(size, self._measure(_pieces(calls)))
+
+    def _of_step(self, step: int) -> OfStep:
+        return self._held.get(step, {}) if self.source is None else self.source(step)
+
+
+def _reals(value: Any) -> NDArray[Any]:
+    """A complex tensor counts as pairs of reals, as in its statistics."""
+    array = np.asarray(value)
+    return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
+
+
+def _pieces(sides: list[list[NDArray[Any]]]) -> Iterator[list[Floats]]:
+    for arrays in zip(*sides, strict=True):
+        flat = [array.reshape(-1) for array in arrays]
+        for start in range(0, flat[0].size, _PIECE):
+            yield [array[start : start + _PIECE].astype(np.float64) for array in flat]
