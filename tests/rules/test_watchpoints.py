@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from recorded import rows_of, start
 from torch import nn
 
 import tensorvitals as vitals
 from tensorvitals.cli import main
-from tensorvitals.records import SIGNALS
+from tensorvitals.records import SIGNALS, Series
 from tensorvitals.rules import (
     TensorAllZero,
     TensorChangeAboveThreshold,
@@ -28,6 +29,7 @@ from tensorvitals.rules import (
 from tensorvitals.rules.watchpoints import tally, values
 
 STEPS = 14  # more than one block
+BUDGET, MANY = 100_000, 4000
 
 
 def train(folder, rules, steps=STEPS, before_step=None, width=16, **options):
@@ -190,6 +192,26 @@ def test_findings_are_bounded_and_say_how_many_more_there_are(runs, arrays):
     text = "\n".join(finding.message for finding in found)
     assert text.count("Watchpoint hit") == tally.MAX_HITS >= len(found)
     assert f"Not listed: {len(arrays) // STEPS - tally.MAX_HITS} more hits" in text
+
+
+def test_the_hits_that_are_listed_are_the_first_to_be_computed(tmp_path, monkeypatch):
+    def spoil(step, model, batch):
+        model[2].bias.data[0] = np.inf
+
+    monkeypatch.setattr(tally, "MAX_HITS", 1)
+    rule = TensorOverflow(signals=["output", "weight"])
+    (hit,) = train(tmp_path, [rule], steps=1, before_step=spoil).findings
+    assert (hit.where, hit.signal) == ("2.bias", "weight")
+
+
+def test_steps_that_were_merged_give_a_note(tmp_path):
+    writer = start(tmp_path, series=[Series("a", "output", 0, "train")], disk_budget=BUDGET)
+    for step in range(MANY):
+        writer.add_rows(rows_of(step, [[step, 1.5]]))
+    writer.close(last_step=MANY - 1)
+    (note,) = vitals.check(writer.path, [TensorOverflow()])
+    assert "merged to stay within the disk budget" in note.message
+    assert not vitals.check(writer.path, [TensorOverflow(steps=MANY - 1)])
 
 
 def test_tensors_and_steps_can_be_chosen(tmp_path):

@@ -91,6 +91,11 @@ class Grid:
     def norm(self) -> Floats:
         return self.rms * np.sqrt(self.count)
 
+    @property
+    def order(self) -> NDArray[np.intp]:
+        """Each row's place among those of the block, which are in execution order; or -1."""
+        return self._row_at
+
     def rearranged(self, columns: NDArray[np.intp], like: "Grid") -> "Grid":
         """Return these statistics under the names of `like`; a column of -1 is left empty."""
         nowhere = np.full((len(self.steps), 1), -1, np.intp)

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
@@ -48,9 +47,9 @@ class Watchpoint(Rule, Condition):
             if getattr(self, setting) not in choices:
                 raise self.refusal(setting, f"one of {', '.join(choices)}", getattr(self, setting))
         if self.name is not None:
-            is_word = isinstance(self.name, str) and re.fullmatch(r"\w[\w .-]*", self.name)
-            if not is_word or self.name in KINDS:
-                wanted = "words, such as 'dead_relu', that are no built-in rule's kind"
+            is_line = isinstance(self.name, str) and self.name.strip() and "\n" not in self.name
+            if not is_line or self.name in KINDS:
+                wanted = "a line of text, such as 'dead_relu', that is no built-in rule's kind"
                 raise self.refusal("name", wanted, self.name)
             self.kind = self.name
         if not self.limits():

@@ -43,14 +43,15 @@ class Tally:
 
     def add(self, kind: str, severity: str, signals: list[Verdicts]) -> None:
         begun = [
-            (int(verdicts.steps[cell]), place, cell, stretch)
-            for place, verdicts in enumerate(signals)
+            (verdicts.steps[cell], verdicts.order[cell], verdicts, cell, stretch)
+            for verdicts in signals
             for cell, stretch in self._follow(verdicts)
         ]
-        for _, place, cell, stretch in sorted(begun, key=lambda one: one[:3]):
-            series = signals[place].series[cell[1]]
+        # In execution order, so that what lies downstream cannot crowd out the producer.
+        for _, _, verdicts, cell, stretch in sorted(begun, key=lambda one: one[:2]):
+            series = verdicts.series[cell[1]]
             if len(self._listed) < MAX_HITS and self._listed_of[series] < _MAX_OF_A_TENSOR:
-                self._listed.append((stretch, wording.hit(kind, severity, signals[place], cell)))
+                self._listed.append((stretch, wording.hit(kind, severity, verdicts, cell)))
                 self._listed_of[series] += 1
             else:
                 self._unlisted[series] += 1

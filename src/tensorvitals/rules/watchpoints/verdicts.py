@@ -35,6 +35,7 @@ class Verdicts:
         self.now = self._before = Rows.of(grid, columns)
         self.steps: NDArray[np.int64] = np.repeat(grid.steps[:, None], len(columns), axis=1)
         self.state = np.where(grid.present[:, columns], State.MISS, State.ABSENT)
+        self.order = grid.order[:, columns]
         self.bounds: dict[str, Bounds] = {}
         self.why: dict[tuple[int, int], str] = {}  # a value that was asked for is not there
         self.update_size = np.zeros(self.state.shape)  # where the update was the evidence
