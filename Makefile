@@ -13,7 +13,7 @@ test: lint
 test-full: lint
 	$(BIN)/pytest -m "slow or not slow"
 
-lint: .venv/dev
+lint: .venv/dev .venv/spikingjelly
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -37,4 +37,9 @@ clean:
 
 .venv/dev .venv/bench: .venv/built
 	$(BIN)/python -m pip install --quiet --editable ".[$(@F)]"
+	touch $@
+
+# The monitors are tested beside it. Its own requirements would replace our torch.
+.venv/spikingjelly: .venv/torch
+	$(BIN)/python -m pip install --quiet --no-deps "spikingjelly==2.0.0; python_version >= '3.11'" "loguru>=0.7,<1"
 	touch $@

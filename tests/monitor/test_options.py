@@ -168,3 +168,11 @@ def test_example_draws_its_picture(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "spikes.png")])
     runpy.run_path(str(Path(__file__).parents[2] / "examples/spiking_monitors.py"))
     assert (tmp_path / "spikes.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_monitor_inside_a_watched_encoder_layer_is_not_passed_over_by_its_fast_path(tmp_path):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    outputs = monitor.OutputMonitor(layer, nn.LayerNorm)
+    with vitals.watch(layer, dir=tmp_path), torch.no_grad():
+        layer(torch.randn(2, 3, 8))
+    assert len(outputs.records) == 2

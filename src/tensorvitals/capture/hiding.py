@@ -12,6 +12,8 @@ from tensorvitals import torch_internals
 
 # The ids of our hooks, from every run in this process.
 _ours: set[int] = set()
+# Those of them that are a monitor's. Copies leave them out too, but fast paths must not.
+monitors: set[int] = set()
 
 
 def new_key() -> int:
@@ -49,6 +51,7 @@ class HiddenHooks:
 
     def remove(self) -> None:
         _ours.discard(self._key)
+        monitors.discard(self._key)
         for table in self._tables:
             table.pop(self._key, None)
             if _ours.isdisjoint(table):
@@ -69,7 +72,8 @@ def release_fast_path(layer: nn.Module) -> None:
 
 
 def has_users_hooks(module: nn.Module) -> bool:
-    return not all(_ours.issuperset(table) for table in torch_internals.hook_tables(module))
+    tables = torch_internals.hook_tables(module)
+    return any(key not in _ours or key in monitors for table in tables for key in table)
 
 
 def _hooked_by_user(layer: nn.Module) -> Iterator[nn.Module]:

@@ -24,6 +24,7 @@ def attach(
             "A TorchScript module takes no hooks. Monitor the module it was made from."
         )
     key = hiding.new_key()
+    hiding.monitors.add(key)
     handle = hiding.HiddenHooks(module, key, _guarded(before), _guarded(after))
     for table, wanted in zip(
         hook_tables(module), (before, after, False, False, always), strict=True
