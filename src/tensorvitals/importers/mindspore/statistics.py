@@ -77,7 +77,7 @@ def _header(text: str) -> tuple[int, str, list[str]] | None:
     for number, line in enumerate(islice(io.StringIO(text), _TITLE_LINES), start=1):
         for delimiter in ",;\t|":
             names = [_key(name) for name in line.rstrip(f"{delimiter} \n").split(delimiter)]
-            if "optype" in names and "opname" in names:
+            if len({*names} & {*_NEEDED}) >= len(_NEEDED) - 1:  # `read` names one that is absent
                 return number, delimiter, names
     return None
 
@@ -102,6 +102,8 @@ def _row(given: dict[str, str], mark: str) -> Row:
     side = given["io"].lower()
     if side not in ("input", "output") or not numbers.get("slot", math.inf) < 2**31:
         raise ValueError(f"{given['io']!r} {given['slot']!r} is no input or output with a slot")
+    if not given["opname"]:
+        raise ValueError("the op has no name")
     if not _SHAPE.fullmatch(given["shape"]):
         raise ValueError(f"{given['shape']!r} is no shape, such as (2,3)")
     shape = tuple(map(int, re.findall(r"\d+", given["shape"])))
