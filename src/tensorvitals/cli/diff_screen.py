@@ -81,8 +81,8 @@ def _settings(diff: Diff) -> list[Text]:
 def _extent(diff: Diff) -> list[str]:
     lines, done = [], diff.compared
     if diff.first and done.first_step is not None and done.last_step is not None:
-        amounts = f"{counted(done.tensors, 'tensor')} and {counted(done.metric_values, 'value')}"
-        lines.append(f"{amounts} of metrics, in {span(done.first_step, done.last_step)}.")
+        amounts = counted(done.tensors, "tensor"), counted(done.metric_values, "metric value")
+        lines.append(f"{' and '.join(amounts)} of {span(done.first_step, done.last_step)}.")
     if diff.first is None and diff.metrics:
         lines.append("The metrics above do not decide whether the runs differ.")
     renamed = [f"{ours} = {theirs}" for ours, theirs in diff.renamed.items()]

@@ -10,6 +10,7 @@ from tensorvitals.analysis.diff.pairing import Readers
 from tensorvitals.analysis.diff.result import METRIC, Difference, span
 from tensorvitals.analysis.diff.settings import parameter_dtypes
 from tensorvitals.analysis.diff.tensors import Found
+from tensorvitals.analysis.diff.tolerance import NOISE
 from tensorvitals.records import OBJECTIVE
 
 Cause = tuple[str, str]  # a word for it, and a sentence
@@ -41,7 +42,9 @@ def explain(scene: Scene, first: Difference, found: Found | None) -> tuple[str, 
                 f"{letter} went on from this step. Check that the checkpoint restores weights, "
                 "optimizer, schedule, random state and the place in the data."
             )
-    if not scene.is_exact:
+    if cause in ("forward", "backward") and first.evidence == "statistics" and first.gap < NOISE:
+        lines.append("A gap this small may be rounding, as from a sum in another order: try rtol.")
+    if not scene.is_exact and first.evidence != "fingerprint":
         lines.append("The gap passes the tolerance here; a smaller one may have begun earlier.")
     return cause, [line for line in lines if line]
 
@@ -64,7 +67,8 @@ def _of_tensor(scene: Scene, found: Found, is_recast: bool) -> Cause:
         return "unknown", "These steps were merged, so which tensor came first in them is lost."
     if is_start and signal in ("weight", "buffer"):
         if all(reader.first_step() == first.step for reader in scene.readers):
-            return "weights", f"It began in the initial {signal}s."
+            tail = ", or in how forward updates them" if signal == "buffer" else ""
+            return "weights", f"It began in the initial {signal}s{tail}."
         return "weights", f"The {signal}s differ already in the first step that both runs recorded."
     if signal == "weight":
         return _of_weight(scene, found)

@@ -47,8 +47,7 @@ def diff(
     names, compared = Names(*manifests, rename), Compared()
     tensors = TensorScan(readers, names, tolerance, compared)
     metrics = MetricScan(readers, names, tolerance, compared)
-    known = {series.name for series in tensors.pairing.series}
-    strays = [key for key in names.unknown() if key not in known and not metrics.has(key)]
+    strays = [key for key in names.unknown() if not (tensors.pairing.has(key) or metrics.has(key))]
     if strays and (compared.tensors or compared.metric_values or manifests[0].get("modules")):
         raise UsageError(
             f"rename has {strays[0]!r}, which is no layer or metric of {ours.path}. "
@@ -112,7 +111,7 @@ def _doubts(first: Difference, in_values: Difference | None) -> list[str]:
         lines.append(
             f"Values are first seen to differ at step {in_values.step}, in {in_values.label}."
             if in_values
-            else "No tensor's statistics differ, so the values may all be equal."
+            else "No other evidence shows that values differ."
         )
     return lines
 
@@ -146,13 +145,14 @@ def _limits(readers: Readers, tensors: TensorScan, compared: Compared) -> list[s
     if extents[0] != extents[1]:
         a, b = ("no steps" if last is None else span(first, last) for first, last in extents)
         lines.append(f"A has {a} and B has {b}; only steps that both have were compared.")
+    unwatched = {gap["name"] for reader in readers for gap in coverage_gaps(reader)}
+    if compared.tensors and unwatched:
+        lines.append(f"Parts not wholly watched: {len(unwatched):,}. The runs' reports list them.")
     for side, (letter, reader) in enumerate(zip("AB", readers, strict=True)):
         if count := tensors.pairing.unpaired_rows[side]:
             lines.append(f"{count:,} tensors of {letter} have no partner in their step.")
         if absent := sorted(set(range(reader.world_size())) - set(reader.ranks())):
             lines.append(f"{letter} has no records of rank {', '.join(map(str, absent))}.")
-        if compared.tensors and (count := len(coverage_gaps(reader))):
-            lines.append(f"{letter} could not watch {count:,} of its parts; its report lists them.")
         if reader.events("gap"):
             lines.append(f"{letter} dropped records while it ran.")
         if reader.damage:

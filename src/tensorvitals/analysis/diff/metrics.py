@@ -82,7 +82,7 @@ class MetricScan:
         return [self._labels[n] for n in sorted(self._seen[side] - self._seen[1 - side])]
 
     def has(self, name: str) -> bool:
-        return any(self._labels[number] == name for seen in self._seen for number in seen)
+        return any(self._labels[number] == name for number in self._seen[0])
 
     @np.errstate(all="ignore")
     def _judge(self, rank: int | None, window: range) -> None:

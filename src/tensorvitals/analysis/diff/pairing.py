@@ -91,6 +91,9 @@ class Pairing:
     def only_in(self, side: int) -> list[str]:
         return [label(*self.series[n]) for n in sorted(self._seen[side] - self._seen[1 - side])]
 
+    def has(self, name: str) -> bool:
+        return any(self.series[number].name == name for number in self._seen[0])
+
     def stage(self, rank: int | None, step: int) -> int:
         placement = None if rank is None else self._placements[0].of(rank, step)
         return (placement.stage or 0) if placement else 0

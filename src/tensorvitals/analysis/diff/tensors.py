@@ -31,6 +31,7 @@ _KERNEL_GAP = 1e-4  # more than any two kernels' statistics of one tensor are ap
 _SCALED = "Gradients under different loss scales have other bits, so their statistics decided"
 _MERGED = "Old steps were merged, so statistics decided where fingerprints did not match"
 _SPREAD = "The numbers of ranks differ, so ranks were merged and statistics decided"
+_NO_BITS = "Another tool left no fingerprint, so statistics decided"
 _LAYOUT = "The dumps hold equal values under other fingerprints, as in another memory layout"
 _UNEVEN = "Not compared, as merged or unfinished steps hold different numbers of calls"
 _PER_RANK = "Not compared, as the gradient of an activation scales with the number of ranks"
@@ -107,7 +108,7 @@ class TensorScan:
 
     def _judge(self, pairs: Pairs) -> None:
         a, b, tolerance, series = pairs.a, pairs.b, self._tolerance, self.pairing.series
-        other_bits = a["fingerprint"] != b["fingerprint"]
+        other_bits = (a["fingerprint"] != b["fingerprint"]) | (a["fingerprint"] == 0)
         gap = gaps(a, b)
         # Equal bits can stand for other values, under another loss scale.
         may_differ = other_bits | (gap > _KERNEL_GAP)
@@ -137,6 +138,7 @@ class TensorScan:
             return excused
         steps = metrics.steps_of_other_scales(self._readers, pairs)
         for remark, rows in (
+            (_NO_BITS, (pairs.a["fingerprint"] == 0) | (pairs.b["fingerprint"] == 0)),
             (_SPREAD, pairs.rank is None),
             (_MERGED, pairs.last_step > pairs.step),
             (_SCALED, np.isin(pairs.step, steps) & self._has(pairs, _GRADIENTS)),
