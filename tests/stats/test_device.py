@@ -8,7 +8,7 @@ from stats.device_checks import Checks, arrived, assert_measured, noise, take_ev
 
 from tensorvitals.stats.device import DeviceReader, engine, ops
 from tensorvitals.stats.measure import measure_all
-from tensorvitals.stats.reference import fingerprint_keys
+from tensorvitals.stats.moments import fingerprint_keys
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 WAITING_OPS = "item _local_scalar_dense is_nonzero equal nonzero masked_select bincount _unique2"

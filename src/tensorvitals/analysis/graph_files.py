@@ -8,10 +8,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
+from tensorvitals.spreadsheets import as_text
+
 if TYPE_CHECKING:
     from tensorvitals.analysis.nodes import Node
 
-_FORMULA = re.compile(r"[\t\r]|\s*[-=+@]")
 _VALUES = ("parameter", "buffer", "constant", "input", "output")
 
 
@@ -35,7 +36,7 @@ def table(nodes: Iterable["Node"]) -> str:
         sides = ([other.name for other in side] for side in (node.inputs, node.consumers))
         lists = (json.dumps(names, ensure_ascii=False) for names in sides)
         cells = [node.name, node.op, node.source or "", *lists]
-        writer.writerow(f"'{cell}" if _FORMULA.match(cell) else cell for cell in cells)
+        writer.writerow(map(as_text, cells))
     text = file.getvalue()
     # Without this mark, Excel reads the file in a legacy encoding.
     return text if text.isascii() else f"\ufeff{text}"

@@ -9,7 +9,7 @@ from tensorvitals.analysis.losses import last_training_loss
 from tensorvitals.analysis.verdicts import findings_of
 from tensorvitals.errors import ReadError
 from tensorvitals.importers import search
-from tensorvitals.importers.reader import ImportedReader
+from tensorvitals.importers.reader import reader_of
 from tensorvitals.store import RunReader, catalog
 
 
@@ -34,7 +34,7 @@ def list_runs(folder: Path) -> list[RunSummary]:
     logs = search.logs_in(folder)
     runs = [] if logs and folder.is_file() else catalog.list_runs(folder)
     return [
-        *(_summarize(log.path, folder, partial(ImportedReader, log)) for log in logs),
+        *(_summarize(log.path, folder, partial(reader_of, log)) for log in logs),
         *(_summarize(run, folder, partial(RunReader, run)) for run in runs),
     ]
 

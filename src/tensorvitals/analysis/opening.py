@@ -20,10 +20,10 @@ def open_reader(path: str | os.PathLike[str] | None, *, warn: bool = True) -> Ru
         return RunReader(runs[-1], warn=warn)
 
     from tensorvitals.importers import search
-    from tensorvitals.importers.reader import ImportedReader
+    from tensorvitals.importers.reader import reader_of
 
     if found := search.log_at(path) or next(reversed(search.logs_in(path)), None):
-        return ImportedReader(found, warn=warn)
+        return reader_of(found, warn=warn)
     if path.is_file():
         raise ReadError(f"{path} is a file of a run. Give the folder of the run instead.")
     raise ReadError(

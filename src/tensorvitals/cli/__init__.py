@@ -11,7 +11,20 @@ from typing import Annotated
 
 import typer
 
-from tensorvitals.cli import check, demo, dump, export, ls, output, replay, report, run, sql
+from tensorvitals.cli import (
+    check,
+    demo,
+    diff,
+    dump,
+    export,
+    ls,
+    output,
+    replay,
+    report,
+    run,
+    sql,
+    tensors,
+)
 from tensorvitals.console import VitalsWarning
 from tensorvitals.errors import Error
 from tensorvitals.version import __version__
@@ -23,7 +36,9 @@ COMMANDS: list[Callable[..., None]] = [
     report.report,
     check.check,
     replay.replay,
+    diff.diff,
     dump.dump,
+    tensors.tensors,
     sql.sql,
     export.export,
 ]

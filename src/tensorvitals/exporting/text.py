@@ -9,8 +9,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from tensorvitals.spreadsheets import as_text
+
 _BATCH_ROWS = 16_384
-_FORMULA = re.compile(r"[\t\r]|\s*[-=+@]")
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 
 
@@ -58,8 +59,7 @@ def _csv_float(value: float) -> str:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _csv_text(text: str) -> str:
-    if _FORMULA.match(text):
-        text = f"'{text}"
+    text = as_text(text)
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) or not text else text
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -28,12 +27,13 @@ _NO_LAYERS = (
 _GOES_BACK = "steps go back with no restart marked, so two runs may be mixed; all values are kept"
 
 
+def reader_of(found: search.Found, *, warn: bool = True) -> RunReader:
+    """A dump has tensors in place of metrics, and so a reader of its own."""
+    return DumpReader(found) if found.dump else ImportedReader(found, warn=warn)
+
+
 class ImportedReader(RunReader):
     """The log as it was when it was read. It has no attempts and no stored findings."""
-
-    def __new__(cls, found: search.Found, *, warn: bool = True) -> Any:
-        """A dump has tensors in place of metrics, and so a reader of its own."""
-        return DumpReader(found) if found.dump else super().__new__(cls)
 
     def __init__(self, found: search.Found, *, warn: bool = True) -> None:
         self.path = found.path.absolute()
@@ -54,7 +54,7 @@ class ImportedReader(RunReader):
         found = search.log_at(self.path)
         if found is None or found.stamps() == self._stamps:
             return self
-        return ImportedReader(found, warn=self._warn)
+        return reader_of(found, warn=self._warn)
 
     def manifest(self) -> Document:
         times = self._contents.points.time

@@ -5,11 +5,13 @@ import struct
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorvitals.records import NAN, NEGATIVE_INF, POSITIVE_INF
 
 _LAYOUT = struct.Struct("6q5dQ")
 SIZE = _LAYOUT.size
+BLOCK_BYTES = 8192  # of the fingerprint
 MASK = 2**64 - 1
 MIX_FIRST, MIX_SECOND = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
@@ -79,6 +81,15 @@ def mix(x: int) -> int:
     x = (x ^ x >> 30) * MIX_FIRST & MASK
     x = (x ^ x >> 27) * MIX_SECOND & MASK
     return x ^ x >> 31
+
+
+def fingerprint_keys() -> NDArray[np.int16]:
+    """Distinct odd numbers, so that no flipped bit and no swap of two words can cancel."""
+    x = np.arange(BLOCK_BYTES // 2)
+    for multiplier in (0x2E4B, 0x4D35, 0x1B87):
+        x = (x * multiplier + 0x1357) & 0x7FFF
+        x ^= x >> 7
+    return (2 * x + 1).astype(np.int16)
 
 
 def flags_of(nans: int, above: int, below: int) -> int:

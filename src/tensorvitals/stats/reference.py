@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tensorvitals.records import HISTOGRAM_BINS, HISTOGRAM_SHIFT
-from tensorvitals.stats.moments import MASK, Moments, flags_of, mix
+from tensorvitals.stats.moments import BLOCK_BYTES, MASK, Moments, fingerprint_keys, flags_of, mix
 
-BLOCK_BYTES = 8192
 # Values taken at a time, which bounds the temporaries. A whole number of blocks for any dtype.
 _CHUNK = 128 * BLOCK_BYTES
 
@@ -74,12 +73,3 @@ def _digests(data: Tensor) -> list[int]:
 @functools.cache
 def _keys(device: torch.device) -> Tensor:
     return torch.tensor(fingerprint_keys(), dtype=torch.int32, device=device)
-
-
-def fingerprint_keys() -> NDArray[np.int16]:
-    """Distinct odd numbers, so that no flipped bit and no swap of two words can cancel."""
-    x = np.arange(BLOCK_BYTES // 2)
-    for multiplier in (0x2E4B, 0x4D35, 0x1B87):
-        x = (x * multiplier + 0x1357) & 0x7FFF
-        x ^= x >> 7
-    return (2 * x + 1).astype(np.int16)

@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 
 from tensorvitals.errors import ReadError
 from tensorvitals.saved import decode
-from tensorvitals.stats.moments import MASK, Moments, flags_of, mix
+from tensorvitals.stats.moments import BLOCK_BYTES, MASK, Moments, fingerprint_keys, flags_of, mix
 
-_BLOCK_BYTES = 8192
-_CHUNK = 128 * _BLOCK_BYTES  # values or bytes taken at a time, which bounds the temporaries
+_CHUNK = 128 * BLOCK_BYTES  # values or bytes taken at a time, which bounds the temporaries
 
 
 class Form(NamedTuple):
@@ -110,8 +109,8 @@ def _fingerprint(data: NDArray[np.uint8]) -> int:
     digests: list[int] = []
     for start in range(0, len(data), _CHUNK):
         chunk = data[start : start + _CHUNK]
-        padded = np.concatenate([chunk, np.zeros(-len(chunk) % _BLOCK_BYTES, np.uint8)])
-        words = padded.view(np.int16).reshape(-1, _BLOCK_BYTES // 2)
+        padded = np.concatenate([chunk, np.zeros(-len(chunk) % BLOCK_BYTES, np.uint8)])
+        words = padded.view(np.int16).reshape(-1, BLOCK_BYTES // 2)
         digests += ((words @ _keys()) & 0xFFFFFFFF).tolist()
     terms = (mix(number << 32 | digest) for number, digest in enumerate(digests, start=1))
     return (sum(terms) + mix(len(data))) & MASK
@@ -119,9 +118,4 @@ def _fingerprint(data: NDArray[np.uint8]) -> int:
 
 @functools.cache
 def _keys() -> NDArray[np.int64]:
-    """Those of `stats.reference`, which imports torch. A test holds the two together."""
-    x = np.arange(_BLOCK_BYTES // 2)
-    for multiplier in (0x2E4B, 0x4D35, 0x1B87):
-        x = (x * multiplier + 0x1357) & 0x7FFF
-        x ^= x >> 7
-    return (2 * x + 1).astype(np.int16).astype(np.int64)
+    return fingerprint_keys().astype(np.int64)

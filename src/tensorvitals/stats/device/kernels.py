@@ -24,7 +24,7 @@ def scan(
     sums: tl.int64,
     DTYPE: tl.constexpr,
     ALIGNED: tl.constexpr,
-    BLOCK_BYTES: tl.constexpr = reference.BLOCK_BYTES,
+    BLOCK_BYTES: tl.constexpr = moments.BLOCK_BYTES,
     WORDS: tl.constexpr = parts.PART_WORDS,
 ):
     """Each program reads `span` blocks of one tensor, and writes a row of `sums`.

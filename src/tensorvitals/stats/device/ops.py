@@ -10,8 +10,7 @@ from torch import Tensor
 from tensorvitals.records import HISTOGRAM_BINS, HISTOGRAM_SHIFT
 from tensorvitals.stats.device.lane import Lane
 from tensorvitals.stats.device.parts import NARROW, PART_WORDS, SCALED
-from tensorvitals.stats.moments import MIX_FIRST, MIX_SECOND
-from tensorvitals.stats.reference import BLOCK_BYTES, fingerprint_keys
+from tensorvitals.stats.moments import BLOCK_BYTES, MIX_FIRST, MIX_SECOND, fingerprint_keys
 from tensorvitals.stats.updates import RUN_VALUES, RUNS, in_lines, sampled_lines
 
 # Values taken at a time, which bounds the temporaries. A whole number of blocks for any dtype.

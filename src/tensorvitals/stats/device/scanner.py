@@ -12,7 +12,7 @@ from tensorvitals.stats.dense import address_of
 from tensorvitals.stats.device import kernels
 from tensorvitals.stats.device.lane import Lane
 from tensorvitals.stats.device.parts import PART_WORDS, PLAIN
-from tensorvitals.stats.reference import BLOCK_BYTES, fingerprint_keys
+from tensorvitals.stats.moments import BLOCK_BYTES, fingerprint_keys
 from tensorvitals.stats.updates import RUN_VALUES, SAMPLE_VALUES, sampled_lines
 
 _NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}

@@ -1,0 +1,9 @@
+"""Keeps users' text from being taken for a formula."""
+
+import re
+
+_FORMULA = re.compile(r"[\t\r]|\s*[-=+@]")
+
+
+def as_text(cell: str) -> str:
+    return f"'{cell}" if _FORMULA.match(cell) else cell
