@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tensorvitals import records
-from tensorvitals.stats import moments, reference, updates
+from tensorvitals.stats import moments, updates
 from tensorvitals.stats.device import parts
 
 # Each launch checks every global that a kernel reads, so constants come as default arguments.
