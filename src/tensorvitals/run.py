@@ -77,7 +77,7 @@ class Run:
     ) -> Run:
         """Record `model` in this run, which is returned. See `tensorvitals.watch`."""
         from tensorvitals.capture.plan import Plan
-        from tensorvitals.dumps.dumper import check_dump_of
+        from tensorvitals.dumps.checking import check_dump_of
 
         self._require_open("watch")
         if self._lifetime.watcher() is not None:
@@ -195,7 +195,8 @@ class Run:
         from tensorvitals.incidents.responder import Responder
 
         responder = Responder(plan, self._journal, limits, actions)
-        self._watcher = Watcher(plan, self._journal, responder, Dumper(plan, self._journal, dump))
+        dumper = Dumper(plan, self._journal, dump, responder.recall)
+        self._watcher = Watcher(plan, self._journal, responder, dumper)
         self._lifetime.watcher = weakref.ref(self._watcher)
         return self
 

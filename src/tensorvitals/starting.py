@@ -100,7 +100,7 @@ def watch(
     waits, and nothing can be replayed. Other options go to `start`.
     """
     from tensorvitals.capture.plan import Plan
-    from tensorvitals.dumps.dumper import check_dump_of
+    from tensorvitals.dumps.checking import check_dump_of
 
     # Checked first, so that a wrong argument leaves no empty run behind.
     options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}

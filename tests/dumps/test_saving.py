@@ -2,6 +2,7 @@
 
 import builtins
 import io
+import itertools
 import json
 import subprocess
 import sys
@@ -13,7 +14,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
-from training import Net, Training, assert_untouched, column, scaled_step
+from training import (
+    Net,
+    Training,
+    assert_untouched,
+    column,
+    nan_forward,
+    scaled_step,
+    with_culprit,
+    zero_at,
+)
 
 import tensorvitals as vitals
 from tensorvitals.capture import watcher
@@ -158,6 +168,7 @@ def test_a_step_that_the_scaler_skips_has_no_update():
         ("5-x", "steps="),
         ({"names": "fc*"}, "matches nothing"),
         ({"signals": "input_grad"}, "not recorded"),
+        ({"names": "0", "signals": "input"}, "only output, output_grad, update"),
         ({"layers": "0"}, "no 'layers'"),
         ({"max_bytes": 0}, "max_bytes"),
     ],
@@ -251,8 +262,62 @@ def test_a_running_job_is_asked_from_the_command_line():
         status, text = ask(t.run, "--name", "0", "--signal", "output")
         assert status == 0
         refusal = ask(t.run, "--name", "nothing")
+        too_late = ask(t.run, "--steps", "0")
     [tensor] = vitals.load(run.path).tensors()
     assert (tensor.name, f"Step {tensor.step} is" in text) == ("0", True)
     assert (refusal[0], "matches nothing" in refusal[1]) == (2, True)
+    assert (too_late[0], "have passed" in too_late[1]) == (2, True)
     status, text = ask(lambda: None)
     assert (status, "is finished" in text) == (2, True)
+
+
+def test_a_forward_that_counts_in_a_global_trains_as_without_a_dump():
+    def model():
+        calls = itertools.count(1)
+        return Net(lambda m, x: m.fc(x) * next(calls), fc=nn.Linear(4, 2))
+
+    recording = assert_untouched(model=model, options={"dump": True})
+    assert [node.name for node in recording.graph["fc"].consumers] == ["mul"]
+
+
+def test_parts_that_are_called_by_themselves_and_lazy_layers_have_a_graph():
+    parts = nn.ModuleDict({"g": nn.LazyLinear(3), "d": nn.Sequential(nn.Linear(3, 1), nn.Tanh())})
+    with vitals.watch(parts, dump=0) as run:
+        run.dump_next("d", signals="input")
+        parts["d"](parts["g"](torch.ones(2, 5))).sum().backward()
+    graph = vitals.load(run.path).graph
+    assert [node.name for node in graph["d.0"].consumers] == ["d.1"]
+    assert "g.weight" in [node.name for node in graph["g"].inputs]
+
+
+def test_a_model_that_is_only_evaluated_takes_one_request_after_another():
+    t = Training()
+    with t.watch() as run, torch.no_grad():
+        for name in "02":
+            run.dump_next(name, signals="output")
+            t.loss()
+    assert [tensor.name for tensor in vitals.load(run.path).tensors()] == ["0", "0", "2"]
+
+
+def test_diff_tells_a_skipped_update_a_zero_of_another_sign_and_an_empty_output():
+    def record(factor=1.0, **options):
+        t = Training(
+            lambda: Net(lambda m, x: (m.fc(x), x[:0], x.abs() * 0 * factor), fc=nn.Linear(4, 2))
+        )
+        return t.record(2, **options).path
+
+    assert vitals.diff(record(), record()).verdict == "identical"
+    assert vitals.diff(record(dump=True), record(-1.0, dump=True)).first.slot == 2
+    runs = (
+        Training(lambda: with_culprit(nan_forward), data=zero_at(1)).record(3, on_fault=action).path
+        for action in ("warn", "skip")
+    )
+    assert "step 1, whose update B skipped" in str(vitals.diff(*runs).explanation)
+
+
+def test_a_watchpoint_that_is_judged_late_skips_no_other_step(capsys):
+    rule = vitals.rules.TensorTooLarge(max_gt=50, signals="input")
+    t = Training(data=lambda t: torch.randn(6, 4) + 100 * (t.index == 3))
+    recording = t.record(15, rules=[rule], on_fault={rule.kind: "skip"})
+    assert recording.metrics("optimizer/skipped").num_rows == 0
+    assert "Step 3 was judged after its update" in capsys.readouterr().err

@@ -35,7 +35,7 @@ from tensorvitals.store import RunReader, tables
 from tensorvitals.store.steps import ALL_STEPS, Steps
 
 _GRAPH_OF_OURS = (
-    "A dump brings one: vitals.watch(model, optimizer, dump=0). "
+    "A dump brings one when its run closes: vitals.watch(model, optimizer, dump=0). "
     "Or log it: run.log(graph=vitals.Graph(model, x))."
 )
 _GRAPH_OF_OTHERS = "Of other tools' logs, only a MindSpore dump with its graphs/*.ir files has one."

@@ -81,6 +81,7 @@ class Watcher:
         self._try(self._report_coverage)
         self._try(self._report_cost)
         self.detach()
+        self._try(self.dumper.close)
 
     def detach(self) -> None:
         patches.stop_listening(self)
@@ -296,7 +297,7 @@ class Watcher:
 
     def _ask_dumper(self) -> None:
         """A step that is dumped is recorded, whatever `every` says."""
-        if self.recorder.dumper is None and self.dumper.step_begins():
+        if self.dumper.step_begins():
             self.recorder.dumper, self._step.recorded = self.dumper, True
 
     def _choose_reader(self) -> None:
@@ -306,8 +307,8 @@ class Watcher:
             self.recorder.defer(lags=self.settings.defer)
 
     def _show_dumper(self, layer: Layer, inputs: Any) -> None:
-        if self.recorder.dumper is not None and not layer.name:
-            self._try(self.dumper.model_called, *inputs)
+        if self.recorder.dumper is not None:
+            self._try(self.dumper.model_called, layer.name, inputs)
 
     def _read_buffers(self) -> None:
         if self._reads_gradients and not self._step.read_buffers:

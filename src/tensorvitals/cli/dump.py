@@ -1,5 +1,6 @@
 """`tensorvitals dump`: asks a running job for whole tensors."""
 
+import shlex
 import time
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,14 +26,13 @@ def dump(
         int | None, typer.Option(help="A new budget for each rank's dumps.")
     ] = None,
     wait: Annotated[
-        float, typer.Option(metavar="SECONDS", help="How long to wait for the first tensors.")
+        float, typer.Option(metavar="SECONDS", help="How long to wait for the job's answer.")
     ] = 60,
 ) -> None:
     """Ask a running job to save whole tensors."""
     from tensorvitals.analysis.recording import load
     from tensorvitals.dumps.options import check_dump
     from tensorvitals.store import RunReader, dumps
-    from tensorvitals.store.steps import Steps
 
     selection: dict[str, Any] = {"names": name or None, "signals": signal or None, "steps": steps}
     selection |= {} if max_bytes is None else {"max_bytes": max_bytes}
@@ -41,18 +41,15 @@ def dump(
     if recording.state != "running" or "modules" not in recording.manifest:
         state = "watches no model" if recording.state == "running" else f"is {recording.state}"
         raise UsageError(f"{recording.path} {state}. Only a run that is training can be asked.")
-    reader = RunReader(recording.path, warn=False)
-    last_step, refused = reader.last_step() or 0, len(reader.events("refusal"))
-    last_step = max([last_step, *(t.step for t in reader.tensors(Steps.between(last_step)))])
-    dumps.request(recording.path, selection)
-
-    deadline = time.monotonic() + (wait if steps is None else min(wait, 2))
-    while time.monotonic() < deadline:
-        time.sleep(0.2)
-        if refusals := reader.events("refusal")[refused:]:
-            raise UsageError(refusals[0]["reason"])
-        if found := reader.tensors(Steps.between(last_step + 1)):
-            step = found[0].step
-            output.write(f"Step {step} is being saved. Next: tensorvitals tensors --steps {step}\n")
+    reader, asked = RunReader(recording.path, warn=False), dumps.request(recording.path, selection)
+    deadline = time.monotonic() + wait
+    while not (answers := [one for one in reader.events("answer") if one["request"] == asked]):
+        if time.monotonic() > deadline:
+            output.write("Asked, with no answer yet. The job answers when its next step begins.\n")
             return
-    output.write("Asked. Each rank saves its tensors when it comes to that step.\n")
+        time.sleep(0.2)
+    if (refusal := answers[0]["refusal"]) is not None:
+        raise UsageError(refusal)
+    step = answers[0]["step"]
+    news = f"Step {step} is being saved." if steps is None else "Those steps will be saved."
+    output.write(f"{news} Next: tensorvitals tensors --steps {shlex.quote(str(steps or step))}\n")

@@ -1,7 +1,6 @@
 """Copies the chosen tensors of a step to the host, and hands them to the store."""
 
 import shutil
-import time
 from collections import Counter
 from typing import Any
 
@@ -10,11 +9,13 @@ from torch import Tensor
 
 from tensorvitals.capture.plan import Plan
 from tensorvitals.console import say, warn
-from tensorvitals.dumps.options import DEFAULT_MAX_BYTES, Dump, check_dump
+from tensorvitals.dumps.checking import check_dump_of
+from tensorvitals.dumps.graph_taker import GraphTaker
+from tensorvitals.dumps.options import DEFAULT_MAX_BYTES, Dump
 from tensorvitals.errors import UsageError
-from tensorvitals.graph import Graph
+from tensorvitals.incidents.recall import Recall
 from tensorvitals.journal import Journal
-from tensorvitals.records import Dumped, Media
+from tensorvitals.records import Dumped
 from tensorvitals.stats.dense import UnreadableError, plain
 from tensorvitals.store import dumps
 from tensorvitals.torch_internals import unobserved
@@ -24,51 +25,44 @@ _SPARE_BYTES = 2 * 2**30
 _OVER_BUDGET = "it did not fit in max_bytes, or would have filled the disk"
 
 
-def check_dump_of(plan: Plan, dump: Any) -> Dump | None:
-    if (checked := check_dump(dump)) is not None:
-        inventory = plan.inventory
-        names = [layer.name for layer in inventory.layers if layer.selected]
-        names += [
-            p.name for p in inventory.parameters.places + inventory.buffers.places if p.selected
-        ]
-        names += [f"{n.name}.{a}" for n in inventory.layers for a in plan.attributes_of(n)]
-        checked.check_against(["", *names], plan.settings.signals)
-    return checked
-
-
 class Dumper:
-    def __init__(self, plan: Plan, journal: Journal, dump: Dump | None) -> None:
+    def __init__(self, plan: Plan, journal: Journal, dump: Dump | None, recall: Recall) -> None:
         self._plan, self._journal = plan, journal
         self._standing = [] if dump is None else [dump]
         self._next: list[Dump] = []
         self._active: list[Dump] = []
-        self._max_bytes = DEFAULT_MAX_BYTES if dump is None else dump.max_bytes
+        self._max_bytes = (dump and dump.max_bytes) or DEFAULT_MAX_BYTES
         self._used: int | None = None
         self._room = 0
-        self._is_full = self._has_graph = False
+        self._is_full = False
         self._calls: Counter[int] = Counter()
         self._gradients: dict[int, Dumped] = {}
         self._weights: dict[int, Tensor] = {}
+        self._graph = GraphTaker(plan.inventory.model, recall, journal)
 
     def ask(self, dump: Any) -> None:
         """Save the next step, or the steps that `dump` names."""
-        if (checked := check_dump_of(self._plan, dump)) is not None:
-            if checked.max_bytes != DEFAULT_MAX_BYTES:
-                self._max_bytes, self._is_full = checked.max_bytes, False
-            (self._standing if checked.has_steps else self._next).append(checked)
+        if (checked := check_dump_of(self._plan, dump)) is None:
+            return
+        if not checked.has_steps_from(step := self._journal.step):
+            raise UsageError(f"The steps to dump have passed: the run is at step {step}.")
+        if checked.max_bytes is not None:
+            self._max_bytes, self._is_full = checked.max_bytes, False
+        (self._standing if checked.has_steps else self._next).append(checked)
 
     def step_begins(self) -> bool:
-        """Return whether anything of this step is to be saved."""
+        """Return whether anything of this step is to be saved. Asked again, it adds what is new."""
         requests = self._journal.writer.requests
         if not (self._standing or self._next or requests):
-            return False
+            return bool(self._active)
         while requests:
             self._take_request(requests.popleft())
         step, asked, self._next = self._journal.step, self._next, []
         # Once the budget is spent, an endless dump would only list what it cannot save.
         standing = (dump for dump in self._standing if dump.has_steps or not self._is_full)
-        self._active = asked + [dump for dump in standing if dump.takes_step(step)]
-        if self._active:
+        due = asked + [dump for dump in standing if dump.takes_step(step)]
+        if fresh := [dump for dump in due if dump not in self._active]:
+            self._active += fresh
             self._room = self._measure_room()
         return bool(self._active)
 
@@ -77,19 +71,11 @@ class Dumper:
         self._active, self._weights = [], {}
         self._calls.clear()
 
-    def model_called(self, args: Any, kwargs: Any) -> None:
-        """The first dump brings the graph, by which its tensors lead to one another."""
-        if self._has_graph:
-            return
-        self._has_graph, journal = True, self._journal
-        try:
-            data = Graph(self._plan.inventory.model, *args, **kwargs).to_data()
-        except ValueError as error:
-            say(f"The dump has no graph: {error}.")
-        else:
-            journal.add_media(
-                Media(journal.step, time.time(), "graph", "graph", data, journal.rank)
-            )
+    def model_called(self, layer: str, inputs: Any) -> None:
+        self._graph.saw_call(layer, inputs)
+
+    def close(self) -> None:
+        self._graph.close()
 
     def save(self, series: int, tensor: Tensor, scale: Tensor | float = 1.0) -> None:
         if self._takes(series):
@@ -134,12 +120,19 @@ class Dumper:
         return series >= 0 and any(d.takes(self._journal.series[series]) for d in self._active)
 
     def _take_request(self, request: dict[str, Any]) -> None:
+        if request.get("kind") != "dump":
+            return
+        answer = {"request": request.get("id"), "step": self._journal.step, "refusal": None}
         try:
-            if request.get("kind") == "dump":
-                self.ask(request["payload"])
+            if self._is_full and not request["payload"].get("max_bytes"):
+                raise UsageError(
+                    f"Dumps have used max_bytes={self._max_bytes:,}. Give a larger one."
+                )
+            self.ask(request["payload"])
         except UsageError as error:
             say(f"A dump was asked for from outside, and is refused. {error}")
-            self._journal.writer.add_event("refusal", {"reason": str(error)})
+            answer["refusal"] = str(error)
+        self._journal.writer.add_event("answer", answer)
 
     def _measure_room(self) -> int:
         path = self._journal.writer.path

@@ -10,6 +10,7 @@ import numpy as np
 from tensorvitals.analysis.selection import SignalChoice, StepChoice, parse_signals, parse_steps
 from tensorvitals.errors import UsageError
 from tensorvitals.records import Series
+from tensorvitals.store.layout import NO_LIMIT
 from tensorvitals.store.steps import Steps
 
 DEFAULT_MAX_BYTES = 4 * 2**30
@@ -19,7 +20,7 @@ class Dump:
     """Chooses whole tensors to save. What is left out chooses all.
 
     `names` are glob patterns, which also take in what lies under the names they match. `steps` is a
-    number, range, list, or text such as "0,5-8". A rank saves no more than `max_bytes`.
+    number, range, list, or text such as "0,5-8". A rank saves `max_bytes` at most: 4 GiB.
     """
 
     def __init__(
@@ -28,16 +29,17 @@ class Dump:
         *,
         signals: SignalChoice = None,
         steps: StepChoice = None,
-        max_bytes: int = DEFAULT_MAX_BYTES,
+        max_bytes: int | None = None,
     ) -> None:
         listed = names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
         self.names: list[Any] | None = None if names is None else list(listed)
         if not all(isinstance(name, str) for name in self.names or ()):
             raise UsageError(f'names takes patterns such as "blocks.*.attn", but got {names!r}.')
-        if not isinstance(max_bytes, numbers.Real) or not 0 < float(max_bytes) < 2**63:
+        is_size = isinstance(max_bytes, numbers.Real) and 1 <= float(max_bytes) < 2**63
+        if max_bytes is not None and not is_size:
             raise UsageError(f"max_bytes takes a number of bytes above 0, but got {max_bytes!r}.")
         self.signals: set[str] | None = None if signals is None else parse_signals(signals)
-        self.max_bytes: int = int(max_bytes)
+        self.max_bytes: int | None = None if max_bytes is None else int(max_bytes)
         self.has_steps: bool = steps is not None
         self._steps: Steps = parse_steps(list(steps) if isinstance(steps, Iterator) else steps)
 
@@ -45,24 +47,32 @@ class Dump:
         at = np.array([step])
         return bool(self._steps.touch(at, at)[0])
 
+    def has_steps_from(self, step: int) -> bool:
+        return bool(self._steps.touch(np.array([step]), np.array([NO_LIMIT]))[0])
+
     def takes(self, series: Series) -> bool:
         is_named = self.names is None or any(_matches(series.name, one) for one in self.names)
         return is_named and (self.signals is None or series.signal in self.signals)
 
-    def check_against(self, names: Iterable[str], recorded: Iterable[str]) -> None:
+    def check_against(self, recorded: list[tuple[str, str]]) -> None:
         """Only what is recorded can be saved, and a dump of nothing would be found out too late."""
-        known = list(names)
+        if unrecorded := sorted((self.signals or set()) - {signal for _, signal in recorded}):
+            raise UsageError(
+                f"The dump asks for {unrecorded[0]!r}, which is not recorded. Add it to `signals`."
+            )
         for pattern in self.names or ():
-            if not any(_matches(name, pattern) for name in known):
-                examples = ", ".join([name for name in known if name][:3])
+            has = {signal for name, signal in recorded if _matches(name, pattern)}
+            if not has:
+                examples = ", ".join(sorted({name for name, _ in recorded if name})[:3])
                 raise UsageError(
                     f"The dump's name {pattern!r} matches nothing that is watched. "
                     f"Names look like: {examples}."
                 )
-        if unrecorded := sorted((self.signals or set()).difference(recorded)):
-            raise UsageError(
-                f"The dump asks for {unrecorded[0]!r}, which is not recorded. Add it to `signals`."
-            )
+            if self.signals is not None and has.isdisjoint(self.signals):
+                raise UsageError(
+                    f"Of {pattern!r}, only {', '.join(sorted(has))} can be dumped. A layer's input "
+                    'is recorded if watch() has "input" among its `signals`.'
+                )
 
 
 def check_dump(dump: Any) -> Dump | None:

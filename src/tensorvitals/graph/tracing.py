@@ -40,16 +40,28 @@ def trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Nod
         raise ValueError(
             f"a Graph takes a torch.nn.Module and then its inputs, not a {type(model).__name__}"
         )
+    in_eval_mode = [name for name, layer in named_layers(model) if not layer.training]
+    autocast = surroundings.autocast_state(surroundings.accelerators(model.parameters()))
+    call = Forward("", (args, kwargs), {}, in_eval_mode, {}, autocast, call_site=None)
+    call.grad_enabled = torch.is_grad_enabled()
+    return trace_calls(model, [call])
+
+
+def trace_calls(model: nn.Module, calls: list[Forward]) -> list[Node]:
+    """Trace calls of the model or of its parts, one after the other."""
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError("the model has lazy layers with no weights yet. Call it once first")
     devices = surroundings.accelerators(model.parameters())
-    autocast, has_grad = surroundings.autocast_state(devices), torch.is_grad_enabled()
     try:
         with apart_from_training(model):
             shadow = Shadow(model, {})
-            args, kwargs = _copied_inputs(shadow, model, (args, kwargs))
-            with torch.set_grad_enabled(has_grad), surroundings.autocast(autocast, devices):
-                return _GraphTracer(shadow, sys._getframe()).run(args, kwargs)
+            tracer = _GraphTracer(shadow, sys._getframe())
+            for call in calls:
+                args, kwargs = _copied_inputs(shadow, call)
+                autocast = surroundings.autocast(call.autocast, devices)
+                with torch.set_grad_enabled(call.grad_enabled), autocast:
+                    tracer.run(call.layer, args, kwargs)
+            return tracer.nodes()
     except ReplayError as error:
         raise ValueError(
             f"the model cannot be traced apart from the training, because {error}. "
@@ -61,10 +73,8 @@ def trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Nod
         ) from error
 
 
-def _copied_inputs(shadow: Shadow, model: nn.Module, inputs: Any) -> Any:
-    in_eval_mode = [name for name, layer in named_layers(model) if not layer.training]
-    forward = Forward("", inputs, {}, in_eval_mode, random={}, autocast={}, call_site=None)
-    copies = shadow.prepare(forward, is_first=True)
+def _copied_inputs(shadow: Shadow, call: Forward) -> Any:
+    inputs, copies = call.inputs, shadow.prepare(call, is_first=True)
     # A tensor that is passed twice stays one, as attention checks.
     first: dict[int, Tensor] = {}
     pairs = zip(tensors_in(inputs), tensors_in(copies), strict=False)
@@ -83,18 +93,21 @@ class _GraphTracer(Tracer):
         self._names = {id(module): name for name, module in shadow.modules.items()}
         self._thread = threading.current_thread()
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Node]:
-        shadow = self._shadow
-        model = shadow.modules[""]
-        for name, tensor in _labelled(_by_name(model, args) | kwargs, "input"):
+    def run(self, layer: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        shadow, suffix = self._shadow, f"/{layer}" if layer else ""
+        model = shadow.modules[layer]
+        for name, tensor in _labelled(_by_name(model, args) | kwargs, f"input{suffix}"):
             self._add_leaf(name, "input", "", tensor)
         for op, tensors in (("parameter", shadow.weights), ("buffer", shadow.buffers())):
             for name, tensor in tensors.items():
-                self._add_leaf(name, op, name.rpartition(".")[0], tensor)
+                if name not in self._nodes:
+                    self._add_leaf(name, op, name.rpartition(".")[0], tensor)
         with torch_internals.global_module_hooks(self._before, self._after), self:
             result = model(*args, **kwargs)
-        for name, tensor in _labelled(result, "output"):
+        for name, tensor in _labelled(result, f"output{suffix}"):
             self._add(name, "output", "", self._sources([tensor]), [tensor], None)
+
+    def nodes(self) -> list[Node]:
         return _without_idle_detaches(list(self._nodes.values()))
 
     def __torch_dispatch__(

@@ -32,6 +32,7 @@ class Actor:
         self._alarms: list[Finding] = []
         self._latest: Finding | None = None
         self._verdicts: dict[str, str] = {}  # by kind; a callback is not asked again for a repeat
+        self._step = 0  # in which the alarms came
         self._skips_in_a_row = 0
         self._withheld: list[tuple[Tensor, Tensor]] = []
 
@@ -40,9 +41,10 @@ class Actor:
             with torch_internals.unobserved():
                 self._buffers_at_start = [_copy(buffer) for buffer in self._buffers.tensors()]
 
-    def saw_alarm(self, finding: Finding) -> None:
+    def saw_alarm(self, finding: Finding, step: int) -> None:
         if finding.kind in self._actions:
             self._alarms.append(finding)
+            self._step = step
 
     def act(self, is_harmed: bool, is_spoiled: bool, can_skip: bool) -> bool:
         """Raise, or begin to skip the step. Return whether buffers and state were put back.
@@ -116,6 +118,9 @@ class Actor:
         while self._alarms:
             finding = self._latest = self._alarms.pop(0)
             self._verdicts[finding.kind] = verdict = self._ask(finding)
+            if verdict == "skip" and finding.kind != "nonfinite" and finding.step < self._step:
+                say(f"Step {finding.step} was judged after its update, too late to be skipped.")
+                continue
             # A NaN that did no harm is no reason to stop; one that the optimizer made still is.
             if finding.kind != "nonfinite" or (finding.severity, verdict) == ("error", "raise"):
                 verdicts.add(verdict)

@@ -206,7 +206,7 @@ class Responder:
             if finding.kind in _SAVED_KINDS and is_current and has_room:
                 self._saved[finding.kind] += 1
                 finding = self._save(finding, diagnosis, scene or self.recall.scene())
-            self._actor.saw_alarm(finding)
+            self._actor.saw_alarm(finding, self._journal.step)
 
     def _save(self, finding: Finding, diagnosis: Diagnosis | None, scene: Scene) -> Finding:
         journal, diagnosis = self._journal, diagnosis or Diagnosis({"where": finding.where})

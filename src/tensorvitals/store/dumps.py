@@ -95,11 +95,14 @@ def bytes_used(run: Path, rank: int) -> int:
     return sum(file.stat().st_size for file in files)
 
 
-def request(run: Path, selection: Document) -> None:
-    """Leave word for every rank of a running job."""
+def request(run: Path, selection: Document) -> str:
+    """Leave word for every rank of a running job. Return the id that their answers will have."""
     (folder := run / layout.REQUESTS_FOLDER).mkdir(exist_ok=True)
     name = f"{time.time_ns()}-{os.urandom(4).hex()}.json"
-    disk.replace(folder / name, documents.encode({"kind": "dump", "payload": selection}))
+    disk.replace(
+        folder / name, documents.encode({"kind": "dump", "id": name, "payload": selection})
+    )
+    return name
 
 
 class Requests:

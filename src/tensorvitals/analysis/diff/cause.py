@@ -12,6 +12,7 @@ from tensorvitals.analysis.diff.settings import parameter_dtypes
 from tensorvitals.analysis.diff.tensors import Found
 from tensorvitals.analysis.diff.tolerance import NOISE
 from tensorvitals.records import OBJECTIVE
+from tensorvitals.store.steps import Steps
 
 Cause = tuple[str, str]  # a word for it, and a sentence
 
@@ -97,6 +98,10 @@ def _of_weight(scene: Scene, found: Found) -> Cause:
     if before < step - 1:
         unseen = span(before + 1, step - 1)
         return "unknown", f"It began after step {before}; no tensor was compared in {unseen}."
+    at = Steps.between(before, before)
+    a, b = ("update" in one.rows("stats", at)["signal"].to_pylist() for one in scene.readers)
+    if a != b and "update" in scene.signals:
+        return "optimizer", f"It began at step {before}, whose update {'B' if a else 'A'} skipped."
     sentence = f"It began in the optimizer at step {before}, or in code that edits weights."
     if "update" in scene.signals:
         sentence += " That step's update looked equal, but only a sample of it is recorded."

@@ -77,6 +77,7 @@ def _distances(a: Column, b: Column, tolerance: Tolerance, rms: float) -> Column
     if a.dtype.kind in "biu" and b.dtype.kind in "biu":
         return np.where(a != b, np.maximum(apart, 1), 0)  # float64 cannot hold every int64
     if tolerance.is_exact:
-        return apart
+        other_zero = (x == 0) & (y == 0) & (np.signbit(x) != np.signbit(y))
+        return np.where(other_zero, np.finfo(np.float64).smallest_subnormal, apart)
     # A value near zero is often what is left of larger ones, and carries their rounding.
     return np.where(tolerance.exceeded(apart, np.fmax(size(x, y), rms)), apart, 0)

@@ -108,7 +108,9 @@ class TensorScan:
 
     def _judge(self, pairs: Pairs) -> None:
         a, b, tolerance, series = pairs.a, pairs.b, self._tolerance, self.pairing.series
-        other_bits = (a["fingerprint"] != b["fingerprint"]) | (a["fingerprint"] == 0)
+        other_bits = (a["fingerprint"] != b["fingerprint"]) | (
+            (a["fingerprint"] == 0) & (a["count"] > 0)
+        )
         gap = gaps(a, b)
         # Equal bits can stand for other values, under another loss scale.
         may_differ = other_bits | (gap > _KERNEL_GAP)

@@ -1,0 +1,37 @@
+"""Refuses a dump that could save nothing of a given model."""
+
+from typing import Any
+
+from tensorvitals.capture.coverage import is_callable
+from tensorvitals.capture.inventory import join
+from tensorvitals.capture.plan import Plan
+from tensorvitals.dumps.options import Dump, check_dump
+
+
+def check_dump_of(plan: Plan, dump: Any) -> Dump | None:
+    if (checked := check_dump(dump)) is not None:
+        checked.check_against(_recorded(plan))
+    return checked
+
+
+def _recorded(plan: Plan) -> list[tuple[str, str]]:
+    """Return the name and signal of all that the run may record."""
+    inventory, settings = plan.inventory, plan.settings
+    layers = [layer.name for layer in inventory.layers if layer.selected]
+    weights = [place.name for place in inventory.parameters.places if place.selected]
+    # Unless asked for, inputs are those of outermost calls: the model's, or a container's parts'.
+    called = {layer.name for layer in inventory.layers if is_callable(layer.module)}
+    outermost = [name for name in called if not _is_inside_any(name, called)]
+    names = {
+        "input": outermost + (layers if settings.inputs_of_layers else []),
+        **dict.fromkeys(("output", "output_grad", "input_grad"), layers),
+        **dict.fromkeys(("weight", "weight_grad", "update"), weights),
+        "buffer": [place.name for place in inventory.buffers.places if place.selected],
+        "attribute": [join(n.name, a) for n in inventory.layers for a in plan.attributes_of(n)],
+    }
+    return [(name, signal) for signal in settings.signals for name in names[signal]]
+
+
+def _is_inside_any(name: str, modules: set[str]) -> bool:
+    parents = (name.rsplit(".", cut)[0] for cut in range(1, name.count(".") + 1))
+    return bool(name) and not modules.isdisjoint({"", *parents})
