@@ -83,8 +83,9 @@ class Journal:
             self.writer.add_rows(rows)
             self._judge.add_rows(rows)
             self._recent_rows.append(rows)
-            with self.lock:
-                self.outlets.send(rows)
+            if self.outlets.are_open:
+                with self.lock:
+                    self.outlets.send(rows)
 
     def recent_rows(self) -> NDArray[np.void]:
         """Return the rows of the last few steps, and of the open one."""
@@ -106,21 +107,30 @@ class Journal:
         self.add_metrics(Metrics(step, time.time(), (name,), (value,)))
 
     def add_metrics(self, record: Metrics) -> None:
+        """This runs several times a step, so it calls nothing that it can do itself."""
         if not record.names:
             return
         with self.lock:
-            self._saw_logging(record.step)
-            self._pass_on(record)
-            self._judge.add_metrics(record.step, record.names, record.values)
+            self._is_empty &= record.step < self.step  # a value for an earlier step opens none
+            self.logged_at = time.monotonic()
+            self.writer.add_metrics(record)
+            self.latest.add(record)
+            self._judge.add_metrics(record)
+            if self.outlets.are_open:
+                self.outlets.send(record)
 
     def add_system_metrics(self, values: dict[str, float]) -> None:
         """These are no sign that training goes on, and no rule reads them."""
+        record = Metrics(self.step, time.time(), tuple(values), tuple(values.values()))
         with self.lock:
-            self._pass_on(Metrics(self.step, time.time(), tuple(values), tuple(values.values())))
+            self.writer.add_metrics(record)
+            self.latest.add(record)
+            self.outlets.send(record)
 
     def add_media(self, media: Media) -> None:
         with self.lock:
-            self._saw_logging(media.step)
+            self._is_empty &= media.step < self.step
+            self.logged_at = time.monotonic()
             self.writer.add_media(media)
             self.outlets.send(media)
 
@@ -149,8 +159,8 @@ class Journal:
         """With no model to keep time, each call that gives no step is the next one."""
         now = self.step + (not self._is_empty) if step is None else step
         if now > self.step:
-            self.step_is_complete(self.step, next_step=now)
-            self.advance(now)
+            self.step_is_complete(self.step, now)
+            self.step, self.turned_at = now, time.monotonic()
         self._is_empty &= now < self.step
         return now
 
@@ -188,15 +198,6 @@ class Journal:
     def announce(self, finding: Finding) -> None:
         """Store a finding of this rank, and print it if it is a new alarm."""
         self._tell(of_rank(finding, self.rank, self.is_among_several))
-
-    def _saw_logging(self, step: int) -> None:
-        self._is_empty &= step < self.step  # a late value for an earlier step opens no new one
-        self.logged_at = time.monotonic()
-
-    def _pass_on(self, record: Metrics) -> None:
-        self.writer.add_metrics(record)
-        self.latest.add(record)
-        self.outlets.send(record)
 
     def _describe(self) -> RunInfo:
         writer = self.writer

@@ -1,24 +1,27 @@
-"""The last value of each metric, at a cost that does not grow with the size of a call."""
+"""The last value of each metric, at next to no cost for each call."""
 
 from tensorvitals.records import Metrics
 
-_MAX_CALLS = 64
+_MAX_WAITING = 256
 
 
 class Latest:
     def __init__(self) -> None:
-        self._calls: dict[tuple[str, ...], tuple[float, ...]] = {}  # by their names, oldest first
-        self._older: dict[str, float] = {}
+        self._waiting: list[Metrics] = []
+        self._values: dict[str, float] = {}
 
     def add(self, record: Metrics) -> None:
-        self._calls.pop(record.names, None)
-        self._calls[record.names] = record.values
-        if len(self._calls) > _MAX_CALLS:
-            oldest = next(iter(self._calls))
-            self._older.update(zip(oldest, self._calls.pop(oldest), strict=True))
+        self._waiting.append(record)
+        if len(self._waiting) > _MAX_WAITING:
+            self._catch_up()
 
     def get(self, name: str) -> float | None:
-        for names, values in reversed(self._calls.items()):
-            if name in names:
-                return dict(zip(names, values, strict=True))[name]
-        return self._older.get(name)
+        self._catch_up()
+        return self._values.get(name)
+
+    def _catch_up(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        # Of calls with the same names, which share their tuple, only the last one counts.
+        turns = {id(record.names): turn for turn, record in enumerate(waiting)}
+        for turn in sorted(turns.values()):
+            self._values.update(zip(waiting[turn].names, waiting[turn].values, strict=True))

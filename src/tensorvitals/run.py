@@ -121,7 +121,8 @@ class Run:
         `Histogram`, `PRCurve`, `Embedding`, `Graph` and `Average`. They belong to the open step
         unless `step` is given. If one cannot be logged, none is.
         """
-        if not self._may_log("log"):
+        life = self._lifetime
+        if (not life.is_open or is_aside()) and not self._may_log("log"):
             return
         if values is not None and type(values) is not dict and not isinstance(values, Mapping):
             raise UsageError(
@@ -129,9 +130,12 @@ class Run:
                 f"but got a {type(values).__name__}."
             )
         given = more if values is None else {**values, **more} if more else values
-        step = None if step is None else checked_step(step)
-        self._lifetime.logbook.log(given, step, self._recorder())
-        self._journal.outlets.raise_failures()
+        if step is not None and not (type(step) is int and 0 <= step < 2**62):
+            step = checked_step(step)
+        watcher = life.watcher()
+        life.logbook.log(given, step, watcher and watcher.recorder)
+        if (outlets := life.journal.outlets).are_open:
+            outlets.raise_failures()
 
     def end_epoch(self) -> None:
         """End an epoch with the open step: log what was gathered over it, and tell the writers."""

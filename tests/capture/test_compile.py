@@ -236,6 +236,7 @@ def test_with_no_replay_a_finding_says_that_it_cannot_see_inside(way, where):
     assert "inside_compiled=True" in finding.advice
 
 
+@pytest.mark.slow
 def test_compiled_autograd_traces_nothing_of_ours():
     def step(t):
         t.optimizer.zero_grad()

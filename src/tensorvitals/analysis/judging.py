@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 
 from tensorvitals.findings import KINDS, Finding, of_rank
-from tensorvitals.records import Fact
+from tensorvitals.records import Fact, Metrics
 from tensorvitals.rules import Rule
 from tensorvitals.rules.judge import Judge, check_rules
 from tensorvitals.store import History, RunReader
@@ -43,7 +43,7 @@ def judge_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]
         open_step = recorded.step
         if recorded.metrics:
             names, values, _ = zip(*recorded.metrics, strict=True)
-            judge.add_metrics(open_step, names, values)
+            judge.add_metrics(Metrics(open_step, 0.0, names, values))
         while fact_steps and fact_steps[0] <= open_step:
             for fact in by_step[fact_steps.popleft()]:
                 judge.notice(fact)

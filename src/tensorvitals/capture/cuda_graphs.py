@@ -2,6 +2,8 @@
 
 import torch
 
+_HAS_CUDA = torch.backends.cuda.is_built()
+
 
 def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return _HAS_CUDA and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

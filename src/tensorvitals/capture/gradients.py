@@ -59,7 +59,11 @@ class GradientTap:
         try:
             self.fired = True
             if isinstance(scale := recorder.scale, float) and not recorder.is_deferred:
-                self._judge(gradient, recorder.add(self._series, gradient, scale))
+                # What `_judge` comes to, without a call for each layer.
+                if flags := recorder.add(self._series, gradient, scale):
+                    self._sentry.saw_gradient(self._series, gradient, flags)
+                elif self._marks_progress:
+                    self._sentry.entered_in_backward = self._layer.name
             else:
                 recorder.observe(self._series, gradient, scale, True, self._judge)
         except Exception as error:

@@ -75,6 +75,10 @@ class Sentry:
         self._repeats: Counter[tuple[object, ...]] = Counter()
 
     @property
+    def has_evidence(self) -> bool:
+        return self._evidence is not None
+
+    @property
     def is_harmed(self) -> bool:
         """Whether NaN or Inf has reached this step's loss, gradients or buffers."""
         return self._evidence is not None and self._evidence.harmed

@@ -95,7 +95,9 @@ class Watcher:
         return self._step.recorded
 
     def forward_begins(self, layer: Layer, inputs: Any) -> str:
-        if torch_internals.jit_tracer() or layer.computes_a_weight or is_capturing():
+        if torch_internals.jit_tracer() or layer.computes_a_weight:
+            return IGNORE
+        if self.recorder.is_deferred and is_capturing():
             return IGNORE
         if torch_internals.backward_id() != -1:
             return REPEAT if self._step.recorded else IGNORE
@@ -316,7 +318,8 @@ class Watcher:
             self._try(self._state.read_buffers, self._step.recorded)
 
     def _conclude(self) -> None:
-        self._then(self.sentry.conclude)
+        if self.recorder.is_deferred or self.sentry.has_evidence:
+            self._then(self.sentry.conclude)
         self._then(self.responder.settle)
 
     def _end_step(self) -> None:

@@ -28,7 +28,7 @@ class Logbook:
         self._journal = journal
         self._intervals = Intervals()
         self._calls: deque[tuple[Entry | Plain, int | None, float, Capture | None]] = deque()
-        self._is_busy = self._is_closed = False
+        self._is_busy = self._is_closed = self._has_intervals = False
         self.epoch = journal.writer.first_epoch
         journal.before_step_ends = self._enter_due
 
@@ -109,6 +109,7 @@ class Logbook:
                 self._journal.add_metrics(Metrics(step, now, names, tuple(map(float, numbers))))
             for name, length, part in entry.parts:
                 self._intervals.add(name, step, length, part)
+                self._has_intervals = True
 
     def _end_epoch(self, epoch: Epoch) -> None:
         with self._journal.lock:
@@ -117,7 +118,7 @@ class Logbook:
 
     def _enter_due(self, next_step: float, ends_epoch: bool = False) -> None:
         self._is_closed |= next_step == math.inf
-        if not self._intervals:
+        if not self._has_intervals:
             return
         journal, now = self._journal, time.time()
         for step, name, result in self._intervals.due(next_step, ends_epoch):

@@ -93,9 +93,6 @@ class Intervals:
         done, self._done = self._done, []
         return done
 
-    def __bool__(self) -> bool:
-        return bool(self._open or self._done)
-
     def _finish(self, key: tuple[str, int, type]) -> None:
         interval = self._open.pop(key)
         if isinstance(gathered := interval.gathered, Tally):

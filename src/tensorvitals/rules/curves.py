@@ -8,7 +8,7 @@ from tensorvitals.findings import Finding
 from tensorvitals.records import OBJECTIVE
 from tensorvitals.rules.base import Names, Rule
 from tensorvitals.rules.block import Block, Floats
-from tensorvitals.rules.progress import CONVERGED, STALLED, training_loss
+from tensorvitals.rules.progress import CONVERGED, STALLED, training_loss, training_losses
 
 _MAX_POINTS = 2048
 _MIN_POINTS = 40
@@ -54,7 +54,7 @@ class Plateau(Rule):
         if self._is_told:
             return
         self._first_step = block.first if self._first_step is None else self._first_step
-        self._loss_names.update(n for n in block.metric_names if training_loss([n]))
+        self._loss_names.update(training_losses(block.metric_names))
         curve = self._curve
         if not curve.follow(block, training_loss(block.metric_names, self.loss)):
             return

@@ -12,7 +12,7 @@ import numpy as np
 from tensorvitals.console import warn
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding, is_loss
-from tensorvitals.records import OBJECTIVE, ROW, Dumped, Fact, Series, UnitActivity
+from tensorvitals.records import OBJECTIVE, ROW, Dumped, Fact, Metrics, Series, UnitActivity
 from tensorvitals.rules.base import Rule
 from tensorvitals.rules.block import Block, Columns
 from tensorvitals.rules.causes import Causes
@@ -70,7 +70,7 @@ class Judge:
         self._first: int | None = None
         self._rows: list[bytes] = []
         self._bytes = 0
-        self._metrics = Logged()
+        self._metrics: list[Metrics] = []
         self._units: list[UnitActivity] = []
         self._logged_losses: list[Fact] = []
 
@@ -86,10 +86,11 @@ class Judge:
             rule.see(item)
 
     def add_metric(self, step: int, name: str, value: float) -> None:
-        self.add_metrics(step, (name,), (value,))
+        self.add_metrics(Metrics(step, 0.0, (name,), (value,)))
 
-    def add_metrics(self, step: int, names: tuple[str, ...], values: tuple[float, ...]) -> None:
-        self._metrics.add(step, names, values)
+    def add_metrics(self, record: Metrics) -> None:
+        self._metrics.append(record)
+        step, _, names, values = record
         for place in _places_of_losses(names, self._named_losses):
             fact = Fact("loss", step, {"name": names[place], "value": values[place]})
             if names[place] == OBJECTIVE:
@@ -103,7 +104,15 @@ class Judge:
             self._facts.append(fact)
         elif not math.isfinite(fact.data["value"]):
             self._causes.damage_lasts(fact.step)
-        self._ask(self._listeners, methodcaller("notice", fact))
+        found: list[Finding] = []
+        for rule in self._listeners:  # as in `_ask`, with fewer calls, since every loss comes here
+            try:
+                if findings := rule.notice(fact):
+                    found += [finding for finding in findings if rule.covers(finding.where)]
+            except Exception as error:
+                self._switch_off(rule, error)
+        if found:
+            self._causes.weigh(found)
 
     def notice_logged_losses(self) -> None:
         """These wait for the end of their step, whose layers may tell more of the same trouble."""
@@ -123,11 +132,11 @@ class Judge:
 
     def _check(self, span: range, is_last: bool) -> None:
         rows = np.frombuffer(b"".join(self._rows), ROW)
-        records = self._metrics, self._units, self._facts
+        records = Logged(self._metrics), self._units, self._facts
         block = Block(span, rows, self._columns, *records, self._progress, is_last)
         self._facts = []
         self._first, self._rows, self._bytes, self._units = None, [], 0, []
-        self._metrics = Logged()
+        self._metrics = []
         self._steps_judged += len(span)
         is_heavy = rows["count"].sum() > _HEAVY_STEP_VALUES * len(span)
         self._length = (
@@ -151,19 +160,20 @@ class Judge:
         found: list[Finding] = []
         for rule in rules:
             try:
-                for finding in question(rule) or ():
-                    if rule.covers(finding.where):
-                        found.append(finding)
+                found += (finding for finding in question(rule) or () if rule.covers(finding.where))
             except Exception as error:
-                self._checkers = [other for other in self._checkers if other is not rule]
-                self._listeners = [other for other in self._listeners if other is not rule]
-                self._readers = [other for other in self._readers if other is not rule]
-                warn(
-                    f"the rule {rule.kind!r} raised {error!r} and is switched off. "
-                    "Training, recording and the other rules continue."
-                )
+                self._switch_off(rule, error)
         if found:
             self._causes.weigh(found)
+
+    def _switch_off(self, rule: Rule, error: Exception) -> None:
+        self._checkers = [other for other in self._checkers if other is not rule]
+        self._listeners = [other for other in self._listeners if other is not rule]
+        self._readers = [other for other in self._readers if other is not rule]
+        warn(
+            f"the rule {rule.kind!r} raised {error!r} and is switched off. "
+            "Training, recording and the other rules continue."
+        )
 
 
 @functools.lru_cache(maxsize=4096)

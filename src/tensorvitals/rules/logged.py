@@ -6,23 +6,22 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorvitals.records import Metrics
+
 
 class Logged:
-    def __init__(self) -> None:
+    def __init__(self, records: list[Metrics]) -> None:
         # By the names of a call: its turn among all calls, its step and its values.
         self._calls: dict[tuple[str, ...], list[tuple[int, int, tuple[float, ...]]]] = {}
-        self._turn = 0
+        for turn, (step, _, names, values) in enumerate(records):
+            self._calls.setdefault(names, []).append((turn, step, values))
         self._pairs: dict[str, NDArray[np.float64]] = {}
-
-    def add(self, step: int, names: tuple[str, ...], values: tuple[float, ...]) -> None:
-        self._turn += 1
-        self._calls.setdefault(names, []).append((self._turn, step, values))
 
     def names(self) -> list[str]:
         return list(dict.fromkeys(chain.from_iterable(self._calls)))
 
     def pairs(self, name: str) -> NDArray[np.float64]:
-        """Return a metric's steps and values, in the order logged. Add nothing after this."""
+        """Return a metric's steps and values, in the order logged."""
         if name not in self._pairs:
             self._pairs[name] = self._gather(name)
         return self._pairs[name]

@@ -107,7 +107,8 @@ class LossSpike(Rule):
         for name in self._validation.among(block.metric_names):
             before = self._evaluations.setdefault(name, deque(maxlen=_MAX_EVALUATIONS))
             for step, value in zip(*(part.tolist() for part in block.curve(name)), strict=True):
-                if len(before) >= _MIN_EVALUATIONS:
+                # Nearly every value fails to double.
+                if len(before) >= _MIN_EVALUATIONS and value - before[-1][1] > abs(before[-1][1]):
                     yield from self._judge_evaluation(name, step, value, before)
                 before.append((step, value))
         findings, self._unexplained = self._unexplained, []
@@ -125,8 +126,6 @@ class LossSpike(Rule):
     def _judge_evaluation(
         self, name: str, step: int, value: float, before: deque[tuple[int, float]]
     ) -> Iterator[Finding]:
-        if value - before[-1][1] <= abs(before[-1][1]):  # nearly every value stops here
-            return
         values = np.array([earlier for _, earlier in before])
         level, noise = np.median(values), np.sqrt(np.square(np.diff(values)).mean() / 2)
         first = self._usual[0].first if self._usual else 0.0

@@ -44,6 +44,9 @@ class Overfitting(Rule):
         steps, values = curve.steps, curve.values
         if len(values) < self.evaluations + 3:
             return
+        lowest = values.min()
+        if values[-self.evaluations :].min() - lowest <= self.rise * max(lowest, 0):
+            return  # as for nearly every block, and all that follows can only ask for more
         # Of many noisy values the lowest is luck, so the best is that of a running mean.
         width = max(1, len(values) // 10)
         smooth = np.convolve(values, np.ones(width) / width, "valid")

@@ -1,5 +1,6 @@
 """Whether the loss is falling. Many signs are a fault only in a run that does not learn."""
 
+import functools
 from collections import deque
 from collections.abc import Iterable, Sequence
 
@@ -56,8 +57,18 @@ def training_loss(names: Iterable[str], chosen: tuple[str, ...] | None = None) -
     """Pick what was trained on. "loss" is more likely the total than "aux_loss" is."""
     if chosen:
         return next((name for name in names if name in chosen), None)
-    losses = [n for n in names if n == OBJECTIVE or (is_loss(n) and not is_validation(n))]
-    return min(losses, key=lambda name: (name != OBJECTIVE, len(name), name), default=None)
+    return min(
+        training_losses(names), key=lambda name: (name != OBJECTIVE, len(name), name), default=None
+    )
+
+
+def training_losses(names: Iterable[str]) -> tuple[str, ...]:
+    return _training_losses(tuple(names))
+
+
+@functools.lru_cache(maxsize=256)
+def _training_losses(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(n for n in names if n == OBJECTIVE or (is_loss(n) and not is_validation(n)))
 
 
 class ValidationLosses:

@@ -67,9 +67,11 @@ class RunWriter:
             self._drop("stats", step_of(rows))
 
     def add_metrics(self, record: Metrics) -> None:
-        if self._backlog.metrics.bytes < backlog.WAKE_BYTES or self._has_room_for_metrics():
+        lane = self._backlog.metrics
+        # Short of that they wait for the round, which takes less from a loop than many small ones.
+        if lane.added - lane.removed < backlog.METRIC_LIMIT * 0.75 or self._has_room_for_metrics():
             with self._lanes_lock:
-                self._backlog.metrics.add(record)
+                lane.add(record)
         else:
             self._drop("metrics", record.step)
 

@@ -37,6 +37,7 @@ class Outlets:
             for writer in writers
             if writer.ranks is None or run.rank in writer.ranks
         ]
+        self.are_open = bool(self._outlets)
         self._want_rows = [outlet for outlet in self._outlets if outlet.writer.layer_stats]
 
     def send(self, record: Record) -> None:
