@@ -15,7 +15,8 @@ class Best(Writer):
         self.best = min(self.best, values["val/loss"])
 
     def close(self, state):
-        print(f"{state}, best val/loss {self.best:.4f}")
+        # In one piece, since each writer has a thread of its own.
+        print(f"{state}, best val/loss {self.best:.4f}\n", end="")
 
 
 rng = np.random.default_rng(0)
