@@ -2,28 +2,34 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNEL_SOURCES := setup.py $(wildcard src/tensorvitals/stats/csrc/*)
 
-.PHONY: demo test test-full lint bench clean
+.PHONY: demo test test-full lint browser bench clean
 
 demo: .venv/built
 	$(BIN)/tensorvitals demo
 
-test: lint
+test: lint browser
 	$(BIN)/pytest
 
-test-full: lint
+test-full: lint browser
 	$(BIN)/pytest -m "slow or not slow"
 
-lint: .venv/dev .venv/spikingjelly
+lint: .venv/dev .venv/spikingjelly node_modules/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	npm run --silent lint
+
+# The dashboard is tested in the system's Chromium or Chrome, or in the one that CHROMIUM names.
+browser:
+	@test -n "$$CHROMIUM" || test -n "$$(which chromium chromium-browser google-chrome)" || { \
+	  echo "The tests need Chromium: apt-get install chromium, or set CHROMIUM to its path."; exit 1; }
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv build src/*.egg-info src/tensorvitals/stats/*.so
+	rm -rf .venv node_modules build src/*.egg-info src/tensorvitals/stats/*.so
 
 # The package allows a range of torch; development is on one version.
 .venv/torch:
@@ -42,4 +48,8 @@ clean:
 # The monitors are tested beside it. Its own requirements would replace our torch.
 .venv/spikingjelly: .venv/torch
 	$(BIN)/python -m pip install --quiet --no-deps "spikingjelly==2.0.0; python_version >= '3.11'" "loguru>=0.7,<1"
+	touch $@
+
+node_modules/installed: package.json
+	npm install --silent --no-audit --no-fund --no-package-lock
 	touch $@

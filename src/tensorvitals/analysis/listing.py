@@ -1,8 +1,7 @@
 """One line about each run in a folder."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tensorvitals.analysis.losses import last_training_loss
@@ -26,26 +25,48 @@ class RunSummary:
     imported_from: str | None = None  # the format, if it is another tool's log
 
 
-def list_runs(folder: Path) -> list[RunSummary]:
-    """Return other tools' logs and then our runs, of each the latest last.
+@dataclass(frozen=True)
+class Entry:
+    """A run or a log that has been found, and not yet opened."""
 
-    One that cannot be read is listed too, with the reason.
-    """
+    name: str  # its path from the folder
+    path: Path
+    log: search.Found | None = None
+
+    def current(self) -> "Entry":
+        """Return it with the files that a log has by now."""
+        return replace(self, log=search.log_at(self.path) or self.log) if self.log else self
+
+    def open(self, *, warn: bool = True) -> RunReader:
+        return reader_of(self.log, warn=warn) if self.log else RunReader(self.path, warn=warn)
+
+
+def find_entries(folder: Path) -> list[Entry]:
+    """Return other tools' logs and then our runs, of each the latest last."""
+
+    def name(path: Path) -> str:
+        return path.absolute().name if path == folder else path.relative_to(folder).as_posix()
+
     logs = search.logs_in(folder)
     runs = [] if logs and folder.is_file() else catalog.list_runs(folder)
     return [
-        *(_summarize(log.path, folder, partial(reader_of, log)) for log in logs),
-        *(_summarize(run, folder, partial(RunReader, run)) for run in runs),
+        *(Entry(name(log.path), log.path, log) for log in logs),
+        *(Entry(name(run), run) for run in runs),
     ]
 
 
-def _summarize(path: Path, folder: Path, open_it: Callable[[], RunReader]) -> RunSummary:
-    name = path.absolute().name if path == folder else path.relative_to(folder).as_posix()
+def list_runs(folder: Path) -> list[RunSummary]:
+    return [summarize(entry, entry.open) for entry in find_entries(folder)]
+
+
+def summarize(entry: Entry, open_it: Callable[[], RunReader]) -> RunSummary:
+    """One that cannot be read has a summary too, with the reason."""
+    name, path = entry.name, str(entry.path.absolute())
     try:
         reader = open_it()
         return RunSummary(
             name=name,
-            path=str(path.absolute()),
+            path=path,
             state=reader.run_status()["state"],
             created=reader.manifest().get("created"),
             last_step=reader.last_step(),
@@ -54,4 +75,4 @@ def _summarize(path: Path, folder: Path, open_it: Callable[[], RunReader]) -> Ru
             imported_from=reader.imported_from,
         )
     except ReadError as error:
-        return RunSummary(name, str(path.absolute()), "unreadable", problem=str(error))
+        return RunSummary(name, path, "unreadable", problem=str(error))

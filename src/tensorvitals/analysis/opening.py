@@ -9,8 +9,10 @@ from tensorvitals.store import RunReader, catalog
 DEFAULT_DIR = Path("vitals")
 
 
-def open_reader(path: str | os.PathLike[str] | None, *, warn: bool = True) -> RunReader:
+def open_reader(path: str | os.PathLike[str] | RunReader | None, *, warn: bool = True) -> RunReader:
     """Of a folder of runs, open the latest. Our own come before any other log."""
+    if isinstance(path, RunReader):
+        return path
     if path is not None and not isinstance(path, str | os.PathLike):
         raise UsageError(
             f"path must be a run's folder, such as `run.path`, or a log, not {path!r}."

@@ -57,7 +57,7 @@ class Recording:
     slice, iterable, or text such as "0,5-8". `mode` is "train", "eval", or None for both.
     """
 
-    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+    def __init__(self, path: str | os.PathLike[str] | RunReader | None) -> None:
         self._opened = open_reader(path)
         self._graphs: dict[tuple[RunReader, int | None], NodeGraph] = {}
 

@@ -75,7 +75,7 @@ class Report:
     disk_bytes: int
 
 
-def build_report(path: Path) -> Report:
+def build_report(path: Path | RunReader) -> Report:
     """Sum up a run, or the latest in a folder of runs."""
     # Damage is part of the report, so it needs no warning besides.
     reader = open_reader(path, warn=False)

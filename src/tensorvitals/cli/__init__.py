@@ -24,6 +24,7 @@ from tensorvitals.cli import (
     run,
     sql,
     tensors,
+    ui,
 )
 from tensorvitals.console import VitalsWarning
 from tensorvitals.errors import Error
@@ -34,6 +35,7 @@ COMMANDS: list[Callable[..., None]] = [
     run.run,
     ls.ls,
     report.report,
+    ui.ui,
     check.check,
     replay.replay,
     diff.diff,

@@ -1,18 +1,17 @@
 """Everything a command prints goes through here, so that text from a run stays plain text."""
 
-import dataclasses
-import decimal
-import json
 import math
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
+
+from tensorvitals import strict_json
 
 # Control characters, line separators, marks that reorder text, and halves of characters.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -33,7 +32,7 @@ def plain(text: object, style: str = "") -> Text:
 
 
 def number(value: float, digits: int = 4) -> str:
-    return f"{value:.{digits}g}" if math.isfinite(value) else _name_of_nonfinite(value)
+    return f"{value:.{digits}g}" if math.isfinite(value) else strict_json.name_of(value)
 
 
 def counted(count: int, noun: str) -> str:
@@ -68,8 +67,7 @@ def print_lines(lines: Iterable[Text]) -> None:
 
 
 def print_json(value: Any) -> None:
-    """Print strict JSON, in which NaN and the infinities are the strings that `float` reads."""
-    write(json.dumps(_jsonable(value), indent=2, allow_nan=False) + "\n")
+    write(strict_json.dumps(value, indent=2) + "\n")
 
 
 def write(text: str) -> None:
@@ -89,21 +87,3 @@ def complain(text: str) -> None:
 
 def _escape(text: str) -> str:
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def _name_of_nonfinite(value: float) -> str:
-    return json.dumps(value)
-
-
-def _jsonable(value: Any) -> Any:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = dataclasses.asdict(value)
-    if isinstance(value, decimal.Decimal):
-        value = int(value) if value == value.to_integral_value() else float(value)
-    if isinstance(value, float):
-        return value if math.isfinite(value) else _name_of_nonfinite(value)
-    if isinstance(value, Mapping):
-        return {str(key): _jsonable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_jsonable(item) for item in value]
-    return value if value is None or isinstance(value, str | int) else str(value)

@@ -18,7 +18,7 @@ def differing_settings(a: Document, b: Document) -> list[Setting]:
         # What one kind of log never records is no difference.
         if ours.get(section) is None or theirs.get(section) is None:
             continue
-        x, y = (dict(_flatten(section, one[section])) for one in (ours, theirs))
+        x, y = (dict(flatten(section, one[section])) for one in (ours, theirs))
         values = ((name, x.get(name), y.get(name)) for name in x | y)
         # NaN is unequal to itself, but its text is not.
         found += [Setting(n, p, q) for n, p, q in values if p != q and _text(p) != _text(q)]
@@ -46,10 +46,10 @@ def _numbered(items: list[Document]) -> Document:
     return {**items[0], **{str(n): item for n, item in enumerate(items) if n}} if items else {}
 
 
-def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _flatten(f"{name}.{key}", item)
+            yield from flatten(f"{name}.{key}", item)
     else:
         yield name, value
 

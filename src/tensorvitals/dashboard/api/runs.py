@@ -1,0 +1,60 @@
+"""The list of runs, and whether those on screen have changed."""
+
+import dataclasses
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from tensorvitals.analysis.diff.settings import flatten
+from tensorvitals.analysis.listing import Entry, RunSummary, summarize
+from tensorvitals.dashboard.library import Library
+from tensorvitals.dashboard.questions import Question, Route
+from tensorvitals.errors import ReadError
+
+Row = dict[str, Any]
+
+_KNOWN: WeakKeyDictionary[Library, dict[str, tuple[str, Row]]] = WeakKeyDictionary()
+
+
+def names(question: Question) -> Row:
+    """Open none of them, so that the page can start at once. The latest is first."""
+    library = question.library
+    return {"folder": str(library.folder), "names": [e.name for e in reversed(library.entries())]}
+
+
+def table(question: Question) -> list[Row]:
+    return [_row(question.library, entry) for entry in reversed(question.library.entries())]
+
+
+def pulse(question: Question) -> Row:
+    """Return, for each run, its state and text that differs once its files do."""
+    found = {}
+    for name in question.texts("run"):
+        try:
+            state = question.library.open(name).run_status()["state"]
+            found[name] = {"state": state, "stamp": question.library.stamp(name)}
+        except ReadError:
+            found[name] = {"state": "unreadable", "stamp": ""}
+    return found
+
+
+def _row(library: Library, entry: Entry) -> Row:
+    known = _KNOWN.setdefault(library, {})
+    try:
+        stamp = library.stamp(entry.name)
+        # A run can be killed without a change to any file.
+        if (last := known.get(entry.name)) and last[0] == stamp and last[1]["state"] != "running":
+            return last[1]
+        reader = library.open(entry.name)
+        row = dataclasses.asdict(summarize(entry, lambda: reader))
+        config = reader.manifest()["config"]
+        row["config"] = dict(pair for key in config for pair in flatten(key, config[key]))
+        row["damaged"] = len(reader.damage)
+    except Exception as error:  # whatever is wrong with one run, the others are listed
+        problem = str(error) if isinstance(error, ReadError) else f"It cannot be read: {error!r}"
+        summary = RunSummary(entry.name, str(entry.path), "unreadable", problem=problem)
+        return dataclasses.asdict(summary) | {"config": {}, "damaged": 0}
+    known[entry.name] = stamp, row
+    return row
+
+
+ROUTES: dict[str, Route] = {"runs/names": names, "runs/table": table, "runs/pulse": pulse}

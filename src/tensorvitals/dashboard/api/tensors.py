@@ -1,0 +1,3 @@
+from tensorvitals.dashboard.questions import Route
+
+ROUTES: dict[str, Route] = {}

@@ -1,0 +1,63 @@
+"""Decides who is answered. On a shared machine, loopback alone keeps nobody out."""
+
+import hmac
+from collections.abc import Collection
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import HTTPConnection
+from starlette.responses import PlainTextResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+STATIC = "/static/"  # the package's own code, which holds nothing of the user's
+
+_HEADERS = {
+    # Plotly writes style attributes.
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "
+        "img-src 'self' data: blob:; connect-src 'self'; base-uri 'none'; form-action 'none'"
+    ),
+    "referrer-policy": "no-referrer",
+    "x-content-type-options": "nosniff",
+}
+
+
+class Guard:
+    """There is no cookie, because a browser would send it to every other port of the host too."""
+
+    def __init__(self, app: ASGIApp, token: str, hosts: Collection[str], base_path: str) -> None:
+        self._app, self._token, self._base_path = app, token.encode(), base_path
+        self._hosts = {*LOOPBACK, *(_without_port(host) for host in hosts)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        # Some proxies take the base path off, and some leave it on.
+        if self._base_path and scope["path"].startswith(self._base_path + "/"):
+            scope = {**scope, "path": scope["path"].removeprefix(self._base_path)}
+        answer = self._refusal(HTTPConnection(scope)) or self._app
+        await answer(scope, receive, send_with_headers)
+
+    def _refusal(self, request: HTTPConnection) -> Response | None:
+        if _without_port(request.headers.get("host", "")) not in self._hosts:
+            return PlainTextResponse(
+                "This host name is not served. Behind a proxy, start the dashboard with "
+                "--allow-host NAME.",
+                status_code=403,
+            )
+        given = request.query_params.get("token", "").encode(errors="replace")
+        if request.scope["path"].startswith(STATIC) or hmac.compare_digest(given, self._token):
+            return None
+        return PlainTextResponse(
+            "The token is missing or wrong. Open the whole URL that `tensorvitals ui` printed.",
+            status_code=403,
+        )
+
+
+def _without_port(host: str) -> str:
+    """Any port will do: `ssh -L` may bring the page to another."""
+    name, _, port = host.lower().rpartition(":")
+    return name if name and port.isdigit() else host.lower()

@@ -1,0 +1,61 @@
+"""Listens on loopback, and serves one folder of runs."""
+
+import errno
+import os
+import re
+import secrets
+import socket
+from collections.abc import Collection
+from pathlib import Path
+
+import uvicorn
+
+from tensorvitals.dashboard.app import create_app
+from tensorvitals.dashboard.library import Library
+from tensorvitals.errors import UsageError
+
+FIRST_PORT = 6116
+_PORTS_TO_TRY = 100
+
+
+class Server:
+    """It listens from the moment it is made, so its URL can be opened before `serve` is called."""
+
+    def __init__(
+        self, folder: Path, port: int | None = None, base_path: str = "", hosts: Collection[str] = ()
+    ) -> None:
+        if not re.fullmatch(r"[\w/.@~%-]*", base_path):
+            raise UsageError(f"The base path is a URL's, such as /proxy/6116, not {base_path!r}.")
+        library, token = Library(folder), secrets.token_urlsafe(24)
+        library.entries()  # so that a wrong path is an error here, and not on the page
+        base_path = f"/{base_path.strip('/')}".rstrip("/")
+        app = create_app(library, token, hosts, base_path)
+        self._socket = _listen(port)
+        self.folder, self.port = library.folder, int(self._socket.getsockname()[1])
+        self.path = f"{base_path}/?token={token}"
+        self.url = f"http://127.0.0.1:{self.port}{self.path}"
+        # The access log would hold the token.
+        options = {"log_config": None, "log_level": "error", "access_log": False}
+        self._uvicorn = uvicorn.Server(
+            uvicorn.Config(app, lifespan="off", ws="none", timeout_graceful_shutdown=1, **options)  # type: ignore[arg-type]
+        )
+
+    def serve(self) -> None:
+        """Return once `stop` is called."""
+        with self._socket:
+            self._uvicorn.run([self._socket])
+
+    def stop(self) -> None:
+        self._uvicorn.should_exit = True
+
+
+def _listen(port: int | None) -> socket.socket:
+    ports = [*range(FIRST_PORT, FIRST_PORT + _PORTS_TO_TRY), 0] if port is None else [port]
+    for one in ports:
+        try:
+            return socket.create_server(("127.0.0.1", one))
+        except OSError as error:
+            if port is not None or error.errno != errno.EADDRINUSE:
+                reason = os.strerror(error.errno or 0)
+                raise UsageError(f"Cannot listen on port {one}: {reason}. Try another.") from error
+    raise UsageError("No port is free.")

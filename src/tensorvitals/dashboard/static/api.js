@@ -1,0 +1,49 @@
+// Asks the server or, in the HTML report, the answers that the file holds.
+
+import { merged } from "./state.js";
+
+/** @typedef {import("./state.js").Values} Values */
+
+export const isOffline = typeof ANSWERS !== "undefined";
+
+/** Thrown by a view that has nothing to show. It is no failure, and says what would fill it. */
+export class Empty extends Error {}
+
+const token = new URLSearchParams(location.search).get("token");
+
+/** A relative URL, for a link or an image. @param {string} route @param {Values} [asked] */
+export function url(route, asked = {}) {
+  return `api/${route}?${merged({ ...asked, token })}`;
+}
+
+/**
+ * NaN and the infinities come as strings, which `Number` reads.
+ * @template T
+ * @param {string} route
+ * @param {Values} [asked]
+ * @returns {Promise<T>}
+ */
+export async function ask(route, asked = {}) {
+  if (isOffline) return /** @type {T} */ (storedAnswer(route, merged(asked)));
+  const response = await fetch(url(route, asked)).catch(() => {
+    throw new Error("The server does not answer. Is `tensorvitals ui` still running?");
+  });
+  if (response.ok) return response.json();
+  const isJson = response.headers.get("content-type")?.includes("json");
+  throw new Error(isJson ? (await response.json()).error : await response.text());
+}
+
+/**
+ * A stored answer serves every request that agrees with it on the parameters that it names, so a
+ * zoom gets the whole range. The one that names most wins.
+ * @param {string} route
+ * @param {URLSearchParams} asked
+ */
+function storedAnswer(route, asked) {
+  const [best] = (ANSWERS ?? [])
+    .filter((one) => one.route === route)
+    .filter((one) => Object.entries(one.asked).every(([key, value]) => asked.get(key) === value))
+    .sort((a, b) => Object.keys(b.asked).length - Object.keys(a.asked).length);
+  if (!best) throw new Empty("This file does not hold that. `tensorvitals ui` shows it all.");
+  return structuredClone(best.answer);
+}

@@ -1,0 +1,80 @@
+// Inputs that each stand for one key of the state. Make one once, and `sync` it on every update.
+
+import { fill, h } from "./dom.js";
+import * as state from "./state.js";
+
+const TYPING_PAUSE_MS = 150;
+
+/** @param {string} label @param {string} key @param {state.Values} [alsoSet] */
+export function choice(label, key, alsoSet = {}) {
+  const select = h("select", {
+    "aria-label": label,
+    onchange: () => state.set({ [key]: select.value, ...alsoSet }),
+  });
+  let shown = "";
+  return {
+    element: h("label", { class: "control" }, label, select),
+    /**
+     * Return the state's value if it is an option, or else `fallback`, or else the first.
+     * @param {(string | [value: string, text: string])[]} options
+     * @param {string} [fallback]
+     */
+    sync(options, fallback) {
+      const pairs = options.map((one) => (typeof one === "string" ? [one, one] : one));
+      // New options would close the list under the pointer.
+      if (shown !== JSON.stringify(pairs)) {
+        shown = JSON.stringify(pairs);
+        fill(
+          select,
+          pairs.map(([value, text]) => h("option", { value }, text)),
+        );
+      }
+      const values = pairs.map(([value]) => value);
+      const value = [state.get(key), fallback].find((one) => one != null && values.includes(one));
+      select.value = value ?? values[0] ?? "";
+      return select.value;
+    },
+  };
+}
+
+/** @param {string} label @param {string} key */
+export function toggle(label, key) {
+  const box = h("input", { type: "checkbox", onchange: () => state.set({ [key]: +box.checked }) });
+  return {
+    element: h("label", { class: "control" }, box, label),
+    sync(fallback = false) {
+      box.checked = Boolean(state.number(key) ?? fallback);
+      return box.checked;
+    },
+  };
+}
+
+/** A filter by regular expression, which "/" puts the focus in. @param {string} label @param {string} key */
+export function search(label, key) {
+  let timer = 0;
+  const input = h("input", {
+    type: "search",
+    placeholder: `${label} (regex)`,
+    "aria-label": label,
+    spellcheck: "false",
+    oninput: () => {
+      clearTimeout(timer);
+      timer = setTimeout(() => state.set({ [key]: input.value || null }), TYPING_PAUSE_MS);
+    },
+  });
+  return {
+    element: input,
+    /** @returns {(text: string) => boolean} */
+    sync() {
+      const query = state.get(key) ?? "";
+      if (document.activeElement !== input) input.value = query;
+      try {
+        const pattern = new RegExp(query, "i");
+        return (text) => pattern.test(text);
+      } catch {
+        // Half typed, or meant as it stands.
+        return (text) => text.toLowerCase().includes(query.toLowerCase());
+      }
+    },
+  };
+}

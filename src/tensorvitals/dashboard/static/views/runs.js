@@ -1,0 +1,2 @@
+/** @type {import("../views.js").View} */
+export const runs = { id: "runs", title: "Runs", open: () => async () => {} };

@@ -1,0 +1,2 @@
+/** @type {import("../views.js").View} */
+export const tensors = { id: "tensors", title: "Tensors", open: () => async () => {} };

@@ -1,0 +1,84 @@
+"""A real server, and a real browser that fails the test on a console error or an outside request."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from urllib.parse import urlencode
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tensorvitals.dashboard.server import Server
+
+LAPTOP = {"width": 1366, "height": 768}
+NO_BACKGROUND_TRAFFIC = ["--disable-background-networking", "--disable-component-update"]
+expect.set_options(timeout=20_000)
+
+
+@pytest.fixture(scope="package")
+def browser():
+    names = [os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome"]
+    path = next(filter(None, map(shutil.which, names)), None)
+    assert path, "These tests need Chromium: apt-get install chromium, or set CHROMIUM to its path."
+    with sync_playwright() as playwright:
+        launched = playwright.chromium.launch(executable_path=path, args=NO_BACKGROUND_TRAFFIC)
+        yield launched
+        launched.close()
+
+
+@pytest.fixture
+def page(browser):
+    """A test that expects a console error takes it out of `page.errors`."""
+    context = browser.new_context(viewport=LAPTOP)
+    page = context.new_page()
+    page.errors = errors = []
+    page.on("console", lambda line: line.type == "error" and errors.append(line.text))
+    page.on("pageerror", lambda error: errors.append(str(error)))
+    page.on("dialog", lambda dialog: (errors.append(f"dialog: {dialog.message}"), dialog.dismiss()))
+    local = ("http://127.0.0.1:", "file:", "data:", "blob:")
+    page.on("request", lambda sent: sent.url.startswith(local) or errors.append(f"to {sent.url}"))
+    yield page
+    context.close()
+    assert errors == []
+
+
+@pytest.fixture
+def serve():
+    """Return a function from a folder to its running server."""
+    running = []
+
+    def start(folder, **options):
+        server = Server(folder, port=0, **options)
+        thread = threading.Thread(target=server.serve)
+        thread.start()
+        running.append((server, thread))
+        return server
+
+    yield start
+    for server, _ in running:
+        server.stop()
+    for _, thread in running:
+        thread.join()
+
+
+@pytest.fixture
+def visit(serve, page):
+    """Return a function that opens a folder at some state, such as view="layers", run=["a"]."""
+
+    def go(folder, **state):
+        page.goto(f"{serve(folder).url}#{urlencode(state, doseq=True)}")
+        expect(page.locator("main")).to_have_attribute("aria-busy", "false")
+        return page
+
+    return go
+
+
+@pytest.fixture(scope="package")
+def demo(tmp_path_factory):
+    """A folder that holds the run "demo". Tests must not change it."""
+    home = tmp_path_factory.mktemp("demo")
+    command = [sys.executable, "-m", "tensorvitals", "demo"]
+    subprocess.run(command, cwd=home, check=True, capture_output=True)
+    return home / "vitals"
