@@ -1,0 +1,81 @@
+// From a value to its colour, and the legend that says so.
+
+import { h } from "../dom.js";
+import * as format from "../format.js";
+import { isDark, ramp } from "../theme.js";
+
+/** @typedef {"log" | "linear" | "diverging" | "ratio"} Kind "ratio" diverges from 1, by factors. */
+/** @typedef {ReturnType<typeof colorScale>} Scale */
+
+const SHADES = 129;
+// Teal against violet, since orange and yellow are kept for NaN and Inf.
+const DIVERGING = {
+  light: ["#00564d", "#27a094", "#9bd8cd", "#edf0f4", "#b3b5ec", "#6c62cb", "#2f1c7a"],
+  dark: ["#a5f2e0", "#35b8a6", "#1f6868", "#232934", "#464a9c", "#8b83f0", "#e0d9ff"],
+};
+
+/**
+ * @param {Kind} kind
+ * @param {ArrayLike<number>} values
+ * @param {[number, number]} [domain]
+ */
+export function colorScale(kind, values, domain) {
+  const isLog = kind === "log" || kind === "ratio";
+  const diverges = kind === "diverging" || kind === "ratio";
+  const forth = isLog ? (/** @type {number} */ value) => Math.log(Math.abs(value)) : Number;
+  let [low, high] = extent(domain ?? values, forth);
+  if (diverges) {
+    high = Math.max(-low, high) || 1;
+    low = -high;
+  }
+  const stops = diverges ? DIVERGING[isDark() ? "dark" : "light"] : ramp();
+  const shades = Array.from({ length: SHADES }, (_, index) => blend(stops, index / (SHADES - 1)));
+  return {
+    stops,
+    /** From 0 to 1. @param {number} value */
+    place(value) {
+      const place = (forth(value) - low) / (high - low);
+      return Number.isNaN(place) ? 0.5 : Math.min(Math.max(place, 0), 1);
+    },
+    /** @param {number} place */
+    shade: (place) => shades[Math.round(place * (SHADES - 1))],
+    ends: [low, high].map((end) => {
+      if (kind !== "ratio") return format.number(isLog ? Math.exp(end) : end, 2);
+      return `${end < 0 ? "÷" : "×"}${format.number(Math.exp(Math.abs(end)), 2)}`;
+    }),
+  };
+}
+
+/** @param {Scale} scale @param {string} title @param {boolean} hasFlags */
+export function legend({ stops, ends }, title, hasFlags) {
+  const bar = h("i", { class: "bar", style: `background:linear-gradient(90deg,${stops.join()})` });
+  return [
+    h("span", { class: "title" }, title),
+    h("span", {}, ends[0], bar, ends[1]),
+    hasFlags && h("span", {}, h("i", { class: "nan" }), "NaN"),
+    hasFlags && h("span", {}, h("i", { class: "inf" }), "Inf"),
+  ];
+}
+
+/** @param {ArrayLike<number>} values @param {(value: number) => number} forth */
+function extent(values, forth) {
+  let [low, high] = [Infinity, -Infinity];
+  for (let index = 0; index < values.length; index++) {
+    const value = forth(values[index]);
+    if (!Number.isFinite(value)) continue;
+    low = Math.min(low, value);
+    high = Math.max(high, value);
+  }
+  return low <= high ? [low, high] : [0, 0];
+}
+
+/** @param {string[]} stops As #rrggbb. @param {number} place */
+function blend(stops, place) {
+  const index = Math.min(Math.floor(place * (stops.length - 1)), stops.length - 2);
+  const share = place * (stops.length - 1) - index;
+  const channels = [1, 3, 5].map((at) => {
+    const [a, b] = [0, 1].map((next) => Number.parseInt(stops[index + next].slice(at, at + 2), 16));
+    return Math.round(a + (b - a) * share);
+  });
+  return `rgb(${channels.join()})`;
+}
