@@ -37,14 +37,15 @@ def export(
     force: Annotated[bool, typer.Option("--force", help="Replace what is there.")] = False,
 ) -> None:
     """Write a run as CSV, JSON Lines, Parquet or TensorBoard files."""
+    from tensorvitals import table_text
     from tensorvitals.analysis.recording import load
-    from tensorvitals.exporting import files, tables, text
+    from tensorvitals.exporting import files, tables
 
     to = None if to is None or str(to) == "-" else to.expanduser()
     kind = format.value if format else files.FORMATS.get(to.suffix.lower()) if to else "csv"
     if kind is None:
         raise UsageError(f"The name {to} tells no format. Add --format {'|'.join(Format)}.")
-    if to is None and kind not in text.CHUNKS:
+    if to is None and kind not in table_text.CHUNKS:
         raise UsageError(f"The format {kind} cannot be printed. Give a path with -o.")
     if kind == "tensorboard" and table is not Table.metrics:
         raise UsageError(
@@ -54,7 +55,7 @@ def export(
     recording, select = load(path), tables.TABLES[table.value]
     if to is None:
         rows = select(recording, name, steps)
-        _print(text.CHUNKS[kind](rows))
+        _print(table_text.CHUNKS[kind](rows))
         if not rows.num_rows:
             output.complain(f"No rows of {table.value} were found.")
         return

@@ -9,8 +9,8 @@ from pathlib import Path
 import pyarrow as pa
 
 from tensorvitals.errors import UsageError
-from tensorvitals.exporting.text import CHUNKS
 from tensorvitals.store.disk import partial_path
+from tensorvitals.table_text import CHUNKS
 
 FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 
