@@ -9,7 +9,7 @@ import pyarrow as pa
 from tensorvitals import console
 from tensorvitals.errors import ReadError
 from tensorvitals.importers import formats, search
-from tensorvitals.importers.log import Log
+from tensorvitals.importers.log import Log, Points
 from tensorvitals.importers.mindspore.reader import DumpReader
 from tensorvitals.records import Epoch, Media
 from tensorvitals.store import RunReader, tables
@@ -107,6 +107,10 @@ class ImportedReader(RunReader):
         if keep is not None:
             chosen &= keep(rows)
         return rows if chosen.all() else tables.take(rows, np.flatnonzero(chosen))
+
+    def as_written(self) -> tuple[list[str], Points]:
+        """Return the names and the numbers. Unlike `rows`, they show where steps go back."""
+        return self._contents.names, self._contents.points
 
     def sources(self, table: str) -> list[Source]:
         return [Source([], [self.rows(table)], NO_LIMIT)]

@@ -1,3 +1,89 @@
-from tensorvitals.dashboard.questions import Route
+"""Logged numbers: their names, each as a line to draw, and their raw values as CSV."""
 
-ROUTES: dict[str, Route] = {}
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tensorvitals.analysis.series import Metrics, View
+from tensorvitals.analysis.verdicts import findings_of
+from tensorvitals.dashboard.questions import Asked, File, Question, Route
+from tensorvitals.dashboard.shelf import Shelf
+from tensorvitals.errors import UsageError
+from tensorvitals.findings import is_loss
+from tensorvitals.records import OBJECTIVE
+from tensorvitals.store import RunReader, tables
+from tensorvitals.table_text import csv_chunks
+
+_MOST_BUCKETS = 4000
+_OFFLINE_POINTS = 120_000  # of all series together; about 3 MB
+_SHELF = Shelf(Metrics, lambda metrics: metrics.nbytes, most=2**29)
+
+
+def names(question: Question) -> dict[str, Any]:
+    stamp, metrics = _SHELF.get(question)
+    return {
+        "stamp": stamp,
+        "names": list(metrics.by_name),
+        "losses": [name for name in metrics.by_name if is_loss(name) or name == OBJECTIVE],
+        "ranks": metrics.ranks,
+        "rewinds": metrics.rewinds,
+        "has_times": math.isfinite(metrics.began),
+    }
+
+
+def series(question: Question) -> dict[str, Any]:
+    """Without a `width`, all series together fit in the HTML report."""
+    _, metrics = _SHELF.get(question)
+    share = max(_OFFLINE_POINTS // (2 * len(metrics.by_name) or 1), 8)
+    view = View(
+        buckets=question.count("width", share, _MOST_BUCKETS),
+        first=question.number("from", -math.inf),
+        last=question.number("to", math.inf),
+        by_time=question.choice("axis", ("step", "time")) == "time",
+        smoothing=question.number("smoothing", 0.0),
+        rank=question.integer("rank", None),
+    )
+    if not 0 <= view.smoothing < 1:
+        raise UsageError(f"smoothing takes a number from 0 to under 1, but got {view.smoothing}.")
+    return metrics.line(question.text("name"), view)
+
+
+def marks(question: Question) -> list[dict[str, Any]]:
+    alarms = (finding for finding in findings_of(question.reader()) if finding.is_alarm)
+    return [{"step": f.step, "label": f.kind, "severity": f.severity} for f in alarms]
+
+
+def csv(question: Question) -> File:
+    """Every value of `name` in every `run`, whatever the zoom, the rank and the smoothing."""
+    name, parts = question.text("name"), []
+    for run in question.texts("run") or [question.text("run")]:
+        _, metrics = _SHELF.get(Question(question.library, [("run", run)]))
+        if (values := metrics.by_name.get(name)) is not None:
+            same = np.zeros(len(values.step), np.int32)
+            labels = {
+                key: tables.to_labels(same, tables.to_strings([text])).dictionary_decode()
+                for key, text in (("run", run), ("name", name))
+            }
+            parts.append(pa.table(labels | values._asdict()))
+    if not parts:
+        raise UsageError(f"None of these runs has a metric named {name!r}.")
+    content = "".join(csv_chunks(pa.concat_tables(parts))).encode()
+    return File(content, "text/csv", f"{name.replace('/', '-')}.csv")
+
+
+def offline(reader: RunReader) -> Iterator[Asked]:
+    yield "metrics/names", {}
+    yield "metrics/marks", {}
+    for name in Metrics(reader).by_name:
+        yield "metrics/series", {"name": name}
+
+
+ROUTES: dict[str, Route] = {
+    "metrics/names": names,
+    "metrics/series": series,
+    "metrics/marks": marks,
+    "metrics/csv": csv,
+}

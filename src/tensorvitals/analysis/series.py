@@ -1,0 +1,135 @@
+"""A run's metrics, read once and sorted by name, and each as a line to draw."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorvitals.analysis import whole
+from tensorvitals.analysis.downsampling import extremes, smooth
+from tensorvitals.importers.log import Points
+from tensorvitals.importers.reader import ImportedReader
+from tensorvitals.store import RunReader, tables
+from tensorvitals.store.layout import NO_LIMIT
+from tensorvitals.store.tables import Column
+
+_MOST_PASSES = 32  # a log that goes back more often is out of order, and was not restarted
+
+
+class Values(NamedTuple):
+    step: Column
+    value: Column
+    time: Column
+    rank: Column
+
+    def take(self, rows: Column | slice) -> "Values":
+        return Values(*(column[rows] for column in self))
+
+
+@dataclass(frozen=True)
+class View:
+    """What a chart shows. `first` and `last` are steps, or seconds from the start."""
+
+    buckets: int
+    first: float = -math.inf
+    last: float = math.inf
+    by_time: bool = False
+    smoothing: float = 0.0
+    rank: int | None = None  # or the mean of them
+
+
+class Metrics:
+    def __init__(self, reader: RunReader) -> None:
+        names, points = _as_written(reader)
+        values = Values(points.step, points.value, points.time, points.rank)
+        counts = np.bincount(points.code, minlength=len(names))
+        if np.count_nonzero(counts) > 1:
+            # NumPy sorts 16-bit keys in linear time.
+            codes = points.code.astype(np.uint16) if len(names) <= 2**16 else points.code
+            values = values.take(np.argsort(codes, kind="stable"))
+        self.by_name = {
+            name: values.take(slice(end - count, end))
+            for name, count, end in zip(names, counts, np.cumsum(counts), strict=True)
+            if count
+        }
+        self.ranks = reader.ranks()
+        self.rewinds = _rewinds(reader)
+        self.began = float(np.fmin.reduce(points.time, initial=np.nan))
+        self.nbytes = sum(column.nbytes for column in values)
+
+    def line(self, name: str, view: View) -> dict[str, list[float | None]]:
+        """Return `x` and `y`, with None where the line breaks; if smoothed, also the raw ones."""
+        line: dict[str, list[float | None]] = {"x": [], "y": []}
+        for all_of_it in self._pieces(name, view.rank):
+            piece = all_of_it.take(np.isfinite(all_of_it.time)) if view.by_time else all_of_it
+            # A clock can be set back.
+            x = np.maximum.accumulate(piece.time - self.began) if view.by_time else piece.step
+            if not len(x) or x[0] > view.last or x[-1] < view.first:
+                continue
+            # One more on each side takes the line to the chart's edges.
+            start = max(int(np.searchsorted(x, view.first)) - 1, 0)
+            stop = int(np.searchsorted(x, view.last, "right")) + 1
+            forms = {"": smooth(piece.value[:stop], view.smoothing)}
+            if view.smoothing:
+                forms["raw_"] = piece.value[:stop]
+            for prefix, y in forms.items():
+                kept = start + extremes(x[start:stop], y[start:], view.buckets)
+                xs, ys = line.setdefault(f"{prefix}x", []), line.setdefault(f"{prefix}y", [])
+                if xs:
+                    xs.append(xs[-1])
+                    ys.append(None)
+                xs += x[kept].round(3).tolist()
+                ys += y[kept].tolist()
+        return line
+
+    def _pieces(self, name: str, rank: int | None) -> list[Values]:
+        """Cut the series where it goes back, or went back before it was written over."""
+        if (values := self.by_name.get(name)) is None:
+            return []
+        if rank is not None:
+            values = values.take(np.flatnonzero(values.rank == rank))
+        elif np.ptp(values.rank):
+            values = _mean_of_ranks(values)
+        cuts = np.flatnonzero(values.step[1:] < values.step[:-1]) + 1
+        if len(cuts) >= _MOST_PASSES:
+            values, cuts = values.take(np.argsort(values.step, kind="stable")), cuts[:0]
+        edges = [0, *cuts, *np.searchsorted(values.step, self.rewinds), len(values.step)]
+        return [values.take(part) for part in map(slice, edges, edges[1:])]
+
+
+def _as_written(reader: RunReader) -> tuple[list[str], Points]:
+    if isinstance(reader, ImportedReader):
+        return reader.as_written()
+    rows = tables.join([reader.rows("metrics"), whole.grad_norms(reader)], "metrics")
+    columns = (tables.to_numpy(rows[name]) for name in ("step", "name", "value", "time", "rank"))
+    return rows["name"].dictionary.to_pylist(), Points(*columns)
+
+
+def _rewinds(reader: RunReader) -> list[int]:
+    """A killed attempt does not say how far it came, and counts as gone back on."""
+    steps = set()
+    for attempt in reader.attempts():
+        if attempt.superseded_from < NO_LIMIT:
+            last = reader.status(attempt).get("last_step")
+            if last is None or last >= attempt.superseded_from:
+                steps.add(attempt.superseded_from)
+    return sorted(steps)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _mean_of_ranks(values: Values) -> Values:
+    """Where ranks log twice in a step, their first values go together, and then their second."""
+    values = values.take(np.lexsort((values.rank, values.step)))
+    place = np.arange(len(values.step))
+    turn = place - np.maximum.accumulate(place * _differs(values.step, values.rank))
+    order = np.lexsort((turn, values.step))
+    values = values.take(order)
+    starts = np.flatnonzero(_differs(values.step, turn[order]))
+    means = np.add.reduceat(values.value, starts) / np.diff(starts, append=len(order))
+    return values.take(starts)._replace(value=means)
+
+
+def _differs(first: Column, second: Column) -> Column:
+    """Mark the rows in which either column is not as in the row before."""
+    return np.append(True, (first[1:] != first[:-1]) | (second[1:] != second[:-1]))

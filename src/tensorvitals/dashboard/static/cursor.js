@@ -1,0 +1,128 @@
+// The zoom and the cursor that all line charts share, by pointer and by keyboard.
+
+import { h } from "./dom.js";
+import * as state from "./state.js";
+
+/** @typedef {"step" | "time"} Axis Time is in seconds from the start of the run. */
+/** @typedef {{axis: Axis, range: [number, number], xs: number[]}} Frame What a chart shows now. */
+
+const KEYS = { step: ["from", "to"], time: ["since", "until"] };
+const LEAST_DRAG_PX = 5;
+const MOVED = "cursormoved";
+
+export const HELP =
+  "Drag, or press + and -, to zoom. Double-click or Escape resets. Arrows move the cursor, and with Shift the chart.";
+
+/** @param {Axis} axis @returns {(number | null)[]} */
+export function zoomOf(axis) {
+  const [from, to] = KEYS[axis].map(state.number);
+  return from !== null && to !== null && from > to ? [to, from] : [from, to];
+}
+
+/** @param {Axis} axis @param {number} from @param {number} to */
+function zoom(axis, from, to) {
+  const grain = axis === "step" ? 1 : 1000;
+  const [first, last] = [Math.floor(from * grain) / grain, Math.ceil(to * grain) / grain];
+  state.set({ [KEYS[axis][0]]: first, [KEYS[axis][1]]: last }, { push: true });
+}
+
+/** @param {Axis} axis */
+export function resetZoom(axis) {
+  state.set({ [KEYS[axis][0]]: null, [KEYS[axis][1]]: null }, { push: true });
+}
+
+/** Return the index of the value that is nearest, or -1. @param {number[]} xs @param {number} x */
+export function nearest(xs, x) {
+  let best = xs.length ? 0 : -1;
+  for (let index = 1; index < xs.length; index++) {
+    if (Math.abs(xs[index] - x) < Math.abs(xs[best] - x)) best = index;
+  }
+  return best;
+}
+
+/** @type {number | null} */
+let cursor = null;
+
+/** Through the page, so that nothing holds on to a chart that has left it. @param {number | null} x */
+function moveCursor(x) {
+  cursor = x;
+  for (const area of document.querySelectorAll(".curve-area")) area.dispatchEvent(new Event(MOVED));
+}
+
+/**
+ * Return the element that lies over a chart's plotting area.
+ * @param {() => Frame} frame
+ * @param {(x: number | null) => void} onCursor
+ */
+export function sensitiveArea(frame, onCursor) {
+  const band = h("div", { class: "curve-band", hidden: true });
+  const area = h("div", { class: "curve-area", tabindex: 0, role: "group" }, band);
+  /** @type {number | null} */
+  let grabbed = null;
+
+  /** @param {PointerEvent} event */
+  function shareAt(event) {
+    const { left, width } = area.getBoundingClientRect();
+    return Math.min(Math.max((event.clientX - left) / width, 0), 1);
+  }
+  /** @param {number} share */
+  function valueAt(share) {
+    const [low, high] = frame().range;
+    return low + share * (high - low);
+  }
+  function letGo() {
+    grabbed = null;
+    band.hidden = true;
+  }
+
+  area.addEventListener(MOVED, () => onCursor(cursor));
+  area.addEventListener("pointerdown", (event) => {
+    if (event.button !== 0 || event.target !== area) return;
+    grabbed = shareAt(event);
+    area.setPointerCapture(event.pointerId);
+  });
+  area.addEventListener("pointermove", (event) => {
+    const [share, { xs }] = [shareAt(event), frame()];
+    moveCursor(xs[nearest(xs, valueAt(share))] ?? null);
+    if (grabbed === null) return;
+    band.hidden = false;
+    band.style.left = `${100 * Math.min(share, grabbed)}%`;
+    band.style.width = `${100 * Math.abs(share - grabbed)}%`;
+  });
+  area.addEventListener("pointerup", (event) => {
+    const ends = [shareAt(event), grabbed ?? shareAt(event)].sort((a, b) => a - b);
+    letGo();
+    if ((ends[1] - ends[0]) * area.clientWidth < LEAST_DRAG_PX) return;
+    zoom(frame().axis, valueAt(ends[0]), valueAt(ends[1]));
+  });
+  area.addEventListener("pointercancel", letGo);
+  area.addEventListener("pointerleave", () => moveCursor(null));
+  area.addEventListener("blur", () => moveCursor(null));
+  area.addEventListener("dblclick", () => resetZoom(frame().axis));
+  area.addEventListener("keydown", (event) => {
+    if (event.ctrlKey || event.metaKey || event.altKey) return;
+    if (obey(event, frame())) event.preventDefault();
+  });
+  return area;
+}
+
+/** Return whether the key means anything. @param {KeyboardEvent} event @param {Frame} frame */
+function obey({ key, shiftKey }, { axis, range, xs }) {
+  // From the state, since keys can come faster than charts are drawn.
+  const [low, high] = zoomOf(axis).map((end, index) => end ?? range[index]);
+  const middle = cursor !== null && cursor >= low && cursor <= high ? cursor : (low + high) / 2;
+  const factor = { "+": 0.5, "=": 0.5, "-": 2 }[key];
+  const way = { ArrowLeft: -1, ArrowRight: 1 }[key];
+  if (key === "Escape") resetZoom(axis);
+  else if (factor) zoom(axis, middle + factor * (low - middle), middle + factor * (high - middle));
+  else if (way && shiftKey) {
+    const quarter = (high - low) / 4;
+    const shift = way * (axis === "step" ? Math.ceil(quarter) : quarter);
+    zoom(axis, low + shift, high + shift);
+  } else if (way) {
+    const stride = Math.ceil(xs.length / 100);
+    const next = nearest(xs, middle) + (cursor === null ? 0 : way * stride);
+    moveCursor(xs[Math.min(Math.max(next, 0), xs.length - 1)] ?? null);
+  } else return false;
+  return true;
+}
