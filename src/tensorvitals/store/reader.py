@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +23,7 @@ from tensorvitals.store.steps import ALL_STEPS, Steps
 from tensorvitals.store.table_reader import TableReader
 from tensorvitals.store.tables import SCHEMAS, Column
 
+T = TypeVar("T")
 Ranks = Collection[int] | None
 RowTest = Callable[[pa.RecordBatch], Column]
 TensorTest = Callable[[SavedTensor], bool]
@@ -145,6 +146,17 @@ class RunReader:
         step = tables.to_numpy(rows["step"])
         is_sorted = (step[1:] >= step[:-1]).all()
         return rows if is_sorted else tables.take(rows, np.argsort(step, kind="stable"))
+
+    def visit(
+        self,
+        attempt: Attempt,
+        table: str,
+        on_rows: Callable[[pa.RecordBatch], T],
+        on_sealed: Callable[[Segment], T],
+        steps: Steps,
+    ) -> list[T]:
+        """For a caller that remembers what sealed files held. See `TableReader.visit`."""
+        return self._table(attempt, table).visit(on_rows, on_sealed, steps)
 
     def sources(self, table: str) -> list[Source]:
         sources = []
