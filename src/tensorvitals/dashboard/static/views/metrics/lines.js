@@ -34,12 +34,14 @@ export async function metricLines(runs, name, width, options = {}) {
   );
   const failures = answers.filter((answer) => answer.status === "rejected");
   if (failures.length && failures.length === runs.length) throw failures[0].reason;
-  return answers.flatMap((answer, index) => {
-    /** @type {Line} */
-    const line = { name: runs[index], color: runColor(runs[index]), x: [], y: [] };
-    if (answer.status === "rejected") return [{ ...line, problem: answer.reason.message }];
-    const { x, y, raw_x, raw_y } = answer.value;
-    const raw = raw_x && raw_y ? [{ ...line, x: raw_x, y: raw_y, isFaint: true }] : [];
-    return x.length ? [...raw, { ...line, x, y }] : [];
-  });
+  return answers.flatMap(
+    /** @returns {Line[]} */ (answer, index) => {
+      /** @type {Line} */
+      const line = { name: runs[index], color: runColor(runs[index]), x: [], y: [] };
+      if (answer.status === "rejected") return [{ ...line, problem: answer.reason.message }];
+      const { x, y, raw_x, raw_y } = answer.value;
+      const raw = raw_x && raw_y ? [{ ...line, x: raw_x, y: raw_y, isFaint: true }] : [];
+      return x.length ? [...raw, { ...line, x, y }] : [];
+    },
+  );
 }

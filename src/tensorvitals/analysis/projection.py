@@ -1,0 +1,26 @@
+"""Vectors as points in a plane."""
+
+import numpy as np
+
+from tensorvitals.store.tables import Column
+
+_SPARE_DIRECTIONS, _ROUNDS = 16, 8
+
+
+def principal_plane(vectors: Column) -> tuple[Column, Column]:
+    """Return finite vectors' first two principal components, and each one's share of the variance.
+
+    By subspace iteration, since a full SVD of a language model's embeddings takes a minute.
+    """
+    centred = vectors - vectors.mean(axis=0, dtype=np.float64)
+    points, total = np.zeros((len(vectors), 2)), np.square(centred).sum()
+    if not total:
+        return points, np.zeros(2)
+    basis = np.random.default_rng(0).standard_normal((vectors.shape[1], _SPARE_DIRECTIONS))
+    for _ in range(_ROUNDS):
+        basis = np.linalg.qr(centred.T @ (centred @ basis))[0]
+    axes = basis @ np.linalg.svd(centred @ basis, full_matrices=False)[2][:2].T
+    # Either sign is right. A fixed one keeps the picture from flipping between steps.
+    axes *= np.sign(axes[np.abs(axes).argmax(axis=0), np.arange(axes.shape[1])])
+    points[:, : axes.shape[1]] = centred @ axes
+    return points, np.square(points).sum(axis=0) / total

@@ -1,0 +1,172 @@
+"""What was logged beside numbers, one step at a time, cut down to what a page can show."""
+
+import base64
+import io
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorvitals import strict_json
+from tensorvitals.analysis.projection import principal_plane
+from tensorvitals.dashboard.questions import Asked, Question, Route
+from tensorvitals.dashboard.shelf import Shelf
+from tensorvitals.errors import ReadError
+from tensorvitals.records import Media
+from tensorvitals.store import RunReader
+
+Data = Mapping[str, Any]
+Album = dict[tuple[str, str], list[Media]]  # by name and kind
+
+_MOST_ITEMS, _MOST_IMAGES, _MOST_POINTS, _MOST_LETTERS, _MOST_VALUES = 16, 64, 3000, 100_000, 8
+_LONGEST_SIDE = 2048
+_EVEN_BINS = 48
+_OFFLINE_BYTES = 1_500_000
+
+
+def names(question: Question) -> dict[str, Any]:
+    stamp, album = _SHELF.get(question)
+    rank = question.integer("rank", None)
+    series = [
+        {"name": name, "kind": kind, "steps": [item.step for item in chosen]}
+        for (name, kind), items in album.items()
+        if (chosen := _of_rank(items, rank))
+    ]
+    ranks = sorted({item.rank for items in album.values() for item in items})
+    return {"stamp": stamp, "series": series, "ranks": ranks}
+
+
+def at(question: Question) -> dict[str, Any]:
+    """Return what was logged in `step`, by default the last."""
+    question.library.stamp(question.text("run"))  # files are about to be read, so check for links
+    _, album = _SHELF.get(question)
+    items = album.get((question.text("name"), question.text("kind")), [])
+    return _shown(_of_rank(items, question.integer("rank", None)), question.integer("step", None))
+
+
+def offline(reader: RunReader) -> Iterator[Asked]:
+    """The last step of each, while there is room."""
+    yield "media/names", {}
+    room = _OFFLINE_BYTES
+    for (name, kind), items in _album(reader).items():
+        if (size := len(strict_json.dumps(_shown(_of_rank(items, None), None)))) <= room:
+            room -= size
+            yield "media/at", {"name": name, "kind": kind}
+
+
+def _album(reader: RunReader) -> Album:
+    album = defaultdict(list)
+    for item in reader.media():
+        if item.kind in _FORMS:
+            album[item.name, item.kind].append(item)
+    return dict(album)
+
+
+def _of_rank(items: list[Media], rank: int | None) -> list[Media]:
+    """Pictures have no mean, so the lowest rank stands for all."""
+    chosen = min((item.rank for item in items), default=0) if rank is None else rank
+    return [item for item in items if item.rank == chosen]
+
+
+def _shown(items: list[Media], step: int | None) -> dict[str, Any]:
+    step = items[-1].step if items and step is None else step
+    chosen = [item for item in items if item.step == step]
+    return {"step": step, "count": len(chosen), "items": list(map(_form, chosen[:_MOST_ITEMS]))}
+
+
+def _form(item: Media) -> Data:
+    try:
+        return _FORMS[item.kind](item.data)
+    except ReadError as error:
+        return {"problem": str(error)}
+
+
+def _image(data: Data) -> Data:
+    import PIL.Image
+
+    batch, sources = data["pixels"], []
+    for pixels in batch[:_MOST_IMAGES]:
+        image = PIL.Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+        image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+        image.save(file := io.BytesIO(), "PNG", compress_level=3)
+        sources.append(f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}")
+    count, height, width, _ = batch.shape
+    size = {"count": count, "height": height, "width": width}
+    return {"sources": sources, "caption": data["caption"], **size}
+
+
+def _text(data: Data) -> Data:
+    text = data["text"]
+    return {
+        "text": text[:_MOST_LETTERS],
+        "count": len(text),
+        "shown": min(len(text), _MOST_LETTERS),
+    }
+
+
+def _pr_curve(data: Data) -> Data:
+    # Where nothing passes the threshold, there is no precision.
+    has_any = data["tp"] + data["fp"] > 0
+    return {key: data[key][has_any] for key in ("precision", "recall", "thresholds")}
+
+
+@np.errstate(all="ignore")
+def _histogram(data: Data) -> Data:
+    edges, counts, low, high = data["edges"], data["counts"], data["min"], data["max"]
+    widths = np.diff(edges)
+    if len(widths) and not np.allclose(widths, widths[0], rtol=1e-3, atol=0):
+        # TensorBoard's bins widen by a tenth each, so their counts would not show the shape.
+        low, high = max(float(low), edges[0]), min(float(high), edges[-1])
+        if low < high:
+            even = np.linspace(low, high, _EVEN_BINS + 1)
+            below = np.interp(even, edges.clip(low, high), np.append(0, counts.cumsum()))
+            below[[0, -1]] = 0, counts.sum()
+            edges, counts = even, np.diff(below)
+    return {"edges": edges, "counts": counts, "not_finite": data["not_finite"]}
+
+
+def _embedding(data: Data) -> Data:
+    vectors, labels = data["vectors"], data["labels"]
+    rows = np.flatnonzero(np.isfinite(vectors).all(axis=1))
+    not_finite = len(vectors) - len(rows)
+    if len(rows) > _MOST_POINTS:
+        rows = np.sort(np.random.default_rng(0).choice(rows, _MOST_POINTS, replace=False))
+    points, shares = principal_plane(vectors[rows]) if len(rows) else (np.zeros((0, 2)), [0, 0])
+    return {
+        "x": points[:, 0],
+        "y": points[:, 1],
+        "shares": shares,
+        "labels": [labels[row] if labels else f"row {row}" for row in rows],
+        "has_labels": bool(labels),
+        "shape": vectors.shape,
+        "not_finite": not_finite,
+    }
+
+
+@np.errstate(all="ignore")
+def _tensor(data: Data) -> Data:
+    values = data["values"]
+    finite = values[np.isfinite(values)].astype(np.float64)
+    measures = {"min": np.min, "mean": np.mean, "max": np.max, "std": np.std} if len(finite) else {}
+    return {
+        "dtype": data["dtype"],
+        "shape": values.shape,
+        "statistics": {name: measure(finite) for name, measure in measures.items()},
+        "not_finite": values.size - len(finite),
+        "first": values.flat[:_MOST_VALUES].astype(np.float64),
+        "count": values.size,
+    }
+
+
+_FORMS: dict[str, Callable[[Data], Data]] = {
+    "image": _image,
+    "text": _text,
+    "pr_curve": _pr_curve,
+    "histogram": _histogram,
+    "embedding": _embedding,
+    "tensor": _tensor,
+}
+_SHELF = Shelf(_album, lambda album: sum(map(len, album.values())), most=100_000)
+
+ROUTES: dict[str, Route] = {"media/names": names, "media/at": at}
