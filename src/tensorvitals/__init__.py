@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tensorvitals.analysis.check import check
     from tensorvitals.analysis.diff import diff
     from tensorvitals.analysis.recording import Recording, load
+    from tensorvitals.dashboard.notebook import ui
     from tensorvitals.dumps.options import Dump
     from tensorvitals.findings import Finding
     from tensorvitals.graph import Graph
@@ -53,6 +54,7 @@ __all__ = [
     "replay",
     "rules",
     "start",
+    "ui",
     "watch",
     "writers",
 ]
@@ -78,6 +80,7 @@ _HOMES = {
     "load": "analysis.recording",
     "replay": "incidents.replaying",
     "start": "starting",
+    "ui": "dashboard.notebook",
     "watch": "starting",
 }
 

@@ -1,4 +1,4 @@
-"""A real server, and a real browser that fails the test on a console error or an outside request."""
+"""A real server, and a real browser in which a console error or outside request fails the test."""
 
 import os
 import shutil

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -33,6 +33,9 @@ from tensorvitals.records import GRAD_NORM, MEDIA_KINDS, Epoch, Media
 from tensorvitals.saved import SavedTensor
 from tensorvitals.store import RunReader, tables
 from tensorvitals.store.steps import ALL_STEPS, Steps
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
 
 _GRAPH_OF_OURS = (
     "A dump brings one when its run closes: vitals.watch(model, optimizer, dump=0). "
@@ -68,6 +71,12 @@ class Recording:
 
     def __repr__(self) -> str:
         return f"Recording({str(self.path)!r})"
+
+    def _repr_html_(self) -> str:
+        from tensorvitals.analysis.display import as_html
+        from tensorvitals.analysis.report import build_report
+
+        return as_html(build_report(self._reader))
 
     @property
     def path(self) -> Path:
@@ -236,6 +245,27 @@ class Recording:
         """Return step, rank, mode, name, slot, unit, samples, active and abs_mean of each unit."""
         rows = self._rows("units", Labels(name, mode=mode), parse_steps(steps), parse_ranks(ranks))
         return frames.unit_table(rows)
+
+    def plot(
+        self,
+        *names: str,
+        signal: str | None = None,
+        statistic: str = "rms",
+        steps: StepChoice = None,
+        rank: int | None = None,
+    ) -> "Figure":
+        """Return a Plotly figure of the named metrics, or else of the loss, with alarms marked.
+
+        With `signal`, it is of the named layers, or else a heat map of them all. It spans from the
+        first of `steps` to the last.
+        """
+        from tensorvitals.analysis.figures import plot
+
+        if not all(isinstance(name, str) for name in names):
+            raise UsageError(f'plot takes names, as in plot("loss", "val/*"), but got {names!r}.')
+        if rank is not None and rank not in (ranks := self._reader.ranks()):
+            raise UsageError(f"rank takes one of this run's, {ranks}, but got {rank!r}.")
+        return plot(self._reader, names, signal, statistic, parse_steps(steps), rank)
 
     def sql(self, query: str) -> pa.Table:
         """Run a DuckDB query over the views metrics, stats (both modes) and findings."""

@@ -1,16 +1,48 @@
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from tensorvitals.cli import output
 from tensorvitals.cli.options import AsJson, RunPath
+from tensorvitals.errors import UsageError
 
 
-def report(path: RunPath = Path("vitals"), as_json: AsJson = False) -> None:
+def report(
+    path: RunPath = Path("vitals"),
+    as_json: AsJson = False,
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write it with its charts, as one file to pass on."),
+    ] = None,
+) -> None:
     """Sum up a run: loss, findings, layers worth a look, cost."""
     from tensorvitals.analysis.report import build_report
     from tensorvitals.cli.report_screen import render
 
-    summary = build_report(path)
+    if html is not None:
+        _write_html(path, html)
     if as_json:
-        output.print_json(summary)
+        output.print_json(build_report(path))
+    elif html is not None:
+        output.print_lines([output.plain(f"Wrote {html}, which opens with no server or network.")])
     else:
-        output.print_lines(render(summary, output.new_console()))
+        output.print_lines(render(build_report(path), output.new_console()))
+
+
+def _write_html(path: Path, file: Path) -> None:
+    from tensorvitals.dashboard import snapshot
+    from tensorvitals.exporting.files import new_file
+
+    # `report --html metrics.csv` is an easy slip, and must not cost the log.
+    is_replaceable = file.is_file() and (
+        file.suffix in (".html", ".htm") or not file.stat().st_size
+    )
+    if file.exists() and not is_replaceable:
+        raise UsageError(
+            f"{file} exists and is no HTML file, so it is left alone. "
+            "The call is: tensorvitals report RUN --html report.html"
+        )
+    page = snapshot.render(path)
+    with new_file(file, force=True) as staging:
+        staging.write_bytes(page.encode(errors="backslashreplace"))

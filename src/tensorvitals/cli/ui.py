@@ -12,7 +12,9 @@ from tensorvitals.cli.output import plain
 
 
 def ui(
-    path: Annotated[Path, typer.Argument(help="A folder of runs or logs, or one.")] = Path("vitals"),
+    path: Annotated[Path, typer.Argument(help="A folder of runs or logs, or one.")] = Path(
+        "vitals"
+    ),
     port: Annotated[
         int | None,
         typer.Option(min=0, max=65535, help="By default 6116, or the next that is free."),

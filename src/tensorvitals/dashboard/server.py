@@ -22,7 +22,11 @@ class Server:
     """It listens from the moment it is made, so its URL can be opened before `serve` is called."""
 
     def __init__(
-        self, folder: Path, port: int | None = None, base_path: str = "", hosts: Collection[str] = ()
+        self,
+        folder: Path,
+        port: int | None = None,
+        base_path: str = "",
+        hosts: Collection[str] = (),
     ) -> None:
         if not re.fullmatch(r"[\w/.@~%-]*", base_path):
             raise UsageError(f"The base path is a URL's, such as /proxy/6116, not {base_path!r}.")

@@ -1,3 +1,38 @@
-from tensorvitals.dashboard.questions import Route
+"""The report, and the evidence for each of its findings."""
 
-ROUTES: dict[str, Route] = {}
+from collections.abc import Iterator
+
+from tensorvitals.analysis.evidence import Evidence, evidence_for
+from tensorvitals.analysis.report import Report, build_report
+from tensorvitals.analysis.verdicts import findings_of
+from tensorvitals.dashboard.questions import Asked, Question, Route
+from tensorvitals.findings import Finding
+from tensorvitals.store import RunReader
+
+_OFFLINE_FINDINGS = 20
+
+
+def report(question: Question) -> Report:
+    return build_report(question.reader())
+
+
+def evidence(question: Question) -> Evidence | None:
+    """A finding is asked for by what it is, since its place changes as a live run adds more."""
+    reader = question.reader()
+    for finding in findings_of(reader):
+        if all(question.text(key) == str(value) for key, value in _identity(finding).items()):
+            return evidence_for(reader, finding)
+    return None
+
+
+def offline(reader: RunReader) -> Iterator[Asked]:
+    yield "overview/report", {}
+    for finding in findings_of(reader)[:_OFFLINE_FINDINGS]:
+        yield "overview/evidence", _identity(finding)
+
+
+def _identity(finding: Finding) -> dict[str, str | int]:
+    return {key: getattr(finding, key) for key in ("kind", "step", "rank", "where")}
+
+
+ROUTES: dict[str, Route] = {"overview/report": report, "overview/evidence": evidence}

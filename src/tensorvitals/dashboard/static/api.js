@@ -45,5 +45,6 @@ function storedAnswer(route, asked) {
     .filter((one) => Object.entries(one.asked).every(([key, value]) => asked.get(key) === value))
     .sort((a, b) => Object.keys(b.asked).length - Object.keys(a.asked).length);
   if (!best) throw new Empty("This file does not hold that. `tensorvitals ui` shows it all.");
+  if (best.error) throw new Error(best.error);
   return structuredClone(best.answer);
 }

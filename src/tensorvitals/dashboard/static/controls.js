@@ -7,6 +7,7 @@ const TYPING_PAUSE_MS = 150;
 
 /** @param {string} label @param {string} key @param {state.Values} [alsoSet] */
 export function choice(label, key, alsoSet = {}) {
+  /** @type {HTMLSelectElement} */
   const select = h("select", {
     "aria-label": label,
     onchange: () => state.set({ [key]: select.value, ...alsoSet }),
@@ -39,6 +40,7 @@ export function choice(label, key, alsoSet = {}) {
 
 /** @param {string} label @param {string} key */
 export function toggle(label, key) {
+  /** @type {HTMLInputElement} */
   const box = h("input", { type: "checkbox", onchange: () => state.set({ [key]: +box.checked }) });
   return {
     element: h("label", { class: "control" }, box, label),

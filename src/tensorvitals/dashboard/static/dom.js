@@ -38,7 +38,8 @@ export function fill(parent, ...children) {
   const key = focused?.getAttribute("data-key");
   parent.replaceChildren(...nodes(children));
   const heir = key && parent.querySelector(`[data-key="${CSS.escape(key)}"]`);
-  if (heir instanceof HTMLElement || heir instanceof SVGElement) heir.focus({ preventScroll: true });
+  if (heir instanceof HTMLElement || heir instanceof SVGElement)
+    heir.focus({ preventScroll: true });
 }
 
 /** What stands in for content that is absent or failed. @param {unknown} reason */

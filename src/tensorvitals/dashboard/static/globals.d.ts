@@ -2,4 +2,6 @@
 declare var Plotly: Record<string, (...parameters: unknown[]) => Promise<unknown>>;
 
 // In the HTML report: each question that the file can answer.
-declare var ANSWERS: { route: string; asked: Record<string, string>; answer: unknown }[] | undefined;
+declare var ANSWERS:
+  | { route: string; asked: Record<string, string>; answer?: unknown; error?: string }[]
+  | undefined;

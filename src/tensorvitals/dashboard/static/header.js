@@ -25,7 +25,12 @@ export function drawHeader(bar, views, shown, pulses) {
     bar,
     h("span", { class: "brand" }, logo(), "tensorvitals"),
     h("nav", { "aria-label": "Views" }, tabs),
-    h("div", { class: "chips" }, chips, more && h("a", { href: state.link({ view: "runs" }) }, more)),
+    h(
+      "div",
+      { class: "chips" },
+      chips,
+      more && h("a", { href: state.link({ view: "runs" }) }, more),
+    ),
     h(
       "button",
       {

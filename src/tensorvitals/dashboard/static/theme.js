@@ -7,8 +7,8 @@ const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
 // After Okabe and Ito's palette, without the vermilion and yellow that mark NaN and Inf here.
 const RUNS = {
-  light: ["#0072b2", "#c98500", "#009e73", "#b9599a", "#3aa5e0", "#4b4f58", "#6a4fc4", "#7d8a1e"],
-  dark: ["#4aa8ee", "#e6a93c", "#2fc79a", "#e08fc0", "#a5dcfa", "#c3c8d2", "#a794f2", "#b7c45a"],
+  light: ["#0072b2", "#c98500", "#009e73", "#b9599a", "#3aa5e0", "#4b4f58", "#6a4fc4"],
+  dark: ["#4aa8ee", "#e6a93c", "#2fc79a", "#e08fc0", "#a5dcfa", "#c3c8d2", "#a794f2"],
 };
 // From small to large, evenly in lightness. Small values fade into the page.
 const RAMP = ["#eef6f3", "#b9e0d8", "#6fc0c8", "#3793bd", "#2c62a6", "#2d3379", "#191538"];

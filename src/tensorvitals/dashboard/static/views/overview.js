@@ -1,2 +1,129 @@
+// The answer first: the findings, and where they lie on the loss curve.
+
+import { ask } from "../api.js";
+import { toggle } from "../controls.js";
+import { curveChart } from "../curve.js";
+import { fill, h, notice } from "../dom.js";
+import * as format from "../format.js";
+import * as state from "../state.js";
+import { metricLines } from "./metrics/lines.js";
+import { findingCard, placeOf } from "./overview/finding.js";
+import { blindSpots, ending, headline, notableLayers } from "./overview/summary.js";
+
+/** @typedef {import("./overview/types.js").Report} Report */
+
+const MOST_FINDINGS = 100;
+
 /** @type {import("../views.js").View} */
-export const overview = { id: "overview", title: "Overview", open: () => async () => {} };
+export const overview = { id: "overview", title: "Overview", worksOffline: true, open };
+
+/** @param {HTMLElement} root */
+function open(root) {
+  const title = h("div", { class: "title" });
+  const findings = findingList();
+  const losses = lossCharts();
+  const aside = h("div", { class: "stack" });
+  root.append(title, findings.element, h("div", { class: "columns" }, losses.element, aside));
+  /** @type {{stamp: string, report: Report} | undefined} */
+  let known;
+
+  return async (/** @type {string} */ stamp) => {
+    const isStale = known?.stamp !== stamp;
+    if (isStale || !known) {
+      known = { stamp, report: await ask("overview/report", { run: state.run() }) };
+    }
+    const { report } = known;
+    fill(title, headline(report));
+    fill(aside, ending(report), notableLayers(report), blindSpots(report));
+    await Promise.all([findings.update(report, isStale), losses.update(report)]);
+  };
+}
+
+function findingList() {
+  const element = h("div", { class: "findings" });
+  /** Kept, so that new data leaves open what the user has opened. @type {Map<string, ReturnType<typeof findingCard>>} */
+  let cards = new Map();
+  let shown = "";
+  return {
+    element,
+    /** @param {Report} report @param {boolean} isStale */
+    async update(report, isStale) {
+      const { findings } = report;
+      const options = { hasLayers: !report.imported_from, hasRanks: report.ranks > 1 };
+      cards = new Map(
+        findings.slice(0, MOST_FINDINGS).map((finding, index) => {
+          const key = JSON.stringify([state.run(), finding]);
+          return [key, cards.get(key) ?? findingCard(finding, { ...options, isOpen: index === 0 })];
+        }),
+      );
+      const verdict = findings.some((one) => one.severity !== "note") ? "" : allClear(report);
+      const more = findings.length - cards.size;
+      if (shown !== JSON.stringify([verdict, more, ...cards.keys()])) {
+        shown = JSON.stringify([verdict, more, ...cards.keys()]);
+        fill(
+          element,
+          verdict && h("p", { class: "card clear" }, verdict),
+          [...cards.values()].map(({ card }) => card),
+          more > 0 && notice(`${format.count(more)} more: \`tensorvitals report --json\` has all.`),
+        );
+      }
+      await Promise.all([...cards.values()].map(({ update }) => update(isStale)));
+    },
+  };
+}
+
+/** @param {Report} report */
+function allClear(report) {
+  if (report.last_step === null) return "Nothing has been recorded yet.";
+  if (report.imported_from) return "No alarm. Of another tool's log, only the loss is judged.";
+  if (Object.keys(report.damaged).length) return "No alarm in what can be read. Files are damaged.";
+  return report.state === "running" ? "No alarm so far." : "No alarm.";
+}
+
+function lossCharts() {
+  const log = toggle("log scale", "log");
+  const absent = notice("No loss has been logged: `run.log(loss=loss)`.");
+  const parts = [0, 1].map((index) => {
+    const [heading, chart] = [h("h2"), curveChart()];
+    const top = h(
+      "div",
+      { class: "toolbar" },
+      heading,
+      !index && h("span", { class: "push" }, log.element),
+    );
+    return {
+      heading,
+      chart,
+      card: h("section", { class: "card", hidden: true }, top, chart.element),
+    };
+  });
+  return {
+    element: h(
+      "div",
+      { class: "stack" },
+      h("div", { class: "card" }, absent),
+      parts.map(({ card }) => card),
+    ),
+    /** @param {Report} report */
+    async update(report) {
+      absent.parentElement?.toggleAttribute("hidden", report.losses.length > 0);
+      const findings = report.findings.slice(0, MOST_FINDINGS);
+      const marks = findings.map(({ step, severity, kind }) => ({ step, severity, label: kind }));
+      /** @param {{step: number}} mark */
+      const onPickMark = (mark) => {
+        const finding = findings.find(({ step }) => step === mark.step);
+        if (finding && !report.imported_from) state.set(placeOf(finding), { push: true });
+      };
+      const drawings = parts.map(async ({ heading, chart, card }, index) => {
+        const loss = report.losses[index];
+        card.hidden = !loss;
+        if (!loss) return;
+        fill(heading, loss.name);
+        const lines = await metricLines(state.all("run"), loss.name, card.clientWidth);
+        const height = report.losses.length > 1 ? 200 : 280;
+        await chart.draw(lines, { log: log.sync(), marks, onPickMark, height });
+      });
+      await Promise.all(drawings);
+    },
+  };
+}

@@ -1,0 +1,78 @@
+"""The recorded numbers that show a finding best."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorvitals.analysis.selection import Labels, where_label
+from tensorvitals.findings import Finding
+from tensorvitals.store import RunReader, tables
+from tensorvitals.store.steps import Steps
+from tensorvitals.store.tables import Column
+
+_STEPS_BEFORE, _STEPS_AFTER = 60, 20
+_OF_PHASE = {"input": "input", "backward": "output_grad", "optimizer": "update"}
+_OF_KIND = {
+    "dead_units": ("output", "zeros"),
+    "exploding_gradient": ("weight_grad", "rms"),
+    "input_scale": ("input", "rms"),
+    "no_gradient": ("weight_grad", "rms"),
+    "not_optimized": ("weight", "rms"),
+    "not_updating": ("update", "rms"),
+    "repeated_batch": ("input", "mean"),
+    "replica_drift": ("weight", "rms"),
+    "saturated": ("output", "abs_mean"),
+    "stale_gradient": ("weight_grad", "rms"),
+    "underflow": ("weight_grad", "rms"),
+    "update_size": ("update", "rms"),
+    "vanishing_gradient": ("weight_grad", "rms"),
+}
+# These are about the loss or the job. Unless they name a layer, no tensor shows them.
+_OF_NO_TENSOR = ("loss_spike", "overfitting", "plateau", "stall", "loss_misuse", "wrong_mode")
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One statistic of one tensor. It is NaN or Inf at a step where the tensor held any."""
+
+    name: str
+    signal: str
+    statistic: str  # "zeros" is their share
+    steps: Column
+    values: Column
+
+
+def evidence_for(reader: RunReader, finding: Finding) -> Evidence | None:
+    """Return it for the steps around the finding, of its layer or of the first tensor inside."""
+    where = finding.where
+    if not where and finding.kind in _OF_NO_TENSOR:
+        return None
+    steps = Steps.between(max(finding.step - _STEPS_BEFORE, 0), finding.step + _STEPS_AFTER)
+    is_training = Labels(None, mode="train").keep
+
+    def is_inside(name: str) -> bool:
+        return name == where or name.startswith(f"{where}.")
+
+    rows = reader.rows(
+        "stats",
+        steps,
+        [finding.rank],
+        lambda rows: is_training(rows) & where_label(rows["name"], is_inside),
+    )
+    if not rows.num_rows:
+        return None
+    column = {name: tables.to_numpy(rows[name]) for name in rows.schema.names}
+    signal, statistic = _OF_KIND.get(finding.kind) or (_OF_PHASE.get(finding.phase or ""), "rms")
+    is_bad = (column["nans"] + column["infs"] > 0) & (column["last_step"] >= finding.step)
+    preferences = [
+        where_label(rows["name"], where.__eq__),
+        where_label(rows["signal"], (finding.signal or signal or "output").__eq__),
+        is_bad & (column["step"] <= finding.step) & (finding.kind == "nonfinite"),
+    ]
+    best = np.lexsort([~wish for wish in preferences])[:1]
+    (series,) = tables.series_at(rows, best)
+    values = column[statistic] / (np.maximum(column["count"], 1) if statistic == "zeros" else 1)
+    values = np.where(column["nans"] > 0, np.nan, np.where(column["infs"] > 0, np.inf, values))
+    keys = tables.series_keys(rows)
+    chosen = keys == keys[best]
+    return Evidence(series.name, series.signal, statistic, column["step"][chosen], values[chosen])

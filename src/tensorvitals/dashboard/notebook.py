@@ -1,0 +1,55 @@
+"""The dashboard inside a notebook, served by a thread of the kernel."""
+
+import html
+import os
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+from tensorvitals.dashboard.server import Server
+from tensorvitals.errors import UsageError
+
+
+class Dashboard:
+    """A running dashboard. A notebook shows it in a frame; elsewhere, open its `url`."""
+
+    def __init__(self, server: Server, height: int) -> None:
+        self._server, self._height = server, height
+        self._thread = threading.Thread(target=server.serve, name="tensorvitals-ui", daemon=True)
+        self._thread.start()
+
+    @property
+    def url(self) -> str:
+        return self._server.url
+
+    def close(self) -> None:
+        self._server.stop()
+        self._thread.join()
+
+    def __repr__(self) -> str:
+        return f"<tensorvitals dashboard at {self.url}>"
+
+    def _repr_html_(self) -> str:
+        # Under a base path, the notebook's own server is the proxy.
+        source = self.url if self._server.path.startswith("/?") else self._server.path
+        style = f"width:100%;height:{self._height}px;border:0"
+        return f'<iframe title="tensorvitals" src="{html.escape(source)}" style="{style}"></iframe>'
+
+
+def ui(
+    path: str | os.PathLike[str] = "vitals",
+    *,
+    port: int | None = None,
+    base_path: str = "",
+    allow_host: str | Iterable[str] = (),
+    height: int = 720,
+) -> Dashboard:
+    """Serve a folder of runs in the background, as `tensorvitals ui` does, until `close()`."""
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"path must be a folder of runs, such as `run.path`, not {path!r}.")
+    if port is not None and not (isinstance(port, int) and 0 <= port < 2**16):
+        raise UsageError(f"port takes a number from 0 to 65535, but got {port!r}.")
+    if not isinstance(height, int) or height < 1:
+        raise UsageError(f"height takes a number of pixels, but got {height!r}.")
+    hosts = [allow_host] if isinstance(allow_host, str) else list(allow_host)
+    return Dashboard(Server(Path(path), port, base_path, hosts), height)

@@ -1,0 +1,87 @@
+// What stands beside the findings: the run in numbers, layers worth a look, and what was not seen.
+
+import { h, withCode } from "../../dom.js";
+import * as format from "../../format.js";
+import * as state from "../../state.js";
+
+/** @typedef {import("./types.js").Report} Report */
+
+const MOST_NAMES = 4;
+
+/** @param {Report} report */
+export function headline(report) {
+  const { last_step, cost } = report;
+  const parts = [
+    last_step === null ? "no steps yet" : format.steps(report.first_step, last_step),
+    report.ranks > 1 && format.counted(report.ranks, "rank"),
+    ...report.losses.map(
+      (loss) => `${loss.name} ${format.number(loss.first)} → ${format.number(loss.last)}`,
+    ),
+    cost && `watching took ${format.number(100 * cost.share, 2)}% of the time`,
+    format.bytes(report.disk_bytes),
+  ];
+  return [
+    h("h1", {}, report.name),
+    h("span", { class: `badge ${report.state}` }, report.imported_from ?? report.state),
+    parts.map((part) => part && h("span", { class: "faint" }, part)),
+  ].flat();
+}
+
+/** How the run, or some of its ranks, came to a bad end. @param {Report} report */
+export function ending(report) {
+  const lines = report.casualties.map(({ rank, state, last_step, error }) => {
+    const when = last_step === null ? "" : ` at step ${format.count(last_step)}`;
+    return `rank ${rank} ${state}${when}${error ? `: ${error}` : ""}`;
+  });
+  if (!lines.length && report.error) lines.push(report.error);
+  if (!lines.length && report.state === "killed") {
+    lines.push("The process ended without closing the run, as it does after SIGKILL.");
+  }
+  return section(
+    "How it ended",
+    lines.map((line) => h("pre", {}, line)),
+  );
+}
+
+/** @param {Report} report */
+export function notableLayers(report) {
+  const whole = { from: null, to: null, step: null };
+  return section(
+    "Layers worth a look",
+    report.layers.map(({ name, signal, reason }) => {
+      const href = state.link({ view: "layers", layer: name, signal, ...whole });
+      const link = h("a", { href, class: "mono", "data-key": reason }, format.layer(name));
+      return [link, h("div", { class: "faint" }, reason)];
+    }),
+  );
+}
+
+/** @param {Report} report */
+export function blindSpots(report) {
+  const uncovered = report.uncovered.map(({ reason, names, signals }) => {
+    const shown = names.slice(0, MOST_NAMES).map(format.layer).join(", ");
+    const more = names.length > MOST_NAMES ? ` and ${names.length - MOST_NAMES} more` : "";
+    return [`${shown}${more}${signals.length ? ` (${signals.join(", ")})` : ""}`, reason];
+  });
+  const gaps = report.gaps.map((gap) => [
+    `${gap.what}, ${format.steps(gap.step, gap.last_step)}`,
+    gap.reason,
+  ]);
+  const damaged = Object.entries(report.damaged).map(([file, why]) => [file, `damaged: ${why}`]);
+  const absent = report.unrecorded_ranks.length
+    ? [[`rank ${report.unrecorded_ranks.join(", ")}`, "recorded nothing in this folder"]]
+    : [];
+  return section(
+    "Not seen",
+    [...damaged, ...absent, ...gaps, ...uncovered].map(([what, why]) => [
+      h("span", { class: "mono" }, what),
+      h("div", { class: "faint" }, withCode(why)),
+    ]),
+  );
+}
+
+/** @param {string} title @param {(Node | Node[])[]} items */
+function section(title, items) {
+  const list = items.map((item) => h("li", {}, item));
+  return list.length > 0 && h("section", { class: "card" }, h("h2", {}, title), h("ul", {}, list));
+}

@@ -1,0 +1,51 @@
+// What overview/report answers: see analysis/report.py.
+
+type Float = number | string;
+
+export interface Finding {
+  kind: string;
+  severity: "note" | "warning" | "error";
+  step: number;
+  rank: number;
+  where: string;
+  message: string;
+  advice: string;
+  phase: string | null;
+  op: string | null;
+  source: string | null;
+  micro_batch: number | null;
+  samples: number[] | null;
+  sample_ids: (number | string)[] | null;
+  incident: string | null;
+  signal: string | null;
+  measured: Float | null;
+  threshold: Float | null;
+}
+
+export interface Report {
+  name: string;
+  state: string;
+  imported_from: string | null;
+  error: string | null;
+  first_step: number;
+  last_step: number | null;
+  ranks: number;
+  unrecorded_ranks: number[];
+  casualties: { rank: number; state: string; last_step: number | null; error: string | null }[];
+  losses: { name: string; first: Float; best: Float; best_step: number | null; last: Float }[];
+  findings: Finding[];
+  layers: { name: string; signal: string; reason: string }[];
+  uncovered: { reason: string; names: string[]; signals: string[] }[];
+  gaps: { what: string; step: number; last_step: number; reason: string }[];
+  damaged: Record<string, string>;
+  cost: { share: number } | null;
+  disk_bytes: number;
+}
+
+export interface Evidence {
+  name: string;
+  signal: string;
+  statistic: string;
+  steps: number[];
+  values: Float[];
+}
