@@ -1,3 +1,119 @@
-from tensorvitals.dashboard.questions import Route
+"""The layer map, and what an open layer shows."""
 
-ROUTES: dict[str, Route] = {}
+import base64
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tensorvitals.analysis import layer_details
+from tensorvitals.analysis.layer_map import layer_history, layer_map
+from tensorvitals.analysis.recording import coverage_gaps
+from tensorvitals.analysis.verdicts import findings_of
+from tensorvitals.dashboard.questions import Asked, Question, Route
+from tensorvitals.records import MODES, SIGNALS, Series
+from tensorvitals.store import RunReader
+from tensorvitals.store.layout import NO_LIMIT
+from tensorvitals.store.steps import Steps
+from tensorvitals.store.tables import Column
+
+Answer = dict[str, Any]
+
+_OFFLINE_PANELS = 6
+
+
+def about(question: Question) -> Answer:
+    reader = question.reader()
+    modules = reader.manifest().get("modules", ())
+    return {
+        "ranks": reader.ranks(),
+        "types": [[module["name"], module["type"]] for module in modules],
+        "findings": findings_of(reader),
+        "gaps": coverage_gaps(reader),
+        "imported_from": reader.imported_from,
+    }
+
+
+def heat(question: Question) -> Answer:
+    signal, statistic = question.text("signal", "output"), question.text("statistic", "rms")
+    found = layer_map(question.reader(), signal, statistic, **_scope(question))
+    holders: dict[str, dict[str, None]] = defaultdict(dict)
+    for one in found.recorded:
+        holders[one.signal][one.name] = None
+    largest = np.finfo(np.float32).max
+    return {
+        "rows": [[one.name, one.slot] for one in found.series],
+        "first": found.first,
+        "last": found.last,
+        "values": _packed(np.clip(found.values[statistic], -largest, largest).astype("<f4")),
+        "flags": _packed(found.flags),
+        "names": {signal: list(holders[signal]) for signal in SIGNALS if signal in holders},
+        "modes": [mode for mode in MODES if any(one.mode == mode for one in found.recorded)],
+    }
+
+
+def history(question: Question) -> Answer:
+    found = layer_history(question.reader(), question.text("layer"), **_scope(question))
+    tensors = [
+        {
+            **one._asdict(),
+            **{name: _rounded(values[row]) for name, values in found.values.items()},
+            "flags": found.flags[row],
+        }
+        for row, one in enumerate(found.series)
+    ]
+    return {"first": found.first, "last": found.last, "tensors": tensors}
+
+
+def details(question: Question) -> Answer:
+    """They are of one rank, by default the lowest."""
+    reader, scope = question.reader(), _scope(question)
+    name, signal = question.text("layer"), question.text("signal")
+    series = Series(name, signal, question.integer("slot", 0), scope["mode"])
+    rank = question.integer("rank", min(reader.ranks(), default=0))
+    steps = Steps.between(question.integer("from", 0), question.integer("to", NO_LIMIT))
+    return {
+        "rank": rank,
+        "histograms": layer_details.histograms(reader, series, rank, steps),
+        "units": layer_details.units(reader, series, rank, steps),
+    }
+
+
+def offline(reader: RunReader) -> Iterator[Asked]:
+    yield "layers/about", {}
+    yield "layers/map", {"signal": "output", "statistic": "rms"}
+    recorded = [one for one in layer_map(reader).recorded if one.mode == "train"]
+    for signal in sorted({one.signal for one in recorded} - {"output"}):
+        statistic = "update_ratio" if signal == "update" else "rms"
+        yield "layers/map", {"signal": signal, "statistic": statistic}
+    named = dict.fromkeys(finding.where for finding in findings_of(reader))
+    for layer in list(named)[:_OFFLINE_PANELS] if recorded else ():
+        yield "layers/history", {"layer": layer}
+        for one in layer_history(reader, layer).series:
+            yield "layers/details", {"layer": one.name, "signal": one.signal, "slot": one.slot}
+
+
+def _scope(question: Question) -> Answer:
+    return {
+        "mode": question.choice("mode", MODES),
+        "rank": question.integer("rank", None),
+        "first": question.integer("from", None),
+        "last": question.integer("to", None),
+    }
+
+
+def _packed(values: Column) -> str:
+    return base64.b64encode(values.tobytes()).decode()
+
+
+def _rounded(values: Column) -> list[float]:
+    return [float(f"{value:.5g}") for value in values.tolist()]
+
+
+ROUTES: dict[str, Route] = {
+    "layers/about": about,
+    "layers/map": heat,
+    "layers/history": history,
+    "layers/details": details,
+}

@@ -23,6 +23,7 @@ export { INF, NAN };
  * @property {number} [rowHeight] In pixels. Under 13, only some rows are labelled.
  * @property {ArrayLike<number>} [first] Each column's first step; by default its index.
  * @property {ArrayLike<number>} [last] Each column's last step; by default its first.
+ * @property {boolean} [isSampled] The columns are unevenly spaced steps, so any may take a tick.
  * @property {string} [axis] What the columns count: "step" by default.
  * @property {(Cell & {text: string})[]} [marks] Ringed cells. The text is added to the tooltip.
  * @property {Partial<Cell>} [selected] A row to outline, and a column to rule.
@@ -73,7 +74,12 @@ export function heatMap() {
   function render() {
     const [top, width, height] = [scroller.scrollTop, cells.clientWidth, scroller.clientHeight];
     if (!width) return;
-    const frame = { top, width, height: Math.min(height, sheet.clientHeight), rowHeight: rowHeight() };
+    const frame = {
+      top,
+      width,
+      height: Math.min(height, sheet.clientHeight),
+      rowHeight: rowHeight(),
+    };
     canvas.style.cssText = `top:${top}px;height:${frame.height}px`;
     paint(canvas, options, scale, frame);
     const every = Math.ceil(LABEL_HEIGHT / rowHeight());
@@ -90,14 +96,17 @@ export function heatMap() {
   function tickMarks(width) {
     const rough = ((last(options.columns - 1) - first(0) + 1) * TICK_SPACING) / width;
     const power = 10 ** Math.floor(Math.log10(Math.max(rough, 1)));
-    const spacing = power * ([1, 2, 5].find((factor) => factor * power >= rough) ?? 10);
+    const round = power * ([1, 2, 5].find((factor) => factor * power >= rough) ?? 10);
+    const spacing = options.isSampled ? 1 : round;
     const found = [];
     let free = 0;
     for (let column = 0; column < options.columns; column++) {
-      const step = Math.ceil(first(column) / spacing) * spacing || 0;
+      // Columns may skip steps, and then the next one takes the tick.
+      const after = column ? last(column - 1) + 1 : first(0);
+      const step = Math.max(Math.ceil(after / spacing) * spacing, first(column));
       const x = ((column + 0.5) * width) / options.columns;
       if (step > last(column) || x < free || x > width - 12) continue;
-      free = x + TICK_SPACING / 2;
+      free = x + TICK_SPACING / 2.5;
       found.push(h("span", { style: `left:${x}px` }, format.count(step)));
     }
     return found;

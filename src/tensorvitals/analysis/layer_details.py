@@ -1,0 +1,104 @@
+"""One tensor's histograms and unit activity over time, as grids to draw."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tensorvitals.analysis.selection import where_label
+from tensorvitals.records import HISTOGRAM_BINS, Series, bin_edges
+from tensorvitals.store import RunReader, sealed, tables
+from tensorvitals.store.layout import Segment
+from tensorvitals.store.steps import Steps
+from tensorvitals.store.tables import Column
+
+_MOST_STEPS = 64
+_SIDE = 12  # rows of a histogram for each sign
+_UNIT_ROWS = 48
+_TAIL = 0.02  # the share of values, nearest zero, whose bins are pooled
+
+
+@dataclass(frozen=True)
+class Histograms:
+    steps: Column
+    lower: Column  # edge of each row, from the highest values down
+    upper: Column
+    shares: Column  # rows × steps, of the values that are finite and not zero
+
+
+@dataclass(frozen=True)
+class Units:
+    steps: Column
+    count: int
+    silent: Column  # at each step, the units that gave only zeros
+    # Rows × steps. A row is a group of units, ranked at the last step, and holds their lowest.
+    active: Column
+    abs_mean: Column
+
+
+def histograms(reader: RunReader, series: Series, rank: int, steps: Steps) -> Histograms | None:
+    rows = _rows(reader, "histograms", series, rank, steps)
+    bins, counts = (tables.to_numpy(rows[name].flatten()) for name in ("bins", "counts"))
+    if not len(bins):
+        return None
+    half = HISTOGRAM_BINS // 2
+    size, is_negative = bins.astype(np.int64) % half, bins >= half
+    below = np.cumsum(np.bincount(size, counts))
+    least, top = int(np.searchsorted(below, _TAIL * below[-1])), int(size.max()) + 1
+    stride = -((least - top) // _SIDE)
+    cuts = np.arange(top - stride, least, -stride)[::-1]
+    edges = np.minimum(bin_edges(np.array([0, *cuts, top]))[0], np.finfo(np.float32).max)
+    side, level = len(cuts) + 1, np.searchsorted(cuts, size, side="right")
+    grid = np.zeros((2 * side, rows.num_rows))
+    column = tables.to_numpy(rows["bins"].value_parent_indices())
+    np.add.at(grid, (np.where(is_negative, side + level, side - 1 - level), column), counts)
+    bounds = np.concatenate([edges[::-1], -edges[1:]])
+    signs = slice(side * int(is_negative.all()), side * (1 + int(is_negative.any())))
+    shares = grid / np.maximum(grid.sum(0), 1)
+    at = tables.to_numpy(rows["step"])
+    return Histograms(at, bounds[1:][signs], bounds[:-1][signs], shares[signs])
+
+
+def units(reader: RunReader, series: Series, rank: int, steps: Steps) -> Units | None:
+    rows = _rows(reader, "units", series, rank, steps)
+    if not rows.num_rows:
+        return None
+    # Where the last axis is a length, the number of units changes from batch to batch.
+    lengths = tables.to_numpy(rows["active"].value_lengths())
+    rows, count = tables.take(rows, np.flatnonzero(lengths == lengths[-1])), int(lengths[-1])
+    active, sizes = (
+        tables.to_numpy(rows[name].flatten()).reshape(-1, count).T
+        for name in ("active", "abs_mean")
+    )
+    latest = np.flatnonzero(np.isfinite(sizes).all(0))[-1:].tolist() or [-1]
+    order = np.lexsort((-sizes[:, latest[0]], -active[:, latest[0]]))
+    starts = np.unique(np.arange(_UNIT_ROWS) * count // _UNIT_ROWS)
+    grouped = (np.minimum.reduceat(values[order], starts) for values in (active, sizes))
+    return Units(tables.to_numpy(rows["step"]), count, (active == 0).sum(0), *grouped)
+
+
+def _rows(reader: RunReader, table: str, series: Series, rank: int, steps: Steps) -> pa.RecordBatch:
+    parts = []
+    for attempt in reader.attempts([rank]):
+        for rows in reader.visit(
+            attempt, table, lambda rows: _only(rows, series), lambda s: _sealed(s, series), steps
+        ):
+            at = tables.to_numpy(rows["step"])
+            is_kept = steps.touch(at, at) & (at < attempt.superseded_from)
+            parts.append(tables.take(rows, np.flatnonzero(is_kept)))
+    rows = tables.join(parts, table)
+    spread = np.linspace(0, rows.num_rows - 1, min(rows.num_rows, _MOST_STEPS))
+    return tables.take(rows, spread.round())
+
+
+@functools.lru_cache(512)
+def _sealed(segment: Segment, series: Series) -> pa.RecordBatch:
+    return _only(sealed.read(segment), series)
+
+
+def _only(rows: pa.RecordBatch, series: Series) -> pa.RecordBatch:
+    is_its = tables.to_numpy(rows["slot"]) == series.slot
+    for label in ("name", "signal", "mode"):
+        is_its &= where_label(rows[label], getattr(series, label).__eq__)
+    return tables.take(rows, np.flatnonzero(is_its))

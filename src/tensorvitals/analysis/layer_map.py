@@ -1,0 +1,145 @@
+"""Layers against steps, in few enough columns to draw, with no one-step event averaged away."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from tensorvitals.analysis.buckets import SIZES, STATISTICS, Wanted, reduce_run
+from tensorvitals.errors import UsageError
+from tensorvitals.records import MODES, SIGNALS, Series
+from tensorvitals.store import RunReader
+from tensorvitals.store.layout import NO_LIMIT
+from tensorvitals.store.tables import Column
+
+COLUMNS = 512
+_NEIGHBOURS = 2  # on each side, which say what level a bucket's extremes depart from
+_GAP = 4  # times the usual distance between recorded columns
+_CURVES = ("min", "max", "mean", "rms")
+
+
+@dataclass(frozen=True)
+class LayerMap:
+    series: list[Series]  # the rows, in the order of the forward pass, a module before its parts
+    first: Column  # step of each column
+    last: Column
+    values: dict[str, Column]  # by statistic, rows × columns; NaN where there is no finite value
+    flags: Column  # rows × columns of `HAS_NAN` and `HAS_INF`
+    recorded: list[Series]  # all that was met on the way, of any signal and mode
+
+
+def layer_map(
+    reader: RunReader,
+    signal: str = "output",
+    statistic: str = "rms",
+    *,
+    mode: str = "train",
+    rank: int | None = None,
+    first: int | None = None,
+    last: int | None = None,
+    columns: int = COLUMNS,
+) -> LayerMap:
+    """Return one statistic of every layer. Without `rank`, a cell covers all ranks.
+
+    A cell holds its lowest or its highest value, whichever is further from the cells around it.
+    `zeros` is a share, and `update_ratio` the rms of an update over that of its weight.
+    """
+    _require("signal", signal, SIGNALS)
+    _require("statistic", statistic, STATISTICS)
+    if statistic == "update_ratio" and signal != "update":
+        raise UsageError(f"update_ratio is a statistic of the signal 'update', not of {signal!r}.")
+    wanted = Wanted((statistic,), mode, signal, None, rank, *_limits(first, last))
+    return _map(reader, wanted, columns)
+
+
+def layer_history(
+    reader: RunReader,
+    layer: str,
+    *,
+    mode: str = "train",
+    rank: int | None = None,
+    first: int | None = None,
+    last: int | None = None,
+    columns: int = COLUMNS,
+) -> LayerMap:
+    """Return min, max, mean and rms of every signal of one layer, and of the tensors it holds."""
+    return _map(reader, Wanted(_CURVES, mode, None, layer, rank, *_limits(first, last)), columns)
+
+
+def _require(argument: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise UsageError(f"There is no {argument} {value!r}. Choose from: {', '.join(choices)}.")
+
+
+def _limits(first: int | None, last: int | None) -> tuple[int, int]:
+    return max(first or 0, 0), NO_LIMIT if last is None else last
+
+
+def _map(reader: RunReader, wanted: Wanted, columns: int) -> LayerMap:
+    _require("mode", wanted.mode, MODES)
+    first = max(wanted.first, reader.first_step())
+    last = max(min(wanted.last, reader.last_step() or 0), first)
+    grid = reduce_run(reader, wanted, first, last, columns)
+    series = _in_order([one for one, row in grid.seen.items() if row >= 0], grid.seen)
+    rows = np.array([grid.seen[one] for one in series], np.int64)
+    is_filled = ~np.isnan(grid.high).all((0, 1)) | grid.flags.any(0)
+    shown = _shown_columns(is_filled[: (last - grid.start) // grid.width + 1])
+    values = {}
+    for place, statistic in enumerate(wanted.statistics):
+        low, high = (ends[:, place][np.ix_(rows, shown)] for ends in (grid.low, grid.high))
+        is_band = wanted.layer is not None and statistic in ("min", "max")
+        ends = {"min": low, "max": high}
+        values[statistic] = ends[statistic] if is_band else _extreme(low, high, statistic in SIZES)
+    starts = grid.start + shown * grid.width
+    firsts, lasts = np.maximum(starts, first), np.minimum(starts + grid.width - 1, last)
+    return LayerMap(series, firsts, lasts, values, grid.flags[np.ix_(rows, shown)], [*grid.seen])
+
+
+def _shown_columns(is_filled: Column) -> Column:
+    """Close the regular gaps that `every` and evaluation leave. Longer ones stay, and are blank."""
+    filled = np.flatnonzero(is_filled)
+    if len(filled) < 2:
+        return filled
+    jumps = np.diff(filled)
+    is_shown = is_filled.copy()
+    for place in np.flatnonzero(jumps > _GAP * np.median(jumps)):
+        is_shown[filled[place] : filled[place + 1]] = True
+    return np.flatnonzero(is_shown)
+
+
+@np.errstate(all="ignore")
+def _extreme(low: Column, high: Column, by_factor: bool) -> Column:
+    if not low.size:
+        return low
+    tiny = np.finfo(np.float64).tiny
+    below, above = (np.log(ends + tiny) if by_factor else ends for ends in (low, high))
+    padded = np.pad(below / 2 + above / 2, ((0, 0), (_NEIGHBOURS,) * 2), constant_values=np.nan)
+    # NaNs sort last, so this is the median of what there is.
+    around = np.sort(sliding_window_view(padded, 2 * _NEIGHBOURS + 1, axis=1))
+    count = (~np.isnan(around)).sum(-1, keepdims=True)
+    middles = [np.take_along_axis(around, at, -1)[..., 0] for at in ((count - 1) // 2, count // 2)]
+    level = middles[0] / 2 + middles[1] / 2
+    # Where both are as far, as with two ranks, rounding must not decide.
+    return np.where(level - below > 1.5 * (above - level), low, high)
+
+
+def _in_order(series: list[Series], recorded: Iterable[Series]) -> list[Series]:
+    """A module comes where its first part ran, so that every signal has the same order."""
+
+    def path(name: str) -> list[str]:
+        parts = name.split(".")
+        return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+
+    turns: dict[str, int] = {}
+    for one in sorted(recorded, key=lambda one: one.signal not in ("input", "output")):
+        # The model's own input is the first thing, and its output the last.
+        for name in path(one.name) if one.name else ():
+            turns.setdefault(name, len(turns))
+
+    def turn(one: Series) -> tuple[list[int], int]:
+        if one.name:
+            return [turns[name] for name in path(one.name)], one.slot
+        return [-1 if one.signal.startswith("input") else len(turns)], one.slot
+
+    return sorted(series, key=turn)

@@ -1,0 +1,63 @@
+// A layer's statistics as lines for `curveChart`.
+
+import { ask } from "../../api.js";
+import { INF, NAN } from "../../heatmap.js";
+import { color, palette } from "../../theme.js";
+
+/** @typedef {import("../../curve.js").Line} Line */
+/** @typedef {import("../../format.js").Float[]} Floats */
+/** @typedef {{name: string, signal: string, slot: number, flags: number[]} & Record<"min" | "max" | "mean" | "rms", Floats>} Tensor */
+/** @typedef {{first: number[], last: number[], tensors: Tensor[]}} History */
+
+/**
+ * One signal of a layer, or of the parameters that it holds. No lines if it has none.
+ * @param {string} run
+ * @param {string} layer
+ * @param {string} signal
+ * @param {number | null} [rank]
+ * @param {number | null} [from]
+ * @param {number | null} [to]
+ */
+export async function layerCurve(run, layer, signal, rank, from, to) {
+  /** @type {History} */
+  const history = await ask("layers/history", { run, layer, rank, from, to });
+  const tensors = history.tensors.filter((tensor) => tensor.signal === signal);
+  return linesOf(history, tensors);
+}
+
+/** One tensor gets its range, mean and rms; several, the rms of each. @param {History} history @param {Tensor[]} tensors @returns {Line[]} */
+export function linesOf({ first, last }, tensors) {
+  const x = first.map((step, at) => Math.floor((step + last[at]) / 2));
+  const colors = palette();
+  if (tensors.length !== 1) {
+    return tensors.map((tensor, at) => {
+      const name = shortName(tensor);
+      return { name, color: colors[at % colors.length], x, y: withFaults(tensor) };
+    });
+  }
+  const [tensor] = tensors;
+  const [mean, low, high] = [tensor.mean, tensor.min, tensor.max].map(known);
+  return [
+    { name: "rms", color: colors[0], x, y: withFaults(tensor) },
+    { name: "mean, min to max", color: color("faint"), x, y: mean, low, high },
+  ];
+}
+
+/** @param {Tensor} tensor */
+export function shortName({ name, slot }) {
+  return `${name.split(".").at(-1)}${slot ? ` [${slot}]` : ""}`;
+}
+
+/** Where a mask makes every step hold Inf, the line of the finite values is kept. @param {Tensor} tensor */
+function withFaults({ rms, flags }) {
+  const isMasked = flags.length > 2 && flags.every((flag) => flag & INF);
+  return known(rms).map((value, at) => {
+    if (flags[at] & NAN) return "NaN";
+    return flags[at] & INF && !isMasked ? "Infinity" : value;
+  });
+}
+
+/** @param {Floats} values */
+function known(values) {
+  return values.map((value) => (typeof value === "number" ? value : null));
+}

@@ -1,0 +1,112 @@
+// The module tree over the map's rows, and which of its nodes are in view.
+
+import * as state from "../../state.js";
+
+/**
+ * @typedef {object} Node
+ * @property {string} name
+ * @property {number} slot
+ * @property {string} text Its name within its parent.
+ * @property {number} depth
+ * @property {number | null} row Its own row of the map. A ModuleList has none.
+ * @property {number[]} members Its own row, and those of all under it.
+ * @property {Node[]} children
+ */
+/** @typedef {{node: Node, isOpen: boolean}} Line */
+
+const MOST_LINES = 44; // at first, so that a large model opens on one screen
+
+/** "a.b" gives "a" and "a.b". @param {string} name */
+export function pathOf(name) {
+  const parts = name.split(".");
+  return parts.map((_, end) => parts.slice(0, end + 1).join("."));
+}
+
+/** @param {[name: string, slot: number][]} rows @param {(name: string) => boolean} isWanted */
+export function treeOf(rows, isWanted) {
+  /** @type {Node[]} */
+  const top = [];
+  /** @type {Map<string, Node>} */
+  const known = new Map();
+  rows.forEach(([name, slot], row) => {
+    if (!isWanted(name)) return;
+    let siblings = top;
+    const path = pathOf(name);
+    for (const [depth, part] of path.entries()) {
+      const isLast = depth === path.length - 1;
+      let node = known.get(part);
+      // A module's further tensors stand beside its first.
+      if (!node || (isLast && node.row !== null)) {
+        const text = part.slice(part.lastIndexOf(".") + 1);
+        node = { name: part, slot: 0, text, depth, row: null, members: [], children: [] };
+        siblings.push(node);
+        if (!known.has(part)) known.set(part, node);
+      }
+      node.members.push(row);
+      if (isLast) Object.assign(node, { row, slot });
+      siblings = node.children;
+    }
+  });
+  return joinChains(top, 0);
+}
+
+/** A level with no row and one child says nothing, so "transformer" and "h" become one line. @param {Node[]} nodes @param {number} depth @returns {Node[]} */
+function joinChains(nodes, depth) {
+  return nodes.map((first) => {
+    let node = first;
+    while (node.row === null && node.children.length === 1) {
+      const [only] = node.children;
+      node = { ...only, text: `${node.text}.${only.text}` };
+    }
+    return { ...node, depth, children: joinChains(node.children, depth + 1) };
+  });
+}
+
+/** @param {Node[]} nodes @returns {number} */
+export function levelsOf(nodes) {
+  return nodes.reduce((most, node) => Math.max(most, 1 + levelsOf(node.children)), 0);
+}
+
+/** As many levels as fit on a screen. @param {Node[]} top */
+export function fittingLevels(top) {
+  const count = (/** @type {number} */ levels) => walk(top, (n) => n.depth + 1 < levels).length;
+  let levels = levelsOf(top);
+  // A few lines too many are better than a handful that hide everything.
+  while (levels > 1 && count(levels) > MOST_LINES && count(levels - 1) > MOST_LINES / 5) levels--;
+  return levels;
+}
+
+/** @param {Node[]} top @param {number} levels */
+export function linesOf(top, levels) {
+  const [folded, unfolded] = ["fold", "unfold"].map((key) => new Set(state.all(key)));
+  const above = new Set(pathOf(state.get("layer") ?? "").slice(0, -1));
+  return walk(top, ({ name, depth }) => {
+    return !folded.has(name) && (unfolded.has(name) || above.has(name) || depth + 1 < levels);
+  });
+}
+
+/** @param {Line} line */
+export function flip({ node, isOpen }) {
+  if (!node.children.length) return;
+  const others = (/** @type {string} */ key) => state.all(key).filter((one) => one !== node.name);
+  const [from, to] = isOpen ? ["unfold", "fold"] : ["fold", "unfold"];
+  state.set({ [from]: others(from), [to]: [...others(to), node.name] });
+}
+
+/** The line of a name, or else of what holds it, or else of its first part. @param {Line[]} lines @param {string} name */
+export function lineOf(lines, name) {
+  const names = lines.map((line) => line.node.name);
+  const [own, ...holders] = pathOf(name)
+    .reverse()
+    .map((part) => names.indexOf(part));
+  const part = names.findIndex((one) => one.startsWith(`${name}.`));
+  return [own, part, ...holders].find((index) => index >= 0);
+}
+
+/** @param {Node[]} nodes @param {(node: Node) => boolean} opens @returns {Line[]} */
+function walk(nodes, opens) {
+  return nodes.flatMap((node) => {
+    const isOpen = node.children.length > 0 && opens(node);
+    return [{ node, isOpen }, ...(isOpen ? walk(node.children, opens) : [])];
+  });
+}
