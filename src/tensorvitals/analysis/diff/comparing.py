@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from tensorvitals.analysis.diff import growth
 from tensorvitals.analysis.diff.cause import Scene, explain
+from tensorvitals.analysis.diff.gap_map import GapMap
 from tensorvitals.analysis.diff.metrics import MetricScan
 from tensorvitals.analysis.diff.names import Names
 from tensorvitals.analysis.diff.pairing import Readers
@@ -36,16 +37,28 @@ def diff(
     `.first` is None both for runs that agree and for runs with nothing in common, so test
     `.verdict == "identical"` to prove that a run can be reproduced.
     """
-    tolerance = Tolerance.of(rtol, atol)
+    Tolerance.of(rtol, atol)  # a wrong one is refused before any file is read
     rename = {} if rename is None else rename
     if not isinstance(rename, Mapping) or not all(
         isinstance(name, str) for entry in rename.items() for name in entry
     ):
         raise UsageError(f"rename takes a dict such as {{'enc': 'encoder'}}, not {rename!r}.")
     ours, theirs = (open_reader(one.path if isinstance(one, Recording) else one) for one in (a, b))
-    readers, manifests = (ours, theirs), (ours.manifest(), theirs.manifest())
+    return compare((ours, theirs), rtol, atol, rename)
+
+
+def compare(
+    readers: Readers,
+    rtol: float | None,
+    atol: float | None,
+    rename: Mapping[str, str],
+    gap_map: GapMap | None = None,
+) -> Diff:
+    """Compare runs that are open, and fill in `gap_map` on the way."""
+    ours, theirs = readers
+    tolerance, manifests = Tolerance.of(rtol, atol), (ours.manifest(), theirs.manifest())
     names, compared = Names(*manifests, rename), Compared()
-    tensors = TensorScan(readers, names, tolerance, compared)
+    tensors = TensorScan(readers, names, tolerance, compared, gap_map)
     metrics = MetricScan(readers, names, tolerance, compared)
     strays = [key for key in names.unknown() if not (tensors.pairing.has(key) or metrics.has(key))]
     if strays and (compared.tensors or compared.metric_values or manifests[0].get("modules")):

@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorvitals.analysis.diff import metrics
 from tensorvitals.analysis.diff.elements import Dumps, Outcome
+from tensorvitals.analysis.diff.gap_map import GapMap
 from tensorvitals.analysis.diff.growth import Growth
 from tensorvitals.analysis.diff.names import Names
 from tensorvitals.analysis.diff.pairing import (
@@ -49,14 +50,19 @@ class Found:
 
 class TensorScan:
     def __init__(
-        self, readers: Readers, names: Names, tolerance: Tolerance, compared: Compared
+        self,
+        readers: Readers,
+        names: Names,
+        tolerance: Tolerance,
+        compared: Compared,
+        gap_map: GapMap | None,
     ) -> None:
         self.pairing = Pairing(readers, names)
         self.growths: list[Growth] = []
         self.remarks: Counter[str] = Counter()
         self.signals: set[str] = set()  # those that were compared
         self._readers, self._names, self._tolerance = readers, names, tolerance
-        self._compared = compared
+        self._compared, self._gap_map = compared, gap_map
         self._firsts: dict[int | None, Found] = {}
         self._proven: dict[int | None, Found] = {}
         self._latest: dict[int | None, int] = {}
@@ -127,6 +133,8 @@ class TensorScan:
         if pairs.rank not in self._proven and (other_bits.any() or differs.any()):
             self._search(pairs, differs, other_bits, has_moved, gap)
         self.growths[-1].add(pairs.step, differs, gap, lambda i: label(*series[pairs.series[i]]))
+        if self._gap_map is not None:
+            self._gap_map.add(series, pairs, differs, gap)
         self._latest[pairs.rank] = int(pairs.last_step[-1])
         self._compared.tensors += len(differs)
         self._compared.by_statistics += int(excused.sum())

@@ -1,3 +1,53 @@
-from tensorvitals.dashboard.questions import Route
+"""The diff of runs `a` and `b`, and the map of where they differ."""
 
-ROUTES: dict[str, Route] = {}
+from typing import Any
+
+import numpy as np
+
+from tensorvitals.analysis.diff import Diff
+from tensorvitals.analysis.diff.comparing import compare
+from tensorvitals.analysis.diff.gap_map import NOT_COMPARED, GapMap
+from tensorvitals.analysis.diff.result import label
+from tensorvitals.dashboard.memo import Memo
+from tensorvitals.dashboard.questions import Question, Route
+from tensorvitals.records import SIGNALS
+
+_COLUMNS = 400
+_COMPARED: Memo[tuple[Diff, GapMap]] = Memo(4, runs=("a", "b"))
+
+
+def diff(question: Question) -> dict[str, Any]:
+    found, gaps = _compare(question)
+    present = {gaps.series[row].signal for row in _compared_rows(gaps)}
+    return {**vars(found), "signals": [signal for signal in SIGNALS if signal in present]}
+
+
+def gap_map(question: Question) -> dict[str, Any]:
+    """A cell is the largest gap if a tensor differs, -1 if all agree, and -2 if none was compared."""
+    gaps, signal = _compare(question)[1], question.text("signal")
+    rows = [row for row in _compared_rows(gaps) if gaps.series[row].signal == signal]
+    return {
+        "rows": [{**gaps.series[n]._asdict(), "label": label(*gaps.series[n])} for n in rows],
+        "first_step": gaps.first_step,
+        "last_step": gaps.last_step,
+        "width": gaps.width,
+        "cells": gaps.cells[rows],
+    }
+
+
+def _compared_rows(gaps: GapMap) -> list[int]:
+    return [*map(int, np.flatnonzero((gaps.cells != NOT_COMPARED).any(axis=1)))]
+
+
+def _compare(question: Question) -> tuple[Diff, GapMap]:
+    rtol, atol = question.number("rtol", None), question.number("atol", None)
+
+    def run() -> tuple[Diff, GapMap]:
+        readers = question.reader("a"), question.reader("b")
+        gaps = GapMap(readers, _COLUMNS)
+        return compare(readers, rtol, atol, {}, gaps), gaps
+
+    return _COMPARED.get(question, (rtol, atol), run)
+
+
+ROUTES: dict[str, Route] = {"compare/diff": diff, "compare/map": gap_map}

@@ -1,3 +1,134 @@
-from tensorvitals.dashboard.questions import Route
+"""Saved tensors: those of a step, and one of them a plane at a time."""
 
-ROUTES: dict[str, Route] = {}
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tensorvitals.analysis import slicing
+from tensorvitals.dashboard.memo import Memo
+from tensorvitals.dashboard.questions import Question, Route
+from tensorvitals.errors import ReadError, UsageError
+from tensorvitals.records import MODES
+from tensorvitals.saved import SavedTensor
+
+Row = dict[str, Any]
+
+_LISTED = ("name", "signal", "slot", "call", "mode", "dtype", "shape", "missing")
+_MOST_CELLS = 128, 256
+_TABLE = 7, 8
+
+
+@dataclass(frozen=True)
+class _Opened:
+    values: slicing.Array | None
+    about: Row
+
+
+_STEPS: Memo[list[int]] = Memo(8)
+_OPENED: Memo[_Opened] = Memo(1)
+
+
+def listing(question: Question) -> Row:
+    """Return the tensors of the dumped step that is nearest to the one asked for, or to the alarm."""
+    recording = question.recording()
+    steps = _STEPS.get(question, None, lambda: recording.dumped_steps)
+    if not steps:
+        return {"steps": [], "imported": bool(question.reader().imported_from)}
+    alarm = next((finding for finding in recording.findings if finding.is_alarm), None)
+    wanted = question.integer("step", alarm.step if alarm else steps[0])
+    step = min(steps, key=lambda step: abs(step - wanted))
+    tensors = recording.tensors(steps=step)
+    ranks = sorted({tensor.rank for tensor in tensors})
+    rank = question.integer("rank", alarm.rank if alarm else ranks[0])
+    rank = rank if rank in ranks else ranks[0]
+    return {
+        "steps": steps,
+        "step": step,
+        "ranks": ranks,
+        "rank": rank,
+        "culprit": alarm.where if alarm else None,
+        "tensors": [{k: getattr(one, k) for k in _LISTED} for one in tensors if one.rank == rank],
+    }
+
+
+def about(question: Question) -> Row:
+    return _open(question).about
+
+
+def plane(question: Question) -> Row:
+    """Return a window of the plane through `at`, shrunk to a picture, and the values around `at`."""
+    if (values := _open(question).values) is None or not values.size:
+        raise UsageError("This tensor has no values.")
+    at = _index(question, values.shape)
+    rows, columns = (question.integer(key, None) for key in ("rows", "columns"))
+    axes = [axis for axis in (rows, columns) if axis is not None]
+    if len(set(axes)) < len(axes) or not set(axes) <= set(range(values.ndim)):
+        raise UsageError(f"rows and columns take two different axes of {list(values.shape)}.")
+    whole = slicing.plane_of(values, rows, columns, at)
+    top, bottom = _window(question, "top", "bottom", whole.shape[0])
+    left, right = _window(question, "left", "right", whole.shape[1])
+    shown = whole[top:bottom, left:right]
+    block = [math.ceil(size / most) for size, most in zip(shown.shape, _MOST_CELLS, strict=True)]
+    row, column = (
+        max(min((0 if axis is None else at[axis]) - (count - 1) // 2, size - count), 0)
+        for axis, count, size in zip((rows, columns), _TABLE, whole.shape, strict=True)
+    )
+    table = whole[row : row + _TABLE[0], column : column + _TABLE[1]]
+    return {
+        "window": [top, bottom, left, right],
+        "block": block,
+        "cells": slicing.shrunk(shown, *block),
+        "corner": [row, column],
+        "table": [[slicing.written(value) for value in line] for line in table],
+    }
+
+
+def _open(question: Question) -> _Opened:
+    name, signal, mode = (
+        question.text("name"),
+        question.text("signal"),
+        question.choice("mode", MODES),
+    )
+    step = question.integer("step")
+    rank, slot, call = (question.integer(key, 0) for key in ("rank", "slot", "call"))
+
+    def read() -> _Opened:
+        found = question.recording().tensors(
+            name, signal=signal, steps=step, ranks=rank, slots=slot
+        )
+        for tensor in found:
+            if (tensor.name, tensor.mode, tensor.call) == (name, mode, call):
+                values = tensor.value()
+                summary = None if values is None else slicing.summary(values)
+                shape = tensor.shape if values is None else values.shape
+                return _Opened(values, {"shape": shape, "summary": summary, "node": _node(tensor)})
+        raise UsageError(f"Step {step} has no saved {signal} of {name!r} on rank {rank}.")
+
+    return _OPENED.get(question, (name, signal, mode, step, rank, slot, call), read)
+
+
+def _node(tensor: SavedTensor) -> Row | None:
+    try:
+        node = tensor.node
+    except ReadError:  # the graph comes when the run closes
+        return None
+    return None if node is None else {"name": node.name, "op": node.op, "source": node.source}
+
+
+def _index(question: Question, shape: tuple[int, ...]) -> list[int]:
+    parts = [part for part in question.text("at", "").split(",") if part]
+    try:
+        index = [int(part) for part in parts] or [0] * len(shape)
+        if all(0 <= at < size for at, size in zip(index, shape, strict=True)):
+            return index
+    except ValueError:
+        pass
+    raise UsageError(f"at takes an index into {list(shape)}, but got {','.join(parts)!r}.")
+
+
+def _window(question: Question, start_key: str, stop_key: str, size: int) -> tuple[int, int]:
+    start = min(max(question.integer(start_key, 0), 0), size - 1)
+    return start, min(max(question.integer(stop_key, size), start + 1), size)
+
+
+ROUTES: dict[str, Route] = {"tensors/list": listing, "tensors/about": about, "tensors/plane": plane}

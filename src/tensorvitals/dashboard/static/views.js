@@ -2,6 +2,7 @@
 // it routes in api/NAME.py.
 
 import { compare } from "./views/compare.js";
+import { graph } from "./views/graph.js";
 import { layers } from "./views/layers.js";
 import { metrics } from "./views/metrics.js";
 import { overview } from "./views/overview.js";
@@ -22,4 +23,4 @@ import { tensors } from "./views/tensors.js";
  */
 
 /** @type {View[]} */
-export const VIEWS = [runs, overview, layers, metrics, tensors, compare];
+export const VIEWS = [runs, overview, layers, metrics, tensors, graph, compare];

@@ -1,0 +1,38 @@
+"""The gap of every tensor at every step, in a bounded number of columns."""
+
+import math
+
+import numpy as np
+
+from tensorvitals.analysis.diff.pairing import Pairs, Readers
+from tensorvitals.records import Series
+from tensorvitals.store.tables import Column
+
+NOT_COMPARED, AGREES = -2.0, -1.0  # any other cell differs, and is its largest gap: 0 for bits only
+
+
+class GapMap:
+    """Column `n` has the `width` steps from `first_step + n * width`."""
+
+    def __init__(self, readers: Readers, most_columns: int) -> None:
+        self.first_step = max(reader.first_step() for reader in readers)
+        self.last_step = max(min(reader.last_step() or 0 for reader in readers), self.first_step)
+        steps = self.last_step - self.first_step + 1
+        self.width = math.ceil(steps / most_columns)
+        self.series: list[Series] = []
+        self.cells = np.full((0, math.ceil(steps / self.width)), NOT_COMPARED, np.float32)
+
+    @np.errstate(over="ignore")
+    def add(self, series: list[Series], pairs: Pairs, differs: Column, gap: Column) -> None:
+        self.series = series
+        if more := len(series) - len(self.cells):
+            self.cells = np.pad(self.cells, ((0, more), (0, 0)), constant_values=NOT_COMPARED)
+        first, last = (
+            np.clip((step - self.first_step) // self.width, 0, self.cells.shape[1] - 1)
+            for step in (pairs.step, pairs.last_step)
+        )
+        values = np.where(differs, gap, AGREES).astype(np.float32)
+        # A row of merged steps may reach over several columns.
+        for offset in range(int((last - first).max()) + 1):
+            rows = first + offset <= last
+            np.maximum.at(self.cells, (pairs.series[rows], first[rows] + offset), values[rows])

@@ -1,0 +1,13 @@
+"""The model's parts, and which of them the alarm points at."""
+
+from tensorvitals.analysis.outline import outline
+from tensorvitals.dashboard.questions import Question, Route
+
+
+def parts(question: Question) -> dict[str, object]:
+    reader = question.reader()
+    saved = sorted({tensor.name for tensor in reader.tensors()})
+    return {**vars(outline(reader)), "saved": saved, "imported": bool(reader.imported_from)}
+
+
+ROUTES: dict[str, Route] = {"graph/parts": parts}
