@@ -7,16 +7,17 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.analysis.selection import where_label
-from tensorvitals.records import HISTOGRAM_BINS, Series, bin_edges
+from tensorvitals.records import Series, bin_edges
 from tensorvitals.store import RunReader, sealed, tables
 from tensorvitals.store.layout import Segment
 from tensorvitals.store.steps import Steps
 from tensorvitals.store.tables import Column
 
 _MOST_STEPS = 64
-_SIDE = 12  # rows of a histogram for each sign
+_VALUE_ROWS = 31
 _UNIT_ROWS = 48
-_TAIL = 0.02  # the share of values, nearest zero, whose bins are pooled
+_TAIL = 0.002  # the share of values at each end that the outermost row takes in
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -42,22 +43,19 @@ def histograms(reader: RunReader, series: Series, rank: int, steps: Steps) -> Hi
     bins, counts = (tables.to_numpy(rows[name].flatten()) for name in ("bins", "counts"))
     if not len(bins):
         return None
-    half = HISTOGRAM_BINS // 2
-    size, is_negative = bins.astype(np.int64) % half, bins >= half
-    below = np.cumsum(np.bincount(size, counts))
-    least, top = int(np.searchsorted(below, _TAIL * below[-1])), int(size.max()) + 1
-    stride = -((least - top) // _SIDE)
-    cuts = np.arange(top - stride, least, -stride)[::-1]
-    edges = np.minimum(bin_edges(np.array([0, *cuts, top]))[0], np.finfo(np.float32).max)
-    side, level = len(cuts) + 1, np.searchsorted(cuts, size, side="right")
-    grid = np.zeros((2 * side, rows.num_rows))
+    lower, upper = (np.clip(edge, -_LARGEST, _LARGEST) for edge in bin_edges(bins))
     column = tables.to_numpy(rows["bins"].value_parent_indices())
-    np.add.at(grid, (np.where(is_negative, side + level, side - 1 - level), column), counts)
-    bounds = np.concatenate([edges[::-1], -edges[1:]])
-    signs = slice(side * int(is_negative.all()), side * (1 + int(is_negative.any())))
-    shares = grid / np.maximum(grid.sum(0), 1)
-    at = tables.to_numpy(rows["step"])
-    return Histograms(at, bounds[1:][signs], bounds[:-1][signs], shares[signs])
+    shares = counts / np.bincount(column, counts)[column]
+    order = np.argsort(lower)
+    below = np.cumsum(shares[order]) / shares.sum()
+    least, most = order[np.searchsorted(below, [_TAIL, 1 - _TAIL])]
+    edges = np.linspace(lower[least], upper[most], _VALUE_ROWS + 1)
+    edges[0], edges[-1] = lower.min(), upper.max()
+    # The stored bins widen with size. Each is spread evenly over the rows that it overlaps.
+    passed = np.clip((edges[:, None] - lower) / (upper - lower), 0, 1)
+    grid = [np.bincount(column, part * shares, rows.num_rows) for part in np.diff(passed, axis=0)]
+    steps_taken = tables.to_numpy(rows["step"])
+    return Histograms(steps_taken, edges[-2::-1], edges[:0:-1], np.array(grid[::-1]))
 
 
 def units(reader: RunReader, series: Series, rank: int, steps: Steps) -> Units | None:

@@ -121,7 +121,8 @@ function open(root) {
     panel.element.hidden = layer === null;
     const findings = about.findings.filter((one) => [null, one.rank].includes(scope.rank));
     const height = (card.parentElement?.clientHeight ?? 0) - BELOW_THE_ROWS;
-    const options = mapOptions(map, lines, { signal, isRelative, findings, height });
+    const types = new Map(about.types);
+    const options = mapOptions(map, lines, { signal, isRelative, findings, types, height });
     heat.draw(options);
     if (isArriving && options.selected?.row !== undefined) heat.reveal(options.selected.row);
     if (isArriving) panel.element.scrollTop = 0;

@@ -43,9 +43,9 @@ export function detailMaps() {
 /** @param {Histograms} histograms @returns {import("../../heatmap.js").Options} */
 function histogramMap({ steps, lower, upper, shares }) {
   return {
-    ...framed(shares, steps, 5),
+    ...framed(shares, steps, 3.5),
     title: "share of non-zero values",
-    label: (row) => format.number(upper[row] > 0 ? upper[row] : lower[row], 2),
+    label: (row) => format.number(row ? upper[row] : lower[row], 2),
     describe: (row, column) => {
       const range = `${format.number(lower[row], 3)} to ${format.number(upper[row], 3)}`;
       return `${range}\nstep ${steps[column]}: ${format.number(100 * Number(shares[row][column]), 3)}%`;

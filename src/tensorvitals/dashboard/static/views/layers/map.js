@@ -17,10 +17,10 @@ const LETTER = 6.4;
 /**
  * @param {LayerMap} map
  * @param {Line[]} lines
- * @param {{signal: string, isRelative: boolean, findings: import("./panel.js").Finding[], height: number}} shown
+ * @param {{signal: string, isRelative: boolean, findings: import("./panel.js").Finding[], types: Map<string, string>, height: number}} shown
  * @returns {import("../../heatmap.js").Options}
  */
-export function mapOptions(map, lines, { signal, isRelative, findings, height }) {
+export function mapOptions(map, lines, { signal, isRelative, findings, types, height }) {
   const { columns, first, last } = map;
   const { sources, ...cells } = cellsOf(map, lines, isRelative);
   const statistic = new Map(STATISTICS).get(map.statistic);
@@ -57,7 +57,10 @@ export function mapOptions(map, lines, { signal, isRelative, findings, height })
       .join("\n");
   }
 
-  const widths = lines.map(({ node }) => node.depth * INDENT + LETTER * textOf(node).length + 52);
+  const widths = lines.map(
+    ({ node }) =>
+      node.depth * INDENT + LETTER * `${textOf(node)}${types.get(node.name) ?? ""}`.length + 46,
+  );
   return {
     ...cells,
     title: isRelative ? `${subject}, ${against}` : `${subject}`,
@@ -65,9 +68,9 @@ export function mapOptions(map, lines, { signal, isRelative, findings, height })
     columns,
     first,
     last,
-    rowHeight: Math.min(Math.max(Math.floor(height / lines.length), 13), 28),
-    labelWidth: Math.min(Math.max(...widths, 110), 280),
-    label: (row) => label(lines[row], row === openRow),
+    rowHeight: Math.min(Math.max(height / lines.length, 13), 28),
+    labelWidth: Math.min(Math.max(...widths, 110), 230),
+    label: (row) => label(lines[row], row === openRow, types.get(lines[row].node.name)),
     describe,
     selected: { row: openRow, column: columnOf(step) },
     marks: findings.flatMap((finding) => {
@@ -81,8 +84,8 @@ export function mapOptions(map, lines, { signal, isRelative, findings, height })
   };
 }
 
-/** Not in the tab order: the map's own cursor reaches every line. @param {Line} line @param {boolean} isChosen */
-function label(line, isChosen) {
+/** Not in the tab order: the map's own cursor reaches every line. @param {Line} line @param {boolean} isChosen @param {string} [type] */
+function label(line, isChosen, type) {
   const { node, isOpen } = line;
   const name = fullName(node.name, node.slot);
   const hasParts = node.children.length > 0;
@@ -99,6 +102,7 @@ function label(line, isChosen) {
       { ...opener, class: hasParts && "holder", "aria-current": isChosen && "true" },
       textOf(node),
     ),
+    h("small", {}, type),
     hasParts && !isOpen && h("span", {}, node.members.length),
   );
 }
