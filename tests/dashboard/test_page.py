@@ -95,11 +95,11 @@ def test_ticked_runs_are_overlaid_in_their_own_colours(visit, sweep):
     page.get_by_label("Overlay wild").check()
     expect(page.locator(".chip .name")).to_have_text(["best", "wild"])
     page.keyboard.press("2")
-    expect(page.locator(".overview .scatterlayer .js-line")).to_have_count(2)
+    expect(page.locator(".overview .curve-line")).to_have_count(2)
     colours = "(all, property) => all.map((one) => getComputedStyle(one)[property])"
     dots = page.locator(".chip .dot").evaluate_all(colours, "backgroundColor")
     assert len(set(dots)) == 2
-    assert set(page.locator(".scatterlayer .js-line").evaluate_all(colours, "stroke")) == set(dots)
+    assert set(page.locator(".curve-line").evaluate_all(colours, "stroke")) == set(dots)
 
 
 def test_a_live_runs_alarm_appears_by_itself(visit, tmp_path):
@@ -158,12 +158,12 @@ def test_the_html_report_needs_nothing_but_itself(page, demo, tmp_path):
     page.context.set_offline(True)
     page.goto((tmp_path / "report.html").as_uri())
     expect(page.locator("nav a")).to_have_text(["Overview", "Layers", "Metrics"])
-    expect(page.locator(".overview .js-line")).to_have_count(1)
+    expect(page.locator(".overview .curve-line")).to_have_count(1)
     page.get_by_role("link", name="Show blocks.0.attn").click()
     expect(page.locator(".view.layers")).to_contain_text("scores.softmax")
     expect(page.locator(".view.layers canvas").first).to_be_visible()
     page.get_by_role("link", name="Metrics").click()
-    expect(page.locator(".view.metrics .js-line").first).to_be_attached()
+    expect(page.locator(".view.metrics .curve-line").first).to_be_attached()
     expect(page.get_by_role("alert")).to_have_count(0)
 
 

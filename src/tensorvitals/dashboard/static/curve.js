@@ -1,10 +1,10 @@
-// The line chart of every view. Plotly draws the lines; what has text lies over it as plain elements.
+// The line chart of every view.
 
-import { HELP, nearest, sensitiveArea, zoomOf } from "./cursor.js";
+import { HELP, nearest, sensitiveArea, zoomOf } from "./curve/cursor.js";
+import { drawing } from "./curve/drawing.js";
+import { timeUnit, xScale, yScale } from "./curve/scales.js";
 import { fill, h } from "./dom.js";
 import * as format from "./format.js";
-import { axis, draw, label } from "./plot.js";
-import { color } from "./theme.js";
 
 /** @typedef {(format.Float | null)[]} Floats NaN and Inf are marked. They, and null, break a line. */
 
@@ -30,29 +30,26 @@ import { color } from "./theme.js";
  * @property {(mark: M) => void} [onPickMark]
  * @property {number} [height]
  * @property {boolean} [legend] By default, if there are several lines.
- * @property {import("./cursor.js").Axis} [axis]
+ * @property {import("./curve/cursor.js").Axis} [axis]
  */
 
-const MARGIN = { l: 44, r: 14, t: 10, b: 22 };
-const FEW_POINTS = 24;
+const [PX_TO_X_TICK, PX_TO_Y_TICK] = [64, 30];
+const LEAST_LABEL_LETTERS = 4;
 
 export function curveChart() {
-  /** @type {import("./cursor.js").Frame} */
+  /** @type {import("./curve/cursor.js").Frame} */
   let frame = { axis: "step", range: [0, 1], xs: [] };
   /** @type {Line[]} */
   let shown = [];
-  const [plot, pins, notes] = [h("div"), h("div"), h("div", { class: "curve-notes" })];
+  const [picture, pins] = [h("div", { class: "curve-picture" }), h("div")];
+  const notes = h("div", { class: "curve-notes" });
   const hair = h("div", { class: "curve-hair", hidden: true });
   const readout = h("div", { class: "curve-readout", hidden: true });
   const area = sensitiveArea(() => frame, showCursor);
   area.setAttribute("aria-label", `Line chart. ${HELP}`);
-  area.append(pins, hair, readout);
-  const element = h(
-    "div",
-    { class: "curve" },
-    h("div", { class: "curve-plot" }, plot, area),
-    notes,
-  );
+  area.append(picture, pins, hair, readout);
+  const plot = h("div", { class: "curve-plot" }, area);
+  const element = h("div", { class: "curve" }, plot, notes);
 
   /** @param {number} x */
   const shareOf = (x) => (x - frame.range[0]) / (frame.range[1] - frame.range[0]);
@@ -79,11 +76,18 @@ export function curveChart() {
       const xs = shown.flatMap((line) => line.x).filter(isWithin);
       frame.xs = [...new Set(xs)].sort((a, b) => a - b);
       plot.style.height = `${height}px`;
-      await drawLines(plot, shown, frame, Boolean(options.log));
+      const values = shown.flatMap((line) => [line.y, line.low ?? [], line.high ?? []].flat());
+      const finite = values.filter((y) => typeof y === "number").filter(Number.isFinite);
+      const up = yScale(
+        finite,
+        Boolean(options.log),
+        Math.min(Math.ceil(height / PX_TO_Y_TICK), 8),
+      );
+      const most = Math.min(Math.max(Math.floor(element.clientWidth / PX_TO_X_TICK), 5), 12);
+      const letters = Math.max(LEAST_LABEL_LETTERS, ...up.ticks.map(({ text }) => text.length));
+      area.style.left = `${letters + 2}ch`;
+      fill(picture, drawing(shown, xScale(range, along, most), up));
 
-      // Long labels widen the left margin.
-      const left = plot.querySelector(".nsewdrag")?.getAttribute("x") ?? MARGIN.l;
-      area.style.inset = `${MARGIN.t}px ${MARGIN.r}px ${MARGIN.b}px ${left}px`;
       const pinned = marks.filter((mark) => isWithin(mark.step));
       fill(
         pins,
@@ -96,99 +100,7 @@ export function curveChart() {
   };
 }
 
-/**
- * @param {HTMLElement} plot
- * @param {Line[]} lines
- * @param {import("./cursor.js").Frame} frame
- * @param {boolean} log
- */
-function drawLines(plot, lines, { axis: along, range }, log) {
-  const isLog = log && lines.some((line) => line.y.some((y) => (finite(y) ?? 0) > 0));
-  const [unit, suffix] = along === "time" ? timeUnit(range[1]) : [1, ""];
-  const scaled = lines.map((line) => ({ ...line, x: line.x.map((x) => x / unit) }));
-  const behindFirst = scaled.toSorted((a, b) => Number(b.isFaint ?? 0) - Number(a.isFaint ?? 0));
-  const traces = [
-    ...scaled.flatMap(band),
-    ...behindFirst.map((line) => trace(line, isLog)),
-    ...faults(scaled),
-  ];
-  const span = range[1] - range[0];
-  return draw(plot, traces, {
-    height: plot.clientHeight || Number.parseFloat(plot.style.height),
-    margin: MARGIN,
-    hovermode: false,
-    dragmode: false,
-    xaxis: axis({
-      type: "linear",
-      range: range.map((end) => end / unit),
-      automargin: false,
-      showgrid: false,
-      showline: true,
-      nticks: 6,
-      tickangle: 0,
-      ticksuffix: suffix,
-      exponentformat: span < range[1] / 100 ? "none" : "SI",
-      separatethousands: true,
-      ...(along === "step" && span < 6 && { dtick: 1 }),
-    }),
-    yaxis: axis({ type: isLog ? "log" : "linear", nticks: 6, minorloglabels: "complete" }),
-    yaxis2: { overlaying: "y", range: [0, 1], visible: false },
-  });
-}
-
-/** @param {Line} line @param {boolean} isLog */
-function trace(line, isLog) {
-  const y = line.y.map(finite).map((value) => (isLog && (value ?? 0) <= 0 ? null : value));
-  // A value with no neighbour would make no line.
-  const isDot = y.map(
-    (_, at) => y.length <= FEW_POINTS || (y[at - 1] ?? y[at + 1] ?? null) === null,
-  );
-  const hasDots = isDot.some((dot, at) => dot && y[at] !== null);
-  return {
-    name: label(line.name),
-    x: line.x,
-    y,
-    mode: hasDots ? "lines+markers" : "lines",
-    line: { color: line.color, width: line.isFaint ? 1 : 1.4, simplify: false },
-    marker: { size: hasDots && isDot.map((dot) => (dot ? 5 : 0)), opacity: 1, line: { width: 0 } },
-    opacity: line.isFaint ? 0.25 : 1,
-    cliponaxis: false,
-  };
-}
-
-/** One closed shape for each unbroken stretch, since Plotly fills across gaps. @param {Line} line */
-function band({ x, low, high, color }) {
-  if (!low || !high) return [];
-  /** @type {number[][]} */
-  const stretches = [[]];
-  for (const at of x.keys()) {
-    if (finite(low[at]) !== null && finite(high[at]) !== null) stretches.at(-1)?.push(at);
-    else if (stretches.at(-1)?.length) stretches.push([]);
-  }
-  /** @param {Floats} there @param {Floats} back */
-  const around = (there, back) =>
-    stretches.flatMap((s) => [...s.map((i) => there[i]), ...s.map((i) => back[i]).reverse(), null]);
-  const style = { mode: "none", fill: "toself", fillcolor: color, opacity: 0.16 };
-  return [{ x: around(x, x), y: around(high, low), ...style }];
-}
-
-/** Marks along the top and, for -Inf, the bottom. @param {Line[]} lines */
-function faults(lines) {
-  const kinds = [
-    { name: "Infinity", y: 1, symbol: "triangle-up", tone: "inf" },
-    { name: "-Infinity", y: 0, symbol: "triangle-down", tone: "inf" },
-    { name: "NaN", y: 1, symbol: "x", tone: "nan" },
-  ];
-  return kinds.flatMap(({ name, y, symbol, tone }) => {
-    const found = lines.flatMap((line) => line.x.filter((_, at) => String(line.y[at]) === name));
-    const x = [...new Set(found)];
-    const marker = { symbol, size: 8, color: color(tone) };
-    const style = { mode: "markers", marker, yaxis: "y2", cliponaxis: false };
-    return x.length ? [{ name, x, y: x.map(() => y), ...style }] : [];
-  });
-}
-
-/** @param {Line[]} lines @param {Mark[]} marks @param {import("./cursor.js").Axis} along @returns {[number, number]} */
+/** @param {Line[]} lines @param {Mark[]} marks @param {import("./curve/cursor.js").Axis} along @returns {[number, number]} */
 function rangeOf(lines, marks, along) {
   const xs = [...lines.flatMap((line) => line.x), ...marks.map((mark) => mark.step)];
   const [from, to] = zoomOf(along);
@@ -218,7 +130,7 @@ function pin(mark, share, onPick) {
   return h("div", { class: `curve-mark ${mark.severity}`, style: `left:${100 * share}%` }, head);
 }
 
-/** Each line's value nearest to `x`. @param {Line[]} lines @param {number} x @param {import("./cursor.js").Axis} along */
+/** Each line's value nearest to `x`. @param {Line[]} lines @param {number} x @param {import("./curve/cursor.js").Axis} along */
 function readings(lines, x, along) {
   const [unit, suffix] = timeUnit(x);
   /** @param {number} at */
@@ -259,15 +171,4 @@ function notesOf(lines, legend) {
 /** @param {Line} line */
 function dot(line) {
   return h("i", { class: "dot", style: `background:${line.color}` });
-}
-
-/** @param {number} seconds @returns {[number, string]} */
-function timeUnit(seconds) {
-  if (seconds > 3 * 3600) return [3600, " h"];
-  return seconds > 180 ? [60, " min"] : [1, " s"];
-}
-
-/** @param {format.Float | null | undefined} value */
-function finite(value) {
-  return typeof value === "number" && Number.isFinite(value) ? value : null;
 }

@@ -1,16 +1,23 @@
 // The one place that calls plotly.js.
 
+import { h } from "./dom.js";
 import { color } from "./theme.js";
 
 /** @typedef {Record<string, unknown>} Options */
 /** @typedef {HTMLElement & {on(event: string, listener: (data: never) => void): void}} Plot */
 
-const ready = new Promise((resolve, reject) => {
-  if (typeof Plotly !== "undefined") return resolve(null);
-  const script = document.getElementById("plotly");
-  script?.addEventListener("load", resolve);
-  script?.addEventListener("error", () => reject(new Error("plotly.js could not be loaded.")));
-});
+/** @type {Promise<unknown> | undefined} */
+let loading;
+
+/** On first use, since it holds up the page for most of a second. */
+function load() {
+  loading ??= new Promise((resolve, reject) => {
+    if (typeof Plotly !== "undefined") return resolve(null);
+    const onerror = () => reject(new Error("plotly.js could not be loaded."));
+    document.head.append(h("script", { src: "static/plotly.min.js", onload: resolve, onerror }));
+  });
+  return loading;
+}
 
 /** @type {Set<HTMLElement>} */
 const drawn = new Set();
@@ -52,7 +59,7 @@ export function axis(options = {}) {
  * @returns {Promise<Plot>}
  */
 export async function draw(element, traces, layout = {}) {
-  await ready;
+  await load();
   const font = { family: getComputedStyle(document.body).fontFamily, size: 11 };
   const styled = {
     font: { ...font, color: color("faint") },

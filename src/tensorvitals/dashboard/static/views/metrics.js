@@ -2,7 +2,7 @@
 
 import { Empty, isOffline } from "../api.js";
 import { choice, search, toggle } from "../controls.js";
-import { HELP, resetZoom, zoomOf } from "../cursor.js";
+import { HELP, resetZoom, zoomOf } from "../curve/cursor.js";
 import { fill, h, notice } from "../dom.js";
 import * as format from "../format.js";
 import * as state from "../state.js";
@@ -57,7 +57,7 @@ function toolbar() {
   const filter = search("Filter", "metric");
   const log = toggle("Log scale", "metric_log");
   const [along, ranks, smoothing] = [choice("Axis", "axis"), choice("Rank", "rank"), smoother()];
-  /** @type {import("../cursor.js").Axis} */
+  /** @type {import("../curve/cursor.js").Axis} */
   let axis = "step";
   const reset = h("button", { type: "button", class: "push", onclick: () => resetZoom(axis) });
   const hint = h("span", { class: "push faint", title: HELP }, "Drag across a chart to zoom");

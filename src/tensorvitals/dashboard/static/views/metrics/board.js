@@ -11,7 +11,7 @@ import { scalarCard } from "./scalar-card.js";
  * @typedef {object} Settings
  * @property {import("./catalog.js").Catalog} catalog
  * @property {import("./catalog.js").RunMark[]} marks
- * @property {import("../../cursor.js").Axis} axis
+ * @property {import("../../curve/cursor.js").Axis} axis
  * @property {(number | null)[]} zoom
  * @property {string | undefined} rank
  * @property {number} smoothing
@@ -88,7 +88,12 @@ function section(group, members) {
     h("h2", {}, group === LOSSES || group === UNGROUPED ? title[group] : group),
     h("span", { class: "faint" }, members.length),
   );
-  return h("details", {}, summary, h("div", { class: "cards" }, members));
+  return h(
+    "details",
+    { class: group === LOSSES && "losses" },
+    summary,
+    h("div", { class: "cards" }, members),
+  );
 }
 
 /** @param {Entry} entry */

@@ -1,7 +1,7 @@
 // One metric of several runs, as lines for `curveChart`.
 
 import { ask } from "../../api.js";
-import { zoomOf } from "../../cursor.js";
+import { zoomOf } from "../../curve/cursor.js";
 import { runColor } from "../../theme.js";
 
 /** @typedef {import("../../curve.js").Line} Line */
@@ -9,7 +9,7 @@ import { runColor } from "../../theme.js";
 
 /**
  * @typedef {object} Options
- * @property {import("../../cursor.js").Axis} [axis]
+ * @property {import("../../curve/cursor.js").Axis} [axis]
  * @property {number} [smoothing] With it, each run also gets a faint raw line.
  * @property {string} [rank] Without it, the mean of the ranks.
  * @property {Map<string, string>} [stamps] Of each run, from the route metrics/names.

@@ -1,7 +1,7 @@
 // The zoom and the cursor that all line charts share, by pointer and by keyboard.
 
-import { h } from "./dom.js";
-import * as state from "./state.js";
+import { h } from "../dom.js";
+import * as state from "../state.js";
 
 /** @typedef {"step" | "time"} Axis Time is in seconds from the start of the run. */
 /** @typedef {{axis: Axis, range: [number, number], xs: number[]}} Frame What a chart shows now. */
@@ -114,6 +114,7 @@ function obey({ key, shiftKey }, { axis, range, xs }) {
   const factor = { "+": 0.5, "=": 0.5, "-": 2 }[key];
   const way = { ArrowLeft: -1, ArrowRight: 1 }[key];
   if (key === "Escape") resetZoom(axis);
+  else if (key === "Home" || key === "End") moveCursor(xs.at(key === "Home" ? 0 : -1) ?? null);
   else if (factor) zoom(axis, middle + factor * (low - middle), middle + factor * (high - middle));
   else if (way && shiftKey) {
     const quarter = (high - low) / 4;

@@ -1,0 +1,100 @@
+// Lines, bands and axes. All is placed by shares of the chart, so it resizes without being redrawn.
+//
+// Not by plotly.js, which takes longer to load than the server takes to start and read a million
+// values.
+
+import { h, svg } from "../dom.js";
+
+/** @typedef {import("../curve.js").Line} Line */
+/** @typedef {import("./scales.js").Scale} Scale */
+
+const SIDE = 10_000;
+const FEW_POINTS = 24;
+const FAULTS = { Infinity: "inf", "-Infinity": "inf below", NaN: "nan" };
+
+/** @param {Line[]} lines @param {Scale} across @param {Scale} up */
+export function drawing(lines, across, up) {
+  /** @param {number} x @param {Line["y"][number]} y */
+  function point(x, y) {
+    const share = typeof y === "number" ? up.share(y) : Number.NaN;
+    const shares = [across.share(x), 1 - share];
+    return Number.isFinite(share) ? shares.map((one) => (SIDE * one).toFixed(1)).join(" ") : null;
+  }
+  /** @param {Line} line */
+  function band({ x, low, high, color }) {
+    if (!low || !high) return null;
+    const ends = x.map((at, index) => [point(at, high[index]), point(at, low[index])]);
+    const shapes = unbroken(ends.map((pair) => (pair.every(Boolean) ? pair : null))).map(
+      (pairs) =>
+        `M${[...pairs.map(([top]) => top), ...pairs.map(([, foot]) => foot).reverse()].join("L")}Z`,
+    );
+    return svg("path", { class: "curve-spread", d: shapes.join(""), fill: color });
+  }
+  /** @param {Line} line */
+  function stroke({ name, x, y, color, isFaint }) {
+    const stretches = unbroken(x.map((at, index) => point(at, y[index])));
+    // A value with no neighbour would make no line.
+    const dots = stretches
+      .filter((points) => x.length <= FEW_POINTS || points.every((one) => one === points[0]))
+      .flat();
+    const d = stretches.map((points) => `M${points.join("L")}`).join("");
+    return svg(
+      "g",
+      { class: isFaint && "raw", "data-name": name },
+      svg("path", { class: "curve-line", stroke: color, d }),
+      dots.length > 0 &&
+        svg("path", {
+          class: "curve-dots",
+          stroke: color,
+          d: dots.map((one) => `M${one}h0`).join(""),
+        }),
+    );
+  }
+  // The first line, which is the run in focus, lies on top.
+  const strokes = [
+    ...lines.filter((line) => !line.isFaint),
+    ...lines.filter((line) => line.isFaint),
+  ];
+  const box = {
+    viewBox: `0 0 ${SIDE} ${SIDE}`,
+    preserveAspectRatio: "none",
+    "aria-hidden": "true",
+  };
+  return [
+    ...up.ticks.map(({ value, text }) =>
+      h(
+        "div",
+        { class: "curve-y", style: `bottom:${100 * up.share(value)}%` },
+        h("span", {}, text),
+      ),
+    ),
+    ...across.ticks.map(({ value, text }) =>
+      h("span", { class: "curve-x", style: `left:${100 * across.share(value)}%` }, text),
+    ),
+    svg("svg", box, lines.map(band), strokes.reverse().map(stroke)),
+    ...faults(lines, across),
+  ];
+}
+
+/** Marks along the top and, for -Inf, the bottom. @param {Line[]} lines @param {Scale} across */
+function faults(lines, across) {
+  return Object.entries(FAULTS).flatMap(([name, kind]) => {
+    const xs = lines.flatMap((line) => line.x.filter((_, at) => String(line.y[at]) === name));
+    const shares = xs.map(across.share).filter((share) => share >= 0 && share <= 1);
+    const places = new Set(shares.map((share) => (100 * share).toFixed(1)));
+    return [...places].map((left) =>
+      h("i", { class: `curve-fault ${kind}`, style: `left:${left}%` }),
+    );
+  });
+}
+
+/** Split at each null. @template T @param {(T | null)[]} items */
+function unbroken(items) {
+  /** @type {T[][]} */
+  const stretches = [[]];
+  for (const item of items) {
+    if (item === null) stretches.push([]);
+    else stretches[stretches.length - 1].push(item);
+  }
+  return stretches.filter((stretch) => stretch.length);
+}
