@@ -12,7 +12,7 @@ from tensorvitals.analysis.layer_map import layer_history, layer_map
 from tensorvitals.errors import UsageError
 from tensorvitals.records import Histogram, Series, UnitActivity
 from tensorvitals.store import RunReader, sealed
-from tensorvitals.store.steps import ALL_STEPS
+from tensorvitals.store.steps import ALL_STEPS, Steps
 
 # As in training: a module's output follows its parts', and gradients come in reverse.
 SERIES = [
@@ -184,7 +184,7 @@ def test_histograms_and_units_agree_with_the_values(tmp_path):
     writer.close("finished", last_step=None)
     reader = RunReader(writer.path)
 
-    found = layer_details.histograms(reader, SERIES[0], 0, ALL_STEPS)
+    found = layer_details.histograms(reader, SERIES[0], 0, Steps.between(20, 30))  # the nearest
     edges = [*found.lower[::-1], found.upper[0]]
     expected = np.histogram(values, edges)[0][::-1] / len(values)
     np.testing.assert_allclose(found.shares[:, 0], expected, atol=0.003)

@@ -1,6 +1,8 @@
 """The Layers view, in a real browser."""
 
 import re
+import subprocess
+import sys
 from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
@@ -192,3 +194,21 @@ def test_what_is_missing_is_explained(visit, tmp_path):
     expect(page.locator(".notice")).to_contain_text("watch() was given no optimizer")
     page = visit(tmp_path, view="layers", run="log.csv")
     expect(page.locator(".notice")).to_contain_text("has no layers")
+
+
+def test_the_html_report_folds_filters_and_opens_a_findings_layer(page, runs, tmp_path):
+    file = tmp_path / "report.html"
+    command = [sys.executable, "-m", "tensorvitals", "report", runs, "--html", file]
+    subprocess.run(command, check=True, capture_output=True)
+    page.goto(f"{file.as_uri()}#view=layers&layer=block.attn&from=1490&to=1510")
+
+    expect(page.locator(".panel .units")).to_contain_text("1 of 3 silent")
+    expect(page.get_by_label("Statistic")).to_be_hidden()
+    assert page.evaluate(PIXELS, [NAN_COLOR, 5])[2]
+    page.get_by_label("Parts of block").click()
+    expect(labels(page)).to_have_text(["stem", "block", HOSTILE])
+    labels(page).first.click()
+    expect(page.locator(".panel")).to_contain_text("This file does not hold that")
+    page.get_by_label("Signal").select_option("weight")
+    page.get_by_label("Filter layers").fill("stem")
+    expect(labels(page)).to_have_text(["stem.weight"])

@@ -10,10 +10,10 @@ from tensorvitals.analysis.selection import where_label
 from tensorvitals.records import Series, bin_edges
 from tensorvitals.store import RunReader, sealed, tables
 from tensorvitals.store.layout import Segment
-from tensorvitals.store.steps import Steps
+from tensorvitals.store.steps import ALL_STEPS, Steps
 from tensorvitals.store.tables import Column
 
-_MOST_STEPS = 64
+_LEAST_STEPS, _MOST_STEPS = 8, 64
 _VALUE_ROWS = 31
 _UNIT_ROWS = 48
 _TAIL = 0.002  # the share of values at each end that the outermost row takes in
@@ -33,9 +33,9 @@ class Units:
     steps: Column
     count: int
     silent: Column  # at each step, the units that gave only zeros
-    # Rows × steps. A row is a group of units, ranked at the last step, and holds their lowest.
-    active: Column
-    abs_mean: Column
+    # Rows × steps. A row is a group of units, ranked at the last step.
+    active: Column  # the group's lowest, so that one dead unit shows
+    abs_mean: Column  # the group's mean
 
 
 def histograms(reader: RunReader, series: Series, rank: int, steps: Steps) -> Histograms | None:
@@ -72,22 +72,27 @@ def units(reader: RunReader, series: Series, rank: int, steps: Steps) -> Units |
     latest = np.flatnonzero(np.isfinite(sizes).all(0))[-1:].tolist() or [-1]
     order = np.lexsort((-sizes[:, latest[0]], -active[:, latest[0]]))
     starts = np.unique(np.arange(_UNIT_ROWS) * count // _UNIT_ROWS)
-    grouped = (np.minimum.reduceat(values[order], starts) for values in (active, sizes))
-    return Units(tables.to_numpy(rows["step"]), count, (active == 0).sum(0), *grouped)
+    lowest = np.minimum.reduceat(active[order], starts)
+    means = np.add.reduceat(sizes[order], starts) / np.diff(starts, append=count)[:, None]
+    return Units(tables.to_numpy(rows["step"]), count, (active == 0).sum(0), lowest, means)
 
 
 def _rows(reader: RunReader, table: str, series: Series, rank: int, steps: Steps) -> pa.RecordBatch:
+    """They are taken rarely, so a narrow choice of steps gets the nearest ones too."""
     parts = []
     for attempt in reader.attempts([rank]):
         for rows in reader.visit(
-            attempt, table, lambda rows: _only(rows, series), lambda s: _sealed(s, series), steps
+            attempt, table, lambda r: _only(r, series), lambda s: _sealed(s, series), ALL_STEPS
         ):
-            at = tables.to_numpy(rows["step"])
-            is_kept = steps.touch(at, at) & (at < attempt.superseded_from)
+            is_kept = tables.to_numpy(rows["step"]) < attempt.superseded_from
             parts.append(tables.take(rows, np.flatnonzero(is_kept)))
     rows = tables.join(parts, table)
-    spread = np.linspace(0, rows.num_rows - 1, min(rows.num_rows, _MOST_STEPS))
-    return tables.take(rows, spread.round())
+    at = tables.to_numpy(rows["step"])
+    distance = np.maximum(np.maximum(steps.firsts[0] - at, at - steps.lasts[-1]), 0)
+    count = max(int((distance == 0).sum()), _LEAST_STEPS)
+    chosen = np.sort(np.argsort(distance, kind="stable")[:count])
+    spread = np.linspace(0, len(chosen) - 1, min(len(chosen), _MOST_STEPS))
+    return tables.take(rows, chosen[spread.round().astype(np.int64)])
 
 
 @functools.lru_cache(512)

@@ -83,7 +83,7 @@ def _map(reader: RunReader, wanted: Wanted, columns: int) -> LayerMap:
     grid = reduce_run(reader, wanted, first, last, columns)
     series = _in_order([one for one, row in grid.seen.items() if row >= 0], grid.seen)
     rows = np.array([grid.seen[one] for one in series], np.int64)
-    is_filled = ~np.isnan(grid.high).all((0, 1)) | grid.flags.any(0)
+    is_filled = np.logical_or(~np.isnan(grid.high).all((0, 1)), grid.flags.any(0))
     shown = _shown_columns(is_filled[: (last - grid.start) // grid.width + 1])
     values = {}
     for place, statistic in enumerate(wanted.statistics):

@@ -10,6 +10,7 @@ import { heatMap } from "../../heatmap.js";
 /** @typedef {{rank: number, histograms: Histograms | null, units: Units | null}} Details */
 
 const LABEL_WIDTH = 56;
+const FAINTEST = 0.002; // of a histogram's shares
 
 export function detailMaps() {
   const [values, units] = [heatMap(), heatMap()];
@@ -25,7 +26,7 @@ export function detailMaps() {
       sections[0].hidden = !details.histograms;
       sections[1].hidden = !details.units;
       const isEmpty = !details.histograms && !details.units;
-      fill(absent, isEmpty && notice(`No histogram of ${subject} was taken in these steps.`));
+      fill(absent, isEmpty && notice(`No histogram of ${subject} was taken.`));
       if (details.histograms) {
         fill(valuesTitle, "Histograms ", h("span", { class: "faint" }, subject));
         values.draw(histogramMap(details.histograms));
@@ -45,6 +46,8 @@ function histogramMap({ steps, lower, upper, shares }) {
   return {
     ...framed(shares, steps, 3.5),
     title: "share of non-zero values",
+    scale: "log",
+    domain: [FAINTEST, Math.max(...shares.flat().map(Number))],
     label: (row) => format.number(row ? upper[row] : lower[row], 2),
     describe: (row, column) => {
       const range = `${format.number(lower[row], 3)} to ${format.number(upper[row], 3)}`;
@@ -58,17 +61,17 @@ function unitMap({ steps, count, silent, active, abs_mean: sizes }) {
   // After most layers no value is exactly zero, and then only the sizes tell units apart.
   const isSparse = active.flat().some((share) => Number(share) < 0.9);
   const grid = isSparse ? active : sizes;
-  const what = isSparse ? "share of the time active" : "mean size";
+  const what = isSparse ? "lowest share of the time active" : "mean size";
   const place = (/** @type {number} */ row) => Math.floor((row * count) / grid.length);
   return {
     ...framed(grid, steps, Math.min(Math.floor(120 / grid.length), 14)),
     ...(isSparse ? { domain: [0, 1] } : { scale: "log" }),
-    title: count > grid.length ? `lowest ${what}` : what,
+    title: what,
     label: (row) => `#${place(row) + 1}`,
     describe: (row, column) =>
       [
         `units ranked ${place(row) + 1} to ${place(row + 1)} by their last activity`,
-        `step ${steps[column]}: lowest ${what} ${format.number(grid[row][column], 3)}`,
+        `step ${steps[column]}: ${what} ${format.number(grid[row][column], 3)}`,
         `${silent[column]} of ${count} silent`,
       ].join("\n"),
   };
