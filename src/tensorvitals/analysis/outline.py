@@ -1,4 +1,4 @@
-"""A model as a tree of parts to draw: its traced graph, or else its modules in the order they ran."""
+"""A model as a tree of parts to draw: its traced graph, or else its modules as they ran."""
 
 import re
 from collections.abc import Collection

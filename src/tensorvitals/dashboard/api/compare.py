@@ -23,7 +23,7 @@ def diff(question: Question) -> dict[str, Any]:
 
 
 def gap_map(question: Question) -> dict[str, Any]:
-    """A cell is the largest gap if a tensor differs, -1 if all agree, and -2 if none was compared."""
+    """A cell is the largest gap if a tensor differs, -1 if all agree, -2 if none was compared."""
     gaps, signal = _compare(question)[1], question.text("signal")
     rows = [row for row in _compared_rows(gaps) if gaps.series[row].signal == signal]
     return {

@@ -29,7 +29,7 @@ _OPENED: Memo[_Opened] = Memo(1)
 
 
 def listing(question: Question) -> Row:
-    """Return the tensors of the dumped step that is nearest to the one asked for, or to the alarm."""
+    """Return the tensors of the dumped step nearest to the one asked for, or to the alarm."""
     recording = question.recording()
     steps = _STEPS.get(question, None, lambda: recording.dumped_steps)
     if not steps:
@@ -56,7 +56,7 @@ def about(question: Question) -> Row:
 
 
 def plane(question: Question) -> Row:
-    """Return a window of the plane through `at`, shrunk to a picture, and the values around `at`."""
+    """Return a window of the plane through `at`, as a picture, and the values around `at`."""
     if (values := _open(question).values) is None or not values.size:
         raise UsageError("This tensor has no values.")
     at = _index(question, values.shape)

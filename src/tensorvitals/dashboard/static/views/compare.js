@@ -134,6 +134,7 @@ function withRun(place, name) {
 
 /** @param {string} letter @param {number} place */
 function runPicker(letter, place) {
+  /** @returns {void} */
   const onchange = () => state.set({ run: withRun(place, select.value) }, { push: true });
   const select = h("select", { "aria-label": `Run ${letter}`, onchange });
   let shown = "";
@@ -163,6 +164,7 @@ function runPicker(letter, place) {
 
 /** The server judges what is typed. @param {string} name */
 function tolerance(name) {
+  /** @returns {void} */
   const onchange = () => state.set({ [name]: input.value.trim() || null });
   const input = h("input", {
     type: "text",

@@ -10,7 +10,8 @@ import { Tree } from "./graph/tree.js";
 
 const TRACE = "For the real graph, log `vitals.Graph(model, x)`, or watch with `dump=0`.";
 const CAPTIONS = {
-  trace: "Traced from one forward. Parameters are not drawn: they are among a node's inputs.",
+  trace:
+    "The flow of data in one forward. Parameters are not drawn: they are among a node's inputs.",
   ran: `No traced graph: these are the modules in the order they ran, not the flow of data. ${TRACE}`,
   defined: `No traced graph, and no outputs recorded: these are the modules as defined. ${TRACE}`,
 };

@@ -20,7 +20,7 @@ export function alarmCard(tree) {
     h("dl", {}, [
       ...fact("Culprit", part ? linkTo(tree, part.name) : "It names no part of this drawing."),
       ...fact("Op", alarm.op),
-      ...fact("Source", alarm.source && h("code", {}, alarm.source)),
+      ...fact("Source", alarm.source && sourceLine(alarm.source)),
     ]),
   );
 }
@@ -49,7 +49,7 @@ export function nodeCard(tree) {
     h("h2", {}, format.layer(part.name)),
     h("dl", {}, [
       ...fact(part.kind === "module" ? "Type" : "Op", part.op),
-      ...fact("Source", part.source && h("code", {}, part.source)),
+      ...fact("Source", part.source && sourceLine(part.source)),
       ...fact(isTraced ? "Inputs" : "Previous", list(part.inputs)),
       ...fact(isTraced ? "Consumers" : "Next", list(part.consumers)),
     ]),
@@ -76,6 +76,11 @@ function linkTo(tree, name) {
     { href: part && state.link(tree.choosing(part)), "data-key": name },
     format.layer(name),
   );
+}
+
+/** Its file and folder say enough, and the whole path is its title. @param {string} source */
+function sourceLine(source) {
+  return h("code", { title: source }, source.split("/").slice(-2).join("/"));
 }
 
 /** @param {string} term @param {import("../../dom.js").Child} value */

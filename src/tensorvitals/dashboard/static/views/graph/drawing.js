@@ -46,8 +46,7 @@ export function drawing(tree, scale) {
   function wire({ from, points, ends, goesBack }) {
     const steps = points.slice(1).map(([x, y], at) => {
       const [x0, y0] = points[at];
-      const bend = Math.max(x, x0) + 16;
-      if (goesBack) return `C${bend} ${y0} ${bend} ${y} ${x} ${y}`;
+      if (goesBack) return `L${x} ${y}`;
       return `C${x0} ${(y0 + y) / 2} ${x} ${(y0 + y) / 2} ${x} ${y}`;
     });
     const isReached = tree.downstream.has(from) || (from === culprit && tree.downstream.size > 0);

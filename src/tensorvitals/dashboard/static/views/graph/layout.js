@@ -70,7 +70,14 @@ function fillIn(frame, boxes, links) {
   const goesBack = (/** @type {Link} */ { a, b }) =>
     a && b && Number(order.get(a)) > Number(order.get(b));
   const forward = links.filter((link) => !goesBack(link));
-  const depths = depthsOf(boxes, forward);
+  // A module that is called again feeds what follows only after what fed it then.
+  const waits = links
+    .filter(goesBack)
+    .flatMap((back) =>
+      forward.filter(({ a }) => a === back.b).map(({ from, b }) => ({ from, a: back.a, b })),
+    );
+  const ordering = waits.filter((link) => link.a !== link.b && !goesBack(link));
+  const depths = depthsOf(boxes, [...forward, ...ordering]);
   const last = Math.max(0, ...depths.values()) + 1;
   /** @type {Map<Box | string, Spot>[]} The first and the last row are the ports. */
   const rows = Array.from({ length: last + 1 }, () => new Map());
@@ -140,12 +147,17 @@ function fillIn(frame, boxes, links) {
   }
   for (const { from, a, b } of links.filter(goesBack)) {
     if (!a || !b) continue;
-    const side = (/** @type {Box} */ box) =>
-      /** @type {[number, number]} */ ([
-        box.x + box.width,
-        box.y + Math.min(box.height, HEIGHT) / 2,
-      ]);
-    frame.wires.push({ from, points: [side(a), side(b)], ends: true, goesBack: true });
+    const [x, below] = [port(a, "outs", from), a.y + a.height + GAP / 4];
+    const [lane, level] = [frame.width - PADDING / 2, b.y + Math.min(b.height, HEIGHT) / 2];
+    /** @type {[number, number][]} */
+    const points = [
+      [x, a.y + a.height],
+      [x, below],
+      [lane, below],
+      [lane, level],
+      [b.x + b.width, level],
+    ];
+    frame.wires.push({ from, points, ends: true, goesBack: true });
   }
 }
 

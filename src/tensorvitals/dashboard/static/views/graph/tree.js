@@ -99,6 +99,8 @@ export class Tree {
     return {
       layer,
       "graph.node": layer === part.name ? null : part.name,
+      // What the last choice unfolded stays so.
+      "graph.open": [...this.open()].filter((name) => !this.usual.has(name)),
       "graph.shut": state.all("graph.shut").filter((name) => !around.includes(name)),
     };
   }

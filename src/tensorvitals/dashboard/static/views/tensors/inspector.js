@@ -7,7 +7,7 @@ import { heatMap } from "../../heatmap.js";
 import * as state from "../../state.js";
 import { formOf, kindOf } from "./list.js";
 import { mapOptions, valueTable } from "./picture.js";
-import { goTo, sliceControls, sliceOf, windowAsked, zoomed } from "./slice.js";
+import { goTo, hasIndex, sliceControls, sliceOf, windowAsked, zoomed } from "./slice.js";
 
 /** @typedef {import("./list.js").Tensor} Tensor */
 /**
@@ -48,6 +48,7 @@ export function inspector() {
     fill(head, heading(tensor, loaded.about));
     if (!summary || !shape) return `It was listed, but not saved: ${tensor.missing}`;
     if (!summary.count) return "It is empty.";
+    if (summary.places.nan && !hasIndex()) goTo(summary.places.nan);
     const slice = sliceOf(shape);
     const { rows, columns, at } = slice;
     /** @type {import("./picture.js").Plane} */

@@ -21,6 +21,10 @@ export function sliceOf(shape) {
   return { shape, rows: shown.at(-2) ?? null, columns: shown.at(-1) ?? null, at };
 }
 
+export function hasIndex() {
+  return state.get(AT) !== null;
+}
+
 /** The part of the plane that is zoomed in on. Its ends are not included. */
 export function windowAsked() {
   const [top, bottom, left, right] = integers(WINDOW);

@@ -1,0 +1,117 @@
+import numpy as np
+import pytest
+import torch
+from playwright.sync_api import expect
+from torch import nn
+
+import tensorvitals as vitals
+from tensorvitals.dashboard.api import ROUTES, compare
+from tensorvitals.dashboard.library import Library
+from tensorvitals.dashboard.questions import Question
+
+HOSTILE = "<img src=x onerror=alert(1)>"
+LAYERS, CULPRIT, PARTING = 30, 26, 7
+
+
+class Gain(nn.Module):
+    gain = 1.0
+
+    def forward(self, x):
+        return x * self.gain
+
+
+def record(folder, name, gain=1.0, steps=10):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4))
+    for at in range(1, LAYERS):
+        model.add_module(HOSTILE if at == CULPRIT else str(at), Gain())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with vitals.watch(model, optimizer, dir=folder, name=name, config={HOSTILE: gain}) as run:
+        for step in range(steps):
+            model[CULPRIT].gain = gain if step >= PARTING else 1.0
+            optimizer.zero_grad()
+            (loss := model(torch.randn(8, 4)).square().mean()).backward()
+            optimizer.step()
+            run.log(loss=loss)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pairs")
+    record(folder, "base")
+    record(folder, "again")
+    record(folder, "nudged", gain=1.01)
+    return folder
+
+
+def ask(folder, route, **asked):
+    return ROUTES[route](Question(Library(folder), [(k, str(v)) for k, v in asked.items()]))
+
+
+def test_the_map_differs_exactly_where_the_fingerprints_do(runs):
+    gaps = ask(runs, "compare/map", a="base", b="nudged", signal="output")
+    a, b = (vitals.load(runs / name).stats(signal="output") for name in ("base", "nudged"))
+    differs = (a["fingerprint"].to_numpy() != b["fingerprint"].to_numpy()).reshape(10, -1).T
+    assert [row["name"] for row in gaps["rows"]] == a["name"].to_pylist()[: len(differs)]
+    np.testing.assert_array_equal(gaps["cells"] >= 0, differs)
+    assert (gaps["cells"][~differs] == -1).all()
+    assert gaps["cells"][CULPRIT, PARTING] == pytest.approx(0.01 / 1.01, rel=1e-3)
+
+
+def test_a_long_run_shares_columns_without_losing_a_difference(runs, monkeypatch):
+    monkeypatch.setattr(compare, "_COLUMNS", 4)
+    gaps = ask(runs, "compare/map", a="again", b="nudged", signal="output", rtol=0)
+    assert gaps["width"] == 3
+    assert (gaps["cells"][CULPRIT] >= 0).tolist() == [False, False, True, True]
+    assert (gaps["cells"][0] >= 0).tolist() == [False, False, True, True]  # from step 8
+    assert (gaps["cells"][:, :2] == -1).all()
+
+
+def test_runs_are_compared_again_only_once_their_files_change(tmp_path, monkeypatch):
+    calls, real = [], compare.compare
+    monkeypatch.setattr(compare, "compare", lambda *given: calls.append(1) or real(*given))
+    for name in "ab":
+        (tmp_path / f"{name}.csv").write_text("step,loss\n0,2\n1,1\n")
+    a, b = sorted(entry.name for entry in Library(tmp_path).entries())
+    for _ in range(2):
+        assert ask(tmp_path, "compare/diff", a=a, b=b)["verdict"] == "identical"
+    assert len(calls) == 1
+    (tmp_path / "b.csv").write_text("step,loss\n0,2\n1,1.5\n")
+    assert ask(tmp_path, "compare/diff", a=a, b=b)["first"].step == 1
+
+
+def test_a_planted_divergence_is_named_marked_and_scrolled_to(visit, runs):
+    page = visit(runs, view="compare", run="base")
+    expect(page.locator("main .notice")).to_contain_text("Choose a run B")
+    page.get_by_label("Run B").select_option("nudged")
+    expect(page.locator(".verdict h2")).to_contain_text(f"part at step 7, in {HOSTILE} output")
+    expect(page.locator(".verdict")).to_contain_text("Cause forward")
+    expect(page.get_by_label("Metrics that differ")).to_contain_text("loss7")
+    mark = page.locator(".heatmap .mark")
+    expect(mark).to_be_in_viewport()
+    box = mark.bounding_box()
+    x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    page.mouse.move(x, y)
+    expect(page.locator(".heatmap .tip")).to_contain_text(f"{HOSTILE} output step 7: differs")
+    page.mouse.move(x, y - 16)
+    expect(page.locator(".heatmap .tip")).to_contain_text("25 output step 7: identical")
+    expect(page.locator(".curve-line")).to_have_count(2)
+    expect(page.locator("main img")).to_have_count(0)
+
+    setting = page.get_by_label("Settings that differ").locator("td")
+    expect(setting).to_have_text([f"config.{HOSTILE}", "1", "1.01"])
+    page.get_by_role("button", name="Swap").click()
+    expect(setting).to_have_text([f"config.{HOSTILE}", "1.01", "1"])
+    page.get_by_label("rtol").fill("0.5")
+    page.keyboard.press("Enter")
+    expect(page.locator(".verdict .badge")).to_have_text("close")
+    expect(mark).to_have_count(0)
+
+
+def test_two_logs_of_other_tools_compare_by_their_metrics(visit, tmp_path):
+    (tmp_path / "a.csv").write_text("step,loss\n0,3\n1,2\n2,1\n")
+    (tmp_path / "b.csv").write_text("step,loss\n0,3\n1,2\n2,1.5\n")
+    page = visit(tmp_path, view="compare", run=[e.name for e in Library(tmp_path).entries()])
+    expect(page.locator(".verdict h2")).to_contain_text("part at step 2, in loss")
+    expect(page.get_by_label("What was compared")).to_contain_text("Only metrics")
+    expect(page.locator(".heatmap")).to_be_hidden()
