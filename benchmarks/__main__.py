@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import cuda, ddp, kernel, loggers, memory, step_time
+from benchmarks import cuda, ddp, first_chart, kernel, loggers, memory, step_time
 from benchmarks.tools import TOOLS
 from benchmarks.workloads import WORKLOADS
 
@@ -107,7 +107,30 @@ def peaks(options: argparse.Namespace) -> Iterator[str]:
             yield f"memory on {name}: {watched - bare:.0f} MB > {memory.LIMIT_MB}"
 
 
-PARTS = {"kernel": kernels, "steps": steps, "stacks": stacks, "logging": logging, "memory": peaks}
+def charts(options: argparse.Namespace) -> Iterator[str]:
+    columns = ("s to any chart", "to the whole series", "TensorBoard's ÷ it", "shows the spike")
+    heading("a million points, from a cold start (median of 3)", *columns)
+    timings = alone(first_chart.measure)
+    medians = {case: np.median(rounds, axis=0)[:2] for case, rounds in timings.items()}
+    for case, seconds in medians.items():
+        leads = medians[first_chart.TENSORBOARD] / seconds
+        has_spike = all(timing.has_spike for timing in timings[case])
+        ratios = " and ".join(f"{lead:.1f}" for lead in leads)
+        row(case, *(f"{one:.2f}" for one in seconds), ratios, "yes" if has_spike else "no")
+        if case == first_chart.OURS and leads[0] < first_chart.LIMIT:
+            yield f"first chart: {leads[0]:.1f} times as soon as TensorBoard, not {first_chart.LIMIT}"
+        if case != first_chart.TENSORBOARD and not has_spike:
+            yield f"first chart: {case} does not show the spike"
+
+
+PARTS = {
+    "kernel": kernels,
+    "steps": steps,
+    "stacks": stacks,
+    "logging": logging,
+    "memory": peaks,
+    "first-chart": charts,
+}
 
 
 def main() -> int:
