@@ -118,7 +118,7 @@ def charts(options: argparse.Namespace) -> Iterator[str]:
         ratios = " and ".join(f"{lead:.1f}" for lead in leads)
         row(case, *(f"{one:.2f}" for one in seconds), ratios, "yes" if has_spike else "no")
         if case == first_chart.OURS and leads[0] < first_chart.LIMIT:
-            yield f"first chart: {leads[0]:.1f} times as soon as TensorBoard, not {first_chart.LIMIT}"
+            yield f"first chart: {leads[0]:.1f} times as soon, not {first_chart.LIMIT}"
         if case != first_chart.TENSORBOARD and not has_spike:
             yield f"first chart: {case} does not show the spike"
 

@@ -50,7 +50,8 @@ def test_one_step_spikes_in_a_million_stay_at_their_steps():
     y = np.random.default_rng(0).random(1_000_000)
     y[[123_457, 123_458, 123_459]] = 9, -9, np.nan
     kept = extremes(np.arange(len(y)), y, 500)
-    assert {123_457, 123_458, 123_459} <= set(kept) and len(kept) <= 1003
+    assert {123_457, 123_458, 123_459} <= set(kept)
+    assert len(kept) <= 1003
 
 
 def test_short_series_and_those_of_one_step_are_drawn():

@@ -110,7 +110,8 @@ def test_large_embedding_is_sampled_and_keeps_each_label_with_its_point(tmp_path
         run.log(e=vitals.Embedding(vectors, range(5000)))
     item = first_item(tmp_path, "e", "embedding")
     labels = np.array(item["labels"], float)
-    assert len(labels) == 3000 and item["not_finite"] == 1
+    assert len(labels) == 3000
+    assert item["not_finite"] == 1
     np.testing.assert_allclose(item["x"], 5 * (labels - labels.mean()), atol=1e-6)
 
 
