@@ -2,6 +2,7 @@
 
 The browser is already running, with an empty cache. It opens the page once the port answers.
 TensorBoard has its defaults, which include its Rust data server where that is installed.
+A first round is not timed. It gives both tools compiled bytecode, as pip would have.
 """
 
 import os
@@ -56,11 +57,11 @@ def measure(rounds: int = 3) -> dict[str, list[Timing]]:
             TENSORBOARD: (_tensorboard, events),
         }
         timings: dict[str, list[Timing]] = {case: [] for case in cases}
-        for _ in range(rounds):
+        for _ in range(1 + rounds):
             for case, (time_it, folder) in cases.items():
                 with browser.new_context(viewport={"width": 1366, "height": 768}) as context:
                     timings[case].append(time_it(context.new_page(), folder))
-        return timings
+        return {case: taken[1:] for case, taken in timings.items()}
 
 
 def _write(folder: Path) -> tuple[Path, Path]:
@@ -78,7 +79,7 @@ def _write(folder: Path) -> tuple[Path, Path]:
 
 def _ours(page: Any, folder: Path) -> Timing:
     began = time.perf_counter()
-    with _server("tensorvitals", "ui", str(folder)) as (process, _):
+    with _server(folder.parent, "tensorvitals", "ui", str(folder)) as (process, _):
         url = next(found[0] for line in process.stdout if (found := re.search(r"http://\S+", line)))
         page.goto(f"{url}#view=metrics", wait_until="commit")
         line = page.wait_for_function(_OUR_LINE, timeout=_PATIENCE_S * 1000)
@@ -105,7 +106,9 @@ def _tensorboard(page: Any, folder: Path) -> Timing:
         "requestfinished", lambda sent: "/plugins_listing" in sent.url and listings.append(sent)
     )
     began, first = time.perf_counter(), None
-    with _server("tensorboard.main", "--logdir", str(folder), "--host", "127.0.0.1") as (_, port):
+    with _server(
+        folder.parent, "tensorboard.main", "--logdir", str(folder), "--host", "127.0.0.1"
+    ) as (_, port):
         page.goto(f"http://127.0.0.1:{port}/", wait_until="commit")
         pressed = time.perf_counter()
         while (now := time.perf_counter()) < began + _PATIENCE_S:
@@ -140,13 +143,16 @@ def _painted(page: Any) -> None:
 
 
 @contextmanager
-def _server(module: str, *arguments: str) -> Iterator[tuple[Any, int]]:
+def _server(scratch: Path, module: str, *arguments: str) -> Iterator[tuple[Any, int]]:
     """Yield the process and its port, once that answers."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-u", "-m", module, *arguments, "--port", str(port)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+    caching = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
+    with subprocess.Popen(
+        command, env=os.environ | caching, start_new_session=True, **pipes
+    ) as process:
         try:
             while not _answers(port):
                 if process.poll() is not None:

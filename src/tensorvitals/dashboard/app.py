@@ -8,8 +8,7 @@ from urllib.parse import quote
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import FileResponse, Response
-from starlette.routing import Mount, Route
-from starlette.staticfiles import StaticFiles
+from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from tensorvitals import strict_json
@@ -39,11 +38,21 @@ def create_app(library: Library, token: str, hosts: Collection[str], base_path: 
             return _json({"error": f"The server failed: {error!r}. Its terminal has more."}, 500)
         return _file(result) if isinstance(result, File) else _json(result)
 
+    files = {
+        path.relative_to(assets.STATIC).as_posix(): path for path in assets.STATIC.rglob("*.*")
+    }
+
+    # `StaticFiles` goes to a thread several times for each, and the page has some sixty.
+    async def static(request: Request) -> Response:
+        if (path := files.get(request.path_params["name"])) is None:
+            return _json({"error": "There is no such file."}, 404)
+        return Response(path.read_bytes(), 200, _FRESH, mimetypes.guess_type(path)[0])
+
     routes = [
         Route("/", lambda _: FileResponse(assets.STATIC / "index.html", headers=_FRESH)),
         Route("/api/{route:path}", answer),
         Route("/static/plotly.min.js", lambda _: FileResponse(plotly_js)),
-        Mount("/static", StaticFiles(directory=assets.STATIC)),
+        Route("/static/{name:path}", static),
     ]
     return Guard(Starlette(routes=routes), token, hosts, base_path)
 

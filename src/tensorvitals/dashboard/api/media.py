@@ -148,11 +148,11 @@ def _embedding(data: Data) -> Data:
 def _tensor(data: Data) -> Data:
     values = data["values"]
     finite = values[np.isfinite(values)].astype(np.float64)
-    measures = {"min": np.min, "mean": np.mean, "max": np.max, "std": np.std} if len(finite) else {}
+    measures = ("min", "mean", "max", "std") if len(finite) else ()
     return {
         "dtype": data["dtype"],
         "shape": values.shape,
-        "statistics": {name: measure(finite) for name, measure in measures.items()},
+        "statistics": {name: getattr(finite, name)() for name in measures},
         "not_finite": values.size - len(finite),
         "first": values.flat[:_MOST_VALUES].astype(np.float64),
         "count": values.size,
