@@ -78,9 +78,9 @@ function linkTo(tree, name) {
   );
 }
 
-/** Its file and folder say enough, and the whole path is its title. @param {string} source */
+/** The file and line say enough, and the whole path is its title. @param {string} source */
 function sourceLine(source) {
-  return h("code", { title: source }, source.split("/").slice(-2).join("/"));
+  return h("code", { title: source }, source.split("/").at(-1));
 }
 
 /** @param {string} term @param {import("../../dom.js").Child} value */
