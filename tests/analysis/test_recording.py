@@ -213,3 +213,10 @@ def test_load_says_what_is_wrong_with_a_path(tmp_path):
     for path, cause in [("", "no run in"), ("manifest.json", "no column"), ("x", "does not exist")]:
         with pytest.raises(ReadError, match=cause):
             load(tmp_path / path)
+
+
+def test_steps_may_have_an_open_end(tmp_path):
+    writer = start(tmp_path)
+    record(writer, range(6))
+    writer.close(last_step=5)
+    assert set(vitals.load(tmp_path).stats(steps="0,4-")["step"].to_pylist()) == {0, 4, 5}

@@ -125,10 +125,13 @@ def _steps(steps: Any) -> Steps:
 
 
 def _span(text: str) -> list[int]:
-    match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", text)
-    if not match or int(match[2] or match[1]) < int(match[1]):
+    match = re.fullmatch(r"\s*(\d+)\s*(?:(-)\s*(\d+)?\s*)?", text)
+    if not match:
         raise ValueError(text)
-    return _counts([int(match[1]), int(match[2] or match[1])])
+    first, last = _counts([int(match[1]), int(match[3] or (NO_LIMIT if match[2] else match[1]))])
+    if last < first:
+        raise ValueError(text)
+    return [first, last]
 
 
 def _counts(values: Any) -> list[int]:
