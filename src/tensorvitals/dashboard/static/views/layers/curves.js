@@ -1,6 +1,5 @@
 // A layer's statistics as lines for `curveChart`.
 
-import { ask } from "../../api.js";
 import { INF, NAN } from "../../heatmap.js";
 import { color, palette } from "../../theme.js";
 
@@ -8,22 +7,6 @@ import { color, palette } from "../../theme.js";
 /** @typedef {import("../../format.js").Float[]} Floats */
 /** @typedef {{name: string, signal: string, slot: number, flags: number[]} & Record<"min" | "max" | "mean" | "rms", Floats>} Tensor */
 /** @typedef {{first: number[], last: number[], tensors: Tensor[]}} History */
-
-/**
- * One signal of a layer, or of the parameters that it holds. No lines if it has none.
- * @param {string} run
- * @param {string} layer
- * @param {string} signal
- * @param {number | null} [rank]
- * @param {number | null} [from]
- * @param {number | null} [to]
- */
-export async function layerCurve(run, layer, signal, rank, from, to) {
-  /** @type {History} */
-  const history = await ask("layers/history", { run, layer, rank, from, to });
-  const tensors = history.tensors.filter((tensor) => tensor.signal === signal);
-  return linesOf(history, tensors);
-}
 
 /** One tensor gets its range, mean and rms; several, the rms of each. @param {History} history @param {Tensor[]} tensors @returns {Line[]} */
 export function linesOf({ first, last }, tensors) {
