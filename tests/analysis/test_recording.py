@@ -219,4 +219,4 @@ def test_steps_may_have_an_open_end(tmp_path):
     writer = start(tmp_path)
     record(writer, range(6))
     writer.close(last_step=5)
-    assert set(vitals.load(tmp_path).stats(steps="0,4-")["step"].to_pylist()) == {0, 4, 5}
+    assert set(load(tmp_path).stats(steps="0,4-")["step"].to_pylist()) == {0, 4, 5}

@@ -7,9 +7,10 @@ const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
 // After Okabe and Ito's palette, without the vermilion and yellow that mark NaN and Inf here.
 const RUNS = {
-  light: ["#0072b2", "#c98500", "#009e73", "#b9599a", "#3aa5e0", "#4b4f58", "#6a4fc4"],
-  dark: ["#4aa8ee", "#e6a93c", "#2fc79a", "#e08fc0", "#a5dcfa", "#c3c8d2", "#a794f2"],
+  light: ["#0072b2", "#c98500", "#009e73", "#b9599a", "#3aa5e0", "#4b4f58"],
+  dark: ["#4aa8ee", "#e6a93c", "#2fc79a", "#e08fc0", "#a5dcfa", "#c3c8d2"],
 };
+const HUES = 5; // the grey after them is for a run whose own colour is taken
 // From small to large, evenly in lightness. Small values fade into the page.
 const RAMP = ["#eef6f3", "#b9e0d8", "#6fc0c8", "#3793bd", "#2c62a6", "#2d3379", "#191538"];
 
@@ -48,12 +49,12 @@ export function runColor(run) {
   /** @type {Set<number>} */
   const taken = new Set();
   for (const name of state.all("run")) {
-    let index = hash(name) % colors.length;
+    let index = hash(name) % HUES;
     while (taken.has(index) && taken.size < colors.length) index = (index + 1) % colors.length;
     if (name === run) return colors[index];
     taken.add(index);
   }
-  return colors[hash(run) % colors.length];
+  return colors[hash(run) % HUES];
 }
 
 /** @param {string} text */
