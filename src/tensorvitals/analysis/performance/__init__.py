@@ -1,0 +1,1 @@
+"""Where a run spent its time and memory, and what to do about it."""

@@ -1,0 +1,28 @@
+"""What takes part in a deep profile beside `torch.profiler`."""
+
+from typing import Any, Protocol
+
+from torch import nn
+from torch.optim import Optimizer
+
+
+class Probe(Protocol):
+    """One is made for each profile. Its failure costs its own section, and one warning."""
+
+    section: str  # the name that its result is stored under
+
+    def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
+        """`model` is as it was given to `watch`, with any wrapper such as DDP."""
+
+    def step_begins(self) -> None: ...
+
+    def model_called(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        """Called before each training forward of the profiled steps."""
+
+    def step_ends(self) -> None: ...
+
+    def result(self, events: list[dict[str, Any]]) -> dict[str, Any] | None:
+        """Return what JSON can hold, given the timeline's events. The profiler has stopped."""
+
+    def close(self) -> None:
+        """Remove every hook. It is always called, and last."""
