@@ -11,8 +11,7 @@ from pathlib import Path
 import uvicorn
 
 from tensorvitals.dashboard.app import create_app
-from tensorvitals.dashboard.library import Library
-from tensorvitals.errors import UsageError
+from tensorvitals.errors import ReadError, UsageError
 
 FIRST_PORT = 6116
 _PORTS_TO_TRY = 100
@@ -30,12 +29,15 @@ class Server:
     ) -> None:
         if not re.fullmatch(r"[\w/.@~%-]*", base_path):
             raise UsageError(f"The base path is a URL's, such as /proxy/6116, not {base_path!r}.")
-        library, token = Library(folder), secrets.token_urlsafe(24)
-        library.entries()  # so that a wrong path is an error here, and not on the page
+        folder, token = folder.expanduser(), secrets.token_urlsafe(24)
+        if not os.access(folder, os.R_OK):
+            raise ReadError(
+                f"{folder} does not exist, or may not be read. Give the path of a folder of runs."
+            )
         base_path = f"/{base_path.strip('/')}".rstrip("/")
-        app = create_app(library, token, hosts, base_path)
+        app = create_app(folder, token, hosts, base_path)
         self._socket = _listen(port)
-        self.folder, self.port = library.folder, int(self._socket.getsockname()[1])
+        self.folder, self.port = folder.resolve(), int(self._socket.getsockname()[1])
         self.path = f"{base_path}/?token={token}"
         self.url = f"http://127.0.0.1:{self.port}{self.path}"
         # The access log would hold the token.

@@ -17,8 +17,7 @@ from tensorvitals.dashboard.questions import Asked, Question
 from tensorvitals.errors import Error
 from tensorvitals.store import RunReader
 
-_IMPORT = re.compile(r'\b(from|import) "(\.[^"]+\.js)"')
-_STYLE_IMPORT = re.compile(r'@import "([^"]+)";')
+_IMPORT = re.compile(r'\b(from |import |import\()"(\.[^"]+\.js)"')
 # Every script is a data: URL, so even a lapse in escaping could not run one that is written inline.
 _POLICY = (
     "default-src 'none'; script-src data: '{}'; style-src 'unsafe-inline'; img-src data: blob:"
@@ -54,12 +53,12 @@ def render(path: Path) -> str:
 <meta http-equiv="content-security-policy" content="{_POLICY.format(f"sha256-{digest}")}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{html.escape(name)} · tensorvitals</title>
-<link rel="icon" href="{_data_url(_text(assets.STATIC / "icon.svg"), "image/svg+xml")}">
-<style>{_style(assets.STATIC / "style.css")}</style>
+<link rel="icon" href="{_data_url(assets.text(assets.STATIC / "icon.svg"), "image/svg+xml")}">
+<style>{assets.text(assets.STATIC / "style.css")}</style>
 <script type="application/json" id="answers">{answers}</script>
 <script type="importmap">{imports}</script>
 <script src="{_data_url(start)}"></script>
-<script src="{_data_url(_text(assets.plotly_js()))}"></script>
+<script src="{_data_url(assets.text(assets.plotly_js()))}"></script>
 <script type="module" src="{_data_url('import "app.js";')}"></script>
 </head>
 <body><noscript>This report needs JavaScript.</noscript></body>
@@ -87,17 +86,9 @@ def _modules() -> Iterator[tuple[str, str]]:
         name = path.relative_to(assets.STATIC).as_posix()
 
         def absolute(match: re.Match[str], folder: str = posixpath.dirname(name)) -> str:
-            return f'{match[1]} "{posixpath.normpath(posixpath.join(folder, match[2]))}"'
+            return f'{match[1]}"{posixpath.normpath(posixpath.join(folder, match[2]))}"'
 
-        yield name, _data_url(_IMPORT.sub(absolute, _text(path)))
-
-
-def _style(path: Path) -> str:
-    return _STYLE_IMPORT.sub(lambda match: _style(path.parent / match[1]), _text(path))
-
-
-def _text(path: Path) -> str:
-    return path.read_text(encoding="utf-8")
+        yield name, _data_url(_IMPORT.sub(absolute, assets.text(path)))
 
 
 def _data_url(text: str, media_type: str = "text/javascript") -> str:

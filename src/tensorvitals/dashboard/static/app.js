@@ -48,20 +48,22 @@ async function refresh(isAsked = true) {
 async function update() {
   const view = chosenView() ?? views[0];
   document.title = [state.run(), view.title, "tensorvitals"].filter(Boolean).join(" · ");
-  if (shown?.id !== view.id) {
-    const root = h("div", { class: `view ${view.id}` });
-    fill(message);
-    fill(main, message, root);
-    shown = { id: view.id, root, update: view.open(root) };
-  }
   const runs = state.all("run");
   try {
+    if (shown?.id !== view.id) {
+      shown = undefined;
+      fill(message);
+      fill(main, message);
+      const { open } = await view.load();
+      const root = main.appendChild(h("div", { class: `view ${view.id}` }));
+      shown = { id: view.id, root, update: open(root) };
+    }
     if (runs.some((run) => !Object.hasOwn(pulses, run))) await takePulse();
     shown.root.classList.remove("failed");
     await shown.update(JSON.stringify(runs.map((run) => [run, pulses[run]])));
     fill(message);
   } catch (error) {
-    shown.root.classList.add("failed");
+    shown?.root.classList.add("failed");
     fill(message, notice(error));
   }
   sweep();
@@ -107,6 +109,9 @@ function onKey(event) {
 }
 
 async function start() {
+  // Its code comes while the server looks for runs. A failure shows when it is opened.
+  const named = views.find((view) => view.id === (state.get("view") ?? "overview"));
+  named?.load().catch(() => {});
   if (state.get("run") === null) {
     /** @type {{names: string[]}} */
     const { names } = await ask("runs/names").catch(() => ({ names: [] }));

@@ -13,94 +13,85 @@ import { sections, verdict } from "./compare/tables.js";
 
 const CURVE_WIDTH = 500;
 
-/** @type {import("../views.js").View} */
-export const compare = {
-  id: "compare",
-  title: "Compare",
-  open(root) {
-    const pickers = [runPicker("A", 0), runPicker("B", 1)];
-    const tolerances = [tolerance("rtol"), tolerance("atol")];
-    const swap = h(
-      "button",
-      { onclick: () => state.set({ run: withRun(0, state.all("run")[1]) }) },
-      "Swap",
-    );
-    const [signal, metric] = [
-      choice("Signal", "compare.signal"),
-      choice("Metric", "compare.metric"),
-    ];
-    const [answer, rest] = [h("section", { class: "card verdict" }), h("div", { class: "rest" })];
-    const [map, curve] = [gapMap(), curveChart()];
-    const mapCard = card("Where they differ", signal.element, map.element);
-    const curveCard = card("Both runs", metric.element, curve.element);
-    const tools = [
-      pickers[0].element,
-      swap,
-      pickers[1].element,
-      ...tolerances.map((one) => one.element),
-    ];
-    root.append(
-      h("div", { class: "toolbar" }, tools),
-      answer,
-      h("div", { class: "charts" }, mapCard, curveCard),
-      rest,
-    );
-    const asking = remembering();
+/** @type {import("../views.js").Open} */
+export function open(root) {
+  const pickers = [runPicker("A", 0), runPicker("B", 1)];
+  const tolerances = [tolerance("rtol"), tolerance("atol")];
+  const swap = h(
+    "button",
+    { onclick: () => state.set({ run: withRun(0, state.all("run")[1]) }) },
+    "Swap",
+  );
+  const [signal, metric] = [choice("Signal", "compare.signal"), choice("Metric", "compare.metric")];
+  const [answer, rest] = [h("section", { class: "card verdict" }), h("div", { class: "rest" })];
+  const [map, curve] = [gapMap(), curveChart()];
+  const mapCard = card("Where they differ", signal.element, map.element);
+  const curveCard = card("Both runs", metric.element, curve.element);
+  const tools = [
+    pickers[0].element,
+    swap,
+    pickers[1].element,
+    ...tolerances.map((one) => one.element),
+  ];
+  root.append(
+    h("div", { class: "toolbar" }, tools),
+    answer,
+    h("div", { class: "charts" }, mapCard, curveCard),
+    rest,
+  );
+  const asking = remembering();
 
-    /** @param {string} stamp @param {string[]} runs @param {Diff} diff */
-    async function drawCurves(stamp, runs, { first }) {
-      /** @type {{names: string[], losses: string[]}[]} */
-      const [ours, theirs] = await Promise.all(
-        runs.map((run, side) => asking(stamp, "metrics/names", { run }, side)),
-      );
-      const shared = ours.names.filter((name) => theirs.names.includes(name));
-      const losses = shared.filter((name) => ours.losses.includes(name));
-      const name = metric.sync(shared, losses.find((one) => one === "loss") ?? losses[0]);
-      curveCard.hidden = !shared.length;
-      if (!shared.length) return;
-      const asked = {
-        name,
-        width: CURVE_WIDTH,
-        from: state.number("from"),
-        to: state.number("to"),
-      };
-      const lines = runs.map(async (run, side) => {
-        /** @type {import("../curve.js").Line} */
-        const { x, y } = await asking(stamp, "metrics/series", { run, ...asked }, side);
-        return { x, y, name: `${"AB"[side]}: ${run}`, color: runColor(run) };
-      });
-      const marks = first
-        ? [{ step: first.step, label: "First difference", severity: "error" }]
-        : [];
-      await curve.draw(await Promise.all(lines), { marks, height: 270 });
-    }
-
-    return async (stamp) => {
-      /** @type {{names: string[]}} */
-      const { names } = await asking(stamp, "runs/names", {});
-      const [a, b] = pickers.map((picker) => picker.sync(names));
-      const [rtol, atol] = tolerances.map((one) => one.sync());
-      swap.disabled = !b;
-      if (!b && names.length < 2)
-        throw new Empty("A comparison takes two runs, and this folder has only one.");
-      if (!b)
-        throw new Empty(
-          "Choose a run B, to see the first step and layer in which it differs from A.",
-        );
-      /** @type {Diff} */
-      const diff = await asking(stamp, "compare/diff", { a, b, rtol, atol });
-      fill(answer, verdict(diff));
-      fill(rest, sections(diff));
-      const usual = [diff.first?.signal, "output"].find((one) => one && diff.signals.includes(one));
-      const shown = signal.sync(diff.signals, usual);
-      mapCard.hidden = !shown;
-      await drawCurves(stamp, [a, b], diff);
-      if (!shown) return;
-      const gaps = await asking(stamp, "compare/map", { a, b, rtol, atol, signal: shown });
-      map.draw(gaps, diff.first, !diff.rtol && !diff.atol);
+  /** @param {string} stamp @param {string[]} runs @param {Diff} diff */
+  async function drawCurves(stamp, runs, { first }) {
+    /** @type {{names: string[], losses: string[]}[]} */
+    const [ours, theirs] = await Promise.all(
+      runs.map((run, side) => asking(stamp, "metrics/names", { run }, side)),
+    );
+    const shared = ours.names.filter((name) => theirs.names.includes(name));
+    const losses = shared.filter((name) => ours.losses.includes(name));
+    const name = metric.sync(shared, losses.find((one) => one === "loss") ?? losses[0]);
+    curveCard.hidden = !shared.length;
+    if (!shared.length) return;
+    const asked = {
+      name,
+      width: CURVE_WIDTH,
+      from: state.number("from"),
+      to: state.number("to"),
     };
-  },
-};
+    const lines = runs.map(async (run, side) => {
+      /** @type {import("../curve.js").Line} */
+      const { x, y } = await asking(stamp, "metrics/series", { run, ...asked }, side);
+      return { x, y, name: `${"AB"[side]}: ${run}`, color: runColor(run) };
+    });
+    const marks = first ? [{ step: first.step, label: "First difference", severity: "error" }] : [];
+    await curve.draw(await Promise.all(lines), { marks, height: 270 });
+  }
+
+  return async (stamp) => {
+    /** @type {{names: string[]}} */
+    const { names } = await asking(stamp, "runs/names", {});
+    const [a, b] = pickers.map((picker) => picker.sync(names));
+    const [rtol, atol] = tolerances.map((one) => one.sync());
+    swap.disabled = !b;
+    if (!b && names.length < 2)
+      throw new Empty("A comparison takes two runs, and this folder has only one.");
+    if (!b)
+      throw new Empty(
+        "Choose a run B, to see the first step and layer in which it differs from A.",
+      );
+    /** @type {Diff} */
+    const diff = await asking(stamp, "compare/diff", { a, b, rtol, atol });
+    fill(answer, verdict(diff));
+    fill(rest, sections(diff));
+    const usual = [diff.first?.signal, "output"].find((one) => one && diff.signals.includes(one));
+    const shown = signal.sync(diff.signals, usual);
+    mapCard.hidden = !shown;
+    await drawCurves(stamp, [a, b], diff);
+    if (!shown) return;
+    const gaps = await asking(stamp, "compare/map", { a, b, rtol, atol, signal: shown });
+    map.draw(gaps, diff.first, !diff.rtol && !diff.atol);
+  };
+}
 
 /** An `ask` that keeps the last answer of each route, for A and for B. */
 function remembering() {

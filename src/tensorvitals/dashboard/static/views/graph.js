@@ -17,54 +17,47 @@ const CAPTIONS = {
 };
 const ZOOMS = ["25", "50", "75", "100", "150"];
 
-/** @type {import("../views.js").View} */
-export const graph = {
-  id: "graph",
-  title: "Graph",
-  open(root) {
-    const zoom = choice("Zoom", "graph.zoom");
-    const refold = () => state.set({ "graph.open": null, "graph.shut": null });
-    const caption = h("p", { class: "faint caption" });
-    const canvas = h("div", { class: "card canvas", onkeydown: moveFocus });
-    const key = h("p", { class: "key faint" });
-    const side = h("aside", { class: "stack" });
-    const tools = [zoom.element, h("button", { onclick: refold }, "Reset folding")];
-    const bar = h("div", { class: "bar" }, caption, tools);
-    root.append(
-      bar,
-      h("div", { class: "panes" }, h("div", { class: "picture" }, canvas, key), side),
-    );
-    panByDragging(canvas);
+/** @type {import("../views.js").Open} */
+export function open(root) {
+  const zoom = choice("Zoom", "graph.zoom");
+  const refold = () => state.set({ "graph.open": null, "graph.shut": null });
+  const caption = h("p", { class: "faint caption" });
+  const canvas = h("div", { class: "card canvas", onkeydown: moveFocus });
+  const key = h("p", { class: "key faint" });
+  const side = h("aside", { class: "stack" });
+  const tools = [zoom.element, h("button", { onclick: refold }, "Reset folding")];
+  const bar = h("div", { class: "bar" }, caption, tools);
+  root.append(bar, h("div", { class: "panes" }, h("div", { class: "picture" }, canvas, key), side));
+  panByDragging(canvas);
 
-    /** @type {{stamp: string, tree: Tree} | undefined} */
-    let loaded;
-    let lookedAt = "";
-    return async (stamp) => {
-      if (loaded?.stamp !== stamp) {
-        loaded = { stamp, tree: new Tree(await ask("graph/parts", { run: state.run() })) };
-      }
-      const { tree } = loaded;
-      const { basis, imported, parts } = tree.outline;
-      if (!tree.children.has("")) throw new Empty(absence(imported, parts.length > 0));
-      const percent = zoom.sync(
-        ZOOMS.map((one) => [one, `${one}%`]),
-        "100",
-      );
-      fill(caption, withCode(CAPTIONS[basis]));
-      keepingPlace(canvas, () => fill(canvas, drawing(tree, Number(percent) / 100)));
-      const after = basis === "trace" ? "downstream of it" : "ran after it";
-      fill(
-        key,
-        tree.culprit && h("span", { class: "culprit" }, "culprit"),
-        tree.downstream.size > 0 && h("span", { class: "downstream" }, after),
-      );
-      fill(side, alarmCard(tree), nodeCard(tree));
-      const target = JSON.stringify([state.run(), basis, percent, tree.chosen()?.name]);
-      if (target !== lookedAt) reveal(canvas);
-      lookedAt = target;
-    };
-  },
-};
+  /** @type {{stamp: string, tree: Tree} | undefined} */
+  let loaded;
+  let lookedAt = "";
+  return async (stamp) => {
+    if (loaded?.stamp !== stamp) {
+      loaded = { stamp, tree: new Tree(await ask("graph/parts", { run: state.run() })) };
+    }
+    const { tree } = loaded;
+    const { basis, imported, parts } = tree.outline;
+    if (!tree.children.has("")) throw new Empty(absence(imported, parts.length > 0));
+    const percent = zoom.sync(
+      ZOOMS.map((one) => [one, `${one}%`]),
+      "100",
+    );
+    fill(caption, withCode(CAPTIONS[basis]));
+    keepingPlace(canvas, () => fill(canvas, drawing(tree, Number(percent) / 100)));
+    const after = basis === "trace" ? "downstream of it" : "ran after it";
+    fill(
+      key,
+      tree.culprit && h("span", { class: "culprit" }, "culprit"),
+      tree.downstream.size > 0 && h("span", { class: "downstream" }, after),
+    );
+    fill(side, alarmCard(tree), nodeCard(tree));
+    const target = JSON.stringify([state.run(), basis, percent, tree.chosen()?.name]);
+    if (target !== lookedAt) reveal(canvas);
+    lookedAt = target;
+  };
+}
 
 /** @param {boolean} isImported @param {boolean} hasModel */
 function absence(isImported, hasModel) {

@@ -23,11 +23,8 @@ const SIGNALS = [
 const BELOW_THE_ROWS = 66; // pixels, for the axis, the legend and the card's padding
 const MOST_GAPS = 50;
 
-/** @type {import("../views.js").View} */
-export const layers = { id: "layers", title: "Layers", worksOffline: true, open };
-
 /** @param {HTMLElement} root */
-function open(root) {
+export function open(root) {
   const controls = {
     signal: choice("Signal", "signal"),
     statistic: choice("Statistic", "statistic"),

@@ -12,11 +12,8 @@ import { readCatalog, readMarks } from "./metrics/catalog.js";
 
 const SMOOTHINGS = [0, 0.3, 0.6, 0.8, 0.9, 0.95, 0.98, 0.99, 0.997, 0.999];
 
-/** @type {import("../views.js").View} */
-export const metrics = { id: "metrics", title: "Metrics", worksOffline: true, open };
-
 /** @param {HTMLElement} root */
-function open(root) {
+export function open(root) {
   const [tools, cards] = [toolbar(), board()];
   const problems = h("div", { class: "problems" });
   root.append(tools.element, problems, cards.element);

@@ -14,11 +14,8 @@ import { blindSpots, ending, headline, notableLayers } from "./overview/summary.
 
 const MOST_FINDINGS = 100;
 
-/** @type {import("../views.js").View} */
-export const overview = { id: "overview", title: "Overview", worksOffline: true, open };
-
 /** @param {HTMLElement} root */
-function open(root) {
+export function open(root) {
   const title = h("div", { class: "title" });
   const findings = findingList();
   const losses = lossCharts();

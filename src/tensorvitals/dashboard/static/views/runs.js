@@ -60,11 +60,8 @@ const COLUMNS = [
   },
 ];
 
-/** @type {import("../views.js").View} */
-export const runs = { id: "runs", title: "Runs", spansFolder: true, open };
-
 /** @param {HTMLElement} root */
-function open(root) {
+export function open(root) {
   const filter = search("Filter by name, state or key=value", "runs");
   const actions = h("span", { class: "toolbar push" });
   const tally = h("span", { class: "faint" });

@@ -23,63 +23,59 @@ const NO_DUMP =
   'This run saved no tensors. Ask for some with `vitals.watch(model, optimizer, dump="0,5-8")`, or, while it runs, with `tensorvitals dump`.';
 const NO_ARRAYS = "This log holds no tensors. Of other tools' files, only a MindSpore dump does.";
 
-/** @type {import("../views.js").View} */
-export const tensors = {
-  id: "tensors",
-  title: "Tensors",
-  open(root) {
-    const filter = search("Filter tensors", "tensors.filter");
-    const signal = choice("Signal", "tensors.only");
-    const [step, rank] = [choice("Step", "step"), choice("Rank", "rank")];
-    /** @type {{key: string, listing: Listing} | undefined} */
-    let loaded;
-    /** @param {number} by */
-    const stepBy = (by) =>
-      loaded?.listing.steps[loaded.listing.steps.indexOf(loaded.listing.step) + by];
-    const [back, on] = [-1, 1].map((by) => {
-      const named = { "aria-label": by < 0 ? "Previous step" : "Next step" };
-      const onclick = () => state.set({ step: stepBy(by) ?? loaded?.listing.step });
-      return h("button", { ...named, onclick }, by < 0 ? "‹" : "›");
-    });
-    const remark = h("span", { class: "faint" });
-    const stepper = h("span", { class: "control" }, step.element, back, on);
-    const [list, detail] = [tensorList(), inspector()];
-    root.append(
-      h("div", { class: "bar" }, filter.element, signal.element, stepper, rank.element, remark),
-      h("div", { class: "panes" }, list.element, detail.element),
+/** @type {import("../views.js").Open} */
+export function open(root) {
+  const filter = search("Filter tensors", "tensors.filter");
+  const signal = choice("Signal", "tensors.only");
+  const [step, rank] = [choice("Step", "step"), choice("Rank", "rank")];
+  /** @type {{key: string, listing: Listing} | undefined} */
+  let loaded;
+  /** @param {number} by */
+  const stepBy = (by) =>
+    loaded?.listing.steps[loaded.listing.steps.indexOf(loaded.listing.step) + by];
+  const [back, on] = [-1, 1].map((by) => {
+    const named = { "aria-label": by < 0 ? "Previous step" : "Next step" };
+    const onclick = () => state.set({ step: stepBy(by) ?? loaded?.listing.step });
+    return h("button", { ...named, onclick }, by < 0 ? "‹" : "›");
+  });
+  const remark = h("span", { class: "faint" });
+  const stepper = h("span", { class: "control" }, step.element, back, on);
+  const [list, detail] = [tensorList(), inspector()];
+  root.append(
+    h("div", { class: "bar" }, filter.element, signal.element, stepper, rank.element, remark),
+    h("div", { class: "panes" }, list.element, detail.element),
+  );
+
+  return async (stamp) => {
+    const [atStep, atRank] = [whole("step"), whole("rank")];
+    const key = JSON.stringify([stamp, atStep, atRank]);
+    if (loaded?.key !== key) {
+      loaded = {
+        key,
+        listing: await ask("tensors/list", { run: state.run(), step: atStep, rank: atRank }),
+      };
+    }
+    const { listing } = loaded;
+    if (!listing.steps.length) throw new Empty(listing.imported ? NO_ARRAYS : NO_DUMP);
+    step.sync(listing.steps.map(String), String(listing.step));
+    rank.sync(listing.ranks.map(String), String(listing.rank));
+    rank.element.hidden = listing.ranks.length < 2;
+    [back.disabled, on.disabled] = [stepBy(-1) === undefined, stepBy(1) === undefined];
+    const isElsewhere = atStep !== null && atStep !== listing.step;
+    remark.textContent = isElsewhere
+      ? `Step ${format.count(atStep)} was not dumped. This is the nearest that was.`
+      : "";
+
+    const signals = new Set(listing.tensors.map((one) => one.signal));
+    const [only, passes] = [signal.sync([["", "all"], ...signals]), filter.sync()];
+    const passing = listing.tensors.filter(
+      (one) => (!only || one.signal === only) && passes(format.layer(one.name)),
     );
-
-    return async (stamp) => {
-      const [atStep, atRank] = [whole("step"), whole("rank")];
-      const key = JSON.stringify([stamp, atStep, atRank]);
-      if (loaded?.key !== key) {
-        loaded = {
-          key,
-          listing: await ask("tensors/list", { run: state.run(), step: atStep, rank: atRank }),
-        };
-      }
-      const { listing } = loaded;
-      if (!listing.steps.length) throw new Empty(listing.imported ? NO_ARRAYS : NO_DUMP);
-      step.sync(listing.steps.map(String), String(listing.step));
-      rank.sync(listing.ranks.map(String), String(listing.rank));
-      rank.element.hidden = listing.ranks.length < 2;
-      [back.disabled, on.disabled] = [stepBy(-1) === undefined, stepBy(1) === undefined];
-      const isElsewhere = atStep !== null && atStep !== listing.step;
-      remark.textContent = isElsewhere
-        ? `Step ${format.count(atStep)} was not dumped. This is the nearest that was.`
-        : "";
-
-      const signals = new Set(listing.tensors.map((one) => one.signal));
-      const [only, passes] = [signal.sync([["", "all"], ...signals]), filter.sync()];
-      const passing = listing.tensors.filter(
-        (one) => (!only || one.signal === only) && passes(format.layer(one.name)),
-      );
-      const chosen = chosenAmong(listing.tensors, passing, listing.culprit);
-      list.draw(passing, listing.tensors.length, chosen);
-      await detail.draw(stamp, chosen, listing.step, listing.rank);
-    };
-  },
-};
+    const chosen = chosenAmong(listing.tensors, passing, listing.culprit);
+    list.draw(passing, listing.tensors.length, chosen);
+    await detail.draw(stamp, chosen, listing.step, listing.rank);
+  };
+}
 
 /** @param {string} key */
 function whole(key) {
