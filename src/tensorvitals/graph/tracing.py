@@ -57,7 +57,7 @@ def trace_calls(model: nn.Module, calls: list[Forward]) -> list[Node]:
             shadow = Shadow(model, {})
             tracer = _GraphTracer(shadow, sys._getframe())
             for call in calls:
-                args, kwargs = _copied_inputs(shadow, call)
+                args, kwargs = copied_inputs(shadow, call)
                 autocast = surroundings.autocast(call.autocast, devices)
                 with torch.set_grad_enabled(call.grad_enabled), autocast:
                     tracer.run(call.layer, args, kwargs)
@@ -73,7 +73,7 @@ def trace_calls(model: nn.Module, calls: list[Forward]) -> list[Node]:
         ) from error
 
 
-def _copied_inputs(shadow: Shadow, call: Forward) -> Any:
+def copied_inputs(shadow: Shadow, call: Forward) -> Any:
     inputs, copies = call.inputs, shadow.prepare(call, is_first=True)
     # A tensor that is passed twice stays one, as attention checks.
     first: dict[int, Tensor] = {}
