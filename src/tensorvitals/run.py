@@ -112,6 +112,17 @@ class Run:
             raise UsageError("dump_next needs a model. Call run.watch(model, optimizer) first.")
         watcher.dumper.ask({"names": names, "signals": signals})
 
+    def profile(self, steps: int | range | str = 3) -> None:
+        """Profile the next `steps` whole steps in depth, or those of a range or of "10-12".
+
+        They run slower. `tensorvitals profile` shows the result.
+        """
+        if not self._may_log("profile"):
+            return
+        if (watcher := self._lifetime.watcher()) is None:
+            raise UsageError("profile needs a model. Call run.watch(model, optimizer) first.")
+        watcher.profiler.ask(steps)
+
     def log(
         self, values: Mapping[str, Any] | None = None, /, step: int | None = None, **more: Any
     ) -> None:
@@ -197,10 +208,12 @@ class Run:
         from tensorvitals.capture.watcher import Watcher
         from tensorvitals.dumps.dumper import Dumper
         from tensorvitals.incidents.responder import Responder
+        from tensorvitals.profiling.profiler import Profiler
 
         responder = Responder(plan, self._journal, limits, actions)
         dumper = Dumper(plan, self._journal, dump, responder.recall)
-        self._watcher = Watcher(plan, self._journal, responder, dumper)
+        profiler = Profiler(plan, self._journal)
+        self._watcher = Watcher(plan, self._journal, responder, dumper, profiler)
         self._lifetime.watcher = weakref.ref(self._watcher)
         return self
 

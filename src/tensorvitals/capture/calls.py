@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, SupportsIndex
 
 from tensorvitals.capture.inventory import Layer
 
@@ -15,6 +15,21 @@ TRAIN, EVAL, REPEAT, IGNORE = "train", "eval", "repeat", "ignore"
 
 class _Stack(list[list[Any]]):
     """A plain list takes no weak reference."""
+
+
+class _FollowedStack(_Stack):
+    """What a stack turns into for a while, so that at other times a call costs nothing more."""
+
+    entered: Callable[[list[Any]], None]
+    left: Callable[[list[Any]], None]
+
+    def append(self, call: list[Any]) -> None:
+        super().append(call)
+        self.entered(call)
+
+    def pop(self, index: SupportsIndex = -1) -> list[Any]:
+        self.left(call := super().pop(index))
+        return call
 
 
 class Calls(threading.local):
@@ -38,6 +53,20 @@ class Calls(threading.local):
             return next((call[0].name for call in (stack() or [])[-1:]), None)
 
         return innermost
+
+    def follow(
+        self, entered: Callable[[list[Any]], None], left: Callable[[list[Any]], None]
+    ) -> Callable[[], None]:
+        """Tell of each call that this thread enters and leaves. Return the undo."""
+        stack = self.stack
+        vars(stack).update(entered=entered, left=left)
+        stack.__class__ = _FollowedStack
+
+        def undo() -> None:
+            stack.__class__ = _Stack
+            vars(stack).clear()
+
+        return undo
 
     def unwind_to(self, layer: Layer) -> None:
         """An exception inside a compiled graph leaves behind the calls that it had entered."""

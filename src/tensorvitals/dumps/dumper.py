@@ -52,7 +52,7 @@ class Dumper:
 
     def step_begins(self) -> bool:
         """Return whether anything of this step is to be saved. Asked again, it adds what is new."""
-        requests = self._journal.writer.requests
+        requests = self._journal.writer.requests["dump"]
         if not (self._standing or self._next or requests):
             return bool(self._active)
         while requests:
@@ -120,8 +120,6 @@ class Dumper:
         return series >= 0 and any(d.takes(self._journal.series[series]) for d in self._active)
 
     def _take_request(self, request: dict[str, Any]) -> None:
-        if request.get("kind") != "dump":
-            return
         answer = {"request": request.get("id"), "step": self._journal.step, "refusal": None}
         try:
             if self._is_full and not request["payload"].get("max_bytes"):

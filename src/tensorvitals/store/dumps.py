@@ -9,7 +9,6 @@ import math
 import os
 import re
 import struct
-import time
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,8 +19,8 @@ from numpy.typing import NDArray
 from tensorvitals.errors import ReadError
 from tensorvitals.records import Dumped
 from tensorvitals.saved import SavedTensor, decode
-from tensorvitals.store import disk, documents, layout
-from tensorvitals.store.documents import DamageError, Document
+from tensorvitals.store import disk, layout
+from tensorvitals.store.documents import Document
 
 # What safetensors calls each dtype that can be saved.
 DTYPES = {
@@ -93,39 +92,6 @@ def unpack(entry: Document, folder: Path, rank: int) -> Iterator[SavedTensor]:
 def bytes_used(run: Path, rank: int) -> int:
     files = run.glob(f"rank-{rank}/attempt-*/{layout.DUMPS_FOLDER}/*.safetensors")
     return sum(file.stat().st_size for file in files)
-
-
-def request(run: Path, selection: Document) -> str:
-    """Leave word for every rank of a running job. Return the id that their answers will have."""
-    (folder := run / layout.REQUESTS_FOLDER).mkdir(exist_ok=True)
-    name = f"{time.time_ns()}-{os.urandom(4).hex()}.json"
-    disk.replace(
-        folder / name, documents.encode({"kind": "dump", "id": name, "payload": selection})
-    )
-    return name
-
-
-class Requests:
-    """Those that were there when the process began were meant for an earlier one."""
-
-    def __init__(self) -> None:
-        self._known: set[str] | None = None
-
-    def new_in(self, run: Path) -> list[Document]:
-        try:
-            names = {path.name for path in (run / layout.REQUESTS_FOLDER).iterdir()}
-        except OSError:
-            names = set()
-        known, self._known = self._known, names | (self._known or set())
-        fresh = () if known is None else sorted(n for n in names - known if n.endswith(".json"))
-        return [found for name in fresh if (found := _read_request(run, name)) is not None]
-
-
-def _read_request(run: Path, name: str) -> Document | None:
-    try:
-        return documents.decode((run / layout.REQUESTS_FOLDER / name).read_bytes())
-    except (OSError, DamageError):
-        return None
 
 
 def _width(item: Dumped) -> int:

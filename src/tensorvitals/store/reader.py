@@ -16,9 +16,10 @@ from tensorvitals.errors import ReadError
 from tensorvitals.findings import Finding
 from tensorvitals.records import Epoch, Media
 from tensorvitals.saved import SavedTensor
-from tensorvitals.store import documents, dumps, layout, media, sealed, status, tables
+from tensorvitals.store import documents, dumps, layout, media, profiles, sealed, status, tables
 from tensorvitals.store.documents import DamageError, Document
 from tensorvitals.store.layout import Attempt, Segment
+from tensorvitals.store.profiles import StoredProfile
 from tensorvitals.store.steps import ALL_STEPS, Steps
 from tensorvitals.store.table_reader import TableReader
 from tensorvitals.store.tables import SCHEMAS, Column
@@ -212,6 +213,17 @@ class RunReader:
                 if entry["step"] < attempt.superseded_from and steps.touch(at, at)[0]:
                     found += dumps.unpack(entry, attempt.path / layout.DUMPS_FOLDER, attempt.rank)
         return sorted(filter(keep, found), key=lambda tensor: tensor.step)
+
+    def profiles(self) -> list[StoredProfile]:
+        """Return them oldest first, also those of steps that were run again after a resume."""
+        found = []
+        for attempt in self.attempts():
+            for path in profiles.paths(attempt):
+                try:
+                    found.append(profiles.read(attempt, path))
+                except (OSError, DamageError) as error:
+                    self._note_error(path, error)
+        return sorted(found, key=lambda one: (one.attempt, one.first_step, one.rank))
 
     def dumped_steps(self) -> list[int]:
         return sorted({tensor.step for tensor in self.tensors()})

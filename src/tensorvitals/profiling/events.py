@@ -1,0 +1,72 @@
+"""Turns Kineto's events into those of Chrome's trace format, with the names that torch gives."""
+
+from typing import Any
+
+from torch.autograd import DeviceType
+
+from tensorvitals.profiling.marks import PREFIX, STEP
+
+Event = dict[str, Any]
+
+HOST = 0  # as a `pid`; that of a device is its index plus one
+OP, ANNOTATION, KERNEL, RUNTIME = "cpu_op", "user_annotation", "kernel", "cuda_runtime"
+MEMORY = "[memory]"
+SEQUENCE, THREAD, FORWARD_THREAD, ID = (
+    "Sequence number",
+    "Thread id",
+    "Fwd thread id",
+    "External id",
+)
+
+
+def convert(recorded: list[Any], started_ns: int) -> list[Event]:
+    """Return them in order of time, in microseconds from the start, and callers first."""
+    events = filter(None, (_convert(one, started_ns) for one in recorded))
+    return sorted(events, key=lambda event: (event["ts"], -event.get("dur", 0)))
+
+
+def _convert(one: Any, started_ns: int) -> Event | None:
+    name, is_on_host = one.name(), one.device_type() == DeviceType.CPU
+    at = (one.start_ns() - started_ns) / 1000
+    event = {"name": name, "ph": "X", "ts": at, "pid": HOST, "tid": one.device_resource_id()}
+    if name == MEMORY:
+        args = {"Bytes": one.nbytes(), "Device Type": int(not is_on_host)}
+        return event | {"ph": "i", "s": "t", "cat": "memory", "args": args}
+    if name == "[OutOfMemory]" or one.duration_ns() < 0:
+        return None
+    event["dur"] = one.duration_ns() / 1000
+    if not is_on_host:
+        if one.is_user_annotation():  # a copy of the host's, laid over the kernels
+            return None
+        link = {ID: one.linked_correlation_id()}
+        return event | {"pid": one.device_index() + 1, "cat": KERNEL, "args": link}
+    if one.linked_correlation_id():
+        return event | {"cat": RUNTIME, "args": {}}
+    args = {ID: one.correlation_id()}
+    if name.startswith(PREFIX):
+        category, _, name = name.removeprefix(PREFIX).partition("/")
+        return event | {"name": name or "(model)", "cat": category, "args": args | {"name": name}}
+    if one.sequence_nr() >= 0:
+        args[SEQUENCE], args[THREAD] = one.sequence_nr(), one.start_thread_id()
+        args[FORWARD_THREAD] = one.fwd_thread_id()
+    return event | {"cat": ANNOTATION if one.is_user_annotation() else OP, "args": args}
+
+
+def for_viewing(events: list[Event]) -> list[Event]:
+    """Return the spans, with a counter in place of the allocations, and names for the threads."""
+    shown, held = [], [0, 0]
+    for event in events:
+        if event["name"] != MEMORY:
+            shown.append({key: value for key, value in event.items() if key != "args"})
+            continue
+        held[kind := event["args"]["Device Type"]] += event["args"]["Bytes"]
+        counter = {"name": f"{('host', 'device')[kind]} memory since the start", "ph": "C"}
+        shown.append(counter | {"ts": event["ts"], "pid": HOST, "args": {"bytes": held[kind]}})
+    trainers = {event["tid"] for event in events if event["cat"] == STEP}
+    for pid, tid in sorted({(e["pid"], e["tid"]) for e in events if e["ph"] == "X"}):
+        on_host = "training" if tid in trainers else f"thread {tid}"
+        name = on_host if pid == HOST else f"cuda:{pid - 1} stream {tid}"
+        shown.append(
+            {"name": "thread_name", "ph": "M", "pid": pid, "tid": tid, "args": {"name": name}}
+        )
+    return shown

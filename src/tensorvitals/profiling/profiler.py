@@ -1,0 +1,134 @@
+"""Decides when a deep profile begins and ends, and hands it to the store."""
+
+import threading
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from tensorvitals.capture.inventory import Layer
+from tensorvitals.capture.plan import Plan
+from tensorvitals.capture.sink import Watched
+from tensorvitals.console import say, warn
+from tensorvitals.errors import UsageError
+from tensorvitals.journal import Journal
+from tensorvitals.profiling.wishes import Wish, check_steps
+from tensorvitals.records import Fact
+from tensorvitals.torch_internals import profiler
+
+if TYPE_CHECKING:
+    from tensorvitals.profiling.session import Session
+
+
+class Profiler:
+    def __init__(self, plan: Plan, journal: Journal) -> None:
+        self._plan, self._journal = plan, journal
+        # What comes from the script waits here too, so that a step has only one thing to look at.
+        self.wanted: Any = journal.writer.requests["profile"]
+        self._session: Session | None = None
+        self._wish = Wish(0)
+        self._free_from = 0
+
+    def ask(self, steps: Any) -> None:
+        wish, step = check_steps(steps), self._journal.step
+        if wish.first_step is not None and wish.first_step < step:
+            raise UsageError(
+                f"Step {wish.first_step} has passed: the run is at step {step}. "
+                f"To profile the next steps, give how many, as in steps={wish.steps}."
+            )
+        if wish not in self.wanted.copy():
+            self.wanted.append(wish)
+
+    def step_begins(self, watched: Watched) -> bool:
+        """Return whether this step is profiled."""
+        due = self._take_due()
+        if self._session is None and due is not None:
+            self._start(due, watched)
+        if self._session is not None:
+            self._session.step_begins()
+        return self._session is not None
+
+    def model_called(self, layer: Layer, inputs: Any) -> None:
+        if self._session is not None:
+            self._session.model_called(layer, inputs)
+
+    def step_ends(self) -> None:
+        if self._session is not None and self._session.thread == threading.get_ident():
+            self._session.step_ends()
+            if len(self._session.steps) == self._wish.steps:
+                self._finish()
+
+    def close(self) -> None:
+        self._finish()
+        if any(isinstance(wish, Wish) for wish in self.wanted.copy()):
+            say("The run has ended before the steps that were to be profiled.")
+        self.wanted.clear()
+
+    def _take_due(self) -> Wish | None:
+        step, due = self._journal.step, None
+        # A span that the last profile saw open must close before the next, or torch would write
+        # its end into freed memory.
+        is_free = self._session is None and step >= self._free_from
+        for _ in range(len(self.wanted)):
+            item = self.wanted.popleft()
+            if (wish := item if isinstance(item, Wish) else self._take_request(item)) is None:
+                continue
+            if is_free and due is None and (wish.first_step or 0) <= step:
+                due = wish
+            else:
+                self.wanted.append(wish)
+        return due
+
+    def _take_request(self, request: dict[str, Any]) -> Wish | None:
+        payload, step = request["payload"], self._journal.step
+        answer = {"request": request["id"], "step": step, "refusal": self._obstacle()}
+        try:
+            wish = Wish(check_steps(payload["steps"]).steps, payload["first_step"], request["id"])
+        except UsageError as error:
+            answer["refusal"] = str(error)
+        self._journal.writer.add_event("answer", answer)
+        if answer["refusal"] is None:
+            return wish
+        say(f"A profile was asked for from outside, and is refused. {answer['refusal']}")
+        return None
+
+    def _obstacle(self) -> str | None:
+        model = self._plan.inventory.model
+        if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
+            return "DataParallel runs the model on threads that torch.profiler does not follow."
+        if self._session is None and profiler.is_in_use():
+            return "The script's own torch.profiler is active, and there can be only one."
+        return None
+
+    def _start(self, wish: Wish, watched: Watched) -> None:
+        from tensorvitals.profiling.session import Session
+
+        step = self._journal.step
+        if (obstacle := self._obstacle()) is not None:
+            warn(f"no profile is taken at step {step}. {obstacle} All else is recorded.")
+            return
+        self._wish, self._session = wish, Session(self._plan, watched, step, self._give_way)
+        # Said beforehand, so that the rules know of it by the time that they judge these steps.
+        self._journal.add_fact(Fact("profiled", step, {"last_step": step + wish.steps - 1}))
+
+    def _give_way(self) -> None:
+        warn(
+            f"the profile ends early, at step {self._journal.step}, because the script starts its "
+            "own torch.profiler. The whole steps so far are kept."
+        )
+        self._finish()
+
+    def _finish(self) -> None:
+        session, self._session = self._session, None
+        if session is None:
+            return
+        self._free_from = self._journal.step + 2
+        try:
+            session.stop()
+            if session.thread != threading.get_ident():
+                raise RuntimeError("only the thread that trains can stop torch.profiler")
+            if session.steps:
+                self._journal.writer.add_profile(session.result(self._wish.request))
+        except Exception as error:
+            warn(f"the profile is lost ({type(error).__name__}: {error}). All else is recorded.")
+        finally:
+            session.close()

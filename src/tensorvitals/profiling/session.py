@@ -1,0 +1,96 @@
+"""One deep profile, from the first of its steps to what is stored."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tensorvitals.capture.inventory import Layer
+from tensorvitals.capture.plan import Plan
+from tensorvitals.capture.sink import Watched
+from tensorvitals.console import warn
+from tensorvitals.profiling import events, times
+from tensorvitals.profiling.marks import Marks
+from tensorvitals.profiling.probe import Probe
+from tensorvitals.store import profiles
+from tensorvitals.torch_internals import profiler
+
+PROBES: list[type[Probe]] = []
+
+
+class Session:
+    """Records from when it is made until `stop`, which must come on the same thread."""
+
+    def __init__(
+        self, plan: Plan, watched: Watched, step: int, give_way: Callable[[], None]
+    ) -> None:
+        self.steps = range(step, step)  # those that have ended
+        self.thread = threading.get_ident()
+        self._plan, self._started_ns = plan, time.time_ns()
+        self._probes: list[Probe] = []
+        self._recorded: list[Any] = []
+        weights = plan.inventory.parameters.tensors()
+        self._recording = profiler.start(any(w is not None and w.is_cuda for w in weights))
+        self._stop_guarding = profiler.before_another_starts(give_way)
+        self._marks = Marks(watched.calls, watched.own_work())
+        for kind in PROBES:
+            try:
+                self._probes.append(kind(plan.inventory.model, plan.optimizers))
+            except Exception as error:
+                _warn_of(kind.section, error)
+
+    def step_begins(self) -> None:
+        self._tell_probes("step_begins")
+        self._marks.step_begins(self.steps.stop)
+
+    def model_called(self, layer: Layer, inputs: Any) -> None:
+        self._marks.as_own(self._tell_probes)("model_called", layer.module, *inputs)
+        self._marks.model_called(layer.name)
+
+    def step_ends(self) -> None:
+        self._marks.step_ends()
+        self.steps = range(self.steps.start, self.steps.stop + 1)
+        self._tell_probes("step_ends")
+
+    def stop(self) -> None:
+        self._stop_guarding()
+        try:
+            self._marks.close()
+        finally:
+            if threading.get_ident() == self.thread:
+                self._recorded = profiler.stop(self._recording)
+
+    def result(self, request: str | None) -> profiles.Packed:
+        timeline = events.convert(self._recorded, self._started_ns)
+        types = {layer.name: type(layer.module).__name__ for layer in self._plan.inventory.layers}
+        sections = {"times": times.times(timeline, types)}
+        for probe in self._probes:
+            try:
+                if (section := probe.result(timeline)) is not None:
+                    sections[probe.section] = section
+            except Exception as error:
+                _warn_of(probe.section, error)
+        shown = events.for_viewing(timeline)
+        return profiles.pack(self._started_ns, self.steps, request, sections, shown)
+
+    def close(self) -> None:
+        self._tell_probes("close")
+
+    def _tell_probes(self, event: str, *args: Any) -> None:
+        for probe in self._probes.copy():
+            try:
+                getattr(probe, event)(*args)
+            except Exception as error:
+                _warn_of(probe.section, error)
+                self._probes.remove(probe)
+                if event != "close":
+                    with contextlib.suppress(Exception):
+                        probe.close()
+
+
+def _warn_of(section: str, error: Exception) -> None:
+    warn(
+        f"the profile will lack its section {section!r} ({type(error).__name__}: {error}). "
+        "Training goes on, and so does the rest of the profile."
+    )

@@ -1,0 +1,67 @@
+"""The private APIs of torch.profiler that we use."""
+
+import contextlib
+import gc
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.autograd import profiler
+
+_C: Any = torch._C
+_STARTERS = ("_prepare_profiler", "_enable_profiler")
+
+# Unlike `record_function` it is no op, so no dispatch mode sees it, and it costs a tenth.
+span: Callable[[str], contextlib.AbstractContextManager[None]] = _C._profiler._RecordFunctionFast
+
+
+def is_in_use() -> bool:
+    """Whether a profiler is recording on any thread, or is warming up to."""
+    if _C._autograd._profiler_enabled() or profiler._is_profiler_enabled:
+        return True
+    known = (one for one in gc.get_referrers(profiler.profile) if type(one) is profiler.profile)
+    return any(getattr(one, "entered", False) and one.kineto_results is None for one in known)
+
+
+def before_another_starts(callback: Callable[[], None]) -> Callable[[], None]:
+    """Return the undo. There can be only one profiler, and the second to start raises."""
+    originals = {name: getattr(profiler, name) for name in _STARTERS}
+
+    def preceded(original: Callable[..., Any]) -> Callable[..., Any]:
+        def start(*args: Any, **kwargs: Any) -> Any:
+            callback()
+            return original(*args, **kwargs)
+
+        return start
+
+    vars(profiler).update({name: preceded(original) for name, original in originals.items()})
+    return lambda: vars(profiler).update(originals)
+
+
+def start(on_cuda: bool) -> Any:
+    device = "cuda" if on_cuda else None
+    recording = profiler.profile(
+        use_kineto=True, use_device=device, profile_memory=True, record_shapes=False
+    )
+    with _quiet_kineto():
+        recording.__enter__()
+    return recording
+
+
+def stop(recording: Any) -> list[Any]:
+    """Return Kineto's events. Its own export is no JSON if a name has a quote in it."""
+    recording.__exit__(None, None, None)
+    return list(recording.kineto_results.events())
+
+
+@contextlib.contextmanager
+def _quiet_kineto() -> Iterator[None]:
+    """It reads its level once, when it is first used."""
+    is_ours = "KINETO_LOG_LEVEL" not in os.environ
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    try:
+        yield
+    finally:
+        if is_ours:
+            del os.environ["KINETO_LOG_LEVEL"]
