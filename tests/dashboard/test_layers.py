@@ -22,7 +22,7 @@ SERIES = [
 ]
 LINES = ["stem", "block", "attn", "mlp", HOSTILE]
 STEPS, NAN_STEP, SPIKE_STEP = 3000, 1501, 701
-NAN_COLOR, SPIKE_COLOR = [242, 86, 13], [47, 28, 122]
+NAN_COLOR, SPIKE_COLOR = [242, 86, 13], [77, 16, 128]
 
 # For each line, the x of the canvas's pixels that have a colour, as a share of its width.
 PIXELS = """([color, lines]) => {

@@ -23,7 +23,7 @@ export function drawHeader(bar, views, shown, pulses) {
   const more = runs.length > MOST_CHIPS && `+${runs.length - MOST_CHIPS}`;
   fill(
     bar,
-    h("span", { class: "brand" }, logo(), "tensorvitals"),
+    h("span", { class: "brand" }, logo(), h("span", {}, "tensorvitals")),
     h("nav", { "aria-label": "Views" }, tabs),
     h(
       "div",

@@ -6,11 +6,12 @@ import * as state from "./state.js";
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
 // After Okabe and Ito's palette, without the vermilion and yellow that mark NaN and Inf here.
+// Green and wine look alike in hue to most colour-blind people, so they differ in lightness.
 const RUNS = {
-  light: ["#0072b2", "#c98500", "#009e73", "#b9599a", "#3aa5e0", "#4b4f58"],
-  dark: ["#4aa8ee", "#e6a93c", "#2fc79a", "#e08fc0", "#a5dcfa", "#c3c8d2"],
+  light: ["#0b62c4", "#c98500", "#009e73", "#8a2358", "#4fb3e8", "#23262c"],
+  dark: ["#4a90f5", "#e6a93c", "#4fdcaa", "#c4547c", "#9fdcff", "#ffffff"],
 };
-const HUES = 5; // the grey after them is for a run whose own colour is taken
+const HUES = 5; // the neutral after them is for a run whose own colour is taken
 // From small to large, evenly in lightness. Small values fade into the page.
 const RAMP = ["#eef6f3", "#b9e0d8", "#6fc0c8", "#3793bd", "#2c62a6", "#2d3379", "#191538"];
 

@@ -8,10 +8,11 @@ import { isDark, ramp } from "../theme.js";
 /** @typedef {ReturnType<typeof colorScale>} Scale */
 
 const SHADES = 129;
-// Teal against violet, since orange and yellow are kept for NaN and Inf.
+// Teal against purple, since orange and yellow are kept for NaN and Inf. A bluer purple would be
+// teal to those who are blind to blue.
 const DIVERGING = {
-  light: ["#00564d", "#27a094", "#9bd8cd", "#edf0f4", "#b3b5ec", "#6c62cb", "#2f1c7a"],
-  dark: ["#a5f2e0", "#35b8a6", "#1f6868", "#232934", "#464a9c", "#8b83f0", "#e0d9ff"],
+  light: ["#00564d", "#27a094", "#9bd8cd", "#edf0f4", "#c9aeee", "#8a50c8", "#4d1080"],
+  dark: ["#a5f2e0", "#35b8a6", "#1f6868", "#232934", "#633f9e", "#a874ee", "#e2bcff"],
 };
 
 /**
