@@ -33,6 +33,18 @@ export async function ask(route, asked = {}) {
   throw new Error(isJson ? (await response.json()).error : await response.text());
 }
 
+/** Return an `ask` for one route that repeats no question until `stamp` changes. @param {string} route */
+export function asker(route) {
+  /** @type {{key: string, answer: unknown} | undefined} */
+  let last;
+  /** @template T @param {Values} asked @param {string} stamp */
+  return async (asked, stamp) => {
+    const key = JSON.stringify([asked, stamp]);
+    if (last?.key !== key) last = { key, answer: await ask(route, asked) };
+    return /** @type {T} */ (last.answer);
+  };
+}
+
 /**
  * A stored answer serves every request that agrees with it on the parameters that it names, so a
  * zoom gets the whole range. The one that names most wins.

@@ -51,6 +51,18 @@ export function toggle(label, key) {
   };
 }
 
+/** Every view shares the zoom, so each shows that there is one, and has a way out of it. */
+export function unzoom() {
+  const onclick = () => state.set({ from: null, to: null }, { push: true });
+  const element = h("button", { type: "button", hidden: true, onclick }, "All steps");
+  return {
+    element,
+    sync() {
+      element.hidden = state.number("from") === null && state.number("to") === null;
+    },
+  };
+}
+
 /** A filter by regular expression, which "/" puts the focus in. @param {string} label @param {string} key */
 export function search(label, key) {
   let timer = 0;

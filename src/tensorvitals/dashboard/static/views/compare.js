@@ -1,7 +1,7 @@
 // Why the first two chosen runs differ.
 
-import { ask, Empty } from "../api.js";
-import { choice } from "../controls.js";
+import { asker, Empty } from "../api.js";
+import { choice, unzoom } from "../controls.js";
 import { curveChart } from "../curve.js";
 import { fill, h } from "../dom.js";
 import * as state from "../state.js";
@@ -27,11 +27,12 @@ export function open(root) {
   const [map, curve] = [gapMap(), curveChart()];
   const mapCard = card("Where they differ", signal.element, map.element);
   const curveCard = card("Both runs", metric.element, curve.element);
+  const zoom = unzoom();
   const tools = [
     pickers[0].element,
     swap,
     pickers[1].element,
-    ...tolerances.map((one) => one.element),
+    ...[...tolerances, zoom].map((one) => one.element),
   ];
   root.append(
     h("div", { class: "toolbar" }, tools),
@@ -39,13 +40,17 @@ export function open(root) {
     h("div", { class: "charts" }, mapCard, curveCard),
     rest,
   );
-  const asking = remembering();
+  const [askRuns, askDiff, askMap] = ["runs/names", "compare/diff", "compare/map"].map(asker);
+  const [askNames, askSeries] = ["metrics/names", "metrics/series"].map((route) => [
+    asker(route),
+    asker(route),
+  ]);
 
   /** @param {string} stamp @param {string[]} runs @param {Diff} diff */
   async function drawCurves(stamp, runs, { first }) {
     /** @type {{names: string[], losses: string[]}[]} */
     const [ours, theirs] = await Promise.all(
-      runs.map((run, side) => asking(stamp, "metrics/names", { run }, side)),
+      runs.map((run, side) => askNames[side]({ run }, stamp)),
     );
     const shared = ours.names.filter((name) => theirs.names.includes(name));
     const losses = shared.filter((name) => ours.losses.includes(name));
@@ -60,7 +65,7 @@ export function open(root) {
     };
     const lines = runs.map(async (run, side) => {
       /** @type {import("../curve.js").Line} */
-      const { x, y } = await asking(stamp, "metrics/series", { run, ...asked }, side);
+      const { x, y } = await askSeries[side]({ run, ...asked }, stamp);
       return { x, y, name: `${"AB"[side]}: ${run}`, color: runColor(run) };
     });
     const marks = first ? [{ step: first.step, label: "First difference", severity: "error" }] : [];
@@ -69,9 +74,10 @@ export function open(root) {
 
   return async (stamp) => {
     /** @type {{names: string[]}} */
-    const { names } = await asking(stamp, "runs/names", {});
+    const { names } = await askRuns({}, stamp);
     const [a, b] = pickers.map((picker) => picker.sync(names));
     const [rtol, atol] = tolerances.map((one) => one.sync());
+    zoom.sync();
     swap.disabled = !b;
     if (!b && names.length < 2)
       throw new Empty("A comparison takes two runs, and this folder has only one.");
@@ -80,7 +86,7 @@ export function open(root) {
         "Choose a run B, to see the first step and layer in which it differs from A.",
       );
     /** @type {Diff} */
-    const diff = await asking(stamp, "compare/diff", { a, b, rtol, atol });
+    const diff = await askDiff({ a, b, rtol, atol }, stamp);
     fill(answer, verdict(diff));
     fill(rest, sections(diff));
     const usual = [diff.first?.signal, "output"].find((one) => one && diff.signals.includes(one));
@@ -88,19 +94,9 @@ export function open(root) {
     mapCard.hidden = !shown;
     await drawCurves(stamp, [a, b], diff);
     if (!shown) return;
-    const gaps = await asking(stamp, "compare/map", { a, b, rtol, atol, signal: shown });
+    /** @type {import("./compare/map.js").Gaps} */
+    const gaps = await askMap({ a, b, rtol, atol, signal: shown }, stamp);
     map.draw(gaps, diff.first, !diff.rtol && !diff.atol);
-  };
-}
-
-/** An `ask` that keeps the last answer of each route, for A and for B. */
-function remembering() {
-  const last = new Map();
-  /** @param {string} stamp @param {string} route @param {state.Values} asked */
-  return async (stamp, route, asked, side = 0) => {
-    const [place, key] = [route + side, JSON.stringify([stamp, asked])];
-    if (last.get(place)?.key !== key) last.set(place, { key, answer: await ask(route, asked) });
-    return last.get(place).answer;
   };
 }
 

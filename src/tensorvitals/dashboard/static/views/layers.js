@@ -1,13 +1,12 @@
 // Layers, in the order of execution, against steps. Beside the keys that views share, it uses
 // `statistic`, `colour`, `mode`, `layers` (the filter), `levels`, `fold` and `unfold`.
 
-import { Empty, isOffline } from "../api.js";
-import { choice, search } from "../controls.js";
+import { asker, Empty, isOffline } from "../api.js";
+import { choice, search, unzoom } from "../controls.js";
 import { fill, h, withCode } from "../dom.js";
 import * as format from "../format.js";
 import { heatMap } from "../heatmap.js";
 import * as state from "../state.js";
-import { asker } from "./layers/asking.js";
 import { isSize, STATISTICS, unpacked } from "./layers/cells.js";
 import { mapOptions } from "./layers/map.js";
 import { layerPanel } from "./layers/panel.js";
@@ -33,15 +32,14 @@ export function open(root) {
     rank: choice("Rank", "rank"),
     levels: choice("Levels", "levels", { fold: null, unfold: null }),
     filter: search("Filter layers", "layers"),
+    zoom: unzoom(),
   };
-  const unzoom = () => state.set({ from: null, to: null }, { push: true });
-  const allSteps = h("button", { type: "button", hidden: true, onclick: unzoom }, "All steps");
   const [heat, panel] = [heatMap(), layerPanel()];
   const card = h("div", { class: "card map" }, heat.element);
   const gaps = h("details", { class: "gaps", hidden: true });
   const parts = Object.values(controls).map((control) => control.element);
   root.append(
-    h("div", { class: "toolbar" }, parts, allSteps),
+    h("div", { class: "toolbar" }, parts),
     h("div", { class: "sides" }, card, panel.element),
     gaps,
   );
@@ -57,7 +55,7 @@ export function open(root) {
     controls.rank.element.hidden = each.length < 2;
     const rank = controls.rank.sync([["", "all"], ...each]);
     const [from, to] = ["from", "to"].map((key) => (isOffline ? null : state.number(key)));
-    allSteps.hidden = from === null && to === null;
+    if (!isOffline) controls.zoom.sync();
     return {
       run: state.run(),
       mode: !isOffline && state.get("mode") === "eval" ? "eval" : "train",
@@ -88,7 +86,7 @@ export function open(root) {
     if (layer !== state.get("layer")) return;
 
     const signals = SIGNALS.filter((one) => one in answer.names);
-    const isBare = !signals.length && allSteps.hidden;
+    const isBare = !signals.length && !answer.modes.length && controls.zoom.element.hidden;
     /** @type {HTMLElement} */ (root.firstElementChild).hidden = isBare && scope.rank === null;
     controls.signal.sync(SIGNALS.filter((one) => one === signal || signals.includes(one)));
     const modes = isOffline ? ["train"] : [...new Set(["train", ...answer.modes, scope.mode])];
@@ -109,7 +107,10 @@ export function open(root) {
     const depths = Array.from({ length: Math.max(levelsOf(tree), 1) }, (_, at) => `${at + 1}`);
     const usual = state.get("layers") ? depths.length : fittingLevels(tree);
     const lines = linesOf(tree, Number(controls.levels.sync(depths, `${usual}`)));
-    if (!answer.first.length) throw new Empty(whyEmpty(about, signal, scope, signals.length > 0));
+    if (!answer.first.length) {
+      const hint = scope.mode === "train" && modes.includes("eval") ? " Try the mode eval." : "";
+      throw new Empty(whyEmpty(about, signal, scope, signals.length > 0) + hint);
+    }
     if (!lines.length) throw new Empty("No layer's name matches the filter.");
 
     const map = maps.get(answer) ?? unpacked(answer, statistic);

@@ -1,7 +1,7 @@
 // The answer first: the findings, and where they lie on the loss curve.
 
 import { ask } from "../api.js";
-import { toggle } from "../controls.js";
+import { toggle, unzoom } from "../controls.js";
 import { curveChart } from "../curve.js";
 import { fill, h, notice } from "../dom.js";
 import * as format from "../format.js";
@@ -78,7 +78,7 @@ function allClear(report) {
 }
 
 function lossCharts() {
-  const log = toggle("log scale", "log");
+  const [log, zoom] = [toggle("log scale", "log"), unzoom()];
   const absent = notice("No loss has been logged: `run.log(loss=loss)`.");
   const parts = [0, 1].map((index) => {
     const [heading, chart] = [h("h2"), curveChart()];
@@ -86,7 +86,7 @@ function lossCharts() {
       "div",
       { class: "toolbar" },
       heading,
-      !index && h("span", { class: "push" }, log.element),
+      !index && h("span", { class: "toolbar push" }, zoom.element, log.element),
     );
     return {
       heading,
@@ -104,6 +104,7 @@ function lossCharts() {
     /** @param {Report} report */
     async update(report) {
       absent.parentElement?.toggleAttribute("hidden", report.losses.length > 0);
+      zoom.sync();
       const findings = report.findings.slice(0, MOST_FINDINGS);
       const marks = findings.map(({ step, severity, kind }) => ({ step, severity, label: kind }));
       /** @param {{step: number}} mark */

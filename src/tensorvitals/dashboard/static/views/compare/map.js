@@ -5,6 +5,7 @@ import * as format from "../../format.js";
 import { colorScale } from "../../heatmap/scale.js";
 import { heatMap, NAN } from "../../heatmap.js";
 import * as state from "../../state.js";
+import { inLayers } from "../layers/place.js";
 
 /** @typedef {import("./tables.js").Difference} Difference */
 /**
@@ -68,8 +69,8 @@ export function gapMap() {
           return `${rows[at].label}\n${when}: ${inWords(Number(cells[at][column]), agreeing)}`;
         },
         onPick(at, column) {
-          const { name, signal } = rows[at];
-          state.set({ view: "layers", layer: name, signal, step: starts[column] }, { push: true });
+          const { name, signal, mode } = rows[at];
+          state.set(inLayers({ layer: name, signal, mode, step: starts[column] }), { push: true });
         },
       });
       const target = JSON.stringify([row, column, rows[0]]);

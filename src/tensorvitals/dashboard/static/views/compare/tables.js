@@ -3,6 +3,7 @@
 import { h, withCode } from "../../dom.js";
 import * as format from "../../format.js";
 import * as state from "../../state.js";
+import { inLayers } from "../layers/place.js";
 
 /**
  * @typedef {object} Difference
@@ -76,7 +77,11 @@ export function verdict({ verdict, summary, cause, explanation, first }) {
         ".",
       ),
     there &&
-      h("p", {}, h("a", { href: state.link({ ...there, view: "layers" }) }, "Open in Layers")),
+      h(
+        "p",
+        {},
+        h("a", { href: state.link(inLayers({ ...there, mode: inLayer?.mode })) }, "Open in Layers"),
+      ),
   );
   return [text, first && first.evidence !== "fingerprint" && evidence(first)];
 }

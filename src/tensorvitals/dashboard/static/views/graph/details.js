@@ -3,6 +3,7 @@
 import { h } from "../../dom.js";
 import * as format from "../../format.js";
 import * as state from "../../state.js";
+import { inLayers } from "../layers/place.js";
 
 /** @typedef {import("./tree.js").Tree} Tree */
 
@@ -57,7 +58,7 @@ export function nodeCard(tree) {
       "p",
       { class: "links" },
       part.kind !== "scope" &&
-        h("a", { class: "button", href: state.link({ view: "layers", layer }) }, "Open in Layers"),
+        h("a", { class: "button", href: state.link(inLayers({ layer })) }, "Open in Layers"),
       saved !== undefined &&
         h(
           "a",

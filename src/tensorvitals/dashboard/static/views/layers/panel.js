@@ -1,10 +1,10 @@
 // The open layer: its findings, curves, histograms and units.
 
+import { asker } from "../../api.js";
 import { curveChart } from "../../curve.js";
 import { fill, h, notice, withCode } from "../../dom.js";
 import * as format from "../../format.js";
 import * as state from "../../state.js";
-import { asker } from "./asking.js";
 import { linesOf, shortName } from "./curves.js";
 import { detailMaps } from "./details.js";
 

@@ -4,6 +4,7 @@ import { ask } from "../../api.js";
 import { fill, h, notice, svg, withCode } from "../../dom.js";
 import * as format from "../../format.js";
 import * as state from "../../state.js";
+import { inLayers } from "../layers/place.js";
 
 /** @typedef {import("./types.js").Finding} Finding */
 /** @typedef {import("./types.js").Evidence} Evidence */
@@ -16,15 +17,14 @@ const CHART = { width: 320, height: 64, pad: 6 };
 
 /** The state that shows a finding's layer at its step. @param {Finding} finding @param {string} [signal] */
 export function placeOf(finding, signal) {
-  return {
-    view: "layers",
+  return inLayers({
     layer: finding.where,
     step: finding.step,
     signal: signal ?? finding.signal ?? (finding.phase === "backward" ? "output_grad" : "output"),
     rank: finding.rank || null,
     from: Math.max(finding.step - STEPS_BEFORE, 0),
     to: finding.step + STEPS_AFTER,
-  };
+  });
 }
 
 /** @param {Finding} finding @param {{isOpen: boolean, hasLayers: boolean, hasRanks: boolean}} options */

@@ -3,6 +3,7 @@
 import { h, withCode } from "../../dom.js";
 import * as format from "../../format.js";
 import * as state from "../../state.js";
+import { inLayers } from "../layers/place.js";
 
 /** @typedef {import("./types.js").Report} Report */
 
@@ -45,11 +46,10 @@ export function ending(report) {
 
 /** @param {Report} report */
 export function notableLayers(report) {
-  const whole = { from: null, to: null, step: null };
   return section(
     "Layers worth a look",
     report.layers.map(({ name, signal, reason }) => {
-      const href = state.link({ view: "layers", layer: name, signal, ...whole });
+      const href = state.link(inLayers({ layer: name, signal, step: null }));
       const link = h("a", { href, class: "mono", "data-key": reason }, format.layer(name));
       return [link, h("div", { class: "faint" }, reason)];
     }),
