@@ -130,6 +130,48 @@ def test_a_run_that_is_gone_is_an_error_on_the_page(visit, sweep):
     expect(names(page)).to_have_count(3)
 
 
+def test_a_damaged_run_is_not_passed_off_as_empty_and_leaves_the_others_shown(visit, sweep):
+    (file,) = (sweep / "wild").rglob("metrics/*.parquet")
+    whole = file.read_bytes()
+    file.write_bytes(whole[:100])
+    page = visit(sweep, view="metrics", run="wild", metric="^loss$")
+    expect(page.locator("main .notice")).to_contain_text("In what can be read")
+    page.keyboard.press("1")
+    page.get_by_label("Overlay best").check()
+    page.keyboard.press("4")
+    expect(page.locator(".curve-line")).to_have_count(1)
+    expect(page.locator(".damage")).to_contain_text("wild has 1 damaged file")
+    file.write_bytes(whole)
+    expect(page.locator(".curve-line")).to_have_count(2)
+    expect(page.locator(".damage")).to_be_empty()
+
+
+def test_what_another_view_left_in_the_url_hides_nothing(visit, demo):
+    left = {"mode": "eval", "layers": "no such", "from": 900, "to": 950}
+    page = visit(demo, **left)
+    page.get_by_role("button", name="All steps").click()
+    expect(page.locator(".overview .curve-line")).to_have_count(1)
+    page.go_back()
+    for view, link in (("Overview", "Show blocks.0.attn"), ("Graph", "Open in Layers")):
+        page.get_by_role("link", name=view, exact=True).click()
+        page.get_by_role("link", name=link).click()
+        expect(page.locator(".branch [aria-current]")).to_have_text("attn")
+        page.go_back()
+
+
+def test_every_view_fits_a_narrow_window(visit, demo, tmp_path):
+    for name in ("a", "b"):
+        shutil.copytree(demo / "demo", tmp_path / name)
+    page = visit(tmp_path, run=["a", "b"])
+    page.set_viewport_size({"width": 1024, "height": 700})
+    for tab in page.locator("nav a").all():
+        tab.click()
+        expect(tab).to_have_attribute("aria-current", "page")
+        expect(page.locator("main")).to_have_attribute("aria-busy", "false")
+        right = "all => Math.max(0, ...all.map((one) => one.getBoundingClientRect().right))"
+        assert page.locator("select, button, .card").evaluate_all(right) <= 1024 - 8
+
+
 def test_the_theme_follows_the_system_until_one_is_chosen(visit, sweep):
     page = visit(sweep, view="runs")
     page.emulate_media(color_scheme="dark")

@@ -137,6 +137,24 @@ def test_no_link_leads_out_of_the_folder(serve, runs):
         assert (status, "is not served" in body) == (422, True)
 
 
+def test_what_is_beyond_a_link_that_leads_out_is_not_named(serve, runs):
+    (private := runs.parent / "home" / "private-project").mkdir(parents=True)
+    (private / "metrics.csv").write_text(SECRET)
+    (runs / "link").symlink_to(private.parent)
+    url = serve(runs).url
+    assert "is not served" in table(url)["link"]["problem"]
+    for route in ("names", "table"):
+        assert "private-project" not in fetch(url, f"/api/runs/{route}")[1]
+
+
+def test_what_is_remembered_of_a_run_is_refused_once_it_links_out(serve, runs):
+    url, asked = serve(runs).url, {"run": "good", "a": "good", "b": "good", "name": "loss"}
+    remembered = ("metrics/names", "metrics/series", "media/names", "tensors/list", "compare/diff")
+    assert {fetch(url, f"/api/{route}", **asked)[0] for route in remembered} == {200}
+    (runs / "good" / "rank-1").symlink_to(make_run(runs.parent, "outside") / "rank-0")
+    assert {fetch(url, f"/api/{route}", **asked)[0] for route in remembered} == {422}
+
+
 def test_a_link_made_after_a_log_was_read_is_refused_too(serve, runs):
     (runs / "log").mkdir()
     (log := runs / "log" / "metrics.csv").write_text("step,loss\n1,3\n2,2\n")

@@ -22,7 +22,7 @@ class Answerer:
         if (route := api.ROUTES.get(request.path_params["route"])) is None:
             return _json({"error": "There is no such route."}, 404)
         try:
-            result = route(Question(self._library, request.query_params.multi_items()))
+            result = Question(self._library, request.query_params.multi_items()).answer(route)
         except (Error, OSError) as error:
             return _json({"error": str(error)}, _status_of(error))
         except Exception as error:

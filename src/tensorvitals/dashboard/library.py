@@ -25,11 +25,13 @@ class Library:
         self.folder = folder.expanduser().resolve()
         self._entries: dict[str, Entry] = {}
         self._logs: OrderedDict[str, RunReader] = OrderedDict()
+        self._damage: dict[str, dict[Path, tuple[str, int]]] = {}  # why, and when it was written
         self._lock = threading.Lock()
 
     def entries(self) -> list[Entry]:
         """Search the folder again."""
-        self._entries = {entry.name: entry for entry in find_entries(self.folder)}
+        found = map(self._up_to_a_link, find_entries(self.folder))
+        self._entries = {entry.name: entry for entry in found}
         return list(self._entries.values())
 
     def stamp(self, name: str) -> str:
@@ -61,6 +63,29 @@ class Library:
                 self._logs.popitem(last=False)
         return reader
 
+    def note_damage(self, name: str, reader: RunReader) -> None:
+        """A reader knows only of the damage that it has met, and lasts for one request."""
+        if reader.damage and not reader.imported_from:
+            paths = {reader.path / file: why for file, why in reader.damage.items()}
+            met = {path: (why, _written(path)) for path, why in paths.items()}
+            with self._lock:
+                self._damage[name] = self._damage.get(name, {}) | met
+
+    def damage(self, name: str, reader: RunReader) -> dict[str, str]:
+        """Return what any request has met, in files that have not been written since."""
+        return reader.damage | {
+            path.relative_to(reader.path).as_posix(): why
+            for path, (why, written) in self._damage.get(name, {}).items()
+            if _written(path) == written
+        }
+
+    def _up_to_a_link(self, entry: Entry) -> Entry:
+        """What lies beyond a link that leads out is not even named. The link stands for it."""
+        for part in reversed(entry.path.relative_to(self.folder).parents):
+            if not self._is_inside(self.folder / part):
+                return Entry(part.as_posix(), self.folder / part)
+        return entry
+
     def _entry(self, name: str) -> Entry:
         if name not in self._entries:
             self.entries()
@@ -84,9 +109,20 @@ class Library:
                 self._require_inside(Path(child.path), name)
                 yield child
 
+    def _is_inside(self, path: Path) -> bool:
+        return Path(os.path.realpath(path)).is_relative_to(self.folder)
+
     def _require_inside(self, path: Path, name: str) -> None:
-        if not Path(os.path.realpath(path)).is_relative_to(self.folder):
+        if not self._is_inside(path):
             raise ReadError(
                 f"{name} is not served, because {path} links to a place outside {self.folder}. "
                 "Open a folder that holds both."
             )
+
+
+def _written(path: Path) -> int:
+    """A file that is missing changes its folder when it comes."""
+    for one in (path, path.parent):
+        with suppress(OSError):
+            return one.stat().st_mtime_ns
+    return 0

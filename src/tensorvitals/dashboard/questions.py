@@ -32,6 +32,13 @@ class Question:
         self._parameters = parameters
         self._readers: dict[str, RunReader] = {}
 
+    def answer(self, route: Callable[["Question"], T]) -> T:
+        try:
+            return route(self)
+        finally:
+            for key, reader in self._readers.items():
+                self.library.note_damage(self.text(key), reader)
+
     def texts(self, key: str) -> list[str]:
         return [value for name, value in self._parameters if name == key]
 

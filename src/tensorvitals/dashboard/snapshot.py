@@ -69,8 +69,8 @@ def render(path: Path) -> str:
 def _answers(reader: RunReader, name: str) -> Iterator[dict[str, Any]]:
     library = _OneRun(reader)
     yield {"route": "runs/names", "asked": {}, "answer": {"names": [name]}}
-    first: list[Asked] = [("runs/pulse", {})]
-    for route, parameters in [*first, *(one for ask in api.OFFLINE for one in ask(reader))]:
+    last: list[Asked] = [("runs/pulse", {})]  # which tells of the damage that the others met
+    for route, parameters in [*(one for ask in api.OFFLINE for one in ask(reader)), *last]:
         asked = {key: str(value) for key, value in parameters.items() if value is not None}
         try:
             answer = api.ROUTES[route](Question(library, [("run", name), *asked.items()]))

@@ -26,14 +26,18 @@ def table(question: Question) -> list[Row]:
 
 
 def pulse(question: Question) -> Row:
-    """Return, for each run, its state and text that differs once its files do."""
-    found = {}
+    """Return, for each run, its state, its damage, and text that differs once its files do."""
+    library, found = question.library, {}
     for name in question.texts("run"):
         try:
-            state = question.library.open(name).run_status()["state"]
-            found[name] = {"state": state, "stamp": question.library.stamp(name)}
-        except ReadError:
-            found[name] = {"state": "unreadable", "stamp": ""}
+            reader = library.open(name)
+            found[name] = {
+                "state": reader.run_status()["state"],
+                "stamp": library.stamp(name),
+                "damage": library.damage(name, reader),
+            }
+        except Exception:  # the view's own request tells why, and the other runs are followed
+            found[name] = {"state": "unreadable", "stamp": "", "damage": {}}
     return found
 
 

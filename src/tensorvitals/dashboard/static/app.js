@@ -1,7 +1,8 @@
 // Shows the view that the URL names, and keeps it up to date.
 
-import { ask, isOffline } from "./api.js";
+import { ask, Empty, isOffline } from "./api.js";
 import { fill, h, notice } from "./dom.js";
+import { counted } from "./format.js";
 import { drawHeader } from "./header.js";
 import { sweep } from "./plot.js";
 import * as state from "./state.js";
@@ -9,15 +10,17 @@ import { isDark, onSystemChange } from "./theme.js";
 import { VIEWS } from "./views.js";
 
 const PULSE_MS = 1500;
+const MOST_WARNINGS = 3;
 
 const views = VIEWS.filter((view) => view.worksOffline || !isOffline);
 const bar = h("header");
 const lost = h("div", { class: "lost" });
+const damage = h("div", { class: "lost damage", role: "status" });
 const message = h("div");
 const main = h("main", { "aria-busy": "true" });
-document.body.append(bar, lost, main);
+document.body.append(bar, lost, damage, main);
 
-/** @type {Record<string, {state: string, stamp: string}>} */
+/** @type {Record<string, {state: string, stamp: string, damage: Record<string, string>}>} */
 let pulses = {};
 /** @type {{id: string, root: HTMLElement, update: (stamp: string) => Promise<void>} | undefined} */
 let shown;
@@ -60,13 +63,31 @@ async function update() {
     }
     if (runs.some((run) => !Object.hasOwn(pulses, run))) await takePulse();
     shown.root.classList.remove("failed");
-    await shown.update(JSON.stringify(runs.map((run) => [run, pulses[run]])));
+    const stamps = runs.map((run) => [run, pulses[run]?.state, pulses[run]?.stamp]);
+    await shown.update(JSON.stringify(stamps));
     fill(message);
   } catch (error) {
+    // What seems never to have been recorded may be in a damaged file.
+    if (error instanceof Empty) await takePulse().catch(() => {});
+    const isInDoubt = error instanceof Empty && !view.spansFolder && damageOf(state.run()).length;
     shown?.root.classList.add("failed");
-    fill(message, notice(error));
+    fill(message, notice(isInDoubt ? `In what can be read: ${error.message}` : error));
   }
+  const damaged = view.spansFolder ? [] : state.all("run").filter((run) => damageOf(run).length);
+  fill(damage, damaged.slice(0, MOST_WARNINGS).map(damageWarning));
   sweep();
+}
+
+/** @param {string} run */
+function damageOf(run) {
+  return Object.entries(pulses[run]?.damage ?? {});
+}
+
+/** @param {string} run */
+function damageWarning(run) {
+  const files = damageOf(run).map(([file, why]) => `${file}: ${why}`);
+  const text = `${run} has ${counted(files.length, "damaged file")}, so some of it may be missing here.`;
+  return h("p", { class: "notice", title: files.join("\n") }, text);
 }
 
 /** Return whether a chosen run has changed. */
