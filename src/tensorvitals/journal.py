@@ -87,6 +87,10 @@ class Journal:
                 with self.lock:
                     self.outlets.send(rows)
 
+    def add_timing(self, timing: bytes) -> None:
+        self.writer.add_timing(timing)
+        self._judge.add_timing(timing)
+
     def recent_rows(self) -> NDArray[np.void]:
         """Return the rows of the last few steps, and of the open one."""
         return np.frombuffer(b"".join([*self._recent_rows, self.open_rows()]), ROW)

@@ -1,7 +1,8 @@
 """What capture hands to the rules and the store."""
 
 import math
-from collections.abc import Mapping
+import struct
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -72,6 +73,19 @@ ROW = np.dtype(
         ("fingerprint", "u8"),
     ]
 )
+
+# One step's seconds. `total` is the sum of the parts, and `pause` is what followed it and was no
+# training, such as validation. Memory is in bytes as the step ends, and NaN where it was not read.
+PARTS = ("data", "forward", "backward", "tail")
+_OF_A_TIMING = ("time", "total", *PARTS, "pause", "memory", "device_memory")
+TIMING = np.dtype([("step", "i8"), *((name, "f8") for name in _OF_A_TIMING)])
+_pack_timing = struct.Struct(f"q{len(_OF_A_TIMING)}d").pack
+
+
+def pack_timing(step: int, time: float, spent: Sequence[float], memory: Sequence[float]) -> bytes:
+    """Return one `TIMING`. `spent` has the parts, and then the pause."""
+    return _pack_timing(step, time, sum(spent[:-1]), *spent, *memory)
+
 
 # A value's bin is its float32 sign, exponent and first two mantissa bits: four bins an octave.
 HISTOGRAM_BINS = 2048

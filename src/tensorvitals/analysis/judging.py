@@ -49,6 +49,7 @@ def judge_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]
                 judge.notice(fact)
         for units in recorded.units:
             judge.add_units(units)
+        judge.add_timing(recorded.timing)
         judge.add_rows(recorded.rows.tobytes())
     if judge is None and fact_steps:  # it hung before its first record
         judge, open_step = Judge(check_rules(rules), history.series, report), fact_steps[0]

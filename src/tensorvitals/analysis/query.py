@@ -34,7 +34,7 @@ def run_sql(reader: RunReader, query: str) -> pa.Table:
                 database.execute("set enable_progress_bar = false")
                 findings = findings_of(reader) if "findings" in query.lower() else []
                 database.register("findings", finding_table(findings))
-                for table in ("metrics", "stats"):
+                for table in ("metrics", "stats", "timings"):
                     # Checking a table's files takes time, which a query that ignores it is spared.
                     sources = reader.sources(table) if table in query.lower() else []
                     if sources and table == "metrics" and (norms := grad_norms(reader)).num_rows:
@@ -50,8 +50,8 @@ def run_sql(reader: RunReader, query: str) -> pa.Table:
             # The writer of a live run may have merged a file away meanwhile.
             if all(file.exists() for file in files):
                 raise UsageError(
-                    f"The query failed. {error}\nThe views are metrics, stats and findings; "
-                    "`describe stats` lists the columns of one."
+                    f"The query failed. {error}\nThe views are metrics, stats, timings and "
+                    "findings; `describe stats` lists the columns of one."
                 ) from None
     raise ReadError(f"{reader.path} changes faster than this query reads it. Ask for fewer steps.")
 

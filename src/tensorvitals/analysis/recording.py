@@ -128,6 +128,14 @@ class Recording:
             rows = tables.take(rows, order)
         return frames.plain_table(rows)
 
+    def timings(self, *, steps: StepChoice = None, ranks: RankChoice = None) -> pa.Table:
+        """Return step, rank, time, total, data, forward, backward, tail and pause, in seconds.
+
+        `memory` and `device_memory` are in bytes, and NaN in steps that did not read them.
+        """
+        rows = self._reader.rows("timings", parse_steps(steps), parse_ranks(ranks))
+        return frames.plain_table(rows)
+
     @property
     def epochs(self) -> list[Epoch]:
         """The number of each epoch that has ended, from 1, and its last step."""
@@ -268,7 +276,7 @@ class Recording:
         return plot(self._reader, names, signal, statistic, parse_steps(steps), rank)
 
     def sql(self, query: str) -> pa.Table:
-        """Run a DuckDB query over the views metrics, stats (both modes) and findings."""
+        """Run a DuckDB query over the views metrics, stats (both modes), timings and findings."""
         from tensorvitals.analysis.query import run_sql
 
         return run_sql(self._reader, query)

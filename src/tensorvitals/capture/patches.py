@@ -1,4 +1,4 @@
-"""Wraps the calls that no hook sees: `backward`, GradScaler's, and that of a compiled module."""
+"""Wraps the calls that no hook sees: `backward`, `state_dict`, GradScaler's, a compiled module's."""
 
 import functools
 import weakref
@@ -22,7 +22,9 @@ from tensorvitals.torch_internals.dynamo import (
 
 class Listener(Protocol):
     def backward_begins(self, roots: Any) -> None: ...
+    def backward_failed(self, roots: Any) -> None: ...
     def backward_ends(self) -> None: ...
+    def state_dict_taken(self) -> None: ...
     def loss_scaled(self, scaler: GradScaler, loss: Any) -> None: ...
     def scaler_stepped(self, scaler: GradScaler, optimizer: Any) -> None: ...
     def scaler_updated(self) -> None: ...
@@ -83,10 +85,23 @@ def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
         if is_compiling() or backward_id() != -1:  # reentrant checkpointing nests a backward
             return original(tensors, *args, **kwargs)
         _tell("backward_begins", tensors)
-        original(tensors, *args, **kwargs)
+        try:
+            original(tensors, *args, **kwargs)
+        except Exception:
+            _tell("backward_failed", tensors)
+            raise
         return _tell("backward_ends")
 
     return backward
+
+
+def _wrap_state_dict(original: Callable[..., Any]) -> Callable[..., Any]:
+    def state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and not kwargs.get("prefix"):  # a child is given its name
+            _tell("state_dict_taken")
+        return original(self, *args, **kwargs)
+
+    return state_dict
 
 
 def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -169,6 +184,7 @@ def _is_ours(call: Any) -> bool:
 def _targets() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield torch.autograd, "backward", _wrap_backward
     yield nn.Module, "compile", _wrap_compile
+    yield nn.Module, "state_dict", _wrap_state_dict
     yield GradScaler, "scale", _wrap_scale
     yield GradScaler, "step", _wrap_step
     yield GradScaler, "update", _wrap_update

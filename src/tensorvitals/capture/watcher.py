@@ -16,17 +16,19 @@ from tensorvitals.capture.coverage import COMPILED, find_gaps
 from tensorvitals.capture.cuda_graphs import is_capturing
 from tensorvitals.capture.inspector import Inspector
 from tensorvitals.capture.inventory import Layer
+from tensorvitals.capture.memory import MemoryWatch
 from tensorvitals.capture.objective import Objective
 from tensorvitals.capture.optimizers import OptimizerTap, unwrap
 from tensorvitals.capture.plan import Plan
 from tensorvitals.capture.readers import DeferredReader, for_ops, is_remote
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.sentry import Sentry
-from tensorvitals.capture.sink import Dumper, Responder, Sink
+from tensorvitals.capture.sink import Dumper, Profiler, Responder, Sink
 from tensorvitals.capture.state import StateReader
 from tensorvitals.capture.step import Step
 from tensorvitals.capture.taps import Tap
 from tensorvitals.capture.territory import Territory
+from tensorvitals.capture.timing import Stopwatch
 from tensorvitals.capture.weight_gradients import WeightGradients
 from tensorvitals.console import warn
 from tensorvitals.records import GRAD_SCALE, OBJECTIVE
@@ -39,13 +41,17 @@ class Watcher:
     step's one read. Only `responder.act` runs bare: what it raises, the user asked for.
     """
 
-    def __init__(self, plan: Plan, sink: Sink, responder: Responder, dumper: Dumper) -> None:
+    def __init__(
+        self, plan: Plan, sink: Sink, responder: Responder, dumper: Dumper, profiler: Profiler
+    ) -> None:
+        self.profiler, self._is_profiled = profiler, False
         self.settings, self._inventory = plan.settings, plan.inventory
         self._sink, self.responder, self.dumper = sink, responder, dumper
         self.calls, self.hook_key = Calls(), hiding.new_key()
         self.recorder = Recorder(sink)
         self.sentry = Sentry(self.recorder, responder.outbreak, self._hides_layers)
         self._try, self._then = self.recorder.attempt, self.recorder.then
+        self._stopwatch = Stopwatch(sink)
         self._choose_reader()
         self._steps = self._recorded_steps = 0
         self._began_at = self._cost_reported_at = 0.0
@@ -65,11 +71,14 @@ class Watcher:
             plan, self._optimizers, self.recorder, self.sentry, responder.checks_every_step
         )
         self.inspector = Inspector(plan, self._optimizers, self.recorder)
+        self._memory = MemoryWatch(plan.inventory, self._optimizers, sink, responder.let_go)
         patches.listen(self, plan.inventory.model)
         sink.running_module = self.calls.position()
         sink.attach(self.recorder.ledger.rows, plan.describe())
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
+        self._try(self._memory.run_ends, error)
+        self._try(self._stopwatch.close, self._step.begun)
         if self._step.begun and self.recorder.is_deferred:  # while it can still be replayed
             self._read_buffers()
             self._conclude()
@@ -77,6 +86,7 @@ class Watcher:
         if self._step.ended:  # the last update has no next step to show what it did
             self._try(self._state.read_weights, False)
         self._end_step()
+        self._try(self.profiler.close)
         self.recorder.collect(everything=True)
         self._try(self._report_coverage)
         self._try(self._report_cost)
@@ -90,6 +100,11 @@ class Watcher:
             tap.remove()
         for optimizer in self._optimizers:
             optimizer.remove()
+
+    def own_work(self) -> list[tuple[object, str]]:
+        """Return the methods through which our work passes, for a profile to time them apart."""
+        of_recorder = ("add", "attempt", "collect", "observe", "then")
+        return [(self, "_try"), (self, "_then"), *((self.recorder, name) for name in of_recorder)]
 
     def is_recording(self) -> bool:
         return self._step.recorded
@@ -110,16 +125,21 @@ class Watcher:
         ):
             if not self._step.begun:  # a model that is only ever evaluated can be dumped too
                 self._try(self._ask_dumper)
+            self._try(self._memory.forward_begins, inputs)
+            self._stopwatch.pause_begins()
             self._show_dumper(layer, inputs)
             return EVAL if self._step.recorded else IGNORE
         with self._lock:
+            self._try(self._memory.forward_begins, inputs)
             self._training_forward_begins(layer, inputs)
         return TRAIN if self._step.recorded else IGNORE
 
     def _training_forward_begins(self, layer: Layer, inputs: Any) -> None:
         if self._step.is_due_a_look() and self._optimizers:
             self._try(self._check_optimizer_is_seen)
-        if self._step.is_over(layer.name, bool(self._optimizers)):
+        is_over = self._step.is_over(layer.name, bool(self._optimizers))
+        self._stopwatch.work_begins(is_over, any([tap.in_closure for tap in self._optimizers]))
+        if is_over:
             self._turn()
         elif self.sentry.is_overdue():  # a loop that skips bad batches never ends its step
             self._conclude()
@@ -133,13 +153,22 @@ class Watcher:
         self.calls.trains = True
         self._try(self.responder.forward_begins, layer.name, inputs, self._step.backwards)
         self._territory.forward_begins()
+        if self._is_profiled:
+            self._try(self.profiler.model_called, layer, inputs)
+
+    def forward_gave_none(self) -> None:
+        self._memory.forward_failed(self.calls.stack)
 
     def forward_ends(self, layer: Layer, inputs: Any, output: Any) -> None:
+        self._try(self._memory.forward_ends, output)
         if self.calls.trains:
             self.calls.trains = False
             self._territory.forward_ends()
             self.responder.forward_ends(output)
-        elif self.calls.mode is EVAL:
+            self._stopwatch.forward_ends()
+            return
+        self._stopwatch.pause_ends()
+        if self.calls.mode is EVAL:
             self._then(self._eval_ends, None if self.recorder.is_deferred else (layer.name, inputs))
 
     def compiled_call_begins(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -150,18 +179,31 @@ class Watcher:
 
     def backward_begins(self, roots: Any) -> None:
         self._backward_is_ours = False
+        self.recorder.backward_trail.clear()
         # Between our optimizer's step and our next forward, it is another model's.
         if not (self._step.ended and self._step.called and len(self._optimizers) == 1):
             self._try(self._backward_begins, roots)
+        if not self._backward_is_ours:
+            self._try(self._stopwatch.pause_begins)
+
+    def backward_failed(self, roots: Any) -> None:
+        self._try(self._memory.backward_failed, roots, self.recorder.backward_trail)
 
     def backward_ends(self) -> None:
         if not self._backward_is_ours:
+            self._try(self._stopwatch.pause_ends)
             return
         self._step.backwards += 1
+        self._try(self._memory.backward_ends)
         if self._reads_gradients:
             self._try(self._gradients.read, self.recorder.scale)
         if not self._optimizers:
             self._gradients_ready(None)
+        self._try(self._stopwatch.backward_ends)
+
+    def state_dict_taken(self) -> None:
+        if not self.calls.stack:
+            self._try(self._stopwatch.pause_begins)
 
     def loss_scaled(self, scaler: torch.amp.GradScaler, loss: Any) -> None:
         self._try(self._objective.scaled, scaler, loss)
@@ -181,7 +223,11 @@ class Watcher:
 
     def update_begins(self, tap: OptimizerTap) -> None:
         step = self._step
-        if step.ended and (tap.has_closure or not step.called or tap is self._optimizers[-1]):
+        is_last = tap is self._optimizers[-1]
+        is_over = step.ended and (tap.has_closure or not step.called or is_last)
+        if is_over or not step.begun:
+            self._try(self._stopwatch.work_begins, is_over)
+        if is_over:
             self._turn()
         self._begin()
         if self._step.recorded:
@@ -209,9 +255,13 @@ class Watcher:
         if (loss_nodes := self._territory.loss_nodes(roots)) is None:
             return
         self._backward_is_ours = True
-        if self._step.ended and not self._step.called:  # the forwards are out of our sight
+        is_over = self._step.ended and not self._step.called  # the forwards are out of our sight
+        if not self._step.called:
+            self._stopwatch.work_begins(is_over, is_seen=False)
+        if is_over:
             self._turn()
         self._begin()
+        self._stopwatch.backward_begins(roots)
         loss, scale = self._objective.of_backward(roots), for_ops(self.recorder.scale)
         # By the time that a deferred loss is read, backward has freed its graph.
         graph = ([], None) if self.recorder.is_deferred else (loss_nodes, loss)
@@ -256,7 +306,9 @@ class Watcher:
     def _optimizer_done(self, tap: OptimizerTap) -> None:
         self._step.ended |= tap is self._optimizers[-1]
         self._try(self._log_learning_rates, tap)
+        self._try(self._memory.update_ends)
         self._then(self.responder.settle)
+        self._try(self._stopwatch.update_ends)
         self.responder.update_ends()
 
     def _log_learning_rates(self, tap: OptimizerTap) -> None:
@@ -286,6 +338,8 @@ class Watcher:
         step.begun = True
         self._steps += 1
         self._began_at = self._began_at or perf_counter()
+        if self._is_profiled or self.profiler.wanted:
+            self._try(self._ask_profiler)
         self._try(self._ask_dumper)
         if step.recorded:
             if details.is_due(self._recorded_steps):
@@ -297,6 +351,9 @@ class Watcher:
             self._try(self.inspector.step_begins)
         self._try(self.responder.step_begins)
 
+    def _ask_profiler(self) -> None:
+        self._is_profiled = self.profiler.step_begins(self)
+
     def _ask_dumper(self) -> None:
         """A step that is dumped is recorded, whatever `every` says."""
         if self.dumper.step_begins():
@@ -307,6 +364,8 @@ class Watcher:
         weights = (w for w in self._inventory.parameters.tensors() if w is not None)
         if not self.recorder.is_deferred and (self.settings.defer or any(map(is_remote, weights))):
             self.recorder.defer(lags=self.settings.defer)
+        if self.recorder.is_deferred:
+            self._stopwatch.follow(self._inventory.parameters.tensors())
 
     def _show_dumper(self, layer: Layer, inputs: Any) -> None:
         if self.recorder.dumper is not None:
@@ -337,6 +396,8 @@ class Watcher:
         if taken is not None:
             self._then(self._report_coverage)
         self._then(self.recorder.hand_over, taken)
+        if self._is_profiled:
+            self._try(self.profiler.step_ends)
         if perf_counter() - self._cost_reported_at > 1:
             self._try(self._report_cost)
 

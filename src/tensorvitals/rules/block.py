@@ -8,7 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.errors import UsageError
-from tensorvitals.records import MODES, OF_PARAMETERS, ROW, SIGNALS, Fact, Series, UnitActivity
+from tensorvitals.records import (
+    MODES,
+    OF_PARAMETERS,
+    ROW,
+    SIGNALS,
+    TIMING,
+    Fact,
+    Series,
+    UnitActivity,
+)
 from tensorvitals.rules.logged import Logged
 from tensorvitals.rules.model import Model, lineage
 from tensorvitals.rules.progress import Progress
@@ -104,7 +113,13 @@ class Grid:
 
 
 class Block:
-    """The steps from `first` to `last`. `steps` are those of them that have layer statistics."""
+    """The steps from `first` to `last`. `steps` are those of them that have layer statistics.
+
+    `timings` has a record for each step, with the fields of `recording.timings()`. From a GPU they
+    come late, so a step's record may be in the next block.
+    """
+
+    timings: NDArray[np.void] = np.empty(0, TIMING)
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ import numpy as np
 from tensorvitals.console import warn
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding, is_loss
-from tensorvitals.records import OBJECTIVE, ROW, Dumped, Fact, Metrics, Series, UnitActivity
+from tensorvitals.records import OBJECTIVE, ROW, TIMING, Dumped, Fact, Metrics, Series, UnitActivity
 from tensorvitals.rules.base import Rule
 from tensorvitals.rules.block import Block, Columns
 from tensorvitals.rules.causes import Causes
@@ -72,11 +72,15 @@ class Judge:
         self._bytes = 0
         self._metrics: list[Metrics] = []
         self._units: list[UnitActivity] = []
+        self._timings: list[bytes] = []
         self._logged_losses: list[Fact] = []
 
     def add_rows(self, rows: bytes) -> None:
         self._rows.append(rows)
         self._bytes += len(rows)
+
+    def add_timing(self, timing: bytes) -> None:
+        self._timings.append(timing)
 
     def add_units(self, record: UnitActivity) -> None:
         self._units.append(record)
@@ -134,7 +138,8 @@ class Judge:
         rows = np.frombuffer(b"".join(self._rows), ROW)
         records = Logged(self._metrics), self._units, self._facts
         block = Block(span, rows, self._columns, *records, self._progress, is_last)
-        self._facts = []
+        block.timings = np.frombuffer(b"".join(self._timings), TIMING)
+        self._facts, self._timings = [], []
         self._first, self._rows, self._bytes, self._units = None, [], 0, []
         self._metrics = []
         self._steps_judged += len(span)

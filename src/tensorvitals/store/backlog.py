@@ -19,6 +19,7 @@ LAYER_LIMIT = 16 * 2**20  # of everything waiting, past which layer statistics a
 METRIC_LIMIT = 24 * 2**20  # of metrics alone, past which they are dropped too
 MEDIA_LIMIT = 256 * 2**20  # of media, and again of dumped tensors
 EVENT_LIMIT = 4 * 2**20
+TIMING_LIMIT = 4 * 2**20
 
 _VALUE_BYTES = 32  # a pointer and a float
 _CALL_BYTES = 192
@@ -56,6 +57,7 @@ class Backlog:
     def __init__(self) -> None:
         self.stats = Lane(len)
         self.metrics = Lane(_metrics_bytes)
+        self.timings = Lane(len)
         self.media = Lane(size_of_media)
         self.tensors = Lane(_tensor_bytes)
         self.histograms = Lane(_histogram_bytes)

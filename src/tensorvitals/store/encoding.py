@@ -1,4 +1,4 @@
-"""Turns what the training process hands over into batches of the four tables."""
+"""Turns what the training process hands over into batches of the tables."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from tensorvitals.records import ROW, Histogram, Metrics, Series, UnitActivity
+from tensorvitals.records import ROW, TIMING, Histogram, Metrics, Series, UnitActivity
 from tensorvitals.store import tables
 from tensorvitals.store.tables import SCHEMAS, Column
 
@@ -54,6 +54,11 @@ class Encoder:
             "rank": np.full(count, self._rank, np.int32),
         }
         return tables.make_batch("metrics", columns)
+
+    def timings(self, steps: Sequence[bytes]) -> pa.RecordBatch:
+        rows = np.frombuffer(b"".join(steps), TIMING)
+        columns = {name: rows[name] for name in TIMING.names or ()}
+        return tables.make_batch("timings", {**columns, "rank": np.full(len(rows), self._rank)})
 
     def histograms(self, records: Sequence[Histogram]) -> pa.RecordBatch:
         return self._details("histograms", records)

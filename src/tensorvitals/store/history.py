@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tensorvitals.records import ROW, Series, UnitActivity
+from tensorvitals.records import ROW, TIMING, Series, UnitActivity
 from tensorvitals.store import tables
 from tensorvitals.store.reader import RunReader
-from tensorvitals.store.steps import Steps
+from tensorvitals.store.steps import ALL_STEPS, Steps
 from tensorvitals.store.tables import Column
 
 
@@ -22,6 +22,16 @@ class RecordedStep:
     rows: NDArray[np.void]  # of `ROW`, in execution order; empty if merged or not recorded
     units: list[UnitActivity]
     metrics: list[tuple[str, float, float]]  # name, value and time, as logged
+    timing: bytes = b""  # one `TIMING`, or none
+
+
+def read_timings(reader: RunReader, rank: int, steps: Steps = ALL_STEPS) -> NDArray[np.void]:
+    """Return one rank's `TIMING` records, by step."""
+    batch = reader.rows("timings", steps, [rank])
+    timings = np.empty(batch.num_rows, TIMING)
+    for name in TIMING.names or ():
+        timings[name] = tables.to_numpy(batch[name])
+    return timings
 
 
 class History:
@@ -38,11 +48,15 @@ class History:
 
     def __iter__(self) -> Iterator[RecordedStep]:
         no_rows = np.empty(0, ROW)
-        for stretch in self._reader.stretches(self._rank, of=("stats", "metrics", "units")):
+        of = ("stats", "metrics", "units", "timings")
+        for stretch in self._reader.stretches(self._rank, of=of):
             steps = Steps.between(stretch[0], stretch[-1])
             rows, units, metrics = self._rows(steps), self._units(steps), self._metrics(steps)
-            for step in sorted({*rows, *units, *metrics}):
-                yield RecordedStep(step, rows.get(step, no_rows), units[step], metrics[step])
+            timed = read_timings(self._reader, self._rank, steps)
+            timings = dict(zip(timed["step"].tolist(), map(np.void.tobytes, timed), strict=True))
+            for step in sorted({*rows, *units, *metrics, *timings}):
+                records = rows.get(step, no_rows), units[step], metrics[step]
+                yield RecordedStep(step, *records, timings.get(step, b""))
 
     def _rows(self, steps: Steps) -> dict[int, NDArray[np.void]]:
         batch = self._reader.rows(

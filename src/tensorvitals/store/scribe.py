@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorvitals import console
 from tensorvitals.records import Series
-from tensorvitals.store import documents, dumps, layout
+from tensorvitals.store import documents, layout, profiles, requests
 from tensorvitals.store.attempt_files import AttemptFiles
 from tensorvitals.store.backlog import Backlog, Lane
 from tensorvitals.store.destination import Destination
@@ -18,7 +18,7 @@ from tensorvitals.store.encoding import Encoder
 
 DISK_TROUBLE = "the disk failed or was too slow"
 # In order of worth, since a disk that is nearly full may not take them all.
-_TABLES = ("metrics", "stats", "histograms", "units")
+_TABLES = ("metrics", "timings", "stats", "histograms", "units")
 
 
 class Scribe:
@@ -38,8 +38,8 @@ class Scribe:
         self.latest_events: dict[str, Document] = {}
         self.alarm_steps = alarm_steps
         self.is_failing = False
-        self.requests: deque[Document] = deque(maxlen=64)
-        self._mailbox = dumps.Requests()
+        self.mailbox = requests.Mailbox()
+        self.profiles: deque[profiles.Packed] = deque(maxlen=8)
         self._destination = destination
         self._encoder = Encoder(destination.rank, series)
         self.files: AttemptFiles | None = None
@@ -52,7 +52,7 @@ class Scribe:
         self._last_progress = time.monotonic()
         try:
             files = self._own_files()
-            self.requests.extend(self._mailbox.new_in(self._destination.path))
+            self.mailbox.collect(self._destination.path)
             try:
                 self._write_round(files, peek_open_rows)
             finally:
@@ -112,6 +112,8 @@ class Scribe:
             batch = self._attempt(self._encoder.stats, [open_rows]) if open_rows else None
             files.write_open_rows(open_rows, batch)
         self._write_gaps(files)
+        while self.profiles:
+            self._attempt(profiles.write, files.attempt, self.profiles.popleft())
         files.tidy(self.alarm_steps.copy())
 
     def _end(self, files: AttemptFiles, ending: Document) -> None:
@@ -179,7 +181,7 @@ def step_of(rows: bytes) -> int:
 
 
 def _steps_of(table: str, items: list[Any]) -> tuple[int, int]:
-    if table == "stats":
+    if table in ("stats", "timings"):
         return step_of(items[0]), step_of(items[-1])
     steps = [item.step for item in items if isinstance(item.step, int)]
     return min(steps, default=0), max(steps, default=0)

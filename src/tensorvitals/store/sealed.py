@@ -35,6 +35,13 @@ _OPTIONS: dict[str, dict[str, Any]] = {
             "time": "BYTE_STREAM_SPLIT",
         },
     },
+    "timings": {
+        "compression": "zstd",
+        "column_encoding": {
+            field.name: "BYTE_STREAM_SPLIT" if field.type == pa.float64() else "DELTA_BINARY_PACKED"
+            for field in SCHEMAS["timings"]
+        },
+    },
     "histograms": {"compression": "lz4"},
     "units": {"compression": "lz4"},
 }

@@ -1,4 +1,4 @@
-"""The schemas of the four tables, and their columns as numpy arrays.
+"""The schemas of the tables, and their columns as numpy arrays.
 
 Columns cross over as raw buffers, because `pa.array` and `to_numpy` import pandas where it is
 installed, and `take` imports `pyarrow.compute`. The training process should pay for neither.
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tensorvitals.records import Series
+from tensorvitals.records import TIMING, Series
 
 Column = NDArray[Any]
 
@@ -46,6 +46,9 @@ SCHEMAS = {
     ),
     "metrics": _schema(
         step=pa.int64(), name=_LABEL, value=pa.float64(), time=pa.float64(), rank=pa.int32()
+    ),
+    "timings": _schema(
+        step=pa.int64(), rank=pa.int32(), **dict.fromkeys((TIMING.names or ())[1:], pa.float64())
     ),
     "histograms": _schema(
         step=pa.int64(), **_WHICH, bins=_list_of(pa.int16()), counts=_list_of(pa.int64())

@@ -12,7 +12,7 @@ from typing import Any
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.records import Dumped, Histogram, Media, Metrics, Series, UnitActivity
-from tensorvitals.store import backlog, documents, layout, status
+from tensorvitals.store import backlog, documents, layout, profiles, status
 from tensorvitals.store.destination import Destination
 from tensorvitals.store.documents import Document
 from tensorvitals.store.porter import Porter
@@ -43,7 +43,7 @@ class RunWriter:
         self._scribe = Scribe(destination, self.series, manifest, alarm_steps)
         self._porter = Porter(self._scribe)
         self._backlog = self._scribe.backlog
-        self.requests = self._scribe.requests  # from the command line
+        self.requests = self._scribe.mailbox.waiting  # from the command line, by kind
         self._lanes_lock = threading.RLock()
         # Unlike a lock, this queue is safe to use from a signal handler.
         self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
@@ -75,11 +75,22 @@ class RunWriter:
         else:
             self._drop("metrics", record.step)
 
+    def add_timing(self, timing: bytes) -> None:
+        """Add one step's `TIMING`."""
+        if self._backlog.timings.bytes < backlog.TIMING_LIMIT:
+            self._backlog.timings.add(timing)
+        else:
+            self._drop("timings", step_of(timing))
+
     def add_media(self, media: Media) -> None:
         self._add_bulky("media", media)
 
     def add_tensor(self, tensor: Dumped) -> None:
         self._add_bulky("tensors", tensor)
+
+    def add_profile(self, profile: profiles.Packed) -> None:
+        self._scribe.profiles.append(profile)
+        self._wake()
 
     def add_detail(self, record: Histogram | UnitActivity) -> None:
         table = "histograms" if isinstance(record, Histogram) else "units"
