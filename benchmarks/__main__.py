@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import cuda, ddp, first_chart, kernel, loggers, memory, step_time
+from benchmarks import buckets, cuda, ddp, first_chart, kernel, loggers, memory, step_time
 from benchmarks.tools import TOOLS
 from benchmarks.workloads import WORKLOADS
 
@@ -123,6 +123,13 @@ def charts(options: argparse.Namespace) -> Iterator[str]:
             yield f"first chart: {case} does not show the spike"
 
 
+def bucket_caps(options: argparse.Namespace) -> Iterator[str]:
+    heading(*buckets.COLUMNS)
+    for cells in buckets.measure():
+        row(*cells)
+    yield from ()
+
+
 PARTS = {
     "kernel": kernels,
     "steps": steps,
@@ -130,6 +137,7 @@ PARTS = {
     "logging": logging,
     "memory": peaks,
     "first-chart": charts,
+    "buckets": bucket_caps,
 }
 
 
