@@ -7,7 +7,7 @@ from tensorvitals.errors import Error, FaultError, ReplayError, WriterError
 from tensorvitals.version import __version__
 
 if TYPE_CHECKING:
-    from tensorvitals import monitor, rules, writers
+    from tensorvitals import monitor, profiling, rules, writers
     from tensorvitals.ambient import current
     from tensorvitals.analysis.check import check
     from tensorvitals.analysis.diff import diff
@@ -51,6 +51,7 @@ __all__ = [
     "diff",
     "load",
     "monitor",
+    "profiling",
     "replay",
     "rules",
     "start",
@@ -86,7 +87,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("monitor", "rules", "writers"):
+    if name in ("monitor", "profiling", "rules", "writers"):
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

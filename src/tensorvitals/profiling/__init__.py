@@ -1,1 +1,17 @@
 """Profiles a few steps in depth, and works out what a model costs."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tensorvitals.profiling.costing import cost
+
+__all__ = ["cost"]
+
+
+def __getattr__(name: str) -> Any:
+    """Torch is loaded on first use, so that the command can verify a profile without it."""
+    if name != "cost":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from tensorvitals.profiling.costing import cost
+
+    return cost

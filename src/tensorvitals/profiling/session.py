@@ -11,13 +11,14 @@ from tensorvitals.capture.plan import Plan
 from tensorvitals.capture.sink import Watched
 from tensorvitals.console import warn
 from tensorvitals.profiling import events, times
+from tensorvitals.profiling.costing import CostProbe
 from tensorvitals.profiling.exchange import ExchangeProbe
 from tensorvitals.profiling.marks import Marks
 from tensorvitals.profiling.probe import Probe
 from tensorvitals.store import profiles
 from tensorvitals.torch_internals import profiler
 
-PROBES: list[type[Probe]] = [ExchangeProbe]
+PROBES: list[type[Probe]] = [ExchangeProbe, CostProbe]
 
 
 class Session:

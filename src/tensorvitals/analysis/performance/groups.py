@@ -1,0 +1,121 @@
+"""Splits an op graph into groups that could be fused, and finds its independent branches."""
+
+from collections import defaultdict
+from typing import Any
+
+from tensorvitals.analysis.performance.op_graph import Op, runs_kernel
+
+MAX_OPS = 200
+
+
+def fusable_groups(ops: list[Op]) -> list[list[int]]:
+    """Return the ops of each group that has two kernels or more, in the order that they ran.
+
+    Ops are joined only within a level, and any path through an opaque op leads to a higher one.
+    So nothing that leaves a group comes back to it.
+    """
+    levels, leaders = _levels(ops), list(range(len(ops)))
+
+    def leader(index: int) -> int:
+        while leaders[index] != index:
+            leaders[index] = leaders[leaders[index]]
+            index = leaders[index]
+        return index
+
+    for index, op in enumerate(ops):
+        for earlier in _needs(ops, index) if op["pattern"] != "opaque" else ():
+            if levels[earlier] == levels[index]:
+                leaders[leader(index)] = leader(earlier)
+    joined = defaultdict(list)
+    for index in range(len(ops)):
+        joined[leader(index)].append(index)
+    # Pieces that follow the order of running cannot form a cycle either.
+    pieces = (g[at : at + MAX_OPS] for g in joined.values() for at in range(0, len(g), MAX_OPS))
+    return [piece for piece in pieces if sum(runs_kernel(ops[index]) for index in piece) > 1]
+
+
+def _needs(ops: list[Op], index: int) -> list[int]:
+    return [at for at in ops[index]["after"] if ops[at]["phase"] == ops[index]["phase"]]
+
+
+def _levels(ops: list[Op]) -> list[int]:
+    """Fusable ops get even levels and opaque ones odd levels, which never fall along an edge."""
+    levels: list[int] = []
+    for index, op in enumerate(ops):
+        level = max((levels[at] for at in _needs(ops, index)), default=0)
+        levels.append(level + (level % 2 != (op["pattern"] == "opaque")))
+    # What needs no opaque op, as with sums on a saved tensor, can wait for its first user.
+    latest: dict[int, int] = {}
+    for index in reversed(range(len(ops))):
+        if levels[index] == 0:
+            levels[index] = latest.get(index, 0)
+        even = levels[index] - levels[index] % 2
+        for at in _needs(ops, index):
+            latest[at] = min(latest.get(at, even), even)
+    return levels
+
+
+def users_of(ops: list[Op]) -> dict[int, set[int]]:
+    """Return the ops that read each tensor."""
+    users: dict[int, set[int]] = defaultdict(set)
+    for index, op in enumerate(ops):
+        for tensor in op["inputs"]:
+            users[tensor].add(index)
+    return users
+
+
+def border(
+    group: list[int], graph: dict[str, Any], users: dict[int, set[int]]
+) -> tuple[list[int], list[int], int]:
+    """Return the tensors that a group takes and gives, and the bytes that it would move if fused."""
+    ops, tensors, inside = graph["ops"], graph["tensors"], set(group)
+    roots: dict[int, int] = {}  # what each view is a view of
+    made: set[int] = set()
+    taken: dict[int, None] = {}
+    reads: dict[int, int] = defaultdict(int)
+    for op in (ops[index] for index in group):
+        taken |= {tensor: None for tensor in op["inputs"] if tensor not in made}
+        made.update(op["outputs"])
+        if op["pattern"] == "reshape":
+            roots |= dict.fromkeys(op["outputs"], roots.get(op["inputs"][0], op["inputs"][0]))
+            continue
+        for tensor in op["inputs"]:
+            if (root := roots.get(tensor, tensor)) in taken:
+                reads[root] = min(reads[root] + tensors[tensor]["bytes"], tensors[root]["bytes"])
+    given = {
+        roots.get(tensor, tensor)
+        for tensor in made
+        if not users[tensor] or users[tensor] - inside or tensors[tensor].get("is_result")
+    } - set(taken)
+    moved = sum(reads.values()) + sum(tensors[tensor]["bytes"] for tensor in given)
+    return list(taken), sorted(given), moved
+
+
+def branches(ops: list[Op]) -> list[list[list[int]]]:
+    """Return sets of chains of forward kernels. The chains of a set wait for the same ops.
+
+    A chain goes on for as long as an op needs nothing but the one before it.
+    """
+    needs: list[frozenset[int]] = []  # kernels, seen through any views between
+    chains: dict[int, list[int]] = {}  # by their last op
+    starts: dict[frozenset[int], list[list[int]]] = defaultdict(list)
+    followers: dict[frozenset[int], list[int]] = defaultdict(list)
+    for index, op in enumerate(ops):
+        found = (needs[at] if not runs_kernel(ops[at]) else {at} for at in op["after"])
+        # Casts of a weight are ready at any time.
+        needs.append(frozenset(at for some in found for at in some if not _is_cast(ops, needs, at)))
+        if runs_kernel(op) and op["phase"] == "forward" and not _is_cast(ops, needs, index):
+            followers[needs[index]].append(index)
+    for index in sorted(index for some in followers.values() for index in some):
+        before = needs[index]
+        if len(followers[before]) > 1:
+            chains[index] = [index]
+            starts[before].append(chains[index])
+        elif len(before) == 1 and (chain := chains.pop(min(before), None)):
+            chain.append(index)
+            chains[index] = chain
+    return list(starts.values())
+
+
+def _is_cast(ops: list[Op], needs: list[frozenset[int]], index: int) -> bool:
+    return ops[index]["op"] == "aten._to_copy.default" and not needs[index]

@@ -1,0 +1,49 @@
+"""The groups that would gain most from fusion, and what was measured where they were tried."""
+
+import textwrap
+
+from rich.text import Text
+
+from tensorvitals.analysis.performance.fusion import Fusion, Group, label, place
+from tensorvitals.cli.output import columns, plain
+
+_SHOWN = 5
+
+
+def render(fusion: Fusion) -> list[Text]:
+    lines = [plain("Fusion", "bold") + plain("  what a step would save")]
+    shown = fusion.groups[:_SHOWN]
+    if shown:
+        measured = "measured" if any(group.trial for group in shown) else ""
+        headings = ("ops", "where", "phase", "times", "estimated", measured)
+        lines += columns([[plain(text, "dim") for text in headings], *map(_row, shown)], (3, 4, 5))
+    else:
+        lines.append(plain("No two neighbouring ops could be fused."))
+    failures = (group.trial.failure for group in shown if group.trial and group.trial.failure)
+    lines += [plain(f"Not measured: {failure}", "yellow") for failure in dict.fromkeys(failures)]
+    for fork in fusion.branches[:1]:
+        saving = "nothing, as each already fills the machine"
+        if fork.saved_seconds:
+            saving = _saving(fork.saved_seconds, fork.gain)
+        where = place(fork.starts[0], None)
+        lines.append(plain(f"{len(fork.starts)} branches from {where}, side by side: {saving}"))
+    return [lines[0], *(plain("  ") + line for line in lines[1:])]
+
+
+def _row(group: Group) -> list[Text]:
+    where, trial = place(group.modules[0], group.source), group.trial
+    cells = (
+        textwrap.shorten(label(group), 26, placeholder="…").removesuffix(","),
+        where if len(where) <= 28 else f"…{where[-27:]}",
+        group.phase,
+        f"{group.count:.3g}",
+        _saving(group.saved_seconds, group.gain),
+        _saving(trial.saved_seconds, trial.gain) if trial else "",
+    )
+    return [plain(cell) for cell in cells]
+
+
+def _saving(seconds: float | None, gain: float | None) -> str:
+    if seconds is None:
+        return "–"
+    return f"{seconds * 1e3:.2f} ms" + ("" if gain is None else f" {gain:.1%}")

@@ -1,0 +1,271 @@
+"""Traces a forward and a backward, on a shadow of the model, into the graph of docs/format.md."""
+
+import sys
+import threading
+from collections import Counter
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tensorvitals import torch_internals
+from tensorvitals.capture.inventory import named_layers
+from tensorvitals.capture.trees import tensors_in
+from tensorvitals.errors import ReplayError, UsageError
+from tensorvitals.graph.flow import Flow, Port
+from tensorvitals.graph.tracing import copied_inputs
+from tensorvitals.incidents import surroundings
+from tensorvitals.incidents.nests import to_json
+from tensorvitals.incidents.rerun import apart_from_training
+from tensorvitals.incidents.scene import Forward
+from tensorvitals.incidents.tracer import Tracer, op_name, written_by
+from tensorvitals.profiling import formulas
+from tensorvitals.profiling.shapes import ShapeShadow, ValueShadow
+from tensorvitals.torch_internals import fakes
+
+_MAX_OPS = 100_000
+# A run with values needs room for a second set of gradients.
+_MAX_REAL_WEIGHT_BYTES = 1 << 30
+_NOT_THE_USERS = (
+    f"{Path(torch.__file__).parent}/",
+    *(f"{Path(__file__).parents[1] / part}/" for part in ("capture", "incidents", "profiling")),
+)
+
+
+def call_of(layer: str, model: nn.Module, args: Any, kwargs: Any) -> Forward:
+    """Describe a call with the modes that are in force now."""
+    in_eval_mode = [name for name, module in named_layers(model) if not module.training]
+    autocast = surroundings.autocast_state(surroundings.accelerators(model.parameters()))
+    call = Forward(layer, (args, kwargs), {}, in_eval_mode, {}, autocast, call_site=None)
+    call.grad_enabled = torch.is_grad_enabled()
+    return call
+
+
+def trace(model: nn.Module, calls: list[tuple[Forward, float]]) -> dict[str, Any]:
+    """Each call comes with how often it runs. Raises UsageError if the model cannot be traced."""
+    held = [*model.parameters(), *model.buffers()]
+    if any(map(nn.parameter.is_lazy, held)):
+        raise UsageError("The model has lazy layers with no weights yet. Call it once first.")
+    held += tensors_in([call.inputs for call, _ in calls])
+    devices = surroundings.accelerators(held)
+    device = devices[0] if devices else torch.device("cpu")
+
+    def attempt(has_values: bool) -> dict[str, Any]:
+        with apart_from_training(model), fakes.unlogged():
+            shadow = ValueShadow(model) if has_values else ShapeShadow(model, device)
+            tracer = _OpTracer(shadow, sys._getframe())
+            for call, runs in calls:
+                tracer.run(call, runs, devices)
+        return tracer.graph() | {"device": str(device), "from_shapes": not has_values}
+
+    try:
+        return attempt(has_values=False)
+    except Exception as error:
+        failure = _explained(error)
+        if isinstance(error, ReplayError):
+            raise UsageError(f"{failure} Pass a part of it, or a plain copy.") from error
+    if any(tensor.is_meta for tensor in held):
+        raise UsageError(
+            f"{failure} If its path depends on values, meta tensors have none: "
+            "pass a part of it, or a small copy with real weights."
+        )
+    if sum(weight.nbytes for weight in model.parameters()) > _MAX_REAL_WEIGHT_BYTES:
+        raise UsageError(f"{failure} It is too large to run again with values: pass a part of it.")
+    try:
+        return attempt(has_values=True)
+    except Exception as error:
+        raise UsageError(_explained(error)) from error
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, ReplayError):
+        return f"The model cannot be traced, because {error}."
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"With these inputs the model raised {type(error).__name__}: {first_line}."
+
+
+class _OpTracer(Tracer):
+    """Keeps a replay's guards against side effects, and measures nothing."""
+
+    _shadow: ValueShadow
+
+    def __init__(self, shadow: ValueShadow, outside: FrameType) -> None:
+        super().__init__(shadow, outside)
+        self._flow = Flow()
+        self._ops: list[dict[str, Any]] = []
+        self._tensors: list[dict[str, Any]] = []
+        self._names = {id(module): name for name, module in shadow.modules.items()}
+        self._makers: dict[int, tuple[str, str | None]] = {}  # by the number of an autograd node
+        self._kept: Counter[str] = Counter()
+        self._counted: set[int | None] = set()  # storages that are no activations, or are counted
+        self._phase, self._runs = "forward", 1.0
+        self._is_keeping = False
+        self._thread = threading.get_ident()
+
+    def run(self, call: Forward, runs: float, devices: list[torch.device]) -> None:
+        shadow = self._shadow
+        args, kwargs = copied_inputs(shadow, call)
+        state = (*shadow.weights.values(), *shadow.buffers().values())
+        self._counted = set(map(torch_internals.storage_id, state))
+        self._phase, self._runs = "forward", runs
+        with torch_internals.global_module_hooks(self._before, self._after):
+            with (
+                torch.set_grad_enabled(call.grad_enabled),
+                surroundings.autocast(call.autocast, devices),
+                torch.autograd.graph.saved_tensors_hooks(self._keep, lambda tensor: tensor),
+                self,
+            ):
+                result = shadow.modules[call.layer](*args, **kwargs)
+            for tensor in tensors_in(result):
+                self._tensors[self._index(tensor)]["is_result"] = True
+            ends = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
+            # A model that returns its loss is trained on that alone.
+            ends = [tensor for tensor in ends if tensor.dim() == 0] or ends
+            if ends and call.grad_enabled:
+                gradients = [torch.ones_like(tensor) for tensor in ends]
+                self._phase = "backward"
+                with self:
+                    torch.autograd.backward(ends, gradients)
+        for weight in shadow.weights.values():
+            weight.grad = None
+
+    def graph(self) -> dict[str, Any]:
+        weights: Counter[str] = Counter()
+        for name, weight in self._shadow.weights.items():
+            weights[name.rpartition(".")[0]] += weight.numel()
+        modules = [
+            {
+                "name": name,
+                "type": type(module).__name__,
+                "parameters": weights[name],
+                "activation_bytes": self._kept[name],
+            }
+            for name, module in self._shadow.modules.items()
+        ]
+        return {"modules": modules, "ops": self._ops, "tensors": self._tensors}
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if op.namespace in ("prim", "profiler") or self._is_keeping:
+            return op(*args, **(kwargs or {}))
+        if len(self._ops) >= _MAX_OPS:
+            raise ReplayError(f"it runs more than {_MAX_OPS:,} ops")
+        kwargs = self._with_own_generator(kwargs or {})
+        inputs, written = tensors_in((args, kwargs)), written_by(op, args, kwargs)
+        self._refuse_side_effects(op, inputs, written)
+        module, source = self._place()
+        read = {id(tensor): self._index(tensor) for tensor in inputs}
+        writers = {self._tensors[int(at)]["op"] for t in inputs for at, _ in self._flow.sources(t)}
+        result = self._shadow.run(op, args, kwargs, written)
+        outputs = tensors_in(result)
+        made = set(map(torch_internals.storage_id, outputs))
+        made -= set(map(torch_internals.storage_id, inputs))
+        if op_name(op) == "lift_fresh" and outputs[0].untyped_storage().resizable():
+            made.add(torch_internals.storage_id(outputs[0]))  # not NumPy's memory, so ours
+        self._shadow.owned |= made
+        self._counted -= made
+        record: dict[str, Any] = {
+            "op": str(op),
+            "module": module,
+            "phase": self._phase,
+            "source": source,
+            "pattern": formulas.pattern_of(op, inputs, outputs),
+            "runs": self._runs,
+            "flops": formulas.flops_of(op, args, kwargs, result),
+            "bytes": formulas.bytes_moved(op, inputs, outputs),
+            "args": [_plain(value, read) for value in args],
+            "kwargs": {name: _plain(value, read) for name, value in kwargs.items()},
+            "inputs": list(read.values()),
+            "after": sorted(writers - {None}),
+            "outputs": [self._add(tensor, len(self._ops)) for tensor in outputs],
+        }
+        changed = set() if torch.Tag.inplace_view in op.tags else set(map(id, written))
+        for tensor, index in zip(outputs, record["outputs"], strict=True):
+            self._flow.define(tensor, _port(index), is_write=id(tensor) in changed)
+        self._ops.append(record)
+        return result
+
+    def _index(self, tensor: Tensor) -> int:
+        if not self._flow.knows(tensor):
+            storage, shadow = torch_internals.storage_id(tensor), self._shadow
+            is_ours = storage in shadow.storages or storage in shadow.owned
+            if tensor.requires_grad and not is_ours:  # backward would run on into the training's
+                raise ReplayError("it reaches a tensor in training through a closure or a global")
+            self._flow.define(tensor, _port(self._add(tensor, None)))
+        index = int(self._flow.sources(tensor)[0][0])
+        known = self._tensors[index]
+        # Some aliases are made by no op.
+        return index if known["shape"] == [*tensor.shape] else self._add(tensor, known["op"])
+
+    def _add(self, tensor: Tensor, op: int | None) -> int:
+        self._tensors.append(
+            {
+                "op": op,
+                "shape": [*tensor.shape],
+                "strides": formulas.strides_of(tensor),
+                "dtype": str(tensor.dtype).removeprefix("torch."),
+                "bytes": formulas.bytes_of(tensor),
+            }
+        )
+        return len(self._tensors) - 1
+
+    def _place(self) -> tuple[str, str | None]:
+        """Backward's ops belong to the module and line whose forward they undo."""
+        node = torch_internals.running_node()
+        if node is not None and not self.layers:
+            last = (self._ops[-1]["module"], self._ops[-1]["source"]) if self._ops else ("", None)
+            place = self._makers.get(torch_internals.node_number(node), last)
+        else:
+            place = self.layers[-1] if self.layers else "", self._source()
+        if node is None or torch.is_grad_enabled():
+            # Autograd has made this op's node already, if it gets one.
+            self._makers.setdefault(torch_internals.next_node_number() - 1, place)
+        return place
+
+    def _source(self) -> str | None:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame is not self._outside:
+            if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+                return surroundings.source_of(frame)
+            frame = frame.f_back
+        return None
+
+    def _keep(self, tensor: Tensor) -> Tensor:
+        """Autograd saves this for backward. A storage counts for the first module to need it."""
+        storage = torch_internals.storage_id(tensor)
+        if storage is not None and storage not in self._counted:
+            self._counted.add(storage)
+            self._kept[self.layers[-1] if self.layers else ""] += tensor.untyped_storage().nbytes()
+        self._is_keeping = True
+        try:
+            twin = tensor.detach()  # or an output and its node would hold each other
+        finally:
+            self._is_keeping = False
+        if self._flow.knows(tensor):
+            self._flow.define(twin, self._flow.sources(tensor)[0])
+        return twin
+
+    def _before(self, module: nn.Module, args: Any) -> None:
+        if id(module) in self._names:
+            self.layers.append(self._names[id(module)])
+        elif id(module) in self._shadow.originals and threading.get_ident() == self._thread:
+            raise ReplayError("it calls a module in training through a closure or a global")
+
+    def _after(self, module: nn.Module, args: Any, output: Any) -> None:
+        if id(module) in self._names:
+            self.layers.pop()
+
+
+def _port(index: int) -> Port:
+    return str(index), 0
+
+
+def _plain(value: Any, indices: dict[int, int]) -> Any:
+    if isinstance(value, Tensor):
+        return {"tensor": indices[id(value)]}
+    if isinstance(value, list | tuple):
+        return [_plain(item, indices) for item in value]
+    return to_json(value, str)
