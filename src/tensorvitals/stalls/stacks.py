@@ -70,6 +70,8 @@ class TrainingLoop:
 def of_training_thread(starter: threading.Thread) -> Stack:
     """That is the thread that began the run, unless it has ended or only waits for another."""
     frames = sys._current_frames()
+    # Our own frame would make a cycle, which keeps the training's tensors until a collection.
+    del frames[threading.get_ident()]
     others = [thread for thread in threading.enumerate() if not thread.daemon]
     stack: Stack = []
     for thread in (starter, *others):
