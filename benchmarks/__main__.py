@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import buckets, cuda, ddp, first_chart, kernel, loggers, memory, step_time
+from benchmarks import buckets, cuda, ddp, first_chart, fusion, kernel, loggers, memory, step_time
 from benchmarks.tools import TOOLS
 from benchmarks.workloads import WORKLOADS
 
@@ -130,6 +130,20 @@ def bucket_caps(options: argparse.Namespace) -> Iterator[str]:
     yield from ()
 
 
+def fusions(options: argparse.Namespace) -> Iterator[str]:
+    heading("model", "ops", "phase", "ms saved a step: estimated", "measured", "eager ÷ compiled")
+    for name, workload in fusion.MODELS.items():
+        for group in alone(fusion.measure, workload):
+            trial, ops = group.trial, ", ".join(group.ops)
+            if trial.failure:
+                yield f"fusion on {name}: {trial.failure}"
+                continue
+            saved = (f"{one.saved_seconds * 1e3:.2f}" for one in (group, trial))
+            ratio = trial.eager_seconds / trial.compiled_seconds
+            ops = ops if len(group.ops) < 5 else f"{len(group.ops)} ops from {group.ops[0]}"
+            row(name, ops, group.phase, *saved, f"{ratio:.2f}")
+
+
 PARTS = {
     "kernel": kernels,
     "steps": steps,
@@ -137,6 +151,7 @@ PARTS = {
     "logging": logging,
     "memory": peaks,
     "first-chart": charts,
+    "fusion": fusions,
     "buckets": bucket_caps,
 }
 
