@@ -64,7 +64,7 @@ class Lifetime:
             if self._watchdog is not None:
                 self._watchdog.stop(has_finished=state == "finished")
             if (watcher := self.watcher()) is not None:
-                watcher.close()
+                watcher.close(error)
 
     def warn_forked_once(self) -> None:
         if not self._has_warned:

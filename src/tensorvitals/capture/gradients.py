@@ -58,6 +58,7 @@ class GradientTap:
         recorder = self._recorder
         try:
             self.fired = True
+            recorder.backward_trail.append(self._layer.name)
             if isinstance(scale := recorder.scale, float) and not recorder.is_deferred:
                 # What `_judge` comes to, without a call for each layer.
                 if flags := recorder.add(self._series, gradient, scale):

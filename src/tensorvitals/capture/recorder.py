@@ -1,6 +1,7 @@
 """Turns tensors into the open step's rows and details, and keeps what it could not read."""
 
 import traceback
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
@@ -42,6 +43,7 @@ class Recorder:
         self.scale: Number = 1.0  # the loss scale that gradients carry just now
         self.is_scaled = False
         self.seconds = 0.0  # spent in our hooks
+        self.backward_trail: deque[str] = deque(maxlen=8)  # the layers that it entered last
         self.unread: dict[tuple[str, str | None], str] = {}
         self._indices: dict[Series, int] = {}
         self._warned: set[str] = set()

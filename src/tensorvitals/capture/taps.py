@@ -32,6 +32,7 @@ class Context(Protocol):
 
     def is_recording(self) -> bool: ...
     def forward_begins(self, layer: Layer, inputs: Any) -> str: ...
+    def forward_gave_none(self) -> None: ...
     def forward_ends(self, layer: Layer, inputs: Any, output: Any) -> None: ...
 
 
@@ -113,6 +114,8 @@ class Tap:
                     usual[1](output)
             else:
                 self._leave(module, output, calls.mode)
+                if output is None:  # as when it has raised
+                    self._context.forward_gave_none()
         except Exception as error:
             self._recorder.survive(error)
         finally:

@@ -135,6 +135,9 @@ class Recall:
             ended.bytes -= sum(g.nbytes for g in forward.gradients.values() if g is not None)
             forward.gradients = {}
 
+    def let_go(self) -> None:
+        self._now, self._before, self._running = _Held(), _Held(), None
+
     def restore_spoiled_attributes(self) -> None:
         """State such as a membrane potential would carry its NaN into every later step."""
         at_start = self._now.forwards[0].state if self._now.forwards else {}

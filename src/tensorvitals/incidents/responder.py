@@ -102,6 +102,10 @@ class Responder:
         self._take_alarms(None, None)
         self._actor.close()
 
+    def let_go(self) -> None:
+        """Memory has run out, and the script may try again with less."""
+        self.recall.let_go()
+
     def outbreak(self, fact: Fact) -> None:
         self._outbreaks.append(fact)
 

@@ -1,0 +1,188 @@
+"""Memory that rises from step to step, and does not level off."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.findings import Finding
+from tensorvitals.records import Fact
+from tensorvitals.rules.base import Rule
+from tensorvitals.rules.block import Block
+from tensorvitals.rules.memory_wording import KEPT_GRAPHS_ADVICE, Limit, size, tightest
+
+_WARM_UP = 10  # steps
+_MAX_READINGS = 1024
+_WINDOWS = 6
+_LEAST_RISE, _LEAST_LAST_RISE = 0.3, 0.7  # of each window, beside the mean
+_NEAR = 10  # times the steps that it has grown for
+_LONG = 20  # times `steps`
+_GRAPHS_LOWER_BAR = 16  # kept graphs are a leak for certain, so this much less growth will do
+_MANY_GRAPHS = 50
+
+
+class Growth(NamedTuple):
+    since: int
+    until: int
+    start: float
+    now: float
+    per_step: float
+    per_second: float
+    earlier_high: float
+
+
+class Gauge:
+    """The lowest reading of each stretch of steps. Peaks come and go, but a leak lifts the lows."""
+
+    def __init__(self) -> None:
+        self._lows = np.empty((0, 3))  # step, time, bytes
+        self._first: int | None = None
+
+    def add(self, timings: NDArray[np.void], column: str) -> None:
+        if self._first is None:
+            self._first = int(timings["step"][0])
+        read = timings[np.isfinite(timings[column]) & (timings["step"] >= self._first + _WARM_UP)]
+        lows = np.vstack([self._lows, np.column_stack([read["step"], read["time"], read[column]])])
+        if len(lows) > _MAX_READINGS:
+            lows = _lowest(lows, _MAX_READINGS // 2)
+        self._lows = lows
+
+    def growth(self, least_steps: int) -> Growth | None:
+        """Return the longest steady rise that lasts until now: a leak may begin at any step."""
+        lows = self._lows
+        while len(lows) >= _WINDOWS and (span := lows[-1, 0] - lows[0, 0]) >= least_steps:
+            steps, times, levels = _lowest(lows, _WINDOWS).T
+            if len(steps) == _WINDOWS and levels[-1] > levels[0]:
+                rate = (levels[-1] - levels[0]) / (steps[-1] - steps[0])
+                rises = np.diff(levels) / np.diff(steps) / rate
+                if rises.min() >= _LEAST_RISE and rises[-2:].mean() >= _LEAST_LAST_RISE:
+                    now = min(lows[-1, 2], levels[-1] + rate * (lows[-1, 0] - steps[-1]))
+                    speed = (levels[-1] - levels[0]) / max(times[-1] - times[0], 1e-9)
+                    high = self._lows[self._lows[:, 0] <= steps[0], 2].max()
+                    since, until = int(steps[0]), int(lows[-1, 0])
+                    return Growth(since, until, levels[0], now, rate, speed, high)
+            lows = lows[lows[:, 0] >= lows[0, 0] + span / 3]
+        return None
+
+    def has_levelled(self, growth: Growth) -> bool:
+        """Whether it has stayed level for as long as it had grown, or has come down again."""
+        recent = self._lows[self._lows[:, 0] >= self._lows[-1, 0] - (growth.until - growth.since)]
+        if recent[0, 0] < growth.until:
+            return False
+        return bool(_lowest(recent, 4)[-1, 2] - recent[0, 2] < 0.05 * (growth.now - growth.start))
+
+
+def _lowest(readings: NDArray[np.float64], parts: int) -> NDArray[np.float64]:
+    """Return the lowest reading in each of so many equal spans of steps."""
+    steps = readings[:, 0]
+    part = (steps - steps[0]) * parts // (steps[-1] - steps[0] + 1)
+    order = np.lexsort((readings[:, 2], part))
+    return readings[order[np.diff(part[order], prepend=-1) != 0]]
+
+
+class MemoryGrowth(Rule):
+    """Memory has risen steadily for `steps` or more, by `megabytes` and by `share` of itself.
+
+    A cache that is filling looks the same. So the rule waits until graphs are seen to be kept, the
+    limit is near, or the rise has gone on for long or to the end of the run.
+    """
+
+    kind = "memory_growth"
+    steps: int = 50
+    megabytes: float = 128.0
+    share: float = 0.1
+
+    def prepare(self) -> None:
+        self._gauges = {"device_memory": Gauge(), "memory": Gauge()}
+        self._limits: dict[str, Any] = {}
+        self._graphs: list[Fact] = []
+        self._told: tuple[str, Growth, Finding] | None = None
+        self._bar = 0.0  # what had been told of, and has levelled off
+
+    def check(self, block: Block) -> Iterator[Finding]:
+        for fact in block.facts:
+            if fact.kind == "memory_limits":
+                self._limits = fact.data
+            elif fact.kind == "kept_graphs":
+                self._graphs.append(fact)
+        for column, gauge in self._gauges.items():
+            if len(block.timings):
+                gauge.add(block.timings, column)
+            if self._told is None:
+                yield from self._judge(column, block)
+        if self._told is not None:
+            column, growth, finding = self._told
+            if self._gauges[column].has_levelled(growth):
+                self._told, self._bar = None, 2 * growth.now
+                message = f"{finding.message}\nIt had levelled off by step {block.last}."
+                yield self.finding(severity="note", step=finding.step, where="", message=message)
+
+    def _judge(self, column: str, block: Block) -> Iterator[Finding]:
+        growth = self._gauges[column].growth(self.steps)
+        if growth is None or growth.now < self._bar:
+            return
+        graphs = self._kept_graphs(growth)
+        grown, span = growth.now - growth.start, growth.until - growth.since
+        needed = max(self.megabytes * 2**20, self.share * growth.start)
+        # What each epoch takes and gives back is no growth.
+        beyond = growth.now - growth.earlier_high
+        if (grown * _GRAPHS_LOWER_BAR if graphs else beyond) < needed:
+            return
+        limit = tightest(self._limits, column == "device_memory")
+        is_near = limit is not None and limit.bytes - growth.now < _NEAR * grown
+        if graphs or is_near or block.is_last or span >= _LONG * self.steps:
+            is_alarm = graphs or is_near or grown > growth.start
+            finding = self.finding(
+                severity="warning" if is_alarm else "note",
+                step=block.last,  # not where it began, or it would outrank all that came since
+                where="",
+                message=_message(column, growth, limit, graphs),
+                advice=KEPT_GRAPHS_ADVICE
+                if graphs
+                else "look for a list, dict or cache that gains a tensor at every step.",
+            )
+            if is_alarm or block.is_last:
+                self._told = column, growth, finding
+                yield finding
+
+    def _kept_graphs(self, growth: Growth) -> Fact | None:
+        """Return the latest count, if the count has risen along with the memory."""
+        along = {fact.step: fact for fact in self._graphs if fact.step >= growth.since}
+        if len(along) < 3:
+            return None
+        latest = along[max(along)]
+        is_recent = latest.step >= (growth.since + growth.until) / 2
+        return latest if is_recent and latest.data["count"] >= _MANY_GRAPHS else None
+
+
+def _message(column: str, growth: Growth, limit: Limit | None, graphs: Fact | None) -> str:
+    what = "GPU memory" if column == "device_memory" else "Memory"
+    lines = [
+        f"{what} grows by {size(growth.per_step)} a step"
+        + ": autograd graphs are being kept" * bool(graphs),
+        f"It has gone from {size(growth.start)} at step {growth.since} to {size(growth.now)} at "
+        f"step {growth.until}.",
+    ]
+    if graphs is not None:
+        count, unused = graphs.data["count"], graphs.data["without_backward"]
+        lines.append(
+            f"At step {graphs.step} the graphs of {count:,} forwards were still alive, as when a "
+            "list keeps every loss."
+            + f" The last {unused:,} had no backward, so they hold their activations."
+            * (1 < unused <= count)
+        )
+    if limit is not None and (room := limit.bytes - growth.now) > 0:
+        lines.append(
+            f"At this rate it reaches {size(limit.bytes)} ({limit.name}) in about "
+            f"{float(f'{room / growth.per_step:.2g}'):,.0f} steps, or "
+            f"{_duration(room / growth.per_second)}."
+        )
+    return "\n".join(lines)
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.0f} s"

@@ -1,0 +1,34 @@
+"""What the two rules about memory say alike."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+KEPT_GRAPHS_ADVICE = (
+    "keep loss.item() or loss.detach(), not the loss, in lists and running sums; "
+    "and validate under torch.no_grad()."
+)
+_HOST_LIMITS = {
+    "cgroup": "the cgroup's limit",
+    "ram": "the machine's RAM",
+    "address_space": "what ulimit -v leaves",
+}
+
+
+class Limit(NamedTuple):
+    bytes: int
+    name: str
+
+
+def tightest(limits: Mapping[str, Any], on_device: bool = False) -> Limit | None:
+    """`limits` is a `memory_limits` fact."""
+    names = {"device": "the GPU's memory"} if on_device else _HOST_LIMITS
+    known = (Limit(limits[key], name) for key, name in names.items() if limits.get(key))
+    return min(known, default=None)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if abs(count) < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1024
+    return f"{count:,.0f} PiB"
