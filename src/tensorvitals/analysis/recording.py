@@ -16,6 +16,7 @@ from tensorvitals.analysis import frames, whole
 from tensorvitals.analysis.grouping import graph_of
 from tensorvitals.analysis.nodes import Node, NodeGraph
 from tensorvitals.analysis.opening import open_reader
+from tensorvitals.analysis.performance.times import Profile, profile_of
 from tensorvitals.analysis.selection import (
     Labels,
     RankChoice,
@@ -135,6 +136,12 @@ class Recording:
         """
         rows = self._reader.rows("timings", parse_steps(steps), parse_ranks(ranks))
         return frames.plain_table(rows)
+
+    @property
+    def profiles(self) -> list[Profile]:
+        """The deep profiles, oldest first: one for each rank that took part in each."""
+        reader = self._reader
+        return [profile_of(stored, reader) for stored in reader.profiles()]
 
     @property
     def epochs(self) -> list[Epoch]:

@@ -104,7 +104,9 @@ class Watcher:
     def own_work(self) -> list[tuple[object, str]]:
         """Return the methods through which our work passes, for a profile to time them apart."""
         of_recorder = ("add", "attempt", "collect", "observe", "then")
-        return [(self, "_try"), (self, "_then"), *((self.recorder, name) for name in of_recorder)]
+        stages: list[tuple[object, str]] = [(self, "_try"), (self, "_then")]
+        stages += [(self.recorder, name) for name in of_recorder]
+        return stages + [(tap, "_leave") for tap in self._taps]
 
     def is_recording(self) -> bool:
         return self._step.recorded
@@ -138,7 +140,7 @@ class Watcher:
         if self._step.is_due_a_look() and self._optimizers:
             self._try(self._check_optimizer_is_seen)
         is_over = self._step.is_over(layer.name, bool(self._optimizers))
-        self._stopwatch.work_begins(is_over, any([tap.in_closure for tap in self._optimizers]))
+        self._stopwatch.work_begins(is_over, any(tap.in_closure for tap in self._optimizers))
         if is_over:
             self._turn()
         elif self.sentry.is_overdue():  # a loop that skips bad batches never ends its step
@@ -204,6 +206,11 @@ class Watcher:
     def state_dict_taken(self) -> None:
         if not self.calls.stack:
             self._try(self._stopwatch.pause_begins)
+
+    def buffer_exchange_begins(self, ddp: nn.Module) -> None:
+        is_ours = any(driver() is ddp for driver in self._inventory.drivers)
+        if is_ours and self._optimizers and torch.is_grad_enabled() and not self.calls.stack:
+            self._try(self._stopwatch.exchange_begins, self._step.ended)
 
     def loss_scaled(self, scaler: torch.amp.GradScaler, loss: Any) -> None:
         self._try(self._objective.scaled, scaler, loss)
@@ -302,9 +309,13 @@ class Watcher:
         is_spoiled = is_harmed and (self.sentry.has_fresh_harm or not self._gradients.are_finite())
         if self.responder.act(is_harmed, is_spoiled, tap and tap.optimizer):
             self._try(self._state.forget_bad_buffers)
+        if self._is_profiled and tap is not None:
+            self._try(self.profiler.update_begins)
 
     def _optimizer_done(self, tap: OptimizerTap) -> None:
         self._step.ended |= tap is self._optimizers[-1]
+        if self._is_profiled:
+            self._try(self.profiler.update_ends)
         self._try(self._log_learning_rates, tap)
         self._try(self._memory.update_ends)
         self._then(self.responder.settle)
@@ -396,7 +407,7 @@ class Watcher:
         if taken is not None:
             self._then(self._report_coverage)
         self._then(self.recorder.hand_over, taken)
-        if self._is_profiled:
+        if self._is_profiled and (self._step.ended or not self._optimizers):  # else it was cut off
             self._try(self.profiler.step_ends)
         if perf_counter() - self._cost_reported_at > 1:
             self._try(self._report_cost)

@@ -11,18 +11,16 @@ Event = dict[str, Any]
 HOST = 0  # as a `pid`; that of a device is its index plus one
 OP, ANNOTATION, KERNEL, RUNTIME = "cpu_op", "user_annotation", "kernel", "cuda_runtime"
 MEMORY = "[memory]"
-SEQUENCE, THREAD, FORWARD_THREAD, ID = (
-    "Sequence number",
-    "Thread id",
-    "Fwd thread id",
-    "External id",
-)
+ID, SEQUENCE = "External id", "Sequence number"
+THREAD, FORWARD_THREAD = "Thread id", "Fwd thread id"
 
 
-def convert(recorded: list[Any], started_ns: int) -> list[Event]:
-    """Return them in order of time, in microseconds from the start, and callers first."""
+def convert(recorded: list[Any], started_ns: int, steps: int) -> list[Event]:
+    """Return those of the first `steps` steps, callers first, in microseconds from the start."""
     events = filter(None, (_convert(one, started_ns) for one in recorded))
-    return sorted(events, key=lambda event: (event["ts"], -event.get("dur", 0)))
+    ordered = sorted(events, key=lambda event: (event["ts"], -event.get("dur", 0)))
+    starts = [index for index, event in enumerate(ordered) if event["cat"] == STEP]
+    return ordered[: starts[steps]] if steps < len(starts) else ordered
 
 
 def _convert(one: Any, started_ns: int) -> Event | None:
@@ -50,23 +48,3 @@ def _convert(one: Any, started_ns: int) -> Event | None:
         args[SEQUENCE], args[THREAD] = one.sequence_nr(), one.start_thread_id()
         args[FORWARD_THREAD] = one.fwd_thread_id()
     return event | {"cat": ANNOTATION if one.is_user_annotation() else OP, "args": args}
-
-
-def for_viewing(events: list[Event]) -> list[Event]:
-    """Return the spans, with a counter in place of the allocations, and names for the threads."""
-    shown, held = [], [0, 0]
-    for event in events:
-        if event["name"] != MEMORY:
-            shown.append({key: value for key, value in event.items() if key != "args"})
-            continue
-        held[kind := event["args"]["Device Type"]] += event["args"]["Bytes"]
-        counter = {"name": f"{('host', 'device')[kind]} memory since the start", "ph": "C"}
-        shown.append(counter | {"ts": event["ts"], "pid": HOST, "args": {"bytes": held[kind]}})
-    trainers = {event["tid"] for event in events if event["cat"] == STEP}
-    for pid, tid in sorted({(e["pid"], e["tid"]) for e in events if e["ph"] == "X"}):
-        on_host = "training" if tid in trainers else f"thread {tid}"
-        name = on_host if pid == HOST else f"cuda:{pid - 1} stream {tid}"
-        shown.append(
-            {"name": "thread_name", "ph": "M", "pid": pid, "tid": tid, "args": {"name": name}}
-        )
-    return shown

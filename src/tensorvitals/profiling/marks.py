@@ -3,6 +3,7 @@
 No hook is added or replaced, since torch.compile would then compile again.
 """
 
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +12,13 @@ import torch
 
 from tensorvitals import torch_internals
 from tensorvitals.capture.calls import Calls
+from tensorvitals.profiling.likeness import Likeness
 from tensorvitals.torch_internals import profiler
 from tensorvitals.torch_internals.dynamo import never_compiled
 
 PREFIX = "tensorvitals/"  # then the category, a slash, and the name
-STEP, MODULE, EVALUATION, OWN = "step", "module", "evaluation", "tensorvitals"
+STEP, MODULE, OWN = "step", "module", "tensorvitals"
+EVALUATION, OPTIMIZER = "evaluation", "optimizer"
 
 
 class _Open(threading.local):
@@ -28,10 +31,12 @@ class Marks:
     def __init__(self, calls: Calls, own_work: list[tuple[object, str]]) -> None:
         """`own_work` has the methods, as owner and name, whose time is ours."""
         self._open, self._stack = _Open(), calls.stack
-        self._is_closed = False
+        self.likeness = Likeness()
+        self._is_closed = self._trains = False
         self._shadowed = [(vars(owner), name, vars(owner).get(name)) for owner, name in own_work]
         for owner, name in own_work:
             setattr(owner, name, self.as_own(getattr(owner, name)))
+        self._note_inputs = self.as_own(self.likeness.saw_call)
         self._stop_following = calls.follow(self._entered, self._left)
 
     def close(self) -> None:
@@ -51,7 +56,15 @@ class Marks:
         self._end_from(0)
 
     def model_called(self, name: str) -> None:
+        self.update_ends()  # the optimizer is calling its closure again
         self._begin(self._stack[0] if self._stack else None, MODULE, name)
+        self._trains = True
+
+    def update_begins(self) -> None:
+        self._begin(OPTIMIZER, OPTIMIZER, OPTIMIZER)
+
+    def update_ends(self) -> None:
+        self._left(OPTIMIZER)
 
     def as_own(self, work: Callable[..., Any]) -> Callable[..., Any]:
         state = self._open
@@ -69,13 +82,17 @@ class Marks:
         return marked
 
     def _entered(self, call: list[Any]) -> None:
+        self._trains &= len(self._stack) > 1
+        if self._trains:
+            with contextlib.suppress(Exception):  # no guard of the watcher's is around us here
+                self._note_inputs(call[0].name, call[1:3])
         if len(self._stack) > 1 or torch_internals.backward_id() != -1:
             self._begin(call, MODULE, call[0].name)
         elif not torch.is_grad_enabled() and not torch_internals.is_inside_function():
             self._begin(call, EVALUATION, EVALUATION)
         # Any other may end the step, so its span waits for `model_called`.
 
-    def _left(self, call: list[Any]) -> None:
+    def _left(self, call: object) -> None:
         spans = self._open.spans
         for depth in reversed(range(len(spans))):
             if spans[depth][0] is call:

@@ -51,6 +51,14 @@ class Profiler:
         if self._session is not None:
             self._session.model_called(layer, inputs)
 
+    def update_begins(self) -> None:
+        if self._session is not None:
+            self._session.marks.update_begins()
+
+    def update_ends(self) -> None:
+        if self._session is not None:
+            self._session.marks.update_ends()
+
     def step_ends(self) -> None:
         if self._session is not None and self._session.thread == threading.get_ident():
             self._session.step_ends()
@@ -103,6 +111,11 @@ class Profiler:
         from tensorvitals.profiling.session import Session
 
         step = self._journal.step
+        if wish.request is None and wish.first_step is not None:  # it names its last step too
+            wish = wish._replace(steps=wish.first_step + wish.steps - step)
+        if wish.steps < 1:
+            warn(f"step {wish.first_step} is not profiled: it had begun, or followed a profile.")
+            return
         if (obstacle := self._obstacle()) is not None:
             warn(f"no profile is taken at step {step}. {obstacle} All else is recorded.")
             return
@@ -126,7 +139,9 @@ class Profiler:
             session.stop()
             if session.thread != threading.get_ident():
                 raise RuntimeError("only the thread that trains can stop torch.profiler")
-            if session.steps:
+            if not session.steps:
+                say(f"No profile is kept: step {session.steps.start} was not profiled to its end.")
+            else:
                 self._journal.writer.add_profile(session.result(self._wish.request))
         except Exception as error:
             warn(f"the profile is lost ({type(error).__name__}: {error}). All else is recorded.")

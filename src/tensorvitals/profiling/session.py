@@ -10,7 +10,7 @@ from tensorvitals.capture.inventory import Layer
 from tensorvitals.capture.plan import Plan
 from tensorvitals.capture.sink import Watched
 from tensorvitals.console import warn
-from tensorvitals.profiling import events, times
+from tensorvitals.profiling import events, times, viewing
 from tensorvitals.profiling.costing import CostProbe
 from tensorvitals.profiling.exchange import ExchangeProbe
 from tensorvitals.profiling.marks import Marks
@@ -33,9 +33,11 @@ class Session:
         self._probes: list[Probe] = []
         self._recorded: list[Any] = []
         weights = plan.inventory.parameters.tensors()
-        self._recording = profiler.start(any(w is not None and w.is_cuda for w in weights))
+        on_cuda = any(weight is not None and weight.is_cuda for weight in weights)
+        self._recording = profiler.start(on_cuda)
+        self._unmute = profiler.mute_warnings()
         self._stop_guarding = profiler.before_another_starts(give_way)
-        self._marks = Marks(watched.calls, watched.own_work())
+        self.marks = Marks(watched.calls, watched.own_work())
         for kind in PROBES:
             try:
                 self._probes.append(kind(plan.inventory.model, plan.optimizers))
@@ -44,36 +46,41 @@ class Session:
 
     def step_begins(self) -> None:
         self._tell_probes("step_begins")
-        self._marks.step_begins(self.steps.stop)
+        self.marks.step_begins(self.steps.stop)
 
     def model_called(self, layer: Layer, inputs: Any) -> None:
-        self._marks.as_own(self._tell_probes)("model_called", layer.module, *inputs)
-        self._marks.model_called(layer.name)
+        self.marks.as_own(self._tell_probes)("model_called", layer.module, *inputs)
+        self.marks.model_called(layer.name)
 
     def step_ends(self) -> None:
-        self._marks.step_ends()
+        self.marks.step_ends()
         self.steps = range(self.steps.start, self.steps.stop + 1)
         self._tell_probes("step_ends")
 
     def stop(self) -> None:
         self._stop_guarding()
+        self._unmute()
         try:
-            self._marks.close()
+            self.marks.close()
         finally:
             if threading.get_ident() == self.thread:
                 self._recorded = profiler.stop(self._recording)
 
     def result(self, request: str | None) -> profiles.Packed:
-        timeline = events.convert(self._recorded, self._started_ns)
-        types = {layer.name: type(layer.module).__name__ for layer in self._plan.inventory.layers}
-        sections = {"times": times.times(timeline, types)}
+        timeline = events.convert(self._recorded, self._started_ns, len(self.steps))
+        likeness = self.marks.likeness.key
+        modules = [
+            {"name": layer.name, "type": type(layer.module).__name__, "likeness": likeness(layer)}
+            for layer in self._plan.inventory.layers
+        ]
+        sections = {"times": times.times(timeline, modules)}
         for probe in self._probes:
             try:
                 if (section := probe.result(timeline)) is not None:
                     sections[probe.section] = section
             except Exception as error:
                 _warn_of(probe.section, error)
-        shown = events.for_viewing(timeline)
+        shown = viewing.for_viewing(timeline)
         return profiles.pack(self._started_ns, self.steps, request, sections, shown)
 
     def close(self) -> None:

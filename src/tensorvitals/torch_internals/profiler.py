@@ -1,6 +1,7 @@
 """The private APIs of torch.profiler that we use."""
 
 import contextlib
+import ctypes
 import gc
 import os
 from collections.abc import Callable, Iterator
@@ -9,7 +10,10 @@ from typing import Any
 import torch
 from torch.autograd import profiler
 
+from tensorvitals.torch_internals import c_library
+
 _C: Any = torch._C
+_ERRORS_ONLY = 2
 _STARTERS = ("_prepare_profiler", "_enable_profiler")
 
 # Unlike `record_function` it is no op, so no dispatch mode sees it, and it costs a tenth.
@@ -41,9 +45,7 @@ def before_another_starts(callback: Callable[[], None]) -> Callable[[], None]:
 
 def start(on_cuda: bool) -> Any:
     device = "cuda" if on_cuda else None
-    recording = profiler.profile(
-        use_kineto=True, use_device=device, profile_memory=True, record_shapes=False
-    )
+    recording = profiler.profile(use_kineto=True, use_device=device, profile_memory=True)
     with _quiet_kineto():
         recording.__enter__()
     return recording
@@ -53,6 +55,16 @@ def stop(recording: Any) -> list[Any]:
     """Return Kineto's events. Its own export is no JSON if a name has a quote in it."""
     recording.__exit__(None, None, None)
     return list(recording.kineto_results.events())
+
+
+def mute_warnings() -> Callable[[], None]:
+    """Return the undo. The allocator logs one on freeing a block older than the profile."""
+    try:
+        level = ctypes.c_int.in_dll(c_library(), "FLAGS_caffe2_log_level")
+    except (OSError, ValueError):
+        return lambda: None
+    earlier, level.value = level.value, max(level.value, _ERRORS_ONLY)
+    return lambda: setattr(level, "value", earlier)
 
 
 @contextlib.contextmanager
