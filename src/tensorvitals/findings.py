@@ -10,6 +10,10 @@ from dataclasses import dataclass
 SEVERITIES = ("note", "warning", "error")
 VALIDATION_WORDS = frozenset({"val", "valid", "validation", "eval", "evaluation", "test"})
 
+# These cost time and spoil nothing, so they rank last, and among themselves in this order.
+OF_SPEED = ("straggler", "data_bound", "slowdown")
+# These explain no fault of the training either, so they rank after those, and before OF_SPEED.
+OF_MEMORY = ("memory_growth", "out_of_memory")
 # The built-in kinds. Of two that begin in one step, the earlier here is the likelier cause.
 KINDS = (
     "nonfinite",
@@ -32,8 +36,10 @@ KINDS = (
     "not_updating",
     "loss_spike",
     "stall",
+    *OF_MEMORY,
     "overfitting",
     "plateau",
+    *OF_SPEED,
 )
 
 
@@ -85,11 +91,12 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
     return ordered[:1] + sorted(ordered[1:], key=lambda finding: finding.severity != "error")
 
 
-def _precedence(finding: Finding) -> tuple[bool, float, int, int]:
+def _precedence(finding: Finding) -> tuple[bool, int, float, int, int]:
     kind = finding.kind
     place = KINDS.index(kind) if kind in KINDS else len(KINDS)
     step = math.inf if kind == "plateau" else finding.step  # anything may have caused that
-    return not finding.is_alarm, step, -SEVERITIES.index(finding.severity), place
+    tier = OF_SPEED.index(kind) if kind in OF_SPEED else -1 if kind in OF_MEMORY else -2
+    return not finding.is_alarm, tier, step, -SEVERITIES.index(finding.severity), place
 
 
 def of_rank(finding: Finding, rank: int, is_among_several: bool) -> Finding:

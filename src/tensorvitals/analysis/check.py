@@ -12,7 +12,7 @@ from tensorvitals.analysis.verdicts import compare_ranks, rules_of
 from tensorvitals.console import warn
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding, ranked
-from tensorvitals.peers.folding import fold
+from tensorvitals.peers.folding import behind_stragglers, fold
 from tensorvitals.rules import Rule
 from tensorvitals.rules.judge import check_rules
 from tensorvitals.rules.watchpoints.base import Watchpoint
@@ -41,7 +41,7 @@ def check_reader(reader: RunReader, rules: Iterable[Rule] | None) -> list[Findin
     found = [f for rank in reader.ranks() for f in _judge(reader, rank, chosen)]
     found = [_with_replay(finding, stored.get(key_of(finding))) for finding in found]
     if len(reader.ranks()) > 1:
-        found = [*fold(found, reader), *compare_ranks(reader, chosen, None)]
+        found = behind_stragglers([*fold(found, reader), *compare_ranks(reader, chosen, None)])
     return ranked(found)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from tensorvitals.analysis.layers import NotableLayer, notable_layers
 from tensorvitals.analysis.losses import Loss, summarize_losses
 from tensorvitals.analysis.opening import open_reader
+from tensorvitals.analysis.performance.steps import Split, latest_split
 from tensorvitals.analysis.recording import coverage_gaps
 from tensorvitals.analysis.verdicts import findings_of
 from tensorvitals.findings import Finding
@@ -73,6 +74,7 @@ class Report:
     unchecked_files: int
     cost: Cost | None
     disk_bytes: int
+    step_time: Split | None = None
 
 
 def build_report(path: Path | RunReader) -> Report:
@@ -105,6 +107,7 @@ def build_report(path: Path | RunReader) -> Report:
         uncovered=_uncovered(reader),
         gaps=_gaps(reader),
         cost=_cost(reader, rank),
+        step_time=latest_split(reader, rank),
         disk_bytes=reader.disk_bytes(),
         unchecked_files=reader.check_files(_CHECK_BYTES),
         damaged=reader.damage,

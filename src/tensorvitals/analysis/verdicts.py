@@ -8,7 +8,7 @@ from tensorvitals.analysis.judging import judge_rank
 from tensorvitals.console import warn
 from tensorvitals.findings import Finding, ranked
 from tensorvitals.peers.comparing import Comparison, windows
-from tensorvitals.peers.folding import fold
+from tensorvitals.peers.folding import behind_stragglers, fold
 from tensorvitals.rules import Rule, defaults
 from tensorvitals.store import RunReader
 
@@ -30,7 +30,8 @@ def findings_of(reader: RunReader) -> list[Finding]:
     live = [finding for finding in found if finding.kind in kinds]
     told = {(finding.kind, finding.advice) for finding in live}
     late = [finding for finding in compared if (finding.kind, finding.advice) not in told]
-    return ranked([*fold((f for f in found if f.kind not in kinds), reader), *live, *late])
+    own = fold((f for f in found if f.kind not in kinds), reader)
+    return ranked(behind_stragglers([*own, *live, *late]))
 
 
 def _judged(reader: RunReader) -> list[Finding]:

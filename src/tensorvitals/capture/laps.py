@@ -100,4 +100,4 @@ class CudaLaps:
 
 
 def _new_event() -> Any:
-    return torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+    return torch.cuda.Event(enable_timing=True)

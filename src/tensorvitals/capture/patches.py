@@ -1,4 +1,4 @@
-"""Wraps the calls that no hook sees: `backward`, `state_dict`, GradScaler's, a compiled module's."""
+"""Wraps the calls that no hook sees, such as `backward`, GradScaler's and a compiled module's."""
 
 import functools
 import weakref
@@ -14,6 +14,7 @@ from tensorvitals.aside import is_aside
 from tensorvitals.capture.cuda_graphs import is_capturing
 from tensorvitals.capture.hiding import has_users_hooks
 from tensorvitals.torch_internals import COMPILED_CALL, backward_id, dynamo
+from tensorvitals.torch_internals.distributed import BUFFER_EXCHANGE
 from tensorvitals.torch_internals.dynamo import (
     never_compiled,
     not_compiled_itself,
@@ -25,6 +26,7 @@ class Listener(Protocol):
     def backward_failed(self, roots: Any) -> None: ...
     def backward_ends(self) -> None: ...
     def state_dict_taken(self) -> None: ...
+    def buffer_exchange_begins(self, ddp: nn.Module) -> None: ...
     def loss_scaled(self, scaler: GradScaler, loss: Any) -> None: ...
     def scaler_stepped(self, scaler: GradScaler, optimizer: Any) -> None: ...
     def scaler_updated(self) -> None: ...
@@ -102,6 +104,15 @@ def _wrap_state_dict(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(self, *args, **kwargs)
 
     return state_dict
+
+
+def _wrap_buffer_exchange(original: Callable[..., Any]) -> Callable[..., Any]:
+    def exchange(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling():
+            _tell("buffer_exchange_begins", self)
+        return original(self, *args, **kwargs)
+
+    return exchange
 
 
 def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -185,6 +196,7 @@ def _targets() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield torch.autograd, "backward", _wrap_backward
     yield nn.Module, "compile", _wrap_compile
     yield nn.Module, "state_dict", _wrap_state_dict
+    yield nn.parallel.DistributedDataParallel, BUFFER_EXCHANGE, _wrap_buffer_exchange
     yield GradScaler, "scale", _wrap_scale
     yield GradScaler, "step", _wrap_step
     yield GradScaler, "update", _wrap_update

@@ -28,7 +28,7 @@ class Stopwatch:
         self._device: torch.device | None = None
         self._is_running = False
         self._awaits_backward = False
-        self._is_exchanging = False
+        self._is_exchanging = self._has_begun_early = False
         self._root_hook: Any = None
         self._is_in_pause = False
         self._has_paused = self._paused_before = False  # in this wait, and in the one before
@@ -43,7 +43,11 @@ class Stopwatch:
 
     def work_begins(self, ends_step: bool, in_closure: bool = False, is_seen: bool = True) -> None:
         """A wait is over. Unless `is_seen`, it held a forward that is out of our sight."""
-        if not self._is_running:
+        self._is_in_pause = False
+        if self._has_begun_early:
+            self._has_begun_early = False
+            self._laps.charge(TAIL)
+        elif not self._is_running:
             self._is_running, self._has_paused = True, False
             self._laps.start()
         elif self._awaits_backward and not ends_step:
@@ -63,6 +67,12 @@ class Stopwatch:
                 self._laps.turn(self._sink.step, self._memory(), part)
             else:
                 self._laps.charge(part)
+
+    def exchange_begins(self, ends_step: bool) -> None:
+        """Before a forward, DDP exchanges buffers, for which it waits for the slowest rank."""
+        if not self._has_begun_early:
+            self.work_begins(ends_step)
+            self._has_begun_early = True
 
     def forward_ends(self) -> None:
         self._laps.charge(FORWARD)
@@ -99,7 +109,7 @@ class Stopwatch:
 
     def close(self, is_in_step: bool) -> None:
         self._unhook_root()
-        if self._is_running and is_in_step:
+        if self._is_running and is_in_step and not self._has_begun_early:
             self._laps.finish(self._sink.step, self._memory())
         self._is_running = False
 

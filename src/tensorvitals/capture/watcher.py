@@ -140,7 +140,8 @@ class Watcher:
         if self._step.is_due_a_look() and self._optimizers:
             self._try(self._check_optimizer_is_seen)
         is_over = self._step.is_over(layer.name, bool(self._optimizers))
-        self._stopwatch.work_begins(is_over, any(tap.in_closure for tap in self._optimizers))
+        in_closure = any(tap.in_closure for tap in self._optimizers)
+        self._try(self._stopwatch.work_begins, is_over, in_closure)
         if is_over:
             self._turn()
         elif self.sentry.is_overdue():  # a loop that skips bad batches never ends its step
@@ -268,7 +269,7 @@ class Watcher:
         if is_over:
             self._turn()
         self._begin()
-        self._stopwatch.backward_begins(roots)
+        self._try(self._stopwatch.backward_begins, roots)
         loss, scale = self._objective.of_backward(roots), for_ops(self.recorder.scale)
         # By the time that a deferred loss is read, backward has freed its graph.
         graph = ([], None) if self.recorder.is_deferred else (loss_nodes, loss)

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from tensorvitals.analysis.report import Gap, Report, Uncovered
 from tensorvitals.cli.output import STATE_STYLES, columns, counted, number, plain
+from tensorvitals.cli.profile_screens.steps import in_one_line
 from tensorvitals.findings import Finding, name_ranks
 
 _SCREEN_LINES = 40
@@ -29,6 +30,7 @@ def render(report: Report, console: Console) -> list[Text]:
     of_rank = f" (rank {report.layers_rank})" if is_of_one else ""
     below = [
         *page.section(f"Worth a look{of_rank}", _layers(report, page)),
+        *_time(report, page),
         *page.section("Not covered", _not_covered(report, page)),
         *page.section("Cost", page.wrap(_cost(report), 2)),
     ]
@@ -155,6 +157,13 @@ def _layers(report: Report, page: _Page) -> list[Text]:
     rows = [[_name(layer.name), plain(layer.reason)] for layer in report.layers]
     hang = min(max((name.cell_len for name, _ in rows), default=0) + 2, page.width // 2)
     return [line for row in columns(rows) for line in page.wrap(row, 2, hang)]
+
+
+def _time(report: Report, page: _Page) -> list[Text]:
+    if (split := report.step_time) is None:
+        return []
+    title = f"Time (rank {split.rank})" if report.ranks > 1 else "Time"
+    return page.section(title, page.wrap(in_one_line(split), 2))
 
 
 def _not_covered(report: Report, page: _Page) -> list[Text]:

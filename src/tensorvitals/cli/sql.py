@@ -18,7 +18,7 @@ def sql(
     path: Annotated[str | None, typer.Argument(help=RUN_HELP)] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Query a run with SQL, over the views metrics, stats and findings."""
+    """Query a run with SQL, over the views metrics, stats, timings and findings."""
     from tensorvitals.analysis.recording import load
 
     if path is not None and _are_swapped(query, path):

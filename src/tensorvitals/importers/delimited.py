@@ -38,7 +38,7 @@ def read(path: Path, text: str, damaged: Callable[[str], None]) -> Log:
             f"step,loss, or give {FORMATS}."
         )
     try:
-        rows = [row for row in _rows(text, header.delimiter) if row[0] > header.line]
+        rows = [row for row in rows_of(text, header.delimiter) if row[0] > header.line]
     except csv.Error as error:
         raise ReadError(f"Cannot read {path}: {error}. Look for a quote left open.") from None
     if rows and not text.endswith("\n") and _is_torn(rows, len(header.names)):
@@ -77,7 +77,7 @@ def find_header(text: str) -> Header | None:
     found = []
     for delimiter in declared[1] if declared else _DELIMITERS:
         try:
-            rows = list(islice(_rows(text[: 2**20], delimiter), _ROWS_TO_SEARCH))
+            rows = list(islice(rows_of(text[: 2**20], delimiter), _ROWS_TO_SEARCH))
         except csv.Error:
             continue
         for place, (line, row) in enumerate(rows):
@@ -103,7 +103,7 @@ def _likeness(names: list[str], below: list[list[str]], delimiter: str) -> tuple
     return (has_axis, len(names) > 1, any(map(is_loss, names))) if fits else ()
 
 
-def _rows(text: str, delimiter: str) -> Iterator[Row]:
+def rows_of(text: str, delimiter: str) -> Iterator[Row]:
     lines = (line.strip(" \n") + "\n" for line in io.StringIO(text))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     has_guards = "'" in text

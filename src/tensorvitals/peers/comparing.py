@@ -13,6 +13,7 @@ from tensorvitals.peers.placements import Placements
 from tensorvitals.rules import Rule
 from tensorvitals.rules.across import Across, AcrossRule, Sides
 from tensorvitals.store import RunReader, tables
+from tensorvitals.store.history import read_timings
 from tensorvitals.store.steps import Steps
 from tensorvitals.store.tables import Column
 
@@ -90,7 +91,8 @@ def _spread(count: int, most: int) -> list[int]:
 def _read(reader: RunReader, placements: Placements, steps: range, is_end: bool) -> Across:
     placed = placements.at(steps[-1])
     ranks = np.array([placement.rank for placement in placed])
-    rows = reader.rows("stats", Steps.between(steps[0], steps[-1]), set(ranks.tolist()), _is_wanted)
+    span = Steps.between(steps[0], steps[-1])
+    rows = reader.rows("stats", span, set(ranks.tolist()), _is_wanted)
     found, step_at = np.unique(tables.to_numpy(rows["step"]), return_inverse=True)
     rank_at = np.searchsorted(ranks, tables.to_numpy(rows["rank"]))
     keys = tables.series_keys(rows)
@@ -113,7 +115,9 @@ def _read(reader: RunReader, placements: Placements, steps: range, is_end: bool)
             {name: spread(tables.to_numpy(rows[name]), np.nan) for name in _STATISTICS},
         )
 
-    return Across(found.tolist(), placed, {signal: sides(signal) for signal in _SIGNALS}, is_end)
+    signals = {signal: sides(signal) for signal in _SIGNALS}
+    timings = {rank: read_timings(reader, rank, span) for rank in ranks.tolist()}
+    return Across(found.tolist(), placed, signals, is_end, timings)
 
 
 def _is_wanted(rows: pa.RecordBatch) -> Column:

@@ -11,7 +11,7 @@ from tensorvitals.store import RunReader
 
 # A rule tells once of a sign that lasts, and ranks may see it begin at other steps and layers.
 _SAME_EPISODE = 200
-_MOMENTARY = ("nonfinite", "loss_spike", "stall")
+_MOMENTARY = ("nonfinite", "loss_spike", "stall", "out_of_memory")
 _CLAIMS = ("own", "unsure", "received", None)
 
 
@@ -34,6 +34,22 @@ def fold(findings: Iterable[Finding], reader: RunReader) -> list[Finding]:
         and not (finding.kind == "nonfinite" and any(_is_echo(finding, f) for f in blamed))
     ]
     return [*blamed, *map(_as_one, _groups(rest))]
+
+
+def behind_stragglers(findings: list[Finding]) -> list[Finding]:
+    """A slow rank's wait for data, and the slowdown that it brings to all, become notes."""
+    stragglers = [finding for finding in findings if finding.kind == "straggler"]
+
+    def weighed(finding: Finding) -> Finding:
+        for cause in stragglers:
+            is_its_loader = finding.kind == "data_bound" and finding.rank == cause.rank
+            is_effect = finding.kind == "slowdown" or (is_its_loader and cause.phase == "input")
+            if is_effect and abs(finding.step - cause.step) < _SAME_EPISODE:
+                line = f"It is likely one with the straggler at step {cause.step}."
+                return dataclasses.replace(_with_lines(finding, [line]), severity="note")
+        return finding
+
+    return list(map(weighed, findings))
 
 
 def _is_echo(finding: Finding, cause: Finding) -> bool:

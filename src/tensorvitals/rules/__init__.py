@@ -13,13 +13,17 @@ from tensorvitals.rules.gradients import ExplodingGradient, VanishingGradient
 from tensorvitals.rules.growth import ActivationGrowth, UpdateSize
 from tensorvitals.rules.inputs import InputScale, RepeatedBatch
 from tensorvitals.rules.loss_spike import LossSpike
+from tensorvitals.rules.memory_growth import MemoryGrowth
 from tensorvitals.rules.mistakes import LossMisuse, StaleGradient, WrongMode
 from tensorvitals.rules.nonfinite import NonFinite
 from tensorvitals.rules.not_updating import NotUpdating
+from tensorvitals.rules.out_of_memory import OutOfMemory
 from tensorvitals.rules.overfitting import Overfitting
 from tensorvitals.rules.replica_drift import ReplicaDrift
 from tensorvitals.rules.saturated import Saturated
+from tensorvitals.rules.speed import DataBound, Slowdown
 from tensorvitals.rules.stall import Stall
+from tensorvitals.rules.straggler import Straggler
 from tensorvitals.rules.underflow import Underflow
 from tensorvitals.rules.untrained import NoGradient, NotOptimized
 from tensorvitals.rules.watchpoints.changes import (
@@ -59,29 +63,39 @@ _BUILT_IN: tuple[type[Rule], ...] = (
     Stall,
     ReplicaDrift,
     DuplicateData,
+    Straggler,
+    DataBound,
+    Slowdown,
+    MemoryGrowth,
+    OutOfMemory,
 )
 
 __all__ = [
     "ActivationGrowth",
     "Block",
+    "DataBound",
     "DeadUnits",
     "DuplicateData",
     "ExplodingGradient",
     "InputScale",
     "LossMisuse",
     "LossSpike",
+    "MemoryGrowth",
     "NoGradient",
     "NonFinite",
     "NotOptimized",
     "NotUpdating",
+    "OutOfMemory",
     "Overfitting",
     "Plateau",
     "RepeatedBatch",
     "ReplicaDrift",
     "Rule",
     "Saturated",
+    "Slowdown",
     "StaleGradient",
     "Stall",
+    "Straggler",
     "TensorAllZero",
     "TensorChangeAboveThreshold",
     "TensorChangeBelowThreshold",

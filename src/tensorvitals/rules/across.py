@@ -1,7 +1,7 @@
 """Some steps of several ranks side by side, for the rules that compare ranks."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +44,7 @@ class Across:
     placements: list[Placement]  # one for each rank
     signals: Mapping[str, Sides]  # "input", those of parameters, and the model's "output_grad"
     is_end: bool  # of a run that is over
+    timings: Mapping[int, NDArray[np.void]] = field(default_factory=dict)  # `TIMING`, by rank
 
 
 class AcrossRule(Rule):

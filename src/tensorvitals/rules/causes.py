@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 
-from tensorvitals.findings import KINDS, Finding
+from tensorvitals.findings import KINDS, OF_MEMORY, OF_SPEED, Finding
 
 _STARVING = {"vanishing_gradient", "underflow", "no_gradient", "not_updating"}
 _RUNAWAY = {"exploding_gradient", "activation_growth", "update_size", "loss_spike"}
@@ -61,7 +61,7 @@ class Causes:
                 self._claim_effects(finding)
 
     def _is_news(self, finding: Finding) -> bool:
-        if finding.kind in ("nonfinite", "stall"):
+        if finding.kind in ("nonfinite", "stall", *OF_MEMORY):
             return True
         if _key(finding) in self._cause_of:
             return False
@@ -102,6 +102,11 @@ class Causes:
 def _explains(cause: Finding, effect: Finding) -> bool:
     if cause.kind == effect.kind or (effect.is_alarm and not cause.is_alarm):
         return False
+    if cause.kind in OF_MEMORY:
+        return False
+    if cause.kind in OF_SPEED:
+        is_loader = (cause.kind, effect.kind, effect.phase) == ("data_bound", "slowdown", "input")
+        return is_loader and abs(effect.step - cause.step) <= _REACH
     if effect.kind == "plateau":
         return cause.is_alarm and cause.kind not in ("loss_spike", "nonfinite", "stall")
     if effect.kind not in _EFFECTS.get(cause.kind, ()):

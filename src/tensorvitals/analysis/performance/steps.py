@@ -1,0 +1,256 @@
+"""Where each rank's steps spend their time, from a run or from MindSpore's profiler."""
+
+import csv
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.analysis.performance.advice import Advice
+from tensorvitals.importers.mindspore import profiler
+from tensorvitals.importers.mindspore.profiler import TimelineSummary
+from tensorvitals.peers.placements import Placements
+from tensorvitals.records import PARTS
+from tensorvitals.rules.speed import IN_WORDS, LOADER_ADVICE, duration, typical
+from tensorvitals.rules.straggler import advice_for_straggler, in_common, lag_of
+from tensorvitals.store import RunReader
+from tensorvitals.store.history import read_timings
+from tensorvitals.store.steps import Steps
+
+Timings = NDArray[np.void]
+
+JOINED = "forward_and_backward"  # MindSpore does not tell them apart
+_HISTORY_POINTS = 200
+_LATEST_STEPS = 10_000
+# Less than these is not worth anyone's while, or is noise.
+_MIN_STEPS, _MIN_GAIN, _MIN_SECONDS = 10, 0.1, 0.001
+_HEAVY_TAIL = 0.35
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Every step of every rank."""
+
+    timings: dict[int, Timings]
+    imported_from: str | None = None
+    timelines: list[TimelineSummary] = field(default_factory=list)
+    stages: dict[int, int | None] = field(default_factory=dict)  # of a pipeline, by rank
+    sees_optimizer: bool = True
+
+    @property
+    def fields(self) -> dict[str, str]:
+        """Each part, and the field of `timings` that holds it."""
+        if self.imported_from:
+            return {"data": "data", JOINED: "forward", "tail": "tail"}
+        return {part: part for part in PARTS}
+
+
+@dataclass(frozen=True)
+class Split:
+    """One rank's step, in seconds. The first step, which warms up, is left out of several."""
+
+    rank: int
+    steps: int
+    parts: dict[str, float]  # the means, which sum to `mean`
+    mean: float
+    median: float
+    p95: float
+    pause: float  # the mean of what lay between steps and was no training
+    typical_wait: float  # for data, without the rare long ones
+
+
+@dataclass(frozen=True)
+class History:
+    """The mean of each part over stretches of one rank's steps, each named by its first."""
+
+    rank: int
+    steps: list[int]
+    parts: dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class SlowRank:
+    rank: int
+    part: str
+    seconds: float  # for which the others wait, in each step
+    share: float
+
+
+@dataclass(frozen=True)
+class StepSummary:
+    imported_from: str | None
+    parts: list[str]
+    ranks: list[Split]  # empty if there is only a timeline summary
+    history: list[History]
+    slow_rank: SlowRank | None
+    sees_optimizer: bool
+    timelines: list[TimelineSummary]
+
+
+def trace_of(reader: RunReader) -> Trace:
+    timings = {rank: read_timings(reader, rank) for rank in reader.ranks()}
+    return Trace(
+        {rank: own for rank, own in timings.items() if len(own)},
+        stages={p.rank: p.stage for p in Placements(reader).at(0)} if len(timings) > 1 else {},
+        sees_optimizer=bool(reader.manifest().get("optimizers")),
+    )
+
+
+def is_mindspore(path: Path) -> bool:
+    return bool(profiler.files_in(path))
+
+
+def trace_of_mindspore(path: Path) -> Trace:
+    """Read the profiler's folder, a step trace or a timeline summary."""
+    timings, timelines = profiler.read(path)
+    return Trace(timings, "MindSpore", timelines)
+
+
+def summarize(trace: Trace) -> StepSummary | None:
+    if not trace.timings and not trace.timelines:
+        return None
+    warm = {rank: _warm(own) for rank, own in sorted(trace.timings.items())}
+    return StepSummary(
+        imported_from=trace.imported_from,
+        parts=list(trace.fields),
+        ranks=[_split(rank, own, trace.fields) for rank, own in warm.items()],
+        history=[_history(rank, own, trace.fields) for rank, own in warm.items()],
+        slow_rank=_slow_rank(trace, warm),
+        sees_optimizer=trace.sees_optimizer,
+        timelines=trace.timelines,
+    )
+
+
+def latest_split(reader: RunReader, rank: int) -> Split | None:
+    """Return that of a rank's last steps, which is quick to read however long the run."""
+    last = reader.last_step([rank]) or 0
+    steps = Steps.between(max(last - _LATEST_STEPS, 0), last + _LATEST_STEPS)
+    timings = read_timings(reader, rank, steps)
+    return _split(rank, _warm(timings), Trace({}).fields) if len(timings) else None
+
+
+def advice(summary: StepSummary) -> list[Advice]:
+    """This asks for less than the rules do before they raise an alarm."""
+    splits = [split for split in summary.ranks if split.steps >= _MIN_STEPS and split.mean > 0]
+    if not splits:
+        return []
+    found = []
+    if slow := summary.slow_rank:
+        found.append(
+            Advice(
+                kind="straggler",
+                message=f"The other ranks wait {duration(slow.seconds)} a step for rank "
+                f"{slow.rank}, which is slow in {IN_WORDS.get(slow.part, 'forward and backward')}.",
+                action=advice_for_straggler(slow.part),
+                gain=slow.share,
+            )
+        )
+    # Beside a slow rank, only what every rank waits is news.
+    pick = min if slow else max
+    hungry = pick(splits, key=lambda split: split.typical_wait)
+    if _is_worth(hungry.typical_wait, hungry.mean, _MIN_GAIN):
+        found.append(_about_data(hungry, summary))
+    # The rank that comes last waits for nobody, so its tail is all work.
+    last = min(splits, key=lambda split: split.parts["tail"])
+    if _is_worth(last.parts["tail"], last.mean, _HEAVY_TAIL):
+        found.append(_about_tail(last, summary))
+    return found
+
+
+def write_csv(trace: Trace, file: TextIO) -> None:
+    """Write a row for each step and rank, in seconds and bytes. What was not read is left empty."""
+    columns = {"time": "time", "total": "total", **trace.fields}
+    if trace.imported_from:
+        del columns["time"]
+    else:
+        columns |= {name: name for name in ("pause", "memory", "device_memory")}
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(["step", "rank", *columns])
+    if not trace.timings:
+        return
+    rows = np.concatenate(list(trace.timings.values()))
+    ranks = np.repeat(list(trace.timings), [len(own) for own in trace.timings.values()])
+    for at in np.lexsort((ranks, rows["step"])).tolist():
+        row = rows[at]
+        writer.writerow([row["step"], ranks[at], *(_cell(row[name]) for name in columns.values())])
+
+
+def _cell(value: float) -> str:
+    return "" if math.isnan(value) else np.format_float_positional(value, 9, trim="-")
+
+
+def _warm(timings: Timings) -> Timings:
+    return timings[1:] if len(timings) > 1 else timings
+
+
+def _split(rank: int, timings: Timings, fields: dict[str, str]) -> Split:
+    median, p95 = np.quantile(timings["total"], [0.5, 0.95]).tolist()
+    return Split(
+        rank=rank,
+        steps=len(timings),
+        parts={part: float(timings[name].mean()) for part, name in fields.items()},
+        mean=float(timings["total"].mean()),
+        median=median,
+        p95=p95,
+        pause=float(timings["pause"].mean()),
+        typical_wait=typical(timings["data"]),
+    )
+
+
+def _history(rank: int, timings: Timings, fields: dict[str, str]) -> History:
+    starts = np.arange(0, len(timings), math.ceil(len(timings) / _HISTORY_POINTS))
+    sizes = np.diff(starts, append=len(timings))
+    means = {
+        part: (np.add.reduceat(timings[name], starts) / sizes).tolist()
+        for part, name in fields.items()
+    }
+    return History(rank, timings["step"][starts].tolist(), means)
+
+
+def _slow_rank(trace: Trace, timings: dict[int, Timings]) -> SlowRank | None:
+    part_in = {name: part for part, name in trace.fields.items()}
+    found = []
+    for stage in dict.fromkeys(map(trace.stages.get, timings)):
+        ranks = [rank for rank in timings if trace.stages.get(rank) == stage]
+        together = in_common([timings[rank][-_LATEST_STEPS:] for rank in ranks])
+        if len(ranks) < 2 or together.shape[1] < _MIN_STEPS or not (lag := lag_of(together)):
+            continue
+        if _is_worth(lag.seconds, lag.step_seconds, _MIN_GAIN):
+            part = part_in[PARTS[int(np.argmax(lag.excess))]]
+            found.append(SlowRank(ranks[lag.at], part, lag.seconds, lag.seconds / lag.step_seconds))
+    return max(found, key=lambda slow: slow.seconds, default=None)
+
+
+def _is_worth(seconds: float, step_seconds: float, share: float) -> bool:
+    return seconds >= max(_MIN_SECONDS, share * step_seconds)
+
+
+def _about_data(split: Split, summary: StepSummary) -> Advice:
+    on_rank = f" on rank {split.rank}" if len(summary.ranks) > 1 else ""
+    doubt = "" if summary.sees_optimizer else ", or for an optimizer that is not watched"
+    theirs = "raise num_parallel_workers in the dataset's map and batch, and use dataset_sink_mode."
+    return Advice(
+        kind="data_bound",
+        message=f"A step of {duration(split.mean)}{on_rank} waits {duration(split.typical_wait)} "
+        f"for data{doubt}.",
+        action=theirs if summary.imported_from else LOADER_ADVICE,
+        gain=split.typical_wait / split.mean,
+    )
+
+
+def _about_tail(split: Split, summary: StepSummary) -> Advice:
+    is_shared = len(summary.ranks) > 1 or bool(summary.imported_from)
+    what = IN_WORDS["tail"] if is_shared else "the optimizer"
+    if summary.imported_from:
+        action = "use a larger batch, or regroup the all-reduces with comm_fusion."
+    elif is_shared:
+        action = "accumulate gradients under no_sync(), or give the optimizer fused=True."
+    else:
+        action = "give the optimizer fused=True, or use a larger batch."
+    share = split.parts["tail"] / split.mean
+    return Advice(
+        kind="heavy_tail", message=f"{share:.0%} of a step goes to {what}.", action=action
+    )

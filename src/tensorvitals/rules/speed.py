@@ -1,0 +1,193 @@
+"""Steps that take longer than they need to: a slow loader, and a run that slows down.
+
+Timings are noisy, so these rules judge spans of steps, and ask for real seconds lost.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorvitals.findings import Finding
+from tensorvitals.records import PARTS, TIMING
+from tensorvitals.rules.base import Rule
+from tensorvitals.rules.block import Block, Floats
+
+SPAN = 25  # steps
+LOADER_ADVICE = (
+    "give the DataLoader more num_workers, with persistent_workers=True; decode, tokenize or "
+    "augment ahead of time; and move slow logging out of the loop."
+)
+PHASES = {"data": "input", "forward": "forward", "backward": "backward", "tail": "optimizer"}
+IN_WORDS = {
+    "data": "the wait for data",
+    "forward": "forward",
+    "backward": "backward",
+    "tail": "the gradient exchange and the optimizer",
+}
+_OF_A_SLOWDOWN = {
+    "data": "look for a list or a cache that grows in the loop, and at the disk behind the loader.",
+    "tail": "look at the other ranks and the network, and at what the optimizer was given since.",
+}
+_OF_SLOW_COMPUTING = (
+    "see whether batches have grown, a graph is kept from step to step, or the device is throttled "
+    "or shared. run.profile() shows which layers take the time."
+)
+
+
+def typical(seconds: Floats) -> float:
+    """Return the mean, with the longest tenth cut down to the rest.
+
+    A median would miss a loader with eight workers, which keeps only every eighth step waiting.
+    """
+    return float(np.minimum(seconds, np.quantile(seconds, 0.9, method="higher")).mean())
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:,.1f} s"
+    return f"{1000 * seconds:.0f} ms" if seconds >= 0.01 else f"{1000 * seconds:.2g} ms"
+
+
+class Span(NamedTuple):
+    step: int  # its first
+    parts: Floats  # the typical seconds of each
+
+
+class Spans:
+    """Cuts timings in a way that does not depend on the blocks in which they come."""
+
+    def __init__(self) -> None:
+        self._rest = np.empty(0, TIMING)
+
+    def of(self, block: Block) -> list[Span]:
+        timings = np.frombuffer(self._rest.tobytes() + block.timings.tobytes(), TIMING)
+        whole = len(timings) - len(timings) % SPAN
+        self._rest = timings[whole:]
+        if not whole:
+            return []
+        seconds = np.sort(np.stack([timings[part][:whole].reshape(-1, SPAN) for part in PARTS], 1))
+        # As `typical`, for all at once.
+        parts = np.minimum(seconds, seconds[..., -1 - SPAN // 10, None]).mean(-1)
+        return list(map(Span, timings["step"][:whole:SPAN].tolist(), parts))
+
+
+class Streak:
+    """Spans in a row that have lost time."""
+
+    def __init__(self) -> None:
+        self.since = self.steps = 0
+        self.seconds = 0.0
+        self._sum: Floats | float = 0.0
+
+    def add(self, step: int, lost: float, values: Floats, steps: int = SPAN) -> None:
+        self.since = self.since if self.steps else step
+        self.steps += steps
+        self.seconds += lost * steps
+        self._sum = self._sum + values * steps
+
+    def means(self) -> Floats:
+        return np.asarray(self._sum / self.steps)
+
+
+class DataBound(Rule):
+    """Steps wait `share` of their time, and `wait` seconds, for `steps` and `seconds` in all."""
+
+    kind = "data_bound"
+    share: float = 0.3
+    wait: float = 0.01
+    steps: int = 50
+    seconds: float = 1.0
+
+    def prepare(self) -> None:
+        self._spans, self._streak = Spans(), Streak()
+        self._is_told = False
+
+    def check(self, block: Block) -> Iterator[Finding]:
+        for step, parts in [] if self._is_told else self._spans.of(block):
+            if parts[0] < max(self.wait, self.share * parts.sum()):
+                self._streak = Streak()
+                continue
+            self._streak.add(step, parts[0], parts)
+            if self._streak.steps >= self.steps and self._streak.seconds >= self.seconds:
+                self._is_told = True
+                yield self._describe(self._streak, sees_optimizer=block.model.optimizers > 0)
+                return
+
+    def _describe(self, streak: Streak, sees_optimizer: bool) -> Finding:
+        wait, total = streak.means()[0], streak.means().sum()
+        doubt = "" if sees_optimizer else " With no optimizer watched, that includes the update."
+        return self.finding(
+            severity="warning" if sees_optimizer else "note",
+            step=streak.since,
+            where="",
+            phase="input",
+            message=f"{wait / total:.0%} of each step is spent waiting for data, from step "
+            f"{streak.since}\nOver {streak.steps} steps, {duration(wait)} of {duration(total)} "
+            f"went to the loader and whatever else runs before the model's forward.{doubt}",
+            advice=LOADER_ADVICE,
+        )
+
+
+class Slowdown(Rule):
+    """Steps take `factor` times as long as they did, and `wait` seconds more, for `steps`.
+
+    It is a warning once `seconds` are lost. Before that it is a note, and only if one part is to
+    blame, since a busy machine slows them all.
+    """
+
+    kind = "slowdown"
+    factor: float = 1.5
+    wait: float = 0.01
+    steps: int = 75
+    seconds: float = 60.0
+
+    def prepare(self) -> None:
+        self._spans, self._streak = Spans(), Streak()
+        self._previous: Floats | None = None
+        self._best: Floats | None = None  # that was kept up for two spans
+        self._note: Finding | None = None
+
+    def check(self, block: Block) -> Iterator[Finding]:
+        for step, parts in self._spans.of(block):
+            best = np.inf if self._best is None else self._best.sum()
+            if parts.sum() >= max(self.factor * best, best + self.wait):
+                self._streak.add(step, parts.sum() - best, parts)
+                yield from self._judge(self._streak)
+            else:
+                self._streak = Streak()
+                if self._previous is not None:
+                    level = max(self._previous, parts, key=np.sum)
+                    self._best = level if level.sum() < best else self._best
+            self._previous = parts
+
+    def _judge(self, streak: Streak) -> Iterator[Finding]:
+        if streak.steps < self.steps or self._best is None:
+            return
+        growth = streak.means() - self._best
+        if streak.seconds >= self.seconds:
+            yield self._describe(streak, self._best, "warning")
+            # From here on, the new pace is the one to compare with.
+            self._best, self._streak, self._note = None, Streak(), None
+        elif (
+            self._note is None
+            and streak.seconds >= self.seconds / 40
+            and growth.max() >= 0.85 * growth.sum()
+        ):
+            self._note = self._describe(streak, self._best, "note")
+            yield self._note
+
+    def _describe(self, streak: Streak, before: Floats, severity: str) -> Finding:
+        now = streak.means()
+        at = int(np.argmax(now - before))
+        return self.finding(
+            severity=severity,
+            step=streak.since,
+            where="",
+            phase=PHASES[PARTS[at]],
+            message=f"Steps take {now.sum() / before.sum():.1f}× as long from step {streak.since}, "
+            f"most of all in {IN_WORDS[PARTS[at]]}\nA step went from {duration(before.sum())} to "
+            f"{duration(now.sum())}, and that part from {duration(before[at])} to "
+            f"{duration(now[at])}. In {streak.steps} steps it has cost {duration(streak.seconds)}.",
+            advice=_OF_A_SLOWDOWN.get(PARTS[at], _OF_SLOW_COMPUTING),
+        )

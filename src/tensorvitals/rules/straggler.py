@@ -1,0 +1,128 @@
+"""One rank for which the others wait."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.findings import Finding
+from tensorvitals.records import PARTS, TIMING
+from tensorvitals.rules.across import Across, AcrossRule
+from tensorvitals.rules.block import Floats
+from tensorvitals.rules.speed import IN_WORDS, LOADER_ADVICE, PHASES, SPAN, Streak, duration
+
+_OF_A_SLOW_DEVICE = (
+    "balance the batches between ranks, by length or size; and see whether its device is "
+    "throttled, or shared with another job."
+)
+
+
+def advice_for_straggler(part: str) -> str:
+    return f"on that rank, {LOADER_ADVICE}" if part == "data" else _OF_A_SLOW_DEVICE
+
+
+class Lag(NamedTuple):
+    """How far the slowest of some ranks is behind the others."""
+
+    at: int  # its place among them
+    seconds: float  # a step
+    step_seconds: float
+    excess: Floats  # in data, forward and backward
+    as_slow: list[int]  # the places of all that are at least half as far behind
+
+
+def lag_of(timings: NDArray[np.void]) -> Lag | None:
+    """Take timings by rank and step. Return None unless the others keep waiting for one."""
+    parts = np.stack([timings[part] for part in PARTS], -1)
+    work = np.median(parts[..., :-1].sum(-1), 1)
+    by_pace = np.argsort(work)
+    # Against the faster half, so that a host's slow ranks do not hide one another.
+    at, faster = int(by_pace[-1]), by_pace[: len(by_pace) // 2]
+    excess = parts[at] - np.median(parts[faster], 0)
+    behind = excess[:, :-1].sum(-1)
+    low, middle = np.quantile(behind, [0.25, 0.5]).tolist()
+    if not 0 < middle <= 2 * low or -np.median(excess[:, -1]) < middle / 2:
+        return None
+    as_slow = np.flatnonzero(work >= work[at] - middle / 2).tolist()
+    step_seconds = float(np.median(timings["total"][at]))
+    return Lag(at, middle, step_seconds, np.median(excess[:, :-1], 0), as_slow)
+
+
+class Straggler(AcrossRule):
+    """One rank keeps others waiting `share` of a step, and `wait`, for `steps` and `seconds`."""
+
+    kind = "straggler"
+    share: float = 0.2
+    wait: float = 0.01
+    steps: int = 50
+    seconds: float = 1.0
+
+    def prepare(self) -> None:
+        self._rest: dict[int, NDArray[np.void]] = {}
+        self._streaks: dict[int | None, tuple[int, Streak]] = {}  # by stage, with its rank
+        self._told: set[int | None] = set()
+
+    def compare(self, window: Across) -> Iterator[Finding]:
+        stages: dict[int | None, list[int]] = {}  # which each have work of their own
+        for placement in window.placements:
+            if len(window.timings.get(placement.rank, ())):
+                stages.setdefault(placement.stage, []).append(placement.rank)
+        for stage, ranks in stages.items():
+            if len(ranks) > 1 and stage not in self._told:
+                yield from self._judge(stage, ranks, self._whole_spans(window, ranks))
+
+    def _whole_spans(self, window: Across, ranks: list[int]) -> list[NDArray[np.void]]:
+        """Spans begin at multiples of their length, wherever the windows do."""
+        timings = [
+            np.concatenate([self._rest.get(rank, np.empty(0, TIMING)), window.timings[rank]])
+            for rank in ranks
+        ]
+        end = (max(own["step"][-1] for own in timings) + 1) // SPAN * SPAN
+        self._rest |= {r: own[own["step"] >= end] for r, own in zip(ranks, timings, strict=True)}
+        side_by_side = in_common([own[own["step"] < end] for own in timings])
+        edges = np.flatnonzero(np.diff(side_by_side["step"][0] // SPAN)) + 1
+        return [span for span in np.split(side_by_side, edges, 1) if span.shape[1] > SPAN // 2]
+
+    def _judge(
+        self, stage: int | None, ranks: list[int], spans: list[NDArray[np.void]]
+    ) -> Iterator[Finding]:
+        for span in spans:
+            lag = lag_of(span)
+            if lag is None or lag.seconds < max(self.wait, self.share * lag.step_seconds):
+                self._streaks.pop(stage, None)
+                continue
+            rank, streak = self._streaks.get(stage, (ranks[lag.at], Streak()))
+            # Ranks that are slow together take turns at being the slowest.
+            if rank not in (ranks[at] for at in lag.as_slow):
+                rank, streak = ranks[lag.at], Streak()
+            values = np.append(lag.excess, lag.step_seconds)
+            streak.add(int(span["step"][0, 0]), lag.seconds, values, span.shape[1])
+            self._streaks[stage] = rank, streak
+            if streak.steps >= self.steps and streak.seconds >= self.seconds:
+                self._told.add(stage)
+                yield self._describe(rank, streak)
+                return
+
+    def _describe(self, rank: int, streak: Streak) -> Finding:
+        *excess, step_seconds = streak.means().tolist()
+        part = PARTS[int(np.argmax(excess))]
+        return self.finding(
+            step=streak.since,
+            rank=rank,
+            where="",
+            phase=PHASES[part],
+            message=f"The others wait for rank {rank}, which is slow in {IN_WORDS[part]}, from "
+            f"step {streak.since}\nOver {streak.steps} steps of {duration(step_seconds)}, its "
+            f"gradients were ready {duration(streak.seconds / streak.steps)} after those of "
+            "the faster ranks.",
+            advice=advice_for_straggler(part),
+        )
+
+
+def in_common(timings: list[NDArray[np.void]]) -> NDArray[np.void]:
+    """Return the timings of the steps that all these ranks have, by rank and step."""
+    steps = timings[0]["step"]
+    for own in timings[1:]:
+        steps = np.intersect1d(steps, own["step"])
+    return np.stack([own[np.searchsorted(own["step"], steps)] for own in timings])

@@ -1,0 +1,273 @@
+"""The clock is fed, so every part is known exactly, however busy the machine."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import tensorvitals as vitals
+from tensorvitals.capture import laps
+from tensorvitals.records import PARTS, TIMING
+
+DATA, FORWARD, LOSS, BACKWARD, CLIP, UPDATE = 1, 10, 20, 100, 1000, 2000
+USUAL = [DATA, FORWARD + LOSS, BACKWARD, CLIP + UPDATE, 0]
+
+
+class Loop:
+    def __init__(self):
+        self.now = 0.0
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+        self.model[1].register_forward_pre_hook(lambda *_: self.spend(FORWARD))
+        self.model[0].weight.register_hook(lambda _: self.spend(BACKWARD))
+        self.optimizer = self.optimizer_of(self.model)
+
+    def optimizer_of(self, module):
+        optimizer = torch.optim.SGD(module.parameters(), 0.01)
+        optimizer.register_step_post_hook(lambda *_: self.spend(UPDATE))
+        return optimizer
+
+    def spend(self, seconds):
+        self.now += seconds
+
+    def loss(self):
+        output = self.model(torch.randn(8, 4))
+        self.spend(LOSS)
+        return output.square().mean()
+
+    def micro_batch(self):
+        self.spend(DATA)
+        self.loss().backward()
+
+    def step(self, micro_batches=1):
+        for _ in range(micro_batches):
+            self.micro_batch()
+        self.spend(CLIP)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def validate(self):
+        with torch.no_grad():
+            for _ in range(3):
+                self.spend(500)
+                self.model(torch.randn(8, 4))
+
+
+@pytest.fixture
+def loop(monkeypatch, tmp_path):
+    loop = Loop()
+    monkeypatch.setattr(laps, "perf_counter", lambda: loop.now)
+    monkeypatch.chdir(tmp_path)
+    return loop
+
+
+def parts_of(run):
+    rows = vitals.load(run.path).timings().to_pylist()
+    assert [row["step"] for row in rows] == list(range(run.step + 1))
+    assert all(row["total"] == sum(row[part] for part in PARTS) for row in rows)
+    return [[row[part] for part in (*PARTS, "pause")] for row in rows]
+
+
+@pytest.mark.parametrize("options", [{}, {"every": 3}, {"defer": True}, {"layers": "1"}])
+def test_every_step_is_split_and_no_time_is_lost(loop, options):
+    with vitals.watch(loop.model, loop.optimizer, **options) as run:
+        for _ in range(5):
+            loop.step()
+    parts = parts_of(run)
+    assert parts == [[0, *USUAL[1:]], *[USUAL] * 4]
+    assert np.sum(parts) == loop.now - DATA
+
+
+def test_the_wait_between_micro_batches_is_for_data(loop):
+    with vitals.watch(loop.model, loop.optimizer) as run:
+        loop.step(3)
+        loop.step(3)
+    assert parts_of(run)[1] == [3 * DATA, 3 * (FORWARD + LOSS), 3 * BACKWARD, CLIP + UPDATE, 0]
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_validation_and_saving_are_not_blamed_on_the_loader(loop, every):
+    with vitals.watch(loop.model, loop.optimizer, every=every) as run:
+        for step in range(6):
+            loop.step()
+            if step == 1:
+                loop.validate()
+            if step == 3:
+                loop.model.state_dict()
+                loop.spend(7000)
+    data, *_, pause = zip(*parts_of(run), strict=True)
+    assert data == (0, DATA, 0, DATA, 0, DATA)
+    assert pause == (0, 3 * (500 + FORWARD) + DATA, 0, 7000 + DATA, 0, 0)
+
+
+def test_an_average_of_the_weights_at_every_step_does_not_hide_the_loader(loop):
+    with vitals.watch(loop.model, loop.optimizer) as run:
+        for _ in range(5):
+            loop.step()
+            loop.model.state_dict()
+    assert parts_of(run)[2:] == [USUAL] * 3
+
+
+def test_a_closure_that_runs_several_times_has_its_forwards_and_backwards_counted(loop):
+    optimizer = torch.optim.LBFGS(loop.model.parameters(), lr=0.01, max_iter=3)
+    calls = []
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := loop.loss()).backward()
+        loop.spend(CLIP)
+        calls[-1] += 1
+        return loss
+
+    with vitals.watch(loop.model, optimizer) as run:
+        for _ in range(3):
+            loop.spend(DATA)
+            calls.append(0)
+            optimizer.step(closure)
+    assert min(calls) > 1
+    expected = [[DATA, n * (FORWARD + LOSS), n * BACKWARD, n * CLIP, 0] for n in calls]
+    assert parts_of(run)[1:] == expected[1:]
+
+
+def test_several_optimizers_share_the_tail(loop):
+    optimizers = [loop.optimizer_of(layer) for layer in loop.model]
+    with vitals.watch(loop.model, optimizers) as run:
+        for _ in range(3):
+            loop.micro_batch()
+            for optimizer in optimizers:
+                optimizer.step()
+    assert parts_of(run)[1:] == [[DATA, FORWARD + LOSS, BACKWARD, 2 * UPDATE, 0]] * 2
+
+
+def test_an_optimizer_that_is_not_watched_is_part_of_the_wait(loop):
+    with vitals.watch(loop.model) as run:
+        for _ in range(3):
+            loop.step()
+    assert parts_of(run)[1:] == [[CLIP + UPDATE + DATA, FORWARD + LOSS, BACKWARD, 0, 0]] * 2
+
+
+def test_a_step_that_the_scaler_skips_has_no_update(loop):
+    scaler = torch.amp.GradScaler("cpu")
+    with vitals.watch(loop.model, loop.optimizer, rules=[]) as run:
+        for step in range(3):
+            loop.spend(DATA)
+            scaler.scale(loop.loss()).backward()
+            loop.spend(CLIP)
+            if step == 1:
+                loop.model[0].bias.grad.fill_(math.inf)
+            scaler.step(loop.optimizer)
+            scaler.update()
+            loop.optimizer.zero_grad()
+    assert parts_of(run)[1:] == [[*USUAL[:3], CLIP, 0], USUAL]
+
+
+def test_a_compiled_model_is_timed_from_outside(loop):
+    def backend(graph, inputs):
+        return lambda *args: (loop.spend(FORWARD), graph(*args))[1]
+
+    model = nn.Sequential(loop.model[0], nn.Linear(4, 1))
+    loop.model, loop.optimizer = torch.compile(model, backend=backend), loop.optimizer_of(model)
+    with vitals.watch(loop.model, loop.optimizer) as run:
+        for _ in range(3):
+            loop.step()
+    assert parts_of(run)[1:] == [USUAL] * 2
+
+
+def test_a_resumed_run_has_each_step_once_and_sql_sees_the_same(loop):
+    for options in ({}, {"resume": True, "step": 2}):
+        with vitals.watch(loop.model, loop.optimizer, name="run", **options) as run:
+            for _ in range(4):
+                loop.step()
+    assert len(parts_of(run)) == 6
+    recording = vitals.load(run.path)
+    rows = recording.sql("select step, total from timings order by step")
+    assert rows.to_pylist() == recording.timings().select(["step", "total"]).to_pylist()
+    assert recording.timings(steps=0)["memory"][0].as_py() > 2**20
+
+
+def test_ended_steps_can_be_read_while_the_run_is_open(loop):
+    with vitals.watch(loop.model, loop.optimizer) as run:
+        for _ in range(3):
+            loop.step()
+        run.flush()
+        assert vitals.load(run.path).timings()["step"].to_pylist() == [0, 1]
+
+
+def test_closing_takes_the_wrappers_away(loop):
+    def wrapped():
+        return nn.Module.state_dict, dict(vars(nn.parallel.DistributedDataParallel))
+
+    vitals.watch(loop.model, loop.optimizer).close()  # along with those of any abandoned run
+    before = wrapped()
+    with vitals.watch(loop.model, loop.optimizer):
+        assert wrapped()[0] is not before[0]
+    assert wrapped() == before
+
+
+class Gpu:
+    """Work is queued up to `queued`, and has been done up to `reached`."""
+
+    queued = reached = 0.0
+    events = waits = 0
+
+    def event(gpu):
+        gpu.events += 1
+
+        class Event:
+            def record(self, stream):
+                self.at = gpu.queued
+
+            def query(self):
+                return self.at <= gpu.reached
+
+            def synchronize(self):
+                gpu.waits += 1
+                gpu.reached = max(gpu.reached, self.at)
+
+            def elapsed_time(self, later):
+                assert self.query()
+                assert later.query()
+                return 1000 * (later.at - self.at)
+
+        return Event()
+
+
+def test_a_gpu_that_is_steps_behind_is_read_late_and_never_waited_for(monkeypatch):
+    gpu, rows = Gpu(), []
+    monkeypatch.setattr(laps, "_new_event", gpu.event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
+    clock = laps.CudaLaps(rows.append, None)
+    for step in range(100):
+        for part, seconds in [(laps.FORWARD, 2), (laps.BACKWARD, 3), (laps.TAIL, 4)]:
+            gpu.queued += seconds
+            clock.charge(part)
+        gpu.queued += 1
+        gpu.reached = gpu.queued - 25
+        if step < 99:
+            clock.turn(step, (1.0, 2.0), laps.PAUSE if step == 5 else laps.DATA)
+    assert (gpu.waits, len(rows)) == (0, 96)
+    assert gpu.events < 25
+    clock.finish(99, (1.0, 2.0))
+    timings = np.frombuffer(b"".join(rows), TIMING)
+    assert timings["step"].tolist() == list(range(100))
+    assert set(timings[["forward", "backward", "tail"]].tolist()) == {(2, 3, 4)}
+    assert timings["data"].tolist() == [step not in (0, 6) for step in range(100)]
+    assert timings["pause"].tolist() == [step == 5 for step in range(100)]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu_work_counts_where_it_was_queued(tmp_path):
+    model = nn.Linear(4, 4).cuda()
+    model.register_forward_hook(lambda *_: torch.cuda._sleep(100_000_000))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with vitals.watch(model, optimizer, dir=tmp_path) as run:
+        for _ in range(10):
+            model(torch.randn(8, 4, device="cuda")).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    timings = vitals.load(run.path).timings()
+    assert timings.num_rows == 10
+    assert np.median(timings["forward"]) > 0.5 * np.median(timings["total"])
+    assert np.nanmax(timings["device_memory"]) > 0
