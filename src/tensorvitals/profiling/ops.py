@@ -110,6 +110,8 @@ class _OpTracer(Tracer):
         state = (*shadow.weights.values(), *shadow.buffers().values())
         self._counted = set(map(torch_internals.storage_id, state))
         self._phase, self._runs = "forward", runs
+        for tensor in tensors_in((args, kwargs)):
+            self._tensors[self._index(tensor)]["is_input"] = True
         with torch_internals.global_module_hooks(self._before, self._after):
             with (
                 torch.set_grad_enabled(call.grad_enabled),

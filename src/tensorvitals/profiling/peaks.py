@@ -23,6 +23,8 @@ def measure(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
         launch = _best(lambda: [small + small for _ in range(100)], device, _SECONDS_EACH / 8) / 100
         moved = 2 * source.nbytes
         flops = _matmul_rate(device, dtype)
+        if not is_cuda and dtype == torch.float32:
+            flops = max(flops, _convolution_rate(device))
     return {
         "device": str(device),
         "dtype": str(dtype).removeprefix("torch."),
@@ -50,6 +52,14 @@ def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
         if seconds > _LONG_ENOUGH:
             break
     return max(*rates, 2 * size**3 / _best(product, device))
+
+
+def _convolution_rate(device: torch.device) -> float:
+    """On a CPU convolutions use another library, which can be much the faster one."""
+    images = torch.ones(8, 128, 16, 16, dtype=torch.float32, device=device)
+    weight = images.new_ones(128, 128, 3, 3)
+    seconds = _best(functools.partial(torch.conv2d, images, weight, padding=1), device)
+    return 2 * 8 * 16 * 16 * weight.numel() / seconds
 
 
 def _best(

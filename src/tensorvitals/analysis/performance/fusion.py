@@ -78,7 +78,7 @@ def of_graph(graph: dict[str, Any], times: dict[str, Any] | None = None) -> Fusi
     like_groups, like_branches = defaultdict(list), defaultdict(list)
     for group in groups.fusable_groups(ops):
         like_groups[estimator.likeness(group)].append(group)
-    for chains in groups.branches(ops):
+    for chains in groups.branches(graph):
         like_branches[tuple(map(estimator.likeness, chains))].append(chains)
     found = sorted(map(estimator.group, like_groups.values()), key=lambda one: -one.saved_seconds)
     found[_WITH_RECIPE:] = [dataclasses.replace(one, recipe=None) for one in found[_WITH_RECIPE:]]
@@ -180,12 +180,15 @@ def _holder(ops: list[Op]) -> str:
 
 
 def label(group: Group) -> str:
-    rest = len(group.ops) - 3
-    return ", ".join(group.ops) if rest <= 1 else f"{', '.join(group.ops[:3])} and {rest} more"
+    if len(group.ops) <= 3:
+        return " + ".join(group.ops)
+    kinds = list(dict.fromkeys(group.ops))
+    return f"{len(group.ops)} ops ({', '.join(kinds[:3])}{', …' * (len(kinds) > 3)})"
 
 
 def place(module: str, source: str | None) -> str:
-    return (module or "the model") + (f" ({PurePath(source).name})" if source else "")
+    name = f"module {module}" if module.isdigit() else module or "the model"
+    return name + (f" ({PurePath(source).name})" if source else "")
 
 
 def advice(fusion: Fusion) -> list[Advice]:
@@ -204,7 +207,8 @@ def advice(fusion: Fusion) -> list[Advice]:
             Advice(
                 kind="fusion",
                 message=f"In the {group.phase} of {where}{others}, {label(group)} {seen}.",
-                action=f"Put {group.modules[0] or 'the model'}{others} under torch.compile.",
+                action=f"Put {'these modules' if others else place(group.modules[0], None)} "
+                "under torch.compile.",
                 gain=gain,
                 basis="measured" if is_measured else "estimated",
             )

@@ -6,6 +6,7 @@ from typing import Any
 from tensorvitals.analysis.performance.op_graph import Op, runs_kernel
 
 MAX_OPS = 200
+_BATCH = -1  # stands for an op that made the model's inputs
 
 
 def fusable_groups(ops: list[Op]) -> list[list[int]]:
@@ -67,7 +68,7 @@ def users_of(ops: list[Op]) -> dict[int, set[int]]:
 def border(
     group: list[int], graph: dict[str, Any], users: dict[int, set[int]]
 ) -> tuple[list[int], list[int], int]:
-    """Return the tensors that a group takes and gives, and the bytes that it would move if fused."""
+    """Return the tensors that a group takes and gives, and the bytes that it moves if fused."""
     ops, tensors, inside = graph["ops"], graph["tensors"], set(group)
     roots: dict[int, int] = {}  # what each view is a view of
     made: set[int] = set()
@@ -91,21 +92,24 @@ def border(
     return list(taken), sorted(given), moved
 
 
-def branches(ops: list[Op]) -> list[list[list[int]]]:
+def branches(graph: dict[str, Any]) -> list[list[list[int]]]:
     """Return sets of chains of forward kernels. The chains of a set wait for the same ops.
 
-    A chain goes on for as long as an op needs nothing but the one before it.
+    A chain goes on for as long as an op needs nothing but the one before it. Ops that owe nothing
+    to the batch, such as casts of weights, are left out.
     """
+    ops, tensors = graph["ops"], graph["tensors"]
     needs: list[frozenset[int]] = []  # kernels, seen through any views between
-    chains: dict[int, list[int]] = {}  # by their last op
-    starts: dict[frozenset[int], list[list[int]]] = defaultdict(list)
     followers: dict[frozenset[int], list[int]] = defaultdict(list)
     for index, op in enumerate(ops):
-        found = (needs[at] if not runs_kernel(ops[at]) else {at} for at in op["after"])
-        # Casts of a weight are ready at any time.
-        needs.append(frozenset(at for some in found for at in some if not _is_cast(ops, needs, at)))
-        if runs_kernel(op) and op["phase"] == "forward" and not _is_cast(ops, needs, index):
+        found = {_BATCH for tensor in op["inputs"] if tensors[tensor].get("is_input")}
+        for at in op["after"] if op["phase"] == "forward" else ():
+            found |= {at} if runs_kernel(ops[at]) and needs[at] else needs[at]
+        needs.append(frozenset(found))
+        if found and runs_kernel(op):
             followers[needs[index]].append(index)
+    chains: dict[int, list[int]] = {}  # by their last op
+    starts: dict[frozenset[int], list[list[int]]] = defaultdict(list)
     for index in sorted(index for some in followers.values() for index in some):
         before = needs[index]
         if len(followers[before]) > 1:
@@ -115,7 +119,3 @@ def branches(ops: list[Op]) -> list[list[list[int]]]:
             chain.append(index)
             chains[index] = chain
     return list(starts.values())
-
-
-def _is_cast(ops: list[Op], needs: list[frozenset[int]], index: int) -> bool:
-    return ops[index]["op"] == "aten._to_copy.default" and not needs[index]

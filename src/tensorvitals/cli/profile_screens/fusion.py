@@ -1,7 +1,5 @@
 """The groups that would gain most from fusion, and what was measured where they were tried."""
 
-import textwrap
-
 from rich.text import Text
 
 from tensorvitals.analysis.performance.fusion import Fusion, Group, label, place
@@ -31,12 +29,12 @@ def render(fusion: Fusion) -> list[Text]:
 
 
 def _row(group: Group) -> list[Text]:
-    where, trial = place(group.modules[0], group.source), group.trial
+    ops, where, trial = label(group), place(group.modules[0], group.source), group.trial
     cells = (
-        textwrap.shorten(label(group), 26, placeholder="…").removesuffix(","),
-        where if len(where) <= 28 else f"…{where[-27:]}",
+        ops if len(ops) <= 24 else f"{ops[:23]}…",
+        where if len(where) <= 24 else f"…{where[-23:]}",
         group.phase,
-        f"{group.count:.3g}",
+        f"{round(group.count, 1):g}",
         _saving(group.saved_seconds, group.gain),
         _saving(trial.saved_seconds, trial.gain) if trial else "",
     )
