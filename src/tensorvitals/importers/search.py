@@ -141,6 +141,8 @@ def _listing(folder: Path) -> tuple[list[Path], list[Path]]:
     try:
         with os.scandir(folder) as scan:
             entries = [entry for entry in scan if not _NO_LOGS.fullmatch(entry.name)]
+        # `is_dir` raises at a link that leads to itself, or to a place that may not be read.
+        entries = [entry for entry in entries if not entry.is_symlink() or _stat(Path(entry))]
         named = (e for e in entries if "tfevents" in e.name or e.name.lower().endswith(_SUFFIXES))
         files = [entry.name for entry in named if entry.is_file()]
         folders = sorted(folder / entry.name for entry in entries if entry.is_dir())
