@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -44,8 +46,11 @@ def runs(tmp_path_factory):
     return folder
 
 
+library_of = functools.cache(Library)
+
+
 def ask(folder, route, **asked):
-    return ROUTES[route](Question(Library(folder), [(k, str(v)) for k, v in asked.items()]))
+    return ROUTES[route](Question(library_of(folder), [(k, str(v)) for k, v in asked.items()]))
 
 
 def test_the_map_differs_exactly_where_the_fingerprints_do(runs):

@@ -4,28 +4,53 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
+from weakref import WeakKeyDictionary
 
+from tensorvitals.dashboard.library import Library
 from tensorvitals.dashboard.questions import Question
 
 T = TypeVar("T")
+Kept = OrderedDict[Hashable, tuple[str, T]]
 
 
 class Memo(Generic[T]):
-    """Holds the `size` latest answers. `runs` are the parameters that name their runs."""
+    """Past `most` in size, the answers used longest ago go. `runs` are the parameters of runs."""
 
-    def __init__(self, size: int, runs: tuple[str, ...] = ("run",)) -> None:
-        self._size, self._runs = size, runs
-        self._answers: OrderedDict[Hashable, T] = OrderedDict()
+    def __init__(
+        self, most: int, runs: tuple[str, ...] = ("run",), size: Callable[[T], int] = lambda _: 1
+    ) -> None:
+        self._most, self._runs, self._size = most, runs, size
+        self._kept: WeakKeyDictionary[Library, Kept[T]] = WeakKeyDictionary()
         self._lock = threading.Lock()
 
     def get(self, question: Question, key: Hashable, find: Callable[[], T]) -> T:
-        library, names = question.library, [question.text(run) for run in self._runs]
-        key = library.folder, key, *((name, library.stamp(name)) for name in names)
+        return self.stamped(question, key, find)[1]
+
+    def stamped(self, question: Question, key: Hashable, find: Callable[[], T]) -> tuple[str, T]:
+        """Return a stamp, and the answer.
+
+        A live run changes between one chart and the next. A question that gives the `stamp` of an
+        earlier answer is content with what was found then.
+        """
+        names = [question.text(run) for run in self._runs]
+        key = key, *names
         # Requests that come together wait for one answer, and do not each take its memory.
         with self._lock:
-            if key not in self._answers:
-                while len(self._answers) >= self._size:
-                    self._answers.popitem(last=False)
-                self._answers[key] = find()
-            self._answers.move_to_end(key)
-            return self._answers[key]
+            kept = self._kept.setdefault(question.library, OrderedDict())
+            stamp = kept[key][0] if key in kept else None
+            if stamp is None or stamp != question.text("stamp", None):
+                current = " ".join(map(question.library.stamp, names))
+                if current != stamp:
+                    kept.pop(key, None)
+                    self._make_room(kept, 1)  # so that old and new are not in memory together
+                    answer = find()
+                    self._make_room(kept, self._size(answer))
+                    kept[key] = current, answer
+            kept.move_to_end(key)
+            return kept[key]
+
+    def _make_room(self, kept: Kept[T], needed: int) -> None:
+        excess = sum(self._size(answer) for _, answer in kept.values()) + needed - self._most
+        while kept and excess > 0:
+            _, (_, answer) = kept.popitem(last=False)
+            excess -= self._size(answer)

@@ -39,6 +39,9 @@ class Question:
             for key, reader in self._readers.items():
                 self.library.note_damage(self.text(key), reader)
 
+    def about(self, run: str) -> "Question":
+        return Question(self.library, [("run", run)])
+
     def texts(self, key: str) -> list[str]:
         return [value for name, value in self._parameters if name == key]
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from tensorvitals import strict_json
 from tensorvitals.analysis.projection import principal_plane
+from tensorvitals.dashboard.memo import Memo
 from tensorvitals.dashboard.questions import Asked, Question, Route
-from tensorvitals.dashboard.shelf import Shelf
 from tensorvitals.errors import ReadError
 from tensorvitals.records import Media
 from tensorvitals.store import RunReader
@@ -23,10 +23,11 @@ _MOST_ITEMS, _MOST_IMAGES, _MOST_POINTS, _MOST_LETTERS, _MOST_VALUES = 16, 64, 3
 _LONGEST_SIDE = 2048
 _EVEN_BINS = 48
 _OFFLINE_BYTES = 1_500_000
+_ALBUMS: Memo[Album] = Memo(100_000, size=lambda album: sum(map(len, album.values())))
 
 
 def names(question: Question) -> dict[str, Any]:
-    stamp, album = _SHELF.get(question)
+    stamp, album = _ALBUMS.stamped(question, None, lambda: _album(question.reader()))
     rank = question.integer("rank", None)
     series = [
         {"name": name, "kind": kind, "steps": [item.step for item in chosen]}
@@ -40,7 +41,7 @@ def names(question: Question) -> dict[str, Any]:
 def at(question: Question) -> dict[str, Any]:
     """Return what was logged in `step`, by default the last."""
     question.library.stamp(question.text("run"))  # files are about to be read, so check for links
-    _, album = _SHELF.get(question)
+    album = _ALBUMS.get(question, None, lambda: _album(question.reader()))
     items = album.get((question.text("name"), question.text("kind")), [])
     return _shown(_of_rank(items, question.integer("rank", None)), question.integer("step", None))
 
@@ -167,6 +168,5 @@ _FORMS: dict[str, Callable[[Data], Data]] = {
     "embedding": _embedding,
     "tensor": _tensor,
 }
-_SHELF = Shelf(_album, lambda album: sum(map(len, album.values())), most=100_000)
 
 ROUTES: dict[str, Route] = {"media/names": names, "media/at": at}

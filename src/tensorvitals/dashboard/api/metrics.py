@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from tensorvitals.analysis.series import Metrics, View
 from tensorvitals.analysis.verdicts import findings_of
+from tensorvitals.dashboard.memo import Memo
 from tensorvitals.dashboard.questions import Asked, File, Question, Route
-from tensorvitals.dashboard.shelf import Shelf
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import is_loss
 from tensorvitals.records import OBJECTIVE
@@ -19,11 +19,11 @@ from tensorvitals.table_text import csv_chunks
 
 _MOST_BUCKETS = 4000
 _OFFLINE_POINTS = 120_000  # of all series together; about 3 MB
-_SHELF = Shelf(Metrics, lambda metrics: metrics.nbytes, most=2**29)
+_METRICS: Memo[Metrics] = Memo(2**29, size=lambda metrics: metrics.nbytes)
 
 
 def names(question: Question) -> dict[str, Any]:
-    stamp, metrics = _SHELF.get(question)
+    stamp, metrics = _metrics(question)
     return {
         "stamp": stamp,
         "names": list(metrics.by_name),
@@ -36,7 +36,7 @@ def names(question: Question) -> dict[str, Any]:
 
 def series(question: Question) -> dict[str, Any]:
     """Without a `width`, all series together fit in the HTML report."""
-    _, metrics = _SHELF.get(question)
+    _, metrics = _metrics(question)
     share = max(_OFFLINE_POINTS // (2 * len(metrics.by_name) or 1), 8)
     view = View(
         buckets=question.count("width", share, _MOST_BUCKETS),
@@ -60,7 +60,7 @@ def csv(question: Question) -> File:
     """Every value of `name` in every `run`, whatever the zoom, the rank and the smoothing."""
     name, parts = question.text("name"), []
     for run in question.texts("run") or [question.text("run")]:
-        _, metrics = _SHELF.get(Question(question.library, [("run", run)]))
+        _, metrics = question.about(run).answer(_metrics)
         if (values := metrics.by_name.get(name)) is not None:
             same = np.zeros(len(values.step), np.int32)
             labels = {
@@ -79,6 +79,10 @@ def offline(reader: RunReader) -> Iterator[Asked]:
     yield "metrics/marks", {}
     for name in Metrics(reader).by_name:
         yield "metrics/series", {"name": name}
+
+
+def _metrics(question: Question) -> tuple[str, Metrics]:
+    return _METRICS.stamped(question, None, lambda: Metrics(question.reader()))
 
 
 ROUTES: dict[str, Route] = {

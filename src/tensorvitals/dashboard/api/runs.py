@@ -2,17 +2,16 @@
 
 import dataclasses
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from tensorvitals.analysis.diff.settings import flatten
 from tensorvitals.analysis.listing import Entry, RunSummary, summarize
-from tensorvitals.dashboard.library import Library
+from tensorvitals.dashboard.memo import Memo
 from tensorvitals.dashboard.questions import Question, Route
 from tensorvitals.errors import ReadError
 
 Row = dict[str, Any]
 
-_KNOWN: WeakKeyDictionary[Library, dict[str, tuple[str, Row]]] = WeakKeyDictionary()
+_ROWS: Memo[Row] = Memo(20_000)
 
 
 def names(question: Question) -> Row:
@@ -22,7 +21,7 @@ def names(question: Question) -> Row:
 
 
 def table(question: Question) -> list[Row]:
-    return [_row(question.library, entry) for entry in reversed(question.library.entries())]
+    return [_row(question.about(e.name), e) for e in reversed(question.library.entries())]
 
 
 def pulse(question: Question) -> Row:
@@ -41,24 +40,23 @@ def pulse(question: Question) -> Row:
     return found
 
 
-def _row(library: Library, entry: Entry) -> Row:
-    known = _KNOWN.setdefault(library, {})
-    try:
-        stamp = library.stamp(entry.name)
-        # A run can be killed without a change to any file.
-        if (last := known.get(entry.name)) and last[0] == stamp and last[1]["state"] != "running":
-            return last[1]
-        reader = library.open(entry.name)
+def _row(question: Question, entry: Entry) -> Row:
+    def read() -> Row:
+        reader = question.reader()
         row = dataclasses.asdict(summarize(entry, lambda: reader))
         config = reader.manifest()["config"]
-        row["config"] = dict(pair for key in config for pair in flatten(key, config[key]))
-        row["damaged"] = len(reader.damage)
+        settings = dict(pair for key in config for pair in flatten(key, config[key]))
+        return row | {"config": settings, "damaged": len(reader.damage)}
+
+    try:
+        row = _ROWS.get(question, None, read)
+        # A run can be killed without a change to any file.
+        state = question.reader().run_status()["state"] if row["state"] == "running" else None
+        return row if state in (None, "running") else _ROWS.get(question, state, read)
     except Exception as error:  # whatever is wrong with one run, the others are listed
         problem = str(error) if isinstance(error, ReadError) else f"It cannot be read: {error!r}"
         summary = RunSummary(entry.name, str(entry.path), "unreadable", problem=problem)
         return dataclasses.asdict(summary) | {"config": {}, "damaged": 0}
-    known[entry.name] = stamp, row
-    return row
 
 
 ROUTES: dict[str, Route] = {"runs/names": names, "runs/table": table, "runs/pulse": pulse}
