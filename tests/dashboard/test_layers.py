@@ -196,6 +196,7 @@ def test_what_is_missing_is_explained(visit, tmp_path):
     expect(page.locator(".notice")).to_contain_text("has no layers")
 
 
+@pytest.mark.slow
 def test_the_html_report_folds_filters_and_opens_a_findings_layer(page, runs, tmp_path):
     file = tmp_path / "report.html"
     command = [sys.executable, "-m", "tensorvitals", "report", runs, "--html", file]

@@ -33,6 +33,7 @@ def pixels_of(source):
     return np.array(PIL.Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2]))))
 
 
+@pytest.mark.slow
 def test_slider_moves_by_keyboard_and_follows_the_latest_step_unless_moved(visit, tmp_path):
     with start(tmp_path) as run:
 

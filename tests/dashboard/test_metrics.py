@@ -187,6 +187,7 @@ def test_live_run_is_followed_within_the_zoom(visit, tmp_path):
         expect(card(page, "loss").locator(".curve-x").last).to_have_text("20")
 
 
+@pytest.mark.slow
 def test_of_hundreds_of_series_only_those_on_screen_are_drawn(visit, tmp_path, monkeypatch):
     record(tmp_path, "a", [(s, {f"m{n}": n for n in range(300)}) for s in range(3)])
     readings, read = [], Metrics.__init__
@@ -219,6 +220,7 @@ def test_hostile_names_stay_text_on_the_page_and_in_the_csv(visit, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_html_report_zooms_and_hides_what_needs_a_server(page, runs, tmp_path):
     (report := tmp_path / "report.html").write_text(snapshot.render(runs / "a"), encoding="utf-8")
     page.goto(f"{report.as_uri()}#view=metrics")

@@ -115,6 +115,7 @@ def test_a_live_runs_alarm_appears_by_itself(visit, tmp_path):
     expect(page.locator(".title")).to_contain_text("finishedsteps 0–5")
 
 
+@pytest.mark.slow
 def test_an_empty_folder_says_so_and_then_shows_its_first_run(visit, tmp_path):
     page = visit(tmp_path)
     expect(page.locator(".notice")).to_contain_text("no runs in this folder")

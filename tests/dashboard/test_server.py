@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import signal
 import socket
@@ -174,6 +175,15 @@ def test_a_damaged_run_leaves_the_others_listed(serve, runs):
     assert (rows["good"]["loss"], rows["good"]["damaged"]) == (0.2, 0)
     assert rows["garbled"]["damaged"] > 0
     assert "format 99" in rows["newer"]["problem"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_an_odd_name_or_a_link_in_a_circle_hides_no_run(serve, runs):
+    (runs / "loop").symlink_to("loop")
+    (runs / os.fsdecode(b"caf\xe9.csv")).write_text("step,loss\n1,3\n2,2\n3,1\n")
+    url = serve(runs).url
+    (name,) = table(url).keys() - {"good"}
+    assert "loss" in json.loads(fetch(url, "/api/metrics/names", run=name)[1])["names"]
 
 
 def test_the_table_follows_a_live_run(serve, runs):

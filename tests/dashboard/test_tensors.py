@@ -111,6 +111,7 @@ def test_a_wrong_slice_is_refused_with_the_shape(runs, wrong):
         ask(runs, "tensors/plane", run="dumped", name="cube", signal="output", step=0, **wrong)
 
 
+@pytest.mark.slow
 def test_a_slice_is_chosen_zoomed_and_kept_through_steps_and_a_reload(visit, runs):
     page = visit(runs, view="tensors", run="dumped", layer="cube")
     expect(chosen_value(page)).to_have_text("NaN")

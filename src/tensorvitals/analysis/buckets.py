@@ -52,6 +52,7 @@ class Grid:
         self.low = np.empty((0, len(wanted.statistics), columns))
         self.high = self.low.copy()
         self.flags = np.empty((0, columns), np.uint8)
+        self.merged = np.zeros(columns, np.int64)  # the most steps that one stored row stands for
         self.files: set[Segment] = set()
 
     def add(self, batch: pa.RecordBatch, end: int = NO_LIMIT) -> None:
@@ -79,6 +80,8 @@ class Grid:
             cells = (rows[span] * low.shape[1] + place) * columns + column
             np.fmin.at(self.low.reshape(-1), cells, low[span, place])
             np.fmax.at(self.high.reshape(-1), cells, high[span, place])
+        if (lasts > firsts).any():
+            np.maximum.at(self.merged, column, (lasts - firsts + 1)[span])
         bad = np.flatnonzero(flags[span])
         np.bitwise_or.at(self.flags, (rows[span[bad]], column[bad]), flags[span[bad]])
 
@@ -90,6 +93,7 @@ class Grid:
             whole.low[rows] = np.fmin(whole.low[rows], part.low)
             whole.high[rows] = np.fmax(whole.high[rows], part.high)
             whole.flags[rows] |= part.flags
+            whole.merged = np.maximum(whole.merged, part.merged)
         return whole
 
     def _rows_of(self, batch: pa.RecordBatch) -> Column:

@@ -112,12 +112,13 @@ def _heat_map(cells: LayerMap, signal: str, statistic: str) -> go.Figure:
         has = ", ".join(dict.fromkeys(one.signal for one in cells.recorded)) or "no layers"
         raise UsageError(f"No {signal!r} was recorded in these steps. The run has {has}.")
     names = [_text(label(one.name, "", one.slot).strip()) for one in cells.series]
-    values, title = cells.values[statistic], f"{signal} {statistic}"
+    values = cells.values[statistic]
+    title = "update ÷ weight" if statistic == "update_ratio" else f"{signal} {statistic}"
     shades = values
     if statistic in SIZES:
         least = values[values > 0].min(initial=np.inf)
         shades, title = np.log10(np.maximum(values, least)), f"log10 of {title}"
-    figure = go.Figure(layout={"height": 220 + _ROW_PIXELS * min(len(names), 120)})
+    figure = go.Figure(layout={"height": 220 + _ROW_PIXELS * min(max(len(names), 8), 120)})
     figure.add_heatmap(
         x=cells.first,
         y=names,

@@ -27,6 +27,7 @@ class LayerMap:
     values: dict[str, Column]  # by statistic, rows × columns; NaN where there is no finite value
     flags: Column  # rows × columns of `HAS_NAN` and `HAS_INF`
     recorded: list[Series]  # all that was met on the way, of any signal and mode
+    merged: Column  # steps that the disk budget made one, where the column has fewer; or else 0
 
 
 def layer_map(
@@ -93,7 +94,9 @@ def _map(reader: RunReader, wanted: Wanted, columns: int) -> LayerMap:
         values[statistic] = ends[statistic] if is_band else _extreme(low, high, statistic in SIZES)
     starts = grid.start + shown * grid.width
     firsts, lasts = np.maximum(starts, first), np.minimum(starts + grid.width - 1, last)
-    return LayerMap(series, firsts, lasts, values, grid.flags[np.ix_(rows, shown)], [*grid.seen])
+    merged = np.where(grid.merged[shown] > lasts - firsts + 1, grid.merged[shown], 0)
+    flags = grid.flags[np.ix_(rows, shown)]
+    return LayerMap(series, firsts, lasts, values, flags, [*grid.seen], merged)
 
 
 def _shown_columns(is_filled: Column) -> Column:

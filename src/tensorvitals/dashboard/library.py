@@ -5,6 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from tensorvitals.analysis.listing import Entry, find_entries
@@ -30,7 +31,7 @@ class Library:
 
     def entries(self) -> list[Entry]:
         """Search the folder again."""
-        found = map(self._up_to_a_link, find_entries(self.folder))
+        found = (_named_in_unicode(self._up_to_a_link(one)) for one in find_entries(self.folder))
         self._entries = {entry.name: entry for entry in found}
         return list(self._entries.values())
 
@@ -118,6 +119,11 @@ class Library:
                 f"{name} is not served, because {path} links to a place outside {self.folder}. "
                 "Open a folder that holds both."
             )
+
+
+def _named_in_unicode(entry: Entry) -> Entry:
+    """A browser cannot send back the bytes of a file's name that are not UTF-8."""
+    return replace(entry, name=os.fsencode(entry.name).decode(errors="backslashreplace"))
 
 
 def _written(path: Path) -> int:

@@ -46,6 +46,7 @@ def heat(question: Question) -> Answer:
         "rows": [[one.name, one.slot] for one in found.series],
         "first": found.first,
         "last": found.last,
+        "merged": found.merged,
         "values": _packed(np.clip(found.values[statistic], -largest, largest).astype("<f4")),
         "flags": _packed(found.flags),
         "names": {signal: list(holders[signal]) for signal in SIGNALS if signal in holders},

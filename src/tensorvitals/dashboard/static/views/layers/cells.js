@@ -6,6 +6,7 @@
  * @property {[name: string, slot: number][]} rows
  * @property {number[]} first
  * @property {number[]} last
+ * @property {number[]} merged For each column, the steps that the disk budget made one, or 0.
  * @property {string} values Float32, in base64.
  * @property {string} flags
  * @property {Record<string, string[]>} names Those that have each signal.

@@ -52,6 +52,8 @@ export function mapOptions(map, lines, { signal, isRelative, findings, types, he
       faults && `holds ${faults}`,
       isKnown && `${statistic} ${format.number(map.values[cell])}${factor || ""}`,
       !isKnown && !faults && "no value",
+      map.merged[column] > 0 &&
+        `over ${format.count(map.merged[column])} steps, which the disk budget merged`,
     ]
       .filter(Boolean)
       .join("\n");
@@ -63,7 +65,9 @@ export function mapOptions(map, lines, { signal, isRelative, findings, types, he
   );
   return {
     ...cells,
-    title: isRelative ? `${subject}, ${against}` : `${subject}`,
+    title: [subject, isRelative && against, map.merged.some(Boolean) && "old steps merged"]
+      .filter(Boolean)
+      .join(", "),
     rows: lines.length,
     columns,
     first,

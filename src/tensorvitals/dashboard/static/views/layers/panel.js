@@ -64,7 +64,8 @@ export function layerPanel() {
     const drawings = signals.map((one) => {
       const { title, chart } = chartOf(one);
       const tensors = tensorsOf(one);
-      const part = tensors[0].name === layer ? "" : shortName(tensors[0]);
+      const part =
+        tensors[0].name === layer || shortName(tensors[0]) === one ? "" : shortName(tensors[0]);
       fill(title, `${one} `, h("span", { class: "faint" }, tensors.length > 1 ? "rms" : part));
       const options = { height: CHART_HEIGHT, log: tensors.length > 1, marks };
       return chart.draw(linesOf(history, tensors), options);
