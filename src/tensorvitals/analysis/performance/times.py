@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class ModuleTime:
-    """Bytes are those allocated, whether or not they were soon freed. `own_` is without children."""
+    """Bytes are those allocated, however soon they were freed. `own_` is without children."""
 
     name: str
     type: str
