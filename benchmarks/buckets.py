@@ -21,7 +21,7 @@ from tensorvitals.analysis.performance.profiles import latest
 from tensorvitals.store import RunReader
 
 COLUMNS = (
-    "model",
+    "model, profiled cap",
     "bucket_cap_mb",
     "buckets",
     "predicted ms",
@@ -30,7 +30,7 @@ COLUMNS = (
     "measured ÷ profiled cap (95% interval)",
     "advised",
 )
-_CAPS, _ROUNDS = (0.25, 1, 5, 25), 24
+_CAPS, _PROFILED, _ROUNDS = (None, 0.25, 1, 5, 25), (None, 0.25), 20
 
 
 def _deep_mlp() -> nn.Module:
@@ -41,10 +41,10 @@ def _short_tokens() -> tuple[torch.Tensor, torch.Tensor]:
     return torch.randint(8192, (2, 64)), torch.randint(8192, (2 * 64,))
 
 
-# Each with the cap that it is profiled at. Batches are small, so that the exchange matters.
-_CASES = {
-    "GPT": (Workload(GPT, _short_tokens, 1, 0), None),
-    "48-layer MLP": (Workload(_deep_mlp, vector_batch, 1, 0), 0.25),
+# Batches are small, so that the exchange matters.
+_WORKLOADS = {
+    "GPT": Workload(GPT, _short_tokens, 1, 0),
+    "48-layer MLP": Workload(_deep_mlp, vector_batch, 1, 0),
 }
 
 
@@ -56,56 +56,66 @@ def measure() -> list[list[object]]:
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
         subprocess.run(command, check=True, env=environment, cwd=Path(__file__).parents[1])
         results = json.loads(Path(folder, "seconds.json").read_text())
-        return [row for name, result in results.items() for row in _rows(name, **result)]
+        return [
+            row
+            for name, (paths, seconds) in results.items()
+            for cap, path in zip(_PROFILED, paths, strict=True)
+            for row in _rows(name, cap, path, dict(zip(_CAPS, seconds, strict=True)))
+        ]
 
 
-def _rows(name: str, path: str, caps: list, seconds: list[list[float]]):
-    summary = buckets.summarize(latest(RunReader(Path(path))))
-    plan = summary.plan
-    for cap, own in zip(caps, seconds, strict=True):
+def _rows(name: str, profiled: float | None, path: str, seconds: dict):
+    plan = buckets.summarize(latest(RunReader(Path(path)))).plan
+    for cap in [profiled, *(cap for cap in _CAPS[1:] if cap != profiled)]:
         count, predicted, ratio, is_advised = "", "cannot be told", "", False
         if plan:
             below = [one for one in plan.candidates if one.cap_mb <= (cap or 0)]
-            one = plan.present if cap == caps[0] else below[-1]
+            one = plan.present if cap == profiled else below[-1]
             count, predicted = len(one.sizes_mb), f"{one.step_seconds * 1e3:.0f}"
             ratio, is_advised = f"{1 - one.gain:.2f} ± {one.error:.2f}", one.gain > one.error
-        compared = [ratio, ratio_of_totals(list(zip(seconds[0], own, strict=True)))]
-        if cap == caps[0]:
-            compared = ["profiled", ""]
-        measured = f"{statistics.median(own) * 1e3:.0f}"
-        yield [name, cap or "default", count, predicted, measured, *compared, "yes" * is_advised]
+        pairs = list(zip(seconds[profiled], seconds[cap], strict=True))
+        ratios = ["", ""] if cap == profiled else [ratio, ratio_of_totals(pairs)]
+        measured = f"{statistics.mean(seconds[cap]) * 1e3:.0f}"
+        label = f"{name}, {profiled or 'default'}" if cap == profiled else ""
+        yield [label, cap or "default", count, predicted, measured, *ratios, "yes" * is_advised]
 
 
 def _time_on_this_rank(folder: str) -> None:
     dist.init_process_group("gloo")
     torch.set_num_threads(1)
-    results = {name: _time_case(folder, *case) for name, case in _CASES.items()}
+    results = {name: _time_caps(folder, workload) for name, workload in _WORKLOADS.items()}
     if dist.get_rank() == 0:
         Path(folder, "seconds.json").write_text(json.dumps(results))
     dist.destroy_process_group()
 
 
-def _time_case(folder: str, workload: Workload, profiled_cap: float | None) -> dict:
-    caps = [profiled_cap, *(cap for cap in _CAPS if cap != profiled_cap)]
-    copies = [Training(workload) for _ in caps]
-    for copy, cap in zip(copies, caps, strict=True):
-        copy.model = nn.parallel.DistributedDataParallel(copy.model, bucket_cap_mb=cap)
-        for _ in range(3):  # DDP rebuilds its buckets after the first
-            copy.step()
-    with vitals.watch(copies[0].model, copies[0].optimizer, dir=folder) as run:
-        for step in range(14):
-            if step == 3:
+def _profile(folder: str, training: Training) -> str:
+    with vitals.watch(training.model, training.optimizer, dir=folder) as run:
+        for step in range(12):
+            if step == 2:
                 run.profile(steps=8)
-            copies[0].step()
-    seconds = [[] for _ in caps]
+            training.step()
+    return str(run.path)
+
+
+def _time_caps(folder: str, workload: Workload) -> tuple[list[str], list[list[float]]]:
+    copies = [Training(workload) for _ in _CAPS]
+    for copy, cap in zip(copies, _CAPS, strict=True):
+        copy.model = nn.parallel.DistributedDataParallel(copy.model, bucket_cap_mb=cap)
+        if dist.get_rank():
+            copy._batches.reverse()  # or the ranks would train on the same data
+        for _ in range(2):  # DDP rebuilds its buckets after the first
+            copy.step()
+    paths = [_profile(folder, copies[_CAPS.index(cap)]) for cap in _PROFILED]
+    seconds = [[] for _ in _CAPS]
     for turn in range(_ROUNDS):
-        for position in range(len(caps)):
-            index = (position + turn) % len(caps)
+        for position in range(len(_CAPS)):
+            index = (position + turn) % len(_CAPS)
             dist.barrier()
             began = time.perf_counter()
             copies[index].step()
             seconds[index].append(time.perf_counter() - began)
-    return {"path": str(run.path), "caps": caps, "seconds": seconds}
+    return paths, seconds
 
 
 if __name__ == "__main__":

@@ -120,6 +120,14 @@ def test_nothing_is_advised_where_overlap_gains_nothing(options):
         assert buckets.advice(summary) == []
 
 
+def test_many_small_buckets_are_named_with_no_gain_claimed():
+    (one,) = buckets.advice(buckets.summarize([profile([1] * 20)]))
+    assert one.gain is None
+    assert one.message.startswith("20 all-reduces of at most 1 MiB run for 67% of a step")
+    assert buckets.advice(buckets.summarize([profile([1] * 20, 1e-5, 1e11)])) == []
+    assert buckets.advice(buckets.summarize([profile([10, 10])])) == []
+
+
 def test_buckets_of_one_size_need_a_latency_or_a_bandwidth():
     alike = [profile([10, 10])]
     summary = buckets.summarize(alike)

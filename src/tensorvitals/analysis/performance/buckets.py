@@ -17,6 +17,7 @@ _CAPS_MB = (0.25, 0.5, 1, 2, 5, 10, 25, 50, 100, 200, 500, 1000)
 _LEAST_ERROR = 0.02  # of a step
 _MODEL_ERROR = 0.25  # of a gain, for what the simulation leaves out
 _MORE_RANKS = (8, 64)
+_SMALL_MB, _MANY_BUCKETS, _COSTLY = 2, 8, 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,7 @@ class BucketSummary:
     gradients: int
     sizes_mb: list[float]  # of the present buckets
     shares_cores: bool
+    busy_share: float  # of a step, in which an all-reduce was running
     latency_ms: float | None = None  # of an all-reduce between two ranks
     bandwidth_gb_s: float | None = None
     is_link_given: bool = False
@@ -89,6 +91,7 @@ def summarize(
         split = overlap.split_by(shares, exchange.gradients, exchange.order)
     elif indices is not None:
         split = overlap.split_at(indices, exchange.order)
+    step_seconds = _step_seconds(found)
     summary = BucketSummary(
         ranks=size,
         profiled_ranks=len(found),
@@ -96,6 +99,7 @@ def summarize(
         gradients=len(exchange.gradients),
         sizes_mb=_sizes_mb(exchange, exchange.present),
         shares_cores=exchange.pace < 1,
+        busy_share=min(exchange.busy_seconds / step_seconds, 1),
         is_link_given=latency_ms is not None or bandwidth_gb_s is not None,
     )
     latency = None if latency_ms is None else latency_ms / 1e3
@@ -106,7 +110,7 @@ def summarize(
 
     # A given link may be another machine's, so what this run spent is fitted apart from it.
     own = (all_reduces.fit(exchange.bursts, size, None, None) if size > 1 else []) or links
-    model = _Model(exchange, links, own[0], size, _step_seconds(found), section["caps"])
+    model = _Model(exchange, links, own[0], size, step_seconds, section["caps"])
     first = size if size > 1 else ranks or 2
     more = [ranks] if ranks else [count for count in _MORE_RANKS if count > size]
     return replace(
@@ -119,6 +123,8 @@ def summarize(
 
 
 def advice(summary: BucketSummary | None) -> list[Advice]:
+    if summary is not None and summary.plan is None:
+        return _advice_without_plan(summary)
     if summary is None or summary.plan is None or summary.plan.recommended is None:
         return []
     plan, best = summary.plan, summary.plan.recommended
@@ -131,6 +137,21 @@ def advice(summary: BucketSummary | None) -> list[Advice]:
             action=f"Pass bucket_cap_mb={best.cap_mb:g} to DistributedDataParallel.",
             gain=best.gain,
             basis="projected" if plan.is_projection else "estimated",
+        )
+    ]
+
+
+def _advice_without_plan(summary: BucketSummary) -> list[Advice]:
+    """Small buckets tend to be of one size, so the worst setting is the hardest to fit."""
+    count, largest = len(summary.sizes_mb), max(summary.sizes_mb)
+    if count < _MANY_BUCKETS or largest > _SMALL_MB or summary.busy_share < _COSTLY:
+        return []
+    return [
+        Advice(
+            kind="buckets",
+            message=f"{count} all-reduces of at most {largest:.2g} MiB run for "
+            f"{summary.busy_share:.0%} of a step. What larger ones would save cannot be told.",
+            action="Leave bucket_cap_mb out and profile again, to see the step time for each cap.",
         )
     ]
 

@@ -20,9 +20,9 @@ def render(summary: BucketSummary) -> list[Text]:
     plan = summary.plan
     if plan is None:
         return [*lines, *plain(summary.why_unknown).wrap(new_console(), _WIDTH)]
-    source = "given" if summary.is_link_given else "fitted"
+    source = "with your figures" if summary.is_link_given else "fitted"
     link = f"Latency {summary.latency_ms:.3g} ms, bandwidth {summary.bandwidth_gb_s:.3g} GB/s"
-    cores = " The all-reduce shares its cores with backward." if summary.shares_cores else ""
+    cores = " It shares cores with backward." if summary.shares_cores else ""
     lines.append(plain(f"{link} ({source}).{cores}"))
     if summary.profiled_ranks < summary.ranks and not summary.is_link_given:
         lines.append(plain("Not every rank profiled, so these may include waiting for the others."))
