@@ -109,6 +109,8 @@ def test_every_kind_has_a_faulty_case():
         "replica_drift",
         "duplicate_data",
         "stall",
+        "memory_growth",
+        "out_of_memory",
     }  # which have tests of their own
     assert {case.expect["kind"] for case in CASES if case.expect} == set(KINDS) - needing_processes
     assert {rule.kind for rule in vitals.rules.defaults()} == set(KINDS)

@@ -72,7 +72,7 @@ class MemoryWatch:
             return
         for tensor in (output,) if type(output) is Tensor else tensors_in(output):
             if (node := tensor.grad_fn) is not None:
-                node.metadata[self._token] = None
+                node.metadata[self._token] = None  # type: ignore[index]
                 self._without_backward += 1
                 break
         if (graphs := self._graphs()) >= self._graphs_to_tell:

@@ -78,7 +78,7 @@ def _lowest(readings: NDArray[np.float64], parts: int) -> NDArray[np.float64]:
     steps = readings[:, 0]
     part = (steps - steps[0]) * parts // (steps[-1] - steps[0] + 1)
     order = np.lexsort((readings[:, 2], part))
-    return readings[order[np.diff(part[order], prepend=-1) != 0]]
+    return np.take(readings, order[np.diff(part[order], prepend=-1) != 0], axis=0)
 
 
 class MemoryGrowth(Rule):

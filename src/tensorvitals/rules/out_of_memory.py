@@ -164,7 +164,7 @@ def _parts(failure: Failure) -> list[str]:
 
 
 def _outcome(latest: Failure) -> str:
-    count = latest["count"]
+    count: int = latest["count"]
     times = f"It has happened {count:,} times, last at step {latest['at']}. " * (count > 1)
-    went_on = "The script caught it and went on." * (latest["outcome"] == "recovered")
+    went_on = "The script caught it and went on." if latest["outcome"] == "recovered" else ""
     return (times + went_on).strip()
