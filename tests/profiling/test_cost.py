@@ -67,6 +67,14 @@ def test_an_lstm_is_counted():
     assert whole.forward_flops == 2 * 15 * 64 * (8 + 3 * 16)
 
 
+def test_experts_are_counted():
+    experts = torch.ones(2, 16, 32, dtype=torch.bfloat16)
+    ends = torch.tensor([8, 24], dtype=torch.int32)
+    model = Calls(lambda model, x: F.grouped_mm(x, experts, offs=ends))
+    whole = cost(model, torch.ones(24, 16, dtype=torch.bfloat16, requires_grad=True))[""]
+    assert whole.forward_flops == whole.backward_flops == 2 * 24 * 16 * 32
+
+
 def test_bytes_and_activations_agree_with_a_hand_count():
     counted = cost(nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 2)), torch.ones(4, 8))
     assert counted["0"].forward_bytes == 4 * (4 * 8 + 8 * 32 + 32 + 4 * 32)

@@ -55,7 +55,7 @@ def flops_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
         return int(2 * places * weight.numel() * sum(wanted[:2]))
     if formula is not None:
         return int(formula(*args, **kwargs, out_val=result))
-    # The counter has no entry for the CPU's attention, its LSTM, or products with a vector.
+    # The counter has no entry for the CPU's attention, LSTMs, experts, or products with a vector.
     if name == "scaled_dot_product_flash_attention_for_cpu":
         like = aten._scaled_dot_product_flash_attention
         return int(flop_counter.flop_registry[like](*args[:3]))
@@ -67,6 +67,10 @@ def flops_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
         weights = [weight for weight in given if weight.dim() == 2]
         forward = 2 * math.prod(args[0].shape[:-1]) * sum(weight.numel() for weight in weights)
         return int(forward * (2 if name.endswith("backward") else 1))
+    if name == "grouped_mm":  # of experts, which share out the rows unless both sides are stacks
+        first, second = args[:2]
+        stacks = first.size(0) if first.dim() == second.dim() == 3 else 1
+        return int(2 * stacks * first.size(-2) * first.size(-1) * second.size(-1))
     if name in ("mv", "dot", "addmv"):
         return int(2 * args[name == "addmv"].numel())
     return 0

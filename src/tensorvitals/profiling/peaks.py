@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-_SECONDS_EACH = 0.08
+_SECONDS_EACH = 0.05
 _LONG_ENOUGH = 0.004  # for one product: the next size takes eight times as long
 _CPU_GRAIN = 32_768  # torch gives a thread no fewer elements than this
 _CUDA_GRAIN = 8_192  # 2,048 threads on a multiprocessor, with four elements each

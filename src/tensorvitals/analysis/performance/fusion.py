@@ -176,7 +176,7 @@ class _Estimator:
 
 def _holder(ops: list[Op]) -> str:
     lineages = [op_graph.lineage(op["module"]) for op in ops]
-    return [names[0] for names in zip(*lineages, strict=False) if len(set(names)) == 1][-1]
+    return max(set(lineages[0]).intersection(*lineages), key=len)
 
 
 def label(group: Group) -> str:
