@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -120,6 +121,17 @@ def test_stalled_disk_drops_statistics_then_metrics_and_never_findings(
     details = dict.fromkeys(("histograms", "units"), (399, 399))
     assert gaps == {"stats": (stats, 399), "metrics": (metrics, 399), **details}
     assert "not keeping up" in the_one_warning(recwarn)
+
+
+def test_a_thread_that_gets_on_once_the_loop_waits_has_not_stalled(tmp_path, faulty, monkeypatch):
+    monkeypatch.setattr(backlog, "METRIC_LIMIT", 50_000)
+    writer, sleep = start(tmp_path), time.sleep
+    faulty.answers.clear()
+    monkeypatch.setattr(writer._scribe, "seconds_without_progress", lambda: 5.0)
+    monkeypatch.setattr(time, "sleep", lambda seconds: (faulty.answers.set(), sleep(seconds)))
+    record(writer, range(400))
+    writer.close(last_step=399)
+    assert load(tmp_path).metrics().num_rows == 400
 
 
 def test_burst_larger_than_the_backlog_loses_nothing_on_a_healthy_disk(tmp_path, monkeypatch):

@@ -48,6 +48,7 @@ class RunWriter:
         # Unlike a lock, this queue is safe to use from a signal handler.
         self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
         self._is_woken = False
+        self._full_since = 0.0  # when a call first had to wait for this round
         self._ending: Document | None = None
         self._scribe.write(self.peek_open_rows)
         self._thread = threading.Thread(target=self._work, name="tensorvitals-writer", daemon=True)
@@ -174,7 +175,7 @@ class RunWriter:
             self._is_woken = False
             ending = self._ending
             self._scribe.write(self.peek_open_rows, ending)
-            self.cpu_seconds = time.thread_time()
+            self.cpu_seconds, self._full_since = time.thread_time(), 0.0
             for request in requests:
                 request.set()
             if ending is not None:
@@ -226,8 +227,12 @@ class RunWriter:
     def _has_room(self, fits: Callable[[], bool]) -> bool:
         self._wake()
         # A burst on a healthy disk is worth a short wait; a disk that fails or stalls is not.
+        # Time before the wait proves no stall: a busy loop may have kept the GIL from the thread.
         while not fits():
-            if self._scribe.is_failing or self._scribe.seconds_without_progress() > ROOM_SECONDS:
+            self._full_since = self._full_since or time.monotonic()
+            waited = time.monotonic() - self._full_since
+            is_stalled = min(waited, self._scribe.seconds_without_progress()) > ROOM_SECONDS
+            if self._scribe.is_failing or is_stalled:
                 return False
             if self._ending is not None or not self._thread.is_alive():
                 return False
