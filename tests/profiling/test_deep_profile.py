@@ -203,6 +203,14 @@ def test_profiling_changes_no_bit_and_leaves_nothing_behind():
     assert outcome(3) == outcome(0)
 
 
+def test_putting_a_profile_together_is_a_pause_in_the_step_trace(monkeypatch):
+    result = session.Session.result
+    monkeypatch.setattr(session.Session, "result", lambda *args: time.sleep(0.3) or result(*args))
+    profile(steps=2)
+    timings = vitals.load().timings()
+    assert timings["pause"][3].as_py() >= 0.3 > timings["total"][3].as_py()
+
+
 def test_a_compiled_model_is_not_compiled_again():
     graphs = []
     run, train = watch()
@@ -334,7 +342,7 @@ def test_a_running_job_is_asked_from_outside_and_an_ended_one_is_not():
             time.sleep(0.02)
     ((first, last),) = spans(run)
     assert (answers, last - first) == ([True], 1)
-    with pytest.raises(UsageError, match="is finished. Only a run that is training"):
+    with pytest.raises(UsageError, match=r"is finished\. Only a run that is training"):
         request_profile(run.path, 2)
 
 

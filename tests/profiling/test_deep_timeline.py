@@ -60,7 +60,8 @@ def test_the_latest_leaves_out_a_rank_whose_profile_is_older(reader):
 
 
 def test_a_layer_that_is_slow_on_one_rank_is_named_with_it(reader, monkeypatch):
-    monkeypatch.setattr(reader, "profiles", lambda both=reader.profiles()[:2]: both)
+    both = reader.profiles()[:2]
+    monkeypatch.setattr(reader, "profiles", lambda: both)
     slow = profiles.summarize(reader).slow_layer
     assert (slow.name, slow.rank) == ("1", 1)
 

@@ -17,7 +17,7 @@ def healthy(steps, seed=0, scale=1):
     return scale * np.array([0.001, 0.005, 0.01, 0.002]) * noise
 
 
-def record(folder, *ranks, optimizers=1, stages=None):
+def record(folder, *ranks, optimizers=1, stages=None, profiled=None):
     """Each rank waits in its tail for the slowest."""
     ready = np.max([parts[:, :TAIL].sum(1) for parts in ranks], 0)
     writers = []
@@ -29,6 +29,9 @@ def record(folder, *ranks, optimizers=1, stages=None):
             facts["placement"] = vars(Placement(rank, rank, stage=stages and stages[rank]))
         for kind, data in facts.items():
             writer.add_event("fact", {"kind": kind, "step": 0, "data": data})
+        if profiled:
+            data = {"last_step": profiled[-1]}
+            writer.add_event("fact", {"kind": "profiled", "step": profiled[0], "data": data})
         for step, (*work, tail) in enumerate(parts.tolist()):
             spent = [*work, tail + ready[step] - sum(work), 0]
             writer.add_timing(pack_timing(step, 0, spent, [np.nan] * 2))
@@ -84,6 +87,12 @@ def test_short_and_noisy_runs_are_left_alone(tmp_path, parts):
 def test_a_slowdown_is_a_note_until_it_has_cost_a_minute(tmp_path, steps, severity):
     parts = slowed(healthy(steps), BACKWARD, 0.05, slice(100, None))
     assert found(tmp_path, parts) == [("slowdown", severity, 100, 0, "backward")]
+
+
+def test_profiled_steps_are_no_slowdown(tmp_path):
+    parts = slowed(healthy(300), FORWARD, 1.0, slice(100, 200))
+    assert found(tmp_path / "plain", parts) == [("slowdown", "warning", 100, 0, "forward")]
+    assert found(tmp_path / "profiled", parts, profiled=range(100, 200)) == []
 
 
 def test_a_creeping_slowdown_is_found(tmp_path):

@@ -107,6 +107,10 @@ class Stopwatch:
             self._is_in_pause = False
             self._laps.charge(PAUSE)
 
+    def profiler_pause_ends(self) -> None:
+        """Since this step began, a profile has been started or put together."""
+        self._laps.charge(PAUSE)
+
     def close(self, is_in_step: bool) -> None:
         self._unhook_root()
         if self._is_running and is_in_step and not self._has_begun_early:

@@ -364,7 +364,9 @@ class Watcher:
         self._try(self.responder.step_begins)
 
     def _ask_profiler(self) -> None:
-        self._is_profiled = self.profiler.step_begins(self)
+        was_profiled, self._is_profiled = self._is_profiled, self.profiler.step_begins(self)
+        if was_profiled != self._is_profiled:
+            self._stopwatch.profiler_pause_ends()
 
     def _ask_dumper(self) -> None:
         """A step that is dumped is recorded, whatever `every` says."""

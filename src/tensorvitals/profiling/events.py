@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch.autograd import DeviceType
+from torch.autograd import DeviceType  # type: ignore[attr-defined]
 
 from tensorvitals.profiling.marks import PREFIX, STEP
 

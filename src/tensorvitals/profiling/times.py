@@ -59,7 +59,7 @@ def _modules(books: Books, amounts: dict[str, Amounts], modules: list[Row]) -> l
     keys = [f"{phase}_{unit}" for unit in _UNITS for phase in (FORWARD, BACKWARD)]
     steps = len(books.host)
     blank = dict.fromkeys([*keys, *(f"own_{key}" for key in keys)], 0.0)
-    rows = {
+    rows: dict[str, Row] = {
         row["name"]: {**row, "calls": books.calls[row["name"]] / steps, "slowest_op": None, **blank}
         for row in modules
     }

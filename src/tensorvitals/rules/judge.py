@@ -8,6 +8,7 @@ from operator import methodcaller
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorvitals.console import warn
 from tensorvitals.errors import UsageError
@@ -73,6 +74,7 @@ class Judge:
         self._metrics: list[Metrics] = []
         self._units: list[UnitActivity] = []
         self._timings: list[bytes] = []
+        self._profiled: list[tuple[int, int]] = []  # the first and last step of each profile
         self._logged_losses: list[Fact] = []
 
     def add_rows(self, rows: bytes) -> None:
@@ -106,6 +108,8 @@ class Judge:
         if fact.kind != "loss":
             self._columns.model.learn(fact)
             self._facts.append(fact)
+            if fact.kind == "profiled":
+                self._profiled.append((fact.step, fact.data["last_step"]))
         elif not math.isfinite(fact.data["value"]):
             self._causes.damage_lasts(fact.step)
         found: list[Finding] = []
@@ -138,7 +142,7 @@ class Judge:
         rows = np.frombuffer(b"".join(self._rows), ROW)
         records = Logged(self._metrics), self._units, self._facts
         block = Block(span, rows, self._columns, *records, self._progress, is_last)
-        block.timings = np.frombuffer(b"".join(self._timings), TIMING)
+        block.timings = self._timings_of_training()
         self._facts, self._timings = [], []
         self._first, self._rows, self._bytes, self._units = None, [], 0, []
         self._metrics = []
@@ -152,6 +156,13 @@ class Judge:
             if self._causes.is_damaged and (block.stats("weight").nans[-1:] > 0).any():
                 self._causes.damage_lasts(block.last)
             self._ask(self._checkers, methodcaller("check", block))
+
+    def _timings_of_training(self) -> NDArray[np.void]:
+        """Profiled steps are slow, and fill memory, through no fault of the training."""
+        timings = np.frombuffer(b"".join(self._timings), TIMING)
+        for first, last in self._profiled:
+            timings = timings[(timings["step"] < first) | (timings["step"] > last)]
+        return timings
 
     def _follow_loss(self, block: Block) -> None:
         names = block.metric_names

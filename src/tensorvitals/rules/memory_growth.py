@@ -78,7 +78,8 @@ def _lowest(readings: NDArray[np.float64], parts: int) -> NDArray[np.float64]:
     steps = readings[:, 0]
     part = (steps - steps[0]) * parts // (steps[-1] - steps[0] + 1)
     order = np.lexsort((readings[:, 2], part))
-    return np.take(readings, order[np.diff(part[order], prepend=-1) != 0], axis=0)
+    firsts: NDArray[np.intp] = order[np.diff(part[order], prepend=-1) != 0]
+    return readings[firsts]
 
 
 class MemoryGrowth(Rule):
