@@ -10,26 +10,9 @@ import pytest
 from recorded import finding, output_of, record, rows_of, start
 
 from tensorvitals import __version__
-from tensorvitals.cli import main
 from tensorvitals.records import Metrics, Series
 
 COMMAND = [sys.executable, "-m", "tensorvitals"]
-
-
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "100")
-
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main(list(map(str, arguments)))
-        captured = capsys.readouterr()
-        assert stop.value.code == status, captured.err
-        return captured.err if status else captured.out
-
-    return run
 
 
 @pytest.fixture

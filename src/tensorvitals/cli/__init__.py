@@ -19,6 +19,7 @@ from tensorvitals.cli import (
     export,
     ls,
     output,
+    profile,
     replay,
     report,
     run,
@@ -41,6 +42,7 @@ COMMANDS: list[Callable[..., None]] = [
     diff.diff,
     dump.dump,
     tensors.tensors,
+    profile.profile,
     sql.sql,
     export.export,
 ]

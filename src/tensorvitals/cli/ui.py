@@ -1,3 +1,4 @@
+import gc
 import getpass
 import os
 import socket
@@ -27,6 +28,7 @@ def ui(
     ] = None,
 ) -> None:
     """Serve the dashboard to this machine."""
+    gc.set_threshold(50_000)  # looking for cycles among imports takes a tenth of the start
     from tensorvitals.dashboard.server import Server
 
     server = Server(path, port, base_path, allow_host or ())

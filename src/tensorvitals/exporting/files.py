@@ -29,7 +29,7 @@ def write_table(table: pa.Table, format: str, path: Path) -> None:
 def new_file(path: Path, force: bool) -> Iterator[Path]:
     """Yield where to write what then becomes `path`."""
     if path.exists() and not path.is_file():
-        raise UsageError(f"{path} is not a file. Give a file's name with -o.")
+        raise UsageError(f"{path} is not a file. Give a file's name.")
     if path.exists() and not force:
         raise _exists(path)
     with _staged(path) as (staging, target):
@@ -87,4 +87,4 @@ def _staged(path: Path) -> Iterator[tuple[Path, Path]]:
 
 
 def _exists(path: Path) -> UsageError:
-    return UsageError(f"{path} exists. Give another path with -o, or --force to replace it.")
+    return UsageError(f"{path} exists. Give another path, or --force to replace it.")

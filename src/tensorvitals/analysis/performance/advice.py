@@ -20,6 +20,10 @@ class Advice:
     basis: Literal["measured", "estimated", "projected"] = "estimated"
     is_urgent: bool = False  # the run has died of it, or will
 
+    def __post_init__(self) -> None:
+        # A finding's advice follows "Try:", and here it stands alone.
+        object.__setattr__(self, "action", self.action[:1].upper() + self.action[1:])
+
 
 def best_first(advice: Iterable[Advice]) -> list[Advice]:
     return sorted(

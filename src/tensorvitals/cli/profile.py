@@ -1,0 +1,114 @@
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorvitals.cli import output
+from tensorvitals.cli.options import AsJson
+from tensorvitals.errors import UsageError
+
+if TYPE_CHECKING:
+    from tensorvitals.analysis.performance.steps import Trace
+    from tensorvitals.analysis.performance.summary import Performance
+    from tensorvitals.store import RunReader
+
+_PATH_HELP = "A run, a folder of them for the latest, or what MindSpore's profiler wrote."
+_NO_DEEP_PROFILE = (
+    "needs a deep profile. Take one with run.profile(), or of a running job with --request 3."
+)
+
+
+def profile(
+    path: Annotated[Path, typer.Argument(help=_PATH_HELP)] = Path("vitals"),
+    request: Annotated[
+        int | None, typer.Option(metavar="STEPS", help="First have the running job profile steps.")
+    ] = None,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Compile the best fusions, and measure their gain.")
+    ] = False,
+    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the step trace.")] = None,
+    timeline: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the ranks' timeline, for Perfetto.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace those files.")] = False,
+    split_shares: Annotated[
+        str | None, typer.Option(metavar="20,30,50", help="Judge buckets of these shares by size.")
+    ] = None,
+    split_indices: Annotated[
+        str | None, typer.Option(metavar="20,35", help="Judge buckets cut at these gradients.")
+    ] = None,
+    project_ranks: Annotated[
+        int | None, typer.Option(metavar="N", help="Project the buckets to this many ranks.")
+    ] = None,
+    latency_ms: Annotated[float | None, typer.Option(help="Of an all-reduce, if known.")] = None,
+    bandwidth_gb_s: Annotated[float | None, typer.Option(help="Likewise.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show where time and memory go, and what to do about it."""
+    from tensorvitals.analysis.opening import open_reader
+    from tensorvitals.analysis.performance import steps, summary
+    from tensorvitals.cli.profile_request import request_profile
+    from tensorvitals.cli.profile_screens.whole import render
+
+    if request is not None and not request_profile(path, request):
+        return
+    bucket_options = {
+        "shares": split_shares,
+        "indices": split_indices,
+        "ranks": project_ranks,
+        "latency_ms": latency_ms,
+        "bandwidth_gb_s": bandwidth_gb_s,
+    }
+    if steps.is_mindspore(path):
+        if verify or timeline or any(one is not None for one in bucket_options.values()):
+            raise UsageError("Of MindSpore's files, only the step trace is shown or exported.")
+        trace = steps.trace_of_mindspore(path)
+        found = summary.of_mindspore(path, trace)
+    else:
+        reader = open_reader(path, warn=False)  # damage is part of the summary
+        found = summary.of_run(reader, **bucket_options)
+        trace = steps.trace_of(reader) if csv else steps.Trace({})
+        if timeline:
+            _write_timeline(reader, timeline, force)
+    if csv:
+        _write_csv(trace, csv, force)
+    if verify:
+        found = _verified(found)
+    if as_json:
+        output.print_json(found)
+    else:
+        written = (output.plain(f"Wrote {file}") for file in (csv, timeline) if file)
+        output.print_lines([*render(found), *written])
+
+
+def _verified(found: "Performance") -> "Performance":
+    from tensorvitals.analysis.performance.summary import advised
+    from tensorvitals.profiling.verify import verify
+
+    if found.fusion is None:
+        why = found.costs and found.costs.not_traced
+        raise UsageError(f"There is no graph. {why}" if why else f"--verify {_NO_DEEP_PROFILE}")
+    output.complain("tensorvitals: compiling the best candidates, for three minutes at most")
+    return advised(dataclasses.replace(found, fusion=verify(found.fusion)))
+
+
+def _write_csv(trace: "Trace", path: Path, force: bool) -> None:
+    from tensorvitals.analysis.performance.steps import write_csv
+    from tensorvitals.exporting.files import new_file
+
+    if not trace.timings:
+        raise UsageError("No step was timed, so there is no step trace to write.")
+    with new_file(path, force) as staging, staging.open("w", newline="") as file:
+        write_csv(trace, file)
+
+
+def _write_timeline(reader: "RunReader", path: Path, force: bool) -> None:
+    from tensorvitals.analysis.performance.profiles import latest
+    from tensorvitals.analysis.performance.timeline import merged_timeline
+    from tensorvitals.exporting.files import new_file
+
+    if not (stored := latest(reader)):
+        raise UsageError(f"--timeline {_NO_DEEP_PROFILE}")
+    with new_file(path, force) as staging:
+        staging.write_bytes(merged_timeline(stored))
