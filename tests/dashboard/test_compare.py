@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 from torch import nn
 
 import tensorvitals as vitals
-from tensorvitals.dashboard.api import ROUTES, compare
+from tensorvitals.dashboard.api import all_routes, compare
 from tensorvitals.dashboard.library import Library
 from tensorvitals.dashboard.questions import Question
 
@@ -50,7 +50,9 @@ library_of = functools.cache(Library)
 
 
 def ask(folder, route, **asked):
-    return ROUTES[route](Question(library_of(folder), [(k, str(v)) for k, v in asked.items()]))
+    return all_routes()[route](
+        Question(library_of(folder), [(k, str(v)) for k, v in asked.items()])
+    )
 
 
 def test_the_map_differs_exactly_where_the_fingerprints_do(runs):

@@ -9,7 +9,7 @@ from tensorboardX import SummaryWriter
 
 import tensorvitals as vitals
 from tensorvitals.dashboard import snapshot
-from tensorvitals.dashboard.api import ROUTES
+from tensorvitals.dashboard.api import all_routes
 from tensorvitals.dashboard.library import Library
 from tensorvitals.dashboard.questions import Question
 
@@ -26,7 +26,7 @@ def card(page, name):
 
 def first_item(folder, name, kind):
     asked = [("run", "a"), ("name", name), ("kind", kind)]
-    return ROUTES["media/at"](Question(Library(folder), asked))["items"][0]
+    return all_routes()["media/at"](Question(Library(folder), asked))["items"][0]
 
 
 def pixels_of(source):

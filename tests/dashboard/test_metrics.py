@@ -9,7 +9,7 @@ from tensorboardX import SummaryWriter
 import tensorvitals as vitals
 from tensorvitals.analysis.series import Metrics
 from tensorvitals.dashboard import snapshot
-from tensorvitals.dashboard.api import ROUTES
+from tensorvitals.dashboard.api import all_routes
 from tensorvitals.dashboard.library import Library
 from tensorvitals.dashboard.questions import Question
 from tensorvitals.errors import UsageError
@@ -30,7 +30,9 @@ def record(folder, name, rows, **options):
 def ask(library, route="metrics/series", **asked):
     library = library if isinstance(library, Library) else Library(library)
     asked = {"run": "a", "name": "loss", **asked}
-    return ROUTES[route](Question(library, [(key, str(value)) for key, value in asked.items()]))
+    return all_routes()[route](
+        Question(library, [(key, str(value)) for key, value in asked.items()])
+    )
 
 
 def card(page, name):

@@ -15,7 +15,7 @@ import pytest
 from recorded import record, start
 
 import tensorvitals as vitals
-from tensorvitals.dashboard.api import ROUTES
+from tensorvitals.dashboard.api import all_routes
 
 SECRET = "step,secret_loss\n1,0.123456\n2,0.2\n3,0.3\n"
 
@@ -55,7 +55,7 @@ def runs(tmp_path):
 
 def test_nothing_of_a_run_is_served_without_the_token(serve, runs):
     url = serve(runs).url
-    for path in ["/", *(f"/api/{route}" for route in ROUTES), "/static/../api/runs/table"]:
+    for path in ["/", *(f"/api/{route}" for route in all_routes()), "/static/../api/runs/table"]:
         for token in (None, "", "wrong", "é"):
             status, body = fetch(url, path, token=token, run="good")
             assert status in (403, 404)
@@ -89,7 +89,7 @@ def test_it_only_reads(serve, runs):
         return {path: path.is_file() and path.read_bytes() for path in runs.rglob("*")}
 
     url, before = serve(runs).url, contents()
-    for route in ROUTES:
+    for route in all_routes():
         assert fetch(url, f"/api/{route}", "POST", run="good")[0] == 405
         fetch(url, f"/api/{route}", run="good", name="loss")
     assert contents() == before
@@ -99,7 +99,7 @@ def test_it_only_reads(serve, runs):
 def test_a_wrong_parameter_is_the_requests_error(serve, runs, value):
     keys = "name layer signal step rank from to width slot call mode statistic smooth kind where"
     url = serve(runs).url
-    for route in ROUTES:
+    for route in all_routes():
         for key in keys.split():
             usual = {"name": "loss", "layer": "stem", "step": 1}
             status, body = fetch(url, f"/api/{route}", run="good", **usual | {key: value})

@@ -11,7 +11,7 @@ from torch import nn
 import tensorvitals as vitals
 from tensorvitals import strict_json
 from tensorvitals.analysis import slicing
-from tensorvitals.dashboard.api import ROUTES
+from tensorvitals.dashboard.api import all_routes
 from tensorvitals.dashboard.library import Library
 from tensorvitals.dashboard.questions import Question
 
@@ -61,7 +61,7 @@ def runs(tmp_path_factory):
 
 def ask(folder, route, **asked):
     question = Question(Library(folder), [(key, str(value)) for key, value in asked.items()])
-    return json.loads(strict_json.dumps(ROUTES[route](question)))
+    return json.loads(strict_json.dumps(all_routes()[route](question)))
 
 
 def chosen_value(page):

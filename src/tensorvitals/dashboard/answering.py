@@ -19,7 +19,7 @@ class Answerer:
         self._library = Library(folder)
 
     def __call__(self, request: Request) -> Response:
-        if (route := api.ROUTES.get(request.path_params["route"])) is None:
+        if (route := api.route(request.path_params["route"])) is None:
             return _json({"error": "There is no such route."}, 404)
         try:
             result = Question(self._library, request.query_params.multi_items()).answer(route)

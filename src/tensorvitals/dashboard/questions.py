@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from tensorvitals.analysis.recording import Recording
 from tensorvitals.dashboard.library import Library
 from tensorvitals.errors import UsageError
 from tensorvitals.store import RunReader
+
+if TYPE_CHECKING:
+    from tensorvitals.analysis.recording import Recording
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
@@ -77,7 +79,9 @@ class Question:
             self._readers[key] = self.library.open(self.text(key))
         return self._readers[key]
 
-    def recording(self, key: str = "run") -> Recording:
+    def recording(self, key: str = "run") -> "Recording":
+        from tensorvitals.analysis.recording import Recording
+
         return Recording(self.reader(key))
 
     def _parsed(self, key: str, default: Any, parse: Callable[[str], Any], wanted: str) -> Any:

@@ -70,10 +70,11 @@ def _answers(reader: RunReader, name: str) -> Iterator[dict[str, Any]]:
     library = _OneRun(reader)
     yield {"route": "runs/names", "asked": {}, "answer": {"names": [name]}}
     last: list[Asked] = [("runs/pulse", {})]  # which tells of the damage that the others met
-    for route, parameters in [*(one for ask in api.OFFLINE for one in ask(reader)), *last]:
+    listed = (one for name in api.OFFLINE for one in api.module(name).offline(reader))
+    for route, parameters in [*listed, *last]:
         asked = {key: str(value) for key, value in parameters.items() if value is not None}
         try:
-            answer = api.ROUTES[route](Question(library, [("run", name), *asked.items()]))
+            answer = api.all_routes()[route](Question(library, [("run", name), *asked.items()]))
         except Error as error:
             yield {"route": route, "asked": asked, "error": str(error)}
         else:

@@ -1,24 +1,38 @@
 """The server's half of each view.
 
-A module has `ROUTES`, from a path under /api/ to a function of a `Question`. If its view belongs in
-the HTML report, it also has `offline`, which lists the questions to be answered in that file.
+A module has `ROUTES`, from paths under /api/ that begin with its name to functions of a `Question`.
+If its view belongs in the HTML report, it also has `offline`, which lists the questions to be
+answered in that file.
 """
 
-from tensorvitals.dashboard.api import (
-    compare,
-    graph,
-    layers,
-    media,
-    metrics,
-    overview,
-    runs,
-    tensors,
-)
+import importlib
+from types import ModuleType
+
 from tensorvitals.dashboard.questions import Route
 
-ROUTES: dict[str, Route] = {
-    path: route
-    for module in (runs, overview, layers, metrics, media, tensors, graph, compare)
-    for path, route in module.ROUTES.items()
-}
-OFFLINE = (overview.offline, layers.offline, metrics.offline, media.offline)
+MODULES = (
+    "compare",
+    "graph",
+    "layers",
+    "media",
+    "metrics",
+    "overview",
+    "profile",
+    "runs",
+    "tensors",
+)
+OFFLINE = ("overview", "layers", "metrics", "media")
+
+
+def module(name: str) -> ModuleType:
+    """Each is imported when it is first asked, so that the first chart waits for no other view."""
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def route(path: str) -> Route | None:
+    name = path.partition("/")[0]
+    return module(name).ROUTES.get(path) if name in MODULES else None
+
+
+def all_routes() -> dict[str, Route]:
+    return {path: route for name in MODULES for path, route in module(name).ROUTES.items()}

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-from tensorvitals.analysis.diff.settings import flatten
 from tensorvitals.analysis.listing import Entry, RunSummary, summarize
 from tensorvitals.dashboard.memo import Memo
 from tensorvitals.dashboard.questions import Question, Route
@@ -41,6 +40,8 @@ def pulse(question: Question) -> Row:
 
 
 def _row(question: Question, entry: Entry) -> Row:
+    from tensorvitals.analysis.diff.settings import flatten
+
     def read() -> Row:
         reader = question.reader()
         row = dataclasses.asdict(summarize(entry, lambda: reader))

@@ -32,4 +32,5 @@ export const VIEWS = [
   { id: "tensors", title: "Tensors", load: () => import("./views/tensors.js") },
   { id: "graph", title: "Graph", load: () => import("./views/graph.js") },
   { id: "compare", title: "Compare", load: () => import("./views/compare.js") },
+  { id: "profile", title: "Profile", load: () => import("./views/profile.js") },
 ];

@@ -1,0 +1,20 @@
+"""Where a run's time and memory went, and its timeline."""
+
+from tensorvitals.analysis.performance import profiles, summary
+from tensorvitals.analysis.performance.timeline import merged_timeline
+from tensorvitals.dashboard.questions import File, Question, Route
+from tensorvitals.errors import UsageError
+
+
+def performance(question: Question) -> summary.Performance:
+    return summary.of_run(question.reader())
+
+
+def timeline(question: Question) -> File:
+    if not (stored := profiles.latest(question.reader())):
+        raise UsageError("This run has no deep profile. Take one with run.profile().")
+    name = f"{question.text('run')}-step-{stored[0].first_step}.timeline.json"
+    return File(merged_timeline(stored), "application/json", name)
+
+
+ROUTES: dict[str, Route] = {"profile/summary": performance, "profile/timeline": timeline}
