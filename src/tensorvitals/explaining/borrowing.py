@@ -1,0 +1,84 @@
+"""Uses a model for a while, and leaves it, its run and the random streams as they were."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from tensorvitals import torch_internals
+from tensorvitals.capture.inventory import inner_module
+from tensorvitals.capture.taps import Tap
+from tensorvitals.errors import UsageError
+from tensorvitals.incidents import surroundings
+from tensorvitals.incidents.rerun import apart_from_training
+from tensorvitals.torch_internals.distributed import flat_shard
+
+
+def bare(model: object) -> nn.Module:
+    """Return the model without wrappers: DDP's forward would wait for the other ranks."""
+    if not isinstance(model, nn.Module):
+        raise UsageError(
+            f"model must be a torch.nn.Module, not a {type(model).__name__}. "
+            "To change its input first, pass preprocess=."
+        )
+    if any(hasattr(p, "full_tensor") or flat_shard(p) is not None for p in model.parameters()):
+        raise UsageError(
+            "The model's weights are sharded over ranks, whose searches would not keep in step. "
+            "Load its full weights into an unsharded copy, and explain that."
+        )
+    module: nn.Module = model
+    while (inner := inner_module(module)) is not None:
+        module = inner
+    return module
+
+
+@contextlib.contextmanager
+def borrowed(model: nn.Module) -> Iterator[None]:
+    devices = surroundings.accelerators(model.parameters())
+    users_autocast = surroundings.autocast_state(devices)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(apart_from_training(model))
+        stack.enter_context(surroundings.autocast(users_autocast, devices))
+        stack.enter_context(torch.no_grad())
+        copies: dict[int, Tensor] = {}
+        for module in model.modules():
+            _evaluate(module, stack)
+            _lend_buffers(module, copies, stack)
+            _lift_taps(module, stack)
+        yield
+
+
+def _evaluate(module: nn.Module, stack: contextlib.ExitStack) -> None:
+    # Not `eval()`: some modules merge weights there, which `train()` does not undo to the bit.
+    if getattr(module, "training", False):
+        stack.callback(setattr, module, "training", True)
+        module.training = False
+
+
+def _lend_buffers(
+    module: nn.Module, copies: dict[int, Tensor], stack: contextlib.ExitStack
+) -> None:
+    """Observers and counters write even in eval mode, so they get copies to write to."""
+    buffers = torch_internals.own_buffers(module)
+    for name, buffer in list(buffers.items()):
+        stack.callback(buffers.__setitem__, name, buffer)
+        if buffer is not None:
+            if id(buffer) not in copies:
+                copies[id(buffer)] = buffer.clone()
+            buffers[name] = copies[id(buffer)]
+
+
+def _lift_taps(module: nn.Module, stack: contextlib.ExitStack) -> None:
+    """A run would take the search for validation. The user's own hooks stay, in their order."""
+
+    def put_back(table: dict[int, object], hooks: dict[int, object]) -> None:
+        table.clear()
+        table.update(hooks)
+
+    for table in torch_internals.hook_tables(module)[:2]:
+        taps = [k for k, hook in table.items() if isinstance(getattr(hook, "__self__", 0), Tap)]
+        if taps:
+            stack.callback(put_back, table, dict(table.items()))
+            for key in taps:
+                del table[key]
