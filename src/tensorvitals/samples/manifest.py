@@ -1,0 +1,96 @@
+"""The file that says which shards make up a store. Replacing it is the commit."""
+
+import dataclasses
+import json
+import os
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+from tensorvitals.errors import ReadError
+from tensorvitals.samples.schema import Schema, checked
+
+FORMAT = 1
+NAME = "_manifest.json"
+PENDING_NAME = "_manifest.json.hidden"
+SHARD_NAME = re.compile(r"\d{12}-[0-9a-f]{8}\.parquet")
+HEAD_BYTES = len('{"crc32":"12345678",')
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    file: str
+    rows: int
+    weight: int  # the bytes that its rows take in memory
+    size: int
+    data_size: int  # where the checksums and the footer begin
+    crc32: int  # of those
+    counts: dict[str, list[list[Any]]]  # field -> [values, how often each occurs]
+    ranges: dict[str, list[int]]  # field -> [least, greatest]
+    state: str = "small"  # and so may be merged; or "full"; or "provisional"
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    id: str
+    schema: Schema
+    index: list[str]
+    shards: list[Shard]
+
+
+def hidden(path: Path) -> Path:
+    """Return a shard's name just before and after it counts, which other tools pass over."""
+    return path.with_name(f"_{path.name}.hidden")
+
+
+def encode(manifest: Manifest) -> bytes:
+    document = {"format": FORMAT, **vars(manifest), "shards": list(map(vars, manifest.shards))}
+    rest = json.dumps(document, separators=(",", ":"), allow_nan=False).encode()[1:]
+    return _head(rest) + rest
+
+
+def _head(rest: bytes) -> bytes:
+    return b'{"crc32":"%08x",' % zlib.crc32(rest)
+
+
+def read(folder: Path) -> Manifest:
+    path = folder / NAME
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ReadError(
+            f"{folder} is not a sample store: cannot read {path} ({error.strerror})."
+        ) from None
+    try:
+        document = json.loads(data)
+        if document["format"] > FORMAT:
+            raise ReadError(
+                f"{path} has format {document['format']}, and this version reads up to {FORMAT}. "
+                "Upgrade tensorvitals."
+            )
+        if data[:HEAD_BYTES] != _head(data[HEAD_BYTES:]):
+            raise ValueError("its checksum does not match")
+        shards = [Shard(**shard) for shard in document["shards"]]
+        if not all(SHARD_NAME.fullmatch(shard.file) for shard in shards):
+            raise ValueError("it names a file that is not a shard")
+        schema = checked(document["schema"]) if document["schema"] else {}
+        return Manifest(document["id"], schema, document["index"], shards)
+    except (ValueError, KeyError, TypeError) as error:
+        raise ReadError(
+            f"{path} is damaged ({error}). Restore it from a copy. "
+            "The Parquet files beside it still open in other tools."
+        ) from None
+
+
+def write_durably(path: Path, *parts: bytes | memoryview) -> None:
+    try:
+        with path.open("wb", buffering=0) as file:
+            for part in parts:
+                rest = memoryview(part)
+                while rest:
+                    rest = rest[file.write(rest) :]
+            os.fsync(file.fileno())
+    except OSError:
+        path.unlink(missing_ok=True)
+        raise

@@ -1,0 +1,250 @@
+"""Reading a store. Nothing here imports torch."""
+
+import importlib
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from tensorvitals.errors import UsageError
+from tensorvitals.samples import manifest
+from tensorvitals.samples.batch import Column, as_objects
+from tensorvitals.samples.conditions import Condition
+from tensorvitals.samples.parts import open_store
+from tensorvitals.samples.schema import (
+    CATEGORIES,
+    COMPARABLE,
+    FLOATS,
+    NUMBERS,
+    Schema,
+    Type,
+    checked_fields,
+    dtype_of,
+)
+from tensorvitals.samples.selection import Selection, Share
+
+if TYPE_CHECKING:
+    from tensorvitals.samples.loading import Dataset, Stream
+
+Row = dict[str, Any]
+Fields = Iterable[str] | None
+_ITERATION_BYTES = 2**23
+
+
+def load(path: str | os.PathLike[str]) -> "Samples":
+    """Open a store as its last commit left it. Later commits do not change what it shows."""
+    return Samples._of([(Path(path).expanduser(), None)])
+
+
+class Samples:
+    """Rows of a store, or a filtered and sorted view of them. Values are read when asked for."""
+
+    def __init__(self, selection: Selection, schema: Schema, index: list[str]) -> None:
+        self._selection, self.schema, self.index = selection, schema, index
+
+    @classmethod
+    def of_stores(cls, stores: Iterable[tuple[str | os.PathLike[str], int | None]]) -> "Samples":
+        """Return one view of several stores, each without its rows from a given `step` on."""
+        folders = [(Path(path), before) for path, before in stores]
+        return cls._of([pair for pair in folders if not _is_being_created(pair[0])])
+
+    @classmethod
+    def _of(cls, stores: list[tuple[Path, int | None]]) -> "Samples":
+        shares: list[Share] = []
+        schema: Schema = {}
+        index: list[str] = []
+        for folder, before in stores:
+            store, parts = open_store(folder.absolute())
+            cut = () if before is None else (Condition("step", "<", (before,)),)
+            shares += [Share(part, cut if "step" in store.schema else ()) for part in parts]
+            schema |= {n: _common(schema.get(n, kind), kind) for n, kind in store.schema.items()}
+            index += store.index
+        index = [name for name in schema if name in index and schema[name] in COMPARABLE]
+        return cls(Selection(shares), schema, index)
+
+    @property
+    def category_fields(self) -> list[str]:
+        """The fields to group by: the integers, bools and strings of the index."""
+        return [name for name in self.index if self.schema[name] in CATEGORIES]
+
+    def __len__(self) -> int:
+        return len(self._selection)
+
+    def __repr__(self) -> str:
+        return f"<Samples: {len(self):,} rows of {list(self.schema)}>"
+
+    def __getitem__(self, position: int) -> Row:
+        return self.take([position])[0]
+
+    def __iter__(self) -> Iterator[Row]:
+        size = int(np.clip(_ITERATION_BYTES // self._row_bytes(), 1, 4096))
+        for start in range(0, len(self), size):
+            yield from self.page(start // size, size)
+
+    def where(self, condition: Any = None, /, **equal: Any) -> "Samples":
+        """Return the rows that meet a condition, as in `where(("loss", ">", 2.0), label=3)`."""
+        wanted = [(name, "==", value) for name, value in equal.items()]
+        if condition is not None:
+            if not isinstance(condition, tuple | list) or len(condition) != 3:
+                raise UsageError(f'A condition is like ("loss", ">", 2.0), not {condition!r}.')
+            wanted.append(tuple(condition))
+        conditions = tuple(
+            Condition.of(name, self._type(name, COMPARABLE, "filter by"), sign, value)
+            for name, sign, value in wanted
+        )
+        return Samples(self._selection.narrowed(conditions), self.schema, self.index)
+
+    def sort(self, field: str, descending: bool = False) -> "Samples":
+        """Ties keep their order. NaN counts as the largest, and None comes last either way."""
+        self._type(field, COMPARABLE, "sort by")
+        return Samples(self._selection.sorted(field, descending), self.schema, self.index)
+
+    def categories(self, field: str) -> dict[Any, int]:
+        """Return each value with its number of rows, in the order of the values."""
+        self._type(field, CATEGORIES, "group by")
+        counts = self._selection.count_values(field)
+        return {value: counts[value] for value in sorted(counts, key=_none_last)}
+
+    def confusion(self, a: str, b: str) -> dict[tuple[Any, Any], int]:
+        """Return the number of rows for each pair of values that occurs."""
+        for field in (a, b):
+            self._type(field, CATEGORIES, "group by")
+        counts: Counter[tuple[Any, Any]] = Counter()
+        for share in filter(len, self._selection.shares):
+            found = share.read(list({a, b}))
+            counts.update(zip(found[a].tolist(), found[b].tolist(), strict=True))
+        return {pair: counts[pair] for pair in sorted(counts, key=lambda p: [*map(_none_last, p)])}
+
+    def page(self, number: int, size: int = 50, fields: Fields = None) -> list[Row]:
+        """Pages count from 0. One past the end is empty."""
+        start = whole_number("number", number, 0) * whole_number("size", size, 1)
+        end = self._selection.count_up_to(start + size)
+        return self.take(np.arange(min(start, end), end), fields)
+
+    def take(self, positions: Iterable[int], fields: Fields = None) -> list[Row]:
+        names = self._fields(fields)
+        places = self._places(positions)
+        rows: list[Row] = [{} for _ in places]
+        for share, within, which in self._selection.locate(places) if rows else ():
+            targets = [rows[place] for place in which.tolist()]
+            for name, column in share.read(names, within).items():
+                for row, value in zip(targets, as_objects(column), strict=True):
+                    row[name] = value
+        return rows
+
+    def column(self, field: str) -> Column:
+        """Return one array: of numbers where they all have one shape, and otherwise of objects."""
+        kind = self.schema[self._fields([field])[0]]
+        dtype, shape = (kind, ()) if isinstance(kind, str) else kind
+        is_dense = (bool(shape) or dtype in NUMBERS) and -1 not in shape
+        if not len(self):
+            return np.empty((0, *shape), dtype_of(dtype)) if is_dense else np.empty(0, object)
+        column = self._selection.unsorted(field)
+        if (order := self._selection.order()) is not None:
+            column = column[order]
+        if is_dense and column.dtype == object and all(value is not None for value in column):
+            return np.array(column.tolist(), dtype_of(dtype))
+        return column
+
+    def dataset(
+        self, fields: Fields = None, transform: Callable[[Row], Any] | None = None
+    ) -> "Dataset":
+        """Return a torch Dataset with random access."""
+        dataset: Dataset = _loading().Dataset(self, self._fields(fields), transform)
+        return dataset
+
+    def stream(
+        self,
+        *,
+        seed: int = 0,
+        shuffle: bool = True,
+        fields: Fields = None,
+        transform: Callable[[Row], Any] | None = None,
+        even: Literal["drop", "pad"] | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        threads: int = 2,
+        buffer_mb: float = 32,
+    ) -> "Stream":
+        """Return an IterableDataset that gives each row to one DataLoader worker of one rank.
+
+        Ranks may so differ by a row, and by a batch, on which DDP hangs. `even` makes them equal:
+        "drop" leaves out, and "pad" repeats, fewer than `world_size` rows in each epoch.
+        """
+        stream: Stream = _loading().Stream(
+            self.dataset(fields, transform),
+            self._row_bytes(),
+            seed=seed,
+            shuffle=shuffle,
+            even=even,
+            rank=rank,
+            world_size=world_size,
+            threads=threads,
+            buffer_mb=buffer_mb,
+        )
+        return stream
+
+    def _row_bytes(self) -> float:
+        shards = [share.part.shard for share in self._selection.shares]
+        return max(1.0, sum(s.weight for s in shards) / max(1, sum(s.rows for s in shards)))
+
+    def _fields(self, fields: Fields) -> list[str]:
+        return list(self.schema) if fields is None else checked_fields(fields, self.schema)
+
+    def _type(self, field: str, allowed: tuple[str, ...], purpose: str) -> Type:
+        kind = self.schema[self._fields([field])[0]]
+        if kind not in allowed:
+            others = [name for name, other in self.schema.items() if other in allowed]
+            raise UsageError(f"Cannot {purpose} {field!r}, which is {kind}. Use one of {others}.")
+        return kind
+
+    def _places(self, positions: Any) -> Column:
+        places = np.asarray(positions if hasattr(positions, "shape") else list(positions))
+        if not places.size:
+            return np.empty(0, np.int64)
+        if places.ndim != 1 or places.dtype.kind not in "iu":
+            raise UsageError("Positions must be whole numbers. For many rows, use page or take.")
+        low, high = int(places.min()), int(places.max())
+        if high >= self._selection.count_up_to(high + 1):
+            raise PositionError(f"There is no row {high} among {len(self):,}.")
+        if low < 0 and low < -len(self):
+            raise PositionError(f"There is no row {low} among {len(self):,}.")
+        return places.astype(np.int64) % len(self) if low < 0 else places.astype(np.int64)
+
+
+class PositionError(UsageError, IndexError):
+    """Also an IndexError, which is what ends a loop over a Dataset."""
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise UsageError(f"{name}={value!r} must be a whole number, {least} or more.")
+    return int(value)
+
+
+def _loading() -> Any:
+    return importlib.import_module("tensorvitals.samples.loading")  # the one that needs torch
+
+
+def _none_last(value: Any) -> tuple[bool, Any]:
+    return value is None, value
+
+
+def _is_being_created(folder: Path) -> bool:
+    is_bare = folder.is_dir() and not (folder / manifest.NAME).exists()
+    return is_bare and not any(folder.glob("*.parquet"))
+
+
+def _common(a: Type, b: Type) -> Type:
+    """Return the type of a field that two stores hold. Each row keeps that of its own store."""
+    if a == b:
+        return a
+    if a in NUMBERS and b in NUMBERS:
+        name = np.result_type(str(a), str(b)).name
+        return name if name in (*CATEGORIES, *FLOATS) else "float64"
+    if isinstance(a, tuple) and isinstance(b, tuple) and (a[0], len(a[1])) == (b[0], len(b[1])):
+        return a[0], tuple(m if m == n else -1 for m, n in zip(a[1], b[1], strict=True))
+    return "mixed"

@@ -1,0 +1,169 @@
+"""One Parquet file: small row groups, and a checksum for every block.
+
+Parquet's own checksums leave out page headers and the footer. Ours lie between the last row group
+and the footer, where other readers do not look, and the manifest holds the checksum of the rest.
+"""
+
+import contextlib
+import functools
+import io
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tensorvitals.errors import ReadError
+from tensorvitals.samples import columns
+from tensorvitals.samples.batch import Column
+from tensorvitals.samples.manifest import Manifest, Shard, hidden, write_durably
+from tensorvitals.samples.schema import CATEGORIES, INTEGERS
+
+GROUP_BYTES = 2**17
+_GROUP_ROWS = 4096
+_MOST_GROUPS = 512  # or the footer would take longer to read than a page of rows
+_BLOCK = 4096
+_MOST_CATEGORIES = 1024
+_MOST_CATEGORY_TEXT = 2**15
+
+
+def write(folder: Path, store: Manifest, table: pa.Table, start: int, **facts: Any) -> Shard:
+    """Write a shard under its hidden name. `start` is the number of its first row."""
+    table = table.combine_chunks(pa.system_memory_pool())
+    sink = io.BytesIO()
+    with pq.ParquetWriter(
+        sink, table.schema, compression="zstd", write_statistics=store.index or False
+    ) as writer:
+        for first, count in _groups(table):
+            writer.write_table(table.slice(first, count))
+    whole = sink.getbuffer()
+    data_size = len(whole) - 8 - int.from_bytes(whole[-8:-4], "little")
+    tail = _checksums(whole[:data_size]) + whole[data_size:]
+    name = f"{start:012d}-{os.urandom(4).hex()}.parquet"
+    write_durably(hidden(folder / name), whole[:data_size], tail)
+    sizes = {"size": data_size + len(tail), "data_size": data_size, "crc32": zlib.crc32(tail)}
+    return Shard(name, len(table), **sizes, **_summary(table, store), **facts)
+
+
+def _groups(table: pa.Table) -> Iterator[tuple[int, int]]:
+    ends = np.cumsum(sum(map(columns.encoded_sizes, table.columns)))
+    room = max(GROUP_BYTES, int(ends[-1]) // _MOST_GROUPS)
+    first = 0
+    while first < len(table):
+        fitting = int(np.searchsorted(ends, room + (ends[first - 1] if first else 0), "right"))
+        count = min(max(fitting - first, 1), _GROUP_ROWS)
+        yield first, count
+        first += count
+
+
+def _checksums(data: memoryview) -> bytes:
+    blocks = range(0, len(data), _BLOCK)
+    return np.array([zlib.crc32(data[at : at + _BLOCK]) for at in blocks], "<u4").tobytes()
+
+
+def _summary(table: pa.Table, store: Manifest) -> dict[str, Any]:
+    """Return what lets a reader count a shard's rows, or pass it over, without opening it."""
+    counts, ranges = {}, {}
+    for name in store.index:
+        if (kind := store.schema[name]) in CATEGORIES:
+            found = columns.count_values(columns.decode(table[name], kind))
+            if kind in INTEGERS and None not in found:
+                ranges[name] = [min(found), max(found)]
+            is_few = len(found) <= min(_MOST_CATEGORIES, max(32, len(table) // 2))
+            if is_few and sum(len(str(value)) for value in found) <= _MOST_CATEGORY_TEXT:
+                counts[name] = [list(found), list(found.values())]
+    return {"counts": counts, "ranges": ranges}
+
+
+def open_file(path: Path) -> io.FileIO:
+    """A commit may rename the file between any two looks."""
+    for name in (path, hidden(path)):
+        with contextlib.suppress(FileNotFoundError):
+            return io.FileIO(name)
+    return io.FileIO(path)
+
+
+class Footer(NamedTuple):
+    checksums: bytes
+    metadata: Any
+    starts: Column  # the first row of each group, and the end of the last
+
+
+@functools.lru_cache(maxsize=128)
+def _footer_slot(path: Path, crc32: int) -> list[Footer]:
+    return []
+
+
+class ShardFile(io.RawIOBase):
+    """Hands Parquet's reader only bytes that match their checksums."""
+
+    def __init__(self, path: Path, shard: Shard, source: io.FileIO | bytes) -> None:
+        self._path, self._shard, self._source, self._position = path, shard, source, 0
+        size = len(source) if isinstance(source, bytes) else os.fstat(source.fileno()).st_size
+        if size != shard.size:
+            raise self._damage(f"it has {size:,} bytes, not {shard.size:,}")
+        if not (slot := _footer_slot(path, shard.crc32)):
+            slot.append(self._read_footer())
+        self._footer = slot[0]
+
+    def table(self, fields: list[str], rows: Column | None) -> tuple[pa.Table, Column | None]:
+        """Return the row groups that hold `rows` (None is all), and where those lie in them."""
+        starts = self._footer.starts
+        groups = np.arange(len(starts) - 1)
+        if rows is not None:
+            homes = np.searchsorted(starts, rows, "right") - 1
+            groups, which = np.unique(homes, return_inverse=True)
+            lengths = np.diff(starts)[groups]
+            rows = rows - starts[homes] + (np.cumsum(lengths) - lengths)[which]
+        # Arrow's own threads do not survive a fork, and reading ahead would take in other columns.
+        file = pq.ParquetFile(self, metadata=self._footer.metadata, pre_buffer=False)
+        return file.read_row_groups(groups.tolist(), fields, use_threads=False), rows
+
+    def _read_footer(self) -> Footer:
+        shard = self._shard
+        tail = self._bytes_at(shard.data_size, shard.size - shard.data_size)
+        if zlib.crc32(tail) != shard.crc32:
+            raise self._damage("its footer does not match its checksum")
+        metadata = pq.read_metadata(pa.BufferReader(tail))
+        lengths = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
+        return Footer(tail[: 4 * -(-shard.data_size // _BLOCK)], metadata, np.cumsum([0, *lengths]))
+
+    def read(self, size: int = -1) -> Any:
+        start, limit = self._position, self._shard.data_size
+        end = limit if size < 0 else min(start + size, limit)
+        first, last = start // _BLOCK, -(-end // _BLOCK)
+        data = memoryview(
+            self._bytes_at(first * _BLOCK, min(last * _BLOCK, limit) - first * _BLOCK)
+        )
+        if _checksums(data) != self._footer.checksums[4 * first : 4 * last]:
+            raise self._damage(f"bytes {start:,} to {end:,} do not match their checksum")
+        self._position = end
+        return bytes(data[start - first * _BLOCK : end - first * _BLOCK])
+
+    def _bytes_at(self, start: int, size: int) -> bytes:
+        if isinstance(self._source, bytes):
+            return self._source[start : start + size]
+        try:
+            return os.pread(self._source.fileno(), size, start)
+        except OSError as error:
+            raise self._damage(str(error.strerror)) from None
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._shard.size)[whence]
+        return self._position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def _damage(self, why: str) -> ReadError:
+        return ReadError(
+            f"{self._path} is damaged: {why}. Restore it from a copy. "
+            "Rows in the store's other files can still be read."
+        )

@@ -1,0 +1,239 @@
+"""Writing a store."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tensorvitals.errors import ReadError, UsageError
+from tensorvitals.samples import columns, shards
+from tensorvitals.samples.batch import Batch
+from tensorvitals.samples.folder import Folder
+from tensorvitals.samples.manifest import Manifest, Shard
+from tensorvitals.samples.schema import COMPARABLE, NUMBERS, Schema, checked, checked_fields
+
+SHARD_ROWS = 2**16  # so that reading one shard's index costs the same in a store of any size
+_SHORT_TEXT = 256
+
+
+class Writer:
+    """Writes rows to a folder of Parquet files. Readers see them from the next `commit` on.
+
+    A `with` block commits if it ends cleanly. If it raises, or the process is killed, the store
+    stays as the last commit left it. A call that raises adds none of its rows.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        schema: Mapping[str, Any] | None = None,
+        *,
+        index: Iterable[str] | None = None,
+        shard_mb: float = 64,
+        append: bool = False,
+    ) -> None:
+        if not isinstance(shard_mb, int | float) or not 0 < shard_mb <= 1024:
+            raise UsageError(f"shard_mb={shard_mb!r} must be above 0 and at most 1024.")
+        self.path = Path(path).expanduser().absolute()
+        self._shard_bytes = shard_mb * 2**20
+        self._index = None if index is None else [index] if isinstance(index, str) else list(index)
+        self._waiting: list[Batch] = []
+        self._rows = self._waiting_rows = self._waiting_bytes = 0
+        self._provisional: Batch | Shard | None = None
+        self._store = self._described(
+            Manifest(os.urandom(8).hex(), {}, [], []), {} if schema is None else checked(schema)
+        )
+        self._committed: Manifest | None = None
+        self._folder = Folder(self.path)
+        try:
+            found = self._folder.read()
+            if found and (found.shards or (append and found.schema and schema is None)):
+                self._go_on_from(found, append)
+            self._small = self._small_shards()
+            self.commit()
+        except BaseException:
+            self._folder.close()
+            raise
+
+    def _go_on_from(self, found: Manifest, append: bool) -> None:
+        if not append:
+            raise UsageError(
+                f"{self.path} already holds samples. Pass append=True, or choose a new folder."
+            )
+        if self._store.schema not in ({}, found.schema):
+            raise UsageError(f"{self.path} has the schema {found.schema}, not {self.schema}.")
+        if self._index is not None and set(self._index) != set(found.index):
+            raise UsageError(f"{self.path} has the index {found.index}, not {self._index}.")
+        # What the last writer left as provisional stays for good.
+        kept = [
+            dataclasses.replace(shard, state="small") if shard.state == "provisional" else shard
+            for shard in found.shards
+        ]
+        self._store = dataclasses.replace(found, shards=kept)
+        self._rows = sum(shard.rows for shard in kept)
+
+    @property
+    def schema(self) -> Schema | None:
+        """Each field's type, or None until the first row has told it."""
+        return dict(self._store.schema) or None
+
+    def add(self, row: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
+        """Add one row."""
+        self.add_batch({name: [value] for name, value in _merged(row, fields).items()})
+
+    def add_batch(self, batch: Mapping[str, Any] | Batch | None = None, /, **fields: Any) -> None:
+        """Add rows, from columns that each hold one value for each row."""
+        self._check_open()
+        if not isinstance(batch, Batch):
+            batch = Batch.of(_merged(batch, fields), self.schema, self._rows)
+        elif fields:
+            batch = batch.with_columns(**fields)
+        if len(batch):
+            batch = self._admitted(batch)
+            self._write_full_shards()  # first, so that a full disk adds none of these rows
+            self._waiting.append(batch)
+            self._rows += len(batch)
+            self._waiting_rows += len(batch)
+            self._waiting_bytes += batch.nbytes
+
+    def set_provisional(self, batch: Batch | None) -> None:
+        """Set rows that end the store from the next commit on, until they are replaced."""
+        self._check_open()
+        self._provisional = self._admitted(batch) if batch else None
+
+    def commit(self) -> None:
+        """Make all rows so far part of the store, at once. After an OSError it can be repeated."""
+        self._check_open()
+        self._write_full_shards()
+        if self._waiting:
+            # Each small shard stays over twice the next, so they are few and seldom rewritten.
+            rows, merged = self._waiting_rows, 0
+            while merged < len(self._small) and self._small[-1 - merged].rows <= 2 * rows:
+                rows += self._small[-1 - merged].rows
+                merged += 1
+            self._write(self._waiting_rows, merged, "small")
+        if isinstance(batch := self._provisional, Batch):
+            facts = {"weight": batch.nbytes, "state": "provisional"}
+            table = columns.to_table(batch)
+            self._provisional = shards.write(self.path, self._store, table, self._rows, **facts)
+        last = [self._provisional] if isinstance(self._provisional, Shard) else []
+        store = dataclasses.replace(self._store, shards=self._store.shards + last)
+        if store != self._committed:
+            self._folder.commit(store)
+            self._committed = store
+
+    def close(self) -> None:
+        """Commit, and free the store for another writer. If the commit fails, it stays open."""
+        if self._folder.is_open:
+            self.commit()
+            self._folder.close()
+
+    def abandon(self) -> None:
+        """Close without committing: the rows since the last commit are not kept."""
+        if self._folder.is_open:
+            self._waiting, self._provisional = [], None
+            with contextlib.suppress(OSError):
+                self._folder.tidy()
+            self._folder.close()
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        try:
+            if error_type is None:
+                self.close()
+        finally:
+            self.abandon()
+
+    def _check_open(self) -> None:
+        if not self._folder.is_open:
+            raise UsageError(
+                f"The writer of {self.path} is closed, or belongs to the parent process. "
+                "Open another with append=True."
+            )
+
+    def _admitted(self, batch: Batch) -> Batch:
+        if self._store.schema:
+            batch = batch.fitted(self._store.schema, self._rows)
+        if not self._rows and self._provisional is None:
+            self._store = self._described(self._store, self._store.schema or batch.schema, batch)
+        # The columns of every shard are in one order.
+        return Batch({name: batch.column(name) for name in self._store.schema}, self._store.schema)
+
+    def _described(self, store: Manifest, schema: Schema, first: Batch | None = None) -> Manifest:
+        if self._index is None or not schema:
+            index = [name for name, kind in schema.items() if _is_small(name, kind, first)]
+        else:
+            index = checked_fields(self._index, schema)
+        for name in index:
+            if schema[name] not in COMPARABLE:
+                raise UsageError(
+                    f"Field {name!r} is {schema[name]}. An index takes numbers, bools and strings."
+                )
+        return dataclasses.replace(store, schema=schema, index=index)
+
+    def _small_shards(self) -> list[Shard]:
+        """Return those after the last full shard."""
+        count, written = 0, self._store.shards
+        while count < len(written) and written[-1 - count].state == "small":
+            count += 1
+        return written[len(written) - count :]
+
+    def _write_full_shards(self) -> None:
+        while self._waiting:
+            rows = SHARD_ROWS - sum(shard.rows for shard in self._small)
+            room = self._shard_bytes - sum(shard.weight for shard in self._small)
+            if self._waiting_rows < rows and self._waiting_bytes < room:
+                return
+            self._waiting = [Batch.joined(self._waiting)]
+            ends = np.cumsum(self._waiting[0].sizes[: max(rows, 1)])
+            self._write(
+                min(int(np.searchsorted(ends, room)) + 1, len(ends)), len(self._small), "full"
+            )
+
+    def _write(self, count: int, merged: int, state: str) -> None:
+        """Write the first `count` waiting rows, after the rows of the last `merged` shards."""
+        waiting = Batch.joined(self._waiting)
+        batch, rest = waiting.take(slice(count)), waiting.take(slice(count, None))
+        split = len(self._store.shards) - merged
+        kept, old = self._store.shards[:split], self._store.shards[split:]
+        try:
+            tables = [self._read_back(shard) for shard in old]
+        except (ReadError, FileNotFoundError):
+            # Readers will name the damaged shard. It must not cost the new rows too.
+            kept, old, tables = kept + [dataclasses.replace(s, state="full") for s in old], [], []
+        table = pa.concat_tables([*tables, columns.to_table(batch)])
+        weight = batch.nbytes + sum(shard.weight for shard in old)
+        start = sum(shard.rows for shard in kept)
+        shard = shards.write(self.path, self._store, table, start, weight=weight, state=state)
+        self._store = dataclasses.replace(self._store, shards=[*kept, shard])
+        self._waiting = [rest] if len(rest) else []
+        self._waiting_rows, self._waiting_bytes = len(rest), self._waiting_bytes - batch.nbytes
+        self._small = self._small_shards()
+
+    def _read_back(self, shard: Shard) -> pa.Table:
+        path, fields = self.path / shard.file, list(self._store.schema)
+        with shards.open_file(path) as file:
+            return shards.ShardFile(path, shard, file).table(fields, None)[0].select(fields)
+
+
+def _is_small(name: str, kind: object, first: Batch | None) -> bool:
+    if kind != "string":
+        return kind in NUMBERS
+    return first is None or all(len(text or "") <= _SHORT_TEXT for text in first.column(name))
+
+
+def _merged(mapping: object, fields: dict[str, Any]) -> dict[str, Any]:
+    if mapping is None:
+        return fields
+    if not isinstance(mapping, Mapping):
+        raise UsageError(f"Pass fields by name or in a dict, not in a {type(mapping).__name__}.")
+    if twice := [name for name in fields if name in mapping]:
+        raise UsageError(f"The field {twice[0]!r} is given twice.")
+    return {**mapping, **fields}
