@@ -17,13 +17,15 @@ from tensorvitals.store import RunReader
 STEPS = np.arange(3000)
 
 
-def judged(megabytes, limit=64_000, on_device=False):
+def judged(megabytes, limit=64_000, on_device=False, graphs=0):
     found = {}
     judge = Judge([MemoryGrowth()], [], lambda finding: found.update({finding.step: finding}))
     judge.notice(Fact("memory_limits", 0, {"device" if on_device else "ram": limit << 20}))
     for step, used in enumerate(megabytes):
         memory = (np.nan, used * 2**20) if on_device else (used * 2**20, np.nan)
         judge.add_timing(pack_timing(step, step * 0.5, [0, 0.5, 0, 0, 0], memory))
+        if 16 <= step <= graphs and step % 16 == 0:
+            judge.notice(Fact("kept_graphs", step, {"count": step, "without_backward": 1}))
         judge.step_ends(step, is_last=step == len(megabytes) - 1)
     return list(found.values())
 
@@ -72,6 +74,25 @@ def test_an_alarm_is_taken_back_when_memory_levels_off():
     [finding] = judged(1000 + 10 * np.minimum(STEPS, 200), limit=4000)
     assert finding.severity == "note"
     assert "levelled off" in finding.message
+
+
+STAIRS = 416 + 0.03 * STEPS[:600] + 7 * (STEPS[:600] > 60) + 19 * (STEPS[:600] > 270)
+
+
+def test_kept_graphs_are_named_though_the_heap_grows_in_stairs():
+    [finding] = judged(STAIRS, graphs=600)
+    assert finding.is_alarm
+    assert "graphs are being kept" in finding.message
+    assert not judged(STAIRS)
+    assert not judged(STAIRS, graphs=100)
+
+
+def test_kept_graphs_are_a_note_until_memory_shows_them():
+    one_jump = 500 + 20 * (STEPS > 270)
+    [finding] = judged(one_jump[:600], graphs=600)
+    assert (finding.severity, finding.step) == ("note", 599)
+    assert "592 forwards" in finding.message
+    assert not judged(one_jump, graphs=300)
 
 
 def train(folder, monkeypatch, keep):

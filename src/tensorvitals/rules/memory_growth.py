@@ -20,6 +20,7 @@ _NEAR = 10  # times the steps that it has grown for
 _LONG = 20  # times `steps`
 _GRAPHS_LOWER_BAR = 16  # kept graphs are a leak for certain, so this much less growth will do
 _MANY_GRAPHS = 50
+_TOO_MANY_GRAPHS = 200  # for any purpose, so memory need not rise evenly
 
 
 class Growth(NamedTuple):
@@ -48,15 +49,19 @@ class Gauge:
             lows = _lowest(lows, _MAX_READINGS // 2)
         self._lows = lows
 
-    def growth(self, least_steps: int) -> Growth | None:
-        """Return the longest steady rise that lasts until now: a leak may begin at any step."""
+    def growth(self, least_steps: int, in_stairs: bool = False) -> Growth | None:
+        """Return the longest steady rise that lasts until now: a leak may begin at any step.
+
+        `in_stairs` allows an uneven one, as of a heap that takes memory in large pieces.
+        """
         lows = self._lows
         while len(lows) >= _WINDOWS and (span := lows[-1, 0] - lows[0, 0]) >= least_steps:
             steps, times, levels = _lowest(lows, _WINDOWS).T
             if len(steps) == _WINDOWS and levels[-1] > levels[0]:
                 rate = (levels[-1] - levels[0]) / (steps[-1] - steps[0])
                 rises = np.diff(levels) / np.diff(steps) / rate
-                if rises.min() >= _LEAST_RISE and rises[-2:].mean() >= _LEAST_LAST_RISE:
+                is_steady = rises.min() >= _LEAST_RISE and rises[-2:].mean() >= _LEAST_LAST_RISE
+                if is_steady or (in_stairs and (rises <= 0).sum() <= 1):
                     now = min(lows[-1, 2], levels[-1] + rate * (lows[-1, 0] - steps[-1]))
                     speed = (levels[-1] - levels[0]) / max(times[-1] - times[0], 1e-9)
                     high = self._lows[self._lows[:, 0] <= steps[0], 2].max()
@@ -118,12 +123,22 @@ class MemoryGrowth(Rule):
                 self._told, self._bar = None, 2 * growth.now
                 message = f"{finding.message}\nIt had levelled off by step {block.last}."
                 yield self.finding(severity="note", step=finding.step, where="", message=message)
+        elif block.is_last and not self._bar and (graphs := self._hoard(block)):
+            # A heap with room to spare hides the growth for a while.
+            yield self.finding(
+                severity="note",
+                step=block.last,
+                where="",
+                message=f"Autograd graphs are being kept\n{_about_graphs(graphs)}",
+                advice=KEPT_GRAPHS_ADVICE,
+            )
 
     def _judge(self, column: str, block: Block) -> Iterator[Finding]:
-        growth = self._gauges[column].growth(self.steps)
+        hoard = self._hoard(block)
+        growth = self._gauges[column].growth(self.steps, in_stairs=hoard is not None)
         if growth is None or growth.now < self._bar:
             return
-        graphs = self._kept_graphs(growth)
+        graphs = hoard or self._kept_graphs(growth.since, growth.until)
         grown, span = growth.now - growth.start, growth.until - growth.since
         needed = max(self.megabytes * 2**20, self.share * growth.start)
         # What each epoch takes and gives back is no growth.
@@ -147,13 +162,19 @@ class MemoryGrowth(Rule):
                 self._told = column, growth, finding
                 yield finding
 
-    def _kept_graphs(self, growth: Growth) -> Fact | None:
-        """Return the latest count, if the count has risen along with the memory."""
-        along = {fact.step: fact for fact in self._graphs if fact.step >= growth.since}
+    def _hoard(self, block: Block) -> Fact | None:
+        """Return the latest count, if it is still rising and tells of a leak by itself."""
+        if not self._graphs or self._graphs[-1].data["count"] < _TOO_MANY_GRAPHS:
+            return None
+        return self._kept_graphs(self._graphs[0].step, block.last)
+
+    def _kept_graphs(self, since: int, until: int) -> Fact | None:
+        """Return the latest count, if the count has risen over these steps."""
+        along = {fact.step: fact for fact in self._graphs if fact.step >= since}
         if len(along) < 3:
             return None
         latest = along[max(along)]
-        is_recent = latest.step >= (growth.since + growth.until) / 2
+        is_recent = latest.step >= (since + until) / 2
         return latest if is_recent and latest.data["count"] >= _MANY_GRAPHS else None
 
 
@@ -166,13 +187,7 @@ def _message(column: str, growth: Growth, limit: Limit | None, graphs: Fact | No
         f"step {growth.until}.",
     ]
     if graphs is not None:
-        count, unused = graphs.data["count"], graphs.data["without_backward"]
-        lines.append(
-            f"At step {graphs.step} the graphs of {count:,} forwards were still alive, as when a "
-            "list keeps every loss."
-            + f" The last {unused:,} had no backward, so they hold their activations."
-            * (1 < unused <= count)
-        )
+        lines.append(_about_graphs(graphs))
     if limit is not None and (room := limit.bytes - growth.now) > 0:
         lines.append(
             f"At this rate it reaches {size(limit.bytes)} ({limit.name}) in about "
@@ -180,6 +195,15 @@ def _message(column: str, growth: Growth, limit: Limit | None, graphs: Fact | No
             f"{_duration(room / growth.per_second)}."
         )
     return "\n".join(lines)
+
+
+def _about_graphs(graphs: Fact) -> str:
+    count, unused = graphs.data["count"], graphs.data["without_backward"]
+    held = f" The last {unused:,} had no backward, so they hold their activations."
+    return (
+        f"At step {graphs.step} the graphs of {count:,} forwards were still alive, as when a "
+        f"list keeps every loss.{held if 1 < unused <= count else ''}"
+    )
 
 
 def _duration(seconds: float) -> str:
