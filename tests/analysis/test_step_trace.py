@@ -64,6 +64,14 @@ def test_advice_comes_below_the_alarm_and_not_for_nothing():
     assert advised([0, 0.02, 0.02, 0.06], [0.05, 0.02, 0.02, 0.01]) == {"straggler": 0.5}
 
 
+@pytest.mark.parametrize(("every", "gain"), [(16, [0.5]), (100, []), (400, [])])
+def test_rare_long_waits_are_advised_on_if_they_recur_and_cost_much(every, gain):
+    wait = 90 if every == 400 else 1.6
+    rows = (packed([wait * (step % every == 1), 0.04, 0.05, 0.01], 1)[0] for step in range(1000))
+    summary = steps.summarize(steps.Trace({0: np.frombuffer(b"".join(rows), TIMING)}))
+    assert [round(one.gain, 2) for one in steps.advice(summary)] == gain
+
+
 def test_the_csv_has_each_step_of_each_rank():
     file = io.StringIO()
     steps.write_csv(trace([1, 2, 3, 4], [1e-7, 2, 3, 5], count=2), file)

@@ -166,7 +166,7 @@ def test_one_slow_layer_among_like_ones_is_named(extra, op):
     summary = profile(model)
     assert (summary.slow_layer.name, summary.slow_layer.op) == ("2.0", op)
     (advice,) = profiles.advice(summary)
-    assert advice.message.startswith("2.0 takes")
+    assert advice.message.startswith("Layer 2.0 takes")
     assert json.loads(strict_json.dumps(summary))["slow_layer"]["rank"] == 0
     lines = [line.plain for line in render(summary)]
     assert max(map(len, lines)) <= 100

@@ -43,11 +43,14 @@ def advice(summary: ProfileSummary | None) -> list[Advice]:
     if summary is None or (slow := summary.slow_layer) is None:
         return []
     rank = f" on rank {slow.rank}" if len(summary.ranks) + len(summary.missing_ranks) > 1 else ""
-    seen = f"{slow.name or 'The model'} takes {slow.seconds * 1e3:,.1f} ms a step{rank}"
+    layer = f"Layer {slow.name}" if slow.name else "The model"
+    seen = f"{layer} takes {slow.seconds * 1e3:,.1f} ms a step{rank}"
     if slow.usual_seconds is None:
         seen += " outside any op."
     else:
-        others = "the layer like it takes" if slow.peers == 1 else f"{slow.peers} like it take"
+        others = (
+            "the layer like it takes" if slow.peers == 1 else f"{slow.peers} layers like it take"
+        )
         seen += f", and {others} {slow.usual_seconds * 1e3:,.1f} ms."
     if slow.op is None:
         action = "The time is in no op: look in its code and hooks for a sleep, I/O or slow Python."

@@ -28,6 +28,7 @@ _LATEST_STEPS = 10_000
 # Less than these is not worth anyone's while, or is noise.
 _MIN_STEPS, _MIN_GAIN, _MIN_SECONDS = 10, 0.1, 0.001
 _HEAVY_TAIL = 0.35
+_MIN_STALLS, _MIN_STALLED = 5, 0.2  # how many, and their share of all the time
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Split:
     p95: float
     pause: float  # the mean of what lay between steps and was no training
     typical_wait: float  # for data, without the rare long ones
+    stalls: int  # waits for data that took over twice the median step
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,8 @@ def advice(summary: StepSummary) -> list[Advice]:
     hungry = pick(splits, key=lambda split: split.typical_wait)
     if _is_worth(hungry.typical_wait, hungry.mean, _MIN_GAIN):
         found.append(_about_data(hungry, summary))
+    elif stalled := [split for split in splits if _is_stalled(split)]:
+        found.append(_about_stalls(max(stalled, key=_rare_wait), summary))
     # The rank that comes last waits for nobody, so its tail is all work.
     last = min(splits, key=lambda split: split.parts["tail"])
     if _is_worth(last.parts["tail"], last.mean, _HEAVY_TAIL):
@@ -197,6 +201,7 @@ def _split(rank: int, timings: Timings, fields: dict[str, str]) -> Split:
         p95=p95,
         pause=float(timings["pause"].mean()),
         typical_wait=typical(timings["data"]),
+        stalls=int((timings["data"] > 2 * median).sum()),
     )
 
 
@@ -228,8 +233,32 @@ def _is_worth(seconds: float, step_seconds: float, share: float) -> bool:
     return seconds >= max(_MIN_SECONDS, share * step_seconds)
 
 
+def _rare_wait(split: Split) -> float:
+    return split.parts["data"] - split.typical_wait
+
+
+def _is_stalled(split: Split) -> bool:
+    return split.stalls >= _MIN_STALLS and _is_worth(_rare_wait(split), split.mean, _MIN_STALLED)
+
+
+def _on_rank(split: Split, summary: StepSummary) -> str:
+    return f" on rank {split.rank}" if len(summary.ranks) > 1 else ""
+
+
+def _about_stalls(split: Split, summary: StepSummary) -> Advice:
+    keep = "" if summary.imported_from else " (try persistent_workers=True)"
+    return Advice(
+        kind="data_stalls",
+        message=f"{split.stalls:,} of {split.steps:,} steps{_on_rank(split, summary)} wait long "
+        f"before they begin: {duration(_rare_wait(split) * split.steps)} in all.",
+        action=f"find them with --csv. They may be the starts of epochs{keep}, a loader that "
+        "delivers in bursts, or saving and logging.",
+        gain=_rare_wait(split) / split.mean,
+    )
+
+
 def _about_data(split: Split, summary: StepSummary) -> Advice:
-    on_rank = f" on rank {split.rank}" if len(summary.ranks) > 1 else ""
+    on_rank = _on_rank(split, summary)
     doubt = "" if summary.sees_optimizer else ", or for an optimizer that is not watched"
     theirs = "raise num_parallel_workers in the dataset's map and batch, and use dataset_sink_mode."
     return Advice(

@@ -45,7 +45,8 @@ def _table(summary: StepSummary) -> list[Text]:
     if len(summary.ranks) > len(shown):
         lines.append(plain(f"and {counted(len(summary.ranks) - len(shown), 'faster rank')}", "dim"))
     if paused := max(split.pause * split.steps for split in summary.ranks):
-        lines.append(plain(f"Besides, {duration(paused)} went to validation and saving.", "dim"))
+        pauses = f"Besides, {duration(paused)} went to pauses: validation, saving or profiling."
+        lines.append(plain(pauses, "dim"))
     return lines
 
 
