@@ -46,6 +46,24 @@ def test_files_are_written_and_replaced_only_by_force(cli, slow):
     assert Path("trace.json").read_text() == Path("steps.csv").read_text()
 
 
+def test_a_refused_command_writes_neither_file(cli, slow):
+    Path("old.csv").touch()
+    assert "--force" in cli("profile", slow, "--csv", "old.csv", "--timeline", "new", status=2)
+    assert "another" in cli("profile", slow, "--csv", "new", "--timeline", "new", status=2)
+    assert not Path("new").exists()
+
+
+@pytest.mark.parametrize("given", [".", "step_trace_raw_0.csv"])
+def test_even_force_spares_the_file_that_is_read(cli, given):
+    trace, text = (
+        Path("step_trace_raw_0.csv"),
+        "step_num,iteration_interval,fp_and_bp,tail\n1,2,3,4\n",
+    )
+    trace.write_text(text)
+    cli("profile", given, "--csv", trace, "--force", status=2)
+    assert trace.read_text() == text
+
+
 @pytest.mark.parametrize("flags", [["--verify"], ["--timeline", "t.json"]])
 def test_what_needs_a_deep_profile_says_how_to_take_one(cli, flags):
     profiled.record("vitals", is_profiled=False)

@@ -1,4 +1,5 @@
 import dataclasses
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -51,6 +52,7 @@ def profile(
     from tensorvitals.cli.profile_request import request_profile
     from tensorvitals.cli.profile_screens.whole import render
 
+    _check_outputs(path, [file for file in (csv, timeline) if file], force)
     if request is not None and not request_profile(path, request):
         return
     bucket_options = {
@@ -69,17 +71,30 @@ def profile(
         reader = open_reader(path, warn=False)  # damage is part of the summary
         found = summary.of_run(reader, **bucket_options)
         trace = steps.trace_of(reader) if csv else steps.Trace({})
-        if timeline:
-            _write_timeline(reader, timeline, force)
-    if csv:
-        _write_csv(trace, csv, force)
     if verify:
         found = _verified(found)
+    if timeline:
+        _write_timeline(reader, timeline, force)
+    if csv:
+        _write_csv(trace, csv, force)
     if as_json:
         output.print_json(found)
     else:
         written = (output.plain(f"Wrote {file}") for file in (csv, timeline) if file)
         output.print_lines([*render(found), *written])
+
+
+def _check_outputs(path: Path, files: list[Path], force: bool) -> None:
+    """Refuse before a job is asked or anything is compiled, and before either file is written."""
+    from tensorvitals.importers.mindspore.profiler import files_in
+
+    taken = {os.path.realpath(file) for file in (path, *files_in(path))}
+    for file in files:
+        if (real := os.path.realpath(file)) in taken:
+            raise UsageError(f"{file} is read or written already by this command. Give another.")
+        if file.is_file() and not force:
+            raise UsageError(f"{file} exists. Give another path, or --force to replace it.")
+        taken.add(real)
 
 
 def _verified(found: "Performance") -> "Performance":
