@@ -37,6 +37,8 @@ def bare(model: object) -> nn.Module:
 def borrowed(model: nn.Module) -> Iterator[None]:
     devices = surroundings.accelerators(model.parameters())
     users_autocast = surroundings.autocast_state(devices)
+    # Runs take this for the start of a pause, as for a save, and do not blame the data loader.
+    nn.Module().state_dict()
     with contextlib.ExitStack() as stack:
         stack.enter_context(apart_from_training(model))
         stack.enter_context(surroundings.autocast(users_autocast, devices))

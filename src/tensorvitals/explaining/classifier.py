@@ -34,7 +34,10 @@ class Classifier:
                 f"{error}\nPass images of the shape that it takes, or convert them in preprocess=."
             ) from error
         if self._activation == "auto":
-            self._activation = self._guess_activation(outputs)
+            telling = outputs[~outputs.isnan().any(1)]
+            if not len(telling):
+                return torch.full_like(outputs, torch.nan, device="cpu")
+            self._activation = self._guess_activation(telling)
         outputs = outputs.cpu().double()
         if self._activation != "softmax":
             return self._each_alone(outputs)

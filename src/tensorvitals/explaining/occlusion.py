@@ -43,7 +43,7 @@ class Occlusion:
                     paste(boxes, source, image)
                 scores += self.classifier.log_odds(batch, question.label).tolist()
                 self.evaluated(len(some))
-            return sign * np.array(scores)
+            return np.array([sign * odds for odds in scores])
 
         goal = sign * math.log(question.threshold / (1 - question.threshold))
         _, height, width = start.shape

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 _OURS = ("image", "label", "probability", "explanation", "sample", "step", "rank")
 
 
-def check(run: object, fields: Mapping[str, Any], count: int) -> None:
-    """Before the search, which may take long."""
-    if run is None and fields:
+def checked_fields(run: object, fields: Mapping[str, Any], count: int) -> dict[str, list[Any]]:
+    """Check before the search, which may take long. Lists, since pandas indexes by label."""
+    if run is None and len(fields):
         raise UsageError("fields are saved in a run. Pass run= too.")
     if run is not None and not hasattr(run, "log_samples"):
         raise UsageError(f"run must be what vitals.watch or vitals.start returned, not {run!r}.")
@@ -28,6 +28,7 @@ def check(run: object, fields: Mapping[str, Any], count: int) -> None:
             fits = False
         if not fits:
             raise UsageError(f"fields[{name!r}] must have a value for each of the {count} images.")
+    return {name: list(values) for name, values in fields.items()}
 
 
 def save(

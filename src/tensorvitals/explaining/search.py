@@ -40,7 +40,7 @@ class Search:
             for region in newest:
                 others = [leaf.box for leaf in _leaves(self.tree) if leaf is not region]
                 new_score, boxes = self._choose(region.box, window, others)
-                if boxes and not self._covered(boxes)[region.box.slices].all():
+                if boxes and not self._covered(others + boxes)[region.box.slices].all():
                     score, region.children = new_score, list(map(Region, boxes))
             newest = [child for region in newest for child in region.children]
             if newest:
