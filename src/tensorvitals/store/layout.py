@@ -1,6 +1,7 @@
 """What the folders and files of a run are called, and what their names say."""
 
 import functools
+import hashlib
 import os
 import re
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ EVENTS = "events.jsonl"
 FINDINGS = "findings.jsonl"
 MEDIA, MEDIA_FOLDER = "media.jsonl", "media"
 DUMPS, DUMPS_FOLDER = "dumps.jsonl", "dumps"
+SAMPLES, SAMPLES_FOLDER = "samples.jsonl", "samples"
 PROFILES_FOLDER = "profiles"
 REQUESTS_FOLDER = "requests"
 OPEN_STEP = "open-step.arrows"
@@ -85,6 +87,13 @@ def latest_attempts(attempts: Sequence[Attempt]) -> list[Attempt]:
     """Return those of the last start or resume, by rank."""
     last = max((attempt.number for attempt in attempts), default=0)
     return [attempt for attempt in attempts if attempt.number == last]
+
+
+def sample_store(attempt: Attempt, name: str) -> Path:
+    """Names are any text, and some disks ignore case, so a hash tells the folders apart."""
+    words = "-".join(re.findall(r"[a-z0-9_]+", name.lower()))[:40]
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
+    return attempt.path / SAMPLES_FOLDER / f"{words}-{digest}".lstrip("-")
 
 
 def live_name(number: int) -> str:
