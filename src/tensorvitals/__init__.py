@@ -7,13 +7,14 @@ from tensorvitals.errors import Error, FaultError, ReplayError, WriterError
 from tensorvitals.version import __version__
 
 if TYPE_CHECKING:
-    from tensorvitals import monitor, profiling, rules, writers
+    from tensorvitals import monitor, profiling, rules, samples, writers
     from tensorvitals.ambient import current
     from tensorvitals.analysis.check import check
     from tensorvitals.analysis.diff import diff
     from tensorvitals.analysis.recording import Recording, load
     from tensorvitals.dashboard.notebook import ui
     from tensorvitals.dumps.options import Dump
+    from tensorvitals.explaining import Explanation, explain
     from tensorvitals.findings import Finding
     from tensorvitals.graph import Graph
     from tensorvitals.incidents.options import Incidents
@@ -32,6 +33,7 @@ __all__ = [
     "Dump",
     "Embedding",
     "Error",
+    "Explanation",
     "FaultError",
     "Finding",
     "Graph",
@@ -49,11 +51,13 @@ __all__ = [
     "check",
     "current",
     "diff",
+    "explain",
     "load",
     "monitor",
     "profiling",
     "replay",
     "rules",
+    "samples",
     "start",
     "ui",
     "watch",
@@ -65,6 +69,7 @@ _HOMES = {
     "Average": "logbook.intervals",
     "Dump": "dumps.options",
     "Embedding": "media.kinds",
+    "Explanation": "explaining",
     "Finding": "findings",
     "Graph": "graph",
     "Histogram": "media.histograms",
@@ -78,6 +83,7 @@ _HOMES = {
     "check": "analysis.check",
     "current": "ambient",
     "diff": "analysis.diff",
+    "explain": "explaining",
     "load": "analysis.recording",
     "replay": "incidents.replaying",
     "start": "starting",
@@ -87,7 +93,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("monitor", "profiling", "rules", "writers"):
+    if name in ("monitor", "profiling", "rules", "samples", "writers"):
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
