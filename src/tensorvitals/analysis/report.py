@@ -13,6 +13,7 @@ from tensorvitals.analysis.verdicts import findings_of
 from tensorvitals.findings import Finding
 from tensorvitals.peers.placements import Placements
 from tensorvitals.store import RunReader, layout
+from tensorvitals.store.audit import check_attachments
 
 # Past this, only the files that the report reads anyway are checked for damage.
 _CHECK_BYTES = 128 * 2**20
@@ -109,9 +110,13 @@ def build_report(path: Path | RunReader) -> Report:
         cost=_cost(reader, rank),
         step_time=latest_split(reader, rank),
         disk_bytes=reader.disk_bytes(),
-        unchecked_files=reader.check_files(_CHECK_BYTES),
+        unchecked_files=_check_for_damage(reader),
         damaged=reader.damage,
     )
+
+
+def _check_for_damage(reader: RunReader) -> int:
+    return reader.check_files(_CHECK_BYTES) + check_attachments(reader, _CHECK_BYTES // 4)
 
 
 def _casualties(reader: RunReader, attempts: list[layout.Attempt]) -> list[Casualty]:

@@ -32,9 +32,9 @@ class Dumper:
         self._next: list[Dump] = []
         self._active: list[Dump] = []
         self._max_bytes = (dump and dump.max_bytes) or DEFAULT_MAX_BYTES
-        self._used: int | None = None
+        self._used, self._has_counted_files = 0, False
         self._room = 0
-        self._is_full = False
+        self._is_full = self._is_disk_full = False
         self._calls: Counter[int] = Counter()
         self._gradients: dict[int, Dumped] = {}
         self._weights: dict[int, Tensor] = {}
@@ -134,14 +134,18 @@ class Dumper:
 
     def _measure_room(self) -> int:
         path = self._journal.writer.path
+        if not self._journal.writer.is_disk_well:
+            return min(self._max_bytes - self._used, self._room or self._max_bytes)
         try:
-            if self._used is None:
-                self._used = dumps.bytes_used(path, self._journal.rank)
+            if not self._has_counted_files:
+                self._used += dumps.bytes_used(path, self._journal.rank)
+                self._has_counted_files = True
             disk = shutil.disk_usage(path)
             free = disk.free - min(_SPARE_BYTES, disk.total // 10)
+            self._is_disk_full = not disk.free
         except OSError:
             free = self._max_bytes  # the writer tells of a folder that has gone
-        return min(self._max_bytes - (self._used or 0), free)
+        return min(self._max_bytes - self._used, free)
 
     def _describe(self, series: int, tensor: Tensor) -> Dumped:
         dtype, shape = _dtype_name(tensor), () if tensor.is_nested else tuple(tensor.shape)
@@ -169,13 +173,22 @@ class Dumper:
         if item.data is not None and item.data.nbytes > self._room:
             item = item._replace(data=None, missing=_OVER_BUDGET)
         size = 0 if item.data is None else item.data.nbytes
-        self._room, self._used = self._room - size, (self._used or 0) + size
+        self._room, self._used = self._room - size, self._used + size
         self._journal.add_tensor(item._replace(call=self._calls[series]))
         self._calls[series] += 1
         if item.missing == _OVER_BUDGET and not self._is_full:
             self._is_full = True
+            self._warn_of_no_room(item.step)
+
+    def _warn_of_no_room(self, step: int) -> None:
+        if self._is_disk_full:
+            self._journal.writer.warn_of_disk(
+                f"The disk under {self._journal.writer.path} is full at step {step}. Training "
+                "goes on, without dumps, and recording resumes if the disk recovers."
+            )
+        else:
             warn(
-                f"from step {item.step}, some tensors are not dumped: they do not fit in "
+                f"from step {step}, some tensors are not dumped: they do not fit in "
                 f"max_bytes={self._max_bytes:,}, or would fill the disk. All else is recorded."
             )
 

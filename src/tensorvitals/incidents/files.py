@@ -1,7 +1,6 @@
 """An incident's folder: JSON and safetensors, written whole or not at all."""
 
 import itertools
-import json
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -21,9 +20,11 @@ from tensorvitals.errors import ReadError, ReplayError
 from tensorvitals.incidents.nests import from_json, to_json
 from tensorvitals.incidents.scene import Forward, SavedOp, Scene
 from tensorvitals.records import Series
+from tensorvitals.store import documents
+from tensorvitals.store.documents import DamageError
+from tensorvitals.store.incidents import INDEX, check_part, part_path, read_index, write_index
 
 FORMAT_VERSION = 1
-INDEX = "incident.json"
 _PLAIN = ("kind", "step", "rank", "message", "left_out")
 
 
@@ -71,10 +72,8 @@ def save(incident: Incident, folder: Path, rows: NDArray[np.void], series: list[
     draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=folder))
     try:
         for name, tensors in files.items():
-            save_file(
-                {key: _own_copy(t) for key, t in tensors.items()}, draft / f"{name}.safetensors"
-            )
-        (draft / INDEX).write_text(json.dumps(index, allow_nan=False), encoding="utf-8")
+            save_file({key: _own_copy(t) for key, t in tensors.items()}, part_path(draft, name))
+        write_index(draft, index)
         draft.chmod(folder.stat().st_mode)
         stem = f"{incident.step}-rank{incident.rank}" if incident.rank else str(incident.step)
         names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
@@ -88,14 +87,16 @@ def load(path: Path) -> Incident:
     if not is_incident(path):
         raise ReadError(f"{path} is not an incident. Give a folder such as RUN/incidents/412.")
     try:
-        index = json.loads(file.read_bytes())
-        if index["format_version"] > FORMAT_VERSION:
-            raise ReadError(f"{path} was saved by a newer tensorvitals. Upgrade to open it.")
-        weights, step, operands = (_tensors(path, name) for name in ("weights", "step", "operands"))
+        documents.refuse_newer_format(file, file.read_bytes(), FORMAT_VERSION)
+        index = read_index(path)
+        parts = ("weights", "step", "operands")
+        weights, step, operands = (_tensors(path, part, index) for part in parts)
         op = SavedOp(**from_json(index["op"], operands)) if index["op"] else None
         fields = {name: index[name] for name in _PLAIN}
         seen = from_json(index["seen"], step)
         return Incident(**fields, seen=seen, scene=_scene(index, step), weights=weights, op=op)
+    except DamageError as error:
+        raise ReadError(f"{file} is damaged: {error}. Restore it from a copy.") from None
     except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
         raise ReadError(f"{file} is damaged ({error!r}). Restore it from a copy.") from None
 
@@ -111,11 +112,12 @@ def _scene(index: dict[str, Any], tensors: Mapping[str, Tensor]) -> Scene:
     return Scene(now, before, index["batch_dim"], index["gap"])
 
 
-def _tensors(path: Path, name: str) -> dict[str, Tensor]:
-    file = path / f"{name}.safetensors"
+def _tensors(path: Path, part: str, index: dict[str, Any]) -> dict[str, Tensor]:
+    file = part_path(path, part)
     try:
+        check_part(path, part, index)
         return load_file(file)
-    except (OSError, SafetensorError) as error:
+    except (OSError, DamageError, SafetensorError) as error:
         raise ReadError(f"{file} cannot be read ({error}). Restore it from a copy.") from None
 
 

@@ -214,6 +214,8 @@ class Responder:
 
     def _save(self, finding: Finding, diagnosis: Diagnosis | None, scene: Scene) -> Finding:
         journal, diagnosis = self._journal, diagnosis or Diagnosis({"where": finding.where})
+        if not journal.writer.disk_answers():
+            return finding
         try:
             with torch_internals.unobserved():
                 weights = {n: torch_internals.local_shard(w) for n, w in named_weights(self._model)}
@@ -225,9 +227,10 @@ class Responder:
                 folder = journal.writer.path / "incidents"
                 path = files.save(incident, folder, journal.recent_rows(), journal.series)
         except Exception as error:
-            warn(
+            is_disk = isinstance(error, OSError) or "I/O error" in str(error)  # of safetensors
+            (journal.writer.warn_of_disk if is_disk else warn)(
                 f"the incident of step {finding.step} could not be saved ({error}). "
-                "Training continues, and the finding is kept."
+                "Training goes on, and the finding is kept."
             )
             return finding
         if incident.op is not None:

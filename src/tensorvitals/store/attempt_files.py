@@ -161,7 +161,8 @@ class AttemptFiles:
     def _encode_status(self, ending: Document) -> bytes:
         # With these a reader can tell that the end of a log, or a table's last file, has gone.
         segments = {table: s.number + bool(s.batches) for table, s in self._live.items()}
-        written = {"segments": segments, "log_bytes": self._log_sizes}
+        live_bytes = {f"{table}/{s.path.name}": s.size for table, s in self._live.items() if s.size}
+        written = {"segments": segments, "log_bytes": self._log_sizes, "live_bytes": live_bytes}
         return documents.encode({**self._process, "heartbeat": time.time(), **written, **ending})
 
 

@@ -1,40 +1,93 @@
 """Strict JSON objects that carry their own checksum, one to a line."""
 
+import contextlib
 import json
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from tensorvitals.errors import ReadError
 
 Document = dict[str, Any]
 
 _FLOAT = "$float"
 _TAIL_LENGTH = len(b', "crc32": "00000000"}')
 _MAX_DEPTH = 32
+_VERSION = b'"format_version": %d'
 
 
 class DamageError(Exception):
     """The bytes of a file are not those that were written. The message says how."""
 
 
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """For a file that was asked for, so that there is no rest to go on with."""
+    try:
+        yield
+    except OSError as error:
+        raise ReadError(f"Cannot read {path}: {error.strerror}.") from error
+    except DamageError as error:
+        raise ReadError(f"{path} is damaged: {error}.") from None
+
+
 def encode(document: Mapping[str, Any]) -> bytes:
     """Return one line. NaN and Inf come back from `decode`; other strange values become text."""
-    body = json.dumps(plain(document, tag_floats=True), allow_nan=False).encode()[:-1]
+    return with_checksum(json.dumps(plain(document, tag_floats=True), allow_nan=False))
+
+
+def with_checksum(text: str) -> bytes:
+    """Return the line for a JSON object that is not empty."""
+    body = text.encode()[:-1]
     return body + _tail(body) + b"\n"
 
 
 def decode(line: bytes) -> Document:
-    line = line.rstrip(b"\n")
-    body = line[:-_TAIL_LENGTH]
-    if line[-_TAIL_LENGTH:] != _tail(body):
+    if not is_intact(line):
         raise DamageError("its checksum does not match")
+    return parse(line.rstrip(b"\n")[:-_TAIL_LENGTH] + b"}")
+
+
+def is_intact(line: bytes) -> bool:
+    line = line.rstrip(b"\n")
+    return line[-_TAIL_LENGTH:] == _tail(line[:-_TAIL_LENGTH])
+
+
+def is_complete(line: bytes) -> bool:
+    """A last line with no end is being written, or was when the process was killed."""
+    return line.endswith(b"\n") or is_intact(line[:-1])  # the newline itself may be damaged
+
+
+def parse(data: bytes) -> Document:
+    """Return a JSON object, whatever its checksum."""
     try:
-        document: Document = json.loads(body + b"}", object_hook=_untag_float)
+        document = json.loads(data, object_hook=_untag_float)
     except (ValueError, RecursionError) as error:
         raise DamageError("it is not JSON") from error
+    if not isinstance(document, dict):
+        raise DamageError("it is not a JSON object")
     return document
+
+
+def refuse_newer_format(path: Path, data: bytes, ours: int) -> None:
+    """This comes before the checksum, which a newer format may compute in another way."""
+    try:
+        version = parse(data).get("format_version")
+    except DamageError:
+        return
+    if not isinstance(version, int) or version <= ours:
+        return
+    as_ours = data.replace(_VERSION % version, _VERSION % ours, 1)
+    is_flipped_bit = version < 10 and (version ^ ours).bit_count() == 1 and is_intact(as_ours)
+    if not is_flipped_bit:
+        raise ReadError(
+            f"{path} has format {version}, and this tensorvitals reads only up to format {ours}. "
+            "Upgrade it: pip install --upgrade tensorvitals"
+        )
 
 
 def plain(value: Any, *, tag_floats: bool = False, _within: tuple[int, ...] = ()) -> Any:

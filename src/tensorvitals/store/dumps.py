@@ -16,11 +16,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from tensorvitals.errors import ReadError
 from tensorvitals.records import Dumped
 from tensorvitals.saved import SavedTensor, decode
 from tensorvitals.store import disk, layout
-from tensorvitals.store.documents import Document
+from tensorvitals.store.documents import DamageError, Document, naming
 
 # What safetensors calls each dtype that can be saved.
 DTYPES = {
@@ -62,16 +61,24 @@ def pack(items: Sequence[Dumped]) -> tuple[Document, list[disk.Bytes]]:
         rows.append([*item.series, item.call, item.dtype, item.shape, place])
     step = items[0].step
     file = f"{step}-{os.urandom(4).hex()}.safetensors" if parts else None
-    return {"step": step, "file": file, "tensors": rows}, [
-        struct.pack("<Q", len(text)),
-        text,
-        *parts,
-    ]
+    head = struct.pack("<Q", len(text)) + text
+    entry = {"step": step, "file": file, "header": [0, len(head), zlib.crc32(head)]}
+    return entry | {"tensors": rows}, [head, *parts]
+
+
+def path_of(entry: Document, folder: Path) -> Path | None:
+    file = entry["file"]
+    return folder / file if file and _FILE_NAME.fullmatch(file) else None
+
+
+def check(entry: Document, path: Path) -> None:
+    for place in (entry.get("header"), *(row[-1] for row in entry["tensors"])):
+        if isinstance(place, list):
+            _checked_bytes(path, *place)
 
 
 def unpack(entry: Document, folder: Path, rank: int) -> Iterator[SavedTensor]:
-    file = entry["file"]
-    path = folder / file if file and _FILE_NAME.fullmatch(file) else folder
+    path = path_of(entry, folder) or folder
     for name, signal, slot, mode, call, dtype, shape, place in entry["tensors"]:
         is_saved = path != folder and isinstance(place, list) and dtype in DTYPES
         yield SavedTensor(
@@ -101,15 +108,19 @@ def _width(item: Dumped) -> int:
 def _read(
     path: Path, dtype: str, shape: tuple[int, ...], offset: int, size: int, checksum: int
 ) -> NDArray[Any]:
-    data = bytearray(size)
-    try:
-        with path.open("rb", buffering=0) as file:
-            file.seek(offset)
-            rest = memoryview(data)
-            while rest and (count := file.readinto(rest)):
-                rest = rest[count:]
-    except OSError as error:
-        raise ReadError(f"Cannot read {path}: {error.strerror}.") from error
-    if rest or zlib.crc32(data) != checksum:
-        raise ReadError(f"{path} is damaged: this tensor's checksum does not match.")
+    with naming(path):
+        data = _checked_bytes(path, offset, size, checksum)
     return decode(data, dtype, shape)
+
+
+def _checked_bytes(path: Path, offset: int, size: int, checksum: int) -> bytearray:
+    with path.open("rb", buffering=0) as file:
+        if offset + size > os.fstat(file.fileno()).st_size:
+            raise DamageError("its end is missing")
+        file.seek(offset)
+        rest = memoryview(data := bytearray(size))
+        while rest and (count := file.readinto(rest)):
+            rest = rest[count:]
+    if rest or zlib.crc32(data) != checksum:
+        raise DamageError("a checksum does not match")
+    return data

@@ -15,6 +15,8 @@ from tensorvitals.store import tables
 _MARK = b"tensorvitals-record:"
 _BLANK = b"0" * 16
 _STAMP = re.compile(re.escape(_MARK) + rb"([0-9a-f]{8})([0-9a-f]{8})")
+# The stamp is a string of 36 bytes, with that length before it and a zero after.
+_SPOILT_STAMP = re.compile(rb"\$\0\0\0(?:%b.{16}|.{20}[0-9a-f]{16})\0" % _MARK, re.DOTALL)
 _OPTIONS = pa.ipc.IpcWriteOptions(use_threads=False)
 _END_OF_STREAM_LENGTH = 8
 
@@ -44,15 +46,18 @@ def encode(batch: pa.RecordBatch, *, is_first: bool) -> memoryview:
 def decode(data: bytes, table: str) -> LiveContents:
     view = memoryview(data)
     end = 0
-    is_damaged = False
     while stamp := _STAMP.search(data, end):
         record_end = end + int(stamp[1], 16)
         checksum = zlib.crc32(view[end : stamp.start(1)])
         checksum = zlib.crc32(view[stamp.end() : record_end], zlib.crc32(_BLANK, checksum))
         if checksum != int(stamp[2], 16) or not stamp.end() <= record_end <= len(data):
-            is_damaged = record_end <= len(data) or _MARK in data[stamp.end() :]
+            # It may be whole but for its length, which the checksum does not cover.
+            is_whole = checksum == int(stamp[2], 16)
+            is_damaged = record_end <= len(data) or is_whole or _MARK in data[stamp.end() :]
             break
         end = record_end
+    else:
+        is_damaged = _SPOILT_STAMP.search(data, end) is not None
     batches = (
         list(pa.ipc.open_stream(pa.py_buffer(view[:end]), memory_pool=tables.POOL)) if end else []
     )

@@ -6,7 +6,7 @@ A file is named by the hash of its bytes, which checks them and stores a repeat 
 import hashlib
 import io
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from tensorvitals.errors import ReadError
 from tensorvitals.records import Media
-from tensorvitals.store.documents import Document
+from tensorvitals.store.documents import DamageError, Document, naming
 
 _INLINE_KINDS = ("histogram", "pr_curve")
 _FILE_NAME = re.compile(r"[0-9a-f]{32}\.(png|safetensors)")
@@ -77,14 +77,20 @@ class _Stored(Mapping[str, Any]):
     def _read(self, name: str) -> bytes:
         if not _FILE_NAME.fullmatch(name):
             raise ReadError(f"The media log beside {self._folder} names a strange file, {name!r}.")
-        path = self._folder / name
-        try:
-            contents = path.read_bytes()
-        except OSError as error:
-            raise ReadError(f"Cannot read {path}: {error.strerror}.") from error
-        if _digest(contents) != path.stem:
-            raise ReadError(f"{path} is damaged: its checksum does not match.")
-        return contents
+        with naming(path := self._folder / name):
+            return checked_bytes(path)
+
+
+def paths(entries: Iterable[Document], folder: Path) -> list[Path]:
+    names = {name for entry in entries for name in entry.get("files", ())}
+    return [folder / name for name in sorted(names) if _FILE_NAME.fullmatch(name)]
+
+
+def checked_bytes(path: Path) -> bytes:
+    contents = path.read_bytes()
+    if _digest(contents) != path.stem:
+        raise DamageError("its checksum does not match")
+    return contents
 
 
 def _digest(contents: bytes) -> str:

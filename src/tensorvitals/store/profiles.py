@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensorvitals.errors import ReadError
 from tensorvitals.store import disk, documents, layout
-from tensorvitals.store.documents import Document
+from tensorvitals.store.documents import DamageError, Document
 from tensorvitals.store.layout import Attempt
 
 _TIMELINE = ".trace.json.gz"
@@ -40,14 +39,19 @@ class StoredProfile:
 
     def timeline(self) -> bytes:
         """Return JSON in Chrome's trace format. Its times are microseconds from `started`."""
-        path = self._path.with_suffix(_TIMELINE)
-        try:
-            data = path.read_bytes()
-        except OSError as error:
-            raise ReadError(f"Cannot read {path}: {error.strerror}.") from error
-        if zlib.crc32(data) != self._document["timeline_crc32"]:
-            raise ReadError(f"{path} is damaged: its checksum does not match.")
+        with documents.naming(self.timeline_path):
+            data = self.packed_timeline()
         return gzip.decompress(data)
+
+    @property
+    def timeline_path(self) -> Path:
+        return self._path.with_suffix(_TIMELINE)
+
+    def packed_timeline(self) -> bytes:
+        data = self.timeline_path.read_bytes()
+        if zlib.crc32(data) != self._document["timeline_crc32"]:
+            raise DamageError("its checksum does not match")
+        return data
 
 
 def pack(

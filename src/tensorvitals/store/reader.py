@@ -1,18 +1,16 @@
 """Reads a run folder. Nothing is cached, so each call sees what a live run has added."""
 
 import dataclasses
-import json
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from tensorvitals import console
-from tensorvitals.errors import ReadError
 from tensorvitals.findings import Finding
 from tensorvitals.records import Epoch, Media
 from tensorvitals.saved import SavedTensor
@@ -62,10 +60,10 @@ class RunReader:
         path = self.path / layout.MANIFEST
         try:
             data = path.read_bytes()
-            _refuse_newer_format(path, data)
+            documents.refuse_newer_format(path, data, layout.FORMAT_VERSION)
             return documents.decode(data)
         except (OSError, DamageError) as error:
-            self._note_error(path, error)
+            self.note_error(path, error)
             return {"name": self.path.name, "config": {}}
 
     def attempts(self, ranks: Ranks = None) -> list[Attempt]:
@@ -82,7 +80,7 @@ class RunReader:
         try:
             return status.read(attempt)
         except (OSError, DamageError) as error:
-            self._note_error(attempt.path / layout.STATUS, error)
+            self.note_error(attempt.path / layout.STATUS, error)
             return {"state": "unknown"}
 
     def run_status(self) -> Document:
@@ -171,7 +169,7 @@ class RunReader:
     def findings(self) -> list[Finding]:
         latest = {}
         for attempt in self.attempts():
-            for fields in self._log(attempt, layout.FINDINGS):
+            for fields in self.log(attempt, layout.FINDINGS):
                 if fields.get("incident") is not None:
                     fields["incident"] = str(self.path / fields["incident"])
                 finding = Finding(**{k: v for k, v in fields.items() if k in _FINDING_FIELDS})
@@ -197,7 +195,7 @@ class RunReader:
         found = [
             media.unpack(entry, attempt.path / layout.MEDIA_FOLDER, attempt.rank)
             for attempt in self.attempts(ranks)
-            for entry in self._log(attempt, layout.MEDIA)
+            for entry in self.log(attempt, layout.MEDIA)
             if entry["step"] < attempt.superseded_from
         ]
         return sorted(found, key=lambda item: item.step)
@@ -208,7 +206,7 @@ class RunReader:
         """Return them by step, then rank, then in the order of execution. No value is read."""
         found: list[SavedTensor] = []
         for attempt in self.attempts(ranks):
-            for entry in self._log(attempt, layout.DUMPS):
+            for entry in self.log(attempt, layout.DUMPS):
                 at = np.array([entry["step"]])
                 if entry["step"] < attempt.superseded_from and steps.touch(at, at)[0]:
                     found += dumps.unpack(entry, attempt.path / layout.DUMPS_FOLDER, attempt.rank)
@@ -222,7 +220,7 @@ class RunReader:
                 try:
                     found.append(profiles.read(attempt, path))
                 except (OSError, DamageError) as error:
-                    self._note_error(path, error)
+                    self.note_error(path, error)
         return sorted(found, key=lambda one: (one.attempt, one.first_step, one.rank))
 
     def dumped_steps(self) -> list[int]:
@@ -273,7 +271,7 @@ class RunReader:
 
     def _events(self, attempt: Attempt, kind: str) -> Iterator[Document]:
         if kind not in layout.LATEST_ONLY:
-            yield from (e for e in self._log(attempt, layout.EVENTS) if e["kind"] == kind)
+            yield from (e for e in self.log(attempt, layout.EVENTS) if e["kind"] == kind)
             return
         path = attempt.path / f"{kind}.json"
         try:
@@ -281,16 +279,15 @@ class RunReader:
         except FileNotFoundError:
             pass
         except (OSError, DamageError) as error:
-            self._note_error(path, error)
+            self.note_error(path, error)
 
-    def _log(self, attempt: Attempt, name: str) -> Iterator[Document]:
+    def log(self, attempt: Attempt, name: str) -> Iterator[Document]:
         path = attempt.path / name
         written = self.status(attempt).get("log_bytes", {}).get(name, 0)
         size = 0
         try:
             with path.open("rb") as file:
-                # A last line with no end is being written, or was when the process was killed.
-                for line in (line for line in file if line.endswith(b"\n")):
+                for line in filter(documents.is_complete, file):
                     size += len(line)
                     try:
                         yield documents.decode(line)
@@ -298,11 +295,11 @@ class RunReader:
                         self._note_damage(path, "a line's checksum does not match")
         except OSError as error:
             if written or not isinstance(error, FileNotFoundError):
-                self._note_error(path, error)
+                self.note_error(path, error)
         if size < written:
             self._note_damage(path, "its end is missing")
 
-    def _note_error(self, path: Path, error: Exception) -> None:
+    def note_error(self, path: Path, error: Exception) -> None:
         is_missing = isinstance(error, FileNotFoundError)
         reason = getattr(error, "strerror", None) or str(error)
         self._note_damage(path, "it is missing" if is_missing else reason)
@@ -318,16 +315,3 @@ class RunReader:
 def _span(rows: pa.RecordBatch) -> tuple[int, int]:
     first, last = tables.step_bounds(rows)
     return int(first.min(initial=layout.NO_LIMIT)), int(last.max(initial=-1))
-
-
-def _refuse_newer_format(path: Path, data: bytes) -> None:
-    # This comes before the checksum, which a newer format may compute in another way.
-    try:
-        version: Any = json.loads(data)["format_version"]
-    except (ValueError, KeyError, TypeError, RecursionError):
-        return
-    if isinstance(version, int) and version > layout.FORMAT_VERSION:
-        raise ReadError(
-            f"{path} says that the run has format {version}, and this tensorvitals reads only up "
-            f"to format {layout.FORMAT_VERSION}. Upgrade it: pip install --upgrade tensorvitals"
-        )

@@ -97,7 +97,10 @@ class TableReader:
             return None
 
     def _read_live(self, path: Path, *, is_atomic: bool = False) -> pa.RecordBatch:
-        contents = live.decode(path.read_bytes(), self._table)
+        data = path.read_bytes()
+        contents = live.decode(data, self._table)
+        if len(data) < self._status.get("live_bytes", {}).get(f"{self._table}/{path.name}", 0):
+            self._on_damage(path, "its end is missing")
         if contents.is_damaged or (is_atomic and not contents.rows.num_rows):
             self._on_damage(path, "a record's checksum does not match")
         return contents.rows

@@ -131,7 +131,7 @@ class RunWriter:
         digest = hashlib.sha256(f"{self.attempt_number} {news}".encode(errors="replace"))
         mark = self.path / layout.ANNOUNCED / digest.hexdigest()[:16]
         try:
-            if not self._scribe.is_failing and self._scribe.seconds_without_progress() < 1:
+            if self.is_disk_well:
                 mark.parent.mkdir(exist_ok=True)
                 mark.touch(exist_ok=False)
         except OSError as error:
@@ -142,6 +142,19 @@ class RunWriter:
         """Return once all that was added is readable, or the disk has failed or stalled."""
         self._porter.catch_up(STALL_SECONDS)
         self._write_now()
+
+    def disk_answers(self) -> bool:
+        """Ask before using the disk from the training thread. A stall has had its warning."""
+        return self._write_now()
+
+    @property
+    def is_disk_well(self) -> bool:
+        """As far as is known without waiting."""
+        return not self._scribe.is_failing and self._scribe.seconds_without_progress() < 1
+
+    def warn_of_disk(self, text: str) -> None:
+        """A disk that fails costs one warning, whoever meets it first."""
+        self._scribe.warn_once(text)
 
     def hurry(self) -> None:
         """The process is about to die, so from now on wait for no media or tensors."""
