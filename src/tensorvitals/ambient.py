@@ -23,6 +23,18 @@ class NoRun:
     ) -> None:
         pass
 
+    def log_samples(
+        self,
+        name: str,
+        mapping: Mapping[str, Any] | None = None,
+        /,
+        *,
+        keep: object = None,
+        step: int | None = None,
+        **fields: Any,
+    ) -> None:
+        pass
+
     def end_epoch(self) -> None:
         pass
 

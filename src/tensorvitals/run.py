@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from tensorvitals.capture.recorder import Recorder
     from tensorvitals.capture.watcher import Watcher
     from tensorvitals.dumps.options import Dump
+    from tensorvitals.samples.batch import Batch
+    from tensorvitals.samples.keeping import Worst
 
     Optimizers = Optimizer | Iterable[Optimizer] | None
     Dumps = Dump | bool | StepChoice | Mapping[str, Any]
@@ -147,6 +149,29 @@ class Run:
         life.logbook.log(given, step, watcher and watcher.recorder)
         if (outlets := life.journal.outlets).are_open:
             outlets.raise_failures()
+
+    def log_samples(
+        self,
+        name: str,
+        mapping: Mapping[str, Any] | Batch | None = None,
+        /,
+        *,
+        keep: Worst | float | None = None,
+        step: int | None = None,
+        **fields: Any,
+    ) -> None:
+        """Keep examples, as in `log_samples("val", image=x, label=y, loss=losses)`.
+
+        Each field has a value for each row: a number, text, bytes, an array or an image. `keep` is
+        None for all rows, a random share such as 0.01, or `vitals.samples.Worst(100)`. The rows are
+        copied, and belong to the open step unless `step` is given. A call that raises keeps none.
+        """
+        if self._may_log("log samples"):
+            book, has_model = self._lifetime.logbook, self._recorder() is not None
+            step = None if step is None else checked_step(step)
+            book.samples.log(
+                name, mapping, fields, keep=keep, step=step, epoch=book.epoch, has_model=has_model
+            )
 
     def end_epoch(self) -> None:
         """End an epoch with the open step: log what was gathered over it, and tell the writers."""

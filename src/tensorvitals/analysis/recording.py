@@ -38,6 +38,8 @@ from tensorvitals.store.steps import ALL_STEPS, Steps
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
+    from tensorvitals.samples import Samples
+
 _GRAPH_OF_OURS = (
     "A dump brings one when its run closes: vitals.watch(model, optimizer, dump=0). "
     "Or log it: run.log(graph=vitals.Graph(model, x))."
@@ -166,6 +168,15 @@ class Recording:
         at = np.array([item.step for item in items], np.int64)
         chosen = compress(items, parse_steps(steps).touch(at, at))
         return [item for item in chosen if kind in (None, item.kind)]
+
+    @property
+    def sample_names(self) -> list[str]:
+        """The names under which samples were kept."""
+        return self._reader.sample_names()
+
+    def samples(self, name: str) -> "Samples":
+        """Return the rows kept under `name` by all ranks, as they are now, with step and rank."""
+        return self._reader.samples(name)
 
     def tensors(
         self,

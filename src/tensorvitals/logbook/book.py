@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, SupportsFloat
+from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
 
 from tensorvitals.console import warn
 from tensorvitals.journal import Journal
@@ -12,6 +12,9 @@ from tensorvitals.logbook.entries import Entry, Plain, plain_numbers, sort_out
 from tensorvitals.logbook.intervals import Intervals
 from tensorvitals.records import Epoch, Media, Metrics
 from tensorvitals.store import RunReader, tables
+
+if TYPE_CHECKING:
+    from tensorvitals.logbook.samples import SampleBook
 
 
 class Capture(Protocol):
@@ -29,6 +32,7 @@ class Logbook:
         self._intervals = Intervals()
         self._calls: deque[tuple[Entry | Plain, int | None, float, Capture | None]] = deque()
         self._is_busy = self._is_closed = self._has_intervals = False
+        self._samples: SampleBook | None = None
         self.epoch = journal.writer.first_epoch
         journal.before_step_ends = self._enter_due
 
@@ -51,6 +55,14 @@ class Logbook:
                         self._take(*self._calls.popleft())
                 finally:
                     self._is_busy = False
+
+    @property
+    def samples(self) -> "SampleBook":
+        from tensorvitals.logbook.samples import SampleBook
+
+        with self._journal.lock:
+            self._samples = self._samples or SampleBook(self._journal)
+        return self._samples
 
     def end_epoch(self, capture: Capture | None) -> None:
         with self._journal.lock:

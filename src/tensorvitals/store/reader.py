@@ -5,12 +5,13 @@ import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from tensorvitals import console
+from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.records import Epoch, Media
 from tensorvitals.saved import SavedTensor
@@ -21,6 +22,9 @@ from tensorvitals.store.profiles import StoredProfile
 from tensorvitals.store.steps import ALL_STEPS, Steps
 from tensorvitals.store.table_reader import TableReader
 from tensorvitals.store.tables import SCHEMAS, Column
+
+if TYPE_CHECKING:
+    from tensorvitals.samples import Samples
 
 T = TypeVar("T")
 Ranks = Collection[int] | None
@@ -212,6 +216,20 @@ class RunReader:
                     found += dumps.unpack(entry, attempt.path / layout.DUMPS_FOLDER, attempt.rank)
         return sorted(filter(keep, found), key=lambda tensor: tensor.step)
 
+    def sample_names(self) -> list[str]:
+        """Return them as they were first logged."""
+        return list(dict.fromkeys(entry["name"] for _, entry in self._sample_stores()))
+
+    def samples(self, name: str) -> "Samples":
+        """Return the rows by rank, then by attempt, then as they were kept."""
+        from tensorvitals.store import samples
+
+        if stores := [pair for pair in self._sample_stores() if pair[1]["name"] == name]:
+            return samples.read(stores)
+        names = ", ".join(map(repr, self.sample_names()))
+        remedy = f"It has {names}." if names else "Keep some with run.log_samples."
+        raise UsageError(f"{self.path} has no samples named {name!r}. {remedy}")
+
     def profiles(self) -> list[StoredProfile]:
         """Return them oldest first, also those of steps that were run again after a resume."""
         found = []
@@ -264,6 +282,14 @@ class RunReader:
 
     def _table(self, attempt: Attempt, table: str) -> TableReader:
         return TableReader(attempt, table, self.status(attempt), self._note_damage)
+
+    def _sample_stores(self) -> list[tuple[Attempt, Document]]:
+        return [
+            (attempt, entry)
+            for attempt in self.attempts()
+            for entry in self.log(attempt, layout.SAMPLES)
+            if entry["step"] < attempt.superseded_from
+        ]
 
     def _checked_path(self, segment: Segment) -> Path:
         sealed.checked_bytes(segment)

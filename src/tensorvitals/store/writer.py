@@ -5,10 +5,11 @@ import hashlib
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tensorvitals import console
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.records import Dumped, Histogram, Media, Metrics, Series, UnitActivity
@@ -17,6 +18,10 @@ from tensorvitals.store.destination import Destination
 from tensorvitals.store.documents import Document
 from tensorvitals.store.porter import Porter
 from tensorvitals.store.scribe import DISK_TROUBLE, Scribe, step_of
+
+if TYPE_CHECKING:
+    from tensorvitals.samples.batch import Batch
+    from tensorvitals.store.samples import SampleCarrier, SoFar
 
 ROUND_SECONDS = 0.5
 STALL_SECONDS = 10.0  # without progress, after which `flush` and `close` give up
@@ -42,6 +47,7 @@ class RunWriter:
         self._destination = destination
         self._scribe = Scribe(destination, self.series, manifest, alarm_steps)
         self._porter = Porter(self._scribe)
+        self._samples: SampleCarrier | None = None
         self._backlog = self._scribe.backlog
         self.requests = self._scribe.mailbox.waiting  # from the command line, by kind
         self._lanes_lock = threading.RLock()
@@ -88,6 +94,19 @@ class RunWriter:
 
     def add_tensor(self, tensor: Dumped) -> None:
         self._add_bulky("tensors", tensor)
+
+    def add_samples(
+        self, name: str, step: int, final: "Sequence[Batch]", so_far: "SoFar" = None
+    ) -> None:
+        """Add rows for good, and in the same commit replace those that are the worst so far."""
+        from tensorvitals.store.samples import SampleCarrier
+
+        with self._lanes_lock:
+            if self._ending is not None:
+                console.warn(f"the run was closed while the samples {name!r} were being logged.")
+                return
+            self._samples = self._samples or SampleCarrier(self._scribe)
+        self._samples.add(name, step, final, so_far, STALL_SECONDS)
 
     def add_profile(self, profile: profiles.Packed) -> None:
         self._scribe.profiles.append(profile)
@@ -140,7 +159,7 @@ class RunWriter:
 
     def flush(self) -> None:
         """Return once all that was added is readable, or the disk has failed or stalled."""
-        self._porter.catch_up(STALL_SECONDS)
+        self._catch_up()
         self._write_now()
 
     def disk_answers(self) -> bool:
@@ -157,8 +176,10 @@ class RunWriter:
         self._scribe.warn_once(text)
 
     def hurry(self) -> None:
-        """The process is about to die, so from now on wait for no media or tensors."""
+        """The process is about to die, so from now on wait for no media, tensors or samples."""
         self._porter.stop()
+        if self._samples is not None:
+            self._samples.stop()
 
     def close(
         self, state: str = "finished", *, last_step: int | None, error: str | None = None
@@ -167,12 +188,21 @@ class RunWriter:
             raise UsageError(f"state must be one of {', '.join(status.END_STATES)}, not {state!r}.")
         if self._ending is not None:
             return
-        self._porter.catch_up(STALL_SECONDS)
-        self._porter.stop()
+        self._catch_up()
+        self.hurry()
+        if self._samples is not None:  # or a resume would supersede them
+            last_step = max(last_step or 0, self._samples.last_step)
         self._ending = self._ending or {"state": state, "last_step": last_step, "error": error}
         if self._write_now():
             self._porter.join(ROOM_SECONDS)
+            if self._samples is not None:
+                self._samples.join(ROOM_SECONDS)
             self._thread.join(STALL_SECONDS)
+
+    def _catch_up(self) -> None:
+        if self._samples is not None:
+            self._samples.catch_up(STALL_SECONDS)
+        self._porter.catch_up(STALL_SECONDS)
 
     def _work(self) -> None:
         due = time.monotonic() + ROUND_SECONDS
