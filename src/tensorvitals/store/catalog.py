@@ -36,4 +36,4 @@ def find_run(folder: Path) -> Path:
 def _started(run: Path) -> float:
     attempts = layout.list_attempts(run)
     of_first_rank = [attempt for attempt in attempts if attempt.rank == attempts[0].rank]
-    return status.start_time(of_first_rank[-1]) if attempts else run.stat().st_mtime
+    return status.start_time(of_first_rank[-1]) if attempts else status.changed_at(run)

@@ -31,7 +31,14 @@ class Destination:
         if not (self.path / layout.MANIFEST).exists():
             disk.replace(self.path / layout.MANIFEST, _encode(manifest, self.path))
         attempt = layout.new_attempt(self.path, self.rank, self.attempt_number, self.first_step)
-        files = AttemptFiles(attempt, self.process, self.disk_budget)
+        try:
+            files = AttemptFiles(attempt, self.process, self.disk_budget)
+        except OSError:
+            if not attempt.path.exists():
+                raise
+            # Another process has resumed the run in the same instant.
+            self.is_claimed = False
+            return self.create_attempt(manifest)
         # Should the folder vanish now, what is found there later is someone else's.
         self.is_claimed = False
         return files
@@ -51,7 +58,9 @@ class Destination:
             except FileExistsError:
                 return False
             return True
-        return _create_whole(path, manifest) or joining.is_new_run_of(self.job, path, self.rank)
+        # By the manifest, so that ranks also find each other when their old folder is deleted.
+        job, began = manifest.get("job", self.job), manifest["created"]
+        return _create_whole(path, manifest) or joining.is_new_run_of(job, path, self.rank, began)
 
 
 def _create_whole(path: Path, manifest: Document) -> bool:

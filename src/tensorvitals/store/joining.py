@@ -12,9 +12,9 @@ _RECENT_SECONDS = 600
 _SETTLE_SECONDS = 1.0
 
 
-def is_new_run_of(job: str, run: Path, rank: int) -> bool:
-    """Whether the job has just made this folder, and `rank` is yet to come."""
-    is_ours = _is_recent(_read(run / layout.MANIFEST), job, "created")
+def is_new_run_of(job: str, run: Path, rank: int, began: float) -> bool:
+    """Whether the job that `began` at about that time made this folder, and `rank` is to come."""
+    is_ours = _is_near(_read(run / layout.MANIFEST), job, "created", began)
     return is_ours and not (run / f"rank-{rank}").exists()
 
 
@@ -24,7 +24,7 @@ def find_new_run(job: str, folder: Path, rank: int) -> Path | None:
     time.sleep(max(_SETTLE_SECONDS - time.time() % 60, 0))
     try:
         runs = [run for run in folder.iterdir() if not run.name.startswith(".")]
-        ours = [run for run in runs if is_new_run_of(job, run, rank)]
+        ours = [run for run in runs if is_new_run_of(job, run, rank, time.time())]
         return max(ours, key=lambda run: run.stat().st_mtime, default=None)
     except OSError:
         return None
@@ -34,8 +34,8 @@ def attempt_to_join(job: str, run: Path, rank: int) -> Attempt | None:
     """Return another rank's attempt, if the job has just resumed this run and `rank` has not."""
     latest = layout.latest_attempts(layout.list_attempts(run))
     if latest and all(attempt.rank != rank for attempt in latest):
-        attempt = latest[0]
-        return attempt if _is_recent(_read(attempt.path / layout.STATUS), job, "started") else None
+        process = _read(latest[0].path / layout.STATUS)
+        return latest[0] if _is_near(process, job, "started", time.time()) else None
     return None
 
 
@@ -45,8 +45,8 @@ def has_ended(run: Path, rank: int) -> bool:
     return bool(own) and _read(own[-1].path / layout.STATUS).get("state", "running") != "running"
 
 
-def _is_recent(document: Document, job: str, when: str) -> bool:
-    return document.get("job") == job and time.time() - document[when] < _RECENT_SECONDS
+def _is_near(document: Document, job: str, when: str, moment: float) -> bool:
+    return document.get("job") == job and moment - document.get(when, 0) < _RECENT_SECONDS
 
 
 def _read(path: Path) -> Document:

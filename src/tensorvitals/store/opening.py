@@ -79,9 +79,11 @@ def open_run(
     alarm_steps, epochs = set(), []
     beginning = agreed
     resumes = resume and (agreed is None or agreed.attempt_number > 0)
-    if resumes and (earlier := _run_to_resume(folder, wish, rank)):
+    if resumes and (earlier := _run_to_resume(folder, wish)):
         destination.path, destination.is_claimed = earlier.path, True
         beginning = agreed or _going_on(earlier, rank, job)
+        # Asked after the attempts were counted, or one that began meanwhile would be superseded.
+        _refuse_if_running(earlier, rank)
         new_config = {} if config is None else {"config": manifest["config"]}
         manifest = {**manifest, **earlier.manifest(), **new_config}
         alarm_steps = {f.step for f in earlier.findings() if f.is_alarm}
@@ -90,10 +92,13 @@ def open_run(
         destination.attempt_number = beginning.attempt_number
         destination.first_step = beginning.first_step if step is None else step
 
+    resumed = destination.path if destination.is_claimed else None
     writer = RunWriter(destination, manifest, alarm_steps)
     ended = (epoch.number for epoch in epochs if epoch.step < destination.first_step)
     writer.first_epoch = max(ended, default=0)
-    if agreed is not None and writer.path.name != agreed.name:
+    if resumed not in (None, writer.path):
+        console.say(f"Another process has just taken {resumed}, so this run is {writer.path.name}.")
+    elif agreed is not None and writer.path.name != agreed.name:
         console.say(
             f"{folder / agreed.name} is another job's, so rank {rank} records in "
             f"{writer.path.name}. To read the run whole, copy that into the other hosts' folder."
@@ -129,22 +134,23 @@ def _has_only_system_metrics(run: RunReader, step: int, ranks: list[int] | None)
     return is_system and not has_media and not run.rows("stats", steps, ranks).num_rows
 
 
-def _run_to_resume(folder: Path, name: str | None, rank: int) -> RunReader | None:
+def _run_to_resume(folder: Path, name: str | None) -> RunReader | None:
     try:
         path = catalog.find_run(folder) if name is None else folder / name
     except ReadError:
         return None
-    if not layout.is_run(path):
-        return None
-    reader = RunReader(path)
+    return RunReader(path) if layout.is_run(path) else None
+
+
+def _refuse_if_running(reader: RunReader, rank: int) -> None:
     for attempt in reader.attempts([rank]):
         process = reader.status(attempt)
         if process["state"] == "running":
             raise UsageError(
-                f"Cannot resume {path}: process {process['pid']} on {process['host']} is still "
-                "recording to it. Close that run or stop its process first, or use another name."
+                f"Cannot resume {reader.path}: process {process['pid']} on {process['host']} is "
+                "still recording to it. Close that run or stop its process first, or use another "
+                "name."
             )
-    return reader
 
 
 def _checked_folder(dir: Any) -> Path:

@@ -16,6 +16,7 @@ _TIMELINE = ".trace.json.gz"
 
 class Packed(NamedTuple):
     name: str
+    steps: range
     document: bytes
     timeline: bytes
 
@@ -67,7 +68,7 @@ def pack(
         "timeline_crc32": zlib.crc32(timeline),
         "sections": sections,
     }
-    return Packed(f"{started_ns}.json", documents.encode(document), timeline)
+    return Packed(f"{started_ns}.json", steps, documents.encode(document), timeline)
 
 
 def write(attempt: Attempt, packed: Packed) -> None:

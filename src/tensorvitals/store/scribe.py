@@ -112,15 +112,28 @@ class Scribe:
             batch = self._attempt(self._encoder.stats, [open_rows]) if open_rows else None
             files.write_open_rows(open_rows, batch)
         self._write_gaps(files)
-        while self.profiles:
-            self._attempt(profiles.write, files.attempt, self.profiles.popleft())
         files.tidy(self.alarm_steps.copy())
+        while self.profiles:
+            self._write_profile(files, self.profiles.popleft())
+
+    def _write_profile(self, files: AttemptFiles, packed: profiles.Packed) -> None:
+        """One that does not fit is left out, since it must not keep out all else."""
+        try:
+            profiles.write(files.attempt, packed)
+        except OSError as error:
+            self.backlog.note_gap("profiles", packed.steps[0], packed.steps[-1], DISK_TROUBLE)
+            self.warn_once(
+                f"Cannot write the profile of step {packed.steps[0]} ({reason_of(error)}). "
+                "Training goes on, and so does the recording of all that can be written."
+            )
 
     def _end(self, files: AttemptFiles, ending: Document) -> None:
         # A disk too full for the last records may still take the news that they are lost.
         for table in (*_TABLES, "media", "tensors"):
             if items := getattr(self.backlog, table).items.copy():
                 self.backlog.note_gap(table, *_steps_of(table, items), DISK_TROUBLE)
+        for packed in self.profiles.copy():
+            self.backlog.note_gap("profiles", packed.steps[0], packed.steps[-1], DISK_TROUBLE)
         with contextlib.suppress(OSError):
             self._write_gaps(files)
         files.end(ending, self.alarm_steps.copy())

@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from pathlib import Path
 
 from tensorvitals.store import documents, layout
 from tensorvitals.store.documents import DamageError, Document
@@ -37,8 +38,16 @@ def read(attempt: Attempt) -> Document:
 def start_time(attempt: Attempt) -> float:
     try:
         return float(documents.decode((attempt.path / layout.STATUS).read_bytes())["started"])
-    except (OSError, DamageError):
-        return attempt.path.stat().st_mtime
+    except (OSError, DamageError, KeyError, TypeError, ValueError):  # or it is of a newer format
+        return changed_at(attempt.path)
+
+
+def changed_at(folder: Path) -> float:
+    """A run that is deleted while its neighbours are listed must not hide them."""
+    try:
+        return folder.stat().st_mtime
+    except OSError:
+        return 0.0
 
 
 def _is_alive(status: Document) -> bool:
