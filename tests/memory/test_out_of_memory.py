@@ -12,6 +12,7 @@ from torch import nn
 
 import tensorvitals as vitals
 from tensorvitals.analysis.check import check
+from tensorvitals.analysis.performance import steps
 from tensorvitals.analysis.performance.memory import advice, summarize_memory
 from tensorvitals.capture import allocation_errors, memory_limits
 from tensorvitals.store import RunReader
@@ -223,3 +224,36 @@ def test_readings_survive_a_kill_which_is_blamed_on_memory_only_near_the_limit(t
     ]
     [told] = advice(summarize_memory(reader))
     assert "killed, perhaps for memory" in told.message
+
+
+def assert_split_is_of(run, whole_steps):
+    reader = RunReader(run.path)
+    [split] = steps.summarize(steps.trace_of(reader)).ranks
+    timings = vitals.load(run.path).timings(steps=whole_steps)
+    assert split.steps == len(whole_steps)
+    for part, mean in split.parts.items():
+        assert mean == pytest.approx(timings[part].to_numpy().mean(), rel=1e-4)
+    assert steps.latest_split(reader, 0) == split
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward", "optimizer"])
+def test_the_step_that_ends_the_run_is_not_in_the_time_split(training, phase):
+    with pytest.raises(RuntimeError, match="allocate"), training.run:
+        training.step(torch.randn(8, 16), phase)
+    assert_split_is_of(training.run, [1, 2])
+
+
+def test_nor_is_a_step_that_another_error_ends(training):
+    with pytest.raises(RuntimeError, match="shapes"), training.run:
+        training.step(torch.randn(8, 15))
+    assert_split_is_of(training.run, [1, 2])
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_nor_is_a_step_that_was_tried_again(training, phase):
+    with pytest.raises(RuntimeError, match="allocate"):
+        training.step(torch.randn(8, 16), phase)
+    for _ in range(3):
+        training.step(torch.randn(8, 16))
+    training.run.close()
+    assert_split_is_of(training.run, [1, 2, 4, 5])

@@ -40,6 +40,7 @@ class Trace:
     timelines: list[TimelineSummary] = field(default_factory=list)
     stages: dict[int, int | None] = field(default_factory=dict)  # of a pipeline, by rank
     sees_optimizer: bool = True
+    cut_short: dict[int, list[int]] = field(default_factory=dict)  # steps, by rank
 
     @property
     def fields(self) -> dict[str, str]:
@@ -51,7 +52,7 @@ class Trace:
 
 @dataclass(frozen=True)
 class Split:
-    """One rank's step, in seconds. The first step, which warms up, is left out of several."""
+    """One rank's step, in seconds. The first, and those that an error cut short, are left out."""
 
     rank: int
     steps: int
@@ -98,6 +99,7 @@ def trace_of(reader: RunReader) -> Trace:
         {rank: own for rank, own in timings.items() if len(own)},
         stages={p.rank: p.stage for p in Placements(reader).at(0)} if len(timings) > 1 else {},
         sees_optimizer=bool(reader.manifest().get("optimizers")),
+        cut_short={rank: _cut_short(reader, rank) for rank in timings},
     )
 
 
@@ -114,13 +116,16 @@ def trace_of_mindspore(path: Path) -> Trace:
 def summarize(trace: Trace) -> StepSummary | None:
     if not trace.timings and not trace.timelines:
         return None
-    warm = {rank: _warm(own) for rank, own in sorted(trace.timings.items())}
+    usual = {
+        rank: _usual(own, trace.cut_short.get(rank, []))
+        for rank, own in sorted(trace.timings.items())
+    }
     return StepSummary(
         imported_from=trace.imported_from,
         parts=list(trace.fields),
-        ranks=[_split(rank, own, trace.fields) for rank, own in warm.items()],
-        history=[_history(rank, own, trace.fields) for rank, own in warm.items()],
-        slow_rank=_slow_rank(trace, warm),
+        ranks=[_split(rank, own, trace.fields) for rank, own in usual.items()],
+        history=[_history(rank, own, trace.fields) for rank, own in usual.items()],
+        slow_rank=_slow_rank(trace, usual),
         sees_optimizer=trace.sees_optimizer,
         timelines=trace.timelines,
     )
@@ -130,8 +135,8 @@ def latest_split(reader: RunReader, rank: int) -> Split | None:
     """Return that of a rank's last steps, which is quick to read however long the run."""
     last = reader.last_step([rank]) or 0
     steps = Steps.between(max(last - _LATEST_STEPS, 0), last + _LATEST_STEPS)
-    timings = read_timings(reader, rank, steps)
-    return _split(rank, _warm(timings), Trace({}).fields) if len(timings) else None
+    timings = _usual(read_timings(reader, rank, steps), _cut_short(reader, rank))
+    return _split(rank, timings, Trace({}).fields) if len(timings) else None
 
 
 def advice(summary: StepSummary) -> list[Advice]:
@@ -186,8 +191,23 @@ def _cell(value: float) -> str:
     return "" if math.isnan(value) else np.format_float_positional(value, 9, trim="-")
 
 
-def _warm(timings: Timings) -> Timings:
-    return timings[1:] if len(timings) > 1 else timings
+def _cut_short(reader: RunReader, rank: int) -> list[int]:
+    """Return the steps that ran out of memory, and those in which an error or a signal ended it."""
+    facts = reader.events("fact", [rank])
+    steps = [fact["data"]["at"] for fact in facts if fact["kind"] == "out_of_memory"]
+    for attempt in reader.attempts([rank]):
+        status = reader.status(attempt)
+        last = status.get("last_step") if status["state"] in ("failed", "interrupted") else None
+        if last is not None and last < attempt.superseded_from:
+            steps.append(last)
+    return steps
+
+
+def _usual(timings: Timings, cut_short: list[int]) -> Timings:
+    """Leave out the first step, which warms up, and those cut short, as long as others remain."""
+    is_whole = ~np.isin(timings["step"], cut_short)
+    choices = timings[1:][is_whole[1:]], timings[is_whole]
+    return next((choice for choice in choices if len(choice)), timings)
 
 
 def _split(rank: int, timings: Timings, fields: dict[str, str]) -> Split:
