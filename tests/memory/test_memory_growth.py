@@ -159,3 +159,11 @@ def test_graphs_that_no_backward_frees_are_found_from_real_readings(tmp_path, mo
             kept.append(model(torch.randn(512, 4)).mean())
             optimizer.step()
     assert any("graphs are being kept" in finding.message for finding in run.findings)
+
+
+def test_an_alarm_stands_on_a_level_stair_until_graphs_stop_piling_up():
+    stair = 500 + 0.2 * np.minimum(STEPS, 100)
+    [finding] = judged(stair[:1000], graphs=1000)
+    assert finding.is_alarm
+    [finding] = judged(stair[:1000], graphs=100)
+    assert "levelled off" in finding.message

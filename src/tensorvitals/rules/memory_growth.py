@@ -119,7 +119,8 @@ class MemoryGrowth(Rule):
                 yield from self._judge(column, block)
         if self._told is not None:
             column, growth, finding = self._told
-            if self._gauges[column].has_levelled(growth):
+            # While graphs still pile up, a level stretch is only a stair of the heap.
+            if self._gauges[column].has_levelled(growth) and not self._piling_up(block):
                 self._told, self._bar = None, 2 * growth.now
                 message = f"{finding.message}\nIt had levelled off by step {block.last}."
                 yield self.finding(severity="note", step=finding.step, where="", message=message)
@@ -164,9 +165,11 @@ class MemoryGrowth(Rule):
 
     def _hoard(self, block: Block) -> Fact | None:
         """Return the latest count, if it is still rising and tells of a leak by itself."""
-        if not self._graphs or self._graphs[-1].data["count"] < _TOO_MANY_GRAPHS:
-            return None
-        return self._kept_graphs(self._graphs[0].step, block.last)
+        latest = self._piling_up(block)
+        return latest if latest and latest.data["count"] >= _TOO_MANY_GRAPHS else None
+
+    def _piling_up(self, block: Block) -> Fact | None:
+        return self._kept_graphs(self._graphs[0].step, block.last) if self._graphs else None
 
     def _kept_graphs(self, since: int, until: int) -> Fact | None:
         """Return the latest count, if the count has risen over these steps."""
