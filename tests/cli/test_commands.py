@@ -159,3 +159,16 @@ def test_report_is_readable_on_a_terminal_without_unicode(run):
     text = subprocess.check_output([*COMMAND, "report", run], env=environment).decode("ascii")
     assert "gpt - failed" in text
     assert "\\" not in text
+
+
+@pytest.mark.parametrize("command", ["report", "check", "diff", "profile", "replay", "export"])
+def test_a_name_from_ls_is_answered_with_the_runs_path(cli, run, command):
+    assert f"give {Path('vitals/gpt')}." in cli(command, "gpt", status=2)
+
+
+def test_report_tells_a_note_from_an_alarm_without_colour(cli, tmp_path):
+    writer = start(tmp_path / "vitals", "gpt")
+    writer.add_finding(finding(step=1, message="Grave"))
+    writer.add_finding(finding(step=2, message="Slight", severity="note"))
+    writer.close("finished", last_step=2)
+    assert {"  Grave", "  Note: Slight"} <= set(cli("report").splitlines())

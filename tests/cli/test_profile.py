@@ -91,3 +91,10 @@ def test_a_damaged_profile_is_named_and_the_steps_are_still_shown(cli, slow):
 def test_mindspores_folder_is_shown(cli):
     assert "forward and backward" in cli("profile", SAMPLES).replace("_", " ")
     assert "only the step trace" in cli("profile", SAMPLES, "--verify", status=2)
+
+
+@pytest.mark.parametrize("steps", [0, -1, 101])
+def test_a_wrong_request_is_answered_in_the_commands_own_terms(cli, steps):
+    error = cli("profile", "--request", steps, status=2)
+    assert "--request 3" in error
+    assert "steps=" not in error

@@ -167,6 +167,7 @@ def test_a_step_that_the_scaler_skips_has_no_update():
     [
         ("5-x", "steps="),
         ({"names": "fc*"}, "matches nothing"),
+        ({"names": "2.wieght"}, "Closest: 2.weight"),
         ({"signals": "input_grad"}, "not recorded"),
         ({"names": "0", "signals": "input"}, "only output, output_grad, update"),
         ({"layers": "0"}, "no 'layers'"),

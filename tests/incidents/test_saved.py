@@ -58,7 +58,9 @@ def test_replay_tells_whether_a_fix_works_and_leaves_the_model_alone():
 
 def test_the_command_replays_a_moved_run_in_a_new_process():
     shutil.move(incident_of().parents[2], "elsewhere")
-    assert "1 zero to divide by" in command("elsewhere").stdout
+    alone = command("elsewhere").stdout
+    assert "1 zero to divide by" in alone
+    assert "--model" in alone
     found = json.loads(command("elsewhere", "--model", "faulty:network", "--json").stdout)
     assert (found["op"], found["samples"]) == ("div", [BAD_SAMPLE])
     assert "nothing goes wrong" in command("elsewhere", "--model", "faulty:mended").stdout

@@ -18,6 +18,8 @@ def open_reader(path: str | os.PathLike[str] | RunReader | None, *, warn: bool =
             f"path must be a run's folder, such as `run.path`, or a log, not {path!r}."
         )
     path = DEFAULT_DIR if path is None else Path(path).expanduser()
+    if not os.path.lexists(path) and os.path.lexists(by_name := DEFAULT_DIR / path):
+        raise ReadError(f"{path} does not exist. For the run of that name, give {by_name}.")
     if not os.path.isfile(path) and (runs := catalog.list_runs(path)):  # noqa: PTH113 (never raises)
         return RunReader(runs[-1], warn=warn)
 

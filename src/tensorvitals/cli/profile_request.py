@@ -16,9 +16,12 @@ _LEAD = 3  # times that, since the folder lags behind the job, and ranks look at
 
 def request_profile(path: Path, steps: int, wait: float = 60) -> bool:
     """Return whether the profile has come. If not, a line has been printed that says why."""
-    from tensorvitals.profiling.wishes import check_steps
+    from tensorvitals.profiling.wishes import MAX_STEPS
 
-    check_steps(steps)
+    if not 1 <= steps <= MAX_STEPS:
+        raise UsageError(
+            f"--request takes from 1 to {MAX_STEPS} steps, but got {steps}. Try --request 3."
+        )
     reader = asking.open_training(path)
     deadline = time.monotonic() + wait
     payload = {"steps": steps, "first_step": _step_for_all_ranks(reader)}

@@ -9,6 +9,9 @@ from tensorvitals.cli import output
 from tensorvitals.cli.options import AsJson
 from tensorvitals.errors import UsageError
 
+_IS_CLEAN = "was run again, and nothing goes wrong now."
+_WITHOUT_MODEL = "The saved values give this again. To test a fix, add --model MODULE:FACTORY."
+
 
 def replay(
     incident: Annotated[
@@ -28,9 +31,10 @@ def replay(
     if as_json:
         output.print_json(finding)
     elif finding is None:
-        output.write("The step was run again, and nothing goes wrong now.\n")
+        output.write(f"{'The step' if model else 'The saved op'} {_IS_CLEAN}\n")
     else:
-        output.print_lines(map(output.plain, str(finding).split("\n")))
+        lines = str(finding).split("\n") + ([] if model else [_WITHOUT_MODEL])
+        output.print_lines(map(output.plain, lines))
 
 
 def _find(path: Path) -> Path:

@@ -140,6 +140,7 @@ def _findings(findings: Sequence[Finding], page: _Page, room: int) -> list[Text]
     for index, finding in enumerate(findings):
         left = len(findings) - index
         headline, *details = str(finding).split("\n")
+        headline = headline if finding.is_alarm else f"Note: {headline}"
         head = page.wrap(plain(headline, _SEVERITY_STYLES.get(finding.severity, "")), 2)
         body = [line for detail in details for line in page.wrap(plain(detail), 4, hang=4)]
         free = room - len(lines) - len(head) - (left > 1)

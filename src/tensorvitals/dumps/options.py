@@ -1,5 +1,6 @@
 """Which tensors to save, and when."""
 
+import difflib
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -7,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorvitals.analysis.selection import SignalChoice, StepChoice, parse_signals, parse_steps
+from tensorvitals.analysis.selection import SignalChoice, StepChoice, parse_steps
+from tensorvitals.choices import parse_signals
 from tensorvitals.errors import UsageError
 from tensorvitals.records import Series
 from tensorvitals.store.layout import NO_LIMIT
@@ -63,10 +65,11 @@ class Dump:
         for pattern in self.names or ():
             has = {signal for name, signal in recorded if _matches(name, pattern)}
             if not has:
-                examples = ", ".join(sorted({name for name, _ in recorded if name})[:3])
+                names = {name for name, _ in recorded if name}
+                closest = ", ".join(difflib.get_close_matches(pattern, names, cutoff=0))
                 raise UsageError(
                     f"The dump's name {pattern!r} matches nothing that is watched. "
-                    f"Names look like: {examples}."
+                    f"Closest: {closest}."
                 )
             if self.signals is not None and has.isdisjoint(self.signals):
                 raise UsageError(

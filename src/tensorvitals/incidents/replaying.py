@@ -127,7 +127,10 @@ def _require_replayable(incident: Incident) -> None:
             "it came about in an update, and the weights from before that were not kept"
         )
     if incident.seen.get("outside") and not incident.seen.get("unseen"):
-        raise ReplayError("it was born in the loss, whose code is outside the model")
+        raise ReplayError(
+            "it was born in the loss, whose code is outside the model. To get its line, its "
+            "samples and a replay, compute the loss in the model's forward"
+        )
 
 
 def _debug(op: Any, args: Any, kwargs: Any, frame: FrameType | None) -> None:
