@@ -129,6 +129,33 @@ def test_explanations_are_saved_with_their_images_and_fields(tmp_path):
     assert no_answer["reason"] == found[1].reason is not None
 
 
+def test_fields_take_their_types_from_all_images_and_not_the_first(tmp_path):
+    fields = {"note": [None, "odd"], "weight": [1, 0.5], "tokens": [[1], [2, 3]]}
+    with vitals.start(dir=tmp_path) as run:
+        for _ in range(2):
+            vitals.explain(Restless(), IMAGES, run=run, name="why", fields=fields, **OPTIONS)
+    rows = list(vitals.load(run.path).samples("why"))
+    expected = [(None, 1, [1]), ("odd", 0.5, [2, 3])] * 2
+    assert [(row["note"], row["weight"], row["tokens"].tolist()) for row in rows] == expected
+
+
+@pytest.mark.parametrize(
+    ("wrong", "told"),
+    [
+        ({"fields": {"file": ["a", object()]}}, "Row 1, field 'file'"),
+        ({"fields": {"file": ["a"]}}, "each of the 2"),
+        ({"fields": {"label": [0, 1]}}, "Rename"),
+        ({"fields": ["a", "b"]}, "dict"),
+        ({"name": ""}, "need a name"),
+    ],
+)
+def test_what_cannot_be_saved_raises_before_the_search(tmp_path, wrong, told):
+    model = Restless()
+    model.register_forward_pre_hook(lambda *_: pytest.fail("the search began"))
+    with vitals.start(dir=tmp_path) as run, pytest.raises(vitals.Error, match=told):
+        vitals.explain(model, IMAGES, run=run, **wrong, **OPTIONS)
+
+
 @pytest.mark.parametrize(("is_terminal", "progress"), [(True, True), (True, False), (False, True)])
 def test_progress_is_shown_only_on_a_terminal(is_terminal, progress, monkeypatch):
     monkeypatch.setattr("sys.stderr", stderr := io.StringIO())

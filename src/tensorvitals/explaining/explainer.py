@@ -61,7 +61,7 @@ def explain(
     pictures.check_mask(checked, mask)
     names = names_of(model, label_names)
     chosen = chosen_labels(labels, len(checked), pictures.is_one_image(images), names)
-    fields = saving.checked_fields(run, {} if fields is None else fields, len(checked))
+    rows = saving.checked_fields(run, name, {} if fields is None else fields, len(checked))
     classifier = Classifier(model, preprocess, activation)
 
     explanations = []
@@ -89,8 +89,8 @@ def explain(
                     )
                     found.append(occlusion.answer(question, masked[label].item()))
             # Image by image, so that an interrupt keeps what is done.
-            if run is not None and found:
-                saving.save(run, name, picture, found, fields)
+            if run is not None and rows is not None and found:
+                saving.save(run, name, picture, found, rows)
             explanations += found
             report(sample + 1, 0)
     return explanations

@@ -1,11 +1,12 @@
 """Saves explanations in a run, each with its image."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tensorvitals.errors import UsageError
 from tensorvitals.explaining.pictures import Picture, viewable
 from tensorvitals.explaining.result import Explanation
+from tensorvitals.samples.batch import Batch
 
 if TYPE_CHECKING:
     from tensorvitals.run import Run
@@ -13,33 +14,36 @@ if TYPE_CHECKING:
 _OURS = ("image", "label", "probability", "explanation", "sample", "step", "rank")
 
 
-def checked_fields(run: object, fields: Mapping[str, Any], count: int) -> dict[str, list[Any]]:
-    """Check before the search, which may take long. Lists, since pandas indexes by label."""
-    if run is None and len(fields):
-        raise UsageError("fields are saved in a run. Pass run= too.")
-    if run is not None and not hasattr(run, "log_samples"):
+def checked_fields(run: object, name: str, fields: object, count: int) -> Batch | None:
+    """Check before the search, which may take long. All rows together tell each field's type."""
+    if not isinstance(fields, Mapping):
+        raise UsageError(f"fields takes a dict of columns, not a {type(fields).__name__}.")
+    if run is None:
+        if fields:
+            raise UsageError("fields are saved in a run. Pass run= too.")
+        return None
+    if not hasattr(run, "log_samples"):
         raise UsageError(f"run must be what vitals.watch or vitals.start returned, not {run!r}.")
-    for name, values in fields.items():
-        if name in _OURS:
-            raise UsageError(f"Each explanation is saved with its own {name!r}. Rename that field.")
+    run.log_samples(name, sample=[])  # no rows, but a wrong name or a closed run raises
+    for field, values in fields.items():
+        if field in _OURS:
+            raise UsageError(
+                f"Each explanation is saved with its own {field!r}. Rename that field."
+            )
         try:
             fits = not isinstance(values, str | bytes) and len(values) == count
         except TypeError:
             fits = False
         if not fits:
-            raise UsageError(f"fields[{name!r}] must have a value for each of the {count} images.")
-    return {name: list(values) for name, values in fields.items()}
+            raise UsageError(f"fields[{field!r}] must have a value for each of the {count} images.")
+    return Batch.of({"sample": list(range(count)), **fields})
 
 
-def save(
-    run: "Run", name: str, picture: Picture, found: list[Explanation], fields: Mapping[str, Any]
-) -> None:
-    columns = {
-        "image": [viewable(picture.image, picture.image)] * len(found),
-        "label": [one.label for one in found],
-        "probability": [one.probability for one in found],
-        "explanation": [one.to_json() for one in found],
-        "sample": [one.sample for one in found],
-    }
-    own = {field: [values[one.sample] for one in found] for field, values in fields.items()}
-    run.log_samples(name, columns | own)
+def save(run: "Run", name: str, picture: Picture, found: list[Explanation], fields: Batch) -> None:
+    rows = fields.take([one.sample for one in found]).with_columns(
+        image=[viewable(picture.image, picture.image)] * len(found),
+        label=[one.label for one in found],
+        probability=[one.probability for one in found],
+        explanation=[one.to_json() for one in found],
+    )
+    run.log_samples(name, rows)

@@ -233,11 +233,28 @@ class Responder:
                 "Training goes on, and the finding is kept."
             )
             return finding
+        self._keep_guilty_samples(finding, diagnosis.seen, scene)
         if incident.op is not None:
             say(f"Next: tensorvitals replay {shlex.quote(_short(path))}")
         else:
             say(f"The step is saved in {_short(path)}")
         return journal.amend(dataclasses.replace(finding, incident=str(path)))
+
+    def _keep_guilty_samples(self, finding: Finding, seen: dict[str, Any], scene: Scene) -> None:
+        if not self._limits.save_batches or not (
+            seen.get("samples") or finding.kind == "loss_spike"
+        ):
+            return
+        try:
+            from tensorvitals.incidents import guilty
+
+            with torch_internals.unobserved():
+                guilty.keep(self._journal.writer, finding, seen, scene, self._limits.max_bytes)
+        except Exception as error:
+            warn(
+                f"the guilty samples of step {finding.step} could not be kept ({error}). "
+                "The incident itself is saved."
+            )
 
 
 def _short(path: Path) -> str:

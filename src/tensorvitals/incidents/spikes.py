@@ -1,7 +1,7 @@
 """Replays a loss spike beside the batch before it, to see what in it stands out."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,10 +11,17 @@ from tensorvitals.errors import ReplayError
 from tensorvitals.findings import Finding
 from tensorvitals.incidents.files import Incident
 from tensorvitals.incidents.rerun import Outcome, Subject, rerun
+from tensorvitals.incidents.scene import Forward, Scene
 from tensorvitals.rules.nonfinite_wording import list_samples
 
 _JUMP = 3.0  # in a layer's rms, against the previous batch
 _OUTLIER = 5.0  # in a sample's rms, against the median sample
+
+
+class Outliers(NamedTuple):
+    forward: Forward
+    clue: str  # what of theirs is unusually large
+    samples: list[int]
 
 
 def replay_spike(incident: Incident, subject: Subject) -> Finding:
@@ -33,21 +40,12 @@ def replay_spike(incident: Incident, subject: Subject) -> Finding:
         cause = f"It comes from the data: the output of {jump[0] or 'the model'} is {jump[1]:.3g}× "
         cause += "as large as on the previous batch, with the same weights."
     lines, found = [incident.message.split("\n")[0], cause], dict[str, Any]()
-    for forward in scene.forwards:
-        clues = {"input": forward.inputs, "gradient from the loss": forward.gradients}
-        for clue, tensors in clues.items():
-            samples = next(
-                filter(None, (_outliers(t, scene.batch_dim) for t in tensors_in(tensors))), []
-            )
-            if samples and not found:
-                ids = forward.sample_ids or []
-                named = [ids[sample] for sample in samples] if samples[-1] < len(ids) else None
-                found = {
-                    "samples": samples,
-                    "sample_ids": named,
-                    "micro_batch": forward.micro_batch,
-                }
-                lines.append(f"The {clue} is unusually large for {list_samples(found)}.")
+    if (odd := standing_out(scene)) is not None:
+        forward, clue, samples = odd
+        ids = forward.sample_ids or []
+        named = [ids[sample] for sample in samples] if samples[-1] < len(ids) else None
+        found = {"samples": samples, "sample_ids": named, "micro_batch": forward.micro_batch}
+        lines.append(f"The {clue} is unusually large for {list_samples(found)}.")
     return Finding(
         kind=incident.kind,
         severity="warning",
@@ -58,6 +56,16 @@ def replay_spike(incident: Incident, subject: Subject) -> Finding:
         advice="look at this batch and its targets; if they are sound, lower the learning rate.",
         **found,
     )
+
+
+def standing_out(scene: Scene) -> Outliers | None:
+    for forward in scene.forwards:
+        clues = {"input": forward.inputs, "gradient from the loss": forward.gradients}
+        for clue, tensors in clues.items():
+            for tensor in tensors_in(tensors):
+                if samples := _outliers(tensor, scene.batch_dim):
+                    return Outliers(forward, clue, samples)
+    return None
 
 
 def _first_jump(now: Outcome, before: Outcome) -> tuple[str, float] | None:

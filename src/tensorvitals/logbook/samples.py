@@ -102,9 +102,8 @@ def _worst_of(schema: Schema, *contenders: Contenders) -> Batch:
 
 def _batch(given: object, fields: Mapping[str, Any], schema: Schema | None) -> Batch | None:
     """Return None if there are no rows."""
-    if isinstance(given, Batch) and not fields:
-        if schema is None:
-            return given
+    if isinstance(given, Batch):  # whose types hold, also where these rows have only None
+        schema = schema or given.schema
         given = {name: given.column(name) for name in given.schema}
     columns = _merged(given, fields)
     if columns and all(isinstance(one, list | tuple) and not one for one in columns.values()):
