@@ -23,6 +23,7 @@ from tensorvitals.cli import (
     replay,
     report,
     run,
+    samples,
     sql,
     tensors,
     ui,
@@ -43,6 +44,7 @@ COMMANDS: list[Callable[..., None]] = [
     dump.dump,
     tensors.tensors,
     profile.profile,
+    samples.samples,
     sql.sql,
     export.export,
 ]

@@ -19,6 +19,7 @@ MODULES = (
     "overview",
     "profile",
     "runs",
+    "samples",
     "tensors",
 )
 OFFLINE = ("overview", "layers", "metrics", "media")

@@ -1,7 +1,5 @@
 """What was logged beside numbers, one step at a time, cut down to what a page can show."""
 
-import base64
-import io
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -11,6 +9,7 @@ import numpy as np
 from tensorvitals import strict_json
 from tensorvitals.analysis.projection import principal_plane
 from tensorvitals.dashboard.memo import Memo
+from tensorvitals.dashboard.pictures import data_url
 from tensorvitals.dashboard.questions import Asked, Question, Route
 from tensorvitals.errors import ReadError
 from tensorvitals.records import Media
@@ -84,14 +83,8 @@ def _form(item: Media) -> Data:
 
 
 def _image(data: Data) -> Data:
-    import PIL.Image
-
-    batch, sources = data["pixels"], []
-    for pixels in batch[:_MOST_IMAGES]:
-        image = PIL.Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-        image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-        image.save(file := io.BytesIO(), "PNG", compress_level=3)
-        sources.append(f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}")
+    batch = data["pixels"]
+    sources = [data_url(pixels, _LONGEST_SIDE) for pixels in batch[:_MOST_IMAGES]]
     count, height, width, _ = batch.shape
     size = {"count": count, "height": height, "width": width}
     return {"sources": sources, "caption": data["caption"], **size}

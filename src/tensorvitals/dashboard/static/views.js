@@ -33,4 +33,5 @@ export const VIEWS = [
   { id: "graph", title: "Graph", load: () => import("./views/graph.js") },
   { id: "compare", title: "Compare", load: () => import("./views/compare.js") },
   { id: "profile", title: "Profile", load: () => import("./views/profile.js") },
+  { id: "samples", title: "Samples", load: () => import("./views/samples.js") },
 ];

@@ -1,0 +1,69 @@
+"""What to show of some samples when nobody says: which steps, and which fields."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorvitals.errors import UsageError
+from tensorvitals.findings import is_loss
+from tensorvitals.samples import Samples
+
+NONE_LOGGED = (
+    'has no samples. Keep some with run.log_samples("val", image=x, label=y, loss=losses).'
+)
+_LABEL = re.compile(r"label|target|class|categor|^y$", re.IGNORECASE)
+_PREDICTION = re.compile(r"pred|guess|^y_hat$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Fields:
+    numbers: list[str]
+    categories: list[str]
+    loss: str | None
+    label: str | None
+    prediction: str | None
+
+
+def fields_of(samples: Samples) -> Fields:
+    numbers = [field for field, kind in samples.schema.items() if is_number(kind)]
+    categories = list(samples.category_fields)
+    predictions = [field for field in categories if _PREDICTION.search(field)]
+    labels = (f for f in categories if _LABEL.search(f) and f not in predictions)
+    loss = next(filter(is_loss, numbers), None)
+    return Fields(numbers, categories, loss, next(labels, None), next(iter(predictions), None))
+
+
+def is_number(kind: object) -> bool:
+    return isinstance(kind, str) and kind.startswith(("int", "uint", "float", "bfloat"))
+
+
+def steps_of(samples: Samples) -> list[int]:
+    return list(np.unique(samples.column("step")).tolist()) if len(samples) else []
+
+
+def value_of(samples: Samples, field: str, text: str) -> Any:
+    """Return what `text` means in a field."""
+    if field not in samples.schema:
+        raise UsageError(f"There is no field {field!r}. There are: {', '.join(samples.schema)}.")
+    kind = samples.schema[field]
+    try:
+        if kind == "bool":
+            return {"true": True, "false": False}[text.lower()]
+        if is_number(kind):
+            return int(text) if re.fullmatch(r"\s*[-+]?\d+\s*", text) else float(text)
+    except (KeyError, ValueError):
+        raise UsageError(f"The field {field!r} holds {kind}, which {text!r} is not.") from None
+    return text
+
+
+def summary_of(value: Any, letters: int) -> Any:
+    """Return a number as it is, and anything else as text that is about so long at most."""
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, bytes):
+        return f"{len(value):,} bytes"
+    if isinstance(value, str):
+        return value if len(value) <= letters else f"{value[:letters]}…"
+    return f"image {value.width}×{value.height}" if hasattr(value, "width") else value

@@ -1,0 +1,113 @@
+"""`tensorvitals samples`: the worst examples, counts by category, and what is taken for what."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tensorvitals.cli import output
+from tensorvitals.cli.options import AsJson
+from tensorvitals.errors import UsageError
+
+if TYPE_CHECKING:
+    from tensorvitals.samples import Samples
+
+_PATH_HELP = "A run, a folder of them for the latest, or a sample store."
+_CONDITION = re.compile(r"(.+?)\s*(==|!=|<=|>=|=|<|>)\s*(.*)", re.DOTALL)
+_LETTERS = 1000
+
+
+def samples(
+    path: Annotated[Path, typer.Argument(help=_PATH_HELP)] = Path("vitals"),
+    name: Annotated[str | None, typer.Option(help="Which of the run's sets of samples.")] = None,
+    steps: Annotated[
+        str | None, typer.Option(help="Such as 500, 0-99 or all. By default the last.")
+    ] = None,
+    where: Annotated[
+        list[str] | None, typer.Option(metavar="CONDITION", help='Such as label=3 or "loss>2".')
+    ] = None,
+    worst: Annotated[
+        str | None, typer.Option(metavar="FIELD", help="List the rows where it is largest.")
+    ] = None,
+    lowest: Annotated[bool, typer.Option("--lowest", help="The smallest are the worst.")] = False,
+    by: Annotated[str | None, typer.Option(metavar="FIELD", help="Count its categories.")] = None,
+    confusion: Annotated[
+        tuple[str, str] | None, typer.Option(metavar="FIELD FIELD", help="Count their pairs.")
+    ] = None,
+    limit: Annotated[int, typer.Option(min=1, help="How many rows to list.")] = 10,
+    as_json: AsJson = False,
+) -> None:
+    """List the worst samples, count their categories, and show what is confused with what."""
+    from tensorvitals.analysis.sample_choice import fields_of, summary_of
+    from tensorvitals.cli.samples_screen import render
+
+    found, chosen = _open(path, name, steps)
+    for condition in where or ():
+        chosen = chosen.where(_condition(chosen, condition))
+    lists_rows = bool(worst) or not (by or confusion)
+    if not (worst or by or confusion):
+        usual = fields_of(chosen)
+        worst, by = usual.loss, usual.label
+        confusion = (usual.label, usual.prediction) if usual.label and usual.prediction else None
+    found |= {"count": len(chosen), "schema": chosen.schema, "worst": worst, "lowest": lowest}
+    rows = (chosen.sort(worst, descending=not lowest) if worst else chosen).page(0, limit)
+    found["rows"] = [
+        {field: summary_of(value, _LETTERS) for field, value in row.items()}
+        for row in (rows if lists_rows else ())
+    ]
+    found["categories"] = by and {"field": by, "counts": list(chosen.categories(by).items())}
+    found["confusion"] = confusion and {
+        "fields": confusion,
+        "counts": [(*pair, count) for pair, count in chosen.confusion(*confusion).items()],
+    }
+    if as_json:
+        output.print_json(found)
+    else:
+        output.print_lines(render(found))
+
+
+def _open(path: Path, name: str | None, steps: str | None) -> tuple[dict[str, Any], "Samples"]:
+    from tensorvitals.analysis.recording import load
+    from tensorvitals.analysis.sample_choice import NONE_LOGGED, steps_of
+    from tensorvitals.samples import manifest, reading
+
+    if (path / manifest.NAME).is_file():
+        if name is not None or steps is not None:
+            raise UsageError(f"{path} is one store. --name and --steps are for a run; try --where.")
+        about = {"name": path.absolute().name, "names": [], "steps": [], "steps_logged": 0}
+        return about, reading.load(path)
+    recording = load(path)
+    if not (names := recording.sample_names):
+        raise UsageError(f"{recording.path} {NONE_LOGGED}")
+    name = names[0] if name is None else name
+    chosen = recording.samples(name)
+    logged = steps_of(chosen)
+    shown = _steps_among(logged, steps)
+    if shown != logged:
+        chosen = chosen.where(("step", "in", shown))
+    return {"name": name, "names": names, "steps": shown, "steps_logged": len(logged)}, chosen
+
+
+def _steps_among(logged: list[int], steps: str | None) -> list[int]:
+    import numpy as np
+
+    from tensorvitals.analysis.selection import parse_steps
+
+    if steps is None or steps == "all" or not logged:
+        return logged if steps else logged[-1:]
+    each = np.array(logged)
+    if not (shown := list(each[parse_steps(steps).touch(each, each)].tolist())):
+        raise UsageError(
+            f"No sample is of steps {steps}. There are some from step {logged[0]} to {logged[-1]}."
+        )
+    return shown
+
+
+def _condition(chosen: "Samples", text: str) -> tuple[str, str, Any]:
+    from tensorvitals.analysis.sample_choice import value_of
+
+    if (match := _CONDITION.fullmatch(text)) is None:
+        raise UsageError(f'--where takes such as label=3 or "loss>2", but got {text!r}.')
+    field, sign, value = match.groups()
+    return field, "==" if sign == "=" else sign, value_of(chosen, field, value)

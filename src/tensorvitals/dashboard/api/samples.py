@@ -1,0 +1,127 @@
+"""A run's samples, a page at a time, with their pictures and explanations."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorvitals.analysis import sample_choice
+from tensorvitals.dashboard.memo import Memo
+from tensorvitals.dashboard.pictures import data_url
+from tensorvitals.dashboard.questions import Question, Route
+from tensorvitals.media.images import Image
+from tensorvitals.samples import Samples
+
+_PAGE, _MOST_CATEGORIES, _MOST_STEPS, _MOST_PICTURES, _MOST_BOXES = 48, 200, 500, 4, 2000
+_LETTERS, _LONGEST_SIDE, _SHORTEST_SIDE = 400, 448, 5
+
+
+@dataclass(frozen=True)
+class _Opened:
+    samples: Samples
+    steps: list[int]
+
+
+_OPENED: Memo[_Opened] = Memo(8)
+
+
+def names(question: Question) -> list[str]:
+    return question.reader().sample_names()
+
+
+def page(question: Question) -> dict[str, Any]:
+    """A choice that these samples do not have, as one made for other samples, is passed over."""
+    opened = _OPENED.get(question, question.text("name"), lambda: _open(question))
+    samples, fields = opened.samples, sample_choice.fields_of(opened.samples)
+    steps = [str(step) for step in opened.steps[::-1]]
+    step = _among(question, "step", ["all", *steps], steps[0] if steps else "all")
+    by = _among(question, "by", ["", *fields.categories], fields.label or "")
+    sort = _among(question, "sort", ["", *fields.numbers], fields.loss or "")
+    if step != "all" and len(steps) > 1:
+        samples = samples.where(("step", "==", int(step)))
+    # As JSON, a value has one spelling in a URL, whatever its type.
+    counts = samples.categories(by) if by else {}
+    values = {json.dumps(value): value for value in counts}
+    category = _among(question, "category", list(values), "")
+    if category:
+        samples = samples.where((by, "==", values[category]))
+    if sort:
+        samples = samples.sort(sort, descending=not question.integer("lowest", 0))
+    count = len(samples)
+    number = min(max(question.integer("page", 0), 0), max(count - 1, 0) // _PAGE)
+    commonest = set(sorted(values, key=lambda key: -counts[values[key]])[:_MOST_CATEGORIES])
+    return {
+        "fields": fields,
+        "steps": list(dict.fromkeys([*steps[:_MOST_STEPS], step, "all"])),
+        "chosen": {"step": step, "by": by, "sort": sort, "category": category, "page": number},
+        "categories": [
+            {"key": key, "name": str(value), "count": counts[value]}
+            for key, value in values.items()
+            if key in commonest or key == category
+        ],
+        "category_count": len(counts),
+        "count": count,
+        "page_size": _PAGE,
+        "rows": [_shown(row) for row in samples.page(number, _PAGE)],
+    }
+
+
+def _open(question: Question) -> _Opened:
+    samples = question.reader().samples(question.text("name"))
+    return _Opened(samples, sample_choice.steps_of(samples))
+
+
+def _among(question: Question, key: str, choices: list[str], default: str) -> str:
+    return given if (given := question.text(key, default)) in choices else default
+
+
+def _shown(row: dict[str, Any]) -> dict[str, Any]:
+    explanation = _explanation(row.get("explanation"))
+    pictures, values = [], {}
+    for field, value in row.items():
+        if len(pictures) < _MOST_PICTURES and (pixels := _pixels(value)) is not None:
+            height, width, _ = pixels.shape
+            source = data_url(pixels, _LONGEST_SIDE)
+            pictures.append({"field": field, "source": source, "width": width, "height": height})
+        elif field != "explanation" or explanation is None:
+            is_short = isinstance(value, np.ndarray) and value.size <= 64
+            value = str(value.tolist()) if is_short else value
+            values[field] = sample_choice.summary_of(value, _LETTERS)
+    # A list, since JavaScript would put fields that are named by numbers first.
+    return {"pictures": pictures, "values": list(values.items()), "explanation": explanation}
+
+
+def _pixels(value: Any) -> Any:
+    """An array is shown as a picture if it has the shape of one."""
+    if isinstance(value, np.ndarray):
+        if sum(side >= _SHORTEST_SIDE for side in value.shape) != 2:
+            return None
+    elif not hasattr(value, "width"):
+        return None
+    try:
+        (pixels,) = Image(value).to_data()["pixels"]
+    except (TypeError, ValueError):
+        return None
+    return pixels
+
+
+def _explanation(text: Any) -> dict[str, Any] | None:
+    """Return None for a field of that name which holds something else."""
+    try:
+        saved = json.loads(text)
+        layers = [
+            {
+                "probability": float(layer["probability"]),
+                "boxes": np.array(layer["boxes"][:_MOST_BOXES], float).reshape(-1, 4),
+            }
+            for layer in saved["layers"]
+        ]
+        name = saved["label"] if saved["label_name"] is None else saved["label_name"]
+        reason = saved["reason"] and str(saved["reason"])
+        return {"name": str(name), "mode": str(saved["mode"]), "layers": layers, "reason": reason}
+    except (KeyError, RecursionError, TypeError, ValueError):
+        return None
+
+
+ROUTES: dict[str, Route] = {"samples/names": names, "samples/page": page}
