@@ -39,9 +39,8 @@ class Logbook:
     def log(self, given: Mapping[Any, Any], step: int | None, capture: Capture | None) -> None:
         now = time.time()
         is_deferred = capture is not None and capture.is_deferred
-        entry: Entry | Plain | None = None if is_deferred else plain_numbers(given)
-        if entry is None:
-            entry = sort_out(given, _item if capture is None else capture.read_logged)
+        read = _item if capture is None else capture.read_logged
+        entry = (None if is_deferred else plain_numbers(given, read)) or sort_out(given, read)
         with self._journal.lock:
             if self._is_closed:
                 warn(f"the run was closed while {', '.join(map(repr, given))} was being logged.")
@@ -129,7 +128,8 @@ class Logbook:
             self._journal.add_epoch(epoch)
 
     def _enter_due(self, next_step: float, ends_epoch: bool = False) -> None:
-        self._is_closed |= next_step == math.inf
+        if next_step == math.inf:
+            self._is_closed, self._samples = True, None  # the worst so far may be large
         if not self._has_intervals:
             return
         journal, now = self._journal, time.time()
