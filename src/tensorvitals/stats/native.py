@@ -14,6 +14,7 @@ from tensorvitals.stats.dense import address_of
 _GETTERS = "layout device_type dtype dim storage_offset storage_size sizes strides"
 _DTYPES = "float32 bfloat16 float16 float64 int64 int32 int16 int8 uint8 bool"
 _THREADING = ("torch_get_num_threads", "torch_parallel_for")
+_ONLY_IN_NEWER_TORCH = ("aoti_torch_get_layout", *_THREADING)
 
 
 @functools.cache
@@ -34,6 +35,8 @@ def kernel() -> ModuleType | None:
 
 def _bind(module: ModuleType, library: ctypes.CDLL) -> None:
     def address(name: str) -> int | None:
+        if name in _ONLY_IN_NEWER_TORCH and not hasattr(library, name):
+            return 0
         return ctypes.cast(getattr(library, name), ctypes.c_void_p).value
 
     module.bind_torch(
@@ -42,7 +45,7 @@ def _bind(module: ModuleType, library: ctypes.CDLL) -> None:
         address_of,
         torch.Tensor.is_neg,
         [address(f"aoti_torch_get_{name}") for name in _GETTERS.split()],
-        [address(name) if hasattr(library, name) else 0 for name in _THREADING],
+        [address(name) for name in _THREADING],
         library.aoti_torch_layout_strided(),
         library.aoti_torch_device_type_cpu(),
         [getattr(library, f"aoti_torch_dtype_{name}")() for name in _DTYPES.split()],

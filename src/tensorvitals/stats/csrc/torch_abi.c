@@ -95,7 +95,8 @@ bool view_tensor(PyObject *tensor, Values *values)
     if (!impl) return false;
 
     int32_t layout, device, code;
-    if (torch.layout(&impl, &layout) || layout != torch.strided) return false;
+    /* An older torch has no such getter. Its other layouts give no address below. */
+    if (torch.layout && (torch.layout(&impl, &layout) || layout != torch.strided)) return false;
     if (torch.device_type(&impl, &device) || device != torch.cpu) return false;
     if (torch.dtype(&impl, &code)) return false;
     Dtype dtype = 0;
