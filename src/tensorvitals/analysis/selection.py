@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tensorvitals.choices import parse_signals, parse_spans
 from tensorvitals.errors import UsageError
 from tensorvitals.records import MODES, SIGNALS
 from tensorvitals.saved import SavedTensor
@@ -65,13 +66,11 @@ class Labels:
 def parse_steps(steps: StepChoice) -> Steps:
     if steps is None:
         return ALL_STEPS
-    try:
-        return _steps(steps)
-    except (TypeError, ValueError):
-        raise UsageError(
-            f"steps={steps!r} chooses no steps. They count from 0: give a number, a range, "
-            "a slice, a list, or text such as '0,5-8'."
-        ) from None
+    spans = parse_spans(steps)
+    if len(spans) == 1:
+        return Steps.between(spans[0][0], spans[0][-1], spans[0].step)
+    firsts, lasts = (np.array([span[end] for span in spans], np.int64) for end in (0, -1))
+    return Steps.of_spans(firsts, lasts)
 
 
 def parse_ranks(ranks: RankChoice) -> set[int] | None:
@@ -87,7 +86,7 @@ def text_test(argument: str, query: str, regex: bool) -> Callable[[str], bool]:
     try:
         search = re.compile(query if regex else re.escape(query)).search
         search("")
-    except (re.error, TypeError, OverflowError) as error:
+    except (re.error, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise UsageError(f"{argument}={query!r} cannot be searched for: {error}.") from None
     return lambda text: search(text) is not None
 
@@ -108,45 +107,11 @@ def tensor_test(
     )
 
 
-def _steps(steps: Any) -> Steps:
-    if isinstance(steps, slice):
-        stop = NO_LIMIT if steps.stop is None else steps.stop
-        steps = range(*_counts([steps.start or 0, stop, 1 if steps.step is None else steps.step]))
-    if isinstance(steps, range):
-        if not steps:
-            return Steps.between(0, -1)
-        first, last = sorted(_counts([steps[0], steps[-1]]))
-        return Steps.between(first, last, min(abs(steps.step), NO_LIMIT))
-    if isinstance(steps, str):
-        spans = np.array([_span(part) for part in steps.split(",")], np.int64)
-        return Steps.of_spans(spans[:, 0], spans[:, 1])
-    chosen = np.array(_counts(steps), np.int64)
-    return Steps.of_spans(chosen, chosen)
-
-
-def _span(text: str) -> list[int]:
-    match = re.fullmatch(r"\s*(\d+)\s*(?:(-)\s*(\d+)?\s*)?", text)
-    if not match:
-        raise ValueError(text)
-    first, last = _counts([int(match[1]), int(match[3] or (NO_LIMIT if match[2] else match[1]))])
-    if last < first:
-        raise ValueError(text)
-    return [first, last]
-
-
 def _counts(values: Any) -> list[int]:
     numbers = [operator.index(v) for v in (values if np.iterable(values) else [values])]
     if any(number < 0 for number in numbers):
         raise ValueError(values)
     return [min(number, NO_LIMIT) for number in numbers]
-
-
-def parse_signals(signal: Any) -> set[str]:
-    chosen = [signal] if isinstance(signal, str) or not np.iterable(signal) else list(signal)
-    for one in chosen:
-        if one not in SIGNALS:
-            raise UsageError(f"There is no signal {one!r}. Choose from: {', '.join(SIGNALS)}.")
-    return set(chosen)
 
 
 def where_label(labels: pa.Array, test: Callable[[str], bool]) -> Column:
