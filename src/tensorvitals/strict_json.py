@@ -5,12 +5,28 @@ import decimal
 import json
 import math
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
+
+from tensorvitals import limits
+
+_NO_MARKS = bytes(set(range(256)) - set(b'"[]{}'))
+_LEVELS = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
 
 def dumps(value: Any, indent: int | None = None) -> str:
     separators = None if indent else (",", ":")
     return json.dumps(_plain(value), indent=indent, separators=separators, allow_nan=False)
+
+
+def loads(text: str) -> Any:
+    """Read another's JSON. Python's reader recurses, as does much that handles its result."""
+    if text.count("[") + text.count("{") > limits.NESTING.most:
+        data = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
+        marks = data.translate(None, _NO_MARKS).replace(b'""', b"")
+        brackets = b"".join(marks.split(b'"')[::2])  # those outside strings
+        limits.NESTING.check(max(accumulate(map(_LEVELS.__getitem__, brackets)), default=0))
+    return json.loads(text)
 
 
 def name_of(nonfinite: float) -> str:

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from datetime import datetime
 from decimal import Decimal
 
+from tensorvitals import limits
+
 _MISSING = {"", "-", "--", "–", "—", "?", "na", "n/a", "#n/a", "<na>", "null", "none", "no log"}
 _WRAPPED = re.compile(r'(?:tensor|np\.float\d+|tf\.Tensor)\(([^,()]+)[,)].*|\[([^,]+)\]|="(.*)"')
 _GROUP_MARK = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
@@ -79,6 +81,8 @@ def seconds(cell: object) -> float:
 
 
 def _bare(cell: str) -> str:
+    if len(cell) > limits.NAME.most:  # it is no number, and normalising can take quadratic time
+        return ""
     text = unicodedata.normalize("NFKC", cell).strip().lstrip("'").translate(_SPELLINGS)
     if wrapped := _WRAPPED.fullmatch(text):
         text = wrapped[wrapped.lastindex or 0].strip("[] ")

@@ -1,5 +1,6 @@
 """CSV and its kin, as Lightning, Keras, Ultralytics, TensorBoard and spreadsheets write them."""
 
+import bisect
 import csv
 import io
 import re
@@ -19,7 +20,7 @@ Row = tuple[int, list[str]]  # its line, and its cells
 
 _DELIMITERS = ",;\t| "
 _ROWS_TO_SEARCH = 60
-_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
+_SEP_LINE = re.compile(r'"?sep=([^"\n\0])"?[,;\t]*(?=\n)', re.IGNORECASE)
 _GUARD = re.compile(r"'(?=[\t\n]|\s*[-=+@])")  # keeps a spreadsheet from running a formula
 _INDEX = re.compile(r"(Unnamed: \d+)?")  # what pandas calls its index
 _DOWNLOAD = re.compile(r"-tag-(.+?)( ?\(\d+\))?$")
@@ -67,7 +68,7 @@ def read(path: Path, text: str, damaged: Callable[[str], None]) -> Log:
                 "points or with semicolons between the cells."
             )
         else:
-            sheet.add(line, [(names[place], row[place]) for place in places if place < len(row)])
+            sheet.add(line, [(names[place], row[place]) for place in _within(row, places)])
     return sheet.to_log()
 
 
@@ -135,9 +136,20 @@ def _columns(
     if names == ["Wall time", "Step", "Value"] and (tag := _DOWNLOAD.search(path.stem)):
         names = [*names[:2], tag[1]]  # TensorBoard puts the tag in the name of the file
     firsts: dict[str, int] = {}
-    for place, name in enumerate(names):
-        if _INDEX.fullmatch(name) or (first := firsts.setdefault(name, place)) == place:
-            continue
-        if any(row[first : first + 1] != row[place : place + 1] for _, row in rows):
-            raise ReadError(f"{path}, line {line:,}: two columns are called {name!r}. Rename one.")
+    repeats = [
+        place
+        for place, name in enumerate(names)
+        if not _INDEX.fullmatch(name) and firsts.setdefault(name, place) != place
+    ]
+    for _, row in rows if repeats else ():
+        for place in _within(row, repeats):
+            if row[place] != row[firsts[name := names[place]]]:
+                raise ReadError(
+                    f"{path}, line {line:,}: two columns are called {name!r}. Rename one."
+                )
     return names, list(firsts.values())
+
+
+def _within(row: list[str], places: list[int]) -> list[int]:
+    """A short row under very many columns must not cost as much as a full one."""
+    return places[: bisect.bisect_left(places, len(row))]

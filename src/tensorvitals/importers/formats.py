@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from tensorvitals import limits
 from tensorvitals.errors import ReadError
 from tensorvitals.importers import delimited, json_logs, tensorpack, tfrecords, trainer_state
 from tensorvitals.importers.log import Log
@@ -47,7 +48,10 @@ def read(
         return "TensorBoard", tensorboard.read(root, files, damaged)
     if not (text := read_text(path)).strip():
         raise ReadError(f"{path} is empty. If it is being written, try again later.")
-    name, log = _read_text(path, text, functools.partial(damaged, path))
+    try:
+        name, log = _read_text(path, text, functools.partial(damaged, path))
+    except limits.LimitError as error:
+        raise ReadError(f"Cannot read {path}: {error}. Give {FORMATS}.") from None
     if not log.names and log.remarks:
         raise ReadError(f"{path} has no column of numbers to take for a metric. Give {FORMATS}.")
     return name, log

@@ -7,13 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tensorvitals import limits, strict_json
 from tensorvitals.errors import ReadError
 from tensorvitals.importers.sheets import Sheet
 
 # Python prints these in lower case, which JSON's reader does not take. Strings are passed over.
-_BARE = re.compile(r'"(?:[^"\\]|\\.)*"|-?\b(?:nan|inf)\b')
+_BARE = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|-?\b(?:nan|inf)\b')
 _SPELLED = {"nan": "NaN", "-nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
-_ERRORS = (ValueError, RecursionError)
 
 
 def is_lines(text: str) -> bool:
@@ -22,7 +22,7 @@ def is_lines(text: str) -> bool:
     if not first.startswith("{") or not rest:
         return False
     for line in (first, rest.lstrip().partition("\n")[0]):  # the first may be damaged
-        with suppress(*_ERRORS):
+        with suppress(ValueError):
             return isinstance(_parse(line), dict)
     return False
 
@@ -35,7 +35,10 @@ def read_lines(path: Path, text: str, damaged: Callable[[str], None]) -> Sheet:
             continue
         try:
             row = _parse(line.rstrip(", \t"))
-        except _ERRORS:
+        except limits.LimitError as error:
+            damaged(f"in line {number:,}, {error}")
+            continue
+        except ValueError:
             row = None
         if isinstance(row, dict):
             sheet.add(number, _flat(row))
@@ -58,7 +61,7 @@ def document(path: Path, text: str) -> Any:
             f"({error.msg}). Correct it there: JSON has double quotes, no comments and no last "
             "comma, and JSON Lines has each object on one line."
         ) from None
-    except _ERRORS as error:
+    except ValueError as error:
         raise ReadError(f"Cannot read {path} as JSON: {error}. Give a log instead.") from None
 
 
@@ -92,9 +95,9 @@ def entries_of(path: Path, contents: Any) -> list[Any]:
 
 def _parse(text: str) -> Any:
     try:
-        return json.loads(text)
+        return strict_json.loads(text)
     except json.JSONDecodeError:
-        return json.loads(_BARE.sub(lambda match: _SPELLED.get(match[0], match[0]), text))
+        return strict_json.loads(_BARE.sub(lambda match: _SPELLED.get(match[0], match[0]), text))
 
 
 def _flat(row: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -102,6 +105,7 @@ def _flat(row: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for prefix, cells in pending:
         for name, cell in cells.items():
             if isinstance(cell, dict):
+                limits.NAME.check(len(prefix) + len(name))  # each name in it will repeat it
                 pending.append((f"{prefix}{name}/", cell))
             else:
                 yield prefix + name, cell

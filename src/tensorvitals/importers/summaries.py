@@ -1,6 +1,5 @@
 """What one value of a TensorBoard summary holds. Media are decoded only when asked for."""
 
-import io
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from tensorvitals import limits, unpacking
 from tensorvitals.errors import ReadError
 from tensorvitals.importers import tfrecords
 from tensorvitals.store.tables import Column
@@ -107,7 +107,8 @@ class Stored(Mapping[str, Any]):
             if not tfrecords.are_intact(data, np.array([0]), np.array([self.length]))[0]:
                 raise ValueError("the file has changed")
             value = protos.Event.FromString(data[: self.length]).summary.value[self.place]
-            return _DECODERS[self.kind](value)
+            with np.errstate(all="ignore"):
+                return _DECODERS[self.kind](value)
         except (OSError, ValueError, LookupError, DecodeError) as error:
             raise ReadError(
                 f"Cannot read the {self.kind} at byte {self.start:,} of {self.path}: {error}."
@@ -115,7 +116,11 @@ class Stored(Mapping[str, Any]):
 
 
 def _shape(tensor: Any) -> list[int]:
-    return [dimension.size for dimension in tensor.tensor_shape.dim]
+    limits.DIMENSIONS.check(len(tensor.tensor_shape.dim))
+    shape = [dimension.size for dimension in tensor.tensor_shape.dim]
+    if min(shape, default=0) < 0:
+        raise ValueError(f"{shape} is no shape")
+    return shape
 
 
 def _array(tensor: Any) -> Column:
@@ -127,6 +132,7 @@ def _array(tensor: Any) -> Column:
     else:
         values = np.array(list(getattr(tensor, field)) or [0]).astype(packing)
         # The last value stands for all that follow.
+        limits.UNPACKED.check(math.prod(_shape(tensor)) * values.itemsize)
         if missing := math.prod(_shape(tensor)) - len(values):
             values = np.pad(values, (0, missing), "edge") if missing > 0 else values[:missing]
     if tensor.dtype == _BFLOAT16:
@@ -137,25 +143,25 @@ def _array(tensor: Any) -> Column:
 
 
 def _image(value: Any) -> Data:
-    import PIL.Image
-
     # In a tensor, the width and the height come first.
     files = value.tensor.string_val[2:] or [value.image.encoded_image_string]
-    images = (PIL.Image.open(io.BytesIO(contents)) for contents in files)
-    usual = (one if one.mode in ("L", "RGB", "RGBA") else one.convert("RGBA") for one in images)
-    pixels = np.stack([np.atleast_3d(np.array(one)) for one in usual])
-    return {"pixels": pixels, "caption": value.metadata.summary_description or None}
+    return {
+        "pixels": unpacking.pixels(files),
+        "caption": value.metadata.summary_description or None,
+    }
 
 
 def _histogram(value: Any) -> Data:
     if value.HasField("histo"):
         stored = value.histo
         low, high, total, squares = stored.min, stored.max, stored.sum, stored.sum_squares
-        limits, counts = np.array(stored.bucket_limit), np.array(stored.bucket)
+        ends, counts = np.array(stored.bucket_limit), np.array(stored.bucket)
+        if len(ends) != len(counts):
+            raise ValueError(f"it has {len(counts)} counts for {len(ends)} buckets")
         if len(counts) > 1 and not counts[0]:  # it is there to give the first edge
-            edges, counts = limits, counts[1:]
+            edges, counts = ends, counts[1:]
         else:
-            edges = np.append(limits[:1].min(initial=low), limits)
+            edges = np.append(ends[:1].min(initial=low), ends)
         if len(counts) and edges[-1] > 1e300:  # TensorFlow's last bucket is open
             edges[-1] = max(high, edges[-2])
         count = stored.num
@@ -166,8 +172,8 @@ def _histogram(value: Any) -> Data:
         total = squares = math.nan
     return {
         "edges": edges,
-        "counts": counts.round().astype(np.int64),
-        "count": round(count),
+        "counts": _counts(counts),
+        "count": int(_counts(np.array(count))),
         "not_finite": 0,
         "min": low,
         "max": high,
@@ -176,9 +182,18 @@ def _histogram(value: Any) -> Data:
     }
 
 
+def _counts(values: Column) -> Column:
+    counts = values.round()
+    if not ((counts >= 0) & (counts < 2**62)).all():
+        raise ValueError("a count is negative, huge or no number")
+    return counts.astype(np.int64)
+
+
 def _pr_curve(value: Any) -> Data:
     rows = _array(value.tensor).astype(np.float64)
-    counts = dict(zip(("tp", "fp", "tn", "fn"), rows[:4].round().astype(np.int64), strict=True))
+    if rows.ndim != 2 or len(rows) != 6:
+        raise ValueError(f"its shape is {list(rows.shape)}, and not 6 rows")
+    counts = dict(zip(("tp", "fp", "tn", "fn"), _counts(rows[:4]), strict=True))
     thresholds = np.linspace(0, 1, rows.shape[1])
     return {"thresholds": thresholds, **counts, "precision": rows[4], "recall": rows[5]}
 

@@ -5,6 +5,7 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from tensorvitals.errors import ReadError
 from tensorvitals.importers import plain_events, summaries, tfrecords
 from tensorvitals.importers.log import Log, Points, epochs_of, join_points
 from tensorvitals.records import Media
+from tensorvitals.store.layout import NO_LIMIT
 from tensorvitals.store.tables import Column
 from tensorvitals.writers.tensorboard.protos import Event, SessionLog
 
@@ -55,6 +57,9 @@ class _Folder:
         self._codes: dict[str, int] = {}
         self._plugins: dict[str, str] = {}  # only a tag's first value need name it
         self._parts: list[Points] = []
+        self._count = 0  # of the numbers in those
+        # How many numbers and media came before each, and its step.
+        self._restarts: list[tuple[int, int, int]] = []
         self._log = Log([], join_points([]))
 
     def read(self, file: Path, damaged: Callable[[str], None]) -> None:
@@ -67,23 +72,28 @@ class _Folder:
                 start, length = int(records.starts[index]), int(records.lengths[index])
                 try:
                     event = Event.FromString(records.data[start : start + length])
+                    if abs(event.step) >= NO_LIMIT:
+                        raise ValueError(f"{event.step} is no step")
                     if event.session_log.status == SessionLog.START:
-                        restarts.append((index, event.step))
-                        self._log.media = [m for m in self._log.media if m.step < event.step]
+                        restarts.append((index, len(self._log.media), event.step))
                     stored = functools.partial(
                         summaries.Stored, file, records.offset + start, length
                     )
                     for code, number in self._values(event, stored):
                         numbers.append((index, event.step, code, number, event.wall_time))
-                except (DecodeError, ValueError):
+                except (DecodeError, ValueError) as error:
                     at = records.offset + start - tfrecords.HEADER
-                    damaged(f"the record at byte {at:,} is no event")
+                    damaged(f"the record at byte {at:,} is no event ({error})")
             self._add(np.flatnonzero(is_plain), plain, numbers, restarts)
 
     def finish(self) -> Log:
-        return dataclasses.replace(
-            self._log, names=list(self._codes), points=join_points(self._parts)
-        )
+        points, media = join_points(self._parts), self._log.media
+        if self._restarts:
+            after_numbers, after_media, steps = np.array(self._restarts).T
+            points = points.take(_survive(points.step, after_numbers, steps))
+            at = np.array([item.step for item in media], np.int64)
+            media = list(compress(media, _survive(at, after_media, steps)))
+        return dataclasses.replace(self._log, names=list(self._codes), points=points, media=media)
 
     def _code_of(self, tag: str) -> int:
         return self._codes.setdefault(tag, len(self._codes))
@@ -116,20 +126,28 @@ class _Folder:
         indices: Column,
         points: Points,
         numbers: list[tuple[int, int, int, float, float]],
-        restarts: list[tuple[int, int]],
+        restarts: list[tuple[int, int, int]],
     ) -> None:
-        """Put both sorts of number in the order of their records, and carry out the restarts."""
+        """Put both sorts of number in the order of their records, and place the restarts."""
         if numbers:
             more, step, code, value, time = map(np.array, zip(*numbers, strict=True))
             others = Points(step, code.astype(np.int32), value, time, np.zeros(len(step), np.int32))
             indices = np.concatenate([indices, more])
             order = np.argsort(indices, kind="stable")
             indices, points = indices[order], join_points([points, others]).take(order)
-        for index, first_step in restarts:
-            self._parts = [part.take(part.step < first_step) for part in self._parts]
-            stays = (indices > index) | (points.step < first_step)
-            indices, points = indices[stays], points.take(stays)
+        for index, media, first in restarts:
+            self._restarts.append(
+                (self._count + int(np.searchsorted(indices, index)), media, first)
+            )
         self._parts.append(points)
+        self._count += len(indices)
+
+
+def _survive(steps: Column, restart_places: Column, restart_steps: Column) -> Column:
+    """Return which steps are below those of all the restarts that come after them."""
+    ends = np.full(len(steps) + 1, NO_LIMIT)
+    np.minimum.at(ends, restart_places, restart_steps)
+    return np.asarray(steps < np.minimum.accumulate(ends[::-1])[::-1][1:])
 
 
 def _joined(root: Path, logs: dict[Path, Log]) -> Log:

@@ -1,8 +1,10 @@
 """A file's text, whichever way it was saved."""
 
 import codecs
+import os
 from pathlib import Path
 
+from tensorvitals import limits
 from tensorvitals.errors import ReadError
 
 # UTF-32's little-endian mark begins with UTF-16's.
@@ -23,12 +25,15 @@ FORMATS = "a run's folder, TensorBoard event files, or a log in CSV, JSON or JSO
 _HEAD_BYTES = 4096
 
 
-def read_text(path: Path, most_bytes: int = -1) -> str:
+def read_text(path: Path, most_bytes: int | None = None) -> str:
     """Return it with plain line ends, and without a last character that is not all there."""
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
         encoding = _encoding(path, head)
-        data = head + file.read(most_bytes)
+        size = os.fstat(file.fileno()).st_size if most_bytes is None else most_bytes
+        if size > limits.TEXT.most:
+            raise ReadError(f"Cannot read {path}: {limits.TEXT.excess}. Give a part of it.")
+        data = head + file.read(size)
     try:
         text = codecs.getincrementaldecoder(encoding)().decode(data)
     except UnicodeDecodeError:

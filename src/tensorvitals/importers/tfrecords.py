@@ -4,10 +4,11 @@ import os
 import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from tensorvitals import limits
 from tensorvitals.importers.checksums import at_every_byte, masked_crc
 from tensorvitals.store.tables import Column
 
@@ -37,9 +38,15 @@ def scan(path: Path, damaged: Callable[[str], None]) -> Iterator[Records]:
             file.seek(at)
             if not begins_with_record(data := file.read(_CHUNK)):
                 damaged(f"the record at byte {at:,} has a wrong length")
-                at = _next_header(file, at + 1, size)
+                records, passed = _salvage(data, at)
+                yield records
+                at += passed
                 continue
-            needed = HEADER + _LENGTH.unpack_from(data)[0] + FOOTER
+            needed = HEADER + (length := _LENGTH.unpack_from(data)[0]) + FOOTER
+            if length > limits.RECORD.most:
+                damaged(f"at byte {at:,}, {limits.RECORD.excess}")
+                at += needed if at + needed <= size else HEADER
+                continue
             if at + needed > size:
                 return
             data += file.read(max(needed - len(data), 0))
@@ -76,12 +83,16 @@ def _are_headers(data: bytes, starts: Column) -> Column:
     return are_intact(data, starts, np.full(len(starts), _LENGTH.size))
 
 
-def _next_header(file: BinaryIO, first: int, size: int) -> int:
-    for at in range(first, size, _CHUNK):
-        file.seek(at)
-        data = file.read(_CHUNK + HEADER - 1)
-        lengths = at_every_byte(data[:-4], "<u8")
-        places = np.flatnonzero((lengths > 0) & (lengths < 2**31))
-        if len(places := places[_are_headers(data, places)]):
-            return at + int(places[0])
-    return size
+def _salvage(data: bytes, offset: int) -> tuple[Records, int]:
+    """Return the intact records before the last header in `data`, and where to go on from.
+
+    They are all sought at once, since a file that was copied as text is damaged in every record.
+    """
+    claimed = at_every_byte(data[:-FOOTER], "<u8")
+    places = np.flatnonzero((claimed > 0) & (claimed <= limits.RECORD.most))
+    places = places[_are_headers(data, places)]
+    starts, lengths = places[:-1] + HEADER, claimed[places[:-1]].astype(np.int64)
+    kept = np.flatnonzero(starts + lengths + FOOTER <= places[1:])
+    kept = kept[are_intact(data, starts[kept], lengths[kept])]
+    passed = int(places[-1]) if len(places) else max(len(data) - HEADER + 1, 1)
+    return Records(data, offset, starts[kept], lengths[kept]), passed

@@ -26,7 +26,7 @@ class Rule:
     layers: Names = None
     exclude: Names = None
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, /, **settings: Any) -> None:
         known = self.default_settings()
         for name, value in settings.items():
             if name not in known:

@@ -6,11 +6,10 @@ import string
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
+from tensorvitals import limits
 from tensorvitals.errors import UsageError
 
 Value = float | int | str
-
-_MOST_CHARACTERS = 30_000  # of four bytes each; Linux allows an argument 128 KiB
 
 # These take code, or the name of a script, and then its arguments.
 _INTERPRETERS = re.compile(
@@ -38,6 +37,10 @@ class Template:
         for literal, name, spec, conversion in self._parts:
             if name is None:
                 continue
+            if any(
+                float(size) > limits.FIELD_WIDTH.most for size in re.findall(r"\d+", spec or "")
+            ):
+                raise UsageError(f"In {text!r}, {limits.FIELD_WIDTH.excess}. Make it narrower.")
             if not name or conversion or literal.endswith("$") or not _is_format(spec or ""):
                 raise UsageError(
                     f"{text!r} has a placeholder that is not like {{loss}} or {{loss:.3f}}. "
@@ -96,6 +99,6 @@ def _format(value: Value, spec: str) -> str:
         value = int(value)
     try:
         text = format(value, spec)
-    except ValueError:  # as with a NaN for "d"
+    except (ValueError, OverflowError):  # as with a NaN for "d"
         text = str(value)
-    return text[:_MOST_CHARACTERS].replace("\0", "").encode(errors="replace").decode()
+    return text[: limits.FIELD_WIDTH.most].replace("\0", "").encode(errors="replace").decode()

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from tensorvitals import limits
 from tensorvitals.errors import ReadError
 from tensorvitals.saved import decode
 from tensorvitals.stats.moments import BLOCK_BYTES, MASK, Moments, fingerprint_keys, flags_of, mix
@@ -38,12 +39,14 @@ def read_npy(path: Path) -> NDArray[Any]:
     try:
         with path.open("rb") as file:
             shape, is_by_column, dtype = _header(path, file)
-            if dtype.hasobject or not dtype.itemsize:
+            if dtype.hasobject or dtype.shape or not dtype.itemsize:
                 raise ReadError(f"{path} holds no numbers. Pickled objects are never loaded.")
             data = _rest(path, file, Form(dtype.name, shape), dtype.itemsize)
+        values = np.frombuffer(data, dtype).reshape(shape, order="F" if is_by_column else "C")
     except OSError as error:
         raise ReadError(f"Cannot read {path}: {error.strerror}.") from error
-    values = np.frombuffer(data, dtype).reshape(shape, order="F" if is_by_column else "C")
+    except (ValueError, TypeError) as error:
+        raise ReadError(f"{path} is damaged: {error}.") from None
     return values.astype(dtype.newbyteorder("="), copy=False)
 
 
@@ -52,6 +55,8 @@ def read_bin(path: Path, form: Form) -> NDArray[Any]:
         width = 2 if form.dtype == "bfloat16" else np.dtype(form.dtype).itemsize
         with path.open("rb") as file:
             return decode(_rest(path, file, form, width), *form)
+    except ValueError as error:
+        raise ReadError(f"{path} is damaged: {error}.") from None
     except TypeError:
         raise ReadError(f"Cannot read {path}: NumPy has no {form.dtype}.") from None
     except OSError as error:
@@ -75,14 +80,20 @@ def _header(path: Path, file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype
     try:
         is_first_version = npy.read_magic(file) == (1, 0)
         read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        start = file.tell()
+        # NumPy makes room for a header before it looks at the length.
+        limits.ARRAY_HEADER.check(int.from_bytes(file.read(2 if is_first_version else 4), "little"))
+        file.seek(start)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of headers that NumPy must tidy first
             return read(file)
-    except (ValueError, TypeError, SyntaxError, TokenError) as error:
+    # Python's parser raises the last two at deep nesting.
+    except (ValueError, TypeError, SyntaxError, TokenError, RecursionError, MemoryError) as error:
         raise ReadError(f"{path} is damaged, or is no .npy file: {error}.") from None
 
 
 def _rest(path: Path, file: BinaryIO, form: Form, width: int) -> bytearray:
+    limits.DIMENSIONS.check(len(form.shape))
     size = os.fstat(file.fileno()).st_size - file.tell()
     if size != (expected := math.prod(form.shape) * width) or min(form.shape, default=0) < 0:
         raise ReadError(

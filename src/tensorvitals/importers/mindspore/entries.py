@@ -10,6 +10,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from tensorvitals import limits
 from tensorvitals.errors import ReadError
 from tensorvitals.importers.mindspore import arrays, layout, statistics
 from tensorvitals.importers.mindspore.program import Program, op_in
@@ -123,6 +124,8 @@ def _files(folder: Path, remark: Callable[[str, str], None]) -> Iterator[Entry]:
 
 def _long_names(path: Path) -> dict[str, str]:
     lines = read_text(path).split("\n") if path.is_file() else []
+    if max(map(len, lines), default=0) > limits.NAME.most:
+        raise ReadError(f"Cannot read {path}: {limits.NAME.excess}.")
     pairs = (line.partition(",") for line in lines)
     return {short.strip(' "'): name.strip(' ",') for short, _, name in pairs}
 
@@ -141,4 +144,4 @@ def _identify(entry: Entry, program: Program, part: layout.Part) -> None:
 
 
 def _number(name: str) -> int:
-    return int(found[1]) if (found := re.search(r"-op(\d+)$", name)) else -1
+    return int(found[1]) if (found := re.search(r"-op(\d{1,18})$", name)) else -1

@@ -3,10 +3,12 @@
 import re
 from dataclasses import dataclass, field
 
+from tensorvitals import limits
+
 _PARAMETER = re.compile(r"(%para\d+_([^\s:,]+))\s*:(.*)")
 _CALL = re.compile(r"(%\d+)(?:\(.*?\))? = (?:PrimFunc_)?([^\s(]+)\((.*)")
 _NAME = re.compile(r"(?:#\s*(?:fullname.with.scope:\s*)?|:\s*)\(([^<>()]*-op\d+)\)", re.IGNORECASE)
-_FRAME = re.compile(r"# In file (.+?)(?::(\d+)[\d~, ]*|\((\d+)\))/(.*?)/?")
+_FRAME = re.compile(r"# In file (.+?)(?::(\d+)(?:[~, ][\d~, ]*)?|\((\d+)\))/(.*?)/?")
 _REFERENCE = re.compile(r"%(?:para\d+_[^\s,()]+|\d+)")
 _LIBRARY = re.compile(r"(site|dist)-packages[/\\]|(^|[/\\])mindspore[/\\](nn|ops|common|train)\b")
 # These run no kernel. Each hands on so many of its first operands.
@@ -34,6 +36,7 @@ def parse(text: str) -> list[Op]:
     ops: list[Op] = []
     values: dict[str, list[Op]] = {}  # the ops that each %name stands for
     current: Op | None = None
+    edges = 0
     for line in map(str.strip, text.split("\n")):
         if found := _PARAMETER.match(line):
             is_input = re.search(r"IsWeight:\s*false", found[3])
@@ -42,6 +45,8 @@ def parse(text: str) -> list[Op]:
         elif found := _CALL.match(line):
             operands = _operands(found[3])[: _PLUMBING.get(found[2])]
             names = _REFERENCE.findall(",".join(operands))
+            # A tuple of tuples can double them with each line.
+            limits.EDGES.check(edges := edges + sum(len(values.get(name, [])) for name in names))
             inputs = [op for name in names for op in values.get(name, [])]
             current = None if found[2] in _PLUMBING else Op("", found[2], inputs)
             values[found[1]] = inputs if current is None else [current]

@@ -11,11 +11,11 @@ from tensorvitals.importers.mindspore.statistics import is_statistics
 
 STATISTICS, MAPPING = "statistic.csv", "mapping.csv"
 NPY = re.compile(
-    r"(?P<op>[^.]+)\.(?P<name>.+)\.\d+\.\d+\.(?P<time>\d+)\.(?P<io>input|output)\.(?P<slot>\d+)"
+    r"(?P<op>[^.]+)\.(?P<name>.+)\.\d+\.\d+\.(?P<time>\d+)\.(?P<io>input|output)\.(?P<slot>\d{1,9})"
     r"\.[^.]+(?:\.(?P<dtype>[^.]+))?\.npy"
 )
 BIN = re.compile(
-    r"(?P<name>.+)_(?P<io>input|output)_(?P<slot>\d+)_shape(?P<shape>(?:_\d+)*)_+"
+    r"(?P<name>.+)_(?P<io>input|output)_(?P<slot>\d{1,9})_shape(?P<shape>(?:_\d+)*)_+"
     r"(?:kNumberType)?(?P<dtype>(?:B?Float|U?Int|Complex)\d+|Bool)_.+\.bin"
 )
 RAW = re.compile(r"[^.]+\..+\.\d+\.\d+\.\d{10,}")

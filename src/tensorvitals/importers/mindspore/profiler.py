@@ -1,7 +1,6 @@
 """The step trace and the timeline summary that MindSpore's profiler writes."""
 
 import csv
-import json
 import math
 import re
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorvitals import strict_json
 from tensorvitals.errors import ReadError
 from tensorvitals.importers import cells, delimited
 from tensorvitals.importers.text import read_text
@@ -127,8 +127,8 @@ def _whole(path: Path, line: int, name: str, cell: str) -> int:
 
 def _summary(path: Path, text: str, rank: int) -> TimelineSummary:
     try:
-        fields = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        fields = strict_json.loads(text)
+    except ValueError as error:
         raise ReadError(f"{path} is not JSON ({error}). Give the file as it was written.") from None
     values = []
     for name in ("total_time", *_COUNTS):

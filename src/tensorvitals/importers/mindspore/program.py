@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from tensorvitals import limits
 from tensorvitals.errors import ReadError
 from tensorvitals.importers.mindspore import ir
 from tensorvitals.importers.text import read_text
@@ -13,7 +14,7 @@ class Program:
     """One graph. Without its .ir file and its execution order, it knows no op."""
 
     def __init__(self, home: Path | None, graph: int) -> None:
-        described = ir.parse(_text(home, f"graphs/ms_output_trace_code_graph_{graph}.ir"))
+        described = _described(home, f"graphs/ms_output_trace_code_graph_{graph}.ir")
         order = _column(_text(home, f"execution_order/ms_execution_order_graph_{graph}.csv"))[1:]
         ran = _column(_text(home, f"execution_order/ms_global_execution_order_graph_{graph}.csv"))
         self.steps = {int(cell) for cell in ran if re.fullmatch(r"[0-9]{1,18}", cell)}
@@ -39,6 +40,15 @@ class Program:
 
 def op_in(name: str) -> str:
     return re.sub(r"-op\d+$", "", name.rpartition("/")[2])
+
+
+def _described(home: Path | None, name: str) -> list[ir.Op]:
+    try:
+        return ir.parse(_text(home, name))
+    except limits.LimitError as error:
+        raise ReadError(
+            f"Cannot read {home}/{name}: {error}. Move it away to read the dump without a graph."
+        ) from None
 
 
 def _flat(name: str) -> str:

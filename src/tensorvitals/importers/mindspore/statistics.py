@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from tensorvitals import limits
 from tensorvitals.errors import ReadError
 from tensorvitals.importers import cells
 from tensorvitals.importers.text import read_text
@@ -107,6 +108,7 @@ def _row(given: dict[str, str], mark: str) -> Row:
     if not _SHAPE.fullmatch(given["shape"]):
         raise ValueError(f"{given['shape']!r} is no shape, such as (2,3)")
     shape = tuple(map(int, re.findall(r"\d+", given["shape"])))
+    limits.DIMENSIONS.check(len(shape))
     time = cells.number(given.get("timestamp")) or 0
     dtype = given.get("datatype", "").lower() or None
     moments = _moments(numbers, math.prod(shape), given.get("md5", ""))

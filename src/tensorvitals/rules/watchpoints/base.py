@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
@@ -33,7 +34,7 @@ class Watchpoint(Rule, Condition):
     name: str | None = None
     _SIGNED: ClassVar[bool] = False  # whether a number may be negative
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, /, **settings: Any) -> None:
         own = self.default_settings().keys() - Watchpoint.default_settings().keys()
         for name in [name for name in settings if name in own]:
             if (value := settings.pop(name)) is not None:
@@ -163,9 +164,10 @@ def give_kinds(rules: list[Rule]) -> None:
             if rule.name in taken:
                 raise UsageError(f"Two rules are named {rule.name!r}. Give each its own name.")
             taken.add(rule.name)
+    counts: Counter[str] = Counter()
     for rule in unnamed:
-        rule.kind, number = type(rule).kind, 1
+        rule.kind = plain = type(rule).kind
         while rule.kind in taken:
-            number += 1
-            rule.kind = f"{type(rule).kind}_{number}"
+            counts[plain] += 1
+            rule.kind = f"{plain}_{counts[plain] + 1}"
         taken.add(rule.kind)

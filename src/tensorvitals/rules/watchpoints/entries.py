@@ -2,11 +2,13 @@
 
 import codecs
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from tensorvitals import limits
 from tensorvitals.errors import ReadError, UsageError
 from tensorvitals.rules.base import Rule
 from tensorvitals.rules.watchpoints import changes, levels
@@ -22,6 +24,9 @@ _CLASSES: tuple[type[Watchpoint], ...] = (
     changes.TensorChangeBelowThreshold,
     changes.TensorUnchanged,
 )
+# A dotted key nests tables, and tomllib's memory grows with the square of its length.
+_KEY_PART = r"""\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*"""
+_DEEP_KEY = re.compile(f"(?:{_KEY_PART}){{{limits.NESTING.most}}}")
 _FORM = 'Begin each with a line [[watchpoint]], and then one such as condition = "TensorOverflow".'
 
 
@@ -102,15 +107,21 @@ def _read(path: Path) -> dict[str, Any]:
         import tomli as tomllib
 
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            limits.SETTINGS.check(len(data := file.read(limits.SETTINGS.most + 1)))
         # Windows editors and shells write a byte order mark, and some of them UTF-16.
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        document: dict[str, Any] = tomllib.loads(data.decode("utf-16" if is_wide else "utf-8-sig"))
+        if _DEEP_KEY.search(text := data.decode("utf-16" if is_wide else "utf-8-sig")):
+            raise limits.LimitError(limits.NESTING.excess)
+        document: dict[str, Any] = tomllib.loads(text)
+    except (limits.LimitError, RecursionError) as error:
+        excess = limits.NESTING.excess if isinstance(error, RecursionError) else error
+        raise ReadError(f"Cannot read the watchpoints in {path}: {excess}. {_FORM}") from None
     except OSError as error:
         raise ReadError(f"Cannot read the watchpoints in {path}: {error.strerror}.") from None
     except UnicodeError:
         raise ReadError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:
         raise ReadError(
             f"{path} is not TOML: {error}. Write text in straight quotes, numbers as in 0.5 or "
             "1e-4, and [[watchpoint]] above each entry."

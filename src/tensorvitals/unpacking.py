@@ -1,0 +1,45 @@
+"""Unpacks what may be far larger than its file, once the size that it claims has been checked."""
+
+import io
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals import limits
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+# For some other formats, Pillow would start a program.
+_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP")
+_PIXEL_BYTES = 4
+
+
+def pictures(files: Sequence[bytes]) -> "list[PIL.Image.Image]":
+    """Raise ValueError for whatever is wrong with them."""
+    import PIL.Image
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of sizes and of metadata
+            found = [PIL.Image.open(io.BytesIO(file), formats=_FORMATS) for file in files]
+        sizes = [picture.width * picture.height for picture in found]
+        limits.PICTURE.check(max(sizes))
+        limits.UNPACKED.check(sum(sizes) * _PIXEL_BYTES)
+        return [picture.copy() for picture in found]
+    except PIL.Image.DecompressionBombError:
+        raise limits.LimitError(limits.PICTURE.excess) from None
+    except PIL.UnidentifiedImageError:
+        raise ValueError(f"it is none of {', '.join(_FORMATS)}") from None
+    except Exception as error:  # each of Pillow's decoders has its own
+        raise ValueError(str(error)) from error
+
+
+def pixels(files: Sequence[bytes]) -> NDArray[np.uint8]:
+    """Return images of one size as NHWC, with 1, 3 or 4 channels."""
+    found = pictures(files)
+    usual = (one if one.mode in ("L", "RGB", "RGBA") else one.convert("RGBA") for one in found)
+    return np.stack([np.atleast_3d(np.array(one)) for one in usual])
