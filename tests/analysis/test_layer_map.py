@@ -128,7 +128,7 @@ def test_a_live_run_is_followed_without_reading_a_sealed_file_twice(tmp_path, mo
     writer = start(tmp_path, series=SERIES, disk_budget=2**22)
     record(writer, range(150))
     read, reads = sealed.read, []
-    monkeypatch.setattr(sealed, "read", lambda segment: reads.append(segment) or read(segment))
+    monkeypatch.setattr(sealed, "read", lambda file, *more: reads.append(file) or read(file, *more))
     layer_map(RunReader(writer.path))
     earlier = len(reads)
     record(writer, range(150, 260))

@@ -18,6 +18,9 @@ from tensorvitals.store.tables import Column
 HAS_NAN, HAS_INF = 1, 2
 SIZES = ("rms", "std", "abs_mean", "abs_max", "update_ratio")  # never negative
 STATISTICS = (*SIZES, "mean", "min", "max", "zeros")
+_LABELS = ("mode", "name", "signal")
+_ALWAYS_READ = ("step", "last_step", *_LABELS, "slot", "nans", "infs")
+_MADE_OF = {"abs_max": ("min", "max"), "zeros": ("zeros", "count"), "update_ratio": ("rms",)}
 _BYTES_TO_KEEP = 128 * 2**20
 _GRIDS_TO_KEEP = 32
 
@@ -39,6 +42,9 @@ class Wanted:
         owner = series.name.rpartition(".")[0] if is_held else series.name
         return self.layer in (None, series.name, owner)
 
+    def columns(self) -> set[str]:
+        return {*_ALWAYS_READ, *(c for one in self.statistics for c in _MADE_OF.get(one, [one]))}
+
 
 class Grid:
     """The lowest and highest value, and the faults, of each series in each bucket.
@@ -54,6 +60,9 @@ class Grid:
         self.flags = np.empty((0, columns), np.uint8)
         self.merged = np.zeros(columns, np.int64)  # the most steps that one stored row stands for
         self.files: set[Segment] = set()
+        # Most files have the labels of the one before, so its keys mean the same series.
+        self._labels: list[pa.Array] = []
+        self._keys = self._rows_of_keys = np.empty(0, np.int64)
 
     def add(self, batch: pa.RecordBatch, end: int = NO_LIMIT) -> None:
         """Add one rank's rows, up to the step `end`."""
@@ -98,10 +107,17 @@ class Grid:
 
     def _rows_of(self, batch: pa.RecordBatch) -> Column:
         keys = tables.series_keys(batch)
-        _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        labels = [batch[label].dictionary for label in _LABELS]
+        if len(self._keys) and all(map(pa.Array.equals, labels, self._labels)):
+            places = np.searchsorted(self._keys[:-1], keys)
+            if np.array_equal(self._keys[places], keys):
+                return self._rows_of_keys[places]
+        self._keys, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
         found = tables.series_at(batch, firsts)
         self._include(found[place] for place in np.argsort(firsts).tolist())
-        return np.array([self.seen[series] for series in found], np.int64)[inverse]
+        self._labels = labels
+        self._rows_of_keys = np.array([self.seen[series] for series in found], np.int64)
+        return self._rows_of_keys[inverse]
 
     def _include(self, found: Iterable[Series]) -> None:
         count = len(self.flags)
@@ -144,7 +160,7 @@ def reduce_run(reader: RunReader, wanted: Wanted, first: int, last: int, columns
 
         def add_sealed(segment: Segment, end: int = attempt.superseded_from) -> None:
             if segment not in kept.files:
-                kept.add(sealed.read(segment), end)
+                kept.add(sealed.read(segment, wanted.columns()), end)
                 kept.files.add(segment)
 
         def add_live(rows: pa.RecordBatch, end: int = attempt.superseded_from) -> None:

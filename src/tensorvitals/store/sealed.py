@@ -5,7 +5,7 @@ changes what is read.
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -82,12 +82,14 @@ def checked_bytes(segment: Segment) -> bytes:
     return data
 
 
-def read(segment: Segment) -> pa.RecordBatch:
+def read(segment: Segment, columns: Collection[str] | None = None) -> pa.RecordBatch:
+    """The whole file is checked, however few of its columns are decoded."""
     table = segment.path.parent.name
     # `ParquetFile` takes no memory pool.
     reader = pq.ParquetReader(tables.POOL)
     reader.open(pa.BufferReader(checked_bytes(segment)), read_dictionary=_LABELS[table])
-    rows = reader.read_all(use_threads=False)
-    if rows.schema != SCHEMAS[table]:
+    if reader.schema_arrow != SCHEMAS[table]:
         raise DamageError(f"it does not have the columns of {table}")
+    chosen = [at for at, name in enumerate(SCHEMAS[table].names) if not columns or name in columns]
+    rows = reader.read_all(chosen, use_threads=False)
     return tables.join(rows.to_batches(), table)
