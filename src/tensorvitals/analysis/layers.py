@@ -18,9 +18,11 @@ from tensorvitals.peers.placements import Placements
 from tensorvitals.records import Series
 from tensorvitals.store import RunReader, tables
 from tensorvitals.store.steps import Steps
+from tensorvitals.store.tables import Column
 
 _MAX_LAYERS = 6
 _WINDOW = 5  # steps averaged at each end, against the noise of single batches
+_WINDOW_ROWS = 400_000  # past which many ranks stand in for some of those steps
 _GROWTH = 3.0
 _SHRINKAGE = 100.0
 _MOSTLY = 0.9
@@ -49,65 +51,93 @@ class _Level(NamedTuple):
 _Levels = dict[Series, _Level]
 
 
+class _Training:
+    """The training rows of some ranks. All ranks' rows are held for only a few steps at a time."""
+
+    def __init__(self, reader: RunReader, ranks: Sequence[int]) -> None:
+        self._reader, self._ranks = reader, ranks
+        self._placements = Placements(reader)
+
+    def at(self, steps: Sequence[int]) -> pa.RecordBatch:
+        chosen = np.array(steps, np.int64)
+        rows = self._reader.rows(
+            "stats", Steps.of_spans(chosen, chosen), self._ranks, _TRAINING.keep
+        )
+        return merge_ranks(rows, self._placements) if len(self._ranks) > 1 else rows
+
+    def steps(self, rank: int, first: int, last: int) -> tuple[list[int], int]:
+        """Return one rank's, and about how many rows all the ranks have in each."""
+        rows = self._reader.rows("stats", Steps.between(first, last), [rank], _TRAINING.keep)
+        steps, sizes = np.unique(tables.to_numpy(rows["step"]), return_counts=True)
+        return steps.tolist(), int(sizes.max(initial=1)) * len(self._ranks)
+
+    def survey(
+        self, first: int, last: int, counts: Callable[[str], bool]
+    ) -> tuple[set[int], set[int]]:
+        """Return the steps, and those in which any rank has NaN in a signal that counts."""
+
+        def has_nan(rows: pa.RecordBatch) -> Column:
+            return (tables.to_numpy(rows["nans"]) > 0) & where_label(rows["signal"], counts)
+
+        def one_of_each(rows: pa.RecordBatch) -> Column:
+            training = np.flatnonzero(_TRAINING.keep(rows))
+            kinds = (2 * tables.to_numpy(rows["step"]) + has_nan(rows))[training]
+            kept = np.zeros(rows.num_rows, bool)
+            kept[training[np.unique(kinds, return_index=True)[1]]] = True
+            return kept
+
+        rows = self._reader.rows("stats", Steps.between(first, last), self._ranks, one_of_each)
+        # Steps that one rank has merged are one step for all.
+        firsts, lasts = tables.step_bounds(rows)
+        spans = Steps.of_spans(firsts, lasts)
+        steps = spans.firsts[np.searchsorted(spans.lasts, firsts)]
+        return set(steps.tolist()), set(steps[has_nan(rows)].tolist())
+
+
 def notable_layers(
     reader: RunReader, ranks: Sequence[int], findings: Sequence[Finding]
 ) -> list[NotableLayer]:
     """Return at most one layer for each reason. Only a few files are read, however long the run."""
-    placements = Placements(reader)
-
-    def read(first: int, last: int) -> pa.RecordBatch:
-        rows = reader.rows("stats", Steps.between(first, last), ranks, _TRAINING.keep)
-        return merge_ranks(rows, placements) if len(ranks) > 1 else rows
-
-    stretches = next(filter(None, map(reader.stretches, ranks)), [])
-    if not stretches:
+    lead = next((rank for rank in ranks if reader.stretches(rank)), None)
+    if lead is None:
         return []
-    start, end = stretches[0][0], stretches[-1][-1]
-    opening = read(start, stretches[:2][-1][-1])
-    ending = read(stretches[-2:][0][0], end)
+    training, stretches = _Training(reader, ranks), reader.stretches(lead)
+    start, opening_end, end = stretches[0][0], stretches[:2][-1][-1], stretches[-1][-1]
+    last_steps, rows_a_step = training.steps(lead, stretches[-2:][0][0], end)
 
-    flood = _flood_step(read, stretches) if _ends_in_nan(ending) else None
-    notable = list(_first_nonfinite(read, flood, [f for f in findings if f.rank in ranks]))
+    is_flooded = bool(last_steps) and _ends_in_nan(training, last_steps[-2:][0], end)
+    flood = _flood_step(training, stretches) if is_flooded else None
+    notable = list(_first_nonfinite(training, flood, [f for f in findings if f.rank in ranks]))
     if flood is not None:
         # From there on every layer looks broken. What led up to it may have taken only one step.
         before = [stretch[0] for stretch in stretches if stretch[0] < flood]
-        opening = read(start, min(flood - 1, stretches[:2][-1][-1]))
-        ending = read(before[-2:][0] if before else flood, flood - 1)
-    first_steps, last_steps = _steps_in(opening), _steps_in(ending)
+        opening_end = min(flood - 1, opening_end)
+        last_steps, _ = training.steps(lead, before[-2:][0] if before else flood, flood - 1)
     if last_steps:
-        window = max(min(_WINDOW, len({*first_steps, *last_steps}) // 2), 1)
-        early = _levels(opening, first_steps[:window])
-        late = _levels(ending, last_steps[-(window if flood is None else 1) :])
+        first_steps, _ = training.steps(lead, start, opening_end)
+        half = len({*first_steps, *last_steps}) // 2
+        window = max(min(_WINDOW, half, _WINDOW_ROWS // rows_a_step), 1)
+        early = _levels(training.at(first_steps[:window]))
+        late = _levels(training.at(last_steps[-(window if flood is None else 1) :]))
         notable += _changes(early, late, "" if flood is None else f" by step {last_steps[-1]}")
         notable += _mostly_zeros(late)
         notable += _updates(late)
     return notable[:_MAX_LAYERS]
 
 
-def _steps_in(rows: pa.RecordBatch) -> list[int]:
-    return list(np.unique(tables.to_numpy(rows["step"])).tolist())
-
-
-def _nan_steps(rows: pa.RecordBatch, counts: Callable[[str], bool]) -> list[int]:
-    has_nan = (tables.to_numpy(rows["nans"]) > 0) & where_label(rows["signal"], counts)
-    return list(tables.to_numpy(rows["step"])[has_nan].tolist())
-
-
-def _ends_in_nan(rows: pa.RecordBatch) -> bool:
+def _ends_in_nan(training: _Training, first: int, last: int) -> bool:
     # NaN in a label or a scaled gradient is everyday business. The very last step may be partial.
-    steps = _nan_steps(rows, {"output", "weight"}.__contains__)
-    return bool(steps) and steps[-1] in _steps_in(rows)[-2:]
+    _, with_nan = training.survey(first, last, {"output", "weight"}.__contains__)
+    return bool(with_nan)
 
 
-def _flood_step(read: Callable[[int, int], pa.RecordBatch], stretches: list[range]) -> int | None:
+def _flood_step(training: _Training, stretches: list[range]) -> int | None:
     """Return the step from which every step has NaNs, by bisection."""
 
     def survey(stretch: range) -> tuple[int | None, list[int]]:
         """Return the last step without a NaN, and the steps with one."""
-        rows = read(stretch[0], stretch[-1])
-        with_nan = _nan_steps(rows, lambda signal: signal != "input")
-        clean = set(_steps_in(rows)) - set(with_nan) - {stretches[-1][-1]}
-        return max(clean, default=None), with_nan
+        steps, with_nan = training.survey(stretch[0], stretch[-1], lambda signal: signal != "input")
+        return max(steps - with_nan - {stretches[-1][-1]}, default=None), sorted(with_nan)
 
     flooded = bisect_left(stretches, True, key=lambda s: survey(s)[0] is None)
     for stretch in stretches[max(flooded - 1, 0) :]:
@@ -118,14 +148,14 @@ def _flood_step(read: Callable[[int, int], pa.RecordBatch], stretches: list[rang
 
 
 def _first_nonfinite(
-    read: Callable[[int, int], pa.RecordBatch], flood: int | None, findings: list[Finding]
+    training: _Training, flood: int | None, findings: list[Finding]
 ) -> Iterator[NotableLayer]:
     # A rule that saw the tensors knows better who produced a NaN than the order of the rows does.
     finding = next((f for f in findings if f.kind == "nonfinite"), None)
     step = finding.step if finding else flood
     if step is None:
         return
-    rows = read(step, step)
+    rows = training.at([step])
     nans, infs = tables.to_numpy(rows["nans"]), tables.to_numpy(rows["infs"])
     if finding:
         is_bad = (nans + infs > 0) & where_label(rows["name"], finding.where.__eq__)
@@ -142,13 +172,13 @@ def _first_nonfinite(
 
 
 @np.errstate(all="ignore")
-def _levels(rows: pa.RecordBatch, steps: list[int]) -> _Levels:
-    step, rms, count, zeros, infs = (
-        tables.to_numpy(rows[name]) for name in ("step", "rms", "count", "zeros", "infs")
+def _levels(rows: pa.RecordBatch) -> _Levels:
+    rms, count, zeros, infs = (
+        tables.to_numpy(rows[name]) for name in ("rms", "count", "zeros", "infs")
     )
     # The finite part of a gradient that overflowed says nothing; that of a masked output does.
     overflowed = (infs > 0) & where_label(rows["signal"], lambda signal: signal.endswith("grad"))
-    used = np.flatnonzero(np.isin(step, steps) & np.isfinite(rms) & ~overflowed)
+    used = np.flatnonzero(np.isfinite(rms) & ~overflowed)
     keys = tables.series_keys(rows)[used]
     _, firsts, group = np.unique(keys, return_index=True, return_inverse=True)
     mean_rms = np.bincount(group, rms[used]) / np.bincount(group)

@@ -60,19 +60,24 @@ def _counts(rows: pa.RecordBatch, buckets: Column, placements: Placements) -> Co
     """Mark the rows that are no copy of a lower rank's."""
     series, rank = tables.series_keys(rows), tables.to_numpy(rows["rank"])
     step, last_step = tables.step_bounds(rows)
-    _, firsts, inverse = _unique(series, rank, np.searchsorted(placements.turns, step, "right"))
+    _, examples, series = np.unique(series, return_index=True, return_inverse=True)
+    known = tables.series_at(rows, examples)
+    examples, holder = _unique(rank, np.searchsorted(placements.turns, step, "right"))
+    ranks = rank[examples].tolist()
+    placed = list(map(placements.of, ranks, step[examples].tolist()))
+    firsts, inverse = _unique(holder, series)
     numbers: dict[Hashable, int] = defaultdict(lambda: len(numbers))
     parts, copies = [], []
-    for one, row in zip(tables.series_at(rows, firsts), firsts.tolist(), strict=True):
-        part, group = _part(one, placements.of(int(rank[row]), int(step[row])), int(rank[row]))
+    for one, at in zip(series[firsts].tolist(), holder[firsts].tolist(), strict=True):
+        part, group = _part(known[one], placed[at], ranks[at])
         parts.append(numbers[part])
         copies.append(group)
     part_of, group_of = np.array(parts)[inverse], np.array(copies)[inverse]
 
-    _, lowest, same = _unique(buckets, series, part_of, group_of)
+    lowest, same = _unique(buckets, series, part_of, group_of)
     counts: Column = rank == rank[lowest][same]
     bits = tables.to_numpy(rows["fingerprint"]).view(np.int64)
-    _, lowest, same = _unique(step, last_step, series, part_of, bits)
+    lowest, same = _unique(step, last_step, series, part_of, bits)
     return np.asarray(counts & (rank == rank[lowest][same]))
 
 
@@ -90,10 +95,14 @@ def _part(series: Series, placement: Placement | None, rank: int) -> tuple[Hasha
     return part, -1 - rank if group is None else group
 
 
-def _unique(*columns: Column) -> tuple[Column, Column, Column]:
-    keys = np.stack(columns, 1).astype(np.int64)
-    found, firsts, inverse = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-    return found, firsts, inverse.ravel()
+def _unique(*columns: Column) -> tuple[Column, Column]:
+    """Group equal rows. Return the first row of each group, and the group of each row."""
+    # `np.unique` over an axis compares rows as bytes, and takes ten times as long.
+    order = np.lexsort(columns[::-1])
+    opens = np.append(True, np.any([np.diff(column[order]) != 0 for column in columns], 0))
+    groups = np.empty_like(order)
+    groups[order] = np.cumsum(opens) - 1
+    return order[opens], groups
 
 
 def _holders(placements: list[Placement]) -> list[Placement]:
