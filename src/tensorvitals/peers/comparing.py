@@ -13,7 +13,7 @@ from tensorvitals.peers.placements import Placements
 from tensorvitals.rules import Rule
 from tensorvitals.rules.across import Across, AcrossRule, Sides
 from tensorvitals.store import RunReader, tables
-from tensorvitals.store.history import read_timings
+from tensorvitals.store.history import timings_by_rank
 from tensorvitals.store.steps import Steps
 from tensorvitals.store.tables import Column
 
@@ -116,7 +116,7 @@ def _read(reader: RunReader, placements: Placements, steps: range, is_end: bool)
         )
 
     signals = {signal: sides(signal) for signal in _SIGNALS}
-    timings = {rank: read_timings(reader, rank, span) for rank in ranks.tolist()}
+    timings = timings_by_rank(reader, ranks.tolist(), span)
     return Across(found.tolist(), placed, signals, is_end, timings)
 
 

@@ -1,7 +1,7 @@
 """Plays one rank's records back, step by step, in the types that the writer was given."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,11 +27,18 @@ class RecordedStep:
 
 def read_timings(reader: RunReader, rank: int, steps: Steps = ALL_STEPS) -> NDArray[np.void]:
     """Return one rank's `TIMING` records, by step."""
-    batch = reader.rows("timings", steps, [rank])
+    return timings_by_rank(reader, [rank], steps)[rank]
+
+
+def timings_by_rank(
+    reader: RunReader, ranks: Collection[int], steps: Steps
+) -> dict[int, NDArray[np.void]]:
+    batch = reader.rows("timings", steps, set(ranks))
     timings = np.empty(batch.num_rows, TIMING)
     for name in TIMING.names or ():
         timings[name] = tables.to_numpy(batch[name])
-    return timings
+    rank_of = tables.to_numpy(batch["rank"])
+    return {rank: timings[rank_of == rank] for rank in ranks}
 
 
 class History:

@@ -1,5 +1,6 @@
 """What the folders and files of a run are called, and what their names say."""
 
+import errno
 import functools
 import hashlib
 import os
@@ -67,10 +68,27 @@ def new_attempt(run: Path, rank: int, number: int, first_step: int) -> Attempt:
 
 def list_attempts(run: Path) -> list[Attempt]:
     """Return every attempt, by rank and then oldest first."""
-    found = []
-    for path in run.glob("rank-*/attempt-*"):
-        if match := _ATTEMPT.fullmatch(f"{path.parent.name}/{path.name}"):
-            found.append((int(match[1]), int(match[2]), int(match[3]), path))
+    ranks = [name for name in _names_in(str(run)) if name.startswith("rank-")]
+    names = (f"{rank}/{name}" for rank in ranks for name in _names_in(f"{run}/{rank}"))
+    return list(_attempts(run, frozenset(names)))
+
+
+def _names_in(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)  # noqa: PTH208 (names alone are much cheaper)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP):
+            return []
+        raise
+
+
+@functools.lru_cache(maxsize=8)
+def _attempts(run: Path, names: frozenset[str]) -> Sequence[Attempt]:
+    found = [
+        (int(match[1]), int(match[2]), int(match[3]), run / name)
+        for name in names
+        if (match := _ATTEMPT.fullmatch(name))
+    ]
     # Ranks resume together, so a later attempt also supersedes those of ranks that are gone.
     starts = {(number, first_step) for _, number, first_step, _ in found}
     limits = {
@@ -121,10 +139,19 @@ def list_segments(folder: Path) -> Sequence[Segment]:
 
     A new file appears before those it replaces go, so for a moment, or after a kill, both exist.
     """
-    return _current_segments(folder, _steady_listing(folder))
+    names, latest = _steady_listing(folder), _latest_listing(folder)
+    if (segments := latest.get(names)) is None:
+        latest.clear()
+        segments = latest[names] = _current_segments(folder, names)
+    return segments
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=256)
+def _latest_listing(folder: Path) -> dict[frozenset[str], Sequence[Segment]]:
+    """Parsing the names of a full table takes longer than reading one of its files."""
+    return {}
+
+
 def _current_segments(folder: Path, names: frozenset[str]) -> Sequence[Segment]:
     found = filter(None, (parse_segment(folder / name) for name in names))
     current: list[Segment] = []
