@@ -35,9 +35,13 @@ def _roots(reader: RunReader) -> Iterator[Check]:
         return
     for folder in incidents.folders(reader.path):
         yield folder / incidents.INDEX, partial(_incident, folder)
+    for kind in layout.LATEST_ONLY:
+        reader.events(kind)
+    logs = {layout.MEDIA: _media, layout.DUMPS: _dumps, layout.SAMPLES: _samples}
     for attempt in reader.attempts():
-        for name, check in ((layout.MEDIA, _media), (layout.DUMPS, _dumps)):
-            if (attempt.path / name).exists():
+        written = reader.status(attempt).get("log_bytes", ())
+        for name, check in logs.items():
+            if name in written or (attempt.path / name).exists():
                 yield attempt.path / name, partial(check, reader, attempt)
         for path in profiles.paths(attempt):
             yield path, partial(_profile, attempt, path)
@@ -61,10 +65,21 @@ def _dumps(reader: RunReader, attempt: Attempt) -> Iterator[Check]:
             yield path, partial(dumps.check, entry, path)
 
 
+def _samples(reader: RunReader, attempt: Attempt) -> Iterator[Check]:
+    from tensorvitals.store import samples
+
+    is_live = reader.status(attempt)["state"] == "running"
+    for path in samples.manifest_paths(attempt, reader.log(attempt, layout.SAMPLES)):
+        if is_live:
+            yield path, partial(_only_check, samples.read_manifest, path.parent)
+        else:
+            yield path, partial(samples.shard_checks, path.parent)
+
+
 def _profile(attempt: Attempt, path: Path) -> Iterator[Check]:
     stored = profiles.read(attempt, path)
     yield stored.timeline_path, partial(_only_check, stored.packed_timeline)
 
 
-def _only_check(read: Callable[..., bytes], *arguments: Path) -> None:
+def _only_check(read: Callable[..., object], *arguments: Path) -> None:
     read(*arguments)

@@ -225,7 +225,7 @@ class RunReader:
         from tensorvitals.store import samples
 
         if stores := [pair for pair in self._sample_stores() if pair[1]["name"] == name]:
-            return samples.read(stores)
+            return samples.read(stores, self.note_error)
         names = ", ".join(map(repr, self.sample_names()))
         remedy = f"It has {names}." if names else "Keep some with run.log_samples."
         raise UsageError(f"{self.path} has no samples named {name!r}. {remedy}")

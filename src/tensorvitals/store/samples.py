@@ -1,18 +1,21 @@
 """A run's samples: a store for each attempt and name, written by a thread of their own."""
 
 import contextlib
+import functools
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from tensorvitals.samples import Samples, Writer
+from tensorvitals.errors import ReadError
+from tensorvitals.samples import Samples, Writer, manifest
 from tensorvitals.samples.batch import Batch
+from tensorvitals.samples.shards import ShardFile
 from tensorvitals.store import backlog, documents, layout
 from tensorvitals.store.attempt_files import AttemptFiles
-from tensorvitals.store.documents import Document
+from tensorvitals.store.documents import DamageError, Document
 from tensorvitals.store.layout import Attempt
 from tensorvitals.store.porter import RETRY_SECONDS
 from tensorvitals.store.scribe import DISK_TROUBLE, Scribe, reason_of
@@ -31,10 +34,46 @@ def stamped(batch: Batch, step: int, rank: int) -> Batch:
     return batch.with_columns(step=np.full(count, step, np.int64), rank=np.full(count, rank))
 
 
-def read(entries: Iterable[tuple[Attempt, Document]]) -> Samples:
+def read(
+    entries: Iterable[tuple[Attempt, Document]], on_error: Callable[[Path, Exception], None]
+) -> Samples:
     """Return the rows of the stores that these lines of the attempts' logs name."""
     ends = {_folder(a, entry["name"], entry["part"]): a.superseded_from for a, entry in entries}
+    for folder in list(ends):
+        try:
+            read_manifest(folder)
+        except (OSError, DamageError) as error:  # the other ranks' and attempts' are still read
+            on_error(folder / manifest.NAME, error)
+            del ends[folder]
     return Samples.of_stores(ends.items())
+
+
+def manifest_paths(attempt: Attempt, entries: Iterable[Document]) -> list[Path]:
+    folders = {_folder(attempt, entry["name"], entry["part"]) for entry in entries}
+    return [folder / manifest.NAME for folder in sorted(folders)]
+
+
+def read_manifest(folder: Path) -> manifest.Manifest:
+    try:
+        return manifest.read(folder)
+    except ReadError:
+        (folder / manifest.NAME).stat()
+        raise DamageError("its checksum or format does not match") from None
+
+
+def shard_checks(folder: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
+    """Only for a store that nobody writes to, since a commit replaces shards."""
+    for shard in read_manifest(folder).shards:
+        path = folder / shard.file
+        path = manifest.hidden(path) if manifest.hidden(path).exists() else path
+        yield path, functools.partial(_check_shard, path, shard)
+
+
+def _check_shard(path: Path, shard: manifest.Shard) -> None:
+    try:
+        ShardFile(path, shard, path.read_bytes()).read()
+    except ReadError:
+        raise DamageError("its checksum does not match") from None
 
 
 def _folder(attempt: Attempt, name: str, part: int) -> Path:
