@@ -2,6 +2,7 @@
 
 import io
 import warnings
+import zlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,20 @@ if TYPE_CHECKING:
 # For some other formats, Pillow would start a program.
 _FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP")
 _PIXEL_BYTES = 4
+_GZIP = 16 + zlib.MAX_WBITS
+
+
+def gunzip(data: bytes) -> bytes:
+    """Raise ValueError for whatever is wrong with it."""
+    limits.UNPACKED.check(claimed := int.from_bytes(data[-4:], "little"))
+    stream = zlib.decompressobj(_GZIP)
+    try:
+        contents = stream.decompress(data, claimed + 1)
+    except zlib.error as error:
+        raise ValueError(str(error)) from None
+    if not stream.eof:
+        raise ValueError(f"it does not have the {claimed:,} bytes that it claims")
+    return contents
 
 
 def pictures(files: Sequence[bytes]) -> "list[PIL.Image.Image]":

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorvitals import unpacking
 from tensorvitals.errors import ReadError
 from tensorvitals.records import Media
 from tensorvitals.store.documents import DamageError, Document, naming
@@ -66,10 +67,11 @@ class _Stored(Mapping[str, Any]):
         if not contents:
             return {key: np.array(items) for key, items in self._entry.get("lists", {}).items()}
         if self._entry["kind"] == "image":
-            import PIL.Image
-
-            images = (np.array(PIL.Image.open(io.BytesIO(one))) for one in contents)
-            return {"pixels": np.stack([np.atleast_3d(image) for image in images])}
+            try:
+                return {"pixels": unpacking.pixels(contents)}
+            except ValueError as error:
+                path = self._folder / self._entry["files"][0]
+                raise ReadError(f"Cannot read {path}: {error}.") from None
         from safetensors.numpy import load
 
         return load(contents[0])

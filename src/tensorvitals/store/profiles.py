@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tensorvitals import unpacking
 from tensorvitals.store import disk, documents, layout
 from tensorvitals.store.documents import DamageError, Document
 from tensorvitals.store.layout import Attempt
@@ -41,8 +42,10 @@ class StoredProfile:
     def timeline(self) -> bytes:
         """Return JSON in Chrome's trace format. Its times are microseconds from `started`."""
         with documents.naming(self.timeline_path):
-            data = self.packed_timeline()
-        return gzip.decompress(data)
+            try:
+                return unpacking.gunzip(self.packed_timeline())
+            except ValueError as error:
+                raise DamageError(error) from None
 
     @property
     def timeline_path(self) -> Path:
