@@ -10,7 +10,16 @@ from numpy.typing import NDArray
 from tensorvitals.errors import UsageError
 from tensorvitals.media.images import Image
 from tensorvitals.samples import values
-from tensorvitals.samples.schema import NUMBERS, Schema, Type, checked, checked_name, dtype_of
+from tensorvitals.samples.schema import (
+    FLOATS,
+    INTEGERS,
+    NUMBERS,
+    Schema,
+    Type,
+    checked,
+    checked_name,
+    dtype_of,
+)
 
 # Numbers and arrays of one shape are one array, with rows on the first axis. Anything else, and
 # any column with a None in it, is an array of objects.
@@ -33,7 +42,7 @@ class Batch:
         if types is not None:
             _check_names(columns, types, first_row)
         made = {
-            checked_name(name): _column(name, columns[name], types and types[name], first_row)
+            checked_name(name): _column(name, columns[name], (types or {}).get(name), first_row)
             for name in types or columns
         }
         lengths = {name: len(column) for name, (column, _) in made.items()}
@@ -190,7 +199,14 @@ def _inferred(name: str, items: list[Any], first_row: int) -> Type:
             "Give it one in the first rows, or declare a schema."
         )
     if isinstance(kinds[0], str):
-        return "float64" if set(kinds) == {"int64", "float64"} else kinds[0]
-    dtype, shape = kinds[0]
-    shapes = [k[1] for k in kinds if not isinstance(k, str) and len(k[1]) == len(shape)]
-    return dtype, tuple(ns[0] if len(set(ns)) == 1 else -1 for ns in zip(*shapes, strict=True))
+        return _roomiest([kind for kind in kinds if isinstance(kind, str)])
+    arrays = [k for k in kinds if not isinstance(k, str) and len(k[1]) == len(kinds[0][1])]
+    dtypes = [dtype for dtype, shape in arrays if 0 not in shape]  # [] has no dtype of its own
+    lengths = zip(*(shape for _, shape in arrays), strict=True)
+    shape = tuple(ns[0] if len(set(ns)) == 1 else -1 for ns in lengths)
+    return _roomiest(dtypes or [arrays[0][0]]), shape
+
+
+def _roomiest(dtypes: list[str]) -> str:
+    is_mixed = any("float" in dtype and dtype != dtypes[0] for dtype in dtypes)
+    return "float64" if is_mixed and dtypes[0] in INTEGERS + FLOATS else dtypes[0]

@@ -133,7 +133,8 @@ def encoded_sizes(chunks: pa.ChunkedArray) -> Column:
         return np.full(len(array), array.type.bit_width // 8)
     offsets = np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, array.offset * 8)
     bits = array.type.value_type.bit_width if pa.types.is_large_list(array.type) else 8
-    return np.diff(offsets) * bits // 8
+    sizes: Column = np.diff(offsets) * bits // 8
+    return sizes
 
 
 def present_in(column: Column) -> NDArray[np.bool_]:

@@ -40,6 +40,7 @@ class Condition(NamedTuple):
 
     def mask(self, column: Column) -> NDArray[np.bool_]:
         """NaN equals NaN and is larger than any number. None is neither larger nor smaller."""
+        column = _exactly_comparable(column, self.values)
         present = present_in(column)
         found, known = np.zeros(len(column), bool), column[present]
         if self.operator in _ORDERS:
@@ -60,10 +61,12 @@ class Condition(NamedTuple):
             found |= column != column
         return found if self.operator in ("==", "in") else ~found
 
-    def count(self, shard: Shard) -> int | None:
+    def count_in(self, shard: Shard) -> int | None:
         """Return how many of a shard's rows meet this, if the manifest tells."""
         if self.field in shard.counts:
             values, counts = shard.counts[self.field]
+            if self.operator == "==":  # a category's page asks this of every shard before it
+                return counts[values.index(self.values[0])] if self.values[0] in values else 0
             return int(np.array(counts)[self.mask(objects(values))].sum())
         if self.field in shard.ranges:
             low, high = ends = shard.ranges[self.field]
@@ -72,6 +75,13 @@ class Condition(NamedTuple):
             if not any(value is not None and low <= value <= high for value in self.values):
                 return 0 if self.operator in ("==", "in") else shard.rows
         return None
+
+
+def _exactly_comparable(column: Column, values: tuple[Any, ...]) -> Column:
+    """NumPy would round one side to the other's type, and so disagree with the manifest."""
+    if any(isinstance(value, int | float) and 2**53 <= abs(value) < np.inf for value in values):
+        return column.astype(object)
+    return column.astype(np.float64) if column.dtype == np.float32 else column
 
 
 def _plain(value: Any) -> Any:

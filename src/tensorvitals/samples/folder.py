@@ -6,7 +6,7 @@ import os
 import weakref
 from pathlib import Path
 
-from tensorvitals.errors import UsageError
+from tensorvitals.errors import Error, UsageError
 from tensorvitals.samples import manifest
 from tensorvitals.samples.manifest import SHARD_NAME, Manifest, hidden
 
@@ -24,6 +24,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_let_go_in_child)
 
 
+class FolderError(Error, OSError):
+    """Also an OSError, like any other failure to write."""
+
+
 class Folder:
     def __init__(self, path: Path) -> None:
         import fcntl
@@ -31,8 +35,13 @@ class Folder:
         self.path = path
         if path.exists() and not (path / manifest.NAME).exists() and not _is_unused(path):
             raise UsageError(f"{path} exists and is not a sample store. Choose a new folder.")
-        path.mkdir(parents=True, exist_ok=True)
-        self._lock = io.FileIO(path / _LOCK, "a")
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock = io.FileIO(path / _LOCK, "a")
+        except OSError as error:
+            raise FolderError(
+                error.errno, f"Cannot write in {path} ({error.strerror}). Choose another folder."
+            ) from None
         _locks.add(self._lock)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -29,6 +29,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         self._samples, self._fields, self._transform = samples, fields, transform
         kinds = {name: samples.schema[name] for name in fields}
         self._bfloat16 = [name for name, kind in kinds.items() if kind[0] == "bfloat16"]
+        self._float32 = [name for name, kind in kinds.items() if kind == "float32"]
         # Filtering and sorting happen here, once, and not again in every worker.
         self._length = len(samples)
         samples.page(0, 1, [])
@@ -49,6 +50,9 @@ class Dataset(torch.utils.data.Dataset[Any]):
         for name in self._bfloat16:  # torch cannot collate NumPy's
             if row[name] is not None:
                 row[name] = torch.from_numpy(row[name].view(np.int16)).view(torch.bfloat16)
+        for name in self._float32:  # torch would collate Python's floats as float64
+            if row[name] is not None:
+                row[name] = np.float32(row[name])
         return row if self._transform is None else self._transform(row)
 
 
@@ -73,7 +77,9 @@ class Stream(torch.utils.data.IterableDataset[Any]):
         if not isinstance(buffer_mb, int | float) or not buffer_mb > 0:
             raise UsageError(f"buffer_mb={buffer_mb!r} must be above 0.")
         self._place: tuple[int, int] | None = None
-        if rank is not None or world_size is not None:
+        if (rank is None) != (world_size is None):
+            raise UsageError("Pass both rank and world_size, or neither.")
+        if rank is not None:
             self._place = whole_number("rank", rank, 0), whole_number("world_size", world_size, 1)
             if self._place[0] >= self._place[1]:
                 raise UsageError(f"rank={rank} must be below world_size={world_size}.")

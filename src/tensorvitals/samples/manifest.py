@@ -46,12 +46,24 @@ def hidden(path: Path) -> Path:
 
 def encode(manifest: Manifest) -> bytes:
     document = {"format": FORMAT, **vars(manifest), "shards": list(map(vars, manifest.shards))}
-    rest = json.dumps(document, separators=(",", ":"), allow_nan=False).encode()[1:]
+    rest = _compact(document)
     return _head(rest) + rest
+
+
+def _compact(document: dict[str, Any]) -> bytes:
+    return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()[1:]
 
 
 def _head(rest: bytes) -> bytes:
     return b'{"crc32":"%08x",' % zlib.crc32(rest)
+
+
+def _matches_checksum(data: bytes, document: dict[str, Any]) -> bool:
+    if data[:HEAD_BYTES] == _head(data[HEAD_BYTES:]):
+        return True
+    # An editor or a commit hook may have indented the file, or ended it with a newline.
+    rest = _compact({key: value for key, value in document.items() if key != "crc32"})
+    return bool(document["crc32"] == f"{zlib.crc32(rest):08x}")
 
 
 def read(folder: Path) -> Manifest:
@@ -69,7 +81,7 @@ def read(folder: Path) -> Manifest:
                 f"{path} has format {document['format']}, and this version reads up to {FORMAT}. "
                 "Upgrade tensorvitals."
             )
-        if data[:HEAD_BYTES] != _head(data[HEAD_BYTES:]):
+        if not _matches_checksum(data, document):
             raise ValueError("its checksum does not match")
         shards = [Shard(**shard) for shard in document["shards"]]
         if not all(SHARD_NAME.fullmatch(shard.file) for shard in shards):

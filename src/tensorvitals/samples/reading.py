@@ -202,11 +202,14 @@ class Samples:
         return kind
 
     def _places(self, positions: Any) -> Column:
-        places = np.asarray(positions if hasattr(positions, "shape") else list(positions))
+        is_array_like = hasattr(positions, "shape") or not isinstance(positions, Iterable)
+        places = np.asarray(positions if is_array_like else list(positions))
         if not places.size:
             return np.empty(0, np.int64)
         if places.ndim != 1 or places.dtype.kind not in "iu":
-            raise UsageError("Positions must be whole numbers. For many rows, use page or take.")
+            raise UsageError(
+                "Pass a row's number, as in samples[0], or a list, as in samples.take([0, 5])."
+            )
         low, high = int(places.min()), int(places.max())
         if high >= self._selection.count_up_to(high + 1):
             raise PositionError(f"There is no row {high} among {len(self):,}.")

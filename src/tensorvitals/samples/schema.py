@@ -23,7 +23,8 @@ def dtype_of(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
     return np.dtype(name)
 
 
@@ -56,8 +57,12 @@ def _checked_type(name: str, kind: Any) -> Type:
 
 
 def checked_fields(fields: str | Iterable[str], schema: Schema) -> list[str]:
-    names = [fields] if isinstance(fields, str) else list(dict.fromkeys(fields))
+    names = listed(fields)
     for name in names:
-        if name not in schema:
+        if not isinstance(name, str) or name not in schema:
             raise UsageError(f"There is no field {name!r}. The fields are {list(schema)}.")
-    return names
+    return list(dict.fromkeys(names))
+
+
+def listed(fields: str | Iterable[str]) -> list[str]:
+    return [fields] if isinstance(fields, str) or not isinstance(fields, Iterable) else list(fields)

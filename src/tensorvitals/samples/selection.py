@@ -25,7 +25,7 @@ class Share:
     def __len__(self) -> int:
         if self._count is None:
             total = self.part.shard.rows
-            counts = [condition.count(self.part.shard) for condition in self.conditions]
+            counts = [condition.count_in(self.part.shard) for condition in self.conditions]
             narrowing = [count for count in counts if count != total] or [total]
             if 0 in narrowing:
                 self._count = 0

@@ -21,7 +21,7 @@ from tensorvitals.errors import ReadError
 from tensorvitals.samples import columns
 from tensorvitals.samples.batch import Column
 from tensorvitals.samples.manifest import Manifest, Shard, hidden, write_durably
-from tensorvitals.samples.schema import CATEGORIES, INTEGERS
+from tensorvitals.samples.schema import CATEGORIES, HALVES, INTEGERS, Schema
 
 GROUP_BYTES = 2**17
 _GROUP_ROWS = 4096
@@ -36,7 +36,11 @@ def write(folder: Path, store: Manifest, table: pa.Table, start: int, **facts: A
     table = table.combine_chunks(pa.system_memory_pool())
     sink = io.BytesIO()
     with pq.ParquetWriter(
-        sink, table.schema, compression="zstd", write_statistics=store.index or False
+        sink,
+        table.schema,
+        compression="zstd",
+        use_dictionary=_repeating(store.schema) or False,
+        write_statistics=store.index or False,
     ) as writer:
         for first, count in _groups(table):
             writer.write_table(table.slice(first, count))
@@ -45,8 +49,19 @@ def write(folder: Path, store: Manifest, table: pa.Table, start: int, **facts: A
     tail = _checksums(whole[:data_size]) + whole[data_size:]
     name = f"{start:012d}-{os.urandom(4).hex()}.parquet"
     write_durably(hidden(folder / name), whole[:data_size], tail)
-    sizes = {"size": data_size + len(tail), "data_size": data_size, "crc32": zlib.crc32(tail)}
-    return Shard(name, len(table), **sizes, **_summary(table, store), **facts)
+    facts |= {"size": data_size + len(tail), "data_size": data_size, "crc32": zlib.crc32(tail)}
+    return Shard(name, len(table), **_summary(table, store), **facts)
+
+
+def _repeating(schema: Schema) -> list[str]:
+    """Return the Parquet columns that a dictionary may shrink. It adds a third to float32."""
+    paths = []
+    for name, kind in schema.items():
+        if kind in CATEGORIES:
+            paths.append(name)
+        elif kind[0] in INTEGERS + HALVES:
+            paths += [f"{name}.list.element", f"{name}.values.list.element"]
+    return paths
 
 
 def _groups(table: pa.Table) -> Iterator[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """Copies a user's values into a field's type. A value that would change raises ValueError."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,10 @@ def type_of(value: Any) -> Type:
         return "bytes"
     if isinstance(value, Image) or is_picture(value):
         return "image"
+    if not isinstance(value, int | float | Sequence) and not hasattr(value, "__array__"):
+        raise ValueError(
+            f"it must be a number, string, bytes, array or image, not {type(value).__name__}"
+        )
     array = numbers(value)
     return array_type(array.dtype, array.shape)
 

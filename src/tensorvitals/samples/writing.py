@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tensorvitals.console import warn
 from tensorvitals.errors import ReadError, UsageError
 from tensorvitals.samples import columns, shards
 from tensorvitals.samples.batch import Batch
 from tensorvitals.samples.folder import Folder
 from tensorvitals.samples.manifest import Manifest, Shard
-from tensorvitals.samples.schema import COMPARABLE, NUMBERS, Schema, checked, checked_fields
+from tensorvitals.samples.schema import COMPARABLE, NUMBERS, Schema, checked, checked_fields, listed
 
 SHARD_ROWS = 2**16  # so that reading one shard's index costs the same in a store of any size
 _SHORT_TEXT = 256
@@ -41,7 +42,7 @@ class Writer:
             raise UsageError(f"shard_mb={shard_mb!r} must be above 0 and at most 1024.")
         self.path = Path(path).expanduser().absolute()
         self._shard_bytes = shard_mb * 2**20
-        self._index = None if index is None else [index] if isinstance(index, str) else list(index)
+        self._index = None if index is None else listed(index)
         self._waiting: list[Batch] = []
         self._rows = self._waiting_rows = self._waiting_bytes = 0
         self._provisional: Batch | Shard | None = None
@@ -150,6 +151,16 @@ class Writer:
                 self.close()
         finally:
             self.abandon()
+
+    def __del__(self) -> None:
+        if not hasattr(self, "_folder") or not self._folder.is_open or self._committed is None:
+            return
+        kept = sum(shard.rows for shard in self._committed.shards if shard.state != "provisional")
+        if self._rows > kept:
+            warn(
+                f"The writer of {self.path} was never closed, so only {kept:,} of {self._rows:,} "
+                "rows are in the store. Use it in a `with` block, or call close()."
+            )
 
     def _check_open(self) -> None:
         if not self._folder.is_open:
