@@ -59,7 +59,6 @@ class Journal:
         self.is_among_several = writer.world_size > 1
         self.is_sharded = False
         self._lookout: Lookout | None = None
-        self.turned_at = time.monotonic()  # when the open step began
         self.running_module: Callable[[], str | None] = lambda: None
         writer.update_manifest(rules=describe_rules(rules), watchpoints=to_entries(rules))
         self._is_empty = True
@@ -164,7 +163,7 @@ class Journal:
         now = self.step + (not self._is_empty) if step is None else step
         if now > self.step:
             self.step_is_complete(self.step, now)
-            self.step, self.turned_at = now, time.monotonic()
+            self.step = now
         self._is_empty &= now < self.step
         return now
 
@@ -173,7 +172,6 @@ class Journal:
 
     def advance(self, to: int | None = None) -> None:
         self.step = self.step + 1 if to is None else to
-        self.turned_at = time.monotonic()
 
     def step_is_complete(self, step: int, next_step: int | None = None) -> None:
         """All of its records are in. From a GPU they come after the next step has begun."""

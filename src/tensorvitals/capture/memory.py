@@ -70,7 +70,7 @@ class MemoryWatch:
             self._recover()
         if not self._trains:
             return
-        for tensor in (output,) if type(output) is Tensor else tensors_in(output):
+        for tensor in tensors_in(output):
             if (node := tensor.grad_fn) is not None:
                 node.metadata[self._token] = None  # type: ignore[index]
                 self._without_backward += 1

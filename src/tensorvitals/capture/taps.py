@@ -166,7 +166,7 @@ class Tap:
         if mode is IGNORE:
             return
         self.ran = True
-        tensors = (output,) if type(output) is Tensor else tensors_in(output)
+        tensors = tensors_in(output)
         for slot, tensor in enumerate(tensors):
             self.gave_tensors = True
             if self._takes_output and mode is not REPEAT:

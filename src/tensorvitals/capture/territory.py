@@ -3,8 +3,6 @@
 import bisect
 from typing import Any
 
-from torch import Tensor
-
 from tensorvitals.capture.inventory import Places
 from tensorvitals.capture.trees import tensors_in
 from tensorvitals.torch_internals import next_node_number, node_number
@@ -30,7 +28,7 @@ class Territory:
 
     def loss_nodes(self, roots: Any) -> list[Any] | None:
         """Return the nodes between `roots` and the model, or None if they are another model's."""
-        tensors = (roots,) if type(roots) is Tensor else tensors_in(roots)
+        tensors = tensors_in(roots)
         pending = [root.grad_fn for root in tensors]
         found: dict[Any, None] = {}
         leaves, reaches_forward = [], False

@@ -130,7 +130,7 @@ class Stopwatch:
     def _hook_root(self, roots: Any) -> None:
         """DDP waits for the other ranks in a callback at the end of backward. Ours comes first."""
         self._unhook_root()
-        for root in (roots,) if type(roots) is Tensor else tensors_in(roots):
+        for root in tensors_in(roots):
             if root.grad_fn is not None:
                 self._root_hook = root.grad_fn.register_prehook(self._backward_runs)
                 return

@@ -31,16 +31,19 @@ class Entry:
     parts: list[tuple[str, int, Term | Sample]] = field(default_factory=list)  # with their lengths
 
 
-def plain_numbers(given: Mapping[Any, Any]) -> Plain | None:
-    """Return the names and values of the usual call, with no Python run for each. Else None."""
+def plain_numbers(given: Mapping[Any, Any], read: Read) -> Plain | None:
+    """Return the names and values of the usual call, which has only numbers. Else None."""
     values = tuple(given.values())
     if operator.countOf(map(type, values), float) < len(values):
-        if not _NUMBERS.issuperset(map(type, values)):
-            return None
         try:
-            values = tuple(map(float, values))
-        except OverflowError:
-            return None
+            if _NUMBERS.issuperset(map(type, values)):
+                values = tuple(map(float, values))
+            elif all(map(_is_one_number, values)):
+                values = tuple([float(v if type(v) in _NUMBERS else read(v)) for v in values])
+            else:
+                return None
+        except (ValueError, TypeError, RuntimeError, OverflowError):
+            return None  # `sort_out` says which value it is
     return _checked_names(tuple(given)), values
 
 
@@ -60,6 +63,10 @@ def as_ids(ids: Any) -> list[int | str]:
         raise UsageError(f"set_sample_ids takes one id for each sample, but got {ids!r}.")
     plain = (item.item() if hasattr(item, "item") else item for item in items)
     return [item if isinstance(item, int) else str(item) for item in plain]
+
+
+def _is_one_number(value: Any) -> bool:
+    return type(value) in _NUMBERS or (is_tensor(value) and value.numel() == 1)
 
 
 def _flattened(given: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:

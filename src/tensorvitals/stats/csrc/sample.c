@@ -5,11 +5,17 @@
 static inline void copy_runs(Values weight, int64_t run_bytes, char *out)
 {
     uint64_t lines = (uint64_t)weight.count / RUN_VALUES;
+    const char *starts[SAMPLE_RUNS];
+    /* Each run misses the cache. Asked for together, they arrive in half the time. */
     for (uint64_t run = 0; run < SAMPLE_RUNS; run++) {
         uint64_t first = lines * run / SAMPLE_RUNS, last = lines * (run + 1) / SAMPLE_RUNS;
         uint64_t line = first + ((mix(run + 1) >> 48) * (last - first) >> 16);
-        memcpy(out + run * run_bytes, weight.data + line * run_bytes, (size_t)run_bytes);
+        starts[run] = weight.data + line * run_bytes;
+        __builtin_prefetch(starts[run], 0, 2);
+        __builtin_prefetch(out + run * run_bytes, 1);
     }
+    for (uint64_t run = 0; run < SAMPLE_RUNS; run++)
+        memcpy(out + run * run_bytes, starts[run], (size_t)run_bytes);
 }
 
 void take_sample(Values weight, char *out)
@@ -29,6 +35,8 @@ Moments measure_change(Values weight, const char *before)
     static double wide_before[SAMPLE_VALUES], wide_after[SAMPLE_VALUES];
     static float change[SAMPLE_VALUES];
     int64_t count = sample_count(weight);
+    for (int64_t at = 0; at < count * ITEM_SIZE[weight.dtype]; at += 64)
+        __builtin_prefetch(before + at, 0, 2);
     take_sample(weight, after);
     if (weight.dtype == F32) {
         for (int64_t i = 0; i < count; i++)
