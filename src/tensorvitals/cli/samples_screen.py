@@ -20,7 +20,8 @@ def render(found: dict[str, Any]) -> list[Text]:
     if found["count"] and (categories := found["categories"]):
         sections.append(_under(f"By {categories['field']}", _bars(categories["counts"])))
     if found["count"] and (confusion := found["confusion"]):
-        sections.append(_confusion(*confusion["fields"], confusion["counts"]))
+        down, across = confusion["fields"]
+        sections.append(_confusion(down, across, confusion["counts"]))
     return [line for section in sections for line in (*section, Text())][:-1]
 
 

@@ -78,7 +78,8 @@ def _among(question: Question, key: str, choices: list[str], default: str) -> st
 
 def _shown(row: dict[str, Any]) -> dict[str, Any]:
     explanation = _explanation(row.get("explanation"))
-    pictures, values = [], {}
+    pictures: list[dict[str, Any]] = []
+    values = {}
     for field, value in row.items():
         if len(pictures) < _MOST_PICTURES and (pixels := _pixels(value)) is not None:
             height, width, _ = pixels.shape
