@@ -11,11 +11,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import buckets, cuda, ddp, first_chart, fusion, kernel, loggers, memory, step_time
+from benchmarks import (
+    buckets,
+    cuda,
+    ddp,
+    first_chart,
+    floor,
+    fusion,
+    import_time,
+    kernel,
+    loggers,
+    many_modules,
+    memory,
+    occlusion,
+    sample_pages,
+    step_time,
+)
 from benchmarks.tools import TOOLS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import DISTILGPT2, WORKLOADS
 
-CUDA_LIMIT, BYTES_LIMIT = 1.03, 12
+CUDA_LIMIT, STACK_LIMIT, BYTES_LIMIT = 1.03, 1.08, 12
 
 
 def alone(function: Callable[..., Any], *args: Any) -> Any:
@@ -46,11 +61,42 @@ def steps(options: argparse.Namespace) -> Iterator[str]:
                     yield f"step time on {name}: {ratio} > {WORKLOADS[name].limit}"
 
 
+def floors(options: argparse.Namespace) -> Iterator[str]:
+    speed = alone(floor.bytes_a_second)
+    columns = "MB read a step", f"their share at {speed / 1e9:.0f} GB/s", "empty hooks", "floor"
+    heading("model", *columns)
+    for name in options.models:
+        size = alone(floor.bytes_a_step, WORKLOADS[name])
+        hooks, bare = alone(step_time.measure, WORKLOADS[name], "empty_hooks")
+        share = size / speed / bare
+        row(name, f"{size / 1e6:.1f}", f"{share:.3f}", hooks, f"{max(hooks.value, 1) + share:.3f}")
+    yield from ()
+
+
+def pretrained(options: argparse.Namespace) -> Iterator[str]:
+    ratio, bare = alone(step_time.measure, DISTILGPT2, "tensorvitals")
+    heading("model", "step time ÷ bare (95% interval)", "a bare step, ms")
+    row("distilgpt2", ratio, f"{bare * 1e3:.1f}")
+    if ratio.value > DISTILGPT2.limit:
+        yield f"step time on distilgpt2: {ratio} > {DISTILGPT2.limit}"
+
+
+def modules(options: argparse.Namespace) -> Iterator[str]:
+    heading("CPU time for each module (median of 3)", *many_modules.COLUMNS)
+    rounds = [[alone(many_modules.measure, size) for size in many_modules.SIZES] for _ in range(3)]
+    few, many = medians = np.median(rounds, axis=0)
+    for size, figures in zip(many_modules.SIZES, medians, strict=True):
+        row(f"{size:,} modules", *(f"{figure:.0f}" for figure in figures))
+    for column, ratio in zip(many_modules.COLUMNS, many / few, strict=True):
+        if ratio > many_modules.LIMIT:
+            yield f"modules, {column}: {ratio:.2f} times as much for each in the large model"
+
+
 def stacks(options: argparse.Namespace) -> Iterator[str]:
     heading("stack", "step time ÷ bare (95% interval)", "a bare step, ms")
     cases = {
-        "GPT, compiled": (step_time.measure_compiled, WORKLOADS["gpt"].limit),
-        "GPT, 2-rank DDP": (ddp.measure, WORKLOADS["gpt"].limit),
+        "GPT, compiled": (step_time.measure_compiled, STACK_LIMIT),
+        "GPT, 2-rank DDP": (ddp.measure, STACK_LIMIT),
     }
     if torch.cuda.is_available():
         cases["GPT-2 on CUDA, bfloat16"] = cuda.measure, CUDA_LIMIT
@@ -144,15 +190,39 @@ def fusions(options: argparse.Namespace) -> Iterator[str]:
             row(name, ops, group.phase, *saved, f"{ratio:.2f}")
 
 
+def imports(options: argparse.Namespace) -> Iterator[str]:
+    ratio, seconds = import_time.measure()
+    print(f"\n`import tensorvitals` ÷ `import torch` ({seconds:.2f} s): {ratio}")
+    if ratio.value > import_time.LIMIT:
+        yield f"import: {ratio} > {import_time.LIMIT}"
+
+
+def samples(options: argparse.Namespace) -> Iterator[str]:
+    ratio, seconds = alone(sample_pages.measure)
+    sizes = f"{sample_pages.LARGE:,} samples ÷ {sample_pages.SMALL:,}"
+    print(f"\nA category's page, {sizes} ({seconds * 1e3:.1f} ms): {ratio}")
+    if ratio.value > sample_pages.LIMIT:
+        yield f"a page of samples: {ratio} > {sample_pages.LIMIT}"
+    share = alone(occlusion.measure)
+    print(f"An explanation's time in the model: {share:.1%}")
+    if share < occlusion.LIMIT:
+        yield f"an explanation: {share:.1%} in the model, not {occlusion.LIMIT:.0%}"
+
+
 PARTS = {
     "kernel": kernels,
     "steps": steps,
+    "floor": floors,
+    "distilgpt2": pretrained,
     "stacks": stacks,
+    "modules": modules,
+    "import": imports,
     "logging": logging,
     "memory": peaks,
     "first-chart": charts,
     "fusion": fusions,
     "buckets": bucket_caps,
+    "samples": samples,
 }
 
 

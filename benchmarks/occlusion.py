@@ -48,7 +48,3 @@ def measure() -> float:
     seconds = time.perf_counter() - started
     assert len(explanation.layers) == 3, explanation
     return model.seconds / seconds
-
-
-if __name__ == "__main__":
-    print(f"{measure():.1%} of the search's time is in the model")

@@ -48,8 +48,3 @@ def measure() -> tuple[Ratio, float]:
         write(large, LARGE)
         seconds = time_pairs(pager(small), pager(large), PAIRS)
     return ratio_of_totals(seconds), float(np.mean(seconds, axis=0)[0])
-
-
-if __name__ == "__main__":
-    ratio, seconds = measure()
-    print(f"A page takes {seconds * 1e3:.1f} ms on {SMALL:,}, and {ratio} times that on {LARGE:,}")

@@ -84,6 +84,21 @@ def mlp() -> nn.Module:
     return nn.Sequential(*(part for _ in range(8) for part in (nn.Linear(256, 256), nn.ReLU())))
 
 
+class DistilGPT2(nn.Module):
+    def __init__(self) -> None:
+        from transformers import AutoModelForCausalLM
+
+        super().__init__()
+        self.lm = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.lm(tokens, use_cache=False).logits
+
+
+def short_token_batch() -> tuple[Tensor, Tensor]:
+    return torch.randint(50257, (1, 128)), torch.randint(50257, (128,))
+
+
 def token_batch() -> tuple[Tensor, Tensor]:
     return torch.randint(8192, (8, 128)), torch.randint(8192, (8 * 128,))
 
@@ -106,10 +121,11 @@ class Workload:
 
 
 WORKLOADS = {
-    "gpt": Workload(GPT, token_batch, 4, 1.08),
-    "cnn": Workload(resnet18, image_batch, 2, 1.08),
-    "mlp": Workload(mlp, vector_batch, 128, 1.30),
+    "gpt": Workload(GPT, token_batch, 4, 1.05),
+    "cnn": Workload(resnet18, image_batch, 2, 1.05),
+    "mlp": Workload(mlp, vector_batch, 128, 1.20),
 }
+DISTILGPT2 = Workload(DistilGPT2, short_token_batch, 1, 1.08)
 
 
 class Training:
