@@ -29,6 +29,7 @@ LATEST_ONLY = ("cost", "coverage")
 NO_LIMIT = 2**62  # past every step, with room for arithmetic in int64
 
 _ATTEMPT = re.compile(r"rank-(\d+)/attempt-(\d+)-from-(\d+)")
+_OUR_FORMAT = re.compile(rb'"format"\s*:\s*"%b"' % FORMAT.encode())
 _LIVE = re.compile(r"(\d+)\.arrows")
 _SEALED = re.compile(r"(\d+)-(\d+)\.steps_(-?\d+)_(-?\d+)\.by_(\d+)\.([0-9a-f]{8})\.parquet")
 
@@ -179,7 +180,7 @@ def _steady_listing(folder: Path) -> frozenset[str]:
 def is_run(folder: Path) -> bool:
     try:
         with (folder / MANIFEST).open("rb") as file:
-            if f'"format": "{FORMAT}"'.encode() in file.read(256):
+            if _OUR_FORMAT.search(file.read(256)):
                 return True
     except OSError:
         pass
