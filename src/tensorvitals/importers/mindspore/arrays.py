@@ -87,8 +87,9 @@ def _header(path: Path, file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of headers that NumPy must tidy first
             return read(file)
-    # Python's parser raises the last two at deep nesting.
-    except (ValueError, TypeError, SyntaxError, TokenError, RecursionError, MemoryError) as error:
+    except (RecursionError, MemoryError):  # either may come from Python's parser
+        raise ReadError(f"{path} is damaged: its header is nested too deeply.") from None
+    except (ValueError, TypeError, SyntaxError, TokenError) as error:
         raise ReadError(f"{path} is damaged, or is no .npy file: {error}.") from None
 
 
