@@ -1,7 +1,6 @@
 """Unpacks what may be far larger than its file, once the size that it claims has been checked."""
 
 import io
-import warnings
 import zlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -38,14 +37,12 @@ def pictures(files: Sequence[bytes]) -> "list[PIL.Image.Image]":
     import PIL.Image
 
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of sizes and of metadata
-            found = [PIL.Image.open(io.BytesIO(file), formats=_FORMATS) for file in files]
+        found = [PIL.Image.open(io.BytesIO(file), formats=_FORMATS) for file in files]
         sizes = [picture.width * picture.height for picture in found]
         limits.PICTURE.check(max(sizes))
         limits.UNPACKED.check(sum(sizes) * _PIXEL_BYTES)
         return [picture.copy() for picture in found]
-    except PIL.Image.DecompressionBombError:
+    except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
         raise limits.LimitError(limits.PICTURE.excess) from None
     except PIL.UnidentifiedImageError:
         raise ValueError(f"it is none of {', '.join(_FORMATS)}") from None

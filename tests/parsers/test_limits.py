@@ -19,8 +19,8 @@ from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 from tensorvitals import limits
-from tensorvitals.records import Media
-from tensorvitals.store import documents, media, profiles
+from tensorvitals.records import Media, Metrics
+from tensorvitals.store import documents, layout, media, profiles
 
 CHILD = """
 import json, resource, warnings
@@ -39,6 +39,8 @@ from tensorvitals.writers.templates import Template
 def read(path):
     if path.name == "control":
         bytearray(400 * 2**20)
+    elif path.name == "store":
+        vitals.samples.load(path)
     elif path.suffix == ".toml":
         from_toml(path)
     elif path.suffix == ".template":
@@ -138,6 +140,20 @@ def run_with_timeline(claimed):
     return write
 
 
+def run_with_many_rows(path):
+    writer = start(path.parent, path.name, world_size=1)
+    writer.add_metrics(Metrics(0, 1.0, ("loss",), (1.0,)))
+    writer.close(last_step=0)
+    [file] = path.rglob("metrics/*.parquet")
+    # In Thrift's compact form: the file's one row, before its list of one row group.
+    data, one_row = file.read_bytes(), b"\x16\x02\x19\x1c"
+    length = int.from_bytes(data[-8:-4], "little")
+    footer = data[-8 - length : -8].replace(one_row, b"\x16" + b"\x80" * 5 + one_row[1:], 1)
+    data = data[: -8 - length] + footer + struct.pack("<I", len(footer)) + b"PAR1"
+    file.unlink()
+    file.with_name(layout.sealed_name((0, 0), (0, 0), 1, zlib.crc32(data))).write_bytes(data)
+
+
 TUPLES = "".join(f"%{n + 1}(a) = MakeTuple(%{n}, %{n})\n" for n in range(60))
 GOOD_ARRAY = {ARRAY: npy((1,)) + bytes(4)}
 STATISTICS = 'Op Type,Op Name,IO,Slot,Shape\nNeg,Neg-op0,output,0,"({})"\n'
@@ -185,6 +201,8 @@ REFUSED = {
     "deep watchpoints": ({"a.toml": f"{ENTRY}steps = {'[' * 9999}"}, limits.NESTING),
     "dotted key": ({"a.toml": f"a{'.a' * 99_999} = 1"}, limits.NESTING),
     "image of a run": ({"run": run_with_picture}, limits.PICTURE),
+    "claimed rows": ({"run": run_with_many_rows}, limits.UNPACKED),
+    "deep manifest": ({"store/_manifest.json": DEEP}, limits.NESTING),
     "claimed timeline": ({"run": run_with_timeline(2**32 - 1)}, limits.UNPACKED),
     "understated timeline": ({"run": run_with_timeline(9)}, "the 9 bytes that it claims"),
 }

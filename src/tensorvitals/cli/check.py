@@ -1,9 +1,9 @@
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from tensorvitals import strict_json
 from tensorvitals.cli import output
 from tensorvitals.cli.options import AsJson, RunPath
 from tensorvitals.errors import UsageError
@@ -75,7 +75,7 @@ def _changes(settings: list[str]) -> dict[str, Any]:
         if not (equals and dot):
             raise UsageError(f"--set takes a setting as in loss_spike.sigmas=30, not {setting!r}.")
         try:
-            value = json.loads(text)
+            value = strict_json.loads(text)
         except ValueError:
             value = text
         changes.setdefault(kind, {})[name] = value

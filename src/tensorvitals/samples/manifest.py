@@ -8,6 +8,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from tensorvitals import strict_json
 from tensorvitals.errors import ReadError
 from tensorvitals.samples.schema import Schema, checked
 
@@ -75,7 +76,7 @@ def read(folder: Path) -> Manifest:
             f"{folder} is not a sample store: cannot read {path} ({error.strerror})."
         ) from None
     try:
-        document = json.loads(data)
+        document = strict_json.loads(data.decode("utf-8-sig"))
         if document["format"] > FORMAT:
             raise ReadError(
                 f"{path} has format {document['format']}, and this version reads up to {FORMAT}. "

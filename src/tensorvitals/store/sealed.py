@@ -12,6 +12,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tensorvitals import limits
 from tensorvitals.store import disk, layout, tables
 from tensorvitals.store.documents import DamageError
 from tensorvitals.store.layout import Segment
@@ -90,6 +91,8 @@ def read(segment: Segment, columns: Collection[str] | None = None) -> pa.RecordB
     reader.open(pa.BufferReader(checked_bytes(segment)), read_dictionary=_LABELS[table])
     if reader.schema_arrow != SCHEMAS[table]:
         raise DamageError(f"it does not have the columns of {table}")
+    if reader.metadata.num_rows * len(SCHEMAS[table]) * 8 > limits.UNPACKED.most:
+        raise DamageError(limits.UNPACKED.excess)
     chosen = [at for at, name in enumerate(SCHEMAS[table].names) if not columns or name in columns]
     rows = reader.read_all(chosen, use_threads=False)
     return tables.join(rows.to_batches(), table)
