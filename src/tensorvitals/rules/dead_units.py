@@ -14,6 +14,7 @@ from tensorvitals.rules.lasting import (
     LayerRule,
     Sign,
     Streaks,
+    named,
     others,
     widened,
 )
@@ -111,7 +112,7 @@ class DeadUnits(LayerRule):
             UNLESS_CONVERGED if is_certain else IF_STALLED,
             since,
             where,
-            f"{where} {what}, from step {since}",
+            f"{named(where)} {what}, from step {since}",
             f"For {self.steps} steps in a row, {evidence} (limit {self.share:.0%}). "
             f"{others(names, where)}",
             _ADVICE,

@@ -158,7 +158,8 @@ def widened(values: NDArray[Any], width: int, fill: Any = 0) -> NDArray[Any]:
 
 
 def named(where: str) -> str:
-    return where or "the model"
+    """A layer of a bare Sequential has only a number for a name."""
+    return f"module {where}" if where.isdigit() else where or "the model"
 
 
 def others(names: Iterable[str], where: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.records import Series
+from tensorvitals.records import GRAD_NORM, Series
 from tensorvitals.rules import traits
 from tensorvitals.rules.block import Block, Grid, Mask
 from tensorvitals.rules.lasting import (
@@ -29,7 +29,7 @@ class NoGradient(LayerRule):
     steps: int = 20
 
     def prepare(self) -> None:
-        self._streaks = Streaks(self.steps)
+        self._streaks, self._whole = Streaks(self.steps), Streaks(self.steps)
         self._first_fingerprints = np.zeros(0, np.uint64)
 
     def signs(self, block: Block) -> Iterator[Sign]:
@@ -55,6 +55,23 @@ class NoGradient(LayerRule):
         seen &= ~(gradient.present & ~is_fed & traits.is_waking(block)[:, None])
         if hits := self._streaks.follow(block.steps, ~is_fed, seen):
             yield self._describe(block, weight, hits, is_fed[hits.rows[0]])
+        yield from self._none_at_all(block)
+
+    def _none_at_all(self, block: Block) -> Iterator[Sign]:
+        """Gradients may just be out of sight, so the weights must be seen to stand still too."""
+        update = block.stats("update")
+        has_none = ~block.stats("weight_grad").present.any(1) & (block.at_steps(GRAD_NORM) == 0)
+        has_none &= ~block.stats("output_grad").present.any(1) & ~(update.rms > 0).any(1)
+        if hits := self._whole.follow_one(block.steps, has_none, update.present.any(1)):
+            yield self.sign(
+                UNLESS_CONVERGED,
+                hits.since[0],
+                "",
+                f"No gradient reaches the model, from step {hits.since[0]}",
+                f"In {self.steps} steps in a row the optimizer stepped, and no weight had one.",
+                "call backward() before step(), and look between the model and the loss for "
+                "detach(), .item(), argmax, or a new tensor: torch.tensor(x, requires_grad=True).",
+            )
 
     def _describe(self, block: Block, weight: Grid, hits: Hits, is_fed: Mask) -> Sign:
         row, names = hits.rows[0], hits.names(weight)
