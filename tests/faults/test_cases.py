@@ -111,6 +111,9 @@ def test_every_kind_has_a_faulty_case():
         "stall",
         "memory_growth",
         "out_of_memory",
+        "straggler",
+        "data_bound",
+        "slowdown",
     }  # which have tests of their own
     assert {case.expect["kind"] for case in CASES if case.expect} == set(KINDS) - needing_processes
     assert {rule.kind for rule in vitals.rules.defaults()} == set(KINDS)
