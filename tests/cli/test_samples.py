@@ -81,3 +81,10 @@ def test_the_example_finds_the_flipped_labels(cli):
     worst = json.loads(cli("samples", "--json", "--limit", "30"))["rows"]
     assert len(names["flipped"].intersection(row["id"] for row in worst)) >= 24
     assert not [finding for finding in vitals.load().findings if finding.is_alarm]
+
+
+def test_the_worst_of_a_training_epoch_are_shown_whole(cli):
+    with vitals.start() as run:
+        for step in range(30):
+            run.log_samples("train", step=step, loss=[0.0, step], keep=vitals.samples.Worst(20))
+    assert cli("samples").startswith("train: 20 samples of steps 10–29")

@@ -13,6 +13,7 @@ from tensorvitals.samples import Samples
 NONE_LOGGED = (
     'has no samples. Keep some with run.log_samples("val", image=x, label=y, loss=losses).'
 )
+_FEW = 8
 _LABEL = re.compile(r"label|target|class|categor|^y$", re.IGNORECASE)
 _PREDICTION = re.compile(r"pred|guess|^y_hat$", re.IGNORECASE)
 
@@ -41,6 +42,11 @@ def is_number(kind: object) -> bool:
 
 def steps_of(samples: Samples) -> list[int]:
     return list(np.unique(samples.column("step")).tolist()) if len(samples) else []
+
+
+def is_spread_thin(samples: Samples, steps: list[int]) -> bool:
+    """The worst of an epoch of training lie a few to a step, so the last step alone says little."""
+    return len(steps) > _FEW and len(samples) < _FEW * len(steps)
 
 
 def value_of(samples: Samples, field: str, text: str) -> Any:

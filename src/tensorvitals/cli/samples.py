@@ -69,7 +69,7 @@ def samples(
 
 def _open(path: Path, name: str | None, steps: str | None) -> tuple[dict[str, Any], "Samples"]:
     from tensorvitals.analysis.recording import load
-    from tensorvitals.analysis.sample_choice import NONE_LOGGED, steps_of
+    from tensorvitals.analysis.sample_choice import NONE_LOGGED, is_spread_thin, steps_of
     from tensorvitals.samples import manifest, reading
 
     if (path / manifest.NAME).is_file():
@@ -83,7 +83,7 @@ def _open(path: Path, name: str | None, steps: str | None) -> tuple[dict[str, An
     name = names[0] if name is None else name
     chosen = recording.samples(name)
     logged = steps_of(chosen)
-    shown = _steps_among(logged, steps)
+    shown = _steps_among(logged, steps or ("all" if is_spread_thin(chosen, logged) else None))
     if shown != logged:
         chosen = chosen.where(("step", "in", shown))
     return {"name": name, "names": names, "steps": shown, "steps_logged": len(logged)}, chosen

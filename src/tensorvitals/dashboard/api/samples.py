@@ -35,7 +35,8 @@ def page(question: Question) -> dict[str, Any]:
     opened = _OPENED.get(question, question.text("name"), lambda: _open(question))
     samples, fields = opened.samples, sample_choice.fields_of(opened.samples)
     steps = [str(step) for step in opened.steps[::-1]]
-    step = _among(question, "step", ["all", *steps], steps[0] if steps else "all")
+    shows_all = not steps or sample_choice.is_spread_thin(samples, opened.steps)
+    step = _among(question, "step", ["all", *steps], "all" if shows_all else steps[0])
     by = _among(question, "by", ["", *fields.categories], fields.label or "")
     sort = _among(question, "sort", ["", *fields.numbers], fields.loss or "")
     if step != "all" and len(steps) > 1:
