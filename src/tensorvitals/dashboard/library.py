@@ -37,13 +37,8 @@ class Library:
 
     def stamp(self, name: str) -> str:
         """Return text that differs once any of the run's files does."""
-        entry = self._entry(name)
-        is_folder = entry.log is None or entry.log.dump
-        log_files = () if entry.log is None else entry.log.files
         size = changed = 0
-        for path in (entry.path, *log_files):
-            self._require_inside(path, name)
-        for file in (*log_files, *(self._files(entry.path, name) if is_folder else ())):
+        for file in self._files_inside(name):
             with suppress(OSError):
                 status = file.stat()
                 size, changed = size + status.st_size, max(changed, status.st_mtime_ns)
@@ -52,12 +47,12 @@ class Library:
     def open(self, name: str) -> RunReader:
         entry = self._entry(name)
         if entry.log is None:
-            self.stamp(name)
+            self._files_inside(name)
             return entry.open(warn=False)
         # One lock, so that the requests of a page that has just opened read a long log once.
         with self._lock:
             entry = self._entries[name] = entry.current()
-            self.stamp(name)
+            self._files_inside(name)
             known = self._logs.pop(name, None)
             reader = self._logs[name] = known.current() if known else entry.open(warn=False)
             if len(self._logs) > _LOGS_TO_KEEP:
@@ -93,6 +88,15 @@ class Library:
         if (entry := self._entries.get(name)) is None:
             raise UnknownRunError(f"There is no run named {name!r} in {self.folder}.")
         return entry
+
+    def _files_inside(self, name: str) -> list[Path | os.DirEntry[str]]:
+        """Return a run's files, or raise if any lies outside the folder."""
+        entry = self._entry(name)
+        is_folder = entry.log is None or entry.log.dump
+        log_files = () if entry.log is None else entry.log.files
+        for path in (entry.path, *log_files):
+            self._require_inside(path, name)
+        return [*log_files, *(self._files(entry.path, name) if is_folder else ())]
 
     def _files(self, folder: Path | str, name: str) -> Iterator[os.DirEntry[str]]:
         try:

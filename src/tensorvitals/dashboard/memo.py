@@ -10,7 +10,10 @@ from tensorvitals.dashboard.library import Library
 from tensorvitals.dashboard.questions import Question
 
 T = TypeVar("T")
-Kept = OrderedDict[Hashable, tuple[str, T]]
+
+
+class Kept(OrderedDict[Hashable, tuple[str, T]]):
+    size = 0  # of all its answers
 
 
 class Memo(Generic[T]):
@@ -36,21 +39,24 @@ class Memo(Generic[T]):
         key = key, *names
         # Requests that come together wait for one answer, and do not each take its memory.
         with self._lock:
-            kept = self._kept.setdefault(question.library, OrderedDict())
+            kept = self._kept.setdefault(question.library, Kept())
             stamp = kept[key][0] if key in kept else None
             if stamp is None or stamp != question.text("stamp", None):
                 current = " ".join(map(question.library.stamp, names))
                 if current != stamp:
-                    kept.pop(key, None)
+                    if key in kept:
+                        self._drop(kept, key)
                     self._make_room(kept, 1)  # so that old and new are not in memory together
                     answer = find()
                     self._make_room(kept, self._size(answer))
                     kept[key] = current, answer
+                    kept.size += self._size(answer)
             kept.move_to_end(key)
             return kept[key]
 
     def _make_room(self, kept: Kept[T], needed: int) -> None:
-        excess = sum(self._size(answer) for _, answer in kept.values()) + needed - self._most
-        while kept and excess > 0:
-            _, (_, answer) = kept.popitem(last=False)
-            excess -= self._size(answer)
+        while kept and kept.size + needed > self._most:
+            self._drop(kept, next(iter(kept)))
+
+    def _drop(self, kept: Kept[T], key: Hashable) -> None:
+        kept.size -= self._size(kept.pop(key)[1])

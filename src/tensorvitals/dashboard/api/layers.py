@@ -11,6 +11,7 @@ from tensorvitals.analysis import layer_details
 from tensorvitals.analysis.layer_map import layer_history, layer_map
 from tensorvitals.analysis.recording import coverage_gaps
 from tensorvitals.analysis.verdicts import findings_of
+from tensorvitals.dashboard.findings import findings_for
 from tensorvitals.dashboard.questions import Asked, Question, Route
 from tensorvitals.records import MODES, SIGNALS, Series
 from tensorvitals.store import RunReader
@@ -29,7 +30,7 @@ def about(question: Question) -> Answer:
     return {
         "ranks": reader.ranks(),
         "types": [[module["name"], module["type"]] for module in modules],
-        "findings": findings_of(reader),
+        "findings": findings_for(question),
         "gaps": coverage_gaps(reader),
         "imported_from": reader.imported_from,
     }

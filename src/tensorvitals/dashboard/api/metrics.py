@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.analysis.series import Metrics, View
-from tensorvitals.analysis.verdicts import findings_of
+from tensorvitals.dashboard.findings import findings_for
 from tensorvitals.dashboard.memo import Memo
 from tensorvitals.dashboard.questions import Asked, File, Question, Route
 from tensorvitals.errors import UsageError
@@ -52,7 +52,7 @@ def series(question: Question) -> dict[str, Any]:
 
 
 def marks(question: Question) -> list[dict[str, Any]]:
-    alarms = (finding for finding in findings_of(question.reader()) if finding.is_alarm)
+    alarms = (finding for finding in findings_for(question) if finding.is_alarm)
     return [{"step": f.step, "label": f.kind, "severity": f.severity} for f in alarms]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from tensorvitals.analysis.evidence import Evidence, evidence_for
 from tensorvitals.analysis.report import Report, build_report
 from tensorvitals.analysis.verdicts import findings_of
+from tensorvitals.dashboard.findings import findings_for
 from tensorvitals.dashboard.questions import Asked, Question, Route
 from tensorvitals.findings import Finding
 from tensorvitals.store import RunReader
@@ -18,10 +19,9 @@ def report(question: Question) -> Report:
 
 def evidence(question: Question) -> Evidence | None:
     """A finding is asked for by what it is, since its place changes as a live run adds more."""
-    reader = question.reader()
-    for finding in findings_of(reader):
+    for finding in findings_for(question):
         if all(question.text(key) == str(value) for key, value in _identity(finding).items()):
-            return evidence_for(reader, finding)
+            return evidence_for(question.reader(), finding)
     return None
 
 
