@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -127,8 +128,8 @@ def _can_shrink(stretch: Sequence[Segment]) -> bool:
 def _new_width(group: Sequence[Segment], first_rows: pa.RecordBatch) -> int:
     """Return a power of two, so that the buckets of all ranks and ages nest."""
     # Steps are far apart where only every n-th is recorded, also if each fills a file.
-    later_files = np.array([segment.first_step for segment in group[1:]], np.int64)
-    jumps = np.diff(np.concatenate([tables.to_numpy(first_rows["step"]), later_files]))
+    between_files = [later.first_step - one.last_step for one, later in pairwise(group)]
+    jumps = np.append(np.diff(tables.to_numpy(first_rows["step"])), between_files)
     jumps = np.sort(jumps[jumps > 0])
     spacing = int(jumps[(len(jumps) - 1) // 2]) if len(jumps) else 1
     wanted = _FAN_IN * max(spacing, min(segment.width for segment in group))
