@@ -1,6 +1,7 @@
 """One tensor's histograms and unit activity over time, as grids to draw."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from tensorvitals.store.steps import ALL_STEPS, Steps
 from tensorvitals.store.tables import Column
 
 _LEAST_STEPS, _MOST_STEPS = 8, 64
+_WHICH = ("step", *Series._fields)
 _VALUE_ROWS = 31
 _UNIT_ROWS = 48
 _TAIL = 0.002  # the share of values at each end that the outermost row takes in
@@ -79,25 +81,37 @@ def units(reader: RunReader, series: Series, rank: int, steps: Steps) -> Units |
 
 def _rows(reader: RunReader, table: str, series: Series, rank: int, steps: Steps) -> pa.RecordBatch:
     """They are taken rarely, so a narrow choice of steps gets the nearest ones too."""
-    parts = []
-    for attempt in reader.attempts([rank]):
-        for rows in reader.visit(
-            attempt, table, lambda r: _only(r, series), lambda s: _sealed(s, series), ALL_STEPS
-        ):
-            is_kept = tables.to_numpy(rows["step"]) < attempt.superseded_from
-            parts.append(tables.take(rows, np.flatnonzero(is_kept)))
-    rows = tables.join(parts, table)
-    at = tables.to_numpy(rows["step"])
+    # The lists take ten times as long to decode as the labels, and few of them are shown.
+    found = _read(reader, table, series, rank, ALL_STEPS, _WHICH)
+    at = np.concatenate([np.empty(0, np.int64), *(tables.to_numpy(rows["step"]) for rows in found)])
     distance = np.maximum(np.maximum(steps.firsts[0] - at, at - steps.lasts[-1]), 0)
     count = max(int((distance == 0).sum()), _LEAST_STEPS)
-    chosen = np.sort(np.argsort(distance, kind="stable")[:count])
-    spread = np.linspace(0, len(chosen) - 1, min(len(chosen), _MOST_STEPS))
-    return tables.take(rows, chosen[spread.round().astype(np.int64)])
+    near = at[np.sort(np.argsort(distance, kind="stable")[:count])]
+    spread = np.linspace(0, len(near) - 1, min(len(near), _MOST_STEPS))
+    shown = near[spread.round().astype(np.int64)]
+    return tables.join([*_read(reader, table, series, rank, Steps.of_spans(shown, shown))], table)
 
 
-@functools.lru_cache(512)
-def _sealed(segment: Segment, series: Series) -> pa.RecordBatch:
-    return _only(sealed.read(segment), series)
+def _read(
+    reader: RunReader,
+    table: str,
+    series: Series,
+    rank: int,
+    steps: Steps,
+    columns: tuple[str, ...] | None = None,
+) -> Iterator[pa.RecordBatch]:
+    for attempt in reader.attempts([rank]):
+        for rows in reader.visit(
+            attempt, table, lambda r: _only(r, series), lambda s: _sealed(s, series, columns), steps
+        ):
+            at = tables.to_numpy(rows["step"])
+            is_kept = (at < attempt.superseded_from) & steps.touch(at, at)
+            yield rows if is_kept.all() else tables.take(rows, np.flatnonzero(is_kept))
+
+
+@functools.lru_cache(1024)
+def _sealed(segment: Segment, series: Series, columns: tuple[str, ...] | None) -> pa.RecordBatch:
+    return _only(sealed.read(segment, columns), series)
 
 
 def _only(rows: pa.RecordBatch, series: Series) -> pa.RecordBatch:

@@ -42,24 +42,42 @@ def last_training_loss(reader: RunReader) -> float | None:
     return None
 
 
+class _Points:
+    """One rank's values as they were logged, or the mean of several ranks' at each step."""
+
+    def __init__(self, name: str, steps: Column, values: Column) -> None:
+        self.name, self.steps, self._sums = name, steps, values
+        self._counts: Column = np.ones(len(steps))
+
+    def add_rank(self, steps: Column, values: Column) -> None:
+        self.steps, at = np.unique(np.concatenate([self.steps, steps]), return_inverse=True)
+        self._sums = np.bincount(at, np.concatenate([self._sums, values]))
+        self._counts = np.bincount(at, np.concatenate([self._counts, np.ones(len(steps))]))
+
+    def values(self) -> Column:
+        return self._sums / self._counts
+
+
 def _losses(reader: RunReader, steps: Steps) -> list[Loss]:
-    rows = reader.rows("metrics", steps, None, _may_be_loss)
-    codes = tables.to_numpy(rows["name"])
-    names = rows["name"].dictionary.to_pylist()
-    logged = {names[code]: code for code in np.flatnonzero(np.bincount(codes))}
-    step, value = tables.to_numpy(rows["step"]), tables.to_numpy(rows["value"])
-    losses = []
-    for validation in (False, True):
-        if candidates := [name for name in logged if is_validation(name) == validation]:
-            # "loss" is more likely the total than "aux_loss" is.
-            name = min(candidates, key=lambda name: (name == OBJECTIVE, len(name)))
-            chosen = codes == logged[name]
-            points = step[chosen], value[chosen]
-            if np.ptp(tables.to_numpy(rows["rank"])[chosen]):
-                found, at = np.unique(points[0], return_inverse=True)
-                points = found, np.bincount(at, points[1]) / np.bincount(at)
-            losses.append(_summarize(name, *points))
-    return losses
+    """Only one rank's rows are in memory at a time."""
+    best: dict[bool, _Points] = {}  # by whether it is of validation
+    for rank in reader.ranks():
+        rows = reader.rows("metrics", steps, [rank], _may_be_loss)
+        codes, step, value = (tables.to_numpy(rows[name]) for name in ("name", "step", "value"))
+        names = rows["name"].dictionary.to_pylist()
+        for code in np.flatnonzero(np.bincount(codes)):
+            name, chosen = names[code], codes == code
+            so_far = best.get(is_validation(name))
+            if so_far is None or _doubt(name) < _doubt(so_far.name):
+                best[is_validation(name)] = _Points(name, step[chosen], value[chosen])
+            elif name == so_far.name:
+                so_far.add_rank(step[chosen], value[chosen])
+    return [_summarize(one.name, one.steps, one.values()) for _, one in sorted(best.items())]
+
+
+def _doubt(name: str) -> tuple[bool, int]:
+    # "loss" is more likely the total than "aux_loss" is.
+    return name == OBJECTIVE, len(name)
 
 
 def _may_be_loss(rows: pa.RecordBatch) -> Column:

@@ -277,7 +277,7 @@ class RunReader:
         for folder, _, names in os.walk(self.path):
             for name in names:
                 with suppress(OSError):
-                    total += Path(folder, name).stat().st_size
+                    total += os.stat(f"{folder}/{name}").st_size  # noqa: PTH116 (far cheaper)
         return total
 
     def _table(self, attempt: Attempt, table: str) -> TableReader:

@@ -54,9 +54,10 @@ class TableReader:
 
         for _ in range(_MAX_PASSES):
             segments = self._list()
+            touched = _touched(segments, steps)
             try:
                 # The live file is the first to go, and what was read stays good for the next pass.
-                for segment in sorted(_touched(segments, steps), key=lambda s: not s.is_live):
+                for segment in sorted(touched, key=lambda s: not s.is_live):
                     if segment not in results:
                         results[segment] = self._unless_damaged(visit_file, segment)
                 break
@@ -65,12 +66,11 @@ class TableReader:
         else:
             raise ReadError(f"The files in {self._folder} keep vanishing. Try again.")
 
-        found = [result for s in segments if (result := results.get(s)) is not None]
-        last_step = max(
-            (last_steps.get(s, -1) if s.is_live else s.last_step for s in segments), default=-1
-        )
-        if open_rows is not None and tables.to_numpy(open_rows["step"]).min() > last_step:
-            found.append(on_rows(open_rows))
+        found = [result for s in touched if (result := results.get(s)) is not None]
+        if open_rows is not None:
+            ends = (last_steps.get(s, -1) if s.is_live else s.last_step for s in segments)
+            if tables.to_numpy(open_rows["step"]).min() > max(ends, default=-1):
+                found.append(on_rows(open_rows))
         return found
 
     def _list(self) -> Sequence[Segment]:
