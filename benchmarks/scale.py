@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,7 +68,7 @@ def measure(folder: Path | None = None) -> Iterator[str]:
     """Print Markdown tables, and yield a line for each limit that is passed."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = folder or Path(scratch)
-        short, long = _build(folder)
+        long, short, *_ = _build(folder)
         yield from _writing(folder, short, long)
         yield from _reading(folder)
         yield from _listing(folder)
@@ -98,20 +98,18 @@ def unseen_events(run: Path) -> Iterator[str]:
 
 
 def _build(folder: Path) -> list[Writing]:
-    """Each is written by a new process, with no other at work."""
-    builders = {"short": _short, "long": _long, "ranks": _ranks, "runs": _runs}
-    writings = []
-    for name, builder in builders.items():
+    """Each is written by a new process. The long run takes as long as the other three."""
+
+    def build(name: str, builder: Callable[[Path], Writing]) -> Writing:
         if not (notes := folder / f"{name}.json").exists():
-            shutil.rmtree(folder / name / "vitals", ignore_errors=True)
-            notes.write_text(json.dumps(_alone(builder, folder / name / "vitals")))
-        writings.append(Writing(*json.loads(notes.read_text())))
-    return writings[:2]
+            shutil.rmtree(runs := folder / name / "vitals", ignore_errors=True)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                notes.write_text(json.dumps(process.submit(builder, runs).result()))
+        return Writing(*json.loads(notes.read_text()))
 
-
-def _alone(builder: Callable[[Path], Writing], folder: Path) -> Writing:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(builder, folder).result()
+    builders = {"long": _long, "short": _short, "ranks": _ranks, "runs": _runs}
+    with ThreadPoolExecutor(2) as threads:
+        return list(threads.map(build, builders, builders.values()))
 
 
 def _short(folder: Path) -> Writing:
@@ -175,23 +173,25 @@ def _reading(folder: Path) -> Iterator[str]:
 def _listing(folder: Path) -> Iterator[str]:
     _heading("reading", f"{RANKS} ranks", f"{RUNS:,} runs")
     for name, call in _LISTINGS.items():
-        readings = _quickest(call, folder / "ranks", folder / "runs")
+        readings = [_read(*call, folder / "ranks"), _read(*call, folder / "runs")]
         _row(name, *readings)
         if max(reading.peak_bytes for reading in readings) > MEMORY_LIMIT:
             yield f"{name} takes over {MEMORY_LIMIT / 1e9:.0f} GB"
-    _row("the layer map", *_quickest(_READINGS["the layer map"], folder / "ranks"), "")
+    _row("the layer map", _read(*_READINGS["the layer map"], folder / "ranks"), "")
 
 
 def _quickest(call: tuple[str, str], *folders: Path) -> list[Reading]:
     """The folders take turns, so that a busy moment costs them alike."""
-    rounds = [[_read(*call, folder / "vitals") for folder in folders] for _ in range(_ROUNDS)]
+    rounds = [[_read(*call, folder) for folder in folders] for _ in range(_ROUNDS)]
     return [min(readings) for readings in zip(*rounds, strict=True)]
 
 
 def _read(code: str, argument: str, folder: Path) -> Reading:
-    command = [sys.executable, "-c", _PRELUDE + code, argument, str(folder)]
+    command = [sys.executable, "-c", _PRELUDE + code, argument, str(folder / "vitals")]
+    # With compiled bytecode, as pip would have left. A slow start would flatter every ratio.
+    caching = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder.parent / "pyc")}
     began, before = time.perf_counter(), os.times()
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, env=os.environ | caching, capture_output=True, text=True)
     seconds, after = time.perf_counter() - began, os.times()
     if done.returncode:
         raise RuntimeError(f"{argument} failed on {folder}:\n{done.stderr}")
