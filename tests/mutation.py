@@ -3,11 +3,13 @@
 import contextlib
 import json
 import math
+import os
 import re
 import tempfile
 import warnings
 from pathlib import Path
 
+from hypothesis import settings
 from hypothesis import strategies as st
 
 import tensorvitals as vitals
@@ -20,6 +22,9 @@ MARKS = [*",;\t| \n\r\"'\\/#%()[]{}:.-_=\0", "", "null", "true", "[]", "{}", "\\
 MARKS += ["step", "epoch", "time", "rank", "name", "value", "loss", "batch", "sep="]
 VALUES = [None, True, 0, -1, 0.5, 2**31, 2**63, 10**400, math.nan, math.inf, "", "x", "\ud800"]
 VALUES += [[], [1], [[]], ["a", "b"], {}, {"a": 1}]
+
+# For tests that write files. Ask for thousands after a change to a parser.
+on_disk = settings(max_examples=int(os.environ.get("EXAMPLES", 35)))
 
 _WORD = re.compile(rb"[-\d.]+|[A-Za-z_]+|.", re.DOTALL)
 

@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from mutation import VALUES, folder_of, mutants, only_our_complaints, texts_like
 
@@ -39,12 +39,12 @@ choices = st.one_of(
 
 @given(choices)
 def test_readers_and_watchpoints_take_the_steps_that_python_would(choice):
-    given, steps = choice
+    written, steps = choice
     expected = np.isin(AT, list(steps)).tolist()
-    assert parse_steps(given).touch(AT, AT).tolist() == expected
+    assert parse_steps(written).touch(AT, AT).tolist() == expected
     if any(expected):
-        assert ChosenSteps(given).has(AT).tolist() == expected
-        assert ChosenSteps(ChosenSteps(given).text).has(AT).tolist() == expected
+        assert ChosenSteps(written).has(AT).tolist() == expected
+        assert ChosenSteps(ChosenSteps(written).text).has(AT).tolist() == expected
 
 
 odd = st.sampled_from([*VALUES, 2**62 - 1, 2**62])
@@ -129,6 +129,8 @@ rtol = 1e-5
 
 
 @given(mutants(WATCHPOINTS))
+@example(WATCHPOINTS + b"self = 1")
+@example(WATCHPOINTS + b"atol = " + b"9" * 5000)
 def test_a_spoilt_file_of_watchpoints_is_read_or_refused(data):
     with folder_of({"a.toml": data}) as folder, only_our_complaints():
         from_toml(folder / "a.toml")
@@ -182,6 +184,7 @@ def test_a_template_is_filled_as_by_str_format(text, loss, step):
     texts_like("--at={step:05d} {a/b.c:>9.3f} {{x}}", "{step:c}", "sh -c {step:9}"),
     st.sampled_from([0.5, 1e300, math.nan, -1, 2**62, "", "-x\0\ud800"]),
 )
+@example("{step:c}", 2**62)
 def test_a_spoilt_template_is_refused_at_once_or_takes_any_value(text, value):
     assert count_code(text.split(" ")) > 0
     try:

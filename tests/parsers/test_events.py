@@ -8,7 +8,7 @@ import PIL.Image
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from mutation import folder_of, mutants, only_our_complaints, read_all
+from mutation import folder_of, mutants, on_disk, only_our_complaints, read_all
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.histogram.summary_v2 import histogram_pb
@@ -50,6 +50,7 @@ steps = st.integers(0, 9) | st.integers(0, 2**61)
 numbers = st.tuples(st.text(min_size=1, max_size=130), st.floats(width=32), st.booleans())
 
 
+@on_disk
 @given(st.lists(st.tuples(steps, numbers | st.none()), max_size=12), st.sampled_from([64, 2**20]))
 def test_numbers_come_back_but_for_those_that_a_restart_supersedes(script, chunk):
     records, expected = [event(file_version="brain.Event:2")], []
@@ -69,6 +70,7 @@ def test_numbers_come_back_but_for_those_that_a_restart_supersedes(script, chunk
     assert found == sorted(expected, key=lambda point: point[0])
 
 
+@on_disk
 @given(st.lists(st.binary(max_size=40), min_size=9, max_size=9), st.sampled_from([64, 2**20]))
 def test_rubbish_between_records_costs_none_of_them(rubbish, chunk):
     records = [framed(event(step, summary=holding(simple_value=step))) for step in range(9)]
@@ -138,7 +140,30 @@ def fields_of(message):
     ],
     ids=["framing", "bytes under a good checksum", "fields"],
 )
+@on_disk
 @given(data=st.data())
 def test_a_spoilt_file_is_read_or_refused(spoilt, data):
     with folder_of({NAME: data.draw(spoilt)}) as folder, only_our_complaints():
         read_all(folder)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"num": math.inf, "bucket": [1], "bucket_limit": [1]}, "a count is"),
+        ({"num": 1, "bucket": [math.nan], "bucket_limit": [1]}, "a count is"),
+        ({"num": 1, "bucket": [1, 2], "bucket_limit": [1]}, "2 counts for 1 buckets"),
+    ],
+)
+def test_an_impossible_histogram_is_an_error_and_no_wrong_number(fields, cause):
+    with folder_of({NAME: framed(event(summary=holding(histo=fields)))}) as folder:
+        [item] = vitals.load(folder).media()
+        with pytest.raises(vitals.Error, match=f"{NAME}: .*{cause}"):
+            dict(item.data)
+
+
+@pytest.mark.parametrize("step", [2**63 - 1, -(2**63)])
+def test_an_impossible_step_costs_its_record(step):
+    data = framed(EVENTS[0], event(step, summary=holding(simple_value=1)))
+    with folder_of({NAME: data}) as folder, pytest.warns(VitalsWarning, match="is no step"):
+        assert vitals.load(folder).metrics()["step"].to_pylist() == [1]

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from mutation import folder_of, mutants, only_our_complaints, read_all, texts_like
+from mutation import folder_of, mutants, on_disk, only_our_complaints, read_all, texts_like
 
 import tensorvitals as vitals
 from tensorvitals.importers.mindspore import ir, profiler
@@ -35,6 +35,7 @@ shapes = arrays.array_shapes(min_dims=0, min_side=0)
 kinds = arrays.floating_dtypes() | arrays.integer_dtypes() | arrays.boolean_dtypes()
 
 
+@on_disk
 @given(arrays.arrays(kinds, shapes), st.sampled_from("CF"))
 def test_an_array_that_numpy_saved_comes_back(values, order):
     with folder_of({f"{STEP}/{ARRAY}": as_npy(values.copy(order))}) as folder:
@@ -43,6 +44,7 @@ def test_an_array_that_numpy_saved_comes_back(values, order):
         np.testing.assert_array_equal(tensor.value(), values)
 
 
+@on_disk
 @given(arrays.arrays("f4", arrays.array_shapes(min_dims=0), elements=st.integers(-999, 999)))
 def test_statistics_are_those_of_the_array_that_they_describe(values):
     values = values.astype("f8")
@@ -72,6 +74,7 @@ def test_a_graph_has_the_edges_that_were_written(calls):
     assert {op.name: [one.name for one in op.inputs] for op in ops} == expected
 
 
+@on_disk
 @given(st.dictionaries(st.integers(0, 10**9), st.tuples(*[st.integers(0, 10**12)] * 3), min_size=1))
 def test_a_step_trace_comes_back_in_seconds(steps):
     rows = [[step, sum(ticks), *ticks] for step, ticks in steps.items()]
@@ -119,12 +122,14 @@ def test_the_dump_that_is_spoilt_is_good_to_begin_with():
 
 
 @pytest.mark.parametrize("endings", [(ARRAY,), ("statistic.csv",), (".ir", "0.csv", "ing.csv")])
+@on_disk
 @given(data=st.data())
 def test_a_dump_with_a_spoilt_file_is_read_or_refused(endings, data):
     name = data.draw(st.sampled_from([name for name in DUMP if name.endswith(endings)]))
     read_dump(DUMP | {name: data.draw(mutants(DUMP[name]))})
 
 
+@on_disk
 @given(st.sampled_from([ARRAY, RAW]), st.data())
 def test_a_dump_with_a_spoilt_name_is_read_or_refused(name, data):
     spoilt = data.draw(texts_like(name)).replace("/", "").replace("\0", "").strip(".")[:80]
@@ -139,6 +144,7 @@ PROFILE = {
 }
 
 
+@on_disk
 @given(st.sampled_from(list(PROFILE)), st.data())
 def test_a_spoilt_profile_is_read_or_refused(name, data):
     with folder_of({name: data.draw(mutants(PROFILE[name]))}) as folder, only_our_complaints():

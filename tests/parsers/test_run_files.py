@@ -11,7 +11,7 @@ import torch
 from faulty import findings_of, network
 from hypothesis import given
 from hypothesis import strategies as st
-from mutation import folder_of, mutants, only_our_complaints, spoil_json, texts_like
+from mutation import folder_of, mutants, on_disk, only_our_complaints, spoil_json, texts_like
 
 import tensorvitals as vitals
 from tensorvitals import strict_json
@@ -106,6 +106,7 @@ def run(tmp_path_factory):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in found}
 
 
+@on_disk
 @given(st.data())
 def test_a_file_under_a_spoilt_name_is_read_or_passed_over(run, data):
     kept = {name: run[name] for name in run if not name.startswith("incidents")}
@@ -119,6 +120,7 @@ def test_a_file_under_a_spoilt_name_is_read_or_passed_over(run, data):
         assert recording.findings
 
 
+@on_disk
 @given(st.data())
 def test_an_incident_with_a_wrong_value_is_loaded_or_refused(run, data):
     kept = {Path(name).name: run[name] for name in run if name.startswith("incidents")}

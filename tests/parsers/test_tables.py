@@ -8,7 +8,7 @@ import math
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from mutation import folder_of, mutants, only_our_complaints, read_all, spoil_json
+from mutation import folder_of, mutants, on_disk, only_our_complaints, read_all, spoil_json
 
 import tensorvitals as vitals
 from tensorvitals import limits, strict_json
@@ -48,6 +48,7 @@ WRITERS = {
 }
 
 
+@on_disk
 @given(logs, st.sampled_from(list(WRITERS)), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
 def test_what_pythons_writers_wrote_comes_back_exactly(log, name, encoding):
     with folder_of({name: WRITERS[name](log).encode(encoding)}) as folder:
@@ -102,6 +103,7 @@ ENCODED = [json.dumps(document).encode() for document in DOCUMENTS]
     [mutants(*TABLES), mutants(*ENCODED), mutants(*ENCODED, change=spoil_json)],
     ids=["tables", "JSON as text", "JSON as values"],
 )
+@on_disk
 @given(data=st.data())
 def test_a_spoilt_log_is_read_or_refused(spoilt, data):
     with folder_of({"a.log": data.draw(spoilt)}) as folder:
