@@ -1,13 +1,11 @@
 """Runs one forward on a shadow of the model, and makes a node of each op."""
 
-import contextlib
 import dataclasses
 import inspect
 import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -27,12 +25,6 @@ from tensorvitals.incidents.shadow import Shadow
 from tensorvitals.incidents.tracer import Tracer, op_name, written_by
 
 Node = dict[str, Any]
-
-_NOT_THE_USERS = (
-    f"{Path(torch.__file__).parent}/",
-    *(f"{Path(__file__).parents[1] / part}/" for part in ("capture", "graph", "incidents")),
-    contextlib.__file__,
-)
 
 
 def trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Node]:
@@ -179,14 +171,6 @@ class _GraphTracer(Tracer):
 
     def _within(self, name: str) -> str:
         return f"{self.layers[-1]}/{name}" if self.layers and self.layers[-1] else name
-
-    def _source(self) -> str | None:
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and frame is not self._outside:
-            if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
-                return surroundings.source_of(frame)
-            frame = frame.f_back
-        return None
 
     def _before(self, module: nn.Module, args: Any) -> None:
         if id(module) in self._names:

@@ -14,9 +14,10 @@ import torch
 from tensorvitals.incidents.nests import usable_device
 
 _PACKAGE = Path(__file__).parents[1]
+# Not the whole package: the demo's model counts as the user's.
 _NOT_THE_USERS = (
     f"{Path(torch.__file__).parent}/",
-    *(f"{_PACKAGE / part}/" for part in ("capture", "incidents")),
+    *(f"{_PACKAGE / part}/" for part in ("capture", "graph", "incidents", "profiling")),
     contextlib.__file__,
 )
 

@@ -130,7 +130,10 @@ class Tracer(torch_internals.DispatchMode):
             # Checkpointing is repeating code that belongs where its node was made.
             made = self._sites.get(torch_internals.node_number(node))
             layer = made.layer if made else ""
-        return Site(index, name, layer, source_of(users_frame(self._outside)), self.forward)
+        return Site(index, name, layer, self._source(), self.forward)
+
+    def _source(self) -> str | None:
+        return source_of(users_frame(self._outside))
 
     def _refuse_side_effects(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
         if op.namespace in _COLLECTIVES:

@@ -3,7 +3,6 @@
 import sys
 import threading
 from collections import Counter
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -28,10 +27,6 @@ from tensorvitals.torch_internals import fakes
 _MAX_OPS = 100_000
 # A run with values needs room for a second set of gradients.
 _MAX_REAL_WEIGHT_BYTES = 1 << 30
-_NOT_THE_USERS = (
-    f"{Path(torch.__file__).parent}/",
-    *(f"{Path(__file__).parents[1] / part}/" for part in ("capture", "incidents", "profiling")),
-)
 
 
 def call_of(layer: str, model: nn.Module, args: Any, kwargs: Any) -> Forward:
@@ -226,14 +221,6 @@ class _OpTracer(Tracer):
             # Autograd has made this op's node already, if it gets one.
             self._makers.setdefault(torch_internals.next_node_number() - 1, place)
         return place
-
-    def _source(self) -> str | None:
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and frame is not self._outside:
-            if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
-                return surroundings.source_of(frame)
-            frame = frame.f_back
-        return None
 
     def _keep(self, tensor: Tensor) -> Tensor:
         """Autograd saves this for backward. A storage counts for the first module to need it."""
