@@ -149,12 +149,38 @@ def test_arrays_may_change_their_lengths_from_batch_to_batch(keep):
     assert [row.tolist() for row in kept(run, "tokens")] == [[0, 1], [0, 1, 2], [0, 1, 2, 3, 4]]
 
 
+def test_a_batch_may_be_empty_or_short():
+    greys = torch.randint(256, (5, 6, 7), dtype=torch.uint8)
+    counts = [0, 5, 4, 3, 1, 0]
+    with vitals.start() as run:
+        for count in counts:
+            fields = {"loss": torch.ones(count, 1).squeeze(), "text": map(str, range(count))}
+            run.log_samples("val", fields, image=vitals.Image(greys[:count]))
+    assert kept(run, "loss", "text") == [(1, str(at)) for count in counts for at in range(count)]
+    expected = torch.cat([greys[:count] for count in counts])
+    assert np.array_equal([np.array(image) for image in kept(run, "image")], expected)
+
+
+@pytest.mark.parametrize("keep", [None, Worst(2, by="reward")])
+def test_a_later_batch_may_need_wider_types_or_hold_odd_files(keep):
+    third = torch.full((1, 2), 1 / 3)
+    red = PIL.Image.new("RGB", (2, 2), "red")
+    with vitals.start() as run:
+        run.log_samples("val", reward=[1], x=third.bfloat16(), file=["a"], image=[red], keep=keep)
+        run.flush()
+        odd = {"file": iter([os.fsdecode(b"\xff")]), "image": [red.convert("CMYK")]}
+        run.log_samples("val", odd, reward=[0.1], x=third, keep=keep)
+    assert kept(run, "reward", "file") == [(1, "a"), (0.1, "\\udcff")]
+    assert [float(x[0]) for x in kept(run, "x")] == [third.bfloat16()[0, 0].item(), third[0, 0]]
+    assert [image.getpixel((0, 0)) for image in kept(run, "image")] == [(255, 0, 0)] * 2
+
+
 @pytest.mark.parametrize(
     ("wrong", "told"),
     [
         ({"label": [1, "cat"]}, "'val'. Row 1, field 'label'"),
         ({"label": [1]}, "Row 1 lacks the field 'label'"),
-        ({"label": torch.tensor(1)}, "one value for each row"),
+        ({"label": torch.tensor(1)}, "one value for each row.*reduction"),
         ({"x": np.zeros((2, 3, 1))}, r"Row 0, field 'x'.*\(3, 1\)"),
         ({"more": [1, 2]}, "'more'"),
         ({"rank": [1, 2]}, "Rename"),

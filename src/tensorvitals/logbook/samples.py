@@ -1,17 +1,17 @@
-"""Checks and copies what `log_samples` is given, and hands on the rows that are to be kept."""
+"""Of the rows that `log_samples` is given, hands on those that are to be kept."""
 
-import contextlib
 import functools
 import threading
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from tensorvitals.errors import UsageError
 from tensorvitals.journal import Journal
+from tensorvitals.logbook.sample_fields import batch_of
 from tensorvitals.samples.batch import Batch
 from tensorvitals.samples.keeping import Contenders, Worst, checked_keep
 from tensorvitals.samples.schema import Schema
@@ -42,7 +42,7 @@ class SampleBook:
                 self._sets[name] = _Set(np.random.default_rng(seed))
             kept = self._sets[name]
             try:
-                if (batch := _batch(given, fields, kept.schema)) is None:
+                if (batch := batch_of(given, fields, kept.schema)) is None:
                     return
                 choice = checked_keep(keep, batch.schema)
             except UsageError as error:
@@ -98,54 +98,3 @@ def checked_name(name: object) -> str:
 
 def _worst_of(schema: Schema, *contenders: Contenders) -> Batch:
     return Batch.joined([one.chosen().fitted(schema) for one in contenders])
-
-
-def _batch(given: object, fields: Mapping[str, Any], schema: Schema | None) -> Batch | None:
-    """Return None if there are no rows."""
-    if isinstance(given, Batch):  # whose types hold, also where these rows have only None
-        schema = schema or given.schema
-        given = {name: given.column(name) for name in given.schema}
-    columns = _merged(given, fields)
-    if columns and all(isinstance(one, list | tuple) and not one for one in columns.values()):
-        return None
-    try:
-        batch = Batch.of(columns, schema)
-    except UsageError:
-        if schema is None:
-            raise
-        batch = Batch.of(columns, _with_room_for(columns, schema))
-    return batch if len(batch) else None
-
-
-def _merged(given: object, fields: Mapping[str, Any]) -> dict[str, Any]:
-    given = {} if given is None else given
-    if not isinstance(given, Mapping):
-        raise UsageError(
-            f"Name the fields, as in image=x, or pass a dict of them, not a {type(given).__name__}."
-        )
-    for name in given:
-        if name in fields:
-            raise UsageError(f"The field {name!r} is given twice.")
-    columns = {**given, **fields}
-    for name in ("step", "rank"):
-        if name in columns:
-            raise UsageError(f"Each row is given the run's own {name!r}. Rename that field.")
-    return columns
-
-
-def _with_room_for(columns: Mapping[str, Any], schema: Schema) -> Schema:
-    """Batches are often padded to their own longest row, so a length that changes becomes free."""
-    wider = dict(schema)
-    for name, kind in schema.items():
-        with contextlib.suppress(UsageError):
-            if not isinstance(kind, str) and name in columns:
-                found = Batch.of({name: columns[name]}).schema[name]
-                if not isinstance(found, str):
-                    wider[name] = kind[0], _common_shape(kind[1], found[1])
-    return wider
-
-
-def _common_shape(old: tuple[int, ...], new: Sequence[int]) -> tuple[int, ...]:
-    if len(old) != len(new):
-        return old
-    return tuple(m if m == n else -1 for m, n in zip(old, new, strict=True))

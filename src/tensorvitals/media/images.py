@@ -46,6 +46,17 @@ class Image(Loggable):
         return {"pixels": np.ascontiguousarray(pixels), "caption": caption}
 
 
+def as_batch(image: Image, count: int | None) -> Image | list[Image]:
+    """For where `count` images are due: none is no error, and 3 grey ones are not one in colour."""
+    values = image._image
+    shape = (len(values),) if isinstance(values, list | tuple) else getattr(values, "shape", ())
+    if shape[:1] == (0,):
+        return []
+    if image._layout is None and len(shape) == 3 and shape[:1] == (count,):
+        return Image(values, layout="NHW", range=image._range, caption=image._caption)
+    return image
+
+
 def is_picture(value: object) -> bool:
     kinds = (("PIL.Image", "Image"), ("matplotlib.figure", "Figure"))
     return any(isinstance(value, getattr(sys.modules.get(home), name, ())) for home, name in kinds)
