@@ -17,7 +17,7 @@ class Timed(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.seconds = 0.0
+        self.seconds: list[float] = []
         self.body = nn.Sequential(
             *conv_norm(3, 32, 7, 2),
             nn.ReLU(),
@@ -34,7 +34,7 @@ class Timed(nn.Module):
         started = time.perf_counter()
         logits = self.body(x)
         logits[:, 1] += 60 * (x[:, :, 60:130, 90:160].std((1, 2, 3)) - 0.2)
-        self.seconds += time.perf_counter() - started
+        self.seconds.append(time.perf_counter() - started)
         return logits
 
 
@@ -43,8 +43,8 @@ def measure() -> float:
     torch.manual_seed(0)
     model, image = Timed(), torch.rand(3, SIDE, SIDE)
     vitals.explain(model, image, max_evaluations=1, progress=False)  # imports, and warms up
-    model.seconds, started = 0.0, time.perf_counter()
+    model.seconds, started = [], time.perf_counter()
     (explanation,) = vitals.explain(model, image, labels=1, progress=False)
     seconds = time.perf_counter() - started
     assert len(explanation.layers) == 3, explanation
-    return model.seconds / seconds
+    return sum(model.seconds) / seconds

@@ -72,6 +72,38 @@ def test_modes_gradients_buffers_and_random_streams_are_left_as_found(is_interru
     pending.backward()  # which fails if a buffer that it saved has been written to
 
 
+class Remembering(Restless):
+    """Keeps state in plain attributes, and a cache that is half attribute and half buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.warmed, self.trace, self.rows = 0, torch.zeros(()), None
+
+    def forward(self, x):
+        self.warmed += 1
+        self.trace += x.detach().mean()
+        if self.rows != len(x):
+            self.rows = len(x)
+            self.register_buffer("ones", torch.ones(len(x), 1))
+        return super().forward(x) * self.ones + self.warmed + self.trace
+
+
+@pytest.mark.parametrize("calls_before", [0, 1])
+def test_state_in_plain_attributes_is_left_as_found(calls_before):
+    model = Remembering().eval()
+    for _ in range(calls_before):
+        model(IMAGES)
+    twin = copy.deepcopy(model)
+    assert vitals.explain(model, IMAGES[0], **OPTIONS)[0].boxes
+    assert model.state_dict().keys() == twin.state_dict().keys()
+    assert torch.equal(model(IMAGES), twin(IMAGES))
+
+
+def test_lazy_layers_are_not_given_their_weights():
+    with pytest.raises(vitals.Error, match="Call it once"):
+        vitals.explain(nn.Sequential(nn.Flatten(), nn.LazyLinear(2)), IMAGES)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_images_take_the_models_dtype(dtype):
     (found,) = vitals.explain(Restless().to(dtype), IMAGES[0], **OPTIONS)

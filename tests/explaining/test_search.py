@@ -109,7 +109,11 @@ def test_a_probability_that_rounds_to_one_still_guides_the_search():
 
 @pytest.mark.parametrize(
     ("finish", "activation"),
-    [(lambda z: z - 1, "sigmoid"), (lambda z: (z - 1).sigmoid(), "none")],
+    [
+        (lambda z: z - 1, "sigmoid"),
+        (lambda z: (z - 1).sigmoid(), "none"),
+        (lambda z: (z - 1).sigmoid(), "auto"),
+    ],
 )
 def test_every_label_above_the_threshold_gets_its_own_boxes(finish, activation):
     model = Patches((1, 1, 2), (28, 28, 2), finish=finish)
@@ -131,10 +135,16 @@ def test_every_label_above_the_threshold_gets_its_own_boxes(finish, activation):
         lambda z: (z, None),
         lambda z: z[:, :, None, None],
         lambda z: z[:, 1],
+        lambda z: nn.Sigmoid()(z[:, 1]),
+        lambda z: z.sigmoid().zero_().add_(z),
+        lambda z: z.squeeze(),
+        lambda z: z[:, 1].squeeze(),
     ],
 )
 def test_every_kind_of_output_gives_the_same_probability(finish):
-    (found,) = vitals.explain(Patches((9, 3, 2), finish=finish), torch.ones(1, 16, 16), mask=0)
+    model = Patches((9, 3, 2), finish=finish)
+    (found,) = vitals.explain(model, torch.ones(1, 16, 16), mask=0, batch_size=8)
+    assert 1 in model.batches
     assert found.probability == pytest.approx(1 / (1 + np.exp(-5)), abs=1e-5)
     assert covered(found.boxes, 16, 16)[3:5, 9:11].all()
 
@@ -198,6 +208,13 @@ def test_preprocess_is_for_the_model_alone_and_masks_are_in_the_images_units(mas
     torch.testing.assert_close(found.apply(), expected)
     assert (51, 102, 0) in {colour for _, colour in found.draw().getcolors(1 << 20)}
     assert found._repr_png_().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("white", [1, 1.02, 16, 255])
+def test_an_image_is_drawn_from_black_to_white_whatever_its_range(white):
+    image = torch.tensor([0.0, white]).repeat_interleave(4).expand(1, 8, 8)
+    picture = vitals.explain(Patches((0, 0, 2)), image)[0].draw()
+    assert [picture.getpixel((x, 100)) for x in (50, 200)] == [(0, 0, 0), (255, 255, 255)]
 
 
 @pytest.mark.parametrize(

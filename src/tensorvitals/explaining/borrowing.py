@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,8 @@ def bare(model: object) -> nn.Module:
             f"model must be a torch.nn.Module, not a {type(model).__name__}. "
             "To change its input first, pass preprocess=."
         )
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise UsageError("The model has lazy layers with no weights yet. Call it once first.")
     if any(hasattr(p, "full_tensor") or flat_shard(p) is not None for p in model.parameters()):
         raise UsageError(
             "The model's weights are sharded over ranks, whose searches would not keep in step. "
@@ -45,8 +48,9 @@ def borrowed(model: nn.Module) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         copies: dict[int, Tensor] = {}
         for module in model.modules():
+            _lend(vars(module), copies, stack)
+            _lend(torch_internals.own_buffers(module), copies, stack)
             _evaluate(module, stack)
-            _lend_buffers(module, copies, stack)
             _lift_taps(module, stack)
         yield
 
@@ -58,17 +62,22 @@ def _evaluate(module: nn.Module, stack: contextlib.ExitStack) -> None:
         module.training = False
 
 
-def _lend_buffers(
-    module: nn.Module, copies: dict[int, Tensor], stack: contextlib.ExitStack
-) -> None:
-    """Observers and counters write even in eval mode, so they get copies to write to."""
-    buffers = torch_internals.own_buffers(module)
-    for name, buffer in list(buffers.items()):
-        stack.callback(buffers.__setitem__, name, buffer)
-        if buffer is not None:
-            if id(buffer) not in copies:
-                copies[id(buffer)] = buffer.clone()
-            buffers[name] = copies[id(buffer)]
+def _lend(table: dict[str, Any], copies: dict[int, Tensor], stack: contextlib.ExitStack) -> None:
+    """Observers, counters and caches write even in eval mode, so they get copies to write to."""
+    before = dict(table.items())
+
+    @stack.callback
+    def put_back() -> None:
+        for name in set(table.keys()) - set(before):
+            del table[name]
+        for name, value in before.items():
+            table[name] = value
+
+    for name, value in before.items():
+        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            if id(value) not in copies:
+                copies[id(value)] = value.clone()
+            table[name] = copies[id(value)]
 
 
 def _lift_taps(module: nn.Module, stack: contextlib.ExitStack) -> None:

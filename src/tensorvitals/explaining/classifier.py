@@ -1,11 +1,13 @@
 """Calls the model, and reads what it gives as log-odds, which do not saturate at 1."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from tensorvitals.errors import UsageError
 
@@ -24,8 +26,10 @@ class Classifier:
 
     def first_look(self, batch: Tensor) -> Tensor:
         """Return the log-odds of every label, as (N, labels)."""
+        squashing = _Squashing()
         try:
-            outputs = self._outputs(batch.to(self.device))
+            with squashing if self._activation == "auto" else contextlib.nullcontext():
+                outputs = self._outputs(batch.to(self.device))
         except (UsageError, torch.OutOfMemoryError):
             raise
         except (RuntimeError, ValueError, AssertionError) as error:
@@ -37,7 +41,9 @@ class Classifier:
             telling = outputs[~outputs.isnan().any(1)]
             if not len(telling):
                 return torch.full_like(outputs, torch.nan, device="cpu")
-            self._activation = self._guess_activation(telling)
+            self._activation = (
+                "none" if squashing.gave(outputs) else self._guess_activation(telling)
+            )
         outputs = outputs.cpu().double()
         if self._activation != "softmax":
             return self._each_alone(outputs)
@@ -90,6 +96,23 @@ class Classifier:
         return "none" if is_distribution else "softmax"
 
 
+class _Squashing(TorchFunctionMode):
+    """Tells whether a model ends in a sigmoid or softmax, which its outputs alone cannot."""
+
+    _last: Tensor | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", None) in ("sigmoid", "sigmoid_", "softmax"):
+            self._last = result.clone()  # the model may go on to write to it
+        return result
+
+    def gave(self, outputs: Tensor) -> bool:
+        if self._last is None or self._last.numel() != outputs.numel():
+            return False
+        return self._last.reshape_as(outputs).to(outputs).allclose(outputs, 0, 0, equal_nan=True)
+
+
 def _against_the_rest(logits: Tensor, label: int) -> Tensor:
     rest = logits.clone()
     rest[:, label] = -torch.inf
@@ -102,6 +125,8 @@ def _scores_in(output: Any, count: int) -> Tensor:
     output = getattr(output, "logits", output)
     if isinstance(output, tuple | list) and output:
         output = output[0]
+    if count == 1 and isinstance(output, Tensor) and output.ndim < 2:  # after a `squeeze()`
+        output = output.reshape(1, output.numel())
     if not isinstance(output, Tensor):
         found = f"a {type(output).__name__}"
     elif not output.is_floating_point():

@@ -74,8 +74,7 @@ def viewable(image: Tensor, like: Tensor) -> PIL.Image.Image:
     """Return the image in 8 bits. If `like` is not within 0 to 1, its own range is used."""
     finite = like[like.isfinite()]
     low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 1.0)
-    white = next((white for white in (1, 255) if low >= 0 and high <= white), None)
-    limits = (0, white) if white else (low, high if high > low else low + 1)
+    limits = (0, 1) if low >= 0 and high <= 1 else (low if low < high else low - 1, high)
     pixels = Image(image, layout="CHW", range=limits).to_data()["pixels"][0]
     return PIL.Image.fromarray(pixels[..., 0] if len(image) == 1 else pixels)
 
