@@ -41,6 +41,7 @@ def test_steps_conditions_and_order_can_be_chosen(ask):
     flags = ["--where", "label=1", "--where", "loss > 0.5", "--worst", "loss", "--lowest"]
     assert [row["loss"] for row in ask(*flags, "--limit", "99")["rows"]] == wanted
     assert ask("--name", "wild")["rows"][0]["pixels"] == "float32[3, 8, 8]"
+    assert [row["note"] for row in ask("--where", "step<5")["rows"]] == ["old"]
     assert ask("--where", "label=7")["count"] == 0
 
 

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import PIL.Image
 import pytest
+import torch
 from playwright.sync_api import expect
 
 import tensorvitals as vitals
@@ -28,7 +29,7 @@ def runs(tmp_path_factory):
         run.log_samples("a", fields, loss=np.arange(COUNT) + 0.0, step=2)
         saved = {"label": 0, "label_name": HOSTILE, "mode": "keep", "reason": None}
         texts = [json.dumps(saved | {"layers": LAYERS}), "not one of ours"]
-        run.log_samples("why", image=IMAGES[:2], explanation=texts)
+        run.log_samples("why", image=torch.from_numpy(IMAGES[:2]).bfloat16(), explanation=texts)
     vitals.start(dir=folder, name="none").close()
     return folder
 

@@ -39,12 +39,13 @@ def samples(
     as_json: AsJson = False,
 ) -> None:
     """List the worst samples, count their categories, and show what is confused with what."""
-    from tensorvitals.analysis.sample_choice import fields_of, summary_of
+    from tensorvitals.analysis.sample_choice import fields_of, summary_of, value_of
     from tensorvitals.cli.samples_screen import render
 
-    found, chosen = _open(path, name, steps)
-    for condition in where or ():
-        chosen = chosen.where(_condition(chosen, condition))
+    conditions = list(map(_condition, where or ()))
+    found, chosen = _open(path, name, steps, any(field == "step" for field, *_ in conditions))
+    for field, sign, text in conditions:
+        chosen = chosen.where((field, sign, value_of(chosen, field, text)))
     lists_rows = bool(worst) or not (by or confusion)
     if not (worst or by or confusion):
         usual = fields_of(chosen)
@@ -67,7 +68,9 @@ def samples(
         output.print_lines(render(found))
 
 
-def _open(path: Path, name: str | None, steps: str | None) -> tuple[dict[str, Any], "Samples"]:
+def _open(
+    path: Path, name: str | None, steps: str | None, filters_steps: bool
+) -> tuple[dict[str, Any], "Samples"]:
     from tensorvitals.analysis.recording import load
     from tensorvitals.analysis.sample_choice import NONE_LOGGED, is_spread_thin, steps_of
     from tensorvitals.samples import manifest, reading
@@ -83,7 +86,8 @@ def _open(path: Path, name: str | None, steps: str | None) -> tuple[dict[str, An
     name = names[0] if name is None else name
     chosen = recording.samples(name)
     logged = steps_of(chosen)
-    shown = _steps_among(logged, steps or ("all" if is_spread_thin(chosen, logged) else None))
+    usual = "all" if filters_steps or is_spread_thin(chosen, logged) else None
+    shown = _steps_among(logged, steps or usual)
     if shown != logged:
         chosen = chosen.where(("step", "in", shown))
     return {"name": name, "names": names, "steps": shown, "steps_logged": len(logged)}, chosen
@@ -104,10 +108,8 @@ def _steps_among(logged: list[int], steps: str | None) -> list[int]:
     return shown
 
 
-def _condition(chosen: "Samples", text: str) -> tuple[str, str, Any]:
-    from tensorvitals.analysis.sample_choice import value_of
-
+def _condition(text: str) -> tuple[str, str, str]:
     if (match := _CONDITION.fullmatch(text)) is None:
         raise UsageError(f'--where takes such as label=3 or "loss>2", but got {text!r}.')
     field, sign, value = match.groups()
-    return field, "==" if sign == "=" else sign, value_of(chosen, field, value)
+    return field, "==" if sign == "=" else sign, value

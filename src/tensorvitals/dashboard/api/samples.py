@@ -99,6 +99,7 @@ def _pixels(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         if sum(side >= _SHORTEST_SIDE for side in value.shape) != 2:
             return None
+        value = value.astype(np.float32) if value.dtype.name == "bfloat16" else value
     elif not hasattr(value, "width"):
         return None
     try:
