@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tensorvitals.names import is_within, lineage, owner
 from tensorvitals.records import GRAD_NORM, Series
 from tensorvitals.rules import traits
 from tensorvitals.rules.block import Block, Grid, Mask
@@ -19,7 +20,7 @@ from tensorvitals.rules.lasting import (
     others,
     widened,
 )
-from tensorvitals.rules.model import Model, is_within, lineage, owner
+from tensorvitals.rules.model import Model
 
 
 class NoGradient(LayerRule):
@@ -62,7 +63,8 @@ class NoGradient(LayerRule):
         update = block.stats("update")
         has_none = ~block.stats("weight_grad").present.any(1) & (block.at_steps(GRAD_NORM) == 0)
         has_none &= ~block.stats("output_grad").present.any(1) & ~(update.rms > 0).any(1)
-        if hits := self._whole.follow_one(block.steps, has_none, update.present.any(1)):
+        has_stepped = np.asarray(update.present.any(1))
+        if hits := self._whole.follow_one(block.steps, has_none, has_stepped):
             yield self.sign(
                 UNLESS_CONVERGED,
                 hits.since[0],
