@@ -80,6 +80,13 @@ class ToProfile(Prelude):
         self.loader = batches(30)
 
 
+class ToCompile(Prelude):
+    def __init__(self):
+        super().__init__()
+        self.model = nn.Sequential(nn.Flatten(), nn.Linear(192, 4))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.01)
+
+
 class OnOneRank(ToProfile):
     DistributedDataParallel = nn.parallel.DistributedDataParallel
 
@@ -119,6 +126,7 @@ class WithLlama(Prelude):
 class WithTrainers(Prelude):
     def __init__(self):
         super().__init__()
+        self.loader = torch.utils.data.DataLoader(self.loader, batch_size=None)
         self.dataset = [{"x": x, "labels": y} for x, y in zip(self.x, self.targets, strict=True)]
 
     @cached_property
@@ -154,6 +162,7 @@ def prelude_for(code):
     by_text = {
         "DistributedDataParallel": OnOneRank,
         "run.profile(": ToProfile,
+        "torch.compile(": ToCompile,
         "replay": AfterTheDemo,
         "LIFNode": WithSpikes,
         "LlamaConfig": WithLlama,
