@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from tensorvitals.analysis.nodes import Group, NodeGraph, Selector
 from tensorvitals.analysis.selection import Labels
-from tensorvitals.rules.model import lineage
+from tensorvitals.names import lineage
 from tensorvitals.store import RunReader, tables
 from tensorvitals.store.documents import Document
 from tensorvitals.store.steps import Steps

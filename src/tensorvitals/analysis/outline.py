@@ -10,7 +10,7 @@ from tensorvitals.analysis.recording import Recording
 from tensorvitals.analysis.selection import Labels
 from tensorvitals.errors import ReadError
 from tensorvitals.findings import Finding
-from tensorvitals.rules.model import is_within, lineage
+from tensorvitals.names import is_within, lineage
 from tensorvitals.store import RunReader
 from tensorvitals.store.steps import Steps
 

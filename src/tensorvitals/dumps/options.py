@@ -3,7 +3,6 @@
 import difflib
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from tensorvitals.analysis.selection import SignalChoice, StepChoice, parse_steps
 from tensorvitals.choices import parse_signals
 from tensorvitals.errors import UsageError
+from tensorvitals.names import is_under
 from tensorvitals.records import Series
 from tensorvitals.store.layout import NO_LIMIT
 from tensorvitals.store.steps import Steps
@@ -53,7 +53,7 @@ class Dump:
         return bool(self._steps.touch(np.array([step]), np.array([NO_LIMIT]))[0])
 
     def takes(self, series: Series) -> bool:
-        is_named = self.names is None or any(_matches(series.name, one) for one in self.names)
+        is_named = self.names is None or is_under(series.name, self.names)
         return is_named and (self.signals is None or series.signal in self.signals)
 
     def check_against(self, recorded: list[tuple[str, str]]) -> None:
@@ -63,7 +63,7 @@ class Dump:
                 f"The dump asks for {unrecorded[0]!r}, which is not recorded. Add it to `signals`."
             )
         for pattern in self.names or ():
-            has = {signal for name, signal in recorded if _matches(name, pattern)}
+            has = {signal for name, signal in recorded if is_under(name, [pattern])}
             if not has:
                 names = {name for name, _ in recorded if name}
                 closest = ", ".join(difflib.get_close_matches(pattern, names, cutoff=0))
@@ -88,7 +88,3 @@ def check_dump(dump: Any) -> Dump | None:
     if unknown := sorted(map(str, dump.keys() - {"names", "signals", "steps", "max_bytes"})):
         raise UsageError(f"dump has no {unknown[0]!r}. It has names, signals, steps and max_bytes.")
     return Dump(**dump)
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")

@@ -16,8 +16,8 @@ from tensorvitals.capture.plan import Plan
 from tensorvitals.incidents.tracer import COMMUNICATES
 from tensorvitals.incidents.witness import Testimony, Witness
 from tensorvitals.journal import Journal
+from tensorvitals.names import is_within
 from tensorvitals.records import ROW, Fact
-from tensorvitals.rules.model import is_within
 from tensorvitals.stats.measure import measure_all
 
 Seen = dict[str, Any]

@@ -3,12 +3,12 @@
 import difflib
 import re
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
 from tensorvitals.errors import UsageError
+from tensorvitals.names import matches
 
 Instance = type | tuple[type, ...] | None
 Pattern = str | re.Pattern[str]
@@ -33,13 +33,13 @@ def select(net: nn.Module, instance: Instance, names: Names) -> list[tuple[str, 
         return found
     patterns, known = _patterns(names), [name for name, _ in found]
     for pattern in patterns:
-        if not any(_matches(name, pattern) for name in known):
+        if not any(matches(name, [pattern]) for name in known):
             closest = difflib.get_close_matches(str(pattern), known, cutoff=0)
             raise UsageError(
                 f"names={pattern!r} matches none of the {len(known)} modules to choose from. "
                 f"Closest names: {closest}."
             )
-    return [one for one in found if any(_matches(one[0], pattern) for pattern in patterns)]
+    return [one for one in found if matches(one[0], patterns)]
 
 
 def _patterns(names: Any) -> list[Pattern]:
@@ -50,9 +50,3 @@ def _patterns(names: Any) -> list[Pattern]:
             f"names takes a glob pattern, a compiled regex or a list of them, but got {names!r}."
         )
     return patterns
-
-
-def _matches(name: str, pattern: Pattern) -> bool:
-    if isinstance(pattern, str):
-        return name == pattern or fnmatchcase(name, pattern)
-    return pattern.search(name) is not None

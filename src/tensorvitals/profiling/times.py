@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from tensorvitals.names import lineage
 from tensorvitals.profiling.books import BACKWARD, FORWARD, OTHER, Amounts, Books
 from tensorvitals.profiling.events import Event
 from tensorvitals.profiling.marks import EVALUATION, OPTIMIZER, OWN, STEP
@@ -101,6 +102,4 @@ def _with_children(spent: Amounts, rows: dict[str, Row]) -> dict[str, float]:
 def _lineage(name: str | None, rows: dict[str, Row]) -> Iterator[str]:
     """Yield the module and those that hold it."""
     if name is not None:
-        parts = name.split(".") if name else []
-        holders = (".".join(parts[:length]) for length in range(len(parts) + 1))
-        yield from filter(rows.__contains__, holders)
+        yield from filter(rows.__contains__, lineage(name))

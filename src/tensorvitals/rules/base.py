@@ -4,11 +4,11 @@ import inspect
 import math
 import numbers
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import Any
 
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
+from tensorvitals.names import is_under
 from tensorvitals.records import Fact
 from tensorvitals.rules.block import Block
 
@@ -52,8 +52,8 @@ class Rule:
 
     def covers(self, name: str) -> bool:
         """Findings about other layers are dropped. The model itself, "", is always covered."""
-        asked = self.layers is None or matches(name, self.layers)
-        return not name or (asked and not matches(name, self.exclude or ()))
+        asked = self.layers is None or is_under(name, self.layers)
+        return not name or (asked and not is_under(name, self.exclude or ()))
 
     @classmethod
     def default_settings(cls) -> dict[str, Any]:
@@ -63,10 +63,6 @@ class Rule:
             for name in names
             if name != "kind" and not name.startswith("_") and hasattr(cls, name)
         }
-
-
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(name == p or fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)
 
 
 def _checked(rule: str, name: str, value: Any, default: Any) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.errors import UsageError
+from tensorvitals.names import lineage
 from tensorvitals.records import (
     MODES,
     OF_PARAMETERS,
@@ -19,7 +20,7 @@ from tensorvitals.records import (
     UnitActivity,
 )
 from tensorvitals.rules.logged import Logged
-from tensorvitals.rules.model import Model, lineage
+from tensorvitals.rules.model import Model
 from tensorvitals.rules.progress import Progress
 
 Floats = NDArray[np.float64]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tensorvitals.names import owner
 from tensorvitals.records import OBJECTIVE
 from tensorvitals.rules import traits
 from tensorvitals.rules.block import Block, Floats, Grid
@@ -18,7 +19,6 @@ from tensorvitals.rules.lasting import (
     Streaks,
     others,
 )
-from tensorvitals.rules.model import owner
 
 _WINDOW = 20  # steps
 _EARLY_STEPS = 10

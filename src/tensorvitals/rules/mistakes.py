@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from tensorvitals.findings import Finding
+from tensorvitals.names import is_within
 from tensorvitals.rules import traits
 from tensorvitals.rules.base import Rule
 from tensorvitals.rules.block import Block
 from tensorvitals.rules.lasting import ALWAYS, NEVER, LayerRule, Sign, named, others
-from tensorvitals.rules.model import is_within
 
 # What is wrong, why it matters, and what to try.
 _MISUSES = {

@@ -1,9 +1,10 @@
 """What the facts have told of the model so far."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from tensorvitals.names import is_within, lineage, owner
 from tensorvitals.records import Fact
 
 
@@ -58,21 +59,6 @@ class Model:
             widest = [above for above in lineage(name) if chosen[above] == total[above]][-1]
             groups.setdefault(widest, []).append(name)
         return {_innermost(group, widest): group for widest, group in groups.items()}
-
-
-def owner(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def lineage(name: str) -> Iterator[str]:
-    """Yield the name, then each module around it, ending with the model."""
-    yield name
-    while name:
-        yield (name := owner(name))
-
-
-def is_within(name: str, module: str) -> bool:
-    return not module or name == module or name.startswith(f"{module}.")
 
 
 def _innermost(names: list[str], widest: str) -> str:

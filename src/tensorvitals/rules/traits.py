@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from tensorvitals.names import owner
 from tensorvitals.records import Series
 from tensorvitals.rules.block import Block, Mask
-from tensorvitals.rules.model import Model, owner
+from tensorvitals.rules.model import Model
 
 RECURRENT = ("RNN", "GRU", "LSTM")
 _NEAR_ZERO = 1e-3

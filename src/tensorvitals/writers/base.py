@@ -3,13 +3,13 @@
 import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 from re import Pattern
 from typing import Any, Literal, TypedDict
 
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
+from tensorvitals.names import matches
 from tensorvitals.records import Media
 
 Patterns = str | Pattern[str] | Iterable[str | Pattern[str]] | None
@@ -107,8 +107,8 @@ class Writer:
         """The run has "finished", "failed" or been "interrupted". It follows an error too."""
 
     def takes(self, name: str) -> bool:
-        is_included = self.include is None or _matches(name, self.include)
-        return is_included and not _matches(name, self.exclude)
+        is_included = self.include is None or matches(name, self.include)
+        return is_included and not matches(name, self.exclude)
 
 
 def check_writers(writers: Any) -> list[Writer]:
@@ -120,13 +120,6 @@ def check_writers(writers: Any) -> list[Writer]:
                 f"[writers.TensorBoard()], but got {writer!r}."
             )
     return list({id(writer): writer for writer in listed}.values())
-
-
-def _matches(name: str, patterns: Iterable[str | Pattern[str]]) -> bool:
-    return any(
-        name == p or fnmatchcase(name, p) if isinstance(p, str) else p.search(name)
-        for p in patterns
-    )
 
 
 def _several(value: Any) -> tuple[Any, ...]:

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from tensorvitals.analysis.performance import op_graph
 from tensorvitals.analysis.performance.advice import Advice
-from tensorvitals.analysis.performance.op_graph import Peaks, lineage
+from tensorvitals.analysis.performance.op_graph import Peaks
+from tensorvitals.names import lineage
 from tensorvitals.store.profiles import StoredProfile
 
 _COUNTS = (
@@ -114,7 +115,7 @@ def of_graph(graph: dict[str, Any], times: dict[str, Any] | None = None) -> Cost
         for name in lineage(op["module"]):
             for key, value in parts.items():
                 sums[name][key] += value * op["runs"]
-    parents = {name for module in graph["modules"] for name in lineage(module["name"])[:-1]}
+    parents = {name for module in graph["modules"] for name in list(lineage(module["name"]))[1:]}
     measured = op_graph.module_seconds(times)
     modules = []
     for module in graph["modules"]:

@@ -10,6 +10,7 @@ from typing import Any
 from tensorvitals.analysis.performance import groups, op_graph
 from tensorvitals.analysis.performance.advice import Advice
 from tensorvitals.analysis.performance.op_graph import Op, Peaks, runs_kernel, short_name
+from tensorvitals.names import lineage
 from tensorvitals.store.profiles import StoredProfile
 
 _SHOWN, _WITH_RECIPE, _ADVISED = 20, 5, 3
@@ -175,8 +176,8 @@ class _Estimator:
 
 
 def _holder(ops: list[Op]) -> str:
-    lineages = [op_graph.lineage(op["module"]) for op in ops]
-    return max(set(lineages[0]).intersection(*lineages), key=len)
+    lineages = [set(lineage(op["module"])) for op in ops]
+    return max(set.intersection(*lineages), key=len)
 
 
 def label(group: Group) -> str:

@@ -85,12 +85,6 @@ def op_seconds(ops: list[Op], peaks: Peaks, times: Section | None) -> list[float
     ]
 
 
-def lineage(module: str) -> list[str]:
-    """Return the model's name, which is "", then each name down to this one."""
-    parts = module.split(".") if module else []
-    return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
-
-
 @contextlib.contextmanager
 def reading() -> Iterator[None]:
     try:

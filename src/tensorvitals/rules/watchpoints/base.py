@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import KINDS, SEVERITIES, Finding
+from tensorvitals.names import is_under
 from tensorvitals.records import MODES, SIGNALS, Dumped
-from tensorvitals.rules.base import Names, Rule, matches
+from tensorvitals.rules.base import Names, Rule
 from tensorvitals.rules.block import Block
 from tensorvitals.rules.watchpoints.choice import ChosenSteps, checked_signals
 from tensorvitals.rules.watchpoints.condition import RELATIONS, Condition, Limit
@@ -119,8 +120,8 @@ class Watchpoint(Rule, Condition):
 
     def _takes(self, name: str) -> bool:
         """Unlike in `covers`, the model itself is chosen like any layer."""
-        is_asked = self.layers is None or matches(name, self.layers)
-        return is_asked and not matches(name, self.exclude or ())
+        is_asked = self.layers is None or is_under(name, self.layers)
+        return is_asked and not is_under(name, self.exclude or ())
 
     def _nothing_matched(self, block: Block, step: int) -> Finding:
         settings = {name: getattr(self, name) for name in _CHOICE}
