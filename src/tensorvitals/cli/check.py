@@ -7,6 +7,7 @@ from tensorvitals import strict_json
 from tensorvitals.cli import output
 from tensorvitals.cli.options import AsJson, RunPath
 from tensorvitals.errors import UsageError
+from tensorvitals.wording import counted
 
 ALARM = 1
 
@@ -60,8 +61,8 @@ def check(
         lines = []
         for finding in findings:
             lines += f"{finding.severity} ({finding.kind}): {finding}\n".split("\n")
-        notes = output.counted(len(findings) - alarms, "note")
-        lines.append(f"{reader.path.name}: {output.counted(alarms, 'alarm')}, {notes}")
+        notes = counted(len(findings) - alarms, "note")
+        lines.append(f"{reader.path.name}: {counted(alarms, 'alarm')}, {notes}")
         output.print_lines(map(output.plain, lines))
     if alarms:
         raise typer.Exit(ALARM)

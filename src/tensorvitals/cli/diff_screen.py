@@ -7,7 +7,8 @@ from typing import Any
 from rich.text import Text
 
 from tensorvitals.analysis.diff.result import METRIC, Diff, Difference, span
-from tensorvitals.cli.output import columns, counted, new_console, number, plain
+from tensorvitals.cli.output import columns, new_console, number, plain
+from tensorvitals.wording import counted, first_few
 
 _STYLES = {"different": "bold red", "incomparable": "bold yellow"}
 _MAX_POINTS, _MAX_SETTINGS, _MAX_NAMES, _MAX_VALUE = 6, 10, 4, 60
@@ -87,7 +88,7 @@ def _extent(diff: Diff) -> list[str]:
         lines.append("The metrics above do not decide whether the runs differ.")
     renamed = [f"{ours} = {theirs}" for ours, theirs in diff.renamed.items()]
     lists = {"Matched": renamed, "Only in A": diff.only_in_a, "Only in B": diff.only_in_b}
-    lines += [f"{title}: {_some(names)}" for title, names in lists.items() if names]
+    lines += [f"{title}: {first_few(names, _MAX_NAMES)}" for title, names in lists.items() if names]
     return lines + diff.limits
 
 
@@ -110,11 +111,6 @@ def _shortened(a: Any, b: Any) -> list[str]:
     start = max(next(unequal, min(map(len, texts))) - _MAX_VALUE // 4, 0)
     stop = start + _MAX_VALUE // 2
     return ["…" * (start > 0) + text[start:stop] + "…" * (len(text) > stop) for text in texts]
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MAX_NAMES
-    return ", ".join(names[:_MAX_NAMES]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _rest(count: int) -> list[Text]:

@@ -10,6 +10,7 @@ import typer
 from tensorvitals.cli import output
 from tensorvitals.cli.options import RUN_HELP
 from tensorvitals.errors import UsageError
+from tensorvitals.wording import counted
 
 
 class Format(str, enum.Enum):
@@ -65,12 +66,12 @@ def export(
         from tensorvitals.exporting.events import write_events
 
         with files.new_event_folder(to, force) as folder:
-            written = output.counted(write_events(recording, folder, name, steps), "value")
+            written = counted(write_events(recording, folder, name, steps), "value")
     else:
         with files.new_file(to, force) as file:
             rows = select(recording, name, steps)
             files.write_table(rows, kind, file)
-        written = output.counted(rows.num_rows, "row")
+        written = counted(rows.num_rows, "row")
     output.print_lines([output.plain(f"Wrote {written} to {to}.")])
 
 

@@ -35,10 +35,6 @@ def number(value: float, digits: int = 4) -> str:
     return f"{value:.{digits}g}" if math.isfinite(value) else strict_json.name_of(value)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def new_console() -> Console:
     return Console(highlight=False, markup=False, emoji=False)
 

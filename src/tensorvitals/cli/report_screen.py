@@ -7,9 +7,10 @@ from rich.console import Console
 from rich.text import Text
 
 from tensorvitals.analysis.report import Gap, Report, Uncovered
-from tensorvitals.cli.output import STATE_STYLES, columns, counted, number, plain
+from tensorvitals.cli.output import STATE_STYLES, columns, number, plain
 from tensorvitals.cli.profile_screens.steps import in_one_line
 from tensorvitals.findings import Finding, name_ranks
+from tensorvitals.wording import counted
 
 _SCREEN_LINES = 40
 _MAX_WIDTH = 100

@@ -4,7 +4,8 @@ from typing import Any
 
 from rich.text import Text
 
-from tensorvitals.cli.output import columns, counted, number, plain
+from tensorvitals.cli.output import columns, number, plain
+from tensorvitals.wording import counted
 
 _LETTERS, _BAR = 40, 30
 _MOST_LINES, _WIDEST_MATRIX = 20, 16

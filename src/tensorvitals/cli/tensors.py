@@ -11,6 +11,7 @@ import typer
 from tensorvitals.cli import output
 from tensorvitals.cli.options import RUN_HELP, AsJson
 from tensorvitals.errors import UsageError
+from tensorvitals.wording import counted, first_few
 
 if TYPE_CHECKING:
     from tensorvitals.analysis.nodes import Node
@@ -151,7 +152,7 @@ def _lines(tensor: "SavedTensor", value: Any, with_node: bool) -> Iterator[str]:
         yield f"  node: {repr(node)[1:-1]}"
         yield f"  inputs: {_listed(node.inputs)}"
         yield f"  consumers: {_listed(node.consumers)}"
-        yield f"  downstream: {output.counted(len(node.downstream), 'node')}"
+        yield f"  downstream: {counted(len(node.downstream), 'node')}"
     if isinstance(value, IndexError):
         yield f"  The slice does not fit: {value}."
     elif value is not None:
@@ -159,8 +160,7 @@ def _lines(tensor: "SavedTensor", value: Any, with_node: bool) -> Iterator[str]:
 
 
 def _listed(nodes: list["Node"]) -> str:
-    more = f" and {len(nodes) - _NEIGHBOURS:,} more" if len(nodes) > _NEIGHBOURS else ""
-    return ", ".join(node.name or "(model)" for node in nodes[:_NEIGHBOURS]) + more or "none"
+    return first_few([node.name or "(model)" for node in nodes], _NEIGHBOURS) or "none"
 
 
 def _document(tensor: "SavedTensor", value: Any, with_values: bool, with_node: bool) -> Any:

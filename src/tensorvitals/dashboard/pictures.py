@@ -6,11 +6,11 @@ import io
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorvitals.pictures import as_picture
+
 
 def data_url(pixels: NDArray[np.uint8], longest_side: int) -> str:
-    import PIL.Image
-
-    image = PIL.Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+    image = as_picture(pixels)
     image.thumbnail((longest_side, longest_side))
     image.save(file := io.BytesIO(), "PNG", compress_level=3)
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -5,7 +5,6 @@ import functools
 import math
 import shlex
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,6 +28,7 @@ from tensorvitals.incidents.scene import Scene
 from tensorvitals.incidents.shadow import named_weights
 from tensorvitals.journal import Journal
 from tensorvitals.records import NAN, ROW, SKIPPED, Fact
+from tensorvitals.wording import short_path
 
 _SAVED_KINDS = ("nonfinite", "loss_spike")
 _BLIND_SPOTS = ("unseen", "opaque")  # which a replay sees into
@@ -235,9 +235,9 @@ class Responder:
             return finding
         self._keep_guilty_samples(finding, diagnosis.seen, scene)
         if incident.op is not None:
-            say(f"Next: tensorvitals replay {shlex.quote(_short(path))}")
+            say(f"Next: tensorvitals replay {shlex.quote(short_path(path))}")
         else:
-            say(f"The step is saved in {_short(path)}")
+            say(f"The step is saved in {short_path(path)}")
         return journal.amend(dataclasses.replace(finding, incident=str(path)))
 
     def _keep_guilty_samples(self, finding: Finding, seen: dict[str, Any], scene: Scene) -> None:
@@ -255,7 +255,3 @@ class Responder:
                 f"the guilty samples of step {finding.step} could not be kept ({error}). "
                 "The incident itself is saved."
             )
-
-
-def _short(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

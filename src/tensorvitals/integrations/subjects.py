@@ -16,6 +16,7 @@ from tensorvitals.integrations.turns import Turns
 from tensorvitals.job import place_in_job
 from tensorvitals.records import OBJECTIVE
 from tensorvitals.run import Run
+from tensorvitals.wording import short_path
 
 _START_OPTIONS = ("dir", "name", "resume", "step")
 
@@ -71,7 +72,7 @@ class Subject:
         self.first_step = run.step
         self.optimizers, self.turns = optimizers, Turns(run, optimizers)
         if is_new and self._rank == 0:
-            say(f"watching {self._describe()}. The run is {_shown(run.path)}")
+            say(f"watching {self._describe()}. The run is {short_path(run.path)}")
 
     def close(self, error: BaseException | None = None) -> None:
         run, self.run, self.turns, self.optimizers = self.run, None, None, []
@@ -88,7 +89,3 @@ def script_watches(subjects: list[Subject]) -> bool:
     """Whether a model is being watched in a run that is none of these."""
     watching = sum(other.watcher() is not None for other in list(lifetime._open))
     return watching > sum(subject.run is not None for subject in subjects)
-
-
-def _shown(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

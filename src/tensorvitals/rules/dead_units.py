@@ -14,11 +14,11 @@ from tensorvitals.rules.lasting import (
     LayerRule,
     Sign,
     Streaks,
-    named,
     others,
     widened,
 )
 from tensorvitals.rules.model import Model
+from tensorvitals.wording import named
 
 _SILENT = 0.999  # share of zeros
 _NEARLY_SILENT = 0.99  # for a ReLU; spikes are often this sparse

@@ -17,10 +17,10 @@ from tensorvitals.rules.lasting import (
     LayerRule,
     Sign,
     Streaks,
-    named,
     others,
 )
 from tensorvitals.rules.model import Model
+from tensorvitals.wording import named
 
 # A weight that starts at or near zero is held against a usual initial size.
 _SMALL_WEIGHT = 0.02

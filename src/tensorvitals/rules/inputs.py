@@ -15,10 +15,10 @@ from tensorvitals.rules.lasting import (
     LayerRule,
     Sign,
     Streaks,
-    named,
     widened,
 )
 from tensorvitals.rules.model import Model
+from tensorvitals.wording import named
 
 _FRESH_STEPS = 5  # new batches in a row that show a loader at work
 _FIRST_LAYERS = 3

@@ -13,6 +13,7 @@ from tensorvitals.rules.base import Rule
 from tensorvitals.rules.block import Block, Floats, Grid, Mask
 from tensorvitals.rules.model import Model
 from tensorvitals.rules.progress import CONVERGED, FALLING, SLOW, STALLED, UNKNOWN
+from tensorvitals.wording import first_few, named
 
 # The states of the loss in which a sign is an alarm. In the others it is a note.
 ALWAYS = frozenset({UNKNOWN, STALLED, SLOW, FALLING, CONVERGED})
@@ -157,13 +158,7 @@ def widened(values: NDArray[Any], width: int, fill: Any = 0) -> NDArray[Any]:
     return np.concatenate([values, np.full((*values.shape[:-1], missing), fill, values.dtype)], -1)
 
 
-def named(where: str) -> str:
-    """A layer of a bare Sequential has only a number for a name."""
-    return f"module {where}" if where.isdigit() else where or "the model"
-
-
 def others(names: Iterable[str], where: str) -> str:
     """Mention what else was merged into a finding about `where`."""
     rest = [named(name) for name in dict.fromkeys(names) if name != where]
-    more = f" and {len(rest) - 3:,} more" if len(rest) > 3 else ""
-    return f"The same holds for {', '.join(rest[:3])}{more}." if rest else ""
+    return f"The same holds for {first_few(rest, 3)}." if rest else ""

@@ -11,8 +11,9 @@ from tensorvitals.findings import Finding, words_of
 from tensorvitals.records import OBJECTIVE, Fact
 from tensorvitals.rules.base import Names, Rule
 from tensorvitals.rules.block import Block, Floats
-from tensorvitals.rules.lasting import named, widened
+from tensorvitals.rules.lasting import widened
 from tensorvitals.rules.progress import ValidationLosses, training_loss
+from tensorvitals.wording import named
 
 _LEARNING_VALUES = 12  # before any is judged
 _LAG = 3  # the latest values are no part of what is usual: they may be the spike's own slope

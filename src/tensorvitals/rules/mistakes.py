@@ -10,7 +10,8 @@ from tensorvitals.names import is_within
 from tensorvitals.rules import traits
 from tensorvitals.rules.base import Rule
 from tensorvitals.rules.block import Block
-from tensorvitals.rules.lasting import ALWAYS, NEVER, LayerRule, Sign, named, others
+from tensorvitals.rules.lasting import ALWAYS, NEVER, LayerRule, Sign, others
+from tensorvitals.wording import named
 
 # What is wrong, why it matters, and what to try.
 _MISUSES = {

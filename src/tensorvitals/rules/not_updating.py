@@ -15,10 +15,10 @@ from tensorvitals.rules.lasting import (
     LayerRule,
     Sign,
     Streaks,
-    named,
     others,
 )
 from tensorvitals.rules.model import Model
+from tensorvitals.wording import named
 
 
 class NotUpdating(LayerRule):

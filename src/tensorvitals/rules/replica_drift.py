@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from tensorvitals.findings import Finding, name_ranks
 from tensorvitals.rules.across import Across, AcrossRule, Sides, firsts
 from tensorvitals.rules.block import Mask
-from tensorvitals.rules.lasting import named, others
+from tensorvitals.rules.lasting import others
+from tensorvitals.wording import named
 
 _ROUNDING = 1e-5  # of a weight's size
 _SAME_UPDATE = 1e-3  # of its size; it is a difference of weights, and has their rounding

@@ -15,10 +15,10 @@ from tensorvitals.rules.lasting import (
     LayerRule,
     Sign,
     Streaks,
-    named,
     others,
 )
 from tensorvitals.rules.model import Model
+from tensorvitals.wording import named
 
 # A sigmoid for rare labels rightly starts at 0.01, where its slope is 0.04 of the greatest.
 _OUTPUT_LEEWAY = 5

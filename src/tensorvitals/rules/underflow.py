@@ -14,10 +14,10 @@ from tensorvitals.rules.lasting import (
     LayerRule,
     Sign,
     Streaks,
-    named,
     others,
 )
 from tensorvitals.rules.model import Model
+from tensorvitals.wording import named
 
 # 16 times float16's smallest value. Where what is left is this small, zeros were rounded to it.
 _NEAR_THE_FLOOR = 2.0**-20

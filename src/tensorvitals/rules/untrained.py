@@ -16,11 +16,11 @@ from tensorvitals.rules.lasting import (
     LayerRule,
     Sign,
     Streaks,
-    named,
     others,
     widened,
 )
 from tensorvitals.rules.model import Model
+from tensorvitals.wording import named
 
 
 class NoGradient(LayerRule):

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from tensorvitals.errors import UsageError, WriterError
 from tensorvitals.findings import Finding
+from tensorvitals.pictures import as_picture
 from tensorvitals.records import Media
 from tensorvitals.version import __version__
 from tensorvitals.writers.base import RunInfo
 from tensorvitals.writers.common import Epochs, Setbacks, rank_suffix
-from tensorvitals.writers.media_files import as_files, as_picture, numbered
+from tensorvitals.writers.media_files import as_files, numbered
 from tensorvitals.writers.service import (
     Bookmark,
     Service,

@@ -5,11 +5,11 @@ import json
 import re
 import zlib
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorvitals.pictures import as_picture
 from tensorvitals.records import Media
 
 
@@ -38,12 +38,6 @@ def as_files(media: Media) -> dict[str, bytes]:
 def numbered(pixels: NDArray[np.uint8]) -> Iterable[tuple[str, NDArray[np.uint8]]]:
     """Yield each image of a batch, with what tells its name from the others'."""
     return ((f"_{at}" if len(pixels) > 1 else "", image) for at, image in enumerate(pixels))
-
-
-def as_picture(image: NDArray[np.uint8]) -> Any:
-    from PIL import Image
-
-    return Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
 
 
 def safe_name(name: str) -> str:

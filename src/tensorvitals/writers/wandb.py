@@ -12,10 +12,11 @@ import numpy as np
 
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
+from tensorvitals.pictures import as_picture
 from tensorvitals.records import Media
 from tensorvitals.writers.base import RunInfo
 from tensorvitals.writers.common import Setbacks, rank_suffix
-from tensorvitals.writers.media_files import as_files, as_picture
+from tensorvitals.writers.media_files import as_files
 from tensorvitals.writers.service import Bookmark, Service, check_keywords, check_texts, require
 
 if TYPE_CHECKING:

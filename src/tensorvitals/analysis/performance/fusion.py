@@ -12,6 +12,7 @@ from tensorvitals.analysis.performance.advice import Advice
 from tensorvitals.analysis.performance.op_graph import Op, Peaks, runs_kernel, short_name
 from tensorvitals.names import lineage
 from tensorvitals.store.profiles import StoredProfile
+from tensorvitals.wording import named
 
 _SHOWN, _WITH_RECIPE, _ADVISED = 20, 5, 3
 _WORTH_DOING = 0.01
@@ -188,8 +189,7 @@ def label(group: Group) -> str:
 
 
 def place(module: str, source: str | None) -> str:
-    name = f"module {module}" if module.isdigit() else module or "the model"
-    return name + (f" ({PurePath(source).name})" if source else "")
+    return named(module) + (f" ({PurePath(source).name})" if source else "")
 
 
 def advice(fusion: Fusion) -> list[Advice]:

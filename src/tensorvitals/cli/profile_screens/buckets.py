@@ -3,7 +3,8 @@
 from rich.text import Text
 
 from tensorvitals.analysis.performance.buckets import BucketSummary, Plan, Prediction
-from tensorvitals.cli.output import columns, counted, new_console, plain
+from tensorvitals.cli.output import columns, new_console, plain
+from tensorvitals.wording import counted
 
 _WIDTH = 98
 _MAX_SIZES = 6

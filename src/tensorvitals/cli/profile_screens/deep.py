@@ -6,7 +6,8 @@ from rich.text import Text
 
 from tensorvitals.analysis.performance.profiles import ProfileSummary
 from tensorvitals.analysis.performance.times import ModuleTime, OpTime, Profile
-from tensorvitals.cli.output import columns, counted, plain
+from tensorvitals.cli.output import columns, plain
+from tensorvitals.wording import counted
 
 _ROWS = 8
 _NAME_WIDTH = 36

@@ -3,8 +3,9 @@
 from rich.text import Text
 
 from tensorvitals.analysis.performance.steps import Split, StepSummary
-from tensorvitals.cli.output import columns, counted, plain
+from tensorvitals.cli.output import columns, plain
 from tensorvitals.rules.speed import duration
+from tensorvitals.wording import counted
 
 _MAX_RANKS = 8
 

@@ -11,6 +11,7 @@ from tensorvitals.findings import Finding
 from tensorvitals.records import Series
 from tensorvitals.rules.watchpoints import wording
 from tensorvitals.rules.watchpoints.verdicts import State, Verdicts
+from tensorvitals.wording import counted
 
 MAX_HITS = 20
 _MAX_OF_A_TENSOR = 3  # so that one which comes and goes leaves room for the others
@@ -109,13 +110,13 @@ class Tally:
                 names = ", ".join(map(wording.name_of, list(self._unlisted)[:3]))
                 finding = _with(
                     finding,
-                    f"Not listed: {_count(self._unlisted.total(), 'more hit')}, in "
-                    f"{_count(len(self._unlisted), 'tensor')}, beginning with {names}.",
+                    f"Not listed: {counted(self._unlisted.total(), 'more hit')}, in "
+                    f"{counted(len(self._unlisted), 'tensor')}, beginning with {names}.",
                 )
             yield finding
         for reason in self._reasons.values():
             finding, others = reason.finding, len(reason.tensors) - 1
-            extent = [f"for {_count(others, 'more tensor')}"] if others else []
+            extent = [f"for {counted(others, 'more tensor')}"] if others else []
             extent += [f"in steps up to {reason.last}"] if reason.last > finding.step else []
             if extent and is_last:
                 finding = _with(finding, f"The same goes {', '.join(extent)}.")
@@ -124,7 +125,3 @@ class Tally:
 
 def _with(finding: Finding, line: str) -> Finding:
     return dataclasses.replace(finding, message=f"{finding.message}\n{line}")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

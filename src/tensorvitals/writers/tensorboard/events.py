@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.findings import Finding
+from tensorvitals.pictures import as_picture
 from tensorvitals.records import Media
 from tensorvitals.writers.tensorboard import protos
 from tensorvitals.writers.tensorboard.protos import Event, Summary, as_text
@@ -124,13 +125,10 @@ def _fits_a_double(value: Any) -> bool:
 
 
 def _images(tag: str, data: Mapping[str, Any]) -> Iterator[Any]:
-    import PIL.Image
-
     batch = data["pixels"]
     for index, pixels in enumerate(batch):
         height, width, channels = pixels.shape
-        picture = PIL.Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
-        picture.save(file := io.BytesIO(), "PNG", compress_level=3)
+        as_picture(pixels).save(file := io.BytesIO(), "PNG", compress_level=3)
         image = {"height": height, "width": width, "colorspace": channels}
         yield Summary.Value(
             tag=f"{tag}/{index}" if len(batch) > 1 else tag,
