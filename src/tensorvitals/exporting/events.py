@@ -7,6 +7,8 @@ from pathlib import Path
 import pyarrow as pa
 
 from tensorvitals.analysis.recording import Recording
+from tensorvitals.console import warn
+from tensorvitals.errors import ReadError
 from tensorvitals.exporting import tables
 from tensorvitals.writers import RunInfo
 from tensorvitals.writers.tensorboard import TensorBoard, projector
@@ -28,13 +30,18 @@ def write_events(recording: Recording, folder: Path, name: str | None, steps: st
         writer.open(RunInfo(recording.name, folder, config, rank, len(ranks), 0, 0, False))
     for rank, step, values, time in _by_step(metrics):
         writers[rank].write_metrics(step, values, time)
+    count = int(metrics.num_rows) + len(findings)
     for item in media:
-        writers[item.rank].write_media(item)
+        try:
+            writers[item.rank].write_media(item)
+            count += 1
+        except ReadError as error:
+            warn(f"{error} {item.name!r} of step {item.step} is left out.")
     for finding in sorted(findings, key=lambda finding: finding.step):
         writers.get(finding.rank, writers[min(ranks)]).write_finding(finding)
     for writer in writers.values():
         writer.close(state)
-    return int(metrics.num_rows) + len(media) + len(findings)
+    return count
 
 
 def is_an_export(folder: Path) -> bool:

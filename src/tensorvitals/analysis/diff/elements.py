@@ -9,6 +9,8 @@ from tensorvitals.analysis.diff.names import Names
 from tensorvitals.analysis.diff.pairing import Pairs, Readers
 from tensorvitals.analysis.diff.result import Elements
 from tensorvitals.analysis.diff.tolerance import Tolerance, distance, size
+from tensorvitals.console import warn
+from tensorvitals.errors import ReadError
 from tensorvitals.records import Series
 from tensorvitals.saved import SavedTensor
 from tensorvitals.store.steps import Steps
@@ -49,7 +51,7 @@ class Dumps:
         differing = count = 0
         worst: tuple[float, tuple[int, ...], int, float, float] = (0.0, (), 0, 0.0, 0.0)
         for ours, theirs in zip(a, b, strict=True):
-            x, y = ours.value(), theirs.value()
+            x, y = _value(ours), _value(theirs)
             if x is None or y is None:
                 return None
             x, y = _as_reals(x), _as_reals(y)
@@ -63,6 +65,14 @@ class Dumps:
                     index = tuple(map(int, np.unravel_index(start + at, shape)))
                     worst = float(apart[at]), index, ours.call, p[at].item(), q[at].item()
         return Outcome((str(a[0].dtype), str(b[0].dtype)), Elements(differing, count, *worst))
+
+
+def _value(tensor: SavedTensor) -> Column | None:
+    try:
+        return tensor.value()
+    except ReadError as error:
+        warn(f"{error} Its tensors are compared by their statistics.")
+        return None
 
 
 def _as_reals(values: Column) -> Column:
