@@ -5,7 +5,6 @@ import os
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from tensorvitals import torch_internals
 from tensorvitals.capture.settings import Selector, Settings, label
 from tensorvitals.errors import UsageError
+from tensorvitals.names import is_under
 from tensorvitals.torch_internals import distributed
 
 
@@ -193,7 +193,7 @@ def _matches(selector: Selector, name: str, module: nn.Module) -> bool:
     """A pattern also takes in everything under what it names. A type takes only its own."""
     if not isinstance(selector, str):
         return isinstance(module, selector)
-    return name == selector or fnmatchcase(name, selector) or fnmatchcase(name, f"{selector}.*")
+    return is_under(name, [selector])
 
 
 def _live(table: Any) -> dict[str, Tensor | None]:

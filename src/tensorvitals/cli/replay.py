@@ -40,8 +40,9 @@ def replay(
 def _find(path: Path) -> Path:
     from tensorvitals.analysis.recording import load
     from tensorvitals.incidents.files import is_incident
+    from tensorvitals.store.layout import INCIDENTS_FOLDER
 
-    if is_incident(path) or path.parent.name == "incidents":
+    if is_incident(path) or path.parent.name == INCIDENTS_FOLDER:
         return path
     recording = load(path)
     for finding in recording.findings:

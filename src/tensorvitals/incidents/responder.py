@@ -28,6 +28,7 @@ from tensorvitals.incidents.scene import Scene
 from tensorvitals.incidents.shadow import named_weights
 from tensorvitals.journal import Journal
 from tensorvitals.records import NAN, ROW, SKIPPED, Fact
+from tensorvitals.store.layout import INCIDENTS_FOLDER
 from tensorvitals.wording import short_path
 
 _SAVED_KINDS = ("nonfinite", "loss_spike")
@@ -224,7 +225,7 @@ class Responder:
                 incident = within_limits(
                     incident, self._limits, diagnosis.culprit_call, self.recall.settings()
                 )
-                folder = journal.writer.path / "incidents"
+                folder = journal.writer.path / INCIDENTS_FOLDER
                 path = files.save(incident, folder, journal.recent_rows(), journal.series)
         except Exception as error:
             is_disk = isinstance(error, OSError) or "I/O error" in str(error)  # of safetensors

@@ -4,7 +4,7 @@ import json
 import zlib
 from pathlib import Path
 
-from tensorvitals.store import documents
+from tensorvitals.store import documents, layout
 from tensorvitals.store.documents import DamageError, Document
 
 INDEX = "incident.json"
@@ -13,7 +13,7 @@ _CHUNK_BYTES = 2**22
 
 
 def folders(run: Path) -> list[Path]:
-    return sorted(run.glob("incidents/[0-9]*"))
+    return sorted(run.glob(f"{layout.INCIDENTS_FOLDER}/[0-9]*"))
 
 
 def part_path(folder: Path, part: str) -> Path:

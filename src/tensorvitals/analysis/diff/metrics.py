@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from tensorvitals import findings
 from tensorvitals.analysis.diff.growth import Growth
 from tensorvitals.analysis.diff.names import Names
 from tensorvitals.analysis.diff.pairing import Pairs, Readers, pair_up, ranks_to_compare, windows
@@ -29,7 +30,7 @@ _TIMING = re.compile(
 
 
 def is_loss(name: str) -> bool:
-    return name == OBJECTIVE or ("loss" in name.lower() and "scale" not in name.lower())
+    return name == OBJECTIVE or findings.is_loss(name)
 
 
 def is_rate(name: str) -> bool:
