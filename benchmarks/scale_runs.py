@@ -20,6 +20,8 @@ SPIKE_STEP, SPIKE, NAN_STEP = 101, 100.0, 203  # with no alarm, which would keep
 _METRICS = ("loss", records.OBJECTIVE, records.GRAD_NORM, records.LEARNING_RATE)
 _DETAIL_PERIOD, _BINS, _UNITS = 128, 64, 256
 _SAMPLES = 100
+# No training is this fast. With a full backlog, one slow second of the disk would drop records.
+_STEPS_AHEAD = 100
 
 
 class Writing(NamedTuple):
@@ -62,6 +64,8 @@ def write_run(
     disk, resident = [], []
     for step in range(steps):
         source.add(step)
+        if step % _STEPS_AHEAD == 0:
+            writer.flush()
         if (step + 1) % max(steps // _SAMPLES, 10) == 0:
             disk.append(budgeted_bytes(writer.path / f"rank-{rank}"))
             resident.append(psutil.Process().memory_info().rss)
