@@ -183,7 +183,7 @@ def write_files():
     with torch.autocast("cpu", torch.bfloat16):
         record("bf16")
     record_everything("0612-1403-gpt")
-    for twin in ("vitals/gpt", "vitals/my-run", "RUN"):
+    for twin in ("vitals/gpt", "vitals/my-run", "vitals/run", "RUN"):
         shutil.copytree("vitals/0612-1403-gpt", twin)
 
     losses = [{"step": step, "loss": 1 / step} for step in range(1, 9)]

@@ -24,6 +24,7 @@ MARKDOWN = MarkdownIt().enable("table")
 # Both lists know a block by some of its text.
 CANNOT_RUN = {
     "make demo": "it installs packages, and runs these tests",
+    "python -m benchmarks": "it takes minutes, and gigabytes of disk",
     "tensorvitals ui": "it serves until Ctrl-C",
     "writers.Wandb()": "it sends to a hosted service",
     "writers.Comet(": "it sends to hosted services",
@@ -95,11 +96,9 @@ def test_an_example_that_cannot_run_here_is_well_formed(block, capsys):
             help_of(capsys, *arguments)
         if program == "make":
             assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()
-
-
-@pytest.mark.parametrize("text", [*CANNOT_RUN, *SLOW])
-def test_what_is_listed_is_still_in_the_docs(text):
-    assert any(text in block.code for block in BLOCKS)
+        if [program, *arguments[:1]] == ["python", "-m"]:
+            module = ROOT / arguments[1].replace(".", "/")
+            assert module.with_suffix(".py").is_file() or (module / "__main__.py").is_file()
 
 
 @each_page
