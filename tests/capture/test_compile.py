@@ -122,10 +122,16 @@ def with_silent_sample(t):
     return x
 
 
+def skip_if_too_old(inside):
+    if inside and torch.__version__ < "2.13":
+        pytest.skip("inside_compiled needs a newer torch")
+
+
 def train(
     way, watch=None, *, first="watch", data=healthy, backend="aot_eager", half=False, **model
 ):
     """Return the outcome, the number of graphs compiled, and the recording."""
+    skip_if_too_old(inside=watch and watch.get("inside_compiled"))
     torch.compiler.reset()
     counter = CompileCounterWithBackend(backend)
     t = Training(lambda: Model(**model), data=data)
@@ -193,12 +199,20 @@ def test_on_request_every_layer_is_recorded_inside_the_graph(way, checkpointed):
 
 @pytest.mark.parametrize("inside", [False, True])
 def test_a_model_that_has_run_compiled_already_can_be_watched(inside):
+    skip_if_too_old(inside)
     torch.compiler.reset()
     t = Training(Model, data=healthy)
     t.model = torch.compile(t.model, backend="aot_eager", fullgraph=True)
     recording = t.run().record(inside_compiled=inside)
     name = "blocks.0.fc" if inside else ""
     assert column(recording.stats(name, signal="output_grad"), "step") == [0, 1, 2]
+
+
+def test_a_torch_that_cannot_record_inside_the_graph_is_refused_at_the_call(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch, "__version__", "2.7.0+cpu")
+    with pytest.raises(vitals.Error, match=r"inside_compiled=True needs torch 2\.13"):
+        vitals.watch(Model(), dir=tmp_path / "runs", inside_compiled=True)
+    assert not (tmp_path / "runs").exists()
 
 
 def assert_blames_the_division(recording):

@@ -9,6 +9,7 @@ from torch import nn
 
 from tensorvitals.errors import UsageError
 from tensorvitals.records import SIGNALS
+from tensorvitals.torch_internals import dynamo
 
 Selector = str | type[nn.Module]
 
@@ -54,6 +55,11 @@ def check_settings(
         raise UsageError(f"signals has no {unknown[0]!r}. Choose from: {', '.join(SIGNALS)}.")
     if _whole_number("every", every) < 1:
         raise UsageError(f"every={every} must be at least 1, which records each step.")
+    if _flag("inside_compiled", inside_compiled) and not dynamo.traces_gradient_hooks():
+        raise UsageError(
+            "inside_compiled=True needs torch 2.13 or later. Upgrade torch, or leave it out: "
+            "a replay still finds the layer and op of a NaN inside a compiled model."
+        )
     names = _words("attributes", attributes)
     return Settings(
         layers=None if layers is None else _selectors("layers", layers),
@@ -63,7 +69,7 @@ def check_settings(
         attributes=names,
         every=operator.index(every),
         batch_dim=_whole_number("batch_dim", batch_dim),
-        inside_compiled=_flag("inside_compiled", inside_compiled),
+        inside_compiled=inside_compiled,
         defer=_flag("defer", defer),
     )
 

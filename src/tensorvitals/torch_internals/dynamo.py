@@ -34,9 +34,13 @@ def skip_optimizer_wrapper(skip: bool) -> None:
 
 
 def _set_strategy(function: Callable[..., Any], own: str, of_callees: str) -> None:
-    if hasattr(_FRAMES, "_FrameExecStrategy"):  # older torch has no such thing
-        actions = (getattr(_FRAMES._FrameAction, name) for name in (own, of_callees))
-        _FRAMES.set_code_exec_strategy(function.__code__, _FRAMES._FrameExecStrategy(*actions))
+    actions = (getattr(_FRAMES._FrameAction, name) for name in (own, of_callees))
+    _FRAMES.set_code_exec_strategy(function.__code__, _FRAMES._FrameExecStrategy(*actions))
+
+
+def traces_gradient_hooks() -> bool:
+    """Whether a tensor inside a graph can be hooked. Older torch raises, or breaks the graph."""
+    return tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 13)
 
 
 def compiled_module_type() -> type[nn.Module] | None:
