@@ -1,5 +1,6 @@
 """`import tensorvitals` against `import torch`, each timed inside a process of its own."""
 
+import os
 import subprocess
 import sys
 
@@ -25,4 +26,5 @@ def _pair(number: int) -> tuple[float, float]:
 
 
 def _seconds_to_import(name: str) -> float:
-    return float(subprocess.check_output([sys.executable, "-c", _TIMED.format(name)]))
+    command = [sys.executable, "-c", _TIMED.format(name)]
+    return float(subprocess.check_output(command, env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""}))
