@@ -35,6 +35,8 @@ SLOW = (
     "tensorvitals replay",
     "vitals.replay(",
     "--request",
+    "tensorvitals dump",
+    "DistributedDataParallel(model)\n",
     "torch.compile(",
     "LlamaConfig",
     "Trainer(",
