@@ -186,3 +186,16 @@ def test_a_weight_that_is_replaced_is_followed():
 def test_names_leave_out_wrappers():
     recording = Training(lambda: nn.DataParallel(mlp())).record()
     assert_rows_match(recording, Witness(Training()).rows)
+
+
+def test_a_layer_in_a_plain_list_is_owned_up_to():
+    class Listed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(4, 3)
+            self.steps = [nn.Linear(4, 4), nn.Tanh(), self.head]
+
+        def forward(self, x):
+            return nn.Sequential(*self.steps)(x)
+
+    assert gaps(Training(Listed).record()) == {("steps[0]", None)}

@@ -1,18 +1,21 @@
 """Lists what is not being recorded, and why."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from tensorvitals.capture import parallel
-from tensorvitals.capture.inventory import Inventory, named_layers
+from tensorvitals.capture.inventory import Inventory, join, named_layers
 from tensorvitals.capture.optimizers import OptimizerTap
 from tensorvitals.capture.settings import Settings
 from tensorvitals.capture.taps import Tap
 from tensorvitals.records import SIGNALS
 
 COMPILED = "it runs inside torch.compile; inside_compiled=True records it"
+_UNREGISTERED = "in a plain list or dict, so not in model.parameters(); use nn.ModuleList"
+_MAX_ITEMS = 256  # of one list
 
 
 class Gap(NamedTuple):
@@ -33,6 +36,7 @@ def find_gaps(
         *(Gap(*gap) for gap in parallel.gaps(inventory)),
         *_gaps_in_settings(settings, inventory),
         *(gap for gap in _gaps_in_layers(inventory, taps) if gap[:2] not in unread),
+        *_unregistered(inventory),
         *_gaps_in_attributes(settings, taps),
         *_gaps_in_updates(inventory, settings, optimizers),
     ]
@@ -71,6 +75,20 @@ def _gaps_in_layers(inventory: Inventory, taps: list[Tap]) -> Iterator[Gap]:
     for name, module in named_layers(inventory.model):
         if id(module) not in known:
             yield Gap(name, None, "added to the model after watch()")
+
+
+def _unregistered(inventory: Inventory) -> Iterator[Gap]:
+    """Finds layers with weights of their own that a module keeps in a plain list or dict."""
+    known = {*map(id, inventory.model.parameters())}
+    for layer in inventory.layers:
+        for key, held in list(vars(layer.module).items()):
+            if type(held) not in (list, tuple, dict) or not held or key == "_modules":
+                continue
+            items = held.items() if isinstance(held, dict) else enumerate(held)
+            for index, item in list(islice(items, _MAX_ITEMS)):
+                weights = item.parameters() if isinstance(item, nn.Module) else ()
+                if any(weight.requires_grad and id(weight) not in known for weight in weights):
+                    yield Gap(join(layer.name, f"{key}[{index!r}]"), None, _UNREGISTERED)
 
 
 def _gaps_in_attributes(settings: Settings, taps: list[Tap]) -> Iterator[Gap]:
