@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -44,7 +45,8 @@ def read(
             read_manifest(folder)
         except (OSError, DamageError) as error:  # the other ranks' and attempts' are still read
             on_error(folder / manifest.NAME, error)
-            del ends[folder]
+            if len(ends) > 1:  # or there is no rest, and opening it raises
+                del ends[folder]
     return Samples.of_stores(ends.items())
 
 
@@ -70,8 +72,11 @@ def shard_checks(folder: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
 
 
 def _check_shard(path: Path, shard: manifest.Shard) -> None:
+    data = path.read_bytes()
+    if zlib.crc32(data[shard.data_size :]) != shard.crc32:  # readers remember a footer
+        raise DamageError("its checksum does not match")
     try:
-        ShardFile(path, shard, path.read_bytes()).read()
+        ShardFile(path, shard, data).read()
     except ReadError:
         raise DamageError("its checksum does not match") from None
 
