@@ -202,6 +202,7 @@ def test_storage_bytes_is_that_of_the_owner_even_once_freed():
     assert internals.storage_bytes(view) == 0
 
 
+@pytest.mark.skipif(not hasattr(torch._C, "_storage_Use_Count"), reason="owners cannot be counted")
 def test_storage_bytes_does_not_become_an_owner():
     asked, untouched = torch.ones(3), torch.ones(3)
     internals.storage_bytes(asked)

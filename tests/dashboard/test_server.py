@@ -216,7 +216,8 @@ def test_the_command_listens_on_loopback_without_torch_and_ends_at_ctrl_c(runs):
             url = re.search(r"http\S+", printed)[0]
             assert fetch(url, "/api/overview/report", run="good")[0] == 200
             server = psutil.Process(process.pid)
-            assert {one.laddr.ip for one in server.net_connections()} == {"127.0.0.1"}
+            sockets = getattr(server, "net_connections", None) or server.connections  # psutil 5
+            assert {one.laddr.ip for one in sockets()} == {"127.0.0.1"}
             assert not any("libtorch" in part.path for part in server.memory_maps())
         finally:
             process.send_signal(signal.SIGINT)

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from ranks.launching import Job
 
 FAULTS = ("forward", "backward", "weight_grad")
@@ -18,7 +19,7 @@ OF_ANY_SIZE = [
     "batch_norm",
     *(f"nan-{play}-deferred" for play in ("ddp-forward", "fsdp-forward", "fsdp-shard")),
     "compiled",
-    "compiled_inside",
+    *(["compiled_inside"] if torch.__version__ >= "2.13" else []),
     "uneven",
     *(f"unrecorded-{fault}" for fault in ("forward", "backward")),
     "scaled",

@@ -111,6 +111,7 @@ def test_pipeline_stages_are_recorded_apart_and_say_so(jobs):
     assert [(row["rank"], row["calls"]) for row in rows] == [(0, 2), (1, 2)]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="inside_compiled needs a newer torch")
 def test_layers_inside_a_compiled_ddp_model_can_be_recorded(job):
     outcome = job["compiled_inside"]
     assert outcome.recording.stats("1", signal="output_grad").num_rows == 3 * job.size
