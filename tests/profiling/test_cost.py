@@ -67,6 +67,7 @@ def test_an_lstm_is_counted():
     assert whole.forward_flops == 2 * 15 * 64 * (8 + 3 * 16)
 
 
+@pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_mm"), reason="not in this torch")
 def test_experts_are_counted():
     experts = torch.ones(2, 16, 32, dtype=torch.bfloat16)
     ends = torch.tensor([8, 24], dtype=torch.int32)
