@@ -11,6 +11,7 @@ import pyarrow as pa
 from tensorvitals.store import disk, documents, layout, live, sealed, status
 from tensorvitals.store.budget import Budget, segment_bytes
 from tensorvitals.store.documents import Document
+from tensorvitals.store.heap import Trimmer
 from tensorvitals.store.layout import Attempt
 from tensorvitals.store.tables import SCHEMAS
 
@@ -39,6 +40,7 @@ class AttemptFiles:
         self._documents: dict[Path, Document] = {}
         self._findings: Mapping[Hashable, bytes] = {}
         self._open_rows = b""
+        self._trimmer = Trimmer()
         self._process = process
         self._status = self._encode_status({})
         self._last_heartbeat = time.monotonic()
@@ -136,7 +138,9 @@ class AttemptFiles:
         folder = segment.path.parent
         folder.mkdir(exist_ok=True)
         numbers = (segment.number, segment.number)
-        budget.add(*sealed.write(folder, [*segment.batches, *new], numbers))
+        file, size = sealed.write(folder, [*segment.batches, *new], numbers)
+        budget.add(file, size)
+        self._trimmer.note_sealed(size)
         self._live[table] = _LiveSegment(folder, segment.number + 1)
         # The sealed file hides the live one, so the rows are in, whether or not this works.
         with contextlib.suppress(OSError):
