@@ -81,15 +81,28 @@ def units(reader: RunReader, series: Series, rank: int, steps: Steps) -> Units |
 
 def _rows(reader: RunReader, table: str, series: Series, rank: int, steps: Steps) -> pa.RecordBatch:
     """They are taken rarely, so a narrow choice of steps gets the nearest ones too."""
-    # The lists take ten times as long to decode as the labels, and few of them are shown.
+    files = reader.stretches(rank, of=(table,))
+    firsts, lasts = (np.array([file[end] for file in files], np.int64) for end in (0, -1))
+    inside = np.flatnonzero((firsts >= steps.firsts[0]) & (lasts <= steps.lasts[-1]))
+    if len(inside) > _MOST_STEPS:
+        # One file for each column is enough, unless the tensor is in few of them.
+        some = _spread(inside)
+        spans = Steps.of_spans(firsts[some], lasts[some])
+        rows = tables.join([*_read(reader, table, series, rank, spans)], table)
+        if rows.num_rows >= _MOST_STEPS:
+            return tables.take(rows, _spread(np.arange(rows.num_rows)))
+    # The lists take far longer to decode than the labels, and few of them are shown.
     found = _read(reader, table, series, rank, ALL_STEPS, _WHICH)
     at = np.concatenate([np.empty(0, np.int64), *(tables.to_numpy(rows["step"]) for rows in found)])
     distance = np.maximum(np.maximum(steps.firsts[0] - at, at - steps.lasts[-1]), 0)
     count = max(int((distance == 0).sum()), _LEAST_STEPS)
-    near = at[np.sort(np.argsort(distance, kind="stable")[:count])]
-    spread = np.linspace(0, len(near) - 1, min(len(near), _MOST_STEPS))
-    shown = near[spread.round().astype(np.int64)]
+    shown = _spread(at[np.sort(np.argsort(distance, kind="stable")[:count])])
     return tables.join([*_read(reader, table, series, rank, Steps.of_spans(shown, shown))], table)
+
+
+def _spread(values: Column) -> Column:
+    places = np.linspace(0, len(values) - 1, min(len(values), _MOST_STEPS))
+    return values[places.round().astype(np.int64)]
 
 
 def _read(
