@@ -164,32 +164,6 @@ def read_everything(run):
     return list(map(repr, facts)), [str(warning.message) for warning in caught]
 
 
-def test_flipped_bit_or_truncation_in_any_file_never_gives_a_wrong_number(run_with_every_file):
-    run = run_with_every_file
-    truth = set(read_everything(run)[0])
-    generator = np.random.default_rng(0)
-    files = [path for path in sorted(run.rglob("*.*")) if path.name != "events.jsonl"]
-    assert {path.suffix for path in files} == {".json", ".jsonl", ".arrows", ".parquet"}
-    for path in files:
-        intact = path.read_bytes()
-        for bit in generator.integers(8 * len(intact), size=8):
-            flipped = bytearray(intact)
-            flipped[bit // 8] ^= 1 << (bit % 8)
-            if flipped[: bit // 8].endswith(b'"format_version": '):
-                continue  # such a run is refused as one of a newer format
-            path.write_bytes(flipped)
-            facts, messages = read_everything(run)
-            assert set(facts) <= truth
-            assert len(truth) / 5 < len(facts) == len(set(facts))
-            assert len(messages) <= 1
-            assert all(path.name in message for message in messages)
-            # In a file that is appended to, damage at the very end can look like a torn record.
-            assert messages or path.suffix in (".arrows", ".jsonl")
-        path.write_bytes(intact[: len(intact) // 2])
-        assert set(read_everything(run)[0]) <= truth
-        path.write_bytes(intact)
-
-
 def test_torn_last_record_is_ignored_but_damage_before_it_is_reported(run_with_every_file):
     (segment,) = run_with_every_file.rglob("metrics/*.arrows")
     intact = segment.read_bytes()

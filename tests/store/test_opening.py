@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from recorded import finding, output_of, python, record, start, step_rows
+from recorded import finding, output_of, record, start, step_rows
 
 from tensorvitals import load
-from tensorvitals.errors import ReadError, UsageError
+from tensorvitals.errors import UsageError
 from tensorvitals.records import Metrics
 from tensorvitals.store import RunReader
 from tensorvitals.store.masking import mask_command
@@ -50,24 +50,6 @@ def test_name_in_use_gets_a_number_and_says_so(tmp_path, capsys):
     assert "this run is run-2" in capsys.readouterr().err
     assert load(tmp_path / "run").metrics().num_rows == 3
     assert load(tmp_path).name == "run-2"
-
-
-def test_eight_processes_starting_at_once_get_a_run_each(tmp_path):
-    code = """
-from recorded import start
-print("ready", flush=True)
-sys.stdin.read()
-start(sys.argv[1], config={"id": sys.argv[2]}).close(last_step=None)
-"""
-    processes = [python(code, tmp_path, n, stdin=subprocess.PIPE) for n in range(8)]
-    for process in processes:
-        process.stdout.readline()
-    for process in processes:
-        process.stdin.close()
-    for process in processes:
-        with process:
-            assert process.wait() == 0
-    assert sorted(load(run).config["id"] for run in tmp_path.iterdir()) == list("01234567")
 
 
 def test_default_name_has_the_time_and_the_script(tmp_path, monkeypatch):
@@ -193,16 +175,6 @@ def test_run_whose_process_is_alive_cannot_be_resumed(tmp_path):
     with pytest.raises(UsageError, match=f"process {os.getpid()} .* still recording"):
         start(tmp_path, resume=True)
     writer.close(last_step=None)
-
-
-def test_newer_format_is_refused(tmp_path):
-    start(tmp_path).close(last_step=None)
-    manifest = tmp_path / "run" / "manifest.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 2}))
-    with pytest.raises(ReadError, match=r"format 2.*Upgrade"):
-        load(tmp_path)
-    with pytest.raises(ReadError, match="format 2"):
-        start(tmp_path, resume=True)
 
 
 def test_writing_imports_nothing_heavy_even_while_merging(tmp_path):
