@@ -24,6 +24,29 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: make test
 
+  versions:
+    strategy:
+      fail-fast: false
+      matrix:
+        end: [oldest, newest]
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - run: .github/test-versions ${{ matrix.end }} "$RUNNER_TEMP/environment"
+
+  shipping:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make .venv/dev
+      - run: .venv/bin/pytest -m slow tests/test_shipping.py
+
   wheels:
     strategy:
       matrix:
