@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Waiting threads must sleep, or two workers on two cores starve each other.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 KERNEL_SOURCES := setup.py $(wildcard src/tensorvitals/stats/csrc/*)
 
 .PHONY: demo test test-full lint browser bench clean
@@ -8,10 +10,10 @@ demo: .venv/built
 	$(BIN)/tensorvitals demo
 
 test: lint browser
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-full: lint browser
-	$(BIN)/pytest -m "slow or not slow"
+	$(PYTEST) -m "slow or not slow"
 
 lint: .venv/dev .venv/spikingjelly node_modules/installed
 	$(BIN)/ruff check
