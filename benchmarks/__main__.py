@@ -25,6 +25,7 @@ from benchmarks import (
     memory,
     occlusion,
     sample_pages,
+    scale,
     step_time,
 )
 from benchmarks.tools import TOOLS
@@ -223,6 +224,7 @@ PARTS = {
     "fusion": fusions,
     "buckets": bucket_caps,
     "samples": samples,
+    "scale": lambda options: scale.measure(),
 }
 
 

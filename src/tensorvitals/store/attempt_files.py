@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 import time
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from pathlib import Path
 
 import pyarrow as pa
@@ -115,11 +115,12 @@ class AttemptFiles:
             disk.replace(path, live.encode(batch, is_first=True))
         self._open_rows = rows
 
-    def tidy(self, alarm_steps: Collection[int]) -> None:
+    def tidy(self, alarm_steps: Collection[int], merged: Callable[[], None] = lambda: None) -> None:
         """Merge what is over the budget, and give a sign of life."""
         for _ in range(_MERGES_AT_A_TIME):
             if not self._get_budget().merge_once(alarm_steps):
                 break
+            merged()
         if time.monotonic() - self._last_heartbeat > status.HEARTBEAT_SECONDS:
             self._write_status({})
 

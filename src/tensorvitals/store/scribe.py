@@ -49,7 +49,7 @@ class Scribe:
         self._has_warned = False
 
     def write(self, peek_open_rows: Callable[[], bytes], ending: Document | None = None) -> None:
-        self._last_progress = time.monotonic()
+        self._gets_on()
         try:
             files = self._own_files()
             self.mailbox.collect(self._destination.path)
@@ -76,6 +76,10 @@ class Scribe:
             self._has_warned = True
             console.warn(text)
 
+    def _gets_on(self) -> None:
+        """Said often, or a writer that is only short of CPU would be taken for a stalled disk."""
+        self._last_progress = time.monotonic()
+
     def _own_files(self) -> AttemptFiles:
         if self.files is None or not self.files.are_still_ours():
             old_path = self._destination.path if self.files else None
@@ -99,20 +103,21 @@ class Scribe:
         # What arrives from now on is for the next round, or a busy producer would never let go.
         waiting = {table: len(getattr(self.backlog, table).items) for table in _TABLES}
         self._write_documents(files)
+        self._gets_on()
         while any(count > 0 for count in waiting.values()):
             for table in _TABLES:
                 if waiting[table] > 0:
                     waiting[table] -= self._write_oldest(files, table)
-                    self._last_progress = time.monotonic()
+                    self._gets_on()
             if any(count > 0 for count in waiting.values()):
-                files.tidy(self.alarm_steps.copy())
+                files.tidy(self.alarm_steps.copy(), self._gets_on)
         if open_rows and step_of(open_rows) <= self._last_whole_step:
             open_rows = b""
         if not files.holds_open_rows(open_rows):
             batch = self._attempt(self._encoder.stats, [open_rows]) if open_rows else None
             files.write_open_rows(open_rows, batch)
         self._write_gaps(files)
-        files.tidy(self.alarm_steps.copy())
+        files.tidy(self.alarm_steps.copy(), self._gets_on)
         while self.profiles:
             self._write_profile(files, self.profiles.popleft())
 
@@ -157,6 +162,7 @@ class Scribe:
         lane: Lane = getattr(self.backlog, table)
         items = lane.oldest(files.segment_bytes * 4 // 3)
         batch = self._attempt(getattr(self._encoder, table), items)
+        self._gets_on()
         if batch is None:
             self.backlog.note_gap(table, *_steps_of(table, items), "they could not be encoded")
         else:
