@@ -186,7 +186,7 @@ def test_an_install_with_no_compiler_records_the_same_tensors(sources, environme
     )
     assert len(kernel) > 100
     for ours, theirs in zip(kernel, reference, strict=True):
-        sums = [name for name in ("mean", "std", "rms", "abs_mean") if ours[name] is not None]
+        sums = [name for name in ("mean", "std", "rms", "abs_mean") if type(ours[name]) is float]
         close = {name: pytest.approx(ours[name], rel=1e-3, abs=1e-6) for name in sums}
         assert theirs == ours | close
 
