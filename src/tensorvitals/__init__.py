@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tensorvitals.errors import Error, FaultError, ReplayError, WriterError
+from tensorvitals.errors import Error, FaultError, ReadError, ReplayError, UsageError, WriterError
 from tensorvitals.version import __version__
 
 if TYPE_CHECKING:
@@ -42,10 +42,12 @@ __all__ = [
     "Incidents",
     "Media",
     "PRCurve",
+    "ReadError",
     "Recording",
     "ReplayError",
     "Run",
     "SavedTensor",
+    "UsageError",
     "WriterError",
     "__version__",
     "check",

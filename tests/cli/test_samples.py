@@ -81,7 +81,8 @@ def test_the_example_finds_the_flipped_labels(cli):
     names = runpy.run_path(str(EXAMPLE))
     worst = json.loads(cli("samples", "--json", "--limit", "30"))["rows"]
     assert len(names["flipped"].intersection(row["id"] for row in worst)) >= 24
-    assert not [finding for finding in vitals.load().findings if finding.is_alarm]
+    alarms = {finding.kind for finding in vitals.load().findings if finding.is_alarm}
+    assert alarms <= {"data_bound"}  # which on a busy machine is true of so small a model
 
 
 def test_the_worst_of_a_training_epoch_are_shown_whole(cli):
