@@ -68,7 +68,8 @@ def test_it_is_announced_once_while_training_and_can_stop_every_rank(job):
     assert outcome.said.count("The same batches go to") == 1
     (step,) = {rank["stopped_at"] for rank in outcome.ranks}
     assert step is not None
-    assert [finding.kind for finding in outcome.alarms] == ["duplicate_data"]
+    # The loop sleeps between steps, so if the news is slow it is rightly found to wait for data.
+    assert [one.kind for one in outcome.alarms if one.kind != "data_bound"] == ["duplicate_data"]
 
 
 def test_a_fault_of_every_rank_is_told_and_listed_once(job):
