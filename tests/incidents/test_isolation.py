@@ -2,6 +2,7 @@
 
 import random
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from faulty import BAD_STEP, Code, adam, batch, findings_of, network, train, uni
 from torch import nn
 
 import tensorvitals as vitals
+from tensorvitals import console
+from tensorvitals.incidents.rerun import apart_from_training
 
 
 def spiking_net():
@@ -127,3 +130,10 @@ def test_an_iterator_that_the_model_holds_is_not_advanced():
     model = network(lambda m, x: unit_length(m, x) + next(m.offsets), offsets=iter(range(99)))
     assert "could not be replayed" in findings_of(model)[0].message
     assert next(model.middle.offsets) == 5
+
+
+def test_a_replay_hides_the_models_warnings_but_not_that_the_disk_is_full(recwarn):
+    with apart_from_training(nn.Identity()):
+        warnings.warn("the model's own", stacklevel=1)
+        console.warn("the disk is full")
+    assert [str(warning.message) for warning in recwarn] == ["tensorvitals: the disk is full"]

@@ -190,7 +190,8 @@ def apart_from_training(model: nn.Module) -> Iterator[None]:
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(surroundings.autocast({}, devices))
         stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")  # the user has had them all once
+        # The user has had the model's once. Filters bind all threads, so ours must get through.
+        warnings.filterwarnings("ignore", message="(?!tensorvitals: )")
         stack.enter_context(aside.stepping_aside())
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
