@@ -1,20 +1,27 @@
-"""Builds the kernel. Where that fails the package still installs, and uses its torch reference."""
+"""Builds the C modules. Where that fails the package still installs, and does without them."""
 
 import os
 from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCES = Path("src/tensorvitals/stats/csrc")
 
-kernel = Extension(
-    "tensorvitals.stats._kernel",
-    sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
-    depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
-    define_macros=[("Py_LIMITED_API", "0x030A0000")],
-    extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", "-Wall", "-Wextra"],
-    py_limited_api=True,
-    optional=not os.environ.get("TENSORVITALS_REQUIRE_KERNEL"),
+def extension(name: str, folder: str) -> Extension:
+    return Extension(
+        name,
+        sources=sorted(path.as_posix() for path in Path(folder).glob("*.c")),
+        depends=sorted(path.as_posix() for path in Path(folder).glob("*.h")),
+        define_macros=[("Py_LIMITED_API", "0x030A0000")],
+        extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", "-Wall", "-Wextra"],
+        py_limited_api=True,
+        optional=not os.environ.get("TENSORVITALS_REQUIRE_KERNEL"),
+    )
+
+
+setup(
+    ext_modules=[
+        extension("tensorvitals.stats._kernel", "src/tensorvitals/stats/csrc"),
+        extension("tensorvitals._sigterm", "src/tensorvitals"),
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )
-
-setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp310"}})

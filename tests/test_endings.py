@@ -115,6 +115,29 @@ def test_sigterm_still_kills_and_is_the_runs_end(script):
     assert ending() == ("interrupted", "SIGTERM", 5)
 
 
+def test_sigterm_does_not_crash_a_process_whose_threads_come_and_go():
+    script = """
+        def dive(depth):
+            return depth and dive(depth - 1)
+        def churn():
+            while True:
+                threading.Thread(target=dive, args=[500]).start()
+                dive(500)
+        train(vitals.start())
+        for _ in range(4):
+            threading.Thread(target=churn, daemon=True).start()
+        hang_in_c()
+    """
+    assert {run_script(script, send=signal.SIGTERM) for _ in range(10)} == {(DIED, "")}
+
+
+def test_without_our_c_handler_sigterm_still_kills_a_stuck_process():
+    script = "sys.modules['tensorvitals._sigterm'] = None\n"
+    script += in_a_run("bare", "run.flush(); hang_in_c()")
+    assert run_script(script, send=signal.SIGTERM) == (DIED, "")
+    assert ending() == ("killed", None, 5)
+
+
 def test_none_of_the_users_code_runs_after_a_fatal_sigterm():
     script = (
         "try:\n with vitals.start() as run: train(run); terminate()\nfinally: print(flush=True)"
@@ -216,11 +239,35 @@ def test_asyncio_handles_signals_as_without_us():
     assert ending() == ("interrupted", "SIGTERM", 5)
 
 
-def test_the_users_own_faulthandler_still_prints_and_kills():
-    body = "import faulthandler; faulthandler.register(signal.SIGTERM, chain=True); hang_in_c()"
-    status, output = run_script(in_a_run("bare", body), send=signal.SIGTERM)
+@pytest.mark.parametrize(
+    ("then", "expected"),
+    [("pass", ("interrupted", "SIGTERM", 5)), ("run.close()", ("finished", None, 5))],
+)
+def test_the_users_own_faulthandler_still_prints_and_kills(then, expected):
+    script = f"""
+        import faulthandler
+        train(run := vitals.start())
+        faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
+        {then}
+        hang_in_c()
+    """
+    status, output = run_script(script, send=signal.SIGTERM)
     assert status == DIED
     assert "in hang_in_c" in output
+    assert ending() == expected
+
+
+def test_we_listen_again_once_the_users_faulthandler_has_handed_sigterm_back():
+    script = """
+        import faulthandler
+        with vitals.start(dir="other"):
+            faulthandler.register(signal.SIGTERM)
+        faulthandler.unregister(signal.SIGTERM)
+        train(vitals.start())
+        hang_in_c()
+    """
+    assert run_script(script, send=signal.SIGTERM) == (DIED, "")
+    assert ending() == ("interrupted", "SIGTERM", 5)
 
 
 def test_a_run_closed_off_the_main_thread_leaves_sigterm_fatal():
@@ -236,10 +283,10 @@ def test_a_run_closed_off_the_main_thread_leaves_sigterm_fatal():
 
 def test_our_handlers_cannot_be_seen_and_none_is_left():
     script = """
-        import _signal, faulthandler
+        import _signal
         def traces():
             native = ctypes.pythonapi.PyOS_getsig(signal.SIGTERM)
-            functions = _signal.signal, _signal.getsignal, faulthandler.register
+            functions = _signal.signal, _signal.getsignal
             files = os.listdir("/dev/fd")
             return native, functions, files, signal.getsignal(15), threading.enumerate()
         vitals.start().close()

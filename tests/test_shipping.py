@@ -123,12 +123,13 @@ def needed_to_run(committed):
     return {name for name in committed if name.startswith("src/") and not name.endswith(left_out)}
 
 
-def test_the_wheel_holds_the_package_its_kernel_and_no_more(sources, committed):
+def test_the_wheel_holds_the_package_its_c_modules_and_no_more(sources, committed):
     with zipfile.ZipFile(sources["wheel"]) as wheel:
         names = {name for name in wheel.namelist() if not name.endswith("/")}
     metadata = {name for name in names if ".dist-info/" in name}
     package = {name.removeprefix("src/") for name in needed_to_run(committed)}
-    assert names - metadata == package | {"tensorvitals/stats/_kernel.abi3.so"}
+    compiled = {"tensorvitals/stats/_kernel.abi3.so", "tensorvitals/_sigterm.abi3.so"}
+    assert names - metadata == package | compiled
     assert "LICENSE" in {PurePosixPath(name).name for name in metadata}
     assert "-cp310-abi3-" in sources["wheel"].name
 
@@ -137,9 +138,9 @@ def test_the_sdist_holds_what_a_build_needs_and_no_more(sources, committed):
     with tarfile.open(sources["sdist"]) as sdist:
         names = {member.name.partition("/")[2] for member in sdist if member.isfile()}
     generated = {"PKG-INFO", "setup.cfg", *(name for name in names if ".egg-info/" in name)}
-    kernel = {name for name in committed if name.startswith("src/tensorvitals/stats/csrc/")}
+    in_c = {name for name in committed if name.startswith("src/") and name.endswith((".c", ".h"))}
     project = {"LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py"}
-    assert names - generated == needed_to_run(committed) | kernel | project
+    assert names - generated == needed_to_run(committed) | in_c | project
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """Learns of SIGTERM and SIGINT, unseen by the code that handles them.
 
 A Python handler runs only when the main thread next runs Python, which in a hung collective is
-never. So where SIGTERM would kill, faulthandler's C handler wakes a thread of ours through a pipe,
-and that thread has the runs recorded and then lets the signal kill.
+never. So where SIGTERM would kill, the handler in `_sigterm.c` wakes a thread of ours through a
+pipe, and that thread has the runs recorded and then lets the signal kill.
 
 Libraries save, chain and restore handlers. The functions that they do it with are wrapped, so
 that they find what they would have found without us, and so that we follow their changes.
@@ -11,7 +11,6 @@ that they find what they would have found without us, and so that we follow thei
 import _signal  # type: ignore[import-not-found]
 import contextlib
 import ctypes
-import faulthandler
 import functools
 import os
 import select
@@ -21,22 +20,19 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+try:
+    from tensorvitals import _sigterm
+except ImportError:  # installed without a compiler, so a SIGTERM that kills is left to do so
+    _sigterm = None  # type: ignore[assignment]
+
 # `signal.signal` looks these up at each call, so `from signal import signal` is followed too.
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _DEFAULT = int(signal.SIG_DFL)
-_CAN_LISTEN = hasattr(faulthandler, "register")  # not on Windows
+_CAN_LISTEN = os.name == "posix"
 _HOLD_LOCKS = tuple(f"tensorvitals.{name}" for name in ("journal", "lifetime", "stats", "store"))
 
 if _CAN_LISTEN:
-    _register, _unregister = faulthandler.register, faulthandler.unregister
-    # What the kernel will call, which `signal.getsignal` does not know. None is the default.
-    _get_native = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
-        ("PyOS_getsig", ctypes.pythonapi)
-    )
-    _set_native = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
-        ("PyOS_setsig", ctypes.pythonapi)
-    )
     _sigaction = ctypes.PyDLL(None).sigaction
 
 
@@ -97,10 +93,8 @@ class _Listener:
 
 
 _listener: _Listener | None = None
-_our_native: int | None = None  # while faulthandler has SIGTERM for us
-_wrapped: list[tuple[Any, str, Any, Any]] = []  # module, name, original, wrapper
+_wrapped: list[tuple[str, Any, Any]] = []  # name in `_signal`, original, wrapper
 _lock = threading.RLock()
-_forking = threading.local()
 
 
 def listen(on_fatal: Callable[[], None], on_handled: Callable[[str, bool], None]) -> None:
@@ -114,10 +108,8 @@ def listen(on_fatal: Callable[[], None], on_handled: Callable[[str, bool], None]
         if _listener is None and _CAN_LISTEN:
             _listener = _Listener(on_fatal, on_handled)
             if not _wrapped:
-                _wrap(_signal, "getsignal", _hiding_relays)
-                _wrap(_signal, "signal", _making_way)
-                _wrap(faulthandler, "register", _making_way)
-                _wrap(faulthandler, "unregister", _making_way)
+                _wrap("getsignal", _hiding_relays)
+                _wrap("signal", _making_way)
             for number in _SIGNALS:
                 _step_in(number)
 
@@ -139,31 +131,23 @@ def wait_if_dying() -> None:
 
 
 def _step_in(number: int) -> None:
-    global _our_native
     handler = _users(_get_handler(number))
     if _listener is None or handler is signal.default_int_handler:
         return
     if callable(handler):
         _swap(number, _Relay(handler))
     # SIGTERM does not kill a container's first process.
-    elif number == signal.SIGTERM and _get_native(number) is None and os.getpid() != 1:
-        if _unregister(number):  # a registration that was since overridden would block ours
-            _set_native(number, None)
+    elif number == signal.SIGTERM and _sigterm and _sigterm.would_kill() and os.getpid() != 1:
+        _sigterm.let_go()
         # The relay stops the main thread where it is, as death would have.
         with contextlib.suppress(ValueError):
             _set_handler(number, _Relay(_DEFAULT))
-        # For one thread only, it would write nothing if the signal went to a native thread.
-        _register(number, _listener.pipe, all_threads=True, chain=_get_native(number) is not None)
-        _our_native = _get_native(number)
+        _sigterm.take(_listener.pipe)
 
 
 def _step_out(number: int) -> None:
-    global _our_native
-    if number == signal.SIGTERM and _our_native is not None:
-        is_ours, _our_native = _get_native(number) == _our_native, None
-        with contextlib.nullcontext() if is_ours else _native_kept(number):
-            _unregister(number)
-            _set_native(number, None)
+    if number == signal.SIGTERM and _sigterm:
+        _sigterm.let_go()
     if isinstance(relay := _get_handler(number), _Relay):
         _swap(number, relay.handler)
 
@@ -174,9 +158,9 @@ def _withdraw() -> None:
     # Only the main thread can take a relay out. Until then it passes signals on, and stays hidden.
     if not any(isinstance(_get_handler(number), _Relay) for number in _SIGNALS):
         while _wrapped:
-            module, name, original, wrapper = _wrapped.pop()
-            if getattr(module, name) is wrapper:
-                setattr(module, name, original)
+            name, original, wrapper = _wrapped.pop()
+            if getattr(_signal, name) is wrapper:
+                setattr(_signal, name, original)
 
 
 def _swap(number: int, handler: Any) -> None:
@@ -187,17 +171,21 @@ def _swap(number: int, handler: Any) -> None:
 
 @contextlib.contextmanager
 def _native_kept(number: int) -> Iterator[None]:
-    action = ctypes.create_string_buffer(512)  # room for any system's `struct sigaction`
+    action = _new_action()
     _sigaction(int(number), None, action)
     yield
     _sigaction(int(number), action, None)
 
 
-def _wrap(module: Any, name: str, wrapping: Callable[[Any], Any]) -> None:
-    original = getattr(module, name)
+def _new_action() -> ctypes.Array[ctypes.c_char]:
+    return ctypes.create_string_buffer(512)  # room for any system's `struct sigaction`
+
+
+def _wrap(name: str, wrapping: Callable[[Any], Any]) -> None:
+    original = getattr(_signal, name)
     wrapper = functools.wraps(original)(wrapping(original))
-    _wrapped.append((module, name, original, wrapper))
-    setattr(module, name, wrapper)
+    _wrapped.append((name, original, wrapper))
+    setattr(_signal, name, wrapper)
 
 
 def _hiding_relays(original: Callable[[int], Any]) -> Callable[[int], Any]:
@@ -238,35 +226,18 @@ def _readable(descriptors: list[int], milliseconds: int | None) -> list[int]:
 
 
 def _die() -> None:
-    _set_native(signal.SIGTERM, None)
+    _sigaction(int(signal.SIGTERM), _new_action(), None)  # all zeros is the default
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     signal.raise_signal(signal.SIGTERM)
-
-
-def _before_fork() -> None:
-    """A child terminated before it has let go would write to the pipe, and end its parent."""
-    _forking.has_blocked = _listener is not None and (
-        signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    )
-
-
-def _after_fork() -> None:
-    if getattr(_forking, "has_blocked", False):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
 def _let_go_in_child() -> None:
     global _listener, _lock
     listener, _listener, _lock = _listener, None, threading.RLock()
-    try:
-        _withdraw()
-        if listener is not None:
-            listener.close_pipes()
-    finally:
-        _after_fork()
+    _withdraw()
+    if listener is not None:
+        listener.close_pipes()
 
 
 if _CAN_LISTEN:
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_let_go_in_child
-    )
+    os.register_at_fork(after_in_child=_let_go_in_child)
