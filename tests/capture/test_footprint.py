@@ -3,7 +3,10 @@
 import copy
 import gc
 import io
+import itertools
 import pickle
+import statistics
+import sys
 import threading
 import tracemalloc
 import weakref
@@ -254,6 +257,8 @@ def test_memory_stays_flat():
             run.log(loss=training.run().losses.pop())
         run.flush()
         gc.collect()
+        # Python's cache of attribute lookups holds on to a few thousand names as it fills.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         # The store holds a segment's rows until it is sealed, which takes many more steps.
         elsewhere = [tracemalloc.Filter(False, f"*/{name}/*") for name in ("store", "numpy")]
         return sum(
@@ -264,7 +269,10 @@ def test_memory_stays_flat():
         training.run(100)
         tracemalloc.start()
         try:
-            early, late = memory_after(200), memory_after(600)
+            memory_after(600)  # the rules' windows fill
+            sizes = [memory_after(200) for _ in range(8)]  # whole blocks, which the rules empty
         finally:
             tracemalloc.stop()
-    assert (late - early) / 600 < 50, "bytes a step"
+    # A leak shows in every stretch, and another thread's passing work in one or two.
+    growth = statistics.median(late - early for early, late in itertools.pairwise(sizes))
+    assert growth / 200 < 24, "bytes a step, which one float kept would reach"
