@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
@@ -11,6 +10,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from tensorvitals import lifetime
+from tensorvitals.arguments import whole_number
 from tensorvitals.aside import is_aside
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding, ranked
@@ -144,7 +144,7 @@ class Run:
             )
         given = more if values is None else {**values, **more} if more else values
         if step is not None and not (type(step) is int and 0 <= step < 2**62):
-            step = checked_step(step)
+            step = whole_number("step", step, 0)
         watcher = life.watcher()
         life.logbook.log(given, step, watcher and watcher.recorder)
         if (outlets := life.journal.outlets).are_open:
@@ -168,7 +168,7 @@ class Run:
         """
         if self._may_log("log samples"):
             book, has_model = self._lifetime.logbook, self._recorder() is not None
-            step = None if step is None else checked_step(step)
+            step = None if step is None else whole_number("step", step, 0)
             book.samples.log(
                 name, mapping, fields, keep=keep, step=step, epoch=book.epoch, has_model=has_model
             )
@@ -289,12 +289,3 @@ def checked_actions(on_fault: Any, plan: Plan, kinds: set[str]) -> dict[str, Act
             "step later. Leave out one of the two."
         )
     return actions
-
-
-def checked_step(step: Any) -> int:
-    try:
-        if 0 <= (number := operator.index(step)) < 2**62:
-            return number
-    except TypeError:
-        pass
-    raise UsageError(f"step takes a whole number that is not negative, but got {step!r}.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorvitals import lifetime
+from tensorvitals.arguments import whole_number
 from tensorvitals.errors import UsageError
 from tensorvitals.incidents.options import Action, Incidents, check_incidents
 from tensorvitals.job import open_in_job
@@ -15,7 +16,7 @@ from tensorvitals.journal import Journal
 from tensorvitals.logbook.config import as_config
 from tensorvitals.rules import Rule, defaults
 from tensorvitals.rules.judge import check_rules
-from tensorvitals.run import Run, checked_actions, checked_step
+from tensorvitals.run import Run, checked_actions
 from tensorvitals.system.sampler import check_system
 from tensorvitals.writers.base import Writer, check_writers
 
@@ -50,8 +51,7 @@ def start(
     """
     if not isinstance(dir, str | os.PathLike):
         raise UsageError(f"dir takes the path of a folder, but got {dir!r}.")
-    if not isinstance(epoch, int) or epoch < 0:
-        raise UsageError(f"epoch takes a whole number that is not negative, but got {epoch!r}.")
+    epoch = whole_number("epoch", epoch, 0)
     own_rules = check_rules(defaults() if rules is None else rules)
     own_writers, system_seconds = check_writers(writers), check_system(system)
     writer, rank = open_in_job(
@@ -59,7 +59,7 @@ def start(
         name,
         config=as_config(config),
         resume=resume,
-        step=None if step is None else checked_step(step),
+        step=None if step is None else whole_number("step", step, 0),
         disk_budget=disk_budget,
     )
     writer.first_epoch = max(writer.first_epoch, epoch)

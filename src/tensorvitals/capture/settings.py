@@ -1,12 +1,12 @@
 """The arguments of `watch`, checked."""
 
-import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
+from tensorvitals.arguments import whole_number
 from tensorvitals.errors import UsageError
 from tensorvitals.records import SIGNALS
 from tensorvitals.torch_internals import dynamo
@@ -53,8 +53,6 @@ def check_settings(
     chosen = set(SIGNALS) - {"input_grad"} if signals is None else set(_words("signals", signals))
     if unknown := sorted(chosen.difference(SIGNALS)):
         raise UsageError(f"signals has no {unknown[0]!r}. Choose from: {', '.join(SIGNALS)}.")
-    if _whole_number("every", every) < 1:
-        raise UsageError(f"every={every} must be at least 1, which records each step.")
     if _flag("inside_compiled", inside_compiled) and not dynamo.traces_gradient_hooks():
         raise UsageError(
             "inside_compiled=True needs torch 2.13 or later. Upgrade torch, or leave it out: "
@@ -67,8 +65,8 @@ def check_settings(
         signals=frozenset(chosen | {"attribute"} if names else chosen - {"attribute"}),
         inputs_of_layers=signals is not None and "input" in chosen,
         attributes=names,
-        every=operator.index(every),
-        batch_dim=_whole_number("batch_dim", batch_dim),
+        every=whole_number("every", every, 1),
+        batch_dim=whole_number("batch_dim", batch_dim, None),
         inside_compiled=inside_compiled,
         defer=_flag("defer", defer),
     )
@@ -107,10 +105,3 @@ def _flag(argument: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise UsageError(f"{argument} takes True or False, but got {value!r}.")
     return value
-
-
-def _whole_number(argument: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise UsageError(f"{argument} takes a whole number, but got {value!r}.") from None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor, nn
 
+from tensorvitals.arguments import whole_number
 from tensorvitals.errors import UsageError
 from tensorvitals.explaining import pictures, saving
 from tensorvitals.explaining.borrowing import bare, borrowed
@@ -117,6 +118,5 @@ def _check_options(
         raise UsageError(f"threshold={threshold!r} must be a probability above 0 and below 1.")
     if preprocess is not None and not callable(preprocess):
         raise UsageError(f"preprocess takes a function of a batch, but got {preprocess!r}.")
-    for name, number in (("batch_size", batch_size), ("max_evaluations", most)):
-        if not isinstance(number, numbers.Integral) or number < 1:
-            raise UsageError(f"{name}={number!r} must be a whole number, 1 or more.")
+    whole_number("batch_size", batch_size, 1)
+    whole_number("max_evaluations", most, 1)

@@ -163,8 +163,8 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
     rules = check_rules(defaults() if given["rules"] is None else given["rules"])
     check_actions(given["on_fault"], True, {rule.kind for rule in rules})
     check_incidents(given["incidents"])
-    opening._checked_folder(given["dir"])
-    opening._check_name(given["name"])
+    opening.checked_folder(given["dir"])
+    opening.check_name(given["name"])
     as_config(given["config"])
     check_system(given["system"])
     options = options | {"dump": check_dump(given["dump"])}

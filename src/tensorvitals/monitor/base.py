@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from torch import Tensor, nn
 
+from tensorvitals.arguments import whole_number
 from tensorvitals.errors import UsageError
 from tensorvitals.incidents.nests import map_nest
 from tensorvitals.monitor.hooks import Hook
@@ -51,9 +52,8 @@ class BaseMonitor:
         self.monitored_layers: list[str] = []
         self._records = Records((), {})
         self._enable = True
-        is_count = isinstance(max_records, numbers.Integral) and not isinstance(max_records, bool)
-        if max_records is not None and not (is_count and max_records > 0):
-            raise UsageError(f"max_records takes a whole number from 1, but got {max_records!r}.")
+        if max_records is not None:
+            whole_number("max_records", max_records, 1)
         for option, given in (("detach", detach), ("cpu", cpu)):
             if not isinstance(given, bool):
                 raise UsageError(f"{option} takes True or False, but got {given!r}.")

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorvitals.arguments import whole_number
 from tensorvitals.errors import UsageError
 from tensorvitals.samples.batch import Batch
 from tensorvitals.samples.schema import NUMBERS, Schema
@@ -25,8 +26,7 @@ class Worst:
     lowest: bool = False
 
     def __post_init__(self) -> None:
-        if isinstance(self.k, bool) or not isinstance(self.k, int | np.integer) or self.k < 1:
-            raise UsageError(f"Worst(k={self.k!r}) must be a whole number, 1 or more.")
+        whole_number("Worst's k", self.k, 1)
         if not isinstance(self.by, str):
             raise UsageError(f'Worst(by={self.by!r}) must name a field, as in by="loss".')
         if self.per not in ("epoch", "step"):

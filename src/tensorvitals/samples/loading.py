@@ -10,9 +10,10 @@ import torch
 import torch.distributed
 import torch.utils.data
 
+from tensorvitals.arguments import whole_number
 from tensorvitals.errors import UsageError
 from tensorvitals.samples.batch import Column
-from tensorvitals.samples.reading import Row, Samples, whole_number
+from tensorvitals.samples.reading import Row, Samples
 from tensorvitals.samples.shards import GROUP_BYTES
 
 _THREAD_NAME = "tensorvitals-samples"
@@ -84,7 +85,7 @@ class Stream(torch.utils.data.IterableDataset[Any]):
             if self._place[0] >= self._place[1]:
                 raise UsageError(f"rank={rank} must be below world_size={world_size}.")
         self._dataset, self._shuffle, self._even = dataset, shuffle, even
-        self._seed = whole_number("seed", seed, 0)
+        self._seed = whole_number("seed", seed, 0, 2**64 - 1)
         self._threads = whole_number("threads", threads, 1)
         self._window = int(np.clip(buffer_mb * 2**20 / row_bytes, 1, _WINDOW_ROWS))
         sizes = (2 * GROUP_BYTES // row_bytes, len(dataset) // _LEAST_BLOCKS, self._window // 64)

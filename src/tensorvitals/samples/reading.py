@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from tensorvitals.arguments import whole_number
 from tensorvitals.errors import UsageError
 from tensorvitals.samples import manifest
 from tensorvitals.samples.batch import Column, as_objects
@@ -220,12 +221,6 @@ class Samples:
 
 class PositionError(UsageError, IndexError):
     """Also an IndexError, which is what ends a loop over a Dataset."""
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise UsageError(f"{name}={value!r} must be a whole number, {least} or more.")
-    return int(value)
 
 
 def _loading() -> Any:

@@ -1,6 +1,5 @@
 """Starts a run, or goes on with one."""
 
-import operator
 import os
 import time
 from collections.abc import Mapping
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorvitals import console
+from tensorvitals.arguments import whole_number
 from tensorvitals.errors import ReadError, UsageError
 from tensorvitals.records import SYSTEM
 from tensorvitals.store import catalog, documents, joining, layout, provenance, status
@@ -46,12 +46,12 @@ def open_run(
 
     Ranks that give the same `job` share a folder, and go on from the same step.
     """
-    folder = _checked_folder(dir)
-    _check_name(name)
-    step = None if step is None else _whole_number("step", step, 0)
-    world_size = _whole_number("world_size", world_size, 1)
-    rank = _whole_number("rank", rank, 0, world_size - 1)
-    disk_budget = _whole_number("disk_budget", disk_budget, 1)
+    folder = checked_folder(dir)
+    check_name(name)
+    step = None if step is None else whole_number("step", step, 0)
+    world_size = whole_number("world_size", world_size, 1)
+    rank = whole_number("rank", rank, 0, world_size - 1)
+    disk_budget = whole_number("disk_budget", disk_budget, 1)
 
     wish = name if agreed is None else agreed.name
     if wish is None and job is not None and (begun := joining.find_new_run(job, folder, rank)):
@@ -153,7 +153,7 @@ def _refuse_if_running(reader: RunReader, rank: int) -> None:
             )
 
 
-def _checked_folder(dir: Any) -> Path:
+def checked_folder(dir: Any) -> Path:
     if not isinstance(dir, str | os.PathLike) or "\0" in str(dir):
         raise UsageError(f"dir must be the path of a folder, such as 'vitals', not {dir!r}.")
     folder = Path(os.path.abspath(os.path.expanduser(dir)))  # noqa: PTH100, PTH111 (never raise)
@@ -163,7 +163,7 @@ def _checked_folder(dir: Any) -> Path:
     return folder
 
 
-def _check_name(name: Any) -> None:
+def check_name(name: Any) -> None:
     if name is None:
         return
     if (
@@ -177,13 +177,3 @@ def _check_name(name: Any) -> None:
             f"name={name!r} cannot name a folder. Use printable text of at most {_MAX_NAME_BYTES} "
             "bytes with no path separator, and put any parent folders in `dir`."
         )
-
-
-def _whole_number(argument: str, value: Any, low: int, high: int = layout.NO_LIMIT - 1) -> int:
-    try:
-        if not isinstance(value, bool) and low <= (number := operator.index(value)) <= high:
-            return number
-    except TypeError:
-        pass
-    limits = f"from {low} to {high}" if high < layout.NO_LIMIT - 1 else f"of at least {low}"
-    raise UsageError(f"{argument} must be a whole number {limits}, not {value!r}.")

@@ -81,9 +81,3 @@ def check_seconds(argument: str, value: Any) -> float:
     if not (is_number and 0 < float(value) < math.inf):
         raise UsageError(f"{argument} takes a positive number of seconds, but got {value!r}.")
     return float(value)
-
-
-def check_count(argument: str, value: Any, least: int) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
-        raise UsageError(f"{argument} takes a whole number from {least}, but got {value!r}.")
-    return int(value)

@@ -10,11 +10,12 @@ from pathlib import Path
 from time import monotonic, strftime
 from typing import TYPE_CHECKING, Any
 
+from tensorvitals.arguments import whole_number
 from tensorvitals.console import say
 from tensorvitals.errors import ReadError, UsageError
 from tensorvitals.records import SYSTEM
 from tensorvitals.writers.base import RunInfo, Writer
-from tensorvitals.writers.common import Epochs, check_count, rank_suffix
+from tensorvitals.writers.common import Epochs, rank_suffix
 from tensorvitals.writers.growing_array import GrowingArray
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class StatsJson(Writer):
         super().__init__(**options)
         self.path = None if path is None else _file_at(path)
         if starting_epoch is not None:
-            starting_epoch = check_count("starting_epoch", starting_epoch, least=1)
+            starting_epoch = whole_number("starting_epoch", starting_epoch, least=1)
         self.starting_epoch = starting_epoch
         self._array: GrowingArray | None = None
 

@@ -16,12 +16,12 @@ from datetime import datetime, timezone
 from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tensorvitals.arguments import whole_number
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.writers.base import RunInfo, Writer
 from tensorvitals.writers.common import (
     Setbacks,
-    check_count,
     check_seconds,
     check_severity,
     reaches,
@@ -67,7 +67,7 @@ class Webhook(Writer):
             )
         self._url, self.on_end = url, on_end
         self.severity = check_severity("severity", severity)
-        self.retries = check_count("retries", retries, least=0)
+        self.retries = whole_number("retries", retries, least=0)
         self.timeout = check_seconds("timeout", timeout)
 
     def takes(self, name: str) -> bool:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import DecodeError
 
+from tensorvitals.arguments import whole_number
 from tensorvitals.console import warn
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
@@ -64,7 +65,8 @@ class TensorBoard(Writer):
 
     def add_summary(self, summary: Any, step: int) -> None:
         """Write a ready-made `Summary`, or its bytes, as it is. Any thread may call this."""
-        self._pass(Event(step=_step(step), summary=_parsed(Summary, summary)))
+        step = whole_number("step", step, 0, 2**63 - 1)
+        self._pass(Event(step=step, summary=_parsed(Summary, summary)))
 
     def add_event(self, event: Any) -> None:
         """Write a ready-made `Event`, or its bytes, as it is. Any thread may call this."""
@@ -173,12 +175,6 @@ def _seconds(given: Any) -> float:
     if not (isinstance(given, numbers.Real) and float(given) >= 0):
         raise UsageError(f"flush_seconds takes a number from 0, but got {given!r}.")
     return float(given)
-
-
-def _step(given: Any) -> int:
-    if not (isinstance(given, numbers.Integral) and 0 <= int(given) < 2**63):
-        raise UsageError(f"step takes a whole number from 0, but got {given!r}.")
-    return int(given)
 
 
 def _affix(argument: str, text: Any) -> str:
