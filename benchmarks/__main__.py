@@ -28,6 +28,7 @@ from benchmarks import (
     scale,
     step_time,
 )
+from benchmarks.tables import heading, row
 from benchmarks.tools import TOOLS
 from benchmarks.workloads import DISTILGPT2, WORKLOADS
 
@@ -38,16 +39,6 @@ def alone(function: Callable[..., Any], *args: Any) -> Any:
     """Run in a new process, so that no tool leaves threads or memory for the next."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
-
-
-def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def heading(*cells: str) -> None:
-    print()
-    row(*cells)
-    print("|---" * len(cells) + "|")
 
 
 def steps(options: argparse.Namespace) -> Iterator[str]:

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.scale_runs import BUDGET, LAYER, NAN_STEP, SPIKE, SPIKE_STEP, Writing, write_run
+from benchmarks.tables import heading, row
 
 STEPS, TENSORS = 100_000, 1000
 RANKS, STEPS_OF_RANKS = 64, 256
@@ -133,13 +134,13 @@ def _runs(folder: Path) -> Writing:
 def _writing(folder: Path, short: Writing, long: Writing) -> Iterator[str]:
     from tensorvitals.store import RunReader
 
-    _heading(f"writing {TENSORS:,} tensors", f"{STEPS // 10:,} steps", f"{STEPS:,} steps")
+    heading(f"writing {TENSORS:,} tensors", f"{STEPS // 10:,} steps", f"{STEPS:,} steps")
     both = short, long
-    _row("most bytes under the budget, MiB", *(f"{w.most_disk_bytes / 2**20:,.0f}" for w in both))
-    _row("most memory of the process, MB", *(f"{max(w.resident_bytes) / 1e6:.0f}" for w in both))
-    _row("`close()`, s", *(f"{w.close_seconds:.2f}" for w in both))
+    row("most bytes under the budget, MiB", *(f"{w.most_disk_bytes / 2**20:,.0f}" for w in both))
+    row("most memory of the process, MB", *(f"{max(w.resident_bytes) / 1e6:.0f}" for w in both))
+    row("`close()`, s", *(f"{w.close_seconds:.2f}" for w in both))
     per_step = short.writer_seconds / (STEPS // 10), long.writer_seconds / STEPS
-    _row("the writer's thread, ms a step", *(f"{seconds * 1e3:.2f}" for seconds in per_step))
+    row("the writer's thread, ms a step", *(f"{seconds * 1e3:.2f}" for seconds in per_step))
     tenths = [max(part) / 1e6 for part in np.array_split(long.resident_bytes, 10)]
     print("\nMemory in each tenth of the long run, MB:", *(f"{size:.0f}" for size in tenths))
 
@@ -159,11 +160,11 @@ def _writing(folder: Path, short: Writing, long: Writing) -> Iterator[str]:
 
 
 def _reading(folder: Path) -> Iterator[str]:
-    _heading("reading", f"{STEPS // 10:,} steps", f"{STEPS:,} steps", "long ÷ short")
+    heading("reading", f"{STEPS // 10:,} steps", f"{STEPS:,} steps", "long ÷ short")
     for name, call in _READINGS.items():
         short, long = _quickest(call, folder / "short", folder / "long")
         ratio = long.seconds / short.seconds
-        _row(name, short, long, f"{ratio:.2f}")
+        row(name, short, long, f"{ratio:.2f}")
         if ratio > TIME_LIMIT:
             yield f"{name} on the long run: {ratio:.2f}× > {TIME_LIMIT}"
         if max(short.peak_bytes, long.peak_bytes) > MEMORY_LIMIT:
@@ -171,13 +172,13 @@ def _reading(folder: Path) -> Iterator[str]:
 
 
 def _listing(folder: Path) -> Iterator[str]:
-    _heading("reading", f"{RANKS} ranks", f"{RUNS:,} runs")
+    heading("reading", f"{RANKS} ranks", f"{RUNS:,} runs")
     for name, call in _LISTINGS.items():
         readings = [_read(*call, folder / "ranks"), _read(*call, folder / "runs")]
-        _row(name, *readings)
+        row(name, *readings)
         if max(reading.peak_bytes for reading in readings) > MEMORY_LIMIT:
             yield f"{name} takes over {MEMORY_LIMIT / 1e9:.0f} GB"
-    _row("the layer map", _read(*_READINGS["the layer map"], folder / "ranks"), "")
+    row("the layer map", _read(*_READINGS["the layer map"], folder / "ranks"), "")
 
 
 def _quickest(call: tuple[str, str], *folders: Path) -> list[Reading]:
@@ -197,16 +198,6 @@ def _read(code: str, argument: str, folder: Path) -> Reading:
         raise RuntimeError(f"{argument} failed on {folder}:\n{done.stderr}")
     peak = int(done.stderr.partition("VmHWM:")[2].split()[0]) * 1024
     return Reading(seconds, sum(after[2:4]) - sum(before[2:4]), peak)
-
-
-def _row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def _heading(*cells: str) -> None:
-    print()
-    _row(*cells)
-    print("|---" * len(cells) + "|")
 
 
 if __name__ == "__main__":

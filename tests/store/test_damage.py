@@ -187,7 +187,7 @@ def call(capsys, monkeypatch):
         with pytest.raises(SystemExit) as stop:
             main(list(map(str, arguments)))
         out, err = capsys.readouterr()
-        return stop.value.code, re.sub(r"\S+ kB on disk", "", out), err
+        return stop.value.code, re.sub(r"\S+ KiB on disk", "", out), err
 
     return call
 

@@ -1,6 +1,5 @@
 """Tells the rules of the memory's limits, of graphs that stay alive, and of failed allocations."""
 
-import linecache
 import math
 import sys
 from collections import deque
@@ -18,6 +17,7 @@ from tensorvitals.capture.optimizers import OptimizerTap
 from tensorvitals.capture.sink import Sink
 from tensorvitals.capture.trees import tensors_in
 from tensorvitals.records import Fact
+from tensorvitals.wording import code_at
 
 _USUAL_OF = 64  # batches
 _FEW_GRAPHS, _MORE_GRAPHS = 16, 1.25  # the first count that is told, and the factor to the next
@@ -137,7 +137,7 @@ class MemoryWatch:
             "phase": phase,
             "where": where,
             "source": (source := allocation_errors.users_line(error)),
-            "code": _code_at(source),
+            "code": code_at(source),
             "device": str(device or "cpu"),
             "asked": allocation_errors.bytes_asked(error),
             "in_use": memory_limits.in_use(device),
@@ -191,8 +191,3 @@ def _running_in(trail: Sequence[str]) -> str:
 
 def _listed(shapes: list[torch.Size]) -> list[list[int]]:
     return [list(shape) for shape in shapes[:_MAX_SHAPES]]
-
-
-def _code_at(source: str | None) -> str:
-    file, _, line = (source or ":0").rpartition(":")
-    return linecache.getline(file, int(line)).strip()[:200]

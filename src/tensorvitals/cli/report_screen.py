@@ -10,7 +10,7 @@ from tensorvitals.analysis.report import Gap, Report, Uncovered
 from tensorvitals.cli.output import STATE_STYLES, columns, number, plain
 from tensorvitals.cli.profile_screens.steps import in_one_line
 from tensorvitals.findings import Finding, name_ranks
-from tensorvitals.wording import counted
+from tensorvitals.wording import counted, size
 
 _SCREEN_LINES = 40
 _MAX_WIDTH = 100
@@ -205,9 +205,7 @@ def _uncovered(group: Uncovered) -> Text:
 
 
 def _cost(report: Report) -> Text:
-    size = report.disk_bytes
-    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
-    facts = [f"{size / scale:,.1f} {unit} on disk"]
+    facts = [f"{size(report.disk_bytes)} on disk"]
     if cost := report.cost:
         per_step = cost.hook_ms_per_step + cost.writer_ms_per_step
         facts[:0] = [f"{cost.share:.1%} of wall time", f"{per_step:,.2f} ms a step"]

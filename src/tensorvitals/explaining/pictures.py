@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tensorvitals.errors import UsageError
 from tensorvitals.media.images import Image
+from tensorvitals.pictures import as_picture
 
 _CHANNELS = (1, 3, 4)
 _EXPECTED = (
@@ -75,8 +76,7 @@ def viewable(image: Tensor, like: Tensor) -> PIL.Image.Image:
     finite = like[like.isfinite()]
     low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 1.0)
     limits = (0, 1) if low >= 0 and high <= 1 else (low if low < high else low - 1, high)
-    pixels = Image(image, layout="CHW", range=limits).to_data()["pixels"][0]
-    return PIL.Image.fromarray(pixels[..., 0] if len(image) == 1 else pixels)
+    return as_picture(Image(image, layout="CHW", range=limits).to_data()["pixels"][0])
 
 
 def _checked(image: Any, what: str, dimensions: tuple[int, ...]) -> Tensor:

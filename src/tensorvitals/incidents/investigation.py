@@ -1,6 +1,5 @@
 """Replays an outbreak of NaN or Inf, and adds what that shows to what capture saw of it."""
 
-import linecache
 import math
 import re
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from tensorvitals.incidents.operands import explain
 from tensorvitals.incidents.rerun import INPUT, Outcome, Subject, rerun
 from tensorvitals.incidents.scene import Forward, SavedOp, Scene
 from tensorvitals.incidents.tracer import Birth
+from tensorvitals.wording import code_at
 
 Seen = dict[str, Any]  # the data of a `nonfinite` fact
 Recorded = dict[tuple[str, int], float]  # the rms of each sound output, in execution order
@@ -103,11 +103,6 @@ def bad_samples(scene: Scene, seen: Seen) -> Seen:
                 if samples := experiments.rows_not_finite(tensors[0], scene.batch_dim):
                     return _with_ids(forward, {"samples": samples})
     return {}
-
-
-def code_at(source: str | None) -> str:
-    file, _, line = (source or ":0").rpartition(":")
-    return linecache.getline(file, int(line)).strip()
 
 
 def named_operands(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:

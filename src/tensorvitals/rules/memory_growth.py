@@ -10,7 +10,8 @@ from tensorvitals.findings import Finding
 from tensorvitals.records import Fact
 from tensorvitals.rules.base import Rule
 from tensorvitals.rules.block import Block
-from tensorvitals.rules.memory_wording import KEPT_GRAPHS_ADVICE, Limit, size, tightest
+from tensorvitals.rules.memory_wording import KEPT_GRAPHS_ADVICE, Limit, tightest
+from tensorvitals.wording import duration, size
 
 _WARM_UP = 10  # steps
 _MAX_READINGS = 1024
@@ -195,7 +196,7 @@ def _message(column: str, growth: Growth, limit: Limit | None, graphs: Fact | No
         lines.append(
             f"At this rate it reaches {size(limit.bytes)} ({limit.name}) in about "
             f"{float(f'{room / growth.per_step:.2g}'):,.0f} steps, or "
-            f"{_duration(room / growth.per_second)}."
+            f"{duration(room / growth.per_second)}."
         )
     return "\n".join(lines)
 
@@ -207,10 +208,3 @@ def _about_graphs(graphs: Fact) -> str:
         f"At step {graphs.step} the graphs of {count:,} forwards were still alive, as when a "
         f"list keeps every loss.{held if 1 < unused <= count else ''}"
     )
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.0f} {unit}"
-    return f"{seconds:.0f} s"

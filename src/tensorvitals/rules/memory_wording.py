@@ -24,11 +24,3 @@ def tightest(limits: Mapping[str, Any], on_device: bool = False) -> Limit | None
     names = {"device": "the GPU's memory"} if on_device else _HOST_LIMITS
     known = (Limit(limits[key], name) for key, name in names.items() if limits.get(key))
     return min(known, default=None)
-
-
-def size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if abs(count) < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1024
-    return f"{count:,.0f} PiB"

@@ -7,7 +7,8 @@ from typing import Any
 from tensorvitals.findings import Finding
 from tensorvitals.records import Fact
 from tensorvitals.rules.base import Rule
-from tensorvitals.rules.memory_wording import KEPT_GRAPHS_ADVICE, size, tightest
+from tensorvitals.rules.memory_wording import KEPT_GRAPHS_ADVICE, tightest
+from tensorvitals.wording import size
 
 Failure = dict[str, Any]  # the data of an `out_of_memory` fact
 

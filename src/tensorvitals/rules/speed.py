@@ -12,6 +12,7 @@ from tensorvitals.findings import Finding
 from tensorvitals.records import PARTS, TIMING
 from tensorvitals.rules.base import Rule
 from tensorvitals.rules.block import Block, Floats
+from tensorvitals.wording import duration
 
 SPAN = 25  # steps
 LOADER_ADVICE = (
@@ -41,12 +42,6 @@ def typical(seconds: Floats) -> float:
     A median would miss a loader with eight workers, which keeps only every eighth step waiting.
     """
     return float(np.minimum(seconds, np.quantile(seconds, 0.9, method="higher")).mean())
-
-
-def duration(seconds: float) -> str:
-    if seconds >= 1:
-        return f"{seconds:,.1f} s"
-    return f"{1000 * seconds:.0f} ms" if seconds >= 0.01 else f"{1000 * seconds:.2g} ms"
 
 
 class Span(NamedTuple):

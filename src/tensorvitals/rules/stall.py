@@ -7,6 +7,7 @@ from typing import Any
 from tensorvitals.findings import Finding
 from tensorvitals.records import Fact
 from tensorvitals.rules.base import Rule
+from tensorvitals.wording import duration
 
 Position = dict[str, Any]
 
@@ -59,8 +60,8 @@ class Stall(Rule):
         data = stall.data
         own, others = data["own"], data["others"]
         suspects, charge = _suspects([own, *others])
-        usual = f" (a step takes {_duration(data['usual'])})" if data["usual"] else ""
-        waited = _duration(lasted or data["seconds"])
+        usual = f" (a step takes {duration(data['usual'])})" if data["usual"] else ""
+        waited = duration(lasted or data["seconds"])
         lines = [f"Stall at step {stall.step}{_place(own)}: no progress for {waited}{usual}"]
         if own.get("source"):
             lines.append(f"{PurePath(own['source']).name}   {own['text']}".rstrip())
@@ -157,9 +158,3 @@ def _ranks(positions: list[Position]) -> str:
     numbers = sorted(position["rank"] for position in positions)
     more = f" and {len(numbers) - _RANKS_SHOWN} more" if len(numbers) > _RANKS_SHOWN else ""
     return f"rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_RANKS_SHOWN]))}{more}"
-
-
-def _duration(seconds: float) -> str:
-    if seconds >= 600:
-        return f"{seconds / 60:.0f} min"
-    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"

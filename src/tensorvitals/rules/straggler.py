@@ -10,7 +10,8 @@ from tensorvitals.findings import Finding
 from tensorvitals.records import PARTS, TIMING
 from tensorvitals.rules.across import Across, AcrossRule
 from tensorvitals.rules.block import Floats
-from tensorvitals.rules.speed import IN_WORDS, LOADER_ADVICE, PHASES, SPAN, Streak, duration
+from tensorvitals.rules.speed import IN_WORDS, LOADER_ADVICE, PHASES, SPAN, Streak
+from tensorvitals.wording import duration
 
 _OF_A_SLOW_DEVICE = (
     "balance the batches between ranks, by length or size; and see whether its device is "

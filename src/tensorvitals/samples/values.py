@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tensorvitals.media.base import MAX_BYTES, as_array, is_tensor
 from tensorvitals.media.images import Image, is_picture
+from tensorvitals.pictures import as_picture
 from tensorvitals.samples.schema import HALVES, NUMBERS, Type, dtype_of
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
@@ -143,4 +144,4 @@ def pictures(value: Any) -> list[Any]:
     data = value.to_data()
     if data["caption"] is not None:
         raise ValueError("its caption would be lost. Keep that in a field of its own")
-    return [PIL.Image.fromarray(p[..., 0] if p.shape[2] == 1 else p).copy() for p in data["pixels"]]
+    return [as_picture(pixels).copy() for pixels in data["pixels"]]

@@ -14,6 +14,7 @@ import numpy as np
 
 from tensorvitals import unpacking
 from tensorvitals.errors import ReadError
+from tensorvitals.pictures import as_picture
 from tensorvitals.records import Media
 from tensorvitals.store.documents import DamageError, Document, naming
 
@@ -106,8 +107,5 @@ def _safetensors(arrays: dict[str, Any]) -> bytes:
 
 
 def _png(pixels: Any) -> bytes:
-    import PIL.Image
-
-    image = PIL.Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-    image.save(file := io.BytesIO(), "PNG", compress_level=3)
+    as_picture(pixels).save(file := io.BytesIO(), "PNG", compress_level=3)
     return file.getvalue()

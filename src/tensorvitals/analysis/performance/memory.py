@@ -10,8 +10,9 @@ import pyarrow as pa
 from tensorvitals.analysis.downsampling import extremes
 from tensorvitals.analysis.performance.advice import Advice
 from tensorvitals.findings import Finding, ranked
-from tensorvitals.rules.memory_wording import Limit, size, tightest
+from tensorvitals.rules.memory_wording import Limit, tightest
 from tensorvitals.store import RunReader, layout, tables
+from tensorvitals.wording import size
 
 _BUCKETS = 100  # of a history
 _NEAR = 0.85  # of a limit

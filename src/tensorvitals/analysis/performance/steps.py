@@ -14,11 +14,12 @@ from tensorvitals.importers.mindspore import profiler
 from tensorvitals.importers.mindspore.profiler import TimelineSummary
 from tensorvitals.peers.placements import Placements
 from tensorvitals.records import PARTS
-from tensorvitals.rules.speed import IN_WORDS, LOADER_ADVICE, duration, typical
+from tensorvitals.rules.speed import IN_WORDS, LOADER_ADVICE, typical
 from tensorvitals.rules.straggler import advice_for_straggler, in_common, lag_of
 from tensorvitals.store import RunReader
 from tensorvitals.store.history import read_timings
 from tensorvitals.store.steps import Steps
+from tensorvitals.wording import duration
 
 Timings = NDArray[np.void]
 

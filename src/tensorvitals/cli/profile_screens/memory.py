@@ -5,7 +5,7 @@ from rich.text import Text
 
 from tensorvitals.analysis.performance.memory import MemorySummary, Usage, describe_kill
 from tensorvitals.cli.output import columns, plain
-from tensorvitals.rules.memory_wording import size
+from tensorvitals.wording import size
 
 _MAX_RANKS, _MAX_FINDINGS = 8, 3
 _BARS, _WIDTH = "▁▂▃▄▅▆▇█", 24

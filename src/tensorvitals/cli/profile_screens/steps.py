@@ -4,8 +4,7 @@ from rich.text import Text
 
 from tensorvitals.analysis.performance.steps import Split, StepSummary
 from tensorvitals.cli.output import columns, plain
-from tensorvitals.rules.speed import duration
-from tensorvitals.wording import counted
+from tensorvitals.wording import counted, duration
 
 _MAX_RANKS = 8
 
