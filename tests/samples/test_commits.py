@@ -16,8 +16,10 @@ import pytest
 
 import tensorvitals as vitals
 from tensorvitals.console import VitalsWarning
-from tensorvitals.samples import Samples, Writer, load
+from tensorvitals.samples import Writer, load
 from tensorvitals.samples.batch import Batch
+from tensorvitals.samples.reading import load_together
+from tensorvitals.samples.writing import LiveWriter
 
 DYING = [sys.executable, Path(__file__).with_name("dying.py")]
 
@@ -81,7 +83,7 @@ def test_a_reader_keeps_the_commit_it_opened_while_shards_are_merged(tmp_path):
 
 
 def test_provisional_rows_are_replaced_but_not_under_a_reader(tmp_path):
-    with Writer(tmp_path) as writer:
+    with LiveWriter(tmp_path) as writer:
         writer.set_provisional(Batch.of({"id": [8, 9]}))
         writer.commit()
         early = load(tmp_path)
@@ -97,7 +99,7 @@ def test_several_stores_read_as_one_each_up_to_its_step(tmp_path):
     with Writer(tmp_path / "a") as a, Writer(tmp_path / "b") as b:
         a.add_batch(step=[0, 1, 2], loss=[3, 1, 9])
         b.add_batch(step=[2], loss=[1.5], note=["new"])
-    samples = Samples.of_stores([(tmp_path / "a", 2), (tmp_path / "b", None)])
+    samples = load_together([(tmp_path / "a", 2), (tmp_path / "b", None)])
     rows = [tuple(row.values()) for row in samples.sort("loss")]
     assert rows == [(1, 1, None), (2, 1.5, "new"), (0, 3, None)]
 

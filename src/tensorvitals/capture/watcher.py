@@ -108,6 +108,9 @@ class Watcher:
         stages += [(self.recorder, name) for name in of_recorder]
         return stages + [(tap, "_leave") for tap in self._taps]
 
+    def end_steps_with(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizers.sort(key=lambda tap: tap.optimizer is optimizer)
+
     def is_recording(self) -> bool:
         return self._step.recorded
 

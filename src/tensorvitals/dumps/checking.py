@@ -1,16 +1,19 @@
 """Refuses a dump that could save nothing of a given model."""
 
+import difflib
 from typing import Any
 
 from tensorvitals.capture.coverage import is_callable
 from tensorvitals.capture.inventory import join
 from tensorvitals.capture.plan import Plan
 from tensorvitals.dumps.options import Dump, check_dump
+from tensorvitals.errors import UsageError
+from tensorvitals.names import is_under
 
 
 def check_dump_of(plan: Plan, dump: Any) -> Dump | None:
     if (checked := check_dump(dump)) is not None:
-        checked.check_against(_recorded(plan))
+        _check_against(checked, _recorded(plan))
     return checked
 
 
@@ -35,3 +38,24 @@ def _recorded(plan: Plan) -> list[tuple[str, str]]:
 def _is_inside_any(name: str, modules: set[str]) -> bool:
     parents = (name.rsplit(".", cut)[0] for cut in range(1, name.count(".") + 1))
     return bool(name) and not modules.isdisjoint({"", *parents})
+
+
+def _check_against(dump: Dump, recorded: list[tuple[str, str]]) -> None:
+    """Only what is recorded can be saved, and a dump of nothing would be found out too late."""
+    if unrecorded := sorted((dump.signals or set()) - {signal for _, signal in recorded}):
+        raise UsageError(
+            f"The dump asks for {unrecorded[0]!r}, which is not recorded. Add it to `signals`."
+        )
+    for pattern in dump.names or ():
+        has = {signal for name, signal in recorded if is_under(name, [pattern])}
+        if not has:
+            names = {name for name, _ in recorded if name}
+            closest = ", ".join(difflib.get_close_matches(pattern, names, cutoff=0))
+            raise UsageError(
+                f"The dump's name {pattern!r} matches nothing that is watched. Closest: {closest}."
+            )
+        if dump.signals is not None and has.isdisjoint(dump.signals):
+            raise UsageError(
+                f"Of {pattern!r}, only {', '.join(sorted(has))} can be dumped. A layer's input "
+                'is recorded if watch() has "input" among its `signals`.'
+            )

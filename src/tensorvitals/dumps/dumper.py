@@ -11,7 +11,7 @@ from tensorvitals.capture.plan import Plan
 from tensorvitals.console import say, warn
 from tensorvitals.dumps.checking import check_dump_of
 from tensorvitals.dumps.graph_taker import GraphTaker
-from tensorvitals.dumps.options import DEFAULT_MAX_BYTES, Dump
+from tensorvitals.dumps.options import DEFAULT_MAX_BYTES, Dump, has_steps_from, takes, takes_step
 from tensorvitals.errors import UsageError
 from tensorvitals.incidents.recall import Recall
 from tensorvitals.journal import Journal
@@ -44,7 +44,7 @@ class Dumper:
         """Save the next step, or the steps that `dump` names."""
         if (checked := check_dump_of(self._plan, dump)) is None:
             return
-        if not checked.has_steps_from(step := self._journal.step):
+        if not has_steps_from(checked, step := self._journal.step):
             raise UsageError(f"The steps to dump have passed: the run is at step {step}.")
         if checked.max_bytes is not None:
             self._max_bytes, self._is_full = checked.max_bytes, False
@@ -60,7 +60,7 @@ class Dumper:
         step, asked, self._next = self._journal.step, self._next, []
         # Once the budget is spent, an endless dump would only list what it cannot save.
         standing = (dump for dump in self._standing if dump.has_steps or not self._is_full)
-        due = asked + [dump for dump in standing if dump.takes_step(step)]
+        due = asked + [dump for dump in standing if takes_step(dump, step)]
         if fresh := [dump for dump in due if dump not in self._active]:
             self._active += fresh
             self._room = self._measure_room()
@@ -117,7 +117,7 @@ class Dumper:
                 self.save(own, plain(weight).to("cpu", dtype) - before.to(dtype))
 
     def _takes(self, series: int) -> bool:
-        return series >= 0 and any(d.takes(self._journal.series[series]) for d in self._active)
+        return series >= 0 and any(takes(d, self._journal.series[series]) for d in self._active)
 
     def _take_request(self, request: dict[str, Any]) -> None:
         answer = {"request": request.get("id"), "step": self._journal.step, "refusal": None}

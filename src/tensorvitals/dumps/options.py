@@ -1,6 +1,5 @@
 """Which tensors to save, and when."""
 
-import difflib
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -45,37 +44,19 @@ class Dump:
         self.has_steps: bool = steps is not None
         self._steps: Steps = parse_steps(list(steps) if isinstance(steps, Iterator) else steps)
 
-    def takes_step(self, step: int) -> bool:
-        at = np.array([step])
-        return bool(self._steps.touch(at, at)[0])
 
-    def has_steps_from(self, step: int) -> bool:
-        return bool(self._steps.touch(np.array([step]), np.array([NO_LIMIT]))[0])
+def takes_step(dump: Dump, step: int) -> bool:
+    at = np.array([step])
+    return bool(dump._steps.touch(at, at)[0])
 
-    def takes(self, series: Series) -> bool:
-        is_named = self.names is None or is_under(series.name, self.names)
-        return is_named and (self.signals is None or series.signal in self.signals)
 
-    def check_against(self, recorded: list[tuple[str, str]]) -> None:
-        """Only what is recorded can be saved, and a dump of nothing would be found out too late."""
-        if unrecorded := sorted((self.signals or set()) - {signal for _, signal in recorded}):
-            raise UsageError(
-                f"The dump asks for {unrecorded[0]!r}, which is not recorded. Add it to `signals`."
-            )
-        for pattern in self.names or ():
-            has = {signal for name, signal in recorded if is_under(name, [pattern])}
-            if not has:
-                names = {name for name, _ in recorded if name}
-                closest = ", ".join(difflib.get_close_matches(pattern, names, cutoff=0))
-                raise UsageError(
-                    f"The dump's name {pattern!r} matches nothing that is watched. "
-                    f"Closest: {closest}."
-                )
-            if self.signals is not None and has.isdisjoint(self.signals):
-                raise UsageError(
-                    f"Of {pattern!r}, only {', '.join(sorted(has))} can be dumped. A layer's input "
-                    'is recorded if watch() has "input" among its `signals`.'
-                )
+def has_steps_from(dump: Dump, step: int) -> bool:
+    return bool(dump._steps.touch(np.array([step]), np.array([NO_LIMIT]))[0])
+
+
+def takes(dump: Dump, series: Series) -> bool:
+    is_named = dump.names is None or is_under(series.name, dump.names)
+    return is_named and (dump.signals is None or series.signal in dump.signals)
 
 
 def check_dump(dump: Any) -> Dump | None:

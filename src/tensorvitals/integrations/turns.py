@@ -41,4 +41,4 @@ class Turns:
 
     def _end_steps_with(self, optimizer: Optimizer) -> None:
         if (watcher := self._run._watcher) is not None:
-            watcher._optimizers.sort(key=lambda tap: tap.optimizer is optimizer)
+            watcher.end_steps_with(optimizer)

@@ -40,17 +40,16 @@ def load(path: str | os.PathLike[str]) -> "Samples":
     return Samples._of([(Path(path).expanduser(), None)])
 
 
+def load_together(stores: Iterable[tuple[Path, int | None]]) -> "Samples":
+    """Return one view of several stores, each without its rows from a given `step` on."""
+    return Samples._of([pair for pair in stores if not _is_being_created(pair[0])])
+
+
 class Samples:
     """Rows of a store, or a filtered and sorted view of them. Values are read when asked for."""
 
     def __init__(self, selection: Selection, schema: Schema, index: list[str]) -> None:
         self._selection, self.schema, self.index = selection, schema, index
-
-    @classmethod
-    def of_stores(cls, stores: Iterable[tuple[str | os.PathLike[str], int | None]]) -> "Samples":
-        """Return one view of several stores, each without its rows from a given `step` on."""
-        folders = [(Path(path), before) for path, before in stores]
-        return cls._of([pair for pair in folders if not _is_being_created(pair[0])])
 
     @classmethod
     def _of(cls, stores: list[tuple[Path, int | None]]) -> "Samples":

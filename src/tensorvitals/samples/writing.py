@@ -102,11 +102,6 @@ class Writer:
             self._waiting_rows += len(batch)
             self._waiting_bytes += batch.nbytes
 
-    def set_provisional(self, batch: Batch | None) -> None:
-        """Set rows that end the store from the next commit on, until they are replaced."""
-        self._check_open()
-        self._provisional = self._admitted(batch) if batch else None
-
     def commit(self) -> None:
         """Make all rows so far part of the store, at once. After an OSError it can be repeated."""
         self._check_open()
@@ -232,6 +227,15 @@ class Writer:
         path, fields = self.path / shard.file, list(self._store.schema)
         with shards.open_file(path) as file:
             return shards.ShardFile(path, shard, file).table(fields, None)[0].select(fields)
+
+
+class LiveWriter(Writer):
+    """For a run, whose worst samples so far can be read before their epoch has ended."""
+
+    def set_provisional(self, batch: Batch | None) -> None:
+        """Set rows that end the store from the next commit on, until they are replaced."""
+        self._check_open()
+        self._provisional = self._admitted(batch) if batch else None
 
 
 def _is_small(name: str, kind: object, first: Batch | None) -> bool:

@@ -11,9 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from tensorvitals.errors import ReadError
-from tensorvitals.samples import Samples, Writer, manifest
+from tensorvitals.samples import Samples, manifest
 from tensorvitals.samples.batch import Batch
+from tensorvitals.samples.reading import load_together
 from tensorvitals.samples.shards import ShardFile
+from tensorvitals.samples.writing import LiveWriter
 from tensorvitals.store import backlog, documents, layout
 from tensorvitals.store.attempt_files import AttemptFiles
 from tensorvitals.store.documents import DamageError, Document
@@ -47,7 +49,7 @@ def read(
             on_error(folder / manifest.NAME, error)
             if len(ends) > 1:  # or there is no rest, and opening it raises
                 del ends[folder]
-    return Samples.of_stores(ends.items())
+    return load_together(ends.items())
 
 
 def manifest_paths(attempt: Attempt, entries: Iterable[Document]) -> list[Path]:
@@ -91,7 +93,7 @@ class _Shelf:
 
     def __init__(self, files: AttemptFiles, name: str) -> None:
         self.files, self._name = files, name
-        self._writer: Writer | None = None
+        self._writer: LiveWriter | None = None
         self._part, self._least_step, self._logged_step = 0, layout.NO_LIMIT, layout.NO_LIMIT
         self.taken = 0  # of the batches that wait: the writer has them, and has not committed
         self.so_far: SoFar = None  # what the writer has
@@ -113,7 +115,7 @@ class _Shelf:
         if self._writer is not None:
             self._writer.abandon()
 
-    def _writer_for(self, batch: Batch) -> Writer:
+    def _writer_for(self, batch: Batch) -> LiveWriter:
         if self._writer is not None and self._writer.schema not in (None, batch.schema):
             self._writer.set_provisional(None)
             self._commit()
@@ -122,7 +124,7 @@ class _Shelf:
         if self._writer is None:
             folder = _folder(self.files.attempt, self._name, self._part)
             folder.parent.mkdir(exist_ok=True)  # and no more: a deleted run is the scribe's to mend
-            self._writer = Writer(folder)
+            self._writer = LiveWriter(folder)
             self._least_step = self._logged_step = layout.NO_LIMIT
         self._least_step = min(self._least_step, int(batch.column("step").min()))
         return self._writer
