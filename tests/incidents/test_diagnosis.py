@@ -92,6 +92,20 @@ def test_the_op_that_reaches_the_failure_is_named(middle, phase, op):
     assert Path(finding.source).name.startswith(("faulty.py:", "test_diagnosis.py:"))
 
 
+@pytest.mark.parametrize(
+    ("middle", "remedy"),
+    [
+        (lambda _, x: x / x[:1].std(0), "correction=0"),
+        (lambda _, x: x / x[:1].var(0), "correction=0"),
+        (lambda _, x: x % x.detach().abs(), "keep the divisor from zero"),
+        (lambda _, x: x.fmod(x.detach().abs()), "keep the divisor from zero"),
+    ],
+)
+def test_an_op_outside_its_domain_gets_a_remedy_of_its_own(middle, remedy):
+    [finding] = findings_of(network(middle))
+    assert remedy in finding.advice
+
+
 def test_samples_are_found_when_batches_differ_in_size_and_lie_along_another_dim():
     def data(step):
         return batch(step)[None, : 12 + step].expand(3, -1, -1)

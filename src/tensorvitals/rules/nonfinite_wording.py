@@ -12,12 +12,14 @@ _FIXES = {
     ("softmax", "log_softmax"): "leave every row a key to attend to (itself, say), or mask with "
     "torch.finfo(dtype).min in place of -inf.",
     ("log", "log2", "log10", "log1p"): "add a small epsilon inside the log, or use log_softmax.",
-    ("div", "rsqrt", "reciprocal"): "keep the divisor from zero with an epsilon or clamp_min.",
+    ("div", "rsqrt", "reciprocal", "remainder", "fmod"): "keep the divisor from zero with an "
+    "epsilon or clamp_min.",
+    ("std", "var"): "pass correction=0, or drop a last batch of one sample with drop_last=True.",
     ("sqrt", "pow", "atan2"): "keep its operand above zero, with an epsilon or clamp_min.",
     ("acos", "asin", "atanh", "logit"): "clamp its operand to just inside its domain.",
     ("exp", "expm1"): "clamp its operand, or work with logarithms.",
-    ("nll_loss", "nll_loss2d", "nll_loss_forward", "mean"): "drop batches with nothing to average "
-    "over, or divide the sum by max(count, 1).",
+    ("nll_loss", "nll_loss2d", "nll_loss_forward", "nll_loss2d_forward", "mean"): "drop batches "
+    "with nothing to average over, or divide the sum by max(count, 1).",
 }
 _BY_PHASE = {
     "input": "check those samples and their preprocessing; drop or impute the bad values.",
