@@ -18,5 +18,5 @@ def whole_number(argument: str, value: Any, least: int | None, most: int = _LARG
         return number
     limits = "" if least is None else f" from {least}"
     if most < _LARGEST or (number is not None and number > most):
-        limits += f" up to {most:,}"
+        limits += f" {'to' if limits else 'up to'} {most:,}"
     raise UsageError(f"{argument} takes a whole number{limits}, but got {value!r}.")

@@ -24,7 +24,7 @@ def short_path(path: Path) -> str:
 
 
 def duration(seconds: float) -> str:
-    for unit, length, least in (("days", 86400, 2), ("h", 3600, 2), ("min", 60, 10)):
+    for unit, length, least in (("days", 86400, 2), ("h", 3600, 2), ("min", 60, 5)):
         if seconds >= least * length:
             return f"{seconds / length:,.0f} {unit}"
     if seconds >= 1:

@@ -240,7 +240,7 @@ def test_an_image_is_drawn_from_black_to_white_whatever_its_range(white):
         (None, {"mask": torch.ones(1, 4, 4)}, r"Expected the image's, \(1, 8, 8\)"),
         (None, {"threshold": 1}, "below 1"),
         (None, {"mode": "hide"}, "'keep', 'remove'"),
-        (None, {"batch_size": 0}, "1 or more"),
+        (None, {"batch_size": 0}, "whole number from 1"),
         (None, {"activation": "none"}, "no probability"),
         (None, {"preprocess": lambda x: x[:1]}, r"shape \(2, labels\)"),
         (None, {"fields": {"id": [1]}}, "Pass run="),

@@ -189,7 +189,7 @@ def test_a_later_batch_may_need_wider_types_or_hold_odd_files(keep):
         ({"keep": True}, "True"),
         ({"keep": Worst(1)}, r"by='loss'.*\['label'\]"),
         ({"keep": Worst(1, by="x")}, "one number in each row"),
-        ({"step": -1}, "negative"),
+        ({"step": -1}, "whole number from 0"),
     ],
 )
 def test_a_wrong_call_raises_at_once_and_keeps_nothing(wrong, told):
@@ -210,7 +210,7 @@ def test_other_wrong_calls_say_what_to_do():
         (lambda: run.log_samples("val"), "no fields"),
         (lambda: run.log_samples("val", [1]), "dict"),
         (lambda: run.log_samples("val", {"a": [1]}, a=[1]), "twice"),
-        (lambda: Worst(0), "1 or more"),
+        (lambda: Worst(0), "whole number from 1"),
         (lambda: Worst(1, per="batch"), "epoch"),
         (lambda: vitals.load(run.path).samples("val"), "log_samples"),
         (lambda: (run.close(), run.log_samples("val", a=[1])), "closed"),
