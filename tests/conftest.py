@@ -15,6 +15,15 @@ def _no_system_metrics_unless_asked():
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _no_run_outlives_its_file():
+    """Its threads and wrappers would fail the tests of whichever file the worker takes next."""
+    from tensorvitals import lifetime
+
+    yield
+    lifetime._end_all()
+
+
 @pytest.fixture
 def without_kernel(monkeypatch):
     """Behave as on a machine that had no compiler."""

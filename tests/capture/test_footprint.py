@@ -145,7 +145,7 @@ def traces(training):
         "weights' hooks": [dict(w._backward_hooks or {}) for w in training.model.parameters()],
         "optimizer": [*optimizer._optimizer_step_pre_hooks, *optimizer._optimizer_step_post_hooks],
         "wrappers": [torch.autograd.backward, torch.Tensor.backward, *vars(scaler).values()],
-        "threads": set(threading.enumerate()),
+        "threads": {one for one in threading.enumerate() if one.name.startswith("tensorvitals")},
     }
 
 
