@@ -101,6 +101,7 @@ def test_the_op_that_reaches_the_failure_is_named(middle, phase, op):
         (lambda _, x: x.fmod(x.detach().abs()), "keep the divisor from zero"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 def test_an_op_outside_its_domain_gets_a_remedy_of_its_own(middle, remedy):
     [finding] = findings_of(network(middle))
     assert remedy in finding.advice

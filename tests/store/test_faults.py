@@ -42,7 +42,8 @@ def faulty(monkeypatch):
 
 
 def the_one_warning(recwarn):
-    (warning,) = recwarn.list
+    assert len(recwarn) == 1, [str(caught.message) for caught in recwarn]
+    warning = recwarn[0]
     assert warning.category is VitalsWarning
     assert "Training goes on" in str(warning.message)
     return str(warning.message)
