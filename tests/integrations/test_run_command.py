@@ -157,7 +157,12 @@ def test_ranks_of_torchrun_share_a_run(script, monkeypatch):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_signal_ends_the_script_and_the_run(script, number):
     write(script, f"{TRAINING}    os.kill(os.getpid(), {int(number)})\n    input()\n")
-    assert python(*RUN, script).returncode == -number
+    # A shell's background job ignores SIGINT, and would pass that on.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert python(*RUN, script).returncode == -number
+    finally:
+        signal.signal(signal.SIGINT, inherited)
     assert vitals.load("vitals").state == "interrupted"
 
 
