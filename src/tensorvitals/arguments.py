@@ -3,12 +3,11 @@
 import operator
 from typing import Any
 
+from tensorvitals.choices import END
 from tensorvitals.errors import UsageError
 
-_LARGEST = 2**62 - 1  # which leaves room for arithmetic in int64
 
-
-def whole_number(argument: str, value: Any, least: int | None, most: int = _LARGEST) -> int:
+def whole_number(argument: str, value: Any, least: int | None, most: int = END - 1) -> int:
     """NumPy's integers will do, and True will not."""
     try:
         number = None if isinstance(value, bool) else operator.index(value)
@@ -17,6 +16,6 @@ def whole_number(argument: str, value: Any, least: int | None, most: int = _LARG
     if number is not None and (least is None or least <= number) and number <= most:
         return number
     limits = "" if least is None else f" from {least}"
-    if most < _LARGEST or (number is not None and number > most):
+    if most < END - 1 or (number is not None and number > most):
         limits += f" {'to' if limits else 'up to'} {most:,}"
     raise UsageError(f"{argument} takes a whole number{limits}, but got {value!r}.")

@@ -55,7 +55,9 @@ def explain(
     The model is left as it was found, and a run that watches it records nothing of the search.
     """
     model = bare(model)
-    _check_options(mode, threshold, activation, preprocess, batch_size, max_evaluations)
+    _check_options(mode, threshold, activation, preprocess)
+    batch_size = whole_number("batch_size", batch_size, 1)
+    max_evaluations = whole_number("max_evaluations", max_evaluations, 1)
     threshold = float(threshold)
     checked = pictures.checked_images(images)
     plans = [plan_windows(image.shape[1], image.shape[2], windows, strides) for image in checked]
@@ -105,9 +107,7 @@ def _labels(chosen: list[int] | None, probabilities: Tensor, threshold: float) -
     return ranked[: max(1, int((probabilities > threshold).sum()))].tolist()
 
 
-def _check_options(
-    mode: str, threshold: Any, activation: str, preprocess: Any, batch_size: Any, most: Any
-) -> None:
+def _check_options(mode: str, threshold: Any, activation: str, preprocess: Any) -> None:
     for name, value, choices in (
         ("mode", mode, ("keep", "remove")),
         ("activation", activation, ACTIVATIONS),
@@ -118,5 +118,3 @@ def _check_options(
         raise UsageError(f"threshold={threshold!r} must be a probability above 0 and below 1.")
     if preprocess is not None and not callable(preprocess):
         raise UsageError(f"preprocess takes a function of a batch, but got {preprocess!r}.")
-    whole_number("batch_size", batch_size, 1)
-    whole_number("max_evaluations", most, 1)

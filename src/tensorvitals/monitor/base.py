@@ -53,7 +53,7 @@ class BaseMonitor:
         self._records = Records((), {})
         self._enable = True
         if max_records is not None:
-            whole_number("max_records", max_records, 1)
+            max_records = whole_number("max_records", max_records, 1)
         for option, given in (("detach", detach), ("cpu", cpu)):
             if not isinstance(given, bool):
                 raise UsageError(f"{option} takes True or False, but got {given!r}.")

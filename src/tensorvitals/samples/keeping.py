@@ -26,7 +26,7 @@ class Worst:
     lowest: bool = False
 
     def __post_init__(self) -> None:
-        whole_number("Worst's k", self.k, 1)
+        object.__setattr__(self, "k", whole_number("Worst's k", self.k, 1))
         if not isinstance(self.by, str):
             raise UsageError(f'Worst(by={self.by!r}) must name a field, as in by="loss".')
         if self.per not in ("epoch", "step"):
