@@ -145,8 +145,14 @@ def traces(training):
         "weights' hooks": [dict(w._backward_hooks or {}) for w in training.model.parameters()],
         "optimizer": [*optimizer._optimizer_step_pre_hooks, *optimizer._optimizer_step_post_hooks],
         "wrappers": [torch.autograd.backward, torch.Tensor.backward, *vars(scaler).values()],
-        "threads": {one for one in threading.enumerate() if one.name.startswith("tensorvitals")},
+        "threads": set(threading.enumerate()),
     }
+
+
+def assert_nothing_is_left(training, before):
+    """A thread of an earlier test may have ended meanwhile."""
+    after = traces(training)
+    assert after == before | {"threads": before["threads"] & after["threads"]}
 
 
 def test_nothing_is_left_once_the_last_run_is_closed():
@@ -157,7 +163,7 @@ def test_nothing_is_left_once_the_last_run_is_closed():
     first.close()
     training.run()
     second.close()
-    assert traces(training) == before
+    assert_nothing_is_left(training, before)
     assert column(vitals.load(first.path).stats("0.weight", signal="weight_grad"), "step") == [0]
     assert len(vitals.load(second.path).stats("0.weight", signal="weight_grad")) == 2
 
@@ -171,7 +177,7 @@ def test_nothing_is_left_after_a_forward_was_cut_short(error):
     before = traces(training)
     with pytest.raises(error), training.watch():
         training.run()
-    assert traces(training) == before
+    assert_nothing_is_left(training, before)
 
 
 def test_a_graph_that_outlives_the_run_still_goes_backward():

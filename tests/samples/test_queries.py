@@ -143,7 +143,7 @@ def test_numbers_of_another_type_are_compared_exactly(tmp_path, column, index):
         (lambda s: s.where(("name", "in", "cat")), "takes a list"),
         (lambda s: s.categories("loss"), "Cannot group by 'loss'"),
         (lambda s: s.sort(["loss"]), "no field"),
-        (lambda s: s.page(-1), "from 0, but got -1"),
+        (lambda s: s.page(-1), "number takes a whole number from 0, but got -1"),
         (lambda s: s.take(1), "take"),
         (lambda s: s[:2], "take"),
     ],
