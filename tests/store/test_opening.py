@@ -11,10 +11,10 @@ import pytest
 from recorded import finding, output_of, record, start, step_rows
 
 from tensorvitals import load
+from tensorvitals.core.redact import redact_command
 from tensorvitals.errors import UsageError
 from tensorvitals.records import Metrics
 from tensorvitals.store import RunReader
-from tensorvitals.store.masking import mask_command
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_arguments_that_only_sound_secret_are_kept():
         "--max-tokens 512 --tokenizer gpt2 --pad-token <pad> --label-key y eos_token_id=2 "
         "--use-auth-token --lr 1 https://host:80/a@b task-specific-fine-tuning-of-models"
     )
-    assert mask_command(command.split()) == command.split()
+    assert redact_command(command.split()) == command.split()
 
 
 def test_resume_goes_on_after_the_last_step_of_the_latest_run(tmp_path):

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from tensorvitals import console
 from tensorvitals.arguments import whole_number
+from tensorvitals.core.redact import redact_config
 from tensorvitals.errors import ReadError, UsageError
 from tensorvitals.records import SYSTEM
 from tensorvitals.store import catalog, documents, joining, layout, provenance, status
 from tensorvitals.store.destination import Destination
 from tensorvitals.store.documents import Document
-from tensorvitals.store.masking import mask_config
 from tensorvitals.store.reader import RunReader
 from tensorvitals.store.steps import Steps
 from tensorvitals.store.writer import RunWriter
@@ -62,7 +62,7 @@ def open_run(
         "format_version": layout.FORMAT_VERSION,
         "name": wish or f"{time.strftime('%m%d-%H%M')}-{provenance.script_stem()}",
         "created": time.time(),
-        "config": mask_config(documents.plain(config or {})),
+        "config": redact_config(documents.plain(config or {})),
         **origin,
     }
     destination = Destination(

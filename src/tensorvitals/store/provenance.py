@@ -8,15 +8,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tensorvitals.core.redact import redact_command
 from tensorvitals.store.documents import Document
-from tensorvitals.store.masking import mask_command
 from tensorvitals.version import __version__
 
 _GIT_SECONDS = 1.0
 
 
 def describe() -> Document:
-    return {"versions": _versions(), "command": mask_command(sys.argv), "git": _git()}
+    return {"versions": _versions(), "command": redact_command(sys.argv), "git": _git()}
 
 
 def script_stem() -> str:

@@ -1,0 +1,133 @@
+"""Decides from a setting's name, and from how its value looks, whether the value is a secret."""
+
+import enum
+import functools
+import re
+
+
+class Secrecy(enum.IntEnum):
+    """How strongly a name suggests that its value is a secret."""
+
+    NONE = 0  # pad_token, num_key_value_heads
+    POSSIBLE = 1  # my_key: a secret unless the value reads like a name
+    LIKELY = 2  # my_token: a secret unless the value is a number or a vocabulary token
+    CERTAIN = 3  # password, hf_token
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_SECRET_NOUNS = _words(
+    "password passwd passphrase passcode pwd secret credential creds authorization apikey cookie"
+)
+# These are ordinary words in machine learning, so the word before them decides.
+_AMBIGUOUS_NOUNS = {
+    "auth": Secrecy.LIKELY,
+    "bearer": Secrecy.LIKELY,
+    "jwt": Secrecy.LIKELY,
+    "token": Secrecy.LIKELY,
+    "key": Secrecy.POSSIBLE,
+    "pass": Secrecy.POSSIBLE,
+    "pat": Secrecy.POSSIBLE,
+    "pw": Secrecy.POSSIBLE,
+}
+_SECRET_QUALIFIERS = _words(
+    "access account admin api app auth basic bearer bot client consumer csrf database db decryption"
+    " deploy email encryption ftp hmac http hub jwt license login mail master oauth personal"
+    " private proxy refresh registry root sas security service session signing smtp ssh ssl"
+    " storage subscription tls webhook"
+    " anthropic aws azure clearml cohere comet databricks discord docker gcp gemini gh git github"
+    " gitlab google groq hf huggingface kaggle mlflow mongo mysql neptune npm openai openrouter pg"
+    " postgres pypi redis sendgrid slack stripe telegram twilio vault wandb"
+)
+_HARMLESS_QUALIFIERS = _words(
+    "action added answer audio backward begin blank boa boi bos cache class cls column completion"
+    " context data decoder delimiter dict drop encoder end eoa eod eoi eos eot eval extra fill"
+    " first foreign forward generated global group idx ignore image img index input label lang"
+    " language last loss mask max meta metric min model monitor n new next num output pad padding"
+    " partition past patch per placeholder pooling prefix primary prompt public query register"
+    " response rng second seed sep sink sort source special src start state stop suffix target"
+    " task text tgt think total train unk unknown val video vision word"
+)
+# After a secret's name, these describe the secret or say where it is kept.
+_DESCRIPTORS = _words(
+    "backend bits class count dim dir enabled encoder decoder env error expiry field file filename"
+    " folder format id len length limit loss manager method mode name path policy prob provider"
+    " rate ratio required scale scope shape size source ttl type url var variable weight"
+)
+_VARIANTS = _words("b backup dev list new old prod production raw staging str string test v value")
+_COUNTERS = _words("max min n num total")
+_JOINED_ENDINGS = ("password", "passwd", "secret", "apikey")
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_JOINED = re.compile(r"(.+)(token|key|pass)")
+_READABLE_PART = re.compile(
+    r"(?:[a-z]{1,15}|[A-Z]{1,3}|[A-Z][a-z]{1,14})\d{0,3}"
+    r"|[a-z]{0,15}(?:[A-Z][a-z]{2,14}){1,6}\d{0,3}|\d{1,4}[a-zA-Z]?|NaN|"
+)
+_NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?")
+_VOCABULARY_TOKEN = re.compile(r"<.*>|\[.*\]|[▁Ġ#].*|.{0,2}|\W*", re.DOTALL)
+_LONGEST_NAME = 200
+
+
+def secrecy_of(name: str) -> Secrecy:
+    """Return how strongly a name in snake, camel, kebab or dotted case suggests a secret."""
+    return _secrecy_of(name[-_LONGEST_NAME:])
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Return whether a string or a number, given as text, is a secret under this name."""
+    secrecy = secrecy_of(name)
+    if secrecy is Secrecy.NONE or not value:
+        return False
+    if _NUMBER.fullmatch(value):
+        is_count = not _COUNTERS.isdisjoint(_split(name)) or name.lower().endswith("s")
+        return secrecy is Secrecy.CERTAIN and value.isdigit() and len(value) > 3 and not is_count
+    if name.lstrip("-") in ("PWD", "OLDPWD") and value.startswith("/"):
+        return False
+    if secrecy is Secrecy.CERTAIN:
+        return True
+    if _VOCABULARY_TOKEN.fullmatch(value):
+        return False
+    return secrecy is Secrecy.LIKELY or not all(map(is_readable, value.split()))
+
+
+def is_readable(text: str) -> bool:
+    """Return whether text is made of words, like `val/top1_acc`, and not of random characters."""
+    parts = re.split(r"[-_./:@]", text)
+    is_constant = "_" in text and text.isupper()
+    return all(_READABLE_PART.fullmatch(part.lower() if is_constant else part) for part in parts)
+
+
+@functools.lru_cache(maxsize=4096)
+def _secrecy_of(name: str) -> Secrecy:
+    words = _split(name)
+    while len(words) > 1 and words[-1] in _VARIANTS:
+        words.pop()
+    if not words or words[-1] in _DESCRIPTORS:
+        return Secrecy.NONE
+    for index, word in enumerate(words):
+        noun = word.removesuffix("s")
+        if word in _SECRET_NOUNS or noun in _SECRET_NOUNS or noun.endswith(_JOINED_ENDINGS):
+            return Secrecy.CERTAIN
+        is_ambiguous = word in _AMBIGUOUS_NOUNS or noun in _AMBIGUOUS_NOUNS
+        if is_ambiguous and index and words[index - 1] in _SECRET_QUALIFIERS:
+            return Secrecy.CERTAIN
+    last = words[-1]
+    if len(words) > 1 and words[-2] in _HARMLESS_QUALIFIERS:
+        return Secrecy.NONE
+    if words == ["pass"] or words == ["auth"]:
+        return Secrecy.CERTAIN
+    if last in ("keys", "tokens"):
+        return Secrecy.POSSIBLE
+    return _AMBIGUOUS_NOUNS.get(last, Secrecy.NONE)
+
+
+def _split(name: str) -> list[str]:
+    words: list[str] = []
+    for word in _WORD.findall(name[-_LONGEST_NAME:]):
+        joined = _JOINED.fullmatch(word.lower())
+        is_joined = joined and (joined[1] in _SECRET_QUALIFIERS or joined[1] == "secret")
+        words += joined.groups() if joined and is_joined else [word.lower()]
+    return words
