@@ -156,6 +156,11 @@ def test_jagged_values_are_the_rows_end_to_end():
     assert internals.jagged_values(nested).tolist() == [1, 0, 0]
 
 
+def test_ragged_dim_follows_a_transpose():
+    nested = torch.nested.nested_tensor([torch.ones(1, 3), torch.ones(2, 3)], layout=torch.jagged)
+    assert [internals.ragged_dim(t) for t in (nested, nested.transpose(1, 2))] == [1, 2]
+
+
 def test_has_own_dispatch_tells_wrappers_from_mere_subclasses():
     nested = torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged)
     assert internals.has_own_dispatch(nested)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tensorvitals import torch_internals
+from tensorvitals.stats.jagged import without_padding
 
 # data_ptr would end the sharing of a copy-on-write tensor, but old torch has no other.
 address_of: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
@@ -61,7 +62,7 @@ def plain(tensor: Tensor) -> Tensor:
     """Return a tensor that ordinary ops can read, without touching memory that it does not own."""
     tensor = torch_internals.local_shard(tensor)
     if tensor.layout == torch.jagged:
-        tensor = torch_internals.jagged_values(tensor)
+        tensor = without_padding(tensor)
     if torch.nn.parameter.is_lazy(tensor):
         return torch.empty(0)
     if torch_internals.is_func_wrapper(tensor):

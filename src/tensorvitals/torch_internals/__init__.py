@@ -100,6 +100,10 @@ def jagged_values(tensor: Any) -> Tensor:
     return values
 
 
+def ragged_dim(tensor: Any) -> int:
+    return int(tensor._ragged_idx)
+
+
 def has_own_dispatch(tensor: Tensor) -> bool:
     return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 

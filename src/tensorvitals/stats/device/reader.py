@@ -37,7 +37,8 @@ class DeviceReader:
     """Every method launches work on the current stream and returns at once.
 
     What it returns is a function to call once the reading has been sent and has arrived. Only a
-    sparse tensor waits for its device, as torch must to count its distinct indices.
+    sparse tensor waits for its device, as torch must to count its distinct indices, and a jagged
+    one for its offsets.
     """
 
     def __init__(self) -> None:
