@@ -14,6 +14,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
+from sklearn.datasets import load_digits
 from sklearn.metrics import precision_score, recall_score
 
 import tensorvitals as vitals
@@ -75,6 +76,49 @@ def test_grey_images_and_layouts_that_are_given(shape, layout, stored):
 def test_no_value_in_an_image_is_an_error(values, limits, pixels):
     media = round_trip(vitals.Image([values], range=limits))
     assert media.data["pixels"].ravel().tolist() == pixels
+
+
+def stored_pixels(batch, directory):
+    """Return a batch of grey images as `log` stores it, and as `log_samples` does."""
+    with vitals.start(dir=directory) as run:
+        run.log(item=vitals.Image(batch, layout="NHW"))
+        run.log_samples("rows", image=vitals.Image(batch, layout="NHW"))
+    recording = vitals.load(run.path)
+    rows = np.stack([np.asarray(row["image"]) for row in recording.samples("rows")])
+    return recording.media()[0].data["pixels"][..., 0], rows
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        pytest.param(lambda x: x, id="0 to 16"),
+        pytest.param(lambda x: torch.tensor(x).long(), id="integers"),
+        pytest.param(lambda x: torch.tensor((x / 16 - 0.1307) / 0.3081).float(), id="MNIST"),
+        pytest.param(lambda x: (x / 16 - 0.485) / 0.229, id="ImageNet"),
+        pytest.param(lambda x: x / 8 - 1, id="-1 to 1"),
+        pytest.param(lambda x: x / 16, id="0 to 1"),
+        pytest.param(lambda x: x * 255 / 16, id="0 to 255"),
+        pytest.param(lambda x: x + 280, id="kelvins"),
+        pytest.param(lambda x: x * 4 - 90, id="decibels"),
+        pytest.param(lambda x: [PIL.Image.fromarray(i.astype("f4")) for i in x], id="PIL floats"),
+    ],
+)
+def test_images_of_any_range_are_visible_and_a_batch_has_one_scale(tmp_path, convert):
+    digits = load_digits().images[:6].copy()
+    digits[0] //= 4  # which must stay fainter than the others
+    for pixels in stored_pixels(convert(digits), tmp_path):
+        np.testing.assert_allclose(pixels, digits * 255 / 16, atol=0.51)
+
+
+@pytest.mark.parametrize(
+    ("peak", "convert"),
+    [(12, lambda x: x), (12, lambda x: x / 255), (90, lambda x: x.astype(np.float32))],
+    ids=["bytes", "0-1", "0-255"],
+)
+def test_a_dark_photo_stays_dark(tmp_path, peak, convert):
+    photos = RANDOM.integers(2, peak, size=(2, 6, 7), dtype=np.uint8)
+    for pixels in stored_pixels(convert(photos), tmp_path):
+        np.testing.assert_array_equal(pixels, photos)
 
 
 def test_figures_and_pil_images_need_no_wrapper():

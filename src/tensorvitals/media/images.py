@@ -13,13 +13,16 @@ _LAYOUTS = ("HW", "HWC", "CHW", "NHW", "NHWC", "NCHW")
 _CHANNELS = (1, 3, 4)
 # A model's output often overshoots 0 to 1 a little, and is not for that on another scale.
 _OVERSHOOT = 0.25
+# Below this, values that are not bytes are more likely normalised, counts or labels than 0 to 255.
+_DARKEST_PEAK = 64
 
 
 class Image(Loggable):
     """One image or a batch: an array or tensor, a PIL image or a matplotlib figure.
 
     `layout` is one of HW, HWC, CHW, NHW, NHWC and NCHW, and is needed only where the shape does not
-    tell. `range` gives the values of black and white, where they are not 0 to 1 or 0 to 255.
+    tell. `range` gives the values of black and white. Without it, uint8 is kept as it is, and other
+    values are taken as 0 to 1 or 0 to 255 if they look so, or else scaled by the batch's extremes.
     """
 
     kind = "image"
@@ -36,12 +39,12 @@ class Image(Loggable):
 
     def to_data(self) -> Data:
         if is_picture(self._image):
-            pixels = _pixels_of_picture(self._image)[None]
+            values = _values_of_picture(self._image)[None]
         elif isinstance(self._image, list | tuple) and self._image and is_picture(self._image[0]):
-            pixels = as_array([_pixels_of_picture(one) for one in self._image], "the images")
+            values = as_array([_values_of_picture(one) for one in self._image], "the images")
         else:
-            values = as_array(self._image, "an image")
-            pixels = _to_bytes(_to_nhwc(values, self._layout), self._range)
+            values = _to_nhwc(as_array(self._image, "an image"), self._layout)
+        pixels = _to_bytes(values, self._range)
         caption = None if self._caption is None else str(self._caption)
         return {"pixels": np.ascontiguousarray(pixels), "caption": caption}
 
@@ -62,7 +65,7 @@ def is_picture(value: object) -> bool:
     return any(isinstance(value, getattr(sys.modules.get(home), name, ())) for home, name in kinds)
 
 
-def _pixels_of_picture(picture: Any) -> NDArray[np.uint8]:
+def _values_of_picture(picture: Any) -> NDArray[Any]:
     if hasattr(picture, "savefig"):
         import PIL.Image
 
@@ -70,7 +73,7 @@ def _pixels_of_picture(picture: Any) -> NDArray[np.uint8]:
         picture.savefig(file := io.BytesIO(), format="png", pil_kwargs={"compress_level": 0})
         picture = PIL.Image.open(file)
     if picture.mode.startswith(("I", "F")):  # more than 8 bits
-        return _to_bytes(np.array(picture)[..., None], None)
+        return np.array(picture)[..., None]
     if picture.mode not in ("L", "RGB", "RGBA"):
         has_alpha = "A" in picture.getbands() or "transparency" in picture.info
         picture = picture.convert("RGBA" if has_alpha else "RGB")
@@ -127,12 +130,22 @@ def _to_bytes(values: NDArray[Any], limits: Any) -> NDArray[np.uint8]:
 
 
 def _guess_range(values: NDArray[Any]) -> tuple[float, float]:
+    """Return the values of black and white, for a whole batch."""
     finite = values[np.isfinite(values)]
-    low, high = float(finite.min(initial=0)), float(finite.max(initial=0))
-    for white in (1.0, 255.0):
-        if low >= -_OVERSHOOT * min(white, high) and high <= (1 + _OVERSHOOT) * white:
-            return 0.0, white
+    if not finite.size:
+        return 0.0, 1.0
+    low, high = float(finite.min()), float(finite.max())
+    if _fits_range(low, high, 1.0):
+        return 0.0, 1.0
+    if high >= _DARKEST_PEAK and _fits_range(low, high, 255.0):
+        return 0.0, 255.0
+    if low == high:
+        return min(low, 0.0), max(high, 0.0)
     return low, high
+
+
+def _fits_range(low: float, high: float, white: float) -> bool:
+    return -_OVERSHOOT * min(white, high) <= low <= white and high <= (1 + _OVERSHOOT) * white
 
 
 def _checked_range(limits: Any) -> tuple[float, float]:
