@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import html
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from tensorvitals.writers.base import RunInfo
 from tensorvitals.writers.common import Setbacks, rank_suffix
 from tensorvitals.writers.media_files import as_files
 from tensorvitals.writers.service import Bookmark, Service, check_keywords, check_texts, require
+from tensorvitals.writers.wandb_history import append_row
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -60,12 +62,16 @@ class Wandb(Service):
         self._init = check_keywords("init", init, wandb.init)
         if project is not None:
             self._init["project"] = project
-        self._given, self._run = run, run
+        self._given = run
+        self._run = run
+        self._is_own = False
 
     def open(self, run: RunInfo) -> None:
         self._setbacks = Setbacks(self)
         self._defined: set[str] = set()
-        if self._given is None:
+        self._run = self._given or self._find_theirs()
+        self._is_own = self._run is None
+        if self._is_own:
             self._make(run)
         self._run.config.update(run.config, allow_val_change=True)
         self._run.define_metric(STEP, hidden=True)
@@ -85,9 +91,16 @@ class Wandb(Service):
 
     def close(self, state: str) -> None:
         run, self._run = self._run, self._given
-        if self._given is None and run is not None:
+        if self._is_own and run is not None:
             run.finish(exit_code=_EXIT_CODES[state])
         self._setbacks.sum_up()
+
+    def _find_theirs(self) -> Any:
+        """Return the user's run if ours would get the same id, as under a sweep's agent."""
+        import wandb
+
+        wanted = self._init.get("id") or os.environ.get("WANDB_RUN_ID")
+        return wandb.run if wandb.run is not None and wandb.run.id == wanted else None
 
     def _make(self, run: RunInfo) -> None:
         import wandb
@@ -101,6 +114,8 @@ class Wandb(Service):
         settings = {"console": "off", **settings} if isinstance(settings, Mapping) else settings
         init |= {**self._init, "settings": settings}
         self._run = wandb.init(**init)
+        # Or else the user's next `wandb.init()` would return this run, or finish it.
+        wandb.setup().remove_active_run(self._run)
         bookmark.write(self._run.id)
 
     def _log(self, step: int, values: Mapping[str, Any]) -> None:
@@ -108,7 +123,11 @@ class Wandb(Service):
         for key in row.keys() - self._defined:
             self._defined.add(key)
             self._run.define_metric(key, step_metric=STEP)
-        self._run.log({**row, STEP: step})
+        row[STEP] = step
+        if self._is_own:
+            self._run.log(row)
+        else:
+            append_row(self._run, row)
 
     def _write_media(self, media: Media) -> None:
         if (value := _as_value(media)) is not None:

@@ -4,6 +4,7 @@ import struct
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 
@@ -81,3 +82,25 @@ def test_a_given_run_stays_open_and_a_brief_script_loses_nothing(play):
     assert given.series("ours") == [(3, 1)]
     assert given.rows[-1]["theirs"] == 2
     assert (brief.series("x"), brief.exit_code) == ([(0, 1)], 0)
+
+
+@pytest.mark.parametrize("scene", ["shared", pytest.param("found", marks=pytest.mark.slow)])
+def test_the_users_run_keeps_all_their_rows_at_their_steps_and_all_of_ours(play, scene):
+    play("Wandb", scene)
+    [log] = logs()
+    theirs = [(row["_step"], row["theirs"]) for row in log.rows if "theirs" in row]
+    assert theirs == [(0, 0), (3, 3), (6, 6), (9, 9), (10, 10)]
+    assert log.series("ours") == [(step, step / 2) for step in range(12)]
+    steps = [row["_step"] for row in log.rows]
+    assert steps == sorted(steps)
+    assert math.isnan(log.last("loss"))
+    picture = Image.open(log.files / log.last("val/pictures")["filenames"][1])
+    assert np.asarray(picture)[0, 0, 0] == 90
+    assert (log.files / log.last("curve_table")["path"]).is_file()
+
+
+def test_a_later_init_of_the_users_is_not_handed_our_run(play):
+    play("Wandb", "theirs_starts_later")
+    ours, theirs = logs()
+    assert (ours.series("ours"), len(ours.rows)) == ([(0, 1)], 1)
+    assert [row["theirs"] for row in theirs.rows] == [0]
