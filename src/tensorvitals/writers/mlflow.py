@@ -10,6 +10,7 @@ from time import monotonic
 from time import time as now
 from typing import TYPE_CHECKING, Any
 
+from tensorvitals.console import say
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.records import Media
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 EPOCH = "vitals/epoch"
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 _BATCH_SECONDS, _BATCH_METRICS = 2.0, 1000
+_DATABASE = "mlflow.db"
 _NAME_CHARACTERS, _VALUE_CHARACTERS = 250, 500  # the second is Azure ML's limit
 
 
@@ -46,7 +48,7 @@ class MLflow(Service):
         super().__init__(**options)
         mlflow = require("mlflow", "mlflow")
         if isinstance(tracking_uri, os.PathLike):
-            tracking_uri = Path(tracking_uri).absolute().as_uri()
+            tracking_uri = Path(tracking_uri).expanduser().absolute().as_uri()
         check_texts(experiment=experiment, tracking_uri=tracking_uri)
         if not isinstance(run, str | mlflow.entities.Run | None):
             raise UsageError(f"MLflow takes a run or its id, but got a {type(run).__name__}.")
@@ -62,17 +64,14 @@ class MLflow(Service):
         self._client: Any = None
 
     def open(self, run: RunInfo) -> None:
-        import mlflow
-
         self._setbacks, self._is_own = Setbacks(self), False
         self._batch: list[Any] = []
         self._sent_at = monotonic()
-        self._client = mlflow.MlflowClient(self._uri)
+        self._connect()
         theirs = self._find_theirs()
         stored = theirs or self._make(run)
         self._id, self._is_own = stored.info.run_id, theirs is None
-        is_folder = not re.match(r"(?!file:)[\w+-]{2,}(:|$)", self._client.tracking_uri)
-        self._keys = _Keys(stored.data.metrics, is_folder)
+        self._keys = _Keys(stored.data.metrics, _is_folder(self._client.tracking_uri))
         self._write_config(run.config, stored.data.params)
 
     def write_metrics(self, step: int, values: dict[str, float], time: float) -> None:
@@ -110,6 +109,25 @@ class MLflow(Service):
             if self._is_own:
                 client.set_terminated(self._id, _STATUSES[state])
         self._setbacks.sum_up()
+
+    def _connect(self) -> None:
+        """Make the client. A folder gets a database if MLflow refuses its old file store."""
+        import mlflow
+        from mlflow.exceptions import MlflowException
+        from mlflow.utils.file_utils import local_file_uri_to_path
+
+        uri = self._uri or mlflow.get_tracking_uri()
+        self._artifacts: Path | None = None
+        try:
+            self._client = mlflow.MlflowClient(uri)
+        except MlflowException:
+            if not _is_folder(uri):
+                raise
+            folder = Path(local_file_uri_to_path(uri)).absolute()
+            self._artifacts = folder / "artifacts"
+            uri = _create_database(folder / _DATABASE, self._artifacts)
+            self._client = mlflow.MlflowClient(uri)
+            say(f"MLflow logs to {uri}")
 
     def _find_theirs(self) -> Any:
         # Azure ML names its job's run in this variable.
@@ -149,8 +167,9 @@ class MLflow(Service):
             return known
         name = name or "Default"
         if (found := self._client.get_experiment_by_name(name)) is None:
+            location = self._artifacts.as_uri() if self._artifacts else None
             try:
-                return str(self._client.create_experiment(name))
+                return str(self._client.create_experiment(name, location))
             except MlflowException:  # another process may just have made it
                 if (found := self._client.get_experiment_by_name(name)) is None:
                     raise
@@ -192,6 +211,22 @@ class _Keys(dict[str, str]):
         self._folders.update(_parents(key))
         self[name] = key
         return key
+
+
+def _is_folder(uri: str) -> bool:
+    return not re.match(r"(?!file:)[\w+-]{2,}:|databricks$", uri)
+
+
+def _create_database(path: Path, artifacts: Path) -> str:
+    """Return the URI of a SQLite store, which is made if it does not exist."""
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+    from sqlalchemy import URL
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    uri = URL.create("sqlite", database=path.as_posix()).render_as_string()
+    # A client would put the default experiment's artifacts under the working directory.
+    SqlAlchemyStore(uri, artifacts.as_uri())
+    return uri
 
 
 def _parents(key: str) -> list[str]:

@@ -22,7 +22,6 @@ OFFLINE = {
     "WANDB_X_DISABLE_META": "true",
     "WANDB_X_DISABLE_STATS": "true",
     "WANDB_X_DISABLE_MACHINE_INFO": "true",
-    "MLFLOW_ALLOW_FILE_STORE": "true",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "DO_NOT_TRACK": "true",
 }
@@ -35,8 +34,7 @@ def play(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("COMET_", "WANDB_", "MLFLOW_", "XDG_")):
             monkeypatch.delenv(name)
-    places = {"HOME": str(tmp_path), "MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri()}
-    for name, value in (OFFLINE | places).items():
+    for name, value in (OFFLINE | {"HOME": str(tmp_path)}).items():
         monkeypatch.setenv(name, value)
 
     def play(service, *scenes):

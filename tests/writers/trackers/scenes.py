@@ -117,6 +117,53 @@ def given():
         record(new_writer())
 
 
+def folders():
+    """MLflow is given a folder, as a path and as text."""
+    for place, experiment in ((Path("my store"), None), ("my store", "other")):
+        writer = writers.MLflow(tracking_uri=place, experiment=experiment, on_error="raise")
+        with vitals.start(writers=writer, system=False) as run:
+            run.log({"loss": 1.0, "loss/part": 2.0, "words": "hello"})
+
+
+def log_beside(theirs, writer):
+    """The user logs every third step to W&B, under their own steps, and once more afterwards."""
+    with vitals.start(writers=writer, system=False) as run:
+        for step in range(12):
+            run.log(ours=step / 2, step=step)
+            run.flush()
+            if step % 3 == 0:
+                theirs.log({"theirs": step}, step=step)
+        log_everything(run)
+    theirs.log({"theirs": 10}, step=10)
+    theirs.finish()
+
+
+def shared():
+    import wandb
+
+    theirs = wandb.init()
+    log_beside(theirs, writers.Wandb(theirs, on_error="raise"))
+
+
+def found():
+    """A sweep's agent gives every `wandb.init` the same id."""
+    import wandb
+
+    os.environ["WANDB_RUN_ID"] = "trial"
+    log_beside(wandb.init(), new_writer())
+
+
+def theirs_starts_later():
+    import wandb
+
+    with vitals.start(writers=new_writer(), system=False) as run:
+        while not list(run.path.glob("*.id")):
+            run.flush()
+        with wandb.init():
+            wandb.log({"theirs": 0}, step=0)
+        run.log(ours=1.0)
+
+
 def refusals():
     wrong = {
         "Comet": [{"experiment": "name"}, {"start": {"typo": 1}}, {"settings": 3}, {"project": 3}],

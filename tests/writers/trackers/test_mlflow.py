@@ -10,8 +10,8 @@ from PIL import Image
 import tensorvitals as vitals
 
 READ = """
-import json, mlflow
-client = mlflow.MlflowClient()
+import json, sys, mlflow
+client = mlflow.MlflowClient(*sys.argv[1:])
 runs = client.search_runs([e.experiment_id for e in client.search_experiments()])
 print(json.dumps([
     {
@@ -26,8 +26,8 @@ print(json.dumps([
 """
 
 
-def runs():
-    process = subprocess.run([sys.executable, "-c", READ], capture_output=True, check=True)
+def runs(*uri):
+    process = subprocess.run([sys.executable, "-c", READ, *uri], capture_output=True, check=True)
     return json.loads(process.stdout)
 
 
@@ -40,7 +40,7 @@ def test_a_run_is_made_filled_resumed_and_ended(play):
     assert first["tags"]["finding.nonfinite.step7"].startswith("error: NaN at step 7")
     metrics = first["metrics"]
     assert str(metrics["loss"]) == "[[0, 1.0], [5, 2.0], [7, nan]]"
-    assert [metrics[key] for key in ("late", "vitals/epoch", "resumed", "loss.part")] == [
+    assert [metrics[key] for key in ("late", "vitals/epoch", "resumed", "loss/part")] == [
         [[2, 3]],
         [[5, 1]],
         [[8, 1]],
@@ -61,6 +61,7 @@ def test_a_run_is_made_filled_resumed_and_ended(play):
     assert (second["metrics"], second["info"]["status"]) == ({"x": [[0, 1], [1, 2]]}, "FAILED")
 
 
+@pytest.mark.slow
 def test_a_given_or_active_run_stays_open_and_a_brief_script_loses_nothing(play, monkeypatch):
     play("MLflow", "given")
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "new")
@@ -69,6 +70,22 @@ def test_a_given_or_active_run_stays_open_and_a_brief_script_loses_nothing(play,
     assert given["info"]["experiment_id"] != brief["info"]["experiment_id"]
     assert (given["metrics"], given["params"]) == ({"ours": [[3, 1]] * 3}, {"a": "1"})
     assert (brief["metrics"], brief["info"]["status"]) == ({"x": [[0, 1]]}, "FINISHED")
+
+
+def test_a_folder_holds_the_database_and_the_artifacts(play):
+    play("MLflow", "folders")
+    expected = {"loss": [[0, 1]], "loss/part": [[0, 2]]}
+    assert [run["metrics"] for run in runs("sqlite:///my store/mlflow.db")] == [expected] * 2
+    assert len(list(Path("my store").rglob("words_step0.txt"))) == 2
+    assert not list(Path().glob("ml*"))
+
+
+@pytest.mark.slow
+def test_a_user_who_opts_into_the_old_file_store_keeps_it(play, monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    play("MLflow", "folders")
+    expected = {"loss": [[0, 1]], "loss.part": [[0, 2]]}  # its keys are paths, which must not clash
+    assert [run["metrics"] for run in runs("my store")] == [expected] * 2
 
 
 @pytest.mark.parametrize(
