@@ -77,11 +77,12 @@ class Journal:
             self._lookout = Lookout(self.writer, comparison, self._tell)
 
     def add_rows(self, rows: bytes) -> None:
-        if rows:
+        """Add a step's rows. After an interrupt they are given again, and count once."""
+        if rows and not (self._recent_rows and self._recent_rows[-1] is rows):
             self._is_empty = False
             self.writer.add_rows(rows)
-            self._judge.add_rows(rows)
             self._recent_rows.append(rows)
+            self._judge.add_rows(rows)
             if self.outlets.are_open:
                 with self.lock:
                     self.outlets.send(rows)
@@ -170,8 +171,8 @@ class Journal:
     def judge_logged_losses(self) -> None:
         self._judge.notice_logged_losses()
 
-    def advance(self, to: int | None = None) -> None:
-        self.step = self.step + 1 if to is None else to
+    def advance(self, to: int) -> None:
+        self.step = to
 
     def step_is_complete(self, step: int, next_step: int | None = None) -> None:
         """All of its records are in. From a GPU they come after the next step has begun."""
@@ -181,13 +182,15 @@ class Journal:
                 self._judge.step_ends(step)
 
     def close(self, state: str, error: str | None) -> None:
-        with self.lock:
-            self.before_step_ends(math.inf)
-            self._judge.step_ends(self.step, is_last=True)
-        if self._lookout is not None:
-            # When a job fails, its launcher soon kills what is left, so the end is written first.
-            self._lookout.stop(after_a_look=state == "finished")
-        self.writer.close(state, last_step=None if self._is_empty else self.step, error=error)
+        try:
+            with self.lock:
+                self.before_step_ends(math.inf)
+                self._judge.step_ends(self.step, is_last=True)
+            if self._lookout is not None:
+                # When a job fails, its launcher soon kills what is left, so the end comes first.
+                self._lookout.stop(after_a_look=state == "finished")
+        finally:
+            self.writer.close(state, last_step=None if self._is_empty else self.step, error=error)
         if self._lookout is not None:
             self._lookout.join()
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from tensorvitals import signals
 from tensorvitals.console import warn
+from tensorvitals.core import interrupts
 from tensorvitals.journal import Journal
 from tensorvitals.logbook.book import Logbook
 from tensorvitals.rules.stall import Stall
@@ -57,14 +58,25 @@ class Lifetime:
         with contextlib.ExitStack() as last:
             last.callback(_stop_listening_if_idle)
             last.callback(_closing.discard, self)
-            last.callback(self.journal.outlets.close, state)
-            last.callback(self.journal.close, state, reason)
-            if self._sampler is not None:
-                self._sampler.stop()
-            if self._watchdog is not None:
-                self._watchdog.stop(has_finished=state == "finished")
+            # These run last to first, each whatever became of the one before.
+            last.callback(self._close_part, self.journal.outlets.close, state)
+            last.callback(self._close_part, self.journal.close, state, reason)
             if (watcher := self.watcher()) is not None:
-                watcher.close(error)
+                last.callback(watcher.close, error)
+            if self._watchdog is not None:
+                last.callback(self._close_part, self._watchdog.stop, state == "finished")
+            if self._sampler is not None:
+                last.callback(self._close_part, self._sampler.stop)
+
+    def _close_part(self, close: Callable[..., None], *args: object) -> None:
+        try:
+            close(*args)
+        except Exception as error:
+            interrupts.reraise_interrupt(error)
+            warn(
+                f"closing the run failed in part ({type(error).__name__}: {error}). "
+                "What was written stays readable."
+            )
 
     def warn_forked_once(self) -> None:
         if not self._has_warned:
@@ -82,7 +94,8 @@ class Lifetime:
                 return "interrupted", name if is_exit or is_clean else f"{name}, then {text}"
         if is_clean or (isinstance(error, SystemExit) and not error.code):
             return "finished", None
-        return "interrupted" if isinstance(error, KeyboardInterrupt) else "failed", text
+        is_interrupt = error is not None and not is_exit and interrupts.is_interrupt(error)
+        return "interrupted" if is_interrupt else "failed", text
 
     def _record_death(self) -> None:
         """The hooks stay on, since the training thread may be anywhere."""
@@ -136,7 +149,7 @@ def _before_handler(name: str, may_wait: bool) -> None:
     for lifetime in lifetimes:
         lifetime._signal = name, lifetime.journal.step
     if may_wait:
-        with contextlib.suppress(RuntimeError):  # no thread can be started
+        with interrupts.suppress(RuntimeError):  # no thread can be started
             _aside([lifetime.journal.writer.flush for lifetime in lifetimes], _FLUSH_SECONDS)
 
 

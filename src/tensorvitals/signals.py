@@ -20,6 +20,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from tensorvitals.core import interrupts
+
 try:
     from tensorvitals import _sigterm
 except ImportError:  # installed without a compiler, so a SIGTERM that kills is left to do so
@@ -194,6 +196,8 @@ def _hiding_relays(original: Callable[[int], Any]) -> Callable[[int], Any]:
 
 def _making_way(original: Callable[..., Any]) -> Callable[..., Any]:
     def call(signum: int, *args: Any, **kwargs: Any) -> Any:
+        if signum in signal.valid_signals():
+            interrupts.remember_handler(_users(_get_handler(signum)))
         if signum not in _SIGNALS:
             return original(signum, *args, **kwargs)
         with _lock:

@@ -76,9 +76,13 @@ class Calls(threading.local):
 
     def forget_dead(self) -> None:
         """Ctrl-C in a forward runs no hook on the way out, and leaves its calls on the stack."""
-        frame: FrameType | None = sys._getframe() if self.stack else None
-        while frame is not None and frame is not self.caller:
-            frame = frame.f_back
-        if frame is None:
+        if not (self.stack and is_running(self.caller, sys._getframe())):
             self.stack.clear()
             self.trains, self.caller = False, None
+
+
+def is_running(caller: FrameType | None, frame: FrameType | None) -> bool:
+    """Return whether `caller` is `frame` or one of the frames that it was called from."""
+    while frame is not None and frame is not caller:
+        frame = frame.f_back
+    return frame is not None

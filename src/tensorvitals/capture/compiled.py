@@ -7,16 +7,22 @@ guard on, and what is recorded does not depend on where the graph breaks.
 import threading
 import weakref
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.calls import Calls
+from tensorvitals.capture.calls import Calls, is_running
 from tensorvitals.capture.coverage import is_callable
 from tensorvitals.capture.taps import Tap
 from tensorvitals.torch_internals import dynamo
+
+
+class _Call(NamedTuple):
+    caller: FrameType
+    own: Tap | None
+    lifted: list[Tap]
 
 
 class CompiledCalls:
@@ -30,7 +36,7 @@ class CompiledCalls:
         self._calls, self._keeps_inner_hooks = calls, keeps_inner_hooks
         self._known: weakref.WeakKeyDictionary[nn.Module, tuple[Tap | None, list[Tap]]]
         self._known = weakref.WeakKeyDictionary()
-        self._running: dict[int, list[tuple[Tap | None, list[Tap]]]] = {}  # by thread
+        self._running: dict[int, list[_Call]] = {}  # by thread
 
     def close(self) -> None:
         if self._undo is not None:
@@ -49,26 +55,37 @@ class CompiledCalls:
         called = [tap for tap in inner if not tap.layer.name.endswith(".out_proj")]
         return bool(called) and all(t.layer.name in self.hidden or not t.ran for t in called)
 
-    def begins(self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> None:
+    def begins(self, caller: FrameType, module: nn.Module, inputs: Any) -> None:
+        running = self._running_calls(caller)
         own, in_the_way = self._survey(module)
-        lifted = [tap for tap in in_the_way if tap.hooks.lift()]
         # Its hooks are off already if it lies inside another compiled call.
+        lifted = [tap for tap in in_the_way if not tap.hooks.are_lifted()]
         own = own if own in lifted else None
-        self._running.setdefault(threading.get_ident(), []).append((own, lifted))
+        running.append(_Call(caller, own, lifted))
+        for tap in lifted:
+            tap.hooks.lift()
         if own is not None:
-            own.before(own.layer.module, args, kwargs)
+            own.before(own.layer.module, *inputs)
             if len(self._calls.stack) == 1:
                 self._calls.caller = caller
 
-    def ends(self, args: Any, kwargs: Any, output: Any) -> None:
-        if not (running := self._running.get(threading.get_ident())):
+    def ends(self, caller: FrameType, inputs: Any, output: Any) -> None:
+        running = self._running_calls(caller)
+        if not running or running[-1].caller is not caller:
             return  # we were attached during this call
-        own, lifted = running.pop()
-        for tap in lifted:
-            tap.hooks.put_back()
+        own = running[-1].own
+        _put_back_innermost(running)
         if own is not None:
             self._calls.unwind_to(own.layer)
+            args, kwargs = inputs
             own.after(own.layer.module, args, kwargs, output)
+
+    def _running_calls(self, frame: FrameType) -> list[_Call]:
+        """Return this thread's compiled calls, less any whose end an interrupt kept from us."""
+        running = self._running.setdefault(threading.get_ident(), [])
+        while running and not is_running(running[-1].caller, frame):
+            _put_back_innermost(running)
+        return running
 
     def _survey(self, module: nn.Module) -> tuple[Tap | None, list[Tap]]:
         """Return the tap of what is compiled, if that is watched, and the taps to lift."""
@@ -84,3 +101,9 @@ class CompiledCalls:
             )
             known = self._known[module] = own, taps
         return known
+
+
+def _put_back_innermost(running: list[_Call]) -> None:
+    for tap in running[-1].lifted:
+        tap.hooks.put_back()
+    running.pop()

@@ -67,7 +67,7 @@ class GradientTap:
                     self._sentry.entered_in_backward = self._layer.name
             else:
                 recorder.observe(self._series, gradient, scale, True, self._judge)
-        except Exception as error:
+        except BaseException as error:
             recorder.survive(error)
         recorder.seconds += perf_counter() - started
 

@@ -40,10 +40,13 @@ class HiddenHooks:
             vars(table)["values"] = functools.partial(_values, table)  # what torch.jit.script reads
         self.put_back()
 
-    def lift(self) -> bool:
-        """Take the hooks off for a while. False if they were off."""
+    def are_lifted(self) -> bool:
+        return self._key not in self._pre_hooks
+
+    def lift(self) -> None:
+        """Take the hooks off until `put_back`."""
+        self._pre_hooks.pop(self._key, None)
         self._hooks.pop(self._key, None)
-        return self._pre_hooks.pop(self._key, None) is not None
 
     def put_back(self) -> None:
         if self._key in _ours:

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from tensorvitals.capture.cuda_graphs import is_capturing
 from tensorvitals.capture.inventory import Places
+from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.settings import as_tuple
 from tensorvitals.errors import UsageError
 from tensorvitals.records import LEARNING_RATE
@@ -16,6 +17,8 @@ from tensorvitals.torch_internals.dynamo import never_compiled
 
 
 class Listener(Protocol):
+    recorder: Recorder
+
     def update_begins(self, tap: "OptimizerTap") -> None: ...
     def closure_ends(self, tap: "OptimizerTap") -> None: ...
     def update_ends(self, tap: "OptimizerTap") -> None: ...
@@ -97,7 +100,18 @@ class OptimizerTap:
 
     @never_compiled
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if is_compiling() or is_capturing():
+        if is_compiling():
+            return None
+        return self._listener.recorder.attempt(self._step_begins, args, kwargs)
+
+    @never_compiled
+    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not is_compiling():
+            self._listener.recorder.attempt(self._step_ends)
+
+    def _step_begins(self, args: Any, kwargs: Any) -> Any:
+        """Return new arguments for the step, if it has a closure to observe."""
+        if is_capturing():
             return None
         self._depth += 1
         if self._depth > 1:
@@ -111,9 +125,8 @@ class OptimizerTap:
             return args, kwargs | {"closure": self._observed(closure)}
         return (args[0], self._observed(closure), *args[2:]), kwargs
 
-    @never_compiled
-    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if is_compiling() or not self._depth:
+    def _step_ends(self) -> None:
+        if not self._depth:
             return
         self._depth -= 1
         if not self._depth:
@@ -127,7 +140,7 @@ class OptimizerTap:
                 loss = closure(*args, **kwargs)
             finally:
                 self.in_closure = False
-            self._listener.closure_ends(self)
+            self._listener.recorder.attempt(self._listener.closure_ends, self)
             return loss
 
         return observed

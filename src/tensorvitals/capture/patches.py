@@ -1,8 +1,10 @@
 """Wraps the calls that no hook sees, such as `backward`, GradScaler's and a compiled module's."""
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +15,7 @@ from torch.compiler import is_compiling
 from tensorvitals.aside import is_aside
 from tensorvitals.capture.cuda_graphs import is_capturing
 from tensorvitals.capture.hiding import has_users_hooks
+from tensorvitals.capture.recorder import Recorder
 from tensorvitals.torch_internals import COMPILED_CALL, backward_id, dynamo
 from tensorvitals.torch_internals.distributed import BUFFER_EXCHANGE
 from tensorvitals.torch_internals.dynamo import (
@@ -22,6 +25,8 @@ from tensorvitals.torch_internals.dynamo import (
 
 
 class Listener(Protocol):
+    recorder: Recorder
+
     def backward_begins(self, roots: Any) -> None: ...
     def backward_failed(self, roots: Any) -> None: ...
     def backward_ends(self) -> None: ...
@@ -30,8 +35,8 @@ class Listener(Protocol):
     def loss_scaled(self, scaler: GradScaler, loss: Any) -> None: ...
     def scaler_stepped(self, scaler: GradScaler, optimizer: Any) -> None: ...
     def scaler_updated(self) -> None: ...
-    def compiled_call_begins(self, module: nn.Module, args: Any, kwargs: Any) -> None: ...
-    def compiled_call_ends(self, args: Any, kwargs: Any, output: Any) -> None: ...
+    def compiled_call_begins(self, caller: FrameType, module: nn.Module, inputs: Any) -> None: ...
+    def compiled_call_ends(self, caller: FrameType, inputs: Any, output: Any) -> None: ...
 
 
 # Weak, so that a run that nobody closes does not keep its model in memory.
@@ -79,7 +84,7 @@ def _tell(event: str, *args: Any) -> None:
     if not (is_compiling() or is_aside() or is_capturing()):
         for ref in _listeners.copy():
             if (listener := ref()) is not None:
-                getattr(listener, event)(*args)
+                listener.recorder.attempt(getattr(listener, event), *args)
 
 
 def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
@@ -149,11 +154,11 @@ def call_compiled(module: nn.Module, call: Callable[..., Any], /, *args: Any, **
     if is_compiling():
         return call(*args, **kwargs)
     output = None
-    _tell("compiled_call_begins", module, args, kwargs)
     try:
+        _tell("compiled_call_begins", sys._getframe(), module, (args, kwargs))
         output = call(*args, **kwargs)
     finally:
-        _tell("compiled_call_ends", args, kwargs, output)
+        _tell("compiled_call_ends", sys._getframe(), (args, kwargs), output)
     return output
 
 

@@ -100,17 +100,28 @@ class PromptReader:
         return _ready(self._meter.after(weights))
 
 
+@dataclass(slots=True)
+class _Transfer:
+    """The readings on their way to the host, and the stages that wait for them."""
+
+    stages: deque[tuple[Stage, tuple[Any, ...]]]
+    shipment: Shipment | None = None  # None if sending was cut short
+
+    def has_arrived(self) -> bool:
+        return self.shipment is None or self.shipment.has_arrived()
+
+
 class DeferredReader:
     """`attempt` runs each stage. With `lags`, a step is read when the next one ends."""
 
     is_deferred = True
 
-    def __init__(self, attempt: Callable[..., None], lags: bool) -> None:
+    def __init__(self, attempt: Stage, lags: bool) -> None:
         self.lags = lags
         self._attempt = attempt
         self._device = DeviceReader()
         self._stages: deque[tuple[Stage, tuple[Any, ...]]] = deque()
-        self._sent: deque[tuple[Shipment, list[tuple[Stage, tuple[Any, ...]]]]] = deque()
+        self._sent: deque[_Transfer] = deque()
         self._sent_at = time.monotonic()
         self._glimpses: dict[int, tuple[weakref.ref[Tensor], int, Glimpse]] = {}
         self._lock = threading.RLock()  # any thread may flush
@@ -168,21 +179,32 @@ class DeferredReader:
         if len(self._stages) > _MAX_WAITING or time.monotonic() - self._sent_at > _MAX_SECONDS:
             with self._lock:
                 self._send()
-                while self._sent and self._sent[0][0].has_arrived():
+                while self._sent and self._sent[0].has_arrived():
                     self._receive()
 
     def _send(self) -> None:
         # Taken first, so that the reading of a stage that another thread adds is never left behind.
-        stages = [self._stages.popleft() for _ in range(len(self._stages))]
+        transfer = _Transfer(self._stages)
+        self._sent.append(transfer)
+        self._stages = deque()
         self._sent_at = time.monotonic()
         self._glimpses.clear()
-        self._sent.append((self._device.send(), stages))
+        try:
+            transfer.shipment = self._device.send()
+        except BaseException:
+            self._device = DeviceReader()  # what is left in its buffers would enter later readings
+            raise
 
     def _receive(self) -> None:
-        shipment, stages = self._sent.popleft()
-        shipment.wait()
-        for stage, args in stages:
+        """Run the stages of the oldest transfer. After an interrupt, the next call resumes."""
+        transfer = self._sent[0]
+        if transfer.shipment is not None:
+            transfer.shipment.wait()
+        while transfer.stages:
+            stage, args = transfer.stages.popleft()
             self._attempt(stage, *args)
+        if self._sent and self._sent[0] is transfer:  # a signal handler may have flushed
+            self._sent.popleft()
 
 
 Reader = PromptReader | DeferredReader

@@ -5,11 +5,12 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from tensorvitals.capture.details import Details
+from tensorvitals.capture.guard import reraise_if_users
 from tensorvitals.capture.readers import (
     DeferredReader,
     Glimpse,
@@ -26,7 +27,9 @@ from tensorvitals.stats.dense import UnreadableError
 from tensorvitals.stats.ledger import NOT_READ, new_ledger
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Batch
+from tensorvitals.torch_internals import unobserved
 
+T = TypeVar("T")
 Judge = Callable[[Tensor | Glimpse, int], None]
 
 
@@ -35,7 +38,9 @@ class Recorder:
         self.sink = sink
         self.reader: Reader = PromptReader()
         self.is_deferred = False
-        self.step = sink.step  # that the ledger is at; deferred, it is behind the sink's
+        # The step whose rows are being entered. It is never counted, only set by `hand_over`.
+        self.step = sink.step
+        self._unsent: bytes | None = None
         self.ledger = new_ledger()
         self.ledger.turn(sink.step)
         self.details: Details | None = None  # only in a step that takes them
@@ -73,7 +78,11 @@ class Recorder:
     def read_logged(self, tensor: Tensor) -> Number:
         """Read a tensor of one value for `run.log`: on a device, with the rest of the step."""
         is_plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
-        return self.reader.number(tensor) if is_plain else float(tensor.item())
+        try:
+            return self.reader.number(tensor) if is_plain else float(tensor.item())
+        except BaseException as error:
+            unobserved.restore_after(error)
+            raise
 
     def series(self, name: str, signal: str, slot: int = 0, mode: str = "train") -> int:
         series = Series(name, signal, slot, mode)
@@ -92,7 +101,7 @@ class Recorder:
         if self.details is not None and training:
             self.details.add_histogram(series, tensor, scale)
         if self.dumper is not None:
-            self.attempt(self.dumper.save, series, tensor, scale)
+            self.dumper.save(series, tensor, scale)
         return flags
 
     def observe(
@@ -108,7 +117,7 @@ class Recorder:
         if self.details is not None and training:
             self.details.add_histogram(series, tensor, scale)
         if self.dumper is not None:
-            self.attempt(self.dumper.save, series, tensor, for_ops(scale))
+            self.dumper.save(series, tensor, for_ops(scale))
 
     def merge(self, series: list[int], batch: Batch) -> None:
         self.ledger.merge(series, batch.packed)
@@ -116,26 +125,34 @@ class Recorder:
             if series[index] >= 0:
                 self._note_unread(self.sink.series[series[index]], error)
 
-    def hand_over(self, details: Details | None) -> None:
-        """Send off the step's rows and details."""
-        step, self.step = self.step, self.step + 1
-        rows = self.ledger.turn(self.step)
-        for record in details.records(step) if details is not None else ():
-            self.sink.add_detail(record)
-        self.sink.add_rows(rows)
-        self.sink.step_is_complete(step)
+    def hand_over(self, step: int, details: Details | None) -> None:
+        """Send off the step's rows and details. If that is interrupted, a second call finishes."""
+        if self.step == step:
+            self._unsent = self._unsent or self.ledger.rows()
+            self.ledger.turn(step + 1)
+            self.step = step + 1
+            for record in details.records(step) if details is not None else ():
+                self.attempt(self.sink.add_detail, record)
+        if self._unsent is not None:
+            self.attempt(self.sink.add_rows, self._unsent)
+            self.attempt(self.sink.step_is_complete, step)
+            self._unsent = None
 
-    def attempt(self, stage: Callable[..., object], *args: Any) -> None:
-        """Run and time one stage of our work. Its failure costs a warning."""
+    def attempt(self, stage: Callable[..., T], *args: Any) -> T | None:
+        """Run and time our work, as every hook does. Its failure costs a warning and gives None."""
         seconds, started = self.seconds, perf_counter()
         try:
-            stage(*args)
-        except Exception as error:
+            return stage(*args)
+        except BaseException as error:
             self.survive(error)
-        self.seconds = seconds + perf_counter() - started  # stages within it are counted once
+            return None
+        finally:
+            self.seconds = seconds + perf_counter() - started  # stages within it are counted once
 
-    def survive(self, error: Exception) -> None:
-        """Report a failure of our own, once, in place of raising it into the training."""
+    def survive(self, error: BaseException) -> None:
+        """Warn, once, of a failure of our own. Raise an exception that is the user's."""
+        unobserved.restore_after(error)
+        reraise_if_users(error)
         frame = traceback.extract_tb(error.__traceback__)[-1]
         reason = f"{type(error).__name__}: {error} (at {Path(frame.filename).name}:{frame.lineno})"
         self.unread.setdefault(("", None), f"watching failed in part with {reason}")

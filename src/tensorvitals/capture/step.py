@@ -11,13 +11,15 @@ _BACKWARDS_BETWEEN_LOOKS = 8
 
 
 class Step:
-    def __init__(self, recorded: bool) -> None:
-        self.recorded = recorded
+    def __init__(self, number: int, every: int) -> None:
+        self.number = number
+        self.recorded = number % every == 0
         self.begun = False  # its weights have been read
         self.ended = False  # by the last optimizer, stepping or being skipped
         self.called: set[str] = set()  # the layers that were called from outside, to train
         self.backwards = 0
         self.read_buffers = False
+        self.left_profiler = False
         self._fingerprints: dict[int, int] = {}
 
     def is_over(self, next_call: str, has_optimizer: bool) -> bool:

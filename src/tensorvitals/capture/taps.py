@@ -4,6 +4,7 @@ import functools
 import sys
 from collections.abc import Callable
 from time import perf_counter
+from types import FrameType
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.sentry import Sentry
 from tensorvitals.capture.settings import Settings
 from tensorvitals.capture.trees import tensors_in
+from tensorvitals.torch_internals import silences_hook_errors
 from tensorvitals.torch_internals.dynamo import never_compiled
 
 
@@ -26,6 +28,7 @@ class Context(Protocol):
     calls: Calls
     hook_key: int
     inspector: Inspector
+    postponed: list[Exception]
     recorder: Recorder
     sentry: Sentry
     settings: Settings
@@ -79,13 +82,19 @@ class Tap:
             if self._token is not None:
                 in_graph.trace_entry(self._token, args, kwargs)
             return
-        stack = self._calls.stack
-        if not stack or stack[0][0] is self.layer or not self.layer.name:
-            self._calls.forget_dead()
-            self._calls.caller = self._calls.caller if stack else sys._getframe(1)
-        stack.append([self.layer, args, kwargs, None, self._calls.thread])
-        if self._looks_on_entry or len(stack) == 1 or self._recorder.is_deferred:
-            self._recorder.attempt(self._enter, module, (args, kwargs), len(stack) == 1)
+        calls, layer = self._calls, self.layer
+        stack = calls.stack
+        try:
+            outer = stack[0][0] if stack else layer
+            # A call that does not look nested in the outermost one may come after its death.
+            if outer is layer or not layer.name or (outer.name and outer.name not in layer.name):
+                calls.forget_dead()
+                calls.caller = calls.caller if stack else sys._getframe(1)
+            stack.append([layer, args, kwargs, None, calls.thread])
+            if self._looks_on_entry or len(stack) == 1 or self._recorder.is_deferred:
+                self._recorder.attempt(self._enter, module, (args, kwargs), len(stack) == 1)
+        except BaseException as error:
+            self._recorder.survive(error)
 
     @never_compiled
     def after(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -97,9 +106,10 @@ class Tap:
         stack = calls.stack
         if not stack or stack[-1][0] is not self.layer:
             return  # a hook ahead of ours raised, or we were attached during this call
-        started = perf_counter()
+        recorder = self._recorder
         try:
-            usual, recorder = self._usual, self._recorder
+            started = perf_counter()
+            usual = self._usual
             if (
                 usual
                 and calls.mode is TRAIN
@@ -116,14 +126,26 @@ class Tap:
                 self._leave(module, output, calls.mode)
                 if output is None:  # as when it has raised
                     self._context.forward_gave_none()
-        except Exception as error:
-            self._recorder.survive(error)
+            recorder.seconds += perf_counter() - started
+        except BaseException as error:
+            self._survive(error, sys._getframe(1))
         finally:
             stack.pop()
-        self._recorder.seconds += perf_counter() - started
         if not stack:
             calls.caller = None
-            self._recorder.attempt(self._context.forward_ends, self.layer, (args, kwargs), output)
+            try:
+                recorder.attempt(self._context.forward_ends, self.layer, (args, kwargs), output)
+            except Exception as error:
+                self._survive(error, sys._getframe(1))
+
+    def _survive(self, error: BaseException, caller: FrameType) -> None:
+        """Like `Recorder.survive`, but keep for the next hook what torch would silence."""
+        try:
+            self._recorder.survive(error)
+        except Exception as users_error:
+            if not silences_hook_errors(caller):
+                raise
+            self._context.postponed.append(users_error)
 
     def enter_in_graph(self, inputs: list[Tensor]) -> None:
         self.before(self.layer.module, tuple(inputs), {})

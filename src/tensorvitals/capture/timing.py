@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import psutil
@@ -12,6 +13,7 @@ from torch import Tensor
 from tensorvitals.capture.laps import BACKWARD, DATA, FORWARD, PAUSE, TAIL, CudaLaps, HostLaps
 from tensorvitals.capture.sink import Sink
 from tensorvitals.capture.trees import tensors_in
+from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.torch_internals.dynamo import never_compiled
 from tensorvitals.torch_internals.monitoring import at_end_of_backward
 
@@ -22,8 +24,9 @@ _NOT_READ = math.nan, math.nan
 class Stopwatch:
     """Each mark gives the time since the last to one part, so none is lost or counted twice."""
 
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, sink: Sink, attempt: Callable[..., object]) -> None:
         self._sink = sink
+        self._attempt = attempt
         self._laps: HostLaps | CudaLaps = HostLaps(sink.add_timing)
         self._device: torch.device | None = None
         self._is_running = False
@@ -34,6 +37,7 @@ class Stopwatch:
         self._has_paused = self._paused_before = False  # in this wait, and in the one before
         self._process = psutil.Process()
         self._memory_due = 0.0
+        self._last_step = -1  # whose time has been handed over
 
     def follow(self, weights: Iterable[Tensor | None]) -> None:
         """If they are on a GPU, time what that does from now on. The host runs ahead of it."""
@@ -54,7 +58,7 @@ class Stopwatch:
             self._laps.charge(FORWARD)
         elif not is_seen:
             if ends_step:
-                self._laps.turn(self._sink.step, self._memory(), FORWARD)
+                self._turn(FORWARD)
         elif in_closure and not ends_step:
             self._laps.charge(TAIL)
         else:
@@ -64,7 +68,7 @@ class Stopwatch:
             self._paused_before, self._has_paused = self._has_paused, False
             part, self._awaits_backward = PAUSE if is_pause else DATA, False
             if ends_step:
-                self._laps.turn(self._sink.step, self._memory(), part)
+                self._turn(part)
             else:
                 self._laps.charge(part)
 
@@ -113,9 +117,17 @@ class Stopwatch:
 
     def close(self, is_in_step: bool) -> None:
         self._unhook_root()
-        if self._is_running and is_in_step and not self._has_begun_early:
+        is_timed = self._has_begun_early or self._last_step == self._sink.step
+        if self._is_running and is_in_step and not is_timed:
             self._laps.finish(self._sink.step, self._memory())
         self._is_running = False
+
+    def _turn(self, wait: int) -> None:
+        if self._last_step == self._sink.step:  # an interrupt kept the next step from beginning
+            self._laps.charge(wait)
+        else:
+            self._last_step = self._sink.step
+            self._laps.turn(self._last_step, self._memory(), wait)
 
     def _memory(self) -> tuple[float, float]:
         if (now := time.monotonic()) < self._memory_due:
@@ -124,7 +136,8 @@ class Stopwatch:
         on_device = math.nan if self._device is None else torch.cuda.memory_allocated(self._device)
         try:
             return self._process.memory_info().rss, on_device
-        except (psutil.Error, OSError):
+        except (psutil.Error, OSError) as error:
+            reraise_interrupt(error)
             return math.nan, on_device
 
     def _hook_root(self, roots: Any) -> None:
@@ -143,7 +156,7 @@ class Stopwatch:
     @never_compiled
     def _backward_runs(self, gradients: Any) -> None:
         if not torch.compiler.is_compiling():
-            at_end_of_backward(self._gradients_are_ready)
+            self._attempt(at_end_of_backward, partial(self._attempt, self._gradients_are_ready))
 
     def _gradients_are_ready(self) -> None:
         self._laps.charge(BACKWARD)

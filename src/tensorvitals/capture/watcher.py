@@ -1,9 +1,11 @@
 """Attaches to a model and its optimizers, and runs each stage of a step in its turn."""
 
-import sys
+import functools
 import threading
+from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from types import FrameType
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -14,6 +16,7 @@ from tensorvitals.capture.calls import EVAL, IGNORE, REPEAT, TRAIN, Calls
 from tensorvitals.capture.compiled import CompiledCalls
 from tensorvitals.capture.coverage import COMPILED, find_gaps
 from tensorvitals.capture.cuda_graphs import is_capturing
+from tensorvitals.capture.guard import guarded, method_names
 from tensorvitals.capture.inspector import Inspector
 from tensorvitals.capture.inventory import Layer
 from tensorvitals.capture.memory import MemoryWatch
@@ -31,81 +34,107 @@ from tensorvitals.capture.territory import Territory
 from tensorvitals.capture.timing import Stopwatch
 from tensorvitals.capture.weight_gradients import WeightGradients
 from tensorvitals.console import warn
+from tensorvitals.core.interrupts import run_to_completion
 from tensorvitals.records import GRAD_SCALE, OBJECTIVE
+
+T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., None])
+
+
+def _isolated(method: Method) -> Method:
+    """Keep a failure of this method from stopping its caller."""
+
+    @functools.wraps(method)
+    def isolated(self: "Watcher", *args: Any) -> Any:
+        return self.recorder.attempt(method, self, *args)
+
+    return cast(Method, isolated)
 
 
 class Watcher:
-    """Each stage runs through `_try`, so its failure ends neither the training nor the others.
+    """Divides the training into steps, and passes each event on to the listeners.
 
-    A stage that needs what was measured runs through `_then`, which on a GPU holds it until the
-    step's one read. Only `responder.act` runs bare: what it raises, the user asked for.
+    Every hook enters through `Recorder.attempt`, so only the user's own exceptions leave it. The
+    listeners are held as guarded proxies, so one that fails does not stop the others. A stage that
+    needs what was measured runs through `_then`, which on a GPU holds it until the step's one read.
     """
 
     def __init__(
         self, plan: Plan, sink: Sink, responder: Responder, dumper: Dumper, profiler: Profiler
     ) -> None:
-        self.profiler, self._is_profiled = profiler, False
-        self.settings, self._inventory = plan.settings, plan.inventory
-        self._sink, self.responder, self.dumper = sink, responder, dumper
-        self.calls, self.hook_key = Calls(), hiding.new_key()
+        self.settings = plan.settings
+        self.calls = Calls()
+        self.hook_key = hiding.new_key()
         self.recorder = Recorder(sink)
         self.sentry = Sentry(self.recorder, responder.outbreak, self._hides_layers)
-        self._try, self._then = self.recorder.attempt, self.recorder.then
-        self._stopwatch = Stopwatch(sink)
-        self._choose_reader()
+        # Unguarded, for the calls of `Run`, where a wrong argument must raise.
+        self.dumper = dumper
+        self.profiler = profiler
+        self.postponed: list[Exception] = []  # the user's, raised where torch would silence them
+        self._inventory = plan.inventory
+        self._sink = sink
+        self._then = self.recorder.then
+        self._lock = threading.RLock()  # DataParallel calls the model from several threads
+        self._step = Step(sink.step, self.settings.every)
         self._steps = self._recorded_steps = 0
         self._began_at = self._cost_reported_at = 0.0
-        self._objective = Objective(self.recorder)
-        self._backward_is_ours = False
-        self._lock = threading.RLock()  # DataParallel calls the model from several threads
-        self._step = Step(sink.step % self.settings.every == 0)
-        self._territory = Territory(plan.inventory.parameters)
-        self._state = StateReader(plan, self.recorder, self.sentry)
+        self._backward_is_ours = self._is_profiled = self._is_closed = False
+        self._checks_every_step = responder.checks_every_step
+
+        self._listeners: list[object] = []
+        self.responder = self._guard(responder)
+        self._dumper = self._guard(dumper)
+        self._profiler = self._guard(profiler)
+        self._recorder = self._guard(self.recorder)
+        self._sentry = self._guard(self.sentry)
+        self._stopwatch = self._guard(Stopwatch(sink, self.recorder.attempt))
+        self._objective = self._guard(Objective(self.recorder))
+        self._territory = self._guard(Territory(plan.inventory.parameters))
+        self._choose_reader()
+        self._state = self._guard(StateReader(plan, self.recorder, self.sentry))
         self._taps = [Tap(layer, self, plan.attributes_of(layer)) for layer in plan.hooked_layers()]
         self._compiled = CompiledCalls(self._taps, self.calls, self.settings.inside_compiled)
         self._optimizers = [
             OptimizerTap(optimizer, label, plan.inventory.parameters, self)
             for label, optimizer in plan.labelled_optimizers()
         ]
-        self._gradients = WeightGradients(
-            plan, self._optimizers, self.recorder, self.sentry, responder.checks_every_step
+        self._gradients = self._guard(
+            WeightGradients(
+                plan, self._optimizers, self.recorder, self.sentry, self._checks_every_step
+            )
         )
-        self.inspector = Inspector(plan, self._optimizers, self.recorder)
-        self._memory = MemoryWatch(plan.inventory, self._optimizers, sink, responder.let_go)
+        self.inspector = self._guard(Inspector(plan, self._optimizers, self.recorder))
+        self._memory = self._guard(
+            MemoryWatch(plan.inventory, self._optimizers, sink, responder.let_go)
+        )
         patches.listen(self, plan.inventory.model)
         sink.running_module = self.calls.position()
         sink.attach(self.recorder.ledger.rows, plan.describe())
 
     def close(self, error: BaseException | None = None) -> None:
-        self._try(self._memory.run_ends, error)
-        self._try(self._stopwatch.close, self._step.begun)
-        if self._step.begun and self.recorder.is_deferred:  # while it can still be replayed
-            self._read_buffers()
-            self._conclude()
-            self.recorder.collect()
-        if self._step.ended:  # the last update has no next step to show what it did
-            self._try(self._state.read_weights, False)
-        self._end_step()
-        self._try(self.profiler.close)
-        self.recorder.collect(everything=True)
-        self._try(self._report_coverage)
-        self._try(self._report_cost)
-        self.detach()
-        self._try(self.dumper.close)
+        try:
+            self.recorder.attempt(self._end_last_step, error)
+        finally:
+            self._is_closed = True
+            run_to_completion(self.detach)
+            self._dumper.close()
+        self._raise_postponed()
 
     def detach(self) -> None:
-        patches.stop_listening(self)
-        self._compiled.close()
+        attempt = self.recorder.attempt
+        attempt(patches.stop_listening, self)
+        attempt(self._compiled.close)
         for tap in self._taps:
-            tap.remove()
+            attempt(tap.remove)
         for optimizer in self._optimizers:
-            optimizer.remove()
+            attempt(optimizer.remove)
 
     def own_work(self) -> list[tuple[object, str]]:
         """Return the methods through which our work passes, for a profile to time them apart."""
         of_recorder = ("add", "attempt", "collect", "observe", "then")
-        stages: list[tuple[object, str]] = [(self, "_try"), (self, "_then")]
+        stages: list[tuple[object, str]] = [(self, "_then")]
         stages += [(self.recorder, name) for name in of_recorder]
+        stages += [(each, name) for each in self._listeners for name in method_names(each)]
         return stages + [(tap, "_leave") for tap in self._taps]
 
     def end_steps_with(self, optimizer: torch.optim.Optimizer) -> None:
@@ -115,6 +144,7 @@ class Watcher:
         return self._step.recorded
 
     def forward_begins(self, layer: Layer, inputs: Any) -> str:
+        self._raise_postponed()
         if torch_internals.jit_tracer() or layer.computes_a_weight:
             return IGNORE
         if self.recorder.is_deferred and is_capturing():
@@ -129,25 +159,25 @@ class Watcher:
             layer.module.training and torch_internals.is_inside_function()
         ):
             if not self._step.begun:  # a model that is only ever evaluated can be dumped too
-                self._try(self._ask_dumper)
-            self._try(self._memory.forward_begins, inputs)
+                self._ask_dumper()
+            self._memory.forward_begins(inputs)
             self._stopwatch.pause_begins()
             self._show_dumper(layer, inputs)
             return EVAL if self._step.recorded else IGNORE
         with self._lock:
-            self._try(self._memory.forward_begins, inputs)
+            self._memory.forward_begins(inputs)
             self._training_forward_begins(layer, inputs)
         return TRAIN if self._step.recorded else IGNORE
 
     def _training_forward_begins(self, layer: Layer, inputs: Any) -> None:
         if self._step.is_due_a_look() and self._optimizers:
-            self._try(self._check_optimizer_is_seen)
+            self._check_optimizer_is_seen()
         is_over = self._step.is_over(layer.name, bool(self._optimizers))
         in_closure = any(tap.in_closure for tap in self._optimizers)
-        self._try(self._stopwatch.work_begins, is_over, in_closure)
+        self._stopwatch.work_begins(is_over, in_closure)
         if is_over:
             self._turn()
-        elif self.sentry.is_overdue():  # a loop that skips bad batches never ends its step
+        elif self._sentry.is_overdue():  # a loop that skips bad batches never ends its step
             self._conclude()
         for tap in self._optimizers:
             tap.recover()
@@ -157,16 +187,16 @@ class Watcher:
         sees_layers = self._step.recorded and "output" in self.settings.signals
         self._then(self.sentry.forward_begins, self._step.backwards, sees_layers)
         self.calls.trains = True
-        self._try(self.responder.forward_begins, layer.name, inputs, self._step.backwards)
+        self.responder.forward_begins(layer.name, inputs, self._step.backwards)
         self._territory.forward_begins()
         if self._is_profiled:
-            self._try(self.profiler.model_called, layer, inputs)
+            self._profiler.model_called(layer, inputs)
 
     def forward_gave_none(self) -> None:
         self._memory.forward_failed(self.calls.stack)
 
     def forward_ends(self, layer: Layer, inputs: Any, output: Any) -> None:
-        self._try(self._memory.forward_ends, output)
+        self._memory.forward_ends(output)
         if self.calls.trains:
             self.calls.trains = False
             self._territory.forward_ends()
@@ -177,54 +207,54 @@ class Watcher:
         if self.calls.mode is EVAL:
             self._then(self._eval_ends, None if self.recorder.is_deferred else (layer.name, inputs))
 
-    def compiled_call_begins(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self._try(self._compiled.begins, module, args, kwargs, sys._getframe(2))
+    def compiled_call_begins(self, caller: FrameType, module: nn.Module, inputs: Any) -> None:
+        self._compiled.begins(caller, module, inputs)
 
-    def compiled_call_ends(self, args: Any, kwargs: Any, output: Any) -> None:
-        self._try(self._compiled.ends, args, kwargs, output)
+    def compiled_call_ends(self, caller: FrameType, inputs: Any, output: Any) -> None:
+        self._compiled.ends(caller, inputs, output)
 
     def backward_begins(self, roots: Any) -> None:
         self._backward_is_ours = False
         self.recorder.backward_trail.clear()
         # Between our optimizer's step and our next forward, it is another model's.
         if not (self._step.ended and self._step.called and len(self._optimizers) == 1):
-            self._try(self._backward_begins, roots)
+            self._backward_begins(roots)
         if not self._backward_is_ours:
-            self._try(self._stopwatch.pause_begins)
+            self._stopwatch.pause_begins()
 
     def backward_failed(self, roots: Any) -> None:
-        self._try(self._memory.backward_failed, roots, self.recorder.backward_trail)
+        self._memory.backward_failed(roots, self.recorder.backward_trail)
 
     def backward_ends(self) -> None:
         if not self._backward_is_ours:
-            self._try(self._stopwatch.pause_ends)
+            self._stopwatch.pause_ends()
             return
         self._step.backwards += 1
-        self._try(self._memory.backward_ends)
+        self._memory.backward_ends()
         if self._reads_gradients:
-            self._try(self._gradients.read, self.recorder.scale)
+            self._gradients.read(self.recorder.scale)
         if not self._optimizers:
             self._gradients_ready(None)
-        self._try(self._stopwatch.backward_ends)
+        self._stopwatch.backward_ends()
 
     def state_dict_taken(self) -> None:
         if not self.calls.stack:
-            self._try(self._stopwatch.pause_begins)
+            self._stopwatch.pause_begins()
 
     def buffer_exchange_begins(self, ddp: nn.Module) -> None:
         is_ours = any(driver() is ddp for driver in self._inventory.drivers)
         if is_ours and self._optimizers and torch.is_grad_enabled() and not self.calls.stack:
-            self._try(self._stopwatch.exchange_begins, self._step.ended)
+            self._stopwatch.exchange_begins(self._step.ended)
 
     def loss_scaled(self, scaler: torch.amp.GradScaler, loss: Any) -> None:
-        self._try(self._objective.scaled, scaler, loss)
+        self._objective.scaled(scaler, loss)
 
     def scaler_stepped(self, scaler: torch.amp.GradScaler, optimizer: Any) -> None:
         for tap in self._optimizers:
             if tap.optimizer is unwrap(optimizer):
                 was_skipped, tap.stepped = not tap.stepped, False
                 if tap is self._optimizers[-1]:
-                    self._try(self.recorder.log, GRAD_SCALE, self.recorder.scale)
+                    self._recorder.log(GRAD_SCALE, self.recorder.scale)
                 if was_skipped:
                     self._gradients_ready(tap)
                     self._optimizer_done(tap)
@@ -237,13 +267,13 @@ class Watcher:
         is_last = tap is self._optimizers[-1]
         is_over = step.ended and (tap.has_closure or not step.called or is_last)
         if is_over or not step.begun:
-            self._try(self._stopwatch.work_begins, is_over)
+            self._stopwatch.work_begins(is_over)
         if is_over:
             self._turn()
         self._begin()
         if self._step.recorded:
-            self._try(self._state.before_update, tap.share())
-            self._try(self.inspector.update_begins, tap)
+            self._sample_weights(tap)
+            self.inspector.update_begins(tap)
         if not tap.has_closure:
             self._gradients_ready(tap)
 
@@ -251,16 +281,18 @@ class Watcher:
         self._gradients_ready(tap)
 
     def update_ends(self, tap: OptimizerTap) -> None:
+        self._step.ended |= tap is self._optimizers[-1]  # first, in case of an interrupt
         if tap.has_closure and self._step.recorded:
-            self._try(self._gradients.enter, tap)
+            self._gradients.enter(tap)
         if not self.responder.is_skipping:
-            self._try(self._weights_updated, tap)
+            self._weights_updated(tap)
         self._optimizer_done(tap)
 
     @property
     def _reads_gradients(self) -> bool:
-        return self._step.recorded or self.responder.checks_every_step
+        return self._step.recorded or self._checks_every_step
 
+    @_isolated
     def _backward_begins(self, roots: Any) -> None:
         self.calls.forget_dead()
         if (loss_nodes := self._territory.loss_nodes(roots)) is None:
@@ -272,13 +304,15 @@ class Watcher:
         if is_over:
             self._turn()
         self._begin()
-        self._try(self._stopwatch.backward_begins, roots)
+        self._stopwatch.backward_begins(roots)
         loss, scale = self._objective.of_backward(roots), for_ops(self.recorder.scale)
         # By the time that a deferred loss is read, backward has freed its graph.
-        graph = ([], None) if self.recorder.is_deferred else (loss_nodes, loss)
-        self._try(self.responder.backward_begins, *graph, scale)
+        if self.recorder.is_deferred:
+            self.responder.backward_begins([], None, scale)
+        else:
+            self.responder.backward_begins(loss_nodes, cast(float | None, loss), scale)
         if loss is not None:
-            self.recorder.log(OBJECTIVE, loss)
+            self._recorder.log(OBJECTIVE, loss)
         self._then(self.sentry.backward_begins, loss)
         if self._step.recorded:
             self.inspector.backward_begins(roots)
@@ -290,46 +324,53 @@ class Watcher:
         if self.sentry.eval_ends():
             self.responder.settle(call)
 
+    @_isolated
+    def _sample_weights(self, tap: OptimizerTap) -> None:
+        self._state.before_update(tap.share())
+
+    @_isolated
     def _weights_updated(self, tap: OptimizerTap) -> None:
         was_skipped = self.recorder.reader.number(tap.was_skipped())
         if self._step.recorded:
-            self._try(self._state.after_update, was_skipped)
+            self._state.after_update(was_skipped)
         self._then(self.sentry.weights_updated, was_skipped)
 
     def _gradients_ready(self, tap: OptimizerTap | None) -> None:
         """The last moment at which the weights are still those that made the gradients."""
         if self._reads_gradients and tap is not None:
-            self._try(self._gradients.read_if_replaced, tap)
+            self._gradients.read_if_replaced(tap)
         if self._step.recorded and not (tap and tap.has_closure):
-            self._try(self._gradients.enter, tap)
+            self._gradients.enter(tap)
         self._read_buffers()
         if tap is None or tap is self._optimizers[-1]:
             self._conclude()
         else:
             self._then(self.responder.settle)
-        self.recorder.collect()
-        is_checked = self.responder.checks_every_step and not self.settings.defer
-        is_harmed = is_checked and self.sentry.is_harmed
-        is_spoiled = is_harmed and (self.sentry.has_fresh_harm or not self._gradients.are_finite())
+        self._recorder.collect()
+        is_checked = self._checks_every_step and not self.settings.defer
+        is_harmed = is_checked and self._sentry.is_harmed
+        is_spoiled = is_harmed and (self._sentry.has_fresh_harm or not self._gradients.are_finite())
         if self.responder.act(is_harmed, is_spoiled, tap and tap.optimizer):
-            self._try(self._state.forget_bad_buffers)
+            self._state.forget_bad_buffers()
         if self._is_profiled and tap is not None:
-            self._try(self.profiler.update_begins)
+            self._profiler.update_begins()
 
     def _optimizer_done(self, tap: OptimizerTap) -> None:
         self._step.ended |= tap is self._optimizers[-1]
         if self._is_profiled:
-            self._try(self.profiler.update_ends)
-        self._try(self._log_learning_rates, tap)
-        self._try(self._memory.update_ends)
+            self._profiler.update_ends()
+        self._log_learning_rates(tap)
+        self._memory.update_ends()
         self._then(self.responder.settle)
-        self._try(self._stopwatch.update_ends)
+        self._stopwatch.update_ends()
         self.responder.update_ends()
 
+    @_isolated
     def _log_learning_rates(self, tap: OptimizerTap) -> None:
         for name, rate in tap.learning_rates():
-            self.recorder.log(name, self.recorder.reader.number(rate))
+            self._recorder.log(name, self.recorder.reader.number(rate))
 
+    @_isolated
     def _check_optimizer_is_seen(self) -> None:
         if not (last := self._optimizers[-1]).in_closure:
             self._step.look_at(last.held(), self.recorder.reader, self._give_up_on_optimizers)
@@ -353,29 +394,32 @@ class Watcher:
         step.begun = True
         self._steps += 1
         self._began_at = self._began_at or perf_counter()
-        if self._is_profiled or self.profiler.wanted:
-            self._try(self._ask_profiler)
-        self._try(self._ask_dumper)
+        if self._is_profiled or self._profiler.wanted:
+            self._ask_profiler()
+        self._ask_dumper()
         if step.recorded:
             if details.is_due(self._recorded_steps):
-                self._try(self._choose_reader)
-                self._try(patches.install)
+                self._choose_reader()
+                self.recorder.attempt(patches.install)
                 self.recorder.details = details.Details(self.recorder.reader)
             self._recorded_steps += 1
-            self._try(self._state.read_weights)
-            self._try(self.inspector.step_begins)
-        self._try(self.responder.step_begins)
+            self._state.read_weights()
+            self.inspector.step_begins()
+        self.responder.step_begins()
 
     def _ask_profiler(self) -> None:
-        was_profiled, self._is_profiled = self._is_profiled, self.profiler.step_begins(self)
+        was_profiled = self._is_profiled
+        self._is_profiled = bool(self._profiler.step_begins(self))
         if was_profiled != self._is_profiled:
             self._stopwatch.profiler_pause_ends()
 
     def _ask_dumper(self) -> None:
         """A step that is dumped is recorded, whatever `every` says."""
-        if self.dumper.step_begins():
-            self.recorder.dumper, self._step.recorded = self.dumper, True
+        if self._dumper.step_begins():
+            self._step.recorded = True
+            self.recorder.dumper = self._dumper
 
+    @_isolated
     def _choose_reader(self) -> None:
         """Asked again from time to time, since the model may be moved after `watch`."""
         weights = (w for w in self._inventory.parameters.tensors() if w is not None)
@@ -386,48 +430,87 @@ class Watcher:
 
     def _show_dumper(self, layer: Layer, inputs: Any) -> None:
         if self.recorder.dumper is not None:
-            self._try(self.dumper.model_called, layer.name, inputs)
+            self._dumper.model_called(layer.name, inputs)
 
     def _read_buffers(self) -> None:
         if self._reads_gradients and not self._step.read_buffers:
             self._step.read_buffers = True
-            self._try(self._state.read_buffers, self._step.recorded)
+            self._state.read_buffers(self._step.recorded)
 
     def _conclude(self) -> None:
-        if self.recorder.is_deferred or self.sentry.has_evidence:
+        if self.recorder.is_deferred or self._sentry.has_evidence:
             self._then(self.sentry.conclude)
         self._then(self.responder.settle)
 
-    def _end_step(self) -> None:
-        if self._step.begun:
+    def _end_last_step(self, error: BaseException | None) -> None:
+        self._memory.run_ends(error)
+        self._stopwatch.close(self._step.begun)
+        if self._step.begun and self.recorder.is_deferred:  # while it can still be replayed
             self._read_buffers()
-        self._try(self._gradients.step_ends, self._step.recorded)
+            self._conclude()
+            self._recorder.collect()
+        if self._step.ended:  # the last update has no next step to show what it did
+            self._state.read_weights(False)
+        run_to_completion(self._end_step, self._step)
+        self._profiler.close()
+        self._recorder.collect(everything=True)
+        self._report_coverage()
+        self._report_cost()
+
+    def _end_step(self, step: Step) -> None:
+        """Send off the step's records. This may run twice, if it is interrupted."""
+        self._notify_step_ends(step)
+        self._then(self.recorder.hand_over, step.number, self.recorder.details)
+        if self.recorder.is_deferred:  # an interrupt costs the stage that it hits
+            self._then(self.recorder.hand_over, step.number, None)
+        self.recorder.details = None
+        # A step that was cut off stays out of the profile.
+        if self._is_profiled and not step.left_profiler and (step.ended or not self._optimizers):
+            step.left_profiler = True
+            self._profiler.step_ends()
+        if perf_counter() - self._cost_reported_at > 1:
+            self._report_cost()
+
+    @_isolated
+    def _notify_step_ends(self, step: Step) -> None:
+        if step.begun:
+            self._read_buffers()
+        self._gradients.step_ends(step.recorded)
         self._conclude()
         self._then(self.sentry.step_ends)
         self._territory.step_ends()
-        self._try(self.responder.step_ends)
+        self.responder.step_ends()
         if self.recorder.dumper is not None:
+            self._dumper.step_ends()
             self.recorder.dumper = None
-            self._try(self.dumper.step_ends)
-        taken, self.recorder.details = self.recorder.details, None
-        if taken is not None:
+        if self.recorder.details is not None:
             self._then(self._report_coverage)
-        self._then(self.recorder.hand_over, taken)
-        if self._is_profiled and (self._step.ended or not self._optimizers):  # else it was cut off
-            self._try(self.profiler.step_ends)
-        if perf_counter() - self._cost_reported_at > 1:
-            self._try(self._report_cost)
 
     def _turn(self) -> None:
-        self._end_step()
-        self._sink.advance()
-        self._step = Step(self._sink.step % self.settings.every == 0)
+        run_to_completion(self._advance_from, self._step)
 
+    def _advance_from(self, step: Step) -> None:
+        """End `step` and open the next. This is the only place that counts steps."""
+        if self._step is step and not self._is_closed:  # a signal handler may close the run
+            self._end_step(step)
+            self._sink.advance(step.number + 1)
+            self._step = Step(step.number + 1, self.settings.every)
+
+    def _guard(self, listener: T) -> T:
+        self._listeners.append(proxy := guarded(listener, self.recorder.survive))
+        return proxy
+
+    def _raise_postponed(self) -> None:
+        if self.postponed:
+            raise self.postponed.pop()
+
+    @_isolated
     def _report_cost(self) -> None:
         self._cost_reported_at = now = perf_counter()
         if self._steps:
             self._sink.add_cost(self._steps, now - self._began_at, self.recorder.seconds)
 
+    @_isolated
     def _report_coverage(self) -> None:
         hidden = {(name, "output"): COMPILED for name in self._compiled.hidden}
         gaps = find_gaps(

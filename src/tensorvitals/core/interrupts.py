@@ -16,6 +16,7 @@ import inspect
 import itertools
 import signal
 import traceback
+from collections.abc import Callable
 from types import CodeType, FrameType, TracebackType
 
 _replaced_handlers: set[CodeType] = set()
@@ -67,6 +68,15 @@ class suppress:
             return False
         reraise_interrupt(error)
         return True
+
+
+def run_to_completion(function: Callable[..., object], *args: object) -> None:
+    """Call an idempotent function. If it is cut short, call it once more before raising."""
+    try:
+        function(*args)
+    except BaseException:
+        function(*args)
+        raise
 
 
 def remember_handler(handler: object) -> None:

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tensorvitals import torch_internals
+from tensorvitals.capture.guard import runs_user_code
 from tensorvitals.capture.inventory import Inventory
 from tensorvitals.console import say
 from tensorvitals.errors import FaultError, UsageError
@@ -140,6 +141,7 @@ class Actor:
                     place.table[place.key] = kept.clone()
             self._recall.restore_spoiled_attributes()
 
+    @runs_user_code
     def _ask(self, finding: Finding) -> str:
         action = self._actions[finding.kind]
         verdict = action if isinstance(action, str) else action(finding)

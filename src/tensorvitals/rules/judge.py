@@ -1,5 +1,6 @@
 """Feeds one rank's records to the rules, in a way that depends on the records alone."""
 
+import contextvars
 import copy
 import functools
 import math
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.console import warn
+from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding, is_loss
 from tensorvitals.records import OBJECTIVE, ROW, TIMING, Dumped, Fact, Metrics, Series, UnitActivity
@@ -151,6 +153,10 @@ class Judge:
         self._length = (
             _SHORT_BLOCK if is_heavy or self._steps_judged < _YOUNG_STEPS else _LONG_BLOCK
         )
+        # NumPy keeps its error state in the context, so an interrupt cannot leave it changed.
+        contextvars.copy_context().run(self._check_block, block)
+
+    def _check_block(self, block: Block) -> None:
         with np.errstate(all="ignore"):
             self._follow_loss(block)
             if self._causes.is_damaged and (block.stats("weight").nans[-1:] > 0).any():
@@ -183,6 +189,7 @@ class Judge:
             self._causes.weigh(found)
 
     def _switch_off(self, rule: Rule, error: Exception) -> None:
+        reraise_interrupt(error)
         self._checkers = [other for other in self._checkers if other is not rule]
         self._listeners = [other for other in self._listeners if other is not rule]
         self._readers = [other for other in self._readers if other is not rule]

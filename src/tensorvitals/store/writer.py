@@ -66,7 +66,7 @@ class RunWriter:
 
     def add_rows(self, rows: bytes) -> None:
         """Add the `ROW` records of one finished step, in execution order."""
-        if not rows:
+        if not rows or rows in self._backlog.stats.items[-1:]:  # given again after an interrupt
             return
         if self._backlog.bytes < backlog.WAKE_BYTES or self._has_room_for_layers():
             self._backlog.stats.add(rows)

@@ -4,8 +4,10 @@ import contextlib
 import ctypes
 import functools
 import operator
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -50,6 +52,11 @@ _HOOK_TABLES = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
+
+
+def silences_hook_errors(caller: FrameType) -> bool:
+    """Whether a forward hook was called after the forward raised. Torch then only warns."""
+    return caller.f_code is nn.Module._call_impl.__code__
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -121,17 +128,33 @@ class unobserved:
 
     __slots__ = ("_dispatch", "_function", "_had_grad")
 
-    def __enter__(self) -> None:
+    def __init__(self) -> None:
         self._had_grad = torch.is_grad_enabled()
-        self._dispatch, self._function = _C._DisableTorchDispatch(), _C.DisableTorchFunction()
+        self._dispatch = _C._DisableTorchDispatch()
+        self._function = None
+
+    def __enter__(self) -> None:
         self._dispatch.__enter__()
-        self._function.__enter__()
+        # Each undoes only what it changed, so that nested ones can be restored in any order.
+        if not _C._is_torch_function_all_disabled():
+            self._function = _C.DisableTorchFunction()
+            self._function.__enter__()
         _C._set_grad_enabled(False)
 
     def __exit__(self, *error: object) -> None:
-        _C._set_grad_enabled(self._had_grad)
-        self._function.__exit__(*error)
-        self._dispatch.__exit__(*error)
+        if self._had_grad:
+            _C._set_grad_enabled(True)
+        if self._function is not None:
+            self._function.__exit__(None, None, None)
+        self._dispatch.__exit__(None, None, None)
+
+    @classmethod
+    def restore_after(cls, error: BaseException) -> None:
+        """Restore torch's modes if `error` cut `__enter__` or `__exit__` short."""
+        codes = cls.__enter__.__code__, cls.__exit__.__code__
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_code in codes:
+                frame.f_locals["self"].__exit__()
 
 
 @functools.cache
