@@ -1,8 +1,10 @@
-"""Messages to the person training. None of them can end the run."""
+"""Messages to the person training, with secrets masked. None of them can end the run."""
 
 import contextlib
 import sys
 import warnings
+
+from tensorvitals.core.redact import redact_text
 
 
 class VitalsWarning(UserWarning):
@@ -12,13 +14,13 @@ class VitalsWarning(UserWarning):
 def say(text: str) -> None:
     # A closed or full stderr is no reason to stop training.
     with contextlib.suppress(OSError, ValueError, AttributeError):
-        sys.stderr.write(f"tensorvitals: {text}\n")
+        sys.stderr.write(f"tensorvitals: {redact_text(text)}\n")
         sys.stderr.flush()
 
 
 def warn(text: str) -> None:
     try:
-        warnings.warn(f"tensorvitals: {text}", VitalsWarning, stacklevel=2)
+        warnings.warn(f"tensorvitals: {redact_text(text)}", VitalsWarning, stacklevel=2)
     except VitalsWarning:
         # `-W error` would turn our trouble into the end of the user's run.
         say(text)

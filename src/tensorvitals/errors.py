@@ -2,12 +2,18 @@
 
 from typing import TYPE_CHECKING
 
+from tensorvitals.core.redact import redact_text
+
 if TYPE_CHECKING:
     from tensorvitals.findings import Finding
 
 
 class Error(Exception):
     """Base of every error that tensorvitals raises on purpose."""
+
+    def __str__(self) -> str:
+        # A message may quote an argument, or another error.
+        return redact_text(super().__str__())
 
 
 class UsageError(Error, ValueError):

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tensorvitals.core.redact import redact_strings
+
 SEVERITIES = ("note", "warning", "error")
 VALIDATION_WORDS = frozenset({"val", "valid", "validation", "eval", "evaluation", "test"})
 
@@ -70,6 +72,12 @@ class Finding:
     parameter: str | None = None
     measured: float | None = None
     threshold: float | None = None
+
+    def __post_init__(self) -> None:
+        # Masked here, so that it holds for every rule, writer and reader.
+        names = ("message", "advice", "sample_ids")
+        for name, value in redact_strings({name: getattr(self, name) for name in names}).items():
+            object.__setattr__(self, name, value)
 
     @property
     def is_alarm(self) -> bool:

@@ -33,6 +33,7 @@ from tensorvitals.rules import Rule
 from tensorvitals.rules.judge import Judge, describe_rules
 from tensorvitals.rules.watchpoints.entries import to_entries
 from tensorvitals.store import RunReader, RunWriter
+from tensorvitals.store.media import redacted
 from tensorvitals.writers.base import RunInfo, Writer
 from tensorvitals.writers.outlets import Outlets
 
@@ -132,6 +133,7 @@ class Journal:
             self.outlets.send(record)
 
     def add_media(self, media: Media) -> None:
+        media = redacted(media)
         with self.lock:
             self._is_empty &= media.step < self.step
             self.logged_at = time.monotonic()

@@ -23,6 +23,8 @@ SIGNALS = (
 OF_PARAMETERS = ("weight", "weight_grad", "update")
 MODES = ("train", "eval")
 MEDIA_KINDS = ("image", "histogram", "pr_curve", "embedding", "text", "tensor", "graph")
+# These may hold training data. The others are statistics, or describe the model.
+PRIVATE_MEDIA_KINDS = ("image", "embedding", "text", "tensor")
 
 # Flags for the kinds of non-finite value that a tensor holds.
 NAN, POSITIVE_INF, NEGATIVE_INF = 1, 2, 4

@@ -4,6 +4,8 @@ import linecache
 from collections.abc import Sequence
 from pathlib import Path
 
+from tensorvitals.core.redact import redact_text
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
@@ -43,4 +45,4 @@ def size(count: float) -> str:
 def code_at(source: str | None) -> str:
     """`source` is `file:line`."""
     file, _, line = (source or ":0").rpartition(":")
-    return linecache.getline(file, int(line)).strip()[:200]
+    return redact_text(linecache.getline(file, int(line)).strip())[:200]

@@ -8,6 +8,7 @@ from html import escape
 
 from tensorvitals.analysis.losses import Loss
 from tensorvitals.analysis.report import Report
+from tensorvitals.core.permissions import not_permitted
 from tensorvitals.findings import Finding
 
 _MOST_FINDINGS = 5
@@ -32,6 +33,8 @@ def as_html(report: Report) -> str:
     parts += (
         f"<div>{_text(f'{file} is damaged: {why}')}</div>" for file, why in report.damaged.items()
     )
+    if report.unreadable:
+        parts.append(f"<div>{_text(not_permitted(', '.join(report.unreadable)))}</div>")
     return f'<div class="{_NO_MATHS}" style="display:grid;gap:6px">{"".join(parts)}</div>'
 
 

@@ -1,7 +1,7 @@
 """What someone who opens a run wants to know first."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tensorvitals.analysis.layers import NotableLayer, notable_layers
@@ -76,6 +76,7 @@ class Report:
     cost: Cost | None
     disk_bytes: int
     step_time: Split | None = None
+    unreadable: list[str] = field(default_factory=list)  # the parts that this user may not read
 
 
 def build_report(path: Path | RunReader) -> Report:
@@ -112,6 +113,7 @@ def build_report(path: Path | RunReader) -> Report:
         disk_bytes=reader.disk_bytes(),
         unchecked_files=_check_for_damage(reader),
         damaged=reader.damage,
+        unreadable=sorted(set(map(layout.part_of, reader.unreadable))),
     )
 
 

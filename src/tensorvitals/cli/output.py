@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from tensorvitals import strict_json
+from tensorvitals.core.redact import redact_text
 
 # Control characters, line separators, marks that reorder text, and halves of characters.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -78,7 +79,8 @@ def write(text: str) -> None:
 
 
 def complain(text: str) -> None:
-    sys.stderr.write("".join(f"{_escape(line)}\n" for line in text.split("\n")))
+    lines = redact_text(text).split("\n")
+    sys.stderr.write("".join(f"{_escape(line)}\n" for line in lines))
 
 
 def _escape(text: str) -> str:

@@ -20,17 +20,21 @@ def report(
     from tensorvitals.analysis.report import build_report
     from tensorvitals.cli.report_screen import render
 
-    if html is not None:
-        _write_html(path, html)
+    is_private = html is not None and _write_html(path, html)
     if as_json:
         output.print_json(build_report(path))
     elif html is not None:
-        output.print_lines([output.plain(f"Wrote {html}, which opens with no server or network.")])
+        lines = [f"Wrote {html}, which opens with no server or network."]
+        if is_private:
+            lines.append("It shows logged images, text or tensors, so only you can read it.")
+        output.print_lines(map(output.plain, lines))
     else:
         output.print_lines(render(build_report(path), output.new_console()))
 
 
-def _write_html(path: Path, file: Path) -> None:
+def _write_html(path: Path, file: Path) -> bool:
+    """Return whether the file holds training data, and so is private."""
+    from tensorvitals.analysis.opening import open_reader
     from tensorvitals.dashboard import snapshot
     from tensorvitals.exporting.files import new_file
 
@@ -43,6 +47,9 @@ def _write_html(path: Path, file: Path) -> None:
             f"{file} exists and is no HTML file, so it is left alone. "
             "The call is: tensorvitals report RUN --html report.html"
         )
-    page = snapshot.render(path)
-    with new_file(file, force=True) as staging:
+    reader = open_reader(path, warn=False)
+    page = snapshot.render(reader)
+    is_private = snapshot.holds_training_data(reader)
+    with new_file(file, force=True, private=is_private) as staging:
         staging.write_bytes(page.encode(errors="backslashreplace"))
+    return is_private

@@ -9,6 +9,7 @@ from rich.text import Text
 from tensorvitals.analysis.report import Gap, Report, Uncovered
 from tensorvitals.cli.output import STATE_STYLES, columns, number, plain
 from tensorvitals.cli.profile_screens.steps import in_one_line
+from tensorvitals.core.permissions import not_permitted
 from tensorvitals.findings import Finding, name_ranks
 from tensorvitals.wording import counted, size
 
@@ -176,6 +177,8 @@ def _not_covered(report: Report, page: _Page) -> list[Text]:
             f"Nothing of {name_ranks(report.unrecorded_ranks)}: not watched, or on another disk."
         )
         lines += page.wrap(plain(missing, "yellow"), 2)
+    if report.unreadable:
+        lines += page.wrap(plain(not_permitted(", ".join(report.unreadable)), "yellow"), 3)
     for entries, limit, noun in [
         (damage, _MAX_TROUBLES, "damaged file"),
         (list(map(_gap, report.gaps)), _MAX_TROUBLES, "gap"),

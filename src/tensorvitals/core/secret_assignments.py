@@ -30,6 +30,7 @@ _HEADER_VALUE = re.compile(r"""[^\r\n"']+""")
 _XML_VALUE = re.compile(r"[^<]+")
 _SCHEME = re.compile(r"(?i:basic|bearer|token|digest|apikey) (?=\S)")
 _CONSTANT = re.compile(r"(?i:none|null|true|false|nan|-?inf|str|\*+|\.\.\.)[.:]?")
+_SENTENCE = re.compile(r"(?i:an?|its?|the|no|not|cannot|expected|invalid|missing|unable) [a-z]")
 _EXPRESSION = re.compile(
     r"[A-Za-z_][\w.]{0,80}[(\[]|(?:self|args|cfg|config|os|opt|settings|torch)\.|\$\{|\$[A-Z_]+\b"
 )
@@ -73,6 +74,8 @@ def _secret_spans(text: str, match: re.Match[str]) -> tuple[list[Span], int]:
     before = text[max(0, match.start() - 1) : match.start()]
     if before in ("?", "&", ";") and operator == "=" and _QUERY_NAMES.fullmatch(name):
         name = "secret"
+    elif name == "pass" and before == " " and _indent(text, match.start()) is None:
+        name = "key"  # as in "backward pass: ..."
     secrecy = secrecy_of(name)
     if secrecy is Secrecy.NONE:
         return [], start
@@ -80,11 +83,12 @@ def _secret_spans(text: str, match: re.Match[str]) -> tuple[list[Span], int]:
     is_spaced = operator.strip() in ("", "is", "was", "provided:")
     is_flag = name.startswith("-")
     if is_spaced and not is_flag:
-        return _in_sentence(text, start)
+        return _in_sentence(text, start, is_certain=secrecy is Secrecy.CERTAIN)
     if quoted := _QUOTED.match(text, start):
         value = _content(quoted)
         # A list of column names may hold "password" too.
-        is_other_name = is_listed and not is_flag and not name.isupper() and is_readable(value)
+        is_pair = is_flag or name.isupper() or text.startswith(")", quoted.end())
+        is_other_name = is_listed and not is_pair and is_readable(value)
         is_next_flag = is_flag and value.startswith("--")
         if is_other_name or is_next_flag or not is_secret(name, value):
             return [], start
@@ -96,8 +100,9 @@ def _secret_spans(text: str, match: re.Match[str]) -> tuple[list[Span], int]:
     if expression := _EXPRESSION.match(text, start):
         call = _CALL.match(text, start)
         if call and secrecy is Secrecy.CERTAIN and is_readable(call[0].replace("HTTP", "")):
-            return _in_brackets(text, call.end(), "key")
-        if is_readable(expression[0].strip("([${").replace("HTTP", "")):
+            return _in_brackets(text, call.end(), name)
+        # A password may hold a bracket, but a token or key does not.
+        if secrecy < Secrecy.CERTAIN or is_readable(expression[0].strip("([${")):
             return [], start
     return _bare_value(text, match, name)
 
@@ -106,6 +111,8 @@ def _bare_value(text: str, match: re.Match[str], name: str) -> tuple[list[Span],
     start = match.end()
     operator = match["operator"]
     is_certain = secrecy_of(name) is Secrecy.CERTAIN
+    if ":" in operator and _SENTENCE.match(text, start):
+        return [], start
     if scheme := _SCHEME.match(text, start):
         start = scheme.end()
     first = _BARE.match(text, start)
@@ -139,18 +146,22 @@ def _is_variable(text: str, match: re.Match[str], value: re.Match[str], is_certa
         passes_itself = value[0].lower() == match["name"].lower().rpartition(".")[2]
         return passes_itself and (is_argument or " =" in match["operator"])
     is_prose = ":" in match["operator"] and text.startswith(" ", value.end())
+    # In `token=abcdef,` the value may as well be a token.
+    is_variable_name = re.search("[_.]|tok|^.{1,4}$", value[0])
+    if secrecy_of(match["name"]) is Secrecy.LIKELY and match["operator"] == "=":
+        return is_argument and bool(is_variable_name)
     return is_argument or is_prose or match["operator"].startswith((" =", " !", "] ="))
 
 
-def _in_sentence(text: str, start: int) -> tuple[list[Span], int]:
+def _in_sentence(text: str, start: int, is_certain: bool) -> tuple[list[Span], int]:
     """Find the secret in a sentence such as `invalid token 'a8Fk20Zq1x'`."""
     opening = start + text.startswith(("'", '"'), start)
     word = _BARE.match(text, opening)
     if word is None:
         return [], start
     value = word[0].rstrip(".:")
-    is_random = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[\w+/-]{8,}=*", value)
-    if is_random and not is_readable(value):
+    is_mixed = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[\w+/-]{6,}=*", value)
+    if is_mixed and (is_certain or not is_readable(value)):
         return [(opening, opening + len(value))], word.end()
     return [], start
 
@@ -165,7 +176,9 @@ def _in_brackets(text: str, start: int, name: str) -> tuple[list[Span], int]:
         span = (quoted or item).span()
         position = span[1]
         if quoted:
-            is_hidden = is_secret(name, _content(quoted))
+            value = _content(quoted)
+            is_variable_name = value.isupper() and is_readable(value)
+            is_hidden = is_secret(name, value) and not is_variable_name
         else:
             depth += (item[0] in "([{") - (item[0] in ")]}")
             is_random = item[0].isalnum() and not item[0].isalpha() and not is_readable(item[0])

@@ -43,12 +43,12 @@ _SECRET_QUALIFIERS = _words(
 )
 _HARMLESS_QUALIFIERS = _words(
     "action added answer audio backward begin blank boa boi bos cache class cls column completion"
-    " context data decoder delimiter dict drop encoder end eoa eod eoi eos eot eval extra fill"
-    " first foreign forward generated global group idx ignore image img index input label lang"
+    " context data decoder delimiter dict drop embed encoder end eoa eod eoi eos eot eval extra"
+    " fill first foreign forward generated global group idx ignore image img index input label lang"
     " language last loss mask max meta metric min model monitor n new next num output pad padding"
     " partition past patch per placeholder pooling prefix primary prompt public query register"
     " response rng second seed sep sink sort source special src start state stop suffix target"
-    " task text tgt think total train unk unknown val video vision word"
+    " task text tgt think to total train unk unknown val video vision word"
 )
 # After a secret's name, these describe the secret or say where it is kept.
 _DESCRIPTORS = _words(
@@ -56,7 +56,9 @@ _DESCRIPTORS = _words(
     " folder format id len length limit loss manager method mode name path policy prob provider"
     " rate ratio required scale scope shape size source ttl type url var variable weight"
 )
-_VARIANTS = _words("b backup dev list new old prod production raw staging str string test v value")
+_VARIANTS = _words(
+    "b backup dev header list new old prod production raw staging str string test v value"
+)
 _COUNTERS = _words("max min n num total")
 _JOINED_ENDINGS = ("password", "passwd", "secret", "apikey")
 
@@ -67,7 +69,7 @@ _READABLE_PART = re.compile(
     r"|[a-z]{0,15}(?:[A-Z][a-z]{2,14}){1,6}\d{0,3}|\d{1,4}[a-zA-Z]?|NaN|"
 )
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?")
-_VOCABULARY_TOKEN = re.compile(r"<.*>|\[.*\]|[▁Ġ#].*|.{0,2}|\W*", re.DOTALL)
+_VOCABULARY_TOKEN = re.compile(r"<.*>|\[.*\]|[▁Ġ#].*|\W*", re.DOTALL)
 _LONGEST_NAME = 200
 
 
@@ -107,14 +109,12 @@ def _secrecy_of(name: str) -> Secrecy:
         words.pop()
     if not words or words[-1] in _DESCRIPTORS:
         return Secrecy.NONE
-    for index, word in enumerate(words):
-        noun = word.removesuffix("s")
-        if word in _SECRET_NOUNS or noun in _SECRET_NOUNS or noun.endswith(_JOINED_ENDINGS):
-            return Secrecy.CERTAIN
-        is_ambiguous = word in _AMBIGUOUS_NOUNS or noun in _AMBIGUOUS_NOUNS
-        if is_ambiguous and index and words[index - 1] in _SECRET_QUALIFIERS:
-            return Secrecy.CERTAIN
     last = words[-1]
+    marks = [_marks_secret(*pair) for pair in zip(["", *words], words, strict=False)]
+    if any(marks):
+        # A name that continues with another word, such as secret_head, may be a layer's.
+        ends_as_secret = marks[-1] or _is_ambiguous(last) or last in _SECRET_QUALIFIERS
+        return Secrecy.CERTAIN if ends_as_secret else Secrecy.LIKELY
     if len(words) > 1 and words[-2] in _HARMLESS_QUALIFIERS:
         return Secrecy.NONE
     if words == ["pass"] or words == ["auth"]:
@@ -122,6 +122,17 @@ def _secrecy_of(name: str) -> Secrecy:
     if last in ("keys", "tokens"):
         return Secrecy.POSSIBLE
     return _AMBIGUOUS_NOUNS.get(last, Secrecy.NONE)
+
+
+def _marks_secret(before: str, word: str) -> bool:
+    noun = word.removesuffix("s")
+    if word in _SECRET_NOUNS or noun in _SECRET_NOUNS or noun.endswith(_JOINED_ENDINGS):
+        return True
+    return _is_ambiguous(word) and before in _SECRET_QUALIFIERS
+
+
+def _is_ambiguous(word: str) -> bool:
+    return word in _AMBIGUOUS_NOUNS or word.removesuffix("s") in _AMBIGUOUS_NOUNS
 
 
 def _split(name: str) -> list[str]:

@@ -7,8 +7,6 @@ import functools
 import re
 from typing import Any
 
-from microsoft_security_utilities_secret_masker import load_regex_patterns_from_json_file
-
 from tensorvitals.core.secret_names import is_readable
 
 MASK = "***"
@@ -37,7 +35,7 @@ _PRIVATE_KEY = re.compile(
     re.DOTALL,
 )
 _BEARER = re.compile(r"\b(bearer(?: |%20))([\w.~+/=-]{4,})", re.IGNORECASE)
-_URL = re.compile(r"""://((?:(?!://)[^\s"'`])+)""")
+_URL = re.compile(r"""://((?:(?!://)(?:[^\s"'`]|'(?=\w)))+)""")
 _HOST = re.compile(r"(?:\[[^\]]*\]|[^/?#:@]*)(?::(?:\d*|\{\w*\}))?(?:[/?#,;]|\Z)")
 _LOGIN = re.compile(r"(?<![\w.:/@-])([\w.-]+:)[^\s:/@]+(?=@(?:tcp\(|[\w-]+(?:\.[\w-]+)*:\d))")
 _WEBHOOK = re.compile(
@@ -63,6 +61,8 @@ def mask_shapes(text: str) -> str:
 
 @functools.cache
 def _library_patterns() -> list[Any]:
+    from microsoft_security_utilities_secret_masker import load_regex_patterns_from_json_file
+
     return list(load_regex_patterns_from_json_file("HighConfidenceSecurityModels.json"))
 
 

@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tensorvitals import strict_json
+from tensorvitals.core.redact import redact_text
 from tensorvitals.dashboard import api
 from tensorvitals.dashboard.library import Library, UnknownRunError
 from tensorvitals.dashboard.questions import File, Question
@@ -20,14 +21,14 @@ class Answerer:
 
     def __call__(self, request: Request) -> Response:
         if (route := api.route(request.path_params["route"])) is None:
-            return _json({"error": "There is no such route."}, 404)
+            return _error("There is no such route.", 404)
         try:
             result = Question(self._library, request.query_params.multi_items()).answer(route)
         except (Error, OSError) as error:
-            return _json({"error": str(error)}, _status_of(error))
+            return _error(str(error), _status_of(error))
         except Exception as error:
             logging.getLogger(__name__).exception("tensorvitals: %s failed", request.url.path)
-            return _json({"error": f"The server failed: {error!r}. Its terminal has more."}, 500)
+            return _error(f"The server failed: {error!r}. Its terminal has more.", 500)
         return _file(result) if isinstance(result, File) else _json(result)
 
 
@@ -35,6 +36,10 @@ def _status_of(error: Exception) -> int:
     if isinstance(error, UnknownRunError):
         return 404
     return 400 if isinstance(error, UsageError) else 422
+
+
+def _error(text: str, status: int) -> Response:
+    return _json({"error": redact_text(text)}, status)
 
 
 def _json(value: object, status: int = 200) -> Response:

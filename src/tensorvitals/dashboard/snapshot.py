@@ -15,6 +15,7 @@ from tensorvitals.dashboard import api, assets
 from tensorvitals.dashboard.library import Library
 from tensorvitals.dashboard.questions import Asked, Question
 from tensorvitals.errors import Error
+from tensorvitals.records import PRIVATE_MEDIA_KINDS
 from tensorvitals.store import RunReader
 
 _IMPORT = re.compile(r'\b(from |import |import\()"(\.[^"]+\.js)"')
@@ -38,7 +39,12 @@ class _OneRun(Library):
         return self._reader
 
 
-def render(path: Path) -> str:
+def holds_training_data(reader: RunReader) -> bool:
+    """Return whether the page of a run may show logged images, text, embeddings or tensors."""
+    return any(item.kind in PRIVATE_MEDIA_KINDS for item in reader.media())
+
+
+def render(path: Path | RunReader) -> str:
     """Return a run's overview, layer map and metrics as HTML that needs no other file."""
     reader = open_reader(path, warn=False)
     name = str(reader.manifest()["name"])

@@ -31,12 +31,19 @@ def write_events(recording: Recording, folder: Path, name: str | None, steps: st
     for rank, step, values, time in _by_step(metrics):
         writers[rank].write_metrics(step, values, time)
     count = int(metrics.num_rows) + len(findings)
+    left_out: set[str] = set()
     for item in media:
         try:
             writers[item.rank].write_media(item)
             count += 1
         except ReadError as error:
-            warn(f"{error} {item.name!r} of step {item.step} is left out.")
+            # One message for a whole series that is private, and not one for each step.
+            is_private = isinstance(error.__cause__, PermissionError)
+            if not is_private:
+                warn(f"{error} {item.name!r} of step {item.step} is left out.")
+            elif item.name not in left_out:
+                left_out.add(item.name)
+                warn(f"{error} {item.name!r} is left out.")
     for finding in sorted(findings, key=lambda finding: finding.step):
         writers.get(finding.rank, writers[min(ranks)]).write_finding(finding)
     for writer in writers.values():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from tensorvitals.core.permissions import write_private
 from tensorvitals.errors import UsageError
 from tensorvitals.store.disk import partial_path
 from tensorvitals.table_text import CHUNKS
@@ -26,13 +27,15 @@ def write_table(table: pa.Table, format: str, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def new_file(path: Path, force: bool) -> Iterator[Path]:
-    """Yield where to write what then becomes `path`."""
+def new_file(path: Path, force: bool, private: bool = False) -> Iterator[Path]:
+    """Yield where to write what then becomes `path`, which if `private` only its owner reads."""
     if path.exists() and not path.is_file():
         raise UsageError(f"{path} is not a file. Give a file's name.")
     if path.exists() and not force:
         raise _exists(path)
     with _staged(path) as (staging, target):
+        if private:
+            write_private(staging, b"")
         yield staging
         if force:
             staging.replace(target)

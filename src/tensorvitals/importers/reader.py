@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals import console
+from tensorvitals.core.redact import redact_config
 from tensorvitals.errors import ReadError
 from tensorvitals.importers import formats, search
 from tensorvitals.importers.log import Log, Points
@@ -46,6 +47,7 @@ class ImportedReader(RunReader):
             self.imported_from, self._contents = formats.read(self._root, files, self._note_damage)
         except OSError as error:
             raise ReadError(f"Cannot read {files[0]}: {error.strerror}.") from error
+        self._contents.config = redact_config(self._contents.config)
         self._metrics = _metrics(self._contents)
         self._steps = tables.to_numpy(self._metrics["step"])
         self._ranks = np.flatnonzero(np.bincount(self._contents.points.rank)).tolist()

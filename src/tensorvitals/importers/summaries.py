@@ -11,6 +11,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from tensorvitals import limits, unpacking
+from tensorvitals.core.redact import redact_text
 from tensorvitals.errors import ReadError
 from tensorvitals.importers import tfrecords
 from tensorvitals.store.tables import Column
@@ -202,7 +203,7 @@ def _text(value: Any) -> Data:
     text = b"\n".join(value.tensor.string_val).decode(errors="replace")
     # Our own writer fences text, so that TensorBoard does not take it for Markdown.
     fenced = _FENCED.fullmatch(text)
-    return {"text": fenced[2] if fenced and fenced[1] not in fenced[2] else text}
+    return {"text": redact_text(fenced[2] if fenced and fenced[1] not in fenced[2] else text)}
 
 
 def _tensor(value: Any) -> Data:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorvitals import strict_json
+from tensorvitals.core.permissions import not_permitted, private_opener
 from tensorvitals.errors import ReadError
 from tensorvitals.samples.schema import Schema, checked
 
@@ -71,6 +72,8 @@ def read(folder: Path) -> Manifest:
     path = folder / NAME
     try:
         data = path.read_bytes()
+    except PermissionError as error:
+        raise ReadError(not_permitted(folder)) from error
     except OSError as error:
         raise ReadError(
             f"{folder} is not a sample store: cannot read {path} ({error.strerror})."
@@ -98,7 +101,7 @@ def read(folder: Path) -> Manifest:
 
 def write_durably(path: Path, *parts: bytes | memoryview) -> None:
     try:
-        with path.open("wb", buffering=0) as file:
+        with open(path, "wb", buffering=0, opener=private_opener) as file:
             for part in parts:
                 rest = memoryview(part)
                 while rest:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from tensorvitals.store import disk, documents, layout, live, sealed, status
+from tensorvitals.store import disk, documents, layout, live, media, sealed, status
 from tensorvitals.store.budget import Budget, segment_bytes
 from tensorvitals.store.documents import Document
 from tensorvitals.store.heap import Trimmer
@@ -40,6 +40,7 @@ class AttemptFiles:
         self._documents: dict[Path, Document] = {}
         self._findings: Mapping[Hashable, bytes] = {}
         self._open_rows = b""
+        self._last_shared: Document | None = None
         self._trimmer = Trimmer()
         self._process = process
         self._status = self._encode_status({})
@@ -76,20 +77,26 @@ class AttemptFiles:
                 return
         self._seal(table, batch)
 
-    def append_log(self, name: str, lines: Collection[bytes]) -> None:
-        self._log_sizes[name] = disk.append(self.attempt.path / name, b"".join(lines))
+    def append_log(self, name: str, lines: Collection[bytes], private: bool = False) -> None:
+        self._log_sizes[name] = disk.append(
+            self.attempt.path / name, b"".join(lines), private=private
+        )
 
     def add_media(self, entry: Document, contents: Mapping[str, bytes]) -> None:
         """The files come first, so that no entry ever lacks them."""
         for name, data in contents.items():
             (folder := self.attempt.path / layout.MEDIA_FOLDER).mkdir(exist_ok=True)
-            disk.replace(folder / name, data)
-        self.append_log(layout.MEDIA, [documents.encode(entry)])
+            disk.replace(folder / name, data, private=True)
+        if entry != self._last_shared:  # or this is a second try
+            self.append_log(layout.SHARED_MEDIA, [documents.encode(media.shared_entry(entry))])
+            self._last_shared = entry
+        self.append_log(layout.MEDIA, [documents.encode(entry)], private=True)
+        self._last_shared = None
 
     def add_dump(self, entry: Document, parts: list[disk.Bytes]) -> None:
         if entry["file"] is not None:
             (folder := self.attempt.path / layout.DUMPS_FOLDER).mkdir(exist_ok=True)
-            disk.replace(folder / entry["file"], *parts)
+            disk.replace(folder / entry["file"], *parts, private=True)
         self.append_log(layout.DUMPS, [documents.encode(entry)])
 
     def write_findings(self, findings: Mapping[Hashable, bytes]) -> None:

@@ -37,7 +37,12 @@ def _roots(reader: RunReader) -> Iterator[Check]:
         yield folder / incidents.INDEX, partial(_incident, folder)
     for kind in layout.LATEST_ONLY:
         reader.events(kind)
-    logs = {layout.MEDIA: _media, layout.DUMPS: _dumps, layout.SAMPLES: _samples}
+    logs: dict[str, Callable[[RunReader, Attempt], Iterator[Check] | None]] = {
+        layout.MEDIA: _media,
+        layout.SHARED_MEDIA: _shared_media,
+        layout.DUMPS: _dumps,
+        layout.SAMPLES: _samples,
+    }
     for attempt in reader.attempts():
         written = reader.status(attempt).get("log_bytes", ())
         for name, check in logs.items():
@@ -57,6 +62,10 @@ def _media(reader: RunReader, attempt: Attempt) -> Iterator[Check]:
     entries = reader.log(attempt, layout.MEDIA)
     for path in media.paths(entries, attempt.path / layout.MEDIA_FOLDER):
         yield path, partial(_only_check, media.checked_bytes, path)
+
+
+def _shared_media(reader: RunReader, attempt: Attempt) -> None:
+    list(reader.log(attempt, layout.SHARED_MEDIA))
 
 
 def _dumps(reader: RunReader, attempt: Attempt) -> Iterator[Check]:

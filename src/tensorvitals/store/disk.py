@@ -4,16 +4,21 @@ import contextlib
 import os
 from pathlib import Path
 
+from tensorvitals.core.permissions import private_opener
+
 Bytes = bytes | bytearray | memoryview
 
 PARTIAL_SUFFIX = ".partial"
 
 
-def replace(path: Path, *parts: Bytes, durable: bool = False) -> None:
-    """Write a whole file, so that a reader finds either all of it or what was there before."""
+def replace(path: Path, *parts: Bytes, durable: bool = False, private: bool = False) -> None:
+    """Write a whole file, so that a reader finds either all of it or what was there before.
+
+    A `private` file is readable by its owner alone.
+    """
     partial = partial_path(path)
     try:
-        with partial.open("wb", buffering=0) as file:
+        with open(partial, "wb", buffering=0, opener=private_opener if private else None) as file:
             for part in parts:
                 _write_all(file.fileno(), part)
             if durable:
@@ -25,9 +30,9 @@ def replace(path: Path, *parts: Bytes, durable: bool = False) -> None:
         raise
 
 
-def append(path: Path, data: Bytes) -> int:
+def append(path: Path, data: Bytes, *, private: bool = False) -> int:
     """Add to a file and return its new size. After a failure the call can safely be repeated."""
-    with path.open("ab", buffering=0) as file:
+    with open(path, "ab", buffering=0, opener=private_opener if private else None) as file:
         size = file.tell()
         try:
             _write_all(file.fileno(), data)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorvitals.core.permissions import not_permitted
 from tensorvitals.errors import ReadError
 
 Document = dict[str, Any]
@@ -29,6 +30,8 @@ def naming(path: Path) -> Iterator[None]:
     """For a file that was asked for, so that there is no rest to go on with."""
     try:
         yield
+    except PermissionError as error:
+        raise ReadError(not_permitted(path)) from error
     except OSError as error:
         raise ReadError(f"Cannot read {path}: {error.strerror}.") from error
     except DamageError as error:

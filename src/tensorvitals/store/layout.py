@@ -17,6 +17,7 @@ STATUS = "attempt.json"
 EVENTS = "events.jsonl"
 FINDINGS = "findings.jsonl"
 MEDIA, MEDIA_FOLDER = "media.jsonl", "media"
+SHARED_MEDIA = "media-shared.jsonl"  # the media log without training data, for other users
 DUMPS, DUMPS_FOLDER = "dumps.jsonl", "dumps"
 SAMPLES, SAMPLES_FOLDER = "samples.jsonl", "samples"
 INCIDENTS_FOLDER = "incidents"
@@ -114,6 +115,12 @@ def sample_store(attempt: Attempt, name: str) -> Path:
     words = "-".join(re.findall(r"[a-z0-9_]+", name.lower()))[:40]
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
     return attempt.path / SAMPLES_FOLDER / f"{words}-{digest}".lstrip("-")
+
+
+def part_of(file: str) -> str:
+    """Return the part of a run, such as "media" or "incidents", that a relative path is in."""
+    parts = file.split("/")
+    return parts[2 if _ATTEMPT.match(file) and len(parts) > 2 else 0].removesuffix(".jsonl")
 
 
 def live_name(number: int) -> str:

@@ -3,6 +3,7 @@
 A file is named by the hash of its bytes, which checks them and stores a repeat once.
 """
 
+import dataclasses
 import hashlib
 import io
 import re
@@ -13,13 +14,29 @@ from typing import Any
 import numpy as np
 
 from tensorvitals import unpacking
+from tensorvitals.core.permissions import not_permitted
+from tensorvitals.core.redact import redact_strings
 from tensorvitals.errors import ReadError
 from tensorvitals.pictures import as_picture
-from tensorvitals.records import Media
+from tensorvitals.records import PRIVATE_MEDIA_KINDS, Media
 from tensorvitals.store.documents import DamageError, Document, naming
 
 _INLINE_KINDS = ("histogram", "pr_curve")
+_TEXT_KEYS = ("text", "caption")
 _FILE_NAME = re.compile(r"[0-9a-f]{32}\.(png|safetensors)")
+
+
+def redacted(media: Media) -> Media:
+    """Return it with the secrets in its text or caption masked."""
+    texts = {key: media.data[key] for key in _TEXT_KEYS if key in media.data}
+    return dataclasses.replace(media, data={**media.data, **redact_strings(texts)})
+
+
+def shared_entry(entry: Document) -> Document:
+    """Return what other users may read of an entry."""
+    if entry["kind"] not in PRIVATE_MEDIA_KINDS:
+        return entry
+    return {key: entry[key] for key in ("step", "time", "name", "kind")}
 
 
 def pack(media: Media) -> tuple[Document, dict[str, bytes]]:
@@ -50,18 +67,25 @@ class _Stored(Mapping[str, Any]):
         self._entry, self._folder = entry, folder
 
     def __getitem__(self, key: str) -> Any:
-        if key in self._entry["data"]:
-            return self._entry["data"][key]
+        if key in (data := self._plain_data()):
+            return redact_strings(data[key]) if key in _TEXT_KEYS else data[key]
         return self._arrays()[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._arrays(), *self._entry["data"]])
+        return iter([*self._arrays(), *self._plain_data()])
 
     def __len__(self) -> int:
         return len(list(iter(self)))
 
     def __repr__(self) -> str:
         return f"<data of {len(self._entry.get('files', ()))} files>"
+
+    def _plain_data(self) -> Document:
+        if "data" not in self._entry:  # it comes from the shared log
+            what = f"the {self._entry['kind']} {self._entry['name']!r}"
+            raise ReadError(not_permitted(what)) from PermissionError()
+        data: Document = self._entry["data"]
+        return data
 
     def _arrays(self) -> dict[str, Any]:
         contents = [self._read(name) for name in self._entry.get("files", ())]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tensorvitals import console
 from tensorvitals.arguments import whole_number
-from tensorvitals.core.redact import redact_config
+from tensorvitals.core.redact import redact_config, remember_secrets
 from tensorvitals.errors import ReadError, UsageError
 from tensorvitals.records import SYSTEM
 from tensorvitals.store import catalog, documents, joining, layout, provenance, status
@@ -56,13 +56,15 @@ def open_run(
     wish = name if agreed is None else agreed.name
     if wish is None and job is not None and (begun := joining.find_new_run(job, folder, rank)):
         wish = begun.name
+    settings = documents.plain(config or {})
+    remember_secrets(settings)
     origin = {"world_size": world_size, **({"job": job} if job else {}), **provenance.describe()}
     manifest: Document = {
         "format": layout.FORMAT,
         "format_version": layout.FORMAT_VERSION,
         "name": wish or f"{time.strftime('%m%d-%H%M')}-{provenance.script_stem()}",
         "created": time.time(),
-        "config": redact_config(documents.plain(config or {})),
+        "config": redact_config(settings),
         **origin,
     }
     destination = Destination(

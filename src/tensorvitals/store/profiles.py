@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorvitals import unpacking
+from tensorvitals.core.redact import redact_strings
 from tensorvitals.store import disk, documents, layout
 from tensorvitals.store.documents import DamageError, Document
 from tensorvitals.store.layout import Attempt
@@ -36,7 +37,7 @@ class StoredProfile:
     _document: Document = field(repr=False, compare=False)
 
     def section(self, name: str) -> dict[str, Any] | None:
-        found: dict[str, Any] | None = self._document["sections"].get(name)
+        found: dict[str, Any] | None = redact_strings(self._document["sections"].get(name))
         return found
 
     def timeline(self) -> bytes:
@@ -61,7 +62,9 @@ class StoredProfile:
 def pack(
     started_ns: int, steps: range, request: str | None, sections: Document, events: list[Document]
 ) -> Packed:
-    trace = json.dumps({"traceEvents": events}, separators=(",", ":"), allow_nan=False)
+    trace = json.dumps(
+        {"traceEvents": redact_strings(events)}, separators=(",", ":"), allow_nan=False
+    )
     timeline = gzip.compress(trace.encode(), compresslevel=1)
     document = {
         "started": started_ns / 1e9,
@@ -69,7 +72,7 @@ def pack(
         "last_step": steps[-1],
         "request": request,
         "timeline_crc32": zlib.crc32(timeline),
-        "sections": sections,
+        "sections": redact_strings(sections),
     }
     return Packed(f"{started_ns}.json", steps, documents.encode(document), timeline)
 

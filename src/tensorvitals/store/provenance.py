@@ -1,14 +1,16 @@
 """Where a run came from: versions, command line and commit."""
 
 import contextlib
+import functools
 import importlib.metadata
+import json
 import platform
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-from tensorvitals.core.redact import redact_command
+from tensorvitals.core.redact import redact_command, redact_config, redact_strings, remember_secrets
 from tensorvitals.store.documents import Document
 from tensorvitals.version import __version__
 
@@ -16,7 +18,26 @@ _GIT_SECONDS = 1.0
 
 
 def describe() -> Document:
+    remember_secrets(sys.argv)
     return {"versions": _versions(), "command": redact_command(sys.argv), "git": _git()}
+
+
+def redacted(document: Document) -> Document:
+    """Return a manifest or status with its secrets masked, which older runs hold in clear."""
+    masked = {
+        key: json.loads(_redacted_json(json.dumps(document[key])))
+        for key in ("config", "command")
+        if document.get(key)
+    }
+    if document.get("error"):
+        masked["error"] = redact_strings(document["error"])
+    return document | masked
+
+
+@functools.lru_cache(maxsize=64)
+def _redacted_json(text: str) -> str:
+    """A reader asks for the same config many times."""
+    return json.dumps(redact_config(json.loads(text)))
 
 
 def script_stem() -> str:

@@ -11,11 +11,23 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals import console
+from tensorvitals.core.permissions import not_permitted
+from tensorvitals.core.redact import redact_strings
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.records import Epoch, Media
 from tensorvitals.saved import SavedTensor
-from tensorvitals.store import documents, dumps, layout, media, profiles, sealed, status, tables
+from tensorvitals.store import (
+    documents,
+    dumps,
+    layout,
+    media,
+    profiles,
+    provenance,
+    sealed,
+    status,
+    tables,
+)
 from tensorvitals.store.documents import DamageError, Document
 from tensorvitals.store.layout import Attempt, Segment
 from tensorvitals.store.profiles import StoredProfile
@@ -49,6 +61,7 @@ class RunReader:
     """What an attempt recorded from the step that a later one went on from is always left out."""
 
     imported_from: str | None = None  # the format, if it is another tool's log
+    unreadable: frozenset[str] = frozenset()  # the files met so far that this user may not read
 
     def __init__(self, path: Path, *, warn: bool = True) -> None:
         self.path = path.absolute()
@@ -65,7 +78,7 @@ class RunReader:
         try:
             data = path.read_bytes()
             documents.refuse_newer_format(path, data, layout.FORMAT_VERSION)
-            return documents.decode(data)
+            return provenance.redacted(documents.decode(data))
         except (OSError, DamageError) as error:
             self.note_error(path, error)
             return {"name": self.path.name, "config": {}}
@@ -82,7 +95,7 @@ class RunReader:
 
     def status(self, attempt: Attempt) -> Document:
         try:
-            return status.read(attempt)
+            return provenance.redacted(status.read(attempt))
         except (OSError, DamageError) as error:
             self.note_error(attempt.path / layout.STATUS, error)
             return {"state": "unknown"}
@@ -199,7 +212,7 @@ class RunReader:
         found = [
             media.unpack(entry, attempt.path / layout.MEDIA_FOLDER, attempt.rank)
             for attempt in self.attempts(ranks)
-            for entry in self.log(attempt, layout.MEDIA)
+            for entry in self.log(attempt, _media_log(attempt))
             if entry["step"] < attempt.superseded_from
         ]
         return sorted(found, key=lambda item: item.step)
@@ -301,7 +314,7 @@ class RunReader:
             return
         path = attempt.path / f"{kind}.json"
         try:
-            yield documents.decode(path.read_bytes())
+            yield redact_strings(documents.decode(path.read_bytes()))
         except FileNotFoundError:
             pass
         except (OSError, DamageError) as error:
@@ -322,13 +335,22 @@ class RunReader:
         except OSError as error:
             if written or not isinstance(error, FileNotFoundError):
                 self.note_error(path, error)
+            return
         if size < written:
             self._note_damage(path, "its end is missing")
 
     def note_error(self, path: Path, error: Exception) -> None:
+        if isinstance(error, PermissionError):
+            self._note_unreadable(path)
+            return
         is_missing = isinstance(error, FileNotFoundError)
         reason = getattr(error, "strerror", None) or str(error)
         self._note_damage(path, "it is missing" if is_missing else reason)
+
+    def _note_unreadable(self, path: Path) -> None:
+        if self._warn and not self.unreadable:
+            console.warn(f"{not_permitted(path)} The rest of the run is still read.")
+        self.unreadable |= {path.relative_to(self.path).as_posix()}
 
     def _note_damage(self, path: Path, reason: str) -> None:
         name = path.relative_to(self.path).as_posix()
@@ -336,6 +358,17 @@ class RunReader:
             self.damage[name] = reason
             if self._warn:
                 console.warn(f"{path} is damaged: {reason}. The rest of the run is still read.")
+
+
+def _media_log(attempt: Attempt) -> str:
+    """Return the log with all media, or else the one that other users may read."""
+    try:
+        (attempt.path / layout.MEDIA).open("rb").close()
+    except OSError as error:
+        shared = attempt.path / layout.SHARED_MEDIA
+        if isinstance(error, PermissionError) and os.path.exists(shared):  # noqa: PTH110 (never raises)
+            return layout.SHARED_MEDIA
+    return layout.MEDIA
 
 
 def _span(rows: pa.RecordBatch) -> tuple[int, int]:

@@ -60,7 +60,9 @@ def manifest_paths(attempt: Attempt, entries: Iterable[Document]) -> list[Path]:
 def read_manifest(folder: Path) -> manifest.Manifest:
     try:
         return manifest.read(folder)
-    except ReadError:
+    except ReadError as error:
+        if isinstance(error.__cause__, PermissionError):
+            raise error.__cause__ from None
         (folder / manifest.NAME).stat()
         raise DamageError("its checksum or format does not match") from None
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorvitals import console
+from tensorvitals.core.redact import redact_strings
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.records import Dumped, Histogram, Media, Metrics, Series, UnitActivity
@@ -131,7 +132,7 @@ class RunWriter:
         self._wake()
 
     def add_event(self, kind: str, payload: Document) -> None:
-        event = {"kind": kind, "payload": documents.plain(payload, tag_floats=True)}
+        event = {"kind": kind, "payload": redact_strings(documents.plain(payload, tag_floats=True))}
         if kind in layout.LATEST_ONLY:
             self._scribe.latest_events[kind] = event
             return
@@ -143,7 +144,7 @@ class RunWriter:
             self._drop("events", payload.get("step", self.first_step))
 
     def update_manifest(self, **fields: Any) -> None:
-        self._scribe.manifest = {**self._scribe.manifest, **documents.plain(fields)}
+        self._scribe.manifest = {**self._scribe.manifest, **redact_strings(documents.plain(fields))}
 
     def is_first_to_announce(self, news: str) -> bool:
         """Of the ranks that share this disk and have the same news, one gets True."""
@@ -192,6 +193,7 @@ class RunWriter:
         self.hurry()
         if self._samples is not None:  # or a resume would supersede them
             last_step = max(last_step or 0, self._samples.last_step)
+        error = redact_strings(error)
         self._ending = self._ending or {"state": state, "last_step": last_step, "error": error}
         if self._write_now():
             self._porter.join(ROOM_SECONDS)

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import IO, TYPE_CHECKING, Any
 
 from tensorvitals.console import warn
+from tensorvitals.core.redact import redact_text
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.records import Media
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
     from tensorvitals.writers.base import Options
 
+_ERROR_BYTES = 2**14
 _OF_RUN = ("step", "epoch", "run")
 _OF_FINDING = ("kind", "severity", "where", "rank", "message", "advice", "incident")
 
@@ -147,8 +149,10 @@ def _execute(args: list[str], env: dict[str, str], errors: IO[bytes], limit: flo
 
 
 def _last_line(file: IO[bytes]) -> str:
-    file.seek(max(file.seek(0, os.SEEK_END) - 300, 0))
-    return printable(file.read(300).decode(errors="replace").strip().rpartition("\n")[2])
+    file.seek(max(file.seek(0, os.SEEK_END) - _ERROR_BYTES, 0))
+    # Masked before it is cut, since half of a secret is not recognised.
+    text = redact_text(file.read(_ERROR_BYTES).decode(errors="replace"))
+    return printable(text.strip().rpartition("\n")[2][-300:])
 
 
 def _arguments(args: Any) -> list[Template]:

@@ -17,6 +17,7 @@ from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorvitals.arguments import whole_number
+from tensorvitals.core.redact import remember_secrets
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.writers.base import RunInfo, Writer
@@ -65,6 +66,7 @@ class Webhook(Writer):
                 "Webhook takes an http:// or https:// URL with a host, in ASCII, without spaces "
                 "and without a user or password."
             )
+        remember_secrets(url, "secret")
         self._url, self.on_end = url, on_end
         self.severity = check_severity("severity", severity)
         self.retries = whole_number("retries", retries, least=0)

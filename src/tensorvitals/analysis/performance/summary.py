@@ -13,6 +13,7 @@ from tensorvitals.analysis.performance.fusion import Fusion
 from tensorvitals.analysis.performance.memory import MemorySummary
 from tensorvitals.analysis.performance.profiles import ProfileSummary
 from tensorvitals.analysis.performance.steps import StepSummary
+from tensorvitals.core.permissions import not_permitted
 from tensorvitals.errors import ReadError
 from tensorvitals.store import RunReader
 
@@ -55,6 +56,7 @@ def of_run(reader: RunReader, **bucket_options: Any) -> Performance:
         buckets=part(lambda: buckets.summarize(stored, **bucket_options)),
     )
     problems += (f"{file} is damaged: {why}." for file, why in reader.damage.items())
+    problems += map(not_permitted, sorted(reader.unreadable))
     return advised(replace(found, problems=list(dict.fromkeys(problems))))
 
 

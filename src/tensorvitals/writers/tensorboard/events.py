@@ -76,6 +76,15 @@ def media(item: Media) -> bytes:
     return _event(item.step, item.time, summary={"value": list(values)})
 
 
+def may_hold_training_data(event: Any) -> bool:
+    """Return whether a ready-made event has a summary other than numbers and histograms."""
+    return any(
+        value.WhichOneof("value") not in ("simple_value", "histo")
+        and value.metadata.plugin_data.plugin_name not in ("scalars", "histograms", "pr_curves")
+        for value in event.summary.value
+    )
+
+
 def finding(found: Finding, time: float) -> bytes:
     # TensorBoard keeps one text for a tag and step, so each finding has its own tag.
     parts = ("findings", found.kind, found.where, f"rank{found.rank}" if found.rank else "")

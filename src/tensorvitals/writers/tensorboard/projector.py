@@ -33,7 +33,7 @@ def _save(folder: Path, contents: bytes) -> str:
     """A file is named by its hash, so no name of the user's becomes a path."""
     relative = f"{FOLDER}/{hashlib.sha256(contents).hexdigest()[:32]}.tsv"
     (folder / FOLDER).mkdir(exist_ok=True)
-    disk.replace(folder / relative, contents)
+    disk.replace(folder / relative, contents, private=True)
     return relative
 
 

@@ -14,7 +14,7 @@ from tensorvitals.arguments import whole_number
 from tensorvitals.console import warn
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
-from tensorvitals.records import Media
+from tensorvitals.records import PRIVATE_MEDIA_KINDS, Media
 from tensorvitals.store import disk
 from tensorvitals.writers.base import Options, RunInfo, Writer
 from tensorvitals.writers.tensorboard import events, projector
@@ -34,6 +34,7 @@ class TensorBoard(Writer):
 
     `prefix` and `suffix` go around each file's name. Events reach the disk every `flush_seconds`:
     2 by default, or 120 with `split_files`, which begins a new file after each flush.
+    The first event that may hold training data begins a file that only its owner can read.
     """
 
     def __init__(
@@ -54,12 +55,13 @@ class TensorBoard(Writer):
         self._flush_seconds, self._split_files = _seconds(flush_seconds), split_files
         self._folder: Path | None = None  # while it is open
         self._file: Path | None = None
+        self._is_private = False  # of the file that the buffer goes to
         self._buffer = bytearray()
         self._flushed_at, self._last_stamp = 0.0, 0
         self._has_config = False
         # Other threads touch only these, so that none of them waits for the disk.
         self._lock = threading.Lock()
-        self._passed: list[bytes] = []
+        self._passed: list[tuple[bytes, bool]] = []  # each with whether it is private
         self._passed_bytes = 0
         self._is_closed = self._has_warned = False
 
@@ -81,6 +83,7 @@ class TensorBoard(Writer):
             folder.mkdir(exist_ok=True)
         self._folder, self._file, self._buffer = folder, None, bytearray()
         self._is_closed, self._has_config, self._flushed_at = False, bool(run.config), monotonic()
+        self._is_private = False
         if run.is_resumed or run.first_step:
             # TensorBoard takes the first of these in a folder for the beginning, not a restart.
             self._buffer += 2 * framed(events.purge(run.first_step, now()))
@@ -96,7 +99,7 @@ class TensorBoard(Writer):
         if media.kind == "embedding":
             projector.add_embedding(self._folder, media)
         else:
-            self._add(events.media(media))
+            self._add(events.media(media), is_private=media.kind in PRIVATE_MEDIA_KINDS)
 
     def write_finding(self, finding: Finding) -> None:
         self._add(events.finding(finding, now()))
@@ -114,6 +117,7 @@ class TensorBoard(Writer):
             self._write_out()
         if self._split_files:
             self._file = None
+            self._is_private = False
         self._flushed_at = monotonic()
 
     def close(self, state: str) -> None:
@@ -128,16 +132,25 @@ class TensorBoard(Writer):
         finally:
             self._folder = None
 
-    def _add(self, event: bytes) -> None:
-        self._buffer += framed(event)
+    def _add(self, event: bytes, is_private: bool = False) -> None:
+        self._buffer_event(event, is_private)
         self.idle()  # which a writer that is kept busy would not get
+
+    def _buffer_event(self, event: bytes, is_private: bool) -> None:
+        # TensorBoard never returns to an earlier file, so later scalars go to the private one too.
+        if is_private and not self._is_private:
+            if self._file is not None:
+                self._write_out()
+            self._file = None
+            self._is_private = True
+        self._buffer += framed(event)
 
     def _pass(self, event: Any) -> None:
         event.wall_time = event.wall_time or now()
         data = event.SerializeToString()
         with self._lock:
             if not self._is_closed and self._passed_bytes < _PASSED_BYTES:
-                self._passed.append(data)
+                self._passed.append((data, events.may_hold_training_data(event)))
                 self._passed_bytes += len(data)
                 return
             # On a rank that does not write, it is never opened, and nothing is amiss.
@@ -150,8 +163,8 @@ class TensorBoard(Writer):
     def _take_passed(self) -> None:
         with self._lock:
             passed, self._passed, self._passed_bytes = self._passed, [], 0
-        for event in passed:
-            self._buffer += framed(event)
+        for event, is_private in passed:
+            self._buffer_event(event, is_private)
 
     def _write_out(self) -> None:
         assert self._folder is not None
@@ -162,7 +175,7 @@ class TensorBoard(Writer):
             self._file = self._folder / f"{self._prefix}{name}{self._suffix}"
             self._buffer[:0] = framed(events.header(now()))
         data, self._buffer = self._buffer, bytearray()
-        disk.append(self._file, data)
+        disk.append(self._file, data, private=self._is_private)
 
 
 def _folder(dir: Any) -> Path:

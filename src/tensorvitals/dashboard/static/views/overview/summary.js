@@ -68,12 +68,16 @@ export function blindSpots(report) {
     gap.reason,
   ]);
   const damaged = Object.entries(report.damaged).map(([file, why]) => [file, `damaged: ${why}`]);
+  const unreadable = report.unreadable.map((part) => [
+    part,
+    "no permission: training data is private to the run's owner",
+  ]);
   const absent = report.unrecorded_ranks.length
     ? [[`rank ${report.unrecorded_ranks.join(", ")}`, "recorded nothing in this folder"]]
     : [];
   return section(
     "Not seen",
-    [...damaged, ...absent, ...gaps, ...uncovered].map(([what, why]) => [
+    [...damaged, ...unreadable, ...absent, ...gaps, ...uncovered].map(([what, why]) => [
       h("span", { class: "mono" }, what),
       h("div", { class: "faint" }, withCode(why)),
     ]),

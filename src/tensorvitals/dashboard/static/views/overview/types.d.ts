@@ -38,6 +38,7 @@ export interface Report {
   uncovered: { reason: string; names: string[]; signals: string[] }[];
   gaps: { what: string; step: number; last_step: number; reason: string }[];
   damaged: Record<string, string>;
+  unreadable: string[];
   cost: { share: number } | null;
   disk_bytes: number;
 }

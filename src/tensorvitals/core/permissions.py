@@ -1,0 +1,23 @@
+"""Files that hold training data are readable by their owner alone."""
+
+import os
+from pathlib import Path
+
+
+def private_opener(path: str | os.PathLike[str], flags: int) -> int:
+    """An `opener` for `open` that creates the file private, so no other user can ever open it."""
+    return os.open(path, flags, 0o600)
+
+
+def write_private(path: Path, data: bytes) -> None:
+    """Like `Path.write_bytes`, for training data."""
+    with open(path, "wb", opener=private_opener) as file:
+        file.write(data)
+
+
+def not_permitted(what: object) -> str:
+    """Return the message for a part of a run that this user may not read."""
+    return (
+        f"No permission to read {what}. Files that hold training data are private to the run's "
+        "owner, who can share them with chmod."
+    )
