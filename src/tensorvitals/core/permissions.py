@@ -1,5 +1,6 @@
 """Files that hold training data are readable by their owner alone."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -13,6 +14,13 @@ def write_private(path: Path, data: bytes) -> None:
     """Like `Path.write_bytes`, for training data."""
     with open(path, "wb", opener=private_opener) as file:
         file.write(data)
+
+
+def close_folder_to_others(path: Path) -> None:
+    """Protect the files that another library is about to create there with the usual mode."""
+    # It may be missing, another user's, or on a file system without modes.
+    with contextlib.suppress(OSError):
+        path.chmod(0o700)
 
 
 def not_permitted(what: object) -> str:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from tensorvitals.console import say
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
-from tensorvitals.records import Media
+from tensorvitals.records import PRIVATE_MEDIA_KINDS, Media
 from tensorvitals.writers.base import RunInfo
 from tensorvitals.writers.common import Setbacks, rank_suffix
 from tensorvitals.writers.media_files import as_files, checksum, safe_name
@@ -71,6 +71,7 @@ class MLflow(Service):
         theirs = self._find_theirs()
         stored = theirs or self._make(run)
         self._id, self._is_own = stored.info.run_id, theirs is None
+        self._artifact_uri: str = stored.info.artifact_uri
         self._keys = _Keys(stored.data.metrics, _is_folder(self._client.tracking_uri))
         self._write_config(run.config, stored.data.params)
 
@@ -189,6 +190,11 @@ class MLflow(Service):
         self._client.log_batch(self._id, params=params, tags=tags, synchronous=True)
 
     def _write_media(self, media: Media) -> None:
+        from mlflow.utils.file_utils import local_file_uri_to_path
+
+        if media.kind in PRIVATE_MEDIA_KINDS and _is_folder(self._artifact_uri):
+            target = Path(local_file_uri_to_path(self._artifact_uri), media.kind)
+            target.mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as folder:
             for name, content in as_files(media).items():
                 Path(folder, name).write_bytes(content)

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tensorvitals.core.permissions import close_folder_to_others
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.pictures import as_picture
-from tensorvitals.records import Media
+from tensorvitals.records import PRIVATE_MEDIA_KINDS, Media
 from tensorvitals.writers.base import RunInfo
 from tensorvitals.writers.common import Setbacks, rank_suffix
 from tensorvitals.writers.media_files import as_files
@@ -130,6 +131,8 @@ class Wandb(Service):
             append_row(self._run, row)
 
     def _write_media(self, media: Media) -> None:
+        if media.kind in PRIVATE_MEDIA_KINDS:
+            close_folder_to_others(Path(self._run.settings.sync_dir))
         if (value := _as_value(media)) is not None:
             self._log(media.step, {media.name: value})
             return

@@ -56,6 +56,9 @@ def test_a_run_is_made_filled_resumed_and_ended(play):
     assert json.loads((folder / "pr_curve/curve_step6.json").read_text())["recall"] == [1, 1, 0]
     assert np.loadtxt(folder / "embedding/space_step6_vectors.tsv").tolist() == [[1, 0], [0, 1]]
     assert np.load(folder / "tensor/array_step6.npy").shape == (2, 3)
+    for kind in ("image", "text", "embedding", "tensor"):
+        assert (folder / kind).stat().st_mode & 0o777 == 0o700
+    assert (folder / "histogram").stat().st_mode == folder.stat().st_mode
     assert "the_node" in (folder / "graph/model_step6.json").read_text()
 
     assert (second["metrics"], second["info"]["status"]) == ({"x": [[0, 1], [1, 2]]}, "FAILED")

@@ -73,6 +73,9 @@ def test_a_run_is_made_filled_resumed_and_finished(play):
 
     assert first.run.run_id == resumed.run.run_id != second.run.run_id
     assert resumed.series("resumed") == [(8, 1)]
+    # Only the first run has images and text.
+    assert first.files.parent.stat().st_mode & 0o777 == 0o700
+    assert second.files.parent.stat().st_mode == second.files.stat().st_mode
     assert (second.series("x"), second.exit_code) == ([(0, 1), (1, 2)], 1)
 
 
