@@ -5,12 +5,17 @@ import threading
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from tensorvitals.capture.inventory import Layer
+from tensorvitals.capture.trees import tensors_in
+
+if TYPE_CHECKING:
+    from tensorvitals.capture.pending import PendingCall
 
 # What an outermost call turns out to be. In REPEAT, checkpointing is running it again.
 TRAIN, EVAL, REPEAT, IGNORE = "train", "eval", "repeat", "ignore"
+PENDING = "pending"  # TRAIN if a backward follows, and else EVAL
 
 
 class _Stack(list[list[Any]]):
@@ -42,6 +47,7 @@ class Calls(threading.local):
         self.thread = threading.get_ident()
         self.mode = IGNORE
         self.trains = False  # which IGNORE does too, in a step that is not recorded
+        self.pending: PendingCall | None = None  # the outermost call, if it is one
         self.caller: FrameType | None = None  # the frame that runs the outermost call's hooks
 
     def position(self) -> Callable[[], str | None]:
@@ -78,7 +84,15 @@ class Calls(threading.local):
         """Ctrl-C in a forward runs no hook on the way out, and leaves its calls on the stack."""
         if not (self.stack and is_running(self.caller, sys._getframe())):
             self.stack.clear()
-            self.trains, self.caller = False, None
+            self.trains = False
+            self.caller = self.pending = None
+
+
+def summarize_inputs(call: list[Any], glimpse: Callable[[Any], object]) -> None:
+    """Replace the inputs of a call on the stack with their slots and glimpses."""
+    if call[2] is not None:
+        inputs = enumerate(tensors_in(call[1:3]))
+        call[1:3] = [(slot, glimpse(t)) for slot, t in inputs if t.is_floating_point()], None
 
 
 def is_running(caller: FrameType | None, frame: FrameType | None) -> bool:

@@ -71,6 +71,15 @@ class Details:
             )
             self._reader.then(self._merge_units, series, samples, sums)
 
+    def absorb(self, other: "Details") -> None:
+        """Add what another has gathered in the same step."""
+        for series, (bins, counts) in other._histograms.items():
+            dense = np.zeros(HISTOGRAM_BINS, np.int64)
+            dense[bins] = counts
+            self.merge_histogram(series, dense.copy)
+        for series, (samples, sums) in other._units.items():
+            self._merge_units(series, samples, sums.copy)
+
     def records(self, step: int) -> Iterator[Histogram | UnitActivity]:
         for series, (bins, counts) in self._histograms.items():
             yield Histogram(step, series, bins.astype(np.int16), counts)

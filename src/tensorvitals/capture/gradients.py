@@ -21,6 +21,8 @@ from tensorvitals.torch_internals import (
 )
 from tensorvitals.torch_internals.dynamo import never_compiled
 
+Record = Callable[[Tensor | None], None]
+
 
 class GradientTap:
     """Records the gradients of one slot of one module."""
@@ -33,16 +35,17 @@ class GradientTap:
         self._marks_progress = not (layer.name and layer.is_builtin)
         self._on_leaves: list[RemovableHandle] = []
 
-    def follow(self, tensor: Tensor) -> None:
+    def follow(self, tensor: Tensor, record: Record | None = None) -> None:
+        """Have the tensor's gradient passed to `record`, which is this tap's own by default."""
         node = tensor.grad_fn
         if node is None:
-            self._follow_leaf(tensor)
+            self._follow_leaf(tensor, record or self.record)
         elif (base := base_of(tensor)) is None or not _stands_for(base, tensor):
-            hook_gradient(tensor, node, self._hooks)
+            hook_gradient(tensor, node, self._hooks if record is None else {0: record})
         else:
             # An in-place op on a view drops the view's node, and its hooks, from the graph. The
             # base's node stays, and its gradient holds the same values.
-            view = _ViewHooks(self, tensor)
+            view = _ViewHooks(record or self.record, tensor)
             hook_gradient(tensor, node, {0: view.on_view})
             hook_gradient(base, base.grad_fn, {0: view.on_base})
 
@@ -77,7 +80,7 @@ class GradientTap:
         elif self._marks_progress:
             self._sentry.entered_in_backward = self._layer.name
 
-    def _follow_leaf(self, tensor: Tensor) -> None:
+    def _follow_leaf(self, tensor: Tensor, record: Record) -> None:
         """A leaf outlives the step, so its hook is for one backward only."""
         if isinstance(tensor, nn.Parameter) or is_func_wrapper(tensor):
             return  # a parameter's gradient is recorded under its own name
@@ -85,7 +88,7 @@ class GradientTap:
         def once(gradient: Tensor) -> None:
             if not is_compiling():
                 handle.remove()
-                self.record(gradient)
+                record(gradient)
 
         handle = tensor.register_hook(unserializable_hook(once))
         self._on_leaves = [kept for kept in self._on_leaves if _is_armed(kept)] + [handle]
@@ -96,8 +99,8 @@ class GradientTap:
 
 
 class _ViewHooks:
-    def __init__(self, tap: GradientTap, view: Tensor) -> None:
-        self._tap = tap
+    def __init__(self, record: Record, view: Tensor) -> None:
+        self._record = record
         with unobserved():
             # Shares the view's count of changes, but not its memory.
             self._witness = view.detach()
@@ -109,14 +112,14 @@ class _ViewHooks:
     def on_view(self, gradient: Tensor | None) -> None:
         if not is_compiling():
             self._fired_in = backward_id()
-            self._tap.record(gradient)
+            self._record(gradient)
 
     @never_compiled
     def on_base(self, gradient: Tensor | None) -> None:
         if is_compiling():
             return
         if self._fired_in != backward_id() and version_of(self._witness) != self._version:
-            self._tap.record(gradient)
+            self._record(gradient)
 
 
 def _stands_for(base: Tensor, view: Tensor) -> bool:

@@ -164,8 +164,8 @@ class Sentry:
         evidence.is_fresh |= evidence.last_bad_forward in (-1, self._forwards)
         self._harm("buffer", origin, victim=place.name)
 
-    def eval_ends(self) -> bool:
-        """Return whether there was something to report."""
+    def eval_ends(self, is_late: bool = False) -> bool:
+        """Return whether there was something to report. `is_late`: the call's inputs are gone."""
         evidence = self._evidence
         if evidence is None or not (outputs := evidence.outputs["eval"]):
             return False
@@ -173,7 +173,8 @@ class Sentry:
         if last.call.caller is not None or not last.taint.flags & NAN or "eval" in evidence.told:
             return False
         evidence.told.add("eval")
-        self._tell(self._describe(outputs), "eval", "output")
+        late = {"is_late": True, "not_replayed": "it ran without no_grad"} if is_late else {}
+        self._tell(self._describe(outputs), "eval", "output", **late)
         return True
 
     def conclude(self) -> None:

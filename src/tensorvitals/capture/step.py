@@ -17,6 +17,7 @@ class Step:
         self.begun = False  # its weights have been read
         self.ended = False  # by the last optimizer, stepping or being skipped
         self.called: set[str] = set()  # the layers that were called from outside, to train
+        self.held: set[str] = set()  # the layers with a pending call that is held for replay
         self.backwards = 0
         self.read_buffers = False
         self.left_profiler = False

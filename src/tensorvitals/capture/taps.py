@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from tensorvitals.capture import hiding, in_graph
-from tensorvitals.capture.calls import EVAL, IGNORE, REPEAT, TRAIN, Calls
+from tensorvitals.capture.calls import EVAL, IGNORE, PENDING, REPEAT, TRAIN, Calls, summarize_inputs
 from tensorvitals.capture.gradients import GradientTap
 from tensorvitals.capture.inspector import Inspector
 from tensorvitals.capture.inventory import Layer, join
@@ -159,10 +159,8 @@ class Tap:
             self._gradient("output_grad", slot).record(gradient)
 
     def _glimpse_inputs(self) -> None:
-        call = self._calls.stack[-1]
-        if call[2] is not None and self._calls.mode in (TRAIN, EVAL):
-            glimpse, inputs = self._recorder.reader.glimpse, enumerate(tensors_in(call[1:3]))
-            call[1:3] = [(slot, glimpse(t)) for slot, t in inputs if t.is_floating_point()], None
+        if self._calls.mode in (TRAIN, EVAL, PENDING):
+            summarize_inputs(self._calls.stack[-1], self._recorder.reader.glimpse)
 
     def _enter(self, module: nn.Module, inputs: Any, outermost: bool) -> None:
         if self._has_fast_path and not module.training:
@@ -180,7 +178,7 @@ class Tap:
             if takes_input and mode is not REPEAT:
                 self._record("input", slot, tensor, mode)
             if self._takes_input_grad and mode is not EVAL and tensor.requires_grad:
-                self._gradient("input_grad", slot).follow(tensor)
+                self._follow("input_grad", slot, tensor)
 
     def _leave(self, module: nn.Module, output: Any, mode: str) -> None:
         if self._has_fast_path:
@@ -192,28 +190,30 @@ class Tap:
         for slot, tensor in enumerate(tensors):
             self.gave_tensors = True
             if self._takes_output and mode is not REPEAT:
-                own = self._record("output", slot, tensor, mode)
-                details = self._recorder.details
-                if details is not None and mode is TRAIN and slot == 0:
+                self._record("output", slot, tensor, mode)
+                details = (self._calls.pending or self._recorder).details
+                if details is not None and mode is not EVAL and slot == 0:
                     self._context.inspector.saw_output(self.layer, tensor)
                     if self._has_units:
-                        details.add_units(own, module, tensor)
+                        series = self._recorder.series(self.layer.name, "output")
+                        details.add_units(series, module, tensor)
             if self._takes_output_grad and mode is not EVAL and tensor.requires_grad:
-                self._gradient("output_grad", slot).follow(tensor)
+                self._follow("output_grad", slot, tensor)
         if self._attributes and mode is not REPEAT:
             self._record_attributes(module, mode)
-        series, gradient = (
-            self._series.get(("output", 0, TRAIN)),
-            self.gradients.get(("output_grad", 0)),
-        )
+        usual = self._series.get(("output", 0, TRAIN))
+        gradient = self.gradients.get(("output_grad", 0))
         if (
-            series is not None
+            usual is not None
             and gradient is not None
             and not (self._attributes or self._has_fast_path)
         ):
-            self._usual = series, gradient.follow
+            self._usual = usual, gradient.follow
 
-    def _record(self, signal: str, slot: int, tensor: Tensor, mode: str) -> int:
+    def _record(self, signal: str, slot: int, tensor: Tensor, mode: str) -> None:
+        if (pending := self._calls.pending) is not None:
+            pending.hold(self.layer.name, signal, slot, tensor, self._calls.stack)
+            return
         series = self._series.get((signal, slot, mode))
         if series is None:
             series = self._recorder.series(self.layer.name, signal, slot, mode)
@@ -223,7 +223,6 @@ class Tap:
             self._judge, series, stack[:] if self._recorder.is_deferred else stack
         )
         self._recorder.observe(series, tensor, 1.0, mode is TRAIN, judge)
-        return series
 
     def _judge(self, series: int, stack: list[Any], tensor: Tensor | Glimpse, flags: int) -> None:
         if flags:
@@ -235,8 +234,18 @@ class Tap:
             for slot, tensor in enumerate(tensors_in(value)):
                 self.found_attributes.add(attribute)
                 name = join(self.layer.name, attribute)
+                if (pending := self._calls.pending) is not None:
+                    pending.hold(name, "attribute", slot, tensor, None)
+                    continue
                 series = self._recorder.series(name, "attribute", slot, mode)
                 self._recorder.observe(series, tensor, 1.0, mode is TRAIN, None)
+
+    def _follow(self, signal: str, slot: int, tensor: Tensor) -> None:
+        gradient = self._gradient(signal, slot)
+        if (pending := self._calls.pending) is None:
+            gradient.follow(tensor)
+        else:
+            gradient.follow(tensor, functools.partial(pending.gate, gradient.record))
 
     def _gradient(self, signal: str, slot: int) -> GradientTap:
         gradient = self.gradients.get((signal, slot))

@@ -23,6 +23,13 @@ class Territory:
         self._bounds += self._began_at, next_node_number()
         del self._bounds[: -2 * _MAX_FORWARDS]
 
+    def add_forward(self, first: int, end: int) -> None:
+        """Add a forward that ran earlier, by the numbers of its nodes."""
+        self._bounds = sorted([*self._bounds, first, end])
+
+    def contains_any(self, nodes: list[Any]) -> bool:
+        return any(bisect.bisect(self._bounds, node_number(node)) % 2 for node in nodes)
+
     def step_ends(self) -> None:
         self._bounds.clear()
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from tensorvitals.capture.laps import BACKWARD, DATA, FORWARD, PAUSE, TAIL, Cuda
 from tensorvitals.capture.sink import Sink
 from tensorvitals.capture.trees import tensors_in
 from tensorvitals.core.interrupts import reraise_interrupt
+from tensorvitals.records import TIMING
 from tensorvitals.torch_internals.dynamo import never_compiled
 from tensorvitals.torch_internals.monitoring import at_end_of_backward
 
@@ -27,7 +29,9 @@ class Stopwatch:
     def __init__(self, sink: Sink, attempt: Callable[..., object]) -> None:
         self._sink = sink
         self._attempt = attempt
-        self._laps: HostLaps | CudaLaps = HostLaps(sink.add_timing)
+        self._untimed: set[int] = set()  # steps
+        self._hand_over = partial(_hand_over, sink, self._untimed)
+        self._laps: HostLaps | CudaLaps = HostLaps(self._hand_over)
         self._device: torch.device | None = None
         self._is_running = False
         self._awaits_backward = False
@@ -43,7 +47,7 @@ class Stopwatch:
         """If they are on a GPU, time what that does from now on. The host runs ahead of it."""
         device = next((w.device for w in weights if w is not None and w.is_cuda), None)
         if self._device is None and device is not None:
-            self._laps, self._device = CudaLaps(self._sink.add_timing, device), device
+            self._laps, self._device = CudaLaps(self._hand_over, device), device
 
     def work_begins(self, ends_step: bool, in_closure: bool = False, is_seen: bool = True) -> None:
         """A wait is over. Unless `is_seen`, it held a forward that is out of our sight."""
@@ -81,6 +85,12 @@ class Stopwatch:
     def forward_ends(self) -> None:
         self._laps.charge(FORWARD)
         self._awaits_backward = True
+
+    def forward_was_missed(self) -> None:
+        """A call that was timed as a pause has turned out to be training."""
+        if not self._awaits_backward:
+            self._untimed.add(self._sink.step)
+        self.forward_ends()
 
     def backward_begins(self, roots: Any) -> None:
         self._laps.charge(FORWARD)  # the loss
@@ -161,3 +171,10 @@ class Stopwatch:
     def _gradients_are_ready(self) -> None:
         self._laps.charge(BACKWARD)
         self._is_exchanging = True
+
+
+def _hand_over(sink: Sink, untimed: set[int], timing: bytes) -> None:
+    if untimed and (step := int(np.frombuffer(timing, TIMING)["step"][0])) in untimed:
+        untimed.remove(step)
+    else:
+        sink.add_timing(timing)

@@ -12,16 +12,18 @@ from torch import nn
 
 from tensorvitals import torch_internals
 from tensorvitals.capture import details, hiding, patches
-from tensorvitals.capture.calls import EVAL, IGNORE, REPEAT, TRAIN, Calls
+from tensorvitals.capture.calls import EVAL, IGNORE, PENDING, REPEAT, TRAIN, Calls
 from tensorvitals.capture.compiled import CompiledCalls
 from tensorvitals.capture.coverage import COMPILED, find_gaps
 from tensorvitals.capture.cuda_graphs import is_capturing
+from tensorvitals.capture.graphs import walk
 from tensorvitals.capture.guard import guarded, method_names
 from tensorvitals.capture.inspector import Inspector
 from tensorvitals.capture.inventory import Layer
 from tensorvitals.capture.memory import MemoryWatch
 from tensorvitals.capture.objective import Objective
 from tensorvitals.capture.optimizers import OptimizerTap, unwrap
+from tensorvitals.capture.pending import PendingCall, TrainingModes, calls_reached
 from tensorvitals.capture.plan import Plan
 from tensorvitals.capture.readers import DeferredReader, for_ops, is_remote
 from tensorvitals.capture.recorder import Recorder
@@ -32,10 +34,13 @@ from tensorvitals.capture.step import Step
 from tensorvitals.capture.taps import Tap
 from tensorvitals.capture.territory import Territory
 from tensorvitals.capture.timing import Stopwatch
+from tensorvitals.capture.trees import tensors_in
 from tensorvitals.capture.weight_gradients import WeightGradients
 from tensorvitals.console import warn
 from tensorvitals.core.interrupts import run_to_completion
 from tensorvitals.records import GRAD_SCALE, OBJECTIVE
+
+_MAX_NODES = 1_000_000  # that are searched for a pending call
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., None])
@@ -45,8 +50,8 @@ def _isolated(method: Method) -> Method:
     """Keep a failure of this method from stopping its caller."""
 
     @functools.wraps(method)
-    def isolated(self: "Watcher", *args: Any) -> Any:
-        return self.recorder.attempt(method, self, *args)
+    def isolated(self: "Watcher", *args: Any, **kwargs: Any) -> Any:
+        return self.recorder.attempt(functools.partial(method, self, *args, **kwargs))
 
     return cast(Method, isolated)
 
@@ -76,6 +81,7 @@ class Watcher:
         self._then = self.recorder.then
         self._lock = threading.RLock()  # DataParallel calls the model from several threads
         self._step = Step(sink.step, self.settings.every)
+        self._pending: list[PendingCall] = []
         self._steps = self._recorded_steps = 0
         self._began_at = self._cost_reported_at = 0.0
         self._backward_is_ours = self._is_profiled = self._is_closed = False
@@ -90,6 +96,7 @@ class Watcher:
         self._stopwatch = self._guard(Stopwatch(sink, self.recorder.attempt))
         self._objective = self._guard(Objective(self.recorder))
         self._territory = self._guard(Territory(plan.inventory.parameters))
+        self._modes = self._guard(TrainingModes(plan.inventory.model))
         self._choose_reader()
         self._state = self._guard(StateReader(plan, self.recorder, self.sentry))
         self._taps = [Tap(layer, self, plan.attributes_of(layer)) for layer in plan.hooked_layers()]
@@ -116,6 +123,7 @@ class Watcher:
             self.recorder.attempt(self._end_last_step, error)
         finally:
             self._is_closed = True
+            self._pending = []
             run_to_completion(self.detach)
             self._dumper.close()
         self._raise_postponed()
@@ -158,18 +166,39 @@ class Watcher:
         if not torch.is_grad_enabled() and not (
             layer.module.training and torch_internals.is_inside_function()
         ):
-            if not self._step.begun:  # a model that is only ever evaluated can be dumped too
-                self._ask_dumper()
-            self._memory.forward_begins(inputs)
-            self._stopwatch.pause_begins()
-            self._show_dumper(layer, inputs)
+            self._evaluation_begins(layer, inputs)
             return EVAL if self._step.recorded else IGNORE
         with self._lock:
+            for tap in self._optimizers:
+                tap.recover()
+            if self._pending:
+                self._release_pending(only_dead=True)
+            if self._modes.may_be_validation(layer):
+                return self._pending_call_begins(layer, inputs)
             self._memory.forward_begins(inputs)
             self._training_forward_begins(layer, inputs)
         return TRAIN if self._step.recorded else IGNORE
 
+    def _evaluation_begins(self, layer: Layer, inputs: Any) -> None:
+        if not self._step.begun:  # a model that is only ever evaluated can be dumped too
+            self._ask_dumper()
+        self._memory.forward_begins(inputs)
+        self._stopwatch.pause_begins()
+        self._show_dumper(layer, inputs)
+
     def _training_forward_begins(self, layer: Layer, inputs: Any) -> None:
+        if layer.name in self._step.held and not self._step.called:  # those were validation
+            self.responder.let_go()
+        self._count_forward(layer)
+        self._show_dumper(layer, inputs)
+        self.calls.trains = True
+        self.responder.forward_begins(layer.name, inputs, self._step.backwards)
+        self._territory.forward_begins()
+        if self._is_profiled:
+            self._profiler.model_called(layer, inputs)
+
+    def _count_forward(self, layer: Layer) -> None:
+        """Enter a training forward in the open step, or begin the next step with it."""
         if self._step.is_due_a_look() and self._optimizers:
             self._check_optimizer_is_seen()
         is_over = self._step.is_over(layer.name, bool(self._optimizers))
@@ -179,18 +208,63 @@ class Watcher:
             self._turn()
         elif self._sentry.is_overdue():  # a loop that skips bad batches never ends its step
             self._conclude()
-        for tap in self._optimizers:
-            tap.recover()
         self._begin()
-        self._show_dumper(layer, inputs)
         self._step.called.add(layer.name)
         sees_layers = self._step.recorded and "output" in self.settings.signals
         self._then(self.sentry.forward_begins, self._step.backwards, sees_layers)
-        self.calls.trains = True
-        self.responder.forward_begins(layer.name, inputs, self._step.backwards)
-        self._territory.forward_begins()
-        if self._is_profiled:
-            self._profiler.model_called(layer, inputs)
+
+    def _pending_call_begins(self, layer: Layer, inputs: Any) -> str:
+        """Treat the call as validation for now, but keep what a training step would need."""
+        self._evaluation_begins(layer, inputs)
+        step = self._step
+        own_details = None
+        if not step.is_over(layer.name, bool(self._optimizers)):
+            is_due = not step.begun and details.is_due(self._recorded_steps)
+            if is_due or self.recorder.details is not None:
+                own_details = details.Details(self.recorder.reader)
+            if not step.begun or self._modes.expects_training(layer):
+                step.held.add(layer.name)
+                self.responder.forward_begins(layer.name, inputs, step.backwards)
+        is_attribution = (
+            (bool(self._optimizers) or self._modes.has_trained)  # else nothing would correct this
+            and self._modes.is_switched()
+            and any(tensor.requires_grad for tensor in tensors_in(inputs))
+        )
+        call = PendingCall(layer, self.recorder, own_details, is_attribution)
+        self._pending.append(call)
+        self.calls.pending = call
+        return PENDING if self._records_this_or_next_step() else IGNORE
+
+    def _records_this_or_next_step(self) -> bool:
+        return self._step.recorded or (self._step.number + 1) % self.settings.every == 0
+
+    @_isolated
+    def _release_pending(self, only_dead: bool = False) -> None:
+        """Record pending calls as validation. Those with a live graph may yet be trained on."""
+        with self._lock:
+            for call in [call for call in self._pending if call.is_dead() or not only_dead]:
+                call.enter(EVAL, self._step.recorded, self.sentry)
+                self._then(self._eval_ends, None, True)
+            self._pending = [call for call in self._pending if not call.is_dead()]
+
+    def _confirm_as_training(self, calls: list[PendingCall]) -> None:
+        self._pending = [call for call in self._pending if call not in calls]
+        for call in calls:
+            self._count_forward(call.layer)
+            self._modes.saw_training_in_eval(call.layer)
+            self._stopwatch.forward_was_missed()
+            self._territory.add_forward(call.first_node, call.end_node)
+            call.enter(TRAIN, self._step.recorded, self.sentry)
+
+    def _resolve_pending(self, roots: Any) -> bool:
+        """Confirm the calls that a backward reaches. Return False if it only serves an input."""
+        nodes = list(walk([t.grad_fn for t in tensors_in(roots) if t.grad_fn], _MAX_NODES))
+        reached = calls_reached(self._pending, nodes)
+        is_attribution = bool(reached) and all(call.is_attribution for call in reached)
+        if is_attribution and not self._territory.contains_any(nodes):
+            return False
+        self._confirm_as_training(reached)
+        return True
 
     def forward_gave_none(self) -> None:
         self._memory.forward_failed(self.calls.stack)
@@ -204,7 +278,11 @@ class Watcher:
             self._stopwatch.forward_ends()
             return
         self._stopwatch.pause_ends()
-        if self.calls.mode is EVAL:
+        if (pending := self.calls.pending) is not None:
+            self.calls.pending = None
+            pending.ends(output)
+            self.responder.forward_ends(output)
+        elif self.calls.mode is EVAL:
             self._then(self._eval_ends, None if self.recorder.is_deferred else (layer.name, inputs))
 
     def compiled_call_begins(self, caller: FrameType, module: nn.Module, inputs: Any) -> None:
@@ -216,8 +294,11 @@ class Watcher:
     def backward_begins(self, roots: Any) -> None:
         self._backward_is_ours = False
         self.recorder.backward_trail.clear()
+        if self._pending and not self._resolve_pending(roots):
+            if self._records_this_or_next_step():  # it adds to the weights' gradients all the same
+                self.inspector.backward_begins(roots)
         # Between our optimizer's step and our next forward, it is another model's.
-        if not (self._step.ended and self._step.called and len(self._optimizers) == 1):
+        elif not (self._step.ended and self._step.called and len(self._optimizers) == 1):
             self._backward_begins(roots)
         if not self._backward_is_ours:
             self._stopwatch.pause_begins()
@@ -243,7 +324,8 @@ class Watcher:
 
     def buffer_exchange_begins(self, ddp: nn.Module) -> None:
         is_ours = any(driver() is ddp for driver in self._inventory.drivers)
-        if is_ours and self._optimizers and torch.is_grad_enabled() and not self.calls.stack:
+        trains = torch.is_grad_enabled() and not self._modes.is_switched()
+        if is_ours and self._optimizers and trains and not self.calls.stack:
             self._stopwatch.exchange_begins(self._step.ended)
 
     def loss_scaled(self, scaler: torch.amp.GradScaler, loss: Any) -> None:
@@ -263,6 +345,9 @@ class Watcher:
         self._objective.unscaled()
 
     def update_begins(self, tap: OptimizerTap) -> None:
+        if self._pending and not tap.has_closure and (self._step.ended or not self._step.called):
+            # No backward of ours led here, so the gradients were made in some other way.
+            self._confirm_as_training([c for c in self._pending if not c.layer.module.training])
         step = self._step
         is_last = tap is self._optimizers[-1]
         is_over = step.ended and (tap.has_closure or not step.called or is_last)
@@ -320,8 +405,8 @@ class Watcher:
     def _hides_layers(self, name: str) -> bool:
         return self._compiled.hides_layers(name)
 
-    def _eval_ends(self, call: tuple[str, Any] | None) -> None:
-        if self.sentry.eval_ends():
+    def _eval_ends(self, call: tuple[str, Any] | None, is_late: bool = False) -> None:
+        if self.sentry.eval_ends(is_late):
             self.responder.settle(call)
 
     @_isolated
@@ -343,6 +428,10 @@ class Watcher:
             self._gradients.enter(tap)
         self._read_buffers()
         if tap is None or tap is self._optimizers[-1]:
+            self._modes.update_begins()
+            if self._pending:
+                self._release_pending()
+                self._pending = []
             self._conclude()
         else:
             self._then(self.responder.settle)
@@ -473,6 +562,8 @@ class Watcher:
 
     @_isolated
     def _notify_step_ends(self, step: Step) -> None:
+        if self._pending:
+            self._release_pending()
         if step.begun:
             self._read_buffers()
         self._gradients.step_ends(step.recorded)

@@ -47,14 +47,16 @@ class Columns:
     def place(self, indices: NDArray[np.integer]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """Return, for each index of a series, the number of its group and its column there."""
         if (missing := len(self.series) - len(self._group)) > 0:
+            # `_group` is written last each time, so that work cut short is done again.
+            self._column = np.pad(self._column[: len(self._group)], (0, missing))
             self._group = np.pad(self._group, (0, missing), constant_values=-1)
-            self._column = np.pad(self._column, (0, missing))
         for index in dict.fromkeys(indices[self._group[indices] < 0].tolist()):
             series = self.series[index]
             group = self.groups.setdefault((series.signal, series.mode), [])
+            if group[-1:] != [series]:
+                group.append(series)
+            self._column[index] = len(group) - 1
             self._group[index] = list(self.groups).index((series.signal, series.mode))
-            self._column[index] = len(group)
-            group.append(series)
         return self._group[indices], self._column[indices]
 
 

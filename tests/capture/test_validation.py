@@ -1,0 +1,256 @@
+"""A call in eval mode without no_grad is validation, unless the model is trained on it."""
+
+import contextlib
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from training import (
+    Net,
+    Training,
+    assert_faithful,
+    assert_untouched,
+    by_hand,
+    column,
+    loss_of,
+    plain_step,
+    rows_of,
+    series,
+    summary,
+)
+
+import tensorvitals as vitals
+
+pytestmark = pytest.mark.usefixtures("any_reader")
+
+
+def normalised():
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 3))
+
+
+@contextlib.contextmanager
+def in_eval_mode(model):
+    modes = [(module, module.training) for module in model.modules()]
+    yield model.eval()
+    for module, mode in modes:
+        module.training = mode
+
+
+def validate(t):
+    with in_eval_mode(t.model):
+        for size in (5, 9):
+            t.kept = t.model(torch.full((size, 4), 50.0))  # its graph outlives the pass
+
+
+def after_the_step(t, aside):
+    loss = plain_step(t)
+    aside(t)
+    return loss
+
+
+def before_the_step(t, aside):
+    aside(t)
+    return plain_step(t)
+
+
+def between_micro_batches(t, aside):
+    t.optimizer.zero_grad()
+    t.loss().backward()
+    aside(t)
+    (loss := t.loss()).backward()
+    t.optimizer.step()
+    return loss
+
+
+def between_forward_and_backward(t, aside):
+    t.optimizer.zero_grad()
+    loss = t.loss()
+    aside(t)
+    loss.backward()
+    t.optimizer.step()
+    return loss
+
+
+def with_no_optimizer(t, aside):
+    loss = by_hand(t)
+    aside(t)
+    return loss
+
+
+def record(place, aside, model=normalised, **options):
+    """Return all that is stored of four steps, each followed by a logged metric."""
+    arguments = {"optimizer": lambda model: None} if place is with_no_optimizer else {}
+    training = Training(model, lambda t: place(t, aside), **arguments)
+    with training.watch(**options) as run:
+        for index in range(4):
+            training.run()
+            run.log(index=index)
+    recording = vitals.load(run.path)
+    assert series(recording, "index") == [(index, index) for index in range(4)]
+    assert recording.findings == []
+    return recording
+
+
+def assert_same_records(found, wanted):
+    assert rows_of(found) == rows_of(wanted)
+    for metric in ("optimizer/objective", "optimizer/grad_norm"):
+        assert series(found, metric) == series(wanted, metric)
+    assert histograms_of(found) == histograms_of(wanted)
+
+
+def histograms_of(recording):
+    return sorted(map(str, recording.histograms().to_pylist()))
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        after_the_step,
+        before_the_step,
+        between_micro_batches,
+        between_forward_and_backward,
+        with_no_optimizer,
+    ],
+)
+def test_validation_is_recorded_as_it_is_under_no_grad(place):
+    found = record(place, validate)
+    assert set(column(found.stats("", signal="input", mode="eval"), "mean")) == {50}
+    assert_same_records(found, record(place, torch.no_grad()(validate)))
+
+
+def test_validation_is_recorded_as_it_is_under_no_grad_with_every():
+    found = record(after_the_step, validate, every=2)
+    assert_same_records(found, record(after_the_step, torch.no_grad()(validate), every=2))
+
+
+@pytest.mark.parametrize("how", ["backward", "grad"])
+@pytest.mark.parametrize("place", [after_the_step, before_the_step])
+def test_an_attack_or_a_saliency_pass_is_no_training(place, how):
+    def saliency(t):
+        x = torch.full((5, 4), 50.0, requires_grad=torch.is_grad_enabled())
+        with in_eval_mode(t.model):
+            score = t.model(x).max()
+        if x.requires_grad:
+            score.backward() if how == "backward" else torch.autograd.grad(score, x)
+
+    assert_same_records(record(place, saliency), record(place, torch.no_grad()(saliency)))
+
+
+def with_frozen_norm():
+    model = normalised()
+    model[1].eval()
+    return model
+
+
+def with_only_the_head_in_train_mode():
+    model = normalised().eval()
+    model[3].train()
+    return model
+
+
+@pytest.mark.parametrize("model", [with_frozen_norm, with_only_the_head_in_train_mode])
+def test_validation_is_told_from_training_that_has_parts_in_eval_mode(model):
+    wanted = record(after_the_step, torch.no_grad()(validate), model)
+    assert_same_records(record(after_the_step, validate, model), wanted)
+
+
+@pytest.mark.parametrize("from_step", [0, 2])
+def test_training_that_is_left_in_eval_mode_is_still_training(from_step):
+    def step(t):
+        t.model.train(t.index < from_step)
+        return plain_step(t)
+
+    assert_faithful(5, model=normalised, step=step)
+
+
+def test_the_first_step_in_eval_mode_has_its_histograms_and_dumps():
+    def recording_of(is_training):
+        return Training(lambda: nn.Linear(4, 3).train(is_training)).record(2, dump=True)
+
+    found, wanted = recording_of(False), recording_of(True)
+    assert_same_records(found, wanted)
+    assert found.units().to_pylist() == wanted.units().to_pylist() != []
+    assert len(found.tensors()) == len(wanted.tensors()) > 0
+
+
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_a_backbone_in_eval_mode_that_is_called_by_itself_is_part_of_training(is_frozen):
+    def model():
+        backbone = normalised().eval().requires_grad_(not is_frozen)
+        return nn.ModuleDict({"backbone": backbone, "head": nn.Linear(3, 2)})
+
+    def step(t):
+        t.loss = lambda: loss_of(t.model.head(t.model.backbone(t.batch())))
+        return plain_step(t)
+
+    assert_faithful(model=model, step=step)
+
+
+def test_a_critic_that_is_put_in_eval_mode_for_the_generator_is_part_of_training():
+    def step(t):
+        maker, critic = t.model.values()
+        for optimizer in t.optimizer:
+            critic.train(optimizer is t.optimizer[0])
+            optimizer.zero_grad()
+            (loss := critic(maker(t.batch())).mean()).backward()
+            optimizer.step()
+        return loss
+
+    recording = assert_untouched(
+        model=lambda: nn.ModuleDict({"maker": nn.Linear(4, 4), "critic": normalised()}),
+        step=step,
+        optimizer=lambda m: [torch.optim.SGD(part.parameters()) for part in (m.critic, m.maker)],
+    )
+    for signal in ("output", "output_grad"):
+        assert column(recording.stats("critic", signal=signal), "calls") == [2, 2, 2]
+    assert len(recording.stats(mode="eval")) == 0
+
+
+def test_gradients_set_by_hand_in_eval_mode_make_training_steps():
+    def step(t):
+        loss, weights = t.loss(), list(t.model.parameters())
+        for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+            weight.grad = gradient
+        t.optimizer.step()
+        return loss
+
+    recording = Training(lambda: normalised().eval(), step).record()
+    assert column(recording.stats("", signal="output"), "step") == [0, 1, 2]
+    assert len(recording.stats(mode="eval")) == 0
+
+
+def root_of_input():
+    return nn.Sequential(Net(lambda m, x: (x + 10).sqrt()), nn.Linear(4, 3))
+
+
+@pytest.mark.parametrize("is_validation", [True, False])
+def test_a_nan_is_reported_once_and_as_it_would_be_in_the_usual_mode(is_validation):
+    def findings(is_usual):
+        training = Training(root_of_input)
+        bad = torch.full((2, 4), -20.0)
+        with training.watch() as run:
+            if is_validation:
+                model = training.run(2).model.eval()
+                with torch.set_grad_enabled(not is_usual):
+                    model(bad)
+            else:
+                loss_of(training.model.train(is_usual)(bad)).backward()
+                training.optimizer.step()
+        return summary(run.findings)
+
+    assert findings(False) == findings(True) != []
+
+
+def test_a_pending_call_keeps_no_tensor_alive():
+    training = Training(root_of_input)
+    gc.disable()
+    try:
+        with training.watch():
+            x = torch.full((2, 4), -20.0)
+            tensors = [weakref.ref(x), weakref.ref(training.run().model.eval()(x))]
+            del x
+            assert [tensor() for tensor in tensors] == [None, None]
+    finally:
+        gc.enable()
