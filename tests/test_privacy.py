@@ -8,6 +8,7 @@ import stat
 import subprocess
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +18,12 @@ from torch import nn
 
 import tensorvitals as vitals
 from tensorvitals import cli, console
+from tensorvitals.analysis.performance.timeline import merged_timeline
 from tensorvitals.core import redact
 from tensorvitals.errors import WriterError
 from tensorvitals.findings import Finding
 from tensorvitals.records import Fact
-from tensorvitals.store import documents
+from tensorvitals.store import RunReader, documents
 from tensorvitals.writers import Command, TensorBoard, Writer
 from tensorvitals.writers.tensorboard.protos import Summary
 
@@ -160,6 +162,12 @@ def test_secrets_that_an_older_run_stored_are_masked_when_it_is_read(tmp_path, c
     gaps = [{"name": "", "signal": None, "reason": URL}]
     change("coverage.json", lambda _: {"payload": {"gaps": gaps}})
     change("media.jsonl", lambda line: {"data": {"text": URL}} if line["kind"] == "text" else {})
+    event = {"name": f"fetch {URL}", "ph": "X", "ts": 0, "dur": 1, "pid": 0, "tid": 0}
+    trace = gzip.compress(json.dumps({"traceEvents": [event]}).encode())
+    change("profiles/*.json", lambda _: {"timeline_crc32": zlib.crc32(trace)})
+    for path in run.rglob("*.trace.json.gz"):
+        path.write_bytes(trace)
+    assert b"fetch https://bob:***@" in merged_timeline(RunReader(run).profiles())
     export_everything(run, tmp_path / "out")
     assert len(files_with("bob:***@host", tmp_path / "out")) >= 3
     assert not files_with(SECRET, tmp_path / "out")

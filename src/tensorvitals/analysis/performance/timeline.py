@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from typing import Any
 
+from tensorvitals.core.redact import redact_strings
 from tensorvitals.store.profiles import StoredProfile
 
 Event = dict[str, Any]
@@ -32,7 +33,7 @@ def merged_timeline(profiles: list[StoredProfile]) -> bytes:
         name = f"rank {profile.rank}" + ("" if profile is profiles[0] else f" (aligned by {way})")
         merged.append({"name": "process_name", "ph": "M", "pid": process, "args": {"name": name}})
         merged += [_moved(event, process, later) for event in events]
-    return json.dumps({"traceEvents": merged}, separators=(",", ":")).encode()
+    return json.dumps({"traceEvents": redact_strings(merged)}, separators=(",", ":")).encode()
 
 
 def _ends_of_collectives(events: list[Event]) -> dict[tuple[str, str], list[float]]:
