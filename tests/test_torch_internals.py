@@ -156,6 +156,23 @@ def test_jagged_values_are_the_rows_end_to_end():
     assert internals.jagged_values(nested).tolist() == [1, 0, 0]
 
 
+def test_member_tables_hold_children_parameters_and_buffers():
+    norm = nn.BatchNorm1d(1)
+    norm.child = nn.ReLU()
+    firsts = [next(iter(table)) for table in internals.member_tables(norm)]
+    assert firsts == ["child", "weight", "running_mean"]
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_code_that_runs_after_accumulation_is_seen():
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    weights = [nn.Parameter(torch.ones(1)) for _ in range(3)]
+    weights[1].register_post_accumulate_grad_hook(print)
+    _apply_optimizer_in_backward(torch.optim.SGD, weights[2:], {"lr": 1})
+    assert list(map(internals.runs_code_after_accumulation, weights)) == [False, True, True]
+
+
 def test_ragged_dim_follows_a_transpose():
     nested = torch.nested.nested_tensor([torch.ones(1, 3), torch.ones(2, 3)], layout=torch.jagged)
     assert [internals.ragged_dim(t) for t in (nested, nested.transpose(1, 2))] == [1, 2]

@@ -77,6 +77,9 @@ class Journal:
         if self.is_among_several and self.rank == 0 and comparison.rules:
             self._lookout = Lookout(self.writer, comparison, self._tell)
 
+    def describe_modules(self, modules: list[dict[str, Any]]) -> None:
+        self.writer.update_manifest(modules=modules)
+
     def add_rows(self, rows: bytes) -> None:
         """Add a step's rows. After an interrupt they are given again, and count once."""
         if rows and not (self._recent_rows and self._recent_rows[-1] is rows):

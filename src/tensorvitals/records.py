@@ -195,6 +195,8 @@ class Placement:
     replicas_of: dict[str, int | None] = field(default_factory=dict)
     is_local_sgd: bool = False  # replicas are left to part between one averaging and the next
     has_own_steps: bool = False  # ranks may take different numbers of them
+    # Parameters of whose gradient each rank holds a term, as under sequence parallelism.
+    partial_gradients: list[str] = field(default_factory=list)
 
     def copies(self, name: str) -> int | None:
         return self.replicas_of.get(name, self.replicas)

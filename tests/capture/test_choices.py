@@ -4,7 +4,6 @@ import pytest
 import torch
 from exact import assert_stats_match, exact_stats
 from torch import nn
-from torch.nn.utils import prune
 from training import (
     Net,
     Training,
@@ -155,24 +154,6 @@ def test_what_the_optimizer_hides_is_listed(optimizer, gap):
         return loss
 
     assert gaps(Training(optimizer=optimizer, step=step).record()) == {gap}
-
-
-def test_a_layer_added_later_is_listed():
-    training = Training()
-    with training.watch() as run:
-        training.run().model.append(nn.ReLU())
-        training.run()
-    assert gaps(vitals.load(run.path)) == {("3", None)}
-
-
-def test_a_weight_that_pruning_renames_is_still_recorded_or_else_listed():
-    training = Training()
-    with training.watch() as run:
-        prune.l1_unstructured(training.run().model[0], "weight", 0.5)
-        training.run()
-    recording = vitals.load(run.path)
-    listed = [name for name, _ in gaps(recording) if name.startswith("0")]
-    assert listed or len(recording.stats("0.weight*", signal="weight", steps=1))
 
 
 def test_a_weight_that_is_replaced_is_followed():

@@ -30,6 +30,10 @@ OF_ANY_SIZE = [
 OF_SIZE = {
     2: [
         *(f"pipeline-{fault}" for fault in ("none", "forward", "backward")),
+        "reduced_by_hand",
+        "sequence_parallel",
+        "constant_shard",
+        *(f"growing-{stack}" for stack in ("fsdp", "tp")),
         *(f"fsdp1-{parameters}" for parameters in ("flat", "original")),
     ],
     4: [play for s in ("hsdp", "fsdp_tp") for play in (f"healthy-{s}", f"nan-{s}-forward")],

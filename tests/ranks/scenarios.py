@@ -10,9 +10,17 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from stacks import Net, Training, whole
+from stacks import Block, Net, Training, whole
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.nn.functional import all_reduce
+from torch.distributed.tensor import init_device_mesh
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 
 import tensorvitals as vitals
 from tensorvitals.incidents import agreement
@@ -307,6 +315,56 @@ def pipeline(folder, fault):
         return whole(part.up.weight)
 
     return {"weights": [train(False), train(True)]}
+
+
+def reduced_by_hand(folder):
+    training = Training("plain")
+
+    def reduce():
+        for weight in training.net.parameters():
+            dist.all_reduce(weight.grad)
+
+    with watch(folder, training):
+        for step in range(2):
+            training.step(step, before_update=reduce)
+
+
+def sequence_parallel(folder):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.LayerNorm(4))
+    mesh = init_device_mesh("cpu", (2,))
+    parallelize_module(model, mesh, {"0": SequenceParallel(use_local_output=True)})
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with vitals.watch(model, optimizer, dir=folder):
+        for _ in range(2):
+            model(torch.randn(2, 3, 4) ** (1 + dist.get_rank())).exp().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def constant_shard(folder):
+    training = Training("tp")
+    for weight in training.net.blocks[0].up.parameters():
+        nn.init.zeros_(weight)
+    with watch(folder, training):
+        for step in range(2):
+            training.step(step)
+
+
+def growing(folder, stack):
+    training = Training(stack)
+    with watch(folder, training):
+        training.step(0)
+        added = Block()
+        if stack == "fsdp":
+            fully_shard(added, mesh=training.net.head.weight.device_mesh)
+        else:
+            plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+            parallelize_module(added, training.net.blocks[0].up.weight.device_mesh, plan)
+        training.net.blocks.append(added)
+        training.optimizer.add_param_group({"params": added.parameters()})
+        training.step(1)
+    return {"gradients": {n: whole(w.grad) for n, w in training.net.named_parameters()}}
 
 
 def fsdp1(folder, keeps_parameters):

@@ -111,6 +111,57 @@ def test_pipeline_stages_are_recorded_apart_and_say_so(jobs):
     assert [(row["rank"], row["calls"]) for row in rows] == [(0, 2), (1, 2)]
 
 
+def test_a_name_that_pipeline_stages_share_has_no_merged_row(jobs):
+    recording = jobs(2)["pipeline-none"].recording
+    assert recording.stats("up*", merge_ranks=True).num_rows == 0
+    assert recording.stats("up", signal="output", ranks=1, merge_ranks=True).num_rows == 8
+
+
+def test_the_forward_that_finds_a_pipelines_shapes_is_not_recorded(jobs):
+    rows = jobs(2)["pipeline-none"].recording.stats("up", steps=0, mode=None)
+    assert rows["calls"].to_pylist() == [2] * 4  # micro-batches, for two signals on two ranks
+
+
+def has_gap(recording, words):
+    return any(words in gap["reason"] for gap in recording.coverage)
+
+
+@pytest.mark.parametrize("scenario", ["reduced_by_hand", "sequence_parallel"])
+def test_gradients_that_are_terms_of_a_sum_have_no_merged_row(jobs, scenario):
+    recording = jobs(2)[scenario].recording
+    assert recording.stats("*.weight", signal="weight_grad").num_rows > 0
+    assert recording.stats("*.weight", signal="weight_grad", merge_ranks=True).num_rows == 0
+    assert recording.stats("*.weight", signal="weight", merge_ranks=True).num_rows > 0
+    assert has_gap(recording, "no merged row")
+
+
+def test_partial_gradients_give_no_norm(jobs):
+    recording = jobs(2)["sequence_parallel"].recording
+    assert recording.metrics("optimizer/*grad_norm").num_rows == 0
+    assert has_gap(recording, "partial sum")
+
+
+def test_a_constant_activation_under_tensor_parallelism_is_not_given_half_its_size(jobs):
+    recording = jobs(2)["constant_shard"].recording
+    rows = recording.stats("blocks.0.up", signal="output", merge_ranks=True).to_pylist()
+    assert [(row["step"], row["count"]) for row in rows] == [(1, 6 * 5 * 32)]
+    assert has_gap(recording, "constant activation")
+
+
+@pytest.mark.parametrize("stack", ["fsdp", "tp"])
+def test_a_sharded_block_that_is_added_later_is_followed(jobs, stack):
+    outcome = jobs(2)[f"growing-{stack}"]
+    gradients, recording = outcome.ranks[0]["gradients"], outcome.recording
+    rows = recording.stats(signal="weight_grad", steps=1, merge_ranks=True).to_pylist()
+    assert {row["name"] for row in rows} == gradients.keys()
+    for row in rows:
+        assert_stats_match(row, exact_stats(gradients[row["name"]]), row["name"])
+    norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).norm().item()
+    assert recording.metrics("optimizer/grad_norm")["value"][-1].as_py() == pytest.approx(
+        norm, 1e-4
+    )
+
+
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="inside_compiled needs a newer torch")
 def test_layers_inside_a_compiled_ddp_model_can_be_recorded(job):
     outcome = job["compiled_inside"]

@@ -26,7 +26,9 @@ from tensorvitals.analysis.selection import (
     parse_steps,
     tensor_test,
 )
+from tensorvitals.analysis.unmergeable import of_unknown_size
 from tensorvitals.analysis.verdicts import findings_of
+from tensorvitals.choices import parse_signals
 from tensorvitals.errors import ReadError, UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.peers.placements import Placements
@@ -228,21 +230,25 @@ class Recording:
         With `merge_ranks`, the ranks' rows become one, as of a single tensor, with a null rank:
         shards and batches are merged, and replicas count once.
         """
-        labels, chosen, rank_set = (
-            Labels(name, signal, mode),
-            parse_steps(steps),
-            parse_ranks(ranks),
-        )
-        rows = self._rows("stats", labels, chosen, rank_set)
+        labels = Labels(name, signal, mode)
+        chosen = parse_steps(steps)
+        rank_set = parse_ranks(ranks)
         if not merge_ranks:
-            return frames.plain_table(rows)
+            return frames.plain_table(self._rows("stats", labels, chosen, rank_set))
+        wanted = labels
+        if signal is not None and "weight_grad" in (signals := parse_signals(signal)):
+            labels = Labels(name, {*signals, "weight"}, mode)  # they show which ranks are replicas
+        rows = self._rows("stats", labels, chosen, rank_set)
         # Where one rank has merged steps, the same steps of all others are needed too.
         while steps is not None and not np.array_equal(*tables.step_bounds(rows)):
             count = rows.num_rows
             rows = self._rows("stats", labels, Steps.of_spans(*tables.step_bounds(rows)), rank_set)
             if rows.num_rows <= count:
                 break
-        table = frames.plain_table(whole.merge_ranks(rows, Placements(self._reader)))
+        placements = Placements(self._reader)
+        rows = tables.take(rows, np.flatnonzero(~of_unknown_size(rows, placements)))
+        rows = whole.merge_ranks(rows, placements)
+        table = frames.plain_table(tables.take(rows, np.flatnonzero(wanted.keep(rows))))
         no_rank = pa.nulls(table.num_rows, pa.int32())
         return table.set_column(table.schema.get_field_index("rank"), "rank", no_rank)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.analysis.selection import Labels, where_label
+from tensorvitals.analysis.unmergeable import unmergeable
 from tensorvitals.peers.placements import Placements
 from tensorvitals.records import GRAD_NORM, OF_PARAMETERS, SHARD_GRAD_NORM, Placement, Series
 from tensorvitals.store import RunReader, tables
@@ -16,13 +17,17 @@ from tensorvitals.store.tables import Column
 
 
 def merge_ranks(rows: pa.RecordBatch, placements: Placements) -> pa.RecordBatch:
-    """Return one row for each series and step. Its rank is the lowest that had a part in it."""
+    """Return one row for each series and step. Its rank is the lowest that had a part in it.
+
+    A series whose parts do not add up to the whole tensor's statistics gets no row.
+    """
     first, last = tables.step_bounds(rows)
     buckets = np.searchsorted(Steps.of_spans(first, last).lasts, first)
     order = np.lexsort((tables.to_numpy(rows["rank"]), buckets))
     rows, buckets = tables.take(rows, order), buckets[order]
     if placements.turns and rows.num_rows:
-        kept = np.flatnonzero(_counts(rows, buckets, placements))
+        counted = _counts(rows, buckets, placements)
+        kept = np.flatnonzero(counted & ~unmergeable(rows, buckets, counted, placements))
         rows, buckets = tables.take(rows, kept), buckets[kept]
     return merge_rows(rows, buckets)
 

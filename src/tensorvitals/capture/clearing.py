@@ -2,11 +2,13 @@
 
 from torch import Tensor
 
+from tensorvitals.capture.inventory import Places
 from tensorvitals.capture.optimizers import OptimizerTap
 from tensorvitals.capture.readers import Reading
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.records import Fact
 from tensorvitals.stats.moments import Batch
+from tensorvitals.torch_internals import version_of
 
 _PROBES = 3
 _MAX_LOOKS = 1024
@@ -21,15 +23,16 @@ class ClearingCheck:
     step's first backward would accuse every GAN, which clears each half just before its turn.
     """
 
-    def __init__(self, tap: OptimizerTap, recorder: Recorder) -> None:
+    def __init__(self, tap: OptimizerTap, recorder: Recorder, parameters: Places) -> None:
+        self._parameters = parameters
         self._tap, self._recorder = tap, recorder
         self._probes: list[Tensor] = []
-        self._suspects: list[tuple[Tensor, int]] = []  # with the id of the gradient
+        self._suspects: list[tuple[Tensor, int, int]] = []  # with the gradient's id and version
         self._looks: list[Reading[Batch]] = []  # at the suspects' gradients, before each backward
         self._updates = self._stale_updates = self._first_stale_step = 0
 
     def backward_begins(self) -> None:
-        gradients = tuple([p.grad for p, _ in self._suspects])
+        gradients = tuple([p.grad for p, _, _ in self._suspects])
         if any(gradient is not None for gradient in gradients):
             self._looks.append(self._recorder.reader.measure(gradients))
         else:
@@ -38,15 +41,27 @@ class ClearingCheck:
             self._suspects, self._looks = [], []
 
     def update_begins(self) -> None:
-        # A gradient that was assigned by hand is a new tensor; autograd adds to the old one.
-        kept = [at for at, (p, known) in enumerate(self._suspects) if id(p.grad) == known]
-        if kept and self._looks:
+        if self._looks and (kept := self._accumulated()):
             self._recorder.reader.then(self._judge, kept, self._looks)
         if not self._probes or self._updates % _CHOOSE_PERIOD == 0:
             self._probes = self._choose()
         self._updates += 1
-        self._suspects = [(p, id(grad)) for p in self._probes if (grad := p.grad) is not None]
+        self._suspects = [
+            (p, id(grad), version_of(grad)) for p in self._probes if (grad := p.grad) is not None
+        ]
         self._looks = []
+
+    def _accumulated(self) -> list[int]:
+        """Return the positions of the suspects whose old gradient backward may have added to."""
+        in_model = set(map(id, self._parameters.tensors()))
+        return [
+            at
+            for at, (p, known, version) in enumerate(self._suspects)
+            # A gradient that was assigned by hand is a new tensor; autograd adds to the old one.
+            if p.grad is not None and id(p.grad) == known
+            # A parameter that has left the model keeps its last gradient, untouched.
+            if id(p) in in_model or version_of(p.grad) != version
+        ]
 
     def _judge(self, kept: list[int], looks: list[Reading[Batch]]) -> None:
         batches, step = [look() for look in looks], self._recorder.step

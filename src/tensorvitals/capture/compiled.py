@@ -32,6 +32,7 @@ class CompiledCalls:
         if keeps_inner_hooks:
             torch.compiler.reset()  # code that is compiled already ignores new hooks
             self._undo = dynamo.keep_graphs_whole()
+        self._taps = taps
         self._tap_of = {id(tap.layer.module): tap for tap in taps}
         self._calls, self._keeps_inner_hooks = calls, keeps_inner_hooks
         self._known: weakref.WeakKeyDictionary[nn.Module, tuple[Tap | None, list[Tap]]]
@@ -41,6 +42,10 @@ class CompiledCalls:
     def close(self) -> None:
         if self._undo is not None:
             self._undo()
+
+    def model_changed(self) -> None:
+        self._tap_of = {id(tap.layer.module): tap for tap in self._taps}
+        self._known.clear()
 
     def hides_layers(self, name: str) -> bool:
         """Whether the module has layers of which none is seen when it runs."""

@@ -68,13 +68,12 @@ def _gaps_in_layers(inventory: Inventory, taps: list[Tap]) -> Iterator[Gap]:
             yield Gap(layer.name, "output", "it returned no tensor that we can find")
         elif tap.gradients and not any(gradient.fired for gradient in tap.gradients.values()):
             yield Gap(layer.name, "output_grad", "no gradient has reached it")
-    for place in inventory.parameters.places:
-        if place.key not in place.table:
-            yield Gap(place.name, "weight", "removed or renamed after watch(), as pruning does")
+    if not inventory.is_flattened:
+        return
     known = {id(layer.module) for layer in inventory.layers}
     for name, module in named_layers(inventory.model):
         if id(module) not in known:
-            yield Gap(name, None, "added to the model after watch()")
+            yield Gap(name, None, "added after watch() to a model under FSDP1 or ZeRO-3")
 
 
 def _unregistered(inventory: Inventory) -> Iterator[Gap]:

@@ -1,7 +1,7 @@
 """Forward hooks that copies, pickles and torch's own fast paths do not see."""
 
 import functools
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +12,8 @@ from tensorvitals import torch_internals
 
 # The ids of our hooks, from every run in this process.
 _ours: set[int] = set()
+# How many modules have hooks under each of them.
+_uses: Counter[int] = Counter()
 # Those of them that are a monitor's. Copies leave them out too, but fast paths must not.
 monitors: set[int] = set()
 
@@ -30,6 +32,9 @@ class HiddenHooks:
         self, module: nn.Module, key: int, before: Callable[..., None], after: Callable[..., None]
     ) -> None:
         self._key, self._before, self._after = key, before, after
+        self._is_removed = False
+        _ours.add(key)
+        _uses[key] += 1
         # The tables stay the same objects, or the handles of the user's hooks would stop working.
         self._tables = torch_internals.hook_tables(module)
         self._pre_hooks, self._hooks, *options = self._tables
@@ -49,12 +54,18 @@ class HiddenHooks:
         self._hooks.pop(self._key, None)
 
     def put_back(self) -> None:
-        if self._key in _ours:
+        if not self._is_removed:
             self._pre_hooks[self._key], self._hooks[self._key] = self._before, self._after
 
     def remove(self) -> None:
-        _ours.discard(self._key)
-        monitors.discard(self._key)
+        if self._is_removed:
+            return
+        self._is_removed = True
+        _uses[self._key] -= 1
+        if not _uses[self._key]:
+            del _uses[self._key]
+            _ours.discard(self._key)
+            monitors.discard(self._key)
         for table in self._tables:
             table.pop(self._key, None)
             if _ours.isdisjoint(table):

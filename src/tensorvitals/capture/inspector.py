@@ -29,8 +29,12 @@ class Inspector:
         self._inventory, self._optimizers, self._recorder = plan.inventory, optimizers, recorder
         labels = [label for label, _ in plan.labelled_optimizers()]
         self._labelled = list(zip(labels, optimizers, strict=True))
-        self._clearing = {tap: ClearingCheck(tap, recorder) for tap in optimizers}
+        self._clearing = {
+            tap: ClearingCheck(tap, recorder, plan.inventory.parameters) for tap in optimizers
+        }
         self._wiring = wiring.Wiring()
+        self._traces_left = _WIRING_STEPS
+        self._is_tracing = False  # in this step
         self._modes = survey.Modes(plan.inventory)
         self._steps = self._graphs = 0
         self._survey_is_due = self._was_training = False
@@ -40,6 +44,22 @@ class Inspector:
         self._misuses: set[str] = set()
         self._has_ddp = self._is_reduced = self._is_local_sgd = self._has_own_steps = False
 
+    def model_changed(self) -> None:
+        self._modes = survey.Modes(self._inventory)
+        self._survey_is_due = True
+        if not self._steps:
+            return
+        types = survey.module_types(self._inventory)
+        if types != self._last_told.get("modules", {}).get("types"):
+            # What a layer feeds may have changed too. The next steps with histograms trace it.
+            self._wiring = wiring.Wiring()
+            self._traces_left = _WIRING_STEPS
+            self._tell("modules", {"types": types})
+            self._tell("wiring", self._wiring.describe())
+        self._survey_parameters()
+        if "placement" in self._last_told:
+            self._tell_placement()
+
     def step_begins(self) -> None:
         """The step's first training forward is about to run."""
         if not self._steps:
@@ -48,11 +68,13 @@ class Inspector:
             self._survey_ranks()
         self._survey_is_due |= self._steps < 2 or self._steps % _SURVEY_PERIOD == 0
         self._steps += 1
+        self._is_tracing = self._traces_left > 0 and self._recorder.details is not None
+        self._traces_left -= self._is_tracing
         self._graphs, self._is_reduced = 0, False
 
     def saw_output(self, layer: Layer, tensor: Tensor) -> None:
         """Each layer's first output, only in the steps that take histograms."""
-        self._wiring.saw_output(layer.name, tensor, mark=self._steps <= _WIRING_STEPS)
+        self._wiring.saw_output(layer.name, tensor, mark=self._is_tracing)
 
     def backward_begins(self, roots: Any) -> None:
         """`roots` is what backward was given."""
@@ -75,6 +97,11 @@ class Inspector:
             self._tell_placement()
         if self._has_ddp and not self._has_own_steps and parallel.has_own_steps(self._inventory):
             self._has_own_steps = True
+            self._tell_placement()
+        placement = self._last_told.get("placement")
+        if placement and len(placement["partial_gradients"]) < len(
+            self._inventory.partial_gradients
+        ):
             self._tell_placement()
         # Not sooner: an adversarial attack runs a backward of its own in eval mode.
         self._survey()
@@ -114,7 +141,7 @@ class Inspector:
     def _read_graph(self, roots: Any) -> None:
         tensors = roots if isinstance(roots, tuple | list) else [roots]
         nodes = [t.grad_fn for t in tensors if isinstance(t, torch.Tensor) and t.grad_fn]
-        if self._steps <= _WIRING_STEPS:
+        if self._is_tracing:
             self._wiring.trace(nodes)
         self._tell("wiring", self._wiring.describe())
         for misuse in loss_graph.misuses(nodes):

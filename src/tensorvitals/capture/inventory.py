@@ -4,13 +4,14 @@ import difflib
 import os
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from tensorvitals import torch_internals
 from tensorvitals.capture.settings import Selector, Settings, label
+from tensorvitals.capture.structure import Structure
 from tensorvitals.errors import UsageError
 from tensorvitals.names import is_under
 from tensorvitals.torch_internals import distributed
@@ -41,13 +42,38 @@ class Place:
     table: dict[str, Tensor | None]
     key: str
     selected: bool
+    is_removed: bool = False
+
+    def removed(self) -> "Place":
+        """Return a stand-in that holds no tensor, and does not keep the module alive."""
+        layer = replace(self.layer, module=nn.Module())
+        return replace(self, layer=layer, table={}, is_removed=True)
 
 
 class Places:
+    """A name keeps its index for good, so what is stored by index outlasts a model's changes."""
+
     def __init__(self, places: list[Place]) -> None:
         self.places = places
+        self.added: list[int] = []  # the indices that the latest update filled anew
         self._tables = [place.table for place in places]
         self._keys = [place.key for place in places]
+
+    def present(self) -> list[Place]:
+        return [place for place in self.places if not place.is_removed]
+
+    def update(self, places: list[Place], layers: list[Layer]) -> None:
+        fresh = {place.name: place for place in places}
+        earlier = {place.name: place.layer for place in self.places}
+        kept = [fresh.pop(p.name) if p.name in fresh else p.removed() for p in self.places]
+        self.places = kept + list(fresh.values())
+        self.added = [
+            index
+            for index, place in enumerate(self.places)
+            if not place.is_removed and earlier.get(place.name) is not place.layer
+        ]
+        self._tables = [place.table for place in self.places]
+        self._keys = [place.key for place in self.places]
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         return tuple(map(dict.get, self._tables, self._keys))
@@ -63,16 +89,24 @@ class ShardedPlaces(Places):
         self._records: dict[int, Any] = {}
         self.flat: dict[int, Tensor] = {}  # of FSDP1 and ZeRO-3
 
+    def update(self, places: list[Place], layers: list[Layer]) -> None:
+        super().update(places, layers)
+        self._modules = [layer.module for layer in layers]
+        self._find_shards()
+
     def records(self) -> dict[int, Any]:
         """Return FSDP2's record of each parameter that it manages, by index."""
         if not self.is_settled:
-            known = distributed.fsdp_parameters(self._modules)
-            keys = ((id(place.layer.module), place.key) for place in self.places)
-            self._records = {index: known[key] for index, key in enumerate(keys) if key in known}
-            for index, tensor in enumerate(super().tensors()):
-                if tensor is not None and distributed.flat_shard(tensor) is not None:
-                    self.flat[index] = tensor
+            self._find_shards()
         return self._records
+
+    def _find_shards(self) -> None:
+        known = distributed.fsdp_parameters(self._modules)
+        keys = ((id(place.layer.module), place.key) for place in self.places)
+        self._records = {index: known[key] for index, key in enumerate(keys) if key in known}
+        for index, tensor in enumerate(super().tensors()):
+            if tensor is not None and distributed.flat_shard(tensor) is not None:
+                self.flat[index] = tensor
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         tensors = list(super().tensors())
@@ -92,15 +126,34 @@ class Inventory:
         # What `parallel` has found: DDPs, stages and engines that run the model, and names.
         self.drivers: list[weakref.ref[Any]] = []
         self.partial_gradients: set[str] = set()
-        self.layers = [
-            Layer(name, module, self._is_selected(name, module))
-            for name, module in named_layers(model)
-        ]
+        self.layers = self._find_layers([])
         places = list(self._places(torch_internals.own_parameters))
         is_spread = distributed.is_initialized() or "WORLD_SIZE" in os.environ
         self.parameters = ShardedPlaces(places, self.layers) if is_spread else Places(places)
         self.buffers = Places(list(self._places(torch_internals.own_buffers)))
-        self._check_selectors()
+        self.version = 0  # counts the refreshes
+        # FSDP1 and ZeRO-3 move parameters in and out of their modules at every step.
+        self.is_flattened = False
+        self._structure = Structure(model)
+
+    def is_outdated(self) -> bool:
+        return not self.is_flattened and self._structure.has_changed()
+
+    def refresh(self, running: list[Layer]) -> None:
+        """List the model anew, unless that would drop a `running` layer."""
+        weights = self.model.parameters()
+        is_flat = isinstance(self.parameters, ShardedPlaces) and bool(self.parameters.flat)
+        if is_flat or any(distributed.flat_shard(weight) is not None for weight in weights):
+            self.is_flattened = True
+            return
+        layers = self._find_layers(self.layers)
+        if not set(map(id, running)) <= set(map(id, layers)):
+            return
+        self.layers = layers
+        self.parameters.update(list(self._places(torch_internals.own_parameters)), layers)
+        self.buffers.update(list(self._places(torch_internals.own_buffers)), layers)
+        self.version += 1
+        self._structure = Structure(self.model)
 
     def describe(self) -> list[dict[str, Any]]:
         described: dict[str, dict[str, Any]] = {
@@ -117,6 +170,13 @@ class Inventory:
                 }
                 described[place.layer.name]["parameters"].append(entry)
         return list(described.values())
+
+    def _find_layers(self, known: list[Layer]) -> list[Layer]:
+        kept = {(layer.name, id(layer.module)): layer for layer in known}
+        return [
+            kept.get((name, id(module))) or Layer(name, module, self._is_selected(name, module))
+            for name, module in named_layers(self.model)
+        ]
 
     def _places(self, table_of: Any) -> Iterator[Place]:
         # A tied weight goes by its first name, as in named_parameters().
@@ -140,7 +200,7 @@ class Inventory:
         self._matched |= asked | refused
         return (layers is None or bool(asked)) and not refused
 
-    def _check_selectors(self) -> None:
+    def check_selectors(self) -> None:
         for argument in ("layers", "exclude"):
             for selector in getattr(self._settings, argument) or ():
                 # One list of types to exclude may serve many models.

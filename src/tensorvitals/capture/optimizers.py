@@ -53,8 +53,6 @@ class OptimizerTap:
         self.stepped = False  # since the scaler last asked
         self._label, self._parameters, self._listener = label, parameters, listener
         self._depth = 0  # a subclass that calls super().step() fires the hooks twice
-        self._share: list[int] = []
-        self._share_size = -1
         self._handles = [
             optimizer.register_step_pre_hook(self._before),
             optimizer.register_step_post_hook(self._after),
@@ -74,12 +72,8 @@ class OptimizerTap:
 
     def share(self) -> list[int]:
         """Return the indices of the model's parameters that this optimizer holds."""
-        size = sum(len(group["params"]) for group in self.optimizer.param_groups)
-        if size != self._share_size:
-            held = set(map(id, self.held()))
-            self._share = [i for i, p in enumerate(self._parameters.tensors()) if id(p) in held]
-            self._share_size = size
-        return self._share
+        held = set(map(id, self.held()))
+        return [i for i, p in enumerate(self._parameters.tensors()) if id(p) in held]
 
     def learning_rates(self) -> list[tuple[str, Tensor | float]]:
         return [

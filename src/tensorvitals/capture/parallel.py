@@ -25,8 +25,8 @@ _DRIVERS = (
     "deepspeed.runtime.pipe.engine",
 )
 _PIPELINE = (
-    "under pipeline parallelism each rank records its own stage, by the stage's own names, and a "
-    "NaN is not replayed across stages"
+    "under pipeline parallelism each rank records its own stage, by the stage's own names; a "
+    "name that several stages use has no merged row, and a NaN is not replayed across stages"
 )
 _FSDP1 = (
     "under FSDP1 there is no replay, and weights, their gradients and updates are recorded by "
@@ -37,7 +37,14 @@ _DEEPSPEED = (
     "may be missing or this rank's own; with one of its optimizers each forward counts as a step"
 )
 _JOIN = "under Join each rank counts its own steps, so ranks are not compared and do not confer"
-_PARTIAL = "each rank holds a term of its gradient, and their statistics do not add up"
+_PARTIAL = "each rank holds a term of its gradient, so it has no merged row"
+_CONSTANT = "a constant activation may be copied or split over ranks, so it has no merged row"
+_UNREDUCED = (
+    "with no DDP or FSDP, gradients and their norm are each rank's own, before any reduction; "
+    "where ranks share a weight and not its gradient, that has no merged row"
+)
+# The functions in which a pipeline stage runs on uninitialised memory, to find its shapes.
+_SHAPE_INFERENCE = ("_shape_inference", "_forward_metadata_inference")
 
 
 def find_drivers(inventory: Inventory) -> None:
@@ -57,13 +64,38 @@ def gaps(inventory: Inventory) -> Iterator[Gap]:
     if not isinstance(inventory.parameters, ShardedPlaces):
         return
     yield from (("", None, reason) for reason in limits(inventory))
-    for place, weight in zip(
-        inventory.parameters.places, inventory.parameters.tensors(), strict=True
-    ):
-        gradient = None if weight is None or not weight.is_leaf else weight.grad
-        if any(placement.is_partial() for placement in getattr(gradient, "placements", ())):
-            inventory.partial_gradients.add(place.name)
+    if distributed.is_initialized() and dist.get_world_size() > 1:
+        is_reduced = any(not _is_engine(driver) for driver in _drivers(inventory))
+        if split_layers(inventory):
+            yield "", "output", _CONSTANT
+        elif inventory.parameters.is_settled and not (is_reduced or _records(inventory)):
+            yield "", "weight_grad", _UNREDUCED
     yield from ((name, "weight_grad", _PARTIAL) for name in sorted(inventory.partial_gradients))
+
+
+def find_partial_gradients(inventory: Inventory, gradients: tuple[Tensor | None, ...]) -> bool:
+    """Note the DTensor gradients that are still partial sums, and return whether there are any."""
+    names = [
+        place.name
+        for place, gradient in zip(inventory.parameters.places, gradients, strict=True)
+        if any(how.is_partial() for how in getattr(gradient, "placements", ()))
+    ]
+    inventory.partial_gradients.update(names)
+    return bool(names)
+
+
+def is_under_deepspeed(inventory: Inventory) -> bool:
+    return any(map(_is_engine, _drivers(inventory)))
+
+
+def is_inferring_shapes() -> bool:
+    """Whether a pipeline stage is calling the model only to find its output's shapes."""
+    frame: FrameType | None = sys._getframe() if distributed.is_initialized() else None
+    while frame is not None:
+        if frame.f_code.co_name in _SHAPE_INFERENCE and frame.f_globals["__name__"] in _DRIVERS:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def limits(inventory: Inventory) -> Iterator[str]:
@@ -72,7 +104,7 @@ def limits(inventory: Inventory) -> Iterator[str]:
         yield _PIPELINE
     if any(map(_is_fsdp1, _drivers(inventory))):
         yield _FSDP1
-    if any(map(_is_engine, _drivers(inventory))):
+    if is_under_deepspeed(inventory):
         yield _DEEPSPEED
     if has_own_steps(inventory):
         yield _JOIN
@@ -141,13 +173,16 @@ def placement(inventory: Inventory, is_local_sgd: bool) -> Placement:
         if shard:
             shards[place.name] = shard
     # Of running statistics, DDP and checkpoints keep the first rank's.
-    copies |= dict.fromkeys((place.name for place in inventory.buffers.places), data_peers)
+    copies |= dict.fromkeys((place.name for place in inventory.buffers.present()), data_peers)
     usual = Counter(copies.values()).most_common(1)[0][0] if copies else None
     others = {name: group for name, group in copies.items() if group != usual}
     stage = stage_of(inventory)
     index_of_stage = None if stage is None else stage[0]
     habits = is_local_sgd, has_own_steps(inventory)
-    return Placement(rank, batch, data_peers, index_of_stage, shards, usual, others, *habits)
+    partial = sorted(inventory.partial_gradients)
+    return Placement(
+        rank, batch, data_peers, index_of_stage, shards, usual, others, *habits, partial
+    )
 
 
 def _piece(weight: Any) -> tuple[str, int]:

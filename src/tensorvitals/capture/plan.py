@@ -26,6 +26,7 @@ class Plan:
         self.optimizers = check_optimizers(own)
         self.settings = check_settings(**options)
         self.inventory = Inventory(model, self.settings)
+        self.inventory.check_selectors()
 
     def hooked_layers(self) -> list[Layer]:
         """Layers that were left out are hooked too: a call of any of them can begin a step."""

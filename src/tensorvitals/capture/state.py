@@ -1,6 +1,6 @@
 """Records the model's own tensors: weights, their updates, and buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -8,21 +8,24 @@ from tensorvitals.capture.plan import Plan
 from tensorvitals.capture.readers import Number, Reading, Tensors, for_ops
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.sentry import Sentry
+from tensorvitals.capture.weight_updates import PendingUpdates, WeightUpdates
 from tensorvitals.records import NEGATIVE_INF
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Batch, Moments
 
 Judge = Callable[[Reading[Batch], bool], None]
 
+_TOO_SPARSE = "left out of the steps in which its change was too sparse to measure on a sample"
+
 
 class StateReader:
     def __init__(self, plan: Plan, recorder: Recorder, sentry: Sentry) -> None:
         self._parameters, self._buffers = plan.inventory.parameters, plan.inventory.buffers
         self._signals, self._recorder, self._sentry = plan.settings.signals, recorder, sentry
-        self._series = {
-            signal: plan.series_of(signal, recorder) for signal in ("weight", "update", "buffer")
-        }
-        self._sees_all_weights = -1 not in self._series["weight"]
+        self._plan = plan
+        self._choose_series()
+        self._updates = WeightUpdates(plan, recorder)
+        self._at_start: Batch | None = None  # the weights, as the step began
         self._updating: Tensors = ()
         # Counts of NaN and Inf by index. Some models hold -inf on purpose; only a rise is news.
         self._bad_weights: dict[int, int] | None = None
@@ -30,6 +33,15 @@ class StateReader:
         self._bad_buffers: dict[int, int] = {}  # their flags
         if "buffer" in self._signals:
             self.forget_bad_buffers()
+
+    def model_changed(self) -> None:
+        self._choose_series()
+        self._updates.model_changed()
+        # A new tensor may hold Inf on purpose, as a quantization observer's range does.
+        reader = self._recorder.reader
+        weights = _only(self._chosen(self._parameters.tensors(), "weight"), self._parameters.added)
+        buffers = _only(self._floating_buffers(), self._buffers.added)
+        reader.then(self._accept_as_they_are, reader.measure(weights), reader.measure(buffers))
 
     def read_weights(self, record: bool = True) -> None:
         if "weight" in self._signals:
@@ -40,15 +52,15 @@ class StateReader:
         """`share` holds the indices of the parameters that the optimizer is about to move."""
         if "update" in self._signals:
             self._updating = self._updated(share)
-            self._recorder.reader.sample(self._updating)
+            self._updates.before(self._updating)
             if (dumper := self._recorder.dumper) is not None:
                 dumper.before_update(self._series["update"], self._updating)
 
-    def after_update(self, was_skipped: Number) -> None:
+    def after_update(self, was_skipped: Number, gradients: Reading[Batch | None]) -> None:
         weights, self._updating = self._updating, ()
         if weights:
-            reader = self._recorder.reader
-            reader.then(self._judge_updates, reader.changes(weights), was_skipped)
+            pending = self._updates.after(weights)
+            self._recorder.reader.then(self._judge_updates, pending, was_skipped, gradients)
             if (dumper := self._recorder.dumper) is not None and not for_ops(was_skipped):
                 dumper.after_update(self._series["update"], weights)
 
@@ -59,6 +71,24 @@ class StateReader:
     def forget_bad_buffers(self) -> None:
         """Take them as they are: at the start, or when they have been put back."""
         self._bad_buffers = _flags(measure_all(self._floating_buffers()))
+
+    def _choose_series(self) -> None:
+        signals = ("weight", "update", "buffer")
+        self._series = {signal: self._plan.series_of(signal, self._recorder) for signal in signals}
+        self._sees_all_weights = -1 not in self._series["weight"]
+
+    def _merge(self, signal: str, batch: Batch, left_out: Sequence[int] = ()) -> None:
+        series = self._series[signal][: len(batch)]  # the model may have grown since the reading
+        for index in left_out:
+            series[index] = -1
+        self._recorder.merge(series, batch)
+
+    def _accept_as_they_are(self, weights: Reading[Batch], buffers: Reading[Batch]) -> None:
+        self._bad_buffers |= _flags(buffers())
+        if self._bad_weights is not None:
+            counts = _bad_counts(weights())
+            self._bad_weights |= counts
+            self._bad_at_first += sum(counts.values())
 
     def _read(self, signal: str, tensors: Tensors, record: bool, judge: Judge) -> None:
         reader, details = self._recorder.reader, self._recorder.details
@@ -72,9 +102,9 @@ class StateReader:
                     dumper.save(series, tensor)
 
     def _judge_weights(self, read: Reading[Batch], record: bool) -> None:
-        batch = read()
+        batch = self._at_start = read()
         if record:
-            self._recorder.merge(self._series["weight"], batch)
+            self._merge("weight", batch)
         counts = _bad_counts(batch)
         if self._bad_weights is None:
             self._bad_at_first = sum(counts.values())
@@ -85,11 +115,15 @@ class StateReader:
             self._sentry.damaged = False  # a checkpoint was loaded, say
         self._bad_weights = counts
 
-    def _judge_updates(self, read: Reading[Batch], was_skipped: Number) -> None:
+    def _judge_updates(
+        self, pending: PendingUpdates, was_skipped: Number, gradients: Reading[Batch | None]
+    ) -> None:
         if float(was_skipped):
             return
-        batch = read()
-        self._recorder.merge(self._series["update"], batch)
+        batch, unreliable = pending(self._at_start, gradients())
+        self._merge("update", batch, unreliable)
+        for index in unreliable:
+            self._recorder.unread[self._parameters.places[index].name, "update"] = _TOO_SPARSE
         # Deferred, the weights have moved on; their reading for the next step is on its way.
         if batch.flags and not self._sentry.damaged and not self._recorder.is_deferred:
             # A weight that holds -inf on purpose also gives a NaN difference.
@@ -100,7 +134,7 @@ class StateReader:
     def _judge_buffers(self, read: Reading[Batch], record: bool) -> None:
         batch = read()
         if record:
-            self._recorder.merge(self._series["buffer"], batch)
+            self._merge("buffer", batch)
         earlier, self._bad_buffers = self._bad_buffers, _flags(batch)
         for index, flags in self._bad_buffers.items():
             place, moments = self._buffers.places[index], batch[index]
@@ -134,6 +168,11 @@ class StateReader:
     def _floating_buffers(self) -> Tensors:
         buffers = self._chosen(self._buffers.tensors(), "buffer")
         return tuple([b if b is not None and b.is_floating_point() else None for b in buffers])
+
+
+def _only(tensors: Tensors, indices: list[int]) -> Tensors:
+    wanted = set(indices)
+    return tuple([tensor if index in wanted else None for index, tensor in enumerate(tensors)])
 
 
 def _flags(batch: Batch) -> dict[int, int]:

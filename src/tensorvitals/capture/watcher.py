@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from tensorvitals import torch_internals
-from tensorvitals.capture import details, hiding, patches
+from tensorvitals.capture import details, hiding, parallel, patches
 from tensorvitals.capture.calls import EVAL, IGNORE, PENDING, REPEAT, TRAIN, Calls
 from tensorvitals.capture.compiled import CompiledCalls
 from tensorvitals.capture.coverage import COMPILED, find_gaps
@@ -21,6 +21,7 @@ from tensorvitals.capture.guard import guarded, method_names
 from tensorvitals.capture.inspector import Inspector
 from tensorvitals.capture.inventory import Layer
 from tensorvitals.capture.memory import MemoryWatch
+from tensorvitals.capture.model_tracker import ModelTracker
 from tensorvitals.capture.objective import Objective
 from tensorvitals.capture.optimizers import OptimizerTap, unwrap
 from tensorvitals.capture.pending import PendingCall, TrainingModes, calls_reached
@@ -31,7 +32,6 @@ from tensorvitals.capture.sentry import Sentry
 from tensorvitals.capture.sink import Dumper, Profiler, Responder, Sink
 from tensorvitals.capture.state import StateReader
 from tensorvitals.capture.step import Step
-from tensorvitals.capture.taps import Tap
 from tensorvitals.capture.territory import Territory
 from tensorvitals.capture.timing import Stopwatch
 from tensorvitals.capture.trees import tensors_in
@@ -99,7 +99,8 @@ class Watcher:
         self._modes = self._guard(TrainingModes(plan.inventory.model))
         self._choose_reader()
         self._state = self._guard(StateReader(plan, self.recorder, self.sentry))
-        self._taps = [Tap(layer, self, plan.attributes_of(layer)) for layer in plan.hooked_layers()]
+        self._tracker = self._guard(ModelTracker(plan, self))
+        self._taps = self._tracker.taps
         self._compiled = CompiledCalls(self._taps, self.calls, self.settings.inside_compiled)
         self._optimizers = [
             OptimizerTap(optimizer, label, plan.inventory.parameters, self)
@@ -114,6 +115,8 @@ class Watcher:
         self._memory = self._guard(
             MemoryWatch(plan.inventory, self._optimizers, sink, responder.let_go)
         )
+        followers = (self._state, self._gradients, self._compiled, self.inspector)
+        self._tracker.listeners = [follower.model_changed for follower in followers]
         patches.listen(self, plan.inventory.model)
         sink.running_module = self.calls.position()
         sink.attach(self.recorder.ledger.rows, plan.describe())
@@ -157,6 +160,8 @@ class Watcher:
             return IGNORE
         if self.recorder.is_deferred and is_capturing():
             return IGNORE
+        if not self._steps and parallel.is_inferring_shapes():
+            return IGNORE
         if torch_internals.backward_id() != -1:
             return REPEAT if self._step.recorded else IGNORE
         if isinstance(reader := self.recorder.reader, DeferredReader):
@@ -180,6 +185,8 @@ class Watcher:
         return TRAIN if self._step.recorded else IGNORE
 
     def _evaluation_begins(self, layer: Layer, inputs: Any) -> None:
+        if not layer.name:
+            self._tracker.follow()
         if not self._step.begun:  # a model that is only ever evaluated can be dumped too
             self._ask_dumper()
         self._memory.forward_begins(inputs)
@@ -286,6 +293,8 @@ class Watcher:
             self._then(self._eval_ends, None if self.recorder.is_deferred else (layer.name, inputs))
 
     def compiled_call_begins(self, caller: FrameType, module: nn.Module, inputs: Any) -> None:
+        if not self.calls.stack:  # before the hooks are lifted, so that new ones are lifted too
+            self._tracker.follow()
         self._compiled.begins(caller, module, inputs)
 
     def compiled_call_ends(self, caller: FrameType, inputs: Any, output: Any) -> None:
@@ -313,6 +322,7 @@ class Watcher:
         self._step.backwards += 1
         self._memory.backward_ends()
         if self._reads_gradients:
+            self._tracker.follow()  # a forward may have added parameters
             self._gradients.read(self.recorder.scale)
         if not self._optimizers:
             self._gradients_ready(None)
@@ -417,7 +427,7 @@ class Watcher:
     def _weights_updated(self, tap: OptimizerTap) -> None:
         was_skipped = self.recorder.reader.number(tap.was_skipped())
         if self._step.recorded:
-            self._state.after_update(was_skipped)
+            self._state.after_update(was_skipped, self._gradients.latest)
         self._then(self.sentry.weights_updated, was_skipped)
 
     def _gradients_ready(self, tap: OptimizerTap | None) -> None:
@@ -481,6 +491,7 @@ class Watcher:
         if step.begun:
             return
         step.begun = True
+        self._tracker.follow()
         self._steps += 1
         self._began_at = self._began_at or perf_counter()
         if self._is_profiled or self._profiler.wanted:
@@ -603,6 +614,7 @@ class Watcher:
 
     @_isolated
     def _report_coverage(self) -> None:
+        self._tracker.follow_shapes()
         hidden = {(name, "output"): COMPILED for name in self._compiled.hidden}
         gaps = find_gaps(
             self._inventory,

@@ -5,15 +5,22 @@ import weakref
 
 from torch import Tensor
 
+from tensorvitals.capture import parallel
 from tensorvitals.capture.details import Counts, Details
+from tensorvitals.capture.inventory import ShardedPlaces
 from tensorvitals.capture.optimizers import OptimizerTap
 from tensorvitals.capture.plan import Plan
-from tensorvitals.capture.readers import Number, Reading, for_ops
+from tensorvitals.capture.readers import Number, Reading, Tensors, for_ops
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.sentry import Sentry
 from tensorvitals.records import GRAD_NORM
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Batch, Moments
+from tensorvitals.torch_internals import backward_id, runs_code_after_accumulation
+
+_CONSUMED = "left out where gradients were consumed inside backward, as by an optimizer in a hook"
+_PARTIAL = "left out where a gradient was a partial sum over ranks"
+_UNREADABLE = "left out where a gradient could not be read"
 
 
 class WeightGradients:
@@ -34,12 +41,25 @@ class WeightGradients:
         self._parameters, self._optimizers = plan.inventory.parameters, optimizers
         self._recorder, self._sentry = recorder, sentry
         self._wanted = always or "weight_grad" in plan.settings.signals
+        self._plan = plan
         self._series = plan.series_of("weight_grad", recorder)
         self._batch: Batch | None = None
+        self._gap_in_batch: str | None = None  # why it gives no global norm
         self._read: list[weakref.ref[Tensor] | None] | None = None
         self._histograms: dict[int, Counts] = {}
         self._squares: dict[OptimizerTap | None, float] = {}  # of what was entered
         self._norm_logged = False
+        self._has_norm = True  # false once a gradient of this step is known to be missing from it
+        self._hooked: list[int] = []  # weights whose gradient a hook may consume in backward
+
+    def model_changed(self) -> None:
+        self._series = self._plan.series_of("weight_grad", self._recorder)
+        if self._read is not None:
+            self._read += [None] * (len(self._series) - len(self._read))
+
+    def latest(self) -> Batch | None:
+        """Return the statistics of this step's gradients. Call this in a stage."""
+        return self._batch
 
     def read(self, scale: Number) -> None:
         """Those of layers that were left out are read too, or the norm would not be global."""
@@ -47,6 +67,8 @@ class WeightGradients:
             return
         recorder, gradients = self._recorder, self._current()
         self._read = [None if g is None else weakref.ref(g) for g in gradients]
+        gap = self._gap(gradients)
+        self._hooked = self._find_hooked()
         reading, histograms = recorder.reader.measure(gradients, scale), {}
         if (details := recorder.details) is not None:
             for series, gradient in zip(self._series, gradients, strict=True):
@@ -54,15 +76,22 @@ class WeightGradients:
                     continue
                 if counts := details.take_histogram(gradient, scale):
                     histograms[series] = counts
-        recorder.reader.then(self._take, reading, histograms, recorder.is_scaled)
+        recorder.reader.then(self._take, reading, histograms, recorder.is_scaled, gap)
         if recorder.dumper is not None:
             recorder.dumper.hold_gradients(self._series, gradients, for_ops(scale))
 
     def read_if_replaced(self, optimizer: OptimizerTap) -> None:
-        """Clipping and unscaling work in place, so new tensors were set by hand."""
-        if self._read is None or any(
-            gradient is not None and (read is None or read() is not gradient)
-            for read, gradient in zip(self._read, self._current(), strict=True)
+        """Clipping and unscaling work in place, so new tensors were set by hand.
+
+        An optimizer that steps inside backward comes before the reading at its end.
+        """
+        if (
+            self._read is None
+            or backward_id() != -1
+            or any(
+                gradient is not None and (read is None or read() is not gradient)
+                for read, gradient in zip(self._read, self._current(), strict=True)
+            )
         ):
             self.read(self._recorder.reader.number(optimizer.gradient_scale()))
 
@@ -79,10 +108,13 @@ class WeightGradients:
         self._read = None
         self._recorder.reader.then(self._finish, recorded, self._recorder.details)
 
-    def _take(self, read: Reading[Batch], histograms: dict[int, Counts], is_scaled: bool) -> None:
+    def _take(
+        self, read: Reading[Batch], histograms: dict[int, Counts], is_scaled: bool, gap: str | None
+    ) -> None:
         self._sentry.gradients_read_at = self._recorder.step
         batch = self._batch = read()
         self._histograms = histograms
+        self._gap_in_batch = gap or (_UNREADABLE if batch.failures else None)
         if batch.flags:
             index = batch.flagged()[-1]  # backward reaches the last layers first
             place = self._parameters.places[index]
@@ -93,11 +125,20 @@ class WeightGradients:
     def _enter(self, optimizer: OptimizerTap | None, details: Details | None) -> None:
         if (batch := self._batch) is None:
             return
-        series, squares = self._series, batch.squares
+        series = self._series[: len(batch)]  # the model may have grown since the reading
+        squares = batch.squares
         if batch.flags or len(self._optimizers) > 1:
             share = self._share(optimizer)
             series = [own if index in share else -1 for index, own in enumerate(series)]
-            squares = sum(_squares(batch[index]) for index in share)
+            squares = sum(_squares(batch[index]) for index in share if index < len(batch))
+        gap = self._gap_in_batch
+        if self._hooked and self._were_consumed(batch):
+            gap = _CONSUMED
+            hooked = set(self._hooked)
+            series = [-1 if index in hooked else own for index, own in enumerate(series)]
+        if gap is not None:
+            self._has_norm = False
+            self._recorder.unread[GRAD_NORM, None] = gap
         self._recorder.merge(series, batch)
         if details is not None:
             for own in self._histograms.keys() & series:
@@ -114,6 +155,32 @@ class WeightGradients:
         finally:
             self._batch, self._histograms, self._squares = None, {}, {}
             self._norm_logged = False
+            self._has_norm = True
+
+    def _gap(self, gradients: Tensors) -> str | None:
+        """Return why these are not the whole model's gradients, if that shows without a reading."""
+        inventory = self._plan.inventory
+        if not isinstance(self._parameters, ShardedPlaces):
+            return None
+        if parallel.find_partial_gradients(inventory, gradients):
+            return _PARTIAL
+        if parallel.is_under_deepspeed(inventory):
+            pairs = zip(self._parameters.tensors(), gradients, strict=True)
+            if any(w is not None and w.requires_grad and g is None for w, g in pairs):
+                return _CONSUMED
+        return None
+
+    def _find_hooked(self) -> list[int]:
+        return [
+            index
+            for index, weight in enumerate(self._parameters.tensors())
+            if weight is not None and weight.requires_grad and runs_code_after_accumulation(weight)
+        ]
+
+    def _were_consumed(self, batch: Batch) -> bool:
+        """Whether every gradient that has a hook is gone, or cleared to zeros."""
+        hooked = (batch[index] for index in self._hooked if index < len(batch))
+        return all(moments.zeros == moments.size for moments in hooked)
 
     def _current(self) -> tuple[Tensor | None, ...]:
         weights = self._parameters.tensors()
@@ -130,7 +197,7 @@ class WeightGradients:
         return set(range(len(self._series))).difference(others)
 
     def _log_norm(self) -> None:
-        if not self._norm_logged:
+        if self._has_norm and not self._norm_logged:
             self._norm_logged = True
             norm = math.sqrt(sum(self._squares.values()))
             self._recorder.sink.add_metric(self._recorder.step, GRAD_NORM, norm)

@@ -4,7 +4,7 @@ import difflib
 from typing import Any
 
 from tensorvitals.capture.coverage import is_callable
-from tensorvitals.capture.inventory import join
+from tensorvitals.capture.inventory import Inventory, join
 from tensorvitals.capture.plan import Plan
 from tensorvitals.dumps.options import Dump, check_dump
 from tensorvitals.errors import UsageError
@@ -20,8 +20,10 @@ def check_dump_of(plan: Plan, dump: Any) -> Dump | None:
 def _recorded(plan: Plan) -> list[tuple[str, str]]:
     """Return the name and signal of all that the run may record."""
     inventory, settings = plan.inventory, plan.settings
+    if inventory.is_outdated():  # the next step will find the model as it is now
+        inventory = Inventory(inventory.model, settings)
     layers = [layer.name for layer in inventory.layers if layer.selected]
-    weights = [place.name for place in inventory.parameters.places if place.selected]
+    weights = [place.name for place in inventory.parameters.present() if place.selected]
     # Unless asked for, inputs are those of outermost calls: the model's, or a container's parts'.
     called = {layer.name for layer in inventory.layers if is_callable(layer.module)}
     outermost = [name for name in called if not _is_inside_any(name, called)]
@@ -29,7 +31,7 @@ def _recorded(plan: Plan) -> list[tuple[str, str]]:
         "input": outermost + (layers if settings.inputs_of_layers else []),
         **dict.fromkeys(("output", "output_grad", "input_grad"), layers),
         **dict.fromkeys(("weight", "weight_grad", "update"), weights),
-        "buffer": [place.name for place in inventory.buffers.places if place.selected],
+        "buffer": [place.name for place in inventory.buffers.present() if place.selected],
         "attribute": [join(n.name, a) for n in inventory.layers for a in plan.attributes_of(n)],
     }
     return [(name, signal) for signal in settings.signals for name in names[signal]]

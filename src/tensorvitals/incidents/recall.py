@@ -63,9 +63,9 @@ class Recall:
         states = [now, *(forward.state for forward in self._now.forwards)]
         constants = {
             place.name
-            for place in self._inventory.buffers.places
+            for place in self._inventory.buffers.present()
             if not torch_internals.is_persistent(place.layer.module, place.key)
-            and all(are_equal(state.get(place.name), now[place.name]) for state in states)
+            and all(are_equal(state.get(place.name), now.get(place.name)) for state in states)
         }
         return constants | {
             name
@@ -88,12 +88,16 @@ class Recall:
 
     def scene_of_validation(self, layer: str, inputs: Any) -> Scene:
         """Validation is taken to change no state, so nothing is held for it beforehand."""
+        if self._surveyed_version != self._inventory.version:
+            self._survey()
         forward = self._snapshot(layer, inputs, 0, _Held())
         forward.grad_enabled, forward.sample_ids = False, self.sample_ids
         return Scene([forward], [], self._batch_dim)
 
     def forward_begins(self, layer: str, inputs: Any, micro_batch: int) -> None:
         self._running, now = None, self._now
+        if self._surveyed_version != self._inventory.version:
+            self._survey()
         if now.gap is not None:
             return
         if not self._limit or len(now.forwards) >= _MAX_FORWARDS:
@@ -168,9 +172,12 @@ class Recall:
     def _survey(self) -> None:
         """Find where modules keep state: buffers, and plain attributes such as a potential."""
         inventory = self._inventory
+        self._surveyed_version = inventory.version
         self._devices = surroundings.accelerators(inventory.parameters.tensors())
         self._modules = [(layer.name, layer.module) for layer in inventory.layers]
-        self._spots = [(place.name, place.table, place.key) for place in inventory.buffers.places]
+        self._spots = [
+            (place.name, place.table, place.key) for place in inventory.buffers.present()
+        ]
         for layer in inventory.layers:
             attributes = {} if layer.is_builtin else vars(layer.module)
             self._spots += [

@@ -53,12 +53,11 @@ class Witness:
         records = parameters.records() if isinstance(parameters, ShardedPlaces) else {}
         for index, weight in enumerate(parameters.tensors()):
             leaf = distributed.unsharded(records[index]) if index in records else weight
+            if index in self._hooked and self._hooked[index][0] is not leaf:
+                self._hooked.pop(index)[1].remove()
             if leaf is None or not leaf.requires_grad or not leaf.is_leaf:
                 continue
-            hooked = self._hooked.get(index)
-            if hooked is None or hooked[0] is not leaf:
-                if hooked is not None:
-                    hooked[1].remove()
+            if index not in self._hooked:
                 hook = functools.partial(_testify, weakref.ref(self), index, index in records)
                 self._hooked[index] = leaf, leaf.register_hook(unserializable_hook(hook))
 

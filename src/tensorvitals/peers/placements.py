@@ -27,5 +27,17 @@ class Placements:
             return None
         return told[max(bisect.bisect_right(told, step, key=lambda entry: entry[0]) - 1, 0)][1]
 
+    def partial_gradients(self) -> set[str]:
+        return {name for placement in self._all() for name in placement.partial_gradients}
+
+    def tensor_parallel_ranks(self) -> dict[int, int]:
+        """Return the ranks that share a batch with another, each with the lowest of its group."""
+        batches = {placement.rank: placement.batch for placement in self._all()}
+        shared = {batch for rank, batch in batches.items() if batch != rank}
+        return {rank: batch for rank, batch in batches.items() if batch in shared}
+
+    def _all(self) -> list[Placement]:
+        return [placement for told in self._by_rank.values() for _, placement in told]
+
     def at(self, step: int) -> list[Placement]:
         return [placement for rank in sorted(self._by_rank) if (placement := self.of(rank, step))]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.findings import Finding
-from tensorvitals.records import Series
+from tensorvitals.records import OF_PARAMETERS, Series
 from tensorvitals.rules.base import Rule
 from tensorvitals.rules.block import Block, Floats, Grid, Mask
 from tensorvitals.rules.model import Model
@@ -136,7 +136,12 @@ class LayerRule(Rule):
         return Sign(finding, alarm_when)
 
     def covered(self, block: Block, grid: Grid) -> Mask:
-        return block.trait(grid, self._covers_series)
+        """Return a mask of the columns to judge, which broadcasts over the steps."""
+        covered: Mask = block.trait(grid, self._covers_series)
+        if block.model.retyped_at > block.first and grid.key[0] not in OF_PARAMETERS:
+            # The block's earlier rows are of layers that the model's description no longer has.
+            return covered & (block.steps >= block.model.retyped_at)[:, None]
+        return covered
 
     def _covers_series(self, model: Model, series: Series) -> bool:
         return self.covers(series.name)

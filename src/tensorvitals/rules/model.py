@@ -29,11 +29,17 @@ class Model:
         self.feeds: dict[str, str] = {}  # those, or "attention", by the module just before
         self.gates: set[str] = set()  # those whose sigmoid multiplies something
         self.sharded: set[str] = set()  # parameters of which this rank has only a part
+        self.changed_at: int | None = None  # the last step in which modules were added or removed
+        self.retyped_at = 0  # the last step in which a name passed to another type of module
         self.version = 0
 
     def learn(self, fact: Fact) -> None:
         data = fact.data
         if fact.kind == "modules":
+            if self.types:
+                self.changed_at = fact.step
+            if any(self.types.get(name, kind) != kind for name, kind in data["types"].items()):
+                self.retyped_at = fact.step
             self.types = data["types"]
         elif fact.kind == "parameters":
             self.parameters = {row[0]: Parameter(*row) for row in data["parameters"]}

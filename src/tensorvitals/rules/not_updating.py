@@ -46,7 +46,7 @@ class NotUpdating(LayerRule):
         is_still = update.rms <= 3e-8 * block.beside(update, "weight").rms
         is_still = is_still | is_paused | (update.rms == 0)
         counts = is_fed & block.trait(update, traits.is_no_bias)
-        all_still = (is_still | ~counts).all(1)
+        all_still = (is_still | ~counts).all(1) & ~_has_unmeasured_update(block)
         if hits := self._whole.follow_one(block.steps, all_still, counts.any(1)):
             yield self._standstill(block, hits, bool((is_paused | ~is_fed)[hits.rows[0]].all()))
 
@@ -114,6 +114,14 @@ class NotUpdating(LayerRule):
                 f"The run ended after {backwards:,} calls of backward with no update.",
                 "call optimizer.step(), on the optimizer that was given to watch().",
             )
+
+
+def _has_unmeasured_update(block: Block) -> Mask:
+    """Return the steps in which a weight has no update row because it changed too sparsely."""
+    gradient = block.stats("weight_grad")
+    is_due = block.trait(gradient, traits.is_trainable) & block.trait(gradient, traits.is_trained)
+    is_missing = is_due & (gradient.rms > 0) & ~block.beside(gradient, "update").present
+    return np.asarray(is_missing.any(1))
 
 
 def _rate_is_zero(block: Block, update: Grid) -> Mask:

@@ -45,8 +45,9 @@ class Saturated(LayerRule):
         slopes = _mean_slopes(output, role)
         last_weighted = block.matches(block.stats("weight_grad"), "output")
         is_leaf = block.trait(output, traits.is_linear)
-        last_layer = last_weighted[(last_weighted >= 0) & is_leaf[last_weighted]].max(initial=-1)
-        is_hidden = np.arange(len(role)) < last_layer
+        positions = block.positions(output)
+        layers = last_weighted[(last_weighted >= 0) & is_leaf[last_weighted]]
+        is_hidden = positions < positions[layers].max(initial=-1)
         limits = np.where(is_hidden, self.slope, self.slope / _OUTPUT_LEEWAY)
         if hits := self._streaks.follow(block.steps, slopes < limits, judged & output.present):
             names, column = hits.names(output), hits.columns[0]

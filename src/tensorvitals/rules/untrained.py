@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorvitals.names import is_within, lineage, owner
 from tensorvitals.records import GRAD_NORM, Series
@@ -31,14 +32,15 @@ class NoGradient(LayerRule):
 
     def prepare(self) -> None:
         self._streaks, self._whole = Streaks(self.steps), Streaks(self.steps)
-        self._first_fingerprints = np.zeros(0, np.uint64)
+        # For each weight, the fingerprints of all weights in the step in which it first appeared.
+        self._first_fingerprints: list[NDArray[np.uint64]] = []
 
     def signs(self, block: Block) -> Iterator[Sign]:
         weight = block.stats("weight")
         known = len(self._first_fingerprints)
-        self._first_fingerprints = np.append(
-            self._first_fingerprints, weight.fingerprint[0, known:]
-        )
+        first_rows = weight.present[:, known:].argmax(0).tolist()
+        rows = {row: weight.fingerprint[row].copy() for row in set(first_rows)}
+        self._first_fingerprints += [rows[row] for row in first_rows]
         gradient = block.beside(weight, "weight_grad")
         is_fed = gradient.zeros < gradient.count
         if block.model.sharded:
@@ -78,7 +80,7 @@ class NoGradient(LayerRule):
     def _describe(self, block: Block, weight: Grid, hits: Hits, is_fed: Mask) -> Sign:
         row, names = hits.rows[0], hits.names(weight)
         parts = block.model.parts(names)
-        order = block.matches(weight, "output")
+        order = block.positions(weight)
         order_of = dict(zip(names, order[hits.columns].tolist(), strict=True))
         # A module's own parameters have no place in the order if it was its children that ran.
         containers = {owner(name) for name in block.stats("output").names if name}
@@ -110,7 +112,10 @@ class NoGradient(LayerRule):
         """A teacher or target network begins as the twin of a part that does learn."""
         varied = hits.columns[hits.at(weight.std) > 0]
         prints = self._first_fingerprints
-        return bool(len(varied) and np.isin(prints[varied], prints[is_fed]).all())
+        return len(varied) > 0 and all(
+            prints[column][column] in prints[column][is_fed[: len(prints[column])]]
+            for column in varied.tolist()
+        )
 
 
 def _is_handed_out(block: Block, row: int, part: str) -> bool:
@@ -152,7 +157,9 @@ class NotOptimized(LayerRule):
         where = max(parts, key=lambda part: len(parts[part]))
         held = [name for name, p in model.parameters.items() if p.group is not None]
         # Giving the optimizer just the head is a common, if wasteful, way to freeze the rest.
-        is_probe = bool(held) and all(is_within(n, owner([*model.parameters][-1])) for n in held)
+        owners = set(map(owner, model.parameters))
+        head = next((name for name in reversed(model.types) if name in owners), "")
+        is_probe = bool(held) and all(is_within(name, head) for name in held)
         is_probe &= len(names) > len(held) and not model.strays
         return self.sign(
             NEVER if is_probe and model.once_frozen.isdisjoint(names) else ALWAYS,

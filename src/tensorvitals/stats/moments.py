@@ -110,6 +110,14 @@ class Batch:
     def __getitem__(self, index: int) -> Moments:
         return Moments(*_LAYOUT.unpack_from(self.packed, index * SIZE))
 
+    def __len__(self) -> int:
+        return len(self.packed) // SIZE
+
+    def sizes(self) -> list[int]:
+        """Return each tensor's number of values, without unpacking the rest."""
+        words = memoryview(self.packed).cast("q")
+        return words[Moments._fields.index("size") :: len(Moments._fields)].tolist()
+
     def put(self, index: int, moments: Moments) -> None:
         _LAYOUT.pack_into(self.packed, index * SIZE, *moments)
         self.flags |= moments.flags

@@ -1,4 +1,4 @@
-"""How far an optimizer step moves each weight, judged on a fixed sample of it."""
+"""How far an optimizer step moves each weight, from a fixed sample of it or from a copy."""
 
 import numpy as np
 import torch
@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tensorvitals.stats import native, reference
-from tensorvitals.stats.dense import densify
+from tensorvitals.stats.dense import UnreadableError, densify
 from tensorvitals.stats.measure import measure_dense
 from tensorvitals.stats.moments import SIZE, Batch, mix
 from tensorvitals.torch_internals import unobserved
@@ -48,6 +48,25 @@ class UpdateMeter:
             except Exception as error:
                 batch.failures[index] = error.with_traceback(None)
         return batch
+
+
+def copy_values(weight: Tensor) -> Tensor | None:
+    """Return a flat copy of all the values, in float32 at least, or None if that fails."""
+    try:
+        with unobserved():
+            values = densify(weight).values
+            return values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
+    except (UnreadableError, torch.OutOfMemoryError):
+        return None
+
+
+def subtract_from(weight: Tensor, copy: Tensor) -> Tensor | None:
+    """Return `weight - copy`, written over the copy, or None if they no longer match."""
+    with unobserved():
+        values = densify(weight).values
+        if (values.shape, values.device) != (copy.shape, copy.device):
+            return None
+        return torch.sub(values, copy, out=copy)
 
 
 def sampled_lines(count: int) -> NDArray[np.int64]:

@@ -68,6 +68,17 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+# A module's live tables of children, parameters and buffers.
+member_tables: Callable[[nn.Module], tuple[dict[str, Any], ...]] = operator.attrgetter(
+    "_modules", "_parameters", "_buffers"
+)
+
+
+def runs_code_after_accumulation(weight: Tensor) -> bool:
+    """Whether a hook runs on its finished gradient, as an optimizer inside backward does."""
+    return bool(weight._post_accumulate_grad_hooks) or "_in_backward_optimizers" in vars(weight)
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 

@@ -1,0 +1,124 @@
+"""An update that a sample would miss is measured in full, or left out with a reason."""
+
+import pytest
+import torch
+from exact import assert_stats_match, exact_stats
+from torch import nn
+from training import Net, Training, column, plain_step
+
+import tensorvitals as vitals
+from tensorvitals.capture import weight_updates
+from tensorvitals.rules import NotUpdating
+
+ROWS = 20_000
+
+
+def embedding(**options):
+    return lambda: Net(lambda m, x: m.table(x), table=nn.Embedding(ROWS, 8, **options))
+
+
+def bare_table():
+    return Net(lambda m, x: m.table.weight[x], table=nn.Linear(8, ROWS, bias=False))
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.1)
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters())
+
+
+class LastValueOnly(torch.optim.SGD):
+    def step(self):
+        self.param_groups[0]["params"][0].data[-1, -1] += 1
+
+
+def tokens(t):
+    return torch.randint(ROWS, (4,))
+
+
+def record(model, optimizer, data=tokens, steps=5):
+    """Return the update rows by step, the true statistics by step, and the gaps in updates."""
+    training = Training(model, optimizer=optimizer, data=data)
+    weight, truth = training.model.table.weight, []
+    with training.watch() as run:
+        for _ in range(steps):
+            before = weight.detach().float().clone()
+            training.run()
+            truth.append(exact_stats(weight.detach().float() - before))
+    recording = vitals.load(run.path)
+    rows = {r["step"]: r for r in recording.stats("table.weight", signal="update").to_pylist()}
+    return rows, truth, [gap["name"] for gap in recording.coverage if gap["signal"] == "update"]
+
+
+@pytest.mark.parametrize(
+    ("model", "optimizer"),
+    [
+        (embedding(), sgd),
+        (embedding(), adamw),
+        (embedding(dtype=torch.bfloat16), sgd),
+        (embedding(sparse=True), lambda m: torch.optim.SparseAdam(m.parameters())),
+    ],
+)
+def test_the_update_of_an_embedding_is_exact(model, optimizer, any_reader):
+    rows, truth, gaps = record(model, optimizer)
+    for step, stats in enumerate(truth):
+        assert_stats_match(rows[step], stats)
+    assert gaps == []
+
+
+@pytest.mark.parametrize(
+    ("model", "optimizer", "data"),
+    [
+        (bare_table, sgd, tokens),
+        (bare_table, adamw, tokens),
+        (bare_table, lambda m: LastValueOnly(m.parameters()), lambda t: torch.arange(ROWS)),
+    ],
+)
+def test_any_other_sparse_update_is_exact_once_it_is_noticed(model, optimizer, data, any_reader):
+    rows, truth, gaps = record(model, optimizer, data)
+    assert 0 not in rows
+    assert {3, 4} <= rows.keys()
+    for step, row in rows.items():
+        assert_stats_match(row, truth[step])
+    assert gaps == ["table.weight"]
+
+
+@pytest.mark.parametrize("optimizer", [sgd, adamw])
+def test_one_too_large_to_copy_is_left_out_with_a_reason(optimizer, any_reader, monkeypatch):
+    monkeypatch.setattr(weight_updates, "MAX_COPIED_VALUES", 0)
+    rows, _, gaps = record(embedding(), optimizer)
+    assert (rows, gaps) == ({}, ["table.weight"])
+
+
+def test_a_dense_update_is_still_sampled(any_reader):
+    rows, truth, gaps = record(bare_table, adamw, lambda t: torch.arange(ROWS))
+    assert [(row["count"], row["rms"]) for row in rows.values()] == [
+        (4096, pytest.approx(stats["rms"], rel=0.05)) for stats in truth
+    ]
+    assert gaps == []
+
+
+def test_a_weight_that_does_not_move_reads_zero_and_is_reported(any_reader, monkeypatch):
+    monkeypatch.setattr(weight_updates, "MAX_COPIED_VALUES", 0)
+    training = Training(
+        embedding(), optimizer=lambda m: torch.optim.SGD(m.parameters(), 0), data=tokens
+    )
+    recording = training.record(25, rules=[NotUpdating()])
+    assert column(recording.stats(signal="update"), "rms") == [0] * 25
+    assert [(f.kind, f.step) for f in recording.findings] == [("not_updating", 0)]
+
+
+def test_a_model_whose_only_moving_weight_is_left_out_has_not_stopped(monkeypatch):
+    def model():
+        parts = {"table": nn.Embedding(ROWS, 8), "head": nn.Linear(8, 1)}
+        return Net(lambda m, x: m.head(m.table(x)), **parts)
+
+    def optimizer(m):
+        groups = [{"params": m.table.parameters()}, {"params": m.head.parameters(), "lr": 1e-30}]
+        return torch.optim.SGD(groups, 0.1)
+
+    monkeypatch.setattr(weight_updates, "MAX_COPIED_VALUES", 0)
+    training = Training(model, plain_step, optimizer, tokens)
+    assert training.record(40, rules=[NotUpdating()]).findings == []
