@@ -205,3 +205,13 @@ def test_a_live_file_is_read_again_when_it_grows(load, tmp_path):
     recording = load("step,loss,val_loss\n")
     (tmp_path / "log.csv").write_text(CLEAN)
     assert points(recording) == EXPECTED
+
+
+def test_training_and_validation_rows_that_share_columns_become_separate_metrics(load):
+    recording = load("step,phase,loss\n0,train,2.0\n0,val,3.0\n1,train,1.0\n1,val,2.5\n")
+    assert points(recording) == [
+        (0, "train/loss", "2.0"),
+        (0, "val/loss", "3.0"),
+        (1, "train/loss", "1.0"),
+        (1, "val/loss", "2.5"),
+    ]

@@ -73,7 +73,7 @@ def test_memory_and_workers_are_those_that_the_system_gives():
     code = "import sys; data = b'x' * 200_000_000; print(flush=True); sys.stdin.read()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1) as worker:
         worker.stdout.readline()
-        now = probes.read()
+        now = Probes(Path.cwd(), True, Gpus(False)).read()
     assert now["system/workers/count"] == before["system/workers/count"] + 1
     added = now["system/workers/memory_bytes"] - before["system/workers/memory_bytes"]
     assert added == pytest.approx(210e6, rel=0.15)
@@ -81,6 +81,18 @@ def test_memory_and_workers_are_those_that_the_system_gives():
     assert now["system/process/memory_bytes"] == pytest.approx(
         pages * os.sysconf("SC_PAGESIZE"), rel=0.1
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_memory_that_workers_share_counts_once():
+    def workers_memory():
+        return Probes(Path.cwd(), False, Gpus(False)).read()["system/workers/memory_bytes"]
+
+    before = workers_memory()
+    code = "import os; data = b'x' * 200_000_000; os.fork(); os.write(1, b'.'); os.read(0, 1)"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1) as workers:
+        workers.stdout.read(2)
+        assert workers_memory() - before == pytest.approx(210e6, rel=0.15)
 
 
 @pytest.fixture
@@ -95,6 +107,7 @@ def three_gpus(monkeypatch):
         "nvmlShutdown": lambda: None,
         "nvmlDeviceGetCount": lambda: 3,
         "nvmlDeviceGetHandleByIndex": lambda index: index,
+        "nvmlDeviceGetName": lambda handle: "H100",
         "nvmlDeviceGetUUID": lambda handle: ["GPU-aa11", "GPU-aa22", "GPU-bb33"][handle],
         "nvmlDeviceGetUtilizationRates": lambda handle: pynvml.c_nvmlUtilization_t(gpu=handle),
         "nvmlDeviceGetMemoryInfo": lambda handle: SimpleNamespace(used=20, total=80),
@@ -133,6 +146,23 @@ def test_a_sensor_that_a_card_lacks_costs_only_that_value(monkeypatch):
     assert (values["gpu0/power_watts"], values["gpu1/memory_percent"]) == (250, 25)
     assert values["gpu1/temperature_celsius"] == 60
     assert "gpu1/power_watts" not in values
+
+
+@pytest.mark.usefixtures("three_gpus")
+@pytest.mark.parametrize(
+    ("order", "visible", "cards"),
+    [
+        ("FASTEST_FIRST", "1", {"nvml0": 0, "nvml1": 1, "nvml2": 2}),
+        ("FASTEST_FIRST", "GPU-bb", {"gpu0": 2}),
+        ("PCI_BUS_ID", "1", {"gpu0": 1}),
+    ],
+)
+def test_unlike_cards_get_cudas_numbers_only_if_those_are_known(monkeypatch, order, visible, cards):
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetName", ["T4", "H100", "T4"].__getitem__)
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", order)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    used = {name.split("/")[0]: value for name, value in Gpus().read() if "utilization" in name}
+    assert used == cards
 
 
 def test_with_no_driver_there_are_no_gpus_and_no_word(monkeypatch, capfd):

@@ -24,6 +24,7 @@ _VALUE = ("value", "metricvalue")
 
 _A_DATE = 1e8  # seconds; any less count from the start of the run
 _MAX_STEP = 2**53
+_MAX_SPLITS = 16  # a column with more words is free text
 
 
 def tells_of_training(names: Iterable[str]) -> bool:
@@ -168,6 +169,12 @@ class Sheet:
 
     def _wide(self) -> tuple[list[str], Column, Column, Column]:
         found = {name: self._numbers(name) for name in self._columns}
+        if (parts := self._splits()) is not None:
+            found = {
+                f"{part}/{name}" if part else name: (rows[is_own[rows]], values[is_own[rows]])
+                for name, (rows, values) in found.items()
+                for part, is_own in parts.items()
+            }
         found = {name: numbers for name, numbers in found.items() if len(numbers[0])}
         rows = np.concatenate([np.empty(0, np.intp), *(rows for rows, _ in found.values())])
         values = np.concatenate([np.empty(0), *(values for _, values in found.values())])
@@ -175,6 +182,16 @@ class Sheet:
         codes = np.repeat(np.arange(len(found), dtype=np.int32), counts)
         order = np.argsort(rows, kind="stable")
         return list(found), rows[order], codes[order], values[order]
+
+    def _splits(self) -> dict[str, Column] | None:
+        """Return a mask of the rows of each word, if a column tells training from validation."""
+        for name, (rows, contents) in self._columns.items():
+            if name in self._remarks and _tells_splits(contents):
+                del self._remarks[name]
+                words = np.full(len(self._places), "", object)
+                words[rows] = ["" if cells.is_missing(c) else str(c).strip() for c in contents]
+                return {word: words == word for word in dict.fromkeys(words)}
+        return None
 
     def _numbers(self, name: str) -> tuple[Column, Column]:
         """Return the rows in which a column has a number, and those. One of text has none."""
@@ -205,22 +222,22 @@ class Sheet:
 
     def _leave_out(self, name: str, texts: dict[int, Any]) -> None:
         row, cell = next(iter(texts.items()))
-        words = {text for text in texts.values() if isinstance(text, str)}
         has_digits = isinstance(cell, str) and re.match(r"\W*\d", cell)
         if (is_loss(name) and has_digits) or _plain(name) in _VALUE:
             raise ReadError(
                 f"{self.path}, {self._at(row)}: {name} is {_short(cell)}, which is no number. "
                 "Save that column as plain numbers."
             )
-        is_split = any(map(is_validation, words)) and any("train" in w.lower() for w in words)
-        self._remarks[name] = (
-            "training and validation rows share their names; give each its own columns"
-            if is_split
-            else "not numbers, so left out"
-        )
+        self._remarks[name] = "not numbers, so left out"
 
     def _at(self, row: int) -> str:
         return f"{self._unit} {self._places[row]:,}"
+
+
+def _tells_splits(contents: list[Any]) -> bool:
+    words = {cell for cell in contents if isinstance(cell, str)}
+    has_both = any(map(is_validation, words)) and any("train" in word.lower() for word in words)
+    return has_both and len(words) <= _MAX_SPLITS
 
 
 def _plain_numbers(contents: list[Any]) -> Column | None:

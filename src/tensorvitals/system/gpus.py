@@ -12,6 +12,7 @@ class Gpus:
     def __init__(self, wanted: bool = True) -> None:
         self._nvml: Any = None
         self._handles: list[Any] = []
+        self._prefix = "gpu"
         # pynvml has errors of its own for a missing library or driver.
         with contextlib.suppress(Exception):
             if wanted:
@@ -19,12 +20,16 @@ class Gpus:
 
                 pynvml.nvmlInit()
                 self._nvml = pynvml
-                self._handles = self._visible(os.environ.get("CUDA_VISIBLE_DEVICES"))
+                listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+                self._handles = self._visible(listed)
+                if self._handles and not self._knows_cuda_order(listed):
+                    self._handles = self._visible(None)
+                    self._prefix = "nvml"
 
     def read(self) -> Iterator[tuple[str, float]]:
         nvml = self._nvml
         for number, handle in enumerate(self._handles):
-            name = f"gpu{number}"
+            name = f"{self._prefix}{number}"
             # Not every card, or slice of one, has every sensor.
             with contextlib.suppress(nvml.NVMLError):
                 yield f"{name}/utilization_percent", nvml.nvmlDeviceGetUtilizationRates(handle).gpu
@@ -42,6 +47,14 @@ class Gpus:
         if self._nvml is not None:
             with contextlib.suppress(self._nvml.NVMLError):
                 self._nvml.nvmlShutdown()
+
+    def _knows_cuda_order(self, listed: str | None) -> bool:
+        """NVML numbers cards by PCI bus. By default CUDA puts the fastest of unlike cards first."""
+        if os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
+            return True
+        if listed is not None and not any(entry.strip().isdecimal() for entry in listed.split(",")):
+            return True
+        return len(set(map(self._nvml.nvmlDeviceGetName, self._visible(None)))) == 1
 
     def _visible(self, listed: str | None) -> list[Any]:
         """As in CUDA, the list ends at the first entry that names no device."""

@@ -15,6 +15,7 @@ from tensorvitals.records import SYSTEM
 from tensorvitals.system.gpus import Gpus
 
 DEFAULT_SECONDS = 5.0
+_MAX_CPU_FRACTION = 0.01  # of one core, for measuring the workers' memory
 
 Readings = Iterator[tuple[str, float]]
 
@@ -78,6 +79,7 @@ class Probes:
         self._folder, self._process = folder, psutil.Process()
         self._counters: dict[object, tuple[float, float]] = {}  # value and time
         self._fresh: dict[object, tuple[float, float]] = {}
+        self._memory_due_at = 0.0
         self._probes: list[Callable[[], Readings]] = [self._own, self._workers]
         if whole_machine:
             self._probes += [self._cpu, self._memory, self._space, self._disk, self._network]
@@ -109,14 +111,27 @@ class Probes:
         yield "process/threads", self._process.num_threads()
 
     def _workers(self) -> Readings:
-        count = cpu = memory = 0.0
-        for child in self._process.children(recursive=True):
+        count = cpu = 0.0
+        children = self._process.children(recursive=True)
+        for child in children:
             with contextlib.suppress(self._psutil.Error):  # it has just ended
-                memory += child.memory_info().rss
                 cpu += self._cpu_percent(child)
                 count += 1
         yield from (("workers/count", count), ("workers/cpu_percent", cpu))
-        yield "workers/memory_bytes", memory
+        if time.monotonic() >= self._memory_due_at:
+            yield "workers/memory_bytes", self._proportional_memory(children)
+
+    def _proportional_memory(self, processes: list[Any]) -> int:
+        """Forked workers share most of their pages, which a sum of resident sizes would repeat."""
+        started = time.thread_time()
+        total = 0
+        for process in processes:
+            with contextlib.suppress(self._psutil.NoSuchProcess):
+                memory = process.memory_full_info()
+                total += getattr(memory, "pss", memory.uss)  # only Linux has the former
+        # The kernel walks every page for this, so it is done less often for large workers.
+        self._memory_due_at = time.monotonic() + (time.thread_time() - started) / _MAX_CPU_FRACTION
+        return total
 
     def _cpu(self) -> Readings:
         yield "cpu/percent", self._psutil.cpu_percent()  # which keeps its last reading by thread
