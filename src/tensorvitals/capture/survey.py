@@ -69,10 +69,12 @@ class Modes:
 
 
 def _role(module: nn.Module) -> str | None:
-    if getattr(module, "track_running_stats", False):
+    # Not through `getattr`, which would run the model's own `__getattr__` and properties.
+    attributes = vars(module)
+    if attributes.get("track_running_stats") is True:
         return "norm"
     is_dropout = "Dropout" in _builtin_type(module)
-    rate = getattr(module, "p" if is_dropout else "dropout", 0)
+    rate = attributes.get("p" if is_dropout else "dropout")
     return "dropout" if isinstance(rate, float) and rate > 0 else None
 
 
