@@ -29,6 +29,11 @@ class Lifetime:
         self.is_forked = False
         # Held weakly, so that a run that nobody closes does not keep its model in memory.
         self.watcher: Callable[[], Any] = lambda: None
+        self.model: Callable[[], Any] = lambda: None
+        self.is_scoped = False  # a `with` block ends it, so a later `watch` does not
+        self.is_replaced = False  # it was closed by us, and not by the user
+        # Begins the run anew for a given model, if it was resumed without a name or a model.
+        self.reopen: Callable[[dict[str, Any]], Lifetime] | None = None
         self.journal = journal
         self._has_warned = False
         self._signal: tuple[str, int] | None = None  # the last that a handler took, and its step
@@ -83,6 +88,14 @@ class Lifetime:
             self._has_warned = True
             warn("a forked process cannot log to its parent's run. The parent's log goes on.")
 
+    def warn_replaced_once(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"a later watch() closed the run {self.journal.writer.path.name}, so what is "
+                "logged to it is not recorded. Log to the run that the later call returned."
+            )
+
     def _outcome(self, error: BaseException | None) -> tuple[str, str | None]:
         is_exit = isinstance(error, SystemExit)
         is_clean = error is None or isinstance(error, GeneratorExit)
@@ -112,6 +125,10 @@ class Lifetime:
 _open: dict[Lifetime, bool] = {}
 _closing: set[Lifetime] = set()
 _lock = threading.RLock()  # so that one run's end does not stop the listening for another's start
+
+
+def all_open() -> list[Lifetime]:
+    return list(_open)
 
 
 def newest() -> Lifetime | None:

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any
 from tensorvitals import lifetime
 from tensorvitals.arguments import whole_number
 from tensorvitals.aside import is_aside
-from tensorvitals.errors import UsageError
+from tensorvitals.console import say, warn
+from tensorvitals.errors import ReadError, UsageError
 from tensorvitals.findings import Finding, ranked
 from tensorvitals.incidents.options import Action, Incidents, check_actions, check_incidents
 from tensorvitals.logbook.entries import as_ids
+from tensorvitals.store import identity
 
 if TYPE_CHECKING:
     from torch import nn
@@ -90,7 +92,11 @@ class Run:
         options |= {"inside_compiled": inside_compiled, "defer": defer}
         plan = Plan(model, optimizer, attributes=attributes, batch_dim=batch_dim, **options)
         actions = checked_actions(on_fault, plan, self._journal.rule_kinds)
-        return self._follow(plan, check_incidents(incidents), actions, check_dump_of(plan, dump))
+        limits = check_incidents(incidents)
+        chosen = check_dump_of(plan, dump)
+        close_earlier_runs(model)
+        self._confirm_resume(describe_model(plan))
+        return self._follow(plan, limits, actions, chosen)
 
     def set_sample_ids(self, ids: Iterable[int | str]) -> None:
         """Name the samples of the batch about to go in, so that a finding can give those names.
@@ -207,6 +213,7 @@ class Run:
         self._end(None)
 
     def __enter__(self) -> Run:
+        self._lifetime.is_scoped = True
         return self
 
     def __exit__(
@@ -227,6 +234,30 @@ class Run:
         # A model that holds its run must still save, and load where we are not installed.
         return type(None), ()
 
+    def _confirm_resume(self, model: dict[str, Any]) -> None:
+        """Leave a run that `start` resumed without a name, if it is another model's."""
+        old = self._lifetime
+        writer = self._journal.writer
+        reopen = old.reopen
+        old.reopen = None
+        if reopen is None or not writer.disk_answers() or writer.is_run_of(model):
+            writer.set_model(model)
+            return
+        from tensorvitals.logbook import transfer
+
+        old.end(None)
+        old.is_replaced = True
+        try:
+            logged = transfer.withdraw(writer)
+        except (OSError, ReadError) as error:
+            logged = None
+            warn(f"what was logged before watch() stays in {writer.path} ({error}).")
+        self._lifetime = reopen(model)
+        self._lifetime.is_scoped = old.is_scoped
+        self._journal = self._lifetime.journal
+        if logged is not None:
+            transfer.log_again(logged, self._journal, self._lifetime.logbook)
+
     def _follow(
         self, plan: Plan, limits: Incidents, actions: dict[str, Action], dump: Dump | None
     ) -> Run:
@@ -240,6 +271,7 @@ class Run:
         profiler = Profiler(plan, self._journal)
         self._watcher = Watcher(plan, self._journal, responder, dumper, profiler)
         self._lifetime.watcher = weakref.ref(self._watcher)
+        self._lifetime.model = weakref.ref(plan.inventory.model)
         return self
 
     def _recorder(self) -> Recorder | None:
@@ -255,6 +287,9 @@ class Run:
             self._lifetime.warn_forked_once()
             return False
         if is_aside():  # the model logs, and is being replayed
+            return False
+        if self._lifetime.is_replaced:
+            self._lifetime.warn_replaced_once()
             return False
         self._require_open(action)
         return True
@@ -279,6 +314,26 @@ class Run:
 def newest() -> Run | None:
     life = lifetime.newest()
     return None if life is None else Run(life)
+
+
+def close_earlier_runs(model: nn.Module) -> None:
+    """Close the runs that still watch this model, as when a notebook's cell is run again."""
+    from tensorvitals.capture.model_identity import is_same_model
+
+    for life in lifetime.all_open():
+        watched = life.model()
+        if watched is not None and not life.is_scoped and is_same_model(watched, model):
+            life.is_replaced = True
+            run = Run(life)
+            run.close()
+            say(f"closed the run {run.path.name}, since its model is watched again.")
+
+
+def describe_model(plan: Plan) -> dict[str, Any]:
+    """Return what a restart of the job knows the model by."""
+    from tensorvitals.capture.model_identity import initial_learning_rates
+
+    return identity.describe_model(plan.inventory.describe(), initial_learning_rates(plan))
 
 
 def checked_actions(on_fault: Any, plan: Plan, kinds: set[str]) -> dict[str, Action]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorvitals import lifetime
@@ -16,13 +16,15 @@ from tensorvitals.journal import Journal
 from tensorvitals.logbook.config import as_config
 from tensorvitals.rules import Rule, defaults
 from tensorvitals.rules.judge import check_rules
-from tensorvitals.run import Run, checked_actions
+from tensorvitals.run import Run, checked_actions, close_earlier_runs, describe_model
+from tensorvitals.store import opening
 from tensorvitals.system.sampler import check_system
 from tensorvitals.writers.base import Writer, check_writers
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from tensorvitals.capture.plan import Plan
     from tensorvitals.run import Dumps, Optimizers, Selectors
 
 
@@ -41,29 +43,28 @@ def start(
 ) -> Run:
     """Begin a run in the folder `dir/name`, without importing torch.
 
-    A name in use gets a number added, unless `resume` says to go on with that run. `step` is where
-    to go on from, as after a checkpoint, and `epoch` how many epochs had ended by then.
+    A name in use gets a number added, unless `resume` is true. With no name, that resumes the
+    latest run of the same script, model and settings, if there is one. `step` is where to resume
+    from, as after a checkpoint, and `epoch` how many epochs had ended by then.
 
     `config` is a dict, argparse namespace or dataclass. `writers` pass what is logged on to other
     places, and `rules` replaces the default rules. Past `disk_budget` bytes, the layer statistics
     of old steps are merged. `system` switches the sampling of CPU, memory and GPUs off, or gives
     the seconds between samples.
     """
-    if not isinstance(dir, str | os.PathLike):
-        raise UsageError(f"dir takes the path of a folder, but got {dir!r}.")
-    epoch = whole_number("epoch", epoch, 0)
-    own_rules = check_rules(defaults() if rules is None else rules)
-    own_writers, system_seconds = check_writers(writers), check_system(system)
-    writer, rank = open_in_job(
-        Path(dir).expanduser(),
-        name,
-        config=as_config(config),
+    return _begin(
+        None,
+        dir=dir,
+        name=name,
+        config=config,
+        writers=writers,
+        rules=rules,
         resume=resume,
-        step=None if step is None else whole_number("step", step, 0),
+        step=step,
+        epoch=epoch,
         disk_budget=disk_budget,
+        system=system,
     )
-    writer.first_epoch = max(writer.first_epoch, epoch)
-    return Run(lifetime.begin(Journal(writer, own_rules, rank, own_writers), system_seconds))
 
 
 def watch(
@@ -98,6 +99,8 @@ def watch(
     `inside_compiled` records the layers inside `torch.compile` too, which can change how they are
     fused and rounded. `defer` reads each step from the GPU while the next one runs, so nothing
     waits, and nothing can be replayed. Other options go to `start`.
+
+    An earlier run that still watches this model is closed, unless it is in a `with` block.
     """
     from tensorvitals.capture.plan import Plan
     from tensorvitals.dumps.checking import check_dump_of
@@ -110,4 +113,41 @@ def watch(
     rules = check_rules(defaults() if rules is None else rules)
     actions = checked_actions(on_fault, plan, {rule.kind for rule in rules})
     limits, chosen = check_incidents(incidents), check_dump_of(plan, dump)
-    return start(rules=rules, **start_options)._follow(plan, limits, actions, chosen)
+    return _begin(plan, rules=rules, **start_options)._follow(plan, limits, actions, chosen)
+
+
+def _begin(plan: Plan | None, **given: Any) -> Run:
+    """Check the options of `start`, and open a run for the plan's model if there is one."""
+    arguments = inspect.signature(start).bind(**given)
+    arguments.apply_defaults()
+    options = arguments.arguments
+    if not isinstance(options["dir"], str | os.PathLike):
+        raise UsageError(f"dir takes the path of a folder, but got {options['dir']!r}.")
+    folder = opening.checked_folder(options["dir"])
+    name = options["name"]
+    opening.check_name(name)
+    epoch = whole_number("epoch", options["epoch"], 0)
+    rules = check_rules(defaults() if options["rules"] is None else options["rules"])
+    writers = check_writers(options["writers"])
+    system_seconds = check_system(options["system"])
+    store_options = {
+        "config": as_config(options["config"]),
+        "resume": options["resume"],
+        "step": None if options["step"] is None else whole_number("step", options["step"], 0),
+        "disk_budget": whole_number("disk_budget", options["disk_budget"], 1),
+    }
+
+    def open_for(model: dict[str, Any] | None) -> lifetime.Lifetime:
+        writer, rank = open_in_job(folder, name, model=model, **store_options)
+        writer.first_epoch = max(writer.first_epoch, epoch)
+        journal = Journal(writer, check_rules(rules), rank, writers)  # with fresh copies
+        return lifetime.begin(journal, system_seconds)
+
+    if plan is not None:
+        close_earlier_runs(plan.inventory.model)
+        return Run(open_for(describe_model(plan)))
+    life = open_for(None)
+    is_chosen_by_us = name is None and life.journal.writer.path != folder
+    if is_chosen_by_us and life.journal.writer.attempt_number > 0:
+        life.reopen = open_for
+    return Run(life)

@@ -22,7 +22,7 @@ warnings.simplefilter("error")
 folder, number, how = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 print("ready", flush=True)
 sys.stdin.read()
-options = {{"named": {{"name": "run"}}, "unnamed": {{}}, "resumed": {{"resume": True}}}}[how]
+options = {{}} if how == "unnamed" else {{"name": "run", "resume": how == "resumed"}}
 try:
     run = start(dir=folder, disk_budget=100_000, rules=[], **options)
 except Error as error:

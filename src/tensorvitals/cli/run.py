@@ -35,7 +35,7 @@ def run(
     ),
     name: Annotated[str | None, typer.Option(metavar="TEXT", help="The run's name.")] = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on with the run of that name, or the latest.")
+        bool, typer.Option("--resume", help="Resume the run of that name, or this job's.")
     ] = False,
     on_fault: Annotated[
         OnFault | None, typer.Option(help="What to do before a NaN reaches the weights.")

@@ -68,6 +68,7 @@ class Subject:
             kept = {key: value for key, value in options.items() if key in _START_OPTIONS}
             run = vitals.watch(model, optimizers, **kept)
             say(f"{error} This model is watched with the default settings.")
+        run.__enter__()  # `close` ends it, also if the script turns out to watch the model itself
         self.run, self.path, self._rank = run, run.path, place_in_job()[0]
         self.first_step = run.step
         self.optimizers, self.turns = optimizers, Turns(run, optimizers)
@@ -87,5 +88,5 @@ class Subject:
 
 def script_watches(subjects: list[Subject]) -> bool:
     """Whether a model is being watched in a run that is none of these."""
-    watching = sum(other.watcher() is not None for other in list(lifetime._open))
-    return watching > sum(subject.run is not None for subject in subjects)
+    ours = {subject.run._lifetime for subject in subjects if subject.run is not None}
+    return any(other.watcher() is not None and other not in ours for other in lifetime.all_open())

@@ -70,6 +70,7 @@ class TrainerRun:
                 warn(f"{error} This training is recorded in {self.run.path}.")
         else:
             self.run = watch(model, optimizers, **options)
+        self.run.__enter__()  # `end` leaves it
         self.is_open, self.has_failed = True, False
         return self.run
 

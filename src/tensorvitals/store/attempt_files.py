@@ -1,6 +1,7 @@
 """The files of one attempt, as its process writes them. Any call may raise OSError."""
 
 import contextlib
+import copy
 import shutil
 import time
 from collections.abc import Callable, Collection, Hashable, Mapping
@@ -61,6 +62,28 @@ class AttemptFiles:
             return (self.attempt.path / layout.STATUS).read_bytes() == self._status
         except (FileNotFoundError, NotADirectoryError):
             return False
+
+    def continue_in(self, attempt: Attempt) -> "AttemptFiles":
+        """Return the files of a copy of this attempt, in which recording can continue."""
+        files = copy.copy(self)
+        files.attempt = attempt
+        files._budget = None
+        files._documents = {}
+        files._live = {}
+        for table, segment in self._live.items():
+            folder = attempt.path / table
+            # Whoever resumed the run may have sealed it already, with only some of its rows.
+            for path in folder.glob(f"{segment.number:06}*"):
+                path.unlink()
+            if segment.batches:
+                folder.mkdir(exist_ok=True)
+                sealed.write(folder, segment.batches, (segment.number, segment.number))
+            files._live[table] = _LiveSegment(folder, segment.number + bool(segment.batches))
+        files.write_heartbeat()
+        return files
+
+    def write_heartbeat(self) -> None:
+        self._write_status({})
 
     def append(self, table: str, batch: pa.RecordBatch) -> None:
         """Add rows to a table. If this raises, none were added."""
@@ -129,7 +152,7 @@ class AttemptFiles:
                 break
             merged()
         if time.monotonic() - self._last_heartbeat > status.HEARTBEAT_SECONDS:
-            self._write_status({})
+            self.write_heartbeat()
 
     def end(self, ending: Document, alarm_steps: Collection[int]) -> None:
         try:

@@ -43,6 +43,13 @@ class Destination:
         self.is_claimed = False
         return files
 
+    def claim_new_run(self, manifest: Document) -> None:
+        """Leave the present folder to another job, and claim the next free name."""
+        self._claim(manifest)
+        if not (self.path / layout.MANIFEST).exists():
+            disk.replace(self.path / layout.MANIFEST, _encode(manifest, self.path))
+        self.is_claimed = False
+
     def _claim(self, manifest: Document) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         for number in itertools.count(1):

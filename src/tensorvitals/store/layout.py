@@ -25,6 +25,7 @@ PROFILES_FOLDER = "profiles"
 REQUESTS_FOLDER = "requests"
 OPEN_STEP = "open-step.arrows"
 ANNOUNCED = ".announced"
+PROBE = ".probe"
 # Events of these kinds replace the one before, so each has a `<kind>.json` and not a growing log.
 LATEST_ONLY = ("cost", "coverage")
 
@@ -67,6 +68,11 @@ class Segment:
 def new_attempt(run: Path, rank: int, number: int, first_step: int) -> Attempt:
     path = run / f"rank-{rank}" / f"attempt-{number}-from-{first_step}"
     return Attempt(path, rank, number, first_step)
+
+
+def attempt_number(folder_name: str) -> int | None:
+    match = _ATTEMPT.fullmatch(f"rank-0/{folder_name}")
+    return int(match[2]) if match else None
 
 
 def list_attempts(run: Path) -> list[Attempt]:

@@ -11,7 +11,16 @@ from tensorvitals.arguments import whole_number
 from tensorvitals.core.redact import redact_config, remember_secrets
 from tensorvitals.errors import ReadError, UsageError
 from tensorvitals.records import SYSTEM
-from tensorvitals.store import catalog, documents, joining, layout, provenance, status
+from tensorvitals.store import (
+    catalog,
+    documents,
+    identity,
+    joining,
+    layout,
+    liveness,
+    provenance,
+    status,
+)
 from tensorvitals.store.destination import Destination
 from tensorvitals.store.documents import Document
 from tensorvitals.store.reader import RunReader
@@ -41,10 +50,12 @@ def open_run(
     disk_budget: int = 2**30,
     job: str | None = None,
     agreed: Beginning | None = None,
+    model: Document | None = None,
 ) -> RunWriter:
     """Return the writer of one rank. A wrong argument raises; a disk that refuses only warns.
 
-    Ranks that give the same `job` share a folder, and go on from the same step.
+    Ranks that give the same `job` share a folder, and go on from the same step. `model` is from
+    `identity.describe_model`.
     """
     folder = checked_folder(dir)
     check_name(name)
@@ -67,6 +78,8 @@ def open_run(
         "config": redact_config(settings),
         **origin,
     }
+    process = {**status.of_this_process(), **origin, "config": manifest["config"]}
+    process |= identity.describe_job(folder, model)
     destination = Destination(
         path=folder / manifest["name"],
         is_claimed=False,
@@ -74,20 +87,27 @@ def open_run(
         attempt_number=0,
         first_step=step or 0,
         disk_budget=disk_budget,
-        process={**status.of_this_process(), **origin, "config": manifest["config"]},
+        process=process,
         world_size=world_size,
         job=job,
     )
     alarm_steps, epochs = set(), []
     beginning = agreed
     resumes = resume and (agreed is None or agreed.attempt_number > 0)
-    if resumes and (earlier := _run_to_resume(folder, wish)):
+    earlier = _run_to_resume(folder, wish, process, rank, step) if resumes else None
+    resumed_manifest = None
+    is_in_use = False
+    if earlier and wish and agreed is None and _is_running_elsewhere(earlier, rank):
+        is_in_use = True
+        destination.first_step = _going_on(earlier, rank, job).first_step if step is None else step
+    elif earlier:
         destination.path, destination.is_claimed = earlier.path, True
         beginning = agreed or _going_on(earlier, rank, job)
         # Asked after the attempts were counted, or one that began meanwhile would be superseded.
         _refuse_if_running(earlier, rank)
         new_config = {} if config is None else {"config": manifest["config"]}
-        manifest = {**manifest, **earlier.manifest(), **new_config}
+        resumed_manifest = earlier.manifest()
+        manifest = {**manifest, **resumed_manifest, **new_config}
         alarm_steps = {f.step for f in earlier.findings() if f.is_alarm}
         epochs = earlier.epochs()
     if beginning is not None:
@@ -98,7 +118,13 @@ def open_run(
     writer = RunWriter(destination, manifest, alarm_steps)
     ended = (epoch.number for epoch in epochs if epoch.step < destination.first_step)
     writer.first_epoch = max(ended, default=0)
-    if resumed not in (None, writer.path):
+    writer.resumed_manifest = resumed_manifest if resumed == writer.path else None
+    if is_in_use:
+        console.say(
+            f"A process on another host still records to {folder / manifest['name']}, "
+            f"so this run is {writer.path.name}."
+        )
+    elif resumed not in (None, writer.path):
         console.say(f"Another process has just taken {resumed}, so this run is {writer.path.name}.")
     elif agreed is not None and writer.path.name != agreed.name:
         console.say(
@@ -109,6 +135,11 @@ def open_run(
         console.say(
             f"{folder / name} exists already, so this run is {writer.path.name}. "
             "Pass resume=True to go on with the earlier one."
+        )
+    elif resume and wish is None and earlier is None and len(_runs_in(folder)) > 1:
+        console.say(
+            f"No stopped run in {folder} has this script, model and settings, so this is a new "
+            f"run, {writer.path.name}. To resume another, pass its name."
         )
     return writer
 
@@ -136,23 +167,62 @@ def _has_only_system_metrics(run: RunReader, step: int, ranks: list[int] | None)
     return is_system and not has_media and not run.rows("stats", steps, ranks).num_rows
 
 
-def _run_to_resume(folder: Path, name: str | None) -> RunReader | None:
+def _run_to_resume(
+    folder: Path, name: str | None, process: Document, rank: int, step: int | None
+) -> RunReader | None:
+    """Return the run of that name, or else this job's latest run that is not being recorded."""
+    if name is not None or layout.is_run(folder):
+        path = folder if name is None else folder / name
+        return RunReader(path) if layout.is_run(path) else None
+    with_other_settings = []
+    for path in reversed(_runs_in(folder)):
+        run = RunReader(path, warn=False)
+        if identity.is_same_job(run, process, rank):
+            if _is_stopped(run, rank):
+                return RunReader(path)
+        elif step is not None and identity.is_same_job(run, process, rank, any_settings=True):
+            with_other_settings.append(run)
+    # A job that starts just where a run stopped has loaded its checkpoint, and hides none of it.
+    for run in with_other_settings:
+        last_step = run.last_step()
+        if last_step and step in (last_step, last_step + 1) and _is_stopped(run, rank):
+            return RunReader(run.path)
+    return None
+
+
+def _runs_in(folder: Path) -> list[Path]:
     try:
-        path = catalog.find_run(folder) if name is None else folder / name
+        return catalog.list_runs(folder)
     except ReadError:
-        return None
-    return RunReader(path) if layout.is_run(path) else None
+        return []
 
 
-def _refuse_if_running(reader: RunReader, rank: int) -> None:
-    for attempt in reader.attempts([rank]):
-        process = reader.status(attempt)
-        if process["state"] == "running":
-            raise UsageError(
-                f"Cannot resume {reader.path}: process {process['pid']} on {process['host']} is "
-                "still recording to it. Close that run or stop its process first, or use another "
-                "name."
-            )
+def _is_stopped(run: RunReader, rank: int) -> bool:
+    return _running_here(run, rank) is None and not _is_running_elsewhere(run, rank)
+
+
+def _running_here(run: RunReader, rank: int) -> Document | None:
+    """Return the status of a live process of this host that records the rank."""
+    processes = map(run.status, run.attempts([rank]))
+    running = (process for process in processes if process["state"] == "running")
+    return next(filter(status.is_on_this_host, running), None)
+
+
+def _is_running_elsewhere(run: RunReader, rank: int) -> bool:
+    for attempt in run.attempts([rank])[-1:]:
+        process = run.status(attempt)
+        if process["state"] == "running" and not status.is_on_this_host(process):
+            # What it wrote may be its end.
+            return liveness.answers(attempt) and run.status(attempt)["state"] == "running"
+    return False
+
+
+def _refuse_if_running(run: RunReader, rank: int) -> None:
+    if (process := _running_here(run, rank)) is not None:
+        raise UsageError(
+            f"Cannot resume {run.path}: process {process['pid']} on {process['host']} is still "
+            "recording to it. Close that run or stop its process first, or use another name."
+        )
 
 
 def checked_folder(dir: Any) -> Path:

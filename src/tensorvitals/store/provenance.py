@@ -42,14 +42,14 @@ def _redacted_json(text: str) -> str:
 
 def script_stem() -> str:
     """Return a word for the running program that is safe in a folder name."""
-    script = _script()
+    script = script_path()
     if script is None:
         return "run"
     stem = script.parent.name if script.stem == "__main__" else script.stem
     return re.sub(r"[^\w.-]+", "-", stem).strip("-.")[:40] or "run"
 
 
-def _script() -> Path | None:
+def script_path() -> Path | None:
     with contextlib.suppress(OSError, IndexError, ValueError):
         if Path(sys.argv[0]).is_file():
             return Path(sys.argv[0])
@@ -67,7 +67,7 @@ def _versions() -> dict[str, str]:
 
 
 def _git() -> Document | None:
-    script = _script()
+    script = script_path()
     for folder in [script.parent, Path()] if script else [Path()]:
         if commit := _ask_git(folder, "rev-parse", "HEAD"):
             changes = _ask_git(folder, "status", "--porcelain", "--untracked-files=no")

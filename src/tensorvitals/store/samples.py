@@ -97,6 +97,8 @@ class _Shelf:
         self.files, self._name = files, name
         self._writer: LiveWriter | None = None
         self._part, self._least_step, self._logged_step = 0, layout.NO_LIMIT, layout.NO_LIMIT
+        while _folder(files.attempt, name, self._part).exists():  # in a run that has moved
+            self._part += 1
         self.taken = 0  # of the batches that wait: the writer has them, and has not committed
         self.so_far: SoFar = None  # what the writer has
 

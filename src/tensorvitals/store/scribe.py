@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorvitals import console
 from tensorvitals.records import Series
-from tensorvitals.store import documents, layout, profiles, requests
+from tensorvitals.store import documents, layout, liveness, profiles, relocation, requests
 from tensorvitals.store.attempt_files import AttemptFiles
 from tensorvitals.store.backlog import Backlog, Lane
 from tensorvitals.store.destination import Destination
@@ -38,6 +38,7 @@ class Scribe:
         self.latest_events: dict[str, Document] = {}
         self.alarm_steps = alarm_steps
         self.is_failing = False
+        self.is_status_stale = False
         self.mailbox = requests.Mailbox()
         self.profiles: deque[profiles.Packed] = deque(maxlen=8)
         self._destination = destination
@@ -95,7 +96,25 @@ class Scribe:
                     max(self._last_whole_step, self._destination.first_step),
                     "the run's folder was moved or deleted",
                 )
+        is_asked, is_taken_over = liveness.check_neighbours(self.files.attempt)
+        if is_taken_over:
+            self.files = self._move_out(self.files)
+        elif is_asked or self.is_status_stale:
+            self.is_status_stale = False
+            self.files.write_heartbeat()
         return self.files
+
+    def _move_out(self, files: AttemptFiles) -> AttemptFiles:
+        """Another process has resumed the run, which would hide all that we write from here on."""
+        old_path = self._destination.path
+        self.files = None  # so that the other threads hold back what they have
+        self._destination.claim_new_run(self.manifest)
+        attempt = relocation.copy_history(files.attempt, self._destination.path, self._gets_on)
+        console.say(
+            f"Another process has resumed {old_path}, so this run continues in "
+            f"{self._destination.path}, with all that it has recorded."
+        )
+        return files.continue_in(attempt)
 
     def _write_round(self, files: AttemptFiles, peek_open_rows: Callable[[], bytes]) -> None:
         # Looking first means that every step before the open one is already in the backlog.

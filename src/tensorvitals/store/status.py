@@ -27,7 +27,8 @@ def of_this_process() -> Document:
 def read(attempt: Attempt) -> Document:
     """Return the attempt's status, with the state "killed" if its process left no end record."""
     status = documents.decode((attempt.path / layout.STATUS).read_bytes())
-    if status["state"] == "running" and not _is_alive(status):
+    is_taken_over = attempt.superseded_from != layout.NO_LIMIT and not is_on_this_host(status)
+    if status["state"] == "running" and (is_taken_over or not _is_alive(status)):
         # It may have ended properly between the two looks.
         status = documents.decode((attempt.path / layout.STATUS).read_bytes())
         if status["state"] == "running":
@@ -50,8 +51,12 @@ def changed_at(folder: Path) -> float:
         return 0.0
 
 
+def is_on_this_host(status: Document) -> bool:
+    return status.get("host") == socket.gethostname()
+
+
 def _is_alive(status: Document) -> bool:
-    if status["host"] != socket.gethostname():
+    if not is_on_this_host(status):
         return bool(time.time() - status["heartbeat"] < _SILENCE_SECONDS)
     import psutil
 

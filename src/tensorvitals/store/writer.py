@@ -14,10 +14,11 @@ from tensorvitals.core.redact import redact_strings
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.records import Dumped, Histogram, Media, Metrics, Series, UnitActivity
-from tensorvitals.store import backlog, documents, layout, profiles, status
+from tensorvitals.store import backlog, documents, identity, layout, profiles, status
 from tensorvitals.store.destination import Destination
 from tensorvitals.store.documents import Document
 from tensorvitals.store.porter import Porter
+from tensorvitals.store.reader import RunReader
 from tensorvitals.store.scribe import DISK_TROUBLE, Scribe, step_of
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class RunWriter:
     def __init__(self, destination: Destination, manifest: Document, alarm_steps: set[int]) -> None:
         self.first_step = destination.first_step
         self.first_epoch = 0  # the epochs that ended before that step
+        self.resumed_manifest: Document | None = None  # as it was before this attempt
         self.config: Document = manifest["config"]
         self.attempt_number = destination.attempt_number
         self.world_size, self.job = destination.world_size, destination.job
@@ -64,6 +66,22 @@ class RunWriter:
     @property
     def path(self) -> Path:
         return self._destination.path
+
+    @property
+    def attempt(self) -> layout.Attempt:
+        rank = self._destination.rank
+        return layout.new_attempt(self.path, rank, self.attempt_number, self.first_step)
+
+    def is_run_of(self, model: Document) -> bool:
+        """Whether the earlier attempts of a resumed run trained this model."""
+        process = self._destination.process | {"model": model}
+        run = RunReader(self.path, warn=False)
+        return identity.is_same_model(run, process, self._destination.rank, self.attempt_number)
+
+    def set_model(self, model: Document) -> None:
+        """Store what a restart knows this job's model by."""
+        self._destination.process["model"] = model
+        self._scribe.is_status_stale = True
 
     def add_rows(self, rows: bytes) -> None:
         """Add the `ROW` records of one finished step, in execution order."""

@@ -1,0 +1,43 @@
+"""Tells whether two models are the same, in this process or from one start of a job to the next."""
+
+from torch import nn
+
+from tensorvitals import torch_internals
+from tensorvitals.capture.inventory import named_layers
+from tensorvitals.capture.plan import Plan
+
+
+def is_same_model(first: nn.Module, second: nn.Module) -> bool:
+    """Whether one has every weight-holding module of the other, as its wrapper or parent does.
+
+    Two parts of one model are different models, and so are two that only share a part.
+    """
+    if id(_root(first)) in _layer_ids(second) or id(_root(second)) in _layer_ids(first):
+        return True
+    smaller, larger = sorted((_weight_holders(first), _weight_holders(second)), key=len)
+    return bool(smaller) and smaller <= larger
+
+
+def initial_learning_rates(plan: Plan) -> list[float] | None:
+    """Return the rates that training began with, or None if a loaded state may hide them."""
+    rates = []
+    for optimizer in plan.optimizers:
+        for group in optimizer.param_groups:
+            rate = group.get("initial_lr", None if optimizer.state else group.get("lr"))
+            if not isinstance(rate, int | float):
+                return None
+            rates.append(float(rate))
+    return rates or None
+
+
+def _root(model: nn.Module) -> nn.Module:
+    return next(named_layers(model))[1]
+
+
+def _layer_ids(model: nn.Module) -> set[int]:
+    return {id(module) for _, module in named_layers(model)}
+
+
+def _weight_holders(model: nn.Module) -> set[int]:
+    modules = (module for _, module in named_layers(model))
+    return {id(module) for module in modules if len(torch_internals.own_parameters(module))}
