@@ -158,9 +158,9 @@ def assert_nothing_is_left(training, before):
 def test_nothing_is_left_once_the_last_run_is_closed():
     training = Training()
     before = traces(training)
-    first, second = training.watch(), training.watch()
-    training.run()
-    first.close()
+    with training.watch() as first:
+        second = training.watch()
+        training.run()
     training.run()
     second.close()
     assert_nothing_is_left(training, before)
