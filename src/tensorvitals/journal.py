@@ -68,7 +68,9 @@ class Journal:
         self.latest = Latest()
         self.logged_at: float | None = None
         self.before_step_ends: Callable[[float], None] = lambda next_step: None
-        self.outlets = Outlets(writers, self._describe(), self.series, self._alarms_of_others)
+        self.outlets = Outlets(
+            writers, self._describe(), self.series, self._alarms_of_others, writer.is_provisional
+        )
 
     def attach(self, open_rows: Callable[[], bytes], description: dict[str, Any]) -> None:
         self.open_rows = self.writer.peek_open_rows = open_rows

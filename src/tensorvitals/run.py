@@ -242,9 +242,11 @@ class Run:
         old.reopen = None
         if reopen is None or not writer.disk_answers() or writer.is_run_of(model):
             writer.set_model(model)
+            self._journal.outlets.confirm()
             return
         from tensorvitals.logbook import transfer
 
+        self._journal.outlets.discard()
         old.end(None)
         old.is_replaced = True
         try:

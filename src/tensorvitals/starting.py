@@ -140,6 +140,9 @@ def _begin(plan: Plan | None, **given: Any) -> Run:
     def open_for(model: dict[str, Any] | None) -> lifetime.Lifetime:
         writer, rank = open_in_job(folder, name, model=model, **store_options)
         writer.first_epoch = max(writer.first_epoch, epoch)
+        is_chosen_by_us = name is None and writer.path != folder
+        had_model = "modules" in (writer.resumed_manifest or {})
+        writer.is_provisional = model is None and is_chosen_by_us and had_model
         journal = Journal(writer, check_rules(rules), rank, writers)  # with fresh copies
         return lifetime.begin(journal, system_seconds)
 
@@ -147,7 +150,6 @@ def _begin(plan: Plan | None, **given: Any) -> Run:
         close_earlier_runs(plan.inventory.model)
         return Run(open_for(describe_model(plan)))
     life = open_for(None)
-    is_chosen_by_us = name is None and life.journal.writer.path != folder
-    if is_chosen_by_us and life.journal.writer.attempt_number > 0:
+    if life.journal.writer.is_provisional:
         life.reopen = open_for
     return Run(life)

@@ -148,6 +148,25 @@ def test_what_was_logged_before_watch_moves_with_the_run():
     assert [(row["step"], row["label"]) for row in recording.samples("rows")] == [(0, 1), (0, 2)]
 
 
+@pytest.mark.parametrize("model", [net, lambda: net(4), None], ids=["same", "other", "none"])
+def test_writers_are_opened_on_the_right_run_alone(model):
+    calls = []
+
+    class Spy(vitals.writers.Writer):
+        def open(self, run):
+            calls.append(run.path)
+
+        def write_metrics(self, step, values, time):
+            calls.append(values)
+
+    train()
+    with vitals.start(resume=True, writers=Spy()) as run:
+        run.log(size=5)
+        if model is not None:
+            run.watch(model())
+    assert calls == [run.path, {"size": 5}]
+
+
 def test_ranks_without_a_store_agree_on_their_run(tmp_path):
     def launch(script, job):
         writers = []

@@ -41,6 +41,7 @@ class RunWriter:
         self.first_step = destination.first_step
         self.first_epoch = 0  # the epochs that ended before that step
         self.resumed_manifest: Document | None = None  # as it was before this attempt
+        self.is_provisional = False  # it was resumed before the model was known
         self.config: Document = manifest["config"]
         self.attempt_number = destination.attempt_number
         self.world_size, self.job = destination.world_size, destination.job

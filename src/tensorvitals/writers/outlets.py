@@ -20,6 +20,7 @@ FLUSH_SECONDS, CLOSE_SECONDS = 5.0, 60.0  # the longest that all writers togethe
 QUEUE_BYTES = 128 * 2**20  # for each writer
 _POLL_SECONDS = 0.1
 _RELAY_SECONDS = 5.0
+_HOLD_SECONDS = 600.0  # the longest that writers wait to learn which run is theirs
 
 
 class Outlets:
@@ -31,6 +32,7 @@ class Outlets:
         run: RunInfo,
         series: list[Series],
         from_other_ranks: Callable[[], list[Finding]],
+        is_provisional: bool = False,
     ) -> None:
         self._outlets = [
             _Outlet(writer, run, series, from_other_ranks if _relays(writer, run) else list)
@@ -39,6 +41,19 @@ class Outlets:
         ]
         self.are_open = bool(self._outlets)
         self._want_rows = [outlet for outlet in self._outlets if outlet.writer.layer_stats]
+        if not is_provisional:
+            self.confirm()
+
+    def confirm(self) -> None:
+        """Let the writers open. A flush or the run's end does so too."""
+        for outlet in self._outlets:
+            outlet.may_open.set()
+
+    def discard(self) -> None:
+        """Leave unopened the writers of a run that turned out to be another job's."""
+        for outlet in self._outlets:
+            outlet.is_discarded = True
+        self.confirm()
 
     def send(self, record: Record) -> None:
         """Call this from one thread at a time."""
@@ -84,6 +99,8 @@ class _Outlet:
         self._flushed = threading.Event()
         self._flushed.set()
         self._wake = threading.Event()
+        self.may_open = threading.Event()
+        self.is_discarded = False
         self._state: str | None = None  # the run's, once it has ended
         self._is_dropped = self._has_overflowed = self._is_given_up = self._closed_early = False
         self._known: set[tuple[str, int, int, str]] = set()
@@ -119,11 +136,13 @@ class _Outlet:
     def ask_to_flush(self) -> threading.Event:
         self._flushed = done = threading.Event()
         self._queue.append((done, 0))
+        self.may_open.set()
         self._wake.set()
         return done
 
     def ask_to_close(self, state: str) -> None:
         self._state = self._state or state
+        self.may_open.set()
         self._wake.set()
 
     def join(self, seconds: float) -> None:
@@ -162,6 +181,9 @@ class _Outlet:
         self._closed_early, self._is_dropped = not self._is_dropped, True
 
     def _work(self) -> None:
+        self.may_open.wait(_HOLD_SECONDS)
+        if self.is_discarded:
+            return
         try:
             self.writer.open(self._run)
             self._precede_exit_hooks()  # also those that the client has just added
