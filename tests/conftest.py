@@ -32,6 +32,21 @@ def without_kernel(monkeypatch):
     monkeypatch.setattr(native, "kernel", lambda: None)
 
 
+@pytest.fixture
+def without_fork(monkeypatch):
+    """Behave as on a GPU, macOS or Windows, where the sandbox cannot fork."""
+    from tensorvitals.debugging.tracing import sandbox
+
+    monkeypatch.setattr(sandbox, "can_fork", lambda: False)
+
+
+@pytest.fixture(params=["child", "process"])
+def either_sandbox(request):
+    if request.param == "process":
+        request.getfixturevalue("without_fork")
+    return request.param
+
+
 @pytest.fixture(params=["kernel", "reference"])
 def either_engine(request):
     if request.param == "reference":

@@ -216,7 +216,7 @@ OUTSIDE, ARRAY = torch.zeros(4), np.zeros(4, np.float32)
         (lambda: Net(lambda _, x: torch.from_numpy(ARRAY).add_(x[0])), "writes to a tensor"),
     ],
 )
-def test_what_cannot_be_traced_is_an_error_that_names_the_key(tmp_path, make, cause):
+def test_what_cannot_be_traced_is_an_error_that_names_the_key(tmp_path, make, cause, without_fork):
     with vitals.start(dir=tmp_path) as run, pytest.raises(vitals.Error, match=f"'net'.*{cause}"):
         run.log(net=vitals.Graph(make(), X))
     assert not OUTSIDE.any()

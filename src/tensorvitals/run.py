@@ -270,7 +270,7 @@ class Run:
 
         responder = Responder(plan, self._journal, limits, actions)
         dumper = Dumper(plan, self._journal, dump, responder.recall)
-        profiler = Profiler(plan, self._journal)
+        profiler = Profiler(plan, self._journal, allow_in_process=limits.replay is True)
         self._watcher = Watcher(plan, self._journal, responder, dumper, profiler)
         self._lifetime.watcher = weakref.ref(self._watcher)
         self._lifetime.model = weakref.ref(plan.inventory.model)

@@ -10,17 +10,17 @@ that they find what they would have found without us, and so that we follow thei
 
 import _signal  # type: ignore[import-not-found]
 import contextlib
-import ctypes
 import functools
 import os
 import select
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from tensorvitals.core import interrupts
+from tensorvitals.core.signal_handlers import restore_native_default, swap_python_handler
 
 try:
     from tensorvitals import _sigterm
@@ -33,9 +33,6 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _DEFAULT = int(signal.SIG_DFL)
 _CAN_LISTEN = os.name == "posix"
 _HOLD_LOCKS = tuple(f"tensorvitals.{name}" for name in ("journal", "lifetime", "stats", "store"))
-
-if _CAN_LISTEN:
-    _sigaction = ctypes.PyDLL(None).sigaction
 
 
 class _Relay:
@@ -167,20 +164,8 @@ def _withdraw() -> None:
 
 def _swap(number: int, handler: Any) -> None:
     """Change Python's handler, if this is the main thread, and leave the kernel's as it is."""
-    with contextlib.suppress(ValueError), _native_kept(number):
-        _set_handler(number, handler)
-
-
-@contextlib.contextmanager
-def _native_kept(number: int) -> Iterator[None]:
-    action = _new_action()
-    _sigaction(int(number), None, action)
-    yield
-    _sigaction(int(number), action, None)
-
-
-def _new_action() -> ctypes.Array[ctypes.c_char]:
-    return ctypes.create_string_buffer(512)  # room for any system's `struct sigaction`
+    with contextlib.suppress(ValueError):
+        swap_python_handler(number, handler)
 
 
 def _wrap(name: str, wrapping: Callable[[Any], Any]) -> None:
@@ -230,7 +215,7 @@ def _readable(descriptors: list[int], milliseconds: int | None) -> list[int]:
 
 
 def _die() -> None:
-    _sigaction(int(signal.SIGTERM), _new_action(), None)  # all zeros is the default
+    restore_native_default(signal.SIGTERM)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     signal.raise_signal(signal.SIGTERM)
 

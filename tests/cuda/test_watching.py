@@ -1,5 +1,8 @@
 """Watching a model on a real GPU."""
 
+import gc
+
+import faulty
 import pytest
 import torch
 from torch import nn
@@ -79,3 +82,28 @@ def test_a_cuda_graph_can_be_captured_and_replayed_under_watch(tmp_path):
             result = model(x)
         graph.replay()
         assert torch.equal(result, expected)
+
+
+@pytest.mark.parametrize("middle", [faulty.unit_length, lambda _, x: x.abs().sqrt()])
+def test_a_replay_adds_at_most_a_quarter_to_the_peak_and_frees_it_all(middle, tmp_path):
+    wide = nn.Linear(2, 2048), nn.Linear(2048, 2048), nn.Linear(2048, 2048), nn.Linear(2048, 2)
+    model = nn.Sequential(faulty.network(middle), *wide).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    memory = []
+    gc.collect()
+    gc.disable()
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        with faulty.watch(model, optimizer, dir=tmp_path, signals=["output", "weight_grad"]) as run:
+            for step in range(faulty.BAD_STEP + 1):
+                for batch in (faulty.batch(0), faulty.batch(step)):
+                    model(batch.cuda()).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                memory.append((torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()))
+    finally:
+        gc.enable()
+    (held_before, peak_before), (held, peak) = memory[-2:]
+    assert (run.findings[0].micro_batch, run.findings[0].samples) == (1, [faulty.BAD_SAMPLE])
+    assert held - held_before < 1 << 20
+    assert peak <= 1.25 * peak_before

@@ -4,6 +4,7 @@ import math
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -35,6 +36,15 @@ def test_the_finding_names_op_line_and_sample_and_is_printed_once(capsys):
     printed = capsys.readouterr().err
     for text in ("x / x.norm(", "1 zero to divide by", "previous batch passes", "replay vitals/"):
         assert printed.count(text) == 1
+
+
+def test_a_forward_that_takes_gradients_itself_is_replayed():
+    def middle(m, x):
+        [slope] = torch.autograd.grad(x.square().sum(), x, create_graph=True)
+        return unit_length(m, slope)
+
+    [finding] = findings_of(network(middle))
+    assert (finding.op, finding.samples) == ("div", [BAD_SAMPLE])
 
 
 def test_the_offline_check_gives_the_same_finding():
@@ -145,6 +155,46 @@ def test_a_fault_that_does_not_recur_is_said_not_to():
     [finding] = findings_of(network(lambda _, x: x * (math.nan if next(calls) == 2 else 1)))
     assert (finding.where, finding.step, finding.op) == ("middle", 2, None)
     assert "does not recur" in finding.message
+    assert "hardware" not in finding.message
+
+
+def test_hardware_is_suspected_only_if_the_replay_was_exact():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+    optimizer = adam(model)
+    with watch(model, optimizer) as run:
+        train(model, optimizer, range(2))
+        bias = model[1].bias.detach().clone()
+        model[1].bias.data.fill_(math.nan)  # as a flipped bit would, for one forward
+        output = model(batch(2))
+        model[1].bias.data.copy_(bias)
+        output.sum().backward()
+        optimizer.step()
+    assert "hardware" in run.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (lambda: torch.Generator().manual_seed(0), lambda g: torch.rand((), generator=g)),
+        (lambda: torch.Generator().manual_seed(0), lambda g: torch.poisson(torch.ones(()), g) / 2),
+        (lambda: np.random.default_rng(0), lambda g: g.random()),
+        (lambda: [np.random.RandomState(0)], lambda g: g[0].rand()),
+        (lambda: Features(random.Random(0), 1), lambda g: g.values.random()),
+    ],
+    ids=["torch", "given by position", "numpy", "in a list", "in an object"],
+)
+def test_the_models_own_generators_are_restored(make, draw, either_sandbox):
+    stream = make()
+    draws = [float(draw(stream)) for _ in range(9)]
+    step = draws.index(max(draws[:5]))
+    assert draws[step + 1] != draws[step]
+
+    def build():
+        return network(lambda m, x: x / float(float(draw(m.source)) != draws[step]), source=make())
+
+    [finding] = findings_of(build(), lambda step: batch(step, ()))
+    assert (finding.step, finding.op) == (step, "div")
+    assert vitals.replay(finding.incident, build()).op == "div"
 
 
 def test_a_replay_that_does_not_match_keeps_the_module_level_finding():

@@ -26,7 +26,7 @@ def saved_tensors(incident, name):
 
 
 def command(*arguments, stdin=""):
-    environment = os.environ | {"PYTHONPATH": str(Path(faulty.__file__).parent)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     line = [sys.executable, "-m", "tensorvitals", "replay", *map(str, arguments)]
     return subprocess.run(line, input=stdin, capture_output=True, text=True, env=environment)
 
@@ -154,3 +154,16 @@ def test_a_fix_in_a_constant_buffer_is_not_undone():
     incident = incident_of(build(0.0))
     assert vitals.replay(incident, build(0.0)).op == "div"
     assert vitals.replay(incident, build(1e-3)) is None
+
+
+def test_an_incident_is_private_and_holds_no_secret():
+    token = "hf_" + "a1" * 15
+    model = network(hub_token=token, service={"url": f"https://bob:{token[3:]}@host.invalid"})
+    earlier = os.umask(0)
+    try:
+        incident = incident_of(model)
+    finally:
+        os.umask(earlier)
+    assert {path.stat().st_mode & 0o077 for path in (incident, *incident.iterdir())} == {0}
+    assert token[3:] not in (incident / "incident.json").read_text()
+    assert vitals.replay(incident, model).op == "div"

@@ -166,7 +166,7 @@ def test_a_global_cache_gets_no_fake_tensor():
     assert mask(8).sum().item() == 36
 
 
-def test_a_tensor_of_the_training_is_neither_written_nor_given_a_gradient():
+def test_a_tensor_of_the_training_is_neither_written_nor_given_a_gradient(without_fork):
     outside, total = torch.ones(8, requires_grad=True), torch.zeros(())
     with pytest.raises(vitals.Error, match="closure or a global"):
         cost(Calls(lambda model, x: model.linear(x) * outside), torch.ones(4, 8))

@@ -24,6 +24,7 @@ OF_ANY_SIZE = [
     *(f"unrecorded-{fault}" for fault in ("forward", "backward")),
     "scaled",
     "stuck",
+    "endless_replay",
     "live",
     "folders",
 ]

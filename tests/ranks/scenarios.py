@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import warnings
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -23,6 +24,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 import tensorvitals as vitals
+from tensorvitals.aside import is_aside
 from tensorvitals.incidents import agreement
 
 FAULT_STEP = 3
@@ -74,6 +76,27 @@ def nan(folder, stack, fault, how="all"):
             dist.all_reduce(loss)
             if watches:
                 run.log(loss=loss)
+
+
+class EndlessInReplay(nn.Module):
+    def forward(self, x):
+        while is_aside():
+            x = x.clone()
+        return x / x.norm(dim=-1, keepdim=True)
+
+
+def endless_replay(folder):
+    dist.barrier()
+    group = dist.new_group(timeout=timedelta(seconds=10))
+    net = nn.Sequential(EndlessInReplay(), nn.Linear(4, 1))
+    model = nn.parallel.DistributedDataParallel(net, process_group=group)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with vitals.watch(model, optimizer, dir=folder):
+        for step in range(FAULT_STEP + 2):
+            x = torch.ones(2, 4) * (not is_last() or step != FAULT_STEP)
+            model(x).sum().backward()
+            optimizer.step()
+    dist.destroy_process_group(group)
 
 
 class Mixer(nn.Module):

@@ -133,3 +133,9 @@ def test_a_backward_nan_in_a_step_that_is_not_recorded_is_not_laid_on_the_initia
     [finding] = job["unrecorded-backward"].alarms
     assert "a step or signal that was not recorded" in finding.message
     assert finding.phase is None
+
+
+def test_a_replay_ends_before_the_other_ranks_time_out(job):
+    outcome = job["endless_replay"]
+    assert_blamed(outcome, STEP, job.size - 1, "0", "forward")
+    assert "time limit of 2.5 s" in outcome.recording.findings[0].message

@@ -25,6 +25,11 @@ def judge_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]
     by_step = defaultdict(list)
     for event in reader.events("fact", [rank]):
         by_step[event["step"]].append(Fact(event["kind"], event["step"], event["data"]))
+    for event in reader.events("pending_fact", [rank]):
+        # It counts only if the process was killed before its replay gave the final fact.
+        final = [fact.data for fact in by_step[event["step"]] if fact.kind == event["kind"]]
+        if all(data["mode"] != event["data"]["mode"] for data in final):
+            by_step[event["step"]].append(Fact(event["kind"], event["step"], event["data"]))
     fact_steps = deque(sorted(by_step))
     # The rules of a resumed run began afresh.
     restarts = deque(sorted(attempt.first_step for attempt in reader.attempts([rank])))

@@ -27,7 +27,10 @@ def replay(
     """Run a faulty step again, to see the fault or to test a fix."""
     from tensorvitals.incidents import replaying
 
-    finding = replaying.replay(_find(incident), _build(model) if model else None, debug=pdb)
+    # There is no training here to protect, and the user may have added prints to the model.
+    finding = replaying.replay_incident(
+        _find(incident), _build(model) if model else None, debug=pdb, allow_fork=False
+    )
     if as_json:
         output.print_json(finding)
     elif finding is None:

@@ -1,7 +1,7 @@
 """Gives a dump its graph, by which its tensors lead to one another.
 
-Tracing runs the forward again. That is done on a copy, but a forward may also write to globals,
-so it waits until the training is over.
+Tracing runs the forward again. Where the sandbox cannot fork, that could change the training, so it
+waits until the run has ended.
 """
 
 import time
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from tensorvitals.console import say
+from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.graph.tracing import trace_calls
 from tensorvitals.incidents.recall import Recall
 from tensorvitals.incidents.scene import Forward
@@ -40,6 +41,7 @@ class GraphTaker:
         try:
             nodes = trace_calls(self._model, [held[""]] if "" in held else list(held.values()))
         except ValueError as error:
+            reraise_interrupt(error)
             say(f"The dump has no graph: {error}.")
             return
         graph = Media(self._step, time.time(), "graph", "graph", {"nodes": nodes}, journal.rank)

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from tensorvitals import torch_internals
 from tensorvitals.capture.inventory import inner_module
 from tensorvitals.capture.taps import Tap
+from tensorvitals.debugging.tracing import rng_autocast
+from tensorvitals.debugging.tracing.random_streams import RandomStreams
+from tensorvitals.debugging.tracing.sandbox import neutral_modes
 from tensorvitals.errors import UsageError
-from tensorvitals.incidents import surroundings
-from tensorvitals.incidents.rerun import apart_from_training
 from tensorvitals.torch_internals.distributed import flat_shard
 
 
@@ -38,13 +39,15 @@ def bare(model: object) -> nn.Module:
 
 @contextlib.contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
-    devices = surroundings.accelerators(model.parameters())
-    users_autocast = surroundings.autocast_state(devices)
+    devices = rng_autocast.accelerators(model.parameters())
+    users_autocast = rng_autocast.autocast_state(devices)
     # Runs take this for the start of a pause, as for a save, and do not blame the data loader.
     nn.Module().state_dict()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(apart_from_training(model))
-        stack.enter_context(surroundings.autocast(users_autocast, devices))
+        random = stack.enter_context(RandomStreams(devices))
+        random.use_cpu_generator()  # no tracer is there to tell when an op needs it
+        stack.enter_context(neutral_modes(devices))
+        stack.enter_context(rng_autocast.autocast(users_autocast, devices))
         stack.enter_context(torch.no_grad())
         copies: dict[int, Tensor] = {}
         for module in model.modules():

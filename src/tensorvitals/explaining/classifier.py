@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.errors import UsageError
 
 ACTIVATIONS = ("auto", "softmax", "sigmoid", "none")
@@ -33,6 +34,7 @@ class Classifier:
         except (UsageError, torch.OutOfMemoryError):
             raise
         except (RuntimeError, ValueError, AssertionError) as error:
+            reraise_interrupt(error)
             raise UsageError(
                 f"The model failed on a batch of shape {tuple(batch.shape)}, as (N, C, H, W): "
                 f"{error}\nPass images of the shape that it takes, or convert them in preprocess=."

@@ -1,6 +1,5 @@
 """The user's images and masks, checked and made into (C, H, W) tensors."""
 
-import contextlib
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tensorvitals.core import interrupts
 from tensorvitals.errors import UsageError
 from tensorvitals.media.images import Image
 from tensorvitals.pictures import as_picture
@@ -111,7 +111,7 @@ def _floats(image: Tensor) -> Tensor:
 
 def _sigma(mask: str, longest: int) -> float:
     kind, _, number = mask.partition(":")
-    with contextlib.suppress(ValueError):
+    with interrupts.suppress(ValueError):
         if kind == "gaussian" and 0 < float(number) <= max(2, longest):
             return float(number)
     raise UsageError(
@@ -121,7 +121,7 @@ def _sigma(mask: str, longest: int) -> float:
 
 
 def _colour(mask: Any, image: Tensor) -> Tensor:
-    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+    with interrupts.suppress(TypeError, ValueError, RuntimeError):
         colour = torch.as_tensor(mask, dtype=torch.float64, device="cpu").detach().reshape(-1)
         if len(colour) in (1, len(image)) and colour.isfinite().all():
             return colour

@@ -2,11 +2,9 @@
 
 import dataclasses
 import inspect
-import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from types import FrameType
 from typing import Any
 
 import torch
@@ -15,11 +13,12 @@ from torch import Tensor, nn
 from tensorvitals import torch_internals
 from tensorvitals.capture.inventory import named_layers
 from tensorvitals.capture.trees import tensors_in
+from tensorvitals.debugging.tracing import rng_autocast
+from tensorvitals.debugging.tracing.limits import Limits
+from tensorvitals.debugging.tracing.sandbox import Isolation, ModelError, Sandbox
 from tensorvitals.errors import ReplayError
 from tensorvitals.graph.flow import Flow, Port
-from tensorvitals.incidents import surroundings
 from tensorvitals.incidents.nests import map_nest
-from tensorvitals.incidents.rerun import apart_from_training
 from tensorvitals.incidents.scene import Forward
 from tensorvitals.incidents.shadow import Shadow
 from tensorvitals.incidents.tracer import Tracer, op_name, written_by
@@ -33,7 +32,7 @@ def trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Nod
             f"a Graph takes a torch.nn.Module and then its inputs, not a {type(model).__name__}"
         )
     in_eval_mode = [name for name, layer in named_layers(model) if not layer.training]
-    autocast = surroundings.autocast_state(surroundings.accelerators(model.parameters()))
+    autocast = rng_autocast.autocast_state(rng_autocast.accelerators(model.parameters()))
     call = Forward("", (args, kwargs), {}, in_eval_mode, {}, autocast, call_site=None)
     call.grad_enabled = torch.is_grad_enabled()
     return trace_calls(model, [call])
@@ -43,25 +42,28 @@ def trace_calls(model: nn.Module, calls: list[Forward]) -> list[Node]:
     """Trace calls of the model or of its parts, one after the other."""
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError("the model has lazy layers with no weights yet. Call it once first")
-    devices = surroundings.accelerators(model.parameters())
-    try:
-        with apart_from_training(model):
-            shadow = Shadow(model, {})
-            tracer = _GraphTracer(shadow, sys._getframe())
+    devices = rng_autocast.accelerators(model.parameters())
+
+    def experiment(isolation: Isolation) -> list[Node]:
+        with Shadow(model, isolation) as shadow:
+            tracer = _GraphTracer(shadow)
             for call in calls:
                 args, kwargs = copied_inputs(shadow, call)
-                autocast = surroundings.autocast(call.autocast, devices)
+                autocast = rng_autocast.autocast(call.autocast, devices)
                 with torch.set_grad_enabled(call.grad_enabled), autocast:
                     tracer.run(call.layer, args, kwargs)
             return tracer.nodes()
+
+    inputs = tensors_in([call.inputs for call in calls])
+    try:
+        # The user has asked for the graph.
+        return Sandbox(model, inputs, Limits.for_request(), allow_in_process=True).run(experiment)
+    except ModelError as error:
+        raise ValueError(f"with these inputs the model raised {error.args[0]}") from error
     except ReplayError as error:
         raise ValueError(
             f"the model cannot be traced apart from the training, because {error}. "
             "Pass a part of it, or a plain copy"
-        ) from error
-    except Exception as error:
-        raise ValueError(
-            f"with these inputs the model raised {type(error).__name__}: {error}"
         ) from error
 
 
@@ -77,8 +79,8 @@ def copied_inputs(shadow: Shadow, call: Forward) -> Any:
 class _GraphTracer(Tracer):
     """Keeps a replay's guards against side effects, and measures nothing."""
 
-    def __init__(self, shadow: Shadow, outside: FrameType) -> None:
-        super().__init__(shadow, outside)
+    def __init__(self, shadow: Shadow) -> None:
+        super().__init__(shadow)
         self._flow = Flow()
         self._nodes: dict[str, Node] = {}
         self._uses: Counter[str] = Counter()
@@ -105,13 +107,13 @@ class _GraphTracer(Tracer):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = self._with_own_generator(kwargs or {})
+        args, kwargs = self._with_own_generators(args, kwargs or {})
         name, inputs, written = (
             op_name(op),
             tensors_in((args, kwargs)),
             written_by(op, args, kwargs),
         )
-        self._refuse_side_effects(op, inputs, written)
+        self._check_op(op, kwargs, inputs, written)
         if name == "lift_fresh":  # of torch.tensor(...), which has no input
             name, inputs = "constant", []
         if "batch_norm" in name and not _updates_statistics(op, args):
@@ -142,7 +144,7 @@ class _GraphTracer(Tracer):
         return [port for tensor in tensors for port in self._flow.sources(tensor)]
 
     def _add_leaf(self, name: str, op: str, module: str, tensor: Tensor) -> None:
-        # Large weights are not copied, and several may be views of one storage.
+        # Weights are not copied, and several may be views of one storage.
         if op == "parameter" or not self._flow.knows(tensor):
             self._flow.define(tensor, (self._add(name, op, module, [], [tensor], None), 0))
 

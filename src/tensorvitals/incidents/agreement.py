@@ -1,6 +1,5 @@
 """Has every rank raise, or skip, if any does: one small all-reduce a step, on our own group."""
 
-import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -11,6 +10,7 @@ import torch.distributed as dist
 
 from tensorvitals import torch_internals
 from tensorvitals.console import warn
+from tensorvitals.core import interrupts
 from tensorvitals.job import shared_store
 from tensorvitals.journal import Journal
 from tensorvitals.torch_internals.distributed import private_group
@@ -41,7 +41,7 @@ class Agreement:
         _made[job] += 1
         self._key = f"{job}/{_made[job]}"
         self._store: Any = None
-        with contextlib.suppress(RuntimeError):
+        with interrupts.suppress(RuntimeError):
             self._sign_up()
 
     def vote(self, verdict: str, is_cause: bool) -> tuple[str, int | None]:
@@ -64,6 +64,7 @@ class Agreement:
                 raise _ApartError(f"they are at steps from {-earliest} to {latest}")
         except RuntimeError as error:
             self.close()
+            interrupts.reraise_interrupt(error)
             reason = error if isinstance(error, _ApartError) else "one has left, or does not answer"
             warn(
                 f"the ranks cannot agree on on_fault ({reason}). From "

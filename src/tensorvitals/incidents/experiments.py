@@ -1,55 +1,118 @@
 """Tests what a fault depends on, by running the forward again with one thing changed."""
 
 import dataclasses
-import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from tensorvitals.capture.trees import tensors_in
+from tensorvitals.debugging.tracing.limits import LimitError
+from tensorvitals.debugging.tracing.sandbox import Sandbox
 from tensorvitals.errors import ReplayError
 from tensorvitals.incidents.nests import map_nest
+from tensorvitals.incidents.rerun import Replay
 from tensorvitals.incidents.scene import Forward, Scene
 
-_MAX_RUNS, _MAX_SECONDS = 48, 60.0  # for the search for samples
+T = TypeVar("T")
 
-# Runs the forwards in this precision, and says whether the fault is there.
-Trial = Callable[[list[Forward], torch.dtype | None], bool]
+_SEARCH = "the search for samples"
+_MAX_RUNS = 48  # for that search
 
 
-def find_cause(trial: Trial, scene: Scene, forward: Forward, has_16_bits: bool) -> dict[str, Any]:
-    """Return what each experiment showed. One that could not be run is left out."""
+class Experiments:
+    """The experiments on the fault in `forward`. `trial` says whether a replay shows the fault."""
 
-    def fails(forwards: list[Forward], precision: torch.dtype | None = None) -> bool | None:
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        trial: Callable[[Replay], bool],
+        scene: Scene,
+        forward: Forward,
+        backward: bool,
+    ) -> None:
+        self._sandbox = sandbox
+        self._trial = trial
+        self._scene = scene
+        self._forward = forward
+        self._backward = backward
+        self._skipped: dict[str, str] = {}  # why, by experiment
+
+    def run(self, module_call: Forward | None, has_16_bits: bool) -> dict[str, Any]:
+        """Return what each experiment showed, and which were skipped for lack of time or memory."""
+        forward = self._forward
+        calls = [call for call in self._scene.forwards if call.micro_batch == forward.micro_batch]
+        results: dict[str, Any] = {}
+        # The samples come first, since they are worth more if time runs out.
+        if len(calls) == 1 or self._fails(_SEARCH, [forward]):
+            calls = [forward]
+            results |= self._together(_SEARCH, self._try_other_data) or {}
+        precision = torch.float32 if has_16_bits or forward.autocast else torch.float64
+        name = _name_of(precision)
+        if self._together(
+            f"a run in {name}", lambda: self._passes_in(precision, module_call, calls)
+        ):
+            results["passes_in"] = name
+        return results | ({"skipped": self._skipped} if self._skipped else {})
+
+    def _together(self, name: str, function: Callable[[], T]) -> T | None:
+        """Run several trials in one child. Return None if that child did not finish."""
         try:
-            return trial(forwards, precision)
-        except ReplayError:
+            result, self._skipped = self._sandbox.run_together(lambda: (function(), self._skipped))
+        except ReplayError as error:
+            self._skipped[name] = str(error)
             return None
+        return result
 
-    is_alone = len(scene.forwards) == 1 or fails([forward])
-    results: dict[str, Any] = {}
-    precision = torch.float32 if has_16_bits or forward.autocast else torch.float64
-    if fails([forward] if is_alone else scene.forwards, precision) is False:
-        results["passes_in"] = str(precision).removeprefix("torch.")
-    if not is_alone:
-        return results
+    def _passes_in(
+        self, precision: torch.dtype, module_call: Forward | None, calls: list[Forward]
+    ) -> bool:
+        """Try the suspect module first, since widening the whole model takes far more memory."""
+        if module_call is not None and module_call.layer != self._forward.layer:
+            name = f"{module_call.layer} in {_name_of(precision)}"
+            alone = {"within": module_call.layer}
+            is_cured = self._fails(name, [module_call], precision=precision, **alone) is False
+            if is_cured and self._fails(name, [module_call], **alone):
+                return True
+        name = f"the whole model in {_name_of(precision)}"
+        return self._fails(name, calls, precision=precision) is False
 
-    earlier = next((f for f in reversed(scene.previous) if f.layer == forward.layer), None)
-    if earlier is not None:
-        if (failed := fails([dataclasses.replace(forward, inputs=earlier.inputs)])) is not None:
-            results["previous_passes"] = not failed
-        if failed:
-            return results
-    batch = _Batch(forward, earlier if results.get("previous_passes") else None, scene.batch_dim)
+    def _try_other_data(self) -> dict[str, Any]:
+        forward = self._forward
+        results: dict[str, Any] = {}
+        previous = reversed(self._scene.previous)
+        earlier = next((call for call in previous if call.layer == forward.layer), None)
+        if earlier is not None:
+            with_earlier_inputs = dataclasses.replace(forward, inputs=earlier.inputs)
+            if (failed := self._fails("the previous batch", [with_earlier_inputs])) is not None:
+                results["previous_passes"] = not failed
+            if failed:
+                return results
+        fill = earlier if results.get("previous_passes") else None
+        batch = _Batch(forward, fill, self._scene.batch_dim)
 
-    def part_fails(rows: list[int]) -> bool | None:
-        failed = fails([batch.only(rows)])
-        # Batch norm refuses a batch of one.
-        return fails([batch.only(rows * 2)]) if failed is None and len(rows) == 1 else failed
+        def part_fails(rows: list[int]) -> bool | None:
+            failed = self._fails(_SEARCH, [batch.only(rows)])
+            # Batch norm refuses a batch of one.
+            is_refused = failed is None and len(rows) == 1
+            return self._fails(_SEARCH, [batch.only(rows * 2)]) if is_refused else failed
 
-    return results | _search(part_fails, batch.size)
+        results |= _search(part_fails, batch.size, lambda: _SEARCH in self._skipped)
+        # If the whole batch now passes too, the trials passed because some global state moved on.
+        return {} if self._fails(_SEARCH, [forward]) is False else results
+
+    def _fails(self, name: str, forwards: list[Forward], **options: Any) -> bool | None:
+        """Return whether the fault is there, or None if the experiment could not be run."""
+        if name in self._skipped:
+            return None
+        try:
+            return self._trial(Replay(forwards, self._backward, **options))
+        except LimitError as error:
+            self._skipped[name] = str(error)
+        except ReplayError:
+            pass
+        return None
 
 
 def rows_not_finite(tensor: Tensor, batch_dim: int) -> list[int] | None:
@@ -90,15 +153,24 @@ class _Batch:
         )
 
 
-def _search(fails: Callable[[list[int]], bool | None], size: int) -> dict[str, Any]:
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _search(
+    fails: Callable[[list[int]], bool | None], size: int, was_stopped: Callable[[], bool]
+) -> dict[str, Any]:
     """Halve the batch until single samples fail. It shows nothing unless some part passes."""
     guilty: list[int] = []
     failing = [list(range(size))] if size > 1 else []
-    some_pass, runs, deadline = False, 0, time.monotonic() + _MAX_SECONDS
-    while failing and runs < _MAX_RUNS and time.monotonic() < deadline:
+    some_pass, runs = False, 0
+    while failing and runs < _MAX_RUNS:
         rows = failing.pop()
         halves = [rows[len(rows) // 2 :], rows[: len(rows) // 2]]
         verdicts = [fails(half) for half in halves]
+        if was_stopped():
+            failing.append(rows)
+            break
         runs += 2
         some_pass |= False in verdicts
         if not any(verdicts):

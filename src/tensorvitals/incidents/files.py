@@ -1,6 +1,7 @@
 """An incident's folder: JSON and safetensors, written whole or not at all."""
 
 import itertools
+import math
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -12,13 +13,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from tensorvitals.capture.trees import tensors_in
+from tensorvitals.core.permissions import not_permitted
+from tensorvitals.core.redact import redact_config, redact_strings
+from tensorvitals.core.secret_shapes import MASK
 from tensorvitals.errors import ReadError, ReplayError
 from tensorvitals.incidents.nests import from_json, to_json
 from tensorvitals.incidents.scene import Forward, SavedOp, Scene
+from tensorvitals.incidents.tensor_files import save_file
 from tensorvitals.records import Series
 from tensorvitals.store import documents
 from tensorvitals.store.documents import DamageError
@@ -42,15 +47,30 @@ class Incident:
 
 
 def is_incident(path: Path) -> bool:
-    return (path / INDEX).is_file()
+    try:
+        return (path / INDEX).is_file()
+    except PermissionError:
+        raise ReadError(not_permitted(path)) from None
 
 
 def size_of(value: Any) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))
 
 
-def save(incident: Incident, folder: Path, rows: NDArray[np.void], series: list[Series]) -> Path:
-    """Write into a new folder under `folder`, named after the step, and return it."""
+def save(
+    incident: Incident,
+    folder: Path,
+    rows: NDArray[np.void],
+    series: list[Series],
+    deadline: float = math.inf,
+) -> Path:
+    """Write into a new folder under `folder`, named after the step, and return it.
+
+    Only the owner can read the new folder, since it holds training data.
+
+    Raises:
+        OutOfTimeError: The weights were not written by `deadline`.
+    """
     step, operands = dict[str, Tensor](), dict[str, Tensor]()
     scene, op = incident.scene, incident.op
     index = {
@@ -58,8 +78,8 @@ def save(incident: Incident, folder: Path, rows: NDArray[np.void], series: list[
         "torch": torch.__version__,
         **{name: getattr(incident, name) for name in _PLAIN},
         "seen": _encode(incident.seen, step),
-        "forwards": [_encode(vars(forward), step) for forward in scene.forwards],
-        "previous": [_encode(vars(forward), step) for forward in scene.previous],
+        "forwards": [_encode(_redacted(forward), step) for forward in scene.forwards],
+        "previous": [_encode(_redacted(forward), step) for forward in scene.previous],
         "batch_dim": scene.batch_dim,
         "gap": scene.gap,
         "op": op and _encode(vars(op), operands),
@@ -72,9 +92,9 @@ def save(incident: Incident, folder: Path, rows: NDArray[np.void], series: list[
     draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=folder))
     try:
         for name, tensors in files.items():
-            save_file({key: _own_copy(t) for key, t in tensors.items()}, part_path(draft, name))
-        write_index(draft, index)
-        draft.chmod(folder.stat().st_mode)
+            save_file(tensors, part_path(draft, name), deadline if name == "weights" else math.inf)
+        write_index(draft, redact_strings(index))
+        (draft / INDEX).chmod(0o600)
         stem = f"{incident.step}-rank{incident.rank}" if incident.rank else str(incident.step)
         names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         return draft.rename(next(folder / name for name in names if not (folder / name).exists()))
@@ -130,6 +150,19 @@ def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
     return to_json(value, store)
 
 
-def _own_copy(tensor: Tensor) -> Tensor:
-    """safetensors takes no view, and would leave its mark on a storage in training."""
-    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+def _redacted(forward: Forward) -> dict[str, Any]:
+    """Return the call's fields, without attributes that hold secrets. A replay keeps its own."""
+    state = {name: value for name, value in forward.state.items() if not _has_secret(name, value)}
+    args, kwargs = forward.inputs
+    kwargs = {name: MASK if _has_secret(name, value) else value for name, value in kwargs.items()}
+    return vars(forward) | {"state": state, "inputs": (args, kwargs)}
+
+
+def _has_secret(name: str, value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(
+            _has_secret(f"{key}", item) or _has_secret(name, item) for key, item in value.items()
+        )
+    if isinstance(value, list | tuple):
+        return any(_has_secret(name, item) for item in value)
+    return isinstance(value, str) and redact_config(value, name.rpartition(".")[2]) != value

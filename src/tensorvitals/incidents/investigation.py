@@ -5,16 +5,17 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import nn
 
 from tensorvitals import torch_internals
 from tensorvitals.capture.trees import tensors_in
+from tensorvitals.debugging.tracing.library_code import first_custom_module
+from tensorvitals.debugging.tracing.limits import LimitError
+from tensorvitals.debugging.tracing.sandbox import NotIsolatedError
 from tensorvitals.errors import ReplayError
 from tensorvitals.incidents import experiments
-from tensorvitals.incidents.nests import map_nest
-from tensorvitals.incidents.operands import explain
-from tensorvitals.incidents.rerun import INPUT, Outcome, Subject, rerun
+from tensorvitals.incidents.operand_capture import CapturedOp, capture_op
+from tensorvitals.incidents.rerun import INPUT, Outcome, Replay, Subject, rerun
 from tensorvitals.incidents.scene import Forward, SavedOp, Scene
 from tensorvitals.incidents.tracer import Birth
 from tensorvitals.wording import code_at
@@ -43,9 +44,13 @@ def investigate(subject: Subject, scene: Scene, seen: Seen, recorded: Recorded) 
     try:
         if scene.gap is not None:
             raise ReplayError(scene.gap)
-        outcome = rerun(subject, scene.forwards, backward=_needs_backward(seen))
+        if (birth := _birth_in_blamed_micro_batch(subject, scene, seen)) is not None:
+            return diagnose(subject, scene, seen, birth)
+        outcome = rerun(subject, Replay(scene.forwards, _needs_backward(seen)))
     except ReplayError as error:
-        return Diagnosis(seen | {"not_replayed": str(error)})
+        # These can be replayed in another process.
+        is_postponed = isinstance(error, NotIsolatedError | LimitError)
+        return Diagnosis(seen | {"not_replayed": str(error), "postponed": is_postponed})
     birth = failure_in(outcome, seen)
     parted_at = _first_mismatch(outcome, recorded)
     if birth is not None and (parted_at is None or birth.site.layer == seen["where"]):
@@ -54,7 +59,9 @@ def investigate(subject: Subject, scene: Scene, seen: Seen, recorded: Recorded) 
         return Diagnosis(seen)
     if parted_at is not None:
         return Diagnosis(seen | {"parted_at": parted_at})
-    return Diagnosis(seen | {"recurs": False})
+    # Custom code may read state that a replay cannot restore, such as a global generator.
+    is_exact = first_custom_module(subject.model) is None and not _has_hooks(subject.model)
+    return Diagnosis(seen | {"recurs": False, "is_exact": is_exact})
 
 
 def failure_in(outcome: Outcome, seen: Seen) -> Birth | None:
@@ -88,11 +95,16 @@ def diagnose(subject: Subject, scene: Scene, seen: Seen, birth: Birth) -> Diagno
     seen["resurfaced"] = seen["phase"] == "backward" and not birth.in_backward
     if seen["harm"] is None and seen["phase"] == "forward":
         seen["on_purpose"] = _was_removed_on_purpose(birth)
-    diagnosis = Diagnosis(seen)
-    if not seen.get("on_purpose"):
-        _take_operands(subject, scene, birth, diagnosis)
-        seen |= _run_experiments(subject, scene, forward, seen)
-    return diagnosis
+    if seen.get("on_purpose"):
+        return Diagnosis(seen)
+    try:
+        captured = capture_op(subject, scene, birth)
+    except ReplayError:
+        captured = CapturedOp()  # the op and its line are known all the same
+    if captured.explanation is not None:
+        seen["operands"] = captured.explanation
+    seen |= _run_experiments(subject, scene, forward, captured.call, seen)
+    return Diagnosis(seen, captured.op, captured.call)
 
 
 def bad_samples(scene: Scene, seen: Seen) -> Seen:
@@ -105,9 +117,22 @@ def bad_samples(scene: Scene, seen: Seen) -> Seen:
     return {}
 
 
-def named_operands(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    names = [argument.name for argument in torch_internals.arguments_of(op)]
-    return dict(zip(names, args, strict=False)) | dict(kwargs)
+def _birth_in_blamed_micro_batch(subject: Subject, scene: Scene, seen: Seen) -> Birth | None:
+    """Try the micro-batch that capture blames, which usually saves running all the others."""
+    micro_batches = {forward.micro_batch for forward in scene.forwards}
+    if len(micro_batches) == 1 or seen["micro_batch"] not in micro_batches:
+        return None
+    replay = Replay(scene.forwards, _needs_backward(seen), seen["micro_batch"])
+    birth = failure_in(rerun(subject, replay), seen)
+    return birth if birth is not None and birth.site.layer == seen["where"] else None
+
+
+def _has_hooks(model: nn.Module) -> bool:
+    """Return whether the user has hooks, which a replay leaves out, on any module or weight."""
+    return any(
+        not getattr(hook, "__module__", "").startswith("tensorvitals.")
+        for hook in torch_internals.hooks_of(model)
+    )
 
 
 def _needs_backward(seen: Seen) -> bool:
@@ -117,10 +142,10 @@ def _needs_backward(seen: Seen) -> bool:
 def _first_mismatch(outcome: Outcome, recorded: Recorded) -> str | None:
     """By size and not by bits, since some kernels differ from run to run in the last digits."""
     for key, rms in recorded.items():
-        moments = outcome.outputs.get(key)
-        if moments is None or not moments.finite or moments.flags:
+        size = outcome.outputs.get(key)
+        if size is None or not size.finite or size.has_nonfinite:
             continue
-        if not math.isclose(math.sqrt(moments.squares / moments.finite), rms, rel_tol=1e-3):
+        if not math.isclose(size.rms, rms, rel_tol=1e-3):
             return key[0] or "the model's output"
     return None
 
@@ -133,36 +158,16 @@ def _was_removed_on_purpose(birth: Birth) -> bool | None:
     return not any(map(_SWALLOWS.match, birth.removed_by))
 
 
-def _take_operands(subject: Subject, scene: Scene, birth: Birth, diagnosis: Diagnosis) -> None:
-    """Run once more, to stop just before the op: it may overwrite what it is given."""
-    site = birth.site
-
-    def take(op: Any, args: Any, kwargs: Any, frame: object) -> None:
-        args, kwargs = map_nest((args, kwargs), _copy)
-        diagnosis.op = SavedOp(str(op), args, kwargs, birth.in_backward)
-        operands = named_operands(op, args, kwargs)
-        diagnosis.seen["operands"] = explain(site.op, operands, birth.in_backward)
-
-    def take_call(call: Forward) -> None:
-        if call.layer == site.layer and diagnosis.op is None:
-            call.inputs = map_nest(call.inputs, _copy)
-            diagnosis.culprit_call = call
-
-    try:
-        stop = site.index, take
-        rerun(subject, scene.forwards, backward=birth.in_backward, stop=stop, on_call=take_call)
-    except ReplayError:
-        return  # the op and its line are known all the same
-
-
-def _run_experiments(subject: Subject, scene: Scene, forward: Forward, seen: Seen) -> Seen:
-    def trial(forwards: list[Forward], precision: torch.dtype | None) -> bool:
-        outcome = rerun(subject, forwards, backward=_needs_backward(seen), precision=precision)
-        return failure_in(outcome, seen) is not None
+def _run_experiments(
+    subject: Subject, scene: Scene, forward: Forward, module_call: Forward | None, seen: Seen
+) -> Seen:
+    def trial(replay: Replay) -> bool:
+        return failure_in(rerun(subject, replay), seen) is not None
 
     tensors = (*subject.model.parameters(), *tensors_in(forward.inputs))
     has_16_bits = any(t.is_floating_point() and t.element_size() < 4 for t in tensors)
-    return _with_ids(forward, experiments.find_cause(trial, scene, forward, has_16_bits))
+    trials = experiments.Experiments(subject.sandbox, trial, scene, forward, _needs_backward(seen))
+    return _with_ids(forward, trials.run(module_call, has_16_bits))
 
 
 def _with_ids(forward: Forward, found: Seen) -> Seen:
@@ -170,7 +175,3 @@ def _with_ids(forward: Forward, found: Seen) -> Seen:
     if samples and samples[-1] < len(ids):
         return found | {"sample_ids": [ids[sample] for sample in samples]}
     return found
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)

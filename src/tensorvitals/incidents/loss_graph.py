@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from tensorvitals import torch_internals
+from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.incidents.operands import explain, outside_domain
 from tensorvitals.incidents.tracer import node_op
 from tensorvitals.stats.measure import measure_all
@@ -58,8 +59,8 @@ class LossGraph:
                     op, saved = node_op(node), torch_internals.saved_by(node)
                     breaks_domain = outside_domain(op, saved, True) is not None
                     self.culprit = Culprit(op, explain(op, saved, True), breaks_domain)
-        except Exception:
-            return  # the finding stands without an op, and backward must go on
+        except Exception as error:  # the finding stands without an op, and backward must go on
+            reraise_interrupt(error)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tensorvitals.capture.trees import tensors_in
+from tensorvitals.debugging.tracing.rng_autocast import usable_device
 from tensorvitals.errors import ReplayError
 
 ATOMS = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
@@ -113,14 +114,6 @@ def from_json(data: Any, tensors: Mapping[str, Tensor]) -> Any:
     if "dict" in data:
         return dict(from_json(data["dict"], tensors))
     return _rebuild(data, from_json(data.get("namedtuple") or data["record"], tensors))
-
-
-def usable_device(name: str) -> torch.device:
-    """An incident from a GPU can be opened on a machine that has none."""
-    device = torch.device(name)
-    module = getattr(torch, device.type, None)
-    is_here = module is not None and (device.index or 0) < module.device_count()
-    return device if is_here else torch.device("cpu")
 
 
 def _rebuild(data: dict[str, Any], fields: dict[str, Any]) -> Any:

@@ -49,7 +49,9 @@ def outside_domain(op: str, operands: Operands, in_backward: bool) -> str | None
 
 
 def _largest(tensor: Tensor) -> float:
-    return float(tensor.detach().double().nan_to_num(0, 0, 0).abs().max())
+    # In parts, since a float64 copy of a language model's logits takes gigabytes.
+    parts = tensor.detach().reshape(-1).split(1 << 20)
+    return max(float(part.double().nan_to_num(0, 0, 0).abs().max()) for part in parts)
 
 
 def _some(where: Any, one: str, many: str, why: str) -> str | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal
 
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
@@ -18,17 +18,21 @@ class Incidents:
     `max_count` incidents of each kind are saved, of at most `max_bytes` each. Between steps at
     most `hold_bytes` of batches, output gradients and module state are held. With `save_batches`
     off, nothing computed from a batch is saved but statistics and the model's weights and buffers.
-    With `replay` off, the model is never run again during training.
+
+    `replay` says whether the model is run again during training. With "auto" that happens only
+    where it cannot affect the training. With True, it also happens in a process that cannot fork.
     """
 
     max_count: int = 3
     max_bytes: int = 2**30
     hold_bytes: int = 2**28
     save_batches: bool = True
-    replay: bool = True
+    replay: bool | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
-        for field in fields(self):
+        if not isinstance(self.replay, bool) and self.replay != "auto":
+            raise UsageError(f'Incidents(replay={self.replay!r}) must be True, False or "auto".')
+        for field in fields(self)[:-1]:
             value = getattr(self, field.name)
             if not isinstance(value, type(field.default)) or value < 0:  # type: ignore[operator]
                 wanted = "True or False" if field.type is bool else "a whole number from 0"

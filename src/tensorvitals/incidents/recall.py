@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import time
 import weakref
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from tensorvitals import torch_internals
 from tensorvitals.capture.inventory import Inventory, join
 from tensorvitals.capture.trees import tensors_in
-from tensorvitals.incidents import surroundings
+from tensorvitals.debugging.tracing import generators, rng_autocast
 from tensorvitals.incidents.nests import ATOMS, are_equal, map_nest
 from tensorvitals.incidents.scene import Forward, Scene
 from tensorvitals.stats.measure import measure_all
@@ -33,6 +34,7 @@ class _Held:
         self.borrowed: list[tuple[Tensor, int]] = []  # with the version that each had
         self.has_objects = False  # inputs that we cannot look into, and so cannot detach
         self.gap: str | None = None
+        self.began_at = time.monotonic()
 
     def is_intact(self) -> bool:
         return all(torch_internals.version_of(t) == version for t, version in self.borrowed)
@@ -72,6 +74,10 @@ class Recall:
             for name, first in self._at_first.items()
             if all(not tensors_in(state.get(name)) and state.get(name) == first for state in states)
         }
+
+    def step_seconds(self) -> float:
+        """Return how long the open step has taken so far."""
+        return time.monotonic() - self._now.began_at
 
     def scene(self) -> Scene:
         now, before = self._now, self._before
@@ -123,7 +129,7 @@ class Recall:
                 hook = functools.partial(_offer_gradient, weakref.ref(self), held, slot)
                 torch_internals.hook_gradient(tensor, node, {0: hook})
         if "python" in forward.random and not self._uses_other_randomness:
-            other = surroundings.other_random_state().items()
+            other = rng_autocast.other_random_state().items()
             self._uses_other_randomness = any(forward.random[name] != now for name, now in other)
         if self._is_surveying and len(self._now.forwards) == 1:
             self._survey()
@@ -173,8 +179,10 @@ class Recall:
         """Find where modules keep state: buffers, and plain attributes such as a potential."""
         inventory = self._inventory
         self._surveyed_version = inventory.version
-        self._devices = surroundings.accelerators(inventory.parameters.tensors())
+        self._devices = rng_autocast.accelerators(inventory.parameters.tensors())
         self._modules = [(layer.name, layer.module) for layer in inventory.layers]
+        custom = [(layer.name, layer.module) for layer in inventory.layers if not layer.is_builtin]
+        self._generators = generators.find(custom)
         self._spots = [
             (place.name, place.table, place.key) for place in inventory.buffers.present()
         ]
@@ -200,6 +208,8 @@ class Recall:
             return kept.requires_grad_() if tensor.requires_grad else kept
 
         def note_object(value: Any) -> Any:
+            if isinstance(value, generators.TYPES):
+                return generators.clone(value)
             held.has_objects = True
             return value
 
@@ -220,10 +230,11 @@ class Recall:
                 (tuple([keep_nest(arg) for arg in args]), keep_nest(kwargs) if kwargs else {}),
                 state,
                 [name for name, module in self._modules if not module.training],
-                surroundings.random_state(self._devices, beyond_torch),
-                surroundings.autocast_state(self._devices),
-                surroundings.source_of(surroundings.users_frame()),
+                rng_autocast.random_state(self._devices, beyond_torch),
+                rng_autocast.autocast_state(self._devices),
+                rng_autocast.source_of(rng_autocast.users_frame()),
                 micro_batch,
+                generators=generators.get_states(self._generators) if self._generators else {},
             )
 
 

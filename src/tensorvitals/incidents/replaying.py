@@ -11,14 +11,17 @@ import torch
 from torch import nn
 
 from tensorvitals.capture.trees import tensors_in
+from tensorvitals.debugging.tracing.limits import Limits
+from tensorvitals.debugging.tracing.sandbox import Sandbox
 from tensorvitals.errors import ReplayError, UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.incidents import files
 from tensorvitals.incidents.files import Incident
-from tensorvitals.incidents.investigation import diagnose, failure_in, named_operands
+from tensorvitals.incidents.investigation import diagnose, failure_in
 from tensorvitals.incidents.nests import map_nest
+from tensorvitals.incidents.operand_capture import named_operands
 from tensorvitals.incidents.operands import explain
-from tensorvitals.incidents.rerun import Subject, rerun
+from tensorvitals.incidents.rerun import Replay, Subject, rerun, trace
 from tensorvitals.incidents.shadow import named_weights
 from tensorvitals.incidents.spikes import replay_spike
 from tensorvitals.rules.nonfinite import finding_of
@@ -37,6 +40,13 @@ def replay(
     the fix works. With no model, the saved op runs on its saved operands. `debug` opens pdb at
     the faulty line. Raises `ReplayError` if the faulty phase cannot be run again.
     """
+    return replay_incident(incident, model, debug=debug, allow_fork=not debug)
+
+
+def replay_incident(
+    incident: str | os.PathLike[str], model: nn.Module | None, *, debug: bool, allow_fork: bool
+) -> Finding | None:
+    """Like `replay`. Without `allow_fork` the model runs in this process, and can print."""
     if model is not None and not isinstance(model, nn.Module):
         raise UsageError(f"replay takes a torch.nn.Module, but got a {type(model).__name__}.")
     if debug and model is None:
@@ -44,23 +54,27 @@ def replay(
     path = Path(incident).absolute()
     saved = files.load(path)
     try:
-        finding = _replay_op(saved) if model is None else _replay_step(saved, model, debug)
+        if model is None:
+            finding = _replay_op(saved)
+        else:
+            inputs = tensors_in([forward.inputs for forward in saved.scene.forwards])
+            sandbox = Sandbox(model, inputs, Limits(), allow_in_process=True, allow_fork=allow_fork)
+            finding = _replay_step(saved, Subject(model, sandbox, saved.weights), debug)
     except ReplayError as error:
         raise ReplayError(f"Cannot replay {incident}: {error}.") from error
     return finding and dataclasses.replace(finding, rank=saved.rank, incident=str(path))
 
 
-def _replay_step(incident: Incident, model: nn.Module, debug: bool) -> Finding | None:
+def _replay_step(incident: Incident, subject: Subject, debug: bool) -> Finding | None:
     _require_replayable(incident)
     scene = incident.scene
     if scene.gap is not None:
         raise ReplayError(scene.gap)
-    names = {name for name, _ in named_weights(model)}
+    names = {name for name, _ in named_weights(subject.model)}
     if incident.weights and names.isdisjoint(incident.weights):
         raise ReplayError(
             f"this model has none of the saved weights, such as {min(incident.weights)}"
         )
-    subject = Subject(model, incident.weights)
     if incident.kind != "nonfinite":
         return replay_spike(incident, subject)
 
@@ -68,7 +82,7 @@ def _replay_step(incident: Incident, model: nn.Module, debug: bool) -> Finding |
     if seen["phase"] == "input":
         seen["phase"] = "forward"  # a mended model may cope with it
     # A fix must hold in backward too: nan_to_num after a softmax leaves its gradient NaN.
-    outcome = rerun(subject, scene.forwards, backward=True)
+    outcome = rerun(subject, Replay(scene.forwards, backward=True))
     birth = failure_in(outcome, seen) or outcome.in_gradient or outcome.in_output
     if birth is None:
         if seen["phase"] == "backward" and incident.seen.get("recurs") is False:
@@ -78,8 +92,12 @@ def _replay_step(incident: Incident, model: nn.Module, debug: bool) -> Finding |
         seen["harm"] = seen["harm"] and "gradient"
     diagnosis = diagnose(subject, scene, seen, birth)
     if debug and birth.held_by is None:
-        rerun(subject, scene.forwards, backward=True, stop=(birth.site.index, _debug))
-    return finding_of(incident.step, "error" if seen["harm"] else "warning", diagnosis.seen)
+        micro_batch = scene.forwards[birth.site.forward].micro_batch
+        to_op = Replay(scene.forwards, True, micro_batch, keeps_graph=True)
+        stop = birth.site.index, _debug
+        subject.sandbox.run(lambda isolation: trace(subject, to_op, isolation, stop))
+    harmless = "note" if diagnosis.seen.get("on_purpose") else "warning"
+    return finding_of(incident.step, "error" if seen["harm"] else harmless, diagnosis.seen)
 
 
 def _replay_op(incident: Incident) -> Finding | None:

@@ -2,27 +2,55 @@
 
 import contextlib
 import dataclasses
-import sys
+import functools
+import itertools
+import math
 import threading
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from tensorvitals import aside, torch_internals
+from tensorvitals import torch_internals
 from tensorvitals.capture.trees import tensors_in
+from tensorvitals.debugging.tracing import rng_autocast
+from tensorvitals.debugging.tracing.sandbox import Isolation, ModelError, Sandbox
 from tensorvitals.errors import ReplayError
-from tensorvitals.incidents import surroundings
 from tensorvitals.incidents.scene import Forward
 from tensorvitals.incidents.shadow import Shadow
-from tensorvitals.incidents.tracer import Birth, Tracer
+from tensorvitals.incidents.tracer import Birth, Tracer, is_plain_on_device, nonfinite_flags
+from tensorvitals.names import is_within
 from tensorvitals.stats.measure import measure_all
-from tensorvitals.stats.moments import Moments
 
 INPUT = "input "  # and the slot, as a birth's `held_by`
+
+
+class OutputSize(NamedTuple):
+    """The sum of squares and the count of the finite values that a module has returned."""
+
+    squares: float = 0.0
+    finite: int = 0
+    has_nonfinite: bool = False
+
+    @property
+    def rms(self) -> float:
+        return math.sqrt(self.squares / self.finite) if self.finite else 0.0
+
+    def including(self, tensor: Tensor) -> "OutputSize":
+        if is_plain_on_device(tensor):
+            dtype = torch.promote_types(tensor.dtype, torch.float32)
+            norm = float(torch.linalg.vector_norm(tensor, dtype=dtype))
+            if not math.isfinite(norm):
+                return self._replace(has_nonfinite=True)
+            squares, finite, flags = norm * norm, tensor.numel(), 0
+        else:
+            moments = measure_all((tensor,))[0]
+            squares, finite, flags = moments.squares, moments.finite, moments.flags
+        return OutputSize(
+            self.squares + squares, self.finite + finite, self.has_nonfinite or bool(flags)
+        )
 
 
 @dataclass
@@ -33,106 +61,174 @@ class Outcome:
     in_buffer: Birth | None = None
     in_gradient: Birth | None = None
     in_any_layer: list[Birth] = field(default_factory=list)
-    outputs: dict[tuple[str, int], Moments] = field(default_factory=dict)  # by layer and slot
+    outputs: dict[tuple[str, int], OutputSize] = field(default_factory=dict)  # by layer and slot
 
 
 @dataclass(frozen=True)
 class Subject:
-    """A model, and the saved weights that replace its own."""
+    """A model, the sandbox that runs it, and the saved weights that replace its own."""
 
     model: nn.Module
+    sandbox: Sandbox
     weights: Mapping[str, Tensor] = field(default_factory=dict)
 
 
-def rerun(
+@dataclass(frozen=True)
+class Replay:
+    """What to run again.
+
+    Attributes:
+        forwards: The calls of one step, in their order.
+        backward: Whether to run backward too.
+        micro_batch: Run only the calls of this micro-batch.
+        precision: Widen narrower floats to this dtype, and switch autocast off.
+        within: The module whose weights are widened. `forwards` must call only that module.
+        keeps_graph: Without `backward`, whether autograd still saves tensors.
+    """
+
+    forwards: list[Forward]
+    backward: bool
+    micro_batch: int | None = None
+    precision: torch.dtype | None = None
+    within: str = ""
+    keeps_graph: bool = False
+
+
+def rerun(subject: Subject, replay: Replay) -> Outcome:
+    """Run the replay in the sandbox, one micro-batch at a time."""
+    return run_sandboxed(subject, replay, functools.partial(trace, subject))  # type: ignore[no-any-return]
+
+
+def run_sandboxed(
+    subject: Subject, replay: Replay, experiment: Callable[[Replay, Isolation], Any]
+) -> Any:
+    """Run an experiment that calls `trace`. If it raises, try again with activations kept."""
+    if not replay.backward:
+        # A forward that takes gradients itself, as a physics-informed net does, needs them.
+        with contextlib.suppress(ModelError):
+            return subject.sandbox.run(functools.partial(experiment, replay))
+    replay = dataclasses.replace(replay, keeps_graph=True)
+    return subject.sandbox.run(functools.partial(experiment, replay))
+
+
+def trace(
     subject: Subject,
-    forwards: list[Forward],
-    *,
-    backward: bool,
-    precision: torch.dtype | None = None,
+    replay: Replay,
+    isolation: Isolation,
     stop: tuple[int, Callable[..., None]] | None = None,
     on_call: Callable[[Forward], None] | None = None,
 ) -> Outcome:
-    """`stop` is called before the op of that index; `on_call` before each call of a module."""
-    try:
-        with apart_from_training(subject.model):
-            shadow = Shadow(subject.model, subject.weights, precision)
-            tracer = Tracer(shadow, sys._getframe())
-            tracer.stop = stop
-            if precision is not None:
-                forwards = [dataclasses.replace(forward, autocast={}) for forward in forwards]
-            return _Rerun(shadow, tracer, on_call).run(forwards, backward)
-    except ReplayError:
-        raise
-    except Exception as error:
-        raise ReplayError(f"it raised {type(error).__name__}: {error}") from error
+    """Run the replay inside an experiment.
+
+    `stop` is called before the op of that index, and `on_call` before each call of a module.
+    """
+    outcome = Outcome()
+    calls = enumerate(replay.forwards)
+    for micro_batch, group in itertools.groupby(calls, key=lambda call: call[1].micro_batch):
+        if replay.micro_batch in (None, micro_batch):
+            weights = subject.weights
+            with Shadow(subject.model, isolation, weights, replay.precision, replay.within) as copy:
+                _MicroBatch(copy, replay, outcome, stop, on_call).run(list(group))
+    return outcome
 
 
-class _Rerun:
+class _MicroBatch:
     def __init__(
-        self, shadow: Shadow, tracer: Tracer, on_call: Callable[[Forward], None] | None
+        self,
+        shadow: Shadow,
+        replay: Replay,
+        outcome: Outcome,
+        stop: tuple[int, Callable[..., None]] | None,
+        on_call: Callable[[Forward], None] | None,
     ) -> None:
-        self._shadow, self._tracer, self._on_call = shadow, tracer, on_call
+        self._shadow = shadow
+        self._replay = replay
+        self._outcome = outcome
+        self._on_call = on_call
+        self._tracer = Tracer(shadow)
+        self._tracer.stop = stop
         self._names = {id(module): name for name, module in shadow.modules.items()}
-        self._devices = surroundings.accelerators(shadow.weights.values())
+        self._devices = rng_autocast.accelerators(shadow.weights.values())
         self._thread = threading.current_thread()
-        self._outcome = Outcome()
 
-    def run(self, forwards: list[Forward], backward: bool) -> Outcome:
+    def run(self, calls: list[tuple[int, Forward]]) -> None:
         for name, weight in self._shadow.weights.items():
-            self._tracer.declare(weight, name, may_be_mask=True)
+            if is_within(name, self._replay.within):
+                self._tracer.declare(weight, name, may_be_mask=True)
         for module in self._shadow.modules.values() if self._on_call else ():
             module.register_forward_pre_hook(self._offer_call, with_kwargs=True)
         with torch_internals.global_module_hooks(self._before, self._after):
-            seeds = [self._forward(index, forward) for index, forward in enumerate(forwards)]
-            if backward:
-                self._backward([seed for own in seeds for seed in own])
-        return self._outcome
+            seeds = []
+            for index, forward in calls:
+                seeds += self._forward(index, forward, is_first=index == calls[0][0])
+            if seeds:
+                self._backward(seeds)
 
-    def _forward(self, index: int, forward: Forward) -> list[tuple[Tensor, Tensor | None]]:
+    def _forward(
+        self, index: int, forward: Forward, is_first: bool
+    ) -> list[tuple[Tensor, Tensor | None]]:
+        """Run one call, and return the outputs that backward starts from, with their gradients."""
         shadow, tracer, outcome = self._shadow, self._tracer, self._outcome
         if forward.layer not in shadow.modules:
             raise ReplayError(f"this model has no module named {forward.layer!r}")
         tracer.forward, self._running = index, forward
-        args, kwargs = shadow.prepare(forward, is_first=index == 0)
+        args, kwargs = shadow.prepare(forward, is_first)
         for name, buffer in shadow.buffers().items():
             tracer.declare(buffer, name, may_be_mask=True)
         for slot, tensor in enumerate(tensors_in((args, kwargs))):
             tracer.declare(tensor, f"{INPUT}{slot}", may_be_mask=slot > 0)
-        surroundings.set_random_state(forward.random)
-        autocast = surroundings.autocast(forward.autocast, self._devices)
-        with torch.set_grad_enabled(forward.grad_enabled), autocast, tracer:
+        shadow.isolation.set_random_state(forward.random)
+        autocast = {} if self._replay.precision else forward.autocast
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(forward.grad_enabled))
+            stack.enter_context(rng_autocast.autocast(autocast, self._devices))
+            if not self._replay.keeps_graph:
+                # Not `no_grad`, under which some modules take another path.
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _was_dropped))
+            stack.enter_context(tracer)
             outputs = tensors_in(shadow.modules[forward.layer](*args, **kwargs))
         outcome.in_output = outcome.in_output or self._accident(outputs)
         written = [b for b in shadow.buffers().values() if _is_new(tracer.birth_of(b))]
         outcome.in_buffer = outcome.in_buffer or self._accident(written)
-        slots = (slot for slot in forward.gradients if slot < len(outputs))
+        slots = [s for s in forward.gradients if self._replay.backward and s < len(outputs)]
         return [(outputs[s], forward.gradients[s]) for s in slots if outputs[s].requires_grad]
 
     def _backward(self, seeds: list[tuple[Tensor, Tensor | None]]) -> None:
-        leaves = [
-            t for t in (*self._shadow.weights.values(), *self._shadow.leaves) if t.requires_grad
-        ]
-        if not seeds or not leaves:
+        candidates = (*self._shadow.weights.values(), *self._shadow.leaves)
+        leaves = [tensor for tensor in candidates if tensor.requires_grad]
+        if not leaves:
             return
+        births: dict[int, Birth | None] = {}
+
+        def check_and_free(leaf: Tensor) -> None:
+            """Together the gradients would take as much memory as the weights."""
+            with torch_internals.unobserved():
+                births[id(leaf)] = births.get(id(leaf)) or self._accident(tensors_in(leaf.grad))
+            leaf.grad = None
+
         outputs = [output for output, _ in seeds]
         gradients = [self._seed(output, saved) for output, saved in seeds]
-        # Naming the leaves keeps gradients out of any tensor that is not the shadow's.
-        # Reentrant checkpointing does not allow that, and the tracer's checks stand in.
+        # Naming the leaves keeps gradients out of any tensor that is not the shadow's. Reentrant
+        # checkpointing does not allow that, so a graph of the training's must not be freed.
         inputs = None if _has_reentrant_checkpoint(outputs) else leaves
-        with self._tracer:
-            torch.autograd.backward(outputs, gradients, retain_graph=True, inputs=inputs)
-        reached = [leaf.grad for leaf in reversed(leaves) if leaf.grad is not None]
-        self._outcome.in_gradient = self._accident(reached)
+        retain_graph = inputs is None and not self._shadow.isolation.is_child
+        with contextlib.ExitStack() as stack:
+            for leaf in leaves:
+                stack.enter_context(leaf.register_post_accumulate_grad_hook(check_and_free))
+            stack.enter_context(self._tracer)
+            torch.autograd.backward(outputs, gradients, retain_graph=retain_graph, inputs=inputs)
+        last = next(filter(None, (births.get(id(leaf)) for leaf in reversed(leaves))), None)
+        self._outcome.in_gradient = self._outcome.in_gradient or last
 
     def _seed(self, output: Tensor, saved: Tensor | None) -> Tensor:
         if saved is None or saved.shape != output.shape:
             seed = torch.full_like(output, 1e-3)
-        else:
+        elif nonfinite_flags(saved):
             seed = saved.to(output).nan_to_num(0, 0, 0)
+        else:
+            seed = saved.to(output, copy=True)
             # What was saved is a total, which may include what another output sends back to this.
-            if not measure_all((saved,)).flags:
-                output.register_hook(lambda _: seed.clone())
+            output.register_hook(lambda _: seed.clone())
         self._tracer.declare(seed, "a gradient", may_be_mask=False)
         return seed
 
@@ -156,13 +252,11 @@ class _Rerun:
             return
         with torch_internals.unobserved():
             tensors = tensors_in(output)
-            batch = measure_all(tuple(tensors))
-            for slot in range(len(tensors)):
-                earlier = outcome.outputs.get((name, slot))
-                outcome.outputs[name, slot] = (
-                    earlier.join_call(batch[slot]) if earlier else batch[slot]
-                )
-            birth = self._accident(tensors) if batch.flags else None
+            for slot, tensor in enumerate(tensors):
+                size = outcome.outputs.get((name, slot), OutputSize()).including(tensor)
+                outcome.outputs[name, slot] = size
+            is_suspect = any(outcome.outputs[name, s].has_nonfinite for s in range(len(tensors)))
+            birth = self._accident(tensors) if is_suspect else None
             if birth is not None and birth not in outcome.in_any_layer:
                 outcome.in_any_layer.append(birth)
 
@@ -173,29 +267,19 @@ class _Rerun:
                 self._running,
                 layer=self._names[id(module)],
                 inputs=(args, kwargs),
-                random=self._running.random | surroundings.random_state(self._devices, False),
-                autocast=surroundings.autocast_state(self._devices),
+                random=self._running.random | rng_autocast.random_state(self._devices, False),
+                autocast=rng_autocast.autocast_state(self._devices),
                 gradients={0: None},
             )
             self._on_call(call)
 
 
-@contextlib.contextmanager
-def apart_from_training(model: nn.Module) -> Iterator[None]:
-    devices = surroundings.accelerators(model.parameters())
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch_internals.no_dispatch_modes())
-        stack.callback(surroundings.set_random_state, surroundings.random_state(devices, True))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.autograd.set_detect_anomaly(False))
-        stack.enter_context(surroundings.autocast({}, devices))
-        stack.enter_context(warnings.catch_warnings())
-        # The user has had the model's once. Filters bind all threads, so ours must get through.
-        warnings.filterwarnings("ignore", message="(?!tensorvitals: )")
-        stack.enter_context(aside.stepping_aside())
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
+def _drop(tensor: Tensor) -> None:
+    return None
+
+
+def _was_dropped(nothing: None) -> NoReturn:
+    raise RuntimeError("the tensors that backward needs were not kept")
 
 
 def _is_new(birth: Birth | None) -> bool:

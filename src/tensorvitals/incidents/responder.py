@@ -4,7 +4,9 @@ import dataclasses
 import functools
 import math
 import shlex
+import time
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,16 @@ import numpy as np
 from tensorvitals import torch_internals
 from tensorvitals.capture import parallel
 from tensorvitals.capture.plan import Plan
+from tensorvitals.capture.trees import tensors_in
 from tensorvitals.console import say, warn
-from tensorvitals.findings import Finding
+from tensorvitals.core.interrupts import reraise_interrupt
+from tensorvitals.debugging.tracing.limits import Limits
+from tensorvitals.debugging.tracing.rng_autocast import accelerators
+from tensorvitals.debugging.tracing.sandbox import Sandbox
+from tensorvitals.findings import Finding, of_rank
 from tensorvitals.incidents import files
 from tensorvitals.incidents.actions import Actor
-from tensorvitals.incidents.agreement import Agreement
+from tensorvitals.incidents.agreement import VOTE_SECONDS, Agreement
 from tensorvitals.incidents.blame import Blame
 from tensorvitals.incidents.investigation import Diagnosis, Recorded, bad_samples, investigate
 from tensorvitals.incidents.loss_graph import LossGraph
@@ -26,9 +33,12 @@ from tensorvitals.incidents.recall import Recall
 from tensorvitals.incidents.rerun import Subject
 from tensorvitals.incidents.scene import Scene
 from tensorvitals.incidents.shadow import named_weights
+from tensorvitals.incidents.tensor_files import OutOfTimeError
 from tensorvitals.journal import Journal
 from tensorvitals.records import NAN, ROW, SKIPPED, Fact
+from tensorvitals.rules.nonfinite import finding_before_replay
 from tensorvitals.store.layout import INCIDENTS_FOLDER
+from tensorvitals.torch_internals.distributed import shortest_timeout
 from tensorvitals.wording import short_path
 
 _SAVED_KINDS = ("nonfinite", "loss_spike")
@@ -56,6 +66,9 @@ class Responder:
         self._replayed: set[tuple[object, ...]] = set()
         self._replays: Counter[bool] = Counter()
         self._saved: Counter[str] = Counter()
+        self._began_at = 0.0  # when the current call of `settle` began
+        self._replay_limits: Limits | None = None  # shared by all replays of that call
+        self._pending: Finding | None = None  # stored for as long as its replay runs
 
     @property
     def is_skipping(self) -> bool:
@@ -100,6 +113,7 @@ class Responder:
         """Tell callbacks of what was found at the very end. There is nothing left to stop."""
         if self._blame is not None:
             self._blame.close()
+        self._began_at = time.monotonic()
         self._take_alarms(None, None)
         self._actor.close()
 
@@ -117,6 +131,8 @@ class Responder:
         if not self._outbreaks and not self._journal.new_alarms:
             return
         outbreaks, self._outbreaks = self._outbreaks, []
+        self._began_at = time.monotonic()
+        self._replay_limits = None
         self._take_alarms(None, None)
         for fact in outbreaks:
             diagnosis, scene = Diagnosis(fact.data), None
@@ -126,23 +142,28 @@ class Responder:
                 else:
                     scene = self.recall.scene()
                 if self._blame is None:
-                    diagnosis = self._diagnose(fact.data, scene)
+                    diagnosis = self._diagnose(fact.step, fact.data, scene)
                 else:
                     diagnosis = self._diagnose_among_ranks(self._blame, fact, scene)
+            except BaseException:
+                diagnosis.seen = diagnosis.seen | {"not_replayed": "it was interrupted"}
+                raise
             finally:  # the module-level finding is owed, whatever became of the replay
+                self._withdraw_pending()
                 self._journal.add_fact(Fact(fact.kind, fact.step, diagnosis.seen))
             self._take_alarms(diagnosis, scene)
+            self._save_if_postponed(fact.step, diagnosis, scene)
 
     def _diagnose_among_ranks(self, blame: Blame, fact: Fact, scene: Scene) -> Diagnosis:
         seen = blame.before_replay(fact)
         if seen["claim"] == "received":
             return Diagnosis(seen)
-        diagnosis = self._diagnose(seen, scene)
+        diagnosis = self._diagnose(fact.step, seen, scene)
         diagnosis.seen = blame.after_replay(diagnosis.seen)
         self._actor.is_cause |= diagnosis.seen["claim"] == "own" and seen["harm"] is not None
         return diagnosis
 
-    def _diagnose(self, seen: dict[str, Any], scene: Scene) -> Diagnosis:
+    def _diagnose(self, step: int, seen: dict[str, Any], scene: Scene) -> Diagnosis:
         culprit = self._loss_graph.culprit
         if seen.get("is_late"):  # read from the device when its step had passed
             return Diagnosis(seen)
@@ -150,7 +171,9 @@ class Responder:
             return Diagnosis(seen | bad_samples(scene, seen))
         diagnosis = Diagnosis(seen)
         if self._deserves_replay(seen):
-            diagnosis = investigate(Subject(self._model), scene, seen, self._recorded(seen["mode"]))
+            self._store_pending(step, seen)
+            subject = Subject(self._model, self._sandbox(scene, seen))
+            diagnosis = investigate(subject, scene, seen, self._recorded(seen["mode"]))
             if not diagnosis.seen.keys() & {"not_replayed", "parted_at"}:
                 diagnosis.seen = {k: v for k, v in diagnosis.seen.items() if k not in _BLIND_SPOTS}
         if (weight := diagnosis.seen.get("bad_state")) and self._came_unseen():
@@ -166,6 +189,45 @@ class Responder:
             if not seen.get("overflowed") or culprit.breaks_domain:
                 diagnosis.seen = seen | found
         return diagnosis
+
+    def _sandbox(self, scene: Scene, seen: dict[str, Any]) -> Sandbox:
+        inputs = tensors_in([forward.inputs for forward in scene.forwards])
+        if self._replay_limits is None:
+            devices = accelerators([*self._model.parameters(), *inputs])
+            self._replay_limits = Limits.for_diagnosis(devices, self.recall.step_seconds())
+        is_ruined = seen["mode"] == "train" and seen["harm"] is not None
+        is_allowed = is_ruined or self._limits.replay is True
+        return Sandbox(self._model, inputs, self._replay_limits, allow_in_process=is_allowed)
+
+    def _store_pending(self, step: int, seen: dict[str, Any]) -> None:
+        """Put what is known on disk, in case the process is killed during the replay."""
+        journal = self._journal
+        seen = seen | {"not_replayed": "the replay did not finish"}
+        finding = of_rank(finding_before_replay(step, seen), journal.rank, journal.is_among_several)
+        if (finding.kind, finding.step, finding.where) not in journal.findings:
+            self._pending = finding
+            journal.writer.add_event(
+                "pending_fact", {"kind": finding.kind, "step": step, "data": seen}
+            )
+            journal.writer.add_finding(finding)
+            journal.writer.disk_answers()
+
+    def _withdraw_pending(self) -> None:
+        """The replay may have moved the finding to another module, or cleared it."""
+        if self._pending is not None:
+            self._journal.writer.withdraw_finding(self._pending)
+            self._pending = None
+
+    def _save_if_postponed(self, step: int, diagnosis: Diagnosis, scene: Scene) -> None:
+        """Save the step of a note too, if only a replay in another process can tell more."""
+        finding = self._journal.findings.get(("nonfinite", step, diagnosis.seen["where"]))
+        if finding is None or finding.is_alarm or not diagnosis.seen.get("postponed"):
+            return
+        # Counted apart, so that notes cannot use up the incidents of alarms.
+        if self._saved["note"] < self._limits.max_count:
+            self._saved["note"] += 1
+            say(f"Note: {finding}")
+            self._save(finding, diagnosis, scene)
 
     def _came_unseen(self) -> bool:
         """Whether a bad weight may be the work of a step that was not recorded."""
@@ -225,21 +287,36 @@ class Responder:
                 incident = within_limits(
                     incident, self._limits, diagnosis.culprit_call, self.recall.settings()
                 )
-                folder = journal.writer.path / INCIDENTS_FOLDER
-                path = files.save(incident, folder, journal.recent_rows(), journal.series)
+                path = self._write(incident)
         except Exception as error:
-            is_disk = isinstance(error, OSError) or "I/O error" in str(error)  # of safetensors
-            (journal.writer.warn_of_disk if is_disk else warn)(
+            reraise_interrupt(error)
+            (journal.writer.warn_of_disk if isinstance(error, OSError) else warn)(
                 f"the incident of step {finding.step} could not be saved ({error}). "
                 "Training goes on, and the finding is kept."
             )
             return finding
         self._keep_guilty_samples(finding, diagnosis.seen, scene)
+        command = f"Next: tensorvitals replay {shlex.quote(short_path(path))}"
         if incident.op is not None:
-            say(f"Next: tensorvitals replay {shlex.quote(short_path(path))}")
+            say(command)
+        elif diagnosis.seen.get("postponed") and incident.scene.gap is None:
+            say(f"{command} --model MODULE:FACTORY")
         else:
             say(f"The step is saved in {short_path(path)}")
         return journal.amend(dataclasses.replace(finding, incident=str(path)))
+
+    def _write(self, incident: files.Incident) -> Path:
+        journal = self._journal
+        rest = journal.writer.path / INCIDENTS_FOLDER, journal.recent_rows(), journal.series
+        timeout = shortest_timeout()
+        seconds = math.inf if timeout is None else min(timeout / 2, 0.75 * VOTE_SECONDS)
+        try:
+            return files.save(incident, *rest, self._began_at + seconds)
+        except OutOfTimeError:
+            reason = "its weights were not saved, because the other ranks were waiting"
+            scene = Scene([], [], incident.scene.batch_dim, reason)
+            incident = dataclasses.replace(incident, scene=scene, weights={}, left_out=reason)
+            return files.save(incident, *rest)
 
     def _keep_guilty_samples(self, finding: Finding, seen: dict[str, Any], scene: Scene) -> None:
         if not self._limits.save_batches or not (
@@ -252,6 +329,7 @@ class Responder:
             with torch_internals.unobserved():
                 guilty.keep(self._journal.writer, finding, seen, scene, self._limits.max_bytes)
         except Exception as error:
+            reraise_interrupt(error)
             warn(
                 f"the guilty samples of step {finding.step} could not be kept ({error}). "
                 "The incident itself is saved."

@@ -20,6 +20,8 @@ class Forward:
     micro_batch: int = 0
     grad_enabled: bool = True
     sample_ids: list[Any] | None = None
+    # The states of generators that the modules hold, by their paths from the model.
+    generators: dict[Any, Any] = field(default_factory=dict)
     # Of the outputs, by slot, without the loss scale. None: there was one, too large to hold.
     gradients: dict[int, Tensor | None] = field(default_factory=dict)
 

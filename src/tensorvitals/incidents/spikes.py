@@ -1,6 +1,5 @@
 """Replays a loss spike beside the batch before it, to see what in it stands out."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +9,7 @@ from tensorvitals.capture.trees import tensors_in
 from tensorvitals.errors import ReplayError
 from tensorvitals.findings import Finding
 from tensorvitals.incidents.files import Incident
-from tensorvitals.incidents.rerun import Outcome, Subject, rerun
+from tensorvitals.incidents.rerun import Outcome, Replay, Subject, rerun
 from tensorvitals.incidents.scene import Forward, Scene
 from tensorvitals.rules.nonfinite_wording import list_samples
 
@@ -30,7 +29,7 @@ def replay_spike(incident: Incident, subject: Subject) -> Finding:
     if not scene.previous:
         raise ReplayError("the batch before it was not saved, so there is nothing to compare with")
     now, before = (
-        rerun(subject, part, backward=False) for part in (scene.forwards, scene.previous)
+        rerun(subject, Replay(part, backward=False)) for part in (scene.forwards, scene.previous)
     )
     jump = _first_jump(now, before)
     if jump is None:
@@ -69,12 +68,10 @@ def standing_out(scene: Scene) -> Outliers | None:
 
 
 def _first_jump(now: Outcome, before: Outcome) -> tuple[str, float] | None:
-    for key, moments in now.outputs.items():
+    for key, size in now.outputs.items():
         usual = before.outputs.get(key)
-        if usual is not None and usual.squares and moments.finite:
-            ratio = math.sqrt(moments.squares / moments.finite / (usual.squares / usual.finite))
-            if ratio > _JUMP:
-                return key[0], ratio
+        if usual is not None and usual.squares and (ratio := size.rms / usual.rms) > _JUMP:
+            return key[0], ratio
     return None
 
 

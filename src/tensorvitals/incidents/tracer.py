@@ -4,7 +4,6 @@ import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 import torch
@@ -12,10 +11,11 @@ from torch import Tensor
 
 from tensorvitals import torch_internals
 from tensorvitals.capture.trees import tensors_in
+from tensorvitals.debugging.tracing.rng_autocast import source_of, users_frame
+from tensorvitals.debugging.tracing.sandbox import SharedWriteError
 from tensorvitals.errors import ReplayError
 from tensorvitals.incidents.shadow import Shadow
-from tensorvitals.incidents.surroundings import source_of, users_frame
-from tensorvitals.records import NAN, NEGATIVE_INF
+from tensorvitals.records import NAN, NEGATIVE_INF, flags_of_number
 from tensorvitals.stats.measure import measure_all
 
 _FILLS = re.compile(r"fill|full|scalar_tensor|lift_fresh|where|scatter|index_put|constant_pad")
@@ -28,7 +28,7 @@ COMMUNICATES = "it communicates with other ranks"
 class Site:
     """One op of a replayed forward."""
 
-    index: int  # among all the ops of the replay
+    index: int  # among the ops of its micro-batch that are no views
     op: str
     layer: str
     source: str | None
@@ -50,12 +50,12 @@ class Birth:
 class Tracer(torch_internals.DispatchMode):
     """Also raises ReplayError ahead of any op that could affect the training."""
 
-    def __init__(self, shadow: Shadow, outside: FrameType) -> None:
+    def __init__(self, shadow: Shadow) -> None:
         super().__init__()
         self.layers: list[str] = []  # the modules now running, outermost first
         self.forward = 0
         self.stop: tuple[int, Callable[..., None]] | None = None  # call this before that op
-        self._shadow, self._outside = shadow, outside
+        self._shadow = shadow
         self._count = 0
         self._births: dict[int | None, Birth | None] = {}  # by storage
         self._sites: dict[int, Site] = {}  # by the number of the autograd node made there
@@ -64,7 +64,7 @@ class Tracer(torch_internals.DispatchMode):
     def declare(self, tensor: Tensor, name: str, may_be_mask: bool) -> None:
         """Name a tensor that exists before the forward."""
         storage = torch_internals.storage_id(tensor)
-        if self._births.get(storage) is None and (flags := _flags(tensor)):
+        if self._births.get(storage) is None and (flags := nonfinite_flags(tensor)):
             is_mask = may_be_mask and flags == NEGATIVE_INF
             site = Site(-1, "", "", None, self.forward)
             self._births[storage] = Birth(site, flags, is_mask=is_mask, held_by=name)
@@ -78,23 +78,26 @@ class Tracer(torch_internals.DispatchMode):
             self.declare(tensor, "a tensor from outside the model", may_be_mask=True)
         birth = self._births[storage]
         # A view may lie in a sound part of its storage.
-        return birth if birth is not None and _flags(tensor) else None
+        return birth if birth is not None and nonfinite_flags(tensor) else None
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = self._with_own_generator(kwargs or {})
+        args, kwargs = self._with_own_generators(args, kwargs or {})
         inputs, written = tensors_in((args, kwargs)), written_by(op, args, kwargs)
-        self._refuse_side_effects(op, inputs, written)
-        index, self._count = self._count, self._count + 1
+        self._check_op(op, kwargs, inputs, written)
         name = op_name(op)
-        if self.stop is not None and self.stop[0] == index:
-            self.stop[1](op, args, kwargs, users_frame(self._outside))
+        # Saving a tensor for backward can add a view op, so views do not count.
+        is_view = op.is_view and name != "lift_fresh"
+        index = self._count
+        self._count += not is_view
+        if self.stop is not None and self.stop[0] == index and not is_view:
+            self.stop[1](op, args, kwargs, users_frame())
         node = None if torch.is_grad_enabled() else torch_internals.running_node()
         # Autograd has made this op's node already, if it gets one.
         if node is None and (number := torch_internals.next_node_number() - 1) not in self._sites:
             self._sites[number] = self._site(index, name)
-        if op.is_view and name != "lift_fresh":
+        if is_view:
             return op(*args, **kwargs)
 
         causes = [] if name == "lift_fresh" else list(filter(None, map(self.birth_of, inputs)))
@@ -106,7 +109,7 @@ class Tracer(torch_internals.DispatchMode):
             if storage not in existing:
                 self._shadow.owned.add(storage)
                 self._births[storage] = None
-            if "empty" not in name and (flags := _flags(tensor)):
+            if "empty" not in name and (flags := nonfinite_flags(tensor)):
                 is_clean = False
                 inherited = _inherited(causes, name, flags)
                 self._births[storage] = inherited or self._new_birth(index, name, flags, node)
@@ -133,27 +136,36 @@ class Tracer(torch_internals.DispatchMode):
         return Site(index, name, layer, self._source(), self.forward)
 
     def _source(self) -> str | None:
-        return source_of(users_frame(self._outside))
+        return source_of(users_frame())
 
-    def _refuse_side_effects(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
+    def _check_op(
+        self, op: Any, kwargs: dict[str, Any], inputs: list[Tensor], written: list[Tensor]
+    ) -> None:
+        """Raise if the experiment is past its limits, or the op could affect the training."""
+        isolation = self._shadow.isolation
+        isolation.before_op(op, inputs, kwargs.get("device"))
         if op.namespace in _COLLECTIVES:
             layer = self.layers[-1] if self.layers else ""
             raise ReplayError(f"{COMMUNICATES}, in {layer}" if layer else COMMUNICATES)
         if any(id(tensor) in self._shadow.originals for tensor in inputs):
             raise ReplayError("it reaches the weights in training through a closure or a global")
-        for tensor in written:
+        for tensor in () if isolation.is_child else written:
             storage = torch_internals.storage_id(tensor)
             if storage is not None and storage not in self._shadow.owned:
-                raise ReplayError("it writes to a tensor that the training also uses")
+                raise SharedWriteError("it writes to a tensor that the training also uses")
 
-    def _with_own_generator(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        generator = kwargs.get("generator")
-        if generator is None:
-            return kwargs
-        twin = self._generators.setdefault(
-            torch_internals.generator_id(generator), generator.clone_state()
-        )
-        return kwargs | {"generator": twin}
+    def _with_own_generators(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Replace each generator that is not the copy's own by a clone."""
+
+        def own(value: Any) -> Any:
+            if not isinstance(value, torch.Generator):
+                return value
+            key = torch_internals.generator_id(value)
+            if key in self._shadow.generator_ids:
+                return value
+            return self._generators.setdefault(key, value.clone_state())
+
+        return tuple(map(own, args)), {name: own(value) for name, value in kwargs.items()}
 
 
 def op_name(op: Any) -> str:
@@ -177,8 +189,21 @@ def _inherited(causes: list[Birth], name: str, flags: int) -> Birth | None:
     return causes[0] if causes and (flags == NEGATIVE_INF or not causes[0].is_mask) else None
 
 
-def _flags(tensor: Tensor) -> int:
-    return measure_all((tensor,)).flags if tensor.is_floating_point() or tensor.is_complex() else 0
+def nonfinite_flags(tensor: Tensor) -> int:
+    """Return which kinds of non-finite value a tensor has. On a device, NaN hides the others."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return 0
+    if not is_plain_on_device(tensor):
+        return measure_all((tensor,)).flags
+    low, high = torch.stack(tensor.detach().aminmax()).tolist()
+    return flags_of_number(low) | flags_of_number(high)
+
+
+def is_plain_on_device(tensor: Tensor) -> bool:
+    """Return whether one reduction can read it. `measure_all` takes hundreds of kernels there."""
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested and tensor.numel() > 0
+    is_float = tensor.is_floating_point() and tensor.element_size() > 1
+    return is_dense and is_float and not (tensor.is_cpu or tensor.is_meta)
 
 
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

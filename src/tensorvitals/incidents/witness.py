@@ -1,6 +1,5 @@
 """Sees each weight's gradient as this rank made it, before it is reduced with the others'."""
 
-import contextlib
 import functools
 import weakref
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from tensorvitals import torch_internals
 from tensorvitals.capture.inventory import Places, ShardedPlaces
+from tensorvitals.core import interrupts
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments
 from tensorvitals.torch_internals import distributed
@@ -88,5 +88,5 @@ class Witness:
 def _testify(witness: weakref.ref[Witness], index: int, is_gathered: bool, gradient: Any) -> None:
     if not is_compiling() and gradient is not None and (alive := witness()) is not None:
         # Without this one gradient, the blame is only less sure.
-        with contextlib.suppress(Exception):
+        with interrupts.suppress(Exception):
             alive.see(index, is_gathered, gradient)

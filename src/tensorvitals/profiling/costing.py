@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from tensorvitals import torch_internals
 from tensorvitals.analysis.performance.costs import Costs, of_graph
@@ -27,7 +26,8 @@ def cost(model: nn.Module, /, *args: Any, **kwargs: Any) -> Costs:
         raise UsageError(
             f"cost() takes a torch.nn.Module and then its inputs, not a {type(model).__name__}."
         )
-    return of_graph(ops.trace(model, [(ops.call_of("", model, args, kwargs), 1)]))
+    calls = [(ops.call_of("", model, args, kwargs), 1.0)]
+    return of_graph(ops.trace(model, calls, allow_in_process=True))
 
 
 class CostProbe:
@@ -35,8 +35,9 @@ class CostProbe:
 
     section = "cost"
 
-    def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
+    def __init__(self, model: nn.Module, allow_in_process: bool) -> None:
         self._model = model
+        self._allow_in_process = allow_in_process
         self._names = {id(module): name for name, module in named_layers(model)}
         self._calls: dict[str, Forward] = {}  # the first of each module that is called from outside
         self._sizes: Counter[str] = Counter()
@@ -67,7 +68,7 @@ class CostProbe:
             for name, call in self._calls.items()
         ]
         try:
-            graph = ops.trace(self._model, calls)
+            graph = ops.trace(self._model, calls, self._allow_in_process)
         except UsageError as error:
             return {"not_traced": str(error)}
         with torch_internals.no_dispatch_modes():

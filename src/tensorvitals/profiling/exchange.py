@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
 from tensorvitals.profiling.events import ID, KERNEL, OP, Event
 from tensorvitals.profiling.marks import OWN, PREFIX
@@ -40,7 +39,7 @@ class _Pass:
 class ExchangeProbe:
     section = "exchange"
 
-    def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
+    def __init__(self, model: nn.Module, allow_in_process: bool) -> None:
         wrappers = (one for one in model.modules() if isinstance(one, DistributedDataParallel))
         self._ddp = next(wrappers, None)
         self._parameters = _exchanged(model, self._ddp)

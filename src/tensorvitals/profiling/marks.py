@@ -3,7 +3,6 @@
 No hook is added or replaced, since torch.compile would then compile again.
 """
 
-import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 
 from tensorvitals import torch_internals
 from tensorvitals.capture.calls import Calls
+from tensorvitals.core import interrupts
 from tensorvitals.profiling.likeness import Likeness
 from tensorvitals.torch_internals import profiler
 from tensorvitals.torch_internals.dynamo import never_compiled
@@ -84,7 +84,7 @@ class Marks:
     def _entered(self, call: list[Any]) -> None:
         self._trains &= len(self._stack) > 1
         if self._trains:
-            with contextlib.suppress(Exception):  # no guard of the watcher's is around us here
+            with interrupts.suppress(Exception):  # no guard of the watcher's is around us here
                 self._note_inputs(call[0].name, call[1:3])
         if len(self._stack) > 1 or torch_internals.backward_id() != -1:
             self._begin(call, MODULE, call[0].name)

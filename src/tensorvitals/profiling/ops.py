@@ -1,9 +1,8 @@
 """Traces a forward and a backward, on a shadow of the model, into the graph of docs/format.md."""
 
-import sys
+import functools
 import threading
 from collections import Counter
-from types import FrameType
 from typing import Any
 
 import torch
@@ -12,12 +11,13 @@ from torch import Tensor, nn
 from tensorvitals import torch_internals
 from tensorvitals.capture.inventory import named_layers
 from tensorvitals.capture.trees import tensors_in
+from tensorvitals.debugging.tracing import rng_autocast
+from tensorvitals.debugging.tracing.limits import Limits
+from tensorvitals.debugging.tracing.sandbox import Isolation, ModelError, NotIsolatedError, Sandbox
 from tensorvitals.errors import ReplayError, UsageError
 from tensorvitals.graph.flow import Flow, Port
 from tensorvitals.graph.tracing import copied_inputs
-from tensorvitals.incidents import surroundings
 from tensorvitals.incidents.nests import to_json
-from tensorvitals.incidents.rerun import apart_from_training
 from tensorvitals.incidents.scene import Forward
 from tensorvitals.incidents.tracer import Tracer, op_name, written_by
 from tensorvitals.profiling import formulas
@@ -32,35 +32,46 @@ _MAX_REAL_WEIGHT_BYTES = 1 << 30
 def call_of(layer: str, model: nn.Module, args: Any, kwargs: Any) -> Forward:
     """Describe a call with the modes that are in force now."""
     in_eval_mode = [name for name, module in named_layers(model) if not module.training]
-    autocast = surroundings.autocast_state(surroundings.accelerators(model.parameters()))
+    autocast = rng_autocast.autocast_state(rng_autocast.accelerators(model.parameters()))
     call = Forward(layer, (args, kwargs), {}, in_eval_mode, {}, autocast, call_site=None)
     call.grad_enabled = torch.is_grad_enabled()
     return call
 
 
-def trace(model: nn.Module, calls: list[tuple[Forward, float]]) -> dict[str, Any]:
+def trace(
+    model: nn.Module, calls: list[tuple[Forward, float]], allow_in_process: bool
+) -> dict[str, Any]:
     """Each call comes with how often it runs. Raises UsageError if the model cannot be traced."""
     held = [*model.parameters(), *model.buffers()]
     if any(map(nn.parameter.is_lazy, held)):
         raise UsageError("The model has lazy layers with no weights yet. Call it once first.")
     held += tensors_in([call.inputs for call, _ in calls])
-    devices = surroundings.accelerators(held)
+    devices = rng_autocast.accelerators(held)
     device = devices[0] if devices else torch.device("cpu")
 
-    def attempt(has_values: bool) -> dict[str, Any]:
-        with apart_from_training(model), fakes.unlogged():
-            shadow = ValueShadow(model) if has_values else ShapeShadow(model, device)
-            tracer = _OpTracer(shadow, sys._getframe())
+    sandbox = Sandbox(model, held, Limits.for_request(), allow_in_process=allow_in_process)
+
+    def experiment(has_values: bool, isolation: Isolation) -> dict[str, Any]:
+        copy = (
+            ValueShadow(model, isolation) if has_values else ShapeShadow(model, isolation, device)
+        )
+        with fakes.unlogged(), copy:
+            tracer = _OpTracer(copy)
             for call, runs in calls:
                 tracer.run(call, runs, devices)
-        return tracer.graph() | {"device": str(device), "from_shapes": not has_values}
+            return tracer.graph() | {"device": str(device), "from_shapes": not has_values}
 
     try:
-        return attempt(has_values=False)
-    except Exception as error:
+        return sandbox.run(functools.partial(experiment, False))
+    except ModelError as error:
         failure = _explained(error)
-        if isinstance(error, ReplayError):
-            raise UsageError(f"{failure} Pass a part of it, or a plain copy.") from error
+    except NotIsolatedError as error:
+        raise UsageError(
+            f"{_explained(error)} Call vitals.profiling.cost(model, *inputs) yourself, or watch "
+            "with incidents=vitals.Incidents(replay=True)."
+        ) from error
+    except ReplayError as error:
+        raise UsageError(f"{_explained(error)} Pass a part of it, or a plain copy.") from error
     if any(tensor.is_meta for tensor in held):
         raise UsageError(
             f"{failure} If its path depends on values, meta tensors have none: "
@@ -69,16 +80,16 @@ def trace(model: nn.Module, calls: list[tuple[Forward, float]]) -> dict[str, Any
     if sum(weight.nbytes for weight in model.parameters()) > _MAX_REAL_WEIGHT_BYTES:
         raise UsageError(f"{failure} It is too large to run again with values: pass a part of it.")
     try:
-        return attempt(has_values=True)
-    except Exception as error:
+        return sandbox.run(functools.partial(experiment, True))
+    except ReplayError as error:
         raise UsageError(_explained(error)) from error
 
 
-def _explained(error: Exception) -> str:
-    if isinstance(error, ReplayError):
+def _explained(error: ReplayError) -> str:
+    if not isinstance(error, ModelError):
         return f"The model cannot be traced, because {error}."
-    first_line = str(error).strip().partition("\n")[0].rstrip(".")
-    return f"With these inputs the model raised {type(error).__name__}: {first_line}."
+    first_line = error.args[0].partition("\n")[0].rstrip(".")
+    return f"With these inputs the model raised {first_line}."
 
 
 class _OpTracer(Tracer):
@@ -86,8 +97,8 @@ class _OpTracer(Tracer):
 
     _shadow: ValueShadow
 
-    def __init__(self, shadow: ValueShadow, outside: FrameType) -> None:
-        super().__init__(shadow, outside)
+    def __init__(self, shadow: ValueShadow) -> None:
+        super().__init__(shadow)
         self._flow = Flow()
         self._ops: list[dict[str, Any]] = []
         self._tensors: list[dict[str, Any]] = []
@@ -110,7 +121,7 @@ class _OpTracer(Tracer):
         with torch_internals.global_module_hooks(self._before, self._after):
             with (
                 torch.set_grad_enabled(call.grad_enabled),
-                surroundings.autocast(call.autocast, devices),
+                rng_autocast.autocast(call.autocast, devices),
                 torch.autograd.graph.saved_tensors_hooks(self._keep, lambda tensor: tensor),
                 self,
             ):
@@ -150,9 +161,9 @@ class _OpTracer(Tracer):
             return op(*args, **(kwargs or {}))
         if len(self._ops) >= _MAX_OPS:
             raise ReplayError(f"it runs more than {_MAX_OPS:,} ops")
-        kwargs = self._with_own_generator(kwargs or {})
+        args, kwargs = self._with_own_generators(args, kwargs or {})
         inputs, written = tensors_in((args, kwargs)), written_by(op, args, kwargs)
-        self._refuse_side_effects(op, inputs, written)
+        self._check_op(op, kwargs, inputs, written)
         module, source = self._place()
         read = {id(tensor): self._index(tensor) for tensor in inputs}
         writers = {self._tensors[int(at)]["op"] for t in inputs for at, _ in self._flow.sources(t)}

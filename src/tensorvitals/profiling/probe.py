@@ -3,7 +3,6 @@
 from typing import Any, Protocol
 
 from torch import nn
-from torch.optim import Optimizer
 
 
 class Probe(Protocol):
@@ -11,8 +10,11 @@ class Probe(Protocol):
 
     section: str  # the name that its result is stored under
 
-    def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
-        """`model` is as it was given to `watch`, with any wrapper such as DDP."""
+    def __init__(self, model: nn.Module, allow_in_process: bool) -> None:
+        """`model` is as it was given to `watch`, with any wrapper such as DDP.
+
+        `allow_in_process` is what a probe that runs the model again passes to the sandbox.
+        """
 
     def step_begins(self) -> None: ...
 

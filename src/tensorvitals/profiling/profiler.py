@@ -9,6 +9,7 @@ from tensorvitals.capture.inventory import Layer
 from tensorvitals.capture.plan import Plan
 from tensorvitals.capture.sink import Watched
 from tensorvitals.console import say, warn
+from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.errors import UsageError
 from tensorvitals.journal import Journal
 from tensorvitals.profiling.wishes import Wish, check_steps
@@ -20,8 +21,9 @@ if TYPE_CHECKING:
 
 
 class Profiler:
-    def __init__(self, plan: Plan, journal: Journal) -> None:
+    def __init__(self, plan: Plan, journal: Journal, allow_in_process: bool) -> None:
         self._plan, self._journal = plan, journal
+        self._allow_in_process = allow_in_process
         # What comes from the script waits here too, so that a step has only one thing to look at.
         self.wanted: Any = journal.writer.requests["profile"]
         self._session: Session | None = None
@@ -119,7 +121,8 @@ class Profiler:
         if (obstacle := self._obstacle()) is not None:
             warn(f"no profile is taken at step {step}. {obstacle} All else is recorded.")
             return
-        self._wish, self._session = wish, Session(self._plan, watched, step, self._give_way)
+        self._wish = wish
+        self._session = Session(self._plan, watched, step, self._give_way, self._allow_in_process)
         # Said beforehand, so that the rules know of it by the time that they judge these steps.
         self._journal.add_fact(Fact("profiled", step, {"last_step": step + wish.steps - 1}))
 
@@ -144,6 +147,7 @@ class Profiler:
             else:
                 self._journal.writer.add_profile(session.result(self._wish.request))
         except Exception as error:
+            reraise_interrupt(error)
             warn(f"the profile is lost ({type(error).__name__}: {error}). All else is recorded.")
         finally:
             session.close()

@@ -1,6 +1,5 @@
 """One deep profile, from the first of its steps to what is stored."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from tensorvitals.capture.inventory import Layer
 from tensorvitals.capture.plan import Plan
 from tensorvitals.capture.sink import Watched
 from tensorvitals.console import warn
+from tensorvitals.core import interrupts
 from tensorvitals.profiling import events, times, viewing
 from tensorvitals.profiling.costing import CostProbe
 from tensorvitals.profiling.exchange import ExchangeProbe
@@ -25,7 +25,12 @@ class Session:
     """Records from when it is made until `stop`, which must come on the same thread."""
 
     def __init__(
-        self, plan: Plan, watched: Watched, step: int, give_way: Callable[[], None]
+        self,
+        plan: Plan,
+        watched: Watched,
+        step: int,
+        give_way: Callable[[], None],
+        allow_in_process: bool,
     ) -> None:
         self.steps = range(step, step)  # those that have ended
         self.thread = threading.get_ident()
@@ -40,7 +45,7 @@ class Session:
         self.marks = Marks(watched.calls, watched.own_work())
         for kind in PROBES:
             try:
-                self._probes.append(kind(plan.inventory.model, plan.optimizers))
+                self._probes.append(kind(plan.inventory.model, allow_in_process))
             except Exception as error:
                 _warn_of(kind.section, error)
 
@@ -94,11 +99,12 @@ class Session:
                 _warn_of(probe.section, error)
                 self._probes.remove(probe)
                 if event != "close":
-                    with contextlib.suppress(Exception):
+                    with interrupts.suppress(Exception):
                         probe.close()
 
 
 def _warn_of(section: str, error: Exception) -> None:
+    interrupts.reraise_interrupt(error)
     warn(
         f"the profile will lack its section {section!r} ({type(error).__name__}: {error}). "
         "Training goes on, and so does the rest of the profile."

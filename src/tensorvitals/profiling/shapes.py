@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from tensorvitals import torch_internals
 from tensorvitals.capture.trees import tensors_in
+from tensorvitals.debugging.tracing.sandbox import Isolation
 from tensorvitals.incidents.shadow import Shadow
 from tensorvitals.torch_internals import fakes
 
@@ -17,15 +18,15 @@ _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 class ValueShadow(Shadow):
     """Runs ops for real, for a model whose path depends on its values."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, isolation: Isolation) -> None:
         self.storages: set[int | None] = set()  # of every tensor that was copied or shared
-        super().__init__(model, {})
+        super().__init__(model, isolation)
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
         return op(*args, **kwargs)
 
-    def _copy_tensor(self, tensor: Tensor) -> Tensor:
-        twin = super()._copy_tensor(tensor)
+    def _copy_tensor(self, tensor: Tensor, widen: bool, is_weight: bool = False) -> Tensor:
+        twin = super()._copy_tensor(tensor, widen, is_weight)
         self.storages.add(torch_internals.storage_id(twin))
         return twin
 
@@ -37,11 +38,11 @@ class ShapeShadow(ValueShadow):
     branch on those, and keep them in global caches, where a fake one would break the training.
     """
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, isolation: Isolation, device: torch.device) -> None:
         self._mode, self._device = fakes.new_mode(), device
         # Real tensors that a fake one was written into. Holding them keeps their ids theirs.
         self._unknown: dict[int | None, Tensor] = {}
-        super().__init__(model)
+        super().__init__(model, isolation)
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
         if kwargs.get("device") == torch.device("meta"):
@@ -63,11 +64,11 @@ class ShapeShadow(ValueShadow):
     def _has_values(self, tensor: Tensor) -> bool:
         return not fakes.is_fake(tensor) and torch_internals.storage_id(tensor) not in self._unknown
 
-    def _copy_tensor(self, tensor: Tensor) -> Tensor:
+    def _copy_tensor(self, tensor: Tensor, widen: bool, is_weight: bool = False) -> Tensor:
         is_number = tensor.dim() == 0 and not tensor.requires_grad
         stays_real = (is_number or not tensor.is_floating_point()) and not tensor.is_meta
         if stays_real or torch_internals.has_own_dispatch(tensor):
-            return super()._copy_tensor(tensor)
+            return super()._copy_tensor(tensor, widen, is_weight)
         device = self._device if tensor.is_meta else tensor.device
         with self._mode:
             twin = torch.empty_strided(

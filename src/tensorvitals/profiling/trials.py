@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from tensorvitals.debugging.tracing.rng_autocast import usable_device
 from tensorvitals.errors import ReadError
-from tensorvitals.incidents.nests import from_json, usable_device
+from tensorvitals.incidents.nests import from_json
 from tensorvitals.profiling.formulas import family_of
 from tensorvitals.profiling.peaks import seconds_of
 

@@ -82,7 +82,8 @@ class NonFinite(Rule):
         if seen["flags"] == NEGATIVE_INF and (on_purpose or not seen.get("builtin")):
             return None  # masked scores
         by_design = on_purpose or seen.get("fed_mask") or fact.step == self._first_step
-        return "note" if by_design else "warning"
+        # Only a replay can tell whether it was removed on purpose.
+        return "note" if by_design or "not_replayed" in seen else "warning"
 
     def _loss(self, step: int, name: str, value: float) -> Iterator[Finding]:
         was_finite = name in self._last_finite
@@ -107,6 +108,12 @@ class NonFinite(Rule):
         if self._reported.get(place) not in (severity, "error"):
             self._reported[place] = severity
             yield finding_of(step, severity, seen)
+
+
+def finding_before_replay(step: int, seen: dict[str, Any]) -> Finding:
+    """Return the finding that stands if the process is killed during the replay."""
+    harmful = "warning" if seen["mode"] == "eval" else "error"
+    return finding_of(step, "note" if seen["harm"] is None else harmful, seen)
 
 
 def finding_of(step: int, severity: str, seen: dict[str, Any]) -> Finding:

@@ -50,7 +50,7 @@ def message(step: int, seen: Seen) -> str:
     lines = [f"{what} at step {step}, {_birthplace(seen)}", *_at_fault(seen)]
     if seen.get("claim") == "unsure":
         lines[1:] = ["Values from other ranks come in there, so it may have begun on one of them."]
-    lines += [_harm(seen), _cause(seen), _replay_trouble(seen)]
+    lines += [_harm(seen), _cause(seen), _skipped(seen), _replay_trouble(seen)]
     return "\n".join(filter(None, lines))
 
 
@@ -66,7 +66,9 @@ def advice(seen: Seen) -> str:
     if seen["harm"] == "buffer":
         return "keep normalisation layers in float32, and look for outliers in this batch."
     if seen.get("recurs") is False and seen["phase"] != "backward":
-        return "check your hooks and anything random or global; if it is none of those, the device."
+        if seen.get("is_exact"):
+            return "try torch.use_deterministic_algorithms(True), and another device."
+        return "check your hooks, and anything random or global that the forward reads."
     if seen.get("resurfaced"):
         return "keep the unused branch finite too: clamp or mask its operand before the op."
     for ops, fix in _FIXES.items():
@@ -190,10 +192,19 @@ def _cause(seen: Seen) -> str:
     if seen.get("previous_passes"):
         parts.append("The previous batch passes with the same weights.")
     elif seen.get("previous_passes") is False:
-        parts.append("It is in the weights or the model's state: the previous batch fails too.")
+        parts.append(
+            "The previous batch fails too: it is in the weights, the state or the random numbers."
+        )
     if seen.get("passes_in") == "float64":
         parts.append("It passes in float64.")
     return " ".join(parts)
+
+
+def _skipped(seen: Seen) -> str:
+    by_reason: dict[str, list[str]] = {}
+    for experiment, reason in seen.get("skipped", {}).items():
+        by_reason.setdefault(reason, []).append(experiment)
+    return " ".join(f"Skipped {' and '.join(names)}: {why}." for why, names in by_reason.items())
 
 
 def _replay_trouble(seen: Seen) -> str:
@@ -201,14 +212,19 @@ def _replay_trouble(seen: Seen) -> str:
         return f"The step could not be replayed to find the op: {seen['not_replayed']}."
     if "parted_at" in seen:
         return f"A replay does not match what was recorded, from {seen['parted_at']} on."
-    if seen.get("recurs") is False and seen["phase"] == "backward":
+    if seen.get("recurs") is not False:
+        return ""
+    if seen["phase"] == "backward":
         return (
             "It does not recur in a backward from the model's outputs. Look at what else the loss "
-            "takes from the model; failing that, it is nondeterminism or the hardware."
+            "takes from the model, and at hooks on gradients."
         )
-    if seen.get("recurs") is False:
+    if seen.get("is_exact"):
         return (
-            "It does not recur when the step is run again (without your hooks), which points to "
-            "nondeterminism or the hardware."
+            "It does not recur when the step is run again, which points to nondeterminism or the "
+            "hardware."
         )
-    return ""
+    return (
+        "It does not recur when the step is run again, without your hooks. It may depend on those, "
+        "or on state outside the model, such as a global generator."
+    )

@@ -184,14 +184,17 @@ class RunReader:
         return sources
 
     def findings(self) -> list[Finding]:
-        latest = {}
+        latest: dict[object, Finding] = {}
         for attempt in self.attempts():
             for fields in self.log(attempt, layout.FINDINGS):
                 if fields.get("incident") is not None:
                     fields["incident"] = str(self.path / fields["incident"])
                 finding = Finding(**{k: v for k, v in fields.items() if k in _FINDING_FIELDS})
-                if finding.step < attempt.superseded_from:
-                    latest[finding.kind, finding.step, finding.rank, finding.where] = finding
+                key = finding.kind, finding.step, finding.rank, finding.where
+                if fields.get("withdrawn"):
+                    latest.pop(key, None)
+                elif finding.step < attempt.superseded_from:
+                    latest[key] = finding
         return list(latest.values())
 
     def events(self, kind: str, ranks: Ranks = None) -> list[Document]:

@@ -150,6 +150,12 @@ class RunWriter:
             self._scribe.alarm_steps.add(finding.step)
         self._wake()
 
+    def withdraw_finding(self, finding: Finding) -> None:
+        """Take back a finding, unless `add_finding` gives it again."""
+        key = (finding.kind, finding.step, finding.rank, finding.where)
+        fields = dataclasses.asdict(finding) | {"withdrawn": True}
+        self._scribe.findings[key] = documents.encode(fields)
+
     def add_event(self, kind: str, payload: Document) -> None:
         event = {"kind": kind, "payload": redact_strings(documents.plain(payload, tag_floats=True))}
         if kind in layout.LATEST_ONLY:

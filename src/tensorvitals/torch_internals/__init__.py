@@ -59,6 +59,15 @@ def silences_hook_errors(caller: FrameType) -> bool:
     return caller.f_code is nn.Module._call_impl.__code__
 
 
+def hooks_of(model: nn.Module) -> Iterator[Callable[..., Any]]:
+    """Yield the forward and backward hooks of a model's modules and weights, and global ones."""
+    homes = [vars(nn.modules.module), *map(vars, model.modules())]
+    names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    tables = [home.get(prefix + n) for home in homes for n in names for prefix in ("", "_global")]
+    for table in (*tables, *(weight._backward_hooks for weight in model.parameters())):
+        yield from (hook for _, hook in (table or {}).items())
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """Return the module's live table, which shows a parameter that is replaced later."""
     return module._parameters
@@ -200,8 +209,14 @@ def storage_id(tensor: Tensor) -> int | None:
 # Autograd numbers its nodes in the order that it makes them, in each thread.
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 running_node: Callable[[], Any] = torch._C._current_autograd_node
-DispatchMode = _python_dispatch.TorchDispatchMode
 no_dispatch_modes = _python_dispatch._disable_current_modes
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Skipping imports dynamo, which takes 140 MB. Our modes run with compilation off."""
+        return False
 
 
 def node_number(node: Any) -> int:

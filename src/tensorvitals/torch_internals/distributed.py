@@ -42,6 +42,14 @@ def collectives_so_far() -> int:
         return 0
 
 
+def shortest_timeout() -> float | None:
+    """Return the seconds after which the least patient process group fails a collective."""
+    groups: Any = list(dist.distributed_c10d._world.pg_map) if is_initialized() else []
+    backends = [group._get_backend(device) for group in groups for device in group._device_types]
+    options = [getattr(backend, "options", None) for backend in backends]
+    return min((option._timeout.total_seconds() for option in options if option), default=None)
+
+
 def private_group(store: Any, prefix: str, rank: int, size: int, seconds: float) -> Any:
     """Return a gloo group that torch keeps no record of.
 

@@ -1,6 +1,7 @@
 """What a forward depends on besides tensors: random state, autocast and the line that called it."""
 
 import contextlib
+import os
 import random
 import sys
 from collections.abc import Iterable, Iterator
@@ -11,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorvitals.incidents.nests import usable_device
-
-_PACKAGE = Path(__file__).parents[1]
+_OUR_PARTS = ("capture", "core", "debugging", "graph", "incidents", "profiling")
+_PACKAGE = Path(__file__).parents[2]
+_SANDBOX = str(Path(__file__).with_name("sandbox.py"))
 # Not the whole package: the demo's model counts as the user's.
 _NOT_THE_USERS = (
-    f"{Path(torch.__file__).parent}/",
-    *(f"{_PACKAGE / part}/" for part in ("capture", "graph", "incidents", "profiling")),
+    f"{Path(torch.__file__).parent}{os.sep}",
+    *(f"{_PACKAGE / part}{os.sep}" for part in _OUR_PARTS),
     contextlib.__file__,
 )
 
@@ -63,15 +64,23 @@ def autocast(state: dict[str, Any], devices: Iterable[torch.device]) -> Iterator
         yield
 
 
+def usable_device(name: str) -> torch.device:
+    """An incident from a GPU can be opened on a machine that has none."""
+    device = torch.device(name)
+    module = getattr(torch, device.type, None)
+    is_here = module is not None and (device.index or 0) < module.device_count()
+    return device if is_here else torch.device("cpu")
+
+
 def accelerators(tensors: Iterable[torch.Tensor | None]) -> list[torch.device]:
     devices = {tensor.device for tensor in tensors if tensor is not None and not tensor.is_cpu}
     return [device for device in devices if device.type != "meta"]
 
 
-def users_frame(stop: FrameType | None = None) -> FrameType | None:
-    """Return the innermost frame, inside `stop`, that is neither torch's nor ours."""
+def users_frame() -> FrameType | None:
+    """Return the innermost frame that is neither torch's nor ours, within a running experiment."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame is not stop:
+    while frame is not None and frame.f_code.co_filename != _SANDBOX:
         if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
             return frame
         frame = frame.f_back

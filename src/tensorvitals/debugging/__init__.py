@@ -1,0 +1,1 @@
+"""Tools that look into a step more closely than its statistics do."""

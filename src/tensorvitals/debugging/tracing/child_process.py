@@ -1,0 +1,215 @@
+"""Calls a function in a confined, forked child, and brings its result back."""
+
+import contextlib
+import contextvars
+import ctypes
+import io
+import math
+import os
+import pickle
+import select
+import signal
+import struct
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, NoReturn, TypeVar
+
+import psutil
+import torch
+from torch import Tensor
+
+from tensorvitals.core.interrupts import reraise_interrupt
+from tensorvitals.debugging.tracing import confinement
+from tensorvitals.debugging.tracing.limits import IdleTimer, Limits, out_of_memory, waits_outside
+from tensorvitals.errors import ReplayError
+
+T = TypeVar("T")
+
+_POLL_MILLISECONDS = 50
+# A child that is running ops stops by itself at the deadline, and sends what it has found.
+_GRACE_SECONDS = 0.25
+_LENGTH = struct.Struct("Q")
+
+
+class ForkError(Exception):
+    """The child could not be started or confined. None of the user's code has run."""
+
+
+def call_in_child(function: Callable[[], T], limits: Limits, max_bytes: float = math.inf) -> T:
+    """Return `function()`, computed in a child that has ended by the time this returns.
+
+    A thread of our own forks and supervises the child, while the caller only waits. Python runs
+    signal handlers on the main thread, and would swallow what one raises inside a fork hook. The
+    new thread also has no OpenMP pool, which would hang in the child.
+
+    Raises:
+        ForkError: No child could be started.
+        ReplayError: The child crashed, or was killed for passing `limits` or `max_bytes`.
+    """
+    child = _Child(function, limits, max_bytes)
+    result: Future[T] = Future()
+    context = contextvars.copy_context()
+
+    def supervise() -> None:
+        try:
+            result.set_result(context.run(child.run))
+        except BaseException as error:
+            result.set_exception(error)
+
+    thread = threading.Thread(target=supervise, name="tensorvitals-sandbox", daemon=True)
+    try:
+        try:
+            thread.start()
+        except RuntimeError as error:  # the interpreter is exiting, or has too many threads
+            reraise_interrupt(error)
+            raise ForkError(str(error)) from None
+        return result.result()
+    finally:
+        child.is_cancelled = True
+        if thread.is_alive():
+            thread.join()
+
+
+class _Child:
+    def __init__(self, function: Callable[[], Any], limits: Limits, max_bytes: float) -> None:
+        self.is_cancelled = False
+        self._function = function
+        self._limits = limits
+        self._max_bytes = max_bytes
+        self._threads = torch.get_num_threads()
+        self._exit_code: int | None = None
+
+    def run(self) -> Any:
+        # The child inherits the mask, so none of the user's handlers ever runs in it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        with contextlib.ExitStack() as stack:
+            try:
+                self._read_fd, write_fd = os.pipe()
+                stack.callback(os.close, self._read_fd)
+                try:
+                    self._pid = os.fork()
+                    if self._pid == 0:
+                        self._serve(write_fd)
+                finally:
+                    os.close(write_fd)
+            except (OSError, RuntimeError) as error:
+                raise ForkError(str(error)) from None
+            stack.callback(self._kill)
+            self._idle = IdleTimer(self._limits.idle_seconds)
+            if isinstance(result := self._receive(), ForkError):
+                raise result
+            return result
+
+    def _serve(self, fd: int) -> NoReturn:
+        try:
+            try:
+                confinement.confine(fd)
+            except OSError as error:
+                _send(fd, ForkError(str(error)))
+            else:
+                torch.set_num_threads(self._threads)
+                _send(fd, self._function())
+        finally:
+            os._exit(0)
+
+    def _receive(self) -> Any:
+        # Only our own child writes to this pipe, and nothing from it is stored as a pickle.
+        length = bytearray(_LENGTH.size)
+        self._read_into(memoryview(length))
+        message = bytearray(_LENGTH.unpack(length)[0])
+        self._read_into(memoryview(message))
+        unpickler = _Unpickler(io.BytesIO(message))
+        result = unpickler.load()
+        for tensor in unpickler.tensors:
+            self._read_into(_bytes_of(tensor))
+        return result
+
+    def _read_into(self, buffer: memoryview) -> None:
+        pipe = select.poll()
+        pipe.register(self._read_fd, select.POLLIN)
+        while buffer:
+            if self.is_cancelled:
+                raise ReplayError("it was interrupted")
+            # Asked first: a child that had ended before an empty poll has nothing more to send.
+            has_ended = self._has_ended()
+            if not pipe.poll(_POLL_MILLISECONDS):
+                self._check_limits()
+            elif count := os.readv(self._read_fd, [buffer]):
+                buffer = buffer[count:]
+                continue
+            if has_ended:
+                raise ReplayError(f"it crashed in the sandbox ({_describe(self._exit_code)})")
+
+    def _check_limits(self) -> None:
+        self._limits.check_time(_GRACE_SECONDS)
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(self._pid)
+            # The tracer counts tensors. This also counts inherited pages that were written to.
+            if self._max_bytes < math.inf and process.memory_full_info().uss > self._max_bytes:
+                raise out_of_memory()
+            is_runnable = process.status() != psutil.STATUS_SLEEPING
+            if self._idle.has_expired(sum(process.cpu_times()[:2]), is_runnable):
+                raise waits_outside()
+
+    def _has_ended(self, wait: bool = False) -> bool:
+        if self._exit_code is None:
+            try:
+                pid, status = os.waitpid(self._pid, 0 if wait else os.WNOHANG)
+                self._exit_code = os.waitstatus_to_exitcode(status) if pid else None
+            except ChildProcessError:  # the program reaps children itself, or ignores SIGCHLD
+                self._exit_code = 0
+        return self._exit_code is not None
+
+    def _kill(self) -> None:
+        if not self._has_ended():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+            self._has_ended(wait=True)
+
+
+class _Pickler(pickle.Pickler):
+    """Leaves out the data of tensors, which then goes through the pipe without a copy."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: list[Tensor] = []
+
+    def persistent_id(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return None
+        self.tensors.append(value)
+        return value.shape, value.dtype
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: list[Tensor] = []
+
+    def persistent_load(self, description: Any) -> Tensor:
+        shape, dtype = description
+        self.tensors.append(torch.empty(shape, dtype=dtype))
+        return self.tensors[-1]
+
+
+def _send(fd: int, result: Any) -> None:
+    message = io.BytesIO()
+    pickler = _Pickler(message)
+    pickler.dump(result)
+    with os.fdopen(fd, "wb") as pipe:
+        pipe.write(_LENGTH.pack(message.tell()) + message.getvalue())
+        for tensor in pickler.tensors:
+            dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+            pipe.write(_bytes_of(dense))
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    """Return the memory of a contiguous tensor, which the caller must keep alive."""
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+def _describe(exit_code: int | None) -> str:
+    if exit_code is None or exit_code >= 0:
+        return "it exited without a result"
+    return signal.strsignal(-exit_code) or f"signal {-exit_code}"
