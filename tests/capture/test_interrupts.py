@@ -1,0 +1,250 @@
+"""What a signal handler raises reaches the user, wherever it lands, and leaves us in order."""
+
+import contextlib
+import inspect
+import linecache
+import random
+import signal
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from training import Net, Training, column, loss_of, plain_step, rows_of, series
+
+import tensorvitals as vitals
+from tensorvitals.capture.watcher import Watcher
+
+OURS = str(Path(vitals.__file__).parent)
+
+
+class Preempted(Exception):
+    pass
+
+
+KINDS = [KeyboardInterrupt, SystemExit, Preempted, TimeoutError, ValueError, RuntimeError]
+
+
+class Interrupter:
+    """Sends real signals, whose handler raises `kind`."""
+
+    def __init__(self):
+        self.kind = Preempted
+        self.raised = None
+        self.was_in_our_code = False
+        self.events = 0
+        self._is_armed = False
+        self._nth = 0
+
+    def handle(self, number, frame):
+        if self._is_armed:
+            self._is_armed = False
+            # The wrapper of `backward` is a frame of ours too, but changes no mode.
+            while frame is not None and not frame.f_code.co_filename.startswith(OURS):
+                frame = frame.f_back
+            self.was_in_our_code = frame is not None
+            self.raised = self.kind("from the handler")
+            raise self.raised
+
+    @contextlib.contextmanager
+    def armed(self, how, when):
+        """`when` is seconds for a timer, and else the number of a call or a line of ours."""
+        self.raised = None
+        self.events = 0
+        self._nth = when
+        self._is_armed = True
+        try:
+            if how == "timer":
+                signal.setitimer(signal.ITIMER_REAL, when)
+            elif how == "call":
+                sys.setprofile(self._on_call)
+            else:
+                sys.settrace(self._on_line)
+            yield
+        finally:
+            self._is_armed = False
+            sys.setprofile(None)
+            sys.settrace(None)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def _on_call(self, frame, event, argument):
+        """Python runs handlers as a function begins, and when a C function has returned."""
+        if event == "c_return" or (event == "call" and not _is_generator(frame)):
+            self._count(frame)
+
+    def _on_line(self, frame, event, argument):
+        text = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()
+        # Python runs no handler on its way into or out of these blocks, but a tracer would.
+        if event == "line" and not text.startswith(("with ", "try:")):
+            self._count(frame)
+        return self._on_line if frame.f_code.co_filename.startswith(OURS) else None
+
+    def _count(self, frame):
+        if frame.f_code.co_filename.startswith(OURS):
+            self.events += 1
+            if self.events == self._nth:
+                signal.raise_signal(signal.SIGALRM)
+
+
+def _is_generator(frame):
+    """A profiler also sees it being closed, where no handler runs and errors are dropped."""
+    return frame.f_code.co_flags & inspect.CO_GENERATOR
+
+
+@pytest.fixture
+def interrupter():
+    interrupter = Interrupter()
+    before = signal.signal(signal.SIGALRM, interrupter.handle)
+    yield interrupter
+    signal.signal(signal.SIGALRM, before)
+    torch.set_grad_enabled(True)
+
+
+def where(error):
+    return "".join(traceback.format_tb(error.__traceback__)) if error else ""
+
+
+def modes():
+    return (
+        torch.is_grad_enabled(),
+        torch._C._is_torch_function_enabled(),
+        torch._C._dispatch_tls_local_exclude_set().raw_repr(),
+        np.geterr(),
+    )
+
+
+def model():
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
+
+
+def iteration(training, run, marker):
+    """A step and a validation pass. The largest value of the batch is `marker`."""
+    x = torch.rand(6, 4)
+    x[0, 0] = marker
+    training.loss = lambda: loss_of(training.model.train()(x))
+    run.log(loss=plain_step(training))
+    with torch.set_grad_enabled(marker % 3 == 0):
+        training.model.eval()(x)
+
+
+def random_moment(rng, how, usual_events):
+    """A step that judges a block or takes histograms is several times as long as the others."""
+    reach = rng.choice([1, 1, 1, 4])
+    return (
+        rng.uniform(1e-6, 3e-3 * reach) if how == "timer" else rng.randint(1, usual_events * reach)
+    )
+
+
+def events_in_an_iteration(interrupter, how):
+    training = Training(model)
+    with training.watch() as run:
+        for _ in range(3):
+            iteration(training, run, 1)
+        with interrupter.armed(how, 0):
+            iteration(training, run, 1)
+    return interrupter.events
+
+
+def interrupt_and_resume(interrupter, how, seed, count):
+    """Interrupt one run `count` times, and check it after each time and at the end."""
+    rng = random.Random(seed)
+    usual_events = events_in_an_iteration(interrupter, how)
+    training, usual_modes = Training(model), modes()
+    marker = 1
+    markers = {}  # where the interrupt before each one landed
+    with training.watch(rules=None, incidents=False) as run:
+        iteration(training, run, marker)
+        while len(markers) < count:
+            interrupter.kind, caught = rng.choice(KINDS), None
+            try:
+                with interrupter.armed(how, random_moment(rng, how, usual_events)):
+                    iteration(training, run, marker)
+            except BaseException as error:
+                caught = error
+                if interrupter.was_in_our_code:
+                    assert modes() == usual_modes
+            assert caught is interrupter.raised, where(interrupter.raised)
+            if caught is None:
+                continue
+            torch.set_grad_enabled(True)  # torch's own code may have left it off
+            assert not run._journal.lock._is_owned()
+            assert not run._watcher._lock._is_owned()
+            marker += 1
+            markers[marker] = where(caught)
+            iteration(training, run, marker)
+            run.log(marker=marker)
+            assert run._watcher.calls.stack == []
+    recording = vitals.load(run.path)
+    rows = rows_of(recording)  # which checks that no row is there twice
+    assert [value for _, value in series(recording, "marker")] == list(markers)
+    for step, value in series(recording, "marker"):
+        for mode in ("train", "eval"):
+            row = rows.get((step, mode, "", "input", 0))
+            assert row is not None, markers.get(value + 1)
+            assert row["max"] == value, markers[value]
+    assert column(recording.stats("", signal="input"), "step") == list(range(run.step + 1))
+    timed = column(recording.timings(), "step")
+    assert len(timed) == len(set(timed))
+
+
+def interrupt_a_with_block(interrupter, how, seed, count):
+    rng = random.Random(seed)
+    usual_events = events_in_an_iteration(interrupter, how)
+    for _ in range(count):
+        training = Training(model)
+        interrupter.kind = rng.choice([KeyboardInterrupt, Preempted])
+        steps = rng.choice([0, 1, 9])
+        with pytest.raises(interrupter.kind) as caught, training.watch(rules=None) as run:  # noqa: PT012
+            for _ in range(steps):
+                iteration(training, run, 1)
+            with interrupter.armed(how, random_moment(rng, how, usual_events)):
+                while interrupter.raised is None:
+                    iteration(training, run, 1)
+        torch.set_grad_enabled(True)
+        assert caught.value is interrupter.raised
+        assert vitals.load(run.path).state == "interrupted"
+        assert not any(module._forward_hooks for module in training.model.modules())
+
+
+@pytest.mark.parametrize("how", ["timer", "call", "line"])
+def test_training_resumes_in_step_after_interrupts(interrupter, how):
+    interrupt_and_resume(interrupter, how, seed=0, count=60)
+
+
+@pytest.mark.parametrize("how", ["timer", "call"])
+def test_an_interrupt_ends_the_with_block_as_itself(interrupter, how):
+    interrupt_a_with_block(interrupter, how, seed=0, count=6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(1, 11))
+@pytest.mark.parametrize("how", ["timer", "call", "line"])
+def test_thousands_of_interrupts_leave_training_in_step(interrupter, how, seed):
+    interrupt_and_resume(interrupter, how, seed, count=150)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["timer", "call", "line"])
+def test_hundreds_of_interrupts_end_the_with_block_as_themselves(interrupter, how):
+    interrupt_a_with_block(interrupter, how, seed=1, count=100)
+
+
+def test_an_interrupt_that_torch_would_silence_is_raised_by_the_next_call(interrupter, monkeypatch):
+    """After a forward has raised, torch turns what a hook raises into a warning."""
+
+    def forward(m, x):
+        return m.fc(x if len(x) > 1 else x.T)
+
+    monkeypatch.setattr(Watcher, "forward_gave_none", lambda _: signal.raise_signal(signal.SIGALRM))
+    training = Training(lambda: Net(forward, fc=nn.Linear(4, 2)))
+    with training.watch(), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with interrupter.armed("timer", 0), pytest.raises(RuntimeError, match="shapes"):
+            training.model(torch.ones(1, 4))
+        with pytest.raises(Preempted):
+            training.run()
+        training.run()
