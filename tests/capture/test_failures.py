@@ -1,16 +1,43 @@
 """A failure of ours costs one warning, and never the training."""
 
+import inspect
 import warnings
 
 import pytest
 import torch
 from torch import nn
-from training import Net, assert_untouched, column
+from training import (
+    Net,
+    Training,
+    assert_same_outcome,
+    assert_untouched,
+    column,
+    nan_forward,
+    scaled_step,
+    series,
+    with_culprit,
+    zero_at,
+)
 
+import tensorvitals as vitals
+from tensorvitals.capture.inspector import Inspector
+from tensorvitals.capture.memory import MemoryWatch
+from tensorvitals.capture.objective import Objective
+from tensorvitals.capture.optimizers import OptimizerTap
+from tensorvitals.capture.pending import TrainingModes
 from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.sentry import Sentry
 from tensorvitals.capture.state import StateReader
+from tensorvitals.capture.territory import Territory
+from tensorvitals.capture.timing import Stopwatch
 from tensorvitals.capture.weight_gradients import WeightGradients
+from tensorvitals.dumps.dumper import Dumper
+from tensorvitals.incidents.actions import Actor
+from tensorvitals.incidents.recall import Recall
+from tensorvitals.incidents.responder import Responder
+from tensorvitals.profiling.profiler import Profiler
 from tensorvitals.rules import Rule
+from tensorvitals.rules.judge import Judge
 
 
 def fail(*args, **kwargs):
@@ -41,6 +68,82 @@ def test_a_failure_costs_one_warning_and_the_rest_is_recorded(
     assert told.count("made to fail") == 1
     assert any("made to fail" in gap["reason"] for gap in recording.coverage)
     assert set(column(recording.stats(signal=survivor), "step")) == {0, 1, 2}
+
+
+LISTENERS = [
+    *(Stopwatch, MemoryWatch, Dumper, Profiler, Inspector, Responder, Recall, Actor, Judge),
+    *(StateReader, WeightGradients, Sentry, Territory, Objective, TrainingModes, OptimizerTap),
+]
+
+
+def methods_of(owner):
+    functions = inspect.getmembers(owner, inspect.isfunction)
+    return [name for name, _ in functions if not name.startswith("_") and name != "remove"]
+
+
+def train_with_failing(monkeypatch, owner, methods):
+    def step(t):
+        loss = scaled_step(t)
+        with torch.no_grad():
+            t.loss()
+        t.model.state_dict()
+        return loss
+
+    bare = Training(step=step, scale=4.0).run(3).outcome()
+    training = Training(step=step, scale=4.0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with training.watch(dump=True, on_fault="skip") as run:
+            if owner is Profiler:
+                run.profile(1)
+            for method in methods:
+                monkeypatch.setattr(owner, method, fail)
+            for index in range(3):
+                training.run()
+                assert run.step == index
+                run.log(index=index)
+    assert_same_outcome(training.outcome(), bare)
+    assert sum("watching failed" in str(warning.message) for warning in caught) <= 1
+    recording = vitals.load(run.path)
+    assert recording.state == "finished"
+    assert series(recording, "index") == [(0, 0), (1, 1), (2, 2)]
+    expected = {"output", "output_grad", "weight", "weight_grad", "update"} - {
+        StateReader: {"weight", "update"},
+        WeightGradients: {"weight_grad"},
+        OptimizerTap: {"weight_grad", "update"},
+    }.get(owner, set())
+    for signal in expected:
+        assert set(column(recording.stats(signal=signal), "step")) == {0, 1, 2}, signal
+    assert len(recording.timings()) == 3 or owner is Stopwatch
+    assert len(recording.tensors()) > 0 or owner is Dumper
+    assert not any(module._forward_hooks for module in training.model.modules())
+    return caught
+
+
+@pytest.mark.parametrize("owner", LISTENERS)
+def test_a_listener_that_fails_stops_neither_the_others_nor_the_step_count(owner, monkeypatch):
+    caught = train_with_failing(monkeypatch, owner, methods_of(owner))
+    assert "made to fail" in str(caught[0].message)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("any_reader")
+@pytest.mark.parametrize(
+    ("owner", "method"), [(owner, method) for owner in LISTENERS for method in methods_of(owner)]
+)
+def test_each_method_of_each_listener_may_fail(owner, method, monkeypatch):
+    if (owner, method) != (Profiler, "close"):  # which would leave torch's profiler running
+        train_with_failing(monkeypatch, owner, [method])
+
+
+@pytest.mark.parametrize("error", [RuntimeError, OSError])
+def test_an_error_from_the_users_on_fault_function_passes_through(error):
+    def on_fault(finding):
+        raise error("the user's")
+
+    training = Training(lambda: with_culprit(nan_forward), data=zero_at(1))
+    with pytest.raises(error, match="the user's"):
+        training.record(on_fault=on_fault, incidents=False)
 
 
 def test_a_tensor_that_cannot_be_read_costs_one_warning_and_is_listed():

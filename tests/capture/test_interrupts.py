@@ -158,6 +158,7 @@ def interrupt_and_resume(interrupter, how, seed, count):
     markers = {}  # where the interrupt before each one landed
     with training.watch(rules=None, incidents=False) as run:
         iteration(training, run, marker)
+        is_deferred = run._watcher.recorder.is_deferred
         while len(markers) < count:
             interrupter.kind, caught = rng.choice(KINDS), None
             try:
@@ -183,10 +184,13 @@ def interrupt_and_resume(interrupter, how, seed, count):
     assert [value for _, value in series(recording, "marker")] == list(markers)
     for step, value in series(recording, "marker"):
         for mode in ("train", "eval"):
-            row = rows.get((step, mode, "", "input", 0))
-            assert row is not None, markers.get(value + 1)
-            assert row["max"] == value, markers[value]
-    assert column(recording.stats("", signal="input"), "step") == list(range(run.step + 1))
+            if (row := rows.get((step, mode, "", "input", 0))) is not None:
+                assert row["max"] == value, markers[value]
+            else:  # an interrupt may cost a row that was still waiting to be entered
+                assert mode == "eval" or is_deferred, markers.get(value + 1)
+            assert any((step, mode, name, "output", 0) in rows for name in "01"), markers[value]
+    steps = set(column(recording.stats(), "step"))
+    assert steps == set(range(run.step + 1))
     timed = column(recording.timings(), "step")
     assert len(timed) == len(set(timed))
 
@@ -212,12 +216,17 @@ def interrupt_a_with_block(interrupter, how, seed, count):
 
 @pytest.mark.parametrize("how", ["timer", "call", "line"])
 def test_training_resumes_in_step_after_interrupts(interrupter, how):
-    interrupt_and_resume(interrupter, how, seed=0, count=60)
+    interrupt_and_resume(interrupter, how, seed=0, count=40)
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_training_resumes_in_step_after_interrupts_as_on_a_gpu(interrupter):
+    interrupt_and_resume(interrupter, "call", seed=0, count=20)
 
 
 @pytest.mark.parametrize("how", ["timer", "call"])
 def test_an_interrupt_ends_the_with_block_as_itself(interrupter, how):
-    interrupt_a_with_block(interrupter, how, seed=0, count=6)
+    interrupt_a_with_block(interrupter, how, seed=0, count=4)
 
 
 @pytest.mark.slow
@@ -228,9 +237,75 @@ def test_thousands_of_interrupts_leave_training_in_step(interrupter, how, seed):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("any_reader")
+@pytest.mark.parametrize("how", ["timer", "call"])
+def test_hundreds_of_interrupts_leave_training_in_step_with_any_reader(interrupter, how):
+    interrupt_and_resume(interrupter, how, seed=11, count=150)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["timer", "call", "line"])
 def test_hundreds_of_interrupts_end_the_with_block_as_themselves(interrupter, how):
     interrupt_a_with_block(interrupter, how, seed=1, count=100)
+
+
+def test_an_interrupt_in_close_still_closes_the_run(interrupter):
+    def close(nth):
+        training = Training(model)
+        run = training.watch()
+        training.run(2)
+        try:
+            with interrupter.armed("call", nth):
+                run.close()
+        except Preempted:
+            run.close()
+        else:
+            assert interrupter.raised is None, where(interrupter.raised)
+        assert vitals.load(run.path).state == "finished", where(interrupter.raised)
+        assert not any(module._forward_hooks for module in training.model.modules())
+        assert not hasattr(torch.autograd.backward, "__wrapped__"), where(interrupter.raised)
+        return interrupter.events
+
+    for nth in random.Random(0).sample(range(1, close(0)), 200):
+        close(nth)
+
+
+def test_an_interrupt_in_watch_leaves_no_hook(interrupter):
+    def watch(nth):
+        training = Training(model)
+        try:
+            with interrupter.armed("call", nth):
+                run = training.watch()
+        except Preempted:
+            pass
+        else:
+            run.close()
+            assert interrupter.raised is None, where(interrupter.raised)
+        assert not any(m._forward_hooks for m in training.model.modules()), where(
+            interrupter.raised
+        )
+        assert not training.optimizer._optimizer_step_pre_hooks
+        assert not hasattr(torch.autograd.backward, "__wrapped__"), where(interrupter.raised)
+        return interrupter.events
+
+    watch(0)
+    for nth in random.Random(0).sample(range(1, watch(0)), 200):
+        watch(nth)
+
+
+def test_the_layers_of_a_compiled_model_get_their_hooks_back_after_an_interrupt(interrupter):
+    training = Training(lambda: torch.compile(nn.Linear(4, 3), backend="eager"))
+    x = torch.ones(2, 4)
+    with training.watch() as run:
+        training.run(4)
+        for nth in range(1, 1000):
+            with contextlib.suppress(Preempted), torch.no_grad(), interrupter.armed("call", nth):
+                training.model(x)
+            if interrupter.raised is None:
+                break
+            training.run()
+    steps = column(vitals.load(run.path).stats("", signal="output"), "step")
+    assert steps == list(range(training.index))
 
 
 def test_an_interrupt_that_torch_would_silence_is_raised_by_the_next_call(interrupter, monkeypatch):

@@ -5,6 +5,7 @@ measures is held until its graph is used, or freed.
 """
 
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -101,7 +102,7 @@ class PendingCall:
         self.is_attribution = is_attribution  # a backward would be for its input's gradient
         self.first_node = self.end_node = next_node_number()
         self._recorder = recorder
-        self._rows: list[_Row] = []
+        self._rows: deque[_Row] = deque()
         self._takes_gradients = False
         self._graph: weakref.ref[_GraphToken] | None = None
 
@@ -149,12 +150,13 @@ class PendingCall:
     def enter(self, mode: str, is_recorded: bool, sentry: Sentry) -> None:
         """Record what was held, in the open step, as TRAIN or EVAL."""
         recorder = self._recorder
-        rows, self._rows = self._rows, []
         details, self.details = self.details, None
         self._takes_gradients = mode is TRAIN and is_recorded
         if not is_recorded:
+            self._rows.clear()
             return
-        for row in rows:
+        while self._rows:  # one at a time, so that an interrupt does not cost them all
+            row = self._rows.popleft()
             series = recorder.series(row.name, row.signal, row.slot, mode)
             recorder.then(self._enter_row, series, row, sentry)
             if row.copy is not None and recorder.dumper is not None:
