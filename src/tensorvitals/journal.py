@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.console import say
+from tensorvitals.capture.guard import guarded, reraise_if_users
+from tensorvitals.console import say, warn
 from tensorvitals.findings import Finding, of_rank
 from tensorvitals.latest import Latest
 from tensorvitals.peers.comparing import Comparison
@@ -50,7 +51,8 @@ class Journal:
         self.series = writer.series
         self.findings: dict[tuple[str, int, str], Finding] = {}
         self.writer = writer
-        self._judge = Judge(rules, self.series, self.announce)
+        self._judge = guarded(Judge(rules, self.series, self.announce), self._survive)
+        self._has_failed = False
         self.rules = rules
         self.rule_kinds = {rule.kind for rule in rules}
         self.new_alarms: deque[Finding] = deque(maxlen=64)  # for whoever acts on them
@@ -198,6 +200,7 @@ class Journal:
                 self._lookout.stop(after_a_look=state == "finished")
         finally:
             self.writer.close(state, last_step=None if self._is_empty else self.step, error=error)
+            self.writer.flush()  # `close` does not wait if it is called again after an interrupt
         if self._lookout is not None:
             self._lookout.join()
 
@@ -210,6 +213,15 @@ class Journal:
     def announce(self, finding: Finding) -> None:
         """Store a finding of this rank, and print it if it is a new alarm."""
         self._tell(of_rank(finding, self.rank, self.is_among_several))
+
+    def _survive(self, error: BaseException) -> None:
+        reraise_if_users(error)
+        if not self._has_failed:
+            self._has_failed = True
+            warn(
+                f"the rules could not be run at step {self.step} ({error!r}), so a finding may be "
+                "missed. Training and recording continue."
+            )
 
     def _describe(self) -> RunInfo:
         writer = self.writer

@@ -1,7 +1,6 @@
 """Ends each run exactly once: when asked, at exit or at SIGTERM, and never from a forked child."""
 
 import atexit
-import contextlib
 import os
 import sys
 import threading
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tensorvitals import signals
+from tensorvitals.capture.guard import reraise_if_users
 from tensorvitals.console import warn
 from tensorvitals.core import interrupts
 from tensorvitals.journal import Journal
@@ -36,6 +36,7 @@ class Lifetime:
         self.reopen: Callable[[dict[str, Any]], Lifetime] | None = None
         self.journal = journal
         self._has_warned = False
+        self._has_waited_for_writers = False
         self._signal: tuple[str, int] | None = None  # the last that a handler took, and its step
         self._began_in_except = sys.exc_info()[1] is not None
         rule = next((rule for rule in journal.rules if isinstance(rule, Stall)), None)
@@ -52,32 +53,43 @@ class Lifetime:
 
     def end(self, error: BaseException | None) -> None:
         signals.wait_if_dying()
-        with _lock:
-            if self not in _open:
-                return
-            _closing.add(self)
-            del _open[self]
+        if not self.is_open:
+            return
         if error is None and not self._began_in_except:
             error = sys.exc_info()[1]  # `close()` in a `finally` is not told of it
-        state, reason = self._outcome(error)
-        with contextlib.ExitStack() as last:
-            last.callback(_stop_listening_if_idle)
-            last.callback(_closing.discard, self)
-            # These run last to first, each whatever became of the one before.
-            last.callback(self._close_part, self.journal.outlets.close, state)
-            last.callback(self._close_part, self.journal.close, state, reason)
-            if (watcher := self.watcher()) is not None:
-                last.callback(watcher.close, error)
-            if self._watchdog is not None:
-                last.callback(self._close_part, self._watchdog.stop, state == "finished")
-            if self._sampler is not None:
-                last.callback(self._close_part, self._sampler.stop)
+        interrupts.run_to_completion(self._close, error, self._outcome(error), object())
+
+    def _close(
+        self, error: BaseException | None, outcome: tuple[str, str | None], caller: object
+    ) -> None:
+        """Close every part, if `caller` is the first to ask. This runs again if interrupted."""
+        with _lock:
+            if self in _open:
+                _closing[self] = caller
+                del _open[self]
+        if _closing.get(self) is caller:
+            self._close_parts(error, *outcome)
+            del _closing[self]
+        if self not in _closing:
+            _stop_listening_if_idle()
+
+    def _close_parts(self, error: BaseException | None, state: str, reason: str | None) -> None:
+        if self._sampler is not None:
+            self._close_part(self._sampler.stop)
+        if self._watchdog is not None:
+            self._close_part(self._watchdog.stop, state == "finished")
+        if (watcher := self.watcher()) is not None:
+            self._close_part(watcher.close, error)
+        self._close_part(self.journal.close, state, reason)
+        if not self._has_waited_for_writers:  # which can take long, and Ctrl-C must end that
+            self._has_waited_for_writers = True
+            self._close_part(self.journal.outlets.close, state)
 
     def _close_part(self, close: Callable[..., None], *args: object) -> None:
         try:
             close(*args)
         except Exception as error:
-            interrupts.reraise_interrupt(error)
+            reraise_if_users(error)
             warn(
                 f"closing the run failed in part ({type(error).__name__}: {error}). "
                 "What was written stays readable."
@@ -123,7 +135,7 @@ class Lifetime:
 
 
 _open: dict[Lifetime, bool] = {}
-_closing: set[Lifetime] = set()
+_closing: dict[Lifetime, object] = {}  # each with a token of the call that closes it
 _lock = threading.RLock()  # so that one run's end does not stop the listening for another's start
 
 

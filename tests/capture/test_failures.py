@@ -22,6 +22,7 @@ from training import (
 import tensorvitals as vitals
 from tensorvitals.capture.inspector import Inspector
 from tensorvitals.capture.memory import MemoryWatch
+from tensorvitals.capture.model_tracker import ModelTracker
 from tensorvitals.capture.objective import Objective
 from tensorvitals.capture.optimizers import OptimizerTap
 from tensorvitals.capture.pending import TrainingModes
@@ -73,12 +74,17 @@ def test_a_failure_costs_one_warning_and_the_rest_is_recorded(
 LISTENERS = [
     *(Stopwatch, MemoryWatch, Dumper, Profiler, Inspector, Responder, Recall, Actor, Judge),
     *(StateReader, WeightGradients, Sentry, Territory, Objective, TrainingModes, OptimizerTap),
+    ModelTracker,
 ]
 
 
 def methods_of(owner):
     functions = inspect.getmembers(owner, inspect.isfunction)
-    return [name for name, _ in functions if not name.startswith("_") and name != "remove"]
+    return [
+        name
+        for name, _ in functions
+        if not name.startswith("_") and name not in ("attach", "remove")
+    ]
 
 
 def train_with_failing(monkeypatch, owner, methods):

@@ -249,6 +249,13 @@ def test_hundreds_of_interrupts_end_the_with_block_as_themselves(interrupter, ho
     interrupt_a_with_block(interrupter, how, seed=1, count=100)
 
 
+def assert_no_hook_is_left(training, interrupter):
+    tables = [module._forward_hooks for module in training.model.modules()]
+    assert not any(tables), where(interrupter.raised)
+    assert not training.optimizer._optimizer_step_pre_hooks, where(interrupter.raised)
+    assert not hasattr(torch.autograd.backward, "__wrapped__"), where(interrupter.raised)
+
+
 def test_an_interrupt_in_close_still_closes_the_run(interrupter):
     def close(nth):
         training = Training(model)
@@ -262,8 +269,7 @@ def test_an_interrupt_in_close_still_closes_the_run(interrupter):
         else:
             assert interrupter.raised is None, where(interrupter.raised)
         assert vitals.load(run.path).state == "finished", where(interrupter.raised)
-        assert not any(module._forward_hooks for module in training.model.modules())
-        assert not hasattr(torch.autograd.backward, "__wrapped__"), where(interrupter.raised)
+        assert_no_hook_is_left(training, interrupter)
         return interrupter.events
 
     for nth in random.Random(0).sample(range(1, close(0)), 200):
@@ -273,19 +279,16 @@ def test_an_interrupt_in_close_still_closes_the_run(interrupter):
 def test_an_interrupt_in_watch_leaves_no_hook(interrupter):
     def watch(nth):
         training = Training(model)
+        run = vitals.start(rules=[])
         try:
             with interrupter.armed("call", nth):
-                run = training.watch()
+                run.watch(training.model, training.optimizer)
         except Preempted:
             pass
         else:
-            run.close()
             assert interrupter.raised is None, where(interrupter.raised)
-        assert not any(m._forward_hooks for m in training.model.modules()), where(
-            interrupter.raised
-        )
-        assert not training.optimizer._optimizer_step_pre_hooks
-        assert not hasattr(torch.autograd.backward, "__wrapped__"), where(interrupter.raised)
+        run.close()
+        assert_no_hook_is_left(training, interrupter)
         return interrupter.events
 
     watch(0)

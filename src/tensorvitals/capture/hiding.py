@@ -60,16 +60,20 @@ class HiddenHooks:
     def remove(self) -> None:
         if self._is_removed:
             return
+        remove_hooks(self._tables, self._key)  # first, so that an interrupted call can be repeated
         self._is_removed = True
         _uses[self._key] -= 1
         if not _uses[self._key]:
             del _uses[self._key]
             _ours.discard(self._key)
             monitors.discard(self._key)
-        for table in self._tables:
-            table.pop(self._key, None)
-            if _ours.isdisjoint(table):
-                vars(table).clear()
+
+
+def remove_hooks(tables: list[OrderedDict[int, Any]], key: int) -> None:
+    for table in tables:
+        table.pop(key, None)
+        if _ours.isdisjoint(table):
+            vars(table).clear()
 
 
 def keep_fast_path(layer: nn.Module) -> None:

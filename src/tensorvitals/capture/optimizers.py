@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from tensorvitals.capture.cuda_graphs import is_capturing
 from tensorvitals.capture.inventory import Places
@@ -53,10 +54,11 @@ class OptimizerTap:
         self.stepped = False  # since the scaler last asked
         self._label, self._parameters, self._listener = label, parameters, listener
         self._depth = 0  # a subclass that calls super().step() fires the hooks twice
-        self._handles = [
-            optimizer.register_step_pre_hook(self._before),
-            optimizer.register_step_post_hook(self._after),
-        ]
+        self._handles: list[RemovableHandle] = []
+
+    def attach(self) -> None:
+        self._handles.append(self.optimizer.register_step_pre_hook(self._before))
+        self._handles.append(self.optimizer.register_step_post_hook(self._after))
 
     def remove(self) -> None:
         for handle in self._handles:

@@ -76,6 +76,7 @@ def stop_listening(listener: Listener) -> None:
         # If someone has wrapped ours in turn, it has to stay; with no listener it does nothing.
         if getattr(owner, name) is wrapper:
             setattr(owner, name, original)
+        if getattr(owner, name) is original:
             del _installed[owner, name]
 
 

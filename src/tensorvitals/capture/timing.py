@@ -128,9 +128,9 @@ class Stopwatch:
     def close(self, is_in_step: bool) -> None:
         self._unhook_root()
         is_timed = self._has_begun_early or self._last_step == self._sink.step
-        if self._is_running and is_in_step and not is_timed:
+        was_running, self._is_running = self._is_running, False
+        if was_running and is_in_step and not is_timed:
             self._laps.finish(self._sink.step, self._memory())
-        self._is_running = False
 
     def _turn(self, wait: int) -> None:
         if self._last_step == self._sink.step:  # an interrupt kept the next step from beginning

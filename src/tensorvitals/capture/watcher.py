@@ -99,9 +99,6 @@ class Watcher:
         self._modes = self._guard(TrainingModes(plan.inventory.model))
         self._choose_reader()
         self._state = self._guard(StateReader(plan, self.recorder, self.sentry))
-        self._tracker = self._guard(ModelTracker(plan, self))
-        self._taps = self._tracker.taps
-        self._compiled = CompiledCalls(self._taps, self.calls, self.settings.inside_compiled)
         self._optimizers = [
             OptimizerTap(optimizer, label, plan.inventory.parameters, self)
             for label, optimizer in plan.labelled_optimizers()
@@ -115,20 +112,38 @@ class Watcher:
         self._memory = self._guard(
             MemoryWatch(plan.inventory, self._optimizers, sink, responder.let_go)
         )
-        followers = (self._state, self._gradients, self._compiled, self.inspector)
-        self._tracker.listeners = [follower.model_changed for follower in followers]
-        patches.listen(self, plan.inventory.model)
         sink.running_module = self.calls.position()
         sink.attach(self.recorder.ledger.rows, plan.describe())
+        self._attach(plan)
+
+    def _attach(self, plan: Plan) -> None:
+        """Install the hooks: all of them or, after an interrupt, none."""
+        try:
+            self._tracker = self._guard(ModelTracker(plan, self))
+            self._taps = self._tracker.taps
+            self._compiled = CompiledCalls(self._taps, self.calls, self.settings.inside_compiled)
+            followers = (self._state, self._gradients, self._compiled, self.inspector)
+            self._tracker.listeners = [follower.model_changed for follower in followers]
+            for tap in self._optimizers:
+                tap.attach()
+            patches.listen(self, plan.inventory.model)
+        except BaseException:
+            patches.stop_listening(self)
+            for layer in plan.hooked_layers():
+                hiding.remove_hooks(torch_internals.hook_tables(layer.module), self.hook_key)
+            for tap in self._optimizers:
+                tap.remove()
+            raise
 
     def close(self, error: BaseException | None = None) -> None:
+        """Record the last step and remove the hooks. If interrupted, a second call finishes."""
         try:
-            self.recorder.attempt(self._end_last_step, error)
+            if not self._is_closed:
+                self.recorder.attempt(self._end_last_step, error)
+                self._is_closed = True
         finally:
-            self._is_closed = True
-            self._pending = []
-            run_to_completion(self.detach)
-            self._dumper.close()
+            self.detach()
+        self._dumper.close()
         self._raise_postponed()
 
     def detach(self) -> None:
@@ -174,8 +189,7 @@ class Watcher:
             self._evaluation_begins(layer, inputs)
             return EVAL if self._step.recorded else IGNORE
         with self._lock:
-            for tap in self._optimizers:
-                tap.recover()
+            self._recover_optimizers()
             if self._pending:
                 self._release_pending(only_dead=True)
             if self._modes.may_be_validation(layer):
@@ -420,6 +434,11 @@ class Watcher:
             self.responder.settle(call)
 
     @_isolated
+    def _recover_optimizers(self) -> None:
+        for tap in self._optimizers:
+            tap.recover()
+
+    @_isolated
     def _sample_weights(self, tap: OptimizerTap) -> None:
         self._state.before_update(tap.share())
 
@@ -551,7 +570,7 @@ class Watcher:
             self._recorder.collect()
         if self._step.ended:  # the last update has no next step to show what it did
             self._state.read_weights(False)
-        run_to_completion(self._end_step, self._step)
+        self._end_step(self._step)
         self._profiler.close()
         self._recorder.collect(everything=True)
         self._report_coverage()
