@@ -79,12 +79,8 @@ LISTENERS = [
 
 
 def methods_of(owner):
-    functions = inspect.getmembers(owner, inspect.isfunction)
-    return [
-        name
-        for name, _ in functions
-        if not name.startswith("_") and name not in ("attach", "remove")
-    ]
+    names = dict(inspect.getmembers(owner, inspect.isfunction)).keys() - {"attach", "remove"}
+    return sorted(name for name in names if not name.startswith("_"))
 
 
 def train_with_failing(monkeypatch, owner, methods):

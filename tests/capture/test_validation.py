@@ -23,7 +23,11 @@ from training import (
 
 import tensorvitals as vitals
 
-pytestmark = pytest.mark.usefixtures("any_reader")
+
+@pytest.fixture(autouse=True, params=["at once", pytest.param("deferred", marks=pytest.mark.slow)])
+def _either_reader(request):
+    if request.param == "deferred":
+        request.getfixturevalue("as_on_a_gpu")
 
 
 def normalised():
@@ -120,9 +124,10 @@ def test_validation_is_recorded_as_it_is_under_no_grad(place):
     assert_same_records(found, record(place, torch.no_grad()(validate)))
 
 
-def test_validation_is_recorded_as_it_is_under_no_grad_with_every():
-    found = record(after_the_step, validate, every=2)
-    assert_same_records(found, record(after_the_step, torch.no_grad()(validate), every=2))
+@pytest.mark.parametrize("options", [{"every": 2}, {"defer": True}])
+def test_validation_is_recorded_as_it_is_under_no_grad_with_options(options):
+    found = record(after_the_step, validate, **options)
+    assert_same_records(found, record(after_the_step, torch.no_grad()(validate), **options))
 
 
 @pytest.mark.parametrize("how", ["backward", "grad"])
