@@ -19,6 +19,9 @@ from training import Net, Training, column, loss_of, plain_step, rows_of, series
 import tensorvitals as vitals
 from tensorvitals.capture.watcher import Watcher
 
+# An interrupt between `open` and `with`, as in psutil, leaves a file for the collector to close.
+pytestmark = pytest.mark.filterwarnings("ignore:unclosed file:ResourceWarning")
+
 OURS = str(Path(vitals.__file__).parent)
 
 

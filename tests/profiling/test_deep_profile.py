@@ -129,6 +129,17 @@ def test_our_hooks_and_validation_are_charged_to_no_module():
     assert by_name(one.modules)["1"].forward_bytes == 16 * 8 * 4
 
 
+def test_validation_without_no_grad_is_charged_to_no_module():
+    run, train = watch()
+    with run:
+        run.profile(1)
+        train(1)
+        train.model.eval()(torch.ones(1000, 4))
+    (one,) = vitals.load(run.path).profiles
+    assert one.phases["evaluation"] > 0
+    assert by_name(one.modules)["1"].forward_bytes == 16 * 8 * 4
+
+
 def test_an_optimizer_with_a_closure_is_kept_apart_from_what_the_closure_runs():
     run, train = watch()
     with run:

@@ -254,6 +254,8 @@ class Watcher:
         call = PendingCall(layer, self.recorder, own_details, is_attribution)
         self._pending.append(call)
         self.calls.pending = call
+        if self._is_profiled:
+            self._profiler.evaluation_begins()
         return PENDING if self._records_this_or_next_step() else IGNORE
 
     def _records_this_or_next_step(self) -> bool:

@@ -19,6 +19,7 @@ import traceback
 from collections.abc import Callable
 from types import CodeType, FrameType, TracebackType
 
+_SIGNALS = signal.valid_signals()
 _replaced_handlers: set[CodeType] = set()
 
 
@@ -30,7 +31,7 @@ def is_interrupt(error: BaseException) -> bool:
     """
     if not isinstance(error, Exception):
         return True
-    handlers = _replaced_handlers | {_code_of(signal.getsignal(n)) for n in signal.valid_signals()}
+    handlers = _replaced_handlers | {_code_of(signal.getsignal(n)) for n in _SIGNALS}
     # The first frame caught the error and is still running. Reading its locals would pin them.
     return any(
         frame.f_code in handlers or _has_handler_arguments(frame) for frame in _frames(error)[1:]

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from tensorvitals import torch_internals
 from tensorvitals.capture.inventory import Inventory, join
 from tensorvitals.capture.trees import tensors_in
+from tensorvitals.console import warn
+from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.debugging.tracing import generators, rng_autocast
 from tensorvitals.incidents.nests import ATOMS, are_equal, map_nest
 from tensorvitals.incidents.scene import Forward, Scene
@@ -246,7 +248,12 @@ def _offer_gradient(
         return
     keeper, held = recall(), forward()
     if keeper is not None and held is not None:
-        keeper.keep_gradient(held, slot, gradient)
+        try:
+            keeper.keep_gradient(held, slot, gradient)
+        except Exception as error:  # autograd calls this, so no guard of the watcher's is around it
+            reraise_interrupt(error)
+            keeper.let_go()
+            warn(f"a step could not be held for replay ({error!r}). Training continues.")
 
 
 def _flags(value: Any) -> int:

@@ -60,6 +60,10 @@ class Marks:
         self._begin(self._stack[0] if self._stack else None, MODULE, name)
         self._trains = True
 
+    def evaluation_begins(self) -> None:
+        """A call with gradients enabled is taken for validation."""
+        self._begin(self._stack[0] if self._stack else None, EVALUATION, EVALUATION)
+
     def update_begins(self) -> None:
         self._begin(OPTIMIZER, OPTIMIZER, OPTIMIZER)
 

@@ -53,6 +53,10 @@ class Profiler:
         if self._session is not None:
             self._session.model_called(layer, inputs)
 
+    def evaluation_begins(self) -> None:
+        if self._session is not None:
+            self._session.marks.evaluation_begins()
+
     def update_begins(self) -> None:
         if self._session is not None:
             self._session.marks.update_begins()
