@@ -1,9 +1,9 @@
 """Messages to the person training, with secrets masked. None of them can end the run."""
 
-import contextlib
 import sys
 import warnings
 
+from tensorvitals.core import interrupts
 from tensorvitals.core.redact import redact_text
 
 
@@ -13,7 +13,7 @@ class VitalsWarning(UserWarning):
 
 def say(text: str) -> None:
     # A closed or full stderr is no reason to stop training.
-    with contextlib.suppress(OSError, ValueError, AttributeError):
+    with interrupts.suppress(OSError, ValueError, AttributeError):
         sys.stderr.write(f"tensorvitals: {redact_text(text)}\n")
         sys.stderr.flush()
 

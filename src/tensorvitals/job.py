@@ -5,7 +5,6 @@ chooses the folder, and leaves word in the job's key-value store. Where there is
 know one another's folder by a token that they derive from the launcher's environment.
 """
 
-import contextlib
 import hashlib
 import json
 import os
@@ -15,6 +14,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from tensorvitals.core import interrupts
 from tensorvitals.store import RunWriter, open_run
 from tensorvitals.store.joining import has_ended
 from tensorvitals.store.opening import Beginning
@@ -48,14 +48,14 @@ def open_in_job(dir: Path, name: str | None, **options: Any) -> tuple[RunWriter,
     _runs_opened[topic] += 1
     meeting = _Meeting(_token_from_launcher(topic, world_size))
     # A store that has gone, or a leader that has, leaves the way through the disk.
-    with contextlib.suppress(RuntimeError):
+    with interrupts.suppress(RuntimeError):
         if (store := shared_store()) is not None:
             meeting.attend(store, topic, rank)
     writer = None
     try:
         writer = open_run(dir, name, job=meeting.token, agreed=meeting.agreed, **options)
     finally:
-        with contextlib.suppress(RuntimeError):
+        with interrupts.suppress(RuntimeError):
             meeting.leave_word(writer, rank)
     return writer, rank
 

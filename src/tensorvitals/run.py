@@ -13,6 +13,7 @@ from tensorvitals import lifetime
 from tensorvitals.arguments import whole_number
 from tensorvitals.aside import is_aside
 from tensorvitals.console import say, warn
+from tensorvitals.core import interrupts
 from tensorvitals.errors import ReadError, UsageError
 from tensorvitals.findings import Finding, ranked
 from tensorvitals.incidents.options import Action, Incidents, check_actions, check_incidents
@@ -252,6 +253,7 @@ class Run:
         try:
             logged = transfer.withdraw(writer)
         except (OSError, ReadError) as error:
+            interrupts.reraise_interrupt(error)
             logged = None
             warn(f"what was logged before watch() stays in {writer.path} ({error}).")
         self._lifetime = reopen(model)

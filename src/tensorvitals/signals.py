@@ -9,7 +9,6 @@ that they find what they would have found without us, and so that we follow thei
 """
 
 import _signal  # type: ignore[import-not-found]
-import contextlib
 import functools
 import os
 import select
@@ -69,7 +68,7 @@ class _Listener:
         self.thread.start()
 
     def wake(self) -> None:
-        with contextlib.suppress(OSError):
+        with interrupts.suppress(OSError):
             os.write(self.pipe, b".")
 
     def is_signalled(self) -> bool:
@@ -139,7 +138,7 @@ def _step_in(number: int) -> None:
     elif number == signal.SIGTERM and _sigterm and _sigterm.would_kill() and os.getpid() != 1:
         _sigterm.let_go()
         # The relay stops the main thread where it is, as death would have.
-        with contextlib.suppress(ValueError):
+        with interrupts.suppress(ValueError):
             _set_handler(number, _Relay(_DEFAULT))
         _sigterm.take(_listener.pipe)
 
@@ -164,7 +163,7 @@ def _withdraw() -> None:
 
 def _swap(number: int, handler: Any) -> None:
     """Change Python's handler, if this is the main thread, and leave the kernel's as it is."""
-    with contextlib.suppress(ValueError):
+    with interrupts.suppress(ValueError):
         swap_python_handler(number, handler)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals import limits
+from tensorvitals.core import interrupts
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -47,6 +48,7 @@ def pictures(files: Sequence[bytes]) -> "list[PIL.Image.Image]":
     except PIL.UnidentifiedImageError:
         raise ValueError(f"it is none of {', '.join(_FORMATS)}") from None
     except Exception as error:  # each of Pillow's decoders has its own
+        interrupts.reraise_interrupt(error)
         raise ValueError(str(error)) from error
 
 

@@ -1,6 +1,5 @@
 """Histograms and per-unit activity, which cost too much to take at every step."""
 
-import contextlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from tensorvitals.capture.readers import Number, Reader, Reading
+from tensorvitals.core import interrupts
 from tensorvitals.records import HISTOGRAM_BINS, Histogram, UnitActivity
 
 _FIRST = {0, 1, 2, 4, 8, 16, 32, 64}
@@ -47,7 +47,7 @@ class Details:
             self._reader.then(self.merge_histogram, series, counts)
 
     def take_histogram(self, tensor: Tensor, scale: Number) -> Counts | None:
-        with contextlib.suppress(Exception):  # its row reports why it cannot be read
+        with interrupts.suppress(Exception):  # its row reports why it cannot be read
             return self._reader.histogram(tensor, scale)
         return None
 

@@ -1,6 +1,5 @@
 """How much memory this process may use, and how much it does."""
 
-import contextlib
 import os
 import sys
 from collections.abc import Iterator
@@ -8,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+from tensorvitals.core import interrupts
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
@@ -31,7 +32,7 @@ def in_use(device: torch.device | None) -> int:
 
 
 def _ram() -> int | None:
-    with contextlib.suppress(AttributeError, ValueError, OSError):
+    with interrupts.suppress(AttributeError, ValueError, OSError):
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return None
 
@@ -40,7 +41,8 @@ def _cgroup_limits() -> Iterator[int]:
     """Yield those of this process's group and of each around it, in either version of cgroups."""
     try:
         memberships = [line.split(":", 2) for line in _MEMBERSHIP.read_text().splitlines()]
-    except OSError:
+    except OSError as error:
+        interrupts.reraise_interrupt(error)
         return
     for _, controllers, path in memberships:
         if controllers and "memory" not in controllers.split(","):
@@ -48,7 +50,7 @@ def _cgroup_limits() -> Iterator[int]:
         group = Path(path.lstrip("/"))
         name = "memory.limit_in_bytes" if controllers else "memory.max"
         for folder in (group, *group.parents):
-            with contextlib.suppress(OSError, ValueError):  # not mounted here, or "max"
+            with interrupts.suppress(OSError, ValueError):  # not mounted here, or "max"
                 if (limit := int((_CGROUPS / controllers / folder / name).read_text())) < 2**60:
                     yield limit
 

@@ -1,8 +1,9 @@
 """Files that hold training data are readable by their owner alone."""
 
-import contextlib
 import os
 from pathlib import Path
+
+from tensorvitals.core import interrupts
 
 
 def private_opener(path: str | os.PathLike[str], flags: int) -> int:
@@ -19,7 +20,7 @@ def write_private(path: Path, data: bytes) -> None:
 def close_folder_to_others(path: Path) -> None:
     """Protect the files that another library is about to create there with the usual mode."""
     # It may be missing, another user's, or on a file system without modes.
-    with contextlib.suppress(OSError):
+    with interrupts.suppress(OSError):
         path.chmod(0o700)
 
 

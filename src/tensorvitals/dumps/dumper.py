@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tensorvitals.capture.plan import Plan
 from tensorvitals.console import say, warn
+from tensorvitals.core import interrupts
 from tensorvitals.dumps.checking import check_dump_of
 from tensorvitals.dumps.graph_taker import GraphTaker
 from tensorvitals.dumps.options import DEFAULT_MAX_BYTES, Dump, has_steps_from, takes, takes_step
@@ -143,7 +144,8 @@ class Dumper:
             disk = shutil.disk_usage(path)
             free = disk.free - min(_SPARE_BYTES, disk.total // 10)
             self._is_disk_full = not disk.free
-        except OSError:
+        except OSError as error:
+            interrupts.reraise_interrupt(error)
             free = self._max_bytes  # the writer tells of a folder that has gone
         return min(self._max_bytes - self._used, free)
 

@@ -23,6 +23,7 @@ from tensorvitals import torch_internals
 from tensorvitals.aside import is_aside
 from tensorvitals.capture.patches import call_compiled
 from tensorvitals.console import say
+from tensorvitals.core import interrupts
 from tensorvitals.integrations import frames
 from tensorvitals.integrations.imports import around_import
 from tensorvitals.integrations.models import find_models, held_by, weights_of
@@ -68,7 +69,7 @@ class Discovery:
         self._step_hook.remove()
         for subject in self._subjects:
             subject.close(error)
-        with contextlib.suppress(Exception):  # a disk that took nothing has been warned of
+        with interrupts.suppress(Exception):  # a disk that took nothing has been warned of
             self.saw_training |= any(subject.has_trained() for subject in self._subjects)
 
     def _stop(self) -> None:
@@ -130,6 +131,7 @@ class Discovery:
         try:
             stage(argument)
         except Exception as error:
+            interrupts.reraise_interrupt(error)
             self._stop()
             self.saw_training = True  # or it may have; one message is enough
             say(

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tensorvitals import torch_internals
+from tensorvitals.core import interrupts
 from tensorvitals.integrations import frames
 
 
@@ -107,7 +108,8 @@ def _modules_in_memory() -> Iterable[nn.Module]:
 def _share(module: nn.Module, held: set[int]) -> set[int]:
     try:
         return weights_of(module) & held
-    except Exception:  # it is half built, or its class has other ideas of `parameters`
+    except Exception as error:  # it is half built, or its class has other ideas of `parameters`
+        interrupts.reraise_interrupt(error)
         return set()
 
 

@@ -9,6 +9,7 @@ from typing import Any, SupportsFloat
 
 import numpy as np
 
+from tensorvitals.core import interrupts
 from tensorvitals.errors import UsageError
 from tensorvitals.logbook.intervals import Average, Sample, Term, steps_in
 from tensorvitals.media.base import Data, Loggable, is_tensor
@@ -42,7 +43,8 @@ def plain_numbers(given: Mapping[Any, Any], read: Read) -> Plain | None:
                 values = tuple([float(v if type(v) in _NUMBERS else read(v)) for v in values])
             else:
                 return None
-        except (ValueError, TypeError, RuntimeError, OverflowError):
+        except (ValueError, TypeError, RuntimeError, OverflowError) as error:
+            interrupts.reraise_interrupt(error)
             return None  # `sort_out` says which value it is
     return _checked_names(tuple(given)), values
 
@@ -53,6 +55,7 @@ def sort_out(given: Mapping[Any, Any], read: Read) -> Entry:
         try:
             _add(entry, name, value, read)
         except (ValueError, TypeError, RuntimeError, OverflowError) as error:
+            interrupts.reraise_interrupt(error)
             raise UsageError(f"Cannot log {name!r}: {str(error).rstrip('.')}.") from None
     return entry
 

@@ -5,6 +5,8 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorvitals.core import interrupts
+
 Data = dict[str, Any]
 
 MAX_BYTES = 2**30
@@ -34,6 +36,7 @@ def as_array(value: Any, what: str) -> NDArray[Any]:
     try:
         array = np.array(value, order="C")
     except (ValueError, TypeError, RuntimeError) as error:
+        interrupts.reraise_interrupt(error)
         raise ValueError(f"{what} cannot be made one array ({error})") from None
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{what} must be real numbers, not {array.dtype.name}")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorvitals.core import interrupts
 from tensorvitals.media.base import Data, Loggable, as_array
 
 _LAYOUTS = ("HW", "HWC", "CHW", "NHW", "NHWC", "NCHW")
@@ -153,6 +154,6 @@ def _checked_range(limits: Any) -> tuple[float, float]:
         black, white = map(float, limits)
         if black < white:
             return black, white
-    except (TypeError, ValueError):
-        pass
+    except (TypeError, ValueError) as error:
+        interrupts.reraise_interrupt(error)
     raise ValueError(f"range={limits!r} must be the values of black and white, as in (-1, 1)")

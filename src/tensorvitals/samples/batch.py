@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorvitals.core import interrupts
 from tensorvitals.errors import UsageError
 from tensorvitals.media.images import Image
 from tensorvitals.samples import values
@@ -142,12 +143,13 @@ def _naming(row: int, name: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
+        interrupts.reraise_interrupt(error)
         raise UsageError(f"Row {row}, field {name!r}: {error}.") from None
 
 
 def _column(name: str, given: Any, kind: Type | None, first_row: int) -> tuple[Column, Type]:
     # A failure here is met again below, row by row, where it can be named.
-    with contextlib.suppress(ValueError):
+    with interrupts.suppress(ValueError):
         if whole := _all_at_once(given, kind):
             return whole
     with _naming(first_row, name):

@@ -1,11 +1,11 @@
 """A store's folder in the hands of its one writer: the lock, the commit, and tidying up."""
 
-import contextlib
 import io
 import os
 import weakref
 from pathlib import Path
 
+from tensorvitals.core import interrupts
 from tensorvitals.errors import Error, UsageError
 from tensorvitals.samples import manifest
 from tensorvitals.samples.manifest import SHARD_NAME, Manifest, hidden
@@ -39,6 +39,7 @@ class Folder:
             path.mkdir(parents=True, exist_ok=True)
             self._lock = io.FileIO(path / _LOCK, "a")
         except OSError as error:
+            interrupts.reraise_interrupt(error)
             raise FolderError(
                 error.errno, f"Cannot write in {path} ({error.strerror}). Choose another folder."
             ) from None
@@ -48,8 +49,9 @@ class Folder:
         except BlockingIOError:
             self._lock.close()
             raise self._taken() from None
-        except OSError:
-            pass  # a file system without locks: `commit` still looks for another writer's work
+        except OSError as error:
+            # a file system without locks: `commit` still looks for another writer's work
+            interrupts.reraise_interrupt(error)
         self._head = self._read_head()
         self._kept: set[str] = set()
 
@@ -93,7 +95,7 @@ class Folder:
             hidden(self.path / name).replace(self.path / name)
         # Nothing is deleted until the manifest that does without it would outlast a power cut.
         descriptor = os.open(self.path, os.O_RDONLY)
-        with contextlib.suppress(OSError):  # not every file system syncs folders
+        with interrupts.suppress(OSError):  # not every file system syncs folders
             os.fsync(descriptor)
         os.close(descriptor)
         for name in ours - self._kept:
@@ -103,7 +105,7 @@ class Folder:
         import fcntl
 
         if self.is_open:
-            with self._lock, contextlib.suppress(OSError):
+            with self._lock, interrupts.suppress(OSError):
                 fcntl.flock(self._lock, fcntl.LOCK_UN)
 
     def _read_head(self) -> bytes:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorvitals import strict_json
+from tensorvitals.core import interrupts
 from tensorvitals.core.permissions import not_permitted, private_opener
 from tensorvitals.errors import ReadError
 from tensorvitals.samples.schema import Schema, checked
@@ -75,6 +76,7 @@ def read(folder: Path) -> Manifest:
     except PermissionError as error:
         raise ReadError(not_permitted(folder)) from error
     except OSError as error:
+        interrupts.reraise_interrupt(error)
         raise ReadError(
             f"{folder} is not a sample store: cannot read {path} ({error.strerror})."
         ) from None
@@ -93,6 +95,7 @@ def read(folder: Path) -> Manifest:
         schema = checked(document["schema"]) if document["schema"] else {}
         return Manifest(document["id"], schema, document["index"], shards)
     except (ValueError, KeyError, TypeError) as error:
+        interrupts.reraise_interrupt(error)
         raise ReadError(
             f"{path} is damaged ({error}). Restore it from a copy. "
             "The Parquet files beside it still open in other tools."

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorvitals.core import interrupts
 from tensorvitals.errors import ReadError
 from tensorvitals.samples import columns, manifest
 from tensorvitals.samples.batch import Column
@@ -56,6 +57,7 @@ class Part:
             except FileNotFoundError:
                 self._home = self._find_again(shard)
             except OSError as error:
+                interrupts.reraise_interrupt(error)
                 raise ReadError(f"Cannot read {path} ({error.strerror or error}).") from None
 
     def _find_again(self, lost: Shard) -> tuple[Shard, int]:
@@ -75,7 +77,8 @@ def open_store(folder: Path) -> tuple[Manifest, list[Part]]:
             for shard in store.shards:
                 parts.append(Part(folder, store, shard, start))
                 start += shard.rows
-        except OSError:
+        except OSError as error:
+            interrupts.reraise_interrupt(error)
             before, store = store, manifest.read(folder)
             if store == before:
                 raise _missing(folder / shard.file) from None

@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tensorvitals.core import interrupts
 from tensorvitals.errors import ReadError
 from tensorvitals.samples import columns
 from tensorvitals.samples.batch import Column
@@ -165,6 +166,7 @@ class ShardFile(io.RawIOBase):
         try:
             return os.pread(self._source.fileno(), size, start)
         except OSError as error:
+            interrupts.reraise_interrupt(error)
             raise self._damage(str(error.strerror)) from None
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorvitals.core import interrupts
 from tensorvitals.media.base import MAX_BYTES, as_array, is_tensor
 from tensorvitals.media.images import Image, is_picture
 from tensorvitals.pictures import as_picture
@@ -33,6 +34,7 @@ def numbers(value: Any) -> NDArray[Any]:
     try:
         array = as_array(value, "it")
     except (TypeError, RuntimeError) as error:
+        interrupts.reraise_interrupt(error)
         raise ValueError(f"its values cannot be read ({error})") from None
     if is_tensor(value) and str(value.dtype) == "torch.bfloat16":
         return array.astype(dtype_of("bfloat16"))
@@ -136,6 +138,7 @@ def pictures(value: Any) -> list[Any]:
         try:
             return [value.copy()]
         except OSError as error:
+            interrupts.reraise_interrupt(error)
             raise ValueError(f"the image cannot be read ({error})") from None
     if is_picture(value) or (is_array(value) and str(value.dtype).endswith("uint8")):
         value = Image(value)

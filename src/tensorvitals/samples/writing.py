@@ -1,6 +1,5 @@
 """Writing a store."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
@@ -11,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.console import warn
+from tensorvitals.core import interrupts
 from tensorvitals.errors import ReadError, UsageError
 from tensorvitals.samples import columns, shards
 from tensorvitals.samples.batch import Batch
@@ -133,7 +133,7 @@ class Writer:
         """Close without committing: the rows since the last commit are not kept."""
         if self._folder.is_open:
             self._waiting, self._provisional = [], None
-            with contextlib.suppress(OSError):
+            with interrupts.suppress(OSError):
                 self._folder.tidy()
             self._folder.close()
 

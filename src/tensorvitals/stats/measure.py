@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tensorvitals.core import interrupts
 from tensorvitals.stats import native, reference
 from tensorvitals.stats.dense import densify
 from tensorvitals.stats.moments import MASK, SIZE, Batch, Moments, mix
@@ -22,6 +23,7 @@ def measure_all(tensors: tuple[Tensor | None, ...], scale: float = 1.0) -> Batch
             try:
                 batch.put(index, _measure_awkward(tensor).divided(scale))
             except Exception as error:
+                interrupts.reraise_interrupt(error)
                 batch.failures[index] = error.with_traceback(None)
     return batch
 

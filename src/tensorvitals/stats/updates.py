@@ -5,6 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tensorvitals.core import interrupts
 from tensorvitals.stats import native, reference
 from tensorvitals.stats.dense import UnreadableError, densify
 from tensorvitals.stats.measure import measure_dense
@@ -32,7 +33,8 @@ class UpdateMeter:
             try:
                 if (weight := weights[index]) is not None:
                     self._samples[index] = _sample(weight)
-            except Exception:
+            except Exception as error:
+                interrupts.reraise_interrupt(error)
                 continue  # measuring the weight itself reports why it cannot be read
 
     def after(self, weights: tuple[Tensor | None, ...]) -> Batch:
@@ -46,6 +48,7 @@ class UpdateMeter:
                     with unobserved():
                         batch.put(index, measure_dense((_sample(weight) - before).float()))
             except Exception as error:
+                interrupts.reraise_interrupt(error)
                 batch.failures[index] = error.with_traceback(None)
         return batch
 

@@ -1,6 +1,5 @@
 """The files of one attempt, as its process writes them. Any call may raise OSError."""
 
-import contextlib
 import copy
 import shutil
 import time
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from tensorvitals.core import interrupts
 from tensorvitals.store import disk, documents, layout, live, media, sealed, status
 from tensorvitals.store.budget import Budget, segment_bytes
 from tensorvitals.store.documents import Document
@@ -174,7 +174,7 @@ class AttemptFiles:
         self._trimmer.note_sealed(size)
         self._live[table] = _LiveSegment(folder, segment.number + 1)
         # The sealed file hides the live one, so the rows are in, whether or not this works.
-        with contextlib.suppress(OSError):
+        with interrupts.suppress(OSError):
             segment.path.unlink()
 
     def _get_budget(self) -> Budget:

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensorvitals.core import interrupts
 from tensorvitals.store import disk, documents, joining, layout
 from tensorvitals.store.attempt_files import AttemptFiles
 from tensorvitals.store.documents import Document
@@ -33,7 +34,8 @@ class Destination:
         attempt = layout.new_attempt(self.path, self.rank, self.attempt_number, self.first_step)
         try:
             files = AttemptFiles(attempt, self.process, self.disk_budget)
-        except OSError:
+        except OSError as error:
+            interrupts.reraise_interrupt(error)
             if not attempt.path.exists():
                 raise
             # Another process has resumed the run in the same instant.
@@ -79,7 +81,8 @@ def _create_whole(path: Path, manifest: Document) -> bool:
         staging.mkdir()
         disk.append(staging / layout.MANIFEST, _encode(manifest, path))
         staging.rename(path)
-    except OSError:
+    except OSError as error:
+        interrupts.reraise_interrupt(error)
         shutil.rmtree(staging, ignore_errors=True)
         if not path.exists():
             raise

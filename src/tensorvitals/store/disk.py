@@ -1,9 +1,9 @@
 """The two ways in which files are written. Neither keeps a buffer that a fork could write again."""
 
-import contextlib
 import os
 from pathlib import Path
 
+from tensorvitals.core import interrupts
 from tensorvitals.core.permissions import private_opener
 
 Bytes = bytes | bytearray | memoryview
@@ -25,7 +25,7 @@ def replace(path: Path, *parts: Bytes, durable: bool = False, private: bool = Fa
                 os.fsync(file.fileno())
         partial.replace(path)
     except OSError:
-        with contextlib.suppress(OSError):
+        with interrupts.suppress(OSError):
             partial.unlink()
         raise
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorvitals.core import interrupts
 from tensorvitals.core.permissions import not_permitted
 from tensorvitals.errors import ReadError
 
@@ -33,6 +34,7 @@ def naming(path: Path) -> Iterator[None]:
     except PermissionError as error:
         raise ReadError(not_permitted(path)) from error
     except OSError as error:
+        interrupts.reraise_interrupt(error)
         raise ReadError(f"Cannot read {path}: {error.strerror}.") from error
     except DamageError as error:
         raise ReadError(f"{path} is damaged: {error}.") from None
@@ -70,6 +72,7 @@ def parse(data: bytes) -> Document:
     try:
         document = json.loads(data, object_hook=_untag_float)
     except (ValueError, RecursionError) as error:
+        interrupts.reraise_interrupt(error)
         raise DamageError("it is not JSON") from error
     if not isinstance(document, dict):
         raise DamageError("it is not a JSON object")
@@ -116,7 +119,8 @@ def plain(value: Any, *, tag_floats: bool = False, _within: tuple[int, ...] = ()
 def _safe_repr(value: object) -> str:
     try:
         return repr(value)
-    except Exception:
+    except Exception as error:
+        interrupts.reraise_interrupt(error)
         return f"<{type(value).__name__}>"
 
 

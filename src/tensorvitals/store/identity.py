@@ -1,12 +1,12 @@
 """Describes which job a process belongs to, and finds that job's run among others."""
 
-import contextlib
 import hashlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 
+from tensorvitals.core import interrupts
 from tensorvitals.store import job_settings, provenance
 from tensorvitals.store.documents import Document
 from tensorvitals.store.layout import NO_LIMIT
@@ -131,9 +131,9 @@ def _describe_script(folder: Path) -> Document | None:
         return None
     path = os.path.realpath(script)
     digest = None
-    with contextlib.suppress(OSError):
+    with interrupts.suppress(OSError):
         digest = _digest(script.read_bytes()) if script.suffix != ".ipynb" else None
-    with contextlib.suppress(ValueError):  # they are on different drives
+    with interrupts.suppress(ValueError):  # they are on different drives
         path = os.path.relpath(path, os.path.realpath(folder))
     return {"path": PurePath(path).as_posix(), "digest": digest}
 

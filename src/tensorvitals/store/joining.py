@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+from tensorvitals.core import interrupts
 from tensorvitals.store import documents, layout
 from tensorvitals.store.documents import DamageError, Document
 from tensorvitals.store.layout import Attempt
@@ -26,7 +27,8 @@ def find_new_run(job: str, folder: Path, rank: int) -> Path | None:
         runs = [run for run in folder.iterdir() if not run.name.startswith(".")]
         ours = [run for run in runs if is_new_run_of(job, run, rank, time.time())]
         return max(ours, key=lambda run: run.stat().st_mtime, default=None)
-    except OSError:
+    except OSError as error:
+        interrupts.reraise_interrupt(error)
         return None
 
 
@@ -52,5 +54,6 @@ def _is_near(document: Document, job: str, when: str, moment: float) -> bool:
 def _read(path: Path) -> Document:
     try:
         return documents.decode(path.read_bytes())
-    except (OSError, DamageError):
+    except (OSError, DamageError) as error:
+        interrupts.reraise_interrupt(error)
         return {}

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensorvitals.core import interrupts
+
 FORMAT = "tensorvitals"
 FORMAT_VERSION = 1
 
@@ -196,6 +198,6 @@ def is_run(folder: Path) -> bool:
         with (folder / MANIFEST).open("rb") as file:
             if _OUR_FORMAT.search(file.read(256)):
                 return True
-    except OSError:
-        pass
+    except OSError as error:
+        interrupts.reraise_interrupt(error)
     return os.path.isdir(folder) and bool(list_attempts(folder))  # noqa: PTH112 (never raises)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tensorvitals.core import interrupts
 from tensorvitals.core.redact import redact_command, redact_config, redact_strings, remember_secrets
 from tensorvitals.store.documents import Document
 from tensorvitals.version import __version__
@@ -50,7 +51,7 @@ def script_stem() -> str:
 
 
 def script_path() -> Path | None:
-    with contextlib.suppress(OSError, IndexError, ValueError):
+    with interrupts.suppress(OSError, IndexError, ValueError):
         if Path(sys.argv[0]).is_file():
             return Path(sys.argv[0])
     # The script may have changed its directory since.
@@ -86,6 +87,7 @@ def _ask_git(folder: Path, *arguments: str) -> str | None:
             stderr=subprocess.DEVNULL,
             timeout=_GIT_SECONDS,
         )
-    except (OSError, subprocess.SubprocessError):
+    except (OSError, subprocess.SubprocessError) as error:
+        interrupts.reraise_interrupt(error)
         return None
     return output.decode(errors="replace").strip()

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -11,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals import console
+from tensorvitals.core import interrupts
 from tensorvitals.core.permissions import not_permitted
 from tensorvitals.core.redact import redact_strings
 from tensorvitals.errors import UsageError
@@ -80,6 +80,7 @@ class RunReader:
             documents.refuse_newer_format(path, data, layout.FORMAT_VERSION)
             return provenance.redacted(documents.decode(data))
         except (OSError, DamageError) as error:
+            interrupts.reraise_interrupt(error)
             self.note_error(path, error)
             return {"name": self.path.name, "config": {}}
 
@@ -97,6 +98,7 @@ class RunReader:
         try:
             return provenance.redacted(status.read(attempt))
         except (OSError, DamageError) as error:
+            interrupts.reraise_interrupt(error)
             self.note_error(attempt.path / layout.STATUS, error)
             return {"state": "unknown"}
 
@@ -254,6 +256,7 @@ class RunReader:
                 try:
                     found.append(profiles.read(attempt, path))
                 except (OSError, DamageError) as error:
+                    interrupts.reraise_interrupt(error)
                     self.note_error(path, error)
         return sorted(found, key=lambda one: (one.attempt, one.first_step, one.rank))
 
@@ -292,7 +295,7 @@ class RunReader:
         total = 0
         for folder, _, names in os.walk(self.path):
             for name in names:
-                with suppress(OSError):
+                with interrupts.suppress(OSError):
                     total += os.stat(f"{folder}/{name}").st_size  # noqa: PTH116 (far cheaper)
         return total
 
@@ -321,6 +324,7 @@ class RunReader:
         except FileNotFoundError:
             pass
         except (OSError, DamageError) as error:
+            interrupts.reraise_interrupt(error)
             self.note_error(path, error)
 
     def log(self, attempt: Attempt, name: str) -> Iterator[Document]:
@@ -336,6 +340,7 @@ class RunReader:
                     except DamageError:
                         self._note_damage(path, "a line's checksum does not match")
         except OSError as error:
+            interrupts.reraise_interrupt(error)
             if written or not isinstance(error, FileNotFoundError):
                 self.note_error(path, error)
             return
@@ -368,6 +373,7 @@ def _media_log(attempt: Attempt) -> str:
     try:
         (attempt.path / layout.MEDIA).open("rb").close()
     except OSError as error:
+        interrupts.reraise_interrupt(error)
         shared = attempt.path / layout.SHARED_MEDIA
         if isinstance(error, PermissionError) and os.path.exists(shared):  # noqa: PTH110 (never raises)
             return layout.SHARED_MEDIA

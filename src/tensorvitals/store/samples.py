@@ -1,6 +1,5 @@
 """A run's samples: a store for each attempt and name, written by a thread of their own."""
 
-import contextlib
 import functools
 import threading
 import time
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tensorvitals.core import interrupts
 from tensorvitals.errors import ReadError
 from tensorvitals.samples import Samples, manifest
 from tensorvitals.samples.batch import Batch
@@ -46,6 +46,7 @@ def read(
         try:
             read_manifest(folder)
         except (OSError, DamageError) as error:  # the other ranks' and attempts' are still read
+            interrupts.reraise_interrupt(error)
             on_error(folder / manifest.NAME, error)
             if len(ends) > 1:  # or there is no rest, and opening it raises
                 del ends[folder]
@@ -215,7 +216,7 @@ class SampleCarrier:
         """Whether waiting is of any use. Time spent compressing is not the disk's fault."""
         cpu_seconds = None
         if self._cpu_clock is not None:
-            with contextlib.suppress(OSError):  # the thread has ended
+            with interrupts.suppress(OSError):  # the thread has ended
                 cpu_seconds = time.clock_gettime(self._cpu_clock)
         if (sign := (self._rounds_ended, cpu_seconds)) != self._progress[0]:
             self._progress = sign, time.monotonic()
@@ -265,6 +266,7 @@ class SampleCarrier:
                 try:
                     self._shelf(name).commit(final, so_far)
                 except Exception as error:  # one name must not keep out the others
+                    interrupts.reraise_interrupt(error)
                     failure = error
                 else:
                     waiting.final.remove(len(final))

@@ -1,6 +1,5 @@
 """One round of the writer's thread: everything that waits goes to disk, whatever goes wrong."""
 
-import contextlib
 import sys
 import time
 from collections import deque
@@ -8,6 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from tensorvitals import console
+from tensorvitals.core import interrupts
 from tensorvitals.records import Series
 from tensorvitals.store import documents, layout, liveness, profiles, relocation, requests
 from tensorvitals.store.attempt_files import AttemptFiles
@@ -61,6 +61,7 @@ class Scribe:
                     self._end(files, ending)
             self.is_failing = False
         except Exception as error:
+            interrupts.reraise_interrupt(error)
             self.is_failing = True
             self.warn_once(
                 f"Cannot write to {self._destination.path} ({reason_of(error)}). Training goes on, "
@@ -145,6 +146,7 @@ class Scribe:
         try:
             profiles.write(files.attempt, packed)
         except OSError as error:
+            interrupts.reraise_interrupt(error)
             self.backlog.note_gap("profiles", packed.steps[0], packed.steps[-1], DISK_TROUBLE)
             self.warn_once(
                 f"Cannot write the profile of step {packed.steps[0]} ({reason_of(error)}). "
@@ -158,7 +160,7 @@ class Scribe:
                 self.backlog.note_gap(table, *_steps_of(table, items), DISK_TROUBLE)
         for packed in self.profiles.copy():
             self.backlog.note_gap("profiles", packed.steps[0], packed.steps[-1], DISK_TROUBLE)
-        with contextlib.suppress(OSError):
+        with interrupts.suppress(OSError):
             self._write_gaps(files)
         files.end(ending, self.alarm_steps.copy())
 
@@ -207,6 +209,7 @@ class Scribe:
         try:
             return function(*arguments)
         except Exception as error:
+            interrupts.reraise_interrupt(error)
             self.warn_once(
                 f"Some records could not be stored ({reason_of(error)}). "
                 "Training goes on, and so does the recording of all others."

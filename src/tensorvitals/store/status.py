@@ -5,6 +5,7 @@ import socket
 import time
 from pathlib import Path
 
+from tensorvitals.core import interrupts
 from tensorvitals.store import documents, layout
 from tensorvitals.store.documents import DamageError, Document
 from tensorvitals.store.layout import Attempt
@@ -39,7 +40,9 @@ def read(attempt: Attempt) -> Document:
 def start_time(attempt: Attempt) -> float:
     try:
         return float(documents.decode((attempt.path / layout.STATUS).read_bytes())["started"])
-    except (OSError, DamageError, KeyError, TypeError, ValueError):  # or it is of a newer format
+    except (OSError, DamageError, KeyError, TypeError, ValueError) as error:
+        # or it is of a newer format
+        interrupts.reraise_interrupt(error)
         return changed_at(attempt.path)
 
 
@@ -47,7 +50,8 @@ def changed_at(folder: Path) -> float:
     """A run that is deleted while its neighbours are listed must not hide them."""
     try:
         return folder.stat().st_mtime
-    except OSError:
+    except OSError as error:
+        interrupts.reraise_interrupt(error)
         return 0.0
 
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
+from tensorvitals.core import interrupts
 from tensorvitals.errors import ReadError
 from tensorvitals.store import layout, live, sealed, tables
 from tensorvitals.store.documents import DamageError, Document
@@ -77,6 +78,7 @@ class TableReader:
         try:
             segments = layout.list_segments(self._folder)
         except OSError as error:
+            interrupts.reraise_interrupt(error)
             self._on_damage(self._folder, error.strerror or str(error))
             return []
         written = self._status.get("segments", {}).get(self._table, 0)
@@ -91,6 +93,7 @@ class TableReader:
         try:
             return read(segment)
         except (DamageError, OSError, pa.ArrowInvalid) as error:
+            interrupts.reraise_interrupt(error)
             if isinstance(error, FileNotFoundError) and not segment.path.is_symlink():
                 raise
             self._on_damage(segment.path, getattr(error, "strerror", None) or str(error))
@@ -114,6 +117,7 @@ class TableReader:
         except FileNotFoundError:
             return None
         except OSError as error:
+            interrupts.reraise_interrupt(error)
             self._on_damage(path, error.strerror or str(error))
             return None
         return rows if rows.num_rows else None

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorvitals import console
+from tensorvitals.core import interrupts
 from tensorvitals.core.redact import redact_strings
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
@@ -180,6 +181,7 @@ class RunWriter:
                 mark.parent.mkdir(exist_ok=True)
                 mark.touch(exist_ok=False)
         except OSError as error:
+            interrupts.reraise_interrupt(error)
             return not isinstance(error, FileExistsError)
         return True
 

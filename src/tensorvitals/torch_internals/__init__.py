@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _python_dispatch, _pytree
 
+from tensorvitals.core import interrupts
+
 _C: Any = torch._C  # whose stubs leave some of these out
 
 # Not -1 while autograd runs, which is when checkpointing repeats a forward.
@@ -227,7 +229,9 @@ def result_shape(node: Any, index: int = 0) -> tuple[int, ...] | None:
     """Return the shape of what the node's op gave."""
     try:
         return tuple(node._input_metadata[index].shape)
-    except (AttributeError, IndexError, RuntimeError):  # a custom function, or a nested tensor
+    except (AttributeError, IndexError, RuntimeError) as error:
+        # a custom function, or a nested tensor
+        interrupts.reraise_interrupt(error)
         return None
 
 
@@ -236,7 +240,7 @@ def saved_by(node: Any) -> dict[str, Any]:
     saved = {}
     for attribute in dir(node):
         if attribute.startswith("_saved_"):
-            with contextlib.suppress(RuntimeError):  # freed already, or changed in place since
+            with interrupts.suppress(RuntimeError):  # freed already, or changed in place since
                 saved[attribute.removeprefix("_saved_")] = getattr(node, attribute)
     return saved
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from tensorvitals.core import interrupts
+
 _stores: Any = dist  # whose stubs do not export these classes
 _CONNECT = timedelta(seconds=10)
 
@@ -38,7 +40,8 @@ def collectives_so_far() -> int:
     world: Any = dist.group.WORLD if is_initialized() else None
     try:
         return int(world._get_sequence_number_for_group()) if world else 0
-    except RuntimeError:
+    except RuntimeError as error:
+        interrupts.reraise_interrupt(error)
         return 0
 
 

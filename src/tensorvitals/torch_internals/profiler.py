@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.autograd import profiler
 
+from tensorvitals.core import interrupts
 from tensorvitals.torch_internals import c_library
 
 _C: Any = torch._C
@@ -61,7 +62,8 @@ def mute_warnings() -> Callable[[], None]:
     """Return the undo. The allocator logs one on freeing a block older than the profile."""
     try:
         level = ctypes.c_int.in_dll(c_library(), "FLAGS_caffe2_log_level")
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        interrupts.reraise_interrupt(error)
         return lambda: None
     earlier, level.value = level.value, max(level.value, _ERRORS_ONLY)
     return lambda: setattr(level, "value", earlier)

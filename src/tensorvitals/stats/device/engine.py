@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tensorvitals.console import say
+from tensorvitals.core import interrupts
 from tensorvitals.stats.device import ops
 from tensorvitals.stats.device.lane import Lane
 from tensorvitals.stats.updates import SAMPLE_VALUES
@@ -74,6 +75,7 @@ class Engine:
             except torch.OutOfMemoryError:
                 raise  # it may pass, and torch ops need more
             except Exception as error:
+                interrupts.reraise_interrupt(error)
                 self._has_triton = False
                 reason = str(error).strip().rpartition("\n")[2]
                 say(

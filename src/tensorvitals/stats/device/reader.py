@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tensorvitals.core import interrupts
 from tensorvitals.records import HISTOGRAM_BINS
 from tensorvitals.stats.dense import UnreadableError, densify, is_ready, plain
 from tensorvitals.stats.device import ops
@@ -60,6 +61,7 @@ class DeviceReader:
                 try:
                     values = self._in_place(tensor, index, first, known)
                 except Exception as error:
+                    interrupts.reraise_interrupt(error)
                     known[index] = error.with_traceback(None)
                     continue
                 if values is not None:
@@ -108,7 +110,8 @@ class DeviceReader:
                 sizes = {index: values.numel() for index, values in group.items()}
                 try:
                     self._samples.append(_Samples(sizes, self._take(list(group.values()))))
-                except Exception:
+                except Exception as error:
+                    interrupts.reraise_interrupt(error)
                     continue
 
     def changes(self, weights: Tensors) -> Callable[[], Batch]:
@@ -123,6 +126,7 @@ class DeviceReader:
                 try:
                     self._measure(self._differences(samples, readable), first, known)
                 except Exception as error:
+                    interrupts.reraise_interrupt(error)
                     known |= dict.fromkeys(
                         readable.keys() & samples.sizes, error.with_traceback(None)
                     )
@@ -175,6 +179,7 @@ class DeviceReader:
             lane = self._lane(tensors[0].device)
             self._engine.measure(lane, [first + index for index in group], tensors)
         except Exception as error:
+            interrupts.reraise_interrupt(error)
             known |= dict.fromkeys(group, error.with_traceback(None))
 
     def _take(self, weights: list[Tensor]) -> Tensor:
@@ -206,5 +211,6 @@ def _contiguous(weights: Tensors, failures: Known) -> dict[int, Tensor]:
                 shard = local_shard(weight)
                 readable[index] = shard if is_ready(shard) else densify(weight).values
             except Exception as error:
+                interrupts.reraise_interrupt(error)
                 failures[index] = error.with_traceback(None)
     return readable
