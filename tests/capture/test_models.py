@@ -168,6 +168,15 @@ def test_an_output_edited_through_data_is_read_again():
     )
 
 
+def test_one_value_edited_through_data_is_not_missed(any_reader):
+    def forward(m, x):
+        y = m.fc(x)
+        y.data[1, 37] = 99
+        return y
+
+    assert_faithful(model=lambda: Net(forward, fc=nn.Linear(4, 1000)))
+
+
 def test_weights_tied_after_watch_count_once_in_the_gradient_norm():
     training = Training(lambda: nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
     with training.watch() as run:

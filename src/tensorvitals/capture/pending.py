@@ -111,7 +111,7 @@ class PendingCall:
     ) -> None:
         """Measure a tensor now, to be recorded later."""
         recorder = self._recorder
-        glimpse = recorder.reader.glimpse(tensor)
+        glimpse = recorder.reader.fresh_glimpse(tensor)
         if stack is not None and (recorder.is_deferred or glimpse.read().flags):
             stack = stack[:]
             for call in stack:  # its inputs would keep the graph alive

@@ -10,7 +10,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -39,6 +39,7 @@ class Glimpse:
 
     read: Reading[Batch]
     requires_grad: bool
+    source: object = field(default_factory=object)  # shared by the glimpses of one tensor
 
 
 @dataclass(slots=True)
@@ -83,6 +84,8 @@ class PromptReader:
 
     def glimpse(self, tensor: Tensor) -> Glimpse:
         return Glimpse(self.measure((tensor,)), tensor.requires_grad)
+
+    fresh_glimpse = glimpse
 
     def histogram(self, tensor: Tensor, scale: Number) -> Reading[NDArray[np.int64]]:
         return _ready(histogram(tensor, as_scale(scale)))
@@ -134,14 +137,16 @@ class DeferredReader:
         return read if scale == 1.0 else lambda: read().divided(as_scale(scale))
 
     def glimpse(self, tensor: Tensor) -> Glimpse:
-        """One module's output is the next one's input, and is read once."""
-        version = version_of(tensor)
-        known = self._glimpses.get(id(tensor))
-        if known and known[0]() is tensor and known[1] == version:
-            return known[2]
+        """One module's output is the next one's input, and is not read again for that."""
+        return self._known_glimpse(tensor) or self.fresh_glimpse(tensor)
+
+    def fresh_glimpse(self, tensor: Tensor) -> Glimpse:
+        """Read the tensor in any case, as a row needs: a write through `.data` leaves no trace."""
         glimpse = Glimpse(self._device.moments((tensor,)), tensor.requires_grad)
+        if (known := self._known_glimpse(tensor)) is not None:
+            glimpse.source = known.source
         if not tensor.is_inference():  # which keeps no count of changes
-            self._glimpses[id(tensor)] = weakref.ref(tensor), version, glimpse
+            self._glimpses[id(tensor)] = weakref.ref(tensor), version_of(tensor), glimpse
         return glimpse
 
     def forget_glimpses(self) -> None:
@@ -181,6 +186,12 @@ class DeferredReader:
                 self._send()
                 while self._sent and self._sent[0].has_arrived():
                     self._receive()
+
+    def _known_glimpse(self, tensor: Tensor) -> Glimpse | None:
+        known = self._glimpses.get(id(tensor))
+        if known and known[0]() is tensor and known[1] == version_of(tensor):
+            return known[2]
+        return None
 
     def _send(self) -> None:
         # Taken first, so that the reading of a stage that another thread adds is never left behind.

@@ -93,7 +93,8 @@ class Recorder:
 
     def add(self, series: int, tensor: Tensor, scale: float = 1.0, training: bool = True) -> int:
         """Merge a tensor into its row at once, and return the flags of its non-finite values."""
-        flags = self.ledger.add(series, tensor, scale, training)
+        # No reading is reused, since a write through `.data` leaves no trace on the tensor.
+        flags = self.ledger.add(series, tensor, scale, False)
         if flags == NOT_READ:
             batch = measure_all((tensor,), scale)
             self.merge([series], batch)
@@ -113,7 +114,7 @@ class Recorder:
             if judge is not None:
                 judge(tensor, flags)
             return
-        self.reader.then(self._enter, series, self.reader.glimpse(tensor), scale, judge)
+        self.reader.then(self._enter, series, self.reader.fresh_glimpse(tensor), scale, judge)
         if self.details is not None and training:
             self.details.add_histogram(series, tensor, scale)
         if self.dumper is not None:

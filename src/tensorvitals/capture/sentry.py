@@ -20,6 +20,7 @@ from tensorvitals.capture.sightings import (
     describe,
     floating_inputs,
     is_masking,
+    is_same_tensor,
     sighting,
     taint_in,
     taint_of,
@@ -106,7 +107,7 @@ class Sentry:
         if signal == "output":
             # Labels with holes are often handed back beside the result.
             is_label = slot and not tensor.requires_grad and not flags & ~evidence.habitual
-            is_input = any(tensor is given for _, given in floating_inputs(stack[-1]))
+            is_input = any(is_same_tensor(tensor, given) for _, given in floating_inputs(stack[-1]))
             if not is_label and not is_input and len(evidence.outputs[mode]) < _MAX_BAD_OUTPUTS:
                 call, masking = self._call(stack, len(stack) - 1), self._may_be_masking(tensor)
                 evidence.outputs[mode].append(BadOutput(call, taint, self.micro_batch, masking))

@@ -25,6 +25,10 @@ def floating_inputs(call: list[Any]) -> list[tuple[int, Seen]]:
     return [(slot, tensor) for slot, tensor in inputs if tensor.is_floating_point()]
 
 
+def is_same_tensor(a: Seen, b: Seen) -> bool:
+    return a.source is b.source if isinstance(a, Glimpse) and isinstance(b, Glimpse) else a is b
+
+
 def describe(origin: Origin, reads_state: bool) -> dict[str, Any]:
     call, seen = origin.call, origin.first_seen
     if origin.in_input:
