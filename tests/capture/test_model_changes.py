@@ -288,3 +288,48 @@ def test_a_layer_added_to_a_compiled_model_gets_no_hook_in_the_graph():
     assert column(recording.stats("4.weight", signal="update"), "step") == [1]
     assert any(gap["name"] == "4" and "compile" in gap["reason"] for gap in recording.coverage)
     assert_last_norm_is_that_of(training.model, recording)
+
+
+def learning_rates(run):
+    return column(vitals.load(run.path).metrics("optimizer/lr/0"), "value")
+
+
+@pytest.mark.parametrize("change", [lambda t: None, new_head, assigned, with_adapters])
+def test_a_new_optimizer_is_watched_from_its_first_step(change, any_reader):
+    training = Training()
+    first = training.optimizer
+    with training.watch() as run:
+        training.run(2).model.zero_grad()
+        training.optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1)  # takes the change
+        change(training)
+        training.optimizer = torch.optim.SGD(training.model.parameters(), 0.1)
+        training.run(12)
+    assert learning_rates(run) == [0.01] * 2 + [0.1] * 12
+    recording = vitals.load(run.path)
+    gradients = recording.stats(signal="weight_grad", steps=13).to_pylist()
+    updates = {r["name"]: r["rms"] for r in recording.stats(signal="update", steps=13).to_pylist()}
+    assert updates == {r["name"]: pytest.approx(0.1 * r["rms"], rel=0.01) for r in gradients}
+    assert not training.optimizer._optimizer_step_pre_hooks
+    assert not first._optimizer_step_pre_hooks
+
+
+def test_a_new_optimizer_with_a_closure_takes_over():
+    training = Training()
+    with training.watch() as run:
+        training.run(2)
+        lbfgs = torch.optim.LBFGS(training.model.parameters(), 0.5, max_iter=2)
+        for _ in range(2):
+            lbfgs.step(lambda: lbfgs.zero_grad() or (loss := training.loss()).backward() or loss)
+    assert learning_rates(run) == [0.01, 0.01, 0.5, 0.5]
+
+
+@pytest.mark.parametrize("comes_first", [False, True])
+def test_an_optimizer_that_steps_beside_the_watched_one_does_not_replace_it(comes_first):
+    training = Training()
+    with training.watch() as run:
+        both = [training.optimizer, torch.optim.SGD(training.model[0].parameters(), 0.1)]
+        for _ in range(4):
+            training.loss().backward()
+            for optimizer in reversed(both) if comes_first else both:
+                optimizer.step()
+    assert learning_rates(run)[1:] == [0.01] * 3

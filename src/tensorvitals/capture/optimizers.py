@@ -1,5 +1,6 @@
 """The hooks on one optimizer."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -54,20 +55,31 @@ class OptimizerTap:
         self.stepped = False  # since the scaler last asked
         self._label, self._parameters, self._listener = label, parameters, listener
         self._depth = 0  # a subclass that calls super().step() fires the hooks twice
-        self._handles: list[RemovableHandle] = []
+        self._has_stepped_since_forward = False
+        self._handles = weakref.WeakKeyDictionary[Optimizer, list[RemovableHandle]]()
+        self._first = optimizer
+        self._auxiliary = weakref.WeakSet[Optimizer]()  # those that step beside the first
 
     def attach(self) -> None:
-        self._handles.append(self.optimizer.register_step_pre_hook(self._before))
-        self._handles.append(self.optimizer.register_step_post_hook(self._after))
+        self.hook(self.optimizer)
+
+    def hook(self, optimizer: Optimizer) -> None:
+        """Hook an optimizer. One that steps in place of the watched one takes over from it."""
+        if optimizer not in self._handles:
+            handles = self._handles[optimizer] = []
+            handles.append(optimizer.register_step_pre_hook(self._before))
+            handles.append(optimizer.register_step_post_hook(self._after))
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        for handles in list(self._handles.values()):
+            for handle in handles:
+                handle.remove()
 
     def recover(self) -> None:
         """A forward has begun, so a step that never reached our second hook had raised."""
         if not self.in_closure:
             self._depth, self.stepped = 0, False
+            self._has_stepped_since_forward = False
 
     def held(self) -> list[Tensor]:
         return [weight for group in self.optimizer.param_groups for weight in group["params"]]
@@ -98,21 +110,23 @@ class OptimizerTap:
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if is_compiling():
             return None
-        return self._listener.recorder.attempt(self._step_begins, args, kwargs)
+        return self._listener.recorder.attempt(self._step_begins, optimizer, args, kwargs)
 
     @never_compiled
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not is_compiling():
+        if not is_compiling() and optimizer is self.optimizer:
             self._listener.recorder.attempt(self._step_ends)
 
-    def _step_begins(self, args: Any, kwargs: Any) -> Any:
+    def _step_begins(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """Return new arguments for the step, if it has a closure to observe."""
         if is_capturing():
+            return None
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if optimizer is not self.optimizer and not self._switch_to(optimizer, callable(closure)):
             return None
         self._depth += 1
         if self._depth > 1:
             return None
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         self.has_closure = callable(closure)
         self._listener.update_begins(self)
         if not self.has_closure:
@@ -121,12 +135,30 @@ class OptimizerTap:
             return args, kwargs | {"closure": self._observed(closure)}
         return (args[0], self._observed(closure), *args[2:]), kwargs
 
+    def _switch_to(self, other: Optimizer, has_closure: bool) -> bool:
+        """Watch `other` from this step on, if it replaces the watched optimizer."""
+        if self._depth or other in self._auxiliary:
+            return False
+        if self._has_stepped_since_forward and not has_closure:
+            if other is self._first:  # it was not replaced after all
+                self._auxiliary.add(self.optimizer)
+                self.optimizer = other
+            return False
+        trainable = {id(p) for p in self._parameters.tensors() if p is not None and p.requires_grad}
+        ours = trainable.intersection(map(id, self.held()))
+        theirs = (id(weight) for group in other.param_groups for weight in group["params"])
+        if (ours or trainable).isdisjoint(theirs):
+            return False
+        self.optimizer = other
+        return True
+
     def _step_ends(self) -> None:
         if not self._depth:
             return
         self._depth -= 1
         if not self._depth:
             self.stepped = True
+            self._has_stepped_since_forward = True
             self._listener.update_ends(self)
 
     def _observed(self, closure: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.amp import GradScaler
 from torch.compiler import is_compiling
+from torch.optim import Optimizer
 
 from tensorvitals.aside import is_aside
 from tensorvitals.capture.cuda_graphs import is_capturing
@@ -35,6 +36,7 @@ class Listener(Protocol):
     def loss_scaled(self, scaler: GradScaler, loss: Any) -> None: ...
     def scaler_stepped(self, scaler: GradScaler, optimizer: Any) -> None: ...
     def scaler_updated(self) -> None: ...
+    def param_group_added(self, optimizer: Optimizer) -> None: ...
     def compiled_call_begins(self, caller: FrameType, module: nn.Module, inputs: Any) -> None: ...
     def compiled_call_ends(self, caller: FrameType, inputs: Any, output: Any) -> None: ...
 
@@ -150,6 +152,14 @@ def _wrap_update(original: Callable[..., None]) -> Callable[..., None]:
     return update
 
 
+def _wrap_add_param_group(original: Callable[..., None]) -> Callable[..., None]:
+    def add_param_group(self: Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        _tell("param_group_added", self)
+
+    return add_param_group
+
+
 @not_compiled_itself
 def call_compiled(module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if is_compiling():
@@ -203,6 +213,7 @@ def _targets() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield nn.Module, "compile", _wrap_compile
     yield nn.Module, "state_dict", _wrap_state_dict
     yield nn.parallel.DistributedDataParallel, BUFFER_EXCHANGE, _wrap_buffer_exchange
+    yield Optimizer, "add_param_group", _wrap_add_param_group
     yield GradScaler, "scale", _wrap_scale
     yield GradScaler, "step", _wrap_step
     yield GradScaler, "update", _wrap_update

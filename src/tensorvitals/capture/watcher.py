@@ -370,6 +370,13 @@ class Watcher:
     def scaler_updated(self) -> None:
         self._objective.unscaled()
 
+    def param_group_added(self, optimizer: torch.optim.Optimizer) -> None:
+        """A new optimizer for the model's parameters may be about to replace the watched one."""
+        added = set(map(id, optimizer.param_groups[-1]["params"]))
+        is_for_model = not added.isdisjoint(map(id, self._inventory.model.parameters()))
+        if is_for_model and len(self._optimizers) == 1:
+            self._optimizers[0].hook(optimizer)
+
     def update_begins(self, tap: OptimizerTap) -> None:
         if self._pending and not tap.has_closure and (self._step.ended or not self._step.called):
             # No backward of ours led here, so the gradients were made in some other way.
