@@ -114,6 +114,14 @@ def test_resuming_goes_on_in_the_same_run_from_the_checkpoints_step(restore):
     assert recording.stats("lm_head", signal="output")["step"].to_pylist() == [1, 2, 3, 4, 5, 6]
 
 
+def test_resume_with_no_name_tells_the_trials_of_a_sweep_apart():
+    callbacks = [VitalsCallback(resume=True) for _ in range(3)]
+    for callback, decay in zip(callbacks, (0.0, 0.1, 0.0), strict=True):
+        trainer(callback, max_steps=1, weight_decay=decay).train()
+    first, other, again = (callback.run.path for callback in callbacks)
+    assert first == again != other
+
+
 def test_checkpoint_made_without_the_callback_begins_a_run_at_its_step():
     saving = {"save_strategy": "steps", "save_steps": 2}
     trainer(**saving).train()

@@ -184,8 +184,9 @@ def _run_to_resume(
             with_other_settings.append(run)
     # A job that starts just where a run stopped has loaded its checkpoint, and hides none of it.
     for run in with_other_settings:
-        last_step = run.last_step()
-        if last_step and step in (last_step, last_step + 1) and _is_stopped(run, rank):
+        last_step = run.last_step() or 0
+        has_trained = last_step > 1  # a trainer that has loaded nothing starts at step 0 or 1
+        if has_trained and step in (last_step, last_step + 1) and _is_stopped(run, rank):
             return RunReader(run.path)
     return None
 
