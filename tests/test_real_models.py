@@ -54,6 +54,11 @@ def test_every_row_matches_float64_and_training_is_bit_identical(workload, tmp_p
     del watched, bare
 
     witness = Witness(Training(**arguments), STEPS)
+    # Under SGD, four labels move few of the head's 1,000 rows, so its first sample is rejected.
+    sparse = [gap["name"] for gap in recording.coverage if gap["signal"] == "update"]
+    assert sparse == (["classifier.1.weight"] if workload is resnet50 else [])
+    for name in sparse:
+        del witness.rows[0, "train", name, "update", 0]
     assert_rows_match(recording, witness.rows)
     norms = [norm for _, norm in series(recording, "optimizer/grad_norm")]
     assert norms == pytest.approx(witness.grad_norms, rel=1e-4)

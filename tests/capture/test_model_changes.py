@@ -284,6 +284,7 @@ def test_a_layer_added_to_a_compiled_model_gets_no_hook_in_the_graph():
     with training.watch() as run:
         new_layers(training.run())
         training.run()
+    torch.compiler.reset()  # other tests count the graphs of the same model
     recording = vitals.load(run.path)
     assert column(recording.stats("4.weight", signal="update"), "step") == [1]
     assert any(gap["name"] == "4" and "compile" in gap["reason"] for gap in recording.coverage)
