@@ -18,6 +18,7 @@ from training import Net, Training, column, loss_of, plain_step, rows_of, series
 
 import tensorvitals as vitals
 from tensorvitals.capture.watcher import Watcher
+from tensorvitals.torch_internals import unobserved
 
 # An interrupt between `open` and `with`, as in psutil, leaves a file for the collector to close.
 pytestmark = pytest.mark.filterwarnings("ignore:unclosed file:ResourceWarning")
@@ -317,6 +318,22 @@ def test_the_layers_of_a_compiled_model_get_their_hooks_back_after_an_interrupt(
             training.run()
     steps = column(vitals.load(run.path).stats("", signal="output"), "step")
     assert steps == list(range(training.index))
+
+
+@pytest.mark.parametrize("how", ["call", "line"])
+@pytest.mark.parametrize("has_grad", [True, False])
+def test_modes_are_restored_wherever_our_own_ops_are_interrupted(interrupter, how, has_grad):
+    def nested():
+        with unobserved(), unobserved():
+            pass
+
+    with Training().watch() as run, torch.set_grad_enabled(has_grad):
+        usual_modes = modes()
+        for nth in range(1, 100):
+            with contextlib.suppress(Preempted), interrupter.armed(how, nth):
+                run._watcher.recorder.attempt(nested)
+            assert modes() == usual_modes, where(interrupter.raised)
+        assert interrupter.raised is None
 
 
 def test_an_interrupt_that_torch_would_silence_is_raised_by_the_next_call(interrupter, monkeypatch):

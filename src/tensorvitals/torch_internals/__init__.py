@@ -152,13 +152,17 @@ class unobserved:
 
     def __init__(self) -> None:
         self._had_grad = torch.is_grad_enabled()
-        self._dispatch = _C._DisableTorchDispatch()
-        self._function = None
+        self._dispatch: Any = None
+        self._function: Any = None
 
     def __enter__(self) -> None:
-        self._dispatch.__enter__()
-        # Each undoes only what it changed, so that nested ones can be restored in any order.
-        if not _C._is_torch_function_all_disabled():
+        # A nested one changes nothing, so it does not matter when `restore_after` leaves it.
+        is_nested = _C._is_torch_function_all_disabled() and (
+            _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python)
+        )
+        if not is_nested:
+            self._dispatch = _C._DisableTorchDispatch()  # it may take effect as soon as it is made
+            self._dispatch.__enter__()
             self._function = _C.DisableTorchFunction()
             self._function.__enter__()
         _C._set_grad_enabled(False)
@@ -168,7 +172,8 @@ class unobserved:
             _C._set_grad_enabled(True)
         if self._function is not None:
             self._function.__exit__(None, None, None)
-        self._dispatch.__exit__(None, None, None)
+        if self._dispatch is not None:
+            self._dispatch.__exit__(None, None, None)
 
     @classmethod
     def restore_after(cls, error: BaseException) -> None:
