@@ -14,7 +14,9 @@ import threading
 import time
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from random import uniform
 
 import numpy as np
 import psutil
@@ -35,6 +37,7 @@ from faulty import (
     watch,
 )
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tensorvitals as vitals
 from tensorvitals import console
@@ -331,7 +334,7 @@ def test_a_loader_thread_draws_no_random_number_twice(either_sandbox):
             drawn.append((random.random(), np.random.rand(), torch.rand((), dtype=float).item()))
 
     drawn, done, functions = [], threading.Event(), (random.random, np.random.rand)
-    model = nn.Sequential(Code(middle), nn.Linear(4, 2))
+    model = nn.Sequential(Code(middle), nn.Dropout(0.1), nn.Linear(4, 2))
     thread = threading.Thread(target=load)
     thread.start()
     try:
@@ -346,7 +349,7 @@ def test_a_loader_thread_draws_no_random_number_twice(either_sandbox):
 
 def test_beside_other_threads_the_models_random_numbers_are_replayed_and_restored(without_fork):
     def middle(_, x):
-        return x / float(random.random() + np.random.rand() + torch.rand(()) < 1.5)
+        return x / float(uniform(0, 1) + np.random.rand() + torch.rand(()) < 1.5)
 
     def outcome(replay):
         random.seed(1)
@@ -360,6 +363,36 @@ def test_beside_other_threads_the_models_random_numbers_are_replayed_and_restore
         assert outcome(True) == ("div", *outcome(False)[1:])
     finally:
         done.set()
+
+
+def test_checkpointing_repeats_the_same_dropout_in_a_replay(either_sandbox):
+    def middle(m, x):
+        return checkpoint(lambda h: m.drop(h).abs().sqrt(), x, use_reentrant=False)
+
+    def data(step):
+        return batch(step, ())
+
+    model = network(middle, drop=nn.Dropout(0.01))
+    torch.manual_seed(3)
+    [finding] = findings_of(model, data)
+    assert (finding.step, finding.op, finding.samples) == (0, "sqrt", None)
+    assert "previous batch" not in finding.message
+
+
+def test_a_replay_sees_the_training_threads_local_values(either_sandbox):
+    local = threading.local()
+    local.eps = 0.0
+    model = network(lambda m, x: x / (x.norm(dim=-1, keepdim=True) + getattr(local, "eps", 1)))
+    assert findings_of(model)[0].op == "div"
+
+
+def test_a_wait_is_stopped_also_where_training_is_not_the_main_thread(without_fork, monkeypatch):
+    monkeypatch.setattr(limits, "_MIN_IDLE_SECONDS", 0.2)
+    items = queue.Queue()
+    model = network(lambda m, x: items.get() if is_aside() else unit_length(m, x))
+    with ThreadPoolExecutor(1) as pool:
+        [finding] = pool.submit(findings_of, model).result()
+    assert "such as a queue" in finding.message
 
 
 class Preempted(Exception):

@@ -6,7 +6,18 @@ import shlex
 import pytest
 import torch
 import transformers
-from faulty import BAD_SAMPLE, BAD_STEP, Code, adam, batch, findings_of, train, unit_length, watch
+from faulty import (
+    BAD_SAMPLE,
+    BAD_STEP,
+    Code,
+    adam,
+    batch,
+    findings_of,
+    network,
+    train,
+    unit_length,
+    watch,
+)
 from torch import nn
 
 import tensorvitals as vitals
@@ -35,6 +46,20 @@ def test_a_harmless_nan_is_saved_for_later_and_is_no_alarm(without_fork, capsys)
     assert (program, subcommand, option) == ("tensorvitals", "replay", "--model")
     replayed = vitals.replay(path, counting_model([]))
     assert (replayed.severity, replayed.op) == ("note", "div")
+
+
+def test_a_nan_that_the_scaler_skips_is_saved_for_later(without_fork):
+    optimizer = adam(model := network(lambda _, x: x.abs().sqrt()))
+    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+    with watch(model, optimizer) as run:
+        for step in range(5):
+            optimizer.zero_grad()
+            scaler.scale(model(batch(step)).square().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    [finding] = run.findings
+    assert (finding.severity, finding.step) == ("note", BAD_STEP)
+    assert vitals.replay(finding.incident, network(lambda _, x: x.abs().sqrt())).op == "sqrt"
 
 
 def test_a_ruined_step_is_replayed(without_fork):
@@ -135,10 +160,11 @@ def test_library_models_are_recognized(build):
     [
         lambda: nn.Sequential(nn.Linear(2, 2), Code(torch.relu)),
         lambda: nn.TransformerEncoderLayer(4, 2, activation=lambda x: x),
+        lambda: with_attribute(nn.ReLU(), "steps", [functools.partial(torch.vmap, unit_length)]),
         lambda: with_attribute(nn.Linear(2, 2), "forward", functools.partial(unit_length, None)),
         lambda: with_attribute(nn.ReLU(), "forward", functools.wraps(nn.ReLU.forward)(lambda x: x)),
     ],
-    ids=["own class", "own activation", "replaced forward", "wrapped forward"],
+    ids=["own class", "own activation", "in a list", "replaced forward", "wrapped forward"],
 )
 def test_custom_code_is_recognized(build):
     assert first_custom_module(build()) is not None

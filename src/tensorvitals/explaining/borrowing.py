@@ -11,7 +11,7 @@ from tensorvitals import torch_internals
 from tensorvitals.capture.inventory import inner_module
 from tensorvitals.capture.taps import Tap
 from tensorvitals.debugging.tracing import rng_autocast
-from tensorvitals.debugging.tracing.random_streams import RandomStreams
+from tensorvitals.debugging.tracing.random_streams import private_random_streams
 from tensorvitals.debugging.tracing.sandbox import neutral_modes
 from tensorvitals.errors import UsageError
 from tensorvitals.torch_internals.distributed import flat_shard
@@ -44,9 +44,8 @@ def borrowed(model: nn.Module) -> Iterator[None]:
     # Runs take this for the start of a pause, as for a save, and do not blame the data loader.
     nn.Module().state_dict()
     with contextlib.ExitStack() as stack:
-        random = stack.enter_context(RandomStreams(devices))
-        random.use_cpu_generator()  # no tracer is there to tell when an op needs it
         stack.enter_context(neutral_modes(devices))
+        stack.enter_context(private_random_streams(devices))
         stack.enter_context(rng_autocast.autocast(users_autocast, devices))
         stack.enter_context(torch.no_grad())
         copies: dict[int, Tensor] = {}

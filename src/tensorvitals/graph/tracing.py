@@ -113,7 +113,7 @@ class _GraphTracer(Tracer):
             tensors_in((args, kwargs)),
             written_by(op, args, kwargs),
         )
-        self._check_op(op, kwargs, inputs, written)
+        self._check_op(op, inputs, written)
         if name == "lift_fresh":  # of torch.tensor(...), which has no input
             name, inputs = "constant", []
         if "batch_norm" in name and not _updates_statistics(op, args):

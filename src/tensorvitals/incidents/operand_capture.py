@@ -81,6 +81,9 @@ def _run_to_op(subject: Subject, birth: Birth, replay: Replay, isolation: Isolat
     def at_op(op: Any, args: Any, kwargs: Any, frame: object) -> None:
         with torch_internals.unobserved():
             operands = named_operands(op, args, kwargs)
+            # Its tests make masks and copies of the operands, one at a time.
+            sizes = [t.numel() * t.element_size() for t in tensors_in(operands)]
+            isolation.memory.require(max(sizes, default=0))
             encoded.explanation = explain(birth.site.op, operands, birth.in_backward)
             keep("op", SavedOp(str(op), args, kwargs, birth.in_backward))
         raise _OpReachedError

@@ -177,7 +177,7 @@ class _MicroBatch:
             tracer.declare(buffer, name, may_be_mask=True)
         for slot, tensor in enumerate(tensors_in((args, kwargs))):
             tracer.declare(tensor, f"{INPUT}{slot}", may_be_mask=slot > 0)
-        shadow.isolation.set_random_state(forward.random)
+        rng_autocast.set_random_state(forward.random)
         autocast = {} if self._replay.precision else forward.autocast
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(forward.grad_enabled))
@@ -221,6 +221,7 @@ class _MicroBatch:
         self._outcome.in_gradient = self._outcome.in_gradient or last
 
     def _seed(self, output: Tensor, saved: Tensor | None) -> Tensor:
+        self._shadow.isolation.memory.require(2 * output.numel() * output.element_size())
         if saved is None or saved.shape != output.shape:
             seed = torch.full_like(output, 1e-3)
         elif nonfinite_flags(saved):

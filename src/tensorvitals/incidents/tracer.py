@@ -85,7 +85,7 @@ class Tracer(torch_internals.DispatchMode):
     ) -> Any:
         args, kwargs = self._with_own_generators(args, kwargs or {})
         inputs, written = tensors_in((args, kwargs)), written_by(op, args, kwargs)
-        self._check_op(op, kwargs, inputs, written)
+        self._check_op(op, inputs, written)
         name = op_name(op)
         # Saving a tensor for backward can add a view op, so views do not count.
         is_view = op.is_view and name != "lift_fresh"
@@ -138,12 +138,10 @@ class Tracer(torch_internals.DispatchMode):
     def _source(self) -> str | None:
         return source_of(users_frame())
 
-    def _check_op(
-        self, op: Any, kwargs: dict[str, Any], inputs: list[Tensor], written: list[Tensor]
-    ) -> None:
+    def _check_op(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
         """Raise if the experiment is past its limits, or the op could affect the training."""
         isolation = self._shadow.isolation
-        isolation.before_op(op, inputs, kwargs.get("device"))
+        isolation.before_op(op, inputs)
         if op.namespace in _COLLECTIVES:
             layer = self.layers[-1] if self.layers else ""
             raise ReplayError(f"{COMMUNICATES}, in {layer}" if layer else COMMUNICATES)

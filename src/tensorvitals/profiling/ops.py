@@ -163,7 +163,7 @@ class _OpTracer(Tracer):
             raise ReplayError(f"it runs more than {_MAX_OPS:,} ops")
         args, kwargs = self._with_own_generators(args, kwargs or {})
         inputs, written = tensors_in((args, kwargs)), written_by(op, args, kwargs)
-        self._check_op(op, kwargs, inputs, written)
+        self._check_op(op, inputs, written)
         module, source = self._place()
         read = {id(tensor): self._index(tensor) for tensor in inputs}
         writers = {self._tensors[int(at)]["op"] for t in inputs for at, _ in self._flow.sources(t)}

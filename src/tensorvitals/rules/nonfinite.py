@@ -72,7 +72,9 @@ class NonFinite(Rule):
         # From here on, later code removed it before it did any harm.
         if seen["phase"] == "backward":
             # A scaler's skip is routine, unless it has an op at fault without the scale too.
-            return ("warning" if "op" in seen else None) if seen["overflowed"] else "note"
+            if not seen["overflowed"] or seen.get("postponed"):
+                return "note"
+            return "warning" if "op" in seen else None
         if seen["phase"] == "input":
             is_expected = seen["flags"] & NAN or seen["slot"] or fact.step == self._first_step
             return "note" if is_expected else "warning"

@@ -177,6 +177,8 @@ def _harm(seen: Seen) -> str:
     if seen["harm"] is not None:
         return ""
     if seen.get("overflowed") and seen["phase"] == "backward":
+        if "op" not in seen:
+            return "GradScaler skipped the step. Only a replay can tell if it was a plain overflow."
         return "GradScaler took it for an overflow and skipped the step, but no scale would help."
     return "No weight was harmed: later code removed it, or the step made no use of it."
 

@@ -19,7 +19,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from tensorvitals.core.interrupts import reraise_interrupt
+from tensorvitals.core.interrupts import reraise_interrupt, suppress
 from tensorvitals.debugging.tracing import confinement
 from tensorvitals.debugging.tracing.limits import IdleTimer, Limits, out_of_memory, waits_outside
 from tensorvitals.errors import ReplayError
@@ -36,12 +36,18 @@ class ForkError(Exception):
     """The child could not be started or confined. None of the user's code has run."""
 
 
-def call_in_child(function: Callable[[], T], limits: Limits, max_bytes: float = math.inf) -> T:
+def call_in_child(
+    function: Callable[[], T],
+    thread_locals: list[threading.local],
+    limits: Limits,
+    max_bytes: float,
+) -> T:
     """Return `function()`, computed in a child that has ended by the time this returns.
 
     A thread of our own forks and supervises the child, while the caller only waits. Python runs
     signal handlers on the main thread, and would swallow what one raises inside a fork hook. The
-    new thread also has no OpenMP pool, which would hang in the child.
+    new thread also has no OpenMP pool, which would hang in the child. It gets the caller's
+    context variables, and its values of `thread_locals`.
 
     Raises:
         ForkError: No child could be started.
@@ -50,9 +56,12 @@ def call_in_child(function: Callable[[], T], limits: Limits, max_bytes: float = 
     child = _Child(function, limits, max_bytes)
     result: Future[T] = Future()
     context = contextvars.copy_context()
+    values = [(local, dict(_thread_values(local))) for local in thread_locals]
 
     def supervise() -> None:
         try:
+            for local, own in values:
+                _thread_values(local).update(own)
             result.set_result(context.run(child.run))
         except BaseException as error:
             result.set_exception(error)
@@ -69,6 +78,13 @@ def call_in_child(function: Callable[[], T], limits: Limits, max_bytes: float = 
         child.is_cancelled = True
         if thread.is_alive():
             thread.join()
+
+
+def _thread_values(local: threading.local) -> dict[str, Any]:
+    # A subclass runs its `__init__` at each thread's first access, which may fail.
+    with suppress(Exception):
+        return vars(local)
+    return {}
 
 
 class _Child:

@@ -175,7 +175,7 @@ def _discard_python_writes(null_fd: int) -> None:
     real_open = io.open
 
     def open_or_discard(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(file, int) and set(mode) & set("wax+"):
+        if not isinstance(file, int) and set(mode) & set("wax+") and not kwargs.get("opener"):
             file = os.dup(null_fd)
         return real_open(file, mode, *args, **kwargs)
 

@@ -15,10 +15,12 @@ from tensorvitals.torch_internals import dynamo
 # Code from the Hugging Face Hub is loaded as "transformers_modules" or "diffusers_modules".
 _LIBRARIES = (
     *("accelerate", "diffusers", "kernels", "peft", "timm", "torch", "torchvision", "transformers"),
-    *("abc", "builtins", "contextlib", "functools", "typing"),  # decorators and base classes
+    # Decorators and base classes.
+    *("abc", "builtins", "collections", "contextlib", "functools", "types", "typing"),
     *("tensorvitals.capture", "tensorvitals.integrations"),  # our wrappers of Module's methods
 )
-_RUNS_BEFORE_TRAINING = {"__init__", "__repr__", "extra_repr", "reset_parameters"}
+_MAX_DEPTH = 3
+_NOT_RUN_BY_FORWARD = {"__annotations__", "__init__", "__repr__", "extra_repr", "reset_parameters"}
 
 
 def first_custom_module(model: nn.Module) -> str | None:
@@ -40,13 +42,16 @@ def _is_library_class(kind: type) -> bool:
     return all(
         _is_library_value(member.fget if isinstance(member, property) else member)
         for name, member in vars(kind).items()
-        if name not in _RUNS_BEFORE_TRAINING and not isinstance(member, type)
+        if name not in _NOT_RUN_BY_FORWARD and not isinstance(member, type)
     )
 
 
-def _is_library_value(value: Any) -> bool:
+def _is_library_value(value: Any, depth: int = 0) -> bool:
     if isinstance(value, functools.partial):
-        return _is_library_value(value.func)
+        return _is_library_value((value.func, value.args, value.keywords), depth)
+    if type(value) in (list, tuple, dict):
+        items = value.values() if type(value) is dict else value
+        return depth > _MAX_DEPTH or all(_is_library_value(item, depth + 1) for item in items)
     if isinstance(value, types.MethodType | classmethod | staticmethod):
         return _is_library_value(value.__func__)
     if isinstance(value, types.FunctionType):
@@ -55,7 +60,7 @@ def _is_library_value(value: Any) -> bool:
         wrapped = getattr(function, "__wrapped__", None)
         home = getattr(function, "__globals__", {}).get("__name__", "")
         return _is_library(home) and _is_library_value(wrapped)
-    if not callable(value) or inspect.isbuiltin(value):
+    if not callable(value) or isinstance(value, nn.Module) or inspect.isbuiltin(value):
         return True
     return _is_library((value if isinstance(value, type) else type(value)).__module__)
 

@@ -8,9 +8,11 @@ import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
+from torch import Tensor
 
 from tensorvitals.capture import memory_limits
 from tensorvitals.errors import ReplayError
@@ -22,10 +24,12 @@ _MIN_SECONDS, _MAX_SECONDS = 20.0, 60.0
 _MAX_STEPS = 100
 _MIN_IDLE_SECONDS = 2.0
 _IDLE_CPU_FRACTION = 0.05
-# Memory is checked between ops, so this leaves room below the promised 25% for one op's result.
+# Below the promised 25%, since an op's own temporaries are not known beforehand.
 _PEAK_FACTOR = 1.2
 # The smallest block that the CUDA allocator reserves.
 _MIN_DEVICE_BYTES = 2 << 20
+
+_SAME_SIZE = re.compile(r"softmax|(layer|batch|group)_norm|clone|to_copy|_like$")
 
 # For each device: the peak that our last experiment left, and the job's own peak before it.
 _raised_peaks: dict[torch.device, tuple[int, int]] = {}
@@ -119,6 +123,20 @@ class IdleTimer:
             self._busy_at = now
             self._cpu_seconds = cpu_seconds
         return now - self._busy_at > self._seconds
+
+
+def result_bytes(op: Any, inputs: list[Tensor]) -> int:
+    """Estimate the size of an op's result, for the kinds of op whose result can be large."""
+    name = op.overloadpacket.__name__
+    dense = [tensor for tensor in inputs if tensor.layout == torch.strided and not tensor.is_nested]
+    if not dense or name.endswith("_"):
+        return 0
+    if name in ("mm", "addmm", "bmm", "baddbmm") and len(dense) > 1:
+        left, right = dense[-2:]
+        return math.prod(left.shape[:-1]) * right.size(-1) * left.element_size()
+    if torch.Tag.pointwise in op.tags or _SAME_SIZE.search(name):
+        return max(tensor.numel() * tensor.element_size() for tensor in dense)
+    return 0
 
 
 def out_of_memory() -> LimitError:

@@ -1,76 +1,111 @@
-"""Gives a replay in the training process its random numbers, without rewinding other threads'."""
+"""Gives a replay in the training process random generators of its own.
+
+Setting the global generators and restoring them afterwards would make another thread, such as a
+loader's, repeat its numbers.
+"""
 
 import contextlib
 import functools
 import random
+import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
+from tensorvitals import torch_internals
+from tensorvitals.capture.trees import tensors_in
 from tensorvitals.debugging.tracing import rng_autocast
 
+Function = Callable[..., Any]
 
-class RandomStreams:
-    """A context in which this thread's random numbers do not come from the training's streams.
 
-    With no other thread, the global generators are set and then restored. Otherwise that would
-    make a loader thread repeat its numbers. So the functions of `random` and `numpy.random` send
-    this thread to private generators, and torch's CPU generator is set only once an op needs it.
+@contextlib.contextmanager
+def private_random_streams(devices: Iterable[torch.device]) -> Iterator[None]:
+    """Make this thread use copies of the CPU generators of Python, NumPy and torch.
+
+    The generators of `devices` are used as they are, and restored at the end.
     """
+    devices = list(devices)
+    saved = rng_autocast.random_state(devices, beyond_torch=True)
+    restored = {str(device): saved[str(device)] for device in devices}
+    generator = torch.Generator()
 
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._devices = list(devices)
-        self._stack = contextlib.ExitStack()
+    def manual_seed(seed: int) -> torch.Generator:
+        for device in devices:
+            state = torch.Generator(device).manual_seed(int(seed)).get_state()
+            rng_autocast.set_random_state({str(device): state})
+        return generator.manual_seed(int(seed))
 
-    def __enter__(self) -> "RandomStreams":
-        self._is_alone = not _has_other_threads()
-        self._saved = rng_autocast.random_state(self._devices, beyond_torch=True)
-        self._cpu_state = self._saved["cpu"]
-        self._uses_cpu_generator = self._is_alone
-        self._python = random.Random()
-        self._numpy = np.random.RandomState()
-        self._stack.callback(self._restore)
-        if not self._is_alone:
-            self.set_state(self._saved)
-            self._stack.enter_context(_redirected(random, self._python))
-            self._stack.enter_context(_redirected(np.random, self._numpy))
-        return self
+    replacements: dict[Function, Function] = {
+        **_methods_for(random, random.Random()),
+        **_methods_for(np.random, np.random.RandomState()),
+        torch.get_rng_state: generator.get_state,
+        torch.set_rng_state: generator.set_state,
+        torch.manual_seed: manual_seed,
+    }
+    # With no other thread, it is safe to undo whatever reached the real generators in another way.
+    is_alone = not _has_other_threads()
+    try:
+        with _redirected(replacements), _DrawFrom(generator):
+            rng_autocast.set_random_state(saved)
+            yield
+    finally:
+        rng_autocast.set_random_state(saved if is_alone else restored)
 
-    def __exit__(self, *error: object) -> None:
-        self._stack.close()
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        """Continue from a state that `rng_autocast.random_state` returned."""
-        if not self._is_alone:
-            state = dict(state)
-            if "python" in state:
-                self._python.setstate(state.pop("python"))
-                self._numpy.set_state(state.pop("numpy"))
-            if not self._uses_cpu_generator:
-                self._cpu_state = state.pop("cpu", self._cpu_state)
-        rng_autocast.set_random_state(state)
+class _DrawFrom(torch_internals.DispatchMode):
+    """Passes `generator` to each op that would draw from torch's default CPU generator."""
 
-    def use_cpu_generator(self) -> None:
-        """Call this before an op that draws from torch's default CPU generator."""
-        if not self._uses_cpu_generator:
-            self._uses_cpu_generator = True
-            current = torch.default_generator.get_state()
-            # If the model has seeded the generator itself, its state is right already.
-            if torch.initial_seed() == _seed_of(self._saved["cpu"]):
-                self._saved["cpu"] = current
-                torch.default_generator.set_state(self._cpu_state)
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self._generator = generator
 
-    def _restore(self) -> None:
-        saved = self._saved
-        if not self._is_alone:
-            del saved["python"], saved["numpy"]
-            if not self._uses_cpu_generator and torch.initial_seed() == _seed_of(saved["cpu"]):
-                del saved["cpu"]
-        rng_autocast.set_random_state(saved)
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not _uses_default_cpu_generator(op, args, kwargs):
+            return op(*args, **kwargs)
+        if _takes_generator(op.overloadpacket):
+            return op.overloadpacket(*args, **kwargs | {"generator": self._generator})
+        # The few that take none get the default generator for the length of the op.
+        default = torch.default_generator
+        earlier = default.get_state()
+        default.set_state(self._generator.get_state())
+        try:
+            return op(*args, **kwargs)
+        finally:
+            self._generator.set_state(default.get_state())
+            default.set_state(earlier)
+
+
+def _uses_default_cpu_generator(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    # Attention is tagged as random, but the CPU's kernel has no dropout.
+    if torch.Tag.nondeterministic_seeded not in op.tags or "attention" in str(op):
+        return False
+    if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
+        return False
+    devices = [kwargs.get("device"), *(tensor.device for tensor in tensors_in(args))]
+    return next((device.type for device in devices if device is not None), "cpu") == "cpu"
+
+
+@functools.cache
+def _takes_generator(packet: Any) -> bool:
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    return any(
+        argument.name == "generator"
+        for overload in overloads
+        for argument in torch_internals.arguments_of(overload)
+    )
+
+
+def _methods_for(module: ModuleType, private: object) -> dict[Function, Function]:
+    names = (name for name in module.__all__ if hasattr(private, name))
+    return {getattr(module, name): getattr(private, name) for name in names}
 
 
 def _has_other_threads() -> bool:
@@ -81,22 +116,32 @@ def _has_other_threads() -> bool:
     )
 
 
-def _seed_of(state: torch.Tensor) -> int:
-    return torch.Generator().set_state(state).initial_seed()
-
-
 @contextlib.contextmanager
-def _redirected(module: ModuleType, private: object) -> Iterator[None]:
-    """Make this thread's calls of the module's functions go to the same methods of `private`."""
+def _redirected(replacements: dict[Function, Function]) -> Iterator[None]:
+    """Make this thread call the replacements, under any name that a module has imported."""
     thread = threading.get_ident()
+    originals = {id(function): function for function in replacements}
 
-    def dispatch(name: str, /, *args: Any, **kwargs: Any) -> Any:
-        function = getattr(private, name) if threading.get_ident() == thread else originals[name]
-        return function(*args, **kwargs)
+    def dispatch(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        # On a device, checkpointing repeats the forward on a thread of autograd's.
+        is_replay = threading.get_ident() == thread or torch_internals.backward_id() != -1
+        return (replacements[original] if is_active and is_replay else original)(*args, **kwargs)
 
-    originals = {name: getattr(module, name) for name in module.__all__ if hasattr(private, name)}
-    vars(module).update({name: functools.partial(dispatch, name) for name in originals})
+    namespaces = [
+        vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType
+    ]
+    places = [
+        (namespace, name, value)
+        for namespace in namespaces
+        for name, value in list(namespace.items())
+        if id(value) in originals
+    ]
+    is_active = True  # a module that is imported meanwhile keeps the wrapper
     try:
+        for namespace, name, original in places:
+            namespace[name] = functools.partial(dispatch, original)
         yield
     finally:
-        vars(module).update(originals)
+        is_active = False
+        for namespace, name, original in places:
+            namespace[name] = original

@@ -24,7 +24,7 @@ _NOT_THE_USERS = (
 
 
 def random_state(devices: Iterable[torch.device], beyond_torch: bool) -> dict[str, Any]:
-    state: dict[str, Any] = {"cpu": torch.default_generator.get_state()}
+    state: dict[str, Any] = {"cpu": torch.get_rng_state()}
     for device in devices:
         state[str(device)] = torch.get_device_module(device).get_rng_state(device)
     return state | other_random_state() if beyond_torch else state

@@ -5,8 +5,11 @@ the training process, but only if the caller allows that or the model is all lib
 """
 
 import contextlib
+import functools
+import gc
 import math
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -19,8 +22,15 @@ from tensorvitals import aside, torch_internals
 from tensorvitals.debugging.tracing import confinement, rng_autocast
 from tensorvitals.debugging.tracing.child_process import ForkError, call_in_child
 from tensorvitals.debugging.tracing.library_code import first_custom_module
-from tensorvitals.debugging.tracing.limits import CPU, Limits, MemoryBudget, out_of_memory
-from tensorvitals.debugging.tracing.random_streams import RandomStreams
+from tensorvitals.debugging.tracing.limits import (
+    CPU,
+    Limits,
+    MemoryBudget,
+    out_of_memory,
+    result_bytes,
+    waits_outside,
+)
+from tensorvitals.debugging.tracing.random_streams import private_random_streams
 from tensorvitals.debugging.tracing.signal_deferral import SignalDeferral, SignalledError
 from tensorvitals.errors import ReplayError
 
@@ -51,30 +61,20 @@ class Isolation:
         self,
         memory: MemoryBudget,
         check_time: Callable[[], None],
-        random: RandomStreams | None = None,
+        is_child: bool,
         copies_large_tensors: bool = False,
     ) -> None:
         self.memory = memory
-        self.is_child = random is None
+        self.is_child = is_child
         self.copies_large_tensors = copies_large_tensors
         self._check_time = check_time
-        self._random = random
         memory.start()
 
-    def set_random_state(self, state: dict[str, Any]) -> None:
-        if self._random is None:
-            rng_autocast.set_random_state(state)
-        else:
-            self._random.set_state(state)
-
-    def before_op(self, op: Any, inputs: list[Tensor], device: torch.device | None) -> None:
-        """Raise if the experiment must stop. `device` is the op's argument of that name."""
+    def before_op(self, op: Any, inputs: list[Tensor]) -> None:
+        """Raise if the experiment must stop."""
         self._check_time()
         if not op.is_view:
-            self.memory.require()
-        is_random = self._random is not None and torch.Tag.nondeterministic_seeded in op.tags
-        if self._random and is_random and (device or (inputs[0].device if inputs else CPU)) == CPU:
-            self._random.use_cpu_generator()
+            self.memory.require(result_bytes(op, inputs))
 
 
 class _Result(NamedTuple):
@@ -111,6 +111,11 @@ class Sandbox:
         self._copies_large_tensors = False
         self._child: Isolation | None = None  # set only in the child
 
+    @functools.cached_property
+    def _thread_locals(self) -> list[threading.local]:
+        """The model may read these, and the child is forked by another thread."""
+        return [value for value in gc.get_objects() if issubclass(type(value), threading.local)]
+
     def run(self, experiment: Callable[[Isolation], T]) -> T:
         """Return `experiment(isolation)`. The result must be picklable, and hold no user objects.
 
@@ -135,12 +140,14 @@ class Sandbox:
         memory = self.limits.memory_budget()
 
         def run() -> _Result:
-            self._child = Isolation(memory, self.limits.check_time)
+            self._child = Isolation(memory, self.limits.check_time, is_child=True)
             with neutral_modes([]):
                 return _catching(experiment, self._child)
 
         try:
-            return call_in_child(run, self.limits, memory.free.get(CPU, math.inf))
+            return call_in_child(
+                run, self._thread_locals, self.limits, memory.free.get(CPU, math.inf)
+            )
         except ForkError:
             self._forks = False
             return None
@@ -164,10 +171,11 @@ class Sandbox:
         memory = self.limits.memory_budget()
         with (
             SignalDeferral(self.limits) as signals,
-            RandomStreams(self._devices) as random,
+            _bounded_waits(signals.check, self.limits.idle_seconds),
             neutral_modes(self._devices),
+            private_random_streams(self._devices),
         ):
-            isolation = Isolation(memory, signals.check, random, self._copies_large_tensors)
+            isolation = Isolation(memory, signals.check, False, self._copies_large_tensors)
             result = _catching(lambda _: signals.run(lambda: experiment(isolation)), isolation)
             self.limits.experiment_ended()
             return result
@@ -197,6 +205,27 @@ def neutral_modes(devices: Iterable[torch.device]) -> Iterator[None]:
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
+
+
+@contextlib.contextmanager
+def _bounded_waits(check: Callable[[], None], seconds: float) -> Iterator[None]:
+    """Limit this thread's waits for a queue, an event or a future, where no signal can end them."""
+    thread = threading.get_ident()
+    real_wait = threading.Condition.wait
+
+    def wait(condition: threading.Condition, timeout: float | None = None) -> bool:
+        if threading.get_ident() != thread or (timeout is not None and timeout <= seconds):
+            return real_wait(condition, timeout)
+        check()
+        if not real_wait(condition, None if math.isinf(seconds) else seconds):
+            raise waits_outside()
+        return True
+
+    setattr(threading.Condition, "wait", wait)  # noqa: B010 (mypy forbids the assignment)
+    try:
+        yield
+    finally:
+        setattr(threading.Condition, "wait", real_wait)  # noqa: B010
 
 
 def _unwrap(result: _Result) -> Any:
