@@ -70,7 +70,7 @@ class Experiments:
     ) -> bool:
         """Try the suspect module first, since widening the whole model takes far more memory."""
         if module_call is not None and module_call.layer != self._forward.layer:
-            name = f"{module_call.layer} in {_name_of(precision)}"
+            name = f"the module {module_call.layer} in {_name_of(precision)}"
             alone = {"within": module_call.layer}
             is_cured = self._fails(name, [module_call], precision=precision, **alone) is False
             if is_cured and self._fails(name, [module_call], **alone):

@@ -16,7 +16,7 @@ from tensorvitals.torch_internals import dynamo
 _LIBRARIES = (
     *("accelerate", "diffusers", "kernels", "peft", "timm", "torch", "torchvision", "transformers"),
     # Decorators and base classes.
-    *("abc", "builtins", "collections", "contextlib", "functools", "types", "typing"),
+    *("abc", "builtins", "collections", "contextlib", "functools", "types", "typing", "weakref"),
     *("tensorvitals.capture", "tensorvitals.integrations"),  # our wrappers of Module's methods
 )
 _MAX_DEPTH = 3
