@@ -1,5 +1,6 @@
 """No secret reaches a file, a terminal or a writer, and training data is its owner's alone."""
 
+import dataclasses
 import gzip
 import json
 import os
@@ -289,3 +290,29 @@ def test_another_user_gets_the_rest_and_is_told_what_is_private(shared_run):
     assert "0.25" in texts["export"]
     assert files_in(folder / "other-out")
     assert not files_with(RECORD, folder / "other-out")
+
+
+@dataclasses.dataclass
+class Login:
+    password: str
+    scale: torch.Tensor
+
+
+def test_secrets_in_param_groups_and_forward_arguments_are_not_stored(tmp_path):
+    class Model(nn.Linear):
+        def forward(self, x, options, login):
+            h = super().forward(x) * options["scale"] * login.scale
+            return h / h.norm(dim=-1, keepdim=True)
+
+    model = Model(2, 2, bias=False)
+    optimizer = torch.optim.SGD([{"params": model.parameters(), "api_key": SECRET}], 0.1)
+    options = {"api_key": SECRET, "scale": torch.ones(2)}
+    with vitals.watch(model, optimizer, dir=tmp_path) as run:
+        for x in (torch.ones(1, 2), torch.ones(1, 2), torch.zeros(1, 2)):
+            model(x, options, login=Login(SECRET, torch.ones(2))).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert not files_with(SECRET, tmp_path)
+    (index,) = tmp_path.rglob("incident.json")
+    assert vitals.replay(index.parent, Model(2, 2, bias=False)).op == "div"
+    assert "api_key" in next(run.path.rglob("manifest.json")).read_text()

@@ -73,6 +73,7 @@ SECRET_NAMES = str.split(
     "api_key api_keys apiKey APIKEY x-api-key api_key_prod api_key_2 OPENAI_API_KEY azure_key "
     "hf_token hf_tokens hub_token token access_token refreshToken auth authorization wandb.key "
     "aws_secret_access_key private_key PGPASSWORD acme_key acme_token github_pat token_prod cookie"
+    " token_hf key_wandb KEY_OPENAI_2"
 )
 FORMS = [
     "{0}={1}",
@@ -132,6 +133,15 @@ def test_value_of_a_secret_name_is_masked_in_every_form(name):
         ("Cookie: a=1; b={}\nHost: a", "Cookie: ***\nHost: a"),
         ("curl -u bob:{} host", "curl -u bob:*** host"),
         ("wandb login {}", "wandb login ***"),
+        ("add_argument('--api-key', default='{}')", "add_argument('--api-key', default=***)"),
+        ("f('--token', type=str, default='{}')", "f('--token', type=str, default=***)"),
+        ("api_key = args.key or '{}'", "api_key = args.key or ***"),
+        ("token = args.t if args.t else '{}'", "token = args.t if args.t else ***"),
+        ("os.getenv('API_KEY') or '{}'", "os.getenv('API_KEY') or ***"),
+        ("postgres://bob:123/{}@host", "postgres://bob:***@host"),
+        ("postgresql+psycopg://bob:1/word@host/x", "postgresql+psycopg://bob:***@host/x"),
+        ("https:/u:{}@h/x", "https:/u:***@h/x"),
+        ("ftp://bob:123#{}@host/x", "ftp://bob:***@host/x"),
         ("password: two words {}\nlr: 1", "password: ***\nlr: 1"),
         ("DB_PASSWORD=a&b;{} python", "DB_PASSWORD=*** python"),
         ("secrets:\n  a: {}\n  b: c\nlr: 1", "secrets:\n  ***\nlr: 1"),
@@ -180,7 +190,38 @@ def test_secret_in_the_environment_is_masked_wherever_it_appears(monkeypatch):
     assert redact_text(f"postgres refused {key}") == "postgres refused ***"
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "wandb login {}",
+        "wandb login --relogin --host https://a.invalid {}",
+        "curl -u bob:{} host",
+        "docker login -u bob -p {} host",
+        "sshpass -p {} ssh",
+    ],
+)
+def test_login_command_is_masked_as_text_and_as_a_list(command):
+    given = command.format(SECRET).split()
+    expected = command.format("***").split()
+    assert redact_command(given) == expected
+    assert redact_config({"setup": given}) == {"setup": expected}
+    for show in (" ".join, json.dumps, lambda words: str(subprocess.CalledProcessError(1, words))):
+        assert redact_text(show(given)) == show(expected)
+
+
 HARMLESS = {
+    "instance_token": "sks",
+    "initializer_token": "sculpture",
+    "pool_token": "cls",
+    "rare_token": "ohwx",
+    "warmup_tokens": "375M",
+    "pad_token_hf": "<pad>",
+    "best_key": "mAP@0.5",
+    "save_key": "val/mIoU",
+    "obs_key": "RGBD",
+    "storage_key": "next_obs",
+    "image": "docker://registry:5000/train@latest",
+    "database": "postgres://db:5432/x?user=ada@lab",
     "drop_token": 0.1,
     "max_tokens": 1_000_000,
     "tokens": 300_000_000_000,
@@ -231,6 +272,11 @@ def test_harmless_setting_is_kept_in_every_form(name):
     [
         "token = tokens[i]",
         "token = next_token",
+        "key = kT / d",
+        "key = args.key or 'input_ids'",
+        "f(api_key=args.key, mode=args.mode or 'train')",
+        "add_argument('--api-key'); add_argument('--mode', default='train')",
+        "['docker', 'run', '-u', '1000:1000', '-p', '80:80']",
         "out = self.attn(query=query, key=key, value=value, key_padding_mask=mask)",
         "out = attend(q, key=k2)",
         "key = self.k_proj(x).view(b, t, -1)",
@@ -280,6 +326,7 @@ PIECES = [
     *("a", "A", "1", " ", "\n", "-", ".", ":", "=", "@", "/", "'", '"', "\\", "(", "[", "<", ">"),
     *("://", "key", "key=", "token ", "token:", "password", "password:\n", "--token ", "eyJ", "M"),
     *("key='", "key=(", 'key="""', 'key=\\"', "a:b@", "hooks/", "sk-", "Bearer ", "-u a:", "\t"),
+    *("key=a or '", "'--key',", "'--key',default='", "login ", "wandb login --a ", "a:1/"),
     "-----BEGIN PRIV" + "ATE KEY-----",
 ]
 

@@ -5,11 +5,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tensorvitals.core.secret_assignments import mask_assignments
+from tensorvitals.core.secret_assignments import mask_assignments, mask_logins
 from tensorvitals.core.secret_names import Secrecy, is_readable, is_secret, secrecy_of
 from tensorvitals.core.secret_shapes import MASK, mask_shapes
 
 _SHORTEST_BARE_SECRET = 8
+_LONGEST_LOGIN_COMMAND = 6  # arguments before the secret
 _NAME = re.compile(r"[\w.+/-]+")
 _SWITCH = re.compile(r"(?i:true|false|none|null)")
 # Most strings are names of layers, which have neither a separator nor a long word.
@@ -118,7 +119,7 @@ class _Redactor:
         return value
 
     def command(self, arguments: Sequence[str]) -> list[str]:
-        masked = []
+        masked: list[str] = []
         flag = ""
         for argument in arguments:
             if not argument.startswith("--") and _is_secret_string(flag, argument):
@@ -131,7 +132,8 @@ class _Redactor:
             if is_assignment and _is_secret_string(name, value):
                 masked.append(f"{name}={MASK}")
             else:
-                masked.append(self._setting(argument, name if is_assignment else flag))
+                text = _mask_login_argument(masked[-_LONGEST_LOGIN_COMMAND:], argument)
+                masked.append(self._setting(text, name if is_assignment else flag))
             flag = argument if argument.startswith("-") and not equals else ""
         return masked
 
@@ -140,6 +142,13 @@ class _Redactor:
         if "webhook" in name.lower():
             text = re.sub(r"(://[^/\s]{1,300}/)\S+", rf"\1{MASK}", text)
         return self.text(text)
+
+
+def _mask_login_argument(before: list[str], argument: str) -> str:
+    """Mask an argument that the ones before it mark as a secret, as in `wandb login KEY`."""
+    prefix = " ".join([*before, ""])
+    masked = mask_logins(prefix + argument)
+    return masked[len(prefix) :] if masked.startswith(prefix) else argument
 
 
 def _known_secrets() -> list[str]:

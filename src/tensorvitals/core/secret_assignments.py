@@ -4,6 +4,7 @@ The scan moves forward only and consumes what it looks at, so it takes linear ti
 """
 
 import re
+from collections.abc import Callable
 
 from tensorvitals.core.secret_names import Secrecy, is_readable, is_secret, secrecy_of
 from tensorvitals.core.secret_shapes import MASK
@@ -39,9 +40,25 @@ _INSIDE_BRACKETS = re.compile(r"""[(\[{]|[)\]}]|\\?["']|[^\s,:=(){}\[\]"'\\]+"""
 _BLOCK_START = re.compile(r"(?:[|>][-+]?)?\r?(?=\n)")
 _INDENTED_LINE = re.compile(r"\n([ \t]*)(- )?[^\n]*")
 _QUERY_NAMES = re.compile(r"(?i:key|sig|code|session_?id|.{0,20}signature)")
+# Between two arguments, in a shell or in a printed list.
+_GAP = r"""(?: ["']?|\\?["'], ?\\?["'])"""
 _LOGIN_COMMAND = re.compile(
-    r"""((?:wandb login(?: --relogin)?|sshpass -p|(?<!\S)(?:-u|--user)[ =]["']?[\w.@-]{1,80}:) ?)"""
-    r"""(?![-\d]+(?!\S))[^\s"'`-][^\s"'`]*"""
+    rf"""(wandb{_GAP}login(?:{_GAP}(?:--|https?://)[^\s"']{{1,200}}){{0,4}}{_GAP}(?!https?:)"""
+    rf"""|(?:sshpass|login(?:{_GAP}[\w.@:/-]{{1,80}}){{0,4}}){_GAP}-p{_GAP}?"""
+    rf"""|(?<![^\s"'])(?:-u|--user)(?:{_GAP}|=["']?)[\w.@-]{{1,80}}: ?)"""
+    r"""(?![-\d]+(?![^\s"'\\]))[^\s"'`,\\-][^\s"'`]*"""
+)
+# Code that gives a name a string to fall back on. Each match ends where the string starts.
+_FALLBACKS = (
+    re.compile(  # add_argument("--name", default="value")
+        r"""["'](?P<name>--[\w-]{1,80})["'],[^()]{0,200}?\bdefault ?= ?"""
+        r"""(?:os\.[\w.]{1,20}\(["']\w{1,80}["'], ?)?(?=["'])"""
+    ),
+    re.compile(  # name = given or "value"
+        r"""(?<![\w.-])(?P<name>[\w.-]{1,80})(?:["']\]? ?[=:]|(?:: ?[\w\[\] |]{1,30})? ?=)"""
+        r"""[^=:;\n]{1,200}? (?:or|else) (?=["'])"""
+    ),
+    re.compile(r"""["'](?P<name>\w{1,80})["'][)\]] or (?=["'])"""),  # getenv("NAME") or "value"
 )
 
 Span = tuple[int, int]
@@ -49,12 +66,27 @@ Span = tuple[int, int]
 
 def mask_assignments(text: str) -> str:
     """Return text with `***` for each value that it gives to a secret name."""
-    text = _LOGIN_COMMAND.sub(_mask_login, text)
+    text = mask_logins(text)
+    for pattern in _FALLBACKS:
+        text = _mask_matches(text, pattern, _fallback_spans)
+    return _mask_matches(text, _ASSIGNMENT, _secret_spans)
+
+
+def mask_logins(text: str) -> str:
+    """Return text without the secrets of commands such as `wandb login` and `curl -u`."""
+    return _LOGIN_COMMAND.sub(_mask_login, text)
+
+
+def _mask_matches(
+    text: str,
+    pattern: re.Pattern[str],
+    find_spans: Callable[[str, re.Match[str]], tuple[list[Span], int]],
+) -> str:
     parts = []
     copied = 0
     position = 0
-    while match := _ASSIGNMENT.search(text, position):
-        spans, position = _secret_spans(text, match)
+    while match := pattern.search(text, position):
+        spans, position = find_spans(text, match)
         for start, end in spans:
             parts += [text[copied:start], MASK]
             copied = end
@@ -64,6 +96,13 @@ def mask_assignments(text: str) -> str:
 def _mask_login(match: re.Match[str]) -> str:
     is_prose = match[1].startswith("wandb") and is_readable(match[0][len(match[1]) :])
     return match[0] if is_prose else match[1] + MASK
+
+
+def _fallback_spans(text: str, match: re.Match[str]) -> tuple[list[Span], int]:
+    quoted = _QUOTED.match(text, match.end()) if secrecy_of(match["name"]) else None
+    if quoted is None:
+        return [], match.end()
+    return [quoted.span()] if is_secret(match["name"], _content(quoted)) else [], quoted.end()
 
 
 def _secret_spans(text: str, match: re.Match[str]) -> tuple[list[Span], int]:

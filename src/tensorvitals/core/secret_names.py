@@ -32,15 +32,19 @@ _AMBIGUOUS_NOUNS = {
     "pat": Secrecy.POSSIBLE,
     "pw": Secrecy.POSSIBLE,
 }
-_SECRET_QUALIFIERS = _words(
-    "access account admin api app auth basic bearer bot client consumer csrf database db decryption"
-    " deploy email encryption ftp hmac http hub jwt license login mail master oauth personal"
+_SERVICES = _words(
+    "anthropic api aws azure clearml cohere comet databricks discord docker gcp gemini gh git"
+    " github gitlab google groq hf hub huggingface kaggle mlflow mongo mysql neptune npm openai"
+    " openrouter pg postgres pypi redis sendgrid slack stripe telegram twilio vault wandb"
+)
+_SECRET_QUALIFIERS = _SERVICES | _words(
+    "access account admin app auth basic bearer bot client consumer csrf database db decryption"
+    " deploy email encryption ftp hmac http jwt license login mail master oauth personal"
     " private proxy refresh registry root sas security service session signing smtp ssh ssl"
     " storage subscription tls webhook"
-    " anthropic aws azure clearml cohere comet databricks discord docker gcp gemini gh git github"
-    " gitlab google groq hf huggingface kaggle mlflow mongo mysql neptune npm openai openrouter pg"
-    " postgres pypi redis sendgrid slack stripe telegram twilio vault wandb"
 )
+# Before "key", these may also name a field of the data.
+_DATA_QUALIFIERS = _words("client email session storage")
 _HARMLESS_QUALIFIERS = _words(
     "action added answer audio backward begin blank boa boi bos cache class cls column completion"
     " context data decoder delimiter dict drop embed encoder end eoa eod eoi eos eot eval extra"
@@ -49,6 +53,7 @@ _HARMLESS_QUALIFIERS = _words(
     " partition past patch per placeholder pooling prefix primary prompt public query register"
     " response rng second seed sep sink sort source special src start state stop suffix target"
     " task text tgt think to total train unk unknown val video vision word"
+    " concept initializer instance modifier pool router style subject trigger"
 )
 # After a secret's name, these describe the secret or say where it is kept.
 _DESCRIPTORS = _words(
@@ -70,7 +75,9 @@ _READABLE_PART = re.compile(
 )
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?")
 _VOCABULARY_TOKEN = re.compile(r"<.*>|\[.*\]|[▁Ġ#].*|\W*", re.DOTALL)
+_ABBREVIATION = re.compile(r"[A-Za-z]{1,6}(?:\d{1,3}[kK]?)?")
 _LONGEST_NAME = 200
+_SHORTEST_TOKEN = 5
 
 
 def secrecy_of(name: str) -> Secrecy:
@@ -92,7 +99,9 @@ def is_secret(name: str, value: str) -> bool:
         return True
     if _VOCABULARY_TOKEN.fullmatch(value):
         return False
-    return secrecy is Secrecy.LIKELY or not all(map(is_readable, value.split()))
+    if len(value) < _SHORTEST_TOKEN and _is_ambiguous(_split(name)[-1]):
+        return False
+    return secrecy is Secrecy.LIKELY or not all(map(_is_label, value.split()))
 
 
 def is_readable(text: str) -> bool:
@@ -102,6 +111,14 @@ def is_readable(text: str) -> bool:
     return all(_READABLE_PART.fullmatch(part.lower() if is_constant else part) for part in parts)
 
 
+def _is_label(text: str) -> bool:
+    """Return whether text is readable except for one abbreviation, like `val/mAP@0.5`."""
+    if is_readable(text):
+        return True
+    unreadable = [part for part in re.split(r"[-_./:@]", text) if not is_readable(part)]
+    return len(unreadable) == 1 and bool(_ABBREVIATION.fullmatch(unreadable[0]))
+
+
 @functools.lru_cache(maxsize=4096)
 def _secrecy_of(name: str) -> Secrecy:
     words = _split(name)
@@ -109,7 +126,14 @@ def _secrecy_of(name: str) -> Secrecy:
         words.pop()
     if not words or words[-1] in _DESCRIPTORS:
         return Secrecy.NONE
+    if len(words) > 1 and words[-1] in _SERVICES and words[-2] in _AMBIGUOUS_NOUNS:
+        # token_hf means hf_token, but pad_token_hf means pad_token.
+        service = words.pop()
+        if _HARMLESS_QUALIFIERS.isdisjoint(words[-2:-1]):
+            words.insert(-1, service)
     last = words[-1]
+    if last in ("key", "keys") and _is_data_field(words[:-1]):
+        return Secrecy.POSSIBLE
     marks = [_marks_secret(*pair) for pair in zip(["", *words], words, strict=False)]
     if any(marks):
         # A name that continues with another word, such as secret_head, may be a layer's.
@@ -122,6 +146,15 @@ def _secrecy_of(name: str) -> Secrecy:
     if last in ("keys", "tokens"):
         return Secrecy.POSSIBLE
     return _AMBIGUOUS_NOUNS.get(last, Secrecy.NONE)
+
+
+def _is_data_field(qualifiers: list[str]) -> bool:
+    """Return whether the words before "key" are like `buffer_storage`, unlike `azure_storage`."""
+    if not qualifiers or qualifiers[-1] not in _DATA_QUALIFIERS:
+        return False
+    return not any(
+        word in _SECRET_QUALIFIERS or _marks_secret("", word) for word in qualifiers[:-1]
+    )
 
 
 def _marks_secret(before: str, word: str) -> bool:

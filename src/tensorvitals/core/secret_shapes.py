@@ -37,7 +37,12 @@ _PRIVATE_KEY = re.compile(
 _BEARER = re.compile(r"\b(bearer(?: |%20))([\w.~+/=-]{4,})", re.IGNORECASE)
 _URL = re.compile(r"""://((?:(?!://)(?:[^\s"'`]|'(?=\w)))+)""")
 _HOST = re.compile(r"(?:\[[^\]]*\]|[^/?#:@]*)(?::(?:\d*|\{\w*\}))?(?:[/?#,;]|\Z)")
+# Either a host, a port and a path with `@`, or a login whose password starts like a port.
+_PORT_OR_PASSWORD = re.compile(r"[\w.-]+:\d*[/?#,;]([^@=]*)@")
+_DATABASE_SCHEME = re.compile(r"(?:postgres|mysql|mariadb|mssql|mongodb|redis|amqp)[\w+]*\Z")
 _LOGIN = re.compile(r"(?<![\w.:/@-])([\w.-]+:)[^\s:/@]+(?=@(?:tcp\(|[\w-]+(?:\.[\w-]+)*:\d))")
+# pathlib turns the `//` of a URL into `/`.
+_LOGIN_IN_PATH = re.compile(r"(?<=\w\w)(:/[\w.-]+:)[^\s:/@]+(?=@)")
 _WEBHOOK = re.compile(
     r"(\bhooks\.(?:slack|zapier)\.com/\w+/|\.webhook\.office\.com/|\bhc-ping\.com/|\bntfy\.sh/"
     r"|\bwebhook\.site/|/api/webhooks/|/with/key/|/services/(?=T[A-Z0-9]{1,20}/B))"
@@ -56,7 +61,9 @@ def mask_shapes(text: str) -> str:
     text = _BEARER.sub(_mask_bearer, text)
     text = _WEBHOOK.sub(rf"\1{MASK}", text)
     text = _URL.sub(_mask_url, text)
-    return _LOGIN.sub(rf"\1{MASK}", text) if "@" in text else text
+    if "@" not in text:
+        return text
+    return _LOGIN_IN_PATH.sub(rf"\1{MASK}", _LOGIN.sub(rf"\1{MASK}", text))
 
 
 @functools.cache
@@ -89,18 +96,26 @@ def _mask_bearer(match: re.Match[str]) -> str:
 
 
 def _mask_url(match: re.Match[str]) -> str:
-    before = match.string[max(0, match.start() - 5) : match.start()]
-    rest = _mask_userinfo(match[1], is_http=before.lower().endswith(("http", "https")))
+    before = match.string[max(0, match.start() - 30) : match.start()]
+    rest = _mask_userinfo(match[1], before.lower())
     if hook := _HOOK_PATH.search(rest):
         tail = _PATH_PART.sub(lambda m: m[0] if is_readable(m[0]) else MASK, rest[hook.end() :])
         rest = rest[: hook.end()] + tail
     return f"://{rest}"
 
 
-def _mask_userinfo(rest: str, *, is_http: bool) -> str:
+def _starts_with_host(rest: str, scheme: str) -> bool:
+    if unclear := _PORT_OR_PASSWORD.match(rest):
+        has_domain = "." in rest.partition(":")[0]
+        return not _DATABASE_SCHEME.search(scheme) and (has_domain or is_readable(unclear[1]))
+    return bool(_HOST.match(rest))
+
+
+def _mask_userinfo(rest: str, scheme: str) -> str:
     """Mask the login in the part of a URL after `://`. A password may hold `/`, `?` or `@`."""
-    if "@" not in rest or _HOST.match(rest):
+    if "@" not in rest or _starts_with_host(rest, scheme):
         return rest
+    is_http = scheme.endswith(("http", "https"))
     authority = rest.partition("/")[0]
     login, _, host = authority.rpartition("@")
     has_plain_host = bool(login) and ("." in host or ":" in host or ":" not in login)

@@ -19,7 +19,6 @@ from torch import Tensor
 from tensorvitals.capture.trees import tensors_in
 from tensorvitals.core.permissions import not_permitted
 from tensorvitals.core.redact import redact_config, redact_strings
-from tensorvitals.core.secret_shapes import MASK
 from tensorvitals.errors import ReadError, ReplayError
 from tensorvitals.incidents.nests import from_json, to_json
 from tensorvitals.incidents.scene import Forward, SavedOp, Scene
@@ -78,8 +77,8 @@ def save(
         "torch": torch.__version__,
         **{name: getattr(incident, name) for name in _PLAIN},
         "seen": _encode(incident.seen, step),
-        "forwards": [_encode(_redacted(forward), step) for forward in scene.forwards],
-        "previous": [_encode(_redacted(forward), step) for forward in scene.previous],
+        "forwards": [_encode_forward(forward, step) for forward in scene.forwards],
+        "previous": [_encode_forward(forward, step) for forward in scene.previous],
         "batch_dim": scene.batch_dim,
         "gap": scene.gap,
         "op": op and _encode(vars(op), operands),
@@ -150,19 +149,29 @@ def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
     return to_json(value, store)
 
 
-def _redacted(forward: Forward) -> dict[str, Any]:
-    """Return the call's fields, without attributes that hold secrets. A replay keeps its own."""
+def _encode_forward(forward: Forward, tensors: dict[str, Tensor]) -> Any:
+    """Encode a call without secrets. An attribute with one is left out: a replay keeps its own."""
     state = {name: value for name, value in forward.state.items() if not _has_secret(name, value)}
-    args, kwargs = forward.inputs
-    kwargs = {name: MASK if _has_secret(name, value) else value for name, value in kwargs.items()}
-    return vars(forward) | {"state": state, "inputs": (args, kwargs)}
+    fields = _encode(vars(forward) | {"state": state}, tensors)["dict"]
+    return {"dict": [[key, _redacted(data) if key == "inputs" else data] for key, data in fields]}
 
 
 def _has_secret(name: str, value: Any) -> bool:
-    if isinstance(value, dict):
-        return any(
-            _has_secret(f"{key}", item) or _has_secret(name, item) for key, item in value.items()
-        )
-    if isinstance(value, list | tuple):
-        return any(_has_secret(name, item) for item in value)
-    return isinstance(value, str) and redact_config(value, name.rpartition(".")[2]) != value
+    data = _encode(value, {})
+    return bool(_redacted(data, (name.rpartition(".")[2],)) != data)
+
+
+def _redacted(data: Any, names: tuple[str, ...] = ("",)) -> Any:
+    """Mask the strings in the output of `to_json` by the keys and field names around them."""
+    if isinstance(data, str):
+        for name in names:
+            data = redact_config(data, name)
+        return data
+    if isinstance(data, list):
+        return [_redacted(item, names) for item in data]
+    if not isinstance(data, dict):
+        return data
+    if "dict" in data:
+        return {"dict": [[key, _redacted(item, (*names, str(key)))] for key, item in data["dict"]]}
+    containers = data.keys() & {"tuple", "namedtuple", "record"}
+    return data | {key: _redacted(data[key], names) for key in containers}

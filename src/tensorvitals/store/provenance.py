@@ -27,7 +27,7 @@ def redacted(document: Document) -> Document:
     """Return a manifest or status with its secrets masked, which older runs hold in clear."""
     masked = {
         key: json.loads(_redacted_json(json.dumps(document[key])))
-        for key in ("config", "command")
+        for key in ("config", "command", "optimizers")
         if document.get(key)
     }
     if document.get("error"):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorvitals import console
 from tensorvitals.core import interrupts
-from tensorvitals.core.redact import redact_strings
+from tensorvitals.core.redact import redact_config, redact_strings
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.records import Dumped, Histogram, Media, Metrics, Series, UnitActivity
@@ -170,7 +170,11 @@ class RunWriter:
             self._drop("events", payload.get("step", self.first_step))
 
     def update_manifest(self, **fields: Any) -> None:
-        self._scribe.manifest = {**self._scribe.manifest, **redact_strings(documents.plain(fields))}
+        masked = redact_strings(documents.plain(fields))
+        if "optimizers" in masked:
+            # Unlike the names of layers, the keys of a param group say what its values are.
+            masked["optimizers"] = redact_config(masked["optimizers"])
+        self._scribe.manifest = {**self._scribe.manifest, **masked}
 
     def is_first_to_announce(self, news: str) -> bool:
         """Of the ranks that share this disk and have the same news, one gets True."""
