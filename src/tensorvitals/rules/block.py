@@ -178,17 +178,6 @@ class Block:
         )
         return found
 
-    def positions(self, grid: Grid) -> NDArray[np.intp]:
-        """Return for each column the position of its module in the forward pass, or -1.
-
-        That is the order of the output columns, until modules are added to the model.
-        """
-        output = self.stats("output")
-        columns = np.arange(len(output.series)) if grid is output else self.matches(grid, "output")
-        if self.model.changed_at is None:
-            return columns
-        return np.append(output.order.max(0, initial=-1), -1)[columns]
-
     def trait(self, grid: Grid, trait: Trait, dtype: type = bool) -> NDArray[Any]:
         """Return `trait(model, series)` for each column. Give the same function every time."""
         values: NDArray[Any] = self._columns.memo(

@@ -115,7 +115,7 @@ class VanishingGradient(LayerRule):
         ratios = gradient.norm / np.where(seen, gradient.norm, 0).max(1, keepdims=True)
         judged = seen & self.covered(block, gradient) & ~traits.is_waking(block)[:, None]
         if hits := self._streaks.follow(block.steps, ratios < self.ratio, judged):
-            order = block.positions(gradient)
+            order = traits.positions(block, gradient)
             is_first = order[hits.columns].min() <= order[seen[hits.rows[0]]].min()
             yield self._describe(gradient, hits, hits.at(ratios), order, bool(is_first))
 

@@ -50,7 +50,7 @@ class ActivationGrowth(LayerRule):
         seen &= self.covered(block, output)
         if hits := self._grown.follow(block.steps, growth > self.factor, seen):
             # A model's own output grows as it becomes sure, or to reach large targets.
-            last = block.positions(output).argmax()
+            last = traits.positions(block, output).argmax()
             is_hidden = not (growth[hits.rows[0], last] > self.factor**0.5)
             alarm_when = UNLESS_CONVERGED if is_hidden else IF_STALLED
             if is_attention[hits.columns].any():

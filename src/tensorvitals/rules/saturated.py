@@ -45,7 +45,7 @@ class Saturated(LayerRule):
         slopes = _mean_slopes(output, role)
         last_weighted = block.matches(block.stats("weight_grad"), "output")
         is_leaf = block.trait(output, traits.is_linear)
-        positions = block.positions(output)
+        positions = traits.positions(block, output)
         layers = last_weighted[(last_weighted >= 0) & is_leaf[last_weighted]]
         is_hidden = positions < positions[layers].max(initial=-1)
         limits = np.where(is_hidden, self.slope, self.slope / _OUTPUT_LEEWAY)

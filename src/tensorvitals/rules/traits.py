@@ -1,10 +1,11 @@
 """What sort of thing a column is, for `Block.trait`, and masks that several rules need."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorvitals.names import owner
 from tensorvitals.records import Series
-from tensorvitals.rules.block import Block, Mask
+from tensorvitals.rules.block import Block, Grid, Mask
 from tensorvitals.rules.model import Model
 
 RECURRENT = ("RNN", "GRU", "LSTM")
@@ -52,6 +53,18 @@ def is_linear(model: Model, series: Series) -> bool:
 
 def is_recurrent(model: Model, series: Series) -> bool:
     return series.slot == 0 and model.types.get(series.name, "").startswith(RECURRENT)
+
+
+def positions(block: Block, grid: Grid) -> NDArray[np.intp]:
+    """Return for each column the position of its module in the forward pass, or -1.
+
+    That is the order of the output columns, until modules are added to the model.
+    """
+    output = block.stats("output")
+    columns = np.arange(len(output.series)) if grid is output else block.matches(grid, "output")
+    if block.model.changed_at is None:
+        return columns
+    return np.append(output.order.max(0, initial=-1), -1)[columns]
 
 
 def is_waking(block: Block) -> Mask:

@@ -80,7 +80,7 @@ class NoGradient(LayerRule):
     def _describe(self, block: Block, weight: Grid, hits: Hits, is_fed: Mask) -> Sign:
         row, names = hits.rows[0], hits.names(weight)
         parts = block.model.parts(names)
-        order = block.positions(weight)
+        order = traits.positions(block, weight)
         order_of = dict(zip(names, order[hits.columns].tolist(), strict=True))
         # A module's own parameters have no place in the order if it was its children that ran.
         containers = {owner(name) for name in block.stats("output").names if name}
