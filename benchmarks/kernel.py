@@ -24,7 +24,7 @@ def against_float32(size: int, dtype: str) -> Ratio:
 
 def _scan(tensor: torch.Tensor) -> Callable[[], object]:
     ledger = new_ledger()
-    return lambda: ledger.add(0, tensor, 1.0, False)
+    return lambda: ledger.add(0, tensor, 1.0)
 
 
 def _compare(base: Callable[[], object], other: Callable[[], object], size: int) -> Ratio:

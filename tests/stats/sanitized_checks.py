@@ -60,7 +60,7 @@ def read_in_every_way(tensor):
     assert batch[1].size == tensor.numel()
     ledger.merge([-1, tensor.numel()], batch.packed)
     for _ in range(2):  # the second may be answered from the first
-        ledger.add(0, tensor, 1.0, True)
+        ledger.add(0, tensor, 1.0)
     assert np.frombuffer(ledger.turn(1), ROW)["count"][0] == tensor.numel()
     assert histogram(tensor).sum() == tensor.numel() - sum(batch[1][2:5])
     meter.before((None, tensor))
@@ -98,14 +98,14 @@ def storage_that_has_shrunk(kernel):
     for kept in (0, 4, 39_996):
         (tensor := torch.ones(10_000)).untyped_storage().resize_(kept)
         assert kernel.measure_all((tensor,), 1.0)[3] == [0]
-        assert kernel.Ledger().add(0, tensor, 1.0, True) < 0
+        assert kernel.Ledger().add(0, tensor, 1.0) < 0
 
 
 def a_ledger_that_grows(kernel):
     ledger, tensor = kernel.Ledger(), torch.ones(3)
     for step in range(3):
         for series in (*range(300), 70_000 * step, 5):
-            ledger.add(series, tensor, 1.0, False)
+            ledger.add(series, tensor, 1.0)
         assert len(np.frombuffer(ledger.turn(step), ROW)) == 300 + bool(step)
 
 

@@ -147,7 +147,7 @@ def test_nothing_is_read_beyond_either_end(dtype):
     for count in [*range(1, 140), 2047, 2049, 4095, len(values) - 1, len(values)]:
         for tensor in (values[:count], values[-count:]):
             assert kernel_moments(tensor).zeros == int((tensor == 0).sum())
-            assert kernel.Ledger().add(0, tensor, 1.0, False) == 0
+            assert kernel.Ledger().add(0, tensor, 1.0) == 0
             assert kernel.histogram(tensor, 1.0)
             assert not kernel.sample_all((tensor,), buffer)
 
@@ -169,7 +169,7 @@ def test_flushing_subnormals_neither_hides_them_nor_is_undone(row_of):
 )
 def test_a_tensor_that_comes_twice_is_read_again_if_it_changed(change):
     ledger, tensor = native.kernel().Ledger(), noise(10_000).float()
-    ledger.add(0, tensor, 1.0, True)
+    ledger.add(0, tensor, 1.0)
     change(tensor)
-    ledger.add(1, tensor, 1.0, True)
+    ledger.add(1, tensor, 1.0)
     assert_stats_match(np.frombuffer(ledger.rows(), ROW)[1], exact_stats(tensor))

@@ -93,8 +93,7 @@ class Recorder:
 
     def add(self, series: int, tensor: Tensor, scale: float = 1.0, training: bool = True) -> int:
         """Merge a tensor into its row at once, and return the flags of its non-finite values."""
-        # No reading is reused, since a write through `.data` leaves no trace on the tensor.
-        flags = self.ledger.add(series, tensor, scale, False)
+        flags = self.ledger.add(series, tensor, scale)
         if flags == NOT_READ:
             batch = measure_all((tensor,), scale)
             self.merge([series], batch)

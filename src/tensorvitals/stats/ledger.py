@@ -22,11 +22,10 @@ class PythonLedger:
         self._moments: dict[int, Moments] = {}
         self._lock = threading.RLock()
 
-    def add(self, series: int, tensor: Tensor, scale: float, reuse: bool, /) -> int:
+    def add(self, series: int, tensor: Tensor, scale: float, /) -> int:
         """Merge `tensor / scale` into the row, and return its flags.
 
-        NOT_READ asks the caller to measure the tensor and `merge` that. With `reuse`, a tensor
-        that comes twice in a row, unchanged, is read once; it is slow on inference tensors.
+        NOT_READ asks the caller to measure the tensor and `merge` that.
         """
         return NOT_READ
 

@@ -13,13 +13,6 @@ typedef struct {
     Entry *entries;    /* in the order in which the step first met each series */
     int32_t *position; /* by series; stale unless that entry names the series back */
     int64_t used, capacity, step;
-    struct {
-        PyObject *reference;
-        Values values;
-        int64_t version;
-        uint64_t sample;
-        Moments moments;
-    } last; /* the tensor measured last; its address is compared, never read */
 } Ledger;
 
 static bool reserve(Ledger *self, int64_t series)
@@ -51,50 +44,15 @@ static bool enter(Ledger *self, int64_t series, const Moments *moments)
     return true;
 }
 
-/* A write through `.data` leaves no trace in a tensor's version, but nearly always does here. */
-static uint64_t sample_of(Values values)
-{
-    enum { PLACES = 64 };
-    int64_t size = values.count * ITEM_SIZE[values.dtype], gap = (size - 8) / PLACES;
-    uint64_t sample = 0;
-    for (int64_t i = 0; i < PLACES; i++)
-        sample = sample * 0x100000001B3u + mix(LOAD(uint64_t, values.data + i * gap));
-    return sample;
-}
-
-/* A container returns its last child's output, and a sum passes one gradient to both its terms,
- * so the same tensor often comes twice in a row. */
-static Moments measure_once(Ledger *self, PyObject *tensor, Values values, int64_t version)
-{
-    if (version < 0 || values.count * ITEM_SIZE[values.dtype] < BLOCK_BYTES) return measure(values);
-    /* Python keeps one plain weak reference to an object, so comparing them compares tensors. */
-    PyObject *reference = PyWeakref_NewRef(tensor, NULL), *previous = self->last.reference;
-    if (!reference) PyErr_Clear();
-    Values last = self->last.values;
-    bool same = reference && reference == previous && version == self->last.version &&
-                last.data == values.data && last.count == values.count &&
-                last.dtype == values.dtype && self->last.sample == sample_of(values);
-    if (!same) {
-        self->last.moments = measure(values);
-        self->last.values = values;
-        self->last.version = version;
-        self->last.sample = sample_of(values);
-    }
-    self->last.reference = reference;
-    Py_XDECREF(previous);
-    return self->last.moments;
-}
-
 static PyObject *ledger_add(Ledger *self, PyObject *const *args, Py_ssize_t count)
 {
-    if (count != 4) return PyErr_Format(PyExc_TypeError, "add takes series, tensor, scale, reuse");
+    if (count != 3) return PyErr_Format(PyExc_TypeError, "add takes series, tensor, scale");
     int64_t series = PyLong_AsLongLong(args[0]);
     double scale = PyFloat_AsDouble(args[2]);
     if (PyErr_Occurred()) return NULL;
     Values values;
     if (!view_tensor(args[1], &values)) return PyLong_FromLong(-1);
-    int64_t version = args[3] == Py_True ? version_of(args[1]) : -1;
-    Moments moments = measure_once(self, args[1], values, version);
+    Moments moments = measure(values);
     if (scale != 1) divide_moments(&moments, scale);
     return enter(self, series, &moments) ? PyLong_FromLongLong(moments.flags) : NULL;
 }
@@ -157,7 +115,6 @@ static PyObject *ledger_turn(Ledger *self, PyObject *number)
 static void ledger_dealloc(Ledger *self)
 {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
-    Py_XDECREF(self->last.reference);
     free(self->entries);
     free(self->position);
     PyObject_Free(self);

@@ -11,7 +11,7 @@ typedef int32_t GetArray(Handle, int64_t **);
 static struct {
     PyObject *tensor_type, *parameter_type;
     PyObject *data_pointer, *is_negated;   /* unbound methods */
-    PyObject *is_nested, *cdata, *version; /* attribute names */
+    PyObject *is_nested, *cdata; /* attribute names */
     GetInt32 *layout, *device_type, *dtype;
     GetInt64 *dim, *storage_offset, *storage_size;
     GetArray *sizes, *strides;
@@ -43,7 +43,6 @@ PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     if (!(torch.is_nested = PyUnicode_InternFromString("is_nested"))) return NULL;
     if (!(torch.cdata = PyUnicode_InternFromString("_cdata"))) return NULL;
-    if (!(torch.version = PyUnicode_InternFromString("_version"))) return NULL;
     Py_INCREF(args); /* keeps the types and methods alive for good */
     torch.tensor_type = tensor_type;
     Py_RETURN_NONE;
@@ -117,17 +116,6 @@ bool view_tensor(PyObject *tensor, Values *values)
     if (count < 0 || (offset + count) * ITEM_SIZE[dtype] > storage_bytes) return false;
     *values = (Values){data, count, dtype};
     return true;
-}
-
-int64_t version_of(PyObject *tensor)
-{
-    /* A weak reference to a parameter would make torch.utils.swap_tensors refuse it. */
-    if ((PyObject *)Py_TYPE(tensor) != torch.tensor_type) return -1;
-    PyObject *number = PyObject_GetAttr(tensor, torch.version);
-    int64_t version = number ? PyLong_AsLongLong(number) : -1;
-    if (version < 0) PyErr_Clear();
-    Py_XDECREF(number);
-    return version;
 }
 
 int64_t usable_threads(int64_t wanted)

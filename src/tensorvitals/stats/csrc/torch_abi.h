@@ -12,9 +12,6 @@ PyObject *bind_torch(PyObject *module, PyObject *args);
 /* True only if `tensor` is dense on the CPU and its storage holds every value. Never raises. */
 bool view_tensor(PyObject *tensor, Values *values);
 
-/* The count of in-place changes, or -1 for a parameter or a tensor that keeps none. */
-int64_t version_of(PyObject *tensor);
-
 typedef void Task(int64_t begin, int64_t end, void *context);
 int64_t usable_threads(int64_t wanted);
 void run_in_parallel(int64_t shares, Task *task, void *context);
