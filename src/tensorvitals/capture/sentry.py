@@ -25,7 +25,8 @@ from tensorvitals.capture.sightings import (
     taint_in,
     taint_of,
 )
-from tensorvitals.records import NAN, NEGATIVE_INF, Fact, flags_of_number
+from tensorvitals.core.nonfinite_event import NonFiniteEvent, Phase, Reached
+from tensorvitals.records import NAN, NEGATIVE_INF, flags_of_number
 from tensorvitals.stats.moments import Moments
 
 # A recurrent net can make a bad call at each of very many time steps; the first ones suffice.
@@ -44,8 +45,8 @@ class _Evidence:
     flags: dict[int, int] = field(default_factory=dict)  # by series
     habitual: int = 0  # flags seen in series that usually have them
     outputs: dict[str, list[BadOutput]] = field(default_factory=lambda: {"train": [], "eval": []})
-    bad_input: dict[str, Any] | None = None
-    bad_gradient: dict[str, Any] | None = None
+    bad_input: NonFiniteEvent | None = None
+    bad_gradient: NonFiniteEvent | None = None
     since: float = field(default_factory=time.monotonic)
     last_bad_forward: int = -1
     harmed: bool = False
@@ -58,7 +59,7 @@ class Sentry:
     def __init__(
         self,
         recorder: Recorder,
-        report: Callable[[Fact], None],
+        report: Callable[[int, NonFiniteEvent], None],
         hides_layers: Callable[[str], bool],
     ) -> None:
         self._hides_layers = hides_layers
@@ -113,7 +114,7 @@ class Sentry:
                 evidence.outputs[mode].append(BadOutput(call, taint, self.micro_batch, masking))
                 evidence.last_bad_forward = self._forwards
         elif len(stack) == 1 and mode == "train" and evidence.bad_input is None:
-            evidence.bad_input = self._born("input", name, taint) | {"slot": slot}
+            evidence.bad_input = self._born("input", name, taint).replace(input_slot=slot)
 
     def saw_gradient(self, series: int, tensor: Seen, flags: int) -> None:
         evidence = self._news(series, flags)
@@ -126,7 +127,7 @@ class Sentry:
         if loss is None or math.isfinite(value := float(loss)):
             return
         outside = self._born("forward", "", Taint(flags_of_number(value), 1, 1, False))
-        origin = self._forward_origin() or self._gather().bad_input or outside | {"outside": True}
+        origin = self._forward_origin() or self._gather().bad_input or outside.replace(in_loss=True)
         self._gather().is_fresh = True
         self._harm("loss", origin)
 
@@ -153,17 +154,17 @@ class Sentry:
         """A weight has more NaN or Inf than it had before the update of `step`."""
         if not self.damaged and not self.is_harmed:
             # Unless its gradient was seen to be finite, there is no telling which phase it was.
-            phase = "optimizer" if self.gradients_read_at == step else None
+            phase: Phase | None = "optimizer" if self.gradients_read_at == step else None
             origin = self._born(phase, place.name, taint_of(moments))
-            self._tell(origin | {"micro_batch": None}, "train", "weight", step=step)
+            self._tell(origin.replace(micro_batch=None, reached="weight"), step)
         self.damaged = True
 
     def saw_buffer(self, place: Place, moments: Moments) -> None:
         own = self._born("forward", place.layer.name, taint_of(moments))
-        origin = self._forward_origin() or own | {"seen_in": place.name, "signal": "buffer"}
+        origin = self._forward_origin() or own.replace(seen_in=place.name, signal="buffer")
         evidence = self._gather()
         evidence.is_fresh |= evidence.last_bad_forward in (-1, self._forwards)
-        self._harm("buffer", origin, victim=place.name)
+        self._harm("buffer", origin.replace(buffer=place.name))
 
     def eval_ends(self, is_late: bool = False) -> bool:
         """Return whether there was something to report. `is_late`: the call's inputs are gone."""
@@ -174,8 +175,10 @@ class Sentry:
         if last.call.caller is not None or not last.taint.flags & NAN or "eval" in evidence.told:
             return False
         evidence.told.add("eval")
-        late = {"is_late": True, "not_replayed": "it ran without no_grad"} if is_late else {}
-        self._tell(self._describe(outputs), "eval", "output", **late)
+        event = self._describe(outputs).replace(mode="eval", reached="output")
+        if is_late:
+            event = event.replace(is_late=True, not_replayed="it ran without no_grad")
+        self._tell(event)
         return True
 
     def conclude(self) -> None:
@@ -187,11 +190,11 @@ class Sentry:
         origin = (None if is_masking(forward) else forward) or evidence.bad_gradient
         # NaN that goes no further was expected. Inf may merely have met a ReLU or a sigmoid.
         given = evidence.bad_input
-        if origin is None and given and not given["slot"] and not given["flags"] & NAN:
+        if origin is None and given and not given.input_slot and not given.flags & NAN:
             origin = None if self._is_first_step else given
         if origin:
             evidence.told.add("harmless")
-            self._tell(origin, "train", None, overflowed=evidence.overflowed)
+            self._tell(origin.replace(overflowed=evidence.overflowed))
 
     def step_ends(self) -> None:
         if self._evidence is not None and not self._evidence.harmed and not self.damaged:
@@ -230,36 +233,37 @@ class Sentry:
         evidence.flags[series] = evidence.flags.get(series, 0) | flags
         return None if self._recorder.sink.series[series].mode in evidence.told else evidence
 
-    def _harm(self, harm: str, origin: dict[str, Any], **more: Any) -> None:
+    def _harm(self, reached: Reached, origin: NonFiniteEvent) -> None:
         evidence = self._gather()
         evidence.harmed = True
         if "train" not in evidence.told and not self.damaged:
             evidence.told.add("train")
-            self._tell(origin, "train", harm, **more)
+            self._tell(origin.replace(reached=reached))
 
-    def _tell(self, origin: dict[str, Any], mode: str, harm: str | None, **more: Any) -> None:
-        key = origin["phase"], origin["where"], mode, harm
+    def _tell(self, event: NonFiniteEvent, step: int | None = None) -> None:
+        key = event.phase, event.where, event.mode, event.reached
         self._repeats[key] += 1
-        if self._repeats[key] <= _MAX_REPEATS:
-            step = more.pop("step", self._recorder.step)
-            more |= self._blind_spots(origin, mode)
-            if self._is_late(mode):
-                more |= {"is_late": True, "not_replayed": "it was read after training had gone on"}
-            self._report(Fact("nonfinite", step, origin | {"mode": mode, "harm": harm} | more))
+        if self._repeats[key] > _MAX_REPEATS:
+            return
+        event = self._with_blind_spots(event)
+        if self._is_late(event.mode):
+            event = event.replace(
+                is_late=True, not_replayed="it was read after training had gone on"
+            )
+        self._report(self._recorder.step if step is None else step, event)
 
-    def _blind_spots(self, origin: dict[str, Any], mode: str) -> dict[str, bool]:
-        if origin["phase"] not in ("forward", "backward") or origin.get("bad_state"):
-            return {}
-        if mode == "train" and not self._sees_layers:
-            return {"unseen": True} if origin.get("signal") != "buffer" else {}
-        is_opaque = not origin.get("outside") and self._hides_layers(origin["where"])
-        return {"opaque": True} if is_opaque else {}
+    def _with_blind_spots(self, event: NonFiniteEvent) -> NonFiniteEvent:
+        if event.phase not in ("forward", "backward") or event.nonfinite_state:
+            return event
+        if event.mode == "train" and not self._sees_layers:
+            return event.replace(layers_unrecorded=event.signal != "buffer")
+        return event.replace(layers_compiled=not event.in_loss and self._hides_layers(event.where))
 
-    def _forward_origin(self) -> dict[str, Any] | None:
+    def _forward_origin(self) -> NonFiniteEvent | None:
         outputs = self._gather().outputs["train"]
         return self._describe(outputs) if outputs else None
 
-    def _describe(self, outputs: list[BadOutput]) -> dict[str, Any]:
+    def _describe(self, outputs: list[BadOutput]) -> NonFiniteEvent:
         # By now the update may have spoiled every weight.
         own = [output for output in outputs if output.call.thread == outputs[-1].call.thread]
         return describe(trace_back(own), reads_state=not self._is_late("train"))
@@ -270,17 +274,17 @@ class Sentry:
         has_turned = recorder.reader.lags or recorder.step != recorder.sink.step
         return recorder.is_deferred and (has_turned or mode == "eval")
 
-    def _born(self, phase: str | None, where: str, taint: Taint) -> dict[str, Any]:
+    def _born(self, phase: Phase | None, where: str, taint: Taint) -> NonFiniteEvent:
         return sighting(phase, where, taint, self.micro_batch)
 
-    def _born_in_backward(self, name: str, signal: str, taint: Taint) -> dict[str, Any]:
+    def _born_in_backward(self, name: str, signal: str, taint: Taint) -> NonFiniteEvent:
         """Blame the last module of the user's own that backward entered with a clean gradient.
 
         torch's layers hardly ever turn a finite gradient into NaN. Replay says for sure.
         """
         entered = self.entered_in_backward
-        facts = {"seen_in": name, "signal": signal, "outside": entered is None}
-        return self._born("backward", entered or "", taint) | facts
+        event = self._born("backward", entered or "", taint)
+        return event.replace(seen_in=name, signal=signal, in_loss=entered is None)
 
     def _call(self, stack: list[Any], depth: int) -> Call:
         layer, _, _, call, thread = stack[depth]

@@ -1,4 +1,4 @@
-"""Puts what was seen of a NaN or Inf into the data of a `nonfinite` fact."""
+"""Puts what was seen of a NaN or Inf into a `NonFiniteEvent`."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from tensorvitals.capture.inventory import Layer, join
 from tensorvitals.capture.origin import Origin, Taint
 from tensorvitals.capture.readers import Glimpse
 from tensorvitals.capture.trees import tensors_in
+from tensorvitals.core.nonfinite_event import NonFiniteEvent, Phase
 from tensorvitals.records import NEGATIVE_INF
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments
@@ -29,35 +30,37 @@ def is_same_tensor(a: Seen, b: Seen) -> bool:
     return a.source is b.source if isinstance(a, Glimpse) and isinstance(b, Glimpse) else a is b
 
 
-def describe(origin: Origin, reads_state: bool) -> dict[str, Any]:
+def describe(origin: Origin, reads_state: bool) -> NonFiniteEvent:
     call, seen = origin.call, origin.first_seen
     if origin.in_input:
         assert call.bad_input is not None
         found = sighting("input", call.layer.name, call.bad_input, seen.micro_batch)
-        return found | {"slot": call.input_slot}
+        return found.replace(input_slot=call.input_slot)
     child = origin.seen_entering
     taint = child.bad_input if child and child.bad_input else seen.taint
-    return sighting("forward", call.layer.name, taint, seen.micro_batch) | {
-        "seen_in": child.layer.name if child else call.layer.name,
-        "signal": "input" if child else "output",
-        "bad_state": _bad_state(call.layer) if reads_state and not child else None,
-        "builtin": call.layer.is_builtin and not child,
-        "may_be_masking": seen.may_be_masking,
-        "fed_mask": call.bad_input is not None,
-    }
-
-
-def is_masking(origin: dict[str, Any] | None) -> bool:
-    return (
-        origin is not None
-        and origin["flags"] == NEGATIVE_INF
-        and origin.get("may_be_masking", True)
+    return sighting("forward", call.layer.name, taint, seen.micro_batch).replace(
+        seen_in=child.layer.name if child else call.layer.name,
+        signal="input" if child else "output",
+        nonfinite_state=_bad_state(call.layer) if reads_state and not child else None,
+        is_builtin_layer=call.layer.is_builtin and not child,
+        may_be_mask=seen.may_be_masking,
+        had_masked_input=call.bad_input is not None,
     )
 
 
-def sighting(phase: str | None, where: str, taint: Taint, micro_batch: int) -> dict[str, Any]:
-    counts = {"flags": taint.flags, "bad": taint.bad, "size": taint.size}
-    return {"phase": phase, "where": where, "micro_batch": micro_batch} | counts
+def is_masking(event: NonFiniteEvent | None) -> bool:
+    return event is not None and event.flags == NEGATIVE_INF and event.may_be_mask
+
+
+def sighting(phase: Phase | None, where: str, taint: Taint, micro_batch: int) -> NonFiniteEvent:
+    return NonFiniteEvent(
+        phase=phase,
+        where=where,
+        micro_batch=micro_batch,
+        flags=taint.flags,
+        count=taint.bad,
+        size=taint.size,
+    )
 
 
 def _bad_state(layer: Layer) -> str | None:

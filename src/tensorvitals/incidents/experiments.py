@@ -21,6 +21,17 @@ _SEARCH = "the search for samples"
 _MAX_RUNS = 48  # for that search
 
 
+@dataclasses.dataclass
+class Results:
+    """What the experiments showed. The fields are those of `NonFiniteEvent`."""
+
+    passes_in: str | None = None
+    previous_passes: bool | None = None
+    samples: list[int] | None = None
+    may_be_more: bool = False
+    skipped: dict[str, str] | None = None
+
+
 class Experiments:
     """The experiments on the fault in `forward`. `trial` says whether a replay shows the fault."""
 
@@ -39,22 +50,23 @@ class Experiments:
         self._backward = backward
         self._skipped: dict[str, str] = {}  # why, by experiment
 
-    def run(self, module_call: Forward | None, has_16_bits: bool) -> dict[str, Any]:
+    def run(self, module_call: Forward | None, has_16_bits: bool) -> Results:
         """Return what each experiment showed, and which were skipped for lack of time or memory."""
         forward = self._forward
         calls = [call for call in self._scene.forwards if call.micro_batch == forward.micro_batch]
-        results: dict[str, Any] = {}
+        results = Results()
         # The samples come first, since they are worth more if time runs out.
         if len(calls) == 1 or self._fails(_SEARCH, [forward]):
             calls = [forward]
-            results |= self._together(_SEARCH, self._try_other_data) or {}
+            results = self._together(_SEARCH, self._try_other_data) or results
         precision = torch.float32 if has_16_bits or forward.autocast else torch.float64
         name = _name_of(precision)
         if self._together(
             f"a run in {name}", lambda: self._passes_in(precision, module_call, calls)
         ):
-            results["passes_in"] = name
-        return results | ({"skipped": self._skipped} if self._skipped else {})
+            results.passes_in = name
+        results.skipped = self._skipped or None
+        return results
 
     def _together(self, name: str, function: Callable[[], T]) -> T | None:
         """Run several trials in one child. Return None if that child did not finish."""
@@ -78,18 +90,18 @@ class Experiments:
         name = f"the whole model in {_name_of(precision)}"
         return self._fails(name, calls, precision=precision) is False
 
-    def _try_other_data(self) -> dict[str, Any]:
+    def _try_other_data(self) -> Results:
         forward = self._forward
-        results: dict[str, Any] = {}
+        results = Results()
         previous = reversed(self._scene.previous)
         earlier = next((call for call in previous if call.layer == forward.layer), None)
         if earlier is not None:
             with_earlier_inputs = dataclasses.replace(forward, inputs=earlier.inputs)
             if (failed := self._fails("the previous batch", [with_earlier_inputs])) is not None:
-                results["previous_passes"] = not failed
+                results.previous_passes = not failed
             if failed:
                 return results
-        fill = earlier if results.get("previous_passes") else None
+        fill = earlier if results.previous_passes else None
         batch = _Batch(forward, fill, self._scene.batch_dim)
 
         def part_fails(rows: list[int]) -> bool | None:
@@ -98,9 +110,11 @@ class Experiments:
             is_refused = failed is None and len(rows) == 1
             return self._fails(_SEARCH, [batch.only(rows * 2)]) if is_refused else failed
 
-        results |= _search(part_fails, batch.size, lambda: _SEARCH in self._skipped)
+        results.samples, results.may_be_more = _search(
+            part_fails, batch.size, lambda: _SEARCH in self._skipped
+        )
         # If the whole batch now passes too, the trials passed because some global state moved on.
-        return {} if self._fails(_SEARCH, [forward]) is False else results
+        return Results() if self._fails(_SEARCH, [forward]) is False else results
 
     def _fails(self, name: str, forwards: list[Forward], **options: Any) -> bool | None:
         """Return whether the fault is there, or None if the experiment could not be run."""
@@ -159,8 +173,11 @@ def _name_of(dtype: torch.dtype) -> str:
 
 def _search(
     fails: Callable[[list[int]], bool | None], size: int, was_stopped: Callable[[], bool]
-) -> dict[str, Any]:
-    """Halve the batch until single samples fail. It shows nothing unless some part passes."""
+) -> tuple[list[int] | None, bool]:
+    """Halve the batch until single samples fail. Return them, and whether there may be more.
+
+    The search shows nothing unless some part passes.
+    """
     guilty: list[int] = []
     failing = [list(range(size))] if size > 1 else []
     some_pass, runs = False, 0
@@ -181,4 +198,4 @@ def _search(
                 guilty += half
             else:
                 failing.append(half)
-    return {"samples": sorted(guilty), "may_be_more": bool(failing)} if guilty and some_pass else {}
+    return (sorted(guilty), bool(failing)) if guilty and some_pass else (None, False)

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from tensorvitals.capture.trees import tensors_in
+from tensorvitals.core.nonfinite_event import KIND, NonFiniteEvent
 from tensorvitals.core.permissions import not_permitted
 from tensorvitals.core.redact import redact_config, redact_strings
 from tensorvitals.errors import ReadError, ReplayError
@@ -38,7 +39,8 @@ class Incident:
     step: int
     rank: int
     message: str
-    seen: dict[str, Any]
+    where: str
+    event: NonFiniteEvent | None  # None for a loss spike
     scene: Scene
     weights: dict[str, Tensor] = field(default_factory=dict)
     op: SavedOp | None = None
@@ -71,12 +73,12 @@ def save(
         OutOfTimeError: The weights were not written by `deadline`.
     """
     step, operands = dict[str, Tensor](), dict[str, Tensor]()
-    scene, op = incident.scene, incident.op
+    scene, op, event = incident.scene, incident.op, incident.event
     index = {
         "format_version": FORMAT_VERSION,
         "torch": torch.__version__,
         **{name: getattr(incident, name) for name in _PLAIN},
-        "seen": _encode(incident.seen, step),
+        "seen": _encode(event.to_data() if event else {"where": incident.where}, step),
         "forwards": [_encode_forward(forward, step) for forward in scene.forwards],
         "previous": [_encode_forward(forward, step) for forward in scene.previous],
         "batch_dim": scene.batch_dim,
@@ -113,7 +115,15 @@ def load(path: Path) -> Incident:
         op = SavedOp(**from_json(index["op"], operands)) if index["op"] else None
         fields = {name: index[name] for name in _PLAIN}
         seen = from_json(index["seen"], step)
-        return Incident(**fields, seen=seen, scene=_scene(index, step), weights=weights, op=op)
+        event = NonFiniteEvent.from_data(seen) if index["kind"] == KIND else None
+        return Incident(
+            **fields,
+            where=seen["where"],
+            event=event,
+            scene=_scene(index, step),
+            weights=weights,
+            op=op,
+        )
     except DamageError as error:
         raise ReadError(f"{file} is damaged: {error}. Restore it from a copy.") from None
     except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tensorvitals.capture.trees import tensors_in
+from tensorvitals.core.nonfinite_event import NonFiniteEvent
 from tensorvitals.errors import UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.incidents.experiments import rows_not_finite
@@ -22,9 +23,9 @@ _OURS = ("kind", "where", "micro_batch", "sample", "sample_id", "step", "rank")
 
 
 def keep(
-    writer: RunWriter, finding: Finding, seen: Mapping[str, Any], scene: Scene, max_bytes: int
+    writer: RunWriter, finding: Finding, event: NonFiniteEvent | None, scene: Scene, max_bytes: int
 ) -> None:
-    forward, samples = _guilty(finding, seen, scene)
+    forward, samples = _guilty(event, scene)
     if forward is None:
         return
     inputs = _batched_inputs(forward, scene.batch_dim)
@@ -43,19 +44,17 @@ def keep(
     writer.add_samples(INCIDENTS, finding.step, [stamped(batch, finding.step, finding.rank)])
 
 
-def _guilty(
-    finding: Finding, seen: Mapping[str, Any], scene: Scene
-) -> tuple[Forward | None, list[int]]:
-    if finding.kind == "loss_spike":
+def _guilty(event: NonFiniteEvent | None, scene: Scene) -> tuple[Forward | None, list[int]]:
+    if event is None:  # a loss spike
         found = standing_out(scene)
         return (None, []) if found is None else (found.forward, found.samples)
-    samples = list(seen["samples"])
-    if seen["phase"] != "input":
-        calls = [one for one in scene.forwards if one.micro_batch == seen["micro_batch"]]
-        return calls[seen.get("call") or 0], samples
+    samples = event.samples or []
+    if event.phase != "input":
+        calls = [one for one in scene.forwards if one.micro_batch == event.micro_batch]
+        return calls[event.call or 0], samples
     for forward in scene.forwards:
-        bad = tensors_in(forward.inputs)[seen["slot"] :]
-        if forward.layer == seen["where"] and bad and rows_not_finite(bad[0], scene.batch_dim):
+        bad = tensors_in(forward.inputs)[int(event.input_slot or 0) :]
+        if forward.layer == event.where and bad and rows_not_finite(bad[0], scene.batch_dim):
             return forward, samples
     return None, []
 

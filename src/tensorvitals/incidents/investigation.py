@@ -3,24 +3,24 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
 from tensorvitals import torch_internals
 from tensorvitals.capture.trees import tensors_in
+from tensorvitals.core.nonfinite_event import NonFiniteEvent
 from tensorvitals.debugging.tracing.library_code import first_custom_module
 from tensorvitals.debugging.tracing.limits import LimitError
 from tensorvitals.debugging.tracing.sandbox import NotIsolatedError
 from tensorvitals.errors import ReplayError
 from tensorvitals.incidents import experiments
 from tensorvitals.incidents.operand_capture import CapturedOp, capture_op
-from tensorvitals.incidents.rerun import INPUT, Outcome, Replay, Subject, rerun
+from tensorvitals.incidents.operands import Explanation
+from tensorvitals.incidents.rerun import Outcome, Replay, Subject, rerun
 from tensorvitals.incidents.scene import Forward, SavedOp, Scene
-from tensorvitals.incidents.tracer import Birth
+from tensorvitals.incidents.tracer import Birth, CollectiveError
 from tensorvitals.wording import code_at
 
-Seen = dict[str, Any]  # the data of a `nonfinite` fact
 Recorded = dict[tuple[str, int], float]  # the rms of each sound output, in execution order
 
 # Ops that swallow a NaN or Inf by the way, and ops that show that someone expected one.
@@ -32,99 +32,117 @@ _EXPECTS = re.compile(r"nan_to_num|isnan|isinf|isfinite|is(pos|neg)inf|eq$|ne$")
 
 @dataclass
 class Diagnosis:
-    seen: Seen
+    event: NonFiniteEvent
     op: SavedOp | None = None
     culprit_call: Forward | None = None  # the faulty module's own call
 
 
-def investigate(subject: Subject, scene: Scene, seen: Seen, recorded: Recorded) -> Diagnosis:
+def investigate(
+    subject: Subject, scene: Scene, event: NonFiniteEvent, recorded: Recorded
+) -> Diagnosis:
     """Keep capture's finding, with a word on why, unless the replay is to be trusted."""
-    if seen["phase"] == "input":
-        return Diagnosis(seen | bad_samples(scene, seen))
+    if event.phase == "input":
+        return Diagnosis(with_nonfinite_samples(event, scene))
     try:
         if scene.gap is not None:
             raise ReplayError(scene.gap)
-        if (birth := _birth_in_blamed_micro_batch(subject, scene, seen)) is not None:
-            return diagnose(subject, scene, seen, birth)
-        outcome = rerun(subject, Replay(scene.forwards, _needs_backward(seen)))
+        if (birth := _birth_in_blamed_micro_batch(subject, scene, event)) is not None:
+            return diagnose(subject, scene, event, birth)
+        outcome = rerun(subject, Replay(scene.forwards, _needs_backward(event)))
     except ReplayError as error:
-        # These can be replayed in another process.
-        is_postponed = isinstance(error, NotIsolatedError | LimitError)
-        return Diagnosis(seen | {"not_replayed": str(error), "postponed": is_postponed})
-    birth = failure_in(outcome, seen)
-    parted_at = _first_mismatch(outcome, recorded)
-    if birth is not None and (parted_at is None or birth.site.layer == seen["where"]):
-        return diagnose(subject, scene, seen, birth)
-    if seen.get("outside") and birth is None:
-        return Diagnosis(seen)
-    if parted_at is not None:
-        return Diagnosis(seen | {"parted_at": parted_at})
+        return Diagnosis(
+            event.replace(
+                not_replayed=str(error),
+                postponed=isinstance(error, NotIsolatedError | LimitError),
+                collective_in=error.args[0] if isinstance(error, CollectiveError) else None,
+            )
+        )
+    birth = failure_in(outcome, event)
+    mismatch_at = _first_mismatch(outcome, recorded)
+    if birth is not None and (mismatch_at is None or birth.site.layer == event.where):
+        return diagnose(subject, scene, event, birth)
+    if event.in_loss and birth is None:
+        return Diagnosis(event)
+    if mismatch_at is not None:
+        return Diagnosis(event.replace(mismatch_at=mismatch_at))
     # Custom code may read state that a replay cannot restore, such as a global generator.
     is_exact = first_custom_module(subject.model) is None and not _has_hooks(subject.model)
-    return Diagnosis(seen | {"recurs": False, "is_exact": is_exact})
+    return Diagnosis(event.replace(reproduced=False, is_exact=is_exact))
 
 
-def failure_in(outcome: Outcome, seen: Seen) -> Birth | None:
-    if seen["phase"] == "backward":
+def failure_in(outcome: Outcome, event: NonFiniteEvent) -> Birth | None:
+    if event.phase == "backward":
         return outcome.in_gradient
-    if seen["harm"] is None:
-        own = [birth for birth in outcome.in_any_layer if birth.site.layer == seen["where"]]
+    if event.reached is None:
+        own = [birth for birth in outcome.in_any_layer if birth.site.layer == event.where]
         return next(iter(own + outcome.in_any_layer), None)
-    if seen["harm"] == "buffer":
+    if event.reached == "buffer":
         return outcome.in_buffer or outcome.in_output
     return outcome.in_output or outcome.in_gradient or outcome.in_buffer
 
 
-def diagnose(subject: Subject, scene: Scene, seen: Seen, birth: Birth) -> Diagnosis:
+def diagnose(subject: Subject, scene: Scene, event: NonFiniteEvent, birth: Birth) -> Diagnosis:
     site, forward = birth.site, scene.forwards[birth.site.forward]
-    seen = seen | {"outside": False, "recurs": True, "micro_batch": forward.micro_batch}
+    event = event.replace(in_loss=False, reproduced=True, micro_batch=forward.micro_batch)
+    if isinstance(birth.held_by, str):
+        return Diagnosis(event.replace(nonfinite_state=birth.held_by))
     if birth.held_by is not None:
-        if not birth.held_by.startswith(INPUT):
-            return Diagnosis(seen | {"bad_state": birth.held_by})
-        found = {"phase": "input", "where": forward.layer, "slot": int(birth.held_by[len(INPUT) :])}
-        return Diagnosis(seen | found | bad_samples(scene, seen | found))
+        event = event.replace(phase="input", where=forward.layer, input_slot=birth.held_by)
+        return Diagnosis(with_nonfinite_samples(event, scene))
 
     source = site.source or forward.call_site
     calls = [other for other in scene.forwards if other.micro_batch == forward.micro_batch]
-    seen["call"] = calls.index(forward) if len(calls) > 1 else None
-    if site.layer != seen["where"]:
-        seen = {key: value for key, value in seen.items() if key != "bad_state"}
-    if birth.in_backward:
-        seen["phase"] = "backward"
-    seen |= {"where": site.layer, "op": site.op, "source": source, "code": code_at(source)}
-    seen["resurfaced"] = seen["phase"] == "backward" and not birth.in_backward
-    if seen["harm"] is None and seen["phase"] == "forward":
-        seen["on_purpose"] = _was_removed_on_purpose(birth)
-    if seen.get("on_purpose"):
-        return Diagnosis(seen)
+    event = event.replace(
+        phase="backward" if birth.in_backward else event.phase,
+        where=site.layer,
+        nonfinite_state=event.nonfinite_state if site.layer == event.where else None,
+        op=site.op,
+        source=source,
+        code=code_at(source),
+        call=calls.index(forward) if len(calls) > 1 else None,
+        resurfaced=event.phase == "backward" and not birth.in_backward,
+    )
+    if event.reached is None and event.phase == "forward":
+        event = event.replace(on_purpose=_was_removed_on_purpose(birth))
+    if event.on_purpose:
+        return Diagnosis(event)
     try:
         captured = capture_op(subject, scene, birth)
     except ReplayError:
         captured = CapturedOp()  # the op and its line are known all the same
     if captured.explanation is not None:
-        seen["operands"] = captured.explanation
-    seen |= _run_experiments(subject, scene, forward, captured.call, seen)
-    return Diagnosis(seen, captured.op, captured.call)
+        event = with_explanation(event, captured.explanation)
+    event = _run_experiments(subject, scene, forward, captured.call, event)
+    return Diagnosis(event, captured.op, captured.call)
 
 
-def bad_samples(scene: Scene, seen: Seen) -> Seen:
+def with_explanation(event: NonFiniteEvent, explanation: Explanation) -> NonFiniteEvent:
+    return event.replace(
+        explanation=explanation.text, has_nonfinite_operand=explanation.has_nonfinite_operand
+    )
+
+
+def with_nonfinite_samples(event: NonFiniteEvent, scene: Scene) -> NonFiniteEvent:
+    """Add the samples that were already non-finite in the model's input."""
     for forward in scene.forwards:
-        tensors = tensors_in(forward.inputs)[seen["slot"] :]
-        if forward.layer == seen["where"] and tensors:
+        tensors = tensors_in(forward.inputs)[int(event.input_slot or 0) :]
+        if forward.layer == event.where and tensors:
             with torch_internals.unobserved():
                 if samples := experiments.rows_not_finite(tensors[0], scene.batch_dim):
-                    return _with_ids(forward, {"samples": samples})
-    return {}
+                    return _with_ids(event.replace(samples=samples), forward)
+    return event
 
 
-def _birth_in_blamed_micro_batch(subject: Subject, scene: Scene, seen: Seen) -> Birth | None:
+def _birth_in_blamed_micro_batch(
+    subject: Subject, scene: Scene, event: NonFiniteEvent
+) -> Birth | None:
     """Try the micro-batch that capture blames, which usually saves running all the others."""
     micro_batches = {forward.micro_batch for forward in scene.forwards}
-    if len(micro_batches) == 1 or seen["micro_batch"] not in micro_batches:
+    if len(micro_batches) == 1 or event.micro_batch not in micro_batches:
         return None
-    replay = Replay(scene.forwards, _needs_backward(seen), seen["micro_batch"])
-    birth = failure_in(rerun(subject, replay), seen)
-    return birth if birth is not None and birth.site.layer == seen["where"] else None
+    replay = Replay(scene.forwards, _needs_backward(event), event.micro_batch)
+    birth = failure_in(rerun(subject, replay), event)
+    return birth if birth is not None and birth.site.layer == event.where else None
 
 
 def _has_hooks(model: nn.Module) -> bool:
@@ -135,8 +153,8 @@ def _has_hooks(model: nn.Module) -> bool:
     )
 
 
-def _needs_backward(seen: Seen) -> bool:
-    return bool(seen["phase"] == "backward" or seen["harm"] == "gradient")
+def _needs_backward(event: NonFiniteEvent) -> bool:
+    return bool(event.phase == "backward" or event.reached == "gradient")
 
 
 def _first_mismatch(outcome: Outcome, recorded: Recorded) -> str | None:
@@ -159,19 +177,23 @@ def _was_removed_on_purpose(birth: Birth) -> bool | None:
 
 
 def _run_experiments(
-    subject: Subject, scene: Scene, forward: Forward, module_call: Forward | None, seen: Seen
-) -> Seen:
+    subject: Subject,
+    scene: Scene,
+    forward: Forward,
+    module_call: Forward | None,
+    event: NonFiniteEvent,
+) -> NonFiniteEvent:
     def trial(replay: Replay) -> bool:
-        return failure_in(rerun(subject, replay), seen) is not None
+        return failure_in(rerun(subject, replay), event) is not None
 
     tensors = (*subject.model.parameters(), *tensors_in(forward.inputs))
     has_16_bits = any(t.is_floating_point() and t.element_size() < 4 for t in tensors)
-    trials = experiments.Experiments(subject.sandbox, trial, scene, forward, _needs_backward(seen))
-    return _with_ids(forward, trials.run(module_call, has_16_bits))
+    trials = experiments.Experiments(subject.sandbox, trial, scene, forward, _needs_backward(event))
+    return _with_ids(event.replace(**vars(trials.run(module_call, has_16_bits))), forward)
 
 
-def _with_ids(forward: Forward, found: Seen) -> Seen:
-    ids, samples = forward.sample_ids or [], found.get("samples", [])
-    if samples and samples[-1] < len(ids):
-        return found | {"sample_ids": [ids[sample] for sample in samples]}
-    return found
+def _with_ids(event: NonFiniteEvent, forward: Forward) -> NonFiniteEvent:
+    ids = forward.sample_ids or []
+    if event.samples and event.samples[-1] < len(ids):
+        return event.replace(sample_ids=[ids[sample] for sample in event.samples])
+    return event

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from tensorvitals import torch_internals
 from tensorvitals.core.interrupts import reraise_interrupt
-from tensorvitals.incidents.operands import explain, outside_domain
+from tensorvitals.incidents.operands import Explanation, explain, outside_domain
 from tensorvitals.incidents.tracer import node_op
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.torch_internals.dynamo import never_compiled
@@ -27,7 +27,7 @@ _TAME = re.compile(
 @dataclass(frozen=True)
 class Culprit:
     op: str
-    words: str
+    explanation: Explanation
     breaks_domain: bool = True
 
 
@@ -71,17 +71,18 @@ def _is_tame(node_name: str) -> bool:
 def _suspect(node: Any) -> Culprit | None:
     op, saved = node_op(node), torch_internals.saved_by(node)
     if domain := outside_domain(op, saved, in_backward=False):
-        return Culprit(op, f"{op} got {domain}.")
+        return Culprit(op, Explanation(f"{op} got {domain}."))
     for name, tensor in saved.items():
         if not isinstance(tensor, Tensor) or not (moments := measure_all((tensor,))[0]).flags:
             continue
         share = f"{moments.nans + moments.infs:,} of {moments.size:,} values not finite"
         if name.startswith("result"):
-            return Culprit(op, f"{op} gave {share}.")
+            return Culprit(op, Explanation(f"{op} gave {share}.", True))
         if tensor.grad_fn is None:
             what = "target" if name == "target" else "constant operand, such as a target,"
-            return Culprit(op, f"{op} got a {what} with {share}.")
+            return Culprit(op, Explanation(f"{op} got a {what} with {share}.", True))
         # Its maker saved nothing to show for it, or it would have been caught first.
         maker = node_op(tensor.grad_fn)
-        return Culprit(maker, f"{maker} gave {share}; check its other operand, such as a target.")
+        text = f"{maker} gave {share}; check its other operand, such as a target."
+        return Culprit(maker, Explanation(text, True))
     return None

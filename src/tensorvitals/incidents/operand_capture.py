@@ -12,7 +12,7 @@ from tensorvitals.capture.trees import tensors_in
 from tensorvitals.debugging.tracing.sandbox import Isolation
 from tensorvitals.errors import ReplayError
 from tensorvitals.incidents.nests import from_json, to_json
-from tensorvitals.incidents.operands import explain
+from tensorvitals.incidents.operands import Explanation, explain
 from tensorvitals.incidents.rerun import Replay, Subject, run_sandboxed, trace
 from tensorvitals.incidents.scene import Forward, SavedOp, Scene
 from tensorvitals.incidents.tracer import Birth
@@ -25,7 +25,7 @@ _COPIES = 3
 class CapturedOp:
     """What was wrong with the op's operands. `op` and `call` are None if they could not be kept."""
 
-    explanation: str | None = None
+    explanation: Explanation | None = None
     op: SavedOp | None = None
     call: Forward | None = None
 
@@ -34,7 +34,7 @@ class CapturedOp:
 class _Encoded:
     """A `CapturedOp` as plain data, since the user's objects cannot leave the sandbox."""
 
-    explanation: str | None = None
+    explanation: Explanation | None = None
     parts: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
 

@@ -30,7 +30,7 @@ def within_limits(
     if _size(incident) <= limits.max_bytes:
         return incident
 
-    where = incident.seen.get("where", "")
+    where = incident.where
     reason = f"only part of the step fitted in max_bytes={limits.max_bytes:,}"
     weights = {name: w for name, w in incident.weights.items() if _is_under(name, where)}
     nothing = Scene([], [], batch_dim, scene.gap or reason)

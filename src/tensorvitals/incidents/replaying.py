@@ -11,13 +11,14 @@ import torch
 from torch import nn
 
 from tensorvitals.capture.trees import tensors_in
+from tensorvitals.core.nonfinite_event import NonFiniteEvent
 from tensorvitals.debugging.tracing.limits import Limits
 from tensorvitals.debugging.tracing.sandbox import Sandbox
 from tensorvitals.errors import ReplayError, UsageError
 from tensorvitals.findings import Finding
 from tensorvitals.incidents import files
 from tensorvitals.incidents.files import Incident
-from tensorvitals.incidents.investigation import diagnose, failure_in
+from tensorvitals.incidents.investigation import diagnose, failure_in, with_explanation
 from tensorvitals.incidents.nests import map_nest
 from tensorvitals.incidents.operand_capture import named_operands
 from tensorvitals.incidents.operands import explain
@@ -26,9 +27,6 @@ from tensorvitals.incidents.shadow import named_weights
 from tensorvitals.incidents.spikes import replay_spike
 from tensorvitals.rules.nonfinite import finding_of
 from tensorvitals.stats.measure import measure_all
-
-# What capture saw. The rest of a `nonfinite` fact came from the first replay, and is found anew.
-_CAPTURED = ("phase", "where", "micro_batch", "flags", "bad", "size", "mode", "harm", "victim")
 
 
 def replay(
@@ -75,40 +73,50 @@ def _replay_step(incident: Incident, subject: Subject, debug: bool) -> Finding |
         raise ReplayError(
             f"this model has none of the saved weights, such as {min(incident.weights)}"
         )
-    if incident.kind != "nonfinite":
+    if (saved := incident.event) is None:
         return replay_spike(incident, subject)
 
-    seen = {key: value for key, value in incident.seen.items() if key in _CAPTURED}
-    if seen["phase"] == "input":
-        seen["phase"] = "forward"  # a mended model may cope with it
+    # Only what capture saw. The rest came from the first replay, and is found anew.
+    event = NonFiniteEvent(
+        phase="forward" if saved.phase == "input" else saved.phase,  # a fixed model may cope
+        where=saved.where,
+        flags=saved.flags,
+        mode=saved.mode,
+        micro_batch=saved.micro_batch,
+        count=saved.count,
+        size=saved.size,
+        reached=saved.reached,
+        buffer=saved.buffer,
+    )
     # A fix must hold in backward too: nan_to_num after a softmax leaves its gradient NaN.
     outcome = rerun(subject, Replay(scene.forwards, backward=True))
-    birth = failure_in(outcome, seen) or outcome.in_gradient or outcome.in_output
+    birth = failure_in(outcome, event) or outcome.in_gradient or outcome.in_output
     if birth is None:
-        if seen["phase"] == "backward" and incident.seen.get("recurs") is False:
+        if event.phase == "backward" and saved.reproduced is False:
             raise ReplayError("it does not come from the model's outputs, even before any fix")
         return None
     if birth is outcome.in_gradient and not outcome.in_output:
-        seen["harm"] = seen["harm"] and "gradient"
-    diagnosis = diagnose(subject, scene, seen, birth)
+        event = event.replace(reached=event.reached and "gradient")
+    diagnosis = diagnose(subject, scene, event, birth)
     if debug and birth.held_by is None:
         micro_batch = scene.forwards[birth.site.forward].micro_batch
         to_op = Replay(scene.forwards, True, micro_batch, keeps_graph=True)
         stop = birth.site.index, _debug
         subject.sandbox.run(lambda isolation: trace(subject, to_op, isolation, stop))
-    harmless = "note" if diagnosis.seen.get("on_purpose") else "warning"
-    return finding_of(incident.step, "error" if seen["harm"] else harmless, diagnosis.seen)
+    harmless = "note" if diagnosis.event.on_purpose else "warning"
+    return finding_of(incident.step, "error" if event.reached else harmless, diagnosis.event)
 
 
 def _replay_op(incident: Incident) -> Finding | None:
     _require_replayable(incident)
-    if incident.seen.get("phase") == "input" and incident.seen.get("samples"):
+    event = incident.event
+    if event is not None and event.phase == "input" and event.samples:
         if incident.scene.gap is not None:
             raise ReplayError(incident.scene.gap)
         inputs = tensors_in([forward.inputs for forward in incident.scene.forwards])
         is_bad = measure_all(tuple(inputs)).flags
-        return finding_of(incident.step, "error", incident.seen) if is_bad else None
-    if (saved := incident.op) is None:
+        return finding_of(incident.step, "error", event) if is_bad else None
+    if (saved := incident.op) is None or event is None or event.op is None:
         reason = incident.left_out or "no single op was found at fault"
         raise ReplayError(f"{reason}. Give the model, to run the whole step")
     namespace, name, overload = saved.name.split(".")
@@ -134,17 +142,18 @@ def _replay_op(incident: Incident) -> Finding | None:
             raise ReplayError("the op fails only on the gradient that it was given. Give the model")
         return None
     operands = named_operands(op, saved.args, saved.kwargs)
-    words = explain(incident.seen["op"], operands, saved.backward)
-    severity = "error" if incident.seen["harm"] else "warning"
-    return finding_of(incident.step, severity, incident.seen | {"operands": words})
+    event = with_explanation(event, explain(event.op, operands, saved.backward))
+    return finding_of(incident.step, "error" if event.reached else "warning", event)
 
 
 def _require_replayable(incident: Incident) -> None:
-    if incident.seen.get("phase") in ("optimizer", None) and incident.kind == "nonfinite":
+    if incident.event is None:
+        return
+    if incident.event.phase in ("optimizer", None):
         raise ReplayError(
             "it came about in an update, and the weights from before that were not kept"
         )
-    if incident.seen.get("outside") and not incident.seen.get("unseen"):
+    if incident.event.in_loss and not incident.event.layers_unrecorded:
         raise ReplayError(
             "it was born in the loss, whose code is outside the model. To get its line, its "
             "samples and a replay, compute the loss in the model's forward"

@@ -24,8 +24,6 @@ from tensorvitals.incidents.tracer import Birth, Tracer, is_plain_on_device, non
 from tensorvitals.names import is_within
 from tensorvitals.stats.measure import measure_all
 
-INPUT = "input "  # and the slot, as a birth's `held_by`
-
 
 class OutputSize(NamedTuple):
     """The sum of squares and the count of the finite values that a module has returned."""
@@ -176,7 +174,7 @@ class _MicroBatch:
         for name, buffer in shadow.buffers().items():
             tracer.declare(buffer, name, may_be_mask=True)
         for slot, tensor in enumerate(tensors_in((args, kwargs))):
-            tracer.declare(tensor, f"{INPUT}{slot}", may_be_mask=slot > 0)
+            tracer.declare(tensor, slot, may_be_mask=slot > 0)
         rng_autocast.set_random_state(forward.random)
         autocast = {} if self._replay.precision else forward.autocast
         with contextlib.ExitStack() as stack:

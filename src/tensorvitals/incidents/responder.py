@@ -17,6 +17,7 @@ from tensorvitals.capture.plan import Plan
 from tensorvitals.capture.trees import tensors_in
 from tensorvitals.console import say, warn
 from tensorvitals.core.interrupts import reraise_interrupt
+from tensorvitals.core.nonfinite_event import NonFiniteEvent
 from tensorvitals.debugging.tracing.limits import Limits
 from tensorvitals.debugging.tracing.rng_autocast import accelerators
 from tensorvitals.debugging.tracing.sandbox import Sandbox
@@ -25,7 +26,13 @@ from tensorvitals.incidents import files
 from tensorvitals.incidents.actions import Actor
 from tensorvitals.incidents.agreement import VOTE_SECONDS, Agreement
 from tensorvitals.incidents.blame import Blame
-from tensorvitals.incidents.investigation import Diagnosis, Recorded, bad_samples, investigate
+from tensorvitals.incidents.investigation import (
+    Diagnosis,
+    Recorded,
+    investigate,
+    with_explanation,
+    with_nonfinite_samples,
+)
 from tensorvitals.incidents.loss_graph import LossGraph
 from tensorvitals.incidents.options import Action, Incidents
 from tensorvitals.incidents.packing import within_limits
@@ -35,14 +42,13 @@ from tensorvitals.incidents.scene import Scene
 from tensorvitals.incidents.shadow import named_weights
 from tensorvitals.incidents.tensor_files import OutOfTimeError
 from tensorvitals.journal import Journal
-from tensorvitals.records import NAN, ROW, SKIPPED, Fact
+from tensorvitals.records import NAN, ROW, SKIPPED
 from tensorvitals.rules.nonfinite import finding_before_replay
 from tensorvitals.store.layout import INCIDENTS_FOLDER
 from tensorvitals.torch_internals.distributed import shortest_timeout
 from tensorvitals.wording import short_path
 
 _SAVED_KINDS = ("nonfinite", "loss_spike")
-_BLIND_SPOTS = ("unseen", "opaque")  # which a replay sees into
 # Each for those that did harm and those that did not, so that the harmless cannot use them up.
 _MAX_REPLAYS = 8
 
@@ -62,7 +68,7 @@ class Responder:
         self._loss_graph = LossGraph()
         self._misses_steps = plan.settings.every > 1 and not self.checks_every_step
         self._is_judged = "nonfinite" in journal.rule_kinds
-        self._outbreaks: list[Fact] = []
+        self._outbreaks: list[tuple[int, NonFiniteEvent]] = []  # with their steps
         self._replayed: set[tuple[object, ...]] = set()
         self._replays: Counter[bool] = Counter()
         self._saved: Counter[str] = Counter()
@@ -121,8 +127,8 @@ class Responder:
         """Memory has run out, and the script may try again with less."""
         self.recall.let_go()
 
-    def outbreak(self, fact: Fact) -> None:
-        self._outbreaks.append(fact)
+    def outbreak(self, step: int, event: NonFiniteEvent) -> None:
+        self._outbreaks.append((step, event))
 
     def settle(self, validation: tuple[str, Any] | None = None) -> None:
         """Deal with all that has come up. The weights must still be those of the step."""
@@ -134,81 +140,85 @@ class Responder:
         self._began_at = time.monotonic()
         self._replay_limits = None
         self._take_alarms(None, None)
-        for fact in outbreaks:
-            diagnosis, scene = Diagnosis(fact.data), None
+        for step, event in outbreaks:
+            diagnosis, scene = Diagnosis(event), None
             try:
-                if validation is not None and fact.data["mode"] == "eval":
+                if validation is not None and event.mode == "eval":
                     scene = self.recall.scene_of_validation(*validation)
                 else:
                     scene = self.recall.scene()
                 if self._blame is None:
-                    diagnosis = self._diagnose(fact.step, fact.data, scene)
+                    diagnosis = self._diagnose(step, event, scene)
                 else:
-                    diagnosis = self._diagnose_among_ranks(self._blame, fact, scene)
+                    diagnosis = self._diagnose_among_ranks(self._blame, step, event, scene)
             except BaseException:
-                diagnosis.seen = diagnosis.seen | {"not_replayed": "it was interrupted"}
+                diagnosis.event = event.replace(not_replayed="it was interrupted")
                 raise
             finally:  # the module-level finding is owed, whatever became of the replay
                 self._withdraw_pending()
-                self._journal.add_fact(Fact(fact.kind, fact.step, diagnosis.seen))
+                self._journal.add_fact(diagnosis.event.to_fact(step))
             self._take_alarms(diagnosis, scene)
-            self._save_if_postponed(fact.step, diagnosis, scene)
+            self._save_if_postponed(step, diagnosis, scene)
 
-    def _diagnose_among_ranks(self, blame: Blame, fact: Fact, scene: Scene) -> Diagnosis:
-        seen = blame.before_replay(fact)
-        if seen["claim"] == "received":
-            return Diagnosis(seen)
-        diagnosis = self._diagnose(fact.step, seen, scene)
-        diagnosis.seen = blame.after_replay(diagnosis.seen)
-        self._actor.is_cause |= diagnosis.seen["claim"] == "own" and seen["harm"] is not None
+    def _diagnose_among_ranks(
+        self, blame: Blame, step: int, event: NonFiniteEvent, scene: Scene
+    ) -> Diagnosis:
+        event = blame.before_replay(step, event)
+        if event.claim == "received":
+            return Diagnosis(event)
+        diagnosis = self._diagnose(step, event, scene)
+        diagnosis.event = blame.after_replay(diagnosis.event)
+        self._actor.is_cause |= diagnosis.event.claim == "own" and event.reached is not None
         return diagnosis
 
-    def _diagnose(self, step: int, seen: dict[str, Any], scene: Scene) -> Diagnosis:
+    def _diagnose(self, step: int, event: NonFiniteEvent, scene: Scene) -> Diagnosis:
         culprit = self._loss_graph.culprit
-        if seen.get("is_late"):  # read from the device when its step had passed
-            return Diagnosis(seen)
-        if seen["phase"] == "input":
-            return Diagnosis(seen | bad_samples(scene, seen))
-        diagnosis = Diagnosis(seen)
-        if self._deserves_replay(seen):
-            self._store_pending(step, seen)
-            subject = Subject(self._model, self._sandbox(scene, seen))
-            diagnosis = investigate(subject, scene, seen, self._recorded(seen["mode"]))
-            if not diagnosis.seen.keys() & {"not_replayed", "parted_at"}:
-                diagnosis.seen = {k: v for k, v in diagnosis.seen.items() if k not in _BLIND_SPOTS}
-        if (weight := diagnosis.seen.get("bad_state")) and self._came_unseen():
-            found = {"phase": None, "where": weight, "bad_state": None, "claim": None}
-            return Diagnosis(diagnosis.seen | found)
-        if diagnosis.seen.get("unseen"):
+        if event.is_late:  # read from the device when its step had passed
+            return Diagnosis(event)
+        if event.phase == "input":
+            return Diagnosis(with_nonfinite_samples(event, scene))
+        diagnosis = Diagnosis(event)
+        if self._deserves_replay(event):
+            self._store_pending(step, event)
+            subject = Subject(self._model, self._sandbox(scene, event))
+            diagnosis = investigate(subject, scene, event, self._recorded(event.mode))
+            replayed = diagnosis.event
+            if replayed.not_replayed is None and replayed.mismatch_at is None:  # it saw every layer
+                diagnosis.event = replayed.replace(layers_unrecorded=False, layers_compiled=False)
+        if (weight := diagnosis.event.nonfinite_state) and self._came_unseen():
+            return Diagnosis(
+                diagnosis.event.replace(phase=None, where=weight, nonfinite_state=None, claim=None)
+            )
+        if diagnosis.event.layers_unrecorded:
             return diagnosis
         # A penalty on weights or gradients fails after backward has entered the model.
-        is_unexplained = seen["phase"] == "backward" and not diagnosis.seen.get("recurs")
-        if culprit is not None and (diagnosis.seen.get("outside") or is_unexplained):
-            found = {"outside": True, "where": "", "op": culprit.op, "operands": culprit.words}
-            # Under a loss scale, an op that merely overflowed is nobody's fault.
-            if not seen.get("overflowed") or culprit.breaks_domain:
-                diagnosis.seen = seen | found
+        is_unexplained = event.phase == "backward" and not diagnosis.event.reproduced
+        is_in_loss = diagnosis.event.in_loss or is_unexplained
+        # Under a loss scale, an op that merely overflowed is nobody's fault.
+        if culprit is not None and is_in_loss and (culprit.breaks_domain or not event.overflowed):
+            in_loss = event.replace(in_loss=True, where="", op=culprit.op)
+            diagnosis.event = with_explanation(in_loss, culprit.explanation)
         return diagnosis
 
-    def _sandbox(self, scene: Scene, seen: dict[str, Any]) -> Sandbox:
+    def _sandbox(self, scene: Scene, event: NonFiniteEvent) -> Sandbox:
         inputs = tensors_in([forward.inputs for forward in scene.forwards])
         if self._replay_limits is None:
             devices = accelerators([*self._model.parameters(), *inputs])
             self._replay_limits = Limits.for_diagnosis(devices, self.recall.step_seconds())
-        is_ruined = seen["mode"] == "train" and seen["harm"] is not None
+        is_ruined = event.mode == "train" and event.reached is not None
         is_allowed = is_ruined or self._limits.replay is True
         return Sandbox(self._model, inputs, self._replay_limits, allow_in_process=is_allowed)
 
-    def _store_pending(self, step: int, seen: dict[str, Any]) -> None:
+    def _store_pending(self, step: int, event: NonFiniteEvent) -> None:
         """Put what is known on disk, in case the process is killed during the replay."""
         journal = self._journal
-        seen = seen | {"not_replayed": "the replay did not finish"}
-        finding = of_rank(finding_before_replay(step, seen), journal.rank, journal.is_among_several)
+        event = event.replace(not_replayed="the replay did not finish")
+        finding = of_rank(
+            finding_before_replay(step, event), journal.rank, journal.is_among_several
+        )
         if (finding.kind, finding.step, finding.where) not in journal.findings:
             self._pending = finding
-            journal.writer.add_event(
-                "pending_fact", {"kind": finding.kind, "step": step, "data": seen}
-            )
+            journal.writer.add_event("pending_fact", event.to_fact(step)._asdict())
             journal.writer.add_finding(finding)
             journal.writer.disk_answers()
 
@@ -220,8 +230,8 @@ class Responder:
 
     def _save_if_postponed(self, step: int, diagnosis: Diagnosis, scene: Scene) -> None:
         """Save the step of a note too, if only a replay in another process can tell more."""
-        finding = self._journal.findings.get(("nonfinite", step, diagnosis.seen["where"]))
-        if finding is None or finding.is_alarm or not diagnosis.seen.get("postponed"):
+        finding = self._journal.findings.get(("nonfinite", step, diagnosis.event.where))
+        if finding is None or finding.is_alarm or not diagnosis.event.postponed:
             return
         # Counted apart, so that notes cannot use up the incidents of alarms.
         if self._saved["note"] < self._limits.max_count:
@@ -233,17 +243,17 @@ class Responder:
         """Whether a bad weight may be the work of a step that was not recorded."""
         return self._misses_steps and self._journal.step > self._journal.writer.first_step
 
-    def _deserves_replay(self, seen: dict[str, Any]) -> bool:
+    def _deserves_replay(self, event: NonFiniteEvent) -> bool:
         """A healthy run should not pay for a replay, so the usual harmless cases get none."""
-        if not (self._limits.replay and self._is_judged) or seen["phase"] in ("optimizer", None):
+        if not (self._limits.replay and self._is_judged) or event.phase in ("optimizer", None):
             return False
-        is_harmless = seen["harm"] is None
+        is_harmless = event.reached is None
         # An overflow begins as Inf. NaN from the start may be a fault that the scaler hides.
-        may_be_hidden = seen.get("overflowed") and seen["flags"] & NAN
-        if is_harmless and seen["phase"] == "backward" and not may_be_hidden:
+        may_be_hidden = event.overflowed and event.flags & NAN
+        if is_harmless and event.phase == "backward" and not may_be_hidden:
             return False
-        key = seen["phase"], seen["where"], seen["mode"], is_harmless
-        is_repeat = key in self._replayed and not seen.get("overflowed")
+        key = event.phase, event.where, event.mode, is_harmless
+        is_repeat = key in self._replayed and not event.overflowed
         if is_repeat or self._replays[is_harmless] >= _MAX_REPLAYS:
             return False
         self._replayed.add(key)
@@ -268,7 +278,7 @@ class Responder:
             if diagnosis is None:
                 is_current = finding.kind != "nonfinite" and finding.step == self._journal.step
             else:
-                is_current = not diagnosis.seen.get("is_late") and "way" not in diagnosis.seen
+                is_current = not diagnosis.event.is_late and diagnosis.event.arrival is None
             has_room = self._saved[finding.kind] < self._limits.max_count
             if finding.kind in _SAVED_KINDS and is_current and has_room:
                 self._saved[finding.kind] += 1
@@ -276,17 +286,20 @@ class Responder:
             self._actor.saw_alarm(finding, self._journal.step)
 
     def _save(self, finding: Finding, diagnosis: Diagnosis | None, scene: Scene) -> Finding:
-        journal, diagnosis = self._journal, diagnosis or Diagnosis({"where": finding.where})
+        journal = self._journal
+        event = diagnosis.event if diagnosis else None
+        op = diagnosis.op if diagnosis else None
+        call = diagnosis.culprit_call if diagnosis else None
         if not journal.writer.disk_answers():
             return finding
         try:
             with torch_internals.unobserved():
                 weights = {n: torch_internals.local_shard(w) for n, w in named_weights(self._model)}
                 heading = finding.kind, finding.step, finding.rank, finding.message
-                incident = files.Incident(*heading, diagnosis.seen, scene, weights, diagnosis.op)
-                incident = within_limits(
-                    incident, self._limits, diagnosis.culprit_call, self.recall.settings()
+                incident = files.Incident(
+                    *heading, event.where if event else finding.where, event, scene, weights, op
                 )
+                incident = within_limits(incident, self._limits, call, self.recall.settings())
                 path = self._write(incident)
         except Exception as error:
             reraise_interrupt(error)
@@ -295,11 +308,11 @@ class Responder:
                 "Training goes on, and the finding is kept."
             )
             return finding
-        self._keep_guilty_samples(finding, diagnosis.seen, scene)
+        self._keep_guilty_samples(finding, event, scene)
         command = f"Next: tensorvitals replay {shlex.quote(short_path(path))}"
         if incident.op is not None:
             say(command)
-        elif diagnosis.seen.get("postponed") and incident.scene.gap is None:
+        elif event and event.postponed and incident.scene.gap is None:
             say(f"{command} --model MODULE:FACTORY")
         else:
             say(f"The step is saved in {short_path(path)}")
@@ -318,16 +331,16 @@ class Responder:
             incident = dataclasses.replace(incident, scene=scene, weights={}, left_out=reason)
             return files.save(incident, *rest)
 
-    def _keep_guilty_samples(self, finding: Finding, seen: dict[str, Any], scene: Scene) -> None:
-        if not self._limits.save_batches or not (
-            seen.get("samples") or finding.kind == "loss_spike"
-        ):
+    def _keep_guilty_samples(
+        self, finding: Finding, event: NonFiniteEvent | None, scene: Scene
+    ) -> None:
+        if not self._limits.save_batches or (event is not None and not event.samples):
             return
         try:
             from tensorvitals.incidents import guilty
 
             with torch_internals.unobserved():
-                guilty.keep(self._journal.writer, finding, seen, scene, self._limits.max_bytes)
+                guilty.keep(self._journal.writer, finding, event, scene, self._limits.max_bytes)
         except Exception as error:
             reraise_interrupt(error)
             warn(

@@ -44,13 +44,14 @@ def replay_spike(incident: Incident, subject: Subject) -> Finding:
         ids = forward.sample_ids or []
         named = [ids[sample] for sample in samples] if samples[-1] < len(ids) else None
         found = {"samples": samples, "sample_ids": named, "micro_batch": forward.micro_batch}
-        lines.append(f"The {clue} is unusually large for {list_samples(found)}.")
+        listed = list_samples(samples, named, forward.micro_batch)
+        lines.append(f"The {clue} is unusually large for {listed}.")
     return Finding(
         kind=incident.kind,
         severity="warning",
         step=incident.step,
         rank=incident.rank,
-        where=incident.seen["where"],
+        where=incident.where,
         message="\n".join(lines),
         advice="look at this batch and its targets; if they are sound, lower the learning rate.",
         **found,

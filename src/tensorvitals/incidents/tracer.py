@@ -21,7 +21,13 @@ from tensorvitals.stats.measure import measure_all
 _FILLS = re.compile(r"fill|full|scalar_tensor|lift_fresh|where|scatter|index_put|constant_pad")
 _MIXING = re.compile(r"^(add|b)?mm$|convolution|norm")  # no mask is meant to go through these
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
-COMMUNICATES = "it communicates with other ranks"
+
+
+class CollectiveError(ReplayError):
+    """A replay reached a collective. The only argument is the name of the module that calls it."""
+
+    def __str__(self) -> str:
+        return "it communicates with other ranks" + (f", in {self.args[0]}" if self.args[0] else "")
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class Birth:
     flags: int
     in_backward: bool = False
     is_mask: bool = False
-    held_by: str | None = None
+    held_by: str | int | None = None  # a weight's or buffer's name, or an input's slot
     removed_by: set[str] = field(default_factory=set)  # ops that took them in and gave none out
 
 
@@ -61,7 +67,7 @@ class Tracer(torch_internals.DispatchMode):
         self._sites: dict[int, Site] = {}  # by the number of the autograd node made there
         self._generators: dict[int, torch.Generator] = {}
 
-    def declare(self, tensor: Tensor, name: str, may_be_mask: bool) -> None:
+    def declare(self, tensor: Tensor, name: str | int, may_be_mask: bool) -> None:
         """Name a tensor that exists before the forward."""
         storage = torch_internals.storage_id(tensor)
         if self._births.get(storage) is None and (flags := nonfinite_flags(tensor)):
@@ -143,8 +149,7 @@ class Tracer(torch_internals.DispatchMode):
         isolation = self._shadow.isolation
         isolation.before_op(op, inputs)
         if op.namespace in _COLLECTIVES:
-            layer = self.layers[-1] if self.layers else ""
-            raise ReplayError(f"{COMMUNICATES}, in {layer}" if layer else COMMUNICATES)
+            raise CollectiveError(self.layers[-1] if self.layers else "")
         if any(id(tensor) in self._shadow.originals for tensor in inputs):
             raise ReplayError("it reaches the weights in training through a closure or a global")
         for tensor in () if isolation.is_child else written:

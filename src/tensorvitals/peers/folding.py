@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
+from tensorvitals.core.nonfinite_event import NonFiniteEvent
 from tensorvitals.findings import KINDS, SEVERITIES, Finding, name_ranks
 from tensorvitals.rules.nonfinite import finding_of
 from tensorvitals.store import RunReader
@@ -12,6 +12,7 @@ from tensorvitals.store import RunReader
 # A rule tells once of a sign that lasts, and ranks may see it begin at other steps and layers.
 _SAME_EPISODE = 200
 _MOMENTARY = ("nonfinite", "loss_spike", "stall", "out_of_memory")
+_UNKNOWN = NonFiniteEvent(phase=None, where="", flags=0)
 _CLAIMS = ("own", "unsure", "received", None)
 
 
@@ -59,22 +60,24 @@ def _is_echo(finding: Finding, cause: Finding) -> bool:
 
 def _blame(findings: list[Finding], reader: RunReader) -> Iterator[Finding]:
     """Of each step, keep the finding of the rank on which NaN came first."""
-    facts: dict[tuple[int, int], dict[str, Any]] = {}
-    for event in reader.events("fact", {finding.rank for finding in findings}):
-        if event["kind"] == "nonfinite" and event["data"]["harm"] not in (None, "output"):
-            facts.setdefault((event["rank"], event["step"]), event["data"])
+    events: dict[tuple[int, int], NonFiniteEvent] = {}
+    for fact in reader.events("fact", {finding.rank for finding in findings}):
+        if fact["kind"] == "nonfinite":
+            event = NonFiniteEvent.from_data(fact["data"])
+            if event.reached not in (None, "output"):
+                events.setdefault((fact["rank"], fact["step"]), event)
 
-    def seen(finding: Finding) -> dict[str, Any]:
-        return facts.get((finding.rank, finding.step), {})
+    def event_of(finding: Finding) -> NonFiniteEvent:
+        return events.get((finding.rank, finding.step), _UNKNOWN)
 
-    def precedence(finding: Finding) -> tuple[bool, list[float], int]:
-        claim = _CLAIMS.index(seen(finding).get("claim"))
-        return claim > 1, seen(finding).get("position", [math.inf]), claim
+    def precedence(finding: Finding) -> tuple[bool, Sequence[float], int]:
+        claim = _CLAIMS.index(event_of(finding).claim)
+        return claim > 1, event_of(finding).position or [math.inf], claim
 
     blamed: set[int] = set()
     for step in sorted({finding.step for finding in findings}):
         first, *rest = sorted((f for f in findings if f.step == step), key=precedence)
-        claim = seen(first).get("claim")
+        claim = event_of(first).claim
         if claim != "own" and blamed - {first.rank}:
             continue  # it was still going round
         if claim == "received" and blamed:
@@ -82,9 +85,9 @@ def _blame(findings: list[Finding], reader: RunReader) -> Iterator[Finding]:
         blamed.add(first.rank)
         tied = [f for f in rest if precedence(f) == precedence(first)]
         if claim == "unsure" and not tied and len(reader.ranks()) == reader.world_size():
-            certain = finding_of(step, first.severity, seen(first) | {"claim": "own"})
+            certain = finding_of(step, first.severity, event_of(first).replace(claim="own"))
             first = dataclasses.replace(first, message=certain.message, advice=certain.advice)
-        besides = [f for f in rest if f not in tied and seen(f).get("claim") == "own"]
+        besides = [f for f in rest if f not in tied and event_of(f).claim == "own"]
         lines = [
             f"In this step rank {f.rank} has it too, in {f.where or 'the model'}." for f in besides
         ]

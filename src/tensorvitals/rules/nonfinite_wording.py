@@ -1,11 +1,10 @@
-"""Puts an outbreak of NaN or Inf into words. `seen` is the data of a `nonfinite` fact."""
+"""Words the message and the advice for a NaN or Inf."""
 
 from pathlib import PurePath
 from typing import Any
 
+from tensorvitals.core.nonfinite_event import NonFiniteEvent
 from tensorvitals.records import NAN, NEGATIVE_INF
-
-Seen = dict[str, Any]
 
 _MAX_LISTED = 8
 _FIXES = {
@@ -33,66 +32,70 @@ _BY_PHASE = {
 }
 
 
-def message(step: int, seen: Seen) -> str:
-    what = "NaN" if seen["flags"] & NAN else "-Inf" if seen["flags"] == NEGATIVE_INF else "Inf"
-    if seen["harm"] == "scale":
+def message(step: int, event: NonFiniteEvent) -> str:
+    what = "NaN" if event.flags & NAN else "-Inf" if event.flags == NEGATIVE_INF else "Inf"
+    if event.reached == "scale":
         headline = f"The loss scale collapsed at step {step}, and steps are being skipped"
         lines = [
-            f"It fell from {seen['peak']:g} to {seen['scale']:g}: no scale gives finite gradients."
+            f"It fell from {event.peak_scale:g} to {event.scale:g}: no scale gives finite "
+            "gradients."
         ]
-        if "bad" in seen:
-            lines += [f"They are {_birthplace(seen)}.", *_at_fault(seen)]
+        if event.count is not None:
+            lines += [f"They are {_birthplace(event)}.", *_at_fault(event)]
         return "\n".join([headline, *lines])
-    if "bad" not in seen:
-        return f"{what} at step {step}, in the logged {seen['metric']}"
-    if seen.get("claim") == "received":
-        return f"{what} at step {step} came from another rank, {seen['way']}"
-    lines = [f"{what} at step {step}, {_birthplace(seen)}", *_at_fault(seen)]
-    if seen.get("claim") == "unsure":
+    if event.count is None:
+        return f"{what} at step {step}, in the logged {event.metric}"
+    if event.claim == "received":
+        return f"{what} at step {step} came from another rank, {event.arrival}"
+    lines = [f"{what} at step {step}, {_birthplace(event)}", *_at_fault(event)]
+    if event.claim == "unsure":
         lines[1:] = ["Values from other ranks come in there, so it may have begun on one of them."]
-    lines += [_harm(seen), _cause(seen), _skipped(seen), _replay_trouble(seen)]
+    lines += [_harm(event), _cause(event), _skipped(event), _replay_trouble(event)]
     return "\n".join(filter(None, lines))
 
 
-def advice(seen: Seen) -> str:
-    if "bad" not in seen and seen["harm"] == "metric":
+def advice(event: NonFiniteEvent) -> str:
+    if event.count is None and event.reached == "metric":
         return "check the data and the learning rate at this step, and how this value is computed."
-    if seen.get("claim") in ("received", "unsure"):
+    if event.claim in ("received", "unsure"):
         return "`tensorvitals report` names the rank that made it, if every rank is watched."
-    if seen.get("unseen") or seen.get("opaque"):
+    if event.layers_unrecorded or event.layers_compiled:
         return "to see where, record every step and layer: every=1, and inside_compiled=True."
-    if seen.get("bad_state"):
+    if event.nonfinite_state:
         return "check how it was initialised or loaded, and go back to a finite checkpoint."
-    if seen["harm"] == "buffer":
+    if event.reached == "buffer":
         return "keep normalisation layers in float32, and look for outliers in this batch."
-    if seen.get("recurs") is False and seen["phase"] != "backward":
-        if seen.get("is_exact"):
+    if event.reproduced is False and event.phase != "backward":
+        if event.is_exact:
             return "try torch.use_deterministic_algorithms(True), and another device."
         return "check your hooks, and anything random or global that the forward reads."
-    if seen.get("resurfaced"):
+    if event.resurfaced:
         return "keep the unused branch finite too: clamp or mask its operand before the op."
     for ops, fix in _FIXES.items():
-        if seen.get("op") in ops and "not finite" not in seen.get("operands", ""):
+        if event.op in ops and not event.has_nonfinite_operand:
             return fix
-    if seen.get("passes_in") == "float32":
+    if event.passes_in == "float32":
         return "run that op in float32 or bfloat16, or scale its operands down before it."
-    if seen["phase"] == "forward" and seen.get("outside"):
+    if event.phase == "forward" and event.in_loss:
         return "check the targets, and the loss for a log, a division or a mean over nothing."
-    if seen.get("previous_passes") is False:
+    if event.previous_passes is False:
         return "go back to an earlier checkpoint, and see in the report what grew before this step."
-    return "keep that op's operands in range." if "op" in seen else _BY_PHASE[seen["phase"]]
+    return "keep that op's operands in range." if event.op is not None else _BY_PHASE[event.phase]
 
 
-def list_samples(seen: Seen) -> str:
-    samples, ids = seen["samples"], seen.get("sample_ids")
+def list_samples(
+    samples: list[int], ids: list[Any] | None, micro_batch: int | None, call: int | None = None
+) -> str:
     text = f"sample{'s' if len(samples) > 1 else ''} {_listed(samples)}"
-    text += (
-        f" of micro-batch {seen['micro_batch']}" if seen.get("micro_batch") else " of this batch"
-    )
-    if seen.get("call") is not None:
-        text += f", in call {seen['call']} of the model"
-    text += f" ({_listed(ids)})" if ids else ""
-    return text + (", and perhaps others" if seen.get("may_be_more") else "")
+    text += f" of micro-batch {micro_batch}" if micro_batch else " of this batch"
+    if call is not None:
+        text += f", in call {call} of the model"
+    return text + (f" ({_listed(ids)})" if ids else "")
+
+
+def _samples(event: NonFiniteEvent) -> str:
+    text = list_samples(event.samples or [], event.sample_ids, event.micro_batch, event.call)
+    return text + (", and perhaps others" if event.may_be_more else "")
 
 
 def _listed(items: list[Any]) -> str:
@@ -100,25 +103,25 @@ def _listed(items: list[Any]) -> str:
     return ", ".join(map(str, items[:_MAX_LISTED])) + more
 
 
-def _birthplace(seen: Seen) -> str:
-    where, phase = seen["where"], seen["phase"]
-    stage = "a forward without gradients" if seen.get("mode") == "eval" else phase
-    if "rank" in seen:
-        stage = f"{stage}, rank {seen['rank']}"
+def _birthplace(event: NonFiniteEvent) -> str:
+    where, phase = event.where, event.phase
+    stage = "a forward without gradients" if event.mode == "eval" else str(phase)
+    if event.rank is not None:
+        stage = f"{stage}, rank {event.rank}"
     if phase is None:
         return f"found in {where}"
-    if seen.get("claim") == "unsure":
-        place = "the loss" if seen.get("outside") else seen.get("seen_in") or "the model"
+    if event.claim == "unsure":
+        place = "the loss" if event.in_loss else event.seen_in or "the model"
         return f"first seen in {place} ({stage})"
-    if seen.get("bad_state"):
-        return f"already in {seen['bad_state']} ({stage})"
+    if event.nonfinite_state:
+        return f"already in {event.nonfinite_state} ({stage})"
     if phase == "input":
         return f"already in the input of {where or 'the model'} ({stage})"
-    if seen.get("unseen"):
+    if event.layers_unrecorded:
         return f"somewhere in the model or its loss ({stage})"
-    if seen.get("opaque"):
+    if event.layers_compiled:
         return f"born somewhere inside {where or 'the model'} ({stage})"
-    if seen.get("outside"):
+    if event.in_loss:
         return f"born in the loss, outside the model ({stage})"
     if phase == "optimizer":
         return f"born in the update of {where} ({stage})"
@@ -126,38 +129,38 @@ def _birthplace(seen: Seen) -> str:
     return f"born in {place} ({stage})"
 
 
-def _at_fault(seen: Seen) -> list[str]:
+def _at_fault(event: NonFiniteEvent) -> list[str]:
     """The line and the op where a replay found them, and else what capture saw."""
-    if "op" not in seen:
-        return [_evidence(seen)]
-    lines = [seen.get("operands") or f"The op is {seen['op']}."]
-    if source := seen.get("source"):
-        lines.insert(0, f"{PurePath(source).name}   {seen.get('code', '')}".strip())
-    if seen.get("resurfaced"):
+    if event.op is None:
+        return [_evidence(event)]
+    lines = [event.explanation or f"The op is {event.op}."]
+    if source := event.source:
+        lines.insert(0, f"{PurePath(source).name}   {event.code}".strip())
+    if event.resurfaced:
         lines.append("The forward threw that away, but backward multiplies it by zero: NaN.")
     return lines
 
 
-def _evidence(seen: Seen) -> str:
-    share = f"{seen['bad']:,} of {seen['size']:,} values"
-    name, signal = seen.get("seen_in") or "the model", seen.get("signal")
-    if seen.get("unseen"):
+def _evidence(event: NonFiniteEvent) -> str:
+    share = f"{event.count:,} of {event.size:,} values"
+    name, signal = event.seen_in or "the model", event.signal
+    if event.layers_unrecorded:
         return "No layer's output was seen in this step."
-    if seen.get("opaque"):
+    if event.layers_compiled:
         return "The layers inside it were not seen, as under torch.compile."
-    if seen["phase"] is None:
+    if event.phase is None:
         return "It came about in a step or signal that was not recorded."
-    if seen.get("bad_state"):
+    if event.nonfinite_state:
         return "It was there before this step began."
-    if seen["phase"] == "input":
-        where = f"in {list_samples(seen)}" if seen.get("samples") else f"({share})"
-        return f"Input {seen['slot']} came with values that are not finite {where}."
-    if seen["phase"] == "optimizer":
+    if event.phase == "input":
+        where = f"in {_samples(event)}" if event.samples else f"({share})"
+        return f"Input {event.input_slot} came with values that are not finite {where}."
+    if event.phase == "optimizer":
         return f"Backward gave finite gradients, but {share} of the weight are no longer finite."
-    if seen["phase"] == "backward":
+    if event.phase == "backward":
         of = name if signal == "weight_grad" else f"the output of {name}"
         return f"The loss was finite. The first bad gradient is that of {of}: {share}."
-    if seen.get("outside"):
+    if event.in_loss:
         return "No watched layer gave NaN or Inf."
     if signal == "buffer":
         return f"Its output was finite, but {share} of {name} are not."
@@ -166,62 +169,62 @@ def _evidence(seen: Seen) -> str:
     return f"Its inputs were sound, but {share} of its output are not finite."
 
 
-def _harm(seen: Seen) -> str:
+def _harm(event: NonFiniteEvent) -> str:
     """Reaching the loss or the gradients is what a reader assumes, and goes without saying."""
-    if seen["harm"] == "buffer":
-        return f"Validation will use the damaged {seen['victim']}."
-    if seen["harm"] == "metric":
-        return f"It reached the logged {seen['metric']}."
-    if seen["phase"] == "optimizer":
+    if event.reached == "buffer":
+        return f"Validation will use the damaged {event.buffer}."
+    if event.reached == "metric":
+        return f"It reached the logged {event.metric}."
+    if event.phase == "optimizer":
         return "It shows only once the weights are written, so on_fault cannot prevent it."
-    if seen["harm"] is not None:
+    if event.reached is not None:
         return ""
-    if seen.get("overflowed") and seen["phase"] == "backward":
-        if "op" not in seen:
+    if event.overflowed and event.phase == "backward":
+        if event.op is None:
             return "GradScaler skipped the step. Only a replay can tell if it was a plain overflow."
         return "GradScaler took it for an overflow and skipped the step, but no scale would help."
     return "No weight was harmed: later code removed it, or the step made no use of it."
 
 
-def _cause(seen: Seen) -> str:
+def _cause(event: NonFiniteEvent) -> str:
     parts = []
-    if seen.get("passes_in") == "float32":
+    if event.passes_in == "float32":
         parts.append("It is a matter of precision: it passes in float32.")
-    if seen.get("samples") and seen["phase"] != "input":
-        parts.append(f"It comes from the data: {list_samples(seen)}.")
-    elif seen.get("previous_passes"):
+    if event.samples and event.phase != "input":
+        parts.append(f"It comes from the data: {_samples(event)}.")
+    elif event.previous_passes:
         parts.append("It comes from the data, but no sample could be singled out.")
-    if seen.get("previous_passes"):
+    if event.previous_passes:
         parts.append("The previous batch passes with the same weights.")
-    elif seen.get("previous_passes") is False:
+    elif event.previous_passes is False:
         parts.append(
             "The previous batch fails too: it is in the weights, the state or the random numbers."
         )
-    if seen.get("passes_in") == "float64":
+    if event.passes_in == "float64":
         parts.append("It passes in float64.")
     return " ".join(parts)
 
 
-def _skipped(seen: Seen) -> str:
+def _skipped(event: NonFiniteEvent) -> str:
     by_reason: dict[str, list[str]] = {}
-    for experiment, reason in seen.get("skipped", {}).items():
+    for experiment, reason in (event.skipped or {}).items():
         by_reason.setdefault(reason, []).append(experiment)
     return " ".join(f"Skipped {' and '.join(names)}: {why}." for why, names in by_reason.items())
 
 
-def _replay_trouble(seen: Seen) -> str:
-    if "not_replayed" in seen:
-        return f"The step could not be replayed to find the op: {seen['not_replayed']}."
-    if "parted_at" in seen:
-        return f"A replay does not match what was recorded, from {seen['parted_at']} on."
-    if seen.get("recurs") is not False:
+def _replay_trouble(event: NonFiniteEvent) -> str:
+    if event.not_replayed is not None:
+        return f"The step could not be replayed to find the op: {event.not_replayed}."
+    if event.mismatch_at is not None:
+        return f"A replay does not match what was recorded, from {event.mismatch_at} on."
+    if event.reproduced is not False:
         return ""
-    if seen["phase"] == "backward":
+    if event.phase == "backward":
         return (
             "It does not recur in a backward from the model's outputs. Look at what else the loss "
             "takes from the model, and at hooks on gradients."
         )
-    if seen.get("is_exact"):
+    if event.is_exact:
         return (
             "It does not recur when the step is run again, which points to nondeterminism or the "
             "hardware."

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
+from tensorvitals.core.nonfinite_event import NonFiniteEvent
 from tensorvitals.importers.mindspore.entries import Entry
 from tensorvitals.importers.mindspore.ir import Op
 from tensorvitals.records import NAN, NEGATIVE_INF, Fact
@@ -19,10 +19,10 @@ def outbreaks(steps: Iterable[tuple[int, list[Entry]]], ops: Mapping[str, Op]) -
     for step, entries in steps:
         bad = [entry for entry in entries if _is_bad(entry)]
         if bad and not is_damaged:
-            seen = _origin(entries, bad, ops)
-            if seen.pop("is_certain", False) or not is_lasting:
-                yield Fact("nonfinite", step, seen)
-            is_lasting = seen["harm"] is not None
+            event, is_certain = _origin(entries, bad, ops)
+            if is_certain or not is_lasting:
+                yield event.to_fact(step)
+            is_lasting = event.reached is not None
         else:
             is_lasting = False
         is_damaged = any(entry.signal == "weight" for entry in bad)
@@ -41,43 +41,47 @@ def _is_bad(entry: Entry) -> bool:
     return bool(flags)
 
 
-def _origin(entries: list[Entry], bad: list[Entry], ops: Mapping[str, Op]) -> dict[str, Any]:
+def _origin(
+    entries: list[Entry], bad: list[Entry], ops: Mapping[str, Op]
+) -> tuple[NonFiniteEvent, bool]:
+    """Return where it began, and whether that is an op whose inputs were all seen to be finite."""
     first, moments = bad[0], bad[0].moments
     assert moments is not None
     reached = list(dict.fromkeys(e.name for e in bad if e.signal == "output"))
     is_backward = first.name.startswith("Gradients") or "/Gradients/" in first.name
-    seen: dict[str, Any] = {
-        "where": first.name,
-        "phase": "backward" if is_backward else "forward",
-        "mode": "train",
-        "harm": "tensors",
-        "flags": moments.flags,
-        "bad": moments.nans + moments.infs,
-        "size": moments.size,
-        "slot": first.slot,
-        "claim": "own",
-        "position": [entries.index(first)],
-    }
+    event = NonFiniteEvent(
+        phase="backward" if is_backward else "forward",
+        where=first.name,
+        flags=moments.flags,
+        input_slot=first.slot,
+        count=moments.nans + moments.infs,
+        size=moments.size,
+        reached="tensors",
+        claim="own",
+        position=[entries.index(first)],
+    )
     if first.signal == "weight":
-        return seen | {"phase": None}
+        return event.replace(phase=None), False
     if first.op == "input":
         harm = "tensors" if reached else None  # missing labels may be masked
-        return seen | {"where": "", "phase": "input", "slot": first.name, "harm": harm}
+        return event.replace(where="", phase="input", input_slot=first.name, reached=harm), False
     if first.signal == "input":
         weights = (e for e in bad if e.signal == "weight")
         twin = next((e for e in weights if _fingerprint(e) == moments.fingerprint), None)
-        return seen | ({"bad_state": twin.name} if twin else {"phase": "input"})
+        if twin is not None:
+            return event.replace(nonfinite_state=twin.name), False
+        return event.replace(phase="input"), False
     if _RECEIVES.fullmatch(first.op):
-        return seen | {"claim": "received", "way": f"through {first.name}"}
+        return event.replace(claim="received", arrival=f"through {first.name}"), False
     weights_now = [_flags(entry) for entry in entries if entry.signal == "weight"]
     if is_backward and weights_now and not any(weights_now):
-        seen |= {"harm": None, "overflowed": False}  # as when a loss scale overflows
-    return seen | _at_fault(first, entries, ops.get(first.name), reached)
+        event = event.replace(reached=None)  # as when a loss scale overflows
+    return _at_fault(event, first, entries, ops.get(first.name), reached)
 
 
 def _at_fault(
-    first: Entry, entries: list[Entry], op: Op | None, reached: list[str]
-) -> dict[str, Any]:
+    event: NonFiniteEvent, first: Entry, entries: list[Entry], op: Op | None, reached: list[str]
+) -> tuple[NonFiniteEvent, bool]:
     before = entries[: entries.index(first)]
     operands = {e.slot: e for e in before if (e.name, e.signal) == (first.name, "input")}
     given, is_all = list(operands.values()), bool(operands)
@@ -97,9 +101,15 @@ def _at_fault(
         more = f" and {len(later) - 1:,} more" if len(later) > 1 else ""
         text += f" It also shows in {later[0]}{more}."
     source, code = (op and op.users_frame()) or (None, "")
-    is_certain = is_all and not any(map(_flags, given))
-    found = {"op": first.op, "source": source, "code": code, "operands": text}
-    return found | {"is_certain": is_certain}
+    has_nonfinite_input = any(map(_flags, given))
+    event = event.replace(
+        op=first.op,
+        source=source,
+        code=code,
+        explanation=text,
+        has_nonfinite_operand=has_nonfinite_input,
+    )
+    return event, is_all and not has_nonfinite_input
 
 
 def _fingerprint(entry: Entry) -> int | None:
