@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Waiting threads must sleep, or two workers on two cores starve each other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
-C_SOURCES := setup.py $(wildcard src/tensorvitals/*.c src/tensorvitals/stats/csrc/*)
+C_SOURCES := setup.py $(wildcard src/tensorvitals/session/*.c src/tensorvitals/stats/csrc/*)
 
 .PHONY: demo test test-full lint browser bench clean
 
@@ -31,7 +31,7 @@ bench: .venv/bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv node_modules build src/*.egg-info src/tensorvitals/*.so src/tensorvitals/stats/*.so
+	rm -rf .venv node_modules build src/*.egg-info src/tensorvitals/session/*.so src/tensorvitals/stats/*.so
 
 # The package allows a range of torch; development is on one version.
 .venv/torch:

@@ -21,7 +21,7 @@ def extension(name: str, folder: str) -> Extension:
 setup(
     ext_modules=[
         extension("tensorvitals.stats._kernel", "src/tensorvitals/stats/csrc"),
-        extension("tensorvitals._sigterm", "src/tensorvitals"),
+        extension("tensorvitals.session._sigterm", "src/tensorvitals/session"),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

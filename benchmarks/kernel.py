@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.pairs import Ratio, ratio_of_totals, time_pairs
-from tensorvitals.stats.ledger import new_ledger
+from tensorvitals.stats.accumulator import new_ledger
 
 LIMIT = 1.3
 SIZES = {"256K": 2**18, "1M": 2**20, "4M": 2**22, "16M": 2**24, "64M": 2**26}

@@ -36,8 +36,8 @@ _COMMAND = "import runpy; runpy.run_module('tensorvitals', run_name='__main__')"
 _REQUEST = """
 from pathlib import Path
 from urllib.parse import parse_qsl
-from tensorvitals import strict_json
-from tensorvitals.dashboard import api, library, questions
+from tensorvitals.core.utils import strict_json
+from tensorvitals.dashboard import api, run_registry, request
 route, _, query = sys.argv[1].partition("?")
 question = questions.Question(library.Library(Path(sys.argv[2])), parse_qsl(query))
 print(strict_json.dumps(question.answer(api.route(route))))
@@ -78,8 +78,8 @@ def measure(folder: Path | None = None) -> Iterator[str]:
 def unseen_events(run: Path) -> Iterator[str]:
     """Say what is wrong with the planted spike and NaN, whose steps must have been merged."""
     from tensorvitals import load
-    from tensorvitals.analysis.buckets import HAS_NAN
     from tensorvitals.analysis.layer_map import layer_map
+    from tensorvitals.analysis.step_bins import HAS_NAN
     from tensorvitals.store import RunReader
 
     spike, nan = load(run).stats(LAYER, signal="output", steps=[SPIKE_STEP, NAN_STEP]).to_pylist()

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
-from tensorvitals import records
-from tensorvitals.records import ROW, Histogram, Metrics, Placement, Series, UnitActivity
+from tensorvitals.core import records
+from tensorvitals.core.records import ROW, Histogram, Metrics, Placement, Series, UnitActivity
 from tensorvitals.store import RunWriter, open_run
 
 BUDGET = 2**30

@@ -8,7 +8,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True, scope="session")
 def _no_system_metrics_unless_asked():
     """Whether a test lasts long enough to get some would depend on the machine."""
-    from tensorvitals.system import sampler
+    from tensorvitals.pipeline.system_metrics import sampler
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sampler, "DEFAULT_SECONDS", 3600.0)
@@ -18,10 +18,10 @@ def _no_system_metrics_unless_asked():
 @pytest.fixture(autouse=True, scope="module")
 def _no_run_outlives_its_file():
     """Its threads and wrappers would fail the tests of whichever file the worker takes next."""
-    from tensorvitals import lifetime
+    from tensorvitals.session import lifecycle
 
     yield
-    lifetime._end_all()
+    lifecycle._end_all()
 
 
 @pytest.fixture

@@ -16,9 +16,9 @@ import duckdb
 import torch
 
 import tensorvitals as vitals
-from tensorvitals.console import VitalsWarning
+from tensorvitals.core.utils.console import VitalsWarning
 
-PRELOADED = ["torch._dynamo", "tensorvitals.starting", "tensorvitals.capture.watcher"]
+PRELOADED = ["torch._dynamo", "tensorvitals.session.api", "tensorvitals.capture.watcher"]
 LOCAL_PROGRAMS = ("tensorvitals", "jq", "torchrun")
 NEEDS_A_JOB = re.compile(r"tensorvitals dump|--request")
 EXITS_WITH_1 = re.compile(r"tensorvitals (check|diff)")

@@ -13,8 +13,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 import tensorvitals as vitals
-from tensorvitals import strict_json
-from tensorvitals.console import VitalsWarning
+from tensorvitals.core.utils import strict_json
+from tensorvitals.core.utils.console import VitalsWarning
 
 NUMBERS = ["0", "-1", "0.5", "1e308", "-1e308", "1e999", "1e-320", "nan", "inf", "-inf", "1,234"]
 NUMBERS += ["9" * 10, "9" * 15, "9" * 19, "9" * 400, "9" * 5000, "٣", "²", "5%", "3/10"]

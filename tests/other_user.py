@@ -11,10 +11,11 @@ import sys
 from pathlib import Path
 
 import tensorvitals
-from tensorvitals import cli, strict_json
+from tensorvitals import cli
+from tensorvitals.core.utils import strict_json
 from tensorvitals.dashboard import api
-from tensorvitals.dashboard.library import Library
-from tensorvitals.dashboard.questions import Question
+from tensorvitals.dashboard.request import Question
+from tensorvitals.dashboard.run_registry import Library
 
 NOBODY = 65534
 

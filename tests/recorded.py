@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tensorvitals.findings import Finding
-from tensorvitals.records import ROW, Histogram, Metrics, Series, UnitActivity
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import ROW, Histogram, Metrics, Series, UnitActivity
 from tensorvitals.store import open_run
 
 # Neither sorted nor grouped by name, so that only execution order gives this order.

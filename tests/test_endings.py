@@ -132,7 +132,7 @@ def test_sigterm_does_not_crash_a_process_whose_threads_come_and_go():
 
 
 def test_without_our_c_handler_sigterm_still_kills_a_stuck_process():
-    script = "sys.modules['tensorvitals._sigterm'] = None\n"
+    script = "sys.modules['tensorvitals.session._sigterm'] = None\n"
     script += in_a_run("bare", "run.flush(); hang_in_c()")
     assert run_script(script, send=signal.SIGTERM) == (DIED, "")
     assert ending() == ("killed", None, 5)

@@ -18,13 +18,15 @@ import torch
 from torch import nn
 
 import tensorvitals as vitals
-from tensorvitals import cli, console
+from tensorvitals import cli
 from tensorvitals.analysis.performance.timeline import merged_timeline
-from tensorvitals.core import redact
-from tensorvitals.errors import WriterError
-from tensorvitals.findings import Finding
-from tensorvitals.records import Fact
-from tensorvitals.store import RunReader, documents
+from tensorvitals.core.errors import WriterError
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import Fact
+from tensorvitals.core.secrets import redact
+from tensorvitals.core.utils import console
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import jsonl
 from tensorvitals.writers import Command, TensorBoard, Writer
 from tensorvitals.writers.tensorboard.protos import Summary
 
@@ -153,8 +155,8 @@ def test_secrets_that_an_older_run_stored_are_masked_when_it_is_read(tmp_path, c
         paths = list(run.rglob(pattern))
         assert paths
         for path in paths:
-            lines = map(documents.decode, path.read_bytes().splitlines())
-            path.write_bytes(b"".join(documents.encode(line | fields(line)) for line in lines))
+            lines = map(jsonl.decode, path.read_bytes().splitlines())
+            path.write_bytes(b"".join(jsonl.encode(line | fields(line)) for line in lines))
 
     origin = {"config": {"db_pass": SECRET}, "command": ["t.py", "--pwd", SECRET]}
     change("manifest.json", lambda _: origin)

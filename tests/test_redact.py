@@ -12,7 +12,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorvitals.core.redact import redact_command, redact_config, redact_strings, redact_text
+from tensorvitals.core.secrets.redact import (
+    redact_command,
+    redact_config,
+    redact_strings,
+    redact_text,
+)
 
 SECRET = "Zq" + "81x"
 

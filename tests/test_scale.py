@@ -12,17 +12,19 @@ import pytest
 from recorded import SERIES, add_details, output_of, rows_of, start
 
 from tensorvitals import load
-from tensorvitals.analysis import layer_details, layers, verdicts
-from tensorvitals.analysis.buckets import HAS_NAN
+from tensorvitals.analysis import findings as verdicts
+from tensorvitals.analysis import layer_details, layers
 from tensorvitals.analysis.layer_map import layer_history, layer_map
 from tensorvitals.analysis.report import build_report
+from tensorvitals.analysis.step_bins import HAS_NAN
+from tensorvitals.core.records import ROW, Metrics, Series, UnitActivity
 from tensorvitals.dashboard import findings
-from tensorvitals.dashboard.library import Library
-from tensorvitals.dashboard.memo import Memo
-from tensorvitals.dashboard.questions import Question
-from tensorvitals.records import ROW, Metrics, Series, UnitActivity
-from tensorvitals.store import RunReader, sealed, tables
-from tensorvitals.store.steps import ALL_STEPS, Steps
+from tensorvitals.dashboard.cache import Memo
+from tensorvitals.dashboard.request import Question
+from tensorvitals.dashboard.run_registry import Library
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import parquet_segment, schemas
+from tensorvitals.store.read.step_set import ALL_STEPS, Steps
 
 BUDGET, STEPS, SPIKE_STEP, NAN_STEP = 2**20, 2000, 101, 703
 OUTPUTS = [Series(f"layer{index}", "output", 0, "train") for index in range(20)]
@@ -63,7 +65,7 @@ def long_run(tmp_path_factory):
     finally:
         tracemalloc.stop()
     with pytest.MonkeyPatch.context() as patch:
-        written = spy(patch, sealed, "write")
+        written = spy(patch, parquet_segment, "write")
         writer.close(last_step=STEPS - 1)
     return writer.path, disk, memory, written
 
@@ -138,7 +140,7 @@ def test_only_the_files_of_units_that_are_shown_are_decoded_whole(
 ):
     monkeypatch.setattr(layer_details, "_MOST_STEPS", 5)
     reader = record_details(tmp_path, 61, disk_budget=2**20)
-    reads = spy(monkeypatch, sealed, "read")
+    reads = spy(monkeypatch, parquet_segment, "read")
     found = layer_details.units(reader, SERIES[1], 0, Steps.between(first, last))
     # Of a narrow choice, the eight nearest steps are shown.
     near = sorted(range(61), key=lambda step: max(first - step, step - last, 0))
@@ -166,7 +168,7 @@ def test_units_that_are_in_few_files_of_many_are_all_found(tmp_path, monkeypatch
 def test_holes_in_the_heap_are_given_back_after_enough_was_sealed():
     code = """
 import psutil
-from tensorvitals.store.heap import Trimmer
+from tensorvitals.store.write.malloc_trim import Trimmer
 blocks = [bytearray(b"x") * 50_000 for _ in range(2000)]
 blocks = blocks[19::20]
 trimmer = Trimmer()
@@ -180,7 +182,7 @@ for size in (2**20, 2**26):
 
 def test_details_are_thinned_eightfold_also_when_few_steps_fill_a_file(tmp_path):
     reader = record_details(tmp_path, 240, every=128, disk_budget=2**20)
-    steps = tables.to_numpy(reader.rows("units")["step"])
+    steps = schemas.to_numpy(reader.rows("units")["step"])
     assert steps[:3].tolist() == [0, 1024, 2048]
 
 

@@ -14,10 +14,10 @@ import pytest
 
 import tensorvitals as vitals
 from tensorvitals.analysis.check import check
-from tensorvitals.journal import Journal
-from tensorvitals.logbook.book import Logbook
+from tensorvitals.pipeline.dispatcher import Journal
+from tensorvitals.pipeline.user_log.logger import Logbook
+from tensorvitals.pipeline.watchdog import Watchdog
 from tensorvitals.rules import Stall, defaults
-from tensorvitals.stalls import Watchdog
 from tensorvitals.store import RunReader, open_run
 
 SECONDS = 0.3

@@ -3,30 +3,37 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tensorvitals.errors import Error, FaultError, ReadError, ReplayError, UsageError, WriterError
-from tensorvitals.version import __version__
+from tensorvitals.core.errors import (
+    Error,
+    FaultError,
+    ReadError,
+    ReplayError,
+    UsageError,
+    WriterError,
+)
+from tensorvitals.core.version import __version__
 
 if TYPE_CHECKING:
     from tensorvitals import monitor, profiling, rules, samples, writers
-    from tensorvitals.ambient import current
     from tensorvitals.analysis.check import check
     from tensorvitals.analysis.diff import diff
     from tensorvitals.analysis.recording import Recording, load
+    from tensorvitals.core.findings import Finding
+    from tensorvitals.core.media.histograms import Histogram
+    from tensorvitals.core.media.images import Image
+    from tensorvitals.core.media.kinds import Embedding, PRCurve
+    from tensorvitals.core.records import Media
+    from tensorvitals.core.saved_tensor import SavedTensor
     from tensorvitals.dashboard.notebook import ui
-    from tensorvitals.dumps.options import Dump
-    from tensorvitals.explaining import Explanation, explain
-    from tensorvitals.findings import Finding
-    from tensorvitals.graph import Graph
-    from tensorvitals.incidents.options import Incidents
-    from tensorvitals.incidents.replaying import replay
-    from tensorvitals.logbook.intervals import Average
-    from tensorvitals.media.histograms import Histogram
-    from tensorvitals.media.images import Image
-    from tensorvitals.media.kinds import Embedding, PRCurve
-    from tensorvitals.records import Media
-    from tensorvitals.run import Run
-    from tensorvitals.saved import SavedTensor
-    from tensorvitals.starting import start, watch
+    from tensorvitals.debugging.dumps.options import Dump
+    from tensorvitals.debugging.incidents.options import Incidents
+    from tensorvitals.debugging.incidents.replay_saved import replay
+    from tensorvitals.debugging.occlusion import Explanation, explain
+    from tensorvitals.debugging.tracing.graph import Graph
+    from tensorvitals.pipeline.user_log.intervals import Average
+    from tensorvitals.session.api import start, watch
+    from tensorvitals.session.current import current
+    from tensorvitals.session.run import Run
 
 __all__ = [
     "Average",
@@ -68,29 +75,29 @@ __all__ = [
 
 # Loaded on first use, so that importing the package costs next to nothing.
 _HOMES = {
-    "Average": "logbook.intervals",
-    "Dump": "dumps.options",
-    "Embedding": "media.kinds",
-    "Explanation": "explaining",
-    "Finding": "findings",
-    "Graph": "graph",
-    "Histogram": "media.histograms",
-    "Image": "media.images",
-    "Incidents": "incidents.options",
-    "Media": "records",
-    "PRCurve": "media.kinds",
+    "Average": "pipeline.user_log.intervals",
+    "Dump": "debugging.dumps.options",
+    "Embedding": "core.media.kinds",
+    "Explanation": "debugging.occlusion",
+    "Finding": "core.findings",
+    "Graph": "debugging.tracing.graph",
+    "Histogram": "core.media.histograms",
+    "Image": "core.media.images",
+    "Incidents": "debugging.incidents.options",
+    "Media": "core.records",
+    "PRCurve": "core.media.kinds",
     "Recording": "analysis.recording",
-    "Run": "run",
-    "SavedTensor": "saved",
+    "Run": "session.run",
+    "SavedTensor": "core.saved_tensor",
     "check": "analysis.check",
-    "current": "ambient",
+    "current": "session.current",
     "diff": "analysis.diff",
-    "explain": "explaining",
+    "explain": "debugging.occlusion",
     "load": "analysis.recording",
-    "replay": "incidents.replaying",
-    "start": "starting",
+    "replay": "debugging.incidents.replay_saved",
+    "start": "session.api",
     "ui": "dashboard.notebook",
-    "watch": "starting",
+    "watch": "session.api",
 }
 
 

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from tensorvitals import strict_json
 from tensorvitals.analysis.performance import buckets, overlap
 from tensorvitals.analysis.performance.overlap import MIB, Gradient, Link
-from tensorvitals.cli.profile_screens.buckets import render
-from tensorvitals.errors import UsageError
+from tensorvitals.cli.render.profile.buckets import render
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.utils import strict_json
 
 
 def test_overlap_agrees_with_a_hand_calculation():

@@ -10,7 +10,7 @@ from recorded import SERIES, output_of, quick_rows, record, rows_of, start, tens
 from torch import nn
 
 import tensorvitals as vitals
-from tensorvitals.records import ROW, Metrics, Series
+from tensorvitals.core.records import ROW, Metrics, Series
 from tensorvitals.store import RunReader
 
 

@@ -3,7 +3,7 @@ import pytest
 from recorded import SERIES, describe, finding, rows_of, start, tensor
 
 import tensorvitals as vitals
-from tensorvitals.records import Metrics
+from tensorvitals.core.records import Metrics
 
 STEPS, FAULT = 12, 7
 

@@ -7,12 +7,13 @@ import pytest
 from recorded import describe, rows_of, start
 
 from tensorvitals.analysis import layer_details
-from tensorvitals.analysis.buckets import HAS_INF, HAS_NAN
 from tensorvitals.analysis.layer_map import layer_history, layer_map
-from tensorvitals.errors import UsageError
-from tensorvitals.records import Histogram, Series, UnitActivity
-from tensorvitals.store import RunReader, sealed
-from tensorvitals.store.steps import ALL_STEPS, Steps
+from tensorvitals.analysis.step_bins import HAS_INF, HAS_NAN
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.records import Histogram, Series, UnitActivity
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import parquet_segment
+from tensorvitals.store.read.step_set import ALL_STEPS, Steps
 
 # As in training: a module's output follows its parts', and gradients come in reverse.
 SERIES = [
@@ -127,8 +128,10 @@ def test_merged_steps_fill_every_column_that_they_cover(tmp_path):
 def test_a_live_run_is_followed_without_reading_a_sealed_file_twice(tmp_path, monkeypatch):
     writer = start(tmp_path, series=SERIES, disk_budget=2**22)
     record(writer, range(150))
-    read, reads = sealed.read, []
-    monkeypatch.setattr(sealed, "read", lambda file, *more: reads.append(file) or read(file, *more))
+    read, reads = parquet_segment.read, []
+    monkeypatch.setattr(
+        parquet_segment, "read", lambda file, *more: reads.append(file) or read(file, *more)
+    )
     layer_map(RunReader(writer.path))
     earlier = len(reads)
     record(writer, range(150, 260))

@@ -14,8 +14,8 @@ from recorded import (
 )
 
 from tensorvitals import load
-from tensorvitals.errors import ReadError, UsageError
-from tensorvitals.records import Metrics, Series
+from tensorvitals.core.errors import ReadError, UsageError
+from tensorvitals.core.records import Metrics, Series
 
 STATS_COLUMNS = (
     "step last_step rank mode name signal slot calls count min max mean std rms abs_mean "

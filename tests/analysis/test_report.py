@@ -5,8 +5,8 @@ import pytest
 from recorded import finding, quick_rows, rows_of, start
 
 from tensorvitals.analysis.report import Cost, Uncovered, build_report
-from tensorvitals.records import OBJECTIVE, Metrics, Series
-from tensorvitals.store import sealed
+from tensorvitals.core.records import OBJECTIVE, Metrics, Series
+from tensorvitals.store.format import parquet_segment
 
 NAN = math.nan
 
@@ -96,7 +96,11 @@ def test_report_decodes_no_more_files_of_a_longer_run(tmp_path, monkeypatch):
         writer.close(last_step=steps - 1)
         with monkeypatch.context() as patch:
             files = []
-            patch.setattr(sealed, "read", lambda s, f=files, r=sealed.read: f.append(s) or r(s))
+            patch.setattr(
+                parquet_segment,
+                "read",
+                lambda s, f=files, r=parquet_segment.read: f.append(s) or r(s),
+            )
             build_report(writer.path)
         counts.append(len(files))
     assert 0 < counts[1] <= counts[0]

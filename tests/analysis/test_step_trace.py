@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from recorded import start
 
-from tensorvitals import strict_json
 from tensorvitals.analysis.performance import steps
 from tensorvitals.analysis.report import build_report
-from tensorvitals.cli.profile_screens.steps import in_one_line, render
-from tensorvitals.errors import ReadError
-from tensorvitals.records import TIMING, pack_timing
+from tensorvitals.cli.render.profile.steps import in_one_line, render
+from tensorvitals.core.errors import ReadError
+from tensorvitals.core.records import TIMING, pack_timing
+from tensorvitals.core.utils import strict_json
 from tensorvitals.store import RunReader
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "mindspore_profiler"

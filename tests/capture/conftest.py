@@ -1,7 +1,7 @@
 import pytest
 
-from tensorvitals import starting
 from tensorvitals.capture import watcher
+from tensorvitals.session import api
 
 
 @pytest.fixture(autouse=True)
@@ -20,5 +20,5 @@ def any_reader(request, monkeypatch):
     if request.param == "once a step":
         request.getfixturevalue("as_on_a_gpu")
     elif request.param == "a step late":
-        monkeypatch.setitem(starting.watch.__kwdefaults__, "defer", True)
+        monkeypatch.setitem(api.watch.__kwdefaults__, "defer", True)
     return request.param

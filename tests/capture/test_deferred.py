@@ -21,7 +21,7 @@ from training import (
 )
 
 import tensorvitals as vitals
-from tensorvitals.capture import readers
+from tensorvitals.capture import backends
 from tensorvitals.stats import native
 from tensorvitals.stats.device import DeviceReader, Shipment
 
@@ -127,7 +127,7 @@ def test_a_logged_tensor_has_the_value_that_it_had_at_the_call():
 
 
 def test_a_long_validation_pass_does_not_pile_up(copies, monkeypatch):
-    monkeypatch.setattr(readers, "_MAX_WAITING", 50)
+    monkeypatch.setattr(backends, "_MAX_WAITING", 50)
     t = Training()
     with t.watch() as run, torch.no_grad():
         for _ in range(100):

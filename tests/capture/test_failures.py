@@ -20,25 +20,25 @@ from training import (
 )
 
 import tensorvitals as vitals
-from tensorvitals.capture.inspector import Inspector
-from tensorvitals.capture.memory import MemoryWatch
-from tensorvitals.capture.model_tracker import ModelTracker
-from tensorvitals.capture.objective import Objective
-from tensorvitals.capture.optimizers import OptimizerTap
-from tensorvitals.capture.pending import TrainingModes
+from tensorvitals.capture.autograd.forward_nodes import Territory
+from tensorvitals.capture.eval_mode_calls import TrainingModes
+from tensorvitals.capture.hooks.model_tracker import ModelTracker
+from tensorvitals.capture.hooks.optimizer import OptimizerTap
+from tensorvitals.capture.loss_scale import Objective
+from tensorvitals.capture.memory.tracker import MemoryWatch
+from tensorvitals.capture.model_facts import Inspector
+from tensorvitals.capture.nonfinite.detector import Sentry
+from tensorvitals.capture.parameters import StateReader
 from tensorvitals.capture.recorder import Recorder
-from tensorvitals.capture.sentry import Sentry
-from tensorvitals.capture.state import StateReader
-from tensorvitals.capture.territory import Territory
-from tensorvitals.capture.timing import Stopwatch
+from tensorvitals.capture.step_timer import Stopwatch
 from tensorvitals.capture.weight_gradients import WeightGradients
-from tensorvitals.dumps.dumper import Dumper
-from tensorvitals.incidents.actions import Actor
-from tensorvitals.incidents.recall import Recall
-from tensorvitals.incidents.responder import Responder
+from tensorvitals.debugging.dumps.dumper import Dumper
+from tensorvitals.debugging.incidents.fault_policy import Actor
+from tensorvitals.debugging.incidents.handler import Responder
+from tensorvitals.debugging.tracing.step_buffer import Recall
 from tensorvitals.profiling.profiler import Profiler
 from tensorvitals.rules import Rule
-from tensorvitals.rules.judge import Judge
+from tensorvitals.rules.engine.runner import Judge
 
 
 def fail(*args, **kwargs):

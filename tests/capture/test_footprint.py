@@ -18,7 +18,7 @@ from torch import nn
 from training import Net, Training, assert_untouched, column, loss_of, mlp, plain_step
 
 import tensorvitals as vitals
-from tensorvitals import lifetime
+from tensorvitals.session import lifecycle
 
 
 def hooks_of(model):
@@ -250,7 +250,7 @@ def test_a_run_does_not_keep_its_model_alive(closed):
     del training
     gc.collect()
     is_freed = weight() is None
-    lifetime._end_all()
+    lifecycle._end_all()
     Training().watch().close()  # takes the wrappers of the abandoned run with it
     assert is_freed
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import tensorvitals as vitals
-from tensorvitals.capture import laps
-from tensorvitals.records import PARTS, TIMING
+from tensorvitals.capture import clocks
+from tensorvitals.core.records import PARTS, TIMING
 
 DATA, FORWARD, LOSS, BACKWARD, CLIP, UPDATE = 1, 10, 20, 100, 1000, 2000
 USUAL = [DATA, FORWARD + LOSS, BACKWARD, CLIP + UPDATE, 0]
@@ -58,7 +58,7 @@ class Loop:
 @pytest.fixture
 def loop(monkeypatch, tmp_path):
     loop = Loop()
-    monkeypatch.setattr(laps, "perf_counter", lambda: loop.now)
+    monkeypatch.setattr(clocks, "perf_counter", lambda: loop.now)
     monkeypatch.chdir(tmp_path)
     return loop
 
@@ -236,17 +236,17 @@ class Gpu:
 
 def test_a_gpu_that_is_steps_behind_is_read_late_and_never_waited_for(monkeypatch):
     gpu, rows = Gpu(), []
-    monkeypatch.setattr(laps, "_new_event", gpu.event)
+    monkeypatch.setattr(clocks, "_new_event", gpu.event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
-    clock = laps.CudaLaps(rows.append, None)
+    clock = clocks.CudaLaps(rows.append, None)
     for step in range(100):
-        for part, seconds in [(laps.FORWARD, 2), (laps.BACKWARD, 3), (laps.TAIL, 4)]:
+        for part, seconds in [(clocks.FORWARD, 2), (clocks.BACKWARD, 3), (clocks.TAIL, 4)]:
             gpu.queued += seconds
             clock.charge(part)
         gpu.queued += 1
         gpu.reached = gpu.queued - 25
         if step < 99:
-            clock.turn(step, (1.0, 2.0), laps.PAUSE if step == 5 else laps.DATA)
+            clock.turn(step, (1.0, 2.0), clocks.PAUSE if step == 5 else clocks.DATA)
     assert (gpu.waits, len(rows)) == (0, 96)
     assert gpu.events < 25
     clock.finish(99, (1.0, 2.0))

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import tensorvitals as vitals
-from tensorvitals.console import VitalsWarning
+from tensorvitals.core.utils.console import VitalsWarning
 
 
 def two_parts():

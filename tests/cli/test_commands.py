@@ -10,7 +10,7 @@ import pytest
 from recorded import finding, output_of, record, rows_of, start
 
 from tensorvitals import __version__
-from tensorvitals.records import Metrics, Series
+from tensorvitals.core.records import Metrics, Series
 
 COMMAND = [sys.executable, "-m", "tensorvitals"]
 

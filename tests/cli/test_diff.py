@@ -6,7 +6,7 @@ import pytest
 from recorded import rows_of, start
 
 from tensorvitals.cli import main
-from tensorvitals.records import Metrics, Series
+from tensorvitals.core.records import Metrics, Series
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from recorded import finding, output_of, record, start
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tensorvitals as vitals
-from tensorvitals import table_text
 from tensorvitals.cli import main
-from tensorvitals.records import Metrics
+from tensorvitals.core.records import Metrics
+from tensorvitals.core.utils import table_export
 
 pytestmark = pytest.mark.filterwarnings("ignore:::tensorboard")
 
@@ -168,7 +168,7 @@ def test_a_failure_halfway_leaves_the_earlier_file(export, run, monkeypatch):
         raise OSError(28, "No space left on device")
 
     Path("out.csv").write_text("mine")
-    monkeypatch.setitem(table_text.CHUNKS, "csv", fill_the_disk)
+    monkeypatch.setitem(table_export.CHUNKS, "csv", fill_the_disk)
     assert "Cannot write out.csv: No space" in export("-o", "out.csv", "--force", status=2)
     assert Path("out.csv").read_text() == "mine"
     assert sorted(path.name for path in Path().iterdir()) == ["out.csv", "vitals"]

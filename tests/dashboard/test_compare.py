@@ -8,8 +8,8 @@ from torch import nn
 
 import tensorvitals as vitals
 from tensorvitals.dashboard.api import all_routes, compare
-from tensorvitals.dashboard.library import Library
-from tensorvitals.dashboard.questions import Question
+from tensorvitals.dashboard.request import Question
+from tensorvitals.dashboard.run_registry import Library
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 LAYERS, CULPRIT, PARTING = 30, 26, 7

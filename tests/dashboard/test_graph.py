@@ -6,8 +6,8 @@ from playwright.sync_api import expect
 from torch import nn
 
 import tensorvitals as vitals
-from tensorvitals.analysis.opening import open_reader
-from tensorvitals.analysis.outline import outline
+from tensorvitals.analysis.graph.tree import outline
+from tensorvitals.analysis.open_path import open_reader
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 

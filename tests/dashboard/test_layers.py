@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 from recorded import finding, quick_rows, rows_of, start
 
-from tensorvitals.records import ROW, Histogram, Series, UnitActivity
+from tensorvitals.core.records import ROW, Histogram, Series, UnitActivity
 
 HOSTILE = "<img src=x onerror=alert(1)>%{x}"
 NAMES = ["stem", "block.attn", "block.mlp", "block", HOSTILE]

@@ -8,10 +8,10 @@ from playwright.sync_api import expect
 from tensorboardX import SummaryWriter
 
 import tensorvitals as vitals
-from tensorvitals.dashboard import snapshot
+from tensorvitals.dashboard import static_report
 from tensorvitals.dashboard.api import all_routes
-from tensorvitals.dashboard.library import Library
-from tensorvitals.dashboard.questions import Question
+from tensorvitals.dashboard.request import Question
+from tensorvitals.dashboard.run_registry import Library
 
 HOSTILE = ["<img src=x onerror=alert(1)>", '<a href="//x">y', "%{x}"]
 
@@ -73,7 +73,7 @@ def test_every_kind_is_drawn_and_its_text_stays_text(visit, page, tmp_path, is_r
             tensor=np.array([[1.0, 3.0], [np.inf, 2.0]]),
         )
     if is_report:
-        (report := tmp_path / "a.html").write_text(snapshot.render(run.path), encoding="utf-8")
+        (report := tmp_path / "a.html").write_text(static_report.render(run.path), encoding="utf-8")
         page.goto(f"{report.as_uri()}#view=metrics")
     else:
         visit(tmp_path / "runs", view="metrics", run="a")

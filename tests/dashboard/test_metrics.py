@@ -8,11 +8,11 @@ from tensorboardX import SummaryWriter
 
 import tensorvitals as vitals
 from tensorvitals.analysis.series import Metrics
-from tensorvitals.dashboard import snapshot
+from tensorvitals.core.errors import UsageError
+from tensorvitals.dashboard import static_report
 from tensorvitals.dashboard.api import all_routes
-from tensorvitals.dashboard.library import Library
-from tensorvitals.dashboard.questions import Question
-from tensorvitals.errors import UsageError
+from tensorvitals.dashboard.request import Question
+from tensorvitals.dashboard.run_registry import Library
 
 HOSTILE = ["<img src=x onerror=alert(1)>", '<a href="//x.invalid">y</a>', "%{x}", "=cmd|'a'!A1"]
 
@@ -224,7 +224,9 @@ def test_hostile_names_stay_text_on_the_page_and_in_the_csv(visit, tmp_path):
 
 @pytest.mark.slow
 def test_html_report_zooms_and_hides_what_needs_a_server(page, runs, tmp_path):
-    (report := tmp_path / "report.html").write_text(snapshot.render(runs / "a"), encoding="utf-8")
+    (report := tmp_path / "report.html").write_text(
+        static_report.render(runs / "a"), encoding="utf-8"
+    )
     page.goto(f"{report.as_uri()}#view=metrics")
     expect(card(page, "loss").locator(".curve-y").last).to_have_text("50")
     page.goto(f"{report.as_uri()}#view=metrics&run=a&from=100&to=900")

@@ -9,11 +9,11 @@ from playwright.sync_api import expect
 from torch import nn
 
 import tensorvitals as vitals
-from tensorvitals import strict_json
 from tensorvitals.analysis import slicing
+from tensorvitals.core.utils import strict_json
 from tensorvitals.dashboard.api import all_routes
-from tensorvitals.dashboard.library import Library
-from tensorvitals.dashboard.questions import Question
+from tensorvitals.dashboard.request import Question
+from tensorvitals.dashboard.run_registry import Library
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 MINDSPORE = Path(__file__).parents[3] / "shared/samples/mindspore_dump"

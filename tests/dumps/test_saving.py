@@ -27,8 +27,8 @@ from training import (
 
 import tensorvitals as vitals
 from tensorvitals.capture import watcher
-from tensorvitals.console import VitalsWarning
-from tensorvitals.records import Dumped, Series
+from tensorvitals.core.records import Dumped, Series
+from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.store import open_run
 
 

@@ -11,7 +11,7 @@ from faults.kit import Case
 
 import tensorvitals as vitals
 from tensorvitals.analysis.check import check
-from tensorvitals.findings import KINDS
+from tensorvitals.core.findings import KINDS
 
 # torch's own warnings, of a loss that broadcasts and of Adagrad's sparse tensors.
 pytestmark = pytest.mark.filterwarnings("ignore:Using a target size", "ignore:Sparse invariant")

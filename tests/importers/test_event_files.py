@@ -17,9 +17,9 @@ from tensorboard.util.tensor_util import make_tensor_proto
 from torch.utils.tensorboard import SummaryWriter
 
 import tensorvitals as vitals
-from tensorvitals.console import VitalsWarning
-from tensorvitals.errors import ReadError
-from tensorvitals.importers import checksums, tfrecords
+from tensorvitals.analysis.importers import checksums, tfrecords
+from tensorvitals.core.errors import ReadError
+from tensorvitals.core.utils.console import VitalsWarning
 
 
 def ours(path):

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import tensorvitals as vitals
+from tensorvitals.analysis.importers.mindspore import arrays
 from tensorvitals.cli import main
-from tensorvitals.importers.mindspore import arrays
 from tensorvitals.stats import reference
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples"

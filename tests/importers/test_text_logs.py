@@ -6,8 +6,8 @@ import math
 import pytest
 
 import tensorvitals as vitals
-from tensorvitals.console import VitalsWarning
-from tensorvitals.errors import ReadError
+from tensorvitals.core.errors import ReadError
+from tensorvitals.core.utils.console import VitalsWarning
 
 CLEAN = "step,loss,val_loss\n0,2.5,\n500,1.125,nan\n1000,0.5,-0.25\n"
 EXPECTED = [

@@ -40,8 +40,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tensorvitals as vitals
-from tensorvitals import console
-from tensorvitals.aside import is_aside
+from tensorvitals.core.replay_flag import is_aside
+from tensorvitals.core.utils import console
 from tensorvitals.debugging.tracing import limits
 from tensorvitals.debugging.tracing.sandbox import neutral_modes
 

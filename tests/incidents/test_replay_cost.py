@@ -19,9 +19,9 @@ from torch import nn
 
 import tensorvitals as vitals
 from tensorvitals.analysis.check import check
-from tensorvitals.aside import is_aside
+from tensorvitals.core.replay_flag import is_aside
+from tensorvitals.debugging.incidents import handler, tensor_files
 from tensorvitals.debugging.tracing import limits
-from tensorvitals.incidents import responder, tensor_files
 
 
 def start_script(code, *arguments):
@@ -145,7 +145,7 @@ def test_a_replay_that_would_not_fit_is_skipped_and_saved(either_sandbox, monkey
 
 KILLED_JOB = """
 import faulty
-from tensorvitals.aside import is_aside
+from tensorvitals.core.replay_flag import is_aside
 def middle(m, x):
     while is_aside():
         pass
@@ -178,7 +178,7 @@ def test_a_finding_that_the_replay_moves_is_stored_once():
 
 
 def test_weights_are_left_out_before_other_ranks_would_time_out(monkeypatch):
-    monkeypatch.setattr(responder, "shortest_timeout", lambda: 0.0)
+    monkeypatch.setattr(handler, "shortest_timeout", lambda: 0.0)
     [finding] = findings_of(network())
     assert not load_file(Path(finding.incident, "weights.safetensors"))
     with pytest.raises(vitals.ReplayError, match="other ranks"):

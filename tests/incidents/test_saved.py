@@ -114,7 +114,7 @@ def test_a_disk_that_refuses_costs_a_warning_and_leaves_no_part_behind(monkeypat
     def full(*args, **kwargs):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("tensorvitals.incidents.files.save_file", full)
+    monkeypatch.setattr("tensorvitals.debugging.incidents.io.save_file", full)
     optimizer = adam(model := network())
     with watch(model, optimizer) as run, pytest.warns(UserWarning, match="could not be saved"):
         train(model, optimizer)

@@ -19,9 +19,9 @@ from sklearn.metrics import precision_score, recall_score
 
 import tensorvitals as vitals
 from tensorvitals.analysis.report import build_report
-from tensorvitals.media.histograms import Tally
-from tensorvitals.store import disk
-from tensorvitals.store import media as media_files
+from tensorvitals.core.media.histograms import Tally
+from tensorvitals.core.utils import atomic_io
+from tensorvitals.store.format import media as media_files
 
 RANDOM = np.random.default_rng(0)
 
@@ -260,7 +260,7 @@ assert len([dict(m.data) for m in vitals.load().media()]) == 3 and "torch" not i
 def test_slow_compression_holds_up_no_other_record_and_is_waited_for(monkeypatch):
     released, pack = threading.Event(), media_files.pack
     monkeypatch.setattr(media_files, "pack", lambda item: released.wait() and pack(item))
-    monkeypatch.setattr("tensorvitals.store.writer.STALL_SECONDS", 0.5)
+    monkeypatch.setattr("tensorvitals.store.write.writer.STALL_SECONDS", 0.5)
     with vitals.start() as run:
         run.log(image=vitals.Image(np.ones((2, 2))), loss=np.nan)
         run.end_epoch()
@@ -273,12 +273,12 @@ def test_slow_compression_holds_up_no_other_record_and_is_waited_for(monkeypatch
 
 
 def test_a_file_that_cannot_be_written_keeps_out_no_other(monkeypatch, recwarn):
-    def replace(path, *parts, _replace=disk.replace, **options):
+    def replace(path, *parts, _replace=atomic_io.replace, **options):
         if path.suffix == ".safetensors":
             raise OSError(errno.EFBIG, "File too large")
         _replace(path, *parts, **options)
 
-    monkeypatch.setattr(disk, "replace", replace)
+    monkeypatch.setattr(atomic_io, "replace", replace)
     with vitals.start() as run:
         run.log(large=np.ones(9))
         run.log(small="text")

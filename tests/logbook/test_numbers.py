@@ -21,10 +21,10 @@ from training import Training, column, series
 
 import tensorvitals as vitals
 from tensorvitals.capture import watcher
-from tensorvitals.console import VitalsWarning
-from tensorvitals.logbook import book
-from tensorvitals.logbook.entries import Entry
-from tensorvitals.logbook.intervals import Term
+from tensorvitals.core.utils.console import VitalsWarning
+from tensorvitals.pipeline.user_log import logger
+from tensorvitals.pipeline.user_log.entries import Entry
+from tensorvitals.pipeline.user_log.intervals import Term
 
 
 def logged(run):
@@ -276,8 +276,8 @@ def test_a_call_from_a_signal_handler_in_the_middle_of_another_waits_its_turn():
         # Read late, as from a GPU, this value sets off the handler inside the logbook.
         entry = Entry(parts=[("mean", 1, Term(Interrupting(), 1))])
         with pytest.MonkeyPatch.context() as patch:
-            calls = iter([lambda *_: entry, book.sort_out])
-            patch.setattr(book, "sort_out", lambda *given: next(calls)(*given))
+            calls = iter([lambda *_: entry, logger.sort_out])
+            patch.setattr(logger, "sort_out", lambda *given: next(calls)(*given))
             run.log(mean=None)
     signal.signal(signal.SIGUSR1, earlier)
     assert logged(run) == [(0, "mean", 1), (1, "mean", 3)]

@@ -12,8 +12,8 @@ import pynvml
 import pytest
 
 import tensorvitals as vitals
-from tensorvitals.system.gpus import Gpus
-from tensorvitals.system.sampler import Probes
+from tensorvitals.pipeline.system_metrics.gpus import Gpus
+from tensorvitals.pipeline.system_metrics.sampler import Probes
 
 
 def wait_for(run, name):
@@ -24,7 +24,7 @@ def wait_for(run, name):
 
 
 def test_it_is_on_by_default_and_makes_no_steps(monkeypatch):
-    monkeypatch.setattr("tensorvitals.system.sampler.DEFAULT_SECONDS", 0.02)
+    monkeypatch.setattr("tensorvitals.pipeline.system_metrics.sampler.DEFAULT_SECONDS", 0.02)
     with vitals.start() as run:
         assert wait_for(run, "system/process/memory_bytes") > 0
         run.log(loss=1.0)

@@ -4,14 +4,14 @@ import torch
 from torch import nn
 
 import tensorvitals as vitals
-from tensorvitals import strict_json
 from tensorvitals.analysis.check import check
 from tensorvitals.analysis.performance.memory import advice, summarize_memory
-from tensorvitals.capture import timing
-from tensorvitals.cli.profile_screens.memory import render
-from tensorvitals.records import Fact, pack_timing
+from tensorvitals.capture import step_timer
+from tensorvitals.cli.render.profile.memory import render
+from tensorvitals.core.records import Fact, pack_timing
+from tensorvitals.core.utils import strict_json
 from tensorvitals.rules import MemoryGrowth
-from tensorvitals.rules.judge import Judge
+from tensorvitals.rules.engine.runner import Judge
 from tensorvitals.store import RunReader
 
 STEPS = np.arange(3000)
@@ -98,7 +98,9 @@ def test_kept_graphs_are_a_note_until_memory_shows_them():
 def train(folder, monkeypatch, keep):
     """The process's own memory depends on the tests before, so it is given: 1 MiB for each loss."""
     kept = []
-    monkeypatch.setattr(timing.Stopwatch, "_memory", lambda _: ((500 + len(kept)) << 20, np.nan))
+    monkeypatch.setattr(
+        step_timer.Stopwatch, "_memory", lambda _: ((500 + len(kept)) << 20, np.nan)
+    )
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
@@ -149,7 +151,7 @@ def test_harmless_lists_of_losses_are_no_finding(tmp_path, monkeypatch, keep):
 
 @pytest.mark.slow
 def test_graphs_that_no_backward_frees_are_found_from_real_readings(tmp_path, monkeypatch):
-    monkeypatch.setattr(timing, "_MEMORY_SECONDS", 0)
+    monkeypatch.setattr(step_timer, "_MEMORY_SECONDS", 0)
     model = nn.Sequential(nn.Linear(4, 1024), nn.Tanh(), nn.Linear(1024, 4))
     optimizer, kept = torch.optim.SGD(model.parameters(), 1e-3), []
     with vitals.watch(model, optimizer, dir=tmp_path) as run:

@@ -14,7 +14,7 @@ import tensorvitals as vitals
 from tensorvitals.analysis.check import check
 from tensorvitals.analysis.performance import steps
 from tensorvitals.analysis.performance.memory import advice, summarize_memory
-from tensorvitals.capture import allocation_errors, memory_limits
+from tensorvitals.capture.memory import limits, oom_errors
 from tensorvitals.store import RunReader
 
 HUNGRY = Path(__file__).with_name("hungry.py")
@@ -161,8 +161,8 @@ def test_other_errors_are_not_taken_for_it(training):
     ],
 )
 def test_each_allocators_error_is_read(error, asked):
-    assert allocation_errors.is_out_of_memory(error)
-    assert allocation_errors.bytes_asked(error) == asked
+    assert oom_errors.is_out_of_memory(error)
+    assert oom_errors.bytes_asked(error) == asked
 
 
 @pytest.mark.parametrize(
@@ -176,9 +176,9 @@ def test_the_limit_of_an_outer_cgroup_is_found(tmp_path, monkeypatch, membership
     (tmp_path / file).parent.mkdir(parents=True)
     (tmp_path / file).write_text("1000000\n")
     (tmp_path / "membership").write_text(membership)
-    monkeypatch.setattr(memory_limits, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(memory_limits, "_MEMBERSHIP", tmp_path / "membership")
-    assert memory_limits.limits(None)["cgroup"] == 1000000
+    monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "membership")
+    assert limits.limits(None)["cgroup"] == 1000000
 
 
 @on_linux

@@ -14,8 +14,8 @@ from mutation import VALUES, folder_of, mutants, only_our_complaints, texts_like
 import tensorvitals as vitals
 from tensorvitals.analysis.selection import parse_steps, text_test
 from tensorvitals.cli.tensors import parse_slice
-from tensorvitals.rules.watchpoints.choice import ChosenSteps
-from tensorvitals.rules.watchpoints.entries import from_entry, from_toml, to_entries
+from tensorvitals.rules.watchpoints.config import from_entry, from_toml, to_entries
+from tensorvitals.rules.watchpoints.selection import ChosenSteps
 from tensorvitals.samples.conditions import Condition
 from tensorvitals.writers.templates import Template, count_code
 

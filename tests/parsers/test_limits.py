@@ -18,9 +18,9 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
-from tensorvitals import limits
-from tensorvitals.records import Media, Metrics
-from tensorvitals.store import documents, layout, media, profiles
+from tensorvitals.core import read_limits
+from tensorvitals.core.records import Media, Metrics
+from tensorvitals.store.format import jsonl, layout, media, profiles
 
 CHILD = """
 import json, resource, warnings
@@ -31,8 +31,8 @@ resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 
 import tensorvitals as vitals
 from mutation import read_all
-from tensorvitals.importers.mindspore import profiler
-from tensorvitals.rules.watchpoints.entries import from_toml
+from tensorvitals.analysis.importers.mindspore import profiler
+from tensorvitals.rules.watchpoints.config import from_toml
 from tensorvitals.store import RunReader
 from tensorvitals.writers.templates import Template
 
@@ -132,9 +132,9 @@ def run_with_timeline(claimed):
     def write(path):
         packed = profiles.pack(1, range(1), None, {}, [])
         timeline = gzip.compress(bytes(2**20))[:-4] + struct.pack("<I", claimed)
-        document = documents.decode(packed.document) | {"timeline_crc32": zlib.crc32(timeline)}
+        document = jsonl.decode(packed.document) | {"timeline_crc32": zlib.crc32(timeline)}
         writer = start(path.parent, path.name, world_size=1)
-        writer.add_profile(packed._replace(timeline=timeline, document=documents.encode(document)))
+        writer.add_profile(packed._replace(timeline=timeline, document=jsonl.encode(document)))
         writer.close(last_step=0)
 
     return write
@@ -161,31 +161,31 @@ LONG_NAME = json.dumps({"a" * 100_000: dict.fromkeys(range(20_000), 1)})
 
 # The file at fault comes first, and then the words that must be said of it.
 REFUSED = {
-    "huge log": ({"a.csv": sparse(b"step,loss\n" + b"0,1\n" * 9999, 2**33)}, limits.TEXT),
+    "huge log": ({"a.csv": sparse(b"step,loss\n" + b"0,1\n" * 9999, 2**33)}, read_limits.TEXT),
     "long cell": ({"a.csv": "step,loss\n" + "0,1\n" * 99 + "1" * 10**6}, "131072"),
-    "deep document": ({"a.json": DEEP}, limits.NESTING),
-    "deep line": ({"a.jsonl": f'{ROW}{ROW}{{"a": {DEEP}}}\n'}, limits.NESTING),
+    "deep document": ({"a.json": DEEP}, read_limits.NESTING),
+    "deep line": ({"a.jsonl": f'{ROW}{ROW}{{"a": {DEEP}}}\n'}, read_limits.NESTING),
     "deep settings": (
         {"a.json": '{"log_history": [], "trial_params": ' + "[" * 700 + "]" * 700 + "}"},
-        limits.NESTING,
+        read_limits.NESTING,
     ),
-    "deep summary": ({"timeline_summary_0.json": DEEP}, limits.NESTING),
-    "long prefix": ({"a.json": f"[{LONG_NAME}]"}, limits.NAME),
-    "claimed record": ({EVENTS: NUMBER + checked(struct.pack("<Q", 2**60))}, limits.RECORD),
+    "deep summary": ({"timeline_summary_0.json": DEEP}, read_limits.NESTING),
+    "long prefix": ({"a.json": f"[{LONG_NAME}]"}, read_limits.NAME),
+    "claimed record": ({EVENTS: NUMBER + checked(struct.pack("<Q", 2**60))}, read_limits.RECORD),
     "long record": (
         {EVENTS: sparse(NUMBER + checked(struct.pack("<Q", 2**32)), 2**32 + len(NUMBER) + 16)},
-        limits.RECORD,
+        read_limits.RECORD,
     ),
-    "repeated value": ({EVENTS: holding(tensor=tensor(2**20, 2**20))}, limits.UNPACKED),
-    "many dimensions": ({EVENTS: holding(tensor=tensor(*[2**62] * 999))}, limits.DIMENSIONS),
-    "large image": ({EVENTS: pictures(png(12_000))}, limits.PICTURE),
-    "huge image": ({EVENTS: pictures(png(2**30))}, limits.PICTURE),
-    "many images": ({EVENTS: pictures(*[png(4000)] * 99)}, limits.UNPACKED),
-    "claimed header": ({ARRAY: b"\x93NUMPY\2\0\xff\xff\xff\xff"}, limits.ARRAY_HEADER),
+    "repeated value": ({EVENTS: holding(tensor=tensor(2**20, 2**20))}, read_limits.UNPACKED),
+    "many dimensions": ({EVENTS: holding(tensor=tensor(*[2**62] * 999))}, read_limits.DIMENSIONS),
+    "large image": ({EVENTS: pictures(png(12_000))}, read_limits.PICTURE),
+    "huge image": ({EVENTS: pictures(png(2**30))}, read_limits.PICTURE),
+    "many images": ({EVENTS: pictures(*[png(4000)] * 99)}, read_limits.UNPACKED),
+    "claimed header": ({ARRAY: b"\x93NUMPY\2\0\xff\xff\xff\xff"}, read_limits.ARRAY_HEADER),
     "deep header": ({ARRAY: npy("-" * 9000 + "1")}, "is damaged"),
     "claimed array": ({ARRAY: npy((2**20, 2**20))}, "takes 4,398,046,511,104"),
     "empty array": ({ARRAY: npy((0, 2**70))}, "is damaged"),
-    "deep array": ({ARRAY: npy((1,) * 99) + bytes(4)}, limits.DIMENSIONS),
+    "deep array": ({ARRAY: npy((1,) * 99) + bytes(4)}, read_limits.DIMENSIONS),
     "claimed raw array": (
         {f"{STEP}/a_output_0_shape_{2**40}_Float32_x.bin": b""},
         "it has 0 bytes",
@@ -193,17 +193,17 @@ REFUSED = {
     "empty raw array": ({f"{STEP}/a_output_0_shape_0_{2**70}_Float32_x.bin": b""}, "is damaged"),
     "deep statistics": (
         {f"{STEP}/statistic.csv": STATISTICS.format("9," * 999)},
-        limits.DIMENSIONS,
+        read_limits.DIMENSIONS,
     ),
-    "long name": ({f"{STEP}/mapping.csv": "a" * 10**6} | GOOD_ARRAY, limits.NAME),
-    "doubling tuples": ({GRAPH: f"%0(a) = Neg()\n{TUPLES}"} | GOOD_ARRAY, limits.EDGES),
-    "huge watchpoints": ({"a.toml": sparse(ENTRY.encode(), 2**33)}, limits.SETTINGS),
-    "deep watchpoints": ({"a.toml": f"{ENTRY}steps = {'[' * 9999}"}, limits.NESTING),
-    "dotted key": ({"a.toml": f"a{'.a' * 99_999} = 1"}, limits.NESTING),
-    "image of a run": ({"run": run_with_picture}, limits.PICTURE),
-    "claimed rows": ({"run": run_with_many_rows}, limits.UNPACKED),
-    "deep manifest": ({"store/_manifest.json": DEEP}, limits.NESTING),
-    "claimed timeline": ({"run": run_with_timeline(2**32 - 1)}, limits.UNPACKED),
+    "long name": ({f"{STEP}/mapping.csv": "a" * 10**6} | GOOD_ARRAY, read_limits.NAME),
+    "doubling tuples": ({GRAPH: f"%0(a) = Neg()\n{TUPLES}"} | GOOD_ARRAY, read_limits.EDGES),
+    "huge watchpoints": ({"a.toml": sparse(ENTRY.encode(), 2**33)}, read_limits.SETTINGS),
+    "deep watchpoints": ({"a.toml": f"{ENTRY}steps = {'[' * 9999}"}, read_limits.NESTING),
+    "dotted key": ({"a.toml": f"a{'.a' * 99_999} = 1"}, read_limits.NESTING),
+    "image of a run": ({"run": run_with_picture}, read_limits.PICTURE),
+    "claimed rows": ({"run": run_with_many_rows}, read_limits.UNPACKED),
+    "deep manifest": ({"store/_manifest.json": DEEP}, read_limits.NESTING),
+    "claimed timeline": ({"run": run_with_timeline(2**32 - 1)}, read_limits.UNPACKED),
     "understated timeline": ({"run": run_with_timeline(9)}, "the 9 bytes that it claims"),
 }
 COLUMNS = ",".join(f"m{number}" for number in range(40_000))
@@ -238,7 +238,7 @@ def told(tmp_path_factory):
 
 def test_each_is_refused_under_the_cap_with_its_file_and_its_limit(told):
     assert told["control"] == "MemoryError"
-    assert limits.FIELD_WIDTH.excess in told["wide"]
+    assert read_limits.FIELD_WIDTH.excess in told["wide"]
     for case, (files, words) in REFUSED.items():
         assert getattr(words, "excess", words) in told[case], case
         assert f"{case}/{next(iter(files))}" in told[case], case
@@ -249,5 +249,5 @@ def test_each_is_refused_under_the_cap_with_its_file_and_its_limit(told):
 def test_the_docs_state_every_limit():
     page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
     stated = set(re.findall(r"^\| ([\d,]+ \w+)", page, re.MULTILINE))
-    known = [one for one in vars(limits).values() if isinstance(one, limits.Limit)]
+    known = [one for one in vars(read_limits).values() if isinstance(one, read_limits.Limit)]
     assert {f"{limit.most:,} {limit.unit}" for limit in known} <= stated

@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as arrays
 from mutation import folder_of, mutants, on_disk, only_our_complaints, read_all, texts_like
 
 import tensorvitals as vitals
-from tensorvitals.importers.mindspore import ir, profiler
+from tensorvitals.analysis.importers.mindspore import ir, profiler
 
 STEP = "rank_0/Net/0/0"
 ARRAY = "Sqrt.Default_Sqrt-op0.0.0.17.output.0.DefaultFormat.npy"

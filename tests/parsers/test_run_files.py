@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 from mutation import folder_of, mutants, on_disk, only_our_complaints, spoil_json, texts_like
 
 import tensorvitals as vitals
-from tensorvitals import strict_json
-from tensorvitals.incidents import files, nests
-from tensorvitals.store import documents, layout, live, tables
+from tensorvitals.core.utils import strict_json
+from tensorvitals.debugging.incidents import io
+from tensorvitals.debugging.tracing import serialization
+from tensorvitals.store.format import arrow_log, jsonl, layout, schemas
 
 keys = st.text('ab$"\\\n é', max_size=4)
 atoms = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=9)
@@ -29,21 +30,21 @@ def refuse(constant):
 
 @given(values)
 def test_a_line_is_strict_json_and_comes_back(value):
-    line = documents.encode({"value": value})
+    line = jsonl.encode({"value": value})
     assert line.count(b"\n") == 1
     assert json.loads(line, parse_constant=refuse).keys() == {"value", "crc32"}
-    assert repr(documents.decode(line)) == repr({"value": value})
+    assert repr(jsonl.decode(line)) == repr({"value": value})
     json.loads(strict_json.dumps(value), parse_constant=refuse)
 
 
 DOCUMENT = {"kind": "epoch", "payload": {"step": 31, "loss": [0.5, float("inf")]}}
 
 
-@given(mutants(documents.encode(DOCUMENT)))
+@given(mutants(jsonl.encode(DOCUMENT)))
 def test_a_spoilt_line_is_never_taken_for_another(line):
     try:
-        found = documents.decode(line)
-    except documents.DamageError:
+        found = jsonl.decode(line)
+    except jsonl.DamageError:
         return
     assert found == DOCUMENT
 
@@ -54,8 +55,8 @@ def segment_of(appends):
     for rows in appends:
         step, name, value = zip(*rows, strict=True)
         columns = [step, pa.array(name).dictionary_encode(), value, value, [0] * len(rows)]
-        batch = pa.record_batch(columns, schema=tables.SCHEMAS["metrics"])
-        records.append(bytes(live.encode(batch, is_first=not records)))
+        batch = pa.record_batch(columns, schema=schemas.SCHEMAS["metrics"])
+        records.append(bytes(arrow_log.encode(batch, is_first=not records)))
     return b"".join(records), np.cumsum([len(record) for record in records])
 
 
@@ -71,10 +72,10 @@ def test_a_live_segment_is_an_arrow_stream_and_may_be_cut_anywhere(appends, shar
     data, ends = segment_of(appends)
     written = [row for rows in appends for row in rows]
     assert rows_in(pa.ipc.open_stream(data).read_all()) == written
-    assert rows_in(live.decode(data, "metrics").rows) == written
+    assert rows_in(arrow_log.decode(data, "metrics").rows) == written
     length = int(share * len(data))
     whole = [row for rows in appends[: (ends <= length).sum()] for row in rows]
-    cut = live.decode(data[:length], "metrics")
+    cut = arrow_log.decode(data[:length], "metrics")
     assert (rows_in(cut.rows), cut.is_damaged) == (whole, False)
 
 
@@ -83,7 +84,7 @@ APPENDS = [[(step, f"m{step}", step / 2)] for step in range(3)]
 
 @given(mutants(segment_of(APPENDS)[0]))
 def test_a_spoilt_live_segment_gives_only_its_first_rows(data):
-    found = rows_in(live.decode(data, "metrics").rows)
+    found = rows_in(arrow_log.decode(data, "metrics").rows)
     assert found == [row for [row] in APPENDS[: len(found)]]
 
 
@@ -129,7 +130,7 @@ def test_an_incident_with_a_wrong_value_is_loaded_or_refused(run, data):
     index = {key: index[key] for key in index if key not in ("series", "previous")}
     spoilt = data.draw(mutants(json.dumps(index | {"previous": []}).encode(), change=spoil_json))
     with folder_of(kept | {"incident.json": spoilt}) as folder, only_our_complaints():
-        files.load(folder)
+        io.load(folder)
 
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -148,6 +149,6 @@ nested = st.recursive(
 
 @given(nested)
 def test_the_inputs_of_a_call_come_back_from_strict_json(value):
-    text = json.dumps(nests.to_json(value, lambda tensor: "0"), allow_nan=False)
-    found = nests.from_json(json.loads(text), {"0": torch.ones(2)})
+    text = json.dumps(serialization.to_json(value, lambda tensor: "0"), allow_nan=False)
+    found = serialization.from_json(json.loads(text), {"0": torch.ones(2)})
     assert repr(found).replace("Batch(", "Pair(") == repr(value)

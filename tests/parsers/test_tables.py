@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from mutation import folder_of, mutants, on_disk, only_our_complaints, read_all, spoil_json
 
 import tensorvitals as vitals
-from tensorvitals import limits, strict_json
-from tensorvitals.importers import cells
+from tensorvitals.analysis.importers import cells
+from tensorvitals.core import read_limits
+from tensorvitals.core.utils import strict_json
 
 # The ending keeps a name from being that of a step, a time or a number.
 names = st.text('abcXYZ09/_.,;" é损', max_size=8).map(lambda text: f"m{text}q")
@@ -74,7 +75,7 @@ def test_only_brackets_outside_strings_count_as_nesting(text, depth, random):
     for _ in range(depth):
         value = random.choice([[text, value], {text: value}])
     if depth > 100:
-        with pytest.raises(limits.LimitError):
+        with pytest.raises(read_limits.LimitError):
             strict_json.loads(json.dumps(value))
     else:
         assert strict_json.loads(json.dumps(value)) == value

@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tensorvitals as vitals
-from tensorvitals import strict_json
 from tensorvitals.analysis.performance import costs, profiles
-from tensorvitals.cli.profile_screens.costs import render
+from tensorvitals.cli.render.profile.costs import render
+from tensorvitals.core.utils import strict_json
 from tensorvitals.profiling import cost, peaks
 from tensorvitals.store import RunReader
 from tensorvitals.torch_internals import fakes

@@ -12,12 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from training import Net, mlp
 
 import tensorvitals as vitals
-from tensorvitals import strict_json
 from tensorvitals.analysis.performance import profiles
 from tensorvitals.cli.profile_request import request_profile
-from tensorvitals.cli.profile_screens.deep import render
-from tensorvitals.console import VitalsWarning
-from tensorvitals.errors import ReadError, UsageError
+from tensorvitals.cli.render.profile.deep import render
+from tensorvitals.core.errors import ReadError, UsageError
+from tensorvitals.core.utils import strict_json
+from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.profiling import session
 from tensorvitals.store import RunReader
 

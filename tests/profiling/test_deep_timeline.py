@@ -10,7 +10,7 @@ from torch.autograd import DeviceType
 
 from tensorvitals.analysis.performance import profiles
 from tensorvitals.analysis.performance.timeline import merged_timeline
-from tensorvitals.profiling import events, times, viewing
+from tensorvitals.profiling import events, perfetto, times
 from tensorvitals.store import RunReader
 
 SCRIPT = """
@@ -123,4 +123,4 @@ def test_kernels_are_charged_to_the_module_that_launched_them_from_either_thread
     assert section["clock"] == "device"
     summary = {"total_seconds": 60, "streams": 1, "distinct_ops": 2, "executions": 3}
     assert section["summary"] == summary
-    assert "cuda:0 stream 7" in json.dumps(viewing.for_viewing(timeline))
+    assert "cuda:0 stream 7" in json.dumps(perfetto.for_viewing(timeline))

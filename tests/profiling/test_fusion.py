@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 import tensorvitals as vitals
-from tensorvitals import strict_json
 from tensorvitals.analysis.performance import fusion, groups
-from tensorvitals.cli.profile_screens.fusion import render
-from tensorvitals.profiling import ops, trials, verify
+from tensorvitals.cli.render.profile.fusion import render
+from tensorvitals.core.utils import strict_json
+from tensorvitals.profiling import fusion_benchmark, ops, verify
 
 PEAKS = {
     "device": "cpu",
@@ -136,7 +136,7 @@ def test_a_rebuilt_group_computes_what_the_model_does():
 
     x = torch.randn(8, 4)
     (group,) = summary_of(Calls(function), x).groups
-    assert torch.equal(trials.rebuild(group.recipe)(x)[-1], function(x))
+    assert torch.equal(fusion_benchmark.rebuild(group.recipe)(x)[-1], function(x))
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_a_rebuilt_group_computes_what_the_model_does():
 def test_a_recipe_may_name_only_arithmetic(name):
     step = {"op": name, "args": [], "kwargs": {}, "outputs": []}
     with pytest.raises(vitals.Error, match="is no elementwise"):
-        trials.rebuild({"inputs": [], "ops": [step], "outputs": []})
+        fusion_benchmark.rebuild({"inputs": [], "ops": [step], "outputs": []})
 
 
 @pytest.mark.parametrize(("compiled", "bases"), [(1e-3, ["measured"]), (4e-3, [])])

@@ -24,8 +24,8 @@ from torch.distributed.tensor.parallel import (
 )
 
 import tensorvitals as vitals
-from tensorvitals.aside import is_aside
-from tensorvitals.incidents import agreement
+from tensorvitals.core.replay_flag import is_aside
+from tensorvitals.debugging.incidents import rank_vote
 
 FAULT_STEP = 3
 
@@ -136,7 +136,7 @@ def acting(folder, stack, action, fault):
 
 def acting_alone(folder, how):
     """Only the first rank watches, or the last one stops watching."""
-    agreement.MEETING_SECONDS = 0.5 if how == "absent" else 5.0
+    rank_vote.MEETING_SECONDS = 0.5 if how == "absent" else 5.0
     training = Training("ddp")
     watches = how != "absent" or dist.get_rank() == 0
     run = watch(folder, training, on_fault="skip") if watches else None
@@ -144,7 +144,7 @@ def acting_alone(folder, how):
         training.step(step)
         if watches and (step == 5 or (step == 2 and is_last())):
             run.close()
-    agreement.MEETING_SECONDS = 5.0
+    rank_vote.MEETING_SECONDS = 5.0
     return {"steps": len(training.losses)}
 
 

@@ -5,7 +5,7 @@ import pytest
 from recorded import rows_of, start, tensor
 
 import tensorvitals as vitals
-from tensorvitals.records import ROW, Series
+from tensorvitals.core.records import ROW, Series
 from tensorvitals.rules import defaults
 
 

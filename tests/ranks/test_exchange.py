@@ -9,7 +9,7 @@ from torch import nn
 import tensorvitals as vitals
 from tensorvitals.analysis.performance import all_reduces, buckets
 from tensorvitals.analysis.performance.profiles import latest
-from tensorvitals.profiling import exchange
+from tensorvitals.profiling import allreduce
 from tensorvitals.store import RunReader
 
 
@@ -71,7 +71,7 @@ def group():
 
 
 def probed(model, batch, events=list):
-    probe = exchange.ExchangeProbe(model, [])
+    probe = allreduce.ExchangeProbe(model, [])
     probe.step_begins()
     probe.model_called(model, (), {})
     model(batch).sum().backward()
@@ -136,7 +136,7 @@ def test_on_cuda_events_time_the_gradients_and_kernels_the_all_reduces(group, mo
         for name, cat, ts, dur, link in [
             ("clock", "tensorvitals", 1000, 0, 1),
             ("nccl:all_reduce", "user_annotation", 1100, 5, 2),  # the user's own
-            (exchange._ACCUMULATION, "cpu_op", 1200, 50, 3),
+            (allreduce._ACCUMULATION, "cpu_op", 1200, 50, 3),
             ("nccl:all_reduce", "user_annotation", 1210, 5, 4),
             (kernel, "kernel", 1220, 10, 2),
             (kernel, "kernel", 3000, 250, 4),

@@ -8,7 +8,7 @@ from recorded import python
 
 import tensorvitals as vitals
 from tensorvitals.analysis.report import build_report
-from tensorvitals.job import place_in_job
+from tensorvitals.distributed.rendezvous import place_in_job
 
 _LAUNCHERS = ("RANK", "WORLD_SIZE", "MASTER_", "SLURM_", "OMPI_", "TORCHELASTIC_")
 

@@ -10,7 +10,7 @@ import tensorvitals as vitals
 from tensorvitals.analysis.check import check, rules_of
 from tensorvitals.cli import main
 from tensorvitals.rules import defaults
-from tensorvitals.rules.judge import describe_rules
+from tensorvitals.rules.engine.runner import describe_rules
 
 
 def log_a_spike(folder, **options):

@@ -8,12 +8,12 @@ import torch
 from faults import faulty, kit, look_alikes
 
 import tensorvitals as vitals
-from tensorvitals.errors import UsageError
-from tensorvitals.findings import Finding, ranked
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.findings import Finding, ranked
 from tensorvitals.rules import DeadUnits, Rule, defaults
-from tensorvitals.rules.causes import Causes
-from tensorvitals.rules.judge import describe_rules
-from tensorvitals.rules.lasting import Streaks
+from tensorvitals.rules.engine.layer_rule import Streaks
+from tensorvitals.rules.engine.root_cause import Causes
+from tensorvitals.rules.engine.runner import describe_rules
 
 CASES = {case.name: case for case in faulty.CASES + look_alikes.CASES}
 

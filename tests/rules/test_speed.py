@@ -3,10 +3,10 @@ import pytest
 from recorded import finding, quick_rows, start
 
 import tensorvitals as vitals
-from tensorvitals.findings import OF_SPEED, ranked
-from tensorvitals.records import Placement, pack_timing
+from tensorvitals.core.findings import OF_SPEED, ranked
+from tensorvitals.core.records import Placement, pack_timing
 from tensorvitals.rules import DataBound, Slowdown
-from tensorvitals.rules.judge import Judge
+from tensorvitals.rules.engine.runner import Judge
 
 DATA, FORWARD, BACKWARD, TAIL = range(4)
 PARAMETERS = {"parameters": [], "optimizers": 1, "strays": 0}

@@ -14,7 +14,7 @@ from torch import nn
 
 import tensorvitals as vitals
 from tensorvitals.cli import main
-from tensorvitals.records import SIGNALS, Series
+from tensorvitals.core.records import SIGNALS, Series
 from tensorvitals.rules import (
     TensorAllZero,
     TensorChangeAboveThreshold,
@@ -26,7 +26,7 @@ from tensorvitals.rules import (
     TensorUnchanged,
     from_toml,
 )
-from tensorvitals.rules.watchpoints import tally, values
+from tensorvitals.rules.watchpoints import aggregate, values
 
 STEPS = 14  # more than one block
 BUDGET, MANY = 100_000, 4000
@@ -136,8 +136,8 @@ def one_for_each_signal(condition, settings):
 
 @pytest.fixture
 def unbounded(monkeypatch):
-    monkeypatch.setattr(tally, "MAX_HITS", 1000)
-    monkeypatch.setattr(tally, "_MAX_OF_A_TENSOR", 1000)
+    monkeypatch.setattr(aggregate, "MAX_HITS", 1000)
+    monkeypatch.setattr(aggregate, "_MAX_OF_A_TENSOR", 1000)
 
 
 @each_case
@@ -190,15 +190,15 @@ def test_watchpoints_of_one_class_keep_their_own_findings(tmp_path):
 def test_findings_are_bounded_and_say_how_many_more_there_are(runs, arrays):
     found = vitals.check(runs[1].path, [TensorTooLarge(max_gt=-1e9)])
     text = "\n".join(finding.message for finding in found)
-    assert text.count("Watchpoint hit") == tally.MAX_HITS >= len(found)
-    assert f"Not listed: {len(arrays) // STEPS - tally.MAX_HITS} more hits" in text
+    assert text.count("Watchpoint hit") == aggregate.MAX_HITS >= len(found)
+    assert f"Not listed: {len(arrays) // STEPS - aggregate.MAX_HITS} more hits" in text
 
 
 def test_the_hits_that_are_listed_are_the_first_to_be_computed(tmp_path, monkeypatch):
     def spoil(step, model, batch):
         model[2].bias.data[0] = np.inf
 
-    monkeypatch.setattr(tally, "MAX_HITS", 1)
+    monkeypatch.setattr(aggregate, "MAX_HITS", 1)
     rule = TensorOverflow(signals=["output", "weight"])
     (hit,) = train(tmp_path, [rule], steps=1, before_step=spoil).findings
     assert (hit.where, hit.signal) == ("2.bias", "weight")

@@ -15,7 +15,7 @@ import PIL.Image
 import pytest
 
 import tensorvitals as vitals
-from tensorvitals.console import VitalsWarning
+from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.samples import Writer, load
 from tensorvitals.samples.batch import Batch
 from tensorvitals.samples.reading import load_together

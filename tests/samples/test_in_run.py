@@ -25,7 +25,8 @@ from torch import nn
 
 import tensorvitals as vitals
 from tensorvitals.samples import Worst, shards
-from tensorvitals.store import RunReader, backlog, samples, writer
+from tensorvitals.store import RunReader, sample_stores
+from tensorvitals.store.write import queues, writer
 
 
 @pytest.fixture(autouse=True)
@@ -295,7 +296,7 @@ class Disk:
 @pytest.fixture
 def disk(monkeypatch):
     monkeypatch.setattr(shards, "write_durably", disk := Disk(shards.write_durably))
-    monkeypatch.setattr(samples, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(sample_stores, "RETRY_SECONDS", 0.01)
     yield disk
     disk.answers.set()
     for thread in disk.threads:
@@ -320,7 +321,7 @@ def test_a_full_disk_costs_one_warning_and_at_worst_a_gap(disk, capsys, keep, re
 
 
 def test_a_stalled_disk_holds_up_neither_training_nor_closing(disk, monkeypatch, capsys):
-    monkeypatch.setattr(backlog, "MEDIA_LIMIT", 1)
+    monkeypatch.setattr(queues, "MEDIA_LIMIT", 1)
     monkeypatch.setattr(writer, "STALL_SECONDS", 1.0)
     monkeypatch.setattr(writer, "ROOM_SECONDS", 0.01)
     disk.answers.clear()
@@ -334,7 +335,7 @@ def test_a_stalled_disk_holds_up_neither_training_nor_closing(disk, monkeypatch,
 
 
 def test_a_healthy_disk_loses_nothing_when_the_backlog_is_full(monkeypatch):
-    monkeypatch.setattr(backlog, "MEDIA_LIMIT", 1)
+    monkeypatch.setattr(queues, "MEDIA_LIMIT", 1)
     with vitals.start() as run:
         for number in range(10):
             run.log_samples("val", id=[number])

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from tensorvitals.records import ROW
+from tensorvitals.core.records import ROW
 from tensorvitals.stats import native
-from tensorvitals.stats.ledger import new_ledger
+from tensorvitals.stats.accumulator import new_ledger
 from tensorvitals.stats.measure import measure_all
 
 

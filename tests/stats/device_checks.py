@@ -8,8 +8,8 @@ import pytest
 import torch
 from exact import assert_stats_match, exact_stats
 
-from tensorvitals.records import ROW
-from tensorvitals.stats.ledger import new_ledger
+from tensorvitals.core.records import ROW
+from tensorvitals.stats.accumulator import new_ledger
 from tensorvitals.stats.measure import histogram, measure_all
 from tensorvitals.stats.units import unit_sums
 from tensorvitals.stats.updates import UpdateMeter

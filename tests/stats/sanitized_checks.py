@@ -13,7 +13,7 @@ import tempfile
 import numpy as np
 import torch
 
-from tensorvitals.records import ROW
+from tensorvitals.core.records import ROW
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32]
 DTYPES += [torch.int16, torch.int8, torch.uint8, torch.bool]
@@ -51,7 +51,7 @@ def noise(count, dtype, special=None):
 
 
 def read_in_every_way(tensor):
-    from tensorvitals.stats.ledger import new_ledger
+    from tensorvitals.stats.accumulator import new_ledger
     from tensorvitals.stats.measure import histogram, measure_all
     from tensorvitals.stats.updates import UpdateMeter
 

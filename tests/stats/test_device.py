@@ -33,7 +33,7 @@ class TestInterpretedTriton(Checks):
     def triton_on_the_cpu(self, monkeypatch):
         monkeypatch.setattr(engine, "TRITON_DEVICE", "cpu")
         monkeypatch.setattr(engine, "say", pytest.fail)
-        monkeypatch.setattr("tensorvitals.stats.device.scanner._SUMS_ROWS", 3)
+        monkeypatch.setattr("tensorvitals.stats.device.launcher._SUMS_ROWS", 3)
 
     def test_float_tensors_never_reach_torch_ops(self, reader, monkeypatch):
         monkeypatch.delattr(ops, "measure")
@@ -68,13 +68,13 @@ def ptx_for_sm90(name, **constants):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from tensorvitals.stats.device import kernels, scanner
+    from tensorvitals.stats.device import kernels, launcher
 
     kernel = getattr(kernels, name)
     signature = {p.name: "constexpr" if p.is_constexpr else p.annotation for p in kernel.params}
     constants |= {p.name: p.default for p in kernel.params if p.has_default}
     source = triton.compiler.ASTSource(kernel, signature, constants)
-    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), scanner.OPTIONS)
+    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), launcher.OPTIONS)
     assert compiled.asm["cubin"]
     return compiled.asm["ptx"]
 
@@ -89,9 +89,9 @@ def test_every_kernel_compiles_for_sm90_and_aligned_scans_load_16_bytes(dtype):
 
 
 def test_triton_that_cannot_launch_costs_one_message(reader, monkeypatch, capsys):
-    scanner = pytest.importorskip("tensorvitals.stats.device.scanner")
+    launcher = pytest.importorskip("tensorvitals.stats.device.launcher")
     monkeypatch.setattr(engine, "TRITON_DEVICE", "cpu")
-    monkeypatch.setattr(scanner.Scanner, "_launch", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(launcher.Scanner, "_launch", lambda *arguments: 1 / 0)
     for _ in range(2):
         Checks().check(reader, noise(99))
     assert capsys.readouterr().err.count("Triton kernel is not available") == 1

@@ -9,7 +9,7 @@ from exact import assert_stats_match, exact_stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorvitals.records import ROW, bin_edges
+from tensorvitals.core.records import ROW, bin_edges
 from tensorvitals.stats import native, reference
 from tensorvitals.stats.moments import Batch
 

@@ -20,7 +20,7 @@ from training import Training, nan_forward, with_culprit, zero_at
 
 import tensorvitals as vitals
 from tensorvitals.analysis.report import build_report
-from tensorvitals.store import writer
+from tensorvitals.store.write import writer
 
 BEFORE, DURING, AFTER = 4, 8, 3
 NAN_STEP = BEFORE + DURING - 1

@@ -11,8 +11,8 @@ from recorded import (
 )
 
 from tensorvitals import load
-from tensorvitals.console import VitalsWarning
-from tensorvitals.records import Metrics, Series
+from tensorvitals.core.records import Metrics, Series
+from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.store import History, RunReader
 
 BUDGET = 200_000

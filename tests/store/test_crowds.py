@@ -11,8 +11,8 @@ from recorded import python, record, start
 from tensorvitals import Error, load
 from tensorvitals.analysis.listing import list_runs
 from tensorvitals.analysis.report import build_report
-from tensorvitals.console import VitalsWarning
-from tensorvitals.store import opening
+from tensorvitals.core.utils.console import VitalsWarning
+from tensorvitals.store.write import open_run
 
 STEPS = 60
 WRITER = f"""
@@ -84,14 +84,14 @@ def test_of_two_that_resume_in_the_same_instant_neither_loses_or_hides_a_step(
     tmp_path, monkeypatch, capsys, rival_comes_before
 ):
     start(tmp_path).close(last_step=None)
-    original, rivals = getattr(opening, rival_comes_before), []
+    original, rivals = getattr(open_run, rival_comes_before), []
 
     def let_the_rival_in(*arguments):
         monkeypatch.undo()
         rivals.append(start(tmp_path, resume=True))
         return original(*arguments)
 
-    monkeypatch.setattr(opening, rival_comes_before, let_the_rival_in)
+    monkeypatch.setattr(open_run, rival_comes_before, let_the_rival_in)
     if rival_comes_before == "_going_on":
         with pytest.raises(Error, match="still recording"):
             start(tmp_path, resume=True)

@@ -18,12 +18,13 @@ from fixtures.make_every_kind import DUMP, FAULT, KEPT
 from training import Training
 
 import tensorvitals as vitals
-from tensorvitals import strict_json
 from tensorvitals.analysis.report import build_report
 from tensorvitals.cli import main
+from tensorvitals.core.utils import strict_json
 from tensorvitals.dashboard import api
 from tensorvitals.dashboard.server import Server
-from tensorvitals.store import RunReader, documents
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import jsonl
 
 FILES = [
     path.relative_to(KEPT).as_posix()
@@ -313,7 +314,7 @@ def newer(tmp_path):
     run = Path(shutil.copytree(KEPT, tmp_path / "runs" / "newer"))
     (run / "manifest.json").write_text('{"format":"tensorvitals","format_version":2}')
     for path in run.rglob("attempt.json"):
-        path.write_bytes(documents.encode({"process": {}}))
+        path.write_bytes(jsonl.encode({"process": {}}))
     return run
 
 

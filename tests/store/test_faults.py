@@ -11,9 +11,10 @@ from recorded import add_details, finding, output_of, python, quick_rows, record
 
 from tensorvitals import load
 from tensorvitals.analysis.report import build_report
-from tensorvitals.console import VitalsWarning
-from tensorvitals.store import backlog, disk
-from tensorvitals.store import writer as writer_module
+from tensorvitals.core.utils import atomic_io
+from tensorvitals.core.utils.console import VitalsWarning
+from tensorvitals.store.write import queues
+from tensorvitals.store.write import writer as writer_module
 
 
 class Disk:
@@ -23,7 +24,7 @@ class Disk:
         self.is_full = False
         self.answers = threading.Event()
         self.answers.set()
-        self._write_all = disk._write_all
+        self._write_all = atomic_io._write_all
 
     def write_all(self, descriptor, data):
         self.answers.wait()
@@ -36,7 +37,7 @@ class Disk:
 @pytest.fixture
 def faulty(monkeypatch):
     faulty = Disk()
-    monkeypatch.setattr(disk, "_write_all", faulty.write_all)
+    monkeypatch.setattr(atomic_io, "_write_all", faulty.write_all)
     yield faulty
     faulty.answers.set()
 
@@ -103,7 +104,7 @@ def test_stalled_disk_drops_statistics_then_metrics_and_never_findings(
     monkeypatch.setattr(writer_module, "ROOM_SECONDS", 0.05)
     monkeypatch.setattr(writer_module, "STALL_SECONDS", 0.05)
     for limit, size in (("WAKE_BYTES", 1000), ("LAYER_LIMIT", 20_000), ("METRIC_LIMIT", 50_000)):
-        monkeypatch.setattr(backlog, limit, size)
+        monkeypatch.setattr(queues, limit, size)
     writer = start(tmp_path)
     faulty.answers.clear()
     record(writer, range(400))
@@ -125,7 +126,7 @@ def test_stalled_disk_drops_statistics_then_metrics_and_never_findings(
 
 
 def test_a_thread_that_gets_on_once_the_loop_waits_has_not_stalled(tmp_path, faulty, monkeypatch):
-    monkeypatch.setattr(backlog, "METRIC_LIMIT", 50_000)
+    monkeypatch.setattr(queues, "METRIC_LIMIT", 50_000)
     writer, sleep = start(tmp_path), time.sleep
     faulty.answers.clear()
     monkeypatch.setattr(writer._scribe, "seconds_without_progress", lambda: 5.0)
@@ -137,8 +138,8 @@ def test_a_thread_that_gets_on_once_the_loop_waits_has_not_stalled(tmp_path, fau
 
 def test_burst_larger_than_the_backlog_loses_nothing_on_a_healthy_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(writer_module, "ROOM_SECONDS", 30)
-    monkeypatch.setattr(backlog, "WAKE_BYTES", 10_000)
-    monkeypatch.setattr(backlog, "LAYER_LIMIT", 40_000)
+    monkeypatch.setattr(queues, "WAKE_BYTES", 10_000)
+    monkeypatch.setattr(queues, "LAYER_LIMIT", 40_000)
     writer = start(tmp_path)
     for step in range(1000):
         writer.add_rows(quick_rows(step))

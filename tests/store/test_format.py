@@ -11,9 +11,10 @@ import pytest
 from recorded import SERIES, add_details, finding, record, start, step_rows
 
 from tensorvitals import load
-from tensorvitals.console import VitalsWarning
-from tensorvitals.records import ROW, Metrics
-from tensorvitals.store import History, RunReader, documents
+from tensorvitals.core.records import ROW, Metrics
+from tensorvitals.core.utils.console import VitalsWarning
+from tensorvitals.store import History, RunReader
+from tensorvitals.store.format import jsonl
 
 
 def test_duckdb_reads_sealed_files_as_they_are(tmp_path):
@@ -97,7 +98,7 @@ def test_finding_is_replaced_and_its_incident_moves_with_the_run(tmp_path):
 def test_unknown_fields_of_a_finding_are_ignored(tmp_path):
     start(tmp_path).close(last_step=None)
     (attempt,) = tmp_path.glob("run/rank-0/*")
-    (attempt / "findings.jsonl").write_bytes(documents.encode({**vars(finding()), "new": 1}))
+    (attempt / "findings.jsonl").write_bytes(jsonl.encode({**vars(finding()), "new": 1}))
     assert load(tmp_path).findings == [finding()]
 
 

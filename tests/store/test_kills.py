@@ -11,14 +11,15 @@ import pytest
 from recorded import python
 
 from tensorvitals import load
-from tensorvitals.store import RunReader, layout
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import layout
 
 # It prints each step with its age on a clock that a loaded machine cannot make run ahead of it:
 # the lesser of wall time and its own CPU time. While the disk syncs, it waits too.
 LIFE = """
 import hashlib, itertools, os, re, threading, time
 from recorded import quick_rows, start
-from tensorvitals.records import Metrics
+from tensorvitals.core.records import Metrics
 folder, aim, delay, skipped = sys.argv[1], sys.argv[2], float(sys.argv[3]), int(sys.argv[4])
 began = time.monotonic(), time.process_time()
 def now():

@@ -9,9 +9,9 @@ import pytest
 from recorded import rows_of, start
 
 import tensorvitals as vitals
-from tensorvitals.records import Metrics, Series
-from tensorvitals.store import live
-from tensorvitals.store.encoding import Encoder
+from tensorvitals.core.records import Metrics, Series
+from tensorvitals.store.format import arrow_log
+from tensorvitals.store.write.encoding import Encoder
 
 MARK = "tensorvitals-record:"
 NAMES = [
@@ -26,7 +26,7 @@ NAMES = [
 
 def record(step, names, values, is_first=False):
     batch = Encoder(0, []).metrics([Metrics(step, 0.0, tuple(names), tuple(values))])
-    return bytes(live.encode(batch, is_first=is_first))
+    return bytes(arrow_log.encode(batch, is_first=is_first))
 
 
 def as_values(data):
@@ -65,14 +65,14 @@ def test_name_with_a_valid_checksum_does_not_end_its_record():
     blank = record(0, [MARK + "0" * 16], [1.0], is_first=True)
     length = blank.index(MARK.encode()) + 36
     name = f"{MARK}{length:08x}{zlib.crc32(blank[:length]):08x}"
-    contents = live.decode(record(0, [name], [1.0], is_first=True), "metrics")
+    contents = arrow_log.decode(record(0, [name], [1.0], is_first=True), "metrics")
     assert (contents.rows["name"].to_pylist(), contents.is_damaged) == ([name], False)
 
 
 def test_rows_are_those_that_arrow_itself_reads():
     data = b"".join(confusing_records())
     expected = pa.ipc.open_stream(data).read_all()
-    rows = live.decode(data, "metrics").rows
+    rows = arrow_log.decode(data, "metrics").rows
     assert rows["name"].to_pylist() == expected["name"].to_pylist()
     assert rows["value"].to_numpy().tobytes() == expected["value"].to_numpy().tobytes()
 
@@ -82,10 +82,10 @@ def test_a_cut_at_any_byte_is_a_torn_record_and_no_damage():
     data = b"".join(records)
     ends = list(accumulate(map(len, records)))
     for size in range(len(data) + 1):
-        contents = live.decode(data[:size], "metrics")
+        contents = arrow_log.decode(data[:size], "metrics")
         whole = [step for step, end in enumerate(ends) if end <= size]
         assert (steps_in(contents), contents.is_damaged) == (whole, False), size
-    assert not live.decode(data + bytes(512), "metrics").is_damaged
+    assert not arrow_log.decode(data + bytes(512), "metrics").is_damaged
 
 
 @pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.slow)])
@@ -96,6 +96,6 @@ def test_any_flipped_bit_is_damage_and_costs_only_the_records_from_there(stride)
     for bit in range(0, 8 * len(data), stride):
         changed = bytearray(data)
         changed[bit // 8] ^= 1 << bit % 8
-        contents = live.decode(bytes(changed), "metrics")
+        contents = arrow_log.decode(bytes(changed), "metrics")
         before = [step for step, end in enumerate(ends) if end <= bit // 8]
         assert (steps_in(contents), contents.is_damaged) == (before, True), bit

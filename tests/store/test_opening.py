@@ -11,9 +11,9 @@ import pytest
 from recorded import finding, output_of, record, start, step_rows
 
 from tensorvitals import load
-from tensorvitals.core.redact import redact_command
-from tensorvitals.errors import UsageError
-from tensorvitals.records import Metrics
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.records import Metrics
+from tensorvitals.core.secrets.redact import redact_command
 from tensorvitals.store import RunReader
 
 
@@ -186,7 +186,7 @@ class Spy:
         self.asked.add(name)
 sys.meta_path.insert(0, Spy())
 from recorded import add_details, quick_rows, start
-from tensorvitals.records import Metrics
+from tensorvitals.core.records import Metrics
 writer = start(sys.argv[1], disk_budget=200_000)
 for step in range(1500):
     writer.add_rows(quick_rows(step))

@@ -9,7 +9,7 @@ from recorded import python, record, start
 
 import tensorvitals as vitals
 from tensorvitals.analysis.report import build_report
-from tensorvitals.store import liveness
+from tensorvitals.store.write import liveness
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGSTOP"), reason="needs POSIX signals")
 

@@ -11,8 +11,8 @@ from recorded import start
 from torch import nn
 
 import tensorvitals as vitals
-from tensorvitals.store import documents
-from tensorvitals.store.job_settings import same_arguments, same_config
+from tensorvitals.store.format import jsonl
+from tensorvitals.store.write.job_settings import same_arguments, same_config
 
 
 @pytest.fixture(autouse=True)
@@ -121,9 +121,9 @@ def test_run_that_is_still_open_is_left_alone():
 def test_run_of_the_first_release_is_known_by_its_command_and_modules():
     first = train()
     for path in first.rglob("attempt.json"):
-        status = documents.decode(path.read_bytes())
+        status = jsonl.decode(path.read_bytes())
         del status["script"], status["model"], status["array_task"]
-        path.write_bytes(documents.encode(status))
+        path.write_bytes(jsonl.encode(status))
     for other in ({"command": "other.py"}, {"model": lambda: net(4), "in_two_calls": True}):
         path = train(**other)
         assert path != first

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import tensorvitals as vitals
-from tensorvitals.console import VitalsWarning
+from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.writers import Command
 
 NOTE = [sys.executable, "-S", "note.py"]

@@ -10,10 +10,10 @@ import pytest
 from training import Training, nan_forward, with_culprit, zero_at
 
 import tensorvitals as vitals
-from tensorvitals.console import VitalsWarning
-from tensorvitals.findings import Finding
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.store import open_run
-from tensorvitals.writers import Writer, outlets
+from tensorvitals.writers import Writer, dispatch
 
 
 @pytest.fixture(autouse=True)
@@ -167,8 +167,8 @@ class Stuck(Keeper):
 
 
 def test_a_stuck_writer_holds_up_nobody_and_its_queue_is_bounded(monkeypatch, recwarn):
-    monkeypatch.setattr(outlets, "QUEUE_BYTES", 20_000)
-    monkeypatch.setattr(outlets, "FLUSH_SECONDS", 0.1)
+    monkeypatch.setattr(dispatch, "QUEUE_BYTES", 20_000)
+    monkeypatch.setattr(dispatch, "FLUSH_SECONDS", 0.1)
     stuck, sound = Stuck(), Keeper()
     with vitals.start(writers=[stuck, sound]) as run:
         for step in range(200):
@@ -182,7 +182,7 @@ def test_a_stuck_writer_holds_up_nobody_and_its_queue_is_bounded(monkeypatch, re
 
 
 def test_closing_gives_up_on_a_writer_that_never_answers(monkeypatch):
-    monkeypatch.setattr(outlets, "CLOSE_SECONDS", 0.05)
+    monkeypatch.setattr(dispatch, "CLOSE_SECONDS", 0.05)
     stuck = Stuck()
     with (
         pytest.warns(VitalsWarning, match="misses its last 1 records"),

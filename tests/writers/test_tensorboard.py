@@ -18,9 +18,9 @@ from recorded import finding, output_of
 from werkzeug.test import Client
 
 import tensorvitals as vitals
-from tensorvitals.console import VitalsWarning
+from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.writers import RunInfo, TensorBoard
-from tensorvitals.writers.tensorboard import framing
+from tensorvitals.writers.tensorboard import tfrecord
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", DeprecationWarning)  # of the html5lib that it bundles
@@ -87,12 +87,12 @@ def opened(folder, *arguments, rank=0, world_size=1, **options):
 @given(st.binary(max_size=40), st.sampled_from([0, 470, 505, 1500]))
 def test_the_checksum_is_tensorboards(tail, length):
     data = np.random.default_rng(length).bytes(length) + tail
-    assert framing.crc32c(data) == crc32c(data)
+    assert tfrecord.crc32c(data) == crc32c(data)
 
 
 def test_the_checksum_of_a_long_record_is_tensorboards():
     data = np.random.default_rng(0).bytes(140_000)
-    assert framing.crc32c(data) == crc32c(data)
+    assert tfrecord.crc32c(data) == crc32c(data)
 
 
 def test_scalars_keep_their_steps_and_what_is_not_finite():

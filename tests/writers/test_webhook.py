@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import tensorvitals as vitals
-from tensorvitals.console import VitalsWarning
-from tensorvitals.findings import Finding
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.writers import RunInfo, Webhook, webhook
 
 SECRET = "T0-B0-hush"

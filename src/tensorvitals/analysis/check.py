@@ -6,20 +6,21 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tensorvitals.analysis.judging import judge_rank, key_of
-from tensorvitals.analysis.opening import open_reader
-from tensorvitals.analysis.verdicts import compare_ranks, rules_of
-from tensorvitals.console import warn
-from tensorvitals.errors import UsageError
-from tensorvitals.findings import Finding, ranked
-from tensorvitals.peers.folding import behind_stragglers, fold
+from tensorvitals.analysis.findings import compare_ranks, rules_of
+from tensorvitals.analysis.open_path import open_reader
+from tensorvitals.analysis.rerun_rules import judge_rank, key_of
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.findings import Finding, ranked
+from tensorvitals.core.utils.console import warn
+from tensorvitals.distributed.dedupe_findings import behind_stragglers, fold
 from tensorvitals.rules import Rule
-from tensorvitals.rules.judge import check_rules
+from tensorvitals.rules.engine.runner import check_rules
 from tensorvitals.rules.watchpoints.base import Watchpoint
-from tensorvitals.rules.watchpoints.entries import from_entry
+from tensorvitals.rules.watchpoints.config import from_entry
 from tensorvitals.rules.watchpoints.values import source_of
-from tensorvitals.store import RunReader, tables
-from tensorvitals.store.steps import Steps
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import schemas
+from tensorvitals.store.read.step_set import Steps
 
 # What only the live run could learn, by running a step again.
 _FROM_REPLAY = ("op", "source", "samples", "incident")
@@ -71,8 +72,8 @@ def _lost_to_merging(reader: RunReader, rank: int, rules: list[Watchpoint]) -> I
     buckets: set[tuple[int, int]] = set()
     for stretch in reader.stretches(rank):
         steps = Steps.between(stretch[0], stretch[-1])
-        rows = reader.rows("stats", steps, [rank], lambda r: np.less(*tables.step_bounds(r)))
-        buckets.update(zip(*(bound.tolist() for bound in tables.step_bounds(rows)), strict=True))
+        rows = reader.rows("stats", steps, [rank], lambda r: np.less(*schemas.step_bounds(r)))
+        buckets.update(zip(*(bound.tolist() for bound in schemas.step_bounds(rows)), strict=True))
     for rule in rules:
         if lost := sorted(bucket for bucket in buckets if rule.takes_any(*bucket)):
             first, last = lost[0][0], lost[-1][1]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorvitals.store.tables import Column
+from tensorvitals.store.format.schemas import Column
 
 
 def extremes(x: Column, y: Column, buckets: int) -> Column:

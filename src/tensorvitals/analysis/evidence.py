@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorvitals.analysis.selection import Labels, where_label
-from tensorvitals.findings import Finding
-from tensorvitals.store import RunReader, tables
-from tensorvitals.store.steps import Steps
-from tensorvitals.store.tables import Column
+from tensorvitals.core.findings import Finding
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import schemas
+from tensorvitals.store.format.schemas import Column
+from tensorvitals.store.read.step_set import Steps
 
 _STEPS_BEFORE, _STEPS_AFTER = 60, 20
 _OF_PHASE = {"input": "input", "backward": "output_grad", "optimizer": "update"}
@@ -61,7 +62,7 @@ def evidence_for(reader: RunReader, finding: Finding) -> Evidence | None:
     )
     if not rows.num_rows:
         return None
-    column = {name: tables.to_numpy(rows[name]) for name in rows.schema.names}
+    column = {name: schemas.to_numpy(rows[name]) for name in rows.schema.names}
     signal, statistic = _OF_KIND.get(finding.kind) or (_OF_PHASE.get(finding.phase or ""), "rms")
     is_bad = (column["nans"] + column["infs"] > 0) & (column["last_step"] >= finding.step)
     preferences = [
@@ -70,9 +71,9 @@ def evidence_for(reader: RunReader, finding: Finding) -> Evidence | None:
         is_bad & (column["step"] <= finding.step) & (finding.kind == "nonfinite"),
     ]
     best = np.lexsort([~wish for wish in preferences])[:1]
-    (series,) = tables.series_at(rows, best)
+    (series,) = schemas.series_at(rows, best)
     values = column[statistic] / (np.maximum(column["count"], 1) if statistic == "zeros" else 1)
     values = np.where(column["nans"] > 0, np.nan, np.where(column["infs"] > 0, np.inf, values))
-    keys = tables.series_keys(rows)
+    keys = schemas.series_keys(rows)
     chosen = keys == keys[best]
     return Evidence(series.name, series.signal, statistic, column["step"][chosen], values[chosen])

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
-from tensorvitals.analysis.buckets import HAS_INF, HAS_NAN, SIZES
 from tensorvitals.analysis.diff.result import label
+from tensorvitals.analysis.findings import findings_of
 from tensorvitals.analysis.layer_map import LayerMap, layer_history, layer_map
 from tensorvitals.analysis.losses import summarize_losses
 from tensorvitals.analysis.series import Metrics, View
-from tensorvitals.analysis.verdicts import findings_of
-from tensorvitals.errors import UsageError
+from tensorvitals.analysis.step_bins import HAS_INF, HAS_NAN, SIZES
+from tensorvitals.core.errors import UsageError
 from tensorvitals.store import RunReader
-from tensorvitals.store.steps import Steps
+from tensorvitals.store.read.step_set import Steps
 
 _BUCKETS = 1000
 _MOST_MARKS = 20

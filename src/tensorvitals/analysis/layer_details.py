@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.analysis.selection import where_label
-from tensorvitals.records import Series, bin_edges
-from tensorvitals.store import RunReader, sealed, tables
-from tensorvitals.store.layout import Segment
-from tensorvitals.store.steps import ALL_STEPS, Steps
-from tensorvitals.store.tables import Column
+from tensorvitals.core.records import Series, bin_edges
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import parquet_segment, schemas
+from tensorvitals.store.format.layout import Segment
+from tensorvitals.store.format.schemas import Column
+from tensorvitals.store.read.step_set import ALL_STEPS, Steps
 
 _LEAST_STEPS, _MOST_STEPS = 8, 64
 _WHICH = ("step", *Series._fields)
@@ -42,11 +43,11 @@ class Units:
 
 def histograms(reader: RunReader, series: Series, rank: int, steps: Steps) -> Histograms | None:
     rows = _rows(reader, "histograms", series, rank, steps)
-    bins, counts = (tables.to_numpy(rows[name].flatten()) for name in ("bins", "counts"))
+    bins, counts = (schemas.to_numpy(rows[name].flatten()) for name in ("bins", "counts"))
     if not len(bins):
         return None
     lower, upper = (np.clip(edge, -_LARGEST, _LARGEST) for edge in bin_edges(bins))
-    column = tables.to_numpy(rows["bins"].value_parent_indices())
+    column = schemas.to_numpy(rows["bins"].value_parent_indices())
     shares = counts / np.bincount(column, counts)[column]
     order = np.argsort(lower)
     below = np.cumsum(shares[order]) / shares.sum()
@@ -56,7 +57,7 @@ def histograms(reader: RunReader, series: Series, rank: int, steps: Steps) -> Hi
     # The stored bins widen with size. Each is spread evenly over the rows that it overlaps.
     passed = np.clip((edges[:, None] - lower) / (upper - lower), 0, 1)
     grid = [np.bincount(column, part * shares, rows.num_rows) for part in np.diff(passed, axis=0)]
-    steps_taken = tables.to_numpy(rows["step"])
+    steps_taken = schemas.to_numpy(rows["step"])
     return Histograms(steps_taken, edges[-2::-1], edges[:0:-1], np.array(grid[::-1]))
 
 
@@ -65,10 +66,10 @@ def units(reader: RunReader, series: Series, rank: int, steps: Steps) -> Units |
     if not rows.num_rows:
         return None
     # Where the last axis is a length, the number of units changes from batch to batch.
-    lengths = tables.to_numpy(rows["active"].value_lengths())
-    rows, count = tables.take(rows, np.flatnonzero(lengths == lengths[-1])), int(lengths[-1])
+    lengths = schemas.to_numpy(rows["active"].value_lengths())
+    rows, count = schemas.take(rows, np.flatnonzero(lengths == lengths[-1])), int(lengths[-1])
     active, sizes = (
-        tables.to_numpy(rows[name].flatten()).reshape(-1, count).T
+        schemas.to_numpy(rows[name].flatten()).reshape(-1, count).T
         for name in ("active", "abs_mean")
     )
     latest = np.flatnonzero(np.isfinite(sizes).all(0))[-1:].tolist() or [-1]
@@ -76,7 +77,7 @@ def units(reader: RunReader, series: Series, rank: int, steps: Steps) -> Units |
     starts = np.unique(np.arange(_UNIT_ROWS) * count // _UNIT_ROWS)
     lowest = np.minimum.reduceat(active[order], starts)
     means = np.add.reduceat(sizes[order], starts) / np.diff(starts, append=count)[:, None]
-    return Units(tables.to_numpy(rows["step"]), count, (active == 0).sum(0), lowest, means)
+    return Units(schemas.to_numpy(rows["step"]), count, (active == 0).sum(0), lowest, means)
 
 
 def _rows(reader: RunReader, table: str, series: Series, rank: int, steps: Steps) -> pa.RecordBatch:
@@ -88,16 +89,18 @@ def _rows(reader: RunReader, table: str, series: Series, rank: int, steps: Steps
         # One file for each column is enough, unless the tensor is in few of them.
         some = _spread(inside)
         spans = Steps.of_spans(firsts[some], lasts[some])
-        rows = tables.join([*_read(reader, table, series, rank, spans)], table)
+        rows = schemas.join([*_read(reader, table, series, rank, spans)], table)
         if rows.num_rows >= _MOST_STEPS:
-            return tables.take(rows, _spread(np.arange(rows.num_rows)))
+            return schemas.take(rows, _spread(np.arange(rows.num_rows)))
     # The lists take far longer to decode than the labels, and few of them are shown.
     found = _read(reader, table, series, rank, ALL_STEPS, _WHICH)
-    at = np.concatenate([np.empty(0, np.int64), *(tables.to_numpy(rows["step"]) for rows in found)])
+    at = np.concatenate(
+        [np.empty(0, np.int64), *(schemas.to_numpy(rows["step"]) for rows in found)]
+    )
     distance = np.maximum(np.maximum(steps.firsts[0] - at, at - steps.lasts[-1]), 0)
     count = max(int((distance == 0).sum()), _LEAST_STEPS)
     shown = _spread(at[np.sort(np.argsort(distance, kind="stable")[:count])])
-    return tables.join([*_read(reader, table, series, rank, Steps.of_spans(shown, shown))], table)
+    return schemas.join([*_read(reader, table, series, rank, Steps.of_spans(shown, shown))], table)
 
 
 def _spread(values: Column) -> Column:
@@ -117,18 +120,18 @@ def _read(
         for rows in reader.visit(
             attempt, table, lambda r: _only(r, series), lambda s: _sealed(s, series, columns), steps
         ):
-            at = tables.to_numpy(rows["step"])
+            at = schemas.to_numpy(rows["step"])
             is_kept = (at < attempt.superseded_from) & steps.touch(at, at)
-            yield rows if is_kept.all() else tables.take(rows, np.flatnonzero(is_kept))
+            yield rows if is_kept.all() else schemas.take(rows, np.flatnonzero(is_kept))
 
 
 @functools.lru_cache(1024)
 def _sealed(segment: Segment, series: Series, columns: tuple[str, ...] | None) -> pa.RecordBatch:
-    return _only(sealed.read(segment, columns), series)
+    return _only(parquet_segment.read(segment, columns), series)
 
 
 def _only(rows: pa.RecordBatch, series: Series) -> pa.RecordBatch:
-    is_its = tables.to_numpy(rows["slot"]) == series.slot
+    is_its = schemas.to_numpy(rows["slot"]) == series.slot
     for label in ("name", "signal", "mode"):
         is_its &= where_label(rows[label], getattr(series, label).__eq__)
-    return tables.take(rows, np.flatnonzero(is_its))
+    return schemas.take(rows, np.flatnonzero(is_its))

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tensorvitals.analysis.buckets import SIZES, STATISTICS, Wanted, reduce_run
-from tensorvitals.errors import UsageError
-from tensorvitals.records import MODES, SIGNALS, Series
+from tensorvitals.analysis.step_bins import SIZES, STATISTICS, Wanted, reduce_run
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.records import MODES, SIGNALS, Series
 from tensorvitals.store import RunReader
-from tensorvitals.store.layout import NO_LIMIT
-from tensorvitals.store.tables import Column
+from tensorvitals.store.format.layout import NO_LIMIT
+from tensorvitals.store.format.schemas import Column
 
 COLUMNS = 512
 _NEIGHBOURS = 2  # on each side, which say what level a bucket's extremes depart from

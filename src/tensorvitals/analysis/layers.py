@@ -11,14 +11,15 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from tensorvitals.analysis.merge_ranks import merge_ranks
 from tensorvitals.analysis.selection import Labels, where_label
-from tensorvitals.analysis.whole import merge_ranks
-from tensorvitals.findings import Finding
-from tensorvitals.peers.placements import Placements
-from tensorvitals.records import Series
-from tensorvitals.store import RunReader, tables
-from tensorvitals.store.steps import Steps
-from tensorvitals.store.tables import Column
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import Series
+from tensorvitals.distributed.placements import Placements
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import schemas
+from tensorvitals.store.format.schemas import Column
+from tensorvitals.store.read.step_set import Steps
 
 _MAX_LAYERS = 6
 _WINDOW = 5  # steps averaged at each end, against the noise of single batches
@@ -68,7 +69,7 @@ class _Training:
     def steps(self, rank: int, first: int, last: int) -> tuple[list[int], int]:
         """Return one rank's, and about how many rows all the ranks have in each."""
         rows = self._reader.rows("stats", Steps.between(first, last), [rank], _TRAINING.keep)
-        steps, sizes = np.unique(tables.to_numpy(rows["step"]), return_counts=True)
+        steps, sizes = np.unique(schemas.to_numpy(rows["step"]), return_counts=True)
         return steps.tolist(), int(sizes.max(initial=1)) * len(self._ranks)
 
     def survey(
@@ -77,18 +78,18 @@ class _Training:
         """Return the steps, and those in which any rank has NaN in a signal that counts."""
 
         def has_nan(rows: pa.RecordBatch) -> Column:
-            return (tables.to_numpy(rows["nans"]) > 0) & where_label(rows["signal"], counts)
+            return (schemas.to_numpy(rows["nans"]) > 0) & where_label(rows["signal"], counts)
 
         def one_of_each(rows: pa.RecordBatch) -> Column:
             training = np.flatnonzero(_TRAINING.keep(rows))
-            kinds = (2 * tables.to_numpy(rows["step"]) + has_nan(rows))[training]
+            kinds = (2 * schemas.to_numpy(rows["step"]) + has_nan(rows))[training]
             kept = np.zeros(rows.num_rows, bool)
             kept[training[np.unique(kinds, return_index=True)[1]]] = True
             return kept
 
         rows = self._reader.rows("stats", Steps.between(first, last), self._ranks, one_of_each)
         # Steps that one rank has merged are one step for all.
-        firsts, lasts = tables.step_bounds(rows)
+        firsts, lasts = schemas.step_bounds(rows)
         spans = Steps.of_spans(firsts, lasts)
         steps = spans.firsts[np.searchsorted(spans.lasts, firsts)]
         return set(steps.tolist()), set(steps[has_nan(rows)].tolist())
@@ -156,13 +157,13 @@ def _first_nonfinite(
     if step is None:
         return
     rows = training.at([step])
-    nans, infs = tables.to_numpy(rows["nans"]), tables.to_numpy(rows["infs"])
+    nans, infs = schemas.to_numpy(rows["nans"]), schemas.to_numpy(rows["infs"])
     if finding:
         is_bad = (nans + infs > 0) & where_label(rows["name"], finding.where.__eq__)
     else:
         is_bad = (nans > 0) & where_label(rows["signal"], lambda signal: signal != "input")
     for row in np.flatnonzero(is_bad)[:1]:
-        (series,) = tables.series_at(rows, np.array([row]))
+        (series,) = schemas.series_at(rows, np.array([row]))
         count, kind = (nans[row], "NaN") if nans[row] else (infs[row], "Inf")
         last = rows["last_step"][row].as_py()
         when = f"at step {step}" if finding or last == step else f"in steps {step}–{last}"
@@ -174,19 +175,19 @@ def _first_nonfinite(
 @np.errstate(all="ignore")
 def _levels(rows: pa.RecordBatch) -> _Levels:
     rms, count, zeros, infs = (
-        tables.to_numpy(rows[name]) for name in ("rms", "count", "zeros", "infs")
+        schemas.to_numpy(rows[name]) for name in ("rms", "count", "zeros", "infs")
     )
     # The finite part of a gradient that overflowed says nothing; that of a masked output does.
     overflowed = (infs > 0) & where_label(rows["signal"], lambda signal: signal.endswith("grad"))
     used = np.flatnonzero(np.isfinite(rms) & ~overflowed)
-    keys = tables.series_keys(rows)[used]
+    keys = schemas.series_keys(rows)[used]
     _, firsts, group = np.unique(keys, return_index=True, return_inverse=True)
     mean_rms = np.bincount(group, rms[used]) / np.bincount(group)
     zero_share = np.bincount(group, zeros[used]) / np.bincount(group, count[used])
     # In execution order, so that a tie goes to the layer and not to the container around it.
     order = np.argsort(firsts)
     levels = map(_Level, mean_rms[order].tolist(), zero_share[order].tolist())
-    return dict(zip(tables.series_at(rows, used[firsts[order]]), levels, strict=True))
+    return dict(zip(schemas.series_at(rows, used[firsts[order]]), levels, strict=True))
 
 
 def _changes(early: _Levels, late: _Levels, when: str) -> Iterator[NotableLayer]:

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tensorvitals.analysis.findings import findings_of
+from tensorvitals.analysis.importers import search
+from tensorvitals.analysis.importers.reader import reader_of
 from tensorvitals.analysis.losses import last_training_loss
-from tensorvitals.analysis.verdicts import findings_of
-from tensorvitals.errors import ReadError
-from tensorvitals.importers import search
-from tensorvitals.importers.reader import reader_of
-from tensorvitals.store import RunReader, catalog
+from tensorvitals.core.errors import ReadError
+from tensorvitals.store import RunReader
+from tensorvitals.store.read import catalog
 
 
 @dataclass(frozen=True)

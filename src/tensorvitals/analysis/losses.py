@@ -6,11 +6,12 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.analysis.selection import where_label
-from tensorvitals.findings import is_loss, is_validation
-from tensorvitals.records import OBJECTIVE
-from tensorvitals.store import RunReader, tables
-from tensorvitals.store.steps import ALL_STEPS, Steps
-from tensorvitals.store.tables import Column
+from tensorvitals.core.findings import is_loss, is_validation
+from tensorvitals.core.records import OBJECTIVE
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import schemas
+from tensorvitals.store.format.schemas import Column
+from tensorvitals.store.read.step_set import ALL_STEPS, Steps
 
 CURVE_POINTS = 40
 _STRETCHES_TO_SEARCH = 4
@@ -63,7 +64,7 @@ def _losses(reader: RunReader, steps: Steps) -> list[Loss]:
     best: dict[bool, _Points] = {}  # by whether it is of validation
     for rank in reader.ranks():
         rows = reader.rows("metrics", steps, [rank], _may_be_loss)
-        codes, step, value = (tables.to_numpy(rows[name]) for name in ("name", "step", "value"))
+        codes, step, value = (schemas.to_numpy(rows[name]) for name in ("name", "step", "value"))
         names = rows["name"].dictionary.to_pylist()
         for code in np.flatnonzero(np.bincount(codes)):
             name, chosen = names[code], codes == code

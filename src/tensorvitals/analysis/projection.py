@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorvitals.store.tables import Column
+from tensorvitals.store.format.schemas import Column
 
 _SPARE_DIRECTIONS, _ROUNDS = 16, 8
 

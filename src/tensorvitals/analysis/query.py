@@ -6,13 +6,14 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from tensorvitals.analysis.frames import finding_table, plain_table
-from tensorvitals.analysis.verdicts import findings_of
-from tensorvitals.analysis.whole import grad_norms
-from tensorvitals.errors import ReadError, UsageError
-from tensorvitals.store import RunReader, tables
-from tensorvitals.store.layout import NO_LIMIT
-from tensorvitals.store.reader import Source
+from tensorvitals.analysis.arrow_tables import finding_table, plain_table
+from tensorvitals.analysis.findings import findings_of
+from tensorvitals.analysis.merge_ranks import grad_norms
+from tensorvitals.core.errors import ReadError, UsageError
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import schemas
+from tensorvitals.store.format.layout import NO_LIMIT
+from tensorvitals.store.read.reader import Source
 
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
@@ -58,7 +59,7 @@ def run_sql(reader: RunReader, query: str) -> pa.Table:
 
 def _create_view(database: duckdb.DuckDBPyConnection, table: str, sources: list[Source]) -> None:
     selects = [f"select * from _{table}"]
-    database.register(f"_{table}", plain_table(tables.join([], table)))
+    database.register(f"_{table}", plain_table(schemas.join([], table)))
     for number, source in enumerate(sources):
         current = f"where step < {source.superseded_from}"
         if source.files:
@@ -68,7 +69,7 @@ def _create_view(database: duckdb.DuckDBPyConnection, table: str, sources: list[
             )
         if source.live_rows:
             name = f"_{table}_{number}"
-            database.register(name, plain_table(tables.join(source.live_rows, table)))
+            database.register(name, plain_table(schemas.join(source.live_rows, table)))
             selects.append(f"select * from {name} {current}")
     database.execute(f"create view {table} as {' union all '.join(selects)}")
 

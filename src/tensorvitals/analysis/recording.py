@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from tensorvitals.analysis import frames, whole
-from tensorvitals.analysis.grouping import graph_of
-from tensorvitals.analysis.nodes import Node, NodeGraph
-from tensorvitals.analysis.opening import open_reader
+from tensorvitals.analysis import arrow_tables
+from tensorvitals.analysis import merge_ranks as whole
+from tensorvitals.analysis.findings import findings_of
+from tensorvitals.analysis.graph.grouping import graph_of
+from tensorvitals.analysis.graph.nodes import Node, NodeGraph
+from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.analysis.performance.times import Profile, profile_of
 from tensorvitals.analysis.selection import (
     Labels,
@@ -27,15 +29,15 @@ from tensorvitals.analysis.selection import (
     tensor_test,
 )
 from tensorvitals.analysis.unmergeable import of_unknown_size
-from tensorvitals.analysis.verdicts import findings_of
-from tensorvitals.choices import parse_signals
-from tensorvitals.errors import ReadError, UsageError
-from tensorvitals.findings import Finding
-from tensorvitals.peers.placements import Placements
-from tensorvitals.records import GRAD_NORM, MEDIA_KINDS, Epoch, Media
-from tensorvitals.saved import SavedTensor
-from tensorvitals.store import RunReader, tables
-from tensorvitals.store.steps import ALL_STEPS, Steps
+from tensorvitals.core.errors import ReadError, UsageError
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import GRAD_NORM, MEDIA_KINDS, Epoch, Media
+from tensorvitals.core.saved_tensor import SavedTensor
+from tensorvitals.core.selectors import parse_signals
+from tensorvitals.distributed.placements import Placements
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import schemas
+from tensorvitals.store.read.step_set import ALL_STEPS, Steps
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -78,7 +80,7 @@ class Recording:
         return f"Recording({str(self.path)!r})"
 
     def _repr_html_(self) -> str:
-        from tensorvitals.analysis.display import as_html
+        from tensorvitals.analysis.notebook_html import as_html
         from tensorvitals.analysis.report import build_report
 
         return as_html(build_report(self._reader))
@@ -128,10 +130,10 @@ class Recording:
         labels = Labels(name)
         rows = self._rows("metrics", labels, ALL_STEPS, None)
         if labels.has_name(GRAD_NORM) and (norms := whole.grad_norms(self._opened)).num_rows:
-            rows = tables.join([rows, norms], "metrics")
-            order = np.lexsort([tables.to_numpy(rows[column]) for column in ("rank", "step")])
-            rows = tables.take(rows, order)
-        return frames.plain_table(rows)
+            rows = schemas.join([rows, norms], "metrics")
+            order = np.lexsort([schemas.to_numpy(rows[column]) for column in ("rank", "step")])
+            rows = schemas.take(rows, order)
+        return arrow_tables.plain_table(rows)
 
     def timings(self, *, steps: StepChoice = None, ranks: RankChoice = None) -> pa.Table:
         """Return step, rank, time, total, data, forward, backward, tail and pause, in seconds.
@@ -139,7 +141,7 @@ class Recording:
         `memory` and `device_memory` are in bytes, and NaN in steps that did not read them.
         """
         rows = self._reader.rows("timings", parse_steps(steps), parse_ranks(ranks))
-        return frames.plain_table(rows)
+        return arrow_tables.plain_table(rows)
 
     @property
     def profiles(self) -> list[Profile]:
@@ -234,21 +236,21 @@ class Recording:
         chosen = parse_steps(steps)
         rank_set = parse_ranks(ranks)
         if not merge_ranks:
-            return frames.plain_table(self._rows("stats", labels, chosen, rank_set))
+            return arrow_tables.plain_table(self._rows("stats", labels, chosen, rank_set))
         wanted = labels
         if signal is not None and "weight_grad" in (signals := parse_signals(signal)):
             labels = Labels(name, {*signals, "weight"}, mode)  # they show which ranks are replicas
         rows = self._rows("stats", labels, chosen, rank_set)
         # Where one rank has merged steps, the same steps of all others are needed too.
-        while steps is not None and not np.array_equal(*tables.step_bounds(rows)):
+        while steps is not None and not np.array_equal(*schemas.step_bounds(rows)):
             count = rows.num_rows
-            rows = self._rows("stats", labels, Steps.of_spans(*tables.step_bounds(rows)), rank_set)
+            rows = self._rows("stats", labels, Steps.of_spans(*schemas.step_bounds(rows)), rank_set)
             if rows.num_rows <= count:
                 break
         placements = Placements(self._reader)
-        rows = tables.take(rows, np.flatnonzero(~of_unknown_size(rows, placements)))
+        rows = schemas.take(rows, np.flatnonzero(~of_unknown_size(rows, placements)))
         rows = whole.merge_ranks(rows, placements)
-        table = frames.plain_table(tables.take(rows, np.flatnonzero(wanted.keep(rows))))
+        table = arrow_tables.plain_table(schemas.take(rows, np.flatnonzero(wanted.keep(rows))))
         no_rank = pa.nulls(table.num_rows, pa.int32())
         return table.set_column(table.schema.get_field_index("rank"), "rank", no_rank)
 
@@ -264,7 +266,7 @@ class Recording:
         """Return step, rank, mode, name, signal, slot, lower, upper and count of occupied bins."""
         labels = Labels(name, signal, mode)
         rows = self._rows("histograms", labels, parse_steps(steps), parse_ranks(ranks))
-        return frames.histogram_table(rows)
+        return arrow_tables.histogram_table(rows)
 
     def units(
         self,
@@ -276,7 +278,7 @@ class Recording:
     ) -> pa.Table:
         """Return step, rank, mode, name, slot, unit, samples, active and abs_mean of each unit."""
         rows = self._rows("units", Labels(name, mode=mode), parse_steps(steps), parse_ranks(ranks))
-        return frames.unit_table(rows)
+        return arrow_tables.unit_table(rows)
 
     def plot(
         self,

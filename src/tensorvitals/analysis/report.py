@@ -4,16 +4,17 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tensorvitals.analysis.findings import findings_of
 from tensorvitals.analysis.layers import NotableLayer, notable_layers
 from tensorvitals.analysis.losses import Loss, summarize_losses
-from tensorvitals.analysis.opening import open_reader
+from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.analysis.performance.steps import Split, latest_split
 from tensorvitals.analysis.recording import coverage_gaps
-from tensorvitals.analysis.verdicts import findings_of
-from tensorvitals.findings import Finding
-from tensorvitals.peers.placements import Placements
-from tensorvitals.store import RunReader, layout
-from tensorvitals.store.audit import check_attachments
+from tensorvitals.core.findings import Finding
+from tensorvitals.distributed.placements import Placements
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import layout
+from tensorvitals.store.read.verify import check_attachments
 
 # Past this, only the files that the report reads anyway are checked for damage.
 _CHECK_BYTES = 128 * 2**20

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorvitals.errors import UsageError
-from tensorvitals.findings import is_loss
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.findings import is_loss
 from tensorvitals.samples import Samples
 
 NONE_LOGGED = (

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tensorvitals.choices import parse_signals, parse_spans
-from tensorvitals.errors import UsageError
-from tensorvitals.records import MODES, SIGNALS
-from tensorvitals.saved import SavedTensor
-from tensorvitals.store import tables
-from tensorvitals.store.layout import NO_LIMIT
-from tensorvitals.store.steps import ALL_STEPS, Steps
-from tensorvitals.store.tables import Column
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.records import MODES, SIGNALS
+from tensorvitals.core.saved_tensor import SavedTensor
+from tensorvitals.core.selectors import parse_signals, parse_spans
+from tensorvitals.store.format import schemas
+from tensorvitals.store.format.layout import NO_LIMIT
+from tensorvitals.store.format.schemas import Column
+from tensorvitals.store.read.step_set import ALL_STEPS, Steps
 
 StepChoice = int | range | slice | Iterable[int] | str | None
 RankChoice = int | Iterable[int] | None
@@ -53,7 +53,7 @@ class Labels:
         if not self._has_seen_exact_name:
             return rows
         is_exact = where_label(rows["name"], lambda name: name == self._name)
-        return rows if is_exact.all() else tables.take(rows, np.flatnonzero(is_exact))
+        return rows if is_exact.all() else schemas.take(rows, np.flatnonzero(is_exact))
 
     def has_name(self, name: str) -> bool:
         return self._name is None or self._matches_name(name)
@@ -116,4 +116,4 @@ def _counts(values: Any) -> list[int]:
 
 def where_label(labels: pa.Array, test: Callable[[str], bool]) -> Column:
     passes = np.array([test(text) for text in labels.dictionary.to_pylist()], bool)
-    return passes[tables.to_numpy(labels)]
+    return passes[schemas.to_numpy(labels)]

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorvitals.analysis import whole
+from tensorvitals.analysis import merge_ranks
 from tensorvitals.analysis.downsampling import extremes, smooth
-from tensorvitals.importers.log import Points
-from tensorvitals.importers.reader import ImportedReader
-from tensorvitals.store import RunReader, tables
-from tensorvitals.store.layout import NO_LIMIT
-from tensorvitals.store.tables import Column
+from tensorvitals.analysis.importers.log import Points
+from tensorvitals.analysis.importers.reader import ImportedReader
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import schemas
+from tensorvitals.store.format.layout import NO_LIMIT
+from tensorvitals.store.format.schemas import Column
 
 _MOST_PASSES = 32  # a log that goes back more often is out of order, and was not restarted
 
@@ -101,8 +102,8 @@ class Metrics:
 def _as_written(reader: RunReader) -> tuple[list[str], Points]:
     if isinstance(reader, ImportedReader):
         return reader.as_written()
-    rows = tables.join([reader.rows("metrics"), whole.grad_norms(reader)], "metrics")
-    columns = (tables.to_numpy(rows[name]) for name in ("step", "name", "value", "time", "rank"))
+    rows = schemas.join([reader.rows("metrics"), merge_ranks.grad_norms(reader)], "metrics")
+    columns = (schemas.to_numpy(rows[name]) for name in ("step", "name", "value", "time", "rank"))
     return rows["name"].dictionary.to_pylist(), Points(*columns)
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.analysis.selection import where_label
-from tensorvitals.peers.placements import Placements
-from tensorvitals.records import OF_PARAMETERS
-from tensorvitals.store import tables
-from tensorvitals.store.tables import Column
+from tensorvitals.core.records import OF_PARAMETERS
+from tensorvitals.distributed.placements import Placements
+from tensorvitals.store.format import schemas
+from tensorvitals.store.format.schemas import Column
 
 
 def unmergeable(
@@ -18,7 +18,7 @@ def unmergeable(
     """Mark the rows to leave out. `counted` marks those that are no copy of another rank's."""
     is_gradient = where_label(rows["signal"], "weight_grad".__eq__)
     is_weight = where_label(rows["signal"], "weight".__eq__)
-    name = tables.to_numpy(rows["name"]).astype(np.int64)
+    name = schemas.to_numpy(rows["name"]).astype(np.int64)
     _, tensor = np.unique(buckets.astype(np.int64) << 32 | name, return_inverse=True)
 
     def number_of(mask: Column) -> Column:
@@ -36,14 +36,14 @@ def of_unknown_size(rows: pa.RecordBatch, placements: Placements) -> Column:
     """Mark constant activations of tensor-parallel ranks, which may be copies or equal parts."""
     peers = placements.tensor_parallel_ranks()
     is_activation = where_label(rows["signal"], lambda s: s not in (*OF_PARAMETERS, "buffer"))
-    low, high, rank, step = (tables.to_numpy(rows[c]) for c in ("min", "max", "rank", "step"))
+    low, high, rank, step = (schemas.to_numpy(rows[c]) for c in ("min", "max", "rank", "step"))
     suspects = np.flatnonzero(is_activation & (low == high) & np.isin(rank, list(peers)))
     # The model's own inputs and outputs, and a single value, are never split.
     is_whole = where_label(rows["name"], "".__eq__)
-    is_whole |= tables.to_numpy(rows["count"]) <= tables.to_numpy(rows["calls"])
+    is_whole |= schemas.to_numpy(rows["count"]) <= schemas.to_numpy(rows["calls"])
     suspects = suspects[~is_whole[suspects]]
-    series = tables.series_keys(rows)
-    bits = tables.to_numpy(rows["fingerprint"])
+    series = schemas.series_keys(rows)
+    bits = schemas.to_numpy(rows["fingerprint"])
     keys = Counter((step[i], series[i], peers[rank[i]], bits[i]) for i in suspects.tolist())
     unknown = {key[:2] for key, ranks in keys.items() if ranks > 1}
     if not unknown:
@@ -53,7 +53,7 @@ def of_unknown_size(rows: pa.RecordBatch, placements: Placements) -> Column:
 
 def _in_several_stages(rows: pa.RecordBatch, name: Column, placements: Placements) -> Column:
     """Pipeline stages that use one name hold different tensors under it."""
-    rank, step = (tables.to_numpy(rows[column]) for column in ("rank", "step"))
+    rank, step = (schemas.to_numpy(rows[column]) for column in ("rank", "step"))
     turn = np.searchsorted(placements.turns, step, "right")
     _, examples, holder = np.unique(turn << 32 | rank, return_index=True, return_inverse=True)
     placed = map(placements.of, rank[examples].tolist(), step[examples].tolist())

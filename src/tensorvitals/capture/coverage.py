@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from tensorvitals.capture import parallel
-from tensorvitals.capture.inventory import Inventory, join, named_layers
-from tensorvitals.capture.optimizers import OptimizerTap
+from tensorvitals.capture.hooks.module import Tap
+from tensorvitals.capture.hooks.optimizer import OptimizerTap
+from tensorvitals.capture.model_index import Inventory, join, named_layers
 from tensorvitals.capture.settings import Settings
-from tensorvitals.capture.taps import Tap
-from tensorvitals.records import SIGNALS
+from tensorvitals.core.records import SIGNALS
 
 COMPILED = "it runs inside torch.compile; inside_compiled=True records it"
 _UNREGISTERED = "in a plain list or dict, so not in model.parameters(); use nn.ModuleList"

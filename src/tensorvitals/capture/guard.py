@@ -6,8 +6,8 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any, TypeVar, cast
 
+from tensorvitals.core.errors import FaultError
 from tensorvitals.core.interrupts import reraise_interrupt
-from tensorvitals.errors import FaultError
 
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])

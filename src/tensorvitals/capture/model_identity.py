@@ -3,8 +3,8 @@
 from torch import nn
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.inventory import named_layers
-from tensorvitals.capture.plan import Plan
+from tensorvitals.capture.config import Plan
+from tensorvitals.capture.model_index import named_layers
 
 
 def is_same_model(first: nn.Module, second: nn.Module) -> bool:

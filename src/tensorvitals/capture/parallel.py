@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from tensorvitals.capture.inventory import Inventory, ShardedPlaces, is_deepspeed
-from tensorvitals.records import Placement
+from tensorvitals.capture.model_index import Inventory, ShardedPlaces, is_deepspeed
+from tensorvitals.core.records import Placement
 from tensorvitals.torch_internals import distributed
 
 Gap = tuple[str, str | None, str]

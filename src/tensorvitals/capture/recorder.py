@@ -9,9 +9,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from tensorvitals.capture.details import Details
-from tensorvitals.capture.guard import reraise_if_users
-from tensorvitals.capture.readers import (
+from tensorvitals.capture.backends import (
     DeferredReader,
     Glimpse,
     Number,
@@ -20,11 +18,13 @@ from tensorvitals.capture.readers import (
     as_scale,
     for_ops,
 )
-from tensorvitals.capture.sink import Dumper, Sink
-from tensorvitals.console import warn
-from tensorvitals.records import Series
+from tensorvitals.capture.guard import reraise_if_users
+from tensorvitals.capture.histograms import Details
+from tensorvitals.capture.protocols import Dumper, Sink
+from tensorvitals.core.records import Series
+from tensorvitals.core.utils.console import warn
+from tensorvitals.stats.accumulator import NOT_READ, new_ledger
 from tensorvitals.stats.dense import UnreadableError
-from tensorvitals.stats.ledger import NOT_READ, new_ledger
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Batch
 from tensorvitals.torch_internals import unobserved

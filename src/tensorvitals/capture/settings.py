@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from tensorvitals.arguments import whole_number
-from tensorvitals.errors import UsageError
-from tensorvitals.records import SIGNALS
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.records import SIGNALS
+from tensorvitals.core.validation import whole_number
 from tensorvitals.torch_internals import dynamo
 
 Selector = str | type[nn.Module]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from tensorvitals.capture.readers import Reader, Reading
+from tensorvitals.capture.backends import Reader, Reading
 from tensorvitals.stats.moments import Batch
 
 _BACKWARDS_BETWEEN_LOOKS = 8

@@ -11,34 +11,36 @@ import torch
 from torch import nn
 
 from tensorvitals import torch_internals
-from tensorvitals.capture import details, hiding, parallel, patches
-from tensorvitals.capture.calls import EVAL, IGNORE, PENDING, REPEAT, TRAIN, Calls
-from tensorvitals.capture.compiled import CompiledCalls
+from tensorvitals.capture import histograms, parallel
+from tensorvitals.capture.autograd.forward_nodes import Territory
+from tensorvitals.capture.autograd.walk import walk
+from tensorvitals.capture.backends import DeferredReader, for_ops, is_remote
+from tensorvitals.capture.config import Plan
 from tensorvitals.capture.coverage import COMPILED, find_gaps
-from tensorvitals.capture.cuda_graphs import is_capturing
-from tensorvitals.capture.graphs import walk
+from tensorvitals.capture.eval_mode_calls import PendingCall, TrainingModes, calls_reached
 from tensorvitals.capture.guard import guarded, method_names
-from tensorvitals.capture.inspector import Inspector
-from tensorvitals.capture.inventory import Layer
-from tensorvitals.capture.memory import MemoryWatch
-from tensorvitals.capture.model_tracker import ModelTracker
-from tensorvitals.capture.objective import Objective
-from tensorvitals.capture.optimizers import OptimizerTap, unwrap
-from tensorvitals.capture.pending import PendingCall, TrainingModes, calls_reached
-from tensorvitals.capture.plan import Plan
-from tensorvitals.capture.readers import DeferredReader, for_ops, is_remote
+from tensorvitals.capture.hooks import hidden as hiding
+from tensorvitals.capture.hooks import torch_patches
+from tensorvitals.capture.hooks.call_stack import EVAL, IGNORE, PENDING, REPEAT, TRAIN, Calls
+from tensorvitals.capture.hooks.compiled_module import CompiledCalls
+from tensorvitals.capture.hooks.cuda_graphs import is_capturing
+from tensorvitals.capture.hooks.model_tracker import ModelTracker
+from tensorvitals.capture.hooks.optimizer import OptimizerTap, unwrap
+from tensorvitals.capture.loss_scale import Objective
+from tensorvitals.capture.memory.tracker import MemoryWatch
+from tensorvitals.capture.model_facts import Inspector
+from tensorvitals.capture.model_index import Layer
+from tensorvitals.capture.nonfinite.detector import Sentry
+from tensorvitals.capture.parameters import StateReader
+from tensorvitals.capture.protocols import Dumper, Profiler, Responder, Sink
 from tensorvitals.capture.recorder import Recorder
-from tensorvitals.capture.sentry import Sentry
-from tensorvitals.capture.sink import Dumper, Profiler, Responder, Sink
-from tensorvitals.capture.state import StateReader
 from tensorvitals.capture.step import Step
-from tensorvitals.capture.territory import Territory
-from tensorvitals.capture.timing import Stopwatch
-from tensorvitals.capture.trees import tensors_in
+from tensorvitals.capture.step_timer import Stopwatch
 from tensorvitals.capture.weight_gradients import WeightGradients
-from tensorvitals.console import warn
 from tensorvitals.core.interrupts import run_to_completion
-from tensorvitals.records import GRAD_SCALE, OBJECTIVE
+from tensorvitals.core.records import GRAD_SCALE, OBJECTIVE
+from tensorvitals.core.utils.console import warn
+from tensorvitals.torch_internals.pytree import tensors_in
 
 _MAX_NODES = 1_000_000  # that are searched for a pending call
 
@@ -126,9 +128,9 @@ class Watcher:
             self._tracker.listeners = [follower.model_changed for follower in followers]
             for tap in self._optimizers:
                 tap.attach()
-            patches.listen(self, plan.inventory.model)
+            torch_patches.listen(self, plan.inventory.model)
         except BaseException:
-            patches.stop_listening(self)
+            torch_patches.stop_listening(self)
             for layer in plan.hooked_layers():
                 hiding.remove_hooks(torch_internals.hook_tables(layer.module), self.hook_key)
             for tap in self._optimizers:
@@ -148,7 +150,7 @@ class Watcher:
 
     def detach(self) -> None:
         attempt = self.recorder.attempt
-        attempt(patches.stop_listening, self)
+        attempt(torch_patches.stop_listening, self)
         attempt(self._compiled.close)
         for tap in self._taps:
             attempt(tap.remove)
@@ -240,9 +242,9 @@ class Watcher:
         step = self._step
         own_details = None
         if not step.is_over(layer.name, bool(self._optimizers)):
-            is_due = not step.begun and details.is_due(self._recorded_steps)
+            is_due = not step.begun and histograms.is_due(self._recorded_steps)
             if is_due or self.recorder.details is not None:
-                own_details = details.Details(self.recorder.reader)
+                own_details = histograms.Details(self.recorder.reader)
             if not step.begun or self._modes.expects_training(layer):
                 step.held.add(layer.name)
                 self.responder.forward_begins(layer.name, inputs, step.backwards)
@@ -526,10 +528,10 @@ class Watcher:
             self._ask_profiler()
         self._ask_dumper()
         if step.recorded:
-            if details.is_due(self._recorded_steps):
+            if histograms.is_due(self._recorded_steps):
                 self._choose_reader()
-                self.recorder.attempt(patches.install)
-                self.recorder.details = details.Details(self.recorder.reader)
+                self.recorder.attempt(torch_patches.install)
+                self.recorder.details = histograms.Details(self.recorder.reader)
             self._recorded_steps += 1
             self._state.read_weights()
             self.inspector.step_begins()

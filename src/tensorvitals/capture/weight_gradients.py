@@ -6,14 +6,14 @@ import weakref
 from torch import Tensor
 
 from tensorvitals.capture import parallel
-from tensorvitals.capture.details import Counts, Details
-from tensorvitals.capture.inventory import ShardedPlaces
-from tensorvitals.capture.optimizers import OptimizerTap
-from tensorvitals.capture.plan import Plan
-from tensorvitals.capture.readers import Number, Reading, Tensors, for_ops
+from tensorvitals.capture.backends import Number, Reading, Tensors, for_ops
+from tensorvitals.capture.config import Plan
+from tensorvitals.capture.histograms import Counts, Details
+from tensorvitals.capture.hooks.optimizer import OptimizerTap
+from tensorvitals.capture.model_index import ShardedPlaces
+from tensorvitals.capture.nonfinite.detector import Sentry
 from tensorvitals.capture.recorder import Recorder
-from tensorvitals.capture.sentry import Sentry
-from tensorvitals.records import GRAD_NORM
+from tensorvitals.core.records import GRAD_NORM
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Batch, Moments
 from tensorvitals.torch_internals import backward_id, runs_code_after_accumulation

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.optim import SGD
 
-from tensorvitals.capture.plan import Plan
-from tensorvitals.capture.readers import Reading, Tensors
+from tensorvitals.capture.backends import Reading, Tensors
+from tensorvitals.capture.config import Plan
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Batch, Moments

@@ -28,9 +28,9 @@ from tensorvitals.cli import (
     tensors,
     ui,
 )
-from tensorvitals.console import VitalsWarning
-from tensorvitals.errors import Error
-from tensorvitals.version import __version__
+from tensorvitals.core.errors import Error
+from tensorvitals.core.utils.console import VitalsWarning
+from tensorvitals.core.version import __version__
 
 COMMANDS: list[Callable[..., None]] = [
     demo.demo,

@@ -3,11 +3,11 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorvitals import strict_json
 from tensorvitals.cli import output
 from tensorvitals.cli.options import AsJson, RunPath
-from tensorvitals.errors import UsageError
-from tensorvitals.wording import counted
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.utils import strict_json
+from tensorvitals.core.utils.formatting import counted
 
 ALARM = 1
 
@@ -31,11 +31,11 @@ def check(
 ) -> None:
     """Run the rules again on a run. Exits with 1 on an alarm."""
     from tensorvitals.analysis.check import check_reader, watchpoints_of
+    from tensorvitals.analysis.findings import rules_of
     from tensorvitals.analysis.losses import summarize_losses
-    from tensorvitals.analysis.opening import open_reader
-    from tensorvitals.analysis.verdicts import rules_of
+    from tensorvitals.analysis.open_path import open_reader
     from tensorvitals.rules import from_toml
-    from tensorvitals.rules.watchpoints.entries import joined
+    from tensorvitals.rules.watchpoints.config import joined
 
     changes = _changes(set or []) | dict.fromkeys(off or [], False)
     added = [rule for file in watchpoints or [] for rule in from_toml(file)]

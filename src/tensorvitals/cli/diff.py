@@ -5,7 +5,7 @@ import typer
 
 from tensorvitals.cli import output
 from tensorvitals.cli.options import RUN_HELP, AsJson
-from tensorvitals.errors import UsageError
+from tensorvitals.core.errors import UsageError
 
 _STATUS = {"different": 1, "incomparable": 2}
 
@@ -29,7 +29,7 @@ def diff(
 ) -> None:
     """Find where two runs part, and why. Exits with 1 if they do."""
     from tensorvitals.analysis.diff import diff as compare
-    from tensorvitals.cli.diff_screen import screen
+    from tensorvitals.cli.render.diff import screen
 
     result = compare(a, b, rtol=rtol, atol=atol, rename=dict(map(_entry, rename or [])))
     if as_json:

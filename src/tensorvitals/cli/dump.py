@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorvitals.cli import asking, output
+from tensorvitals.cli import job_requests, output
 from tensorvitals.cli.options import RunPath
 
 
@@ -28,12 +28,12 @@ def dump(
     ] = 60,
 ) -> None:
     """Ask a running job to save whole tensors."""
-    from tensorvitals.dumps.options import check_dump
+    from tensorvitals.debugging.dumps.options import check_dump
 
     selection: dict[str, Any] = {"names": name or None, "signals": signal or None, "steps": steps}
     selection |= {} if max_bytes is None else {"max_bytes": max_bytes}
     check_dump(selection)
-    answer = asking.ask(asking.open_training(path), "dump", selection, wait)
+    answer = job_requests.ask(job_requests.open_training(path), "dump", selection, wait)
     if answer is None:
         return
     step = answer["step"]

@@ -9,8 +9,8 @@ import typer
 
 from tensorvitals.cli import output
 from tensorvitals.cli.options import RUN_HELP
-from tensorvitals.errors import UsageError
-from tensorvitals.wording import counted
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.utils.formatting import counted
 
 
 class Format(str, enum.Enum):
@@ -38,15 +38,15 @@ def export(
     force: Annotated[bool, typer.Option("--force", help="Replace what is there.")] = False,
 ) -> None:
     """Write a run as CSV, JSON Lines, Parquet or TensorBoard files."""
-    from tensorvitals import table_text
+    from tensorvitals.analysis.exporters import files, tables
     from tensorvitals.analysis.recording import load
-    from tensorvitals.exporting import files, tables
+    from tensorvitals.core.utils import table_export
 
     to = None if to is None or str(to) == "-" else to.expanduser()
     kind = format.value if format else files.FORMATS.get(to.suffix.lower()) if to else "csv"
     if kind is None:
         raise UsageError(f"The name {to} tells no format. Add --format {'|'.join(Format)}.")
-    if to is None and kind not in table_text.CHUNKS:
+    if to is None and kind not in table_export.CHUNKS:
         raise UsageError(f"The format {kind} cannot be printed. Give a path with -o.")
     if kind == "tensorboard" and table is not Table.metrics:
         raise UsageError(
@@ -56,14 +56,14 @@ def export(
     recording, select = load(path), tables.TABLES[table.value]
     if to is None:
         rows = select(recording, name, steps)
-        _print(table_text.CHUNKS[kind](rows))
+        _print(table_export.CHUNKS[kind](rows))
         if not rows.num_rows:
             output.complain(f"No rows of {table.value} were found.")
         return
     if to.exists() and to.samefile(recording.path):
         raise UsageError(f"{to} is what is being exported. Give another path with -o.")
     if kind == "tensorboard":
-        from tensorvitals.exporting.events import write_events
+        from tensorvitals.analysis.exporters.events import write_events
 
         with files.new_event_folder(to, force) as folder:
             written = counted(write_events(recording, folder, name, steps), "value")

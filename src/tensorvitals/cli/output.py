@@ -11,8 +11,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from tensorvitals import strict_json
-from tensorvitals.core.redact import redact_text
+from tensorvitals.core.secrets.redact import redact_text
+from tensorvitals.core.utils import strict_json
 
 # Control characters, line separators, marks that reorder text, and halves of characters.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -7,7 +7,7 @@ import typer
 
 from tensorvitals.cli import output
 from tensorvitals.cli.options import AsJson
-from tensorvitals.errors import UsageError
+from tensorvitals.core.errors import UsageError
 
 if TYPE_CHECKING:
     from tensorvitals.analysis.performance.steps import Trace
@@ -47,10 +47,10 @@ def profile(
     as_json: AsJson = False,
 ) -> None:
     """Show where time and memory go, and what to do about it."""
-    from tensorvitals.analysis.opening import open_reader
+    from tensorvitals.analysis.open_path import open_reader
     from tensorvitals.analysis.performance import steps, summary
     from tensorvitals.cli.profile_request import request_profile
-    from tensorvitals.cli.profile_screens.whole import render
+    from tensorvitals.cli.render.profile.summary import render
 
     _check_outputs(path, [file for file in (csv, timeline) if file], force)
     if request is not None and not request_profile(path, request):
@@ -86,7 +86,7 @@ def profile(
 
 def _check_outputs(path: Path, files: list[Path], force: bool) -> None:
     """Refuse before a job is asked or anything is compiled, and before either file is written."""
-    from tensorvitals.importers.mindspore.profiler import files_in
+    from tensorvitals.analysis.importers.mindspore.profiler import files_in
 
     taken = {os.path.realpath(file) for file in (path, *files_in(path))}
     for file in files:
@@ -109,8 +109,8 @@ def _verified(found: "Performance") -> "Performance":
 
 
 def _write_csv(trace: "Trace", path: Path, force: bool) -> None:
+    from tensorvitals.analysis.exporters.files import new_file
     from tensorvitals.analysis.performance.steps import write_csv
-    from tensorvitals.exporting.files import new_file
 
     if not trace.timings:
         raise UsageError("No step was timed, so there is no step trace to write.")
@@ -119,9 +119,9 @@ def _write_csv(trace: "Trace", path: Path, force: bool) -> None:
 
 
 def _write_timeline(reader: "RunReader", path: Path, force: bool) -> None:
+    from tensorvitals.analysis.exporters.files import new_file
     from tensorvitals.analysis.performance.profiles import latest
     from tensorvitals.analysis.performance.timeline import merged_timeline
-    from tensorvitals.exporting.files import new_file
 
     if not (stored := latest(reader)):
         raise UsageError(f"--timeline {_NO_DEEP_PROFILE}")

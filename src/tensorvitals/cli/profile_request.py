@@ -4,8 +4,8 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tensorvitals.cli import asking, output
-from tensorvitals.errors import UsageError
+from tensorvitals.cli import job_requests, output
+from tensorvitals.core.errors import UsageError
 
 if TYPE_CHECKING:
     from tensorvitals.store import RunReader
@@ -16,16 +16,16 @@ _LEAD = 3  # times that, since the folder lags behind the job, and ranks look at
 
 def request_profile(path: Path, steps: int, wait: float = 60) -> bool:
     """Return whether the profile has come. If not, a line has been printed that says why."""
-    from tensorvitals.profiling.wishes import MAX_STEPS
+    from tensorvitals.profiling.request import MAX_STEPS
 
     if not 1 <= steps <= MAX_STEPS:
         raise UsageError(
             f"--request takes from 1 to {MAX_STEPS} steps, but got {steps}. Try --request 3."
         )
-    reader = asking.open_training(path)
+    reader = job_requests.open_training(path)
     deadline = time.monotonic() + wait
     payload = {"steps": steps, "first_step": _step_for_all_ranks(reader)}
-    if (answer := asking.ask(reader, "profile", payload, wait)) is None:
+    if (answer := job_requests.ask(reader, "profile", payload, wait)) is None:
         return False
     while True:
         # The state is read first, so that a profile written as the run closes is not missed.
@@ -39,7 +39,7 @@ def request_profile(path: Path, steps: int, wait: float = 60) -> bool:
         if is_over:
             output.write("The job will take the profile, but has not yet. Look again later.\n")
             return False
-        time.sleep(asking.POLL_SECONDS)
+        time.sleep(job_requests.POLL_SECONDS)
 
 
 def _step_for_all_ranks(reader: "RunReader") -> int | None:

@@ -7,7 +7,7 @@ import typer
 
 from tensorvitals.cli import output
 from tensorvitals.cli.options import AsJson
-from tensorvitals.errors import UsageError
+from tensorvitals.core.errors import UsageError
 
 _IS_CLEAN = "was run again, and nothing goes wrong now."
 _WITHOUT_MODEL = "The saved values give this again. To test a fix, add --model MODULE:FACTORY."
@@ -25,10 +25,10 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Run a faulty step again, to see the fault or to test a fix."""
-    from tensorvitals.incidents import replaying
+    from tensorvitals.debugging.incidents import replay_saved
 
     # There is no training here to protect, and the user may have added prints to the model.
-    finding = replaying.replay_incident(
+    finding = replay_saved.replay_incident(
         _find(incident), _build(model) if model else None, debug=pdb, allow_fork=False
     )
     if as_json:
@@ -42,8 +42,8 @@ def replay(
 
 def _find(path: Path) -> Path:
     from tensorvitals.analysis.recording import load
-    from tensorvitals.incidents.files import is_incident
-    from tensorvitals.store.layout import INCIDENTS_FOLDER
+    from tensorvitals.debugging.incidents.io import is_incident
+    from tensorvitals.store.format.layout import INCIDENTS_FOLDER
 
     if is_incident(path) or path.parent.name == INCIDENTS_FOLDER:
         return path

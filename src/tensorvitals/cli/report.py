@@ -5,7 +5,7 @@ import typer
 
 from tensorvitals.cli import output
 from tensorvitals.cli.options import AsJson, RunPath
-from tensorvitals.errors import UsageError
+from tensorvitals.core.errors import UsageError
 
 
 def report(
@@ -18,7 +18,7 @@ def report(
 ) -> None:
     """Sum up a run: loss, findings, layers worth a look, cost."""
     from tensorvitals.analysis.report import build_report
-    from tensorvitals.cli.report_screen import render
+    from tensorvitals.cli.render.report import render
 
     is_private = html is not None and _write_html(path, html)
     if as_json:
@@ -34,9 +34,9 @@ def report(
 
 def _write_html(path: Path, file: Path) -> bool:
     """Return whether the file holds training data, and so is private."""
-    from tensorvitals.analysis.opening import open_reader
-    from tensorvitals.dashboard import snapshot
-    from tensorvitals.exporting.files import new_file
+    from tensorvitals.analysis.exporters.files import new_file
+    from tensorvitals.analysis.open_path import open_reader
+    from tensorvitals.dashboard import static_report
 
     # `report --html metrics.csv` is an easy slip, and must not cost the log.
     is_replaceable = file.is_file() and (
@@ -48,8 +48,8 @@ def _write_html(path: Path, file: Path) -> bool:
             "The call is: tensorvitals report RUN --html report.html"
         )
     reader = open_reader(path, warn=False)
-    page = snapshot.render(reader)
-    is_private = snapshot.holds_training_data(reader)
+    page = static_report.render(reader)
+    is_private = static_report.holds_training_data(reader)
     with new_file(file, force=True, private=is_private) as staging:
         staging.write_bytes(page.encode(errors="backslashreplace"))
     return is_private

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorvitals.errors import UsageError
+from tensorvitals.core.errors import UsageError
 
 # Everything after the script's name is the script's.
 SETTINGS = {"allow_interspersed_args": False}

@@ -8,7 +8,7 @@ import typer
 
 from tensorvitals.cli import output
 from tensorvitals.cli.options import AsJson
-from tensorvitals.errors import UsageError
+from tensorvitals.core.errors import UsageError
 
 if TYPE_CHECKING:
     from tensorvitals.samples import Samples
@@ -40,7 +40,7 @@ def samples(
 ) -> None:
     """List the worst samples, count their categories, and show what is confused with what."""
     from tensorvitals.analysis.sample_choice import fields_of, summary_of, value_of
-    from tensorvitals.cli.samples_screen import render
+    from tensorvitals.cli.render.samples import render
 
     conditions = list(map(_condition, where or ()))
     found, chosen = _open(path, name, steps, any(field == "step" for field, *_ in conditions))

@@ -8,7 +8,7 @@ from rich.text import Text
 from tensorvitals.cli import output
 from tensorvitals.cli.options import RUN_HELP, AsJson
 from tensorvitals.cli.output import plain
-from tensorvitals.errors import UsageError
+from tensorvitals.core.errors import UsageError
 
 _MAX_ROWS = 1000
 

@@ -10,13 +10,13 @@ import typer
 
 from tensorvitals.cli import output
 from tensorvitals.cli.options import RUN_HELP, AsJson
-from tensorvitals.errors import UsageError
-from tensorvitals.wording import counted, first_few
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.utils.formatting import counted, first_few
 
 if TYPE_CHECKING:
-    from tensorvitals.analysis.nodes import Node
+    from tensorvitals.analysis.graph.nodes import Node
     from tensorvitals.analysis.recording import Recording
-    from tensorvitals.saved import SavedTensor
+    from tensorvitals.core.saved_tensor import SavedTensor
 
 _LINES, _DETAILED, _NEIGHBOURS = 50, 10, 8
 _FIELDS = ("name", "signal", "step", "rank", "slot", "call", "mode", "dtype", "shape", "missing")

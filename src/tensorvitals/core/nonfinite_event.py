@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tensorvitals.records import Fact
+from tensorvitals.core.records import Fact
 
 KIND = "nonfinite"
 

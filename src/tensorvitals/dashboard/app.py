@@ -10,7 +10,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
 from tensorvitals.dashboard import assets
-from tensorvitals.dashboard.guard import Guard
+from tensorvitals.dashboard.auth import Guard
 
 _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
@@ -43,6 +43,6 @@ def create_app(folder: Path, token: str, hosts: Collection[str], base_path: str)
 
 
 def _answerer(folder: Path) -> Callable[[Request], Response]:
-    from tensorvitals.dashboard.answering import Answerer
+    from tensorvitals.dashboard.dispatch import Answerer
 
     return Answerer(folder)

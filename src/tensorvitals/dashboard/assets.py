@@ -4,7 +4,7 @@ import importlib.util
 import re
 from pathlib import Path
 
-from tensorvitals.errors import Error
+from tensorvitals.core.errors import Error
 
 STATIC = Path(__file__).with_name("static")
 _STYLE_IMPORT = re.compile(r'@import "([^"]+)";')

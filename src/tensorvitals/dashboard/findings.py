@@ -1,9 +1,9 @@
 """A run's findings, which several views ask for. Comparing many ranks takes seconds."""
 
-from tensorvitals.analysis.verdicts import findings_of
-from tensorvitals.dashboard.memo import Memo
-from tensorvitals.dashboard.questions import Question
-from tensorvitals.findings import Finding
+from tensorvitals.analysis.findings import findings_of
+from tensorvitals.core.findings import Finding
+from tensorvitals.dashboard.cache import Memo
+from tensorvitals.dashboard.request import Question
 
 _FOUND: Memo[list[Finding]] = Memo(256)
 

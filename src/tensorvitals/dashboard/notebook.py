@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
+from tensorvitals.core.errors import UsageError
 from tensorvitals.dashboard.server import Server
-from tensorvitals.errors import UsageError
 
 
 class Dashboard:

@@ -6,7 +6,7 @@ import io
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.pictures import as_picture
+from tensorvitals.core.utils.images import as_picture
 
 
 def data_url(pixels: NDArray[np.uint8], longest_side: int) -> str:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import uvicorn
 
+from tensorvitals.core.errors import ReadError, UsageError
 from tensorvitals.dashboard.app import create_app
-from tensorvitals.errors import ReadError, UsageError
 
 FIRST_PORT = 6116
 _PORTS_TO_TRY = 100

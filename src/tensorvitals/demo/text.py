@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from tensorvitals.core.errors import ReadError
 from tensorvitals.demo.model import PAD
-from tensorvitals.errors import ReadError
 
 ALPHABET = 128  # padding, one number for all rare characters, and the commonest ones
 LENGTH = 48

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from rich.console import Console
 from rich.progress import Progress
 
-from tensorvitals.console import say
+from tensorvitals.core.utils.console import say
 from tensorvitals.demo.model import PAD, CharModel
 from tensorvitals.demo.text import ALPHABET, LENGTH, batches, read_lines
-from tensorvitals.starting import watch
+from tensorvitals.session.api import watch
 
 STEPS = 400
 

@@ -20,17 +20,17 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tensorvitals import torch_internals
-from tensorvitals.aside import is_aside
-from tensorvitals.capture.patches import call_compiled
-from tensorvitals.console import say
+from tensorvitals.capture.hooks.torch_patches import call_compiled
 from tensorvitals.core import interrupts
-from tensorvitals.integrations import frames
+from tensorvitals.core.replay_flag import is_aside
+from tensorvitals.core.utils.console import say
+from tensorvitals.integrations import caller_locals
 from tensorvitals.integrations.imports import around_import
 from tensorvitals.integrations.models import find_models, held_by, weights_of
 from tensorvitals.torch_internals import dynamo
 
 if TYPE_CHECKING:
-    from tensorvitals.integrations.subjects import Subject
+    from tensorvitals.integrations.watched_models import Subject
 
 # Some methods make an optimizer for each task, or for each step.
 MAX_ATTACHMENTS = 100
@@ -143,7 +143,7 @@ class Discovery:
         if self._subjects and not self._unwatched:
             return
         # `model.forward(x)` and `training_step` are not calls, but the model is on the stack.
-        running = frames.owners(nn.Module)
+        running = caller_locals.owners(nn.Module)
         if any(method == "__init__" for _, method in running):  # it is only sizing a layer
             return
         entries = [owner for owner, _ in reversed(running) if _holds(owner, module)] + [module]
@@ -197,7 +197,7 @@ class Discovery:
         self._unwatched.clear()
 
     def _watch(self, models: dict[str, nn.Module], is_back: bool) -> None:
-        from tensorvitals.integrations.subjects import Subject
+        from tensorvitals.integrations.watched_models import Subject
 
         earlier = next((s for s in reversed(self._subjects) if s.includes(models)), None)
         latest = self._subjects[-1] if self._subjects else None
@@ -225,7 +225,7 @@ class Discovery:
         self._look(len(optimizers) > 1)
 
     def _leave_it_to_the_script(self) -> bool:
-        from tensorvitals.integrations.subjects import script_watches
+        from tensorvitals.integrations.watched_models import script_watches
 
         if not script_watches(self._subjects):
             return False

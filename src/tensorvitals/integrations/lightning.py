@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from tensorvitals.integrations.optimizer_order import Turns
 from tensorvitals.integrations.trainers import TrainerRun, as_validation, missing_library
-from tensorvitals.integrations.turns import Turns
-from tensorvitals.run import Run
+from tensorvitals.session.run import Run
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _TRAIN = "train"

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from tensorvitals import torch_internals
 from tensorvitals.core import interrupts
-from tensorvitals.integrations import frames
+from tensorvitals.integrations import caller_locals
 
 
 def held_by(*optimizers: Optimizer) -> set[int]:
@@ -56,7 +56,7 @@ class _Family:
 
     def __init__(self, held: set[int], entry: nn.Module | None) -> None:
         self._entry = entry
-        self._names = frames.names_of(nn.Module)
+        self._names = caller_locals.names_of(nn.Module)
         # After gc.freeze() only those that we can reach are to be found.
         reachable = entry.modules() if entry is not None else ()
         everything = {id(item): item for item in (*reachable, *_modules_in_memory())}

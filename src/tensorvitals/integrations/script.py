@@ -12,7 +12,7 @@ from pathlib import Path
 from types import CodeType, ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
-from tensorvitals.console import say
+from tensorvitals.core.utils.console import say
 from tensorvitals.integrations.imports import around_import
 
 if TYPE_CHECKING:

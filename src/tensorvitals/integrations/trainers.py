@@ -10,18 +10,18 @@ from typing import Any
 from torch import nn
 
 from tensorvitals.capture.settings import check_settings
-from tensorvitals.console import warn
-from tensorvitals.dumps.options import check_dump
-from tensorvitals.errors import Error, UsageError
-from tensorvitals.findings import is_validation
-from tensorvitals.incidents.options import check_actions, check_incidents
-from tensorvitals.logbook.config import as_config
+from tensorvitals.core.errors import Error, UsageError
+from tensorvitals.core.findings import is_validation
+from tensorvitals.core.utils.console import warn
+from tensorvitals.debugging.dumps.options import check_dump
+from tensorvitals.debugging.incidents.options import check_actions, check_incidents
+from tensorvitals.pipeline.system_metrics.sampler import check_system
+from tensorvitals.pipeline.user_log.config import as_config
 from tensorvitals.rules import defaults
-from tensorvitals.rules.judge import check_rules
-from tensorvitals.run import Run
-from tensorvitals.starting import start, watch
-from tensorvitals.store import opening
-from tensorvitals.system.sampler import check_system
+from tensorvitals.rules.engine.runner import check_rules
+from tensorvitals.session.api import start, watch
+from tensorvitals.session.run import Run
+from tensorvitals.store.write import open_run
 from tensorvitals.writers.base import check_writers
 
 _KEPT_OPTIONS = ("rules", "disk_budget", "writers")  # for an evaluation after training
@@ -164,8 +164,8 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
     rules = check_rules(defaults() if given["rules"] is None else given["rules"])
     check_actions(given["on_fault"], True, {rule.kind for rule in rules})
     check_incidents(given["incidents"])
-    opening.checked_folder(given["dir"])
-    opening.check_name(given["name"])
+    open_run.checked_folder(given["dir"])
+    open_run.check_name(given["name"])
     as_config(given["config"])
     check_system(given["system"])
     options = options | {"dump": check_dump(given["dump"])}

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensorvitals.integrations import frames
+from tensorvitals.integrations import caller_locals
 from tensorvitals.integrations.trainers import TrainerRun, as_validation, missing_library
-from tensorvitals.run import Run
+from tensorvitals.session.run import Run
 
 try:
     from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
@@ -44,7 +44,7 @@ class VitalsCallback(TrainerCallback):
     ) -> None:
         self._end(None)
         # Callbacks are not given the trainer, nor the model in its DDP or compile wrapper.
-        trainer = next((owner for owner, _ in frames.owners(Trainer)), None)
+        trainer = next((owner for owner, _ in caller_locals.owners(Trainer)), None)
         model = parts["model"] if trainer is None else trainer.model_wrapped
         config = args.to_dict()
         if hasattr(model_config := getattr(parts["model"], "config", None), "to_dict"):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from tensorvitals.monitor.base import BaseMonitor, Options, Transform, checked, identity, unwrapped
-from tensorvitals.monitor.following import Follower
+from tensorvitals.monitor.grad_hooks import Follower
 from tensorvitals.monitor.hooks import Hook, attach
 from tensorvitals.monitor.ordering import Backwards
 from tensorvitals.monitor.selection import Instance

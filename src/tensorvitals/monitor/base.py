@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from torch import Tensor, nn
 
-from tensorvitals.arguments import whole_number
-from tensorvitals.errors import UsageError
-from tensorvitals.incidents.nests import map_nest
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.validation import whole_number
+from tensorvitals.debugging.tracing.serialization import map_nest
 from tensorvitals.monitor.hooks import Hook
 from tensorvitals.monitor.records import Records
 from tensorvitals.monitor.selection import Instance, Names, select

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from tensorvitals.errors import UsageError
+from tensorvitals.core.errors import UsageError
 from tensorvitals.monitor.base import BaseMonitor, Options, Transform, checked, identity, unwrapped
 from tensorvitals.monitor.hooks import Hook, attach
 from tensorvitals.monitor.selection import Instance

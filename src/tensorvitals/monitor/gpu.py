@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tensorvitals.console import say, warn
-from tensorvitals.errors import UsageError
-from tensorvitals.system.gpus import Gpus
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.utils.console import say, warn
+from tensorvitals.pipeline.system_metrics.gpus import Gpus
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -97,7 +97,7 @@ class GPUMonitor(threading.Thread):
         if self._folder is None:
             say(" ".join([time.strftime("%F %T"), *(f"{k}={v}" for k, v in values.items())]))
             return
-        from tensorvitals.writers.tensorboard import events, framing, writer
+        from tensorvitals.writers.tensorboard import events, tfrecord, writer
 
         batch = [events.scalars(self.step, values, time.time())]
         if self._file is None:
@@ -105,4 +105,4 @@ class GPUMonitor(threading.Thread):
             self._file = self._folder / f"{writer.STEM}{time.time():.6f}.{os.getpid()}"
             batch.insert(0, events.header(time.time()))
         with self._file.open("ab") as file:
-            file.write(b"".join(map(framing.framed, batch)))
+            file.write(b"".join(map(tfrecord.framed, batch)))

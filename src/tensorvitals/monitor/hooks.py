@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from tensorvitals.aside import is_aside
-from tensorvitals.capture import hiding
-from tensorvitals.errors import UsageError
+from tensorvitals.capture.hooks import hidden
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.replay_flag import is_aside
 from tensorvitals.torch_internals import hook_tables
 from tensorvitals.torch_internals.dynamo import never_compiled
 
@@ -17,15 +17,15 @@ Hook = Callable[..., Any]
 
 def attach(
     module: nn.Module, before: Hook | None = None, after: Hook | None = None, always: bool = False
-) -> hiding.HiddenHooks:
+) -> hidden.HiddenHooks:
     """The hooks get no kwargs. With `always`, `after` also runs when the forward raises."""
     if isinstance(module, torch.jit.ScriptModule):
         raise UsageError(
             "A TorchScript module takes no hooks. Monitor the module it was made from."
         )
-    key = hiding.new_key()
-    hiding.monitors.add(key)
-    handle = hiding.HiddenHooks(module, key, _guarded(before), _guarded(after))
+    key = hidden.new_key()
+    hidden.monitors.add(key)
+    handle = hidden.HiddenHooks(module, key, _guarded(before), _guarded(after))
     for table, wanted in zip(
         hook_tables(module), (before, after, False, False, always), strict=True
     ):

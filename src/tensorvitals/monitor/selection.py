@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from tensorvitals.errors import UsageError
-from tensorvitals.names import matches
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.module_names import matches
 
 Instance = type | tuple[type, ...] | None
 Pattern = str | re.Pattern[str]

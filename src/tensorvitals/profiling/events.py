@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.autograd import DeviceType  # type: ignore[attr-defined]
 
-from tensorvitals.profiling.marks import PREFIX, STEP
+from tensorvitals.profiling.annotations import PREFIX, STEP
 
 Event = dict[str, Any]
 

@@ -9,20 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.inventory import named_layers
-from tensorvitals.capture.trees import tensors_in
+from tensorvitals.capture.model_index import named_layers
+from tensorvitals.core.errors import ReplayError, UsageError
+from tensorvitals.debugging.incidents.nonfinite_tracer import Tracer, op_name, written_by
 from tensorvitals.debugging.tracing import rng_autocast
+from tensorvitals.debugging.tracing.dataflow import Flow, Port
+from tensorvitals.debugging.tracing.graph_tracer import copied_inputs
 from tensorvitals.debugging.tracing.limits import Limits
 from tensorvitals.debugging.tracing.sandbox import Isolation, ModelError, NotIsolatedError, Sandbox
-from tensorvitals.errors import ReplayError, UsageError
-from tensorvitals.graph.flow import Flow, Port
-from tensorvitals.graph.tracing import copied_inputs
-from tensorvitals.incidents.nests import to_json
-from tensorvitals.incidents.scene import Forward
-from tensorvitals.incidents.tracer import Tracer, op_name, written_by
-from tensorvitals.profiling import formulas
-from tensorvitals.profiling.shapes import ShapeShadow, ValueShadow
+from tensorvitals.debugging.tracing.serialization import to_json
+from tensorvitals.debugging.tracing.snapshot import Forward
+from tensorvitals.profiling import op_costs
+from tensorvitals.profiling.fake_model import ShapeShadow, ValueShadow
 from tensorvitals.torch_internals import fakes
+from tensorvitals.torch_internals.pytree import tensors_in
 
 _MAX_OPS = 100_000
 # A run with values needs room for a second set of gradients.
@@ -180,10 +180,10 @@ class _OpTracer(Tracer):
             "module": module,
             "phase": self._phase,
             "source": source,
-            "pattern": formulas.pattern_of(op, inputs, outputs),
+            "pattern": op_costs.pattern_of(op, inputs, outputs),
             "runs": self._runs,
-            "flops": formulas.flops_of(op, args, kwargs, result),
-            "bytes": formulas.bytes_moved(op, inputs, outputs),
+            "flops": op_costs.flops_of(op, args, kwargs, result),
+            "bytes": op_costs.bytes_moved(op, inputs, outputs),
             "args": [_plain(value, read) for value in args],
             "kwargs": {name: _plain(value, read) for name, value in kwargs.items()},
             "inputs": list(read.values()),
@@ -213,9 +213,9 @@ class _OpTracer(Tracer):
             {
                 "op": op,
                 "shape": [*tensor.shape],
-                "strides": formulas.strides_of(tensor),
+                "strides": op_costs.strides_of(tensor),
                 "dtype": str(tensor.dtype).removeprefix("torch."),
-                "bytes": formulas.bytes_of(tensor),
+                "bytes": op_costs.bytes_of(tensor),
             }
         )
         return len(self._tensors) - 1

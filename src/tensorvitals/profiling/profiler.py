@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from tensorvitals.capture.inventory import Layer
-from tensorvitals.capture.plan import Plan
-from tensorvitals.capture.sink import Watched
-from tensorvitals.console import say, warn
+from tensorvitals.capture.config import Plan
+from tensorvitals.capture.model_index import Layer
+from tensorvitals.capture.protocols import Watched
+from tensorvitals.core.errors import UsageError
 from tensorvitals.core.interrupts import reraise_interrupt
-from tensorvitals.errors import UsageError
-from tensorvitals.journal import Journal
-from tensorvitals.profiling.wishes import Wish, check_steps
-from tensorvitals.records import Fact
+from tensorvitals.core.records import Fact
+from tensorvitals.core.utils.console import say, warn
+from tensorvitals.pipeline.dispatcher import Journal
+from tensorvitals.profiling.request import Wish, check_steps
 from tensorvitals.torch_internals import profiler
 
 if TYPE_CHECKING:

@@ -5,17 +5,17 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tensorvitals.capture.inventory import Layer
-from tensorvitals.capture.plan import Plan
-from tensorvitals.capture.sink import Watched
-from tensorvitals.console import warn
+from tensorvitals.capture.config import Plan
+from tensorvitals.capture.model_index import Layer
+from tensorvitals.capture.protocols import Watched
 from tensorvitals.core import interrupts
-from tensorvitals.profiling import events, times, viewing
-from tensorvitals.profiling.costing import CostProbe
-from tensorvitals.profiling.exchange import ExchangeProbe
-from tensorvitals.profiling.marks import Marks
+from tensorvitals.core.utils.console import warn
+from tensorvitals.profiling import events, perfetto, times
+from tensorvitals.profiling.allreduce import ExchangeProbe
+from tensorvitals.profiling.annotations import Marks
+from tensorvitals.profiling.cost_probe import CostProbe
 from tensorvitals.profiling.probe import Probe
-from tensorvitals.store import profiles
+from tensorvitals.store.format import profiles
 from tensorvitals.torch_internals import profiler
 
 PROBES: list[type[Probe]] = [ExchangeProbe, CostProbe]
@@ -85,7 +85,7 @@ class Session:
                     sections[probe.section] = section
             except Exception as error:
                 _warn_of(probe.section, error)
-        shown = viewing.for_viewing(timeline)
+        shown = perfetto.for_viewing(timeline)
         return profiles.pack(self._started_ns, self.steps, request, sections, shown)
 
     def close(self) -> None:

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from tensorvitals.names import lineage
-from tensorvitals.profiling.books import BACKWARD, FORWARD, OTHER, Amounts, Books
+from tensorvitals.core.module_names import lineage
+from tensorvitals.profiling.annotations import EVALUATION, OPTIMIZER, OWN, STEP
+from tensorvitals.profiling.attribution import BACKWARD, FORWARD, OTHER, Amounts, Books
 from tensorvitals.profiling.events import Event
-from tensorvitals.profiling.marks import EVALUATION, OPTIMIZER, OWN, STEP
 
 Row = dict[str, Any]
 

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from tensorvitals.analysis.performance.fusion import Fusion, Group, Trial
-from tensorvitals.errors import UsageError
+from tensorvitals.core.errors import UsageError
 
 
 def verify(summary: Fusion, *, candidates: int = 3, seconds: float = 180) -> Fusion:
@@ -61,7 +61,7 @@ def _run_apart(job: dict[str, Any], seconds: float) -> tuple[list[dict[str, Any]
         answered.touch()
         with log.open("wb") as output:
             child = subprocess.Popen(
-                [sys.executable, "-m", "tensorvitals.profiling.trials", asked, answered],
+                [sys.executable, "-m", "tensorvitals.profiling.fusion_benchmark", asked, answered],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -3,36 +3,36 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tensorvitals.errors import UsageError
-from tensorvitals.rules.base import Rule
-from tensorvitals.rules.block import Block
-from tensorvitals.rules.curves import Plateau
+from tensorvitals.core.errors import UsageError
 from tensorvitals.rules.dead_units import DeadUnits
 from tensorvitals.rules.duplicate_data import DuplicateData
+from tensorvitals.rules.engine.block import Block
+from tensorvitals.rules.engine.rule import Rule
 from tensorvitals.rules.gradients import ExplodingGradient, VanishingGradient
 from tensorvitals.rules.growth import ActivationGrowth, UpdateSize
 from tensorvitals.rules.inputs import InputScale, RepeatedBatch
 from tensorvitals.rules.loss_spike import LossSpike
 from tensorvitals.rules.memory_growth import MemoryGrowth
-from tensorvitals.rules.mistakes import LossMisuse, StaleGradient, WrongMode
+from tensorvitals.rules.missing_gradient import NoGradient, NotOptimized
 from tensorvitals.rules.nonfinite import NonFinite
 from tensorvitals.rules.not_updating import NotUpdating
 from tensorvitals.rules.out_of_memory import OutOfMemory
 from tensorvitals.rules.overfitting import Overfitting
+from tensorvitals.rules.plateau import Plateau
 from tensorvitals.rules.replica_drift import ReplicaDrift
 from tensorvitals.rules.saturated import Saturated
 from tensorvitals.rules.speed import DataBound, Slowdown
 from tensorvitals.rules.stall import Stall
 from tensorvitals.rules.straggler import Straggler
+from tensorvitals.rules.training_loop import LossMisuse, StaleGradient, WrongMode
 from tensorvitals.rules.underflow import Underflow
-from tensorvitals.rules.untrained import NoGradient, NotOptimized
 from tensorvitals.rules.watchpoints.changes import (
     TensorChangeAboveThreshold,
     TensorChangeBelowThreshold,
     TensorUnchanged,
 )
-from tensorvitals.rules.watchpoints.entries import from_toml
-from tensorvitals.rules.watchpoints.levels import (
+from tensorvitals.rules.watchpoints.config import from_toml
+from tensorvitals.rules.watchpoints.thresholds import (
     TensorAllZero,
     TensorOverflow,
     TensorRange,

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.records import Series
-from tensorvitals.rules import traits
-from tensorvitals.rules.block import Block, Floats, Grid, Mask
-from tensorvitals.rules.lasting import (
+from tensorvitals.core.records import Series
+from tensorvitals.core.utils.formatting import named
+from tensorvitals.rules.engine import layer_predicates
+from tensorvitals.rules.engine.block import Block, Floats, Grid, Mask
+from tensorvitals.rules.engine.layer_rule import (
     IF_STALLED,
     UNLESS_CONVERGED,
     Hits,
@@ -17,8 +18,7 @@ from tensorvitals.rules.lasting import (
     others,
     widened,
 )
-from tensorvitals.rules.model import Model
-from tensorvitals.wording import named
+from tensorvitals.rules.engine.model_info import Model
 
 _SILENT = 0.999  # share of zeros
 _NEARLY_SILENT = 0.99  # for a ReLU; spikes are often this sparse
@@ -56,7 +56,7 @@ class DeadUnits(LayerRule):
 
         is_silent = zeros >= np.where(is_relu, _NEARLY_SILENT, _SILENT)
         if is_silent.any():
-            is_silent &= ~traits.is_waking(block)[:, None]
+            is_silent &= ~layer_predicates.is_waking(block)[:, None]
         if hits := self._silent.follow(block.steps, is_silent, seen):
             is_certain = is_relu[hits.columns[0]] or hits.at(zeros)[0] == 1
             evidence = f"{hits.at(zeros)[0]:.1%} of its outputs were zero"
@@ -130,4 +130,4 @@ def _can_die(model: Model, series: Series) -> bool:
 
 def _may_feed_relu(model: Model, series: Series) -> bool:
     is_norm = "Norm" in model.types.get(series.name, "")
-    return bool(series.name) and (is_norm or traits.is_linear(model, series))
+    return bool(series.name) and (is_norm or layer_predicates.is_linear(model, series))

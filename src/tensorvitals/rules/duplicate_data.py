@@ -4,8 +4,8 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from tensorvitals.findings import Finding, name_ranks
-from tensorvitals.rules.across import Across, AcrossRule, firsts
+from tensorvitals.core.findings import Finding, name_ranks
+from tensorvitals.rules.engine.cross_rank import Across, AcrossRule, firsts
 
 
 class DuplicateData(AcrossRule):

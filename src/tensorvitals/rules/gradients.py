@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.names import owner
-from tensorvitals.records import OBJECTIVE
-from tensorvitals.rules import traits
-from tensorvitals.rules.block import Block, Floats, Grid
-from tensorvitals.rules.lasting import (
+from tensorvitals.core.module_names import owner
+from tensorvitals.core.records import OBJECTIVE
+from tensorvitals.rules.engine import layer_predicates
+from tensorvitals.rules.engine.block import Block, Floats, Grid
+from tensorvitals.rules.engine.layer_rule import (
     ALWAYS,
     NEVER,
     UNLESS_CONVERGED,
@@ -46,7 +46,7 @@ class ExplodingGradient(LayerRule):
 
     def signs(self, block: Block) -> Iterator[Sign]:
         gradient = block.stats("weight_grad")
-        wanted = block.trait(gradient, traits.is_trained) & self.covered(block, gradient)
+        wanted = block.trait(gradient, layer_predicates.is_trained) & self.covered(block, gradient)
         norms = np.where(wanted & gradient.present, gradient.norm, 0)
         total = np.sqrt((norms**2).sum(1))
         is_sound = (total > 0) & ~((gradient.nans + gradient.infs) > 0).any(1)
@@ -109,13 +109,13 @@ class VanishingGradient(LayerRule):
 
     def signs(self, block: Block) -> Iterator[Sign]:
         gradient = block.stats("weight_grad")
-        seen = block.trait(gradient, traits.is_matrix) & (gradient.rms > 0)
+        seen = block.trait(gradient, layer_predicates.is_matrix) & (gradient.rms > 0)
         if not seen.any():
             return
         ratios = gradient.norm / np.where(seen, gradient.norm, 0).max(1, keepdims=True)
-        judged = seen & self.covered(block, gradient) & ~traits.is_waking(block)[:, None]
+        judged = seen & self.covered(block, gradient) & ~layer_predicates.is_waking(block)[:, None]
         if hits := self._streaks.follow(block.steps, ratios < self.ratio, judged):
-            order = traits.positions(block, gradient)
+            order = layer_predicates.positions(block, gradient)
             is_first = order[hits.columns].min() <= order[seen[hits.rows[0]]].min()
             yield self._describe(gradient, hits, hits.at(ratios), order, bool(is_first))
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.records import Series
-from tensorvitals.rules import traits
-from tensorvitals.rules.block import Block, Floats, Grid
-from tensorvitals.rules.lasting import (
+from tensorvitals.core.records import Series
+from tensorvitals.core.utils.formatting import named
+from tensorvitals.rules.engine import layer_predicates
+from tensorvitals.rules.engine.block import Block, Floats, Grid
+from tensorvitals.rules.engine.layer_rule import (
     ALWAYS,
     IF_SLOW,
     IF_STALLED,
@@ -19,8 +20,7 @@ from tensorvitals.rules.lasting import (
     Streaks,
     others,
 )
-from tensorvitals.rules.model import Model
-from tensorvitals.wording import named
+from tensorvitals.rules.engine.model_info import Model
 
 # A weight that starts at or near zero is held against a usual initial size.
 _SMALL_WEIGHT = 0.02
@@ -50,7 +50,7 @@ class ActivationGrowth(LayerRule):
         seen &= self.covered(block, output)
         if hits := self._grown.follow(block.steps, growth > self.factor, seen):
             # A model's own output grows as it becomes sure, or to reach large targets.
-            last = traits.positions(block, output).argmax()
+            last = layer_predicates.positions(block, output).argmax()
             is_hidden = not (growth[hits.rows[0], last] > self.factor**0.5)
             alarm_when = UNLESS_CONVERGED if is_hidden else IF_STALLED
             if is_attention[hits.columns].any():
@@ -107,7 +107,7 @@ class UpdateSize(LayerRule):
         update = block.stats("update")
         size = self._baseline.follow(block, block.beside(update, "weight").rms)
         ratios = update.rms / np.maximum(size, _SMALL_WEIGHT)
-        is_matrix = block.trait(update, traits.is_matrix)
+        is_matrix = block.trait(update, layer_predicates.is_matrix)
         seen = is_matrix & update.present & self.covered(block, update)
         lasting = self._streaks.follow(block.steps, ratios > self.ratio, seen)
         # One such step can kill every unit, and then there is no second.

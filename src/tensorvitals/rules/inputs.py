@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.records import Series
-from tensorvitals.rules import traits
-from tensorvitals.rules.block import Block, Grid, Mask
-from tensorvitals.rules.lasting import (
+from tensorvitals.core.records import Series
+from tensorvitals.core.utils.formatting import named
+from tensorvitals.rules.engine import layer_predicates
+from tensorvitals.rules.engine.block import Block, Grid, Mask
+from tensorvitals.rules.engine.layer_rule import (
     ALWAYS,
     IF_SLOW,
     NEVER,
@@ -17,8 +18,7 @@ from tensorvitals.rules.lasting import (
     Streaks,
     widened,
 )
-from tensorvitals.rules.model import Model
-from tensorvitals.wording import named
+from tensorvitals.rules.engine.model_info import Model
 
 _FRESH_STEPS = 5  # new batches in a row that show a loader at work
 _FIRST_LAYERS = 3
@@ -121,8 +121,8 @@ class InputScale(LayerRule):
     def _shows_in_first_layers(self, block: Block, inputs: Grid) -> Mask:
         """Token ids and time steps are large too, and some models scale their own input."""
         output = block.stats("output")
-        is_recurrent = block.trait(output, traits.is_recurrent)
-        is_first = block.trait(output, traits.is_linear) | is_recurrent
+        is_recurrent = block.trait(output, layer_predicates.is_recurrent)
+        is_first = block.trait(output, layer_predicates.is_linear) | is_recurrent
         # No size gets past a norm, or past an embedding unless another input goes around it.
         hides = _is_norm_or_embedding if _of_the_model(inputs).sum() == 1 else _is_norm
         is_first &= block.trait(output, hides).cumsum() == 0

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.findings import Finding, words_of
-from tensorvitals.records import OBJECTIVE, Fact
-from tensorvitals.rules.base import Names, Rule
-from tensorvitals.rules.block import Block, Floats
-from tensorvitals.rules.lasting import widened
-from tensorvitals.rules.progress import ValidationLosses, training_loss
-from tensorvitals.wording import named
+from tensorvitals.core.findings import Finding, words_of
+from tensorvitals.core.records import OBJECTIVE, Fact
+from tensorvitals.core.utils.formatting import named
+from tensorvitals.rules.engine.block import Block, Floats
+from tensorvitals.rules.engine.layer_rule import widened
+from tensorvitals.rules.engine.loss_trend import ValidationLosses, training_loss
+from tensorvitals.rules.engine.rule import Names, Rule
 
 _LEARNING_VALUES = 12  # before any is judged
 _LAG = 3  # the latest values are no part of what is usual: they may be the spike's own slope

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.findings import Finding
-from tensorvitals.records import Fact
-from tensorvitals.rules.base import Rule
-from tensorvitals.rules.block import Block
-from tensorvitals.rules.memory_wording import KEPT_GRAPHS_ADVICE, Limit, tightest
-from tensorvitals.wording import duration, size
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import Fact
+from tensorvitals.core.utils.formatting import duration, size
+from tensorvitals.rules.engine.block import Block
+from tensorvitals.rules.engine.rule import Rule
+from tensorvitals.rules.memory_messages import KEPT_GRAPHS_ADVICE, Limit, tightest
 
 _WARM_UP = 10  # steps
 _MAX_READINGS = 1024

@@ -5,12 +5,19 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from tensorvitals.core.findings import Finding, is_validation
 from tensorvitals.core.nonfinite_event import KIND, NonFiniteEvent
-from tensorvitals.findings import Finding, is_validation
-from tensorvitals.records import GRAD_SCALE, NAN, NEGATIVE_INF, OBJECTIVE, Fact, flags_of_number
-from tensorvitals.rules import nonfinite_wording as wording
-from tensorvitals.rules.base import Rule
-from tensorvitals.rules.block import Block
+from tensorvitals.core.records import (
+    GRAD_SCALE,
+    NAN,
+    NEGATIVE_INF,
+    OBJECTIVE,
+    Fact,
+    flags_of_number,
+)
+from tensorvitals.rules import nonfinite_messages as wording
+from tensorvitals.rules.engine.block import Block
+from tensorvitals.rules.engine.rule import Rule
 
 _COLLAPSE = 256  # eight halvings
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.records import LEARNING_RATE, OBJECTIVE, Series
-from tensorvitals.rules import traits
-from tensorvitals.rules.block import Block, Grid, Mask
-from tensorvitals.rules.lasting import (
+from tensorvitals.core.records import LEARNING_RATE, OBJECTIVE, Series
+from tensorvitals.core.utils.formatting import named
+from tensorvitals.rules.engine import layer_predicates
+from tensorvitals.rules.engine.block import Block, Grid, Mask
+from tensorvitals.rules.engine.layer_rule import (
     ALWAYS,
     NEVER,
     UNLESS_CONVERGED,
@@ -17,8 +18,7 @@ from tensorvitals.rules.lasting import (
     Streaks,
     others,
 )
-from tensorvitals.rules.model import Model
-from tensorvitals.wording import named
+from tensorvitals.rules.engine.model_info import Model
 
 
 class NotUpdating(LayerRule):
@@ -45,7 +45,7 @@ class NotUpdating(LayerRule):
         # Below this, float32 rounds most of an update away.
         is_still = update.rms <= 3e-8 * block.beside(update, "weight").rms
         is_still = is_still | is_paused | (update.rms == 0)
-        counts = is_fed & block.trait(update, traits.is_no_bias)
+        counts = is_fed & block.trait(update, layer_predicates.is_no_bias)
         all_still = (is_still | ~counts).all(1) & ~_has_unmeasured_update(block)
         if hits := self._whole.follow_one(block.steps, all_still, counts.any(1)):
             yield self._standstill(block, hits, bool((is_paused | ~is_fed)[hits.rows[0]].all()))
@@ -119,7 +119,9 @@ class NotUpdating(LayerRule):
 def _has_unmeasured_update(block: Block) -> Mask:
     """Return the steps in which a weight has no update row because it changed too sparsely."""
     gradient = block.stats("weight_grad")
-    is_due = block.trait(gradient, traits.is_trainable) & block.trait(gradient, traits.is_trained)
+    is_due = block.trait(gradient, layer_predicates.is_trainable) & block.trait(
+        gradient, layer_predicates.is_trained
+    )
     is_missing = is_due & (gradient.rms > 0) & ~block.beside(gradient, "update").present
     return np.asarray(is_missing.any(1))
 
@@ -145,4 +147,4 @@ def _rate_name(model: Model, series: Series) -> str:
 def _is_16_bit(model: Model, series: Series) -> bool:
     parameter = model.parameters.get(series.name)
     is_coarse = parameter is not None and parameter.dtype in ("float16", "bfloat16")
-    return is_coarse and traits.is_no_bias(model, series)
+    return is_coarse and layer_predicates.is_no_bias(model, series)

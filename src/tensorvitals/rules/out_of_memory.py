@@ -4,11 +4,11 @@ import math
 from pathlib import PurePath
 from typing import Any
 
-from tensorvitals.findings import Finding
-from tensorvitals.records import Fact
-from tensorvitals.rules.base import Rule
-from tensorvitals.rules.memory_wording import KEPT_GRAPHS_ADVICE, tightest
-from tensorvitals.wording import size
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import Fact
+from tensorvitals.core.utils.formatting import size
+from tensorvitals.rules.engine.rule import Rule
+from tensorvitals.rules.memory_messages import KEPT_GRAPHS_ADVICE, tightest
 
 Failure = dict[str, Any]  # the data of an `out_of_memory` fact
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.findings import Finding
-from tensorvitals.rules.base import Names, Rule
-from tensorvitals.rules.block import Block
-from tensorvitals.rules.curves import Curve
-from tensorvitals.rules.progress import ValidationLosses, training_loss
+from tensorvitals.core.findings import Finding
+from tensorvitals.rules.engine.block import Block
+from tensorvitals.rules.engine.loss_trend import ValidationLosses, training_loss
+from tensorvitals.rules.engine.rule import Names, Rule
+from tensorvitals.rules.plateau import Curve
 
 _MAX_NAMED = 5
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.findings import Finding, name_ranks
-from tensorvitals.rules.across import Across, AcrossRule, Sides, firsts
-from tensorvitals.rules.block import Mask
-from tensorvitals.rules.lasting import others
-from tensorvitals.wording import named
+from tensorvitals.core.findings import Finding, name_ranks
+from tensorvitals.core.utils.formatting import named
+from tensorvitals.rules.engine.block import Mask
+from tensorvitals.rules.engine.cross_rank import Across, AcrossRule, Sides, firsts
+from tensorvitals.rules.engine.layer_rule import others
 
 _ROUNDING = 1e-5  # of a weight's size
 _SAME_UPDATE = 1e-3  # of its size; it is a difference of weights, and has their rounding

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.records import Series
-from tensorvitals.rules import traits
-from tensorvitals.rules.block import Block, Floats, Grid
-from tensorvitals.rules.lasting import (
+from tensorvitals.core.records import Series
+from tensorvitals.core.utils.formatting import named
+from tensorvitals.rules.engine import layer_predicates
+from tensorvitals.rules.engine.block import Block, Floats, Grid
+from tensorvitals.rules.engine.layer_rule import (
     IF_SLOW,
     IF_STALLED,
     UNLESS_CONVERGED,
@@ -17,8 +18,7 @@ from tensorvitals.rules.lasting import (
     Streaks,
     others,
 )
-from tensorvitals.rules.model import Model
-from tensorvitals.wording import named
+from tensorvitals.rules.engine.model_info import Model
 
 # A sigmoid for rare labels rightly starts at 0.01, where its slope is 0.04 of the greatest.
 _OUTPUT_LEEWAY = 5
@@ -44,8 +44,8 @@ class Saturated(LayerRule):
             return
         slopes = _mean_slopes(output, role)
         last_weighted = block.matches(block.stats("weight_grad"), "output")
-        is_leaf = block.trait(output, traits.is_linear)
-        positions = traits.positions(block, output)
+        is_leaf = block.trait(output, layer_predicates.is_linear)
+        positions = layer_predicates.positions(block, output)
         layers = last_weighted[(last_weighted >= 0) & is_leaf[last_weighted]]
         is_hidden = positions < positions[layers].max(initial=-1)
         limits = np.where(is_hidden, self.slope, self.slope / _OUTPUT_LEEWAY)
@@ -90,7 +90,7 @@ def _role(model: Model, series: Series) -> str:
     kind = model.types.get(series.name, "")
     if kind in ("Tanh", "Sigmoid"):
         return kind.lower()
-    if traits.is_recurrent(model, series):
+    if layer_predicates.is_recurrent(model, series):
         return "tanh"
     if (fed := model.feeds.get(series.name)) in ("tanh", "sigmoid"):
         return f"feeds {fed}"

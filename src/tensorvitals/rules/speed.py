@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorvitals.findings import Finding
-from tensorvitals.records import PARTS, TIMING
-from tensorvitals.rules.base import Rule
-from tensorvitals.rules.block import Block, Floats
-from tensorvitals.wording import duration
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import PARTS, TIMING
+from tensorvitals.core.utils.formatting import duration
+from tensorvitals.rules.engine.block import Block, Floats
+from tensorvitals.rules.engine.rule import Rule
 
 SPAN = 25  # steps
 LOADER_ADVICE = (

@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from pathlib import PurePath
 from typing import Any
 
-from tensorvitals.findings import Finding
-from tensorvitals.records import Fact
-from tensorvitals.rules.base import Rule
-from tensorvitals.wording import duration
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import Fact
+from tensorvitals.core.utils.formatting import duration
+from tensorvitals.rules.engine.rule import Rule
 
 Position = dict[str, Any]
 

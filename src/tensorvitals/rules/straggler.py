@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.findings import Finding
-from tensorvitals.records import PARTS, TIMING
-from tensorvitals.rules.across import Across, AcrossRule
-from tensorvitals.rules.block import Floats
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import PARTS, TIMING
+from tensorvitals.core.utils.formatting import duration
+from tensorvitals.rules.engine.block import Floats
+from tensorvitals.rules.engine.cross_rank import Across, AcrossRule
 from tensorvitals.rules.speed import IN_WORDS, LOADER_ADVICE, PHASES, SPAN, Streak
-from tensorvitals.wording import duration
 
 _OF_A_SLOW_DEVICE = (
     "balance the batches between ranks, by length or size; and see whether its device is "

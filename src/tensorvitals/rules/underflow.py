@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.records import GRAD_SCALE, Series
-from tensorvitals.rules import traits
-from tensorvitals.rules.block import Block
-from tensorvitals.rules.lasting import (
+from tensorvitals.core.records import GRAD_SCALE, Series
+from tensorvitals.core.utils.formatting import named
+from tensorvitals.rules.engine import layer_predicates
+from tensorvitals.rules.engine.block import Block
+from tensorvitals.rules.engine.layer_rule import (
     IF_SLOW,
     UNLESS_CONVERGED,
     LayerRule,
@@ -16,8 +17,7 @@ from tensorvitals.rules.lasting import (
     Streaks,
     others,
 )
-from tensorvitals.rules.model import Model
-from tensorvitals.wording import named
+from tensorvitals.rules.engine.model_info import Model
 
 # 16 times float16's smallest value. Where what is left is this small, zeros were rounded to it.
 _NEAR_THE_FLOOR = 2.0**-20
@@ -70,7 +70,9 @@ class Underflow(LayerRule):
         seen = (eps > 0) & (gradient.rms > 0) & self.covered(block, gradient)
         size = gradient.rms / np.sqrt(1 - gradient.zero_share)
         is_below = seen & (size < eps)
-        is_general = (is_below.sum(1) >= self.share * seen.sum(1)) & ~traits.is_waking(block)
+        is_general = (is_below.sum(1) >= self.share * seen.sum(1)) & ~layer_predicates.is_waking(
+            block
+        )
         if hits := self._damped.follow_one(block.steps, is_general, seen.sum(1) > 0):
             row, since = hits.rows[0], hits.since[0]
             worst = int(np.where(is_below[row], size[row] / eps, np.inf).argmin())
@@ -93,6 +95,6 @@ def _gives_float16(model: Model, series: Series) -> bool:
 
 
 def _eps_of_matrix(model: Model, series: Series) -> float:
-    if not traits.is_matrix(model, series):
+    if not layer_predicates.is_matrix(model, series):
         return math.nan
     return model.parameters[series.name].eps or math.nan

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core import interrupts
-from tensorvitals.errors import UsageError
-from tensorvitals.media.images import Image
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.media.images import Image
 from tensorvitals.samples import values
 from tensorvitals.samples.schema import (
     FLOATS,

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.errors import UsageError
-from tensorvitals.media.base import is_tensor
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.media.base import is_tensor
 from tensorvitals.samples.batch import Column, objects
 from tensorvitals.samples.columns import present_in
 from tensorvitals.samples.manifest import Shard

@@ -6,7 +6,7 @@ import weakref
 from pathlib import Path
 
 from tensorvitals.core import interrupts
-from tensorvitals.errors import Error, UsageError
+from tensorvitals.core.errors import Error, UsageError
 from tensorvitals.samples import manifest
 from tensorvitals.samples.manifest import SHARD_NAME, Manifest, hidden
 

@@ -10,8 +10,8 @@ import torch
 import torch.distributed
 import torch.utils.data
 
-from tensorvitals.arguments import whole_number
-from tensorvitals.errors import UsageError
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.validation import whole_number
 from tensorvitals.samples.batch import Column
 from tensorvitals.samples.reading import Row, Samples
 from tensorvitals.samples.shards import GROUP_BYTES

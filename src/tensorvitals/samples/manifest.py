@@ -8,10 +8,10 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from tensorvitals import strict_json
 from tensorvitals.core import interrupts
-from tensorvitals.core.permissions import not_permitted, private_opener
-from tensorvitals.errors import ReadError
+from tensorvitals.core.errors import ReadError
+from tensorvitals.core.utils import strict_json
+from tensorvitals.core.utils.permissions import not_permitted, private_opener
 from tensorvitals.samples.schema import Schema, checked
 
 FORMAT = 1

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorvitals.core import interrupts
-from tensorvitals.errors import ReadError
+from tensorvitals.core.errors import ReadError
 from tensorvitals.samples import columns, manifest
 from tensorvitals.samples.batch import Column
 from tensorvitals.samples.manifest import Manifest, Shard

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from tensorvitals.arguments import whole_number
-from tensorvitals.errors import UsageError
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.validation import whole_number
 from tensorvitals.samples import manifest
 from tensorvitals.samples.batch import Column, as_objects
 from tensorvitals.samples.conditions import Condition

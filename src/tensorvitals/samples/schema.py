@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorvitals.errors import UsageError
+from tensorvitals.core.errors import UsageError
 
 Type = str | tuple[str, tuple[int, ...]]
 Schema = dict[str, Type]

@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tensorvitals.core import interrupts
-from tensorvitals.errors import ReadError
+from tensorvitals.core.errors import ReadError
 from tensorvitals.samples import columns
 from tensorvitals.samples.batch import Column
 from tensorvitals.samples.manifest import Manifest, Shard, hidden, write_durably

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core import interrupts
-from tensorvitals.media.base import MAX_BYTES, as_array, is_tensor
-from tensorvitals.media.images import Image, is_picture
-from tensorvitals.pictures import as_picture
+from tensorvitals.core.media.base import MAX_BYTES, as_array, is_tensor
+from tensorvitals.core.media.images import Image, is_picture
+from tensorvitals.core.utils.images import as_picture
 from tensorvitals.samples.schema import HALVES, NUMBERS, Type, dtype_of
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")

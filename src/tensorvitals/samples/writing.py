@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tensorvitals.console import warn
 from tensorvitals.core import interrupts
-from tensorvitals.errors import ReadError, UsageError
+from tensorvitals.core.errors import ReadError, UsageError
+from tensorvitals.core.utils.console import warn
 from tensorvitals.samples import columns, shards
 from tensorvitals.samples.batch import Batch
 from tensorvitals.samples.folder import Folder

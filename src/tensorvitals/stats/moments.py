@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.records import NAN, NEGATIVE_INF, POSITIVE_INF
+from tensorvitals.core.records import NAN, NEGATIVE_INF, POSITIVE_INF
 
 _LAYOUT = struct.Struct("6q5dQ")
 SIZE = _LAYOUT.size

@@ -7,8 +7,8 @@ from types import ModuleType
 import torch
 
 from tensorvitals import torch_internals
-from tensorvitals.console import say
 from tensorvitals.core import interrupts
+from tensorvitals.core.utils.console import say
 from tensorvitals.stats.dense import address_of
 
 # In the order that csrc/torch_abi.c and csrc/values.h expect.

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tensorvitals.records import HISTOGRAM_BINS, HISTOGRAM_SHIFT
+from tensorvitals.core.records import HISTOGRAM_BINS, HISTOGRAM_SHIFT
 from tensorvitals.stats.moments import BLOCK_BYTES, MASK, Moments, fingerprint_keys, flags_of, mix
 
 # Values taken at a time, which bounds the temporaries. A whole number of blocks for any dtype.

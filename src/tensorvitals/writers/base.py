@@ -7,10 +7,10 @@ from pathlib import Path
 from re import Pattern
 from typing import Any, Literal, TypedDict
 
-from tensorvitals.errors import UsageError
-from tensorvitals.findings import Finding
-from tensorvitals.names import matches
-from tensorvitals.records import Media
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.module_names import matches
+from tensorvitals.core.records import Media
 
 Patterns = str | Pattern[str] | Iterable[str | Pattern[str]] | None
 

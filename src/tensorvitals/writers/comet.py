@@ -9,15 +9,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tensorvitals.errors import UsageError, WriterError
-from tensorvitals.findings import Finding
-from tensorvitals.pictures import as_picture
-from tensorvitals.records import Media
-from tensorvitals.version import __version__
+from tensorvitals.core.errors import UsageError, WriterError
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import Media
+from tensorvitals.core.utils.images import as_picture
+from tensorvitals.core.version import __version__
 from tensorvitals.writers.base import RunInfo
 from tensorvitals.writers.common import Epochs, Setbacks, rank_suffix
 from tensorvitals.writers.media_files import as_files, numbered
-from tensorvitals.writers.service import (
+from tensorvitals.writers.tracker_base import (
     Bookmark,
     Service,
     check_keywords,

@@ -12,11 +12,11 @@ import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from typing import IO, TYPE_CHECKING, Any
 
-from tensorvitals.console import warn
-from tensorvitals.core.redact import redact_text
-from tensorvitals.errors import UsageError
-from tensorvitals.findings import Finding
-from tensorvitals.records import Media
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import Media
+from tensorvitals.core.secrets.redact import redact_text
+from tensorvitals.core.utils.console import warn
 from tensorvitals.writers.base import RunInfo, Writer
 from tensorvitals.writers.common import (
     Epochs,

@@ -5,9 +5,9 @@ import math
 import numbers
 from typing import Any
 
-from tensorvitals.console import warn
-from tensorvitals.errors import UsageError, WriterError
-from tensorvitals.findings import SEVERITIES, Finding
+from tensorvitals.core.errors import UsageError, WriterError
+from tensorvitals.core.findings import SEVERITIES, Finding
+from tensorvitals.core.utils.console import warn
 from tensorvitals.writers.base import RunInfo, Writer
 
 _MOST_WARNINGS = 5

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.pictures import as_picture
-from tensorvitals.records import Media
+from tensorvitals.core.records import Media
+from tensorvitals.core.utils.images import as_picture
 
 
 def as_files(media: Media) -> dict[str, bytes]:

@@ -10,14 +10,14 @@ from time import monotonic
 from time import time as now
 from typing import TYPE_CHECKING, Any
 
-from tensorvitals.console import say
-from tensorvitals.errors import UsageError
-from tensorvitals.findings import Finding
-from tensorvitals.records import PRIVATE_MEDIA_KINDS, Media
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import PRIVATE_MEDIA_KINDS, Media
+from tensorvitals.core.utils.console import say
 from tensorvitals.writers.base import RunInfo
 from tensorvitals.writers.common import Setbacks, rank_suffix
 from tensorvitals.writers.media_files import as_files, checksum, safe_name
-from tensorvitals.writers.service import Bookmark, Service, check_texts, flatten, require
+from tensorvitals.writers.tracker_base import Bookmark, Service, check_texts, flatten, require
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -10,10 +10,10 @@ from pathlib import Path
 from time import monotonic, strftime
 from typing import TYPE_CHECKING, Any
 
-from tensorvitals.arguments import whole_number
-from tensorvitals.console import say
-from tensorvitals.errors import ReadError, UsageError
-from tensorvitals.records import SYSTEM
+from tensorvitals.core.errors import ReadError, UsageError
+from tensorvitals.core.records import SYSTEM
+from tensorvitals.core.utils.console import say
+from tensorvitals.core.validation import whole_number
 from tensorvitals.writers.base import RunInfo, Writer
 from tensorvitals.writers.common import Epochs, rank_suffix
 from tensorvitals.writers.growing_array import GrowingArray

@@ -6,8 +6,8 @@ import string
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
-from tensorvitals import limits
-from tensorvitals.errors import UsageError
+from tensorvitals.core import read_limits
+from tensorvitals.core.errors import UsageError
 
 Value = float | int | str
 
@@ -38,9 +38,12 @@ class Template:
             if name is None:
                 continue
             if any(
-                float(size) > limits.FIELD_WIDTH.most for size in re.findall(r"\d+", spec or "")
+                float(size) > read_limits.FIELD_WIDTH.most
+                for size in re.findall(r"\d+", spec or "")
             ):
-                raise UsageError(f"In {text!r}, {limits.FIELD_WIDTH.excess}. Make it narrower.")
+                raise UsageError(
+                    f"In {text!r}, {read_limits.FIELD_WIDTH.excess}. Make it narrower."
+                )
             if not name or conversion or literal.endswith("$") or not _is_format(spec or ""):
                 raise UsageError(
                     f"{text!r} has a placeholder that is not like {{loss}} or {{loss:.3f}}. "
@@ -101,4 +104,4 @@ def _format(value: Value, spec: str) -> str:
         text = format(value, spec)
     except (ValueError, OverflowError):  # as with a NaN for "d"
         text = str(value)
-    return text[: limits.FIELD_WIDTH.most].replace("\0", "").encode(errors="replace").decode()
+    return text[: read_limits.FIELD_WIDTH.most].replace("\0", "").encode(errors="replace").decode()

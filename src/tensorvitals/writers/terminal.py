@@ -7,9 +7,9 @@ import sys
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Literal
 
-from tensorvitals.errors import UsageError
-from tensorvitals.findings import Finding
-from tensorvitals.records import SYSTEM
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import SYSTEM
 from tensorvitals.writers.base import RunInfo, Writer
 from tensorvitals.writers.common import printable
 

@@ -11,15 +11,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensorvitals.core.permissions import close_folder_to_others
-from tensorvitals.errors import UsageError
-from tensorvitals.findings import Finding
-from tensorvitals.pictures import as_picture
-from tensorvitals.records import PRIVATE_MEDIA_KINDS, Media
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import PRIVATE_MEDIA_KINDS, Media
+from tensorvitals.core.utils.images import as_picture
+from tensorvitals.core.utils.permissions import close_folder_to_others
 from tensorvitals.writers.base import RunInfo
 from tensorvitals.writers.common import Setbacks, rank_suffix
 from tensorvitals.writers.media_files import as_files
-from tensorvitals.writers.service import Bookmark, Service, check_keywords, check_texts, require
+from tensorvitals.writers.tracker_base import (
+    Bookmark,
+    Service,
+    check_keywords,
+    check_texts,
+    require,
+)
 from tensorvitals.writers.wandb_history import append_row
 
 if TYPE_CHECKING:

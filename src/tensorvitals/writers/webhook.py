@@ -16,17 +16,12 @@ from datetime import datetime, timezone
 from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensorvitals.arguments import whole_number
-from tensorvitals.core.redact import remember_secrets
-from tensorvitals.errors import UsageError
-from tensorvitals.findings import Finding
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.secrets.redact import remember_secrets
+from tensorvitals.core.validation import whole_number
 from tensorvitals.writers.base import RunInfo, Writer
-from tensorvitals.writers.common import (
-    Setbacks,
-    check_seconds,
-    check_severity,
-    reaches,
-)
+from tensorvitals.writers.common import Setbacks, check_seconds, check_severity, reaches
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

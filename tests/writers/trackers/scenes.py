@@ -15,7 +15,7 @@ import numpy as np
 
 import tensorvitals as vitals
 from tensorvitals import writers
-from tensorvitals.media.base import Loggable
+from tensorvitals.core.media.base import Loggable
 
 ODD_NAMES = ["loss/part", "acc@1", "acc#1", "../up", "_step", "a*b", "long" * 80]
 PIXELS = np.arange(2 * 5 * 6 * 3, dtype=np.uint8).reshape(2, 5, 6, 3)

@@ -11,8 +11,8 @@ from tensorvitals.analysis.diff.result import METRIC, Difference, span
 from tensorvitals.analysis.diff.settings import parameter_dtypes
 from tensorvitals.analysis.diff.tensors import Found
 from tensorvitals.analysis.diff.tolerance import NOISE
-from tensorvitals.records import OBJECTIVE
-from tensorvitals.store.steps import Steps
+from tensorvitals.core.records import OBJECTIVE
+from tensorvitals.store.read.step_set import Steps
 
 Cause = tuple[str, str]  # a word for it, and a sentence
 

@@ -13,10 +13,10 @@ from tensorvitals.analysis.diff.result import Compared, Diff, Difference, span
 from tensorvitals.analysis.diff.settings import differing_settings
 from tensorvitals.analysis.diff.tensors import Found, TensorScan
 from tensorvitals.analysis.diff.tolerance import Tolerance
-from tensorvitals.analysis.opening import open_reader
+from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.analysis.recording import Recording, coverage_gaps
-from tensorvitals.errors import UsageError
-from tensorvitals.records import OBJECTIVE
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.records import OBJECTIVE
 
 RunChoice = str | os.PathLike[str] | Recording
 

@@ -9,12 +9,12 @@ from tensorvitals.analysis.diff.names import Names
 from tensorvitals.analysis.diff.pairing import Pairs, Readers
 from tensorvitals.analysis.diff.result import Elements
 from tensorvitals.analysis.diff.tolerance import Tolerance, distance, size
-from tensorvitals.console import warn
-from tensorvitals.errors import ReadError
-from tensorvitals.records import Series
-from tensorvitals.saved import SavedTensor
-from tensorvitals.store.steps import Steps
-from tensorvitals.store.tables import Column
+from tensorvitals.core.errors import ReadError
+from tensorvitals.core.records import Series
+from tensorvitals.core.saved_tensor import SavedTensor
+from tensorvitals.core.utils.console import warn
+from tensorvitals.store.format.schemas import Column
+from tensorvitals.store.read.step_set import Steps
 
 _CHUNK = 2**20  # values widened at a time
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from tensorvitals.analysis.diff.pairing import Pairs, Readers
-from tensorvitals.records import Series
-from tensorvitals.store.tables import Column
+from tensorvitals.core.records import Series
+from tensorvitals.store.format.schemas import Column
 
 NOT_COMPARED, AGREES = -2.0, -1.0  # any other cell differs, and is its largest gap: 0 for bits only
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from tensorvitals.analysis.diff.result import GapPoint
-from tensorvitals.store.tables import Column
+from tensorvitals.store.format.schemas import Column
 
 _POINTS_AN_OCTAVE = 4
 

@@ -4,13 +4,13 @@ import re
 
 import numpy as np
 
-from tensorvitals import findings
 from tensorvitals.analysis.diff.growth import Growth
 from tensorvitals.analysis.diff.names import Names
 from tensorvitals.analysis.diff.pairing import Pairs, Readers, pair_up, ranks_to_compare, windows
 from tensorvitals.analysis.diff.result import METRIC, Compared, Difference
 from tensorvitals.analysis.diff.tolerance import NOISE, Tolerance, distance, relative, size
-from tensorvitals.records import (
+from tensorvitals.core import findings
+from tensorvitals.core.records import (
     GRAD_NORM,
     GRAD_SCALE,
     LEARNING_RATE,
@@ -18,9 +18,9 @@ from tensorvitals.records import (
     SHARD_GRAD_NORM,
     SYSTEM,
 )
-from tensorvitals.store import tables
-from tensorvitals.store.steps import Steps
-from tensorvitals.store.tables import Column
+from tensorvitals.store.format import schemas
+from tensorvitals.store.format.schemas import Column
+from tensorvitals.store.read.step_set import Steps
 
 _TIMING = re.compile(
     r"(?<![a-z])(time|timestamp|runtime|elapsed|duration|eta|ms|secs?|seconds?|throughput|mfu)"
@@ -44,9 +44,9 @@ def steps_of_other_scales(readers: Readers, pairs: Pairs) -> Column:
     for side, reader in enumerate(readers):
         rows = reader.rows("metrics", Steps.of_spans(steps, steps), [pairs.rank or 0])
         if GRAD_SCALE in (names := rows["name"].dictionary.to_pylist()):
-            chosen = tables.to_numpy(rows["name"]) == names.index(GRAD_SCALE)
-            at = np.searchsorted(steps, tables.to_numpy(rows["step"])[chosen])
-            scales[side, at] = tables.to_numpy(rows["value"])[chosen]
+            chosen = schemas.to_numpy(rows["name"]) == names.index(GRAD_SCALE)
+            at = np.searchsorted(steps, schemas.to_numpy(rows["step"])[chosen])
+            scales[side, at] = schemas.to_numpy(rows["value"])[chosen]
     differing: Column = steps[scales[0] != scales[1]]
     return differing
 
@@ -123,12 +123,12 @@ class MetricScan:
         """Return steps, the metrics' numbers, and values; of all ranks as one, their means."""
         steps = Steps.between(window.start, window.stop - 1)
         rows = self._readers[side].rows("metrics", steps, None if rank is None else [rank])
-        names, codes = rows["name"].dictionary.to_pylist(), tables.to_numpy(rows["name"])
+        names, codes = rows["name"].dictionary.to_pylist(), schemas.to_numpy(rows["name"])
         numbers = np.full(len(names), -1)
         for code in np.unique(codes).tolist():
             numbers[code] = self._number(names[code], side)
         kept = numbers[codes] >= 0
-        step, value = (tables.to_numpy(rows[column])[kept] for column in ("step", "value"))
+        step, value = (schemas.to_numpy(rows[column])[kept] for column in ("step", "value"))
         number = numbers[codes][kept]
         if rank is not None:
             return step, number, value

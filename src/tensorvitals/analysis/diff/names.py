@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from difflib import SequenceMatcher
 
-from tensorvitals.store.documents import Document
+from tensorvitals.store.format.jsonl import Document
 
 Modules = dict[str, Document]
 

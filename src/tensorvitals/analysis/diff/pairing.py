@@ -6,16 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tensorvitals.analysis import whole
+from tensorvitals.analysis import merge_ranks
 from tensorvitals.analysis.diff.names import Names
 from tensorvitals.analysis.diff.result import label
 from tensorvitals.analysis.diff.tolerance import Columns
-from tensorvitals.peers.placements import Placements
-from tensorvitals.records import Series
-from tensorvitals.store import RunReader, tables
-from tensorvitals.store.merging import merge_rows
-from tensorvitals.store.steps import Steps
-from tensorvitals.store.tables import COUNTS, MOMENTS, Column
+from tensorvitals.core.records import Series
+from tensorvitals.distributed.placements import Placements
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import schemas
+from tensorvitals.store.format.merging import merge_rows
+from tensorvitals.store.format.schemas import COUNTS, MOMENTS, Column
+from tensorvitals.store.read.step_set import Steps
 
 Readers = tuple[RunReader, RunReader]
 
@@ -80,7 +81,7 @@ class Pairing:
             # A bucket of merged steps needs all the same steps from the other run.
             while True:
                 a, b = (self._read(side, rank, first, last) for side in (0, 1))
-                ends = np.concatenate([tables.step_bounds(rows)[1] for rows in (a, b)])
+                ends = np.concatenate([schemas.step_bounds(rows)[1] for rows in (a, b)])
                 done = int(ends.max(initial=last))
                 if done == last:
                     break
@@ -102,15 +103,15 @@ class Pairing:
         reader = self._readers[side]
         rows = reader.rows("stats", Steps.between(first, last), None if rank is None else [rank])
         if rank is None and reader.world_size() > 1 and rows.num_rows:
-            return whole.merge_ranks(rows, self._placements[side])
+            return merge_ranks.merge_ranks(rows, self._placements[side])
         return rows
 
     def _pair(self, a: pa.RecordBatch, b: pa.RecordBatch, rank: int | None) -> Pairs:
-        firsts, lasts = np.concatenate([tables.step_bounds(a), tables.step_bounds(b)], axis=1)
+        firsts, lasts = np.concatenate([schemas.step_bounds(a), schemas.step_bounds(b)], axis=1)
         spans = Steps.of_spans(firsts, lasts)
 
         def buckets(rows: pa.RecordBatch) -> Column:
-            return np.searchsorted(spans.lasts, tables.to_numpy(rows["step"]))
+            return np.searchsorted(spans.lasts, schemas.to_numpy(rows["step"]))
 
         if (firsts != lasts).any():
             a, b = merge_rows(a, buckets(a)), merge_rows(b, buckets(b))
@@ -120,18 +121,18 @@ class Pairing:
         self.unpaired_rows[1] += b.num_rows - len(in_b)
         bucket = buckets(a)[in_a]
         columns = [
-            {name: tables.to_numpy(rows[name])[at] for name in (*STATISTICS, "fingerprint")}
+            {name: schemas.to_numpy(rows[name])[at] for name in (*STATISTICS, "fingerprint")}
             for rows, at in ((a, in_a), (b, in_b))
         ]
         return Pairs(rank, spans.firsts[bucket], spans.lasts[bucket], ours[in_a], *columns)
 
     def _number(self, rows: pa.RecordBatch, side: int) -> Column:
         """Return a number for each row's series, which its partner has too."""
-        keys = tables.series_keys(rows)
+        keys = schemas.series_keys(rows)
         _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
         numbers = np.zeros(len(firsts), np.int64)
         order = np.argsort(firsts)
-        for index, series in zip(order, tables.series_at(rows, firsts[order]), strict=True):
+        for index, series in zip(order, schemas.series_at(rows, firsts[order]), strict=True):
             name = series.name if side else self._names.in_b(series.name)
             key = name, series if name is None else series._replace(name="")
             numbers[index] = number = self._numbers.setdefault(key, len(self.series))

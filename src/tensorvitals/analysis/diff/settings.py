@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensorvitals.analysis.diff.result import Setting
-from tensorvitals.store.documents import Document
+from tensorvitals.store.format.jsonl import Document
 
 _SECTIONS = ("config", "optimizer", "dtype", "world_size", "command", "git", "versions", "watch")
 

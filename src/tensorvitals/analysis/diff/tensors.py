@@ -10,17 +10,11 @@ from tensorvitals.analysis.diff.elements import Dumps, Outcome
 from tensorvitals.analysis.diff.gap_map import GapMap
 from tensorvitals.analysis.diff.growth import Growth
 from tensorvitals.analysis.diff.names import Names
-from tensorvitals.analysis.diff.pairing import (
-    STATISTICS,
-    Pairing,
-    Pairs,
-    Readers,
-    ranks_to_compare,
-)
+from tensorvitals.analysis.diff.pairing import STATISTICS, Pairing, Pairs, Readers, ranks_to_compare
 from tensorvitals.analysis.diff.result import Compared, Difference, label
 from tensorvitals.analysis.diff.tolerance import Tolerance, gaps, holds_integers
-from tensorvitals.records import OF_PARAMETERS
-from tensorvitals.store.tables import Column
+from tensorvitals.core.records import OF_PARAMETERS
+from tensorvitals.store.format.schemas import Column
 
 ACTIVATION_GRADIENTS = ("output_grad", "input_grad")
 _GRADIENTS = (*ACTIVATION_GRADIENTS, "weight_grad")

@@ -6,8 +6,8 @@ from numbers import Real
 
 import numpy as np
 
-from tensorvitals.errors import UsageError
-from tensorvitals.store.tables import MOMENTS, Column
+from tensorvitals.core.errors import UsageError
+from tensorvitals.store.format.schemas import MOMENTS, Column
 
 Columns = dict[str, Column]
 

@@ -10,8 +10,8 @@ from tensorvitals.analysis.performance import all_reduces, overlap
 from tensorvitals.analysis.performance.advice import Advice
 from tensorvitals.analysis.performance.all_reduces import Exchange
 from tensorvitals.analysis.performance.overlap import MIB, Buckets, Link
-from tensorvitals.errors import UsageError
-from tensorvitals.store.profiles import StoredProfile
+from tensorvitals.core.errors import UsageError
+from tensorvitals.store.format.profiles import StoredProfile
 
 _CAPS_MB = (0.25, 0.5, 1, 2, 5, 10, 25, 50, 100, 200, 500, 1000)
 _LEAST_ERROR = 0.02  # of a step

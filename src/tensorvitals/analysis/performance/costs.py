@@ -8,8 +8,8 @@ from typing import Any, Literal
 from tensorvitals.analysis.performance import op_graph
 from tensorvitals.analysis.performance.advice import Advice
 from tensorvitals.analysis.performance.op_graph import Peaks
-from tensorvitals.names import lineage
-from tensorvitals.store.profiles import StoredProfile
+from tensorvitals.core.module_names import lineage
+from tensorvitals.store.format.profiles import StoredProfile
 
 _COUNTS = (
     "parameters",

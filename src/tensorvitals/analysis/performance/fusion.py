@@ -10,9 +10,9 @@ from typing import Any
 from tensorvitals.analysis.performance import groups, op_graph
 from tensorvitals.analysis.performance.advice import Advice
 from tensorvitals.analysis.performance.op_graph import Op, Peaks, runs_kernel, short_name
-from tensorvitals.names import lineage
-from tensorvitals.store.profiles import StoredProfile
-from tensorvitals.wording import named
+from tensorvitals.core.module_names import lineage
+from tensorvitals.core.utils.formatting import named
+from tensorvitals.store.format.profiles import StoredProfile
 
 _SHOWN, _WITH_RECIPE, _ADVISED = 20, 5, 3
 _WORTH_DOING = 0.01

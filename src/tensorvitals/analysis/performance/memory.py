@@ -9,10 +9,11 @@ import pyarrow as pa
 
 from tensorvitals.analysis.downsampling import extremes
 from tensorvitals.analysis.performance.advice import Advice
-from tensorvitals.findings import Finding, ranked
-from tensorvitals.rules.memory_wording import Limit, tightest
-from tensorvitals.store import RunReader, layout, tables
-from tensorvitals.wording import size
+from tensorvitals.core.findings import Finding, ranked
+from tensorvitals.core.utils.formatting import size
+from tensorvitals.rules.memory_messages import Limit, tightest
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import layout, schemas
 
 _BUCKETS = 100  # of a history
 _NEAR = 0.85  # of a limit
@@ -104,11 +105,11 @@ def describe_kill(kill: Kill, is_among_several: bool) -> str:
 
 
 def _usage(rows: pa.RecordBatch, column: str, limit: Limit | None) -> Usage | None:
-    values = tables.to_numpy(rows[column])
+    values = schemas.to_numpy(rows[column])
     is_read = np.isfinite(values)
     if not is_read.any():
         return None
-    steps, values = tables.to_numpy(rows["step"])[is_read], values[is_read].astype(np.int64)
+    steps, values = schemas.to_numpy(rows["step"])[is_read], values[is_read].astype(np.int64)
     shown = extremes(steps, values.astype(np.float64), _BUCKETS)
     return Usage(
         first=int(values[0]),

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tensorvitals.errors import ReadError
-from tensorvitals.store.profiles import StoredProfile
+from tensorvitals.core.errors import ReadError
+from tensorvitals.store.format.profiles import StoredProfile
 
 Op = dict[str, Any]
 Section = dict[str, Any]

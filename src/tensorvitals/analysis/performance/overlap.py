@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from tensorvitals.errors import UsageError
+from tensorvitals.core.errors import UsageError
 
 MIB = 2**20
 

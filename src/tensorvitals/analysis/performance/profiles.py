@@ -6,7 +6,7 @@ from tensorvitals.analysis.performance.advice import Advice
 from tensorvitals.analysis.performance.slow_layer import SlowLayer, find_slow_layer
 from tensorvitals.analysis.performance.times import Profile, profile_of
 from tensorvitals.store import RunReader
-from tensorvitals.store.profiles import StoredProfile
+from tensorvitals.store.format.profiles import StoredProfile
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,17 +9,17 @@ from typing import TextIO
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorvitals.analysis.importers.mindspore import profiler
+from tensorvitals.analysis.importers.mindspore.profiler import TimelineSummary
 from tensorvitals.analysis.performance.advice import Advice
-from tensorvitals.importers.mindspore import profiler
-from tensorvitals.importers.mindspore.profiler import TimelineSummary
-from tensorvitals.peers.placements import Placements
-from tensorvitals.records import PARTS
+from tensorvitals.core.records import PARTS
+from tensorvitals.core.utils.formatting import duration
+from tensorvitals.distributed.placements import Placements
 from tensorvitals.rules.speed import IN_WORDS, LOADER_ADVICE, typical
 from tensorvitals.rules.straggler import advice_for_straggler, in_common, lag_of
 from tensorvitals.store import RunReader
-from tensorvitals.store.history import read_timings
-from tensorvitals.store.steps import Steps
-from tensorvitals.wording import duration
+from tensorvitals.store.read.history import read_timings
+from tensorvitals.store.read.step_set import Steps
 
 Timings = NDArray[np.void]
 

@@ -13,8 +13,8 @@ from tensorvitals.analysis.performance.fusion import Fusion
 from tensorvitals.analysis.performance.memory import MemorySummary
 from tensorvitals.analysis.performance.profiles import ProfileSummary
 from tensorvitals.analysis.performance.steps import StepSummary
-from tensorvitals.core.permissions import not_permitted
-from tensorvitals.errors import ReadError
+from tensorvitals.core.errors import ReadError
+from tensorvitals.core.utils.permissions import not_permitted
 from tensorvitals.store import RunReader
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ from bisect import bisect_right
 from collections import defaultdict
 from typing import Any
 
-from tensorvitals.core.redact import redact_strings
-from tensorvitals.store.profiles import StoredProfile
+from tensorvitals.core.secrets.redact import redact_strings
+from tensorvitals.store.format.profiles import StoredProfile
 
 Event = dict[str, Any]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tensorvitals.store import RunReader
-from tensorvitals.store.profiles import StoredProfile
+from tensorvitals.store.format.profiles import StoredProfile
 
 T = TypeVar("T")
 

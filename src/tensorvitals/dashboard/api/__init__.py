@@ -8,7 +8,7 @@ answered in that file.
 import importlib
 from types import ModuleType
 
-from tensorvitals.dashboard.questions import Route
+from tensorvitals.dashboard.request import Route
 
 MODULES = (
     "compare",

@@ -8,9 +8,9 @@ from tensorvitals.analysis.diff import Diff
 from tensorvitals.analysis.diff.comparing import compare
 from tensorvitals.analysis.diff.gap_map import NOT_COMPARED, GapMap
 from tensorvitals.analysis.diff.result import label
-from tensorvitals.dashboard.memo import Memo
-from tensorvitals.dashboard.questions import Question, Route
-from tensorvitals.records import SIGNALS
+from tensorvitals.core.records import SIGNALS
+from tensorvitals.dashboard.cache import Memo
+from tensorvitals.dashboard.request import Question, Route
 
 _COLUMNS = 400
 _COMPARED: Memo[tuple[Diff, GapMap]] = Memo(4, runs=("a", "b"))

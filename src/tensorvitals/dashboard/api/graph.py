@@ -1,7 +1,7 @@
 """The model's parts, and which of them the alarm points at."""
 
-from tensorvitals.analysis.outline import outline
-from tensorvitals.dashboard.questions import Question, Route
+from tensorvitals.analysis.graph.tree import outline
+from tensorvitals.dashboard.request import Question, Route
 
 
 def parts(question: Question) -> dict[str, object]:

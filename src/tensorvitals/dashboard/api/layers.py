@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from tensorvitals.analysis import layer_details
+from tensorvitals.analysis.findings import findings_of
 from tensorvitals.analysis.layer_map import layer_history, layer_map
 from tensorvitals.analysis.recording import coverage_gaps
-from tensorvitals.analysis.verdicts import findings_of
+from tensorvitals.core.records import MODES, SIGNALS, Series
 from tensorvitals.dashboard.findings import findings_for
-from tensorvitals.dashboard.questions import Asked, Question, Route
-from tensorvitals.records import MODES, SIGNALS, Series
+from tensorvitals.dashboard.request import Asked, Question, Route
 from tensorvitals.store import RunReader
-from tensorvitals.store.layout import NO_LIMIT
-from tensorvitals.store.steps import Steps
-from tensorvitals.store.tables import Column
+from tensorvitals.store.format.layout import NO_LIMIT
+from tensorvitals.store.format.schemas import Column
+from tensorvitals.store.read.step_set import Steps
 
 Answer = dict[str, Any]
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorvitals import strict_json
 from tensorvitals.analysis.projection import principal_plane
-from tensorvitals.dashboard.memo import Memo
+from tensorvitals.core.errors import ReadError
+from tensorvitals.core.records import Media
+from tensorvitals.core.utils import strict_json
+from tensorvitals.dashboard.cache import Memo
 from tensorvitals.dashboard.pictures import data_url
-from tensorvitals.dashboard.questions import Asked, Question, Route
-from tensorvitals.errors import ReadError
-from tensorvitals.records import Media
+from tensorvitals.dashboard.request import Asked, Question, Route
 from tensorvitals.store import RunReader
 
 Data = Mapping[str, Any]

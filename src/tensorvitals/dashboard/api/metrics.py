@@ -8,14 +8,15 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.analysis.series import Metrics, View
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.findings import is_loss
+from tensorvitals.core.records import OBJECTIVE
+from tensorvitals.core.utils.table_export import csv_chunks
+from tensorvitals.dashboard.cache import Memo
 from tensorvitals.dashboard.findings import findings_for
-from tensorvitals.dashboard.memo import Memo
-from tensorvitals.dashboard.questions import Asked, File, Question, Route
-from tensorvitals.errors import UsageError
-from tensorvitals.findings import is_loss
-from tensorvitals.records import OBJECTIVE
-from tensorvitals.store import RunReader, tables
-from tensorvitals.table_text import csv_chunks
+from tensorvitals.dashboard.request import Asked, File, Question, Route
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import schemas
 
 _MOST_BUCKETS = 4000
 _OFFLINE_POINTS = 120_000  # of all series together; about 3 MB
@@ -64,7 +65,7 @@ def csv(question: Question) -> File:
         if (values := metrics.by_name.get(name)) is not None:
             same = np.zeros(len(values.step), np.int32)
             labels = {
-                key: tables.to_labels(same, tables.to_strings([text])).dictionary_decode()
+                key: schemas.to_labels(same, schemas.to_strings([text])).dictionary_decode()
                 for key, text in (("run", run), ("name", name))
             }
             parts.append(pa.table(labels | values._asdict()))

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from tensorvitals.analysis.evidence import Evidence, evidence_for
+from tensorvitals.analysis.findings import findings_of
 from tensorvitals.analysis.report import Report, build_report
-from tensorvitals.analysis.verdicts import findings_of
+from tensorvitals.core.findings import Finding
 from tensorvitals.dashboard.findings import findings_for
-from tensorvitals.dashboard.questions import Asked, Question, Route
-from tensorvitals.findings import Finding
+from tensorvitals.dashboard.request import Asked, Question, Route
 from tensorvitals.store import RunReader
 
 _OFFLINE_FINDINGS = 20

@@ -2,8 +2,8 @@
 
 from tensorvitals.analysis.performance import profiles, summary
 from tensorvitals.analysis.performance.timeline import merged_timeline
-from tensorvitals.dashboard.questions import File, Question, Route
-from tensorvitals.errors import UsageError
+from tensorvitals.core.errors import UsageError
+from tensorvitals.dashboard.request import File, Question, Route
 
 
 def performance(question: Question) -> summary.Performance:

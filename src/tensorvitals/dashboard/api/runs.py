@@ -4,9 +4,9 @@ import dataclasses
 from typing import Any
 
 from tensorvitals.analysis.listing import Entry, RunSummary, summarize
-from tensorvitals.dashboard.memo import Memo
-from tensorvitals.dashboard.questions import Question, Route
-from tensorvitals.errors import ReadError
+from tensorvitals.core.errors import ReadError
+from tensorvitals.dashboard.cache import Memo
+from tensorvitals.dashboard.request import Question, Route
 
 Row = dict[str, Any]
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from tensorvitals.analysis import sample_choice
-from tensorvitals.dashboard.memo import Memo
+from tensorvitals.core.media.images import Image
+from tensorvitals.dashboard.cache import Memo
 from tensorvitals.dashboard.pictures import data_url
-from tensorvitals.dashboard.questions import Question, Route
-from tensorvitals.media.images import Image
+from tensorvitals.dashboard.request import Question, Route
 from tensorvitals.samples import Samples
 
 _PAGE, _MOST_CATEGORIES, _MOST_STEPS, _MOST_PICTURES, _MOST_BOXES = 48, 200, 500, 4, 2000

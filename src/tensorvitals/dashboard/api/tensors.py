@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorvitals.analysis import slicing
-from tensorvitals.dashboard.memo import Memo
-from tensorvitals.dashboard.questions import Question, Route
-from tensorvitals.errors import ReadError, UsageError
-from tensorvitals.records import MODES
-from tensorvitals.saved import SavedTensor
+from tensorvitals.core.errors import ReadError, UsageError
+from tensorvitals.core.records import MODES
+from tensorvitals.core.saved_tensor import SavedTensor
+from tensorvitals.dashboard.cache import Memo
+from tensorvitals.dashboard.request import Question, Route
 
 Row = dict[str, Any]
 

@@ -19,10 +19,10 @@ import psutil
 import torch
 from torch import Tensor
 
+from tensorvitals.core.errors import ReplayError
 from tensorvitals.core.interrupts import reraise_interrupt, suppress
 from tensorvitals.debugging.tracing import confinement
 from tensorvitals.debugging.tracing.limits import IdleTimer, Limits, out_of_memory, waits_outside
-from tensorvitals.errors import ReplayError
 
 T = TypeVar("T")
 

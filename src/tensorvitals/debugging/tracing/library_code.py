@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.inventory import named_layers
-from tensorvitals.names import is_within
+from tensorvitals.capture.model_index import named_layers
+from tensorvitals.core.module_names import is_within
 from tensorvitals.torch_internals import dynamo
 
 # Code from the Hugging Face Hub is loaded as "transformers_modules" or "diffusers_modules".

@@ -14,8 +14,8 @@ import psutil
 import torch
 from torch import Tensor
 
-from tensorvitals.capture import memory_limits
-from tensorvitals.errors import ReplayError
+from tensorvitals.capture.memory import limits
+from tensorvitals.core.errors import ReplayError
 from tensorvitals.torch_internals.distributed import shortest_timeout
 
 CPU = torch.device("cpu")
@@ -161,7 +161,7 @@ def _ceiling(device: torch.device) -> int:
     if device != CPU:  # where running out of memory only raises
         return max(int(peak * _PEAK_FACTOR), peak + _MIN_DEVICE_BYTES)
     available = _in_use(CPU) + psutil.virtual_memory().available
-    hard_limit = min(available, memory_limits.limits(None)["cgroup"] or math.inf)
+    hard_limit = min(available, limits.limits(None)["cgroup"] or math.inf)
     return int(min(peak * _PEAK_FACTOR, max(peak, 0.9 * hard_limit)))
 
 

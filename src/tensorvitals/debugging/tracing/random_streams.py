@@ -17,8 +17,8 @@ import numpy as np
 import torch
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.trees import tensors_in
 from tensorvitals.debugging.tracing import rng_autocast
+from tensorvitals.torch_internals.pytree import tensors_in
 
 Function = Callable[..., Any]
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_OUR_PARTS = ("capture", "core", "debugging", "graph", "incidents", "profiling")
+_OUR_PARTS = ("capture", "core", "debugging", "profiling", "torch_internals")
 _PACKAGE = Path(__file__).parents[2]
 _SANDBOX = str(Path(__file__).with_name("sandbox.py"))
 # Not the whole package: the demo's model counts as the user's.

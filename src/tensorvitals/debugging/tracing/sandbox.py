@@ -18,7 +18,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from tensorvitals import aside, torch_internals
+from tensorvitals import torch_internals
+from tensorvitals.core import replay_flag
+from tensorvitals.core.errors import ReplayError
 from tensorvitals.debugging.tracing import confinement, rng_autocast
 from tensorvitals.debugging.tracing.child_process import ForkError, call_in_child
 from tensorvitals.debugging.tracing.library_code import first_custom_module
@@ -32,7 +34,6 @@ from tensorvitals.debugging.tracing.limits import (
 )
 from tensorvitals.debugging.tracing.random_streams import private_random_streams
 from tensorvitals.debugging.tracing.signal_deferral import SignalDeferral, SignalledError
-from tensorvitals.errors import ReplayError
 
 T = TypeVar("T")
 
@@ -201,7 +202,7 @@ def neutral_modes(devices: Iterable[torch.device]) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         # The real step has emitted the model's warnings. Filters are process-wide, so exempt ours.
         warnings.filterwarnings("ignore", message="(?!tensorvitals: )")
-        stack.enter_context(aside.stepping_aside())
+        stack.enter_context(replay_flag.stepping_aside())
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from tensorvitals.core.signal_handlers import swap_python_handler
+from tensorvitals.core.errors import ReplayError
+from tensorvitals.core.utils.signal_handlers import swap_python_handler
 from tensorvitals.debugging.tracing.limits import IdleTimer, Limits, waits_outside
-from tensorvitals.errors import ReplayError
 
 # These are routine, so their handlers can wait until the experiment ends.
 _ROUTINE = {getattr(signal, name, None) for name in ("SIGCHLD", "SIGPROF", "SIGVTALRM", "SIGWINCH")}

@@ -6,17 +6,17 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-from tensorvitals.errors import UsageError
-from tensorvitals.findings import KINDS, SEVERITIES, Finding
-from tensorvitals.names import is_under
-from tensorvitals.records import MODES, SIGNALS, Dumped
-from tensorvitals.rules.base import Names, Rule
-from tensorvitals.rules.block import Block
-from tensorvitals.rules.watchpoints.choice import ChosenSteps, checked_signals
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.findings import KINDS, SEVERITIES, Finding
+from tensorvitals.core.module_names import is_under
+from tensorvitals.core.records import MODES, SIGNALS, Dumped
+from tensorvitals.rules.engine.block import Block
+from tensorvitals.rules.engine.rule import Names, Rule
+from tensorvitals.rules.watchpoints.aggregate import Tally
 from tensorvitals.rules.watchpoints.condition import RELATIONS, Condition, Limit
-from tensorvitals.rules.watchpoints.tally import Tally
+from tensorvitals.rules.watchpoints.evaluate import State, Verdicts
+from tensorvitals.rules.watchpoints.selection import ChosenSteps, checked_signals
 from tensorvitals.rules.watchpoints.values import Source, Values
-from tensorvitals.rules.watchpoints.verdicts import State, Verdicts
 
 _CHOICE = ("layers", "exclude", "signals", "steps", "mode")
 

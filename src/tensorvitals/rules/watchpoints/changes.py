@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorvitals.rules.block import Floats
+from tensorvitals.rules.engine.block import Floats
 from tensorvitals.rules.watchpoints.base import Watchpoint
 from tensorvitals.rules.watchpoints.condition import Bounds, Limit, Rows
 from tensorvitals.rules.watchpoints.values import Pieces

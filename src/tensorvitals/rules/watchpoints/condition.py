@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.rules.block import Floats, Grid
+from tensorvitals.rules.engine.block import Floats, Grid
 from tensorvitals.rules.watchpoints.values import Pieces
 
 # The least and the most that a quantity can be. They are equal where it is known.

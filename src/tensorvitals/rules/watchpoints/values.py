@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.errors import ReadError
-from tensorvitals.records import Dumped, Series
-from tensorvitals.rules.block import Floats
-from tensorvitals.saved import SavedTensor, decode
+from tensorvitals.core.errors import ReadError
+from tensorvitals.core.records import Dumped, Series
+from tensorvitals.core.saved_tensor import SavedTensor, decode
+from tensorvitals.rules.engine.block import Floats
 
 # The calls of each series in one step.
 OfStep = dict[Series, list[SavedTensor]]

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 from torch import Tensor
 
-from tensorvitals.console import say
 from tensorvitals.core import interrupts
+from tensorvitals.core.utils.console import say
 from tensorvitals.stats.device import ops
-from tensorvitals.stats.device.lane import Lane
+from tensorvitals.stats.device.result_buffer import Lane
 from tensorvitals.stats.updates import SAMPLE_VALUES
 
 if TYPE_CHECKING:
-    from tensorvitals.stats.device.scanner import Scanner
+    from tensorvitals.stats.device.launcher import Scanner
 
 T = TypeVar("T")
 TRITON_DEVICE = "cuda"
@@ -68,7 +68,7 @@ class Engine:
         if self._has_triton and suits:
             try:
                 if lane not in self._scanners:
-                    from tensorvitals.stats.device.scanner import Scanner
+                    from tensorvitals.stats.device.launcher import Scanner
 
                     self._scanners[lane] = Scanner(lane)
                 return by_triton(self._scanners[lane])

@@ -6,9 +6,9 @@
 import triton
 import triton.language as tl
 
-from tensorvitals import records
+from tensorvitals.core import records
 from tensorvitals.stats import moments, updates
-from tensorvitals.stats.device import parts
+from tensorvitals.stats.device import partials
 
 # Each launch checks every global that a kernel reads, so constants come as default arguments.
 MAX_PROGRAMS = 1024  # for one tensor
@@ -25,7 +25,7 @@ def scan(
     DTYPE: tl.constexpr,
     ALIGNED: tl.constexpr,
     BLOCK_BYTES: tl.constexpr = moments.BLOCK_BYTES,
-    WORDS: tl.constexpr = parts.PART_WORDS,
+    WORDS: tl.constexpr = partials.PART_WORDS,
 ):
     """Each program reads `span` blocks of one tensor, and writes a row of `sums`.
 
@@ -169,7 +169,7 @@ def join(
     table: tl.int64,
     block: tl.int64,
     PROGRAMS: tl.constexpr = MAX_PROGRAMS,
-    WORDS: tl.constexpr = parts.PART_WORDS,
+    WORDS: tl.constexpr = partials.PART_WORDS,
 ):
     """Each program joins one tensor's rows of sums into a part, always in the same order.
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorvitals.records import HISTOGRAM_BINS, HISTOGRAM_SHIFT
-from tensorvitals.stats.device.lane import Lane
-from tensorvitals.stats.device.parts import NARROW, PART_WORDS, SCALED
+from tensorvitals.core.records import HISTOGRAM_BINS, HISTOGRAM_SHIFT
+from tensorvitals.stats.device.partials import NARROW, PART_WORDS, SCALED
+from tensorvitals.stats.device.result_buffer import Lane
 from tensorvitals.stats.moments import BLOCK_BYTES, MIX_FIRST, MIX_SECOND, fingerprint_keys
 from tensorvitals.stats.updates import RUN_VALUES, RUNS, in_lines, sampled_lines
 

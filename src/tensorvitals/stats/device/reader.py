@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tensorvitals.core import interrupts
-from tensorvitals.records import HISTOGRAM_BINS
+from tensorvitals.core.records import HISTOGRAM_BINS
 from tensorvitals.stats.dense import UnreadableError, densify, is_ready, plain
 from tensorvitals.stats.device import ops
 from tensorvitals.stats.device.engine import Engine
-from tensorvitals.stats.device.lane import Lane, current_stream
-from tensorvitals.stats.device.shipment import Known, Shipment
+from tensorvitals.stats.device.result_buffer import Lane, current_stream
+from tensorvitals.stats.device.transfer import Known, Shipment
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Batch, Moments
 from tensorvitals.stats.units import sum_units

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.findings import Finding
-from tensorvitals.pictures import as_picture
-from tensorvitals.records import Media
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import Media
+from tensorvitals.core.utils.images import as_picture
 from tensorvitals.writers.tensorboard import protos
 from tensorvitals.writers.tensorboard.protos import Event, Summary, as_text
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorvitals.records import Media
-from tensorvitals.store import disk
+from tensorvitals.core.records import Media
+from tensorvitals.core.utils import atomic_io
 from tensorvitals.writers.tensorboard.protos import as_text
 
 CONFIG = "projector_config.pbtxt"
@@ -26,14 +26,14 @@ def add_embedding(folder: Path, media: Media) -> None:
     config = folder / CONFIG
     earlier = config.read_bytes().splitlines() if config.exists() else []
     kept = [line for line in earlier if not line.startswith(start)]
-    disk.replace(config, b"\n".join([*kept, start + f"{fields} }}\n".encode()]))
+    atomic_io.replace(config, b"\n".join([*kept, start + f"{fields} }}\n".encode()]))
 
 
 def _save(folder: Path, contents: bytes) -> str:
     """A file is named by its hash, so no name of the user's becomes a path."""
     relative = f"{FOLDER}/{hashlib.sha256(contents).hexdigest()[:32]}.tsv"
     (folder / FOLDER).mkdir(exist_ok=True)
-    disk.replace(folder / relative, contents, private=True)
+    atomic_io.replace(folder / relative, contents, private=True)
     return relative
 
 

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import DecodeError
 
-from tensorvitals.arguments import whole_number
-from tensorvitals.console import warn
-from tensorvitals.errors import UsageError
-from tensorvitals.findings import Finding
-from tensorvitals.records import PRIVATE_MEDIA_KINDS, Media
-from tensorvitals.store import disk
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import PRIVATE_MEDIA_KINDS, Media
+from tensorvitals.core.utils import atomic_io
+from tensorvitals.core.utils.console import warn
+from tensorvitals.core.validation import whole_number
 from tensorvitals.writers.base import Options, RunInfo, Writer
 from tensorvitals.writers.tensorboard import events, projector
-from tensorvitals.writers.tensorboard.framing import framed
 from tensorvitals.writers.tensorboard.protos import Event, Summary
+from tensorvitals.writers.tensorboard.tfrecord import framed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -175,7 +175,7 @@ class TensorBoard(Writer):
             self._file = self._folder / f"{self._prefix}{name}{self._suffix}"
             self._buffer[:0] = framed(events.header(now()))
         data, self._buffer = self._buffer, bytearray()
-        disk.append(self._file, data, private=self._is_private)
+        atomic_io.append(self._file, data, private=self._is_private)
 
 
 def _folder(dir: Any) -> Path:

@@ -1,0 +1,1 @@
+"""Groups and exports a model's traced graph."""

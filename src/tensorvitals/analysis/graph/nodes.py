@@ -1,0 +1,153 @@
+"""A recording's graph: what feeds what, and from which line of code."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tensorvitals.analysis.graph import export as graph_files
+from tensorvitals.analysis.selection import RankChoice, SignalChoice, StepChoice, text_test
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.saved_tensor import SavedTensor
+
+# Given a test, and the signals, steps and slots, it returns the saved tensors that pass.
+Selector = Callable[
+    [Callable[[SavedTensor], bool], SignalChoice, StepChoice, RankChoice], list[SavedTensor]
+]
+
+
+@dataclass(frozen=True)
+class Group:
+    """The ops that one node stands for. A view stands for ops that have other nodes too."""
+
+    name: str
+    op: str
+    ops: Sequence[str]
+    source: str | None = None
+    lines: Sequence[str] = ()  # all that a search by source looks at
+    is_view: bool = False
+    passes_on: bool = False  # it is a view of the ops whose result it returns unchanged
+    holds: frozenset[str] = frozenset()  # parameters and buffers that lie inside it
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """A module, op, parameter, buffer, constant, or an input or output of the model."""
+
+    name: str
+    op: str
+    source: str | None
+    _group: Group = field()
+    _graph: "NodeGraph" = field()
+
+    @property
+    def inputs(self) -> list["Node"]:
+        return self._graph.inputs_of(self._group)
+
+    @property
+    def consumers(self) -> list["Node"]:
+        return self._graph.after(self._group, is_direct=True)
+
+    @property
+    def downstream(self) -> list["Node"]:
+        """All that its values reach, in the order of execution."""
+        return self._graph.after(self._group, is_direct=False)
+
+    def tensors(
+        self, *, signal: SignalChoice = None, steps: StepChoice = None, slots: RankChoice = None
+    ) -> list[SavedTensor]:
+        """Return what was saved of it, gradients and updates included."""
+        graph = self._graph
+        return graph.select(lambda tensor: graph.node_of(tensor) is self, signal, steps, slots)
+
+    def __repr__(self) -> str:
+        source = f", {self.source}" if self.source else ""
+        return f"<{self.name or '(model)'}: {self.op}{source}>"
+
+
+class NodeGraph:
+    """Edges are followed op by op, so a module that is called twice makes no false path."""
+
+    def __init__(
+        self, edges: Mapping[str, Sequence[str]], groups: Iterable[Group], select: Selector
+    ) -> None:
+        self.select = select
+        self._groups = {group.name: group for group in groups}
+        self._nodes = {g.name: Node(g.name, g.op, g.source, g, self) for g in self._groups.values()}
+        self._owners = {op: g.name for g in self._groups.values() if not g.is_view for op in g.ops}
+        self._places = {op: place for place, op in enumerate(edges)}
+        self._inputs = edges
+        self._consumers: dict[str, list[str]] = defaultdict(list)
+        for op, inputs in edges.items():
+            for source in inputs:
+                self._consumers[source].append(op)
+
+    def __repr__(self) -> str:
+        return f"<graph of {len(self):,} nodes>"
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self._nodes.values())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._nodes
+
+    def __getitem__(self, name: str) -> Node:
+        if name not in self._nodes:
+            raise UsageError(f"The graph has no node {name!r}. Search with graph.nodes(query).")
+        return self._nodes[name]
+
+    def nodes(
+        self, query: str = "", *, regex: bool = False, source: str | None = None
+    ) -> list[Node]:
+        """Return those whose name holds `query`, and that have `source` in a "file:line"."""
+        has_name = text_test("query", query, regex)
+        found = [node for node in self if has_name(node.name)]
+        if source is None:
+            return found
+        if not regex and isinstance(source, str) and re.search(r":\d+$", source):
+            source, regex = re.escape(source) + "$", True  # line 3 is not line 31
+        has_source = text_test("source", source, regex)
+        return [node for node in found if any(map(has_source, self._groups[node.name].lines))]
+
+    def node_of(self, tensor: SavedTensor) -> Node | None:
+        node = self._nodes.get(tensor.name)
+        if node is None and tensor.signal == "attribute":
+            return self._nodes.get(tensor.name.rpartition(".")[0])
+        return node
+
+    def inputs_of(self, group: Group) -> list[Node]:
+        if group.passes_on:
+            return self._owners_of(group.ops[-1:])
+        inside = {*group.ops, *group.holds}
+        return self._owners_of(s for op in group.ops for s in self._inputs[op] if s not in inside)
+
+    def after(self, group: Group, is_direct: bool) -> list[Node]:
+        seen, pending = set(group.ops), list(group.ops)
+        while pending:
+            fresh = {op for op in self._consumers.get(pending.pop(), ()) if op not in seen}
+            seen |= fresh
+            pending += () if is_direct else fresh
+        return self._owners_of(sorted(seen.difference(group.ops), key=self._places.__getitem__))
+
+    def to_dot(self) -> str:
+        """Return it for Graphviz. Containers are left out, as their parts are there."""
+        return graph_files.dot([node for node in self if not self._groups[node.name].is_view])
+
+    def to_csv(self) -> str:
+        """Return a row for each node: name, op, source, inputs and consumers."""
+        return graph_files.table(self)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write it as the file's name asks: .dot, .gv or .csv."""
+        formats = {".dot": self.to_dot, ".gv": self.to_dot, ".csv": self.to_csv}
+        if (suffix := Path(path).suffix.lower()) not in formats:
+            raise UsageError(f"A graph is saved as .dot or .csv, so not as {os.fspath(path)!r}.")
+        Path(path).write_bytes(formats[suffix]().encode(errors="backslashreplace"))
+
+    def _owners_of(self, ops: Iterable[str]) -> list[Node]:
+        return [self._nodes[name] for name in dict.fromkeys(self._owners[op] for op in ops)]

@@ -1,0 +1,138 @@
+"""A model as a tree of parts to draw: its traced graph, or else its modules as they ran."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from tensorvitals.analysis.graph.nodes import NodeGraph
+from tensorvitals.analysis.recording import Recording
+from tensorvitals.analysis.selection import Labels
+from tensorvitals.core.errors import ReadError
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.module_names import is_within, lineage
+from tensorvitals.store import RunReader
+from tensorvitals.store.read.step_set import Steps
+
+_STATE = ("parameter", "buffer", "constant")
+_ENDS = ("input", "output")
+
+
+@dataclass
+class Part:
+    """`kind` is module, op, end (of the model), state (a parameter, say) or scope (of names)."""
+
+    name: str
+    op: str
+    kind: str
+    parent: str | None
+    source: str | None = None
+    inputs: list[str] = field(default_factory=list)
+    consumers: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Outline:
+    """Unless `basis` is "trace", a part's input is only what "ran", or was "defined", before it."""
+
+    basis: str
+    parts: list[Part]
+    alarm: Finding | None
+    culprit: str | None
+    downstream: list[str]
+
+
+def outline(reader: RunReader) -> Outline:
+    recording = Recording(reader)
+    alarm = next((finding for finding in recording.findings if finding.is_alarm), None)
+    types = {module["name"]: module["type"] for module in reader.manifest().get("modules", ())}
+    try:
+        graph = recording.graph
+    except ReadError:
+        return _in_order(reader, types, alarm)
+    parts = _traced(graph, types, bool(reader.imported_from))
+    culprit = _culprit(parts, alarm)
+    reached = graph[culprit].downstream if culprit and culprit in graph and _spreads(alarm) else []
+    return Outline("trace", [*parts.values()], alarm, culprit, [node.name for node in reached])
+
+
+def _traced(graph: NodeGraph, types: Collection[str], is_imported: bool) -> dict[str, Part]:
+    parts = {"": Part("", "model", "scope", None)}
+    for node in graph:
+        if node.op in _STATE:
+            kind = "state"
+        elif node.op in _ENDS:
+            kind = "end"
+        else:
+            kind = "module" if node.name in types or node.op == "module" else "op"
+        if is_imported and kind == "op":
+            for cut in list(re.finditer("/", node.name))[1:]:  # all lie in the first scope
+                scope = node.name[: cut.start()]
+                parts.setdefault(scope, Part(scope, "", "scope", None))
+        inputs, consumers = ([one.name for one in side] for side in (node.inputs, node.consumers))
+        parts[node.name] = Part(node.name, node.op, kind, None, node.source, inputs, consumers)
+    holders = {name for name, part in parts.items() if part.kind in ("module", "scope")}
+    for part in parts.values():
+        if part.name:
+            part.parent = "" if part.kind == "end" else _holder(part.name, holders)
+    return parts
+
+
+def _in_order(reader: RunReader, types: dict[str, str], alarm: Finding | None) -> Outline:
+    if not types:
+        return Outline("defined", [], alarm, None, [])
+    ran = _order_of_outputs(reader, alarm)
+    parts: dict[str, Part] = {}
+    for name in ran or types:
+        for module in reversed([*lineage(name)]):
+            parent = module.rpartition(".")[0] if module else None
+            parts.setdefault(module, Part(module, types.get(module, "module"), "module", parent))
+    holders = {part.parent for part in parts.values()}
+    leaves = [name for name in ran or types if name not in holders]
+    for before, after in pairwise(leaves):
+        parts[before].consumers, parts[after].inputs = [after], [before]
+    culprit = _culprit(parts, alarm)
+    inside = [at for at, name in enumerate(leaves) if culprit and is_within(name, culprit)]
+    later = leaves[inside[-1] + 1 :] if inside and ran and _spreads(alarm) else []
+    return Outline("ran" if ran else "defined", [*parts.values()], alarm, culprit, later)
+
+
+def _order_of_outputs(reader: RunReader, alarm: Finding | None) -> list[str]:
+    """Prefer the alarm's step, unless it was cut short, or not recorded."""
+    rank = alarm.rank if alarm else min(reader.ranks(), default=0)
+    spans = [(alarm.step, alarm.step)] if alarm else []
+    spans += [(stretch[0], stretch[-1]) for stretch in reader.stretches(rank)[:1]]
+    orders = []
+    for first, last in spans:
+        rows = reader.rows("stats", Steps.between(first, last), [rank], Labels(None, "output").keep)
+        orders.append([*dict.fromkeys(rows["name"].to_pylist())])
+    return max(orders, key=len, default=[])
+
+
+def _culprit(parts: dict[str, Part], alarm: Finding | None) -> str | None:
+    """Return the alarm's op if just one fits it, or else its layer, or the nearest around that."""
+    if alarm is None:
+        return None
+    where = alarm.where if alarm.where in parts else _holder(alarm.where, parts)
+    if where != alarm.where and not where:
+        return None
+    ops = [part for part in parts.values() if part.kind == "op" and part.parent == where]
+    on_line = [part for part in ops if alarm.source and part.source == alarm.source]
+    named = [part for part in on_line or ops if alarm.op and _stem(part.op) == _stem(alarm.op)]
+    if alarm.source and not on_line:  # such as a softmax in the loss, beside one in the model
+        named = [part for part in named if part.source is None]
+    return fitting[0].name if len(fitting := named or on_line) == 1 else where
+
+
+def _spreads(alarm: Finding | None) -> bool:
+    """A fault in backward goes the other way."""
+    return alarm is not None and alarm.phase != "backward"
+
+
+def _holder(name: str, holders: Collection[str]) -> str:
+    around = (name[: cut.start()] for cut in reversed([*re.finditer(r"[./]", name)]))
+    return next((one for one in around if one in holders), "")
+
+
+def _stem(op: str) -> str:
+    return re.sub(r"^aten(::|\.)", "", op).partition(".")[0].strip("_").lower()

@@ -1,0 +1,155 @@
+"""CSV and its kin, as Lightning, Keras, Ultralytics, TensorBoard and spreadsheets write them."""
+
+import bisect
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorvitals.analysis.importers import cells
+from tensorvitals.analysis.importers.log import Log
+from tensorvitals.analysis.importers.tabular import Sheet, is_axis
+from tensorvitals.analysis.importers.text import FORMATS
+from tensorvitals.core.errors import ReadError
+from tensorvitals.core.findings import is_loss
+
+Row = tuple[int, list[str]]  # its line, and its cells
+
+_DELIMITERS = ",;\t| "
+_ROWS_TO_SEARCH = 60
+_SEP_LINE = re.compile(r'"?sep=([^"\n\0])"?[,;\t]*(?=\n)', re.IGNORECASE)
+_GUARD = re.compile(r"'(?=[\t\n]|\s*[-=+@])")  # keeps a spreadsheet from running a formula
+_INDEX = re.compile(r"(Unnamed: \d+)?")  # what pandas calls its index
+_DOWNLOAD = re.compile(r"-tag-(.+?)( ?\(\d+\))?$")
+
+
+class Header(NamedTuple):
+    delimiter: str
+    line: int
+    names: list[str]
+
+
+def read(path: Path, text: str, damaged: Callable[[str], None]) -> Log:
+    if (header := find_header(text)) is None:
+        raise ReadError(
+            f"{path} has no row of column names with numbers under it. Add one, such as "
+            f"step,loss, or give {FORMATS}."
+        )
+    try:
+        rows = [row for row in rows_of(text, header.delimiter) if row[0] > header.line]
+    except csv.Error as error:
+        raise ReadError(f"Cannot read {path}: {error}. Look for a quote left open.") from None
+    if rows and not text.endswith("\n") and _is_torn(rows, len(header.names)):
+        rows.pop()
+
+    sheet = Sheet(path, damaged)
+    has_commas = header.delimiter != "," or '"' in text
+    if has_commas and "," in text:
+        mark = cells.decimal_mark(chain.from_iterable(row for _, row in rows))
+        if header.delimiter == ";":  # which is what is used where commas are decimal marks
+            sheet.decimal_mark = mark or ","
+        else:
+            sheet.decimal_mark = mark if mark in (".", ",") else None
+    names, places = _columns(path, header.names, header.line, rows)
+    axes = {name for name in header.names if is_axis(name)}
+    for line, row in rows:
+        if row[0].startswith("#") and not cells.is_missing(row[0]):
+            continue
+        if row == header.names or (not axes.isdisjoint(row) and not _has_number(row)):
+            # A logger that was started again, perhaps with other columns.
+            names, places = _columns(path, row, line, [])
+        elif any(row[len(names) :]):
+            raise ReadError(
+                f"{path}, line {line:,}: there are {len(row)} cells under {len(names)} column "
+                "names. Name every column, and if numbers have decimal commas, save them with "
+                "points or with semicolons between the cells."
+            )
+        else:
+            sheet.add(line, [(names[place], row[place]) for place in _within(row, places)])
+    return sheet.to_log()
+
+
+def find_header(text: str) -> Header | None:
+    """Return the row that is most like column names. Titles and settings may stand above it."""
+    declared = _SEP_LINE.match(text)
+    found = []
+    for delimiter in declared[1] if declared else _DELIMITERS:
+        try:
+            rows = list(islice(rows_of(text[: 2**20], delimiter), _ROWS_TO_SEARCH))
+        except csv.Error:
+            continue
+        for place, (line, row) in enumerate(rows):
+            names = [row[0].lstrip("# "), *row[1:]] if row[0].startswith("#") else row
+            names = names[1:] if delimiter == " " and not names[0] else names
+            below = [later for _, later in rows[place + 1 : place + 3]]
+            if score := _likeness(names, below, delimiter):
+                found.append(((*score, -line, len(names)), Header(delimiter, line, names)))
+    return max(found)[1] if found else None
+
+
+def _likeness(names: list[str], below: list[list[str]], delimiter: str) -> tuple[bool, ...]:
+    if not any(names) or _has_number(names):
+        return ()
+    has_axis = any(map(is_axis, names))
+    fits = bool(below) and _has_number(below[0])
+    if delimiter == " ":  # any sentence has spaces
+        fits = fits and len(below[0]) == len(names)
+        fits = fits and all(cells.is_missing(cell) or _has_number([cell]) for cell in below[0])
+    elif has_axis and len(names) > 1:
+        # A row of units may come first, and a live log may have no rows yet.
+        fits = not below or any(map(_has_number, below))
+    return (has_axis, len(names) > 1, any(map(is_loss, names))) if fits else ()
+
+
+def rows_of(text: str, delimiter: str) -> Iterator[Row]:
+    lines = (line.strip(" \n") + "\n" for line in io.StringIO(text))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    has_guards = "'" in text
+    for row in reader:
+        row = [cell.strip() for cell in row]
+        if has_guards:
+            row = [cell[1:] if _GUARD.match(cell) else cell for cell in row]
+        if any(row):
+            yield reader.line_num, row
+
+
+def _has_number(row: list[str]) -> bool:
+    return any(cells.number(cell) is not None for cell in row)
+
+
+def _is_torn(rows: list[Row], width: int) -> bool:
+    """Editors leave out the last line end too, so a row that looks whole is taken as whole."""
+    last, before = rows[-1][1], rows[-2][1] if len(rows) > 1 else [""] * width
+    if len(last) < min(len(before), width):
+        return True
+    is_cut = bool(last[-1]) and cells.number(last[-1]) is None
+    return is_cut and cells.number(before[-1]) is not None
+
+
+def _columns(
+    path: Path, names: list[str], line: int, rows: list[Row]
+) -> tuple[list[str], list[int]]:
+    """Return the names, and the places of the columns that are read."""
+    if names == ["Wall time", "Step", "Value"] and (tag := _DOWNLOAD.search(path.stem)):
+        names = [*names[:2], tag[1]]  # TensorBoard puts the tag in the name of the file
+    firsts: dict[str, int] = {}
+    repeats = [
+        place
+        for place, name in enumerate(names)
+        if not _INDEX.fullmatch(name) and firsts.setdefault(name, place) != place
+    ]
+    for _, row in rows if repeats else ():
+        for place in _within(row, repeats):
+            if row[place] != row[firsts[name := names[place]]]:
+                raise ReadError(
+                    f"{path}, line {line:,}: two columns are called {name!r}. Rename one."
+                )
+    return names, list(firsts.values())
+
+
+def _within(row: list[str], places: list[int]) -> list[int]:
+    """A short row under very many columns must not cost as much as a full one."""
+    return places[: bisect.bisect_left(places, len(row))]

@@ -1,0 +1,82 @@
+"""Tells a file's format by what is in it, and reads it."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tensorvitals.analysis.importers import (
+    csv_logs,
+    json_logs,
+    tensorpack,
+    tfrecords,
+    trainer_state,
+)
+from tensorvitals.analysis.importers.log import Log
+from tensorvitals.analysis.importers.tabular import tells_of_training
+from tensorvitals.analysis.importers.text import FORMATS, read_text
+from tensorvitals.core import read_limits
+from tensorvitals.core.errors import ReadError
+
+_JSON = re.compile(r'(\s*(#|//).*\n)*\s*(\{|\[\s*[\[\]{"\d/])')
+_KEY = re.compile(r'"([^"\n]+)"\s*:')
+_LINES_SUFFIXES = (".jsonl", ".ndjson")
+_GLANCE_BYTES = 2**15
+
+
+def is_event_file(path: Path) -> bool:
+    # The profiler leaves an empty one beside the real one.
+    return "tfevents" in path.name and not path.name.endswith((".profile-empty", ".csv", ".json"))
+
+
+def looks_like_log(path: Path) -> bool:
+    """Whether a text file has a step, an epoch or a loss, and so is no data set or the like."""
+    try:
+        text = read_text(path, _GLANCE_BYTES)
+    except (OSError, ReadError):
+        return False
+    if _JSON.match(text):
+        is_rows = text.lstrip().startswith("[") or json_logs.is_lines(text)
+        is_rows |= path.suffix.lower() in _LINES_SUFFIXES
+        return is_rows and tells_of_training(_KEY.findall(text))
+    header = csv_logs.find_header(text)
+    return header is not None and tells_of_training(header.names)
+
+
+def read(
+    root: Path, files: Sequence[Path], damaged: Callable[[Path, str], None]
+) -> tuple[str, Log]:
+    """Return the name of the format, and the log. Only TensorBoard's has several files."""
+    path = files[0]
+    if is_event_file(path) or _begins_with_record(path):
+        from tensorvitals.analysis.importers import tensorboard
+
+        return "TensorBoard", tensorboard.read(root, files, damaged)
+    if not (text := read_text(path)).strip():
+        raise ReadError(f"{path} is empty. If it is being written, try again later.")
+    try:
+        name, log = _read_text(path, text, functools.partial(damaged, path))
+    except read_limits.LimitError as error:
+        raise ReadError(f"Cannot read {path}: {error}. Give {FORMATS}.") from None
+    if not log.names and log.remarks:
+        raise ReadError(f"{path} has no column of numbers to take for a metric. Give {FORMATS}.")
+    return name, log
+
+
+def _read_text(path: Path, text: str, damaged: Callable[[str], None]) -> tuple[str, Log]:
+    if not (start := _JSON.match(text)):
+        return "CSV", csv_logs.read(path, text, damaged)
+    if json_logs.is_lines(text[start.start(3) :]):
+        return "JSON Lines", json_logs.read_lines(path, text, damaged).to_log()
+    contents = json_logs.document(path, text)
+    if trainer_state.is_one(contents):
+        return "trainer_state.json", trainer_state.read(path, contents, damaged)
+    if tensorpack.is_one(contents):
+        return "stats.json", tensorpack.read(path, contents, damaged)
+    name = "JSON Lines" if path.suffix.lower() in _LINES_SUFFIXES else "JSON"
+    return name, json_logs.sheet_of(path, json_logs.entries_of(path, contents), damaged).to_log()
+
+
+def _begins_with_record(path: Path) -> bool:
+    with path.open("rb") as file:
+        return tfrecords.begins_with_record(file.read(tfrecords.HEADER))

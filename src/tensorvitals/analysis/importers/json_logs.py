@@ -1,0 +1,112 @@
+"""JSON Lines, and JSON files that hold a list of rows or a list for each metric."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tensorvitals.analysis.importers.tabular import Sheet
+from tensorvitals.core import read_limits
+from tensorvitals.core.errors import ReadError
+from tensorvitals.core.utils import strict_json
+
+# Python prints these in lower case, which JSON's reader does not take. Strings are passed over.
+_BARE = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|-?\b(?:nan|inf)\b')
+_SPELLED = {"nan": "NaN", "-nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+
+
+def is_lines(text: str) -> bool:
+    """Whether there are several objects, each on a line of its own."""
+    first, _, rest = text.strip().partition("\n")
+    if not first.startswith("{") or not rest:
+        return False
+    for line in (first, rest.lstrip().partition("\n")[0]):  # the first may be damaged
+        with suppress(ValueError):
+            return isinstance(_parse(line), dict)
+    return False
+
+
+def read_lines(path: Path, text: str, damaged: Callable[[str], None]) -> Sheet:
+    sheet = Sheet(path, damaged)
+    lines = text.split("\n")
+    for number, line in enumerate(lines, 1):
+        if not line.strip() or line.lstrip().startswith(("#", "//")):
+            continue
+        try:
+            row = _parse(line.rstrip(", \t"))
+        except read_limits.LimitError as error:
+            damaged(f"in line {number:,}, {error}")
+            continue
+        except ValueError:
+            row = None
+        if isinstance(row, dict):
+            sheet.add(number, _flat(row))
+        elif number < len(lines):  # a last line with no end may still be being written
+            damaged(f"line {number:,} is not a JSON object")
+    return sheet
+
+
+def document(path: Path, text: str) -> Any:
+    try:
+        return _parse(text)
+    except json.JSONDecodeError as error:
+        if not text.rstrip().endswith(("]", "}")) or error.pos >= len(text.rstrip()):
+            raise ReadError(
+                f"{path} ends in the middle, at line {error.lineno:,}. If it is being written, try "
+                "again; or else cut it after its last whole entry, and close the brackets."
+            ) from None
+        raise ReadError(
+            f"{path}, line {error.lineno:,}, column {error.colno:,}: this is not JSON "
+            f"({error.msg}). Correct it there: JSON has double quotes, no comments and no last "
+            "comma, and JSON Lines has each object on one line."
+        ) from None
+    except ValueError as error:
+        raise ReadError(f"Cannot read {path} as JSON: {error}. Give a log instead.") from None
+
+
+def sheet_of(path: Path, entries: Iterable[Any], damaged: Callable[[str], None]) -> Sheet:
+    sheet = Sheet(path, damaged, unit="entry")
+    for number, entry in enumerate(entries, 1):
+        if isinstance(entry, dict):
+            sheet.add(number, _flat(entry))
+        else:
+            damaged(f"entry {number:,} is not a JSON object")
+    return sheet
+
+
+def entries_of(path: Path, contents: Any) -> list[Any]:
+    """Return the rows of a list, of Keras' history, or of JSON Lines with only one line so far."""
+    if isinstance(contents, list) and (not contents or any(isinstance(e, dict) for e in contents)):
+        return contents
+    if isinstance(contents, dict):
+        lists = {name: items for name, items in contents.items() if isinstance(items, list)}
+        if len(lists) == 1 and all(isinstance(e, dict) for e in next(iter(lists.values()))):
+            return next(iter(lists.values()))
+        if len(lists) == len(contents) and len(set(map(len, lists.values()))) == 1:
+            return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+        if not lists or path.suffix.lower() != ".json":
+            return [contents]
+    raise ReadError(
+        f'{path} is JSON, but no log. Give a list of objects such as {{"step": 0, "loss": 2.3}}, '
+        "one such object on each line, or lists of one length under the metrics' names."
+    )
+
+
+def _parse(text: str) -> Any:
+    try:
+        return strict_json.loads(text)
+    except json.JSONDecodeError:
+        return strict_json.loads(_BARE.sub(lambda match: _SPELLED.get(match[0], match[0]), text))
+
+
+def _flat(row: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    pending = [("", row)]
+    for prefix, cells in pending:
+        for name, cell in cells.items():
+            if isinstance(cell, dict):
+                read_limits.NAME.check(len(prefix) + len(name))  # each name in it will repeat it
+                pending.append((f"{prefix}{name}/", cell))
+            else:
+                yield prefix + name, cell

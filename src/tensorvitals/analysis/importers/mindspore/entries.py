@@ -1,0 +1,147 @@
+"""Lists the tensors of one iteration of one graph. No array is opened."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tensorvitals.analysis.importers.mindspore import arrays, layout, statistics
+from tensorvitals.analysis.importers.mindspore.program import Program, op_in
+from tensorvitals.analysis.importers.text import read_text
+from tensorvitals.core import read_limits
+from tensorvitals.core.errors import ReadError
+from tensorvitals.core.saved_tensor import SavedTensor
+from tensorvitals.stats.moments import Moments
+
+_CONSTANT = re.compile(r"(Default[/_])?(data-|cst)\d+")
+_ONLY_STATISTICS = "only its statistics were dumped"
+_RAW = "raw files of an asynchronous dump; convert them to .npy with msaccucmp.py"
+_UNKNOWN = "not named as a dumped tensor is, nor listed in mapping.csv"
+
+
+@dataclass(eq=False)
+class Entry:
+    name: str
+    op: str  # or "parameter", "constant" or "input"
+    signal: str
+    slot: int
+    time: float = 0
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+    file: Path | None = None
+    told: statistics.Row | None = None
+
+    @property
+    def series(self) -> tuple[str, str, int]:
+        return self.name, self.signal, self.slot
+
+    @functools.cached_property
+    def moments(self) -> Moments | None:
+        return self.told.moments if self.told else arrays.measure(self._read())
+
+    @property
+    def squares(self) -> float:
+        return self.told.squares if self.told else (self.moments or Moments()).squares
+
+    def saved(self, step: int, rank: int, call: int) -> SavedTensor:
+        return SavedTensor(
+            name=self.name,
+            signal=self.signal,
+            step=step,
+            rank=rank,
+            slot=self.slot,
+            call=call,
+            dtype=self.dtype,
+            shape=self.shape,
+            missing=None if self.file else _ONLY_STATISTICS,
+            _load=self._read if self.file else None,
+        )
+
+    def with_form(self, tensor: SavedTensor) -> SavedTensor:
+        """Add what only the file's header tells."""
+        if self.shape is None and self.file and (form := arrays.form_of_npy(self.file)):
+            return dataclasses.replace(tensor, dtype=self.dtype or form.dtype, shape=form.shape)
+        return tensor
+
+    def _read(self) -> NDArray[Any]:
+        assert self.file is not None
+        if self.dtype is None or self.shape is None:
+            return arrays.read_npy(self.file)
+        return arrays.read_bin(self.file, arrays.Form(self.dtype, self.shape))
+
+
+def entries_of(
+    part: layout.Part, program: Program, remark: Callable[[str, str], None]
+) -> list[Entry]:
+    """Return them in the order of execution."""
+    try:
+        is_table = part.path.is_file()
+        entries = [] if is_table else list(_files(part.path, remark))
+        table = part.path if is_table else part.path / layout.STATISTICS
+        rows = statistics.read(table) if table.is_file() else []
+    except OSError as error:
+        raise ReadError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    told = [Entry(r.name, r.op, r.io, r.slot, r.time, r.dtype, r.shape, told=r) for r in rows]
+    for entry in (*entries, *told):
+        _identify(entry, program, part)
+    entries.sort(key=lambda entry: (_number(entry.name), entry.series))
+    whole = {entry.series for entry in entries}
+    entries += [entry for entry in told if entry.series not in whole]
+
+    places = program.places
+    by_program = sorted(entries, key=lambda entry: places.get(entry.name, len(places)))
+    is_known = all(e.name in places or e.op in ("parameter", "constant") for e in entries)
+    if is_known and len({entry.series for entry in entries}) == len(entries):
+        return by_program
+    # Only the clock orders the turns of a loop.
+    return sorted(by_program, key=lambda entry: entry.time)
+
+
+def _files(folder: Path, remark: Callable[[str, str], None]) -> Iterator[Entry]:
+    long_names = _long_names(folder / layout.MAPPING)
+    for file in folder.iterdir():
+        name = long_names.get(file.name, file.name)
+        if found := layout.NPY.fullmatch(name):
+            dtype = found["dtype"] and found["dtype"].lower()
+            place = found["io"], int(found["slot"])
+            yield Entry(found["name"], found["op"], *place, int(found["time"]), dtype, file=file)
+        elif found := layout.BIN.fullmatch(name):
+            shape = tuple(map(int, found["shape"].split("_")[1:]))
+            if shape == (0,) and file.stat().st_size:
+                shape = ()  # as a scalar's is written
+            place = found["io"], int(found["slot"])
+            yield Entry(found["name"], "", *place, 0, found["dtype"].lower(), shape, file)
+        elif layout.RAW.fullmatch(name):
+            remark(file.name, _RAW)
+        elif file.suffix in (".npy", ".bin"):
+            remark(file.name, _UNKNOWN)
+
+
+def _long_names(path: Path) -> dict[str, str]:
+    lines = read_text(path).split("\n") if path.is_file() else []
+    if max(map(len, lines), default=0) > read_limits.NAME.most:
+        raise ReadError(f"Cannot read {path}: {read_limits.NAME.excess}.")
+    pairs = (line.partition(",") for line in lines)
+    return {short.strip(' "'): name.strip(' ",') for short, _, name in pairs}
+
+
+def _identify(entry: Entry, program: Program, part: layout.Part) -> None:
+    entry.name = program.full_name(entry.name)
+    known = program.ops.get(entry.name)
+    if not entry.op:  # the oldest names have no type
+        entry.op = op_in(entry.name) if _number(entry.name) >= 0 else "Parameter"
+    if part.step is None or (entry.op == "Parameter" and _CONSTANT.fullmatch(entry.name)):
+        entry.op = "constant"
+    elif entry.op == "Parameter" and known and known.op == "input":
+        entry.op = entry.signal = "input"
+    elif entry.op == "Parameter":
+        entry.op, entry.signal = "parameter", "weight"
+
+
+def _number(name: str) -> int:
+    return int(found[1]) if (found := re.search(r"-op(\d{1,18})$", name)) else -1

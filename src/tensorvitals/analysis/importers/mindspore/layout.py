@@ -1,0 +1,88 @@
+"""Tells a dump from other folders, and finds its iterations and what its files' names say."""
+
+import os
+import re
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorvitals.analysis.importers.mindspore.statistics import is_statistics
+
+STATISTICS, MAPPING = "statistic.csv", "mapping.csv"
+NPY = re.compile(
+    r"(?P<op>[^.]+)\.(?P<name>.+)\.\d+\.\d+\.(?P<time>\d+)\.(?P<io>input|output)\.(?P<slot>\d{1,9})"
+    r"\.[^.]+(?:\.(?P<dtype>[^.]+))?\.npy"
+)
+BIN = re.compile(
+    r"(?P<name>.+)_(?P<io>input|output)_(?P<slot>\d{1,9})_shape(?P<shape>(?:_\d+)*)_+"
+    r"(?:kNumberType)?(?P<dtype>(?:B?Float|U?Int|Complex)\d+|Bool)_.+\.bin"
+)
+RAW = re.compile(r"[^.]+\..+\.\d+\.\d+\.\d{10,}")
+
+_RANK = re.compile(r"(?:rank|device)_(\d{1,9})")
+_NUMBER = re.compile(r"\d{1,18}")
+_OLD_ITERATION = re.compile(r"iteration_(\d{1,18})")
+_GLANCE = 50  # files of a folder
+
+
+class Part(NamedTuple):
+    """What one graph left in one iteration. Its constants have no step."""
+
+    path: Path  # a folder, or a file of statistics
+    rank: int = 0
+    graph: int = 0
+    step: int | None = 0
+    home: Path | None = None  # the rank's folder
+
+
+def parts_of(path: Path) -> list[Part]:
+    """Return those of a dump, or of a folder or statistic.csv in one. Anything else has none."""
+    path = Path(os.path.normpath(path.absolute()))
+    if path.is_file():
+        if not is_statistics(path):
+            return []
+        around = [part for part in _parts_around(path.parent) if part.path == path.parent]
+        return [around[0]._replace(path=path) if around else Part(path)]
+    homes = [folder for folder in _folders(path) if _RANK.fullmatch(folder.name)]
+    parts = [part for home in homes for part in _parts_in(home)] or _parts_around(path)
+    if not parts and _folders(path) == []:
+        parts = [Part(path, step=int(path.name) if _NUMBER.fullmatch(path.name) else 0)]
+    return parts if any(_holds_tensors(part.path) for part in parts) else []
+
+
+def _parts_around(path: Path) -> list[Part]:
+    homes = (folder for folder in (path, *path.parents[:3]) if _RANK.fullmatch(folder.name))
+    return [part for home in homes for part in _parts_in(home) if part.path.is_relative_to(path)]
+
+
+def _parts_in(home: Path) -> list[Part]:
+    rank, parts = int(home.name.partition("_")[2]), []
+    for net in _folders(home):
+        if old := _OLD_ITERATION.fullmatch(net.name):
+            parts.append(Part(net, rank, 0, int(old[1]), home))
+            continue
+        for graph in (folder for folder in _folders(net) if _NUMBER.fullmatch(folder.name)):
+            for folder in _folders(graph):
+                if folder.name == "constants" or _NUMBER.fullmatch(folder.name):
+                    step = None if folder.name == "constants" else int(folder.name)
+                    parts.append(Part(folder, rank, int(graph.name), step, home))
+    return parts
+
+
+def _holds_tensors(folder: Path) -> bool:
+    with suppress(OSError), os.scandir(folder) as scan:
+        for entry in islice(scan, _GLANCE):
+            if any(form.fullmatch(entry.name) for form in (NPY, BIN, RAW)):
+                return True
+            if re.fullmatch(r"\d+\.npy", entry.name) and (folder / MAPPING).is_file():
+                return True
+    return is_statistics(folder / STATISTICS)
+
+
+def _folders(path: Path) -> list[Path]:
+    try:
+        with os.scandir(path) as scan:
+            return sorted(path / entry.name for entry in scan if entry.is_dir())
+    except OSError:
+        return []

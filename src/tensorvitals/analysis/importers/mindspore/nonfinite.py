@@ -1,0 +1,116 @@
+"""Finds where NaN or Inf began in each step, as the facts that the `nonfinite` rule judges."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+from tensorvitals.analysis.importers.mindspore.entries import Entry
+from tensorvitals.analysis.importers.mindspore.ir import Op
+from tensorvitals.core.nonfinite_event import NonFiniteEvent
+from tensorvitals.core.records import NAN, NEGATIVE_INF, Fact
+
+# From any other op, -Inf alone is taken for a mask.
+_MAKES_NO_MASK = re.compile(r"Log(2|10|1p)?|(Real)?Div|Reciprocal|Conv\w+|(Batch)?MatMul\w*")
+_RECEIVES = re.compile(r"All(Reduce|Gather|[Tt]oAll\w*)|ReduceScatter|Broadcast|Receive")
+
+
+def outbreaks(steps: Iterable[tuple[int, list[Entry]]], ops: Mapping[str, Op]) -> Iterator[Fact]:
+    """Yield at most one for a step, and none for a step that only inherits the last one's."""
+    is_damaged = is_lasting = False
+    for step, entries in steps:
+        bad = [entry for entry in entries if _is_bad(entry)]
+        if bad and not is_damaged:
+            event, is_certain = _origin(entries, bad, ops)
+            if is_certain or not is_lasting:
+                yield event.to_fact(step)
+            is_lasting = event.reached is not None
+        else:
+            is_lasting = False
+        is_damaged = any(entry.signal == "weight" for entry in bad)
+
+
+def _flags(entry: Entry) -> int:
+    return entry.moments.flags if entry.moments else 0
+
+
+def _is_bad(entry: Entry) -> bool:
+    flags = _flags(entry)
+    if entry.op == "constant" or entry.signal == "input":
+        return bool(flags & NAN) and entry.op != "constant"  # Inf may be a bound, or a mask
+    if flags == NEGATIVE_INF:
+        return _MAKES_NO_MASK.fullmatch(entry.op) is not None
+    return bool(flags)
+
+
+def _origin(
+    entries: list[Entry], bad: list[Entry], ops: Mapping[str, Op]
+) -> tuple[NonFiniteEvent, bool]:
+    """Return where it began, and whether that is an op whose inputs were all seen to be finite."""
+    first, moments = bad[0], bad[0].moments
+    assert moments is not None
+    reached = list(dict.fromkeys(e.name for e in bad if e.signal == "output"))
+    is_backward = first.name.startswith("Gradients") or "/Gradients/" in first.name
+    event = NonFiniteEvent(
+        phase="backward" if is_backward else "forward",
+        where=first.name,
+        flags=moments.flags,
+        input_slot=first.slot,
+        count=moments.nans + moments.infs,
+        size=moments.size,
+        reached="tensors",
+        claim="own",
+        position=[entries.index(first)],
+    )
+    if first.signal == "weight":
+        return event.replace(phase=None), False
+    if first.op == "input":
+        harm = "tensors" if reached else None  # missing labels may be masked
+        return event.replace(where="", phase="input", input_slot=first.name, reached=harm), False
+    if first.signal == "input":
+        weights = (e for e in bad if e.signal == "weight")
+        twin = next((e for e in weights if _fingerprint(e) == moments.fingerprint), None)
+        if twin is not None:
+            return event.replace(nonfinite_state=twin.name), False
+        return event.replace(phase="input"), False
+    if _RECEIVES.fullmatch(first.op):
+        return event.replace(claim="received", arrival=f"through {first.name}"), False
+    weights_now = [_flags(entry) for entry in entries if entry.signal == "weight"]
+    if is_backward and weights_now and not any(weights_now):
+        event = event.replace(reached=None)  # as when a loss scale overflows
+    return _at_fault(event, first, entries, ops.get(first.name), reached)
+
+
+def _at_fault(
+    event: NonFiniteEvent, first: Entry, entries: list[Entry], op: Op | None, reached: list[str]
+) -> tuple[NonFiniteEvent, bool]:
+    before = entries[: entries.index(first)]
+    operands = {e.slot: e for e in before if (e.name, e.signal) == (first.name, "input")}
+    given, is_all = list(operands.values()), bool(operands)
+    if not operands and op and op.inputs:
+        names = {one.name for one in op.inputs}
+        given = [e for e in before if e.name in names and (e.signal == "output" or e.op == "input")]
+        is_all = names == {entry.name for entry in given}
+    moments = first.moments
+    assert moments is not None
+    amount = "some" if first.told else f"{moments.nans + moments.infs:,}"
+    text = f"{first.op} gave NaN or Inf in {amount} of {moments.size:,} values"
+    if any(map(_flags, given)):
+        text += ", from inputs that were not finite."
+    else:
+        text += ", from finite inputs." if is_all else ". Not all of its inputs were dumped."
+    if later := [name for name in reached if name != first.name]:
+        more = f" and {len(later) - 1:,} more" if len(later) > 1 else ""
+        text += f" It also shows in {later[0]}{more}."
+    source, code = (op and op.users_frame()) or (None, "")
+    has_nonfinite_input = any(map(_flags, given))
+    event = event.replace(
+        op=first.op,
+        source=source,
+        code=code,
+        explanation=text,
+        has_nonfinite_operand=has_nonfinite_input,
+    )
+    return event, is_all and not has_nonfinite_input
+
+
+def _fingerprint(entry: Entry) -> int | None:
+    return entry.moments.fingerprint if entry.moments else None

@@ -1,0 +1,266 @@
+"""Makes a log of rows with named cells: finds the steps, epochs and times, and the metrics."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorvitals.analysis.importers import cells
+from tensorvitals.analysis.importers.log import Log, Points, epochs_of, join_points
+from tensorvitals.core.errors import ReadError
+from tensorvitals.core.findings import is_loss, is_validation
+from tensorvitals.store.format.schemas import Column
+
+# What columns are called, the likeliest first, in lower case and with only their letters.
+_STEP = ("globalstep", "trainerglobalstep", "step", "steps", "iteration", "iter", "currentsteps")
+_BATCH = ("batchidx", "batch")
+_EPOCH = ("epochnum", "epoch", "epochs")
+_TIME = ("walltime", "timestamp", "time", "datetime", "createdat", "date")
+_NAME = ("name", "metric", "metricname", "tag", "key")
+_VALUE = ("value", "metricvalue")
+
+_A_DATE = 1e8  # seconds; any less count from the start of the run
+_MAX_STEP = 2**53
+_MAX_SPLITS = 16  # a column with more words is free text
+
+
+def tells_of_training(names: Iterable[str]) -> bool:
+    return any(is_axis(name) or is_loss(name) for name in names)
+
+
+def is_axis(name: str) -> bool:
+    return _plain(name) in (*_STEP, *_EPOCH)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+class Sheet:
+    """Rows may have different columns. `unit` is what a message calls a row's place."""
+
+    def __init__(self, path: Path, damaged: Callable[[str], None], unit: str = "line") -> None:
+        self.path, self.damaged = path, damaged
+        self.decimal_mark: str | None = "."
+        self._unit = unit
+        self._places: list[int] = []
+        self._columns: dict[str, tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
+        self._remarks: dict[str, str] = {}
+
+    def add(self, place: int, row: Iterable[tuple[str, Any]]) -> None:
+        number = len(self._places)
+        self._places.append(place)
+        for name, cell in row:
+            if cell is not None and cell != "":
+                rows, contents = self._columns[name]
+                rows.append(number)
+                contents.append(cell)
+
+    def to_log(self, is_fixed: bool = False) -> Log:
+        """A fixed format counts epochs from 1, and has only metrics beside its step and epoch."""
+        epochs = self._axis(_EPOCH)
+        steps = self._steps(epochs)
+        times = np.full(len(steps), np.nan) if is_fixed else self._times()
+        if not is_fixed and (name := self._find(_NAME)) and (value := self._find(_VALUE)):
+            ranks = self._ranks()
+            names, rows, codes, values = self._long(name, value)
+        else:
+            ranks = np.zeros(len(steps), np.int32)
+            names, rows, codes, values = self._wide()
+        points = Points(steps[rows], codes, values, times[rows], ranks[rows])
+        ended = [] if epochs is None else epochs_of(epochs, steps, 1 if is_fixed else None)
+        return Log(names, join_points([points]), ended, remarks=self._remarks)
+
+    def _find(self, titles: Sequence[str]) -> str | None:
+        known = {_plain(name): name for name in reversed(self._columns)}
+        return next((known[title] for title in titles if title in known), None)
+
+    def _axis(self, titles: Sequence[str]) -> Column | None:
+        """Take a column out, as a number for every row: NaN where it has none."""
+        if (name := self._find(titles)) is None:
+            return None
+        rows, contents = self._columns[name]
+        # Progress is often written as "3/10".
+        contents[:] = [c.partition("/")[0] if isinstance(c, str) else c for c in contents]
+        if titles is _STEP:
+            contents[:] = cells.ungrouped(contents)
+        found, values = self._numbers(name)
+        if not len(found):
+            return None
+        if len(found) < len(rows):
+            # Text in place of a step marks a row of another sort, such as a total.
+            filled = {r for r, c in zip(rows, contents, strict=True) if not cells.is_missing(c)}
+            self._drop(filled - set(found.tolist()))
+        del self._columns[name]
+        return self._spread(found, values)
+
+    def _drop(self, unwanted: set[int]) -> None:
+        for rows, contents in self._columns.values():
+            contents[:] = [c for r, c in zip(rows, contents, strict=True) if r not in unwanted]
+            rows[:] = [row for row in rows if row not in unwanted]
+
+    def _spread(self, rows: Column, values: Column) -> Column:
+        spread = np.full(len(self._places), np.nan)
+        spread[rows] = values
+        return spread
+
+    def _steps(self, epochs: Column | None) -> Column:
+        name = self._find(_STEP)
+        steps = self._axis(_STEP)
+        if steps is None and epochs is not None and (name := self._find(_BATCH)):
+            is_counter = len(set(map(str, self._columns[name][1]))) > 1  # or else it is a size
+            steps = self._axis(_BATCH) if is_counter else None
+        if steps is None:
+            is_usable = epochs is not None and _are_steps(epochs).all()
+            steps = epochs if epochs is not None and is_usable else np.arange(len(self._places))
+            return _filled(steps)
+        if not (is_step := _are_steps(steps)).all():
+            row = int(is_step.argmin())
+            raise ReadError(
+                f"{self.path}, {self._at(row)}: {name} is {steps[row]:g}, but a step is a whole "
+                "number. Correct it, or rename the column."
+            )
+        steps = _filled(steps)
+        if epochs is not None and _are_steps(epochs).all():
+            begins = np.flatnonzero(np.diff(_filled(epochs)) > 0) + 1
+            if len(begins) and (steps[begins] < steps[begins - 1]).all():
+                self._remarks[name or ""] = "it starts again in each epoch, so it is counted on"
+                before = np.zeros_like(steps)
+                before[begins] = steps[begins - 1] + (steps.min() == 0)
+                steps += before.cumsum()
+        return steps
+
+    def _times(self) -> Column:
+        if (name := self._find(_TIME)) is not None:
+            rows, contents = self._columns[name]
+            if contents and re.match(r"\d{4}[-/]\d", str(contents[0])):
+                found, times = np.array(rows), np.array(list(map(cells.seconds, contents)))
+            else:
+                found, times = self._numbers(name)
+            known = times[np.isfinite(times)]
+            if contents and not len(known):
+                self._remarks[name] = "not read; give seconds, or times as in 2025-03-01 10:00:00"
+            # A time that goes up and down is how long each step took, which is a metric.
+            if (known > _A_DATE).all() or (np.diff(known) >= 0).all():
+                del self._columns[name]
+                return self._spread(found, np.where(times > 1e3 * _A_DATE, times / 1e3, times))
+        return np.full(len(self._places), np.nan)
+
+    def _ranks(self) -> Column:
+        ranks = self._axis(("rank",))
+        if ranks is None:
+            return np.zeros(len(self._places), np.int32)
+        return np.where((ranks >= 0) & (ranks < 2**20), ranks, 0).astype(np.int32)
+
+    def _long(self, name: str, value: str) -> tuple[list[str], Column, Column, Column]:
+        rows, values = self._numbers(value)
+        codes: dict[str, int] = {}
+        named, texts = self._columns.pop(name)
+        own = np.array([codes.setdefault(str(text), len(codes)) for text in texts])
+        found = self._spread(np.array(named, np.intp), own)[rows]
+        if not (has_name := np.isfinite(found)).all():
+            self.damaged(f"{self._at(rows[has_name.argmin()])} has a value and no {name}")
+        others = self._columns.keys() - {value}
+        self._remarks |= dict.fromkeys(sorted(others), f"only {name} and {value} are read")
+        return list(codes), rows[has_name], found[has_name].astype(np.int32), values[has_name]
+
+    def _wide(self) -> tuple[list[str], Column, Column, Column]:
+        found = {name: self._numbers(name) for name in self._columns}
+        if (parts := self._splits()) is not None:
+            found = {
+                f"{part}/{name}" if part else name: (rows[is_own[rows]], values[is_own[rows]])
+                for name, (rows, values) in found.items()
+                for part, is_own in parts.items()
+            }
+        found = {name: numbers for name, numbers in found.items() if len(numbers[0])}
+        rows = np.concatenate([np.empty(0, np.intp), *(rows for rows, _ in found.values())])
+        values = np.concatenate([np.empty(0), *(values for _, values in found.values())])
+        counts = np.array([len(own) for own, _ in found.values()], np.intp)
+        codes = np.repeat(np.arange(len(found), dtype=np.int32), counts)
+        order = np.argsort(rows, kind="stable")
+        return list(found), rows[order], codes[order], values[order]
+
+    def _splits(self) -> dict[str, Column] | None:
+        """Return a mask of the rows of each word, if a column tells training from validation."""
+        for name, (rows, contents) in self._columns.items():
+            if name in self._remarks and _tells_splits(contents):
+                del self._remarks[name]
+                words = np.full(len(self._places), "", object)
+                words[rows] = ["" if cells.is_missing(c) else str(c).strip() for c in contents]
+                return {word: words == word for word in dict.fromkeys(words)}
+        return None
+
+    def _numbers(self, name: str) -> tuple[Column, Column]:
+        """Return the rows in which a column has a number, and those. One of text has none."""
+        rows, contents = self._columns[name]
+        if self.decimal_mark != "," and (plain := _plain_numbers(contents)) is not None:
+            return np.array(rows, np.intp), plain
+        numbers, texts = {}, {}
+        for row, cell in zip(rows, contents, strict=True):
+            try:
+                value = cells.number(cell, self.decimal_mark)
+            except cells.AmbiguousError:
+                raise ReadError(
+                    f"{self.path}, {self._at(row)}: the comma in {cell!r} ({name}) may be a "
+                    "decimal mark or stand between thousands. Save the numbers with decimal points "
+                    "and no other marks."
+                ) from None
+            if value is not None:
+                numbers[row] = value
+            elif not cells.is_missing(cell):
+                texts[row] = cell
+        if len(texts) > len(numbers):
+            self._leave_out(name, texts)
+            numbers = {}
+        elif texts:
+            row, cell = next(iter(texts.items()))
+            self.damaged(f"{self._at(row)} has {_short(cell)} for {name}, which is no number")
+        return np.array(list(numbers), np.intp), np.array(list(numbers.values()), np.float64)
+
+    def _leave_out(self, name: str, texts: dict[int, Any]) -> None:
+        row, cell = next(iter(texts.items()))
+        has_digits = isinstance(cell, str) and re.match(r"\W*\d", cell)
+        if (is_loss(name) and has_digits) or _plain(name) in _VALUE:
+            raise ReadError(
+                f"{self.path}, {self._at(row)}: {name} is {_short(cell)}, which is no number. "
+                "Save that column as plain numbers."
+            )
+        self._remarks[name] = "not numbers, so left out"
+
+    def _at(self, row: int) -> str:
+        return f"{self._unit} {self._places[row]:,}"
+
+
+def _tells_splits(contents: list[Any]) -> bool:
+    words = {cell for cell in contents if isinstance(cell, str)}
+    has_both = any(map(is_validation, words)) and any("train" in word.lower() for word in words)
+    return has_both and len(words) <= _MAX_SPLITS
+
+
+def _plain_numbers(contents: list[Any]) -> Column | None:
+    kinds = set(map(type, contents))
+    if kinds <= {int, float} or (kinds == {str} and "_" not in "".join(contents)):
+        try:
+            return np.fromiter(map(float, contents), np.float64, len(contents))
+        except (ValueError, OverflowError):
+            pass
+    return None
+
+
+def _are_steps(values: Column) -> Column:
+    return np.asarray(np.isnan(values) | ((abs(values) < _MAX_STEP) & (values == values.round())))
+
+
+def _filled(steps: Column) -> Column:
+    """A row without a step belongs to the one before it, or else to the first."""
+    is_known = ~np.isnan(steps)
+    known = steps[is_known] if is_known.any() else np.zeros(1)
+    filled: Column = known[np.maximum(is_known.cumsum() - 1, 0)].astype(np.int64)
+    return filled
+
+
+def _short(cell: object) -> str:
+    return text if len(text := repr(cell)) <= 40 else f"{text[:39]}…"

@@ -1,0 +1,17 @@
+"""Tensorpack's `stats.json`: a list of objects, each with its `epoch_num` and `global_step`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tensorvitals.analysis.importers import json_logs
+from tensorvitals.analysis.importers.log import Log
+
+
+def is_one(contents: Any) -> bool:
+    first = contents[0] if isinstance(contents, list) and contents else None
+    return isinstance(first, dict) and "epoch_num" in first
+
+
+def read(path: Path, entries: list[Any], damaged: Callable[[str], None]) -> Log:
+    return json_logs.sheet_of(path, entries, damaged).to_log(is_fixed=True)

@@ -1,0 +1,31 @@
+"""The `trainer_state.json` that transformers' Trainer saves with each checkpoint."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tensorvitals.analysis.importers import json_logs
+from tensorvitals.analysis.importers.log import Log
+
+_SETTINGS = (
+    "max_steps",
+    "num_train_epochs",
+    "train_batch_size",
+    "logging_steps",
+    "eval_steps",
+    "save_steps",
+    "trial_name",
+    "trial_params",
+)
+
+
+def is_one(contents: Any) -> bool:
+    return isinstance(contents, dict) and isinstance(contents.get("log_history"), list)
+
+
+def read(path: Path, state: dict[str, Any], damaged: Callable[[str], None]) -> Log:
+    log = json_logs.sheet_of(path, state["log_history"], damaged).to_log(is_fixed=True)
+    log.config = {name: state[name] for name in _SETTINGS if state.get(name) is not None}
+    if "loss" in log.names:
+        log.remarks["loss"] = "the Trainer hides NaN in it, unless logging_nan_inf_filter=False"
+    return log

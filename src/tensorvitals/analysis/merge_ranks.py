@@ -1,0 +1,158 @@
+"""Puts the ranks' rows together: shards and batches are merged, and replicas count once."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+import numpy as np
+import pyarrow as pa
+
+from tensorvitals.analysis.selection import Labels, where_label
+from tensorvitals.analysis.unmergeable import unmergeable
+from tensorvitals.core.records import GRAD_NORM, OF_PARAMETERS, SHARD_GRAD_NORM, Placement, Series
+from tensorvitals.distributed.placements import Placements
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import schemas
+from tensorvitals.store.format.merging import merge_rows
+from tensorvitals.store.format.schemas import Column
+from tensorvitals.store.read.step_set import ALL_STEPS, Steps
+
+
+def merge_ranks(rows: pa.RecordBatch, placements: Placements) -> pa.RecordBatch:
+    """Return one row for each series and step. Its rank is the lowest that had a part in it.
+
+    A series whose parts do not add up to the whole tensor's statistics gets no row.
+    """
+    first, last = schemas.step_bounds(rows)
+    buckets = np.searchsorted(Steps.of_spans(first, last).lasts, first)
+    order = np.lexsort((schemas.to_numpy(rows["rank"]), buckets))
+    rows, buckets = schemas.take(rows, order), buckets[order]
+    if placements.turns and rows.num_rows:
+        counted = _counts(rows, buckets, placements)
+        kept = np.flatnonzero(counted & ~unmergeable(rows, buckets, counted, placements))
+        rows, buckets = schemas.take(rows, kept), buckets[kept]
+    return merge_rows(rows, buckets)
+
+
+def grad_norms(reader: RunReader) -> pa.RecordBatch:
+    """Return GRAD_NORM for the steps in which every shard's is known, as rows of each rank."""
+    if reader.world_size() == 1:
+        return schemas.join([], "metrics")
+    rows = reader.rows("metrics", ALL_STEPS, None, Labels(SHARD_GRAD_NORM).keep)
+    if not rows.num_rows:
+        return rows
+    placements = Placements(reader)
+    step, rank, value = (schemas.to_numpy(rows[name]) for name in ("step", "rank", "value"))
+    norms = np.zeros(rows.num_rows)
+    is_known = np.zeros(rows.num_rows, bool)
+    for start, stop in zip(placements.turns, [*placements.turns[1:], step.max() + 1], strict=True):
+        within = np.flatnonzero((start <= step) & (step < stop))
+        steps, at = np.unique(step[within], return_inverse=True)
+        present = set(rank[within].tolist())
+        holders = _holders([p for p in placements.at(start) if p.rank in present])
+        counts = np.isin(rank[within], [holder.rank for holder in holders])
+        squares = np.bincount(at[counts], value[within][counts] ** 2, len(steps))
+        with np.errstate(invalid="ignore"):
+            repeats = _repeated_squares(reader, holders, steps)
+            norms[within] = np.sqrt(np.maximum(squares - repeats, 0))[at]
+        is_whole = np.bincount(at[counts], minlength=len(steps)) == len(holders)
+        is_known[within] = is_whole[at] & _cover_the_model(holders)
+    columns = {name: rows[name] for name in ("step", "time", "rank")}
+    name = schemas.to_labels(np.zeros(rows.num_rows, np.int32), schemas.to_strings([GRAD_NORM]))
+    whole = schemas.make_batch("metrics", columns | {"name": name, "value": norms})
+    return schemas.take(whole, np.flatnonzero(is_known))
+
+
+def _counts(rows: pa.RecordBatch, buckets: Column, placements: Placements) -> Column:
+    """Mark the rows that are no copy of a lower rank's."""
+    series, rank = schemas.series_keys(rows), schemas.to_numpy(rows["rank"])
+    step, last_step = schemas.step_bounds(rows)
+    _, examples, series = np.unique(series, return_index=True, return_inverse=True)
+    known = schemas.series_at(rows, examples)
+    examples, holder = _unique(rank, np.searchsorted(placements.turns, step, "right"))
+    ranks = rank[examples].tolist()
+    placed = list(map(placements.of, ranks, step[examples].tolist()))
+    firsts, inverse = _unique(holder, series)
+    numbers: dict[Hashable, int] = defaultdict(lambda: len(numbers))
+    parts, copies = [], []
+    for one, at in zip(series[firsts].tolist(), holder[firsts].tolist(), strict=True):
+        part, group = _part(known[one], placed[at], ranks[at])
+        parts.append(numbers[part])
+        copies.append(group)
+    part_of, group_of = np.array(parts)[inverse], np.array(copies)[inverse]
+
+    lowest, same = _unique(buckets, series, part_of, group_of)
+    counts: Column = rank == rank[lowest][same]
+    bits = schemas.to_numpy(rows["fingerprint"]).view(np.int64)
+    lowest, same = _unique(step, last_step, series, part_of, bits)
+    return np.asarray(counts & (rank == rank[lowest][same]))
+
+
+def _part(series: Series, placement: Placement | None, rank: int) -> tuple[Hashable, int]:
+    """Return the part of the whole that a rank's row is of, and the group that must agree on it.
+
+    Rows of one part are copies if they are of one group, or have the same bits.
+    """
+    if placement is None:
+        return ("rank", rank), rank
+    if series.signal not in (*OF_PARAMETERS, "buffer"):
+        return ("batch", placement.batch), rank
+    group = placement.copies(series.name)
+    part = placement.stage, placement.shards.get(series.name)
+    return part, -1 - rank if group is None else group
+
+
+def _unique(*columns: Column) -> tuple[Column, Column]:
+    """Group equal rows. Return the first row of each group, and the group of each row."""
+    # `np.unique` over an axis compares rows as bytes, and takes ten times as long.
+    order = np.lexsort(columns[::-1])
+    opens = np.append(True, np.any([np.diff(column[order]) != 0 for column in columns], 0))
+    groups = np.empty_like(order)
+    groups[order] = np.cumsum(opens) - 1
+    return order[opens], groups
+
+
+def _holders(placements: list[Placement]) -> list[Placement]:
+    """Return one rank for each set of shards."""
+    distinct: dict[Hashable, Placement] = {}
+    for placement in placements:
+        distinct.setdefault((placement.stage, *placement.shards.items()), placement)
+    return list(distinct.values())
+
+
+def _cover_the_model(holders: list[Placement]) -> bool:
+    shards = defaultdict(set)
+    for holder in holders:
+        for name, shard in holder.shards.items():
+            shards[holder.stage, name].add(shard)
+    return all(
+        len(held) >= np.prod([int(cut.partition("/")[2] or 0) for cut in min(held).split(",")])
+        for held in shards.values()
+    )
+
+
+def _repeated_squares(reader: RunReader, holders: list[Placement], steps: Column) -> Column:
+    """Return what is in more than one holder's norm, as a norm layer's is under TP."""
+    squares = np.zeros(len(steps))
+    for at, holder in enumerate(holders if len(steps) else ()):
+        earlier = [other for other in holders[:at] if other.stage == holder.stage]
+        facts = reader.events("fact", [holder.rank])
+        names = {
+            row[0] for f in facts if f["kind"] == "parameters" for row in f["data"]["parameters"]
+        }
+        repeats = {
+            n for n in names if any(o.shards.get(n) == holder.shards.get(n) for o in earlier)
+        }
+        if not repeats:
+            continue
+        span = Steps.between(int(steps[0]), int(steps[-1]))
+        rows = reader.rows("stats", span, [holder.rank], Labels(None, "weight_grad").keep)
+        first, last = schemas.step_bounds(rows)
+        rms, count = (schemas.to_numpy(rows[name]) for name in ("rms", "count"))
+        own = where_label(rows["name"], repeats.__contains__) & np.isfinite(rms)
+        # Of steps that were merged only the mean is left.
+        mean = (rms**2 * count / np.maximum(schemas.to_numpy(rows["calls"]), 1))[own]
+        changes = np.zeros(len(steps) + 1)
+        np.add.at(changes, np.searchsorted(steps, first[own]), mean)
+        np.add.at(changes, np.searchsorted(steps, last[own], "right"), -mean)
+        squares += changes.cumsum()[:-1]
+    return squares

@@ -1,0 +1,210 @@
+"""Reduces layer statistics to the extremes of buckets of steps, reading one file at a time."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tensorvitals.analysis.selection import where_label
+from tensorvitals.core.records import Series
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import parquet_segment, schemas
+from tensorvitals.store.format.layout import NO_LIMIT, Segment
+from tensorvitals.store.format.schemas import Column
+from tensorvitals.store.read.step_set import Steps
+
+HAS_NAN, HAS_INF = 1, 2
+SIZES = ("rms", "std", "abs_mean", "abs_max", "update_ratio")  # never negative
+STATISTICS = (*SIZES, "mean", "min", "max", "zeros")
+_LABELS = ("mode", "name", "signal")
+_ALWAYS_READ = ("step", "last_step", *_LABELS, "slot", "nans", "infs")
+_MADE_OF = {"abs_max": ("min", "max"), "zeros": ("zeros", "count"), "update_ratio": ("rms",)}
+_BYTES_TO_KEEP = 128 * 2**20
+_GRIDS_TO_KEEP = 32
+
+
+@dataclass(frozen=True)
+class Wanted:
+    statistics: tuple[str, ...]
+    mode: str = "train"
+    signal: str | None = None
+    layer: str | None = None  # with the parameters, buffers and attributes that are its own
+    rank: int | None = None
+    first: int = 0
+    last: int = NO_LIMIT
+
+    def has(self, series: Series) -> bool:
+        if series.mode != self.mode or self.signal not in (None, series.signal):
+            return False
+        is_held = not series.signal.startswith(("input", "output"))
+        owner = series.name.rpartition(".")[0] if is_held else series.name
+        return self.layer in (None, series.name, owner)
+
+    def columns(self) -> set[str]:
+        return {*_ALWAYS_READ, *(c for one in self.statistics for c in _MADE_OF.get(one, [one]))}
+
+
+class Grid:
+    """The lowest and highest value, and the faults, of each series in each bucket.
+
+    Adding rows twice changes nothing, and neither does their order.
+    """
+
+    def __init__(self, wanted: Wanted, start: int, width: int, columns: int) -> None:
+        self.wanted, self.start, self.width = wanted, start, width
+        self.seen: dict[Series, int] = {}  # in execution order: its row, or -1 if it is not wanted
+        self.low = np.empty((0, len(wanted.statistics), columns))
+        self.high = self.low.copy()
+        self.flags = np.empty((0, columns), np.uint8)
+        self.merged = np.zeros(columns, np.int64)  # the most steps that one stored row stands for
+        self.files: set[Segment] = set()
+        # Most files have the labels of the one before, so its keys mean the same series.
+        self._labels: list[pa.Array] = []
+        self._keys = self._rows_of_keys = np.empty(0, np.int64)
+
+    def add(self, batch: pa.RecordBatch, end: int = NO_LIMIT) -> None:
+        """Add one rank's rows, up to the step `end`."""
+        firsts, lasts = schemas.step_bounds(batch)
+        rows = self._rows_of(batch)
+        is_inside = (firsts < end) & (firsts <= self.wanted.last) & (lasts >= self.wanted.first)
+        chosen = np.flatnonzero((rows >= 0) & is_inside)
+        values = np.stack([_measure(batch, chosen, name) for name in self.wanted.statistics], 1)
+        nans, infs = (schemas.to_numpy(batch[name])[chosen] > 0 for name in ("nans", "infs"))
+        flags = (nans * HAS_NAN | infs * HAS_INF).astype(np.uint8)
+        self.add_spans(rows[chosen], firsts[chosen], lasts[chosen], values, values, flags)
+
+    def add_spans(
+        self, rows: Column, firsts: Column, lasts: Column, low: Column, high: Column, flags: Column
+    ) -> None:
+        """The one reduction. A span counts in every bucket that it touches."""
+        columns = self.flags.shape[1]
+        left = np.maximum((firsts - self.start) // self.width, 0)
+        right = np.minimum((lasts - self.start) // self.width, columns - 1)
+        lengths = np.maximum(right - left + 1, 0)
+        span = np.repeat(np.arange(len(rows)), lengths)
+        column = left[span] + np.arange(len(span)) - (np.cumsum(lengths) - lengths)[span]
+        for place in range(low.shape[1]):
+            cells = (rows[span] * low.shape[1] + place) * columns + column
+            np.fmin.at(self.low.reshape(-1), cells, low[span, place])
+            np.fmax.at(self.high.reshape(-1), cells, high[span, place])
+        if (lasts > firsts).any():
+            np.maximum.at(self.merged, column, (lasts - firsts + 1)[span])
+        bad = np.flatnonzero(flags[span])
+        np.bitwise_or.at(self.flags, (rows[span[bad]], column[bad]), flags[span[bad]])
+
+    def joined(self, other: "Grid") -> "Grid":
+        whole = Grid(self.wanted, self.start, self.width, self.flags.shape[1])
+        for part in (self, other):
+            whole._include(part.seen)
+            rows = [whole.seen[series] for series, row in part.seen.items() if row >= 0]
+            whole.low[rows] = np.fmin(whole.low[rows], part.low)
+            whole.high[rows] = np.fmax(whole.high[rows], part.high)
+            whole.flags[rows] |= part.flags
+            whole.merged = np.maximum(whole.merged, part.merged)
+        return whole
+
+    def _rows_of(self, batch: pa.RecordBatch) -> Column:
+        keys = schemas.series_keys(batch)
+        labels = [batch[label].dictionary for label in _LABELS]
+        if len(self._keys) and all(map(pa.Array.equals, labels, self._labels)):
+            places = np.searchsorted(self._keys[:-1], keys)
+            if np.array_equal(self._keys[places], keys):
+                return self._rows_of_keys[places]
+        self._keys, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        found = schemas.series_at(batch, firsts)
+        self._include(found[place] for place in np.argsort(firsts).tolist())
+        self._labels = labels
+        self._rows_of_keys = np.array([self.seen[series] for series in found], np.int64)
+        return self._rows_of_keys[inverse]
+
+    def _include(self, found: Iterable[Series]) -> None:
+        count = len(self.flags)
+        for series in found:
+            if series not in self.seen:
+                self.seen[series] = count if self.wanted.has(series) else -1
+                count += self.seen[series] >= 0
+        if more := count - len(self.flags):
+            blank = np.full((more, *self.low.shape[1:]), np.nan)
+            self.low, self.high = (np.concatenate([old, blank]) for old in (self.low, self.high))
+            self.flags = np.pad(self.flags, ((0, more), (0, 0)))
+
+
+_KEPT: OrderedDict[Hashable, Grid] = OrderedDict()  # of sealed files only, which never change
+_LOCK = threading.Lock()
+
+
+def reduce_run(reader: RunReader, wanted: Wanted, first: int, last: int, columns: int) -> Grid:
+    """Cut the steps into at most `columns` buckets. Asked again, it reads only what is new."""
+    # Buckets are aligned powers of two, as the store's are, and so stay put while a run grows.
+    width = 1
+    while last // width - first // width >= columns:
+        width *= 2
+    start = first - first % width
+    ranks = None if wanted.rank is None else [wanted.rank]
+    attempts = reader.attempts(ranks)
+    if not attempts:
+        grid = Grid(wanted, start, width, columns)
+        for rank in ranks or reader.ranks():
+            for stretch in reader.stretches(rank):
+                if stretch[0] <= last and stretch[-1] >= first:
+                    grid.add(reader.rows("stats", Steps.between(stretch[0], stretch[-1]), [rank]))
+        return grid
+
+    key = (reader.manifest().get("created"), *attempts, wanted, start, width, columns)
+    with _LOCK:
+        kept = _KEPT.pop(key, None) or Grid(wanted, start, width, columns)
+    live = Grid(wanted, start, width, columns)
+    for attempt in attempts:
+
+        def add_sealed(segment: Segment, end: int = attempt.superseded_from) -> None:
+            if segment not in kept.files:
+                kept.add(parquet_segment.read(segment, wanted.columns()), end)
+                kept.files.add(segment)
+
+        def add_live(rows: pa.RecordBatch, end: int = attempt.superseded_from) -> None:
+            live.add(rows, end)
+
+        reader.visit(attempt, "stats", add_live, add_sealed, Steps.between(first, last))
+    whole = kept.joined(live)
+    _keep(key, kept)
+    return whole
+
+
+def _keep(key: Hashable, grid: Grid) -> None:
+    with _LOCK:
+        _KEPT[key] = grid
+        while len(_KEPT) > _GRIDS_TO_KEEP or (
+            len(_KEPT) > 1 and sum(2 * one.low.nbytes for one in _KEPT.values()) > _BYTES_TO_KEEP
+        ):
+            _KEPT.popitem(last=False)
+
+
+@np.errstate(all="ignore")
+def _measure(batch: pa.RecordBatch, rows: Column, statistic: str) -> Column:
+    def column(name: str) -> Column:
+        return schemas.to_numpy(batch[name])[rows]
+
+    if statistic == "abs_max":
+        values = np.maximum(-column("min"), column("max"))
+    elif statistic == "zeros":
+        values = column("zeros") / column("count")
+    elif statistic == "update_ratio":
+        values = column("rms") / _weight_rms(batch, rows)
+    else:
+        values = column(statistic)
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def _weight_rms(batch: pa.RecordBatch, rows: Column) -> Column:
+    """Return, for each of the rows, the rms of the weight with its name in its step."""
+    weights = np.flatnonzero(where_label(batch["signal"], "weight".__eq__))
+    if not len(weights):
+        return np.full(len(rows), np.nan)
+    step = schemas.to_numpy(batch["step"])
+    keys = (step - step.min()) * len(batch["name"].dictionary) + schemas.to_numpy(batch["name"])
+    weights = weights[np.argsort(keys[weights])]
+    near = weights[np.minimum(np.searchsorted(keys[weights], keys[rows]), len(weights) - 1)]
+    return np.where(keys[near] == keys[rows], schemas.to_numpy(batch["rms"])[near], np.nan)

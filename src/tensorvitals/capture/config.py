@@ -1,0 +1,78 @@
+"""What a call of `watch` asks for. Making a plan checks the arguments and changes nothing."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from tensorvitals.capture.hooks.optimizer import check_optimizers
+from tensorvitals.capture.model_index import Inventory, Layer, is_deepspeed
+from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.settings import as_tuple, check_settings
+from tensorvitals.core.errors import UsageError
+
+
+class Plan:
+    def __init__(self, model: nn.Module, optimizer: Any, **options: Any) -> None:
+        if not isinstance(model, nn.Module):
+            raise UsageError(
+                f"watch() takes a torch.nn.Module, but got a {type(model).__name__}. "
+                "To watch several, put them in an nn.ModuleDict."
+            )
+        # DeepSpeed's take no hooks, and step the optimizer inside them once for each group.
+        own = [item for item in as_tuple(optimizer) if not _is_deepspeeds(item)]
+        self.optimizers = check_optimizers(own)
+        self.settings = check_settings(**options)
+        self.inventory = Inventory(model, self.settings)
+        self.inventory.check_selectors()
+
+    def hooked_layers(self) -> list[Layer]:
+        """Layers that were left out are hooked too: a call of any of them can begin a step."""
+        layers = self.inventory.layers
+        return [layer for layer in layers if not isinstance(layer.module, torch.jit.ScriptModule)]
+
+    def attributes_of(self, layer: Layer) -> list[str]:
+        """`"v"` is looked for in every selected layer, and `"lif*.v"` in those that match."""
+        wanted = (name.rpartition(".") for name in self.settings.attributes)
+        return sorted(
+            {
+                attribute
+                for pattern, _, attribute in wanted
+                if (fnmatchcase(layer.name, pattern) if pattern else layer.selected)
+            }
+        )
+
+    def labelled_optimizers(self) -> list[tuple[str, Optimizer]]:
+        several = len(self.optimizers) > 1
+        return [(f"{i}." if several else "", item) for i, item in enumerate(self.optimizers)]
+
+    def series_of(self, signal: str, recorder: Recorder) -> list[int]:
+        """Return the series of each parameter, or buffer, and -1 for one that is left out."""
+        places = self.inventory.buffers if signal == "buffer" else self.inventory.parameters
+        wanted = signal in self.settings.signals
+        return [
+            recorder.series(place.name, signal) if wanted and place.selected else -1
+            for place in places.places
+        ]
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "modules": self.inventory.describe(),
+            "optimizers": [_describe_optimizer(item) for item in self.optimizers],
+            "watch": self.settings.describe(),
+        }
+
+
+def _is_deepspeeds(optimizer: Any) -> bool:
+    wrappers = optimizer, getattr(optimizer, "optimizer", None)  # Accelerate adds one of its own
+    return any(is_deepspeed(o, n) for o in wrappers for n in ("DeepSpeedOptimizer", "ZeRoOffload"))
+
+
+def _describe_optimizer(optimizer: Optimizer) -> dict[str, Any]:
+    groups = [
+        {key: value for key, value in group.items() if key not in ("params", "param_names")}
+        for group in optimizer.param_groups
+    ]
+    return {"type": type(optimizer).__name__, "groups": groups}

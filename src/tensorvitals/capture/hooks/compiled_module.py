@@ -1,0 +1,114 @@
+"""Watches a compiled module from outside, so that it is compiled as if we were not there.
+
+Our hooks are lifted for the length of the call. The compiler then has nothing of ours to trace or
+guard on, and what is recorded does not depend on where the graph breaks.
+"""
+
+import threading
+import weakref
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from tensorvitals import torch_internals
+from tensorvitals.capture.coverage import is_callable
+from tensorvitals.capture.hooks.call_stack import Calls, is_running
+from tensorvitals.capture.hooks.module import Tap
+from tensorvitals.torch_internals import dynamo
+
+
+class _Call(NamedTuple):
+    caller: FrameType
+    own: Tap | None
+    lifted: list[Tap]
+
+
+class CompiledCalls:
+    def __init__(self, taps: list[Tap], calls: Calls, keeps_inner_hooks: bool) -> None:
+        self.hidden: set[str] = set()  # the layers that this has kept out of sight
+        self._undo = None
+        if keeps_inner_hooks:
+            torch.compiler.reset()  # code that is compiled already ignores new hooks
+            self._undo = dynamo.keep_graphs_whole()
+        self._taps = taps
+        self._tap_of = {id(tap.layer.module): tap for tap in taps}
+        self._calls, self._keeps_inner_hooks = calls, keeps_inner_hooks
+        self._known: weakref.WeakKeyDictionary[nn.Module, tuple[Tap | None, list[Tap]]]
+        self._known = weakref.WeakKeyDictionary()
+        self._running: dict[int, list[_Call]] = {}  # by thread
+
+    def close(self) -> None:
+        if self._undo is not None:
+            self._undo()
+
+    def model_changed(self) -> None:
+        self._tap_of = {id(tap.layer.module): tap for tap in self._taps}
+        self._known.clear()
+
+    def hides_layers(self, name: str) -> bool:
+        """Whether the module has layers of which none is seen when it runs."""
+        prefix = f"{name}." if name else ""
+        inner = [
+            tap
+            for tap in self._tap_of.values()
+            if tap.layer.name.startswith(prefix) and tap.layer.name != name
+            if is_callable(tap.layer.module) and not tap.layer.computes_a_weight
+        ]
+        # MultiheadAttention only borrows the weights of its out_proj.
+        called = [tap for tap in inner if not tap.layer.name.endswith(".out_proj")]
+        return bool(called) and all(t.layer.name in self.hidden or not t.ran for t in called)
+
+    def begins(self, caller: FrameType, module: nn.Module, inputs: Any) -> None:
+        running = self._running_calls(caller)
+        own, in_the_way = self._survey(module)
+        # Its hooks are off already if it lies inside another compiled call.
+        lifted = [tap for tap in in_the_way if not tap.hooks.are_lifted()]
+        own = own if own in lifted else None
+        running.append(_Call(caller, own, lifted))
+        for tap in lifted:
+            tap.hooks.lift()
+        if own is not None:
+            own.before(own.layer.module, *inputs)
+            if len(self._calls.stack) == 1:
+                self._calls.caller = caller
+
+    def ends(self, caller: FrameType, inputs: Any, output: Any) -> None:
+        running = self._running_calls(caller)
+        if not running or running[-1].caller is not caller:
+            return  # we were attached during this call
+        own = running[-1].own
+        _put_back_innermost(running)
+        if own is not None:
+            self._calls.unwind_to(own.layer)
+            args, kwargs = inputs
+            own.after(own.layer.module, args, kwargs, output)
+
+    def _running_calls(self, frame: FrameType) -> list[_Call]:
+        """Return this thread's compiled calls, less any whose end an interrupt kept from us."""
+        running = self._running.setdefault(threading.get_ident(), [])
+        while running and not is_running(running[-1].caller, frame):
+            _put_back_innermost(running)
+        return running
+
+    def _survey(self, module: nn.Module) -> tuple[Tap | None, list[Tap]]:
+        """Return the tap of what is compiled, if that is watched, and the taps to lift."""
+        if (known := self._known.get(module)) is None:
+            inner = module
+            while (wrapped := torch_internals.wrapped_module(inner)) is not None:
+                inner = wrapped
+            own = self._tap_of.get(id(inner))
+            parts = [inner] if self._keeps_inner_hooks else inner.modules()
+            taps = [self._tap_of[id(part)] for part in parts if id(part) in self._tap_of]
+            self.hidden.update(
+                tap.layer.name for tap in taps if tap is not own and is_callable(tap.layer.module)
+            )
+            known = self._known[module] = own, taps
+        return known
+
+
+def _put_back_innermost(running: list[_Call]) -> None:
+    for tap in running[-1].lifted:
+        tap.hooks.put_back()
+    running.pop()

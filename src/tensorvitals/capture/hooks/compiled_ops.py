@@ -1,0 +1,90 @@
+"""Ops that call our taps from inside a compiled graph, for `inside_compiled=True`."""
+
+import functools
+import itertools
+import weakref
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from tensorvitals.torch_internals.dynamo import base_of, keep_in_graph, never_compiled
+from tensorvitals.torch_internals.pytree import tensors_in
+
+
+class Tap(Protocol):
+    def enter_in_graph(self, inputs: list[Tensor]) -> None: ...
+    def leave_in_graph(self, outputs: list[Tensor]) -> None: ...
+    def gradient_in_graph(self, slot: int, gradient: Tensor) -> None: ...
+
+
+_taps: weakref.WeakValueDictionary[int, Tap] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def admit(tap: Tap) -> Tensor:
+    """Return the tap's token. As a number, it would have each like block compiled anew."""
+    _library()
+    number = next(_numbers)
+    _taps[number] = tap
+    return torch.tensor([number], device="cpu")
+
+
+def dismiss(token: Tensor) -> None:
+    _taps.pop(int(token), None)
+
+
+def trace_entry(token: Tensor, args: Any, kwargs: Any) -> None:
+    inputs = [tensor.detach() for tensor in tensors_in((args, kwargs))]
+    torch.ops.tensorvitals.enter(token, inputs, torch.is_grad_enabled())
+
+
+def trace_exit(token: Tensor, module: nn.Module, output: Any, with_gradients: bool) -> None:
+    outputs = tensors_in(output)
+    torch.ops.tensorvitals.leave(token, [tensor.detach() for tensor in outputs])
+    for slot, tensor in enumerate(outputs):
+        if with_gradients and tensor.requires_grad and not isinstance(tensor, nn.Parameter):
+            # A batched Linear gives a view, whose hooks an in-place activation would drop.
+            base = base_of(tensor) if isinstance(module, nn.Linear) else None
+            _trace_gradient(token, slot, tensor if base is None else base)
+
+
+def _trace_gradient(token: Tensor, slot: int, tensor: Tensor) -> None:
+    tensor.register_hook(lambda gradient: torch.ops.tensorvitals.gradient(token, slot, gradient))
+
+
+@functools.cache
+def _library() -> torch.library.Library:
+    library = torch.library.Library("tensorvitals", "DEF")
+    for name, arguments, implementation in (
+        ("enter", "Tensor[] inputs, bool trains", _enter),
+        ("leave", "Tensor[] outputs", _leave),
+        ("gradient", "int slot, Tensor gradient", _gradient),
+    ):
+        library.define(f"{name}(Tensor token, {arguments}) -> ()")
+        library.impl(name, implementation, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"tensorvitals::{name}", lambda *_: None, lib=library)
+        keep_in_graph(name, library)
+    return library
+
+
+# Each detaches what it gets, since the compiler overwrites a tensor without counting a change.
+
+
+@never_compiled
+def _enter(token: Tensor, inputs: list[Tensor], trains: bool) -> None:
+    if (tap := _taps.get(int(token))) is not None:
+        with torch.set_grad_enabled(trains):  # as it was around the module, not in the graph
+            tap.enter_in_graph([tensor.detach() for tensor in inputs])
+
+
+@never_compiled
+def _leave(token: Tensor, outputs: list[Tensor]) -> None:
+    if (tap := _taps.get(int(token))) is not None:
+        tap.leave_in_graph([tensor.detach() for tensor in outputs])
+
+
+@never_compiled
+def _gradient(token: Tensor, slot: int, gradient: Tensor) -> None:
+    if (tap := _taps.get(int(token))) is not None:
+        tap.gradient_in_graph(slot, gradient.detach())

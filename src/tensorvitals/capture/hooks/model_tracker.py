@@ -1,0 +1,62 @@
+"""Keeps the hooks and the recorded description in step with a model that changes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensorvitals.capture.config import Plan
+from tensorvitals.capture.hooks.module import Context, Tap
+
+
+class ModelTracker:
+    """Owns the list of module hooks, and calls each of `listeners` after a change."""
+
+    def __init__(self, plan: Plan, context: Context) -> None:
+        self.taps: list[Tap] = []
+        self.listeners: Sequence[Callable[[], None]] = ()
+        self._plan = plan
+        self._context = context
+        self._version = plan.inventory.version
+        self._shapes = _shapes(plan.inventory.describe())
+        self._update_taps()
+
+    def follow(self) -> None:
+        """Take in any change to the model's structure since the last call."""
+        inventory = self._plan.inventory
+        if self._version == inventory.version and inventory.is_outdated():
+            # A call in progress must end with the hooks that it began with.
+            inventory.refresh(running=[call[0] for call in self._context.calls.stack])
+        if self._version != inventory.version:
+            self._update_taps()
+            for listener in self.listeners:
+                self._context.recorder.attempt(listener)
+            self._describe(inventory.describe())
+            self._version = inventory.version  # last, so that the next call ends an interrupted one
+
+    def follow_shapes(self) -> None:
+        """Describe the model again if a weight was resized, which changes no structure."""
+        inventory = self._plan.inventory
+        if inventory.is_outdated() or inventory.is_flattened:
+            return
+        if _shapes(modules := inventory.describe()) != self._shapes:
+            self._describe(modules)
+
+    def _describe(self, modules: list[dict[str, Any]]) -> None:
+        self._shapes = _shapes(modules)
+        self._context.recorder.sink.describe_modules(modules)
+
+    def _update_taps(self) -> None:
+        layers = self._plan.hooked_layers()
+        current = set(map(id, layers))
+        # Removed first, because a renamed module gets its new hooks under the same key.
+        for tap in self.taps:
+            if id(tap.layer) not in current:
+                tap.remove()
+        self.taps[:] = [tap for tap in self.taps if id(tap.layer) in current]
+        hooked = {id(tap.layer) for tap in self.taps}
+        for layer in layers:
+            if id(layer) not in hooked:
+                self.taps.append(Tap(layer, self._context, self._plan.attributes_of(layer)))
+
+
+def _shapes(modules: list[dict[str, Any]]) -> list[Any]:
+    return [entry["shape"] for module in modules for entry in module["parameters"]]

@@ -1,0 +1,264 @@
+"""The hooks on modules and on their tensors' gradients. This is the hot path."""
+
+import functools
+import sys
+from collections.abc import Callable
+from time import perf_counter
+from types import FrameType
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from tensorvitals.capture.backends import Glimpse
+from tensorvitals.capture.hooks import compiled_ops, hidden
+from tensorvitals.capture.hooks.call_stack import (
+    EVAL,
+    IGNORE,
+    PENDING,
+    REPEAT,
+    TRAIN,
+    Calls,
+    summarize_inputs,
+)
+from tensorvitals.capture.hooks.tensor_grad import GradientTap
+from tensorvitals.capture.model_facts import Inspector
+from tensorvitals.capture.model_index import Layer, join
+from tensorvitals.capture.nonfinite.detector import Sentry
+from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.settings import Settings
+from tensorvitals.torch_internals import silences_hook_errors
+from tensorvitals.torch_internals.dynamo import never_compiled
+from tensorvitals.torch_internals.pytree import tensors_in
+
+
+class Context(Protocol):
+    calls: Calls
+    hook_key: int
+    inspector: Inspector
+    postponed: list[Exception]
+    recorder: Recorder
+    sentry: Sentry
+    settings: Settings
+
+    def is_recording(self) -> bool: ...
+    def forward_begins(self, layer: Layer, inputs: Any) -> str: ...
+    def forward_gave_none(self) -> None: ...
+    def forward_ends(self, layer: Layer, inputs: Any, output: Any) -> None: ...
+
+
+class Tap:
+    """Watches the calls of one module."""
+
+    def __init__(self, layer: Layer, context: Context, attributes: list[str]) -> None:
+        self.layer = layer
+        self.ran = self.gave_tensors = False
+        self.gradients: dict[tuple[str, int], GradientTap] = {}
+        self._context = context
+        self._calls, self._recorder = context.calls, context.recorder
+        self._attributes = attributes
+        self._usual: tuple[int, Callable[[Tensor], None]] | None = None
+        self.found_attributes: set[str] = set()
+        self._series: dict[tuple[str, int, str], int] = {}
+        # A layer made of others with weights is a container; a neuron may hold its surrogate.
+        self._has_units = not any(
+            any(True for _ in c.parameters()) for c in layer.module.children()
+        )
+
+        signals = context.settings.signals
+        self._takes_output = layer.selected and "output" in signals
+        self._takes_output_grad = layer.selected and "output_grad" in signals
+        self._takes_input = layer.selected and context.settings.inputs_of_layers
+        self._takes_input_grad = layer.selected and "input_grad" in signals
+        self._has_fast_path = isinstance(layer.module, nn.TransformerEncoderLayer)
+        self._looks_on_entry = self._takes_input or self._takes_input_grad or self._has_fast_path
+        self._token = compiled_ops.admit(self) if context.settings.inside_compiled else None
+        self.hooks = hidden.HiddenHooks(layer.module, context.hook_key, self.before, self.after)
+
+    def remove(self) -> None:
+        self.hooks.remove()
+        if self._token is not None:
+            compiled_ops.dismiss(self._token)
+        if self._has_fast_path:
+            hidden.release_fast_path(self.layer.module)
+        for gradient in self.gradients.values():
+            gradient.disarm()
+
+    @never_compiled
+    def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if is_compiling():
+            if self._token is not None:
+                compiled_ops.trace_entry(self._token, args, kwargs)
+            return
+        calls, layer = self._calls, self.layer
+        stack = calls.stack
+        try:
+            outer = stack[0][0] if stack else layer
+            # A call that does not look nested in the outermost one may come after its death.
+            if outer is layer or not layer.name or (outer.name and outer.name not in layer.name):
+                calls.forget_dead()
+                calls.caller = calls.caller if stack else sys._getframe(1)
+            stack.append([layer, args, kwargs, None, calls.thread])
+            if self._looks_on_entry or len(stack) == 1 or self._recorder.is_deferred:
+                self._recorder.attempt(self._enter, module, (args, kwargs), len(stack) == 1)
+        except BaseException as error:
+            self._recorder.survive(error)
+
+    @never_compiled
+    def after(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if is_compiling():
+            if self._token is not None:
+                compiled_ops.trace_exit(self._token, module, output, self._takes_output_grad)
+            return
+        calls = self._calls
+        stack = calls.stack
+        if not stack or stack[-1][0] is not self.layer:
+            return  # a hook ahead of ours raised, or we were attached during this call
+        recorder = self._recorder
+        try:
+            started = perf_counter()
+            usual = self._usual
+            if (
+                usual
+                and calls.mode is TRAIN
+                and type(output) is Tensor
+                and recorder.details is None
+                and not recorder.is_deferred
+            ):
+                # What `_leave` comes to for nearly every call, without its layers of Python.
+                if flags := recorder.add(usual[0], output):
+                    self._context.sentry.saw_activation(usual[0], output, flags, stack)
+                if output.requires_grad:
+                    usual[1](output)
+            else:
+                self._leave(module, output, calls.mode)
+                if output is None:  # as when it has raised
+                    self._context.forward_gave_none()
+            recorder.seconds += perf_counter() - started
+        except BaseException as error:
+            self._survive(error, sys._getframe(1))
+        finally:
+            stack.pop()
+        if not stack:
+            calls.caller = None
+            try:
+                recorder.attempt(self._context.forward_ends, self.layer, (args, kwargs), output)
+            except Exception as error:
+                self._survive(error, sys._getframe(1))
+
+    def _survive(self, error: BaseException, caller: FrameType) -> None:
+        """Like `Recorder.survive`, but keep for the next hook what torch would silence."""
+        try:
+            self._recorder.survive(error)
+        except Exception as users_error:
+            if not silences_hook_errors(caller):
+                raise
+            self._context.postponed.append(users_error)
+
+    def enter_in_graph(self, inputs: list[Tensor]) -> None:
+        self.before(self.layer.module, tuple(inputs), {})
+        self._recorder.attempt(self._glimpse_inputs)  # the compiler reuses their memory
+
+    def leave_in_graph(self, outputs: list[Tensor]) -> None:
+        self.after(self.layer.module, (), {}, outputs)
+
+    def gradient_in_graph(self, slot: int, gradient: Tensor) -> None:
+        if self._context.is_recording():
+            self._gradient("output_grad", slot).record(gradient)
+
+    def _glimpse_inputs(self) -> None:
+        if self._calls.mode in (TRAIN, EVAL, PENDING):
+            summarize_inputs(self._calls.stack[-1], self._recorder.reader.glimpse)
+
+    def _enter(self, module: nn.Module, inputs: Any, outermost: bool) -> None:
+        if self._has_fast_path and not module.training:
+            hidden.keep_fast_path(module)
+        if outermost:
+            self._calls.mode = IGNORE  # should the next line fail
+            self._calls.mode = self._context.forward_begins(self.layer, inputs)
+        mode = self._calls.mode
+        if mode is IGNORE:
+            return
+        if self._recorder.is_deferred:
+            self._glimpse_inputs()
+        takes_input = self._takes_input or (outermost and "input" in self._context.settings.signals)
+        for slot, tensor in enumerate(tensors_in(inputs)):
+            if takes_input and mode is not REPEAT:
+                self._record("input", slot, tensor, mode)
+            if self._takes_input_grad and mode is not EVAL and tensor.requires_grad:
+                self._follow("input_grad", slot, tensor)
+
+    def _leave(self, module: nn.Module, output: Any, mode: str) -> None:
+        if self._has_fast_path:
+            hidden.release_fast_path(module)
+        if mode is IGNORE:
+            return
+        self.ran = True
+        tensors = tensors_in(output)
+        for slot, tensor in enumerate(tensors):
+            self.gave_tensors = True
+            if self._takes_output and mode is not REPEAT:
+                self._record("output", slot, tensor, mode)
+                details = (self._calls.pending or self._recorder).details
+                if details is not None and mode is not EVAL and slot == 0:
+                    self._context.inspector.saw_output(self.layer, tensor)
+                    if self._has_units:
+                        series = self._recorder.series(self.layer.name, "output")
+                        details.add_units(series, module, tensor)
+            if self._takes_output_grad and mode is not EVAL and tensor.requires_grad:
+                self._follow("output_grad", slot, tensor)
+        if self._attributes and mode is not REPEAT:
+            self._record_attributes(module, mode)
+        usual = self._series.get(("output", 0, TRAIN))
+        gradient = self.gradients.get(("output_grad", 0))
+        if (
+            usual is not None
+            and gradient is not None
+            and not (self._attributes or self._has_fast_path)
+        ):
+            self._usual = usual, gradient.follow
+
+    def _record(self, signal: str, slot: int, tensor: Tensor, mode: str) -> None:
+        if (pending := self._calls.pending) is not None:
+            pending.hold(self.layer.name, signal, slot, tensor, self._calls.stack)
+            return
+        series = self._series.get((signal, slot, mode))
+        if series is None:
+            series = self._recorder.series(self.layer.name, signal, slot, mode)
+            self._series[signal, slot, mode] = series
+        stack = self._calls.stack
+        judge = functools.partial(
+            self._judge, series, stack[:] if self._recorder.is_deferred else stack
+        )
+        self._recorder.observe(series, tensor, 1.0, mode is TRAIN, judge)
+
+    def _judge(self, series: int, stack: list[Any], tensor: Tensor | Glimpse, flags: int) -> None:
+        if flags:
+            self._context.sentry.saw_activation(series, tensor, flags, stack)
+
+    def _record_attributes(self, module: nn.Module, mode: str) -> None:
+        for attribute in self._attributes:
+            value = getattr(module, attribute, None)
+            for slot, tensor in enumerate(tensors_in(value)):
+                self.found_attributes.add(attribute)
+                name = join(self.layer.name, attribute)
+                if (pending := self._calls.pending) is not None:
+                    pending.hold(name, "attribute", slot, tensor, None)
+                    continue
+                series = self._recorder.series(name, "attribute", slot, mode)
+                self._recorder.observe(series, tensor, 1.0, mode is TRAIN, None)
+
+    def _follow(self, signal: str, slot: int, tensor: Tensor) -> None:
+        gradient = self._gradient(signal, slot)
+        if (pending := self._calls.pending) is None:
+            gradient.follow(tensor)
+        else:
+            gradient.follow(tensor, functools.partial(pending.gate, gradient.record))
+
+    def _gradient(self, signal: str, slot: int) -> GradientTap:
+        gradient = self.gradients.get((signal, slot))
+        if gradient is None:
+            series = self._recorder.series(self.layer.name, signal, slot)
+            gradient = GradientTap(series, self.layer, self._recorder, self._context.sentry)
+            self.gradients[signal, slot] = gradient
+        return gradient

@@ -1,0 +1,174 @@
+"""The hooks on one optimizer."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from tensorvitals.capture.hooks.cuda_graphs import is_capturing
+from tensorvitals.capture.model_index import Places
+from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.settings import as_tuple
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.records import LEARNING_RATE
+from tensorvitals.torch_internals.dynamo import never_compiled
+
+
+class Listener(Protocol):
+    recorder: Recorder
+
+    def update_begins(self, tap: "OptimizerTap") -> None: ...
+    def closure_ends(self, tap: "OptimizerTap") -> None: ...
+    def update_ends(self, tap: "OptimizerTap") -> None: ...
+
+
+def check_optimizers(optimizer: Any) -> list[Optimizer]:
+    found = [unwrap(item) for item in as_tuple(optimizer)]
+    for item in found:
+        if not isinstance(item, Optimizer):
+            raise UsageError(
+                "optimizer takes a torch.optim.Optimizer or a list of them, "
+                f"but got a {type(item).__name__}."
+            )
+    return list(dict.fromkeys(found))
+
+
+def unwrap(optimizer: Any) -> Any:
+    """Look through wrappers such as Accelerate's, which have no hooks of their own."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        if inner is optimizer or not isinstance(optimizer, Optimizer):
+            break
+        optimizer = inner
+    return optimizer
+
+
+class OptimizerTap:
+    def __init__(
+        self, optimizer: Optimizer, label: str, parameters: Places, listener: Listener
+    ) -> None:
+        self.optimizer = optimizer
+        self.has_closure = self.in_closure = False
+        self.stepped = False  # since the scaler last asked
+        self._label, self._parameters, self._listener = label, parameters, listener
+        self._depth = 0  # a subclass that calls super().step() fires the hooks twice
+        self._has_stepped_since_forward = False
+        self._handles = weakref.WeakKeyDictionary[Optimizer, list[RemovableHandle]]()
+        self._first = optimizer
+        self._auxiliary = weakref.WeakSet[Optimizer]()  # those that step beside the first
+
+    def attach(self) -> None:
+        self.hook(self.optimizer)
+
+    def hook(self, optimizer: Optimizer) -> None:
+        """Hook an optimizer. One that steps in place of the watched one takes over from it."""
+        if optimizer not in self._handles:
+            handles = self._handles[optimizer] = []
+            handles.append(optimizer.register_step_pre_hook(self._before))
+            handles.append(optimizer.register_step_post_hook(self._after))
+
+    def remove(self) -> None:
+        for handles in list(self._handles.values()):
+            for handle in handles:
+                handle.remove()
+
+    def recover(self) -> None:
+        """A forward has begun, so a step that never reached our second hook had raised."""
+        if not self.in_closure:
+            self._depth, self.stepped = 0, False
+            self._has_stepped_since_forward = False
+
+    def held(self) -> list[Tensor]:
+        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
+
+    def share(self) -> list[int]:
+        """Return the indices of the model's parameters that this optimizer holds."""
+        held = set(map(id, self.held()))
+        return [i for i, p in enumerate(self._parameters.tensors()) if id(p) in held]
+
+    def learning_rates(self) -> list[tuple[str, Tensor | float]]:
+        return [
+            (f"{LEARNING_RATE}/{self._label}{index}", group["lr"])
+            for index, group in enumerate(self.optimizer.param_groups)
+            if group.get("lr") is not None
+        ]
+
+    def was_skipped(self) -> Tensor | float:
+        """A fused optimizer is stepped even after an overflow, and told to do nothing."""
+        found = getattr(self.optimizer, "found_inf", None)
+        return found if isinstance(found, Tensor) else float(bool(found))
+
+    def gradient_scale(self) -> Tensor | float:
+        """A fused optimizer is given gradients that still carry the loss scale."""
+        scale = getattr(self.optimizer, "grad_scale", None)
+        return scale if isinstance(scale, Tensor) else 1.0
+
+    @never_compiled
+    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if is_compiling():
+            return None
+        return self._listener.recorder.attempt(self._step_begins, optimizer, args, kwargs)
+
+    @never_compiled
+    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not is_compiling() and optimizer is self.optimizer:
+            self._listener.recorder.attempt(self._step_ends)
+
+    def _step_begins(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        """Return new arguments for the step, if it has a closure to observe."""
+        if is_capturing():
+            return None
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if optimizer is not self.optimizer and not self._switch_to(optimizer, callable(closure)):
+            return None
+        self._depth += 1
+        if self._depth > 1:
+            return None
+        self.has_closure = callable(closure)
+        self._listener.update_begins(self)
+        if not self.has_closure:
+            return None
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": self._observed(closure)}
+        return (args[0], self._observed(closure), *args[2:]), kwargs
+
+    def _switch_to(self, other: Optimizer, has_closure: bool) -> bool:
+        """Watch `other` from this step on, if it replaces the watched optimizer."""
+        if self._depth or other in self._auxiliary:
+            return False
+        if self._has_stepped_since_forward and not has_closure:
+            if other is self._first:  # it was not replaced after all
+                self._auxiliary.add(self.optimizer)
+                self.optimizer = other
+            return False
+        trainable = {id(p) for p in self._parameters.tensors() if p is not None and p.requires_grad}
+        ours = trainable.intersection(map(id, self.held()))
+        theirs = (id(weight) for group in other.param_groups for weight in group["params"])
+        if (ours or trainable).isdisjoint(theirs):
+            return False
+        self.optimizer = other
+        return True
+
+    def _step_ends(self) -> None:
+        if not self._depth:
+            return
+        self._depth -= 1
+        if not self._depth:
+            self.stepped = True
+            self._has_stepped_since_forward = True
+            self._listener.update_ends(self)
+
+    def _observed(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            self.in_closure = True
+            try:
+                loss = closure(*args, **kwargs)
+            finally:
+                self.in_closure = False
+            self._listener.recorder.attempt(self._listener.closure_ends, self)
+            return loss
+
+        return observed

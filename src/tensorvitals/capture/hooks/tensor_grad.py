@@ -1,0 +1,135 @@
+"""Follows a tensor into backward, without holding it or its graph."""
+
+from collections.abc import Callable
+from time import perf_counter
+
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+
+from tensorvitals.capture.backends import Glimpse
+from tensorvitals.capture.model_index import Layer
+from tensorvitals.capture.nonfinite.detector import Sentry
+from tensorvitals.capture.recorder import Recorder
+from tensorvitals.torch_internals import (
+    backward_id,
+    base_of,
+    hook_gradient,
+    is_func_wrapper,
+    unobserved,
+    version_of,
+)
+from tensorvitals.torch_internals.dynamo import never_compiled
+
+Record = Callable[[Tensor | None], None]
+
+
+class GradientTap:
+    """Records the gradients of one slot of one module."""
+
+    def __init__(self, series: int, layer: Layer, recorder: Recorder, sentry: Sentry) -> None:
+        self.fired = False
+        self._series, self._layer = series, layer
+        self._recorder, self._sentry = recorder, sentry
+        self._hooks: dict[int, Callable[..., None]] = {0: self.record}
+        self._marks_progress = not (layer.name and layer.is_builtin)
+        self._on_leaves: list[RemovableHandle] = []
+
+    def follow(self, tensor: Tensor, record: Record | None = None) -> None:
+        """Have the tensor's gradient passed to `record`, which is this tap's own by default."""
+        node = tensor.grad_fn
+        if node is None:
+            self._follow_leaf(tensor, record or self.record)
+        elif (base := base_of(tensor)) is None or not _stands_for(base, tensor):
+            hook_gradient(tensor, node, self._hooks if record is None else {0: record})
+        else:
+            # An in-place op on a view drops the view's node, and its hooks, from the graph. The
+            # base's node stays, and its gradient holds the same values.
+            view = _ViewHooks(record or self.record, tensor)
+            hook_gradient(tensor, node, {0: view.on_view})
+            hook_gradient(base, base.grad_fn, {0: view.on_base})
+
+    def disarm(self) -> None:
+        self._hooks.clear()
+        self._release_leaves()
+
+    @never_compiled
+    def record(self, gradient: Tensor | None) -> None:
+        if is_compiling() or gradient is None or not self._hooks:
+            return
+        started = perf_counter()
+        recorder = self._recorder
+        try:
+            self.fired = True
+            recorder.backward_trail.append(self._layer.name)
+            if isinstance(scale := recorder.scale, float) and not recorder.is_deferred:
+                # What `_judge` comes to, without a call for each layer.
+                if flags := recorder.add(self._series, gradient, scale):
+                    self._sentry.saw_gradient(self._series, gradient, flags)
+                elif self._marks_progress:
+                    self._sentry.entered_in_backward = self._layer.name
+            else:
+                recorder.observe(self._series, gradient, scale, True, self._judge)
+        except BaseException as error:
+            recorder.survive(error)
+        recorder.seconds += perf_counter() - started
+
+    def _judge(self, gradient: Tensor | Glimpse, flags: int) -> None:
+        if flags:
+            self._sentry.saw_gradient(self._series, gradient, flags)
+        elif self._marks_progress:
+            self._sentry.entered_in_backward = self._layer.name
+
+    def _follow_leaf(self, tensor: Tensor, record: Record) -> None:
+        """A leaf outlives the step, so its hook is for one backward only."""
+        if isinstance(tensor, nn.Parameter) or is_func_wrapper(tensor):
+            return  # a parameter's gradient is recorded under its own name
+
+        def once(gradient: Tensor) -> None:
+            if not is_compiling():
+                handle.remove()
+                record(gradient)
+
+        handle = tensor.register_hook(unserializable_hook(once))
+        self._on_leaves = [kept for kept in self._on_leaves if _is_armed(kept)] + [handle]
+
+    def _release_leaves(self) -> None:
+        for handle in self._on_leaves:
+            handle.remove()
+
+
+class _ViewHooks:
+    def __init__(self, record: Record, view: Tensor) -> None:
+        self._record = record
+        with unobserved():
+            # Shares the view's count of changes, but not its memory.
+            self._witness = view.detach()
+            self._witness.data = view.new_empty(0)
+        self._version = version_of(self._witness)
+        self._fired_in = -1
+
+    @never_compiled
+    def on_view(self, gradient: Tensor | None) -> None:
+        if not is_compiling():
+            self._fired_in = backward_id()
+            self._record(gradient)
+
+    @never_compiled
+    def on_base(self, gradient: Tensor | None) -> None:
+        if is_compiling():
+            return
+        if self._fired_in != backward_id() and version_of(self._witness) != self._version:
+            self._record(gradient)
+
+
+def _stands_for(base: Tensor, view: Tensor) -> bool:
+    return (
+        type(view) is Tensor
+        and not is_func_wrapper(view)
+        and base.grad_fn is not None
+        and base.numel() == view.numel()
+    )
+
+
+def _is_armed(handle: RemovableHandle) -> bool:
+    return handle.id in (handle.hooks_dict_ref() or ())

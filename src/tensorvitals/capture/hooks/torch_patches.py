@@ -1,0 +1,220 @@
+"""Wraps the calls that no hook sees, such as `backward`, GradScaler's and a compiled module's."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.amp import GradScaler
+from torch.compiler import is_compiling
+from torch.optim import Optimizer
+
+from tensorvitals.capture.hooks.cuda_graphs import is_capturing
+from tensorvitals.capture.hooks.hidden import has_users_hooks
+from tensorvitals.capture.recorder import Recorder
+from tensorvitals.core.replay_flag import is_aside
+from tensorvitals.torch_internals import COMPILED_CALL, backward_id, dynamo
+from tensorvitals.torch_internals.distributed import BUFFER_EXCHANGE
+from tensorvitals.torch_internals.dynamo import never_compiled, not_compiled_itself
+
+
+class Listener(Protocol):
+    recorder: Recorder
+
+    def backward_begins(self, roots: Any) -> None: ...
+    def backward_failed(self, roots: Any) -> None: ...
+    def backward_ends(self) -> None: ...
+    def state_dict_taken(self) -> None: ...
+    def buffer_exchange_begins(self, ddp: nn.Module) -> None: ...
+    def loss_scaled(self, scaler: GradScaler, loss: Any) -> None: ...
+    def scaler_stepped(self, scaler: GradScaler, optimizer: Any) -> None: ...
+    def scaler_updated(self) -> None: ...
+    def param_group_added(self, optimizer: Optimizer) -> None: ...
+    def compiled_call_begins(self, caller: FrameType, module: nn.Module, inputs: Any) -> None: ...
+    def compiled_call_ends(self, caller: FrameType, inputs: Any, output: Any) -> None: ...
+
+
+# Weak, so that a run that nobody closes does not keep its model in memory.
+_listeners: list[weakref.ref[Listener]] = []
+_compiled_in_place: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_installed: dict[tuple[Any, str], tuple[Any, Any]] = {}
+
+
+def listen(listener: Listener, model: nn.Module) -> None:
+    _listeners.append(weakref.ref(listener))
+    install()
+    for module in model.modules():
+        _wrap_if_compiled_in_place(module)
+    dynamo.skip_optimizer_wrapper(True)
+
+
+def install() -> None:
+    """Call this again if torch.compile may have been loaded since."""
+    for owner, name, wrap in _targets():
+        if (owner, name) not in _installed:
+            original = getattr(owner, name)
+            wrapper = functools.wraps(original)(not_compiled_itself(wrap(original)))
+            _installed[owner, name] = original, wrapper
+            setattr(owner, name, wrapper)
+
+
+def stop_listening(listener: Listener) -> None:
+    _listeners[:] = [ref for ref in _listeners if ref() not in (None, listener)]
+    if _listeners:
+        return
+    dynamo.skip_optimizer_wrapper(False)
+    while _compiled_in_place:
+        attributes = vars(_compiled_in_place.pop())
+        if _is_ours(attributes.get(COMPILED_CALL)):
+            attributes[COMPILED_CALL] = attributes[COMPILED_CALL].args[1]
+    for (owner, name), (original, wrapper) in list(_installed.items()):
+        # If someone has wrapped ours in turn, it has to stay; with no listener it does nothing.
+        if getattr(owner, name) is wrapper:
+            setattr(owner, name, original)
+        if getattr(owner, name) is original:
+            del _installed[owner, name]
+
+
+@never_compiled
+def _tell(event: str, *args: Any) -> None:
+    if not (is_compiling() or is_aside() or is_capturing()):
+        for ref in _listeners.copy():
+            if (listener := ref()) is not None:
+                listener.recorder.attempt(getattr(listener, event), *args)
+
+
+def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
+    def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if is_compiling() or backward_id() != -1:  # reentrant checkpointing nests a backward
+            return original(tensors, *args, **kwargs)
+        _tell("backward_begins", tensors)
+        try:
+            original(tensors, *args, **kwargs)
+        except Exception:
+            _tell("backward_failed", tensors)
+            raise
+        return _tell("backward_ends")
+
+    return backward
+
+
+def _wrap_state_dict(original: Callable[..., Any]) -> Callable[..., Any]:
+    def state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and not kwargs.get("prefix"):  # a child is given its name
+            _tell("state_dict_taken")
+        return original(self, *args, **kwargs)
+
+    return state_dict
+
+
+def _wrap_buffer_exchange(original: Callable[..., Any]) -> Callable[..., Any]:
+    def exchange(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling():
+            _tell("buffer_exchange_begins", self)
+        return original(self, *args, **kwargs)
+
+    return exchange
+
+
+def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
+    def scale(self: GradScaler, outputs: Any) -> Any:
+        scaled = original(self, outputs)
+        if self.is_enabled():
+            _tell("loss_scaled", self, outputs)
+        return scaled
+
+    return scale
+
+
+def _wrap_step(original: Callable[..., Any]) -> Callable[..., Any]:
+    def step(self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, optimizer, *args, **kwargs)
+        if self.is_enabled():
+            _tell("scaler_stepped", self, optimizer)
+        return result
+
+    return step
+
+
+def _wrap_update(original: Callable[..., None]) -> Callable[..., None]:
+    def update(self: GradScaler, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if self.is_enabled():
+            _tell("scaler_updated")
+
+    return update
+
+
+def _wrap_add_param_group(original: Callable[..., None]) -> Callable[..., None]:
+    def add_param_group(self: Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        _tell("param_group_added", self)
+
+    return add_param_group
+
+
+@not_compiled_itself
+def call_compiled(module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if is_compiling():
+        return call(*args, **kwargs)
+    output = None
+    try:
+        _tell("compiled_call_begins", sys._getframe(), module, (args, kwargs))
+        output = call(*args, **kwargs)
+    finally:
+        _tell("compiled_call_ends", sys._getframe(), (args, kwargs), output)
+    return output
+
+
+def _wrap_compiled_module(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return call_compiled(self, functools.partial(original, self), *args, **kwargs)
+
+    return call
+
+
+def _wrap_compile(original: Callable[..., None]) -> Callable[..., None]:
+    def compile(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        _wrap_if_compiled_in_place(self)
+
+    return compile
+
+
+def _wrap_if_compiled_in_place(module: nn.Module) -> None:
+    call = vars(module).get(COMPILED_CALL)
+    if _listeners and call is not None and not _is_ours(call):
+        vars(module)[COMPILED_CALL] = functools.partial(call_compiled, module, call)
+        _compiled_in_place.add(module)
+
+
+def _wrap_hook_check(original: Callable[..., bool]) -> Callable[..., bool]:
+    def has_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> bool:
+        if not args and kwargs == {"check_forward_hooks": True}:
+            return has_users_hooks(module)
+        return original(module, *args, **kwargs)
+
+    return has_hooks
+
+
+def _is_ours(call: Any) -> bool:
+    return isinstance(call, functools.partial) and call.func is call_compiled
+
+
+def _targets() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    yield torch.autograd, "backward", _wrap_backward
+    yield nn.Module, "compile", _wrap_compile
+    yield nn.Module, "state_dict", _wrap_state_dict
+    yield nn.parallel.DistributedDataParallel, BUFFER_EXCHANGE, _wrap_buffer_exchange
+    yield Optimizer, "add_param_group", _wrap_add_param_group
+    yield GradScaler, "scale", _wrap_scale
+    yield GradScaler, "step", _wrap_step
+    yield GradScaler, "update", _wrap_update
+    if (compiled := dynamo.compiled_module_type()) is not None:
+        yield compiled, "__call__", _wrap_compiled_module
+    if (check := dynamo.hook_check()) is not None:
+        yield *check, _wrap_hook_check

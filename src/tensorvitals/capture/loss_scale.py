@@ -1,0 +1,40 @@
+"""The loss that backward starts from, and the scale that a GradScaler has put on it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorvitals import torch_internals
+from tensorvitals.capture.backends import Number, as_scale
+from tensorvitals.capture.recorder import Recorder
+from tensorvitals.stats.dense import plain
+
+
+class Objective:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._before_scaling: Number | None = None
+
+    def scaled(self, scaler: torch.amp.GradScaler, loss: Any) -> None:
+        recorder, scale = self._recorder, torch_internals.loss_scale(scaler)
+        self._before_scaling = self._as_number(loss)
+        number = 1.0 if scale is None else recorder.reader.number(scale)
+        recorder.scale = number if recorder.is_deferred else as_scale(number)
+        recorder.is_scaled = True
+
+    def unscaled(self) -> None:
+        self._recorder.scale, self._recorder.is_scaled = 1.0, False
+
+    def of_backward(self, roots: Any) -> Number | None:
+        return self._before_scaling if self._recorder.is_scaled else self._as_number(roots)
+
+    def _as_number(self, roots: Any) -> Number | None:
+        """Return the value of the loss, if backward starts from one number."""
+        if isinstance(roots, tuple | list) and len(roots) == 1:
+            roots = roots[0]
+        if type(roots) is not Tensor and isinstance(roots, Tensor):
+            with torch_internals.unobserved():
+                roots = plain(roots)
+        is_number = isinstance(roots, Tensor) and roots.numel() == 1 and roots.is_floating_point()
+        return self._recorder.reader.number(roots) if is_number else None

@@ -1,0 +1,1 @@
+"""Tracks memory use, and explains failed allocations."""

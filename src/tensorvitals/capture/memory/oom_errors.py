@@ -1,0 +1,67 @@
+"""Reads an error that an allocation raised. Nothing here keeps or changes it."""
+
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+_TORCH = Path(torch.__file__).parent
+_NEVER_THE_USERS = (f"{_TORCH}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}", "<frozen")
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_SIGNS = re.compile(
+    r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc"
+    r"|(CUDA|HIP|MPS backend)( error:)? out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
+)
+_ASKED = re.compile(r"(?:[Tt]ried|Unable) to allocate (\d+\.?\d*) ?(bytes|[KMGTPE]i?B)")
+_UNITS = "bKMGTPE"
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_SIGNS.search(str(error)))
+
+
+def bytes_asked(error: BaseException) -> int | None:
+    match = _ASKED.search(str(error))
+    return int(float(match[1]) * 1024 ** _UNITS.index(match[2][0])) if match else None
+
+
+def is_of_host(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(re.search("CPUAllocator|bad_alloc", str(error)))
+
+
+def is_in_optimizer(error: BaseException) -> bool:
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(file.startswith(f"{_TORCH / 'optim'}/") for file in files)
+
+
+def users_line(error: BaseException) -> str | None:
+    """Return the innermost "file:line" of the user's own code, or failing that of a library's."""
+    raised = list(traceback.walk_tb(error.__traceback__))
+    callers = traceback.walk_stack(raised[0][0].f_back) if raised and raised[0][0].f_back else ()
+    places = [(frame.f_code.co_filename, line) for frame, line in (*reversed(raised), *callers)]
+    places = [place for place in places if not place[0].startswith(_NEVER_THE_USERS)]
+    own = [place for place in places if not place[0].startswith(_LIBRARIES)]
+    return next((f"{file}:{line}" for file, line in own or places), None)
+
+
+def tensors_left_behind(error: BaseException) -> list[Tensor]:
+    """Return the variables of the calls that the error has ended.
+
+    Those still running are left alone: reading a frame's variables makes it keep a copy of them.
+    """
+    # By id: a frame that held itself would keep the error, and its tensors, until a collection.
+    running = {id(frame) for frame, _ in traceback.walk_stack(sys._getframe())}
+    return [
+        value
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+        if id(frame) not in running
+        for value in list(frame.f_locals.values())
+        if issubclass(type(value), Tensor)
+    ]

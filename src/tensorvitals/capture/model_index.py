@@ -1,0 +1,261 @@
+"""The model's modules, parameters and buffers by name, and which of them were asked for."""
+
+import difflib
+import os
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from tensorvitals import torch_internals
+from tensorvitals.capture.model_changes import Structure
+from tensorvitals.capture.settings import Selector, Settings, label
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.module_names import is_under
+from tensorvitals.torch_internals import distributed
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    module: nn.Module
+    selected: bool
+
+    @property
+    def computes_a_weight(self) -> bool:
+        """A parametrization runs whenever its weight is read, which need not be in a forward."""
+        return "parametrizations." in self.name
+
+    @property
+    def is_builtin(self) -> bool:
+        return type(self.module).__module__.startswith("torch.nn.")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a module keeps a parameter or buffer, which the user may replace at any time."""
+
+    name: str
+    layer: Layer
+    table: dict[str, Tensor | None]
+    key: str
+    selected: bool
+    is_removed: bool = False
+
+    def removed(self) -> "Place":
+        """Return a stand-in that holds no tensor, and does not keep the module alive."""
+        layer = replace(self.layer, module=nn.Module())
+        return replace(self, layer=layer, table={}, is_removed=True)
+
+
+class Places:
+    """A name keeps its index for good, so what is stored by index outlasts a model's changes."""
+
+    def __init__(self, places: list[Place]) -> None:
+        self.places = places
+        self.added: list[int] = []  # the indices that the latest update filled anew
+        self._tables = [place.table for place in places]
+        self._keys = [place.key for place in places]
+
+    def present(self) -> list[Place]:
+        return [place for place in self.places if not place.is_removed]
+
+    def update(self, places: list[Place], layers: list[Layer]) -> None:
+        fresh = {place.name: place for place in places}
+        earlier = {place.name: place.layer for place in self.places}
+        kept = [fresh.pop(p.name) if p.name in fresh else p.removed() for p in self.places]
+        self.places = kept + list(fresh.values())
+        self.added = [
+            index
+            for index, place in enumerate(self.places)
+            if not place.is_removed and earlier.get(place.name) is not place.layer
+        ]
+        self._tables = [place.table for place in self.places]
+        self._keys = [place.key for place in self.places]
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return tuple(map(dict.get, self._tables, self._keys))
+
+
+class ShardedPlaces(Places):
+    """Always gives this rank's shards, though FSDP swaps whole weights in around each call."""
+
+    def __init__(self, places: list[Place], layers: list[Layer]) -> None:
+        super().__init__(places)
+        self.is_settled = False  # until training begins, the model may yet be sharded
+        self._modules = [layer.module for layer in layers]
+        self._records: dict[int, Any] = {}
+        self.flat: dict[int, Tensor] = {}  # of FSDP1 and ZeRO-3
+
+    def update(self, places: list[Place], layers: list[Layer]) -> None:
+        super().update(places, layers)
+        self._modules = [layer.module for layer in layers]
+        self._find_shards()
+
+    def records(self) -> dict[int, Any]:
+        """Return FSDP2's record of each parameter that it manages, by index."""
+        if not self.is_settled:
+            self._find_shards()
+        return self._records
+
+    def _find_shards(self) -> None:
+        known = distributed.fsdp_parameters(self._modules)
+        keys = ((id(place.layer.module), place.key) for place in self.places)
+        self._records = {index: known[key] for index, key in enumerate(keys) if key in known}
+        for index, tensor in enumerate(super().tensors()):
+            if tensor is not None and distributed.flat_shard(tensor) is not None:
+                self.flat[index] = tensor
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        tensors = list(super().tensors())
+        for index, record in self.records().items():
+            tensors[index] = distributed.sharded(record)
+        for index, flat in self.flat.items():
+            shard = distributed.flat_shard(flat)
+            tensors[index] = flat if shard is not None and flat.shape == shard.shape else shard
+        return tuple(tensors)
+
+
+class Inventory:
+    def __init__(self, model: nn.Module, settings: Settings) -> None:
+        self.model = model
+        self._settings = settings
+        self._matched: set[Selector] = set()
+        # What `parallel` has found: DDPs, stages and engines that run the model, and names.
+        self.drivers: list[weakref.ref[Any]] = []
+        self.partial_gradients: set[str] = set()
+        self.layers = self._find_layers([])
+        places = list(self._places(torch_internals.own_parameters))
+        is_spread = distributed.is_initialized() or "WORLD_SIZE" in os.environ
+        self.parameters = ShardedPlaces(places, self.layers) if is_spread else Places(places)
+        self.buffers = Places(list(self._places(torch_internals.own_buffers)))
+        self.version = 0  # counts the refreshes
+        # FSDP1 and ZeRO-3 move parameters in and out of their modules at every step.
+        self.is_flattened = False
+        self._structure = Structure(model)
+
+    def is_outdated(self) -> bool:
+        return not self.is_flattened and self._structure.has_changed()
+
+    def refresh(self, running: list[Layer]) -> None:
+        """List the model anew, unless that would drop a `running` layer."""
+        weights = self.model.parameters()
+        is_flat = isinstance(self.parameters, ShardedPlaces) and bool(self.parameters.flat)
+        if is_flat or any(distributed.flat_shard(weight) is not None for weight in weights):
+            self.is_flattened = True
+            return
+        layers = self._find_layers(self.layers)
+        if not set(map(id, running)) <= set(map(id, layers)):
+            return
+        self.layers = layers
+        self.parameters.update(list(self._places(torch_internals.own_parameters)), layers)
+        self.buffers.update(list(self._places(torch_internals.own_buffers)), layers)
+        self.version += 1
+        self._structure = Structure(self.model)
+
+    def describe(self) -> list[dict[str, Any]]:
+        described: dict[str, dict[str, Any]] = {
+            layer.name: {"name": layer.name, "type": type(layer.module).__name__, "parameters": []}
+            for layer in self.layers
+        }
+        for place, tensor in zip(self.parameters.places, self.parameters.tensors(), strict=True):
+            if tensor is not None:
+                entry = {
+                    "name": place.name,
+                    "shape": None if nn.parameter.is_lazy(tensor) else list(tensor.shape),
+                    "dtype": str(tensor.dtype).removeprefix("torch."),
+                    "trainable": tensor.requires_grad,
+                }
+                described[place.layer.name]["parameters"].append(entry)
+        return list(described.values())
+
+    def _find_layers(self, known: list[Layer]) -> list[Layer]:
+        kept = {(layer.name, id(layer.module)): layer for layer in known}
+        return [
+            kept.get((name, id(module))) or Layer(name, module, self._is_selected(name, module))
+            for name, module in named_layers(self.model)
+        ]
+
+    def _places(self, table_of: Any) -> Iterator[Place]:
+        # A tied weight goes by its first name, as in named_parameters().
+        first: dict[int, Place] = {}
+        wanted: set[int] = set()
+        for layer in self.layers:
+            table = table_of(layer.module)
+            for key in list(table.keys()):
+                name, tensor = join(layer.name, key), table[key]
+                identity = id(name) if tensor is None else id(tensor)
+                first.setdefault(identity, Place(name, layer, _live(table), key, False))
+                if self._is_selected(name, layer.module):
+                    wanted.add(identity)
+        for identity, place in first.items():
+            yield Place(place.name, place.layer, place.table, place.key, identity in wanted)
+
+    def _is_selected(self, name: str, module: nn.Module) -> bool:
+        layers, exclude = self._settings.layers, self._settings.exclude
+        asked = {selector for selector in layers or () if _matches(selector, name, module)}
+        refused = {selector for selector in exclude if _matches(selector, name, module)}
+        self._matched |= asked | refused
+        return (layers is None or bool(asked)) and not refused
+
+    def check_selectors(self) -> None:
+        for argument in ("layers", "exclude"):
+            for selector in getattr(self._settings, argument) or ():
+                # One list of types to exclude may serve many models.
+                harmless = argument == "exclude" and not isinstance(selector, str)
+                if selector not in self._matched and not harmless:
+                    raise UsageError(self._no_match(argument, selector))
+
+    def _no_match(self, argument: str, selector: Selector) -> str:
+        by_name = isinstance(selector, str)
+        known = {layer.name if by_name else type(layer.module).__name__ for layer in self.layers}
+        closest = difflib.get_close_matches(label(selector), known - {""}, n=4, cutoff=0)
+        return (
+            f"{argument}={label(selector)!r} matches none of this model's {len(self.layers)} "
+            f"modules. Closest: {', '.join(closest) or 'none'}. Omit `{argument}` to watch all."
+        )
+
+
+def named_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Like `named_modules()`, but looking through DDP, compile and checkpoint wrappers."""
+    seen: set[int] = set()
+    pending = [("", model)]
+    while pending:
+        name, module = pending.pop()
+        while (inner := inner_module(module)) is not None:
+            module = inner
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield name, module
+            children = [(join(name, key), child) for key, child in module.named_children()]
+            pending += reversed(children)
+
+
+def inner_module(module: nn.Module) -> nn.Module | None:
+    if is_deepspeed(module, "DeepSpeedEngine"):
+        return dict(module.named_children()).get("module")
+    return torch_internals.wrapped_module(module)
+
+
+def is_deepspeed(value: object, name: str) -> bool:
+    """Whether it is of a class of DeepSpeed's whose name ends so. Importing that takes seconds."""
+    kinds = type(value).__mro__
+    return any(k.__module__.startswith("deepspeed.") and k.__name__.endswith(name) for k in kinds)
+
+
+def join(prefix: str, key: str) -> str:
+    return f"{prefix}.{key}" if prefix else key
+
+
+def _matches(selector: Selector, name: str, module: nn.Module) -> bool:
+    """A pattern also takes in everything under what it names. A type takes only its own."""
+    if not isinstance(selector, str):
+        return isinstance(module, selector)
+    return is_under(name, [selector])
+
+
+def _live(table: Any) -> dict[str, Tensor | None]:
+    # A ScriptModule's table is no dict, and its entries cannot be replaced.
+    return table if isinstance(table, dict) else dict(table.items())

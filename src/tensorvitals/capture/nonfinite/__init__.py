@@ -1,0 +1,1 @@
+"""Detects NaN and Inf, and finds the module that produced it."""

@@ -1,0 +1,306 @@
+"""Notices NaN and Inf as a step runs, and states where they began and what they harmed.
+
+Whether that deserves an alarm is for the `nonfinite` rule to say.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, SupportsFloat
+
+from tensorvitals.capture.autograd.walk import RESHAPING, op, walk
+from tensorvitals.capture.backends import Glimpse
+from tensorvitals.capture.model_index import Place
+from tensorvitals.capture.nonfinite.event import (
+    Seen,
+    describe,
+    floating_inputs,
+    is_masking,
+    is_same_tensor,
+    sighting,
+    taint_in,
+    taint_of,
+)
+from tensorvitals.capture.nonfinite.origin import BadOutput, Call, Taint, trace_back
+from tensorvitals.capture.recorder import Recorder
+from tensorvitals.core.nonfinite_event import NonFiniteEvent, Phase, Reached
+from tensorvitals.core.records import NAN, NEGATIVE_INF, flags_of_number
+from tensorvitals.stats.moments import Moments
+
+# A recurrent net can make a bad call at each of very many time steps; the first ones suffice.
+_MAX_BAD_OUTPUTS = 4096
+_OVERDUE_SECONDS = 30
+_SUMS = {"Add", "Sub", "Mul", "Sum", "Mean"}
+_LOGS = {"Log", "Log1p", "Log2", "Log10"}
+_ARITHMETIC = {"Div", "Reciprocal", "Mm", "Addmm", "Bmm", "Convolution", "ToCopy"}
+_MAX_REPEATS = 16  # facts about one origin
+
+
+@dataclass
+class _Evidence:
+    """What one step has shown so far."""
+
+    flags: dict[int, int] = field(default_factory=dict)  # by series
+    habitual: int = 0  # flags seen in series that usually have them
+    outputs: dict[str, list[BadOutput]] = field(default_factory=lambda: {"train": [], "eval": []})
+    bad_input: NonFiniteEvent | None = None
+    bad_gradient: NonFiniteEvent | None = None
+    since: float = field(default_factory=time.monotonic)
+    last_bad_forward: int = -1
+    harmed: bool = False
+    is_fresh: bool = False  # the latest forward spoiled the loss or a buffer
+    overflowed: bool = False  # under a loss scale
+    told: set[str] = field(default_factory=set)  # modes, and "harmless"
+
+
+class Sentry:
+    def __init__(
+        self,
+        recorder: Recorder,
+        report: Callable[[int, NonFiniteEvent], None],
+        hides_layers: Callable[[str], bool],
+    ) -> None:
+        self._hides_layers = hides_layers
+        self._sees_layers = False  # in this step
+        self.gradients_read_at = -1  # the step
+        self.entered_in_backward: str | None = None
+        self.micro_batch = 0
+        # Once NaN is in the weights it is everywhere, and there is nothing more to learn.
+        self.damaged = False
+        self._recorder, self._report = recorder, report
+        self._forwards = 0
+        self._is_first_step = True
+        self._habits: dict[int, int] = {}  # by series: flags seen in steps that came to no harm
+        self._evidence: _Evidence | None = None
+        self._repeats: Counter[tuple[object, ...]] = Counter()
+
+    @property
+    def has_evidence(self) -> bool:
+        return self._evidence is not None
+
+    @property
+    def is_harmed(self) -> bool:
+        """Whether NaN or Inf has reached this step's loss, gradients or buffers."""
+        return self._evidence is not None and self._evidence.harmed
+
+    @property
+    def has_fresh_harm(self) -> bool:
+        """False once a loop with a guard of its own has gone on to the next batch."""
+        return self._evidence is not None and self._evidence.is_fresh
+
+    def is_overdue(self) -> bool:
+        evidence = self._evidence
+        return evidence is not None and time.monotonic() - evidence.since > _OVERDUE_SECONDS
+
+    def forward_begins(self, micro_batch: int, sees_layers: bool) -> None:
+        self.micro_batch, self._sees_layers = micro_batch, sees_layers
+        self._forwards += 1
+        if self._evidence is not None:
+            self._evidence.is_fresh = False
+
+    def saw_activation(self, series: int, tensor: Seen, flags: int, stack: list[Any]) -> None:
+        evidence = self._news(series, flags)
+        if evidence is None or (taint := taint_in(tensor)) is None or taint.is_mask:
+            return
+        name, signal, slot, mode = self._recorder.sink.series[series]
+        if signal == "output":
+            # Labels with holes are often handed back beside the result.
+            is_label = slot and not tensor.requires_grad and not flags & ~evidence.habitual
+            is_input = any(is_same_tensor(tensor, given) for _, given in floating_inputs(stack[-1]))
+            if not is_label and not is_input and len(evidence.outputs[mode]) < _MAX_BAD_OUTPUTS:
+                call, masking = self._call(stack, len(stack) - 1), self._may_be_masking(tensor)
+                evidence.outputs[mode].append(BadOutput(call, taint, self.micro_batch, masking))
+                evidence.last_bad_forward = self._forwards
+        elif len(stack) == 1 and mode == "train" and evidence.bad_input is None:
+            evidence.bad_input = self._born("input", name, taint).replace(input_slot=slot)
+
+    def saw_gradient(self, series: int, tensor: Seen, flags: int) -> None:
+        evidence = self._news(series, flags)
+        if evidence is not None and evidence.bad_gradient is None and (taint := taint_in(tensor)):
+            name, signal, _, _ = self._recorder.sink.series[series]
+            evidence.bad_gradient = self._born_in_backward(name, signal, taint)
+
+    def backward_begins(self, loss: SupportsFloat | None) -> None:
+        self.entered_in_backward = None
+        if loss is None or math.isfinite(value := float(loss)):
+            return
+        outside = self._born("forward", "", Taint(flags_of_number(value), 1, 1, False))
+        origin = self._forward_origin() or self._gather().bad_input or outside.replace(in_loss=True)
+        self._gather().is_fresh = True
+        self._harm("loss", origin)
+
+    def saw_weight_gradient(self, place: Place, moments: Moments, scaled: bool) -> None:
+        """With a loss scale, an overflow is routine and the scaler will skip the step."""
+        evidence = self._gather()
+        own = self._born_in_backward(place.name, "weight_grad", taint_of(moments))
+        if scaled:
+            evidence.overflowed = True
+            evidence.bad_gradient = evidence.bad_gradient or own
+        else:
+            # Masked scores, or a batch that the loop passed over, are not what spoiled it.
+            forward = self._forward_origin()
+            if is_masking(forward) or evidence.last_bad_forward != self._forwards:
+                origin = evidence.bad_gradient or forward
+            else:
+                origin = forward or evidence.bad_gradient
+            self._harm("gradient", origin or evidence.bad_input or own)
+
+    def weights_updated(self, was_skipped: SupportsFloat) -> None:
+        self.damaged |= self.is_harmed and not float(was_skipped)
+
+    def saw_weight(self, place: Place, moments: Moments, step: int) -> None:
+        """A weight has more NaN or Inf than it had before the update of `step`."""
+        if not self.damaged and not self.is_harmed:
+            # Unless its gradient was seen to be finite, there is no telling which phase it was.
+            phase: Phase | None = "optimizer" if self.gradients_read_at == step else None
+            origin = self._born(phase, place.name, taint_of(moments))
+            self._tell(origin.replace(micro_batch=None, reached="weight"), step)
+        self.damaged = True
+
+    def saw_buffer(self, place: Place, moments: Moments) -> None:
+        own = self._born("forward", place.layer.name, taint_of(moments))
+        origin = self._forward_origin() or own.replace(seen_in=place.name, signal="buffer")
+        evidence = self._gather()
+        evidence.is_fresh |= evidence.last_bad_forward in (-1, self._forwards)
+        self._harm("buffer", origin.replace(buffer=place.name))
+
+    def eval_ends(self, is_late: bool = False) -> bool:
+        """Return whether there was something to report. `is_late`: the call's inputs are gone."""
+        evidence = self._evidence
+        if evidence is None or not (outputs := evidence.outputs["eval"]):
+            return False
+        evidence.outputs["eval"], last = [], outputs[-1]
+        if last.call.caller is not None or not last.taint.flags & NAN or "eval" in evidence.told:
+            return False
+        evidence.told.add("eval")
+        event = self._describe(outputs).replace(mode="eval", reached="output")
+        if is_late:
+            event = event.replace(is_late=True, not_replayed="it ran without no_grad")
+        self._tell(event)
+        return True
+
+    def conclude(self) -> None:
+        """The step has had its chance to come to harm, so report what did none."""
+        evidence = self._evidence
+        if evidence is None or evidence.harmed or self.damaged or "harmless" in evidence.told:
+            return
+        forward = self._forward_origin()
+        origin = (None if is_masking(forward) else forward) or evidence.bad_gradient
+        # NaN that goes no further was expected. Inf may merely have met a ReLU or a sigmoid.
+        given = evidence.bad_input
+        if origin is None and given and not given.input_slot and not given.flags & NAN:
+            origin = None if self._is_first_step else given
+        if origin:
+            evidence.told.add("harmless")
+            self._tell(origin.replace(overflowed=evidence.overflowed))
+
+    def step_ends(self) -> None:
+        if self._evidence is not None and not self._evidence.harmed and not self.damaged:
+            self._learn_habits(self._evidence)
+        self._evidence, self._is_first_step, self._sees_layers = None, False, False
+
+    def _learn_habits(self, evidence: _Evidence) -> None:
+        for series, flags in evidence.flags.items():
+            signal = self._recorder.sink.series[series].signal
+            if signal == "output":
+                flags &= ~NAN  # a NaN that was discarded once may not be the next time
+            if not (evidence.overflowed and signal.endswith("_grad")):
+                self._habits[series] = self._habits.get(series, 0) | flags
+
+    def _may_be_masking(self, tensor: Seen) -> bool:
+        """Whether its -inf, if that is all it has, can have been put there on purpose."""
+        if isinstance(tensor, Glimpse) or tensor.grad_fn is None:
+            return self._is_first_step
+        last = walk([tensor.grad_fn], 8, lambda node: op(node) in RESHAPING)
+        terms = walk([tensor.grad_fn], 8, lambda node: op(node) in RESHAPING | _SUMS)
+        return _ARITHMETIC.isdisjoint(map(op, last)) and _LOGS.isdisjoint(map(op, terms))
+
+    def _gather(self) -> _Evidence:
+        if self._evidence is None:
+            self._evidence = _Evidence()
+        return self._evidence
+
+    def _news(self, series: int, flags: int) -> _Evidence | None:
+        """Return where to put a sighting, unless it tells nothing new."""
+        if self.damaged:
+            return None
+        evidence = self._gather()
+        if not flags & ~self._habits.get(series, 0):
+            evidence.habitual |= flags
+            return None
+        evidence.flags[series] = evidence.flags.get(series, 0) | flags
+        return None if self._recorder.sink.series[series].mode in evidence.told else evidence
+
+    def _harm(self, reached: Reached, origin: NonFiniteEvent) -> None:
+        evidence = self._gather()
+        evidence.harmed = True
+        if "train" not in evidence.told and not self.damaged:
+            evidence.told.add("train")
+            self._tell(origin.replace(reached=reached))
+
+    def _tell(self, event: NonFiniteEvent, step: int | None = None) -> None:
+        key = event.phase, event.where, event.mode, event.reached
+        self._repeats[key] += 1
+        if self._repeats[key] > _MAX_REPEATS:
+            return
+        event = self._with_blind_spots(event)
+        if self._is_late(event.mode):
+            event = event.replace(
+                is_late=True, not_replayed="it was read after training had gone on"
+            )
+        self._report(self._recorder.step if step is None else step, event)
+
+    def _with_blind_spots(self, event: NonFiniteEvent) -> NonFiniteEvent:
+        if event.phase not in ("forward", "backward") or event.nonfinite_state:
+            return event
+        if event.mode == "train" and not self._sees_layers:
+            return event.replace(layers_unrecorded=event.signal != "buffer")
+        return event.replace(layers_compiled=not event.in_loss and self._hides_layers(event.where))
+
+    def _forward_origin(self) -> NonFiniteEvent | None:
+        outputs = self._gather().outputs["train"]
+        return self._describe(outputs) if outputs else None
+
+    def _describe(self, outputs: list[BadOutput]) -> NonFiniteEvent:
+        # By now the update may have spoiled every weight.
+        own = [output for output in outputs if output.call.thread == outputs[-1].call.thread]
+        return describe(trace_back(own), reads_state=not self._is_late("train"))
+
+    def _is_late(self, mode: str) -> bool:
+        """Whether the training has gone on since what is being judged was measured."""
+        recorder = self._recorder
+        has_turned = recorder.reader.lags or recorder.step != recorder.sink.step
+        return recorder.is_deferred and (has_turned or mode == "eval")
+
+    def _born(self, phase: Phase | None, where: str, taint: Taint) -> NonFiniteEvent:
+        return sighting(phase, where, taint, self.micro_batch)
+
+    def _born_in_backward(self, name: str, signal: str, taint: Taint) -> NonFiniteEvent:
+        """Blame the last module of the user's own that backward entered with a clean gradient.
+
+        torch's layers hardly ever turn a finite gradient into NaN. Replay says for sure.
+        """
+        entered = self.entered_in_backward
+        event = self._born("backward", entered or "", taint)
+        return event.replace(seen_in=name, signal=signal, in_loss=entered is None)
+
+    def _call(self, stack: list[Any], depth: int) -> Call:
+        layer, _, _, call, thread = stack[depth]
+        if call is None:
+            caller = self._call(stack, depth - 1) if depth else None
+            call = stack[depth][3] = Call(layer, caller, thread, *self._bad_input(stack[depth]))
+        return call  # type: ignore[no-any-return]
+
+    def _bad_input(self, call: list[Any]) -> tuple[Taint | None, int]:
+        """Return the first input whose NaN or Inf looks like an accident, and its slot."""
+        habitual, is_main = self._gather().habitual, True
+        for slot, tensor in floating_inputs(call):
+            if (taint := taint_in(tensor)) and not taint.is_mask:
+                # Beside the main input come masks with biases in them, and labels with holes.
+                excused = NEGATIVE_INF | (0 if tensor.requires_grad else habitual)
+                if is_main or taint.flags & ~excused:
+                    return taint, slot
+            is_main = False
+        return None, 0

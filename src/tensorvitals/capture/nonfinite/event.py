@@ -1,0 +1,85 @@
+"""Puts what was seen of a NaN or Inf into a `NonFiniteEvent`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from tensorvitals import torch_internals
+from tensorvitals.capture.backends import Glimpse
+from tensorvitals.capture.model_index import Layer, join
+from tensorvitals.capture.nonfinite.origin import Origin, Taint
+from tensorvitals.core.nonfinite_event import NonFiniteEvent, Phase
+from tensorvitals.core.records import NEGATIVE_INF
+from tensorvitals.stats.measure import measure_all
+from tensorvitals.stats.moments import Moments
+from tensorvitals.torch_internals.pytree import tensors_in
+
+Seen = Tensor | Glimpse
+
+
+def floating_inputs(call: list[Any]) -> list[tuple[int, Seen]]:
+    """Return them with their slots. A call on the stack has its arguments, or their glimpses."""
+    args, kwargs = call[1:3]
+    if kwargs is None:
+        return list(args)
+    inputs = enumerate(tensors_in((args, kwargs)))
+    return [(slot, tensor) for slot, tensor in inputs if tensor.is_floating_point()]
+
+
+def is_same_tensor(a: Seen, b: Seen) -> bool:
+    return a.source is b.source if isinstance(a, Glimpse) and isinstance(b, Glimpse) else a is b
+
+
+def describe(origin: Origin, reads_state: bool) -> NonFiniteEvent:
+    call, seen = origin.call, origin.first_seen
+    if origin.in_input:
+        assert call.bad_input is not None
+        found = sighting("input", call.layer.name, call.bad_input, seen.micro_batch)
+        return found.replace(input_slot=call.input_slot)
+    child = origin.seen_entering
+    taint = child.bad_input if child and child.bad_input else seen.taint
+    return sighting("forward", call.layer.name, taint, seen.micro_batch).replace(
+        seen_in=child.layer.name if child else call.layer.name,
+        signal="input" if child else "output",
+        nonfinite_state=_bad_state(call.layer) if reads_state and not child else None,
+        is_builtin_layer=call.layer.is_builtin and not child,
+        may_be_mask=seen.may_be_masking,
+        had_masked_input=call.bad_input is not None,
+    )
+
+
+def is_masking(event: NonFiniteEvent | None) -> bool:
+    return event is not None and event.flags == NEGATIVE_INF and event.may_be_mask
+
+
+def sighting(phase: Phase | None, where: str, taint: Taint, micro_batch: int) -> NonFiniteEvent:
+    return NonFiniteEvent(
+        phase=phase,
+        where=where,
+        micro_batch=micro_batch,
+        flags=taint.flags,
+        count=taint.bad,
+        size=taint.size,
+    )
+
+
+def _bad_state(layer: Layer) -> str | None:
+    """Return the name of a parameter or buffer of the layer's own that is to blame, if any."""
+    module = layer.module
+    state = [*torch_internals.own_parameters(module).items()]
+    if not module.training:  # in training, running statistics are written and not read
+        state += torch_internals.own_buffers(module).items()
+    for key, tensor in state:
+        if tensor is not None and (taint := taint_in(tensor)) and taint.flags != NEGATIVE_INF:
+            return join(layer.name, key)
+    return None
+
+
+def taint_in(tensor: Seen) -> Taint | None:
+    moments = (tensor.read() if isinstance(tensor, Glimpse) else measure_all((tensor,)))[0]
+    return taint_of(moments) if moments.flags else None
+
+
+def taint_of(moments: Moments) -> Taint:
+    is_mask = moments.flags == NEGATIVE_INF and moments.min == moments.max
+    return Taint(moments.flags, moments.nans + moments.infs, moments.size, is_mask)

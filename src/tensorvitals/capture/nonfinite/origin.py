@@ -1,0 +1,84 @@
+"""Works back from where NaN or Inf was seen in a forward pass to where it was born."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import nn
+
+from tensorvitals.capture.model_index import Layer
+from tensorvitals.core.records import NEGATIVE_INF
+
+
+@dataclass(frozen=True)
+class Taint:
+    """The non-finite part of one tensor."""
+
+    flags: int
+    bad: int
+    size: int
+    is_mask: bool  # -inf, and at most one other value
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A call of a module, during which something non-finite was seen."""
+
+    layer: Layer
+    caller: "Call | None"
+    thread: int  # DataParallel runs its replicas side by side
+    bad_input: Taint | None
+    input_slot: int = 0
+
+    def lineage(self) -> Iterator["Call"]:
+        call: Call | None = self
+        while call is not None:
+            yield call
+            call = call.caller
+
+
+@dataclass(frozen=True)
+class BadOutput:
+    call: Call
+    taint: Taint
+    micro_batch: int
+    may_be_masking: bool
+
+
+@dataclass(frozen=True)
+class Origin:
+    call: Call
+    in_input: bool  # it came in with the outermost call's arguments
+    first_seen: BadOutput
+    seen_entering: Call | None  # the child that `call` handed it to
+
+
+def trace_back(outputs: list[BadOutput]) -> Origin:
+    """Follow the last bad output upstream. `outputs` are in the order in which calls returned.
+
+    Going backwards, and not taking the first, passes over values that other branches made and
+    then discarded.
+    """
+    position = len(outputs) - 1
+    call: Call | None = outputs[position].call
+    child = None
+    while True:
+        previous = outputs[position - 1] if position else None
+        if previous is not None and _is_inside(previous.call, call):
+            position, call, child = position - 1, previous.call, None
+        elif call is None:
+            assert child is not None
+            return Origin(child, True, outputs[position], None)
+        elif call.bad_input is None or _expects(call.layer.module, call.bad_input):
+            return Origin(call, False, outputs[position], child)
+        else:
+            call, child = call.caller, call
+
+
+def _is_inside(inner: Call, call: Call | None) -> bool:
+    """A `call` of None is the code around the model."""
+    return call is None or call in inner.lineage()
+
+
+def _expects(module: nn.Module, taint: Taint) -> bool:
+    """A softmax is meant to get -inf, so a NaN that comes of it is its own."""
+    return isinstance(module, nn.Softmax | nn.LogSoftmax) and taint.flags == NEGATIVE_INF

@@ -1,0 +1,183 @@
+"""Records the model's own tensors: weights, their updates, and buffers."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from tensorvitals.capture.backends import Number, Reading, Tensors, for_ops
+from tensorvitals.capture.config import Plan
+from tensorvitals.capture.nonfinite.detector import Sentry
+from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.weight_updates import PendingUpdates, WeightUpdates
+from tensorvitals.core.records import NEGATIVE_INF
+from tensorvitals.stats.measure import measure_all
+from tensorvitals.stats.moments import Batch, Moments
+
+Judge = Callable[[Reading[Batch], bool], None]
+
+_TOO_SPARSE = "left out of the steps in which its change was too sparse to measure on a sample"
+
+
+class StateReader:
+    def __init__(self, plan: Plan, recorder: Recorder, sentry: Sentry) -> None:
+        self._parameters, self._buffers = plan.inventory.parameters, plan.inventory.buffers
+        self._signals, self._recorder, self._sentry = plan.settings.signals, recorder, sentry
+        self._plan = plan
+        self._choose_series()
+        self._updates = WeightUpdates(plan, recorder)
+        self._at_start: Batch | None = None  # the weights, as the step began
+        self._updating: Tensors = ()
+        # Counts of NaN and Inf by index. Some models hold -inf on purpose; only a rise is news.
+        self._bad_weights: dict[int, int] | None = None
+        self._bad_at_first = 0
+        self._bad_buffers: dict[int, int] = {}  # their flags
+        if "buffer" in self._signals:
+            self.forget_bad_buffers()
+
+    def model_changed(self) -> None:
+        self._choose_series()
+        self._updates.model_changed()
+        # A new tensor may hold Inf on purpose, as a quantization observer's range does.
+        reader = self._recorder.reader
+        weights = _only(self._chosen(self._parameters.tensors(), "weight"), self._parameters.added)
+        buffers = _only(self._floating_buffers(), self._buffers.added)
+        reader.then(self._accept_as_they_are, reader.measure(weights), reader.measure(buffers))
+
+    def read_weights(self, record: bool = True) -> None:
+        if "weight" in self._signals:
+            weights = self._chosen(self._parameters.tensors(), "weight")
+            self._read("weight", weights, record, self._judge_weights)
+
+    def before_update(self, share: list[int]) -> None:
+        """`share` holds the indices of the parameters that the optimizer is about to move."""
+        if "update" in self._signals:
+            self._updating = self._updated(share)
+            self._updates.before(self._updating)
+            if (dumper := self._recorder.dumper) is not None:
+                dumper.before_update(self._series["update"], self._updating)
+
+    def after_update(self, was_skipped: Number, gradients: Reading[Batch | None]) -> None:
+        weights, self._updating = self._updating, ()
+        if weights:
+            pending = self._updates.after(weights)
+            self._recorder.reader.then(self._judge_updates, pending, was_skipped, gradients)
+            if (dumper := self._recorder.dumper) is not None and not for_ops(was_skipped):
+                dumper.after_update(self._series["update"], weights)
+
+    def read_buffers(self, record: bool) -> None:
+        if "buffer" in self._signals and self._buffers.places:
+            self._read("buffer", self._floating_buffers(), record, self._judge_buffers)
+
+    def forget_bad_buffers(self) -> None:
+        """Take them as they are: at the start, or when they have been put back."""
+        self._bad_buffers = _flags(measure_all(self._floating_buffers()))
+
+    def _choose_series(self) -> None:
+        signals = ("weight", "update", "buffer")
+        self._series = {signal: self._plan.series_of(signal, self._recorder) for signal in signals}
+        self._sees_all_weights = -1 not in self._series["weight"]
+
+    def _merge(self, signal: str, batch: Batch, left_out: Sequence[int] = ()) -> None:
+        series = self._series[signal][: len(batch)]  # the model may have grown since the reading
+        for index in left_out:
+            series[index] = -1
+        self._recorder.merge(series, batch)
+
+    def _accept_as_they_are(self, weights: Reading[Batch], buffers: Reading[Batch]) -> None:
+        self._bad_buffers |= _flags(buffers())
+        if self._bad_weights is not None:
+            counts = _bad_counts(weights())
+            self._bad_weights |= counts
+            self._bad_at_first += sum(counts.values())
+
+    def _read(self, signal: str, tensors: Tensors, record: bool, judge: Judge) -> None:
+        reader, details = self._recorder.reader, self._recorder.details
+        reader.then(judge, reader.measure(tensors), record)
+        dumper = self._recorder.dumper
+        if record and (details is not None or dumper is not None):
+            for series, tensor in zip(self._series[signal], tensors, strict=True):
+                if tensor is not None and details is not None:
+                    details.add_histogram(series, tensor)
+                if tensor is not None and dumper is not None:
+                    dumper.save(series, tensor)
+
+    def _judge_weights(self, read: Reading[Batch], record: bool) -> None:
+        batch = self._at_start = read()
+        if record:
+            self._merge("weight", batch)
+        counts = _bad_counts(batch)
+        if self._bad_weights is None:
+            self._bad_at_first = sum(counts.values())
+        elif counts:
+            last_update = self._recorder.step - record
+            self._report_worse_weights({index: batch[index] for index in counts}, last_update)
+        if self._sees_all_weights and sum(counts.values()) <= self._bad_at_first:
+            self._sentry.damaged = False  # a checkpoint was loaded, say
+        self._bad_weights = counts
+
+    def _judge_updates(
+        self, pending: PendingUpdates, was_skipped: Number, gradients: Reading[Batch | None]
+    ) -> None:
+        if float(was_skipped):
+            return
+        batch, unreliable = pending(self._at_start, gradients())
+        self._merge("update", batch, unreliable)
+        for index in unreliable:
+            self._recorder.unread[self._parameters.places[index].name, "update"] = _TOO_SPARSE
+        # Deferred, the weights have moved on; their reading for the next step is on its way.
+        if batch.flags and not self._sentry.damaged and not self._recorder.is_deferred:
+            # A weight that holds -inf on purpose also gives a NaN difference.
+            weights = self._parameters.tensors()
+            whole = {index: measure_all((weights[index],))[0] for index in batch.flagged()}
+            self._report_worse_weights(whole, self._recorder.step)
+
+    def _judge_buffers(self, read: Reading[Batch], record: bool) -> None:
+        batch = read()
+        if record:
+            self._merge("buffer", batch)
+        earlier, self._bad_buffers = self._bad_buffers, _flags(batch)
+        for index, flags in self._bad_buffers.items():
+            place, moments = self._buffers.places[index], batch[index]
+            is_reset = not (moments.nans or moments.finite or place.layer.is_builtin)  # best = inf
+            # -inf is a mask, built on first use.
+            if flags & ~earlier.get(index, 0) & ~NEGATIVE_INF and not is_reset:
+                self._sentry.saw_buffer(place, moments)
+                return
+
+    def _report_worse_weights(self, weights: dict[int, Moments], step: int) -> None:
+        known = self._bad_weights or {}
+        for index, moments in weights.items():
+            if moments.nans + moments.infs > known.get(index, 0):
+                self._sentry.saw_weight(self._parameters.places[index], moments, step)
+                return
+
+    def _chosen(self, tensors: Tensors, signal: str) -> Tensors:
+        series = self._series[signal]
+        if -1 not in series:
+            return tensors
+        return tuple([t if s >= 0 else None for t, s in zip(tensors, series, strict=True)])
+
+    def _updated(self, share: list[int]) -> Tensors:
+        weights = self._chosen(self._parameters.tensors(), "update")
+        updated: list[Tensor | None] = [None] * len(weights)
+        for index in share:
+            if (weight := weights[index]) is not None and weight.requires_grad:
+                updated[index] = weight
+        return tuple(updated)
+
+    def _floating_buffers(self) -> Tensors:
+        buffers = self._chosen(self._buffers.tensors(), "buffer")
+        return tuple([b if b is not None and b.is_floating_point() else None for b in buffers])
+
+
+def _only(tensors: Tensors, indices: list[int]) -> Tensors:
+    wanted = set(indices)
+    return tuple([tensor if index in wanted else None for index, tensor in enumerate(tensors)])
+
+
+def _flags(batch: Batch) -> dict[int, int]:
+    return {index: batch[index].flags for index in batch.flagged()}
+
+
+def _bad_counts(batch: Batch) -> dict[int, int]:
+    return {index: batch[index].nans + batch[index].infs for index in batch.flagged()}

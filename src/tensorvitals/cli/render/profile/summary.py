@@ -1,0 +1,50 @@
+"""The advice, and then each part that there is."""
+
+from rich.text import Text
+
+from tensorvitals.analysis.performance.advice import Advice
+from tensorvitals.analysis.performance.summary import Performance
+from tensorvitals.cli.output import new_console, plain
+from tensorvitals.cli.render.profile import buckets, costs, deep, fusion, memory, steps
+
+_WIDTH = 100
+
+
+def render(found: Performance) -> list[Text]:
+    if not (found.steps or found.memory or found.profile or found.problems):
+        return [
+            plain(f"{found.name} has no timed steps. vitals.watch(model, optimizer) times them.")
+        ]
+    advice = [line for place, one in enumerate(found.advice, 1) for line in _advice(place, one)]
+    sections = [
+        [plain(found.name, "bold")],
+        _under("Advice", advice or [plain("Nothing stands out.")]),
+        _under("Steps", steps.render(found.steps) if found.steps else []),
+        _under("Memory", memory.render(found.memory) if found.memory else []),
+        _under("Deep profile", deep.render(found.profile) if found.profile else _invitation(found)),
+        costs.render(found.costs) if found.costs else [],
+        fusion.render(found.fusion) if found.fusion else [],
+        _under("Buckets", buckets.render(found.buckets) if found.buckets else []),
+        _under("Not read", [plain(problem, "yellow") for problem in found.problems]),
+    ]
+    return [line for section in sections if section for line in (*section, Text())][:-1]
+
+
+def _advice(place: int, one: Advice) -> list[Text]:
+    gain = "" if one.gain is None else f" Would save {one.gain:.0%} of a step ({one.basis})."
+    paragraphs = [
+        plain(one.message, "red" if one.is_urgent else "bold") + plain(gain),
+        plain(one.action),
+    ]
+    lines = [line for text in paragraphs for line in text.wrap(new_console(), _WIDTH - 5)]
+    return [plain("   " if at else f"{place}. ") + line for at, line in enumerate(lines)]
+
+
+def _invitation(found: Performance) -> list[Text]:
+    if found.steps is not None and found.steps.imported_from:
+        return []
+    return [plain("None yet. Call run.profile(), or ask a running job with --request 3.", "dim")]
+
+
+def _under(title: str, lines: list[Text]) -> list[Text]:
+    return [plain(title, "bold"), *(plain("  ") + line for line in lines)] if lines else []

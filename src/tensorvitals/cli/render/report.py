@@ -1,0 +1,220 @@
+"""Lays a report out on one screen. Each section has a limit, so no model or run can overflow it."""
+
+import math
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from tensorvitals.analysis.report import Gap, Report, Uncovered
+from tensorvitals.cli.output import STATE_STYLES, columns, number, plain
+from tensorvitals.cli.render.profile.steps import in_one_line
+from tensorvitals.core.findings import Finding, name_ranks
+from tensorvitals.core.utils.formatting import counted, size
+from tensorvitals.core.utils.permissions import not_permitted
+
+_SCREEN_LINES = 40
+_MAX_WIDTH = 100
+_MIN_WIDTH = 40
+_INDENT = 2
+_MAX_NAME = 36
+_MAX_UNCOVERED = 3
+_MAX_TROUBLES = 2  # of gaps, and of damaged files
+_BARS = "▁▂▃▄▅▆▇█"
+_SEVERITY_STYLES = {"error": "red", "warning": "yellow", "note": ""}
+_DROPPED = {"stats": "layer statistics", "units": "unit activity"}
+
+
+def render(report: Report, console: Console) -> list[Text]:
+    page = _Page(console)
+    above = [*_heading(report, page), *page.section("Loss", _losses(report, page))]
+    is_of_one = report.ranks > 1 and report.layers_rank is not None
+    of_rank = f" (rank {report.layers_rank})" if is_of_one else ""
+    below = [
+        *page.section(f"Worth a look{of_rank}", _layers(report, page)),
+        *_time(report, page),
+        *page.section("Not covered", _not_covered(report, page)),
+        *page.section("Cost", page.wrap(_cost(report), 2)),
+    ]
+    room = max(_SCREEN_LINES - len(above) - len(below) - 2, 8)
+    return [*above, *page.section("Findings", _findings(report.findings, page, room)), *below]
+
+
+class _Page:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self.width = min(max(console.width, _MIN_WIDTH), _MAX_WIDTH) - _INDENT
+
+    def section(self, title: str, lines: Sequence[Text]) -> list[Text]:
+        indented = [Text(" " * _INDENT) + line for line in lines]
+        return [Text(), plain(title, "bold"), *indented] if lines else []
+
+    def wrap(self, text: Text, max_lines: int, hang: int = 2) -> list[Text]:
+        """Break a line, indenting what follows its first part, and cut it after `max_lines`."""
+        if text.cell_len <= self.width:
+            return [text]
+        text = text[: self.width * (max_lines + 1)]
+        first = text.wrap(self._console, self.width, overflow="fold")[0]
+        rest = text[len(first) :]
+        rest = rest[len(rest.plain) - len(rest.plain.lstrip()) :]
+        others = rest.wrap(self._console, self.width - hang, overflow="fold")
+        lines = [first, *(Text(" " * hang) + line for line in others)]
+        for line in lines:
+            line.rstrip()
+        if len(lines) > max_lines:
+            lines[max_lines - 1].truncate(self.width - 1, overflow="crop")
+            lines[max_lines - 1].append("…")
+        return lines[:max_lines]
+
+
+def _heading(report: Report, page: _Page) -> list[Text]:
+    state = f"imported from {report.imported_from}" if report.imported_from else report.state
+    facts = [plain(state, STATE_STYLES.get(state, ""))]
+    if report.last_step is None:
+        facts.append(plain("no steps"))
+    elif report.first_step or report.imported_from:
+        facts.append(plain(f"steps {report.first_step:,}–{report.last_step:,}"))
+    else:
+        facts.append(plain(counted(report.last_step + 1, "step")))
+    if report.ranks > 1:
+        facts.append(plain(f"{report.ranks} ranks"))
+    lines = page.wrap(Text(" · ").join([plain(report.name, "bold"), *facts]), 2)
+    for trouble in _casualties(report) or filter(None, [report.error]):
+        lines += page.wrap(plain(" ".join(trouble.split()), "red"), 2)
+    return lines
+
+
+def _casualties(report: Report) -> list[str]:
+    lines = []
+    for state in dict.fromkeys(casualty.state for casualty in report.casualties):
+        alike = [casualty for casualty in report.casualties if casualty.state == state]
+        first = alike[0]
+        line = f"{name_ranks(casualty.rank for casualty in alike)}: {state}"
+        if len({(casualty.last_step, casualty.error) for casualty in alike}) > 1:
+            line += f", first rank {first.rank}"
+        line += "" if first.last_step is None else f", recorded up to step {first.last_step:,}"
+        lines.append(f"{line}. {first.error}" if first.error else line)
+    return lines
+
+
+def _losses(report: Report, page: _Page) -> list[Text]:
+    if not report.losses and report.imported_from == "MindSpore":
+        return []  # a dump has tensors, and no metrics
+    if not report.losses and report.imported_from:
+        return page.wrap(plain("No metric has 'loss' in its name, so nothing was judged."), 2)
+    if not report.losses:
+        return page.wrap(plain("None was logged. Add run.log(loss=loss) to the loop.", "dim"), 2)
+    lines = []
+    for loss in report.losses:
+        facts = [Text.assemble(("first ", "dim"), number(loss.first))]
+        if loss.best_step is not None:
+            at = (f" at step {loss.best_step:,}", "dim")
+            facts.append(Text.assemble(("best ", "dim"), number(loss.best), at))
+        facts.append(Text.assemble(("last ", "dim"), number(loss.last)))
+        if loss.nonfinite:
+            facts.append(plain(f"! {loss.nonfinite:,} not finite", "red"))
+        lines += page.wrap(Text("   ").join([_name(loss.name), *facts]), 2)
+        if len(loss.curve) > 1:
+            lines.append(_sparkline(loss.curve))
+    return lines
+
+
+def _sparkline(values: Sequence[float]) -> Text:
+    finite = [value for value in values if math.isfinite(value)]
+    # On a linear scale, a steep start or one spike would flatten everything else.
+    is_log = bool(finite) and 0 < 10 * min(finite) < max(finite)
+    scale = math.log if is_log else (lambda value: value / 2)
+    low, high = scale(min(finite, default=0)), scale(max(finite, default=0))
+    line = Text()
+    for value in values:
+        if math.isfinite(value):
+            height = (scale(value) - low) / (high - low) if high > low else 0
+            line.append(_BARS[round(height * (len(_BARS) - 1))], "cyan")
+        else:
+            line.append("!", "bold red")
+    return line.append("  log scale", "dim") if is_log else line
+
+
+def _findings(findings: Sequence[Finding], page: _Page, room: int) -> list[Text]:
+    if not findings:
+        return [plain("None.", "green")]
+    lines: list[Text] = []
+    for index, finding in enumerate(findings):
+        left = len(findings) - index
+        headline, *details = str(finding).split("\n")
+        headline = headline if finding.is_alarm else f"Note: {headline}"
+        head = page.wrap(plain(headline, _SEVERITY_STYLES.get(finding.severity, "")), 2)
+        body = [line for detail in details for line in page.wrap(plain(detail), 4, hang=4)]
+        free = room - len(lines) - len(head) - (left > 1)
+        if free < 0:
+            more = f"and {left:,} more: tensorvitals report --json"
+            return [*lines, plain(more, "dim")]
+        # The likeliest cause gets the room it needs; the others are whole or only a headline.
+        if len(body) > free:
+            body = [] if index else [*body[: free - 1], plain("  … the rest: --json", "dim")]
+        lines += head + body
+    return lines
+
+
+def _layers(report: Report, page: _Page) -> list[Text]:
+    rows = [[_name(layer.name), plain(layer.reason)] for layer in report.layers]
+    hang = min(max((name.cell_len for name, _ in rows), default=0) + 2, page.width // 2)
+    return [line for row in columns(rows) for line in page.wrap(row, 2, hang)]
+
+
+def _time(report: Report, page: _Page) -> list[Text]:
+    if (split := report.step_time) is None:
+        return []
+    title = f"Time (rank {split.rank})" if report.ranks > 1 else "Time"
+    return page.section(title, page.wrap(in_one_line(split), 2))
+
+
+def _not_covered(report: Report, page: _Page) -> list[Text]:
+    damage = [plain(f"Damaged ({why}): {file}", "red") for file, why in report.damaged.items()]
+    lines = []
+    if report.unrecorded_ranks:
+        missing = (
+            f"Nothing of {name_ranks(report.unrecorded_ranks)}: not watched, or on another disk."
+        )
+        lines += page.wrap(plain(missing, "yellow"), 2)
+    if report.unreadable:
+        lines += page.wrap(plain(not_permitted(", ".join(report.unreadable)), "yellow"), 3)
+    for entries, limit, noun in [
+        (damage, _MAX_TROUBLES, "damaged file"),
+        (list(map(_gap, report.gaps)), _MAX_TROUBLES, "gap"),
+        (list(map(_uncovered, report.uncovered)), _MAX_UNCOVERED, "reason"),
+    ]:
+        lines += [line for entry in entries[:limit] for line in page.wrap(entry, 2)]
+        if len(entries) > limit:
+            lines.append(plain(f"and {counted(len(entries) - limit, f'more {noun}')}", "dim"))
+    if report.unchecked_files:
+        unchecked = counted(report.unchecked_files, "file")
+        lines.append(plain(f"{unchecked} not checked for damage, to save time.", "dim"))
+    return lines
+
+
+def _gap(gap: Gap) -> Text:
+    what = _DROPPED.get(gap.what, gap.what)
+    return plain(f"Gap in {what}, steps {gap.step:,}–{gap.last_step:,}: {gap.reason}", "yellow")
+
+
+def _uncovered(group: Uncovered) -> Text:
+    names = Text(", ").join(_name(name) for name in group.names[:2])
+    if len(group.names) > 2:
+        names.append(f" and {len(group.names) - 2:,} more")
+    if group.signals:
+        names.append_text(plain(f" ({', '.join(group.signals)})", "dim"))
+    return Text.assemble(names, ": ", plain(group.reason))
+
+
+def _cost(report: Report) -> Text:
+    facts = [f"{size(report.disk_bytes)} on disk"]
+    if cost := report.cost:
+        per_step = cost.hook_ms_per_step + cost.writer_ms_per_step
+        facts[:0] = [f"{cost.share:.1%} of wall time", f"{per_step:,.2f} ms a step"]
+    return plain(" · ".join(facts))
+
+
+def _name(name: str) -> Text:
+    # The end of a long name says most about it.
+    return plain(f"…{name[1 - _MAX_NAME :]}" if len(name) > _MAX_NAME else name or "(model)")

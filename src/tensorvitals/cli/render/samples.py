@@ -1,0 +1,90 @@
+"""What `tensorvitals samples` prints."""
+
+from typing import Any
+
+from rich.text import Text
+
+from tensorvitals.cli.output import columns, number, plain
+from tensorvitals.core.utils.formatting import counted
+
+_LETTERS, _BAR = 40, 30
+_MOST_LINES, _WIDEST_MATRIX = 20, 16
+
+
+def render(found: dict[str, Any]) -> list[Text]:
+    sections = [_heading(found)]
+    if rows := found["rows"]:
+        end = "Lowest" if found["lowest"] else "Worst"
+        sections.append(
+            _under(f"{end} by {found['worst']}" if found["worst"] else "First", _rows(rows))
+        )
+    if found["count"] and (categories := found["categories"]):
+        sections.append(_under(f"By {categories['field']}", _bars(categories["counts"])))
+    if found["count"] and (confusion := found["confusion"]):
+        down, across = confusion["fields"]
+        sections.append(_confusion(down, across, confusion["counts"]))
+    return [line for section in sections for line in (*section, Text())][:-1]
+
+
+def _heading(found: dict[str, Any]) -> list[Text]:
+    text, steps, hints = f": {counted(found['count'], 'sample')}", found["steps"], []
+    if steps:
+        text += f" of step {steps[0]}" if len(steps) == 1 else f" of steps {steps[0]}–{steps[-1]}"
+    if len(steps) < found["steps_logged"]:
+        hints.append(f"--steps all shows all {found['steps_logged']:,} steps that have some.")
+    if others := [name for name in found["names"] if name != found["name"]]:
+        hints.append(f"--name picks another set: {', '.join(others)}.")
+    return [plain(found["name"], "bold") + plain(text), *(plain(hint, "dim") for hint in hints)]
+
+
+def _rows(rows: list[dict[str, Any]]) -> list[Text]:
+    right = [at for at, value in enumerate(rows[0].values()) if isinstance(value, int | float)]
+    heading = [plain(field, "dim") for field in rows[0]]
+    return columns([heading, *([_cell(value) for value in row.values()] for row in rows)], right)
+
+
+def _bars(counts: list[tuple[Any, int]]) -> list[Text]:
+    shown = counts if len(counts) <= _MOST_LINES else _commonest(counts)
+    most = max(count for _, count in shown)
+    rows = [
+        [_cell(value), plain(f"{count:,}"), plain("█" * round(_BAR * count / most), "cyan")]
+        for value, count in shown
+    ]
+    return columns(rows, [1]) + _rest(len(counts) - len(shown))
+
+
+def _confusion(down: str, across: str, counts: list[tuple[Any, Any, int]]) -> list[Text]:
+    values = {value for *pair, _ in counts for value in pair}
+    if len(values) > _WIDEST_MATRIX:
+        wrong = [cell for cell in counts if cell[0] != cell[1]]
+        rows = [[_cell(a), _cell(b), plain(f"{count:,}")] for a, b, count in _commonest(wrong)]
+        table = columns([[plain(one, "dim") for one in (down, across, "count")], *rows], [2])
+        return _under("Most often confused", table + _rest(len(wrong) - len(rows)))
+    count_of = {(a, b): count for a, b, count in counts}
+    firsts, seconds = (sorted({cell[at] for cell in counts}, key=_order) for at in (0, 1))
+    rows = [[Text(), *(_cell(b, "dim") for b in seconds)]]
+    for a in firsts:
+        cells = ((count_of.get((a, b)), "green" if a == b else "red") for b in seconds)
+        rows.append([_cell(a, "dim"), *(plain(f"{n:,}", s) if n else plain("·") for n, s in cells)])
+    return _under(f"{down} (down) against {across}", columns(rows, range(1, len(seconds) + 1)))
+
+
+def _order(value: Any) -> tuple[bool, Any]:
+    return value is None, value
+
+
+def _commonest(counts: list[Any]) -> list[Any]:
+    return sorted(counts, key=lambda cell: -cell[-1])[:_MOST_LINES]
+
+
+def _rest(count: int) -> list[Text]:
+    return [plain(f"and {count:,} more, in --json", "dim")] if count else []
+
+
+def _cell(value: Any, style: str = "") -> Text:
+    text = "–" if value is None else number(value) if isinstance(value, float) else str(value)
+    return plain(text if len(text) <= _LETTERS else f"{text[:_LETTERS]}…", style)
+
+
+def _under(title: str, lines: list[Text]) -> list[Text]:
+    return [plain(title, "bold"), *(plain("  ") + line for line in lines)]

@@ -1,0 +1,145 @@
+"""A diagnosis, and how it is ranked and worded."""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tensorvitals.core.secrets.redact import redact_strings
+
+SEVERITIES = ("note", "warning", "error")
+VALIDATION_WORDS = frozenset({"val", "valid", "validation", "eval", "evaluation", "test"})
+
+# These cost time and spoil nothing, so they rank last, and among themselves in this order.
+OF_SPEED = ("straggler", "data_bound", "slowdown")
+# These explain no fault of the training either, so they rank after those, and before OF_SPEED.
+OF_MEMORY = ("memory_growth", "out_of_memory")
+# The built-in kinds. Of two that begin in one step, the earlier here is the likelier cause.
+KINDS = (
+    "nonfinite",
+    "replica_drift",
+    "duplicate_data",
+    "input_scale",
+    "loss_misuse",
+    "stale_gradient",
+    "not_optimized",
+    "wrong_mode",
+    "repeated_batch",
+    "dead_units",
+    "saturated",
+    "exploding_gradient",
+    "update_size",
+    "activation_growth",
+    "vanishing_gradient",
+    "underflow",
+    "no_gradient",
+    "not_updating",
+    "loss_spike",
+    "stall",
+    *OF_MEMORY,
+    "overfitting",
+    "plateau",
+    *OF_SPEED,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """What a rule concluded. `where` names a module or tensor; "" is the model or code around it.
+
+    The first line of `message` stands alone as a headline.
+    """
+
+    kind: str
+    severity: str
+    step: int
+    rank: int = 0
+    where: str
+    message: str
+    advice: str
+    phase: str | None = None
+    op: str | None = None
+    source: str | None = None
+    micro_batch: int | None = None
+    samples: list[int] | None = None
+    sample_ids: list[int | str] | None = None
+    incident: str | None = None
+    # Of a watchpoint: which tensor of `where`, and for a hit, the threshold that it met.
+    signal: str | None = None
+    slot: int | None = None
+    parameter: str | None = None
+    measured: float | None = None
+    threshold: float | None = None
+
+    def __post_init__(self) -> None:
+        # Masked here, so that it holds for every rule, writer and reader.
+        names = ("message", "advice", "sample_ids")
+        for name, value in redact_strings({name: getattr(self, name) for name in names}).items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def is_alarm(self) -> bool:
+        return self.severity != "note"
+
+    def __str__(self) -> str:
+        headline, *details = self.message.split("\n")
+        if self.advice:
+            details.append(f"Try: {self.advice}")
+        return "\n  ".join([headline, *details])
+
+
+def ranked(findings: Iterable[Finding]) -> list[Finding]:
+    """Sort the likeliest root cause first: alarms before notes, and causes come before effects.
+
+    Errors come next after that cause, so that no run of lesser alarms can bury them.
+    """
+    ordered = sorted(findings, key=_precedence)
+    return ordered[:1] + sorted(ordered[1:], key=lambda finding: finding.severity != "error")
+
+
+def _precedence(finding: Finding) -> tuple[bool, int, float, int, int]:
+    kind = finding.kind
+    place = KINDS.index(kind) if kind in KINDS else len(KINDS)
+    step = math.inf if kind == "plateau" else finding.step  # anything may have caused that
+    tier = OF_SPEED.index(kind) if kind in OF_SPEED else -1 if kind in OF_MEMORY else -2
+    return not finding.is_alarm, tier, step, -SEVERITIES.index(finding.severity), place
+
+
+def of_rank(finding: Finding, rank: int, is_among_several: bool) -> Finding:
+    """Return it as that rank's, with a headline that says so where there are several."""
+    headline, *details = finding.message.split("\n")
+    if is_among_several and not re.search(r"\branks?\b", headline):
+        headline += f" (rank {rank})"
+    return dataclasses.replace(finding, rank=rank, message="\n".join([headline, *details]))
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Return "rank 1", "ranks 0 and 2" or "ranks 0, 2–7"."""
+    ordered = sorted(ranks)
+    if len(ordered) < 3:
+        return f"rank{'s' * (len(ordered) - 1)} {' and '.join(map(str, ordered))}"
+    spans: list[list[int]] = []
+    for rank in ordered:
+        if spans and spans[-1][-1] == rank - 1:
+            spans[-1][1:] = [rank]
+        else:
+            spans.append([rank])
+    listed = ["–".join(map(str, span)) for span in spans]
+    return f"ranks {', '.join(listed[:8])}{', …' * (len(listed) > 8)}"
+
+
+@functools.lru_cache(maxsize=4096)
+def is_loss(metric: str) -> bool:
+    return "loss" in metric.lower() and "scale" not in words_of(metric)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_validation(metric: str) -> bool:
+    return not words_of(metric).isdisjoint(VALIDATION_WORDS)
+
+
+def words_of(metric: str) -> set[str]:
+    """Return its words in lower case. In "valLoss" and "lossD" a capital begins one."""
+    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", metric)}

@@ -1,0 +1,129 @@
+"""Histograms of the user's own values, which can be built up from many calls."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.core.media.base import Data, Loggable, as_array
+
+Floats = NDArray[np.float64]
+
+_MAX_BINS = 4096
+
+
+class Histogram(Loggable):
+    """`bins` is their number, or their edges.
+
+    With `over`, the values of all calls under this name are gathered into one histogram for each
+    "step", each "epoch", or each so many steps.
+    """
+
+    kind = "histogram"
+
+    def __init__(self, values: Any, *, bins: Any = 64, over: int | str | None = None) -> None:
+        self.over = over
+        self._values, self._bins = values, bins
+
+    def to_data(self) -> Data:
+        values, bins = self.read()
+        finite = values[np.isfinite(values)]
+        tally = Tally(_even_edges(finite, bins) if isinstance(bins, int) else bins)
+        tally.add(values)
+        return tally.to_data()
+
+    def read(self) -> tuple[Floats, int | Floats]:
+        values = as_array(self._values, "a histogram's values").astype(np.float64).ravel()
+        if isinstance(self._bins, numbers.Integral):
+            if not 2 <= int(self._bins) <= _MAX_BINS:
+                raise ValueError(f"bins={self._bins} must be from 2 to {_MAX_BINS}")
+            return values, int(self._bins)
+        edges = as_array(self._bins, "the edges of the bins").astype(np.float64)
+        is_list = edges.ndim == 1 and 2 <= len(edges) <= _MAX_BINS + 1
+        if not (is_list and np.isfinite(edges).all() and (np.diff(edges) > 0).all()):
+            raise ValueError("bins must be a number, or a list of finite edges that rise")
+        return values, edges
+
+
+class Tally:
+    """Counts exactly, in constant memory.
+
+    With no edges given, a bin's width is a power of two, so that when the values spread,
+    neighbouring bins join and no value changes sides.
+    """
+
+    def __init__(self, bins: int | Floats) -> None:
+        self._edges = None if isinstance(bins, int) else bins
+        self._most = bins if isinstance(bins, int) else len(bins) - 1
+        self._counts = np.zeros(0 if self._edges is None else self._most, np.int64)
+        self._exponent = self._first = 0  # of the width; the first bin's number, counted from zero
+        self._low, self._high = math.inf, -math.inf
+        self._count = self._not_finite = 0
+        self._sum = self._squares = 0.0
+
+    @np.errstate(all="ignore")
+    def add(self, values: Floats) -> None:
+        finite = values[np.isfinite(values)]
+        self._not_finite += len(values) - len(finite)
+        if not len(finite):
+            return
+        self._low, self._high = min(self._low, finite.min()), max(self._high, finite.max())
+        self._count += len(finite)
+        self._sum += float(finite.sum())
+        self._squares += float(np.square(finite).sum())
+        if self._edges is not None:
+            self._counts += np.histogram(finite, self._edges)[0]
+            return
+        self._widen()
+        places = _bin_numbers(finite, self._exponent) - self._first
+        self._counts += np.bincount(places, minlength=len(self._counts))
+
+    @np.errstate(all="ignore")
+    def to_data(self) -> Data:
+        edges, counts = self._edges, self._counts.copy()
+        if edges is None:
+            counts = counts if len(counts) else np.zeros(1, np.int64)
+            edges = np.ldexp(self._first + np.arange(len(counts) + 1.0), self._exponent)
+        low, high = (self._low, self._high) if self._count else (math.nan, math.nan)
+        return {
+            "edges": edges,
+            "counts": counts,
+            "count": self._count,
+            "not_finite": self._not_finite,
+            "min": float(low),
+            "max": float(high),
+            "sum": self._sum,
+            "sum_squares": self._squares,
+        }
+
+    def _widen(self) -> None:
+        ends = np.array([self._low, self._high])
+        # Finer than this, the number of a bin would not be exact.
+        exponent = max(math.frexp(np.abs(ends).max())[1] - 40, -1022) if ends.any() else -1022
+        exponent = max(exponent, self._exponent) if len(self._counts) else exponent
+        while np.ptp(_bin_numbers(ends, exponent)) >= self._most:
+            exponent += 1
+        first, last = _bin_numbers(ends, exponent).tolist()
+        counts = np.zeros(last - first + 1, np.int64)
+        if len(self._counts):
+            earlier = self._first + np.arange(len(self._counts))
+            np.add.at(counts, (earlier >> min(exponent - self._exponent, 62)) - first, self._counts)
+        self._counts, self._exponent, self._first = counts, exponent, first
+
+
+def _bin_numbers(values: Floats, exponent: int) -> NDArray[np.int64]:
+    numbers = np.floor(np.ldexp(values, -exponent)).astype(np.int64)
+    return np.where(values < 0, np.minimum(numbers, -1), numbers)  # a tiny one rounds to -0
+
+
+@np.errstate(all="ignore")
+def _even_edges(finite: Floats, bins: int) -> Floats:
+    low, high = (finite.min(), finite.max()) if len(finite) else (0.0, 1.0)
+    if low == high:
+        low, high = low - max(0.5, abs(low) / 1e6), high + max(0.5, abs(high) / 1e6)
+    # By halves, since the whole span may overflow. Values very close together share fewer bins.
+    edges = np.linspace(low / 2, high / 2, bins + 1) * 2
+    edges[[0, -1]] = low, high
+    return np.unique(np.nan_to_num(edges))

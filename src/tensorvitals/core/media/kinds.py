@@ -1,0 +1,81 @@
+"""Precision-recall curves, embeddings, text and tensors."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from tensorvitals.core.media.base import Data, Loggable, as_array
+
+
+class PRCurve(Loggable):
+    """Precision and recall at `thresholds` even cuts from 0 to 1, or over the scores' own range.
+
+    `labels` are true or 1 for the positive class. A score at a threshold counts as positive.
+    """
+
+    kind = "pr_curve"
+
+    def __init__(self, labels: Any, scores: Any, *, thresholds: int = 127) -> None:
+        self._labels, self._scores, self._thresholds = labels, scores, thresholds
+
+    def to_data(self) -> Data:
+        labels = as_array(self._labels, "the labels").ravel()
+        scores = as_array(self._scores, "the scores").astype(np.float64).ravel()
+        if len(labels) != len(scores):
+            raise ValueError(f"there are {len(labels)} labels and {len(scores)} scores")
+        if not np.isin(labels, (0, 1)).all():
+            raise ValueError("labels must be 0 or 1. For one class of many, pass labels == k")
+        if (count := operator.index(self._thresholds)) < 2:
+            raise ValueError(f"thresholds={count} must be at least 2")
+        finite = scores[np.isfinite(scores)]
+        thresholds = np.linspace(finite.min(initial=0), finite.max(initial=1), count)
+        scores = np.where(np.isnan(scores), -np.inf, scores)  # which passes no threshold
+        positives, negatives = np.sort(scores[labels == 1]), np.sort(scores[labels == 0])
+        fn, tn = np.searchsorted(positives, thresholds), np.searchsorted(negatives, thresholds)
+        tp, fp = len(positives) - fn, len(negatives) - tn
+        rates = {"precision": tp / np.maximum(tp + fp, 1), "recall": tp / max(len(positives), 1)}
+        return {"thresholds": thresholds, "tp": tp, "fp": fp, "tn": tn, "fn": fn, **rates}
+
+
+class Embedding(Loggable):
+    """One vector for each of N things, and if given a label for each."""
+
+    kind = "embedding"
+
+    def __init__(self, vectors: Any, labels: Any = None) -> None:
+        self._vectors, self._labels = vectors, labels
+
+    @np.errstate(over="ignore")
+    def to_data(self) -> Data:
+        vectors = as_array(self._vectors, "the vectors").astype(np.float32, copy=False)
+        if vectors.ndim != 2 or not vectors.size:
+            raise ValueError(f"the vectors have shape {vectors.shape}. Pass one row for each thing")
+        if (labels := self._labels) is not None:
+            items = labels.tolist() if hasattr(labels, "tolist") else labels
+            labels = [str(item.item() if hasattr(item, "item") else item) for item in items]
+            if len(labels) != len(vectors):
+                raise ValueError(f"there are {len(vectors)} vectors and {len(labels)} labels")
+        return {"vectors": vectors, "labels": labels}
+
+
+class Text(Loggable):
+    kind = "text"
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def to_data(self) -> Data:
+        return {"text": str(self._text)}
+
+
+class Array(Loggable):
+    kind = "tensor"
+
+    def __init__(self, values: Any) -> None:
+        self._values = values
+
+    def to_data(self) -> Data:
+        values = as_array(self._values, "its values")
+        dtype = str(getattr(self._values, "dtype", values.dtype)).removeprefix("torch.")
+        return {"values": values, "dtype": dtype}

@@ -1,0 +1,1 @@
+"""Helpers that are not particular to this product."""

@@ -1,0 +1,48 @@
+"""Phrases that findings, advice and the commands have in common."""
+
+import linecache
+from collections.abc import Sequence
+from pathlib import Path
+
+from tensorvitals.core.secrets.redact import redact_text
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def named(where: str) -> str:
+    """A layer of a bare Sequential has only a number for a name."""
+    return f"module {where}" if where.isdigit() else where or "the model"
+
+
+def short_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def duration(seconds: float) -> str:
+    for unit, length, least in (("days", 86400, 2), ("h", 3600, 2), ("min", 60, 5)):
+        if seconds >= least * length:
+            return f"{seconds / length:,.0f} {unit}"
+    if seconds >= 1:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+    return f"{1000 * seconds:.0f} ms" if seconds >= 0.01 else f"{1000 * seconds:.2g} ms"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if abs(count) < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1024
+    return f"{count:,.0f} PiB"
+
+
+def code_at(source: str | None) -> str:
+    """`source` is `file:line`."""
+    file, _, line = (source or ":0").rpartition(":")
+    return redact_text(linecache.getline(file, int(line)).strip())[:200]

@@ -1,0 +1,109 @@
+"""What a request asks, and the forms that an answer takes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from tensorvitals.core.errors import UsageError
+from tensorvitals.dashboard.run_registry import Library
+from tensorvitals.store import RunReader
+
+if TYPE_CHECKING:
+    from tensorvitals.analysis.recording import Recording
+
+T = TypeVar("T")
+_REQUIRED: Any = object()
+_LARGEST = 2**62
+
+
+@dataclass(frozen=True)
+class File:
+    """An answer that is not JSON. With a name, the browser saves it."""
+
+    content: bytes
+    media_type: str
+    name: str | None = None
+
+
+class Question:
+    """A request's parameters. One that is missing and has no default, or is wrong, is an error."""
+
+    def __init__(self, library: Library, parameters: Sequence[tuple[str, str]]) -> None:
+        self.library = library
+        self._parameters = parameters
+        self._readers: dict[str, RunReader] = {}
+
+    def answer(self, route: Callable[["Question"], T]) -> T:
+        try:
+            return route(self)
+        finally:
+            for key, reader in self._readers.items():
+                self.library.note_damage(self.text(key), reader)
+
+    def about(self, run: str) -> "Question":
+        return Question(self.library, [("run", run)])
+
+    def texts(self, key: str) -> list[str]:
+        return [value for name, value in self._parameters if name == key]
+
+    @overload
+    def text(self, key: str) -> str: ...
+    @overload
+    def text(self, key: str, default: T) -> str | T: ...
+    def text(self, key: str, default: Any = _REQUIRED) -> Any:
+        return self._parsed(key, default, str, "text")
+
+    @overload
+    def integer(self, key: str) -> int: ...
+    @overload
+    def integer(self, key: str, default: T) -> int | T: ...
+    def integer(self, key: str, default: Any = _REQUIRED) -> Any:
+        return self._parsed(key, default, _integer, "a whole number")
+
+    def number(self, key: str, default: T) -> float | T:
+        return self._parsed(key, default, _finite, "a number")  # type: ignore[no-any-return]
+
+    def count(self, key: str, default: int, most: int) -> int:
+        """Return a size, held between 1 and `most`, so that no request can ask for all memory."""
+        return min(max(self.integer(key, default), 1), most)
+
+    def choice(self, key: str, choices: Sequence[str]) -> str:
+        """The first is the default."""
+        if (value := self.text(key, choices[0])) not in choices:
+            raise UsageError(f"{key} takes one of {', '.join(choices)}, but got {value!r}.")
+        return value
+
+    def reader(self, key: str = "run") -> RunReader:
+        if key not in self._readers:
+            self._readers[key] = self.library.open(self.text(key))
+        return self._readers[key]
+
+    def recording(self, key: str = "run") -> "Recording":
+        from tensorvitals.analysis.recording import Recording
+
+        return Recording(self.reader(key))
+
+    def _parsed(self, key: str, default: Any, parse: Callable[[str], Any], wanted: str) -> Any:
+        if not (values := self.texts(key)):
+            if default is _REQUIRED:
+                raise UsageError(f"The request has no {key!r}, which takes {wanted}.")
+            return default
+        try:
+            return parse(values[0])
+        except ValueError:
+            raise UsageError(f"{key} takes {wanted}, but got {values[0]!r}.") from None
+
+
+Route = Callable[[Question], Any]  # returns a `File`, or what `strict_json` can write
+Asked = tuple[str, dict[str, Any]]  # a route, and its parameters beside `run`
+
+
+def _integer(text: str) -> int:
+    return min(max(int(text), -_LARGEST), _LARGEST)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(text)
+    return value

@@ -1,0 +1,138 @@
+"""The runs that the server may read: those in its folder, with no link that leads out of it."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from tensorvitals.analysis.listing import Entry, find_entries
+from tensorvitals.core.errors import ReadError
+from tensorvitals.store import RunReader
+
+_LOGS_TO_KEEP = 64  # other tools' logs are held in memory once read
+
+
+class UnknownRunError(ReadError):
+    pass
+
+
+class Library:
+    """A request names a run, and the name is looked up. It is never used as a path."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.expanduser().resolve()
+        self._entries: dict[str, Entry] = {}
+        self._logs: OrderedDict[str, RunReader] = OrderedDict()
+        self._damage: dict[str, dict[Path, tuple[str, int]]] = {}  # why, and when it was written
+        self._lock = threading.Lock()
+
+    def entries(self) -> list[Entry]:
+        """Search the folder again."""
+        found = (_named_in_unicode(self._up_to_a_link(one)) for one in find_entries(self.folder))
+        self._entries = {entry.name: entry for entry in found}
+        return list(self._entries.values())
+
+    def stamp(self, name: str) -> str:
+        """Return text that differs once any of the run's files does."""
+        size = changed = 0
+        for file in self._files_inside(name):
+            with suppress(OSError):
+                status = file.stat()
+                size, changed = size + status.st_size, max(changed, status.st_mtime_ns)
+        return f"{size}-{changed}"
+
+    def open(self, name: str) -> RunReader:
+        entry = self._entry(name)
+        if entry.log is None:
+            self._files_inside(name)
+            return entry.open(warn=False)
+        # One lock, so that the requests of a page that has just opened read a long log once.
+        with self._lock:
+            entry = self._entries[name] = entry.current()
+            self._files_inside(name)
+            known = self._logs.pop(name, None)
+            reader = self._logs[name] = known.current() if known else entry.open(warn=False)
+            if len(self._logs) > _LOGS_TO_KEEP:
+                self._logs.popitem(last=False)
+        return reader
+
+    def note_damage(self, name: str, reader: RunReader) -> None:
+        """A reader knows only of the damage that it has met, and lasts for one request."""
+        if reader.damage and not reader.imported_from:
+            paths = {reader.path / file: why for file, why in reader.damage.items()}
+            met = {path: (why, _written(path)) for path, why in paths.items()}
+            with self._lock:
+                self._damage[name] = self._damage.get(name, {}) | met
+
+    def damage(self, name: str, reader: RunReader) -> dict[str, str]:
+        """Return what any request has met, in files that have not been written since."""
+        return reader.damage | {
+            path.relative_to(reader.path).as_posix(): why
+            for path, (why, written) in self._damage.get(name, {}).items()
+            if _written(path) == written
+        }
+
+    def _up_to_a_link(self, entry: Entry) -> Entry:
+        """What lies beyond a link that leads out is not even named. The link stands for it."""
+        for part in reversed(entry.path.relative_to(self.folder).parents):
+            if not self._is_inside(self.folder / part):
+                return Entry(part.as_posix(), self.folder / part)
+        return entry
+
+    def _entry(self, name: str) -> Entry:
+        if name not in self._entries:
+            self.entries()
+        if (entry := self._entries.get(name)) is None:
+            raise UnknownRunError(f"There is no run named {name!r} in {self.folder}.")
+        return entry
+
+    def _files_inside(self, name: str) -> list[Path | os.DirEntry[str]]:
+        """Return a run's files, or raise if any lies outside the folder."""
+        entry = self._entry(name)
+        is_folder = entry.log is None or entry.log.dump
+        log_files = () if entry.log is None else entry.log.files
+        for path in (entry.path, *log_files):
+            self._require_inside(path, name)
+        return [*log_files, *(self._files(entry.path, name) if is_folder else ())]
+
+    def _files(self, folder: Path | str, name: str) -> Iterator[os.DirEntry[str]]:
+        try:
+            with os.scandir(folder) as listing:
+                children = list(listing)
+        except OSError:
+            return
+        for child in children:
+            if not child.is_symlink():
+                yield from self._files(child.path, name) if child.is_dir() else [child]
+            elif child.is_dir():
+                # It might lead to further links, or round in a circle.
+                raise ReadError(f"{name} is not served, because {child.path} links to a folder.")
+            else:
+                self._require_inside(Path(child.path), name)
+                yield child
+
+    def _is_inside(self, path: Path) -> bool:
+        return Path(os.path.realpath(path)).is_relative_to(self.folder)
+
+    def _require_inside(self, path: Path, name: str) -> None:
+        if not self._is_inside(path):
+            raise ReadError(
+                f"{name} is not served, because {path} links to a place outside {self.folder}. "
+                "Open a folder that holds both."
+            )
+
+
+def _named_in_unicode(entry: Entry) -> Entry:
+    """A browser cannot send back the bytes of a file's name that are not UTF-8."""
+    return replace(entry, name=os.fsencode(entry.name).decode(errors="backslashreplace"))
+
+
+def _written(path: Path) -> int:
+    """A file that is missing changes its folder when it comes."""
+    for one in (path, path.parent):
+        with suppress(OSError):
+            return one.stat().st_mtime_ns
+    return 0

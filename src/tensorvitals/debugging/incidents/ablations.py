@@ -1,0 +1,201 @@
+"""Tests what a fault depends on, by running the forward again with one thing changed."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from tensorvitals.core.errors import ReplayError
+from tensorvitals.debugging.incidents.replay_step import Replay
+from tensorvitals.debugging.tracing.limits import LimitError
+from tensorvitals.debugging.tracing.sandbox import Sandbox
+from tensorvitals.debugging.tracing.serialization import map_nest
+from tensorvitals.debugging.tracing.snapshot import Forward, Scene
+from tensorvitals.torch_internals.pytree import tensors_in
+
+T = TypeVar("T")
+
+_SEARCH = "the search for samples"
+_MAX_RUNS = 48  # for that search
+
+
+@dataclasses.dataclass
+class Results:
+    """What the experiments showed. The fields are those of `NonFiniteEvent`."""
+
+    passes_in: str | None = None
+    previous_passes: bool | None = None
+    samples: list[int] | None = None
+    may_be_more: bool = False
+    skipped: dict[str, str] | None = None
+
+
+class Experiments:
+    """The experiments on the fault in `forward`. `trial` says whether a replay shows the fault."""
+
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        trial: Callable[[Replay], bool],
+        scene: Scene,
+        forward: Forward,
+        backward: bool,
+    ) -> None:
+        self._sandbox = sandbox
+        self._trial = trial
+        self._scene = scene
+        self._forward = forward
+        self._backward = backward
+        self._skipped: dict[str, str] = {}  # why, by experiment
+
+    def run(self, module_call: Forward | None, has_16_bits: bool) -> Results:
+        """Return what each experiment showed, and which were skipped for lack of time or memory."""
+        forward = self._forward
+        calls = [call for call in self._scene.forwards if call.micro_batch == forward.micro_batch]
+        results = Results()
+        # The samples come first, since they are worth more if time runs out.
+        if len(calls) == 1 or self._fails(_SEARCH, [forward]):
+            calls = [forward]
+            results = self._together(_SEARCH, self._try_other_data) or results
+        precision = torch.float32 if has_16_bits or forward.autocast else torch.float64
+        name = _name_of(precision)
+        if self._together(
+            f"a run in {name}", lambda: self._passes_in(precision, module_call, calls)
+        ):
+            results.passes_in = name
+        results.skipped = self._skipped or None
+        return results
+
+    def _together(self, name: str, function: Callable[[], T]) -> T | None:
+        """Run several trials in one child. Return None if that child did not finish."""
+        try:
+            result, self._skipped = self._sandbox.run_together(lambda: (function(), self._skipped))
+        except ReplayError as error:
+            self._skipped[name] = str(error)
+            return None
+        return result
+
+    def _passes_in(
+        self, precision: torch.dtype, module_call: Forward | None, calls: list[Forward]
+    ) -> bool:
+        """Try the suspect module first, since widening the whole model takes far more memory."""
+        if module_call is not None and module_call.layer != self._forward.layer:
+            name = f"the module {module_call.layer} in {_name_of(precision)}"
+            alone = {"within": module_call.layer}
+            is_cured = self._fails(name, [module_call], precision=precision, **alone) is False
+            if is_cured and self._fails(name, [module_call], **alone):
+                return True
+        name = f"the whole model in {_name_of(precision)}"
+        return self._fails(name, calls, precision=precision) is False
+
+    def _try_other_data(self) -> Results:
+        forward = self._forward
+        results = Results()
+        previous = reversed(self._scene.previous)
+        earlier = next((call for call in previous if call.layer == forward.layer), None)
+        if earlier is not None:
+            with_earlier_inputs = dataclasses.replace(forward, inputs=earlier.inputs)
+            if (failed := self._fails("the previous batch", [with_earlier_inputs])) is not None:
+                results.previous_passes = not failed
+            if failed:
+                return results
+        fill = earlier if results.previous_passes else None
+        batch = _Batch(forward, fill, self._scene.batch_dim)
+
+        def part_fails(rows: list[int]) -> bool | None:
+            failed = self._fails(_SEARCH, [batch.only(rows)])
+            # Batch norm refuses a batch of one.
+            is_refused = failed is None and len(rows) == 1
+            return self._fails(_SEARCH, [batch.only(rows * 2)]) if is_refused else failed
+
+        results.samples, results.may_be_more = _search(
+            part_fails, batch.size, lambda: _SEARCH in self._skipped
+        )
+        # If the whole batch now passes too, the trials passed because some global state moved on.
+        return Results() if self._fails(_SEARCH, [forward]) is False else results
+
+    def _fails(self, name: str, forwards: list[Forward], **options: Any) -> bool | None:
+        """Return whether the fault is there, or None if the experiment could not be run."""
+        if name in self._skipped:
+            return None
+        try:
+            return self._trial(Replay(forwards, self._backward, **options))
+        except LimitError as error:
+            self._skipped[name] = str(error)
+        except ReplayError:
+            pass
+        return None
+
+
+def rows_not_finite(tensor: Tensor, batch_dim: int) -> list[int] | None:
+    if not -tensor.dim() <= batch_dim < tensor.dim():
+        return None
+    rows = tensor.detach().movedim(batch_dim, 0).unsqueeze(-1).flatten(1)
+    found: list[int] = (~rows.isfinite()).any(dim=1).nonzero().flatten().tolist()
+    return found
+
+
+class _Batch:
+    """Cuts a batch down to some of its samples."""
+
+    def __init__(self, forward: Forward, sound: Forward | None, dim: int) -> None:
+        self._forward, self._dim = forward, dim
+        tensors = tensors_in(forward.inputs)
+        self.size = next((t.size(dim) for t in tensors if -t.dim() <= dim < t.dim()), 0)
+        others = tensors_in(sound.inputs) if sound else []
+        same_shapes = [t.shape for t in tensors] == [t.shape for t in others]
+        # Filling up with sound samples keeps every shape, and with that the dropout masks.
+        self._fill = {id(a): b for a, b in zip(tensors, others, strict=True)} if same_shapes else {}
+
+    def only(self, rows: list[int]) -> Forward:
+        def cut(tensor: Tensor) -> Tensor:
+            dim = self._dim
+            if not -tensor.dim() <= dim < tensor.dim() or tensor.size(dim) != self.size:
+                return tensor
+            index = torch.tensor(rows, device=tensor.device)
+            part = tensor.detach().index_select(dim, index)
+            if self._fill:
+                part = self._fill[id(tensor)].detach().index_copy(dim, index, part)
+            return part.requires_grad_(tensor.requires_grad)
+
+        forward = self._forward
+        gradients = forward.gradients if self._fill else map_nest(forward.gradients, cut)
+        return dataclasses.replace(
+            forward, inputs=map_nest(forward.inputs, cut), gradients=gradients
+        )
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _search(
+    fails: Callable[[list[int]], bool | None], size: int, was_stopped: Callable[[], bool]
+) -> tuple[list[int] | None, bool]:
+    """Halve the batch until single samples fail. Return them, and whether there may be more.
+
+    The search shows nothing unless some part passes.
+    """
+    guilty: list[int] = []
+    failing = [list(range(size))] if size > 1 else []
+    some_pass, runs = False, 0
+    while failing and runs < _MAX_RUNS:
+        rows = failing.pop()
+        halves = [rows[len(rows) // 2 :], rows[: len(rows) // 2]]
+        verdicts = [fails(half) for half in halves]
+        if was_stopped():
+            failing.append(rows)
+            break
+        runs += 2
+        some_pass |= False in verdicts
+        if not any(verdicts):
+            # It takes samples of both halves, or the model cannot run on so few.
+            guilty += rows if len(rows) <= 4 else []
+        for half in (half for half, failed in zip(halves, verdicts, strict=True) if failed):
+            if len(half) == 1:
+                guilty += half
+            else:
+                failing.append(half)
+    return (sorted(guilty), bool(failing)) if guilty and some_pass else (None, False)

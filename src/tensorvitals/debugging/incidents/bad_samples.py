@@ -1,0 +1,78 @@
+"""Keeps the inputs of the samples that an incident names, as the run's samples "incidents"."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.nonfinite_event import NonFiniteEvent
+from tensorvitals.debugging.incidents.ablations import rows_not_finite
+from tensorvitals.debugging.incidents.spikes import standing_out
+from tensorvitals.debugging.tracing.snapshot import Forward, Scene
+from tensorvitals.samples.batch import Batch
+from tensorvitals.store import RunWriter
+from tensorvitals.store.sample_stores import INCIDENTS, stamped
+from tensorvitals.torch_internals.pytree import tensors_in
+
+_MOST_BYTES = 64 * 2**20  # of one incident, whose own files hold the whole batch
+_OURS = ("kind", "where", "micro_batch", "sample", "sample_id", "step", "rank")
+
+
+def keep(
+    writer: RunWriter, finding: Finding, event: NonFiniteEvent | None, scene: Scene, max_bytes: int
+) -> None:
+    forward, samples = _guilty(event, scene)
+    if forward is None:
+        return
+    inputs = _batched_inputs(forward, scene.batch_dim)
+    row_bytes = sum(rows[0].numel() * rows.element_size() for rows in inputs.values())
+    if not (samples := samples[: min(max_bytes, _MOST_BYTES) // max(row_bytes, 1)]):
+        return
+    about = {"kind": finding.kind, "where": finding.where, "micro_batch": forward.micro_batch}
+    columns: dict[str, Any] = {name: [value] * len(samples) for name, value in about.items()}
+    columns["sample"] = samples
+    if samples[-1] < len(ids := forward.sample_ids or []):
+        columns["sample_id"] = [str(ids[sample]) for sample in samples]
+    batch = Batch.of(columns)
+    for name, rows in inputs.items():
+        with contextlib.suppress(UsageError):  # a dtype that no field can have, such as complex
+            batch = batch.with_columns(**{name: rows[samples]})
+    writer.add_samples(INCIDENTS, finding.step, [stamped(batch, finding.step, finding.rank)])
+
+
+def _guilty(event: NonFiniteEvent | None, scene: Scene) -> tuple[Forward | None, list[int]]:
+    if event is None:  # a loss spike
+        found = standing_out(scene)
+        return (None, []) if found is None else (found.forward, found.samples)
+    samples = event.samples or []
+    if event.phase != "input":
+        calls = [one for one in scene.forwards if one.micro_batch == event.micro_batch]
+        return calls[event.call or 0], samples
+    for forward in scene.forwards:
+        bad = tensors_in(forward.inputs)[int(event.input_slot or 0) :]
+        if forward.layer == event.where and bad and rows_not_finite(bad[0], scene.batch_dim):
+            return forward, samples
+    return None, []
+
+
+def _batched_inputs(forward: Forward, dim: int) -> dict[str, Tensor]:
+    """Return those with a part for each sample, samples first, by keyword or else by slot."""
+    args, kwargs = forward.inputs
+    keywords = {
+        id(value): key
+        for named in (*args, kwargs)
+        if isinstance(named, Mapping)
+        for key, value in named.items()
+        if isinstance(key, str) and key.isidentifier() and key not in _OURS
+    }
+    found = {
+        keywords.get(id(tensor), f"input_{slot}"): tensor.detach().movedim(dim, 0)
+        for slot, tensor in enumerate(tensors_in(forward.inputs))
+        if tensor.layout == torch.strided and -tensor.dim() <= dim < tensor.dim()
+    }
+    size = next(map(len, found.values()), 0)
+    return {name: rows for name, rows in found.items() if size and len(rows) == size}

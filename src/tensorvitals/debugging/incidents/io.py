@@ -1,0 +1,193 @@
+"""An incident's folder: JSON and safetensors, written whole or not at all."""
+
+import itertools
+import math
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from tensorvitals.core.errors import ReadError, ReplayError
+from tensorvitals.core.nonfinite_event import KIND, NonFiniteEvent
+from tensorvitals.core.records import Series
+from tensorvitals.core.secrets.redact import redact_config, redact_strings
+from tensorvitals.core.utils.permissions import not_permitted
+from tensorvitals.debugging.incidents.tensor_files import save_file
+from tensorvitals.debugging.tracing.serialization import from_json, to_json
+from tensorvitals.debugging.tracing.snapshot import Forward, SavedOp, Scene
+from tensorvitals.store.format import jsonl
+from tensorvitals.store.format.incidents import (
+    INDEX,
+    check_part,
+    part_path,
+    read_index,
+    write_index,
+)
+from tensorvitals.store.format.jsonl import DamageError
+from tensorvitals.torch_internals.pytree import tensors_in
+
+FORMAT_VERSION = 1
+_PLAIN = ("kind", "step", "rank", "message", "left_out")
+
+
+@dataclass
+class Incident:
+    kind: str
+    step: int
+    rank: int
+    message: str
+    where: str
+    event: NonFiniteEvent | None  # None for a loss spike
+    scene: Scene
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    op: SavedOp | None = None
+    left_out: str | None = None  # what was not saved, and why
+
+
+def is_incident(path: Path) -> bool:
+    try:
+        return (path / INDEX).is_file()
+    except PermissionError:
+        raise ReadError(not_permitted(path)) from None
+
+
+def size_of(value: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))
+
+
+def save(
+    incident: Incident,
+    folder: Path,
+    rows: NDArray[np.void],
+    series: list[Series],
+    deadline: float = math.inf,
+) -> Path:
+    """Write into a new folder under `folder`, named after the step, and return it.
+
+    Only the owner can read the new folder, since it holds training data.
+
+    Raises:
+        OutOfTimeError: The weights were not written by `deadline`.
+    """
+    step, operands = dict[str, Tensor](), dict[str, Tensor]()
+    scene, op, event = incident.scene, incident.op, incident.event
+    index = {
+        "format_version": FORMAT_VERSION,
+        "torch": torch.__version__,
+        **{name: getattr(incident, name) for name in _PLAIN},
+        "seen": _encode(event.to_data() if event else {"where": incident.where}, step),
+        "forwards": [_encode_forward(forward, step) for forward in scene.forwards],
+        "previous": [_encode_forward(forward, step) for forward in scene.previous],
+        "batch_dim": scene.batch_dim,
+        "gap": scene.gap,
+        "op": op and _encode(vars(op), operands),
+        "series": series,
+    }
+    statistics = {name: torch.from_numpy(rows[name].copy()) for name in rows.dtype.names or ()}
+    files = {"weights": incident.weights, "step": step, "operands": operands, "stats": statistics}
+
+    folder.mkdir(exist_ok=True)
+    draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=folder))
+    try:
+        for name, tensors in files.items():
+            save_file(tensors, part_path(draft, name), deadline if name == "weights" else math.inf)
+        write_index(draft, redact_strings(index))
+        (draft / INDEX).chmod(0o600)
+        stem = f"{incident.step}-rank{incident.rank}" if incident.rank else str(incident.step)
+        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        return draft.rename(next(folder / name for name in names if not (folder / name).exists()))
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def load(path: Path) -> Incident:
+    file = path / INDEX
+    if not is_incident(path):
+        raise ReadError(f"{path} is not an incident. Give a folder such as RUN/incidents/412.")
+    try:
+        jsonl.refuse_newer_format(file, file.read_bytes(), FORMAT_VERSION)
+        index = read_index(path)
+        parts = ("weights", "step", "operands")
+        weights, step, operands = (_tensors(path, part, index) for part in parts)
+        op = SavedOp(**from_json(index["op"], operands)) if index["op"] else None
+        fields = {name: index[name] for name in _PLAIN}
+        seen = from_json(index["seen"], step)
+        event = NonFiniteEvent.from_data(seen) if index["kind"] == KIND else None
+        return Incident(
+            **fields,
+            where=seen["where"],
+            event=event,
+            scene=_scene(index, step),
+            weights=weights,
+            op=op,
+        )
+    except DamageError as error:
+        raise ReadError(f"{file} is damaged: {error}. Restore it from a copy.") from None
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
+        raise ReadError(f"{file} is damaged ({error!r}). Restore it from a copy.") from None
+
+
+def _scene(index: dict[str, Any], tensors: Mapping[str, Tensor]) -> Scene:
+    try:
+        now, before = (
+            [Forward(**from_json(data, tensors)) for data in index[part]]
+            for part in ("forwards", "previous")
+        )
+    except ReplayError as error:
+        return Scene([], [], index["batch_dim"], str(error))
+    return Scene(now, before, index["batch_dim"], index["gap"])
+
+
+def _tensors(path: Path, part: str, index: dict[str, Any]) -> dict[str, Tensor]:
+    file = part_path(path, part)
+    try:
+        check_part(path, part, index)
+        return load_file(file)
+    except (OSError, DamageError, SafetensorError) as error:
+        raise ReadError(f"{file} cannot be read ({error}). Restore it from a copy.") from None
+
+
+def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
+    def store(tensor: Tensor) -> str:
+        key = str(len(tensors))
+        tensors[key] = tensor
+        return key
+
+    return to_json(value, store)
+
+
+def _encode_forward(forward: Forward, tensors: dict[str, Tensor]) -> Any:
+    """Encode a call without secrets. An attribute with one is left out: a replay keeps its own."""
+    state = {name: value for name, value in forward.state.items() if not _has_secret(name, value)}
+    fields = _encode(vars(forward) | {"state": state}, tensors)["dict"]
+    return {"dict": [[key, _redacted(data) if key == "inputs" else data] for key, data in fields]}
+
+
+def _has_secret(name: str, value: Any) -> bool:
+    data = _encode(value, {})
+    return bool(_redacted(data, (name.rpartition(".")[2],)) != data)
+
+
+def _redacted(data: Any, names: tuple[str, ...] = ("",)) -> Any:
+    """Mask the strings in the output of `to_json` by the keys and field names around them."""
+    if isinstance(data, str):
+        for name in names:
+            data = redact_config(data, name)
+        return data
+    if isinstance(data, list):
+        return [_redacted(item, names) for item in data]
+    if not isinstance(data, dict):
+        return data
+    if "dict" in data:
+        return {"dict": [[key, _redacted(item, (*names, str(key)))] for key, item in data["dict"]]}
+    containers = data.keys() & {"tuple", "namedtuple", "record"}
+    return data | {key: _redacted(data[key], names) for key in containers}

@@ -1,0 +1,66 @@
+"""What the user can choose about incidents, and about what happens at a fault."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.findings import Finding
+
+Action = str | Callable[[Finding], str | None]
+ACTIONS = ("warn", "raise", "skip")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Incidents:
+    """Limits on what is held, saved and run again for the sake of a diagnosis.
+
+    `max_count` incidents of each kind are saved, of at most `max_bytes` each. Between steps at
+    most `hold_bytes` of batches, output gradients and module state are held. With `save_batches`
+    off, nothing computed from a batch is saved but statistics and the model's weights and buffers.
+
+    `replay` says whether the model is run again during training. With "auto" that happens only
+    where it cannot affect the training. With True, it also happens in a process that cannot fork.
+    """
+
+    max_count: int = 3
+    max_bytes: int = 2**30
+    hold_bytes: int = 2**28
+    save_batches: bool = True
+    replay: bool | Literal["auto"] = "auto"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.replay, bool) and self.replay != "auto":
+            raise UsageError(f'Incidents(replay={self.replay!r}) must be True, False or "auto".')
+        for field in fields(self)[:-1]:
+            value = getattr(self, field.name)
+            if not isinstance(value, type(field.default)) or value < 0:  # type: ignore[operator]
+                wanted = "True or False" if field.type is bool else "a whole number from 0"
+                raise UsageError(f"Incidents({field.name}={value!r}) must be {wanted}.")
+
+
+def check_incidents(incidents: Any) -> Incidents:
+    if isinstance(incidents, bool):
+        return Incidents() if incidents else Incidents(max_count=0, hold_bytes=0, replay=False)
+    if not isinstance(incidents, Incidents):
+        raise UsageError(f"incidents takes True, False or Incidents(...), not {incidents!r}.")
+    return incidents
+
+
+def check_actions(on_fault: Any, has_optimizer: bool, kinds: set[str]) -> dict[str, Action]:
+    """Return the action for each kind of finding, leaving out those that only warn."""
+    actions = dict(on_fault) if isinstance(on_fault, Mapping) else {"nonfinite": on_fault}
+    for kind, action in actions.items():
+        if action != "warn" and kind not in kinds:
+            raise UsageError(
+                f"on_fault acts on {kind!r}, but this run has no such rule. "
+                f"Its rules are: {', '.join(sorted(kinds)) or 'none'}."
+            )
+        if not callable(action) and action not in ACTIONS:
+            raise UsageError(
+                f'on_fault takes "warn", "raise", "skip", a function of the finding, or a dict '
+                f"of those by kind of finding, but got {action!r}."
+            )
+        if action == "skip" and not has_optimizer:
+            raise UsageError('on_fault="skip" needs the optimizer: call watch(model, optimizer).')
+    return {kind: action for kind, action in actions.items() if action != "warn"}

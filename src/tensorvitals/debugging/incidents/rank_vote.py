@@ -1,0 +1,100 @@
+"""Has every rank raise, or skip, if any does: one small all-reduce a step, on our own group."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from tensorvitals import torch_internals
+from tensorvitals.core import interrupts
+from tensorvitals.core.utils.console import warn
+from tensorvitals.distributed.rendezvous import shared_store
+from tensorvitals.pipeline.dispatcher import Journal
+from tensorvitals.torch_internals.distributed import private_group
+
+# By the first update the ranks have exchanged gradients, so all that watch have long said so.
+MEETING_SECONDS = 5.0
+VOTE_SECONDS = 120.0  # a rank may be replaying the step
+_BY_WEIGHT = ("warn", "skip", "raise")
+
+_made: Counter[str] = Counter()
+# A forked child must never drop the last reference: the group would wait for threads it lacks.
+_groups: dict[str, Any] = {}
+
+
+class _ApartError(RuntimeError):
+    """The message says why the ranks cannot agree."""
+
+
+class Agreement:
+    """If a rank is missing, dies or falls out of step, the others each go on deciding alone."""
+
+    def __init__(self, journal: Journal, has_own_steps: Callable[[], bool]) -> None:
+        self.is_active = True
+        self._has_own_steps = has_own_steps
+        self._journal = journal
+        self._rank, self._size = journal.rank, journal.writer.world_size
+        job = f"tensorvitals/agreement/{journal.writer.job}"
+        _made[job] += 1
+        self._key = f"{job}/{_made[job]}"
+        self._store: Any = None
+        with interrupts.suppress(RuntimeError):
+            self._sign_up()
+
+    def vote(self, verdict: str, is_cause: bool) -> tuple[str, int | None]:
+        """Return the gravest verdict of any rank, and a rank that the fault began on, if known."""
+        if self._has_own_steps():  # a rank that has run out of batches would never vote
+            self.close()
+            return verdict, None
+        try:
+            if self._key not in _groups:
+                _groups[self._key] = self._meet()
+            step = self._journal.step
+            votes = [_BY_WEIGHT.index(verdict), self._rank if is_cause else -1, step, -step]
+            with torch_internals.unobserved():
+                ballot = torch.tensor(votes, device="cpu")
+                options = dist.AllreduceOptions()
+                options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+                _groups[self._key].allreduce([ballot], options).wait()
+                weight, cause, latest, earliest = ballot.tolist()
+            if latest != -earliest:
+                raise _ApartError(f"they are at steps from {-earliest} to {latest}")
+        except RuntimeError as error:
+            self.close()
+            interrupts.reraise_interrupt(error)
+            reason = error if isinstance(error, _ApartError) else "one has left, or does not answer"
+            warn(
+                f"the ranks cannot agree on on_fault ({reason}). From "
+                f"step {self._journal.step}, rank {self._rank} acts on what it sees itself."
+            )
+            return verdict, None
+        return _BY_WEIGHT[weight], None if cause < 0 else cause
+
+    def close(self) -> None:
+        """Dropping the group closes its sockets, which frees any rank that waits for this one."""
+        self.is_active, self._store = False, None
+        _groups.pop(self._key, None)
+
+    def _sign_up(self) -> None:
+        self._store = shared_store()
+        if self._store is not None:
+            self._store.add(f"{self._key}/present", 1)
+
+    def _meet(self) -> Any:
+        if self._store is None:
+            self._sign_up()
+        if (store := self._store) is None:
+            raise _ApartError("torch.distributed is not initialised")
+        deadline = time.monotonic() + MEETING_SECONDS
+        while (present := store.add(f"{self._key}/present", 0)) < self._size:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.01)
+        # One rank decides for all, or a latecomer would wait for those that have given up.
+        present = int(store.compare_set(f"{self._key}/counted", "", str(present)))
+        if present < self._size:
+            raise _ApartError(f"only {present} of {self._size} call watch() with it")
+        return private_group(store, self._key, self._rank, self._size, VOTE_SECONDS)

@@ -1,0 +1,169 @@
+"""Runs a saved incident again, in any process."""
+
+import dataclasses
+import os
+import pdb
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from tensorvitals.core.errors import ReplayError, UsageError
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.nonfinite_event import NonFiniteEvent
+from tensorvitals.debugging.incidents import io
+from tensorvitals.debugging.incidents.diagnose import diagnose, failure_in, with_explanation
+from tensorvitals.debugging.incidents.io import Incident
+from tensorvitals.debugging.incidents.operand_capture import named_operands
+from tensorvitals.debugging.incidents.operands import explain
+from tensorvitals.debugging.incidents.replay_step import Replay, Subject, rerun, trace
+from tensorvitals.debugging.incidents.spikes import replay_spike
+from tensorvitals.debugging.tracing.limits import Limits
+from tensorvitals.debugging.tracing.model_copy import named_weights
+from tensorvitals.debugging.tracing.sandbox import Sandbox
+from tensorvitals.debugging.tracing.serialization import map_nest
+from tensorvitals.rules.nonfinite import finding_of
+from tensorvitals.stats.measure import measure_all
+from tensorvitals.torch_internals.pytree import tensors_in
+
+
+def replay(
+    incident: str | os.PathLike[str], model: nn.Module | None = None, *, debug: bool = False
+) -> Finding | None:
+    """Run an incident's step again, and return what goes wrong, or None if nothing does now.
+
+    The step runs on a copy of `model` that has the saved weights, so a mended model shows whether
+    the fix works. With no model, the saved op runs on its saved operands. `debug` opens pdb at
+    the faulty line. Raises `ReplayError` if the faulty phase cannot be run again.
+    """
+    return replay_incident(incident, model, debug=debug, allow_fork=not debug)
+
+
+def replay_incident(
+    incident: str | os.PathLike[str], model: nn.Module | None, *, debug: bool, allow_fork: bool
+) -> Finding | None:
+    """Like `replay`. Without `allow_fork` the model runs in this process, and can print."""
+    if model is not None and not isinstance(model, nn.Module):
+        raise UsageError(f"replay takes a torch.nn.Module, but got a {type(model).__name__}.")
+    if debug and model is None:
+        raise UsageError("The debugger stops in the model's code, so give the model too.")
+    path = Path(incident).absolute()
+    saved = io.load(path)
+    try:
+        if model is None:
+            finding = _replay_op(saved)
+        else:
+            inputs = tensors_in([forward.inputs for forward in saved.scene.forwards])
+            sandbox = Sandbox(model, inputs, Limits(), allow_in_process=True, allow_fork=allow_fork)
+            finding = _replay_step(saved, Subject(model, sandbox, saved.weights), debug)
+    except ReplayError as error:
+        raise ReplayError(f"Cannot replay {incident}: {error}.") from error
+    return finding and dataclasses.replace(finding, rank=saved.rank, incident=str(path))
+
+
+def _replay_step(incident: Incident, subject: Subject, debug: bool) -> Finding | None:
+    _require_replayable(incident)
+    scene = incident.scene
+    if scene.gap is not None:
+        raise ReplayError(scene.gap)
+    names = {name for name, _ in named_weights(subject.model)}
+    if incident.weights and names.isdisjoint(incident.weights):
+        raise ReplayError(
+            f"this model has none of the saved weights, such as {min(incident.weights)}"
+        )
+    if (saved := incident.event) is None:
+        return replay_spike(incident, subject)
+
+    # Only what capture saw. The rest came from the first replay, and is found anew.
+    event = NonFiniteEvent(
+        phase="forward" if saved.phase == "input" else saved.phase,  # a fixed model may cope
+        where=saved.where,
+        flags=saved.flags,
+        mode=saved.mode,
+        micro_batch=saved.micro_batch,
+        count=saved.count,
+        size=saved.size,
+        reached=saved.reached,
+        buffer=saved.buffer,
+    )
+    # A fix must hold in backward too: nan_to_num after a softmax leaves its gradient NaN.
+    outcome = rerun(subject, Replay(scene.forwards, backward=True))
+    birth = failure_in(outcome, event) or outcome.in_gradient or outcome.in_output
+    if birth is None:
+        if event.phase == "backward" and saved.reproduced is False:
+            raise ReplayError("it does not come from the model's outputs, even before any fix")
+        return None
+    if birth is outcome.in_gradient and not outcome.in_output:
+        event = event.replace(reached=event.reached and "gradient")
+    diagnosis = diagnose(subject, scene, event, birth)
+    if debug and birth.held_by is None:
+        micro_batch = scene.forwards[birth.site.forward].micro_batch
+        to_op = Replay(scene.forwards, True, micro_batch, keeps_graph=True)
+        stop = birth.site.index, _debug
+        subject.sandbox.run(lambda isolation: trace(subject, to_op, isolation, stop))
+    harmless = "note" if diagnosis.event.on_purpose else "warning"
+    return finding_of(incident.step, "error" if event.reached else harmless, diagnosis.event)
+
+
+def _replay_op(incident: Incident) -> Finding | None:
+    _require_replayable(incident)
+    event = incident.event
+    if event is not None and event.phase == "input" and event.samples:
+        if incident.scene.gap is not None:
+            raise ReplayError(incident.scene.gap)
+        inputs = tensors_in([forward.inputs for forward in incident.scene.forwards])
+        is_bad = measure_all(tuple(inputs)).flags
+        return finding_of(incident.step, "error", event) if is_bad else None
+    if (saved := incident.op) is None or event is None or event.op is None:
+        reason = incident.left_out or "no single op was found at fault"
+        raise ReplayError(f"{reason}. Give the model, to run the whole step")
+    namespace, name, overload = saved.name.split(".")
+    # The file chooses the op, so it may choose only among those that compute on its own operands.
+    if namespace != "aten" or "file" in name or "print" in name:
+        raise ReplayError(f"{saved.name} is not one of torch's own ops. Give the model")
+    try:
+        op = getattr(getattr(torch.ops.aten, name), overload)
+        with torch.enable_grad():
+            args, kwargs = map_nest((saved.args, saved.kwargs), torch.clone)
+            results = tensors_in(op(*args, **kwargs))
+            # Batch norm leaves its fault in an operand.
+            results += [
+                t for t in tensors_in(args) if "running_var" in named_operands(op, args, {})
+            ]
+            if saved.backward:
+                leaves = [t for t in tensors_in((saved.args, saved.kwargs)) if t.requires_grad]
+                results = list(torch.autograd.grad(results[0].sum(), leaves, allow_unused=True))
+    except (RuntimeError, AttributeError, ValueError) as error:
+        raise ReplayError(f"{saved.name} raised {error}. Give the model") from error
+    if not measure_all(tuple(results)).flags:
+        if saved.backward:
+            raise ReplayError("the op fails only on the gradient that it was given. Give the model")
+        return None
+    operands = named_operands(op, saved.args, saved.kwargs)
+    event = with_explanation(event, explain(event.op, operands, saved.backward))
+    return finding_of(incident.step, "error" if event.reached else "warning", event)
+
+
+def _require_replayable(incident: Incident) -> None:
+    if incident.event is None:
+        return
+    if incident.event.phase in ("optimizer", None):
+        raise ReplayError(
+            "it came about in an update, and the weights from before that were not kept"
+        )
+    if incident.event.in_loss and not incident.event.layers_unrecorded:
+        raise ReplayError(
+            "it was born in the loss, whose code is outside the model. To get its line, its "
+            "samples and a replay, compute the loss in the model's forward"
+        )
+
+
+def _debug(op: Any, args: Any, kwargs: Any, frame: FrameType | None) -> None:
+    if frame is None:
+        raise ReplayError("the op has no line of your code to stop at")
+    debugger = pdb.Pdb(nosigint=True, readrc=False)
+    debugger.reset()
+    debugger.message(f"Stopped before {op}. Type c to go on.")
+    debugger.interaction(frame, None)

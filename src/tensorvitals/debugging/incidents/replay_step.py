@@ -1,0 +1,302 @@
+"""Runs forwards again on a shadow of the model, and says where NaN or Inf was born in them."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from tensorvitals import torch_internals
+from tensorvitals.core.errors import ReplayError
+from tensorvitals.core.module_names import is_within
+from tensorvitals.debugging.incidents.nonfinite_tracer import (
+    Birth,
+    Tracer,
+    is_plain_on_device,
+    nonfinite_flags,
+)
+from tensorvitals.debugging.tracing import rng_autocast
+from tensorvitals.debugging.tracing.model_copy import Shadow
+from tensorvitals.debugging.tracing.sandbox import Isolation, ModelError, Sandbox
+from tensorvitals.debugging.tracing.snapshot import Forward
+from tensorvitals.stats.measure import measure_all
+from tensorvitals.torch_internals.pytree import tensors_in
+
+
+class OutputSize(NamedTuple):
+    """The sum of squares and the count of the finite values that a module has returned."""
+
+    squares: float = 0.0
+    finite: int = 0
+    has_nonfinite: bool = False
+
+    @property
+    def rms(self) -> float:
+        return math.sqrt(self.squares / self.finite) if self.finite else 0.0
+
+    def including(self, tensor: Tensor) -> "OutputSize":
+        if is_plain_on_device(tensor):
+            dtype = torch.promote_types(tensor.dtype, torch.float32)
+            norm = float(torch.linalg.vector_norm(tensor, dtype=dtype))
+            if not math.isfinite(norm):
+                return self._replace(has_nonfinite=True)
+            squares, finite, flags = norm * norm, tensor.numel(), 0
+        else:
+            moments = measure_all((tensor,))[0]
+            squares, finite, flags = moments.squares, moments.finite, moments.flags
+        return OutputSize(
+            self.squares + squares, self.finite + finite, self.has_nonfinite or bool(flags)
+        )
+
+
+@dataclass
+class Outcome:
+    """The birth of what was not finite in each place, leaving out masks."""
+
+    in_output: Birth | None = None
+    in_buffer: Birth | None = None
+    in_gradient: Birth | None = None
+    in_any_layer: list[Birth] = field(default_factory=list)
+    outputs: dict[tuple[str, int], OutputSize] = field(default_factory=dict)  # by layer and slot
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model, the sandbox that runs it, and the saved weights that replace its own."""
+
+    model: nn.Module
+    sandbox: Sandbox
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What to run again.
+
+    Attributes:
+        forwards: The calls of one step, in their order.
+        backward: Whether to run backward too.
+        micro_batch: Run only the calls of this micro-batch.
+        precision: Widen narrower floats to this dtype, and switch autocast off.
+        within: The module whose weights are widened. `forwards` must call only that module.
+        keeps_graph: Without `backward`, whether autograd still saves tensors.
+    """
+
+    forwards: list[Forward]
+    backward: bool
+    micro_batch: int | None = None
+    precision: torch.dtype | None = None
+    within: str = ""
+    keeps_graph: bool = False
+
+
+def rerun(subject: Subject, replay: Replay) -> Outcome:
+    """Run the replay in the sandbox, one micro-batch at a time."""
+    return run_sandboxed(subject, replay, functools.partial(trace, subject))  # type: ignore[no-any-return]
+
+
+def run_sandboxed(
+    subject: Subject, replay: Replay, experiment: Callable[[Replay, Isolation], Any]
+) -> Any:
+    """Run an experiment that calls `trace`. If it raises, try again with activations kept."""
+    if not replay.backward:
+        # A forward that takes gradients itself, as a physics-informed net does, needs them.
+        with contextlib.suppress(ModelError):
+            return subject.sandbox.run(functools.partial(experiment, replay))
+    replay = dataclasses.replace(replay, keeps_graph=True)
+    return subject.sandbox.run(functools.partial(experiment, replay))
+
+
+def trace(
+    subject: Subject,
+    replay: Replay,
+    isolation: Isolation,
+    stop: tuple[int, Callable[..., None]] | None = None,
+    on_call: Callable[[Forward], None] | None = None,
+) -> Outcome:
+    """Run the replay inside an experiment.
+
+    `stop` is called before the op of that index, and `on_call` before each call of a module.
+    """
+    outcome = Outcome()
+    calls = enumerate(replay.forwards)
+    for micro_batch, group in itertools.groupby(calls, key=lambda call: call[1].micro_batch):
+        if replay.micro_batch in (None, micro_batch):
+            weights = subject.weights
+            with Shadow(subject.model, isolation, weights, replay.precision, replay.within) as copy:
+                _MicroBatch(copy, replay, outcome, stop, on_call).run(list(group))
+    return outcome
+
+
+class _MicroBatch:
+    def __init__(
+        self,
+        shadow: Shadow,
+        replay: Replay,
+        outcome: Outcome,
+        stop: tuple[int, Callable[..., None]] | None,
+        on_call: Callable[[Forward], None] | None,
+    ) -> None:
+        self._shadow = shadow
+        self._replay = replay
+        self._outcome = outcome
+        self._on_call = on_call
+        self._tracer = Tracer(shadow)
+        self._tracer.stop = stop
+        self._names = {id(module): name for name, module in shadow.modules.items()}
+        self._devices = rng_autocast.accelerators(shadow.weights.values())
+        self._thread = threading.current_thread()
+
+    def run(self, calls: list[tuple[int, Forward]]) -> None:
+        for name, weight in self._shadow.weights.items():
+            if is_within(name, self._replay.within):
+                self._tracer.declare(weight, name, may_be_mask=True)
+        for module in self._shadow.modules.values() if self._on_call else ():
+            module.register_forward_pre_hook(self._offer_call, with_kwargs=True)
+        with torch_internals.global_module_hooks(self._before, self._after):
+            seeds = []
+            for index, forward in calls:
+                seeds += self._forward(index, forward, is_first=index == calls[0][0])
+            if seeds:
+                self._backward(seeds)
+
+    def _forward(
+        self, index: int, forward: Forward, is_first: bool
+    ) -> list[tuple[Tensor, Tensor | None]]:
+        """Run one call, and return the outputs that backward starts from, with their gradients."""
+        shadow, tracer, outcome = self._shadow, self._tracer, self._outcome
+        if forward.layer not in shadow.modules:
+            raise ReplayError(f"this model has no module named {forward.layer!r}")
+        tracer.forward, self._running = index, forward
+        args, kwargs = shadow.prepare(forward, is_first)
+        for name, buffer in shadow.buffers().items():
+            tracer.declare(buffer, name, may_be_mask=True)
+        for slot, tensor in enumerate(tensors_in((args, kwargs))):
+            tracer.declare(tensor, slot, may_be_mask=slot > 0)
+        rng_autocast.set_random_state(forward.random)
+        autocast = {} if self._replay.precision else forward.autocast
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(forward.grad_enabled))
+            stack.enter_context(rng_autocast.autocast(autocast, self._devices))
+            if not self._replay.keeps_graph:
+                # Not `no_grad`, under which some modules take another path.
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _was_dropped))
+            stack.enter_context(tracer)
+            outputs = tensors_in(shadow.modules[forward.layer](*args, **kwargs))
+        outcome.in_output = outcome.in_output or self._accident(outputs)
+        written = [b for b in shadow.buffers().values() if _is_new(tracer.birth_of(b))]
+        outcome.in_buffer = outcome.in_buffer or self._accident(written)
+        slots = [s for s in forward.gradients if self._replay.backward and s < len(outputs)]
+        return [(outputs[s], forward.gradients[s]) for s in slots if outputs[s].requires_grad]
+
+    def _backward(self, seeds: list[tuple[Tensor, Tensor | None]]) -> None:
+        candidates = (*self._shadow.weights.values(), *self._shadow.leaves)
+        leaves = [tensor for tensor in candidates if tensor.requires_grad]
+        if not leaves:
+            return
+        births: dict[int, Birth | None] = {}
+
+        def check_and_free(leaf: Tensor) -> None:
+            """Together the gradients would take as much memory as the weights."""
+            with torch_internals.unobserved():
+                births[id(leaf)] = births.get(id(leaf)) or self._accident(tensors_in(leaf.grad))
+            leaf.grad = None
+
+        outputs = [output for output, _ in seeds]
+        gradients = [self._seed(output, saved) for output, saved in seeds]
+        # Naming the leaves keeps gradients out of any tensor that is not the shadow's. Reentrant
+        # checkpointing does not allow that, so a graph of the training's must not be freed.
+        inputs = None if _has_reentrant_checkpoint(outputs) else leaves
+        retain_graph = inputs is None and not self._shadow.isolation.is_child
+        with contextlib.ExitStack() as stack:
+            for leaf in leaves:
+                stack.enter_context(leaf.register_post_accumulate_grad_hook(check_and_free))
+            stack.enter_context(self._tracer)
+            torch.autograd.backward(outputs, gradients, retain_graph=retain_graph, inputs=inputs)
+        last = next(filter(None, (births.get(id(leaf)) for leaf in reversed(leaves))), None)
+        self._outcome.in_gradient = self._outcome.in_gradient or last
+
+    def _seed(self, output: Tensor, saved: Tensor | None) -> Tensor:
+        self._shadow.isolation.memory.require(2 * output.numel() * output.element_size())
+        if saved is None or saved.shape != output.shape:
+            seed = torch.full_like(output, 1e-3)
+        elif nonfinite_flags(saved):
+            seed = saved.to(output).nan_to_num(0, 0, 0)
+        else:
+            seed = saved.to(output, copy=True)
+            # What was saved is a total, which may include what another output sends back to this.
+            output.register_hook(lambda _: seed.clone())
+        self._tracer.declare(seed, "a gradient", may_be_mask=False)
+        return seed
+
+    def _accident(self, tensors: list[Tensor]) -> Birth | None:
+        births = map(self._tracer.birth_of, tensors)
+        return next((birth for birth in births if birth and not birth.is_mask), None)
+
+    def _before(self, module: nn.Module, args: Any) -> None:
+        if id(module) in self._names:
+            # A parametrization is part of the module whose weight it computes.
+            self._tracer.layers.append(self._names[id(module)].partition(".parametrizations.")[0])
+        elif threading.current_thread() is self._thread and id(module) in self._shadow.originals:
+            raise ReplayError("it calls a module in training through a closure or a global")
+
+    def _after(self, module: nn.Module, args: Any, output: Any) -> None:
+        if id(module) not in self._names:
+            return
+        self._tracer.layers.pop()
+        name, outcome = self._names[id(module)], self._outcome
+        if torch_internals.backward_id() != -1:
+            return
+        with torch_internals.unobserved():
+            tensors = tensors_in(output)
+            for slot, tensor in enumerate(tensors):
+                size = outcome.outputs.get((name, slot), OutputSize()).including(tensor)
+                outcome.outputs[name, slot] = size
+            is_suspect = any(outcome.outputs[name, s].has_nonfinite for s in range(len(tensors)))
+            birth = self._accident(tensors) if is_suspect else None
+            if birth is not None and birth not in outcome.in_any_layer:
+                outcome.in_any_layer.append(birth)
+
+    def _offer_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        assert self._on_call is not None
+        with torch_internals.unobserved():
+            call = dataclasses.replace(
+                self._running,
+                layer=self._names[id(module)],
+                inputs=(args, kwargs),
+                random=self._running.random | rng_autocast.random_state(self._devices, False),
+                autocast=rng_autocast.autocast_state(self._devices),
+                gradients={0: None},
+            )
+            self._on_call(call)
+
+
+def _drop(tensor: Tensor) -> None:
+    return None
+
+
+def _was_dropped(nothing: None) -> NoReturn:
+    raise RuntimeError("the tensors that backward needs were not kept")
+
+
+def _is_new(birth: Birth | None) -> bool:
+    return birth is not None and birth.held_by is None
+
+
+def _has_reentrant_checkpoint(outputs: list[Tensor]) -> bool:
+    pending, seen = [output.grad_fn for output in outputs], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            if node.name().startswith("CheckpointFunction"):
+                return True
+            seen.add(node)
+            pending += [child for child, _ in node.next_functions]
+    return False

@@ -1,0 +1,87 @@
+"""Replays a loss spike beside the batch before it, to see what in it stands out."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tensorvitals.core.errors import ReplayError
+from tensorvitals.core.findings import Finding
+from tensorvitals.debugging.incidents.io import Incident
+from tensorvitals.debugging.incidents.replay_step import Outcome, Replay, Subject, rerun
+from tensorvitals.debugging.tracing.snapshot import Forward, Scene
+from tensorvitals.rules.nonfinite_messages import list_samples
+from tensorvitals.torch_internals.pytree import tensors_in
+
+_JUMP = 3.0  # in a layer's rms, against the previous batch
+_OUTLIER = 5.0  # in a sample's rms, against the median sample
+
+
+class Outliers(NamedTuple):
+    forward: Forward
+    clue: str  # what of theirs is unusually large
+    samples: list[int]
+
+
+def replay_spike(incident: Incident, subject: Subject) -> Finding:
+    """The loss itself cannot be run again, so this explains a spike and cannot clear one."""
+    scene = incident.scene
+    if not scene.previous:
+        raise ReplayError("the batch before it was not saved, so there is nothing to compare with")
+    now, before = (
+        rerun(subject, Replay(part, backward=False)) for part in (scene.forwards, scene.previous)
+    )
+    jump = _first_jump(now, before)
+    if jump is None:
+        cause = "With the same weights, every layer is as it is on the previous batch, so it lies "
+        cause += "in the targets, the loss or the weights."
+    else:
+        cause = f"It comes from the data: the output of {jump[0] or 'the model'} is {jump[1]:.3g}× "
+        cause += "as large as on the previous batch, with the same weights."
+    lines, found = [incident.message.split("\n")[0], cause], dict[str, Any]()
+    if (odd := standing_out(scene)) is not None:
+        forward, clue, samples = odd
+        ids = forward.sample_ids or []
+        named = [ids[sample] for sample in samples] if samples[-1] < len(ids) else None
+        found = {"samples": samples, "sample_ids": named, "micro_batch": forward.micro_batch}
+        listed = list_samples(samples, named, forward.micro_batch)
+        lines.append(f"The {clue} is unusually large for {listed}.")
+    return Finding(
+        kind=incident.kind,
+        severity="warning",
+        step=incident.step,
+        rank=incident.rank,
+        where=incident.where,
+        message="\n".join(lines),
+        advice="look at this batch and its targets; if they are sound, lower the learning rate.",
+        **found,
+    )
+
+
+def standing_out(scene: Scene) -> Outliers | None:
+    for forward in scene.forwards:
+        clues = {"input": forward.inputs, "gradient from the loss": forward.gradients}
+        for clue, tensors in clues.items():
+            for tensor in tensors_in(tensors):
+                if samples := _outliers(tensor, scene.batch_dim):
+                    return Outliers(forward, clue, samples)
+    return None
+
+
+def _first_jump(now: Outcome, before: Outcome) -> tuple[str, float] | None:
+    for key, size in now.outputs.items():
+        usual = before.outputs.get(key)
+        if usual is not None and usual.squares and (ratio := size.rms / usual.rms) > _JUMP:
+            return key[0], ratio
+    return None
+
+
+def _outliers(tensor: Tensor, dim: int) -> list[int]:
+    if not tensor.is_floating_point() or not -tensor.dim() <= dim < tensor.dim():
+        return []
+    rows = tensor.detach().double().movedim(dim, 0).unsqueeze(-1).flatten(1)
+    sizes = torch.linalg.vector_norm(rows.nan_to_num(0, 0, 0), dim=1)
+    if not len(sizes) or not sizes.median():
+        return []
+    found: list[int] = (sizes > _OUTLIER * sizes.median()).nonzero().flatten().tolist()
+    return found

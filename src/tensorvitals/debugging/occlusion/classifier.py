@@ -1,0 +1,143 @@
+"""Calls the model, and reads what it gives as log-odds, which do not saturate at 1."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.interrupts import reraise_interrupt
+
+ACTIVATIONS = ("auto", "softmax", "sigmoid", "none")
+
+
+class Classifier:
+    def __init__(
+        self, model: nn.Module, preprocess: Callable[[Tensor], Any] | None, activation: str
+    ) -> None:
+        self._model, self._preprocess, self._activation = model, preprocess, activation
+        tensors = itertools.chain(model.parameters(), model.buffers())
+        first = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+        self.device = torch.device("cpu") if first is None else first.device
+        self._dtype = None if first is None else first.dtype
+
+    def first_look(self, batch: Tensor) -> Tensor:
+        """Return the log-odds of every label, as (N, labels)."""
+        squashing = _Squashing()
+        try:
+            with squashing if self._activation == "auto" else contextlib.nullcontext():
+                outputs = self._outputs(batch.to(self.device))
+        except (UsageError, torch.OutOfMemoryError):
+            raise
+        except (RuntimeError, ValueError, AssertionError) as error:
+            reraise_interrupt(error)
+            raise UsageError(
+                f"The model failed on a batch of shape {tuple(batch.shape)}, as (N, C, H, W): "
+                f"{error}\nPass images of the shape that it takes, or convert them in preprocess=."
+            ) from error
+        if self._activation == "auto":
+            telling = outputs[~outputs.isnan().any(1)]
+            if not len(telling):
+                return torch.full_like(outputs, torch.nan, device="cpu")
+            self._activation = (
+                "none" if squashing.gave(outputs) else self._guess_activation(telling)
+            )
+        outputs = outputs.cpu().double()
+        if self._activation != "softmax":
+            return self._each_alone(outputs)
+        # The odds of any label but the likeliest can be had from its probability without loss.
+        odds = outputs.log_softmax(1) - (-outputs.softmax(1)).log1p()
+        for row, label in enumerate(outputs.argmax(1).tolist()):
+            odds[row, label] = _against_the_rest(outputs[row : row + 1], label)[0]
+        return odds
+
+    def log_odds(self, batch: Tensor, label: int) -> Tensor:
+        outputs = self._outputs(batch).cpu().double()
+        if self._activation == "softmax":
+            return _against_the_rest(outputs, label)
+        return self._each_alone(outputs[:, label])
+
+    def _each_alone(self, outputs: Tensor) -> Tensor:
+        if self._activation == "sigmoid":
+            return outputs
+        if (outside := outputs[(outputs < 0) | (outputs > 1)]).numel():
+            raise UsageError(
+                f"The model gave {float(outside[0]):g}, which is no probability. "
+                'For logits, pass activation="softmax" or "sigmoid".'
+            )
+        return outputs.logit()
+
+    def _outputs(self, batch: Tensor) -> Tensor:
+        inputs = batch if self._preprocess is None else self._preprocess(batch)
+        if isinstance(inputs, Mapping):
+            output = self._model(**{name: self._moved(value) for name, value in inputs.items()})
+        elif isinstance(inputs, Tensor):
+            output = self._model(self._moved(inputs))
+        else:
+            raise UsageError(
+                f"preprocess returned a {type(inputs).__name__}. "
+                "It must return a tensor, or a dict of the model's arguments."
+            )
+        return _scores_in(output, len(batch))
+
+    def _moved(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return value.to(self.device, self._dtype if value.is_floating_point() else None)
+
+    def _guess_activation(self, outputs: Tensor) -> str:
+        problem = getattr(getattr(self._model, "config", None), "problem_type", None)
+        if outputs.shape[1] == 1 or problem == "multi_label_classification":
+            return "sigmoid"
+        error = (outputs.cpu().double().sum(1) - 1).abs().max()
+        is_distribution = outputs.min() >= 0 and error <= max(1e-5, torch.finfo(outputs.dtype).eps)
+        return "none" if is_distribution else "softmax"
+
+
+class _Squashing(TorchFunctionMode):
+    """Tells whether a model ends in a sigmoid or softmax, which its outputs alone cannot."""
+
+    _last: Tensor | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", None) in ("sigmoid", "sigmoid_", "softmax"):
+            self._last = result.clone()  # the model may go on to write to it
+        return result
+
+    def gave(self, outputs: Tensor) -> bool:
+        if self._last is None or self._last.numel() != outputs.numel():
+            return False
+        return self._last.reshape_as(outputs).to(outputs).allclose(outputs, 0, 0, equal_nan=True)
+
+
+def _against_the_rest(logits: Tensor, label: int) -> Tensor:
+    rest = logits.clone()
+    rest[:, label] = -torch.inf
+    return logits[:, label] - rest.logsumexp(1)
+
+
+def _scores_in(output: Any, count: int) -> Tensor:
+    if isinstance(output, Mapping) and "logits" in output:
+        output = output["logits"]
+    output = getattr(output, "logits", output)
+    if isinstance(output, tuple | list) and output:
+        output = output[0]
+    if count == 1 and isinstance(output, Tensor) and output.ndim < 2:  # after a `squeeze()`
+        output = output.reshape(1, output.numel())
+    if not isinstance(output, Tensor):
+        found = f"a {type(output).__name__}"
+    elif not output.is_floating_point():
+        found = f"a tensor of {output.dtype}"
+    elif output.shape[:1] != (count,) or not output.numel() or output.shape[2:].numel() != 1:
+        found = f"shape {tuple(output.shape)}"
+    else:
+        return output.reshape(count, -1)
+    raise UsageError(
+        f"For {count} images the model gave {found}. "
+        f"Expected floats of shape ({count}, labels), or an object with them as .logits."
+    )

@@ -1,0 +1,91 @@
+"""Explains one label of one image, or says why that cannot be done."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tensorvitals.debugging.occlusion.boxes import Box, Layer, Window, paste
+from tensorvitals.debugging.occlusion.classifier import Classifier
+from tensorvitals.debugging.occlusion.images import Picture
+from tensorvitals.debugging.occlusion.result import Explanation, source_and_start
+from tensorvitals.debugging.occlusion.search import Search
+
+
+@dataclass(frozen=True)
+class Occlusion:
+    classifier: Classifier
+    picture: Picture
+    windows: Sequence[Window]
+    batch_size: int
+    max_evaluations: int
+    evaluated: Callable[[int], None]
+
+    def answer(self, question: Explanation, masked: float) -> Explanation:
+        """`masked` is the label's probability when the whole image is hidden."""
+        if reason := _why_hopeless(question, masked):
+            return dataclasses.replace(question, reason=reason)
+        sign = 1 if question.mode == "keep" else -1
+        source, start = (
+            one.to(self.classifier.device) for one in source_and_start(self.picture, question.mode)
+        )
+
+        def score(common: Sequence[Box], variants: Sequence[Sequence[Box]]) -> NDArray[np.float64]:
+            base, scores = paste(common, source, start.clone()), []
+            for first in range(0, len(variants), self.batch_size):
+                some = variants[first : first + self.batch_size]
+                batch = base.repeat(len(some), 1, 1, 1)
+                for boxes, image in zip(some, batch, strict=True):
+                    paste(boxes, source, image)
+                scores += self.classifier.log_odds(batch, question.label).tolist()
+                self.evaluated(len(some))
+            return np.array([sign * odds for odds in scores])
+
+        goal = sign * math.log(question.threshold / (1 - question.threshold))
+        _, height, width = start.shape
+        search = Search(score, goal, Box(0, 0, width, height), self.max_evaluations)
+        search.run(self.windows)
+        return dataclasses.replace(
+            question,
+            layers=[Layer(_sigmoid(sign * odds), tuple(boxes)) for odds, boxes in search.layers],
+            tree=search.tree,
+            reason=None if search.layers else self._why_none(search),
+            evaluations=search.evaluations,
+            is_cut_short=search.is_cut_short,
+        )
+
+    def _why_none(self, search: Search) -> str:
+        if search.is_cut_short:
+            return (
+                f"No regions were found within max_evaluations={self.max_evaluations}. "
+                "Raise it, or pass larger windows or strides."
+            )
+        return (
+            "Not even boxes over the whole image reached the threshold, "
+            "so the model or preprocess gives different answers for the same image."
+        )
+
+
+def _why_hopeless(question: Explanation, masked: float) -> str | None:
+    probability, threshold = question.probability, question.threshold
+    if math.isnan(probability):
+        return "The model's output for this image is not finite."
+    if probability <= threshold:
+        return (
+            f"Its probability, {probability:.3g}, is not above the threshold of {threshold:g}. "
+            "Pass a lower threshold."
+        )
+    if masked > threshold or (masked == threshold and question.mode == "keep"):
+        return (
+            f"With the whole image masked by {question.mask}, its probability is still "
+            f"{masked:.3g}. Pass a mask that hides more, such as mask=0, or a higher threshold."
+        )
+    return None
+
+
+def _sigmoid(odds: float) -> float:
+    return float(torch.tensor(odds, dtype=torch.float64, device="cpu").sigmoid())

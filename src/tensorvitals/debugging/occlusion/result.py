@@ -1,0 +1,96 @@
+"""What a search found for one label of one image."""
+
+import io
+from dataclasses import dataclass, field
+
+import PIL.Image
+from torch import Tensor
+
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.utils import strict_json
+from tensorvitals.debugging.occlusion import drawing
+from tensorvitals.debugging.occlusion.boxes import Box, Layer, Region, paste
+from tensorvitals.debugging.occlusion.images import Picture, viewable
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Explanation:
+    """The regions of image number `sample` that are enough for `label`, or that it needs.
+
+    `probability` is the label's for the whole image. `layers` go from coarse to fine, and each
+    reaches the threshold; `tree` tells which box was refined into which. With no answer both are
+    empty, and `reason` says why.
+    """
+
+    sample: int
+    label: int
+    label_name: str | None
+    probability: float
+    mode: str
+    threshold: float
+    _picture: Picture
+    layers: list[Layer] = field(default_factory=list)
+    tree: list[Region] = field(default_factory=list)
+    reason: str | None = None
+    evaluations: int = 0
+    is_cut_short: bool = False
+
+    @property
+    def mask(self) -> str:
+        return self._picture.mask_name
+
+    @property
+    def boxes(self) -> tuple[Box, ...]:
+        """Those of the finest layer."""
+        return self.layers[-1].boxes if self.layers else ()
+
+    def apply(self, layer: int = -1) -> Tensor:
+        """Return the (C, H, W) image that got this layer's probability, before `preprocess`."""
+        if not -len(self.layers) <= layer < len(self.layers):
+            why = self.reason or f"There are {len(self.layers)}, counted from 0."
+            raise UsageError(f"There is no layer {layer} to apply. {why}")
+        source, start = source_and_start(self._picture, self.mode)
+        return paste(self.layers[layer].boxes, source, start.clone())
+
+    def draw(self) -> PIL.Image.Image:
+        """Return the image with the finest boxes, and beside it what each layer leaves of it."""
+        image = self._picture.image
+        whole = f"whole image: {self.probability:.3f}"
+        panels = [drawing.Panel(viewable(image, image), self.boxes, whole)]
+        for index, layer in enumerate(self.layers):
+            applied = viewable(self.apply(index), image)
+            panels.append(drawing.Panel(applied, layer.boxes, self._describe(layer)))
+        return drawing.draw(self._name(), panels, self.reason)
+
+    def to_json(self) -> str:
+        names = "label", "label_name", "mode", "threshold", "mask", "probability", "layers"
+        return strict_json.dumps({name: getattr(self, name) for name in (*names, "reason")})
+
+    def __repr__(self) -> str:
+        lines = [f"Image {self.sample}, {self._name()}: {self.probability:.3f}"]
+        lines += [f"  {self._describe(layer)}" for layer in self.layers]
+        if self.reason:
+            lines.append(f"  No answer. {self.reason}")
+        elif self.is_cut_short:
+            lines.append("  Raise max_evaluations to refine it further.")
+        return "\n".join(lines)
+
+    def _repr_png_(self) -> bytes:
+        self.draw().save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
+
+    def _name(self) -> str:
+        return f"label {self.label}" + ("" if self.label_name is None else f" {self.label_name!r}")
+
+    def _describe(self, layer: Layer) -> str:
+        covered = self._picture.image.new_zeros(self._picture.image.shape[1:])
+        for box in layer.boxes:
+            covered[box.slices] = 1
+        boxes = f"{len(layer.boxes)} box{'' if len(layer.boxes) == 1 else 'es'}"
+        word = "only" if self.mode == "keep" else "without"
+        return f"{word} {boxes} ({100 * float(covered.mean()):.3g}%): {layer.probability:.3f}"
+
+
+def source_and_start(picture: Picture, mode: str) -> tuple[Tensor, Tensor]:
+    """Return what boxes are copied from, and what they are copied into."""
+    return (picture.image, picture.mask) if mode == "keep" else (picture.mask, picture.image)

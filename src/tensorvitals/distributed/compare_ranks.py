@@ -1,0 +1,133 @@
+"""Reads the ranks' statistics side by side, and has the rules that compare ranks judge them."""
+
+import copy
+import functools
+from bisect import bisect_left
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+
+from tensorvitals.core.findings import Finding
+from tensorvitals.distributed.placements import Placements
+from tensorvitals.rules import Rule
+from tensorvitals.rules.engine.cross_rank import Across, AcrossRule, Sides
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import schemas
+from tensorvitals.store.format.schemas import Column
+from tensorvitals.store.read.history import timings_by_rank
+from tensorvitals.store.read.step_set import Steps
+
+_SIGNALS = ("input", "weight", "weight_grad", "update", "output_grad")
+_STATISTICS = ("count", "zeros", "nans", "min", "max", "mean", "std", "rms")
+# A window's steps times its ranks, which bounds its memory.
+_WINDOW_ROWS, _MIN_WINDOW = 1024, 8
+
+
+class Comparison:
+    """Give it windows in order. It keeps the state of its own copies of the rules."""
+
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self.rules = [copy.deepcopy(rule) for rule in rules if isinstance(rule, AcrossRule)]
+
+    def judge(
+        self, reader: RunReader, windows: list[range], is_over: bool, most: int | None = None
+    ) -> list[Finding]:
+        """Judge about `most` of the windows. What these rules look for lasts once it has begun."""
+        if not self.rules or not windows or not (placements := Placements(reader)).turns:
+            return []
+        if any(placement.has_own_steps for placement in placements.at(windows[-1][-1])):
+            return []  # a step's number is no longer one moment on every rank
+
+        def ask(rules: list[AcrossRule], place: int) -> list[Finding]:
+            is_end = is_over and place == len(windows) - 1
+            window = _read(reader, placements, windows[place], is_end)
+            with np.errstate(all="ignore"):
+                return [f for rule in rules if window.steps for f in rule.compare(window)]
+
+        def shows(rules: list[AcrossRule], place: int) -> bool:
+            return bool(ask(copy.deepcopy(rules), place))
+
+        found: list[Finding] = []
+        previous = -1
+        for place in _spread(len(windows), most or len(windows)):
+            before = copy.deepcopy(self.rules)
+            news = ask(self.rules, place)
+            if news and (skipped := range(previous + 1, place)):
+                # Go back for the step in which it began.
+                first = bisect_left(skipped, True, key=functools.partial(shows, before))
+                self.rules = before
+                again = [*skipped[max(first - 1, 0) : first + 1], place]
+                news = [finding for one in again for finding in ask(self.rules, one)] or news
+            found += news
+            previous = place
+        return found
+
+
+def windows(reader: RunReader, first: int = 0) -> list[range]:
+    """Cut the steps from `first` on that at least two ranks have finished."""
+    ranks = reader.ranks()
+    if len(ranks) < 2:
+        return []
+    stretches = reader.stretches(ranks[0], whole_steps=True)
+    others = reader.stretches(ranks[1], whole_steps=True)
+    end = others[-1].stop if others else 0
+    every = reader.manifest().get("watch", {}).get("every", 1)
+    length = max(_WINDOW_ROWS // len(ranks), _MIN_WINDOW) * every
+    return [
+        range(start, min(start + length, stretch.stop, end))
+        for stretch in stretches
+        for start in range(max(stretch.start, first), min(stretch.stop, end), length)
+    ]
+
+
+def _spread(count: int, most: int) -> list[int]:
+    """Return both ends, and some places between."""
+    if count <= most:
+        return list(range(count))
+    between = np.linspace(0, count - 1, most - 2).round().astype(int).tolist()
+    return sorted({0, 1, count - 2, count - 1, *between})
+
+
+def _read(reader: RunReader, placements: Placements, steps: range, is_end: bool) -> Across:
+    placed = placements.at(steps[-1])
+    ranks = np.array([placement.rank for placement in placed])
+    span = Steps.between(steps[0], steps[-1])
+    rows = reader.rows("stats", span, set(ranks.tolist()), _is_wanted)
+    found, step_at = np.unique(schemas.to_numpy(rows["step"]), return_inverse=True)
+    rank_at = np.searchsorted(ranks, schemas.to_numpy(rows["rank"]))
+    keys = schemas.series_keys(rows)
+
+    def sides(signal: str) -> Sides:
+        own = np.flatnonzero(_is(rows["signal"], signal))
+        _, firsts, inverse = np.unique(keys[own], return_index=True, return_inverse=True)
+        order = np.argsort(firsts)
+        cells = step_at[own], np.argsort(order)[inverse], rank_at[own]
+
+        def spread(values: Column, fill: object) -> Column:
+            cube = np.full((len(found), len(firsts), len(ranks)), fill)
+            cube[cells] = values[own]
+            return cube
+
+        return Sides(
+            schemas.series_at(rows, own[firsts[order]]),
+            spread(np.ones(rows.num_rows, bool), False),
+            spread(schemas.to_numpy(rows["fingerprint"]), np.uint64(0)),
+            {name: spread(schemas.to_numpy(rows[name]), np.nan) for name in _STATISTICS},
+        )
+
+    signals = {signal: sides(signal) for signal in _SIGNALS}
+    timings = timings_by_rank(reader, ranks.tolist(), span)
+    return Across(found.tolist(), placed, signals, is_end, timings)
+
+
+def _is_wanted(rows: pa.RecordBatch) -> Column:
+    is_of_a_layer = _is(rows["signal"], "output_grad") & ~_is(rows["name"], "")
+    is_whole_step = np.equal(*schemas.step_bounds(rows))
+    wanted: Column = _is(rows["signal"], *_SIGNALS) & _is(rows["mode"], "train")
+    return np.asarray(wanted & is_whole_step & ~is_of_a_layer)
+
+
+def _is(labels: pa.Array, *texts: str) -> Column:
+    passes = np.array([text in texts for text in labels.dictionary.to_pylist()], bool)
+    return passes[schemas.to_numpy(labels)]

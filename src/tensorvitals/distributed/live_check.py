@@ -1,0 +1,65 @@
+"""Compares the ranks while they train, on a thread of one of them."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.utils.console import warn
+from tensorvitals.distributed.compare_ranks import Comparison, windows
+from tensorvitals.store import RunReader, RunWriter
+
+_PERIOD_SECONDS = 1.0
+_SHARE_OF_TIME = 0.002  # the most that it takes from training, however many ranks there are
+_WINDOWS_A_LOOK = 4
+_CLOSE_SECONDS = 10.0
+
+
+class Lookout:
+    """Sees the ranks that share its disk. Reading the run compares the rest."""
+
+    def __init__(
+        self, writer: RunWriter, comparison: Comparison, report: Callable[[Finding], None]
+    ) -> None:
+        self._writer, self._comparison, self._report = writer, comparison, report
+        self._next_step = writer.first_step
+        self._is_closing, self._looks_last = threading.Event(), False
+        self._thread = threading.Thread(target=self._work, name="tensorvitals-ranks", daemon=True)
+        self._thread.start()
+
+    def stop(self, after_a_look: bool) -> None:
+        if after_a_look:
+            self._writer.flush()
+        self._looks_last = after_a_look
+        self._is_closing.set()
+        if after_a_look:
+            self.join()
+
+    def join(self) -> None:
+        self._thread.join(_CLOSE_SECONDS)
+
+    def _work(self) -> None:
+        pause, is_last = _PERIOD_SECONDS, False
+        while not is_last:
+            is_last = self._is_closing.wait(pause)
+            if is_last and not self._looks_last:
+                return
+            started = time.thread_time()
+            try:
+                self._look()
+            except OSError:
+                pass  # the writer tells of trouble with the disk
+            except Exception as error:
+                warn(
+                    f"comparing the ranks failed with {error!r}, and is left to whoever reads the "
+                    "run. Training and recording continue."
+                )
+                return
+            pause = max((time.thread_time() - started) / _SHARE_OF_TIME, _PERIOD_SECONDS)
+
+    def _look(self) -> None:
+        reader = RunReader(self._writer.path, warn=False)
+        if new := windows(reader, self._next_step):
+            self._next_step = new[-1].stop
+            for finding in self._comparison.judge(reader, new, False, _WINDOWS_A_LOOK):
+                self._report(finding)

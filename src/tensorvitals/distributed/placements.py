@@ -1,0 +1,43 @@
+"""What each rank held at each step, from the `placement` facts."""
+
+import bisect
+import dataclasses
+
+from tensorvitals.core.records import Placement
+from tensorvitals.store import RunReader
+
+_FIELDS = {field.name for field in dataclasses.fields(Placement)}
+
+
+class Placements:
+    """A resumed run may be spread in another way, so a placement holds from its step on."""
+
+    def __init__(self, reader: RunReader) -> None:
+        self._by_rank: dict[int, list[tuple[int, Placement]]] = {}
+        for event in reader.events("fact") if reader.world_size() > 1 else ():
+            if event["kind"] == "placement":
+                placement = Placement(**{k: v for k, v in event["data"].items() if k in _FIELDS})
+                self._by_rank.setdefault(event["rank"], []).append((event["step"], placement))
+        # The steps at which any rank's changes.
+        self.turns = sorted({step for told in self._by_rank.values() for step, _ in told})
+
+    def of(self, rank: int, step: int) -> Placement | None:
+        told = self._by_rank.get(rank)
+        if not told:
+            return None
+        return told[max(bisect.bisect_right(told, step, key=lambda entry: entry[0]) - 1, 0)][1]
+
+    def partial_gradients(self) -> set[str]:
+        return {name for placement in self._all() for name in placement.partial_gradients}
+
+    def tensor_parallel_ranks(self) -> dict[int, int]:
+        """Return the ranks that share a batch with another, each with the lowest of its group."""
+        batches = {placement.rank: placement.batch for placement in self._all()}
+        shared = {batch for rank, batch in batches.items() if batch != rank}
+        return {rank: batch for rank, batch in batches.items() if batch in shared}
+
+    def _all(self) -> list[Placement]:
+        return [placement for told in self._by_rank.values() for _, placement in told]
+
+    def at(self, step: int) -> list[Placement]:
+        return [placement for rank in sorted(self._by_rank) if (placement := self.of(rank, step))]

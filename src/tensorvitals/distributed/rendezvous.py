@@ -1,0 +1,138 @@
+"""This process's place among the ranks of a job, and the run folder that they share.
+
+Often only some ranks record, so no rank ever waits for one that has not come. The first to come
+chooses the folder, and leaves word in the job's key-value store. Where there is no store, ranks
+know one another's folder by a token that they derive from the launcher's environment.
+"""
+
+import hashlib
+import json
+import os
+import sys
+from collections import Counter
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from tensorvitals.core import interrupts
+from tensorvitals.store import RunWriter, open_run
+from tensorvitals.store.write.job_token import has_ended
+from tensorvitals.store.write.open_run import Beginning
+
+_LEADER_WAIT = timedelta(seconds=30)  # for a rank that is known to be opening the folder
+# Slurm and mpirun also start tasks that have nothing to do with one another, as in a sweep.
+_LAUNCHERS = (
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+)
+_MARKS_OF_A_JOB = (
+    "TORCHELASTIC_RUN_ID",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "SLURM_JOB_ID",
+    "SLURM_RESTART_COUNT",
+    "PMIX_NAMESPACE",
+)
+
+_runs_opened: Counter[str] = Counter()
+
+
+def open_in_job(dir: Path, name: str | None, **options: Any) -> tuple[RunWriter, int]:
+    """Return this rank's writer, and the rank. `options` go to `open_run`."""
+    rank, world_size = place_in_job()
+    options |= {"rank": rank, "world_size": world_size}
+    if world_size == 1:
+        return open_run(dir, name, **options), rank
+
+    topic = f"tensorvitals/{_restarts()}/{name!r}"
+    _runs_opened[topic] += 1
+    meeting = _Meeting(_token_from_launcher(topic, world_size))
+    # A store that has gone, or a leader that has, leaves the way through the disk.
+    with interrupts.suppress(RuntimeError):
+        if (store := shared_store()) is not None:
+            meeting.attend(store, topic, rank)
+    writer = None
+    try:
+        writer = open_run(dir, name, job=meeting.token, agreed=meeting.agreed, **options)
+    finally:
+        with interrupts.suppress(RuntimeError):
+            meeting.leave_word(writer, rank)
+    return writer, rank
+
+
+class _Meeting:
+    """The n-th run that each rank opens under one name is the same run."""
+
+    def __init__(self, token: str) -> None:
+        self.token = token
+        self.agreed: Beginning | None = None
+        self._led: tuple[Any, str] | None = None  # the store and key, if this rank came first
+
+    def attend(self, store: Any, topic: str, rank: int) -> None:
+        while True:
+            number = store.add(f"{topic}/opened-by-{rank}", 1)
+            key, own = f"{topic}/{number}", os.urandom(8).hex()
+            self.token = store.compare_set(f"{key}/token", "", own).decode()
+            if self.token == own:
+                self._led = store, key
+                return
+            store.wait([key], _LEADER_WAIT)
+            if (word := json.loads(store.get(key))) is None:
+                return
+            # A run that is over, with collectives since it began, was not meant for this rank.
+            has_moved_on = store.add(f"{topic}/opened-by-{word['rank']}", 0) > number
+            is_over = has_moved_on or has_ended(Path(word["path"]), word["rank"])
+            if not is_over or word["collectives"] >= _collectives():
+                self.agreed = Beginning(*word["beginning"])
+                return
+
+    def leave_word(self, writer: RunWriter | None, rank: int) -> None:
+        if self._led is None:
+            return
+        word = writer and {
+            "beginning": Beginning(writer.path.name, writer.attempt_number, writer.first_step),
+            "path": str(writer.path),
+            "rank": rank,
+            "collectives": _collectives(),
+        }
+        store, key = self._led
+        store.set(key, json.dumps(word))
+
+
+def place_in_job() -> tuple[int, int]:
+    """Return the rank and the number of ranks."""
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    launchers = _LAUNCHERS if "MASTER_ADDR" in os.environ else ()
+    for names in (("RANK", "WORLD_SIZE"), *launchers):
+        rank, world_size = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size):
+            return int(rank), int(world_size)
+    return 0, 1
+
+
+def shared_store() -> Any:
+    """Return the job's key-value store, if torch is loaded and has one."""
+    if "torch" not in sys.modules:
+        return None
+    from tensorvitals.torch_internals.distributed import job_store
+
+    return job_store()
+
+
+def _collectives() -> int:
+    from tensorvitals.torch_internals.distributed import collectives_so_far
+
+    return collectives_so_far()
+
+
+def _restarts() -> str:
+    """Each host's agent counts only the restarts that it caused, so several may disagree."""
+    is_one_host = os.environ.get("GROUP_WORLD_SIZE") == "1"
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "") if is_one_host else ""
+
+
+def _token_from_launcher(topic: str, world_size: int) -> str:
+    marks = [topic, _runs_opened[topic], world_size, *map(os.environ.get, _MARKS_OF_A_JOB)]
+    return hashlib.sha256(repr(marks).encode()).hexdigest()[:16]

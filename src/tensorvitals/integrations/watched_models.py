@@ -1,0 +1,92 @@
+"""The runs of one script: one for each model, or set of models, that it trains."""
+
+import weakref
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+import tensorvitals as vitals
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.records import OBJECTIVE
+from tensorvitals.core.utils.console import say
+from tensorvitals.core.utils.formatting import short_path
+from tensorvitals.distributed.rendezvous import place_in_job
+from tensorvitals.integrations.models import joined, unwrapped, weights_of
+from tensorvitals.integrations.optimizer_order import Turns
+from tensorvitals.session import lifecycle
+from tensorvitals.session.run import Run
+
+_START_OPTIONS = ("dir", "name", "resume", "step")
+
+
+class Subject:
+    """Models that train together. Once their run is closed, nothing here keeps them in memory."""
+
+    def __init__(self, models: dict[str, nn.Module]) -> None:
+        self._models = {name: weakref.ref(model) for name, model in models.items()}
+        self.run: Run | None = None
+        self.turns: Turns | None = None
+        self.optimizers: list[Optimizer] = []
+        self.path: Path | None = None
+        self.first_step = self._rank = 0
+        self.has_stepped = False
+        self.is_lasting = False  # it went on training after another had begun
+
+    def models(self) -> dict[str, nn.Module]:
+        alive = {name: ref() for name, ref in self._models.items()}
+        return {name: model for name, model in alive.items() if model is not None}
+
+    def includes(self, models: dict[str, nn.Module]) -> bool:
+        parts = {id(part) for model in self.models().values() for part in model.modules()}
+        return all(id(unwrapped(model)) in parts for model in models.values())
+
+    def weights(self) -> set[int]:
+        return weights_of(*self.models().values())
+
+    def has_trained(self) -> bool:
+        """Without an optimizer, only the record tells whether there was a backward."""
+        if not self.has_stepped and self.path is not None:
+            losses = vitals.load(self.path).metrics(OBJECTIVE).to_pylist()
+            self.has_stepped = any(
+                loss["rank"] == self._rank and loss["step"] >= self.first_step for loss in losses
+            )
+        return self.has_stepped
+
+    def open(self, optimizers: list[Optimizer], options: dict[str, Any]) -> None:
+        is_new = self.path is None
+        if self.path is not None:
+            options = options | {"name": self.path.name, "resume": True}
+        model = joined(self.models())
+        try:
+            run = vitals.watch(model, optimizers, **options)
+        except UsageError as error:
+            # The script may have run for hours before this could be known.
+            if not options.keys() - _START_OPTIONS:
+                raise
+            kept = {key: value for key, value in options.items() if key in _START_OPTIONS}
+            run = vitals.watch(model, optimizers, **kept)
+            say(f"{error} This model is watched with the default settings.")
+        run.__enter__()  # `close` ends it, also if the script turns out to watch the model itself
+        self.run, self.path, self._rank = run, run.path, place_in_job()[0]
+        self.first_step = run.step
+        self.optimizers, self.turns = optimizers, Turns(run, optimizers)
+        if is_new and self._rank == 0:
+            say(f"watching {self._describe()}. The run is {short_path(run.path)}")
+
+    def close(self, error: BaseException | None = None) -> None:
+        run, self.run, self.turns, self.optimizers = self.run, None, None, []
+        if run is not None:
+            run.__exit__(None if error is None else type(error), error, None)
+
+    def _describe(self) -> str:
+        kinds = (type(unwrapped(model)).__name__ for model in self.models().values())
+        optimizers = (type(optimizer).__name__ for optimizer in self.optimizers)
+        return f"{' and '.join(kinds)} with {' and '.join(optimizers) or 'no optimizer'}"
+
+
+def script_watches(subjects: list[Subject]) -> bool:
+    """Whether a model is being watched in a run that is none of these."""
+    ours = {subject.run._lifetime for subject in subjects if subject.run is not None}
+    return any(other.watcher() is not None and other not in ours for other in lifecycle.all_open())

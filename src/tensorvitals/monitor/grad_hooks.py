@@ -1,0 +1,228 @@
+"""Finds what a full backward hook would be given, from hooks on the nodes of the graph.
+
+Such a hook wraps a module's inputs and outputs, which forbids in-place ops on them and regroups
+the sums of gradients. Here an input's gradient is the sum of what the nodes made during the
+call send to it.
+"""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import unserializable_hook
+
+from tensorvitals.monitor.hooks import Hook
+from tensorvitals.monitor.ordering import Backwards, Call, Gradients
+from tensorvitals.monitor.views import Window
+from tensorvitals.torch_internals import (
+    base_of,
+    is_func_wrapper,
+    is_hook_table,
+    next_node_number,
+    node_number,
+    version_of,
+)
+from tensorvitals.torch_internals.monitoring import split_history
+from tensorvitals.torch_internals.pytree import tensors_in
+
+Edge = tuple[Any, int]  # a node, and which of its op's results
+
+_clock = itertools.count()
+_LEAF = 2**64  # above every node's number
+
+
+class _Input:
+    """An argument as it was before the forward, which may change it in place."""
+
+    def __init__(self, position: int, tensor: Tensor) -> None:
+        self.position, self.tensor, self.edge = position, tensor, _edge(tensor)
+        self._version = version_of(tensor)
+        base = base_of(tensor)
+        self.base = tensor if base is None else base
+        self._base_edge = _edge(self.base)
+
+    def is_at(self, edge: Edge) -> bool:
+        if self.edge[0] is None:
+            return getattr(edge[0], "variable", None) is self.tensor
+        return edge == self.edge
+
+    def is_behind(self, edge: Edge) -> bool:
+        """An in-place op on a view sends its gradient to the base."""
+        return edge == self._base_edge and version_of(self.tensor) != self._version
+
+
+class Follower:
+    """Calls `hook(module, grad_input, grad_output)` for each call of one module."""
+
+    def __init__(self, hook: Hook, backwards: Backwards, with_inputs: bool) -> None:
+        self._hook, self._backwards, self._with_inputs = hook, backwards, with_inputs
+        self._entered: dict[int, list[tuple[int, list[_Input], int]]] = {}  # by thread
+
+    def before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        inputs = [_Input(position, tensor) for position, tensor in _followed(args)]
+        entry = next(_clock), inputs, next_node_number()
+        self._entered.setdefault(threading.get_ident(), []).append(entry)
+
+    def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        entered = self._entered.get(threading.get_ident())
+        if not entered:  # an earlier pre-hook raised
+            return
+        turn, inputs, first_node = entered.pop()
+        results = output if isinstance(output, tuple) else tuple(tensors_in(output))
+        outputs = _followed(results)
+        if not outputs:
+            return
+        last_node = next_node_number() - 1
+        for _, tensor in outputs:
+            # The module may have used its own output, as a neuron's reset uses its spikes.
+            node = tensor.grad_fn
+            if node and base_of(tensor) is None and first_node <= node_number(node) < last_node:
+                split_history(tensor)
+        inputs_wanted = inputs if self._with_inputs else []
+        report = self._reporter(module, args, len(results), bool(inputs_wanted))
+        # With no gradient to wait for, a full backward hook fires as soon as the output's comes.
+        call = Call(turn if inputs else next(_clock), first_node, report)
+        for position, tensor in outputs:
+            self._hook_output(call, position, tensor, inputs_wanted)
+        if inputs_wanted:
+            for node in _nodes_since(first_node, tensors_in(output) + _state(module)):
+                self._hook_inputs(call, node, inputs_wanted)
+
+    def _reporter(
+        self, module: nn.Module, args: tuple[Any, ...], results: int, with_inputs: bool
+    ) -> Hook:
+        # A stateful module holds its graph, and no collector sees a cycle through a graph.
+        reference, count = weakref.ref(module), len(args)
+        kinds = {
+            position: (value.shape, value.dtype, value.device)
+            for position, value in enumerate(args if with_inputs else ())
+            if isinstance(value, Tensor) and not value.is_nested
+        }
+
+        def report(got: Gradients) -> None:
+            if not got.outputs or (with_inputs and not got.inputs):
+                return
+            for position, (shape, dtype, device) in kinds.items():
+                if position not in got.inputs:
+                    got.inputs[position] = torch.zeros(shape, dtype=dtype, device=device)
+            grad_input = tuple(map(got.inputs.get, range(count)))
+            self._hook(reference(), grad_input, tuple(map(got.outputs.get, range(results))))
+
+        return report
+
+    def _hook_output(self, call: Call, position: int, tensor: Tensor, inputs: list[_Input]) -> None:
+        node, index = edge = _edge(tensor)
+        passed = [one.position for one in inputs if one.tensor is tensor and one.edge == edge]
+        number = node_number(node) if node else _LEAF
+
+        def arrived(gradient: Tensor | None) -> None:
+            def keep(got: Gradients) -> None:
+                got.hooks_fired += 1
+                got.outputs[position] = gradient
+                for same in passed:
+                    got.add_input(same, gradient)
+
+            self._backwards.take(call, number, keep)
+
+        call.hooks += 1
+        if node is None:
+            _hook_leaf_once(tensor, arrived)
+            return
+        node.register_prehook(lambda gradients: arrived(gradients[index]))
+        base = base_of(tensor)
+        if base is not None and base.grad_fn is not None and Window.fits(tensor, base):
+            self._hook_base(call, position, tensor, base, inputs)
+
+    def _hook_base(
+        self, call: Call, position: int, view: Tensor, base: Tensor, inputs: list[_Input]
+    ) -> None:
+        """A later in-place op drops a view's node from the graph, but not its base's."""
+        node, index = _edge(base)
+        number, window = node_number(node), Window(view, base)
+        is_older = number < call.first_node  # so no node of this call is left to run
+        shared = [
+            (i.position, Window(i.tensor, base)) for i in inputs if is_older and i.base is base
+        ]
+        call.hooks += 1
+
+        def arrived(gradients: tuple[Tensor | None, ...]) -> None:
+            def keep(got: Gradients) -> None:
+                got.hooks_fired += 1
+                gradient = gradients[index]
+                if position in got.outputs or gradient is None or not window.was_written():
+                    return
+                got.hooks_fired += 1
+                got.outputs[position] = window.cut(gradient)
+                for same, own in shared:
+                    got.inputs[same] = own.cut(gradient)
+
+            self._backwards.take(call, number, keep)
+
+        node.register_prehook(arrived)
+
+    def _hook_inputs(self, call: Call, node: Any, inputs: list[_Input]) -> None:
+        routes: list[tuple[int, int, Window | None]] = []
+        for index, edge in enumerate(node.next_functions):
+            for one in inputs if edge[0] is not None else ():
+                if one.is_at(edge):
+                    routes.append((index, one.position, None))
+                elif one.is_behind(edge) and Window.fits(one.tensor, one.base):
+                    routes.append((index, one.position, Window(one.tensor, one.base)))
+        if not routes:
+            return
+        number = node_number(node)
+
+        def sent(gradients: tuple[Tensor | None, ...], _: object) -> None:
+            def keep(got: Gradients) -> None:
+                got.hooks_fired += 1
+                for index, position, window in routes:
+                    if (gradient := gradients[index]) is not None:
+                        got.add_input(position, window.cut(gradient) if window else gradient)
+
+            self._backwards.take(call, number, keep)
+
+        call.hooks += 1
+        node.register_hook(sent)
+
+
+def _edge(tensor: Tensor) -> Edge:
+    return tensor.grad_fn, tensor.output_nr
+
+
+def _followed(values: tuple[Any, ...]) -> list[tuple[int, Tensor]]:
+    return [
+        (position, value)
+        for position, value in enumerate(values if torch.is_grad_enabled() else ())
+        if isinstance(value, Tensor) and value.requires_grad and not is_func_wrapper(value)
+    ]
+
+
+def _hook_leaf_once(leaf: Tensor, hook: Hook) -> None:
+    """A leaf outlives the graph, and so would its hook."""
+
+    def once(gradient: Tensor) -> None:
+        handle.remove()
+        hook(gradient)
+
+    handle = leaf.register_hook(unserializable_hook(once))
+
+
+def _state(module: nn.Module) -> list[Tensor]:
+    """An input can also reach the loss through what the module keeps for its next call."""
+    attributes = (item for inner in module.modules() for item in vars(inner).items())
+    return tensors_in([value for name, value in attributes if not is_hook_table(name)])
+
+
+def _nodes_since(first_node: int, tensors: list[Tensor]) -> Iterator[Any]:
+    stack: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = set()
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in seen and node_number(node) >= first_node:
+            seen.add(node)
+            stack.extend(child for child, _ in node.next_functions)
+            yield node

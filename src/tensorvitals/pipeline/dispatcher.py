@@ -1,0 +1,265 @@
+"""One run's step counter, and the way from what is recorded to the rules and the store."""
+
+import dataclasses
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.capture.guard import guarded, reraise_if_users
+from tensorvitals.core.findings import Finding, of_rank
+from tensorvitals.core.records import (
+    GRAD_NORM,
+    ROW,
+    SHARD_GRAD_NORM,
+    Dumped,
+    Epoch,
+    Fact,
+    Histogram,
+    Media,
+    Metrics,
+    UnitActivity,
+)
+from tensorvitals.core.utils.console import say, warn
+from tensorvitals.distributed.compare_ranks import Comparison
+from tensorvitals.distributed.dedupe_findings import fold, news_of
+from tensorvitals.distributed.live_check import Lookout
+from tensorvitals.pipeline.latest_metrics import Latest
+from tensorvitals.rules import Rule
+from tensorvitals.rules.engine.runner import Judge, describe_rules
+from tensorvitals.rules.watchpoints.config import to_entries
+from tensorvitals.store import RunReader, RunWriter
+from tensorvitals.store.format.media import redacted
+from tensorvitals.writers.base import RunInfo, Writer
+from tensorvitals.writers.dispatch import Outlets
+
+_RECENT_STEPS = 16  # whose statistics go into an incident
+
+
+class Journal:
+    """Holds nothing of the model, so it can outlive one whose run was never closed."""
+
+    def __init__(
+        self, writer: RunWriter, rules: list[Rule], rank: int, writers: Sequence[Writer] = ()
+    ) -> None:
+        self.step = writer.first_step
+        self.series = writer.series
+        self.findings: dict[tuple[str, int, str], Finding] = {}
+        self.writer = writer
+        self._judge = guarded(Judge(rules, self.series, self.announce), self._survive)
+        self._has_failed = False
+        self.rules = rules
+        self.rule_kinds = {rule.kind for rule in rules}
+        self.new_alarms: deque[Finding] = deque(maxlen=64)  # for whoever acts on them
+        self.open_rows: Callable[[], bytes] = bytes
+        self._recent_rows: deque[bytes] = deque(maxlen=_RECENT_STEPS)
+        self.rank = rank
+        self.is_among_several = writer.world_size > 1
+        self.is_sharded = False
+        self._lookout: Lookout | None = None
+        self.running_module: Callable[[], str | None] = lambda: None
+        writer.update_manifest(rules=describe_rules(rules), watchpoints=to_entries(rules))
+        self._is_empty = True
+        self._coverage: list[dict[str, Any]] | None = None
+        self.lock = threading.RLock()  # any thread may log
+        self.latest = Latest()
+        self.logged_at: float | None = None
+        self.before_step_ends: Callable[[float], None] = lambda next_step: None
+        self.outlets = Outlets(
+            writers, self._describe(), self.series, self._alarms_of_others, writer.is_provisional
+        )
+
+    def attach(self, open_rows: Callable[[], bytes], description: dict[str, Any]) -> None:
+        self.open_rows = self.writer.peek_open_rows = open_rows
+        self.writer.update_manifest(**description)
+        comparison = Comparison(self.rules)
+        if self.is_among_several and self.rank == 0 and comparison.rules:
+            self._lookout = Lookout(self.writer, comparison, self._tell)
+
+    def describe_modules(self, modules: list[dict[str, Any]]) -> None:
+        self.writer.update_manifest(modules=modules)
+
+    def add_rows(self, rows: bytes) -> None:
+        """Add a step's rows. After an interrupt they are given again, and count once."""
+        if rows and not (self._recent_rows and self._recent_rows[-1] is rows):
+            self._is_empty = False
+            self.writer.add_rows(rows)
+            self._recent_rows.append(rows)
+            self._judge.add_rows(rows)
+            if self.outlets.are_open:
+                with self.lock:
+                    self.outlets.send(rows)
+
+    def add_timing(self, timing: bytes) -> None:
+        self.writer.add_timing(timing)
+        self._judge.add_timing(timing)
+
+    def recent_rows(self) -> NDArray[np.void]:
+        """Return the rows of the last few steps, and of the open one."""
+        return np.frombuffer(b"".join([*self._recent_rows, self.open_rows()]), ROW)
+
+    def add_detail(self, record: Histogram | UnitActivity) -> None:
+        self.writer.add_detail(record)
+        if isinstance(record, UnitActivity):
+            self._judge.add_units(record)
+
+    def add_tensor(self, item: Dumped) -> None:
+        self.writer.add_tensor(item)
+        with self.lock:
+            self._judge.add_tensor(item)
+
+    def add_metric(self, step: int, name: str, value: float) -> None:
+        if self.is_sharded and name == GRAD_NORM:  # a reader works out the whole model's
+            name = SHARD_GRAD_NORM
+        self.add_metrics(Metrics(step, time.time(), (name,), (value,)))
+
+    def add_metrics(self, record: Metrics) -> None:
+        """This runs several times a step, so it calls nothing that it can do itself."""
+        if not record.names:
+            return
+        with self.lock:
+            self._is_empty &= record.step < self.step  # a value for an earlier step opens none
+            self.logged_at = time.monotonic()
+            self.writer.add_metrics(record)
+            self.latest.add(record)
+            self._judge.add_metrics(record)
+            if self.outlets.are_open:
+                self.outlets.send(record)
+
+    def add_system_metrics(self, values: dict[str, float]) -> None:
+        """These are no sign that training goes on, and no rule reads them."""
+        record = Metrics(self.step, time.time(), tuple(values), tuple(values.values()))
+        with self.lock:
+            self.writer.add_metrics(record)
+            self.latest.add(record)
+            self.outlets.send(record)
+
+    def add_media(self, media: Media) -> None:
+        media = redacted(media)
+        with self.lock:
+            self._is_empty &= media.step < self.step
+            self.logged_at = time.monotonic()
+            self.writer.add_media(media)
+            self.outlets.send(media)
+
+    def add_epoch(self, epoch: Epoch) -> None:
+        with self.lock:
+            self.writer.add_event("epoch", epoch._asdict())
+            self.outlets.send(epoch)
+
+    def add_fact(self, fact: Fact) -> None:
+        self.writer.add_event("fact", {"kind": fact.kind, "step": fact.step, "data": fact.data})
+        if fact.kind == "placement":
+            self.is_sharded = bool(fact.data["shards"])
+        with self.lock:
+            self._judge.notice(fact)
+
+    def add_coverage(self, gaps: list[dict[str, Any]]) -> None:
+        if gaps != self._coverage:
+            self._coverage = gaps
+            self.writer.add_event("coverage", {"gaps": gaps})
+
+    def add_cost(self, steps: int, wall_seconds: float, hook_seconds: float) -> None:
+        cost = {"steps": steps, "wall_seconds": wall_seconds, "hook_seconds": hook_seconds}
+        self.writer.add_event("cost", cost | {"writer_seconds": self.writer.cpu_seconds})
+
+    def step_for_logging(self, step: int | None) -> int:
+        """With no model to keep time, each call that gives no step is the next one."""
+        now = self.step + (not self._is_empty) if step is None else step
+        if now > self.step:
+            self.step_is_complete(self.step, now)
+            self.step = now
+        self._is_empty &= now < self.step
+        return now
+
+    def judge_logged_losses(self) -> None:
+        self._judge.notice_logged_losses()
+
+    def advance(self, to: int) -> None:
+        self.step = to
+
+    def step_is_complete(self, step: int, next_step: int | None = None) -> None:
+        """All of its records are in. From a GPU they come after the next step has begun."""
+        with self.lock:
+            self.before_step_ends(step + 1 if next_step is None else next_step)
+            if not self._is_empty:
+                self._judge.step_ends(step)
+
+    def close(self, state: str, error: str | None) -> None:
+        try:
+            with self.lock:
+                self.before_step_ends(math.inf)
+                self._judge.step_ends(self.step, is_last=True)
+            if self._lookout is not None:
+                # When a job fails, its launcher soon kills what is left, so the end comes first.
+                self._lookout.stop(after_a_look=state == "finished")
+        finally:
+            self.writer.close(state, last_step=None if self._is_empty else self.step, error=error)
+            self.writer.flush()  # `close` does not wait if it is called again after an interrupt
+        if self._lookout is not None:
+            self._lookout.join()
+
+    def amend(self, finding: Finding) -> Finding:
+        """Store a finding, in place of any earlier one of its kind, step and place."""
+        self.findings[finding.kind, finding.step, finding.where] = finding
+        self.writer.add_finding(finding)
+        return finding
+
+    def announce(self, finding: Finding) -> None:
+        """Store a finding of this rank, and print it if it is a new alarm."""
+        self._tell(of_rank(finding, self.rank, self.is_among_several))
+
+    def _survive(self, error: BaseException) -> None:
+        reraise_if_users(error)
+        if not self._has_failed:
+            self._has_failed = True
+            warn(
+                f"the rules could not be run at step {self.step} ({error!r}), so a finding may be "
+                "missed. Training and recording continue."
+            )
+
+    def _describe(self) -> RunInfo:
+        writer = self.writer
+        return RunInfo(
+            name=writer.path.name,
+            path=writer.path,
+            config=writer.config,
+            rank=self.rank,
+            world_size=writer.world_size,
+            first_step=writer.first_step,
+            epoch=writer.first_epoch,
+            is_resumed=writer.attempt_number > 0,
+        )
+
+    def _alarms_of_others(self) -> list[Finding]:
+        """Return those of this attempt that tell something that this rank's own do not."""
+        reader = RunReader(self.writer.path, warn=False)
+        told = {news_of(finding) for finding in list(self.findings.values())}
+        return [
+            finding
+            for finding in fold(reader.findings(), reader)
+            if finding.is_alarm
+            and finding.rank != self.rank
+            and finding.step >= self.writer.first_step
+            and news_of(finding) not in told
+        ]
+
+    def _tell(self, finding: Finding) -> None:
+        earlier = self.findings.get((finding.kind, finding.step, finding.where))
+        incident = earlier.incident if earlier else None
+        finding = self.amend(dataclasses.replace(finding, incident=incident))
+        if earlier is None or earlier.severity != finding.severity:
+            with self.lock:
+                self.outlets.send(finding)
+        # Once is enough, unless it has turned out worse.
+        if finding.is_alarm and (
+            earlier is None or earlier.severity not in (finding.severity, "error")
+        ):
+            if not self.is_among_several or self.writer.is_first_to_announce(news_of(finding)):
+                say(str(finding))
+            self.new_alarms.append(finding)

@@ -1,0 +1,157 @@
+"""Samples the machine, this process and its GPUs, on a thread of its own."""
+
+import contextlib
+import numbers
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.records import SYSTEM
+from tensorvitals.core.utils.console import warn
+from tensorvitals.pipeline.system_metrics.gpus import Gpus
+
+DEFAULT_SECONDS = 5.0
+_MAX_CPU_FRACTION = 0.01  # of one core, for measuring the workers' memory
+
+Readings = Iterator[tuple[str, float]]
+
+
+def check_system(system: Any) -> float | None:
+    """Return the seconds between samples, or None for no sampler."""
+    if isinstance(system, bool):
+        return DEFAULT_SECONDS if system else None
+    if not isinstance(system, numbers.Real) or not 0.01 <= float(system) < 1e6:
+        raise UsageError(
+            f"system takes True, False or the seconds between samples, but got {system!r}."
+        )
+    return float(system)
+
+
+class Sampler:
+    """`whole_machine` is false on all but one rank of a host, which sample only their process."""
+
+    def __init__(
+        self,
+        report: Callable[[dict[str, float]], None],
+        seconds: float,
+        folder: Path,
+        whole_machine: bool,
+    ) -> None:
+        self._report, self._seconds = report, seconds
+        self._folder, self._whole_machine = folder, whole_machine
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._work, name="tensorvitals-system", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join(0.5)  # a driver or a disk that hangs is not waited for
+
+    def _work(self) -> None:
+        # The counters are first read a little in, so that the shortest runs pay nothing.
+        head_start = min(self._seconds / 2, 1.0)
+        if self._stopped.wait(head_start):
+            return
+        try:
+            with contextlib.closing(Gpus(self._whole_machine)) as gpus:
+                probes = Probes(self._folder, self._whole_machine, gpus)
+                probes.read()
+                wait = self._seconds - head_start
+                while not self._stopped.wait(wait):
+                    values, wait = probes.read(), self._seconds
+                    if values and not self._stopped.is_set():
+                        self._report(values)
+        except Exception as error:
+            warn(f"the system sampler failed ({error!r}) and stops. All else is still recorded.")
+
+
+class Probes:
+    """Shares and rates are over the time since the last reading."""
+
+    def __init__(self, folder: Path, whole_machine: bool, gpus: Gpus) -> None:
+        import psutil
+
+        self._psutil: Any = psutil
+        self._folder, self._process = folder, psutil.Process()
+        self._counters: dict[object, tuple[float, float]] = {}  # value and time
+        self._fresh: dict[object, tuple[float, float]] = {}
+        self._memory_due_at = 0.0
+        self._probes: list[Callable[[], Readings]] = [self._own, self._workers]
+        if whole_machine:
+            self._probes += [self._cpu, self._memory, self._space, self._disk, self._network]
+        self._probes.append(gpus.read)
+
+    def read(self) -> dict[str, float]:
+        values = {}
+        for probe in self._probes:
+            # Containers and sandboxes hide some of these, each in a way of its own.
+            with contextlib.suppress(OSError, self._psutil.Error, AttributeError, RuntimeError):
+                for name, value in probe():
+                    values[SYSTEM + name] = float(value)
+        self._counters, self._fresh = self._fresh, {}
+        return values
+
+    def _rate(self, counter: object, value: float) -> float:
+        now = time.monotonic()
+        earlier, then = self._counters.get(counter, (value, now))
+        self._fresh[counter] = value, now
+        return max(value - earlier, 0) / (now - then) if now > then else 0.0
+
+    def _cpu_percent(self, process: Any) -> float:
+        times = process.cpu_times()
+        return 100 * self._rate(process.pid, times.user + times.system)
+
+    def _own(self) -> Readings:
+        yield "process/cpu_percent", self._cpu_percent(self._process)
+        yield "process/memory_bytes", self._process.memory_info().rss
+        yield "process/threads", self._process.num_threads()
+
+    def _workers(self) -> Readings:
+        count = cpu = 0.0
+        children = self._process.children(recursive=True)
+        for child in children:
+            with contextlib.suppress(self._psutil.Error):  # it has just ended
+                cpu += self._cpu_percent(child)
+                count += 1
+        yield from (("workers/count", count), ("workers/cpu_percent", cpu))
+        if time.monotonic() >= self._memory_due_at:
+            yield "workers/memory_bytes", self._proportional_memory(children)
+
+    def _proportional_memory(self, processes: list[Any]) -> int:
+        """Forked workers share most of their pages, which a sum of resident sizes would repeat."""
+        started = time.thread_time()
+        total = 0
+        for process in processes:
+            with contextlib.suppress(self._psutil.NoSuchProcess):
+                memory = process.memory_full_info()
+                total += getattr(memory, "pss", memory.uss)  # only Linux has the former
+        # The kernel walks every page for this, so it is done less often for large workers.
+        self._memory_due_at = time.monotonic() + (time.thread_time() - started) / _MAX_CPU_FRACTION
+        return total
+
+    def _cpu(self) -> Readings:
+        yield "cpu/percent", self._psutil.cpu_percent()  # which keeps its last reading by thread
+
+    def _memory(self) -> Readings:
+        memory = self._psutil.virtual_memory()
+        yield "memory/used_bytes", memory.total - memory.available
+        yield "memory/percent", memory.percent
+
+    def _space(self) -> Readings:
+        yield "disk/free_bytes", self._psutil.disk_usage(os.fspath(self._folder)).free
+
+    def _disk(self) -> Readings:
+        counters = self._psutil.disk_io_counters()
+        yield "disk/read_bytes_per_second", self._rate("read", counters.read_bytes)
+        yield "disk/write_bytes_per_second", self._rate("write", counters.write_bytes)
+
+    def _network(self) -> Readings:
+        cards = self._psutil.net_io_counters(pernic=True)
+        outward = [counters for name, counters in cards.items() if name not in ("lo", "lo0")]
+        sent, received = sum(c.bytes_sent for c in outward), sum(c.bytes_recv for c in outward)
+        yield "network/sent_bytes_per_second", self._rate("sent", sent)
+        yield "network/received_bytes_per_second", self._rate("received", received)

@@ -1,0 +1,145 @@
+"""Enters what the user logs in the journal."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
+
+from tensorvitals.core.records import Epoch, Media, Metrics
+from tensorvitals.core.utils.console import warn
+from tensorvitals.pipeline.dispatcher import Journal
+from tensorvitals.pipeline.user_log.entries import Entry, Plain, plain_numbers, sort_out
+from tensorvitals.pipeline.user_log.intervals import Intervals
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import schemas
+
+if TYPE_CHECKING:
+    from tensorvitals.pipeline.user_log.samples import SampleBook
+
+
+class Capture(Protocol):
+    """A watched model keeps time, and on a GPU reads tensors once a step."""
+
+    is_deferred: bool
+
+    def read_logged(self, tensor: Any) -> SupportsFloat: ...
+    def then(self, stage: Callable[..., object], *args: Any) -> None: ...
+
+
+class Logbook:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._intervals = Intervals()
+        self._calls: deque[tuple[Entry | Plain, int | None, float, Capture | None]] = deque()
+        self._is_busy = self._is_closed = self._has_intervals = False
+        self._samples: SampleBook | None = None
+        self.epoch = journal.writer.first_epoch
+        journal.before_step_ends = self._enter_due
+
+    def log(self, given: Mapping[Any, Any], step: int | None, capture: Capture | None) -> None:
+        now = time.time()
+        is_deferred = capture is not None and capture.is_deferred
+        read = _item if capture is None else capture.read_logged
+        entry = (None if is_deferred else plain_numbers(given, read)) or sort_out(given, read)
+        with self._journal.lock:
+            if self._is_closed:
+                warn(f"the run was closed while {', '.join(map(repr, given))} was being logged.")
+                return
+            # A signal's handler can log in the middle of a call. It then waits its turn.
+            self._calls.append((entry, step, now, capture))
+            if not self._is_busy:
+                self._is_busy = True
+                try:
+                    while self._calls:
+                        self._take(*self._calls.popleft())
+                finally:
+                    self._is_busy = False
+
+    @property
+    def samples(self) -> "SampleBook":
+        from tensorvitals.pipeline.user_log.samples import SampleBook
+
+        with self._journal.lock:
+            self._samples = self._samples or SampleBook(self._journal)
+        return self._samples
+
+    def end_epoch(self, capture: Capture | None) -> None:
+        with self._journal.lock:
+            self.epoch += 1
+            epoch = Epoch(self.epoch, self._journal.step)
+            if capture is not None and capture.is_deferred:
+                capture.then(self._end_epoch, epoch)
+            else:
+                self._end_epoch(epoch)
+
+    def history(self, name: str) -> list[tuple[int, float]]:
+        def is_named(rows: Any) -> Any:
+            names = rows["name"].dictionary.to_pylist()
+            return schemas.to_numpy(rows["name"]) == (names.index(name) if name in names else -1)
+
+        writer = self._journal.writer
+        writer.flush()
+        rows = RunReader(writer.path).rows("metrics", ranks=[self._journal.rank], keep=is_named)
+        steps, values = (schemas.to_numpy(rows[column]).tolist() for column in ("step", "value"))
+        return list(zip(steps, values, strict=True))
+
+    def _take(
+        self, entry: Entry | Plain, step: int | None, now: float, capture: Capture | None
+    ) -> None:
+        journal = self._journal
+        if capture is None:
+            step = journal.step_for_logging(step)
+        elif step is None:
+            step = journal.step
+        if isinstance(entry, Entry):
+            self._enter(entry, step, now, capture if capture and capture.is_deferred else None)
+        else:
+            journal.add_metrics(Metrics(step, now, *entry))
+        if capture is None:
+            journal.judge_logged_losses()
+
+    def _enter(self, entry: Entry, step: int, now: float, waits_for: Capture | None) -> None:
+        for name, kind, data in entry.media:
+            self._journal.add_media(Media(step, now, name, kind, data, self._journal.rank))
+        if waits_for is None:
+            self._enter_numbers(entry, step, now)
+            return
+        # A plain number is written at once. A NaN waits for the layers, which tell more of it.
+        at_once, later = Entry(), Entry(parts=entry.parts)
+        for name, number in entry.numbers:
+            is_plain = isinstance(number, float) and math.isfinite(number)
+            (at_once if is_plain else later).numbers.append((name, number))
+        self._enter_numbers(at_once, step, now)
+        if later.numbers or later.parts:
+            waits_for.then(self._enter_numbers, later, step, now)
+
+    def _enter_numbers(self, entry: Entry, step: int, now: float) -> None:
+        with self._journal.lock:
+            if entry.numbers:
+                names, numbers = zip(*entry.numbers, strict=True)
+                self._journal.add_metrics(Metrics(step, now, names, tuple(map(float, numbers))))
+            for name, length, part in entry.parts:
+                self._intervals.add(name, step, length, part)
+                self._has_intervals = True
+
+    def _end_epoch(self, epoch: Epoch) -> None:
+        with self._journal.lock:
+            self._enter_due(epoch.step, ends_epoch=True)
+            self._journal.add_epoch(epoch)
+
+    def _enter_due(self, next_step: float, ends_epoch: bool = False) -> None:
+        if next_step == math.inf:
+            self._is_closed, self._samples = True, None  # the worst so far may be large
+        if not self._has_intervals:
+            return
+        journal, now = self._journal, time.time()
+        for step, name, result in self._intervals.due(next_step, ends_epoch):
+            if isinstance(result, float):
+                journal.add_metrics(Metrics(step, now, (name,), (result,)))
+            else:
+                journal.add_media(Media(step, now, name, "histogram", result, journal.rank))
+
+
+def _item(tensor: Any) -> float:
+    return float(tensor.item())

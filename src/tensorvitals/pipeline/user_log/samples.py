@@ -1,0 +1,100 @@
+"""Of the rows that `log_samples` is given, hands on those that are to be kept."""
+
+import functools
+import threading
+import time
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorvitals.core.errors import UsageError
+from tensorvitals.pipeline.dispatcher import Journal
+from tensorvitals.pipeline.user_log.sample_fields import batch_of
+from tensorvitals.samples.batch import Batch
+from tensorvitals.samples.retention import Contenders, Worst, checked_keep
+from tensorvitals.samples.schema import Schema
+from tensorvitals.store.sample_stores import INCIDENTS, stamped
+
+
+class SampleBook:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._sets: dict[str, _Set] = {}
+        self._lock = threading.RLock()
+
+    def log(
+        self,
+        name: str,
+        given: object,
+        fields: Mapping[str, Any],
+        *,
+        keep: object,
+        step: int | None,
+        epoch: int,
+        has_model: bool,
+    ) -> None:
+        name, journal = checked_name(name), self._journal
+        with self._lock:
+            if name not in self._sets:
+                seed = [zlib.crc32(name.encode()), journal.rank, journal.writer.first_step]
+                self._sets[name] = _Set(np.random.default_rng(seed))
+            kept = self._sets[name]
+            try:
+                if (batch := batch_of(given, fields, kept.schema)) is None:
+                    return
+                choice = checked_keep(keep, batch.schema)
+            except UsageError as error:
+                raise UsageError(f"Cannot log the samples {name!r}. {error}") from None
+            with journal.lock:
+                journal.logged_at = time.monotonic()
+                if step is None:
+                    step = journal.step
+                elif not has_model:
+                    journal.step_for_logging(step)
+            kept.schema = batch.schema
+            final = kept.add(stamped(batch, step, journal.rank), choice, step, epoch)
+            journal.writer.add_samples(name, step, final, kept.so_far)
+
+
+class _Set:
+    """The samples of one name."""
+
+    def __init__(self, random: np.random.Generator) -> None:
+        self.schema: Schema | None = None
+        self.so_far: functools.partial[Batch] | None = None  # a new one only if they have changed
+        self._random = random
+        self._open: dict[tuple[Worst, int], Contenders] = {}  # by their step or epoch
+
+    def add(self, batch: Batch, keep: Worst | float, step: int, epoch: int) -> list[Batch]:
+        """Return the rows that are now kept for good."""
+        now, before = {"step": step, "epoch": epoch}, self._open
+        still = {(worst, at): one for (worst, at), one in before.items() if at == now[worst.per]}
+        final = [one.chosen().fitted(batch.schema) for k, one in before.items() if k not in still]
+        if isinstance(keep, Worst):
+            key = keep, now[keep.per]
+            still[key] = still.get(key, Contenders(keep)).joined_by(batch)
+        else:
+            final.append(batch if keep == 1 else batch.take(self._random.random(len(batch)) < keep))
+        self._open = still
+        if not still:
+            self.so_far = None
+        elif self.so_far is None or self.so_far.args != (batch.schema, *still.values()):
+            self.so_far = functools.partial(_worst_of, batch.schema, *still.values())
+        return [rows for rows in final if len(rows)]
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not name or not name.isprintable():
+        raise UsageError(
+            f'Samples need a name of printable text, as in log_samples("val", label=y), but got '
+            f"{repr(name) if isinstance(name, str) else f'a {type(name).__name__}'}."
+        )
+    if name == INCIDENTS:
+        raise UsageError(f"The samples {name!r} are the run's own. Choose another name.")
+    return str.__str__(name)  # of an enum, its value
+
+
+def _worst_of(schema: Schema, *contenders: Contenders) -> Batch:
+    return Batch.joined([one.chosen().fitted(schema) for one in contenders])

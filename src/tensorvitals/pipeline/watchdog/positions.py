@@ -1,0 +1,56 @@
+"""What the watchdog learns from the run folder, since a collective may be the very thing hung."""
+
+from typing import Any
+
+from tensorvitals.pipeline.dispatcher import Journal
+from tensorvitals.store import RunReader
+from tensorvitals.store.format import layout
+
+Position = dict[str, Any]
+
+_MAX_LOOKUPS = (
+    8  # of the last step of ranks that gave no position, which takes reading their tables
+)
+
+
+class Positions:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._told: Position | None = None
+
+    def tell(self, position: Position) -> None:
+        """Let the other ranks know where this one waits. It holds until the next is told."""
+        if position != self._told and len(self._reader().ranks()) > 1:
+            self._told = position
+            self._journal.writer.add_event("position", position)
+            self._journal.writer.flush()
+
+    def withdraw(self) -> None:
+        if self._told is not None:
+            self._told = None
+            self._journal.writer.add_event("position", {"step": self._journal.step, "doing": None})
+
+    def of_others(self) -> list[Position]:
+        """`doing` is a rank's end state if it has ended, and "silent" if it has told nothing."""
+        reader = self._reader()
+        latest = {a.rank: a for a in reader.attempts() if a.rank != self._journal.rank}
+        told = {event["rank"]: event for event in reader.events("position", latest)}
+        positions, lookups = [], 0
+        for rank, attempt in latest.items():
+            status, position = reader.status(attempt), told.get(rank, {})
+            # An earlier attempt may have left its position behind.
+            if not position.get("doing") or position.get("pid") != status.get("pid"):
+                lookups += 1
+                step = reader.last_step([rank]) if lookups <= _MAX_LOOKUPS else None
+                position = {"rank": rank, "step": step, "doing": "silent"}
+            if status["state"] not in ("running", "unknown"):
+                position = {**position, "doing": status["state"]}
+            positions.append(position)
+        return positions
+
+    def events_file(self) -> str | None:
+        attempts = self._reader().attempts([self._journal.rank])
+        return str(attempts[-1].path / layout.EVENTS) if attempts else None
+
+    def _reader(self) -> RunReader:
+        return RunReader(self._journal.writer.path, warn=False)

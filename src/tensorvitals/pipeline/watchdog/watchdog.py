@@ -1,0 +1,197 @@
+"""A thread that times how long the run has been still. The training thread does nothing for it."""
+
+import os
+import statistics
+import threading
+import time
+from collections import deque
+
+from tensorvitals.core.records import Fact
+from tensorvitals.core.utils.console import say, warn
+from tensorvitals.pipeline.dispatcher import Journal
+from tensorvitals.pipeline.watchdog import stacks
+from tensorvitals.pipeline.watchdog.positions import Position, Positions
+from tensorvitals.pipeline.watchdog.stacks import Stack
+from tensorvitals.rules.stall import EXCUSED, Stall
+
+_FIRST_STEPS = 3
+_MAX_STALLS = 20
+_STOP_SECONDS = 1.0  # it may be waiting for a disk, or for a lock that the closing thread holds
+
+
+class Watchdog:
+    """Its clocks add up the time between looks, so that a suspended process has lost none."""
+
+    def __init__(self, journal: Journal, rule: Stall) -> None:
+        self._journal, self._rule = journal, rule
+        self._positions = Positions(journal)
+        self._loop = stacks.TrainingLoop()
+        self._starter = threading.current_thread()
+        self._interval = min(max(rule.seconds / 20, 0.01), 1.0)
+        self._step = self._first_step = journal.step
+        self._rows = b""
+        self._stack: Stack = []
+        self._resting_stack: Stack = []
+        self._since_step = 0.0
+        self._quiet = 0.0  # since a step ended, a layer ran or a metric was logged
+        self._motionless = 0.0  # since the training thread's stack changed
+        self._since_review = 0.0
+        self._excused_until = 0.0  # on the quiet clock, by the work of another rank
+        self._step_seconds: deque[float] = deque(maxlen=31)
+        self._longest_pause = 0.0
+        self._stall: Fact | None = None
+        self._stalls = 0
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._work, name="tensorvitals-stalls", daemon=True)
+        self._thread.start()
+
+    def stop(self, has_finished: bool) -> None:
+        self._stopped.set()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_STOP_SECONDS)
+        if has_finished or self._journal.step != self._step:
+            self._end_stall(self._quiet)
+
+    def _work(self) -> None:
+        last = time.monotonic()
+        try:
+            while not self._stopped.wait(self._interval):
+                now = time.monotonic()
+                self._look(min(now - last, 3 * self._interval))
+                last = now
+        except Exception as error:
+            warn(f"stalls are no longer looked for ({error!r}). Training and recording go on.")
+
+    def _look(self, elapsed: float) -> None:
+        self._since_step += elapsed
+        self._since_review += elapsed
+        self._quiet += elapsed
+        self._motionless += elapsed
+        if (step := self._journal.step) != self._step:
+            self._stepped(step)
+        elif (rows := self._journal.open_rows()) != self._rows:
+            self._rows = rows
+            self._moved()
+        stack = stacks.of_training_thread(self._starter)
+        # One odd look is no motion: a wait with a timeout comes up for air now and then.
+        if self._resting_stack not in (stack, self._stack):
+            self._resting_stack, self._motionless = stack, 0.0
+        self._stack = stack
+        seconds = self._rule.seconds
+        if self._since_step >= seconds / 2 and self._since_review >= seconds / 8:
+            self._since_review = 0.0
+            self._review()
+
+    def _stepped(self, step: int) -> None:
+        # A step has ended since the last look, so what that look saw was part of training.
+        if self._step != self._first_step:
+            self._loop.learn(self._stack)
+        self._step_seconds.append(self._since_step / max(step - self._step, 1))
+        self._moved()
+        self._step, self._since_step = step, 0.0
+        self._positions.withdraw()
+
+    def _moved(self, ago: float = 0.0) -> None:
+        pause = self._quiet - ago
+        if not self._is_starting():
+            self._longest_pause = max(self._longest_pause, pause)
+        self._end_stall(pause)
+        self._quiet, self._excused_until = ago, 0.0
+
+    def _review(self) -> None:
+        rule = self._rule
+        if self._is_paused():
+            self._quiet = self._excused_until = 0.0
+            self._positions.tell(self._position("paused"))
+            return
+        logged_at = self._journal.logged_at
+        ago = None if logged_at is None else time.monotonic() - logged_at
+        if ago is not None and ago < self._quiet - rule.seconds / 8:
+            self._moved(ago)
+        own = self._position(self._doing())
+        self._positions.tell(own)
+        limit = self._limit()
+        patience = limit * rule.patience
+        if self._quiet < (patience if own["doing"] in EXCUSED else self._excused_until + limit):
+            return
+        if not self._is_news(own):
+            return
+        others = self._positions.of_others()
+        doings = {other["doing"] for other in others}
+        if "paused" in doings or (self._quiet < patience and not doings.isdisjoint(EXCUSED)):
+            self._excused_until = self._quiet
+        else:
+            self._report(own, others)
+
+    def _is_starting(self) -> bool:
+        return self._step - self._first_step < _FIRST_STEPS
+
+    def _is_paused(self) -> bool:
+        return stacks.waits_for_a_person(self._stack) or (
+            stacks.is_interactive() and not self._is_training()
+        )
+
+    def _is_training(self) -> bool:
+        return self._journal.running_module() is not None or self._loop.holds(self._stack)
+
+    def _doing(self) -> str:
+        if self._quiet < self._rule.seconds / 2:
+            return "moving"
+        if work := stacks.slow_work(self._stack):
+            return work
+        if self._is_starting():
+            return "starting"
+        if not self._is_training():
+            return "elsewhere"
+        return "stuck" if self._motionless >= self._rule.seconds / 2 else "busy"
+
+    def _usual(self) -> float | None:
+        return statistics.median_low(self._step_seconds) if self._step_seconds else None
+
+    def _limit(self) -> float:
+        rule = self._rule
+        usual = 0.0 if self._is_starting() else self._usual() or 0.0
+        return max(rule.seconds, rule.factor * usual, rule.pause_factor * self._longest_pause)
+
+    def _position(self, doing: str) -> Position:
+        position = {"rank": self._journal.rank, "pid": os.getpid(), "step": self._step}
+        if doing in ("moving", "paused"):
+            return position | {"doing": doing}
+        call = stacks.users_call(self._stack)
+        return position | {
+            "doing": doing,
+            "module": self._journal.running_module(),
+            "waits_in": stacks.waits_in(self._stack),
+            "source": call and call.source,
+            "text": call and call.text,
+        }
+
+    def _is_news(self, own: Position) -> bool:
+        if self._stall is None:
+            return self._stalls < _MAX_STALLS
+        # What was taken for work may come to a stop.
+        return bool(own["doing"] == "stuck" and self._stall.data["own"]["doing"] != "stuck")
+
+    def _report(self, own: Position, others: list[Position]) -> None:
+        earlier = self._stall
+        data = {
+            "seconds": self._quiet,
+            "usual": self._usual(),
+            "where": earlier.data["where"] if earlier else own.get("module") or "",
+            "own": own,
+            "others": others,
+            "file": self._positions.events_file(),
+            "stacks": stacks.of_every_thread(),
+        }
+        if not self._stopped.is_set() and self._journal.step == self._step:
+            self._stalls += earlier is None
+            self._stall = Fact("stall", self._step, data)
+            self._journal.add_fact(self._stall)
+
+    def _end_stall(self, seconds: float) -> None:
+        stall, self._stall = self._stall, None
+        if stall is not None:
+            told = self._journal.findings.get(("stall", stall.step, stall.data["where"]))
+            self._journal.add_fact(Fact("stall_ended", stall.step, {"seconds": seconds}))
+            if told is not None and told.is_alarm:
+                say(f"the stall at step {stall.step} is over, and the run goes on.")

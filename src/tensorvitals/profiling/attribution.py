@@ -1,0 +1,117 @@
+"""Charges each moment and each allocation of a timeline to a phase, a module and an op."""
+
+import math
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from tensorvitals.profiling import events as names
+from tensorvitals.profiling.annotations import EVALUATION, MODULE, OPTIMIZER, OWN, STEP
+from tensorvitals.profiling.events import Event
+
+FORWARD, BACKWARD, OTHER = "forward", "backward", "other"
+_NODE = "autograd::engine::evaluate_function: "
+_ROUNDING = 0.0005  # of a microsecond
+
+
+class Account(NamedTuple):
+    phase: str
+    module: str | None = None
+    op: str | None = None
+
+
+Amounts = dict[Account, float]
+
+
+class Books:
+    """A span's time is its own until another opens inside it. Events come in order of time."""
+
+    def __init__(self, events: list[Event]) -> None:
+        self.host: list[Amounts] = []  # seconds, in each step
+        self.device: list[Amounts] = []
+        self.allocated: list[Amounts] = [defaultdict(float), defaultdict(float)]  # host, device
+        self.executions: Counter[str] = Counter()
+        self.calls: Counter[str] = Counter()
+        self.streams: set[tuple[int, int]] = set()
+        self._open: dict[int, list[tuple[float, Account]]] = defaultdict(list)  # with their ends
+        self._launchers: dict[int, tuple[int, Account]] = {}  # with their steps
+        self._makers: dict[tuple[int, int], str | None] = {}  # of autograd's nodes
+        self._last_node: str | None = None
+        self._numbers = _numbers_of_nodes(events)
+        for event in events:
+            if event["cat"] != names.KERNEL:
+                self._add(event)
+        for event in events:
+            if event["cat"] == names.KERNEL:
+                self._add_kernel(event)
+
+    def _add(self, event: Event) -> None:
+        spans = self._open[event["tid"]]
+        while spans and spans[-1][0] <= event["ts"] + _ROUNDING:
+            spans.pop()
+        if event["cat"] == STEP:
+            self.host.append(defaultdict(float))
+            self.device.append(defaultdict(float))
+            spans.clear()
+        limit, outer = spans[-1] if spans else (math.inf, None)
+        if event["name"] == names.MEMORY:
+            if outer is not None and (size := event["args"]["Bytes"]) > 0:
+                self.allocated[event["args"]["Device Type"]][outer] += size
+            return
+        # On a GPU, backward has a thread of its own, for which the training thread waits.
+        if outer is None and event["name"].startswith(_NODE) and self.host:
+            outer = Account(OTHER)
+        if outer is None and event["cat"] != STEP:
+            return  # beside the training, as a collective on its own thread is
+        account = self._account(event, outer or Account(OTHER))
+        end = min(event["ts"] + event["dur"], limit)
+        spans.append((end, account))
+        self.host[-1][account] += (seconds := (end - event["ts"]) / 1e6)
+        if outer is not None:
+            self.host[-1][outer] -= seconds
+        self._note(event, account)
+
+    def _add_kernel(self, event: Event) -> None:
+        step, account = self._launchers.get(event["args"][names.ID], (-1, Account(OTHER)))
+        self.device[step][account] += event["dur"] / 1e6
+        self.streams.add((event["pid"], event["tid"]))
+
+    def _account(self, event: Event, outer: Account) -> Account:
+        category, name = event["cat"], event["name"]
+        if category in (OWN, EVALUATION, OPTIMIZER):
+            return Account(category)
+        if outer.phase in (OWN, EVALUATION):
+            return outer
+        if category == MODULE:  # inside backward, checkpointing is running it again
+            return Account(BACKWARD if outer.phase == BACKWARD else FORWARD, event["args"]["name"])
+        if name.startswith(_NODE):
+            # What stores a weight's gradient has no number, and runs right after what made it.
+            if (number := self._numbers.get(id(event))) is not None:
+                self._last_node = self._makers.get(number)
+            return Account(BACKWARD, self._last_node)
+        if name.startswith("Optimizer."):  # also zero_grad, and optimizers that are not watched
+            return Account(OPTIMIZER)
+        return outer._replace(op=name) if category == names.OP else outer
+
+    def _note(self, event: Event, account: Account) -> None:
+        args = event["args"]
+        if names.ID in args:
+            self._launchers[args[names.ID]] = len(self.host) - 1, account
+        if event["cat"] == MODULE and account.phase == FORWARD:
+            self.calls[args["name"]] += 1
+        if account.op == event["name"]:
+            self.executions[event["name"]] += 1
+            # Ops bear the number of the next node, so the last to bear it is the one that made it.
+            if names.SEQUENCE in args and not args[names.FORWARD_THREAD]:
+                self._makers[args[names.THREAD], args[names.SEQUENCE]] = account.module
+
+
+def _numbers_of_nodes(events: list[Event]) -> dict[int, tuple[int, int]]:
+    """The engine's span gets no number if a hook runs in it first, so take that of the node."""
+    numbers, running = {}, {}
+    for event in events:
+        name, args = event["name"], event["args"]
+        if name.startswith(_NODE):
+            running[event["tid"], name.removeprefix(_NODE)] = event
+        elif args.get(names.FORWARD_THREAD) and (span := running.pop((event["tid"], name), None)):
+            numbers[id(span)] = args[names.FORWARD_THREAD], args[names.SEQUENCE]
+    return numbers

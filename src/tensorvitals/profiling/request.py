@@ -1,0 +1,36 @@
+"""Which steps to profile."""
+
+from typing import Any, NamedTuple
+
+from tensorvitals.analysis.selection import parse_steps
+from tensorvitals.core.errors import UsageError
+
+MAX_STEPS = 100  # every event is held in memory until the last step ends
+
+
+class Wish(NamedTuple):
+    steps: int
+    first_step: int | None = None  # None: the next to begin
+    request: str | None = None  # its id, if it came from the command line
+
+
+def check_steps(steps: Any) -> Wish:
+    """A number is a count. Anything else names the steps, as it does for a dump."""
+    if hasattr(steps, "__index__"):
+        wish = Wish(int(steps))
+    else:
+        chosen = parse_steps(steps)
+        first, last = int(chosen.firsts[0]), int(chosen.lasts[-1])
+        has_gaps = (chosen.firsts[1:] > chosen.lasts[:-1] + 1).any()
+        if has_gaps or (chosen.stride > 1 and last > first):
+            raise UsageError(
+                f"A profile takes steps in a row, such as '10-12', but got {steps!r}. "
+                "Ask once for each stretch."
+            )
+        wish = Wish(last - first + 1, first)
+    if isinstance(steps, bool) or not 1 <= wish.steps <= MAX_STEPS:
+        raise UsageError(
+            f"A profile takes from 1 to {MAX_STEPS} steps, but got steps={steps!r}. Give how many, "
+            "as in steps=3, or which, as in steps='10-12'."
+        )
+    return wish

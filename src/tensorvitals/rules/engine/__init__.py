@@ -1,0 +1,1 @@
+"""Feeds records to the rules, and links their findings to root causes."""

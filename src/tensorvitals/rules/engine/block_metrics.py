@@ -1,0 +1,45 @@
+"""A block's metrics, kept as they were logged until a rule asks for one."""
+
+import functools
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.core.records import Metrics
+
+
+class Logged:
+    def __init__(self, records: list[Metrics]) -> None:
+        # By the names of a call: its turn among all calls, its step and its values.
+        self._calls: dict[tuple[str, ...], list[tuple[int, int, tuple[float, ...]]]] = {}
+        for turn, (step, _, names, values) in enumerate(records):
+            self._calls.setdefault(names, []).append((turn, step, values))
+        self._pairs: dict[str, NDArray[np.float64]] = {}
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(chain.from_iterable(self._calls)))
+
+    def pairs(self, name: str) -> NDArray[np.float64]:
+        """Return a metric's steps and values, in the order logged."""
+        if name not in self._pairs:
+            self._pairs[name] = self._gather(name)
+        return self._pairs[name]
+
+    def _gather(self, name: str) -> NDArray[np.float64]:
+        found = [
+            (turn, step, values[place])
+            for names, calls in self._calls.items()
+            for place in _places(names).get(name, ())
+            for turn, step, values in calls
+        ]
+        table = np.fromiter(chain.from_iterable(found), np.float64).reshape(-1, 3)
+        return table[table[:, 0].argsort(kind="stable"), 1:]
+
+
+@functools.lru_cache(maxsize=1024)
+def _places(names: tuple[str, ...]) -> dict[str, list[int]]:
+    places: dict[str, list[int]] = {}
+    for place, name in enumerate(names):
+        places.setdefault(name, []).append(place)
+    return places

@@ -1,0 +1,82 @@
+"""What sort of thing a column is, for `Block.trait`, and masks that several rules need."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.core.module_names import owner
+from tensorvitals.core.records import Series
+from tensorvitals.rules.engine.block import Block, Grid, Mask
+from tensorvitals.rules.engine.model_info import Model
+
+RECURRENT = ("RNN", "GRU", "LSTM")
+_NEAR_ZERO = 1e-3
+
+
+def is_trainable(model: Model, series: Series) -> bool:
+    parameter = model.parameters.get(series.name)
+    return parameter is not None and parameter.trainable
+
+
+def is_unheld(model: Model, series: Series) -> bool:
+    parameter = model.parameters.get(series.name)
+    return bool(model.optimizers and parameter and parameter.group is None)
+
+
+def is_trained(model: Model, series: Series) -> bool:
+    """Nothing clears the gradient of a parameter that no optimizer holds, so it only grows."""
+    return not is_unheld(model, series)
+
+
+def is_sharded(model: Model, series: Series) -> bool:
+    return series.name in model.sharded
+
+
+def is_matrix(model: Model, series: Series) -> bool:
+    """Biases are left out of many tests: before a norm or a softmax their true gradient is 0.
+
+    So is a shard of an embedding, which may hold only rows that are hardly ever used.
+    """
+    parameter = model.parameters.get(series.name)
+    if is_sharded(model, series) and "Embedding" in model.types.get(owner(series.name), ""):
+        return False
+    return parameter is not None and parameter.dimensions > 1 and is_trained(model, series)
+
+
+def is_no_bias(model: Model, series: Series) -> bool:
+    return "bias" not in series.name.rpartition(".")[2]
+
+
+def is_linear(model: Model, series: Series) -> bool:
+    kind = model.types.get(series.name, "")
+    return series.slot == 0 and ("Linear" in kind or "Conv" in kind)
+
+
+def is_recurrent(model: Model, series: Series) -> bool:
+    return series.slot == 0 and model.types.get(series.name, "").startswith(RECURRENT)
+
+
+def positions(block: Block, grid: Grid) -> NDArray[np.intp]:
+    """Return for each column the position of its module in the forward pass, or -1.
+
+    That is the order of the output columns, until modules are added to the model.
+    """
+    output = block.stats("output")
+    columns = np.arange(len(output.series)) if grid is output else block.matches(grid, "output")
+    if block.model.changed_at is None:
+        return columns
+    return np.append(output.order.max(0, initial=-1), -1)[columns]
+
+
+def is_waking(block: Block) -> Mask:
+    """Return the steps in which a weight that starts at zero still holds back what precedes it."""
+    gradient = block.stats("weight_grad")
+    is_small = block.beside(gradient, "weight").rms < _NEAR_ZERO
+    waking = is_small & (gradient.rms > 0) & block.trait(gradient, is_no_bias)
+    return np.asarray(waking.any(1))
+
+
+def has_unused_statistics(block: Block, norms: list[str]) -> bool:
+    """Nobody freezes running statistics that are still as they were initialised."""
+    buffers = block.stats("buffer")
+    variances = np.isin(buffers.names, [f"{norm}.running_var" for norm in norms])
+    return bool(((buffers.min == 1) & (buffers.max == 1) & variances).any())

@@ -1,0 +1,169 @@
+"""What the rules about layers share: a sign counts once it has lasted, and is reported once."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import OF_PARAMETERS, Series
+from tensorvitals.core.utils.formatting import first_few, named
+from tensorvitals.rules.engine.block import Block, Floats, Grid, Mask
+from tensorvitals.rules.engine.loss_trend import CONVERGED, FALLING, SLOW, STALLED, UNKNOWN
+from tensorvitals.rules.engine.model_info import Model
+from tensorvitals.rules.engine.rule import Rule
+
+# The states of the loss in which a sign is an alarm. In the others it is a note.
+ALWAYS = frozenset({UNKNOWN, STALLED, SLOW, FALLING, CONVERGED})
+UNLESS_CONVERGED = ALWAYS - {CONVERGED}
+IF_SLOW = frozenset({STALLED, SLOW})
+IF_STALLED = frozenset({STALLED})
+NEVER: frozenset[str] = frozenset()
+
+_STEPS_TO_SHOW_PROGRESS = 29
+_STEPS_TO_SHOW_A_STALL = 59
+_SAME_EPISODE = 200  # steps
+_MAX_FINDINGS = 5  # of one rule and severity
+
+
+class Hits(NamedTuple):
+    """The columns whose sign has just lasted long enough, in their order."""
+
+    columns: NDArray[np.intp]
+    rows: NDArray[np.intp]  # where in the block each got there
+    since: NDArray[np.int64]  # the step in which each began
+
+    def at(self, values: NDArray[Any]) -> NDArray[Any]:
+        picked: NDArray[Any] = values[self.rows, self.columns]
+        return picked
+
+    def names(self, grid: Grid) -> list[str]:
+        return [grid.series[column].name for column in self.columns.tolist()]
+
+
+class Streaks:
+    """Counts, for each column, the steps in a row that show a sign. A column hits only once."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._length = self._since = np.zeros(0, np.int64)
+        self._has_hit = np.zeros(0, bool)
+
+    def follow(self, steps: NDArray[np.int64], sign: Mask, seen: Mask) -> Hits | None:
+        """A step that is not `seen` neither adds to a streak nor ends it."""
+        width = sign.shape[1]
+        self._length, self._since = widened(self._length, width), widened(self._since, width)
+        self._has_hit = widened(self._has_hit, width)
+        sign = sign & seen
+        live = np.flatnonzero((sign.any(0) | (self._length > 0)) & ~self._has_hit)
+        if not len(live) or not len(steps):
+            return None
+        sign, seen = sign[:, live], seen[:, live]
+        total = sign.cumsum(0) + self._length[live]
+        length = total - np.maximum.accumulate(np.where(seen & ~sign, total, 0))
+        begins = np.where(sign & (length == 1), steps[:, None], self._since[live])
+        since = np.maximum.accumulate(begins)
+        self._length[live], self._since[live] = length[-1], since[-1]
+        hit = np.flatnonzero(length.max(0) >= self._steps)
+        if not len(hit):
+            return None
+        rows = (length[:, hit] >= self._steps).argmax(0)
+        self._has_hit[live[hit]] = True
+        return Hits(live[hit], rows, since[rows, hit])
+
+    def follow_one(self, steps: NDArray[np.int64], sign: Mask, seen: Mask) -> Hits | None:
+        return self.follow(steps, sign[:, None], seen[:, None])
+
+
+class Baseline:
+    """Each column's lowest recent level, which creeps upward so that slow change is no news."""
+
+    def __init__(self, floor: float, rise_a_step: float = 1.005) -> None:
+        self._floor, self._rise = floor, rise_a_step
+        self._level = np.zeros(0)
+
+    def follow(self, block: Block, values: Floats) -> Floats:
+        """Return the level to hold this block against. A new column starts at its first value."""
+        level = widened(self._level, values.shape[1], np.nan)
+        known = np.isfinite(values)
+        first = values[known.argmax(0), np.arange(values.shape[1])]
+        level = np.where(np.isnan(level), first, level)
+        typical = np.where(known, values, 0).sum(0) / known.sum(0)
+        risen = np.fmax(level, self._floor) * self._rise ** min(block.last - block.first + 1, 1000)
+        self._level = np.where(np.isnan(typical), level, np.fmin(risen, typical))
+        return level
+
+
+class Sign(NamedTuple):
+    finding: Finding
+    alarm_when: frozenset[str] = ALWAYS
+
+
+class LayerRule(Rule):
+    """Override `signs`. One whose meaning depends on the loss waits until the loss has shown."""
+
+    def __init__(self, **settings: Any) -> None:
+        self._waiting: list[Sign] = []
+        self._told: dict[str, list[int]] = {}  # steps, by severity
+        super().__init__(**settings)
+
+    def signs(self, block: Block) -> Iterable[Sign]:
+        raise NotImplementedError
+
+    def check(self, block: Block) -> Iterator[Finding]:
+        signs = [*self._waiting, *(self.signs(block) if len(block.steps) else ())]
+        self._waiting = []
+        for sign in signs:
+            finding, alarm_when = sign
+            wait = _STEPS_TO_SHOW_A_STALL if alarm_when <= IF_SLOW else _STEPS_TO_SHOW_PROGRESS
+            if block.last < finding.step + wait and alarm_when not in (ALWAYS, NEVER):
+                if not block.is_last:
+                    self._waiting.append(sign)
+                    continue
+                if alarm_when <= IF_SLOW and block.last < _STEPS_TO_SHOW_PROGRESS:
+                    alarm_when = NEVER  # the loss has had no time to fall
+            if block.progress.state not in alarm_when:
+                finding = dataclasses.replace(finding, severity="note")
+            if self._is_news(finding):
+                yield finding
+
+    def sign(self, alarm_when: frozenset[str], step: Any, where: str, *lines: str) -> Sign:
+        """`lines` are those of the message, and last the advice."""
+        message = "\n".join(line.strip() for line in lines[:-1] if line)
+        finding = self.finding(step=int(step), where=where, message=message, advice=lines[-1])
+        return Sign(finding, alarm_when)
+
+    def covered(self, block: Block, grid: Grid) -> Mask:
+        """Return a mask of the columns to judge, which broadcasts over the steps."""
+        covered: Mask = block.trait(grid, self._covers_series)
+        if block.model.retyped_at > block.first and grid.key[0] not in OF_PARAMETERS:
+            # The block's earlier rows are of layers that the model's description no longer has.
+            return covered & (block.steps >= block.model.retyped_at)[:, None]
+        return covered
+
+    def _covers_series(self, model: Model, series: Series) -> bool:
+        return self.covers(series.name)
+
+    def _is_news(self, finding: Finding) -> bool:
+        """A fault spreads from layer to layer, and those that follow soon are part of it."""
+        own = self._told.setdefault(finding.severity, [])
+        earlier = own + self._told.get("warning", [])
+        if len(own) >= _MAX_FINDINGS or any(abs(finding.step - s) < _SAME_EPISODE for s in earlier):
+            return False
+        own.append(finding.step)
+        return True
+
+
+def widened(values: NDArray[Any], width: int, fill: Any = 0) -> NDArray[Any]:
+    """Make room for the columns that a later block adds."""
+    if (missing := width - values.shape[-1]) <= 0:
+        return values
+    return np.concatenate([values, np.full((*values.shape[:-1], missing), fill, values.dtype)], -1)
+
+
+def others(names: Iterable[str], where: str) -> str:
+    """Mention what else was merged into a finding about `where`."""
+    rest = [named(name) for name in dict.fromkeys(names) if name != where]
+    return f"The same holds for {first_few(rest, 3)}." if rest else ""

@@ -1,0 +1,101 @@
+"""Whether the loss is falling. Many signs are a fault only in a run that does not learn."""
+
+import functools
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.core.findings import VALIDATION_WORDS, is_loss, is_validation, words_of
+from tensorvitals.core.records import OBJECTIVE
+
+UNKNOWN, STALLED, SLOW, FALLING, CONVERGED = "unknown", "stalled", "slow", "falling", "converged"
+
+_RECENT_STEPS = 10
+_MAX_SETS = 16
+_TRAINING_WORDS = {"train", "training", "step", "epoch"}
+# Shares of the first loss.
+_SLOW_SHARE, _FALLING_SHARE, _CONVERGED_SHARE, _RELAPSE_SHARE = 0.9, 0.6, 0.1, 0.25
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.state = UNKNOWN
+        self.first = self.level = self._early = self._best = np.nan
+        self._recent: deque[float] = deque(maxlen=_RECENT_STEPS)
+        self._has_sign = False
+
+    def follow(self, losses: NDArray[np.float64], is_contest: bool) -> None:
+        """A loss that can be negative has no scale, and those of a GAN need not fall."""
+        if not len(losses):
+            return
+        self._has_sign |= bool((losses < 0).any())
+        if np.isnan(self.first):
+            self.first = float(losses[0])
+            # Even a model that learns nothing soon finds the mean, and one batch is noisy.
+            self._early = min(self.first, float(np.median(losses[:_RECENT_STEPS])))
+        self._recent.extend(losses[-_RECENT_STEPS:].tolist())
+        self.level = sorted(self._recent)[len(self._recent) // 2]
+        self._best = float(np.fmin(self._best, self.level))
+        has_relapsed = self.level - self._best > _RELAPSE_SHARE * self.first
+        if self._has_sign:
+            self.state = UNKNOWN
+        elif self.level <= _CONVERGED_SHARE * self.first:
+            self.state = CONVERGED
+        elif self.level <= _FALLING_SHARE * self.first and not has_relapsed:
+            self.state = FALLING
+        elif is_contest:
+            self.state = UNKNOWN
+        elif self.level <= _SLOW_SHARE * self._early and not has_relapsed:
+            self.state = SLOW
+        else:
+            self.state = STALLED
+
+
+def training_loss(names: Iterable[str], chosen: tuple[str, ...] | None = None) -> str | None:
+    """Pick what was trained on. "loss" is more likely the total than "aux_loss" is."""
+    if chosen:
+        return next((name for name in names if name in chosen), None)
+    return min(
+        training_losses(names), key=lambda name: (name != OBJECTIVE, len(name), name), default=None
+    )
+
+
+def training_losses(names: Iterable[str]) -> tuple[str, ...]:
+    return _training_losses(tuple(names))
+
+
+@functools.lru_cache(maxsize=256)
+def _training_losses(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(n for n in names if n == OBJECTIVE or (is_loss(n) and not is_validation(n)))
+
+
+class ValidationLosses:
+    """Picks the counterpart of the training loss. Without one, each may be of another set."""
+
+    def __init__(self, chosen: tuple[str, ...] | None) -> None:
+        self._chosen = chosen
+        self._seen: set[str] = set()
+        self._picked: list[str] = []
+
+    def among(self, names: Sequence[str]) -> list[str]:
+        """Return those of all the names given so far."""
+        if self._chosen:
+            return list(self._chosen)
+        if not self._seen.issuperset(names):
+            self._seen.update(names)
+            losses = [n for n in self._seen if is_loss(n) and is_validation(n)]
+            losses = sorted((n for n in losses if "best" not in n.lower()), key=_by_length)
+            totals = {"loss"}, _own_words(training_loss(self._seen - {OBJECTIVE}) or "")
+            self._picked = losses[: 1 if losses and _own_words(losses[0]) in totals else _MAX_SETS]
+        return self._picked
+
+
+def _by_length(name: str) -> tuple[int, str]:
+    return len(name), name
+
+
+def _own_words(name: str) -> set[str]:
+    """Digits count, as they may number the sets."""
+    return {*words_of(name), *filter(str.isdigit, name)} - VALIDATION_WORDS - _TRAINING_WORDS

@@ -1,0 +1,73 @@
+"""What the facts have told of the model so far."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tensorvitals.core.module_names import is_within, lineage, owner
+from tensorvitals.core.records import Fact
+
+
+class Parameter(NamedTuple):
+    name: str
+    dtype: str
+    dimensions: int
+    trainable: bool
+    group: str | None  # as in the name of its learning rate; None if no optimizer holds it
+    eps: float | None  # its optimizer's, if that divides by the size of the gradient
+
+
+class Model:
+    def __init__(self) -> None:
+        self.types: dict[str, str] = {}  # each module's nearest class that is torch's own
+        self.parameters: dict[str, Parameter] = {}
+        self.optimizers = 0
+        self.strays = 0  # tensors that an optimizer holds and the model does not
+        self.once_frozen: set[str] = set()
+        self.half_outputs: set[str] = set()  # modules that give float16
+        self.gives: dict[str, str] = {}  # "tanh" or "sigmoid", by the module that ends in it
+        self.feeds: dict[str, str] = {}  # those, or "attention", by the module just before
+        self.gates: set[str] = set()  # those whose sigmoid multiplies something
+        self.sharded: set[str] = set()  # parameters of which this rank has only a part
+        self.changed_at: int | None = None  # the last step in which modules were added or removed
+        self.retyped_at = 0  # the last step in which a name passed to another type of module
+        self.version = 0
+
+    def learn(self, fact: Fact) -> None:
+        data = fact.data
+        if fact.kind == "modules":
+            if self.types:
+                self.changed_at = fact.step
+            if any(self.types.get(name, kind) != kind for name, kind in data["types"].items()):
+                self.retyped_at = fact.step
+            self.types = data["types"]
+        elif fact.kind == "parameters":
+            self.parameters = {row[0]: Parameter(*row) for row in data["parameters"]}
+            self.optimizers, self.strays = data["optimizers"], data["strays"]
+            self.once_frozen.update(p.name for p in self.parameters.values() if not p.trainable)
+        elif fact.kind == "wiring":
+            self.half_outputs, self.gates = set(data["float16"]), set(data["gates"])
+            self.gives, self.feeds = data["gives"], data["feeds"]
+        elif fact.kind == "placement":
+            self.sharded = set(data["shards"])
+        else:
+            return
+        self.version += 1
+
+    def parts(self, names: Iterable[str]) -> dict[str, list[str]]:
+        """Gather parameters into the modules that they fill, or else leave them on their own."""
+        names = list(names)
+        trainable = {name for name, p in self.parameters.items() if p.trainable}.union(names)
+        total = Counter(above for name in trainable for above in lineage(name))
+        chosen = Counter(above for name in names for above in lineage(name))
+        groups: dict[str, list[str]] = {}
+        for name in names:
+            widest = [above for above in lineage(name) if chosen[above] == total[above]][-1]
+            groups.setdefault(widest, []).append(name)
+        return {_innermost(group, widest): group for widest, group in groups.items()}
+
+
+def _innermost(names: list[str], widest: str) -> str:
+    if names == [widest]:
+        return widest
+    return next(m for m in lineage(owner(names[0])) if all(is_within(n, m) for n in names))

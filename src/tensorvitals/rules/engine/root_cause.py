@@ -1,0 +1,135 @@
+"""One cause, one finding: folds the symptoms that one rule reports into another's finding."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+from tensorvitals.core.findings import KINDS, OF_MEMORY, OF_SPEED, Finding
+
+_STARVING = {"vanishing_gradient", "underflow", "no_gradient", "not_updating"}
+_RUNAWAY = {"exploding_gradient", "activation_growth", "update_size", "loss_spike"}
+_STUCK = {"dead_units", "saturated"}
+# Every alarm also explains a plateau.
+_EFFECTS = {
+    "input_scale": _STARVING | _RUNAWAY | _STUCK | {"repeated_batch"},
+    "loss_misuse": {"activation_growth", "saturated", "vanishing_gradient", "underflow"},
+    "stale_gradient": _RUNAWAY | _STUCK,
+    "wrong_mode": _RUNAWAY | {"overfitting"},
+    "repeated_batch": {"overfitting", "loss_spike"},
+    "dead_units": _STARVING | {"activation_growth"},
+    "saturated": _STARVING | {"activation_growth"},
+    "exploding_gradient": _RUNAWAY | {"vanishing_gradient", "not_updating"},
+    "activation_growth": _STARVING | {"exploding_gradient", "loss_spike"},
+    "vanishing_gradient": _STARVING,
+    "underflow": {"no_gradient", "not_updating"},
+}
+# In steps: how long after its cause an effect may begin, and how long before, since each is
+# dated by when it crossed a threshold of its own.
+_REACH, _SLACK = 200, 10
+_AFTERMATH = 20  # from the last sight of NaN
+
+Key = tuple[str, int, str]
+
+
+class Causes:
+    def __init__(self, report: Callable[[Finding], None]) -> None:
+        self._report = report
+        self._standing: dict[Key, Finding] = {}
+        self._effects: dict[Key, dict[Key, Finding]] = {}  # by cause
+        self._cause_of: dict[Key, Finding] = {}
+        self._damage: list[list[int]] = []  # first and last step
+
+    @property
+    def is_damaged(self) -> bool:
+        return bool(self._damage)
+
+    def damage_lasts(self, step: int) -> None:
+        if self._damage:
+            self._damage[-1][1] = max(self._damage[-1][1], step + _AFTERMATH)
+
+    def weigh(self, findings: list[Finding]) -> None:
+        """Report what is news. Of findings that come together, causes are taken first."""
+        for finding in sorted(findings, key=_order):
+            key = _key(finding)
+            if finding.kind == "nonfinite" and finding.severity == "error":
+                self._damage.append([finding.step, finding.step + _AFTERMATH])
+            if finding.kind not in KINDS:
+                self._report(finding)
+            elif key in self._standing or self._is_news(finding):
+                self._standing[key] = finding
+                self._tell(key)
+                self._claim_effects(finding)
+
+    def _is_news(self, finding: Finding) -> bool:
+        if finding.kind in ("nonfinite", "stall", *OF_MEMORY):
+            return True
+        if _key(finding) in self._cause_of:
+            return False
+        if any(first <= finding.step <= last for first, last in self._damage):
+            return False
+        cause = next((c for c in self._causes() if _explains(c, finding)), None)
+        if cause is not None:
+            self._fold(finding, cause)
+        return cause is None
+
+    def _claim_effects(self, cause: Finding) -> None:
+        """A symptom can be seen before its cause. It stays on record, as a note."""
+        if _key(cause) not in self._cause_of:
+            for earlier in self._causes():
+                if _explains(cause, earlier) and not _explains(earlier, cause):
+                    self._fold(earlier, cause)
+                    self._tell(_key(earlier))
+
+    def _causes(self) -> list[Finding]:
+        return [finding for key, finding in self._standing.items() if key not in self._cause_of]
+
+    def _fold(self, effect: Finding, cause: Finding) -> None:
+        self._cause_of[_key(effect)] = cause
+        self._effects.setdefault(_key(cause), {})[_key(effect)] = effect
+        self._tell(_key(cause))
+
+    def _tell(self, key: Key) -> None:
+        finding = self._standing[key]
+        message, severity = finding.message, finding.severity
+        if effects := self._effects.get(key):
+            first_of_kind = {effect.kind: effect for effect in reversed(effects.values())}
+            message += f"\nIt also explains {', '.join(map(_label, first_of_kind.values()))}."
+        if cause := self._cause_of.get(key):
+            message, severity = f"{message}\nIt is likely an effect of {_label(cause)}.", "note"
+        self._report(dataclasses.replace(finding, message=message, severity=severity))
+
+
+def _explains(cause: Finding, effect: Finding) -> bool:
+    if cause.kind == effect.kind or (effect.is_alarm and not cause.is_alarm):
+        return False
+    if cause.kind in OF_MEMORY:
+        return False
+    if cause.kind in OF_SPEED:
+        is_loader = (cause.kind, effect.kind, effect.phase) == ("data_bound", "slowdown", "input")
+        return is_loader and abs(effect.step - cause.step) <= _REACH
+    if effect.kind == "plateau":
+        return cause.is_alarm and cause.kind not in ("loss_spike", "nonfinite", "stall")
+    if effect.kind not in _EFFECTS.get(cause.kind, ()):
+        return False
+    lag = effect.step - cause.step
+    if effect.kind == "loss_spike":
+        return 0 < lag <= _REACH
+    if effect.kind == "update_size" and effect.step >= _SLACK:
+        return -_SLACK <= lag <= _REACH  # under SGD, it is the first sign of a growing gradient
+    if cause.kind in _RUNAWAY and effect.kind in _RUNAWAY:  # these feed each other
+        return 0 <= lag <= _REACH
+    return -_SLACK <= lag <= _REACH
+
+
+def _order(finding: Finding) -> tuple[float, int]:
+    place = KINDS.index(finding.kind) if finding.kind in KINDS else len(KINDS)
+    return math.inf if finding.kind == "plateau" else finding.step, place
+
+
+def _key(finding: Finding) -> Key:
+    return finding.kind, finding.step, finding.where
+
+
+def _label(finding: Finding) -> str:
+    place = f" in {finding.where}" if finding.where else ""
+    return f"{finding.kind}{place} at step {finding.step}"

@@ -1,0 +1,217 @@
+"""Feeds one rank's records to the rules, in a way that depends on the records alone."""
+
+import contextvars
+import copy
+import functools
+import math
+from collections.abc import Callable, Iterable
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.findings import Finding, is_loss
+from tensorvitals.core.interrupts import reraise_interrupt
+from tensorvitals.core.records import (
+    OBJECTIVE,
+    ROW,
+    TIMING,
+    Dumped,
+    Fact,
+    Metrics,
+    Series,
+    UnitActivity,
+)
+from tensorvitals.core.utils.console import warn
+from tensorvitals.rules.engine.block import Block, Columns
+from tensorvitals.rules.engine.block_metrics import Logged
+from tensorvitals.rules.engine.loss_trend import Progress, training_loss
+from tensorvitals.rules.engine.root_cause import Causes
+from tensorvitals.rules.engine.rule import Rule
+from tensorvitals.rules.watchpoints.base import Watchpoint, give_kinds
+from tensorvitals.rules.watchpoints.config import is_storable
+
+# Judging a block costs about the same whatever its length, so blocks are short while a run is
+# young or its steps are heavy, and long where that cost would show.
+_SHORT_BLOCK, _LONG_BLOCK = 10, 100
+_YOUNG_STEPS = 100
+_HEAVY_STEP_VALUES = 20_000_000
+_MAX_BLOCK_BYTES = 8 << 20
+
+
+def check_rules(rules: Any) -> list[Rule]:
+    """Return copies, since a rule keeps state and the user may give it to several runs."""
+    listed = list(rules) if isinstance(rules, Iterable) and not isinstance(rules, str) else [rules]
+    for rule in listed:
+        if not isinstance(rule, Rule) or not isinstance(getattr(rule, "kind", None), str):
+            raise UsageError(
+                f"rules takes instances of tensorvitals.rules.Rule that set `kind`, not {rule!r}."
+            )
+    copies = [copy.deepcopy(rule) for rule in listed]
+    give_kinds(copies)
+    return copies
+
+
+def describe_rules(rules: Iterable[Rule]) -> dict[str, dict[str, Any] | None]:
+    """Return each kind's settings, as JSON can hold them. A user's own rule has None."""
+    return {
+        rule.kind: {name: getattr(rule, name) for name in rule.default_settings()}
+        if type(rule).__module__.startswith("tensorvitals.rules.")
+        else None
+        for rule in rules
+        if not is_storable(rule)  # watchpoints are listed apart
+    }
+
+
+class Judge:
+    def __init__(
+        self, rules: list[Rule], series: list[Series], report: Callable[[Finding], None]
+    ) -> None:
+        self._checkers = [rule for rule in rules if type(rule).check is not Rule.check]
+        self._listeners = [rule for rule in rules if type(rule).notice is not Rule.notice]
+        self._readers = [r for r in rules if isinstance(r, Watchpoint) and r.elementwise]
+        self._named_losses = tuple(n for rule in rules for n in getattr(rule, "loss", None) or ())
+        self._causes = Causes(report)
+        self._progress = Progress()
+        self._facts: list[Fact] = []
+        self._columns = Columns(series)
+        self._steps_judged = 0
+        self._length = _SHORT_BLOCK
+        self._first: int | None = None
+        self._rows: list[bytes] = []
+        self._bytes = 0
+        self._metrics: list[Metrics] = []
+        self._units: list[UnitActivity] = []
+        self._timings: list[bytes] = []
+        self._profiled: list[tuple[int, int]] = []  # the first and last step of each profile
+        self._logged_losses: list[Fact] = []
+
+    def add_rows(self, rows: bytes) -> None:
+        self._rows.append(rows)
+        self._bytes += len(rows)
+
+    def add_timing(self, timing: bytes) -> None:
+        self._timings.append(timing)
+
+    def add_units(self, record: UnitActivity) -> None:
+        self._units.append(record)
+
+    def add_tensor(self, item: Dumped) -> None:
+        for rule in self._readers:
+            rule.see(item)
+
+    def add_metric(self, step: int, name: str, value: float) -> None:
+        self.add_metrics(Metrics(step, 0.0, (name,), (value,)))
+
+    def add_metrics(self, record: Metrics) -> None:
+        self._metrics.append(record)
+        step, _, names, values = record
+        for place in _places_of_losses(names, self._named_losses):
+            fact = Fact("loss", step, {"name": names[place], "value": values[place]})
+            if names[place] == OBJECTIVE:
+                self.notice(fact)
+            else:
+                self._logged_losses.append(fact)
+
+    def notice(self, fact: Fact) -> None:
+        if fact.kind != "loss":
+            self._columns.model.learn(fact)
+            self._facts.append(fact)
+            if fact.kind == "profiled":
+                self._profiled.append((fact.step, fact.data["last_step"]))
+        elif not math.isfinite(fact.data["value"]):
+            self._causes.damage_lasts(fact.step)
+        found: list[Finding] = []
+        for rule in self._listeners:  # as in `_ask`, with fewer calls, since every loss comes here
+            try:
+                if findings := rule.notice(fact):
+                    found += [finding for finding in findings if rule.covers(finding.where)]
+            except Exception as error:
+                self._switch_off(rule, error)
+        if found:
+            self._causes.weigh(found)
+
+    def notice_logged_losses(self) -> None:
+        """These wait for the end of their step, whose layers may tell more of the same trouble."""
+        losses, self._logged_losses = self._logged_losses, []
+        for fact in losses:
+            self.notice(fact)
+
+    def step_ends(self, step: int, is_last: bool = False) -> None:
+        if self._logged_losses:
+            self.notice_logged_losses()
+        if self._readers:
+            self._ask(self._readers, methodcaller("step_ends", step))
+        if self._first is None:
+            self._first = step
+        if is_last or step - self._first + 1 >= self._length or self._bytes > _MAX_BLOCK_BYTES:
+            self._check(range(self._first, step + 1), is_last)
+
+    def _check(self, span: range, is_last: bool) -> None:
+        rows = np.frombuffer(b"".join(self._rows), ROW)
+        records = Logged(self._metrics), self._units, self._facts
+        block = Block(span, rows, self._columns, *records, self._progress, is_last)
+        block.timings = self._timings_of_training()
+        self._facts, self._timings = [], []
+        self._first, self._rows, self._bytes, self._units = None, [], 0, []
+        self._metrics = []
+        self._steps_judged += len(span)
+        is_heavy = rows["count"].sum() > _HEAVY_STEP_VALUES * len(span)
+        self._length = (
+            _SHORT_BLOCK if is_heavy or self._steps_judged < _YOUNG_STEPS else _LONG_BLOCK
+        )
+        # NumPy keeps its error state in the context, so an interrupt cannot leave it changed.
+        contextvars.copy_context().run(self._check_block, block)
+
+    def _check_block(self, block: Block) -> None:
+        with np.errstate(all="ignore"):
+            self._follow_loss(block)
+            if self._causes.is_damaged and (block.stats("weight").nans[-1:] > 0).any():
+                self._causes.damage_lasts(block.last)
+            self._ask(self._checkers, methodcaller("check", block))
+
+    def _timings_of_training(self) -> NDArray[np.void]:
+        """Profiled steps are slow, and fill memory, through no fault of the training."""
+        timings = np.frombuffer(b"".join(self._timings), TIMING)
+        for first, last in self._profiled:
+            timings = timings[(timings["step"] < first) | (timings["step"] > last)]
+        return timings
+
+    def _follow_loss(self, block: Block) -> None:
+        names = block.metric_names
+        name = training_loss(names, None if OBJECTIVE in names else self._named_losses)
+        is_contest = block.model.optimizers > 1 and len(block.metric(OBJECTIVE)[0]) > (
+            block.last - block.first + 1
+        )
+        self._progress.follow(block.curve(name)[1], is_contest)
+
+    def _ask(self, rules: Iterable[Rule], question: Callable[[Rule], Iterable[Finding]]) -> None:
+        found: list[Finding] = []
+        for rule in rules:
+            try:
+                found += (finding for finding in question(rule) or () if rule.covers(finding.where))
+            except Exception as error:
+                self._switch_off(rule, error)
+        if found:
+            self._causes.weigh(found)
+
+    def _switch_off(self, rule: Rule, error: Exception) -> None:
+        reraise_interrupt(error)
+        self._checkers = [other for other in self._checkers if other is not rule]
+        self._listeners = [other for other in self._listeners if other is not rule]
+        self._readers = [other for other in self._readers if other is not rule]
+        warn(
+            f"the rule {rule.kind!r} raised {error!r} and is switched off. "
+            "Training, recording and the other rules continue."
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def _places_of_losses(names: tuple[str, ...], named: tuple[str, ...]) -> tuple[int, ...]:
+    return tuple(
+        place
+        for place, name in enumerate(names)
+        if name == OBJECTIVE or is_loss(name) or name in named
+    )

@@ -1,0 +1,182 @@
+"""Parameters that should learn and do not: they have no gradient, or no optimizer."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.core.module_names import is_within, lineage, owner
+from tensorvitals.core.records import GRAD_NORM, Series
+from tensorvitals.core.utils.formatting import named
+from tensorvitals.rules.engine import layer_predicates
+from tensorvitals.rules.engine.block import Block, Grid, Mask
+from tensorvitals.rules.engine.layer_rule import (
+    ALWAYS,
+    NEVER,
+    UNLESS_CONVERGED,
+    Hits,
+    LayerRule,
+    Sign,
+    Streaks,
+    others,
+    widened,
+)
+from tensorvitals.rules.engine.model_info import Model
+
+
+class NoGradient(LayerRule):
+    """A trainable part that runs, and gets no gradient for `steps` in a row."""
+
+    kind = "no_gradient"
+    steps: int = 20
+
+    def prepare(self) -> None:
+        self._streaks, self._whole = Streaks(self.steps), Streaks(self.steps)
+        # For each weight, the fingerprints of all weights in the step in which it first appeared.
+        self._first_fingerprints: list[NDArray[np.uint64]] = []
+
+    def signs(self, block: Block) -> Iterator[Sign]:
+        weight = block.stats("weight")
+        known = len(self._first_fingerprints)
+        first_rows = weight.present[:, known:].argmax(0).tolist()
+        rows = {row: weight.fingerprint[row].copy() for row in set(first_rows)}
+        self._first_fingerprints += [rows[row] for row in first_rows]
+        gradient = block.beside(weight, "weight_grad")
+        is_fed = gradient.zeros < gradient.count
+        if block.model.sharded:
+            # A shard may be empty, or all unused rows. Its module's gradient is of the whole.
+            reaching = block.beside(weight, "output_grad")
+            is_cut_off = reaching.zeros == reaching.count
+            is_part = block.trait(weight, layer_predicates.is_sharded)
+            is_fed |= is_part & (weight.count == 0) | is_part & gradient.present & ~is_cut_off
+        is_due = block.trait(weight, layer_predicates.is_trainable) & self.covered(block, weight)
+        if block.model.optimizers and block.stats("update").series:
+            is_due = is_due & block.beside(weight, "update").present
+        else:
+            is_due = is_due & block.trait(weight, layer_predicates.is_trained)
+        seen = is_due & (block.beside(weight, "output").count > 0) & is_fed.any(1, keepdims=True)
+        seen &= ~(gradient.present & ~is_fed & layer_predicates.is_waking(block)[:, None])
+        if hits := self._streaks.follow(block.steps, ~is_fed, seen):
+            yield self._describe(block, weight, hits, is_fed[hits.rows[0]])
+        yield from self._none_at_all(block)
+
+    def _none_at_all(self, block: Block) -> Iterator[Sign]:
+        """Gradients may just be out of sight, so the weights must be seen to stand still too."""
+        update = block.stats("update")
+        has_none = ~block.stats("weight_grad").present.any(1) & (block.at_steps(GRAD_NORM) == 0)
+        has_none &= ~block.stats("output_grad").present.any(1) & ~(update.rms > 0).any(1)
+        has_stepped = np.asarray(update.present.any(1))
+        if hits := self._whole.follow_one(block.steps, has_none, has_stepped):
+            yield self.sign(
+                UNLESS_CONVERGED,
+                hits.since[0],
+                "",
+                f"No gradient reaches the model, from step {hits.since[0]}",
+                f"In {self.steps} steps in a row the optimizer stepped, and no weight had one.",
+                "call backward() before step(), and look between the model and the loss for "
+                "detach(), .item(), argmax, or a new tensor: torch.tensor(x, requires_grad=True).",
+            )
+
+    def _describe(self, block: Block, weight: Grid, hits: Hits, is_fed: Mask) -> Sign:
+        row, names = hits.rows[0], hits.names(weight)
+        parts = block.model.parts(names)
+        order = layer_predicates.positions(block, weight)
+        order_of = dict(zip(names, order[hits.columns].tolist(), strict=True))
+        # A module's own parameters have no place in the order if it was its children that ran.
+        containers = {owner(name) for name in block.stats("output").names if name}
+        ran = {
+            part: min(places)
+            for part, held in parts.items()
+            if (places := [order_of[n] for n in held if owner(n) not in containers])
+        }
+        where = min(ran, key=ran.__getitem__) if ran else next(iter(parts))
+        is_zero = bool(hits.at(block.beside(weight, "weight_grad").present).all())
+        is_first = bool(ran) and ran[where] < order[is_fed].min()
+        is_midway = bool(ran) and ran[where] < order[is_fed].max() and not is_zero
+        is_cut = is_first or (is_midway and not _is_handed_out(block, row, where))
+        alarm_when = UNLESS_CONVERGED if is_zero else ALWAYS
+        is_choice = not block.model.optimizers or self._is_copy(weight, hits, is_fed)
+        return self.sign(
+            alarm_when if is_cut and not is_choice else NEVER,
+            hits.since.min(),
+            where,
+            f"No gradient reaches {named(where)}, from step {hits.since.min()}",
+            f"It is trainable, but in {self.steps} steps in a row its gradient was "
+            f"{'exactly zero' if is_zero else 'missing'} while other layers got theirs. "
+            f"{others(parts, where)}",
+            "look between it and the loss for detach(), no_grad(), .data, .item(), argmax, round "
+            "or a factor of zero. If it is not meant to learn, call requires_grad_(False) on it.",
+        )
+
+    def _is_copy(self, weight: Grid, hits: Hits, is_fed: Mask) -> bool:
+        """A teacher or target network begins as the twin of a part that does learn."""
+        varied = hits.columns[hits.at(weight.std) > 0]
+        prints = self._first_fingerprints
+        return len(varied) > 0 and all(
+            prints[column][column] in prints[column][is_fed[: len(prints[column])]]
+            for column in varied.tolist()
+        )
+
+
+def _is_handed_out(block: Block, row: int, part: str) -> bool:
+    """Whether a module around the part returns something unused, as with a spare head."""
+    output = block.stats("output")
+    has_gradient = block.beside(output, "output_grad").present[row]
+    around = np.isin(output.names, list(lineage(part))[1:]) & output.present[row]
+    names = np.array(output.names)
+    return bool(set(names[around & has_gradient]) & set(names[around & ~has_gradient]))
+
+
+class NotOptimized(LayerRule):
+    """A parameter that gets gradients for `steps`, but that nothing holds or moves."""
+
+    kind = "not_optimized"
+    steps: int = 20
+
+    def prepare(self) -> None:
+        self._streaks = Streaks(self.steps)
+        self._last_fingerprints = np.zeros(0, np.uint64)
+
+    def signs(self, block: Block) -> Iterator[Sign]:
+        gradient = block.stats("weight_grad")
+        is_unheld = block.trait(gradient, _is_left_out) & self.covered(block, gradient)
+        if not is_unheld.any():
+            self._streaks = Streaks(self.steps)
+            return
+        # An optimizer that is not watched, or an update by hand, shows in the weight.
+        prints = block.beside(gradient, "weight").fingerprint
+        earlier = np.vstack([widened(self._last_fingerprints, prints.shape[1]), prints[:-1]])
+        self._last_fingerprints = prints[-1]
+        is_still = (prints == earlier) | (earlier == 0)
+        seen = (gradient.rms > 0) | ~is_still
+        if hits := self._streaks.follow(block.steps, is_still & is_unheld, seen):
+            yield self._describe(block.model, hits.names(gradient), int(hits.since.min()))
+
+    def _describe(self, model: Model, names: list[str], since: int) -> Sign:
+        parts = model.parts(names)
+        where = max(parts, key=lambda part: len(parts[part]))
+        held = [name for name, p in model.parameters.items() if p.group is not None]
+        # Giving the optimizer just the head is a common, if wasteful, way to freeze the rest.
+        owners = set(map(owner, model.parameters))
+        head = next((name for name in reversed(model.types) if name in owners), "")
+        is_probe = bool(held) and all(is_within(name, head) for name in held)
+        is_probe &= len(names) > len(held) and not model.strays
+        return self.sign(
+            NEVER if is_probe and model.once_frozen.isdisjoint(names) else ALWAYS,
+            since,
+            where,
+            f"No optimizer holds {named(where)}, from step {since}",
+            f"It got gradients in {self.steps} steps, and has not changed. {others(parts, where)}",
+            f"The optimizer holds {model.strays} tensors that are not in the model: was a layer "
+            "replaced after it was built?"
+            if model.strays
+            else "",
+            "build the optimizer from model.parameters() once the model is complete, or use "
+            "add_param_group. To freeze a part, call requires_grad_(False) on it.",
+        )
+
+
+def _is_left_out(model: Model, series: Series) -> bool:
+    return layer_predicates.is_unheld(model, series) and layer_predicates.is_trainable(
+        model, series
+    )

@@ -1,0 +1,112 @@
+"""The course of the loss. These need no model, and take sparse steps and gaps."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import OBJECTIVE
+from tensorvitals.rules.engine.block import Block, Floats
+from tensorvitals.rules.engine.loss_trend import CONVERGED, STALLED, training_loss, training_losses
+from tensorvitals.rules.engine.rule import Names, Rule
+
+_MAX_POINTS = 2048
+_MIN_POINTS = 40
+
+
+class Curve:
+    """One metric over the whole run. Past a limit, the older half is averaged in pairs."""
+
+    def __init__(self) -> None:
+        self.name: str | None = None
+        self.steps, self.values = np.zeros(0), np.zeros(0)
+
+    def follow(self, block: Block, name: str | None) -> int:
+        """Keep to the first name that is given. Return the number of new points."""
+        self.name = self.name or name
+        steps, values = block.curve(self.name)
+        is_new = steps > self.steps[-1:].max(initial=-1)
+        self.steps, self.values = (
+            _thinned(np.concatenate([old, new[is_new]]))
+            for old, new in ((self.steps, steps), (self.values, values))
+        )
+        return int(is_new.sum())
+
+    def between(self, first: float, last: float) -> Floats:
+        return self.values[(self.steps >= first) & (self.steps <= last)]
+
+
+class Plateau(Rule):
+    """A loss that fell by under `fall` of itself over half the run, and at least `steps`."""
+
+    kind = "plateau"
+    steps: int = 200
+    fall: float = 0.02
+    loss: Names = None
+
+    def prepare(self) -> None:
+        self._curve = Curve()
+        self._loss_names: set[str] = set()
+        self._first_step: int | None = None
+        self._is_told = False
+
+    def check(self, block: Block) -> Iterator[Finding]:
+        if self._is_told:
+            return
+        self._first_step = block.first if self._first_step is None else self._first_step
+        self._loss_names.update(training_losses(block.metric_names))
+        curve = self._curve
+        if not curve.follow(block, training_loss(block.metric_names, self.loss)):
+            return
+        first, last = curve.steps[0], curve.steps[-1]
+        if last - first + 1 < self.steps or block.progress.state == CONVERGED:
+            return
+        if self._is_flat(curve.values) and self._never_fell(curve.values):
+            # A resumed run may have converged, and the losses of a contest stay level.
+            is_sole = bool(self.loss) or curve.name == OBJECTIVE or len(self._loss_names) == 1
+            is_fresh = self._first_step < self.steps / 2
+            is_fault = is_sole and is_fresh and block.progress.state == STALLED
+            yield self._describe(first, "warning" if is_fault else "note", "has not fallen")
+        elif last - first + 1 >= 2 * self.steps and self._is_flat(
+            curve.between((first + last) / 2, last)
+        ):
+            yield self._describe((first + last) // 2, "note", "has stopped falling")
+
+    def _is_flat(self, values: Floats) -> bool:
+        """Whether the change is too small, and the noise could not hide one much larger."""
+        if len(values) < _MIN_POINTS or values.min() <= 0:
+            return False
+        quarter = len(values) // 4
+        early, late = values[:quarter], values[-quarter:]
+        error = np.sqrt((early.var() + late.var()) / quarter)
+        change, limit = abs(early.mean() - late.mean()), self.fall * early.mean()
+        return bool(change < limit and change + 2 * error < 2 * limit)
+
+    def _never_fell(self, values: Floats) -> bool:
+        """An easy task may be over within the first few steps."""
+        level = values[len(values) // 2 :]
+        return bool(values[0] - level.mean() < 3 * level.std() + 0.1 * level.mean())
+
+    def _describe(self, since: float, severity: str, what: str) -> Finding:
+        self._is_told = True
+        curve = self._curve
+        name = "The loss" if curve.name == OBJECTIVE else curve.name
+        level = curve.between(since, curve.steps[-1]).mean()
+        return self.finding(
+            severity=severity,
+            step=int(since),
+            where="",
+            message=f"{name} {what}, from step {int(since)}\nUp to step {int(curve.steps[-1])} it "
+            f"stayed near {level:.3g}, and changed by less than {self.fall:.0%}.",
+            advice="check that inputs and targets belong together, try other learning rates, and "
+            "see whether the model can fit a single batch."
+            if what == "has not fallen"
+            else "if that is not good enough, lower the learning rate or use a larger model.",
+        )
+
+
+def _thinned(values: Floats) -> Floats:
+    while len(values) > _MAX_POINTS:
+        half = len(values) // 4 * 2
+        values = np.concatenate([values[:half].reshape(-1, 2).mean(1), values[half:]])
+    return values

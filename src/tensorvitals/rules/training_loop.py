@@ -1,0 +1,155 @@
+"""Mistakes in the training loop that capture sees directly."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.module_names import is_within
+from tensorvitals.core.utils.formatting import named
+from tensorvitals.rules.engine import layer_predicates
+from tensorvitals.rules.engine.block import Block
+from tensorvitals.rules.engine.layer_rule import ALWAYS, NEVER, LayerRule, Sign, others
+from tensorvitals.rules.engine.rule import Rule
+
+# What is wrong, why it matters, and what to try.
+_MISUSES = {
+    "softmax_twice": (
+        "softmax is applied before a loss that applies its own",
+        "cross_entropy and log_softmax take logits. Given probabilities, the loss cannot come "
+        "near 0, and confident mistakes get almost no gradient.",
+        "remove the softmax from the model, and apply it only to predictions.",
+    ),
+    "sigmoid_then_softmax": (
+        "a sigmoid is applied before cross-entropy",
+        "Logits squeezed into 0 to 1 cannot make one class more than 2.7 times as likely as "
+        "another.",
+        "remove the sigmoid; or, for labels that can occur together, use "
+        "binary_cross_entropy_with_logits.",
+    ),
+    "sigmoid_twice": (
+        "probabilities go into binary_cross_entropy_with_logits",
+        "It applies a sigmoid of its own, so every prediction lies between 0.5 and 0.73.",
+        "remove the last sigmoid or softmax from the model.",
+    ),
+    "nll_without_log": (
+        "nll_loss is not given log-probabilities",
+        "Its input comes straight from {source}, with no log_softmax between.",
+        "give the logits to cross_entropy, or end the model with log_softmax.",
+    ),
+    "broadcast": (
+        "the loss sets every sample against every other",
+        "An operand of shape {operand} is broadcast to {result}, so the best that the model can "
+        "do is to predict the batch's mean.",
+        "give predictions and targets the same shape, with squeeze(1) or unsqueeze(1).",
+    ),
+}
+
+
+class LossMisuse(Rule):
+    """A loss that is given probabilities for logits, or that broadcasts (N, 1) against (N,)."""
+
+    kind = "loss_misuse"
+
+    def check(self, block: Block) -> Iterator[Finding]:
+        for fact in block.facts:
+            if fact.kind == "loss_graph":
+                what, why, advice = _MISUSES[fact.data["problem"]]
+                seen = {k: tuple(v) if isinstance(v, list) else v for k, v in fact.data.items()}
+                message = f"At step {fact.step}, {what}\n{why.format(**seen)}"
+                yield self.finding(step=fact.step, where="", message=message, advice=advice)
+
+
+class StaleGradient(Rule):
+    """Gradients that were not cleared before `steps` of an optimizer's updates."""
+
+    kind = "stale_gradient"
+    steps: int = 5
+
+    def prepare(self) -> None:
+        self._is_told = False
+
+    def check(self, block: Block) -> Iterator[Finding]:
+        for fact in block.facts:
+            seen = fact.data
+            if fact.kind == "stale_gradients" and seen["updates"] >= self.steps:
+                if not self._is_told:
+                    yield self.finding(
+                        step=seen["since"],
+                        where="",
+                        message=f"Gradients are not cleared, from step {seen['since']}\n"
+                        f"In {seen['updates']} steps (limit {self.steps}), backward added to "
+                        f"gradients that {seen['optimizer']} had already applied.",
+                        advice="call optimizer.zero_grad() after each optimizer.step().",
+                    )
+                self._is_told = True
+
+
+class WrongMode(LayerRule):
+    """A part that is trained in eval mode for `steps`, with dropout or batch statistics off."""
+
+    kind = "wrong_mode"
+    steps: int = 10
+
+    def prepare(self) -> None:
+        self._parts: dict[str, tuple[int, dict[str, Any]]] = {}  # with the step it began in
+        self._judged: set[tuple[str, int]] = set()
+        self._validations = np.zeros(0, np.int64)  # the latest steps with a no_grad forward
+
+    def signs(self, block: Block) -> Iterator[Sign]:
+        validated = block.steps[block.stats("output", "eval").present.any(1)]
+        self._validations = np.concatenate([self._validations[-100:], validated])
+        for fact in block.facts:
+            if fact.kind == "modes":
+                yield from self._overdue(block, fact.step - 1)
+                self._parts = {
+                    part["name"]: (self._parts.get(part["name"], (fact.step,))[0], part)
+                    for part in fact.data["parts"]
+                }
+        yield from self._overdue(block, block.last)
+
+    def _overdue(self, block: Block, now: int) -> Iterator[Sign]:
+        for name, (since, part) in self._parts.items():
+            if now - since + 1 >= self.steps and (name, since) not in self._judged:
+                self._judged.add((name, since))
+                dropouts, norms = self._in_training(block, name, part)
+                if dropouts or norms:
+                    yield self._describe(block, name, since, dropouts, norms)
+
+    def _in_training(self, block: Block, name: str, part: Any) -> tuple[list[str], list[str]]:
+        """Leave out what is frozen, or comes before everything that is trained."""
+        parameters = block.model.parameters
+        trained = {n for n, p in parameters.items() if p.trainable and is_within(n, name)}
+        if block.model.optimizers:
+            trained = {n for n in trained if parameters[n].group is not None}
+        flowing = set(block.stats("output_grad").names) if trained else set()
+        dropouts, norms = (
+            [layer for layer in part[role] if layer in flowing and self.covers(layer)]
+            for role in ("dropout", "norm")
+        )
+        weights = {layer: f"{layer}.weight" for layer in norms}
+        return dropouts, [n for n, w in weights.items() if w in trained or w not in parameters]
+
+    def _describe(
+        self, block: Block, name: str, since: int, dropouts: list[str], norms: list[str]
+    ) -> Sign:
+        # Parts are looked at every few steps, so the validation may lie a little back.
+        lag = since - self._validations
+        was_validated = bool(((lag >= 0) & (lag <= 8)).any())
+        is_accident = was_validated or (
+            not name and (bool(dropouts) or layer_predicates.has_unused_statistics(block, norms))
+        )
+        effects = ["dropout is off"] * bool(dropouts)
+        effects += ["running statistics are not updated"] * bool(norms)
+        first = [*dropouts, *norms][0]
+        return self.sign(
+            ALWAYS if is_accident else NEVER,
+            since,
+            name,
+            f"Training {named(name)} in eval mode, from step {since}",
+            f"For {self.steps} steps or more, {' and '.join(effects)}."
+            + (" It began after a validation pass." if was_validated else ""),
+            f"This affects {first}. {others([*dropouts, *norms], first)}",
+            "call model.train() before training, and again after each validation.",
+        )

@@ -1,0 +1,127 @@
+"""Turns a watchpoint's verdicts, one for each tensor and step, into a few findings."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import Series
+from tensorvitals.core.utils.formatting import counted
+from tensorvitals.rules.watchpoints import messages
+from tensorvitals.rules.watchpoints.evaluate import State, Verdicts
+
+MAX_HITS = 20
+_MAX_OF_A_TENSOR = 3  # so that one which comes and goes leaves room for the others
+
+
+@dataclass
+class _Stretch:
+    """The hits of one tensor up to its next miss."""
+
+    last: int
+    hits: int = 0
+    is_over: bool = False
+
+
+@dataclass
+class _Reason:
+    finding: Finding
+    last: int
+    tensors: set[Series] = field(default_factory=set)
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._open: dict[Series, _Stretch] = {}
+        self._listed: list[tuple[_Stretch, Finding]] = []
+        self._listed_of: Counter[Series] = Counter()
+        self._unlisted: Counter[Series] = Counter()
+        self._reasons: dict[State, _Reason] = {}
+        self._told: dict[tuple[int, str], Finding] = {}
+
+    def add(self, kind: str, severity: str, signals: list[Verdicts]) -> None:
+        begun = [
+            (verdicts.steps[cell], verdicts.order[cell], verdicts, cell, stretch)
+            for verdicts in signals
+            for cell, stretch in self._follow(verdicts)
+        ]
+        # In execution order, so that what lies downstream cannot crowd out the producer.
+        for _, _, verdicts, cell, stretch in sorted(begun, key=lambda one: one[:2]):
+            series = verdicts.series[cell[1]]
+            if len(self._listed) < MAX_HITS and self._listed_of[series] < _MAX_OF_A_TENSOR:
+                self._listed.append((stretch, messages.hit(kind, severity, verdicts, cell)))
+                self._listed_of[series] += 1
+            else:
+                self._unlisted[series] += 1
+        for verdicts in signals:
+            self._add_reasons(kind, verdicts)
+
+    def news(self, is_last: bool) -> Iterator[Finding]:
+        """Totals that are still growing wait for the end, since each retelling is stored."""
+        merged: dict[tuple[int, str], Finding] = {}
+        for finding in self._findings(is_last):
+            # A run keeps one finding of a kind, step and name, and tensors can share a name.
+            if (key := (finding.step, finding.where)) in merged:
+                first = merged[key]
+                finding = dataclasses.replace(
+                    _with(first, finding.message), advice=first.advice or finding.advice
+                )
+            merged[key] = finding
+        yield from (finding for key, finding in merged.items() if self._told.get(key) != finding)
+        self._told = merged
+
+    def _follow(self, verdicts: Verdicts) -> Iterator[tuple[messages.Cell, _Stretch]]:
+        """Extend or end the open stretches, and yield those that begin."""
+        has_hit = (verdicts.state == State.HIT).any(axis=0).tolist()
+        for column, series in enumerate(verdicts.series):
+            if not has_hit[column] and series not in self._open:
+                continue
+            steps = verdicts.steps[:, column].tolist()
+            for row, state in enumerate(verdicts.state[:, column].tolist()):
+                stretch = self._open.get(series)
+                if state == State.HIT:
+                    if stretch is None:
+                        stretch = self._open[series] = _Stretch(steps[row])
+                        yield (row, column), stretch
+                    stretch.last, stretch.hits = steps[row], stretch.hits + 1
+                elif state == State.MISS and stretch is not None:
+                    self._open.pop(series).is_over = True
+
+    def _add_reasons(self, kind: str, verdicts: Verdicts) -> None:
+        for state in map(State, np.unique(verdicts.state[verdicts.state > State.HIT]).tolist()):
+            where = verdicts.state == state
+            row, column = np.argwhere(where)[0].tolist()
+            if (reason := self._reasons.get(state)) is None:
+                finding = messages.unjudged(kind, verdicts, (row, column))
+                reason = self._reasons[state] = _Reason(finding, finding.step)
+            elif verdicts.steps[row, column] < reason.finding.step:  # in a later signal
+                reason.finding = messages.unjudged(kind, verdicts, (row, column))
+            reason.last = max(reason.last, int(verdicts.steps[where].max()))
+            reason.tensors.update(verdicts.series[c] for c in np.flatnonzero(where.any(axis=0)))
+
+    def _findings(self, is_last: bool) -> Iterator[Finding]:
+        for stretch, finding in self._listed:
+            if stretch.hits > 1 and (is_last or stretch.is_over):
+                finding = _with(finding, f"It held in {stretch.hits} steps, up to {stretch.last}.")
+            if stretch is self._listed[-1][0] and self._unlisted and is_last:
+                names = ", ".join(map(messages.name_of, list(self._unlisted)[:3]))
+                finding = _with(
+                    finding,
+                    f"Not listed: {counted(self._unlisted.total(), 'more hit')}, in "
+                    f"{counted(len(self._unlisted), 'tensor')}, beginning with {names}.",
+                )
+            yield finding
+        for reason in self._reasons.values():
+            finding, others = reason.finding, len(reason.tensors) - 1
+            extent = [f"for {counted(others, 'more tensor')}"] if others else []
+            extent += [f"in steps up to {reason.last}"] if reason.last > finding.step else []
+            if extent and is_last:
+                finding = _with(finding, f"The same goes {', '.join(extent)}.")
+            yield finding
+
+
+def _with(finding: Finding, line: str) -> Finding:
+    return dataclasses.replace(finding, message=f"{finding.message}\n{line}")

@@ -1,0 +1,129 @@
+"""Watchpoints as plain data: in a TOML file, and in a run's manifest."""
+
+import codecs
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorvitals.core import read_limits
+from tensorvitals.core.errors import ReadError, UsageError
+from tensorvitals.rules.engine.rule import Rule
+from tensorvitals.rules.watchpoints import changes, thresholds
+from tensorvitals.rules.watchpoints.base import Watchpoint, give_kinds
+
+_CLASSES: tuple[type[Watchpoint], ...] = (
+    thresholds.TensorTooLarge,
+    thresholds.TensorTooSmall,
+    thresholds.TensorRange,
+    thresholds.TensorAllZero,
+    thresholds.TensorOverflow,
+    changes.TensorChangeAboveThreshold,
+    changes.TensorChangeBelowThreshold,
+    changes.TensorUnchanged,
+)
+# A dotted key nests tables, and tomllib's memory grows with the square of its length.
+_KEY_PART = r"""\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*"""
+_DEEP_KEY = re.compile(f"(?:{_KEY_PART}){{{read_limits.NESTING.most}}}")
+_FORM = 'Begin each with a line [[watchpoint]], and then one such as condition = "TensorOverflow".'
+
+
+def from_toml(path: str | os.PathLike[str]) -> list[Rule]:
+    """Return the watchpoints of a file: tables `[[watchpoint]]` of a `condition` and settings."""
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"from_toml takes the path of a file, but got {path!r}.")
+    document = _read(Path(path).expanduser())
+    entries = document.pop("watchpoint", [])
+    if document:
+        raise UsageError(f"{path} has {next(iter(document))!r}, which is no watchpoint. {_FORM}")
+    entries = [entries] if isinstance(entries, dict) else entries
+    if not entries or not isinstance(entries, list):
+        raise UsageError(f"{path} has no watchpoints. {_FORM}")
+    rules: list[Rule] = []
+    for number, entry in enumerate(entries, start=1):
+        try:
+            rules.append(from_entry(entry))
+            give_kinds(rules)
+        except UsageError as error:
+            raise UsageError(f"{path}, watchpoint {number}: {error}") from None
+    return rules
+
+
+def from_entry(entry: Any) -> Watchpoint:
+    if not isinstance(entry, Mapping):
+        raise UsageError(f"{entry!r} is not a table. {_FORM}")
+    settings = dict(entry)
+    for end in ("range_start_inclusive", "range_end_inclusive"):
+        if settings.get(end) in ("-inf", "inf"):  # as strict JSON holds an open end
+            settings[end] = float(settings[end])
+    condition = settings.pop("condition", None)
+    for known in _CLASSES:
+        if condition in (known.__name__, known.kind):
+            return known(**settings)
+    fault = "It has no `condition`" if condition is None else f"There is no condition {condition!r}"
+    raise UsageError(f"{fault}. Choose from: {', '.join(known.__name__ for known in _CLASSES)}.")
+
+
+def joined(own: list[Rule], added: list[Rule]) -> list[Rule]:
+    """Return a run's watchpoints and more, each once. An added one replaces that of its name."""
+    entries, names = to_entries(own), {getattr(rule, "name", None) for rule in added} - {None}
+    rules = [rule for rule in own if getattr(rule, "name", None) not in names]
+    rules += [
+        rule
+        for rule, entry in zip(added, to_entries(added), strict=True)
+        if "name" in entry or entry not in entries
+    ]
+    give_kinds(rules)
+    # Named, they keep their kinds when another is left out.
+    return [
+        from_entry(entry | {"name": rule.kind})
+        for rule, entry in zip(rules, to_entries(rules), strict=True)
+    ]
+
+
+def is_storable(rule: Rule) -> bool:
+    return type(rule) in _CLASSES
+
+
+def to_entries(rules: Iterable[Rule]) -> list[dict[str, Any]]:
+    return [
+        {"condition": type(rule).__name__}
+        | {
+            name: value
+            for name in rule.default_settings()
+            if (value := getattr(rule, name)) is not None
+        }
+        for rule in rules
+        if is_storable(rule)
+    ]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        with path.open("rb") as file:
+            read_limits.SETTINGS.check(len(data := file.read(read_limits.SETTINGS.most + 1)))
+        # Windows editors and shells write a byte order mark, and some of them UTF-16.
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        if _DEEP_KEY.search(text := data.decode("utf-16" if is_wide else "utf-8-sig")):
+            raise read_limits.LimitError(read_limits.NESTING.excess)
+        document: dict[str, Any] = tomllib.loads(text)
+    except (read_limits.LimitError, RecursionError) as error:
+        excess = read_limits.NESTING.excess if isinstance(error, RecursionError) else error
+        raise ReadError(f"Cannot read the watchpoints in {path}: {excess}. {_FORM}") from None
+    except OSError as error:
+        raise ReadError(f"Cannot read the watchpoints in {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise ReadError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except ValueError as error:
+        raise ReadError(
+            f"{path} is not TOML: {error}. Write text in straight quotes, numbers as in 0.5 or "
+            "1e-4, and [[watchpoint]] above each entry."
+        ) from None
+    return document

@@ -1,0 +1,159 @@
+"""Holds one signal's tensors against a condition, by the best evidence that there is for each."""
+
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.core.records import Series
+from tensorvitals.rules.engine.block import Block, Grid, Mask
+from tensorvitals.rules.watchpoints.condition import Bounds, Condition, Limit, Rows
+from tensorvitals.rules.watchpoints.selection import ChosenSteps
+from tensorvitals.rules.watchpoints.values import Measured, Values
+
+
+class State(IntEnum):
+    """Those after HIT say why a tensor could not be judged."""
+
+    ABSENT = 0
+    MISS = 1
+    HIT = 2
+    NAN = 3
+    INF = 4
+    EMPTY = 5
+    NO_PREVIOUS = 6
+    RESHAPED = 7
+    NO_VALUE = 8
+
+
+class Verdicts:
+    """`state` and `steps` have a row for each step of the block, and a column for each `series`."""
+
+    def __init__(self, block: Block, grid: Grid, columns: list[int], condition: Condition) -> None:
+        self.series: list[Series] = [grid.series[column] for column in columns]
+        self.condition, self.limits = condition, condition.limits()
+        self.now = self._before = Rows.of(grid, columns)
+        self.steps: NDArray[np.int64] = np.repeat(grid.steps[:, None], len(columns), axis=1)
+        self.state = np.where(grid.present[:, columns], State.MISS, State.ABSENT)
+        self.order = grid.order[:, columns]
+        self.bounds: dict[str, Bounds] = {}
+        self.why: dict[tuple[int, int], str] = {}  # a value that was asked for is not there
+        self.update_size = np.zeros(self.state.shape)  # where the update was the evidence
+        self._recorded = grid.steps
+        self._update: Rows | None = None
+        if condition.compares and grid.key == ("weight", "train"):
+            self._update = Rows.of(block.beside(grid, "update"), columns)
+
+    def judge(self, chosen: ChosenSteps, values: Values, earlier: "Verdicts | None") -> None:
+        """`earlier` is the same signal's in the block before."""
+        is_chosen = chosen.has(self._recorded)[:, None]
+        if self.condition.compares:
+            self._compare(chosen, is_chosen, values, earlier)
+            return
+        self.state = np.where(is_chosen, self.state, State.ABSENT)
+        if not self.condition.takes_nonfinite:
+            self._refuse_nonfinite(self.now, True)
+            self._refuse(State.EMPTY, self.now.size == 0)
+        self._bound()
+        self._measure(values, self._is_open())
+        self._conclude()
+
+    def hits(self, limit: Limit) -> Mask:
+        low, high = self.bounds[limit.quantity]
+        return limit.holds(low) & limit.holds(high)
+
+    def _compare(
+        self, chosen: ChosenSteps, is_chosen: Mask, values: Values, earlier: "Verdicts | None"
+    ) -> None:
+        now = self.now
+        before = self._before = now.shifted(earlier.now if earlier else None)
+        following = np.append(earlier._recorded[-1] if earlier else -2, self._recorded[:-1]) + 1
+        is_next = (following == self._recorded)[:, None]
+        is_same = (now.fingerprint == before.fingerprint) & (now.size == before.size)
+        is_same &= now.fingerprint != 0  # which stands for none
+        update = self._update and self._update.shifted(earlier._update if earlier else None)
+        by_update = np.zeros_like(is_same)
+        if update is None:
+            is_same &= is_next
+        else:
+            # Across steps that were not recorded, an update still tells of the step after its own.
+            by_update = ~is_next & (update.calls == 1) & chosen.has(following)[:, None]
+            self.steps = np.where(by_update, following[:, None], self.steps)
+        self.state = np.where(is_chosen | by_update, self.state, State.ABSENT)
+        self._refuse_nonfinite(now, ~by_update)
+        self._refuse(State.EMPTY, now.size == 0)
+        self._refuse(State.NO_PREVIOUS, np.isnan(before.size) | ~(is_next | by_update | is_same))
+        self._refuse_nonfinite(before, True)
+        self._refuse(State.RESHAPED, now.size != before.size)
+
+        self._bound()
+        ((low, high),) = self.bounds.values()
+        low[by_update], high[by_update] = 0, np.inf
+        low[is_same] = high[is_same] = 0
+        self._measure(values, self._is_open() & is_next)
+        if update is not None:
+            self._refuse_nonfinite(update, by_update)
+            # If the bits differ and the update shows nothing, it has missed the change.
+            is_blind = is_next & (update.zeros == update.size)
+            self._use_update(update, (update.calls == 1) & ~is_blind & self._is_open())
+        self._conclude()
+
+    def _bound(self) -> None:
+        for quantity in {limit.quantity for limit in self.limits}:
+            low, high = self.condition.bounds(quantity, self.now, self._before)
+            self.bounds[quantity] = (
+                np.where(np.isnan(low), -np.inf, low),
+                np.where(np.isnan(high), np.inf, high),
+            )
+
+    def _is_open(self) -> Mask:
+        """Return where the elementwise quantity is not known, and may be a hit."""
+        is_open = np.zeros(self.state.shape, bool)
+        for limit in self.limits:
+            if limit.quantity == self.condition.elementwise:
+                low, high = self.bounds[limit.quantity]
+                is_open |= (low != high) & (limit.holds(low) | limit.holds(high))
+        return np.asarray(is_open & (self.state == State.MISS))
+
+    def _measure(self, values: Values, wanted: Mask) -> None:
+        for row in np.flatnonzero(wanted.any(axis=1)).tolist():
+            if not values.has_step(step := int(self._recorded[row])):
+                continue
+            low, high = self.bounds[self.condition.elementwise]
+            for column in np.flatnonzero(wanted[row]).tolist():
+                result, cell = values.result(step, self.series[column]), (row, column)
+                if not isinstance(result, Measured):
+                    self.why[cell] = result.why
+                    if result.is_reshaped:
+                        self.state[cell] = State.RESHAPED
+                elif result.size != self.now.size[cell]:
+                    self.why[cell] = "only some of its calls were saved"
+                else:
+                    low[cell] = high[cell] = result.value
+
+    def _use_update(self, update: Rows, usable: Mask) -> None:
+        ((low, high),) = self.bounds.values()
+        least, most = self.condition.bounds_by_update(update, self._before)
+        # A whole update outside the bounds means that something else moved the weight too.
+        is_possible = (update.size < self._before.size) | ((least <= high) & (most >= low))
+        usable = usable & is_possible & (update.nans + update.infs == 0)
+        least, most = np.clip(least, low, high), np.clip(most, low, high)
+        low[usable], high[usable] = least[usable], most[usable]
+        self.update_size[usable] = update.size[usable]
+
+    def _conclude(self) -> None:
+        hit, may_hit = np.zeros((2, *self.state.shape), bool)
+        for limit in self.limits:
+            low, high = self.bounds[limit.quantity]
+            hit |= self.hits(limit)
+            may_hit |= limit.holds(low) | limit.holds(high)
+        self._refuse(State.NO_VALUE, may_hit & ~hit)
+        self.state[(self.state == State.MISS) & hit] = State.HIT
+
+    def _refuse_nonfinite(self, rows: Rows, among: Mask | bool) -> None:
+        self._refuse(State.NAN, (rows.nans > 0) & among)
+        self._refuse(State.INF, (rows.infs > 0) & among)
+
+    def _refuse(self, state: State, where: Mask) -> None:
+        """The first reason stands."""
+        self.state[(self.state == State.MISS) & where] = state

@@ -1,0 +1,97 @@
+"""Puts one tensor's verdict into words."""
+
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import Series
+from tensorvitals.rules.watchpoints.condition import RELATIONS
+from tensorvitals.rules.watchpoints.evaluate import State, Verdicts
+
+Cell = tuple[int, int]
+
+
+def name_of(series: Series) -> str:
+    slot = f" (slot {series.slot})" if series.slot else ""
+    return f"the {series.signal}{slot} of {series.name or 'the model'}"
+
+
+def hit(kind: str, severity: str, verdicts: Verdicts, cell: Cell) -> Finding:
+    series, step = verdicts.series[cell[1]], int(verdicts.steps[cell])
+    met, lines = [], []
+    for limit in verdicts.limits:
+        low, high = (float(bound[cell]) for bound in verdicts.bounds[limit.quantity])
+        if not verdicts.hits(limit)[cell]:
+            continue
+        value, nearly = (low, "at least ") if limit.relation[0] == "g" else (high, "at most ")
+        shown, threshold = _apart(value, limit.threshold)
+        against = f", {RELATIONS[limit.relation][1]} {limit.parameter}={threshold}"
+        lines.append(
+            f"{verdicts.condition.label(limit.quantity)} is {nearly * (low != high)}{shown}"
+            f"{against * (not verdicts.condition.takes_nonfinite)}."
+        )
+        met.append((limit, value))
+    first, *others = lines
+    lines = [f"Watchpoint hit at step {step} in {name_of(series)}: {first}"]
+    lines += [f"Also, {line}" for line in others]
+    if verdicts.condition.takes_nonfinite:
+        lines.append(f"{verdicts.now.nans[cell]:,.0f} NaN, {verdicts.now.infs[cell]:,.0f} Inf.")
+    if size := verdicts.update_size[cell]:
+        whole = verdicts.now.size[cell]
+        sample = f", on a sample of {size:,.0f} of its {whole:,.0f} values" * bool(size < whole)
+        lines.append(f"That is by the optimizer's update in step {step - 1}{sample}.")
+    limit, value = met[0]
+    return Finding(
+        kind=kind,
+        severity=severity,
+        step=step,
+        where=series.name,
+        message="\n".join(lines),
+        advice="",
+        signal=series.signal,
+        slot=series.slot,
+        parameter=limit.parameter,
+        measured=value,
+        threshold=limit.threshold,
+    )
+
+
+def unjudged(kind: str, verdicts: Verdicts, cell: Cell) -> Finding:
+    series, step = verdicts.series[cell[1]], int(verdicts.steps[cell])
+    condition, state, advice = verdicts.condition, State(verdicts.state[cell]), ""
+    if state in (State.NAN, State.INF):
+        counts = verdicts.now.nans if state == State.NAN else verdicts.now.infs
+        holder = "it" if counts[cell] > 0 else "its previous value"
+        why = f"{holder} holds {'NaN' if state == State.NAN else 'Inf'}"
+    elif state != State.NO_VALUE:
+        why = {
+            State.EMPTY: "it is empty",
+            State.NO_PREVIOUS: "it has no previous value, from the step before",
+            State.RESHAPED: "its shape is not that of the step before",
+        }[state]
+    elif not condition.elementwise:
+        why = "the statistic that it needs was not recorded"
+    else:
+        why = "its statistics do not settle it, and there is no saved value"
+        if missing := verdicts.why.get(cell):
+            why += f" ({missing})"
+        else:
+            why += " of this step and the one before" * condition.compares
+            steps = f"{step - 1}-{step}" if condition.compares else step
+            advice = (
+                f'pass dump=vitals.Dump("{series.name}", signals="{series.signal}", '
+                f'steps="{steps}") to watch, or dump=True for all tensors and steps.'
+            )
+    return Finding(
+        kind=kind,
+        severity="note",
+        step=step,
+        where=series.name,
+        message=f"Watchpoint could not judge {name_of(series)} at step {step}: {why}.",
+        advice=advice,
+        signal=series.signal,
+        slot=series.slot,
+    )
+
+
+def _apart(value: float, threshold: float) -> tuple[str, str]:
+    """Return both with digits enough to tell them apart."""
+    texts = [(f"{value:.{digits}g}", f"{threshold:.{digits}g}") for digits in (6, 10, 17)]
+    return next((pair for pair in texts if pair[0] != pair[1]), texts[0])

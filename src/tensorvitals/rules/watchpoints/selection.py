@@ -1,0 +1,36 @@
+"""The signals and the steps that a watchpoint looks at."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.core import selectors
+from tensorvitals.core.records import SIGNALS
+
+
+def checked_signals(signals: Any) -> tuple[str, ...] | None:
+    if signals is None:
+        return None
+    if not (chosen := selectors.parse_signals(signals)):
+        raise selectors.no_signal(signals)
+    return tuple(signal for signal in SIGNALS if signal in chosen)
+
+
+class ChosenSteps:
+    """`text` is the choice in a form that JSON can hold, and that this class takes again."""
+
+    def __init__(self, steps: Any) -> None:
+        if not (spans := selectors.parse_spans(steps)):
+            raise selectors.no_steps(steps)
+        self.text = None if steps is None else selectors.spans_as_text(spans)
+        self._spans = np.array([(span[0], span[-1], span.step) for span in spans], np.int64)
+
+    def has(self, steps: NDArray[np.int64] | int) -> NDArray[np.bool_]:
+        at, (first, last, stride) = np.asarray(steps)[..., None], self._spans.T
+        return np.asarray(((first <= at) & (at <= last) & ((at - first) % stride == 0)).any(-1))
+
+    def has_any(self, first: int, last: int) -> bool:
+        starts, ends, strides = self._spans.T
+        earliest = np.maximum(starts, first)
+        return bool((earliest + (starts - earliest) % strides <= np.minimum(ends, last)).any())

@@ -1,0 +1,125 @@
+"""Watchpoints on the values of a tensor in one step."""
+
+import numpy as np
+
+from tensorvitals.core.errors import UsageError
+from tensorvitals.rules.watchpoints.base import Watchpoint
+from tensorvitals.rules.watchpoints.condition import Bounds, Limit, Rows
+from tensorvitals.rules.watchpoints.values import Pieces
+
+
+class _OnStatistic(Watchpoint):
+    _SIGNED = True
+
+    def bounds(self, quantity: str, now: Rows, before: Rows) -> Bounds:
+        return getattr(now, quantity), getattr(now, quantity)
+
+
+class TensorTooLarge(_OnStatistic):
+    """A statistic is over its threshold. `abs_mean` is the mean of the absolute values."""
+
+    kind = "tensor_too_large"
+    abs_mean_gt: float | None = None
+    max_gt: float | None = None
+    min_gt: float | None = None
+    mean_gt: float | None = None
+
+
+class TensorTooSmall(_OnStatistic):
+    """A statistic is under its threshold. `abs_mean` is the mean of the absolute values."""
+
+    kind = "tensor_too_small"
+    abs_mean_lt: float | None = None
+    max_lt: float | None = None
+    min_lt: float | None = None
+    mean_lt: float | None = None
+
+
+class TensorAllZero(Watchpoint):
+    """At least this percentage of the values are exactly zero."""
+
+    kind = "tensor_all_zero"
+    zero_percentage_ge: float = 100.0
+
+    def bounds(self, quantity: str, now: Rows, before: Rows) -> Bounds:
+        percentage = 100 * now.zeros / now.size
+        return percentage, percentage
+
+    def label(self, quantity: str) -> str:
+        return "the percentage of zeros"
+
+
+class TensorOverflow(Watchpoint):
+    """Any value is NaN or Inf."""
+
+    kind = "tensor_overflow"
+    takes_nonfinite = True
+
+    def limits(self) -> list[Limit]:
+        return [Limit("overflow", "overflow", "gt", 0.0)]
+
+    def bounds(self, quantity: str, now: Rows, before: Rows) -> Bounds:
+        return now.nans + now.infs, now.nans + now.infs
+
+    def label(self, quantity: str) -> str:
+        return "the number of values that are not finite"
+
+
+class TensorRange(Watchpoint):
+    """The percentage of values within a range, or max - min, is over or under its threshold."""
+
+    kind = "tensor_range"
+    _SIGNED = True
+    range_start_inclusive: float | None = None
+    range_end_inclusive: float | None = None
+    range_percentage_lt: float | None = None
+    range_percentage_gt: float | None = None
+    max_min_lt: float | None = None
+    max_min_gt: float | None = None
+
+    def prepare(self) -> None:
+        super().prepare()
+        start, end = self.range_start_inclusive, self.range_end_inclusive
+        if self.range_percentage_lt is None and self.range_percentage_gt is None:
+            return
+        if start is None or end is None:
+            raise UsageError(
+                "TensorRange needs both range_start_inclusive and range_end_inclusive to judge a "
+                "percentage. Give -inf or inf for a side that is open."
+            )
+        if start > end:
+            raise self.refusal("range_end_inclusive", f"a number from its start, {start}", end)
+        self._start, self._end, self.elementwise = start, end, "range_percentage"
+
+    def bounds(self, quantity: str, now: Rows, before: Rows) -> Bounds:
+        if quantity == "max_min":
+            return now.max - now.min, now.max - now.min
+        start, end = self._start, self._end
+        # Known for certain: the zeros, and one value at each extreme.
+        inside, outside = now.zeros * (start <= 0 <= end), now.zeros * (not start <= 0 <= end)
+        for extreme, is_new in (now.min, True), (now.max, now.max > now.min):
+            is_known, is_in = is_new & (extreme != 0), (start <= extreme) & (extreme <= end)
+            inside, outside = inside + (is_known & is_in), outside + (is_known & ~is_in)
+        least, most = inside, now.size - outside
+        # Chebyshev's inequality, with room for the error of the statistics.
+        offset = np.abs(now.mean - (start + end) / 2) + 2e-4 * now.abs_mean
+        beyond = ((1.002 * now.std) ** 2 + offset**2) / np.square((end - start) / 2)
+        least = np.fmax(least, np.floor(now.size * (1 - beyond)))
+
+        first, last = np.maximum(now.min, start), np.minimum(now.max, end)
+        cases = [(first == now.min) & (last == now.max), first > last, (first == 0) & (last == 0)]
+        counts = [now.size, 0 * now.size, now.zeros]
+        least, most = np.select(cases, counts, least), np.select(cases, counts, most)
+        return 100 * least / now.size, 100 * most / now.size
+
+    def measure(self, pieces: Pieces) -> float:
+        inside = size = 0
+        for (values,) in pieces:
+            inside += int(np.count_nonzero((self._start <= values) & (values <= self._end)))
+            size += values.size
+        return 100 * inside / size
+
+    def label(self, quantity: str) -> str:
+        if quantity == "max_min":
+            return "max - min"
+        return f"the percentage in [{self._start:.10g}, {self._end:.10g}]"

@@ -1,0 +1,96 @@
+"""Which of the rows that a run is given it keeps."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.validation import whole_number
+from tensorvitals.samples.batch import Batch
+from tensorvitals.samples.schema import NUMBERS, Schema
+
+
+@dataclass(frozen=True)
+class Worst:
+    """Keeps the `k` rows of each epoch, or step, in which the field `by` is largest, or `lowest`.
+
+    NaN is the worst either way. Of equal rows, the earliest are kept.
+    """
+
+    k: int
+    by: str = "loss"
+    per: Literal["epoch", "step"] = "epoch"
+    lowest: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "k", whole_number("Worst's k", self.k, 1))
+        if not isinstance(self.by, str):
+            raise UsageError(f'Worst(by={self.by!r}) must name a field, as in by="loss".')
+        if self.per not in ("epoch", "step"):
+            raise UsageError(f'Worst(per={self.per!r}) must be "epoch" or "step".')
+        if not isinstance(self.lowest, bool):
+            raise UsageError(f"Worst(lowest={self.lowest!r}) must be True or False.")
+
+
+def checked_keep(keep: object, schema: Schema) -> Worst | float:
+    if isinstance(keep, Worst):
+        if schema.get(keep.by) not in NUMBERS:
+            fitting = [name for name, kind in schema.items() if kind in NUMBERS]
+            raise UsageError(
+                f"Worst(by={keep.by!r}) needs a field with one number in each row. "
+                f"Those are {fitting}."
+            )
+        return keep
+    if keep is None:
+        return 1.0
+    if isinstance(keep, numbers.Real) and not isinstance(keep, bool) and 0 < float(keep) <= 1:
+        return float(keep)
+    raise UsageError(
+        f"keep takes None for all, a share above 0 and up to 1, or vitals.samples.Worst(k), "
+        f"but got {keep!r}."
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Contenders:
+    """Rows among which the worst so far are. It never changes, so another thread may read it.
+
+    It is cut back only at twice `k` rows, so that a call copies few rows, however large `k` is.
+    """
+
+    worst: Worst
+    parts: tuple[Batch, ...] = ()
+    bar: float | None = None  # what a row must exceed, once there are `k`
+
+    def joined_by(self, batch: Batch) -> "Contenders":
+        if self.bar is not None:
+            batch = batch.take(self._badness(batch) > self.bar)
+        if not len(batch):
+            return self
+        more = Contenders(self.worst, (*self.parts, batch), self.bar)
+        if sum(map(len, more.parts)) < self.worst.k * (1 if self.bar is None else 2):
+            return more
+        rows = more.chosen()
+        return Contenders(self.worst, (rows,), float(self._badness(rows).min()))
+
+    def chosen(self) -> Batch:
+        """Return the worst in the order they came in, and in the schema of the latest."""
+        badness = np.concatenate([self._badness(part) for part in self.parts])
+        is_chosen = np.zeros(len(badness), bool)
+        is_chosen[np.argsort(-badness, kind="stable")[: self.worst.k]] = True
+        masks = np.split(is_chosen, np.cumsum([len(part) for part in self.parts])[:-1])
+        pairs = zip(self.parts, masks, strict=True)
+        schema = self.parts[-1].schema
+        return Batch.joined([part.take(mask).fitted(schema) for part, mask in pairs if mask.any()])
+
+    def _badness(self, batch: Batch) -> NDArray[np.float64]:
+        column = batch.column(self.worst.by)
+        values = column.astype(np.float64) * (-1 if self.worst.lowest else 1)
+        # The infinities are made finite, which leaves room for NaN above and None below.
+        badness = np.where(np.isnan(values), np.inf, np.nan_to_num(values))
+        if column.dtype == object:
+            badness[[value is None for value in column]] = -np.inf
+        return badness

@@ -1,0 +1,1 @@
+"""The entry points of a training script: `start`, `watch` and the `Run` that they return."""

@@ -1,5 +1,0 @@
-"""Notices that no step ends any more, and gathers what the `stall` rule needs. Imports no torch."""
-
-from tensorvitals.stalls.watchdog import Watchdog
-
-__all__ = ["Watchdog"]

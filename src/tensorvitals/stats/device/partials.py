@@ -1,0 +1,70 @@
+"""What a device writes about one part of a tensor, and how the host joins the parts."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorvitals.core.records import NAN, NEGATIVE_INF, POSITIVE_INF
+from tensorvitals.stats.moments import MIX_FIRST, MIX_SECOND, PACKED
+
+# A part is ten 64-bit words. Five are integers: the counts of zeros, NaN, +Inf and -Inf, and the
+# fingerprint's sum over blocks. Five are floats: min, max, mean, m2 and abs_sum.
+PART_WORDS = 10
+
+# The forms of the floats. Scaled, the last three are those of the values divided by their largest
+# magnitude, which keeps squares in float32's range. Narrow is scaled, and in the bits of a float32.
+PLAIN, SCALED, NARROW = range(3)
+
+# For each part the host keeps a note: entry, offset in the block, values, bytes and form. An entry
+# is one tensor of one call, numbered through the shipment.
+NOTE_WORDS = 5
+
+
+def join(entries: int, notes: NDArray[np.int64], parts: NDArray[np.int64]) -> NDArray[Any]:
+    """Return a PACKED record for each entry. One with no part has no calls."""
+    table = np.zeros(entries, PACKED)
+    if not len(notes):
+        return table
+    order = np.argsort(notes[:, 0], kind="stable")
+    entry, _, size, byte_count, form = notes[order].T
+    parts = parts[order]
+    is_first = np.diff(entry, prepend=-1) != 0
+    starts, owner = np.flatnonzero(is_first), np.cumsum(is_first) - 1
+
+    def total(column: NDArray[Any]) -> NDArray[Any]:
+        return np.add.reduceat(column, starts)
+
+    joined = np.zeros(len(starts), PACKED)
+    zeros, nans, above, below, fingerprint = total(parts[:, :5]).T
+    joined["calls"], joined["size"], joined["zeros"] = 1, total(size), zeros
+    joined["nans"], joined["infs"] = nans, above + below
+    joined["flags"] = NAN * (nans > 0) | POSITIVE_INF * (above > 0) | NEGATIVE_INF * (below > 0)
+    joined["fingerprint"] = fingerprint.astype(np.uint64) + _mix(total(byte_count))
+
+    low, high, mean, m2, abs_sum = _floats(parts[:, 5:], form)
+    finite = size - parts[:, 1:4].sum(axis=1)
+    all_finite = total(finite)
+    joined["min"] = np.minimum.reduceat(low, starts)
+    joined["max"] = np.maximum.reduceat(high, starts)
+    middle = total(mean * (finite / np.maximum(all_finite, 1)[owner]))
+    joined["mean"] = np.where(all_finite, middle.clip(joined["min"], joined["max"]), 0)
+    gap = mean - joined["mean"][owner]
+    joined["m2"], joined["abs_sum"] = total(m2 + gap * finite * gap), total(abs_sum)
+    table[entry[starts]] = joined
+    return table
+
+
+def _floats(words: NDArray[np.int64], form: NDArray[np.int64]) -> tuple[NDArray[np.float64], ...]:
+    narrow = words.astype(np.int32).view(np.float32)
+    low, high, mean, m2, abs_sum = np.where(form == NARROW, narrow.T, words.T.view(np.float64))
+    peak = np.maximum(-low, high)
+    unit = np.where((form != PLAIN) & (peak > 0), peak, 1)
+    return low, high, mean * unit, m2 * unit * unit, abs_sum * unit
+
+
+def _mix(numbers: NDArray[np.int64]) -> NDArray[np.uint64]:
+    x = numbers.astype(np.uint64)
+    x = (x ^ x >> np.uint64(30)) * np.uint64(MIX_FIRST)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(MIX_SECOND)
+    return x ^ x >> np.uint64(31)

@@ -1,0 +1,82 @@
+"""The readings between two sends, on their way to the host."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tensorvitals.stats.device.partials import NOTE_WORDS, PART_WORDS, join
+from tensorvitals.stats.device.result_buffer import Cargo, Lane
+from tensorvitals.stats.moments import SIZE, Batch, Moments
+
+# What is known of a tensor without the device, by its index in the call.
+Known = dict[int, Moments | Exception]
+
+
+class Shipment:
+    """Callers need only `has_arrived` and `wait`. The rest is the reader's."""
+
+    def __init__(self) -> None:
+        self._bounds = [0]  # call n has the entries from _bounds[n] up to _bounds[n + 1]
+        self._cargo: dict[Lane, Cargo] | None = None
+        self._events: list[Any] = []
+
+    def has_arrived(self) -> bool:
+        """Never blocks."""
+        self._events = [event for event in self._events if not event.query()]
+        return self._cargo is not None and not self._events
+
+    def wait(self) -> None:
+        for event in self._events:
+            event.synchronize()
+        self._events = []
+
+    def add_call(self, entries: int) -> tuple[int, int]:
+        """Return the number of the call, and of its first entry."""
+        first = self._bounds[-1]
+        self._bounds.append(first + entries)
+        return len(self._bounds) - 2, first
+
+    def depart(self, cargo: dict[Lane, Cargo]) -> None:
+        self._events = [each.event for each in cargo.values() if each.event is not None]
+        self._cargo = cargo
+
+    def batch(self, call: int, known: Known) -> Batch:
+        packed, flags, squares = self._joined
+        first, end = self._bounds[call : call + 2]
+        batch = Batch(packed[first * SIZE : end * SIZE], flags[call], squares[call])
+        for index, outcome in known.items():
+            if isinstance(outcome, Exception):
+                batch.failures[index] = outcome
+            else:
+                batch.put(index, outcome)
+        return batch
+
+    def array(self, lane: Lane, offset: int, count: int, dtype: DTypeLike) -> NDArray[Any]:
+        """Return a copy, which keeps no pinned memory alive."""
+        values: NDArray[Any] = self._arrived()[lane].words.numpy()[offset:].view(dtype)
+        return values[:count].copy()
+
+    def _arrived(self) -> dict[Lane, Cargo]:
+        if self._cargo is None or not self.has_arrived():
+            raise RuntimeError("this reading has not arrived: `send`, and `wait` for the shipment")
+        return self._cargo
+
+    @functools.cached_property
+    def _joined(self) -> tuple[bytearray, list[int], list[float]]:
+        """The moments of every entry, and the flags and sum of squares of every call."""
+        notes, parts = [np.empty((0, NOTE_WORDS), np.int64)], [np.empty((0, PART_WORDS), np.int64)]
+        for cargo in self._arrived().values():
+            notes.append(np.array(cargo.notes, np.int64).reshape(-1, NOTE_WORDS))
+            parts.append(cargo.words.numpy()[notes[-1][:, 1:2] + np.arange(PART_WORDS)])
+        with np.errstate(all="ignore"):  # the squares of float64 values can overflow
+            table = join(self._bounds[-1], np.concatenate(notes), np.concatenate(parts))
+            finite = table["size"] - table["nans"] - table["infs"]
+            squares = table["m2"] + table["mean"] * table["mean"] * finite
+        calls = len(self._bounds) - 1
+        call = np.repeat(np.arange(calls), np.diff(self._bounds))
+        flags, flagged = np.zeros(calls, np.int64), np.flatnonzero(table["flags"])
+        np.bitwise_or.at(flags, call[flagged], table["flags"][flagged])
+        totals = np.bincount(call, squares, calls).astype(np.float64)
+        return bytearray(table.tobytes()), flags.tolist(), totals.tolist()

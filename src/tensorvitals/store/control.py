@@ -1,0 +1,46 @@
+"""Word left in the run folder for every rank of a running job, which each answers by an event."""
+
+import os
+import time
+from collections import deque
+from pathlib import Path
+
+from tensorvitals.core.utils import atomic_io
+from tensorvitals.store.format import jsonl, layout
+from tensorvitals.store.format.jsonl import DamageError, Document
+
+KINDS = ("dump", "profile")
+
+
+def request(run: Path, kind: str, payload: Document) -> str:
+    """Return the id that the answers will have."""
+    (folder := run / layout.REQUESTS_FOLDER).mkdir(exist_ok=True)
+    name = f"{time.time_ns()}-{os.urandom(4).hex()}.json"
+    atomic_io.replace(folder / name, jsonl.encode({"kind": kind, "id": name, "payload": payload}))
+    return name
+
+
+class Mailbox:
+    """Those that were there when the process began were meant for an earlier one."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[str, deque[Document]] = {kind: deque(maxlen=64) for kind in KINDS}
+        self._known: set[str] | None = None
+
+    def collect(self, run: Path) -> None:
+        try:
+            names = {path.name for path in (run / layout.REQUESTS_FOLDER).iterdir()}
+        except OSError:
+            names = set()
+        known, self._known = self._known, names | (self._known or set())
+        for name in () if known is None else sorted(names - known):
+            found = _read(run / layout.REQUESTS_FOLDER / name) if name.endswith(".json") else {}
+            if found.get("kind") in KINDS:
+                self.waiting[found["kind"]].append(found)
+
+
+def _read(path: Path) -> Document:
+    try:
+        return jsonl.decode(path.read_bytes())
+    except (OSError, DamageError):
+        return {}

@@ -1,0 +1,134 @@
+"""Strict JSON objects that carry their own checksum, one to a line."""
+
+import contextlib
+import json
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorvitals.core import interrupts
+from tensorvitals.core.errors import ReadError
+from tensorvitals.core.utils.permissions import not_permitted
+
+Document = dict[str, Any]
+
+_FLOAT = "$float"
+_TAIL_LENGTH = len(b', "crc32": "00000000"}')
+_MAX_DEPTH = 32
+_VERSION = b'"format_version": %d'
+
+
+class DamageError(Exception):
+    """The bytes of a file are not those that were written. The message says how."""
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """For a file that was asked for, so that there is no rest to go on with."""
+    try:
+        yield
+    except PermissionError as error:
+        raise ReadError(not_permitted(path)) from error
+    except OSError as error:
+        interrupts.reraise_interrupt(error)
+        raise ReadError(f"Cannot read {path}: {error.strerror}.") from error
+    except DamageError as error:
+        raise ReadError(f"{path} is damaged: {error}.") from None
+
+
+def encode(document: Mapping[str, Any]) -> bytes:
+    """Return one line. NaN and Inf come back from `decode`; other strange values become text."""
+    return with_checksum(json.dumps(plain(document, tag_floats=True), allow_nan=False))
+
+
+def with_checksum(text: str) -> bytes:
+    """Return the line for a JSON object that is not empty."""
+    body = text.encode()[:-1]
+    return body + _tail(body) + b"\n"
+
+
+def decode(line: bytes) -> Document:
+    if not is_intact(line):
+        raise DamageError("its checksum does not match")
+    return parse(line.rstrip(b"\n")[:-_TAIL_LENGTH] + b"}")
+
+
+def is_intact(line: bytes) -> bool:
+    line = line.rstrip(b"\n")
+    return line[-_TAIL_LENGTH:] == _tail(line[:-_TAIL_LENGTH])
+
+
+def is_complete(line: bytes) -> bool:
+    """A last line with no end is being written, or was when the process was killed."""
+    return line.endswith(b"\n") or is_intact(line[:-1])  # the newline itself may be damaged
+
+
+def parse(data: bytes) -> Document:
+    """Return a JSON object, whatever its checksum."""
+    try:
+        document = json.loads(data, object_hook=_untag_float)
+    except (ValueError, RecursionError) as error:
+        interrupts.reraise_interrupt(error)
+        raise DamageError("it is not JSON") from error
+    if not isinstance(document, dict):
+        raise DamageError("it is not a JSON object")
+    return document
+
+
+def refuse_newer_format(path: Path, data: bytes, ours: int) -> None:
+    """This comes before the checksum, which a newer format may compute in another way."""
+    try:
+        version = parse(data).get("format_version")
+    except DamageError:
+        return
+    if not isinstance(version, int) or version <= ours:
+        return
+    as_ours = data.replace(_VERSION % version, _VERSION % ours, 1)
+    is_flipped_bit = version < 10 and (version ^ ours).bit_count() == 1 and is_intact(as_ours)
+    if not is_flipped_bit:
+        raise ReadError(
+            f"{path} has format {version}, and this tensorvitals reads only up to format {ours}. "
+            "Upgrade it: pip install --upgrade tensorvitals"
+        )
+
+
+def plain(value: Any, *, tag_floats: bool = False, _within: tuple[int, ...] = ()) -> Any:
+    """Return a copy that strict JSON can hold, with the repr of whatever it cannot."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        if math.isfinite(value):
+            return value
+        return {_FLOAT: repr(value)} if tag_floats else repr(value)
+    if not isinstance(value, Mapping | list | tuple):
+        return _safe_repr(value)
+    if id(value) in _within or len(_within) >= _MAX_DEPTH:
+        return "..."
+    within = (*_within, id(value))
+    if isinstance(value, Mapping):
+        return {str(k): plain(v, tag_floats=tag_floats, _within=within) for k, v in value.items()}
+    return [plain(item, tag_floats=tag_floats, _within=within) for item in value]
+
+
+def _safe_repr(value: object) -> str:
+    try:
+        return repr(value)
+    except Exception as error:
+        interrupts.reraise_interrupt(error)
+        return f"<{type(value).__name__}>"
+
+
+def _tail(body: bytes) -> bytes:
+    return b', "crc32": "%08x"}' % zlib.crc32(body)
+
+
+def _untag_float(document: Document) -> Any:
+    if len(document) == 1 and document.get(_FLOAT) in ("nan", "inf", "-inf"):
+        return float(document[_FLOAT])
+    return document

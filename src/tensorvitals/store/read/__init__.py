@@ -1,0 +1,1 @@
+"""Reads a run folder, live or finished."""

@@ -1,0 +1,43 @@
+"""A choice of steps, and which buckets it touches."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorvitals.store.format.layout import NO_LIMIT
+from tensorvitals.store.format.schemas import Column
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Every `stride`-th step of some spans. Make one with `between` or `of_spans`."""
+
+    firsts: Column
+    lasts: Column
+    stride: int = 1
+
+    @classmethod
+    def between(cls, first: int = -NO_LIMIT, last: int = NO_LIMIT, stride: int = 1) -> "Steps":
+        return cls(np.array([first], np.int64), np.array([last], np.int64), stride)
+
+    @classmethod
+    def of_spans(cls, firsts: Column, lasts: Column) -> "Steps":
+        """Join the spans that share a step, and sort them."""
+        if not len(firsts):
+            return cls.between(0, -1)
+        order = np.argsort(firsts)
+        firsts, lasts = firsts[order], np.maximum.accumulate(lasts[order])
+        is_apart = firsts[1:] > lasts[:-1]
+        return cls(firsts[np.append(True, is_apart)], lasts[np.append(is_apart, True)])
+
+    def touch(self, firsts: Column, lasts: Column) -> Column:
+        """Return whether each bucket, from its first step to its last, holds a chosen one."""
+        span = np.minimum(np.searchsorted(self.lasts, firsts), len(self.lasts) - 1)
+        chosen = np.maximum(firsts, self.firsts[span])
+        if self.stride > 1:
+            chosen += (self.firsts[span] - chosen) % self.stride
+        touched: Column = chosen <= np.minimum(lasts, self.lasts[span])
+        return touched
+
+
+ALL_STEPS = Steps.between()

@@ -1,0 +1,94 @@
+"""Looks for damage in the files that are otherwise read only when they are asked for."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from tensorvitals.store.format import dumps, incidents, layout, media, profiles
+from tensorvitals.store.format.jsonl import DamageError
+from tensorvitals.store.format.layout import Attempt
+from tensorvitals.store.read.reader import RunReader
+
+# A file, and a call that raises if it is damaged or else may return the files that it names.
+Check = tuple[Path, Callable[[], "Iterator[Check] | None"]]
+
+_LEAST_BYTES = 2**14  # what opening a file costs
+
+
+def check_attachments(reader: RunReader, byte_limit: int) -> int:
+    """Tell the reader of damage, reading `byte_limit` at most. Return the files left unread."""
+    unread, waiting = 0, list(_roots(reader))
+    for path, check in waiting:
+        try:
+            if (size := max(path.stat().st_size, _LEAST_BYTES)) > byte_limit:
+                unread += 1
+            else:
+                byte_limit -= size
+                waiting += check() or ()
+        except (OSError, DamageError) as error:
+            reader.note_error(path, error)
+    return unread
+
+
+def _roots(reader: RunReader) -> Iterator[Check]:
+    if reader.imported_from:
+        return
+    for folder in incidents.folders(reader.path):
+        yield folder / incidents.INDEX, partial(_incident, folder)
+    for kind in layout.LATEST_ONLY:
+        reader.events(kind)
+    logs: dict[str, Callable[[RunReader, Attempt], Iterator[Check] | None]] = {
+        layout.MEDIA: _media,
+        layout.SHARED_MEDIA: _shared_media,
+        layout.DUMPS: _dumps,
+        layout.SAMPLES: _samples,
+    }
+    for attempt in reader.attempts():
+        written = reader.status(attempt).get("log_bytes", ())
+        for name, check in logs.items():
+            if name in written or (attempt.path / name).exists():
+                yield attempt.path / name, partial(check, reader, attempt)
+        for path in profiles.paths(attempt):
+            yield path, partial(_profile, attempt, path)
+
+
+def _incident(folder: Path) -> Iterator[Check]:
+    index = incidents.read_index(folder)
+    for part in incidents.PARTS:
+        yield incidents.part_path(folder, part), partial(incidents.check_part, folder, part, index)
+
+
+def _media(reader: RunReader, attempt: Attempt) -> Iterator[Check]:
+    entries = reader.log(attempt, layout.MEDIA)
+    for path in media.paths(entries, attempt.path / layout.MEDIA_FOLDER):
+        yield path, partial(_only_check, media.checked_bytes, path)
+
+
+def _shared_media(reader: RunReader, attempt: Attempt) -> None:
+    list(reader.log(attempt, layout.SHARED_MEDIA))
+
+
+def _dumps(reader: RunReader, attempt: Attempt) -> Iterator[Check]:
+    for entry in reader.log(attempt, layout.DUMPS):
+        if path := dumps.path_of(entry, attempt.path / layout.DUMPS_FOLDER):
+            yield path, partial(dumps.check, entry, path)
+
+
+def _samples(reader: RunReader, attempt: Attempt) -> Iterator[Check]:
+    from tensorvitals.store import sample_stores
+
+    is_live = reader.status(attempt)["state"] == "running"
+    for path in sample_stores.manifest_paths(attempt, reader.log(attempt, layout.SAMPLES)):
+        if is_live:
+            yield path, partial(_only_check, sample_stores.read_manifest, path.parent)
+        else:
+            yield path, partial(sample_stores.shard_checks, path.parent)
+
+
+def _profile(attempt: Attempt, path: Path) -> Iterator[Check]:
+    stored = profiles.read(attempt, path)
+    yield stored.timeline_path, partial(_only_check, stored.packed_timeline)
+
+
+def _only_check(read: Callable[..., object], *arguments: Path) -> None:
+    read(*arguments)

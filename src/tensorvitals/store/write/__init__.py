@@ -1,0 +1,1 @@
+"""Writes a run folder from the training process."""

@@ -1,0 +1,221 @@
+"""The files of one attempt, as its process writes them. Any call may raise OSError."""
+
+import copy
+import shutil
+import time
+from collections.abc import Callable, Collection, Hashable, Mapping
+from pathlib import Path
+
+import pyarrow as pa
+
+from tensorvitals.core import interrupts
+from tensorvitals.core.utils import atomic_io
+from tensorvitals.store.format import arrow_log, jsonl, layout, media, parquet_segment, status
+from tensorvitals.store.format.jsonl import Document
+from tensorvitals.store.format.layout import Attempt
+from tensorvitals.store.format.schemas import SCHEMAS
+from tensorvitals.store.write.compaction import Budget, segment_bytes
+from tensorvitals.store.write.malloc_trim import Trimmer
+
+_MERGES_AT_A_TIME = 4  # so that a long way to the budget holds up neither new data nor `close`
+
+
+class _LiveSegment:
+    """The file being appended to. Its batches are kept, so sealing need not read them back."""
+
+    def __init__(self, folder: Path, number: int = 0) -> None:
+        self.path = folder / layout.live_name(number)
+        self.number = number
+        self.batches: list[pa.RecordBatch] = []
+        self.size = 0
+
+
+class AttemptFiles:
+    def __init__(self, attempt: Attempt, process: Document, disk_budget: int) -> None:
+        """Create the attempt's folder. It appears whole, and for one process only."""
+        self.attempt = attempt
+        self.segment_bytes = segment_bytes(disk_budget)
+        self._disk_budget = disk_budget
+        self._budget: Budget | None = None
+        self._live = {table: _LiveSegment(attempt.path / table) for table in SCHEMAS}
+        self._log_sizes: dict[str, int] = {}
+        self._documents: dict[Path, Document] = {}
+        self._findings: Mapping[Hashable, bytes] = {}
+        self._open_rows = b""
+        self._last_shared: Document | None = None
+        self._trimmer = Trimmer()
+        self._process = process
+        self._status = self._encode_status({})
+        self._last_heartbeat = time.monotonic()
+
+        staging = atomic_io.partial_path(attempt.path)
+        try:
+            staging.mkdir(parents=True)
+            atomic_io.append(staging / layout.STATUS, self._status)
+            staging.rename(attempt.path)
+        except OSError:
+            shutil.rmtree(staging, ignore_errors=True)
+            raise
+
+    def are_still_ours(self) -> bool:
+        """The folder may have been deleted, and even made again by another run of that name."""
+        try:
+            return (self.attempt.path / layout.STATUS).read_bytes() == self._status
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def continue_in(self, attempt: Attempt) -> "AttemptFiles":
+        """Return the files of a copy of this attempt, in which recording can continue."""
+        files = copy.copy(self)
+        files.attempt = attempt
+        files._budget = None
+        files._documents = {}
+        files._live = {}
+        for table, segment in self._live.items():
+            folder = attempt.path / table
+            # Whoever resumed the run may have sealed it already, with only some of its rows.
+            for path in folder.glob(f"{segment.number:06}*"):
+                path.unlink()
+            if segment.batches:
+                folder.mkdir(exist_ok=True)
+                parquet_segment.write(folder, segment.batches, (segment.number, segment.number))
+            files._live[table] = _LiveSegment(folder, segment.number + bool(segment.batches))
+        files.write_heartbeat()
+        return files
+
+    def write_heartbeat(self) -> None:
+        self._write_status({})
+
+    def append(self, table: str, batch: pa.RecordBatch) -> None:
+        """Add rows to a table. If this raises, none were added."""
+        segment = self._live[table]
+        if not segment.size:
+            segment.path.parent.mkdir(exist_ok=True)
+        # Rows that would fill the segment are spared being written twice.
+        if segment.size + batch.get_total_buffer_size() < self.segment_bytes:
+            record = arrow_log.encode(batch, is_first=not segment.size)
+            # Any other size means that the file was deleted or changed; sealing mends that.
+            if atomic_io.append(segment.path, record) == segment.size + len(record):
+                segment.size += len(record)
+                segment.batches.append(batch)
+                return
+        self._seal(table, batch)
+
+    def append_log(self, name: str, lines: Collection[bytes], private: bool = False) -> None:
+        self._log_sizes[name] = atomic_io.append(
+            self.attempt.path / name, b"".join(lines), private=private
+        )
+
+    def add_media(self, entry: Document, contents: Mapping[str, bytes]) -> None:
+        """The files come first, so that no entry ever lacks them."""
+        for name, data in contents.items():
+            (folder := self.attempt.path / layout.MEDIA_FOLDER).mkdir(exist_ok=True)
+            atomic_io.replace(folder / name, data, private=True)
+        if entry != self._last_shared:  # or this is a second try
+            self.append_log(layout.SHARED_MEDIA, [jsonl.encode(media.shared_entry(entry))])
+            self._last_shared = entry
+        self.append_log(layout.MEDIA, [jsonl.encode(entry)], private=True)
+        self._last_shared = None
+
+    def add_dump(self, entry: Document, parts: list[atomic_io.Bytes]) -> None:
+        if entry["file"] is not None:
+            (folder := self.attempt.path / layout.DUMPS_FOLDER).mkdir(exist_ok=True)
+            atomic_io.replace(folder / entry["file"], *parts, private=True)
+        self.append_log(layout.DUMPS, [jsonl.encode(entry)])
+
+    def write_findings(self, findings: Mapping[Hashable, bytes]) -> None:
+        """Log those of all findings so far that are new or have changed."""
+        if findings != self._findings:
+            new = [line for key, line in findings.items() if self._findings.get(key) != line]
+            self.append_log(layout.FINDINGS, new)
+            self._findings = findings
+
+    def write_document(self, path: Path, document: Document) -> None:
+        if self._documents.get(path) is not document:
+            atomic_io.replace(path, jsonl.encode(document))
+            self._documents[path] = document
+
+    def holds_open_rows(self, rows: bytes) -> bool:
+        return rows == self._open_rows
+
+    def write_open_rows(self, rows: bytes, batch: pa.RecordBatch | None) -> None:
+        path = self.attempt.path / layout.OPEN_STEP
+        if batch is None:
+            path.unlink(missing_ok=True)
+        else:
+            atomic_io.replace(path, arrow_log.encode(batch, is_first=True))
+        self._open_rows = rows
+
+    def tidy(self, alarm_steps: Collection[int], merged: Callable[[], None] = lambda: None) -> None:
+        """Merge what is over the budget, and give a sign of life."""
+        for _ in range(_MERGES_AT_A_TIME):
+            if not self._get_budget().merge_once(alarm_steps):
+                break
+            merged()
+        if time.monotonic() - self._last_heartbeat > status.HEARTBEAT_SECONDS:
+            self.write_heartbeat()
+
+    def end(self, ending: Document, alarm_steps: Collection[int]) -> None:
+        try:
+            for table, segment in self._live.items():
+                if segment.batches:
+                    self._seal(table)
+            self.tidy(alarm_steps)
+        finally:
+            self._write_status(ending)
+
+    def _seal(self, table: str, *new: pa.RecordBatch) -> None:
+        budget = self._get_budget()
+        segment = self._live[table]
+        folder = segment.path.parent
+        folder.mkdir(exist_ok=True)
+        numbers = (segment.number, segment.number)
+        file, size = parquet_segment.write(folder, [*segment.batches, *new], numbers)
+        budget.add(file, size)
+        self._trimmer.note_sealed(size)
+        self._live[table] = _LiveSegment(folder, segment.number + 1)
+        # The sealed file hides the live one, so the rows are in, whether or not this works.
+        with interrupts.suppress(OSError):
+            segment.path.unlink()
+
+    def _get_budget(self) -> Budget:
+        if self._budget is None:
+            everyone = layout.list_attempts(self.attempt.path.parents[1])
+            attempts = [attempt for attempt in everyone if attempt.rank == self.attempt.rank]
+            for earlier in attempts[:-1]:
+                for table in SCHEMAS:
+                    _clear_up(earlier.path / table)
+            self._budget = Budget(self._disk_budget, attempts)
+        return self._budget
+
+    def _write_status(self, ending: Document) -> None:
+        encoded = self._encode_status(ending)
+        atomic_io.replace(self.attempt.path / layout.STATUS, encoded)
+        self._status = encoded
+        self._last_heartbeat = time.monotonic()
+
+    def _encode_status(self, ending: Document) -> bytes:
+        # With these a reader can tell that the end of a log, or a table's last file, has gone.
+        segments = {table: s.number + bool(s.batches) for table, s in self._live.items()}
+        live_bytes = {f"{table}/{s.path.name}": s.size for table, s in self._live.items() if s.size}
+        written = {"segments": segments, "log_bytes": self._log_sizes, "live_bytes": live_bytes}
+        return jsonl.encode({**self._process, "heartbeat": time.time(), **written, **ending})
+
+
+def _clear_up(folder: Path) -> None:
+    """Finish the sealing and merging that a killed process left undone."""
+    if not folder.is_dir():
+        return
+    current = set(layout.list_segments(folder))
+    for path in list(folder.iterdir()):
+        segment = layout.parse_segment(path)
+        if path.suffix == atomic_io.PARTIAL_SUFFIX or (segment and segment not in current):
+            path.unlink(missing_ok=True)
+    for segment in current:
+        if segment.is_live:
+            contents = arrow_log.decode(segment.path.read_bytes(), folder.name)
+            if contents.rows.num_rows and not contents.is_damaged:
+                parquet_segment.write(
+                    folder, [contents.rows], (segment.first_number, segment.last_number)
+                )
+                segment.path.unlink()

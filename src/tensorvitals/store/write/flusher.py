@@ -1,0 +1,234 @@
+"""One round of the writer's thread: everything that waits goes to disk, whatever goes wrong."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from tensorvitals.core import interrupts
+from tensorvitals.core.records import Series
+from tensorvitals.core.utils import console
+from tensorvitals.store import control
+from tensorvitals.store.format import jsonl, layout, profiles
+from tensorvitals.store.format.jsonl import Document
+from tensorvitals.store.write import liveness, relocation
+from tensorvitals.store.write.attempt_files import AttemptFiles
+from tensorvitals.store.write.encoding import Encoder
+from tensorvitals.store.write.queues import Backlog, Lane
+from tensorvitals.store.write.run_dir import Destination
+
+DISK_TROUBLE = "the disk failed or was too slow"
+# In order of worth, since a disk that is nearly full may not take them all.
+_TABLES = ("metrics", "timings", "stats", "histograms", "units")
+
+
+class Scribe:
+    """Other threads fill the public attributes; only the writer's thread calls `write`."""
+
+    def __init__(
+        self,
+        destination: Destination,
+        series: list[Series],
+        manifest: Document,
+        alarm_steps: set[int],
+    ) -> None:
+        self.backlog = Backlog()
+        # These are small and are kept, so they can be written again if the folder is deleted.
+        self.manifest = manifest
+        self.findings: dict[Hashable, bytes] = {}
+        self.latest_events: dict[str, Document] = {}
+        self.alarm_steps = alarm_steps
+        self.is_failing = False
+        self.is_status_stale = False
+        self.mailbox = control.Mailbox()
+        self.profiles: deque[profiles.Packed] = deque(maxlen=8)
+        self._destination = destination
+        self._encoder = Encoder(destination.rank, series)
+        self.files: AttemptFiles | None = None
+        self._written_manifest: Document | None = None
+        self._last_whole_step = -1
+        self._last_progress: float | None = None
+        self._has_warned = False
+
+    def write(self, peek_open_rows: Callable[[], bytes], ending: Document | None = None) -> None:
+        self._gets_on()
+        try:
+            files = self._own_files()
+            self.mailbox.collect(self._destination.path)
+            try:
+                self._write_round(files, peek_open_rows)
+            finally:
+                if ending is not None:
+                    self._end(files, ending)
+            self.is_failing = False
+        except Exception as error:
+            interrupts.reraise_interrupt(error)
+            self.is_failing = True
+            self.warn_once(
+                f"Cannot write to {self._destination.path} ({reason_of(error)}). Training goes on, "
+                "what was written stays readable, and recording resumes if the disk recovers."
+            )
+        self._last_progress = None
+
+    def seconds_without_progress(self) -> float:
+        last_progress = self._last_progress
+        return 0.0 if last_progress is None else time.monotonic() - last_progress
+
+    def warn_once(self, text: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            console.warn(text)
+
+    def _gets_on(self) -> None:
+        """Said often, or a writer that is only short of CPU would be taken for a stalled disk."""
+        self._last_progress = time.monotonic()
+
+    def _own_files(self) -> AttemptFiles:
+        if self.files is None or not self.files.are_still_ours():
+            old_path = self._destination.path if self.files else None
+            self.files = self._destination.create_attempt(self.manifest)
+            if old_path is not None:
+                self.warn_once(
+                    f"{old_path} was moved or deleted. Training goes on, and from here it is "
+                    f"recorded in {self._destination.path}."
+                )
+                self.backlog.note_gap(
+                    "everything",
+                    self._destination.first_step,
+                    max(self._last_whole_step, self._destination.first_step),
+                    "the run's folder was moved or deleted",
+                )
+        is_asked, is_taken_over = liveness.check_neighbours(self.files.attempt)
+        if is_taken_over:
+            self.files = self._move_out(self.files)
+        elif is_asked or self.is_status_stale:
+            self.is_status_stale = False
+            self.files.write_heartbeat()
+        return self.files
+
+    def _move_out(self, files: AttemptFiles) -> AttemptFiles:
+        """Another process has resumed the run, which would hide all that we write from here on."""
+        old_path = self._destination.path
+        self.files = None  # so that the other threads hold back what they have
+        self._destination.claim_new_run(self.manifest)
+        attempt = relocation.copy_history(files.attempt, self._destination.path, self._gets_on)
+        console.say(
+            f"Another process has resumed {old_path}, so this run continues in "
+            f"{self._destination.path}, with all that it has recorded."
+        )
+        return files.continue_in(attempt)
+
+    def _write_round(self, files: AttemptFiles, peek_open_rows: Callable[[], bytes]) -> None:
+        # Looking first means that every step before the open one is already in the backlog.
+        open_rows = self._attempt(peek_open_rows) or b""
+        # What arrives from now on is for the next round, or a busy producer would never let go.
+        waiting = {table: len(getattr(self.backlog, table).items) for table in _TABLES}
+        self._write_documents(files)
+        self._gets_on()
+        while any(count > 0 for count in waiting.values()):
+            for table in _TABLES:
+                if waiting[table] > 0:
+                    waiting[table] -= self._write_oldest(files, table)
+                    self._gets_on()
+            if any(count > 0 for count in waiting.values()):
+                files.tidy(self.alarm_steps.copy(), self._gets_on)
+        if open_rows and step_of(open_rows) <= self._last_whole_step:
+            open_rows = b""
+        if not files.holds_open_rows(open_rows):
+            batch = self._attempt(self._encoder.stats, [open_rows]) if open_rows else None
+            files.write_open_rows(open_rows, batch)
+        self._write_gaps(files)
+        files.tidy(self.alarm_steps.copy(), self._gets_on)
+        while self.profiles:
+            self._write_profile(files, self.profiles.popleft())
+
+    def _write_profile(self, files: AttemptFiles, packed: profiles.Packed) -> None:
+        """One that does not fit is left out, since it must not keep out all else."""
+        try:
+            profiles.write(files.attempt, packed)
+        except OSError as error:
+            interrupts.reraise_interrupt(error)
+            self.backlog.note_gap("profiles", packed.steps[0], packed.steps[-1], DISK_TROUBLE)
+            self.warn_once(
+                f"Cannot write the profile of step {packed.steps[0]} ({reason_of(error)}). "
+                "Training goes on, and so does the recording of all that can be written."
+            )
+
+    def _end(self, files: AttemptFiles, ending: Document) -> None:
+        # A disk too full for the last records may still take the news that they are lost.
+        for table in (*_TABLES, "media", "tensors"):
+            if items := getattr(self.backlog, table).items.copy():
+                self.backlog.note_gap(table, *_steps_of(table, items), DISK_TROUBLE)
+        for packed in self.profiles.copy():
+            self.backlog.note_gap("profiles", packed.steps[0], packed.steps[-1], DISK_TROUBLE)
+        with interrupts.suppress(OSError):
+            self._write_gaps(files)
+        files.end(ending, self.alarm_steps.copy())
+
+    def _write_documents(self, files: AttemptFiles) -> None:
+        files.write_findings(self.findings.copy())
+        if lines := self.backlog.events.items.copy():
+            files.append_log(layout.EVENTS, lines)
+            self.backlog.events.remove(len(lines))
+        for kind, event in self.latest_events.copy().items():
+            files.write_document(files.attempt.path / f"{kind}.json", event)
+        manifest, run = self.manifest, self._destination.path
+        if manifest is not self._written_manifest:
+            # Ranks share the manifest, so the lowest one keeps it.
+            if layout.list_attempts(run)[0].rank == files.attempt.rank:
+                files.write_document(run / layout.MANIFEST, {**manifest, "name": run.name})
+            self._written_manifest = manifest
+
+    def _write_oldest(self, files: AttemptFiles, table: str) -> int:
+        """Write about a segment's worth of a table, and return how many items that was."""
+        lane: Lane = getattr(self.backlog, table)
+        items = lane.oldest(files.segment_bytes * 4 // 3)
+        batch = self._attempt(getattr(self._encoder, table), items)
+        self._gets_on()
+        if batch is None:
+            self.backlog.note_gap(table, *_steps_of(table, items), "they could not be encoded")
+        else:
+            files.append(table, batch)
+            if table == "stats":
+                self._last_whole_step = step_of(items[-1])
+        lane.remove(len(items))
+        return len(items)
+
+    def _write_gaps(self, files: AttemptFiles) -> None:
+        # While the disk fails, gaps stay in the backlog, where they join up and take no room.
+        if gaps := self.backlog.take_gaps():
+            lines = [jsonl.encode({"kind": "gap", "payload": gap}) for gap in gaps]
+            try:
+                files.append_log(layout.EVENTS, lines)
+            except OSError:
+                for gap in gaps:
+                    self.backlog.note_gap(**gap)
+                raise
+
+    def _attempt(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return None where trying again would not help, so that bad records block no others."""
+        try:
+            return function(*arguments)
+        except Exception as error:
+            interrupts.reraise_interrupt(error)
+            self.warn_once(
+                f"Some records could not be stored ({reason_of(error)}). "
+                "Training goes on, and so does the recording of all others."
+            )
+            return None
+
+
+def step_of(rows: bytes) -> int:
+    return int.from_bytes(rows[:8], sys.byteorder)
+
+
+def _steps_of(table: str, items: list[Any]) -> tuple[int, int]:
+    if table in ("stats", "timings"):
+        return step_of(items[0]), step_of(items[-1])
+    steps = [item.step for item in items if isinstance(item.step, int)]
+    return min(steps, default=0), max(steps, default=0)
+
+
+def reason_of(error: Exception) -> str:
+    return getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"

@@ -1,0 +1,149 @@
+"""Describes which job a process belongs to, and finds that job's run among others."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePath
+
+from tensorvitals.core import interrupts
+from tensorvitals.store.format.jsonl import Document
+from tensorvitals.store.format.layout import NO_LIMIT
+from tensorvitals.store.read.reader import RunReader
+from tensorvitals.store.write import job_settings, provenance
+
+_KERNEL_LAUNCHERS = ("ipykernel_launcher.py", "colab_kernel_launcher.py")
+
+
+def describe_job(folder: Path, model: Document | None) -> Document:
+    """Return the fields of `attempt.json` that identify a job, beside its command and config."""
+    return {
+        "script": _describe_script(folder),
+        "array_task": os.environ.get("SLURM_ARRAY_TASK_ID"),
+        "model": model,
+    }
+
+
+def describe_model(modules: Sequence[Document], learning_rates: list[float] | None) -> Document:
+    """`modules` are as in the manifest. `learning_rates` are the initial ones, if known."""
+    structure = [
+        (module["name"], module["type"], [(p["name"], p["shape"]) for p in module["parameters"]])
+        for module in modules
+    ]
+    return {"structure": _digest(repr(structure).encode()), "learning_rates": learning_rates}
+
+
+def is_same_job(
+    run: RunReader,
+    process: Document,
+    rank: int,
+    *,
+    any_settings: bool = False,
+    before: int = NO_LIMIT,
+) -> bool:
+    """Whether an attempt numbered below `before` had this process's script, model and settings.
+
+    A model or config that either side lacks is no difference.
+    """
+    earlier = list(_processes(run, rank, before))
+    with_model = [other for other in earlier if other["model"] is not None]
+    return any(
+        _same_script(other, process, run.path.parent)
+        and _same_model_field(other, process, "structure")
+        and (any_settings or _same_settings(other, process))
+        for other in with_model or earlier
+    )
+
+
+def is_same_model(run: RunReader, process: Document, rank: int, before: int) -> bool:
+    """Whether a run that was resumed before the model was known is this job's after all."""
+    had_same_settings = is_same_job(run, process | {"model": None}, rank, before=before)
+    return is_same_job(run, process, rank, any_settings=not had_same_settings, before=before)
+
+
+def _processes(run: RunReader, rank: int, before: int) -> Iterator[Document]:
+    """Yield the status of each attempt of this rank, or of all ranks if it has none."""
+    manifest = run.manifest()
+    attempts = [attempt for attempt in run.attempts() if attempt.number < before]
+    for attempt in [attempt for attempt in attempts if attempt.rank == rank] or attempts:
+        process = run.status(attempt)
+        if "command" not in process:  # it is damaged
+            continue
+        if "model" not in process:  # the first release kept the model in the manifest alone
+            modules = manifest.get("modules")
+            process["model"] = describe_model(modules, None) if modules else None
+        yield process | {"config": process["config"] or manifest["config"]}
+
+
+def _same_script(earlier: Document, process: Document, folder: Path) -> bool:
+    ours, theirs = process["script"], earlier.get("script")
+    if ours is None or theirs is None:
+        return _same_program(earlier["command"][:1], process["command"][:1])
+    if ours["path"] == theirs["path"]:
+        return True
+    # The script has moved, or the job runs from a copy that was made for it.
+    is_gone = not os.path.exists(folder / theirs["path"])  # noqa: PTH110 (never raises)
+    is_same_name = PurePath(ours["path"]).name == PurePath(theirs["path"]).name
+    return is_gone and is_same_name and ours["digest"] == theirs["digest"]
+
+
+def _same_program(earlier: list[str], ours: list[str]) -> bool:
+    """Compare by the path as it was typed, from a working directory that is not known."""
+    if earlier == ours or (_is_notebook(earlier) and _is_notebook(ours)):
+        return True
+    if not earlier or not ours:
+        return False
+    typed = Path(earlier[0])
+    parts = tuple(part for part in typed.parts if part != "..")
+    if typed.is_absolute() and not os.path.exists(typed):  # noqa: PTH110 (never raises)
+        parts = parts[-2:] if typed.stem == "__main__" else parts[-1:]
+    return bool(parts) and Path(os.path.realpath(ours[0])).parts[-len(parts) :] == parts
+
+
+def _same_settings(earlier: Document, process: Document) -> bool:
+    is_distributed = max(earlier["world_size"], process["world_size"]) > 1
+    configs = earlier["config"], process["config"]
+    arguments = earlier["command"][1:], process["command"][1:]
+    return (
+        earlier.get("array_task", process["array_task"]) == process["array_task"]
+        and _same_model_field(earlier, process, "learning_rates")
+        and (not all(configs) or job_settings.same_config(*configs, is_distributed))
+        and (
+            _is_notebook(process["command"])
+            or job_settings.same_arguments(*arguments, is_distributed)
+        )
+    )
+
+
+def _same_model_field(earlier: Document, process: Document, field: str) -> bool:
+    first, second = ((one["model"] or {}).get(field) for one in (earlier, process))
+    return first is None or second is None or bool(first == second)
+
+
+def _is_notebook(command: list[str]) -> bool:
+    return bool(command) and command[0].endswith(_KERNEL_LAUNCHERS)
+
+
+def _describe_script(folder: Path) -> Document | None:
+    """The path is relative to the folder of runs, so that the two can be moved together."""
+    script = _notebook() if _is_notebook(sys.argv) else provenance.script_path()
+    if script is None:
+        return None
+    path = os.path.realpath(script)
+    digest = None
+    with interrupts.suppress(OSError):
+        digest = _digest(script.read_bytes()) if script.suffix != ".ipynb" else None
+    with interrupts.suppress(ValueError):  # they are on different drives
+        path = os.path.relpath(path, os.path.realpath(folder))
+    return {"path": PurePath(path).as_posix(), "digest": digest}
+
+
+def _notebook() -> Path | None:
+    """Return the notebook's file, as VS Code or Jupyter names it."""
+    variables = getattr(sys.modules.get("__main__"), "__dict__", {})
+    name = variables.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME")
+    return Path(name) if isinstance(name, str) and name.endswith(".ipynb") else None
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

@@ -1,0 +1,96 @@
+"""Claims a run's folder and an attempt in it, without ever taking over another run's."""
+
+import itertools
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensorvitals.core import interrupts
+from tensorvitals.core.utils import atomic_io
+from tensorvitals.store.format import jsonl, layout
+from tensorvitals.store.format.jsonl import Document
+from tensorvitals.store.write import job_token
+from tensorvitals.store.write.attempt_files import AttemptFiles
+
+
+@dataclass
+class Destination:
+    """Where a process records. Until the claim succeeds, `path` is only a wish."""
+
+    path: Path
+    is_claimed: bool
+    rank: int
+    attempt_number: int
+    first_step: int
+    disk_budget: int
+    process: Document
+    world_size: int = 1
+    job: str | None = None  # what the ranks that share the folder have in common
+
+    def create_attempt(self, manifest: Document) -> AttemptFiles:
+        """May be called again after an OSError."""
+        if not (self.is_claimed and self.path.is_dir()):
+            self._claim(manifest)
+        if not (self.path / layout.MANIFEST).exists():
+            atomic_io.replace(self.path / layout.MANIFEST, _encode(manifest, self.path))
+        attempt = layout.new_attempt(self.path, self.rank, self.attempt_number, self.first_step)
+        try:
+            files = AttemptFiles(attempt, self.process, self.disk_budget)
+        except OSError as error:
+            interrupts.reraise_interrupt(error)
+            if not attempt.path.exists():
+                raise
+            # Another process has resumed the run in the same instant.
+            self.is_claimed = False
+            return self.create_attempt(manifest)
+        # Should the folder vanish now, what is found there later is someone else's.
+        self.is_claimed = False
+        return files
+
+    def claim_new_run(self, manifest: Document) -> None:
+        """Leave the present folder to another job, and claim the next free name."""
+        self._claim(manifest)
+        if not (self.path / layout.MANIFEST).exists():
+            atomic_io.replace(self.path / layout.MANIFEST, _encode(manifest, self.path))
+        self.is_claimed = False
+
+    def _claim(self, manifest: Document) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        for number in itertools.count(1):
+            path = self.path.with_name(f"{self.path.name}-{number}") if number > 1 else self.path
+            if self._takes(path, manifest):
+                self.path, self.is_claimed = path, True
+                return
+
+    def _takes(self, path: Path, manifest: Document) -> bool:
+        if self.job is None:
+            try:
+                path.mkdir()
+            except FileExistsError:
+                return False
+            return True
+        # By the manifest, so that ranks also find each other when their old folder is deleted.
+        job, began = manifest.get("job", self.job), manifest["created"]
+        return _create_whole(path, manifest) or job_token.is_new_run_of(job, path, self.rank, began)
+
+
+def _create_whole(path: Path, manifest: Document) -> bool:
+    """The folder appears with its manifest, so other ranks can always tell whose it is."""
+    if path.exists():
+        return False
+    staging = atomic_io.partial_path(path)
+    try:
+        staging.mkdir()
+        atomic_io.append(staging / layout.MANIFEST, _encode(manifest, path))
+        staging.rename(path)
+    except OSError as error:
+        interrupts.reraise_interrupt(error)
+        shutil.rmtree(staging, ignore_errors=True)
+        if not path.exists():
+            raise
+        return False
+    return True
+
+
+def _encode(manifest: Document, run: Path) -> bytes:
+    return jsonl.encode({**manifest, "name": run.name})

@@ -1,0 +1,334 @@
+"""What the training process calls to record a run. No call here waits long for a disk or raises."""
+
+import dataclasses
+import hashlib
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tensorvitals.core import interrupts
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import Dumped, Histogram, Media, Metrics, Series, UnitActivity
+from tensorvitals.core.secrets.redact import redact_config, redact_strings
+from tensorvitals.core.utils import console
+from tensorvitals.store.format import jsonl, layout, profiles, status
+from tensorvitals.store.format.jsonl import Document
+from tensorvitals.store.read.reader import RunReader
+from tensorvitals.store.write import job_identity, queues
+from tensorvitals.store.write.blob_writer import Porter
+from tensorvitals.store.write.flusher import DISK_TROUBLE, Scribe, step_of
+from tensorvitals.store.write.run_dir import Destination
+
+if TYPE_CHECKING:
+    from tensorvitals.samples.batch import Batch
+    from tensorvitals.store.sample_stores import SampleCarrier, SoFar
+
+ROUND_SECONDS = 0.5
+STALL_SECONDS = 10.0  # without progress, after which `flush` and `close` give up
+ROOM_SECONDS = 1.0  # the same for a call that finds the backlog full
+
+
+class RunWriter:
+    """Queues records for a thread that writes them. Get one from `open_run`.
+
+    Call `add_rows` and `add_detail` from one thread at a time, with steps that never go back, and
+    the others from any.
+    """
+
+    def __init__(self, destination: Destination, manifest: Document, alarm_steps: set[int]) -> None:
+        self.first_step = destination.first_step
+        self.first_epoch = 0  # the epochs that ended before that step
+        self.resumed_manifest: Document | None = None  # as it was before this attempt
+        self.is_provisional = False  # it was resumed before the model was known
+        self.config: Document = manifest["config"]
+        self.attempt_number = destination.attempt_number
+        self.world_size, self.job = destination.world_size, destination.job
+        self.series: list[Series] = []
+        self.peek_open_rows: Callable[[], bytes] = bytes
+        self.cpu_seconds = 0.0
+        self._destination = destination
+        self._scribe = Scribe(destination, self.series, manifest, alarm_steps)
+        self._porter = Porter(self._scribe)
+        self._samples: SampleCarrier | None = None
+        self._backlog = self._scribe.backlog
+        self.requests = self._scribe.mailbox.waiting  # from the command line, by kind
+        self._lanes_lock = threading.RLock()
+        # Unlike a lock, this queue is safe to use from a signal handler.
+        self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
+        self._is_woken = False
+        self._full_since = 0.0  # when a call first had to wait for this round
+        self._ending: Document | None = None
+        self._scribe.write(self.peek_open_rows)
+        self._thread = threading.Thread(target=self._work, name="tensorvitals-writer", daemon=True)
+        self._thread.start()
+
+    @property
+    def path(self) -> Path:
+        return self._destination.path
+
+    @property
+    def attempt(self) -> layout.Attempt:
+        rank = self._destination.rank
+        return layout.new_attempt(self.path, rank, self.attempt_number, self.first_step)
+
+    def is_run_of(self, model: Document) -> bool:
+        """Whether the earlier attempts of a resumed run trained this model."""
+        process = self._destination.process | {"model": model}
+        run = RunReader(self.path, warn=False)
+        return job_identity.is_same_model(run, process, self._destination.rank, self.attempt_number)
+
+    def set_model(self, model: Document) -> None:
+        """Store what a restart knows this job's model by."""
+        self._destination.process["model"] = model
+        self._scribe.is_status_stale = True
+
+    def add_rows(self, rows: bytes) -> None:
+        """Add the `ROW` records of one finished step, in execution order."""
+        if not rows or rows in self._backlog.stats.items[-1:]:  # given again after an interrupt
+            return
+        if self._backlog.bytes < queues.WAKE_BYTES or self._has_room_for_layers():
+            self._backlog.stats.add(rows)
+        else:
+            self._drop("stats", step_of(rows))
+
+    def add_metrics(self, record: Metrics) -> None:
+        lane = self._backlog.metrics
+        # Short of that they wait for the round, which takes less from a loop than many small ones.
+        if lane.added - lane.removed < queues.METRIC_LIMIT * 0.75 or self._has_room_for_metrics():
+            with self._lanes_lock:
+                lane.add(record)
+        else:
+            self._drop("metrics", record.step)
+
+    def add_timing(self, timing: bytes) -> None:
+        """Add one step's `TIMING`."""
+        if self._backlog.timings.bytes < queues.TIMING_LIMIT:
+            self._backlog.timings.add(timing)
+        else:
+            self._drop("timings", step_of(timing))
+
+    def add_media(self, media: Media) -> None:
+        self._add_bulky("media", media)
+
+    def add_tensor(self, tensor: Dumped) -> None:
+        self._add_bulky("tensors", tensor)
+
+    def add_samples(
+        self, name: str, step: int, final: "Sequence[Batch]", so_far: "SoFar" = None
+    ) -> None:
+        """Add rows for good, and in the same commit replace those that are the worst so far."""
+        from tensorvitals.store.sample_stores import SampleCarrier
+
+        with self._lanes_lock:
+            if self._ending is not None:
+                console.warn(f"the run was closed while the samples {name!r} were being logged.")
+                return
+            self._samples = self._samples or SampleCarrier(self._scribe)
+        self._samples.add(name, step, final, so_far, STALL_SECONDS)
+
+    def add_profile(self, profile: profiles.Packed) -> None:
+        self._scribe.profiles.append(profile)
+        self._wake()
+
+    def add_detail(self, record: Histogram | UnitActivity) -> None:
+        table = "histograms" if isinstance(record, Histogram) else "units"
+        if self._backlog.bytes < queues.WAKE_BYTES or self._has_room_for_layers():
+            getattr(self._backlog, table).add(record)
+        else:
+            self._drop(table, record.step)
+
+    def add_finding(self, finding: Finding) -> None:
+        """Add a finding, in place of an earlier one of the same kind, step, rank and place."""
+        fields = dataclasses.asdict(finding)
+        if finding.incident is not None:
+            fields["incident"] = self._relative_if_inside(Path(finding.incident))
+        key = (finding.kind, finding.step, finding.rank, finding.where)
+        self._scribe.findings[key] = jsonl.encode(fields)
+        if finding.is_alarm:
+            self._scribe.alarm_steps.add(finding.step)
+        self._wake()
+
+    def withdraw_finding(self, finding: Finding) -> None:
+        """Take back a finding, unless `add_finding` gives it again."""
+        key = (finding.kind, finding.step, finding.rank, finding.where)
+        fields = dataclasses.asdict(finding) | {"withdrawn": True}
+        self._scribe.findings[key] = jsonl.encode(fields)
+
+    def add_event(self, kind: str, payload: Document) -> None:
+        event = {"kind": kind, "payload": redact_strings(jsonl.plain(payload, tag_floats=True))}
+        if kind in layout.LATEST_ONLY:
+            self._scribe.latest_events[kind] = event
+            return
+        lane = self._backlog.events
+        if lane.bytes < queues.EVENT_LIMIT:
+            with self._lanes_lock:
+                lane.add(jsonl.encode(event))
+        else:
+            self._drop("events", payload.get("step", self.first_step))
+
+    def update_manifest(self, **fields: Any) -> None:
+        masked = redact_strings(jsonl.plain(fields))
+        if "optimizers" in masked:
+            # Unlike the names of layers, the keys of a param group say what its values are.
+            masked["optimizers"] = redact_config(masked["optimizers"])
+        self._scribe.manifest = {**self._scribe.manifest, **masked}
+
+    def is_first_to_announce(self, news: str) -> bool:
+        """Of the ranks that share this disk and have the same news, one gets True."""
+        digest = hashlib.sha256(f"{self.attempt_number} {news}".encode(errors="replace"))
+        mark = self.path / layout.ANNOUNCED / digest.hexdigest()[:16]
+        try:
+            if self.is_disk_well:
+                mark.parent.mkdir(exist_ok=True)
+                mark.touch(exist_ok=False)
+        except OSError as error:
+            interrupts.reraise_interrupt(error)
+            return not isinstance(error, FileExistsError)
+        return True
+
+    def flush(self) -> None:
+        """Return once all that was added is readable, or the disk has failed or stalled."""
+        self._catch_up()
+        self._write_now()
+
+    def disk_answers(self) -> bool:
+        """Ask before using the disk from the training thread. A stall has had its warning."""
+        return self._write_now()
+
+    @property
+    def is_disk_well(self) -> bool:
+        """As far as is known without waiting."""
+        return not self._scribe.is_failing and self._scribe.seconds_without_progress() < 1
+
+    def warn_of_disk(self, text: str) -> None:
+        """A disk that fails costs one warning, whoever meets it first."""
+        self._scribe.warn_once(text)
+
+    def hurry(self) -> None:
+        """The process is about to die, so from now on wait for no media, tensors or samples."""
+        self._porter.stop()
+        if self._samples is not None:
+            self._samples.stop()
+
+    def close(
+        self, state: str = "finished", *, last_step: int | None, error: str | None = None
+    ) -> None:
+        if state not in status.END_STATES:
+            raise UsageError(f"state must be one of {', '.join(status.END_STATES)}, not {state!r}.")
+        if self._ending is not None:
+            return
+        self._catch_up()
+        self.hurry()
+        if self._samples is not None:  # or a resume would supersede them
+            last_step = max(last_step or 0, self._samples.last_step)
+        error = redact_strings(error)
+        self._ending = self._ending or {"state": state, "last_step": last_step, "error": error}
+        if self._write_now():
+            self._porter.join(ROOM_SECONDS)
+            if self._samples is not None:
+                self._samples.join(ROOM_SECONDS)
+            self._thread.join(STALL_SECONDS)
+
+    def _catch_up(self) -> None:
+        if self._samples is not None:
+            self._samples.catch_up(STALL_SECONDS)
+        self._porter.catch_up(STALL_SECONDS)
+
+    def _work(self) -> None:
+        due = time.monotonic() + ROUND_SECONDS
+        while True:
+            requests = []
+            try:
+                requests.append(self._requests.get(timeout=max(due - time.monotonic(), 0)))
+                while not self._requests.empty():
+                    requests.append(self._requests.get())
+            except queue.Empty:
+                pass
+            due = time.monotonic() + ROUND_SECONDS
+            self._is_woken = False
+            ending = self._ending
+            self._scribe.write(self.peek_open_rows, ending)
+            self.cpu_seconds, self._full_since = time.thread_time(), 0.0
+            for request in requests:
+                request.set()
+            if ending is not None:
+                return
+
+    def _request(self) -> threading.Event:
+        done = threading.Event()
+        if self._thread.is_alive():
+            self._requests.put(done)
+        return done
+
+    def _wake(self) -> None:
+        if not self._is_woken and not self._scribe.is_failing:
+            self._is_woken = True
+            self._request()
+
+    def _write_now(self) -> bool:
+        """Ask for a round, and wait for as long as the thread gets on. False if it has stalled."""
+        done = self._request()
+        while self._thread.is_alive() and threading.current_thread() is not self._thread:
+            if done.wait(0.02):
+                return True
+            if self._scribe.seconds_without_progress() > STALL_SECONDS:
+                self._scribe.warn_once(
+                    f"The disk under {self.path} has not answered for {STALL_SECONDS:.0f} s. "
+                    "Training goes on, and what was written before stays readable."
+                )
+                break
+        return False
+
+    def _add_bulky(self, what: str, item: Media | Dumped) -> None:
+        lane: queues.Lane = getattr(self._backlog, what)
+        while lane.bytes >= queues.MEDIA_LIMIT:
+            if not self._porter.gets_on(STALL_SECONDS):
+                self._drop(what, item.step)
+                return
+            time.sleep(0.002)
+        with self._lanes_lock:
+            if self._ending is None:
+                lane.add(item)
+                self._porter.wake(lane)
+
+    def _has_room_for_layers(self) -> bool:
+        return self._has_room(lambda: self._backlog.bytes < queues.LAYER_LIMIT)
+
+    def _has_room_for_metrics(self) -> bool:
+        return self._has_room(lambda: self._backlog.metrics.bytes < queues.METRIC_LIMIT)
+
+    def _has_room(self, fits: Callable[[], bool]) -> bool:
+        self._wake()
+        # A burst on a healthy disk is worth a short wait; a disk that fails or stalls is not.
+        # Time before the wait proves no stall: a busy loop may have kept the GIL from the thread.
+        while not fits():
+            self._full_since = self._full_since or time.monotonic()
+            waited = time.monotonic() - self._full_since
+            is_stalled = min(waited, self._scribe.seconds_without_progress()) > ROOM_SECONDS
+            if self._scribe.is_failing or is_stalled:
+                return False
+            if self._ending is not None or not self._thread.is_alive():
+                return False
+            self._wake()
+            time.sleep(0.002)
+        return True
+
+    def _drop(self, what: str, step: int) -> None:
+        if self._ending is not None:
+            return
+        self._backlog.note_gap(what, step, step, DISK_TROUBLE)
+        self._scribe.warn_once(
+            f"The disk under {self.path} is not keeping up, so from step {step} some records are "
+            "dropped: layer statistics first, metrics last. Training goes on, findings are kept, "
+            "and the report will show the gap."
+        )
+
+    def _relative_if_inside(self, path: Path) -> str:
+        path = path.absolute()
+        return (
+            path.relative_to(self.path).as_posix() if path.is_relative_to(self.path) else str(path)
+        )

@@ -1,0 +1,265 @@
+"""A queue and a thread for each writer, so that none can hold up the training or another."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from tensorvitals.core.errors import WriterError
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import SYSTEM, Media, Metrics, Series, size_of_media
+from tensorvitals.core.utils.console import warn
+from tensorvitals.writers.base import RunInfo, Writer
+from tensorvitals.writers.record_filter import Feed, Record
+
+FLUSH_SECONDS, CLOSE_SECONDS = 5.0, 60.0  # the longest that all writers together are waited for
+QUEUE_BYTES = 128 * 2**20  # for each writer
+_POLL_SECONDS = 0.1
+_RELAY_SECONDS = 5.0
+_HOLD_SECONDS = 600.0  # the longest that writers wait to learn which run is theirs
+
+
+class Outlets:
+    """`from_other_ranks` gives their alarms, which a writer on one rank would otherwise miss."""
+
+    def __init__(
+        self,
+        writers: Iterable[Writer],
+        run: RunInfo,
+        series: list[Series],
+        from_other_ranks: Callable[[], list[Finding]],
+        is_provisional: bool = False,
+    ) -> None:
+        self._outlets = [
+            _Outlet(writer, run, series, from_other_ranks if _relays(writer, run) else list)
+            for writer in writers
+            if writer.ranks is None or run.rank in writer.ranks
+        ]
+        self.are_open = bool(self._outlets)
+        self._want_rows = [outlet for outlet in self._outlets if outlet.writer.layer_stats]
+        if not is_provisional:
+            self.confirm()
+
+    def confirm(self) -> None:
+        """Let the writers open. A flush or the run's end does so too."""
+        for outlet in self._outlets:
+            outlet.may_open.set()
+
+    def discard(self) -> None:
+        """Leave unopened the writers of a run that turned out to be another job's."""
+        for outlet in self._outlets:
+            outlet.is_discarded = True
+        self.confirm()
+
+    def send(self, record: Record) -> None:
+        """Call this from one thread at a time."""
+        for outlet in self._want_rows if isinstance(record, bytes) else self._outlets:
+            outlet.put(record)
+
+    def raise_failures(self) -> None:
+        """Raise, once, for a writer with on_error="raise" that has failed."""
+        for outlet in self._outlets:
+            if (error := outlet.failure) is not None:
+                outlet.failure = None
+                raise WriterError(f"{outlet.label} failed: {_reason(error)}") from error
+
+    def flush(self) -> None:
+        # One that has yet to answer the last request is not waited for again.
+        requests = [outlet.ask_to_flush() for outlet in self._outlets if not outlet.is_flushing]
+        deadline = time.monotonic() + FLUSH_SECONDS
+        for done in requests:
+            done.wait(max(deadline - time.monotonic(), 0))
+
+    def close(self, state: str) -> None:
+        for outlet in self._outlets:
+            outlet.ask_to_close(state)
+        deadline = time.monotonic() + CLOSE_SECONDS
+        for outlet in self._outlets:
+            outlet.join(max(deadline - time.monotonic(), 0))
+
+
+class _Outlet:
+    def __init__(
+        self,
+        writer: Writer,
+        run: RunInfo,
+        series: list[Series],
+        relayed: Callable[[], list[Finding]],
+    ) -> None:
+        self.writer, self.label = writer, f"the writer {type(writer).__name__}"
+        self.failure: Exception | None = None
+        self._run, self._relayed = run, relayed
+        self._feed = Feed(writer, series)
+        self._queue: deque[tuple[Record | threading.Event, int]] = deque()
+        self._added = self._removed = 0  # bytes; each is written by one side only
+        self._flushed = threading.Event()
+        self._flushed.set()
+        self._wake = threading.Event()
+        self.may_open = threading.Event()
+        self.is_discarded = False
+        self._state: str | None = None  # the run's, once it has ended
+        self._is_dropped = self._has_overflowed = self._is_given_up = self._closed_early = False
+        self._known: set[tuple[str, int, int, str]] = set()
+        self._thread = threading.Thread(target=self._work, name="tensorvitals-outlet", daemon=True)
+        self._thread.start()
+        self._precede_exit_hooks()
+
+    @property
+    def is_flushing(self) -> bool:
+        return self._is_dropped or not self._flushed.is_set()
+
+    def put(self, record: Record) -> None:
+        if self._closed_early and _would_be_missed(record, self.writer):
+            self._closed_early = False
+            warn(
+                f"{self.label} had to close when the main thread ended, and misses what came "
+                "later. The run folder has it. To avoid this, close the run yourself."
+            )
+        if self._is_dropped:
+            return
+        size = _size(record)
+        if size and self._added - self._removed > QUEUE_BYTES:
+            if not self._has_overflowed:
+                self._has_overflowed = True
+                warn(
+                    f"{self.label} is not keeping up, so it misses some metrics and media. It "
+                    "still gets every finding, and the run folder has everything."
+                )
+            return
+        self._added += size
+        self._queue.append((record, size))
+
+    def ask_to_flush(self) -> threading.Event:
+        self._flushed = done = threading.Event()
+        self._queue.append((done, 0))
+        self.may_open.set()
+        self._wake.set()
+        return done
+
+    def ask_to_close(self, state: str) -> None:
+        self._state = self._state or state
+        self.may_open.set()
+        self._wake.set()
+
+    def join(self, seconds: float) -> None:
+        if threading.current_thread() is self._thread or self._is_given_up:
+            return
+        self._thread.join(seconds)
+        if self._thread.is_alive() and not self._is_dropped:
+            self._is_dropped = self._is_given_up = True
+            warn(
+                f"{self.label} had not finished {CLOSE_SECONDS:.0f} s after the run's end, and "
+                f"misses its last {len(self._queue):,} records. The run folder has them."
+            )
+
+    def _precede_exit_hooks(self) -> None:
+        """Such hooks run before those of `atexit`, the last first. Thread pools end in one."""
+        if not self.writer.closes_with_main_thread:
+            return
+        import concurrent.futures.thread  # noqa: F401
+
+        reference, pid = weakref.ref(self), os.getpid()
+
+        def hook() -> None:
+            if os.getpid() == pid and (outlet := reference()) is not None:
+                outlet._close_early()
+
+        with contextlib.suppress(AttributeError, RuntimeError):  # the exit has begun
+            threading._register_atexit(hook)  # type: ignore[attr-defined]
+
+    def _close_early(self) -> None:
+        if self._state is not None or self._is_dropped:
+            return
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        stopped = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        self.ask_to_close("finished" if error is None else stopped)
+        self.join(CLOSE_SECONDS)
+        self._closed_early, self._is_dropped = not self._is_dropped, True
+
+    def _work(self) -> None:
+        self.may_open.wait(_HOLD_SECONDS)
+        if self.is_discarded:
+            return
+        try:
+            self.writer.open(self._run)
+            self._precede_exit_hooks()  # also those that the client has just added
+            self._pass_on()
+        except Exception as error:
+            self._fail(error)
+            with contextlib.suppress(Exception):
+                self.writer.close("failed")
+            return
+        try:
+            self.writer.close(self._state or "failed")
+        except Exception as error:
+            self._fail(error)
+
+    def _pass_on(self) -> None:
+        relayed_at = time.monotonic()
+        while not self._is_dropped:
+            self._wake.clear()
+            has_ended = self._state is not None
+            while self._queue and not self._is_dropped:
+                self._take(*self._queue.popleft())
+            if has_ended or time.monotonic() - relayed_at > _RELAY_SECONDS:
+                self._relay()
+                relayed_at = time.monotonic()
+            if has_ended:
+                self._feed.release()
+                return
+            self._feed.idle()
+            self._wake.wait(_POLL_SECONDS)
+
+    def _take(self, record: Record | threading.Event, size: int) -> None:
+        self._removed += size
+        if isinstance(record, threading.Event):
+            self._feed.release()
+            self.writer.flush()
+            record.set()
+        else:
+            self._feed.take(record)
+
+    def _relay(self) -> None:
+        for finding in self._relayed():
+            key = finding.kind, finding.step, finding.rank, finding.where
+            if key not in self._known:
+                self._known.add(key)
+                self._feed.take(finding)
+
+    def _fail(self, error: Exception) -> None:
+        self._is_dropped = True
+        self._queue.clear()
+        if self.writer.on_error == "raise":
+            self.failure = error
+        else:
+            warn(
+                f"{self.label} failed ({_reason(error)}) and is dropped. Training goes on, and so "
+                "do the run folder and the other writers."
+            )
+        self._flushed.set()
+
+
+def _relays(writer: Writer, run: RunInfo) -> bool:
+    return run.world_size > 1 and writer.ranks is not None and len(writer.ranks) == 1
+
+
+def _would_be_missed(record: Record, writer: Writer) -> bool:
+    if isinstance(record, Metrics):
+        return any(writer.takes(name) and not name.startswith(SYSTEM) for name in record.names)
+    return isinstance(record, Finding) or (isinstance(record, Media) and writer.takes(record.name))
+
+
+def _size(record: Record) -> int:
+    if isinstance(record, Metrics):
+        return 256 + 32 * len(record.values)
+    if isinstance(record, Media):
+        return size_of_media(record)
+    return len(record) if isinstance(record, bytes) else 0
+
+
+def _reason(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,102 @@
+"""Turns a run's records into the calls that one writer has asked for."""
+
+import functools
+import math
+from time import monotonic, time
+
+import numpy as np
+
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import ROW, Epoch, Media, Metrics, Series
+from tensorvitals.writers.base import Writer
+
+Record = Metrics | Media | Finding | Epoch | bytes  # the last is a step's layer statistics
+
+_LINGER_SECONDS = 1.0  # for more of the same step
+
+
+class Feed:
+    def __init__(self, writer: Writer, series: list[Series]) -> None:
+        self._writer, self._series = writer, series
+        self._takes = functools.lru_cache(maxsize=1 << 16)(writer.takes)
+        self._every = None if writer.every == "epoch" else int(writer.every)
+        self._held: dict[str, tuple[int, float, float]] = {}  # step, value and time
+        self._interval: int | None = None
+        self._held_at = 0.0
+        self._rows = b""
+
+    def take(self, record: Record) -> None:
+        if isinstance(record, Metrics):
+            self._hold(record)
+        elif isinstance(record, bytes):
+            self._enter_interval(int(np.frombuffer(record, ROW, 1)["step"][0]))
+            self._rows, self._held_at = record, monotonic()
+        elif isinstance(record, Media):
+            if self._takes(record.name):
+                self._release_before(record.step)
+                self._writer.write_media(record)
+        elif isinstance(record, Epoch):
+            self.release()
+            self._writer.end_epoch(record.number, record.step)
+        else:
+            self._release_before(record.step)
+            self._writer.write_finding(record)
+
+    def idle(self) -> None:
+        if self._every == 1 and monotonic() - self._held_at > _LINGER_SECONDS:
+            self.release()
+        self._writer.idle()
+
+    def release(self) -> None:
+        """Pass on what is held, each value with its own step."""
+        held, self._held = self._held | self._layer_statistics(), {}
+        by_step: dict[int, dict[str, float]] = {}
+        times: dict[int, float] = {}
+        for name, (step, value, at) in held.items():
+            by_step.setdefault(step, {})[name] = value
+            times.setdefault(step, at)
+        for step in sorted(by_step):
+            self._writer.write_metrics(step, by_step[step], times[step])
+
+    def _hold(self, record: Metrics) -> None:
+        chosen = [
+            pair for pair in zip(record.names, record.values, strict=True) if self._takes(pair[0])
+        ]
+        if not chosen:
+            return
+        self._enter_interval(record.step)
+        for name, value in chosen:
+            # A value that is logged twice in a step goes out twice, and no NaN is passed over.
+            if (earlier := self._held.get(name)) and (
+                self._every == 1 or (math.isfinite(value) and not math.isfinite(earlier[1]))
+            ):
+                self.release()
+            self._held[name] = record.step, value, record.time
+        self._held_at = monotonic()
+
+    def _release_before(self, step: int) -> None:
+        """So that media and findings do not overtake the numbers of an earlier step."""
+        if self._every == 1 and self._interval is not None and self._interval < step:
+            self._enter_interval(step)
+
+    def _enter_interval(self, step: int) -> None:
+        interval = 0 if self._every is None else step // self._every
+        if interval != self._interval:
+            self.release()
+            self._interval = interval
+
+    def _layer_statistics(self) -> dict[str, tuple[int, float, float]]:
+        rows, self._rows, now = np.frombuffer(self._rows, ROW), b"", time()
+        prefixes = [_prefix(self._series[index]) for index in rows["series"].tolist()]
+        return {
+            name: (int(rows["step"][0]), float(value), now)
+            for statistic in self._writer.layer_stats
+            for prefix, value in zip(prefixes, rows[statistic].tolist(), strict=True)
+            if self._takes(name := prefix + statistic)
+        }
+
+
+def _prefix(series: Series) -> str:
+    signal = series.signal if series.mode == "train" else f"eval_{series.signal}"
+    slot = f":{series.slot}" if series.slot else ""
+    return f"layers/{signal}/{series.name or 'model'}{slot}/"

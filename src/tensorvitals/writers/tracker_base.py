@@ -1,0 +1,92 @@
+"""What the writers to experiment trackers share."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import importlib
+import inspect
+import random
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.records import Media
+from tensorvitals.writers.base import RunInfo, Writer
+from tensorvitals.writers.common import Setbacks, rank_suffix
+
+
+class Service(Writer):
+    _setbacks: Setbacks
+
+    def __deepcopy__(self, memo: object) -> Service:
+        """The copy writes to the same experiment, whose connection cannot be copied."""
+        return copy.copy(self)
+
+    def write_media(self, media: Media) -> None:
+        """Something that the service refuses should not cost the metrics."""
+        try:
+            self._write_media(media)
+        except Exception as error:
+            if self.on_error == "raise":
+                raise
+            detail = f"{media.name!r}: {type(error).__name__}: {error}"
+            self._setbacks.report(f"a {media.kind} was refused", detail)
+
+    def _write_media(self, media: Media) -> None:
+        raise NotImplementedError
+
+
+class Bookmark:
+    """The id of the service's run, kept in the run folder for a resume."""
+
+    def __init__(self, writer: Writer, run: RunInfo, service: str) -> None:
+        self._run = run
+        self._path = Path(run.path, f"{service}{rank_suffix(writer, run)}.id")
+
+    def read(self) -> str | None:
+        with contextlib.suppress(OSError, ValueError):
+            return (self._path.read_text().strip() or None) if self._run.is_resumed else None
+        return None
+
+    def write(self, identifier: str) -> None:
+        with contextlib.suppress(OSError):  # the run has already warned of its folder
+            self._path.write_text(f"{identifier}\n")
+
+
+def require(module: str, extra: str) -> Any:
+    """Import it on the user's thread, where it may set hooks and cannot race their imports."""
+    state = random.getstate()  # Comet draws from it when imported
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f'This writer needs {module} ({error}). Install it: pip install "tensorvitals[{extra}]"'
+        ) from error
+    finally:
+        random.setstate(state)
+
+
+def check_keywords(argument: str, given: Any, function: Callable[..., Any]) -> dict[str, Any]:
+    """Return a copy of the keywords, if `function` takes them."""
+    if not isinstance(given, Mapping | None):
+        raise UsageError(f"{argument} takes a dict, but got a {type(given).__name__}.")
+    known = inspect.signature(function).parameters
+    if unknown := [key for key in given or {} if key not in known]:
+        raise UsageError(f"{argument} has no {unknown[0]!r}. It takes {', '.join(known)}.")
+    return dict(given or {})
+
+
+def check_texts(**given: Any) -> None:
+    for argument, value in given.items():
+        if not isinstance(value, str | None):
+            raise UsageError(f"{argument} takes a string, but got a {type(value).__name__}.")
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
