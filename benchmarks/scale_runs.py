@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 
 from tensorvitals.core import records
-from tensorvitals.core.records import ROW, Histogram, Metrics, Placement, Series, UnitActivity
+from tensorvitals.core.records import ROW, Histogram, Metrics, Placement, SeriesKey, UnitActivity
 from tensorvitals.store import RunWriter, open_run
 
 BUDGET = 2**30
@@ -33,13 +33,13 @@ class Writing(NamedTuple):
     writer_seconds: float  # of its thread's CPU time
 
 
-def series_of(tensors: int) -> list[Series]:
+def series_of(tensors: int) -> list[SeriesKey]:
     """Five to a layer, in the order of a training step."""
     layers = [f"blocks.{index // 10}.fc{index % 10}" for index in range(tensors // 5)]
     weights = [f"{layer}.weight" for layer in layers]
     names = {"output": layers, "output_grad": layers[::-1]}
     names |= dict.fromkeys(records.OF_PARAMETERS, weights)
-    return [Series(name, signal, 0, "train") for signal in names for name in names[signal]]
+    return [SeriesKey(name, signal, 0, "train") for signal in names for name in names[signal]]
 
 
 def write_run(
@@ -94,7 +94,7 @@ class _Source:
         self._writer = writer
         self._is_shared = np.array([one.signal in records.OF_PARAMETERS for one in writer.series])
         self._shared, self._own = np.random.default_rng(0), np.random.default_rng([1, rank])
-        planted = Series(LAYER, "output", 0, "train")
+        planted = SeriesKey(LAYER, "output", 0, "train")
         self._planted = [i for i, one in enumerate(writer.series) if one == planted and has_events]
         self._rows = np.zeros(len(writer.series), ROW)
         self._rows["series"] = range(len(self._rows))

@@ -14,8 +14,8 @@ import tensorvitals
 from tensorvitals import cli
 from tensorvitals.core.utils import strict_json
 from tensorvitals.dashboard import api
-from tensorvitals.dashboard.request import Question
-from tensorvitals.dashboard.run_registry import Library
+from tensorvitals.dashboard.request import ApiRequest
+from tensorvitals.dashboard.run_registry import RunRegistry
 
 NOBODY = 65534
 
@@ -42,7 +42,7 @@ def read(run):
                 cli.main(list(map(str, arguments)))
             except SystemExit as ended:
                 results[name] = [ended.code, text.getvalue()]
-    library = Library(run.parent)
+    library = RunRegistry(run.parent)
     for name, route, asked in [
         ("overview", "overview/report", {}),
         ("graph", "graph/parts", {}),
@@ -55,7 +55,9 @@ def read(run):
         ("pulse", "runs/pulse", {}),
     ]:
         try:
-            answer = Question(library, [("run", run.name), *asked.items()]).answer(api.route(route))
+            answer = ApiRequest(library, [("run", run.name), *asked.items()]).answer(
+                api.route(route)
+            )
             results[name] = [0, strict_json.dumps(answer)]
         except tensorvitals.Error as error:
             results[name] = [2, str(error)]

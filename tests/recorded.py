@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import ROW, Histogram, Metrics, Series, UnitActivity
+from tensorvitals.core.records import ROW, Histogram, Metrics, SeriesKey, UnitActivity
 from tensorvitals.store import open_run
 
 # Neither sorted nor grouped by name, so that only execution order gives this order.
 SERIES = [
-    Series("", "input", 0, "train"),
-    Series("stem", "output", 0, "train"),
-    Series("head", "output", 1, "train"),
-    Series("head", "output", 0, "train"),
-    Series("stem.weight", "weight", 0, "train"),
-    Series("head", "output", 0, "eval"),
+    SeriesKey("", "input", 0, "train"),
+    SeriesKey("stem", "output", 0, "train"),
+    SeriesKey("head", "output", 1, "train"),
+    SeriesKey("head", "output", 0, "train"),
+    SeriesKey("stem.weight", "weight", 0, "train"),
+    SeriesKey("head", "output", 0, "eval"),
 ]
 MOMENTS = ("min", "max", "mean", "std", "rms", "abs_mean")
 

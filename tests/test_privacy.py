@@ -94,11 +94,11 @@ def test_no_file_message_or_writer_gets_a_secret(tmp_path, capsys):
                     model(torch.ones(2)).sum().backward()
                 optimizer.step()
             run.log(note=f"read {URL}", image=vitals.Image(np.ones((4, 4)), caption=URL))
-            journal = run._journal
-            journal.add_fact(Fact("other", 0, {"stack": [f"get({URL!r})"]}))
-            journal.add_coverage([{"name": "", "signal": None, "reason": URL}])
+            dispatcher = run._dispatcher
+            dispatcher.add_fact(Fact("other", 0, {"stack": [f"get({URL!r})"]}))
+            dispatcher.add_coverage([{"name": "", "signal": None, "reason": URL}])
             texts = {"message": URL, "advice": URL, "sample_ids": [URL, 1]}
-            journal.announce(Finding(kind="own", severity="error", step=1, where="", **texts))
+            dispatcher.announce(Finding(kind="own", severity="error", step=1, where="", **texts))
             raise ConnectionError(URL)
 
     with pytest.raises(ConnectionError, match=SECRET):  # the user's own error is untouched

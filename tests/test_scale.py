@@ -17,17 +17,17 @@ from tensorvitals.analysis import layer_details, layers
 from tensorvitals.analysis.layer_map import layer_history, layer_map
 from tensorvitals.analysis.report import build_report
 from tensorvitals.analysis.step_bins import HAS_NAN
-from tensorvitals.core.records import ROW, Metrics, Series, UnitActivity
+from tensorvitals.core.records import ROW, Metrics, SeriesKey, UnitActivity
 from tensorvitals.dashboard import findings
-from tensorvitals.dashboard.cache import Memo
-from tensorvitals.dashboard.request import Question
-from tensorvitals.dashboard.run_registry import Library
+from tensorvitals.dashboard.cache import ResponseCache
+from tensorvitals.dashboard.request import ApiRequest
+from tensorvitals.dashboard.run_registry import RunRegistry
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import parquet_segment, schemas
-from tensorvitals.store.read.step_set import ALL_STEPS, Steps
+from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 BUDGET, STEPS, SPIKE_STEP, NAN_STEP = 2**20, 2000, 101, 703
-OUTPUTS = [Series(f"layer{index}", "output", 0, "train") for index in range(20)]
+OUTPUTS = [SeriesKey(f"layer{index}", "output", 0, "train") for index in range(20)]
 
 
 def level_rows(step, rms=1.0, nan_in=()):
@@ -110,7 +110,7 @@ def test_layer_map_notices_damage_in_a_column_that_it_does_not_decode(tmp_path):
 
 
 def test_layer_map_tells_series_apart_when_files_have_the_same_labels(tmp_path):
-    series = [Series(name, "output", slot, "train") for slot in (0, 1) for name in "ab"]
+    series = [SeriesKey(name, "output", slot, "train") for slot in (0, 1) for name in "ab"]
     files = [[0, 1], [0, 1], [0, 3], [1, 0], [3, 2], [0, 1, 2, 3], [0, 3], [2]]
     expected = np.full((len(series), len(files)), np.nan)
     for step, present in enumerate(files):
@@ -141,7 +141,7 @@ def test_only_the_files_of_units_that_are_shown_are_decoded_whole(
     monkeypatch.setattr(layer_details, "_MOST_STEPS", 5)
     reader = record_details(tmp_path, 61, disk_budget=2**20)
     reads = spy(monkeypatch, parquet_segment, "read")
-    found = layer_details.units(reader, SERIES[1], 0, Steps.between(first, last))
+    found = layer_details.units(reader, SERIES[1], 0, StepSet.between(first, last))
     # Of a narrow choice, the eight nearest steps are shown.
     near = sorted(range(61), key=lambda step: max(first - step, step - last, 0))
     near = near[: max(min(last, 60) + 1 - first, 8)]
@@ -234,20 +234,20 @@ def test_the_documented_query_over_all_ranks_finds_the_odd_one(tmp_path):
 
 def test_the_dashboard_compares_ranks_once_until_the_run_changes(tmp_path, monkeypatch):
     path = record_ranks(tmp_path, lambda step, _: level_rows(step), steps=2, ranks=2)
-    library, comparisons = Library(tmp_path), spy(monkeypatch, verdicts, "compare_ranks")
+    library, comparisons = RunRegistry(tmp_path), spy(monkeypatch, verdicts, "compare_ranks")
     counts = []
     for notes in ("", "", "changed"):
         if notes:
             (path / "notes.txt").write_text(notes)
-        findings.findings_for(Question(library, [("run", "run")]))
+        findings.findings_for(ApiRequest(library, [("run", "run")]))
         counts.append(len(comparisons))
     assert counts == [1, 1, 2]
 
 
 def test_a_memo_drops_the_oldest_answers_and_sizes_each_only_as_it_comes_and_goes(tmp_path):
     start(tmp_path).close(last_step=None)
-    question, sized, found = Question(Library(tmp_path), [("run", "run")]), [], []
-    memo = Memo(100, size=lambda answer: sized.append(answer) or 2)
+    question, sized, found = ApiRequest(RunRegistry(tmp_path), [("run", "run")]), [], []
+    memo = ResponseCache(100, size=lambda answer: sized.append(answer) or 2)
     for key in [*range(200), 150, 149]:
         memo.get(question, key, lambda key=key: found.append(key) or key)
     assert found == [*range(200), 149]

@@ -14,8 +14,8 @@ import pytest
 
 import tensorvitals as vitals
 from tensorvitals.analysis.check import check
-from tensorvitals.pipeline.dispatcher import Journal
-from tensorvitals.pipeline.user_log.logger import Logbook
+from tensorvitals.pipeline.dispatcher import RecordDispatcher
+from tensorvitals.pipeline.user_log.logger import UserLogger
 from tensorvitals.pipeline.watchdog import Watchdog
 from tensorvitals.rules import Stall, defaults
 from tensorvitals.store import RunReader, open_run
@@ -76,15 +76,17 @@ class Driven:
     def __init__(self, rank=0, world_size=1, **settings):
         options = {"config": None, "resume": True, "step": None, "world_size": world_size}
         rule = Stall(**settings)
-        self.journal = Journal(open_run(Path("vitals"), "run", rank=rank, **options), [rule], rank)
-        self.watchdog = Watchdog(self.journal, rule)
+        self.dispatcher = RecordDispatcher(
+            open_run(Path("vitals"), "run", rank=rank, **options), [rule], rank
+        )
+        self.watchdog = Watchdog(self.dispatcher, rule)
         self.watchdog.stop(has_finished=False)
         self.watchdog._stopped.clear()
 
     def train(self, steps=10, seconds=1):
         for _ in range(steps):
-            Logbook(self.journal).log({"loss": 1.0}, None, None)
-            self.journal.logged_at = None  # which is by the real clock
+            UserLogger(self.dispatcher).log({"loss": 1.0}, None, None)
+            self.dispatcher.logged_at = None  # which is by the real clock
             self.wait(seconds, self.in_the_loop)
         return self
 
@@ -117,7 +119,7 @@ class Driven:
 
     @property
     def findings(self):
-        return list(self.journal.findings.values())
+        return list(self.dispatcher.findings.values())
 
 
 @pytest.fixture
@@ -125,7 +127,7 @@ def driven():
     runs = []
     yield lambda *args, **settings: runs.append(Driven(*args, **settings)) or runs[-1]
     for run in runs:
-        run.journal.close("finished", None)
+        run.dispatcher.close("finished", None)
 
 
 def severities(findings):
@@ -189,7 +191,7 @@ def test_a_validation_pass_that_logs_is_no_stall():
 
 def test_a_validation_pass_that_runs_layers_is_no_stall(driven):
     run = driven().train()
-    run.journal.open_rows = lambda: os.urandom(8)
+    run.dispatcher.open_rows = lambda: os.urandom(8)
     run.wait(2000)
     assert run.findings == []
 
@@ -269,7 +271,7 @@ def test_a_rank_that_has_failed_or_is_silent_is_named(driven):
     first, second, _ = (driven(rank, 3).train() for rank in range(3))
     first.wait(140)
     assert "ranks 1, 2: each does not answer" in first.findings[0].message
-    first.journal.close("failed", "MemoryError")
+    first.dispatcher.close("failed", "MemoryError")
     second.wait(140)
     assert "rank 0: it has failed" in second.findings[0].message
     assert severities(second.findings) == ["warning"]
@@ -277,7 +279,7 @@ def test_a_rank_that_has_failed_or_is_silent_is_named(driven):
 
 def test_waiting_for_a_rank_that_validates_is_no_stall(driven):
     first, second = (driven(rank, 2).train() for rank in range(2))
-    first.journal.open_rows = lambda: os.urandom(8)
+    first.dispatcher.open_rows = lambda: os.urandom(8)
     first.wait(100)
     second.wait(1000)
     assert first.findings == second.findings == []

@@ -10,7 +10,7 @@ from recorded import SERIES, output_of, quick_rows, record, rows_of, start, tens
 from torch import nn
 
 import tensorvitals as vitals
-from tensorvitals.core.records import ROW, Metrics, Series
+from tensorvitals.core.records import ROW, Metrics, SeriesKey
 from tensorvitals.store import RunReader
 
 
@@ -247,7 +247,7 @@ def test_the_first_rank_is_the_one_that_differs_earliest_in_the_step(tmp_path):
 def test_other_numbers_of_ranks_are_merged(tmp_path):
     def run(name, ranks, factor=1):
         for rank in range(ranks):
-            series = [Series("stem", "output", 0, "train")]
+            series = [SeriesKey("stem", "output", 0, "train")]
             writer = start(tmp_path, name, series=series, rank=rank, world_size=ranks, job=name)
             for step in range(3):
                 values = tensor(step, 0) * (factor if step == 2 else 1)

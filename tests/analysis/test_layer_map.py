@@ -10,14 +10,14 @@ from tensorvitals.analysis import layer_details
 from tensorvitals.analysis.layer_map import layer_history, layer_map
 from tensorvitals.analysis.step_bins import HAS_INF, HAS_NAN
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.records import Histogram, Series, UnitActivity
+from tensorvitals.core.records import Histogram, SeriesKey, UnitActivity
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import parquet_segment
-from tensorvitals.store.read.step_set import ALL_STEPS, Steps
+from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 # As in training: a module's output follows its parts', and gradients come in reverse.
 SERIES = [
-    Series(name, signal, 0, "train")
+    SeriesKey(name, signal, 0, "train")
     for signal, names in [
         ("output", ["stem", "block.z", "block.a", "block", ""]),
         ("output_grad", ["block.a", "block.z", "stem"]),
@@ -187,7 +187,7 @@ def test_histograms_and_units_agree_with_the_values(tmp_path):
     writer.close("finished", last_step=None)
     reader = RunReader(writer.path)
 
-    found = layer_details.histograms(reader, SERIES[0], 0, Steps.between(20, 30))  # the nearest
+    found = layer_details.histograms(reader, SERIES[0], 0, StepSet.between(20, 30))  # the nearest
     edges = [*found.lower[::-1], found.upper[0]]
     expected = np.histogram(values, edges)[0][::-1] / len(values)
     np.testing.assert_allclose(found.shares[:, 0], expected, atol=0.003)

@@ -15,7 +15,7 @@ from recorded import (
 
 from tensorvitals import load
 from tensorvitals.core.errors import ReadError, UsageError
-from tensorvitals.core.records import Metrics, Series
+from tensorvitals.core.records import Metrics, SeriesKey
 
 STATS_COLUMNS = (
     "step last_step rank mode name signal slot calls count min max mean std rms abs_mean "
@@ -46,7 +46,7 @@ def test_stats_come_by_step_then_rank_then_execution_order(recording):
     expected = [(s, r, i) for s in range(60) for r in (0, 1) for i in range(len(SERIES))]
     for row, (step, rank, index) in zip(table.to_pylist(), expected, strict=True):
         assert (row["step"], row["last_step"], row["rank"]) == (step, step, rank)
-        assert tuple(row[field] for field in Series._fields) == SERIES[index]
+        assert tuple(row[field] for field in SeriesKey._fields) == SERIES[index]
         assert row["fingerprint"] == 2**63 + 1000 * step + index
         assert_describes(row, tensor(step, index, rank))
 
@@ -146,7 +146,7 @@ def test_ranks_merge_exactly_where_only_one_has_merged_its_steps(tmp_path):
 
 
 def test_exact_name_wins_over_its_reading_as_a_glob(tmp_path):
-    series = [Series(name, "output", 0, "train") for name in ("h0", "h[0]")]
+    series = [SeriesKey(name, "output", 0, "train") for name in ("h0", "h[0]")]
     writer = start(tmp_path, series=series)
     writer.add_rows(rows_of(0, [[1], [2]]))
     writer.close(last_step=0)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from recorded import finding, quick_rows, rows_of, start
 
-from tensorvitals.analysis.report import Cost, Uncovered, build_report
-from tensorvitals.core.records import OBJECTIVE, Metrics, Series
+from tensorvitals.analysis.report import Cost, CoverageGap, build_report
+from tensorvitals.core.records import OBJECTIVE, Metrics, SeriesKey
 from tensorvitals.store.format import parquet_segment
 
 NAN = math.nan
@@ -13,7 +13,7 @@ NAN = math.nan
 
 def report_of(folder, steps, tensors_at, findings=()):
     """Record `tensors_at(step)`, which maps "name signal" to values."""
-    series = [Series(*key.split(), 0, "train") for key in tensors_at(0)]
+    series = [SeriesKey(*key.split(), 0, "train") for key in tensors_at(0)]
     writer = start(folder, series=series, disk_budget=2**20)
     for step in range(steps):
         writer.add_rows(rows_of(step, list(tensors_at(step).values())))
@@ -138,4 +138,4 @@ def test_cost_adds_up_attempts_and_coverage_is_the_latest_grouped_by_reason(tmp_
         writer.close(last_step=None)
     report = build_report(tmp_path)
     assert report.cost == Cost(0.05, 4, 1)
-    assert report.uncovered == [Uncovered("compiled", ["a", "b"], ["output"])]
+    assert report.uncovered == [CoverageGap("compiled", ["a", "b"], ["output"])]

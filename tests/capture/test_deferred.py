@@ -23,7 +23,7 @@ from training import (
 import tensorvitals as vitals
 from tensorvitals.capture import backends
 from tensorvitals.stats import native
-from tensorvitals.stats.device import DeviceReader, Shipment
+from tensorvitals.stats.device import DeviceReader, PendingTransfer
 
 pytestmark = pytest.mark.usefixtures("as_on_a_gpu")
 
@@ -35,7 +35,7 @@ WAITING_OPS = {"aten::item", "aten::_local_scalar_dense", "aten::nonzero", "aten
 def copies(monkeypatch):
     """Lists each copy to the host as it is sent, and as it is waited for."""
     events, numbers = [], {}
-    send, wait = DeviceReader.send, Shipment.wait
+    send, wait = DeviceReader.send, PendingTransfer.wait
 
     def counted_send(self):
         shipment = send(self)
@@ -47,7 +47,7 @@ def copies(monkeypatch):
         wait(self)
 
     monkeypatch.setattr(DeviceReader, "send", counted_send)
-    monkeypatch.setattr(Shipment, "wait", counted_wait)
+    monkeypatch.setattr(PendingTransfer, "wait", counted_wait)
     return events
 
 

@@ -20,25 +20,25 @@ from training import (
 )
 
 import tensorvitals as vitals
-from tensorvitals.capture.autograd.forward_nodes import Territory
+from tensorvitals.capture.autograd.forward_nodes import ForwardNodeRanges
 from tensorvitals.capture.eval_mode_calls import TrainingModes
 from tensorvitals.capture.hooks.model_tracker import ModelTracker
-from tensorvitals.capture.hooks.optimizer import OptimizerTap
-from tensorvitals.capture.loss_scale import Objective
-from tensorvitals.capture.memory.tracker import MemoryWatch
-from tensorvitals.capture.model_facts import Inspector
-from tensorvitals.capture.nonfinite.detector import Sentry
-from tensorvitals.capture.parameters import StateReader
+from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.loss_scale import LossTracker
+from tensorvitals.capture.memory.tracker import MemoryTracker
+from tensorvitals.capture.model_facts import ModelFactCollector
+from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
+from tensorvitals.capture.parameters import ParameterRecorder
 from tensorvitals.capture.recorder import Recorder
-from tensorvitals.capture.step_timer import Stopwatch
+from tensorvitals.capture.step_timer import StepTimer
 from tensorvitals.capture.weight_gradients import WeightGradients
 from tensorvitals.debugging.dumps.dumper import Dumper
-from tensorvitals.debugging.incidents.fault_policy import Actor
-from tensorvitals.debugging.incidents.handler import Responder
-from tensorvitals.debugging.tracing.step_buffer import Recall
+from tensorvitals.debugging.incidents.fault_policy import FaultPolicy
+from tensorvitals.debugging.incidents.handler import IncidentHandler
+from tensorvitals.debugging.tracing.step_buffer import StepSnapshotBuffer
 from tensorvitals.profiling.profiler import Profiler
 from tensorvitals.rules import Rule
-from tensorvitals.rules.engine.runner import Judge
+from tensorvitals.rules.engine.runner import RuleRunner
 
 
 def fail(*args, **kwargs):
@@ -50,10 +50,10 @@ def fail(*args, **kwargs):
     ("owner", "method", "survivor"),
     [
         (Recorder, "add", "weight"),
-        (StateReader, "read_weights", "update"),
-        (StateReader, "before_update", "output"),
-        (StateReader, "after_update", "output"),
-        (StateReader, "read_buffers", "output"),
+        (ParameterRecorder, "read_weights", "update"),
+        (ParameterRecorder, "before_update", "output"),
+        (ParameterRecorder, "after_update", "output"),
+        (ParameterRecorder, "read_buffers", "output"),
         (WeightGradients, "read", "output"),
         (WeightGradients, "enter", "output"),
     ],
@@ -72,8 +72,26 @@ def test_a_failure_costs_one_warning_and_the_rest_is_recorded(
 
 
 LISTENERS = [
-    *(Stopwatch, MemoryWatch, Dumper, Profiler, Inspector, Responder, Recall, Actor, Judge),
-    *(StateReader, WeightGradients, Sentry, Territory, Objective, TrainingModes, OptimizerTap),
+    *(
+        StepTimer,
+        MemoryTracker,
+        Dumper,
+        Profiler,
+        ModelFactCollector,
+        IncidentHandler,
+        StepSnapshotBuffer,
+        FaultPolicy,
+        RuleRunner,
+    ),
+    *(
+        ParameterRecorder,
+        WeightGradients,
+        NonFiniteDetector,
+        ForwardNodeRanges,
+        LossTracker,
+        TrainingModes,
+        OptimizerHook,
+    ),
     ModelTracker,
 ]
 
@@ -110,13 +128,13 @@ def train_with_failing(monkeypatch, owner, methods):
     assert recording.state == "finished"
     assert series(recording, "index") == [(0, 0), (1, 1), (2, 2)]
     expected = {"output", "output_grad", "weight", "weight_grad", "update"} - {
-        StateReader: {"weight", "update"},
+        ParameterRecorder: {"weight", "update"},
         WeightGradients: {"weight_grad"},
-        OptimizerTap: {"weight_grad", "update"},
+        OptimizerHook: {"weight_grad", "update"},
     }.get(owner, set())
     for signal in expected:
         assert set(column(recording.stats(signal=signal), "step")) == {0, 1, 2}, signal
-    assert len(recording.timings()) == 3 or owner is Stopwatch
+    assert len(recording.timings()) == 3 or owner is StepTimer
     assert len(recording.tensors()) > 0 or owner is Dumper
     assert not any(module._forward_hooks for module in training.model.modules())
     return caught

@@ -176,7 +176,7 @@ def interrupt_and_resume(interrupter, how, seed, count):
             if caught is None:
                 continue
             torch.set_grad_enabled(True)  # torch's own code may have left it off
-            assert not run._journal.lock._is_owned()
+            assert not run._dispatcher.lock._is_owned()
             assert not run._watcher._lock._is_owned()
             marker += 1
             markers[marker] = where(caught)

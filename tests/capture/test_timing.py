@@ -238,7 +238,7 @@ def test_a_gpu_that_is_steps_behind_is_read_late_and_never_waited_for(monkeypatc
     gpu, rows = Gpu(), []
     monkeypatch.setattr(clocks, "_new_event", gpu.event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
-    clock = clocks.CudaLaps(rows.append, None)
+    clock = clocks.CudaEventClock(rows.append, None)
     for step in range(100):
         for part, seconds in [(clocks.FORWARD, 2), (clocks.BACKWARD, 3), (clocks.TAIL, 4)]:
             gpu.queued += seconds

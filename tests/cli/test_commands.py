@@ -10,7 +10,7 @@ import pytest
 from recorded import finding, output_of, record, rows_of, start
 
 from tensorvitals import __version__
-from tensorvitals.core.records import Metrics, Series
+from tensorvitals.core.records import Metrics, SeriesKey
 
 COMMAND = [sys.executable, "-m", "tensorvitals"]
 
@@ -70,7 +70,7 @@ def test_every_command_reads_a_run_with_nothing_in_it(cli):
 def test_report_of_a_big_troubled_run_fits_a_screen(cli, monkeypatch, width):
     names = [f"model.encoder.layers.{index}.self_attention.projection" for index in range(300)]
     signals = ("output", "weight", "weight_grad", "update")
-    writer = start("vitals", series=[Series(n, s, 0, "train") for n in names for s in signals])
+    writer = start("vitals", series=[SeriesKey(n, s, 0, "train") for n in names for s in signals])
     for step in range(2):
         writer.add_rows(rows_of(step, [[1 + step * index] for index in range(1200)]))
         for name in ("loss", "val_loss"):

@@ -6,7 +6,7 @@ import pytest
 from recorded import rows_of, start
 
 from tensorvitals.cli import main
-from tensorvitals.core.records import Metrics, Series
+from tensorvitals.core.records import Metrics, SeriesKey
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def cli(capsys, monkeypatch):
 @pytest.fixture
 def make(tmp_path):
     def run(name, factor=1.0, *, layer="stem", loss="loss", config=None):
-        series = [Series(layer, "output", 0, "train")]
+        series = [SeriesKey(layer, "output", 0, "train")]
         writer = start(tmp_path, name, series=series, world_size=1, config=config)
         for step in range(300):
             scale = factor if step >= 3 else 1.0

@@ -8,8 +8,8 @@ from torch import nn
 
 import tensorvitals as vitals
 from tensorvitals.dashboard.api import all_routes, compare
-from tensorvitals.dashboard.request import Question
-from tensorvitals.dashboard.run_registry import Library
+from tensorvitals.dashboard.request import ApiRequest
+from tensorvitals.dashboard.run_registry import RunRegistry
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 LAYERS, CULPRIT, PARTING = 30, 26, 7
@@ -46,12 +46,12 @@ def runs(tmp_path_factory):
     return folder
 
 
-library_of = functools.cache(Library)
+library_of = functools.cache(RunRegistry)
 
 
 def ask(folder, route, **asked):
     return all_routes()[route](
-        Question(library_of(folder), [(k, str(v)) for k, v in asked.items()])
+        ApiRequest(library_of(folder), [(k, str(v)) for k, v in asked.items()])
     )
 
 
@@ -79,7 +79,7 @@ def test_runs_are_compared_again_only_once_their_files_change(tmp_path, monkeypa
     monkeypatch.setattr(compare, "compare", lambda *given: calls.append(1) or real(*given))
     for name in "ab":
         (tmp_path / f"{name}.csv").write_text("step,loss\n0,2\n1,1\n")
-    a, b = sorted(entry.name for entry in Library(tmp_path).entries())
+    a, b = sorted(entry.name for entry in RunRegistry(tmp_path).entries())
     for _ in range(2):
         assert ask(tmp_path, "compare/diff", a=a, b=b)["verdict"] == "identical"
     assert len(calls) == 1
@@ -118,7 +118,7 @@ def test_a_planted_divergence_is_named_marked_and_scrolled_to(visit, runs):
 def test_two_logs_of_other_tools_compare_by_their_metrics(visit, tmp_path):
     (tmp_path / "a.csv").write_text("step,loss\n0,3\n1,2\n2,1\n")
     (tmp_path / "b.csv").write_text("step,loss\n0,3\n1,2\n2,1.5\n")
-    page = visit(tmp_path, view="compare", run=[e.name for e in Library(tmp_path).entries()])
+    page = visit(tmp_path, view="compare", run=[e.name for e in RunRegistry(tmp_path).entries()])
     expect(page.locator(".verdict h2")).to_contain_text("part at step 2, in loss")
     expect(page.get_by_label("What was compared")).to_contain_text("Only metrics")
     expect(page.locator(".heatmap")).to_be_hidden()

@@ -10,15 +10,15 @@ import pytest
 from playwright.sync_api import expect
 from recorded import finding, quick_rows, rows_of, start
 
-from tensorvitals.core.records import ROW, Histogram, Series, UnitActivity
+from tensorvitals.core.records import ROW, Histogram, SeriesKey, UnitActivity
 
 HOSTILE = "<img src=x onerror=alert(1)>%{x}"
 NAMES = ["stem", "block.attn", "block.mlp", "block", HOSTILE]
 SERIES = [
-    *(Series(name, "output", 0, "train") for name in NAMES),
-    Series("stem.weight", "weight", 0, "train"),
-    Series(f"{HOSTILE}.{HOSTILE}", "weight", 0, "train"),
-    Series(f"{HOSTILE}.bias", "weight", 0, "train"),
+    *(SeriesKey(name, "output", 0, "train") for name in NAMES),
+    SeriesKey("stem.weight", "weight", 0, "train"),
+    SeriesKey(f"{HOSTILE}.{HOSTILE}", "weight", 0, "train"),
+    SeriesKey(f"{HOSTILE}.bias", "weight", 0, "train"),
 ]
 LINES = ["stem", "block", "attn", "mlp", HOSTILE]
 STEPS, NAN_STEP, SPIKE_STEP = 3000, 1501, 701
@@ -151,7 +151,7 @@ def test_names_stay_text(visit, runs):
 
 def test_a_large_model_opens_folded_and_scrolls_to_a_linked_layer(visit, tmp_path):
     names = [f"h.{block}.part{part}" for block in range(200) for part in range(10)]
-    series = [Series(name, "output", 0, "train") for name in names]
+    series = [SeriesKey(name, "output", 0, "train") for name in names]
     writer = start(tmp_path, series=series, world_size=1)
     writer.add_rows(rows(range(4), series).tobytes())
     writer.close("finished", last_step=None)

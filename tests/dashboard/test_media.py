@@ -10,8 +10,8 @@ from tensorboardX import SummaryWriter
 import tensorvitals as vitals
 from tensorvitals.dashboard import static_report
 from tensorvitals.dashboard.api import all_routes
-from tensorvitals.dashboard.request import Question
-from tensorvitals.dashboard.run_registry import Library
+from tensorvitals.dashboard.request import ApiRequest
+from tensorvitals.dashboard.run_registry import RunRegistry
 
 HOSTILE = ["<img src=x onerror=alert(1)>", '<a href="//x">y', "%{x}"]
 
@@ -26,7 +26,7 @@ def card(page, name):
 
 def first_item(folder, name, kind):
     asked = [("run", "a"), ("name", name), ("kind", kind)]
-    return all_routes()["media/at"](Question(Library(folder), asked))["items"][0]
+    return all_routes()["media/at"](ApiRequest(RunRegistry(folder), asked))["items"][0]
 
 
 def pixels_of(source):

@@ -11,8 +11,8 @@ from tensorvitals.analysis.series import Metrics
 from tensorvitals.core.errors import UsageError
 from tensorvitals.dashboard import static_report
 from tensorvitals.dashboard.api import all_routes
-from tensorvitals.dashboard.request import Question
-from tensorvitals.dashboard.run_registry import Library
+from tensorvitals.dashboard.request import ApiRequest
+from tensorvitals.dashboard.run_registry import RunRegistry
 
 HOSTILE = ["<img src=x onerror=alert(1)>", '<a href="//x.invalid">y</a>', "%{x}", "=cmd|'a'!A1"]
 
@@ -28,10 +28,10 @@ def record(folder, name, rows, **options):
 
 
 def ask(library, route="metrics/series", **asked):
-    library = library if isinstance(library, Library) else Library(library)
+    library = library if isinstance(library, RunRegistry) else RunRegistry(library)
     asked = {"run": "a", "name": "loss", **asked}
     return all_routes()[route](
-        Question(library, [(key, str(value)) for key, value in asked.items()])
+        ApiRequest(library, [(key, str(value)) for key, value in asked.items()])
     )
 
 
@@ -97,7 +97,7 @@ def test_ranks_are_averaged_or_picked_and_both_values_of_a_step_stay(tmp_path):
 
 def test_charts_of_a_live_run_share_one_reading(tmp_path):
     with start(tmp_path) as run:
-        library = Library(tmp_path)
+        library = RunRegistry(tmp_path)
         run.log(loss=1)
         run.flush()
         stamp = ask(library, "metrics/names")["stamp"]

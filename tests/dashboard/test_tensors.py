@@ -12,8 +12,8 @@ import tensorvitals as vitals
 from tensorvitals.analysis import slicing
 from tensorvitals.core.utils import strict_json
 from tensorvitals.dashboard.api import all_routes
-from tensorvitals.dashboard.request import Question
-from tensorvitals.dashboard.run_registry import Library
+from tensorvitals.dashboard.request import ApiRequest
+from tensorvitals.dashboard.run_registry import RunRegistry
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 MINDSPORE = Path(__file__).parents[3] / "shared/samples/mindspore_dump"
@@ -60,7 +60,7 @@ def runs(tmp_path_factory):
 
 
 def ask(folder, route, **asked):
-    question = Question(Library(folder), [(key, str(value)) for key, value in asked.items()])
+    question = ApiRequest(RunRegistry(folder), [(key, str(value)) for key, value in asked.items()])
     return json.loads(strict_json.dumps(all_routes()[route](question)))
 
 

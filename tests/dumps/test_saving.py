@@ -27,7 +27,7 @@ from training import (
 
 import tensorvitals as vitals
 from tensorvitals.capture import watcher
-from tensorvitals.core.records import Dumped, Series
+from tensorvitals.core.records import SeriesKey, TensorDump
 from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.store import open_run
 
@@ -212,8 +212,8 @@ def test_one_tensor_of_100_000_is_read_without_any_other(monkeypatch):
     for step in range(100):
         for index in range(1000):
             data = np.full(16, step * 1000 + index, np.float32).view(np.uint8).data
-            series = Series(f"layer{index}", "output", 0, "train")
-            writer.add_tensor(Dumped(step, series, 0, "float32", (16,), data))
+            series = SeriesKey(f"layer{index}", "output", 0, "train")
+            writer.add_tensor(TensorDump(step, series, 0, "float32", (16,), data))
     writer.close(last_step=99)
 
     reads = []

@@ -40,7 +40,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tensorvitals as vitals
-from tensorvitals.core.replay_flag import is_aside
+from tensorvitals.core.replay_flag import is_replaying
 from tensorvitals.core.utils import console
 from tensorvitals.debugging.tracing import limits
 from tensorvitals.debugging.tracing.sandbox import neutral_modes
@@ -277,7 +277,7 @@ def write_from_c(_):
 )
 def test_what_the_child_cannot_do_harmlessly_ends_only_the_replay(escape):
     holder = types.SimpleNamespace(shared=torch.zeros(1 << 19).share_memory_())
-    [finding] = findings_of(with_harmless_nan(lambda _: escape(holder) if is_aside() else 0))
+    [finding] = findings_of(with_harmless_nan(lambda _: escape(holder) if is_replaying() else 0))
     assert (finding.where, finding.op) == ("0", None)
     assert "could not be replayed" in finding.message
     assert not Path("made").exists()
@@ -296,7 +296,7 @@ def test_a_replay_that_hangs_is_stopped(hang, reason, either_sandbox, monkeypatc
     monkeypatch.setattr(limits, "_MIN_IDLE_SECONDS", 0.2 if hang is not spin else 99)
     monkeypatch.setattr(limits, "_MAX_SECONDS", 0.5 if hang is spin else 60)
     children = psutil.Process().children()
-    model = network(lambda m, x: hang() if is_aside() else unit_length(m, x))
+    model = network(lambda m, x: hang() if is_replaying() else unit_length(m, x))
     [finding] = findings_of(model)
     assert (finding.severity, finding.where, finding.op) == ("error", "middle", None)
     assert reason in finding.message
@@ -314,7 +314,7 @@ def test_a_queue_that_the_model_holds_keeps_its_items(without_fork):
 
 def test_one_deadline_covers_all_experiments_and_keeps_what_was_found(either_sandbox, monkeypatch):
     def middle(m, x):
-        if is_aside() and x[BAD_SAMPLE].any():  # the previous batch, or a part of this one
+        if is_replaying() and x[BAD_SAMPLE].any():  # the previous batch, or a part of this one
             spin()
         return unit_length(m, x)
 
@@ -389,7 +389,7 @@ def test_a_replay_sees_the_training_threads_local_values(either_sandbox):
 def test_a_wait_is_stopped_also_where_training_is_not_the_main_thread(without_fork, monkeypatch):
     monkeypatch.setattr(limits, "_MIN_IDLE_SECONDS", 0.2)
     items = queue.Queue()
-    model = network(lambda m, x: items.get() if is_aside() else unit_length(m, x))
+    model = network(lambda m, x: items.get() if is_replaying() else unit_length(m, x))
     with ThreadPoolExecutor(1) as pool:
         [finding] = pool.submit(findings_of, model).result()
     assert "such as a queue" in finding.message
@@ -408,7 +408,7 @@ def test_a_handler_can_save_a_checkpoint_during_a_replay(either_sandbox, raises,
             raise Preempted
 
     def middle(m, x):
-        if is_aside() and not Path("checkpoint.pt").exists():
+        if is_replaying() and not Path("checkpoint.pt").exists():
             replaying.set()
             while not Path("checkpoint.pt").exists():
                 time.sleep(0.05) if is_blocked else x.clone()

@@ -19,7 +19,7 @@ from torch import nn
 
 import tensorvitals as vitals
 from tensorvitals.analysis.check import check
-from tensorvitals.core.replay_flag import is_aside
+from tensorvitals.core.replay_flag import is_replaying
 from tensorvitals.debugging.incidents import handler, tensor_files
 from tensorvitals.debugging.tracing import limits
 
@@ -93,7 +93,7 @@ def test_one_micro_batch_is_alive_at_a_time_and_nothing_waits_for_the_collector(
             return gradient
 
     def middle(m, x):
-        if is_aside():
+        if is_replaying():
             tensors.extend(map(weakref.ref, (m.gain, x)))
         return Marks.apply(x * m.gain).abs().sqrt()
 
@@ -133,7 +133,7 @@ def test_higher_precision_is_tried_on_the_suspect_module_alone(without_fork):
 
 def test_a_replay_that_would_not_fit_is_skipped_and_saved(either_sandbox, monkeypatch):
     def middle(m, x):
-        held = [torch.ones(16 << 20) for _ in range(4)] if is_aside() else []
+        held = [torch.ones(16 << 20) for _ in range(4)] if is_replaying() else []
         return unit_length(m, x) + len(held)
 
     monkeypatch.setattr(limits, "_ceiling", lambda device: limits._in_use(device) + (100 << 20))

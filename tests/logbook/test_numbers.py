@@ -301,7 +301,7 @@ def test_a_forked_child_can_ask_for_the_latest_value_while_the_lock_is_held():
         held, done = threading.Event(), threading.Event()
 
         def hold():
-            with run._journal.lock:
+            with run._dispatcher.lock:
                 held.set()
                 done.wait()
 

@@ -11,7 +11,7 @@ from tensorvitals.cli.render.profile.memory import render
 from tensorvitals.core.records import Fact, pack_timing
 from tensorvitals.core.utils import strict_json
 from tensorvitals.rules import MemoryGrowth
-from tensorvitals.rules.engine.runner import Judge
+from tensorvitals.rules.engine.runner import RuleRunner
 from tensorvitals.store import RunReader
 
 STEPS = np.arange(3000)
@@ -19,7 +19,7 @@ STEPS = np.arange(3000)
 
 def judged(megabytes, limit=64_000, on_device=False, graphs=0):
     found = {}
-    judge = Judge([MemoryGrowth()], [], lambda finding: found.update({finding.step: finding}))
+    judge = RuleRunner([MemoryGrowth()], [], lambda finding: found.update({finding.step: finding}))
     judge.notice(Fact("memory_limits", 0, {"device" if on_device else "ram": limit << 20}))
     for step, used in enumerate(megabytes):
         memory = (np.nan, used * 2**20) if on_device else (used * 2**20, np.nan)
@@ -99,7 +99,7 @@ def train(folder, monkeypatch, keep):
     """The process's own memory depends on the tests before, so it is given: 1 MiB for each loss."""
     kept = []
     monkeypatch.setattr(
-        step_timer.Stopwatch, "_memory", lambda _: ((500 + len(kept)) << 20, np.nan)
+        step_timer.StepTimer, "_memory", lambda _: ((500 + len(kept)) << 20, np.nan)
     )
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))

@@ -44,7 +44,7 @@ DOCUMENT = {"kind": "epoch", "payload": {"step": 31, "loss": [0.5, float("inf")]
 def test_a_spoilt_line_is_never_taken_for_another(line):
     try:
         found = jsonl.decode(line)
-    except jsonl.DamageError:
+    except jsonl.CorruptFileError:
         return
     assert found == DOCUMENT
 

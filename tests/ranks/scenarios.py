@@ -24,7 +24,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 import tensorvitals as vitals
-from tensorvitals.core.replay_flag import is_aside
+from tensorvitals.core.replay_flag import is_replaying
 from tensorvitals.debugging.incidents import rank_vote
 
 FAULT_STEP = 3
@@ -80,7 +80,7 @@ def nan(folder, stack, fault, how="all"):
 
 class EndlessInReplay(nn.Module):
     def forward(self, x):
-        while is_aside():
+        while is_replaying():
             x = x.clone()
         return x / x.norm(dim=-1, keepdim=True)
 

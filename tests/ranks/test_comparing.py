@@ -5,7 +5,7 @@ import pytest
 from recorded import rows_of, start, tensor
 
 import tensorvitals as vitals
-from tensorvitals.core.records import ROW, Series
+from tensorvitals.core.records import ROW, SeriesKey
 from tensorvitals.rules import defaults
 
 
@@ -82,7 +82,7 @@ def test_a_fault_of_every_rank_is_told_and_listed_once(job):
 
 @pytest.mark.parametrize("onset", [1, 2047, 7001, 11_990])
 def test_a_long_run_is_read_in_part_and_the_onset_still_found(tmp_path, onset):
-    weight = [Series("w", "weight", 0, "train")]
+    weight = [SeriesKey("w", "weight", 0, "train")]
     rows = [np.frombuffer(rows_of(0, [tensor(0, 0, rank)]), ROW).copy() for rank in (0, 1)]
     for rank in (0, 1):
         writer = start(tmp_path, series=weight, resume=True, rank=rank, world_size=2)

@@ -11,8 +11,8 @@ import tensorvitals as vitals
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import Finding, ranked
 from tensorvitals.rules import DeadUnits, Rule, defaults
-from tensorvitals.rules.engine.layer_rule import Streaks
-from tensorvitals.rules.engine.root_cause import Causes
+from tensorvitals.rules.engine.layer_rule import StreakCounter
+from tensorvitals.rules.engine.root_cause import RootCauseFilter
 from tensorvitals.rules.engine.runner import describe_rules
 
 CASES = {case.name: case for case in faulty.CASES + look_alikes.CASES}
@@ -155,7 +155,7 @@ def test_seeing_less_raises_no_alarm(findings_of, name, options):
 
 
 def test_a_streak_spans_blocks_and_steps_unseen_and_hits_once():
-    streaks = Streaks(3)
+    streaks = StreakCounter(3)
 
     def follow(first, marks):
         sign, seen = (np.array([mark in chosen for mark in marks]) for chosen in ("x", "x."))
@@ -169,18 +169,18 @@ def test_a_streak_spans_blocks_and_steps_unseen_and_hits_once():
 
 def test_what_follows_a_nan_is_noise_until_the_run_recovers():
     reported = []
-    causes = Causes(reported.append)
-    causes.weigh([finding("nonfinite", 10, "error")])
+    causes = RootCauseFilter(reported.append)
+    causes.submit([finding("nonfinite", 10, "error")])
     causes.damage_lasts(100)
-    causes.weigh([finding("dead_units", 90), finding("saturated", 500)])
+    causes.submit([finding("dead_units", 90), finding("saturated", 500)])
     assert kinds(reported) == ["nonfinite", "saturated"]
 
 
 def test_a_symptom_seen_before_its_cause_becomes_a_note():
     latest = {}
-    causes = Causes(lambda found: latest.update({found.kind: found}))
-    causes.weigh([finding("loss_spike", 48)])
-    causes.weigh([finding("exploding_gradient", 42)])
+    causes = RootCauseFilter(lambda found: latest.update({found.kind: found}))
+    causes.submit([finding("loss_spike", 48)])
+    causes.submit([finding("exploding_gradient", 42)])
     assert kinds(latest.values()) == ["exploding_gradient"]
     assert "effect of exploding_gradient at step 42" in latest["loss_spike"].message
 

@@ -6,7 +6,7 @@ import tensorvitals as vitals
 from tensorvitals.core.findings import OF_SPEED, ranked
 from tensorvitals.core.records import Placement, pack_timing
 from tensorvitals.rules import DataBound, Slowdown
-from tensorvitals.rules.engine.runner import Judge
+from tensorvitals.rules.engine.runner import RuleRunner
 
 DATA, FORWARD, BACKWARD, TAIL = range(4)
 PARAMETERS = {"parameters": [], "optimizers": 1, "strays": 0}
@@ -130,7 +130,7 @@ def test_timings_that_come_late_are_judged_alike(rule):
 
     def judged(lag):
         findings = []
-        judge = Judge([rule()], [], findings.append)
+        judge = RuleRunner([rule()], [], findings.append)
         for step in range(400):
             if step >= lag:
                 judge.add_timing(pack_timing(step - lag, 0, [*parts[step - lag], 0], [0, 0]))

@@ -14,7 +14,7 @@ from torch import nn
 
 import tensorvitals as vitals
 from tensorvitals.cli import main
-from tensorvitals.core.records import SIGNALS, Series
+from tensorvitals.core.records import SIGNALS, SeriesKey
 from tensorvitals.rules import (
     TensorAllZero,
     TensorChangeAboveThreshold,
@@ -205,7 +205,7 @@ def test_the_hits_that_are_listed_are_the_first_to_be_computed(tmp_path, monkeyp
 
 
 def test_steps_that_were_merged_give_a_note(tmp_path):
-    writer = start(tmp_path, series=[Series("a", "output", 0, "train")], disk_budget=BUDGET)
+    writer = start(tmp_path, series=[SeriesKey("a", "output", 0, "train")], disk_budget=BUDGET)
     for step in range(MANY):
         writer.add_rows(rows_of(step, [[step, 1.5]]))
     writer.close(last_step=MANY - 1)

@@ -91,7 +91,7 @@ def test_every_kernel_compiles_for_sm90_and_aligned_scans_load_16_bytes(dtype):
 def test_triton_that_cannot_launch_costs_one_message(reader, monkeypatch, capsys):
     launcher = pytest.importorskip("tensorvitals.stats.device.launcher")
     monkeypatch.setattr(engine, "TRITON_DEVICE", "cpu")
-    monkeypatch.setattr(launcher.Scanner, "_launch", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(launcher.KernelLauncher, "_launch", lambda *arguments: 1 / 0)
     for _ in range(2):
         Checks().check(reader, noise(99))
     assert capsys.readouterr().err.count("Triton kernel is not available") == 1

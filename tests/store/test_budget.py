@@ -11,7 +11,7 @@ from recorded import (
 )
 
 from tensorvitals import load
-from tensorvitals.core.records import Metrics, Series
+from tensorvitals.core.records import Metrics, SeriesKey
 from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.store import History, RunReader
 
@@ -32,7 +32,7 @@ def eventful_tensor(step):
 
 @pytest.fixture(scope="module")
 def merged_run(tmp_path_factory):
-    series = [Series(name, "output", 0, "train") for name in ("z", "a")]
+    series = [SeriesKey(name, "output", 0, "train") for name in ("z", "a")]
     writer = start(tmp_path_factory.mktemp("runs"), series=series, disk_budget=BUDGET)
     for step in range(STEPS):
         writer.add_rows(rows_of(step, [eventful_tensor(step), [np.nan]]))

@@ -129,7 +129,7 @@ def test_a_thread_that_gets_on_once_the_loop_waits_has_not_stalled(tmp_path, fau
     monkeypatch.setattr(queues, "METRIC_LIMIT", 50_000)
     writer, sleep = start(tmp_path), time.sleep
     faulty.answers.clear()
-    monkeypatch.setattr(writer._scribe, "seconds_without_progress", lambda: 5.0)
+    monkeypatch.setattr(writer._flusher, "seconds_without_progress", lambda: 5.0)
     monkeypatch.setattr(time, "sleep", lambda seconds: (faulty.answers.set(), sleep(seconds)))
     record(writer, range(400))
     writer.close(last_step=399)

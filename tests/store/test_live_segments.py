@@ -9,7 +9,7 @@ import pytest
 from recorded import rows_of, start
 
 import tensorvitals as vitals
-from tensorvitals.core.records import Metrics, Series
+from tensorvitals.core.records import Metrics, SeriesKey
 from tensorvitals.store.format import arrow_log
 from tensorvitals.store.write.encoding import Encoder
 
@@ -49,7 +49,7 @@ def steps_in(contents):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_metric_and_layer_names_come_back_from_a_live_run(tmp_path, name):
-    writer = start(tmp_path, series=[Series(name, "output", 0, "train")])
+    writer = start(tmp_path, series=[SeriesKey(name, "output", 0, "train")])
     for step in range(3):
         writer.add_metrics(Metrics(step, 0.0, ("loss", name), (1.0, 2.0)))
         writer.add_rows(rows_of(step, [np.ones(2)]))

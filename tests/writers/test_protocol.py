@@ -121,7 +121,7 @@ def test_rank_0_passes_on_the_alarm_of_another_rank(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     keeper = Keeper()
     with vitals.start(writers=keeper) as run:
-        place = {"rank": 1, "world_size": 2, "job": run._journal.writer.job}
+        place = {"rank": 1, "world_size": 2, "job": run._dispatcher.writer.job}
         other = open_run(run.path.parent, run.path.name, config=None, resume=False, step=0, **place)
         alarm = Finding(
             kind="mine", severity="error", step=0, rank=1, where="", message="!", advice=""

@@ -20,7 +20,7 @@ from tensorvitals.rules.watchpoints.config import from_entry
 from tensorvitals.rules.watchpoints.values import source_of
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
-from tensorvitals.store.read.step_set import Steps
+from tensorvitals.store.read.step_set import StepSet
 
 # What only the live run could learn, by running a step again.
 _FROM_REPLAY = ("op", "source", "samples", "incident")
@@ -70,8 +70,8 @@ def _lost_to_merging(reader: RunReader, rank: int, rules: list[Watchpoint]) -> I
     if not rules or reader.imported_from:
         return
     buckets: set[tuple[int, int]] = set()
-    for stretch in reader.stretches(rank):
-        steps = Steps.between(stretch[0], stretch[-1])
+    for stretch in reader.step_chunks(rank):
+        steps = StepSet.between(stretch[0], stretch[-1])
         rows = reader.rows("stats", steps, [rank], lambda r: np.less(*schemas.step_bounds(r)))
         buckets.update(zip(*(bound.tolist() for bound in schemas.step_bounds(rows)), strict=True))
     for rule in rules:

@@ -9,7 +9,7 @@ from tensorvitals.core.findings import Finding
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import Column
-from tensorvitals.store.read.step_set import Steps
+from tensorvitals.store.read.step_set import StepSet
 
 _STEPS_BEFORE, _STEPS_AFTER = 60, 20
 _OF_PHASE = {"input": "input", "backward": "output_grad", "optimizer": "update"}
@@ -48,7 +48,7 @@ def evidence_for(reader: RunReader, finding: Finding) -> Evidence | None:
     where = finding.where
     if not where and finding.kind in _OF_NO_TENSOR:
         return None
-    steps = Steps.between(max(finding.step - _STEPS_BEFORE, 0), finding.step + _STEPS_AFTER)
+    steps = StepSet.between(max(finding.step - _STEPS_BEFORE, 0), finding.step + _STEPS_AFTER)
     is_training = Labels(None, mode="train").keep
 
     def is_inside(name: str) -> bool:

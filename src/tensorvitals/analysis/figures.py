@@ -16,7 +16,7 @@ from tensorvitals.analysis.series import Metrics, View
 from tensorvitals.analysis.step_bins import HAS_INF, HAS_NAN, SIZES
 from tensorvitals.core.errors import UsageError
 from tensorvitals.store import RunReader
-from tensorvitals.store.read.step_set import Steps
+from tensorvitals.store.read.step_set import StepSet
 
 _BUCKETS = 1000
 _MOST_MARKS = 20
@@ -31,7 +31,7 @@ def plot(
     names: Sequence[str],
     signal: str | None,
     statistic: str,
-    steps: Steps,
+    steps: StepSet,
     rank: int | None,
 ) -> go.Figure:
     first, last = int(steps.firsts[0]), int(steps.lasts[-1])

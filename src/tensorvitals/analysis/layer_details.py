@@ -8,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.analysis.selection import where_label
-from tensorvitals.core.records import Series, bin_edges
+from tensorvitals.core.records import SeriesKey, bin_edges
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import parquet_segment, schemas
 from tensorvitals.store.format.layout import Segment
 from tensorvitals.store.format.schemas import Column
-from tensorvitals.store.read.step_set import ALL_STEPS, Steps
+from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 _LEAST_STEPS, _MOST_STEPS = 8, 64
-_WHICH = ("step", *Series._fields)
+_WHICH = ("step", *SeriesKey._fields)
 _VALUE_ROWS = 31
 _UNIT_ROWS = 48
 _TAIL = 0.002  # the share of values at each end that the outermost row takes in
@@ -41,7 +41,9 @@ class Units:
     abs_mean: Column  # the group's mean
 
 
-def histograms(reader: RunReader, series: Series, rank: int, steps: Steps) -> Histograms | None:
+def histograms(
+    reader: RunReader, series: SeriesKey, rank: int, steps: StepSet
+) -> Histograms | None:
     rows = _rows(reader, "histograms", series, rank, steps)
     bins, counts = (schemas.to_numpy(rows[name].flatten()) for name in ("bins", "counts"))
     if not len(bins):
@@ -61,7 +63,7 @@ def histograms(reader: RunReader, series: Series, rank: int, steps: Steps) -> Hi
     return Histograms(steps_taken, edges[-2::-1], edges[:0:-1], np.array(grid[::-1]))
 
 
-def units(reader: RunReader, series: Series, rank: int, steps: Steps) -> Units | None:
+def units(reader: RunReader, series: SeriesKey, rank: int, steps: StepSet) -> Units | None:
     rows = _rows(reader, "units", series, rank, steps)
     if not rows.num_rows:
         return None
@@ -80,15 +82,17 @@ def units(reader: RunReader, series: Series, rank: int, steps: Steps) -> Units |
     return Units(schemas.to_numpy(rows["step"]), count, (active == 0).sum(0), lowest, means)
 
 
-def _rows(reader: RunReader, table: str, series: Series, rank: int, steps: Steps) -> pa.RecordBatch:
+def _rows(
+    reader: RunReader, table: str, series: SeriesKey, rank: int, steps: StepSet
+) -> pa.RecordBatch:
     """They are taken rarely, so a narrow choice of steps gets the nearest ones too."""
-    files = reader.stretches(rank, of=(table,))
+    files = reader.step_chunks(rank, of=(table,))
     firsts, lasts = (np.array([file[end] for file in files], np.int64) for end in (0, -1))
     inside = np.flatnonzero((firsts >= steps.firsts[0]) & (lasts <= steps.lasts[-1]))
     if len(inside) > _MOST_STEPS:
         # One file for each column is enough, unless the tensor is in few of them.
         some = _spread(inside)
-        spans = Steps.of_spans(firsts[some], lasts[some])
+        spans = StepSet.of_spans(firsts[some], lasts[some])
         rows = schemas.join([*_read(reader, table, series, rank, spans)], table)
         if rows.num_rows >= _MOST_STEPS:
             return schemas.take(rows, _spread(np.arange(rows.num_rows)))
@@ -100,7 +104,9 @@ def _rows(reader: RunReader, table: str, series: Series, rank: int, steps: Steps
     distance = np.maximum(np.maximum(steps.firsts[0] - at, at - steps.lasts[-1]), 0)
     count = max(int((distance == 0).sum()), _LEAST_STEPS)
     shown = _spread(at[np.sort(np.argsort(distance, kind="stable")[:count])])
-    return schemas.join([*_read(reader, table, series, rank, Steps.of_spans(shown, shown))], table)
+    return schemas.join(
+        [*_read(reader, table, series, rank, StepSet.of_spans(shown, shown))], table
+    )
 
 
 def _spread(values: Column) -> Column:
@@ -111,9 +117,9 @@ def _spread(values: Column) -> Column:
 def _read(
     reader: RunReader,
     table: str,
-    series: Series,
+    series: SeriesKey,
     rank: int,
-    steps: Steps,
+    steps: StepSet,
     columns: tuple[str, ...] | None = None,
 ) -> Iterator[pa.RecordBatch]:
     for attempt in reader.attempts([rank]):
@@ -126,11 +132,11 @@ def _read(
 
 
 @functools.lru_cache(1024)
-def _sealed(segment: Segment, series: Series, columns: tuple[str, ...] | None) -> pa.RecordBatch:
+def _sealed(segment: Segment, series: SeriesKey, columns: tuple[str, ...] | None) -> pa.RecordBatch:
     return _only(parquet_segment.read(segment, columns), series)
 
 
-def _only(rows: pa.RecordBatch, series: Series) -> pa.RecordBatch:
+def _only(rows: pa.RecordBatch, series: SeriesKey) -> pa.RecordBatch:
     is_its = schemas.to_numpy(rows["slot"]) == series.slot
     for label in ("name", "signal", "mode"):
         is_its &= where_label(rows[label], getattr(series, label).__eq__)

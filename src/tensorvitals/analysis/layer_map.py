@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tensorvitals.analysis.step_bins import SIZES, STATISTICS, Wanted, reduce_run
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.records import MODES, SIGNALS, Series
+from tensorvitals.core.records import MODES, SIGNALS, SeriesKey
 from tensorvitals.store import RunReader
 from tensorvitals.store.format.layout import NO_LIMIT
 from tensorvitals.store.format.schemas import Column
@@ -21,12 +21,12 @@ _CURVES = ("min", "max", "mean", "rms")
 
 @dataclass(frozen=True)
 class LayerMap:
-    series: list[Series]  # the rows, in the order of the forward pass, a module before its parts
+    series: list[SeriesKey]  # the rows, in the order of the forward pass, a module before its parts
     first: Column  # step of each column
     last: Column
     values: dict[str, Column]  # by statistic, rows × columns; NaN where there is no finite value
     flags: Column  # rows × columns of `HAS_NAN` and `HAS_INF`
-    recorded: list[Series]  # all that was met on the way, of any signal and mode
+    recorded: list[SeriesKey]  # all that was met on the way, of any signal and mode
     merged: Column  # steps that the disk budget made one, where the column has fewer; or else 0
 
 
@@ -127,7 +127,7 @@ def _extreme(low: Column, high: Column, by_factor: bool) -> Column:
     return np.where(level - below > 1.5 * (above - level), low, high)
 
 
-def _in_order(series: list[Series], recorded: Iterable[Series]) -> list[Series]:
+def _in_order(series: list[SeriesKey], recorded: Iterable[SeriesKey]) -> list[SeriesKey]:
     """A module comes where its first part ran, so that every signal has the same order."""
 
     def path(name: str) -> list[str]:
@@ -140,7 +140,7 @@ def _in_order(series: list[Series], recorded: Iterable[Series]) -> list[Series]:
         for name in path(one.name) if one.name else ():
             turns.setdefault(name, len(turns))
 
-    def turn(one: Series) -> tuple[list[int], int]:
+    def turn(one: SeriesKey) -> tuple[list[int], int]:
         if one.name:
             return [turns[name] for name in path(one.name)], one.slot
         return [-1 if one.signal.startswith("input") else len(turns)], one.slot

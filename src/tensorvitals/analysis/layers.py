@@ -14,12 +14,12 @@ import pyarrow as pa
 from tensorvitals.analysis.merge_ranks import merge_ranks
 from tensorvitals.analysis.selection import Labels, where_label
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import Series
+from tensorvitals.core.records import SeriesKey
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import Column
-from tensorvitals.store.read.step_set import Steps
+from tensorvitals.store.read.step_set import StepSet
 
 _MAX_LAYERS = 6
 _WINDOW = 5  # steps averaged at each end, against the noise of single batches
@@ -49,7 +49,7 @@ class _Level(NamedTuple):
     zero_share: float
 
 
-_Levels = dict[Series, _Level]
+_Levels = dict[SeriesKey, _Level]
 
 
 class _Training:
@@ -62,13 +62,13 @@ class _Training:
     def at(self, steps: Sequence[int]) -> pa.RecordBatch:
         chosen = np.array(steps, np.int64)
         rows = self._reader.rows(
-            "stats", Steps.of_spans(chosen, chosen), self._ranks, _TRAINING.keep
+            "stats", StepSet.of_spans(chosen, chosen), self._ranks, _TRAINING.keep
         )
         return merge_ranks(rows, self._placements) if len(self._ranks) > 1 else rows
 
     def steps(self, rank: int, first: int, last: int) -> tuple[list[int], int]:
         """Return one rank's, and about how many rows all the ranks have in each."""
-        rows = self._reader.rows("stats", Steps.between(first, last), [rank], _TRAINING.keep)
+        rows = self._reader.rows("stats", StepSet.between(first, last), [rank], _TRAINING.keep)
         steps, sizes = np.unique(schemas.to_numpy(rows["step"]), return_counts=True)
         return steps.tolist(), int(sizes.max(initial=1)) * len(self._ranks)
 
@@ -87,10 +87,10 @@ class _Training:
             kept[training[np.unique(kinds, return_index=True)[1]]] = True
             return kept
 
-        rows = self._reader.rows("stats", Steps.between(first, last), self._ranks, one_of_each)
+        rows = self._reader.rows("stats", StepSet.between(first, last), self._ranks, one_of_each)
         # Steps that one rank has merged are one step for all.
         firsts, lasts = schemas.step_bounds(rows)
-        spans = Steps.of_spans(firsts, lasts)
+        spans = StepSet.of_spans(firsts, lasts)
         steps = spans.firsts[np.searchsorted(spans.lasts, firsts)]
         return set(steps.tolist()), set(steps[has_nan(rows)].tolist())
 
@@ -99,19 +99,19 @@ def notable_layers(
     reader: RunReader, ranks: Sequence[int], findings: Sequence[Finding]
 ) -> list[NotableLayer]:
     """Return at most one layer for each reason. Only a few files are read, however long the run."""
-    lead = next((rank for rank in ranks if reader.stretches(rank)), None)
+    lead = next((rank for rank in ranks if reader.step_chunks(rank)), None)
     if lead is None:
         return []
-    training, stretches = _Training(reader, ranks), reader.stretches(lead)
-    start, opening_end, end = stretches[0][0], stretches[:2][-1][-1], stretches[-1][-1]
-    last_steps, rows_a_step = training.steps(lead, stretches[-2:][0][0], end)
+    training, step_chunks = _Training(reader, ranks), reader.step_chunks(lead)
+    start, opening_end, end = step_chunks[0][0], step_chunks[:2][-1][-1], step_chunks[-1][-1]
+    last_steps, rows_a_step = training.steps(lead, step_chunks[-2:][0][0], end)
 
     is_flooded = bool(last_steps) and _ends_in_nan(training, last_steps[-2:][0], end)
-    flood = _flood_step(training, stretches) if is_flooded else None
+    flood = _flood_step(training, step_chunks) if is_flooded else None
     notable = list(_first_nonfinite(training, flood, [f for f in findings if f.rank in ranks]))
     if flood is not None:
         # From there on every layer looks broken. What led up to it may have taken only one step.
-        before = [stretch[0] for stretch in stretches if stretch[0] < flood]
+        before = [stretch[0] for stretch in step_chunks if stretch[0] < flood]
         opening_end = min(flood - 1, opening_end)
         last_steps, _ = training.steps(lead, before[-2:][0] if before else flood, flood - 1)
     if last_steps:
@@ -132,16 +132,16 @@ def _ends_in_nan(training: _Training, first: int, last: int) -> bool:
     return bool(with_nan)
 
 
-def _flood_step(training: _Training, stretches: list[range]) -> int | None:
+def _flood_step(training: _Training, step_chunks: list[range]) -> int | None:
     """Return the step from which every step has NaNs, by bisection."""
 
     def survey(stretch: range) -> tuple[int | None, list[int]]:
         """Return the last step without a NaN, and the steps with one."""
         steps, with_nan = training.survey(stretch[0], stretch[-1], lambda signal: signal != "input")
-        return max(steps - with_nan - {stretches[-1][-1]}, default=None), sorted(with_nan)
+        return max(steps - with_nan - {step_chunks[-1][-1]}, default=None), sorted(with_nan)
 
-    flooded = bisect_left(stretches, True, key=lambda s: survey(s)[0] is None)
-    for stretch in stretches[max(flooded - 1, 0) :]:
+    flooded = bisect_left(step_chunks, True, key=lambda s: survey(s)[0] is None)
+    for stretch in step_chunks[max(flooded - 1, 0) :]:
         clean, with_nan = survey(stretch)
         if later := [step for step in with_nan if clean is None or step > clean]:
             return later[0]
@@ -191,14 +191,14 @@ def _levels(rows: pa.RecordBatch) -> _Levels:
 
 
 def _changes(early: _Levels, late: _Levels, when: str) -> Iterator[NotableLayer]:
-    def factors(*signals: str) -> dict[Series, float]:
+    def factors(*signals: str) -> dict[SeriesKey, float]:
         return {
             series: level.rms / early[series].rms
             for series, level in late.items()
             if series.signal in signals and series in early and early[series].rms > 0
         }
 
-    def describe(series: Series, change: str) -> NotableLayer:
+    def describe(series: SeriesKey, change: str) -> NotableLayer:
         levels = f"rms {early[series].rms:.2g} to {late[series].rms:.2g}"
         reason = f"{_noun(series)} {change}{when} ({levels})"
         return NotableLayer(series.name, series.signal, reason)
@@ -242,7 +242,7 @@ def _updates(late: _Levels) -> Iterator[NotableLayer]:
         )
 
 
-def _noun(series: Series) -> str:
+def _noun(series: SeriesKey) -> str:
     return _NOUNS.get(series.signal, series.signal)
 
 

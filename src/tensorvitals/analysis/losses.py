@@ -11,7 +11,7 @@ from tensorvitals.core.records import OBJECTIVE
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import Column
-from tensorvitals.store.read.step_set import ALL_STEPS, Steps
+from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 CURVE_POINTS = 40
 _STRETCHES_TO_SEARCH = 4
@@ -36,8 +36,8 @@ def summarize_losses(reader: RunReader) -> list[Loss]:
 def last_training_loss(reader: RunReader) -> float | None:
     """Look only at the end of the run, so that listing many long runs stays quick."""
     for rank in reader.ranks()[:1]:
-        for stretch in reader.stretches(rank, of=("metrics",))[::-1][:_STRETCHES_TO_SEARCH]:
-            for loss in _losses(reader, Steps.between(stretch[0], stretch[-1])):
+        for stretch in reader.step_chunks(rank, of=("metrics",))[::-1][:_STRETCHES_TO_SEARCH]:
+            for loss in _losses(reader, StepSet.between(stretch[0], stretch[-1])):
                 if not is_validation(loss.name):
                     return loss.last
     return None
@@ -59,7 +59,7 @@ class _Points:
         return self._sums / self._counts
 
 
-def _losses(reader: RunReader, steps: Steps) -> list[Loss]:
+def _losses(reader: RunReader, steps: StepSet) -> list[Loss]:
     """Only one rank's rows are in memory at a time."""
     best: dict[bool, _Points] = {}  # by whether it is of validation
     for rank in reader.ranks():

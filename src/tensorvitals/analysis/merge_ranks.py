@@ -8,13 +8,19 @@ import pyarrow as pa
 
 from tensorvitals.analysis.selection import Labels, where_label
 from tensorvitals.analysis.unmergeable import unmergeable
-from tensorvitals.core.records import GRAD_NORM, OF_PARAMETERS, SHARD_GRAD_NORM, Placement, Series
+from tensorvitals.core.records import (
+    GRAD_NORM,
+    OF_PARAMETERS,
+    SHARD_GRAD_NORM,
+    Placement,
+    SeriesKey,
+)
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.merging import merge_rows
 from tensorvitals.store.format.schemas import Column
-from tensorvitals.store.read.step_set import ALL_STEPS, Steps
+from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 
 def merge_ranks(rows: pa.RecordBatch, placements: Placements) -> pa.RecordBatch:
@@ -23,7 +29,7 @@ def merge_ranks(rows: pa.RecordBatch, placements: Placements) -> pa.RecordBatch:
     A series whose parts do not add up to the whole tensor's statistics gets no row.
     """
     first, last = schemas.step_bounds(rows)
-    buckets = np.searchsorted(Steps.of_spans(first, last).lasts, first)
+    buckets = np.searchsorted(StepSet.of_spans(first, last).lasts, first)
     order = np.lexsort((schemas.to_numpy(rows["rank"]), buckets))
     rows, buckets = schemas.take(rows, order), buckets[order]
     if placements.turns and rows.num_rows:
@@ -87,7 +93,7 @@ def _counts(rows: pa.RecordBatch, buckets: Column, placements: Placements) -> Co
     return np.asarray(counts & (rank == rank[lowest][same]))
 
 
-def _part(series: Series, placement: Placement | None, rank: int) -> tuple[Hashable, int]:
+def _part(series: SeriesKey, placement: Placement | None, rank: int) -> tuple[Hashable, int]:
     """Return the part of the whole that a rank's row is of, and the group that must agree on it.
 
     Rows of one part are copies if they are of one group, or have the same bits.
@@ -144,7 +150,7 @@ def _repeated_squares(reader: RunReader, holders: list[Placement], steps: Column
         }
         if not repeats:
             continue
-        span = Steps.between(int(steps[0]), int(steps[-1]))
+        span = StepSet.between(int(steps[0]), int(steps[-1]))
         rows = reader.rows("stats", span, [holder.rank], Labels(None, "weight_grad").keep)
         first, last = schemas.step_bounds(rows)
         rms, count = (schemas.to_numpy(rows[name]) for name in ("rms", "count"))

@@ -37,7 +37,7 @@ from tensorvitals.core.selectors import parse_signals
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
-from tensorvitals.store.read.step_set import ALL_STEPS, Steps
+from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -244,7 +244,9 @@ class Recording:
         # Where one rank has merged steps, the same steps of all others are needed too.
         while steps is not None and not np.array_equal(*schemas.step_bounds(rows)):
             count = rows.num_rows
-            rows = self._rows("stats", labels, Steps.of_spans(*schemas.step_bounds(rows)), rank_set)
+            rows = self._rows(
+                "stats", labels, StepSet.of_spans(*schemas.step_bounds(rows)), rank_set
+            )
             if rows.num_rows <= count:
                 break
         placements = Placements(self._reader)
@@ -344,7 +346,7 @@ class Recording:
         return self._graphs.get(key)
 
     def _rows(
-        self, table: str, labels: Labels, steps: Steps, ranks: set[int] | None
+        self, table: str, labels: Labels, steps: StepSet, ranks: set[int] | None
     ) -> pa.RecordBatch:
         return labels.narrow(self._reader.rows(table, steps, ranks, labels.keep))
 

@@ -21,7 +21,7 @@ _CHECK_BYTES = 128 * 2**20
 
 
 @dataclass(frozen=True)
-class Uncovered:
+class CoverageGap:
     reason: str
     names: list[str]
     signals: list[str]  # empty if all are concerned
@@ -45,7 +45,7 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Casualty:
+class FailedRank:
     """A rank that did not finish."""
 
     rank: int
@@ -65,12 +65,12 @@ class Report:
     last_step: int | None
     ranks: int
     unrecorded_ranks: list[int]
-    casualties: list[Casualty]  # if there are several ranks; the likeliest cause first
+    casualties: list[FailedRank]  # if there are several ranks; the likeliest cause first
     losses: list[Loss]
     findings: list[Finding]
     layers: list[NotableLayer]
     layers_rank: int | None  # None: all ranks together
-    uncovered: list[Uncovered]
+    uncovered: list[CoverageGap]
     gaps: list[Gap]
     damaged: dict[str, str]
     unchecked_files: int
@@ -122,16 +122,16 @@ def _check_for_damage(reader: RunReader) -> int:
     return reader.check_files(_CHECK_BYTES) + check_attachments(reader, _CHECK_BYTES // 4)
 
 
-def _casualties(reader: RunReader, attempts: list[layout.Attempt]) -> list[Casualty]:
+def _casualties(reader: RunReader, attempts: list[layout.Attempt]) -> list[FailedRank]:
     """When one rank dies the others fail, or are stopped, after it."""
     statuses = {attempt.rank: reader.status(attempt) for attempt in attempts}
     casualties = [
-        Casualty(rank, status["state"], reader.last_step([rank]), status.get("error"))
+        FailedRank(rank, status["state"], reader.last_step([rank]), status.get("error"))
         for rank, status in statuses.items()
         if status["state"] in ("killed", "failed", "interrupted")
     ]
 
-    def when(casualty: Casualty) -> tuple[bool, float]:
+    def when(casualty: FailedRank) -> tuple[bool, float]:
         # Only a process that ended by itself left the time at which it did.
         is_killed = casualty.state == "killed"
         ended = (casualty.last_step or 0) if is_killed else statuses[casualty.rank]["heartbeat"]
@@ -140,14 +140,14 @@ def _casualties(reader: RunReader, attempts: list[layout.Attempt]) -> list[Casua
     return sorted(casualties, key=when)
 
 
-def _uncovered(reader: RunReader) -> list[Uncovered]:
+def _uncovered(reader: RunReader) -> list[CoverageGap]:
     by_reason = defaultdict(list)
     for gap in coverage_gaps(reader):
         by_reason[gap["reason"]].append(gap)
     groups = []
     for reason, gaps in by_reason.items():
         names, signals = (list(dict.fromkeys(g[key] for g in gaps)) for key in ("name", "signal"))
-        groups.append(Uncovered(reason, names, [] if None in signals else signals))
+        groups.append(CoverageGap(reason, names, [] if None in signals else signals))
     return sorted(groups, key=lambda group: -len(group.names))
 
 

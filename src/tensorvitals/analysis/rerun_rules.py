@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from tensorvitals.core.findings import KINDS, Finding, of_rank
 from tensorvitals.core.records import Fact, Metrics
 from tensorvitals.rules import Rule
-from tensorvitals.rules.engine.runner import Judge, check_rules
+from tensorvitals.rules.engine.runner import RuleRunner, check_rules
 from tensorvitals.store import History, RunReader
 
 _OF_METRICS = ("nonfinite", "loss_spike", "plateau", "overfitting")
@@ -16,10 +16,10 @@ def judge_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]
         # The other built-in rules need layers, and would take most of the time to find none.
         rules = [rule for rule in rules if rule.kind in _OF_METRICS or rule.kind not in KINDS]
     found: dict[object, Finding] = {}
-    is_among_several = reader.world_size() > 1
+    is_distributed = reader.world_size() > 1
 
     def report(finding: Finding) -> None:
-        finding = of_rank(finding, rank, is_among_several)
+        finding = of_rank(finding, rank, is_distributed)
         found[key_of(finding)] = finding
 
     by_step = defaultdict(list)
@@ -34,7 +34,7 @@ def judge_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]
     # The rules of a resumed run began afresh.
     restarts = deque(sorted(attempt.first_step for attempt in reader.attempts([rank])))
     history = History(reader, rank)
-    judge: Judge | None = None
+    judge: RuleRunner | None = None
     open_step = 0
     for recorded in history:
         is_restart = False
@@ -44,7 +44,7 @@ def judge_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]
         if judge is not None:
             judge.step_ends(open_step, is_last=is_restart)
         if judge is None or is_restart:
-            judge = Judge(check_rules(rules), history.series, report)
+            judge = RuleRunner(check_rules(rules), history.series, report)
         open_step = recorded.step
         if recorded.metrics:
             names, values, _ = zip(*recorded.metrics, strict=True)
@@ -57,7 +57,7 @@ def judge_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]
         judge.add_timing(recorded.timing)
         judge.add_rows(recorded.rows.tobytes())
     if judge is None and fact_steps:  # it hung before its first record
-        judge, open_step = Judge(check_rules(rules), history.series, report), fact_steps[0]
+        judge, open_step = RuleRunner(check_rules(rules), history.series, report), fact_steps[0]
     if judge is not None:
         for step in fact_steps:  # the process was killed before it wrote that step's rows
             for fact in by_step[step]:

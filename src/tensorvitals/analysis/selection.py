@@ -17,7 +17,7 @@ from tensorvitals.core.selectors import parse_signals, parse_spans
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.layout import NO_LIMIT
 from tensorvitals.store.format.schemas import Column
-from tensorvitals.store.read.step_set import ALL_STEPS, Steps
+from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 StepChoice = int | range | slice | Iterable[int] | str | None
 RankChoice = int | Iterable[int] | None
@@ -63,14 +63,14 @@ class Labels:
         return name == self._name or fnmatch.fnmatchcase(name, self._name or "")
 
 
-def parse_steps(steps: StepChoice) -> Steps:
+def parse_steps(steps: StepChoice) -> StepSet:
     if steps is None:
         return ALL_STEPS
     spans = parse_spans(steps)
     if len(spans) == 1:
-        return Steps.between(spans[0][0], spans[0][-1], spans[0].step)
+        return StepSet.between(spans[0][0], spans[0][-1], spans[0].step)
     firsts, lasts = (np.array([span[end] for span in spans], np.int64) for end in (0, -1))
-    return Steps.of_spans(firsts, lasts)
+    return StepSet.of_spans(firsts, lasts)
 
 
 def parse_ranks(ranks: RankChoice) -> set[int] | None:

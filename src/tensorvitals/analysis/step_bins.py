@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.analysis.selection import where_label
-from tensorvitals.core.records import Series
+from tensorvitals.core.records import SeriesKey
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import parquet_segment, schemas
 from tensorvitals.store.format.layout import NO_LIMIT, Segment
 from tensorvitals.store.format.schemas import Column
-from tensorvitals.store.read.step_set import Steps
+from tensorvitals.store.read.step_set import StepSet
 
 HAS_NAN, HAS_INF = 1, 2
 SIZES = ("rms", "std", "abs_mean", "abs_max", "update_ratio")  # never negative
@@ -36,7 +36,7 @@ class Wanted:
     first: int = 0
     last: int = NO_LIMIT
 
-    def has(self, series: Series) -> bool:
+    def has(self, series: SeriesKey) -> bool:
         if series.mode != self.mode or self.signal not in (None, series.signal):
             return False
         is_held = not series.signal.startswith(("input", "output"))
@@ -55,7 +55,9 @@ class Grid:
 
     def __init__(self, wanted: Wanted, start: int, width: int, columns: int) -> None:
         self.wanted, self.start, self.width = wanted, start, width
-        self.seen: dict[Series, int] = {}  # in execution order: its row, or -1 if it is not wanted
+        self.seen: dict[
+            SeriesKey, int
+        ] = {}  # in execution order: its row, or -1 if it is not wanted
         self.low = np.empty((0, len(wanted.statistics), columns))
         self.high = self.low.copy()
         self.flags = np.empty((0, columns), np.uint8)
@@ -120,7 +122,7 @@ class Grid:
         self._rows_of_keys = np.array([self.seen[series] for series in found], np.int64)
         return self._rows_of_keys[inverse]
 
-    def _include(self, found: Iterable[Series]) -> None:
+    def _include(self, found: Iterable[SeriesKey]) -> None:
         count = len(self.flags)
         for series in found:
             if series not in self.seen:
@@ -148,9 +150,9 @@ def reduce_run(reader: RunReader, wanted: Wanted, first: int, last: int, columns
     if not attempts:
         grid = Grid(wanted, start, width, columns)
         for rank in ranks or reader.ranks():
-            for stretch in reader.stretches(rank):
+            for stretch in reader.step_chunks(rank):
                 if stretch[0] <= last and stretch[-1] >= first:
-                    grid.add(reader.rows("stats", Steps.between(stretch[0], stretch[-1]), [rank]))
+                    grid.add(reader.rows("stats", StepSet.between(stretch[0], stretch[-1]), [rank]))
         return grid
 
     key = (reader.manifest().get("created"), *attempts, wanted, start, width, columns)
@@ -167,7 +169,7 @@ def reduce_run(reader: RunReader, wanted: Wanted, first: int, last: int, columns
         def add_live(rows: pa.RecordBatch, end: int = attempt.superseded_from) -> None:
             live.add(rows, end)
 
-        reader.visit(attempt, "stats", add_live, add_sealed, Steps.between(first, last))
+        reader.visit(attempt, "stats", add_live, add_sealed, StepSet.between(first, last))
     whole = kept.joined(live)
     _keep(key, kept)
     return whole

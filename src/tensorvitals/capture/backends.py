@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tensorvitals.stats.device import DeviceReader, Shipment
+from tensorvitals.stats.device import DeviceReader, PendingTransfer
 from tensorvitals.stats.measure import histogram, measure_all
 from tensorvitals.stats.moments import Batch
 from tensorvitals.stats.units import unit_sums
@@ -25,7 +25,7 @@ from tensorvitals.stats.updates import UpdateMeter
 from tensorvitals.torch_internals import unobserved, version_of
 
 T = TypeVar("T")
-Reading = Callable[[], T]
+Pending = Callable[[], T]
 Tensors = tuple[Tensor | None, ...]
 Stage = Callable[..., object]
 
@@ -34,10 +34,10 @@ _MAX_WAITING, _MAX_SECONDS = 20_000, 10.0
 
 
 @dataclass(eq=False, slots=True)
-class Glimpse:
+class TensorSummary:
     """Stands for a tensor that will be gone, or overwritten, by the time it is judged."""
 
-    read: Reading[Batch]
+    read: Pending[Batch]
     requires_grad: bool
     source: object = field(default_factory=object)  # shared by the glimpses of one tensor
 
@@ -47,7 +47,7 @@ class OnDevice:
     """A number that `float` gives once it has arrived."""
 
     tensor: Tensor
-    read: Reading[float]
+    read: Pending[float]
 
     def __float__(self) -> float:
         return self.read()
@@ -70,7 +70,7 @@ def as_scale(number: Number) -> float:
     return float(number) or 1.0
 
 
-class PromptReader:
+class SyncBackend:
     is_deferred = lags = False
 
     def __init__(self) -> None:
@@ -79,18 +79,18 @@ class PromptReader:
     def then(self, stage: Stage, *args: Any) -> None:
         stage(*args)
 
-    def measure(self, tensors: Tensors, scale: Number = 1.0) -> Reading[Batch]:
+    def measure(self, tensors: Tensors, scale: Number = 1.0) -> Pending[Batch]:
         return _ready(measure_all(tensors, as_scale(scale)))
 
-    def glimpse(self, tensor: Tensor) -> Glimpse:
-        return Glimpse(self.measure((tensor,)), tensor.requires_grad)
+    def glimpse(self, tensor: Tensor) -> TensorSummary:
+        return TensorSummary(self.measure((tensor,)), tensor.requires_grad)
 
     fresh_glimpse = glimpse
 
-    def histogram(self, tensor: Tensor, scale: Number) -> Reading[NDArray[np.int64]]:
+    def histogram(self, tensor: Tensor, scale: Number) -> Pending[NDArray[np.int64]]:
         return _ready(histogram(tensor, as_scale(scale)))
 
-    def unit_sums(self, tensor: Tensor, axis: int) -> Reading[NDArray[np.float64]]:
+    def unit_sums(self, tensor: Tensor, axis: int) -> Pending[NDArray[np.float64]]:
         return _ready(unit_sums(tensor, axis))
 
     def number(self, value: Tensor | float) -> Number:
@@ -99,7 +99,7 @@ class PromptReader:
     def sample(self, weights: Tensors) -> None:
         self._meter.before(weights)
 
-    def changes(self, weights: Tensors) -> Reading[Batch]:
+    def changes(self, weights: Tensors) -> Pending[Batch]:
         return _ready(self._meter.after(weights))
 
 
@@ -108,13 +108,13 @@ class _Transfer:
     """The readings on their way to the host, and the stages that wait for them."""
 
     stages: deque[tuple[Stage, tuple[Any, ...]]]
-    shipment: Shipment | None = None  # None if sending was cut short
+    shipment: PendingTransfer | None = None  # None if sending was cut short
 
     def has_arrived(self) -> bool:
         return self.shipment is None or self.shipment.has_arrived()
 
 
-class DeferredReader:
+class AsyncBackend:
     """`attempt` runs each stage. With `lags`, a step is read when the next one ends."""
 
     is_deferred = True
@@ -126,23 +126,23 @@ class DeferredReader:
         self._stages: deque[tuple[Stage, tuple[Any, ...]]] = deque()
         self._sent: deque[_Transfer] = deque()
         self._sent_at = time.monotonic()
-        self._glimpses: dict[int, tuple[weakref.ref[Tensor], int, Glimpse]] = {}
+        self._glimpses: dict[int, tuple[weakref.ref[Tensor], int, TensorSummary]] = {}
         self._lock = threading.RLock()  # any thread may flush
 
     def then(self, stage: Stage, *args: Any) -> None:
         self._stages.append((stage, args))
 
-    def measure(self, tensors: Tensors, scale: Number = 1.0) -> Reading[Batch]:
+    def measure(self, tensors: Tensors, scale: Number = 1.0) -> Pending[Batch]:
         read = self._device.moments(tensors)
         return read if scale == 1.0 else lambda: read().divided(as_scale(scale))
 
-    def glimpse(self, tensor: Tensor) -> Glimpse:
+    def glimpse(self, tensor: Tensor) -> TensorSummary:
         """One module's output is the next one's input, and is not read again for that."""
         return self._known_glimpse(tensor) or self.fresh_glimpse(tensor)
 
-    def fresh_glimpse(self, tensor: Tensor) -> Glimpse:
+    def fresh_glimpse(self, tensor: Tensor) -> TensorSummary:
         """Read the tensor in any case, as a row needs: a write through `.data` leaves no trace."""
-        glimpse = Glimpse(self._device.moments((tensor,)), tensor.requires_grad)
+        glimpse = TensorSummary(self._device.moments((tensor,)), tensor.requires_grad)
         if (known := self._known_glimpse(tensor)) is not None:
             glimpse.source = known.source
         if not tensor.is_inference():  # which keeps no count of changes
@@ -153,10 +153,10 @@ class DeferredReader:
         """Between calls of the model, a loader may refill a tensor behind torch's back."""
         self._glimpses.clear()
 
-    def histogram(self, tensor: Tensor, scale: Number) -> Reading[NDArray[np.int64]]:
+    def histogram(self, tensor: Tensor, scale: Number) -> Pending[NDArray[np.int64]]:
         return self._device.histogram(tensor, for_ops(scale))
 
-    def unit_sums(self, tensor: Tensor, axis: int) -> Reading[NDArray[np.float64]]:
+    def unit_sums(self, tensor: Tensor, axis: int) -> Pending[NDArray[np.float64]]:
         return self._device.unit_sums(tensor, axis)
 
     def number(self, value: Tensor | float) -> Number:
@@ -169,7 +169,7 @@ class DeferredReader:
     def sample(self, weights: Tensors) -> None:
         self._device.sample(weights)
 
-    def changes(self, weights: Tensors) -> Reading[Batch]:
+    def changes(self, weights: Tensors) -> Pending[Batch]:
         return self._device.changes(weights)
 
     def collect(self, everything: bool = False) -> None:
@@ -187,7 +187,7 @@ class DeferredReader:
                 while self._sent and self._sent[0].has_arrived():
                     self._receive()
 
-    def _known_glimpse(self, tensor: Tensor) -> Glimpse | None:
+    def _known_glimpse(self, tensor: Tensor) -> TensorSummary | None:
         known = self._glimpses.get(id(tensor))
         if known and known[0]() is tensor and known[1] == version_of(tensor):
             return known[2]
@@ -218,8 +218,8 @@ class DeferredReader:
             self._sent.popleft()
 
 
-Reader = PromptReader | DeferredReader
+Reader = SyncBackend | AsyncBackend
 
 
-def _ready(value: T) -> Reading[T]:
+def _ready(value: T) -> Pending[T]:
     return lambda: value

@@ -16,9 +16,9 @@ Memory = tuple[float, float]  # resident, and on the device
 _MAX_MARKS = 1024  # in a step that does not end, after which they are read anyway
 
 
-class HostLaps:
-    def __init__(self, hand_over: Callable[[bytes], None]) -> None:
-        self._hand_over = hand_over
+class HostClock:
+    def __init__(self, emit_step: Callable[[bytes], None]) -> None:
+        self._hand_over = emit_step
         self._spent = [0.0] * 5
         self._at = perf_counter()
 
@@ -43,11 +43,11 @@ class HostLaps:
         self._hand_over(pack_timing(step, time.time(), self._spent, memory))
 
 
-class CudaLaps:
+class CudaEventClock:
     """Each mark is an event on the current stream. It is read once the GPU has passed it."""
 
-    def __init__(self, hand_over: Callable[[bytes], None], device: torch.device) -> None:
-        self._hand_over, self._device = hand_over, device
+    def __init__(self, emit_step: Callable[[bytes], None], device: torch.device) -> None:
+        self._hand_over, self._device = emit_step, device
         self._spent = [0.0] * 5
         # An event and the part that ends with it; or None, and a step that ends here.
         self._marks: deque[tuple[Any, Any]] = deque()

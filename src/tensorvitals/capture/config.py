@@ -8,13 +8,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tensorvitals.capture.hooks.optimizer import check_optimizers
-from tensorvitals.capture.model_index import Inventory, Layer, is_deepspeed
+from tensorvitals.capture.model_index import Layer, ModelIndex, is_deepspeed
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.settings import as_tuple, check_settings
 from tensorvitals.core.errors import UsageError
 
 
-class Plan:
+class WatchConfig:
     def __init__(self, model: nn.Module, optimizer: Any, **options: Any) -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(
@@ -25,12 +25,12 @@ class Plan:
         own = [item for item in as_tuple(optimizer) if not _is_deepspeeds(item)]
         self.optimizers = check_optimizers(own)
         self.settings = check_settings(**options)
-        self.inventory = Inventory(model, self.settings)
-        self.inventory.check_selectors()
+        self.model_index = ModelIndex(model, self.settings)
+        self.model_index.check_selectors()
 
     def hooked_layers(self) -> list[Layer]:
         """Layers that were left out are hooked too: a call of any of them can begin a step."""
-        layers = self.inventory.layers
+        layers = self.model_index.layers
         return [layer for layer in layers if not isinstance(layer.module, torch.jit.ScriptModule)]
 
     def attributes_of(self, layer: Layer) -> list[str]:
@@ -50,7 +50,7 @@ class Plan:
 
     def series_of(self, signal: str, recorder: Recorder) -> list[int]:
         """Return the series of each parameter, or buffer, and -1 for one that is left out."""
-        places = self.inventory.buffers if signal == "buffer" else self.inventory.parameters
+        places = self.model_index.buffers if signal == "buffer" else self.model_index.parameters
         wanted = signal in self.settings.signals
         return [
             recorder.series(place.name, signal) if wanted and place.selected else -1
@@ -59,7 +59,7 @@ class Plan:
 
     def describe(self) -> dict[str, Any]:
         return {
-            "modules": self.inventory.describe(),
+            "modules": self.model_index.describe(),
             "optimizers": [_describe_optimizer(item) for item in self.optimizers],
             "watch": self.settings.describe(),
         }

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from tensorvitals.capture.autograd.walk import Node
-from tensorvitals.capture.backends import Glimpse
-from tensorvitals.capture.histograms import Details
+from tensorvitals.capture.backends import TensorSummary
+from tensorvitals.capture.histograms import HistogramCollector
 from tensorvitals.capture.hooks.call_stack import TRAIN, summarize_inputs
 from tensorvitals.capture.model_index import Layer
-from tensorvitals.capture.nonfinite.detector import Sentry
+from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.torch_internals import next_node_number, unobserved
 from tensorvitals.torch_internals.dynamo import never_compiled
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 
 class TrainingModes:
@@ -82,7 +82,7 @@ class _Row(NamedTuple):
     name: str
     signal: str
     slot: int
-    glimpse: Glimpse
+    glimpse: TensorSummary
     stack: list[Any] | None  # if the tensor may hold NaN or Inf
     copy: Tensor | None  # in a step that is dumped
 
@@ -95,7 +95,11 @@ class PendingCall:
     """One outermost call that is not yet known to be training or validation."""
 
     def __init__(
-        self, layer: Layer, recorder: Recorder, details: Details | None, is_attribution: bool
+        self,
+        layer: Layer,
+        recorder: Recorder,
+        details: HistogramCollector | None,
+        is_attribution: bool,
     ) -> None:
         self.layer = layer
         self.details = details  # its own histograms and unit activity
@@ -135,7 +139,7 @@ class PendingCall:
     def ends(self, output: Any) -> None:
         self.end_node = next_node_number()
         token = _GraphToken()
-        for tensor in tensors_in(output):
+        for tensor in tensor_leaves(output):
             if tensor.grad_fn is not None:
                 tensor.grad_fn.metadata[token] = None  # type: ignore[index]
         self._graph = weakref.ref(token)
@@ -147,7 +151,7 @@ class PendingCall:
     def is_marked_by(self, marks: set[object]) -> bool:
         return self._graph is not None and self._graph() in marks
 
-    def enter(self, mode: str, is_recorded: bool, sentry: Sentry) -> None:
+    def enter(self, mode: str, is_recorded: bool, detector: NonFiniteDetector) -> None:
         """Record what was held, in the open step, as TRAIN or EVAL."""
         recorder = self._recorder
         details, self.details = self.details, None
@@ -158,17 +162,17 @@ class PendingCall:
         while self._rows:  # one at a time, so that an interrupt does not cost them all
             row = self._rows.popleft()
             series = recorder.series(row.name, row.signal, row.slot, mode)
-            recorder.then(self._enter_row, series, row, sentry)
+            recorder.then(self._enter_row, series, row, detector)
             if row.copy is not None and recorder.dumper is not None:
                 recorder.dumper.save(series, row.copy)
         if mode is TRAIN and details is not None and recorder.details is not None:
             recorder.then(recorder.details.absorb, details)
 
-    def _enter_row(self, series: int, row: _Row, sentry: Sentry) -> None:
+    def _enter_row(self, series: int, row: _Row, detector: NonFiniteDetector) -> None:
         batch = row.glimpse.read()
         self._recorder.merge([series], batch)
         if batch.flags and row.stack is not None:
-            sentry.saw_activation(series, row.glimpse, batch.flags, row.stack)
+            detector.saw_activation(series, row.glimpse, batch.flags, row.stack)
 
 
 def calls_reached(calls: list[PendingCall], nodes: list[Node]) -> list[PendingCall]:

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tensorvitals.capture.backends import Number, Reader, Reading
+from tensorvitals.capture.backends import Number, Pending, Reader
 from tensorvitals.core import interrupts
 from tensorvitals.core.records import HISTOGRAM_BINS, Histogram, UnitActivity
 
@@ -18,7 +18,7 @@ _CHANNELS_FIRST = ("Conv", "BatchNorm", "InstanceNorm", "GroupNorm")
 _FEATURES_LAST = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.RNNBase)
 _MIXED = 0, np.zeros(0)
 
-Counts = Reading[NDArray[np.int64]]
+Counts = Pending[NDArray[np.int64]]
 Bins = tuple[NDArray[np.intp], NDArray[np.int64]]  # which, and their counts
 
 
@@ -31,7 +31,7 @@ def is_due(recorded_steps: int) -> bool:
     return recorded_steps in _FIRST or recorded_steps % _PERIOD == 0
 
 
-class Details:
+class HistogramCollector:
     """One step's worth."""
 
     def __init__(self, reader: Reader) -> None:
@@ -71,7 +71,7 @@ class Details:
             )
             self._reader.then(self._merge_units, series, samples, sums)
 
-    def absorb(self, other: "Details") -> None:
+    def absorb(self, other: "HistogramCollector") -> None:
         """Add what another has gathered in the same step."""
         for series, (bins, counts) in other._histograms.items():
             dense = np.zeros(HISTOGRAM_BINS, np.int64)
@@ -88,7 +88,7 @@ class Details:
                 active, abs_mean = (sums / samples).astype(np.float32)
                 yield UnitActivity(step, series, samples, active, abs_mean)
 
-    def _merge_units(self, series: int, samples: int, read: Reading[NDArray[np.float64]]) -> None:
+    def _merge_units(self, series: int, samples: int, read: Pending[NDArray[np.float64]]) -> None:
         sums = read()
         earlier_samples, earlier = self._units.get(series, (0, np.zeros_like(sums)))
         # A module that is shared between layers of different widths has no units of its own.

@@ -11,7 +11,7 @@ from tensorvitals.capture.recorder import Recorder
 from tensorvitals.stats.dense import plain
 
 
-class Objective:
+class LossTracker:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._before_scaling: Number | None = None

@@ -3,7 +3,7 @@
 from torch import nn
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.config import Plan
+from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.model_index import named_layers
 
 
@@ -18,7 +18,7 @@ def is_same_model(first: nn.Module, second: nn.Module) -> bool:
     return bool(smaller) and smaller <= larger
 
 
-def initial_learning_rates(plan: Plan) -> list[float] | None:
+def initial_learning_rates(plan: WatchConfig) -> list[float] | None:
     """Return the rates that training began with, or None if a loaded state may hide them."""
     rates = []
     for optimizer in plan.optimizers:

@@ -34,7 +34,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Place:
+class TensorRef:
     """Where a module keeps a parameter or buffer, which the user may replace at any time."""
 
     name: str
@@ -44,25 +44,25 @@ class Place:
     selected: bool
     is_removed: bool = False
 
-    def removed(self) -> "Place":
+    def removed(self) -> "TensorRef":
         """Return a stand-in that holds no tensor, and does not keep the module alive."""
         layer = replace(self.layer, module=nn.Module())
         return replace(self, layer=layer, table={}, is_removed=True)
 
 
-class Places:
+class TensorRefs:
     """A name keeps its index for good, so what is stored by index outlasts a model's changes."""
 
-    def __init__(self, places: list[Place]) -> None:
+    def __init__(self, places: list[TensorRef]) -> None:
         self.places = places
         self.added: list[int] = []  # the indices that the latest update filled anew
         self._tables = [place.table for place in places]
         self._keys = [place.key for place in places]
 
-    def present(self) -> list[Place]:
+    def present(self) -> list[TensorRef]:
         return [place for place in self.places if not place.is_removed]
 
-    def update(self, places: list[Place], layers: list[Layer]) -> None:
+    def update(self, places: list[TensorRef], layers: list[Layer]) -> None:
         fresh = {place.name: place for place in places}
         earlier = {place.name: place.layer for place in self.places}
         kept = [fresh.pop(p.name) if p.name in fresh else p.removed() for p in self.places]
@@ -79,17 +79,17 @@ class Places:
         return tuple(map(dict.get, self._tables, self._keys))
 
 
-class ShardedPlaces(Places):
+class ShardedTensorRefs(TensorRefs):
     """Always gives this rank's shards, though FSDP swaps whole weights in around each call."""
 
-    def __init__(self, places: list[Place], layers: list[Layer]) -> None:
+    def __init__(self, places: list[TensorRef], layers: list[Layer]) -> None:
         super().__init__(places)
         self.is_settled = False  # until training begins, the model may yet be sharded
         self._modules = [layer.module for layer in layers]
         self._records: dict[int, Any] = {}
         self.flat: dict[int, Tensor] = {}  # of FSDP1 and ZeRO-3
 
-    def update(self, places: list[Place], layers: list[Layer]) -> None:
+    def update(self, places: list[TensorRef], layers: list[Layer]) -> None:
         super().update(places, layers)
         self._modules = [layer.module for layer in layers]
         self._find_shards()
@@ -118,7 +118,7 @@ class ShardedPlaces(Places):
         return tuple(tensors)
 
 
-class Inventory:
+class ModelIndex:
     def __init__(self, model: nn.Module, settings: Settings) -> None:
         self.model = model
         self._settings = settings
@@ -129,8 +129,10 @@ class Inventory:
         self.layers = self._find_layers([])
         places = list(self._places(torch_internals.own_parameters))
         is_spread = distributed.is_initialized() or "WORLD_SIZE" in os.environ
-        self.parameters = ShardedPlaces(places, self.layers) if is_spread else Places(places)
-        self.buffers = Places(list(self._places(torch_internals.own_buffers)))
+        self.parameters = (
+            ShardedTensorRefs(places, self.layers) if is_spread else TensorRefs(places)
+        )
+        self.buffers = TensorRefs(list(self._places(torch_internals.own_buffers)))
         self.version = 0  # counts the refreshes
         # FSDP1 and ZeRO-3 move parameters in and out of their modules at every step.
         self.is_flattened = False
@@ -142,7 +144,7 @@ class Inventory:
     def refresh(self, running: list[Layer]) -> None:
         """List the model anew, unless that would drop a `running` layer."""
         weights = self.model.parameters()
-        is_flat = isinstance(self.parameters, ShardedPlaces) and bool(self.parameters.flat)
+        is_flat = isinstance(self.parameters, ShardedTensorRefs) and bool(self.parameters.flat)
         if is_flat or any(distributed.flat_shard(weight) is not None for weight in weights):
             self.is_flattened = True
             return
@@ -178,20 +180,20 @@ class Inventory:
             for name, module in named_layers(self.model)
         ]
 
-    def _places(self, table_of: Any) -> Iterator[Place]:
+    def _places(self, table_of: Any) -> Iterator[TensorRef]:
         # A tied weight goes by its first name, as in named_parameters().
-        first: dict[int, Place] = {}
+        first: dict[int, TensorRef] = {}
         wanted: set[int] = set()
         for layer in self.layers:
             table = table_of(layer.module)
             for key in list(table.keys()):
                 name, tensor = join(layer.name, key), table[key]
                 identity = id(name) if tensor is None else id(tensor)
-                first.setdefault(identity, Place(name, layer, _live(table), key, False))
+                first.setdefault(identity, TensorRef(name, layer, _live(table), key, False))
                 if self._is_selected(name, layer.module):
                     wanted.add(identity)
         for identity, place in first.items():
-            yield Place(place.name, place.layer, place.table, place.key, identity in wanted)
+            yield TensorRef(place.name, place.layer, place.table, place.key, identity in wanted)
 
     def _is_selected(self, name: str, module: nn.Module) -> bool:
         layers, exclude = self._settings.layers, self._settings.exclude

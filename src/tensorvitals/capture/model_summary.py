@@ -4,24 +4,26 @@ from typing import Any
 
 from torch import nn
 
-from tensorvitals.capture.hooks.optimizer import OptimizerTap
-from tensorvitals.capture.model_index import Inventory
+from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.model_index import ModelIndex
 
 # Optimizers whose eps is added to the size of the gradient. Adafactor's and Muon's are not.
 _ADAPTIVE = ("Adam", "RMSprop", "Adagrad")
 
 
-def module_types(inventory: Inventory) -> dict[str, str]:
-    return {layer.name: _builtin_type(layer.module) for layer in inventory.layers}
+def module_types(model_index: ModelIndex) -> dict[str, str]:
+    return {layer.name: _builtin_type(layer.module) for layer in model_index.layers}
 
 
-def parameters_signature(inventory: Inventory, optimizers: list[OptimizerTap]) -> object:
+def parameters_signature(model_index: ModelIndex, optimizers: list[OptimizerHook]) -> object:
     """Changes when `parameters` would, at a fraction of the cost."""
-    own = [p if p is None else (id(p), p.requires_grad, p.dtype) for p in _tensors(inventory)]
+    own = [p if p is None else (id(p), p.requires_grad, p.dtype) for p in _tensors(model_index)]
     return own, [list(map(id, tap.held())) for tap in optimizers]
 
 
-def parameters(inventory: Inventory, optimizers: list[tuple[str, OptimizerTap]]) -> dict[str, Any]:
+def parameters(
+    model_index: ModelIndex, optimizers: list[tuple[str, OptimizerHook]]
+) -> dict[str, Any]:
     holders: dict[int, tuple[str, float | None]] = {}
     for label, tap in optimizers:
         is_adaptive = any(word in type(tap.optimizer).__name__ for word in _ADAPTIVE)
@@ -37,7 +39,7 @@ def parameters(inventory: Inventory, optimizers: list[tuple[str, OptimizerTap]])
             tensor.requires_grad,
             *holders.pop(id(tensor), (None, None)),
         ]
-        for place, tensor in zip(inventory.parameters.places, _tensors(inventory), strict=True)
+        for place, tensor in zip(model_index.parameters.places, _tensors(model_index), strict=True)
         if tensor is not None
     ]
     return {"parameters": rows, "optimizers": len(optimizers), "strays": len(holders)}
@@ -46,11 +48,11 @@ def parameters(inventory: Inventory, optimizers: list[tuple[str, OptimizerTap]])
 class Modes:
     """Finds the parts in eval mode that have layers to which the mode matters."""
 
-    def __init__(self, inventory: Inventory) -> None:
-        self._modules = {layer.name: layer.module for layer in inventory.layers}
+    def __init__(self, model_index: ModelIndex) -> None:
+        self._modules = {layer.name: layer.module for layer in model_index.layers}
         self._sensitive = [
             (layer.name, layer.module, role)
-            for layer in inventory.layers
+            for layer in model_index.layers
             if (role := _role(layer.module))
         ]
 
@@ -82,5 +84,5 @@ def _builtin_type(module: nn.Module) -> str:
     return next(c.__name__ for c in type(module).__mro__ if c.__module__.startswith("torch."))
 
 
-def _tensors(inventory: Inventory) -> tuple[Any, ...]:
-    return inventory.parameters.tensors()
+def _tensors(model_index: ModelIndex) -> tuple[Any, ...]:
+    return model_index.parameters.tensors()

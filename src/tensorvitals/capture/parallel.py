@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from tensorvitals.capture.model_index import Inventory, ShardedPlaces, is_deepspeed
+from tensorvitals.capture.model_index import ModelIndex, ShardedTensorRefs, is_deepspeed
 from tensorvitals.core.records import Placement
 from tensorvitals.torch_internals import distributed
 
@@ -47,45 +47,45 @@ _UNREDUCED = (
 _SHAPE_INFERENCE = ("_shape_inference", "_forward_metadata_inference")
 
 
-def find_drivers(inventory: Inventory) -> None:
+def find_drivers(model_index: ModelIndex) -> None:
     """Note what runs the model. Called in a forward, it also finds what `watch` was not given."""
-    found = [m for m in inventory.model.modules() if _is_ddp(m) or _is_fsdp1(m) or _is_engine(m)]
+    found = [m for m in model_index.model.modules() if _is_ddp(m) or _is_fsdp1(m) or _is_engine(m)]
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if frame.f_globals.get("__name__") in _DRIVERS and "self" in frame.f_code.co_varnames:
             found.append(frame.f_locals["self"])
         frame = frame.f_back
     # Weakly, since a DDP that is kept alive goes on reducing gradients.
-    inventory.drivers = [weakref.ref(driver) for driver in {id(d): d for d in found}.values()]
+    model_index.drivers = [weakref.ref(driver) for driver in {id(d): d for d in found}.values()]
 
 
-def gaps(inventory: Inventory) -> Iterator[Gap]:
+def gaps(model_index: ModelIndex) -> Iterator[Gap]:
     """Yield the name, signal and reason of each thing that is not covered."""
-    if not isinstance(inventory.parameters, ShardedPlaces):
+    if not isinstance(model_index.parameters, ShardedTensorRefs):
         return
-    yield from (("", None, reason) for reason in limits(inventory))
+    yield from (("", None, reason) for reason in limits(model_index))
     if distributed.is_initialized() and dist.get_world_size() > 1:
-        is_reduced = any(not _is_engine(driver) for driver in _drivers(inventory))
-        if split_layers(inventory):
+        is_reduced = any(not _is_engine(driver) for driver in _drivers(model_index))
+        if split_layers(model_index):
             yield "", "output", _CONSTANT
-        elif inventory.parameters.is_settled and not (is_reduced or _records(inventory)):
+        elif model_index.parameters.is_settled and not (is_reduced or _records(model_index)):
             yield "", "weight_grad", _UNREDUCED
-    yield from ((name, "weight_grad", _PARTIAL) for name in sorted(inventory.partial_gradients))
+    yield from ((name, "weight_grad", _PARTIAL) for name in sorted(model_index.partial_gradients))
 
 
-def find_partial_gradients(inventory: Inventory, gradients: tuple[Tensor | None, ...]) -> bool:
+def find_partial_gradients(model_index: ModelIndex, gradients: tuple[Tensor | None, ...]) -> bool:
     """Note the DTensor gradients that are still partial sums, and return whether there are any."""
     names = [
         place.name
-        for place, gradient in zip(inventory.parameters.places, gradients, strict=True)
+        for place, gradient in zip(model_index.parameters.places, gradients, strict=True)
         if any(how.is_partial() for how in getattr(gradient, "placements", ()))
     ]
-    inventory.partial_gradients.update(names)
+    model_index.partial_gradients.update(names)
     return bool(names)
 
 
-def is_under_deepspeed(inventory: Inventory) -> bool:
-    return any(map(_is_engine, _drivers(inventory)))
+def is_under_deepspeed(model_index: ModelIndex) -> bool:
+    return any(map(_is_engine, _drivers(model_index)))
 
 
 def is_inferring_shapes() -> bool:
@@ -98,60 +98,60 @@ def is_inferring_shapes() -> bool:
     return False
 
 
-def limits(inventory: Inventory) -> Iterator[str]:
+def limits(model_index: ModelIndex) -> Iterator[str]:
     """Yield what the user should hear of at the start."""
-    if stage_of(inventory) is not None:
+    if stage_of(model_index) is not None:
         yield _PIPELINE
-    if any(map(_is_fsdp1, _drivers(inventory))):
+    if any(map(_is_fsdp1, _drivers(model_index))):
         yield _FSDP1
-    if is_under_deepspeed(inventory):
+    if is_under_deepspeed(model_index):
         yield _DEEPSPEED
-    if has_own_steps(inventory):
+    if has_own_steps(model_index):
         yield _JOIN
 
 
-def ddps(inventory: Inventory) -> list[DistributedDataParallel]:
-    return list(filter(_is_ddp, _drivers(inventory)))
+def ddps(model_index: ModelIndex) -> list[DistributedDataParallel]:
+    return list(filter(_is_ddp, _drivers(model_index)))
 
 
-def has_own_steps(inventory: Inventory) -> bool:
-    return any(map(distributed.takes_uneven_inputs, ddps(inventory)))
+def has_own_steps(model_index: ModelIndex) -> bool:
+    return any(map(distributed.takes_uneven_inputs, ddps(model_index)))
 
 
-def stage_of(inventory: Inventory) -> tuple[int, int] | None:
+def stage_of(model_index: ModelIndex) -> tuple[int, int] | None:
     """Return the index of this rank's pipeline stage, and the number of stages."""
-    for driver in _drivers(inventory):
+    for driver in _drivers(model_index):
         for index in ("stage_index", "stage_id"):
             if index in vars(driver) and "num_stages" in vars(driver):
                 return vars(driver)[index], driver.num_stages
     return None
 
 
-def split_layers(inventory: Inventory) -> dict[str, Any]:
+def split_layers(model_index: ModelIndex) -> dict[str, Any]:
     """Return the tensor-parallel modules, each with its first such parameter."""
-    records = _records(inventory)
+    records = _records(model_index)
     found: dict[str, Any] = {}
-    for index, weight in enumerate(inventory.parameters.tensors()):
+    for index, weight in enumerate(model_index.parameters.tensors()):
         if _is_dtensor(weight) and len(_tensor_peers(weight, records.get(index))) > 1:
-            found.setdefault(inventory.parameters.places[index].layer.name, weight)
+            found.setdefault(model_index.parameters.places[index].layer.name, weight)
     return found
 
 
-def placement(inventory: Inventory, is_local_sgd: bool) -> Placement:
-    rank, records = dist.get_rank(), _records(inventory)
-    weights = inventory.parameters.tensors()
+def placement(model_index: ModelIndex, is_local_sgd: bool) -> Placement:
+    rank, records = dist.get_rank(), _records(model_index)
+    weights = model_index.parameters.tensors()
     batch, data_peers = rank, None
     for index, weight in enumerate(weights):
         if _is_dtensor(weight):
             batch = min(batch, *_tensor_peers(weight, records.get(index)))
         if index in records:
             data_peers = min(_ranks_along(distributed.data_mesh(records[index])))
-    if any(_is_fsdp1(d) or (_is_engine(d) and d.mpu is None) for d in _drivers(inventory)):
+    if any(_is_fsdp1(d) or (_is_engine(d) and d.mpu is None) for d in _drivers(model_index)):
         data_peers = 0
-    is_split = bool(split_layers(inventory))
+    is_split = bool(split_layers(model_index))
 
     in_ddp: dict[int, int | None] = {}
-    for ddp in ddps(inventory):
+    for ddp in ddps(model_index):
         data_peers = min(dist.get_process_group_ranks(ddp.process_group))
         is_local_sgd |= distributed.averages_now_and_then(ddp)
         for name, weight in ddp.module.named_parameters():
@@ -160,9 +160,13 @@ def placement(inventory: Inventory, is_local_sgd: bool) -> Placement:
 
     shards: dict[str, str] = {}
     copies: dict[str, int | None] = {}
-    flat = inventory.parameters.flat if isinstance(inventory.parameters, ShardedPlaces) else {}
-    flat_shard = _flat_shard(inventory)
-    for index, (place, weight) in enumerate(zip(inventory.parameters.places, weights, strict=True)):
+    flat = (
+        model_index.parameters.flat if isinstance(model_index.parameters, ShardedTensorRefs) else {}
+    )
+    flat_shard = _flat_shard(model_index)
+    for index, (place, weight) in enumerate(
+        zip(model_index.parameters.places, weights, strict=True)
+    ):
         if _is_dtensor(weight):
             shard, copies[place.name] = _piece(weight)
         elif index in flat:
@@ -173,13 +177,13 @@ def placement(inventory: Inventory, is_local_sgd: bool) -> Placement:
         if shard:
             shards[place.name] = shard
     # Of running statistics, DDP and checkpoints keep the first rank's.
-    copies |= dict.fromkeys((place.name for place in inventory.buffers.present()), data_peers)
+    copies |= dict.fromkeys((place.name for place in model_index.buffers.present()), data_peers)
     usual = Counter(copies.values()).most_common(1)[0][0] if copies else None
     others = {name: group for name, group in copies.items() if group != usual}
-    stage = stage_of(inventory)
+    stage = stage_of(model_index)
     index_of_stage = None if stage is None else stage[0]
-    habits = is_local_sgd, has_own_steps(inventory)
-    partial = sorted(inventory.partial_gradients)
+    habits = is_local_sgd, has_own_steps(model_index)
+    partial = sorted(model_index.partial_gradients)
     return Placement(
         rank, batch, data_peers, index_of_stage, shards, usual, others, *habits, partial
     )
@@ -195,8 +199,8 @@ def _piece(weight: Any) -> tuple[str, int]:
     return ",".join(f"{place[d]}/{mesh.size(d)}" for d in cut), min(_ranks_along(mesh, whole))
 
 
-def _flat_shard(inventory: Inventory) -> str:
-    fsdp = next(filter(_is_fsdp1, _drivers(inventory)), None)
+def _flat_shard(model_index: ModelIndex) -> str:
+    fsdp = next(filter(_is_fsdp1, _drivers(model_index)), None)
     if fsdp is not None and fsdp.sharding_strategy.name == "NO_SHARD":
         return ""
     group = None if fsdp is None else fsdp.process_group
@@ -222,13 +226,13 @@ def _ranks_along(mesh: Any, dimensions: list[int] | None = None) -> list[int]:
     return ranks
 
 
-def _drivers(inventory: Inventory) -> list[Any]:
-    return [driver for ref in inventory.drivers if (driver := ref()) is not None]
+def _drivers(model_index: ModelIndex) -> list[Any]:
+    return [driver for ref in model_index.drivers if (driver := ref()) is not None]
 
 
-def _records(inventory: Inventory) -> dict[int, Any]:
-    parameters = inventory.parameters
-    return parameters.records() if isinstance(parameters, ShardedPlaces) else {}
+def _records(model_index: ModelIndex) -> dict[int, Any]:
+    parameters = model_index.parameters
+    return parameters.records() if isinstance(parameters, ShardedTensorRefs) else {}
 
 
 def _is_dtensor(weight: Tensor | None) -> bool:

@@ -4,24 +4,24 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from tensorvitals.capture.backends import Number, Reading, Tensors, for_ops
-from tensorvitals.capture.config import Plan
-from tensorvitals.capture.nonfinite.detector import Sentry
+from tensorvitals.capture.backends import Number, Pending, Tensors, for_ops
+from tensorvitals.capture.config import WatchConfig
+from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.weight_updates import PendingUpdates, WeightUpdates
 from tensorvitals.core.records import NEGATIVE_INF
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Batch, Moments
 
-Judge = Callable[[Reading[Batch], bool], None]
+Judge = Callable[[Pending[Batch], bool], None]
 
 _TOO_SPARSE = "left out of the steps in which its change was too sparse to measure on a sample"
 
 
-class StateReader:
-    def __init__(self, plan: Plan, recorder: Recorder, sentry: Sentry) -> None:
-        self._parameters, self._buffers = plan.inventory.parameters, plan.inventory.buffers
-        self._signals, self._recorder, self._sentry = plan.settings.signals, recorder, sentry
+class ParameterRecorder:
+    def __init__(self, plan: WatchConfig, recorder: Recorder, detector: NonFiniteDetector) -> None:
+        self._parameters, self._buffers = plan.model_index.parameters, plan.model_index.buffers
+        self._signals, self._recorder, self._detector = plan.settings.signals, recorder, detector
         self._plan = plan
         self._choose_series()
         self._updates = WeightUpdates(plan, recorder)
@@ -56,7 +56,7 @@ class StateReader:
             if (dumper := self._recorder.dumper) is not None:
                 dumper.before_update(self._series["update"], self._updating)
 
-    def after_update(self, was_skipped: Number, gradients: Reading[Batch | None]) -> None:
+    def after_update(self, was_skipped: Number, gradients: Pending[Batch | None]) -> None:
         weights, self._updating = self._updating, ()
         if weights:
             pending = self._updates.after(weights)
@@ -83,7 +83,7 @@ class StateReader:
             series[index] = -1
         self._recorder.merge(series, batch)
 
-    def _accept_as_they_are(self, weights: Reading[Batch], buffers: Reading[Batch]) -> None:
+    def _accept_as_they_are(self, weights: Pending[Batch], buffers: Pending[Batch]) -> None:
         self._bad_buffers |= _flags(buffers())
         if self._bad_weights is not None:
             counts = _bad_counts(weights())
@@ -101,7 +101,7 @@ class StateReader:
                 if tensor is not None and dumper is not None:
                     dumper.save(series, tensor)
 
-    def _judge_weights(self, read: Reading[Batch], record: bool) -> None:
+    def _judge_weights(self, read: Pending[Batch], record: bool) -> None:
         batch = self._at_start = read()
         if record:
             self._merge("weight", batch)
@@ -112,11 +112,11 @@ class StateReader:
             last_update = self._recorder.step - record
             self._report_worse_weights({index: batch[index] for index in counts}, last_update)
         if self._sees_all_weights and sum(counts.values()) <= self._bad_at_first:
-            self._sentry.damaged = False  # a checkpoint was loaded, say
+            self._detector.damaged = False  # a checkpoint was loaded, say
         self._bad_weights = counts
 
     def _judge_updates(
-        self, pending: PendingUpdates, was_skipped: Number, gradients: Reading[Batch | None]
+        self, pending: PendingUpdates, was_skipped: Number, gradients: Pending[Batch | None]
     ) -> None:
         if float(was_skipped):
             return
@@ -125,13 +125,13 @@ class StateReader:
         for index in unreliable:
             self._recorder.unread[self._parameters.places[index].name, "update"] = _TOO_SPARSE
         # Deferred, the weights have moved on; their reading for the next step is on its way.
-        if batch.flags and not self._sentry.damaged and not self._recorder.is_deferred:
+        if batch.flags and not self._detector.damaged and not self._recorder.is_deferred:
             # A weight that holds -inf on purpose also gives a NaN difference.
             weights = self._parameters.tensors()
             whole = {index: measure_all((weights[index],))[0] for index in batch.flagged()}
             self._report_worse_weights(whole, self._recorder.step)
 
-    def _judge_buffers(self, read: Reading[Batch], record: bool) -> None:
+    def _judge_buffers(self, read: Pending[Batch], record: bool) -> None:
         batch = read()
         if record:
             self._merge("buffer", batch)
@@ -141,14 +141,14 @@ class StateReader:
             is_reset = not (moments.nans or moments.finite or place.layer.is_builtin)  # best = inf
             # -inf is a mask, built on first use.
             if flags & ~earlier.get(index, 0) & ~NEGATIVE_INF and not is_reset:
-                self._sentry.saw_buffer(place, moments)
+                self._detector.saw_buffer(place, moments)
                 return
 
     def _report_worse_weights(self, weights: dict[int, Moments], step: int) -> None:
         known = self._bad_weights or {}
         for index, moments in weights.items():
             if moments.nans + moments.infs > known.get(index, 0):
-                self._sentry.saw_weight(self._parameters.places[index], moments, step)
+                self._detector.saw_weight(self._parameters.places[index], moments, step)
                 return
 
     def _chosen(self, tensors: Tensors, signal: str) -> Tensors:

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from tensorvitals.capture.hooks.call_stack import Calls
+from tensorvitals.capture.hooks.call_stack import ModuleCallStack
 from tensorvitals.capture.model_index import Layer
 from tensorvitals.core.nonfinite_event import NonFiniteEvent
-from tensorvitals.core.records import Fact, Histogram, Series, UnitActivity
+from tensorvitals.core.records import Fact, Histogram, SeriesKey, UnitActivity
 
 
 class Sink(Protocol):
     step: int
-    series: list[Series]
-    is_among_several: bool
+    series: list[SeriesKey]
+    is_distributed: bool
     running_module: Callable[[], str | None]
 
     def attach(self, open_rows: Callable[[], bytes], description: dict[str, Any]) -> None: ...
@@ -43,7 +43,7 @@ class Dumper(Protocol):
 
 
 class Watched(Protocol):
-    calls: Calls
+    calls: ModuleCallStack
 
     def own_work(self) -> list[tuple[object, str]]: ...
 
@@ -63,7 +63,7 @@ class Profiler(Protocol):
     def close(self) -> None: ...
 
 
-class Responder(Protocol):
+class IncidentHandler(Protocol):
     """Holds what a replay needs, passes outbreaks on to the rules, and carries out `on_fault`."""
 
     checks_every_step: bool  # even those that are not recorded
@@ -74,9 +74,9 @@ class Responder(Protocol):
     def forward_begins(self, layer: str, inputs: Any, micro_batch: int) -> None: ...
     def forward_ends(self, output: Any) -> None: ...
     def backward_begins(self, loss_nodes: list[Any], loss: float | None, scale: Any) -> None: ...
-    def let_go(self) -> None: ...
-    def outbreak(self, step: int, event: NonFiniteEvent) -> None: ...
-    def settle(self, validation: tuple[str, Any] | None = None) -> None: ...
+    def release_memory(self) -> None: ...
+    def on_nonfinite(self, step: int, event: NonFiniteEvent) -> None: ...
+    def process_pending(self, validation: tuple[str, Any] | None = None) -> None: ...
     def act(self, is_harmed: bool, is_spoiled: bool, optimizer: Any) -> bool: ...
     def update_ends(self) -> None: ...
     def step_ends(self) -> None: ...

@@ -10,18 +10,18 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from tensorvitals.capture.backends import (
-    DeferredReader,
-    Glimpse,
+    AsyncBackend,
     Number,
-    PromptReader,
     Reader,
+    SyncBackend,
+    TensorSummary,
     as_scale,
     for_ops,
 )
 from tensorvitals.capture.guard import reraise_if_users
-from tensorvitals.capture.histograms import Details
+from tensorvitals.capture.histograms import HistogramCollector
 from tensorvitals.capture.protocols import Dumper, Sink
-from tensorvitals.core.records import Series
+from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils.console import warn
 from tensorvitals.stats.accumulator import NOT_READ, new_ledger
 from tensorvitals.stats.dense import UnreadableError
@@ -30,31 +30,31 @@ from tensorvitals.stats.moments import Batch
 from tensorvitals.torch_internals import unobserved
 
 T = TypeVar("T")
-Judge = Callable[[Tensor | Glimpse, int], None]
+Judge = Callable[[Tensor | TensorSummary, int], None]
 
 
 class Recorder:
     def __init__(self, sink: Sink) -> None:
         self.sink = sink
-        self.reader: Reader = PromptReader()
+        self.reader: Reader = SyncBackend()
         self.is_deferred = False
-        # The step whose rows are being entered. It is never counted, only set by `hand_over`.
+        # The step whose rows are being entered. It is never counted, only set by `emit_step`.
         self.step = sink.step
         self._unsent: bytes | None = None
         self.ledger = new_ledger()
         self.ledger.turn(sink.step)
-        self.details: Details | None = None  # only in a step that takes them
+        self.details: HistogramCollector | None = None  # only in a step that takes them
         self.dumper: Dumper | None = None  # likewise
         self.scale: Number = 1.0  # the loss scale that gradients carry just now
         self.is_scaled = False
         self.seconds = 0.0  # spent in our hooks
         self.backward_trail: deque[str] = deque(maxlen=8)  # the layers that it entered last
         self.unread: dict[tuple[str, str | None], str] = {}
-        self._indices: dict[Series, int] = {}
+        self._indices: dict[SeriesKey, int] = {}
         self._warned: set[str] = set()
 
     def defer(self, lags: bool) -> None:
-        self.reader, self.is_deferred = DeferredReader(self.attempt, lags), True
+        self.reader, self.is_deferred = AsyncBackend(self.attempt, lags), True
 
     def then(self, stage: Callable[..., object], *args: Any) -> None:
         """Attempt a stage once all that was measured before it has been read."""
@@ -65,7 +65,7 @@ class Recorder:
 
     def collect(self, everything: bool = False) -> None:
         """Read from the device, and run the stages that were waiting for that."""
-        if isinstance(self.reader, DeferredReader):
+        if isinstance(self.reader, AsyncBackend):
             self.attempt(self.reader.collect, everything)
 
     def log(self, name: str, number: Number) -> None:
@@ -85,7 +85,7 @@ class Recorder:
             raise
 
     def series(self, name: str, signal: str, slot: int = 0, mode: str = "train") -> int:
-        series = Series(name, signal, slot, mode)
+        series = SeriesKey(name, signal, slot, mode)
         if series not in self._indices:
             self._indices[series] = len(self.sink.series)
             self.sink.series.append(series)
@@ -125,7 +125,7 @@ class Recorder:
             if series[index] >= 0:
                 self._note_unread(self.sink.series[series[index]], error)
 
-    def hand_over(self, step: int, details: Details | None) -> None:
+    def emit_step(self, step: int, details: HistogramCollector | None) -> None:
         """Send off the step's rows and details. If that is interrupted, a second call finishes."""
         if self.step == step:
             self._unsent = self._unsent or self.ledger.rows()
@@ -144,12 +144,12 @@ class Recorder:
         try:
             return stage(*args)
         except BaseException as error:
-            self.survive(error)
+            self.report_internal_error(error)
             return None
         finally:
             self.seconds = seconds + perf_counter() - started  # stages within it are counted once
 
-    def survive(self, error: BaseException) -> None:
+    def report_internal_error(self, error: BaseException) -> None:
         """Warn, once, of a failure of our own. Raise an exception that is the user's."""
         unobserved.restore_after(error)
         reraise_if_users(error)
@@ -162,13 +162,15 @@ class Recorder:
             "so does the rest of the recording.",
         )
 
-    def _enter(self, series: int, glimpse: Glimpse, scale: Number, judge: Judge | None) -> None:
+    def _enter(
+        self, series: int, glimpse: TensorSummary, scale: Number, judge: Judge | None
+    ) -> None:
         batch = glimpse.read()
         self.merge([series], batch if scale == 1.0 else batch.divided(as_scale(scale)))
         if judge is not None:
             judge(glimpse, batch.flags)
 
-    def _note_unread(self, series: Series, error: Exception) -> None:
+    def _note_unread(self, series: SeriesKey, error: Exception) -> None:
         reason = str(error) if isinstance(error, UnreadableError) else f"unreadable ({error})"
         self.unread[series.name, series.signal] = f"it is {reason}"
         self._warn_once(

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from tensorvitals.capture.backends import Reading
-from tensorvitals.capture.hooks.optimizer import OptimizerTap
-from tensorvitals.capture.model_index import Places
+from tensorvitals.capture.backends import Pending
+from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.model_index import TensorRefs
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.core.records import Fact
 from tensorvitals.stats.moments import Batch
@@ -16,19 +16,19 @@ _CHOOSE_PERIOD = 32  # updates
 _TELL_EACH_UNTIL = 32  # and from there on, each time that the count doubles
 
 
-class ClearingCheck:
+class ZeroGradCheck:
     """Follows a few small parameters of one optimizer.
 
     A gradient is stale if no backward since the last update found it cleared. Looking only at the
     step's first backward would accuse every GAN, which clears each half just before its turn.
     """
 
-    def __init__(self, tap: OptimizerTap, recorder: Recorder, parameters: Places) -> None:
+    def __init__(self, tap: OptimizerHook, recorder: Recorder, parameters: TensorRefs) -> None:
         self._parameters = parameters
         self._tap, self._recorder = tap, recorder
         self._probes: list[Tensor] = []
         self._suspects: list[tuple[Tensor, int, int]] = []  # with the gradient's id and version
-        self._looks: list[Reading[Batch]] = []  # at the suspects' gradients, before each backward
+        self._looks: list[Pending[Batch]] = []  # at the suspects' gradients, before each backward
         self._updates = self._stale_updates = self._first_stale_step = 0
 
     def backward_begins(self) -> None:
@@ -63,7 +63,7 @@ class ClearingCheck:
             if id(p) in in_model or version_of(p.grad) != version
         ]
 
-    def _judge(self, kept: list[int], looks: list[Reading[Batch]]) -> None:
+    def _judge(self, kept: list[int], looks: list[Pending[Batch]]) -> None:
         batches, step = [look() for look in looks], self._recorder.step
         if not any(all(batch[at].zeros < batch[at].size for batch in batches) for at in kept):
             return

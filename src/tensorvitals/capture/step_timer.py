@@ -11,19 +11,27 @@ import psutil
 import torch
 from torch import Tensor
 
-from tensorvitals.capture.clocks import BACKWARD, DATA, FORWARD, PAUSE, TAIL, CudaLaps, HostLaps
+from tensorvitals.capture.clocks import (
+    BACKWARD,
+    DATA,
+    FORWARD,
+    PAUSE,
+    TAIL,
+    CudaEventClock,
+    HostClock,
+)
 from tensorvitals.capture.protocols import Sink
 from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.core.records import TIMING
 from tensorvitals.torch_internals.dynamo import never_compiled
 from tensorvitals.torch_internals.monitoring import at_end_of_backward
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _MEMORY_SECONDS = 0.05  # between readings
 _NOT_READ = math.nan, math.nan
 
 
-class Stopwatch:
+class StepTimer:
     """Each mark gives the time since the last to one part, so none is lost or counted twice."""
 
     def __init__(self, sink: Sink, attempt: Callable[..., object]) -> None:
@@ -31,7 +39,7 @@ class Stopwatch:
         self._attempt = attempt
         self._untimed: set[int] = set()  # steps
         self._hand_over = partial(_hand_over, sink, self._untimed)
-        self._laps: HostLaps | CudaLaps = HostLaps(self._hand_over)
+        self._laps: HostClock | CudaEventClock = HostClock(self._hand_over)
         self._device: torch.device | None = None
         self._is_running = False
         self._awaits_backward = False
@@ -47,7 +55,7 @@ class Stopwatch:
         """If they are on a GPU, time what that does from now on. The host runs ahead of it."""
         device = next((w.device for w in weights if w is not None and w.is_cuda), None)
         if self._device is None and device is not None:
-            self._laps, self._device = CudaLaps(self._hand_over, device), device
+            self._laps, self._device = CudaEventClock(self._hand_over, device), device
 
     def work_begins(self, ends_step: bool, in_closure: bool = False, is_seen: bool = True) -> None:
         """A wait is over. Unless `is_seen`, it held a forward that is out of our sight."""
@@ -96,7 +104,7 @@ class Stopwatch:
         self._laps.charge(FORWARD)  # the loss
         self._awaits_backward = self._is_exchanging = False
         self._has_paused = self._is_in_pause = False
-        if self._sink.is_among_several:
+        if self._sink.is_distributed:
             self._hook_root(roots)
 
     def backward_ends(self) -> None:
@@ -153,7 +161,7 @@ class Stopwatch:
     def _hook_root(self, roots: Any) -> None:
         """DDP waits for the other ranks in a callback at the end of backward. Ours comes first."""
         self._unhook_root()
-        for root in tensors_in(roots):
+        for root in tensor_leaves(roots):
             if root.grad_fn is not None:
                 self._root_hook = root.grad_fn.register_prehook(self._backward_runs)
                 return

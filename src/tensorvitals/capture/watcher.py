@@ -12,35 +12,42 @@ from torch import nn
 
 from tensorvitals import torch_internals
 from tensorvitals.capture import histograms, parallel
-from tensorvitals.capture.autograd.forward_nodes import Territory
+from tensorvitals.capture.autograd.forward_nodes import ForwardNodeRanges
 from tensorvitals.capture.autograd.walk import walk
-from tensorvitals.capture.backends import DeferredReader, for_ops, is_remote
-from tensorvitals.capture.config import Plan
+from tensorvitals.capture.backends import AsyncBackend, for_ops, is_remote
+from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.coverage import COMPILED, find_gaps
 from tensorvitals.capture.eval_mode_calls import PendingCall, TrainingModes, calls_reached
 from tensorvitals.capture.guard import guarded, method_names
 from tensorvitals.capture.hooks import hidden as hiding
 from tensorvitals.capture.hooks import torch_patches
-from tensorvitals.capture.hooks.call_stack import EVAL, IGNORE, PENDING, REPEAT, TRAIN, Calls
+from tensorvitals.capture.hooks.call_stack import (
+    EVAL,
+    IGNORE,
+    PENDING,
+    REPEAT,
+    TRAIN,
+    ModuleCallStack,
+)
 from tensorvitals.capture.hooks.compiled_module import CompiledCalls
 from tensorvitals.capture.hooks.cuda_graphs import is_capturing
 from tensorvitals.capture.hooks.model_tracker import ModelTracker
-from tensorvitals.capture.hooks.optimizer import OptimizerTap, unwrap
-from tensorvitals.capture.loss_scale import Objective
-from tensorvitals.capture.memory.tracker import MemoryWatch
-from tensorvitals.capture.model_facts import Inspector
+from tensorvitals.capture.hooks.optimizer import OptimizerHook, unwrap
+from tensorvitals.capture.loss_scale import LossTracker
+from tensorvitals.capture.memory.tracker import MemoryTracker
+from tensorvitals.capture.model_facts import ModelFactCollector
 from tensorvitals.capture.model_index import Layer
-from tensorvitals.capture.nonfinite.detector import Sentry
-from tensorvitals.capture.parameters import StateReader
-from tensorvitals.capture.protocols import Dumper, Profiler, Responder, Sink
+from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
+from tensorvitals.capture.parameters import ParameterRecorder
+from tensorvitals.capture.protocols import Dumper, IncidentHandler, Profiler, Sink
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.step import Step
-from tensorvitals.capture.step_timer import Stopwatch
+from tensorvitals.capture.step_timer import StepTimer
 from tensorvitals.capture.weight_gradients import WeightGradients
 from tensorvitals.core.interrupts import run_to_completion
 from tensorvitals.core.records import GRAD_SCALE, OBJECTIVE
 from tensorvitals.core.utils.console import warn
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _MAX_NODES = 1_000_000  # that are searched for a pending call
 
@@ -67,18 +74,25 @@ class Watcher:
     """
 
     def __init__(
-        self, plan: Plan, sink: Sink, responder: Responder, dumper: Dumper, profiler: Profiler
+        self,
+        plan: WatchConfig,
+        sink: Sink,
+        incident_handler: IncidentHandler,
+        dumper: Dumper,
+        profiler: Profiler,
     ) -> None:
         self.settings = plan.settings
-        self.calls = Calls()
+        self.calls = ModuleCallStack()
         self.hook_key = hiding.new_key()
         self.recorder = Recorder(sink)
-        self.sentry = Sentry(self.recorder, responder.outbreak, self._hides_layers)
+        self.detector = NonFiniteDetector(
+            self.recorder, incident_handler.on_nonfinite, self._hides_layers
+        )
         # Unguarded, for the calls of `Run`, where a wrong argument must raise.
         self.dumper = dumper
         self.profiler = profiler
         self.postponed: list[Exception] = []  # the user's, raised where torch would silence them
-        self._inventory = plan.inventory
+        self._model_index = plan.model_index
         self._sink = sink
         self._then = self.recorder.then
         self._lock = threading.RLock()  # DataParallel calls the model from several threads
@@ -87,38 +101,38 @@ class Watcher:
         self._steps = self._recorded_steps = 0
         self._began_at = self._cost_reported_at = 0.0
         self._backward_is_ours = self._is_profiled = self._is_closed = False
-        self._checks_every_step = responder.checks_every_step
+        self._checks_every_step = incident_handler.checks_every_step
 
         self._listeners: list[object] = []
-        self.responder = self._guard(responder)
+        self.incident_handler = self._guard(incident_handler)
         self._dumper = self._guard(dumper)
         self._profiler = self._guard(profiler)
         self._recorder = self._guard(self.recorder)
-        self._sentry = self._guard(self.sentry)
-        self._stopwatch = self._guard(Stopwatch(sink, self.recorder.attempt))
-        self._objective = self._guard(Objective(self.recorder))
-        self._territory = self._guard(Territory(plan.inventory.parameters))
-        self._modes = self._guard(TrainingModes(plan.inventory.model))
+        self._detector = self._guard(self.detector)
+        self._timer = self._guard(StepTimer(sink, self.recorder.attempt))
+        self._objective = self._guard(LossTracker(self.recorder))
+        self._forward_nodes = self._guard(ForwardNodeRanges(plan.model_index.parameters))
+        self._modes = self._guard(TrainingModes(plan.model_index.model))
         self._choose_reader()
-        self._state = self._guard(StateReader(plan, self.recorder, self.sentry))
+        self._state = self._guard(ParameterRecorder(plan, self.recorder, self.detector))
         self._optimizers = [
-            OptimizerTap(optimizer, label, plan.inventory.parameters, self)
+            OptimizerHook(optimizer, label, plan.model_index.parameters, self)
             for label, optimizer in plan.labelled_optimizers()
         ]
         self._gradients = self._guard(
             WeightGradients(
-                plan, self._optimizers, self.recorder, self.sentry, self._checks_every_step
+                plan, self._optimizers, self.recorder, self.detector, self._checks_every_step
             )
         )
-        self.inspector = self._guard(Inspector(plan, self._optimizers, self.recorder))
+        self.inspector = self._guard(ModelFactCollector(plan, self._optimizers, self.recorder))
         self._memory = self._guard(
-            MemoryWatch(plan.inventory, self._optimizers, sink, responder.let_go)
+            MemoryTracker(plan.model_index, self._optimizers, sink, incident_handler.release_memory)
         )
         sink.running_module = self.calls.position()
         sink.attach(self.recorder.ledger.rows, plan.describe())
         self._attach(plan)
 
-    def _attach(self, plan: Plan) -> None:
+    def _attach(self, plan: WatchConfig) -> None:
         """Install the hooks: all of them or, after an interrupt, none."""
         try:
             self._tracker = self._guard(ModelTracker(plan, self))
@@ -128,7 +142,7 @@ class Watcher:
             self._tracker.listeners = [follower.model_changed for follower in followers]
             for tap in self._optimizers:
                 tap.attach()
-            torch_patches.listen(self, plan.inventory.model)
+            torch_patches.listen(self, plan.model_index.model)
         except BaseException:
             torch_patches.stop_listening(self)
             for layer in plan.hooked_layers():
@@ -181,7 +195,7 @@ class Watcher:
             return IGNORE
         if torch_internals.backward_id() != -1:
             return REPEAT if self._step.recorded else IGNORE
-        if isinstance(reader := self.recorder.reader, DeferredReader):
+        if isinstance(reader := self.recorder.reader, AsyncBackend):
             reader.forget_glimpses()
             reader.keep_up()
         # Reentrant checkpointing makes its first pass without gradients, inside a Function.
@@ -206,17 +220,17 @@ class Watcher:
         if not self._step.begun:  # a model that is only ever evaluated can be dumped too
             self._ask_dumper()
         self._memory.forward_begins(inputs)
-        self._stopwatch.pause_begins()
+        self._timer.pause_begins()
         self._show_dumper(layer, inputs)
 
     def _training_forward_begins(self, layer: Layer, inputs: Any) -> None:
         if layer.name in self._step.held and not self._step.called:  # those were validation
-            self.responder.let_go()
+            self.incident_handler.release_memory()
         self._count_forward(layer)
         self._show_dumper(layer, inputs)
         self.calls.trains = True
-        self.responder.forward_begins(layer.name, inputs, self._step.backwards)
-        self._territory.forward_begins()
+        self.incident_handler.forward_begins(layer.name, inputs, self._step.backwards)
+        self._forward_nodes.forward_begins()
         if self._is_profiled:
             self._profiler.model_called(layer, inputs)
 
@@ -226,15 +240,15 @@ class Watcher:
             self._check_optimizer_is_seen()
         is_over = self._step.is_over(layer.name, bool(self._optimizers))
         in_closure = any(tap.in_closure for tap in self._optimizers)
-        self._stopwatch.work_begins(is_over, in_closure)
+        self._timer.work_begins(is_over, in_closure)
         if is_over:
             self._turn()
-        elif self._sentry.is_overdue():  # a loop that skips bad batches never ends its step
+        elif self._detector.is_overdue():  # a loop that skips bad batches never ends its step
             self._conclude()
         self._begin()
         self._step.called.add(layer.name)
         sees_layers = self._step.recorded and "output" in self.settings.signals
-        self._then(self.sentry.forward_begins, self._step.backwards, sees_layers)
+        self._then(self.detector.forward_begins, self._step.backwards, sees_layers)
 
     def _pending_call_begins(self, layer: Layer, inputs: Any) -> str:
         """Treat the call as validation for now, but keep what a training step would need."""
@@ -244,14 +258,14 @@ class Watcher:
         if not step.is_over(layer.name, bool(self._optimizers)):
             is_due = not step.begun and histograms.is_due(self._recorded_steps)
             if is_due or self.recorder.details is not None:
-                own_details = histograms.Details(self.recorder.reader)
+                own_details = histograms.HistogramCollector(self.recorder.reader)
             if not step.begun or self._modes.expects_training(layer):
                 step.held.add(layer.name)
-                self.responder.forward_begins(layer.name, inputs, step.backwards)
+                self.incident_handler.forward_begins(layer.name, inputs, step.backwards)
         is_attribution = (
             (bool(self._optimizers) or self._modes.has_trained)  # else nothing would correct this
             and self._modes.is_switched()
-            and any(tensor.requires_grad for tensor in tensors_in(inputs))
+            and any(tensor.requires_grad for tensor in tensor_leaves(inputs))
         )
         call = PendingCall(layer, self.recorder, own_details, is_attribution)
         self._pending.append(call)
@@ -268,7 +282,7 @@ class Watcher:
         """Record pending calls as validation. Those with a live graph may yet be trained on."""
         with self._lock:
             for call in [call for call in self._pending if call.is_dead() or not only_dead]:
-                call.enter(EVAL, self._step.recorded, self.sentry)
+                call.enter(EVAL, self._step.recorded, self.detector)
                 self._then(self._eval_ends, None, True)
             self._pending = [call for call in self._pending if not call.is_dead()]
 
@@ -277,16 +291,16 @@ class Watcher:
         for call in calls:
             self._count_forward(call.layer)
             self._modes.saw_training_in_eval(call.layer)
-            self._stopwatch.forward_was_missed()
-            self._territory.add_forward(call.first_node, call.end_node)
-            call.enter(TRAIN, self._step.recorded, self.sentry)
+            self._timer.forward_was_missed()
+            self._forward_nodes.add_forward(call.first_node, call.end_node)
+            call.enter(TRAIN, self._step.recorded, self.detector)
 
     def _resolve_pending(self, roots: Any) -> bool:
         """Confirm the calls that a backward reaches. Return False if it only serves an input."""
-        nodes = list(walk([t.grad_fn for t in tensors_in(roots) if t.grad_fn], _MAX_NODES))
+        nodes = list(walk([t.grad_fn for t in tensor_leaves(roots) if t.grad_fn], _MAX_NODES))
         reached = calls_reached(self._pending, nodes)
         is_attribution = bool(reached) and all(call.is_attribution for call in reached)
-        if is_attribution and not self._territory.contains_any(nodes):
+        if is_attribution and not self._forward_nodes.contains_any(nodes):
             return False
         self._confirm_as_training(reached)
         return True
@@ -298,15 +312,15 @@ class Watcher:
         self._memory.forward_ends(output)
         if self.calls.trains:
             self.calls.trains = False
-            self._territory.forward_ends()
-            self.responder.forward_ends(output)
-            self._stopwatch.forward_ends()
+            self._forward_nodes.forward_ends()
+            self.incident_handler.forward_ends(output)
+            self._timer.forward_ends()
             return
-        self._stopwatch.pause_ends()
+        self._timer.pause_ends()
         if (pending := self.calls.pending) is not None:
             self.calls.pending = None
             pending.ends(output)
-            self.responder.forward_ends(output)
+            self.incident_handler.forward_ends(output)
         elif self.calls.mode is EVAL:
             self._then(self._eval_ends, None if self.recorder.is_deferred else (layer.name, inputs))
 
@@ -328,14 +342,14 @@ class Watcher:
         elif not (self._step.ended and self._step.called and len(self._optimizers) == 1):
             self._backward_begins(roots)
         if not self._backward_is_ours:
-            self._stopwatch.pause_begins()
+            self._timer.pause_begins()
 
     def backward_failed(self, roots: Any) -> None:
         self._memory.backward_failed(roots, self.recorder.backward_trail)
 
     def backward_ends(self) -> None:
         if not self._backward_is_ours:
-            self._stopwatch.pause_ends()
+            self._timer.pause_ends()
             return
         self._step.backwards += 1
         self._memory.backward_ends()
@@ -344,17 +358,17 @@ class Watcher:
             self._gradients.read(self.recorder.scale)
         if not self._optimizers:
             self._gradients_ready(None)
-        self._stopwatch.backward_ends()
+        self._timer.backward_ends()
 
     def state_dict_taken(self) -> None:
         if not self.calls.stack:
-            self._stopwatch.pause_begins()
+            self._timer.pause_begins()
 
     def buffer_exchange_begins(self, ddp: nn.Module) -> None:
-        is_ours = any(driver() is ddp for driver in self._inventory.drivers)
+        is_ours = any(driver() is ddp for driver in self._model_index.drivers)
         trains = torch.is_grad_enabled() and not self._modes.is_switched()
         if is_ours and self._optimizers and trains and not self.calls.stack:
-            self._stopwatch.exchange_begins(self._step.ended)
+            self._timer.exchange_begins(self._step.ended)
 
     def loss_scaled(self, scaler: torch.amp.GradScaler, loss: Any) -> None:
         self._objective.scaled(scaler, loss)
@@ -375,11 +389,11 @@ class Watcher:
     def param_group_added(self, optimizer: torch.optim.Optimizer) -> None:
         """A new optimizer for the model's parameters may be about to replace the watched one."""
         added = set(map(id, optimizer.param_groups[-1]["params"]))
-        is_for_model = not added.isdisjoint(map(id, self._inventory.model.parameters()))
+        is_for_model = not added.isdisjoint(map(id, self._model_index.model.parameters()))
         if is_for_model and len(self._optimizers) == 1:
             self._optimizers[0].hook(optimizer)
 
-    def update_begins(self, tap: OptimizerTap) -> None:
+    def update_begins(self, tap: OptimizerHook) -> None:
         if self._pending and not tap.has_closure and (self._step.ended or not self._step.called):
             # No backward of ours led here, so the gradients were made in some other way.
             self._confirm_as_training([c for c in self._pending if not c.layer.module.training])
@@ -387,7 +401,7 @@ class Watcher:
         is_last = tap is self._optimizers[-1]
         is_over = step.ended and (tap.has_closure or not step.called or is_last)
         if is_over or not step.begun:
-            self._stopwatch.work_begins(is_over)
+            self._timer.work_begins(is_over)
         if is_over:
             self._turn()
         self._begin()
@@ -397,14 +411,14 @@ class Watcher:
         if not tap.has_closure:
             self._gradients_ready(tap)
 
-    def closure_ends(self, tap: OptimizerTap) -> None:
+    def closure_ends(self, tap: OptimizerHook) -> None:
         self._gradients_ready(tap)
 
-    def update_ends(self, tap: OptimizerTap) -> None:
+    def update_ends(self, tap: OptimizerHook) -> None:
         self._step.ended |= tap is self._optimizers[-1]  # first, in case of an interrupt
         if tap.has_closure and self._step.recorded:
             self._gradients.enter(tap)
-        if not self.responder.is_skipping:
+        if not self.incident_handler.is_skipping:
             self._weights_updated(tap)
         self._optimizer_done(tap)
 
@@ -415,25 +429,25 @@ class Watcher:
     @_isolated
     def _backward_begins(self, roots: Any) -> None:
         self.calls.forget_dead()
-        if (loss_nodes := self._territory.loss_nodes(roots)) is None:
+        if (loss_nodes := self._forward_nodes.loss_nodes(roots)) is None:
             return
         self._backward_is_ours = True
         is_over = self._step.ended and not self._step.called  # the forwards are out of our sight
         if not self._step.called:
-            self._stopwatch.work_begins(is_over, is_seen=False)
+            self._timer.work_begins(is_over, is_seen=False)
         if is_over:
             self._turn()
         self._begin()
-        self._stopwatch.backward_begins(roots)
+        self._timer.backward_begins(roots)
         loss, scale = self._objective.of_backward(roots), for_ops(self.recorder.scale)
         # By the time that a deferred loss is read, backward has freed its graph.
         if self.recorder.is_deferred:
-            self.responder.backward_begins([], None, scale)
+            self.incident_handler.backward_begins([], None, scale)
         else:
-            self.responder.backward_begins(loss_nodes, cast(float | None, loss), scale)
+            self.incident_handler.backward_begins(loss_nodes, cast(float | None, loss), scale)
         if loss is not None:
             self._recorder.log(OBJECTIVE, loss)
-        self._then(self.sentry.backward_begins, loss)
+        self._then(self.detector.backward_begins, loss)
         if self._step.recorded:
             self.inspector.backward_begins(roots)
 
@@ -441,8 +455,8 @@ class Watcher:
         return self._compiled.hides_layers(name)
 
     def _eval_ends(self, call: tuple[str, Any] | None, is_late: bool = False) -> None:
-        if self.sentry.eval_ends(is_late):
-            self.responder.settle(call)
+        if self.detector.eval_ends(is_late):
+            self.incident_handler.process_pending(call)
 
     @_isolated
     def _recover_optimizers(self) -> None:
@@ -450,17 +464,17 @@ class Watcher:
             tap.recover()
 
     @_isolated
-    def _sample_weights(self, tap: OptimizerTap) -> None:
+    def _sample_weights(self, tap: OptimizerHook) -> None:
         self._state.before_update(tap.share())
 
     @_isolated
-    def _weights_updated(self, tap: OptimizerTap) -> None:
+    def _weights_updated(self, tap: OptimizerHook) -> None:
         was_skipped = self.recorder.reader.number(tap.was_skipped())
         if self._step.recorded:
             self._state.after_update(was_skipped, self._gradients.latest)
-        self._then(self.sentry.weights_updated, was_skipped)
+        self._then(self.detector.weights_updated, was_skipped)
 
-    def _gradients_ready(self, tap: OptimizerTap | None) -> None:
+    def _gradients_ready(self, tap: OptimizerHook | None) -> None:
         """The last moment at which the weights are still those that made the gradients."""
         if self._reads_gradients and tap is not None:
             self._gradients.read_if_replaced(tap)
@@ -474,28 +488,30 @@ class Watcher:
                 self._pending = []
             self._conclude()
         else:
-            self._then(self.responder.settle)
+            self._then(self.incident_handler.process_pending)
         self._recorder.collect()
         is_checked = self._checks_every_step and not self.settings.defer
-        is_harmed = is_checked and self._sentry.is_harmed
-        is_spoiled = is_harmed and (self._sentry.has_fresh_harm or not self._gradients.are_finite())
-        if self.responder.act(is_harmed, is_spoiled, tap and tap.optimizer):
+        is_harmed = is_checked and self._detector.is_harmed
+        is_spoiled = is_harmed and (
+            self._detector.has_fresh_harm or not self._gradients.are_finite()
+        )
+        if self.incident_handler.act(is_harmed, is_spoiled, tap and tap.optimizer):
             self._state.forget_bad_buffers()
         if self._is_profiled and tap is not None:
             self._profiler.update_begins()
 
-    def _optimizer_done(self, tap: OptimizerTap) -> None:
+    def _optimizer_done(self, tap: OptimizerHook) -> None:
         self._step.ended |= tap is self._optimizers[-1]
         if self._is_profiled:
             self._profiler.update_ends()
         self._log_learning_rates(tap)
         self._memory.update_ends()
-        self._then(self.responder.settle)
-        self._stopwatch.update_ends()
-        self.responder.update_ends()
+        self._then(self.incident_handler.process_pending)
+        self._timer.update_ends()
+        self.incident_handler.update_ends()
 
     @_isolated
-    def _log_learning_rates(self, tap: OptimizerTap) -> None:
+    def _log_learning_rates(self, tap: OptimizerHook) -> None:
         for name, rate in tap.learning_rates():
             self._recorder.log(name, self.recorder.reader.number(rate))
 
@@ -531,17 +547,17 @@ class Watcher:
             if histograms.is_due(self._recorded_steps):
                 self._choose_reader()
                 self.recorder.attempt(torch_patches.install)
-                self.recorder.details = histograms.Details(self.recorder.reader)
+                self.recorder.details = histograms.HistogramCollector(self.recorder.reader)
             self._recorded_steps += 1
             self._state.read_weights()
             self.inspector.step_begins()
-        self.responder.step_begins()
+        self.incident_handler.step_begins()
 
     def _ask_profiler(self) -> None:
         was_profiled = self._is_profiled
         self._is_profiled = bool(self._profiler.step_begins(self))
         if was_profiled != self._is_profiled:
-            self._stopwatch.profiler_pause_ends()
+            self._timer.profiler_pause_ends()
 
     def _ask_dumper(self) -> None:
         """A step that is dumped is recorded, whatever `every` says."""
@@ -552,11 +568,11 @@ class Watcher:
     @_isolated
     def _choose_reader(self) -> None:
         """Asked again from time to time, since the model may be moved after `watch`."""
-        weights = (w for w in self._inventory.parameters.tensors() if w is not None)
+        weights = (w for w in self._model_index.parameters.tensors() if w is not None)
         if not self.recorder.is_deferred and (self.settings.defer or any(map(is_remote, weights))):
             self.recorder.defer(lags=self.settings.defer)
         if self.recorder.is_deferred:
-            self._stopwatch.follow(self._inventory.parameters.tensors())
+            self._timer.follow(self._model_index.parameters.tensors())
 
     def _show_dumper(self, layer: Layer, inputs: Any) -> None:
         if self.recorder.dumper is not None:
@@ -568,13 +584,13 @@ class Watcher:
             self._state.read_buffers(self._step.recorded)
 
     def _conclude(self) -> None:
-        if self.recorder.is_deferred or self._sentry.has_evidence:
-            self._then(self.sentry.conclude)
-        self._then(self.responder.settle)
+        if self.recorder.is_deferred or self._detector.has_evidence:
+            self._then(self.detector.conclude)
+        self._then(self.incident_handler.process_pending)
 
     def _end_last_step(self, error: BaseException | None) -> None:
         self._memory.run_ends(error)
-        self._stopwatch.close(self._step.begun)
+        self._timer.close(self._step.begun)
         if self._step.begun and self.recorder.is_deferred:  # while it can still be replayed
             self._read_buffers()
             self._conclude()
@@ -590,9 +606,9 @@ class Watcher:
     def _end_step(self, step: Step) -> None:
         """Send off the step's records. This may run twice, if it is interrupted."""
         self._notify_step_ends(step)
-        self._then(self.recorder.hand_over, step.number, self.recorder.details)
+        self._then(self.recorder.emit_step, step.number, self.recorder.details)
         if self.recorder.is_deferred:  # an interrupt costs the stage that it hits
-            self._then(self.recorder.hand_over, step.number, None)
+            self._then(self.recorder.emit_step, step.number, None)
         self.recorder.details = None
         # A step that was cut off stays out of the profile.
         if self._is_profiled and not step.left_profiler and (step.ended or not self._optimizers):
@@ -609,9 +625,9 @@ class Watcher:
             self._read_buffers()
         self._gradients.step_ends(step.recorded)
         self._conclude()
-        self._then(self.sentry.step_ends)
-        self._territory.step_ends()
-        self.responder.step_ends()
+        self._then(self.detector.step_ends)
+        self._forward_nodes.step_ends()
+        self.incident_handler.step_ends()
         if self.recorder.dumper is not None:
             self._dumper.step_ends()
             self.recorder.dumper = None
@@ -629,7 +645,7 @@ class Watcher:
             self._step = Step(step.number + 1, self.settings.every)
 
     def _guard(self, listener: T) -> T:
-        self._listeners.append(proxy := guarded(listener, self.recorder.survive))
+        self._listeners.append(proxy := guarded(listener, self.recorder.report_internal_error))
         return proxy
 
     def _raise_postponed(self) -> None:
@@ -647,7 +663,7 @@ class Watcher:
         self._tracker.follow_shapes()
         hidden = {(name, "output"): COMPILED for name in self._compiled.hidden}
         gaps = find_gaps(
-            self._inventory,
+            self._model_index,
             self.settings,
             self._taps,
             self._optimizers,

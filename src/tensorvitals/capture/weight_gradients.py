@@ -6,12 +6,12 @@ import weakref
 from torch import Tensor
 
 from tensorvitals.capture import parallel
-from tensorvitals.capture.backends import Number, Reading, Tensors, for_ops
-from tensorvitals.capture.config import Plan
-from tensorvitals.capture.histograms import Counts, Details
-from tensorvitals.capture.hooks.optimizer import OptimizerTap
-from tensorvitals.capture.model_index import ShardedPlaces
-from tensorvitals.capture.nonfinite.detector import Sentry
+from tensorvitals.capture.backends import Number, Pending, Tensors, for_ops
+from tensorvitals.capture.config import WatchConfig
+from tensorvitals.capture.histograms import Counts, HistogramCollector
+from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.model_index import ShardedTensorRefs
+from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.core.records import GRAD_NORM
 from tensorvitals.stats.measure import measure_all
@@ -32,14 +32,14 @@ class WeightGradients:
 
     def __init__(
         self,
-        plan: Plan,
-        optimizers: list[OptimizerTap],
+        plan: WatchConfig,
+        optimizers: list[OptimizerHook],
         recorder: Recorder,
-        sentry: Sentry,
+        detector: NonFiniteDetector,
         always: bool,
     ) -> None:
-        self._parameters, self._optimizers = plan.inventory.parameters, optimizers
-        self._recorder, self._sentry = recorder, sentry
+        self._parameters, self._optimizers = plan.model_index.parameters, optimizers
+        self._recorder, self._detector = recorder, detector
         self._wanted = always or "weight_grad" in plan.settings.signals
         self._plan = plan
         self._series = plan.series_of("weight_grad", recorder)
@@ -47,7 +47,7 @@ class WeightGradients:
         self._gap_in_batch: str | None = None  # why it gives no global norm
         self._read: list[weakref.ref[Tensor] | None] | None = None
         self._histograms: dict[int, Counts] = {}
-        self._squares: dict[OptimizerTap | None, float] = {}  # of what was entered
+        self._squares: dict[OptimizerHook | None, float] = {}  # of what was entered
         self._norm_logged = False
         self._has_norm = True  # false once a gradient of this step is known to be missing from it
         self._hooked: list[int] = []  # weights whose gradient a hook may consume in backward
@@ -80,7 +80,7 @@ class WeightGradients:
         if recorder.dumper is not None:
             recorder.dumper.hold_gradients(self._series, gradients, for_ops(scale))
 
-    def read_if_replaced(self, optimizer: OptimizerTap) -> None:
+    def read_if_replaced(self, optimizer: OptimizerHook) -> None:
         """Clipping and unscaling work in place, so new tensors were set by hand.
 
         An optimizer that steps inside backward comes before the reading at its end.
@@ -99,7 +99,7 @@ class WeightGradients:
         """As they stand now: the loop may have cleared or cleaned them since backward."""
         return not measure_all(self._current()).flags
 
-    def enter(self, optimizer: OptimizerTap | None) -> None:
+    def enter(self, optimizer: OptimizerHook | None) -> None:
         self._recorder.reader.then(self._enter, optimizer, self._recorder.details)
         if (dumper := self._recorder.dumper) is not None:
             dumper.release_gradients([self._series[at] for at in sorted(self._share(optimizer))])
@@ -109,20 +109,20 @@ class WeightGradients:
         self._recorder.reader.then(self._finish, recorded, self._recorder.details)
 
     def _take(
-        self, read: Reading[Batch], histograms: dict[int, Counts], is_scaled: bool, gap: str | None
+        self, read: Pending[Batch], histograms: dict[int, Counts], is_scaled: bool, gap: str | None
     ) -> None:
-        self._sentry.gradients_read_at = self._recorder.step
+        self._detector.gradients_read_at = self._recorder.step
         batch = self._batch = read()
         self._histograms = histograms
         self._gap_in_batch = gap or (_UNREADABLE if batch.failures else None)
         if batch.flags:
             index = batch.flagged()[-1]  # backward reaches the last layers first
             place = self._parameters.places[index]
-            self._sentry.saw_weight_gradient(place, batch[index], is_scaled)
+            self._detector.saw_weight_gradient(place, batch[index], is_scaled)
         elif batch.squares:
-            self._sentry.damaged = False
+            self._detector.damaged = False
 
-    def _enter(self, optimizer: OptimizerTap | None, details: Details | None) -> None:
+    def _enter(self, optimizer: OptimizerHook | None, details: HistogramCollector | None) -> None:
         if (batch := self._batch) is None:
             return
         series = self._series[: len(batch)]  # the model may have grown since the reading
@@ -147,7 +147,7 @@ class WeightGradients:
         if len(self._squares) >= len(self._optimizers):
             self._log_norm()
 
-    def _finish(self, recorded: bool, details: Details | None) -> None:
+    def _finish(self, recorded: bool, details: HistogramCollector | None) -> None:
         try:
             for optimizer in self._optimizers if recorded else ():
                 if optimizer not in self._squares:
@@ -159,12 +159,12 @@ class WeightGradients:
 
     def _gap(self, gradients: Tensors) -> str | None:
         """Return why these are not the whole model's gradients, if that shows without a reading."""
-        inventory = self._plan.inventory
-        if not isinstance(self._parameters, ShardedPlaces):
+        model_index = self._plan.model_index
+        if not isinstance(self._parameters, ShardedTensorRefs):
             return None
-        if parallel.find_partial_gradients(inventory, gradients):
+        if parallel.find_partial_gradients(model_index, gradients):
             return _PARTIAL
-        if parallel.is_under_deepspeed(inventory):
+        if parallel.is_under_deepspeed(model_index):
             pairs = zip(self._parameters.tensors(), gradients, strict=True)
             if any(w is not None and w.requires_grad and g is None for w, g in pairs):
                 return _CONSUMED
@@ -189,7 +189,7 @@ class WeightGradients:
             weights = tuple(w if first[id(w)] == index else None for index, w in enumerate(weights))
         return tuple([None if weight is None else weight.grad for weight in weights])
 
-    def _share(self, optimizer: OptimizerTap | None) -> set[int]:
+    def _share(self, optimizer: OptimizerHook | None) -> set[int]:
         """The last optimizer also stands for the parameters that none of them holds."""
         if optimizer is not None and optimizer is not self._optimizers[-1]:
             return set(optimizer.share())

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.optim import SGD
 
-from tensorvitals.capture.backends import Reading, Tensors
-from tensorvitals.capture.config import Plan
+from tensorvitals.capture.backends import Pending, Tensors
+from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Batch, Moments
@@ -34,8 +34,8 @@ PendingUpdates = Callable[[Batch | None, Batch | None], Updates]
 class WeightUpdates:
     """Call `before` and `after` around an optimizer's step, with the same weights."""
 
-    def __init__(self, plan: Plan, recorder: Recorder) -> None:
-        self._parameters = plan.inventory.parameters
+    def __init__(self, plan: WatchConfig, recorder: Recorder) -> None:
+        self._parameters = plan.model_index.parameters
         self._recorder = recorder
         # Adaptive optimizers even out a gradient whose magnitude lies in a few rows.
         self._follows_gradient = any(isinstance(item, SGD) for item in plan.optimizers)
@@ -107,7 +107,7 @@ class WeightUpdates:
             None if index in self._moving or _size(weight) <= SAMPLE_VALUES else weight
             for index, weight in enumerate(weights)
         ]
-        read: Reading[Batch] = self._recorder.reader.measure(tuple(still))
+        read: Pending[Batch] = self._recorder.reader.measure(tuple(still))
         return lambda index: read()[index]
 
     def _is_representative(self, sample: Moments, gradient: Moments | None) -> bool:

@@ -48,7 +48,7 @@ def check(
             watched.append(rule)
     findings = check_reader(reader, [*rules_of(reader, changes), *watched])
     is_named = any("loss" in change for change in changes.values() if isinstance(change, dict))
-    is_log = reader.imported_from and not any(map(reader.stretches, reader.ranks()))
+    is_log = reader.imported_from and not any(map(reader.step_chunks, reader.ranks()))
     if is_log and not is_named and not summarize_losses(reader):
         output.complain(
             f"tensorvitals: nothing was judged, as no metric in {reader.path} has 'loss' in its "

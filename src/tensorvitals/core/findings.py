@@ -107,10 +107,10 @@ def _precedence(finding: Finding) -> tuple[bool, int, float, int, int]:
     return not finding.is_alarm, tier, step, -SEVERITIES.index(finding.severity), place
 
 
-def of_rank(finding: Finding, rank: int, is_among_several: bool) -> Finding:
+def of_rank(finding: Finding, rank: int, is_distributed: bool) -> Finding:
     """Return it as that rank's, with a headline that says so where there are several."""
     headline, *details = finding.message.split("\n")
-    if is_among_several and not re.search(r"\branks?\b", headline):
+    if is_distributed and not re.search(r"\branks?\b", headline):
         headline += f" (rank {rank})"
     return dataclasses.replace(finding, rank=rank, message="\n".join([headline, *details]))
 

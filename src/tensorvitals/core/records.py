@@ -46,7 +46,7 @@ LEARNING_RATE = "optimizer/lr"
 SYSTEM = "system/"  # and those of the sampler begin so
 
 
-class Series(NamedTuple):
+class SeriesKey(NamedTuple):
     """One tensor, followed from step to step. Records refer to it by its index in a list."""
 
     name: str
@@ -151,11 +151,11 @@ class Epoch(NamedTuple):
     step: int
 
 
-class Dumped(NamedTuple):
+class TensorDump(NamedTuple):
     """One whole tensor on its way to disk: the `call`-th of its series in this step."""
 
     step: int
-    series: Series
+    series: SeriesKey
     call: int
     dtype: str  # as torch names it
     shape: tuple[int, ...]

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 _threads: set[int] = set()
 
 
-def is_aside() -> bool:
+def is_replaying() -> bool:
     return bool(_threads) and threading.get_ident() in _threads
 
 
 @contextlib.contextmanager
-def stepping_aside() -> Iterator[None]:
+def replaying() -> Iterator[None]:
     _threads.add(threading.get_ident())
     try:
         yield

@@ -10,7 +10,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
 from tensorvitals.dashboard import assets
-from tensorvitals.dashboard.auth import Guard
+from tensorvitals.dashboard.auth import AuthMiddleware
 
 _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
@@ -39,10 +39,10 @@ def create_app(folder: Path, token: str, hosts: Collection[str], base_path: str)
         Route("/static/plotly.min.js", lambda _: FileResponse(plotly_js, media_type=_TYPES[".js"])),
         Route("/static/{name:path}", static),
     ]
-    return Guard(Router(routes, redirect_slashes=False), token, hosts, base_path)
+    return AuthMiddleware(Router(routes, redirect_slashes=False), token, hosts, base_path)
 
 
 def _answerer(folder: Path) -> Callable[[Request], Response]:
-    from tensorvitals.dashboard.dispatch import Answerer
+    from tensorvitals.dashboard.dispatch import ApiDispatcher
 
-    return Answerer(folder)
+    return ApiDispatcher(folder)

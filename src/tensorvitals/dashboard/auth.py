@@ -23,7 +23,7 @@ _HEADERS = {
 }
 
 
-class Guard:
+class AuthMiddleware:
     """There is no cookie, because a browser would send it to every other port of the host too."""
 
     def __init__(self, app: ASGIApp, token: str, hosts: Collection[str], base_path: str) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
 
-from tensorvitals.dashboard.request import Question
-from tensorvitals.dashboard.run_registry import Library
+from tensorvitals.dashboard.request import ApiRequest
+from tensorvitals.dashboard.run_registry import RunRegistry
 
 T = TypeVar("T")
 
@@ -16,20 +16,20 @@ class Kept(OrderedDict[Hashable, tuple[str, T]]):
     size = 0  # of all its answers
 
 
-class Memo(Generic[T]):
+class ResponseCache(Generic[T]):
     """Past `most` in size, the answers used longest ago go. `runs` are the parameters of runs."""
 
     def __init__(
         self, most: int, runs: tuple[str, ...] = ("run",), size: Callable[[T], int] = lambda _: 1
     ) -> None:
         self._most, self._runs, self._size = most, runs, size
-        self._kept: WeakKeyDictionary[Library, Kept[T]] = WeakKeyDictionary()
+        self._kept: WeakKeyDictionary[RunRegistry, Kept[T]] = WeakKeyDictionary()
         self._lock = threading.Lock()
 
-    def get(self, question: Question, key: Hashable, find: Callable[[], T]) -> T:
+    def get(self, question: ApiRequest, key: Hashable, find: Callable[[], T]) -> T:
         return self.stamped(question, key, find)[1]
 
-    def stamped(self, question: Question, key: Hashable, find: Callable[[], T]) -> tuple[str, T]:
+    def stamped(self, question: ApiRequest, key: Hashable, find: Callable[[], T]) -> tuple[str, T]:
         """Return a stamp, and the answer.
 
         A live run changes between one chart and the next. A question that gives the `stamp` of an

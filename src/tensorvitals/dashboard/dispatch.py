@@ -11,19 +11,19 @@ from tensorvitals.core.errors import Error, UsageError
 from tensorvitals.core.secrets.redact import redact_text
 from tensorvitals.core.utils import strict_json
 from tensorvitals.dashboard import api
-from tensorvitals.dashboard.request import File, Question
-from tensorvitals.dashboard.run_registry import Library, UnknownRunError
+from tensorvitals.dashboard.request import ApiRequest, File
+from tensorvitals.dashboard.run_registry import RunRegistry, UnknownRunError
 
 
-class Answerer:
+class ApiDispatcher:
     def __init__(self, folder: Path) -> None:
-        self._library = Library(folder)
+        self._library = RunRegistry(folder)
 
     def __call__(self, request: Request) -> Response:
         if (route := api.route(request.path_params["route"])) is None:
             return _error("There is no such route.", 404)
         try:
-            result = Question(self._library, request.query_params.multi_items()).answer(route)
+            result = ApiRequest(self._library, request.query_params.multi_items()).answer(route)
         except (Error, OSError) as error:
             return _error(str(error), _status_of(error))
         except Exception as error:

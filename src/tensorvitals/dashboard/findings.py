@@ -2,13 +2,13 @@
 
 from tensorvitals.analysis.findings import findings_of
 from tensorvitals.core.findings import Finding
-from tensorvitals.dashboard.cache import Memo
-from tensorvitals.dashboard.request import Question
+from tensorvitals.dashboard.cache import ResponseCache
+from tensorvitals.dashboard.request import ApiRequest
 
-_FOUND: Memo[list[Finding]] = Memo(256)
+_FOUND: ResponseCache[list[Finding]] = ResponseCache(256)
 
 
-def findings_for(question: Question) -> list[Finding]:
+def findings_for(question: ApiRequest) -> list[Finding]:
     reader = question.reader()
     # A run can be killed without a change to any file, and some rules wait for its end.
     return _FOUND.get(question, reader.run_status()["state"], lambda: findings_of(reader))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from tensorvitals.core.errors import UsageError
-from tensorvitals.dashboard.run_registry import Library
+from tensorvitals.dashboard.run_registry import RunRegistry
 from tensorvitals.store import RunReader
 
 if TYPE_CHECKING:
@@ -26,23 +26,23 @@ class File:
     name: str | None = None
 
 
-class Question:
+class ApiRequest:
     """A request's parameters. One that is missing and has no default, or is wrong, is an error."""
 
-    def __init__(self, library: Library, parameters: Sequence[tuple[str, str]]) -> None:
+    def __init__(self, library: RunRegistry, parameters: Sequence[tuple[str, str]]) -> None:
         self.library = library
         self._parameters = parameters
         self._readers: dict[str, RunReader] = {}
 
-    def answer(self, route: Callable[["Question"], T]) -> T:
+    def answer(self, route: Callable[["ApiRequest"], T]) -> T:
         try:
             return route(self)
         finally:
             for key, reader in self._readers.items():
                 self.library.note_damage(self.text(key), reader)
 
-    def about(self, run: str) -> "Question":
-        return Question(self.library, [("run", run)])
+    def about(self, run: str) -> "ApiRequest":
+        return ApiRequest(self.library, [("run", run)])
 
     def texts(self, key: str) -> list[str]:
         return [value for name, value in self._parameters if name == key]
@@ -95,7 +95,7 @@ class Question:
             raise UsageError(f"{key} takes {wanted}, but got {values[0]!r}.") from None
 
 
-Route = Callable[[Question], Any]  # returns a `File`, or what `strict_json` can write
+Route = Callable[[ApiRequest], Any]  # returns a `File`, or what `strict_json` can write
 Asked = tuple[str, dict[str, Any]]  # a route, and its parameters beside `run`
 
 

@@ -19,7 +19,7 @@ class UnknownRunError(ReadError):
     pass
 
 
-class Library:
+class RunRegistry:
     """A request names a run, and the name is looked up. It is never used as a path."""
 
     def __init__(self, folder: Path) -> None:

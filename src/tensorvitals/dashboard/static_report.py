@@ -14,8 +14,8 @@ from tensorvitals.core.errors import Error
 from tensorvitals.core.records import PRIVATE_MEDIA_KINDS
 from tensorvitals.core.utils import strict_json
 from tensorvitals.dashboard import api, assets
-from tensorvitals.dashboard.request import Asked, Question
-from tensorvitals.dashboard.run_registry import Library
+from tensorvitals.dashboard.request import ApiRequest, Asked
+from tensorvitals.dashboard.run_registry import RunRegistry
 from tensorvitals.store import RunReader
 
 _IMPORT = re.compile(r'\b(from |import |import\()"(\.[^"]+\.js)"')
@@ -25,7 +25,7 @@ _POLICY = (
 )
 
 
-class _OneRun(Library):
+class _OneRun(RunRegistry):
     """The user chose this run by its path, so its links may lead anywhere."""
 
     def __init__(self, reader: RunReader) -> None:
@@ -80,7 +80,7 @@ def _answers(reader: RunReader, name: str) -> Iterator[dict[str, Any]]:
     for route, parameters in [*listed, *last]:
         asked = {key: str(value) for key, value in parameters.items() if value is not None}
         try:
-            answer = api.all_routes()[route](Question(library, [("run", name), *asked.items()]))
+            answer = api.all_routes()[route](ApiRequest(library, [("run", name), *asked.items()]))
         except Error as error:
             yield {"route": route, "asked": asked, "error": str(error)}
         else:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from rich.console import Console
 from rich.progress import Progress
 
-from tensorvitals.core.utils.console import say
+from tensorvitals.core.utils.console import info
 from tensorvitals.demo.model import PAD, CharModel
 from tensorvitals.demo.text import ALPHABET, LENGTH, batches, read_lines
 from tensorvitals.session.api import watch
@@ -49,5 +49,5 @@ def run_demo(text: Path | None, healthy: bool, steps: int | None, dir: Path) -> 
 
     if not any(finding.is_alarm for finding in run.findings):
         hint = "" if healthy else " The bug needs an empty line, and the run met none."
-        say(f"{run.step + 1} steps and no alarm.{hint}")
+        info(f"{run.step + 1} steps and no alarm.{hint}")
     return run.path

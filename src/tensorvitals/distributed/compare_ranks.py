@@ -11,12 +11,12 @@ import pyarrow as pa
 from tensorvitals.core.findings import Finding
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.rules import Rule
-from tensorvitals.rules.engine.cross_rank import Across, AcrossRule, Sides
+from tensorvitals.rules.engine.cross_rank import AcrossRule, CrossRankBlock, RankGrid
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.history import timings_by_rank
-from tensorvitals.store.read.step_set import Steps
+from tensorvitals.store.read.step_set import StepSet
 
 _SIGNALS = ("input", "weight", "weight_grad", "update", "output_grad")
 _STATISTICS = ("count", "zeros", "nans", "min", "max", "mean", "std", "rms")
@@ -69,14 +69,14 @@ def windows(reader: RunReader, first: int = 0) -> list[range]:
     ranks = reader.ranks()
     if len(ranks) < 2:
         return []
-    stretches = reader.stretches(ranks[0], whole_steps=True)
-    others = reader.stretches(ranks[1], whole_steps=True)
+    step_chunks = reader.step_chunks(ranks[0], whole_steps=True)
+    others = reader.step_chunks(ranks[1], whole_steps=True)
     end = others[-1].stop if others else 0
     every = reader.manifest().get("watch", {}).get("every", 1)
     length = max(_WINDOW_ROWS // len(ranks), _MIN_WINDOW) * every
     return [
         range(start, min(start + length, stretch.stop, end))
-        for stretch in stretches
+        for stretch in step_chunks
         for start in range(max(stretch.start, first), min(stretch.stop, end), length)
     ]
 
@@ -89,16 +89,16 @@ def _spread(count: int, most: int) -> list[int]:
     return sorted({0, 1, count - 2, count - 1, *between})
 
 
-def _read(reader: RunReader, placements: Placements, steps: range, is_end: bool) -> Across:
+def _read(reader: RunReader, placements: Placements, steps: range, is_end: bool) -> CrossRankBlock:
     placed = placements.at(steps[-1])
     ranks = np.array([placement.rank for placement in placed])
-    span = Steps.between(steps[0], steps[-1])
+    span = StepSet.between(steps[0], steps[-1])
     rows = reader.rows("stats", span, set(ranks.tolist()), _is_wanted)
     found, step_at = np.unique(schemas.to_numpy(rows["step"]), return_inverse=True)
     rank_at = np.searchsorted(ranks, schemas.to_numpy(rows["rank"]))
     keys = schemas.series_keys(rows)
 
-    def sides(signal: str) -> Sides:
+    def sides(signal: str) -> RankGrid:
         own = np.flatnonzero(_is(rows["signal"], signal))
         _, firsts, inverse = np.unique(keys[own], return_index=True, return_inverse=True)
         order = np.argsort(firsts)
@@ -109,7 +109,7 @@ def _read(reader: RunReader, placements: Placements, steps: range, is_end: bool)
             cube[cells] = values[own]
             return cube
 
-        return Sides(
+        return RankGrid(
             schemas.series_at(rows, own[firsts[order]]),
             spread(np.ones(rows.num_rows, bool), False),
             spread(schemas.to_numpy(rows["fingerprint"]), np.uint64(0)),
@@ -118,7 +118,7 @@ def _read(reader: RunReader, placements: Placements, steps: range, is_end: bool)
 
     signals = {signal: sides(signal) for signal in _SIGNALS}
     timings = timings_by_rank(reader, ranks.tolist(), span)
-    return Across(found.tolist(), placed, signals, is_end, timings)
+    return CrossRankBlock(found.tolist(), placed, signals, is_end, timings)
 
 
 def _is_wanted(rows: pa.RecordBatch) -> Column:

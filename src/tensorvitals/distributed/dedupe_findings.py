@@ -16,7 +16,7 @@ _UNKNOWN = NonFiniteEvent(phase=None, where="", flags=0)
 _CLAIMS = ("own", "unsure", "received", None)
 
 
-def news_of(finding: Finding) -> str:
+def dedupe_key(finding: Finding) -> str:
     """Return what other ranks' findings of the same thing have too, as a rule."""
     if _is_lasting(finding):
         return f"{finding.kind} {finding.severity} {finding.step // _SAME_EPISODE}"

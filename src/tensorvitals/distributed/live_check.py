@@ -15,7 +15,7 @@ _WINDOWS_A_LOOK = 4
 _CLOSE_SECONDS = 10.0
 
 
-class Lookout:
+class CrossRankMonitor:
     """Sees the ranks that share its disk. Reading the run compares the rest."""
 
     def __init__(

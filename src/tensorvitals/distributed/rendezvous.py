@@ -17,7 +17,7 @@ from typing import Any
 from tensorvitals.core import interrupts
 from tensorvitals.store import RunWriter, open_run
 from tensorvitals.store.write.job_token import has_ended
-from tensorvitals.store.write.open_run import Beginning
+from tensorvitals.store.write.open_run import RunStart
 
 _LEADER_WAIT = timedelta(seconds=30)  # for a rank that is known to be opening the folder
 # Slurm and mpirun also start tasks that have nothing to do with one another, as in a sweep.
@@ -65,7 +65,7 @@ class _Meeting:
 
     def __init__(self, token: str) -> None:
         self.token = token
-        self.agreed: Beginning | None = None
+        self.agreed: RunStart | None = None
         self._led: tuple[Any, str] | None = None  # the store and key, if this rank came first
 
     def attend(self, store: Any, topic: str, rank: int) -> None:
@@ -83,14 +83,14 @@ class _Meeting:
             has_moved_on = store.add(f"{topic}/opened-by-{word['rank']}", 0) > number
             is_over = has_moved_on or has_ended(Path(word["path"]), word["rank"])
             if not is_over or word["collectives"] >= _collectives():
-                self.agreed = Beginning(*word["beginning"])
+                self.agreed = RunStart(*word["beginning"])
                 return
 
     def leave_word(self, writer: RunWriter | None, rank: int) -> None:
         if self._led is None:
             return
         word = writer and {
-            "beginning": Beginning(writer.path.name, writer.attempt_number, writer.first_step),
+            "beginning": RunStart(writer.path.name, writer.attempt_number, writer.first_step),
             "path": str(writer.path),
             "rank": rank,
             "collectives": _collectives(),

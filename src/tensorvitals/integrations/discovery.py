@@ -22,15 +22,15 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tensorvitals import torch_internals
 from tensorvitals.capture.hooks.torch_patches import call_compiled
 from tensorvitals.core import interrupts
-from tensorvitals.core.replay_flag import is_aside
-from tensorvitals.core.utils.console import say
+from tensorvitals.core.replay_flag import is_replaying
+from tensorvitals.core.utils.console import info
 from tensorvitals.integrations import caller_locals
 from tensorvitals.integrations.imports import around_import
 from tensorvitals.integrations.models import find_models, held_by, weights_of
 from tensorvitals.torch_internals import dynamo
 
 if TYPE_CHECKING:
-    from tensorvitals.integrations.watched_models import Subject
+    from tensorvitals.integrations.watched_models import WatchedModel
 
 # Some methods make an optimizer for each task, or for each step.
 MAX_ATTACHMENTS = 100
@@ -44,7 +44,7 @@ class Discovery:
     def __init__(self, options: dict[str, Any]) -> None:
         self.saw_training = False
         self._options = options
-        self._subjects: list[Subject] = []
+        self._subjects: list[WatchedModel] = []
         self._attachments = 0
         self._is_over = self._is_looking = False
         self._depth = _Depth()
@@ -97,7 +97,7 @@ class Discovery:
     def _wrap_init(self, original: Callable[..., None]) -> Callable[..., None]:
         def init(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
             original(optimizer, *args, **kwargs)
-            if not is_compiling() and not is_aside():
+            if not is_compiling() and not is_replaying():
                 for table in (self._optimizers, self._unstepped, self._unwatched):
                     table[id(optimizer)] = optimizer
                 self._look(True)
@@ -106,7 +106,7 @@ class Discovery:
 
     def _wrap_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or not self._is_looking or self._depth.is_inside or is_aside():
+            if is_compiling() or not self._is_looking or self._depth.is_inside or is_replaying():
                 return original(module, *args, **kwargs)
             self._depth.is_inside = True
             try:
@@ -124,7 +124,7 @@ class Discovery:
         return call
 
     def _on_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not is_compiling() and not self._is_over and not is_aside():
+        if not is_compiling() and not self._is_over and not is_replaying():
             self._attempt(self._update_begins, optimizer)
 
     def _attempt(self, stage: Callable[[Any], None], argument: Any) -> None:
@@ -134,7 +134,7 @@ class Discovery:
             interrupts.reraise_interrupt(error)
             self._stop()
             self.saw_training = True  # or it may have; one message is enough
-            say(
+            info(
                 f"cannot watch this script's model ({type(error).__name__}: {error}). Training "
                 "goes on. To choose what is watched, call vitals.watch(model, optimizer) in it."
             )
@@ -169,7 +169,7 @@ class Discovery:
         if self._is_looking:
             self._look(False)
 
-    def _subject_of(self, optimizer: Optimizer) -> "Subject | None":
+    def _subject_of(self, optimizer: Optimizer) -> "WatchedModel | None":
         return next((s for s in self._subjects if optimizer in s.optimizers), None)
 
     def _attach(self, entry: nn.Module | None, stepping: Optimizer | None = None) -> None:
@@ -178,7 +178,7 @@ class Discovery:
         self._attachments += 1
         if self._attachments > MAX_ATTACHMENTS:
             self._stop()
-            say(f"the script has made {MAX_ATTACHMENTS} optimizers. Later ones are not watched.")
+            info(f"the script has made {MAX_ATTACHMENTS} optimizers. Later ones are not watched.")
             return
         gc.collect()  # a model or optimizer that the script has replaced must not be found
         is_back = stepping is not None and id(stepping) not in self._unstepped
@@ -189,7 +189,7 @@ class Discovery:
         models = find_models(held or weights_of(*filter(None, [entry])), entry)
         if stepping is not None and not held_by(stepping) & weights_of(*models.values()):
             if not self._ignored:
-                say(f"{type(stepping).__name__} trains no module's weights, so it is not watched.")
+                info(f"{type(stepping).__name__} trains no module's weights, so it is not watched.")
             self._ignored[id(stepping)] = stepping
             self._unstepped.pop(id(stepping), None)
         elif models:
@@ -197,7 +197,7 @@ class Discovery:
         self._unwatched.clear()
 
     def _watch(self, models: dict[str, nn.Module], is_back: bool) -> None:
-        from tensorvitals.integrations.watched_models import Subject
+        from tensorvitals.integrations.watched_models import WatchedModel
 
         earlier = next((s for s in reversed(self._subjects) if s.includes(models)), None)
         latest = self._subjects[-1] if self._subjects else None
@@ -207,10 +207,10 @@ class Discovery:
         if latest is not None:
             gc.collect()  # the last fold's model may take the memory that this one needs
         options = self._options | ({"resume": False} if latest else {})
-        subject = earlier or Subject(models)
+        subject = earlier or WatchedModel(models)
         if latest is not None and latest.run is None and not latest.has_trained():
             # That was a trial forward, before the script had set everything up.
-            subject = Subject(models)
+            subject = WatchedModel(models)
             subject.path, options["step"] = latest.path, latest.first_step
             self._subjects.pop()
         elif earlier is None and latest is not None and "name" in options:
@@ -233,7 +233,7 @@ class Discovery:
         for subject in self._subjects:
             subject.close()
         self.saw_training = True
-        say("the script watches its model itself, so the options of `run` are not used.")
+        info("the script watches its model itself, so the options of `run` are not used.")
         return True
 
 

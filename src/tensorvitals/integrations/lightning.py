@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tensorvitals.integrations.optimizer_order import Turns
+from tensorvitals.integrations.optimizer_order import OptimizerOrder
 from tensorvitals.integrations.trainers import TrainerRun, as_validation, missing_library
 from tensorvitals.session.run import Run
 
@@ -42,7 +42,7 @@ class VitalsCallback(Callback):
 
     def __init__(self, **watch_options: Any) -> None:
         self._record = TrainerRun(watch_options)
-        self._turns: Turns | None = None
+        self._turns: OptimizerOrder | None = None
         self._loaded: dict[str, Any] = {}
         self._next_step = 0
         self._epoch_has_ended = False
@@ -77,7 +77,7 @@ class VitalsCallback(Callback):
         model, config = trainer.model or pl_module, _config(trainer, pl_module)
         place = self._next_step, trainer.current_epoch
         run = self._record.begin(model, optimizers, *place, config, state.get("run"))
-        self._turns = Turns(run, optimizers)
+        self._turns = OptimizerOrder(run, optimizers)
 
     def on_before_optimizer_step(
         self, trainer: "Trainer", pl_module: "LightningModule", optimizer: Optimizer

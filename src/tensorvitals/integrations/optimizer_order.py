@@ -10,7 +10,7 @@ from tensorvitals.session.run import Run
 _PATIENCE = 12
 
 
-class Turns:
+class OptimizerOrder:
     def __init__(self, run: Run, optimizers: list[Optimizer]) -> None:
         self._run = run
         self._waiting = [unwrap(optimizer) for optimizer in optimizers]

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import CodeType, ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
-from tensorvitals.core.utils.console import say
+from tensorvitals.core.utils.console import info
 from tensorvitals.integrations.imports import around_import
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Script:
             spec = _find_spec(f"{self._target}.__main__")
         get_code = getattr(spec and spec.loader, "get_code", None)
         if spec is None or get_code is None or (code := get_code(spec.name)) is None:
-            say(f"-m {self._target}: no module of that name can be run from {Path.cwd()}.")
+            info(f"-m {self._target}: no module of that name can be run from {Path.cwd()}.")
             sys.exit(_WRONG_CALL)
         sys.argv[0] = spec.origin or self._target
         vars(main).update(__file__=spec.origin, __cached__=spec.cached, __spec__=spec)
@@ -89,7 +89,7 @@ class Script:
 
             self._discovery = Discovery(self._options)
         except Exception as error:
-            say(f"cannot look for a model ({error!r}). The script goes on unwatched.")
+            info(f"cannot look for a model ({error!r}). The script goes on unwatched.")
 
     def _finish(self) -> None:
         if os.getpid() != self._pid:
@@ -97,7 +97,7 @@ class Script:
         if self._discovery is not None:
             self._discovery.close(None)
         if not self._has_failed and not (self._discovery and self._discovery.saw_training):
-            say(
+            info(
                 f"saw no training in {self._target}. If it trains in other processes, start it "
                 "with `torchrun -m tensorvitals run`, or call vitals.watch(model, optimizer) in it."
             )

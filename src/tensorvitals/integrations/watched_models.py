@@ -10,24 +10,24 @@ from torch.optim import Optimizer
 import tensorvitals as vitals
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.records import OBJECTIVE
-from tensorvitals.core.utils.console import say
+from tensorvitals.core.utils.console import info
 from tensorvitals.core.utils.formatting import short_path
 from tensorvitals.distributed.rendezvous import place_in_job
 from tensorvitals.integrations.models import joined, unwrapped, weights_of
-from tensorvitals.integrations.optimizer_order import Turns
+from tensorvitals.integrations.optimizer_order import OptimizerOrder
 from tensorvitals.session import lifecycle
 from tensorvitals.session.run import Run
 
 _START_OPTIONS = ("dir", "name", "resume", "step")
 
 
-class Subject:
+class WatchedModel:
     """Models that train together. Once their run is closed, nothing here keeps them in memory."""
 
     def __init__(self, models: dict[str, nn.Module]) -> None:
         self._models = {name: weakref.ref(model) for name, model in models.items()}
         self.run: Run | None = None
-        self.turns: Turns | None = None
+        self.turns: OptimizerOrder | None = None
         self.optimizers: list[Optimizer] = []
         self.path: Path | None = None
         self.first_step = self._rank = 0
@@ -67,13 +67,13 @@ class Subject:
                 raise
             kept = {key: value for key, value in options.items() if key in _START_OPTIONS}
             run = vitals.watch(model, optimizers, **kept)
-            say(f"{error} This model is watched with the default settings.")
+            info(f"{error} This model is watched with the default settings.")
         run.__enter__()  # `close` ends it, also if the script turns out to watch the model itself
         self.run, self.path, self._rank = run, run.path, place_in_job()[0]
         self.first_step = run.step
-        self.optimizers, self.turns = optimizers, Turns(run, optimizers)
+        self.optimizers, self.turns = optimizers, OptimizerOrder(run, optimizers)
         if is_new and self._rank == 0:
-            say(f"watching {self._describe()}. The run is {short_path(run.path)}")
+            info(f"watching {self._describe()}. The run is {short_path(run.path)}")
 
     def close(self, error: BaseException | None = None) -> None:
         run, self.run, self.turns, self.optimizers = self.run, None, None, []
@@ -86,7 +86,7 @@ class Subject:
         return f"{' and '.join(kinds)} with {' and '.join(optimizers) or 'no optimizer'}"
 
 
-def script_watches(subjects: list[Subject]) -> bool:
+def script_watches(subjects: list[WatchedModel]) -> bool:
     """Whether a model is being watched in a run that is none of these."""
     ours = {subject.run._lifetime for subject in subjects if subject.run is not None}
     return any(other.watcher() is not None and other not in ours for other in lifecycle.all_open())

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from tensorvitals.monitor.base import BaseMonitor, Options, Transform, checked, identity, unwrapped
-from tensorvitals.monitor.grad_hooks import Follower
+from tensorvitals.monitor.grad_hooks import GradHookInstaller
 from tensorvitals.monitor.hooks import Hook, attach
 from tensorvitals.monitor.ordering import Backwards
 from tensorvitals.monitor.selection import Instance
@@ -69,5 +69,5 @@ def _follow(
 ) -> None:
     backwards = Backwards()
     for name, module in monitor._monitor_modules(net, instance):
-        follower = Follower(monitor.create_hook(name), backwards, with_inputs)
+        follower = GradHookInstaller(monitor.create_hook(name), backwards, with_inputs)
         monitor.hooks.append(attach(module, follower.before, follower.after, always=True))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.validation import whole_number
-from tensorvitals.debugging.tracing.serialization import map_nest
+from tensorvitals.debugging.tracing.serialization import tree_map
 from tensorvitals.monitor.hooks import Hook
 from tensorvitals.monitor.records import Records
 from tensorvitals.monitor.selection import Instance, Names, select
@@ -137,7 +137,7 @@ class BaseMonitor:
         if self._detach or self._cpu:
             # Selective checkpointing gives wrong gradients if it sees ops of ours.
             with no_dispatch_modes():
-                value = map_nest(value, self._copy)
+                value = tree_map(value, self._copy)
         self._records.add(name, value, self._max_records)
 
     def _copy(self, tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.utils.console import say, warn
+from tensorvitals.core.utils.console import info, warn
 from tensorvitals.pipeline.system_metrics.gpus import Gpus
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ class GPUMonitor(threading.Thread):
 
     def _write(self, values: dict[str, float]) -> None:
         if self._folder is None:
-            say(" ".join([time.strftime("%F %T"), *(f"{k}={v}" for k, v in values.items())]))
+            info(" ".join([time.strftime("%F %T"), *(f"{k}={v}" for k, v in values.items())]))
             return
         from tensorvitals.writers.tensorboard import events, tfrecord, writer
 

@@ -27,7 +27,7 @@ from tensorvitals.torch_internals import (
     version_of,
 )
 from tensorvitals.torch_internals.monitoring import split_history
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 Edge = tuple[Any, int]  # a node, and which of its op's results
 
@@ -55,7 +55,7 @@ class _Input:
         return edge == self._base_edge and version_of(self.tensor) != self._version
 
 
-class Follower:
+class GradHookInstaller:
     """Calls `hook(module, grad_input, grad_output)` for each call of one module."""
 
     def __init__(self, hook: Hook, backwards: Backwards, with_inputs: bool) -> None:
@@ -72,7 +72,7 @@ class Follower:
         if not entered:  # an earlier pre-hook raised
             return
         turn, inputs, first_node = entered.pop()
-        results = output if isinstance(output, tuple) else tuple(tensors_in(output))
+        results = output if isinstance(output, tuple) else tuple(tensor_leaves(output))
         outputs = _followed(results)
         if not outputs:
             return
@@ -89,7 +89,7 @@ class Follower:
         for position, tensor in outputs:
             self._hook_output(call, position, tensor, inputs_wanted)
         if inputs_wanted:
-            for node in _nodes_since(first_node, tensors_in(output) + _state(module)):
+            for node in _nodes_since(first_node, tensor_leaves(output) + _state(module)):
                 self._hook_inputs(call, node, inputs_wanted)
 
     def _reporter(
@@ -214,7 +214,7 @@ def _hook_leaf_once(leaf: Tensor, hook: Hook) -> None:
 def _state(module: nn.Module) -> list[Tensor]:
     """An input can also reach the loss through what the module keeps for its next call."""
     attributes = (item for inner in module.modules() for item in vars(inner).items())
-    return tensors_in([value for name, value in attributes if not is_hook_table(name)])
+    return tensor_leaves([value for name, value in attributes if not is_hook_table(name)])
 
 
 def _nodes_since(first_node: int, tensors: list[Tensor]) -> Iterator[Any]:

@@ -8,7 +8,7 @@ from torch import nn
 
 from tensorvitals.capture.hooks import hidden
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.replay_flag import is_aside
+from tensorvitals.core.replay_flag import is_replaying
 from tensorvitals.torch_internals import hook_tables
 from tensorvitals.torch_internals.dynamo import never_compiled
 
@@ -40,6 +40,6 @@ def _guarded(hook: Any) -> Hook:
         if torch.compiler.is_compiling():
             # A monitor needs real tensors, which costs a break in the graph.
             return torch.compiler.disable(guarded)(*arguments)
-        return None if is_aside() else hook(*arguments)
+        return None if is_replaying() else hook(*arguments)
 
     return guarded

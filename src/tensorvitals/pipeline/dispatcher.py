@@ -17,31 +17,31 @@ from tensorvitals.core.records import (
     GRAD_NORM,
     ROW,
     SHARD_GRAD_NORM,
-    Dumped,
     Epoch,
     Fact,
     Histogram,
     Media,
     Metrics,
+    TensorDump,
     UnitActivity,
 )
-from tensorvitals.core.utils.console import say, warn
+from tensorvitals.core.utils.console import info, warn
 from tensorvitals.distributed.compare_ranks import Comparison
-from tensorvitals.distributed.dedupe_findings import fold, news_of
-from tensorvitals.distributed.live_check import Lookout
-from tensorvitals.pipeline.latest_metrics import Latest
+from tensorvitals.distributed.dedupe_findings import dedupe_key, fold
+from tensorvitals.distributed.live_check import CrossRankMonitor
+from tensorvitals.pipeline.latest_metrics import LatestMetrics
 from tensorvitals.rules import Rule
-from tensorvitals.rules.engine.runner import Judge, describe_rules
+from tensorvitals.rules.engine.runner import RuleRunner, describe_rules
 from tensorvitals.rules.watchpoints.config import to_entries
 from tensorvitals.store import RunReader, RunWriter
 from tensorvitals.store.format.media import redacted
 from tensorvitals.writers.base import RunInfo, Writer
-from tensorvitals.writers.dispatch import Outlets
+from tensorvitals.writers.dispatch import WriterPool
 
 _RECENT_STEPS = 16  # whose statistics go into an incident
 
 
-class Journal:
+class RecordDispatcher:
     """Holds nothing of the model, so it can outlive one whose run was never closed."""
 
     def __init__(
@@ -51,7 +51,7 @@ class Journal:
         self.series = writer.series
         self.findings: dict[tuple[str, int, str], Finding] = {}
         self.writer = writer
-        self._judge = guarded(Judge(rules, self.series, self.announce), self._survive)
+        self._judge = guarded(RuleRunner(rules, self.series, self.announce), self._survive)
         self._has_failed = False
         self.rules = rules
         self.rule_kinds = {rule.kind for rule in rules}
@@ -59,18 +59,18 @@ class Journal:
         self.open_rows: Callable[[], bytes] = bytes
         self._recent_rows: deque[bytes] = deque(maxlen=_RECENT_STEPS)
         self.rank = rank
-        self.is_among_several = writer.world_size > 1
+        self.is_distributed = writer.world_size > 1
         self.is_sharded = False
-        self._lookout: Lookout | None = None
+        self._cross_rank_monitor: CrossRankMonitor | None = None
         self.running_module: Callable[[], str | None] = lambda: None
         writer.update_manifest(rules=describe_rules(rules), watchpoints=to_entries(rules))
         self._is_empty = True
         self._coverage: list[dict[str, Any]] | None = None
         self.lock = threading.RLock()  # any thread may log
-        self.latest = Latest()
+        self.latest = LatestMetrics()
         self.logged_at: float | None = None
         self.before_step_ends: Callable[[float], None] = lambda next_step: None
-        self.outlets = Outlets(
+        self.writer_pool = WriterPool(
             writers, self._describe(), self.series, self._alarms_of_others, writer.is_provisional
         )
 
@@ -78,8 +78,8 @@ class Journal:
         self.open_rows = self.writer.peek_open_rows = open_rows
         self.writer.update_manifest(**description)
         comparison = Comparison(self.rules)
-        if self.is_among_several and self.rank == 0 and comparison.rules:
-            self._lookout = Lookout(self.writer, comparison, self._tell)
+        if self.is_distributed and self.rank == 0 and comparison.rules:
+            self._cross_rank_monitor = CrossRankMonitor(self.writer, comparison, self._tell)
 
     def describe_modules(self, modules: list[dict[str, Any]]) -> None:
         self.writer.update_manifest(modules=modules)
@@ -91,9 +91,9 @@ class Journal:
             self.writer.add_rows(rows)
             self._recent_rows.append(rows)
             self._judge.add_rows(rows)
-            if self.outlets.are_open:
+            if self.writer_pool.are_open:
                 with self.lock:
-                    self.outlets.send(rows)
+                    self.writer_pool.send(rows)
 
     def add_timing(self, timing: bytes) -> None:
         self.writer.add_timing(timing)
@@ -108,7 +108,7 @@ class Journal:
         if isinstance(record, UnitActivity):
             self._judge.add_units(record)
 
-    def add_tensor(self, item: Dumped) -> None:
+    def add_tensor(self, item: TensorDump) -> None:
         self.writer.add_tensor(item)
         with self.lock:
             self._judge.add_tensor(item)
@@ -128,8 +128,8 @@ class Journal:
             self.writer.add_metrics(record)
             self.latest.add(record)
             self._judge.add_metrics(record)
-            if self.outlets.are_open:
-                self.outlets.send(record)
+            if self.writer_pool.are_open:
+                self.writer_pool.send(record)
 
     def add_system_metrics(self, values: dict[str, float]) -> None:
         """These are no sign that training goes on, and no rule reads them."""
@@ -137,7 +137,7 @@ class Journal:
         with self.lock:
             self.writer.add_metrics(record)
             self.latest.add(record)
-            self.outlets.send(record)
+            self.writer_pool.send(record)
 
     def add_media(self, media: Media) -> None:
         media = redacted(media)
@@ -145,12 +145,12 @@ class Journal:
             self._is_empty &= media.step < self.step
             self.logged_at = time.monotonic()
             self.writer.add_media(media)
-            self.outlets.send(media)
+            self.writer_pool.send(media)
 
     def add_epoch(self, epoch: Epoch) -> None:
         with self.lock:
             self.writer.add_event("epoch", epoch._asdict())
-            self.outlets.send(epoch)
+            self.writer_pool.send(epoch)
 
     def add_fact(self, fact: Fact) -> None:
         self.writer.add_event("fact", {"kind": fact.kind, "step": fact.step, "data": fact.data})
@@ -195,14 +195,14 @@ class Journal:
             with self.lock:
                 self.before_step_ends(math.inf)
                 self._judge.step_ends(self.step, is_last=True)
-            if self._lookout is not None:
+            if self._cross_rank_monitor is not None:
                 # When a job fails, its launcher soon kills what is left, so the end comes first.
-                self._lookout.stop(after_a_look=state == "finished")
+                self._cross_rank_monitor.stop(after_a_look=state == "finished")
         finally:
             self.writer.close(state, last_step=None if self._is_empty else self.step, error=error)
             self.writer.flush()  # `close` does not wait if it is called again after an interrupt
-        if self._lookout is not None:
-            self._lookout.join()
+        if self._cross_rank_monitor is not None:
+            self._cross_rank_monitor.join()
 
     def amend(self, finding: Finding) -> Finding:
         """Store a finding, in place of any earlier one of its kind, step and place."""
@@ -212,7 +212,7 @@ class Journal:
 
     def announce(self, finding: Finding) -> None:
         """Store a finding of this rank, and print it if it is a new alarm."""
-        self._tell(of_rank(finding, self.rank, self.is_among_several))
+        self._tell(of_rank(finding, self.rank, self.is_distributed))
 
     def _survive(self, error: BaseException) -> None:
         reraise_if_users(error)
@@ -239,14 +239,14 @@ class Journal:
     def _alarms_of_others(self) -> list[Finding]:
         """Return those of this attempt that tell something that this rank's own do not."""
         reader = RunReader(self.writer.path, warn=False)
-        told = {news_of(finding) for finding in list(self.findings.values())}
+        told = {dedupe_key(finding) for finding in list(self.findings.values())}
         return [
             finding
             for finding in fold(reader.findings(), reader)
             if finding.is_alarm
             and finding.rank != self.rank
             and finding.step >= self.writer.first_step
-            and news_of(finding) not in told
+            and dedupe_key(finding) not in told
         ]
 
     def _tell(self, finding: Finding) -> None:
@@ -255,11 +255,11 @@ class Journal:
         finding = self.amend(dataclasses.replace(finding, incident=incident))
         if earlier is None or earlier.severity != finding.severity:
             with self.lock:
-                self.outlets.send(finding)
+                self.writer_pool.send(finding)
         # Once is enough, unless it has turned out worse.
         if finding.is_alarm and (
             earlier is None or earlier.severity not in (finding.severity, "error")
         ):
-            if not self.is_among_several or self.writer.is_first_to_announce(news_of(finding)):
-                say(str(finding))
+            if not self.is_distributed or self.writer.is_first_to_announce(dedupe_key(finding)):
+                info(str(finding))
             self.new_alarms.append(finding)

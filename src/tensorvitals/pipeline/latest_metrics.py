@@ -5,7 +5,7 @@ from tensorvitals.core.records import Metrics
 _MAX_WAITING = 256
 
 
-class Latest:
+class LatestMetrics:
     def __init__(self) -> None:
         self._waiting: list[Metrics] = []
         self._values: dict[str, float] = {}

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.hooks.call_stack import Calls
+from tensorvitals.capture.hooks.call_stack import ModuleCallStack
 from tensorvitals.core import interrupts
-from tensorvitals.profiling.similar_modules import Likeness
+from tensorvitals.profiling.similar_modules import ModuleSimilarity
 from tensorvitals.torch_internals import profiler
 from tensorvitals.torch_internals.dynamo import never_compiled
 
@@ -27,11 +27,11 @@ class _Open(threading.local):
         self.own: Any = None
 
 
-class Marks:
-    def __init__(self, calls: Calls, own_work: list[tuple[object, str]]) -> None:
+class RangeAnnotator:
+    def __init__(self, calls: ModuleCallStack, own_work: list[tuple[object, str]]) -> None:
         """`own_work` has the methods, as owner and name, whose time is ours."""
         self._open, self._stack = _Open(), calls.stack
-        self.likeness = Likeness()
+        self.likeness = ModuleSimilarity()
         self._is_closed = self._trains = False
         self._shadowed = [(vars(owner), name, vars(owner).get(name)) for owner, name in own_work]
         for owner, name in own_work:

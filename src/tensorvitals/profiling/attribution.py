@@ -13,16 +13,16 @@ _NODE = "autograd::engine::evaluate_function: "
 _ROUNDING = 0.0005  # of a microsecond
 
 
-class Account(NamedTuple):
+class AttributionKey(NamedTuple):
     phase: str
     module: str | None = None
     op: str | None = None
 
 
-Amounts = dict[Account, float]
+Amounts = dict[AttributionKey, float]
 
 
-class Books:
+class TimeAttribution:
     """A span's time is its own until another opens inside it. Events come in order of time."""
 
     def __init__(self, events: list[Event]) -> None:
@@ -32,8 +32,10 @@ class Books:
         self.executions: Counter[str] = Counter()
         self.calls: Counter[str] = Counter()
         self.streams: set[tuple[int, int]] = set()
-        self._open: dict[int, list[tuple[float, Account]]] = defaultdict(list)  # with their ends
-        self._launchers: dict[int, tuple[int, Account]] = {}  # with their steps
+        self._open: dict[int, list[tuple[float, AttributionKey]]] = defaultdict(
+            list
+        )  # with their ends
+        self._launchers: dict[int, tuple[int, AttributionKey]] = {}  # with their steps
         self._makers: dict[tuple[int, int], str | None] = {}  # of autograd's nodes
         self._last_node: str | None = None
         self._numbers = _numbers_of_nodes(events)
@@ -59,10 +61,10 @@ class Books:
             return
         # On a GPU, backward has a thread of its own, for which the training thread waits.
         if outer is None and event["name"].startswith(_NODE) and self.host:
-            outer = Account(OTHER)
+            outer = AttributionKey(OTHER)
         if outer is None and event["cat"] != STEP:
             return  # beside the training, as a collective on its own thread is
-        account = self._account(event, outer or Account(OTHER))
+        account = self._account(event, outer or AttributionKey(OTHER))
         end = min(event["ts"] + event["dur"], limit)
         spans.append((end, account))
         self.host[-1][account] += (seconds := (end - event["ts"]) / 1e6)
@@ -71,28 +73,30 @@ class Books:
         self._note(event, account)
 
     def _add_kernel(self, event: Event) -> None:
-        step, account = self._launchers.get(event["args"][names.ID], (-1, Account(OTHER)))
+        step, account = self._launchers.get(event["args"][names.ID], (-1, AttributionKey(OTHER)))
         self.device[step][account] += event["dur"] / 1e6
         self.streams.add((event["pid"], event["tid"]))
 
-    def _account(self, event: Event, outer: Account) -> Account:
+    def _account(self, event: Event, outer: AttributionKey) -> AttributionKey:
         category, name = event["cat"], event["name"]
         if category in (OWN, EVALUATION, OPTIMIZER):
-            return Account(category)
+            return AttributionKey(category)
         if outer.phase in (OWN, EVALUATION):
             return outer
         if category == MODULE:  # inside backward, checkpointing is running it again
-            return Account(BACKWARD if outer.phase == BACKWARD else FORWARD, event["args"]["name"])
+            return AttributionKey(
+                BACKWARD if outer.phase == BACKWARD else FORWARD, event["args"]["name"]
+            )
         if name.startswith(_NODE):
             # What stores a weight's gradient has no number, and runs right after what made it.
             if (number := self._numbers.get(id(event))) is not None:
                 self._last_node = self._makers.get(number)
-            return Account(BACKWARD, self._last_node)
+            return AttributionKey(BACKWARD, self._last_node)
         if name.startswith("Optimizer."):  # also zero_grad, and optimizers that are not watched
-            return Account(OPTIMIZER)
+            return AttributionKey(OPTIMIZER)
         return outer._replace(op=name) if category == names.OP else outer
 
-    def _note(self, event: Event, account: Account) -> None:
+    def _note(self, event: Event, account: AttributionKey) -> None:
         args = event["args"]
         if names.ID in args:
             self._launchers[args[names.ID]] = len(self.host) - 1, account

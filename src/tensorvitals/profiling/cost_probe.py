@@ -10,10 +10,10 @@ from tensorvitals import torch_internals
 from tensorvitals.analysis.performance.costs import Costs, of_graph
 from tensorvitals.capture.model_index import inner_module, named_layers
 from tensorvitals.core.errors import UsageError
-from tensorvitals.debugging.tracing.serialization import map_nest
-from tensorvitals.debugging.tracing.snapshot import Forward
+from tensorvitals.debugging.tracing.serialization import tree_map
+from tensorvitals.debugging.tracing.snapshot import ForwardCall
 from tensorvitals.profiling import ops, peaks
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 
 def cost(model: nn.Module, /, *args: Any, **kwargs: Any) -> Costs:
@@ -39,7 +39,9 @@ class CostProbe:
         self._model = model
         self._allow_in_process = allow_in_process
         self._names = {id(module): name for name, module in named_layers(model)}
-        self._calls: dict[str, Forward] = {}  # the first of each module that is called from outside
+        self._calls: dict[
+            str, ForwardCall
+        ] = {}  # the first of each module that is called from outside
         self._sizes: Counter[str] = Counter()
         self._steps = 0
 
@@ -54,7 +56,7 @@ class CostProbe:
         if name not in self._calls:
             call = self._calls[name] = ops.call_of(name, self._model, args, kwargs)
             with torch_internals.unobserved():
-                call.inputs = map_nest(call.inputs, _without_graph)
+                call.inputs = tree_map(call.inputs, _without_graph)
 
     def step_ends(self) -> None:
         pass
@@ -83,7 +85,7 @@ def _without_graph(tensor: Tensor) -> Tensor:
 
 
 def _size(inputs: Any) -> int:
-    return max(sum(tensor.numel() for tensor in tensors_in(inputs)), 1)
+    return max(sum(tensor.numel() for tensor in tensor_leaves(inputs)), 1)
 
 
 def _dtype(graph: dict[str, Any]) -> torch.dtype:

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from tensorvitals import torch_internals
-from tensorvitals.debugging.tracing.model_copy import Shadow
+from tensorvitals.debugging.tracing.model_copy import ModelCopy
 from tensorvitals.debugging.tracing.sandbox import Isolation
 from tensorvitals.torch_internals import fakes
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _MAX_REAL_BYTES = 1 << 26
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class ValueShadow(Shadow):
+class RealTensorCopy(ModelCopy):
     """Runs ops for real, for a model whose path depends on its values."""
 
     def __init__(self, model: nn.Module, isolation: Isolation) -> None:
@@ -31,7 +31,7 @@ class ValueShadow(Shadow):
         return twin
 
 
-class ShapeShadow(ValueShadow):
+class FakeTensorCopy(RealTensorCopy):
     """Meta tensors stand on `device`, so that torch picks the kernels that it would use there.
 
     Token ids, masks and whatever else is small and owes nothing to a weight stay real. Models
@@ -47,7 +47,7 @@ class ShapeShadow(ValueShadow):
     def run(self, op: Any, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
         if kwargs.get("device") == torch.device("meta"):
             kwargs = kwargs | {"device": self._device}
-        inputs = tensors_in((args, kwargs))
+        inputs = tensor_leaves((args, kwargs))
         has_values = all(map(self._has_values, inputs))
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
@@ -55,7 +55,7 @@ class ShapeShadow(ValueShadow):
             return op(*args, **kwargs)
         with self._mode:
             result = op(*args, **kwargs)
-        if has_values and sum(tensor.nbytes for tensor in tensors_in(result)) <= _MAX_REAL_BYTES:
+        if has_values and sum(tensor.nbytes for tensor in tensor_leaves(result)) <= _MAX_REAL_BYTES:
             return op(*args, **kwargs)
         real = [tensor for tensor in written if not fakes.is_fake(tensor)]
         self._unknown |= {torch_internals.storage_id(tensor): tensor for tensor in real}

@@ -11,41 +11,41 @@ from torch import Tensor, nn
 from tensorvitals import torch_internals
 from tensorvitals.capture.model_index import named_layers
 from tensorvitals.core.errors import ReplayError, UsageError
-from tensorvitals.debugging.incidents.nonfinite_tracer import Tracer, op_name, written_by
+from tensorvitals.debugging.incidents.nonfinite_tracer import NonFiniteTracer, op_name, written_by
 from tensorvitals.debugging.tracing import rng_autocast
-from tensorvitals.debugging.tracing.dataflow import Flow, Port
+from tensorvitals.debugging.tracing.dataflow import DataFlow, Port
 from tensorvitals.debugging.tracing.graph_tracer import copied_inputs
 from tensorvitals.debugging.tracing.limits import Limits
 from tensorvitals.debugging.tracing.sandbox import Isolation, ModelError, NotIsolatedError, Sandbox
 from tensorvitals.debugging.tracing.serialization import to_json
-from tensorvitals.debugging.tracing.snapshot import Forward
+from tensorvitals.debugging.tracing.snapshot import ForwardCall
 from tensorvitals.profiling import op_costs
-from tensorvitals.profiling.fake_model import ShapeShadow, ValueShadow
+from tensorvitals.profiling.fake_model import FakeTensorCopy, RealTensorCopy
 from tensorvitals.torch_internals import fakes
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _MAX_OPS = 100_000
 # A run with values needs room for a second set of gradients.
 _MAX_REAL_WEIGHT_BYTES = 1 << 30
 
 
-def call_of(layer: str, model: nn.Module, args: Any, kwargs: Any) -> Forward:
+def call_of(layer: str, model: nn.Module, args: Any, kwargs: Any) -> ForwardCall:
     """Describe a call with the modes that are in force now."""
     in_eval_mode = [name for name, module in named_layers(model) if not module.training]
     autocast = rng_autocast.autocast_state(rng_autocast.accelerators(model.parameters()))
-    call = Forward(layer, (args, kwargs), {}, in_eval_mode, {}, autocast, call_site=None)
+    call = ForwardCall(layer, (args, kwargs), {}, in_eval_mode, {}, autocast, call_site=None)
     call.grad_enabled = torch.is_grad_enabled()
     return call
 
 
 def trace(
-    model: nn.Module, calls: list[tuple[Forward, float]], allow_in_process: bool
+    model: nn.Module, calls: list[tuple[ForwardCall, float]], allow_in_process: bool
 ) -> dict[str, Any]:
     """Each call comes with how often it runs. Raises UsageError if the model cannot be traced."""
     held = [*model.parameters(), *model.buffers()]
     if any(map(nn.parameter.is_lazy, held)):
         raise UsageError("The model has lazy layers with no weights yet. Call it once first.")
-    held += tensors_in([call.inputs for call, _ in calls])
+    held += tensor_leaves([call.inputs for call, _ in calls])
     devices = rng_autocast.accelerators(held)
     device = devices[0] if devices else torch.device("cpu")
 
@@ -53,7 +53,9 @@ def trace(
 
     def experiment(has_values: bool, isolation: Isolation) -> dict[str, Any]:
         copy = (
-            ValueShadow(model, isolation) if has_values else ShapeShadow(model, isolation, device)
+            RealTensorCopy(model, isolation)
+            if has_values
+            else FakeTensorCopy(model, isolation, device)
         )
         with fakes.unlogged(), copy:
             tracer = _OpTracer(copy)
@@ -92,17 +94,17 @@ def _explained(error: ReplayError) -> str:
     return f"With these inputs the model raised {first_line}."
 
 
-class _OpTracer(Tracer):
+class _OpTracer(NonFiniteTracer):
     """Keeps a replay's guards against side effects, and measures nothing."""
 
-    _shadow: ValueShadow
+    _model_copy: RealTensorCopy
 
-    def __init__(self, shadow: ValueShadow) -> None:
-        super().__init__(shadow)
-        self._flow = Flow()
+    def __init__(self, model_copy: RealTensorCopy) -> None:
+        super().__init__(model_copy)
+        self._flow = DataFlow()
         self._ops: list[dict[str, Any]] = []
         self._tensors: list[dict[str, Any]] = []
-        self._names = {id(module): name for name, module in shadow.modules.items()}
+        self._names = {id(module): name for name, module in model_copy.modules.items()}
         self._makers: dict[int, tuple[str, str | None]] = {}  # by the number of an autograd node
         self._kept: Counter[str] = Counter()
         self._counted: set[int | None] = set()  # storages that are no activations, or are counted
@@ -110,13 +112,13 @@ class _OpTracer(Tracer):
         self._is_keeping = False
         self._thread = threading.get_ident()
 
-    def run(self, call: Forward, runs: float, devices: list[torch.device]) -> None:
-        shadow = self._shadow
-        args, kwargs = copied_inputs(shadow, call)
-        state = (*shadow.weights.values(), *shadow.buffers().values())
+    def run(self, call: ForwardCall, runs: float, devices: list[torch.device]) -> None:
+        model_copy = self._model_copy
+        args, kwargs = copied_inputs(model_copy, call)
+        state = (*model_copy.weights.values(), *model_copy.buffers().values())
         self._counted = set(map(torch_internals.storage_id, state))
         self._phase, self._runs = "forward", runs
-        for tensor in tensors_in((args, kwargs)):
+        for tensor in tensor_leaves((args, kwargs)):
             self._tensors[self._index(tensor)]["is_input"] = True
         with torch_internals.global_module_hooks(self._before, self._after):
             with (
@@ -125,10 +127,10 @@ class _OpTracer(Tracer):
                 torch.autograd.graph.saved_tensors_hooks(self._keep, lambda tensor: tensor),
                 self,
             ):
-                result = shadow.modules[call.layer](*args, **kwargs)
-            for tensor in tensors_in(result):
+                result = model_copy.modules[call.layer](*args, **kwargs)
+            for tensor in tensor_leaves(result):
                 self._tensors[self._index(tensor)]["is_result"] = True
-            ends = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
+            ends = [tensor for tensor in tensor_leaves(result) if tensor.requires_grad]
             # A model that returns its loss is trained on that alone.
             ends = [tensor for tensor in ends if tensor.dim() == 0] or ends
             if ends and call.grad_enabled:
@@ -136,12 +138,12 @@ class _OpTracer(Tracer):
                 self._phase = "backward"
                 with self:
                     torch.autograd.backward(ends, gradients)
-        for weight in shadow.weights.values():
+        for weight in model_copy.weights.values():
             weight.grad = None
 
     def graph(self) -> dict[str, Any]:
         weights: Counter[str] = Counter()
-        for name, weight in self._shadow.weights.items():
+        for name, weight in self._model_copy.weights.items():
             weights[name.rpartition(".")[0]] += weight.numel()
         modules = [
             {
@@ -150,7 +152,7 @@ class _OpTracer(Tracer):
                 "parameters": weights[name],
                 "activation_bytes": self._kept[name],
             }
-            for name, module in self._shadow.modules.items()
+            for name, module in self._model_copy.modules.items()
         ]
         return {"modules": modules, "ops": self._ops, "tensors": self._tensors}
 
@@ -162,18 +164,18 @@ class _OpTracer(Tracer):
         if len(self._ops) >= _MAX_OPS:
             raise ReplayError(f"it runs more than {_MAX_OPS:,} ops")
         args, kwargs = self._with_own_generators(args, kwargs or {})
-        inputs, written = tensors_in((args, kwargs)), written_by(op, args, kwargs)
+        inputs, written = tensor_leaves((args, kwargs)), written_by(op, args, kwargs)
         self._check_op(op, inputs, written)
         module, source = self._place()
         read = {id(tensor): self._index(tensor) for tensor in inputs}
         writers = {self._tensors[int(at)]["op"] for t in inputs for at, _ in self._flow.sources(t)}
-        result = self._shadow.run(op, args, kwargs, written)
-        outputs = tensors_in(result)
+        result = self._model_copy.run(op, args, kwargs, written)
+        outputs = tensor_leaves(result)
         made = set(map(torch_internals.storage_id, outputs))
         made -= set(map(torch_internals.storage_id, inputs))
         if op_name(op) == "lift_fresh" and outputs[0].untyped_storage().resizable():
             made.add(torch_internals.storage_id(outputs[0]))  # not NumPy's memory, so ours
-        self._shadow.owned |= made
+        self._model_copy.owned |= made
         self._counted -= made
         record: dict[str, Any] = {
             "op": str(op),
@@ -198,8 +200,8 @@ class _OpTracer(Tracer):
 
     def _index(self, tensor: Tensor) -> int:
         if not self._flow.knows(tensor):
-            storage, shadow = torch_internals.storage_id(tensor), self._shadow
-            is_ours = storage in shadow.storages or storage in shadow.owned
+            storage, model_copy = torch_internals.storage_id(tensor), self._model_copy
+            is_ours = storage in model_copy.storages or storage in model_copy.owned
             if tensor.requires_grad and not is_ours:  # backward would run on into the training's
                 raise ReplayError("it reaches a tensor in training through a closure or a global")
             self._flow.define(tensor, _port(self._add(tensor, None)))
@@ -251,7 +253,7 @@ class _OpTracer(Tracer):
     def _before(self, module: nn.Module, args: Any) -> None:
         if id(module) in self._names:
             self.layers.append(self._names[id(module)])
-        elif id(module) in self._shadow.originals and threading.get_ident() == self._thread:
+        elif id(module) in self._model_copy.originals and threading.get_ident() == self._thread:
             raise ReplayError("it calls a module in training through a closure or a global")
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> None:

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from tensorvitals.capture.config import Plan
+from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.model_index import Layer
 from tensorvitals.capture.protocols import Watched
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.core.records import Fact
-from tensorvitals.core.utils.console import say, warn
-from tensorvitals.pipeline.dispatcher import Journal
-from tensorvitals.profiling.request import Wish, check_steps
+from tensorvitals.core.utils.console import info, warn
+from tensorvitals.pipeline.dispatcher import RecordDispatcher
+from tensorvitals.profiling.request import ProfileRequest, check_steps
 from tensorvitals.torch_internals import profiler
 
 if TYPE_CHECKING:
@@ -21,17 +21,19 @@ if TYPE_CHECKING:
 
 
 class Profiler:
-    def __init__(self, plan: Plan, journal: Journal, allow_in_process: bool) -> None:
-        self._plan, self._journal = plan, journal
+    def __init__(
+        self, plan: WatchConfig, dispatcher: RecordDispatcher, allow_in_process: bool
+    ) -> None:
+        self._plan, self._dispatcher = plan, dispatcher
         self._allow_in_process = allow_in_process
         # What comes from the script waits here too, so that a step has only one thing to look at.
-        self.wanted: Any = journal.writer.requests["profile"]
+        self.wanted: Any = dispatcher.writer.requests["profile"]
         self._session: Session | None = None
-        self._wish = Wish(0)
+        self._wish = ProfileRequest(0)
         self._free_from = 0
 
     def ask(self, steps: Any) -> None:
-        wish, step = check_steps(steps), self._journal.step
+        wish, step = check_steps(steps), self._dispatcher.step
         if wish.first_step is not None and wish.first_step < step:
             raise UsageError(
                 f"Step {wish.first_step} has passed: the run is at step {step}. "
@@ -73,18 +75,20 @@ class Profiler:
 
     def close(self) -> None:
         self._finish()
-        if any(isinstance(wish, Wish) for wish in self.wanted.copy()):
-            say("The run has ended before the steps that were to be profiled.")
+        if any(isinstance(wish, ProfileRequest) for wish in self.wanted.copy()):
+            info("The run has ended before the steps that were to be profiled.")
         self.wanted.clear()
 
-    def _take_due(self) -> Wish | None:
-        step, due = self._journal.step, None
+    def _take_due(self) -> ProfileRequest | None:
+        step, due = self._dispatcher.step, None
         # A span that the last profile saw open must close before the next, or torch would write
         # its end into freed memory.
         is_free = self._session is None and step >= self._free_from
         for _ in range(len(self.wanted)):
             item = self.wanted.popleft()
-            if (wish := item if isinstance(item, Wish) else self._take_request(item)) is None:
+            if (
+                wish := item if isinstance(item, ProfileRequest) else self._take_request(item)
+            ) is None:
                 continue
             if is_free and due is None and (wish.first_step or 0) <= step:
                 due = wish
@@ -92,31 +96,33 @@ class Profiler:
                 self.wanted.append(wish)
         return due
 
-    def _take_request(self, request: dict[str, Any]) -> Wish | None:
-        payload, step = request["payload"], self._journal.step
+    def _take_request(self, request: dict[str, Any]) -> ProfileRequest | None:
+        payload, step = request["payload"], self._dispatcher.step
         answer = {"request": request["id"], "step": step, "refusal": self._obstacle()}
         try:
-            wish = Wish(check_steps(payload["steps"]).steps, payload["first_step"], request["id"])
+            wish = ProfileRequest(
+                check_steps(payload["steps"]).steps, payload["first_step"], request["id"]
+            )
         except UsageError as error:
             answer["refusal"] = str(error)
-        self._journal.writer.add_event("answer", answer)
+        self._dispatcher.writer.add_event("answer", answer)
         if answer["refusal"] is None:
             return wish
-        say(f"A profile was asked for from outside, and is refused. {answer['refusal']}")
+        info(f"A profile was asked for from outside, and is refused. {answer['refusal']}")
         return None
 
     def _obstacle(self) -> str | None:
-        model = self._plan.inventory.model
+        model = self._plan.model_index.model
         if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
             return "DataParallel runs the model on threads that torch.profiler does not follow."
         if self._session is None and profiler.is_in_use():
             return "The script's own torch.profiler is active, and there can be only one."
         return None
 
-    def _start(self, wish: Wish, watched: Watched) -> None:
+    def _start(self, wish: ProfileRequest, watched: Watched) -> None:
         from tensorvitals.profiling.session import Session
 
-        step = self._journal.step
+        step = self._dispatcher.step
         if wish.request is None and wish.first_step is not None:  # it names its last step too
             wish = wish._replace(steps=wish.first_step + wish.steps - step)
         if wish.steps < 1:
@@ -128,11 +134,11 @@ class Profiler:
         self._wish = wish
         self._session = Session(self._plan, watched, step, self._give_way, self._allow_in_process)
         # Said beforehand, so that the rules know of it by the time that they judge these steps.
-        self._journal.add_fact(Fact("profiled", step, {"last_step": step + wish.steps - 1}))
+        self._dispatcher.add_fact(Fact("profiled", step, {"last_step": step + wish.steps - 1}))
 
     def _give_way(self) -> None:
         warn(
-            f"the profile ends early, at step {self._journal.step}, because the script starts its "
+            f"the profile ends early, at step {self._dispatcher.step}, because the script starts its "
             "own torch.profiler. The whole steps so far are kept."
         )
         self._finish()
@@ -141,15 +147,15 @@ class Profiler:
         session, self._session = self._session, None
         if session is None:
             return
-        self._free_from = self._journal.step + 2
+        self._free_from = self._dispatcher.step + 2
         try:
             session.stop()
             if session.thread != threading.get_ident():
                 raise RuntimeError("only the thread that trains can stop torch.profiler")
             if not session.steps:
-                say(f"No profile is kept: step {session.steps.start} was not profiled to its end.")
+                info(f"No profile is kept: step {session.steps.start} was not profiled to its end.")
             else:
-                self._journal.writer.add_profile(session.result(self._wish.request))
+                self._dispatcher.writer.add_profile(session.result(self._wish.request))
         except Exception as error:
             reraise_interrupt(error)
             warn(f"the profile is lost ({type(error).__name__}: {error}). All else is recorded.")

@@ -8,16 +8,16 @@ from tensorvitals.core.errors import UsageError
 MAX_STEPS = 100  # every event is held in memory until the last step ends
 
 
-class Wish(NamedTuple):
+class ProfileRequest(NamedTuple):
     steps: int
     first_step: int | None = None  # None: the next to begin
     request: str | None = None  # its id, if it came from the command line
 
 
-def check_steps(steps: Any) -> Wish:
+def check_steps(steps: Any) -> ProfileRequest:
     """A number is a count. Anything else names the steps, as it does for a dump."""
     if hasattr(steps, "__index__"):
-        wish = Wish(int(steps))
+        wish = ProfileRequest(int(steps))
     else:
         chosen = parse_steps(steps)
         first, last = int(chosen.firsts[0]), int(chosen.lasts[-1])
@@ -27,7 +27,7 @@ def check_steps(steps: Any) -> Wish:
                 f"A profile takes steps in a row, such as '10-12', but got {steps!r}. "
                 "Ask once for each stretch."
             )
-        wish = Wish(last - first + 1, first)
+        wish = ProfileRequest(last - first + 1, first)
     if isinstance(steps, bool) or not 1 <= wish.steps <= MAX_STEPS:
         raise UsageError(
             f"A profile takes from 1 to {MAX_STEPS} steps, but got steps={steps!r}. Give how many, "

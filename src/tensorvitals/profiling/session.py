@@ -5,20 +5,20 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tensorvitals.capture.config import Plan
+from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.model_index import Layer
 from tensorvitals.capture.protocols import Watched
 from tensorvitals.core import interrupts
 from tensorvitals.core.utils.console import warn
 from tensorvitals.profiling import events, perfetto, times
-from tensorvitals.profiling.allreduce import ExchangeProbe
-from tensorvitals.profiling.annotations import Marks
+from tensorvitals.profiling.allreduce import AllReduceProbe
+from tensorvitals.profiling.annotations import RangeAnnotator
 from tensorvitals.profiling.cost_probe import CostProbe
 from tensorvitals.profiling.probe import Probe
 from tensorvitals.store.format import profiles
 from tensorvitals.torch_internals import profiler
 
-PROBES: list[type[Probe]] = [ExchangeProbe, CostProbe]
+PROBES: list[type[Probe]] = [AllReduceProbe, CostProbe]
 
 
 class Session:
@@ -26,7 +26,7 @@ class Session:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: WatchConfig,
         watched: Watched,
         step: int,
         give_way: Callable[[], None],
@@ -37,15 +37,15 @@ class Session:
         self._plan, self._started_ns = plan, time.time_ns()
         self._probes: list[Probe] = []
         self._recorded: list[Any] = []
-        weights = plan.inventory.parameters.tensors()
+        weights = plan.model_index.parameters.tensors()
         on_cuda = any(weight is not None and weight.is_cuda for weight in weights)
         self._recording = profiler.start(on_cuda)
         self._unmute = profiler.mute_warnings()
         self._stop_guarding = profiler.before_another_starts(give_way)
-        self.marks = Marks(watched.calls, watched.own_work())
+        self.marks = RangeAnnotator(watched.calls, watched.own_work())
         for kind in PROBES:
             try:
-                self._probes.append(kind(plan.inventory.model, allow_in_process))
+                self._probes.append(kind(plan.model_index.model, allow_in_process))
             except Exception as error:
                 _warn_of(kind.section, error)
 
@@ -76,7 +76,7 @@ class Session:
         likeness = self.marks.likeness.key
         modules = [
             {"name": layer.name, "type": type(layer.module).__name__, "likeness": likeness(layer)}
-            for layer in self._plan.inventory.layers
+            for layer in self._plan.model_index.layers
         ]
         sections = {"times": times.times(timeline, modules)}
         for probe in self._probes:

@@ -7,15 +7,15 @@ from typing import Any
 from torch import nn
 
 from tensorvitals.capture.model_index import Layer
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 
-class Likeness:
+class ModuleSimilarity:
     def __init__(self) -> None:
         self._inputs: dict[str, Counter[str]] = defaultdict(Counter)
 
     def saw_call(self, name: str, inputs: Any) -> None:
-        shapes = [(t.dtype, None if t.is_nested else t.shape) for t in tensors_in(inputs)]
+        shapes = [(t.dtype, None if t.is_nested else t.shape) for t in tensor_leaves(inputs)]
         self._inputs[name][repr(shapes)] += 1
 
     def key(self, layer: Layer) -> str | None:

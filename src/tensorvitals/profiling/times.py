@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorvitals.core.module_names import lineage
 from tensorvitals.profiling.annotations import EVALUATION, OPTIMIZER, OWN, STEP
-from tensorvitals.profiling.attribution import BACKWARD, FORWARD, OTHER, Amounts, Books
+from tensorvitals.profiling.attribution import BACKWARD, FORWARD, OTHER, Amounts, TimeAttribution
 from tensorvitals.profiling.events import Event
 
 Row = dict[str, Any]
@@ -17,7 +17,7 @@ _UNITS = ("seconds", "bytes")
 
 def times(events: list[Event], modules: list[Row]) -> dict[str, Any]:
     """`modules` has a row for each, with its "name", in the model's order."""
-    books = Books(events)
+    books = TimeAttribution(events)
     steps, on_device = len(books.host), bool(books.streams)
     seconds: Amounts = defaultdict(float)
     for spent in books.device if on_device else books.host:
@@ -43,7 +43,7 @@ def times(events: list[Event], modules: list[Row]) -> dict[str, Any]:
     }
 
 
-def _ops(books: Books, amounts: dict[str, Amounts]) -> list[Row]:
+def _ops(books: TimeAttribution, amounts: dict[str, Amounts]) -> list[Row]:
     blank = {f"{phase}_{unit}": 0.0 for unit in _UNITS for phase in _OF_OPS}
     rows: dict[str, Row] = {
         name: {"name": name, "calls": count / len(books.host), **blank}
@@ -56,7 +56,7 @@ def _ops(books: Books, amounts: dict[str, Amounts]) -> list[Row]:
     return sorted(rows.values(), key=lambda row: -sum(row[f"{p}_seconds"] for p in _OF_OPS))
 
 
-def _modules(books: Books, amounts: dict[str, Amounts], modules: list[Row]) -> list[Row]:
+def _modules(books: TimeAttribution, amounts: dict[str, Amounts], modules: list[Row]) -> list[Row]:
     keys = [f"{phase}_{unit}" for unit in _UNITS for phase in (FORWARD, BACKWARD)]
     steps = len(books.host)
     blank = dict.fromkeys([*keys, *(f"own_{key}" for key in keys)], 0.0)
@@ -78,7 +78,7 @@ def _modules(books: Books, amounts: dict[str, Amounts], modules: list[Row]) -> l
     return [row for row in rows.values() if any(row["each_step_seconds"])]
 
 
-def _add_each_step(books: Books, rows: dict[str, Row]) -> None:
+def _add_each_step(books: TimeAttribution, rows: dict[str, Row]) -> None:
     for row in rows.values():
         row["each_step_seconds"], row["each_step_python_seconds"] = [], []
     for on_host, on_device in zip(books.host, books.device, strict=True):

@@ -4,21 +4,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.core.records import Series
+from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils.formatting import named
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block, Floats, Grid, Mask
 from tensorvitals.rules.engine.layer_rule import (
     IF_STALLED,
     UNLESS_CONVERGED,
+    Candidate,
     Hits,
     LayerRule,
-    Sign,
-    Streaks,
+    StreakCounter,
     others,
     widened,
 )
-from tensorvitals.rules.engine.model_info import Model
+from tensorvitals.rules.engine.model_info import ModelInfo
 
 _SILENT = 0.999  # share of zeros
 _NEARLY_SILENT = 0.99  # for a ReLU; spikes are often this sparse
@@ -43,10 +43,10 @@ class DeadUnits(LayerRule):
     steps: int = 20
 
     def prepare(self) -> None:
-        self._silent, self._mostly, self._hidden = (Streaks(self.steps) for _ in range(3))
+        self._silent, self._mostly, self._hidden = (StreakCounter(self.steps) for _ in range(3))
         self._dead_share = np.zeros(0)  # when units were last looked at
 
-    def signs(self, block: Block) -> Iterator[Sign]:
+    def signs(self, block: Block) -> Iterator[Candidate]:
         output = block.stats("output")
         zeros, is_relu = output.zero_share, block.trait(output, _is_relu)
         covered = self.covered(block, output)
@@ -105,7 +105,7 @@ class DeadUnits(LayerRule):
 
     def _describe(
         self, output: Grid, hits: Hits, chosen: int, is_certain: bool, what: str, evidence: str
-    ) -> Sign:
+    ) -> Candidate:
         names = hits.names(output)
         where, since = names[chosen], hits.since[chosen]
         return self.sign(
@@ -119,15 +119,15 @@ class DeadUnits(LayerRule):
         )
 
 
-def _is_relu(model: Model, series: Series) -> bool:
+def _is_relu(model: ModelInfo, series: SeriesKey) -> bool:
     return model.types.get(series.name) in ("ReLU", "ReLU6")
 
 
-def _can_die(model: Model, series: Series) -> bool:
+def _can_die(model: ModelInfo, series: SeriesKey) -> bool:
     kind = model.types.get(series.name, "")
     return bool(series.name) and series.slot == 0 and not any(word in kind for word in _PASSIVE)
 
 
-def _may_feed_relu(model: Model, series: Series) -> bool:
+def _may_feed_relu(model: ModelInfo, series: SeriesKey) -> bool:
     is_norm = "Norm" in model.types.get(series.name, "")
     return bool(series.name) and (is_norm or layer_predicates.is_linear(model, series))

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 
 from tensorvitals.core.findings import Finding, name_ranks
-from tensorvitals.rules.engine.cross_rank import Across, AcrossRule, firsts
+from tensorvitals.rules.engine.cross_rank import AcrossRule, CrossRankBlock, firsts
 
 
 class DuplicateData(AcrossRule):
@@ -19,7 +19,7 @@ class DuplicateData(AcrossRule):
         self._since = self._length = 0
         self._is_told = False
 
-    def compare(self, window: Across) -> Iterator[Finding]:
+    def compare(self, window: CrossRankBlock) -> Iterator[Finding]:
         inputs, gradient = window.signals["input"], window.signals["output_grad"]
         if self._is_told or not inputs.series:
             return
@@ -66,7 +66,7 @@ class DuplicateData(AcrossRule):
         )
 
 
-def _twins(window: Across, first_alike: list[int]) -> list[int]:
+def _twins(window: CrossRankBlock, first_alike: list[int]) -> list[int]:
     """Return the first ranks with one batch, passing over tensor-parallel peers, which share it."""
     placements = window.placements
     for at, first in enumerate(first_alike):

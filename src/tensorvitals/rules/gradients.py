@@ -13,10 +13,10 @@ from tensorvitals.rules.engine.layer_rule import (
     ALWAYS,
     NEVER,
     UNLESS_CONVERGED,
+    Candidate,
     Hits,
     LayerRule,
-    Sign,
-    Streaks,
+    StreakCounter,
     others,
 )
 
@@ -44,7 +44,7 @@ class ExplodingGradient(LayerRule):
         self._count = 0  # steps seen
         self._high_counts: deque[int] = deque(maxlen=self.steps)
 
-    def signs(self, block: Block) -> Iterator[Sign]:
+    def signs(self, block: Block) -> Iterator[Candidate]:
         gradient = block.stats("weight_grad")
         wanted = block.trait(gradient, layer_predicates.is_trained) & self.covered(block, gradient)
         norms = np.where(wanted & gradient.present, gradient.norm, 0)
@@ -81,7 +81,7 @@ class ExplodingGradient(LayerRule):
         self._history.extend(totals[:: 1 if np.isnan(self._early) else _STRIDE].tolist())
         return float(np.fmax(usual, self._early))
 
-    def _describe(self, gradient: Grid, norms: Floats, against: str, is_part: bool) -> Sign:
+    def _describe(self, gradient: Grid, norms: Floats, against: str, is_part: bool) -> Candidate:
         total, since = np.sqrt((norms**2).sum()), self._high_steps[0]
         where = gradient.series[norms.argmax()].name
         norm = "the norm of this rank's shards" if is_part else "the norm"
@@ -105,9 +105,9 @@ class VanishingGradient(LayerRule):
     steps: int = 20
 
     def prepare(self) -> None:
-        self._streaks = Streaks(self.steps)
+        self._streaks = StreakCounter(self.steps)
 
-    def signs(self, block: Block) -> Iterator[Sign]:
+    def signs(self, block: Block) -> Iterator[Candidate]:
         gradient = block.stats("weight_grad")
         seen = block.trait(gradient, layer_predicates.is_matrix) & (gradient.rms > 0)
         if not seen.any():
@@ -121,7 +121,7 @@ class VanishingGradient(LayerRule):
 
     def _describe(
         self, gradient: Grid, hits: Hits, ratios: Floats, order: np.ndarray, is_first: bool
-    ) -> Sign:
+    ) -> Candidate:
         layers = [owner(name) or name for name in hits.names(gradient)]
         first = int(order[hits.columns].argmin())
         where, since = layers[first], hits.since.min()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.core.records import Series
+from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils.formatting import named
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block, Floats, Grid
@@ -14,13 +14,13 @@ from tensorvitals.rules.engine.layer_rule import (
     IF_STALLED,
     UNLESS_CONVERGED,
     Baseline,
+    Candidate,
     Hits,
     LayerRule,
-    Sign,
-    Streaks,
+    StreakCounter,
     others,
 )
-from tensorvitals.rules.engine.model_info import Model
+from tensorvitals.rules.engine.model_info import ModelInfo
 
 # A weight that starts at or near zero is held against a usual initial size.
 _SMALL_WEIGHT = 0.02
@@ -38,9 +38,9 @@ class ActivationGrowth(LayerRule):
 
     def prepare(self) -> None:
         self._baseline, self._lowest = Baseline(floor=1), Baseline(floor=1, rise_a_step=1)
-        self._grown, self._crept = Streaks(self.steps), Streaks(self.steps)
+        self._grown, self._crept = StreakCounter(self.steps), StreakCounter(self.steps)
 
-    def signs(self, block: Block) -> Iterator[Sign]:
+    def signs(self, block: Block) -> Iterator[Candidate]:
         output = block.stats("output")
         before = self._baseline.follow(block, output.rms)
         is_attention = block.trait(output, _feeds_attention)
@@ -71,7 +71,7 @@ class ActivationGrowth(LayerRule):
         is_attention: np.ndarray,
         alarm_when: frozenset[str],
         is_slow: bool = False,
-    ) -> Sign:
+    ) -> Candidate:
         names, first = hits.names(output), int(hits.since.argmin())
         where, since, column = names[first], hits.since[first], hits.columns[first]
         power = 0.5 if is_attention[column] and not is_slow else 1
@@ -100,10 +100,10 @@ class UpdateSize(LayerRule):
     steps: int = 5
 
     def prepare(self) -> None:
-        self._baseline, self._streaks = Baseline(_SMALL_WEIGHT), Streaks(self.steps)
-        self._jumps = Streaks(1)
+        self._baseline, self._streaks = Baseline(_SMALL_WEIGHT), StreakCounter(self.steps)
+        self._jumps = StreakCounter(1)
 
-    def signs(self, block: Block) -> Iterator[Sign]:
+    def signs(self, block: Block) -> Iterator[Candidate]:
         update = block.stats("update")
         size = self._baseline.follow(block, block.beside(update, "weight").rms)
         ratios = update.rms / np.maximum(size, _SMALL_WEIGHT)
@@ -127,5 +127,5 @@ class UpdateSize(LayerRule):
             )
 
 
-def _feeds_attention(model: Model, series: Series) -> bool:
+def _feeds_attention(model: ModelInfo, series: SeriesKey) -> bool:
     return series.slot == 0 and model.feeds.get(series.name) == "attention"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.core.records import Series
+from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils.formatting import named
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block, Grid, Mask
@@ -12,13 +12,13 @@ from tensorvitals.rules.engine.layer_rule import (
     ALWAYS,
     IF_SLOW,
     NEVER,
+    Candidate,
     Hits,
     LayerRule,
-    Sign,
-    Streaks,
+    StreakCounter,
     widened,
 )
-from tensorvitals.rules.engine.model_info import Model
+from tensorvitals.rules.engine.model_info import ModelInfo
 
 _FRESH_STEPS = 5  # new batches in a row that show a loader at work
 _FIRST_LAYERS = 3
@@ -33,11 +33,11 @@ class RepeatedBatch(LayerRule):
     steps: int = 20
 
     def prepare(self) -> None:
-        self._streaks, self._fresh = Streaks(self.steps), Streaks(_FRESH_STEPS)
+        self._streaks, self._fresh = StreakCounter(self.steps), StreakCounter(_FRESH_STEPS)
         self._last_fingerprint = np.zeros(1, np.uint64)
         self._fresh_from: int | None = None
 
-    def signs(self, block: Block) -> Iterator[Sign]:
+    def signs(self, block: Block) -> Iterator[Candidate]:
         inputs = block.stats("input")
         own = _of_the_model(inputs)
         seen = inputs.present[:, own].sum(1) > 0
@@ -75,10 +75,10 @@ class InputScale(LayerRule):
     steps: int = 5
 
     def prepare(self) -> None:
-        self._blank, self._large, self._small = (Streaks(self.steps) for _ in range(3))
+        self._blank, self._large, self._small = (StreakCounter(self.steps) for _ in range(3))
         self._is_handled = np.zeros(0, bool)
 
-    def signs(self, block: Block) -> Iterator[Sign]:
+    def signs(self, block: Block) -> Iterator[Candidate]:
         inputs = block.stats("input")
         seen = inputs.present & _of_the_model(inputs) & self.covered(block, inputs)
         if not seen.any():
@@ -135,18 +135,18 @@ class InputScale(LayerRule):
 
     def _describe(
         self, when: frozenset[str], inputs: Grid, hits: Hits, what: str, evidence: str, advice: str
-    ) -> Sign:
+    ) -> Candidate:
         where, _, slot, _ = inputs.series[hits.columns[0]]
         headline = f"Input {slot} of {named(where)} {what}, from step {hits.since[0]}"
         details = f"For {self.steps} steps in a row, {evidence}."
         return self.sign(when, hits.since[0], where, headline, details, advice)
 
 
-def _is_norm(model: Model, series: Series) -> bool:
+def _is_norm(model: ModelInfo, series: SeriesKey) -> bool:
     return "Norm" in model.types.get(series.name, "")
 
 
-def _is_norm_or_embedding(model: Model, series: Series) -> bool:
+def _is_norm_or_embedding(model: ModelInfo, series: SeriesKey) -> bool:
     return _is_norm(model, series) or "Embedding" in model.types.get(series.name, "")
 
 

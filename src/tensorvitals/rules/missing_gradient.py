@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.module_names import is_within, lineage, owner
-from tensorvitals.core.records import GRAD_NORM, Series
+from tensorvitals.core.records import GRAD_NORM, SeriesKey
 from tensorvitals.core.utils.formatting import named
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block, Grid, Mask
@@ -14,14 +14,14 @@ from tensorvitals.rules.engine.layer_rule import (
     ALWAYS,
     NEVER,
     UNLESS_CONVERGED,
+    Candidate,
     Hits,
     LayerRule,
-    Sign,
-    Streaks,
+    StreakCounter,
     others,
     widened,
 )
-from tensorvitals.rules.engine.model_info import Model
+from tensorvitals.rules.engine.model_info import ModelInfo
 
 
 class NoGradient(LayerRule):
@@ -31,11 +31,11 @@ class NoGradient(LayerRule):
     steps: int = 20
 
     def prepare(self) -> None:
-        self._streaks, self._whole = Streaks(self.steps), Streaks(self.steps)
+        self._streaks, self._whole = StreakCounter(self.steps), StreakCounter(self.steps)
         # For each weight, the fingerprints of all weights in the step in which it first appeared.
         self._first_fingerprints: list[NDArray[np.uint64]] = []
 
-    def signs(self, block: Block) -> Iterator[Sign]:
+    def signs(self, block: Block) -> Iterator[Candidate]:
         weight = block.stats("weight")
         known = len(self._first_fingerprints)
         first_rows = weight.present[:, known:].argmax(0).tolist()
@@ -60,7 +60,7 @@ class NoGradient(LayerRule):
             yield self._describe(block, weight, hits, is_fed[hits.rows[0]])
         yield from self._none_at_all(block)
 
-    def _none_at_all(self, block: Block) -> Iterator[Sign]:
+    def _none_at_all(self, block: Block) -> Iterator[Candidate]:
         """Gradients may just be out of sight, so the weights must be seen to stand still too."""
         update = block.stats("update")
         has_none = ~block.stats("weight_grad").present.any(1) & (block.at_steps(GRAD_NORM) == 0)
@@ -77,7 +77,7 @@ class NoGradient(LayerRule):
                 "detach(), .item(), argmax, or a new tensor: torch.tensor(x, requires_grad=True).",
             )
 
-    def _describe(self, block: Block, weight: Grid, hits: Hits, is_fed: Mask) -> Sign:
+    def _describe(self, block: Block, weight: Grid, hits: Hits, is_fed: Mask) -> Candidate:
         row, names = hits.rows[0], hits.names(weight)
         parts = block.model.parts(names)
         order = layer_predicates.positions(block, weight)
@@ -134,14 +134,14 @@ class NotOptimized(LayerRule):
     steps: int = 20
 
     def prepare(self) -> None:
-        self._streaks = Streaks(self.steps)
+        self._streaks = StreakCounter(self.steps)
         self._last_fingerprints = np.zeros(0, np.uint64)
 
-    def signs(self, block: Block) -> Iterator[Sign]:
+    def signs(self, block: Block) -> Iterator[Candidate]:
         gradient = block.stats("weight_grad")
         is_unheld = block.trait(gradient, _is_left_out) & self.covered(block, gradient)
         if not is_unheld.any():
-            self._streaks = Streaks(self.steps)
+            self._streaks = StreakCounter(self.steps)
             return
         # An optimizer that is not watched, or an update by hand, shows in the weight.
         prints = block.beside(gradient, "weight").fingerprint
@@ -152,7 +152,7 @@ class NotOptimized(LayerRule):
         if hits := self._streaks.follow(block.steps, is_still & is_unheld, seen):
             yield self._describe(block.model, hits.names(gradient), int(hits.since.min()))
 
-    def _describe(self, model: Model, names: list[str], since: int) -> Sign:
+    def _describe(self, model: ModelInfo, names: list[str], since: int) -> Candidate:
         parts = model.parts(names)
         where = max(parts, key=lambda part: len(parts[part]))
         held = [name for name, p in model.parameters.items() if p.group is not None]
@@ -176,7 +176,7 @@ class NotOptimized(LayerRule):
         )
 
 
-def _is_left_out(model: Model, series: Series) -> bool:
+def _is_left_out(model: ModelInfo, series: SeriesKey) -> bool:
     return layer_predicates.is_unheld(model, series) and layer_predicates.is_trainable(
         model, series
     )

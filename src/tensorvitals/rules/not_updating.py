@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.core.records import LEARNING_RATE, OBJECTIVE, Series
+from tensorvitals.core.records import LEARNING_RATE, OBJECTIVE, SeriesKey
 from tensorvitals.core.utils.formatting import named
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block, Grid, Mask
@@ -12,13 +12,13 @@ from tensorvitals.rules.engine.layer_rule import (
     ALWAYS,
     NEVER,
     UNLESS_CONVERGED,
+    Candidate,
     Hits,
     LayerRule,
-    Sign,
-    Streaks,
+    StreakCounter,
     others,
 )
-from tensorvitals.rules.engine.model_info import Model
+from tensorvitals.rules.engine.model_info import ModelInfo
 
 
 class NotUpdating(LayerRule):
@@ -32,9 +32,9 @@ class NotUpdating(LayerRule):
     share: float = 0.9
 
     def prepare(self) -> None:
-        self._whole, self._groups, self._rounded = (Streaks(self.steps) for _ in range(3))
+        self._whole, self._groups, self._rounded = (StreakCounter(self.steps) for _ in range(3))
 
-    def signs(self, block: Block) -> Iterator[Sign]:
+    def signs(self, block: Block) -> Iterator[Candidate]:
         update = block.stats("update")
         if not update.series:
             yield from self._never_stepped(block)
@@ -60,7 +60,7 @@ class NotUpdating(LayerRule):
             if hits := self._rounded.follow(block.steps, is_lost, is_fed):
                 yield self._rounded_away(block, update, hits, hits.at(lost))
 
-    def _standstill(self, block: Block, hits: Hits, is_paused: bool) -> Sign:
+    def _standstill(self, block: Block, hits: Hits, is_paused: bool) -> Candidate:
         rates = [block.at_steps(n)[hits.rows[0]] for n in block.metric_names if _is_rate(n)]
         return self.sign(
             ALWAYS if is_paused else UNLESS_CONVERGED,
@@ -75,7 +75,7 @@ class NotUpdating(LayerRule):
             "between backward() and step().",
         )
 
-    def _paused_group(self, block: Block, update: Grid, hits: Hits) -> Sign:
+    def _paused_group(self, block: Block, update: Grid, hits: Hits) -> Candidate:
         parts = block.model.parts(hits.names(update))
         where = next(iter(parts))
         return self.sign(
@@ -87,7 +87,7 @@ class NotUpdating(LayerRule):
             "if it is meant to learn, check its parameter group and the schedule.",
         )
 
-    def _rounded_away(self, block: Block, update: Grid, hits: Hits, lost: np.ndarray) -> Sign:
+    def _rounded_away(self, block: Block, update: Grid, hits: Hits, lost: np.ndarray) -> Candidate:
         names, worst = hits.names(update), int(lost.argmax())
         where = names[worst]
         return self.sign(
@@ -102,7 +102,7 @@ class NotUpdating(LayerRule):
             "master weights or stochastic rounding.",
         )
 
-    def _never_stepped(self, block: Block) -> Iterator[Sign]:
+    def _never_stepped(self, block: Block) -> Iterator[Candidate]:
         backwards = len(block.metric(OBJECTIVE)[0])
         has_stepped = block.first != block.last or any(map(_is_rate, block.metric_names))
         if block.model.optimizers and not has_stepped and backwards >= self.steps:
@@ -139,12 +139,12 @@ def _is_rate(metric: str) -> bool:
     return metric.startswith(f"{LEARNING_RATE}/")
 
 
-def _rate_name(model: Model, series: Series) -> str:
+def _rate_name(model: ModelInfo, series: SeriesKey) -> str:
     parameter = model.parameters.get(series.name)
     return f"{LEARNING_RATE}/{parameter and parameter.group}"
 
 
-def _is_16_bit(model: Model, series: Series) -> bool:
+def _is_16_bit(model: ModelInfo, series: SeriesKey) -> bool:
     parameter = model.parameters.get(series.name)
     is_coarse = parameter is not None and parameter.dtype in ("float16", "bfloat16")
     return is_coarse and layer_predicates.is_no_bias(model, series)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tensorvitals.core.findings import Finding, name_ranks
 from tensorvitals.core.utils.formatting import named
 from tensorvitals.rules.engine.block import Mask
-from tensorvitals.rules.engine.cross_rank import Across, AcrossRule, Sides, firsts
+from tensorvitals.rules.engine.cross_rank import AcrossRule, CrossRankBlock, RankGrid, firsts
 from tensorvitals.rules.engine.layer_rule import others
 
 _ROUNDING = 1e-5  # of a weight's size
@@ -49,7 +49,7 @@ class ReplicaDrift(AcrossRule):
         self._spell: _Spell | None = None
         self._came_back = self._is_told = False
 
-    def compare(self, window: Across) -> Iterator[Finding]:
+    def compare(self, window: CrossRankBlock) -> Iterator[Finding]:
         weight = window.signals["weight"]
         if self._is_told or not weight.series:
             return
@@ -124,7 +124,7 @@ class ReplicaDrift(AcrossRule):
             step=spell.since, rank=spell.ranks[0], where=where, message=message, advice=advice
         )
 
-    def _alike_shards(self, window: Across, weight: Sides) -> Iterator[Finding]:
+    def _alike_shards(self, window: CrossRankBlock, weight: RankGrid) -> Iterator[Finding]:
         # Zeros, ones and tiled constants are meant to repeat. A random draw is centred on zero.
         is_random = (np.abs(weight["mean"][0]) < 0.75 * weight["std"][0]) & (
             weight["count"][0] >= np.maximum(_MIN_VALUES, 2 * weight["zeros"][0])
@@ -151,7 +151,7 @@ class ReplicaDrift(AcrossRule):
             )
 
 
-def _references(window: Across, names: list[str]) -> tuple[NDArray[np.intp], Mask]:
+def _references(window: CrossRankBlock, names: list[str]) -> tuple[NDArray[np.intp], Mask]:
     """Return, by series and rank, the first rank with the same part, and if it must be equal."""
     keys = [
         [(p.stage, p.shards.get(name), p.copies(name)) for p in window.placements] for name in names
@@ -164,12 +164,12 @@ def _of(values: np.ndarray, reference: NDArray[np.intp]) -> np.ndarray:
     return np.take_along_axis(values, reference[None], 2)
 
 
-def _gap(sides: Sides, reference: NDArray[np.intp]) -> np.ndarray:
+def _gap(sides: RankGrid, reference: NDArray[np.intp]) -> np.ndarray:
     gaps = [np.abs(sides[s] - _of(sides[s], reference)) for s in ("min", "max", "mean", "rms")]
     return np.asarray(np.max(gaps, 0))
 
 
-def _is_moved_alike(window: Across, differs: Mask, reference: NDArray[np.intp]) -> Mask:
+def _is_moved_alike(window: CrossRankBlock, differs: Mask, reference: NDArray[np.intp]) -> Mask:
     """Gradients that the loop reduces after backward are read too soon, but show in updates."""
     update = window.signals["update"].under(window.signals["weight"].series)
     has_moved = differs & (update["rms"] > 0) & (update["count"] >= _MIN_VALUES)
@@ -178,7 +178,7 @@ def _is_moved_alike(window: Across, differs: Mask, reference: NDArray[np.intp]) 
 
 
 def _begin(
-    window: Across, row: int, is_apart: Mask, is_general: Mask, reference: NDArray[np.intp]
+    window: CrossRankBlock, row: int, is_apart: Mask, is_general: Mask, reference: NDArray[np.intp]
 ) -> _Spell:
     weight = window.signals["weight"]
     columns = np.flatnonzero(is_apart[row].any(1))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.core.records import Series
+from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils.formatting import named
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block, Floats, Grid
@@ -13,12 +13,12 @@ from tensorvitals.rules.engine.layer_rule import (
     IF_SLOW,
     IF_STALLED,
     UNLESS_CONVERGED,
+    Candidate,
     LayerRule,
-    Sign,
-    Streaks,
+    StreakCounter,
     others,
 )
-from tensorvitals.rules.engine.model_info import Model
+from tensorvitals.rules.engine.model_info import ModelInfo
 
 # A sigmoid for rare labels rightly starts at 0.01, where its slope is 0.04 of the greatest.
 _OUTPUT_LEEWAY = 5
@@ -33,9 +33,9 @@ class Saturated(LayerRule):
     steps: int = 20
 
     def prepare(self) -> None:
-        self._streaks = Streaks(self.steps)
+        self._streaks = StreakCounter(self.steps)
 
-    def signs(self, block: Block) -> Iterator[Sign]:
+    def signs(self, block: Block) -> Iterator[Candidate]:
         output = block.stats("output")
         role = block.trait(output, _role, str)
         has_gradient = block.matches(output, "output_grad") >= 0
@@ -84,7 +84,7 @@ def _mean_slopes(output: Grid, role: np.ndarray) -> Floats:
     return np.where(role == "tanh", of_tanh, np.where(role == "sigmoid", of_sigmoid, estimate))
 
 
-def _role(model: Model, series: Series) -> str:
+def _role(model: ModelInfo, series: SeriesKey) -> str:
     if series.slot:
         return ""
     kind = model.types.get(series.name, "")

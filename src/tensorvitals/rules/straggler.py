@@ -10,7 +10,7 @@ from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import PARTS, TIMING
 from tensorvitals.core.utils.formatting import duration
 from tensorvitals.rules.engine.block import Floats
-from tensorvitals.rules.engine.cross_rank import Across, AcrossRule
+from tensorvitals.rules.engine.cross_rank import AcrossRule, CrossRankBlock
 from tensorvitals.rules.speed import IN_WORDS, LOADER_ADVICE, PHASES, SPAN, Streak
 
 _OF_A_SLOW_DEVICE = (
@@ -64,7 +64,7 @@ class Straggler(AcrossRule):
         self._streaks: dict[int | None, tuple[int, Streak]] = {}  # by stage, with its rank
         self._told: set[int | None] = set()
 
-    def compare(self, window: Across) -> Iterator[Finding]:
+    def compare(self, window: CrossRankBlock) -> Iterator[Finding]:
         stages: dict[int | None, list[int]] = {}  # which each have work of their own
         for placement in window.placements:
             if len(window.timings.get(placement.rank, ())):
@@ -73,7 +73,7 @@ class Straggler(AcrossRule):
             if len(ranks) > 1 and stage not in self._told:
                 yield from self._judge(stage, ranks, self._whole_spans(window, ranks))
 
-    def _whole_spans(self, window: Across, ranks: list[int]) -> list[NDArray[np.void]]:
+    def _whole_spans(self, window: CrossRankBlock, ranks: list[int]) -> list[NDArray[np.void]]:
         """Spans begin at multiples of their length, wherever the windows do."""
         timings = [
             np.concatenate([self._rest.get(rank, np.empty(0, TIMING)), window.timings[rank]])

@@ -10,7 +10,7 @@ from tensorvitals.core.module_names import is_within
 from tensorvitals.core.utils.formatting import named
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block
-from tensorvitals.rules.engine.layer_rule import ALWAYS, NEVER, LayerRule, Sign, others
+from tensorvitals.rules.engine.layer_rule import ALWAYS, NEVER, Candidate, LayerRule, others
 from tensorvitals.rules.engine.rule import Rule
 
 # What is wrong, why it matters, and what to try.
@@ -97,7 +97,7 @@ class WrongMode(LayerRule):
         self._judged: set[tuple[str, int]] = set()
         self._validations = np.zeros(0, np.int64)  # the latest steps with a no_grad forward
 
-    def signs(self, block: Block) -> Iterator[Sign]:
+    def signs(self, block: Block) -> Iterator[Candidate]:
         validated = block.steps[block.stats("output", "eval").present.any(1)]
         self._validations = np.concatenate([self._validations[-100:], validated])
         for fact in block.facts:
@@ -109,7 +109,7 @@ class WrongMode(LayerRule):
                 }
         yield from self._overdue(block, block.last)
 
-    def _overdue(self, block: Block, now: int) -> Iterator[Sign]:
+    def _overdue(self, block: Block, now: int) -> Iterator[Candidate]:
         for name, (since, part) in self._parts.items():
             if now - since + 1 >= self.steps and (name, since) not in self._judged:
                 self._judged.add((name, since))
@@ -133,7 +133,7 @@ class WrongMode(LayerRule):
 
     def _describe(
         self, block: Block, name: str, since: int, dropouts: list[str], norms: list[str]
-    ) -> Sign:
+    ) -> Candidate:
         # Parts are looked at every few steps, so the validation may lie a little back.
         lag = since - self._validations
         was_validated = bool(((lag >= 0) & (lag <= 8)).any())

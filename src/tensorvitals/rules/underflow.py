@@ -5,19 +5,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.core.records import GRAD_SCALE, Series
+from tensorvitals.core.records import GRAD_SCALE, SeriesKey
 from tensorvitals.core.utils.formatting import named
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.layer_rule import (
     IF_SLOW,
     UNLESS_CONVERGED,
+    Candidate,
     LayerRule,
-    Sign,
-    Streaks,
+    StreakCounter,
     others,
 )
-from tensorvitals.rules.engine.model_info import Model
+from tensorvitals.rules.engine.model_info import ModelInfo
 
 # 16 times float16's smallest value. Where what is left is this small, zeros were rounded to it.
 _NEAR_THE_FLOOR = 2.0**-20
@@ -32,14 +32,14 @@ class Underflow(LayerRule):
     steps: int = 20
 
     def prepare(self) -> None:
-        self._flushed, self._damped = Streaks(self.steps), Streaks(self.steps)
+        self._flushed, self._damped = StreakCounter(self.steps), StreakCounter(self.steps)
 
-    def signs(self, block: Block) -> Iterator[Sign]:
+    def signs(self, block: Block) -> Iterator[Candidate]:
         if block.model.half_outputs:
             yield from self._below_float16(block)
         yield from self._below_eps(block)
 
-    def _below_float16(self, block: Block) -> Iterator[Sign]:
+    def _below_float16(self, block: Block) -> Iterator[Candidate]:
         gradient = block.stats("output_grad")
         scale = np.nan_to_num(block.at_steps(GRAD_SCALE), nan=1.0)[:, None]
         is_half = block.trait(gradient, _gives_float16) & self.covered(block, gradient)
@@ -64,7 +64,7 @@ class Underflow(LayerRule):
                 "use torch.amp.GradScaler, or bfloat16.",
             )
 
-    def _below_eps(self, block: Block) -> Iterator[Sign]:
+    def _below_eps(self, block: Block) -> Iterator[Candidate]:
         gradient = block.stats("weight_grad")
         eps = block.trait(gradient, _eps_of_matrix, float)
         seen = (eps > 0) & (gradient.rms > 0) & self.covered(block, gradient)
@@ -90,11 +90,11 @@ class Underflow(LayerRule):
             )
 
 
-def _gives_float16(model: Model, series: Series) -> bool:
+def _gives_float16(model: ModelInfo, series: SeriesKey) -> bool:
     return series.slot == 0 and series.name in model.half_outputs
 
 
-def _eps_of_matrix(model: Model, series: Series) -> float:
+def _eps_of_matrix(model: ModelInfo, series: SeriesKey) -> float:
     if not layer_predicates.is_matrix(model, series):
         return math.nan
     return model.parameters[series.name].eps or math.nan

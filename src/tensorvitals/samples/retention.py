@@ -55,7 +55,7 @@ def checked_keep(keep: object, schema: Schema) -> Worst | float:
 
 
 @dataclass(frozen=True, eq=False)
-class Contenders:
+class TopK:
     """Rows among which the worst so far are. It never changes, so another thread may read it.
 
     It is cut back only at twice `k` rows, so that a call copies few rows, however large `k` is.
@@ -65,16 +65,16 @@ class Contenders:
     parts: tuple[Batch, ...] = ()
     bar: float | None = None  # what a row must exceed, once there are `k`
 
-    def joined_by(self, batch: Batch) -> "Contenders":
+    def joined_by(self, batch: Batch) -> "TopK":
         if self.bar is not None:
             batch = batch.take(self._badness(batch) > self.bar)
         if not len(batch):
             return self
-        more = Contenders(self.worst, (*self.parts, batch), self.bar)
+        more = TopK(self.worst, (*self.parts, batch), self.bar)
         if sum(map(len, more.parts)) < self.worst.k * (1 if self.bar is None else 2):
             return more
         rows = more.chosen()
-        return Contenders(self.worst, (rows,), float(self._badness(rows).min()))
+        return TopK(self.worst, (rows,), float(self._badness(rows).min()))
 
     def chosen(self) -> Batch:
         """Return the worst in the order they came in, and in the schema of the latest."""

@@ -11,7 +11,7 @@ from tensorvitals.core.errors import UsageError
 from tensorvitals.core.validation import whole_number
 from tensorvitals.debugging.incidents.options import Action, Incidents, check_incidents
 from tensorvitals.distributed.rendezvous import open_in_job
-from tensorvitals.pipeline.dispatcher import Journal
+from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.pipeline.system_metrics.sampler import check_system
 from tensorvitals.pipeline.user_log.config import as_config
 from tensorvitals.rules import Rule, defaults
@@ -24,7 +24,7 @@ from tensorvitals.writers.base import Writer, check_writers
 if TYPE_CHECKING:
     from torch import nn
 
-    from tensorvitals.capture.config import Plan
+    from tensorvitals.capture.config import WatchConfig
     from tensorvitals.session.run import Dumps, Optimizers, Selectors
 
 
@@ -102,13 +102,13 @@ def watch(
 
     An earlier run that still watches this model is closed, unless it is in a `with` block.
     """
-    from tensorvitals.capture.config import Plan
+    from tensorvitals.capture.config import WatchConfig
     from tensorvitals.debugging.dumps.validation import check_dump_of
 
     # Checked first, so that a wrong argument leaves no empty run behind.
     options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
     options |= {"inside_compiled": inside_compiled, "defer": defer}
-    plan = Plan(model, optimizer, attributes=attributes, batch_dim=batch_dim, **options)
+    plan = WatchConfig(model, optimizer, attributes=attributes, batch_dim=batch_dim, **options)
     rules = start_options.pop("rules", None)
     rules = check_rules(defaults() if rules is None else rules)
     actions = checked_actions(on_fault, plan, {rule.kind for rule in rules})
@@ -116,7 +116,7 @@ def watch(
     return _begin(plan, rules=rules, **start_options)._follow(plan, limits, actions, chosen)
 
 
-def _begin(plan: Plan | None, **given: Any) -> Run:
+def _begin(plan: WatchConfig | None, **given: Any) -> Run:
     """Check the options of `start`, and open a run for the plan's model if there is one."""
     arguments = inspect.signature(start).bind(**given)
     arguments.apply_defaults()
@@ -137,19 +137,21 @@ def _begin(plan: Plan | None, **given: Any) -> Run:
         "disk_budget": whole_number("disk_budget", options["disk_budget"], 1),
     }
 
-    def open_for(model: dict[str, Any] | None) -> lifecycle.Lifetime:
+    def open_for(model: dict[str, Any] | None) -> lifecycle.RunLifecycle:
         writer, rank = open_in_job(folder, name, model=model, **store_options)
         writer.first_epoch = max(writer.first_epoch, epoch)
         is_chosen_by_us = name is None and writer.path != folder
         had_model = "modules" in (writer.resumed_manifest or {})
         writer.is_provisional = model is None and is_chosen_by_us and had_model
-        journal = Journal(writer, check_rules(rules), rank, writers)  # with fresh copies
-        return lifecycle.begin(journal, system_seconds)
+        dispatcher = RecordDispatcher(
+            writer, check_rules(rules), rank, writers
+        )  # with fresh copies
+        return lifecycle.begin(dispatcher, system_seconds)
 
     if plan is not None:
-        close_earlier_runs(plan.inventory.model)
+        close_earlier_runs(plan.model_index.model)
         return Run(open_for(describe_model(plan)))
     life = open_for(None)
-    if life.journal.writer.is_provisional:
+    if life.dispatcher.writer.is_provisional:
         life.reopen = open_for
     return Run(life)

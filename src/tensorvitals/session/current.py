@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from tensorvitals.session.run import Run
 
 
-class NoRun:
+class NullRun:
     """Stands in where there is no run. It is false, and what is logged to it goes nowhere."""
 
     path = None
@@ -60,7 +60,7 @@ class NoRun:
         return False
 
 
-def current() -> "Run | NoRun":
+def current() -> "Run | NullRun":
     """Return the run that was opened last and is still open, or else one that does nothing."""
     runs = sys.modules.get("tensorvitals.session.run")
-    return (hasattr(runs, "newest") and runs and runs.newest()) or NoRun()
+    return (hasattr(runs, "newest") and runs and runs.newest()) or NullRun()

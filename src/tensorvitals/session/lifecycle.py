@@ -11,9 +11,9 @@ from typing import Any
 from tensorvitals.capture.guard import reraise_if_users
 from tensorvitals.core import interrupts
 from tensorvitals.core.utils.console import warn
-from tensorvitals.pipeline.dispatcher import Journal
+from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.pipeline.system_metrics.sampler import Sampler
-from tensorvitals.pipeline.user_log.logger import Logbook
+from tensorvitals.pipeline.user_log.logger import UserLogger
 from tensorvitals.pipeline.watchdog import Watchdog
 from tensorvitals.rules.stall import Stall
 from tensorvitals.session import posix_signals
@@ -23,9 +23,9 @@ _JUDGING_SECONDS, _WRITING_SECONDS, _WRITERS_SECONDS, _FLUSH_SECONDS = 1.0, 3.0,
 _MEDIA_SECONDS = 0.5
 
 
-class Lifetime:
-    def __init__(self, journal: Journal, system_seconds: float | None) -> None:
-        self.logbook = Logbook(journal)
+class RunLifecycle:
+    def __init__(self, dispatcher: RecordDispatcher, system_seconds: float | None) -> None:
+        self.user_logger = UserLogger(dispatcher)
         self.is_forked = False
         # Held weakly, so that a run that nobody closes does not keep its model in memory.
         self.watcher: Callable[[], Any] = lambda: None
@@ -33,18 +33,18 @@ class Lifetime:
         self.is_scoped = False  # a `with` block ends it, so a later `watch` does not
         self.is_replaced = False  # it was closed by us, and not by the user
         # Begins the run anew for a given model, if it was resumed without a name or a model.
-        self.reopen: Callable[[dict[str, Any]], Lifetime] | None = None
-        self.journal = journal
+        self.reopen: Callable[[dict[str, Any]], RunLifecycle] | None = None
+        self.dispatcher = dispatcher
         self._has_warned = False
         self._has_waited_for_writers = False
         self._signal: tuple[str, int] | None = None  # the last that a handler took, and its step
         self._began_in_except = sys.exc_info()[1] is not None
-        rule = next((rule for rule in journal.rules if isinstance(rule, Stall)), None)
-        self._watchdog = None if rule is None else Watchdog(journal, rule)
+        rule = next((rule for rule in dispatcher.rules if isinstance(rule, Stall)), None)
+        self._watchdog = None if rule is None else Watchdog(dispatcher, rule)
         self._sampler = None
         if system_seconds is not None:
             is_first_here = os.environ.get("LOCAL_RANK", "0") == "0"
-            report, folder = journal.add_system_metrics, journal.writer.path
+            report, folder = dispatcher.add_system_metrics, dispatcher.writer.path
             self._sampler = Sampler(report, system_seconds, folder, is_first_here)
 
     @property
@@ -80,10 +80,10 @@ class Lifetime:
             self._close_part(self._watchdog.stop, state == "finished")
         if (watcher := self.watcher()) is not None:
             self._close_part(watcher.close, error)
-        self._close_part(self.journal.close, state, reason)
+        self._close_part(self.dispatcher.close, state, reason)
         if not self._has_waited_for_writers:  # which can take long, and Ctrl-C must end that
             self._has_waited_for_writers = True
-            self._close_part(self.journal.outlets.close, state)
+            self._close_part(self.dispatcher.writer_pool.close, state)
 
     def _close_part(self, close: Callable[..., None], *args: object) -> None:
         try:
@@ -104,7 +104,7 @@ class Lifetime:
         if not self._has_warned:
             self._has_warned = True
             warn(
-                f"a later watch() closed the run {self.journal.writer.path.name}, so what is "
+                f"a later watch() closed the run {self.dispatcher.writer.path.name}, so what is "
                 "logged to it is not recorded. Log to the run that the later call returned."
             )
 
@@ -115,7 +115,7 @@ class Lifetime:
         if self._signal is not None:
             name, step = self._signal
             # A handler that only sets a flag lets the step in hand finish.
-            if is_exit or self.journal.step <= step + 1:
+            if is_exit or self.dispatcher.step <= step + 1:
                 return "interrupted", name if is_exit or is_clean else f"{name}, then {text}"
         if is_clean or (isinstance(error, SystemExit) and not error.code):
             return "finished", None
@@ -124,31 +124,31 @@ class Lifetime:
 
     def _record_death(self) -> None:
         """The hooks stay on, since the training thread may be anywhere."""
-        journal = self.journal
-        _aside([journal.writer.flush], _MEDIA_SECONDS)
-        journal.writer.hurry()
-        _aside([lambda: journal.close("interrupted", "SIGTERM")], _JUDGING_SECONDS)
+        dispatcher = self.dispatcher
+        _aside([dispatcher.writer.flush], _MEDIA_SECONDS)
+        dispatcher.writer.abort_background_writes()
+        _aside([lambda: dispatcher.close("interrupted", "SIGTERM")], _JUDGING_SECONDS)
         # If the rules are held up, the records are written without their last word.
-        journal.writer.close("interrupted", last_step=journal.step, error="SIGTERM")
-        journal.writer.flush()  # `close` does not wait if it is the second
-        _aside([lambda: journal.outlets.close("interrupted")], _WRITERS_SECONDS)
+        dispatcher.writer.close("interrupted", last_step=dispatcher.step, error="SIGTERM")
+        dispatcher.writer.flush()  # `close` does not wait if it is the second
+        _aside([lambda: dispatcher.writer_pool.close("interrupted")], _WRITERS_SECONDS)
 
 
-_open: dict[Lifetime, bool] = {}
-_closing: dict[Lifetime, object] = {}  # each with a token of the call that closes it
+_open: dict[RunLifecycle, bool] = {}
+_closing: dict[RunLifecycle, object] = {}  # each with a token of the call that closes it
 _lock = threading.RLock()  # so that one run's end does not stop the listening for another's start
 
 
-def all_open() -> list[Lifetime]:
+def all_open() -> list[RunLifecycle]:
     return list(_open)
 
 
-def newest() -> Lifetime | None:
+def newest() -> RunLifecycle | None:
     return next(reversed(list(_open)), None)
 
 
-def begin(journal: Journal, system_seconds: float | None = None) -> Lifetime:
-    lifetime = Lifetime(journal, system_seconds)
+def begin(dispatcher: RecordDispatcher, system_seconds: float | None = None) -> RunLifecycle:
+    lifetime = RunLifecycle(dispatcher, system_seconds)
     with _lock:
         _open[lifetime] = True
         posix_signals.listen(_before_death, _before_handler)
@@ -176,10 +176,10 @@ def _before_handler(name: str, may_wait: bool) -> None:
     """The run stays open, as the handler may go on. It may also leave by `os._exit`."""
     lifetimes = list(_open)
     for lifetime in lifetimes:
-        lifetime._signal = name, lifetime.journal.step
+        lifetime._signal = name, lifetime.dispatcher.step
     if may_wait:
         with interrupts.suppress(RuntimeError):  # no thread can be started
-            _aside([lifetime.journal.writer.flush for lifetime in lifetimes], _FLUSH_SECONDS)
+            _aside([lifetime.dispatcher.writer.flush for lifetime in lifetimes], _FLUSH_SECONDS)
 
 
 def _aside(jobs: Iterable[Callable[[], None]], seconds: float) -> None:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import ReadError, UsageError
 from tensorvitals.core.findings import Finding, ranked
-from tensorvitals.core.replay_flag import is_aside
-from tensorvitals.core.utils.console import say, warn
+from tensorvitals.core.replay_flag import is_replaying
+from tensorvitals.core.utils.console import info, warn
 from tensorvitals.core.validation import whole_number
 from tensorvitals.debugging.incidents.options import (
     Action,
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
     from tensorvitals.analysis.selection import StepChoice
-    from tensorvitals.capture.config import Plan
+    from tensorvitals.capture.config import WatchConfig
     from tensorvitals.capture.recorder import Recorder
     from tensorvitals.capture.watcher import Watcher
     from tensorvitals.debugging.dumps.options import Dump
@@ -45,28 +45,28 @@ if TYPE_CHECKING:
 class Run:
     """A run that is being recorded. Get one from `watch` or `start`."""
 
-    def __init__(self, life: lifecycle.Lifetime) -> None:
-        self._lifetime, self._journal = life, life.journal
+    def __init__(self, life: lifecycle.RunLifecycle) -> None:
+        self._lifetime, self._dispatcher = life, life.dispatcher
         self._watcher: Watcher | None = life.watcher()  # which is otherwise held only by the model
 
     @property
     def path(self) -> Path:
-        return self._journal.writer.path
+        return self._dispatcher.writer.path
 
     @property
     def step(self) -> int:
         """The step now open. It lasts until the next training forward begins."""
-        return self._journal.step
+        return self._dispatcher.step
 
     @property
     def epoch(self) -> int:
         """How many epochs have ended."""
-        return self._lifetime.logbook.epoch
+        return self._lifetime.user_logger.epoch
 
     @property
     def findings(self) -> list[Finding]:
         """What this process has found so far, the likeliest root cause first."""
-        return ranked(list(self._journal.findings.values()))
+        return ranked(list(self._dispatcher.findings.values()))
 
     def watch(
         self,
@@ -86,7 +86,7 @@ class Run:
         defer: bool = False,
     ) -> Run:
         """Record `model` in this run, which is returned. See `tensorvitals.watch`."""
-        from tensorvitals.capture.config import Plan
+        from tensorvitals.capture.config import WatchConfig
         from tensorvitals.debugging.dumps.validation import check_dump_of
 
         self._require_open("watch")
@@ -96,8 +96,8 @@ class Run:
             )
         options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
         options |= {"inside_compiled": inside_compiled, "defer": defer}
-        plan = Plan(model, optimizer, attributes=attributes, batch_dim=batch_dim, **options)
-        actions = checked_actions(on_fault, plan, self._journal.rule_kinds)
+        plan = WatchConfig(model, optimizer, attributes=attributes, batch_dim=batch_dim, **options)
+        actions = checked_actions(on_fault, plan, self._dispatcher.rule_kinds)
         limits = check_incidents(incidents)
         chosen = check_dump_of(plan, dump)
         close_earlier_runs(model)
@@ -111,7 +111,7 @@ class Run:
         """
         names = as_ids(ids)
         if (watcher := self._lifetime.watcher()) is not None:
-            watcher.responder.recall.sample_ids = names
+            watcher.incident_handler.step_buffer.sample_ids = names
 
     def dump_next(
         self,
@@ -147,7 +147,7 @@ class Run:
         unless `step` is given. If one cannot be logged, none is.
         """
         life = self._lifetime
-        if (not life.is_open or is_aside()) and not self._may_log("log"):
+        if (not life.is_open or is_replaying()) and not self._may_log("log"):
             return
         if values is not None and type(values) is not dict and not isinstance(values, Mapping):
             raise UsageError(
@@ -158,9 +158,9 @@ class Run:
         if step is not None and not (type(step) is int and 0 <= step < 2**62):
             step = whole_number("step", step, 0)
         watcher = life.watcher()
-        life.logbook.log(given, step, watcher and watcher.recorder)
-        if (outlets := life.journal.outlets).are_open:
-            outlets.raise_failures()
+        life.user_logger.log(given, step, watcher and watcher.recorder)
+        if (writer_pool := life.dispatcher.writer_pool).are_open:
+            writer_pool.raise_failures()
 
     def log_samples(
         self,
@@ -179,7 +179,7 @@ class Run:
         copied, and belong to the open step unless `step` is given. A call that raises keeps none.
         """
         if self._may_log("log samples"):
-            book, has_model = self._lifetime.logbook, self._recorder() is not None
+            book, has_model = self._lifetime.user_logger, self._recorder() is not None
             step = None if step is None else whole_number("step", step, 0)
             book.samples.log(
                 name, mapping, fields, keep=keep, step=step, epoch=book.epoch, has_model=has_model
@@ -188,31 +188,31 @@ class Run:
     def end_epoch(self) -> None:
         """End an epoch with the open step: log what was gathered over it, and tell the writers."""
         if self._may_log("end an epoch"):
-            self._lifetime.logbook.end_epoch(self._recorder())
-            self._journal.outlets.raise_failures()
+            self._lifetime.user_logger.end_epoch(self._recorder())
+            self._dispatcher.writer_pool.raise_failures()
 
     def latest(self, name: str) -> float | None:
         """Return the last value that this rank has logged under `name`, or else None."""
         self._collect()
         # A forked child may have inherited the lock in use, and has no other thread.
-        with nullcontext() if self._lifetime.is_forked else self._journal.lock:
-            known = self._journal.latest.get(name)
-        if known is None and self._journal.writer.attempt_number:
+        with nullcontext() if self._lifetime.is_forked else self._dispatcher.lock:
+            known = self._dispatcher.latest.get(name)
+        if known is None and self._dispatcher.writer.attempt_number:
             return next((value for _, value in self.history(name)[-1:]), None)
         return known
 
     def history(self, name: str) -> list[tuple[int, float]]:
         """Return this rank's steps and values of a metric, from before a resume too."""
         self._collect()
-        return self._lifetime.logbook.history(name)
+        return self._lifetime.user_logger.history(name)
 
     def flush(self) -> None:
         """Return once everything recorded so far can be read from the run folder."""
         if self._lifetime.is_open:
             self._collect()
-            self._journal.writer.flush()
-            self._journal.outlets.flush()
-            self._journal.outlets.raise_failures()
+            self._dispatcher.writer.flush()
+            self._dispatcher.writer_pool.flush()
+            self._dispatcher.writer_pool.raise_failures()
 
     def close(self) -> None:
         """Write what is left, and remove every hook. It is also done when the process exits."""
@@ -243,16 +243,16 @@ class Run:
     def _confirm_resume(self, model: dict[str, Any]) -> None:
         """Leave a run that `start` resumed without a name, if it is another model's."""
         old = self._lifetime
-        writer = self._journal.writer
+        writer = self._dispatcher.writer
         reopen = old.reopen
         old.reopen = None
-        if reopen is None or not writer.disk_answers() or writer.is_run_of(model):
+        if reopen is None or not writer.sync() or writer.is_run_of(model):
             writer.set_model(model)
-            self._journal.outlets.confirm()
+            self._dispatcher.writer_pool.confirm()
             return
         from tensorvitals.pipeline.user_log import transfer
 
-        self._journal.outlets.discard()
+        self._dispatcher.writer_pool.discard()
         old.end(None)
         old.is_replaced = True
         try:
@@ -263,24 +263,24 @@ class Run:
             warn(f"what was logged before watch() stays in {writer.path} ({error}).")
         self._lifetime = reopen(model)
         self._lifetime.is_scoped = old.is_scoped
-        self._journal = self._lifetime.journal
+        self._dispatcher = self._lifetime.dispatcher
         if logged is not None:
-            transfer.log_again(logged, self._journal, self._lifetime.logbook)
+            transfer.log_again(logged, self._dispatcher, self._lifetime.user_logger)
 
     def _follow(
-        self, plan: Plan, limits: Incidents, actions: dict[str, Action], dump: Dump | None
+        self, plan: WatchConfig, limits: Incidents, actions: dict[str, Action], dump: Dump | None
     ) -> Run:
         from tensorvitals.capture.watcher import Watcher
         from tensorvitals.debugging.dumps.dumper import Dumper
-        from tensorvitals.debugging.incidents.handler import Responder
+        from tensorvitals.debugging.incidents.handler import IncidentHandler
         from tensorvitals.profiling.profiler import Profiler
 
-        responder = Responder(plan, self._journal, limits, actions)
-        dumper = Dumper(plan, self._journal, dump, responder.recall)
-        profiler = Profiler(plan, self._journal, allow_in_process=limits.replay is True)
-        self._watcher = Watcher(plan, self._journal, responder, dumper, profiler)
+        incident_handler = IncidentHandler(plan, self._dispatcher, limits, actions)
+        dumper = Dumper(plan, self._dispatcher, dump, incident_handler.step_buffer)
+        profiler = Profiler(plan, self._dispatcher, allow_in_process=limits.replay is True)
+        self._watcher = Watcher(plan, self._dispatcher, incident_handler, dumper, profiler)
         self._lifetime.watcher = weakref.ref(self._watcher)
-        self._lifetime.model = weakref.ref(plan.inventory.model)
+        self._lifetime.model = weakref.ref(plan.model_index.model)
         return self
 
     def _recorder(self) -> Recorder | None:
@@ -295,7 +295,7 @@ class Run:
         if self._lifetime.is_forked:
             self._lifetime.warn_forked_once()
             return False
-        if is_aside():  # the model logs, and is being replayed
+        if is_replaying():  # the model logs, and is being replayed
             return False
         if self._lifetime.is_replaced:
             self._lifetime.warn_replaced_once()
@@ -308,9 +308,9 @@ class Run:
         self._lifetime.end(error)
         self._watcher = None
         if watcher is not None:
-            watcher.responder.close()
+            watcher.incident_handler.close()
         if error is None and not self._lifetime.is_forked:
-            self._journal.outlets.raise_failures()
+            self._dispatcher.writer_pool.raise_failures()
 
     def _require_open(self, action: str) -> None:
         if not self._lifetime.is_open:
@@ -335,17 +335,17 @@ def close_earlier_runs(model: nn.Module) -> None:
             life.is_replaced = True
             run = Run(life)
             run.close()
-            say(f"closed the run {run.path.name}, since its model is watched again.")
+            info(f"closed the run {run.path.name}, since its model is watched again.")
 
 
-def describe_model(plan: Plan) -> dict[str, Any]:
+def describe_model(plan: WatchConfig) -> dict[str, Any]:
     """Return what a restart of the job knows the model by."""
     from tensorvitals.capture.model_identity import initial_learning_rates
 
-    return job_identity.describe_model(plan.inventory.describe(), initial_learning_rates(plan))
+    return job_identity.describe_model(plan.model_index.describe(), initial_learning_rates(plan))
 
 
-def checked_actions(on_fault: Any, plan: Plan, kinds: set[str]) -> dict[str, Action]:
+def checked_actions(on_fault: Any, plan: WatchConfig, kinds: set[str]) -> dict[str, Action]:
     actions = check_actions(on_fault, bool(plan.optimizers), kinds)
     if plan.settings.defer and "skip" in actions.values():
         raise UsageError(

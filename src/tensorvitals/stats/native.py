@@ -8,7 +8,7 @@ import torch
 
 from tensorvitals import torch_internals
 from tensorvitals.core import interrupts
-from tensorvitals.core.utils.console import say
+from tensorvitals.core.utils.console import info
 from tensorvitals.stats.dense import address_of
 
 # In the order that csrc/torch_abi.c and csrc/values.h expect.
@@ -27,7 +27,7 @@ def kernel() -> ModuleType | None:
         _bind(_kernel, torch_internals.c_library())
     except (ImportError, OSError, AttributeError) as error:
         interrupts.reraise_interrupt(error)
-        say(
+        info(
             f"the native kernel is not available ({error}). Statistics come from torch ops: the "
             "same numbers, more slowly. Reinstall with gcc or clang present to build it."
         )

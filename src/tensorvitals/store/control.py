@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tensorvitals.core.utils import atomic_io
 from tensorvitals.store.format import jsonl, layout
-from tensorvitals.store.format.jsonl import DamageError, Document
+from tensorvitals.store.format.jsonl import CorruptFileError, Document
 
 KINDS = ("dump", "profile")
 
@@ -20,7 +20,7 @@ def request(run: Path, kind: str, payload: Document) -> str:
     return name
 
 
-class Mailbox:
+class RequestInbox:
     """Those that were there when the process began were meant for an earlier one."""
 
     def __init__(self) -> None:
@@ -42,5 +42,5 @@ class Mailbox:
 def _read(path: Path) -> Document:
     try:
         return jsonl.decode(path.read_bytes())
-    except (OSError, DamageError):
+    except (OSError, CorruptFileError):
         return {}

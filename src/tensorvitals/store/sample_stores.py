@@ -17,12 +17,12 @@ from tensorvitals.samples.reading import load_together
 from tensorvitals.samples.shards import ShardFile
 from tensorvitals.samples.writing import LiveWriter
 from tensorvitals.store.format import jsonl, layout
-from tensorvitals.store.format.jsonl import DamageError, Document
+from tensorvitals.store.format.jsonl import CorruptFileError, Document
 from tensorvitals.store.format.layout import Attempt
 from tensorvitals.store.write import queues
 from tensorvitals.store.write.attempt_files import AttemptFiles
 from tensorvitals.store.write.blob_writer import RETRY_SECONDS
-from tensorvitals.store.write.flusher import DISK_TROUBLE, Scribe, reason_of
+from tensorvitals.store.write.flusher import DISK_TROUBLE, Flusher, reason_of
 
 INCIDENTS = "incidents"  # the name of the guilty samples
 SoFar = Callable[[], Batch] | None  # makes the rows that a later call may replace
@@ -46,7 +46,10 @@ def read(
     for folder in list(ends):
         try:
             read_manifest(folder)
-        except (OSError, DamageError) as error:  # the other ranks' and attempts' are still read
+        except (
+            OSError,
+            CorruptFileError,
+        ) as error:  # the other ranks' and attempts' are still read
             interrupts.reraise_interrupt(error)
             on_error(folder / manifest.NAME, error)
             if len(ends) > 1:  # or there is no rest, and opening it raises
@@ -66,7 +69,7 @@ def read_manifest(folder: Path) -> manifest.Manifest:
         if isinstance(error.__cause__, PermissionError):
             raise error.__cause__ from None
         (folder / manifest.NAME).stat()
-        raise DamageError("its checksum or format does not match") from None
+        raise CorruptFileError("its checksum or format does not match") from None
 
 
 def shard_checks(folder: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
@@ -80,11 +83,11 @@ def shard_checks(folder: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
 def _check_shard(path: Path, shard: manifest.Shard) -> None:
     data = path.read_bytes()
     if zlib.crc32(data[shard.data_size :]) != shard.crc32:  # readers remember a footer
-        raise DamageError("its checksum does not match")
+        raise CorruptFileError("its checksum does not match")
     try:
         ShardFile(path, shard, data).read()
     except ReadError:
-        raise DamageError("its checksum does not match") from None
+        raise CorruptFileError("its checksum does not match") from None
 
 
 def _folder(attempt: Attempt, name: str, part: int) -> Path:
@@ -92,7 +95,7 @@ def _folder(attempt: Attempt, name: str, part: int) -> Path:
     return first.with_name(f"{first.name}.{part}") if part else first
 
 
-class _Shelf:
+class _NamedStore:
     """The store of one name. A store has one schema, so rows of another begin a further part."""
 
     def __init__(self, files: AttemptFiles, name: str) -> None:
@@ -148,17 +151,17 @@ class _Waiting:
     """Rows stay until they are committed, so an outage loses nothing until there are too many."""
 
     def __init__(self) -> None:
-        self.final = queues.Lane(lambda batch: batch.nbytes + 1024)
+        self.final = queues.SizedQueue(lambda batch: batch.nbytes + 1024)
         self.so_far: SoFar = None
         self.committed_so_far: SoFar = None
 
 
-class SampleCarrier:
-    def __init__(self, scribe: Scribe) -> None:
+class SampleWriter:
+    def __init__(self, flusher: Flusher) -> None:
         self.last_step = 0
-        self._scribe = scribe
+        self._flusher = flusher
         self._waiting: dict[str, _Waiting] = {}
-        self._shelves: dict[str, _Shelf] = {}
+        self._shelves: dict[str, _NamedStore] = {}
         # So that no commit has rows both as final and as the worst so far, or as neither.
         self._lock = threading.RLock()
         self._urged, self._stopped = threading.Event(), threading.Event()
@@ -227,8 +230,8 @@ class SampleCarrier:
     def _note_lost(self, batches: Sequence[Batch]) -> None:
         for batch in batches:
             first, last = int(batch.column("step").min()), int(batch.column("step").max())
-            self._scribe.backlog.note_gap("samples", first, last, DISK_TROUBLE)
-            self._scribe.warn_once(
+            self._flusher.backlog.note_gap("samples", first, last, DISK_TROUBLE)
+            self._flusher.warn_once(
                 f"Samples of step {first} could not be written in time, and are dropped. What was "
                 "written stays readable, and the report will show the gap."
             )
@@ -246,7 +249,7 @@ class SampleCarrier:
             if error is not None and not self._is_failing and not self._stopped.wait(RETRY_SECONDS):
                 error = self._round()
             if error is not None:
-                self._scribe.warn_once(
+                self._flusher.warn_once(
                     f"Cannot write samples ({reason_of(error)}). Training goes on, what was "
                     "written stays readable, and the rest is written if the disk recovers."
                 )
@@ -274,12 +277,12 @@ class SampleCarrier:
                     waiting.committed_so_far = so_far
         return failure
 
-    def _shelf(self, name: str) -> _Shelf:
-        if (files := self._scribe.files) is None:
+    def _shelf(self, name: str) -> _NamedStore:
+        if (files := self._flusher.files) is None:
             raise OSError("the run has no folder")
         shelf = self._shelves.get(name)
         if shelf is None or shelf.files is not files:  # the run's folder has been made again
             if shelf is not None:
                 shelf.close()
-            shelf = self._shelves[name] = _Shelf(files, name)
+            shelf = self._shelves[name] = _NamedStore(files, name)
         return shelf

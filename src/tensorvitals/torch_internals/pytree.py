@@ -14,7 +14,7 @@ _MAX_DEPTH = 8
 _ATOMS = {type(None), bool, int, float, str}
 
 
-def tensors_in(value: object) -> list[Tensor]:
+def tensor_leaves(value: object) -> list[Tensor]:
     """Return the tensors in nested containers and dataclasses. A tensor's index is its slot."""
     if type(value) is Tensor:
         return [value]

@@ -15,11 +15,11 @@ from tensorvitals.core.records import Media
 from tensorvitals.core.utils.images import as_picture
 from tensorvitals.core.version import __version__
 from tensorvitals.writers.base import RunInfo
-from tensorvitals.writers.common import Epochs, Setbacks, rank_suffix
+from tensorvitals.writers.common import Epochs, FailureReporter, rank_suffix
 from tensorvitals.writers.media_files import as_files, numbered
 from tensorvitals.writers.tracker_base import (
-    Bookmark,
-    Service,
+    SavedRunId,
+    TrackerWriter,
     check_keywords,
     check_texts,
     flatten,
@@ -39,7 +39,7 @@ _QUIET = dict.fromkeys(
 )
 
 
-class Comet(Service):
+class Comet(TrackerWriter):
     """Writes to `experiment`, which is left open, or to one that it makes and ends.
 
     `start` has further arguments for `comet_ml.start`, and `settings` for its `ExperimentConfig`.
@@ -73,7 +73,7 @@ class Comet(Service):
         self._given, self._experiment = experiment, experiment
 
     def open(self, run: RunInfo) -> None:
-        self._epochs, self._setbacks = Epochs(run.epoch + 1), Setbacks(self)
+        self._epochs, self._setbacks = Epochs(run.epoch + 1), FailureReporter(self)
         if self._given is None:
             self._make(run)
         if not (self._experiment.alive or self._experiment.disabled):
@@ -104,7 +104,7 @@ class Comet(Service):
     def _make(self, run: RunInfo) -> None:
         import comet_ml
 
-        bookmark = Bookmark(self, run, "comet")
+        bookmark = SavedRunId(self, run, "comet")
         settings = {"name": run.name + rank_suffix(self, run), **_QUIET, **self._settings}
         # Comet takes its caller for the user's code, and here that is this file.
         logs_code = (

@@ -20,7 +20,7 @@ from tensorvitals.core.utils.console import warn
 from tensorvitals.writers.base import RunInfo, Writer
 from tensorvitals.writers.common import (
     Epochs,
-    Setbacks,
+    FailureReporter,
     check_seconds,
     check_severity,
     printable,
@@ -84,7 +84,7 @@ class Command(Writer):
         self._run_name, self._epochs, self._setbacks = (
             run.name,
             Epochs(run.epoch + 1),
-            Setbacks(self),
+            FailureReporter(self),
         )
         self._values: dict[str, Value] = {}
         self._has_run = False

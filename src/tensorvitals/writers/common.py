@@ -31,7 +31,7 @@ class Epochs:
         return self._first + bisect.bisect_left(self._last_steps, step)
 
 
-class Setbacks:
+class FailureReporter:
     """Failures that a writer outlives. Each reason is told once, and their number at the end."""
 
     def __init__(self, writer: Writer) -> None:

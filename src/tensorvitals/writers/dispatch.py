@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable
 
 from tensorvitals.core.errors import WriterError
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import SYSTEM, Media, Metrics, Series, size_of_media
+from tensorvitals.core.records import SYSTEM, Media, Metrics, SeriesKey, size_of_media
 from tensorvitals.core.utils.console import warn
 from tensorvitals.writers.base import RunInfo, Writer
-from tensorvitals.writers.record_filter import Feed, Record
+from tensorvitals.writers.record_filter import Record, RecordFilter
 
 FLUSH_SECONDS, CLOSE_SECONDS = 5.0, 60.0  # the longest that all writers together are waited for
 QUEUE_BYTES = 128 * 2**20  # for each writer
@@ -23,14 +23,14 @@ _RELAY_SECONDS = 5.0
 _HOLD_SECONDS = 600.0  # the longest that writers wait to learn which run is theirs
 
 
-class Outlets:
+class WriterPool:
     """`from_other_ranks` gives their alarms, which a writer on one rank would otherwise miss."""
 
     def __init__(
         self,
         writers: Iterable[Writer],
         run: RunInfo,
-        series: list[Series],
+        series: list[SeriesKey],
         from_other_ranks: Callable[[], list[Finding]],
         is_provisional: bool = False,
     ) -> None:
@@ -87,13 +87,13 @@ class _Outlet:
         self,
         writer: Writer,
         run: RunInfo,
-        series: list[Series],
+        series: list[SeriesKey],
         relayed: Callable[[], list[Finding]],
     ) -> None:
         self.writer, self.label = writer, f"the writer {type(writer).__name__}"
         self.failure: Exception | None = None
         self._run, self._relayed = run, relayed
-        self._feed = Feed(writer, series)
+        self._feed = RecordFilter(writer, series)
         self._queue: deque[tuple[Record | threading.Event, int]] = deque()
         self._added = self._removed = 0  # bytes; each is written by one side only
         self._flushed = threading.Event()

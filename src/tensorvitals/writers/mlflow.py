@@ -13,11 +13,17 @@ from typing import TYPE_CHECKING, Any
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import PRIVATE_MEDIA_KINDS, Media
-from tensorvitals.core.utils.console import say
+from tensorvitals.core.utils.console import info
 from tensorvitals.writers.base import RunInfo
-from tensorvitals.writers.common import Setbacks, rank_suffix
+from tensorvitals.writers.common import FailureReporter, rank_suffix
 from tensorvitals.writers.media_files import as_files, checksum, safe_name
-from tensorvitals.writers.tracker_base import Bookmark, Service, check_texts, flatten, require
+from tensorvitals.writers.tracker_base import (
+    SavedRunId,
+    TrackerWriter,
+    check_texts,
+    flatten,
+    require,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -31,7 +37,7 @@ _DATABASE = "mlflow.db"
 _NAME_CHARACTERS, _VALUE_CHARACTERS = 250, 500  # the second is Azure ML's limit
 
 
-class MLflow(Service):
+class MLflow(TrackerWriter):
     """Writes to `run` (a run or its id), which is left open, or to one that it makes and ends.
 
     Given neither `run` nor `experiment` (a name), it takes the run that is active, if there is one.
@@ -64,7 +70,7 @@ class MLflow(Service):
         self._client: Any = None
 
     def open(self, run: RunInfo) -> None:
-        self._setbacks, self._is_own = Setbacks(self), False
+        self._setbacks, self._is_own = FailureReporter(self), False
         self._batch: list[Any] = []
         self._sent_at = monotonic()
         self._connect()
@@ -128,7 +134,7 @@ class MLflow(Service):
             self._artifacts = folder / "artifacts"
             uri = _create_database(folder / _DATABASE, self._artifacts)
             self._client = mlflow.MlflowClient(uri)
-            say(f"MLflow logs to {uri}")
+            info(f"MLflow logs to {uri}")
 
     def _find_theirs(self) -> Any:
         # Azure ML names its job's run in this variable.
@@ -141,7 +147,7 @@ class MLflow(Service):
 
     def _make(self, run: RunInfo) -> Any:
         client = self._client
-        bookmark = Bookmark(self, run, f"mlflow-{checksum(self._experiment or '')}")
+        bookmark = SavedRunId(self, run, f"mlflow-{checksum(self._experiment or '')}")
         if (earlier := self._find_earlier(bookmark.read())) is not None:
             client.update_run(earlier.info.run_id, status="RUNNING")
             return earlier

@@ -7,7 +7,7 @@ from time import monotonic, time
 import numpy as np
 
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import ROW, Epoch, Media, Metrics, Series
+from tensorvitals.core.records import ROW, Epoch, Media, Metrics, SeriesKey
 from tensorvitals.writers.base import Writer
 
 Record = Metrics | Media | Finding | Epoch | bytes  # the last is a step's layer statistics
@@ -15,8 +15,8 @@ Record = Metrics | Media | Finding | Epoch | bytes  # the last is a step's layer
 _LINGER_SECONDS = 1.0  # for more of the same step
 
 
-class Feed:
-    def __init__(self, writer: Writer, series: list[Series]) -> None:
+class RecordFilter:
+    def __init__(self, writer: Writer, series: list[SeriesKey]) -> None:
         self._writer, self._series = writer, series
         self._takes = functools.lru_cache(maxsize=1 << 16)(writer.takes)
         self._every = None if writer.every == "epoch" else int(writer.every)
@@ -96,7 +96,7 @@ class Feed:
         }
 
 
-def _prefix(series: Series) -> str:
+def _prefix(series: SeriesKey) -> str:
     signal = series.signal if series.mode == "train" else f"eval_{series.signal}"
     slot = f":{series.slot}" if series.slot else ""
     return f"layers/{signal}/{series.name or 'model'}{slot}/"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorvitals.core.errors import ReadError, UsageError
 from tensorvitals.core.records import SYSTEM
-from tensorvitals.core.utils.console import say
+from tensorvitals.core.utils.console import info
 from tensorvitals.core.validation import whole_number
 from tensorvitals.writers.base import RunInfo, Writer
 from tensorvitals.writers.common import Epochs, rank_suffix
@@ -116,7 +116,7 @@ class StatsJson(Writer):
         try:
             rows = _read(path) or []
         except ReadError:
-            say(f"{path} cannot be read, so it is now {path.replace(_backup_of(path)).name}.")
+            info(f"{path} cannot be read, so it is now {path.replace(_backup_of(path)).name}.")
             return
         goes_on = run.is_resumed or run.first_step > 0
         kept = [row for row in rows if not (goes_on and _is_from(row, run.first_step))]
@@ -124,7 +124,7 @@ class StatsJson(Writer):
         is_own = run.is_resumed and self.path is None
         # Tensorpack's rule; but a run can also go on from the middle of an epoch.
         if not (last is None or last + 1 == first or (goes_on and last == first) or is_own):
-            say(
+            info(
                 f"{path} ends with epoch {last} and this run begins with epoch {first}, "
                 f"so the file is now {path.replace(_backup_of(path)).name}."
             )
@@ -135,7 +135,7 @@ class StatsJson(Writer):
             backup = _backup_of(path)
             shutil.copyfile(path, backup)
             array.publish()
-            say(f"{path} is cut back to step {run.first_step}. {backup.name} has all of it.")
+            info(f"{path} is cut back to step {run.first_step}. {backup.name} has all of it.")
 
 
 def _file_at(path: Any) -> Path:

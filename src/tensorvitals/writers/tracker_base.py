@@ -14,13 +14,13 @@ from typing import Any
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.records import Media
 from tensorvitals.writers.base import RunInfo, Writer
-from tensorvitals.writers.common import Setbacks, rank_suffix
+from tensorvitals.writers.common import FailureReporter, rank_suffix
 
 
-class Service(Writer):
-    _setbacks: Setbacks
+class TrackerWriter(Writer):
+    _setbacks: FailureReporter
 
-    def __deepcopy__(self, memo: object) -> Service:
+    def __deepcopy__(self, memo: object) -> TrackerWriter:
         """The copy writes to the same experiment, whose connection cannot be copied."""
         return copy.copy(self)
 
@@ -38,7 +38,7 @@ class Service(Writer):
         raise NotImplementedError
 
 
-class Bookmark:
+class SavedRunId:
     """The id of the service's run, kept in the run folder for a resume."""
 
     def __init__(self, writer: Writer, run: RunInfo, service: str) -> None:

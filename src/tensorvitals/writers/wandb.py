@@ -17,11 +17,11 @@ from tensorvitals.core.records import PRIVATE_MEDIA_KINDS, Media
 from tensorvitals.core.utils.images import as_picture
 from tensorvitals.core.utils.permissions import close_folder_to_others
 from tensorvitals.writers.base import RunInfo
-from tensorvitals.writers.common import Setbacks, rank_suffix
+from tensorvitals.writers.common import FailureReporter, rank_suffix
 from tensorvitals.writers.media_files import as_files
 from tensorvitals.writers.tracker_base import (
-    Bookmark,
-    Service,
+    SavedRunId,
+    TrackerWriter,
     check_keywords,
     check_texts,
     require,
@@ -40,7 +40,7 @@ _EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # the last is sh
 _MOST_BINS = 512
 
 
-class Wandb(Service):
+class Wandb(TrackerWriter):
     """Writes to `run`, which is left open, or to one that it makes and finishes.
 
     `init` has further arguments for `wandb.init`.
@@ -74,7 +74,7 @@ class Wandb(Service):
         self._is_own = False
 
     def open(self, run: RunInfo) -> None:
-        self._setbacks = Setbacks(self)
+        self._setbacks = FailureReporter(self)
         self._defined: set[str] = set()
         self._run = self._given or self._find_theirs()
         self._is_own = self._run is None
@@ -112,7 +112,7 @@ class Wandb(Service):
     def _make(self, run: RunInfo) -> None:
         import wandb
 
-        bookmark = Bookmark(self, run, "wandb")
+        bookmark = SavedRunId(self, run, "wandb")
         init: dict[str, Any] = {"name": run.name + rank_suffix(self, run)}
         init["reinit"] = "create_new"  # or else it would hand us a run of the user's
         init |= {"id": earlier, "resume": "allow"} if (earlier := bookmark.read()) else {}

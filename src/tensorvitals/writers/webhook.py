@@ -21,7 +21,7 @@ from tensorvitals.core.findings import Finding
 from tensorvitals.core.secrets.redact import remember_secrets
 from tensorvitals.core.validation import whole_number
 from tensorvitals.writers.base import RunInfo, Writer
-from tensorvitals.writers.common import Setbacks, check_seconds, check_severity, reaches
+from tensorvitals.writers.common import FailureReporter, check_seconds, check_severity, reaches
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -71,7 +71,7 @@ class Webhook(Writer):
         return False
 
     def open(self, run: RunInfo) -> None:
-        self._run_name, self._setbacks = run.name, Setbacks(self)
+        self._run_name, self._setbacks = run.name, FailureReporter(self)
         self._is_sound = True
 
     def write_finding(self, finding: Finding) -> None:

@@ -12,7 +12,7 @@ from tensorvitals.analysis.diff.settings import parameter_dtypes
 from tensorvitals.analysis.diff.tensors import Found
 from tensorvitals.analysis.diff.tolerance import NOISE
 from tensorvitals.core.records import OBJECTIVE
-from tensorvitals.store.read.step_set import Steps
+from tensorvitals.store.read.step_set import StepSet
 
 Cause = tuple[str, str]  # a word for it, and a sentence
 
@@ -20,7 +20,7 @@ _ROUNDING = 0.05  # the largest gap that is put down to a shorter float
 
 
 @dataclass(frozen=True)
-class Scene:
+class DivergenceContext:
     readers: Readers
     names: Names
     signals: set[str]  # those that were compared
@@ -28,7 +28,9 @@ class Scene:
     is_exact: bool
 
 
-def explain(scene: Scene, first: Difference, found: Found | None) -> tuple[str, list[str]]:
+def explain(
+    scene: DivergenceContext, first: Difference, found: Found | None
+) -> tuple[str, list[str]]:
     """`found` is the first tensor that differs, which may come after a metric that is `first`."""
     recast = None
     if found is None or first.signal == METRIC:
@@ -50,7 +52,7 @@ def explain(scene: Scene, first: Difference, found: Found | None) -> tuple[str, 
     return cause, [line for line in lines if line]
 
 
-def _of_metric(scene: Scene, first: Difference, found: Found | None) -> Cause:
+def _of_metric(scene: DivergenceContext, first: Difference, found: Found | None) -> Cause:
     if is_rate(first.name):
         return "optimizer", "It began in the optimizer."
     if found is not None:
@@ -61,7 +63,7 @@ def _of_metric(scene: Scene, first: Difference, found: Found | None) -> Cause:
     return "unknown", "Metrics do not show where it began; vitals.watch(model, optimizer) does."
 
 
-def _of_tensor(scene: Scene, found: Found, is_recast: bool) -> Cause:
+def _of_tensor(scene: DivergenceContext, found: Found, is_recast: bool) -> Cause:
     first, signal = found.difference, found.difference.signal
     is_start = found.agreed_at is None
     if first.last_step > first.step:
@@ -93,12 +95,12 @@ def _of_tensor(scene: Scene, found: Found, is_recast: bool) -> Cause:
     return "forward", _with_gaps(scene, sentence + "kernels or random numbers.", "input", "weight")
 
 
-def _of_weight(scene: Scene, found: Found) -> Cause:
+def _of_weight(scene: DivergenceContext, found: Found) -> Cause:
     step, before = found.difference.step, found.agreed_at or 0
     if before < step - 1:
         unseen = span(before + 1, step - 1)
         return "unknown", f"It began after step {before}; no tensor was compared in {unseen}."
-    at = Steps.between(before, before)
+    at = StepSet.between(before, before)
     a, b = ("update" in one.rows("stats", at)["signal"].to_pylist() for one in scene.readers)
     if a != b and "update" in scene.signals:
         return "optimizer", f"It began at step {before}, whose update {'B' if a else 'A'} skipped."
@@ -108,7 +110,7 @@ def _of_weight(scene: Scene, found: Found) -> Cause:
     return "optimizer", _with_gaps(scene, sentence, "weight_grad")
 
 
-def _of_gradient(scene: Scene, first: Difference) -> Cause:
+def _of_gradient(scene: DivergenceContext, first: Difference) -> Cause:
     losses = [one for one in scene.metrics if is_loss(one.name) and one.step == first.step]
     # What backward was called on says more than a number that was only logged.
     is_imported = any(reader.imported_from for reader in scene.readers)
@@ -124,13 +126,13 @@ def _of_gradient(scene: Scene, first: Difference) -> Cause:
     return "backward", _with_gaps(scene, f"It began in backward: {why}.", "output")
 
 
-def _with_gaps(scene: Scene, sentence: str, *needed: str) -> str:
+def _with_gaps(scene: DivergenceContext, sentence: str, *needed: str) -> str:
     if unseen := [signal for signal in needed if signal not in scene.signals]:
         return f"{sentence} It may be earlier, as no {' or '.join(unseen)} was compared."
     return sentence
 
 
-def _rate(scene: Scene, first: Difference) -> str | None:
+def _rate(scene: DivergenceContext, first: Difference) -> str | None:
     for one in scene.metrics:
         if is_rate(one.name) and one.step <= first.step:
             a, b = one.a["value"], one.b["value"]
@@ -138,7 +140,7 @@ def _rate(scene: Scene, first: Difference) -> str | None:
     return None
 
 
-def _is_dropout(scene: Scene, name: str) -> bool:
+def _is_dropout(scene: DivergenceContext, name: str) -> bool:
     return any(
         module["name"] == own and "Drop" in module["type"]
         for reader, own in zip(scene.readers, (name, scene.names.in_b(name)), strict=True)
@@ -146,7 +148,7 @@ def _is_dropout(scene: Scene, name: str) -> bool:
     )
 
 
-def _dtypes(scene: Scene, first: Difference) -> str | None:
+def _dtypes(scene: DivergenceContext, first: Difference) -> str | None:
     a: str | None
     b: str | None
     hedge = ""

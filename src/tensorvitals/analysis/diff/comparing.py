@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 
 from tensorvitals.analysis.diff import growth
-from tensorvitals.analysis.diff.cause import Scene, explain
+from tensorvitals.analysis.diff.cause import DivergenceContext, explain
 from tensorvitals.analysis.diff.gap_map import GapMap
 from tensorvitals.analysis.diff.metrics import MetricScan
 from tensorvitals.analysis.diff.names import Names
@@ -72,7 +72,9 @@ def compare(
     cause = None
     explanation: list[str] = []
     if first is not None:
-        scene = Scene(readers, names, tensors.signals, metrics.firsts, tolerance.is_exact)
+        scene = DivergenceContext(
+            readers, names, tensors.signals, metrics.firsts, tolerance.is_exact
+        )
         cause, explanation = explain(scene, first, found)
         explanation += _doubts(first, tensors.first_in_values)
     verdict, summary = _verdict(first, compared, tolerance, ours.world_size() > 1)

@@ -10,11 +10,11 @@ from tensorvitals.analysis.diff.pairing import Pairs, Readers
 from tensorvitals.analysis.diff.result import Elements
 from tensorvitals.analysis.diff.tolerance import Tolerance, distance, size
 from tensorvitals.core.errors import ReadError
-from tensorvitals.core.records import Series
+from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.saved_tensor import SavedTensor
 from tensorvitals.core.utils.console import warn
 from tensorvitals.store.format.schemas import Column
-from tensorvitals.store.read.step_set import Steps
+from tensorvitals.store.read.step_set import StepSet
 
 _CHUNK = 2**20  # values widened at a time
 
@@ -30,18 +30,18 @@ class Dumps:
 
     def __init__(self, readers: Readers, names: Names, pairs: Pairs) -> None:
         self._names = names
-        self._calls: list[dict[tuple[int, Series], list[SavedTensor]]] = []
-        steps = Steps.between(int(pairs.step[0]), int(pairs.step[-1]))
+        self._calls: list[dict[tuple[int, SeriesKey], list[SavedTensor]]] = []
+        steps = StepSet.between(int(pairs.step[0]), int(pairs.step[-1]))
         for reader in readers:
             calls = defaultdict(list)
             for one in [] if pairs.rank is None else reader.tensors(steps, [pairs.rank]):
-                calls[one.step, Series(one.name, one.signal, one.slot, one.mode)].append(one)
+                calls[one.step, SeriesKey(one.name, one.signal, one.slot, one.mode)].append(one)
             self._calls.append(calls)
         ours, theirs = ({step for step, _ in calls} for calls in self._calls)
         self.steps = sorted(ours & theirs)
 
     def compare(
-        self, step: int, series: Series, tolerance: Tolerance, rms: float
+        self, step: int, series: SeriesKey, tolerance: Tolerance, rms: float
     ) -> Outcome | None:
         """Return None unless both have every call of the tensor, in the same shapes."""
         partner = series._replace(name=self._names.in_b(series.name) or "")

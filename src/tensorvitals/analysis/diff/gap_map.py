@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tensorvitals.analysis.diff.pairing import Pairs, Readers
-from tensorvitals.core.records import Series
+from tensorvitals.core.records import SeriesKey
 from tensorvitals.store.format.schemas import Column
 
 NOT_COMPARED, AGREES = -2.0, -1.0  # any other cell differs, and is its largest gap: 0 for bits only
@@ -19,11 +19,11 @@ class GapMap:
         self.last_step = max(min(reader.last_step() or 0 for reader in readers), self.first_step)
         steps = self.last_step - self.first_step + 1
         self.width = math.ceil(steps / most_columns)
-        self.series: list[Series] = []
+        self.series: list[SeriesKey] = []
         self.cells = np.full((0, math.ceil(steps / self.width)), NOT_COMPARED, np.float32)
 
     @np.errstate(over="ignore")
-    def add(self, series: list[Series], pairs: Pairs, differs: Column, gap: Column) -> None:
+    def add(self, series: list[SeriesKey], pairs: Pairs, differs: Column, gap: Column) -> None:
         self.series = series
         if more := len(series) - len(self.cells):
             self.cells = np.pad(self.cells, ((0, more), (0, 0)), constant_values=NOT_COMPARED)

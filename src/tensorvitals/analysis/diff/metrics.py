@@ -20,7 +20,7 @@ from tensorvitals.core.records import (
 )
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import Column
-from tensorvitals.store.read.step_set import Steps
+from tensorvitals.store.read.step_set import StepSet
 
 _TIMING = re.compile(
     r"(?<![a-z])(time|timestamp|runtime|elapsed|duration|eta|ms|secs?|seconds?|throughput|mfu)"
@@ -42,7 +42,7 @@ def steps_of_other_scales(readers: Readers, pairs: Pairs) -> Column:
     steps = np.unique(pairs.step)
     scales = np.ones((2, len(steps)))
     for side, reader in enumerate(readers):
-        rows = reader.rows("metrics", Steps.of_spans(steps, steps), [pairs.rank or 0])
+        rows = reader.rows("metrics", StepSet.of_spans(steps, steps), [pairs.rank or 0])
         if GRAD_SCALE in (names := rows["name"].dictionary.to_pylist()):
             chosen = schemas.to_numpy(rows["name"]) == names.index(GRAD_SCALE)
             at = np.searchsorted(steps, schemas.to_numpy(rows["step"])[chosen])
@@ -121,7 +121,7 @@ class MetricScan:
 
     def _read(self, side: int, rank: int | None, window: range) -> tuple[Column, Column, Column]:
         """Return steps, the metrics' numbers, and values; of all ranks as one, their means."""
-        steps = Steps.between(window.start, window.stop - 1)
+        steps = StepSet.between(window.start, window.stop - 1)
         rows = self._readers[side].rows("metrics", steps, None if rank is None else [rank])
         names, codes = rows["name"].dictionary.to_pylist(), schemas.to_numpy(rows["name"])
         numbers = np.full(len(names), -1)

@@ -10,13 +10,13 @@ from tensorvitals.analysis import merge_ranks
 from tensorvitals.analysis.diff.names import Names
 from tensorvitals.analysis.diff.result import label
 from tensorvitals.analysis.diff.tolerance import Columns
-from tensorvitals.core.records import Series
+from tensorvitals.core.records import SeriesKey
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.merging import merge_rows
 from tensorvitals.store.format.schemas import COUNTS, MOMENTS, Column
-from tensorvitals.store.read.step_set import Steps
+from tensorvitals.store.read.step_set import StepSet
 
 Readers = tuple[RunReader, RunReader]
 
@@ -48,7 +48,7 @@ def windows(readers: Readers, rank: int | None, table: str) -> list[range]:
     cuts = []
     for reader in readers:
         ranks = reader.ranks() if rank is None else [rank]
-        cuts.append(max((reader.stretches(r, (table,)) for r in ranks), key=len, default=[]))
+        cuts.append(max((reader.step_chunks(r, (table,)) for r in ranks), key=len, default=[]))
     if not all(cuts):
         return []
     start, stop = max(cut[0].start for cut in cuts), min(cut[-1].stop for cut in cuts)
@@ -65,10 +65,10 @@ def pair_up(a: Column, b: Column) -> tuple[Column, Column]:
 
 class Pairing:
     def __init__(self, readers: Readers, names: Names) -> None:
-        self.series: list[Series] = []  # as A calls them, if it has them
+        self.series: list[SeriesKey] = []  # as A calls them, if it has them
         self._readers, self._names = readers, names
         self._placements = [Placements(reader) for reader in readers]
-        self._numbers: dict[tuple[str | None, Series], int] = {}
+        self._numbers: dict[tuple[str | None, SeriesKey], int] = {}
         self._seen: tuple[set[int], set[int]] = (set(), set())
         self.unpaired_rows = [0, 0]
 
@@ -101,14 +101,14 @@ class Pairing:
 
     def _read(self, side: int, rank: int | None, first: int, last: int) -> pa.RecordBatch:
         reader = self._readers[side]
-        rows = reader.rows("stats", Steps.between(first, last), None if rank is None else [rank])
+        rows = reader.rows("stats", StepSet.between(first, last), None if rank is None else [rank])
         if rank is None and reader.world_size() > 1 and rows.num_rows:
             return merge_ranks.merge_ranks(rows, self._placements[side])
         return rows
 
     def _pair(self, a: pa.RecordBatch, b: pa.RecordBatch, rank: int | None) -> Pairs:
         firsts, lasts = np.concatenate([schemas.step_bounds(a), schemas.step_bounds(b)], axis=1)
-        spans = Steps.of_spans(firsts, lasts)
+        spans = StepSet.of_spans(firsts, lasts)
 
         def buckets(rows: pa.RecordBatch) -> Column:
             return np.searchsorted(spans.lasts, schemas.to_numpy(rows["step"]))

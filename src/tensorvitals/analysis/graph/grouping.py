@@ -9,7 +9,7 @@ from tensorvitals.core.module_names import lineage
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.jsonl import Document
-from tensorvitals.store.read.step_set import Steps
+from tensorvitals.store.read.step_set import StepSet
 
 _STATE = ("parameter", "buffer")
 _NOT_RUN = (*_STATE, "input", "output")
@@ -28,7 +28,7 @@ def graph_of(reader: RunReader, rank: int, select: Selector) -> NodeGraph | None
 def _outputs(reader: RunReader, rank: int) -> dict[str, int]:
     """Return the fingerprint of each module's output in the graph's step, in order."""
     step = max((item.step for item in reader.media([rank]) if item.kind == "graph"), default=0)
-    rows = reader.rows("stats", Steps.between(step, step), [rank], Labels(None, "output").keep)
+    rows = reader.rows("stats", StepSet.between(step, step), [rank], Labels(None, "output").keep)
     found: dict[str, int] = {}
     for name, bits in zip(
         rows["name"].to_pylist(), schemas.to_numpy(rows["fingerprint"]).tolist(), strict=True

@@ -12,7 +12,7 @@ from tensorvitals.core.errors import ReadError
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.module_names import is_within, lineage
 from tensorvitals.store import RunReader
-from tensorvitals.store.read.step_set import Steps
+from tensorvitals.store.read.step_set import StepSet
 
 _STATE = ("parameter", "buffer", "constant")
 _ENDS = ("input", "output")
@@ -101,10 +101,12 @@ def _order_of_outputs(reader: RunReader, alarm: Finding | None) -> list[str]:
     """Prefer the alarm's step, unless it was cut short, or not recorded."""
     rank = alarm.rank if alarm else min(reader.ranks(), default=0)
     spans = [(alarm.step, alarm.step)] if alarm else []
-    spans += [(stretch[0], stretch[-1]) for stretch in reader.stretches(rank)[:1]]
+    spans += [(stretch[0], stretch[-1]) for stretch in reader.step_chunks(rank)[:1]]
     orders = []
     for first, last in spans:
-        rows = reader.rows("stats", Steps.between(first, last), [rank], Labels(None, "output").keep)
+        rows = reader.rows(
+            "stats", StepSet.between(first, last), [rank], Labels(None, "output").keep
+        )
         orders.append([*dict.fromkeys(rows["name"].to_pylist())])
     return max(orders, key=len, default=[])
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tensorvitals.analysis.importers import cells
 from tensorvitals.analysis.importers.log import Log
-from tensorvitals.analysis.importers.tabular import Sheet, is_axis
+from tensorvitals.analysis.importers.tabular import TabularLog, is_axis
 from tensorvitals.analysis.importers.text import FORMATS
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.findings import is_loss
@@ -45,7 +45,7 @@ def read(path: Path, text: str, damaged: Callable[[str], None]) -> Log:
     if rows and not text.endswith("\n") and _is_torn(rows, len(header.names)):
         rows.pop()
 
-    sheet = Sheet(path, damaged)
+    sheet = TabularLog(path, damaged)
     has_commas = header.delimiter != "," or '"' in text
     if has_commas and "," in text:
         mark = cells.decimal_mark(chain.from_iterable(row for _, row in rows))

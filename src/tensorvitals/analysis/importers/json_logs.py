@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tensorvitals.analysis.importers.tabular import Sheet
+from tensorvitals.analysis.importers.tabular import TabularLog
 from tensorvitals.core import read_limits
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.utils import strict_json
@@ -28,8 +28,8 @@ def is_lines(text: str) -> bool:
     return False
 
 
-def read_lines(path: Path, text: str, damaged: Callable[[str], None]) -> Sheet:
-    sheet = Sheet(path, damaged)
+def read_lines(path: Path, text: str, damaged: Callable[[str], None]) -> TabularLog:
+    sheet = TabularLog(path, damaged)
     lines = text.split("\n")
     for number, line in enumerate(lines, 1):
         if not line.strip() or line.lstrip().startswith(("#", "//")):
@@ -66,8 +66,8 @@ def document(path: Path, text: str) -> Any:
         raise ReadError(f"Cannot read {path} as JSON: {error}. Give a log instead.") from None
 
 
-def sheet_of(path: Path, entries: Iterable[Any], damaged: Callable[[str], None]) -> Sheet:
-    sheet = Sheet(path, damaged, unit="entry")
+def sheet_of(path: Path, entries: Iterable[Any], damaged: Callable[[str], None]) -> TabularLog:
+    sheet = TabularLog(path, damaged, unit="entry")
     for number, entry in enumerate(entries, 1):
         if isinstance(entry, dict):
             sheet.add(number, _flat(entry))

@@ -18,7 +18,7 @@ from tensorvitals.store.format import schemas
 from tensorvitals.store.format.jsonl import Document
 from tensorvitals.store.format.layout import NO_LIMIT, Attempt
 from tensorvitals.store.read.reader import Ranks, RowTest, Source
-from tensorvitals.store.read.step_set import ALL_STEPS, Steps
+from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 _STRETCH_ROWS = 2**18
 _A_DATE = 1e8  # seconds; any less count from the start of the run
@@ -89,7 +89,7 @@ class ImportedReader(RunReader):
         steps = schemas.to_numpy(self.rows("metrics", ranks=ranks)["step"])[-1:].tolist()
         return max([*steps, *(item.step for item in self.media(ranks))], default=None)
 
-    def stretches(
+    def step_chunks(
         self, rank: int, of: Collection[str] = ("stats",), whole_steps: bool = False
     ) -> list[range]:
         if "metrics" not in of or not len(self._steps):
@@ -98,7 +98,11 @@ class ImportedReader(RunReader):
         return list(map(range, edges, [*edges[1:], int(self._steps[-1]) + 1]))
 
     def rows(
-        self, table: str, steps: Steps = ALL_STEPS, ranks: Ranks = None, keep: RowTest | None = None
+        self,
+        table: str,
+        steps: StepSet = ALL_STEPS,
+        ranks: Ranks = None,
+        keep: RowTest | None = None,
     ) -> pa.RecordBatch:
         if table != "metrics" or not len(self._steps):
             return schemas.join([], table)

@@ -39,7 +39,7 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-class Sheet:
+class TabularLog:
     """Rows may have different columns. `unit` is what a message calls a row's place."""
 
     def __init__(self, path: Path, damaged: Callable[[str], None], unit: str = "line") -> None:

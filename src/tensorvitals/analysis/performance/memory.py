@@ -95,11 +95,11 @@ def advice(summary: MemorySummary) -> list[Advice]:
     return list(found.values())
 
 
-def describe_kill(kill: Kill, is_among_several: bool) -> str:
-    who = f"Rank {kill.rank}" if is_among_several else "The run"
+def describe_kill(kill: Kill, is_distributed: bool) -> str:
+    who = f"Rank {kill.rank}" if is_distributed else "The run"
     return (
         f"{who} was killed, perhaps for memory: at step {kill.last_step} "
-        f"{'the ranks on its host' if is_among_several else 'it'} held {size(kill.used)} of "
+        f"{'the ranks on its host' if is_distributed else 'it'} held {size(kill.used)} of "
         f"{size(kill.limit)} ({kill.limit_name})"
     )
 

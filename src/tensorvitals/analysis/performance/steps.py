@@ -19,7 +19,7 @@ from tensorvitals.rules.speed import IN_WORDS, LOADER_ADVICE, typical
 from tensorvitals.rules.straggler import advice_for_straggler, in_common, lag_of
 from tensorvitals.store import RunReader
 from tensorvitals.store.read.history import read_timings
-from tensorvitals.store.read.step_set import Steps
+from tensorvitals.store.read.step_set import StepSet
 
 Timings = NDArray[np.void]
 
@@ -135,7 +135,7 @@ def summarize(trace: Trace) -> StepSummary | None:
 def latest_split(reader: RunReader, rank: int) -> Split | None:
     """Return that of a rank's last steps, which is quick to read however long the run."""
     last = reader.last_step([rank]) or 0
-    steps = Steps.between(max(last - _LATEST_STEPS, 0), last + _LATEST_STEPS)
+    steps = StepSet.between(max(last - _LATEST_STEPS, 0), last + _LATEST_STEPS)
     timings = _usual(read_timings(reader, rank, steps), _cut_short(reader, rank))
     return _split(rank, timings, Trace({}).fields) if len(timings) else None
 

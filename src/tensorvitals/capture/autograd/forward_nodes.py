@@ -3,15 +3,15 @@
 import bisect
 from typing import Any
 
-from tensorvitals.capture.model_index import Places
+from tensorvitals.capture.model_index import TensorRefs
 from tensorvitals.torch_internals import next_node_number, node_number
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _MAX_FORWARDS = 256
 
 
-class Territory:
-    def __init__(self, parameters: Places) -> None:
+class ForwardNodeRanges:
+    def __init__(self, parameters: TensorRefs) -> None:
         self._parameters = parameters
         self._bounds: list[int] = []  # each forward's first node number, and one past its last
         self._began_at = 0
@@ -35,7 +35,7 @@ class Territory:
 
     def loss_nodes(self, roots: Any) -> list[Any] | None:
         """Return the nodes between `roots` and the model, or None if they are another model's."""
-        tensors = tensors_in(roots)
+        tensors = tensor_leaves(roots)
         pending = [root.grad_fn for root in tensors]
         found: dict[Any, None] = {}
         leaves, reaches_forward = [], False

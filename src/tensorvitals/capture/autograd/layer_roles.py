@@ -14,7 +14,7 @@ _SQUASHING = {"Tanh": "tanh", "Sigmoid": "sigmoid"}
 _SCORING = RESHAPING | {"Add", "Cat", "Div", "MaskedFill", "Mul", "Neg", "Where"}
 
 
-class Wiring:
+class LayerRoles:
     def __init__(self) -> None:
         self._float16: set[str] = set()
         self._gives: dict[str, str] = {}

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from tensorvitals.capture.model_index import Layer
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 if TYPE_CHECKING:
     from tensorvitals.capture.eval_mode_calls import PendingCall
@@ -37,7 +37,7 @@ class _FollowedStack(_Stack):
         return call
 
 
-class Calls(threading.local):
+class ModuleCallStack(threading.local):
     """The watched modules that this thread is inside."""
 
     def __init__(self) -> None:
@@ -91,7 +91,7 @@ class Calls(threading.local):
 def summarize_inputs(call: list[Any], glimpse: Callable[[Any], object]) -> None:
     """Replace the inputs of a call on the stack with their slots and glimpses."""
     if call[2] is not None:
-        inputs = enumerate(tensors_in(call[1:3]))
+        inputs = enumerate(tensor_leaves(call[1:3]))
         call[1:3] = [(slot, glimpse(t)) for slot, t in inputs if t.is_floating_point()], None
 
 

@@ -14,19 +14,21 @@ from torch import nn
 
 from tensorvitals import torch_internals
 from tensorvitals.capture.coverage import is_callable
-from tensorvitals.capture.hooks.call_stack import Calls, is_running
-from tensorvitals.capture.hooks.module import Tap
+from tensorvitals.capture.hooks.call_stack import ModuleCallStack, is_running
+from tensorvitals.capture.hooks.module import ModuleHook
 from tensorvitals.torch_internals import dynamo
 
 
 class _Call(NamedTuple):
     caller: FrameType
-    own: Tap | None
-    lifted: list[Tap]
+    own: ModuleHook | None
+    lifted: list[ModuleHook]
 
 
 class CompiledCalls:
-    def __init__(self, taps: list[Tap], calls: Calls, keeps_inner_hooks: bool) -> None:
+    def __init__(
+        self, taps: list[ModuleHook], calls: ModuleCallStack, keeps_inner_hooks: bool
+    ) -> None:
         self.hidden: set[str] = set()  # the layers that this has kept out of sight
         self._undo = None
         if keeps_inner_hooks:
@@ -35,7 +37,9 @@ class CompiledCalls:
         self._taps = taps
         self._tap_of = {id(tap.layer.module): tap for tap in taps}
         self._calls, self._keeps_inner_hooks = calls, keeps_inner_hooks
-        self._known: weakref.WeakKeyDictionary[nn.Module, tuple[Tap | None, list[Tap]]]
+        self._known: weakref.WeakKeyDictionary[
+            nn.Module, tuple[ModuleHook | None, list[ModuleHook]]
+        ]
         self._known = weakref.WeakKeyDictionary()
         self._running: dict[int, list[_Call]] = {}  # by thread
 
@@ -92,7 +96,7 @@ class CompiledCalls:
             _put_back_innermost(running)
         return running
 
-    def _survey(self, module: nn.Module) -> tuple[Tap | None, list[Tap]]:
+    def _survey(self, module: nn.Module) -> tuple[ModuleHook | None, list[ModuleHook]]:
         """Return the tap of what is compiled, if that is watched, and the taps to lift."""
         if (known := self._known.get(module)) is None:
             inner = module

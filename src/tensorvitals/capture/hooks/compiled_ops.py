@@ -9,20 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from tensorvitals.torch_internals.dynamo import base_of, keep_in_graph, never_compiled
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 
-class Tap(Protocol):
+class ModuleHook(Protocol):
     def enter_in_graph(self, inputs: list[Tensor]) -> None: ...
     def leave_in_graph(self, outputs: list[Tensor]) -> None: ...
     def gradient_in_graph(self, slot: int, gradient: Tensor) -> None: ...
 
 
-_taps: weakref.WeakValueDictionary[int, Tap] = weakref.WeakValueDictionary()
+_taps: weakref.WeakValueDictionary[int, ModuleHook] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def admit(tap: Tap) -> Tensor:
+def admit(tap: ModuleHook) -> Tensor:
     """Return the tap's token. As a number, it would have each like block compiled anew."""
     _library()
     number = next(_numbers)
@@ -35,12 +35,12 @@ def dismiss(token: Tensor) -> None:
 
 
 def trace_entry(token: Tensor, args: Any, kwargs: Any) -> None:
-    inputs = [tensor.detach() for tensor in tensors_in((args, kwargs))]
+    inputs = [tensor.detach() for tensor in tensor_leaves((args, kwargs))]
     torch.ops.tensorvitals.enter(token, inputs, torch.is_grad_enabled())
 
 
 def trace_exit(token: Tensor, module: nn.Module, output: Any, with_gradients: bool) -> None:
-    outputs = tensors_in(output)
+    outputs = tensor_leaves(output)
     torch.ops.tensorvitals.leave(token, [tensor.detach() for tensor in outputs])
     for slot, tensor in enumerate(outputs):
         if with_gradients and tensor.requires_grad and not isinstance(tensor, nn.Parameter):

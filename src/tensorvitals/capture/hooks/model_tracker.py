@@ -3,41 +3,43 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorvitals.capture.config import Plan
-from tensorvitals.capture.hooks.module import Context, Tap
+from tensorvitals.capture.config import WatchConfig
+from tensorvitals.capture.hooks.module import Context, ModuleHook
 
 
 class ModelTracker:
     """Owns the list of module hooks, and calls each of `listeners` after a change."""
 
-    def __init__(self, plan: Plan, context: Context) -> None:
-        self.taps: list[Tap] = []
+    def __init__(self, plan: WatchConfig, context: Context) -> None:
+        self.taps: list[ModuleHook] = []
         self.listeners: Sequence[Callable[[], None]] = ()
         self._plan = plan
         self._context = context
-        self._version = plan.inventory.version
-        self._shapes = _shapes(plan.inventory.describe())
+        self._version = plan.model_index.version
+        self._shapes = _shapes(plan.model_index.describe())
         self._update_taps()
 
     def follow(self) -> None:
         """Take in any change to the model's structure since the last call."""
-        inventory = self._plan.inventory
-        if self._version == inventory.version and inventory.is_outdated():
+        model_index = self._plan.model_index
+        if self._version == model_index.version and model_index.is_outdated():
             # A call in progress must end with the hooks that it began with.
-            inventory.refresh(running=[call[0] for call in self._context.calls.stack])
-        if self._version != inventory.version:
+            model_index.refresh(running=[call[0] for call in self._context.calls.stack])
+        if self._version != model_index.version:
             self._update_taps()
             for listener in self.listeners:
                 self._context.recorder.attempt(listener)
-            self._describe(inventory.describe())
-            self._version = inventory.version  # last, so that the next call ends an interrupted one
+            self._describe(model_index.describe())
+            self._version = (
+                model_index.version
+            )  # last, so that the next call ends an interrupted one
 
     def follow_shapes(self) -> None:
         """Describe the model again if a weight was resized, which changes no structure."""
-        inventory = self._plan.inventory
-        if inventory.is_outdated() or inventory.is_flattened:
+        model_index = self._plan.model_index
+        if model_index.is_outdated() or model_index.is_flattened:
             return
-        if _shapes(modules := inventory.describe()) != self._shapes:
+        if _shapes(modules := model_index.describe()) != self._shapes:
             self._describe(modules)
 
     def _describe(self, modules: list[dict[str, Any]]) -> None:
@@ -55,7 +57,7 @@ class ModelTracker:
         hooked = {id(tap.layer) for tap in self.taps}
         for layer in layers:
             if id(layer) not in hooked:
-                self.taps.append(Tap(layer, self._context, self._plan.attributes_of(layer)))
+                self.taps.append(ModuleHook(layer, self._context, self._plan.attributes_of(layer)))
 
 
 def _shapes(modules: list[dict[str, Any]]) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from tensorvitals.capture.backends import Glimpse
+from tensorvitals.capture.backends import TensorSummary
 from tensorvitals.capture.hooks import compiled_ops, hidden
 from tensorvitals.capture.hooks.call_stack import (
     EVAL,
@@ -18,27 +18,27 @@ from tensorvitals.capture.hooks.call_stack import (
     PENDING,
     REPEAT,
     TRAIN,
-    Calls,
+    ModuleCallStack,
     summarize_inputs,
 )
-from tensorvitals.capture.hooks.tensor_grad import GradientTap
-from tensorvitals.capture.model_facts import Inspector
+from tensorvitals.capture.hooks.tensor_grad import GradientHook
+from tensorvitals.capture.model_facts import ModelFactCollector
 from tensorvitals.capture.model_index import Layer, join
-from tensorvitals.capture.nonfinite.detector import Sentry
+from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.settings import Settings
 from tensorvitals.torch_internals import silences_hook_errors
 from tensorvitals.torch_internals.dynamo import never_compiled
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 
 class Context(Protocol):
-    calls: Calls
+    calls: ModuleCallStack
     hook_key: int
-    inspector: Inspector
+    inspector: ModelFactCollector
     postponed: list[Exception]
     recorder: Recorder
-    sentry: Sentry
+    detector: NonFiniteDetector
     settings: Settings
 
     def is_recording(self) -> bool: ...
@@ -47,13 +47,13 @@ class Context(Protocol):
     def forward_ends(self, layer: Layer, inputs: Any, output: Any) -> None: ...
 
 
-class Tap:
+class ModuleHook:
     """Watches the calls of one module."""
 
     def __init__(self, layer: Layer, context: Context, attributes: list[str]) -> None:
         self.layer = layer
         self.ran = self.gave_tensors = False
-        self.gradients: dict[tuple[str, int], GradientTap] = {}
+        self.gradients: dict[tuple[str, int], GradientHook] = {}
         self._context = context
         self._calls, self._recorder = context.calls, context.recorder
         self._attributes = attributes
@@ -102,7 +102,7 @@ class Tap:
             if self._looks_on_entry or len(stack) == 1 or self._recorder.is_deferred:
                 self._recorder.attempt(self._enter, module, (args, kwargs), len(stack) == 1)
         except BaseException as error:
-            self._recorder.survive(error)
+            self._recorder.report_internal_error(error)
 
     @never_compiled
     def after(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -127,7 +127,7 @@ class Tap:
             ):
                 # What `_leave` comes to for nearly every call, without its layers of Python.
                 if flags := recorder.add(usual[0], output):
-                    self._context.sentry.saw_activation(usual[0], output, flags, stack)
+                    self._context.detector.saw_activation(usual[0], output, flags, stack)
                 if output.requires_grad:
                     usual[1](output)
             else:
@@ -147,9 +147,9 @@ class Tap:
                 self._survive(error, sys._getframe(1))
 
     def _survive(self, error: BaseException, caller: FrameType) -> None:
-        """Like `Recorder.survive`, but keep for the next hook what torch would silence."""
+        """Like `Recorder.report_internal_error`, but keep for the next hook what torch would silence."""
         try:
-            self._recorder.survive(error)
+            self._recorder.report_internal_error(error)
         except Exception as users_error:
             if not silences_hook_errors(caller):
                 raise
@@ -182,7 +182,7 @@ class Tap:
         if self._recorder.is_deferred:
             self._glimpse_inputs()
         takes_input = self._takes_input or (outermost and "input" in self._context.settings.signals)
-        for slot, tensor in enumerate(tensors_in(inputs)):
+        for slot, tensor in enumerate(tensor_leaves(inputs)):
             if takes_input and mode is not REPEAT:
                 self._record("input", slot, tensor, mode)
             if self._takes_input_grad and mode is not EVAL and tensor.requires_grad:
@@ -194,7 +194,7 @@ class Tap:
         if mode is IGNORE:
             return
         self.ran = True
-        tensors = tensors_in(output)
+        tensors = tensor_leaves(output)
         for slot, tensor in enumerate(tensors):
             self.gave_tensors = True
             if self._takes_output and mode is not REPEAT:
@@ -232,14 +232,16 @@ class Tap:
         )
         self._recorder.observe(series, tensor, 1.0, mode is TRAIN, judge)
 
-    def _judge(self, series: int, stack: list[Any], tensor: Tensor | Glimpse, flags: int) -> None:
+    def _judge(
+        self, series: int, stack: list[Any], tensor: Tensor | TensorSummary, flags: int
+    ) -> None:
         if flags:
-            self._context.sentry.saw_activation(series, tensor, flags, stack)
+            self._context.detector.saw_activation(series, tensor, flags, stack)
 
     def _record_attributes(self, module: nn.Module, mode: str) -> None:
         for attribute in self._attributes:
             value = getattr(module, attribute, None)
-            for slot, tensor in enumerate(tensors_in(value)):
+            for slot, tensor in enumerate(tensor_leaves(value)):
                 self.found_attributes.add(attribute)
                 name = join(self.layer.name, attribute)
                 if (pending := self._calls.pending) is not None:
@@ -255,10 +257,10 @@ class Tap:
         else:
             gradient.follow(tensor, functools.partial(pending.gate, gradient.record))
 
-    def _gradient(self, signal: str, slot: int) -> GradientTap:
+    def _gradient(self, signal: str, slot: int) -> GradientHook:
         gradient = self.gradients.get((signal, slot))
         if gradient is None:
             series = self._recorder.series(self.layer.name, signal, slot)
-            gradient = GradientTap(series, self.layer, self._recorder, self._context.sentry)
+            gradient = GradientHook(series, self.layer, self._recorder, self._context.detector)
             self.gradients[signal, slot] = gradient
         return gradient

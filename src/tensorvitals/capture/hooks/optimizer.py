@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from tensorvitals.capture.hooks.cuda_graphs import is_capturing
-from tensorvitals.capture.model_index import Places
+from tensorvitals.capture.model_index import TensorRefs
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.settings import as_tuple
 from tensorvitals.core.errors import UsageError
@@ -21,9 +21,9 @@ from tensorvitals.torch_internals.dynamo import never_compiled
 class Listener(Protocol):
     recorder: Recorder
 
-    def update_begins(self, tap: "OptimizerTap") -> None: ...
-    def closure_ends(self, tap: "OptimizerTap") -> None: ...
-    def update_ends(self, tap: "OptimizerTap") -> None: ...
+    def update_begins(self, tap: "OptimizerHook") -> None: ...
+    def closure_ends(self, tap: "OptimizerHook") -> None: ...
+    def update_ends(self, tap: "OptimizerHook") -> None: ...
 
 
 def check_optimizers(optimizer: Any) -> list[Optimizer]:
@@ -46,9 +46,9 @@ def unwrap(optimizer: Any) -> Any:
     return optimizer
 
 
-class OptimizerTap:
+class OptimizerHook:
     def __init__(
-        self, optimizer: Optimizer, label: str, parameters: Places, listener: Listener
+        self, optimizer: Optimizer, label: str, parameters: TensorRefs, listener: Listener
     ) -> None:
         self.optimizer = optimizer
         self.has_closure = self.in_closure = False

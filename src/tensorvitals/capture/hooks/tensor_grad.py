@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from tensorvitals.capture.backends import Glimpse
+from tensorvitals.capture.backends import TensorSummary
 from tensorvitals.capture.model_index import Layer
-from tensorvitals.capture.nonfinite.detector import Sentry
+from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.torch_internals import (
     backward_id,
@@ -24,13 +24,15 @@ from tensorvitals.torch_internals.dynamo import never_compiled
 Record = Callable[[Tensor | None], None]
 
 
-class GradientTap:
+class GradientHook:
     """Records the gradients of one slot of one module."""
 
-    def __init__(self, series: int, layer: Layer, recorder: Recorder, sentry: Sentry) -> None:
+    def __init__(
+        self, series: int, layer: Layer, recorder: Recorder, detector: NonFiniteDetector
+    ) -> None:
         self.fired = False
         self._series, self._layer = series, layer
-        self._recorder, self._sentry = recorder, sentry
+        self._recorder, self._detector = recorder, detector
         self._hooks: dict[int, Callable[..., None]] = {0: self.record}
         self._marks_progress = not (layer.name and layer.is_builtin)
         self._on_leaves: list[RemovableHandle] = []
@@ -65,20 +67,20 @@ class GradientTap:
             if isinstance(scale := recorder.scale, float) and not recorder.is_deferred:
                 # What `_judge` comes to, without a call for each layer.
                 if flags := recorder.add(self._series, gradient, scale):
-                    self._sentry.saw_gradient(self._series, gradient, flags)
+                    self._detector.saw_gradient(self._series, gradient, flags)
                 elif self._marks_progress:
-                    self._sentry.entered_in_backward = self._layer.name
+                    self._detector.entered_in_backward = self._layer.name
             else:
                 recorder.observe(self._series, gradient, scale, True, self._judge)
         except BaseException as error:
-            recorder.survive(error)
+            recorder.report_internal_error(error)
         recorder.seconds += perf_counter() - started
 
-    def _judge(self, gradient: Tensor | Glimpse, flags: int) -> None:
+    def _judge(self, gradient: Tensor | TensorSummary, flags: int) -> None:
         if flags:
-            self._sentry.saw_gradient(self._series, gradient, flags)
+            self._detector.saw_gradient(self._series, gradient, flags)
         elif self._marks_progress:
-            self._sentry.entered_in_backward = self._layer.name
+            self._detector.entered_in_backward = self._layer.name
 
     def _follow_leaf(self, tensor: Tensor, record: Record) -> None:
         """A leaf outlives the step, so its hook is for one backward only."""

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from tensorvitals.capture.hooks.cuda_graphs import is_capturing
 from tensorvitals.capture.hooks.hidden import has_users_hooks
 from tensorvitals.capture.recorder import Recorder
-from tensorvitals.core.replay_flag import is_aside
+from tensorvitals.core.replay_flag import is_replaying
 from tensorvitals.torch_internals import COMPILED_CALL, backward_id, dynamo
 from tensorvitals.torch_internals.distributed import BUFFER_EXCHANGE
 from tensorvitals.torch_internals.dynamo import never_compiled, not_compiled_itself
@@ -80,8 +80,8 @@ def stop_listening(listener: Listener) -> None:
 
 
 @never_compiled
-def _tell(event: str, *args: Any) -> None:
-    if not (is_compiling() or is_aside() or is_capturing()):
+def _notify(event: str, *args: Any) -> None:
+    if not (is_compiling() or is_replaying() or is_capturing()):
         for ref in _listeners.copy():
             if (listener := ref()) is not None:
                 listener.recorder.attempt(getattr(listener, event), *args)
@@ -91,13 +91,13 @@ def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
         if is_compiling() or backward_id() != -1:  # reentrant checkpointing nests a backward
             return original(tensors, *args, **kwargs)
-        _tell("backward_begins", tensors)
+        _notify("backward_begins", tensors)
         try:
             original(tensors, *args, **kwargs)
         except Exception:
-            _tell("backward_failed", tensors)
+            _notify("backward_failed", tensors)
             raise
-        return _tell("backward_ends")
+        return _notify("backward_ends")
 
     return backward
 
@@ -105,7 +105,7 @@ def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
 def _wrap_state_dict(original: Callable[..., Any]) -> Callable[..., Any]:
     def state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and not kwargs.get("prefix"):  # a child is given its name
-            _tell("state_dict_taken")
+            _notify("state_dict_taken")
         return original(self, *args, **kwargs)
 
     return state_dict
@@ -114,7 +114,7 @@ def _wrap_state_dict(original: Callable[..., Any]) -> Callable[..., Any]:
 def _wrap_buffer_exchange(original: Callable[..., Any]) -> Callable[..., Any]:
     def exchange(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling():
-            _tell("buffer_exchange_begins", self)
+            _notify("buffer_exchange_begins", self)
         return original(self, *args, **kwargs)
 
     return exchange
@@ -124,7 +124,7 @@ def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
     def scale(self: GradScaler, outputs: Any) -> Any:
         scaled = original(self, outputs)
         if self.is_enabled():
-            _tell("loss_scaled", self, outputs)
+            _notify("loss_scaled", self, outputs)
         return scaled
 
     return scale
@@ -134,7 +134,7 @@ def _wrap_step(original: Callable[..., Any]) -> Callable[..., Any]:
     def step(self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, optimizer, *args, **kwargs)
         if self.is_enabled():
-            _tell("scaler_stepped", self, optimizer)
+            _notify("scaler_stepped", self, optimizer)
         return result
 
     return step
@@ -144,7 +144,7 @@ def _wrap_update(original: Callable[..., None]) -> Callable[..., None]:
     def update(self: GradScaler, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if self.is_enabled():
-            _tell("scaler_updated")
+            _notify("scaler_updated")
 
     return update
 
@@ -152,7 +152,7 @@ def _wrap_update(original: Callable[..., None]) -> Callable[..., None]:
 def _wrap_add_param_group(original: Callable[..., None]) -> Callable[..., None]:
     def add_param_group(self: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        _tell("param_group_added", self)
+        _notify("param_group_added", self)
 
     return add_param_group
 
@@ -163,10 +163,10 @@ def call_compiled(module: nn.Module, call: Callable[..., Any], /, *args: Any, **
         return call(*args, **kwargs)
     output = None
     try:
-        _tell("compiled_call_begins", sys._getframe(), module, (args, kwargs))
+        _notify("compiled_call_begins", sys._getframe(), module, (args, kwargs))
         output = call(*args, **kwargs)
     finally:
-        _tell("compiled_call_ends", sys._getframe(), (args, kwargs), output)
+        _notify("compiled_call_ends", sys._getframe(), (args, kwargs), output)
     return output
 
 

@@ -8,15 +8,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.model_index import Inventory
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.capture.model_index import ModelIndex
+from tensorvitals.torch_internals.pytree import tensor_leaves
 from tensorvitals.torch_internals.saved import held_by
 
 _MAX_NODES = 100_000
 
 
 def take_census(
-    inventory: Inventory,
+    model_index: ModelIndex,
     optimizers: list[Optimizer],
     at_hand: list[Tensor],
     device: torch.device | None,
@@ -38,13 +38,13 @@ def take_census(
                 total += torch_internals.storage_bytes(tensor)
         return total
 
-    weights = [weight for weight in inventory.parameters.tensors() if weight is not None]
+    weights = [weight for weight in model_index.parameters.tensors() if weight is not None]
     states = [state for optimizer in optimizers for state in optimizer.state.values()]
     with torch_internals.unobserved():
         return {
-            "weights": count([*weights, *inventory.buffers.tensors()]),
+            "weights": count([*weights, *model_index.buffers.tensors()]),
             "gradients": count(weight.grad for weight in weights if weight.is_leaf),
-            "optimizer": count(tensors_in(states)),
+            "optimizer": count(tensor_leaves(states)),
             "activations": count(at_hand) + count(_held_for_backward(at_hand)),
             "all_gradients": _trainable_bytes(weights),
             "all_optimizer": sum(map(_expected_state, optimizers)),

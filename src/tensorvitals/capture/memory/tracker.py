@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.hooks.optimizer import OptimizerTap
+from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.memory import limits, oom_errors
 from tensorvitals.capture.memory.breakdown import take_census
-from tensorvitals.capture.model_index import Inventory
+from tensorvitals.capture.model_index import ModelIndex
 from tensorvitals.capture.protocols import Sink
 from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.formatting import code_at
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _USUAL_OF = 64  # batches
 _FEW_GRAPHS, _MORE_GRAPHS = 16, 1.25  # the first count that is told, and the factor to the next
@@ -25,18 +25,18 @@ _FAILURES_TOLD = 8  # and after those, each time that their number has doubled
 _MAX_SHAPES = 4
 
 
-class MemoryWatch:
+class MemoryTracker:
     """Holds no tensor and no error, so a script that catches one gets all its memory back."""
 
     def __init__(
         self,
-        inventory: Inventory,
-        optimizers: list[OptimizerTap],
+        model_index: ModelIndex,
+        optimizers: list[OptimizerHook],
         sink: Sink,
-        let_go: Callable[[], None],
+        release_memory: Callable[[], None],
     ) -> None:
-        self._inventory, self._optimizers, self._sink = inventory, optimizers, sink
-        self._let_go = let_go
+        self._model_index, self._optimizers, self._sink = model_index, optimizers, sink
+        self._let_go = release_memory
         self._batch: list[torch.Size] = []
         self._trains = False
         self._batches: deque[list[torch.Size]] = deque(maxlen=_USUAL_OF)
@@ -59,7 +59,7 @@ class MemoryWatch:
         self._seen_error = id(handled)
         if self._trains:
             self._batches.append(self._batch)
-        self._batch = [tensor.shape for tensor in tensors_in(inputs) if not tensor.is_nested]
+        self._batch = [tensor.shape for tensor in tensor_leaves(inputs) if not tensor.is_nested]
         self._trains = torch.is_grad_enabled()
         if self._limits is None:
             self._limits = limits.limits(self._gpu())
@@ -70,7 +70,7 @@ class MemoryWatch:
             self._recover()
         if not self._trains:
             return
-        for tensor in tensors_in(output):
+        for tensor in tensor_leaves(output):
             if (node := tensor.grad_fn) is not None:
                 node.metadata[self._token] = None  # type: ignore[index]
                 self._without_backward += 1
@@ -91,13 +91,13 @@ class MemoryWatch:
     def forward_failed(self, stack: list[Any]) -> None:
         """Called for each module that returns None, as one does that an error passes through."""
         if error := self._news(sys.exc_info()[1]):
-            inputs = tensors_in([call[1:3] for call in stack])
+            inputs = tensor_leaves([call[1:3] for call in stack])
             is_repeat = torch_internals.backward_id() != -1  # by checkpointing
             self._record(error, "backward" if is_repeat else "forward", stack[-1][0].name, inputs)
 
     def backward_failed(self, roots: Any, trail: Sequence[str]) -> None:
         if error := self._news(sys.exc_info()[1]):
-            self._record(error, "backward", _running_in(trail), tensors_in(roots))
+            self._record(error, "backward", _running_in(trail), tensor_leaves(roots))
 
     def run_ends(self, error: BaseException | None) -> None:
         causes = (error, error and error.__cause__)
@@ -142,7 +142,7 @@ class MemoryWatch:
             "asked": oom_errors.bytes_asked(error),
             "in_use": limits.in_use(device),
             "limits": limits.limits(device),
-            "parts": take_census(self._inventory, optimizers, at_hand, device),
+            "parts": take_census(self._model_index, optimizers, at_hand, device),
             "batch": _listed(self._batch),
             "usual": _listed(by_size[len(by_size) // 2]) if by_size else None,
             "largest": _listed(by_size[-1]) if by_size else None,
@@ -172,7 +172,7 @@ class MemoryWatch:
         return sys.getrefcount(self._token) - self._idle_references
 
     def _gpu(self) -> torch.device | None:
-        weights = self._inventory.parameters.tensors()
+        weights = self._model_index.parameters.tensors()
         return next((w.device for w in weights if w is not None and w.is_cuda), None)
 
     def _tell(self, kind: str, data: dict[str, Any]) -> None:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
 from tensorvitals.capture.autograd.walk import RESHAPING, op, walk
-from tensorvitals.capture.backends import Glimpse
-from tensorvitals.capture.model_index import Place
+from tensorvitals.capture.backends import TensorSummary
+from tensorvitals.capture.model_index import TensorRef
 from tensorvitals.capture.nonfinite.event import (
     Seen,
     describe,
@@ -23,7 +23,7 @@ from tensorvitals.capture.nonfinite.event import (
     taint_in,
     taint_of,
 )
-from tensorvitals.capture.nonfinite.origin import BadOutput, Call, Taint, trace_back
+from tensorvitals.capture.nonfinite.origin import BadOutput, Call, NonFiniteCounts, trace_back
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.core.nonfinite_event import NonFiniteEvent, Phase, Reached
 from tensorvitals.core.records import NAN, NEGATIVE_INF, flags_of_number
@@ -55,7 +55,7 @@ class _Evidence:
     told: set[str] = field(default_factory=set)  # modes, and "harmless"
 
 
-class Sentry:
+class NonFiniteDetector:
     def __init__(
         self,
         recorder: Recorder,
@@ -126,12 +126,12 @@ class Sentry:
         self.entered_in_backward = None
         if loss is None or math.isfinite(value := float(loss)):
             return
-        outside = self._born("forward", "", Taint(flags_of_number(value), 1, 1, False))
+        outside = self._born("forward", "", NonFiniteCounts(flags_of_number(value), 1, 1, False))
         origin = self._forward_origin() or self._gather().bad_input or outside.replace(in_loss=True)
         self._gather().is_fresh = True
         self._harm("loss", origin)
 
-    def saw_weight_gradient(self, place: Place, moments: Moments, scaled: bool) -> None:
+    def saw_weight_gradient(self, place: TensorRef, moments: Moments, scaled: bool) -> None:
         """With a loss scale, an overflow is routine and the scaler will skip the step."""
         evidence = self._gather()
         own = self._born_in_backward(place.name, "weight_grad", taint_of(moments))
@@ -150,7 +150,7 @@ class Sentry:
     def weights_updated(self, was_skipped: SupportsFloat) -> None:
         self.damaged |= self.is_harmed and not float(was_skipped)
 
-    def saw_weight(self, place: Place, moments: Moments, step: int) -> None:
+    def saw_weight(self, place: TensorRef, moments: Moments, step: int) -> None:
         """A weight has more NaN or Inf than it had before the update of `step`."""
         if not self.damaged and not self.is_harmed:
             # Unless its gradient was seen to be finite, there is no telling which phase it was.
@@ -159,7 +159,7 @@ class Sentry:
             self._tell(origin.replace(micro_batch=None, reached="weight"), step)
         self.damaged = True
 
-    def saw_buffer(self, place: Place, moments: Moments) -> None:
+    def saw_buffer(self, place: TensorRef, moments: Moments) -> None:
         own = self._born("forward", place.layer.name, taint_of(moments))
         origin = self._forward_origin() or own.replace(seen_in=place.name, signal="buffer")
         evidence = self._gather()
@@ -211,7 +211,7 @@ class Sentry:
 
     def _may_be_masking(self, tensor: Seen) -> bool:
         """Whether its -inf, if that is all it has, can have been put there on purpose."""
-        if isinstance(tensor, Glimpse) or tensor.grad_fn is None:
+        if isinstance(tensor, TensorSummary) or tensor.grad_fn is None:
             return self._is_first_step
         last = walk([tensor.grad_fn], 8, lambda node: op(node) in RESHAPING)
         terms = walk([tensor.grad_fn], 8, lambda node: op(node) in RESHAPING | _SUMS)
@@ -274,10 +274,10 @@ class Sentry:
         has_turned = recorder.reader.lags or recorder.step != recorder.sink.step
         return recorder.is_deferred and (has_turned or mode == "eval")
 
-    def _born(self, phase: Phase | None, where: str, taint: Taint) -> NonFiniteEvent:
+    def _born(self, phase: Phase | None, where: str, taint: NonFiniteCounts) -> NonFiniteEvent:
         return sighting(phase, where, taint, self.micro_batch)
 
-    def _born_in_backward(self, name: str, signal: str, taint: Taint) -> NonFiniteEvent:
+    def _born_in_backward(self, name: str, signal: str, taint: NonFiniteCounts) -> NonFiniteEvent:
         """Blame the last module of the user's own that backward entered with a clean gradient.
 
         torch's layers hardly ever turn a finite gradient into NaN. Replay says for sure.
@@ -293,7 +293,7 @@ class Sentry:
             call = stack[depth][3] = Call(layer, caller, thread, *self._bad_input(stack[depth]))
         return call  # type: ignore[no-any-return]
 
-    def _bad_input(self, call: list[Any]) -> tuple[Taint | None, int]:
+    def _bad_input(self, call: list[Any]) -> tuple[NonFiniteCounts | None, int]:
         """Return the first input whose NaN or Inf looks like an accident, and its slot."""
         habitual, is_main = self._gather().habitual, True
         for slot, tensor in floating_inputs(call):

@@ -5,16 +5,16 @@ from typing import Any
 from torch import Tensor
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.backends import Glimpse
+from tensorvitals.capture.backends import TensorSummary
 from tensorvitals.capture.model_index import Layer, join
-from tensorvitals.capture.nonfinite.origin import Origin, Taint
+from tensorvitals.capture.nonfinite.origin import ModuleOrigin, NonFiniteCounts
 from tensorvitals.core.nonfinite_event import NonFiniteEvent, Phase
 from tensorvitals.core.records import NEGATIVE_INF
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
-Seen = Tensor | Glimpse
+Seen = Tensor | TensorSummary
 
 
 def floating_inputs(call: list[Any]) -> list[tuple[int, Seen]]:
@@ -22,15 +22,19 @@ def floating_inputs(call: list[Any]) -> list[tuple[int, Seen]]:
     args, kwargs = call[1:3]
     if kwargs is None:
         return list(args)
-    inputs = enumerate(tensors_in((args, kwargs)))
+    inputs = enumerate(tensor_leaves((args, kwargs)))
     return [(slot, tensor) for slot, tensor in inputs if tensor.is_floating_point()]
 
 
 def is_same_tensor(a: Seen, b: Seen) -> bool:
-    return a.source is b.source if isinstance(a, Glimpse) and isinstance(b, Glimpse) else a is b
+    return (
+        a.source is b.source
+        if isinstance(a, TensorSummary) and isinstance(b, TensorSummary)
+        else a is b
+    )
 
 
-def describe(origin: Origin, reads_state: bool) -> NonFiniteEvent:
+def describe(origin: ModuleOrigin, reads_state: bool) -> NonFiniteEvent:
     call, seen = origin.call, origin.first_seen
     if origin.in_input:
         assert call.bad_input is not None
@@ -52,7 +56,9 @@ def is_masking(event: NonFiniteEvent | None) -> bool:
     return event is not None and event.flags == NEGATIVE_INF and event.may_be_mask
 
 
-def sighting(phase: Phase | None, where: str, taint: Taint, micro_batch: int) -> NonFiniteEvent:
+def sighting(
+    phase: Phase | None, where: str, taint: NonFiniteCounts, micro_batch: int
+) -> NonFiniteEvent:
     return NonFiniteEvent(
         phase=phase,
         where=where,
@@ -75,11 +81,11 @@ def _bad_state(layer: Layer) -> str | None:
     return None
 
 
-def taint_in(tensor: Seen) -> Taint | None:
-    moments = (tensor.read() if isinstance(tensor, Glimpse) else measure_all((tensor,)))[0]
+def taint_in(tensor: Seen) -> NonFiniteCounts | None:
+    moments = (tensor.read() if isinstance(tensor, TensorSummary) else measure_all((tensor,)))[0]
     return taint_of(moments) if moments.flags else None
 
 
-def taint_of(moments: Moments) -> Taint:
+def taint_of(moments: Moments) -> NonFiniteCounts:
     is_mask = moments.flags == NEGATIVE_INF and moments.min == moments.max
-    return Taint(moments.flags, moments.nans + moments.infs, moments.size, is_mask)
+    return NonFiniteCounts(moments.flags, moments.nans + moments.infs, moments.size, is_mask)

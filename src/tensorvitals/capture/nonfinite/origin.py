@@ -10,7 +10,7 @@ from tensorvitals.core.records import NEGATIVE_INF
 
 
 @dataclass(frozen=True)
-class Taint:
+class NonFiniteCounts:
     """The non-finite part of one tensor."""
 
     flags: int
@@ -26,7 +26,7 @@ class Call:
     layer: Layer
     caller: "Call | None"
     thread: int  # DataParallel runs its replicas side by side
-    bad_input: Taint | None
+    bad_input: NonFiniteCounts | None
     input_slot: int = 0
 
     def lineage(self) -> Iterator["Call"]:
@@ -39,20 +39,20 @@ class Call:
 @dataclass(frozen=True)
 class BadOutput:
     call: Call
-    taint: Taint
+    taint: NonFiniteCounts
     micro_batch: int
     may_be_masking: bool
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModuleOrigin:
     call: Call
     in_input: bool  # it came in with the outermost call's arguments
     first_seen: BadOutput
     seen_entering: Call | None  # the child that `call` handed it to
 
 
-def trace_back(outputs: list[BadOutput]) -> Origin:
+def trace_back(outputs: list[BadOutput]) -> ModuleOrigin:
     """Follow the last bad output upstream. `outputs` are in the order in which calls returned.
 
     Going backwards, and not taking the first, passes over values that other branches made and
@@ -67,9 +67,9 @@ def trace_back(outputs: list[BadOutput]) -> Origin:
             position, call, child = position - 1, previous.call, None
         elif call is None:
             assert child is not None
-            return Origin(child, True, outputs[position], None)
+            return ModuleOrigin(child, True, outputs[position], None)
         elif call.bad_input is None or _expects(call.layer.module, call.bad_input):
-            return Origin(call, False, outputs[position], child)
+            return ModuleOrigin(call, False, outputs[position], child)
         else:
             call, child = call.caller, call
 
@@ -79,6 +79,6 @@ def _is_inside(inner: Call, call: Call | None) -> bool:
     return call is None or call in inner.lineage()
 
 
-def _expects(module: nn.Module, taint: Taint) -> bool:
+def _expects(module: nn.Module, taint: NonFiniteCounts) -> bool:
     """A softmax is meant to get -inf, so a NaN that comes of it is its own."""
     return isinstance(module, nn.Softmax | nn.LogSoftmax) and taint.flags == NEGATIVE_INF

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from tensorvitals.analysis.report import Gap, Report, Uncovered
+from tensorvitals.analysis.report import CoverageGap, Gap, Report
 from tensorvitals.cli.output import STATE_STYLES, columns, number, plain
 from tensorvitals.cli.render.profile.steps import in_one_line
 from tensorvitals.core.findings import Finding, name_ranks
@@ -198,7 +198,7 @@ def _gap(gap: Gap) -> Text:
     return plain(f"Gap in {what}, steps {gap.step:,}–{gap.last_step:,}: {gap.reason}", "yellow")
 
 
-def _uncovered(group: Uncovered) -> Text:
+def _uncovered(group: CoverageGap) -> Text:
     names = Text(", ").join(_name(name) for name in group.names[:2])
     if len(group.names) > 2:
         names.append(f" and {len(group.names) - 2:,} more")

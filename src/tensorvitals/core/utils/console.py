@@ -11,7 +11,7 @@ class VitalsWarning(UserWarning):
     """Something of ours failed or is missing, and training goes on."""
 
 
-def say(text: str) -> None:
+def info(text: str) -> None:
     # A closed or full stderr is no reason to stop training.
     with interrupts.suppress(OSError, ValueError, AttributeError):
         sys.stderr.write(f"tensorvitals: {redact_text(text)}\n")
@@ -23,4 +23,4 @@ def warn(text: str) -> None:
         warnings.warn(f"tensorvitals: {redact_text(text)}", VitalsWarning, stacklevel=2)
     except VitalsWarning:
         # `-W error` would turn our trouble into the end of the user's run.
-        say(text)
+        info(text)

@@ -9,20 +9,20 @@ from tensorvitals.analysis.diff.comparing import compare
 from tensorvitals.analysis.diff.gap_map import NOT_COMPARED, GapMap
 from tensorvitals.analysis.diff.result import label
 from tensorvitals.core.records import SIGNALS
-from tensorvitals.dashboard.cache import Memo
-from tensorvitals.dashboard.request import Question, Route
+from tensorvitals.dashboard.cache import ResponseCache
+from tensorvitals.dashboard.request import ApiRequest, Route
 
 _COLUMNS = 400
-_COMPARED: Memo[tuple[Diff, GapMap]] = Memo(4, runs=("a", "b"))
+_COMPARED: ResponseCache[tuple[Diff, GapMap]] = ResponseCache(4, runs=("a", "b"))
 
 
-def diff(question: Question) -> dict[str, Any]:
+def diff(question: ApiRequest) -> dict[str, Any]:
     found, gaps = _compare(question)
     present = {gaps.series[row].signal for row in _compared_rows(gaps)}
     return {**vars(found), "signals": [signal for signal in SIGNALS if signal in present]}
 
 
-def gap_map(question: Question) -> dict[str, Any]:
+def gap_map(question: ApiRequest) -> dict[str, Any]:
     """A cell is the largest gap if a tensor differs, -1 if all agree, -2 if none was compared."""
     gaps, signal = _compare(question)[1], question.text("signal")
     rows = [row for row in _compared_rows(gaps) if gaps.series[row].signal == signal]
@@ -39,7 +39,7 @@ def _compared_rows(gaps: GapMap) -> list[int]:
     return [*map(int, np.flatnonzero((gaps.cells != NOT_COMPARED).any(axis=1)))]
 
 
-def _compare(question: Question) -> tuple[Diff, GapMap]:
+def _compare(question: ApiRequest) -> tuple[Diff, GapMap]:
     rtol, atol = question.number("rtol", None), question.number("atol", None)
 
     def run() -> tuple[Diff, GapMap]:

@@ -1,10 +1,10 @@
 """The model's parts, and which of them the alarm points at."""
 
 from tensorvitals.analysis.graph.tree import outline
-from tensorvitals.dashboard.request import Question, Route
+from tensorvitals.dashboard.request import ApiRequest, Route
 
 
-def parts(question: Question) -> dict[str, object]:
+def parts(question: ApiRequest) -> dict[str, object]:
     reader = question.reader()
     saved = sorted({tensor.name for tensor in reader.tensors()})
     return {**vars(outline(reader)), "saved": saved, "imported": bool(reader.imported_from)}

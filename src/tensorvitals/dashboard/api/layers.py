@@ -11,20 +11,20 @@ from tensorvitals.analysis import layer_details
 from tensorvitals.analysis.findings import findings_of
 from tensorvitals.analysis.layer_map import layer_history, layer_map
 from tensorvitals.analysis.recording import coverage_gaps
-from tensorvitals.core.records import MODES, SIGNALS, Series
+from tensorvitals.core.records import MODES, SIGNALS, SeriesKey
 from tensorvitals.dashboard.findings import findings_for
-from tensorvitals.dashboard.request import Asked, Question, Route
+from tensorvitals.dashboard.request import ApiRequest, Asked, Route
 from tensorvitals.store import RunReader
 from tensorvitals.store.format.layout import NO_LIMIT
 from tensorvitals.store.format.schemas import Column
-from tensorvitals.store.read.step_set import Steps
+from tensorvitals.store.read.step_set import StepSet
 
 Answer = dict[str, Any]
 
 _OFFLINE_PANELS = 6
 
 
-def about(question: Question) -> Answer:
+def about(question: ApiRequest) -> Answer:
     reader = question.reader()
     modules = reader.manifest().get("modules", ())
     return {
@@ -36,7 +36,7 @@ def about(question: Question) -> Answer:
     }
 
 
-def heat(question: Question) -> Answer:
+def heat(question: ApiRequest) -> Answer:
     signal, statistic = question.text("signal", "output"), question.text("statistic", "rms")
     found = layer_map(question.reader(), signal, statistic, **_scope(question))
     holders: dict[str, dict[str, None]] = defaultdict(dict)
@@ -55,7 +55,7 @@ def heat(question: Question) -> Answer:
     }
 
 
-def history(question: Question) -> Answer:
+def history(question: ApiRequest) -> Answer:
     found = layer_history(question.reader(), question.text("layer"), **_scope(question))
     tensors = [
         {
@@ -68,13 +68,13 @@ def history(question: Question) -> Answer:
     return {"first": found.first, "last": found.last, "tensors": tensors}
 
 
-def details(question: Question) -> Answer:
+def details(question: ApiRequest) -> Answer:
     """They are of one rank, by default the lowest."""
     reader, scope = question.reader(), _scope(question)
     name, signal = question.text("layer"), question.text("signal")
-    series = Series(name, signal, question.integer("slot", 0), scope["mode"])
+    series = SeriesKey(name, signal, question.integer("slot", 0), scope["mode"])
     rank = question.integer("rank", min(reader.ranks(), default=0))
-    steps = Steps.between(question.integer("from", 0), question.integer("to", NO_LIMIT))
+    steps = StepSet.between(question.integer("from", 0), question.integer("to", NO_LIMIT))
     return {
         "rank": rank,
         "histograms": layer_details.histograms(reader, series, rank, steps),
@@ -96,7 +96,7 @@ def offline(reader: RunReader) -> Iterator[Asked]:
             yield "layers/details", {"layer": one.name, "signal": one.signal, "slot": one.slot}
 
 
-def _scope(question: Question) -> Answer:
+def _scope(question: ApiRequest) -> Answer:
     return {
         "mode": question.choice("mode", MODES),
         "rank": question.integer("rank", None),

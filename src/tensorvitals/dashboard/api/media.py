@@ -10,9 +10,9 @@ from tensorvitals.analysis.projection import principal_plane
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.records import Media
 from tensorvitals.core.utils import strict_json
-from tensorvitals.dashboard.cache import Memo
+from tensorvitals.dashboard.cache import ResponseCache
 from tensorvitals.dashboard.pictures import data_url
-from tensorvitals.dashboard.request import Asked, Question, Route
+from tensorvitals.dashboard.request import ApiRequest, Asked, Route
 from tensorvitals.store import RunReader
 
 Data = Mapping[str, Any]
@@ -22,10 +22,12 @@ _MOST_ITEMS, _MOST_IMAGES, _MOST_POINTS, _MOST_LETTERS, _MOST_VALUES = 16, 64, 3
 _LONGEST_SIDE = 2048
 _EVEN_BINS = 48
 _OFFLINE_BYTES = 1_500_000
-_ALBUMS: Memo[Album] = Memo(100_000, size=lambda album: sum(map(len, album.values())))
+_ALBUMS: ResponseCache[Album] = ResponseCache(
+    100_000, size=lambda album: sum(map(len, album.values()))
+)
 
 
-def names(question: Question) -> dict[str, Any]:
+def names(question: ApiRequest) -> dict[str, Any]:
     stamp, album = _ALBUMS.stamped(question, None, lambda: _album(question.reader()))
     rank = question.integer("rank", None)
     series = [
@@ -37,7 +39,7 @@ def names(question: Question) -> dict[str, Any]:
     return {"stamp": stamp, "series": series, "ranks": ranks}
 
 
-def at(question: Question) -> dict[str, Any]:
+def at(question: ApiRequest) -> dict[str, Any]:
     """Return what was logged in `step`, by default the last."""
     question.library.stamp(question.text("run"))  # files are about to be read, so check for links
     album = _ALBUMS.get(question, None, lambda: _album(question.reader()))

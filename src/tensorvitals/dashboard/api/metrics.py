@@ -12,18 +12,18 @@ from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import is_loss
 from tensorvitals.core.records import OBJECTIVE
 from tensorvitals.core.utils.table_export import csv_chunks
-from tensorvitals.dashboard.cache import Memo
+from tensorvitals.dashboard.cache import ResponseCache
 from tensorvitals.dashboard.findings import findings_for
-from tensorvitals.dashboard.request import Asked, File, Question, Route
+from tensorvitals.dashboard.request import ApiRequest, Asked, File, Route
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
 
 _MOST_BUCKETS = 4000
 _OFFLINE_POINTS = 120_000  # of all series together; about 3 MB
-_METRICS: Memo[Metrics] = Memo(2**29, size=lambda metrics: metrics.nbytes)
+_METRICS: ResponseCache[Metrics] = ResponseCache(2**29, size=lambda metrics: metrics.nbytes)
 
 
-def names(question: Question) -> dict[str, Any]:
+def names(question: ApiRequest) -> dict[str, Any]:
     stamp, metrics = _metrics(question)
     return {
         "stamp": stamp,
@@ -35,7 +35,7 @@ def names(question: Question) -> dict[str, Any]:
     }
 
 
-def series(question: Question) -> dict[str, Any]:
+def series(question: ApiRequest) -> dict[str, Any]:
     """Without a `width`, all series together fit in the HTML report."""
     _, metrics = _metrics(question)
     share = max(_OFFLINE_POINTS // (2 * len(metrics.by_name) or 1), 8)
@@ -52,12 +52,12 @@ def series(question: Question) -> dict[str, Any]:
     return metrics.line(question.text("name"), view)
 
 
-def marks(question: Question) -> list[dict[str, Any]]:
+def marks(question: ApiRequest) -> list[dict[str, Any]]:
     alarms = (finding for finding in findings_for(question) if finding.is_alarm)
     return [{"step": f.step, "label": f.kind, "severity": f.severity} for f in alarms]
 
 
-def csv(question: Question) -> File:
+def csv(question: ApiRequest) -> File:
     """Every value of `name` in every `run`, whatever the zoom, the rank and the smoothing."""
     name, parts = question.text("name"), []
     for run in question.texts("run") or [question.text("run")]:
@@ -82,7 +82,7 @@ def offline(reader: RunReader) -> Iterator[Asked]:
         yield "metrics/series", {"name": name}
 
 
-def _metrics(question: Question) -> tuple[str, Metrics]:
+def _metrics(question: ApiRequest) -> tuple[str, Metrics]:
     return _METRICS.stamped(question, None, lambda: Metrics(question.reader()))
 
 

@@ -7,17 +7,17 @@ from tensorvitals.analysis.findings import findings_of
 from tensorvitals.analysis.report import Report, build_report
 from tensorvitals.core.findings import Finding
 from tensorvitals.dashboard.findings import findings_for
-from tensorvitals.dashboard.request import Asked, Question, Route
+from tensorvitals.dashboard.request import ApiRequest, Asked, Route
 from tensorvitals.store import RunReader
 
 _OFFLINE_FINDINGS = 20
 
 
-def report(question: Question) -> Report:
+def report(question: ApiRequest) -> Report:
     return build_report(question.reader())
 
 
-def evidence(question: Question) -> Evidence | None:
+def evidence(question: ApiRequest) -> Evidence | None:
     """A finding is asked for by what it is, since its place changes as a live run adds more."""
     for finding in findings_for(question):
         if all(question.text(key) == str(value) for key, value in _identity(finding).items()):

@@ -3,14 +3,14 @@
 from tensorvitals.analysis.performance import profiles, summary
 from tensorvitals.analysis.performance.timeline import merged_timeline
 from tensorvitals.core.errors import UsageError
-from tensorvitals.dashboard.request import File, Question, Route
+from tensorvitals.dashboard.request import ApiRequest, File, Route
 
 
-def performance(question: Question) -> summary.Performance:
+def performance(question: ApiRequest) -> summary.Performance:
     return summary.of_run(question.reader())
 
 
-def timeline(question: Question) -> File:
+def timeline(question: ApiRequest) -> File:
     if not (stored := profiles.latest(question.reader())):
         raise UsageError("This run has no deep profile. Take one with run.profile().")
     name = f"{question.text('run')}-step-{stored[0].first_step}.timeline.json"

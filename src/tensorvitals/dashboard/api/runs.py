@@ -5,25 +5,25 @@ from typing import Any
 
 from tensorvitals.analysis.listing import Entry, RunSummary, summarize
 from tensorvitals.core.errors import ReadError
-from tensorvitals.dashboard.cache import Memo
-from tensorvitals.dashboard.request import Question, Route
+from tensorvitals.dashboard.cache import ResponseCache
+from tensorvitals.dashboard.request import ApiRequest, Route
 
 Row = dict[str, Any]
 
-_ROWS: Memo[Row] = Memo(20_000)
+_ROWS: ResponseCache[Row] = ResponseCache(20_000)
 
 
-def names(question: Question) -> Row:
+def names(question: ApiRequest) -> Row:
     """Open none of them, so that the page can start at once. The latest is first."""
     library = question.library
     return {"folder": str(library.folder), "names": [e.name for e in reversed(library.entries())]}
 
 
-def table(question: Question) -> list[Row]:
+def table(question: ApiRequest) -> list[Row]:
     return [_row(question.about(e.name), e) for e in reversed(question.library.entries())]
 
 
-def pulse(question: Question) -> Row:
+def pulse(question: ApiRequest) -> Row:
     """Return, for each run, its state, its damage, and text that differs once its files do."""
     library, found = question.library, {}
     for name in question.texts("run"):
@@ -39,7 +39,7 @@ def pulse(question: Question) -> Row:
     return found
 
 
-def _row(question: Question, entry: Entry) -> Row:
+def _row(question: ApiRequest, entry: Entry) -> Row:
     from tensorvitals.analysis.diff.settings import flatten
 
     def read() -> Row:

@@ -8,9 +8,9 @@ import numpy as np
 
 from tensorvitals.analysis import sample_choice
 from tensorvitals.core.media.images import Image
-from tensorvitals.dashboard.cache import Memo
+from tensorvitals.dashboard.cache import ResponseCache
 from tensorvitals.dashboard.pictures import data_url
-from tensorvitals.dashboard.request import Question, Route
+from tensorvitals.dashboard.request import ApiRequest, Route
 from tensorvitals.samples import Samples
 
 _PAGE, _MOST_CATEGORIES, _MOST_STEPS, _MOST_PICTURES, _MOST_BOXES = 48, 200, 500, 4, 2000
@@ -23,14 +23,14 @@ class _Opened:
     steps: list[int]
 
 
-_OPENED: Memo[_Opened] = Memo(8)
+_OPENED: ResponseCache[_Opened] = ResponseCache(8)
 
 
-def names(question: Question) -> list[str]:
+def names(question: ApiRequest) -> list[str]:
     return question.reader().sample_names()
 
 
-def page(question: Question) -> dict[str, Any]:
+def page(question: ApiRequest) -> dict[str, Any]:
     """A choice that these samples do not have, as one made for other samples, is passed over."""
     opened = _OPENED.get(question, question.text("name"), lambda: _open(question))
     samples, fields = opened.samples, sample_choice.fields_of(opened.samples)
@@ -68,12 +68,12 @@ def page(question: Question) -> dict[str, Any]:
     }
 
 
-def _open(question: Question) -> _Opened:
+def _open(question: ApiRequest) -> _Opened:
     samples = question.reader().samples(question.text("name"))
     return _Opened(samples, sample_choice.steps_of(samples))
 
 
-def _among(question: Question, key: str, choices: list[str], default: str) -> str:
+def _among(question: ApiRequest, key: str, choices: list[str], default: str) -> str:
     return given if (given := question.text(key, default)) in choices else default
 
 

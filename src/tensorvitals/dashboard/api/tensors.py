@@ -8,8 +8,8 @@ from tensorvitals.analysis import slicing
 from tensorvitals.core.errors import ReadError, UsageError
 from tensorvitals.core.records import MODES
 from tensorvitals.core.saved_tensor import SavedTensor
-from tensorvitals.dashboard.cache import Memo
-from tensorvitals.dashboard.request import Question, Route
+from tensorvitals.dashboard.cache import ResponseCache
+from tensorvitals.dashboard.request import ApiRequest, Route
 
 Row = dict[str, Any]
 
@@ -24,11 +24,11 @@ class _Opened:
     about: Row
 
 
-_STEPS: Memo[list[int]] = Memo(8)
-_OPENED: Memo[_Opened] = Memo(1)
+_STEPS: ResponseCache[list[int]] = ResponseCache(8)
+_OPENED: ResponseCache[_Opened] = ResponseCache(1)
 
 
-def listing(question: Question) -> Row:
+def listing(question: ApiRequest) -> Row:
     """Return the tensors of the dumped step nearest to the one asked for, or to the alarm."""
     recording = question.recording()
     steps = _STEPS.get(question, None, lambda: recording.dumped_steps)
@@ -51,11 +51,11 @@ def listing(question: Question) -> Row:
     }
 
 
-def about(question: Question) -> Row:
+def about(question: ApiRequest) -> Row:
     return _open(question).about
 
 
-def plane(question: Question) -> Row:
+def plane(question: ApiRequest) -> Row:
     """Return a window of the plane through `at`, as a picture, and the values around `at`."""
     if (values := _open(question).values) is None or not values.size:
         raise UsageError("This tensor has no values.")
@@ -83,7 +83,7 @@ def plane(question: Question) -> Row:
     }
 
 
-def _open(question: Question) -> _Opened:
+def _open(question: ApiRequest) -> _Opened:
     name, signal, mode = (
         question.text("name"),
         question.text("signal"),
@@ -115,7 +115,7 @@ def _node(tensor: SavedTensor) -> Row | None:
     return None if node is None else {"name": node.name, "op": node.op, "source": node.source}
 
 
-def _index(question: Question, shape: tuple[int, ...]) -> list[int]:
+def _index(question: ApiRequest, shape: tuple[int, ...]) -> list[int]:
     parts = [part for part in question.text("at", "").split(",") if part]
     try:
         index = [int(part) for part in parts] or [0] * len(shape)
@@ -126,7 +126,7 @@ def _index(question: Question, shape: tuple[int, ...]) -> list[int]:
     raise UsageError(f"at takes an index into {list(shape)}, but got {','.join(parts)!r}.")
 
 
-def _window(question: Question, start_key: str, stop_key: str, size: int) -> tuple[int, int]:
+def _window(question: ApiRequest, start_key: str, stop_key: str, size: int) -> tuple[int, int]:
     start = min(max(question.integer(start_key, 0), 0), size - 1)
     return start, min(max(question.integer(stop_key, size), start + 1), size)
 

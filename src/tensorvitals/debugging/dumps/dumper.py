@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorvitals.capture.config import Plan
+from tensorvitals.capture.config import WatchConfig
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.records import Dumped
-from tensorvitals.core.utils.console import say, warn
-from tensorvitals.debugging.dumps.graph_capture import GraphTaker
+from tensorvitals.core.records import TensorDump
+from tensorvitals.core.utils.console import info, warn
+from tensorvitals.debugging.dumps.graph_capture import GraphCapture
 from tensorvitals.debugging.dumps.options import (
     DEFAULT_MAX_BYTES,
     Dump,
@@ -21,8 +21,8 @@ from tensorvitals.debugging.dumps.options import (
     takes_step,
 )
 from tensorvitals.debugging.dumps.validation import check_dump_of
-from tensorvitals.debugging.tracing.step_buffer import Recall
-from tensorvitals.pipeline.dispatcher import Journal
+from tensorvitals.debugging.tracing.step_buffer import StepSnapshotBuffer
+from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.stats.dense import UnreadableError, plain
 from tensorvitals.store.format import dumps
 from tensorvitals.torch_internals import unobserved
@@ -33,8 +33,14 @@ _OVER_BUDGET = "it did not fit in max_bytes, or would have filled the disk"
 
 
 class Dumper:
-    def __init__(self, plan: Plan, journal: Journal, dump: Dump | None, recall: Recall) -> None:
-        self._plan, self._journal = plan, journal
+    def __init__(
+        self,
+        plan: WatchConfig,
+        dispatcher: RecordDispatcher,
+        dump: Dump | None,
+        step_buffer: StepSnapshotBuffer,
+    ) -> None:
+        self._plan, self._dispatcher = plan, dispatcher
         self._standing = [] if dump is None else [dump]
         self._next: list[Dump] = []
         self._active: list[Dump] = []
@@ -43,15 +49,15 @@ class Dumper:
         self._room = 0
         self._is_full = self._is_disk_full = False
         self._calls: Counter[int] = Counter()
-        self._gradients: dict[int, Dumped] = {}
+        self._gradients: dict[int, TensorDump] = {}
         self._weights: dict[int, Tensor] = {}
-        self._graph = GraphTaker(plan.inventory.model, recall, journal)
+        self._graph = GraphCapture(plan.model_index.model, step_buffer, dispatcher)
 
     def ask(self, dump: Any) -> None:
         """Save the next step, or the steps that `dump` names."""
         if (checked := check_dump_of(self._plan, dump)) is None:
             return
-        if not has_steps_from(checked, step := self._journal.step):
+        if not has_steps_from(checked, step := self._dispatcher.step):
             raise UsageError(f"The steps to dump have passed: the run is at step {step}.")
         if checked.max_bytes is not None:
             self._max_bytes, self._is_full = checked.max_bytes, False
@@ -59,12 +65,12 @@ class Dumper:
 
     def step_begins(self) -> bool:
         """Return whether anything of this step is to be saved. Asked again, it adds what is new."""
-        requests = self._journal.writer.requests["dump"]
+        requests = self._dispatcher.writer.requests["dump"]
         if not (self._standing or self._next or requests):
             return bool(self._active)
         while requests:
             self._take_request(requests.popleft())
-        step, asked, self._next = self._journal.step, self._next, []
+        step, asked, self._next = self._dispatcher.step, self._next, []
         # Once the budget is spent, an endless dump would only list what it cannot save.
         standing = (dump for dump in self._standing if dump.has_steps or not self._is_full)
         due = asked + [dump for dump in standing if takes_step(dump, step)]
@@ -124,10 +130,10 @@ class Dumper:
                 self.save(own, plain(weight).to("cpu", dtype) - before.to(dtype))
 
     def _takes(self, series: int) -> bool:
-        return series >= 0 and any(takes(d, self._journal.series[series]) for d in self._active)
+        return series >= 0 and any(takes(d, self._dispatcher.series[series]) for d in self._active)
 
     def _take_request(self, request: dict[str, Any]) -> None:
-        answer = {"request": request.get("id"), "step": self._journal.step, "refusal": None}
+        answer = {"request": request.get("id"), "step": self._dispatcher.step, "refusal": None}
         try:
             if self._is_full and not request["payload"].get("max_bytes"):
                 raise UsageError(
@@ -135,17 +141,17 @@ class Dumper:
                 )
             self.ask(request["payload"])
         except UsageError as error:
-            say(f"A dump was asked for from outside, and is refused. {error}")
+            info(f"A dump was asked for from outside, and is refused. {error}")
             answer["refusal"] = str(error)
-        self._journal.writer.add_event("answer", answer)
+        self._dispatcher.writer.add_event("answer", answer)
 
     def _measure_room(self) -> int:
-        path = self._journal.writer.path
-        if not self._journal.writer.is_disk_well:
+        path = self._dispatcher.writer.path
+        if not self._dispatcher.writer.is_disk_healthy:
             return min(self._max_bytes - self._used, self._room or self._max_bytes)
         try:
             if not self._has_counted_files:
-                self._used += dumps.bytes_used(path, self._journal.rank)
+                self._used += dumps.bytes_used(path, self._dispatcher.rank)
                 self._has_counted_files = True
             disk = shutil.disk_usage(path)
             free = disk.free - min(_SPARE_BYTES, disk.total // 10)
@@ -155,11 +161,13 @@ class Dumper:
             free = self._max_bytes  # the writer tells of a folder that has gone
         return min(self._max_bytes - self._used, free)
 
-    def _describe(self, series: int, tensor: Tensor) -> Dumped:
+    def _describe(self, series: int, tensor: Tensor) -> TensorDump:
         dtype, shape = _dtype_name(tensor), () if tensor.is_nested else tuple(tensor.shape)
-        return Dumped(self._journal.step, self._journal.series[series], 0, dtype, shape, None)
+        return TensorDump(
+            self._dispatcher.step, self._dispatcher.series[series], 0, dtype, shape, None
+        )
 
-    def _copy(self, series: int, tensor: Tensor, scale: Tensor | float) -> Dumped:
+    def _copy(self, series: int, tensor: Tensor, scale: Tensor | float) -> TensorDump:
         held = sum(item.data.nbytes for item in self._gradients.values() if item.data)
         with unobserved():
             try:
@@ -177,12 +185,12 @@ class Dumper:
             data = values.as_strided([values.numel()], [1]).view(torch.uint8).numpy().data
         return self._describe(series, values)._replace(data=data)
 
-    def _send(self, series: int, item: Dumped) -> None:
+    def _send(self, series: int, item: TensorDump) -> None:
         if item.data is not None and item.data.nbytes > self._room:
             item = item._replace(data=None, missing=_OVER_BUDGET)
         size = 0 if item.data is None else item.data.nbytes
         self._room, self._used = self._room - size, self._used + size
-        self._journal.add_tensor(item._replace(call=self._calls[series]))
+        self._dispatcher.add_tensor(item._replace(call=self._calls[series]))
         self._calls[series] += 1
         if item.missing == _OVER_BUDGET and not self._is_full:
             self._is_full = True
@@ -190,8 +198,8 @@ class Dumper:
 
     def _warn_of_no_room(self, step: int) -> None:
         if self._is_disk_full:
-            self._journal.writer.warn_of_disk(
-                f"The disk under {self._journal.writer.path} is full at step {step}. Training "
+            self._dispatcher.writer.warn_of_disk(
+                f"The disk under {self._dispatcher.writer.path} is full at step {step}. Training "
                 "goes on, without dumps, and recording resumes if the disk recovers."
             )
         else:

@@ -12,37 +12,41 @@ from torch import nn
 
 from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.core.records import Media
-from tensorvitals.core.utils.console import say
+from tensorvitals.core.utils.console import info
 from tensorvitals.debugging.tracing.graph_tracer import trace_calls
-from tensorvitals.debugging.tracing.snapshot import Forward
-from tensorvitals.debugging.tracing.step_buffer import Recall
-from tensorvitals.pipeline.dispatcher import Journal
+from tensorvitals.debugging.tracing.snapshot import ForwardCall
+from tensorvitals.debugging.tracing.step_buffer import StepSnapshotBuffer
+from tensorvitals.pipeline.dispatcher import RecordDispatcher
 
 _MAX_CALLS = 32
 
 
-class GraphTaker:
-    def __init__(self, model: nn.Module, recall: Recall, journal: Journal) -> None:
-        self._model, self._recall, self._journal = model, recall, journal
-        self._calls: dict[str, Forward] = {}  # the first of each module that is called from outside
+class GraphCapture:
+    def __init__(
+        self, model: nn.Module, step_buffer: StepSnapshotBuffer, dispatcher: RecordDispatcher
+    ) -> None:
+        self._model, self._step_buffer, self._dispatcher = model, step_buffer, dispatcher
+        self._calls: dict[
+            str, ForwardCall
+        ] = {}  # the first of each module that is called from outside
         self._step = 0
 
     def saw_call(self, layer: str, inputs: Any) -> None:
         if layer not in self._calls and "" not in self._calls and len(self._calls) < _MAX_CALLS:
-            self._step = self._step if self._calls else self._journal.step
-            [call] = self._recall.scene_of_validation(layer, inputs).forwards
+            self._step = self._step if self._calls else self._dispatcher.step
+            [call] = self._step_buffer.snapshot_of_validation(layer, inputs).forwards
             call.grad_enabled = torch.is_grad_enabled()
             self._calls[layer] = call
 
     def close(self) -> None:
-        held, self._calls, journal = self._calls, {}, self._journal
+        held, self._calls, dispatcher = self._calls, {}, self._dispatcher
         if not held:
             return
         try:
             nodes = trace_calls(self._model, [held[""]] if "" in held else list(held.values()))
         except ValueError as error:
             reraise_interrupt(error)
-            say(f"The dump has no graph: {error}.")
+            info(f"The dump has no graph: {error}.")
             return
-        graph = Media(self._step, time.time(), "graph", "graph", {"nodes": nodes}, journal.rank)
-        journal.add_media(graph)
+        graph = Media(self._step, time.time(), "graph", "graph", {"nodes": nodes}, dispatcher.rank)
+        dispatcher.add_media(graph)

@@ -9,10 +9,10 @@ import numpy as np
 from tensorvitals.analysis.selection import SignalChoice, StepChoice, parse_steps
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.module_names import is_under
-from tensorvitals.core.records import Series
+from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.selectors import parse_signals
 from tensorvitals.store.format.layout import NO_LIMIT
-from tensorvitals.store.read.step_set import Steps
+from tensorvitals.store.read.step_set import StepSet
 
 DEFAULT_MAX_BYTES = 4 * 2**30
 
@@ -42,7 +42,7 @@ class Dump:
         self.signals: set[str] | None = None if signals is None else parse_signals(signals)
         self.max_bytes: int | None = None if max_bytes is None else int(max_bytes)
         self.has_steps: bool = steps is not None
-        self._steps: Steps = parse_steps(list(steps) if isinstance(steps, Iterator) else steps)
+        self._steps: StepSet = parse_steps(list(steps) if isinstance(steps, Iterator) else steps)
 
 
 def takes_step(dump: Dump, step: int) -> bool:
@@ -54,7 +54,7 @@ def has_steps_from(dump: Dump, step: int) -> bool:
     return bool(dump._steps.touch(np.array([step]), np.array([NO_LIMIT]))[0])
 
 
-def takes(dump: Dump, series: Series) -> bool:
+def takes(dump: Dump, series: SeriesKey) -> bool:
     is_named = dump.names is None or is_under(series.name, dump.names)
     return is_named and (dump.signals is None or series.signal in dump.signals)
 

@@ -3,36 +3,36 @@
 import difflib
 from typing import Any
 
-from tensorvitals.capture.config import Plan
+from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.coverage import is_callable
-from tensorvitals.capture.model_index import Inventory, join
+from tensorvitals.capture.model_index import ModelIndex, join
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.module_names import is_under
 from tensorvitals.debugging.dumps.options import Dump, check_dump
 
 
-def check_dump_of(plan: Plan, dump: Any) -> Dump | None:
+def check_dump_of(plan: WatchConfig, dump: Any) -> Dump | None:
     if (checked := check_dump(dump)) is not None:
         _check_against(checked, _recorded(plan))
     return checked
 
 
-def _recorded(plan: Plan) -> list[tuple[str, str]]:
+def _recorded(plan: WatchConfig) -> list[tuple[str, str]]:
     """Return the name and signal of all that the run may record."""
-    inventory, settings = plan.inventory, plan.settings
-    if inventory.is_outdated():  # the next step will find the model as it is now
-        inventory = Inventory(inventory.model, settings)
-    layers = [layer.name for layer in inventory.layers if layer.selected]
-    weights = [place.name for place in inventory.parameters.present() if place.selected]
+    model_index, settings = plan.model_index, plan.settings
+    if model_index.is_outdated():  # the next step will find the model as it is now
+        model_index = ModelIndex(model_index.model, settings)
+    layers = [layer.name for layer in model_index.layers if layer.selected]
+    weights = [place.name for place in model_index.parameters.present() if place.selected]
     # Unless asked for, inputs are those of outermost calls: the model's, or a container's parts'.
-    called = {layer.name for layer in inventory.layers if is_callable(layer.module)}
+    called = {layer.name for layer in model_index.layers if is_callable(layer.module)}
     outermost = [name for name in called if not _is_inside_any(name, called)]
     names = {
         "input": outermost + (layers if settings.inputs_of_layers else []),
         **dict.fromkeys(("output", "output_grad", "input_grad"), layers),
         **dict.fromkeys(("weight", "weight_grad", "update"), weights),
-        "buffer": [place.name for place in inventory.buffers.present() if place.selected],
-        "attribute": [join(n.name, a) for n in inventory.layers for a in plan.attributes_of(n)],
+        "buffer": [place.name for place in model_index.buffers.present() if place.selected],
+        "attribute": [join(n.name, a) for n in model_index.layers for a in plan.attributes_of(n)],
     }
     return [(name, signal) for signal in settings.signals for name in names[signal]]
 

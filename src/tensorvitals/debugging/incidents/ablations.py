@@ -9,11 +9,11 @@ from torch import Tensor
 
 from tensorvitals.core.errors import ReplayError
 from tensorvitals.debugging.incidents.replay_step import Replay
-from tensorvitals.debugging.tracing.limits import LimitError
+from tensorvitals.debugging.tracing.limits import ResourceLimitError
 from tensorvitals.debugging.tracing.sandbox import Sandbox
-from tensorvitals.debugging.tracing.serialization import map_nest
-from tensorvitals.debugging.tracing.snapshot import Forward, Scene
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.debugging.tracing.serialization import tree_map
+from tensorvitals.debugging.tracing.snapshot import ForwardCall, StepSnapshot
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 T = TypeVar("T")
 
@@ -39,18 +39,18 @@ class Experiments:
         self,
         sandbox: Sandbox,
         trial: Callable[[Replay], bool],
-        scene: Scene,
-        forward: Forward,
+        snapshot: StepSnapshot,
+        forward: ForwardCall,
         backward: bool,
     ) -> None:
         self._sandbox = sandbox
         self._trial = trial
-        self._scene = scene
+        self._scene = snapshot
         self._forward = forward
         self._backward = backward
         self._skipped: dict[str, str] = {}  # why, by experiment
 
-    def run(self, module_call: Forward | None, has_16_bits: bool) -> Results:
+    def run(self, module_call: ForwardCall | None, has_16_bits: bool) -> Results:
         """Return what each experiment showed, and which were skipped for lack of time or memory."""
         forward = self._forward
         calls = [call for call in self._scene.forwards if call.micro_batch == forward.micro_batch]
@@ -78,7 +78,7 @@ class Experiments:
         return result
 
     def _passes_in(
-        self, precision: torch.dtype, module_call: Forward | None, calls: list[Forward]
+        self, precision: torch.dtype, module_call: ForwardCall | None, calls: list[ForwardCall]
     ) -> bool:
         """Try the suspect module first, since widening the whole model takes far more memory."""
         if module_call is not None and module_call.layer != self._forward.layer:
@@ -116,13 +116,13 @@ class Experiments:
         # If the whole batch now passes too, the trials passed because some global state moved on.
         return Results() if self._fails(_SEARCH, [forward]) is False else results
 
-    def _fails(self, name: str, forwards: list[Forward], **options: Any) -> bool | None:
+    def _fails(self, name: str, forwards: list[ForwardCall], **options: Any) -> bool | None:
         """Return whether the fault is there, or None if the experiment could not be run."""
         if name in self._skipped:
             return None
         try:
             return self._trial(Replay(forwards, self._backward, **options))
-        except LimitError as error:
+        except ResourceLimitError as error:
             self._skipped[name] = str(error)
         except ReplayError:
             pass
@@ -140,16 +140,16 @@ def rows_not_finite(tensor: Tensor, batch_dim: int) -> list[int] | None:
 class _Batch:
     """Cuts a batch down to some of its samples."""
 
-    def __init__(self, forward: Forward, sound: Forward | None, dim: int) -> None:
+    def __init__(self, forward: ForwardCall, sound: ForwardCall | None, dim: int) -> None:
         self._forward, self._dim = forward, dim
-        tensors = tensors_in(forward.inputs)
+        tensors = tensor_leaves(forward.inputs)
         self.size = next((t.size(dim) for t in tensors if -t.dim() <= dim < t.dim()), 0)
-        others = tensors_in(sound.inputs) if sound else []
+        others = tensor_leaves(sound.inputs) if sound else []
         same_shapes = [t.shape for t in tensors] == [t.shape for t in others]
         # Filling up with sound samples keeps every shape, and with that the dropout masks.
         self._fill = {id(a): b for a, b in zip(tensors, others, strict=True)} if same_shapes else {}
 
-    def only(self, rows: list[int]) -> Forward:
+    def only(self, rows: list[int]) -> ForwardCall:
         def cut(tensor: Tensor) -> Tensor:
             dim = self._dim
             if not -tensor.dim() <= dim < tensor.dim() or tensor.size(dim) != self.size:
@@ -161,9 +161,9 @@ class _Batch:
             return part.requires_grad_(tensor.requires_grad)
 
         forward = self._forward
-        gradients = forward.gradients if self._fill else map_nest(forward.gradients, cut)
+        gradients = forward.gradients if self._fill else tree_map(forward.gradients, cut)
         return dataclasses.replace(
-            forward, inputs=map_nest(forward.inputs, cut), gradients=gradients
+            forward, inputs=tree_map(forward.inputs, cut), gradients=gradients
         )
 
 

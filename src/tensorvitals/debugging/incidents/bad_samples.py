@@ -12,23 +12,27 @@ from tensorvitals.core.findings import Finding
 from tensorvitals.core.nonfinite_event import NonFiniteEvent
 from tensorvitals.debugging.incidents.ablations import rows_not_finite
 from tensorvitals.debugging.incidents.spikes import standing_out
-from tensorvitals.debugging.tracing.snapshot import Forward, Scene
+from tensorvitals.debugging.tracing.snapshot import ForwardCall, StepSnapshot
 from tensorvitals.samples.batch import Batch
 from tensorvitals.store import RunWriter
 from tensorvitals.store.sample_stores import INCIDENTS, stamped
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _MOST_BYTES = 64 * 2**20  # of one incident, whose own files hold the whole batch
 _OURS = ("kind", "where", "micro_batch", "sample", "sample_id", "step", "rank")
 
 
 def keep(
-    writer: RunWriter, finding: Finding, event: NonFiniteEvent | None, scene: Scene, max_bytes: int
+    writer: RunWriter,
+    finding: Finding,
+    event: NonFiniteEvent | None,
+    snapshot: StepSnapshot,
+    max_bytes: int,
 ) -> None:
-    forward, samples = _guilty(event, scene)
+    forward, samples = _guilty(event, snapshot)
     if forward is None:
         return
-    inputs = _batched_inputs(forward, scene.batch_dim)
+    inputs = _batched_inputs(forward, snapshot.batch_dim)
     row_bytes = sum(rows[0].numel() * rows.element_size() for rows in inputs.values())
     if not (samples := samples[: min(max_bytes, _MOST_BYTES) // max(row_bytes, 1)]):
         return
@@ -44,22 +48,24 @@ def keep(
     writer.add_samples(INCIDENTS, finding.step, [stamped(batch, finding.step, finding.rank)])
 
 
-def _guilty(event: NonFiniteEvent | None, scene: Scene) -> tuple[Forward | None, list[int]]:
+def _guilty(
+    event: NonFiniteEvent | None, snapshot: StepSnapshot
+) -> tuple[ForwardCall | None, list[int]]:
     if event is None:  # a loss spike
-        found = standing_out(scene)
+        found = standing_out(snapshot)
         return (None, []) if found is None else (found.forward, found.samples)
     samples = event.samples or []
     if event.phase != "input":
-        calls = [one for one in scene.forwards if one.micro_batch == event.micro_batch]
+        calls = [one for one in snapshot.forwards if one.micro_batch == event.micro_batch]
         return calls[event.call or 0], samples
-    for forward in scene.forwards:
-        bad = tensors_in(forward.inputs)[int(event.input_slot or 0) :]
-        if forward.layer == event.where and bad and rows_not_finite(bad[0], scene.batch_dim):
+    for forward in snapshot.forwards:
+        bad = tensor_leaves(forward.inputs)[int(event.input_slot or 0) :]
+        if forward.layer == event.where and bad and rows_not_finite(bad[0], snapshot.batch_dim):
             return forward, samples
     return None, []
 
 
-def _batched_inputs(forward: Forward, dim: int) -> dict[str, Tensor]:
+def _batched_inputs(forward: ForwardCall, dim: int) -> dict[str, Tensor]:
     """Return those with a part for each sample, samples first, by keyword or else by slot."""
     args, kwargs = forward.inputs
     keywords = {
@@ -71,7 +77,7 @@ def _batched_inputs(forward: Forward, dim: int) -> dict[str, Tensor]:
     }
     found = {
         keywords.get(id(tensor), f"input_{slot}"): tensor.detach().movedim(dim, 0)
-        for slot, tensor in enumerate(tensors_in(forward.inputs))
+        for slot, tensor in enumerate(tensor_leaves(forward.inputs))
         if tensor.layout == torch.strided and -tensor.dim() <= dim < tensor.dim()
     }
     size = next(map(len, found.values()), 0)

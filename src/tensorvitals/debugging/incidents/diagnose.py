@@ -11,15 +11,15 @@ from tensorvitals.core.errors import ReplayError
 from tensorvitals.core.nonfinite_event import NonFiniteEvent
 from tensorvitals.core.utils.formatting import code_at
 from tensorvitals.debugging.incidents import ablations
-from tensorvitals.debugging.incidents.nonfinite_tracer import Birth, CollectiveError
+from tensorvitals.debugging.incidents.nonfinite_tracer import CollectiveError, OpOrigin
 from tensorvitals.debugging.incidents.operand_capture import CapturedOp, capture_op
-from tensorvitals.debugging.incidents.operands import Explanation
-from tensorvitals.debugging.incidents.replay_step import Outcome, Replay, Subject, rerun
+from tensorvitals.debugging.incidents.operands import OperandExplanation
+from tensorvitals.debugging.incidents.replay_step import ModelWithWeights, Outcome, Replay, rerun
 from tensorvitals.debugging.tracing.library_code import first_custom_module
-from tensorvitals.debugging.tracing.limits import LimitError
+from tensorvitals.debugging.tracing.limits import ResourceLimitError
 from tensorvitals.debugging.tracing.sandbox import NotIsolatedError
-from tensorvitals.debugging.tracing.snapshot import Forward, SavedOp, Scene
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.debugging.tracing.snapshot import ForwardCall, SavedOp, StepSnapshot
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 Recorded = dict[tuple[str, int], float]  # the rms of each sound output, in execution order
 
@@ -34,34 +34,34 @@ _EXPECTS = re.compile(r"nan_to_num|isnan|isinf|isfinite|is(pos|neg)inf|eq$|ne$")
 class Diagnosis:
     event: NonFiniteEvent
     op: SavedOp | None = None
-    culprit_call: Forward | None = None  # the faulty module's own call
+    culprit_call: ForwardCall | None = None  # the faulty module's own call
 
 
 def investigate(
-    subject: Subject, scene: Scene, event: NonFiniteEvent, recorded: Recorded
+    subject: ModelWithWeights, snapshot: StepSnapshot, event: NonFiniteEvent, recorded: Recorded
 ) -> Diagnosis:
     """Keep capture's finding, with a word on why, unless the replay is to be trusted."""
     if event.phase == "input":
-        return Diagnosis(with_nonfinite_samples(event, scene))
+        return Diagnosis(with_nonfinite_samples(event, snapshot))
     try:
-        if scene.gap is not None:
-            raise ReplayError(scene.gap)
-        if (birth := _birth_in_blamed_micro_batch(subject, scene, event)) is not None:
-            return diagnose(subject, scene, event, birth)
-        outcome = rerun(subject, Replay(scene.forwards, _needs_backward(event)))
+        if snapshot.gap is not None:
+            raise ReplayError(snapshot.gap)
+        if (origin := _birth_in_blamed_micro_batch(subject, snapshot, event)) is not None:
+            return diagnose(subject, snapshot, event, origin)
+        outcome = rerun(subject, Replay(snapshot.forwards, _needs_backward(event)))
     except ReplayError as error:
         return Diagnosis(
             event.replace(
                 not_replayed=str(error),
-                postponed=isinstance(error, NotIsolatedError | LimitError),
+                postponed=isinstance(error, NotIsolatedError | ResourceLimitError),
                 collective_in=error.args[0] if isinstance(error, CollectiveError) else None,
             )
         )
-    birth = failure_in(outcome, event)
+    origin = failure_in(outcome, event)
     mismatch_at = _first_mismatch(outcome, recorded)
-    if birth is not None and (mismatch_at is None or birth.site.layer == event.where):
-        return diagnose(subject, scene, event, birth)
-    if event.in_loss and birth is None:
+    if origin is not None and (mismatch_at is None or origin.site.layer == event.where):
+        return diagnose(subject, snapshot, event, origin)
+    if event.in_loss and origin is None:
         return Diagnosis(event)
     if mismatch_at is not None:
         return Diagnosis(event.replace(mismatch_at=mismatch_at))
@@ -70,79 +70,81 @@ def investigate(
     return Diagnosis(event.replace(reproduced=False, is_exact=is_exact))
 
 
-def failure_in(outcome: Outcome, event: NonFiniteEvent) -> Birth | None:
+def failure_in(outcome: Outcome, event: NonFiniteEvent) -> OpOrigin | None:
     if event.phase == "backward":
         return outcome.in_gradient
     if event.reached is None:
-        own = [birth for birth in outcome.in_any_layer if birth.site.layer == event.where]
+        own = [origin for origin in outcome.in_any_layer if origin.site.layer == event.where]
         return next(iter(own + outcome.in_any_layer), None)
     if event.reached == "buffer":
         return outcome.in_buffer or outcome.in_output
     return outcome.in_output or outcome.in_gradient or outcome.in_buffer
 
 
-def diagnose(subject: Subject, scene: Scene, event: NonFiniteEvent, birth: Birth) -> Diagnosis:
-    site, forward = birth.site, scene.forwards[birth.site.forward]
+def diagnose(
+    subject: ModelWithWeights, snapshot: StepSnapshot, event: NonFiniteEvent, origin: OpOrigin
+) -> Diagnosis:
+    site, forward = origin.site, snapshot.forwards[origin.site.forward]
     event = event.replace(in_loss=False, reproduced=True, micro_batch=forward.micro_batch)
-    if isinstance(birth.held_by, str):
-        return Diagnosis(event.replace(nonfinite_state=birth.held_by))
-    if birth.held_by is not None:
-        event = event.replace(phase="input", where=forward.layer, input_slot=birth.held_by)
-        return Diagnosis(with_nonfinite_samples(event, scene))
+    if isinstance(origin.held_by, str):
+        return Diagnosis(event.replace(nonfinite_state=origin.held_by))
+    if origin.held_by is not None:
+        event = event.replace(phase="input", where=forward.layer, input_slot=origin.held_by)
+        return Diagnosis(with_nonfinite_samples(event, snapshot))
 
     source = site.source or forward.call_site
-    calls = [other for other in scene.forwards if other.micro_batch == forward.micro_batch]
+    calls = [other for other in snapshot.forwards if other.micro_batch == forward.micro_batch]
     event = event.replace(
-        phase="backward" if birth.in_backward else event.phase,
+        phase="backward" if origin.in_backward else event.phase,
         where=site.layer,
         nonfinite_state=event.nonfinite_state if site.layer == event.where else None,
         op=site.op,
         source=source,
         code=code_at(source),
         call=calls.index(forward) if len(calls) > 1 else None,
-        resurfaced=event.phase == "backward" and not birth.in_backward,
+        resurfaced=event.phase == "backward" and not origin.in_backward,
     )
     if event.reached is None and event.phase == "forward":
-        event = event.replace(on_purpose=_was_removed_on_purpose(birth))
+        event = event.replace(on_purpose=_was_removed_on_purpose(origin))
     if event.on_purpose:
         return Diagnosis(event)
     try:
-        captured = capture_op(subject, scene, birth)
+        captured = capture_op(subject, snapshot, origin)
     except ReplayError:
         captured = CapturedOp()  # the op and its line are known all the same
     if captured.explanation is not None:
         event = with_explanation(event, captured.explanation)
-    event = _run_experiments(subject, scene, forward, captured.call, event)
+    event = _run_experiments(subject, snapshot, forward, captured.call, event)
     return Diagnosis(event, captured.op, captured.call)
 
 
-def with_explanation(event: NonFiniteEvent, explanation: Explanation) -> NonFiniteEvent:
+def with_explanation(event: NonFiniteEvent, explanation: OperandExplanation) -> NonFiniteEvent:
     return event.replace(
         explanation=explanation.text, has_nonfinite_operand=explanation.has_nonfinite_operand
     )
 
 
-def with_nonfinite_samples(event: NonFiniteEvent, scene: Scene) -> NonFiniteEvent:
+def with_nonfinite_samples(event: NonFiniteEvent, snapshot: StepSnapshot) -> NonFiniteEvent:
     """Add the samples that were already non-finite in the model's input."""
-    for forward in scene.forwards:
-        tensors = tensors_in(forward.inputs)[int(event.input_slot or 0) :]
+    for forward in snapshot.forwards:
+        tensors = tensor_leaves(forward.inputs)[int(event.input_slot or 0) :]
         if forward.layer == event.where and tensors:
             with torch_internals.unobserved():
-                if samples := ablations.rows_not_finite(tensors[0], scene.batch_dim):
+                if samples := ablations.rows_not_finite(tensors[0], snapshot.batch_dim):
                     return _with_ids(event.replace(samples=samples), forward)
     return event
 
 
 def _birth_in_blamed_micro_batch(
-    subject: Subject, scene: Scene, event: NonFiniteEvent
-) -> Birth | None:
+    subject: ModelWithWeights, snapshot: StepSnapshot, event: NonFiniteEvent
+) -> OpOrigin | None:
     """Try the micro-batch that capture blames, which usually saves running all the others."""
-    micro_batches = {forward.micro_batch for forward in scene.forwards}
+    micro_batches = {forward.micro_batch for forward in snapshot.forwards}
     if len(micro_batches) == 1 or event.micro_batch not in micro_batches:
         return None
-    replay = Replay(scene.forwards, _needs_backward(event), event.micro_batch)
-    birth = failure_in(rerun(subject, replay), event)
-    return birth if birth is not None and birth.site.layer == event.where else None
+    replay = Replay(snapshot.forwards, _needs_backward(event), event.micro_batch)
+    origin = failure_in(rerun(subject, replay), event)
+    return origin if origin is not None and origin.site.layer == event.where else None
 
 
 def _has_hooks(model: nn.Module) -> bool:
@@ -168,31 +170,33 @@ def _first_mismatch(outcome: Outcome, recorded: Recorded) -> str | None:
     return None
 
 
-def _was_removed_on_purpose(birth: Birth) -> bool | None:
-    if not birth.removed_by:
+def _was_removed_on_purpose(origin: OpOrigin) -> bool | None:
+    if not origin.removed_by:
         return None
-    if any(map(_EXPECTS.match, birth.removed_by)):
+    if any(map(_EXPECTS.match, origin.removed_by)):
         return True
-    return not any(map(_SWALLOWS.match, birth.removed_by))
+    return not any(map(_SWALLOWS.match, origin.removed_by))
 
 
 def _run_experiments(
-    subject: Subject,
-    scene: Scene,
-    forward: Forward,
-    module_call: Forward | None,
+    subject: ModelWithWeights,
+    snapshot: StepSnapshot,
+    forward: ForwardCall,
+    module_call: ForwardCall | None,
     event: NonFiniteEvent,
 ) -> NonFiniteEvent:
     def trial(replay: Replay) -> bool:
         return failure_in(rerun(subject, replay), event) is not None
 
-    tensors = (*subject.model.parameters(), *tensors_in(forward.inputs))
+    tensors = (*subject.model.parameters(), *tensor_leaves(forward.inputs))
     has_16_bits = any(t.is_floating_point() and t.element_size() < 4 for t in tensors)
-    trials = ablations.Experiments(subject.sandbox, trial, scene, forward, _needs_backward(event))
+    trials = ablations.Experiments(
+        subject.sandbox, trial, snapshot, forward, _needs_backward(event)
+    )
     return _with_ids(event.replace(**vars(trials.run(module_call, has_16_bits))), forward)
 
 
-def _with_ids(event: NonFiniteEvent, forward: Forward) -> NonFiniteEvent:
+def _with_ids(event: NonFiniteEvent, forward: ForwardCall) -> NonFiniteEvent:
     ids = forward.sample_ids or []
     if event.samples and event.samples[-1] < len(ids):
         return event.replace(sample_ids=[ids[sample] for sample in event.samples])

@@ -5,30 +5,30 @@ from torch.optim import Optimizer
 
 from tensorvitals import torch_internals
 from tensorvitals.capture.guard import runs_user_code
-from tensorvitals.capture.model_index import Inventory
+from tensorvitals.capture.model_index import ModelIndex
 from tensorvitals.core.errors import FaultError, UsageError
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.utils.console import say
+from tensorvitals.core.utils.console import info
 from tensorvitals.debugging.incidents.options import ACTIONS, Action
-from tensorvitals.debugging.incidents.rank_vote import Agreement
-from tensorvitals.debugging.tracing.step_buffer import Recall
+from tensorvitals.debugging.incidents.rank_vote import RankVote
+from tensorvitals.debugging.tracing.step_buffer import StepSnapshotBuffer
 
 MAX_SKIPS_IN_A_ROW = 10
 
 
-class Actor:
+class FaultPolicy:
     def __init__(
         self,
         actions: dict[str, Action],
-        inventory: Inventory,
-        recall: Recall,
-        agreement: Agreement | None = None,
+        model_index: ModelIndex,
+        step_buffer: StepSnapshotBuffer,
+        agreement: RankVote | None = None,
     ) -> None:
         self.is_cause = False  # whether NaN began on this rank, in this step
         self._agreement = agreement
         self.is_skipping = False  # this step
-        self._actions, self._recall = actions, recall
-        self._buffers = inventory.buffers
+        self._actions, self._step_buffer = actions, step_buffer
+        self._buffers = model_index.buffers
         self._buffers_at_start: list[Tensor | None] = []
         self._alarms: list[Finding] = []
         self._latest: Finding | None = None
@@ -120,7 +120,7 @@ class Actor:
             finding = self._latest = self._alarms.pop(0)
             self._verdicts[finding.kind] = verdict = self._ask(finding)
             if verdict == "skip" and finding.kind != "nonfinite" and finding.step < self._step:
-                say(f"Step {finding.step} was judged after its update, too late to be skipped.")
+                info(f"Step {finding.step} was judged after its update, too late to be skipped.")
                 continue
             # A NaN that did no harm is no reason to stop; one that the optimizer made still is.
             if finding.kind != "nonfinite" or (finding.severity, verdict) == ("error", "raise"):
@@ -139,7 +139,7 @@ class Actor:
                     buffer.data.copy_(kept)
                 else:
                     place.table[place.key] = kept.clone()
-            self._recall.restore_spoiled_attributes()
+            self._step_buffer.restore_spoiled_attributes()
 
     @runs_user_code
     def _ask(self, finding: Finding) -> str:
@@ -157,7 +157,7 @@ class Actor:
                 self._latest,
             )
         if not self._skips_in_a_row:
-            say("This step is skipped: weights, buffers and optimizer state stay as they were.")
+            info("This step is skipped: weights, buffers and optimizer state stay as they were.")
         self._skips_in_a_row += 1
         self.is_skipping = True
 

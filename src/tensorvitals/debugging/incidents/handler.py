@@ -13,12 +13,12 @@ import numpy as np
 
 from tensorvitals import torch_internals
 from tensorvitals.capture import parallel
-from tensorvitals.capture.config import Plan
+from tensorvitals.capture.config import WatchConfig
 from tensorvitals.core.findings import Finding, of_rank
 from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.core.nonfinite_event import NonFiniteEvent
 from tensorvitals.core.records import NAN, ROW, SKIPPED
-from tensorvitals.core.utils.console import say, warn
+from tensorvitals.core.utils.console import info, warn
 from tensorvitals.core.utils.formatting import short_path
 from tensorvitals.debugging.incidents import io
 from tensorvitals.debugging.incidents.diagnose import (
@@ -28,89 +28,95 @@ from tensorvitals.debugging.incidents.diagnose import (
     with_explanation,
     with_nonfinite_samples,
 )
-from tensorvitals.debugging.incidents.fault_policy import Actor
+from tensorvitals.debugging.incidents.fault_policy import FaultPolicy
 from tensorvitals.debugging.incidents.loss_op import LossGraph
 from tensorvitals.debugging.incidents.options import Action, Incidents
-from tensorvitals.debugging.incidents.rank_attribution import Blame
-from tensorvitals.debugging.incidents.rank_vote import VOTE_SECONDS, Agreement
-from tensorvitals.debugging.incidents.replay_step import Subject
+from tensorvitals.debugging.incidents.rank_attribution import RankAttribution
+from tensorvitals.debugging.incidents.rank_vote import VOTE_SECONDS, RankVote
+from tensorvitals.debugging.incidents.replay_step import ModelWithWeights
 from tensorvitals.debugging.incidents.size_limit import within_limits
 from tensorvitals.debugging.incidents.tensor_files import OutOfTimeError
 from tensorvitals.debugging.tracing.limits import Limits
 from tensorvitals.debugging.tracing.model_copy import named_weights
 from tensorvitals.debugging.tracing.rng_autocast import accelerators
 from tensorvitals.debugging.tracing.sandbox import Sandbox
-from tensorvitals.debugging.tracing.snapshot import Scene
-from tensorvitals.debugging.tracing.step_buffer import Recall
-from tensorvitals.pipeline.dispatcher import Journal
+from tensorvitals.debugging.tracing.snapshot import StepSnapshot
+from tensorvitals.debugging.tracing.step_buffer import StepSnapshotBuffer
+from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.rules.nonfinite import finding_before_replay
 from tensorvitals.store.format.layout import INCIDENTS_FOLDER
 from tensorvitals.torch_internals.distributed import shortest_timeout
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _SAVED_KINDS = ("nonfinite", "loss_spike")
 # Each for those that did harm and those that did not, so that the harmless cannot use them up.
 _MAX_REPLAYS = 8
 
 
-class Responder:
+class IncidentHandler:
     def __init__(
-        self, plan: Plan, journal: Journal, limits: Incidents, actions: dict[str, Action]
+        self,
+        plan: WatchConfig,
+        dispatcher: RecordDispatcher,
+        limits: Incidents,
+        actions: dict[str, Action],
     ) -> None:
-        self._model, self._journal, self._limits = plan.inventory.model, journal, limits
-        self.recall = Recall(plan.inventory, limits.hold_bytes, plan.settings.batch_dim)
+        self._model, self._dispatcher, self._limits = plan.model_index.model, dispatcher, limits
+        self.step_buffer = StepSnapshotBuffer(
+            plan.model_index, limits.hold_bytes, plan.settings.batch_dim
+        )
         self.checks_every_step = "nonfinite" in actions
-        several = journal.is_among_several
-        has_own_steps = functools.partial(parallel.has_own_steps, plan.inventory)
-        agreement = Agreement(journal, has_own_steps) if several and actions else None
-        self._actor = Actor(actions, plan.inventory, self.recall, agreement)
-        self._blame = Blame(plan, journal, self.checks_every_step) if several else None
+        several = dispatcher.is_distributed
+        has_own_steps = functools.partial(parallel.has_own_steps, plan.model_index)
+        agreement = RankVote(dispatcher, has_own_steps) if several and actions else None
+        self._fault_policy = FaultPolicy(actions, plan.model_index, self.step_buffer, agreement)
+        self._blame = RankAttribution(plan, dispatcher, self.checks_every_step) if several else None
         self._loss_graph = LossGraph()
         self._misses_steps = plan.settings.every > 1 and not self.checks_every_step
-        self._is_judged = "nonfinite" in journal.rule_kinds
+        self._is_judged = "nonfinite" in dispatcher.rule_kinds
         self._outbreaks: list[tuple[int, NonFiniteEvent]] = []  # with their steps
         self._replayed: set[tuple[object, ...]] = set()
         self._replays: Counter[bool] = Counter()
         self._saved: Counter[str] = Counter()
-        self._began_at = 0.0  # when the current call of `settle` began
+        self._began_at = 0.0  # when the current call of `process_pending` began
         self._replay_limits: Limits | None = None  # shared by all replays of that call
         self._pending: Finding | None = None  # stored for as long as its replay runs
 
     @property
     def is_skipping(self) -> bool:
-        return self._actor.is_skipping
+        return self._fault_policy.is_skipping
 
     def step_begins(self) -> None:
-        self._actor.step_begins()
+        self._fault_policy.step_begins()
 
     def forward_begins(self, layer: str, inputs: Any, micro_batch: int) -> None:
-        self.recall.forward_begins(layer, inputs, micro_batch)
+        self.step_buffer.forward_begins(layer, inputs, micro_batch)
 
     def forward_ends(self, output: Any) -> None:
-        self.recall.forward_ends(output)
+        self.step_buffer.forward_ends(output)
 
     def backward_begins(self, loss_nodes: list[Any], loss: float | None, scale: Any) -> None:
-        self.recall.backward_begins(scale)
+        self.step_buffer.backward_begins(scale)
         self._loss_graph.backward_begins(loss_nodes, loss is None or math.isfinite(loss))
         if self._blame is not None:
             self._blame.backward_begins(loss_nodes, loss, scale)
 
     def act(self, is_harmed: bool, is_spoiled: bool, optimizer: Any) -> bool:
         """Raise if asked to, or keep `optimizer` from updating. True if buffers were put back."""
-        restored = self._actor.act(is_harmed, is_spoiled, can_skip=optimizer is not None)
-        if self._actor.is_skipping:
-            self._actor.withhold_gradients(optimizer)
+        restored = self._fault_policy.act(is_harmed, is_spoiled, can_skip=optimizer is not None)
+        if self._fault_policy.is_skipping:
+            self._fault_policy.withhold_gradients(optimizer)
         return restored
 
     def update_ends(self) -> None:
-        if self._actor.is_skipping:
-            self._actor.return_gradients()
-            self._journal.add_metric(self._journal.step, SKIPPED, 1.0)
-        self._actor.update_ends()
+        if self._fault_policy.is_skipping:
+            self._fault_policy.return_gradients()
+            self._dispatcher.add_metric(self._dispatcher.step, SKIPPED, 1.0)
+        self._fault_policy.update_ends()
 
     def step_ends(self) -> None:
-        self.recall.step_ends()
-        self._actor.step_ends()
+        self.step_buffer.step_ends()
+        self._fault_policy.step_ends()
         self._loss_graph.culprit = None
         if self._blame is not None:
             self._blame.step_ends()
@@ -121,67 +127,67 @@ class Responder:
             self._blame.close()
         self._began_at = time.monotonic()
         self._take_alarms(None, None)
-        self._actor.close()
+        self._fault_policy.close()
 
-    def let_go(self) -> None:
+    def release_memory(self) -> None:
         """Memory has run out, and the script may try again with less."""
-        self.recall.let_go()
+        self.step_buffer.release_memory()
 
-    def outbreak(self, step: int, event: NonFiniteEvent) -> None:
+    def on_nonfinite(self, step: int, event: NonFiniteEvent) -> None:
         self._outbreaks.append((step, event))
 
-    def settle(self, validation: tuple[str, Any] | None = None) -> None:
+    def process_pending(self, validation: tuple[str, Any] | None = None) -> None:
         """Deal with all that has come up. The weights must still be those of the step."""
         if self._blame is not None:
             self._outbreaks = self._blame.unnoticed(self._outbreaks)
-        if not self._outbreaks and not self._journal.new_alarms:
+        if not self._outbreaks and not self._dispatcher.new_alarms:
             return
         outbreaks, self._outbreaks = self._outbreaks, []
         self._began_at = time.monotonic()
         self._replay_limits = None
         self._take_alarms(None, None)
         for step, event in outbreaks:
-            diagnosis, scene = Diagnosis(event), None
+            diagnosis, snapshot = Diagnosis(event), None
             try:
                 if validation is not None and event.mode == "eval":
-                    scene = self.recall.scene_of_validation(*validation)
+                    snapshot = self.step_buffer.snapshot_of_validation(*validation)
                 else:
-                    scene = self.recall.scene()
+                    snapshot = self.step_buffer.snapshot()
                 if self._blame is None:
-                    diagnosis = self._diagnose(step, event, scene)
+                    diagnosis = self._diagnose(step, event, snapshot)
                 else:
-                    diagnosis = self._diagnose_among_ranks(self._blame, step, event, scene)
+                    diagnosis = self._diagnose_among_ranks(self._blame, step, event, snapshot)
             except BaseException:
                 diagnosis.event = event.replace(not_replayed="it was interrupted")
                 raise
             finally:  # the module-level finding is owed, whatever became of the replay
                 self._withdraw_pending()
-                self._journal.add_fact(diagnosis.event.to_fact(step))
-            self._take_alarms(diagnosis, scene)
-            self._save_if_postponed(step, diagnosis, scene)
+                self._dispatcher.add_fact(diagnosis.event.to_fact(step))
+            self._take_alarms(diagnosis, snapshot)
+            self._save_if_postponed(step, diagnosis, snapshot)
 
     def _diagnose_among_ranks(
-        self, blame: Blame, step: int, event: NonFiniteEvent, scene: Scene
+        self, blame: RankAttribution, step: int, event: NonFiniteEvent, snapshot: StepSnapshot
     ) -> Diagnosis:
         event = blame.before_replay(step, event)
         if event.claim == "received":
             return Diagnosis(event)
-        diagnosis = self._diagnose(step, event, scene)
+        diagnosis = self._diagnose(step, event, snapshot)
         diagnosis.event = blame.after_replay(diagnosis.event)
-        self._actor.is_cause |= diagnosis.event.claim == "own" and event.reached is not None
+        self._fault_policy.is_cause |= diagnosis.event.claim == "own" and event.reached is not None
         return diagnosis
 
-    def _diagnose(self, step: int, event: NonFiniteEvent, scene: Scene) -> Diagnosis:
+    def _diagnose(self, step: int, event: NonFiniteEvent, snapshot: StepSnapshot) -> Diagnosis:
         culprit = self._loss_graph.culprit
         if event.is_late:  # read from the device when its step had passed
             return Diagnosis(event)
         if event.phase == "input":
-            return Diagnosis(with_nonfinite_samples(event, scene))
+            return Diagnosis(with_nonfinite_samples(event, snapshot))
         diagnosis = Diagnosis(event)
         if self._deserves_replay(event):
             self._store_pending(step, event)
-            subject = Subject(self._model, self._sandbox(scene, event))
-            diagnosis = investigate(subject, scene, event, self._recorded(event.mode))
+            subject = ModelWithWeights(self._model, self._sandbox(snapshot, event))
+            diagnosis = investigate(subject, snapshot, event, self._recorded(event.mode))
             replayed = diagnosis.event
             if replayed.not_replayed is None and replayed.mismatch_at is None:  # it saw every layer
                 diagnosis.event = replayed.replace(layers_unrecorded=False, layers_compiled=False)
@@ -200,48 +206,48 @@ class Responder:
             diagnosis.event = with_explanation(in_loss, culprit.explanation)
         return diagnosis
 
-    def _sandbox(self, scene: Scene, event: NonFiniteEvent) -> Sandbox:
-        inputs = tensors_in([forward.inputs for forward in scene.forwards])
+    def _sandbox(self, snapshot: StepSnapshot, event: NonFiniteEvent) -> Sandbox:
+        inputs = tensor_leaves([forward.inputs for forward in snapshot.forwards])
         if self._replay_limits is None:
             devices = accelerators([*self._model.parameters(), *inputs])
-            self._replay_limits = Limits.for_diagnosis(devices, self.recall.step_seconds())
+            self._replay_limits = Limits.for_diagnosis(devices, self.step_buffer.step_seconds())
         is_ruined = event.mode == "train" and event.reached is not None
         is_allowed = is_ruined or self._limits.replay is True
         return Sandbox(self._model, inputs, self._replay_limits, allow_in_process=is_allowed)
 
     def _store_pending(self, step: int, event: NonFiniteEvent) -> None:
         """Put what is known on disk, in case the process is killed during the replay."""
-        journal = self._journal
+        dispatcher = self._dispatcher
         event = event.replace(not_replayed="the replay did not finish")
         finding = of_rank(
-            finding_before_replay(step, event), journal.rank, journal.is_among_several
+            finding_before_replay(step, event), dispatcher.rank, dispatcher.is_distributed
         )
-        if (finding.kind, finding.step, finding.where) not in journal.findings:
+        if (finding.kind, finding.step, finding.where) not in dispatcher.findings:
             self._pending = finding
-            journal.writer.add_event("pending_fact", event.to_fact(step)._asdict())
-            journal.writer.add_finding(finding)
-            journal.writer.disk_answers()
+            dispatcher.writer.add_event("pending_fact", event.to_fact(step)._asdict())
+            dispatcher.writer.add_finding(finding)
+            dispatcher.writer.sync()
 
     def _withdraw_pending(self) -> None:
         """The replay may have moved the finding to another module, or cleared it."""
         if self._pending is not None:
-            self._journal.writer.withdraw_finding(self._pending)
+            self._dispatcher.writer.withdraw_finding(self._pending)
             self._pending = None
 
-    def _save_if_postponed(self, step: int, diagnosis: Diagnosis, scene: Scene) -> None:
+    def _save_if_postponed(self, step: int, diagnosis: Diagnosis, snapshot: StepSnapshot) -> None:
         """Save the step of a note too, if only a replay in another process can tell more."""
-        finding = self._journal.findings.get(("nonfinite", step, diagnosis.event.where))
+        finding = self._dispatcher.findings.get(("nonfinite", step, diagnosis.event.where))
         if finding is None or finding.is_alarm or not diagnosis.event.postponed:
             return
         # Counted apart, so that notes cannot use up the incidents of alarms.
         if self._saved["note"] < self._limits.max_count:
             self._saved["note"] += 1
-            say(f"Note: {finding}")
-            self._save(finding, diagnosis, scene)
+            info(f"Note: {finding}")
+            self._save(finding, diagnosis, snapshot)
 
     def _came_unseen(self) -> bool:
         """Whether a bad weight may be the work of a step that was not recorded."""
-        return self._misses_steps and self._journal.step > self._journal.writer.first_step
+        return self._misses_steps and self._dispatcher.step > self._dispatcher.writer.first_step
 
     def _deserves_replay(self, event: NonFiniteEvent) -> bool:
         """A healthy run should not pay for a replay, so the usual harmless cases get none."""
@@ -263,76 +269,82 @@ class Responder:
     def _recorded(self, mode: str) -> Recorded:
         if mode == "eval":
             return {}  # the row merges every batch of the pass
-        rows = np.frombuffer(self._journal.open_rows(), ROW)
+        rows = np.frombuffer(self._dispatcher.open_rows(), ROW)
         sound = rows[(rows["nans"] == 0) & (rows["infs"] == 0)]
-        series = (self._journal.series[index] for index in sound["series"])
+        series = (self._dispatcher.series[index] for index in sound["series"])
         return {
             (one.name, one.slot): rms
             for one, rms in zip(series, sound["rms"].tolist(), strict=True)
             if one.signal == "output" and one.mode == mode
         }
 
-    def _take_alarms(self, diagnosis: Diagnosis | None, scene: Scene | None) -> None:
-        while self._journal.new_alarms:
-            finding = self._journal.new_alarms.popleft()
+    def _take_alarms(self, diagnosis: Diagnosis | None, snapshot: StepSnapshot | None) -> None:
+        while self._dispatcher.new_alarms:
+            finding = self._dispatcher.new_alarms.popleft()
             if diagnosis is None:
-                is_current = finding.kind != "nonfinite" and finding.step == self._journal.step
+                is_current = finding.kind != "nonfinite" and finding.step == self._dispatcher.step
             else:
                 is_current = not diagnosis.event.is_late and diagnosis.event.arrival is None
             has_room = self._saved[finding.kind] < self._limits.max_count
             if finding.kind in _SAVED_KINDS and is_current and has_room:
                 self._saved[finding.kind] += 1
-                finding = self._save(finding, diagnosis, scene or self.recall.scene())
-            self._actor.saw_alarm(finding, self._journal.step)
+                finding = self._save(finding, diagnosis, snapshot or self.step_buffer.snapshot())
+            self._fault_policy.saw_alarm(finding, self._dispatcher.step)
 
-    def _save(self, finding: Finding, diagnosis: Diagnosis | None, scene: Scene) -> Finding:
-        journal = self._journal
+    def _save(
+        self, finding: Finding, diagnosis: Diagnosis | None, snapshot: StepSnapshot
+    ) -> Finding:
+        dispatcher = self._dispatcher
         event = diagnosis.event if diagnosis else None
         op = diagnosis.op if diagnosis else None
         call = diagnosis.culprit_call if diagnosis else None
-        if not journal.writer.disk_answers():
+        if not dispatcher.writer.sync():
             return finding
         try:
             with torch_internals.unobserved():
                 weights = {n: torch_internals.local_shard(w) for n, w in named_weights(self._model)}
                 heading = finding.kind, finding.step, finding.rank, finding.message
                 incident = io.Incident(
-                    *heading, event.where if event else finding.where, event, scene, weights, op
+                    *heading, event.where if event else finding.where, event, snapshot, weights, op
                 )
-                incident = within_limits(incident, self._limits, call, self.recall.settings())
+                incident = within_limits(incident, self._limits, call, self.step_buffer.settings())
                 path = self._write(incident)
         except Exception as error:
             reraise_interrupt(error)
-            (journal.writer.warn_of_disk if isinstance(error, OSError) else warn)(
+            (dispatcher.writer.warn_of_disk if isinstance(error, OSError) else warn)(
                 f"the incident of step {finding.step} could not be saved ({error}). "
                 "Training goes on, and the finding is kept."
             )
             return finding
-        self._keep_guilty_samples(finding, event, scene)
+        self._keep_guilty_samples(finding, event, snapshot)
         command = f"Next: tensorvitals replay {shlex.quote(short_path(path))}"
         if incident.op is not None:
-            say(command)
-        elif event and event.postponed and incident.scene.gap is None:
-            say(f"{command} --model MODULE:FACTORY")
+            info(command)
+        elif event and event.postponed and incident.snapshot.gap is None:
+            info(f"{command} --model MODULE:FACTORY")
         else:
-            say(f"The step is saved in {short_path(path)}")
-        return journal.amend(dataclasses.replace(finding, incident=str(path)))
+            info(f"The step is saved in {short_path(path)}")
+        return dispatcher.amend(dataclasses.replace(finding, incident=str(path)))
 
     def _write(self, incident: io.Incident) -> Path:
-        journal = self._journal
-        rest = journal.writer.path / INCIDENTS_FOLDER, journal.recent_rows(), journal.series
+        dispatcher = self._dispatcher
+        rest = (
+            dispatcher.writer.path / INCIDENTS_FOLDER,
+            dispatcher.recent_rows(),
+            dispatcher.series,
+        )
         timeout = shortest_timeout()
         seconds = math.inf if timeout is None else min(timeout / 2, 0.75 * VOTE_SECONDS)
         try:
             return io.save(incident, *rest, self._began_at + seconds)
         except OutOfTimeError:
             reason = "its weights were not saved, because the other ranks were waiting"
-            scene = Scene([], [], incident.scene.batch_dim, reason)
-            incident = dataclasses.replace(incident, scene=scene, weights={}, left_out=reason)
+            snapshot = StepSnapshot([], [], incident.snapshot.batch_dim, reason)
+            incident = dataclasses.replace(incident, snapshot=snapshot, weights={}, left_out=reason)
             return io.save(incident, *rest)
 
     def _keep_guilty_samples(
-        self, finding: Finding, event: NonFiniteEvent | None, scene: Scene
+        self, finding: Finding, event: NonFiniteEvent | None, snapshot: StepSnapshot
     ) -> None:
         if not self._limits.save_batches or (event is not None and not event.samples):
             return
@@ -341,7 +353,7 @@ class Responder:
 
             with torch_internals.unobserved():
                 bad_samples.keep(
-                    self._journal.writer, finding, event, scene, self._limits.max_bytes
+                    self._dispatcher.writer, finding, event, snapshot, self._limits.max_bytes
                 )
         except Exception as error:
             reraise_interrupt(error)

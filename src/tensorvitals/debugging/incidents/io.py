@@ -18,12 +18,12 @@ from torch import Tensor
 
 from tensorvitals.core.errors import ReadError, ReplayError
 from tensorvitals.core.nonfinite_event import KIND, NonFiniteEvent
-from tensorvitals.core.records import Series
+from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.secrets.redact import redact_config, redact_strings
 from tensorvitals.core.utils.permissions import not_permitted
 from tensorvitals.debugging.incidents.tensor_files import save_file
 from tensorvitals.debugging.tracing.serialization import from_json, to_json
-from tensorvitals.debugging.tracing.snapshot import Forward, SavedOp, Scene
+from tensorvitals.debugging.tracing.snapshot import ForwardCall, SavedOp, StepSnapshot
 from tensorvitals.store.format import jsonl
 from tensorvitals.store.format.incidents import (
     INDEX,
@@ -32,8 +32,8 @@ from tensorvitals.store.format.incidents import (
     read_index,
     write_index,
 )
-from tensorvitals.store.format.jsonl import DamageError
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.store.format.jsonl import CorruptFileError
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 FORMAT_VERSION = 1
 _PLAIN = ("kind", "step", "rank", "message", "left_out")
@@ -47,7 +47,7 @@ class Incident:
     message: str
     where: str
     event: NonFiniteEvent | None  # None for a loss spike
-    scene: Scene
+    snapshot: StepSnapshot
     weights: dict[str, Tensor] = field(default_factory=dict)
     op: SavedOp | None = None
     left_out: str | None = None  # what was not saved, and why
@@ -61,14 +61,14 @@ def is_incident(path: Path) -> bool:
 
 
 def size_of(value: Any) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensor_leaves(value))
 
 
 def save(
     incident: Incident,
     folder: Path,
     rows: NDArray[np.void],
-    series: list[Series],
+    series: list[SeriesKey],
     deadline: float = math.inf,
 ) -> Path:
     """Write into a new folder under `folder`, named after the step, and return it.
@@ -79,16 +79,16 @@ def save(
         OutOfTimeError: The weights were not written by `deadline`.
     """
     step, operands = dict[str, Tensor](), dict[str, Tensor]()
-    scene, op, event = incident.scene, incident.op, incident.event
+    snapshot, op, event = incident.snapshot, incident.op, incident.event
     index = {
         "format_version": FORMAT_VERSION,
         "torch": torch.__version__,
         **{name: getattr(incident, name) for name in _PLAIN},
         "seen": _encode(event.to_data() if event else {"where": incident.where}, step),
-        "forwards": [_encode_forward(forward, step) for forward in scene.forwards],
-        "previous": [_encode_forward(forward, step) for forward in scene.previous],
-        "batch_dim": scene.batch_dim,
-        "gap": scene.gap,
+        "forwards": [_encode_forward(forward, step) for forward in snapshot.forwards],
+        "previous": [_encode_forward(forward, step) for forward in snapshot.previous],
+        "batch_dim": snapshot.batch_dim,
+        "gap": snapshot.gap,
         "op": op and _encode(vars(op), operands),
         "series": series,
     }
@@ -126,25 +126,25 @@ def load(path: Path) -> Incident:
             **fields,
             where=seen["where"],
             event=event,
-            scene=_scene(index, step),
+            snapshot=_scene(index, step),
             weights=weights,
             op=op,
         )
-    except DamageError as error:
+    except CorruptFileError as error:
         raise ReadError(f"{file} is damaged: {error}. Restore it from a copy.") from None
     except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
         raise ReadError(f"{file} is damaged ({error!r}). Restore it from a copy.") from None
 
 
-def _scene(index: dict[str, Any], tensors: Mapping[str, Tensor]) -> Scene:
+def _scene(index: dict[str, Any], tensors: Mapping[str, Tensor]) -> StepSnapshot:
     try:
         now, before = (
-            [Forward(**from_json(data, tensors)) for data in index[part]]
+            [ForwardCall(**from_json(data, tensors)) for data in index[part]]
             for part in ("forwards", "previous")
         )
     except ReplayError as error:
-        return Scene([], [], index["batch_dim"], str(error))
-    return Scene(now, before, index["batch_dim"], index["gap"])
+        return StepSnapshot([], [], index["batch_dim"], str(error))
+    return StepSnapshot(now, before, index["batch_dim"], index["gap"])
 
 
 def _tensors(path: Path, part: str, index: dict[str, Any]) -> dict[str, Tensor]:
@@ -152,7 +152,7 @@ def _tensors(path: Path, part: str, index: dict[str, Any]) -> dict[str, Tensor]:
     try:
         check_part(path, part, index)
         return load_file(file)
-    except (OSError, DamageError, SafetensorError) as error:
+    except (OSError, CorruptFileError, SafetensorError) as error:
         raise ReadError(f"{file} cannot be read ({error}). Restore it from a copy.") from None
 
 
@@ -165,7 +165,7 @@ def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
     return to_json(value, store)
 
 
-def _encode_forward(forward: Forward, tensors: dict[str, Tensor]) -> Any:
+def _encode_forward(forward: ForwardCall, tensors: dict[str, Tensor]) -> Any:
     """Encode a call without secrets. An attribute with one is left out: a replay keeps its own."""
     state = {name: value for name, value in forward.state.items() if not _has_secret(name, value)}
     fields = _encode(vars(forward) | {"state": state}, tensors)["dict"]

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.model_index import Places, ShardedPlaces
+from tensorvitals.capture.model_index import ShardedTensorRefs, TensorRefs
 from tensorvitals.core import interrupts
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments
@@ -22,7 +22,7 @@ _STEPS_KEPT = 3  # what a device saw is read late
 
 
 @dataclass
-class Testimony:
+class LocalGradientReport:
     """Of one step. Each dict is by the index of the parameter, in the order of backward."""
 
     saw_gradients: bool = False
@@ -36,21 +36,21 @@ class Testimony:
         return [*self.bad_gradients, *(i for i, sum in self.sums.items() if not sum.isfinite())]
 
 
-class Witness:
-    def __init__(self, parameters: Places) -> None:
-        self.steps: dict[int, Testimony] = {}
+class LocalGradientCheck:
+    def __init__(self, parameters: TensorRefs) -> None:
+        self.steps: dict[int, LocalGradientReport] = {}
         self._parameters = parameters
-        self._now: Testimony | None = None
+        self._now: LocalGradientReport | None = None
         self._checks_weights = False
         self._hooked: dict[int, tuple[Tensor, RemovableHandle]] = {}
 
     def backward_begins(self, step: int, is_loss_finite: bool) -> None:
-        self._now = self.steps.setdefault(step, Testimony())
+        self._now = self.steps.setdefault(step, LocalGradientReport())
         self._checks_weights = not is_loss_finite
         if len(self.steps) > _STEPS_KEPT:
             del self.steps[min(self.steps)]
         parameters = self._parameters
-        records = parameters.records() if isinstance(parameters, ShardedPlaces) else {}
+        records = parameters.records() if isinstance(parameters, ShardedTensorRefs) else {}
         for index, weight in enumerate(parameters.tensors()):
             leaf = distributed.unsharded(records[index]) if index in records else weight
             if index in self._hooked and self._hooked[index][0] is not leaf:
@@ -85,7 +85,9 @@ class Witness:
 
 
 @never_compiled
-def _testify(witness: weakref.ref[Witness], index: int, is_gathered: bool, gradient: Any) -> None:
+def _testify(
+    witness: weakref.ref[LocalGradientCheck], index: int, is_gathered: bool, gradient: Any
+) -> None:
     if not is_compiling() and gradient is not None and (alive := witness()) is not None:
         # Without this one gradient, the blame is only less sure.
         with interrupts.suppress(Exception):

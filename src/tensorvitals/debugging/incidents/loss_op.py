@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from tensorvitals import torch_internals
 from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.debugging.incidents.nonfinite_tracer import node_op
-from tensorvitals.debugging.incidents.operands import Explanation, explain, outside_domain
+from tensorvitals.debugging.incidents.operands import OperandExplanation, explain, outside_domain
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.torch_internals.dynamo import never_compiled
 
@@ -25,15 +25,15 @@ _TAME = re.compile(
 
 
 @dataclass(frozen=True)
-class Culprit:
+class FaultyOp:
     op: str
-    explanation: Explanation
+    explanation: OperandExplanation
     breaks_domain: bool = True
 
 
 class LossGraph:
     def __init__(self) -> None:
-        self.culprit: Culprit | None = None
+        self.culprit: FaultyOp | None = None
 
     def backward_begins(self, nodes: list[Any], is_finite: bool) -> None:
         """Backward frees what the nodes have saved, so this is the last time to look."""
@@ -58,7 +58,7 @@ class LossGraph:
                 with torch_internals.unobserved():
                     op, saved = node_op(node), torch_internals.saved_by(node)
                     breaks_domain = outside_domain(op, saved, True) is not None
-                    self.culprit = Culprit(op, explain(op, saved, True), breaks_domain)
+                    self.culprit = FaultyOp(op, explain(op, saved, True), breaks_domain)
         except Exception as error:  # the finding stands without an op, and backward must go on
             reraise_interrupt(error)
 
@@ -68,21 +68,21 @@ def _is_tame(node_name: str) -> bool:
     return bool(_TAME.match(node_name))
 
 
-def _suspect(node: Any) -> Culprit | None:
+def _suspect(node: Any) -> FaultyOp | None:
     op, saved = node_op(node), torch_internals.saved_by(node)
     if domain := outside_domain(op, saved, in_backward=False):
-        return Culprit(op, Explanation(f"{op} got {domain}."))
+        return FaultyOp(op, OperandExplanation(f"{op} got {domain}."))
     for name, tensor in saved.items():
         if not isinstance(tensor, Tensor) or not (moments := measure_all((tensor,))[0]).flags:
             continue
         share = f"{moments.nans + moments.infs:,} of {moments.size:,} values not finite"
         if name.startswith("result"):
-            return Culprit(op, Explanation(f"{op} gave {share}.", True))
+            return FaultyOp(op, OperandExplanation(f"{op} gave {share}.", True))
         if tensor.grad_fn is None:
             what = "target" if name == "target" else "constant operand, such as a target,"
-            return Culprit(op, Explanation(f"{op} got a {what} with {share}.", True))
+            return FaultyOp(op, OperandExplanation(f"{op} got a {what} with {share}.", True))
         # Its maker saved nothing to show for it, or it would have been caught first.
         maker = node_op(tensor.grad_fn)
         text = f"{maker} gave {share}; check its other operand, such as a target."
-        return Culprit(maker, Explanation(text, True))
+        return FaultyOp(maker, OperandExplanation(text, True))
     return None

@@ -12,11 +12,11 @@ from torch import Tensor
 from tensorvitals import torch_internals
 from tensorvitals.core.errors import ReplayError
 from tensorvitals.core.records import NAN, NEGATIVE_INF, flags_of_number
-from tensorvitals.debugging.tracing.model_copy import Shadow
+from tensorvitals.debugging.tracing.model_copy import ModelCopy
 from tensorvitals.debugging.tracing.rng_autocast import source_of, users_frame
 from tensorvitals.debugging.tracing.sandbox import SharedWriteError
 from tensorvitals.stats.measure import measure_all
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _FILLS = re.compile(r"fill|full|scalar_tensor|lift_fresh|where|scatter|index_put|constant_pad")
 _MIXING = re.compile(r"^(add|b)?mm$|convolution|norm")  # no mask is meant to go through these
@@ -42,7 +42,7 @@ class Site:
 
 
 @dataclass(eq=False)
-class Birth:
+class OpOrigin:
     """Where some non-finite values began: at an op, or before the step in the tensor `held_by`."""
 
     site: Site
@@ -53,44 +53,44 @@ class Birth:
     removed_by: set[str] = field(default_factory=set)  # ops that took them in and gave none out
 
 
-class Tracer(torch_internals.DispatchMode):
+class NonFiniteTracer(torch_internals.DispatchMode):
     """Also raises ReplayError ahead of any op that could affect the training."""
 
-    def __init__(self, shadow: Shadow) -> None:
+    def __init__(self, model_copy: ModelCopy) -> None:
         super().__init__()
         self.layers: list[str] = []  # the modules now running, outermost first
         self.forward = 0
         self.stop: tuple[int, Callable[..., None]] | None = None  # call this before that op
-        self._shadow = shadow
+        self._model_copy = model_copy
         self._count = 0
-        self._births: dict[int | None, Birth | None] = {}  # by storage
+        self._origins: dict[int | None, OpOrigin | None] = {}  # by storage
         self._sites: dict[int, Site] = {}  # by the number of the autograd node made there
         self._generators: dict[int, torch.Generator] = {}
 
     def declare(self, tensor: Tensor, name: str | int, may_be_mask: bool) -> None:
         """Name a tensor that exists before the forward."""
         storage = torch_internals.storage_id(tensor)
-        if self._births.get(storage) is None and (flags := nonfinite_flags(tensor)):
+        if self._origins.get(storage) is None and (flags := nonfinite_flags(tensor)):
             is_mask = may_be_mask and flags == NEGATIVE_INF
             site = Site(-1, "", "", None, self.forward)
-            self._births[storage] = Birth(site, flags, is_mask=is_mask, held_by=name)
-        self._births.setdefault(storage, None)
+            self._origins[storage] = OpOrigin(site, flags, is_mask=is_mask, held_by=name)
+        self._origins.setdefault(storage, None)
 
-    def birth_of(self, tensor: Tensor) -> Birth | None:
+    def origin_of(self, tensor: Tensor) -> OpOrigin | None:
         storage = torch_internals.storage_id(tensor)
         if storage is None and tensor.is_sparse:
-            return self._births.get(id(tensor))
-        if storage not in self._births:
+            return self._origins.get(id(tensor))
+        if storage not in self._origins:
             self.declare(tensor, "a tensor from outside the model", may_be_mask=True)
-        birth = self._births[storage]
+        origin = self._origins[storage]
         # A view may lie in a sound part of its storage.
-        return birth if birth is not None and nonfinite_flags(tensor) else None
+        return origin if origin is not None and nonfinite_flags(tensor) else None
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         args, kwargs = self._with_own_generators(args, kwargs or {})
-        inputs, written = tensors_in((args, kwargs)), written_by(op, args, kwargs)
+        inputs, written = tensor_leaves((args, kwargs)), written_by(op, args, kwargs)
         self._check_op(op, inputs, written)
         name = op_name(op)
         # Saving a tensor for backward can add a view op, so views do not count.
@@ -106,32 +106,32 @@ class Tracer(torch_internals.DispatchMode):
         if is_view:
             return op(*args, **kwargs)
 
-        causes = [] if name == "lift_fresh" else list(filter(None, map(self.birth_of, inputs)))
+        causes = [] if name == "lift_fresh" else list(filter(None, map(self.origin_of, inputs)))
         result = op(*args, **kwargs)
         existing = set(map(torch_internals.storage_id, inputs)) if name != "lift_fresh" else ()
         is_clean = True
-        for tensor in (*tensors_in(result), *written):
+        for tensor in (*tensor_leaves(result), *written):
             storage = torch_internals.storage_id(tensor) or id(tensor)
             if storage not in existing:
-                self._shadow.owned.add(storage)
-                self._births[storage] = None
+                self._model_copy.owned.add(storage)
+                self._origins[storage] = None
             if "empty" not in name and (flags := nonfinite_flags(tensor)):
                 is_clean = False
                 inherited = _inherited(causes, name, flags)
-                self._births[storage] = inherited or self._new_birth(index, name, flags, node)
+                self._origins[storage] = inherited or self._new_origin(index, name, flags, node)
         for cause in causes if is_clean and node is None else ():
             cause.removed_by.add(name)
         return result
 
-    def _new_birth(self, index: int, name: str, flags: int, node: Any) -> Birth:
+    def _new_origin(self, index: int, name: str, flags: int, node: Any) -> OpOrigin:
         if node is None:
             is_mask = flags == NEGATIVE_INF and bool(_FILLS.search(name))
-            return Birth(self._site(index, name), flags, is_mask=is_mask)
+            return OpOrigin(self._site(index, name), flags, is_mask=is_mask)
         own = self._site(index, name)
         made = self._sites.get(torch_internals.node_number(node), own)
         # A backward written in Python has a line of its own.
         site = Site(made.index, node_op(node), made.layer, own.source or made.source, made.forward)
-        return Birth(site, flags, in_backward=True)
+        return OpOrigin(site, flags, in_backward=True)
 
     def _site(self, index: int, name: str) -> Site:
         layer = self.layers[-1] if self.layers else ""
@@ -146,15 +146,15 @@ class Tracer(torch_internals.DispatchMode):
 
     def _check_op(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
         """Raise if the experiment is past its limits, or the op could affect the training."""
-        isolation = self._shadow.isolation
+        isolation = self._model_copy.isolation
         isolation.before_op(op, inputs)
         if op.namespace in _COLLECTIVES:
             raise CollectiveError(self.layers[-1] if self.layers else "")
-        if any(id(tensor) in self._shadow.originals for tensor in inputs):
+        if any(id(tensor) in self._model_copy.originals for tensor in inputs):
             raise ReplayError("it reaches the weights in training through a closure or a global")
         for tensor in () if isolation.is_child else written:
             storage = torch_internals.storage_id(tensor)
-            if storage is not None and storage not in self._shadow.owned:
+            if storage is not None and storage not in self._model_copy.owned:
                 raise SharedWriteError("it writes to a tensor that the training also uses")
 
     def _with_own_generators(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -164,7 +164,7 @@ class Tracer(torch_internals.DispatchMode):
             if not isinstance(value, torch.Generator):
                 return value
             key = torch_internals.generator_id(value)
-            if key in self._shadow.generator_ids:
+            if key in self._model_copy.generator_ids:
                 return value
             return self._generators.setdefault(key, value.clone_state())
 
@@ -182,7 +182,7 @@ def node_op(node: Any) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", stem).lower().removeprefix("native_")
 
 
-def _inherited(causes: list[Birth], name: str, flags: int) -> Birth | None:
+def _inherited(causes: list[OpOrigin], name: str, flags: int) -> OpOrigin | None:
     """A mask is passed on, but an op that turns one into NaN or +Inf is itself the origin."""
     accidents = [cause for cause in causes if not cause.is_mask]
     if accidents:
@@ -213,7 +213,7 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[T
     given = [
         args[at] if at < len(args) else kwargs.get(name) for at, name in _written_arguments(op)
     ]
-    return tensors_in(given)
+    return tensor_leaves(given)
 
 
 @functools.cache

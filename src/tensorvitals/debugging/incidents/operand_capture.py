@@ -9,13 +9,18 @@ from torch import Tensor
 
 from tensorvitals import torch_internals
 from tensorvitals.core.errors import ReplayError
-from tensorvitals.debugging.incidents.nonfinite_tracer import Birth
-from tensorvitals.debugging.incidents.operands import Explanation, explain
-from tensorvitals.debugging.incidents.replay_step import Replay, Subject, run_sandboxed, trace
+from tensorvitals.debugging.incidents.nonfinite_tracer import OpOrigin
+from tensorvitals.debugging.incidents.operands import OperandExplanation, explain
+from tensorvitals.debugging.incidents.replay_step import (
+    ModelWithWeights,
+    Replay,
+    run_sandboxed,
+    trace,
+)
 from tensorvitals.debugging.tracing.sandbox import Isolation
 from tensorvitals.debugging.tracing.serialization import from_json, to_json
-from tensorvitals.debugging.tracing.snapshot import Forward, SavedOp, Scene
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.debugging.tracing.snapshot import ForwardCall, SavedOp, StepSnapshot
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 # The sandbox's copy, the training process's, and room for the experiments that follow.
 _COPIES = 3
@@ -25,16 +30,16 @@ _COPIES = 3
 class CapturedOp:
     """What was wrong with the op's operands. `op` and `call` are None if they could not be kept."""
 
-    explanation: Explanation | None = None
+    explanation: OperandExplanation | None = None
     op: SavedOp | None = None
-    call: Forward | None = None
+    call: ForwardCall | None = None
 
 
 @dataclass
 class _Encoded:
     """A `CapturedOp` as plain data, since the user's objects cannot leave the sandbox."""
 
-    explanation: Explanation | None = None
+    explanation: OperandExplanation | None = None
     parts: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
 
@@ -43,15 +48,15 @@ class _OpReachedError(ReplayError):
     pass
 
 
-def capture_op(subject: Subject, scene: Scene, birth: Birth) -> CapturedOp:
+def capture_op(subject: ModelWithWeights, snapshot: StepSnapshot, origin: OpOrigin) -> CapturedOp:
     """Run once more, to stop just before the op: it may overwrite what it is given."""
-    micro_batch = scene.forwards[birth.site.forward].micro_batch
-    replay = Replay(scene.forwards, birth.in_backward, micro_batch)
+    micro_batch = snapshot.forwards[origin.site.forward].micro_batch
+    replay = Replay(snapshot.forwards, origin.in_backward, micro_batch)
     encoded = run_sandboxed(
-        subject, replay, lambda replay, isolation: _run_to_op(subject, birth, replay, isolation)
+        subject, replay, lambda replay, isolation: _run_to_op(subject, origin, replay, isolation)
     )
     captured = CapturedOp(encoded.explanation)
-    for name, kind in (("op", SavedOp), ("call", Forward)):
+    for name, kind in (("op", SavedOp), ("call", ForwardCall)):
         with contextlib.suppress(KeyError, ReplayError):  # it was too large, or holds an object
             setattr(captured, name, kind(**from_json(encoded.parts[name], encoded.tensors)))
     return captured
@@ -62,10 +67,12 @@ def named_operands(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     return dict(zip(names, args, strict=False)) | dict(kwargs)
 
 
-def _run_to_op(subject: Subject, birth: Birth, replay: Replay, isolation: Isolation) -> _Encoded:
+def _run_to_op(
+    subject: ModelWithWeights, origin: OpOrigin, replay: Replay, isolation: Isolation
+) -> _Encoded:
     encoded = _Encoded()
 
-    def keep(name: str, value: SavedOp | Forward) -> None:
+    def keep(name: str, value: SavedOp | ForwardCall) -> None:
         def store(tensor: Tensor) -> str:
             key = f"{name}/{len(encoded.tensors)}"
             encoded.tensors[key] = tensor.detach().clone()
@@ -74,7 +81,7 @@ def _run_to_op(subject: Subject, birth: Birth, replay: Replay, isolation: Isolat
         # The module may be called many times, and only its last call is wanted.
         encoded.parts.pop(name, None)
         encoded.tensors = {k: t for k, t in encoded.tensors.items() if not k.startswith(name)}
-        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))
+        size = sum(tensor.numel() * tensor.element_size() for tensor in tensor_leaves(value))
         if isolation.memory.fits(_COPIES * size):
             encoded.parts[name] = to_json(vars(value), store)
 
@@ -82,18 +89,18 @@ def _run_to_op(subject: Subject, birth: Birth, replay: Replay, isolation: Isolat
         with torch_internals.unobserved():
             operands = named_operands(op, args, kwargs)
             # Its tests make masks and copies of the operands, one at a time.
-            sizes = [t.numel() * t.element_size() for t in tensors_in(operands)]
+            sizes = [t.numel() * t.element_size() for t in tensor_leaves(operands)]
             isolation.memory.require(max(sizes, default=0))
-            encoded.explanation = explain(birth.site.op, operands, birth.in_backward)
-            keep("op", SavedOp(str(op), args, kwargs, birth.in_backward))
+            encoded.explanation = explain(origin.site.op, operands, origin.in_backward)
+            keep("op", SavedOp(str(op), args, kwargs, origin.in_backward))
         raise _OpReachedError
 
-    def at_call(call: Forward) -> None:
-        if call.layer == birth.site.layer and encoded.explanation is None:
+    def at_call(call: ForwardCall) -> None:
+        if call.layer == origin.site.layer and encoded.explanation is None:
             keep("call", call)
 
     try:
-        trace(subject, replay, isolation, (birth.site.index, at_op), at_call)
+        trace(subject, replay, isolation, (origin.site.index, at_op), at_call)
     except _OpReachedError as error:
         traceback.clear_frames(error.__traceback__)
     return encoded

@@ -11,36 +11,38 @@ Operands = Mapping[str, Any]  # by the names in the op's schema: "self", "other"
 _TERMS = 1e4  # in a sum of products, at a generous guess
 
 
-class Explanation(NamedTuple):
+class OperandExplanation(NamedTuple):
     text: str
     has_nonfinite_operand: bool = False  # so the op only passed it on
 
 
 @torch.no_grad()
-def explain(op: str, operands: Operands, in_backward: bool) -> Explanation:
+def explain(op: str, operands: Operands, in_backward: bool) -> OperandExplanation:
     domain = outside_domain(op, operands, in_backward)
     if domain is not None:
-        return Explanation(f"{op} got {domain}.")
+        return OperandExplanation(f"{op} got {domain}.")
     floats = [t for t in operands.values() if isinstance(t, Tensor) and t.is_floating_point()]
     sizes = [_largest(tensor) for tensor in floats if tensor.numel()][:2]
     if not sizes:
-        return Explanation(f"{op} wrote it, from no floating-point operand.")
+        return OperandExplanation(f"{op} wrote it, from no floating-point operand.")
     scalars = [v for v in operands.values() if isinstance(v, float) and not math.isfinite(v)]
     if scalars or any(t.dim() == 0 and not t.isfinite() for t in floats):
-        return Explanation(f"{op} was handed a constant that is not finite.", True)
+        return OperandExplanation(f"{op} was handed a constant that is not finite.", True)
     reach = " and ".join(f"{size:.3g}" for size in sizes)
     dtype = operands.get("dtype") or min(
         (t.dtype for t in floats), key=lambda d: torch.finfo(d).max
     )
     limit = f"{str(dtype).removeprefix('torch.')} ends at {torch.finfo(dtype).max:,.6g}"
     if any(tensor.isinf().any() for tensor in floats):
-        return Explanation(f"{op} got infinite values, as from a mask, and is not defined on them.")
+        return OperandExplanation(
+            f"{op} got infinite values, as from a mask, and is not defined on them."
+        )
     subject = f"The gradient of {op}" if in_backward else op
     if math.prod(max(size, 1) for size in sizes) * _TERMS < torch.finfo(dtype).max:
-        return Explanation(
+        return OperandExplanation(
             f"{subject} is not defined on some of its operands, all finite and up to {reach}."
         )
-    return Explanation(f"{subject} overflowed on operands as large as {reach}; {limit}.")
+    return OperandExplanation(f"{subject} overflowed on operands as large as {reach}; {limit}.")
 
 
 def outside_domain(op: str, operands: Operands, in_backward: bool) -> str | None:

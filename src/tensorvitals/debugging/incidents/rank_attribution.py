@@ -12,22 +12,24 @@ import numpy as np
 from torch import nn
 
 from tensorvitals.capture import parallel
-from tensorvitals.capture.config import Plan
+from tensorvitals.capture.config import WatchConfig
 from tensorvitals.core.module_names import is_within
 from tensorvitals.core.nonfinite_event import NonFiniteEvent
 from tensorvitals.core.records import ROW
-from tensorvitals.debugging.incidents.local_gradients import Testimony, Witness
-from tensorvitals.pipeline.dispatcher import Journal
+from tensorvitals.debugging.incidents.local_gradients import LocalGradientCheck, LocalGradientReport
+from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.stats.measure import measure_all
 
 _GATHERS = re.compile(r"all_?(gather|reduce)|all_?to_?all|reduce_?scatter|Redistribute", re.I)
 _PHASES = ("input", "forward", "backward", "optimizer", None)
 
 
-class Blame:
-    def __init__(self, plan: Plan, journal: Journal, checks_every_step: bool) -> None:
-        self._inventory, self._journal = plan.inventory, journal
-        self._witness = Witness(plan.inventory.parameters)
+class RankAttribution:
+    def __init__(
+        self, plan: WatchConfig, dispatcher: RecordDispatcher, checks_every_step: bool
+    ) -> None:
+        self._model_index, self._dispatcher = plan.model_index, dispatcher
+        self._witness = LocalGradientCheck(plan.model_index.parameters)
         reads_gradients = checks_every_step or "weight_grad" in plan.settings.signals
         self._every = 1 if checks_every_step else plan.settings.every if reads_gradients else 0
         self._knows_loss = self._loss_gathers = self._may_be_scaled = False
@@ -35,7 +37,7 @@ class Blame:
 
     def backward_begins(self, loss_nodes: list[Any], loss: float | None, scale: Any) -> None:
         """On a device the loss is not known yet, and the scale may be a tensor."""
-        is_finite, step = loss is None or math.isfinite(loss), self._journal.step
+        is_finite, step = loss is None or math.isfinite(loss), self._dispatcher.step
         self._knows_loss = loss is not None
         self._may_be_scaled = loss is None or scale != 1
         if not is_finite:
@@ -45,7 +47,7 @@ class Blame:
 
     def step_ends(self) -> None:
         self._witness.step_ends()
-        step = self._journal.step
+        step = self._dispatcher.step
         testimony = self._witness.steps.get(step)
         if testimony is not None and not testimony.bad_gradients and self._last_harm != step:
             self._last_harm = None
@@ -57,21 +59,21 @@ class Blame:
         self, events: list[tuple[int, NonFiniteEvent]]
     ) -> list[tuple[int, NonFiniteEvent]]:
         """Return the events with their steps, and one that did harm only in other ranks' shards."""
-        step = self._journal.step
+        step = self._dispatcher.step
         testimony = self._witness.steps.get(step)
-        if events and step == self._journal.writer.first_step and self._stage() != (0, 1):
+        if events and step == self._dispatcher.writer.first_step and self._stage() != (0, 1):
             # A pipeline begins by finding its shapes, with a forward on uninitialised memory.
             events = [(at, event) for at, event in events if event.reached is not None]
         if any(event.reached not in (None, "output") for _, event in events):
             self._last_harm = step
         if testimony is None or not testimony.bad_gradients or self._may_be_scaled:
             return events
-        if self._last_harm is not None or not self._journal.is_sharded:
+        if self._last_harm is not None or not self._dispatcher.is_sharded:
             return events
         self._last_harm = step
         harmless = [(at, event) for at, event in events if event.phase == "backward" and at == step]
         index, moments = next(iter(testimony.bad_gradients.items()))
-        place = self._inventory.parameters.places[index]
+        place = self._model_index.parameters.places[index]
         own = NonFiniteEvent(
             phase="backward",
             where=place.layer.name,
@@ -83,8 +85,8 @@ class Blame:
         return [*(item for item in events if item not in harmless), (step, harmful)]
 
     def before_replay(self, step: int, event: NonFiniteEvent) -> NonFiniteEvent:
-        testimony = self._witness.steps.get(step, Testimony())
-        event = event.replace(rank=self._journal.rank)
+        testimony = self._witness.steps.get(step, LocalGradientReport())
+        event = event.replace(rank=self._dispatcher.rank)
         culprits = testimony.culprits()
         if event.signal == "weight_grad" and culprits and not event.layers_compiled:
             event = self._born_in_gradient(event, culprits[0], testimony)
@@ -113,23 +115,25 @@ class Blame:
         return event if is_sooner else event.replace(claim="unsure")
 
     def _born_in_gradient(
-        self, event: NonFiniteEvent, index: int, testimony: Testimony
+        self, event: NonFiniteEvent, index: int, testimony: LocalGradientReport
     ) -> NonFiniteEvent:
         """Reduced gradients are read when backward is over, too late to tell where it was."""
-        place = self._inventory.parameters.places[index]
+        place = self._model_index.parameters.places[index]
         event = event.replace(where=place.layer.name, seen_in=place.name, in_loss=False)
         if (moments := testimony.bad_gradients.get(index)) is None:
             return event
         return event.replace(count=moments.nans + moments.infs, size=moments.size)
 
-    def _way_in(self, event: NonFiniteEvent, testimony: Testimony, has_culprit: bool) -> str | None:
+    def _way_in(
+        self, event: NonFiniteEvent, testimony: LocalGradientReport, has_culprit: bool
+    ) -> str | None:
         """Return how it came from another rank, if it surely did."""
         if event.reached is None:
             return None
         if event.reached == "gradient" and testimony.saw_gradients and not has_culprit:
             return "in the reduced gradients"
         if event.phase == "forward" and testimony.bad_gathered:
-            shards = self._inventory.parameters.tensors()
+            shards = self._model_index.parameters.tensors()
             if not measure_all(tuple(shards[index] for index in testimony.bad_gathered)).flags:
                 return "in a shard of the weights"
         index, stages = self._stage()
@@ -139,13 +143,13 @@ class Blame:
             return "in the gradient from the next stage"
         return None
 
-    def _may_have_come(self, event: NonFiniteEvent, testimony: Testimony) -> bool:
+    def _may_have_come(self, event: NonFiniteEvent, testimony: LocalGradientReport) -> bool:
         phase, signal = event.phase, event.signal
         if phase in ("input", "optimizer") or event.nonfinite_state:
             return False
         if phase is None or signal == "weight_grad":
             return not testimony.saw_gradients
-        split = parallel.split_layers(self._inventory)
+        split = parallel.split_layers(self._model_index)
         if phase == "backward":
             # Whether backward went through a split layer since the last gradient known to be sound.
             order = self._order("output_grad")
@@ -155,20 +159,20 @@ class Blame:
         if event.in_loss:
             return self._loss_gathers
         if signal == "buffer":  # DDP hands out the first rank's
-            return self._journal.rank > 0 and bool(parallel.ddps(self._inventory))
+            return self._dispatcher.rank > 0 and bool(parallel.ddps(self._model_index))
         name, order = event.seen_in or "", self._order("output")
-        module = next((one.module for one in self._inventory.layers if one.name == name), None)
+        module = next((one.module for one in self._model_index.layers if one.name == name), None)
         if name in split:  # only a linear layer that is split by columns takes nothing from others
             is_by_columns = isinstance(module, nn.Linear) and split[name].placements[-1].is_shard(0)
             return not (is_by_columns and signal == "output")
-        if signal == "output" and self._journal.is_sharded and not self._knows_loss:
+        if signal == "output" and self._dispatcher.is_sharded and not self._knows_loss:
             # Nobody looked at the weights that were gathered for it.
             return module is not None and any(True for _ in module.parameters(recurse=False))
         hides_one = any(is_within(one, event.where) and one not in order for one in split)
         return hides_one or (signal == "output" and isinstance(module, nn.SyncBatchNorm))
 
     def _stage(self) -> tuple[int, int]:
-        return parallel.stage_of(self._inventory) or (0, 1)
+        return parallel.stage_of(self._model_index) or (0, 1)
 
     def _position(self, event: NonFiniteEvent) -> list[int]:
         """Ranks that run the same model in step can compare these."""
@@ -183,8 +187,8 @@ class Blame:
 
     def _order(self, signal: str) -> dict[str, int]:
         """Return the place of each module among those that have shown `signal` in this step."""
-        rows = np.frombuffer(self._journal.open_rows(), ROW)["series"].tolist()
-        series = (self._journal.series[index] for index in rows)
+        rows = np.frombuffer(self._dispatcher.open_rows(), ROW)["series"].tolist()
+        series = (self._dispatcher.series[index] for index in rows)
         names = dict.fromkeys(
             one.name for one in series if (one.signal, one.mode) == (signal, "train")
         )

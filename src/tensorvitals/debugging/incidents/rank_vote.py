@@ -12,7 +12,7 @@ from tensorvitals import torch_internals
 from tensorvitals.core import interrupts
 from tensorvitals.core.utils.console import warn
 from tensorvitals.distributed.rendezvous import shared_store
-from tensorvitals.pipeline.dispatcher import Journal
+from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.torch_internals.distributed import private_group
 
 # By the first update the ranks have exchanged gradients, so all that watch have long said so.
@@ -29,15 +29,15 @@ class _ApartError(RuntimeError):
     """The message says why the ranks cannot agree."""
 
 
-class Agreement:
+class RankVote:
     """If a rank is missing, dies or falls out of step, the others each go on deciding alone."""
 
-    def __init__(self, journal: Journal, has_own_steps: Callable[[], bool]) -> None:
+    def __init__(self, dispatcher: RecordDispatcher, has_own_steps: Callable[[], bool]) -> None:
         self.is_active = True
         self._has_own_steps = has_own_steps
-        self._journal = journal
-        self._rank, self._size = journal.rank, journal.writer.world_size
-        job = f"tensorvitals/agreement/{journal.writer.job}"
+        self._dispatcher = dispatcher
+        self._rank, self._size = dispatcher.rank, dispatcher.writer.world_size
+        job = f"tensorvitals/agreement/{dispatcher.writer.job}"
         _made[job] += 1
         self._key = f"{job}/{_made[job]}"
         self._store: Any = None
@@ -52,7 +52,7 @@ class Agreement:
         try:
             if self._key not in _groups:
                 _groups[self._key] = self._meet()
-            step = self._journal.step
+            step = self._dispatcher.step
             votes = [_BY_WEIGHT.index(verdict), self._rank if is_cause else -1, step, -step]
             with torch_internals.unobserved():
                 ballot = torch.tensor(votes, device="cpu")
@@ -68,7 +68,7 @@ class Agreement:
             reason = error if isinstance(error, _ApartError) else "one has left, or does not answer"
             warn(
                 f"the ranks cannot agree on on_fault ({reason}). From "
-                f"step {self._journal.step}, rank {self._rank} acts on what it sees itself."
+                f"step {self._dispatcher.step}, rank {self._rank} acts on what it sees itself."
             )
             return verdict, None
         return _BY_WEIGHT[weight], None if cause < 0 else cause

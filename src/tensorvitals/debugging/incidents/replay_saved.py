@@ -18,15 +18,15 @@ from tensorvitals.debugging.incidents.diagnose import diagnose, failure_in, with
 from tensorvitals.debugging.incidents.io import Incident
 from tensorvitals.debugging.incidents.operand_capture import named_operands
 from tensorvitals.debugging.incidents.operands import explain
-from tensorvitals.debugging.incidents.replay_step import Replay, Subject, rerun, trace
+from tensorvitals.debugging.incidents.replay_step import ModelWithWeights, Replay, rerun, trace
 from tensorvitals.debugging.incidents.spikes import replay_spike
 from tensorvitals.debugging.tracing.limits import Limits
 from tensorvitals.debugging.tracing.model_copy import named_weights
 from tensorvitals.debugging.tracing.sandbox import Sandbox
-from tensorvitals.debugging.tracing.serialization import map_nest
+from tensorvitals.debugging.tracing.serialization import tree_map
 from tensorvitals.rules.nonfinite import finding_of
 from tensorvitals.stats.measure import measure_all
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 
 def replay(
@@ -55,19 +55,19 @@ def replay_incident(
         if model is None:
             finding = _replay_op(saved)
         else:
-            inputs = tensors_in([forward.inputs for forward in saved.scene.forwards])
+            inputs = tensor_leaves([forward.inputs for forward in saved.snapshot.forwards])
             sandbox = Sandbox(model, inputs, Limits(), allow_in_process=True, allow_fork=allow_fork)
-            finding = _replay_step(saved, Subject(model, sandbox, saved.weights), debug)
+            finding = _replay_step(saved, ModelWithWeights(model, sandbox, saved.weights), debug)
     except ReplayError as error:
         raise ReplayError(f"Cannot replay {incident}: {error}.") from error
     return finding and dataclasses.replace(finding, rank=saved.rank, incident=str(path))
 
 
-def _replay_step(incident: Incident, subject: Subject, debug: bool) -> Finding | None:
+def _replay_step(incident: Incident, subject: ModelWithWeights, debug: bool) -> Finding | None:
     _require_replayable(incident)
-    scene = incident.scene
-    if scene.gap is not None:
-        raise ReplayError(scene.gap)
+    snapshot = incident.snapshot
+    if snapshot.gap is not None:
+        raise ReplayError(snapshot.gap)
     names = {name for name, _ in named_weights(subject.model)}
     if incident.weights and names.isdisjoint(incident.weights):
         raise ReplayError(
@@ -89,19 +89,19 @@ def _replay_step(incident: Incident, subject: Subject, debug: bool) -> Finding |
         buffer=saved.buffer,
     )
     # A fix must hold in backward too: nan_to_num after a softmax leaves its gradient NaN.
-    outcome = rerun(subject, Replay(scene.forwards, backward=True))
-    birth = failure_in(outcome, event) or outcome.in_gradient or outcome.in_output
-    if birth is None:
+    outcome = rerun(subject, Replay(snapshot.forwards, backward=True))
+    origin = failure_in(outcome, event) or outcome.in_gradient or outcome.in_output
+    if origin is None:
         if event.phase == "backward" and saved.reproduced is False:
             raise ReplayError("it does not come from the model's outputs, even before any fix")
         return None
-    if birth is outcome.in_gradient and not outcome.in_output:
+    if origin is outcome.in_gradient and not outcome.in_output:
         event = event.replace(reached=event.reached and "gradient")
-    diagnosis = diagnose(subject, scene, event, birth)
-    if debug and birth.held_by is None:
-        micro_batch = scene.forwards[birth.site.forward].micro_batch
-        to_op = Replay(scene.forwards, True, micro_batch, keeps_graph=True)
-        stop = birth.site.index, _debug
+    diagnosis = diagnose(subject, snapshot, event, origin)
+    if debug and origin.held_by is None:
+        micro_batch = snapshot.forwards[origin.site.forward].micro_batch
+        to_op = Replay(snapshot.forwards, True, micro_batch, keeps_graph=True)
+        stop = origin.site.index, _debug
         subject.sandbox.run(lambda isolation: trace(subject, to_op, isolation, stop))
     harmless = "note" if diagnosis.event.on_purpose else "warning"
     return finding_of(incident.step, "error" if event.reached else harmless, diagnosis.event)
@@ -111,9 +111,9 @@ def _replay_op(incident: Incident) -> Finding | None:
     _require_replayable(incident)
     event = incident.event
     if event is not None and event.phase == "input" and event.samples:
-        if incident.scene.gap is not None:
-            raise ReplayError(incident.scene.gap)
-        inputs = tensors_in([forward.inputs for forward in incident.scene.forwards])
+        if incident.snapshot.gap is not None:
+            raise ReplayError(incident.snapshot.gap)
+        inputs = tensor_leaves([forward.inputs for forward in incident.snapshot.forwards])
         is_bad = measure_all(tuple(inputs)).flags
         return finding_of(incident.step, "error", event) if is_bad else None
     if (saved := incident.op) is None or event is None or event.op is None:
@@ -126,14 +126,14 @@ def _replay_op(incident: Incident) -> Finding | None:
     try:
         op = getattr(getattr(torch.ops.aten, name), overload)
         with torch.enable_grad():
-            args, kwargs = map_nest((saved.args, saved.kwargs), torch.clone)
-            results = tensors_in(op(*args, **kwargs))
+            args, kwargs = tree_map((saved.args, saved.kwargs), torch.clone)
+            results = tensor_leaves(op(*args, **kwargs))
             # Batch norm leaves its fault in an operand.
             results += [
-                t for t in tensors_in(args) if "running_var" in named_operands(op, args, {})
+                t for t in tensor_leaves(args) if "running_var" in named_operands(op, args, {})
             ]
             if saved.backward:
-                leaves = [t for t in tensors_in((saved.args, saved.kwargs)) if t.requires_grad]
+                leaves = [t for t in tensor_leaves((saved.args, saved.kwargs)) if t.requires_grad]
                 results = list(torch.autograd.grad(results[0].sum(), leaves, allow_unused=True))
     except (RuntimeError, AttributeError, ValueError) as error:
         raise ReplayError(f"{saved.name} raised {error}. Give the model") from error

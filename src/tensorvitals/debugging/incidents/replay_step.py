@@ -17,17 +17,17 @@ from tensorvitals import torch_internals
 from tensorvitals.core.errors import ReplayError
 from tensorvitals.core.module_names import is_within
 from tensorvitals.debugging.incidents.nonfinite_tracer import (
-    Birth,
-    Tracer,
+    NonFiniteTracer,
+    OpOrigin,
     is_plain_on_device,
     nonfinite_flags,
 )
 from tensorvitals.debugging.tracing import rng_autocast
-from tensorvitals.debugging.tracing.model_copy import Shadow
+from tensorvitals.debugging.tracing.model_copy import ModelCopy
 from tensorvitals.debugging.tracing.sandbox import Isolation, ModelError, Sandbox
-from tensorvitals.debugging.tracing.snapshot import Forward
+from tensorvitals.debugging.tracing.snapshot import ForwardCall
 from tensorvitals.stats.measure import measure_all
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 
 class OutputSize(NamedTuple):
@@ -60,15 +60,15 @@ class OutputSize(NamedTuple):
 class Outcome:
     """The birth of what was not finite in each place, leaving out masks."""
 
-    in_output: Birth | None = None
-    in_buffer: Birth | None = None
-    in_gradient: Birth | None = None
-    in_any_layer: list[Birth] = field(default_factory=list)
+    in_output: OpOrigin | None = None
+    in_buffer: OpOrigin | None = None
+    in_gradient: OpOrigin | None = None
+    in_any_layer: list[OpOrigin] = field(default_factory=list)
     outputs: dict[tuple[str, int], OutputSize] = field(default_factory=dict)  # by layer and slot
 
 
 @dataclass(frozen=True)
-class Subject:
+class ModelWithWeights:
     """A model, the sandbox that runs it, and the saved weights that replace its own."""
 
     model: nn.Module
@@ -89,7 +89,7 @@ class Replay:
         keeps_graph: Without `backward`, whether autograd still saves tensors.
     """
 
-    forwards: list[Forward]
+    forwards: list[ForwardCall]
     backward: bool
     micro_batch: int | None = None
     precision: torch.dtype | None = None
@@ -97,13 +97,13 @@ class Replay:
     keeps_graph: bool = False
 
 
-def rerun(subject: Subject, replay: Replay) -> Outcome:
+def rerun(subject: ModelWithWeights, replay: Replay) -> Outcome:
     """Run the replay in the sandbox, one micro-batch at a time."""
     return run_sandboxed(subject, replay, functools.partial(trace, subject))  # type: ignore[no-any-return]
 
 
 def run_sandboxed(
-    subject: Subject, replay: Replay, experiment: Callable[[Replay, Isolation], Any]
+    subject: ModelWithWeights, replay: Replay, experiment: Callable[[Replay, Isolation], Any]
 ) -> Any:
     """Run an experiment that calls `trace`. If it raises, try again with activations kept."""
     if not replay.backward:
@@ -115,11 +115,11 @@ def run_sandboxed(
 
 
 def trace(
-    subject: Subject,
+    subject: ModelWithWeights,
     replay: Replay,
     isolation: Isolation,
     stop: tuple[int, Callable[..., None]] | None = None,
-    on_call: Callable[[Forward], None] | None = None,
+    on_call: Callable[[ForwardCall], None] | None = None,
 ) -> Outcome:
     """Run the replay inside an experiment.
 
@@ -130,7 +130,9 @@ def trace(
     for micro_batch, group in itertools.groupby(calls, key=lambda call: call[1].micro_batch):
         if replay.micro_batch in (None, micro_batch):
             weights = subject.weights
-            with Shadow(subject.model, isolation, weights, replay.precision, replay.within) as copy:
+            with ModelCopy(
+                subject.model, isolation, weights, replay.precision, replay.within
+            ) as copy:
                 _MicroBatch(copy, replay, outcome, stop, on_call).run(list(group))
     return outcome
 
@@ -138,27 +140,27 @@ def trace(
 class _MicroBatch:
     def __init__(
         self,
-        shadow: Shadow,
+        model_copy: ModelCopy,
         replay: Replay,
         outcome: Outcome,
         stop: tuple[int, Callable[..., None]] | None,
-        on_call: Callable[[Forward], None] | None,
+        on_call: Callable[[ForwardCall], None] | None,
     ) -> None:
-        self._shadow = shadow
+        self._model_copy = model_copy
         self._replay = replay
         self._outcome = outcome
         self._on_call = on_call
-        self._tracer = Tracer(shadow)
+        self._tracer = NonFiniteTracer(model_copy)
         self._tracer.stop = stop
-        self._names = {id(module): name for name, module in shadow.modules.items()}
-        self._devices = rng_autocast.accelerators(shadow.weights.values())
+        self._names = {id(module): name for name, module in model_copy.modules.items()}
+        self._devices = rng_autocast.accelerators(model_copy.weights.values())
         self._thread = threading.current_thread()
 
-    def run(self, calls: list[tuple[int, Forward]]) -> None:
-        for name, weight in self._shadow.weights.items():
+    def run(self, calls: list[tuple[int, ForwardCall]]) -> None:
+        for name, weight in self._model_copy.weights.items():
             if is_within(name, self._replay.within):
                 self._tracer.declare(weight, name, may_be_mask=True)
-        for module in self._shadow.modules.values() if self._on_call else ():
+        for module in self._model_copy.modules.values() if self._on_call else ():
             module.register_forward_pre_hook(self._offer_call, with_kwargs=True)
         with torch_internals.global_module_hooks(self._before, self._after):
             seeds = []
@@ -168,17 +170,17 @@ class _MicroBatch:
                 self._backward(seeds)
 
     def _forward(
-        self, index: int, forward: Forward, is_first: bool
+        self, index: int, forward: ForwardCall, is_first: bool
     ) -> list[tuple[Tensor, Tensor | None]]:
         """Run one call, and return the outputs that backward starts from, with their gradients."""
-        shadow, tracer, outcome = self._shadow, self._tracer, self._outcome
-        if forward.layer not in shadow.modules:
+        model_copy, tracer, outcome = self._model_copy, self._tracer, self._outcome
+        if forward.layer not in model_copy.modules:
             raise ReplayError(f"this model has no module named {forward.layer!r}")
         tracer.forward, self._running = index, forward
-        args, kwargs = shadow.prepare(forward, is_first)
-        for name, buffer in shadow.buffers().items():
+        args, kwargs = model_copy.prepare(forward, is_first)
+        for name, buffer in model_copy.buffers().items():
             tracer.declare(buffer, name, may_be_mask=True)
-        for slot, tensor in enumerate(tensors_in((args, kwargs))):
+        for slot, tensor in enumerate(tensor_leaves((args, kwargs))):
             tracer.declare(tensor, slot, may_be_mask=slot > 0)
         rng_autocast.set_random_state(forward.random)
         autocast = {} if self._replay.precision else forward.autocast
@@ -189,24 +191,26 @@ class _MicroBatch:
                 # Not `no_grad`, under which some modules take another path.
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _was_dropped))
             stack.enter_context(tracer)
-            outputs = tensors_in(shadow.modules[forward.layer](*args, **kwargs))
+            outputs = tensor_leaves(model_copy.modules[forward.layer](*args, **kwargs))
         outcome.in_output = outcome.in_output or self._accident(outputs)
-        written = [b for b in shadow.buffers().values() if _is_new(tracer.birth_of(b))]
+        written = [b for b in model_copy.buffers().values() if _is_new(tracer.origin_of(b))]
         outcome.in_buffer = outcome.in_buffer or self._accident(written)
         slots = [s for s in forward.gradients if self._replay.backward and s < len(outputs)]
         return [(outputs[s], forward.gradients[s]) for s in slots if outputs[s].requires_grad]
 
     def _backward(self, seeds: list[tuple[Tensor, Tensor | None]]) -> None:
-        candidates = (*self._shadow.weights.values(), *self._shadow.leaves)
+        candidates = (*self._model_copy.weights.values(), *self._model_copy.leaves)
         leaves = [tensor for tensor in candidates if tensor.requires_grad]
         if not leaves:
             return
-        births: dict[int, Birth | None] = {}
+        origins: dict[int, OpOrigin | None] = {}
 
         def check_and_free(leaf: Tensor) -> None:
             """Together the gradients would take as much memory as the weights."""
             with torch_internals.unobserved():
-                births[id(leaf)] = births.get(id(leaf)) or self._accident(tensors_in(leaf.grad))
+                origins[id(leaf)] = origins.get(id(leaf)) or self._accident(
+                    tensor_leaves(leaf.grad)
+                )
             leaf.grad = None
 
         outputs = [output for output, _ in seeds]
@@ -214,17 +218,17 @@ class _MicroBatch:
         # Naming the leaves keeps gradients out of any tensor that is not the shadow's. Reentrant
         # checkpointing does not allow that, so a graph of the training's must not be freed.
         inputs = None if _has_reentrant_checkpoint(outputs) else leaves
-        retain_graph = inputs is None and not self._shadow.isolation.is_child
+        retain_graph = inputs is None and not self._model_copy.isolation.is_child
         with contextlib.ExitStack() as stack:
             for leaf in leaves:
                 stack.enter_context(leaf.register_post_accumulate_grad_hook(check_and_free))
             stack.enter_context(self._tracer)
             torch.autograd.backward(outputs, gradients, retain_graph=retain_graph, inputs=inputs)
-        last = next(filter(None, (births.get(id(leaf)) for leaf in reversed(leaves))), None)
+        last = next(filter(None, (origins.get(id(leaf)) for leaf in reversed(leaves))), None)
         self._outcome.in_gradient = self._outcome.in_gradient or last
 
     def _seed(self, output: Tensor, saved: Tensor | None) -> Tensor:
-        self._shadow.isolation.memory.require(2 * output.numel() * output.element_size())
+        self._model_copy.isolation.memory.require(2 * output.numel() * output.element_size())
         if saved is None or saved.shape != output.shape:
             seed = torch.full_like(output, 1e-3)
         elif nonfinite_flags(saved):
@@ -236,15 +240,17 @@ class _MicroBatch:
         self._tracer.declare(seed, "a gradient", may_be_mask=False)
         return seed
 
-    def _accident(self, tensors: list[Tensor]) -> Birth | None:
-        births = map(self._tracer.birth_of, tensors)
-        return next((birth for birth in births if birth and not birth.is_mask), None)
+    def _accident(self, tensors: list[Tensor]) -> OpOrigin | None:
+        origins = map(self._tracer.origin_of, tensors)
+        return next((origin for origin in origins if origin and not origin.is_mask), None)
 
     def _before(self, module: nn.Module, args: Any) -> None:
         if id(module) in self._names:
             # A parametrization is part of the module whose weight it computes.
             self._tracer.layers.append(self._names[id(module)].partition(".parametrizations.")[0])
-        elif threading.current_thread() is self._thread and id(module) in self._shadow.originals:
+        elif (
+            threading.current_thread() is self._thread and id(module) in self._model_copy.originals
+        ):
             raise ReplayError("it calls a module in training through a closure or a global")
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> None:
@@ -255,14 +261,14 @@ class _MicroBatch:
         if torch_internals.backward_id() != -1:
             return
         with torch_internals.unobserved():
-            tensors = tensors_in(output)
+            tensors = tensor_leaves(output)
             for slot, tensor in enumerate(tensors):
                 size = outcome.outputs.get((name, slot), OutputSize()).including(tensor)
                 outcome.outputs[name, slot] = size
             is_suspect = any(outcome.outputs[name, s].has_nonfinite for s in range(len(tensors)))
-            birth = self._accident(tensors) if is_suspect else None
-            if birth is not None and birth not in outcome.in_any_layer:
-                outcome.in_any_layer.append(birth)
+            origin = self._accident(tensors) if is_suspect else None
+            if origin is not None and origin not in outcome.in_any_layer:
+                outcome.in_any_layer.append(origin)
 
     def _offer_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         assert self._on_call is not None
@@ -286,8 +292,8 @@ def _was_dropped(nothing: None) -> NoReturn:
     raise RuntimeError("the tensors that backward needs were not kept")
 
 
-def _is_new(birth: Birth | None) -> bool:
-    return birth is not None and birth.held_by is None
+def _is_new(origin: OpOrigin | None) -> bool:
+    return origin is not None and origin.held_by is None
 
 
 def _has_reentrant_checkpoint(outputs: list[Tensor]) -> bool:

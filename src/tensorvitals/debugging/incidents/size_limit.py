@@ -4,53 +4,55 @@ import dataclasses
 
 from tensorvitals.debugging.incidents.io import Incident, size_of
 from tensorvitals.debugging.incidents.options import Incidents
-from tensorvitals.debugging.tracing.snapshot import Forward, Scene
+from tensorvitals.debugging.tracing.snapshot import ForwardCall, StepSnapshot
 
 
-def _without_settings(forward: Forward, settings: set[str]) -> Forward:
+def _without_settings(forward: ForwardCall, settings: set[str]) -> ForwardCall:
     state = {name: value for name, value in forward.state.items() if name not in settings}
     return dataclasses.replace(forward, state=state)
 
 
 def within_limits(
-    incident: Incident, limits: Incidents, culprit: Forward | None, settings: set[str]
+    incident: Incident, limits: Incidents, culprit: ForwardCall | None, settings: set[str]
 ) -> Incident:
     """Past the size limit, keep the faulty module's weights and call, then less and less."""
-    scene, batch_dim = incident.scene, incident.scene.batch_dim
+    snapshot, batch_dim = incident.snapshot, incident.snapshot.batch_dim
     now, before = (
         [_without_settings(forward, settings) for forward in part]
-        for part in (scene.forwards, scene.previous)
+        for part in (snapshot.forwards, snapshot.previous)
     )
-    incident = dataclasses.replace(incident, scene=Scene(now, before, batch_dim, scene.gap))
+    incident = dataclasses.replace(
+        incident, snapshot=StepSnapshot(now, before, batch_dim, snapshot.gap)
+    )
     culprit = culprit and _without_settings(culprit, settings)
     if not limits.save_batches:
         reason = "its batches were not saved (save_batches=False)"
-        scene, culprit = Scene([], [], batch_dim, reason), None
-        incident = dataclasses.replace(incident, scene=scene, op=None, left_out=reason)
+        snapshot, culprit = StepSnapshot([], [], batch_dim, reason), None
+        incident = dataclasses.replace(incident, snapshot=snapshot, op=None, left_out=reason)
     if _size(incident) <= limits.max_bytes:
         return incident
 
     where = incident.where
     reason = f"only part of the step fitted in max_bytes={limits.max_bytes:,}"
     weights = {name: w for name, w in incident.weights.items() if _is_under(name, where)}
-    nothing = Scene([], [], batch_dim, scene.gap or reason)
+    nothing = StepSnapshot([], [], batch_dim, snapshot.gap or reason)
     own_call = nothing
     if culprit is not None:
         state = {name: value for name, value in culprit.state.items() if _is_under(name, where)}
-        own_call = Scene([dataclasses.replace(culprit, state=state)], [], batch_dim)
-    share = dataclasses.replace(incident, scene=own_call, weights=weights, left_out=reason)
+        own_call = StepSnapshot([dataclasses.replace(culprit, state=state)], [], batch_dim)
+    share = dataclasses.replace(incident, snapshot=own_call, weights=weights, left_out=reason)
     choices = [
         share,
-        dataclasses.replace(share, scene=nothing),
-        dataclasses.replace(share, scene=nothing, weights={}),
+        dataclasses.replace(share, snapshot=nothing),
+        dataclasses.replace(share, snapshot=nothing, weights={}),
     ]
-    bare = dataclasses.replace(share, scene=nothing, weights={}, op=None)
+    bare = dataclasses.replace(share, snapshot=nothing, weights={}, op=None)
     return next((choice for choice in choices if _size(choice) <= limits.max_bytes), bare)
 
 
 def _size(incident: Incident) -> int:
-    scene = incident.scene
-    parts = [incident.weights, incident.op, *scene.forwards, *scene.previous]
+    snapshot = incident.snapshot
+    parts = [incident.weights, incident.op, *snapshot.forwards, *snapshot.previous]
     return sum(map(size_of, parts))
 
 

@@ -8,28 +8,29 @@ from torch import Tensor
 from tensorvitals.core.errors import ReplayError
 from tensorvitals.core.findings import Finding
 from tensorvitals.debugging.incidents.io import Incident
-from tensorvitals.debugging.incidents.replay_step import Outcome, Replay, Subject, rerun
-from tensorvitals.debugging.tracing.snapshot import Forward, Scene
+from tensorvitals.debugging.incidents.replay_step import ModelWithWeights, Outcome, Replay, rerun
+from tensorvitals.debugging.tracing.snapshot import ForwardCall, StepSnapshot
 from tensorvitals.rules.nonfinite_messages import list_samples
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _JUMP = 3.0  # in a layer's rms, against the previous batch
 _OUTLIER = 5.0  # in a sample's rms, against the median sample
 
 
 class Outliers(NamedTuple):
-    forward: Forward
+    forward: ForwardCall
     clue: str  # what of theirs is unusually large
     samples: list[int]
 
 
-def replay_spike(incident: Incident, subject: Subject) -> Finding:
+def replay_spike(incident: Incident, subject: ModelWithWeights) -> Finding:
     """The loss itself cannot be run again, so this explains a spike and cannot clear one."""
-    scene = incident.scene
-    if not scene.previous:
+    snapshot = incident.snapshot
+    if not snapshot.previous:
         raise ReplayError("the batch before it was not saved, so there is nothing to compare with")
     now, before = (
-        rerun(subject, Replay(part, backward=False)) for part in (scene.forwards, scene.previous)
+        rerun(subject, Replay(part, backward=False))
+        for part in (snapshot.forwards, snapshot.previous)
     )
     jump = _first_jump(now, before)
     if jump is None:
@@ -39,7 +40,7 @@ def replay_spike(incident: Incident, subject: Subject) -> Finding:
         cause = f"It comes from the data: the output of {jump[0] or 'the model'} is {jump[1]:.3g}× "
         cause += "as large as on the previous batch, with the same weights."
     lines, found = [incident.message.split("\n")[0], cause], dict[str, Any]()
-    if (odd := standing_out(scene)) is not None:
+    if (odd := standing_out(snapshot)) is not None:
         forward, clue, samples = odd
         ids = forward.sample_ids or []
         named = [ids[sample] for sample in samples] if samples[-1] < len(ids) else None
@@ -58,12 +59,12 @@ def replay_spike(incident: Incident, subject: Subject) -> Finding:
     )
 
 
-def standing_out(scene: Scene) -> Outliers | None:
-    for forward in scene.forwards:
+def standing_out(snapshot: StepSnapshot) -> Outliers | None:
+    for forward in snapshot.forwards:
         clues = {"input": forward.inputs, "gradient from the loss": forward.gradients}
         for clue, tensors in clues.items():
-            for tensor in tensors_in(tensors):
-                if samples := _outliers(tensor, scene.batch_dim):
+            for tensor in tensor_leaves(tensors):
+                if samples := _outliers(tensor, snapshot.batch_dim):
                     return Outliers(forward, clue, samples)
     return None
 

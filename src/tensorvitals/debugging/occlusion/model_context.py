@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.hooks.module import Tap
+from tensorvitals.capture.hooks.module import ModuleHook
 from tensorvitals.capture.model_index import inner_module
 from tensorvitals.core.errors import UsageError
 from tensorvitals.debugging.tracing import rng_autocast
@@ -90,7 +90,9 @@ def _lift_taps(module: nn.Module, stack: contextlib.ExitStack) -> None:
         table.update(hooks)
 
     for table in torch_internals.hook_tables(module)[:2]:
-        taps = [k for k, hook in table.items() if isinstance(getattr(hook, "__self__", 0), Tap)]
+        taps = [
+            k for k, hook in table.items() if isinstance(getattr(hook, "__self__", 0), ModuleHook)
+        ]
         if taps:
             stack.callback(put_back, table, dict(table.items()))
             for key in taps:

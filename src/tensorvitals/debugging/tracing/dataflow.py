@@ -40,7 +40,7 @@ class _Value(NamedTuple):
     since: int  # writes before this time are behind `port` already
 
 
-class Flow:
+class DataFlow:
     """Keeps no tensor alive, so a traced forward takes no more memory than any other."""
 
     def __init__(self) -> None:

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from tensorvitals import torch_internals
 from tensorvitals.capture.model_index import named_layers
 from tensorvitals.core.errors import ReplayError
-from tensorvitals.debugging.incidents.nonfinite_tracer import Tracer, op_name, written_by
+from tensorvitals.debugging.incidents.nonfinite_tracer import NonFiniteTracer, op_name, written_by
 from tensorvitals.debugging.tracing import rng_autocast
-from tensorvitals.debugging.tracing.dataflow import Flow, Port
+from tensorvitals.debugging.tracing.dataflow import DataFlow, Port
 from tensorvitals.debugging.tracing.limits import Limits
-from tensorvitals.debugging.tracing.model_copy import Shadow
+from tensorvitals.debugging.tracing.model_copy import ModelCopy
 from tensorvitals.debugging.tracing.sandbox import Isolation, ModelError, Sandbox
-from tensorvitals.debugging.tracing.serialization import map_nest
-from tensorvitals.debugging.tracing.snapshot import Forward
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.debugging.tracing.serialization import tree_map
+from tensorvitals.debugging.tracing.snapshot import ForwardCall
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 Node = dict[str, Any]
 
@@ -33,28 +33,28 @@ def trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Nod
         )
     in_eval_mode = [name for name, layer in named_layers(model) if not layer.training]
     autocast = rng_autocast.autocast_state(rng_autocast.accelerators(model.parameters()))
-    call = Forward("", (args, kwargs), {}, in_eval_mode, {}, autocast, call_site=None)
+    call = ForwardCall("", (args, kwargs), {}, in_eval_mode, {}, autocast, call_site=None)
     call.grad_enabled = torch.is_grad_enabled()
     return trace_calls(model, [call])
 
 
-def trace_calls(model: nn.Module, calls: list[Forward]) -> list[Node]:
+def trace_calls(model: nn.Module, calls: list[ForwardCall]) -> list[Node]:
     """Trace calls of the model or of its parts, one after the other."""
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError("the model has lazy layers with no weights yet. Call it once first")
     devices = rng_autocast.accelerators(model.parameters())
 
     def experiment(isolation: Isolation) -> list[Node]:
-        with Shadow(model, isolation) as shadow:
-            tracer = _GraphTracer(shadow)
+        with ModelCopy(model, isolation) as model_copy:
+            tracer = _GraphTracer(model_copy)
             for call in calls:
-                args, kwargs = copied_inputs(shadow, call)
+                args, kwargs = copied_inputs(model_copy, call)
                 autocast = rng_autocast.autocast(call.autocast, devices)
                 with torch.set_grad_enabled(call.grad_enabled), autocast:
                     tracer.run(call.layer, args, kwargs)
             return tracer.nodes()
 
-    inputs = tensors_in([call.inputs for call in calls])
+    inputs = tensor_leaves([call.inputs for call in calls])
     try:
         # The user has asked for the graph.
         return Sandbox(model, inputs, Limits.for_request(), allow_in_process=True).run(experiment)
@@ -67,32 +67,32 @@ def trace_calls(model: nn.Module, calls: list[Forward]) -> list[Node]:
         ) from error
 
 
-def copied_inputs(shadow: Shadow, call: Forward) -> Any:
-    inputs, copies = call.inputs, shadow.prepare(call, is_first=True)
+def copied_inputs(model_copy: ModelCopy, call: ForwardCall) -> Any:
+    inputs, copies = call.inputs, model_copy.prepare(call, is_first=True)
     # A tensor that is passed twice stays one, as attention checks.
     first: dict[int, Tensor] = {}
-    pairs = zip(tensors_in(inputs), tensors_in(copies), strict=False)
+    pairs = zip(tensor_leaves(inputs), tensor_leaves(copies), strict=False)
     same = {id(copy): first.setdefault(id(given), copy) for given, copy in pairs}
-    return map_nest(copies, lambda copy: same.get(id(copy), copy))
+    return tree_map(copies, lambda copy: same.get(id(copy), copy))
 
 
-class _GraphTracer(Tracer):
+class _GraphTracer(NonFiniteTracer):
     """Keeps a replay's guards against side effects, and measures nothing."""
 
-    def __init__(self, shadow: Shadow) -> None:
-        super().__init__(shadow)
-        self._flow = Flow()
+    def __init__(self, model_copy: ModelCopy) -> None:
+        super().__init__(model_copy)
+        self._flow = DataFlow()
         self._nodes: dict[str, Node] = {}
         self._uses: Counter[str] = Counter()
-        self._names = {id(module): name for name, module in shadow.modules.items()}
+        self._names = {id(module): name for name, module in model_copy.modules.items()}
         self._thread = threading.current_thread()
 
     def run(self, layer: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        shadow, suffix = self._shadow, f"/{layer}" if layer else ""
-        model = shadow.modules[layer]
+        model_copy, suffix = self._model_copy, f"/{layer}" if layer else ""
+        model = model_copy.modules[layer]
         for name, tensor in _labelled(_by_name(model, args) | kwargs, f"input{suffix}"):
             self._add_leaf(name, "input", "", tensor)
-        for op, tensors in (("parameter", shadow.weights), ("buffer", shadow.buffers())):
+        for op, tensors in (("parameter", model_copy.weights), ("buffer", model_copy.buffers())):
             for name, tensor in tensors.items():
                 if name not in self._nodes:
                     self._add_leaf(name, op, name.rpartition(".")[0], tensor)
@@ -110,7 +110,7 @@ class _GraphTracer(Tracer):
         args, kwargs = self._with_own_generators(args, kwargs or {})
         name, inputs, written = (
             op_name(op),
-            tensors_in((args, kwargs)),
+            tensor_leaves((args, kwargs)),
             written_by(op, args, kwargs),
         )
         self._check_op(op, inputs, written)
@@ -120,13 +120,13 @@ class _GraphTracer(Tracer):
             written = []
         sources = self._sources(inputs)
         result = op(*args, **kwargs)
-        outputs = tensors_in(result)
+        outputs = tensor_leaves(result)
         if not inputs and not outputs:
             return result
         existing = set(map(torch_internals.storage_id, inputs))
         made = set(map(torch_internals.storage_id, outputs)) - existing
         # torch.from_numpy shares the memory of an array, which may be the training's.
-        self._shadow.owned |= made if name != "constant" or _owns_memory(outputs[0]) else set()
+        self._model_copy.owned |= made if name != "constant" or _owns_memory(outputs[0]) else set()
         if op.is_view and len(inputs) == 1 and outputs:
             sources = self._flow.sources(inputs[0], outputs)
         outputs += [tensor for tensor in written if not any(tensor is out for out in outputs)]
@@ -177,7 +177,9 @@ class _GraphTracer(Tracer):
     def _before(self, module: nn.Module, args: Any) -> None:
         if id(module) in self._names:
             self.layers.append(self._names[id(module)])
-        elif threading.current_thread() is self._thread and id(module) in self._shadow.originals:
+        elif (
+            threading.current_thread() is self._thread and id(module) in self._model_copy.originals
+        ):
             raise ReplayError("it calls a module in training through a closure or a global")
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> None:
@@ -200,7 +202,7 @@ def _labelled(value: Any, label: str) -> Iterator[tuple[str, Tensor]]:
         for key, item in value.items():
             yield from _labelled(item, f"{label}/{key}")
     else:
-        yield from ((f"{label}/{at}", tensor) for at, tensor in enumerate(tensors_in(value)))
+        yield from ((f"{label}/{at}", tensor) for at, tensor in enumerate(tensor_leaves(value)))
 
 
 def _updates_statistics(op: Any, args: tuple[Any, ...]) -> bool:

@@ -35,7 +35,7 @@ _SAME_SIZE = re.compile(r"softmax|(layer|batch|group)_norm|clone|to_copy|_like$"
 _raised_peaks: dict[torch.device, tuple[int, int]] = {}
 
 
-class LimitError(ReplayError):
+class ResourceLimitError(ReplayError):
     """An experiment was skipped or stopped for lack of time or memory."""
 
 
@@ -74,7 +74,7 @@ class Limits:
 
     def check_time(self, grace: float = 0.0) -> None:
         if time.monotonic() > self.deadline + grace:
-            raise LimitError(f"the time limit of {self.seconds:.3g} s was reached")
+            raise ResourceLimitError(f"the time limit of {self.seconds:.3g} s was reached")
 
     def memory_budget(self) -> "MemoryBudget":
         """Return what an experiment that starts now may allocate."""
@@ -139,12 +139,14 @@ def result_bytes(op: Any, inputs: list[Tensor]) -> int:
     return 0
 
 
-def out_of_memory() -> LimitError:
-    return LimitError("it would add more than 25% to the job's peak memory, or not fit at all")
+def out_of_memory() -> ResourceLimitError:
+    return ResourceLimitError(
+        "it would add more than 25% to the job's peak memory, or not fit at all"
+    )
 
 
-def waits_outside() -> LimitError:
-    return LimitError("it waits for something outside the model, such as a queue")
+def waits_outside() -> ResourceLimitError:
+    return ResourceLimitError("it waits for something outside the model, such as a queue")
 
 
 def _seconds_for_ranks() -> float:

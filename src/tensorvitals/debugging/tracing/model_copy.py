@@ -19,8 +19,8 @@ from tensorvitals.core.errors import ReplayError
 from tensorvitals.core.module_names import is_within
 from tensorvitals.debugging.tracing import generators
 from tensorvitals.debugging.tracing.sandbox import Isolation
-from tensorvitals.debugging.tracing.serialization import ATOMS, are_equal, map_nest
-from tensorvitals.debugging.tracing.snapshot import Forward
+from tensorvitals.debugging.tracing.serialization import ATOMS, are_equal, tree_map
+from tensorvitals.debugging.tracing.snapshot import ForwardCall
 from tensorvitals.torch_internals import dynamo
 from tensorvitals.torch_internals.distributed import flat_shard
 
@@ -33,7 +33,7 @@ _SHARED_PACKAGES = ("tensorvitals.session.run", "logging", "threading", "torch.d
 _CHANNEL_PACKAGES = {"_queue", "asyncio", "multiprocessing", "queue", "socket"}
 
 
-class Shadow:
+class ModelCopy:
     """A copy of a model, without its hooks and wrappers. Leaving the context frees it.
 
     Args:
@@ -72,13 +72,13 @@ class Shadow:
             raise
         self.weights = dict(named_weights(self.modules[""]))
 
-    def __enter__(self) -> "Shadow":
+    def __enter__(self) -> "ModelCopy":
         return self
 
     def __exit__(self, *error: object) -> None:
         self._release()
 
-    def prepare(self, forward: Forward, is_first: bool) -> tuple[Any, Any]:
+    def prepare(self, forward: ForwardCall, is_first: bool) -> tuple[Any, Any]:
         """Set the state that `forward` found, and return its arguments."""
         for name, module in self.modules.items():
             module.training = name not in forward.in_eval_mode
@@ -90,10 +90,10 @@ class Shadow:
                 # State that the last call left is kept, and with it the graph through time.
                 if is_first or not are_equal(table.get(key), saved):
                     widen = is_within(owner, self._within)
-                    table[key] = map_nest(saved, functools.partial(self._copy_tensor, widen=widen))
+                    table[key] = tree_map(saved, functools.partial(self._copy_tensor, widen=widen))
         generators.set_states(self.modules, forward.generators)
         copy_input = functools.partial(self._copy_tensor, widen=True)
-        args, kwargs = map_nest(forward.inputs, copy_input, self._copy)
+        args, kwargs = tree_map(forward.inputs, copy_input, self._copy)
         return args, kwargs
 
     def buffers(self) -> dict[str, Tensor]:
@@ -160,7 +160,7 @@ class Shadow:
             return self._copy_array(value)
         package = type(value).__module__.partition(".")[0]
         if isinstance(value, Iterator) or package in _CHANNEL_PACKAGES:
-            return value if self.isolation.is_child else _Sealed(type(value))
+            return value if self.isolation.is_child else _UncopyableIterator(type(value))
         return self._copy_object(value, depth)
 
     def _copy_module(self, module: nn.Module) -> nn.Module:
@@ -301,7 +301,7 @@ def _is_torch_util(entry: tuple[int, Any]) -> bool:
     return type(entry[1]).__module__.startswith("torch.nn.utils.")
 
 
-class _Sealed:
+class _UncopyableIterator:
     """Stands for an iterator, a queue or an open file, which can be neither copied nor shared."""
 
     def __init__(self, kind: type) -> None:

@@ -18,7 +18,7 @@ import torch
 
 from tensorvitals import torch_internals
 from tensorvitals.debugging.tracing import rng_autocast
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 Function = Callable[..., Any]
 
@@ -89,7 +89,7 @@ def _uses_default_cpu_generator(op: Any, args: tuple[Any, ...], kwargs: dict[str
         return False
     if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
         return False
-    devices = [kwargs.get("device"), *(tensor.device for tensor in tensors_in(args))]
+    devices = [kwargs.get("device"), *(tensor.device for tensor in tensor_leaves(args))]
     return next((device.type for device in devices if device is not None), "cpu") == "cpu"
 
 

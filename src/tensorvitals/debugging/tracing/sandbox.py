@@ -202,7 +202,7 @@ def neutral_modes(devices: Iterable[torch.device]) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         # The real step has emitted the model's warnings. Filters are process-wide, so exempt ours.
         warnings.filterwarnings("ignore", message="(?!tensorvitals: )")
-        stack.enter_context(replay_flag.stepping_aside())
+        stack.enter_context(replay_flag.replaying())
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield

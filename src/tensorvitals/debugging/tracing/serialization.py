@@ -14,14 +14,14 @@ from torch import Tensor
 
 from tensorvitals.core.errors import ReplayError
 from tensorvitals.debugging.tracing.rng_autocast import usable_device
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 ATOMS = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _MAX_DEPTH = 8
 
 
-def map_nest(
+def tree_map(
     value: Any,
     on_tensor: Callable[[Tensor], Any],
     on_other: Callable[[Any], Any] = lambda other: other,
@@ -35,7 +35,7 @@ def map_nest(
         return on_tensor(value)
 
     def inner(item: Any) -> Any:
-        return map_nest(item, on_tensor, on_other, depth + 1)
+        return tree_map(item, on_tensor, on_other, depth + 1)
 
     if depth > _MAX_DEPTH:
         return on_other(value)
@@ -60,7 +60,7 @@ def map_nest(
 
 def are_equal(first: Any, second: Any) -> bool:
     """Whether both hold tensors, and the same ones."""
-    ours, theirs = tensors_in(first), tensors_in(second)
+    ours, theirs = tensor_leaves(first), tensor_leaves(second)
     return len(ours) == len(theirs) > 0 and all(
         a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(ours, theirs, strict=True)
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 @dataclass(eq=False)
-class Forward:
+class ForwardCall:
     """One outermost call. Its tensors are detached."""
 
     layer: str
@@ -27,9 +27,9 @@ class Forward:
 
 
 @dataclass
-class Scene:
-    forwards: list[Forward]
-    previous: list[Forward]  # of the step before
+class StepSnapshot:
+    forwards: list[ForwardCall]
+    previous: list[ForwardCall]  # of the step before
     batch_dim: int
     gap: str | None = None  # why some forward is missing
 

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.model_index import Inventory, join
+from tensorvitals.capture.model_index import ModelIndex, join
 from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.core.utils.console import warn
 from tensorvitals.debugging.tracing import generators, rng_autocast
-from tensorvitals.debugging.tracing.serialization import ATOMS, are_equal, map_nest
-from tensorvitals.debugging.tracing.snapshot import Forward, Scene
+from tensorvitals.debugging.tracing.serialization import ATOMS, are_equal, tree_map
+from tensorvitals.debugging.tracing.snapshot import ForwardCall, StepSnapshot
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.torch_internals.dynamo import never_compiled
-from tensorvitals.torch_internals.pytree import tensors_in
+from tensorvitals.torch_internals.pytree import tensor_leaves
 
 # Smaller tensors are copied. Larger ones are only referred to, and checked for changes later.
 _COPY_BYTES = 4 << 20
@@ -31,7 +31,7 @@ class _Held:
     """One step's forwards."""
 
     def __init__(self) -> None:
-        self.forwards: list[Forward] = []
+        self.forwards: list[ForwardCall] = []
         self.bytes = 0
         self.borrowed: list[tuple[Tensor, int]] = []  # with the version that each had
         self.has_objects = False  # inputs that we cannot look into, and so cannot detach
@@ -42,20 +42,20 @@ class _Held:
         return all(torch_internals.version_of(t) == version for t, version in self.borrowed)
 
 
-class Recall:
-    def __init__(self, inventory: Inventory, limit: int, batch_dim: int) -> None:
+class StepSnapshotBuffer:
+    def __init__(self, model_index: ModelIndex, limit: int, batch_dim: int) -> None:
         self.sample_ids: list[Any] | None = None
-        self._inventory, self._limit, self._batch_dim = inventory, limit, batch_dim
+        self._model_index, self._limit, self._batch_dim = model_index, limit, batch_dim
         self._now, self._before = _Held(), _Held()
         self._steps = 0
         self._scale: Tensor | float = 1.0
-        self._running: Forward | None = None
+        self._running: ForwardCall | None = None
         self._uses_other_randomness = False
         self._survey()
         self._at_first = {
             name: copy.deepcopy(table.get(key))
             for name, table, key in self._spots
-            if not tensors_in(table.get(key))
+            if not tensor_leaves(table.get(key))
         }
 
     def settings(self) -> set[str]:
@@ -67,51 +67,53 @@ class Recall:
         states = [now, *(forward.state for forward in self._now.forwards)]
         constants = {
             place.name
-            for place in self._inventory.buffers.present()
+            for place in self._model_index.buffers.present()
             if not torch_internals.is_persistent(place.layer.module, place.key)
             and all(are_equal(state.get(place.name), now.get(place.name)) for state in states)
         }
         return constants | {
             name
             for name, first in self._at_first.items()
-            if all(not tensors_in(state.get(name)) and state.get(name) == first for state in states)
+            if all(
+                not tensor_leaves(state.get(name)) and state.get(name) == first for state in states
+            )
         }
 
     def step_seconds(self) -> float:
         """Return how long the open step has taken so far."""
         return time.monotonic() - self._now.began_at
 
-    def scene(self) -> Scene:
+    def snapshot(self) -> StepSnapshot:
         now, before = self._now, self._before
         gap = now.gap if now.is_intact() else "a large input or buffer has been overwritten since"
         if not now.forwards:
             gap = gap or "no call of the model was seen in this step"
         if (scale := float(self._scale)) not in (0, 1):
             for forward in now.forwards:
-                forward.gradients = map_nest(forward.gradients, lambda g: g / scale)
+                forward.gradients = tree_map(forward.gradients, lambda g: g / scale)
             self._scale = 1.0
-        return Scene(
+        return StepSnapshot(
             now.forwards, before.forwards if before.is_intact() else [], self._batch_dim, gap
         )
 
-    def scene_of_validation(self, layer: str, inputs: Any) -> Scene:
+    def snapshot_of_validation(self, layer: str, inputs: Any) -> StepSnapshot:
         """Validation is taken to change no state, so nothing is held for it beforehand."""
-        if self._surveyed_version != self._inventory.version:
+        if self._surveyed_version != self._model_index.version:
             self._survey()
-        forward = self._snapshot(layer, inputs, 0, _Held())
+        forward = self._record_call(layer, inputs, 0, _Held())
         forward.grad_enabled, forward.sample_ids = False, self.sample_ids
-        return Scene([forward], [], self._batch_dim)
+        return StepSnapshot([forward], [], self._batch_dim)
 
     def forward_begins(self, layer: str, inputs: Any, micro_batch: int) -> None:
         self._running, now = None, self._now
-        if self._surveyed_version != self._inventory.version:
+        if self._surveyed_version != self._model_index.version:
             self._survey()
         if now.gap is not None:
             return
         if not self._limit or len(now.forwards) >= _MAX_FORWARDS:
             now.gap = f"over {_MAX_FORWARDS} calls" if self._limit else "hold_bytes is 0"
             return
-        forward = self._snapshot(layer, inputs, micro_batch, now)
+        forward = self._record_call(layer, inputs, micro_batch, now)
         forward.sample_ids = self.sample_ids
         if self._has_room(0):
             now.forwards.append(forward)
@@ -126,7 +128,7 @@ class Recall:
             return
         # Weakly, since a user who sums losses keeps every step's graph, and its hooks, alive.
         held = weakref.ref(forward)
-        for slot, tensor in enumerate(tensors_in(output)):
+        for slot, tensor in enumerate(tensor_leaves(output)):
             if (node := tensor.grad_fn) is not None:
                 hook = functools.partial(_offer_gradient, weakref.ref(self), held, slot)
                 torch_internals.hook_gradient(tensor, node, {0: hook})
@@ -147,7 +149,7 @@ class Recall:
             ended.bytes -= sum(g.nbytes for g in forward.gradients.values() if g is not None)
             forward.gradients = {}
 
-    def let_go(self) -> None:
+    def release_memory(self) -> None:
         self._now, self._before, self._running = _Held(), _Held(), None
 
     def restore_spoiled_attributes(self) -> None:
@@ -155,9 +157,9 @@ class Recall:
         at_start = self._now.forwards[0].state if self._now.forwards else {}
         for name, table, key in self._spots:
             if name in at_start and _flags(table.get(key)) & ~_flags(at_start[name]):
-                table[key] = map_nest(at_start[name], lambda tensor: tensor.detach().clone())
+                table[key] = tree_map(at_start[name], lambda tensor: tensor.detach().clone())
 
-    def keep_gradient(self, forward: Forward, slot: int, gradient: Tensor) -> None:
+    def keep_gradient(self, forward: ForwardCall, slot: int, gradient: Tensor) -> None:
         if gradient.layout != torch.strided or forward not in self._now.forwards:
             return
         if (earlier := forward.gradients.get(slot)) is not None:
@@ -179,16 +181,18 @@ class Recall:
 
     def _survey(self) -> None:
         """Find where modules keep state: buffers, and plain attributes such as a potential."""
-        inventory = self._inventory
-        self._surveyed_version = inventory.version
-        self._devices = rng_autocast.accelerators(inventory.parameters.tensors())
-        self._modules = [(layer.name, layer.module) for layer in inventory.layers]
-        custom = [(layer.name, layer.module) for layer in inventory.layers if not layer.is_builtin]
+        model_index = self._model_index
+        self._surveyed_version = model_index.version
+        self._devices = rng_autocast.accelerators(model_index.parameters.tensors())
+        self._modules = [(layer.name, layer.module) for layer in model_index.layers]
+        custom = [
+            (layer.name, layer.module) for layer in model_index.layers if not layer.is_builtin
+        ]
         self._generators = generators.find(custom)
         self._spots = [
-            (place.name, place.table, place.key) for place in inventory.buffers.present()
+            (place.name, place.table, place.key) for place in model_index.buffers.present()
         ]
-        for layer in inventory.layers:
+        for layer in model_index.layers:
             attributes = {} if layer.is_builtin else vars(layer.module)
             self._spots += [
                 (join(layer.name, key), attributes, key)
@@ -196,7 +200,7 @@ class Recall:
                 if not torch_internals.is_module_bookkeeping(key) and _is_state(value)
             ]
 
-    def _snapshot(self, layer: str, inputs: Any, micro_batch: int, held: _Held) -> Forward:
+    def _record_call(self, layer: str, inputs: Any, micro_batch: int, held: _Held) -> ForwardCall:
         def keep(tensor: Tensor) -> Tensor:
             if type(tensor) not in (Tensor, nn.Parameter) or torch_internals.is_func_wrapper(
                 tensor
@@ -216,7 +220,7 @@ class Recall:
             return value
 
         def keep_nest(value: Any) -> Any:
-            return keep(value) if type(value) is Tensor else map_nest(value, keep, note_object)
+            return keep(value) if type(value) is Tensor else tree_map(value, keep, note_object)
 
         args, kwargs = inputs
         with torch_internals.unobserved():
@@ -225,9 +229,9 @@ class Recall:
                 if type(value := table.get(key)) in ATOMS:
                     state[name] = value
                 elif _is_state(value):
-                    state[name] = map_nest(value, keep)
+                    state[name] = tree_map(value, keep)
             beyond_torch = self._uses_other_randomness or self._is_surveying
-            return Forward(
+            return ForwardCall(
                 layer,
                 (tuple([keep_nest(arg) for arg in args]), keep_nest(kwargs) if kwargs else {}),
                 state,
@@ -242,22 +246,25 @@ class Recall:
 
 @never_compiled
 def _offer_gradient(
-    recall: weakref.ref[Recall], forward: weakref.ref[Forward], slot: int, gradient: Tensor | None
+    step_buffer: weakref.ref[StepSnapshotBuffer],
+    forward: weakref.ref[ForwardCall],
+    slot: int,
+    gradient: Tensor | None,
 ) -> None:
     if torch.compiler.is_compiling() or type(gradient) is not Tensor:
         return
-    keeper, held = recall(), forward()
+    keeper, held = step_buffer(), forward()
     if keeper is not None and held is not None:
         try:
             keeper.keep_gradient(held, slot, gradient)
         except Exception as error:  # autograd calls this, so no guard of the watcher's is around it
             reraise_interrupt(error)
-            keeper.let_go()
+            keeper.release_memory()
             warn(f"a step could not be held for replay ({error!r}). Training continues.")
 
 
 def _flags(value: Any) -> int:
-    return measure_all(tuple(tensors_in(value))).flags
+    return measure_all(tuple(tensor_leaves(value))).flags
 
 
 def _is_state(value: Any, depth: int = 0) -> bool:

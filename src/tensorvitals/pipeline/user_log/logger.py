@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
 
 from tensorvitals.core.records import Epoch, Media, Metrics
 from tensorvitals.core.utils.console import warn
-from tensorvitals.pipeline.dispatcher import Journal
+from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.pipeline.user_log.entries import Entry, Plain, plain_numbers, sort_out
 from tensorvitals.pipeline.user_log.intervals import Intervals
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
 
 if TYPE_CHECKING:
-    from tensorvitals.pipeline.user_log.samples import SampleBook
+    from tensorvitals.pipeline.user_log.samples import SampleLogger
 
 
 class Capture(Protocol):
@@ -27,22 +27,22 @@ class Capture(Protocol):
     def then(self, stage: Callable[..., object], *args: Any) -> None: ...
 
 
-class Logbook:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+class UserLogger:
+    def __init__(self, dispatcher: RecordDispatcher) -> None:
+        self._dispatcher = dispatcher
         self._intervals = Intervals()
         self._calls: deque[tuple[Entry | Plain, int | None, float, Capture | None]] = deque()
         self._is_busy = self._is_closed = self._has_intervals = False
-        self._samples: SampleBook | None = None
-        self.epoch = journal.writer.first_epoch
-        journal.before_step_ends = self._enter_due
+        self._samples: SampleLogger | None = None
+        self.epoch = dispatcher.writer.first_epoch
+        dispatcher.before_step_ends = self._enter_due
 
     def log(self, given: Mapping[Any, Any], step: int | None, capture: Capture | None) -> None:
         now = time.time()
         is_deferred = capture is not None and capture.is_deferred
         read = _item if capture is None else capture.read_logged
         entry = (None if is_deferred else plain_numbers(given, read)) or sort_out(given, read)
-        with self._journal.lock:
+        with self._dispatcher.lock:
             if self._is_closed:
                 warn(f"the run was closed while {', '.join(map(repr, given))} was being logged.")
                 return
@@ -57,17 +57,17 @@ class Logbook:
                     self._is_busy = False
 
     @property
-    def samples(self) -> "SampleBook":
-        from tensorvitals.pipeline.user_log.samples import SampleBook
+    def samples(self) -> "SampleLogger":
+        from tensorvitals.pipeline.user_log.samples import SampleLogger
 
-        with self._journal.lock:
-            self._samples = self._samples or SampleBook(self._journal)
+        with self._dispatcher.lock:
+            self._samples = self._samples or SampleLogger(self._dispatcher)
         return self._samples
 
     def end_epoch(self, capture: Capture | None) -> None:
-        with self._journal.lock:
+        with self._dispatcher.lock:
             self.epoch += 1
-            epoch = Epoch(self.epoch, self._journal.step)
+            epoch = Epoch(self.epoch, self._dispatcher.step)
             if capture is not None and capture.is_deferred:
                 capture.then(self._end_epoch, epoch)
             else:
@@ -78,30 +78,30 @@ class Logbook:
             names = rows["name"].dictionary.to_pylist()
             return schemas.to_numpy(rows["name"]) == (names.index(name) if name in names else -1)
 
-        writer = self._journal.writer
+        writer = self._dispatcher.writer
         writer.flush()
-        rows = RunReader(writer.path).rows("metrics", ranks=[self._journal.rank], keep=is_named)
+        rows = RunReader(writer.path).rows("metrics", ranks=[self._dispatcher.rank], keep=is_named)
         steps, values = (schemas.to_numpy(rows[column]).tolist() for column in ("step", "value"))
         return list(zip(steps, values, strict=True))
 
     def _take(
         self, entry: Entry | Plain, step: int | None, now: float, capture: Capture | None
     ) -> None:
-        journal = self._journal
+        dispatcher = self._dispatcher
         if capture is None:
-            step = journal.step_for_logging(step)
+            step = dispatcher.step_for_logging(step)
         elif step is None:
-            step = journal.step
+            step = dispatcher.step
         if isinstance(entry, Entry):
             self._enter(entry, step, now, capture if capture and capture.is_deferred else None)
         else:
-            journal.add_metrics(Metrics(step, now, *entry))
+            dispatcher.add_metrics(Metrics(step, now, *entry))
         if capture is None:
-            journal.judge_logged_losses()
+            dispatcher.judge_logged_losses()
 
     def _enter(self, entry: Entry, step: int, now: float, waits_for: Capture | None) -> None:
         for name, kind, data in entry.media:
-            self._journal.add_media(Media(step, now, name, kind, data, self._journal.rank))
+            self._dispatcher.add_media(Media(step, now, name, kind, data, self._dispatcher.rank))
         if waits_for is None:
             self._enter_numbers(entry, step, now)
             return
@@ -115,30 +115,30 @@ class Logbook:
             waits_for.then(self._enter_numbers, later, step, now)
 
     def _enter_numbers(self, entry: Entry, step: int, now: float) -> None:
-        with self._journal.lock:
+        with self._dispatcher.lock:
             if entry.numbers:
                 names, numbers = zip(*entry.numbers, strict=True)
-                self._journal.add_metrics(Metrics(step, now, names, tuple(map(float, numbers))))
+                self._dispatcher.add_metrics(Metrics(step, now, names, tuple(map(float, numbers))))
             for name, length, part in entry.parts:
                 self._intervals.add(name, step, length, part)
                 self._has_intervals = True
 
     def _end_epoch(self, epoch: Epoch) -> None:
-        with self._journal.lock:
+        with self._dispatcher.lock:
             self._enter_due(epoch.step, ends_epoch=True)
-            self._journal.add_epoch(epoch)
+            self._dispatcher.add_epoch(epoch)
 
     def _enter_due(self, next_step: float, ends_epoch: bool = False) -> None:
         if next_step == math.inf:
             self._is_closed, self._samples = True, None  # the worst so far may be large
         if not self._has_intervals:
             return
-        journal, now = self._journal, time.time()
+        dispatcher, now = self._dispatcher, time.time()
         for step, name, result in self._intervals.due(next_step, ends_epoch):
             if isinstance(result, float):
-                journal.add_metrics(Metrics(step, now, (name,), (result,)))
+                dispatcher.add_metrics(Metrics(step, now, (name,), (result,)))
             else:
-                journal.add_media(Media(step, now, name, "histogram", result, journal.rank))
+                dispatcher.add_media(Media(step, now, name, "histogram", result, dispatcher.rank))
 
 
 def _item(tensor: Any) -> float:

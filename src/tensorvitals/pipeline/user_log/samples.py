@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from tensorvitals.core.errors import UsageError
-from tensorvitals.pipeline.dispatcher import Journal
+from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.pipeline.user_log.sample_fields import batch_of
 from tensorvitals.samples.batch import Batch
-from tensorvitals.samples.retention import Contenders, Worst, checked_keep
+from tensorvitals.samples.retention import TopK, Worst, checked_keep
 from tensorvitals.samples.schema import Schema
 from tensorvitals.store.sample_stores import INCIDENTS, stamped
 
 
-class SampleBook:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+class SampleLogger:
+    def __init__(self, dispatcher: RecordDispatcher) -> None:
+        self._dispatcher = dispatcher
         self._sets: dict[str, _Set] = {}
         self._lock = threading.RLock()
 
@@ -35,10 +35,10 @@ class SampleBook:
         epoch: int,
         has_model: bool,
     ) -> None:
-        name, journal = checked_name(name), self._journal
+        name, dispatcher = checked_name(name), self._dispatcher
         with self._lock:
             if name not in self._sets:
-                seed = [zlib.crc32(name.encode()), journal.rank, journal.writer.first_step]
+                seed = [zlib.crc32(name.encode()), dispatcher.rank, dispatcher.writer.first_step]
                 self._sets[name] = _Set(np.random.default_rng(seed))
             kept = self._sets[name]
             try:
@@ -47,15 +47,15 @@ class SampleBook:
                 choice = checked_keep(keep, batch.schema)
             except UsageError as error:
                 raise UsageError(f"Cannot log the samples {name!r}. {error}") from None
-            with journal.lock:
-                journal.logged_at = time.monotonic()
+            with dispatcher.lock:
+                dispatcher.logged_at = time.monotonic()
                 if step is None:
-                    step = journal.step
+                    step = dispatcher.step
                 elif not has_model:
-                    journal.step_for_logging(step)
+                    dispatcher.step_for_logging(step)
             kept.schema = batch.schema
-            final = kept.add(stamped(batch, step, journal.rank), choice, step, epoch)
-            journal.writer.add_samples(name, step, final, kept.so_far)
+            final = kept.add(stamped(batch, step, dispatcher.rank), choice, step, epoch)
+            dispatcher.writer.add_samples(name, step, final, kept.so_far)
 
 
 class _Set:
@@ -65,7 +65,7 @@ class _Set:
         self.schema: Schema | None = None
         self.so_far: functools.partial[Batch] | None = None  # a new one only if they have changed
         self._random = random
-        self._open: dict[tuple[Worst, int], Contenders] = {}  # by their step or epoch
+        self._open: dict[tuple[Worst, int], TopK] = {}  # by their step or epoch
 
     def add(self, batch: Batch, keep: Worst | float, step: int, epoch: int) -> list[Batch]:
         """Return the rows that are now kept for good."""
@@ -74,7 +74,7 @@ class _Set:
         final = [one.chosen().fitted(batch.schema) for k, one in before.items() if k not in still]
         if isinstance(keep, Worst):
             key = keep, now[keep.per]
-            still[key] = still.get(key, Contenders(keep)).joined_by(batch)
+            still[key] = still.get(key, TopK(keep)).joined_by(batch)
         else:
             final.append(batch if keep == 1 else batch.take(self._random.random(len(batch)) < keep))
         self._open = still
@@ -96,5 +96,5 @@ def checked_name(name: object) -> str:
     return str.__str__(name)  # of an enum, its value
 
 
-def _worst_of(schema: Schema, *contenders: Contenders) -> Batch:
+def _worst_of(schema: Schema, *contenders: TopK) -> Batch:
     return Batch.joined([one.chosen().fitted(schema) for one in contenders])

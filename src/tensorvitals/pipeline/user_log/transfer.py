@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from tensorvitals.core.records import SYSTEM, Media, Metrics
 from tensorvitals.core.utils import atomic_io
-from tensorvitals.pipeline.dispatcher import Journal
-from tensorvitals.pipeline.user_log.logger import Logbook
+from tensorvitals.pipeline.dispatcher import RecordDispatcher
+from tensorvitals.pipeline.user_log.logger import UserLogger
 from tensorvitals.store import RunReader, RunWriter
 from tensorvitals.store.format import jsonl, layout, media, parquet_segment
 from tensorvitals.store.format.layout import Attempt
@@ -41,26 +41,26 @@ def withdraw(writer: RunWriter) -> Logged:
     return logged
 
 
-def log_again(logged: Logged, journal: Journal, logbook: Logbook) -> None:
+def log_again(logged: Logged, dispatcher: RecordDispatcher, user_logger: UserLogger) -> None:
     """Add the records to a run that has just begun, as if they had been logged to it."""
 
     def shifted(step: int) -> int:
         is_own = step >= logged.first_step
-        return step - logged.first_step + journal.writer.first_step if is_own else step
+        return step - logged.first_step + dispatcher.writer.first_step if is_own else step
 
-    with journal.lock:
+    with dispatcher.lock:
         for record in logged.metrics:
-            step = journal.step_for_logging(shifted(record.step))
-            journal.add_metrics(record._replace(step=step))
+            step = dispatcher.step_for_logging(shifted(record.step))
+            dispatcher.add_metrics(record._replace(step=step))
         for item in logged.media:
-            step = journal.step_for_logging(shifted(item.step))
-            journal.add_media(dataclasses.replace(item, step=step))
+            step = dispatcher.step_for_logging(shifted(item.step))
+            dispatcher.add_media(dataclasses.replace(item, step=step))
     for name, rows in logged.samples.items():
         for step, group in groupby(rows, lambda row: row["step"]):
             batch = list(group)
             keys = [key for key in batch[0] if key not in ("step", "rank")]
             fields = {key: [row[key] for row in batch] for key in keys}
-            logbook.samples.log(
+            user_logger.samples.log(
                 name, fields, {}, keep=None, step=shifted(step), epoch=0, has_model=False
             )
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensorvitals.pipeline.dispatcher import Journal
+from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import layout
 
@@ -14,26 +14,28 @@ _MAX_LOOKUPS = (
 
 
 class Positions:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, dispatcher: RecordDispatcher) -> None:
+        self._dispatcher = dispatcher
         self._told: Position | None = None
 
     def tell(self, position: Position) -> None:
         """Let the other ranks know where this one waits. It holds until the next is told."""
         if position != self._told and len(self._reader().ranks()) > 1:
             self._told = position
-            self._journal.writer.add_event("position", position)
-            self._journal.writer.flush()
+            self._dispatcher.writer.add_event("position", position)
+            self._dispatcher.writer.flush()
 
     def withdraw(self) -> None:
         if self._told is not None:
             self._told = None
-            self._journal.writer.add_event("position", {"step": self._journal.step, "doing": None})
+            self._dispatcher.writer.add_event(
+                "position", {"step": self._dispatcher.step, "doing": None}
+            )
 
     def of_others(self) -> list[Position]:
         """`doing` is a rank's end state if it has ended, and "silent" if it has told nothing."""
         reader = self._reader()
-        latest = {a.rank: a for a in reader.attempts() if a.rank != self._journal.rank}
+        latest = {a.rank: a for a in reader.attempts() if a.rank != self._dispatcher.rank}
         told = {event["rank"]: event for event in reader.events("position", latest)}
         positions, lookups = [], 0
         for rank, attempt in latest.items():
@@ -49,8 +51,8 @@ class Positions:
         return positions
 
     def events_file(self) -> str | None:
-        attempts = self._reader().attempts([self._journal.rank])
+        attempts = self._reader().attempts([self._dispatcher.rank])
         return str(attempts[-1].path / layout.EVENTS) if attempts else None
 
     def _reader(self) -> RunReader:
-        return RunReader(self._journal.writer.path, warn=False)
+        return RunReader(self._dispatcher.writer.path, warn=False)

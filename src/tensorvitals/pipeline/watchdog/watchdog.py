@@ -7,8 +7,8 @@ import time
 from collections import deque
 
 from tensorvitals.core.records import Fact
-from tensorvitals.core.utils.console import say, warn
-from tensorvitals.pipeline.dispatcher import Journal
+from tensorvitals.core.utils.console import info, warn
+from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.pipeline.watchdog import stacks
 from tensorvitals.pipeline.watchdog.positions import Position, Positions
 from tensorvitals.pipeline.watchdog.stacks import Stack
@@ -22,13 +22,13 @@ _STOP_SECONDS = 1.0  # it may be waiting for a disk, or for a lock that the clos
 class Watchdog:
     """Its clocks add up the time between looks, so that a suspended process has lost none."""
 
-    def __init__(self, journal: Journal, rule: Stall) -> None:
-        self._journal, self._rule = journal, rule
-        self._positions = Positions(journal)
+    def __init__(self, dispatcher: RecordDispatcher, rule: Stall) -> None:
+        self._dispatcher, self._rule = dispatcher, rule
+        self._positions = Positions(dispatcher)
         self._loop = stacks.TrainingLoop()
         self._starter = threading.current_thread()
         self._interval = min(max(rule.seconds / 20, 0.01), 1.0)
-        self._step = self._first_step = journal.step
+        self._step = self._first_step = dispatcher.step
         self._rows = b""
         self._stack: Stack = []
         self._resting_stack: Stack = []
@@ -49,7 +49,7 @@ class Watchdog:
         self._stopped.set()
         if threading.current_thread() is not self._thread:
             self._thread.join(_STOP_SECONDS)
-        if has_finished or self._journal.step != self._step:
+        if has_finished or self._dispatcher.step != self._step:
             self._end_stall(self._quiet)
 
     def _work(self) -> None:
@@ -67,9 +67,9 @@ class Watchdog:
         self._since_review += elapsed
         self._quiet += elapsed
         self._motionless += elapsed
-        if (step := self._journal.step) != self._step:
+        if (step := self._dispatcher.step) != self._step:
             self._stepped(step)
-        elif (rows := self._journal.open_rows()) != self._rows:
+        elif (rows := self._dispatcher.open_rows()) != self._rows:
             self._rows = rows
             self._moved()
         stack = stacks.of_training_thread(self._starter)
@@ -104,7 +104,7 @@ class Watchdog:
             self._quiet = self._excused_until = 0.0
             self._positions.tell(self._position("paused"))
             return
-        logged_at = self._journal.logged_at
+        logged_at = self._dispatcher.logged_at
         ago = None if logged_at is None else time.monotonic() - logged_at
         if ago is not None and ago < self._quiet - rule.seconds / 8:
             self._moved(ago)
@@ -132,7 +132,7 @@ class Watchdog:
         )
 
     def _is_training(self) -> bool:
-        return self._journal.running_module() is not None or self._loop.holds(self._stack)
+        return self._dispatcher.running_module() is not None or self._loop.holds(self._stack)
 
     def _doing(self) -> str:
         if self._quiet < self._rule.seconds / 2:
@@ -154,13 +154,13 @@ class Watchdog:
         return max(rule.seconds, rule.factor * usual, rule.pause_factor * self._longest_pause)
 
     def _position(self, doing: str) -> Position:
-        position = {"rank": self._journal.rank, "pid": os.getpid(), "step": self._step}
+        position = {"rank": self._dispatcher.rank, "pid": os.getpid(), "step": self._step}
         if doing in ("moving", "paused"):
             return position | {"doing": doing}
         call = stacks.users_call(self._stack)
         return position | {
             "doing": doing,
-            "module": self._journal.running_module(),
+            "module": self._dispatcher.running_module(),
             "waits_in": stacks.waits_in(self._stack),
             "source": call and call.source,
             "text": call and call.text,
@@ -183,15 +183,15 @@ class Watchdog:
             "file": self._positions.events_file(),
             "stacks": stacks.of_every_thread(),
         }
-        if not self._stopped.is_set() and self._journal.step == self._step:
+        if not self._stopped.is_set() and self._dispatcher.step == self._step:
             self._stalls += earlier is None
             self._stall = Fact("stall", self._step, data)
-            self._journal.add_fact(self._stall)
+            self._dispatcher.add_fact(self._stall)
 
     def _end_stall(self, seconds: float) -> None:
         stall, self._stall = self._stall, None
         if stall is not None:
-            told = self._journal.findings.get(("stall", stall.step, stall.data["where"]))
-            self._journal.add_fact(Fact("stall_ended", stall.step, {"seconds": seconds}))
+            told = self._dispatcher.findings.get(("stall", stall.step, stall.data["where"]))
+            self._dispatcher.add_fact(Fact("stall_ended", stall.step, {"seconds": seconds}))
             if told is not None and told.is_alarm:
-                say(f"the stall at step {stall.step} is over, and the run goes on.")
+                info(f"the stall at step {stall.step} is over, and the run goes on.")

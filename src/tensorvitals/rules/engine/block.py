@@ -16,25 +16,25 @@ from tensorvitals.core.records import (
     SIGNALS,
     TIMING,
     Fact,
-    Series,
+    SeriesKey,
     UnitActivity,
 )
-from tensorvitals.rules.engine.block_metrics import Logged
-from tensorvitals.rules.engine.loss_trend import Progress
-from tensorvitals.rules.engine.model_info import Model
+from tensorvitals.rules.engine.block_metrics import BlockMetrics
+from tensorvitals.rules.engine.loss_trend import LossTrend
+from tensorvitals.rules.engine.model_info import ModelInfo
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
-Trait = Callable[[Model, Series], Any]
+Trait = Callable[[ModelInfo, SeriesKey], Any]
 
 
 class Columns:
     """Gives each series a lasting column among those of its signal, in the order first met."""
 
-    def __init__(self, series: list[Series]) -> None:
+    def __init__(self, series: list[SeriesKey]) -> None:
         self.series = series
-        self.groups: dict[tuple[str, str], list[Series]] = {}
-        self.model = Model()
+        self.groups: dict[tuple[str, str], list[SeriesKey]] = {}
+        self.model = ModelInfo()
         self._group = self._column = np.zeros(0, np.intp)
         self._memos: dict[object, tuple[object, Any]] = {}
 
@@ -72,7 +72,7 @@ class Grid:
         self,
         key: tuple[str, str],
         steps: NDArray[np.int64],
-        series: list[Series],
+        series: list[SeriesKey],
         rows: NDArray[np.void],
         row_at: NDArray[np.intp],
     ) -> None:
@@ -129,10 +129,10 @@ class Block:
         span: range,
         rows: NDArray[np.void],
         columns: Columns,
-        metrics: Logged,
+        metrics: BlockMetrics,
         units: list[UnitActivity],
         facts: list[Fact],
-        progress: Progress,
+        progress: LossTrend,
         is_last: bool,
     ) -> None:
         self.first, self.last, self.is_last = span[0], span[-1], is_last
@@ -216,7 +216,7 @@ def _match(grid: Grid, other: Grid) -> NDArray[np.intp]:
     columns = {(series.name, series.slot): column for column, series in enumerate(other.series)}
     from_parameter, to_parameter = grid.key[0] in OF_PARAMETERS, other.key[0] in OF_PARAMETERS
 
-    def column_of(series: Series) -> int:
+    def column_of(series: SeriesKey) -> int:
         if from_parameter and not to_parameter:
             # Some modules are never called: attention only borrows its out_proj's weights.
             return next((columns[m, 0] for m in lineage(series.name) if (m, 0) in columns), -1)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tensorvitals.core.records import Metrics
 
 
-class Logged:
+class BlockMetrics:
     def __init__(self, records: list[Metrics]) -> None:
         # By the names of a call: its turn among all calls, its step and its values.
         self._calls: dict[tuple[str, ...], list[tuple[int, int, tuple[float, ...]]]] = {}

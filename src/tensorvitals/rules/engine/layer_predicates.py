@@ -4,34 +4,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.module_names import owner
-from tensorvitals.core.records import Series
+from tensorvitals.core.records import SeriesKey
 from tensorvitals.rules.engine.block import Block, Grid, Mask
-from tensorvitals.rules.engine.model_info import Model
+from tensorvitals.rules.engine.model_info import ModelInfo
 
 RECURRENT = ("RNN", "GRU", "LSTM")
 _NEAR_ZERO = 1e-3
 
 
-def is_trainable(model: Model, series: Series) -> bool:
+def is_trainable(model: ModelInfo, series: SeriesKey) -> bool:
     parameter = model.parameters.get(series.name)
     return parameter is not None and parameter.trainable
 
 
-def is_unheld(model: Model, series: Series) -> bool:
+def is_unheld(model: ModelInfo, series: SeriesKey) -> bool:
     parameter = model.parameters.get(series.name)
     return bool(model.optimizers and parameter and parameter.group is None)
 
 
-def is_trained(model: Model, series: Series) -> bool:
+def is_trained(model: ModelInfo, series: SeriesKey) -> bool:
     """Nothing clears the gradient of a parameter that no optimizer holds, so it only grows."""
     return not is_unheld(model, series)
 
 
-def is_sharded(model: Model, series: Series) -> bool:
+def is_sharded(model: ModelInfo, series: SeriesKey) -> bool:
     return series.name in model.sharded
 
 
-def is_matrix(model: Model, series: Series) -> bool:
+def is_matrix(model: ModelInfo, series: SeriesKey) -> bool:
     """Biases are left out of many tests: before a norm or a softmax their true gradient is 0.
 
     So is a shard of an embedding, which may hold only rows that are hardly ever used.
@@ -42,16 +42,16 @@ def is_matrix(model: Model, series: Series) -> bool:
     return parameter is not None and parameter.dimensions > 1 and is_trained(model, series)
 
 
-def is_no_bias(model: Model, series: Series) -> bool:
+def is_no_bias(model: ModelInfo, series: SeriesKey) -> bool:
     return "bias" not in series.name.rpartition(".")[2]
 
 
-def is_linear(model: Model, series: Series) -> bool:
+def is_linear(model: ModelInfo, series: SeriesKey) -> bool:
     kind = model.types.get(series.name, "")
     return series.slot == 0 and ("Linear" in kind or "Conv" in kind)
 
 
-def is_recurrent(model: Model, series: Series) -> bool:
+def is_recurrent(model: ModelInfo, series: SeriesKey) -> bool:
     return series.slot == 0 and model.types.get(series.name, "").startswith(RECURRENT)
 
 

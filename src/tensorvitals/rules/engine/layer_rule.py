@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import OF_PARAMETERS, Series
+from tensorvitals.core.records import OF_PARAMETERS, SeriesKey
 from tensorvitals.core.utils.formatting import first_few, named
 from tensorvitals.rules.engine.block import Block, Floats, Grid, Mask
 from tensorvitals.rules.engine.loss_trend import CONVERGED, FALLING, SLOW, STALLED, UNKNOWN
-from tensorvitals.rules.engine.model_info import Model
+from tensorvitals.rules.engine.model_info import ModelInfo
 from tensorvitals.rules.engine.rule import Rule
 
 # The states of the loss in which a sign is an alarm. In the others it is a note.
@@ -43,7 +43,7 @@ class Hits(NamedTuple):
         return [grid.series[column].name for column in self.columns.tolist()]
 
 
-class Streaks:
+class StreakCounter:
     """Counts, for each column, the steps in a row that show a sign. A column hits only once."""
 
     def __init__(self, steps: int) -> None:
@@ -96,7 +96,7 @@ class Baseline:
         return level
 
 
-class Sign(NamedTuple):
+class Candidate(NamedTuple):
     finding: Finding
     alarm_when: frozenset[str] = ALWAYS
 
@@ -105,11 +105,11 @@ class LayerRule(Rule):
     """Override `signs`. One whose meaning depends on the loss waits until the loss has shown."""
 
     def __init__(self, **settings: Any) -> None:
-        self._waiting: list[Sign] = []
+        self._waiting: list[Candidate] = []
         self._told: dict[str, list[int]] = {}  # steps, by severity
         super().__init__(**settings)
 
-    def signs(self, block: Block) -> Iterable[Sign]:
+    def signs(self, block: Block) -> Iterable[Candidate]:
         raise NotImplementedError
 
     def check(self, block: Block) -> Iterator[Finding]:
@@ -129,11 +129,11 @@ class LayerRule(Rule):
             if self._is_news(finding):
                 yield finding
 
-    def sign(self, alarm_when: frozenset[str], step: Any, where: str, *lines: str) -> Sign:
+    def sign(self, alarm_when: frozenset[str], step: Any, where: str, *lines: str) -> Candidate:
         """`lines` are those of the message, and last the advice."""
         message = "\n".join(line.strip() for line in lines[:-1] if line)
         finding = self.finding(step=int(step), where=where, message=message, advice=lines[-1])
-        return Sign(finding, alarm_when)
+        return Candidate(finding, alarm_when)
 
     def covered(self, block: Block, grid: Grid) -> Mask:
         """Return a mask of the columns to judge, which broadcasts over the steps."""
@@ -143,7 +143,7 @@ class LayerRule(Rule):
             return covered & (block.steps >= block.model.retyped_at)[:, None]
         return covered
 
-    def _covers_series(self, model: Model, series: Series) -> bool:
+    def _covers_series(self, model: ModelInfo, series: SeriesKey) -> bool:
         return self.covers(series.name)
 
     def _is_news(self, finding: Finding) -> bool:

@@ -19,7 +19,7 @@ _TRAINING_WORDS = {"train", "training", "step", "epoch"}
 _SLOW_SHARE, _FALLING_SHARE, _CONVERGED_SHARE, _RELAPSE_SHARE = 0.9, 0.6, 0.1, 0.25
 
 
-class Progress:
+class LossTrend:
     def __init__(self) -> None:
         self.state = UNKNOWN
         self.first = self.level = self._early = self._best = np.nan

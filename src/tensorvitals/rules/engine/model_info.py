@@ -17,7 +17,7 @@ class Parameter(NamedTuple):
     eps: float | None  # its optimizer's, if that divides by the size of the gradient
 
 
-class Model:
+class ModelInfo:
     def __init__(self) -> None:
         self.types: dict[str, str] = {}  # each module's nearest class that is torch's own
         self.parameters: dict[str, Parameter] = {}

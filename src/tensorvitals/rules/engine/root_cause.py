@@ -31,7 +31,7 @@ _AFTERMATH = 20  # from the last sight of NaN
 Key = tuple[str, int, str]
 
 
-class Causes:
+class RootCauseFilter:
     def __init__(self, report: Callable[[Finding], None]) -> None:
         self._report = report
         self._standing: dict[Key, Finding] = {}
@@ -47,7 +47,7 @@ class Causes:
         if self._damage:
             self._damage[-1][1] = max(self._damage[-1][1], step + _AFTERMATH)
 
-    def weigh(self, findings: list[Finding]) -> None:
+    def submit(self, findings: list[Finding]) -> None:
         """Report what is news. Of findings that come together, causes are taken first."""
         for finding in sorted(findings, key=_order):
             key = _key(finding)

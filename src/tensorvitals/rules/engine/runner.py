@@ -18,17 +18,17 @@ from tensorvitals.core.records import (
     OBJECTIVE,
     ROW,
     TIMING,
-    Dumped,
     Fact,
     Metrics,
-    Series,
+    SeriesKey,
+    TensorDump,
     UnitActivity,
 )
 from tensorvitals.core.utils.console import warn
 from tensorvitals.rules.engine.block import Block, Columns
-from tensorvitals.rules.engine.block_metrics import Logged
-from tensorvitals.rules.engine.loss_trend import Progress, training_loss
-from tensorvitals.rules.engine.root_cause import Causes
+from tensorvitals.rules.engine.block_metrics import BlockMetrics
+from tensorvitals.rules.engine.loss_trend import LossTrend, training_loss
+from tensorvitals.rules.engine.root_cause import RootCauseFilter
 from tensorvitals.rules.engine.rule import Rule
 from tensorvitals.rules.watchpoints.base import Watchpoint, give_kinds
 from tensorvitals.rules.watchpoints.config import is_storable
@@ -65,16 +65,16 @@ def describe_rules(rules: Iterable[Rule]) -> dict[str, dict[str, Any] | None]:
     }
 
 
-class Judge:
+class RuleRunner:
     def __init__(
-        self, rules: list[Rule], series: list[Series], report: Callable[[Finding], None]
+        self, rules: list[Rule], series: list[SeriesKey], report: Callable[[Finding], None]
     ) -> None:
         self._checkers = [rule for rule in rules if type(rule).check is not Rule.check]
         self._listeners = [rule for rule in rules if type(rule).notice is not Rule.notice]
         self._readers = [r for r in rules if isinstance(r, Watchpoint) and r.elementwise]
         self._named_losses = tuple(n for rule in rules for n in getattr(rule, "loss", None) or ())
-        self._causes = Causes(report)
-        self._progress = Progress()
+        self._causes = RootCauseFilter(report)
+        self._progress = LossTrend()
         self._facts: list[Fact] = []
         self._columns = Columns(series)
         self._steps_judged = 0
@@ -98,7 +98,7 @@ class Judge:
     def add_units(self, record: UnitActivity) -> None:
         self._units.append(record)
 
-    def add_tensor(self, item: Dumped) -> None:
+    def add_tensor(self, item: TensorDump) -> None:
         for rule in self._readers:
             rule.see(item)
 
@@ -131,7 +131,7 @@ class Judge:
             except Exception as error:
                 self._switch_off(rule, error)
         if found:
-            self._causes.weigh(found)
+            self._causes.submit(found)
 
     def notice_logged_losses(self) -> None:
         """These wait for the end of their step, whose layers may tell more of the same trouble."""
@@ -151,7 +151,7 @@ class Judge:
 
     def _check(self, span: range, is_last: bool) -> None:
         rows = np.frombuffer(b"".join(self._rows), ROW)
-        records = Logged(self._metrics), self._units, self._facts
+        records = BlockMetrics(self._metrics), self._units, self._facts
         block = Block(span, rows, self._columns, *records, self._progress, is_last)
         block.timings = self._timings_of_training()
         self._facts, self._timings = [], []
@@ -195,7 +195,7 @@ class Judge:
             except Exception as error:
                 self._switch_off(rule, error)
         if found:
-            self._causes.weigh(found)
+            self._causes.submit(found)
 
     def _switch_off(self, rule: Rule, error: Exception) -> None:
         reraise_interrupt(error)

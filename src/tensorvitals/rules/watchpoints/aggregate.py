@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import Series
+from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils.formatting import counted
 from tensorvitals.rules.watchpoints import messages
 from tensorvitals.rules.watchpoints.evaluate import State, Verdicts
@@ -30,15 +30,15 @@ class _Stretch:
 class _Reason:
     finding: Finding
     last: int
-    tensors: set[Series] = field(default_factory=set)
+    tensors: set[SeriesKey] = field(default_factory=set)
 
 
-class Tally:
+class HitAggregator:
     def __init__(self) -> None:
-        self._open: dict[Series, _Stretch] = {}
+        self._open: dict[SeriesKey, _Stretch] = {}
         self._listed: list[tuple[_Stretch, Finding]] = []
-        self._listed_of: Counter[Series] = Counter()
-        self._unlisted: Counter[Series] = Counter()
+        self._listed_of: Counter[SeriesKey] = Counter()
+        self._unlisted: Counter[SeriesKey] = Counter()
         self._reasons: dict[State, _Reason] = {}
         self._told: dict[tuple[int, str], Finding] = {}
 

@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import KINDS, SEVERITIES, Finding
 from tensorvitals.core.module_names import is_under
-from tensorvitals.core.records import MODES, SIGNALS, Dumped
+from tensorvitals.core.records import MODES, SIGNALS, TensorDump
 from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.rule import Names, Rule
-from tensorvitals.rules.watchpoints.aggregate import Tally
+from tensorvitals.rules.watchpoints.aggregate import HitAggregator
 from tensorvitals.rules.watchpoints.condition import RELATIONS, Condition, Limit
 from tensorvitals.rules.watchpoints.evaluate import State, Verdicts
 from tensorvitals.rules.watchpoints.selection import ChosenSteps, checked_signals
@@ -58,7 +58,7 @@ class Watchpoint(Rule, Condition):
             needed = ", ".join(self._thresholds())
             raise UsageError(f"{type(self).__name__} needs a threshold. It has: {needed}.")
         self._values = Values(self.measure, self.compares)
-        self._tally = Tally()
+        self._tally = HitAggregator()
         self._columns: dict[str, tuple[int, list[int]]] = {}  # how many were seen, and the chosen
         self._earlier: dict[str, Verdicts] = {}
         self._first_step: int | None = None
@@ -75,7 +75,7 @@ class Watchpoint(Rule, Condition):
         """Take dumped tensors from a recorded run."""
         self._values.source = source
 
-    def see(self, item: Dumped) -> None:
+    def see(self, item: TensorDump) -> None:
         """Take a tensor that a live run is dumping."""
         name, signal, _, mode = item.series
         is_chosen = mode == self.mode and signal in (self.signals or SIGNALS) and self._takes(name)

@@ -5,7 +5,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.core.records import Series
+from tensorvitals.core.records import SeriesKey
 from tensorvitals.rules.engine.block import Block, Grid, Mask
 from tensorvitals.rules.watchpoints.condition import Bounds, Condition, Limit, Rows
 from tensorvitals.rules.watchpoints.selection import ChosenSteps
@@ -30,7 +30,7 @@ class Verdicts:
     """`state` and `steps` have a row for each step of the block, and a column for each `series`."""
 
     def __init__(self, block: Block, grid: Grid, columns: list[int], condition: Condition) -> None:
-        self.series: list[Series] = [grid.series[column] for column in columns]
+        self.series: list[SeriesKey] = [grid.series[column] for column in columns]
         self.condition, self.limits = condition, condition.limits()
         self.now = self._before = Rows.of(grid, columns)
         self.steps: NDArray[np.int64] = np.repeat(grid.steps[:, None], len(columns), axis=1)

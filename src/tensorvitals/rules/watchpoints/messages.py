@@ -1,14 +1,14 @@
 """Puts one tensor's verdict into words."""
 
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import Series
+from tensorvitals.core.records import SeriesKey
 from tensorvitals.rules.watchpoints.condition import RELATIONS
 from tensorvitals.rules.watchpoints.evaluate import State, Verdicts
 
 Cell = tuple[int, int]
 
 
-def name_of(series: Series) -> str:
+def name_of(series: SeriesKey) -> str:
     slot = f" (slot {series.slot})" if series.slot else ""
     return f"the {series.signal}{slot} of {series.name or 'the model'}"
 

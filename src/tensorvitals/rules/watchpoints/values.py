@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.errors import ReadError
-from tensorvitals.core.records import Dumped, Series
+from tensorvitals.core.records import SeriesKey, TensorDump
 from tensorvitals.core.saved_tensor import SavedTensor, decode
 from tensorvitals.rules.engine.block import Floats
 
 # The calls of each series in one step.
-OfStep = dict[Series, list[SavedTensor]]
+OfStep = dict[SeriesKey, list[SavedTensor]]
 Source = Callable[[int], OfStep]
 # Pieces of a tensor, each with the same piece a step earlier where that is compared.
 Pieces = Iterable[list[Floats]]
@@ -40,7 +40,7 @@ def source_of(read: Callable[[], Iterable[SavedTensor]]) -> Source:
     def index() -> dict[int, OfStep]:
         by_step: dict[int, OfStep] = {}
         for one in read():
-            series = Series(one.name, one.signal, one.slot, one.mode)
+            series = SeriesKey(one.name, one.signal, one.slot, one.mode)
             by_step.setdefault(one.step, {}).setdefault(series, []).append(one)
         return by_step
 
@@ -58,9 +58,9 @@ class Values:
         self._measure, self._compares = measure, compares
         self._held: dict[int, OfStep] = {}
         self._held_bytes: dict[int, int] = {}
-        self._results: dict[int, dict[Series, Measured | Unmeasured]] = {}
+        self._results: dict[int, dict[SeriesKey, Measured | Unmeasured]] = {}
 
-    def hold(self, item: Dumped) -> None:
+    def hold(self, item: TensorDump) -> None:
         size = self._held_bytes.get(item.step, 0) + (0 if item.data is None else item.data.nbytes)
         data: Any = item.data if size <= MAX_HELD_BYTES else None
         if data is not None:
@@ -88,12 +88,12 @@ class Values:
     def has_step(self, step: int) -> bool:
         return step in self._results if self.source is None else bool(self.source(step))
 
-    def result(self, step: int, series: Series) -> Measured | Unmeasured:
+    def result(self, step: int, series: SeriesKey) -> Measured | Unmeasured:
         if self.source is None:
             return self._results[step].get(series, Unmeasured())
         return self._result(step, series)
 
-    def _result(self, step: int, series: Series) -> Measured | Unmeasured:
+    def _result(self, step: int, series: SeriesKey) -> Measured | Unmeasured:
         steps = (step, step - 1) if self._compares else (step,)
         sides = [self._of_step(one).get(series, []) for one in steps]
         if not all(sides):

@@ -1,6 +1,6 @@
 """Measures tensors where they are, and brings a step's results to the host in one copy."""
 
 from tensorvitals.stats.device.reader import DeviceReader
-from tensorvitals.stats.device.transfer import Shipment
+from tensorvitals.stats.device.transfer import PendingTransfer
 
-__all__ = ["DeviceReader", "Shipment"]
+__all__ = ["DeviceReader", "PendingTransfer"]

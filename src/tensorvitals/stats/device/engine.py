@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from tensorvitals.core import interrupts
-from tensorvitals.core.utils.console import say
+from tensorvitals.core.utils.console import info
 from tensorvitals.stats.device import ops
-from tensorvitals.stats.device.result_buffer import Lane
+from tensorvitals.stats.device.result_buffer import ResultBuffer
 from tensorvitals.stats.updates import SAMPLE_VALUES
 
 if TYPE_CHECKING:
-    from tensorvitals.stats.device.launcher import Scanner
+    from tensorvitals.stats.device.launcher import KernelLauncher
 
 T = TypeVar("T")
 TRITON_DEVICE = "cuda"
@@ -26,9 +26,9 @@ class Engine:
 
     def __init__(self) -> None:
         self._has_triton = importlib.util.find_spec("triton") is not None
-        self._scanners: dict[Lane, Scanner] = {}
+        self._scanners: dict[ResultBuffer, KernelLauncher] = {}
 
-    def measure(self, lane: Lane, entries: list[int], tensors: list[Tensor]) -> None:
+    def measure(self, lane: ResultBuffer, entries: list[int], tensors: list[Tensor]) -> None:
         self._either(
             lane,
             tensors[0],
@@ -36,7 +36,7 @@ class Engine:
             lambda: ops.measure(lane, entries, _flat(tensors)),
         )
 
-    def sample(self, lane: Lane, weights: list[Tensor]) -> Tensor:
+    def sample(self, lane: ResultBuffer, weights: list[Tensor]) -> Tensor:
         """Return a row for each weight. Their samples must be of one size."""
         if weights[0].numel() <= SAMPLE_VALUES:
             return ops.stack([each if each.dim() == 1 else each.view(-1) for each in weights])
@@ -47,7 +47,7 @@ class Engine:
             lambda: ops.gather(lane, _flat(weights)),
         )
 
-    def histogram(self, lane: Lane, values: Tensor, scale: Tensor | float) -> Tensor:
+    def histogram(self, lane: ResultBuffer, values: Tensor, scale: Tensor | float) -> Tensor:
         factor = ops.inverse(scale, values)
         return self._either(
             lane,
@@ -62,15 +62,19 @@ class Engine:
             scanner.join()
 
     def _either(
-        self, lane: Lane, like: Tensor, by_triton: Callable[["Scanner"], T], by_ops: Callable[[], T]
+        self,
+        lane: ResultBuffer,
+        like: Tensor,
+        by_triton: Callable[["KernelLauncher"], T],
+        by_ops: Callable[[], T],
     ) -> T:
         suits = lane.kind == TRITON_DEVICE and like.dtype in _TRITON_DTYPES and like.numel()
         if self._has_triton and suits:
             try:
                 if lane not in self._scanners:
-                    from tensorvitals.stats.device.launcher import Scanner
+                    from tensorvitals.stats.device.launcher import KernelLauncher
 
-                    self._scanners[lane] = Scanner(lane)
+                    self._scanners[lane] = KernelLauncher(lane)
                 return by_triton(self._scanners[lane])
             except torch.OutOfMemoryError:
                 raise  # it may pass, and torch ops need more
@@ -78,7 +82,7 @@ class Engine:
                 interrupts.reraise_interrupt(error)
                 self._has_triton = False
                 reason = str(error).strip().rpartition("\n")[2]
-                say(
+                info(
                     f"the Triton kernel is not available ({type(error).__name__}: {reason}). "
                     "Statistics come from torch ops: the same numbers, more slowly."
                 )

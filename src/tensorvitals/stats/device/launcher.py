@@ -11,7 +11,7 @@ from tensorvitals.core.records import HISTOGRAM_BINS
 from tensorvitals.stats.dense import address_of
 from tensorvitals.stats.device import kernels
 from tensorvitals.stats.device.partials import PART_WORDS, PLAIN
-from tensorvitals.stats.device.result_buffer import Lane
+from tensorvitals.stats.device.result_buffer import ResultBuffer
 from tensorvitals.stats.moments import BLOCK_BYTES, fingerprint_keys
 from tensorvitals.stats.updates import RUN_VALUES, SAMPLE_VALUES, sampled_lines
 
@@ -25,14 +25,14 @@ _HISTOGRAM_PROGRAMS, _HISTOGRAM_SPAN = 512, 1 << 14
 OPTIONS = {"enable_fp_fusion": True} | ({} if torch.version.hip else {"maxnreg": 128})
 
 
-class Scanner:
+class KernelLauncher:
     """Takes contiguous tensors of float32, bfloat16 or float16, none empty.
 
     A scan leaves a row of sums for each of its programs. They are joined into the lane's block by
     one launch for many scans, so no program ever waits for another.
     """
 
-    def __init__(self, lane: Lane) -> None:
+    def __init__(self, lane: ResultBuffer) -> None:
         self._lane = lane
         self._index = lane.device.index if lane.kind == "cuda" else -1  # for the interpreter
         self._keys = lane.upload(fingerprint_keys())

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tensorvitals.core.records import HISTOGRAM_BINS, HISTOGRAM_SHIFT
 from tensorvitals.stats.device.partials import NARROW, PART_WORDS, SCALED
-from tensorvitals.stats.device.result_buffer import Lane
+from tensorvitals.stats.device.result_buffer import ResultBuffer
 from tensorvitals.stats.moments import BLOCK_BYTES, MIX_FIRST, MIX_SECOND, fingerprint_keys
 from tensorvitals.stats.updates import RUN_VALUES, RUNS, in_lines, sampled_lines
 
@@ -37,7 +37,7 @@ def stack(rows: list[Tensor]) -> Tensor:
     return torch.stack(rows, out=rows[0].new_empty(len(rows), *rows[0].shape))
 
 
-def measure(lane: Lane, entries: list[int], tensors: list[Tensor]) -> None:
+def measure(lane: ResultBuffer, entries: list[int], tensors: list[Tensor]) -> None:
     """Measure flat tensors of one dtype, none empty. Small ones of one size share their ops."""
     notes: list[int] = []
     by_size: dict[int, list[int]] = {}
@@ -55,7 +55,7 @@ def measure(lane: Lane, entries: list[int], tensors: list[Tensor]) -> None:
     lane.notes += notes  # last, so that an error leaves no tensor half measured
 
 
-def _write_parts(lane: Lane, entries: list[int], matrix: Tensor, start: int) -> list[int]:
+def _write_parts(lane: ResultBuffer, entries: list[int], matrix: Tensor, start: int) -> list[int]:
     size, item = matrix.size(1), matrix.element_size()
     fingerprints = _fingerprints(lane, matrix, start * item // BLOCK_BYTES)
     x = matrix.to(exact_float(matrix))
@@ -81,7 +81,7 @@ def _write_parts(lane: Lane, entries: list[int], matrix: Tensor, start: int) -> 
     ]
 
 
-def _fingerprints(lane: Lane, matrix: Tensor, blocks_before: int) -> Tensor:
+def _fingerprints(lane: ResultBuffer, matrix: Tensor, blocks_before: int) -> Tensor:
     rows, length = len(matrix), matrix.size(1) * matrix.element_size()
     data = matrix.as_strided([matrix.numel()], [1]).view(torch.uint8).view(rows, length)
     width = min(BLOCK_BYTES, length + length % 2)
@@ -129,7 +129,7 @@ def histogram(values: Tensor, factor: Tensor | None) -> Tensor:
     return counts
 
 
-def gather(lane: Lane, weights: list[Tensor]) -> Tensor:
+def gather(lane: ResultBuffer, weights: list[Tensor]) -> Tensor:
     """Return a row for each flat weight, of one dtype and larger than its sample."""
     samples = weights[0].new_empty(len(weights), RUNS, RUN_VALUES)
     for values, sample in zip(weights, samples, strict=True):

@@ -15,8 +15,8 @@ from tensorvitals.core.records import HISTOGRAM_BINS
 from tensorvitals.stats.dense import UnreadableError, densify, is_ready, plain
 from tensorvitals.stats.device import ops
 from tensorvitals.stats.device.engine import Engine
-from tensorvitals.stats.device.result_buffer import Lane, current_stream
-from tensorvitals.stats.device.transfer import Known, Shipment
+from tensorvitals.stats.device.result_buffer import ResultBuffer, current_stream
+from tensorvitals.stats.device.transfer import Known, PendingTransfer
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Batch, Moments
 from tensorvitals.stats.units import sum_units
@@ -44,9 +44,9 @@ class DeviceReader:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._lanes: dict[tuple[torch.device, Any], Lane] = {}
+        self._lanes: dict[tuple[torch.device, Any], ResultBuffer] = {}
         self._engine = Engine()
-        self._shipment = Shipment()
+        self._shipment = PendingTransfer()
         self._samples: list[_Samples] = []
 
     def moments(self, tensors: Tensors) -> Callable[[], Batch]:
@@ -132,24 +132,24 @@ class DeviceReader:
                     )
             return functools.partial(self._shipment.batch, call, known)
 
-    def send(self) -> Shipment:
+    def send(self) -> PendingTransfer:
         """Start the copy to the host of all that was measured since the last send.
 
         That is one copy for each device, or for each of its streams that measured something.
         """
         with self._lock, unobserved():
             self._engine.finish()
-            shipment, self._shipment = self._shipment, Shipment()
+            shipment, self._shipment = self._shipment, PendingTransfer()
             shipment.depart({lane: lane.ship() for lane in self._lanes.values() if lane.used})
         return shipment
 
-    def _lane(self, device: torch.device) -> Lane:
+    def _lane(self, device: torch.device) -> ResultBuffer:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             # Each replay would write to a place in the block that by then is another's.
             raise UnreadableError("inside the capture of a CUDA graph")
         key = device, current_stream(device)
         if (lane := self._lanes.get(key)) is None:
-            lane = self._lanes[key] = Lane(device)
+            lane = self._lanes[key] = ResultBuffer(device)
         return lane
 
     def _in_place(self, tensor: Tensor, index: int, first: int, known: Known) -> Tensor | None:

@@ -13,7 +13,7 @@ _MAX_CONSTANTS = 256
 _WITH_STREAMS = ("cuda", "xpu")
 
 
-class Cargo(NamedTuple):
+class HostCopy(NamedTuple):
     words: Tensor  # on the host, and not to be read before the event
     notes: list[int]
     event: Any  # None if the copy is done
@@ -25,7 +25,7 @@ def current_stream(device: torch.device) -> Any:
     return None
 
 
-class Lane:
+class ResultBuffer:
     """A block of 64-bit words, and the constants that measuring needs, for one stream of a device.
 
     All of it is allocated, written and copied on that stream. So the stream's own order lets the
@@ -87,7 +87,7 @@ class Lane:
         self._constants[key] = constant
         return constant
 
-    def ship(self) -> Cargo:
+    def ship(self) -> HostCopy:
         """Start the copy of what was written, and empty the block."""
         written, notes = self.block[: self.used], self.notes
         self.used, self.notes = 0, []
@@ -95,8 +95,8 @@ class Lane:
         with self.on_stream():
             words = torch.empty_like(written, device="cpu", pin_memory=has_stream)
             if not has_stream and self.kind != "mps":
-                return Cargo(words.copy_(written), notes, None)
+                return HostCopy(words.copy_(written), notes, None)
             words.copy_(written, non_blocking=True)
             event = getattr(torch, self.kind).Event()
             event.record()
-        return Cargo(words, notes, event)
+        return HostCopy(words, notes, event)

@@ -7,19 +7,19 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tensorvitals.stats.device.partials import NOTE_WORDS, PART_WORDS, join
-from tensorvitals.stats.device.result_buffer import Cargo, Lane
+from tensorvitals.stats.device.result_buffer import HostCopy, ResultBuffer
 from tensorvitals.stats.moments import SIZE, Batch, Moments
 
 # What is known of a tensor without the device, by its index in the call.
 Known = dict[int, Moments | Exception]
 
 
-class Shipment:
+class PendingTransfer:
     """Callers need only `has_arrived` and `wait`. The rest is the reader's."""
 
     def __init__(self) -> None:
         self._bounds = [0]  # call n has the entries from _bounds[n] up to _bounds[n + 1]
-        self._cargo: dict[Lane, Cargo] | None = None
+        self._cargo: dict[ResultBuffer, HostCopy] | None = None
         self._events: list[Any] = []
 
     def has_arrived(self) -> bool:
@@ -38,7 +38,7 @@ class Shipment:
         self._bounds.append(first + entries)
         return len(self._bounds) - 2, first
 
-    def depart(self, cargo: dict[Lane, Cargo]) -> None:
+    def depart(self, cargo: dict[ResultBuffer, HostCopy]) -> None:
         self._events = [each.event for each in cargo.values() if each.event is not None]
         self._cargo = cargo
 
@@ -53,12 +53,12 @@ class Shipment:
                 batch.put(index, outcome)
         return batch
 
-    def array(self, lane: Lane, offset: int, count: int, dtype: DTypeLike) -> NDArray[Any]:
+    def array(self, lane: ResultBuffer, offset: int, count: int, dtype: DTypeLike) -> NDArray[Any]:
         """Return a copy, which keeps no pinned memory alive."""
         values: NDArray[Any] = self._arrived()[lane].words.numpy()[offset:].view(dtype)
         return values[:count].copy()
 
-    def _arrived(self) -> dict[Lane, Cargo]:
+    def _arrived(self) -> dict[ResultBuffer, HostCopy]:
         if self._cargo is None or not self.has_arrived():
             raise RuntimeError("this reading has not arrived: `send`, and `wait` for the shipment")
         return self._cargo

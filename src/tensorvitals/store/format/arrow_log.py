@@ -14,7 +14,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from tensorvitals.store.format import schemas
-from tensorvitals.store.format.jsonl import DamageError
+from tensorvitals.store.format.jsonl import CorruptFileError
 
 _MARK = b"tensorvitals-record:"
 _BLANK = b"0" * 16
@@ -69,7 +69,7 @@ def decode(data: bytes, table: str) -> LiveContents:
     try:
         while (record_end := _check_record(data, end)) is not None:
             end = record_end
-    except DamageError:
+    except CorruptFileError:
         # After a power cut, a file can end in zeros where its last append did not arrive.
         is_damaged = data.count(0, end) < len(data) - end
     intact = pa.py_buffer(memoryview(data)[:end])
@@ -85,7 +85,7 @@ def _check_record(data: bytes, start: int) -> int | None:
     expected = _MARK + b"%08x" % (batch.end - start)
     if batch.end > len(data):
         if data.find(expected, batch.start, batch.body) < 0:
-            raise DamageError("a record's length is wrong")
+            raise CorruptFileError("a record's length is wrong")
         return None
     view = memoryview(data)
     position = start
@@ -95,7 +95,7 @@ def _check_record(data: bytes, start: int) -> int | None:
         checksum = zlib.crc32(_BLANK, zlib.crc32(view[start:position]))
         if data[after - 8 : after] == b"%08x" % zlib.crc32(view[after : batch.end], checksum):
             return batch.end
-    raise DamageError("a record's checksum does not match")
+    raise CorruptFileError("a record's checksum does not match")
 
 
 def _find_batch(data: bytes | bytearray, start: int) -> _Message | None:
@@ -104,13 +104,13 @@ def _find_batch(data: bytes | bytearray, start: int) -> _Message | None:
     while position + _PREFIX_LENGTH <= len(data):
         marker, length = struct.unpack_from("<4sI", data, position)
         if marker != _CONTINUATION:
-            raise DamageError("a message does not start where it should")
+            raise CorruptFileError("a message does not start where it should")
         body = position + _PREFIX_LENGTH + length
         if body > len(data):
             # Metadata holds none of the user's bytes, so a stamp in it is real.
             stamps = _STAMP.finditer(data, position)
             if any(start + int(stamp[1], 16) <= len(data) for stamp in stamps):
-                raise DamageError("a message's length is wrong")
+                raise CorruptFileError("a message's length is wrong")
             return None
         metadata = data[position + _PREFIX_LENGTH : body]
         end = body + _read_field(metadata, _BODY_LENGTH_SLOT, "<Q")
@@ -118,7 +118,7 @@ def _find_batch(data: bytes | bytearray, start: int) -> _Message | None:
             return _Message(position, body, end)
         # A dictionary holds UTF-8 text and small offsets, neither of which can spell the marker.
         if data.find(_CONTINUATION, body, min(end, len(data))) >= 0:
-            raise DamageError("a dictionary's length is wrong")
+            raise CorruptFileError("a dictionary's length is wrong")
         position = end
     return None
 
@@ -133,7 +133,7 @@ def _read_field(flatbuffer: bytes | bytearray, slot: int, kind: str) -> int:
         (offset,) = struct.unpack_from("<H", flatbuffer, vtable + slot)
         return int(struct.unpack_from(kind, flatbuffer, table + offset)[0]) if offset else 0
     except struct.error:
-        raise DamageError("a message's metadata is wrong") from None
+        raise CorruptFileError("a message's metadata is wrong") from None
 
 
 def _write_stream(sink: pa.NativeFile, batch: pa.RecordBatch) -> None:

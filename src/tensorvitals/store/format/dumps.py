@@ -16,11 +16,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from tensorvitals.core.records import Dumped
+from tensorvitals.core.records import TensorDump
 from tensorvitals.core.saved_tensor import SavedTensor, decode
 from tensorvitals.core.utils import atomic_io
 from tensorvitals.store.format import layout
-from tensorvitals.store.format.jsonl import DamageError, Document, naming
+from tensorvitals.store.format.jsonl import CorruptFileError, Document, naming
 
 # What safetensors calls each dtype that can be saved.
 DTYPES = {
@@ -39,7 +39,7 @@ DTYPES = {
 _FILE_NAME = re.compile(r"\d+-[0-9a-f]+\.safetensors")
 
 
-def pack(items: Sequence[Dumped]) -> tuple[Document, list[atomic_io.Bytes]]:
+def pack(items: Sequence[TensorDump]) -> tuple[Document, list[atomic_io.Bytes]]:
     """Return the entry for the log, and the parts of the file. The items are of one step."""
     header, starts, rows, parts, end = {}, {}, [], [], 0
     # The widest first, so that every tensor is aligned for readers that map the file.
@@ -102,7 +102,7 @@ def bytes_used(run: Path, rank: int) -> int:
     return sum(file.stat().st_size for file in files)
 
 
-def _width(item: Dumped) -> int:
+def _width(item: TensorDump) -> int:
     return 0 if item.data is None else item.data.nbytes // max(math.prod(item.shape), 1)
 
 
@@ -117,11 +117,11 @@ def _read(
 def _checked_bytes(path: Path, offset: int, size: int, checksum: int) -> bytearray:
     with path.open("rb", buffering=0) as file:
         if offset + size > os.fstat(file.fileno()).st_size:
-            raise DamageError("its end is missing")
+            raise CorruptFileError("its end is missing")
         file.seek(offset)
         rest = memoryview(data := bytearray(size))
         while rest and (count := file.readinto(rest)):
             rest = rest[count:]
     if rest or zlib.crc32(data) != checksum:
-        raise DamageError("a checksum does not match")
+        raise CorruptFileError("a checksum does not match")
     return data

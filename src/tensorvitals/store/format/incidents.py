@@ -5,7 +5,7 @@ import zlib
 from pathlib import Path
 
 from tensorvitals.store.format import jsonl, layout
-from tensorvitals.store.format.jsonl import DamageError, Document
+from tensorvitals.store.format.jsonl import CorruptFileError, Document
 
 INDEX = "incident.json"
 PARTS = ("weights", "step", "operands", "stats")
@@ -38,7 +38,7 @@ def read_index(folder: Path) -> Document:
 def check_part(folder: Path, part: str, index: Document) -> None:
     expected = index.get("checksums", {}).get(part)
     if expected is not None and _checksum(part_path(folder, part)) != expected:
-        raise DamageError("its checksum does not match")
+        raise CorruptFileError("its checksum does not match")
 
 
 def _checksum(path: Path) -> int:

@@ -22,7 +22,7 @@ _MAX_DEPTH = 32
 _VERSION = b'"format_version": %d'
 
 
-class DamageError(Exception):
+class CorruptFileError(Exception):
     """The bytes of a file are not those that were written. The message says how."""
 
 
@@ -36,7 +36,7 @@ def naming(path: Path) -> Iterator[None]:
     except OSError as error:
         interrupts.reraise_interrupt(error)
         raise ReadError(f"Cannot read {path}: {error.strerror}.") from error
-    except DamageError as error:
+    except CorruptFileError as error:
         raise ReadError(f"{path} is damaged: {error}.") from None
 
 
@@ -53,7 +53,7 @@ def with_checksum(text: str) -> bytes:
 
 def decode(line: bytes) -> Document:
     if not is_intact(line):
-        raise DamageError("its checksum does not match")
+        raise CorruptFileError("its checksum does not match")
     return parse(line.rstrip(b"\n")[:-_TAIL_LENGTH] + b"}")
 
 
@@ -73,9 +73,9 @@ def parse(data: bytes) -> Document:
         document = json.loads(data, object_hook=_untag_float)
     except (ValueError, RecursionError) as error:
         interrupts.reraise_interrupt(error)
-        raise DamageError("it is not JSON") from error
+        raise CorruptFileError("it is not JSON") from error
     if not isinstance(document, dict):
-        raise DamageError("it is not a JSON object")
+        raise CorruptFileError("it is not a JSON object")
     return document
 
 
@@ -83,7 +83,7 @@ def refuse_newer_format(path: Path, data: bytes, ours: int) -> None:
     """This comes before the checksum, which a newer format may compute in another way."""
     try:
         version = parse(data).get("format_version")
-    except DamageError:
+    except CorruptFileError:
         return
     if not isinstance(version, int) or version <= ours:
         return

@@ -19,7 +19,7 @@ from tensorvitals.core.secrets.redact import redact_strings
 from tensorvitals.core.utils import decompress
 from tensorvitals.core.utils.images import as_picture
 from tensorvitals.core.utils.permissions import not_permitted
-from tensorvitals.store.format.jsonl import DamageError, Document, naming
+from tensorvitals.store.format.jsonl import CorruptFileError, Document, naming
 
 _INLINE_KINDS = ("histogram", "pr_curve")
 _TEXT_KEYS = ("text", "caption")
@@ -116,7 +116,7 @@ def paths(entries: Iterable[Document], folder: Path) -> list[Path]:
 def checked_bytes(path: Path) -> bytes:
     contents = path.read_bytes()
     if _digest(contents) != path.stem:
-        raise DamageError("its checksum does not match")
+        raise CorruptFileError("its checksum does not match")
     return contents
 
 

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from tensorvitals.core import read_limits
 from tensorvitals.core.utils import atomic_io
 from tensorvitals.store.format import layout, schemas
-from tensorvitals.store.format.jsonl import DamageError
+from tensorvitals.store.format.jsonl import CorruptFileError
 from tensorvitals.store.format.layout import Segment
 from tensorvitals.store.format.schemas import SCHEMAS
 
@@ -80,7 +80,7 @@ def write(
 def checked_bytes(segment: Segment) -> bytes:
     data = segment.path.read_bytes()
     if zlib.crc32(data) != segment.checksum:
-        raise DamageError("its checksum does not match")
+        raise CorruptFileError("its checksum does not match")
     return data
 
 
@@ -91,9 +91,9 @@ def read(segment: Segment, columns: Collection[str] | None = None) -> pa.RecordB
     reader = pq.ParquetReader(schemas.POOL)
     reader.open(pa.BufferReader(checked_bytes(segment)), read_dictionary=_LABELS[table])
     if reader.schema_arrow != SCHEMAS[table]:
-        raise DamageError(f"it does not have the columns of {table}")
+        raise CorruptFileError(f"it does not have the columns of {table}")
     if reader.metadata.num_rows * len(SCHEMAS[table]) * 8 > read_limits.UNPACKED.most:
-        raise DamageError(read_limits.UNPACKED.excess)
+        raise CorruptFileError(read_limits.UNPACKED.excess)
     chosen = [at for at, name in enumerate(SCHEMAS[table].names) if not columns or name in columns]
     rows = reader.read_all(chosen, use_threads=False)
     return schemas.join(rows.to_batches(), table)

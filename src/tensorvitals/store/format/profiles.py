@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tensorvitals.core.secrets.redact import redact_strings
 from tensorvitals.core.utils import atomic_io, decompress
 from tensorvitals.store.format import jsonl, layout
-from tensorvitals.store.format.jsonl import DamageError, Document
+from tensorvitals.store.format.jsonl import CorruptFileError, Document
 from tensorvitals.store.format.layout import Attempt
 
 _TIMELINE = ".trace.json.gz"
@@ -46,7 +46,7 @@ class StoredProfile:
             try:
                 return decompress.gunzip(self.packed_timeline())
             except ValueError as error:
-                raise DamageError(error) from None
+                raise CorruptFileError(error) from None
 
     @property
     def timeline_path(self) -> Path:
@@ -55,7 +55,7 @@ class StoredProfile:
     def packed_timeline(self) -> bytes:
         data = self.timeline_path.read_bytes()
         if zlib.crc32(data) != self._document["timeline_crc32"]:
-            raise DamageError("its checksum does not match")
+            raise CorruptFileError("its checksum does not match")
         return data
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tensorvitals.core.records import TIMING, Series
+from tensorvitals.core.records import TIMING, SeriesKey
 
 Column = NDArray[Any]
 
@@ -138,10 +138,10 @@ def series_keys(batch: pa.RecordBatch) -> Column:
     return keys
 
 
-def series_at(batch: pa.RecordBatch, rows: Column) -> list[Series]:
+def series_at(batch: pa.RecordBatch, rows: Column) -> list[SeriesKey]:
     def labels(column: str) -> list[str]:
         texts = batch[column].dictionary.to_pylist()
         return [texts[code] for code in to_numpy(batch[column])[rows].tolist()]
 
     slots = to_numpy(batch["slot"])[rows].tolist()
-    return list(map(Series, labels("name"), labels("signal"), slots, labels("mode")))
+    return list(map(SeriesKey, labels("name"), labels("signal"), slots, labels("mode")))

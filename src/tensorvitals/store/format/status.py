@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tensorvitals.core import interrupts
 from tensorvitals.store.format import jsonl, layout
-from tensorvitals.store.format.jsonl import DamageError, Document
+from tensorvitals.store.format.jsonl import CorruptFileError, Document
 from tensorvitals.store.format.layout import Attempt
 
 END_STATES = ("finished", "failed", "interrupted")
@@ -40,7 +40,7 @@ def read(attempt: Attempt) -> Document:
 def start_time(attempt: Attempt) -> float:
     try:
         return float(jsonl.decode((attempt.path / layout.STATUS).read_bytes())["started"])
-    except (OSError, DamageError, KeyError, TypeError, ValueError) as error:
+    except (OSError, CorruptFileError, KeyError, TypeError, ValueError) as error:
         # or it is of a newer format
         interrupts.reraise_interrupt(error)
         return changed_at(attempt.path)

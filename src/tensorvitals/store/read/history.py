@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tensorvitals.core.records import ROW, TIMING, Series, UnitActivity
+from tensorvitals.core.records import ROW, TIMING, SeriesKey, UnitActivity
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.reader import RunReader
-from tensorvitals.store.read.step_set import ALL_STEPS, Steps
+from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,13 @@ class RecordedStep:
     timing: bytes = b""  # one `TIMING`, or none
 
 
-def read_timings(reader: RunReader, rank: int, steps: Steps = ALL_STEPS) -> NDArray[np.void]:
+def read_timings(reader: RunReader, rank: int, steps: StepSet = ALL_STEPS) -> NDArray[np.void]:
     """Return one rank's `TIMING` records, by step."""
     return timings_by_rank(reader, [rank], steps)[rank]
 
 
 def timings_by_rank(
-    reader: RunReader, ranks: Collection[int], steps: Steps
+    reader: RunReader, ranks: Collection[int], steps: StepSet
 ) -> dict[int, NDArray[np.void]]:
     batch = reader.rows("timings", steps, set(ranks))
     timings = np.empty(batch.num_rows, TIMING)
@@ -48,16 +48,16 @@ class History:
     """
 
     def __init__(self, reader: RunReader, rank: int = 0) -> None:
-        self.series: list[Series] = []
-        self._indices: dict[Series, int] = {}
+        self.series: list[SeriesKey] = []
+        self._indices: dict[SeriesKey, int] = {}
         self._reader = reader
         self._rank = rank
 
     def __iter__(self) -> Iterator[RecordedStep]:
         no_rows = np.empty(0, ROW)
         of = ("stats", "metrics", "units", "timings")
-        for stretch in self._reader.stretches(self._rank, of=of):
-            steps = Steps.between(stretch[0], stretch[-1])
+        for stretch in self._reader.step_chunks(self._rank, of=of):
+            steps = StepSet.between(stretch[0], stretch[-1])
             rows, units, metrics = self._rows(steps), self._units(steps), self._metrics(steps)
             timed = read_timings(self._reader, self._rank, steps)
             timings = dict(zip(timed["step"].tolist(), map(np.void.tobytes, timed), strict=True))
@@ -65,7 +65,7 @@ class History:
                 records = rows.get(step, no_rows), units[step], metrics[step]
                 yield RecordedStep(step, *records, timings.get(step, b""))
 
-    def _rows(self, steps: Steps) -> dict[int, NDArray[np.void]]:
+    def _rows(self, steps: StepSet) -> dict[int, NDArray[np.void]]:
         batch = self._reader.rows(
             "stats", steps, [self._rank], keep=lambda rows: np.equal(*schemas.step_bounds(rows))
         )
@@ -75,7 +75,7 @@ class History:
         found, starts = np.unique(rows["step"], return_index=True)
         return dict(zip(found.tolist(), np.split(rows, starts)[1:], strict=True))
 
-    def _units(self, steps: Steps) -> dict[int, list[UnitActivity]]:
+    def _units(self, steps: StepSet) -> dict[int, list[UnitActivity]]:
         batch = self._reader.rows("units", steps, [self._rank])
         units = defaultdict(list)
         for row, series in enumerate(self._index(batch).tolist()):
@@ -86,7 +86,7 @@ class History:
             units[step].append(UnitActivity(step, series, samples, active, abs_mean))
         return units
 
-    def _metrics(self, steps: Steps) -> dict[int, list[tuple[str, float, float]]]:
+    def _metrics(self, steps: StepSet) -> dict[int, list[tuple[str, float, float]]]:
         batch = self._reader.rows("metrics", steps, [self._rank])
         names = batch["name"].dictionary.to_pylist()
         columns: list[Any] = [

@@ -27,11 +27,11 @@ from tensorvitals.store.format import (
     schemas,
     status,
 )
-from tensorvitals.store.format.jsonl import DamageError, Document
+from tensorvitals.store.format.jsonl import CorruptFileError, Document
 from tensorvitals.store.format.layout import Attempt, Segment
 from tensorvitals.store.format.profiles import StoredProfile
 from tensorvitals.store.format.schemas import SCHEMAS, Column
-from tensorvitals.store.read.step_set import ALL_STEPS, Steps
+from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 from tensorvitals.store.read.table_reader import TableReader
 from tensorvitals.store.write import provenance
 
@@ -79,7 +79,7 @@ class RunReader:
             data = path.read_bytes()
             jsonl.refuse_newer_format(path, data, layout.FORMAT_VERSION)
             return provenance.redacted(jsonl.decode(data))
-        except (OSError, DamageError) as error:
+        except (OSError, CorruptFileError) as error:
             interrupts.reraise_interrupt(error)
             self.note_error(path, error)
             return {"name": self.path.name, "config": {}}
@@ -97,7 +97,7 @@ class RunReader:
     def status(self, attempt: Attempt) -> Document:
         try:
             return provenance.redacted(status.read(attempt))
-        except (OSError, DamageError) as error:
+        except (OSError, CorruptFileError) as error:
             interrupts.reraise_interrupt(error)
             self.note_error(attempt.path / layout.STATUS, error)
             return {"state": "unknown"}
@@ -123,7 +123,7 @@ class RunReader:
             last = max(last, min(max(ends), attempt.superseded_from - 1))
         return last if last >= 0 else None
 
-    def stretches(
+    def step_chunks(
         self, rank: int, of: Collection[str] = ("stats",), whole_steps: bool = False
     ) -> list[range]:
         """Cut a rank's steps, in order, into stretches that each take little memory to read.
@@ -145,7 +145,11 @@ class RunReader:
         return list(map(range, edges, [*edges[1:], end]))
 
     def rows(
-        self, table: str, steps: Steps = ALL_STEPS, ranks: Ranks = None, keep: RowTest | None = None
+        self,
+        table: str,
+        steps: StepSet = ALL_STEPS,
+        ranks: Ranks = None,
+        keep: RowTest | None = None,
     ) -> pa.RecordBatch:
         """Return rows by step, then rank, then as they were written. Reads a file at a time."""
         parts = []
@@ -171,7 +175,7 @@ class RunReader:
         table: str,
         on_rows: Callable[[pa.RecordBatch], T],
         on_sealed: Callable[[Segment], T],
-        steps: Steps,
+        steps: StepSet,
     ) -> list[T]:
         """For a caller that remembers what sealed files held. See `TableReader.visit`."""
         return self._table(attempt, table).visit(on_rows, on_sealed, steps)
@@ -223,7 +227,7 @@ class RunReader:
         return sorted(found, key=lambda item: item.step)
 
     def tensors(
-        self, steps: Steps = ALL_STEPS, ranks: Ranks = None, keep: TensorTest | None = None
+        self, steps: StepSet = ALL_STEPS, ranks: Ranks = None, keep: TensorTest | None = None
     ) -> list[SavedTensor]:
         """Return them by step, then rank, then in the order of execution. No value is read."""
         found: list[SavedTensor] = []
@@ -255,7 +259,7 @@ class RunReader:
             for path in profiles.paths(attempt):
                 try:
                     found.append(profiles.read(attempt, path))
-                except (OSError, DamageError) as error:
+                except (OSError, CorruptFileError) as error:
                     interrupts.reraise_interrupt(error)
                     self.note_error(path, error)
         return sorted(found, key=lambda one: (one.attempt, one.first_step, one.rank))
@@ -323,7 +327,7 @@ class RunReader:
             yield redact_strings(jsonl.decode(path.read_bytes()))
         except FileNotFoundError:
             pass
-        except (OSError, DamageError) as error:
+        except (OSError, CorruptFileError) as error:
             interrupts.reraise_interrupt(error)
             self.note_error(path, error)
 
@@ -337,7 +341,7 @@ class RunReader:
                     size += len(line)
                     try:
                         yield jsonl.decode(line)
-                    except DamageError:
+                    except CorruptFileError:
                         self._note_damage(path, "a line's checksum does not match")
         except OSError as error:
             interrupts.reraise_interrupt(error)

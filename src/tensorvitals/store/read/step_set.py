@@ -9,7 +9,7 @@ from tensorvitals.store.format.schemas import Column
 
 
 @dataclass(frozen=True)
-class Steps:
+class StepSet:
     """Every `stride`-th step of some spans. Make one with `between` or `of_spans`."""
 
     firsts: Column
@@ -17,11 +17,11 @@ class Steps:
     stride: int = 1
 
     @classmethod
-    def between(cls, first: int = -NO_LIMIT, last: int = NO_LIMIT, stride: int = 1) -> "Steps":
+    def between(cls, first: int = -NO_LIMIT, last: int = NO_LIMIT, stride: int = 1) -> "StepSet":
         return cls(np.array([first], np.int64), np.array([last], np.int64), stride)
 
     @classmethod
-    def of_spans(cls, firsts: Column, lasts: Column) -> "Steps":
+    def of_spans(cls, firsts: Column, lasts: Column) -> "StepSet":
         """Join the spans that share a step, and sort them."""
         if not len(firsts):
             return cls.between(0, -1)
@@ -40,4 +40,4 @@ class Steps:
         return touched
 
 
-ALL_STEPS = Steps.between()
+ALL_STEPS = StepSet.between()

@@ -11,10 +11,10 @@ import pyarrow as pa
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import ReadError
 from tensorvitals.store.format import arrow_log, layout, parquet_segment, schemas
-from tensorvitals.store.format.jsonl import DamageError, Document
+from tensorvitals.store.format.jsonl import CorruptFileError, Document
 from tensorvitals.store.format.layout import Attempt, Segment
 from tensorvitals.store.format.schemas import Column
-from tensorvitals.store.read.step_set import ALL_STEPS, Steps
+from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 T = TypeVar("T")
 _MAX_PASSES = 100
@@ -34,7 +34,7 @@ class TableReader:
         self,
         on_rows: Callable[[pa.RecordBatch], T],
         on_sealed: Callable[[Segment], T] | None = None,
-        steps: Steps = ALL_STEPS,
+        steps: StepSet = ALL_STEPS,
     ) -> list[T]:
         """Return a result for each file that may hold some of `steps`, oldest first.
 
@@ -92,7 +92,7 @@ class TableReader:
     def _unless_damaged(self, read: Callable[[Segment], T], segment: Segment) -> T | None:
         try:
             return read(segment)
-        except (DamageError, OSError, pa.ArrowInvalid) as error:
+        except (CorruptFileError, OSError, pa.ArrowInvalid) as error:
             interrupts.reraise_interrupt(error)
             if isinstance(error, FileNotFoundError) and not segment.path.is_symlink():
                 raise
@@ -123,7 +123,7 @@ class TableReader:
         return rows if rows.num_rows else None
 
 
-def _touched(segments: Sequence[Segment], steps: Steps) -> list[Segment]:
+def _touched(segments: Sequence[Segment], steps: StepSet) -> list[Segment]:
     firsts: Column = np.array([segment.first_step for segment in segments], np.int64)
     lasts: Column = np.array([segment.last_step for segment in segments], np.int64)
     return list(compress(segments, steps.touch(firsts, lasts)))

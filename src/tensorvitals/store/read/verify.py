@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from tensorvitals.store.format import dumps, incidents, layout, media, profiles
-from tensorvitals.store.format.jsonl import DamageError
+from tensorvitals.store.format.jsonl import CorruptFileError
 from tensorvitals.store.format.layout import Attempt
 from tensorvitals.store.read.reader import RunReader
 
@@ -25,7 +25,7 @@ def check_attachments(reader: RunReader, byte_limit: int) -> int:
             else:
                 byte_limit -= size
                 waiting += check() or ()
-        except (OSError, DamageError) as error:
+        except (OSError, CorruptFileError) as error:
             reader.note_error(path, error)
     return unread
 

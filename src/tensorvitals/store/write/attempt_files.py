@@ -14,7 +14,7 @@ from tensorvitals.store.format import arrow_log, jsonl, layout, media, parquet_s
 from tensorvitals.store.format.jsonl import Document
 from tensorvitals.store.format.layout import Attempt
 from tensorvitals.store.format.schemas import SCHEMAS
-from tensorvitals.store.write.compaction import Budget, segment_bytes
+from tensorvitals.store.write.compaction import Compactor, segment_bytes
 from tensorvitals.store.write.malloc_trim import Trimmer
 
 _MERGES_AT_A_TIME = 4  # so that a long way to the budget holds up neither new data nor `close`
@@ -36,7 +36,7 @@ class AttemptFiles:
         self.attempt = attempt
         self.segment_bytes = segment_bytes(disk_budget)
         self._disk_budget = disk_budget
-        self._budget: Budget | None = None
+        self._budget: Compactor | None = None
         self._live = {table: _LiveSegment(attempt.path / table) for table in SCHEMAS}
         self._log_sizes: dict[str, int] = {}
         self._documents: dict[Path, Document] = {}
@@ -178,14 +178,14 @@ class AttemptFiles:
         with interrupts.suppress(OSError):
             segment.path.unlink()
 
-    def _get_budget(self) -> Budget:
+    def _get_budget(self) -> Compactor:
         if self._budget is None:
             everyone = layout.list_attempts(self.attempt.path.parents[1])
             attempts = [attempt for attempt in everyone if attempt.rank == self.attempt.rank]
             for earlier in attempts[:-1]:
                 for table in SCHEMAS:
                     _clear_up(earlier.path / table)
-            self._budget = Budget(self._disk_budget, attempts)
+            self._budget = Compactor(self._disk_budget, attempts)
         return self._budget
 
     def _write_status(self, ending: Document) -> None:

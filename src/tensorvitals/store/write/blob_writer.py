@@ -7,8 +7,8 @@ from typing import Any
 
 from tensorvitals.store.format import dumps, media
 from tensorvitals.store.write.attempt_files import AttemptFiles
-from tensorvitals.store.write.flusher import DISK_TROUBLE, Scribe, reason_of
-from tensorvitals.store.write.queues import Lane
+from tensorvitals.store.write.flusher import DISK_TROUBLE, Flusher, reason_of
+from tensorvitals.store.write.queues import SizedQueue
 
 LANES = ("media", "tensors")
 RETRY_SECONDS = 0.6  # long enough for a deleted folder to have been made again
@@ -16,16 +16,16 @@ _LINGER_SECONDS = 0.25  # so that a step's small tensors share a file
 _DUMP_FILE_BYTES = 32 * 2**20
 
 
-class Porter:
-    def __init__(self, scribe: Scribe) -> None:
-        self._scribe, self._backlog = scribe, scribe.backlog
+class BlobWriter:
+    def __init__(self, flusher: Flusher) -> None:
+        self._flusher, self._backlog = flusher, flusher.backlog
         self._thread: threading.Thread | None = None
         self._wake, self._stopped = threading.Event(), threading.Event()
         self._urged = threading.Event()
         self._writing_since: float | None = None
         self._has_failed = False
 
-    def wake(self, lane: Lane) -> None:
+    def wake(self, lane: SizedQueue) -> None:
         """Call this from one thread at a time. The first call starts the thread."""
         if self._thread is None:
             self._thread = threading.Thread(
@@ -41,7 +41,7 @@ class Porter:
         since = self._writing_since
         is_stalled = since is not None and time.monotonic() - since > patience
         is_alive = self._thread is not None and self._thread.is_alive()
-        return is_alive and not (is_stalled or self._scribe.is_failing or self._stopped.is_set())
+        return is_alive and not (is_stalled or self._flusher.is_failing or self._stopped.is_set())
 
     def catch_up(self, patience: float) -> None:
         """Wait for what has been added so far."""
@@ -59,7 +59,7 @@ class Porter:
         if self._thread is not None:
             self._thread.join(seconds)
 
-    def _lanes(self) -> list[Lane]:
+    def _lanes(self) -> list[SizedQueue]:
         return [getattr(self._backlog, what) for what in LANES]
 
     def _work(self) -> None:
@@ -72,13 +72,13 @@ class Porter:
                 self._wake.wait()
                 if not self._stopped.is_set():
                     self._urged.wait(_LINGER_SECONDS)
-            elif self._scribe.is_failing or (files := self._scribe.files) is None:
+            elif self._flusher.is_failing or (files := self._flusher.files) is None:
                 self._stopped.wait(RETRY_SECONDS)  # they are kept for when the disk recovers
             else:
                 for what, lane in waiting:
                     self._carry(files, what, lane)
 
-    def _carry(self, files: AttemptFiles, what: str, lane: Lane) -> None:
+    def _carry(self, files: AttemptFiles, what: str, lane: SizedQueue) -> None:
         oldest = lane.items[:1] if what == "media" else lane.oldest(_DUMP_FILE_BYTES)
         items = list(takewhile(lambda item: item.step == oldest[0].step, oldest))
         try:
@@ -89,11 +89,11 @@ class Porter:
                 self._has_failed = True
                 self._stopped.wait(RETRY_SECONDS)
                 return
-            if self._scribe.is_failing:
+            if self._flusher.is_failing:
                 return
             # One that does not fit must not keep out the smaller ones behind it.
             self._backlog.note_gap(what, items[0].step, items[0].step, DISK_TROUBLE)
-            self._scribe.warn_once(
+            self._flusher.warn_once(
                 f"Cannot write the {what} of step {items[0].step} ({reason_of(error)}). Training "
                 "goes on, and so does the recording of all that can be written."
             )

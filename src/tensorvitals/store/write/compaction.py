@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.store.format import layout, parquet_segment, schemas
-from tensorvitals.store.format.jsonl import DamageError
+from tensorvitals.store.format.jsonl import CorruptFileError
 from tensorvitals.store.format.layout import Attempt, Segment
 from tensorvitals.store.format.merging import merge_rows
 from tensorvitals.store.format.schemas import Column
@@ -26,7 +26,7 @@ def segment_bytes(budget: int) -> int:
     return min(max(budget // 64, 2**14), 3 * 2**19)
 
 
-class Budget:
+class Compactor:
     """Covers all attempts of the rank: only the latest is alive, so their files are its own."""
 
     def __init__(self, limit: int, attempts: Sequence[Attempt]) -> None:
@@ -62,16 +62,16 @@ class Budget:
         newer_bytes = 0
         groups: list[list[Segment]] = []
         for attempt in reversed(self._attempts):
-            stretches: list[list[Segment]] = [[]]
+            step_chunks: list[list[Segment]] = [[]]
             for segment, size in reversed(self._files[attempt.path / table].items()):
                 # Files that are damaged or missing stay as they are, so that readers can tell.
-                stretch = stretches[-1]
+                stretch = step_chunks[-1]
                 if stretch and stretch[-1].first_number != segment.last_number + 1:
-                    stretches.append([])
+                    step_chunks.append([])
                 if newer_bytes > max(recent_bytes, 0) and segment not in self._damaged:
-                    stretches[-1].append(segment)
+                    step_chunks[-1].append(segment)
                 newer_bytes += size
-            for stretch in filter(_can_shrink, stretches):
+            for stretch in filter(_can_shrink, step_chunks):
                 ends = range(max(len(stretch) - _FAN_IN, 0) + 1)
                 groups += [stretch[end : end + _FAN_IN] for end in ends]
         return min(reversed(groups), key=_widest, default=[])[::-1]
@@ -86,7 +86,7 @@ class Budget:
         for segment in group:
             try:
                 rows = parquet_segment.read(segment)
-            except (DamageError, FileNotFoundError):
+            except (CorruptFileError, FileNotFoundError):
                 self._damaged.add(segment)
                 self._recount(folder)
                 return

@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from tensorvitals.core.records import ROW, TIMING, Histogram, Metrics, Series, UnitActivity
+from tensorvitals.core.records import ROW, TIMING, Histogram, Metrics, SeriesKey, UnitActivity
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import SCHEMAS, Column
 
@@ -25,7 +25,7 @@ class _Codes(dict[str, int]):
 class Encoder:
     """Encodes for one rank, whose list of series may grow at any time."""
 
-    def __init__(self, rank: int, series: list[Series]) -> None:
+    def __init__(self, rank: int, series: list[SeriesKey]) -> None:
         self._rank = rank
         self._series = series
         self._slots: Column = np.empty(0, np.int32)
@@ -90,7 +90,7 @@ class Encoder:
             },
         }
 
-    def _learn_series(self, series: list[Series]) -> None:
+    def _learn_series(self, series: list[SeriesKey]) -> None:
         names, signals, slots, modes = zip(*series, strict=True)
         for label, texts in (("name", names), ("signal", signals), ("mode", modes)):
             codes = _Codes()

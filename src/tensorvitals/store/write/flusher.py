@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from tensorvitals.core import interrupts
-from tensorvitals.core.records import Series
+from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils import console
 from tensorvitals.store import control
 from tensorvitals.store.format import jsonl, layout, profiles
@@ -15,25 +15,25 @@ from tensorvitals.store.format.jsonl import Document
 from tensorvitals.store.write import liveness, relocation
 from tensorvitals.store.write.attempt_files import AttemptFiles
 from tensorvitals.store.write.encoding import Encoder
-from tensorvitals.store.write.queues import Backlog, Lane
-from tensorvitals.store.write.run_dir import Destination
+from tensorvitals.store.write.queues import SizedQueue, WriteQueues
+from tensorvitals.store.write.run_dir import RunDirectory
 
 DISK_TROUBLE = "the disk failed or was too slow"
 # In order of worth, since a disk that is nearly full may not take them all.
 _TABLES = ("metrics", "timings", "stats", "histograms", "units")
 
 
-class Scribe:
+class Flusher:
     """Other threads fill the public attributes; only the writer's thread calls `write`."""
 
     def __init__(
         self,
-        destination: Destination,
-        series: list[Series],
+        destination: RunDirectory,
+        series: list[SeriesKey],
         manifest: Document,
         alarm_steps: set[int],
     ) -> None:
-        self.backlog = Backlog()
+        self.backlog = WriteQueues()
         # These are small and are kept, so they can be written again if the folder is deleted.
         self.manifest = manifest
         self.findings: dict[Hashable, bytes] = {}
@@ -41,7 +41,7 @@ class Scribe:
         self.alarm_steps = alarm_steps
         self.is_failing = False
         self.is_status_stale = False
-        self.mailbox = control.Mailbox()
+        self.mailbox = control.RequestInbox()
         self.profiles: deque[profiles.Packed] = deque(maxlen=8)
         self._destination = destination
         self._encoder = Encoder(destination.rank, series)
@@ -113,7 +113,7 @@ class Scribe:
         self.files = None  # so that the other threads hold back what they have
         self._destination.claim_new_run(self.manifest)
         attempt = relocation.copy_history(files.attempt, self._destination.path, self._gets_on)
-        console.say(
+        console.info(
             f"Another process has resumed {old_path}, so this run continues in "
             f"{self._destination.path}, with all that it has recorded."
         )
@@ -182,7 +182,7 @@ class Scribe:
 
     def _write_oldest(self, files: AttemptFiles, table: str) -> int:
         """Write about a segment's worth of a table, and return how many items that was."""
-        lane: Lane = getattr(self.backlog, table)
+        lane: SizedQueue = getattr(self.backlog, table)
         items = lane.oldest(files.segment_bytes * 4 // 3)
         batch = self._attempt(getattr(self._encoder, table), items)
         self._gets_on()

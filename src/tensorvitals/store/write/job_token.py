@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tensorvitals.core import interrupts
 from tensorvitals.store.format import jsonl, layout
-from tensorvitals.store.format.jsonl import DamageError, Document
+from tensorvitals.store.format.jsonl import CorruptFileError, Document
 from tensorvitals.store.format.layout import Attempt
 
 # A launcher may give two jobs the same token, and the earlier need not have recorded every rank.
@@ -54,6 +54,6 @@ def _is_near(document: Document, job: str, when: str, moment: float) -> bool:
 def _read(path: Path) -> Document:
     try:
         return jsonl.decode(path.read_bytes())
-    except (OSError, DamageError) as error:
+    except (OSError, CorruptFileError) as error:
         interrupts.reraise_interrupt(error)
         return {}

@@ -15,15 +15,15 @@ from tensorvitals.store.format import jsonl, layout, status
 from tensorvitals.store.format.jsonl import Document
 from tensorvitals.store.read import catalog
 from tensorvitals.store.read.reader import RunReader
-from tensorvitals.store.read.step_set import Steps
+from tensorvitals.store.read.step_set import StepSet
 from tensorvitals.store.write import job_identity, job_token, liveness, provenance
-from tensorvitals.store.write.run_dir import Destination
+from tensorvitals.store.write.run_dir import RunDirectory
 from tensorvitals.store.write.writer import RunWriter
 
 _MAX_NAME_BYTES = 200
 
 
-class Beginning(NamedTuple):
+class RunStart(NamedTuple):
     """What the first rank of a job chose, for the others to follow."""
 
     name: str
@@ -42,7 +42,7 @@ def open_run(
     world_size: int,
     disk_budget: int = 2**30,
     job: str | None = None,
-    agreed: Beginning | None = None,
+    agreed: RunStart | None = None,
     model: Document | None = None,
 ) -> RunWriter:
     """Return the writer of one rank. A wrong argument raises; a disk that refuses only warns.
@@ -73,7 +73,7 @@ def open_run(
     }
     process = {**status.of_this_process(), **origin, "config": manifest["config"]}
     process |= job_identity.describe_job(folder, model)
-    destination = Destination(
+    destination = RunDirectory(
         path=folder / manifest["name"],
         is_claimed=False,
         rank=rank,
@@ -113,47 +113,49 @@ def open_run(
     writer.first_epoch = max(ended, default=0)
     writer.resumed_manifest = resumed_manifest if resumed == writer.path else None
     if is_in_use:
-        console.say(
+        console.info(
             f"A process on another host still records to {folder / manifest['name']}, "
             f"so this run is {writer.path.name}."
         )
     elif resumed not in (None, writer.path):
-        console.say(f"Another process has just taken {resumed}, so this run is {writer.path.name}.")
+        console.info(
+            f"Another process has just taken {resumed}, so this run is {writer.path.name}."
+        )
     elif agreed is not None and writer.path.name != agreed.name:
-        console.say(
+        console.info(
             f"{folder / agreed.name} is another job's, so rank {rank} records in "
             f"{writer.path.name}. To read the run whole, copy that into the other hosts' folder."
         )
     elif name is not None and writer.path.name != name and not (job and rank):
-        console.say(
+        console.info(
             f"{folder / name} exists already, so this run is {writer.path.name}. "
             "Pass resume=True to go on with the earlier one."
         )
     elif resume and wish is None and earlier is None and len(_runs_in(folder)) > 1:
-        console.say(
+        console.info(
             f"No stopped run in {folder} has this script, model and settings, so this is a new "
             f"run, {writer.path.name}. To resume another, pass its name."
         )
     return writer
 
 
-def _going_on(earlier: RunReader, rank: int, job: str | None) -> Beginning:
+def _going_on(earlier: RunReader, rank: int, job: str | None) -> RunStart:
     ranks = [rank] if job is None else None
     attempts, last_step = layout.latest_attempts(earlier.attempts(ranks)), earlier.last_step(ranks)
     # Asked last, since the steps just counted may already be those of a quicker rank.
     if job is not None and (begun := job_token.attempt_to_join(job, earlier.path, rank)):
-        return Beginning(earlier.path.name, begun.number, begun.first_step)
+        return RunStart(earlier.path.name, begun.number, begun.first_step)
     if last_step is not None and _has_only_system_metrics(earlier, last_step, ranks):
         last_step -= 1
     steps = [0 if last_step is None else last_step + 1, *(a.first_step for a in attempts)]
-    return Beginning(earlier.path.name, attempts[0].number + 1 if attempts else 0, max(steps))
+    return RunStart(earlier.path.name, attempts[0].number + 1 if attempts else 0, max(steps))
 
 
 def _has_only_system_metrics(run: RunReader, step: int, ranks: list[int] | None) -> bool:
     """They are taken before an attempt's first step too, and do not make it one."""
     if step not in [attempt.first_step for attempt in run.attempts(ranks)]:
         return False
-    steps = Steps.between(step, step)
+    steps = StepSet.between(step, step)
     names = run.rows("metrics", steps, ranks)["name"].to_pylist()
     is_system = bool(names) and all(name.startswith(SYSTEM) for name in names)
     has_media = any(item.step == step for item in run.media(ranks))

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
-from tensorvitals.core.records import Dumped, Histogram, Metrics, UnitActivity, size_of_media
+from tensorvitals.core.records import Histogram, Metrics, TensorDump, UnitActivity, size_of_media
 from tensorvitals.store.format.jsonl import Document
 
 WAKE_BYTES = 4 * 2**20  # worth writing without waiting for the next round
@@ -27,7 +27,7 @@ _SMALLEST_BYTES = 96  # one row of statistics
 _OBJECT_BYTES = 512  # a detail record and its two arrays
 
 
-class Lane:
+class SizedQueue:
     """Items of one kind. Each of the two totals is only ever written by one side."""
 
     def __init__(self, size_of: Callable[[Any], int]) -> None:
@@ -53,16 +53,16 @@ class Lane:
         del self.items[:count]
 
 
-class Backlog:
+class WriteQueues:
     def __init__(self) -> None:
-        self.stats = Lane(len)
-        self.metrics = Lane(_metrics_bytes)
-        self.timings = Lane(len)
-        self.media = Lane(size_of_media)
-        self.tensors = Lane(_tensor_bytes)
-        self.histograms = Lane(_histogram_bytes)
-        self.units = Lane(_units_bytes)
-        self.events = Lane(len)
+        self.stats = SizedQueue(len)
+        self.metrics = SizedQueue(_metrics_bytes)
+        self.timings = SizedQueue(len)
+        self.media = SizedQueue(size_of_media)
+        self.tensors = SizedQueue(_tensor_bytes)
+        self.histograms = SizedQueue(_histogram_bytes)
+        self.units = SizedQueue(_units_bytes)
+        self.events = SizedQueue(len)
         self._gaps: dict[str, Document] = {}
         self._gaps_lock = threading.RLock()
 
@@ -86,7 +86,7 @@ def _metrics_bytes(record: Metrics) -> int:
     return _CALL_BYTES + _VALUE_BYTES * len(record.values)
 
 
-def _tensor_bytes(record: Dumped) -> int:
+def _tensor_bytes(record: TensorDump) -> int:
     return _OBJECT_BYTES + (0 if record.data is None else record.data.nbytes)
 
 

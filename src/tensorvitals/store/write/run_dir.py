@@ -14,7 +14,7 @@ from tensorvitals.store.write.attempt_files import AttemptFiles
 
 
 @dataclass
-class Destination:
+class RunDirectory:
     """Where a process records. Until the claim succeeds, `path` is only a wish."""
 
     path: Path

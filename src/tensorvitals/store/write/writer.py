@@ -12,20 +12,20 @@ from typing import TYPE_CHECKING, Any
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import Dumped, Histogram, Media, Metrics, Series, UnitActivity
+from tensorvitals.core.records import Histogram, Media, Metrics, SeriesKey, TensorDump, UnitActivity
 from tensorvitals.core.secrets.redact import redact_config, redact_strings
 from tensorvitals.core.utils import console
 from tensorvitals.store.format import jsonl, layout, profiles, status
 from tensorvitals.store.format.jsonl import Document
 from tensorvitals.store.read.reader import RunReader
 from tensorvitals.store.write import job_identity, queues
-from tensorvitals.store.write.blob_writer import Porter
-from tensorvitals.store.write.flusher import DISK_TROUBLE, Scribe, step_of
-from tensorvitals.store.write.run_dir import Destination
+from tensorvitals.store.write.blob_writer import BlobWriter
+from tensorvitals.store.write.flusher import DISK_TROUBLE, Flusher, step_of
+from tensorvitals.store.write.run_dir import RunDirectory
 
 if TYPE_CHECKING:
     from tensorvitals.samples.batch import Batch
-    from tensorvitals.store.sample_stores import SampleCarrier, SoFar
+    from tensorvitals.store.sample_stores import SampleWriter, SoFar
 
 ROUND_SECONDS = 0.5
 STALL_SECONDS = 10.0  # without progress, after which `flush` and `close` give up
@@ -39,7 +39,9 @@ class RunWriter:
     the others from any.
     """
 
-    def __init__(self, destination: Destination, manifest: Document, alarm_steps: set[int]) -> None:
+    def __init__(
+        self, destination: RunDirectory, manifest: Document, alarm_steps: set[int]
+    ) -> None:
         self.first_step = destination.first_step
         self.first_epoch = 0  # the epochs that ended before that step
         self.resumed_manifest: Document | None = None  # as it was before this attempt
@@ -47,22 +49,22 @@ class RunWriter:
         self.config: Document = manifest["config"]
         self.attempt_number = destination.attempt_number
         self.world_size, self.job = destination.world_size, destination.job
-        self.series: list[Series] = []
+        self.series: list[SeriesKey] = []
         self.peek_open_rows: Callable[[], bytes] = bytes
         self.cpu_seconds = 0.0
         self._destination = destination
-        self._scribe = Scribe(destination, self.series, manifest, alarm_steps)
-        self._porter = Porter(self._scribe)
-        self._samples: SampleCarrier | None = None
-        self._backlog = self._scribe.backlog
-        self.requests = self._scribe.mailbox.waiting  # from the command line, by kind
+        self._flusher = Flusher(destination, self.series, manifest, alarm_steps)
+        self._blob_writer = BlobWriter(self._flusher)
+        self._samples: SampleWriter | None = None
+        self._backlog = self._flusher.backlog
+        self.requests = self._flusher.mailbox.waiting  # from the command line, by kind
         self._lanes_lock = threading.RLock()
         # Unlike a lock, this queue is safe to use from a signal handler.
         self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
         self._is_woken = False
         self._full_since = 0.0  # when a call first had to wait for this round
         self._ending: Document | None = None
-        self._scribe.write(self.peek_open_rows)
+        self._flusher.write(self.peek_open_rows)
         self._thread = threading.Thread(target=self._work, name="tensorvitals-writer", daemon=True)
         self._thread.start()
 
@@ -84,7 +86,7 @@ class RunWriter:
     def set_model(self, model: Document) -> None:
         """Store what a restart knows this job's model by."""
         self._destination.process["model"] = model
-        self._scribe.is_status_stale = True
+        self._flusher.is_status_stale = True
 
     def add_rows(self, rows: bytes) -> None:
         """Add the `ROW` records of one finished step, in execution order."""
@@ -114,24 +116,24 @@ class RunWriter:
     def add_media(self, media: Media) -> None:
         self._add_bulky("media", media)
 
-    def add_tensor(self, tensor: Dumped) -> None:
+    def add_tensor(self, tensor: TensorDump) -> None:
         self._add_bulky("tensors", tensor)
 
     def add_samples(
         self, name: str, step: int, final: "Sequence[Batch]", so_far: "SoFar" = None
     ) -> None:
         """Add rows for good, and in the same commit replace those that are the worst so far."""
-        from tensorvitals.store.sample_stores import SampleCarrier
+        from tensorvitals.store.sample_stores import SampleWriter
 
         with self._lanes_lock:
             if self._ending is not None:
                 console.warn(f"the run was closed while the samples {name!r} were being logged.")
                 return
-            self._samples = self._samples or SampleCarrier(self._scribe)
+            self._samples = self._samples or SampleWriter(self._flusher)
         self._samples.add(name, step, final, so_far, STALL_SECONDS)
 
     def add_profile(self, profile: profiles.Packed) -> None:
-        self._scribe.profiles.append(profile)
+        self._flusher.profiles.append(profile)
         self._wake()
 
     def add_detail(self, record: Histogram | UnitActivity) -> None:
@@ -147,21 +149,21 @@ class RunWriter:
         if finding.incident is not None:
             fields["incident"] = self._relative_if_inside(Path(finding.incident))
         key = (finding.kind, finding.step, finding.rank, finding.where)
-        self._scribe.findings[key] = jsonl.encode(fields)
+        self._flusher.findings[key] = jsonl.encode(fields)
         if finding.is_alarm:
-            self._scribe.alarm_steps.add(finding.step)
+            self._flusher.alarm_steps.add(finding.step)
         self._wake()
 
     def withdraw_finding(self, finding: Finding) -> None:
         """Take back a finding, unless `add_finding` gives it again."""
         key = (finding.kind, finding.step, finding.rank, finding.where)
         fields = dataclasses.asdict(finding) | {"withdrawn": True}
-        self._scribe.findings[key] = jsonl.encode(fields)
+        self._flusher.findings[key] = jsonl.encode(fields)
 
     def add_event(self, kind: str, payload: Document) -> None:
         event = {"kind": kind, "payload": redact_strings(jsonl.plain(payload, tag_floats=True))}
         if kind in layout.LATEST_ONLY:
-            self._scribe.latest_events[kind] = event
+            self._flusher.latest_events[kind] = event
             return
         lane = self._backlog.events
         if lane.bytes < queues.EVENT_LIMIT:
@@ -175,14 +177,14 @@ class RunWriter:
         if "optimizers" in masked:
             # Unlike the names of layers, the keys of a param group say what its values are.
             masked["optimizers"] = redact_config(masked["optimizers"])
-        self._scribe.manifest = {**self._scribe.manifest, **masked}
+        self._flusher.manifest = {**self._flusher.manifest, **masked}
 
     def is_first_to_announce(self, news: str) -> bool:
         """Of the ranks that share this disk and have the same news, one gets True."""
         digest = hashlib.sha256(f"{self.attempt_number} {news}".encode(errors="replace"))
         mark = self.path / layout.ANNOUNCED / digest.hexdigest()[:16]
         try:
-            if self.is_disk_well:
+            if self.is_disk_healthy:
                 mark.parent.mkdir(exist_ok=True)
                 mark.touch(exist_ok=False)
         except OSError as error:
@@ -195,22 +197,22 @@ class RunWriter:
         self._catch_up()
         self._write_now()
 
-    def disk_answers(self) -> bool:
+    def sync(self) -> bool:
         """Ask before using the disk from the training thread. A stall has had its warning."""
         return self._write_now()
 
     @property
-    def is_disk_well(self) -> bool:
+    def is_disk_healthy(self) -> bool:
         """As far as is known without waiting."""
-        return not self._scribe.is_failing and self._scribe.seconds_without_progress() < 1
+        return not self._flusher.is_failing and self._flusher.seconds_without_progress() < 1
 
     def warn_of_disk(self, text: str) -> None:
         """A disk that fails costs one warning, whoever meets it first."""
-        self._scribe.warn_once(text)
+        self._flusher.warn_once(text)
 
-    def hurry(self) -> None:
+    def abort_background_writes(self) -> None:
         """The process is about to die, so from now on wait for no media, tensors or samples."""
-        self._porter.stop()
+        self._blob_writer.stop()
         if self._samples is not None:
             self._samples.stop()
 
@@ -222,13 +224,13 @@ class RunWriter:
         if self._ending is not None:
             return
         self._catch_up()
-        self.hurry()
+        self.abort_background_writes()
         if self._samples is not None:  # or a resume would supersede them
             last_step = max(last_step or 0, self._samples.last_step)
         error = redact_strings(error)
         self._ending = self._ending or {"state": state, "last_step": last_step, "error": error}
         if self._write_now():
-            self._porter.join(ROOM_SECONDS)
+            self._blob_writer.join(ROOM_SECONDS)
             if self._samples is not None:
                 self._samples.join(ROOM_SECONDS)
             self._thread.join(STALL_SECONDS)
@@ -236,7 +238,7 @@ class RunWriter:
     def _catch_up(self) -> None:
         if self._samples is not None:
             self._samples.catch_up(STALL_SECONDS)
-        self._porter.catch_up(STALL_SECONDS)
+        self._blob_writer.catch_up(STALL_SECONDS)
 
     def _work(self) -> None:
         due = time.monotonic() + ROUND_SECONDS
@@ -251,7 +253,7 @@ class RunWriter:
             due = time.monotonic() + ROUND_SECONDS
             self._is_woken = False
             ending = self._ending
-            self._scribe.write(self.peek_open_rows, ending)
+            self._flusher.write(self.peek_open_rows, ending)
             self.cpu_seconds, self._full_since = time.thread_time(), 0.0
             for request in requests:
                 request.set()
@@ -265,7 +267,7 @@ class RunWriter:
         return done
 
     def _wake(self) -> None:
-        if not self._is_woken and not self._scribe.is_failing:
+        if not self._is_woken and not self._flusher.is_failing:
             self._is_woken = True
             self._request()
 
@@ -275,25 +277,25 @@ class RunWriter:
         while self._thread.is_alive() and threading.current_thread() is not self._thread:
             if done.wait(0.02):
                 return True
-            if self._scribe.seconds_without_progress() > STALL_SECONDS:
-                self._scribe.warn_once(
+            if self._flusher.seconds_without_progress() > STALL_SECONDS:
+                self._flusher.warn_once(
                     f"The disk under {self.path} has not answered for {STALL_SECONDS:.0f} s. "
                     "Training goes on, and what was written before stays readable."
                 )
                 break
         return False
 
-    def _add_bulky(self, what: str, item: Media | Dumped) -> None:
-        lane: queues.Lane = getattr(self._backlog, what)
+    def _add_bulky(self, what: str, item: Media | TensorDump) -> None:
+        lane: queues.SizedQueue = getattr(self._backlog, what)
         while lane.bytes >= queues.MEDIA_LIMIT:
-            if not self._porter.gets_on(STALL_SECONDS):
+            if not self._blob_writer.gets_on(STALL_SECONDS):
                 self._drop(what, item.step)
                 return
             time.sleep(0.002)
         with self._lanes_lock:
             if self._ending is None:
                 lane.add(item)
-                self._porter.wake(lane)
+                self._blob_writer.wake(lane)
 
     def _has_room_for_layers(self) -> bool:
         return self._has_room(lambda: self._backlog.bytes < queues.LAYER_LIMIT)
@@ -308,8 +310,8 @@ class RunWriter:
         while not fits():
             self._full_since = self._full_since or time.monotonic()
             waited = time.monotonic() - self._full_since
-            is_stalled = min(waited, self._scribe.seconds_without_progress()) > ROOM_SECONDS
-            if self._scribe.is_failing or is_stalled:
+            is_stalled = min(waited, self._flusher.seconds_without_progress()) > ROOM_SECONDS
+            if self._flusher.is_failing or is_stalled:
                 return False
             if self._ending is not None or not self._thread.is_alive():
                 return False
@@ -321,7 +323,7 @@ class RunWriter:
         if self._ending is not None:
             return
         self._backlog.note_gap(what, step, step, DISK_TROUBLE)
-        self._scribe.warn_once(
+        self._flusher.warn_once(
             f"The disk under {self.path} is not keeping up, so from step {step} some records are "
             "dropped: layer statistics first, metrics last. Training goes on, findings are kept, "
             "and the report will show the gap."

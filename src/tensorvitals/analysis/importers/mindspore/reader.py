@@ -21,7 +21,7 @@ from tensorvitals.store.format import schemas
 from tensorvitals.store.format.jsonl import Document
 from tensorvitals.store.format.layout import NO_LIMIT, Attempt
 from tensorvitals.store.read.reader import Ranks, RowTest, Source, TensorTest
-from tensorvitals.store.read.step_set import ALL_STEPS, Steps
+from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 _ONLY_NONFINITE = "of the built-in rules, only nonfinite judges a MindSpore dump"
 _NO_EDGES = "there is no .ir file, so no edges or source lines, and names may be shortened"
@@ -77,14 +77,18 @@ class DumpReader(RunReader):
     def last_step(self, ranks: Ranks = None) -> int | None:
         return max((step for step, _ in self._chosen(ALL_STEPS, ranks)), default=None)
 
-    def stretches(
+    def step_chunks(
         self, rank: int, of: Collection[str] = ("stats",), whole_steps: bool = False
     ) -> list[range]:
         steps = [step for step, _ in self._chosen(ALL_STEPS, [rank])] if "stats" in of else []
         return list(map(range, steps, [*steps[1:], max(steps, default=0) + 1]))
 
     def rows(
-        self, table: str, steps: Steps = ALL_STEPS, ranks: Ranks = None, keep: RowTest | None = None
+        self,
+        table: str,
+        steps: StepSet = ALL_STEPS,
+        ranks: Ranks = None,
+        keep: RowTest | None = None,
     ) -> pa.RecordBatch:
         calls: dict[tuple[int, int, str, str, int], list[Entry]] = defaultdict(list)
         for step, rank in self._chosen(steps, ranks) if table == "stats" else ():
@@ -119,7 +123,7 @@ class DumpReader(RunReader):
         return [{"rank": 0, "gaps": gaps}]
 
     def tensors(
-        self, steps: Steps = ALL_STEPS, ranks: Ranks = None, keep: TensorTest | None = None
+        self, steps: StepSet = ALL_STEPS, ranks: Ranks = None, keep: TensorTest | None = None
     ) -> list[SavedTensor]:
         found = []
         for step, rank in self._chosen(steps, ranks):
@@ -163,7 +167,7 @@ class DumpReader(RunReader):
         steps = {other.step for other in others if other.step is not None}
         return steps or self._program(part.home, part.graph).steps or [0]
 
-    def _chosen(self, steps: Steps, ranks: Ranks) -> Iterator[tuple[int, int]]:
+    def _chosen(self, steps: StepSet, ranks: Ranks) -> Iterator[tuple[int, int]]:
         keys = sorted(key for key in self._parts if ranks is None or key[1] in ranks)
         at = np.array([step for step, _ in keys], np.int64)
         return (keys[place] for place in np.flatnonzero(steps.touch(at, at)))
