@@ -76,7 +76,8 @@ def _lost_to_merging(reader: RunReader, rank: int, rules: list[Watchpoint]) -> I
         buckets.update(zip(*(bound.tolist() for bound in schemas.step_bounds(rows)), strict=True))
     for rule in rules:
         if lost := sorted(bucket for bucket in buckets if rule.takes_any(*bucket)):
-            first, last = lost[0][0], lost[-1][1]
+            first = lost[0][0]
+            last = lost[-1][1]
             yield rule.finding(
                 severity="note",
                 step=first,

@@ -18,9 +18,11 @@ def extremes(x: Column, y: Column, buckets: int) -> Column:
     starts = starts[starts < len(x)]
     sizes = np.diff(starts, append=len(x))
     is_finite = np.isfinite(y)
-    finite, wanted = y, []
+    finite = y
+    wanted = []
     if not is_finite.all():
-        finite, wanted = np.where(is_finite, y, np.nan), [np.isnan(y), y == np.inf, y == -np.inf]
+        finite = np.where(is_finite, y, np.nan)
+        wanted = [np.isnan(y), y == np.inf, y == -np.inf]
     wanted += [
         finite == np.repeat(pick.reduceat(finite, starts), sizes) for pick in (np.fmin, np.fmax)
     ]

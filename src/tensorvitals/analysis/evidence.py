@@ -11,7 +11,8 @@ from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.step_set import StepSet
 
-_STEPS_BEFORE, _STEPS_AFTER = 60, 20
+_STEPS_BEFORE = 60
+_STEPS_AFTER = 20
 _OF_PHASE = {"input": "input", "backward": "output_grad", "optimizer": "update"}
 _OF_KIND = {
     "dead_units": ("output", "zeros"),

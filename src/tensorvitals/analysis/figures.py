@@ -34,7 +34,8 @@ def plot(
     steps: StepSet,
     rank: int | None,
 ) -> go.Figure:
-    first, last = int(steps.firsts[0]), int(steps.lasts[-1])
+    first = int(steps.firsts[0])
+    last = int(steps.lasts[-1])
     if signal is None:
         figure = _metrics(reader, names, View(_BUCKETS, first, last, rank=rank))
     elif names:
@@ -88,7 +89,8 @@ def _curves(histories: dict[str, LayerMap], signal: str, statistic: str) -> go.F
             has = ", ".join(dict.fromkeys(one.signal for one in history.series)) or "nothing"
             raise UsageError(f"{name!r} has no {signal!r} in these steps. It has {has}.")
         for row, one in rows:
-            values, is_fault = history.values[statistic][row], history.flags[row] > 0
+            values = history.values[statistic][row]
+            is_fault = history.flags[row] > 0
             _add_line(
                 figure, label(one.name, one.signal, one.slot), history.first, values, is_fault
             )
@@ -117,7 +119,8 @@ def _heat_map(cells: LayerMap, signal: str, statistic: str) -> go.Figure:
     shades = values
     if statistic in SIZES:
         least = values[values > 0].min(initial=np.inf)
-        shades, title = np.log10(np.maximum(values, least)), f"log10 of {title}"
+        shades = np.log10(np.maximum(values, least))
+        title = f"log10 of {title}"
     figure = go.Figure(layout={"height": 220 + _ROW_PIXELS * min(max(len(names), 8), 120)})
     figure.add_heatmap(
         x=cells.first,
@@ -135,7 +138,8 @@ def _heat_map(cells: LayerMap, signal: str, statistic: str) -> go.Figure:
     ):
         rows, columns = np.nonzero(cells.flags & flag)
         if len(rows):
-            marker, y = {"color": color, "symbol": symbol}, [names[row] for row in rows]
+            marker = {"color": color, "symbol": symbol}
+            y = [names[row] for row in rows]
             figure.add_scatter(
                 x=cells.first[columns], y=y, name=name, mode="markers", marker=marker
             )

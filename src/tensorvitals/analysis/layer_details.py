@@ -15,7 +15,8 @@ from tensorvitals.store.format.layout import Segment
 from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
-_LEAST_STEPS, _MOST_STEPS = 8, 64
+_LEAST_STEPS = 8
+_MOST_STEPS = 64
 _WHICH = ("step", *SeriesKey._fields)
 _VALUE_ROWS = 31
 _UNIT_ROWS = 48
@@ -55,7 +56,8 @@ def histograms(
     below = np.cumsum(shares[order]) / shares.sum()
     least, most = order[np.searchsorted(below, [_TAIL, 1 - _TAIL])]
     edges = np.linspace(lower[least], upper[most], _VALUE_ROWS + 1)
-    edges[0], edges[-1] = lower.min(), upper.max()
+    edges[0] = lower.min()
+    edges[-1] = upper.max()
     # The stored bins widen with size. Each is spread evenly over the rows that it overlaps.
     passed = np.clip((edges[:, None] - lower) / (upper - lower), 0, 1)
     grid = [np.bincount(column, part * shares, rows.num_rows) for part in np.diff(passed, axis=0)]
@@ -69,7 +71,8 @@ def units(reader: RunReader, series: SeriesKey, rank: int, steps: StepSet) -> Un
         return None
     # Where the last axis is a length, the number of units changes from batch to batch.
     lengths = schemas.to_numpy(rows["active"].value_lengths())
-    rows, count = schemas.take(rows, np.flatnonzero(lengths == lengths[-1])), int(lengths[-1])
+    rows = schemas.take(rows, np.flatnonzero(lengths == lengths[-1]))
+    count = int(lengths[-1])
     active, sizes = (
         schemas.to_numpy(rows[name].flatten()).reshape(-1, count).T
         for name in ("active", "abs_mean")

@@ -93,7 +93,8 @@ def _map(reader: RunReader, wanted: Wanted, columns: int) -> LayerMap:
         ends = {"min": low, "max": high}
         values[statistic] = ends[statistic] if is_band else _extreme(low, high, statistic in SIZES)
     starts = grid.start + shown * grid.width
-    firsts, lasts = np.maximum(starts, first), np.minimum(starts + grid.width - 1, last)
+    firsts = np.maximum(starts, first)
+    lasts = np.minimum(starts + grid.width - 1, last)
     merged = np.where(grid.merged[shown] > lasts - firsts + 1, grid.merged[shown], 0)
     flags = grid.flags[np.ix_(rows, shown)]
     return LayerMap(series, firsts, lasts, values, flags, [*grid.seen], merged)

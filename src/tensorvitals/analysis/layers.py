@@ -56,7 +56,8 @@ class _Training:
     """The training rows of some ranks. All ranks' rows are held for only a few steps at a time."""
 
     def __init__(self, reader: RunReader, ranks: Sequence[int]) -> None:
-        self._reader, self._ranks = reader, ranks
+        self._reader = reader
+        self._ranks = ranks
         self._placements = Placements(reader)
 
     def at(self, steps: Sequence[int]) -> pa.RecordBatch:
@@ -102,8 +103,11 @@ def notable_layers(
     lead = next((rank for rank in ranks if reader.step_chunks(rank)), None)
     if lead is None:
         return []
-    training, step_chunks = _Training(reader, ranks), reader.step_chunks(lead)
-    start, opening_end, end = step_chunks[0][0], step_chunks[:2][-1][-1], step_chunks[-1][-1]
+    training = _Training(reader, ranks)
+    step_chunks = reader.step_chunks(lead)
+    start = step_chunks[0][0]
+    opening_end = step_chunks[:2][-1][-1]
+    end = step_chunks[-1][-1]
     last_steps, rows_a_step = training.steps(lead, step_chunks[-2:][0][0], end)
 
     is_flooded = bool(last_steps) and _ends_in_nan(training, last_steps[-2:][0], end)
@@ -157,7 +161,8 @@ def _first_nonfinite(
     if step is None:
         return
     rows = training.at([step])
-    nans, infs = schemas.to_numpy(rows["nans"]), schemas.to_numpy(rows["infs"])
+    nans = schemas.to_numpy(rows["nans"])
+    infs = schemas.to_numpy(rows["infs"])
     if finding:
         is_bad = (nans + infs > 0) & where_label(rows["name"], finding.where.__eq__)
     else:
@@ -229,7 +234,8 @@ def _updates(late: _Levels) -> Iterator[NotableLayer]:
     ratios = {name: ratio for name, ratio in ratios.items() if "bias" not in name} or ratios
     if not ratios:
         return
-    high, low = max(ratios, key=ratios.__getitem__), min(ratios, key=ratios.__getitem__)
+    high = max(ratios, key=ratios.__getitem__)
+    low = min(ratios, key=ratios.__getitem__)
     if ratios[high]:
         yield NotableLayer(
             high, "update", f"largest update, {ratios[high]:.1e} of its weight a step"

@@ -62,7 +62,8 @@ def list_runs(folder: Path) -> list[RunSummary]:
 
 def summarize(entry: Entry, open_it: Callable[[], RunReader]) -> RunSummary:
     """One that cannot be read has a summary too, with the reason."""
-    name, path = entry.name, str(entry.path.absolute())
+    name = entry.name
+    path = str(entry.path.absolute())
     try:
         reader = open_it()
         return RunSummary(

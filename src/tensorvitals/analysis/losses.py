@@ -47,7 +47,9 @@ class _Points:
     """One rank's values as they were logged, or the mean of several ranks' at each step."""
 
     def __init__(self, name: str, steps: Column, values: Column) -> None:
-        self.name, self.steps, self._sums = name, steps, values
+        self.name = name
+        self.steps = steps
+        self._sums = values
         self._counts: Column = np.ones(len(steps))
 
     def add_rank(self, steps: Column, values: Column) -> None:
@@ -67,7 +69,8 @@ def _losses(reader: RunReader, steps: StepSet) -> list[Loss]:
         codes, step, value = (schemas.to_numpy(rows[name]) for name in ("name", "step", "value"))
         names = rows["name"].dictionary.to_pylist()
         for code in np.flatnonzero(np.bincount(codes)):
-            name, chosen = names[code], codes == code
+            name = names[code]
+            chosen = codes == code
             so_far = best.get(is_validation(name))
             if so_far is None or _doubt(name) < _doubt(so_far.name):
                 best[is_validation(name)] = _Points(name, step[chosen], value[chosen])

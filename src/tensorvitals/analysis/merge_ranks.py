@@ -31,11 +31,13 @@ def merge_ranks(rows: pa.RecordBatch, placements: Placements) -> pa.RecordBatch:
     first, last = schemas.step_bounds(rows)
     buckets = np.searchsorted(StepSet.of_spans(first, last).lasts, first)
     order = np.lexsort((schemas.to_numpy(rows["rank"]), buckets))
-    rows, buckets = schemas.take(rows, order), buckets[order]
+    rows = schemas.take(rows, order)
+    buckets = buckets[order]
     if placements.turns and rows.num_rows:
         counted = _counts(rows, buckets, placements)
         kept = np.flatnonzero(counted & ~unmergeable(rows, buckets, counted, placements))
-        rows, buckets = schemas.take(rows, kept), buckets[kept]
+        rows = schemas.take(rows, kept)
+        buckets = buckets[kept]
     return merge_rows(rows, buckets)
 
 
@@ -70,7 +72,8 @@ def grad_norms(reader: RunReader) -> pa.RecordBatch:
 
 def _counts(rows: pa.RecordBatch, buckets: Column, placements: Placements) -> Column:
     """Mark the rows that are no copy of a lower rank's."""
-    series, rank = schemas.series_keys(rows), schemas.to_numpy(rows["rank"])
+    series = schemas.series_keys(rows)
+    rank = schemas.to_numpy(rows["rank"])
     step, last_step = schemas.step_bounds(rows)
     _, examples, series = np.unique(series, return_index=True, return_inverse=True)
     known = schemas.series_at(rows, examples)
@@ -79,12 +82,14 @@ def _counts(rows: pa.RecordBatch, buckets: Column, placements: Placements) -> Co
     placed = list(map(placements.of, ranks, step[examples].tolist()))
     firsts, inverse = _unique(holder, series)
     numbers: dict[Hashable, int] = defaultdict(lambda: len(numbers))
-    parts, copies = [], []
+    parts = []
+    copies = []
     for one, at in zip(series[firsts].tolist(), holder[firsts].tolist(), strict=True):
         part, group = _part(known[one], placed[at], ranks[at])
         parts.append(numbers[part])
         copies.append(group)
-    part_of, group_of = np.array(parts)[inverse], np.array(copies)[inverse]
+    part_of = np.array(parts)[inverse]
+    group_of = np.array(copies)[inverse]
 
     lowest, same = _unique(buckets, series, part_of, group_of)
     counts: Column = rank == rank[lowest][same]

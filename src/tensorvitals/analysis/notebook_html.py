@@ -12,7 +12,8 @@ from tensorvitals.core.findings import Finding
 from tensorvitals.core.utils.permissions import not_permitted
 
 _MOST_FINDINGS = 5
-_WIDTH, _HEIGHT = 200, 30
+_WIDTH = 200
+_HEIGHT = 30
 _NO_MATHS = "tex2jax_ignore mathjax_ignore"  # or a name between dollar signs would be typeset
 _COLORS = {"error": "#e2500c", "warning": "#c98500", "note": "#8a93a1"}
 
@@ -46,8 +47,10 @@ def _finding(finding: Finding) -> str:
 
 def _loss(loss: Loss) -> str:
     finite = [value for value in loss.curve if math.isfinite(value)]
-    low, high = min(finite, default=0), max(finite, default=0)
-    path, pen = "", "M"
+    low = min(finite, default=0)
+    high = max(finite, default=0)
+    path = ""
+    pen = "M"
     for index, value in enumerate(loss.curve):
         if math.isfinite(value):
             x = 1 + (_WIDTH - 2) * index / max(len(loss.curve) - 1, 1)

@@ -4,7 +4,8 @@ import numpy as np
 
 from tensorvitals.store.format.schemas import Column
 
-_SPARE_DIRECTIONS, _ROUNDS = 16, 8
+_SPARE_DIRECTIONS = 16
+_ROUNDS = 8
 
 
 def principal_plane(vectors: Column) -> tuple[Column, Column]:
@@ -13,7 +14,8 @@ def principal_plane(vectors: Column) -> tuple[Column, Column]:
     By subspace iteration, since a full SVD of a language model's embeddings takes a minute.
     """
     centred = vectors - vectors.mean(axis=0, dtype=np.float64)
-    points, total = np.zeros((len(vectors), 2)), np.square(centred).sum()
+    points = np.zeros((len(vectors), 2))
+    total = np.square(centred).sum()
     if not total:
         return points, np.zeros(2)
     basis = np.random.default_rng(0).standard_normal((vectors.shape[1], _SPARE_DIRECTIONS))

@@ -57,7 +57,8 @@ def judge_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]
         judge.add_timing(recorded.timing)
         judge.add_rows(recorded.rows.tobytes())
     if judge is None and fact_steps:  # it hung before its first record
-        judge, open_step = RuleRunner(check_rules(rules), history.series, report), fact_steps[0]
+        judge = RuleRunner(check_rules(rules), history.series, report)
+        open_step = fact_steps[0]
     if judge is not None:
         for step in fact_steps:  # the process was killed before it wrote that step's rows
             for fact in by_step[step]:

@@ -76,7 +76,8 @@ class Metrics:
                 forms["raw_"] = piece.value[:stop]
             for prefix, y in forms.items():
                 kept = start + extremes(x[start:stop], y[start:], view.buckets)
-                xs, ys = line.setdefault(f"{prefix}x", []), line.setdefault(f"{prefix}y", [])
+                xs = line.setdefault(f"{prefix}x", [])
+                ys = line.setdefault(f"{prefix}y", [])
                 if xs:
                     xs.append(xs[-1])
                     ys.append(None)
@@ -94,7 +95,8 @@ class Metrics:
             values = _mean_of_ranks(values)
         cuts = np.flatnonzero(values.step[1:] < values.step[:-1]) + 1
         if len(cuts) >= _MOST_PASSES:
-            values, cuts = values.take(np.argsort(values.step, kind="stable")), cuts[:0]
+            values = values.take(np.argsort(values.step, kind="stable"))
+            cuts = cuts[:0]
         edges = [0, *cuts, *np.searchsorted(values.step, self.rewinds), len(values.step)]
         return [values.take(part) for part in map(slice, edges, edges[1:])]
 

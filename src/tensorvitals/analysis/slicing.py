@@ -41,21 +41,28 @@ def shrunk(plane: Array, height: int, width: int) -> Array:
 @np.errstate(all="ignore")
 def summary(values: Array) -> dict[str, Any]:
     """Return the statistics of the finite values, the counts, and the indices worth a look."""
-    nans = infs = zeros = 0
+    nans = 0
+    infs = 0
+    zeros = 0
     places: dict[str, int] = {}
-    low, high = math.inf, -math.inf
+    low = math.inf
+    high = -math.inf
     for start, chunk in _chunks(values):
-        is_nan, is_inf = np.isnan(chunk), np.isinf(chunk)
-        nans, infs = nans + int(is_nan.sum()), infs + int(is_inf.sum())
+        is_nan = np.isnan(chunk)
+        is_inf = np.isinf(chunk)
+        nans = nans + int(is_nan.sum())
+        infs = infs + int(is_inf.sum())
         zeros += int((chunk == 0).sum())
         for name, found in (("nan", is_nan), ("inf", is_inf)):
             if found.any():
                 places.setdefault(name, start + int(found.argmax()))
         if not (is_odd := is_nan | is_inf).all():
             if chunk[at := int(np.where(is_odd, np.inf, chunk).argmin())] < low:
-                low, places["min"] = float(chunk[at]), start + at
+                low = float(chunk[at])
+                places["min"] = start + at
             if chunk[at := int(np.where(is_odd, -np.inf, chunk).argmax())] > high:
-                high, places["max"] = float(chunk[at]), start + at
+                high = float(chunk[at])
+                places["max"] = start + at
     moments: dict[str, float | None] = dict.fromkeys(("min", "max", "mean", "std"))
     if count := values.size - nans - infs:
         scale = max(-low, high) or 1.0  # so that the squares of large values do not overflow

@@ -16,7 +16,8 @@ from tensorvitals.store.format.layout import NO_LIMIT, Segment
 from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.step_set import StepSet
 
-HAS_NAN, HAS_INF = 1, 2
+HAS_NAN = 1
+HAS_INF = 2
 SIZES = ("rms", "std", "abs_mean", "abs_max", "update_ratio")  # never negative
 STATISTICS = (*SIZES, "mean", "min", "max", "zeros")
 _LABELS = ("mode", "name", "signal")
@@ -54,7 +55,9 @@ class Grid:
     """
 
     def __init__(self, wanted: Wanted, start: int, width: int, columns: int) -> None:
-        self.wanted, self.start, self.width = wanted, start, width
+        self.wanted = wanted
+        self.start = start
+        self.width = width
         self.seen: dict[
             SeriesKey, int
         ] = {}  # in execution order: its row, or -1 if it is not wanted

@@ -30,7 +30,8 @@ Tensors = tuple[Tensor | None, ...]
 Stage = Callable[..., object]
 
 # A long validation pass, or a loop whose optimizer we do not see, has no step's end to read at.
-_MAX_WAITING, _MAX_SECONDS = 20_000, 10.0
+_MAX_WAITING = 20_000
+_MAX_SECONDS = 10.0
 
 
 @dataclass(eq=False, slots=True)
@@ -71,7 +72,8 @@ def as_scale(number: Number) -> float:
 
 
 class SyncBackend:
-    is_deferred = lags = False
+    is_deferred = False
+    lags = False
 
     def __init__(self) -> None:
         self._meter = UpdateMeter()

@@ -26,13 +26,16 @@ class HostClock:
         self._at = perf_counter()
 
     def charge(self, part: int) -> None:
-        at, self._at = self._at, perf_counter()
+        at = self._at
+        self._at = perf_counter()
         self._spent[part] += self._at - at
 
     def turn(self, step: int, memory: Memory, wait: int) -> None:
         """End a step. `wait` is the part since the last mark: the next step's, unless a pause."""
-        at, self._at = self._at, perf_counter()
-        spent, self._spent = self._spent, [0.0] * 5
+        at = self._at
+        self._at = perf_counter()
+        spent = self._spent
+        self._spent = [0.0] * 5
         if wait == PAUSE:
             spent[PAUSE] += self._at - at
         else:
@@ -47,7 +50,8 @@ class CudaEventClock:
     """Each mark is an event on the current stream. It is read once the GPU has passed it."""
 
     def __init__(self, emit_step: Callable[[bytes], None], device: torch.device) -> None:
-        self._hand_over, self._device = emit_step, device
+        self._hand_over = emit_step
+        self._device = device
         self._spent = [0.0] * 5
         # An event and the part that ends with it; or None, and a step that ends here.
         self._marks: deque[tuple[Any, Any]] = deque()
@@ -89,10 +93,12 @@ class CudaEventClock:
             event, what = marks.popleft()
             if event is None:
                 step, ended_at, memory = what
-                spent, self._spent = self._spent, [0.0] * 5
+                spent = self._spent
+                self._spent = [0.0] * 5
                 self._hand_over(pack_timing(step, ended_at, spent, memory))
                 continue
-            earlier, self._last_read = self._last_read, event
+            earlier = self._last_read
+            self._last_read = event
             if earlier is not None:
                 # Events on different streams may be passed in another order.
                 self._spent[what] += max(earlier.elapsed_time(event), 0.0) / 1000

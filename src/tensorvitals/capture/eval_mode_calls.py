@@ -154,7 +154,8 @@ class PendingCall:
     def enter(self, mode: str, is_recorded: bool, detector: NonFiniteDetector) -> None:
         """Record what was held, in the open step, as TRAIN or EVAL."""
         recorder = self._recorder
-        details, self.details = self.details, None
+        details = self.details
+        self.details = None
         self._takes_gradients = mode is TRAIN and is_recorded
         if not is_recorded:
             self._rows.clear()

@@ -65,10 +65,8 @@ class HistogramCollector:
             return
         axis = self._axis(module, tensor)
         if tensor.size(axis) <= _MAX_UNITS:
-            samples, sums = (
-                tensor.numel() // tensor.size(axis),
-                self._reader.unit_sums(tensor, axis),
-            )
+            samples = tensor.numel() // tensor.size(axis)
+            sums = self._reader.unit_sums(tensor, axis)
             self._reader.then(self._merge_units, series, samples, sums)
 
     def absorb(self, other: "HistogramCollector") -> None:

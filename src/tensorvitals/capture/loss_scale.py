@@ -17,14 +17,16 @@ class LossTracker:
         self._before_scaling: Number | None = None
 
     def scaled(self, scaler: torch.amp.GradScaler, loss: Any) -> None:
-        recorder, scale = self._recorder, torch_internals.loss_scale(scaler)
+        recorder = self._recorder
+        scale = torch_internals.loss_scale(scaler)
         self._before_scaling = self._as_number(loss)
         number = 1.0 if scale is None else recorder.reader.number(scale)
         recorder.scale = number if recorder.is_deferred else as_scale(number)
         recorder.is_scaled = True
 
     def unscaled(self) -> None:
-        self._recorder.scale, self._recorder.is_scaled = 1.0, False
+        self._recorder.scale = 1.0
+        self._recorder.is_scaled = False
 
     def of_backward(self, roots: Any) -> Number | None:
         return self._before_scaling if self._recorder.is_scaled else self._as_number(roots)

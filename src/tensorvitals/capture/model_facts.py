@@ -29,7 +29,9 @@ class ModelFactCollector:
     def __init__(
         self, plan: WatchConfig, optimizers: list[OptimizerHook], recorder: Recorder
     ) -> None:
-        self._model_index, self._optimizers, self._recorder = plan.model_index, optimizers, recorder
+        self._model_index = plan.model_index
+        self._optimizers = optimizers
+        self._recorder = recorder
         labels = [label for label, _ in plan.labelled_optimizers()]
         self._labelled = list(zip(labels, optimizers, strict=True))
         self._clearing = {
@@ -39,13 +41,18 @@ class ModelFactCollector:
         self._traces_left = _WIRING_STEPS
         self._is_tracing = False  # in this step
         self._modes = model_summary.Modes(plan.model_index)
-        self._steps = self._graphs = 0
-        self._survey_is_due = self._was_training = False
+        self._steps = 0
+        self._graphs = 0
+        self._survey_is_due = False
+        self._was_training = False
         self._parameters_signature: object = None
         self._last_told: dict[str, dict[str, Any]] = {}
         self._changes: dict[str, int] = {}
         self._misuses: set[str] = set()
-        self._has_ddp = self._is_reduced = self._is_local_sgd = self._has_own_steps = False
+        self._has_ddp = False
+        self._is_reduced = False
+        self._is_local_sgd = False
+        self._has_own_steps = False
 
     def model_changed(self) -> None:
         self._modes = model_summary.Modes(self._model_index)
@@ -73,7 +80,8 @@ class ModelFactCollector:
         self._steps += 1
         self._is_tracing = self._traces_left > 0 and self._recorder.details is not None
         self._traces_left -= self._is_tracing
-        self._graphs, self._is_reduced = 0, False
+        self._graphs = 0
+        self._is_reduced = False
 
     def saw_output(self, layer: Layer, tensor: Tensor) -> None:
         """Each layer's first output, only in the steps that take histograms."""
@@ -112,7 +120,8 @@ class ModelFactCollector:
     def _survey(self) -> None:
         is_training = self._model_index.model.training
         if self._survey_is_due or is_training != self._was_training:
-            self._survey_is_due, self._was_training = False, is_training
+            self._survey_is_due = False
+            self._was_training = is_training
             self._survey_parameters()
             self._tell("modes", {"parts": self._modes.parts_in_eval()})
 

@@ -187,7 +187,8 @@ class ModelIndex:
         for layer in self.layers:
             table = table_of(layer.module)
             for key in list(table.keys()):
-                name, tensor = join(layer.name, key), table[key]
+                name = join(layer.name, key)
+                tensor = table[key]
                 identity = id(name) if tensor is None else id(tensor)
                 first.setdefault(identity, TensorRef(name, layer, _live(table), key, False))
                 if self._is_selected(name, layer.module):
@@ -196,7 +197,8 @@ class ModelIndex:
             yield TensorRef(place.name, place.layer, place.table, place.key, identity in wanted)
 
     def _is_selected(self, name: str, module: nn.Module) -> bool:
-        layers, exclude = self._settings.layers, self._settings.exclude
+        layers = self._settings.layers
+        exclude = self._settings.exclude
         asked = {selector for selector in layers or () if _matches(selector, name, module)}
         refused = {selector for selector in exclude if _matches(selector, name, module)}
         self._matched |= asked | refused

@@ -138,9 +138,11 @@ def split_layers(model_index: ModelIndex) -> dict[str, Any]:
 
 
 def placement(model_index: ModelIndex, is_local_sgd: bool) -> Placement:
-    rank, records = dist.get_rank(), _records(model_index)
+    rank = dist.get_rank()
+    records = _records(model_index)
     weights = model_index.parameters.tensors()
-    batch, data_peers = rank, None
+    batch = rank
+    data_peers = None
     for index, weight in enumerate(weights):
         if _is_dtensor(weight):
             batch = min(batch, *_tensor_peers(weight, records.get(index)))
@@ -170,10 +172,12 @@ def placement(model_index: ModelIndex, is_local_sgd: bool) -> Placement:
         if _is_dtensor(weight):
             shard, copies[place.name] = _piece(weight)
         elif index in flat:
-            shard, copies[place.name] = flat_shard, None
+            shard = flat_shard
+            copies[place.name] = None
         else:
             # Tensor parallelism takes it that what it leaves whole is the same on every rank.
-            shard, copies[place.name] = "", in_ddp.get(id(weight), batch if is_split else None)
+            shard = ""
+            copies[place.name] = in_ddp.get(id(weight), batch if is_split else None)
         if shard:
             shards[place.name] = shard
     # Of running statistics, DDP and checkpoints keep the first rank's.

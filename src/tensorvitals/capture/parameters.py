@@ -20,8 +20,11 @@ _TOO_SPARSE = "left out of the steps in which its change was too sparse to measu
 
 class ParameterRecorder:
     def __init__(self, plan: WatchConfig, recorder: Recorder, detector: NonFiniteDetector) -> None:
-        self._parameters, self._buffers = plan.model_index.parameters, plan.model_index.buffers
-        self._signals, self._recorder, self._detector = plan.settings.signals, recorder, detector
+        self._parameters = plan.model_index.parameters
+        self._buffers = plan.model_index.buffers
+        self._signals = plan.settings.signals
+        self._recorder = recorder
+        self._detector = detector
         self._plan = plan
         self._choose_series()
         self._updates = WeightUpdates(plan, recorder)
@@ -57,7 +60,8 @@ class ParameterRecorder:
                 dumper.before_update(self._series["update"], self._updating)
 
     def after_update(self, was_skipped: Number, gradients: Pending[Batch | None]) -> None:
-        weights, self._updating = self._updating, ()
+        weights = self._updating
+        self._updating = ()
         if weights:
             pending = self._updates.after(weights)
             self._recorder.reader.then(self._judge_updates, pending, was_skipped, gradients)
@@ -91,7 +95,8 @@ class ParameterRecorder:
             self._bad_at_first += sum(counts.values())
 
     def _read(self, signal: str, tensors: Tensors, record: bool, judge: Judge) -> None:
-        reader, details = self._recorder.reader, self._recorder.details
+        reader = self._recorder.reader
+        details = self._recorder.details
         reader.then(judge, reader.measure(tensors), record)
         dumper = self._recorder.dumper
         if record and (details is not None or dumper is not None):
@@ -135,9 +140,11 @@ class ParameterRecorder:
         batch = read()
         if record:
             self._merge("buffer", batch)
-        earlier, self._bad_buffers = self._bad_buffers, _flags(batch)
+        earlier = self._bad_buffers
+        self._bad_buffers = _flags(batch)
         for index, flags in self._bad_buffers.items():
-            place, moments = self._buffers.places[index], batch[index]
+            place = self._buffers.places[index]
+            moments = batch[index]
             is_reset = not (moments.nans or moments.finite or place.layer.is_builtin)  # best = inf
             # -inf is a mask, built on first use.
             if flags & ~earlier.get(index, 0) & ~NEGATIVE_INF and not is_reset:

@@ -54,7 +54,8 @@ class Recorder:
         self._warned: set[str] = set()
 
     def defer(self, lags: bool) -> None:
-        self.reader, self.is_deferred = AsyncBackend(self.attempt, lags), True
+        self.reader = AsyncBackend(self.attempt, lags)
+        self.is_deferred = True
 
     def then(self, stage: Callable[..., object], *args: Any) -> None:
         """Attempt a stage once all that was measured before it has been read."""
@@ -140,7 +141,8 @@ class Recorder:
 
     def attempt(self, stage: Callable[..., T], *args: Any) -> T | None:
         """Run and time our work, as every hook does. Its failure costs a warning and gives None."""
-        seconds, started = self.seconds, perf_counter()
+        seconds = self.seconds
+        started = perf_counter()
         try:
             return stage(*args)
         except BaseException as error:

@@ -25,11 +25,14 @@ class ZeroGradCheck:
 
     def __init__(self, tap: OptimizerHook, recorder: Recorder, parameters: TensorRefs) -> None:
         self._parameters = parameters
-        self._tap, self._recorder = tap, recorder
+        self._tap = tap
+        self._recorder = recorder
         self._probes: list[Tensor] = []
         self._suspects: list[tuple[Tensor, int, int]] = []  # with the gradient's id and version
         self._looks: list[Pending[Batch]] = []  # at the suspects' gradients, before each backward
-        self._updates = self._stale_updates = self._first_stale_step = 0
+        self._updates = 0
+        self._stale_updates = 0
+        self._first_stale_step = 0
 
     def backward_begins(self) -> None:
         gradients = tuple([p.grad for p, _, _ in self._suspects])
@@ -38,7 +41,8 @@ class ZeroGradCheck:
         else:
             self._suspects = []
         if len(self._looks) >= _MAX_LOOKS:  # this optimizer has stopped stepping
-            self._suspects, self._looks = [], []
+            self._suspects = []
+            self._looks = []
 
     def update_begins(self) -> None:
         if self._looks and (kept := self._accumulated()):
@@ -64,7 +68,8 @@ class ZeroGradCheck:
         ]
 
     def _judge(self, kept: list[int], looks: list[Pending[Batch]]) -> None:
-        batches, step = [look() for look in looks], self._recorder.step
+        batches = [look() for look in looks]
+        step = self._recorder.step
         if not any(all(batch[at].zeros < batch[at].size for batch in batches) for at in kept):
             return
         if not self._stale_updates:

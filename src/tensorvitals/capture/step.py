@@ -44,7 +44,8 @@ class Step:
         )
 
     def _compare(self, ids: list[int], read: Pending[Batch], on_move: Callable[[], None]) -> None:
-        batch, earlier = read(), self._fingerprints
+        batch = read()
+        earlier = self._fingerprints
         now = self._fingerprints = {key: batch[at].fingerprint for at, key in enumerate(ids)}
         if any(earlier.get(key, bits) != bits for key, bits in now.items()):
             on_move()

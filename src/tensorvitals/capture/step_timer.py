@@ -43,7 +43,8 @@ class StepTimer:
         self._device: torch.device | None = None
         self._is_running = False
         self._awaits_backward = False
-        self._is_exchanging = self._has_begun_early = False
+        self._is_exchanging = False
+        self._has_begun_early = False
         self._root_hook: Any = None
         self._is_in_pause = False
         self._has_paused = self._paused_before = False  # in this wait, and in the one before
@@ -55,7 +56,8 @@ class StepTimer:
         """If they are on a GPU, time what that does from now on. The host runs ahead of it."""
         device = next((w.device for w in weights if w is not None and w.is_cuda), None)
         if self._device is None and device is not None:
-            self._laps, self._device = CudaEventClock(self._hand_over, device), device
+            self._laps = CudaEventClock(self._hand_over, device)
+            self._device = device
 
     def work_begins(self, ends_step: bool, in_closure: bool = False, is_seen: bool = True) -> None:
         """A wait is over. Unless `is_seen`, it held a forward that is out of our sight."""
@@ -64,7 +66,8 @@ class StepTimer:
             self._has_begun_early = False
             self._laps.charge(TAIL)
         elif not self._is_running:
-            self._is_running, self._has_paused = True, False
+            self._is_running = True
+            self._has_paused = False
             self._laps.start()
         elif self._awaits_backward and not ends_step:
             self._laps.charge(FORWARD)
@@ -77,8 +80,10 @@ class StepTimer:
             # Around a validation pass or a save, nobody can tell which seconds are the loader's.
             # Where every wait has one, it is part of the loop, and has been charged by itself.
             is_pause = self._has_paused and (self._awaits_backward or not self._paused_before)
-            self._paused_before, self._has_paused = self._has_paused, False
-            part, self._awaits_backward = PAUSE if is_pause else DATA, False
+            self._paused_before = self._has_paused
+            self._has_paused = False
+            part = PAUSE if is_pause else DATA
+            self._awaits_backward = False
             if ends_step:
                 self._turn(part)
             else:
@@ -102,8 +107,10 @@ class StepTimer:
 
     def backward_begins(self, roots: Any) -> None:
         self._laps.charge(FORWARD)  # the loss
-        self._awaits_backward = self._is_exchanging = False
-        self._has_paused = self._is_in_pause = False
+        self._awaits_backward = False
+        self._is_exchanging = False
+        self._has_paused = False
+        self._is_in_pause = False
         if self._sink.is_distributed:
             self._hook_root(roots)
 
@@ -114,7 +121,8 @@ class StepTimer:
 
     def update_ends(self) -> None:
         self._laps.charge(TAIL)
-        self._awaits_backward = self._has_paused = False
+        self._awaits_backward = False
+        self._has_paused = False
 
     def pause_begins(self) -> None:
         """What follows is no part of training this model: validation, a save, another model."""
@@ -136,7 +144,8 @@ class StepTimer:
     def close(self, is_in_step: bool) -> None:
         self._unhook_root()
         is_timed = self._has_begun_early or self._last_step == self._sink.step
-        was_running, self._is_running = self._is_running, False
+        was_running = self._is_running
+        self._is_running = False
         if was_running and is_in_step and not is_timed:
             self._laps.finish(self._sink.step, self._memory())
 

@@ -98,9 +98,13 @@ class Watcher:
         self._lock = threading.RLock()  # DataParallel calls the model from several threads
         self._step = Step(sink.step, self.settings.every)
         self._pending: list[PendingCall] = []
-        self._steps = self._recorded_steps = 0
-        self._began_at = self._cost_reported_at = 0.0
-        self._backward_is_ours = self._is_profiled = self._is_closed = False
+        self._steps = 0
+        self._recorded_steps = 0
+        self._began_at = 0.0
+        self._cost_reported_at = 0.0
+        self._backward_is_ours = False
+        self._is_profiled = False
+        self._is_closed = False
         self._checks_every_step = incident_handler.checks_every_step
 
         self._listeners: list[object] = []
@@ -376,7 +380,8 @@ class Watcher:
     def scaler_stepped(self, scaler: torch.amp.GradScaler, optimizer: Any) -> None:
         for tap in self._optimizers:
             if tap.optimizer is unwrap(optimizer):
-                was_skipped, tap.stepped = not tap.stepped, False
+                was_skipped = not tap.stepped
+                tap.stepped = False
                 if tap is self._optimizers[-1]:
                     self._recorder.log(GRAD_SCALE, self.recorder.scale)
                 if was_skipped:
@@ -439,7 +444,8 @@ class Watcher:
             self._turn()
         self._begin()
         self._timer.backward_begins(roots)
-        loss, scale = self._objective.of_backward(roots), for_ops(self.recorder.scale)
+        loss = self._objective.of_backward(roots)
+        scale = for_ops(self.recorder.scale)
         # By the time that a deferred loss is read, backward has freed its graph.
         if self.recorder.is_deferred:
             self.incident_handler.backward_begins([], None, scale)

@@ -38,8 +38,10 @@ class WeightGradients:
         detector: NonFiniteDetector,
         always: bool,
     ) -> None:
-        self._parameters, self._optimizers = plan.model_index.parameters, optimizers
-        self._recorder, self._detector = recorder, detector
+        self._parameters = plan.model_index.parameters
+        self._optimizers = optimizers
+        self._recorder = recorder
+        self._detector = detector
         self._wanted = always or "weight_grad" in plan.settings.signals
         self._plan = plan
         self._series = plan.series_of("weight_grad", recorder)
@@ -65,11 +67,13 @@ class WeightGradients:
         """Those of layers that were left out are read too, or the norm would not be global."""
         if not self._wanted:
             return
-        recorder, gradients = self._recorder, self._current()
+        recorder = self._recorder
+        gradients = self._current()
         self._read = [None if g is None else weakref.ref(g) for g in gradients]
         gap = self._gap(gradients)
         self._hooked = self._find_hooked()
-        reading, histograms = recorder.reader.measure(gradients, scale), {}
+        reading = recorder.reader.measure(gradients, scale)
+        histograms = {}
         if (details := recorder.details) is not None:
             for series, gradient in zip(self._series, gradients, strict=True):
                 if series < 0 or gradient is None:
@@ -153,7 +157,9 @@ class WeightGradients:
                 if optimizer not in self._squares:
                     self._enter(optimizer, details)
         finally:
-            self._batch, self._histograms, self._squares = None, {}, {}
+            self._batch = None
+            self._histograms = {}
+            self._squares = {}
             self._norm_logged = False
             self._has_norm = True
 

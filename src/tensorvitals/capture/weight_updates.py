@@ -68,7 +68,8 @@ class WeightUpdates:
         """Take the readings. Call the result in a stage, once they have arrived."""
         reader = self._recorder.reader
         read_samples = reader.changes(weights)
-        copies, self._copies = self._copies, {}
+        copies = self._copies
+        self._copies = {}
         copied = list(copies)
         differences = tuple([subtract_from(weight, copy) for weight, copy in copies.values()])
         read_whole = reader.measure(differences) if copied else None

@@ -53,7 +53,8 @@ def export(
             "TensorBoard files hold the metrics, media, config and findings together. "
             f"Leave out --table, or export {table.value} in another format."
         )
-    recording, select = load(path), tables.TABLES[table.value]
+    recording = load(path)
+    select = tables.TABLES[table.value]
     if to is None:
         rows = select(recording, name, steps)
         _print(table_export.CHUNKS[kind](rows))

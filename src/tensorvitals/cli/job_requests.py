@@ -30,7 +30,8 @@ def ask(
     """Return the first rank's answer, or say that none came in time. A refusal is raised."""
     from tensorvitals.store import control
 
-    asked, deadline = control.request(reader.path, kind, payload), time.monotonic() + wait
+    asked = control.request(reader.path, kind, payload)
+    deadline = time.monotonic() + wait
     while not (answers := [one for one in reader.events("answer") if one["request"] == asked]):
         if time.monotonic() > deadline:
             output.write("Asked, with no answer yet. The job answers when its next step begins.\n")

@@ -49,7 +49,8 @@ def samples(
     lists_rows = bool(worst) or not (by or confusion)
     if not (worst or by or confusion):
         usual = fields_of(chosen)
-        worst, by = usual.loss, usual.label
+        worst = usual.loss
+        by = usual.label
         confusion = (usual.label, usual.prediction) if usual.label and usual.prediction else None
     found |= {"count": len(chosen), "schema": chosen.schema, "worst": worst, "lowest": lowest}
     rows = (chosen.sort(worst, descending=not lowest) if worst else chosen).page(0, limit)

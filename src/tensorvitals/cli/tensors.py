@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from tensorvitals.analysis.recording import Recording
     from tensorvitals.core.saved_tensor import SavedTensor
 
-_LINES, _DETAILED, _NEIGHBOURS = 50, 10, 8
+_LINES = 50
+_DETAILED = 10
+_NEIGHBOURS = 8
 _FIELDS = ("name", "signal", "step", "rank", "slot", "call", "mode", "dtype", "shape", "missing")
 _INTEGER = r"(?:[-+]?[0-9]{1,18})"
 _NO_DUMP = (

@@ -27,7 +27,9 @@ MEDIA_KINDS = ("image", "histogram", "pr_curve", "embedding", "text", "tensor", 
 PRIVATE_MEDIA_KINDS = ("image", "embedding", "text", "tensor")
 
 # Flags for the kinds of non-finite value that a tensor holds.
-NAN, POSITIVE_INF, NEGATIVE_INF = 1, 2, 4
+NAN = 1
+POSITIVE_INF = 2
+NEGATIVE_INF = 4
 
 
 def flags_of_number(value: float) -> int:

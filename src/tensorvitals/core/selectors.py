@@ -52,7 +52,8 @@ def no_signal(given: Any) -> UsageError:
 
 def _spans(steps: Any) -> list[range]:
     if isinstance(steps, slice):
-        stop, stride = END if steps.stop is None else steps.stop, steps.step
+        stop = END if steps.stop is None else steps.stop
+        stride = steps.step
         if stop < 0 or (stride is not None and stride < 1):
             raise ValueError(steps)
         return [range(steps.start or 0, stop, stride or 1)]

@@ -27,7 +27,9 @@ class AuthMiddleware:
     """There is no cookie, because a browser would send it to every other port of the host too."""
 
     def __init__(self, app: ASGIApp, token: str, hosts: Collection[str], base_path: str) -> None:
-        self._app, self._token, self._base_path = app, token.encode(), base_path
+        self._app = app
+        self._token = token.encode()
+        self._base_path = base_path
         self._hosts = {*LOOPBACK, *(_without_port(host) for host in hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

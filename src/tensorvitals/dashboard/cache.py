@@ -22,7 +22,9 @@ class ResponseCache(Generic[T]):
     def __init__(
         self, most: int, runs: tuple[str, ...] = ("run",), size: Callable[[T], int] = lambda _: 1
     ) -> None:
-        self._most, self._runs, self._size = most, runs, size
+        self._most = most
+        self._runs = runs
+        self._size = size
         self._kept: WeakKeyDictionary[RunRegistry, Kept[T]] = WeakKeyDictionary()
         self._lock = threading.Lock()
 

@@ -14,7 +14,8 @@ class Dashboard:
     """A running dashboard. A notebook shows it in a frame; elsewhere, open its `url`."""
 
     def __init__(self, server: Server, height: int) -> None:
-        self._server, self._height = server, height
+        self._server = server
+        self._height = height
         self._thread = threading.Thread(target=server.serve, name="tensorvitals-ui", daemon=True)
         self._thread.start()
 

@@ -37,11 +37,13 @@ class RunRegistry:
 
     def stamp(self, name: str) -> str:
         """Return text that differs once any of the run's files does."""
-        size = changed = 0
+        size = 0
+        changed = 0
         for file in self._files_inside(name):
             with suppress(OSError):
                 status = file.stat()
-                size, changed = size + status.st_size, max(changed, status.st_mtime_ns)
+                size = size + status.st_size
+                changed = max(changed, status.st_mtime_ns)
         return f"{size}-{changed}"
 
     def open(self, name: str) -> RunReader:

@@ -29,7 +29,8 @@ class Server:
     ) -> None:
         if not re.fullmatch(r"[\w/.@~%-]*", base_path):
             raise UsageError(f"The base path is a URL's, such as /proxy/6116, not {base_path!r}.")
-        folder, token = folder.expanduser(), secrets.token_urlsafe(24)
+        folder = folder.expanduser()
+        token = secrets.token_urlsafe(24)
         if not os.access(folder, os.R_OK):
             raise ReadError(
                 f"{folder} does not exist, or may not be read. Give the path of a folder of runs."

@@ -47,7 +47,8 @@ class CharModel(nn.Module):
 
     def __init__(self, alphabet: int, length: int, mended: bool = False) -> None:
         super().__init__()
-        width, heads = 64, 4
+        width = 64
+        heads = 4
         self.mended = mended
         self.embed = nn.Embedding(alphabet, width)
         self.position = nn.Embedding(length, width)

@@ -25,7 +25,8 @@ def mended_model() -> CharModel:
 
 def run_demo(text: Path | None, healthy: bool, steps: int | None, dir: Path) -> Path:
     """Train until the steps are done or something is badly wrong, and return the run's folder."""
-    lines, steps = read_lines(text), steps or STEPS
+    lines = read_lines(text)
+    steps = steps or STEPS
     torch.manual_seed(0)
     model = mended_model() if healthy else faulty_model()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)

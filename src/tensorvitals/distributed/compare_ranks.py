@@ -21,7 +21,8 @@ from tensorvitals.store.read.step_set import StepSet
 _SIGNALS = ("input", "weight", "weight_grad", "update", "output_grad")
 _STATISTICS = ("count", "zeros", "nans", "min", "max", "mean", "std", "rms")
 # A window's steps times its ranks, which bounds its memory.
-_WINDOW_ROWS, _MIN_WINDOW = 1024, 8
+_WINDOW_ROWS = 1024
+_MIN_WINDOW = 8
 
 
 class Comparison:

@@ -21,9 +21,12 @@ class CrossRankMonitor:
     def __init__(
         self, writer: RunWriter, comparison: Comparison, report: Callable[[Finding], None]
     ) -> None:
-        self._writer, self._comparison, self._report = writer, comparison, report
+        self._writer = writer
+        self._comparison = comparison
+        self._report = report
         self._next_step = writer.first_step
-        self._is_closing, self._looks_last = threading.Event(), False
+        self._is_closing = threading.Event()
+        self._looks_last = False
         self._thread = threading.Thread(target=self._work, name="tensorvitals-ranks", daemon=True)
         self._thread.start()
 
@@ -39,7 +42,8 @@ class CrossRankMonitor:
         self._thread.join(_CLOSE_SECONDS)
 
     def _work(self) -> None:
-        pause, is_last = _PERIOD_SECONDS, False
+        pause = _PERIOD_SECONDS
+        is_last = False
         while not is_last:
             is_last = self._is_closing.wait(pause)
             if is_last and not self._looks_last:

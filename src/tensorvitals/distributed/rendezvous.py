@@ -71,7 +71,8 @@ class _Meeting:
     def attend(self, store: Any, topic: str, rank: int) -> None:
         while True:
             number = store.add(f"{topic}/opened-by-{rank}", 1)
-            key, own = f"{topic}/{number}", os.urandom(8).hex()
+            key = f"{topic}/{number}"
+            own = os.urandom(8).hex()
             self.token = store.compare_set(f"{key}/token", "", own).decode()
             if self.token == own:
                 self._led = store, key

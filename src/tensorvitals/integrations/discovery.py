@@ -46,7 +46,8 @@ class Discovery:
         self._options = options
         self._subjects: list[WatchedModel] = []
         self._attachments = 0
-        self._is_over = self._is_looking = False
+        self._is_over = False
+        self._is_looking = False
         self._depth = _Depth()
         # All weak and by id, in the order of their making.
         self._optimizers = weakref.WeakValueDictionary[int, Optimizer]()
@@ -211,7 +212,8 @@ class Discovery:
         if latest is not None and latest.run is None and not latest.has_trained():
             # That was a trial forward, before the script had set everything up.
             subject = WatchedModel(models)
-            subject.path, options["step"] = latest.path, latest.first_step
+            subject.path = latest.path
+            options["step"] = latest.first_step
             self._subjects.pop()
         elif earlier is None and latest is not None and "name" in options:
             options["name"] = f"{options['name']}-{len(self._subjects) + 1}"
@@ -241,7 +243,9 @@ class _Patch:
     def __init__(
         self, owner: type, name: str, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
     ) -> None:
-        self._owner, self._name, self._wrap = owner, name, wrap
+        self._owner = owner
+        self._name = name
+        self._wrap = wrap
         self._original: Any = None
         self._wrapper: Any = None
 

@@ -20,7 +20,8 @@ def around_import(name: str, around: Around) -> None:
 
 class _Finder:
     def __init__(self, name: str, around: Around) -> None:
-        self._name, self._around = name, around
+        self._name = name
+        self._around = around
         self._is_asking = False
 
     def find_spec(

@@ -74,7 +74,8 @@ class VitalsCallback(Callback):
         self._next_step = trainer.global_step
         if len(optimizers) > 1:  # `global_step` counts the step of each
             self._next_step = state.get("next_step", trainer.global_step // len(optimizers))
-        model, config = trainer.model or pl_module, _config(trainer, pl_module)
+        model = trainer.model or pl_module
+        config = _config(trainer, pl_module)
         place = self._next_step, trainer.current_epoch
         run = self._record.begin(model, optimizers, *place, config, state.get("run"))
         self._turns = OptimizerOrder(run, optimizers)

@@ -115,7 +115,8 @@ def _share(module: nn.Module, held: set[int]) -> set[int]:
 
 def _free_name(wanted: str, taken: dict[str, nn.Module]) -> str:
     wanted = wanted.replace(".", "_")
-    name, number = wanted, 1
+    name = wanted
+    number = 1
     while name in taken or hasattr(nn.ModuleDict(), name):
         number += 1
         name = f"{wanted}_{number}"

@@ -24,7 +24,8 @@ class OptimizerOrder:
             return
         optimizer = unwrap(optimizer)
         if self._run.step != self._step:
-            self._step, self._repeats = self._run.step, {}
+            self._step = self._run.step
+            self._repeats = {}
         repeats = self._repeats[id(optimizer)] = self._repeats.get(id(optimizer), 0) + 1
         if optimizer in self._waiting:
             self._waiting.remove(optimizer)

@@ -28,7 +28,9 @@ class Script:
     def __init__(
         self, target: str, arguments: list[str], is_module: bool, options: dict[str, Any]
     ) -> None:
-        self._target, self._arguments, self._is_module = target, arguments, is_module
+        self._target = target
+        self._arguments = arguments
+        self._is_module = is_module
         self._options = options
         self._discovery: Discovery | None = None
         self._has_failed = False
@@ -42,7 +44,8 @@ class Script:
         main = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={}, __cached__=None)
         # For good, so that its classes can still be pickled after its last line.
-        self._our_main, sys.modules["__main__"] = sys.modules["__main__"], main
+        self._our_main = sys.modules["__main__"]
+        sys.modules["__main__"] = main
         try:
             code = self._load_module(main) if self._is_module else self._load_file(main)
             exec(code, vars(main))
@@ -150,5 +153,6 @@ def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None
             kept.append(traceback)
         traceback = traceback.tb_next
     for entry in reversed(kept):
-        entry.tb_next, traceback = traceback, entry
+        entry.tb_next = traceback
+        traceback = entry
     return traceback

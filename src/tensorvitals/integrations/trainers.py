@@ -36,7 +36,8 @@ class TrainerRun:
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = _checked(options)
         self.run: Run | None = None
-        self.is_open = self.has_failed = False
+        self.is_open = False
+        self.has_failed = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options, and leaves the run to the original."""
@@ -71,12 +72,14 @@ class TrainerRun:
         else:
             self.run = watch(model, optimizers, **options)
         self.run.__enter__()  # `end` leaves it
-        self.is_open, self.has_failed = True, False
+        self.is_open = True
+        self.has_failed = False
         return self.run
 
     def end(self, error: BaseException | None) -> None:
         if self.run is not None and self.is_open:
-            self.is_open, self.has_failed = False, error is not None
+            self.is_open = False
+            self.has_failed = error is not None
             self.run.__exit__(None if error is None else type(error), error, None)
 
     def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -93,7 +96,8 @@ class TrainerRun:
         self, metrics: Mapping[str, Any], step: int, bookmark: Mapping[str, Any]
     ) -> None:
         """Add the results of an evaluation to a run that has ended, unless by an error."""
-        values, place = _numbers(metrics), self._place(bookmark, must_exist=True)
+        values = _numbers(metrics)
+        place = self._place(bookmark, must_exist=True)
         if not values or not place or self.has_failed:
             return
         kept = {key: self._options[key] for key in _KEPT_OPTIONS if key in self._options}

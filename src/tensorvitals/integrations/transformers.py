@@ -108,7 +108,9 @@ class VitalsCallback(TrainerCallback):
             self._unwrap = lambda: vars(trainer).pop(name, None)
 
     def _end(self, error: BaseException | None) -> None:
-        unwrap, self._unwrap, self._epoch_has_ended = self._unwrap, None, False
+        unwrap = self._unwrap
+        self._unwrap = None
+        self._epoch_has_ended = False
         if unwrap is not None:
             unwrap()
         self._record.end(error)
@@ -118,7 +120,9 @@ class _Guarded:
     """A class and not a closure, so that the trainer can still be pickled."""
 
     def __init__(self, callback: VitalsCallback, trainer: Trainer, method: str) -> None:
-        self._callback, self._trainer, self._method = callback, trainer, method
+        self._callback = callback
+        self._trainer = trainer
+        self._method = method
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:

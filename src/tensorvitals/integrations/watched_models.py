@@ -30,7 +30,8 @@ class WatchedModel:
         self.turns: OptimizerOrder | None = None
         self.optimizers: list[Optimizer] = []
         self.path: Path | None = None
-        self.first_step = self._rank = 0
+        self.first_step = 0
+        self._rank = 0
         self.has_stepped = False
         self.is_lasting = False  # it went on training after another had begun
 
@@ -69,14 +70,20 @@ class WatchedModel:
             run = vitals.watch(model, optimizers, **kept)
             info(f"{error} This model is watched with the default settings.")
         run.__enter__()  # `close` ends it, also if the script turns out to watch the model itself
-        self.run, self.path, self._rank = run, run.path, place_in_job()[0]
+        self.run = run
+        self.path = run.path
+        self._rank = place_in_job()[0]
         self.first_step = run.step
-        self.optimizers, self.turns = optimizers, OptimizerOrder(run, optimizers)
+        self.optimizers = optimizers
+        self.turns = OptimizerOrder(run, optimizers)
         if is_new and self._rank == 0:
             info(f"watching {self._describe()}. The run is {short_path(run.path)}")
 
     def close(self, error: BaseException | None = None) -> None:
-        run, self.run, self.turns, self.optimizers = self.run, None, None, []
+        run = self.run
+        self.run = None
+        self.turns = None
+        self.optimizers = []
         if run is not None:
             run.__exit__(None if error is None else type(error), error, None)
 

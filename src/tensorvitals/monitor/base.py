@@ -57,7 +57,10 @@ class BaseMonitor:
         for option, given in (("detach", detach), ("cpu", cpu)):
             if not isinstance(given, bool):
                 raise UsageError(f"{option} takes True or False, but got {given!r}.")
-        self._names, self._max_records, self._detach, self._cpu = names, max_records, detach, cpu
+        self._names = names
+        self._max_records = max_records
+        self._detach = detach
+        self._cpu = cpu
 
     @property
     def records(self) -> list[Any]:

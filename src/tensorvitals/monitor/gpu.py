@@ -49,7 +49,9 @@ class GPUMonitor(threading.Thread):
             raise UsageError(f"gpu_ids takes numbers of GPUs, as in (0, 1), but got {gpu_ids!r}.")
         if not (isinstance(interval, numbers.Real | float) and interval > 0):
             raise UsageError(f"interval takes a number of seconds above 0, but got {interval!r}.")
-        self.log_dir, self.gpu_ids, self.interval = log_dir, ids, interval
+        self.log_dir = log_dir
+        self.gpu_ids = ids
+        self.interval = interval
         self.step = 0
         self._folder = None if log_dir is None else Path(log_dir).absolute() / "gpu_monitor"
         self._file: Path | None = None

@@ -39,7 +39,9 @@ class _Input:
     """An argument as it was before the forward, which may change it in place."""
 
     def __init__(self, position: int, tensor: Tensor) -> None:
-        self.position, self.tensor, self.edge = position, tensor, _edge(tensor)
+        self.position = position
+        self.tensor = tensor
+        self.edge = _edge(tensor)
         self._version = version_of(tensor)
         base = base_of(tensor)
         self.base = tensor if base is None else base
@@ -59,7 +61,9 @@ class GradHookInstaller:
     """Calls `hook(module, grad_input, grad_output)` for each call of one module."""
 
     def __init__(self, hook: Hook, backwards: Backwards, with_inputs: bool) -> None:
-        self._hook, self._backwards, self._with_inputs = hook, backwards, with_inputs
+        self._hook = hook
+        self._backwards = backwards
+        self._with_inputs = with_inputs
         self._entered: dict[int, list[tuple[int, list[_Input], int]]] = {}  # by thread
 
     def before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -96,7 +100,8 @@ class GradHookInstaller:
         self, module: nn.Module, args: tuple[Any, ...], results: int, with_inputs: bool
     ) -> Hook:
         # A stateful module holds its graph, and no collector sees a cycle through a graph.
-        reference, count = weakref.ref(module), len(args)
+        reference = weakref.ref(module)
+        count = len(args)
         kinds = {
             position: (value.shape, value.dtype, value.device)
             for position, value in enumerate(args if with_inputs else ())
@@ -142,7 +147,8 @@ class GradHookInstaller:
     ) -> None:
         """A later in-place op drops a view's node from the graph, but not its base's."""
         node, index = _edge(base)
-        number, window = node_number(node), Window(view, base)
+        number = node_number(node)
+        window = Window(view, base)
         is_older = number < call.first_node  # so no node of this call is left to run
         shared = [
             (i.position, Window(i.tensor, base)) for i in inputs if is_older and i.base is base

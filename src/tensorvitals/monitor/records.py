@@ -24,7 +24,8 @@ class Records(list[Any]):
         return self._positions
 
     def use_positions(self, positions: dict[str, list[int]]) -> None:
-        self._positions, self._shift = positions, 0
+        self._positions = positions
+        self._shift = 0
 
     def add(self, name: str, value: Any, limit: int | None) -> None:
         self._positions.setdefault(name, []).append(len(self) + self._shift)

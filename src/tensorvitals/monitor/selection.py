@@ -31,7 +31,8 @@ def select(net: nn.Module, instance: Instance, names: Names) -> list[tuple[str, 
     found = [one for one in net.named_modules() if isinstance(one[1], instance)]
     if names is None:
         return found
-    patterns, known = _patterns(names), [name for name, _ in found]
+    patterns = _patterns(names)
+    known = [name for name, _ in found]
     for pattern in patterns:
         if not any(matches(name, [pattern]) for name in known):
             closest = difflib.get_close_matches(str(pattern), known, cutoff=0)

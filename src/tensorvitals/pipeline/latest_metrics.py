@@ -20,7 +20,8 @@ class LatestMetrics:
         return self._values.get(name)
 
     def _catch_up(self) -> None:
-        waiting, self._waiting = self._waiting, []
+        waiting = self._waiting
+        self._waiting = []
         # Of calls with the same names, which share their tuple, only the last one counts.
         turns = {id(record.names): turn for turn, record in enumerate(waiting)}
         for turn in sorted(turns.values()):

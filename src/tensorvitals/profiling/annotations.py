@@ -17,8 +17,11 @@ from tensorvitals.torch_internals import profiler
 from tensorvitals.torch_internals.dynamo import never_compiled
 
 PREFIX = "tensorvitals/"  # then the category, a slash, and the name
-STEP, MODULE, OWN = "step", "module", "tensorvitals"
-EVALUATION, OPTIMIZER = "evaluation", "optimizer"
+STEP = "step"
+MODULE = "module"
+OWN = "tensorvitals"
+EVALUATION = "evaluation"
+OPTIMIZER = "optimizer"
 
 
 class _Open(threading.local):
@@ -30,9 +33,11 @@ class _Open(threading.local):
 class RangeAnnotator:
     def __init__(self, calls: ModuleCallStack, own_work: list[tuple[object, str]]) -> None:
         """`own_work` has the methods, as owner and name, whose time is ours."""
-        self._open, self._stack = _Open(), calls.stack
+        self._open = _Open()
+        self._stack = calls.stack
         self.likeness = ModuleSimilarity()
-        self._is_closed = self._trains = False
+        self._is_closed = False
+        self._trains = False
         self._shadowed = [(vars(owner), name, vars(owner).get(name)) for owner, name in own_work]
         for owner, name in own_work:
             setattr(owner, name, self.as_own(getattr(owner, name)))
@@ -113,7 +118,8 @@ class RangeAnnotator:
             self._open.spans.pop()[1].__exit__(None, None, None)
 
     def _end_own(self) -> None:
-        own, self._open.own = self._open.own, None
+        own = self._open.own
+        self._open.own = None
         if own is not None:
             own.__exit__(None, None, None)
 

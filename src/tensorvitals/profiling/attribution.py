@@ -8,7 +8,9 @@ from tensorvitals.profiling import events as names
 from tensorvitals.profiling.annotations import EVALUATION, MODULE, OPTIMIZER, OWN, STEP
 from tensorvitals.profiling.events import Event
 
-FORWARD, BACKWARD, OTHER = "forward", "backward", "other"
+FORWARD = "forward"
+BACKWARD = "backward"
+OTHER = "other"
 _NODE = "autograd::engine::evaluate_function: "
 _ROUNDING = 0.0005  # of a microsecond
 
@@ -78,7 +80,8 @@ class TimeAttribution:
         self.streams.add((event["pid"], event["tid"]))
 
     def _account(self, event: Event, outer: AttributionKey) -> AttributionKey:
-        category, name = event["cat"], event["name"]
+        category = event["cat"]
+        name = event["name"]
         if category in (OWN, EVALUATION, OPTIMIZER):
             return AttributionKey(category)
         if outer.phase in (OWN, EVALUATION):
@@ -111,9 +114,11 @@ class TimeAttribution:
 
 def _numbers_of_nodes(events: list[Event]) -> dict[int, tuple[int, int]]:
     """The engine's span gets no number if a hook runs in it first, so take that of the node."""
-    numbers, running = {}, {}
+    numbers = {}
+    running = {}
     for event in events:
-        name, args = event["name"], event["args"]
+        name = event["name"]
+        args = event["args"]
         if name.startswith(_NODE):
             running[event["tid"], name.removeprefix(_NODE)] = event
         elif args.get(names.FORWARD_THREAD) and (span := running.pop((event["tid"], name), None)):

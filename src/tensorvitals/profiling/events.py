@@ -9,10 +9,15 @@ from tensorvitals.profiling.annotations import PREFIX, STEP
 Event = dict[str, Any]
 
 HOST = 0  # as a `pid`; that of a device is its index plus one
-OP, ANNOTATION, KERNEL, RUNTIME = "cpu_op", "user_annotation", "kernel", "cuda_runtime"
+OP = "cpu_op"
+ANNOTATION = "user_annotation"
+KERNEL = "kernel"
+RUNTIME = "cuda_runtime"
 MEMORY = "[memory]"
-ID, SEQUENCE = "External id", "Sequence number"
-THREAD, FORWARD_THREAD = "Thread id", "Fwd thread id"
+ID = "External id"
+SEQUENCE = "Sequence number"
+THREAD = "Thread id"
+FORWARD_THREAD = "Fwd thread id"
 
 
 def convert(recorded: list[Any], started_ns: int, steps: int) -> list[Event]:
@@ -24,7 +29,8 @@ def convert(recorded: list[Any], started_ns: int, steps: int) -> list[Event]:
 
 
 def _convert(one: Any, started_ns: int) -> Event | None:
-    name, is_on_host = one.name(), one.device_type() == DeviceType.CPU
+    name = one.name()
+    is_on_host = one.device_type() == DeviceType.CPU
     at = (one.start_ns() - started_ns) / 1000
     event = {"name": name, "ph": "X", "ts": at, "pid": HOST, "tid": one.device_resource_id()}
     if name == MEMORY:
@@ -45,6 +51,7 @@ def _convert(one: Any, started_ns: int) -> Event | None:
         category, _, name = name.removeprefix(PREFIX).partition("/")
         return event | {"name": name or "(model)", "cat": category, "args": args | {"name": name}}
     if one.sequence_nr() >= 0:
-        args[SEQUENCE], args[THREAD] = one.sequence_nr(), one.start_thread_id()
+        args[SEQUENCE] = one.sequence_nr()
+        args[THREAD] = one.start_thread_id()
         args[FORWARD_THREAD] = one.fwd_thread_id()
     return event | {"cat": ANNOTATION if one.is_user_annotation() else OP, "args": args}

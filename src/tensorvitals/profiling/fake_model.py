@@ -39,7 +39,8 @@ class FakeTensorCopy(RealTensorCopy):
     """
 
     def __init__(self, model: nn.Module, isolation: Isolation, device: torch.device) -> None:
-        self._mode, self._device = fakes.new_mode(), device
+        self._mode = fakes.new_mode()
+        self._device = device
         # Real tensors that a fake one was written into. Holding them keeps their ids theirs.
         self._unknown: dict[int | None, Tensor] = {}
         super().__init__(model, isolation)

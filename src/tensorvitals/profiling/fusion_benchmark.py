@@ -20,7 +20,8 @@ from tensorvitals.debugging.tracing.serialization import from_json
 from tensorvitals.profiling.op_costs import family_of
 from tensorvitals.profiling.peaks import seconds_of
 
-_TURNS, _TURN_SECONDS = 15, 0.02
+_TURNS = 15
+_TURN_SECONDS = 0.02
 
 
 class _Slot(NamedTuple):
@@ -38,7 +39,8 @@ def rebuild(recipe: dict[str, Any]) -> Callable[..., list[Tensor]]:
         )
         for step in recipe["ops"]
     ]
-    inputs, outputs = [tensor["index"] for tensor in recipe["inputs"]], recipe["outputs"]
+    inputs = [tensor["index"] for tensor in recipe["inputs"]]
+    outputs = recipe["outputs"]
 
     def group(*given: Tensor) -> list[Tensor]:
         known = dict(zip(inputs, given, strict=True))
@@ -87,9 +89,12 @@ def _filled(value: Any, known: dict[int, Tensor]) -> Any:
 
 def random_inputs(recipe: dict[str, Any], device: torch.device) -> list[Tensor]:
     """Floats are positive, so that a root or a logarithm takes its usual time."""
-    tensors, room = [], psutil.virtual_memory().available // 4
+    tensors = []
+    room = psutil.virtual_memory().available // 4
     for given in recipe["inputs"]:
-        shape, strides, dtype = given["shape"], given["strides"], _value({"torch": given["dtype"]})
+        shape = given["shape"]
+        strides = given["strides"]
+        dtype = _value({"torch": given["dtype"]})
         span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
         if (room := room - 4 * max(span, math.prod(shape))) < 0:
             raise ReadError("its tensors would not fit in this machine's free memory")
@@ -100,7 +105,8 @@ def random_inputs(recipe: dict[str, Any], device: torch.device) -> list[Tensor]:
 
 
 def time_in_turns(recipe: dict[str, Any], device: torch.device) -> dict[str, float]:
-    group, inputs = rebuild(recipe), random_inputs(recipe, device)
+    group = rebuild(recipe)
+    inputs = random_inputs(recipe, device)
     # Both sides run the same straight line of ops, with none of the rebuilding in it.
     eager = make_fx(group)(*inputs).forward
     torch.compiler.reset()

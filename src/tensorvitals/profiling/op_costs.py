@@ -46,7 +46,8 @@ def family_of(op: Any) -> str:
 
 def flops_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
     """Count matrix products, convolutions and attention, with a multiply-add as two."""
-    name, aten = op_name(op), torch.ops.aten
+    name = op_name(op)
+    aten = torch.ops.aten
     formula = flop_counter.flop_registry.get(op.overloadpacket)
     if name == "convolution_backward":
         # Each gradient costs what the forward did. Torch's formula forgets a weight's groups.

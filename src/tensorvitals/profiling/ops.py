@@ -108,7 +108,8 @@ class _OpTracer(NonFiniteTracer):
         self._makers: dict[int, tuple[str, str | None]] = {}  # by the number of an autograd node
         self._kept: Counter[str] = Counter()
         self._counted: set[int | None] = set()  # storages that are no activations, or are counted
-        self._phase, self._runs = "forward", 1.0
+        self._phase = "forward"
+        self._runs = 1.0
         self._is_keeping = False
         self._thread = threading.get_ident()
 
@@ -117,7 +118,8 @@ class _OpTracer(NonFiniteTracer):
         args, kwargs = copied_inputs(model_copy, call)
         state = (*model_copy.weights.values(), *model_copy.buffers().values())
         self._counted = set(map(torch_internals.storage_id, state))
-        self._phase, self._runs = "forward", runs
+        self._phase = "forward"
+        self._runs = runs
         for tensor in tensor_leaves((args, kwargs)):
             self._tensors[self._index(tensor)]["is_input"] = True
         with torch_internals.global_module_hooks(self._before, self._after):
@@ -164,7 +166,8 @@ class _OpTracer(NonFiniteTracer):
         if len(self._ops) >= _MAX_OPS:
             raise ReplayError(f"it runs more than {_MAX_OPS:,} ops")
         args, kwargs = self._with_own_generators(args, kwargs or {})
-        inputs, written = tensor_leaves((args, kwargs)), written_by(op, args, kwargs)
+        inputs = tensor_leaves((args, kwargs))
+        written = written_by(op, args, kwargs)
         self._check_op(op, inputs, written)
         module, source = self._place()
         read = {id(tensor): self._index(tensor) for tensor in inputs}
@@ -200,7 +203,8 @@ class _OpTracer(NonFiniteTracer):
 
     def _index(self, tensor: Tensor) -> int:
         if not self._flow.knows(tensor):
-            storage, model_copy = torch_internals.storage_id(tensor), self._model_copy
+            storage = torch_internals.storage_id(tensor)
+            model_copy = self._model_copy
             is_ours = storage in model_copy.storages or storage in model_copy.owned
             if tensor.requires_grad and not is_ours:  # backward would run on into the training's
                 raise ReplayError("it reaches a tensor in training through a closure or a global")

@@ -18,7 +18,8 @@ def measure(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     is_cuda = device.type == "cuda"
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         source = torch.ones(1 << (26 if is_cuda else 24), dtype=torch.float32, device=device)
-        target, small = torch.zeros_like(source), source[:8]
+        target = torch.zeros_like(source)
+        small = source[:8]
         stream = _best(functools.partial(torch.neg, source, out=target), device)
         launch = _best(lambda: [small + small for _ in range(100)], device, _SECONDS_EACH / 8) / 100
         moved = 2 * source.nbytes

@@ -12,7 +12,8 @@ def for_viewing(events: list[Event]) -> list[Event]:
     """Return one process: the spans on named tracks, and a counter in place of the allocations."""
     trainers = {event["tid"] for event in events if event["cat"] == STEP}
     tracks = _Tracks()
-    shown, held = [], [0, 0]
+    shown = []
+    held = [0, 0]
     for event in events:
         if event["name"] == MEMORY:
             held[kind := event["args"]["Device Type"]] += event["args"]["Bytes"]
@@ -32,7 +33,8 @@ class _Tracks:
         self._ends: dict[tuple[str, int], list[int]] = defaultdict(list)
 
     def place(self, event: Event, name: str) -> int:
-        start, lane = round(event["ts"] * 1000), 0
+        start = round(event["ts"] * 1000)
+        lane = 0
         end = start + round(event["dur"] * 1000)
         while True:
             ends = self._ends[name, lane]

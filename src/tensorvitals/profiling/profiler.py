@@ -24,7 +24,8 @@ class Profiler:
     def __init__(
         self, plan: WatchConfig, dispatcher: RecordDispatcher, allow_in_process: bool
     ) -> None:
-        self._plan, self._dispatcher = plan, dispatcher
+        self._plan = plan
+        self._dispatcher = dispatcher
         self._allow_in_process = allow_in_process
         # What comes from the script waits here too, so that a step has only one thing to look at.
         self.wanted: Any = dispatcher.writer.requests["profile"]
@@ -33,7 +34,8 @@ class Profiler:
         self._free_from = 0
 
     def ask(self, steps: Any) -> None:
-        wish, step = check_steps(steps), self._dispatcher.step
+        wish = check_steps(steps)
+        step = self._dispatcher.step
         if wish.first_step is not None and wish.first_step < step:
             raise UsageError(
                 f"Step {wish.first_step} has passed: the run is at step {step}. "
@@ -80,7 +82,8 @@ class Profiler:
         self.wanted.clear()
 
     def _take_due(self) -> ProfileRequest | None:
-        step, due = self._dispatcher.step, None
+        step = self._dispatcher.step
+        due = None
         # A span that the last profile saw open must close before the next, or torch would write
         # its end into freed memory.
         is_free = self._session is None and step >= self._free_from
@@ -97,7 +100,8 @@ class Profiler:
         return due
 
     def _take_request(self, request: dict[str, Any]) -> ProfileRequest | None:
-        payload, step = request["payload"], self._dispatcher.step
+        payload = request["payload"]
+        step = self._dispatcher.step
         answer = {"request": request["id"], "step": step, "refusal": self._obstacle()}
         try:
             wish = ProfileRequest(
@@ -144,7 +148,8 @@ class Profiler:
         self._finish()
 
     def _finish(self) -> None:
-        session, self._session = self._session, None
+        session = self._session
+        self._session = None
         if session is None:
             return
         self._free_from = self._dispatcher.step + 2

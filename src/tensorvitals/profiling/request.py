@@ -20,7 +20,8 @@ def check_steps(steps: Any) -> ProfileRequest:
         wish = ProfileRequest(int(steps))
     else:
         chosen = parse_steps(steps)
-        first, last = int(chosen.firsts[0]), int(chosen.lasts[-1])
+        first = int(chosen.firsts[0])
+        last = int(chosen.lasts[-1])
         has_gaps = (chosen.firsts[1:] > chosen.lasts[:-1] + 1).any()
         if has_gaps or (chosen.stride > 1 and last > first):
             raise UsageError(

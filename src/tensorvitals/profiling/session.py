@@ -34,7 +34,8 @@ class Session:
     ) -> None:
         self.steps = range(step, step)  # those that have ended
         self.thread = threading.get_ident()
-        self._plan, self._started_ns = plan, time.time_ns()
+        self._plan = plan
+        self._started_ns = time.time_ns()
         self._probes: list[Probe] = []
         self._recorded: list[Any] = []
         weights = plan.model_index.parameters.tensors()

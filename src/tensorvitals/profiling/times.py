@@ -18,7 +18,8 @@ _UNITS = ("seconds", "bytes")
 def times(events: list[Event], modules: list[Row]) -> dict[str, Any]:
     """`modules` has a row for each, with its "name", in the model's order."""
     books = TimeAttribution(events)
-    steps, on_device = len(books.host), bool(books.streams)
+    steps = len(books.host)
+    on_device = bool(books.streams)
     seconds: Amounts = defaultdict(float)
     for spent in books.device if on_device else books.host:
         for account, amount in spent.items():
@@ -80,9 +81,11 @@ def _modules(books: TimeAttribution, amounts: dict[str, Amounts], modules: list[
 
 def _add_each_step(books: TimeAttribution, rows: dict[str, Row]) -> None:
     for row in rows.values():
-        row["each_step_seconds"], row["each_step_python_seconds"] = [], []
+        row["each_step_seconds"] = []
+        row["each_step_python_seconds"] = []
     for on_host, on_device in zip(books.host, books.device, strict=True):
-        host, device = _with_children(on_host, rows), _with_children(on_device, rows)
+        host = _with_children(on_host, rows)
+        device = _with_children(on_device, rows)
         python: dict[str | None, float] = defaultdict(float)
         for account, seconds in on_host.items():
             python[account.module] += seconds if account.op is None else 0

@@ -40,7 +40,8 @@ def verify(summary: Fusion, *, candidates: int = 3, seconds: float = 180) -> Fus
 def _trial(group: Group, answer: dict[str, Any], step_seconds: float | None) -> Trial:
     if "failure" in answer:
         return Trial(failure=answer["failure"])
-    eager, compiled = answer["eager"], answer["compiled"]
+    eager = answer["eager"]
+    compiled = answer["compiled"]
     saved = (eager - compiled) * group.count
     # A machine that is slower now cannot save more of the step than the ops took in it.
     if group.seconds is not None and saved > 0:

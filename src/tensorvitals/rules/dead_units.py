@@ -48,7 +48,8 @@ class DeadUnits(LayerRule):
 
     def signs(self, block: Block) -> Iterator[Candidate]:
         output = block.stats("output")
-        zeros, is_relu = output.zero_share, block.trait(output, _is_relu)
+        zeros = output.zero_share
+        is_relu = block.trait(output, _is_relu)
         covered = self.covered(block, output)
         has_gradient = block.matches(output, "output_grad") >= 0
         can_die = block.trait(output, _can_die) & covered & (has_gradient | is_relu)
@@ -107,7 +108,8 @@ class DeadUnits(LayerRule):
         self, output: Grid, hits: Hits, chosen: int, is_certain: bool, what: str, evidence: str
     ) -> Candidate:
         names = hits.names(output)
-        where, since = names[chosen], hits.since[chosen]
+        where = names[chosen]
+        since = hits.since[chosen]
         return self.sign(
             UNLESS_CONVERGED if is_certain else IF_STALLED,
             since,

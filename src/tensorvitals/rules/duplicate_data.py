@@ -16,11 +16,13 @@ class DuplicateData(AcrossRule):
 
     def prepare(self) -> None:
         self._last_batches: dict[int, int] = {}
-        self._since = self._length = 0
+        self._since = 0
+        self._length = 0
         self._is_told = False
 
     def compare(self, window: CrossRankBlock) -> Iterator[Finding]:
-        inputs, gradient = window.signals["input"], window.signals["output_grad"]
+        inputs = window.signals["input"]
+        gradient = window.signals["output_grad"]
         if self._is_told or not inputs.series:
             return
         names = np.array([series.name for series in inputs.series])
@@ -36,7 +38,8 @@ class DuplicateData(AcrossRule):
         for row in np.flatnonzero(is_seen.sum(1) > 1).tolist():
             keys: list[Hashable] = []
             for at, placement in enumerate(window.placements):
-                batch, rank = batches[row][at], placement.rank
+                batch = batches[row][at]
+                rank = placement.rank
                 # Where the input is fixed, as a graph is, only the targets tell batches apart.
                 is_fresh = self._last_batches.get(rank) != batch
                 self._last_batches[rank] = batch

@@ -82,7 +82,8 @@ class ExplodingGradient(LayerRule):
         return float(np.fmax(usual, self._early))
 
     def _describe(self, gradient: Grid, norms: Floats, against: str, is_part: bool) -> Candidate:
-        total, since = np.sqrt((norms**2).sum()), self._high_steps[0]
+        total = np.sqrt((norms**2).sum())
+        since = self._high_steps[0]
         where = gradient.series[norms.argmax()].name
         norm = "the norm of this rank's shards" if is_part else "the norm"
         return self.sign(
@@ -124,7 +125,8 @@ class VanishingGradient(LayerRule):
     ) -> Candidate:
         layers = [owner(name) or name for name in hits.names(gradient)]
         first = int(order[hits.columns].argmin())
-        where, since = layers[first], hits.since.min()
+        where = layers[first]
+        since = hits.since.min()
         return self.sign(
             # A side branch may be scaled down on purpose, as LayerScale does.
             UNLESS_CONVERGED if is_first else NEVER,

@@ -37,7 +37,8 @@ class ActivationGrowth(LayerRule):
     steps: int = 10
 
     def prepare(self) -> None:
-        self._baseline, self._lowest = Baseline(floor=1), Baseline(floor=1, rise_a_step=1)
+        self._baseline = Baseline(floor=1)
+        self._lowest = Baseline(floor=1, rise_a_step=1)
         self._grown, self._crept = StreakCounter(self.steps), StreakCounter(self.steps)
 
     def signs(self, block: Block) -> Iterator[Candidate]:
@@ -72,8 +73,11 @@ class ActivationGrowth(LayerRule):
         alarm_when: frozenset[str],
         is_slow: bool = False,
     ) -> Candidate:
-        names, first = hits.names(output), int(hits.since.argmin())
-        where, since, column = names[first], hits.since[first], hits.columns[first]
+        names = hits.names(output)
+        first = int(hits.since.argmin())
+        where = names[first]
+        since = hits.since[first]
+        column = hits.columns[first]
         power = 0.5 if is_attention[column] and not is_slow else 1
         limit = self.factor**power * max(before[column], 1)
         return self.sign(
@@ -113,7 +117,8 @@ class UpdateSize(LayerRule):
         # One such step can kill every unit, and then there is no second.
         sudden = self._jumps.follow(block.steps, ratios > 10 * self.ratio, seen)
         if hits := lasting or sudden:
-            names, worst = hits.names(update), int(hits.at(ratios).argmax())
+            names = hits.names(update)
+            worst = int(hits.at(ratios).argmax())
             where = "" if len(names) == is_matrix.sum() > 1 else names[worst]
             yield self.sign(
                 IF_SLOW if hits.at(ratios)[worst] > 3 * self.ratio else IF_STALLED,

@@ -33,7 +33,8 @@ class RepeatedBatch(LayerRule):
     steps: int = 20
 
     def prepare(self) -> None:
-        self._streaks, self._fresh = StreakCounter(self.steps), StreakCounter(_FRESH_STEPS)
+        self._streaks = StreakCounter(self.steps)
+        self._fresh = StreakCounter(_FRESH_STEPS)
         self._last_fingerprint = np.zeros(1, np.uint64)
         self._fresh_from: int | None = None
 
@@ -43,7 +44,8 @@ class RepeatedBatch(LayerRule):
         seen = inputs.present[:, own].sum(1) > 0
         if not seen.any():
             return
-        prints, steps = inputs.fingerprint[seen][:, own].sum(1), block.steps[seen]
+        prints = inputs.fingerprint[seen][:, own].sum(1)
+        steps = block.steps[seen]
         is_same = prints == np.concatenate([self._last_fingerprint, prints[:-1]])
         self._last_fingerprint = prints[-1:]
         if hits := self._fresh.follow_one(steps, ~is_same, seen[seen]):

@@ -30,7 +30,10 @@ class _Usual:
     """The level and the noise of one loss."""
 
     def __init__(self) -> None:
-        self.level = self.variance = self.first = self.jitter = 0.0
+        self.level = 0.0
+        self.variance = 0.0
+        self.first = 0.0
+        self.jitter = 0.0
         self.count = 0
         self.latest: deque[float] = deque()
 
@@ -46,7 +49,8 @@ class _Usual:
         value = self.latest.popleft()
         self.count += 1
         if self.count == 1:
-            self.level, self.first = value, abs(value)
+            self.level = value
+            self.first = abs(value)
         excess = value - self.level
         # The mean step from one value to the next, scaled to a standard deviation.
         self.jitter += (0.89 * abs(self.latest[0] - value) - self.jitter) / min(self.count, 16)
@@ -73,10 +77,14 @@ class LossSpike(Rule):
         self._usual: dict[int, _Usual] = {}  # by place in the step: a GAN has two losses
         self._name: str | None = None
         self._offered: list[str] = []
-        self._step, self._place = -1, 0
-        self._has_rivals = self._is_gan = False
-        self._largest_rise = self._highest_spike = 0.0
-        self._spikes, self._last_spike = 0, -math.inf
+        self._step = -1
+        self._place = 0
+        self._has_rivals = False
+        self._is_gan = False
+        self._largest_rise = 0.0
+        self._highest_spike = 0.0
+        self._spikes = 0
+        self._last_spike = -math.inf
         self._values_since_spike = math.inf
         self._validation = ValidationLosses(self.validation_loss)
         self._evaluations: dict[str, deque[tuple[int, float]]] = {}
@@ -90,12 +98,14 @@ class LossSpike(Rule):
         if fact.kind != "loss" or not self._follows(fact.data["name"]):
             return []
         self._place = self._place + 1 if fact.step == self._step else 0
-        self._step, value = fact.step, fact.data["value"]
+        self._step = fact.step
+        value = fact.data["value"]
         if not abs(value) < 1e150 or self._place >= _MAX_LOSSES_A_STEP:  # NaN has its own rule
             return []
         usual = self._usual.get(self._place) or self._usual.setdefault(self._place, _Usual())
         self._values_since_spike += self._place == 0
-        rise, found = value - usual.level, []
+        rise = value - usual.level
+        found = []
         # The first test is the cheap one, and nearly every value stops there.
         if rise > 2 * self._largest_rise and rise > (least := self._least_spike(usual)):
             found = self._report(fact.step, value, usual)
@@ -112,7 +122,8 @@ class LossSpike(Rule):
                 if len(before) >= _MIN_EVALUATIONS and value - before[-1][1] > abs(before[-1][1]):
                     yield from self._judge_evaluation(name, step, value, before)
                 before.append((step, value))
-        findings, self._unexplained = self._unexplained, []
+        findings = self._unexplained
+        self._unexplained = []
         sizes = {}
         for signal in ("input", "output"):
             rms = block.stats(signal).rms
@@ -128,7 +139,8 @@ class LossSpike(Rule):
         self, name: str, step: int, value: float, before: deque[tuple[int, float]]
     ) -> Iterator[Finding]:
         values = np.array([earlier for _, earlier in before])
-        level, noise = np.median(values), np.sqrt(np.square(np.diff(values)).mean() / 2)
+        level = np.median(values)
+        noise = np.sqrt(np.square(np.diff(values)).mean() / 2)
         first = self._usual[0].first if self._usual else 0.0
         least = max(self.sigmas * noise, 2 * abs(level), self.rise * first)
         if value - level <= least * (_RIVALRY if self._is_gan else 1):
@@ -166,14 +178,18 @@ class LossSpike(Rule):
             words = set().union(*map(words_of, self._offered))
             self._is_gan = all(words & side for side in _SIDES)
             if (best := training_loss(self._offered, self.loss)) != self._name:
-                self._name, self._usual, self._step, self._largest_rise = best, {}, -1, 0.0
+                self._name = best
+                self._usual = {}
+                self._step = -1
+                self._largest_rise = 0.0
         return name == self._name
 
     def _report(self, step: int, value: float, usual: _Usual) -> list[Finding]:
         is_same_episode = (
             step - self._last_spike <= _EPISODE or self._values_since_spike <= _EPISODE_VALUES
         )
-        self._last_spike, self._values_since_spike = step, 0
+        self._last_spike = step
+        self._values_since_spike = 0
         is_familiar = self._spikes >= _MAX_EQUAL_SPIKES and value < 2 * self._highest_spike
         if is_same_episode or is_familiar:
             return []

@@ -66,7 +66,8 @@ class Gauge:
                     now = min(lows[-1, 2], levels[-1] + rate * (lows[-1, 0] - steps[-1]))
                     speed = (levels[-1] - levels[0]) / max(times[-1] - times[0], 1e-9)
                     high = self._lows[self._lows[:, 0] <= steps[0], 2].max()
-                    since, until = int(steps[0]), int(lows[-1, 0])
+                    since = int(steps[0])
+                    until = int(lows[-1, 0])
                     return Growth(since, until, levels[0], now, rate, speed, high)
             lows = lows[lows[:, 0] >= lows[0, 0] + span / 3]
         return None
@@ -122,7 +123,8 @@ class MemoryGrowth(Rule):
             column, growth, finding = self._told
             # While graphs still pile up, a level stretch is only a stair of the heap.
             if self._gauges[column].has_levelled(growth) and not self._piling_up(block):
-                self._told, self._bar = None, 2 * growth.now
+                self._told = None
+                self._bar = 2 * growth.now
                 message = f"{finding.message}\nIt had levelled off by step {block.last}."
                 yield self.finding(severity="note", step=finding.step, where="", message=message)
         elif block.is_last and not self._bar and (graphs := self._hoard(block)):
@@ -141,7 +143,8 @@ class MemoryGrowth(Rule):
         if growth is None or growth.now < self._bar:
             return
         graphs = hoard or self._kept_graphs(growth.since, growth.until)
-        grown, span = growth.now - growth.start, growth.until - growth.since
+        grown = growth.now - growth.start
+        span = growth.until - growth.since
         needed = max(self.megabytes * 2**20, self.share * growth.start)
         # What each epoch takes and gives back is no growth.
         beyond = growth.now - growth.earlier_high
@@ -202,7 +205,8 @@ def _message(column: str, growth: Growth, limit: Limit | None, graphs: Fact | No
 
 
 def _about_graphs(graphs: Fact) -> str:
-    count, unused = graphs.data["count"], graphs.data["without_backward"]
+    count = graphs.data["count"]
+    unused = graphs.data["without_backward"]
     held = f" The last {unused:,} had no backward, so they hold their activations."
     return (
         f"At step {graphs.step} the graphs of {count:,} forwards were still alive, as when a "

@@ -78,7 +78,8 @@ class NoGradient(LayerRule):
             )
 
     def _describe(self, block: Block, weight: Grid, hits: Hits, is_fed: Mask) -> Candidate:
-        row, names = hits.rows[0], hits.names(weight)
+        row = hits.rows[0]
+        names = hits.names(weight)
         parts = block.model.parts(names)
         order = layer_predicates.positions(block, weight)
         order_of = dict(zip(names, order[hits.columns].tolist(), strict=True))

@@ -104,7 +104,8 @@ def _listed(items: list[Any]) -> str:
 
 
 def _birthplace(event: NonFiniteEvent) -> str:
-    where, phase = event.where, event.phase
+    where = event.where
+    phase = event.phase
     stage = "a forward without gradients" if event.mode == "eval" else str(phase)
     if event.rank is not None:
         stage = f"{stage}, rank {event.rank}"
@@ -143,7 +144,8 @@ def _at_fault(event: NonFiniteEvent) -> list[str]:
 
 def _evidence(event: NonFiniteEvent) -> str:
     share = f"{event.count:,} of {event.size:,} values"
-    name, signal = event.seen_in or "the model", event.signal
+    name = event.seen_in or "the model"
+    signal = event.signal
     if event.layers_unrecorded:
         return "No layer's output was seen in this step."
     if event.layers_compiled:

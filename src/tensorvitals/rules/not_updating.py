@@ -88,7 +88,8 @@ class NotUpdating(LayerRule):
         )
 
     def _rounded_away(self, block: Block, update: Grid, hits: Hits, lost: np.ndarray) -> Candidate:
-        names, worst = hits.names(update), int(lost.argmax())
+        names = hits.names(update)
+        worst = int(lost.argmax())
         where = names[worst]
         return self.sign(
             ALWAYS,

@@ -32,14 +32,16 @@ class OutOfMemory(Rule):
     def notice(self, fact: Fact) -> list[Finding]:
         if fact.kind != "out_of_memory":
             return []
-        failure, outcome = fact.data, fact.data["outcome"]
+        failure = fact.data
+        outcome = fact.data["outcome"]
         self._first = self._first or failure
         if outcome in _SEVERITIES:
             self._alarm = failure
             return [self._finding(failure, failure)]
         shown = [self._first]
         if outcome == "recovered" and self._alarm is not None:
-            shown, self._alarm = [self._alarm, self._first], None
+            shown = [self._alarm, self._first]
+            self._alarm = None
         return [self._finding(one, failure) for one in shown]
 
     def _finding(self, failure: Failure, latest: Failure) -> Finding:
@@ -66,10 +68,12 @@ class OutOfMemory(Rule):
 
 def diagnose(failure: Failure) -> tuple[str, str]:
     """Return the likeliest cause, and what to try."""
-    parts, limit = failure["parts"], tightest(failure["limits"], failure["device"] != "cpu")
+    parts = failure["parts"]
+    limit = tightest(failure["limits"], failure["device"] != "cpu")
     state = parts["weights"] + parts["all_gradients"]
     state += max(parts["optimizer"], parts["all_optimizer"])
-    asked, has_trained = failure["asked"] or 0, failure["steps_done"] > 0
+    asked = failure["asked"] or 0
+    has_trained = failure["steps_done"] > 0
     if _is_oversized(failure):
         if not failure["has_gradients"]:
             return "This validation batch is too large.", "validate in smaller batches."
@@ -107,7 +111,8 @@ def _values(shapes: list[list[int]] | None) -> int:
 
 
 def _is_oversized(failure: Failure) -> bool:
-    values, usual = _values(failure["batch"]), _values(failure["usual"])
+    values = _values(failure["batch"])
+    usual = _values(failure["usual"])
     return usual > 0 and values > _OVERSIZED * usual and values >= _values(failure["largest"])
 
 

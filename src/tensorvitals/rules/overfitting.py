@@ -41,7 +41,8 @@ class Overfitting(Rule):
                 yield from self._take_back(*self._told)
 
     def _judge(self, curve: Curve) -> Iterator[Finding]:
-        steps, values = curve.steps, curve.values
+        steps = curve.steps
+        values = curve.values
         if len(values) < self.evaluations + 3:
             return
         lowest = values.min()
@@ -50,7 +51,8 @@ class Overfitting(Rule):
         # Of many noisy values the lowest is luck, so the best is that of a running mean.
         width = max(1, len(values) // 10)
         smooth = np.convolve(values, np.ones(width) / width, "valid")
-        best, at = smooth.min(), int(smooth.argmin()) + width // 2
+        best = smooth.min()
+        at = int(smooth.argmin()) + width // 2
         latest = values[-max(self.evaluations, width) :]
         now = min(values[-self.evaluations :].min(), latest.mean())
         noise = np.median(np.abs(np.diff(values, 2))) * 0.6  # as a standard deviation

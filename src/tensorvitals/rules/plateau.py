@@ -19,7 +19,8 @@ class Curve:
 
     def __init__(self) -> None:
         self.name: str | None = None
-        self.steps, self.values = np.zeros(0), np.zeros(0)
+        self.steps = np.zeros(0)
+        self.values = np.zeros(0)
 
     def follow(self, block: Block, name: str | None) -> int:
         """Keep to the first name that is given. Return the number of new points."""
@@ -58,7 +59,8 @@ class Plateau(Rule):
         curve = self._curve
         if not curve.follow(block, training_loss(block.metric_names, self.loss)):
             return
-        first, last = curve.steps[0], curve.steps[-1]
+        first = curve.steps[0]
+        last = curve.steps[-1]
         if last - first + 1 < self.steps or block.progress.state == CONVERGED:
             return
         if self._is_flat(curve.values) and self._never_fell(curve.values):
@@ -77,9 +79,11 @@ class Plateau(Rule):
         if len(values) < _MIN_POINTS or values.min() <= 0:
             return False
         quarter = len(values) // 4
-        early, late = values[:quarter], values[-quarter:]
+        early = values[:quarter]
+        late = values[-quarter:]
         error = np.sqrt((early.var() + late.var()) / quarter)
-        change, limit = abs(early.mean() - late.mean()), self.fall * early.mean()
+        change = abs(early.mean() - late.mean())
+        limit = self.fall * early.mean()
         return bool(change < limit and change + 2 * error < 2 * limit)
 
     def _never_fell(self, values: Floats) -> bool:

@@ -47,7 +47,8 @@ class ReplicaDrift(AcrossRule):
         self._first_step: int | None = None
         self._began_alike: set[str] = set()
         self._spell: _Spell | None = None
-        self._came_back = self._is_told = False
+        self._came_back = False
+        self._is_told = False
 
     def compare(self, window: CrossRankBlock) -> Iterator[Finding]:
         weight = window.signals["weight"]
@@ -133,7 +134,8 @@ class ReplicaDrift(AcrossRule):
         for column, series in enumerate(weight.series):
             holders: dict[int, tuple[str, int]] = {}
             for at in np.flatnonzero(is_random[column]).tolist():
-                placement, bits = window.placements[at], int(weight.fingerprint[0, column, at])
+                placement = window.placements[at]
+                bits = int(weight.fingerprint[0, column, at])
                 if (shard := placement.shards.get(series.name)) and self.covers(series.name):
                     first_shard, first = holders.setdefault(bits, (shard, placement.rank))
                     if shard != first_shard:

@@ -50,8 +50,10 @@ class Saturated(LayerRule):
         is_hidden = positions < positions[layers].max(initial=-1)
         limits = np.where(is_hidden, self.slope, self.slope / _OUTPUT_LEEWAY)
         if hits := self._streaks.follow(block.steps, slopes < limits, judged & output.present):
-            names, column = hits.names(output), hits.columns[0]
-            where, since = names[0], hits.since[0]
+            names = hits.names(output)
+            column = hits.columns[0]
+            where = names[0]
+            since = hits.since[0]
             function = role[column].removeprefix("feeds ")
             subject = f"The {function} after" if role[column] != function else f"The {function} in"
             # Gates and outputs are meant to reach their ends, but not the same end for everything.

@@ -71,7 +71,8 @@ class Streak:
     """Spans in a row that have lost time."""
 
     def __init__(self) -> None:
-        self.since = self.steps = 0
+        self.since = 0
+        self.steps = 0
         self.seconds = 0.0
         self._sum: Floats | float = 0.0
 
@@ -95,7 +96,8 @@ class DataBound(Rule):
     seconds: float = 1.0
 
     def prepare(self) -> None:
-        self._spans, self._streak = Spans(), Streak()
+        self._spans = Spans()
+        self._streak = Streak()
         self._is_told = False
 
     def check(self, block: Block) -> Iterator[Finding]:
@@ -110,7 +112,8 @@ class DataBound(Rule):
                 return
 
     def _describe(self, streak: Streak, sees_optimizer: bool) -> Finding:
-        wait, total = streak.means()[0], streak.means().sum()
+        wait = streak.means()[0]
+        total = streak.means().sum()
         doubt = "" if sees_optimizer else " With no optimizer watched, that includes the update."
         return self.finding(
             severity="warning" if sees_optimizer else "note",
@@ -138,7 +141,8 @@ class Slowdown(Rule):
     seconds: float = 60.0
 
     def prepare(self) -> None:
-        self._spans, self._streak = Spans(), Streak()
+        self._spans = Spans()
+        self._streak = Streak()
         self._previous: Floats | None = None
         self._best: Floats | None = None  # that was kept up for two spans
         self._note: Finding | None = None
@@ -163,7 +167,9 @@ class Slowdown(Rule):
         if streak.seconds >= self.seconds:
             yield self._describe(streak, self._best, "warning")
             # From here on, the new pace is the one to compare with.
-            self._best, self._streak, self._note = None, Streak(), None
+            self._best = None
+            self._streak = Streak()
+            self._note = None
         elif (
             self._note is None
             and streak.seconds >= self.seconds / 40

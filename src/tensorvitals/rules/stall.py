@@ -28,7 +28,8 @@ _DOUBTS = {
     "busy": "is still running code",
     "elsewhere": "has left the training loop",
 }
-_PLACES_SHOWN, _RANKS_SHOWN = 3, 4
+_PLACES_SHOWN = 3
+_RANKS_SHOWN = 4
 
 
 class Stall(Rule):
@@ -52,13 +53,15 @@ class Stall(Rule):
             self._stall = fact
             return [self._finding(fact, None)]
         if fact.kind == "stall_ended" and self._stall is not None:
-            stall, self._stall = self._stall, None
+            stall = self._stall
+            self._stall = None
             return [self._finding(stall, fact.data["seconds"])]
         return []
 
     def _finding(self, stall: Fact, lasted: float | None) -> Finding:
         data = stall.data
-        own, others = data["own"], data["others"]
+        own = data["own"]
+        others = data["others"]
         suspects, charge = _suspects([own, *others])
         usual = f" (a step takes {duration(data['usual'])})" if data["usual"] else ""
         waited = duration(lasted or data["seconds"])

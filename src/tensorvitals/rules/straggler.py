@@ -39,7 +39,8 @@ def lag_of(timings: NDArray[np.void]) -> Lag | None:
     work = np.median(parts[..., :-1].sum(-1), 1)
     by_pace = np.argsort(work)
     # Against the faster half, so that a host's slow ranks do not hide one another.
-    at, faster = int(by_pace[-1]), by_pace[: len(by_pace) // 2]
+    at = int(by_pace[-1])
+    faster = by_pace[: len(by_pace) // 2]
     excess = parts[at] - np.median(parts[faster], 0)
     behind = excess[:, :-1].sum(-1)
     low, middle = np.quantile(behind, [0.25, 0.5]).tolist()
@@ -96,7 +97,8 @@ class Straggler(AcrossRule):
             rank, streak = self._streaks.get(stage, (ranks[lag.at], Streak()))
             # Ranks that are slow together take turns at being the slowest.
             if rank not in (ranks[at] for at in lag.as_slow):
-                rank, streak = ranks[lag.at], Streak()
+                rank = ranks[lag.at]
+                streak = Streak()
             values = np.append(lag.excess, lag.step_seconds)
             streak.add(int(span["step"][0, 0]), lag.seconds, values, span.shape[1])
             self._streaks[stage] = rank, streak

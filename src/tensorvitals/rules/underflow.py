@@ -74,7 +74,8 @@ class Underflow(LayerRule):
             block
         )
         if hits := self._damped.follow_one(block.steps, is_general, seen.sum(1) > 0):
-            row, since = hits.rows[0], hits.since[0]
+            row = hits.rows[0]
+            since = hits.since[0]
             worst = int(np.where(is_below[row], size[row] / eps, np.inf).argmin())
             name = gradient.series[worst].name
             where = "" if is_below[row].sum() == seen[row].sum() else name

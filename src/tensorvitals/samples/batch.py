@@ -29,7 +29,8 @@ Column = NDArray[Any]
 
 class Batch:
     def __init__(self, columns: dict[str, Column], schema: Schema) -> None:
-        self._columns, self.schema = columns, schema
+        self._columns = columns
+        self.schema = schema
         self._sizes: NDArray[np.int64] | None = None
 
     @classmethod

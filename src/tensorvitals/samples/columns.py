@@ -20,7 +20,8 @@ def to_table(batch: Batch) -> pa.Table:
 
 
 def _encode(column: Column, kind: Type) -> pa.Array:
-    count, present = len(column), present_in(column)
+    count = len(column)
+    present = present_in(column)
     valid = None if present.all() else _bits(present)
     if not isinstance(kind, str):
         return _encode_arrays(column, *kind, valid)
@@ -52,7 +53,8 @@ def _lists(column: Column, dtype: str, valid: Any) -> pa.Array:
         lengths = [0 if value is None else value.size for value in column]
         flat = np.concatenate([value.ravel() for value in column if value is not None] or [[]])
     else:
-        lengths, flat = [math.prod(column.shape[1:])] * len(column), column.ravel()
+        lengths = [math.prod(column.shape[1:])] * len(column)
+        flat = column.ravel()
     child = _numbers(flat, dtype, None)
     kind = pa.large_list(pa.field("element", child.type))
     return pa.Array.from_buffers(kind, len(column), [valid, _offsets(lengths)], children=[child])
@@ -110,12 +112,15 @@ def _value(scalar: pa.Scalar, kind: Type) -> Any:
         return scalar.as_py()
     dtype, shape = kind
     if _needs_shape(shape):
-        shape, scalar = scalar["shape"].as_py(), scalar["values"]
+        shape = scalar["shape"].as_py()
+        scalar = scalar["values"]
     return _view(scalar.values, dtype).reshape(shape).astype(dtype_of(dtype))
 
 
 def _view(array: pa.Array, dtype: str) -> Column:
-    stored, start, count = _stored(dtype), array.offset, len(array)
+    stored = _stored(dtype)
+    start = array.offset
+    count = len(array)
     if not count:
         return np.empty(0, stored)
     if dtype != "bool":

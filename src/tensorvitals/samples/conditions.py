@@ -42,9 +42,11 @@ class Condition(NamedTuple):
         """NaN equals NaN and is larger than any number. None is neither larger nor smaller."""
         column = _exactly_comparable(column, self.values)
         present = present_in(column)
-        found, known = np.zeros(len(column), bool), column[present]
+        found = np.zeros(len(column), bool)
+        known = column[present]
         if self.operator in _ORDERS:
-            compare, value = _ORDERS[self.operator], self.values[0]
+            compare = _ORDERS[self.operator]
+            value = self.values[0]
             nans = known != known
             with np.errstate(invalid="ignore"):
                 either = nans | (value != value)

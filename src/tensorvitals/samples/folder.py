@@ -73,7 +73,8 @@ class Folder:
         manifest.write_durably(self.path / manifest.PENDING_NAME, data)
         before = self._head, self._kept
         # Set first: an interrupt just after the rename must not get committed shards tidied away.
-        self._head, self._kept = data[: manifest.HEAD_BYTES], {s.file for s in store.shards}
+        self._head = data[: manifest.HEAD_BYTES]
+        self._kept = {s.file for s in store.shards}
         try:
             (self.path / manifest.PENDING_NAME).replace(self.path / manifest.NAME)
         except BaseException:

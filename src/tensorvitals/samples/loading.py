@@ -27,7 +27,9 @@ class Dataset(torch.utils.data.Dataset[Any]):
     def __init__(
         self, samples: Samples, fields: list[str], transform: Callable[[Row], Any] | None
     ) -> None:
-        self._samples, self._fields, self._transform = samples, fields, transform
+        self._samples = samples
+        self._fields = fields
+        self._transform = transform
         kinds = {name: samples.schema[name] for name in fields}
         self._bfloat16 = [name for name, kind in kinds.items() if kind[0] == "bfloat16"]
         self._float32 = [name for name, kind in kinds.items() if kind == "float32"]
@@ -84,7 +86,9 @@ class Stream(torch.utils.data.IterableDataset[Any]):
             self._place = whole_number("rank", rank, 0), whole_number("world_size", world_size, 1)
             if self._place[0] >= self._place[1]:
                 raise UsageError(f"rank={rank} must be below world_size={world_size}.")
-        self._dataset, self._shuffle, self._even = dataset, shuffle, even
+        self._dataset = dataset
+        self._shuffle = shuffle
+        self._even = even
         self._seed = whole_number("seed", seed, 0, 2**64 - 1)
         self._threads = whole_number("threads", threads, 1)
         self._window = int(np.clip(buffer_mb * 2**20 / row_bytes, 1, _WINDOW_ROWS))
@@ -106,7 +110,8 @@ class Stream(torch.utils.data.IterableDataset[Any]):
         return len(self._span())
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, count = int(self._epoch), len(self._dataset)
+        epoch = int(self._epoch)
+        count = len(self._dataset)
         worker = torch.utils.data.get_worker_info()
         span = self._span() if worker is None else _cut(self._span(), worker.id, worker.num_workers)
         blocks = np.arange(-(-count // self._block))
@@ -126,7 +131,8 @@ class Stream(torch.utils.data.IterableDataset[Any]):
 
     def _span(self) -> range:
         """Return this rank's stretch of the epoch's order."""
-        (rank, ranks), count = self._place or _place_in_group() or (0, 1), len(self._dataset)
+        (rank, ranks) = self._place or _place_in_group() or (0, 1)
+        count = len(self._dataset)
         if self._even:
             count = count - count % ranks if self._even == "drop" else count + -count % ranks
         return _cut(range(count), rank, ranks)

@@ -18,8 +18,11 @@ from tensorvitals.samples.shards import ShardFile, open_file
 
 class Part:
     def __init__(self, folder: Path, store: Manifest, shard: Shard, start: int) -> None:
-        self.shard, self.schema = shard, store.schema
-        self._folder, self._id, self._start = folder, store.id, start
+        self.shard = shard
+        self.schema = store.schema
+        self._folder = folder
+        self._id = store.id
+        self._start = start
         self._home = shard, 0  # the shard that holds the rows now, and their place in it
         # Other rows keep their number for good. These can be replaced, so their file is held.
         self._held: io.FileIO | bytes | None = None
@@ -61,7 +64,8 @@ class Part:
                 raise ReadError(f"Cannot read {path} ({error.strerror or error}).") from None
 
     def _find_again(self, lost: Shard) -> tuple[Shard, int]:
-        store, offset = manifest.read(self._folder), self._start
+        store = manifest.read(self._folder)
+        offset = self._start
         for shard in store.shards if store.id == self._id else ():
             if 0 <= offset <= shard.rows - self.shard.rows and shard.file != lost.file:
                 return shard, offset
@@ -72,14 +76,16 @@ class Part:
 def open_store(folder: Path) -> tuple[Manifest, list[Part]]:
     store = manifest.read(folder)
     while True:
-        parts, start = [], 0
+        parts = []
+        start = 0
         try:
             for shard in store.shards:
                 parts.append(Part(folder, store, shard, start))
                 start += shard.rows
         except OSError as error:
             interrupts.reraise_interrupt(error)
-            before, store = store, manifest.read(folder)
+            before = store
+            store = manifest.read(folder)
             if store == before:
                 raise _missing(folder / shard.file) from None
         else:

@@ -49,7 +49,9 @@ class Samples:
     """Rows of a store, or a filtered and sorted view of them. Values are read when asked for."""
 
     def __init__(self, selection: Selection, schema: Schema, index: list[str]) -> None:
-        self._selection, self.schema, self.index = selection, schema, index
+        self._selection = selection
+        self.schema = schema
+        self.index = index
 
     @classmethod
     def _of(cls, stores: list[tuple[Path, int | None]]) -> "Samples":
@@ -210,7 +212,8 @@ class Samples:
             raise UsageError(
                 "Pass a row's number, as in samples[0], or a list, as in samples.take([0, 5])."
             )
-        low, high = int(places.min()), int(places.max())
+        low = int(places.min())
+        high = int(places.max())
         if high >= self._selection.count_up_to(high + 1):
             raise PositionError(f"There is no row {high} among {len(self):,}.")
         if low < 0 and low < -len(self):

@@ -18,7 +18,8 @@ class Share:
     """The rows of one shard that meet some conditions."""
 
     def __init__(self, part: Part, conditions: tuple[Condition, ...]) -> None:
-        self.part, self.conditions = part, conditions
+        self.part = part
+        self.conditions = conditions
         self._count: int | None = None
         self._rows: Column | None = None
 
@@ -54,7 +55,8 @@ class Share:
 
 class Selection:
     def __init__(self, shares: list[Share], sorts: Sorts = ()) -> None:
-        self.shares, self._sorts = shares, sorts
+        self.shares = shares
+        self._sorts = sorts
         self._order: Column | None = None
         self._ends: Column | None = None
 

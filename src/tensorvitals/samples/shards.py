@@ -83,7 +83,8 @@ def _checksums(data: memoryview) -> bytes:
 
 def _summary(table: pa.Table, store: Manifest) -> dict[str, Any]:
     """Return what lets a reader count a shard's rows, or pass it over, without opening it."""
-    counts, ranges = {}, {}
+    counts = {}
+    ranges = {}
     for name in store.index:
         if (kind := store.schema[name]) in CATEGORIES:
             found = columns.count_values(columns.decode(table[name], kind))
@@ -118,7 +119,10 @@ class ShardFile(io.RawIOBase):
     """Hands Parquet's reader only bytes that match their checksums."""
 
     def __init__(self, path: Path, shard: Shard, source: io.FileIO | bytes) -> None:
-        self._path, self._shard, self._source, self._position = path, shard, source, 0
+        self._path = path
+        self._shard = shard
+        self._source = source
+        self._position = 0
         size = len(source) if isinstance(source, bytes) else os.fstat(source.fileno()).st_size
         if size != shard.size:
             raise self._damage(f"it has {size:,} bytes, not {shard.size:,}")
@@ -149,9 +153,11 @@ class ShardFile(io.RawIOBase):
         return Footer(tail[: 4 * -(-shard.data_size // _BLOCK)], metadata, np.cumsum([0, *lengths]))
 
     def read(self, size: int = -1) -> Any:
-        start, limit = self._position, self._shard.data_size
+        start = self._position
+        limit = self._shard.data_size
         end = limit if size < 0 else min(start + size, limit)
-        first, last = start // _BLOCK, -(-end // _BLOCK)
+        first = start // _BLOCK
+        last = -(-end // _BLOCK)
         data = memoryview(
             self._bytes_at(first * _BLOCK, min(last * _BLOCK, limit) - first * _BLOCK)
         )

@@ -104,10 +104,12 @@ def fit(rows: NDArray[Any], kind: Type, *, is_typed: bool) -> NDArray[Any]:
             f"it has the shape {given}, and the field has {shape}. "
             "In a declared schema, -1 stands for any length"
         )
-    source, target = rows.dtype, dtype_of(name)
+    source = rows.dtype
+    target = dtype_of(name)
     if source == target or not rows.size:
         return rows.astype(target, copy=False)
-    from_float, to_float = "float" in source.name, "float" in name
+    from_float = "float" in source.name
+    to_float = "float" in name
     if (source.kind == "b") != (name == "bool") or (from_float and not to_float):
         raise ValueError(f"it is {source.name}, and the field is {name}. Convert it first")
     if from_float and is_typed and shape and target.itemsize <= source.itemsize:

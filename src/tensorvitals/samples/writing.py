@@ -44,7 +44,9 @@ class Writer:
         self._shard_bytes = shard_mb * 2**20
         self._index = None if index is None else listed(index)
         self._waiting: list[Batch] = []
-        self._rows = self._waiting_rows = self._waiting_bytes = 0
+        self._rows = 0
+        self._waiting_rows = 0
+        self._waiting_bytes = 0
         self._provisional: Batch | Shard | None = None
         self._store = self._described(
             Manifest(os.urandom(8).hex(), {}, [], []), {} if schema is None else checked(schema)
@@ -108,7 +110,8 @@ class Writer:
         self._write_full_shards()
         if self._waiting:
             # Each small shard stays over twice the next, so they are few and seldom rewritten.
-            rows, merged = self._waiting_rows, 0
+            rows = self._waiting_rows
+            merged = 0
             while merged < len(self._small) and self._small[-1 - merged].rows <= 2 * rows:
                 rows += self._small[-1 - merged].rows
                 merged += 1
@@ -132,7 +135,8 @@ class Writer:
     def abandon(self) -> None:
         """Close without committing: the rows since the last commit are not kept."""
         if self._folder.is_open:
-            self._waiting, self._provisional = [], None
+            self._waiting = []
+            self._provisional = None
             with interrupts.suppress(OSError):
                 self._folder.tidy()
             self._folder.close()
@@ -186,7 +190,8 @@ class Writer:
 
     def _small_shards(self) -> list[Shard]:
         """Return those after the last full shard."""
-        count, written = 0, self._store.shards
+        count = 0
+        written = self._store.shards
         while count < len(written) and written[-1 - count].state == "small":
             count += 1
         return written[len(written) - count :]
@@ -206,14 +211,18 @@ class Writer:
     def _write(self, count: int, merged: int, state: str) -> None:
         """Write the first `count` waiting rows, after the rows of the last `merged` shards."""
         waiting = Batch.joined(self._waiting)
-        batch, rest = waiting.take(slice(count)), waiting.take(slice(count, None))
+        batch = waiting.take(slice(count))
+        rest = waiting.take(slice(count, None))
         split = len(self._store.shards) - merged
-        kept, old = self._store.shards[:split], self._store.shards[split:]
+        kept = self._store.shards[:split]
+        old = self._store.shards[split:]
         try:
             tables = [self._read_back(shard) for shard in old]
         except (ReadError, FileNotFoundError):
             # Readers will name the damaged shard. It must not cost the new rows too.
-            kept, old, tables = kept + [dataclasses.replace(s, state="full") for s in old], [], []
+            kept = kept + [dataclasses.replace(s, state="full") for s in old]
+            old = []
+            tables = []
         table = pa.concat_tables([*tables, columns.to_table(batch)])
         weight = batch.nbytes + sum(shard.weight for shard in old)
         start = sum(shard.rows for shard in kept)
@@ -224,7 +233,8 @@ class Writer:
         self._small = self._small_shards()
 
     def _read_back(self, shard: Shard) -> pa.Table:
-        path, fields = self.path / shard.file, list(self._store.schema)
+        path = self.path / shard.file
+        fields = list(self._store.schema)
         with shards.open_file(path) as file:
             return shards.ShardFile(path, shard, file).table(fields, None)[0].select(fields)
 

@@ -112,7 +112,8 @@ def watch(
     rules = start_options.pop("rules", None)
     rules = check_rules(defaults() if rules is None else rules)
     actions = checked_actions(on_fault, plan, {rule.kind for rule in rules})
-    limits, chosen = check_incidents(incidents), check_dump_of(plan, dump)
+    limits = check_incidents(incidents)
+    chosen = check_dump_of(plan, dump)
     return _begin(plan, rules=rules, **start_options)._follow(plan, limits, actions, chosen)
 
 

@@ -12,7 +12,8 @@ class NullRun:
     """Stands in where there is no run. It is false, and what is logged to it goes nowhere."""
 
     path = None
-    step = epoch = 0
+    step = 0
+    epoch = 0
 
     @property
     def findings(self) -> list[Any]:

@@ -19,7 +19,10 @@ from tensorvitals.rules.stall import Stall
 from tensorvitals.session import posix_signals
 
 # The longest that each of these may hold up a signal.
-_JUDGING_SECONDS, _WRITING_SECONDS, _WRITERS_SECONDS, _FLUSH_SECONDS = 1.0, 3.0, 2.0, 1.0
+_JUDGING_SECONDS = 1.0
+_WRITING_SECONDS = 3.0
+_WRITERS_SECONDS = 2.0
+_FLUSH_SECONDS = 1.0
 _MEDIA_SECONDS = 0.5
 
 
@@ -44,7 +47,8 @@ class RunLifecycle:
         self._sampler = None
         if system_seconds is not None:
             is_first_here = os.environ.get("LOCAL_RANK", "0") == "0"
-            report, folder = dispatcher.add_system_metrics, dispatcher.writer.path
+            report = dispatcher.add_system_metrics
+            folder = dispatcher.writer.path
             self._sampler = Sampler(report, system_seconds, folder, is_first_here)
 
     @property

@@ -27,7 +27,8 @@ except ImportError:  # installed without a compiler, so a SIGTERM that kills is 
     _sigterm = None  # type: ignore[assignment]
 
 # `signal.signal` looks these up at each call, so `from signal import signal` is followed too.
-_set_handler, _get_handler = _signal.signal, _signal.getsignal
+_set_handler = _signal.signal
+_get_handler = _signal.getsignal
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _DEFAULT = int(signal.SIG_DFL)
 _CAN_LISTEN = os.name == "posix"
@@ -224,7 +225,9 @@ def _die() -> None:
 
 def _let_go_in_child() -> None:
     global _listener, _lock
-    listener, _listener, _lock = _listener, None, threading.RLock()
+    listener = _listener
+    _listener = None
+    _lock = threading.RLock()
     _withdraw()
     if listener is not None:
         listener.close_pipes()

@@ -46,7 +46,8 @@ class Run:
     """A run that is being recorded. Get one from `watch` or `start`."""
 
     def __init__(self, life: lifecycle.RunLifecycle) -> None:
-        self._lifetime, self._dispatcher = life, life.dispatcher
+        self._lifetime = life
+        self._dispatcher = life.dispatcher
         self._watcher: Watcher | None = life.watcher()  # which is otherwise held only by the model
 
     @property
@@ -179,7 +180,8 @@ class Run:
         copied, and belong to the open step unless `step` is given. A call that raises keeps none.
         """
         if self._may_log("log samples"):
-            book, has_model = self._lifetime.user_logger, self._recorder() is not None
+            book = self._lifetime.user_logger
+            has_model = self._recorder() is not None
             step = None if step is None else whole_number("step", step, 0)
             book.samples.log(
                 name, mapping, fields, keep=keep, step=step, epoch=book.epoch, has_model=has_model

@@ -48,7 +48,8 @@ class PythonLedger:
         """Return the rows, and start on `step` with none."""
         with self._lock:
             rows = self.rows()
-            self._step, self._moments = step, {}
+            self._step = step
+            self._moments = {}
         return rows
 
 
@@ -60,6 +61,7 @@ def new_ledger() -> PythonLedger:
 def _row(step: int, series: int, m: Moments) -> tuple[float, ...]:
     floats = (math.nan,) * 6
     if m.finite:
-        std, rms = math.sqrt(m.m2 / m.finite), math.sqrt(m.squares / m.finite)
+        std = math.sqrt(m.m2 / m.finite)
+        rms = math.sqrt(m.squares / m.finite)
         floats = (m.min, m.max, m.mean, std, rms, m.abs_sum / m.finite)
     return (step, series, m.calls, m.size, m.zeros, m.nans, m.infs, *floats, m.fingerprint)

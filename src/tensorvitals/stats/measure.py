@@ -17,7 +17,8 @@ def measure_all(tensors: tuple[Tensor | None, ...], scale: float = 1.0) -> Batch
         packed, flags, squares, missed = kernel.measure_all(tensors, scale)
         batch = Batch(packed, flags, squares)
     else:
-        batch, missed = Batch(bytearray(SIZE * len(tensors))), range(len(tensors))
+        batch = Batch(bytearray(SIZE * len(tensors)))
+        missed = range(len(tensors))
     for index in missed:
         if (tensor := tensors[index]) is not None:
             try:

@@ -13,7 +13,8 @@ from tensorvitals.stats.moments import SIZE, Batch, mix
 from tensorvitals.torch_internals import unobserved
 
 # As in csrc/sample.h.
-RUNS, RUN_VALUES = 256, 16
+RUNS = 256
+RUN_VALUES = 16
 SAMPLE_VALUES = RUNS * RUN_VALUES
 _JITTER = np.array([mix(run + 1) >> 48 for run in range(RUNS)], np.int64)
 

@@ -32,7 +32,8 @@ class RequestInbox:
             names = {path.name for path in (run / layout.REQUESTS_FOLDER).iterdir()}
         except OSError:
             names = set()
-        known, self._known = self._known, names | (self._known or set())
+        known = self._known
+        self._known = names | (self._known or set())
         for name in () if known is None else sorted(names - known):
             found = _read(run / layout.REQUESTS_FOLDER / name) if name.endswith(".json") else {}
             if found.get("kind") in KINDS:

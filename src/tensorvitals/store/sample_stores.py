@@ -99,9 +99,12 @@ class _NamedStore:
     """The store of one name. A store has one schema, so rows of another begin a further part."""
 
     def __init__(self, files: AttemptFiles, name: str) -> None:
-        self.files, self._name = files, name
+        self.files = files
+        self._name = name
         self._writer: LiveWriter | None = None
-        self._part, self._least_step, self._logged_step = 0, layout.NO_LIMIT, layout.NO_LIMIT
+        self._part = 0
+        self._least_step = layout.NO_LIMIT
+        self._logged_step = layout.NO_LIMIT
         while _folder(files.attempt, name, self._part).exists():  # in a run that has moved
             self._part += 1
         self.taken = 0  # of the batches that wait: the writer has them, and has not committed
@@ -164,8 +167,10 @@ class SampleWriter:
         self._shelves: dict[str, _NamedStore] = {}
         # So that no commit has rows both as final and as the worst so far, or as neither.
         self._lock = threading.RLock()
-        self._urged, self._stopped = threading.Event(), threading.Event()
-        self._rounds_begun = self._rounds_ended = 0
+        self._urged = threading.Event()
+        self._stopped = threading.Event()
+        self._rounds_begun = 0
+        self._rounds_ended = 0
         self._is_failing = False
         self._cpu_clock: int | None = None
         self._progress: tuple[object, float] = None, 0.0
@@ -229,7 +234,8 @@ class SampleWriter:
 
     def _note_lost(self, batches: Sequence[Batch]) -> None:
         for batch in batches:
-            first, last = int(batch.column("step").min()), int(batch.column("step").max())
+            first = int(batch.column("step").min())
+            last = int(batch.column("step").max())
             self._flusher.backlog.note_gap("samples", first, last, DISK_TROUBLE)
             self._flusher.warn_once(
                 f"Samples of step {first} could not be written in time, and are dropped. What was "
@@ -265,7 +271,8 @@ class SampleWriter:
         failure = None
         for name, waiting in list(self._waiting.items()):
             with self._lock:
-                final, so_far = waiting.final.items.copy(), waiting.so_far
+                final = waiting.final.items.copy()
+                so_far = waiting.so_far
             if (final or so_far is not waiting.committed_so_far) and not self._stopped.is_set():
                 try:
                     self._shelf(name).commit(final, so_far)

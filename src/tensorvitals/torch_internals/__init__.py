@@ -197,7 +197,8 @@ def storage_bytes(tensor: Tensor) -> int:
     object that `untyped_storage()` makes stays one for good.
     """
     get_size = getattr(c_library(), "aoti_torch_get_storage_size", None)
-    handle, size = ctypes.c_void_p(tensor._cdata), ctypes.c_int64()
+    handle = ctypes.c_void_p(tensor._cdata)
+    size = ctypes.c_int64()
     if get_size is None or get_size(ctypes.byref(handle), ctypes.byref(size)):
         return tensor.untyped_storage().nbytes()
     return size.value

@@ -30,7 +30,8 @@ def job_store() -> Any:
             store = store.underlying_store
         return store
     if dist.is_available() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        host = os.environ["MASTER_ADDR"]
+        port = int(os.environ["MASTER_PORT"])
         return _stores.TCPStore(host, port, is_master=False, timeout=_CONNECT)
     return None
 

@@ -63,7 +63,8 @@ def uncompiled(function: Any) -> Any:
 def keep_graphs_whole() -> Callable[[], None]:
     """Return the undo. Cutting a graph at DDP's buckets fails on ops that have effects."""
     config: Any = torch._dynamo.config
-    earlier, config.optimize_ddp = config.optimize_ddp, False
+    earlier = config.optimize_ddp
+    config.optimize_ddp = False
     return lambda: setattr(config, "optimize_ddp", earlier)
 
 

@@ -21,7 +21,8 @@ def new_mode() -> Any:
 def unlogged() -> Iterator[None]:
     """A fake op that fails logs a traceback besides raising."""
     logger = logging.getLogger(fake_tensor.__name__)
-    was_disabled, logger.disabled = logger.disabled, True
+    was_disabled = logger.disabled
+    logger.disabled = True
     try:
         yield
     finally:

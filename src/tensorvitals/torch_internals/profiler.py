@@ -65,7 +65,8 @@ def mute_warnings() -> Callable[[], None]:
     except (OSError, ValueError) as error:
         interrupts.reraise_interrupt(error)
         return lambda: None
-    earlier, level.value = level.value, max(level.value, _ERRORS_ONLY)
+    earlier = level.value
+    level.value = max(level.value, _ERRORS_ONLY)
     return lambda: setattr(level, "value", earlier)
 
 

@@ -78,7 +78,8 @@ class Writer:
             raise UsageError(f'ranks takes a rank, a list of them or "all", but got {ranks!r}.')
         if on_error not in ("warn", "raise"):
             raise UsageError(f'on_error takes "warn" or "raise", but got {on_error!r}.')
-        self.every, self.on_error = every, on_error
+        self.every = every
+        self.on_error = on_error
         self.ranks = None if ranks == "all" else frozenset(listed)
         self.layer_stats = _statistics(layer_stats)
 

@@ -70,7 +70,8 @@ class Comet(TrackerWriter):
         self._settings = check_keywords("settings", settings, comet_ml.ExperimentConfig)
         if project is not None:
             self._start["project"] = project
-        self._given, self._experiment = experiment, experiment
+        self._given = experiment
+        self._experiment = experiment
 
     def open(self, run: RunInfo) -> None:
         self._epochs, self._setbacks = Epochs(run.epoch + 1), FailureReporter(self)
@@ -95,7 +96,8 @@ class Comet(TrackerWriter):
         self._experiment.log_epoch_end(epoch, step=step)
 
     def close(self, state: str) -> None:
-        experiment, self._experiment = self._experiment, self._given
+        experiment = self._experiment
+        self._experiment = self._given
         if self._given is None and experiment is not None:
             experiment.log_other("state", state)  # Comet has no public way to mark a failure
             experiment.end()
@@ -127,7 +129,10 @@ class Comet(TrackerWriter):
             self._experiment.log_code(file_name=script)
 
     def _write_media(self, media: Media) -> None:
-        experiment, name, step, data = self._experiment, media.name, media.step, media.data
+        experiment = self._experiment
+        name = media.name
+        step = media.step
+        data = media.data
         if media.kind == "image":
             about = {"caption": data["caption"]} if data["caption"] else None
             for mark, image in numbered(data["pixels"]):
@@ -151,7 +156,8 @@ class Comet(TrackerWriter):
     def _write_histogram(self, media: Media) -> None:
         from comet_ml.data_structure import Histogram
 
-        edges, counts = media.data["edges"], media.data["counts"]
+        edges = media.data["edges"]
+        counts = media.data["counts"]
         if counts.any():  # Comet has bins of its own, so each of ours goes in at its middle
             histogram = Histogram()
             histogram.add((edges[:-1] / 2 + edges[1:] / 2).tolist(), counts.tolist())

@@ -59,7 +59,8 @@ class Command(Writer):
         super().__init__(**options)
         self.timeout = check_seconds("timeout", timeout)
         self.findings = None if findings is None else check_severity("findings", findings)
-        self._args, self._env = _arguments(args), _variables({} if env is None else env)
+        self._args = _arguments(args)
+        self._env = _variables({} if env is None else env)
         listed = list(names) if isinstance(names, Iterable) and type(names) is not str else [names]
         if not all(isinstance(name, str) for name in listed):
             raise UsageError(f"names takes the names of metrics or texts, but got {names!r}.")
@@ -114,7 +115,8 @@ class Command(Writer):
     def _gather(self, step: int, values: Mapping[str, Value]) -> None:
         self._values.update(values)
         if self.findings is None and self.names <= self._values.keys():
-            complete, self._values = self._values, {}
+            complete = self._values
+            self._values = {}
             self._run(step, complete)
 
     def _run(self, step: int, values: dict[str, Value]) -> None:

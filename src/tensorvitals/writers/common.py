@@ -35,7 +35,8 @@ class FailureReporter:
     """Failures that a writer outlives. Each reason is told once, and their number at the end."""
 
     def __init__(self, writer: Writer) -> None:
-        self._label, self._raises = type(writer).__name__, writer.on_error == "raise"
+        self._label = type(writer).__name__
+        self._raises = writer.on_error == "raise"
         self._told: set[str] = set()
         self._count = 0
 

@@ -90,9 +90,11 @@ class _Outlet:
         series: list[SeriesKey],
         relayed: Callable[[], list[Finding]],
     ) -> None:
-        self.writer, self.label = writer, f"the writer {type(writer).__name__}"
+        self.writer = writer
+        self.label = f"the writer {type(writer).__name__}"
         self.failure: Exception | None = None
-        self._run, self._relayed = run, relayed
+        self._run = run
+        self._relayed = relayed
         self._feed = RecordFilter(writer, series)
         self._queue: deque[tuple[Record | threading.Event, int]] = deque()
         self._added = self._removed = 0  # bytes; each is written by one side only
@@ -102,7 +104,10 @@ class _Outlet:
         self.may_open = threading.Event()
         self.is_discarded = False
         self._state: str | None = None  # the run's, once it has ended
-        self._is_dropped = self._has_overflowed = self._is_given_up = self._closed_early = False
+        self._is_dropped = False
+        self._has_overflowed = False
+        self._is_given_up = False
+        self._closed_early = False
         self._known: set[tuple[str, int, int, str]] = set()
         self._thread = threading.Thread(target=self._work, name="tensorvitals-outlet", daemon=True)
         self._thread.start()
@@ -150,7 +155,8 @@ class _Outlet:
             return
         self._thread.join(seconds)
         if self._thread.is_alive() and not self._is_dropped:
-            self._is_dropped = self._is_given_up = True
+            self._is_dropped = True
+            self._is_given_up = True
             warn(
                 f"{self.label} had not finished {CLOSE_SECONDS:.0f} s after the run's end, and "
                 f"misses its last {len(self._queue):,} records. The run folder has them."
@@ -162,7 +168,8 @@ class _Outlet:
             return
         import concurrent.futures.thread  # noqa: F401
 
-        reference, pid = weakref.ref(self), os.getpid()
+        reference = weakref.ref(self)
+        pid = os.getpid()
 
         def hook() -> None:
             if os.getpid() == pid and (outlet := reference()) is not None:
@@ -178,7 +185,8 @@ class _Outlet:
         stopped = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
         self.ask_to_close("finished" if error is None else stopped)
         self.join(CLOSE_SECONDS)
-        self._closed_early, self._is_dropped = not self._is_dropped, True
+        self._closed_early = not self._is_dropped
+        self._is_dropped = True
 
     def _work(self) -> None:
         self.may_open.wait(_HOLD_SECONDS)

@@ -28,7 +28,8 @@ class GrowingArray:
         self._added = bytearray(b"[")
         self._is_empty = True
         # How many bytes of each file are final. The rest is the open item and the bracket.
-        self._public_bytes = self._spare_bytes = 0
+        self._public_bytes = 0
+        self._spare_bytes = 0
         self._retired_at = 0.0
         self._has_leases = False
         self.close()  # what a killed process has left
@@ -60,7 +61,8 @@ class GrowingArray:
             self._spare_bytes = self._public_bytes
         recopied = 0 if start else self._public_bytes
         self._public_bytes += len(self._added)
-        self._added, self._retired_at = bytearray(), monotonic()
+        self._added = bytearray()
+        self._retired_at = monotonic()
         return recopied
 
     def close(self) -> None:

@@ -15,7 +15,8 @@ from tensorvitals.core.utils.images import as_picture
 
 def as_files(media: Media) -> dict[str, bytes]:
     """Return the contents by file name. Names are safe as paths, and differ from step to step."""
-    stem, data = f"{safe_name(media.name)}_step{media.step}", media.data
+    stem = f"{safe_name(media.name)}_step{media.step}"
+    data = media.data
     if media.kind == "image":
         pixels = data["pixels"]
         return {f"{stem}{mark}.png": _png(image) for mark, image in numbered(pixels)}

@@ -32,7 +32,8 @@ if TYPE_CHECKING:
 
 EPOCH = "vitals/epoch"
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
-_BATCH_SECONDS, _BATCH_METRICS = 2.0, 1000
+_BATCH_SECONDS = 2.0
+_BATCH_METRICS = 1000
 _DATABASE = "mlflow.db"
 _NAME_CHARACTERS, _VALUE_CHARACTERS = 250, 500  # the second is Azure ML's limit
 
@@ -61,7 +62,8 @@ class MLflow(TrackerWriter):
         if run is not None and experiment is not None:
             raise UsageError("experiment is for a new run only.")
         self._given: str | None = run if isinstance(run, str | None) else run.info.run_id
-        self._experiment, self._uri = experiment, tracking_uri
+        self._experiment = experiment
+        self._uri = tracking_uri
         # MLflow keeps the active run by thread, so the writer's own could not see it.
         self._active: str | None = None
         if experiment is None and tracking_uri in (None, mlflow.get_tracking_uri()):
@@ -70,13 +72,15 @@ class MLflow(TrackerWriter):
         self._client: Any = None
 
     def open(self, run: RunInfo) -> None:
-        self._setbacks, self._is_own = FailureReporter(self), False
+        self._setbacks = FailureReporter(self)
+        self._is_own = False
         self._batch: list[Any] = []
         self._sent_at = monotonic()
         self._connect()
         theirs = self._find_theirs()
         stored = theirs or self._make(run)
-        self._id, self._is_own = stored.info.run_id, theirs is None
+        self._id = stored.info.run_id
+        self._is_own = theirs is None
         self._artifact_uri: str = stored.info.artifact_uri
         self._keys = _Keys(stored.data.metrics, _is_folder(self._client.tracking_uri))
         self._write_config(run.config, stored.data.params)
@@ -102,7 +106,9 @@ class MLflow(TrackerWriter):
             self.flush()
 
     def flush(self) -> None:
-        batch, self._batch, self._sent_at = self._batch, [], monotonic()
+        batch = self._batch
+        self._batch = []
+        self._sent_at = monotonic()
         if batch:
             self._client.log_batch(self._id, metrics=batch, synchronous=True)
 
@@ -112,7 +118,8 @@ class MLflow(TrackerWriter):
         try:
             self.flush()
         finally:
-            client, self._client = self._client, None
+            client = self._client
+            self._client = None
             if self._is_own:
                 client.set_terminated(self._id, _STATUSES[state])
         self._setbacks.sum_up()

@@ -17,7 +17,8 @@ _LINGER_SECONDS = 1.0  # for more of the same step
 
 class RecordFilter:
     def __init__(self, writer: Writer, series: list[SeriesKey]) -> None:
-        self._writer, self._series = writer, series
+        self._writer = writer
+        self._series = series
         self._takes = functools.lru_cache(maxsize=1 << 16)(writer.takes)
         self._every = None if writer.every == "epoch" else int(writer.every)
         self._held: dict[str, tuple[int, float, float]] = {}  # step, value and time
@@ -30,7 +31,8 @@ class RecordFilter:
             self._hold(record)
         elif isinstance(record, bytes):
             self._enter_interval(int(np.frombuffer(record, ROW, 1)["step"][0]))
-            self._rows, self._held_at = record, monotonic()
+            self._rows = record
+            self._held_at = monotonic()
         elif isinstance(record, Media):
             if self._takes(record.name):
                 self._release_before(record.step)
@@ -49,7 +51,8 @@ class RecordFilter:
 
     def release(self) -> None:
         """Pass on what is held, each value with its own step."""
-        held, self._held = self._held | self._layer_statistics(), {}
+        held = self._held | self._layer_statistics()
+        self._held = {}
         by_step: dict[int, dict[str, float]] = {}
         times: dict[int, float] = {}
         for name, (step, value, at) in held.items():
@@ -86,7 +89,9 @@ class RecordFilter:
             self._interval = interval
 
     def _layer_statistics(self) -> dict[str, tuple[int, float, float]]:
-        rows, self._rows, now = np.frombuffer(self._rows, ROW), b"", time()
+        rows = np.frombuffer(self._rows, ROW)
+        self._rows = b""
+        now = time()
         prefixes = [_prefix(self._series[index]) for index in rows["series"].tolist()]
         return {
             name: (int(rows["step"][0]), float(value), now)

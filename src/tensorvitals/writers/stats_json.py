@@ -76,7 +76,8 @@ class StatsJson(Writer):
             path.parent.mkdir(parents=True, exist_ok=True)
         self._epochs = Epochs(self.starting_epoch or run.epoch + 1)
         self._row: Row = {}
-        self._is_stale, self._due = False, 0.0
+        self._is_stale = False
+        self._due = 0.0
         self._array = GrowingArray(path)
         self._take_over(path, run, self._array)
 
@@ -120,7 +121,8 @@ class StatsJson(Writer):
             return
         goes_on = run.is_resumed or run.first_step > 0
         kept = [row for row in rows if not (goes_on and _is_from(row, run.first_step))]
-        last, first = _last_epoch(kept), self._epochs.current
+        last = _last_epoch(kept)
+        first = self._epochs.current
         is_own = run.is_resumed and self.path is None
         # Tensorpack's rule; but a run can also go on from the middle of an epoch.
         if not (last is None or last + 1 == first or (goes_on and last == first) or is_own):

@@ -67,7 +67,8 @@ class Template:
 def count_code(args: Sequence[str]) -> int:
     """Return how many of the first arguments say what is run, and so can take no value."""
     for at, argument in enumerate(args):  # not only the first, because of `sudo`, `nice` and such
-        program, rest = PurePath(argument).name.lower().removesuffix(".exe"), args[at + 1 :]
+        program = PurePath(argument).name.lower().removesuffix(".exe")
+        rest = args[at + 1 :]
         splits = program == "env" and any(re.match(r"-\w*S|--split", word) for word in rest)
         if splits or ("{" not in argument and _JOINERS.fullmatch(program)):
             return len(args)
@@ -78,14 +79,16 @@ def count_code(args: Sequence[str]) -> int:
 
 def _count_own(args: Sequence[str]) -> int:
     """An interpreter's own arguments end with a script, or the word after its last code flag."""
-    count, is_due = 0, True
+    count = 0
+    is_due = True
     for at, argument in enumerate(args, start=1):
         is_value = at > 1 and args[at - 2] in _TAKE_A_VALUE
         if _SCRIPT.fullmatch(argument) and not is_value:
             return at + (argument == "-m")
         is_due = is_due or bool(_CODE_FLAG.fullmatch(argument))
         if is_due:
-            count, is_due = at, is_value or argument.startswith(("-", "+"))
+            count = at
+            is_due = is_value or argument.startswith(("-", "+"))
     return count
 
 

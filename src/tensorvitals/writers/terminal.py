@@ -36,7 +36,8 @@ class Terminal(Writer):
         super().__init__(**options)
         if stream not in ("stdout", "stderr"):
             raise UsageError(f'stream takes "stdout" or "stderr", but got {stream!r}.')
-        self.stream, self.alarms = stream, alarms
+        self.stream = stream
+        self.alarms = alarms
 
     def takes(self, name: str) -> bool:
         return super().takes(name) and (self.include is not None or not name.startswith(SYSTEM))
@@ -70,7 +71,8 @@ class Terminal(Writer):
         self.flush()
 
     def _print_held(self, label: str) -> None:
-        held, self._held = self._held, {}
+        held = self._held
+        self._held = {}
         self._print(["  ".join([label, *(f"{name}: {held[name]:.5g}" for name in sorted(held))])])
 
     def _print(self, lines: list[str]) -> None:

@@ -34,7 +34,8 @@ if TYPE_CHECKING:
     from tensorvitals.writers.base import Options
 
 # W&B drops what is logged for a step before its own, so ours is a column, and each chart's x axis.
-STEP, EPOCH = "vitals/step", "vitals/epoch"
+STEP = "vitals/step"
+EPOCH = "vitals/epoch"
 _RESERVED = {STEP, "_step", "_runtime", "_timestamp", "_wandb"}
 _EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # the last is shown as "killed"
 _MOST_BINS = 512
@@ -97,7 +98,8 @@ class Wandb(TrackerWriter):
         self._log(step, {EPOCH: epoch})
 
     def close(self, state: str) -> None:
-        run, self._run = self._run, self._given
+        run = self._run
+        self._run = self._given
         if self._is_own and run is not None:
             run.finish(exit_code=_EXIT_CODES[state])
         self._setbacks.sum_up()

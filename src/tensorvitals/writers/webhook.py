@@ -62,7 +62,8 @@ class Webhook(Writer):
                 "and without a user or password."
             )
         remember_secrets(url, "secret")
-        self._url, self.on_end = url, on_end
+        self._url = url
+        self.on_end = on_end
         self.severity = check_severity("severity", severity)
         self.retries = whole_number("retries", retries, least=0)
         self.timeout = check_seconds("timeout", timeout)
@@ -95,7 +96,8 @@ class Webhook(Writer):
             self._setbacks.report(f"a message was not delivered: {failure.reason}")
 
     def _deliver(self, body: bytes) -> _Failure | None:
-        deadline, backoff = monotonic() + self.timeout, FIRST_PAUSE_SECONDS
+        deadline = monotonic() + self.timeout
+        backoff = FIRST_PAUSE_SECONDS
         for tries_left in range(self.retries, -1, -1):
             seconds = min(max(deadline - monotonic(), 0.001), TRY_SECONDS)
             if (failure := _post_within(seconds, self._url, body)) is None:
@@ -133,7 +135,8 @@ def _post(seconds: float, url: str, body: bytes) -> _Failure | None:
     try:
         opener.add_handler(urllib.request.HTTPSHandler())
         with opener.open(urllib.request.Request(url, body, headers), timeout=seconds) as response:
-            status, retry_after = response.status, response.headers.get("Retry-After", "")
+            status = response.status
+            retry_after = response.headers.get("Retry-After", "")
     except Exception as error:
         cause = reason if isinstance(reason := getattr(error, "reason", None), OSError) else error
         is_late = isinstance(cause, TimeoutError)

@@ -64,7 +64,8 @@ def _of_metric(scene: DivergenceContext, first: Difference, found: Found | None)
 
 
 def _of_tensor(scene: DivergenceContext, found: Found, is_recast: bool) -> Cause:
-    first, signal = found.difference, found.difference.signal
+    first = found.difference
+    signal = found.difference.signal
     is_start = found.agreed_at is None
     if first.last_step > first.step:
         return "unknown", "These steps were merged, so which tensor came first in them is lost."
@@ -96,7 +97,8 @@ def _of_tensor(scene: DivergenceContext, found: Found, is_recast: bool) -> Cause
 
 
 def _of_weight(scene: DivergenceContext, found: Found) -> Cause:
-    step, before = found.difference.step, found.agreed_at or 0
+    step = found.difference.step
+    before = found.agreed_at or 0
     if before < step - 1:
         unseen = span(before + 1, step - 1)
         return "unknown", f"It began after step {before}; no tensor was compared in {unseen}."
@@ -135,7 +137,8 @@ def _with_gaps(scene: DivergenceContext, sentence: str, *needed: str) -> str:
 def _rate(scene: DivergenceContext, first: Difference) -> str | None:
     for one in scene.metrics:
         if is_rate(one.name) and one.step <= first.step:
-            a, b = one.a["value"], one.b["value"]
+            a = one.a["value"]
+            b = one.b["value"]
             return f"The learning rate differs from step {one.step}: {one.name} is {a} and {b}."
     return None
 
@@ -156,9 +159,12 @@ def _dtypes(scene: DivergenceContext, first: Difference) -> str | None:
         a, b = first.dtypes
     elif first.signal == "weight":
         ours, theirs = (parameter_dtypes(reader.manifest()) for reader in scene.readers)
-        a, b = ours.get(first.name), theirs.get(scene.names.in_b(first.name) or "")
+        a = ours.get(first.name)
+        b = theirs.get(scene.names.in_b(first.name) or "")
     elif first.gap < _ROUNDING and first.signal in ("input", "output"):
-        a, b, hedge = _shortest_float(first.a), _shortest_float(first.b), ", by its extremes"
+        a = _shortest_float(first.a)
+        b = _shortest_float(first.b)
+        hedge = ", by its extremes"
     else:
         return None
     return f"The dtype differs{hedge}: {a} in A, {b} in B." if a and b and a != b else None

@@ -56,8 +56,10 @@ def compare(
 ) -> Diff:
     """Compare runs that are open, and fill in `gap_map` on the way."""
     ours, theirs = readers
-    tolerance, manifests = Tolerance.of(rtol, atol), (ours.manifest(), theirs.manifest())
-    names, compared = Names(*manifests, rename), Compared()
+    tolerance = Tolerance.of(rtol, atol)
+    manifests = (ours.manifest(), theirs.manifest())
+    names = Names(*manifests, rename)
+    compared = Compared()
     tensors = TensorScan(readers, names, tolerance, compared, gap_map)
     metrics = MetricScan(readers, names, tolerance, compared)
     strays = [key for key in names.unknown() if not (tensors.pairing.has(key) or metrics.has(key))]

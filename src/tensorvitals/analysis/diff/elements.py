@@ -45,20 +45,27 @@ class Dumps:
     ) -> Outcome | None:
         """Return None unless both have every call of the tensor, in the same shapes."""
         partner = series._replace(name=self._names.in_b(series.name) or "")
-        a, b = self._calls[0].get((step, series)), self._calls[1].get((step, partner))
+        a = self._calls[0].get((step, series))
+        b = self._calls[1].get((step, partner))
         if not a or not b or [one.shape for one in a] != [one.shape for one in b]:
             return None
-        differing = count = 0
+        differing = 0
+        count = 0
         worst: tuple[float, tuple[int, ...], int, float, float] = (0.0, (), 0, 0.0, 0.0)
         for ours, theirs in zip(a, b, strict=True):
-            x, y = _value(ours), _value(theirs)
+            x = _value(ours)
+            y = _value(theirs)
             if x is None or y is None:
                 return None
-            x, y = _as_reals(x), _as_reals(y)
-            shape, x, y = x.shape, x.reshape(-1), y.reshape(-1)
+            x = _as_reals(x)
+            y = _as_reals(y)
+            shape = x.shape
+            x = x.reshape(-1)
+            y = y.reshape(-1)
             count += len(x)
             for start in range(0, len(x), _CHUNK):
-                p, q = x[start : start + _CHUNK], y[start : start + _CHUNK]
+                p = x[start : start + _CHUNK]
+                q = y[start : start + _CHUNK]
                 apart = _distances(p, q, tolerance, rms)
                 differing += int(np.count_nonzero(apart))
                 if apart[at := int(apart.argmax())] > worst[0]:
@@ -82,7 +89,8 @@ def _as_reals(values: Column) -> Column:
 @np.errstate(all="ignore")
 def _distances(a: Column, b: Column, tolerance: Tolerance, rms: float) -> Column:
     """Return how far apart the values are, and 0 for those that count as equal."""
-    x, y = a.astype(np.float64), b.astype(np.float64)
+    x = a.astype(np.float64)
+    y = b.astype(np.float64)
     apart = distance(x, y)
     if a.dtype.kind in "biu" and b.dtype.kind in "biu":
         return np.where(a != b, np.maximum(apart, 1), 0)  # float64 cannot hold every int64

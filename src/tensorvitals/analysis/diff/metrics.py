@@ -58,8 +58,11 @@ class MetricScan:
         self, readers: Readers, names: Names, tolerance: Tolerance, compared: Compared
     ) -> None:
         self.growths: list[Growth] = []
-        self._readers, self._names, self._tolerance = readers, names, tolerance
-        self._compared, self._has_tensors = compared, compared.tensors > 0
+        self._readers = readers
+        self._names = names
+        self._tolerance = tolerance
+        self._compared = compared
+        self._has_tensors = compared.tensors > 0
         self._numbers: dict[str, int] = {}
         self._labels: list[str] = []
         self._seen: tuple[set[int], set[int]] = (set(), set())
@@ -89,8 +92,10 @@ class MetricScan:
     def _judge(self, rank: int | None, window: range) -> None:
         ours, theirs = (self._read(side, rank, window) for side in (0, 1))
         in_a, in_b = pair_up(*_keys(ours, theirs))
-        (step, number, a), b = (column[in_a] for column in ours), theirs[2][in_b]
-        apart, scale = distance(a, b), size(a, b)
+        (step, number, a) = (column[in_a] for column in ours)
+        b = theirs[2][in_b]
+        apart = distance(a, b)
+        scale = size(a, b)
         if any(reader.imported_from for reader in self._readers):
             # Event files keep 32 bits of what was logged.
             apart[(a == b.astype(np.float32)) | (b == a.astype(np.float32))] = 0
@@ -123,7 +128,8 @@ class MetricScan:
         """Return steps, the metrics' numbers, and values; of all ranks as one, their means."""
         steps = StepSet.between(window.start, window.stop - 1)
         rows = self._readers[side].rows("metrics", steps, None if rank is None else [rank])
-        names, codes = rows["name"].dictionary.to_pylist(), schemas.to_numpy(rows["name"])
+        names = rows["name"].dictionary.to_pylist()
+        codes = schemas.to_numpy(rows["name"])
         numbers = np.full(len(names), -1)
         for code in np.unique(codes).tolist():
             numbers[code] = self._number(names[code], side)

@@ -55,7 +55,8 @@ class Names:
         return _join(self._rename[above], name[len(above) :].removeprefix("."))
 
     def _match_modules(self) -> dict[str, str]:
-        a, b = self._a, self._b
+        a = self._a
+        b = self._b
         partners = {name: given for name in a if (given := self.given(name)) in b and given}
         if "" in a and "" in b:
             partners.setdefault("", "")

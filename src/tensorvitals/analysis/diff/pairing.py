@@ -51,7 +51,8 @@ def windows(readers: Readers, rank: int | None, table: str) -> list[range]:
         cuts.append(max((reader.step_chunks(r, (table,)) for r in ranks), key=len, default=[]))
     if not all(cuts):
         return []
-    start, stop = max(cut[0].start for cut in cuts), min(cut[-1].stop for cut in cuts)
+    start = max(cut[0].start for cut in cuts)
+    stop = min(cut[-1].stop for cut in cuts)
     edges = sorted({one.start for cut in cuts for one in cut if start <= one.start < stop})
     return list(map(range, edges, [*edges[1:], stop]))
 
@@ -66,7 +67,8 @@ def pair_up(a: Column, b: Column) -> tuple[Column, Column]:
 class Pairing:
     def __init__(self, readers: Readers, names: Names) -> None:
         self.series: list[SeriesKey] = []  # as A calls them, if it has them
-        self._readers, self._names = readers, names
+        self._readers = readers
+        self._names = names
         self._placements = [Placements(reader) for reader in readers]
         self._numbers: dict[tuple[str | None, SeriesKey], int] = {}
         self._seen: tuple[set[int], set[int]] = (set(), set())
@@ -75,7 +77,8 @@ class Pairing:
     def pairs(self, rank: int | None) -> Iterator[Pairs]:
         done = None
         for window in windows(self._readers, rank, "stats"):
-            first, last = window.start if done is None else done + 1, window.stop - 1
+            first = window.start if done is None else done + 1
+            last = window.stop - 1
             if first > last:
                 continue
             # A bucket of merged steps needs all the same steps from the other run.
@@ -114,8 +117,10 @@ class Pairing:
             return np.searchsorted(spans.lasts, schemas.to_numpy(rows["step"]))
 
         if (firsts != lasts).any():
-            a, b = merge_rows(a, buckets(a)), merge_rows(b, buckets(b))
-        ours, theirs = self._number(a, 0), self._number(b, 1)
+            a = merge_rows(a, buckets(a))
+            b = merge_rows(b, buckets(b))
+        ours = self._number(a, 0)
+        theirs = self._number(b, 1)
         in_a, in_b = pair_up(buckets(a) << 32 | ours, buckets(b) << 32 | theirs)
         self.unpaired_rows[0] += a.num_rows - len(in_a)
         self.unpaired_rows[1] += b.num_rows - len(in_b)

@@ -12,7 +12,8 @@ _SECTIONS = ("config", "optimizer", "dtype", "world_size", "command", "git", "ve
 
 
 def differing_settings(a: Document, b: Document) -> list[Setting]:
-    ours, theirs = _sections(a), _sections(b)
+    ours = _sections(a)
+    theirs = _sections(b)
     found = []
     for section in _SECTIONS:
         # What one kind of log never records is no difference.

@@ -19,7 +19,10 @@ from tensorvitals.store.format.schemas import Column
 ACTIVATION_GRADIENTS = ("output_grad", "input_grad")
 _GRADIENTS = (*ACTIVATION_GRADIENTS, "weight_grad")
 _PHASES = {"weight": 0, "output_grad": 2, "input_grad": 2, "weight_grad": 3, "buffer": 4}
-_FORWARD, _BACKWARD, _UPDATE, _EVAL = 1, 2, 5, 6
+_FORWARD = 1
+_BACKWARD = 2
+_UPDATE = 5
+_EVAL = 6
 _KERNEL_GAP = 1e-4  # more than any two kernels' statistics of one tensor are apart
 
 # What became of tensors whose fingerprints could not settle it.
@@ -55,8 +58,11 @@ class TensorScan:
         self.growths: list[Growth] = []
         self.remarks: Counter[str] = Counter()
         self.signals: set[str] = set()  # those that were compared
-        self._readers, self._names, self._tolerance = readers, names, tolerance
-        self._compared, self._gap_map = compared, gap_map
+        self._readers = readers
+        self._names = names
+        self._tolerance = tolerance
+        self._compared = compared
+        self._gap_map = gap_map
         self._firsts: dict[int | None, Found] = {}
         self._proven: dict[int | None, Found] = {}
         self._latest: dict[int | None, int] = {}
@@ -103,11 +109,15 @@ class TensorScan:
         if not skip.any():
             return pairs
         a, b = ({k: column[~skip] for k, column in one.items()} for one in (pairs.a, pairs.b))
-        step, last_step = pairs.step[~skip], pairs.last_step[~skip]
+        step = pairs.step[~skip]
+        last_step = pairs.last_step[~skip]
         return Pairs(pairs.rank, step, last_step, pairs.series[~skip], a, b)
 
     def _judge(self, pairs: Pairs) -> None:
-        a, b, tolerance, series = pairs.a, pairs.b, self._tolerance, self.pairing.series
+        a = pairs.a
+        b = pairs.b
+        tolerance = self._tolerance
+        series = self.pairing.series
         other_bits = (a["fingerprint"] != b["fingerprint"]) | (
             (a["fingerprint"] == 0) & (a["count"] > 0)
         )
@@ -160,7 +170,8 @@ class TensorScan:
         unproven = np.flatnonzero(differs & ~is_dumped)[:1]
         telling = np.flatnonzero((differs & has_moved) | (is_dumped & (differs | other_bits)))
         for row in np.union1d(unproven, telling).tolist():
-            step, series = int(pairs.step[row]), self.pairing.series[pairs.series[row]]
+            step = int(pairs.step[row])
+            series = self.pairing.series[pairs.series[row]]
             rms = float(np.fmax(pairs.a["rms"][row], pairs.b["rms"][row]))
             outcome = dumps.compare(step, series, self._tolerance, rms) if is_dumped[row] else None
             is_proven = bool(has_moved[row])
@@ -182,7 +193,8 @@ class TensorScan:
     def _found(
         self, pairs: Pairs, row: int, gap: float, is_proven: bool, outcome: Outcome | None
     ) -> Found:
-        step, series = int(pairs.step[row]), self.pairing.series[pairs.series[row]]
+        step = int(pairs.step[row])
+        series = self.pairing.series[pairs.series[row]]
         difference = Difference(
             step=step,
             last_step=int(pairs.last_step[row]),

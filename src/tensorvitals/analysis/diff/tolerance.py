@@ -78,7 +78,9 @@ def holds_integers(rows: Columns) -> Column:
     """Tell by the statistics, since a row has no dtype: extremes and sums are all whole."""
     whole: Column = (rows["min"] % 1 == 0) & (rows["max"] % 1 == 0)
     whole &= size(rows["min"], rows["max"]) <= 2.0**64  # as a mask's least float is not
-    mean, abs_mean, squares = rows["mean"], rows["abs_mean"], rows["rms"] ** 2
+    mean = rows["mean"]
+    abs_mean = rows["abs_mean"]
+    squares = rows["rms"] ** 2
     for average, scale in ((mean, abs_mean), (abs_mean, abs_mean), (squares, squares)):
         total = average * rows["count"]
         whole &= np.abs(total - np.round(total)) <= 1e-6 + 1e-13 * scale * rows["count"]
@@ -92,5 +94,6 @@ def _counts_differ(a: Columns, b: Columns) -> Column:
 
 def _scales(a: Columns, b: Columns) -> Columns:
     # A mean near zero is no measure of itself.
-    typical, extreme = size(a["rms"], b["rms"]), size(a["min"], a["max"], b["min"], b["max"])
+    typical = size(a["rms"], b["rms"])
+    extreme = size(a["min"], a["max"], b["min"], b["max"])
     return {moment: extreme if moment in _EXTREMES else typical for moment in MOMENTS}

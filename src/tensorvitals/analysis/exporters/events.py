@@ -20,12 +20,14 @@ _BATCH_ROWS = 16_384
 
 def write_events(recording: Recording, folder: Path, name: str | None, steps: str | None) -> int:
     """Return the count of values, media and findings. `name` chooses among the first two."""
-    metrics, media = tables.metrics(recording, name, steps), recording.media(name, steps=steps)
+    metrics = tables.metrics(recording, name, steps)
+    media = recording.media(name, steps=steps)
     findings = tables.chosen_findings(recording, None, steps)
     ranks = {rank or 0 for rank in metrics["rank"].unique().to_pylist()}
     ranks = ranks | {item.rank for item in media} or {0}
     writers = {rank: TensorBoard(folder, suffix=_SUFFIX, ranks="all") for rank in ranks}
-    config, state = recording.config, recording.state
+    config = recording.config
+    state = recording.state
     for rank, writer in writers.items():
         writer.open(RunInfo(recording.name, folder, config, rank, len(ranks), 0, 0, False))
     for rank, step, values, time in _by_step(metrics):
@@ -63,7 +65,8 @@ def is_an_export(folder: Path) -> bool:
 
 def _by_step(metrics: pa.Table) -> Iterator[tuple[int, int, dict[str, float], float]]:
     values: dict[str, float] = {}
-    place, began = (0, 0), 0.0
+    place = (0, 0)
+    began = 0.0
     for batch in metrics.to_batches(_BATCH_ROWS):
         columns = (column.to_pylist() for column in batch.columns)
         for step, name, value, time, rank in zip(*columns, strict=True):
@@ -72,7 +75,8 @@ def _by_step(metrics: pa.Table) -> Iterator[tuple[int, int, dict[str, float], fl
                 values = {}
             if not values:
                 # Other tools' logs may have no times.
-                place, began = (rank or 0, step), time if time and math.isfinite(time) else 0.0
+                place = (rank or 0, step)
+                began = time if time and math.isfinite(time) else 0.0
             values[name] = value
     if values:
         yield *place, values, began

@@ -54,7 +54,8 @@ def _groups(ops: list[Document], types: dict[str, str], outputs: dict[str, int])
         is_run = op["op"] not in _NOT_RUN
         for module in reversed(list(lineage(op["module"]))) if is_run else ():
             if module not in groups:
-                kind, held = types.get(module, "module"), frozenset(state[module])
+                kind = types.get(module, "module")
+                held = frozenset(state[module])
                 groups[module] = _module(module, kind, within[module], held, module in containers)
         if not is_run or op["module"] in containers:
             name = op["name"]
@@ -77,7 +78,8 @@ def _groups(ops: list[Document], types: dict[str, str], outputs: dict[str, int])
 def _module(
     name: str, kind: str, ops: list[Document], held: frozenset[str], is_container: bool
 ) -> Group:
-    names, lines = [op["name"] for op in ops], _lines(op["source"] for op in ops)
+    names = [op["name"] for op in ops]
+    lines = _lines(op["source"] for op in ops)
     if not is_container:
         return Group(name, kind, names, next(iter(lines), None), lines)
     # Only where no code of the user's runs inside it, as in a Sequential, is its line known.

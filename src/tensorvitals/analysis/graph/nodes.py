@@ -127,7 +127,8 @@ class NodeGraph:
         return self._owners_of(s for op in group.ops for s in self._inputs[op] if s not in inside)
 
     def after(self, group: Group, is_direct: bool) -> list[Node]:
-        seen, pending = set(group.ops), list(group.ops)
+        seen = set(group.ops)
+        pending = list(group.ops)
         while pending:
             fresh = {op for op in self._consumers.get(pending.pop(), ()) if op not in seen}
             seen |= fresh

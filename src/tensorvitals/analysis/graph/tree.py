@@ -90,7 +90,8 @@ def _in_order(reader: RunReader, types: dict[str, str], alarm: Finding | None) -
     holders = {part.parent for part in parts.values()}
     leaves = [name for name in ran or types if name not in holders]
     for before, after in pairwise(leaves):
-        parts[before].consumers, parts[after].inputs = [after], [before]
+        parts[before].consumers = [after]
+        parts[after].inputs = [before]
     culprit = _culprit(parts, alarm)
     inside = [at for at, name in enumerate(leaves) if culprit and is_within(name, culprit)]
     later = leaves[inside[-1] + 1 :] if inside and ran and _spreads(alarm) else []

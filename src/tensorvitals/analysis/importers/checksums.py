@@ -34,11 +34,13 @@ def masked_crc(data: bytes, starts: Column, lengths: Column) -> Column:
 
 
 def _run(data: bytes, starts: Column, lengths: Column, initial: int) -> Column:
-    single, words = np.frombuffer(data, np.uint8), at_every_byte(data, "<u4")
+    single = np.frombuffer(data, np.uint8)
+    words = at_every_byte(data, "<u4")
     result = np.empty(len(starts), np.uint32)
     for length in np.flatnonzero(np.bincount(lengths)).tolist():
         alike = np.flatnonzero(lengths == length)
-        at, crc = starts[alike], np.full(len(alike), initial, np.uint32)
+        at = starts[alike]
+        crc = np.full(len(alike), initial, np.uint32)
         for offset in range(0, length - 3, 4):
             crc = _advance(crc ^ words[at + offset], 4)
         for offset in range(length - length % 4, length):

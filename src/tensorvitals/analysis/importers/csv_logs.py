@@ -122,7 +122,8 @@ def _has_number(row: list[str]) -> bool:
 
 def _is_torn(rows: list[Row], width: int) -> bool:
     """Editors leave out the last line end too, so a row that looks whole is taken as whole."""
-    last, before = rows[-1][1], rows[-2][1] if len(rows) > 1 else [""] * width
+    last = rows[-1][1]
+    before = rows[-2][1] if len(rows) > 1 else [""] * width
     if len(last) < min(len(before), width):
         return True
     is_cut = bool(last[-1]) and cells.number(last[-1]) is None

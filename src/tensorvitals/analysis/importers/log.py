@@ -47,7 +47,8 @@ def epochs_of(epochs: Column, steps: Column, first: int | None = None) -> list[E
     """
     known = (epochs >= 0) & (epochs < 1e6)
     order = np.argsort(steps[known], kind="stable")
-    epochs, steps = epochs[known][order], steps[known][order]
+    epochs = epochs[known][order]
+    steps = steps[known][order]
     if (epochs % 1).any():
         numbers = np.arange(max(np.ceil(epochs.min()), 1), np.floor(epochs.max()) + 1)
         ends = np.interp(numbers, epochs, steps).round()

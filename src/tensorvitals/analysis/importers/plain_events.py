@@ -17,7 +17,9 @@ _MAX_STEP_BYTES = 8
 
 def read(records: Records, code_of: Callable[[str], int]) -> tuple[Column, Points]:
     """Return which records are of that form, and their numbers."""
-    data, starts, ends = records.data, records.starts, records.starts + records.lengths
+    data = records.data
+    starts = records.starts
+    ends = records.starts + records.lengths
     single = np.frombuffer(data, np.uint8)
 
     def byte(at: Column) -> Column:
@@ -40,7 +42,9 @@ def read(records: Records, code_of: Callable[[str], int]) -> tuple[Column, Point
         is_plain &= byte(at + offset) == expected
     is_plain &= byte(ends - 5) == 0x15
 
-    starts, at, ends = starts[is_plain], at[is_plain], ends[is_plain]
+    starts = starts[is_plain]
+    at = at[is_plain]
+    ends = ends[is_plain]
     tags = [data[a:b] for a, b in zip((at + 6).tolist(), (ends - 5).tolist(), strict=True)]
     codes = {tag: code_of(tag.decode(errors="replace")) for tag in dict.fromkeys(tags)}
     with np.errstate(invalid="ignore"):  # a signalling NaN

@@ -40,7 +40,8 @@ class ImportedReader(RunReader):
     def __init__(self, found: search.Found, *, warn: bool = True) -> None:
         self.path = found.path.absolute()
         self.damage = {}
-        self._warn, self._found = warn, found
+        self._warn = warn
+        self._found = found
         self._stamps = found.stamps()  # first, so that what is added meanwhile counts as a change
         self._root = self.path if self.path.is_dir() else self.path.parent
         files = [file.absolute() for file in found.files]
@@ -107,7 +108,8 @@ class ImportedReader(RunReader):
         if table != "metrics" or not len(self._steps):
             return schemas.join([], table)
         start, stop = np.searchsorted(self._steps, [steps.firsts[0], steps.lasts[-1] + 1])
-        rows, step = self._metrics.slice(start, max(stop - start, 0)), self._steps[start:stop]
+        rows = self._metrics.slice(start, max(stop - start, 0))
+        step = self._steps[start:stop]
         chosen = steps.touch(step, step)
         if ranks is not None:
             chosen &= np.isin(schemas.to_numpy(rows["rank"]), list(ranks))

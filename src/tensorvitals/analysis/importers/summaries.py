@@ -156,12 +156,17 @@ def _image(value: Any) -> Data:
 def _histogram(value: Any) -> Data:
     if value.HasField("histo"):
         stored = value.histo
-        low, high, total, squares = stored.min, stored.max, stored.sum, stored.sum_squares
-        ends, counts = np.array(stored.bucket_limit), np.array(stored.bucket)
+        low = stored.min
+        high = stored.max
+        total = stored.sum
+        squares = stored.sum_squares
+        ends = np.array(stored.bucket_limit)
+        counts = np.array(stored.bucket)
         if len(ends) != len(counts):
             raise ValueError(f"it has {len(counts)} counts for {len(ends)} buckets")
         if len(counts) > 1 and not counts[0]:  # it is there to give the first edge
-            edges, counts = ends, counts[1:]
+            edges = ends
+            counts = counts[1:]
         else:
             edges = np.append(ends[:1].min(initial=low), ends)
         if len(counts) and edges[-1] > 1e300:  # TensorFlow's last bucket is open
@@ -169,7 +174,8 @@ def _histogram(value: Any) -> Data:
         count = stored.num
     else:
         lefts, rights, counts = _array(value.tensor).astype(np.float64).reshape(-1, 3).T
-        edges, count = np.append(lefts[:1], rights), counts.sum()
+        edges = np.append(lefts[:1], rights)
+        count = counts.sum()
         low, high = edges[[0, -1]].tolist() if len(edges) else (math.nan, math.nan)
         total = squares = math.nan
     return {

@@ -43,7 +43,8 @@ class TabularLog:
     """Rows may have different columns. `unit` is what a message calls a row's place."""
 
     def __init__(self, path: Path, damaged: Callable[[str], None], unit: str = "line") -> None:
-        self.path, self.damaged = path, damaged
+        self.path = path
+        self.damaged = damaged
         self.decimal_mark: str | None = "."
         self._unit = unit
         self._places: list[int] = []
@@ -137,7 +138,8 @@ class TabularLog:
         if (name := self._find(_TIME)) is not None:
             rows, contents = self._columns[name]
             if contents and re.match(r"\d{4}[-/]\d", str(contents[0])):
-                found, times = np.array(rows), np.array(list(map(cells.seconds, contents)))
+                found = np.array(rows)
+                times = np.array(list(map(cells.seconds, contents)))
             else:
                 found, times = self._numbers(name)
             known = times[np.isfinite(times)]
@@ -198,7 +200,8 @@ class TabularLog:
         rows, contents = self._columns[name]
         if self.decimal_mark != "," and (plain := _plain_numbers(contents)) is not None:
             return np.array(rows, np.intp), plain
-        numbers, texts = {}, {}
+        numbers = {}
+        texts = {}
         for row, cell in zip(rows, contents, strict=True):
             try:
                 value = cells.number(cell, self.decimal_mark)

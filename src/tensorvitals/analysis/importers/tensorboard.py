@@ -69,7 +69,8 @@ class _Folder:
             numbers: list[tuple[int, int, int, float, float]] = []
             restarts = []
             for index in np.flatnonzero(~is_plain).tolist():
-                start, length = int(records.starts[index]), int(records.lengths[index])
+                start = int(records.starts[index])
+                length = int(records.lengths[index])
                 try:
                     event = Event.FromString(records.data[start : start + length])
                     if abs(event.step) >= NO_LIMIT:
@@ -87,7 +88,8 @@ class _Folder:
             self._add(np.flatnonzero(is_plain), plain, numbers, restarts)
 
     def finish(self) -> Log:
-        points, media = join_points(self._parts), self._log.media
+        points = join_points(self._parts)
+        media = self._log.media
         if self._restarts:
             after_numbers, after_media, steps = np.array(self._restarts).T
             points = points.take(_survive(points.step, after_numbers, steps))
@@ -134,7 +136,8 @@ class _Folder:
             others = Points(step, code.astype(np.int32), value, time, np.zeros(len(step), np.int32))
             indices = np.concatenate([indices, more])
             order = np.argsort(indices, kind="stable")
-            indices, points = indices[order], join_points([points, others]).take(order)
+            indices = indices[order]
+            points = join_points([points, others]).take(order)
         for index, media, first in restarts:
             self._restarts.append(
                 (self._count + int(np.searchsorted(indices, index)), media, first)
@@ -168,7 +171,8 @@ def _joined(root: Path, logs: dict[Path, Log]) -> Log:
         whole.media += [dataclasses.replace(m, name=names[m.name], rank=rank) for m in log.media]
         whole.config |= log.config
         whole.remarks |= log.remarks
-    whole.names, whole.points = list(codes), join_points(parts)
+    whole.names = list(codes)
+    whole.points = join_points(parts)
     for name in ("train/epoch", "epoch"):  # those of transformers and of Lightning
         if name in codes:
             epochs = whole.points.take(whole.points.code == codes[name])

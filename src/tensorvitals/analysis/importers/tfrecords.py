@@ -12,7 +12,8 @@ from tensorvitals.analysis.importers.checksums import at_every_byte, masked_crc
 from tensorvitals.core import read_limits
 from tensorvitals.store.format.schemas import Column
 
-HEADER, FOOTER = 12, 4
+HEADER = 12
+FOOTER = 4
 _CHUNK = 2 << 20
 _LENGTH = struct.Struct("<Q")
 
@@ -33,7 +34,8 @@ def begins_with_record(data: bytes) -> bool:
 def scan(path: Path, damaged: Callable[[str], None]) -> Iterator[Records]:
     """Yield a few megabytes at a time. A last record that is not all there is no damage."""
     with path.open("rb") as file:
-        size, at = os.fstat(file.fileno()).st_size, 0
+        size = os.fstat(file.fileno()).st_size
+        at = 0
         while at + HEADER <= size:
             file.seek(at)
             if not begins_with_record(data := file.read(_CHUNK)):
@@ -53,7 +55,8 @@ def scan(path: Path, damaged: Callable[[str], None]) -> Iterator[Records]:
             edges = _edges(data)
             if len(edges) < 2:  # the file has shrunk
                 return
-            starts, lengths = edges[:-1] + HEADER, np.diff(edges) - HEADER - FOOTER
+            starts = edges[:-1] + HEADER
+            lengths = np.diff(edges) - HEADER - FOOTER
             intact = are_intact(data, starts, lengths)
             if not intact.all():
                 damaged(f"the record at byte {at + edges[intact.argmin()]:,} fails its checksum")
@@ -68,7 +71,10 @@ def are_intact(data: bytes, starts: Column, lengths: Column) -> Column:
 
 def _edges(data: bytes) -> Column:
     """Return where each whole record begins and the last ends, up to the first false length."""
-    edges, at, size, length_at = [], 0, len(data), _LENGTH.unpack_from
+    edges = []
+    at = 0
+    size = len(data)
+    length_at = _LENGTH.unpack_from
     while at <= size:
         edges.append(at)
         if at + HEADER > size:
@@ -91,7 +97,8 @@ def _salvage(data: bytes, offset: int) -> tuple[Records, int]:
     claimed = at_every_byte(data[:-FOOTER], "<u8")
     places = np.flatnonzero((claimed > 0) & (claimed <= read_limits.RECORD.most))
     places = places[_are_headers(data, places)]
-    starts, lengths = places[:-1] + HEADER, claimed[places[:-1]].astype(np.int64)
+    starts = places[:-1] + HEADER
+    lengths = claimed[places[:-1]].astype(np.int64)
     kept = np.flatnonzero(starts + lengths + FOOTER <= places[1:])
     kept = kept[are_intact(data, starts[kept], lengths[kept])]
     passed = int(places[-1]) if len(places) else max(len(data) - HEADER + 1, 1)

@@ -17,7 +17,9 @@ _CAPS_MB = (0.25, 0.5, 1, 2, 5, 10, 25, 50, 100, 200, 500, 1000)
 _LEAST_ERROR = 0.02  # of a step
 _MODEL_ERROR = 0.25  # of a gain, for what the simulation leaves out
 _MORE_RANKS = (8, 64)
-_SMALL_MB, _MANY_BUCKETS, _COSTLY = 2, 8, 0.1
+_SMALL_MB = 2
+_MANY_BUCKETS = 8
+_COSTLY = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,7 +129,8 @@ def advice(summary: BucketSummary | None) -> list[Advice]:
         return _advice_without_plan(summary)
     if summary is None or summary.plan is None or summary.plan.recommended is None:
         return []
-    plan, best = summary.plan, summary.plan.recommended
+    plan = summary.plan
+    best = summary.plan.recommended
     return [
         Advice(
             kind="buckets",
@@ -143,7 +146,8 @@ def advice(summary: BucketSummary | None) -> list[Advice]:
 
 def _advice_without_plan(summary: BucketSummary) -> list[Advice]:
     """Small buckets tend to be of one size, so the worst setting is the hardest to fit."""
-    count, largest = len(summary.sizes_mb), max(summary.sizes_mb)
+    count = len(summary.sizes_mb)
+    largest = max(summary.sizes_mb)
     if count < _MANY_BUCKETS or largest > _SMALL_MB or summary.busy_share < _COSTLY:
         return []
     return [
@@ -168,7 +172,8 @@ class _Model:
         step_seconds: float,
         caps: list[int],
     ) -> None:
-        self._exchange, self._links = exchange, links
+        self._exchange = exchange
+        self._links = links
         self._backward = max(gradient.ready for gradient in exchange.gradients)
         self._cap_mb = caps[0] / MIB if len(set(caps)) == 1 else None
         exposed = self._exposed(exchange.present, own_link, ranks)

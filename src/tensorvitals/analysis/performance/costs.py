@@ -19,7 +19,8 @@ _COUNTS = (
     "backward_bytes",
     "activation_bytes",
 )
-_FAR_BELOW_PEAK, _WORTH_A_LOOK = 0.15, 0.1
+_FAR_BELOW_PEAK = 0.15
+_WORTH_A_LOOK = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +121,9 @@ def of_graph(graph: dict[str, Any], times: dict[str, Any] | None = None) -> Cost
     modules = []
     for module in graph["modules"]:
         name = module["name"]
-        compute, memory, seconds = sums[name]["compute"], sums[name]["memory"], measured.get(name)
+        compute = sums[name]["compute"]
+        memory = sums[name]["memory"]
+        seconds = measured.get(name)
         least = compute + memory
         modules.append(
             ModuleCost(
@@ -143,7 +146,8 @@ def of_graph(graph: dict[str, Any], times: dict[str, Any] | None = None) -> Cost
 
 def advice(costs: Costs) -> list[Advice]:
     """Name the layer of matrix products that is furthest, in seconds, from what its size allows."""
-    step, peaks = costs.step_seconds, costs.peaks
+    step = costs.step_seconds
+    peaks = costs.peaks
     if not step or peaks is None:
         return []
     slow = [

@@ -14,7 +14,9 @@ from tensorvitals.core.module_names import lineage
 from tensorvitals.core.utils.formatting import named
 from tensorvitals.store.format.profiles import StoredProfile
 
-_SHOWN, _WITH_RECIPE, _ADVISED = 20, 5, 3
+_SHOWN = 20
+_WITH_RECIPE = 5
+_ADVISED = 3
 _WORTH_DOING = 0.01
 _FLOPS_AN_ELEMENT = 100  # a product with this many keeps a worker as busy as one element does
 
@@ -77,7 +79,8 @@ def summarize(profiles: list[StoredProfile]) -> Fusion | None:
 def of_graph(graph: dict[str, Any], times: dict[str, Any] | None = None) -> Fusion:
     estimator = _Estimator(graph, times)
     ops = graph["ops"]
-    like_groups, like_branches = defaultdict(list), defaultdict(list)
+    like_groups = defaultdict(list)
+    like_branches = defaultdict(list)
     for group in groups.fusable_groups(ops):
         like_groups[estimator.likeness(group)].append(group)
     for chains in groups.branches(graph):
@@ -97,7 +100,9 @@ class _Estimator:
     def __init__(self, graph: dict[str, Any], times: dict[str, Any] | None) -> None:
         self.peaks = Peaks(**graph["peaks"])
         self.step: float | None = times["step_seconds"] if times else None
-        self._graph, self._ops, self._tensors = graph, graph["ops"], graph["tensors"]
+        self._graph = graph
+        self._ops = graph["ops"]
+        self._tensors = graph["tensors"]
         self._users = groups.users_of(self._ops)
         self._seconds = op_graph.op_seconds(self._ops, self.peaks, times)
 
@@ -108,7 +113,8 @@ class _Estimator:
         )
 
     def group(self, alike: list[list[int]]) -> Group:
-        first, peaks = alike[0], self.peaks
+        first = alike[0]
+        peaks = self.peaks
         kernels = self._kernels(first)
         count = sum(self._ops[group[0]]["runs"] for group in alike)
         taken, given, moved = groups.border(first, self._graph, self._users)
@@ -164,7 +170,9 @@ class _Estimator:
         return saved if saved > 1e-9 else 0.0
 
     def _busy_seconds(self, index: int) -> float:
-        op, peaks, seconds = self._ops[index], self.peaks, self._seconds[index]
+        op = self._ops[index]
+        peaks = self.peaks
+        seconds = self._seconds[index]
         sizes = (math.prod(self._tensors[at]["shape"]) for at in op["outputs"] + op["inputs"])
         work = max([*sizes, op["flops"] / _FLOPS_AN_ELEMENT])
         filled = min(math.ceil(work / peaks.grain) / peaks.workers, 1)
@@ -196,9 +204,12 @@ def advice(fusion: Fusion) -> list[Advice]:
     """A group that was tried is judged by what was measured."""
     found = []
     for group in fusion.groups:
-        gain, seen, is_measured = group.gain, "could be one kernel", False
+        gain = group.gain
+        seen = "could be one kernel"
+        is_measured = False
         if (trial := group.trial) and trial.eager_seconds and trial.compiled_seconds:
-            gain, is_measured = trial.gain, True
+            gain = trial.gain
+            is_measured = True
             seen = f"ran {trial.eager_seconds / trial.compiled_seconds:.1f} times as fast compiled"
         if gain is None or gain < _WORTH_DOING:
             continue

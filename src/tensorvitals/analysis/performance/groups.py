@@ -15,7 +15,8 @@ def fusable_groups(ops: list[Op]) -> list[list[int]]:
     Ops are joined only within a level, and any path through an opaque op leads to a higher one.
     So nothing that leaves a group comes back to it.
     """
-    levels, leaders = _levels(ops), list(range(len(ops)))
+    levels = _levels(ops)
+    leaders = list(range(len(ops)))
 
     def leader(index: int) -> int:
         while leaders[index] != index:
@@ -69,7 +70,9 @@ def border(
     group: list[int], graph: dict[str, Any], users: dict[int, set[int]]
 ) -> tuple[list[int], list[int], int]:
     """Return the tensors that a group takes and gives, and the bytes that it moves if fused."""
-    ops, tensors, inside = graph["ops"], graph["tensors"], set(group)
+    ops = graph["ops"]
+    tensors = graph["tensors"]
+    inside = set(group)
     roots: dict[int, int] = {}  # what each view is a view of
     made: set[int] = set()
     taken: dict[int, None] = {}
@@ -98,7 +101,8 @@ def branches(graph: dict[str, Any]) -> list[list[list[int]]]:
     A chain goes on for as long as an op needs nothing but the one before it. Ops that owe nothing
     to the batch, such as casts of weights, are left out.
     """
-    ops, tensors = graph["ops"], graph["tensors"]
+    ops = graph["ops"]
+    tensors = graph["tensors"]
     needs: list[frozenset[int]] = []  # kernels, seen through any views between
     followers: dict[frozenset[int], list[int]] = defaultdict(list)
     for index, op in enumerate(ops):

@@ -65,7 +65,8 @@ def summarize_memory(reader: RunReader) -> MemorySummary | None:
     limits = {e["rank"]: e["data"] for e in reader.events("fact") if e["kind"] == "memory_limits"}
     ranks = []
     for rank in reader.ranks():
-        rows, own = reader.rows("timings", ranks=[rank]), limits.get(rank, {})
+        rows = reader.rows("timings", ranks=[rank])
+        own = limits.get(rank, {})
         host = _usage(rows, "memory", tightest(own))
         device = _usage(rows, "device_memory", tightest(own, on_device=True))
         if host or device:
@@ -109,7 +110,8 @@ def _usage(rows: pa.RecordBatch, column: str, limit: Limit | None) -> Usage | No
     is_read = np.isfinite(values)
     if not is_read.any():
         return None
-    steps, values = schemas.to_numpy(rows["step"])[is_read], values[is_read].astype(np.int64)
+    steps = schemas.to_numpy(rows["step"])[is_read]
+    values = values[is_read].astype(np.int64)
     shown = extremes(steps, values.astype(np.float64), _BUCKETS)
     return Usage(
         first=int(values[0]),

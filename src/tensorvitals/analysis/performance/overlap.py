@@ -67,7 +67,9 @@ def finish_time(
 
     While backward and an all-reduce both run, each goes at `pace` times its own speed.
     """
-    now = computed = queued = 0.0
+    now = 0.0
+    computed = 0.0
+    queued = 0.0
     for bucket in buckets:
         work = max(max(gradients[index].ready for index in bucket) - computed, 0)
         together = min(work, queued)

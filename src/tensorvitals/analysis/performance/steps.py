@@ -27,7 +27,9 @@ JOINED = "forward_and_backward"  # MindSpore does not tell them apart
 _HISTORY_POINTS = 200
 _LATEST_STEPS = 10_000
 # Less than these is not worth anyone's while, or is noise.
-_MIN_STEPS, _MIN_GAIN, _MIN_SECONDS = 10, 0.1, 0.001
+_MIN_STEPS = 10
+_MIN_GAIN = 0.1
+_MIN_SECONDS = 0.001
 _HEAVY_TAIL = 0.35
 _MIN_STALLS, _MIN_STALLED = 5, 0.2  # how many, and their share of all the time
 

@@ -21,7 +21,8 @@ def merged_timeline(profiles: list[StoredProfile]) -> bytes:
     """Return JSON with a process for each rank, whose name says how it was aligned."""
     traces = [json.loads(profile.timeline())["traceEvents"] for profile in profiles]
     ends = [_ends_of_collectives(events) for events in traces]
-    shifts, ways = [], []
+    shifts = []
+    ways = []
     for profile, own in zip(profiles, ends, strict=True):
         gaps = _gaps(ends[0], own)
         by_clock = (profile.started - profiles[0].started) * 1e6
@@ -29,7 +30,8 @@ def merged_timeline(profiles: list[StoredProfile]) -> bytes:
         ways.append("collectives" if gaps else "wall clock")
     merged: list[Event] = []
     for profile, events, shift, way in zip(profiles, traces, shifts, ways, strict=True):
-        process, later = profile.rank + 1, round(shift - min(shifts))
+        process = profile.rank + 1
+        later = round(shift - min(shifts))
         name = f"rank {profile.rank}" + ("" if profile is profiles[0] else f" (aligned by {way})")
         merged.append({"name": "process_name", "ph": "M", "pid": process, "args": {"name": name}})
         merged += [_moved(event, process, later) for event in events]

@@ -38,7 +38,8 @@ class ForwardNodeRanges:
         tensors = tensor_leaves(roots)
         pending = [root.grad_fn for root in tensors]
         found: dict[Any, None] = {}
-        leaves, reaches_forward = [], False
+        leaves = []
+        reaches_forward = False
         while pending:
             node = pending.pop()
             if node is None or node in found:

@@ -48,7 +48,8 @@ class LayerRoles:
                         self._trace_attention(operands(scores))
 
     def describe(self) -> dict[str, Any]:
-        gives, feeds = dict(self._gives), dict(self._feeds)
+        gives = dict(self._gives)
+        feeds = dict(self._feeds)
         gates = sorted(self._gates)
         return {"float16": sorted(self._float16), "gives": gives, "feeds": feeds, "gates": gates}
 

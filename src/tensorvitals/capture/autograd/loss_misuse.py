@@ -66,7 +66,8 @@ def _expansion(node: Node) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     child, index = next(edge for edge in node.next_functions if edge[0] is not None)
     if op(child) == "AccumulateGrad":
         return None  # a parameter has no samples
-    before, after = result_shape(child, index), result_shape(node)
+    before = result_shape(child, index)
+    after = result_shape(node)
     if before is None or after is None or len(after) < 2 or not after[0] == after[1] > 1:
         return None
     is_crossed = before in (after[1:], (after[0], 1, *after[2:])) and math.prod(before) > 0

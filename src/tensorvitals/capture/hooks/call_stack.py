@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from tensorvitals.capture.eval_mode_calls import PendingCall
 
 # What an outermost call turns out to be. In REPEAT, checkpointing is running it again.
-TRAIN, EVAL, REPEAT, IGNORE = "train", "eval", "repeat", "ignore"
+TRAIN = "train"
+EVAL = "eval"
+REPEAT = "repeat"
+IGNORE = "ignore"
 PENDING = "pending"  # TRAIN if a backward follows, and else EVAL
 
 
@@ -85,7 +88,8 @@ class ModuleCallStack(threading.local):
         if not (self.stack and is_running(self.caller, sys._getframe())):
             self.stack.clear()
             self.trains = False
-            self.caller = self.pending = None
+            self.caller = None
+            self.pending = None
 
 
 def summarize_inputs(call: list[Any], glimpse: Callable[[Any], object]) -> None:

@@ -36,7 +36,8 @@ class CompiledCalls:
             self._undo = dynamo.keep_graphs_whole()
         self._taps = taps
         self._tap_of = {id(tap.layer.module): tap for tap in taps}
-        self._calls, self._keeps_inner_hooks = calls, keeps_inner_hooks
+        self._calls = calls
+        self._keeps_inner_hooks = keeps_inner_hooks
         self._known: weakref.WeakKeyDictionary[
             nn.Module, tuple[ModuleHook | None, list[ModuleHook]]
         ]

@@ -31,7 +31,9 @@ class HiddenHooks:
     def __init__(
         self, module: nn.Module, key: int, before: Callable[..., None], after: Callable[..., None]
     ) -> None:
-        self._key, self._before, self._after = key, before, after
+        self._key = key
+        self._before = before
+        self._after = after
         self._is_removed = False
         _ours.add(key)
         _uses[key] += 1
@@ -55,7 +57,8 @@ class HiddenHooks:
 
     def put_back(self) -> None:
         if not self._is_removed:
-            self._pre_hooks[self._key], self._hooks[self._key] = self._before, self._after
+            self._pre_hooks[self._key] = self._before
+            self._hooks[self._key] = self._after
 
     def remove(self) -> None:
         if self._is_removed:

@@ -52,10 +52,12 @@ class ModuleHook:
 
     def __init__(self, layer: Layer, context: Context, attributes: list[str]) -> None:
         self.layer = layer
-        self.ran = self.gave_tensors = False
+        self.ran = False
+        self.gave_tensors = False
         self.gradients: dict[tuple[str, int], GradientHook] = {}
         self._context = context
-        self._calls, self._recorder = context.calls, context.recorder
+        self._calls = context.calls
+        self._recorder = context.recorder
         self._attributes = attributes
         self._usual: tuple[int, Callable[[Tensor], None]] | None = None
         self.found_attributes: set[str] = set()
@@ -90,7 +92,8 @@ class ModuleHook:
             if self._token is not None:
                 compiled_ops.trace_entry(self._token, args, kwargs)
             return
-        calls, layer = self._calls, self.layer
+        calls = self._calls
+        layer = self.layer
         stack = calls.stack
         try:
             outer = stack[0][0] if stack else layer

@@ -51,9 +51,12 @@ class OptimizerHook:
         self, optimizer: Optimizer, label: str, parameters: TensorRefs, listener: Listener
     ) -> None:
         self.optimizer = optimizer
-        self.has_closure = self.in_closure = False
+        self.has_closure = False
+        self.in_closure = False
         self.stepped = False  # since the scaler last asked
-        self._label, self._parameters, self._listener = label, parameters, listener
+        self._label = label
+        self._parameters = parameters
+        self._listener = listener
         self._depth = 0  # a subclass that calls super().step() fires the hooks twice
         self._has_stepped_since_forward = False
         self._handles = weakref.WeakKeyDictionary[Optimizer, list[RemovableHandle]]()
@@ -78,7 +81,8 @@ class OptimizerHook:
     def recover(self) -> None:
         """A forward has begun, so a step that never reached our second hook had raised."""
         if not self.in_closure:
-            self._depth, self.stepped = 0, False
+            self._depth = 0
+            self.stepped = False
             self._has_stepped_since_forward = False
 
     def held(self) -> list[Tensor]:

@@ -31,8 +31,10 @@ class GradientHook:
         self, series: int, layer: Layer, recorder: Recorder, detector: NonFiniteDetector
     ) -> None:
         self.fired = False
-        self._series, self._layer = series, layer
-        self._recorder, self._detector = recorder, detector
+        self._series = series
+        self._layer = layer
+        self._recorder = recorder
+        self._detector = detector
         self._hooks: dict[int, Callable[..., None]] = {0: self.record}
         self._marks_progress = not (layer.name and layer.is_builtin)
         self._on_leaves: list[RemovableHandle] = []

@@ -10,7 +10,8 @@ import torch
 
 from tensorvitals.core import interrupts
 
-_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def limits(device: torch.device | None) -> dict[str, Any]:

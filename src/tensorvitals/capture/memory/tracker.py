@@ -35,7 +35,9 @@ class MemoryTracker:
         sink: Sink,
         release_memory: Callable[[], None],
     ) -> None:
-        self._model_index, self._optimizers, self._sink = model_index, optimizers, sink
+        self._model_index = model_index
+        self._optimizers = optimizers
+        self._sink = sink
         self._let_go = release_memory
         self._batch: list[torch.Size] = []
         self._trains = False

@@ -69,7 +69,8 @@ class NonFiniteDetector:
         self.micro_batch = 0
         # Once NaN is in the weights it is everywhere, and there is nothing more to learn.
         self.damaged = False
-        self._recorder, self._report = recorder, report
+        self._recorder = recorder
+        self._report = report
         self._forwards = 0
         self._is_first_step = True
         self._habits: dict[int, int] = {}  # by series: flags seen in steps that came to no harm
@@ -95,7 +96,8 @@ class NonFiniteDetector:
         return evidence is not None and time.monotonic() - evidence.since > _OVERDUE_SECONDS
 
     def forward_begins(self, micro_batch: int, sees_layers: bool) -> None:
-        self.micro_batch, self._sees_layers = micro_batch, sees_layers
+        self.micro_batch = micro_batch
+        self._sees_layers = sees_layers
         self._forwards += 1
         if self._evidence is not None:
             self._evidence.is_fresh = False
@@ -110,7 +112,8 @@ class NonFiniteDetector:
             is_label = slot and not tensor.requires_grad and not flags & ~evidence.habitual
             is_input = any(is_same_tensor(tensor, given) for _, given in floating_inputs(stack[-1]))
             if not is_label and not is_input and len(evidence.outputs[mode]) < _MAX_BAD_OUTPUTS:
-                call, masking = self._call(stack, len(stack) - 1), self._may_be_masking(tensor)
+                call = self._call(stack, len(stack) - 1)
+                masking = self._may_be_masking(tensor)
                 evidence.outputs[mode].append(BadOutput(call, taint, self.micro_batch, masking))
                 evidence.last_bad_forward = self._forwards
         elif len(stack) == 1 and mode == "train" and evidence.bad_input is None:
@@ -171,7 +174,8 @@ class NonFiniteDetector:
         evidence = self._evidence
         if evidence is None or not (outputs := evidence.outputs["eval"]):
             return False
-        evidence.outputs["eval"], last = [], outputs[-1]
+        evidence.outputs["eval"] = []
+        last = outputs[-1]
         if last.call.caller is not None or not last.taint.flags & NAN or "eval" in evidence.told:
             return False
         evidence.told.add("eval")
@@ -199,7 +203,9 @@ class NonFiniteDetector:
     def step_ends(self) -> None:
         if self._evidence is not None and not self._evidence.harmed and not self.damaged:
             self._learn_habits(self._evidence)
-        self._evidence, self._is_first_step, self._sees_layers = None, False, False
+        self._evidence = None
+        self._is_first_step = False
+        self._sees_layers = False
 
     def _learn_habits(self, evidence: _Evidence) -> None:
         for series, flags in evidence.flags.items():
@@ -295,7 +301,8 @@ class NonFiniteDetector:
 
     def _bad_input(self, call: list[Any]) -> tuple[NonFiniteCounts | None, int]:
         """Return the first input whose NaN or Inf looks like an accident, and its slot."""
-        habitual, is_main = self._gather().habitual, True
+        habitual = self._gather().habitual
+        is_main = True
         for slot, tensor in floating_inputs(call):
             if (taint := taint_in(tensor)) and not taint.is_mask:
                 # Beside the main input come masks with biases in them, and labels with holes.

@@ -35,7 +35,8 @@ def is_same_tensor(a: Seen, b: Seen) -> bool:
 
 
 def describe(origin: ModuleOrigin, reads_state: bool) -> NonFiniteEvent:
-    call, seen = origin.call, origin.first_seen
+    call = origin.call
+    seen = origin.first_seen
     if origin.in_input:
         assert call.bad_input is not None
         found = sighting("input", call.layer.name, call.bad_input, seen.micro_batch)

@@ -64,7 +64,9 @@ def trace_back(outputs: list[BadOutput]) -> ModuleOrigin:
     while True:
         previous = outputs[position - 1] if position else None
         if previous is not None and _is_inside(previous.call, call):
-            position, call, child = position - 1, previous.call, None
+            position = position - 1
+            call = previous.call
+            child = None
         elif call is None:
             assert child is not None
             return ModuleOrigin(child, True, outputs[position], None)

@@ -11,7 +11,10 @@ from tensorvitals.cli.output import columns, new_console, number, plain
 from tensorvitals.core.utils.formatting import counted, first_few
 
 _STYLES = {"different": "bold red", "incomparable": "bold yellow"}
-_MAX_POINTS, _MAX_SETTINGS, _MAX_NAMES, _MAX_VALUE = 6, 10, 4, 60
+_MAX_POINTS = 6
+_MAX_SETTINGS = 10
+_MAX_NAMES = 4
+_MAX_VALUE = 60
 
 
 def screen(diff: Diff) -> list[Text]:
@@ -52,7 +55,8 @@ def _evidence(first: Difference) -> list[Text]:
 
 
 def _growth(diff: Diff) -> list[Text]:
-    points, last = diff.growth, len(diff.growth) - 1
+    points = diff.growth
+    last = len(diff.growth) - 1
     if len(points) > _MAX_POINTS:
         points = [points[round(n * last / (_MAX_POINTS - 1))] for n in range(_MAX_POINTS)]
     rows = [[plain(title, "dim") for title in ("step", "differ", "median gap", "largest", "in")]]
@@ -80,7 +84,8 @@ def _settings(diff: Diff) -> list[Text]:
 
 
 def _extent(diff: Diff) -> list[str]:
-    lines, done = [], diff.compared
+    lines = []
+    done = diff.compared
     if diff.first and done.first_step is not None and done.last_step is not None:
         amounts = counted(done.tensors, "tensor"), counted(done.metric_values, "metric value")
         lines.append(f"{' and '.join(amounts)} of {span(done.first_step, done.last_step)}.")

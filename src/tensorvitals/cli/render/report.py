@@ -124,7 +124,8 @@ def _sparkline(values: Sequence[float]) -> Text:
     # On a linear scale, a steep start or one spike would flatten everything else.
     is_log = bool(finite) and 0 < 10 * min(finite) < max(finite)
     scale = math.log if is_log else (lambda value: value / 2)
-    low, high = scale(min(finite, default=0)), scale(max(finite, default=0))
+    low = scale(min(finite, default=0))
+    high = scale(max(finite, default=0))
     line = Text()
     for value in values:
         if math.isfinite(value):

@@ -7,8 +7,10 @@ from rich.text import Text
 from tensorvitals.cli.output import columns, number, plain
 from tensorvitals.core.utils.formatting import counted
 
-_LETTERS, _BAR = 40, 30
-_MOST_LINES, _WIDEST_MATRIX = 20, 16
+_LETTERS = 40
+_BAR = 30
+_MOST_LINES = 20
+_WIDEST_MATRIX = 16
 
 
 def render(found: dict[str, Any]) -> list[Text]:
@@ -27,7 +29,9 @@ def render(found: dict[str, Any]) -> list[Text]:
 
 
 def _heading(found: dict[str, Any]) -> list[Text]:
-    text, steps, hints = f": {counted(found['count'], 'sample')}", found["steps"], []
+    text = f": {counted(found['count'], 'sample')}"
+    steps = found["steps"]
+    hints = []
     if steps:
         text += f" of step {steps[0]}" if len(steps) == 1 else f" of steps {steps[0]}–{steps[-1]}"
     if len(steps) < found["steps_logged"]:

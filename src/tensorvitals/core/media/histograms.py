@@ -25,7 +25,8 @@ class Histogram(Loggable):
 
     def __init__(self, values: Any, *, bins: Any = 64, over: int | str | None = None) -> None:
         self.over = over
-        self._values, self._bins = values, bins
+        self._values = values
+        self._bins = bins
 
     def to_data(self) -> Data:
         values, bins = self.read()
@@ -59,9 +60,12 @@ class Tally:
         self._most = bins if isinstance(bins, int) else len(bins) - 1
         self._counts = np.zeros(0 if self._edges is None else self._most, np.int64)
         self._exponent = self._first = 0  # of the width; the first bin's number, counted from zero
-        self._low, self._high = math.inf, -math.inf
-        self._count = self._not_finite = 0
-        self._sum = self._squares = 0.0
+        self._low = math.inf
+        self._high = -math.inf
+        self._count = 0
+        self._not_finite = 0
+        self._sum = 0.0
+        self._squares = 0.0
 
     @np.errstate(all="ignore")
     def add(self, values: Floats) -> None:
@@ -82,7 +86,8 @@ class Tally:
 
     @np.errstate(all="ignore")
     def to_data(self) -> Data:
-        edges, counts = self._edges, self._counts.copy()
+        edges = self._edges
+        counts = self._counts.copy()
         if edges is None:
             counts = counts if len(counts) else np.zeros(1, np.int64)
             edges = np.ldexp(self._first + np.arange(len(counts) + 1.0), self._exponent)
@@ -110,7 +115,9 @@ class Tally:
         if len(self._counts):
             earlier = self._first + np.arange(len(self._counts))
             np.add.at(counts, (earlier >> min(exponent - self._exponent, 62)) - first, self._counts)
-        self._counts, self._exponent, self._first = counts, exponent, first
+        self._counts = counts
+        self._exponent = exponent
+        self._first = first
 
 
 def _bin_numbers(values: Floats, exponent: int) -> NDArray[np.int64]:
@@ -122,7 +129,8 @@ def _bin_numbers(values: Floats, exponent: int) -> NDArray[np.int64]:
 def _even_edges(finite: Floats, bins: int) -> Floats:
     low, high = (finite.min(), finite.max()) if len(finite) else (0.0, 1.0)
     if low == high:
-        low, high = low - max(0.5, abs(low) / 1e6), high + max(0.5, abs(high) / 1e6)
+        low = low - max(0.5, abs(low) / 1e6)
+        high = high + max(0.5, abs(high) / 1e6)
     # By halves, since the whole span may overflow. Values very close together share fewer bins.
     edges = np.linspace(low / 2, high / 2, bins + 1) * 2
     edges[[0, -1]] = low, high

@@ -36,7 +36,10 @@ class Image(Loggable):
         range: tuple[float, float] | None = None,
         caption: str | None = None,
     ) -> None:
-        self._image, self._layout, self._range, self._caption = image, layout, range, caption
+        self._image = image
+        self._layout = layout
+        self._range = range
+        self._caption = caption
 
     def to_data(self) -> Data:
         if is_picture(self._image):
@@ -135,7 +138,8 @@ def _guess_range(values: NDArray[Any]) -> tuple[float, float]:
     finite = values[np.isfinite(values)]
     if not finite.size:
         return 0.0, 1.0
-    low, high = float(finite.min()), float(finite.max())
+    low = float(finite.min())
+    high = float(finite.max())
     if _fits_range(low, high, 1.0):
         return 0.0, 1.0
     if high >= _DARKEST_PEAK and _fits_range(low, high, 255.0):

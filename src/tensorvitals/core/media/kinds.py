@@ -17,7 +17,9 @@ class PRCurve(Loggable):
     kind = "pr_curve"
 
     def __init__(self, labels: Any, scores: Any, *, thresholds: int = 127) -> None:
-        self._labels, self._scores, self._thresholds = labels, scores, thresholds
+        self._labels = labels
+        self._scores = scores
+        self._thresholds = thresholds
 
     def to_data(self) -> Data:
         labels = as_array(self._labels, "the labels").ravel()
@@ -31,9 +33,12 @@ class PRCurve(Loggable):
         finite = scores[np.isfinite(scores)]
         thresholds = np.linspace(finite.min(initial=0), finite.max(initial=1), count)
         scores = np.where(np.isnan(scores), -np.inf, scores)  # which passes no threshold
-        positives, negatives = np.sort(scores[labels == 1]), np.sort(scores[labels == 0])
-        fn, tn = np.searchsorted(positives, thresholds), np.searchsorted(negatives, thresholds)
-        tp, fp = len(positives) - fn, len(negatives) - tn
+        positives = np.sort(scores[labels == 1])
+        negatives = np.sort(scores[labels == 0])
+        fn = np.searchsorted(positives, thresholds)
+        tn = np.searchsorted(negatives, thresholds)
+        tp = len(positives) - fn
+        fp = len(negatives) - tn
         rates = {"precision": tp / np.maximum(tp + fp, 1), "recall": tp / max(len(positives), 1)}
         return {"thresholds": thresholds, "tp": tp, "fp": fp, "tn": tn, "fn": fn, **rates}
 
@@ -44,7 +49,8 @@ class Embedding(Loggable):
     kind = "embedding"
 
     def __init__(self, vectors: Any, labels: Any = None) -> None:
-        self._vectors, self._labels = vectors, labels
+        self._vectors = vectors
+        self._labels = labels
 
     @np.errstate(over="ignore")
     def to_data(self) -> Data:

@@ -24,7 +24,8 @@ def diff(question: ApiRequest) -> dict[str, Any]:
 
 def gap_map(question: ApiRequest) -> dict[str, Any]:
     """A cell is the largest gap if a tensor differs, -1 if all agree, -2 if none was compared."""
-    gaps, signal = _compare(question)[1], question.text("signal")
+    gaps = _compare(question)[1]
+    signal = question.text("signal")
     rows = [row for row in _compared_rows(gaps) if gaps.series[row].signal == signal]
     return {
         "rows": [{**gaps.series[n]._asdict(), "label": label(*gaps.series[n])} for n in rows],
@@ -40,7 +41,8 @@ def _compared_rows(gaps: GapMap) -> list[int]:
 
 
 def _compare(question: ApiRequest) -> tuple[Diff, GapMap]:
-    rtol, atol = question.number("rtol", None), question.number("atol", None)
+    rtol = question.number("rtol", None)
+    atol = question.number("atol", None)
 
     def run() -> tuple[Diff, GapMap]:
         readers = question.reader("a"), question.reader("b")

@@ -37,7 +37,8 @@ def about(question: ApiRequest) -> Answer:
 
 
 def heat(question: ApiRequest) -> Answer:
-    signal, statistic = question.text("signal", "output"), question.text("statistic", "rms")
+    signal = question.text("signal", "output")
+    statistic = question.text("statistic", "rms")
     found = layer_map(question.reader(), signal, statistic, **_scope(question))
     holders: dict[str, dict[str, None]] = defaultdict(dict)
     for one in found.recorded:
@@ -70,8 +71,10 @@ def history(question: ApiRequest) -> Answer:
 
 def details(question: ApiRequest) -> Answer:
     """They are of one rank, by default the lowest."""
-    reader, scope = question.reader(), _scope(question)
-    name, signal = question.text("layer"), question.text("signal")
+    reader = question.reader()
+    scope = _scope(question)
+    name = question.text("layer")
+    signal = question.text("signal")
     series = SeriesKey(name, signal, question.integer("slot", 0), scope["mode"])
     rank = question.integer("rank", min(reader.ranks(), default=0))
     steps = StepSet.between(question.integer("from", 0), question.integer("to", NO_LIMIT))

@@ -18,7 +18,11 @@ from tensorvitals.store import RunReader
 Data = Mapping[str, Any]
 Album = dict[tuple[str, str], list[Media]]  # by name and kind
 
-_MOST_ITEMS, _MOST_IMAGES, _MOST_POINTS, _MOST_LETTERS, _MOST_VALUES = 16, 64, 3000, 100_000, 8
+_MOST_ITEMS = 16
+_MOST_IMAGES = 64
+_MOST_POINTS = 3000
+_MOST_LETTERS = 100_000
+_MOST_VALUES = 8
 _LONGEST_SIDE = 2048
 _EVEN_BINS = 48
 _OFFLINE_BYTES = 1_500_000
@@ -109,21 +113,27 @@ def _pr_curve(data: Data) -> Data:
 
 @np.errstate(all="ignore")
 def _histogram(data: Data) -> Data:
-    edges, counts, low, high = data["edges"], data["counts"], data["min"], data["max"]
+    edges = data["edges"]
+    counts = data["counts"]
+    low = data["min"]
+    high = data["max"]
     widths = np.diff(edges)
     if len(widths) and not np.allclose(widths, widths[0], rtol=1e-3, atol=0):
         # TensorBoard's bins widen by a tenth each, so their counts would not show the shape.
-        low, high = max(float(low), edges[0]), min(float(high), edges[-1])
+        low = max(float(low), edges[0])
+        high = min(float(high), edges[-1])
         if low < high:
             even = np.linspace(low, high, _EVEN_BINS + 1)
             below = np.interp(even, edges.clip(low, high), np.append(0, counts.cumsum()))
             below[[0, -1]] = 0, counts.sum()
-            edges, counts = even, np.diff(below)
+            edges = even
+            counts = np.diff(below)
     return {"edges": edges, "counts": counts, "not_finite": data["not_finite"]}
 
 
 def _embedding(data: Data) -> Data:
-    vectors, labels = data["vectors"], data["labels"]
+    vectors = data["vectors"]
+    labels = data["labels"]
     rows = np.flatnonzero(np.isfinite(vectors).all(axis=1))
     not_finite = len(vectors) - len(rows)
     if len(rows) > _MOST_POINTS:

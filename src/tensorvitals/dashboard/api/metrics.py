@@ -59,7 +59,8 @@ def marks(question: ApiRequest) -> list[dict[str, Any]]:
 
 def csv(question: ApiRequest) -> File:
     """Every value of `name` in every `run`, whatever the zoom, the rank and the smoothing."""
-    name, parts = question.text("name"), []
+    name = question.text("name")
+    parts = []
     for run in question.texts("run") or [question.text("run")]:
         _, metrics = question.about(run).answer(_metrics)
         if (values := metrics.by_name.get(name)) is not None:

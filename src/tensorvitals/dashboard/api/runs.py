@@ -25,7 +25,8 @@ def table(question: ApiRequest) -> list[Row]:
 
 def pulse(question: ApiRequest) -> Row:
     """Return, for each run, its state, its damage, and text that differs once its files do."""
-    library, found = question.library, {}
+    library = question.library
+    found = {}
     for name in question.texts("run"):
         try:
             reader = library.open(name)

@@ -13,8 +13,14 @@ from tensorvitals.dashboard.pictures import data_url
 from tensorvitals.dashboard.request import ApiRequest, Route
 from tensorvitals.samples import Samples
 
-_PAGE, _MOST_CATEGORIES, _MOST_STEPS, _MOST_PICTURES, _MOST_BOXES = 48, 200, 500, 4, 2000
-_LETTERS, _LONGEST_SIDE, _SHORTEST_SIDE = 400, 448, 5
+_PAGE = 48
+_MOST_CATEGORIES = 200
+_MOST_STEPS = 500
+_MOST_PICTURES = 4
+_MOST_BOXES = 2000
+_LETTERS = 400
+_LONGEST_SIDE = 448
+_SHORTEST_SIDE = 5
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,8 @@ def names(question: ApiRequest) -> list[str]:
 def page(question: ApiRequest) -> dict[str, Any]:
     """A choice that these samples do not have, as one made for other samples, is passed over."""
     opened = _OPENED.get(question, question.text("name"), lambda: _open(question))
-    samples, fields = opened.samples, sample_choice.fields_of(opened.samples)
+    samples = opened.samples
+    fields = sample_choice.fields_of(opened.samples)
     steps = [str(step) for step in opened.steps[::-1]]
     shows_all = not steps or sample_choice.is_spread_thin(samples, opened.steps)
     step = _among(question, "step", ["all", *steps], "all" if shows_all else steps[0])

@@ -84,11 +84,9 @@ def plane(question: ApiRequest) -> Row:
 
 
 def _open(question: ApiRequest) -> _Opened:
-    name, signal, mode = (
-        question.text("name"),
-        question.text("signal"),
-        question.choice("mode", MODES),
-    )
+    name = question.text("name")
+    signal = question.text("signal")
+    mode = question.choice("mode", MODES)
     step = question.integer("step")
     rank, slot, call = (question.integer(key, 0) for key in ("rank", "slot", "call"))
 

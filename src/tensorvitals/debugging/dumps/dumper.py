@@ -40,14 +40,17 @@ class Dumper:
         dump: Dump | None,
         step_buffer: StepSnapshotBuffer,
     ) -> None:
-        self._plan, self._dispatcher = plan, dispatcher
+        self._plan = plan
+        self._dispatcher = dispatcher
         self._standing = [] if dump is None else [dump]
         self._next: list[Dump] = []
         self._active: list[Dump] = []
         self._max_bytes = (dump and dump.max_bytes) or DEFAULT_MAX_BYTES
-        self._used, self._has_counted_files = 0, False
+        self._used = 0
+        self._has_counted_files = False
         self._room = 0
-        self._is_full = self._is_disk_full = False
+        self._is_full = False
+        self._is_disk_full = False
         self._calls: Counter[int] = Counter()
         self._gradients: dict[int, TensorDump] = {}
         self._weights: dict[int, Tensor] = {}
@@ -60,7 +63,8 @@ class Dumper:
         if not has_steps_from(checked, step := self._dispatcher.step):
             raise UsageError(f"The steps to dump have passed: the run is at step {step}.")
         if checked.max_bytes is not None:
-            self._max_bytes, self._is_full = checked.max_bytes, False
+            self._max_bytes = checked.max_bytes
+            self._is_full = False
         (self._standing if checked.has_steps else self._next).append(checked)
 
     def step_begins(self) -> bool:
@@ -70,7 +74,9 @@ class Dumper:
             return bool(self._active)
         while requests:
             self._take_request(requests.popleft())
-        step, asked, self._next = self._dispatcher.step, self._next, []
+        step = self._dispatcher.step
+        asked = self._next
+        self._next = []
         # Once the budget is spent, an endless dump would only list what it cannot save.
         standing = (dump for dump in self._standing if dump.has_steps or not self._is_full)
         due = asked + [dump for dump in standing if takes_step(dump, step)]
@@ -81,7 +87,8 @@ class Dumper:
 
     def step_ends(self) -> None:
         self.release_gradients(list(self._gradients))
-        self._active, self._weights = [], {}
+        self._active = []
+        self._weights = {}
         self._calls.clear()
 
     def model_called(self, layer: str, inputs: Any) -> None:
@@ -162,7 +169,8 @@ class Dumper:
         return min(self._max_bytes - self._used, free)
 
     def _describe(self, series: int, tensor: Tensor) -> TensorDump:
-        dtype, shape = _dtype_name(tensor), () if tensor.is_nested else tuple(tensor.shape)
+        dtype = _dtype_name(tensor)
+        shape = () if tensor.is_nested else tuple(tensor.shape)
         return TensorDump(
             self._dispatcher.step, self._dispatcher.series[series], 0, dtype, shape, None
         )

@@ -25,7 +25,9 @@ class GraphCapture:
     def __init__(
         self, model: nn.Module, step_buffer: StepSnapshotBuffer, dispatcher: RecordDispatcher
     ) -> None:
-        self._model, self._step_buffer, self._dispatcher = model, step_buffer, dispatcher
+        self._model = model
+        self._step_buffer = step_buffer
+        self._dispatcher = dispatcher
         self._calls: dict[
             str, ForwardCall
         ] = {}  # the first of each module that is called from outside

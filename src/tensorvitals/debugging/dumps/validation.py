@@ -19,7 +19,8 @@ def check_dump_of(plan: WatchConfig, dump: Any) -> Dump | None:
 
 def _recorded(plan: WatchConfig) -> list[tuple[str, str]]:
     """Return the name and signal of all that the run may record."""
-    model_index, settings = plan.model_index, plan.settings
+    model_index = plan.model_index
+    settings = plan.settings
     if model_index.is_outdated():  # the next step will find the model as it is now
         model_index = ModelIndex(model_index.model, settings)
     layers = [layer.name for layer in model_index.layers if layer.selected]

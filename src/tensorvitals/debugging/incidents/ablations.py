@@ -141,7 +141,8 @@ class _Batch:
     """Cuts a batch down to some of its samples."""
 
     def __init__(self, forward: ForwardCall, sound: ForwardCall | None, dim: int) -> None:
-        self._forward, self._dim = forward, dim
+        self._forward = forward
+        self._dim = dim
         tensors = tensor_leaves(forward.inputs)
         self.size = next((t.size(dim) for t in tensors if -t.dim() <= dim < t.dim()), 0)
         others = tensor_leaves(sound.inputs) if sound else []
@@ -180,7 +181,8 @@ def _search(
     """
     guilty: list[int] = []
     failing = [list(range(size))] if size > 1 else []
-    some_pass, runs = False, 0
+    some_pass = False
+    runs = 0
     while failing and runs < _MAX_RUNS:
         rows = failing.pop()
         halves = [rows[len(rows) // 2 :], rows[: len(rows) // 2]]

@@ -84,7 +84,8 @@ def failure_in(outcome: Outcome, event: NonFiniteEvent) -> OpOrigin | None:
 def diagnose(
     subject: ModelWithWeights, snapshot: StepSnapshot, event: NonFiniteEvent, origin: OpOrigin
 ) -> Diagnosis:
-    site, forward = origin.site, snapshot.forwards[origin.site.forward]
+    site = origin.site
+    forward = snapshot.forwards[origin.site.forward]
     event = event.replace(in_loss=False, reproduced=True, micro_batch=forward.micro_batch)
     if isinstance(origin.held_by, str):
         return Diagnosis(event.replace(nonfinite_state=origin.held_by))

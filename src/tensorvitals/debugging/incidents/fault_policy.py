@@ -27,7 +27,8 @@ class FaultPolicy:
         self.is_cause = False  # whether NaN began on this rank, in this step
         self._agreement = agreement
         self.is_skipping = False  # this step
-        self._actions, self._step_buffer = actions, step_buffer
+        self._actions = actions
+        self._step_buffer = step_buffer
         self._buffers = model_index.buffers
         self._buffers_at_start: list[Tensor | None] = []
         self._alarms: list[Finding] = []
@@ -91,7 +92,8 @@ class FaultPolicy:
 
     def step_ends(self) -> None:
         self._skips_in_a_row = self._skips_in_a_row if self.is_skipping else 0
-        self.is_skipping = self.is_cause = False
+        self.is_skipping = False
+        self.is_cause = False
 
     def close(self) -> None:
         if self._agreement is not None:

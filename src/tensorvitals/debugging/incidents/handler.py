@@ -61,7 +61,9 @@ class IncidentHandler:
         limits: Incidents,
         actions: dict[str, Action],
     ) -> None:
-        self._model, self._dispatcher, self._limits = plan.model_index.model, dispatcher, limits
+        self._model = plan.model_index.model
+        self._dispatcher = dispatcher
+        self._limits = limits
         self.step_buffer = StepSnapshotBuffer(
             plan.model_index, limits.hold_bytes, plan.settings.batch_dim
         )
@@ -142,12 +144,14 @@ class IncidentHandler:
             self._outbreaks = self._blame.unnoticed(self._outbreaks)
         if not self._outbreaks and not self._dispatcher.new_alarms:
             return
-        outbreaks, self._outbreaks = self._outbreaks, []
+        outbreaks = self._outbreaks
+        self._outbreaks = []
         self._began_at = time.monotonic()
         self._replay_limits = None
         self._take_alarms(None, None)
         for step, event in outbreaks:
-            diagnosis, snapshot = Diagnosis(event), None
+            diagnosis = Diagnosis(event)
+            snapshot = None
             try:
                 if validation is not None and event.mode == "eval":
                     snapshot = self.step_buffer.snapshot_of_validation(*validation)

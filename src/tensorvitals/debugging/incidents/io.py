@@ -78,8 +78,11 @@ def save(
     Raises:
         OutOfTimeError: The weights were not written by `deadline`.
     """
-    step, operands = dict[str, Tensor](), dict[str, Tensor]()
-    snapshot, op, event = incident.snapshot, incident.op, incident.event
+    step = dict[str, Tensor]()
+    operands = dict[str, Tensor]()
+    snapshot = incident.snapshot
+    op = incident.op
+    event = incident.event
     index = {
         "format_version": FORMAT_VERSION,
         "torch": torch.__version__,

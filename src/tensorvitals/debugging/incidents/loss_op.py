@@ -56,7 +56,8 @@ class LossGraph:
             if self.culprit is None and measure_all(given).flags and not measure_all(got).flags:
                 node = torch_internals.running_node()
                 with torch_internals.unobserved():
-                    op, saved = node_op(node), torch_internals.saved_by(node)
+                    op = node_op(node)
+                    saved = torch_internals.saved_by(node)
                     breaks_domain = outside_domain(op, saved, True) is not None
                     self.culprit = FaultyOp(op, explain(op, saved, True), breaks_domain)
         except Exception as error:  # the finding stands without an op, and backward must go on
@@ -69,7 +70,8 @@ def _is_tame(node_name: str) -> bool:
 
 
 def _suspect(node: Any) -> FaultyOp | None:
-    op, saved = node_op(node), torch_internals.saved_by(node)
+    op = node_op(node)
+    saved = torch_internals.saved_by(node)
     if domain := outside_domain(op, saved, in_backward=False):
         return FaultyOp(op, OperandExplanation(f"{op} got {domain}."))
     for name, tensor in saved.items():

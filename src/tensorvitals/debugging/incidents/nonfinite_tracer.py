@@ -90,7 +90,8 @@ class NonFiniteTracer(torch_internals.DispatchMode):
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         args, kwargs = self._with_own_generators(args, kwargs or {})
-        inputs, written = tensor_leaves((args, kwargs)), written_by(op, args, kwargs)
+        inputs = tensor_leaves((args, kwargs))
+        written = written_by(op, args, kwargs)
         self._check_op(op, inputs, written)
         name = op_name(op)
         # Saving a tensor for backward can add a view op, so views do not count.

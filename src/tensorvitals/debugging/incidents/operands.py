@@ -107,7 +107,8 @@ def _edge_of_arc(o: Operands) -> str | None:
 
 
 def _power(o: Operands) -> str | None:
-    base, exponent = o["self"], o["exponent"]
+    base = o["self"]
+    exponent = o["exponent"]
     negative = _values((base < 0) & (exponent % 1 != 0), " below zero, with a fractional exponent")
     return negative or _zeros((base == 0) & (exponent < 0), " with a negative exponent")
 
@@ -141,13 +142,15 @@ def _mean(o: Operands) -> str | None:
 
 
 def _spread(o: Operands) -> str | None:
-    x, dims = o["self"], o.get("dim")
+    x = o["self"]
+    dims = o.get("dim")
     count = x.numel() if not dims else torch.Size(x.size(dim) for dim in dims).numel()
     return "a single value, whose sample variance is 0/0" if count <= 1 else None
 
 
 def _batch_norm(o: Operands) -> str | None:
-    x, running = o["input"].double(), o["running_var"]
+    x = o["input"].double()
+    running = o["running_var"]
     variance = float(x.transpose(0, 1).flatten(1).var(dim=1).max())
     limit = torch.finfo(running.dtype).max
     words = f"a batch with variance {variance:.3g}, and its running_var ends at {limit:,.6g}"

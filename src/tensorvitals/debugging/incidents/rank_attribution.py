@@ -28,16 +28,20 @@ class RankAttribution:
     def __init__(
         self, plan: WatchConfig, dispatcher: RecordDispatcher, checks_every_step: bool
     ) -> None:
-        self._model_index, self._dispatcher = plan.model_index, dispatcher
+        self._model_index = plan.model_index
+        self._dispatcher = dispatcher
         self._witness = LocalGradientCheck(plan.model_index.parameters)
         reads_gradients = checks_every_step or "weight_grad" in plan.settings.signals
         self._every = 1 if checks_every_step else plan.settings.every if reads_gradients else 0
-        self._knows_loss = self._loss_gathers = self._may_be_scaled = False
+        self._knows_loss = False
+        self._loss_gathers = False
+        self._may_be_scaled = False
         self._last_harm: int | None = None  # the step, until gradients are sound again
 
     def backward_begins(self, loss_nodes: list[Any], loss: float | None, scale: Any) -> None:
         """On a device the loss is not known yet, and the scale may be a tensor."""
-        is_finite, step = loss is None or math.isfinite(loss), self._dispatcher.step
+        is_finite = loss is None or math.isfinite(loss)
+        step = self._dispatcher.step
         self._knows_loss = loss is not None
         self._may_be_scaled = loss is None or scale != 1
         if not is_finite:
@@ -144,7 +148,8 @@ class RankAttribution:
         return None
 
     def _may_have_come(self, event: NonFiniteEvent, testimony: LocalGradientReport) -> bool:
-        phase, signal = event.phase, event.signal
+        phase = event.phase
+        signal = event.signal
         if phase in ("input", "optimizer") or event.nonfinite_state:
             return False
         if phase is None or signal == "weight_grad":
@@ -160,7 +165,8 @@ class RankAttribution:
             return self._loss_gathers
         if signal == "buffer":  # DDP hands out the first rank's
             return self._dispatcher.rank > 0 and bool(parallel.ddps(self._model_index))
-        name, order = event.seen_in or "", self._order("output")
+        name = event.seen_in or ""
+        order = self._order("output")
         module = next((one.module for one in self._model_index.layers if one.name == name), None)
         if name in split:  # only a linear layer that is split by columns takes nothing from others
             is_by_columns = isinstance(module, nn.Linear) and split[name].placements[-1].is_shard(0)

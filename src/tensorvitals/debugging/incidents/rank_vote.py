@@ -36,7 +36,8 @@ class RankVote:
         self.is_active = True
         self._has_own_steps = has_own_steps
         self._dispatcher = dispatcher
-        self._rank, self._size = dispatcher.rank, dispatcher.writer.world_size
+        self._rank = dispatcher.rank
+        self._size = dispatcher.writer.world_size
         job = f"tensorvitals/agreement/{dispatcher.writer.job}"
         _made[job] += 1
         self._key = f"{job}/{_made[job]}"
@@ -75,7 +76,8 @@ class RankVote:
 
     def close(self) -> None:
         """Dropping the group closes its sockets, which frees any rank that waits for this one."""
-        self.is_active, self._store = False, None
+        self.is_active = False
+        self._store = None
         _groups.pop(self._key, None)
 
     def _sign_up(self) -> None:

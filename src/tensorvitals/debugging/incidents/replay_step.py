@@ -47,10 +47,14 @@ class OutputSize(NamedTuple):
             norm = float(torch.linalg.vector_norm(tensor, dtype=dtype))
             if not math.isfinite(norm):
                 return self._replace(has_nonfinite=True)
-            squares, finite, flags = norm * norm, tensor.numel(), 0
+            squares = norm * norm
+            finite = tensor.numel()
+            flags = 0
         else:
             moments = measure_all((tensor,))[0]
-            squares, finite, flags = moments.squares, moments.finite, moments.flags
+            squares = moments.squares
+            finite = moments.finite
+            flags = moments.flags
         return OutputSize(
             self.squares + squares, self.finite + finite, self.has_nonfinite or bool(flags)
         )
@@ -173,10 +177,13 @@ class _MicroBatch:
         self, index: int, forward: ForwardCall, is_first: bool
     ) -> list[tuple[Tensor, Tensor | None]]:
         """Run one call, and return the outputs that backward starts from, with their gradients."""
-        model_copy, tracer, outcome = self._model_copy, self._tracer, self._outcome
+        model_copy = self._model_copy
+        tracer = self._tracer
+        outcome = self._outcome
         if forward.layer not in model_copy.modules:
             raise ReplayError(f"this model has no module named {forward.layer!r}")
-        tracer.forward, self._running = index, forward
+        tracer.forward = index
+        self._running = forward
         args, kwargs = model_copy.prepare(forward, is_first)
         for name, buffer in model_copy.buffers().items():
             tracer.declare(buffer, name, may_be_mask=True)
@@ -257,7 +264,8 @@ class _MicroBatch:
         if id(module) not in self._names:
             return
         self._tracer.layers.pop()
-        name, outcome = self._names[id(module)], self._outcome
+        name = self._names[id(module)]
+        outcome = self._outcome
         if torch_internals.backward_id() != -1:
             return
         with torch_internals.unobserved():
@@ -297,7 +305,8 @@ def _is_new(origin: OpOrigin | None) -> bool:
 
 
 def _has_reentrant_checkpoint(outputs: list[Tensor]) -> bool:
-    pending, seen = [output.grad_fn for output in outputs], set()
+    pending = [output.grad_fn for output in outputs]
+    seen = set()
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:

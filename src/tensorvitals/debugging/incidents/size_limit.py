@@ -16,7 +16,8 @@ def within_limits(
     incident: Incident, limits: Incidents, culprit: ForwardCall | None, settings: set[str]
 ) -> Incident:
     """Past the size limit, keep the faulty module's weights and call, then less and less."""
-    snapshot, batch_dim = incident.snapshot, incident.snapshot.batch_dim
+    snapshot = incident.snapshot
+    batch_dim = incident.snapshot.batch_dim
     now, before = (
         [_without_settings(forward, settings) for forward in part]
         for part in (snapshot.forwards, snapshot.previous)
@@ -27,7 +28,8 @@ def within_limits(
     culprit = culprit and _without_settings(culprit, settings)
     if not limits.save_batches:
         reason = "its batches were not saved (save_batches=False)"
-        snapshot, culprit = StepSnapshot([], [], batch_dim, reason), None
+        snapshot = StepSnapshot([], [], batch_dim, reason)
+        culprit = None
         incident = dataclasses.replace(incident, snapshot=snapshot, op=None, left_out=reason)
     if _size(incident) <= limits.max_bytes:
         return incident

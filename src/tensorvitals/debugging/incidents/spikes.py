@@ -39,7 +39,8 @@ def replay_spike(incident: Incident, subject: ModelWithWeights) -> Finding:
     else:
         cause = f"It comes from the data: the output of {jump[0] or 'the model'} is {jump[1]:.3g}× "
         cause += "as large as on the previous batch, with the same weights."
-    lines, found = [incident.message.split("\n")[0], cause], dict[str, Any]()
+    lines = [incident.message.split("\n")[0], cause]
+    found = dict[str, Any]()
     if (odd := standing_out(snapshot)) is not None:
         forward, clue, samples = odd
         ids = forward.sample_ids or []

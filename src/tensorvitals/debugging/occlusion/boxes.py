@@ -44,7 +44,8 @@ class Window(NamedTuple):
     stride: int
 
     def positions(self, area: Box) -> list[Box]:
-        xs, ys = self._starts(area.width), self._starts(area.height)
+        xs = self._starts(area.width)
+        ys = self._starts(area.height)
         return [Box(area.x + x, area.y + y, self.size, self.size) for y in ys for x in xs]
 
     def _starts(self, length: int) -> list[int]:

@@ -19,7 +19,9 @@ class Classifier:
     def __init__(
         self, model: nn.Module, preprocess: Callable[[Tensor], Any] | None, activation: str
     ) -> None:
-        self._model, self._preprocess, self._activation = model, preprocess, activation
+        self._model = model
+        self._preprocess = preprocess
+        self._activation = activation
         tensors = itertools.chain(model.parameters(), model.buffers())
         first = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
         self.device = torch.device("cpu") if first is None else first.device

@@ -8,7 +8,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 from tensorvitals.debugging.occlusion.boxes import Box
 
-_SIDE, _GAP, _LINE = 224, 8, 18
+_SIDE = 224
+_GAP = 8
+_LINE = 18
 _BOX_COLOUR = "#ffd60a"
 
 
@@ -27,7 +29,8 @@ def draw(title: str, panels: Sequence[Panel], note: str | None) -> Image.Image:
     top = _GAP + _LINE
     bottom = top + max(images[0].height + _GAP // 2 + _LINE, len(notes) * _LINE)
     sheet = Image.new("RGB", (width, bottom + _GAP // 2), "white")
-    pen, font = ImageDraw.Draw(sheet), _font()
+    pen = ImageDraw.Draw(sheet)
+    font = _font()
 
     def write(x: int, y: int, text: str) -> None:
         # Pillow's bitmap font knows Latin-1 only.
@@ -49,7 +52,8 @@ def _with_boxes(panel: Panel, scale: float) -> Image.Image:
     image = panel.image.convert("RGB").resize((width, height), method)
     pen = ImageDraw.Draw(image)
     for box in panel.boxes:
-        left, top = round(box.x * scale), round(box.y * scale)
+        left = round(box.x * scale)
+        top = round(box.y * scale)
         right = max(left, round((box.x + box.width) * scale) - 1)
         bottom = max(top, round((box.y + box.height) * scale) - 1)
         pen.rectangle((left, top, right, bottom), outline=_BOX_COLOUR, width=2)

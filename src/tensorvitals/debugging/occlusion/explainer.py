@@ -71,7 +71,8 @@ def explain(
     explanations = []
     with reporting(len(checked), progress) as report:
         for sample, image in enumerate(checked):
-            picture, found = pictures.prepare(image, mask), []
+            picture = pictures.prepare(image, mask)
+            found = []
             evaluated = functools.partial(report, sample)
             occlusion = Occlusion(
                 classifier, picture, plans[sample], batch_size, max_evaluations, evaluated

@@ -35,7 +35,8 @@ class Occlusion:
         )
 
         def score(common: Sequence[Box], variants: Sequence[Sequence[Box]]) -> NDArray[np.float64]:
-            base, scores = paste(common, source, start.clone()), []
+            base = paste(common, source, start.clone())
+            scores = []
             for first in range(0, len(variants), self.batch_size):
                 some = variants[first : first + self.batch_size]
                 batch = base.repeat(len(some), 1, 1, 1)
@@ -71,7 +72,8 @@ class Occlusion:
 
 
 def _why_hopeless(question: Explanation, masked: float) -> str | None:
-    probability, threshold = question.probability, question.threshold
+    probability = question.probability
+    threshold = question.threshold
     if math.isnan(probability):
         return "The model's output for this image is not finite."
     if probability <= threshold:

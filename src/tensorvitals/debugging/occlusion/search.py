@@ -27,7 +27,9 @@ class Search:
         self.layers: list[tuple[float, list[Box]]] = []
         self.evaluations = 0
         self.is_cut_short = False
-        self._score, self._goal, self._image = score, goal, image
+        self._score = score
+        self._goal = goal
+        self._image = image
         self._max_evaluations = max_evaluations
 
     def run(self, windows: Sequence[Window]) -> None:
@@ -41,7 +43,8 @@ class Search:
                 others = [leaf.box for leaf in _leaves(self.tree) if leaf is not region]
                 new_score, boxes = self._choose(region.box, window, others)
                 if boxes and not self._covered(others + boxes)[region.box.slices].all():
-                    score, region.children = new_score, list(map(Region, boxes))
+                    score = new_score
+                    region.children = list(map(Region, boxes))
             newest = [child for region in newest for child in region.children]
             if newest:
                 self.layers.append((score, [leaf.box for leaf in _leaves(self.tree)]))
@@ -74,7 +77,8 @@ class Search:
                 scores = self._try(others, variants)
                 if scores.max() < self._goal:
                     break
-                score, boxes = float(scores.max()), variants[scores.argmax()]
+                score = float(scores.max())
+                boxes = variants[scores.argmax()]
         return score, boxes
 
     def _try(self, common: list[Box], variants: list[list[Box]]) -> NDArray[np.float64]:

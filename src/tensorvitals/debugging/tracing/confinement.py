@@ -25,14 +25,18 @@ import torch
 
 _MAX_COPIED_MAPPING_BYTES = 1 << 20
 _MAP_FIXED = 0x10
-_PR_SET_PDEATHSIG, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 1, 22, 38
+_PR_SET_PDEATHSIG = 1
+_PR_SET_SECCOMP = 22
+_PR_SET_NO_NEW_PRIVS = 38
 _SECCOMP_MODE_FILTER = 2
 _CLONE_THREAD = 0x10000
 
 # Each tuple has the value for x86_64 and then for aarch64. None: there is no such system call.
 _MACHINES = ("x86_64", "aarch64")
 _AUDIT_ARCH = (0xC000003E, 0xC00000B7)
-_OPEN, _OPENAT, _CLONE = (2, None), (257, 56), (56, 220)
+_OPEN = (2, None)
+_OPENAT = (257, 56)
+_CLONE = (56, 220)
 # These report success and do nothing, so that a forward that saves or signals still finishes.
 _IGNORED = {
     "kill": (62, 129),
@@ -83,9 +87,15 @@ _REFUSED = {
 _UNIMPLEMENTED = {"openat2": (437, 437), "clone3": (435, 435), "io_uring_setup": (425, 425)}
 
 # Classic BPF, as in linux/filter.h and linux/seccomp.h.
-_LOAD, _JUMP_IF_EQUAL, _JUMP_IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
-_ALLOW, _FAIL_WITH = 0x7FFF0000, 0x00050000
-_NUMBER_OFFSET, _ARCH_OFFSET, _ARGUMENTS_OFFSET = 0, 4, 16
+_LOAD = 0x20
+_JUMP_IF_EQUAL = 0x15
+_JUMP_IF_ANY_BIT = 0x45
+_RETURN = 0x06
+_ALLOW = 0x7FFF0000
+_FAIL_WITH = 0x00050000
+_NUMBER_OFFSET = 0
+_ARCH_OFFSET = 4
+_ARGUMENTS_OFFSET = 16
 
 
 class _FilterProgram(ctypes.Structure):

@@ -62,7 +62,8 @@ class DataFlow:
 
     def define(self, tensor: Tensor, port: Port, is_write: bool = False) -> None:
         known = self._value(tensor)
-        memory, at = known.memory if known else _Memory(port), next(self._clock)
+        memory = known.memory if known else _Memory(port)
+        at = next(self._clock)
         if (storage := torch_internals.storage_id(tensor)) is not None:
             self._memories[storage] = memory
         if is_write:
@@ -81,7 +82,8 @@ def _region(tensor: Tensor) -> _Region | None:
     if tensor.layout != torch.strided or tensor.is_nested:
         return None
     size = tensor.element_size()
-    shape, strides = (*tensor.shape, size), (*(size * step for step in tensor.stride()), 1)
+    shape = (*tensor.shape, size)
+    strides = (*(size * step for step in tensor.stride()), 1)
     start = size * int(tensor.storage_offset())
     span = 1 + sum((count - 1) * step for count, step in zip(shape, strides, strict=True))
     return _Region(start, start + span if tensor.numel() else start, shape, strides)

@@ -14,7 +14,9 @@ class Graph(Loggable):
     kind = "graph"
 
     def __init__(self, model: Any, /, *inputs: Any, **keyword_inputs: Any) -> None:
-        self._model, self._inputs, self._keyword_inputs = model, inputs, keyword_inputs
+        self._model = model
+        self._inputs = inputs
+        self._keyword_inputs = keyword_inputs
 
     def to_data(self) -> Data:
         from tensorvitals.debugging.tracing.graph_tracer import trace

@@ -68,7 +68,8 @@ def trace_calls(model: nn.Module, calls: list[ForwardCall]) -> list[Node]:
 
 
 def copied_inputs(model_copy: ModelCopy, call: ForwardCall) -> Any:
-    inputs, copies = call.inputs, model_copy.prepare(call, is_first=True)
+    inputs = call.inputs
+    copies = model_copy.prepare(call, is_first=True)
     # A tensor that is passed twice stays one, as attention checks.
     first: dict[int, Tensor] = {}
     pairs = zip(tensor_leaves(inputs), tensor_leaves(copies), strict=False)
@@ -88,7 +89,8 @@ class _GraphTracer(NonFiniteTracer):
         self._thread = threading.current_thread()
 
     def run(self, layer: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        model_copy, suffix = self._model_copy, f"/{layer}" if layer else ""
+        model_copy = self._model_copy
+        suffix = f"/{layer}" if layer else ""
         model = model_copy.modules[layer]
         for name, tensor in _labelled(_by_name(model, args) | kwargs, f"input{suffix}"):
             self._add_leaf(name, "input", "", tensor)
@@ -108,14 +110,13 @@ class _GraphTracer(NonFiniteTracer):
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         args, kwargs = self._with_own_generators(args, kwargs or {})
-        name, inputs, written = (
-            op_name(op),
-            tensor_leaves((args, kwargs)),
-            written_by(op, args, kwargs),
-        )
+        name = op_name(op)
+        inputs = tensor_leaves((args, kwargs))
+        written = written_by(op, args, kwargs)
         self._check_op(op, inputs, written)
         if name == "lift_fresh":  # of torch.tensor(...), which has no input
-            name, inputs = "constant", []
+            name = "constant"
+            inputs = []
         if "batch_norm" in name and not _updates_statistics(op, args):
             written = []
         sources = self._sources(inputs)

@@ -20,7 +20,8 @@ from tensorvitals.torch_internals.distributed import shortest_timeout
 
 CPU = torch.device("cpu")
 
-_MIN_SECONDS, _MAX_SECONDS = 20.0, 60.0
+_MIN_SECONDS = 20.0
+_MAX_SECONDS = 60.0
 _MAX_STEPS = 100
 _MIN_IDLE_SECONDS = 2.0
 _IDLE_CPU_FRACTION = 0.05

@@ -60,7 +60,8 @@ def tree_map(
 
 def are_equal(first: Any, second: Any) -> bool:
     """Whether both hold tensors, and the same ones."""
-    ours, theirs = tensor_leaves(first), tensor_leaves(second)
+    ours = tensor_leaves(first)
+    theirs = tensor_leaves(second)
     return len(ours) == len(theirs) > 0 and all(
         a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(ours, theirs, strict=True)
     )

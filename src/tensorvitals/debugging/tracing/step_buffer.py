@@ -45,8 +45,11 @@ class _Held:
 class StepSnapshotBuffer:
     def __init__(self, model_index: ModelIndex, limit: int, batch_dim: int) -> None:
         self.sample_ids: list[Any] | None = None
-        self._model_index, self._limit, self._batch_dim = model_index, limit, batch_dim
-        self._now, self._before = _Held(), _Held()
+        self._model_index = model_index
+        self._limit = limit
+        self._batch_dim = batch_dim
+        self._now = _Held()
+        self._before = _Held()
         self._steps = 0
         self._scale: Tensor | float = 1.0
         self._running: ForwardCall | None = None
@@ -84,7 +87,8 @@ class StepSnapshotBuffer:
         return time.monotonic() - self._now.began_at
 
     def snapshot(self) -> StepSnapshot:
-        now, before = self._now, self._before
+        now = self._now
+        before = self._before
         gap = now.gap if now.is_intact() else "a large input or buffer has been overwritten since"
         if not now.forwards:
             gap = gap or "no call of the model was seen in this step"
@@ -101,7 +105,8 @@ class StepSnapshotBuffer:
         if self._surveyed_version != self._model_index.version:
             self._survey()
         forward = self._record_call(layer, inputs, 0, _Held())
-        forward.grad_enabled, forward.sample_ids = False, self.sample_ids
+        forward.grad_enabled = False
+        forward.sample_ids = self.sample_ids
         return StepSnapshot([forward], [], self._batch_dim)
 
     def forward_begins(self, layer: str, inputs: Any, micro_batch: int) -> None:
@@ -120,10 +125,12 @@ class StepSnapshotBuffer:
             self._running = forward
         else:
             now.gap = f"its batches and state take more than hold_bytes={self._limit:,}"
-            now.forwards, now.borrowed = [], []
+            now.forwards = []
+            now.borrowed = []
 
     def forward_ends(self, output: Any) -> None:
-        forward, self._running = self._running, None
+        forward = self._running
+        self._running = None
         if forward is None:
             return
         # Weakly, since a user who sums losses keeps every step's graph, and its hooks, alive.
@@ -139,18 +146,22 @@ class StepSnapshotBuffer:
             self._survey()
 
     def backward_begins(self, scale: Tensor | float) -> None:
-        self._scale, self.sample_ids = scale, None
+        self._scale = scale
+        self.sample_ids = None
 
     def step_ends(self) -> None:
         self._steps += 1
-        ended, self._now = self._now, _Held()
+        ended = self._now
+        self._now = _Held()
         self._before = _Held() if ended.has_objects or ended.gap else ended
         for forward in self._before.forwards:
             ended.bytes -= sum(g.nbytes for g in forward.gradients.values() if g is not None)
             forward.gradients = {}
 
     def release_memory(self) -> None:
-        self._now, self._before, self._running = _Held(), _Held(), None
+        self._now = _Held()
+        self._before = _Held()
+        self._running = None
 
     def restore_spoiled_attributes(self) -> None:
         """State such as a membrane potential would carry its NaN into every later step."""
@@ -253,7 +264,8 @@ def _offer_gradient(
 ) -> None:
     if torch.compiler.is_compiling() or type(gradient) is not Tensor:
         return
-    keeper, held = step_buffer(), forward()
+    keeper = step_buffer()
+    held = forward()
     if keeper is not None and held is not None:
         try:
             keeper.keep_gradient(held, slot, gradient)

@@ -41,8 +41,10 @@ class Sampler:
         folder: Path,
         whole_machine: bool,
     ) -> None:
-        self._report, self._seconds = report, seconds
-        self._folder, self._whole_machine = folder, whole_machine
+        self._report = report
+        self._seconds = seconds
+        self._folder = folder
+        self._whole_machine = whole_machine
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._work, name="tensorvitals-system", daemon=True)
         self._thread.start()
@@ -62,7 +64,8 @@ class Sampler:
                 probes.read()
                 wait = self._seconds - head_start
                 while not self._stopped.wait(wait):
-                    values, wait = probes.read(), self._seconds
+                    values = probes.read()
+                    wait = self._seconds
                     if values and not self._stopped.is_set():
                         self._report(values)
         except Exception as error:
@@ -76,7 +79,8 @@ class Probes:
         import psutil
 
         self._psutil: Any = psutil
-        self._folder, self._process = folder, psutil.Process()
+        self._folder = folder
+        self._process = psutil.Process()
         self._counters: dict[object, tuple[float, float]] = {}  # value and time
         self._fresh: dict[object, tuple[float, float]] = {}
         self._memory_due_at = 0.0
@@ -92,7 +96,8 @@ class Probes:
             with contextlib.suppress(OSError, self._psutil.Error, AttributeError, RuntimeError):
                 for name, value in probe():
                     values[SYSTEM + name] = float(value)
-        self._counters, self._fresh = self._fresh, {}
+        self._counters = self._fresh
+        self._fresh = {}
         return values
 
     def _rate(self, counter: object, value: float) -> float:
@@ -111,7 +116,8 @@ class Probes:
         yield "process/threads", self._process.num_threads()
 
     def _workers(self) -> Readings:
-        count = cpu = 0.0
+        count = 0.0
+        cpu = 0.0
         children = self._process.children(recursive=True)
         for child in children:
             with contextlib.suppress(self._psutil.Error):  # it has just ended
@@ -152,6 +158,7 @@ class Probes:
     def _network(self) -> Readings:
         cards = self._psutil.net_io_counters(pernic=True)
         outward = [counters for name, counters in cards.items() if name not in ("lo", "lo0")]
-        sent, received = sum(c.bytes_sent for c in outward), sum(c.bytes_recv for c in outward)
+        sent = sum(c.bytes_sent for c in outward)
+        received = sum(c.bytes_recv for c in outward)
         yield "network/sent_bytes_per_second", self._rate("sent", sent)
         yield "network/received_bytes_per_second", self._rate("received", received)

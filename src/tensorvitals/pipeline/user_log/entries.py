@@ -89,7 +89,8 @@ def _add(entry: Entry, name: str, value: Any, read: Read) -> None:
     if (number := _number(value, read)) is not None:
         entry.numbers.append((name, number))
     elif isinstance(value, Average):
-        mean, weight = _number(value.value, read), _number(value.weight, read)
+        mean = _number(value.value, read)
+        weight = _number(value.weight, read)
         if mean is None or weight is None:
             raise ValueError(
                 "an Average takes one number and one weight. Pass `.mean()` of several"

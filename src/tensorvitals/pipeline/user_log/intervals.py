@@ -18,7 +18,9 @@ class Average:
     """
 
     def __init__(self, value: Any, *, over: int | str, weight: Any = 1) -> None:
-        self.value, self.over, self.weight = value, over, weight
+        self.value = value
+        self.over = over
+        self.weight = weight
 
 
 def steps_in(over: Any) -> int:
@@ -47,7 +49,8 @@ class Sample:
 
 class _Mean:
     def __init__(self) -> None:
-        self.total = self.weight = 0.0
+        self.total = 0.0
+        self.weight = 0.0
 
     def add(self, term: Term) -> None:
         if weight := float(term.weight):  # the mean over an empty batch is NaN, and has none
@@ -90,7 +93,8 @@ class Intervals:
         for key, interval in list(self._open.items()):
             if interval.ends_before <= next_step or (ends_epoch and key[1] == EPOCH):
                 self._finish(key)
-        done, self._done = self._done, []
+        done = self._done
+        self._done = []
         return done
 
     def _finish(self, key: tuple[str, int, type]) -> None:

@@ -32,7 +32,9 @@ class UserLogger:
         self._dispatcher = dispatcher
         self._intervals = Intervals()
         self._calls: deque[tuple[Entry | Plain, int | None, float, Capture | None]] = deque()
-        self._is_busy = self._is_closed = self._has_intervals = False
+        self._is_busy = False
+        self._is_closed = False
+        self._has_intervals = False
         self._samples: SampleLogger | None = None
         self.epoch = dispatcher.writer.first_epoch
         dispatcher.before_step_ends = self._enter_due
@@ -106,7 +108,8 @@ class UserLogger:
             self._enter_numbers(entry, step, now)
             return
         # A plain number is written at once. A NaN waits for the layers, which tell more of it.
-        at_once, later = Entry(), Entry(parts=entry.parts)
+        at_once = Entry()
+        later = Entry(parts=entry.parts)
         for name, number in entry.numbers:
             is_plain = isinstance(number, float) and math.isfinite(number)
             (at_once if is_plain else later).numbers.append((name, number))
@@ -133,7 +136,8 @@ class UserLogger:
             self._is_closed, self._samples = True, None  # the worst so far may be large
         if not self._has_intervals:
             return
-        dispatcher, now = self._dispatcher, time.time()
+        dispatcher = self._dispatcher
+        now = time.time()
         for step, name, result in self._intervals.due(next_step, ends_epoch):
             if isinstance(result, float):
                 dispatcher.add_metrics(Metrics(step, now, (name,), (result,)))

@@ -89,7 +89,8 @@ def _with_room_for(columns: Mapping[str, Any], schema: Schema) -> Schema:
 def _widened(old: Type, new: Type) -> Type:
     if isinstance(old, str) or isinstance(new, str):
         return "float64" if old in INTEGERS and new in FLOATS else old
-    (dtype, shape), (new_dtype, new_shape) = old, new
+    (dtype, shape) = old
+    (new_dtype, new_shape) = new
     if len(shape) != len(new_shape):
         return old
     if dtype != new_dtype and {dtype, new_dtype} <= {*HALVES, *FLOATS}:

@@ -35,7 +35,8 @@ class SampleLogger:
         epoch: int,
         has_model: bool,
     ) -> None:
-        name, dispatcher = checked_name(name), self._dispatcher
+        name = checked_name(name)
+        dispatcher = self._dispatcher
         with self._lock:
             if name not in self._sets:
                 seed = [zlib.crc32(name.encode()), dispatcher.rank, dispatcher.writer.first_step]
@@ -69,7 +70,8 @@ class _Set:
 
     def add(self, batch: Batch, keep: Worst | float, step: int, epoch: int) -> list[Batch]:
         """Return the rows that are now kept for good."""
-        now, before = {"step": step, "epoch": epoch}, self._open
+        now = {"step": step, "epoch": epoch}
+        before = self._open
         still = {(worst, at): one for (worst, at), one in before.items() if at == now[worst.per]}
         final = [one.chosen().fitted(batch.schema) for k, one in before.items() if k not in still]
         if isinstance(keep, Worst):

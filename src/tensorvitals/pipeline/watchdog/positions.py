@@ -37,9 +37,11 @@ class Positions:
         reader = self._reader()
         latest = {a.rank: a for a in reader.attempts() if a.rank != self._dispatcher.rank}
         told = {event["rank"]: event for event in reader.events("position", latest)}
-        positions, lookups = [], 0
+        positions = []
+        lookups = 0
         for rank, attempt in latest.items():
-            status, position = reader.status(attempt), told.get(rank, {})
+            status = reader.status(attempt)
+            position = told.get(rank, {})
             # An earlier attempt may have left its position behind.
             if not position.get("doing") or position.get("pid") != status.get("pid"):
                 lookups += 1

@@ -23,7 +23,8 @@ class Watchdog:
     """Its clocks add up the time between looks, so that a suspended process has lost none."""
 
     def __init__(self, dispatcher: RecordDispatcher, rule: Stall) -> None:
-        self._dispatcher, self._rule = dispatcher, rule
+        self._dispatcher = dispatcher
+        self._rule = rule
         self._positions = Positions(dispatcher)
         self._loop = stacks.TrainingLoop()
         self._starter = threading.current_thread()
@@ -75,7 +76,8 @@ class Watchdog:
         stack = stacks.of_training_thread(self._starter)
         # One odd look is no motion: a wait with a timeout comes up for air now and then.
         if self._resting_stack not in (stack, self._stack):
-            self._resting_stack, self._motionless = stack, 0.0
+            self._resting_stack = stack
+            self._motionless = 0.0
         self._stack = stack
         seconds = self._rule.seconds
         if self._since_step >= seconds / 2 and self._since_review >= seconds / 8:
@@ -88,7 +90,8 @@ class Watchdog:
             self._loop.learn(self._stack)
         self._step_seconds.append(self._since_step / max(step - self._step, 1))
         self._moved()
-        self._step, self._since_step = step, 0.0
+        self._step = step
+        self._since_step = 0.0
         self._positions.withdraw()
 
     def _moved(self, ago: float = 0.0) -> None:
@@ -96,12 +99,14 @@ class Watchdog:
         if not self._is_starting():
             self._longest_pause = max(self._longest_pause, pause)
         self._end_stall(pause)
-        self._quiet, self._excused_until = ago, 0.0
+        self._quiet = ago
+        self._excused_until = 0.0
 
     def _review(self) -> None:
         rule = self._rule
         if self._is_paused():
-            self._quiet = self._excused_until = 0.0
+            self._quiet = 0.0
+            self._excused_until = 0.0
             self._positions.tell(self._position("paused"))
             return
         logged_at = self._dispatcher.logged_at
@@ -189,7 +194,8 @@ class Watchdog:
             self._dispatcher.add_fact(self._stall)
 
     def _end_stall(self, seconds: float) -> None:
-        stall, self._stall = self._stall, None
+        stall = self._stall
+        self._stall = None
         if stall is not None:
             told = self._dispatcher.findings.get(("stall", stall.step, stall.data["where"]))
             self._dispatcher.add_fact(Fact("stall_ended", stall.step, {"seconds": seconds}))

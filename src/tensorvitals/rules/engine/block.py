@@ -76,9 +76,12 @@ class Grid:
         rows: NDArray[np.void],
         row_at: NDArray[np.intp],
     ) -> None:
-        self.key, self.steps, self.series = key, steps, series
+        self.key = key
+        self.steps = steps
+        self.series = series
         self.present: Mask = row_at >= 0
-        self._rows, self._row_at = rows, row_at
+        self._rows = rows
+        self._row_at = row_at
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -135,10 +138,17 @@ class Block:
         progress: LossTrend,
         is_last: bool,
     ) -> None:
-        self.first, self.last, self.is_last = span[0], span[-1], is_last
+        self.first = span[0]
+        self.last = span[-1]
+        self.is_last = is_last
         self.metric_names = metrics.names()
-        self.model, self.facts, self.progress = columns.model, facts, progress
-        self._rows, self._columns, self._metrics, self._units = rows, columns, metrics, units
+        self.model = columns.model
+        self.facts = facts
+        self.progress = progress
+        self._rows = rows
+        self._columns = columns
+        self._metrics = metrics
+        self._units = units
         self._group, self._column = columns.place(rows["series"])
         step = np.ascontiguousarray(rows["step"])
         begins_step = np.diff(step, prepend=-1) != 0
@@ -214,7 +224,8 @@ class Block:
 
 def _match(grid: Grid, other: Grid) -> NDArray[np.intp]:
     columns = {(series.name, series.slot): column for column, series in enumerate(other.series)}
-    from_parameter, to_parameter = grid.key[0] in OF_PARAMETERS, other.key[0] in OF_PARAMETERS
+    from_parameter = grid.key[0] in OF_PARAMETERS
+    to_parameter = other.key[0] in OF_PARAMETERS
 
     def column_of(series: SeriesKey) -> int:
         if from_parameter and not to_parameter:

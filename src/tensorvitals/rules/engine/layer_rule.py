@@ -60,12 +60,14 @@ class StreakCounter:
         live = np.flatnonzero((sign.any(0) | (self._length > 0)) & ~self._has_hit)
         if not len(live) or not len(steps):
             return None
-        sign, seen = sign[:, live], seen[:, live]
+        sign = sign[:, live]
+        seen = seen[:, live]
         total = sign.cumsum(0) + self._length[live]
         length = total - np.maximum.accumulate(np.where(seen & ~sign, total, 0))
         begins = np.where(sign & (length == 1), steps[:, None], self._since[live])
         since = np.maximum.accumulate(begins)
-        self._length[live], self._since[live] = length[-1], since[-1]
+        self._length[live] = length[-1]
+        self._since[live] = since[-1]
         hit = np.flatnonzero(length.max(0) >= self._steps)
         if not len(hit):
             return None
@@ -81,7 +83,8 @@ class Baseline:
     """Each column's lowest recent level, which creeps upward so that slow change is no news."""
 
     def __init__(self, floor: float, rise_a_step: float = 1.005) -> None:
-        self._floor, self._rise = floor, rise_a_step
+        self._floor = floor
+        self._rise = rise_a_step
         self._level = np.zeros(0)
 
     def follow(self, block: Block, values: Floats) -> Floats:

@@ -10,13 +10,20 @@ from numpy.typing import NDArray
 from tensorvitals.core.findings import VALIDATION_WORDS, is_loss, is_validation, words_of
 from tensorvitals.core.records import OBJECTIVE
 
-UNKNOWN, STALLED, SLOW, FALLING, CONVERGED = "unknown", "stalled", "slow", "falling", "converged"
+UNKNOWN = "unknown"
+STALLED = "stalled"
+SLOW = "slow"
+FALLING = "falling"
+CONVERGED = "converged"
 
 _RECENT_STEPS = 10
 _MAX_SETS = 16
 _TRAINING_WORDS = {"train", "training", "step", "epoch"}
 # Shares of the first loss.
-_SLOW_SHARE, _FALLING_SHARE, _CONVERGED_SHARE, _RELAPSE_SHARE = 0.9, 0.6, 0.1, 0.25
+_SLOW_SHARE = 0.9
+_FALLING_SHARE = 0.6
+_CONVERGED_SHARE = 0.1
+_RELAPSE_SHARE = 0.25
 
 
 class LossTrend:

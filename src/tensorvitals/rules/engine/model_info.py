@@ -43,11 +43,14 @@ class ModelInfo:
             self.types = data["types"]
         elif fact.kind == "parameters":
             self.parameters = {row[0]: Parameter(*row) for row in data["parameters"]}
-            self.optimizers, self.strays = data["optimizers"], data["strays"]
+            self.optimizers = data["optimizers"]
+            self.strays = data["strays"]
             self.once_frozen.update(p.name for p in self.parameters.values() if not p.trainable)
         elif fact.kind == "wiring":
-            self.half_outputs, self.gates = set(data["float16"]), set(data["gates"])
-            self.gives, self.feeds = data["gives"], data["feeds"]
+            self.half_outputs = set(data["float16"])
+            self.gates = set(data["gates"])
+            self.gives = data["gives"]
+            self.feeds = data["feeds"]
         elif fact.kind == "placement":
             self.sharded = set(data["shards"])
         else:

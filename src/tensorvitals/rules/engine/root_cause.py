@@ -25,7 +25,8 @@ _EFFECTS = {
 }
 # In steps: how long after its cause an effect may begin, and how long before, since each is
 # dated by when it crossed a threshold of its own.
-_REACH, _SLACK = 200, 10
+_REACH = 200
+_SLACK = 10
 _AFTERMATH = 20  # from the last sight of NaN
 
 Key = tuple[str, int, str]
@@ -90,12 +91,14 @@ class RootCauseFilter:
 
     def _tell(self, key: Key) -> None:
         finding = self._standing[key]
-        message, severity = finding.message, finding.severity
+        message = finding.message
+        severity = finding.severity
         if effects := self._effects.get(key):
             first_of_kind = {effect.kind: effect for effect in reversed(effects.values())}
             message += f"\nIt also explains {', '.join(map(_label, first_of_kind.values()))}."
         if cause := self._cause_of.get(key):
-            message, severity = f"{message}\nIt is likely an effect of {_label(cause)}.", "note"
+            message = f"{message}\nIt is likely an effect of {_label(cause)}."
+            severity = "note"
         self._report(dataclasses.replace(finding, message=message, severity=severity))
 
 

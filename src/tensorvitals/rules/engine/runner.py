@@ -35,7 +35,8 @@ from tensorvitals.rules.watchpoints.config import is_storable
 
 # Judging a block costs about the same whatever its length, so blocks are short while a run is
 # young or its steps are heavy, and long where that cost would show.
-_SHORT_BLOCK, _LONG_BLOCK = 10, 100
+_SHORT_BLOCK = 10
+_LONG_BLOCK = 100
 _YOUNG_STEPS = 100
 _HEAVY_STEP_VALUES = 20_000_000
 _MAX_BLOCK_BYTES = 8 << 20
@@ -135,7 +136,8 @@ class RuleRunner:
 
     def notice_logged_losses(self) -> None:
         """These wait for the end of their step, whose layers may tell more of the same trouble."""
-        losses, self._logged_losses = self._logged_losses, []
+        losses = self._logged_losses
+        self._logged_losses = []
         for fact in losses:
             self.notice(fact)
 
@@ -154,8 +156,12 @@ class RuleRunner:
         records = BlockMetrics(self._metrics), self._units, self._facts
         block = Block(span, rows, self._columns, *records, self._progress, is_last)
         block.timings = self._timings_of_training()
-        self._facts, self._timings = [], []
-        self._first, self._rows, self._bytes, self._units = None, [], 0, []
+        self._facts = []
+        self._timings = []
+        self._first = None
+        self._rows = []
+        self._bytes = 0
+        self._units = []
         self._metrics = []
         self._steps_judged += len(span)
         is_heavy = rows["count"].sum() > _HEAVY_STEP_VALUES * len(span)

@@ -115,7 +115,8 @@ class HitAggregator:
                 )
             yield finding
         for reason in self._reasons.values():
-            finding, others = reason.finding, len(reason.tensors) - 1
+            finding = reason.finding
+            others = len(reason.tensors) - 1
             extent = [f"for {counted(others, 'more tensor')}"] if others else []
             extent += [f"in steps up to {reason.last}"] if reason.last > finding.step else []
             if extent and is_last:

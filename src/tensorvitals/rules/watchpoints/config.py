@@ -68,7 +68,8 @@ def from_entry(entry: Any) -> Watchpoint:
 
 def joined(own: list[Rule], added: list[Rule]) -> list[Rule]:
     """Return a run's watchpoints and more, each once. An added one replaces that of its name."""
-    entries, names = to_entries(own), {getattr(rule, "name", None) for rule in added} - {None}
+    entries = to_entries(own)
+    names = {getattr(rule, "name", None) for rule in added} - {None}
     rules = [rule for rule in own if getattr(rule, "name", None) not in names]
     rules += [
         rule

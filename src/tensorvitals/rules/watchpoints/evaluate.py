@@ -31,7 +31,8 @@ class Verdicts:
 
     def __init__(self, block: Block, grid: Grid, columns: list[int], condition: Condition) -> None:
         self.series: list[SeriesKey] = [grid.series[column] for column in columns]
-        self.condition, self.limits = condition, condition.limits()
+        self.condition = condition
+        self.limits = condition.limits()
         self.now = self._before = Rows.of(grid, columns)
         self.steps: NDArray[np.int64] = np.repeat(grid.steps[:, None], len(columns), axis=1)
         self.state = np.where(grid.present[:, columns], State.MISS, State.ABSENT)
@@ -88,8 +89,10 @@ class Verdicts:
 
         self._bound()
         ((low, high),) = self.bounds.values()
-        low[by_update], high[by_update] = 0, np.inf
-        low[is_same] = high[is_same] = 0
+        low[by_update] = 0
+        high[by_update] = np.inf
+        low[is_same] = 0
+        high[is_same] = 0
         self._measure(values, self._is_open() & is_next)
         if update is not None:
             self._refuse_nonfinite(update, by_update)
@@ -121,7 +124,8 @@ class Verdicts:
                 continue
             low, high = self.bounds[self.condition.elementwise]
             for column in np.flatnonzero(wanted[row]).tolist():
-                result, cell = values.result(step, self.series[column]), (row, column)
+                result = values.result(step, self.series[column])
+                cell = (row, column)
                 if not isinstance(result, Measured):
                     self.why[cell] = result.why
                     if result.is_reshaped:
@@ -137,8 +141,10 @@ class Verdicts:
         # A whole update outside the bounds means that something else moved the weight too.
         is_possible = (update.size < self._before.size) | ((least <= high) & (most >= low))
         usable = usable & is_possible & (update.nans + update.infs == 0)
-        least, most = np.clip(least, low, high), np.clip(most, low, high)
-        low[usable], high[usable] = least[usable], most[usable]
+        least = np.clip(least, low, high)
+        most = np.clip(most, low, high)
+        low[usable] = least[usable]
+        high[usable] = most[usable]
         self.update_size[usable] = update.size[usable]
 
     def _conclude(self) -> None:

@@ -14,8 +14,10 @@ def name_of(series: SeriesKey) -> str:
 
 
 def hit(kind: str, severity: str, verdicts: Verdicts, cell: Cell) -> Finding:
-    series, step = verdicts.series[cell[1]], int(verdicts.steps[cell])
-    met, lines = [], []
+    series = verdicts.series[cell[1]]
+    step = int(verdicts.steps[cell])
+    met = []
+    lines = []
     for limit in verdicts.limits:
         low, high = (float(bound[cell]) for bound in verdicts.bounds[limit.quantity])
         if not verdicts.hits(limit)[cell]:
@@ -54,8 +56,11 @@ def hit(kind: str, severity: str, verdicts: Verdicts, cell: Cell) -> Finding:
 
 
 def unjudged(kind: str, verdicts: Verdicts, cell: Cell) -> Finding:
-    series, step = verdicts.series[cell[1]], int(verdicts.steps[cell])
-    condition, state, advice = verdicts.condition, State(verdicts.state[cell]), ""
+    series = verdicts.series[cell[1]]
+    step = int(verdicts.steps[cell])
+    condition = verdicts.condition
+    state = State(verdicts.state[cell])
+    advice = ""
     if state in (State.NAN, State.INF):
         counts = verdicts.now.nans if state == State.NAN else verdicts.now.infs
         holder = "it" if counts[cell] > 0 else "its previous value"

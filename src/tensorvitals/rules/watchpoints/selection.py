@@ -27,7 +27,8 @@ class ChosenSteps:
         self._spans = np.array([(span[0], span[-1], span.step) for span in spans], np.int64)
 
     def has(self, steps: NDArray[np.int64] | int) -> NDArray[np.bool_]:
-        at, (first, last, stride) = np.asarray(steps)[..., None], self._spans.T
+        at = np.asarray(steps)[..., None]
+        (first, last, stride) = self._spans.T
         return np.asarray(((first <= at) & (at <= last) & ((at - first) % stride == 0)).any(-1))
 
     def has_any(self, first: int, last: int) -> bool:

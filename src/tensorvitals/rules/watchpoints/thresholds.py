@@ -79,7 +79,8 @@ class TensorRange(Watchpoint):
 
     def prepare(self) -> None:
         super().prepare()
-        start, end = self.range_start_inclusive, self.range_end_inclusive
+        start = self.range_start_inclusive
+        end = self.range_end_inclusive
         if self.range_percentage_lt is None and self.range_percentage_gt is None:
             return
         if start is None or end is None:
@@ -89,31 +90,41 @@ class TensorRange(Watchpoint):
             )
         if start > end:
             raise self.refusal("range_end_inclusive", f"a number from its start, {start}", end)
-        self._start, self._end, self.elementwise = start, end, "range_percentage"
+        self._start = start
+        self._end = end
+        self.elementwise = "range_percentage"
 
     def bounds(self, quantity: str, now: Rows, before: Rows) -> Bounds:
         if quantity == "max_min":
             return now.max - now.min, now.max - now.min
-        start, end = self._start, self._end
+        start = self._start
+        end = self._end
         # Known for certain: the zeros, and one value at each extreme.
-        inside, outside = now.zeros * (start <= 0 <= end), now.zeros * (not start <= 0 <= end)
+        inside = now.zeros * (start <= 0 <= end)
+        outside = now.zeros * (not start <= 0 <= end)
         for extreme, is_new in (now.min, True), (now.max, now.max > now.min):
-            is_known, is_in = is_new & (extreme != 0), (start <= extreme) & (extreme <= end)
-            inside, outside = inside + (is_known & is_in), outside + (is_known & ~is_in)
-        least, most = inside, now.size - outside
+            is_known = is_new & (extreme != 0)
+            is_in = (start <= extreme) & (extreme <= end)
+            inside = inside + (is_known & is_in)
+            outside = outside + (is_known & ~is_in)
+        least = inside
+        most = now.size - outside
         # Chebyshev's inequality, with room for the error of the statistics.
         offset = np.abs(now.mean - (start + end) / 2) + 2e-4 * now.abs_mean
         beyond = ((1.002 * now.std) ** 2 + offset**2) / np.square((end - start) / 2)
         least = np.fmax(least, np.floor(now.size * (1 - beyond)))
 
-        first, last = np.maximum(now.min, start), np.minimum(now.max, end)
+        first = np.maximum(now.min, start)
+        last = np.minimum(now.max, end)
         cases = [(first == now.min) & (last == now.max), first > last, (first == 0) & (last == 0)]
         counts = [now.size, 0 * now.size, now.zeros]
-        least, most = np.select(cases, counts, least), np.select(cases, counts, most)
+        least = np.select(cases, counts, least)
+        most = np.select(cases, counts, most)
         return 100 * least / now.size, 100 * most / now.size
 
     def measure(self, pieces: Pieces) -> float:
-        inside = size = 0
+        inside = 0
+        size = 0
         for (values,) in pieces:
             inside += int(np.count_nonzero((self._start <= values) & (values <= self._end)))
             size += values.size

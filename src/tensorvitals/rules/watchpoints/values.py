@@ -55,7 +55,8 @@ class Values:
 
     def __init__(self, measure: Callable[[Pieces], float], compares: bool) -> None:
         self.source: Source | None = None
-        self._measure, self._compares = measure, compares
+        self._measure = measure
+        self._compares = compares
         self._held: dict[int, OfStep] = {}
         self._held_bytes: dict[int, int] = {}
         self._results: dict[int, dict[SeriesKey, Measured | Unmeasured]] = {}

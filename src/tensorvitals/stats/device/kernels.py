@@ -34,10 +34,14 @@ def scan(
     part, but for the sum and the sum of squares in place of the mean and m2.
     """
     program = tl.program_id(0).to(tl.int64)
-    address, count, nth = address.to(tl.int64), count.to(tl.int64), program
+    address = address.to(tl.int64)
+    count = count.to(tl.int64)
+    nth = program
     if table != 0:
         row = _pointer(table, tl.int64) + 3 * program
-        address, count, nth = tl.load(row), tl.load(row + 1), tl.load(row + 2)
+        address = tl.load(row)
+        count = tl.load(row + 1)
+        nth = tl.load(row + 2)
 
     BITS: tl.constexpr = tl.int32 if DTYPE == "float32" else tl.int16
     BLOCK: tl.constexpr = 8 * BLOCK_BYTES // BITS.primitive_bitwidth
@@ -52,7 +56,9 @@ def scan(
     fingerprint, zeros, low, high, total, squares, sizes = _scan_quickly(
         data, count, keys_at, first_block, DTYPE, BLOCK
     )
-    nans, above, below = zeros * 0, zeros * 0, zeros * 0
+    nans = zeros * 0
+    above = zeros * 0
+    below = zeros * 0
     # Any NaN or Inf makes this false, as do squares out of range and a variance lost in the mean.
     in_range = (squares > 1e-28) & (squares < float("inf"))
     is_sound = (sizes == 0) | in_range & (total * total < 0.99 * squares * count)
@@ -71,15 +77,19 @@ def _scan_quickly(data, count, keys_at, first_block, DTYPE: tl.constexpr, BLOCK:
     at = tl.arange(0, 4)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
     keys = tl.load(keys_at + at)
     zeros = tl.zeros([WIDTH], tl.float32)
-    total, squares, sizes = zeros, zeros, zeros
-    low, high = zeros + float("inf"), zeros - float("inf")
+    total = zeros
+    squares = zeros
+    sizes = zeros
+    low = zeros + float("inf")
+    high = zeros - float("inf")
     fingerprint = tl.full([], 0, tl.uint64)
     whole = count // BLOCK
     for block in tl.range(0, whole, num_stages=3):
         bits = tl.load(data + block * BLOCK + at)
         fingerprint += _fingerprint(bits, keys, first_block + block)
         x = _as_float(bits, DTYPE)
-        low, high = tl.minimum(low, tl.min(x, 0)), tl.maximum(high, tl.max(x, 0))
+        low = tl.minimum(low, tl.min(x, 0))
+        high = tl.maximum(high, tl.max(x, 0))
         zeros, total, squares, sizes = _add(x, zeros, total, squares, sizes)
 
     padding = (BLOCK - count % BLOCK) % BLOCK
@@ -117,10 +127,13 @@ def _scan_with_care(data, count, DTYPE: tl.constexpr):
     """Sum the finite values in float64, and count the others."""
     at = tl.arange(0, 512)
     nans = tl.zeros([512], tl.int32)
-    above, below = nans, nans
+    above = nans
+    below = nans
     total = tl.zeros([512], tl.float64)
-    squares, sizes = total, total
-    low, high = tl.full([512], float("inf"), tl.float32), tl.full([512], -float("inf"), tl.float32)
+    squares = total
+    sizes = total
+    low = tl.full([512], float("inf"), tl.float32)
+    high = tl.full([512], -float("inf"), tl.float32)
     for start in range(0, count, 512):
         inside = start + at < count
         x = _as_float(tl.load(data + start + at, inside, 0), DTYPE)
@@ -131,7 +144,9 @@ def _scan_with_care(data, count, DTYPE: tl.constexpr):
         low = tl.minimum(low, tl.where(finite, x, float("inf")))
         high = tl.maximum(high, tl.where(finite, x, -float("inf")))
         wide = tl.where(finite, x, 0.0).to(tl.float64)
-        total, squares, sizes = total + wide, squares + wide * wide, sizes + tl.abs(wide)
+        total = total + wide
+        squares = squares + wide * wide
+        sizes = sizes + tl.abs(wide)
     return (
         tl.sum(nans).to(tl.int64),
         tl.sum(above).to(tl.int64),
@@ -178,14 +193,18 @@ def join(
     """
     row = _pointer(table, tl.int64) + 4 * tl.program_id(0)
     at = tl.arange(0, PROGRAMS)
-    counts, inside = _pointer(tl.load(row), tl.int64) + WORDS * at, at < tl.load(row + 1)
+    counts = _pointer(tl.load(row), tl.int64) + WORDS * at
+    inside = at < tl.load(row + 1)
     floats = _pointer(tl.load(row), tl.float64) + WORDS * at + 5
-    zeros, nans = tl.sum(tl.load(counts, inside, 0)), tl.sum(tl.load(counts + 1, inside, 0))
-    above, below = tl.sum(tl.load(counts + 2, inside, 0)), tl.sum(tl.load(counts + 3, inside, 0))
+    zeros = tl.sum(tl.load(counts, inside, 0))
+    nans = tl.sum(tl.load(counts + 1, inside, 0))
+    above = tl.sum(tl.load(counts + 2, inside, 0))
+    below = tl.sum(tl.load(counts + 3, inside, 0))
     fingerprint = tl.sum(tl.load(counts + 4, inside, 0))
     low = tl.min(tl.load(floats, inside, float("inf")))
     high = tl.max(tl.load(floats + 1, inside, -float("inf")))
-    total, squares = tl.sum(tl.load(floats + 2, inside, 0)), tl.sum(tl.load(floats + 3, inside, 0))
+    total = tl.sum(tl.load(floats + 2, inside, 0))
+    squares = tl.sum(tl.load(floats + 3, inside, 0))
     sizes = tl.sum(tl.load(floats + 4, inside, 0))
 
     mean = total / tl.maximum(tl.load(row + 2) - nans - above - below, 1).to(tl.float64)
@@ -226,7 +245,8 @@ def count_bins(
     TILE: tl.constexpr = 4096
     UNCOUNTED: tl.constexpr = BINS - 1  # a bin of NaNs
     counts = tl.zeros([BINS], tl.int32)
-    first, stride = tl.program_id(0).to(tl.int64) * TILE, tl.num_programs(0).to(tl.int64) * TILE
+    first = tl.program_id(0).to(tl.int64) * TILE
+    stride = tl.num_programs(0).to(tl.int64) * TILE
     for start in range(first, count.to(tl.int64), stride):
         at = start + tl.arange(0, TILE)
         x = _as_float(tl.load(_pointer(address, BITS) + at, at < count, 0), DTYPE)

@@ -17,9 +17,11 @@ from tensorvitals.stats.updates import RUN_VALUES, SAMPLE_VALUES, sampled_lines
 
 _NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 # In blocks. A short span does not repay loading the keys, and a long one loses float32's digits.
-_MIN_SPAN, _MAX_SPAN = 4, 256
+_MIN_SPAN = 4
+_MAX_SPAN = 256
 _SUMS_ROWS = 1 << 16
-_HISTOGRAM_PROGRAMS, _HISTOGRAM_SPAN = 512, 1 << 14
+_HISTOGRAM_PROGRAMS = 512
+_HISTOGRAM_SPAN = 1 << 14
 # Triton warns if fusion is left unsaid. With 128 registers, four programs share a multiprocessor;
 # left alone, the compiler takes more for the sake of a tensor's last block.
 OPTIONS = {"enable_fp_fusion": True} | ({} if torch.version.hip else {"maxnreg": 128})
@@ -44,15 +46,22 @@ class KernelLauncher:
         self.join()
 
     def measure(self, entries: list[int], tensors: list[Tensor]) -> None:
-        first, lane = tensors[0], self._lane
-        address, count, item = address_of(first), first.numel(), first.itemsize
+        first = tensors[0]
+        lane = self._lane
+        address = address_of(first)
+        count = first.numel()
+        item = first.itemsize
         if len(tensors) == 1:
             # An activation's address changes too often for a table to be worth uploading.
             blocks = -(-count * item // BLOCK_BYTES)
             span = _span(blocks, blocks)
-            counts, programs, table, aligned = [count], [-(-blocks // span)], 0, address % 16 == 0
+            counts = [count]
+            programs = [-(-blocks // span)]
+            table = 0
+            aligned = address % 16 == 0
         else:
-            addresses, counts = [*map(address_of, tensors)], [*map(Tensor.numel, tensors)]
+            addresses = [*map(address_of, tensors)]
+            counts = [*map(Tensor.numel, tensors)]
             lengths = [-(-each * item // BLOCK_BYTES) for each in counts]
             span = _span(sum(lengths), max(lengths))
             programs = [-(-length // span) for length in lengths]
@@ -78,11 +87,13 @@ class KernelLauncher:
                 table = self._lane.upload(np.array(self._unjoined, np.int64))
                 block = self._lane.block.data_ptr()
                 self._launch(kernels.join, len(table) // 4, table.data_ptr(), block)
-        self._unjoined, self._rows_used = [], 0
+        self._unjoined = []
+        self._rows_used = 0
 
     def gather(self, weights: list[Tensor]) -> Tensor:
         """As `ops.gather`."""
-        addresses, counts = [*map(address_of, weights)], [*map(Tensor.numel, weights)]
+        addresses = [*map(address_of, weights)]
+        counts = [*map(Tensor.numel, weights)]
         line_bytes = RUN_VALUES * weights[0].itemsize
 
         def runs() -> NDArray[np.int64]:

@@ -56,11 +56,14 @@ def measure(lane: ResultBuffer, entries: list[int], tensors: list[Tensor]) -> No
 
 
 def _write_parts(lane: ResultBuffer, entries: list[int], matrix: Tensor, start: int) -> list[int]:
-    size, item = matrix.size(1), matrix.element_size()
+    size = matrix.size(1)
+    item = matrix.element_size()
     fingerprints = _fingerprints(lane, matrix, start * item // BLOCK_BYTES)
     x = matrix.to(exact_float(matrix))
-    zeros, nans = (x == 0).sum(1), x.isnan().sum(1)
-    above, below = (x == math.inf).sum(1), (x == -math.inf).sum(1)
+    zeros = (x == 0).sum(1)
+    nans = x.isnan().sum(1)
+    above = (x == math.inf).sum(1)
+    below = (x == -math.inf).sum(1)
     low = x.nan_to_num(math.inf, math.inf, math.inf).amin(1)
     high = x.nan_to_num(-math.inf, -math.inf, -math.inf).amax(1)
     peak = torch.maximum(-low, high)
@@ -82,7 +85,8 @@ def _write_parts(lane: ResultBuffer, entries: list[int], matrix: Tensor, start: 
 
 
 def _fingerprints(lane: ResultBuffer, matrix: Tensor, blocks_before: int) -> Tensor:
-    rows, length = len(matrix), matrix.size(1) * matrix.element_size()
+    rows = len(matrix)
+    length = matrix.size(1) * matrix.element_size()
     data = matrix.as_strided([matrix.numel()], [1]).view(torch.uint8).view(rows, length)
     width = min(BLOCK_BYTES, length + length % 2)
     blocks = -(-length // width)

@@ -30,15 +30,19 @@ def join(entries: int, notes: NDArray[np.int64], parts: NDArray[np.int64]) -> ND
     entry, _, size, byte_count, form = notes[order].T
     parts = parts[order]
     is_first = np.diff(entry, prepend=-1) != 0
-    starts, owner = np.flatnonzero(is_first), np.cumsum(is_first) - 1
+    starts = np.flatnonzero(is_first)
+    owner = np.cumsum(is_first) - 1
 
     def total(column: NDArray[Any]) -> NDArray[Any]:
         return np.add.reduceat(column, starts)
 
     joined = np.zeros(len(starts), PACKED)
     zeros, nans, above, below, fingerprint = total(parts[:, :5]).T
-    joined["calls"], joined["size"], joined["zeros"] = 1, total(size), zeros
-    joined["nans"], joined["infs"] = nans, above + below
+    joined["calls"] = 1
+    joined["size"] = total(size)
+    joined["zeros"] = zeros
+    joined["nans"] = nans
+    joined["infs"] = above + below
     joined["flags"] = NAN * (nans > 0) | POSITIVE_INF * (above > 0) | NEGATIVE_INF * (below > 0)
     joined["fingerprint"] = fingerprint.astype(np.uint64) + _mix(total(byte_count))
 
@@ -50,7 +54,8 @@ def join(entries: int, notes: NDArray[np.int64], parts: NDArray[np.int64]) -> ND
     middle = total(mean * (finite / np.maximum(all_finite, 1)[owner]))
     joined["mean"] = np.where(all_finite, middle.clip(joined["min"], joined["max"]), 0)
     gap = mean - joined["mean"][owner]
-    joined["m2"], joined["abs_sum"] = total(m2 + gap * finite * gap), total(abs_sum)
+    joined["m2"] = total(m2 + gap * finite * gap)
+    joined["abs_sum"] = total(abs_sum)
     table[entry[starts]] = joined
     return table
 

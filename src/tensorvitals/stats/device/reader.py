@@ -85,16 +85,20 @@ class DeviceReader:
         """As `units.unit_sums`."""
         with self._lock, unobserved():
             values = plain(tensor)
-            lane, shipment = self._lane(values.device), self._shipment
+            lane = self._lane(values.device)
+            shipment = self._shipment
             sums = sum_units(values, axis, 4 * ops.CHUNK)
-            offset, count = lane.write(sums, torch.float32), sums.numel()
+            offset = lane.write(sums, torch.float32)
+            count = sums.numel()
         return lambda: shipment.array(lane, offset, count, np.float32).reshape(2, -1).astype(float)
 
     def number(self, tensor: Tensor) -> Callable[[], float]:
         """Read the value that a one-element tensor has now."""
         with self._lock, unobserved():
             value = densify(tensor).values.view(1)
-            lane, shipment, dtype = self._lane(value.device), self._shipment, ops.exact_float(value)
+            lane = self._lane(value.device)
+            shipment = self._shipment
+            dtype = ops.exact_float(value)
             offset = lane.write(value, dtype)
         return lambda: float(shipment.array(lane, offset, 1, f"f{dtype.itemsize}")[0])
 
@@ -139,7 +143,8 @@ class DeviceReader:
         """
         with self._lock, unobserved():
             self._engine.finish()
-            shipment, self._shipment = self._shipment, PendingTransfer()
+            shipment = self._shipment
+            self._shipment = PendingTransfer()
             shipment.depart({lane: lane.ship() for lane in self._lanes.values() if lane.used})
         return shipment
 
@@ -199,7 +204,8 @@ class DeviceReader:
             return {}
         if len(rows) < len(before):
             before = ops.stack([before[row] for row in rows.values()])
-        after, dtype = self._take([readable[index] for index in rows]), ops.exact_float(before)
+        after = self._take([readable[index] for index in rows])
+        dtype = ops.exact_float(before)
         return dict(zip(rows, (after.to(dtype) - before.to(dtype)).float(), strict=True))
 
 

@@ -33,7 +33,8 @@ class ResultBuffer:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.kind = device, device.type
+        self.device = device
+        self.kind = device.type
         self.block = self.zeros(_FIRST_WORDS)
         self.used = 0
         self.notes: list[int] = []  # as parts.py defines them
@@ -47,7 +48,8 @@ class ResultBuffer:
 
     def reserve(self, words: int) -> int:
         """Return the offset of that many free words. The block may move."""
-        offset, end = self.used, self.used + words
+        offset = self.used
+        end = self.used + words
         if end > self.block.numel():
             larger = self.zeros(2 * end)
             larger[:offset].copy_(self.block[:offset])
@@ -89,8 +91,10 @@ class ResultBuffer:
 
     def ship(self) -> HostCopy:
         """Start the copy of what was written, and empty the block."""
-        written, notes = self.block[: self.used], self.notes
-        self.used, self.notes = 0, []
+        written = self.block[: self.used]
+        notes = self.notes
+        self.used = 0
+        self.notes = []
         has_stream = self._stream is not None
         with self.on_stream():
             words = torch.empty_like(written, device="cpu", pin_memory=has_stream)

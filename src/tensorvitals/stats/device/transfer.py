@@ -66,7 +66,8 @@ class PendingTransfer:
     @functools.cached_property
     def _joined(self) -> tuple[bytearray, list[int], list[float]]:
         """The moments of every entry, and the flags and sum of squares of every call."""
-        notes, parts = [np.empty((0, NOTE_WORDS), np.int64)], [np.empty((0, PART_WORDS), np.int64)]
+        notes = [np.empty((0, NOTE_WORDS), np.int64)]
+        parts = [np.empty((0, PART_WORDS), np.int64)]
         for cargo in self._arrived().values():
             notes.append(np.array(cargo.notes, np.int64).reshape(-1, NOTE_WORDS))
             parts.append(cargo.words.numpy()[notes[-1][:, 1:2] + np.arange(PART_WORDS)])
@@ -76,7 +77,8 @@ class PendingTransfer:
             squares = table["m2"] + table["mean"] * table["mean"] * finite
         calls = len(self._bounds) - 1
         call = np.repeat(np.arange(calls), np.diff(self._bounds))
-        flags, flagged = np.zeros(calls, np.int64), np.flatnonzero(table["flags"])
+        flags = np.zeros(calls, np.int64)
+        flagged = np.flatnonzero(table["flags"])
         np.bitwise_or.at(flags, call[flagged], table["flags"][flagged])
         totals = np.bincount(call, squares, calls).astype(np.float64)
         return bytearray(table.tobytes()), flags.tolist(), totals.tolist()

@@ -41,12 +41,17 @@ _FILE_NAME = re.compile(r"\d+-[0-9a-f]+\.safetensors")
 
 def pack(items: Sequence[TensorDump]) -> tuple[Document, list[atomic_io.Bytes]]:
     """Return the entry for the log, and the parts of the file. The items are of one step."""
-    header, starts, rows, parts, end = {}, {}, [], [], 0
+    header = {}
+    starts = {}
+    rows = []
+    parts = []
+    end = 0
     # The widest first, so that every tensor is aligned for readers that map the file.
     for index in sorted(range(len(items)), key=lambda index: -_width(items[index])):
         if (data := (item := items[index]).data) is not None:
             name, signal, slot, mode = item.series
-            starts[index], end = end, end + data.nbytes
+            starts[index] = end
+            end = end + data.nbytes
             header[f"{mode}/{name}/{signal}/{slot}/{item.call}"] = {
                 "dtype": DTYPES[item.dtype],
                 "shape": item.shape,

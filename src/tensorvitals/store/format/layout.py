@@ -18,10 +18,13 @@ MANIFEST = "manifest.json"
 STATUS = "attempt.json"
 EVENTS = "events.jsonl"
 FINDINGS = "findings.jsonl"
-MEDIA, MEDIA_FOLDER = "media.jsonl", "media"
+MEDIA = "media.jsonl"
+MEDIA_FOLDER = "media"
 SHARED_MEDIA = "media-shared.jsonl"  # the media log without training data, for other users
-DUMPS, DUMPS_FOLDER = "dumps.jsonl", "dumps"
-SAMPLES, SAMPLES_FOLDER = "samples.jsonl", "samples"
+DUMPS = "dumps.jsonl"
+DUMPS_FOLDER = "dumps"
+SAMPLES = "samples.jsonl"
+SAMPLES_FOLDER = "samples"
 INCIDENTS_FOLDER = "incidents"
 PROFILES_FOLDER = "profiles"
 REQUESTS_FOLDER = "requests"
@@ -156,7 +159,8 @@ def list_segments(folder: Path) -> Sequence[Segment]:
 
     A new file appears before those it replaces go, so for a moment, or after a kill, both exist.
     """
-    names, latest = _steady_listing(folder), _latest_listing(folder)
+    names = _steady_listing(folder)
+    latest = _latest_listing(folder)
     if (segments := latest.get(names)) is None:
         latest.clear()
         segments = latest[names] = _current_segments(folder, names)

@@ -64,7 +64,8 @@ class _Stored(Mapping[str, Any]):
     """Reads its files when it is asked for an array, and does not keep them."""
 
     def __init__(self, entry: Document, folder: Path) -> None:
-        self._entry, self._folder = entry, folder
+        self._entry = entry
+        self._folder = folder
 
     def __getitem__(self, key: str) -> Any:
         if key in (data := self._plain_data()):

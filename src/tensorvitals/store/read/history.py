@@ -58,7 +58,9 @@ class History:
         of = ("stats", "metrics", "units", "timings")
         for stretch in self._reader.step_chunks(self._rank, of=of):
             steps = StepSet.between(stretch[0], stretch[-1])
-            rows, units, metrics = self._rows(steps), self._units(steps), self._metrics(steps)
+            rows = self._rows(steps)
+            units = self._units(steps)
+            metrics = self._metrics(steps)
             timed = read_timings(self._reader, self._rank, steps)
             timings = dict(zip(timed["step"].tolist(), map(np.void.tobytes, timed), strict=True))
             for step in sorted({*rows, *units, *metrics, *timings}):
@@ -79,7 +81,8 @@ class History:
         batch = self._reader.rows("units", steps, [self._rank])
         units = defaultdict(list)
         for row, series in enumerate(self._index(batch).tolist()):
-            step, samples = batch["step"][row].as_py(), batch["samples"][row].as_py()
+            step = batch["step"][row].as_py()
+            samples = batch["samples"][row].as_py()
             active, abs_mean = (
                 schemas.to_numpy(batch[name][row].values) for name in ("active", "abs_mean")
             )

@@ -130,7 +130,9 @@ class RunReader:
 
         `whole_steps` leaves out the last step of a process that has not ended it.
         """
-        starts, end, is_open = set(), 0, False
+        starts = set()
+        end = 0
+        is_open = False
         for attempt in self.attempts([rank]):
             is_open = whole_steps and self.status(attempt)["state"] != "finished"
             for table in of:

@@ -26,7 +26,8 @@ class StepSet:
         if not len(firsts):
             return cls.between(0, -1)
         order = np.argsort(firsts)
-        firsts, lasts = firsts[order], np.maximum.accumulate(lasts[order])
+        firsts = firsts[order]
+        lasts = np.maximum.accumulate(lasts[order])
         is_apart = firsts[1:] > lasts[:-1]
         return cls(firsts[np.append(True, is_apart)], lasts[np.append(is_apart, True)])
 

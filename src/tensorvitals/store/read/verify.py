@@ -17,7 +17,8 @@ _LEAST_BYTES = 2**14  # what opening a file costs
 
 def check_attachments(reader: RunReader, byte_limit: int) -> int:
     """Tell the reader of damage, reading `byte_limit` at most. Return the files left unread."""
-    unread, waiting = 0, list(_roots(reader))
+    unread = 0
+    waiting = list(_roots(reader))
     for path, check in waiting:
         try:
             if (size := max(path.stat().st_size, _LEAST_BYTES)) > byte_limit:

@@ -18,9 +18,11 @@ _DUMP_FILE_BYTES = 32 * 2**20
 
 class BlobWriter:
     def __init__(self, flusher: Flusher) -> None:
-        self._flusher, self._backlog = flusher, flusher.backlog
+        self._flusher = flusher
+        self._backlog = flusher.backlog
         self._thread: threading.Thread | None = None
-        self._wake, self._stopped = threading.Event(), threading.Event()
+        self._wake = threading.Event()
+        self._stopped = threading.Event()
         self._urged = threading.Event()
         self._writing_since: float | None = None
         self._has_failed = False

@@ -173,7 +173,8 @@ class Flusher:
             self.backlog.events.remove(len(lines))
         for kind, event in self.latest_events.copy().items():
             files.write_document(files.attempt.path / f"{kind}.json", event)
-        manifest, run = self.manifest, self._destination.path
+        manifest = self.manifest
+        run = self._destination.path
         if manifest is not self._written_manifest:
             # Ranks share the manifest, so the lowest one keeps it.
             if layout.list_attempts(run)[0].rank == files.attempt.rank:

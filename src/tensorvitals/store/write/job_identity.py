@@ -76,7 +76,8 @@ def _processes(run: RunReader, rank: int, before: int) -> Iterator[Document]:
 
 
 def _same_script(earlier: Document, process: Document, folder: Path) -> bool:
-    ours, theirs = process["script"], earlier.get("script")
+    ours = process["script"]
+    theirs = earlier.get("script")
     if ours is None or theirs is None:
         return _same_program(earlier["command"][:1], process["command"][:1])
     if ours["path"] == theirs["path"]:

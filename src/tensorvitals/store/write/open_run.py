@@ -84,7 +84,8 @@ def open_run(
         world_size=world_size,
         job=job,
     )
-    alarm_steps, epochs = set(), []
+    alarm_steps = set()
+    epochs = []
     beginning = agreed
     resumes = resume and (agreed is None or agreed.attempt_number > 0)
     earlier = _run_to_resume(folder, wish, process, rank, step) if resumes else None
@@ -94,7 +95,8 @@ def open_run(
         is_in_use = True
         destination.first_step = _going_on(earlier, rank, job).first_step if step is None else step
     elif earlier:
-        destination.path, destination.is_claimed = earlier.path, True
+        destination.path = earlier.path
+        destination.is_claimed = True
         beginning = agreed or _going_on(earlier, rank, job)
         # Asked after the attempts were counted, or one that began meanwhile would be superseded.
         _refuse_if_running(earlier, rank)
@@ -141,7 +143,8 @@ def open_run(
 
 def _going_on(earlier: RunReader, rank: int, job: str | None) -> RunStart:
     ranks = [rank] if job is None else None
-    attempts, last_step = layout.latest_attempts(earlier.attempts(ranks)), earlier.last_step(ranks)
+    attempts = layout.latest_attempts(earlier.attempts(ranks))
+    last_step = earlier.last_step(ranks)
     # Asked last, since the steps just counted may already be those of a quicker rank.
     if job is not None and (begun := job_token.attempt_to_join(job, earlier.path, rank)):
         return RunStart(earlier.path.name, begun.number, begun.first_step)

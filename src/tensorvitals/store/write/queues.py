@@ -78,7 +78,8 @@ class WriteQueues:
 
     def take_gaps(self) -> list[Document]:
         with self._gaps_lock:
-            gaps, self._gaps = self._gaps, {}
+            gaps = self._gaps
+            self._gaps = {}
         return list(gaps.values())
 
 

@@ -59,7 +59,8 @@ class RunDirectory:
         for number in itertools.count(1):
             path = self.path.with_name(f"{self.path.name}-{number}") if number > 1 else self.path
             if self._takes(path, manifest):
-                self.path, self.is_claimed = path, True
+                self.path = path
+                self.is_claimed = True
                 return
 
     def _takes(self, path: Path, manifest: Document) -> bool:
@@ -70,7 +71,8 @@ class RunDirectory:
                 return False
             return True
         # By the manifest, so that ranks also find each other when their old folder is deleted.
-        job, began = manifest.get("job", self.job), manifest["created"]
+        job = manifest.get("job", self.job)
+        began = manifest["created"]
         return _create_whole(path, manifest) or job_token.is_new_run_of(job, path, self.rank, began)
 
 

@@ -48,7 +48,8 @@ class RunWriter:
         self.is_provisional = False  # it was resumed before the model was known
         self.config: Document = manifest["config"]
         self.attempt_number = destination.attempt_number
-        self.world_size, self.job = destination.world_size, destination.job
+        self.world_size = destination.world_size
+        self.job = destination.job
         self.series: list[SeriesKey] = []
         self.peek_open_rows: Callable[[], bytes] = bytes
         self.cpu_seconds = 0.0
@@ -254,7 +255,8 @@ class RunWriter:
             self._is_woken = False
             ending = self._ending
             self._flusher.write(self.peek_open_rows, ending)
-            self.cpu_seconds, self._full_since = time.thread_time(), 0.0
+            self.cpu_seconds = time.thread_time()
+            self._full_since = 0.0
             for request in requests:
                 request.set()
             if ending is not None:

@@ -189,7 +189,9 @@ def _verbatim(tag: str, text: str) -> Any:
 
 
 def _graph(nodes: list[dict[str, Any]]) -> bytes:
-    graph, paths, taken = protos.GraphDef(versions={"producer": 22}), {}, set()
+    graph = protos.GraphDef(versions={"producer": 22})
+    paths = {}
+    taken = set()
     for node in nodes:
         path = _folded(node["name"], node["module"])
         while path in taken:

@@ -51,19 +51,23 @@ class TensorBoard(Writer):
         if flush_seconds is None:
             flush_seconds = 120.0 if split_files else 2.0
         self._dir = None if dir is None else _folder(dir)
-        self._prefix, self._suffix = _affix("prefix", prefix), _affix("suffix", suffix)
-        self._flush_seconds, self._split_files = _seconds(flush_seconds), split_files
+        self._prefix = _affix("prefix", prefix)
+        self._suffix = _affix("suffix", suffix)
+        self._flush_seconds = _seconds(flush_seconds)
+        self._split_files = split_files
         self._folder: Path | None = None  # while it is open
         self._file: Path | None = None
         self._is_private = False  # of the file that the buffer goes to
         self._buffer = bytearray()
-        self._flushed_at, self._last_stamp = 0.0, 0
+        self._flushed_at = 0.0
+        self._last_stamp = 0
         self._has_config = False
         # Other threads touch only these, so that none of them waits for the disk.
         self._lock = threading.Lock()
         self._passed: list[tuple[bytes, bool]] = []  # each with whether it is private
         self._passed_bytes = 0
-        self._is_closed = self._has_warned = False
+        self._is_closed = False
+        self._has_warned = False
 
     def add_summary(self, summary: Any, step: int) -> None:
         """Write a ready-made `Summary`, or its bytes, as it is. Any thread may call this."""
@@ -81,8 +85,12 @@ class TensorBoard(Writer):
         if run.world_size > 1 and (self.ranks is None or len(self.ranks) > 1):
             folder /= f"rank{run.rank}"
             folder.mkdir(exist_ok=True)
-        self._folder, self._file, self._buffer = folder, None, bytearray()
-        self._is_closed, self._has_config, self._flushed_at = False, bool(run.config), monotonic()
+        self._folder = folder
+        self._file = None
+        self._buffer = bytearray()
+        self._is_closed = False
+        self._has_config = bool(run.config)
+        self._flushed_at = monotonic()
         self._is_private = False
         if run.is_resumed or run.first_step:
             # TensorBoard takes the first of these in a folder for the beginning, not a restart.
@@ -162,7 +170,9 @@ class TensorBoard(Writer):
 
     def _take_passed(self) -> None:
         with self._lock:
-            passed, self._passed, self._passed_bytes = self._passed, [], 0
+            passed = self._passed
+            self._passed = []
+            self._passed_bytes = 0
         for event, is_private in passed:
             self._buffer_event(event, is_private)
 
@@ -174,7 +184,8 @@ class TensorBoard(Writer):
             name = f"{STEM}{stamp // 10**6}.{stamp % 10**6:06d}.{os.getpid()}"
             self._file = self._folder / f"{self._prefix}{name}{self._suffix}"
             self._buffer[:0] = framed(events.header(now()))
-        data, self._buffer = self._buffer, bytearray()
+        data = self._buffer
+        self._buffer = bytearray()
         atomic_io.append(self._file, data, private=self._is_private)
 
 

@@ -113,9 +113,11 @@ def _measure(values: NDArray[np.float64]) -> Moments:
     counts = (0, len(values), zeros, nans, above + below, flags_of(nans, above, below))
     if not len(finite := values[np.isfinite(values)]):
         return Moments(*counts)
-    low, high = float(finite.min()), float(finite.max())
+    low = float(finite.min())
+    high = float(finite.max())
     mean = min(max(float(finite.mean()), low), high)
-    spread, abs_sum = float(np.square(finite - mean).sum()), float(np.abs(finite).sum())
+    spread = float(np.square(finite - mean).sum())
+    abs_sum = float(np.abs(finite).sum())
     return Moments(*counts, low, high, mean, spread, abs_sum)
 
 

@@ -138,9 +138,11 @@ def _identify(entry: Entry, program: Program, part: layout.Part) -> None:
     if part.step is None or (entry.op == "Parameter" and _CONSTANT.fullmatch(entry.name)):
         entry.op = "constant"
     elif entry.op == "Parameter" and known and known.op == "input":
-        entry.op = entry.signal = "input"
+        entry.op = "input"
+        entry.signal = "input"
     elif entry.op == "Parameter":
-        entry.op, entry.signal = "parameter", "weight"
+        entry.op = "parameter"
+        entry.signal = "weight"
 
 
 def _number(name: str) -> int:

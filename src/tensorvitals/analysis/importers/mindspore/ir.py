@@ -66,7 +66,9 @@ def parse(text: str) -> list[Op]:
 
 def _operands(text: str) -> list[str]:
     """Split what follows a call's opening bracket, up to its closing one."""
-    operands, depth, start = [], 0, 0
+    operands = []
+    depth = 0
+    start = 0
     for mark in re.finditer(r"[()\[\],]", text):
         depth += (mark[0] in "([") - (mark[0] in ")]")
         if depth < 0 or (depth == 0 and mark[0] == ","):

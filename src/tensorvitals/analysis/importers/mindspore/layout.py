@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from tensorvitals.analysis.importers.mindspore.statistics import is_statistics
 
-STATISTICS, MAPPING = "statistic.csv", "mapping.csv"
+STATISTICS = "statistic.csv"
+MAPPING = "mapping.csv"
 NPY = re.compile(
     r"(?P<op>[^.]+)\.(?P<name>.+)\.\d+\.\d+\.(?P<time>\d+)\.(?P<io>input|output)\.(?P<slot>\d{1,9})"
     r"\.[^.]+(?:\.(?P<dtype>[^.]+))?\.npy"
@@ -57,7 +58,8 @@ def _parts_around(path: Path) -> list[Part]:
 
 
 def _parts_in(home: Path) -> list[Part]:
-    rank, parts = int(home.name.partition("_")[2]), []
+    rank = int(home.name.partition("_")[2])
+    parts = []
     for net in _folders(home):
         if old := _OLD_ITERATION.fullmatch(net.name):
             parts.append(Part(net, rank, 0, int(old[1]), home))

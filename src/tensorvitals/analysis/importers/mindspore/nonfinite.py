@@ -15,7 +15,8 @@ _RECEIVES = re.compile(r"All(Reduce|Gather|[Tt]oAll\w*)|ReduceScatter|Broadcast|
 
 def outbreaks(steps: Iterable[tuple[int, list[Entry]]], ops: Mapping[str, Op]) -> Iterator[Fact]:
     """Yield at most one for a step, and none for a step that only inherits the last one's."""
-    is_damaged = is_lasting = False
+    is_damaged = False
+    is_lasting = False
     for step, entries in steps:
         bad = [entry for entry in entries if _is_bad(entry)]
         if bad and not is_damaged:
@@ -45,7 +46,8 @@ def _origin(
     entries: list[Entry], bad: list[Entry], ops: Mapping[str, Op]
 ) -> tuple[NonFiniteEvent, bool]:
     """Return where it began, and whether that is an op whose inputs were all seen to be finite."""
-    first, moments = bad[0], bad[0].moments
+    first = bad[0]
+    moments = bad[0].moments
     assert moments is not None
     reached = list(dict.fromkeys(e.name for e in bad if e.signal == "output"))
     is_backward = first.name.startswith("Gradients") or "/Gradients/" in first.name
@@ -84,7 +86,8 @@ def _at_fault(
 ) -> tuple[NonFiniteEvent, bool]:
     before = entries[: entries.index(first)]
     operands = {e.slot: e for e in before if (e.name, e.signal) == (first.name, "input")}
-    given, is_all = list(operands.values()), bool(operands)
+    given = list(operands.values())
+    is_all = bool(operands)
     if not operands and op and op.inputs:
         names = {one.name for one in op.inputs}
         given = [e for e in before if e.name in names and (e.signal == "output" or e.op == "input")]

@@ -39,7 +39,9 @@ class DumpReader(RunReader):
     def __init__(self, found: search.Found) -> None:
         self.path = found.path.absolute()
         self.damage = {}
-        self._warn, self._found, self._stamps = False, found, found.stamps()
+        self._warn = False
+        self._found = found
+        self._stamps = found.stamps()
         self._remarks: dict[str, str] = {}
         self._program = functools.cache(Program)
         self._entries = functools.cache(self._list_part)
@@ -202,7 +204,8 @@ def _measured(calls: list[Entry]) -> tuple[float, ...]:
     if one.finite <= 0:
         return *counts, *[math.nan] * len(schemas.MOMENTS), one.fingerprint
     squares = sum(entry.squares for entry in calls)
-    std, rms = math.sqrt(one.m2 / one.finite), math.sqrt(squares / one.finite)
+    std = math.sqrt(one.m2 / one.finite)
+    rms = math.sqrt(squares / one.finite)
     return *counts, one.min, one.max, one.mean, std, rms, one.abs_sum / one.finite, one.fingerprint
 
 

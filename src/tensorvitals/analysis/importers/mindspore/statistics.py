@@ -15,7 +15,8 @@ from tensorvitals.core import read_limits
 from tensorvitals.core.errors import ReadError
 from tensorvitals.stats.moments import Moments, flags_of
 
-_GLANCE_BYTES, _TITLE_LINES = 2**12, 30
+_GLANCE_BYTES = 2**12
+_TITLE_LINES = 30
 _NEEDED = ("optype", "opname", "io", "slot", "shape")
 _MEASURES = ("maxvalue", "minvalue", "avgvalue", "l2normvalue")
 _COUNTS = ("count", "zerocount", "nancount", "positiveinfcount", "negativeinfcount")
@@ -132,7 +133,8 @@ def _moments(numbers: dict[str, float], size: int, checksum: str) -> Moments:
         for name in _MEASURES
     )
     if high == low and not nans + above + below:
-        mean, norm = high, abs(high) * math.sqrt(size)
+        mean = high
+        norm = abs(high) * math.sqrt(size)
     zeros = int(numbers.get("zerocount", size if norm == 0 else 0))
     finite = size - nans - above - below
     spread = 0.0 if high == low else max(norm * norm - mean * mean * finite, 0.0)

@@ -29,7 +29,8 @@ def render(summary: ProfileSummary) -> list[Text]:
 
 
 def _heading(summary: ProfileSummary, shown: Profile) -> str:
-    first, last = shown.first_step, shown.last_step
+    first = shown.first_step
+    last = shown.last_step
     steps = f"Step {first}" if first == last else f"Steps {first}–{last}"
     size = len(summary.ranks) + len(summary.missing_ranks)
     rank = f" of rank {shown.rank} ({size} ranks)" if size > 1 else ""

@@ -29,7 +29,9 @@ def render(fusion: Fusion) -> list[Text]:
 
 
 def _row(group: Group) -> list[Text]:
-    ops, where, trial = label(group), place(group.modules[0], group.source), group.trial
+    ops = label(group)
+    where = place(group.modules[0], group.source)
+    trial = group.trial
     cells = (
         ops if len(ops) <= 24 else f"{ops[:22]}…{')' * ops.endswith(')')}",
         where if len(where) <= 24 else f"…{where[-23:]}",

@@ -7,8 +7,10 @@ from tensorvitals.analysis.performance.memory import MemorySummary, Usage, descr
 from tensorvitals.cli.output import columns, plain
 from tensorvitals.core.utils.formatting import size
 
-_MAX_RANKS, _MAX_FINDINGS = 8, 3
-_BARS, _WIDTH = "▁▂▃▄▅▆▇█", 24
+_MAX_RANKS = 8
+_MAX_FINDINGS = 3
+_BARS = "▁▂▃▄▅▆▇█"
+_WIDTH = 24
 
 
 def render(summary: MemorySummary) -> list[Text]:
