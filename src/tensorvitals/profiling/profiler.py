@@ -142,8 +142,8 @@ class Profiler:
 
     def _give_way(self) -> None:
         warn(
-            f"the profile ends early, at step {self._dispatcher.step}, because the script starts its "
-            "own torch.profiler. The whole steps so far are kept."
+            f"the profile ends early, at step {self._dispatcher.step}, because the script "
+            "starts its own torch.profiler. The whole steps so far are kept."
         )
         self._finish()
 

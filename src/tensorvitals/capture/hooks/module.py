@@ -150,7 +150,7 @@ class ModuleHook:
                 self._survive(error, sys._getframe(1))
 
     def _survive(self, error: BaseException, caller: FrameType) -> None:
-        """Like `Recorder.report_internal_error`, but keep for the next hook what torch would silence."""
+        """Report our own failure. Keep the user's for the next hook if torch would silence it."""
         try:
             self._recorder.report_internal_error(error)
         except Exception as users_error:

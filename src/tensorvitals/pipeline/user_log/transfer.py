@@ -22,7 +22,7 @@ class Logged(NamedTuple):
     first_step: int
     metrics: list[Metrics]
     media: list[Media]
-    sample_stores: dict[str, list[Mapping[str, Any]]]
+    samples: dict[str, list[Mapping[str, Any]]]
 
 
 def withdraw(writer: RunWriter) -> Logged:

@@ -244,7 +244,7 @@ class RunReader:
         """Return them as they were first logged."""
         return list(dict.fromkeys(entry["name"] for _, entry in self._sample_stores()))
 
-    def sample_stores(self, name: str) -> "Samples":
+    def samples(self, name: str) -> "Samples":
         """Return the rows by rank, then by attempt, then as they were kept."""
         from tensorvitals.store import sample_stores
 
