@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.pairs import Ratio, ratio_of_totals, time_pairs
-from tensorvitals.stats.accumulator import new_ledger
+from tensorvitals.stats.accumulator import new_accumulator
 
 LIMIT = 1.3
 SIZES = {"256K": 2**18, "1M": 2**20, "4M": 2**22, "16M": 2**24, "64M": 2**26}
@@ -23,7 +23,7 @@ def against_float32(size: int, dtype: str) -> Ratio:
 
 
 def _scan(tensor: torch.Tensor) -> Callable[[], object]:
-    ledger = new_ledger()
+    ledger = new_accumulator()
     return lambda: ledger.add(0, tensor, 1.0)
 
 

@@ -10,7 +10,14 @@ import numpy as np
 import psutil
 
 from tensorvitals.core import records
-from tensorvitals.core.records import ROW, Histogram, Metrics, Placement, SeriesKey, UnitActivity
+from tensorvitals.core.records import (
+    ROW,
+    HistogramRecord,
+    MetricsRecord,
+    Placement,
+    SeriesKey,
+    UnitActivity,
+)
 from tensorvitals.store import RunWriter, open_run
 
 BUDGET = 2**30
@@ -38,7 +45,7 @@ def series_of(tensors: int) -> list[SeriesKey]:
     layers = [f"blocks.{index // 10}.fc{index % 10}" for index in range(tensors // 5)]
     weights = [f"{layer}.weight" for layer in layers]
     names = {"output": layers, "output_grad": layers[::-1]}
-    names |= dict.fromkeys(records.OF_PARAMETERS, weights)
+    names |= dict.fromkeys(records.PARAMETER_SIGNALS, weights)
     return [SeriesKey(name, signal, 0, "train") for signal in names for name in names[signal]]
 
 
@@ -92,7 +99,9 @@ class _Source:
 
     def __init__(self, writer: RunWriter, rank: int, has_events: bool) -> None:
         self._writer = writer
-        self._is_shared = np.array([one.signal in records.OF_PARAMETERS for one in writer.series])
+        self._is_shared = np.array(
+            [one.signal in records.PARAMETER_SIGNALS for one in writer.series]
+        )
         self._shared, self._own = np.random.default_rng(0), np.random.default_rng([1, rank])
         planted = SeriesKey(LAYER, "output", 0, "train")
         self._planted = [i for i, one in enumerate(writer.series) if one == planted and has_events]
@@ -103,7 +112,7 @@ class _Source:
     def add(self, step: int) -> None:
         self._writer.add_rows(self._rows_of(step))
         now, loss = time.time(), 1 + 100 / (step + 50) + self._own.random() / 10
-        self._writer.add_metrics(Metrics(step, now, _METRICS, (loss, loss, loss / 2, 1e-3)))
+        self._writer.add_metrics(MetricsRecord(step, now, _METRICS, (loss, loss, loss / 2, 1e-3)))
         spent = np.array([0.01, 0.3, 0.6, 0.09, 0]) * self._own.uniform(0.99, 1.01, 5)
         self._writer.add_timing(records.pack_timing(step, now, spent.tolist(), [np.nan] * 2))
         if step % _DETAIL_PERIOD == 0:
@@ -127,7 +136,7 @@ class _Source:
         bins = np.arange(460, 460 + _BINS, dtype=np.int16)
         for index, one in enumerate(self._writer.series):
             self._writer.add_detail(
-                Histogram(step, index, bins, self._own.integers(1, 2048, _BINS))
+                HistogramRecord(step, index, bins, self._own.integers(1, 2048, _BINS))
             )
             if one.signal == "output":
                 active, sizes = self._own.random((2, _UNITS), np.float32)

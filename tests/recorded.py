@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import ROW, Histogram, Metrics, SeriesKey, UnitActivity
+from tensorvitals.core.records import ROW, HistogramRecord, MetricsRecord, SeriesKey, UnitActivity
 from tensorvitals.store import open_run
 
 # Neither sorted nor grouped by name, so that only execution order gives this order.
@@ -85,12 +85,12 @@ def quick_rows(step):
 def record(writer, steps, rank=0):
     for step in steps:
         writer.add_rows(step_rows(step, rank))
-        writer.add_metrics(Metrics(step, 1000.0 + step, ("loss",), (1 / (step + 1),)))
+        writer.add_metrics(MetricsRecord(step, 1000.0 + step, ("loss",), (1 / (step + 1),)))
 
 
 def add_details(writer, step, units=3):
     bins = np.array([508, 512, 1532], np.int16)  # of 1.0, 2.0 and -1.0
-    writer.add_detail(Histogram(step, 1, bins, np.array([5, 6, 7 + step], np.int64)))
+    writer.add_detail(HistogramRecord(step, 1, bins, np.array([5, 6, 7 + step], np.int64)))
     active = np.linspace(0, 1, units, dtype=np.float32)
     writer.add_detail(UnitActivity(step, 1, 32, active, active + step))
 

@@ -17,7 +17,7 @@ from tensorvitals.analysis import layer_details, layers
 from tensorvitals.analysis.layer_map import layer_history, layer_map
 from tensorvitals.analysis.report import build_report
 from tensorvitals.analysis.step_bins import HAS_NAN
-from tensorvitals.core.records import ROW, Metrics, SeriesKey, UnitActivity
+from tensorvitals.core.records import ROW, MetricsRecord, SeriesKey, UnitActivity
 from tensorvitals.dashboard import findings
 from tensorvitals.dashboard.cache import ResponseCache
 from tensorvitals.dashboard.request import ApiRequest
@@ -192,7 +192,7 @@ def record_ranks(folder, rows_at, steps=30, ranks=4):
         for step in range(steps):
             writer.add_rows(rows_at(step, rank))
             names = ("aux_loss", "loss") if rank else ("aux_loss",)
-            writer.add_metrics(Metrics(step, 0.0, names, (0.0, step + rank)[: len(names)]))
+            writer.add_metrics(MetricsRecord(step, 0.0, names, (0.0, step + rank)[: len(names)]))
         writer.close(last_step=steps - 1)
     return writer.path
 

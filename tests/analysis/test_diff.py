@@ -10,7 +10,7 @@ from recorded import SERIES, output_of, quick_rows, record, rows_of, start, tens
 from torch import nn
 
 import tensorvitals as vitals
-from tensorvitals.core.records import ROW, Metrics, SeriesKey
+from tensorvitals.core.records import ROW, MetricsRecord, SeriesKey
 from tensorvitals.store import RunReader
 
 
@@ -311,7 +311,7 @@ def test_rows_without_fingerprints_are_never_identical(tmp_path):
 def logged(folder, name, **curves):
     writer = start(folder, name, world_size=1)
     for step, values in enumerate(zip(*curves.values(), strict=True)):
-        writer.add_metrics(Metrics(step, 0.0, tuple(curves), values))
+        writer.add_metrics(MetricsRecord(step, 0.0, tuple(curves), values))
     writer.close("finished", last_step=step)
     return writer.path
 

@@ -3,7 +3,7 @@ import pytest
 from recorded import SERIES, describe, finding, rows_of, start, tensor
 
 import tensorvitals as vitals
-from tensorvitals.core.records import Metrics
+from tensorvitals.core.records import MetricsRecord
 
 STEPS, FAULT = 12, 7
 
@@ -16,7 +16,7 @@ def recording(tmp_path):
         tensors[1][-1] = np.nan if step == FAULT else tensors[1][-1]
         writer.add_rows(rows_of(step, tensors))
         values = (np.nan if step == FAULT else 1 / (step + 1), step, -step)
-        writer.add_metrics(Metrics(step, 0.0, ("loss", "val/a", "val/<b>"), values))
+        writer.add_metrics(MetricsRecord(step, 0.0, ("loss", "val/a", "val/<b>"), values))
     writer.add_finding(finding(step=FAULT))
     writer.close(last_step=STEPS - 1)
     return vitals.load(writer.path)

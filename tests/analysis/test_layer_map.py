@@ -10,7 +10,7 @@ from tensorvitals.analysis import layer_details
 from tensorvitals.analysis.layer_map import layer_history, layer_map
 from tensorvitals.analysis.step_bins import HAS_INF, HAS_NAN
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.records import Histogram, SeriesKey, UnitActivity
+from tensorvitals.core.records import HistogramRecord, SeriesKey, UnitActivity
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import parquet_segment
 from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
@@ -182,7 +182,7 @@ def test_histograms_and_units_agree_with_the_values(tmp_path):
     bins, counts = np.unique(values.view(np.uint32) >> 21, return_counts=True)
     active = np.where(np.arange(200) == 31, 0, 0.5).astype(np.float32)
     writer = start(tmp_path, series=SERIES)
-    writer.add_detail(Histogram(4, 0, bins.astype(np.int16), counts))
+    writer.add_detail(HistogramRecord(4, 0, bins.astype(np.int16), counts))
     writer.add_detail(UnitActivity(4, 0, 32, active, active))
     writer.close("finished", last_step=None)
     reader = RunReader(writer.path)

@@ -15,7 +15,7 @@ from recorded import (
 
 from tensorvitals import load
 from tensorvitals.core.errors import ReadError, UsageError
-from tensorvitals.core.records import Metrics, SeriesKey
+from tensorvitals.core.records import MetricsRecord, SeriesKey
 
 STATS_COLUMNS = (
     "step last_step rank mode name signal slot calls count min max mean std rms abs_mean "
@@ -159,7 +159,7 @@ def test_metrics_are_sorted_by_step_and_a_live_run_shows_new_ones(tmp_path):
     recording = load(tmp_path)
     assert recording.metrics().column_names == ["step", "name", "value", "time", "rank"]
     for step, value in [(5, 1.0), (2, 3.0), (2, 2.0)]:
-        writer.add_metrics(Metrics(step, 9.0, ("loss",), (value,)))
+        writer.add_metrics(MetricsRecord(step, 9.0, ("loss",), (value,)))
     writer.flush()
     assert recording.metrics("loss")["value"].to_pylist() == [3, 2, 1]
     writer.close(last_step=5)

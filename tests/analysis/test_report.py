@@ -5,7 +5,7 @@ import pytest
 from recorded import finding, quick_rows, rows_of, start
 
 from tensorvitals.analysis.report import Cost, CoverageGap, build_report
-from tensorvitals.core.records import OBJECTIVE, Metrics, SeriesKey
+from tensorvitals.core.records import OBJECTIVE, MetricsRecord, SeriesKey
 from tensorvitals.store.format import parquet_segment
 
 NAN = math.nan
@@ -111,8 +111,8 @@ def test_losses_are_summed_up_and_one_nan_stays_visible(tmp_path):
     for step in range(400):
         loss = NAN if step == 205 else abs(step - 300) + 1.0
         for name, value in [("aux_loss", 0.0), ("loss", loss), ("loss_scale", 2.0)]:
-            writer.add_metrics(Metrics(step, 0.0, (name,), (value,)))
-    writer.add_metrics(Metrics(399, 0.0, ("val/loss",), (7.0,)))
+            writer.add_metrics(MetricsRecord(step, 0.0, (name,), (value,)))
+    writer.add_metrics(MetricsRecord(399, 0.0, ("val/loss",), (7.0,)))
     writer.close(last_step=399)
     loss, validation = build_report(tmp_path).losses
     assert (loss.name, loss.first, loss.last, loss.nonfinite) == ("loss", 301, 100, 1)
@@ -123,7 +123,7 @@ def test_losses_are_summed_up_and_one_nan_stays_visible(tmp_path):
 
 def test_objective_stands_in_for_a_loss_that_was_not_logged(tmp_path):
     writer = start(tmp_path)
-    writer.add_metrics(Metrics(0, 0.0, (OBJECTIVE,), (2.0,)))
+    writer.add_metrics(MetricsRecord(0, 0.0, (OBJECTIVE,), (2.0,)))
     writer.close(last_step=0)
     assert [loss.name for loss in build_report(tmp_path).losses] == [OBJECTIVE]
 

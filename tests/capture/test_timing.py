@@ -9,7 +9,7 @@ from torch import nn
 
 import tensorvitals as vitals
 from tensorvitals.capture import clocks
-from tensorvitals.core.records import PARTS, TIMING
+from tensorvitals.core.records import STEP_PHASES, TIMING
 
 DATA, FORWARD, LOSS, BACKWARD, CLIP, UPDATE = 1, 10, 20, 100, 1000, 2000
 USUAL = [DATA, FORWARD + LOSS, BACKWARD, CLIP + UPDATE, 0]
@@ -66,8 +66,8 @@ def loop(monkeypatch, tmp_path):
 def parts_of(run):
     rows = vitals.load(run.path).timings().to_pylist()
     assert [row["step"] for row in rows] == list(range(run.step + 1))
-    assert all(row["total"] == sum(row[part] for part in PARTS) for row in rows)
-    return [[row[part] for part in (*PARTS, "pause")] for row in rows]
+    assert all(row["total"] == sum(row[part] for part in STEP_PHASES) for row in rows)
+    return [[row[part] for part in (*STEP_PHASES, "pause")] for row in rows]
 
 
 @pytest.mark.parametrize("options", [{}, {"every": 3}, {"defer": True}, {"layers": "1"}])

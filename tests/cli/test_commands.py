@@ -10,7 +10,7 @@ import pytest
 from recorded import finding, output_of, record, rows_of, start
 
 from tensorvitals import __version__
-from tensorvitals.core.records import Metrics, SeriesKey
+from tensorvitals.core.records import MetricsRecord, SeriesKey
 
 COMMAND = [sys.executable, "-m", "tensorvitals"]
 
@@ -19,7 +19,7 @@ COMMAND = [sys.executable, "-m", "tensorvitals"]
 def run(tmp_path):
     writer = start(tmp_path / "vitals", "gpt")
     record(writer, range(20))
-    writer.add_metrics(Metrics(20, 0.0, ("loss",), (math.nan,)))
+    writer.add_metrics(MetricsRecord(20, 0.0, ("loss",), (math.nan,)))
     writer.add_finding(finding(step=20))
     writer.close("failed", last_step=20, error="RuntimeError: boom")
     return writer.path
@@ -74,7 +74,7 @@ def test_report_of_a_big_troubled_run_fits_a_screen(cli, monkeypatch, width):
     for step in range(2):
         writer.add_rows(rows_of(step, [[1 + step * index] for index in range(1200)]))
         for name in ("loss", "val_loss"):
-            writer.add_metrics(Metrics(step, 0.0, (name,), (2.0 - step,)))
+            writer.add_metrics(MetricsRecord(step, 0.0, (name,), (2.0 - step,)))
     for name in names:
         writer.add_finding(finding(where=name, message=f"NaN in {name}\n" + "Because. " * 30))
     gaps = [{"name": name, "signal": None, "reason": f"{name} is odd " * 5} for name in names]
@@ -90,7 +90,7 @@ def test_report_of_a_big_troubled_run_fits_a_screen(cli, monkeypatch, width):
 def test_text_from_a_run_is_neither_markup_nor_an_escape_sequence(cli):
     nasty = "[red]loss[/blue]\x1b]0;x\x07"
     writer = start("vitals", "[bold]a")
-    writer.add_metrics(Metrics(0, 0.0, (nasty,), (1.0,)))
+    writer.add_metrics(MetricsRecord(0, 0.0, (nasty,), (1.0,)))
     writer.add_finding(finding(message=nasty, advice=nasty))
     writer.add_event("coverage", {"gaps": [{"name": nasty, "signal": None, "reason": nasty}]})
     writer.close("failed", last_step=0, error=nasty)

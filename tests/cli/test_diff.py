@@ -6,7 +6,7 @@ import pytest
 from recorded import rows_of, start
 
 from tensorvitals.cli import main
-from tensorvitals.core.records import Metrics, SeriesKey
+from tensorvitals.core.records import MetricsRecord, SeriesKey
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def make(tmp_path):
         for step in range(300):
             scale = factor if step >= 3 else 1.0
             writer.add_rows(rows_of(step, [np.array([0.3, 0.6]) * scale]))
-            writer.add_metrics(Metrics(step, 0.0, (loss,), (scale,)))
+            writer.add_metrics(MetricsRecord(step, 0.0, (loss,), (scale,)))
         writer.close("finished", last_step=step)
         return writer.path
 

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import tensorvitals as vitals
 from tensorvitals.cli import main
-from tensorvitals.core.records import Metrics
+from tensorvitals.core.records import MetricsRecord
 from tensorvitals.core.utils import table_export
 
 pytestmark = pytest.mark.filterwarnings("ignore:::tensorboard")
@@ -42,7 +42,7 @@ def export(capsys, tmp_path, monkeypatch):
 def run(tmp_path):
     writer = start(tmp_path / "vitals", world_size=1)
     record(writer, range(5))
-    writer.add_metrics(Metrics(5, 1.5, tuple(f"odd/{n}" for n in range(len(VALUES))), VALUES))
+    writer.add_metrics(MetricsRecord(5, 1.5, tuple(f"odd/{n}" for n in range(len(VALUES))), VALUES))
     writer.add_finding(finding(message='=NaN, "here"\nmore', samples=[1], sample_ids=["a", 2]))
     writer.close("finished", last_step=5)
     return writer.path
@@ -143,7 +143,7 @@ def test_tensorboard_gets_a_folder_for_each_rank(export, tmp_path):
     for rank in (0, 1):
         writer = start(tmp_path / "vitals", rank=rank, world_size=2, resume=bool(rank), step=0)
         for step in (0, 1, 1):
-            writer.add_metrics(Metrics(step, 1.0, ("x",), (rank,)))
+            writer.add_metrics(MetricsRecord(step, 1.0, ("x",), (rank,)))
         writer.close("finished", last_step=1)
     export("--format", "tensorboard", "-o", "tb")
     for rank in (0, 1):

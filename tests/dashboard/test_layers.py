@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 from recorded import finding, quick_rows, rows_of, start
 
-from tensorvitals.core.records import ROW, Histogram, SeriesKey, UnitActivity
+from tensorvitals.core.records import ROW, HistogramRecord, SeriesKey, UnitActivity
 
 HOSTILE = "<img src=x onerror=alert(1)>%{x}"
 NAMES = ["stem", "block.attn", "block.mlp", "block", HOSTILE]
@@ -52,7 +52,7 @@ def runs(tmp_path_factory):
     block["rms"][SPIKE_STEP, 2] *= 100
     writer = start(folder, series=SERIES, world_size=1)
     writer.add_rows(block.tobytes())
-    writer.add_detail(Histogram(0, 1, np.array([508, 1532], np.int16), np.array([5, 6])))
+    writer.add_detail(HistogramRecord(0, 1, np.array([508, 1532], np.int16), np.array([5, 6])))
     active = np.array([0, 0.5, 1], np.float32)
     writer.add_detail(UnitActivity(0, 1, 32, active, active))
     message = "NaN in block.attn\nmodel.py:31   weights = scores.softmax(-1)"

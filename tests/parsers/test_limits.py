@@ -19,7 +19,7 @@ from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 from tensorvitals.core import read_limits
-from tensorvitals.core.records import Media, Metrics
+from tensorvitals.core.records import Media, MetricsRecord
 from tensorvitals.store.format import jsonl, layout, media, profiles
 
 CHILD = """
@@ -142,7 +142,7 @@ def run_with_timeline(claimed):
 
 def run_with_many_rows(path):
     writer = start(path.parent, path.name, world_size=1)
-    writer.add_metrics(Metrics(0, 1.0, ("loss",), (1.0,)))
+    writer.add_metrics(MetricsRecord(0, 1.0, ("loss",), (1.0,)))
     writer.close(last_step=0)
     [file] = path.rglob("metrics/*.parquet")
     # In Thrift's compact form: the file's one row, before its list of one row group.

@@ -3,7 +3,7 @@ import pytest
 
 from tensorvitals.core.records import ROW
 from tensorvitals.stats import native
-from tensorvitals.stats.accumulator import new_ledger
+from tensorvitals.stats.accumulator import new_accumulator
 from tensorvitals.stats.measure import measure_all
 
 
@@ -31,7 +31,7 @@ def instruction_set(request):
 @pytest.fixture(scope="session")
 def row_of():
     def row_of(*tensors, scale=1.0):
-        ledger = new_ledger()
+        ledger = new_accumulator()
         batch = measure_all(tensors, scale)
         assert not batch.failures
         ledger.merge([0] * len(tensors), batch.packed)

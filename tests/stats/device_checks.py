@@ -9,7 +9,7 @@ import torch
 from exact import assert_stats_match, exact_stats
 
 from tensorvitals.core.records import ROW
-from tensorvitals.stats.accumulator import new_ledger
+from tensorvitals.stats.accumulator import new_accumulator
 from tensorvitals.stats.measure import histogram, measure_all
 from tensorvitals.stats.units import unit_sums
 from tensorvitals.stats.updates import UpdateMeter
@@ -30,7 +30,7 @@ def arrived(reader, *readings):
 
 def assert_measured(batch, tensors):
     tensors = tuple(tensor.cpu() for tensor in tensors)
-    wanted, ledger = measure_all(tensors), new_ledger()
+    wanted, ledger = measure_all(tensors), new_accumulator()
     assert not batch.failures
     assert batch.flags == wanted.flags
     assert batch.squares == pytest.approx(wanted.squares, rel=1e-4)

@@ -51,11 +51,11 @@ def noise(count, dtype, special=None):
 
 
 def read_in_every_way(tensor):
-    from tensorvitals.stats.accumulator import new_ledger
+    from tensorvitals.stats.accumulator import new_accumulator
     from tensorvitals.stats.measure import histogram, measure_all
     from tensorvitals.stats.updates import UpdateMeter
 
-    ledger, meter, batch = new_ledger(), UpdateMeter(), measure_all((None, tensor), 2.0)
+    ledger, meter, batch = new_accumulator(), UpdateMeter(), measure_all((None, tensor), 2.0)
     assert not batch.failures
     assert batch[1].size == tensor.numel()
     ledger.merge([-1, tensor.numel()], batch.packed)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tensorvitals.core.records import ROW, bin_edges
 from tensorvitals.stats import native, reference
-from tensorvitals.stats.moments import Batch
+from tensorvitals.stats.moments import MomentsBatch
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("instruction_set")
 def kernel_moments(tensor):
     packed, _, _, missed = native.kernel().measure_all((tensor,), 1.0)
     assert not missed
-    return Batch(packed)[0]
+    return MomentsBatch(packed)[0]
 
 
 def noise(count, seed=0):

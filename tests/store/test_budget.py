@@ -11,7 +11,7 @@ from recorded import (
 )
 
 from tensorvitals import load
-from tensorvitals.core.records import Metrics, SeriesKey
+from tensorvitals.core.records import MetricsRecord, SeriesKey
 from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.store import History, RunReader
 
@@ -36,7 +36,7 @@ def merged_run(tmp_path_factory):
     writer = start(tmp_path_factory.mktemp("runs"), series=series, disk_budget=BUDGET)
     for step in range(STEPS):
         writer.add_rows(rows_of(step, [eventful_tensor(step), [np.nan]]))
-        writer.add_metrics(Metrics(step, 0.0, ("loss",), (float(step),)))
+        writer.add_metrics(MetricsRecord(step, 0.0, ("loss",), (float(step),)))
         if step % 10 == 0:
             add_details(writer, step, units=100)
         if step == ALARM:

@@ -11,7 +11,7 @@ import pytest
 from recorded import SERIES, add_details, finding, record, start, step_rows
 
 from tensorvitals import load
-from tensorvitals.core.records import ROW, Metrics
+from tensorvitals.core.records import ROW, MetricsRecord
 from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.store import History, RunReader
 from tensorvitals.store.format import jsonl
@@ -34,7 +34,7 @@ def test_duckdb_reads_sealed_files_as_they_are(tmp_path):
 def test_live_segment_is_an_ordinary_arrow_stream(tmp_path):
     writer = start(tmp_path)
     for step, name in enumerate("ab"):
-        writer.add_metrics(Metrics(step, 0.0, (name,), (0.5,)))
+        writer.add_metrics(MetricsRecord(step, 0.0, (name,), (0.5,)))
         writer.flush()
     (segment,) = writer.path.rglob("metrics/*.arrows")
     assert pa.ipc.open_stream(segment.read_bytes()).read_all()["name"].to_pylist() == ["a", "b"]
@@ -46,7 +46,9 @@ def test_metric_value_takes_at_most_twelve_bytes(tmp_path):
     writer = start(tmp_path)
     for step, row in enumerate(values):
         for index, value in enumerate(row):
-            writer.add_metrics(Metrics(step, 1.7e9 + step / 7, (f"metric/{index}",), (value,)))
+            writer.add_metrics(
+                MetricsRecord(step, 1.7e9 + step / 7, (f"metric/{index}",), (value,))
+            )
     writer.close(last_step=999)
     assert RunReader(writer.path).disk_bytes() / 100_000 <= 12
     assert load(tmp_path).metrics()["value"].to_pylist() == np.ravel(values).tolist()
@@ -57,7 +59,7 @@ def test_metrics_from_several_threads_all_arrive_whole(tmp_path):
 
     def log(number):
         for step in range(20_000):
-            writer.add_metrics(Metrics(step, 0.0, (str(number),), (float(step * number),)))
+            writer.add_metrics(MetricsRecord(step, 0.0, (str(number),), (float(step * number),)))
 
     threads = [threading.Thread(target=log, args=[number]) for number in (1, 2, 3)]
     for thread in threads:
@@ -123,7 +125,7 @@ def test_history_gives_back_what_the_writer_was_given(tmp_path):
         record(writer, [step])
         if step % 50 == 0:
             add_details(writer, step)
-    writer.add_metrics(Metrics(2, 6.0, ("late",), (5.0,)))
+    writer.add_metrics(MetricsRecord(2, 6.0, ("late",), (5.0,)))
     writer.flush()
     history = History(RunReader(writer.path))
     steps = list(history)

@@ -9,7 +9,7 @@ import pytest
 from recorded import rows_of, start
 
 import tensorvitals as vitals
-from tensorvitals.core.records import Metrics, SeriesKey
+from tensorvitals.core.records import MetricsRecord, SeriesKey
 from tensorvitals.store.format import arrow_log
 from tensorvitals.store.write.encoding import Encoder
 
@@ -25,7 +25,7 @@ NAMES = [
 
 
 def record(step, names, values, is_first=False):
-    batch = Encoder(0, []).metrics([Metrics(step, 0.0, tuple(names), tuple(values))])
+    batch = Encoder(0, []).metrics([MetricsRecord(step, 0.0, tuple(names), tuple(values))])
     return bytes(arrow_log.encode(batch, is_first=is_first))
 
 
@@ -51,7 +51,7 @@ def steps_in(contents):
 def test_metric_and_layer_names_come_back_from_a_live_run(tmp_path, name):
     writer = start(tmp_path, series=[SeriesKey(name, "output", 0, "train")])
     for step in range(3):
-        writer.add_metrics(Metrics(step, 0.0, ("loss", name), (1.0, 2.0)))
+        writer.add_metrics(MetricsRecord(step, 0.0, ("loss", name), (1.0, 2.0)))
         writer.add_rows(rows_of(step, [np.ones(2)]))
         writer.flush()
     writer.peek_open_rows = lambda: rows_of(3, [np.ones(2)])

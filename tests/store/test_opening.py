@@ -12,7 +12,7 @@ from recorded import finding, output_of, record, start, step_rows
 
 from tensorvitals import load
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.records import Metrics
+from tensorvitals.core.records import MetricsRecord
 from tensorvitals.core.secrets.redact import redact_command
 from tensorvitals.store import RunReader
 
@@ -153,7 +153,7 @@ def test_resume_from_an_earlier_step_supersedes_what_followed_it(tmp_path):
     writer = start(tmp_path, resume=True, step=5)
     writer.series.reverse()
     writer.add_rows(step_rows(5))
-    writer.add_metrics(Metrics(5, 0.0, ("loss",), (77.0,)))
+    writer.add_metrics(MetricsRecord(5, 0.0, ("loss",), (77.0,)))
     writer.close(last_step=5)
 
     recording = load(tmp_path)

@@ -10,7 +10,7 @@ from tensorvitals.analysis.selection import Labels, where_label
 from tensorvitals.analysis.unmergeable import unmergeable
 from tensorvitals.core.records import (
     GRAD_NORM,
-    OF_PARAMETERS,
+    PARAMETER_SIGNALS,
     SHARD_GRAD_NORM,
     Placement,
     SeriesKey,
@@ -105,7 +105,7 @@ def _part(series: SeriesKey, placement: Placement | None, rank: int) -> tuple[Ha
     """
     if placement is None:
         return ("rank", rank), rank
-    if series.signal not in (*OF_PARAMETERS, "buffer"):
+    if series.signal not in (*PARAMETER_SIGNALS, "buffer"):
         return ("batch", placement.batch), rank
     group = placement.copies(series.name)
     part = placement.stage, placement.shards.get(series.name)

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 
 from tensorvitals.core.findings import KINDS, Finding, of_rank
-from tensorvitals.core.records import Fact, Metrics
+from tensorvitals.core.records import Fact, MetricsRecord
 from tensorvitals.rules import Rule
 from tensorvitals.rules.engine.runner import RuleRunner, check_rules
 from tensorvitals.store import History, RunReader
@@ -48,7 +48,7 @@ def judge_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]
         open_step = recorded.step
         if recorded.metrics:
             names, values, _ = zip(*recorded.metrics, strict=True)
-            judge.add_metrics(Metrics(open_step, 0.0, names, values))
+            judge.add_metrics(MetricsRecord(open_step, 0.0, names, values))
         while fact_steps and fact_steps[0] <= open_step:
             for fact in by_step[fact_steps.popleft()]:
                 judge.notice(fact)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.analysis.selection import where_label
-from tensorvitals.core.records import OF_PARAMETERS
+from tensorvitals.core.records import PARAMETER_SIGNALS
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import Column
@@ -35,7 +35,7 @@ def unmergeable(
 def of_unknown_size(rows: pa.RecordBatch, placements: Placements) -> Column:
     """Mark constant activations of tensor-parallel ranks, which may be copies or equal parts."""
     peers = placements.tensor_parallel_ranks()
-    is_activation = where_label(rows["signal"], lambda s: s not in (*OF_PARAMETERS, "buffer"))
+    is_activation = where_label(rows["signal"], lambda s: s not in (*PARAMETER_SIGNALS, "buffer"))
     low, high, rank, step = (schemas.to_numpy(rows[c]) for c in ("min", "max", "rank", "step"))
     suspects = np.flatnonzero(is_activation & (low == high) & np.isin(rank, list(peers)))
     # The model's own inputs and outputs, and a single value, are never split.

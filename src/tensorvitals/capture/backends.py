@@ -19,7 +19,7 @@ from torch import Tensor
 
 from tensorvitals.stats.device import DeviceReader, PendingTransfer
 from tensorvitals.stats.measure import histogram, measure_all
-from tensorvitals.stats.moments import Batch
+from tensorvitals.stats.moments import MomentsBatch
 from tensorvitals.stats.units import unit_sums
 from tensorvitals.stats.updates import UpdateMeter
 from tensorvitals.torch_internals import unobserved, version_of
@@ -38,7 +38,7 @@ _MAX_SECONDS = 10.0
 class TensorSummary:
     """Stands for a tensor that will be gone, or overwritten, by the time it is judged."""
 
-    read: Pending[Batch]
+    read: Pending[MomentsBatch]
     requires_grad: bool
     source: object = field(default_factory=object)  # shared by the glimpses of one tensor
 
@@ -81,7 +81,7 @@ class SyncBackend:
     def then(self, stage: Stage, *args: Any) -> None:
         stage(*args)
 
-    def measure(self, tensors: Tensors, scale: Number = 1.0) -> Pending[Batch]:
+    def measure(self, tensors: Tensors, scale: Number = 1.0) -> Pending[MomentsBatch]:
         return _ready(measure_all(tensors, as_scale(scale)))
 
     def glimpse(self, tensor: Tensor) -> TensorSummary:
@@ -101,7 +101,7 @@ class SyncBackend:
     def sample(self, weights: Tensors) -> None:
         self._meter.before(weights)
 
-    def changes(self, weights: Tensors) -> Pending[Batch]:
+    def changes(self, weights: Tensors) -> Pending[MomentsBatch]:
         return _ready(self._meter.after(weights))
 
 
@@ -134,7 +134,7 @@ class AsyncBackend:
     def then(self, stage: Stage, *args: Any) -> None:
         self._stages.append((stage, args))
 
-    def measure(self, tensors: Tensors, scale: Number = 1.0) -> Pending[Batch]:
+    def measure(self, tensors: Tensors, scale: Number = 1.0) -> Pending[MomentsBatch]:
         read = self._device.moments(tensors)
         return read if scale == 1.0 else lambda: read().divided(as_scale(scale))
 
@@ -171,7 +171,7 @@ class AsyncBackend:
     def sample(self, weights: Tensors) -> None:
         self._device.sample(weights)
 
-    def changes(self, weights: Tensors) -> Pending[Batch]:
+    def changes(self, weights: Tensors) -> Pending[MomentsBatch]:
         return self._device.changes(weights)
 
     def collect(self, everything: bool = False) -> None:

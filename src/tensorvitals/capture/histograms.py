@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tensorvitals.capture.backends import Number, Pending, Reader
 from tensorvitals.core import interrupts
-from tensorvitals.core.records import HISTOGRAM_BINS, Histogram, UnitActivity
+from tensorvitals.core.records import HISTOGRAM_BINS, HistogramRecord, UnitActivity
 
 _FIRST = {0, 1, 2, 4, 8, 16, 32, 64}
 _PERIOD = 128
@@ -78,9 +78,9 @@ class HistogramCollector:
         for series, (samples, sums) in other._units.items():
             self._merge_units(series, samples, sums.copy)
 
-    def records(self, step: int) -> Iterator[Histogram | UnitActivity]:
+    def records(self, step: int) -> Iterator[HistogramRecord | UnitActivity]:
         for series, (bins, counts) in self._histograms.items():
-            yield Histogram(step, series, bins.astype(np.int16), counts)
+            yield HistogramRecord(step, series, bins.astype(np.int16), counts)
         for series, (samples, sums) in self._units.items():
             if samples:
                 active, abs_mean = (sums / samples).astype(np.float32)

@@ -11,9 +11,9 @@ from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.weight_updates import PendingUpdates, WeightUpdates
 from tensorvitals.core.records import NEGATIVE_INF
 from tensorvitals.stats.measure import measure_all
-from tensorvitals.stats.moments import Batch, Moments
+from tensorvitals.stats.moments import Moments, MomentsBatch
 
-Judge = Callable[[Pending[Batch], bool], None]
+Judge = Callable[[Pending[MomentsBatch], bool], None]
 
 _TOO_SPARSE = "left out of the steps in which its change was too sparse to measure on a sample"
 
@@ -28,7 +28,7 @@ class ParameterRecorder:
         self._plan = plan
         self._choose_series()
         self._updates = WeightUpdates(plan, recorder)
-        self._at_start: Batch | None = None  # the weights, as the step began
+        self._at_start: MomentsBatch | None = None  # the weights, as the step began
         self._updating: Tensors = ()
         # Counts of NaN and Inf by index. Some models hold -inf on purpose; only a rise is news.
         self._bad_weights: dict[int, int] | None = None
@@ -59,7 +59,7 @@ class ParameterRecorder:
             if (dumper := self._recorder.dumper) is not None:
                 dumper.before_update(self._series["update"], self._updating)
 
-    def after_update(self, was_skipped: Number, gradients: Pending[Batch | None]) -> None:
+    def after_update(self, was_skipped: Number, gradients: Pending[MomentsBatch | None]) -> None:
         weights = self._updating
         self._updating = ()
         if weights:
@@ -81,13 +81,15 @@ class ParameterRecorder:
         self._series = {signal: self._plan.series_of(signal, self._recorder) for signal in signals}
         self._sees_all_weights = -1 not in self._series["weight"]
 
-    def _merge(self, signal: str, batch: Batch, left_out: Sequence[int] = ()) -> None:
+    def _merge(self, signal: str, batch: MomentsBatch, left_out: Sequence[int] = ()) -> None:
         series = self._series[signal][: len(batch)]  # the model may have grown since the reading
         for index in left_out:
             series[index] = -1
         self._recorder.merge(series, batch)
 
-    def _accept_as_they_are(self, weights: Pending[Batch], buffers: Pending[Batch]) -> None:
+    def _accept_as_they_are(
+        self, weights: Pending[MomentsBatch], buffers: Pending[MomentsBatch]
+    ) -> None:
         self._bad_buffers |= _flags(buffers())
         if self._bad_weights is not None:
             counts = _bad_counts(weights())
@@ -106,7 +108,7 @@ class ParameterRecorder:
                 if tensor is not None and dumper is not None:
                     dumper.save(series, tensor)
 
-    def _judge_weights(self, read: Pending[Batch], record: bool) -> None:
+    def _judge_weights(self, read: Pending[MomentsBatch], record: bool) -> None:
         batch = self._at_start = read()
         if record:
             self._merge("weight", batch)
@@ -121,7 +123,7 @@ class ParameterRecorder:
         self._bad_weights = counts
 
     def _judge_updates(
-        self, pending: PendingUpdates, was_skipped: Number, gradients: Pending[Batch | None]
+        self, pending: PendingUpdates, was_skipped: Number, gradients: Pending[MomentsBatch | None]
     ) -> None:
         if float(was_skipped):
             return
@@ -136,7 +138,7 @@ class ParameterRecorder:
             whole = {index: measure_all((weights[index],))[0] for index in batch.flagged()}
             self._report_worse_weights(whole, self._recorder.step)
 
-    def _judge_buffers(self, read: Pending[Batch], record: bool) -> None:
+    def _judge_buffers(self, read: Pending[MomentsBatch], record: bool) -> None:
         batch = read()
         if record:
             self._merge("buffer", batch)
@@ -182,9 +184,9 @@ def _only(tensors: Tensors, indices: list[int]) -> Tensors:
     return tuple([tensor if index in wanted else None for index, tensor in enumerate(tensors)])
 
 
-def _flags(batch: Batch) -> dict[int, int]:
+def _flags(batch: MomentsBatch) -> dict[int, int]:
     return {index: batch[index].flags for index in batch.flagged()}
 
 
-def _bad_counts(batch: Batch) -> dict[int, int]:
+def _bad_counts(batch: MomentsBatch) -> dict[int, int]:
     return {index: batch[index].nans + batch[index].infs for index in batch.flagged()}

@@ -23,10 +23,10 @@ from tensorvitals.capture.histograms import HistogramCollector
 from tensorvitals.capture.protocols import Dumper, Sink
 from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils.console import warn
-from tensorvitals.stats.accumulator import NOT_READ, new_ledger
+from tensorvitals.stats.accumulator import NOT_READ, new_accumulator
 from tensorvitals.stats.dense import UnreadableError
 from tensorvitals.stats.measure import measure_all
-from tensorvitals.stats.moments import Batch
+from tensorvitals.stats.moments import MomentsBatch
 from tensorvitals.torch_internals import unobserved
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class Recorder:
         # The step whose rows are being entered. It is never counted, only set by `emit_step`.
         self.step = sink.step
         self._unsent: bytes | None = None
-        self.ledger = new_ledger()
+        self.ledger = new_accumulator()
         self.ledger.turn(sink.step)
         self.details: HistogramCollector | None = None  # only in a step that takes them
         self.dumper: Dumper | None = None  # likewise
@@ -120,7 +120,7 @@ class Recorder:
         if self.dumper is not None:
             self.dumper.save(series, tensor, for_ops(scale))
 
-    def merge(self, series: list[int], batch: Batch) -> None:
+    def merge(self, series: list[int], batch: MomentsBatch) -> None:
         self.ledger.merge(series, batch.packed)
         for index, error in batch.failures.items():
             if series[index] >= 0:

@@ -7,7 +7,7 @@ from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.model_index import TensorRefs
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.core.records import Fact
-from tensorvitals.stats.moments import Batch
+from tensorvitals.stats.moments import MomentsBatch
 from tensorvitals.torch_internals import version_of
 
 _PROBES = 3
@@ -29,7 +29,9 @@ class ZeroGradCheck:
         self._recorder = recorder
         self._probes: list[Tensor] = []
         self._suspects: list[tuple[Tensor, int, int]] = []  # with the gradient's id and version
-        self._looks: list[Pending[Batch]] = []  # at the suspects' gradients, before each backward
+        self._looks: list[
+            Pending[MomentsBatch]
+        ] = []  # at the suspects' gradients, before each backward
         self._updates = 0
         self._stale_updates = 0
         self._first_stale_step = 0
@@ -67,7 +69,7 @@ class ZeroGradCheck:
             if id(p) in in_model or version_of(p.grad) != version
         ]
 
-    def _judge(self, kept: list[int], looks: list[Pending[Batch]]) -> None:
+    def _judge(self, kept: list[int], looks: list[Pending[MomentsBatch]]) -> None:
         batches = [look() for look in looks]
         step = self._recorder.step
         if not any(all(batch[at].zeros < batch[at].size for batch in batches) for at in kept):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from tensorvitals.capture.backends import Pending, Reader
-from tensorvitals.stats.moments import Batch
+from tensorvitals.stats.moments import MomentsBatch
 
 _BACKWARDS_BETWEEN_LOOKS = 8
 
@@ -43,7 +43,9 @@ class Step:
             self._compare, list(map(id, smallest)), reader.measure(tuple(smallest)), on_move
         )
 
-    def _compare(self, ids: list[int], read: Pending[Batch], on_move: Callable[[], None]) -> None:
+    def _compare(
+        self, ids: list[int], read: Pending[MomentsBatch], on_move: Callable[[], None]
+    ) -> None:
         batch = read()
         earlier = self._fingerprints
         now = self._fingerprints = {key: batch[at].fingerprint for at, key in enumerate(ids)}

@@ -15,7 +15,7 @@ from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.core.records import GRAD_NORM
 from tensorvitals.stats.measure import measure_all
-from tensorvitals.stats.moments import Batch, Moments
+from tensorvitals.stats.moments import Moments, MomentsBatch
 from tensorvitals.torch_internals import backward_id, runs_code_after_accumulation
 
 _CONSUMED = "left out where gradients were consumed inside backward, as by an optimizer in a hook"
@@ -45,7 +45,7 @@ class WeightGradients:
         self._wanted = always or "weight_grad" in plan.settings.signals
         self._plan = plan
         self._series = plan.series_of("weight_grad", recorder)
-        self._batch: Batch | None = None
+        self._batch: MomentsBatch | None = None
         self._gap_in_batch: str | None = None  # why it gives no global norm
         self._read: list[weakref.ref[Tensor] | None] | None = None
         self._histograms: dict[int, Counts] = {}
@@ -59,7 +59,7 @@ class WeightGradients:
         if self._read is not None:
             self._read += [None] * (len(self._series) - len(self._read))
 
-    def latest(self) -> Batch | None:
+    def latest(self) -> MomentsBatch | None:
         """Return the statistics of this step's gradients. Call this in a stage."""
         return self._batch
 
@@ -113,7 +113,11 @@ class WeightGradients:
         self._recorder.reader.then(self._finish, recorded, self._recorder.details)
 
     def _take(
-        self, read: Pending[Batch], histograms: dict[int, Counts], is_scaled: bool, gap: str | None
+        self,
+        read: Pending[MomentsBatch],
+        histograms: dict[int, Counts],
+        is_scaled: bool,
+        gap: str | None,
     ) -> None:
         self._detector.gradients_read_at = self._recorder.step
         batch = self._batch = read()
@@ -183,7 +187,7 @@ class WeightGradients:
             if weight is not None and weight.requires_grad and runs_code_after_accumulation(weight)
         ]
 
-    def _were_consumed(self, batch: Batch) -> bool:
+    def _were_consumed(self, batch: MomentsBatch) -> bool:
         """Whether every gradient that has a hook is gone, or cleared to zeros."""
         hooked = (batch[index] for index in self._hooked if index < len(batch))
         return all(moments.zeros == moments.size for moments in hooked)

@@ -10,7 +10,7 @@ from tensorvitals.capture.backends import Pending, Tensors
 from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.stats.measure import measure_all
-from tensorvitals.stats.moments import Batch, Moments
+from tensorvitals.stats.moments import Moments, MomentsBatch
 from tensorvitals.stats.updates import SAMPLE_VALUES, copy_values, subtract_from
 from tensorvitals.torch_internals import local_shard
 
@@ -23,12 +23,12 @@ _MIN_EFFECTIVE_FRACTION = 1 / 64
 
 
 class Updates(NamedTuple):
-    batch: Batch
+    batch: MomentsBatch
     unreliable: list[int]  # the indices whose sample cannot stand for the whole update
 
 
 # Takes the statistics of the weights as the step began, and those of their gradients.
-PendingUpdates = Callable[[Batch | None, Batch | None], Updates]
+PendingUpdates = Callable[[MomentsBatch | None, MomentsBatch | None], Updates]
 
 
 class WeightUpdates:
@@ -75,7 +75,7 @@ class WeightUpdates:
         read_whole = reader.measure(differences) if copied else None
         read_after = self._weights_after(weights)
 
-        def finish(at_start: Batch | None, gradients: Batch | None) -> Updates:
+        def finish(at_start: MomentsBatch | None, gradients: MomentsBatch | None) -> Updates:
             batch = read_samples()
             exact = [] if read_whole is None else _replace(batch, copied, read_whole())
             unreliable = []
@@ -108,7 +108,7 @@ class WeightUpdates:
             None if index in self._moving or _size(weight) <= SAMPLE_VALUES else weight
             for index, weight in enumerate(weights)
         ]
-        read: Pending[Batch] = self._recorder.reader.measure(tuple(still))
+        read: Pending[MomentsBatch] = self._recorder.reader.measure(tuple(still))
         return lambda index: read()[index]
 
     def _is_representative(self, sample: Moments, gradient: Moments | None) -> bool:
@@ -130,11 +130,11 @@ def _size(weight: Tensor | None) -> int:
     return 0 if weight is None or nn.parameter.is_lazy(weight) else local_shard(weight).numel()
 
 
-def _entry(batch: Batch | None, index: int) -> Moments | None:
+def _entry(batch: MomentsBatch | None, index: int) -> Moments | None:
     return batch[index] if batch is not None and index < len(batch) else None
 
 
-def _replace(batch: Batch, indices: list[int], whole: Batch) -> list[int]:
+def _replace(batch: MomentsBatch, indices: list[int], whole: MomentsBatch) -> list[int]:
     """Put the full measurements in place of the samples', and return the indices that have one."""
     measured = {index: whole[at] for at, index in enumerate(indices) if whole[at].calls}
     for index, moments in measured.items():

@@ -20,7 +20,7 @@ SIGNALS = (
     "buffer",
     "attribute",
 )
-OF_PARAMETERS = ("weight", "weight_grad", "update")
+PARAMETER_SIGNALS = ("weight", "weight_grad", "update")
 MODES = ("train", "eval")
 MEDIA_KINDS = ("image", "histogram", "pr_curve", "embedding", "text", "tensor", "graph")
 # These may hold training data. The others are statistics, or describe the model.
@@ -80,8 +80,8 @@ ROW = np.dtype(
 
 # One step's seconds. `total` is the sum of the parts, and `pause` is what followed it and was no
 # training, such as validation. Memory is in bytes as the step ends, and NaN where it was not read.
-PARTS = ("data", "forward", "backward", "tail")
-_OF_A_TIMING = ("time", "total", *PARTS, "pause", "memory", "device_memory")
+STEP_PHASES = ("data", "forward", "backward", "tail")
+_OF_A_TIMING = ("time", "total", *STEP_PHASES, "pause", "memory", "device_memory")
 TIMING = np.dtype([("step", "i8"), *((name, "f8") for name in _OF_A_TIMING)])
 _pack_timing = struct.Struct(f"q{len(_OF_A_TIMING)}d").pack
 
@@ -97,7 +97,7 @@ HISTOGRAM_SHIFT = 21
 
 
 @dataclass(frozen=True)
-class Histogram:
+class HistogramRecord:
     """The occupied bins of one series in one step. Zeros, NaNs and Infs are in no bin."""
 
     step: int
@@ -125,7 +125,7 @@ class UnitActivity:
     abs_mean: NDArray[np.float32]
 
 
-class Metrics(NamedTuple):
+class MetricsRecord(NamedTuple):
     """The numbers of one call of `log`."""
 
     step: int

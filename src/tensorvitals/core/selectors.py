@@ -21,7 +21,7 @@ def parse_spans(steps: Any) -> list[range]:
         if any(span and span[0] < 0 for span in spans):
             raise ValueError(steps)
     except (TypeError, ValueError):
-        raise no_steps(steps) from None
+        raise invalid_steps_error(steps) from None
     held = (range(span.start, min(span.stop, END), min(span.step, END)) for span in spans)
     return list(filter(None, held))
 
@@ -31,7 +31,7 @@ def spans_as_text(spans: list[range]) -> str:
     return ",".join(map(_text, spans))
 
 
-def no_steps(steps: Any) -> UsageError:
+def invalid_steps_error(steps: Any) -> UsageError:
     return UsageError(
         f"steps={steps!r} chooses no steps. They count from 0: give a number, a range, "
         "a slice, a list, or text such as '0,5-8', '100-' or '0-900/100'."

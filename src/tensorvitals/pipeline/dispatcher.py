@@ -19,9 +19,9 @@ from tensorvitals.core.records import (
     SHARD_GRAD_NORM,
     Epoch,
     Fact,
-    Histogram,
+    HistogramRecord,
     Media,
-    Metrics,
+    MetricsRecord,
     TensorDump,
     UnitActivity,
 )
@@ -103,7 +103,7 @@ class RecordDispatcher:
         """Return the rows of the last few steps, and of the open one."""
         return np.frombuffer(b"".join([*self._recent_rows, self.open_rows()]), ROW)
 
-    def add_detail(self, record: Histogram | UnitActivity) -> None:
+    def add_detail(self, record: HistogramRecord | UnitActivity) -> None:
         self.writer.add_detail(record)
         if isinstance(record, UnitActivity):
             self._judge.add_units(record)
@@ -116,9 +116,9 @@ class RecordDispatcher:
     def add_metric(self, step: int, name: str, value: float) -> None:
         if self.is_sharded and name == GRAD_NORM:  # a reader works out the whole model's
             name = SHARD_GRAD_NORM
-        self.add_metrics(Metrics(step, time.time(), (name,), (value,)))
+        self.add_metrics(MetricsRecord(step, time.time(), (name,), (value,)))
 
-    def add_metrics(self, record: Metrics) -> None:
+    def add_metrics(self, record: MetricsRecord) -> None:
         """This runs several times a step, so it calls nothing that it can do itself."""
         if not record.names:
             return
@@ -133,7 +133,7 @@ class RecordDispatcher:
 
     def add_system_metrics(self, values: dict[str, float]) -> None:
         """These are no sign that training goes on, and no rule reads them."""
-        record = Metrics(self.step, time.time(), tuple(values), tuple(values.values()))
+        record = MetricsRecord(self.step, time.time(), tuple(values), tuple(values.values()))
         with self.lock:
             self.writer.add_metrics(record)
             self.latest.add(record)

@@ -1,16 +1,16 @@
 """The last value of each metric, at next to no cost for each call."""
 
-from tensorvitals.core.records import Metrics
+from tensorvitals.core.records import MetricsRecord
 
 _MAX_WAITING = 256
 
 
 class LatestMetrics:
     def __init__(self) -> None:
-        self._waiting: list[Metrics] = []
+        self._waiting: list[MetricsRecord] = []
         self._values: dict[str, float] = {}
 
-    def add(self, record: Metrics) -> None:
+    def add(self, record: MetricsRecord) -> None:
         self._waiting.append(record)
         if len(self._waiting) > _MAX_WAITING:
             self._catch_up()

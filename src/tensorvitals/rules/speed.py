@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import PARTS, TIMING
+from tensorvitals.core.records import STEP_PHASES, TIMING
 from tensorvitals.core.utils.formatting import duration
 from tensorvitals.rules.engine.block import Block, Floats
 from tensorvitals.rules.engine.rule import Rule
@@ -61,7 +61,9 @@ class Spans:
         self._rest = timings[whole:]
         if not whole:
             return []
-        seconds = np.sort(np.stack([timings[part][:whole].reshape(-1, SPAN) for part in PARTS], 1))
+        seconds = np.sort(
+            np.stack([timings[part][:whole].reshape(-1, SPAN) for part in STEP_PHASES], 1)
+        )
         # As `typical`, for all at once.
         parts = np.minimum(seconds, seconds[..., -1 - SPAN // 10, None]).mean(-1)
         return list(map(Span, timings["step"][:whole:SPAN].tolist(), parts))
@@ -185,10 +187,10 @@ class Slowdown(Rule):
             severity=severity,
             step=streak.since,
             where="",
-            phase=PHASES[PARTS[at]],
+            phase=PHASES[STEP_PHASES[at]],
             message=f"Steps take {now.sum() / before.sum():.1f}× as long from step {streak.since}, "
-            f"most of all in {IN_WORDS[PARTS[at]]}\nA step went from {duration(before.sum())} to "
+            f"most of all in {IN_WORDS[STEP_PHASES[at]]}\nA step went from {duration(before.sum())} to "
             f"{duration(now.sum())}, and that part from {duration(before[at])} to "
             f"{duration(now[at])}. In {streak.steps} steps it has cost {duration(streak.seconds)}.",
-            advice=_OF_A_SLOWDOWN.get(PARTS[at], _OF_SLOW_COMPUTING),
+            advice=_OF_A_SLOWDOWN.get(STEP_PHASES[at], _OF_SLOW_COMPUTING),
         )

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import PARTS, TIMING
+from tensorvitals.core.records import STEP_PHASES, TIMING
 from tensorvitals.core.utils.formatting import duration
 from tensorvitals.rules.engine.block import Floats
 from tensorvitals.rules.engine.cross_rank import AcrossRule, CrossRankBlock
@@ -35,7 +35,7 @@ class Lag(NamedTuple):
 
 def lag_of(timings: NDArray[np.void]) -> Lag | None:
     """Take timings by rank and step. Return None unless the others keep waiting for one."""
-    parts = np.stack([timings[part] for part in PARTS], -1)
+    parts = np.stack([timings[part] for part in STEP_PHASES], -1)
     work = np.median(parts[..., :-1].sum(-1), 1)
     by_pace = np.argsort(work)
     # Against the faster half, so that a host's slow ranks do not hide one another.
@@ -109,7 +109,7 @@ class Straggler(AcrossRule):
 
     def _describe(self, rank: int, streak: Streak) -> Finding:
         *excess, step_seconds = streak.means().tolist()
-        part = PARTS[int(np.argmax(excess))]
+        part = STEP_PHASES[int(np.argmax(excess))]
         return self.finding(
             step=streak.since,
             rank=rank,

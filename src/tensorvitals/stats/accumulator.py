@@ -9,12 +9,12 @@ from torch import Tensor
 
 from tensorvitals.core.records import ROW
 from tensorvitals.stats import native
-from tensorvitals.stats.moments import Batch, Moments
+from tensorvitals.stats.moments import Moments, MomentsBatch
 
 NOT_READ = -1
 
 
-class PythonLedger:
+class StepAccumulator:
     """One row for each series, in the order first met. The twin of csrc/ledger.c."""
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class PythonLedger:
 
     def merge(self, series: list[int], packed: bytearray, /) -> None:
         """Merge a batch into these series' rows. A negative series leaves its tensor out."""
-        batch = Batch(packed)
+        batch = MomentsBatch(packed)
         with self._lock:
             for position, index in enumerate(series):
                 if index >= 0 and (moments := batch[position]).calls:
@@ -53,9 +53,9 @@ class PythonLedger:
         return rows
 
 
-def new_ledger() -> PythonLedger:
+def new_accumulator() -> StepAccumulator:
     kernel = native.kernel()
-    return cast(PythonLedger, kernel.Ledger()) if kernel else PythonLedger()
+    return cast(StepAccumulator, kernel.Ledger()) if kernel else StepAccumulator()
 
 
 def _row(step: int, series: int, m: Moments) -> tuple[float, ...]:

@@ -7,17 +7,17 @@ from torch import Tensor
 from tensorvitals.core import interrupts
 from tensorvitals.stats import native, reference
 from tensorvitals.stats.dense import densify
-from tensorvitals.stats.moments import MASK, SIZE, Batch, Moments, mix
+from tensorvitals.stats.moments import PACKED_BYTES, UINT64_MASK, Moments, MomentsBatch, mix
 from tensorvitals.torch_internals import unobserved
 
 
-def measure_all(tensors: tuple[Tensor | None, ...], scale: float = 1.0) -> Batch:
+def measure_all(tensors: tuple[Tensor | None, ...], scale: float = 1.0) -> MomentsBatch:
     """Measure each tensor, divided by `scale`. One that cannot be read goes in `failures`."""
     if kernel := native.kernel():
         packed, flags, squares, missed = kernel.measure_all(tensors, scale)
-        batch = Batch(packed, flags, squares)
+        batch = MomentsBatch(packed, flags, squares)
     else:
-        batch = Batch(bytearray(SIZE * len(tensors)))
+        batch = MomentsBatch(bytearray(PACKED_BYTES * len(tensors)))
         missed = range(len(tensors))
     for index in missed:
         if (tensor := tensors[index]) is not None:
@@ -46,7 +46,7 @@ def measure_dense(values: Tensor) -> Moments:
     if kernel := native.kernel():
         packed, _, _, missed = kernel.measure_all((values,), 1.0)
         if not missed:
-            return Batch(packed)[0]
+            return MomentsBatch(packed)[0]
     return reference.measure(values)
 
 
@@ -57,5 +57,5 @@ def _measure_awkward(tensor: Tensor) -> Moments:
         if indices is None:
             return moments
         placement = mix(measure_dense(indices).fingerprint)
-    moments = moments._replace(fingerprint=(moments.fingerprint + placement) & MASK)
+    moments = moments._replace(fingerprint=(moments.fingerprint + placement) & UINT64_MASK)
     return moments.join_part(Moments(size=zeros, zeros=zeros, min=0, max=0)) if zeros else moments

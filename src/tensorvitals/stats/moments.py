@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from tensorvitals.core.records import NAN, NEGATIVE_INF, POSITIVE_INF
 
 _LAYOUT = struct.Struct("6q5dQ")
-SIZE = _LAYOUT.size
+PACKED_BYTES = _LAYOUT.size
 BLOCK_BYTES = 8192  # of the fingerprint
-MASK = 2**64 - 1
+UINT64_MASK = 2**64 - 1
 MIX_FIRST = 0xBF58476D1CE4E5B9
 MIX_SECOND = 0x94D049BB133111EB
 
@@ -57,7 +57,7 @@ class Moments(NamedTuple):
             self.mean + gap * share,
             self.m2 + part.m2 + gap * self.finite * share * gap,
             self.abs_sum + part.abs_sum,
-            (self.fingerprint + part.fingerprint) & MASK,
+            (self.fingerprint + part.fingerprint) & UINT64_MASK,
         )
 
     def join_call(self, call: "Moments") -> "Moments":
@@ -79,8 +79,8 @@ PACKED = np.dtype(list(zip(Moments._fields, ["i8"] * 6 + ["f8"] * 5 + ["u8"], st
 
 def mix(x: int) -> int:
     """SplitMix64's finaliser, a bijection on 64-bit numbers."""
-    x = (x ^ x >> 30) * MIX_FIRST & MASK
-    x = (x ^ x >> 27) * MIX_SECOND & MASK
+    x = (x ^ x >> 30) * MIX_FIRST & UINT64_MASK
+    x = (x ^ x >> 27) * MIX_SECOND & UINT64_MASK
     return x ^ x >> 31
 
 
@@ -97,7 +97,7 @@ def flags_of(nans: int, above: int, below: int) -> int:
     return NAN * bool(nans) | POSITIVE_INF * bool(above) | NEGATIVE_INF * bool(below)
 
 
-class Batch:
+class MomentsBatch:
     """The moments of a list of tensors, packed as the kernel writes and the ledger reads them."""
 
     __slots__ = ("failures", "flags", "packed", "squares")
@@ -109,10 +109,10 @@ class Batch:
         self.failures: dict[int, Exception] = {}
 
     def __getitem__(self, index: int) -> Moments:
-        return Moments(*_LAYOUT.unpack_from(self.packed, index * SIZE))
+        return Moments(*_LAYOUT.unpack_from(self.packed, index * PACKED_BYTES))
 
     def __len__(self) -> int:
-        return len(self.packed) // SIZE
+        return len(self.packed) // PACKED_BYTES
 
     def sizes(self) -> list[int]:
         """Return each tensor's number of values, without unpacking the rest."""
@@ -120,13 +120,13 @@ class Batch:
         return words[Moments._fields.index("size") :: len(Moments._fields)].tolist()
 
     def put(self, index: int, moments: Moments) -> None:
-        _LAYOUT.pack_into(self.packed, index * SIZE, *moments)
+        _LAYOUT.pack_into(self.packed, index * PACKED_BYTES, *moments)
         self.flags |= moments.flags
         self.squares += moments.squares
 
-    def divided(self, scale: float) -> "Batch":
+    def divided(self, scale: float) -> "MomentsBatch":
         """Return the batch of the same tensors, each divided by `scale`."""
-        batch = Batch(bytearray(self.packed), self.flags)
+        batch = MomentsBatch(bytearray(self.packed), self.flags)
         batch.failures.update(self.failures)
         table = np.frombuffer(batch.packed, PACKED)
         # A loss scale can fall to zero or grow to infinity.

@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tensorvitals.core.records import HISTOGRAM_BINS, HISTOGRAM_SHIFT
-from tensorvitals.stats.moments import BLOCK_BYTES, MASK, Moments, fingerprint_keys, flags_of, mix
+from tensorvitals.stats.moments import (
+    BLOCK_BYTES,
+    UINT64_MASK,
+    Moments,
+    fingerprint_keys,
+    flags_of,
+    mix,
+)
 
 # Values taken at a time, which bounds the temporaries. A whole number of blocks for any dtype.
 _CHUNK = 128 * BLOCK_BYTES
@@ -27,7 +34,7 @@ def fingerprint(values: Tensor) -> int:
     """Sum, over blocks, a mix of the block's number and its 16-bit words' dot with fixed keys."""
     digests = [digest for chunk in _chunks(values) for digest in _digests(chunk.view(torch.uint8))]
     terms = (mix(number << 32 | digest) for number, digest in enumerate(digests, start=1))
-    return (sum(terms) + mix(values.numel() * values.element_size())) & MASK
+    return (sum(terms) + mix(values.numel() * values.element_size())) & UINT64_MASK
 
 
 def histogram(values: Tensor, scale: float) -> NDArray[np.int64]:

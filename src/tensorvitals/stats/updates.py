@@ -9,7 +9,7 @@ from tensorvitals.core import interrupts
 from tensorvitals.stats import native, reference
 from tensorvitals.stats.dense import UnreadableError, densify
 from tensorvitals.stats.measure import measure_dense
-from tensorvitals.stats.moments import SIZE, Batch, mix
+from tensorvitals.stats.moments import PACKED_BYTES, MomentsBatch, mix
 from tensorvitals.torch_internals import unobserved
 
 # As in csrc/sample.h.
@@ -38,11 +38,11 @@ class UpdateMeter:
                 interrupts.reraise_interrupt(error)
                 continue  # measuring the weight itself reports why it cannot be read
 
-    def after(self, weights: tuple[Tensor | None, ...]) -> Batch:
+    def after(self, weights: tuple[Tensor | None, ...]) -> MomentsBatch:
         if kernel := native.kernel():
-            batch = Batch(*kernel.measure_changes(weights, self._buffer)[:3])
+            batch = MomentsBatch(*kernel.measure_changes(weights, self._buffer)[:3])
         else:
-            batch = Batch(bytearray(SIZE * len(weights)))
+            batch = MomentsBatch(bytearray(PACKED_BYTES * len(weights)))
         for index, before in self._samples.items():
             try:
                 if (weight := weights[index]) is not None:

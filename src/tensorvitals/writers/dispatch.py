@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 
 from tensorvitals.core.errors import WriterError
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import SYSTEM, Media, Metrics, SeriesKey, size_of_media
+from tensorvitals.core.records import SYSTEM, Media, MetricsRecord, SeriesKey, size_of_media
 from tensorvitals.core.utils.console import warn
 from tensorvitals.writers.base import RunInfo, Writer
 from tensorvitals.writers.record_filter import Record, RecordFilter
@@ -256,13 +256,13 @@ def _relays(writer: Writer, run: RunInfo) -> bool:
 
 
 def _would_be_missed(record: Record, writer: Writer) -> bool:
-    if isinstance(record, Metrics):
+    if isinstance(record, MetricsRecord):
         return any(writer.takes(name) and not name.startswith(SYSTEM) for name in record.names)
     return isinstance(record, Finding) or (isinstance(record, Media) and writer.takes(record.name))
 
 
 def _size(record: Record) -> int:
-    if isinstance(record, Metrics):
+    if isinstance(record, MetricsRecord):
         return 256 + 32 * len(record.values)
     if isinstance(record, Media):
         return size_of_media(record)

@@ -7,10 +7,10 @@ from time import monotonic, time
 import numpy as np
 
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import ROW, Epoch, Media, Metrics, SeriesKey
+from tensorvitals.core.records import ROW, Epoch, Media, MetricsRecord, SeriesKey
 from tensorvitals.writers.base import Writer
 
-Record = Metrics | Media | Finding | Epoch | bytes  # the last is a step's layer statistics
+Record = MetricsRecord | Media | Finding | Epoch | bytes  # the last is a step's layer statistics
 
 _LINGER_SECONDS = 1.0  # for more of the same step
 
@@ -27,7 +27,7 @@ class RecordFilter:
         self._rows = b""
 
     def take(self, record: Record) -> None:
-        if isinstance(record, Metrics):
+        if isinstance(record, MetricsRecord):
             self._hold(record)
         elif isinstance(record, bytes):
             self._enter_interval(int(np.frombuffer(record, ROW, 1)["step"][0]))
@@ -61,7 +61,7 @@ class RecordFilter:
         for step in sorted(by_step):
             self._writer.write_metrics(step, by_step[step], times[step])
 
-    def _hold(self, record: Metrics) -> None:
+    def _hold(self, record: MetricsRecord) -> None:
         chosen = [
             pair for pair in zip(record.names, record.values, strict=True) if self._takes(pair[0])
         ]

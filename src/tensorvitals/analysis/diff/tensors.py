@@ -13,7 +13,7 @@ from tensorvitals.analysis.diff.names import Names
 from tensorvitals.analysis.diff.pairing import STATISTICS, Pairing, Pairs, Readers, ranks_to_compare
 from tensorvitals.analysis.diff.result import Compared, Difference, label
 from tensorvitals.analysis.diff.tolerance import Tolerance, gaps, holds_integers
-from tensorvitals.core.records import OF_PARAMETERS
+from tensorvitals.core.records import PARAMETER_SIGNALS
 from tensorvitals.store.format.schemas import Column
 
 ACTIVATION_GRADIENTS = ("output_grad", "input_grad")
@@ -132,7 +132,7 @@ class TensorScan:
             differs = tolerance.parts(a, b) & may_differ
             # Large bfloat16 values can pass for integers by chance, but not at every step.
             by_bits = ~np.isin(pairs.series, pairs.series[~(holds_integers(a) & holds_integers(b))])
-            by_bits &= ~self._has(pairs, (*OF_PARAMETERS, *_GRADIENTS))
+            by_bits &= ~self._has(pairs, (*PARAMETER_SIGNALS, *_GRADIENTS))
             differs |= by_bits & (has_moved | (other_bits & ~excused & (a["min"] != a["max"])))
         if pairs.rank not in self._proven and (other_bits.any() or differs.any()):
             self._search(pairs, differs, other_bits, has_moved, gap)

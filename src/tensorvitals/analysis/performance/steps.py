@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tensorvitals.analysis.importers.mindspore import profiler
 from tensorvitals.analysis.importers.mindspore.profiler import TimelineSummary
 from tensorvitals.analysis.performance.advice import Advice
-from tensorvitals.core.records import PARTS
+from tensorvitals.core.records import STEP_PHASES
 from tensorvitals.core.utils.formatting import duration
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.rules.speed import IN_WORDS, LOADER_ADVICE, typical
@@ -50,7 +50,7 @@ class Trace:
         """Each part, and the field of `timings` that holds it."""
         if self.imported_from:
             return {"data": "data", JOINED: "forward", "tail": "tail"}
-        return {part: part for part in PARTS}
+        return {part: part for part in STEP_PHASES}
 
 
 @dataclass(frozen=True)
@@ -247,7 +247,7 @@ def _slow_rank(trace: Trace, timings: dict[int, Timings]) -> SlowRank | None:
         if len(ranks) < 2 or together.shape[1] < _MIN_STEPS or not (lag := lag_of(together)):
             continue
         if _is_worth(lag.seconds, lag.step_seconds, _MIN_GAIN):
-            part = part_in[PARTS[int(np.argmax(lag.excess))]]
+            part = part_in[STEP_PHASES[int(np.argmax(lag.excess))]]
             found.append(SlowRank(ranks[lag.at], part, lag.seconds, lag.seconds / lag.step_seconds))
     return max(found, key=lambda slow: slow.seconds, default=None)
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
 
-from tensorvitals.core.records import Epoch, Media, Metrics
+from tensorvitals.core.records import Epoch, Media, MetricsRecord
 from tensorvitals.core.utils.console import warn
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.pipeline.user_log.entries import Entry, Plain, plain_numbers, sort_out
@@ -97,7 +97,7 @@ class UserLogger:
         if isinstance(entry, Entry):
             self._enter(entry, step, now, capture if capture and capture.is_deferred else None)
         else:
-            dispatcher.add_metrics(Metrics(step, now, *entry))
+            dispatcher.add_metrics(MetricsRecord(step, now, *entry))
         if capture is None:
             dispatcher.judge_logged_losses()
 
@@ -121,7 +121,9 @@ class UserLogger:
         with self._dispatcher.lock:
             if entry.numbers:
                 names, numbers = zip(*entry.numbers, strict=True)
-                self._dispatcher.add_metrics(Metrics(step, now, names, tuple(map(float, numbers))))
+                self._dispatcher.add_metrics(
+                    MetricsRecord(step, now, names, tuple(map(float, numbers)))
+                )
             for name, length, part in entry.parts:
                 self._intervals.add(name, step, length, part)
                 self._has_intervals = True
@@ -140,7 +142,7 @@ class UserLogger:
         now = time.time()
         for step, name, result in self._intervals.due(next_step, ends_epoch):
             if isinstance(result, float):
-                dispatcher.add_metrics(Metrics(step, now, (name,), (result,)))
+                dispatcher.add_metrics(MetricsRecord(step, now, (name,), (result,)))
             else:
                 dispatcher.add_media(Media(step, now, name, "histogram", result, dispatcher.rank))
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from tensorvitals.core.records import SYSTEM, Media, Metrics
+from tensorvitals.core.records import SYSTEM, Media, MetricsRecord
 from tensorvitals.core.utils import atomic_io
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.pipeline.user_log.logger import UserLogger
@@ -20,7 +20,7 @@ class Logged(NamedTuple):
     """The records of one attempt. Each has the step that it had there."""
 
     first_step: int
-    metrics: list[Metrics]
+    metrics: list[MetricsRecord]
     media: list[Media]
     samples: dict[str, list[Mapping[str, Any]]]
 
@@ -65,10 +65,10 @@ def log_again(logged: Logged, dispatcher: RecordDispatcher, user_logger: UserLog
             )
 
 
-def _read_metrics(reader: RunReader, attempt: Attempt) -> list[Metrics]:
+def _read_metrics(reader: RunReader, attempt: Attempt) -> list[MetricsRecord]:
     batches = reader.visit(attempt, "metrics", lambda rows: rows, parquet_segment.read, ALL_STEPS)
     return [
-        Metrics(row["step"], row["time"], (row["name"],), (row["value"],))
+        MetricsRecord(row["step"], row["time"], (row["name"],), (row["value"],))
         for batch in batches
         for row in batch.to_pylist()
         if not row["name"].startswith(SYSTEM)

@@ -11,7 +11,7 @@ from tensorvitals.core.errors import UsageError
 from tensorvitals.core.module_names import lineage
 from tensorvitals.core.records import (
     MODES,
-    OF_PARAMETERS,
+    PARAMETER_SIGNALS,
     ROW,
     SIGNALS,
     TIMING,
@@ -224,8 +224,8 @@ class Block:
 
 def _match(grid: Grid, other: Grid) -> NDArray[np.intp]:
     columns = {(series.name, series.slot): column for column, series in enumerate(other.series)}
-    from_parameter = grid.key[0] in OF_PARAMETERS
-    to_parameter = other.key[0] in OF_PARAMETERS
+    from_parameter = grid.key[0] in PARAMETER_SIGNALS
+    to_parameter = other.key[0] in PARAMETER_SIGNALS
 
     def column_of(series: SeriesKey) -> int:
         if from_parameter and not to_parameter:

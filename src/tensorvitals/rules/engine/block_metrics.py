@@ -6,11 +6,11 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.core.records import Metrics
+from tensorvitals.core.records import MetricsRecord
 
 
 class BlockMetrics:
-    def __init__(self, records: list[Metrics]) -> None:
+    def __init__(self, records: list[MetricsRecord]) -> None:
         # By the names of a call: its turn among all calls, its step and its values.
         self._calls: dict[tuple[str, ...], list[tuple[int, int, tuple[float, ...]]]] = {}
         for turn, (step, _, names, values) in enumerate(records):

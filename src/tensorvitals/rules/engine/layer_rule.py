@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import OF_PARAMETERS, SeriesKey
+from tensorvitals.core.records import PARAMETER_SIGNALS, SeriesKey
 from tensorvitals.core.utils.formatting import first_few, named
 from tensorvitals.rules.engine.block import Block, Floats, Grid, Mask
 from tensorvitals.rules.engine.loss_trend import CONVERGED, FALLING, SLOW, STALLED, UNKNOWN
@@ -141,7 +141,7 @@ class LayerRule(Rule):
     def covered(self, block: Block, grid: Grid) -> Mask:
         """Return a mask of the columns to judge, which broadcasts over the steps."""
         covered: Mask = block.trait(grid, self._covers_series)
-        if block.model.retyped_at > block.first and grid.key[0] not in OF_PARAMETERS:
+        if block.model.retyped_at > block.first and grid.key[0] not in PARAMETER_SIGNALS:
             # The block's earlier rows are of layers that the model's description no longer has.
             return covered & (block.steps >= block.model.retyped_at)[:, None]
         return covered

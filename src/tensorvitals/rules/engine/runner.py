@@ -19,7 +19,7 @@ from tensorvitals.core.records import (
     ROW,
     TIMING,
     Fact,
-    Metrics,
+    MetricsRecord,
     SeriesKey,
     TensorDump,
     UnitActivity,
@@ -83,7 +83,7 @@ class RuleRunner:
         self._first: int | None = None
         self._rows: list[bytes] = []
         self._bytes = 0
-        self._metrics: list[Metrics] = []
+        self._metrics: list[MetricsRecord] = []
         self._units: list[UnitActivity] = []
         self._timings: list[bytes] = []
         self._profiled: list[tuple[int, int]] = []  # the first and last step of each profile
@@ -104,9 +104,9 @@ class RuleRunner:
             rule.see(item)
 
     def add_metric(self, step: int, name: str, value: float) -> None:
-        self.add_metrics(Metrics(step, 0.0, (name,), (value,)))
+        self.add_metrics(MetricsRecord(step, 0.0, (name,), (value,)))
 
-    def add_metrics(self, record: Metrics) -> None:
+    def add_metrics(self, record: MetricsRecord) -> None:
         self._metrics.append(record)
         step, _, names, values = record
         for place in _places_of_losses(names, self._named_losses):

@@ -22,7 +22,7 @@ class ChosenSteps:
 
     def __init__(self, steps: Any) -> None:
         if not (spans := selectors.parse_spans(steps)):
-            raise selectors.no_steps(steps)
+            raise selectors.invalid_steps_error(steps)
         self.text = None if steps is None else selectors.spans_as_text(spans)
         self._spans = np.array([(span[0], span[-1], span.step) for span in spans], np.int64)
 

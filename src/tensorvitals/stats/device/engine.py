@@ -21,7 +21,7 @@ TRITON_DEVICE = "cuda"
 _TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-class Engine:
+class KernelDispatcher:
     """Takes contiguous tensors of one dtype, on the lane's device."""
 
     def __init__(self) -> None:

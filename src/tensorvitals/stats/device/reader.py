@@ -14,11 +14,11 @@ from tensorvitals.core import interrupts
 from tensorvitals.core.records import HISTOGRAM_BINS
 from tensorvitals.stats.dense import UnreadableError, densify, is_ready, plain
 from tensorvitals.stats.device import ops
-from tensorvitals.stats.device.engine import Engine
+from tensorvitals.stats.device.engine import KernelDispatcher
 from tensorvitals.stats.device.result_buffer import ResultBuffer, current_stream
-from tensorvitals.stats.device.transfer import Known, PendingTransfer
+from tensorvitals.stats.device.transfer import HostResults, PendingTransfer
 from tensorvitals.stats.measure import measure_all
-from tensorvitals.stats.moments import Batch, Moments
+from tensorvitals.stats.moments import Moments, MomentsBatch
 from tensorvitals.stats.units import sum_units
 from tensorvitals.stats.updates import SAMPLE_VALUES
 from tensorvitals.torch_internals import local_shard, storage_id, unobserved
@@ -45,13 +45,13 @@ class DeviceReader:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._lanes: dict[tuple[torch.device, Any], ResultBuffer] = {}
-        self._engine = Engine()
+        self._engine = KernelDispatcher()
         self._shipment = PendingTransfer()
         self._samples: list[_Samples] = []
 
-    def moments(self, tensors: Tensors) -> Callable[[], Batch]:
+    def moments(self, tensors: Tensors) -> Callable[[], MomentsBatch]:
         """As `measure_all`."""
-        known: Known = {}
+        known: HostResults = {}
         groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
         with self._lock, unobserved():
             call, first = self._shipment.add_call(len(tensors))
@@ -118,10 +118,10 @@ class DeviceReader:
                     interrupts.reraise_interrupt(error)
                     continue
 
-    def changes(self, weights: Tensors) -> Callable[[], Batch]:
+    def changes(self, weights: Tensors) -> Callable[[], MomentsBatch]:
         """As `UpdateMeter.after`. A weight whose size, dtype or device changed has none."""
-        failures: Known = {}
-        known: Known = {}
+        failures: HostResults = {}
+        known: HostResults = {}
         with self._lock, unobserved():
             call, first = self._shipment.add_call(len(weights))
             readable = _contiguous(weights, failures)
@@ -157,7 +157,9 @@ class DeviceReader:
             lane = self._lanes[key] = ResultBuffer(device)
         return lane
 
-    def _in_place(self, tensor: Tensor, index: int, first: int, known: Known) -> Tensor | None:
+    def _in_place(
+        self, tensor: Tensor, index: int, first: int, known: HostResults
+    ) -> Tensor | None:
         """Return contiguous values that are no copy. Measure a copy now, so none pile up."""
         shard = local_shard(tensor)
         if is_ready(shard):
@@ -172,7 +174,7 @@ class DeviceReader:
         self._measure({index: values}, first, known)
         return None
 
-    def _measure(self, group: dict[int, Tensor], first: int, known: Known) -> None:
+    def _measure(self, group: dict[int, Tensor], first: int, known: HostResults) -> None:
         """Measure tensors of one device and dtype, which are all empty or none."""
         if not group:
             return
@@ -209,7 +211,7 @@ class DeviceReader:
         return dict(zip(rows, (after.to(dtype) - before.to(dtype)).float(), strict=True))
 
 
-def _contiguous(weights: Tensors, failures: Known) -> dict[int, Tensor]:
+def _contiguous(weights: Tensors, failures: HostResults) -> dict[int, Tensor]:
     readable = {}
     for index, weight in enumerate(weights):
         if weight is not None:

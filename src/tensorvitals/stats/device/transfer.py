@@ -8,10 +8,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from tensorvitals.stats.device.partials import NOTE_WORDS, PART_WORDS, join
 from tensorvitals.stats.device.result_buffer import HostCopy, ResultBuffer
-from tensorvitals.stats.moments import SIZE, Batch, Moments
+from tensorvitals.stats.moments import PACKED_BYTES, Moments, MomentsBatch
 
 # What is known of a tensor without the device, by its index in the call.
-Known = dict[int, Moments | Exception]
+HostResults = dict[int, Moments | Exception]
 
 
 class PendingTransfer:
@@ -42,10 +42,12 @@ class PendingTransfer:
         self._events = [each.event for each in cargo.values() if each.event is not None]
         self._cargo = cargo
 
-    def batch(self, call: int, known: Known) -> Batch:
+    def batch(self, call: int, known: HostResults) -> MomentsBatch:
         packed, flags, squares = self._joined
         first, end = self._bounds[call : call + 2]
-        batch = Batch(packed[first * SIZE : end * SIZE], flags[call], squares[call])
+        batch = MomentsBatch(
+            packed[first * PACKED_BYTES : end * PACKED_BYTES], flags[call], squares[call]
+        )
         for index, outcome in known.items():
             if isinstance(outcome, Exception):
                 batch.failures[index] = outcome

@@ -6,7 +6,14 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from tensorvitals.core.records import ROW, TIMING, Histogram, Metrics, SeriesKey, UnitActivity
+from tensorvitals.core.records import (
+    ROW,
+    TIMING,
+    HistogramRecord,
+    MetricsRecord,
+    SeriesKey,
+    UnitActivity,
+)
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import SCHEMAS, Column
 
@@ -37,7 +44,7 @@ class Encoder:
         which = self._which(columns["series"])
         return schemas.make_batch("stats", {**columns, "last_step": columns["step"], **which})
 
-    def metrics(self, records: Sequence[Metrics]) -> pa.RecordBatch:
+    def metrics(self, records: Sequence[MetricsRecord]) -> pa.RecordBatch:
         steps, times, names, values = zip(*records, strict=True)
         known = _Codes()
         # Most calls log the same names as others.
@@ -60,13 +67,15 @@ class Encoder:
         columns = {name: rows[name] for name in TIMING.names or ()}
         return schemas.make_batch("timings", {**columns, "rank": np.full(len(rows), self._rank)})
 
-    def histograms(self, records: Sequence[Histogram]) -> pa.RecordBatch:
+    def histograms(self, records: Sequence[HistogramRecord]) -> pa.RecordBatch:
         return self._details("histograms", records)
 
     def units(self, records: Sequence[UnitActivity]) -> pa.RecordBatch:
         return self._details("units", records)
 
-    def _details(self, table: str, records: Sequence[Histogram | UnitActivity]) -> pa.RecordBatch:
+    def _details(
+        self, table: str, records: Sequence[HistogramRecord | UnitActivity]
+    ) -> pa.RecordBatch:
         columns = self._which(np.array([record.series for record in records]))
         for field in SCHEMAS[table]:
             if field.name not in columns:

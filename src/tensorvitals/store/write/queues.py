@@ -11,7 +11,13 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
-from tensorvitals.core.records import Histogram, Metrics, TensorDump, UnitActivity, size_of_media
+from tensorvitals.core.records import (
+    HistogramRecord,
+    MetricsRecord,
+    TensorDump,
+    UnitActivity,
+    size_of_media,
+)
 from tensorvitals.store.format.jsonl import Document
 
 WAKE_BYTES = 4 * 2**20  # worth writing without waiting for the next round
@@ -83,7 +89,7 @@ class WriteQueues:
         return list(gaps.values())
 
 
-def _metrics_bytes(record: Metrics) -> int:
+def _metrics_bytes(record: MetricsRecord) -> int:
     return _CALL_BYTES + _VALUE_BYTES * len(record.values)
 
 
@@ -91,7 +97,7 @@ def _tensor_bytes(record: TensorDump) -> int:
     return _OBJECT_BYTES + (0 if record.data is None else record.data.nbytes)
 
 
-def _histogram_bytes(record: Histogram) -> int:
+def _histogram_bytes(record: HistogramRecord) -> int:
     return _OBJECT_BYTES + record.bins.nbytes + record.counts.nbytes
 
 

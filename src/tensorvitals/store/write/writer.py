@@ -12,7 +12,14 @@ from typing import TYPE_CHECKING, Any
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import Histogram, Media, Metrics, SeriesKey, TensorDump, UnitActivity
+from tensorvitals.core.records import (
+    HistogramRecord,
+    Media,
+    MetricsRecord,
+    SeriesKey,
+    TensorDump,
+    UnitActivity,
+)
 from tensorvitals.core.secrets.redact import redact_config, redact_strings
 from tensorvitals.core.utils import console
 from tensorvitals.store.format import jsonl, layout, profiles, status
@@ -98,7 +105,7 @@ class RunWriter:
         else:
             self._drop("stats", step_of(rows))
 
-    def add_metrics(self, record: Metrics) -> None:
+    def add_metrics(self, record: MetricsRecord) -> None:
         lane = self._backlog.metrics
         # Short of that they wait for the round, which takes less from a loop than many small ones.
         if lane.added - lane.removed < queues.METRIC_LIMIT * 0.75 or self._has_room_for_metrics():
@@ -137,8 +144,8 @@ class RunWriter:
         self._flusher.profiles.append(profile)
         self._wake()
 
-    def add_detail(self, record: Histogram | UnitActivity) -> None:
-        table = "histograms" if isinstance(record, Histogram) else "units"
+    def add_detail(self, record: HistogramRecord | UnitActivity) -> None:
+        table = "histograms" if isinstance(record, HistogramRecord) else "units"
         if self._backlog.bytes < queues.WAKE_BYTES or self._has_room_for_layers():
             getattr(self._backlog, table).add(record)
         else:

@@ -15,7 +15,14 @@ from numpy.typing import NDArray
 from tensorvitals.core import read_limits
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.saved_tensor import decode
-from tensorvitals.stats.moments import BLOCK_BYTES, MASK, Moments, fingerprint_keys, flags_of, mix
+from tensorvitals.stats.moments import (
+    BLOCK_BYTES,
+    UINT64_MASK,
+    Moments,
+    fingerprint_keys,
+    flags_of,
+    mix,
+)
 
 _CHUNK = 128 * BLOCK_BYTES  # values or bytes taken at a time, which bounds the temporaries
 
@@ -129,7 +136,7 @@ def _fingerprint(data: NDArray[np.uint8]) -> int:
         words = padded.view(np.int16).reshape(-1, BLOCK_BYTES // 2)
         digests += ((words @ _keys()) & 0xFFFFFFFF).tolist()
     terms = (mix(number << 32 | digest) for number, digest in enumerate(digests, start=1))
-    return (sum(terms) + mix(len(data))) & MASK
+    return (sum(terms) + mix(len(data))) & UINT64_MASK
 
 
 @functools.cache
