@@ -26,7 +26,7 @@ NAP = 0.03
 
 @pytest.fixture(autouse=True)
 def _alone(monkeypatch, tmp_path):
-    monkeypatch.setattr(session, "PROBES", [])
+    monkeypatch.setattr(session, "SECTIONS", [])
     monkeypatch.chdir(tmp_path)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -215,8 +215,10 @@ def test_profiling_changes_no_bit_and_leaves_nothing_behind():
 
 
 def test_putting_a_profile_together_is_a_pause_in_the_step_trace(monkeypatch):
-    result = session.Session.result
-    monkeypatch.setattr(session.Session, "result", lambda *args: time.sleep(0.3) or result(*args))
+    result = session.ProfileSession.result
+    monkeypatch.setattr(
+        session.ProfileSession, "result", lambda *args: time.sleep(0.3) or result(*args)
+    )
     profile(steps=2)
     timings = vitals.load().timings()
     assert timings["pause"][3].as_py() >= 0.3 > timings["total"][3].as_py()
@@ -313,7 +315,7 @@ def test_a_probe_that_fails_costs_its_own_section(monkeypatch):
         section = "bad"
         step_ends = None
 
-    monkeypatch.setattr(session, "PROBES", [Bad, Good])
+    monkeypatch.setattr(session, "SECTIONS", [Bad, Good])
     run, train = watch()
     run.profile(1)
     with pytest.warns(VitalsWarning, match="'bad'"), run:

@@ -71,7 +71,7 @@ def group():
 
 
 def probed(model, batch, events=list):
-    probe = allreduce.AllReduceProbe(model, [])
+    probe = allreduce.AllReduceSection(model, [])
     probe.step_begins()
     probe.model_called(model, (), {})
     model(batch).sum().backward()

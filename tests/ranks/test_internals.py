@@ -61,11 +61,11 @@ def test_fsdp1_parameters_have_a_flat_shard(keeps_parameters):
 @pytest.mark.usefixtures("store")
 def test_local_sgd_shows_in_ddps_hooks():
     model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
-    assert not distributed.averages_now_and_then(model)
+    assert not distributed.uses_local_sgd(model)
     model.register_comm_hook(
         local_sgd.PostLocalSGDState(None, None, 1), local_sgd.post_localSGD_hook
     )
-    assert distributed.averages_now_and_then(model)
+    assert distributed.uses_local_sgd(model)
 
 
 @pytest.mark.usefixtures("store")

@@ -155,7 +155,7 @@ def placement(model_index: ModelIndex, is_local_sgd: bool) -> Placement:
     in_ddp: dict[int, int | None] = {}
     for ddp in ddps(model_index):
         data_peers = min(dist.get_process_group_ranks(ddp.process_group))
-        is_local_sgd |= distributed.averages_now_and_then(ddp)
+        is_local_sgd |= distributed.uses_local_sgd(ddp)
         for name, weight in ddp.module.named_parameters():
             # What DDP is told to ignore, such as an expert, is each rank's own.
             in_ddp[id(weight)] = rank if name in ddp.parameters_to_ignore else data_peers

@@ -36,7 +36,7 @@ class _Pass:
     ready: dict[int, Any] = field(default_factory=dict)  # a time, or a CUDA event
 
 
-class AllReduceProbe:
+class AllReduceSection:
     section = "exchange"
 
     def __init__(self, model: nn.Module, allow_in_process: bool) -> None:

@@ -30,7 +30,7 @@ def cost(model: nn.Module, /, *args: Any, **kwargs: Any) -> Costs:
     return of_graph(ops.trace(model, calls, allow_in_process=True))
 
 
-class CostProbe:
+class CostSection:
     """Notes the calls of the profiled steps. All the work comes after, and is in no timing."""
 
     section = "cost"

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 from torch import nn
 
 
-class Probe(Protocol):
+class ProfileSection(Protocol):
     """One is made for each profile. Its failure costs its own section, and one warning."""
 
     section: str  # the name that its result is stored under

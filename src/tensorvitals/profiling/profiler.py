@@ -17,7 +17,7 @@ from tensorvitals.profiling.request import ProfileRequest, check_steps
 from tensorvitals.torch_internals import profiler
 
 if TYPE_CHECKING:
-    from tensorvitals.profiling.session import Session
+    from tensorvitals.profiling.session import ProfileSession
 
 
 class Profiler:
@@ -29,7 +29,7 @@ class Profiler:
         self._allow_in_process = allow_in_process
         # What comes from the script waits here too, so that a step has only one thing to look at.
         self.wanted: Any = dispatcher.writer.requests["profile"]
-        self._session: Session | None = None
+        self._session: ProfileSession | None = None
         self._wish = ProfileRequest(0)
         self._free_from = 0
 
@@ -124,7 +124,7 @@ class Profiler:
         return None
 
     def _start(self, wish: ProfileRequest, watched: Watched) -> None:
-        from tensorvitals.profiling.session import Session
+        from tensorvitals.profiling.session import ProfileSession
 
         step = self._dispatcher.step
         if wish.request is None and wish.first_step is not None:  # it names its last step too
@@ -136,7 +136,9 @@ class Profiler:
             warn(f"no profile is taken at step {step}. {obstacle} All else is recorded.")
             return
         self._wish = wish
-        self._session = Session(self._plan, watched, step, self._give_way, self._allow_in_process)
+        self._session = ProfileSession(
+            self._plan, watched, step, self._give_way, self._allow_in_process
+        )
         # Said beforehand, so that the rules know of it by the time that they judge these steps.
         self._dispatcher.add_fact(Fact("profiled", step, {"last_step": step + wish.steps - 1}))
 

@@ -11,17 +11,17 @@ from tensorvitals.capture.protocols import Watched
 from tensorvitals.core import interrupts
 from tensorvitals.core.utils.console import warn
 from tensorvitals.profiling import events, perfetto, times
-from tensorvitals.profiling.allreduce import AllReduceProbe
+from tensorvitals.profiling.allreduce import AllReduceSection
 from tensorvitals.profiling.annotations import RangeAnnotator
-from tensorvitals.profiling.cost_probe import CostProbe
-from tensorvitals.profiling.probe import Probe
+from tensorvitals.profiling.cost_probe import CostSection
+from tensorvitals.profiling.probe import ProfileSection
 from tensorvitals.store.format import profiles
 from tensorvitals.torch_internals import profiler
 
-PROBES: list[type[Probe]] = [AllReduceProbe, CostProbe]
+SECTIONS: list[type[ProfileSection]] = [AllReduceSection, CostSection]
 
 
-class Session:
+class ProfileSession:
     """Records from when it is made until `stop`, which must come on the same thread."""
 
     def __init__(
@@ -36,7 +36,7 @@ class Session:
         self.thread = threading.get_ident()
         self._plan = plan
         self._started_ns = time.time_ns()
-        self._probes: list[Probe] = []
+        self._probes: list[ProfileSection] = []
         self._recorded: list[Any] = []
         weights = plan.model_index.parameters.tensors()
         on_cuda = any(weight is not None and weight.is_cuda for weight in weights)
@@ -44,7 +44,7 @@ class Session:
         self._unmute = profiler.mute_warnings()
         self._stop_guarding = profiler.before_another_starts(give_way)
         self.marks = RangeAnnotator(watched.calls, watched.own_work())
-        for kind in PROBES:
+        for kind in SECTIONS:
             try:
                 self._probes.append(kind(plan.model_index.model, allow_in_process))
             except Exception as error:

@@ -97,7 +97,7 @@ def data_mesh(record: Any) -> Any:
     return record.mesh_info.mesh
 
 
-def averages_now_and_then(ddp: nn.parallel.DistributedDataParallel) -> bool:
+def uses_local_sgd(ddp: nn.parallel.DistributedDataParallel) -> bool:
     hooks = getattr(ddp, "_comm_hooks", ())
     return any("localsgd" in getattr(hook, "__name__", "").lower() for hook, _ in hooks)
 

@@ -22,7 +22,7 @@ _MAX_RUNS = 48  # for that search
 
 
 @dataclasses.dataclass
-class Results:
+class AblationResults:
     """What the experiments showed. The fields are those of `NonFiniteEvent`."""
 
     passes_in: str | None = None
@@ -32,7 +32,7 @@ class Results:
     skipped: dict[str, str] | None = None
 
 
-class Experiments:
+class Ablations:
     """The experiments on the fault in `forward`. `trial` says whether a replay shows the fault."""
 
     def __init__(
@@ -50,11 +50,11 @@ class Experiments:
         self._backward = backward
         self._skipped: dict[str, str] = {}  # why, by experiment
 
-    def run(self, module_call: ForwardCall | None, has_16_bits: bool) -> Results:
+    def run(self, module_call: ForwardCall | None, has_16_bits: bool) -> AblationResults:
         """Return what each experiment showed, and which were skipped for lack of time or memory."""
         forward = self._forward
         calls = [call for call in self._scene.forwards if call.micro_batch == forward.micro_batch]
-        results = Results()
+        results = AblationResults()
         # The samples come first, since they are worth more if time runs out.
         if len(calls) == 1 or self._fails(_SEARCH, [forward]):
             calls = [forward]
@@ -90,9 +90,9 @@ class Experiments:
         name = f"the whole model in {_name_of(precision)}"
         return self._fails(name, calls, precision=precision) is False
 
-    def _try_other_data(self) -> Results:
+    def _try_other_data(self) -> AblationResults:
         forward = self._forward
-        results = Results()
+        results = AblationResults()
         previous = reversed(self._scene.previous)
         earlier = next((call for call in previous if call.layer == forward.layer), None)
         if earlier is not None:
@@ -114,7 +114,7 @@ class Experiments:
             part_fails, batch.size, lambda: _SEARCH in self._skipped
         )
         # If the whole batch now passes too, the trials passed because some global state moved on.
-        return Results() if self._fails(_SEARCH, [forward]) is False else results
+        return AblationResults() if self._fails(_SEARCH, [forward]) is False else results
 
     def _fails(self, name: str, forwards: list[ForwardCall], **options: Any) -> bool | None:
         """Return whether the fault is there, or None if the experiment could not be run."""
@@ -129,7 +129,7 @@ class Experiments:
         return None
 
 
-def rows_not_finite(tensor: Tensor, batch_dim: int) -> list[int] | None:
+def nonfinite_rows(tensor: Tensor, batch_dim: int) -> list[int] | None:
     if not -tensor.dim() <= batch_dim < tensor.dim():
         return None
     rows = tensor.detach().movedim(batch_dim, 0).unsqueeze(-1).flatten(1)

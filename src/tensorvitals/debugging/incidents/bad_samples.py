@@ -10,8 +10,8 @@ from torch import Tensor
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.nonfinite_event import NonFiniteEvent
-from tensorvitals.debugging.incidents.ablations import rows_not_finite
-from tensorvitals.debugging.incidents.spikes import standing_out
+from tensorvitals.debugging.incidents.ablations import nonfinite_rows
+from tensorvitals.debugging.incidents.spikes import find_outliers
 from tensorvitals.debugging.tracing.snapshot import ForwardCall, StepSnapshot
 from tensorvitals.samples.batch import Batch
 from tensorvitals.store import RunWriter
@@ -52,7 +52,7 @@ def _guilty(
     event: NonFiniteEvent | None, snapshot: StepSnapshot
 ) -> tuple[ForwardCall | None, list[int]]:
     if event is None:  # a loss spike
-        found = standing_out(snapshot)
+        found = find_outliers(snapshot)
         return (None, []) if found is None else (found.forward, found.samples)
     samples = event.samples or []
     if event.phase != "input":
@@ -60,7 +60,7 @@ def _guilty(
         return calls[event.call or 0], samples
     for forward in snapshot.forwards:
         bad = tensor_leaves(forward.inputs)[int(event.input_slot or 0) :]
-        if forward.layer == event.where and bad and rows_not_finite(bad[0], snapshot.batch_dim):
+        if forward.layer == event.where and bad and nonfinite_rows(bad[0], snapshot.batch_dim):
             return forward, samples
     return None, []
 

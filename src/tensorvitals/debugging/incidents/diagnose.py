@@ -14,7 +14,12 @@ from tensorvitals.debugging.incidents import ablations
 from tensorvitals.debugging.incidents.nonfinite_tracer import CollectiveError, OpOrigin
 from tensorvitals.debugging.incidents.operand_capture import CapturedOp, capture_op
 from tensorvitals.debugging.incidents.operands import OperandExplanation
-from tensorvitals.debugging.incidents.replay_step import ModelWithWeights, Outcome, Replay, rerun
+from tensorvitals.debugging.incidents.replay_step import (
+    ModelWithWeights,
+    Replay,
+    ReplayOutcome,
+    rerun,
+)
 from tensorvitals.debugging.tracing.library_code import first_custom_module
 from tensorvitals.debugging.tracing.limits import ResourceLimitError
 from tensorvitals.debugging.tracing.sandbox import NotIsolatedError
@@ -70,7 +75,7 @@ def investigate(
     return Diagnosis(event.replace(reproduced=False, is_exact=is_exact))
 
 
-def failure_in(outcome: Outcome, event: NonFiniteEvent) -> OpOrigin | None:
+def failure_in(outcome: ReplayOutcome, event: NonFiniteEvent) -> OpOrigin | None:
     if event.phase == "backward":
         return outcome.in_gradient
     if event.reached is None:
@@ -131,7 +136,7 @@ def with_nonfinite_samples(event: NonFiniteEvent, snapshot: StepSnapshot) -> Non
         tensors = tensor_leaves(forward.inputs)[int(event.input_slot or 0) :]
         if forward.layer == event.where and tensors:
             with torch_internals.unobserved():
-                if samples := ablations.rows_not_finite(tensors[0], snapshot.batch_dim):
+                if samples := ablations.nonfinite_rows(tensors[0], snapshot.batch_dim):
                     return _with_ids(event.replace(samples=samples), forward)
     return event
 
@@ -160,7 +165,7 @@ def _needs_backward(event: NonFiniteEvent) -> bool:
     return bool(event.phase == "backward" or event.reached == "gradient")
 
 
-def _first_mismatch(outcome: Outcome, recorded: Recorded) -> str | None:
+def _first_mismatch(outcome: ReplayOutcome, recorded: Recorded) -> str | None:
     """By size and not by bits, since some kernels differ from run to run in the last digits."""
     for key, rms in recorded.items():
         size = outcome.outputs.get(key)
@@ -191,9 +196,7 @@ def _run_experiments(
 
     tensors = (*subject.model.parameters(), *tensor_leaves(forward.inputs))
     has_16_bits = any(t.is_floating_point() and t.element_size() < 4 for t in tensors)
-    trials = ablations.Experiments(
-        subject.sandbox, trial, snapshot, forward, _needs_backward(event)
-    )
+    trials = ablations.Ablations(subject.sandbox, trial, snapshot, forward, _needs_backward(event))
     return _with_ids(event.replace(**vars(trials.run(module_call, has_16_bits))), forward)
 
 

@@ -31,7 +31,7 @@ class CollectiveError(ReplayError):
 
 
 @dataclass(frozen=True)
-class Site:
+class OpSite:
     """One op of a replayed forward."""
 
     index: int  # among the ops of its micro-batch that are no views
@@ -45,7 +45,7 @@ class Site:
 class OpOrigin:
     """Where some non-finite values began: at an op, or before the step in the tensor `held_by`."""
 
-    site: Site
+    site: OpSite
     flags: int
     in_backward: bool = False
     is_mask: bool = False
@@ -64,7 +64,7 @@ class NonFiniteTracer(torch_internals.DispatchMode):
         self._model_copy = model_copy
         self._count = 0
         self._origins: dict[int | None, OpOrigin | None] = {}  # by storage
-        self._sites: dict[int, Site] = {}  # by the number of the autograd node made there
+        self._sites: dict[int, OpSite] = {}  # by the number of the autograd node made there
         self._generators: dict[int, torch.Generator] = {}
 
     def declare(self, tensor: Tensor, name: str | int, may_be_mask: bool) -> None:
@@ -72,7 +72,7 @@ class NonFiniteTracer(torch_internals.DispatchMode):
         storage = torch_internals.storage_id(tensor)
         if self._origins.get(storage) is None and (flags := nonfinite_flags(tensor)):
             is_mask = may_be_mask and flags == NEGATIVE_INF
-            site = Site(-1, "", "", None, self.forward)
+            site = OpSite(-1, "", "", None, self.forward)
             self._origins[storage] = OpOrigin(site, flags, is_mask=is_mask, held_by=name)
         self._origins.setdefault(storage, None)
 
@@ -131,16 +131,18 @@ class NonFiniteTracer(torch_internals.DispatchMode):
         own = self._site(index, name)
         made = self._sites.get(torch_internals.node_number(node), own)
         # A backward written in Python has a line of its own.
-        site = Site(made.index, node_op(node), made.layer, own.source or made.source, made.forward)
+        site = OpSite(
+            made.index, node_op(node), made.layer, own.source or made.source, made.forward
+        )
         return OpOrigin(site, flags, in_backward=True)
 
-    def _site(self, index: int, name: str) -> Site:
+    def _site(self, index: int, name: str) -> OpSite:
         layer = self.layers[-1] if self.layers else ""
         if not self.layers and (node := torch_internals.running_node()) is not None:
             # Checkpointing is repeating code that belongs where its node was made.
             made = self._sites.get(torch_internals.node_number(node))
             layer = made.layer if made else ""
-        return Site(index, name, layer, self._source(), self.forward)
+        return OpSite(index, name, layer, self._source(), self.forward)
 
     def _source(self) -> str | None:
         return source_of(users_frame())

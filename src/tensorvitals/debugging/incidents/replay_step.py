@@ -61,7 +61,7 @@ class OutputSize(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class ReplayOutcome:
     """The birth of what was not finite in each place, leaving out masks."""
 
     in_output: OpOrigin | None = None
@@ -101,7 +101,7 @@ class Replay:
     keeps_graph: bool = False
 
 
-def rerun(subject: ModelWithWeights, replay: Replay) -> Outcome:
+def rerun(subject: ModelWithWeights, replay: Replay) -> ReplayOutcome:
     """Run the replay in the sandbox, one micro-batch at a time."""
     return run_sandboxed(subject, replay, functools.partial(trace, subject))  # type: ignore[no-any-return]
 
@@ -124,12 +124,12 @@ def trace(
     isolation: Isolation,
     stop: tuple[int, Callable[..., None]] | None = None,
     on_call: Callable[[ForwardCall], None] | None = None,
-) -> Outcome:
+) -> ReplayOutcome:
     """Run the replay inside an experiment.
 
     `stop` is called before the op of that index, and `on_call` before each call of a module.
     """
-    outcome = Outcome()
+    outcome = ReplayOutcome()
     calls = enumerate(replay.forwards)
     for micro_batch, group in itertools.groupby(calls, key=lambda call: call[1].micro_batch):
         if replay.micro_batch in (None, micro_batch):
@@ -146,7 +146,7 @@ class _MicroBatch:
         self,
         model_copy: ModelCopy,
         replay: Replay,
-        outcome: Outcome,
+        outcome: ReplayOutcome,
         stop: tuple[int, Callable[..., None]] | None,
         on_call: Callable[[ForwardCall], None] | None,
     ) -> None:

@@ -8,7 +8,12 @@ from torch import Tensor
 from tensorvitals.core.errors import ReplayError
 from tensorvitals.core.findings import Finding
 from tensorvitals.debugging.incidents.io import Incident
-from tensorvitals.debugging.incidents.replay_step import ModelWithWeights, Outcome, Replay, rerun
+from tensorvitals.debugging.incidents.replay_step import (
+    ModelWithWeights,
+    Replay,
+    ReplayOutcome,
+    rerun,
+)
 from tensorvitals.debugging.tracing.snapshot import ForwardCall, StepSnapshot
 from tensorvitals.rules.nonfinite_messages import list_samples
 from tensorvitals.torch_internals.pytree import tensor_leaves
@@ -41,7 +46,7 @@ def replay_spike(incident: Incident, subject: ModelWithWeights) -> Finding:
         cause += "as large as on the previous batch, with the same weights."
     lines = [incident.message.split("\n")[0], cause]
     found = dict[str, Any]()
-    if (odd := standing_out(snapshot)) is not None:
+    if (odd := find_outliers(snapshot)) is not None:
         forward, clue, samples = odd
         ids = forward.sample_ids or []
         named = [ids[sample] for sample in samples] if samples[-1] < len(ids) else None
@@ -60,7 +65,7 @@ def replay_spike(incident: Incident, subject: ModelWithWeights) -> Finding:
     )
 
 
-def standing_out(snapshot: StepSnapshot) -> Outliers | None:
+def find_outliers(snapshot: StepSnapshot) -> Outliers | None:
     for forward in snapshot.forwards:
         clues = {"input": forward.inputs, "gradient from the loss": forward.gradients}
         for clue, tensors in clues.items():
@@ -70,7 +75,7 @@ def standing_out(snapshot: StepSnapshot) -> Outliers | None:
     return None
 
 
-def _first_jump(now: Outcome, before: Outcome) -> tuple[str, float] | None:
+def _first_jump(now: ReplayOutcome, before: ReplayOutcome) -> tuple[str, float] | None:
     for key, size in now.outputs.items():
         usual = before.outputs.get(key)
         if usual is not None and usual.squares and (ratio := size.rms / usual.rms) > _JUMP:

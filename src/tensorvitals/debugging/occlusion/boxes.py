@@ -32,14 +32,14 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Layer:
+class BoxLayer:
     """All the boxes that must be applied to get `probability`."""
 
     probability: float
     boxes: tuple[Box, ...]
 
 
-class Window(NamedTuple):
+class SlidingWindow(NamedTuple):
     size: int
     stride: int
 
@@ -65,7 +65,7 @@ def paste(boxes: Iterable[Box], source: Tensor, target: Tensor) -> Tensor:
     return target
 
 
-def plan_windows(height: int, width: int, sizes: Any, strides: Any) -> list[Window]:
+def plan_windows(height: int, width: int, sizes: Any, strides: Any) -> list[SlidingWindow]:
     short = min(height, width)
     if sizes is None:
         sizes = [size for size in (short // 2, short // 4, short // 8) if size >= 2] or [1]
@@ -83,7 +83,7 @@ def plan_windows(height: int, width: int, sizes: Any, strides: Any) -> list[Wind
             f"strides={strides} must have one stride for each of the windows {sizes}, "
             "and none larger than its window. Omit it to have them chosen."
         )
-    return list(map(Window, sizes, strides))
+    return list(map(SlidingWindow, sizes, strides))
 
 
 def _whole_numbers(argument: str, values: Any) -> Sequence[int]:

@@ -15,7 +15,7 @@ from tensorvitals.debugging.occlusion import saving
 from tensorvitals.debugging.occlusion.boxes import plan_windows
 from tensorvitals.debugging.occlusion.classifier import ACTIVATIONS, Classifier
 from tensorvitals.debugging.occlusion.labels import chosen_labels, names_of, require_known
-from tensorvitals.debugging.occlusion.model_context import bare, borrowed
+from tensorvitals.debugging.occlusion.model_context import evaluating, unwrapped_model
 from tensorvitals.debugging.occlusion.occlusion import Occlusion
 from tensorvitals.debugging.occlusion.progress import reporting
 from tensorvitals.debugging.occlusion.result import Explanation
@@ -55,7 +55,7 @@ def explain(
     `run`, they are saved as the samples `name`, with `fields`, which have a value for each image.
     The model is left as it was found, and a run that watches it records nothing of the search.
     """
-    model = bare(model)
+    model = unwrapped_model(model)
     _check_options(mode, threshold, activation, preprocess)
     batch_size = whole_number("batch_size", batch_size, 1)
     max_evaluations = whole_number("max_evaluations", max_evaluations, 1)
@@ -77,7 +77,7 @@ def explain(
             occlusion = Occlusion(
                 classifier, picture, plans[sample], batch_size, max_evaluations, evaluated
             )
-            with borrowed(model):
+            with evaluating(model):
                 odds = classifier.first_look(torch.stack([picture.image, picture.mask]))
                 if sample == 0:
                     require_known(chosen, odds.shape[1])

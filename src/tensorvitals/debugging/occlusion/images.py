@@ -23,7 +23,7 @@ _EXPECTED = (
 
 
 @dataclass(frozen=True)
-class Picture:
+class MaskedImage:
     """An image and the mask that hides it, as floats on the CPU."""
 
     image: Tensor
@@ -45,23 +45,25 @@ def checked_images(images: Any) -> list[Tensor]:
     return [whole] if whole.ndim == 3 else list(whole)
 
 
-def prepare(image: Tensor, mask: Any) -> Picture:
+def prepare(image: Tensor, mask: Any) -> MaskedImage:
     pixels = _floats(image)
     if mask is None:
         mask = f"gaussian:{max(2, round(min(image.shape[1:]) / 25))}"
     if isinstance(mask, str):
         sigma = _sigma(mask, max(image.shape[1:]))
-        return Picture(pixels, _blurred(pixels, sigma), f"gaussian:{sigma:g}")
+        return MaskedImage(pixels, _blurred(pixels, sigma), f"gaussian:{sigma:g}")
     if isinstance(mask, PIL.Image.Image) or getattr(mask, "ndim", 0) > 1:
         given = _checked(mask, "mask", (3,))
         if given.shape[1:] != image.shape[1:] or len(given) not in (1, len(image)):
             raise UsageError(
                 f"mask has shape {tuple(given.shape)}. Expected the image's, {tuple(image.shape)}."
             )
-        return Picture(pixels, _floats(given).to(pixels).expand_as(pixels), "image")
+        return MaskedImage(pixels, _floats(given).to(pixels).expand_as(pixels), "image")
     colour = _colour(mask, image)
     filled = (colour / _white(image)).to(pixels)[:, None, None].expand_as(pixels)
-    return Picture(pixels, filled, "colour:" + ",".join(f"{part:g}" for part in colour.tolist()))
+    return MaskedImage(
+        pixels, filled, "colour:" + ",".join(f"{part:g}" for part in colour.tolist())
+    )
 
 
 def check_mask(images: list[Tensor], mask: Any) -> None:

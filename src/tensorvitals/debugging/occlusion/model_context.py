@@ -17,7 +17,7 @@ from tensorvitals.debugging.tracing.sandbox import neutral_modes
 from tensorvitals.torch_internals.distributed import flat_shard
 
 
-def bare(model: object) -> nn.Module:
+def unwrapped_model(model: object) -> nn.Module:
     """Return the model without wrappers: DDP's forward would wait for the other ranks."""
     if not isinstance(model, nn.Module):
         raise UsageError(
@@ -38,7 +38,7 @@ def bare(model: object) -> nn.Module:
 
 
 @contextlib.contextmanager
-def borrowed(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> Iterator[None]:
     devices = rng_autocast.accelerators(model.parameters())
     users_autocast = rng_autocast.autocast_state(devices)
     # Runs take this for the start of a pause, as for a save, and do not blame the data loader.

@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tensorvitals.debugging.occlusion.boxes import Box, Layer, Window, paste
+from tensorvitals.debugging.occlusion.boxes import Box, BoxLayer, SlidingWindow, paste
 from tensorvitals.debugging.occlusion.classifier import Classifier
-from tensorvitals.debugging.occlusion.images import Picture
+from tensorvitals.debugging.occlusion.images import MaskedImage
 from tensorvitals.debugging.occlusion.result import Explanation, source_and_start
-from tensorvitals.debugging.occlusion.search import Search
+from tensorvitals.debugging.occlusion.search import BoxSearch
 
 
 @dataclass(frozen=True)
 class Occlusion:
     classifier: Classifier
-    picture: Picture
-    windows: Sequence[Window]
+    picture: MaskedImage
+    windows: Sequence[SlidingWindow]
     batch_size: int
     max_evaluations: int
     evaluated: Callable[[int], None]
@@ -48,18 +48,18 @@ class Occlusion:
 
         goal = sign * math.log(question.threshold / (1 - question.threshold))
         _, height, width = start.shape
-        search = Search(score, goal, Box(0, 0, width, height), self.max_evaluations)
+        search = BoxSearch(score, goal, Box(0, 0, width, height), self.max_evaluations)
         search.run(self.windows)
         return dataclasses.replace(
             question,
-            layers=[Layer(_sigmoid(sign * odds), tuple(boxes)) for odds, boxes in search.layers],
+            layers=[BoxLayer(_sigmoid(sign * odds), tuple(boxes)) for odds, boxes in search.layers],
             tree=search.tree,
             reason=None if search.layers else self._why_none(search),
             evaluations=search.evaluations,
             is_cut_short=search.is_cut_short,
         )
 
-    def _why_none(self, search: Search) -> str:
+    def _why_none(self, search: BoxSearch) -> str:
         if search.is_cut_short:
             return (
                 f"No regions were found within max_evaluations={self.max_evaluations}. "

@@ -9,8 +9,8 @@ from torch import Tensor
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.utils import strict_json
 from tensorvitals.debugging.occlusion import drawing
-from tensorvitals.debugging.occlusion.boxes import Box, Layer, Region, paste
-from tensorvitals.debugging.occlusion.images import Picture, viewable
+from tensorvitals.debugging.occlusion.boxes import Box, BoxLayer, Region, paste
+from tensorvitals.debugging.occlusion.images import MaskedImage, viewable
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,8 +28,8 @@ class Explanation:
     probability: float
     mode: str
     threshold: float
-    _picture: Picture
-    layers: list[Layer] = field(default_factory=list)
+    _picture: MaskedImage
+    layers: list[BoxLayer] = field(default_factory=list)
     tree: list[Region] = field(default_factory=list)
     reason: str | None = None
     evaluations: int = 0
@@ -82,7 +82,7 @@ class Explanation:
     def _name(self) -> str:
         return f"label {self.label}" + ("" if self.label_name is None else f" {self.label_name!r}")
 
-    def _describe(self, layer: Layer) -> str:
+    def _describe(self, layer: BoxLayer) -> str:
         covered = self._picture.image.new_zeros(self._picture.image.shape[1:])
         for box in layer.boxes:
             covered[box.slices] = 1
@@ -91,6 +91,6 @@ class Explanation:
         return f"{word} {boxes} ({100 * float(covered.mean()):.3g}%): {layer.probability:.3f}"
 
 
-def source_and_start(picture: Picture, mode: str) -> tuple[Tensor, Tensor]:
+def source_and_start(picture: MaskedImage, mode: str) -> tuple[Tensor, Tensor]:
     """Return what boxes are copied from, and what they are copied into."""
     return (picture.image, picture.mask) if mode == "keep" else (picture.mask, picture.image)

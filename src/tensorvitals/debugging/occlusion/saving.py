@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from tensorvitals.core.errors import UsageError
-from tensorvitals.debugging.occlusion.images import Picture, viewable
+from tensorvitals.debugging.occlusion.images import MaskedImage, viewable
 from tensorvitals.debugging.occlusion.result import Explanation
 from tensorvitals.samples.batch import Batch
 
@@ -39,7 +39,9 @@ def checked_fields(run: object, name: str, fields: object, count: int) -> Batch 
     return Batch.of({"sample": list(range(count)), **fields})
 
 
-def save(run: "Run", name: str, picture: Picture, found: list[Explanation], fields: Batch) -> None:
+def save(
+    run: "Run", name: str, picture: MaskedImage, found: list[Explanation], fields: Batch
+) -> None:
     rows = fields.take([one.sample for one in found]).with_columns(
         image=[viewable(picture.image, picture.image)] * len(found),
         label=[one.label for one in found],

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.debugging.occlusion.boxes import Box, Region, Window
+from tensorvitals.debugging.occlusion.boxes import Box, Region, SlidingWindow
 
 # For each variant, how well the common boxes and its own do together. Higher is better.
 Score = Callable[[Sequence[Box], Sequence[Sequence[Box]]], NDArray[np.float64]]
@@ -19,7 +19,7 @@ class _OutOfEvaluations(Exception):
     pass
 
 
-class Search:
+class BoxSearch:
     """A change is taken only if all the boxes together reach `goal`, so every layer does."""
 
     def __init__(self, score: Score, goal: float, image: Box, max_evaluations: int) -> None:
@@ -32,7 +32,7 @@ class Search:
         self._image = image
         self._max_evaluations = max_evaluations
 
-    def run(self, windows: Sequence[Window]) -> None:
+    def run(self, windows: Sequence[SlidingWindow]) -> None:
         score, boxes = self._choose(self._image, windows[0], [])
         if not boxes:
             return
@@ -49,7 +49,9 @@ class Search:
             if newest:
                 self.layers.append((score, [leaf.box for leaf in _leaves(self.tree)]))
 
-    def _choose(self, area: Box, window: Window, others: list[Box]) -> tuple[float, list[Box]]:
+    def _choose(
+        self, area: Box, window: SlidingWindow, others: list[Box]
+    ) -> tuple[float, list[Box]]:
         """Return windows in `area` that reach the goal along with `others`, or none."""
         chosen: list[Box] = []
         positions = window.positions(area)
