@@ -23,8 +23,8 @@ def against_float32(size: int, dtype: str) -> Ratio:
 
 
 def _scan(tensor: torch.Tensor) -> Callable[[], object]:
-    ledger = new_accumulator()
-    return lambda: ledger.add(0, tensor, 1.0)
+    accumulator = new_accumulator()
+    return lambda: accumulator.add(0, tensor, 1.0)
 
 
 def _compare(base: Callable[[], object], other: Callable[[], object], size: int) -> Ratio:

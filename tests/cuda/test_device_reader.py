@@ -29,14 +29,14 @@ def test_nothing_synchronises(reader, deterministic):
     torch.use_deterministic_algorithms(deterministic)
     try:
         moments, *_, changes = take_every_reading(reader, x, scale)
-        shipment = reader.send()
-        shipment.has_arrived()
+        transfer = reader.send()
+        transfer.has_arrived()
         with pytest.raises(RuntimeError, match="synchroniz"):
             scale.item()
     finally:
         torch.use_deterministic_algorithms(False)
         torch.cuda.set_sync_debug_mode("default")
-    shipment.wait()
+    transfer.wait()
     assert not moments().failures
     assert not changes().failures
     assert changes()[0].calls == 1

@@ -31,10 +31,10 @@ def instruction_set(request):
 @pytest.fixture(scope="session")
 def row_of():
     def row_of(*tensors, scale=1.0):
-        ledger = new_accumulator()
+        accumulator = new_accumulator()
         batch = measure_all(tensors, scale)
         assert not batch.failures
-        ledger.merge([0] * len(tensors), batch.packed)
-        return np.frombuffer(ledger.rows(), ROW)[0]
+        accumulator.merge([0] * len(tensors), batch.packed)
+        return np.frombuffer(accumulator.rows(), ROW)[0]
 
     return row_of

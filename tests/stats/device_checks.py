@@ -22,20 +22,20 @@ def noise(*shape, seed=0):
 
 
 def arrived(reader, *readings):
-    shipment = reader.send()
-    shipment.wait()
-    assert shipment.has_arrived()
+    transfer = reader.send()
+    transfer.wait()
+    assert transfer.has_arrived()
     return [reading() for reading in readings]
 
 
 def assert_measured(batch, tensors):
     tensors = tuple(tensor.cpu() for tensor in tensors)
-    wanted, ledger = measure_all(tensors), new_accumulator()
+    wanted, accumulator = measure_all(tensors), new_accumulator()
     assert not batch.failures
     assert batch.flags == wanted.flags
     assert batch.squares == pytest.approx(wanted.squares, rel=1e-4)
-    ledger.merge(list(range(len(tensors))), batch.packed)
-    for index, row in enumerate(np.frombuffer(ledger.rows(), ROW)):
+    accumulator.merge(list(range(len(tensors))), batch.packed)
+    for index, row in enumerate(np.frombuffer(accumulator.rows(), ROW)):
         values = tensors[index]
         values = torch.view_as_real(values) if values.is_complex() else values
         assert_stats_match(row, exact_stats(values), f"tensor {index}")
@@ -130,9 +130,9 @@ class Checks:
             first()
         for _ in range(20):  # which makes the block grow
             reader.histogram(x.double())
-        shipment = reader.send()
+        transfer = reader.send()
         self.check(reader, x.add_(1))
-        shipment.wait()
+        transfer.wait()
         assert_measured(first(), (before,))
 
     def test_modes_change_nothing_and_no_tensor_is_kept(self, reader):

@@ -55,13 +55,13 @@ def read_in_every_way(tensor):
     from tensorvitals.stats.measure import histogram, measure_all
     from tensorvitals.stats.updates import UpdateMeter
 
-    ledger, meter, batch = new_accumulator(), UpdateMeter(), measure_all((None, tensor), 2.0)
+    accumulator, meter, batch = new_accumulator(), UpdateMeter(), measure_all((None, tensor), 2.0)
     assert not batch.failures
     assert batch[1].size == tensor.numel()
-    ledger.merge([-1, tensor.numel()], batch.packed)
+    accumulator.merge([-1, tensor.numel()], batch.packed)
     for _ in range(2):  # the second may be answered from the first
-        ledger.add(0, tensor, 1.0)
-    assert np.frombuffer(ledger.turn(1), ROW)["count"][0] == tensor.numel()
+        accumulator.add(0, tensor, 1.0)
+    assert np.frombuffer(accumulator.turn(1), ROW)["count"][0] == tensor.numel()
     assert histogram(tensor).sum() == tensor.numel() - sum(batch[1][2:5])
     meter.before((None, tensor))
     assert not meter.after((None, tensor)).failures
@@ -101,12 +101,12 @@ def storage_that_has_shrunk(kernel):
         assert kernel.Ledger().add(0, tensor, 1.0) < 0
 
 
-def a_ledger_that_grows(kernel):
-    ledger, tensor = kernel.Ledger(), torch.ones(3)
+def an_accumulator_that_grows(kernel):
+    accumulator, tensor = kernel.Ledger(), torch.ones(3)
     for step in range(3):
         for series in (*range(300), 70_000 * step, 5):
-            ledger.add(series, tensor, 1.0)
-        assert len(np.frombuffer(ledger.turn(step), ROW)) == 300 + bool(step)
+            accumulator.add(series, tensor, 1.0)
+        assert len(np.frombuffer(accumulator.turn(step), ROW)) == 300 + bool(step)
 
 
 def report_of_overread(call, count):
@@ -140,7 +140,7 @@ def main(path):
         odd_strides()
         weights_that_change_between_sample_and_update(kernel)
     storage_that_has_shrunk(kernel)
-    a_ledger_that_grows(kernel)
+    an_accumulator_that_grows(kernel)
     print(json.dumps(reports))
 
 

@@ -168,8 +168,8 @@ def test_flushing_subnormals_neither_hides_them_nor_is_undone(row_of):
     "change", [lambda t: None, lambda t: t[4321:4322].zero_(), lambda t: t.data.sign_()]
 )
 def test_a_tensor_that_comes_twice_is_read_again_if_it_changed(change):
-    ledger, tensor = native.kernel().Ledger(), noise(10_000).float()
-    ledger.add(0, tensor, 1.0)
+    accumulator, tensor = native.kernel().Ledger(), noise(10_000).float()
+    accumulator.add(0, tensor, 1.0)
     change(tensor)
-    ledger.add(1, tensor, 1.0)
-    assert_stats_match(np.frombuffer(ledger.rows(), ROW)[1], exact_stats(tensor))
+    accumulator.add(1, tensor, 1.0)
+    assert_stats_match(np.frombuffer(accumulator.rows(), ROW)[1], exact_stats(tensor))

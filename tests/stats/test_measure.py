@@ -81,7 +81,7 @@ def test_calls_merge_as_if_concatenated_and_their_order_counts(row_of):
     assert row_of(*reversed(parts))["fingerprint"] != row["fingerprint"]
 
 
-def test_both_ledgers_give_merged_calls_one_fingerprint(row_of, monkeypatch):
+def test_both_accumulators_give_merged_calls_one_fingerprint(row_of, monkeypatch):
     parts = cube(), cube()[1:].bfloat16(), cube().to_sparse()
     fingerprint = row_of(*parts)["fingerprint"]
     monkeypatch.setattr(native, "kernel", lambda: None)

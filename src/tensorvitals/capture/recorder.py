@@ -41,8 +41,8 @@ class Recorder:
         # The step whose rows are being entered. It is never counted, only set by `emit_step`.
         self.step = sink.step
         self._unsent: bytes | None = None
-        self.ledger = new_accumulator()
-        self.ledger.turn(sink.step)
+        self.accumulator = new_accumulator()
+        self.accumulator.turn(sink.step)
         self.details: HistogramCollector | None = None  # only in a step that takes them
         self.dumper: Dumper | None = None  # likewise
         self.scale: Number = 1.0  # the loss scale that gradients carry just now
@@ -94,7 +94,7 @@ class Recorder:
 
     def add(self, series: int, tensor: Tensor, scale: float = 1.0, training: bool = True) -> int:
         """Merge a tensor into its row at once, and return the flags of its non-finite values."""
-        flags = self.ledger.add(series, tensor, scale)
+        flags = self.accumulator.add(series, tensor, scale)
         if flags == NOT_READ:
             batch = measure_all((tensor,), scale)
             self.merge([series], batch)
@@ -121,7 +121,7 @@ class Recorder:
             self.dumper.save(series, tensor, for_ops(scale))
 
     def merge(self, series: list[int], batch: MomentsBatch) -> None:
-        self.ledger.merge(series, batch.packed)
+        self.accumulator.merge(series, batch.packed)
         for index, error in batch.failures.items():
             if series[index] >= 0:
                 self._note_unread(self.sink.series[series[index]], error)
@@ -129,8 +129,8 @@ class Recorder:
     def emit_step(self, step: int, details: HistogramCollector | None) -> None:
         """Send off the step's rows and details. If that is interrupted, a second call finishes."""
         if self.step == step:
-            self._unsent = self._unsent or self.ledger.rows()
-            self.ledger.turn(step + 1)
+            self._unsent = self._unsent or self.accumulator.rows()
+            self.accumulator.turn(step + 1)
             self.step = step + 1
             for record in details.records(step) if details is not None else ():
                 self.attempt(self.sink.add_detail, record)

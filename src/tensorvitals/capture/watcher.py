@@ -133,7 +133,7 @@ class Watcher:
             MemoryTracker(plan.model_index, self._optimizers, sink, incident_handler.release_memory)
         )
         sink.running_module = self.calls.position()
-        sink.attach(self.recorder.ledger.rows, plan.describe())
+        sink.attach(self.recorder.accumulator.rows, plan.describe())
         self._attach(plan)
 
     def _attach(self, plan: WatchConfig) -> None:

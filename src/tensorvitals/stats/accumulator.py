@@ -36,7 +36,7 @@ class StepAccumulator:
             for position, index in enumerate(series):
                 if index >= 0 and (moments := batch[position]).calls:
                     earlier = self._moments.get(index)
-                    self._moments[index] = earlier.join_call(moments) if earlier else moments
+                    self._moments[index] = earlier.merge_call(moments) if earlier else moments
 
     def rows(self) -> bytes:
         """Return the rows so far, as ROW records. Any thread may ask."""

@@ -22,7 +22,7 @@ def measure_all(tensors: tuple[Tensor | None, ...], scale: float = 1.0) -> Momen
     for index in missed:
         if (tensor := tensors[index]) is not None:
             try:
-                batch.put(index, _measure_awkward(tensor).divided(scale))
+                batch.put(index, _measure_irregular(tensor).divided(scale))
             except Exception as error:
                 interrupts.reraise_interrupt(error)
                 batch.failures[index] = error.with_traceback(None)
@@ -50,7 +50,7 @@ def measure_dense(values: Tensor) -> Moments:
     return reference.measure(values)
 
 
-def _measure_awkward(tensor: Tensor) -> Moments:
+def _measure_irregular(tensor: Tensor) -> Moments:
     with unobserved():
         values, zeros, indices = densify(tensor)
         moments = measure_dense(values)
@@ -58,4 +58,4 @@ def _measure_awkward(tensor: Tensor) -> Moments:
             return moments
         placement = mix(measure_dense(indices).fingerprint)
     moments = moments._replace(fingerprint=(moments.fingerprint + placement) & UINT64_MASK)
-    return moments.join_part(Moments(size=zeros, zeros=zeros, min=0, max=0)) if zeros else moments
+    return moments.merge_chunk(Moments(size=zeros, zeros=zeros, min=0, max=0)) if zeros else moments

@@ -41,7 +41,7 @@ class Moments(NamedTuple):
     def squares(self) -> float:
         return self.m2 + self.mean * self.mean * self.finite
 
-    def join_part(self, part: "Moments") -> "Moments":
+    def merge_chunk(self, part: "Moments") -> "Moments":
         """Join another part of the same tensor."""
         share = part.finite / (self.finite + part.finite) if part.finite else 0.0
         gap = part.mean - self.mean
@@ -60,9 +60,9 @@ class Moments(NamedTuple):
             (self.fingerprint + part.fingerprint) & UINT64_MASK,
         )
 
-    def join_call(self, call: "Moments") -> "Moments":
+    def merge_call(self, call: "Moments") -> "Moments":
         """Join a later tensor of the same series."""
-        return self._replace(fingerprint=mix(self.fingerprint)).join_part(call)
+        return self._replace(fingerprint=mix(self.fingerprint)).merge_chunk(call)
 
     def divided(self, scale: float) -> "Moments":
         return self._replace(

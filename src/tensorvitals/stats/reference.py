@@ -26,7 +26,7 @@ def measure(values: Tensor) -> Moments:
     """Measure one-dimensional, contiguous values."""
     moments = Moments(calls=1, fingerprint=fingerprint(values))
     for chunk in _chunks(values):
-        moments = moments.join_part(_measure_doubles(widen(chunk)))
+        moments = moments.merge_chunk(_measure_doubles(widen(chunk)))
     return moments
 
 

@@ -26,56 +26,56 @@ class KernelDispatcher:
 
     def __init__(self) -> None:
         self._has_triton = importlib.util.find_spec("triton") is not None
-        self._scanners: dict[ResultBuffer, KernelLauncher] = {}
+        self._launchers: dict[ResultBuffer, KernelLauncher] = {}
 
-    def measure(self, lane: ResultBuffer, entries: list[int], tensors: list[Tensor]) -> None:
-        self._either(
-            lane,
+    def measure(self, buffer: ResultBuffer, entries: list[int], tensors: list[Tensor]) -> None:
+        self._triton_or_ops(
+            buffer,
             tensors[0],
-            lambda scanner: scanner.measure(entries, tensors),
-            lambda: ops.measure(lane, entries, _flat(tensors)),
+            lambda launcher: launcher.measure(entries, tensors),
+            lambda: ops.measure(buffer, entries, _flat(tensors)),
         )
 
-    def sample(self, lane: ResultBuffer, weights: list[Tensor]) -> Tensor:
+    def sample(self, buffer: ResultBuffer, weights: list[Tensor]) -> Tensor:
         """Return a row for each weight. Their samples must be of one size."""
         if weights[0].numel() <= SAMPLE_VALUES:
             return ops.stack([each if each.dim() == 1 else each.view(-1) for each in weights])
-        return self._either(
-            lane,
+        return self._triton_or_ops(
+            buffer,
             weights[0],
-            lambda scanner: scanner.gather(weights),
-            lambda: ops.gather(lane, _flat(weights)),
+            lambda launcher: launcher.gather(weights),
+            lambda: ops.gather(buffer, _flat(weights)),
         )
 
-    def histogram(self, lane: ResultBuffer, values: Tensor, scale: Tensor | float) -> Tensor:
+    def histogram(self, buffer: ResultBuffer, values: Tensor, scale: Tensor | float) -> Tensor:
         factor = ops.inverse(scale, values)
-        return self._either(
-            lane,
+        return self._triton_or_ops(
+            buffer,
             values,
-            lambda scanner: scanner.histogram(values, factor),
+            lambda launcher: launcher.histogram(values, factor),
             lambda: ops.histogram(values, factor),
         )
 
     def finish(self) -> None:
         """Queue whatever the lanes' blocks still lack."""
-        for scanner in self._scanners.values():
-            scanner.join()
+        for launcher in self._launchers.values():
+            launcher.join()
 
-    def _either(
+    def _triton_or_ops(
         self,
-        lane: ResultBuffer,
+        buffer: ResultBuffer,
         like: Tensor,
         by_triton: Callable[["KernelLauncher"], T],
         by_ops: Callable[[], T],
     ) -> T:
-        suits = lane.kind == TRITON_DEVICE and like.dtype in _TRITON_DTYPES and like.numel()
+        suits = buffer.kind == TRITON_DEVICE and like.dtype in _TRITON_DTYPES and like.numel()
         if self._has_triton and suits:
             try:
-                if lane not in self._scanners:
+                if buffer not in self._launchers:
                     from tensorvitals.stats.device.launcher import KernelLauncher
 
-                    self._scanners[lane] = KernelLauncher(lane)
-                return by_triton(self._scanners[lane])
+                    self._launchers[buffer] = KernelLauncher(buffer)
+                return by_triton(self._launchers[buffer])
             except torch.OutOfMemoryError:
                 raise  # it may pass, and torch ops need more
             except Exception as error:

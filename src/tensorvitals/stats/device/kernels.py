@@ -53,7 +53,7 @@ def scan(
         data = tl.multiple_of(data, 16)
     keys_at = tl.multiple_of(keys.to(tl.int64).to(tl.pointer_type(BITS)), 16)
 
-    fingerprint, zeros, low, high, total, squares, sizes = _scan_quickly(
+    fingerprint, zeros, low, high, total, squares, sizes = _scan_in_float32(
         data, count, keys_at, first_block, DTYPE, BLOCK
     )
     nans = zeros * 0
@@ -61,16 +61,16 @@ def scan(
     below = zeros * 0
     # Any NaN or Inf makes this false, as do squares out of range and a variance lost in the mean.
     in_range = (squares > 1e-28) & (squares < float("inf"))
-    is_sound = (sizes == 0) | in_range & (total * total < 0.99 * squares * count)
-    if not is_sound:
-        nans, above, below, low, high, total, squares, sizes = _scan_with_care(data, count, DTYPE)
+    is_accurate = (sizes == 0) | in_range & (total * total < 0.99 * squares * count)
+    if not is_accurate:
+        nans, above, below, low, high, total, squares, sizes = _scan_in_float64(data, count, DTYPE)
 
     out = _pointer(sums, tl.int64) + WORDS * program
     _store_row(out, zeros, nans, above, below, fingerprint, low, high, total, squares, sizes)
 
 
 @triton.jit
-def _scan_quickly(data, count, keys_at, first_block, DTYPE: tl.constexpr, BLOCK: tl.constexpr):
+def _scan_in_float32(data, count, keys_at, first_block, DTYPE: tl.constexpr, BLOCK: tl.constexpr):
     """Sum in float32 as if all values were finite. The fingerprint and zeros hold anyway."""
     # A row is 16 bytes for each of 128 threads, so sums down the columns stay in registers.
     WIDTH: tl.constexpr = BLOCK // 4
@@ -123,7 +123,7 @@ def _add(x, zeros, total, squares, sizes):
 
 
 @triton.jit
-def _scan_with_care(data, count, DTYPE: tl.constexpr):
+def _scan_in_float64(data, count, DTYPE: tl.constexpr):
     """Sum the finite values in float64, and count the others."""
     at = tl.arange(0, 512)
     nans = tl.zeros([512], tl.int32)

@@ -34,20 +34,20 @@ class KernelLauncher:
     one launch for many scans, so no program ever waits for another.
     """
 
-    def __init__(self, lane: ResultBuffer) -> None:
-        self._lane = lane
-        self._index = lane.device.index if lane.kind == "cuda" else -1  # for the interpreter
-        self._keys = lane.upload(fingerprint_keys())
-        self._sums = lane.zeros(_SUMS_ROWS * PART_WORDS)
+    def __init__(self, buffer: ResultBuffer) -> None:
+        self._buffer = buffer
+        self._index = buffer.device.index if buffer.kind == "cuda" else -1  # for the interpreter
+        self._keys = buffer.upload(fingerprint_keys())
+        self._sums = buffer.zeros(_SUMS_ROWS * PART_WORDS)
         self._rows_used = 0
         self._unjoined: list[int] = []  # the table of `kernels.join`
         # If joining cannot work, find out while there is nothing to lose.
-        self._unjoined += (self._sums.data_ptr(), 0, 0, lane.reserve(PART_WORDS))
+        self._unjoined += (self._sums.data_ptr(), 0, 0, buffer.reserve(PART_WORDS))
         self.join()
 
     def measure(self, entries: list[int], tensors: list[Tensor]) -> None:
         first = tensors[0]
-        lane = self._lane
+        buffer = self._buffer
         address = address_of(first)
         count = first.numel()
         item = first.itemsize
@@ -66,26 +66,26 @@ class KernelLauncher:
             span = _span(sum(lengths), max(lengths))
             programs = [-(-length // span) for length in lengths]
             key = (item, *addresses, *counts)
-            table = lane.constant(key, lambda: _spans(addresses, counts, programs)).data_ptr()
+            table = buffer.constant(key, lambda: _spans(addresses, counts, programs)).data_ptr()
             aligned = not any(each % 16 for each in addresses)
         grid = sum(programs)
         sums = self._reserve_sums(grid)
         where = address, count, table, span, self._keys.data_ptr(), sums
         self._launch(kernels.scan, grid, *where, _NAMES[first.dtype], aligned)
 
-        offset = lane.reserve(PART_WORDS * len(tensors))
+        offset = buffer.reserve(PART_WORDS * len(tensors))
         for entry, count, rows in zip(entries, counts, programs, strict=True):
             self._unjoined += (sums, rows, count, offset)
-            lane.notes += (entry, offset, count, count * item, PLAIN)
+            buffer.descriptors += (entry, offset, count, count * item, PLAIN)
             sums += 8 * PART_WORDS * rows
             offset += PART_WORDS
 
     def join(self) -> None:
         """Write the parts of all scans so far. Call this before the lane ships."""
         if self._unjoined:
-            with self._lane.on_stream():
-                table = self._lane.upload(np.array(self._unjoined, np.int64))
-                block = self._lane.block.data_ptr()
+            with self._buffer.on_stream():
+                table = self._buffer.upload(np.array(self._unjoined, np.int64))
+                block = self._buffer.block.data_ptr()
                 self._launch(kernels.join, len(table) // 4, table.data_ptr(), block)
         self._unjoined = []
         self._rows_used = 0
@@ -100,7 +100,7 @@ class KernelLauncher:
             lines = np.stack([sampled_lines(count) for count in counts])
             return np.array(addresses, np.int64)[:, None] + lines * line_bytes
 
-        table = self._lane.constant(("runs", line_bytes, *addresses, *counts), runs)
+        table = self._buffer.constant(("runs", line_bytes, *addresses, *counts), runs)
         samples = weights[0].new_empty(len(weights), SAMPLE_VALUES)
         dtype = _NAMES[samples.dtype]
         self._launch(kernels.gather, len(weights), table.data_ptr(), samples.data_ptr(), dtype)
@@ -119,7 +119,7 @@ class KernelLauncher:
         if (self._rows_used + rows) * PART_WORDS > self._sums.numel():
             self.join()
             if rows * PART_WORDS > self._sums.numel():
-                self._sums = self._lane.zeros(rows * PART_WORDS)
+                self._sums = self._buffer.zeros(rows * PART_WORDS)
         self._rows_used += rows
         return self._sums.data_ptr() + 8 * PART_WORDS * (self._rows_used - rows)
 

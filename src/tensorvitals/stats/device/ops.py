@@ -37,9 +37,9 @@ def stack(rows: list[Tensor]) -> Tensor:
     return torch.stack(rows, out=rows[0].new_empty(len(rows), *rows[0].shape))
 
 
-def measure(lane: ResultBuffer, entries: list[int], tensors: list[Tensor]) -> None:
+def measure(buffer: ResultBuffer, entries: list[int], tensors: list[Tensor]) -> None:
     """Measure flat tensors of one dtype, none empty. Small ones of one size share their ops."""
-    notes: list[int] = []
+    descriptors: list[int] = []
     by_size: dict[int, list[int]] = {}
     for index, values in enumerate(tensors):
         by_size.setdefault(len(values), []).append(index)
@@ -51,14 +51,16 @@ def measure(lane: ResultBuffer, entries: list[int], tensors: list[Tensor]) -> No
             matrix = stack(rows) if len(rows) > 1 else rows[0][None]
             for start in range(0, size, CHUNK):
                 chunk = matrix[:, start : start + CHUNK]
-                notes += _write_parts(lane, [entries[index] for index in chosen], chunk, start)
-    lane.notes += notes  # last, so that an error leaves no tensor half measured
+                descriptors += _write_parts(
+                    buffer, [entries[index] for index in chosen], chunk, start
+                )
+    buffer.descriptors += descriptors  # last, so that an error leaves no tensor half measured
 
 
-def _write_parts(lane: ResultBuffer, entries: list[int], matrix: Tensor, start: int) -> list[int]:
+def _write_parts(buffer: ResultBuffer, entries: list[int], matrix: Tensor, start: int) -> list[int]:
     size = matrix.size(1)
     item = matrix.element_size()
-    fingerprints = _fingerprints(lane, matrix, start * item // BLOCK_BYTES)
+    fingerprints = _fingerprints(buffer, matrix, start * item // BLOCK_BYTES)
     x = matrix.to(exact_float(matrix))
     zeros = (x == 0).sum(1)
     nans = x.isnan().sum(1)
@@ -76,7 +78,7 @@ def _write_parts(lane: ResultBuffer, entries: list[int], matrix: Tensor, start: 
     form, bits = (NARROW, torch.int32) if x.dtype == torch.float32 else (SCALED, torch.int64)
     floats = stack([low, high, mean, m2, abs_sum]).view(bits).long()
     words = stack([zeros, nans, above, below, fingerprints, *floats])
-    offset = lane.write(words.T, torch.int64)
+    offset = buffer.write(words.T, torch.int64)
     return [
         word
         for row, entry in enumerate(entries)
@@ -84,7 +86,7 @@ def _write_parts(lane: ResultBuffer, entries: list[int], matrix: Tensor, start: 
     ]
 
 
-def _fingerprints(lane: ResultBuffer, matrix: Tensor, blocks_before: int) -> Tensor:
+def _fingerprints(buffer: ResultBuffer, matrix: Tensor, blocks_before: int) -> Tensor:
     rows = len(matrix)
     length = matrix.size(1) * matrix.element_size()
     data = matrix.as_strided([matrix.numel()], [1]).view(torch.uint8).view(rows, length)
@@ -94,9 +96,9 @@ def _fingerprints(lane: ResultBuffer, matrix: Tensor, blocks_before: int) -> Ten
         padded = data.new_zeros(rows, blocks * width)
         padded[:, :length].copy_(data)
         data = padded
-    keys = lane.constant("wide keys", lambda: fingerprint_keys().astype(np.int32))
+    keys = buffer.constant("wide keys", lambda: fingerprint_keys().astype(np.int32))
     products = data.view(torch.int16).view(rows, blocks, -1) * keys[: width // 2]
-    numbers = torch.arange(blocks_before + 1, blocks_before + 1 + blocks, device=lane.device)
+    numbers = torch.arange(blocks_before + 1, blocks_before + 1 + blocks, device=buffer.device)
     return _mix(numbers << 32 | products.sum(2) & 0xFFFFFFFF).sum(1)
 
 
@@ -133,10 +135,10 @@ def histogram(values: Tensor, factor: Tensor | None) -> Tensor:
     return counts
 
 
-def gather(lane: ResultBuffer, weights: list[Tensor]) -> Tensor:
+def gather(buffer: ResultBuffer, weights: list[Tensor]) -> Tensor:
     """Return a row for each flat weight, of one dtype and larger than its sample."""
     samples = weights[0].new_empty(len(weights), RUNS, RUN_VALUES)
     for values, sample in zip(weights, samples, strict=True):
-        lines = lane.constant(len(values), functools.partial(sampled_lines, len(values)))
+        lines = buffer.constant(len(values), functools.partial(sampled_lines, len(values)))
         torch.index_select(in_lines(values), 0, lines, out=sample)
     return samples.flatten(1)

@@ -18,16 +18,16 @@ PLAIN, SCALED, NARROW = range(3)
 
 # For each part the host keeps a note: entry, offset in the block, values, bytes and form. An entry
 # is one tensor of one call, numbered through the shipment.
-NOTE_WORDS = 5
+DESCRIPTOR_WORDS = 5
 
 
-def join(entries: int, notes: NDArray[np.int64], parts: NDArray[np.int64]) -> NDArray[Any]:
+def join(entries: int, descriptors: NDArray[np.int64], parts: NDArray[np.int64]) -> NDArray[Any]:
     """Return a PACKED record for each entry. One with no part has no calls."""
     table = np.zeros(entries, PACKED)
-    if not len(notes):
+    if not len(descriptors):
         return table
-    order = np.argsort(notes[:, 0], kind="stable")
-    entry, _, size, byte_count, form = notes[order].T
+    order = np.argsort(descriptors[:, 0], kind="stable")
+    entry, _, size, byte_count, form = descriptors[order].T
     parts = parts[order]
     is_first = np.diff(entry, prepend=-1) != 0
     starts = np.flatnonzero(is_first)

@@ -44,31 +44,31 @@ class DeviceReader:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._lanes: dict[tuple[torch.device, Any], ResultBuffer] = {}
+        self._buffers: dict[tuple[torch.device, Any], ResultBuffer] = {}
         self._engine = KernelDispatcher()
-        self._shipment = PendingTransfer()
+        self._transfer = PendingTransfer()
         self._samples: list[_Samples] = []
 
     def moments(self, tensors: Tensors) -> Callable[[], MomentsBatch]:
         """As `measure_all`."""
-        known: HostResults = {}
+        host_results: HostResults = {}
         groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
         with self._lock, unobserved():
-            call, first = self._shipment.add_call(len(tensors))
+            call, first = self._transfer.add_call(len(tensors))
             for index, tensor in enumerate(tensors):
                 if tensor is None:
                     continue
                 try:
-                    values = self._in_place(tensor, index, first, known)
+                    values = self._in_place(tensor, index, first, host_results)
                 except Exception as error:
                     interrupts.reraise_interrupt(error)
-                    known[index] = error.with_traceback(None)
+                    host_results[index] = error.with_traceback(None)
                     continue
                 if values is not None:
                     groups.setdefault((values.device, values.dtype), {})[index] = values
             for group in groups.values():
-                self._measure(group, first, known)
-            return functools.partial(self._shipment.batch, call, known)
+                self._measure(group, first, host_results)
+            return functools.partial(self._transfer.batch, call, host_results)
 
     def histogram(
         self, tensor: Tensor, scale: Tensor | float = 1.0
@@ -76,31 +76,33 @@ class DeviceReader:
         """As `measure.histogram`. A CPU tensor waits for a `scale` that is on a device."""
         with self._lock, unobserved():
             values = densify(tensor).values
-            lane = self._lane(values.device)
+            buffer = self._buffer(values.device)
             scale = plain(scale) if isinstance(scale, Tensor) else scale
-            offset = lane.write(self._engine.histogram(lane, values, scale), torch.int64)
-            return functools.partial(self._shipment.array, lane, offset, HISTOGRAM_BINS, np.int64)
+            offset = buffer.write(self._engine.histogram(buffer, values, scale), torch.int64)
+            return functools.partial(self._transfer.array, buffer, offset, HISTOGRAM_BINS, np.int64)
 
     def unit_sums(self, tensor: Tensor, axis: int) -> Callable[[], NDArray[np.float64]]:
         """As `units.unit_sums`."""
         with self._lock, unobserved():
             values = plain(tensor)
-            lane = self._lane(values.device)
-            shipment = self._shipment
+            buffer = self._buffer(values.device)
+            transfer = self._transfer
             sums = sum_units(values, axis, 4 * ops.CHUNK)
-            offset = lane.write(sums, torch.float32)
+            offset = buffer.write(sums, torch.float32)
             count = sums.numel()
-        return lambda: shipment.array(lane, offset, count, np.float32).reshape(2, -1).astype(float)
+        return lambda: (
+            transfer.array(buffer, offset, count, np.float32).reshape(2, -1).astype(float)
+        )
 
     def number(self, tensor: Tensor) -> Callable[[], float]:
         """Read the value that a one-element tensor has now."""
         with self._lock, unobserved():
             value = densify(tensor).values.view(1)
-            lane = self._lane(value.device)
-            shipment = self._shipment
+            buffer = self._buffer(value.device)
+            transfer = self._transfer
             dtype = ops.exact_float(value)
-            offset = lane.write(value, dtype)
-        return lambda: float(shipment.array(lane, offset, 1, f"f{dtype.itemsize}")[0])
+            offset = buffer.write(value, dtype)
+        return lambda: float(transfer.array(buffer, offset, 1, f"f{dtype.itemsize}")[0])
 
     def sample(self, weights: Tensors) -> None:
         """As `UpdateMeter.before`. Measuring a weight itself reports why it cannot be read."""
@@ -121,20 +123,22 @@ class DeviceReader:
     def changes(self, weights: Tensors) -> Callable[[], MomentsBatch]:
         """As `UpdateMeter.after`. A weight whose size, dtype or device changed has none."""
         failures: HostResults = {}
-        known: HostResults = {}
+        host_results: HostResults = {}
         with self._lock, unobserved():
-            call, first = self._shipment.add_call(len(weights))
+            call, first = self._transfer.add_call(len(weights))
             readable = _contiguous(weights, failures)
             for samples in self._samples:
-                known |= {index: failures[index] for index in failures.keys() & samples.sizes}
+                host_results |= {
+                    index: failures[index] for index in failures.keys() & samples.sizes
+                }
                 try:
-                    self._measure(self._differences(samples, readable), first, known)
+                    self._measure(self._differences(samples, readable), first, host_results)
                 except Exception as error:
                     interrupts.reraise_interrupt(error)
-                    known |= dict.fromkeys(
+                    host_results |= dict.fromkeys(
                         readable.keys() & samples.sizes, error.with_traceback(None)
                     )
-            return functools.partial(self._shipment.batch, call, known)
+            return functools.partial(self._transfer.batch, call, host_results)
 
     def send(self) -> PendingTransfer:
         """Start the copy to the host of all that was measured since the last send.
@@ -143,22 +147,24 @@ class DeviceReader:
         """
         with self._lock, unobserved():
             self._engine.finish()
-            shipment = self._shipment
-            self._shipment = PendingTransfer()
-            shipment.depart({lane: lane.ship() for lane in self._lanes.values() if lane.used})
-        return shipment
+            transfer = self._transfer
+            self._transfer = PendingTransfer()
+            transfer.mark_sent(
+                {buffer: buffer.copy_to_host() for buffer in self._buffers.values() if buffer.used}
+            )
+        return transfer
 
-    def _lane(self, device: torch.device) -> ResultBuffer:
+    def _buffer(self, device: torch.device) -> ResultBuffer:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             # Each replay would write to a place in the block that by then is another's.
             raise UnreadableError("inside the capture of a CUDA graph")
         key = device, current_stream(device)
-        if (lane := self._lanes.get(key)) is None:
-            lane = self._lanes[key] = ResultBuffer(device)
-        return lane
+        if (buffer := self._buffers.get(key)) is None:
+            buffer = self._buffers[key] = ResultBuffer(device)
+        return buffer
 
     def _in_place(
-        self, tensor: Tensor, index: int, first: int, known: HostResults
+        self, tensor: Tensor, index: int, first: int, host_results: HostResults
     ) -> Tensor | None:
         """Return contiguous values that are no copy. Measure a copy now, so none pile up."""
         shard = local_shard(tensor)
@@ -166,31 +172,31 @@ class DeviceReader:
             return shard
         if shard.layout in _SPARSE:
             batch = measure_all((tensor,))
-            known[index] = batch.failures.get(0) or batch[0]
+            host_results[index] = batch.failures.get(0) or batch[0]
             return None
         values = densify(tensor).values
         if len(values) and storage_id(values) == storage_id(shard):
             return values
-        self._measure({index: values}, first, known)
+        self._measure({index: values}, first, host_results)
         return None
 
-    def _measure(self, group: dict[int, Tensor], first: int, known: HostResults) -> None:
+    def _measure(self, group: dict[int, Tensor], first: int, host_results: HostResults) -> None:
         """Measure tensors of one device and dtype, which are all empty or none."""
         if not group:
             return
         tensors = list(group.values())
         if not tensors[0].numel():
-            known |= dict.fromkeys(group, Moments(calls=1))
+            host_results |= dict.fromkeys(group, Moments(calls=1))
             return
         try:
-            lane = self._lane(tensors[0].device)
-            self._engine.measure(lane, [first + index for index in group], tensors)
+            buffer = self._buffer(tensors[0].device)
+            self._engine.measure(buffer, [first + index for index in group], tensors)
         except Exception as error:
             interrupts.reraise_interrupt(error)
-            known |= dict.fromkeys(group, error.with_traceback(None))
+            host_results |= dict.fromkeys(group, error.with_traceback(None))
 
     def _take(self, weights: list[Tensor]) -> Tensor:
-        return self._engine.sample(self._lane(weights[0].device), weights)
+        return self._engine.sample(self._buffer(weights[0].device), weights)
 
     def _differences(self, samples: _Samples, readable: dict[int, Tensor]) -> dict[int, Tensor]:
         before = samples.rows

@@ -15,7 +15,7 @@ _WITH_STREAMS = ("cuda", "xpu")
 
 class HostCopy(NamedTuple):
     words: Tensor  # on the host, and not to be read before the event
-    notes: list[int]
+    descriptors: list[int]
     event: Any  # None if the copy is done
 
 
@@ -37,7 +37,7 @@ class ResultBuffer:
         self.kind = device.type
         self.block = self.zeros(_FIRST_WORDS)
         self.used = 0
-        self.notes: list[int] = []  # as parts.py defines them
+        self.descriptors: list[int] = []  # as parts.py defines them
         self._stream = current_stream(device)
         self._constants: dict[Hashable, Tensor] = {}
 
@@ -89,18 +89,18 @@ class ResultBuffer:
         self._constants[key] = constant
         return constant
 
-    def ship(self) -> HostCopy:
+    def copy_to_host(self) -> HostCopy:
         """Start the copy of what was written, and empty the block."""
         written = self.block[: self.used]
-        notes = self.notes
+        descriptors = self.descriptors
         self.used = 0
-        self.notes = []
+        self.descriptors = []
         has_stream = self._stream is not None
         with self.on_stream():
             words = torch.empty_like(written, device="cpu", pin_memory=has_stream)
             if not has_stream and self.kind != "mps":
-                return HostCopy(words.copy_(written), notes, None)
+                return HostCopy(words.copy_(written), descriptors, None)
             words.copy_(written, non_blocking=True)
             event = getattr(torch, self.kind).Event()
             event.record()
-        return HostCopy(words, notes, event)
+        return HostCopy(words, descriptors, event)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tensorvitals.stats.device.partials import NOTE_WORDS, PART_WORDS, join
+from tensorvitals.stats.device.partials import DESCRIPTOR_WORDS, PART_WORDS, join
 from tensorvitals.stats.device.result_buffer import HostCopy, ResultBuffer
 from tensorvitals.stats.moments import PACKED_BYTES, Moments, MomentsBatch
 
@@ -19,13 +19,13 @@ class PendingTransfer:
 
     def __init__(self) -> None:
         self._bounds = [0]  # call n has the entries from _bounds[n] up to _bounds[n + 1]
-        self._cargo: dict[ResultBuffer, HostCopy] | None = None
+        self._copies: dict[ResultBuffer, HostCopy] | None = None
         self._events: list[Any] = []
 
     def has_arrived(self) -> bool:
         """Never blocks."""
         self._events = [event for event in self._events if not event.query()]
-        return self._cargo is not None and not self._events
+        return self._copies is not None and not self._events
 
     def wait(self) -> None:
         for event in self._events:
@@ -38,43 +38,45 @@ class PendingTransfer:
         self._bounds.append(first + entries)
         return len(self._bounds) - 2, first
 
-    def depart(self, cargo: dict[ResultBuffer, HostCopy]) -> None:
-        self._events = [each.event for each in cargo.values() if each.event is not None]
-        self._cargo = cargo
+    def mark_sent(self, copies: dict[ResultBuffer, HostCopy]) -> None:
+        self._events = [each.event for each in copies.values() if each.event is not None]
+        self._copies = copies
 
-    def batch(self, call: int, known: HostResults) -> MomentsBatch:
+    def batch(self, call: int, host_results: HostResults) -> MomentsBatch:
         packed, flags, squares = self._joined
         first, end = self._bounds[call : call + 2]
         batch = MomentsBatch(
             packed[first * PACKED_BYTES : end * PACKED_BYTES], flags[call], squares[call]
         )
-        for index, outcome in known.items():
+        for index, outcome in host_results.items():
             if isinstance(outcome, Exception):
                 batch.failures[index] = outcome
             else:
                 batch.put(index, outcome)
         return batch
 
-    def array(self, lane: ResultBuffer, offset: int, count: int, dtype: DTypeLike) -> NDArray[Any]:
+    def array(
+        self, buffer: ResultBuffer, offset: int, count: int, dtype: DTypeLike
+    ) -> NDArray[Any]:
         """Return a copy, which keeps no pinned memory alive."""
-        values: NDArray[Any] = self._arrived()[lane].words.numpy()[offset:].view(dtype)
+        values: NDArray[Any] = self._arrived()[buffer].words.numpy()[offset:].view(dtype)
         return values[:count].copy()
 
     def _arrived(self) -> dict[ResultBuffer, HostCopy]:
-        if self._cargo is None or not self.has_arrived():
+        if self._copies is None or not self.has_arrived():
             raise RuntimeError("this reading has not arrived: `send`, and `wait` for the shipment")
-        return self._cargo
+        return self._copies
 
     @functools.cached_property
     def _joined(self) -> tuple[bytearray, list[int], list[float]]:
         """The moments of every entry, and the flags and sum of squares of every call."""
-        notes = [np.empty((0, NOTE_WORDS), np.int64)]
+        descriptors = [np.empty((0, DESCRIPTOR_WORDS), np.int64)]
         parts = [np.empty((0, PART_WORDS), np.int64)]
-        for cargo in self._arrived().values():
-            notes.append(np.array(cargo.notes, np.int64).reshape(-1, NOTE_WORDS))
-            parts.append(cargo.words.numpy()[notes[-1][:, 1:2] + np.arange(PART_WORDS)])
+        for copies in self._arrived().values():
+            descriptors.append(np.array(copies.descriptors, np.int64).reshape(-1, DESCRIPTOR_WORDS))
+            parts.append(copies.words.numpy()[descriptors[-1][:, 1:2] + np.arange(PART_WORDS)])
         with np.errstate(all="ignore"):  # the squares of float64 values can overflow
-            table = join(self._bounds[-1], np.concatenate(notes), np.concatenate(parts))
+            table = join(self._bounds[-1], np.concatenate(descriptors), np.concatenate(parts))
             finite = table["size"] - table["nans"] - table["infs"]
             squares = table["m2"] + table["mean"] * table["mean"] * finite
         calls = len(self._bounds) - 1

@@ -79,7 +79,7 @@ def measure(array: NDArray[Any]) -> Moments | None:
     values = values.view(values.real.dtype)
     moments = Moments(calls=1, fingerprint=_fingerprint(values.view(np.uint8)))
     for start in range(0, len(values), _CHUNK):
-        moments = moments.join_part(_measure(values[start : start + _CHUNK].astype(np.float64)))
+        moments = moments.merge_chunk(_measure(values[start : start + _CHUNK].astype(np.float64)))
     return moments
 
 

@@ -199,7 +199,7 @@ class DumpReader(RunReader):
 
 def _measured(calls: list[Entry]) -> tuple[float, ...]:
     """Return the values of `_MEASURED`."""
-    one = functools.reduce(Moments.join_call, (entry.moments or Moments() for entry in calls))
+    one = functools.reduce(Moments.merge_call, (entry.moments or Moments() for entry in calls))
     counts = (one.calls, one.size, one.zeros, one.nans, one.infs)
     if one.finite <= 0:
         return *counts, *[math.nan] * len(schemas.MOMENTS), one.fingerprint
