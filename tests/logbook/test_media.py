@@ -19,7 +19,7 @@ from sklearn.metrics import precision_score, recall_score
 
 import tensorvitals as vitals
 from tensorvitals.analysis.report import build_report
-from tensorvitals.core.media.histograms import Tally
+from tensorvitals.core.media.histograms import HistogramAccumulator
 from tensorvitals.core.utils import atomic_io
 from tensorvitals.store.format import media as media_files
 
@@ -154,7 +154,7 @@ def test_a_histogram_of_awkward_values_counts_each_once(values):
     st.integers(2, 70),
 )
 def test_a_histogram_built_in_parts_is_exact_for_its_edges(parts, bins):
-    tally = Tally(bins)
+    tally = HistogramAccumulator(bins)
     for part in parts:
         tally.add(np.array(part, np.float64))
     data, values = tally.to_data(), np.concatenate(parts)

@@ -23,8 +23,8 @@ import tensorvitals as vitals
 from tensorvitals.capture import watcher
 from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.pipeline.user_log import logger
-from tensorvitals.pipeline.user_log.entries import Entry
-from tensorvitals.pipeline.user_log.intervals import Term
+from tensorvitals.pipeline.user_log.entries import LogEntry
+from tensorvitals.pipeline.user_log.intervals import AverageTerm
 
 
 def logged(run):
@@ -274,7 +274,7 @@ def test_a_call_from_a_signal_handler_in_the_middle_of_another_waits_its_turn():
     earlier = signal.signal(signal.SIGUSR1, lambda *_: run.log(mean=vitals.Average(3, over="step")))
     with vitals.start() as run:
         # Read late, as from a GPU, this value sets off the handler inside the logbook.
-        entry = Entry(parts=[("mean", 1, Term(Interrupting(), 1))])
+        entry = LogEntry(parts=[("mean", 1, AverageTerm(Interrupting(), 1))])
         with pytest.MonkeyPatch.context() as patch:
             calls = iter([lambda *_: entry, logger.sort_out])
             patch.setattr(logger, "sort_out", lambda *given: next(calls)(*given))

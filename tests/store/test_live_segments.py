@@ -11,7 +11,7 @@ from recorded import rows_of, start
 import tensorvitals as vitals
 from tensorvitals.core.records import MetricsRecord, SeriesKey
 from tensorvitals.store.format import arrow_log
-from tensorvitals.store.write.encoding import Encoder
+from tensorvitals.store.write.encoding import BatchEncoder
 
 MARK = "tensorvitals-record:"
 NAMES = [
@@ -25,7 +25,7 @@ NAMES = [
 
 
 def record(step, names, values, is_first=False):
-    batch = Encoder(0, []).metrics([MetricsRecord(step, 0.0, tuple(names), tuple(values))])
+    batch = BatchEncoder(0, []).metrics([MetricsRecord(step, 0.0, tuple(names), tuple(values))])
     return bytes(arrow_log.encode(batch, is_first=is_first))
 
 

@@ -98,7 +98,7 @@ def test_ranks_that_were_taken_for_dead_move_to_one_new_run(tmp_path, monkeypatc
     for rank, writer in enumerate(old):
         record(writer, range(3), rank)
         writer.flush()
-    monkeypatch.setattr(liveness, "answers", lambda attempt: False)
+    monkeypatch.setattr(liveness, "responds_to_probe", lambda attempt: False)
     new = [start(tmp_path, rank=r, world_size=2, job="new", resume=True, step=1) for r in (0, 1)]
     for writers, steps in ((new, [1]), (old, range(3, 6))):
         for rank, writer in enumerate(writers):

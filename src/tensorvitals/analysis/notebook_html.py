@@ -9,7 +9,7 @@ from html import escape
 from tensorvitals.analysis.losses import Loss
 from tensorvitals.analysis.report import Report
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.utils.permissions import not_permitted
+from tensorvitals.core.utils.permissions import permission_message
 
 _MOST_FINDINGS = 5
 _WIDTH = 200
@@ -35,7 +35,7 @@ def as_html(report: Report) -> str:
         f"<div>{_text(f'{file} is damaged: {why}')}</div>" for file, why in report.damaged.items()
     )
     if report.unreadable:
-        parts.append(f"<div>{_text(not_permitted(', '.join(report.unreadable)))}</div>")
+        parts.append(f"<div>{_text(permission_message(', '.join(report.unreadable)))}</div>")
     return f'<div class="{_NO_MATHS}" style="display:grid;gap:6px">{"".join(parts)}</div>'
 
 

@@ -13,7 +13,7 @@ from tensorvitals.core.errors import ReadError, UsageError
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.layout import NO_LIMIT
-from tensorvitals.store.read.reader import Source
+from tensorvitals.store.read.reader import TableSource
 
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
@@ -39,7 +39,7 @@ def run_sql(reader: RunReader, query: str) -> pa.Table:
                     # Checking a table's files takes time, which a query that ignores it is spared.
                     sources = reader.sources(table) if table in query.lower() else []
                     if sources and table == "metrics" and (norms := grad_norms(reader)).num_rows:
-                        sources.append(Source([], [norms], NO_LIMIT))
+                        sources.append(TableSource([], [norms], NO_LIMIT))
                     files += [file for source in sources for file in source.files]
                     _create_view(database, table, sources)
                 result = database.sql(query)
@@ -57,7 +57,9 @@ def run_sql(reader: RunReader, query: str) -> pa.Table:
     raise ReadError(f"{reader.path} changes faster than this query reads it. Ask for fewer steps.")
 
 
-def _create_view(database: duckdb.DuckDBPyConnection, table: str, sources: list[Source]) -> None:
+def _create_view(
+    database: duckdb.DuckDBPyConnection, table: str, sources: list[TableSource]
+) -> None:
     selects = [f"select * from _{table}"]
     database.register(f"_{table}", plain_table(schemas.join([], table)))
     for number, source in enumerate(sources):

@@ -114,7 +114,7 @@ def build_report(path: Path | RunReader) -> Report:
         disk_bytes=reader.disk_bytes(),
         unchecked_files=_check_for_damage(reader),
         damaged=reader.damage,
-        unreadable=sorted(set(map(layout.part_of, reader.unreadable))),
+        unreadable=sorted(set(map(layout.section_of, reader.unreadable))),
     )
 
 

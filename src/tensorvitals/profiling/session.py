@@ -72,7 +72,7 @@ class ProfileSession:
             if threading.get_ident() == self.thread:
                 self._recorded = profiler.stop(self._recording)
 
-    def result(self, request: str | None) -> profiles.Packed:
+    def result(self, request: str | None) -> profiles.PackedProfile:
         timeline = events.convert(self._recorded, self._started_ns, len(self.steps))
         likeness = self.marks.likeness.key
         modules = [

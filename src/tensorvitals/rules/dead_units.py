@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorvitals.core.records import SeriesKey
-from tensorvitals.core.utils.formatting import named
+from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block, Floats, Grid, Mask
 from tensorvitals.rules.engine.layer_rule import (
@@ -114,7 +114,7 @@ class DeadUnits(LayerRule):
             UNLESS_CONVERGED if is_certain else IF_STALLED,
             since,
             where,
-            f"{named(where)} {what}, from step {since}",
+            f"{module_label(where)} {what}, from step {since}",
             f"For {self.steps} steps in a row, {evidence} (limit {self.share:.0%}). "
             f"{others(names, where)}",
             _ADVICE,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorvitals.core.records import SeriesKey
-from tensorvitals.core.utils.formatting import named
+from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block, Floats, Grid
 from tensorvitals.rules.engine.layer_rule import (
@@ -84,7 +84,7 @@ class ActivationGrowth(LayerRule):
             alarm_when,
             since,
             where,
-            f"Activations are growing, first in {named(where)}, from step {since}",
+            f"Activations are growing, first in {module_label(where)}, from step {since}",
             f"Its output's RMS went from {before[column]:.3g} to {hits.at(output.rms)[first]:.3g} "
             f"(limit {limit:.3g}, for {self.steps} steps). {others(names, where)}",
             "it feeds attention logits: normalise queries and keys, or lower the learning rate."
@@ -124,7 +124,7 @@ class UpdateSize(LayerRule):
                 IF_SLOW if hits.at(ratios)[worst] > 3 * self.ratio else IF_STALLED,
                 hits.since.min(),
                 where,
-                f"Updates are too large for {named(where)}, from step {hits.since.min()}",
+                f"Updates are too large for {module_label(where)}, from step {hits.since.min()}",
                 f"One step moved {names[worst]} by {hits.at(ratios)[worst]:.2g} times its size "
                 f"(limit {self.ratio:g} for {self.steps} steps, or {10 * self.ratio:g} once). "
                 f"{others(names, names[worst])}",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorvitals.core.records import SeriesKey
-from tensorvitals.core.utils.formatting import named
+from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block, Grid, Mask
 from tensorvitals.rules.engine.layer_rule import (
@@ -139,7 +139,7 @@ class InputScale(LayerRule):
         self, when: frozenset[str], inputs: Grid, hits: Hits, what: str, evidence: str, advice: str
     ) -> Candidate:
         where, _, slot, _ = inputs.series[hits.columns[0]]
-        headline = f"Input {slot} of {named(where)} {what}, from step {hits.since[0]}"
+        headline = f"Input {slot} of {module_label(where)} {what}, from step {hits.since[0]}"
         details = f"For {self.steps} steps in a row, {evidence}."
         return self.sign(when, hits.since[0], where, headline, details, advice)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorvitals.core.findings import Finding, words_of
 from tensorvitals.core.records import OBJECTIVE, Fact
-from tensorvitals.core.utils.formatting import named
+from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine.block import Block, Floats
 from tensorvitals.rules.engine.layer_rule import widened
 from tensorvitals.rules.engine.loss_trend import ValidationLosses, training_loss
@@ -218,7 +218,7 @@ class LossSpike(Rule):
             for column in np.flatnonzero((rms[row] > high + margin) | (rms[row] < low - margin)):
                 if self.covers(name := block.stats(signal).series[column].name):
                     return (
-                        f"The first to move was the {signal} of {named(name)}: its RMS went from "
+                        f"The first to move was the {signal} of {module_label(name)}: its RMS went from "
                         f"{(low[column] + high[column]) / 2:.3g} to {rms[row, column]:.3g}."
                     )
         return "No input or layer changed much in size, which points to the targets."

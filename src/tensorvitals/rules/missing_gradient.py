@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from tensorvitals.core.module_names import is_within, lineage, owner
 from tensorvitals.core.records import GRAD_NORM, SeriesKey
-from tensorvitals.core.utils.formatting import named
+from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block, Grid, Mask
 from tensorvitals.rules.engine.layer_rule import (
@@ -101,7 +101,7 @@ class NoGradient(LayerRule):
             alarm_when if is_cut and not is_choice else NEVER,
             hits.since.min(),
             where,
-            f"No gradient reaches {named(where)}, from step {hits.since.min()}",
+            f"No gradient reaches {module_label(where)}, from step {hits.since.min()}",
             f"It is trainable, but in {self.steps} steps in a row its gradient was "
             f"{'exactly zero' if is_zero else 'missing'} while other layers got theirs. "
             f"{others(parts, where)}",
@@ -166,7 +166,7 @@ class NotOptimized(LayerRule):
             NEVER if is_probe and model.once_frozen.isdisjoint(names) else ALWAYS,
             since,
             where,
-            f"No optimizer holds {named(where)}, from step {since}",
+            f"No optimizer holds {module_label(where)}, from step {since}",
             f"It got gradients in {self.steps} steps, and has not changed. {others(parts, where)}",
             f"The optimizer holds {model.strays} tensors that are not in the model: was a layer "
             "replaced after it was built?"

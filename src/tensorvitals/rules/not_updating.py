@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorvitals.core.records import LEARNING_RATE, OBJECTIVE, SeriesKey
-from tensorvitals.core.utils.formatting import named
+from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block, Grid, Mask
 from tensorvitals.rules.engine.layer_rule import (
@@ -82,7 +82,7 @@ class NotUpdating(LayerRule):
             NEVER,  # a way to freeze a part for a while
             hits.since.min(),
             where,
-            f"The learning rate of {named(where)} is 0, from step {hits.since.min()}",
+            f"The learning rate of {module_label(where)} is 0, from step {hits.since.min()}",
             f"It has been for {self.steps} steps, while others train. {others(parts, where)}",
             "if it is meant to learn, check its parameter group and the schedule.",
         )

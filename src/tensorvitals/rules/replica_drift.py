@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.findings import Finding, name_ranks
-from tensorvitals.core.utils.formatting import named
+from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine.block import Mask
 from tensorvitals.rules.engine.cross_rank import AcrossRule, CrossRankBlock, RankGrid, firsts
 from tensorvitals.rules.engine.layer_rule import others
@@ -115,7 +115,7 @@ class ReplicaDrift(AcrossRule):
             advice = "call the DDP wrapper and not its .module, and create every parameter before "
             advice += "wrapping. Without a wrapper, all-reduce the gradients."
         lines = [
-            f"Replicas of {named(where)} differ between ranks, from {when}",
+            f"Replicas of {module_label(where)} differ between ranks, from {when}",
             f"The weights of {name_ranks(spell.ranks)} are not those of rank {spell.reference}"
             + ("." if is_reduced else ", and nor are the gradients."),
             "" if spell.is_general else others(spell.names, where),

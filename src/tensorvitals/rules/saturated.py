@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorvitals.core.records import SeriesKey
-from tensorvitals.core.utils.formatting import named
+from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block, Floats, Grid
 from tensorvitals.rules.engine.layer_rule import (
@@ -66,7 +66,7 @@ class Saturated(LayerRule):
                 IF_STALLED if where in block.model.gates else alarm_when,
                 since,
                 where,
-                f"{subject} {named(where)} is saturated, from step {since}",
+                f"{subject} {module_label(where)} is saturated, from step {since}",
                 f"Its mean slope is {max(hits.at(slopes)[0], 0):.2g} of its greatest (limit "
                 f"{limits[column]:g}, for {self.steps} steps), so little gradient passes. "
                 f"{others(names, where)}",

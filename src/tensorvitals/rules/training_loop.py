@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.module_names import is_within
-from tensorvitals.core.utils.formatting import named
+from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.layer_rule import ALWAYS, NEVER, Candidate, LayerRule, others
@@ -147,7 +147,7 @@ class WrongMode(LayerRule):
             ALWAYS if is_accident else NEVER,
             since,
             name,
-            f"Training {named(name)} in eval mode, from step {since}",
+            f"Training {module_label(name)} in eval mode, from step {since}",
             f"For {self.steps} steps or more, {' and '.join(effects)}."
             + (" It began after a validation pass." if was_validated else ""),
             f"This affects {first}. {others([*dropouts, *norms], first)}",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorvitals.core.records import GRAD_SCALE, SeriesKey
-from tensorvitals.core.utils.formatting import named
+from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.layer_rule import (
@@ -56,7 +56,7 @@ class Underflow(LayerRule):
                 UNLESS_CONVERGED,
                 hits.since.min(),
                 names[first],
-                f"Gradients underflow float16 in {named(names[first])}, from step "
+                f"Gradients underflow float16 in {module_label(names[first])}, from step "
                 f"{hits.since.min()}",
                 f"{hits.at(gradient.zero_share)[first]:.0%} of its output's gradient is zero "
                 f"(limit {self.share:.0%}, for {self.steps} steps), and none of the rest is far "
@@ -83,7 +83,7 @@ class Underflow(LayerRule):
                 IF_SLOW,
                 since,
                 where,
-                f"Gradients are below the optimizer's eps in {named(where)}, from step {since}",
+                f"Gradients are below the optimizer's eps in {module_label(where)}, from step {since}",
                 f"That shrinks the updates of {is_below[row].sum()} of {seen[row].sum()} weight "
                 f"matrices. In {name} their RMS is {size[row, worst]:.1e}, against "
                 f"eps={eps[worst]:g}.",

@@ -28,7 +28,7 @@ class FolderError(Error, OSError):
     """Also an OSError, like any other failure to write."""
 
 
-class Folder:
+class StoreFolder:
     def __init__(self, path: Path) -> None:
         import fcntl
 

@@ -11,7 +11,7 @@ from typing import Any
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.utils import strict_json
-from tensorvitals.core.utils.permissions import not_permitted, private_opener
+from tensorvitals.core.utils.permissions import permission_message, private_opener
 from tensorvitals.samples.schema import Schema, checked
 
 FORMAT = 1
@@ -74,7 +74,7 @@ def read(folder: Path) -> Manifest:
     try:
         data = path.read_bytes()
     except PermissionError as error:
-        raise ReadError(not_permitted(folder)) from error
+        raise ReadError(permission_message(folder)) from error
     except OSError as error:
         interrupts.reraise_interrupt(error)
         raise ReadError(

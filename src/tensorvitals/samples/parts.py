@@ -16,7 +16,7 @@ from tensorvitals.samples.manifest import Manifest, Shard
 from tensorvitals.samples.shards import ShardFile, open_file
 
 
-class Part:
+class ShardReader:
     def __init__(self, folder: Path, store: Manifest, shard: Shard, start: int) -> None:
         self.shard = shard
         self.schema = store.schema
@@ -73,14 +73,14 @@ class Part:
         raise _missing(self._folder / lost.file)
 
 
-def open_store(folder: Path) -> tuple[Manifest, list[Part]]:
+def open_store(folder: Path) -> tuple[Manifest, list[ShardReader]]:
     store = manifest.read(folder)
     while True:
         parts = []
         start = 0
         try:
             for shard in store.shards:
-                parts.append(Part(folder, store, shard, start))
+                parts.append(ShardReader(folder, store, shard, start))
                 start += shard.rows
         except OSError as error:
             interrupts.reraise_interrupt(error)

@@ -25,7 +25,7 @@ from tensorvitals.samples.schema import (
     checked_fields,
     dtype_of,
 )
-from tensorvitals.samples.selection import Selection, Share
+from tensorvitals.samples.selection import FilteredShard, Selection
 
 if TYPE_CHECKING:
     from tensorvitals.samples.loading import Dataset, Stream
@@ -55,13 +55,13 @@ class Samples:
 
     @classmethod
     def _of(cls, stores: list[tuple[Path, int | None]]) -> "Samples":
-        shares: list[Share] = []
+        shares: list[FilteredShard] = []
         schema: Schema = {}
         index: list[str] = []
         for folder, before in stores:
             store, parts = open_store(folder.absolute())
             cut = () if before is None else (Condition("step", "<", (before,)),)
-            shares += [Share(part, cut if "step" in store.schema else ()) for part in parts]
+            shares += [FilteredShard(part, cut if "step" in store.schema else ()) for part in parts]
             schema |= {n: _common(schema.get(n, kind), kind) for n, kind in store.schema.items()}
             index += store.index
         index = [name for name in schema if name in index and schema[name] in COMPARABLE]

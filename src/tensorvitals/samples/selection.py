@@ -9,15 +9,15 @@ import numpy as np
 from tensorvitals.samples.batch import Column, join
 from tensorvitals.samples.columns import count_values, present_in
 from tensorvitals.samples.conditions import Condition
-from tensorvitals.samples.parts import Part
+from tensorvitals.samples.parts import ShardReader
 
 Sorts = tuple[tuple[str, bool], ...]
 
 
-class Share:
+class FilteredShard:
     """The rows of one shard that meet some conditions."""
 
-    def __init__(self, part: Part, conditions: tuple[Condition, ...]) -> None:
+    def __init__(self, part: ShardReader, conditions: tuple[Condition, ...]) -> None:
         self.part = part
         self.conditions = conditions
         self._count: int | None = None
@@ -54,14 +54,14 @@ class Share:
 
 
 class Selection:
-    def __init__(self, shares: list[Share], sorts: Sorts = ()) -> None:
+    def __init__(self, shares: list[FilteredShard], sorts: Sorts = ()) -> None:
         self.shares = shares
         self._sorts = sorts
         self._order: Column | None = None
         self._ends: Column | None = None
 
     def narrowed(self, conditions: tuple[Condition, ...]) -> "Selection":
-        shares = [Share(share.part, share.conditions + conditions) for share in self.shares]
+        shares = [FilteredShard(share.part, share.conditions + conditions) for share in self.shares]
         return Selection(shares, self._sorts)
 
     def sorted(self, field: str, descending: bool) -> "Selection":
@@ -94,7 +94,7 @@ class Selection:
     def unsorted(self, field: str) -> Column:
         return join([share.read([field])[field] for share in self.shares if len(share)])
 
-    def locate(self, positions: Column) -> Iterator[tuple[Share, Column, Column]]:
+    def locate(self, positions: Column) -> Iterator[tuple[FilteredShard, Column, Column]]:
         """Yield each share, the places in it that are asked for, and which positions those are."""
         if (order := self.order()) is not None:
             positions = order[positions]

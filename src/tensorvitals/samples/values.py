@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from tensorvitals.core import interrupts
 from tensorvitals.core.media.base import MAX_BYTES, as_array, is_tensor
-from tensorvitals.core.media.images import Image, is_picture
-from tensorvitals.core.utils.images import as_picture
+from tensorvitals.core.media.images import Image, is_pil_or_figure
+from tensorvitals.core.utils.images import to_pil
 from tensorvitals.samples.schema import HALVES, NUMBERS, Type, dtype_of
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
@@ -22,7 +22,7 @@ def is_array(value: object) -> bool:
 
 def numbers(value: Any) -> NDArray[Any]:
     """Return a copy in host memory, with the same dtype."""
-    if isinstance(value, (str, dict, set, Image, *_BYTES)) or is_picture(value):
+    if isinstance(value, (str, dict, set, Image, *_BYTES)) or is_pil_or_figure(value):
         raise ValueError(f"it must be a number or an array, not {type(value).__name__}")
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise ValueError("its mask would be lost. Keep the mask in a field of its own")
@@ -58,7 +58,7 @@ def type_of(value: Any) -> Type:
         return "string"
     if isinstance(value, _BYTES):
         return "bytes"
-    if isinstance(value, Image) or is_picture(value):
+    if isinstance(value, Image) or is_pil_or_figure(value):
         return "image"
     if not isinstance(value, int | float | Sequence) and not hasattr(value, "__array__"):
         raise ValueError(
@@ -142,11 +142,11 @@ def pictures(value: Any) -> list[Any]:
         except OSError as error:
             interrupts.reraise_interrupt(error)
             raise ValueError(f"the image cannot be read ({error})") from None
-    if is_picture(value) or (is_array(value) and str(value.dtype).endswith("uint8")):
+    if is_pil_or_figure(value) or (is_array(value) and str(value.dtype).endswith("uint8")):
         value = Image(value)
     if not isinstance(value, Image):
         raise ValueError(f"it must be a PIL image or vitals.Image(...), not {type(value).__name__}")
     data = value.to_data()
     if data["caption"] is not None:
         raise ValueError("its caption would be lost. Keep that in a field of its own")
-    return [as_picture(pixels).copy() for pixels in data["pixels"]]
+    return [to_pil(pixels).copy() for pixels in data["pixels"]]

@@ -14,7 +14,7 @@ from tensorvitals.core.errors import ReadError, UsageError
 from tensorvitals.core.utils.console import warn
 from tensorvitals.samples import columns, shards
 from tensorvitals.samples.batch import Batch
-from tensorvitals.samples.folder import Folder
+from tensorvitals.samples.folder import StoreFolder
 from tensorvitals.samples.manifest import Manifest, Shard
 from tensorvitals.samples.schema import COMPARABLE, NUMBERS, Schema, checked, checked_fields, listed
 
@@ -52,7 +52,7 @@ class Writer:
             Manifest(os.urandom(8).hex(), {}, [], []), {} if schema is None else checked(schema)
         )
         self._committed: Manifest | None = None
-        self._folder = Folder(self.path)
+        self._folder = StoreFolder(self.path)
         try:
             found = self._folder.read()
             if found and (found.shards or (append and found.schema and schema is None)):

@@ -22,10 +22,10 @@ from tensorvitals.store.format.layout import Attempt
 from tensorvitals.store.write import queues
 from tensorvitals.store.write.attempt_files import AttemptFiles
 from tensorvitals.store.write.blob_writer import RETRY_SECONDS
-from tensorvitals.store.write.flusher import DISK_TROUBLE, Flusher, reason_of
+from tensorvitals.store.write.flusher import DISK_FAILURE, Flusher, reason_of
 
 INCIDENTS = "incidents"  # the name of the guilty samples
-SoFar = Callable[[], Batch] | None  # makes the rows that a later call may replace
+ProvisionalRows = Callable[[], Batch] | None  # makes the rows that a later call may replace
 
 _PAUSE_SECONDS = 0.5
 # The worst so far are written whole at each commit, which must not take a core from training.
@@ -33,7 +33,7 @@ _PAUSE_FACTOR = 4
 _URGENT_BYTES = 32 * 2**20
 
 
-def stamped(batch: Batch, step: int, rank: int) -> Batch:
+def with_step_and_rank(batch: Batch, step: int, rank: int) -> Batch:
     count = len(batch)
     return batch.with_columns(step=np.full(count, step, np.int64), rank=np.full(count, rank))
 
@@ -108,9 +108,9 @@ class _NamedStore:
         while _folder(files.attempt, name, self._part).exists():  # in a run that has moved
             self._part += 1
         self.taken = 0  # of the batches that wait: the writer has them, and has not committed
-        self.so_far: SoFar = None  # what the writer has
+        self.so_far: ProvisionalRows = None  # what the writer has
 
-    def commit(self, waiting: Sequence[Batch], so_far: SoFar) -> None:
+    def commit(self, waiting: Sequence[Batch], so_far: ProvisionalRows) -> None:
         """After a failure, call it again with the same batches first."""
         for batch in waiting[self.taken :]:
             self._writer_for(batch).add_batch(batch)
@@ -155,8 +155,8 @@ class _Waiting:
 
     def __init__(self) -> None:
         self.final = queues.SizedQueue(lambda batch: batch.nbytes + 1024)
-        self.so_far: SoFar = None
-        self.committed_so_far: SoFar = None
+        self.so_far: ProvisionalRows = None
+        self.committed_so_far: ProvisionalRows = None
 
 
 class SampleWriter:
@@ -178,7 +178,7 @@ class SampleWriter:
         self._thread.start()
 
     def add(
-        self, name: str, step: int, final: Sequence[Batch], so_far: SoFar, patience: float
+        self, name: str, step: int, final: Sequence[Batch], so_far: ProvisionalRows, patience: float
     ) -> None:
         self.last_step = max(self.last_step, step)
         while final and self._bytes() >= queues.MEDIA_LIMIT:
@@ -236,7 +236,7 @@ class SampleWriter:
         for batch in batches:
             first = int(batch.column("step").min())
             last = int(batch.column("step").max())
-            self._flusher.backlog.note_gap("samples", first, last, DISK_TROUBLE)
+            self._flusher.backlog.note_gap("samples", first, last, DISK_FAILURE)
             self._flusher.warn_once(
                 f"Samples of step {first} could not be written in time, and are dropped. What was "
                 "written stays readable, and the report will show the gap."

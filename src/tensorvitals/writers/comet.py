@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tensorvitals.core.errors import UsageError, WriterError
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import Media
-from tensorvitals.core.utils.images import as_picture
+from tensorvitals.core.utils.images import to_pil
 from tensorvitals.core.version import __version__
 from tensorvitals.writers.base import RunInfo
 from tensorvitals.writers.common import Epochs, FailureReporter, rank_suffix
@@ -137,7 +137,7 @@ class Comet(TrackerWriter):
             about = {"caption": data["caption"]} if data["caption"] else None
             for mark, image in numbered(data["pixels"]):
                 title = f"{name}_step{step}{mark}"
-                experiment.log_image(as_picture(image), name=title, step=step, metadata=about)
+                experiment.log_image(to_pil(image), name=title, step=step, metadata=about)
         elif media.kind == "text":
             experiment.log_text(data["text"], step=step, metadata={"name": name})
         elif media.kind == "pr_curve":

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.records import Media
-from tensorvitals.core.utils.images import as_picture
+from tensorvitals.core.utils.images import to_pil
 
 
 def as_files(media: Media) -> dict[str, bytes]:
@@ -54,5 +54,5 @@ def checksum(text: str) -> str:
 
 def _png(image: NDArray[np.uint8]) -> bytes:
     buffer = io.BytesIO()
-    as_picture(image).save(buffer, "PNG")
+    to_pil(image).save(buffer, "PNG")
     return buffer.getvalue()

@@ -14,8 +14,8 @@ import numpy as np
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import PRIVATE_MEDIA_KINDS, Media
-from tensorvitals.core.utils.images import as_picture
-from tensorvitals.core.utils.permissions import close_folder_to_others
+from tensorvitals.core.utils.images import to_pil
+from tensorvitals.core.utils.permissions import make_folder_private
 from tensorvitals.writers.base import RunInfo
 from tensorvitals.writers.common import FailureReporter, rank_suffix
 from tensorvitals.writers.media_files import as_files
@@ -140,7 +140,7 @@ class Wandb(TrackerWriter):
 
     def _write_media(self, media: Media) -> None:
         if media.kind in PRIVATE_MEDIA_KINDS:
-            close_folder_to_others(Path(self._run.settings.sync_dir))
+            make_folder_private(Path(self._run.settings.sync_dir))
         if (value := _as_value(media)) is not None:
             self._log(media.step, {media.name: value})
             return
@@ -161,7 +161,7 @@ def _as_value(media: Media) -> Any:
 
     data = media.data
     if media.kind == "image":
-        images = [wandb.Image(as_picture(x), caption=data["caption"]) for x in data["pixels"]]
+        images = [wandb.Image(to_pil(x), caption=data["caption"]) for x in data["pixels"]]
         return images if len(images) > 1 else images[0]
     if media.kind == "text":
         return _as_html(data["text"])

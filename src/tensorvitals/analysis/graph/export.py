@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
-from tensorvitals.core.utils.spreadsheets import as_text
+from tensorvitals.core.utils.spreadsheets import escape_formula
 
 if TYPE_CHECKING:
     from tensorvitals.analysis.graph.nodes import Node
@@ -36,7 +36,7 @@ def table(nodes: Iterable["Node"]) -> str:
         sides = ([other.name for other in side] for side in (node.inputs, node.consumers))
         lists = (json.dumps(names, ensure_ascii=False) for names in sides)
         cells = [node.name, node.op, node.source or "", *lists]
-        writer.writerow(map(as_text, cells))
+        writer.writerow(map(escape_formula, cells))
     text = file.getvalue()
     # Without this mark, Excel reads the file in a legacy encoding.
     return text if text.isascii() else f"\ufeff{text}"

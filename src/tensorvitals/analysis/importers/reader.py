@@ -17,7 +17,7 @@ from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.jsonl import Document
 from tensorvitals.store.format.layout import NO_LIMIT, Attempt
-from tensorvitals.store.read.reader import Ranks, RowTest, Source
+from tensorvitals.store.read.reader import Ranks, RowTest, TableSource
 from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 _STRETCH_ROWS = 2**18
@@ -121,8 +121,8 @@ class ImportedReader(RunReader):
         """Return the names and the numbers. Unlike `rows`, they show where steps go back."""
         return self._contents.names, self._contents.points
 
-    def sources(self, table: str) -> list[Source]:
-        return [Source([], [self.rows(table)], NO_LIMIT)]
+    def sources(self, table: str) -> list[TableSource]:
+        return [TableSource([], [self.rows(table)], NO_LIMIT)]
 
     def events(self, kind: str, ranks: Ranks = None) -> list[Document]:
         if kind != "coverage":

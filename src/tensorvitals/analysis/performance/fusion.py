@@ -11,7 +11,7 @@ from tensorvitals.analysis.performance import groups, op_graph
 from tensorvitals.analysis.performance.advice import Advice
 from tensorvitals.analysis.performance.op_graph import Op, Peaks, runs_kernel, short_name
 from tensorvitals.core.module_names import lineage
-from tensorvitals.core.utils.formatting import named
+from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.store.format.profiles import StoredProfile
 
 _SHOWN = 20
@@ -197,7 +197,7 @@ def label(group: Group) -> str:
 
 
 def place(module: str, source: str | None) -> str:
-    return named(module) + (f" ({PurePath(source).name})" if source else "")
+    return module_label(module) + (f" ({PurePath(source).name})" if source else "")
 
 
 def advice(fusion: Fusion) -> list[Advice]:

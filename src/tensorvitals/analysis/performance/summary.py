@@ -14,7 +14,7 @@ from tensorvitals.analysis.performance.memory import MemorySummary
 from tensorvitals.analysis.performance.profiles import ProfileSummary
 from tensorvitals.analysis.performance.steps import StepSummary
 from tensorvitals.core.errors import ReadError
-from tensorvitals.core.utils.permissions import not_permitted
+from tensorvitals.core.utils.permissions import permission_message
 from tensorvitals.store import RunReader
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ def of_run(reader: RunReader, **bucket_options: Any) -> Performance:
         buckets=part(lambda: buckets.summarize(stored, **bucket_options)),
     )
     problems += (f"{file} is damaged: {why}." for file, why in reader.damage.items())
-    problems += map(not_permitted, sorted(reader.unreadable))
+    problems += map(permission_message, sorted(reader.unreadable))
     return advised(replace(found, problems=list(dict.fromkeys(problems))))
 
 

@@ -11,7 +11,7 @@ from tensorvitals.cli.output import STATE_STYLES, columns, number, plain
 from tensorvitals.cli.render.profile.steps import in_one_line
 from tensorvitals.core.findings import Finding, name_ranks
 from tensorvitals.core.utils.formatting import counted, size
-from tensorvitals.core.utils.permissions import not_permitted
+from tensorvitals.core.utils.permissions import permission_message
 
 _SCREEN_LINES = 40
 _MAX_WIDTH = 100
@@ -179,7 +179,7 @@ def _not_covered(report: Report, page: _Page) -> list[Text]:
         )
         lines += page.wrap(plain(missing, "yellow"), 2)
     if report.unreadable:
-        lines += page.wrap(plain(not_permitted(", ".join(report.unreadable)), "yellow"), 3)
+        lines += page.wrap(plain(permission_message(", ".join(report.unreadable)), "yellow"), 3)
     for entries, limit, noun in [
         (damage, _MAX_TROUBLES, "damaged file"),
         (list(map(_gap, report.gaps)), _MAX_TROUBLES, "gap"),

@@ -31,7 +31,7 @@ class Histogram(Loggable):
     def to_data(self) -> Data:
         values, bins = self.read()
         finite = values[np.isfinite(values)]
-        tally = Tally(_even_edges(finite, bins) if isinstance(bins, int) else bins)
+        tally = HistogramAccumulator(_even_edges(finite, bins) if isinstance(bins, int) else bins)
         tally.add(values)
         return tally.to_data()
 
@@ -48,7 +48,7 @@ class Histogram(Loggable):
         return values, edges
 
 
-class Tally:
+class HistogramAccumulator:
     """Counts exactly, in constant memory.
 
     With no edges given, a bin's width is a power of two, so that when the values spread,

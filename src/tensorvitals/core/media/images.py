@@ -42,9 +42,13 @@ class Image(Loggable):
         self._caption = caption
 
     def to_data(self) -> Data:
-        if is_picture(self._image):
+        if is_pil_or_figure(self._image):
             values = _values_of_picture(self._image)[None]
-        elif isinstance(self._image, list | tuple) and self._image and is_picture(self._image[0]):
+        elif (
+            isinstance(self._image, list | tuple)
+            and self._image
+            and is_pil_or_figure(self._image[0])
+        ):
             values = as_array([_values_of_picture(one) for one in self._image], "the images")
         else:
             values = _to_nhwc(as_array(self._image, "an image"), self._layout)
@@ -64,7 +68,7 @@ def as_batch(image: Image, count: int | None) -> Image | list[Image]:
     return image
 
 
-def is_picture(value: object) -> bool:
+def is_pil_or_figure(value: object) -> bool:
     kinds = (("PIL.Image", "Image"), ("matplotlib.figure", "Figure"))
     return any(isinstance(value, getattr(sys.modules.get(home), name, ())) for home, name in kinds)
 

@@ -16,7 +16,7 @@ def first_few(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + more
 
 
-def named(where: str) -> str:
+def module_label(where: str) -> str:
     """A layer of a bare Sequential has only a number for a name."""
     return f"module {where}" if where.isdigit() else where or "the model"
 

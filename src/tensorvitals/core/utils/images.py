@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     import PIL.Image
 
 
-def as_picture(pixels: NDArray[np.uint8]) -> "PIL.Image.Image":
+def to_pil(pixels: NDArray[np.uint8]) -> "PIL.Image.Image":
     """`pixels` is HWC, with 1, 3 or 4 channels."""
     import PIL.Image
 

@@ -17,14 +17,14 @@ def write_private(path: Path, data: bytes) -> None:
         file.write(data)
 
 
-def close_folder_to_others(path: Path) -> None:
+def make_folder_private(path: Path) -> None:
     """Protect the files that another library is about to create there with the usual mode."""
     # It may be missing, another user's, or on a file system without modes.
     with interrupts.suppress(OSError):
         path.chmod(0o700)
 
 
-def not_permitted(what: object) -> str:
+def permission_message(what: object) -> str:
     """Return the message for a part of a run that this user may not read."""
     return (
         f"No permission to read {what}. Files that hold training data are private to the run's "

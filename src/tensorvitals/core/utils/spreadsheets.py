@@ -5,5 +5,5 @@ import re
 _FORMULA = re.compile(r"[\t\r]|\s*[-=+@]")
 
 
-def as_text(cell: str) -> str:
+def escape_formula(cell: str) -> str:
     return f"'{cell}" if _FORMULA.match(cell) else cell

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from tensorvitals.core.utils.spreadsheets import as_text
+from tensorvitals.core.utils.spreadsheets import escape_formula
 
 _BATCH_ROWS = 16_384
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
@@ -59,7 +59,7 @@ def _csv_float(value: float) -> str:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _csv_text(text: str) -> str:
-    text = as_text(text)
+    text = escape_formula(text)
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) or not text else text
 
 

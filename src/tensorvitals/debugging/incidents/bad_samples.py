@@ -15,7 +15,7 @@ from tensorvitals.debugging.incidents.spikes import find_outliers
 from tensorvitals.debugging.tracing.snapshot import ForwardCall, StepSnapshot
 from tensorvitals.samples.batch import Batch
 from tensorvitals.store import RunWriter
-from tensorvitals.store.sample_stores import INCIDENTS, stamped
+from tensorvitals.store.sample_stores import INCIDENTS, with_step_and_rank
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _MOST_BYTES = 64 * 2**20  # of one incident, whose own files hold the whole batch
@@ -45,7 +45,9 @@ def keep(
     for name, rows in inputs.items():
         with contextlib.suppress(UsageError):  # a dtype that no field can have, such as complex
             batch = batch.with_columns(**{name: rows[samples]})
-    writer.add_samples(INCIDENTS, finding.step, [stamped(batch, finding.step, finding.rank)])
+    writer.add_samples(
+        INCIDENTS, finding.step, [with_step_and_rank(batch, finding.step, finding.rank)]
+    )
 
 
 def _guilty(

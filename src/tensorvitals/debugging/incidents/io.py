@@ -20,16 +20,16 @@ from tensorvitals.core.errors import ReadError, ReplayError
 from tensorvitals.core.nonfinite_event import KIND, NonFiniteEvent
 from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.secrets.redact import redact_config, redact_strings
-from tensorvitals.core.utils.permissions import not_permitted
+from tensorvitals.core.utils.permissions import permission_message
 from tensorvitals.debugging.incidents.tensor_files import save_file
 from tensorvitals.debugging.tracing.serialization import from_json, to_json
 from tensorvitals.debugging.tracing.snapshot import ForwardCall, SavedOp, StepSnapshot
 from tensorvitals.store.format import jsonl
 from tensorvitals.store.format.incidents import (
     INDEX,
-    check_part,
-    part_path,
+    check_tensor_file,
     read_index,
+    tensor_file_path,
     write_index,
 )
 from tensorvitals.store.format.jsonl import CorruptFileError
@@ -57,7 +57,7 @@ def is_incident(path: Path) -> bool:
     try:
         return (path / INDEX).is_file()
     except PermissionError:
-        raise ReadError(not_permitted(path)) from None
+        raise ReadError(permission_message(path)) from None
 
 
 def size_of(value: Any) -> int:
@@ -102,7 +102,9 @@ def save(
     draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=folder))
     try:
         for name, tensors in files.items():
-            save_file(tensors, part_path(draft, name), deadline if name == "weights" else math.inf)
+            save_file(
+                tensors, tensor_file_path(draft, name), deadline if name == "weights" else math.inf
+            )
         write_index(draft, redact_strings(index))
         (draft / INDEX).chmod(0o600)
         stem = f"{incident.step}-rank{incident.rank}" if incident.rank else str(incident.step)
@@ -151,9 +153,9 @@ def _scene(index: dict[str, Any], tensors: Mapping[str, Tensor]) -> StepSnapshot
 
 
 def _tensors(path: Path, part: str, index: dict[str, Any]) -> dict[str, Tensor]:
-    file = part_path(path, part)
+    file = tensor_file_path(path, part)
     try:
-        check_part(path, part, index)
+        check_tensor_file(path, part, index)
         return load_file(file)
     except (OSError, CorruptFileError, SafetensorError) as error:
         raise ReadError(f"{file} cannot be read ({error}). Restore it from a copy.") from None

@@ -13,7 +13,7 @@ from torch import Tensor
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.media.images import Image
-from tensorvitals.core.utils.images import as_picture
+from tensorvitals.core.utils.images import to_pil
 
 _CHANNELS = (1, 3, 4)
 _EXPECTED = (
@@ -78,7 +78,7 @@ def viewable(image: Tensor, like: Tensor) -> PIL.Image.Image:
     finite = like[like.isfinite()]
     low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 1.0)
     limits = (0, 1) if low >= 0 and high <= 1 else (low if low < high else low - 1, high)
-    return as_picture(Image(image, layout="CHW", range=limits).to_data()["pixels"][0])
+    return to_pil(Image(image, layout="CHW", range=limits).to_data()["pixels"][0])
 
 
 def _checked(image: Any, what: str, dimensions: tuple[int, ...]) -> Tensor:

@@ -13,26 +13,28 @@ from tensorvitals.core import interrupts
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.media.base import Data, Loggable, is_tensor
 from tensorvitals.core.media.histograms import Histogram
-from tensorvitals.core.media.images import Image, is_picture
+from tensorvitals.core.media.images import Image, is_pil_or_figure
 from tensorvitals.core.media.kinds import Array, Text
-from tensorvitals.pipeline.user_log.intervals import Average, Sample, Term, steps_in
+from tensorvitals.pipeline.user_log.intervals import Average, AverageTerm, HistogramTerm, steps_in
 
 # Begins to read a tensor of one value. What it returns may be good for `float` only later.
 Read = Callable[[Any], SupportsFloat]
-Plain = tuple[tuple[str, ...], tuple[float, ...]]  # names and values
+PlainNumbers = tuple[tuple[str, ...], tuple[float, ...]]  # names and values
 
 _NUMBERS = {float, int, bool, np.float64, np.float32, np.float16, np.int64, np.int32}
 _MAX_DEPTH = 16
 
 
 @dataclass
-class Entry:
+class LogEntry:
     numbers: list[tuple[str, SupportsFloat]] = field(default_factory=list)
     media: list[tuple[str, str, Data]] = field(default_factory=list)  # with their kinds
-    parts: list[tuple[str, int, Term | Sample]] = field(default_factory=list)  # with their lengths
+    parts: list[tuple[str, int, AverageTerm | HistogramTerm]] = field(
+        default_factory=list
+    )  # with their lengths
 
 
-def plain_numbers(given: Mapping[Any, Any], read: Read) -> Plain | None:
+def plain_numbers(given: Mapping[Any, Any], read: Read) -> PlainNumbers | None:
     """Return the names and values of the usual call, which has only numbers. Else None."""
     values = tuple(given.values())
     if operator.countOf(map(type, values), float) < len(values):
@@ -45,12 +47,12 @@ def plain_numbers(given: Mapping[Any, Any], read: Read) -> Plain | None:
                 return None
         except (ValueError, TypeError, RuntimeError, OverflowError) as error:
             interrupts.reraise_interrupt(error)
-            return None  # `sort_out` says which value it is
+            return None  # `classify_values` says which value it is
     return _checked_names(tuple(given)), values
 
 
-def sort_out(given: Mapping[Any, Any], read: Read) -> Entry:
-    entry = Entry()
+def classify_values(given: Mapping[Any, Any], read: Read) -> LogEntry:
+    entry = LogEntry()
     for name, value in _flattened(given, "", 0):
         try:
             _add(entry, name, value, read)
@@ -85,7 +87,7 @@ def _flattened(given: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tu
             raise UsageError(f"Cannot log {name!r}: its dicts are nested too deeply, or in a ring.")
 
 
-def _add(entry: Entry, name: str, value: Any, read: Read) -> None:
+def _add(entry: LogEntry, name: str, value: Any, read: Read) -> None:
     if (number := _number(value, read)) is not None:
         entry.numbers.append((name, number))
     elif isinstance(value, Average):
@@ -95,9 +97,9 @@ def _add(entry: Entry, name: str, value: Any, read: Read) -> None:
             raise ValueError(
                 "an Average takes one number and one weight. Pass `.mean()` of several"
             )
-        entry.parts.append((name, steps_in(value.over), Term(mean, weight)))
+        entry.parts.append((name, steps_in(value.over), AverageTerm(mean, weight)))
     elif isinstance(value, Histogram) and value.over is not None:
-        entry.parts.append((name, steps_in(value.over), Sample(*value.read())))
+        entry.parts.append((name, steps_in(value.over), HistogramTerm(*value.read())))
     else:
         item = _loggable(value)
         entry.media.append((name, item.kind, item.to_data()))
@@ -118,7 +120,7 @@ def _loggable(value: Any) -> Loggable:
         return value
     if isinstance(value, str):
         return Text(value)
-    if is_picture(value):
+    if is_pil_or_figure(value):
         return Image(value)
     if isinstance(value, list | tuple) or hasattr(value, "__array__"):
         return Array(value)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
 from tensorvitals.core.media.base import Data
-from tensorvitals.core.media.histograms import Floats, Tally
+from tensorvitals.core.media.histograms import Floats, HistogramAccumulator
 
 EPOCH = 0  # as the length of an interval
 
@@ -32,7 +32,7 @@ def steps_in(over: Any) -> int:
 
 
 @dataclass
-class Term:
+class AverageTerm:
     """One value's part in an average."""
 
     value: SupportsFloat
@@ -40,7 +40,7 @@ class Term:
 
 
 @dataclass
-class Sample:
+class HistogramTerm:
     """One call's part in a histogram."""
 
     values: Floats
@@ -52,15 +52,15 @@ class _Mean:
         self.total = 0.0
         self.weight = 0.0
 
-    def add(self, term: Term) -> None:
+    def add(self, term: AverageTerm) -> None:
         if weight := float(term.weight):  # the mean over an empty batch is NaN, and has none
             self.total += float(term.value) * weight
             self.weight += weight
 
 
 @dataclass
-class _Open:
-    gathered: _Mean | Tally
+class _OpenInterval:
+    gathered: _Mean | HistogramAccumulator
     step: int  # the last that added to it
     ends_before: float  # the first step of the next interval
 
@@ -70,22 +70,22 @@ Result = tuple[int, str, float | Data]  # the step, the name, and a mean or a hi
 
 class Intervals:
     def __init__(self) -> None:
-        self._open: dict[tuple[str, int, type], _Open] = {}
+        self._open: dict[tuple[str, int, type], _OpenInterval] = {}
         self._done: list[Result] = []
 
-    def add(self, name: str, step: int, length: int, part: Term | Sample) -> None:
+    def add(self, name: str, step: int, length: int, part: AverageTerm | HistogramTerm) -> None:
         key = name, length, type(part)
         ends_before = math.inf if length == EPOCH else (step // length + 1) * length
         if key in self._open and self._open[key].ends_before != ends_before:
             self._finish(key)  # the user gives the steps, and has moved on
         if key not in self._open:
-            gathered = _Mean() if isinstance(part, Term) else Tally(part.bins)
-            self._open[key] = _Open(gathered, step, ends_before)
+            gathered = _Mean() if isinstance(part, AverageTerm) else HistogramAccumulator(part.bins)
+            self._open[key] = _OpenInterval(gathered, step, ends_before)
         interval = self._open[key]
         interval.step = max(interval.step, step)
-        if isinstance(part, Sample) and isinstance(interval.gathered, Tally):
+        if isinstance(part, HistogramTerm) and isinstance(interval.gathered, HistogramAccumulator):
             interval.gathered.add(part.values)
-        elif isinstance(part, Term) and isinstance(interval.gathered, _Mean):
+        elif isinstance(part, AverageTerm) and isinstance(interval.gathered, _Mean):
             interval.gathered.add(part)
 
     def due(self, next_step: float, ends_epoch: bool = False) -> list[Result]:
@@ -99,7 +99,7 @@ class Intervals:
 
     def _finish(self, key: tuple[str, int, type]) -> None:
         interval = self._open.pop(key)
-        if isinstance(gathered := interval.gathered, Tally):
+        if isinstance(gathered := interval.gathered, HistogramAccumulator):
             self._done.append((interval.step, key[0], gathered.to_data()))
         elif gathered.weight:
             self._done.append((interval.step, key[0], gathered.total / gathered.weight))

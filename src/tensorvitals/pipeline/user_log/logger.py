@@ -9,7 +9,12 @@ from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
 from tensorvitals.core.records import Epoch, Media, MetricsRecord
 from tensorvitals.core.utils.console import warn
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
-from tensorvitals.pipeline.user_log.entries import Entry, Plain, plain_numbers, sort_out
+from tensorvitals.pipeline.user_log.entries import (
+    LogEntry,
+    PlainNumbers,
+    classify_values,
+    plain_numbers,
+)
 from tensorvitals.pipeline.user_log.intervals import Intervals
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
@@ -18,7 +23,7 @@ if TYPE_CHECKING:
     from tensorvitals.pipeline.user_log.samples import SampleLogger
 
 
-class Capture(Protocol):
+class TensorReader(Protocol):
     """A watched model keeps time, and on a GPU reads tensors once a step."""
 
     is_deferred: bool
@@ -31,7 +36,9 @@ class UserLogger:
     def __init__(self, dispatcher: RecordDispatcher) -> None:
         self._dispatcher = dispatcher
         self._intervals = Intervals()
-        self._calls: deque[tuple[Entry | Plain, int | None, float, Capture | None]] = deque()
+        self._calls: deque[
+            tuple[LogEntry | PlainNumbers, int | None, float, TensorReader | None]
+        ] = deque()
         self._is_busy = False
         self._is_closed = False
         self._has_intervals = False
@@ -39,11 +46,13 @@ class UserLogger:
         self.epoch = dispatcher.writer.first_epoch
         dispatcher.before_step_ends = self._enter_due
 
-    def log(self, given: Mapping[Any, Any], step: int | None, capture: Capture | None) -> None:
+    def log(self, given: Mapping[Any, Any], step: int | None, capture: TensorReader | None) -> None:
         now = time.time()
         is_deferred = capture is not None and capture.is_deferred
         read = _item if capture is None else capture.read_logged
-        entry = (None if is_deferred else plain_numbers(given, read)) or sort_out(given, read)
+        entry = (None if is_deferred else plain_numbers(given, read)) or classify_values(
+            given, read
+        )
         with self._dispatcher.lock:
             if self._is_closed:
                 warn(f"the run was closed while {', '.join(map(repr, given))} was being logged.")
@@ -66,7 +75,7 @@ class UserLogger:
             self._samples = self._samples or SampleLogger(self._dispatcher)
         return self._samples
 
-    def end_epoch(self, capture: Capture | None) -> None:
+    def end_epoch(self, capture: TensorReader | None) -> None:
         with self._dispatcher.lock:
             self.epoch += 1
             epoch = Epoch(self.epoch, self._dispatcher.step)
@@ -87,29 +96,35 @@ class UserLogger:
         return list(zip(steps, values, strict=True))
 
     def _take(
-        self, entry: Entry | Plain, step: int | None, now: float, capture: Capture | None
+        self,
+        entry: LogEntry | PlainNumbers,
+        step: int | None,
+        now: float,
+        capture: TensorReader | None,
     ) -> None:
         dispatcher = self._dispatcher
         if capture is None:
             step = dispatcher.step_for_logging(step)
         elif step is None:
             step = dispatcher.step
-        if isinstance(entry, Entry):
+        if isinstance(entry, LogEntry):
             self._enter(entry, step, now, capture if capture and capture.is_deferred else None)
         else:
             dispatcher.add_metrics(MetricsRecord(step, now, *entry))
         if capture is None:
             dispatcher.judge_logged_losses()
 
-    def _enter(self, entry: Entry, step: int, now: float, waits_for: Capture | None) -> None:
+    def _enter(
+        self, entry: LogEntry, step: int, now: float, waits_for: TensorReader | None
+    ) -> None:
         for name, kind, data in entry.media:
             self._dispatcher.add_media(Media(step, now, name, kind, data, self._dispatcher.rank))
         if waits_for is None:
             self._enter_numbers(entry, step, now)
             return
         # A plain number is written at once. A NaN waits for the layers, which tell more of it.
-        at_once = Entry()
-        later = Entry(parts=entry.parts)
+        at_once = LogEntry()
+        later = LogEntry(parts=entry.parts)
         for name, number in entry.numbers:
             is_plain = isinstance(number, float) and math.isfinite(number)
             (at_once if is_plain else later).numbers.append((name, number))
@@ -117,7 +132,7 @@ class UserLogger:
         if later.numbers or later.parts:
             waits_for.then(self._enter_numbers, later, step, now)
 
-    def _enter_numbers(self, entry: Entry, step: int, now: float) -> None:
+    def _enter_numbers(self, entry: LogEntry, step: int, now: float) -> None:
         with self._dispatcher.lock:
             if entry.numbers:
                 names, numbers = zip(*entry.numbers, strict=True)

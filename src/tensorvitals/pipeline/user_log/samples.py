@@ -15,13 +15,13 @@ from tensorvitals.pipeline.user_log.sample_fields import batch_of
 from tensorvitals.samples.batch import Batch
 from tensorvitals.samples.retention import TopK, Worst, checked_keep
 from tensorvitals.samples.schema import Schema
-from tensorvitals.store.sample_stores import INCIDENTS, stamped
+from tensorvitals.store.sample_stores import INCIDENTS, with_step_and_rank
 
 
 class SampleLogger:
     def __init__(self, dispatcher: RecordDispatcher) -> None:
         self._dispatcher = dispatcher
-        self._sets: dict[str, _Set] = {}
+        self._sets: dict[str, _RetainedSamples] = {}
         self._lock = threading.RLock()
 
     def log(
@@ -40,7 +40,7 @@ class SampleLogger:
         with self._lock:
             if name not in self._sets:
                 seed = [zlib.crc32(name.encode()), dispatcher.rank, dispatcher.writer.first_step]
-                self._sets[name] = _Set(np.random.default_rng(seed))
+                self._sets[name] = _RetainedSamples(np.random.default_rng(seed))
             kept = self._sets[name]
             try:
                 if (batch := batch_of(given, fields, kept.schema)) is None:
@@ -55,11 +55,11 @@ class SampleLogger:
                 elif not has_model:
                     dispatcher.step_for_logging(step)
             kept.schema = batch.schema
-            final = kept.add(stamped(batch, step, dispatcher.rank), choice, step, epoch)
+            final = kept.add(with_step_and_rank(batch, step, dispatcher.rank), choice, step, epoch)
             dispatcher.writer.add_samples(name, step, final, kept.so_far)
 
 
-class _Set:
+class _RetainedSamples:
     """The samples of one name."""
 
     def __init__(self, random: np.random.Generator) -> None:

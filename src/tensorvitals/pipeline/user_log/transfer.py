@@ -16,7 +16,7 @@ from tensorvitals.store.format.layout import Attempt
 from tensorvitals.store.read.step_set import ALL_STEPS
 
 
-class Logged(NamedTuple):
+class AttemptRecords(NamedTuple):
     """The records of one attempt. Each has the step that it had there."""
 
     first_step: int
@@ -25,11 +25,11 @@ class Logged(NamedTuple):
     samples: dict[str, list[Mapping[str, Any]]]
 
 
-def withdraw(writer: RunWriter) -> Logged:
+def withdraw(writer: RunWriter) -> AttemptRecords:
     """Remove a closed writer's attempt from the run that it resumed, and return its records."""
     reader = RunReader(writer.path, warn=False)
     attempt = writer.attempt
-    logged = Logged(
+    logged = AttemptRecords(
         attempt.first_step,
         _read_metrics(reader, attempt),
         _read_media(reader, attempt),
@@ -41,7 +41,9 @@ def withdraw(writer: RunWriter) -> Logged:
     return logged
 
 
-def log_again(logged: Logged, dispatcher: RecordDispatcher, user_logger: UserLogger) -> None:
+def log_again(
+    logged: AttemptRecords, dispatcher: RecordDispatcher, user_logger: UserLogger
+) -> None:
     """Add the records to a run that has just begun, as if they had been logged to it."""
 
     def shifted(step: int) -> int:

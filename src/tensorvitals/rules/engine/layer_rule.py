@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import PARAMETER_SIGNALS, SeriesKey
-from tensorvitals.core.utils.formatting import first_few, named
+from tensorvitals.core.utils.formatting import first_few, module_label
 from tensorvitals.rules.engine.block import Block, Floats, Grid, Mask
 from tensorvitals.rules.engine.loss_trend import CONVERGED, FALLING, SLOW, STALLED, UNKNOWN
 from tensorvitals.rules.engine.model_info import ModelInfo
@@ -168,5 +168,5 @@ def widened(values: NDArray[Any], width: int, fill: Any = 0) -> NDArray[Any]:
 
 def others(names: Iterable[str], where: str) -> str:
     """Mention what else was merged into a finding about `where`."""
-    rest = [named(name) for name in dict.fromkeys(names) if name != where]
+    rest = [module_label(name) for name in dict.fromkeys(names) if name != where]
     return f"The same holds for {first_few(rest, 3)}." if rest else ""

@@ -20,7 +20,7 @@ from tensorvitals.core.records import TensorDump
 from tensorvitals.core.saved_tensor import SavedTensor, decode
 from tensorvitals.core.utils import atomic_io
 from tensorvitals.store.format import layout
-from tensorvitals.store.format.jsonl import CorruptFileError, Document, naming
+from tensorvitals.store.format.jsonl import CorruptFileError, Document, as_read_error
 
 # What safetensors calls each dtype that can be saved.
 DTYPES = {
@@ -114,7 +114,7 @@ def _width(item: TensorDump) -> int:
 def _read(
     path: Path, dtype: str, shape: tuple[int, ...], offset: int, size: int, checksum: int
 ) -> NDArray[Any]:
-    with naming(path):
+    with as_read_error(path):
         data = _checked_bytes(path, offset, size, checksum)
     return decode(data, dtype, shape)
 

@@ -8,7 +8,7 @@ from tensorvitals.store.format import jsonl, layout
 from tensorvitals.store.format.jsonl import CorruptFileError, Document
 
 INDEX = "incident.json"
-PARTS = ("weights", "step", "operands", "stats")
+TENSOR_FILES = ("weights", "step", "operands", "stats")
 _CHUNK_BYTES = 2**22
 
 
@@ -16,13 +16,13 @@ def folders(run: Path) -> list[Path]:
     return sorted(run.glob(f"{layout.INCIDENTS_FOLDER}/[0-9]*"))
 
 
-def part_path(folder: Path, part: str) -> Path:
+def tensor_file_path(folder: Path, part: str) -> Path:
     return folder / f"{part}.safetensors"
 
 
 def write_index(folder: Path, index: Document) -> None:
     """Call this last, since it holds the checksums of the other files."""
-    checksums = {part: _checksum(part_path(folder, part)) for part in PARTS}
+    checksums = {part: _checksum(tensor_file_path(folder, part)) for part in TENSOR_FILES}
     text = json.dumps({**index, "checksums": checksums}, allow_nan=False)
     (folder / INDEX).write_bytes(jsonl.with_checksum(text))
 
@@ -35,9 +35,9 @@ def read_index(folder: Path) -> Document:
     return jsonl.parse(data)
 
 
-def check_part(folder: Path, part: str, index: Document) -> None:
+def check_tensor_file(folder: Path, part: str, index: Document) -> None:
     expected = index.get("checksums", {}).get(part)
-    if expected is not None and _checksum(part_path(folder, part)) != expected:
+    if expected is not None and _checksum(tensor_file_path(folder, part)) != expected:
         raise CorruptFileError("its checksum does not match")
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import ReadError
-from tensorvitals.core.utils.permissions import not_permitted
+from tensorvitals.core.utils.permissions import permission_message
 
 Document = dict[str, Any]
 
@@ -27,12 +27,12 @@ class CorruptFileError(Exception):
 
 
 @contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
+def as_read_error(path: Path) -> Iterator[None]:
     """For a file that was asked for, so that there is no rest to go on with."""
     try:
         yield
     except PermissionError as error:
-        raise ReadError(not_permitted(path)) from error
+        raise ReadError(permission_message(path)) from error
     except OSError as error:
         interrupts.reraise_interrupt(error)
         raise ReadError(f"Cannot read {path}: {error.strerror}.") from error

@@ -128,7 +128,7 @@ def sample_store(attempt: Attempt, name: str) -> Path:
     return attempt.path / SAMPLES_FOLDER / f"{words}-{digest}".lstrip("-")
 
 
-def part_of(file: str) -> str:
+def section_of(file: str) -> str:
     """Return the part of a run, such as "media" or "incidents", that a relative path is in."""
     parts = file.split("/")
     return parts[2 if _ATTEMPT.match(file) and len(parts) > 2 else 0].removesuffix(".jsonl")

@@ -17,9 +17,9 @@ from tensorvitals.core.errors import ReadError
 from tensorvitals.core.records import PRIVATE_MEDIA_KINDS, Media
 from tensorvitals.core.secrets.redact import redact_strings
 from tensorvitals.core.utils import decompress
-from tensorvitals.core.utils.images import as_picture
-from tensorvitals.core.utils.permissions import not_permitted
-from tensorvitals.store.format.jsonl import CorruptFileError, Document, naming
+from tensorvitals.core.utils.images import to_pil
+from tensorvitals.core.utils.permissions import permission_message
+from tensorvitals.store.format.jsonl import CorruptFileError, Document, as_read_error
 
 _INLINE_KINDS = ("histogram", "pr_curve")
 _TEXT_KEYS = ("text", "caption")
@@ -84,7 +84,7 @@ class _Stored(Mapping[str, Any]):
     def _plain_data(self) -> Document:
         if "data" not in self._entry:  # it comes from the shared log
             what = f"the {self._entry['kind']} {self._entry['name']!r}"
-            raise ReadError(not_permitted(what)) from PermissionError()
+            raise ReadError(permission_message(what)) from PermissionError()
         data: Document = self._entry["data"]
         return data
 
@@ -105,7 +105,7 @@ class _Stored(Mapping[str, Any]):
     def _read(self, name: str) -> bytes:
         if not _FILE_NAME.fullmatch(name):
             raise ReadError(f"The media log beside {self._folder} names a strange file, {name!r}.")
-        with naming(path := self._folder / name):
+        with as_read_error(path := self._folder / name):
             return checked_bytes(path)
 
 
@@ -132,5 +132,5 @@ def _safetensors(arrays: dict[str, Any]) -> bytes:
 
 
 def _png(pixels: Any) -> bytes:
-    as_picture(pixels).save(file := io.BytesIO(), "PNG", compress_level=3)
+    to_pil(pixels).save(file := io.BytesIO(), "PNG", compress_level=3)
     return file.getvalue()

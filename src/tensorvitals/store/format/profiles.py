@@ -16,7 +16,7 @@ from tensorvitals.store.format.layout import Attempt
 _TIMELINE = ".trace.json.gz"
 
 
-class Packed(NamedTuple):
+class PackedProfile(NamedTuple):
     name: str
     steps: range
     document: bytes
@@ -42,7 +42,7 @@ class StoredProfile:
 
     def timeline(self) -> bytes:
         """Return JSON in Chrome's trace format. Its times are microseconds from `started`."""
-        with jsonl.naming(self.timeline_path):
+        with jsonl.as_read_error(self.timeline_path):
             try:
                 return decompress.gunzip(self.packed_timeline())
             except ValueError as error:
@@ -61,7 +61,7 @@ class StoredProfile:
 
 def pack(
     started_ns: int, steps: range, request: str | None, sections: Document, events: list[Document]
-) -> Packed:
+) -> PackedProfile:
     trace = json.dumps(
         {"traceEvents": redact_strings(events)}, separators=(",", ":"), allow_nan=False
     )
@@ -74,10 +74,10 @@ def pack(
         "timeline_crc32": zlib.crc32(timeline),
         "sections": redact_strings(sections),
     }
-    return Packed(f"{started_ns}.json", steps, jsonl.encode(document), timeline)
+    return PackedProfile(f"{started_ns}.json", steps, jsonl.encode(document), timeline)
 
 
-def write(attempt: Attempt, packed: Packed) -> None:
+def write(attempt: Attempt, packed: PackedProfile) -> None:
     """The timeline comes first, so that no document ever lacks it."""
     (folder := attempt.path / layout.PROFILES_FOLDER).mkdir(exist_ok=True)
     atomic_io.replace((folder / packed.name).with_suffix(_TIMELINE), packed.timeline)

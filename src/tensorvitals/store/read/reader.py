@@ -16,7 +16,7 @@ from tensorvitals.core.records import Epoch, Media
 from tensorvitals.core.saved_tensor import SavedTensor
 from tensorvitals.core.secrets.redact import redact_strings
 from tensorvitals.core.utils import console
-from tensorvitals.core.utils.permissions import not_permitted
+from tensorvitals.core.utils.permissions import permission_message
 from tensorvitals.store.format import (
     dumps,
     jsonl,
@@ -49,7 +49,7 @@ _FINDING_FIELDS = {field.name for field in dataclasses.fields(Finding)}
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class TableSource:
     """One attempt's part of a table, for an engine that reads Parquet by itself."""
 
     files: list[Path]  # sealed, and found intact
@@ -182,13 +182,13 @@ class RunReader:
         """For a caller that remembers what sealed files held. See `TableReader.visit`."""
         return self._table(attempt, table).visit(on_rows, on_sealed, steps)
 
-    def sources(self, table: str) -> list[Source]:
+    def sources(self, table: str) -> list[TableSource]:
         sources = []
         for attempt in self.attempts():
             found = self._table(attempt, table).visit(lambda rows: rows, self._checked_path)
             files = [part for part in found if isinstance(part, Path)]
             live_rows = [part for part in found if not isinstance(part, Path)]
-            sources.append(Source(files, live_rows, attempt.superseded_from))
+            sources.append(TableSource(files, live_rows, attempt.superseded_from))
         return sources
 
     def findings(self) -> list[Finding]:
@@ -363,7 +363,7 @@ class RunReader:
 
     def _note_unreadable(self, path: Path) -> None:
         if self._warn and not self.unreadable:
-            console.warn(f"{not_permitted(path)} The rest of the run is still read.")
+            console.warn(f"{permission_message(path)} The rest of the run is still read.")
         self.unreadable |= {path.relative_to(self.path).as_posix()}
 
     def _note_damage(self, path: Path, reason: str) -> None:

@@ -55,8 +55,11 @@ def _roots(reader: RunReader) -> Iterator[Check]:
 
 def _incident(folder: Path) -> Iterator[Check]:
     index = incidents.read_index(folder)
-    for part in incidents.PARTS:
-        yield incidents.part_path(folder, part), partial(incidents.check_part, folder, part, index)
+    for part in incidents.TENSOR_FILES:
+        yield (
+            incidents.tensor_file_path(folder, part),
+            partial(incidents.check_tensor_file, folder, part, index),
+        )
 
 
 def _media(reader: RunReader, attempt: Attempt) -> Iterator[Check]:

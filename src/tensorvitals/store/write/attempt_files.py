@@ -15,7 +15,7 @@ from tensorvitals.store.format.jsonl import Document
 from tensorvitals.store.format.layout import Attempt
 from tensorvitals.store.format.schemas import SCHEMAS
 from tensorvitals.store.write.compaction import Compactor, segment_bytes
-from tensorvitals.store.write.malloc_trim import Trimmer
+from tensorvitals.store.write.malloc_trim import HeapTrimmer
 
 _MERGES_AT_A_TIME = 4  # so that a long way to the budget holds up neither new data nor `close`
 
@@ -43,7 +43,7 @@ class AttemptFiles:
         self._findings: Mapping[Hashable, bytes] = {}
         self._open_rows = b""
         self._last_shared: Document | None = None
-        self._trimmer = Trimmer()
+        self._trimmer = HeapTrimmer()
         self._process = process
         self._status = self._encode_status({})
         self._last_heartbeat = time.monotonic()

@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorvitals.store.format import dumps, media
 from tensorvitals.store.write.attempt_files import AttemptFiles
-from tensorvitals.store.write.flusher import DISK_TROUBLE, Flusher, reason_of
+from tensorvitals.store.write.flusher import DISK_FAILURE, Flusher, reason_of
 from tensorvitals.store.write.queues import SizedQueue
 
 LANES = ("media", "tensors")
@@ -94,7 +94,7 @@ class BlobWriter:
             if self._flusher.is_failing:
                 return
             # One that does not fit must not keep out the smaller ones behind it.
-            self._backlog.note_gap(what, items[0].step, items[0].step, DISK_TROUBLE)
+            self._backlog.note_gap(what, items[0].step, items[0].step, DISK_FAILURE)
             self._flusher.warn_once(
                 f"Cannot write the {what} of step {items[0].step} ({reason_of(error)}). Training "
                 "goes on, and so does the recording of all that can be written."

@@ -29,7 +29,7 @@ class _Codes(dict[str, int]):
         return np.fromiter(map(self.__getitem__, texts), np.int32, len(texts))
 
 
-class Encoder:
+class BatchEncoder:
     """Encodes for one rank, whose list of series may grow at any time."""
 
     def __init__(self, rank: int, series: list[SeriesKey]) -> None:

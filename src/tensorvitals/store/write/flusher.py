@@ -14,11 +14,11 @@ from tensorvitals.store.format import jsonl, layout, profiles
 from tensorvitals.store.format.jsonl import Document
 from tensorvitals.store.write import liveness, relocation
 from tensorvitals.store.write.attempt_files import AttemptFiles
-from tensorvitals.store.write.encoding import Encoder
+from tensorvitals.store.write.encoding import BatchEncoder
 from tensorvitals.store.write.queues import SizedQueue, WriteQueues
 from tensorvitals.store.write.run_dir import RunDirectory
 
-DISK_TROUBLE = "the disk failed or was too slow"
+DISK_FAILURE = "the disk failed or was too slow"
 # In order of worth, since a disk that is nearly full may not take them all.
 _TABLES = ("metrics", "timings", "stats", "histograms", "units")
 
@@ -42,9 +42,9 @@ class Flusher:
         self.is_failing = False
         self.is_status_stale = False
         self.mailbox = control.RequestInbox()
-        self.profiles: deque[profiles.Packed] = deque(maxlen=8)
+        self.profiles: deque[profiles.PackedProfile] = deque(maxlen=8)
         self._destination = destination
-        self._encoder = Encoder(destination.rank, series)
+        self._encoder = BatchEncoder(destination.rank, series)
         self.files: AttemptFiles | None = None
         self._written_manifest: Document | None = None
         self._last_whole_step = -1
@@ -143,13 +143,13 @@ class Flusher:
         while self.profiles:
             self._write_profile(files, self.profiles.popleft())
 
-    def _write_profile(self, files: AttemptFiles, packed: profiles.Packed) -> None:
+    def _write_profile(self, files: AttemptFiles, packed: profiles.PackedProfile) -> None:
         """One that does not fit is left out, since it must not keep out all else."""
         try:
             profiles.write(files.attempt, packed)
         except OSError as error:
             interrupts.reraise_interrupt(error)
-            self.backlog.note_gap("profiles", packed.steps[0], packed.steps[-1], DISK_TROUBLE)
+            self.backlog.note_gap("profiles", packed.steps[0], packed.steps[-1], DISK_FAILURE)
             self.warn_once(
                 f"Cannot write the profile of step {packed.steps[0]} ({reason_of(error)}). "
                 "Training goes on, and so does the recording of all that can be written."
@@ -159,9 +159,9 @@ class Flusher:
         # A disk too full for the last records may still take the news that they are lost.
         for table in (*_TABLES, "media", "tensors"):
             if items := getattr(self.backlog, table).items.copy():
-                self.backlog.note_gap(table, *_steps_of(table, items), DISK_TROUBLE)
+                self.backlog.note_gap(table, *_steps_of(table, items), DISK_FAILURE)
         for packed in self.profiles.copy():
-            self.backlog.note_gap("profiles", packed.steps[0], packed.steps[-1], DISK_TROUBLE)
+            self.backlog.note_gap("profiles", packed.steps[0], packed.steps[-1], DISK_FAILURE)
         with interrupts.suppress(OSError):
             self._write_gaps(files)
         files.end(ending, self.alarm_steps.copy())

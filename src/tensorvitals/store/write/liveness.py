@@ -15,7 +15,7 @@ _ANSWER_SECONDS = 2.0  # four rounds of the writer
 _POLL_SECONDS = 0.05
 
 
-def answers(attempt: Attempt) -> bool:
+def responds_to_probe(attempt: Attempt) -> bool:
     """Whether the attempt's process writes anything within a short wait."""
     before = _footprint(attempt)
     probe = attempt.path.with_name(layout.PROBE)

@@ -10,7 +10,7 @@ import sys
 _PERIOD_BYTES = 32 * 2**20  # seldom, since it trims the heap that training uses too
 
 
-class Trimmer:
+class HeapTrimmer:
     def __init__(self) -> None:
         self._bytes = 0
 

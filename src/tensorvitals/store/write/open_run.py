@@ -212,7 +212,7 @@ def _is_running_elsewhere(run: RunReader, rank: int) -> bool:
         process = run.status(attempt)
         if process["state"] == "running" and not status.is_on_this_host(process):
             # What it wrote may be its end.
-            return liveness.answers(attempt) and run.status(attempt)["state"] == "running"
+            return liveness.responds_to_probe(attempt) and run.status(attempt)["state"] == "running"
     return False
 
 

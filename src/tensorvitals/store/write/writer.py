@@ -27,12 +27,12 @@ from tensorvitals.store.format.jsonl import Document
 from tensorvitals.store.read.reader import RunReader
 from tensorvitals.store.write import job_identity, queues
 from tensorvitals.store.write.blob_writer import BlobWriter
-from tensorvitals.store.write.flusher import DISK_TROUBLE, Flusher, step_of
+from tensorvitals.store.write.flusher import DISK_FAILURE, Flusher, step_of
 from tensorvitals.store.write.run_dir import RunDirectory
 
 if TYPE_CHECKING:
     from tensorvitals.samples.batch import Batch
-    from tensorvitals.store.sample_stores import SampleWriter, SoFar
+    from tensorvitals.store.sample_stores import ProvisionalRows, SampleWriter
 
 ROUND_SECONDS = 0.5
 STALL_SECONDS = 10.0  # without progress, after which `flush` and `close` give up
@@ -128,7 +128,7 @@ class RunWriter:
         self._add_bulky("tensors", tensor)
 
     def add_samples(
-        self, name: str, step: int, final: "Sequence[Batch]", so_far: "SoFar" = None
+        self, name: str, step: int, final: "Sequence[Batch]", so_far: "ProvisionalRows" = None
     ) -> None:
         """Add rows for good, and in the same commit replace those that are the worst so far."""
         from tensorvitals.store.sample_stores import SampleWriter
@@ -140,7 +140,7 @@ class RunWriter:
             self._samples = self._samples or SampleWriter(self._flusher)
         self._samples.add(name, step, final, so_far, STALL_SECONDS)
 
-    def add_profile(self, profile: profiles.Packed) -> None:
+    def add_profile(self, profile: profiles.PackedProfile) -> None:
         self._flusher.profiles.append(profile)
         self._wake()
 
@@ -331,7 +331,7 @@ class RunWriter:
     def _drop(self, what: str, step: int) -> None:
         if self._ending is not None:
             return
-        self._backlog.note_gap(what, step, step, DISK_TROUBLE)
+        self._backlog.note_gap(what, step, step, DISK_FAILURE)
         self._flusher.warn_once(
             f"The disk under {self.path} is not keeping up, so from step {step} some records are "
             "dropped: layer statistics first, metrics last. Training goes on, findings are kept, "

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import Media
-from tensorvitals.core.utils.images import as_picture
+from tensorvitals.core.utils.images import to_pil
 from tensorvitals.writers.tensorboard import protos
 from tensorvitals.writers.tensorboard.protos import Event, Summary, as_text
 
@@ -137,7 +137,7 @@ def _images(tag: str, data: Mapping[str, Any]) -> Iterator[Any]:
     batch = data["pixels"]
     for index, pixels in enumerate(batch):
         height, width, channels = pixels.shape
-        as_picture(pixels).save(file := io.BytesIO(), "PNG", compress_level=3)
+        to_pil(pixels).save(file := io.BytesIO(), "PNG", compress_level=3)
         image = {"height": height, "width": width, "colorspace": channels}
         yield Summary.Value(
             tag=f"{tag}/{index}" if len(batch) > 1 else tag,

@@ -20,7 +20,7 @@ from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.jsonl import Document
 from tensorvitals.store.format.layout import NO_LIMIT, Attempt
-from tensorvitals.store.read.reader import Ranks, RowTest, Source, TensorTest
+from tensorvitals.store.read.reader import Ranks, RowTest, TableSource, TensorTest
 from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 _ONLY_NONFINITE = "of the built-in rules, only nonfinite judges a MindSpore dump"
@@ -105,8 +105,8 @@ class DumpReader(RunReader):
             return schemas.join([], table)
         return _batch(keys, [_measured(calls[key]) for key in keys])
 
-    def sources(self, table: str) -> list[Source]:
-        return [Source([], [self.rows(table)], NO_LIMIT)]
+    def sources(self, table: str) -> list[TableSource]:
+        return [TableSource([], [self.rows(table)], NO_LIMIT)]
 
     def events(self, kind: str, ranks: Ranks = None) -> list[Document]:
         if kind == "fact":
