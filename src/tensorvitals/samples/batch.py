@@ -202,14 +202,14 @@ def _inferred(name: str, items: list[Any], first_row: int) -> Type:
             "Give it one in the first rows, or declare a schema."
         )
     if isinstance(kinds[0], str):
-        return _roomiest([kind for kind in kinds if isinstance(kind, str)])
+        return _widest_dtype([kind for kind in kinds if isinstance(kind, str)])
     arrays = [k for k in kinds if not isinstance(k, str) and len(k[1]) == len(kinds[0][1])]
     dtypes = [dtype for dtype, shape in arrays if 0 not in shape]  # [] has no dtype of its own
     lengths = zip(*(shape for _, shape in arrays), strict=True)
     shape = tuple(ns[0] if len(set(ns)) == 1 else -1 for ns in lengths)
-    return _roomiest(dtypes or [arrays[0][0]]), shape
+    return _widest_dtype(dtypes or [arrays[0][0]]), shape
 
 
-def _roomiest(dtypes: list[str]) -> str:
+def _widest_dtype(dtypes: list[str]) -> str:
     is_mixed = any("float" in dtype and dtype != dtypes[0] for dtype in dtypes)
     return "float64" if is_mixed and dtypes[0] in INTEGERS + FLOATS else dtypes[0]

@@ -14,14 +14,14 @@ _LOCK = "_lock"
 _locks: "weakref.WeakSet[io.FileIO]" = weakref.WeakSet()
 
 
-def _let_go_in_child() -> None:
+def _close_locks_in_child() -> None:
     """Or a DataLoader's worker would keep the store locked after its parent was killed."""
     for lock in list(_locks):
         lock.close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go_in_child)
+    os.register_at_fork(after_in_child=_close_locks_in_child)
 
 
 class FolderError(Error, OSError):
@@ -81,9 +81,9 @@ class StoreFolder:
             if self._read_head() != self._head:
                 self._head, self._kept = before
             raise
-        self.tidy()
+        self.clean_up()
 
-    def tidy(self) -> None:
+    def clean_up(self) -> None:
         """Leave the shards of the last commit in sight, and no others."""
         if self._read_head() != self._head:
             return

@@ -122,8 +122,8 @@ class Stream(torch.utils.data.IterableDataset[Any]):
 
         def window(first: int) -> Column:
             places = np.arange(first, min(first + self._window, span.stop)) % count
-            homes = np.searchsorted(starts, places, "right") - 1
-            positions: Column = blocks[homes] * self._block + places - starts[homes]
+            owners = np.searchsorted(starts, places, "right") - 1
+            positions: Column = blocks[owners] * self._block + places - starts[owners]
             return np.sort(positions) if self._shuffle else positions
 
         mixer = np.random.default_rng([self._seed, epoch, 1 + span.start])

@@ -23,7 +23,7 @@ class ShardReader:
         self._folder = folder
         self._id = store.id
         self._start = start
-        self._home = shard, 0  # the shard that holds the rows now, and their place in it
+        self._location = shard, 0  # the shard that holds the rows now, and their place in it
         # Other rows keep their number for good. These can be replaced, so their file is held.
         self._held: io.FileIO | bytes | None = None
         if shard.state == "provisional":
@@ -46,7 +46,7 @@ class ShardReader:
 
     def _table(self, fields: list[str], rows: Column | None) -> tuple[Any, Column | None]:
         while True:
-            shard, offset = self._home
+            shard, offset = self._location
             path = self._folder / shard.file
             if self._held is not None:
                 return ShardFile(path, shard, self._held).table(fields, rows)
@@ -58,7 +58,7 @@ class ShardReader:
                         fields, None if rows is None else rows + offset
                     )
             except FileNotFoundError:
-                self._home = self._find_again(shard)
+                self._location = self._find_again(shard)
             except OSError as error:
                 interrupts.reraise_interrupt(error)
                 raise ReadError(f"Cannot read {path} ({error.strerror or error}).") from None

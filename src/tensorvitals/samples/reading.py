@@ -115,8 +115,8 @@ class Samples:
         for field in (a, b):
             self._type(field, CATEGORIES, "group by")
         counts: Counter[tuple[Any, Any]] = Counter()
-        for share in filter(len, self._selection.shares):
-            found = share.read(list({a, b}))
+        for filtered in filter(len, self._selection.shares):
+            found = filtered.read(list({a, b}))
             counts.update(zip(found[a].tolist(), found[b].tolist(), strict=True))
         return {pair: counts[pair] for pair in sorted(counts, key=lambda p: [*map(_none_last, p)])}
 
@@ -130,9 +130,9 @@ class Samples:
         names = self._fields(fields)
         places = self._places(positions)
         rows: list[Row] = [{} for _ in places]
-        for share, within, which in self._selection.locate(places) if rows else ():
+        for filtered, within, which in self._selection.locate(places) if rows else ():
             targets = [rows[place] for place in which.tolist()]
-            for name, column in share.read(names, within).items():
+            for name, column in filtered.read(names, within).items():
                 for row, value in zip(targets, as_objects(column), strict=True):
                     row[name] = value
         return rows
@@ -190,7 +190,7 @@ class Samples:
         return stream
 
     def _row_bytes(self) -> float:
-        shards = [share.part.shard for share in self._selection.shares]
+        shards = [filtered.part.shard for filtered in self._selection.shares]
         return max(1.0, sum(s.weight for s in shards) / max(1, sum(s.rows for s in shards)))
 
     def _fields(self, fields: Fields) -> list[str]:

@@ -63,15 +63,15 @@ class TopK:
 
     worst: Worst
     parts: tuple[Batch, ...] = ()
-    bar: float | None = None  # what a row must exceed, once there are `k`
+    threshold: float | None = None  # what a row must exceed, once there are `k`
 
-    def joined_by(self, batch: Batch) -> "TopK":
-        if self.bar is not None:
-            batch = batch.take(self._badness(batch) > self.bar)
+    def with_batch(self, batch: Batch) -> "TopK":
+        if self.threshold is not None:
+            batch = batch.take(self._badness(batch) > self.threshold)
         if not len(batch):
             return self
-        more = TopK(self.worst, (*self.parts, batch), self.bar)
-        if sum(map(len, more.parts)) < self.worst.k * (1 if self.bar is None else 2):
+        more = TopK(self.worst, (*self.parts, batch), self.threshold)
+        if sum(map(len, more.parts)) < self.worst.k * (1 if self.threshold is None else 2):
             return more
         rows = more.chosen()
         return TopK(self.worst, (rows,), float(self._badness(rows).min()))

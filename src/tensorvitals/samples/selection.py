@@ -17,16 +17,16 @@ Sorts = tuple[tuple[str, bool], ...]
 class FilteredShard:
     """The rows of one shard that meet some conditions."""
 
-    def __init__(self, part: ShardReader, conditions: tuple[Condition, ...]) -> None:
-        self.part = part
+    def __init__(self, reader: ShardReader, conditions: tuple[Condition, ...]) -> None:
+        self.reader = reader
         self.conditions = conditions
         self._count: int | None = None
         self._rows: Column | None = None
 
     def __len__(self) -> int:
         if self._count is None:
-            total = self.part.shard.rows
-            counts = [condition.count_in(self.part.shard) for condition in self.conditions]
+            total = self.reader.shard.rows
+            counts = [condition.count_in(self.reader.shard) for condition in self.conditions]
             narrowing = [count for count in counts if count != total] or [total]
             if 0 in narrowing:
                 self._count = 0
@@ -38,11 +38,11 @@ class FilteredShard:
 
     @property
     def is_whole(self) -> bool:
-        return len(self) == self.part.shard.rows
+        return len(self) == self.reader.shard.rows
 
     def _matching(self) -> Column:
         if self._rows is None:
-            found = self.part.read(list({condition.field for condition in self.conditions}))
+            found = self.reader.read(list({condition.field for condition in self.conditions}))
             masks = [condition.mask(found[condition.field]) for condition in self.conditions]
             self._rows = np.flatnonzero(np.logical_and.reduce(masks))
         return self._rows
@@ -50,22 +50,25 @@ class FilteredShard:
     def read(self, fields: list[str], places: Column | None = None) -> dict[str, Column]:
         if not self.is_whole:
             places = self._matching() if places is None else self._matching()[places]
-        return self.part.read(fields, places)
+        return self.reader.read(fields, places)
 
 
 class Selection:
-    def __init__(self, shares: list[FilteredShard], sorts: Sorts = ()) -> None:
-        self.shares = shares
+    def __init__(self, shards: list[FilteredShard], sorts: Sorts = ()) -> None:
+        self.shards = shards
         self._sorts = sorts
         self._order: Column | None = None
         self._ends: Column | None = None
 
     def narrowed(self, conditions: tuple[Condition, ...]) -> "Selection":
-        shares = [FilteredShard(share.part, share.conditions + conditions) for share in self.shares]
-        return Selection(shares, self._sorts)
+        shards = [
+            FilteredShard(filtered.reader, filtered.conditions + conditions)
+            for filtered in self.shards
+        ]
+        return Selection(shards, self._sorts)
 
     def sorted(self, field: str, descending: bool) -> "Selection":
-        return Selection(self.shares, (*self._sorts, (field, descending)))
+        return Selection(self.shards, (*self._sorts, (field, descending)))
 
     def __len__(self) -> int:
         return self.count_up_to(np.inf)
@@ -78,10 +81,10 @@ class Selection:
         if self._ends is not None:
             return self._ends
         ends = [0]
-        for share in self.shares:
+        for filtered in self.shards:
             if ends[-1] >= limit:
                 return np.array(ends)
-            ends.append(ends[-1] + len(share))
+            ends.append(ends[-1] + len(filtered))
         self._ends = np.array(ends)
         return self._ends
 
@@ -92,26 +95,26 @@ class Selection:
         return self._order
 
     def unsorted(self, field: str) -> Column:
-        return join([share.read([field])[field] for share in self.shares if len(share)])
+        return join([filtered.read([field])[field] for filtered in self.shards if len(filtered)])
 
     def locate(self, positions: Column) -> Iterator[tuple[FilteredShard, Column, Column]]:
         """Yield each share, the places in it that are asked for, and which positions those are."""
         if (order := self.order()) is not None:
             positions = order[positions]
         ends = self._ends_past(positions.max() + 1)
-        homes = np.searchsorted(ends, positions, "right") - 1
-        by_home = np.argsort(homes, kind="stable")
-        for which in np.split(by_home, np.flatnonzero(np.diff(homes[by_home])) + 1):
-            home = homes[which[0]]
-            yield self.shares[home], positions[which] - ends[home], which
+        owners = np.searchsorted(ends, positions, "right") - 1
+        by_owner = np.argsort(owners, kind="stable")
+        for which in np.split(by_owner, np.flatnonzero(np.diff(owners[by_owner])) + 1):
+            owner = owners[which[0]]
+            yield self.shards[owner], positions[which] - ends[owner], which
 
     def count_values(self, field: str) -> Counter[Any]:
         counts: Counter[Any] = Counter()
-        for share in filter(len, self.shares):
-            if share.is_whole and field in share.part.shard.counts:
-                counts.update(dict(zip(*share.part.shard.counts[field], strict=True)))
+        for filtered in filter(len, self.shards):
+            if filtered.is_whole and field in filtered.reader.shard.counts:
+                counts.update(dict(zip(*filtered.reader.shard.counts[field], strict=True)))
             else:
-                counts.update(count_values(share.read([field])[field]))
+                counts.update(count_values(filtered.read([field])[field]))
         return counts
 
 

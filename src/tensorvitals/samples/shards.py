@@ -32,7 +32,7 @@ _MOST_CATEGORIES = 1024
 _MOST_CATEGORY_TEXT = 2**15
 
 
-def write(folder: Path, store: Manifest, table: pa.Table, start: int, **facts: Any) -> Shard:
+def write(folder: Path, store: Manifest, table: pa.Table, start: int, **shard_fields: Any) -> Shard:
     """Write a shard under its hidden name. `start` is the number of its first row."""
     table = table.combine_chunks(pa.system_memory_pool())
     sink = io.BytesIO()
@@ -50,8 +50,12 @@ def write(folder: Path, store: Manifest, table: pa.Table, start: int, **facts: A
     tail = _checksums(whole[:data_size]) + whole[data_size:]
     name = f"{start:012d}-{os.urandom(4).hex()}.parquet"
     write_durably(hidden(folder / name), whole[:data_size], tail)
-    facts |= {"size": data_size + len(tail), "data_size": data_size, "crc32": zlib.crc32(tail)}
-    return Shard(name, len(table), **_summary(table, store), **facts)
+    shard_fields |= {
+        "size": data_size + len(tail),
+        "data_size": data_size,
+        "crc32": zlib.crc32(tail),
+    }
+    return Shard(name, len(table), **_summary(table, store), **shard_fields)
 
 
 def _repeating(schema: Schema) -> list[str]:
@@ -135,10 +139,10 @@ class ShardFile(io.RawIOBase):
         starts = self._footer.starts
         groups = np.arange(len(starts) - 1)
         if rows is not None:
-            homes = np.searchsorted(starts, rows, "right") - 1
-            groups, which = np.unique(homes, return_inverse=True)
+            owners = np.searchsorted(starts, rows, "right") - 1
+            groups, which = np.unique(owners, return_inverse=True)
             lengths = np.diff(starts)[groups]
-            rows = rows - starts[homes] + (np.cumsum(lengths) - lengths)[which]
+            rows = rows - starts[owners] + (np.cumsum(lengths) - lengths)[which]
         # Arrow's own threads do not survive a fork, and reading ahead would take in other columns.
         file = pq.ParquetFile(self, metadata=self._footer.metadata, pre_buffer=False)
         return file.read_row_groups(groups.tolist(), fields, use_threads=False), rows

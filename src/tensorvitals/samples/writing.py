@@ -48,7 +48,7 @@ class Writer:
         self._waiting_rows = 0
         self._waiting_bytes = 0
         self._provisional: Batch | Shard | None = None
-        self._store = self._described(
+        self._store = self._with_schema(
             Manifest(os.urandom(8).hex(), {}, [], []), {} if schema is None else checked(schema)
         )
         self._committed: Manifest | None = None
@@ -56,14 +56,14 @@ class Writer:
         try:
             found = self._folder.read()
             if found and (found.shards or (append and found.schema and schema is None)):
-                self._go_on_from(found, append)
+                self._append_to(found, append)
             self._small = self._small_shards()
             self.commit()
         except BaseException:
             self._folder.close()
             raise
 
-    def _go_on_from(self, found: Manifest, append: bool) -> None:
+    def _append_to(self, found: Manifest, append: bool) -> None:
         if not append:
             raise UsageError(
                 f"{self.path} already holds samples. Pass append=True, or choose a new folder."
@@ -97,7 +97,7 @@ class Writer:
         elif fields:
             batch = batch.with_columns(**fields)
         if len(batch):
-            batch = self._admitted(batch)
+            batch = self._conformed(batch)
             self._write_full_shards()  # first, so that a full disk adds none of these rows
             self._waiting.append(batch)
             self._rows += len(batch)
@@ -117,9 +117,11 @@ class Writer:
                 merged += 1
             self._write(self._waiting_rows, merged, "small")
         if isinstance(batch := self._provisional, Batch):
-            facts = {"weight": batch.nbytes, "state": "provisional"}
+            shard_fields = {"weight": batch.nbytes, "state": "provisional"}
             table = columns.to_table(batch)
-            self._provisional = shards.write(self.path, self._store, table, self._rows, **facts)
+            self._provisional = shards.write(
+                self.path, self._store, table, self._rows, **shard_fields
+            )
         last = [self._provisional] if isinstance(self._provisional, Shard) else []
         store = dataclasses.replace(self._store, shards=self._store.shards + last)
         if store != self._committed:
@@ -138,7 +140,7 @@ class Writer:
             self._waiting = []
             self._provisional = None
             with interrupts.suppress(OSError):
-                self._folder.tidy()
+                self._folder.clean_up()
             self._folder.close()
 
     def __enter__(self) -> "Writer":
@@ -168,15 +170,15 @@ class Writer:
                 "Open another with append=True."
             )
 
-    def _admitted(self, batch: Batch) -> Batch:
+    def _conformed(self, batch: Batch) -> Batch:
         if self._store.schema:
             batch = batch.fitted(self._store.schema, self._rows)
         if not self._rows and self._provisional is None:
-            self._store = self._described(self._store, self._store.schema or batch.schema, batch)
+            self._store = self._with_schema(self._store, self._store.schema or batch.schema, batch)
         # The columns of every shard are in one order.
         return Batch({name: batch.column(name) for name in self._store.schema}, self._store.schema)
 
-    def _described(self, store: Manifest, schema: Schema, first: Batch | None = None) -> Manifest:
+    def _with_schema(self, store: Manifest, schema: Schema, first: Batch | None = None) -> Manifest:
         if self._index is None or not schema:
             index = [name for name, kind in schema.items() if _is_small(name, kind, first)]
         else:
@@ -245,7 +247,7 @@ class LiveWriter(Writer):
     def set_provisional(self, batch: Batch | None) -> None:
         """Set rows that end the store from the next commit on, until they are replaced."""
         self._check_open()
-        self._provisional = self._admitted(batch) if batch else None
+        self._provisional = self._conformed(batch) if batch else None
 
 
 def _is_small(name: str, kind: object, first: Batch | None) -> bool:

@@ -108,18 +108,18 @@ class _NamedStore:
         while _folder(files.attempt, name, self._part).exists():  # in a run that has moved
             self._part += 1
         self.taken = 0  # of the batches that wait: the writer has them, and has not committed
-        self.so_far: ProvisionalRows = None  # what the writer has
+        self.provisional: ProvisionalRows = None  # what the writer has
 
-    def commit(self, waiting: Sequence[Batch], so_far: ProvisionalRows) -> None:
+    def commit(self, waiting: Sequence[Batch], provisional: ProvisionalRows) -> None:
         """After a failure, call it again with the same batches first."""
         for batch in waiting[self.taken :]:
             self._writer_for(batch).add_batch(batch)
             self.taken += 1
-        if so_far is not self.so_far:
-            rows = so_far and so_far()
+        if provisional is not self.provisional:
+            rows = provisional and provisional()
             if writer := (self._writer_for(rows) if rows else self._writer):
                 writer.set_provisional(rows)
-            self.so_far = so_far
+            self.provisional = provisional
         self._commit()
         self.taken = 0
 
@@ -155,8 +155,8 @@ class _Waiting:
 
     def __init__(self) -> None:
         self.final = queues.SizedQueue(lambda batch: batch.nbytes + 1024)
-        self.so_far: ProvisionalRows = None
-        self.committed_so_far: ProvisionalRows = None
+        self.provisional: ProvisionalRows = None
+        self.committed_provisional: ProvisionalRows = None
 
 
 class SampleWriter:
@@ -178,7 +178,12 @@ class SampleWriter:
         self._thread.start()
 
     def add(
-        self, name: str, step: int, final: Sequence[Batch], so_far: ProvisionalRows, patience: float
+        self,
+        name: str,
+        step: int,
+        final: Sequence[Batch],
+        provisional: ProvisionalRows,
+        patience: float,
     ) -> None:
         self.last_step = max(self.last_step, step)
         while final and self._bytes() >= queues.MEDIA_LIMIT:
@@ -192,7 +197,7 @@ class SampleWriter:
             waiting = self._waiting.get(name) or self._waiting.setdefault(name, _Waiting())
             for batch in final:
                 waiting.final.add(batch)
-            waiting.so_far = so_far
+            waiting.provisional = provisional
         if waiting.final.bytes >= _URGENT_BYTES and not self._is_failing:
             self._urged.set()
 
@@ -212,8 +217,11 @@ class SampleWriter:
         self._urged.set()
         for waiting in left:
             self._note_lost(waiting.final.items.copy())
-            if waiting.so_far is not None and waiting.so_far is not waiting.committed_so_far:
-                self._note_lost([waiting.so_far()])
+            if (
+                waiting.provisional is not None
+                and waiting.provisional is not waiting.committed_provisional
+            ):
+                self._note_lost([waiting.provisional()])
 
     def join(self, seconds: float) -> None:
         self._thread.join(seconds)
@@ -272,16 +280,18 @@ class SampleWriter:
         for name, waiting in list(self._waiting.items()):
             with self._lock:
                 final = waiting.final.items.copy()
-                so_far = waiting.so_far
-            if (final or so_far is not waiting.committed_so_far) and not self._stopped.is_set():
+                provisional = waiting.provisional
+            if (
+                final or provisional is not waiting.committed_provisional
+            ) and not self._stopped.is_set():
                 try:
-                    self._shelf(name).commit(final, so_far)
+                    self._shelf(name).commit(final, provisional)
                 except Exception as error:  # one name must not keep out the others
                     interrupts.reraise_interrupt(error)
                     failure = error
                 else:
                     waiting.final.remove(len(final))
-                    waiting.committed_so_far = so_far
+                    waiting.committed_provisional = provisional
         return failure
 
     def _shelf(self, name: str) -> _NamedStore:

@@ -31,9 +31,11 @@ class Histogram(Loggable):
     def to_data(self) -> Data:
         values, bins = self.read()
         finite = values[np.isfinite(values)]
-        tally = HistogramAccumulator(_even_edges(finite, bins) if isinstance(bins, int) else bins)
-        tally.add(values)
-        return tally.to_data()
+        accumulator = HistogramAccumulator(
+            _even_edges(finite, bins) if isinstance(bins, int) else bins
+        )
+        accumulator.add(values)
+        return accumulator.to_data()
 
     def read(self) -> tuple[Floats, int | Floats]:
         values = as_array(self._values, "a histogram's values").astype(np.float64).ravel()

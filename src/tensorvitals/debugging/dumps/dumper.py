@@ -206,7 +206,7 @@ class Dumper:
 
     def _warn_of_no_room(self, step: int) -> None:
         if self._is_disk_full:
-            self._dispatcher.writer.warn_of_disk(
+            self._dispatcher.writer.warn_disk_error(
                 f"The disk under {self._dispatcher.writer.path} is full at step {step}. Training "
                 "goes on, without dumps, and recording resumes if the disk recovers."
             )

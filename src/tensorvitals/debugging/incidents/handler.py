@@ -315,7 +315,7 @@ class IncidentHandler:
                 path = self._write(incident)
         except Exception as error:
             reraise_interrupt(error)
-            (dispatcher.writer.warn_of_disk if isinstance(error, OSError) else warn)(
+            (dispatcher.writer.warn_disk_error if isinstance(error, OSError) else warn)(
                 f"the incident of step {finding.step} could not be saved ({error}). "
                 "Training goes on, and the finding is kept."
             )

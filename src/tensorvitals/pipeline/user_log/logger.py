@@ -44,7 +44,7 @@ class UserLogger:
         self._has_intervals = False
         self._samples: SampleLogger | None = None
         self.epoch = dispatcher.writer.first_epoch
-        dispatcher.before_step_ends = self._enter_due
+        dispatcher.before_step_ends = self._emit_due
 
     def log(self, given: Mapping[Any, Any], step: int | None, capture: TensorReader | None) -> None:
         now = time.time()
@@ -63,7 +63,7 @@ class UserLogger:
                 self._is_busy = True
                 try:
                     while self._calls:
-                        self._take(*self._calls.popleft())
+                        self._process_call(*self._calls.popleft())
                 finally:
                     self._is_busy = False
 
@@ -95,7 +95,7 @@ class UserLogger:
         steps, values = (schemas.to_numpy(rows[column]).tolist() for column in ("step", "value"))
         return list(zip(steps, values, strict=True))
 
-    def _take(
+    def _process_call(
         self,
         entry: LogEntry | PlainNumbers,
         step: int | None,
@@ -108,19 +108,17 @@ class UserLogger:
         elif step is None:
             step = dispatcher.step
         if isinstance(entry, LogEntry):
-            self._enter(entry, step, now, capture if capture and capture.is_deferred else None)
+            self._emit(entry, step, now, capture if capture and capture.is_deferred else None)
         else:
             dispatcher.add_metrics(MetricsRecord(step, now, *entry))
         if capture is None:
             dispatcher.judge_logged_losses()
 
-    def _enter(
-        self, entry: LogEntry, step: int, now: float, waits_for: TensorReader | None
-    ) -> None:
+    def _emit(self, entry: LogEntry, step: int, now: float, waits_for: TensorReader | None) -> None:
         for name, kind, data in entry.media:
             self._dispatcher.add_media(Media(step, now, name, kind, data, self._dispatcher.rank))
         if waits_for is None:
-            self._enter_numbers(entry, step, now)
+            self._emit_numbers(entry, step, now)
             return
         # A plain number is written at once. A NaN waits for the layers, which tell more of it.
         at_once = LogEntry()
@@ -128,11 +126,11 @@ class UserLogger:
         for name, number in entry.numbers:
             is_plain = isinstance(number, float) and math.isfinite(number)
             (at_once if is_plain else later).numbers.append((name, number))
-        self._enter_numbers(at_once, step, now)
+        self._emit_numbers(at_once, step, now)
         if later.numbers or later.parts:
-            waits_for.then(self._enter_numbers, later, step, now)
+            waits_for.then(self._emit_numbers, later, step, now)
 
-    def _enter_numbers(self, entry: LogEntry, step: int, now: float) -> None:
+    def _emit_numbers(self, entry: LogEntry, step: int, now: float) -> None:
         with self._dispatcher.lock:
             if entry.numbers:
                 names, numbers = zip(*entry.numbers, strict=True)
@@ -145,10 +143,10 @@ class UserLogger:
 
     def _end_epoch(self, epoch: Epoch) -> None:
         with self._dispatcher.lock:
-            self._enter_due(epoch.step, ends_epoch=True)
+            self._emit_due(epoch.step, ends_epoch=True)
             self._dispatcher.add_epoch(epoch)
 
-    def _enter_due(self, next_step: float, ends_epoch: bool = False) -> None:
+    def _emit_due(self, next_step: float, ends_epoch: bool = False) -> None:
         if next_step == math.inf:
             self._is_closed, self._samples = True, None  # the worst so far may be large
         if not self._has_intervals:

@@ -31,7 +31,7 @@ def batch_of(given: object, fields: Mapping[str, Any], schema: Schema | None) ->
     for name, one in columns.items():
         if _has_rows(one) and not is_array(one) and not isinstance(one, set):
             columns[name] = list(map(_storable, one))
-    return Batch.of(columns, schema and _with_room_for(columns, schema))
+    return Batch.of(columns, schema and _widened_schema(columns, schema))
 
 
 def _merged(given: object, fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,7 +78,7 @@ def _storable(value: Any) -> Any:
     return value.convert("RGB") if getattr(value, "mode", None) in ("CMYK", "YCbCr") else value
 
 
-def _with_room_for(columns: Mapping[str, Any], schema: Schema) -> Schema:
+def _widened_schema(columns: Mapping[str, Any], schema: Schema) -> Schema:
     wider = dict(schema)
     for name in schema.keys() & columns.keys():
         with contextlib.suppress(UsageError):

@@ -56,7 +56,7 @@ class SampleLogger:
                     dispatcher.step_for_logging(step)
             kept.schema = batch.schema
             final = kept.add(with_step_and_rank(batch, step, dispatcher.rank), choice, step, epoch)
-            dispatcher.writer.add_samples(name, step, final, kept.so_far)
+            dispatcher.writer.add_samples(name, step, final, kept.provisional)
 
 
 class _RetainedSamples:
@@ -64,7 +64,9 @@ class _RetainedSamples:
 
     def __init__(self, random: np.random.Generator) -> None:
         self.schema: Schema | None = None
-        self.so_far: functools.partial[Batch] | None = None  # a new one only if they have changed
+        self.provisional: functools.partial[Batch] | None = (
+            None  # a new one only if they have changed
+        )
         self._random = random
         self._open: dict[tuple[Worst, int], TopK] = {}  # by their step or epoch
 
@@ -76,14 +78,14 @@ class _RetainedSamples:
         final = [one.chosen().fitted(batch.schema) for k, one in before.items() if k not in still]
         if isinstance(keep, Worst):
             key = keep, now[keep.per]
-            still[key] = still.get(key, TopK(keep)).joined_by(batch)
+            still[key] = still.get(key, TopK(keep)).with_batch(batch)
         else:
             final.append(batch if keep == 1 else batch.take(self._random.random(len(batch)) < keep))
         self._open = still
         if not still:
-            self.so_far = None
-        elif self.so_far is None or self.so_far.args != (batch.schema, *still.values()):
-            self.so_far = functools.partial(_worst_of, batch.schema, *still.values())
+            self.provisional = None
+        elif self.provisional is None or self.provisional.args != (batch.schema, *still.values()):
+            self.provisional = functools.partial(_worst_of, batch.schema, *still.values())
         return [rows for rows in final if len(rows)]
 
 

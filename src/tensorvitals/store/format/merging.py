@@ -31,9 +31,9 @@ def merge_rows(rows: pa.RecordBatch, buckets: Column) -> pa.RecordBatch:
     merged |= _merge_moments({name: grouped(name) for name in MOMENTS}, finite, groups)
     merged["fingerprint"] = _merge_fingerprints(grouped("fingerprint"), groups)
 
-    sighting = np.argsort(order[starts])
-    firsts = order[starts][sighting]
-    columns = {name: column[sighting] for name, column in merged.items()}
+    first_seen = np.argsort(order[starts])
+    firsts = order[starts][first_seen]
+    columns = {name: column[first_seen] for name, column in merged.items()}
     for name in ("rank", "slot"):
         columns[name] = schemas.to_numpy(rows[name])[firsts]
     for name in ("mode", "name", "signal"):
@@ -77,22 +77,22 @@ def _merge_moments(parts: dict[str, Column], finite: Column, groups: _Groups) ->
     scale = np.maximum(np.abs(low), np.abs(high))
     scale[scale == 0] = 1
     unit = groups.spread(scale)
-    share = finite / groups.spread(groups.sum(finite))
+    fraction = finite / groups.spread(groups.sum(finite))
     has_values = finite > 0
 
     def scaled(name: str) -> Column:
         return np.where(has_values, parts[name] / unit, 0)
 
     means = scaled("mean")
-    mean = groups.sum(share * means)
-    variance = groups.sum(share * (scaled("std") ** 2 + (means - groups.spread(mean)) ** 2))
+    mean = groups.sum(fraction * means)
+    variance = groups.sum(fraction * (scaled("std") ** 2 + (means - groups.spread(mean)) ** 2))
     merged = {
         "min": low,
         "max": high,
         "mean": scale * mean,
         "std": scale * np.sqrt(variance),
-        "rms": scale * np.sqrt(groups.sum(share * scaled("rms") ** 2)),
-        "abs_mean": scale * groups.sum(share * scaled("abs_mean")),
+        "rms": scale * np.sqrt(groups.sum(fraction * scaled("rms") ** 2)),
+        "abs_mean": scale * groups.sum(fraction * scaled("abs_mean")),
     }
     return {name: groups.unless_alone(merged[name], parts[name]) for name in MOMENTS}
 

@@ -56,8 +56,8 @@ class History:
     def __iter__(self) -> Iterator[RecordedStep]:
         no_rows = np.empty(0, ROW)
         of = ("stats", "metrics", "units", "timings")
-        for stretch in self._reader.step_chunks(self._rank, of=of):
-            steps = StepSet.between(stretch[0], stretch[-1])
+        for chunk in self._reader.step_chunks(self._rank, of=of):
+            steps = StepSet.between(chunk[0], chunk[-1])
             rows = self._rows(steps)
             units = self._units(steps)
             metrics = self._metrics(steps)

@@ -57,7 +57,7 @@ class AttemptFiles:
             shutil.rmtree(staging, ignore_errors=True)
             raise
 
-    def are_still_ours(self) -> bool:
+    def is_still_owned(self) -> bool:
         """The folder may have been deleted, and even made again by another run of that name."""
         try:
             return (self.attempt.path / layout.STATUS).read_bytes() == self._status
@@ -146,7 +146,9 @@ class AttemptFiles:
             atomic_io.replace(path, arrow_log.encode(batch, is_first=True))
         self._open_rows = rows
 
-    def tidy(self, alarm_steps: Collection[int], merged: Callable[[], None] = lambda: None) -> None:
+    def compact_and_heartbeat(
+        self, alarm_steps: Collection[int], merged: Callable[[], None] = lambda: None
+    ) -> None:
         """Merge what is over the budget, and give a sign of life."""
         for _ in range(_MERGES_AT_A_TIME):
             if not self._get_budget().merge_once(alarm_steps):
@@ -160,7 +162,7 @@ class AttemptFiles:
             for table, segment in self._live.items():
                 if segment.batches:
                     self._seal(table)
-            self.tidy(alarm_steps)
+            self.compact_and_heartbeat(alarm_steps)
         finally:
             self._write_status(ending)
 
@@ -184,7 +186,7 @@ class AttemptFiles:
             attempts = [attempt for attempt in everyone if attempt.rank == self.attempt.rank]
             for earlier in attempts[:-1]:
                 for table in SCHEMAS:
-                    _clear_up(earlier.path / table)
+                    _finish_interrupted_writes(earlier.path / table)
             self._budget = Compactor(self._disk_budget, attempts)
         return self._budget
 
@@ -202,7 +204,7 @@ class AttemptFiles:
         return jsonl.encode({**self._process, "heartbeat": time.time(), **written, **ending})
 
 
-def _clear_up(folder: Path) -> None:
+def _finish_interrupted_writes(folder: Path) -> None:
     """Finish the sealing and merging that a killed process left undone."""
     if not folder.is_dir():
         return

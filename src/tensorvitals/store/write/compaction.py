@@ -16,8 +16,8 @@ from tensorvitals.store.format.schemas import Column
 
 STEPS_AROUND_ALARM = 16
 # Whichever table is furthest over its share gives way; a share that is not used is free for all.
-_SHARES = {"stats": 0.75, "histograms": 0.125, "units": 0.125}
-_RECENT_SHARE = 0.25  # of a table's share, always whole
+_BUDGET_FRACTIONS = {"stats": 0.75, "histograms": 0.125, "units": 0.125}
+_RECENT_FRACTION = 0.25  # of a table's share, always whole
 _FAN_IN = 8  # files merged into one, and so the factor by which steps get coarser
 
 
@@ -34,15 +34,15 @@ class Compactor:
         self._limit = limit - 4 * segment_bytes(limit)
         self._attempts = attempts
         self._files: dict[Path, dict[Segment, int]] = {}
-        self._used = dict.fromkeys(_SHARES, 0)
+        self._used = dict.fromkeys(_BUDGET_FRACTIONS, 0)
         self._damaged: set[Segment] = set()
-        for table in _SHARES:
+        for table in _BUDGET_FRACTIONS:
             for attempt in attempts:
                 self._recount(attempt.path / table)
 
     def add(self, segment: Segment, size: int) -> None:
         folder = segment.path.parent
-        if folder.name in _SHARES:
+        if folder.name in _BUDGET_FRACTIONS:
             self._files[folder][segment] = size
             self._used[folder.name] += size
 
@@ -50,7 +50,7 @@ class Compactor:
         """Merge some files if the budget is exceeded, and return whether there were any."""
         if sum(self._used.values()) <= self._limit:
             return False
-        for table in sorted(_SHARES, key=lambda t: -self._used[t] / _SHARES[t]):
+        for table in sorted(_BUDGET_FRACTIONS, key=lambda t: -self._used[t] / _BUDGET_FRACTIONS[t]):
             if group := self._finest_group(table):
                 self._merge(group, _whole_steps(alarm_steps))
                 return True
@@ -58,22 +58,22 @@ class Compactor:
 
     def _finest_group(self, table: str) -> list[Segment]:
         """Return the oldest neighbours among the finest, so that the past coarsens evenly."""
-        recent_bytes = self._limit * _SHARES[table] * _RECENT_SHARE
+        recent_bytes = self._limit * _BUDGET_FRACTIONS[table] * _RECENT_FRACTION
         newer_bytes = 0
         groups: list[list[Segment]] = []
         for attempt in reversed(self._attempts):
             step_chunks: list[list[Segment]] = [[]]
             for segment, size in reversed(self._files[attempt.path / table].items()):
                 # Files that are damaged or missing stay as they are, so that readers can tell.
-                stretch = step_chunks[-1]
-                if stretch and stretch[-1].first_number != segment.last_number + 1:
+                chunk = step_chunks[-1]
+                if chunk and chunk[-1].first_number != segment.last_number + 1:
                     step_chunks.append([])
                 if newer_bytes > max(recent_bytes, 0) and segment not in self._damaged:
                     step_chunks[-1].append(segment)
                 newer_bytes += size
-            for stretch in filter(_can_shrink, step_chunks):
-                ends = range(max(len(stretch) - _FAN_IN, 0) + 1)
-                groups += [stretch[end : end + _FAN_IN] for end in ends]
+            for chunk in filter(_can_shrink, step_chunks):
+                ends = range(max(len(chunk) - _FAN_IN, 0) + 1)
+                groups += [chunk[end : end + _FAN_IN] for end in ends]
         return min(reversed(groups), key=_widest, default=[])[::-1]
 
     def _merge(self, group: list[Segment], whole: Column) -> None:
@@ -123,8 +123,8 @@ def _widest(group: Sequence[Segment]) -> int:
     return max(segment.width for segment in group)
 
 
-def _can_shrink(stretch: Sequence[Segment]) -> bool:
-    return len(stretch) > 1 or any(s.width <= s.last_step for s in stretch)
+def _can_shrink(chunk: Sequence[Segment]) -> bool:
+    return len(chunk) > 1 or any(s.width <= s.last_step for s in chunk)
 
 
 def _new_width(group: Sequence[Segment], first_rows: pa.RecordBatch) -> int:

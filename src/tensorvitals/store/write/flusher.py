@@ -41,7 +41,7 @@ class Flusher:
         self.alarm_steps = alarm_steps
         self.is_failing = False
         self.is_status_stale = False
-        self.mailbox = control.RequestInbox()
+        self.inbox = control.RequestInbox()
         self.profiles: deque[profiles.PackedProfile] = deque(maxlen=8)
         self._destination = destination
         self._encoder = BatchEncoder(destination.rank, series)
@@ -52,10 +52,10 @@ class Flusher:
         self._has_warned = False
 
     def write(self, peek_open_rows: Callable[[], bytes], ending: Document | None = None) -> None:
-        self._gets_on()
+        self._note_progress()
         try:
             files = self._own_files()
-            self.mailbox.collect(self._destination.path)
+            self.inbox.collect(self._destination.path)
             try:
                 self._write_round(files, peek_open_rows)
             finally:
@@ -80,12 +80,12 @@ class Flusher:
             self._has_warned = True
             console.warn(text)
 
-    def _gets_on(self) -> None:
+    def _note_progress(self) -> None:
         """Said often, or a writer that is only short of CPU would be taken for a stalled disk."""
         self._last_progress = time.monotonic()
 
     def _own_files(self) -> AttemptFiles:
-        if self.files is None or not self.files.are_still_ours():
+        if self.files is None or not self.files.is_still_owned():
             old_path = self._destination.path if self.files else None
             self.files = self._destination.create_attempt(self.manifest)
             if old_path is not None:
@@ -101,18 +101,20 @@ class Flusher:
                 )
         is_asked, is_taken_over = liveness.check_neighbours(self.files.attempt)
         if is_taken_over:
-            self.files = self._move_out(self.files)
+            self.files = self._relocate(self.files)
         elif is_asked or self.is_status_stale:
             self.is_status_stale = False
             self.files.write_heartbeat()
         return self.files
 
-    def _move_out(self, files: AttemptFiles) -> AttemptFiles:
+    def _relocate(self, files: AttemptFiles) -> AttemptFiles:
         """Another process has resumed the run, which would hide all that we write from here on."""
         old_path = self._destination.path
         self.files = None  # so that the other threads hold back what they have
         self._destination.claim_new_run(self.manifest)
-        attempt = relocation.copy_history(files.attempt, self._destination.path, self._gets_on)
+        attempt = relocation.copy_history(
+            files.attempt, self._destination.path, self._note_progress
+        )
         console.info(
             f"Another process has resumed {old_path}, so this run continues in "
             f"{self._destination.path}, with all that it has recorded."
@@ -121,25 +123,25 @@ class Flusher:
 
     def _write_round(self, files: AttemptFiles, peek_open_rows: Callable[[], bytes]) -> None:
         # Looking first means that every step before the open one is already in the backlog.
-        open_rows = self._attempt(peek_open_rows) or b""
+        open_rows = self._try_or_warn(peek_open_rows) or b""
         # What arrives from now on is for the next round, or a busy producer would never let go.
         waiting = {table: len(getattr(self.backlog, table).items) for table in _TABLES}
         self._write_documents(files)
-        self._gets_on()
+        self._note_progress()
         while any(count > 0 for count in waiting.values()):
             for table in _TABLES:
                 if waiting[table] > 0:
                     waiting[table] -= self._write_oldest(files, table)
-                    self._gets_on()
+                    self._note_progress()
             if any(count > 0 for count in waiting.values()):
-                files.tidy(self.alarm_steps.copy(), self._gets_on)
+                files.compact_and_heartbeat(self.alarm_steps.copy(), self._note_progress)
         if open_rows and step_of(open_rows) <= self._last_whole_step:
             open_rows = b""
         if not files.holds_open_rows(open_rows):
-            batch = self._attempt(self._encoder.stats, [open_rows]) if open_rows else None
+            batch = self._try_or_warn(self._encoder.stats, [open_rows]) if open_rows else None
             files.write_open_rows(open_rows, batch)
         self._write_gaps(files)
-        files.tidy(self.alarm_steps.copy(), self._gets_on)
+        files.compact_and_heartbeat(self.alarm_steps.copy(), self._note_progress)
         while self.profiles:
             self._write_profile(files, self.profiles.popleft())
 
@@ -185,8 +187,8 @@ class Flusher:
         """Write about a segment's worth of a table, and return how many items that was."""
         lane: SizedQueue = getattr(self.backlog, table)
         items = lane.oldest(files.segment_bytes * 4 // 3)
-        batch = self._attempt(getattr(self._encoder, table), items)
-        self._gets_on()
+        batch = self._try_or_warn(getattr(self._encoder, table), items)
+        self._note_progress()
         if batch is None:
             self.backlog.note_gap(table, *_steps_of(table, items), "they could not be encoded")
         else:
@@ -207,7 +209,7 @@ class Flusher:
                     self.backlog.note_gap(**gap)
                 raise
 
-    def _attempt(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _try_or_warn(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return None where trying again would not help, so that bad records block no others."""
         try:
             return function(*arguments)

@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.05
 
 def responds_to_probe(attempt: Attempt) -> bool:
     """Whether the attempt's process writes anything within a short wait."""
-    before = _footprint(attempt)
+    before = _write_state(attempt)
     probe = attempt.path.with_name(layout.PROBE)
     with contextlib.suppress(OSError):
         probe.touch()
@@ -25,7 +25,7 @@ def responds_to_probe(attempt: Attempt) -> bool:
         deadline = time.monotonic() + _ANSWER_SECONDS
         while time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-            if _footprint(attempt) != before:
+            if _write_state(attempt) != before:
                 return True
         return False
     finally:
@@ -40,7 +40,7 @@ def check_neighbours(attempt: Attempt) -> tuple[bool, bool]:
     return layout.PROBE in names, any(n is not None and n > attempt.number for n in numbers)
 
 
-def _footprint(attempt: Attempt) -> list[object]:
+def _write_state(attempt: Attempt) -> list[object]:
     """Return what changes as a process records. Opening a file gets past NFS's cache."""
     found: list[object] = []
     with contextlib.suppress(OSError):

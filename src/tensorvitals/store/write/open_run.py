@@ -57,16 +57,20 @@ def open_run(
     rank = whole_number("rank", rank, 0, world_size - 1)
     disk_budget = whole_number("disk_budget", disk_budget, 1)
 
-    wish = name if agreed is None else agreed.name
-    if wish is None and job is not None and (begun := job_token.find_new_run(job, folder, rank)):
-        wish = begun.name
+    requested_name = name if agreed is None else agreed.name
+    if (
+        requested_name is None
+        and job is not None
+        and (begun := job_token.find_new_run(job, folder, rank))
+    ):
+        requested_name = begun.name
     settings = jsonl.plain(config or {})
     remember_secrets(settings)
     origin = {"world_size": world_size, **({"job": job} if job else {}), **provenance.describe()}
     manifest: Document = {
         "format": layout.FORMAT,
         "format_version": layout.FORMAT_VERSION,
-        "name": wish or f"{time.strftime('%m%d-%H%M')}-{provenance.script_stem()}",
+        "name": requested_name or f"{time.strftime('%m%d-%H%M')}-{provenance.script_stem()}",
         "created": time.time(),
         "config": redact_config(settings),
         **origin,
@@ -88,16 +92,18 @@ def open_run(
     epochs = []
     beginning = agreed
     resumes = resume and (agreed is None or agreed.attempt_number > 0)
-    earlier = _run_to_resume(folder, wish, process, rank, step) if resumes else None
+    earlier = _run_to_resume(folder, requested_name, process, rank, step) if resumes else None
     resumed_manifest = None
     is_in_use = False
-    if earlier and wish and agreed is None and _is_running_elsewhere(earlier, rank):
+    if earlier and requested_name and agreed is None and _is_running_elsewhere(earlier, rank):
         is_in_use = True
-        destination.first_step = _going_on(earlier, rank, job).first_step if step is None else step
+        destination.first_step = (
+            _resume_point(earlier, rank, job).first_step if step is None else step
+        )
     elif earlier:
         destination.path = earlier.path
         destination.is_claimed = True
-        beginning = agreed or _going_on(earlier, rank, job)
+        beginning = agreed or _resume_point(earlier, rank, job)
         # Asked after the attempts were counted, or one that began meanwhile would be superseded.
         _refuse_if_running(earlier, rank)
         new_config = {} if config is None else {"config": manifest["config"]}
@@ -133,7 +139,7 @@ def open_run(
             f"{folder / name} exists already, so this run is {writer.path.name}. "
             "Pass resume=True to go on with the earlier one."
         )
-    elif resume and wish is None and earlier is None and len(_runs_in(folder)) > 1:
+    elif resume and requested_name is None and earlier is None and len(_runs_in(folder)) > 1:
         console.info(
             f"No stopped run in {folder} has this script, model and settings, so this is a new "
             f"run, {writer.path.name}. To resume another, pass its name."
@@ -141,7 +147,7 @@ def open_run(
     return writer
 
 
-def _going_on(earlier: RunReader, rank: int, job: str | None) -> RunStart:
+def _resume_point(earlier: RunReader, rank: int, job: str | None) -> RunStart:
     ranks = [rank] if job is None else None
     attempts = layout.latest_attempts(earlier.attempts(ranks))
     last_step = earlier.last_step(ranks)

@@ -65,8 +65,8 @@ class RunWriter:
         self._blob_writer = BlobWriter(self._flusher)
         self._samples: SampleWriter | None = None
         self._backlog = self._flusher.backlog
-        self.requests = self._flusher.mailbox.waiting  # from the command line, by kind
-        self._lanes_lock = threading.RLock()
+        self.requests = self._flusher.inbox.waiting  # from the command line, by kind
+        self._queues_lock = threading.RLock()
         # Unlike a lock, this queue is safe to use from a signal handler.
         self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
         self._is_woken = False
@@ -109,7 +109,7 @@ class RunWriter:
         lane = self._backlog.metrics
         # Short of that they wait for the round, which takes less from a loop than many small ones.
         if lane.added - lane.removed < queues.METRIC_LIMIT * 0.75 or self._has_room_for_metrics():
-            with self._lanes_lock:
+            with self._queues_lock:
                 lane.add(record)
         else:
             self._drop("metrics", record.step)
@@ -122,23 +122,23 @@ class RunWriter:
             self._drop("timings", step_of(timing))
 
     def add_media(self, media: Media) -> None:
-        self._add_bulky("media", media)
+        self._add_blob("media", media)
 
     def add_tensor(self, tensor: TensorDump) -> None:
-        self._add_bulky("tensors", tensor)
+        self._add_blob("tensors", tensor)
 
     def add_samples(
-        self, name: str, step: int, final: "Sequence[Batch]", so_far: "ProvisionalRows" = None
+        self, name: str, step: int, final: "Sequence[Batch]", provisional: "ProvisionalRows" = None
     ) -> None:
         """Add rows for good, and in the same commit replace those that are the worst so far."""
         from tensorvitals.store.sample_stores import SampleWriter
 
-        with self._lanes_lock:
+        with self._queues_lock:
             if self._ending is not None:
                 console.warn(f"the run was closed while the samples {name!r} were being logged.")
                 return
             self._samples = self._samples or SampleWriter(self._flusher)
-        self._samples.add(name, step, final, so_far, STALL_SECONDS)
+        self._samples.add(name, step, final, provisional, STALL_SECONDS)
 
     def add_profile(self, profile: profiles.PackedProfile) -> None:
         self._flusher.profiles.append(profile)
@@ -175,7 +175,7 @@ class RunWriter:
             return
         lane = self._backlog.events
         if lane.bytes < queues.EVENT_LIMIT:
-            with self._lanes_lock:
+            with self._queues_lock:
                 lane.add(jsonl.encode(event))
         else:
             self._drop("events", payload.get("step", self.first_step))
@@ -214,7 +214,7 @@ class RunWriter:
         """As far as is known without waiting."""
         return not self._flusher.is_failing and self._flusher.seconds_without_progress() < 1
 
-    def warn_of_disk(self, text: str) -> None:
+    def warn_disk_error(self, text: str) -> None:
         """A disk that fails costs one warning, whoever meets it first."""
         self._flusher.warn_once(text)
 
@@ -294,14 +294,14 @@ class RunWriter:
                 break
         return False
 
-    def _add_bulky(self, what: str, item: Media | TensorDump) -> None:
+    def _add_blob(self, what: str, item: Media | TensorDump) -> None:
         lane: queues.SizedQueue = getattr(self._backlog, what)
         while lane.bytes >= queues.MEDIA_LIMIT:
             if not self._blob_writer.gets_on(STALL_SECONDS):
                 self._drop(what, item.step)
                 return
             time.sleep(0.002)
-        with self._lanes_lock:
+        with self._queues_lock:
             if self._ending is None:
                 lane.add(item)
                 self._blob_writer.wake(lane)
