@@ -168,10 +168,10 @@ def test_units_that_are_in_few_files_of_many_are_all_found(tmp_path, monkeypatch
 def test_holes_in_the_heap_are_given_back_after_enough_was_sealed():
     code = """
 import psutil
-from tensorvitals.store.write.malloc_trim import Trimmer
+from tensorvitals.store.write.malloc_trim import HeapTrimmer
 blocks = [bytearray(b"x") * 50_000 for _ in range(2000)]
 blocks = blocks[19::20]
-trimmer = Trimmer()
+trimmer = HeapTrimmer()
 for size in (2**20, 2**26):
     trimmer.note_sealed(size)
     print(psutil.Process().memory_info().rss)

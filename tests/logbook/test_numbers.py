@@ -277,7 +277,7 @@ def test_a_call_from_a_signal_handler_in_the_middle_of_another_waits_its_turn():
         entry = LogEntry(parts=[("mean", 1, AverageTerm(Interrupting(), 1))])
         with pytest.MonkeyPatch.context() as patch:
             calls = iter([lambda *_: entry, logger.sort_out])
-            patch.setattr(logger, "sort_out", lambda *given: next(calls)(*given))
+            patch.setattr(logger, "classify_values", lambda *given: next(calls)(*given))
             run.log(mean=None)
     signal.signal(signal.SIGUSR1, earlier)
     assert logged(run) == [(0, "mean", 1), (1, "mean", 3)]

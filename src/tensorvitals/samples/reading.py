@@ -55,17 +55,17 @@ class Samples:
 
     @classmethod
     def _of(cls, stores: list[tuple[Path, int | None]]) -> "Samples":
-        shares: list[FilteredShard] = []
+        shards: list[FilteredShard] = []
         schema: Schema = {}
         index: list[str] = []
         for folder, before in stores:
             store, parts = open_store(folder.absolute())
             cut = () if before is None else (Condition("step", "<", (before,)),)
-            shares += [FilteredShard(part, cut if "step" in store.schema else ()) for part in parts]
+            shards += [FilteredShard(part, cut if "step" in store.schema else ()) for part in parts]
             schema |= {n: _common(schema.get(n, kind), kind) for n, kind in store.schema.items()}
             index += store.index
         index = [name for name in schema if name in index and schema[name] in COMPARABLE]
-        return cls(Selection(shares), schema, index)
+        return cls(Selection(shards), schema, index)
 
     @property
     def category_fields(self) -> list[str]:
@@ -115,7 +115,7 @@ class Samples:
         for field in (a, b):
             self._type(field, CATEGORIES, "group by")
         counts: Counter[tuple[Any, Any]] = Counter()
-        for filtered in filter(len, self._selection.shares):
+        for filtered in filter(len, self._selection.shards):
             found = filtered.read(list({a, b}))
             counts.update(zip(found[a].tolist(), found[b].tolist(), strict=True))
         return {pair: counts[pair] for pair in sorted(counts, key=lambda p: [*map(_none_last, p)])}
@@ -190,7 +190,7 @@ class Samples:
         return stream
 
     def _row_bytes(self) -> float:
-        shards = [filtered.part.shard for filtered in self._selection.shares]
+        shards = [filtered.reader.shard for filtered in self._selection.shards]
         return max(1.0, sum(s.weight for s in shards) / max(1, sum(s.rows for s in shards)))
 
     def _fields(self, fields: Fields) -> list[str]:
