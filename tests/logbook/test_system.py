@@ -13,7 +13,7 @@ import pytest
 
 import tensorvitals as vitals
 from tensorvitals.pipeline.system_metrics.gpus import Gpus
-from tensorvitals.pipeline.system_metrics.sampler import Probes
+from tensorvitals.pipeline.system_metrics.sampler import SystemSensors
 
 
 def wait_for(run, name):
@@ -56,7 +56,7 @@ def test_no_thread_is_left_and_none_is_waited_for(system):
 
 def test_a_probe_that_hangs_holds_up_neither_logging_nor_closing(monkeypatch):
     entered, released = threading.Event(), threading.Event()
-    monkeypatch.setattr(Probes, "read", lambda self: entered.set() or released.wait())
+    monkeypatch.setattr(SystemSensors, "read", lambda self: entered.set() or released.wait())
     with vitals.start(system=0.01) as run:
         assert entered.wait(60)
         run.log(loss=1.0)
@@ -68,12 +68,12 @@ def test_a_probe_that_hangs_holds_up_neither_logging_nor_closing(monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_and_workers_are_those_that_the_system_gives():
-    probes = Probes(Path.cwd(), True, Gpus(False))
+    probes = SystemSensors(Path.cwd(), True, Gpus(False))
     before = probes.read()
     code = "import sys; data = b'x' * 200_000_000; print(flush=True); sys.stdin.read()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1) as worker:
         worker.stdout.readline()
-        now = Probes(Path.cwd(), True, Gpus(False)).read()
+        now = SystemSensors(Path.cwd(), True, Gpus(False)).read()
     assert now["system/workers/count"] == before["system/workers/count"] + 1
     added = now["system/workers/memory_bytes"] - before["system/workers/memory_bytes"]
     assert added == pytest.approx(210e6, rel=0.15)
@@ -86,7 +86,7 @@ def test_memory_and_workers_are_those_that_the_system_gives():
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_memory_that_workers_share_counts_once():
     def workers_memory():
-        return Probes(Path.cwd(), False, Gpus(False)).read()["system/workers/memory_bytes"]
+        return SystemSensors(Path.cwd(), False, Gpus(False)).read()["system/workers/memory_bytes"]
 
     before = workers_memory()
     code = "import os; data = b'x' * 200_000_000; os.fork(); os.write(1, b'.'); os.read(0, 1)"

@@ -8,7 +8,7 @@ from recorded import python
 
 import tensorvitals as vitals
 from tensorvitals.analysis.report import build_report
-from tensorvitals.distributed.rendezvous import place_in_job
+from tensorvitals.distributed.rendezvous import rank_and_world_size
 
 _LAUNCHERS = ("RANK", "WORLD_SIZE", "MASTER_", "SLURM_", "OMPI_", "TORCHELASTIC_")
 
@@ -125,6 +125,6 @@ def test_ranks_with_no_store_resume_from_one_step_even_if_there_are_fewer(tmp_pa
 def test_a_schedulers_tasks_are_ranks_only_if_they_have_a_master(monkeypatch, names):
     monkeypatch.setenv(names[0], "2")
     monkeypatch.setenv(names[1], "4")
-    assert place_in_job() == (0, 1)
+    assert rank_and_world_size() == (0, 1)
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    assert place_in_job() == (2, 4)
+    assert rank_and_world_size() == (2, 4)

@@ -137,7 +137,7 @@ def one_for_each_signal(condition, settings):
 @pytest.fixture
 def unbounded(monkeypatch):
     monkeypatch.setattr(aggregate, "MAX_HITS", 1000)
-    monkeypatch.setattr(aggregate, "_MAX_OF_A_TENSOR", 1000)
+    monkeypatch.setattr(aggregate, "_MAX_HITS_PER_TENSOR", 1000)
 
 
 @each_case

@@ -12,7 +12,7 @@ from tensorvitals.analysis.rerun_rules import judge_rank, key_of
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import Finding, ranked
 from tensorvitals.core.utils.console import warn
-from tensorvitals.distributed.dedupe_findings import behind_stragglers, fold
+from tensorvitals.distributed.dedupe_findings import dedupe_across_ranks, demote_straggler_effects
 from tensorvitals.rules import Rule
 from tensorvitals.rules.engine.runner import check_rules
 from tensorvitals.rules.watchpoints.base import Watchpoint
@@ -42,7 +42,9 @@ def check_reader(reader: RunReader, rules: Iterable[Rule] | None) -> list[Findin
     found = [f for rank in reader.ranks() for f in _judge(reader, rank, chosen)]
     found = [_with_replay(finding, stored.get(key_of(finding))) for finding in found]
     if len(reader.ranks()) > 1:
-        found = behind_stragglers([*fold(found, reader), *compare_ranks(reader, chosen, None)])
+        found = demote_straggler_effects(
+            [*dedupe_across_ranks(found, reader), *compare_ranks(reader, chosen, None)]
+        )
     return ranked(found)
 
 

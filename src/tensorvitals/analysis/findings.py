@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 from tensorvitals.analysis.rerun_rules import judge_rank
 from tensorvitals.core.findings import Finding, ranked
 from tensorvitals.core.utils.console import warn
-from tensorvitals.distributed.compare_ranks import Comparison, windows
-from tensorvitals.distributed.dedupe_findings import behind_stragglers, fold
+from tensorvitals.distributed.compare_ranks import RankComparison, step_windows
+from tensorvitals.distributed.dedupe_findings import dedupe_across_ranks, demote_straggler_effects
 from tensorvitals.rules import Rule, defaults
 from tensorvitals.store import RunReader
 
@@ -23,15 +23,15 @@ def findings_of(reader: RunReader) -> list[Finding]:
     found = _judged(reader) if reader.imported_from else reader.findings()
     if len(reader.ranks()) < 2:
         return ranked(found)
-    comparison = Comparison(rules_of(reader, quiet=True))
+    comparison = RankComparison(rules_of(reader, quiet=True))
     kinds = {rule.kind for rule in comparison.rules}
     # No one process sees hosts that share no disk, nor the last steps of the others.
     compared = compare_ranks(reader, comparison.rules, _WINDOWS_TO_READ)
     live = [finding for finding in found if finding.kind in kinds]
     told = {(finding.kind, finding.advice) for finding in live}
     late = [finding for finding in compared if (finding.kind, finding.advice) not in told]
-    own = fold((f for f in found if f.kind not in kinds), reader)
-    return ranked(behind_stragglers([*own, *live, *late]))
+    own = dedupe_across_ranks((f for f in found if f.kind not in kinds), reader)
+    return ranked(demote_straggler_effects([*own, *live, *late]))
 
 
 def _judged(reader: RunReader) -> list[Finding]:
@@ -44,7 +44,7 @@ def _judged(reader: RunReader) -> list[Finding]:
 
 def compare_ranks(reader: RunReader, rules: Iterable[Rule], most: int | None) -> list[Finding]:
     is_over = reader.run_status()["state"] != "running"
-    return Comparison(rules).judge(reader, windows(reader), is_over, most)
+    return RankComparison(rules).judge(reader, step_windows(reader), is_over, most)
 
 
 def rules_of(reader: RunReader, changes: Changes | None = None, quiet: bool = False) -> list[Rule]:

@@ -35,13 +35,13 @@ def check(
     from tensorvitals.analysis.losses import summarize_losses
     from tensorvitals.analysis.open_path import open_reader
     from tensorvitals.rules import from_toml
-    from tensorvitals.rules.watchpoints.config import joined
+    from tensorvitals.rules.watchpoints.config import merge_watchpoints
 
     changes = _changes(set or []) | dict.fromkeys(off or [], False)
     added = [rule for file in watchpoints or [] for rule in from_toml(file)]
     reader = open_reader(path)
     watched = []
-    for rule in joined(watchpoints_of(reader), added):
+    for rule in merge_watchpoints(watchpoints_of(reader), added):
         if isinstance(changes.get(rule.kind), dict):
             raise UsageError(f"--set cannot change the watchpoint {rule.kind}. Use --watchpoints.")
         if changes.pop(rule.kind, True):

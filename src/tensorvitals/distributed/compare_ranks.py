@@ -11,7 +11,7 @@ import pyarrow as pa
 from tensorvitals.core.findings import Finding
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.rules import Rule
-from tensorvitals.rules.engine.cross_rank import AcrossRule, CrossRankBlock, RankGrid
+from tensorvitals.rules.engine.cross_rank import CrossRankBlock, CrossRankRule, RankGrid
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import Column
@@ -25,33 +25,33 @@ _WINDOW_ROWS = 1024
 _MIN_WINDOW = 8
 
 
-class Comparison:
+class RankComparison:
     """Give it windows in order. It keeps the state of its own copies of the rules."""
 
     def __init__(self, rules: Iterable[Rule]) -> None:
-        self.rules = [copy.deepcopy(rule) for rule in rules if isinstance(rule, AcrossRule)]
+        self.rules = [copy.deepcopy(rule) for rule in rules if isinstance(rule, CrossRankRule)]
 
     def judge(
-        self, reader: RunReader, windows: list[range], is_over: bool, most: int | None = None
+        self, reader: RunReader, step_windows: list[range], is_over: bool, most: int | None = None
     ) -> list[Finding]:
         """Judge about `most` of the windows. What these rules look for lasts once it has begun."""
-        if not self.rules or not windows or not (placements := Placements(reader)).turns:
+        if not self.rules or not step_windows or not (placements := Placements(reader)).turns:
             return []
-        if any(placement.has_own_steps for placement in placements.at(windows[-1][-1])):
+        if any(placement.has_own_steps for placement in placements.at(step_windows[-1][-1])):
             return []  # a step's number is no longer one moment on every rank
 
-        def ask(rules: list[AcrossRule], place: int) -> list[Finding]:
-            is_end = is_over and place == len(windows) - 1
-            window = _read(reader, placements, windows[place], is_end)
+        def ask(rules: list[CrossRankRule], place: int) -> list[Finding]:
+            is_end = is_over and place == len(step_windows) - 1
+            window = _read(reader, placements, step_windows[place], is_end)
             with np.errstate(all="ignore"):
                 return [f for rule in rules if window.steps for f in rule.compare(window)]
 
-        def shows(rules: list[AcrossRule], place: int) -> bool:
+        def shows(rules: list[CrossRankRule], place: int) -> bool:
             return bool(ask(copy.deepcopy(rules), place))
 
         found: list[Finding] = []
         previous = -1
-        for place in _spread(len(windows), most or len(windows)):
+        for place in _sample_indices(len(step_windows), most or len(step_windows)):
             before = copy.deepcopy(self.rules)
             news = ask(self.rules, place)
             if news and (skipped := range(previous + 1, place)):
@@ -65,7 +65,7 @@ class Comparison:
         return found
 
 
-def windows(reader: RunReader, first: int = 0) -> list[range]:
+def step_windows(reader: RunReader, first: int = 0) -> list[range]:
     """Cut the steps from `first` on that at least two ranks have finished."""
     ranks = reader.ranks()
     if len(ranks) < 2:
@@ -82,7 +82,7 @@ def windows(reader: RunReader, first: int = 0) -> list[range]:
     ]
 
 
-def _spread(count: int, most: int) -> list[int]:
+def _sample_indices(count: int, most: int) -> list[int]:
     """Return both ends, and some places between."""
     if count <= most:
         return list(range(count))
@@ -100,7 +100,7 @@ def _read(reader: RunReader, placements: Placements, steps: range, is_end: bool)
     keys = schemas.series_keys(rows)
 
     def sides(signal: str) -> RankGrid:
-        own = np.flatnonzero(_is(rows["signal"], signal))
+        own = np.flatnonzero(_has_label(rows["signal"], signal))
         _, firsts, inverse = np.unique(keys[own], return_index=True, return_inverse=True)
         order = np.argsort(firsts)
         cells = step_at[own], np.argsort(order)[inverse], rank_at[own]
@@ -123,12 +123,12 @@ def _read(reader: RunReader, placements: Placements, steps: range, is_end: bool)
 
 
 def _is_wanted(rows: pa.RecordBatch) -> Column:
-    is_of_a_layer = _is(rows["signal"], "output_grad") & ~_is(rows["name"], "")
+    is_of_a_layer = _has_label(rows["signal"], "output_grad") & ~_has_label(rows["name"], "")
     is_whole_step = np.equal(*schemas.step_bounds(rows))
-    wanted: Column = _is(rows["signal"], *_SIGNALS) & _is(rows["mode"], "train")
+    wanted: Column = _has_label(rows["signal"], *_SIGNALS) & _has_label(rows["mode"], "train")
     return np.asarray(wanted & is_whole_step & ~is_of_a_layer)
 
 
-def _is(labels: pa.Array, *texts: str) -> Column:
+def _has_label(labels: pa.Array, *texts: str) -> Column:
     passes = np.array([text in texts for text in labels.dictionary.to_pylist()], bool)
     return passes[schemas.to_numpy(labels)]

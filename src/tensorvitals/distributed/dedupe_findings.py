@@ -23,21 +23,21 @@ def dedupe_key(finding: Finding) -> str:
     return f"{finding.kind} {finding.severity} {finding.step} {finding.where} {finding.advice}"
 
 
-def fold(findings: Iterable[Finding], reader: RunReader) -> list[Finding]:
+def dedupe_across_ranks(findings: Iterable[Finding], reader: RunReader) -> list[Finding]:
     found = sorted(findings, key=lambda f: (-SEVERITIES.index(f.severity), f.step, f.rank))
     harmful = [f for f in found if (f.kind, f.severity) == ("nonfinite", "error")]
-    blamed = list(_blame(harmful, reader))
+    blamed = list(_origin_findings(harmful, reader))
     # NaN that one rank made also shows in the others' logged losses, and does them no harm there.
     rest = [
         finding
         for finding in found
         if finding not in harmful
-        and not (finding.kind == "nonfinite" and any(_is_echo(finding, f) for f in blamed))
+        and not (finding.kind == "nonfinite" and any(_is_propagated(finding, f) for f in blamed))
     ]
-    return [*blamed, *map(_as_one, _groups(rest))]
+    return [*blamed, *map(_merge_group, _groups(rest))]
 
 
-def behind_stragglers(findings: list[Finding]) -> list[Finding]:
+def demote_straggler_effects(findings: list[Finding]) -> list[Finding]:
     """A slow rank's wait for data, and the slowdown that it brings to all, become notes."""
     stragglers = [finding for finding in findings if finding.kind == "straggler"]
 
@@ -53,12 +53,12 @@ def behind_stragglers(findings: list[Finding]) -> list[Finding]:
     return list(map(weighed, findings))
 
 
-def _is_echo(finding: Finding, cause: Finding) -> bool:
+def _is_propagated(finding: Finding, cause: Finding) -> bool:
     is_soon = finding.step == cause.step or (finding.step > cause.step and not finding.where)
     return finding.rank != cause.rank and is_soon
 
 
-def _blame(findings: list[Finding], reader: RunReader) -> Iterator[Finding]:
+def _origin_findings(findings: list[Finding], reader: RunReader) -> Iterator[Finding]:
     """Of each step, keep the finding of the rank on which NaN came first."""
     events: dict[tuple[int, int], NonFiniteEvent] = {}
     for fact in reader.events("fact", {finding.rank for finding in findings}):
@@ -91,7 +91,7 @@ def _blame(findings: list[Finding], reader: RunReader) -> Iterator[Finding]:
         lines = [
             f"In this step rank {f.rank} has it too, in {f.where or 'the model'}." for f in besides
         ]
-        yield _with_lines(_as_one([first, *tied]), lines[:3])
+        yield _with_lines(_merge_group([first, *tied]), lines[:3])
 
 
 def _groups(findings: list[Finding]) -> list[list[Finding]]:
@@ -120,7 +120,7 @@ def _is_lasting(finding: Finding) -> bool:
     return finding.kind in KINDS and finding.kind not in _MOMENTARY
 
 
-def _as_one(group: list[Finding]) -> Finding:
+def _merge_group(group: list[Finding]) -> Finding:
     ranks = sorted({finding.rank for finding in group} - {group[0].rank})
     return _with_lines(group[0], [f"It also shows on {name_ranks(ranks)}."] if ranks else [])
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.utils.console import warn
-from tensorvitals.distributed.compare_ranks import Comparison, windows
+from tensorvitals.distributed.compare_ranks import RankComparison, step_windows
 from tensorvitals.store import RunReader, RunWriter
 
 _PERIOD_SECONDS = 1.0
-_SHARE_OF_TIME = 0.002  # the most that it takes from training, however many ranks there are
-_WINDOWS_A_LOOK = 4
+_MAX_CPU_FRACTION = 0.002  # the most that it takes from training, however many ranks there are
+_WINDOWS_PER_CHECK = 4
 _CLOSE_SECONDS = 10.0
 
 
@@ -19,7 +19,7 @@ class CrossRankMonitor:
     """Sees the ranks that share its disk. Reading the run compares the rest."""
 
     def __init__(
-        self, writer: RunWriter, comparison: Comparison, report: Callable[[Finding], None]
+        self, writer: RunWriter, comparison: RankComparison, report: Callable[[Finding], None]
     ) -> None:
         self._writer = writer
         self._comparison = comparison
@@ -59,11 +59,11 @@ class CrossRankMonitor:
                     "run. Training and recording continue."
                 )
                 return
-            pause = max((time.thread_time() - started) / _SHARE_OF_TIME, _PERIOD_SECONDS)
+            pause = max((time.thread_time() - started) / _MAX_CPU_FRACTION, _PERIOD_SECONDS)
 
     def _look(self) -> None:
         reader = RunReader(self._writer.path, warn=False)
-        if new := windows(reader, self._next_step):
+        if new := step_windows(reader, self._next_step):
             self._next_step = new[-1].stop
-            for finding in self._comparison.judge(reader, new, False, _WINDOWS_A_LOOK):
+            for finding in self._comparison.judge(reader, new, False, _WINDOWS_PER_CHECK):
                 self._report(finding)

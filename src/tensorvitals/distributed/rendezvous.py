@@ -25,7 +25,7 @@ _LAUNCHERS = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
 )
-_MARKS_OF_A_JOB = (
+_JOB_VARIABLES = (
     "TORCHELASTIC_RUN_ID",
     "MASTER_ADDR",
     "MASTER_PORT",
@@ -39,14 +39,14 @@ _runs_opened: Counter[str] = Counter()
 
 def open_in_job(dir: Path, name: str | None, **options: Any) -> tuple[RunWriter, int]:
     """Return this rank's writer, and the rank. `options` go to `open_run`."""
-    rank, world_size = place_in_job()
+    rank, world_size = rank_and_world_size()
     options |= {"rank": rank, "world_size": world_size}
     if world_size == 1:
         return open_run(dir, name, **options), rank
 
     topic = f"tensorvitals/{_restarts()}/{name!r}"
     _runs_opened[topic] += 1
-    meeting = _Meeting(_token_from_launcher(topic, world_size))
+    meeting = _Rendezvous(_token_from_launcher(topic, world_size))
     # A store that has gone, or a leader that has, leaves the way through the disk.
     with interrupts.suppress(RuntimeError):
         if (store := shared_store()) is not None:
@@ -60,7 +60,7 @@ def open_in_job(dir: Path, name: str | None, **options: Any) -> tuple[RunWriter,
     return writer, rank
 
 
-class _Meeting:
+class _Rendezvous:
     """The n-th run that each rank opens under one name is the same run."""
 
     def __init__(self, token: str) -> None:
@@ -100,7 +100,7 @@ class _Meeting:
         store.set(key, json.dumps(word))
 
 
-def place_in_job() -> tuple[int, int]:
+def rank_and_world_size() -> tuple[int, int]:
     """Return the rank and the number of ranks."""
     dist = sys.modules.get("torch.distributed")
     if dist is not None and dist.is_available() and dist.is_initialized():
@@ -135,5 +135,5 @@ def _restarts() -> str:
 
 
 def _token_from_launcher(topic: str, world_size: int) -> str:
-    marks = [topic, _runs_opened[topic], world_size, *map(os.environ.get, _MARKS_OF_A_JOB)]
+    marks = [topic, _runs_opened[topic], world_size, *map(os.environ.get, _JOB_VARIABLES)]
     return hashlib.sha256(repr(marks).encode()).hexdigest()[:16]

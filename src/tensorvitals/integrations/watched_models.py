@@ -12,7 +12,7 @@ from tensorvitals.core.errors import UsageError
 from tensorvitals.core.records import OBJECTIVE
 from tensorvitals.core.utils.console import info
 from tensorvitals.core.utils.formatting import short_path
-from tensorvitals.distributed.rendezvous import place_in_job
+from tensorvitals.distributed.rendezvous import rank_and_world_size
 from tensorvitals.integrations.models import joined, unwrapped, weights_of
 from tensorvitals.integrations.optimizer_order import OptimizerOrder
 from tensorvitals.session import lifecycle
@@ -72,7 +72,7 @@ class WatchedModel:
         run.__enter__()  # `close` ends it, also if the script turns out to watch the model itself
         self.run = run
         self.path = run.path
-        self._rank = place_in_job()[0]
+        self._rank = rank_and_world_size()[0]
         self.first_step = run.step
         self.optimizers = optimizers
         self.turns = OptimizerOrder(run, optimizers)

@@ -7,7 +7,7 @@ from torch import nn
 from tensorvitals.monitor.base import BaseMonitor, Options, Transform, checked, identity, unwrapped
 from tensorvitals.monitor.grad_hooks import GradHookInstaller
 from tensorvitals.monitor.hooks import Hook, attach
-from tensorvitals.monitor.ordering import Backwards
+from tensorvitals.monitor.ordering import BackwardCollector
 from tensorvitals.monitor.selection import Instance
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class GradInputMonitor(BaseMonitor):
     ) -> None:
         super().__init__(**options)
         self.function_on_grad_input = checked("function_on_grad_input", function_on_grad_input)
-        _follow(self, net, instance, with_inputs=True)
+        _install_hooks(self, net, instance, with_inputs=True)
 
     def create_hook(self, name: str) -> Hook:
         return self._recording_hook(name, GradInputMonitor._read)
@@ -52,7 +52,9 @@ class GradOutputMonitor(BaseMonitor):
         super().__init__(**options)
         self.function_on_grad_output = checked("function_on_grad_output", function_on_grad_output)
         # The inputs' gradients cost a walk of the graph, and only a subclass's hook can read them.
-        _follow(self, net, instance, type(self).create_hook is not GradOutputMonitor.create_hook)
+        _install_hooks(
+            self, net, instance, type(self).create_hook is not GradOutputMonitor.create_hook
+        )
 
     def create_hook(self, name: str) -> Hook:
         return self._recording_hook(name, GradOutputMonitor._read)
@@ -61,13 +63,13 @@ class GradOutputMonitor(BaseMonitor):
         return self.function_on_grad_output(unwrapped(grad_output))
 
 
-def _follow(
+def _install_hooks(
     monitor: GradInputMonitor | GradOutputMonitor,
     net: nn.Module,
     instance: Instance,
     with_inputs: bool,
 ) -> None:
-    backwards = Backwards()
+    backwards = BackwardCollector()
     for name, module in monitor._monitor_modules(net, instance):
         follower = GradHookInstaller(monitor.create_hook(name), backwards, with_inputs)
         monitor.hooks.append(attach(module, follower.before, follower.after, always=True))

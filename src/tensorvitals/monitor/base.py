@@ -11,7 +11,7 @@ from tensorvitals.core.errors import UsageError
 from tensorvitals.core.validation import whole_number
 from tensorvitals.debugging.tracing.serialization import tree_map
 from tensorvitals.monitor.hooks import Hook
-from tensorvitals.monitor.records import Records
+from tensorvitals.monitor.records import RecordList
 from tensorvitals.monitor.selection import Instance, Names, select
 from tensorvitals.torch_internals import no_dispatch_modes
 
@@ -50,7 +50,7 @@ class BaseMonitor:
     ) -> None:
         self.hooks: list[Any] = []
         self.monitored_layers: list[str] = []
-        self._records = Records((), {})
+        self._records = RecordList((), {})
         self._enable = True
         if max_records is not None:
             max_records = whole_number("max_records", max_records, 1)
@@ -69,7 +69,7 @@ class BaseMonitor:
     @records.setter
     def records(self, records: Iterable[Any]) -> None:
         # Whoever took the old list keeps what is in it.
-        self._records = Records(self._records, self.name_records_index)
+        self._records = RecordList(self._records, self.name_records_index)
         self._records[:] = records
 
     @property
@@ -126,7 +126,7 @@ class BaseMonitor:
         return vars(self) | {"hooks": [], "_positions": self.name_records_index}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        records = Records(state["_records"], state.pop("_positions"))
+        records = RecordList(state["_records"], state.pop("_positions"))
         vars(self).update(state, _records=records)
 
     def _monitor_modules(self, net: nn.Module, instance: Instance) -> list[tuple[str, nn.Module]]:

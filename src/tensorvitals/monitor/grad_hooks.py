@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
 from tensorvitals.monitor.hooks import Hook
-from tensorvitals.monitor.ordering import Backwards, Call, Gradients
-from tensorvitals.monitor.views import Window
+from tensorvitals.monitor.ordering import BackwardCollector, CallGradients, MonitoredCall
+from tensorvitals.monitor.views import ViewGeometry
 from tensorvitals.torch_internals import (
     base_of,
     is_func_wrapper,
@@ -60,14 +60,14 @@ class _Input:
 class GradHookInstaller:
     """Calls `hook(module, grad_input, grad_output)` for each call of one module."""
 
-    def __init__(self, hook: Hook, backwards: Backwards, with_inputs: bool) -> None:
+    def __init__(self, hook: Hook, backwards: BackwardCollector, with_inputs: bool) -> None:
         self._hook = hook
         self._backwards = backwards
         self._with_inputs = with_inputs
         self._entered: dict[int, list[tuple[int, list[_Input], int]]] = {}  # by thread
 
     def before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        inputs = [_Input(position, tensor) for position, tensor in _followed(args)]
+        inputs = [_Input(position, tensor) for position, tensor in _requiring_grad(args)]
         entry = next(_clock), inputs, next_node_number()
         self._entered.setdefault(threading.get_ident(), []).append(entry)
 
@@ -77,7 +77,7 @@ class GradHookInstaller:
             return
         turn, inputs, first_node = entered.pop()
         results = output if isinstance(output, tuple) else tuple(tensor_leaves(output))
-        outputs = _followed(results)
+        outputs = _requiring_grad(results)
         if not outputs:
             return
         last_node = next_node_number() - 1
@@ -89,7 +89,7 @@ class GradHookInstaller:
         inputs_wanted = inputs if self._with_inputs else []
         report = self._reporter(module, args, len(results), bool(inputs_wanted))
         # With no gradient to wait for, a full backward hook fires as soon as the output's comes.
-        call = Call(turn if inputs else next(_clock), first_node, report)
+        call = MonitoredCall(turn if inputs else next(_clock), first_node, report)
         for position, tensor in outputs:
             self._hook_output(call, position, tensor, inputs_wanted)
         if inputs_wanted:
@@ -108,7 +108,7 @@ class GradHookInstaller:
             if isinstance(value, Tensor) and not value.is_nested
         }
 
-        def report(got: Gradients) -> None:
+        def report(got: CallGradients) -> None:
             if not got.outputs or (with_inputs and not got.inputs):
                 return
             for position, (shape, dtype, device) in kinds.items():
@@ -119,13 +119,15 @@ class GradHookInstaller:
 
         return report
 
-    def _hook_output(self, call: Call, position: int, tensor: Tensor, inputs: list[_Input]) -> None:
+    def _hook_output(
+        self, call: MonitoredCall, position: int, tensor: Tensor, inputs: list[_Input]
+    ) -> None:
         node, index = edge = _edge(tensor)
         passed = [one.position for one in inputs if one.tensor is tensor and one.edge == edge]
         number = node_number(node) if node else _LEAF
 
         def arrived(gradient: Tensor | None) -> None:
-            def keep(got: Gradients) -> None:
+            def keep(got: CallGradients) -> None:
                 got.hooks_fired += 1
                 got.outputs[position] = gradient
                 for same in passed:
@@ -139,24 +141,26 @@ class GradHookInstaller:
             return
         node.register_prehook(lambda gradients: arrived(gradients[index]))
         base = base_of(tensor)
-        if base is not None and base.grad_fn is not None and Window.fits(tensor, base):
+        if base is not None and base.grad_fn is not None and ViewGeometry.fits(tensor, base):
             self._hook_base(call, position, tensor, base, inputs)
 
     def _hook_base(
-        self, call: Call, position: int, view: Tensor, base: Tensor, inputs: list[_Input]
+        self, call: MonitoredCall, position: int, view: Tensor, base: Tensor, inputs: list[_Input]
     ) -> None:
         """A later in-place op drops a view's node from the graph, but not its base's."""
         node, index = _edge(base)
         number = node_number(node)
-        window = Window(view, base)
+        window = ViewGeometry(view, base)
         is_older = number < call.first_node  # so no node of this call is left to run
         shared = [
-            (i.position, Window(i.tensor, base)) for i in inputs if is_older and i.base is base
+            (i.position, ViewGeometry(i.tensor, base))
+            for i in inputs
+            if is_older and i.base is base
         ]
         call.hooks += 1
 
         def arrived(gradients: tuple[Tensor | None, ...]) -> None:
-            def keep(got: Gradients) -> None:
+            def keep(got: CallGradients) -> None:
                 got.hooks_fired += 1
                 gradient = gradients[index]
                 if position in got.outputs or gradient is None or not window.was_written():
@@ -170,20 +174,20 @@ class GradHookInstaller:
 
         node.register_prehook(arrived)
 
-    def _hook_inputs(self, call: Call, node: Any, inputs: list[_Input]) -> None:
-        routes: list[tuple[int, int, Window | None]] = []
+    def _hook_inputs(self, call: MonitoredCall, node: Any, inputs: list[_Input]) -> None:
+        routes: list[tuple[int, int, ViewGeometry | None]] = []
         for index, edge in enumerate(node.next_functions):
             for one in inputs if edge[0] is not None else ():
                 if one.is_at(edge):
                     routes.append((index, one.position, None))
-                elif one.is_behind(edge) and Window.fits(one.tensor, one.base):
-                    routes.append((index, one.position, Window(one.tensor, one.base)))
+                elif one.is_behind(edge) and ViewGeometry.fits(one.tensor, one.base):
+                    routes.append((index, one.position, ViewGeometry(one.tensor, one.base)))
         if not routes:
             return
         number = node_number(node)
 
         def sent(gradients: tuple[Tensor | None, ...], _: object) -> None:
-            def keep(got: Gradients) -> None:
+            def keep(got: CallGradients) -> None:
                 got.hooks_fired += 1
                 for index, position, window in routes:
                     if (gradient := gradients[index]) is not None:
@@ -199,7 +203,7 @@ def _edge(tensor: Tensor) -> Edge:
     return tensor.grad_fn, tensor.output_nr
 
 
-def _followed(values: tuple[Any, ...]) -> list[tuple[int, Tensor]]:
+def _requiring_grad(values: tuple[Any, ...]) -> list[tuple[int, Tensor]]:
     return [
         (position, value)
         for position, value in enumerate(values if torch.is_grad_enabled() else ())

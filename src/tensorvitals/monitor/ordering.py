@@ -13,7 +13,7 @@ from tensorvitals.torch_internals.monitoring import at_end_of_backward
 
 
 @dataclass
-class Gradients:
+class CallGradients:
     """By position among the call's arguments and results."""
 
     inputs: dict[int, Tensor] = field(default_factory=dict)
@@ -27,19 +27,19 @@ class Gradients:
 
 
 @dataclass(eq=False)
-class Call:
+class MonitoredCall:
     """One forward of one module. The graph holds it, so it must hold no node or tensor."""
 
     turn: int  # the highest is reported first
     first_node: int  # once backward is at a lower number, no call inside this one is to come
-    report: Callable[[Gradients], None]
+    report: Callable[[CallGradients], None]
     hooks: int = 0
 
 
-class _Backward:
+class _BackwardPass:
     def __init__(self) -> None:
-        self.gradients: dict[Call, Gradients] = {}
-        self.waiting: list[Call] = []
+        self.gradients: dict[MonitoredCall, CallGradients] = {}
+        self.waiting: list[MonitoredCall] = []
 
     def report_whole(self, node_number: int) -> None:
         """Reporting early lets a function that reduces the gradients free them early."""
@@ -55,25 +55,29 @@ class _Backward:
             call.report(self.gradients.pop(call))
 
 
-class Backwards:
+class BackwardCollector:
     """One monitor's calls in each backward that is running. Reentrant checkpoints nest them."""
 
     def __init__(self) -> None:
         # Only autograd holds them, so one that fails leaves nothing behind.
-        self._running: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
+        self._running: weakref.WeakValueDictionary[int, _BackwardPass] = (
+            weakref.WeakValueDictionary()
+        )
         self._lock = threading.RLock()  # each device has a thread
 
-    def take(self, call: Call, node_number: int, keep: Callable[[Gradients], None]) -> None:
+    def take(
+        self, call: MonitoredCall, node_number: int, keep: Callable[[CallGradients], None]
+    ) -> None:
         """From a hook on the node of that number: have `keep` add to the call's gradients."""
         with self._lock:
             backward = self._running.get(backward_id())
             if backward is None:
                 for outer in list(self._running.values()):
                     outer.report_whole(-1)
-                backward = self._running[backward_id()] = _Backward()
+                backward = self._running[backward_id()] = _BackwardPass()
                 at_end_of_backward(backward.report_all)
             if call not in backward.gradients:
-                backward.gradients[call] = Gradients()
+                backward.gradients[call] = CallGradients()
                 bisect.insort(backward.waiting, call, key=lambda one: one.turn)
             keep(backward.gradients[call])
             backward.report_whole(node_number)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, SupportsIndex
 
 
-class Records(list[Any]):
+class RecordList(list[Any]):
     """Subclasses of a monitor append to the list and to `by_name()` themselves, so both are plain.
 
     A record that is put in any other way belongs to no layer.

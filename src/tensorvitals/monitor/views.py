@@ -5,7 +5,7 @@ from torch import Tensor
 from tensorvitals.torch_internals import unobserved, version_of
 
 
-class Window:
+class ViewGeometry:
     """Where a view lies in its base. Holds the memory of neither."""
 
     def __init__(self, view: Tensor, base: Tensor) -> None:

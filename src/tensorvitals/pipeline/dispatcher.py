@@ -26,8 +26,8 @@ from tensorvitals.core.records import (
     UnitActivity,
 )
 from tensorvitals.core.utils.console import info, warn
-from tensorvitals.distributed.compare_ranks import Comparison
-from tensorvitals.distributed.dedupe_findings import dedupe_key, fold
+from tensorvitals.distributed.compare_ranks import RankComparison
+from tensorvitals.distributed.dedupe_findings import dedupe_across_ranks, dedupe_key
 from tensorvitals.distributed.live_check import CrossRankMonitor
 from tensorvitals.pipeline.latest_metrics import LatestMetrics
 from tensorvitals.rules import Rule
@@ -77,7 +77,7 @@ class RecordDispatcher:
     def attach(self, open_rows: Callable[[], bytes], description: dict[str, Any]) -> None:
         self.open_rows = self.writer.peek_open_rows = open_rows
         self.writer.update_manifest(**description)
-        comparison = Comparison(self.rules)
+        comparison = RankComparison(self.rules)
         if self.is_distributed and self.rank == 0 and comparison.rules:
             self._cross_rank_monitor = CrossRankMonitor(self.writer, comparison, self._tell)
 
@@ -242,7 +242,7 @@ class RecordDispatcher:
         told = {dedupe_key(finding) for finding in list(self.findings.values())}
         return [
             finding
-            for finding in fold(reader.findings(), reader)
+            for finding in dedupe_across_ranks(reader.findings(), reader)
             if finding.is_alarm
             and finding.rank != self.rank
             and finding.step >= self.writer.first_step

@@ -7,22 +7,22 @@ import numpy as np
 from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
-from tensorvitals.rules.engine.block import Block, Floats, Grid, Mask
+from tensorvitals.rules.engine.block import Block, Floats, Mask, StatsGrid
 from tensorvitals.rules.engine.layer_rule import (
     IF_STALLED,
     UNLESS_CONVERGED,
     Candidate,
-    Hits,
     LayerRule,
     StreakCounter,
-    others,
-    widened,
+    StreakHits,
+    also_affected,
+    pad_columns,
 )
 from tensorvitals.rules.engine.model_info import ModelInfo
 
 _SILENT = 0.999  # share of zeros
 _NEARLY_SILENT = 0.99  # for a ReLU; spikes are often this sparse
-_FAINT = 1e-6  # of the largest gradient
+_NEGLIGIBLE = 1e-6  # of the largest gradient
 _MIN_VALUES = 16  # in a call; fewer may be a loss term or a flag
 _MIN_SAMPLES = 16  # of a unit
 _MIN_FIRINGS = 3  # of a unit that is alive, on average
@@ -57,7 +57,7 @@ class DeadUnits(LayerRule):
 
         is_silent = zeros >= np.where(is_relu, _NEARLY_SILENT, _SILENT)
         if is_silent.any():
-            is_silent &= ~layer_predicates.is_waking(block)[:, None]
+            is_silent &= ~layer_predicates.zero_init_steps(block)[:, None]
         if hits := self._silent.follow(block.steps, is_silent, seen):
             is_certain = is_relu[hits.columns[0]] or hits.at(zeros)[0] == 1
             evidence = f"{hits.at(zeros)[0]:.1%} of its outputs were zero"
@@ -76,8 +76,8 @@ class DeadUnits(LayerRule):
             evidence += "gradient came back through the function that follows"
             yield self._describe(output, hits, -1, True, "feeds dead units", evidence)
 
-    def _dead_shares(self, block: Block, output: Grid, is_sparse: Mask) -> Floats:
-        self._dead_share = widened(self._dead_share, len(output.series))
+    def _dead_shares(self, block: Block, output: StatsGrid, is_sparse: Mask) -> Floats:
+        self._dead_share = pad_columns(self._dead_share, len(output.series))
         suspects = is_sparse.any(0)
         self._dead_share[~suspects] = 0
         if suspects.any():
@@ -90,7 +90,7 @@ class DeadUnits(LayerRule):
                     self._dead_share[columns[name]] = is_clear * (units.active == 0).mean()
         return self._dead_share
 
-    def _is_cut_off(self, block: Block, output: Grid, seen: Mask) -> Mask:
+    def _is_cut_off(self, block: Block, output: StatsGrid, seen: Mask) -> Mask:
         """F.relu has no hook, but its input is negative and its gradient is zero."""
         is_negative = seen & ((output.mean < -output.std) | (output.max < 0))
         if not is_negative.any():
@@ -102,10 +102,16 @@ class DeadUnits(LayerRule):
         # The cut is here only if the next layer still gets a gradient.
         following = np.roll(gradient.rms, -1, 1)
         largest = np.fmax.reduce(gradient.rms, 1, keepdims=True)
-        return np.asarray(is_negative & is_starved & ~(following <= _FAINT * largest))
+        return np.asarray(is_negative & is_starved & ~(following <= _NEGLIGIBLE * largest))
 
     def _describe(
-        self, output: Grid, hits: Hits, chosen: int, is_certain: bool, what: str, evidence: str
+        self,
+        output: StatsGrid,
+        hits: StreakHits,
+        chosen: int,
+        is_certain: bool,
+        what: str,
+        evidence: str,
     ) -> Candidate:
         names = hits.names(output)
         where = names[chosen]
@@ -116,7 +122,7 @@ class DeadUnits(LayerRule):
             where,
             f"{module_label(where)} {what}, from step {since}",
             f"For {self.steps} steps in a row, {evidence} (limit {self.share:.0%}). "
-            f"{others(names, where)}",
+            f"{also_affected(names, where)}",
             _ADVICE,
         )
 

@@ -5,10 +5,10 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 
 from tensorvitals.core.findings import Finding, name_ranks
-from tensorvitals.rules.engine.cross_rank import AcrossRule, CrossRankBlock, firsts
+from tensorvitals.rules.engine.cross_rank import CrossRankBlock, CrossRankRule, first_indices
 
 
-class DuplicateData(AcrossRule):
+class DuplicateData(CrossRankRule):
     """Every input of the model is the same on two data-parallel ranks, for `steps` in a row."""
 
     kind = "duplicate_data"
@@ -48,7 +48,7 @@ class DuplicateData(AcrossRule):
                 peers = placement.data_peers
                 group = ("holding", weights[row][at] or rank) if peers is None else peers
                 keys.append((group, placement.stage, batch, targets) if is_seen[row, at] else at)
-            twins = _twins(window, firsts(keys))
+            twins = _duplicate_ranks(window, first_indices(keys))
             self._length = self._length + 1 if twins else 0
             self._since = window.steps[row] if self._length == 1 else self._since
             if self._length >= self.steps:
@@ -69,7 +69,7 @@ class DuplicateData(AcrossRule):
         )
 
 
-def _twins(window: CrossRankBlock, first_alike: list[int]) -> list[int]:
+def _duplicate_ranks(window: CrossRankBlock, first_alike: list[int]) -> list[int]:
     """Return the first ranks with one batch, passing over tensor-parallel peers, which share it."""
     placements = window.placements
     for at, first in enumerate(first_alike):

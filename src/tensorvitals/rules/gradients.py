@@ -8,16 +8,16 @@ import numpy as np
 from tensorvitals.core.module_names import owner
 from tensorvitals.core.records import OBJECTIVE
 from tensorvitals.rules.engine import layer_predicates
-from tensorvitals.rules.engine.block import Block, Floats, Grid
+from tensorvitals.rules.engine.block import Block, Floats, StatsGrid
 from tensorvitals.rules.engine.layer_rule import (
     ALWAYS,
     NEVER,
     UNLESS_CONVERGED,
     Candidate,
-    Hits,
     LayerRule,
     StreakCounter,
-    others,
+    StreakHits,
+    also_affected,
 )
 
 _WINDOW = 20  # steps
@@ -81,7 +81,9 @@ class ExplodingGradient(LayerRule):
         self._history.extend(totals[:: 1 if np.isnan(self._early) else _STRIDE].tolist())
         return float(np.fmax(usual, self._early))
 
-    def _describe(self, gradient: Grid, norms: Floats, against: str, is_part: bool) -> Candidate:
+    def _describe(
+        self, gradient: StatsGrid, norms: Floats, against: str, is_part: bool
+    ) -> Candidate:
         total = np.sqrt((norms**2).sum())
         since = self._high_steps[0]
         where = gradient.series[norms.argmax()].name
@@ -114,14 +116,21 @@ class VanishingGradient(LayerRule):
         if not seen.any():
             return
         ratios = gradient.norm / np.where(seen, gradient.norm, 0).max(1, keepdims=True)
-        judged = seen & self.covered(block, gradient) & ~layer_predicates.is_waking(block)[:, None]
+        judged = (
+            seen & self.covered(block, gradient) & ~layer_predicates.zero_init_steps(block)[:, None]
+        )
         if hits := self._streaks.follow(block.steps, ratios < self.ratio, judged):
             order = layer_predicates.positions(block, gradient)
             is_first = order[hits.columns].min() <= order[seen[hits.rows[0]]].min()
             yield self._describe(gradient, hits, hits.at(ratios), order, bool(is_first))
 
     def _describe(
-        self, gradient: Grid, hits: Hits, ratios: Floats, order: np.ndarray, is_first: bool
+        self,
+        gradient: StatsGrid,
+        hits: StreakHits,
+        ratios: Floats,
+        order: np.ndarray,
+        is_first: bool,
     ) -> Candidate:
         layers = [owner(name) or name for name in hits.names(gradient)]
         first = int(order[hits.columns].argmin())
@@ -134,7 +143,7 @@ class VanishingGradient(LayerRule):
             where,
             f"Gradients vanish before they reach {where}, from step {since}",
             f"Its gradient norm is {ratios[first]:.1e} of the largest layer's "
-            f"(limit {self.ratio:g}, for {self.steps} steps). {others(layers, where)}",
+            f"(limit {self.ratio:g}, for {self.steps} steps). {also_affected(layers, where)}",
             "add residual connections or normalisation, replace sigmoid and tanh with ReLU or "
             "GELU, and check the scale of the initial weights.",
         )

@@ -7,18 +7,18 @@ import numpy as np
 from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
-from tensorvitals.rules.engine.block import Block, Floats, Grid
+from tensorvitals.rules.engine.block import Block, Floats, StatsGrid
 from tensorvitals.rules.engine.layer_rule import (
     ALWAYS,
     IF_SLOW,
     IF_STALLED,
     UNLESS_CONVERGED,
-    Baseline,
     Candidate,
-    Hits,
     LayerRule,
+    RecentMinimum,
     StreakCounter,
-    others,
+    StreakHits,
+    also_affected,
 )
 from tensorvitals.rules.engine.model_info import ModelInfo
 
@@ -37,8 +37,8 @@ class ActivationGrowth(LayerRule):
     steps: int = 10
 
     def prepare(self) -> None:
-        self._baseline = Baseline(floor=1)
-        self._lowest = Baseline(floor=1, rise_a_step=1)
+        self._baseline = RecentMinimum(floor=1)
+        self._lowest = RecentMinimum(floor=1, rise_a_step=1)
         self._grown, self._crept = StreakCounter(self.steps), StreakCounter(self.steps)
 
     def signs(self, block: Block) -> Iterator[Candidate]:
@@ -66,8 +66,8 @@ class ActivationGrowth(LayerRule):
 
     def _describe(
         self,
-        output: Grid,
-        hits: Hits,
+        output: StatsGrid,
+        hits: StreakHits,
         before: Floats,
         is_attention: np.ndarray,
         alarm_when: frozenset[str],
@@ -86,7 +86,7 @@ class ActivationGrowth(LayerRule):
             where,
             f"Activations are growing, first in {module_label(where)}, from step {since}",
             f"Its output's RMS went from {before[column]:.3g} to {hits.at(output.rms)[first]:.3g} "
-            f"(limit {limit:.3g}, for {self.steps} steps). {others(names, where)}",
+            f"(limit {limit:.3g}, for {self.steps} steps). {also_affected(names, where)}",
             "it feeds attention logits: normalise queries and keys, or lower the learning rate."
             if is_attention[column]
             else "lower the learning rate, add weight decay, or normalise this layer's output.",
@@ -104,7 +104,7 @@ class UpdateSize(LayerRule):
     steps: int = 5
 
     def prepare(self) -> None:
-        self._baseline, self._streaks = Baseline(_SMALL_WEIGHT), StreakCounter(self.steps)
+        self._baseline, self._streaks = RecentMinimum(_SMALL_WEIGHT), StreakCounter(self.steps)
         self._jumps = StreakCounter(1)
 
     def signs(self, block: Block) -> Iterator[Candidate]:
@@ -127,7 +127,7 @@ class UpdateSize(LayerRule):
                 f"Updates are too large for {module_label(where)}, from step {hits.since.min()}",
                 f"One step moved {names[worst]} by {hits.at(ratios)[worst]:.2g} times its size "
                 f"(limit {self.ratio:g} for {self.steps} steps, or {10 * self.ratio:g} once). "
-                f"{others(names, names[worst])}",
+                f"{also_affected(names, names[worst])}",
                 "lower the learning rate tenfold or more, or warm it up.",
             )
 

@@ -7,16 +7,16 @@ import numpy as np
 from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
-from tensorvitals.rules.engine.block import Block, Grid, Mask
+from tensorvitals.rules.engine.block import Block, Mask, StatsGrid
 from tensorvitals.rules.engine.layer_rule import (
     ALWAYS,
     IF_SLOW,
     NEVER,
     Candidate,
-    Hits,
     LayerRule,
     StreakCounter,
-    widened,
+    StreakHits,
+    pad_columns,
 )
 from tensorvitals.rules.engine.model_info import ModelInfo
 
@@ -40,7 +40,7 @@ class RepeatedBatch(LayerRule):
 
     def signs(self, block: Block) -> Iterator[Candidate]:
         inputs = block.stats("input")
-        own = _of_the_model(inputs)
+        own = _model_inputs(inputs)
         seen = inputs.present[:, own].sum(1) > 0
         if not seen.any():
             return
@@ -82,7 +82,7 @@ class InputScale(LayerRule):
 
     def signs(self, block: Block) -> Iterator[Candidate]:
         inputs = block.stats("input")
-        seen = inputs.present & _of_the_model(inputs) & self.covered(block, inputs)
+        seen = inputs.present & _model_inputs(inputs) & self.covered(block, inputs)
         if not seen.any():
             return
         # Masks, flags and start tokens are constant too, so it must be the largest input.
@@ -103,7 +103,7 @@ class InputScale(LayerRule):
         if is_large.any():
             shows = self._shows_in_first_layers(block, inputs)
             # What was once large and did no harm is not to blame if those layers grow later.
-            self._is_handled = widened(self._is_handled, len(inputs.series))
+            self._is_handled = pad_columns(self._is_handled, len(inputs.series))
             self._is_handled |= (is_large & ~shows).sum(0) > (is_large & shows).sum(0)
             is_large &= shows & ~self._is_handled
         if hits := self._large.follow(block.steps, is_large, seen):
@@ -120,13 +120,13 @@ class InputScale(LayerRule):
             advice = f"{_ADVICE} Was it divided twice?"
             yield self._describe(IF_SLOW, inputs, hits, "is tiny", evidence, advice)
 
-    def _shows_in_first_layers(self, block: Block, inputs: Grid) -> Mask:
+    def _shows_in_first_layers(self, block: Block, inputs: StatsGrid) -> Mask:
         """Token ids and time steps are large too, and some models scale their own input."""
         output = block.stats("output")
         is_recurrent = block.trait(output, layer_predicates.is_recurrent)
         is_first = block.trait(output, layer_predicates.is_linear) | is_recurrent
         # No size gets past a norm, or past an embedding unless another input goes around it.
-        hides = _is_norm_or_embedding if _of_the_model(inputs).sum() == 1 else _is_norm
+        hides = _is_norm_or_embedding if _model_inputs(inputs).sum() == 1 else _is_norm
         is_first &= block.trait(output, hides).cumsum() == 0
         first = np.flatnonzero(is_first)[:_FIRST_LAYERS]
         size = np.fmax.reduce(output.rms[:, first], 1, initial=0)[:, None]
@@ -136,7 +136,13 @@ class InputScale(LayerRule):
         return np.asarray(shows)
 
     def _describe(
-        self, when: frozenset[str], inputs: Grid, hits: Hits, what: str, evidence: str, advice: str
+        self,
+        when: frozenset[str],
+        inputs: StatsGrid,
+        hits: StreakHits,
+        what: str,
+        evidence: str,
+        advice: str,
     ) -> Candidate:
         where, _, slot, _ = inputs.series[hits.columns[0]]
         headline = f"Input {slot} of {module_label(where)} {what}, from step {hits.since[0]}"
@@ -152,7 +158,7 @@ def _is_norm_or_embedding(model: ModelInfo, series: SeriesKey) -> bool:
     return _is_norm(model, series) or "Embedding" in model.types.get(series.name, "")
 
 
-def _of_the_model(inputs: Grid) -> Mask:
+def _model_inputs(inputs: StatsGrid) -> Mask:
     """Mark the model's own inputs or, if only its parts are called, those of the first."""
     names = np.array(inputs.names, str)
     return np.asarray(names == ("" if "" in inputs.names or not len(names) else names[0]))

@@ -11,22 +11,22 @@ from tensorvitals.core.findings import Finding, words_of
 from tensorvitals.core.records import OBJECTIVE, Fact
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine.block import Block, Floats
-from tensorvitals.rules.engine.layer_rule import widened
+from tensorvitals.rules.engine.layer_rule import pad_columns
 from tensorvitals.rules.engine.loss_trend import ValidationLosses, training_loss
 from tensorvitals.rules.engine.rule import Names, Rule
 
-_LEARNING_VALUES = 12  # before any is judged
+_WARM_UP_VALUES = 12  # before any is judged
 _LAG = 3  # the latest values are no part of what is usual: they may be the spike's own slope
 _EPISODE, _EPISODE_VALUES = 100, 10  # steps; and values, for a loss that is logged seldom
-_RIVALRY = 8  # the losses of a GAN swing widely as each side gains the upper hand
+_ADVERSARIAL_FACTOR = 8  # the losses of a GAN swing widely as each side gains the upper hand
 _MAX_EQUAL_SPIKES = 3  # after these, only one twice as high is news
 _MAX_LOSSES_A_STEP = 256
 _STEPS_BEFORE = 10  # that a layer is compared with
 _MIN_EVALUATIONS, _MAX_EVALUATIONS = 8, 16  # that the next is compared with
-_SIDES = ({"g", "gen", "generator"}, {"d", "dis", "disc", "discriminator", "critic"})
+_GAN_WORDS = ({"g", "gen", "generator"}, {"d", "dis", "disc", "discriminator", "critic"})
 
 
-class _Usual:
+class _LossBaseline:
     """The level and the noise of one loss."""
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ class LossSpike(Rule):
     validation_loss: Names = None
 
     def prepare(self) -> None:
-        self._usual: dict[int, _Usual] = {}  # by place in the step: a GAN has two losses
+        self._usual: dict[int, _LossBaseline] = {}  # by place in the step: a GAN has two losses
         self._name: str | None = None
         self._offered: list[str] = []
         self._step = -1
@@ -102,7 +102,7 @@ class LossSpike(Rule):
         value = fact.data["value"]
         if not abs(value) < 1e150 or self._place >= _MAX_LOSSES_A_STEP:  # NaN has its own rule
             return []
-        usual = self._usual.get(self._place) or self._usual.setdefault(self._place, _Usual())
+        usual = self._usual.get(self._place) or self._usual.setdefault(self._place, _LossBaseline())
         self._values_since_spike += self._place == 0
         rise = value - usual.level
         found = []
@@ -127,7 +127,7 @@ class LossSpike(Rule):
         sizes = {}
         for signal in ("input", "output"):
             rms = block.stats(signal).rms
-            earlier = widened(self._earlier.get(signal, rms[:0]), rms.shape[1], np.nan)
+            earlier = pad_columns(self._earlier.get(signal, rms[:0]), rms.shape[1], np.nan)
             sizes[signal] = np.vstack([earlier, rms])
             self._earlier[signal] = sizes[signal][-_STEPS_BEFORE:]
         for finding in findings:
@@ -143,7 +143,7 @@ class LossSpike(Rule):
         noise = np.sqrt(np.square(np.diff(values)).mean() / 2)
         first = self._usual[0].first if self._usual else 0.0
         least = max(self.sigmas * noise, 2 * abs(level), self.rise * first)
-        if value - level <= least * (_RIVALRY if self._is_gan else 1):
+        if value - level <= least * (_ADVERSARIAL_FACTOR if self._is_gan else 1):
             return
         spikes = self._validation_spikes
         # The weights are the same for every set, and one spike may be seen in several evaluations.
@@ -161,14 +161,16 @@ class LossSpike(Rule):
                 "the running statistics of batch norm, and try a lower learning rate.",
             )
 
-    def _least_spike(self, usual: _Usual) -> float:
-        if usual.count < _LEARNING_VALUES:
+    def _least_spike(self, usual: _LossBaseline) -> float:
+        if usual.count < _WARM_UP_VALUES:
             return math.inf
         is_contest = self._is_gan or (self._has_rivals and len(self._usual) > 1)
         return max(
             # A few values can look quieter than they are.
             self.sigmas * usual.noise() * (1 + 10 / usual.count),
-            self.rise * max(abs(usual.level), usual.first) * (_RIVALRY if is_contest else 1),
+            self.rise
+            * max(abs(usual.level), usual.first)
+            * (_ADVERSARIAL_FACTOR if is_contest else 1),
         )
 
     def _follows(self, name: str) -> bool:
@@ -176,7 +178,7 @@ class LossSpike(Rule):
         if name not in self._offered:
             self._offered.append(name)
             words = set().union(*map(words_of, self._offered))
-            self._is_gan = all(words & side for side in _SIDES)
+            self._is_gan = all(words & side for side in _GAN_WORDS)
             if (best := training_loss(self._offered, self.loss)) != self._name:
                 self._name = best
                 self._usual = {}
@@ -184,7 +186,7 @@ class LossSpike(Rule):
                 self._largest_rise = 0.0
         return name == self._name
 
-    def _report(self, step: int, value: float, usual: _Usual) -> list[Finding]:
+    def _report(self, step: int, value: float, usual: _LossBaseline) -> list[Finding]:
         is_same_episode = (
             step - self._last_spike <= _EPISODE or self._values_since_spike <= _EPISODE_VALUES
         )

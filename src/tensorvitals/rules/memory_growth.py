@@ -11,7 +11,7 @@ from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.formatting import duration, size
 from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.rule import Rule
-from tensorvitals.rules.memory_messages import KEPT_GRAPHS_ADVICE, Limit, tightest
+from tensorvitals.rules.memory_messages import KEPT_GRAPHS_ADVICE, MemoryLimit, tightest_limit
 
 _WARM_UP = 10  # steps
 _MAX_READINGS = 1024
@@ -24,7 +24,7 @@ _MANY_GRAPHS = 50
 _TOO_MANY_GRAPHS = 200  # for any purpose, so memory need not rise evenly
 
 
-class Growth(NamedTuple):
+class MemoryRise(NamedTuple):
     since: int
     until: int
     start: float
@@ -34,7 +34,7 @@ class Growth(NamedTuple):
     earlier_high: float
 
 
-class Gauge:
+class MemoryFloor:
     """The lowest reading of each stretch of steps. Peaks come and go, but a leak lifts the lows."""
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class Gauge:
             lows = _lowest(lows, _MAX_READINGS // 2)
         self._lows = lows
 
-    def growth(self, least_steps: int, in_stairs: bool = False) -> Growth | None:
+    def growth(self, least_steps: int, in_stairs: bool = False) -> MemoryRise | None:
         """Return the longest steady rise that lasts until now: a leak may begin at any step.
 
         `in_stairs` allows an uneven one, as of a heap that takes memory in large pieces.
@@ -68,11 +68,11 @@ class Gauge:
                     high = self._lows[self._lows[:, 0] <= steps[0], 2].max()
                     since = int(steps[0])
                     until = int(lows[-1, 0])
-                    return Growth(since, until, levels[0], now, rate, speed, high)
+                    return MemoryRise(since, until, levels[0], now, rate, speed, high)
             lows = lows[lows[:, 0] >= lows[0, 0] + span / 3]
         return None
 
-    def has_levelled(self, growth: Growth) -> bool:
+    def has_levelled(self, growth: MemoryRise) -> bool:
         """Whether it has stayed level for as long as it had grown, or has come down again."""
         recent = self._lows[self._lows[:, 0] >= self._lows[-1, 0] - (growth.until - growth.since)]
         if recent[0, 0] < growth.until:
@@ -102,10 +102,10 @@ class MemoryGrowth(Rule):
     share: float = 0.1
 
     def prepare(self) -> None:
-        self._gauges = {"device_memory": Gauge(), "memory": Gauge()}
+        self._gauges = {"device_memory": MemoryFloor(), "memory": MemoryFloor()}
         self._limits: dict[str, Any] = {}
         self._graphs: list[Fact] = []
-        self._told: tuple[str, Growth, Finding] | None = None
+        self._told: tuple[str, MemoryRise, Finding] | None = None
         self._bar = 0.0  # what had been told of, and has levelled off
 
     def check(self, block: Block) -> Iterator[Finding]:
@@ -150,7 +150,7 @@ class MemoryGrowth(Rule):
         beyond = growth.now - growth.earlier_high
         if (grown * _GRAPHS_LOWER_BAR if graphs else beyond) < needed:
             return
-        limit = tightest(self._limits, column == "device_memory")
+        limit = tightest_limit(self._limits, column == "device_memory")
         is_near = limit is not None and limit.bytes - growth.now < _NEAR * grown
         if graphs or is_near or block.is_last or span >= _LONG * self.steps:
             is_alarm = graphs or is_near or grown > growth.start
@@ -185,7 +185,9 @@ class MemoryGrowth(Rule):
         return latest if is_recent and latest.data["count"] >= _MANY_GRAPHS else None
 
 
-def _message(column: str, growth: Growth, limit: Limit | None, graphs: Fact | None) -> str:
+def _message(
+    column: str, growth: MemoryRise, limit: MemoryLimit | None, graphs: Fact | None
+) -> str:
     what = "GPU memory" if column == "device_memory" else "Memory"
     lines = [
         f"{what} grows by {size(growth.per_step)} a step"

@@ -14,13 +14,13 @@ _HOST_LIMITS = {
 }
 
 
-class Limit(NamedTuple):
+class MemoryLimit(NamedTuple):
     bytes: int
     name: str
 
 
-def tightest(limits: Mapping[str, Any], on_device: bool = False) -> Limit | None:
+def tightest_limit(limits: Mapping[str, Any], on_device: bool = False) -> MemoryLimit | None:
     """`limits` is a `memory_limits` fact."""
     names = {"device": "the GPU's memory"} if on_device else _HOST_LIMITS
-    known = (Limit(limits[key], name) for key, name in names.items() if limits.get(key))
+    known = (MemoryLimit(limits[key], name) for key, name in names.items() if limits.get(key))
     return min(known, default=None)

@@ -9,17 +9,17 @@ from tensorvitals.core.module_names import is_within, lineage, owner
 from tensorvitals.core.records import GRAD_NORM, SeriesKey
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
-from tensorvitals.rules.engine.block import Block, Grid, Mask
+from tensorvitals.rules.engine.block import Block, Mask, StatsGrid
 from tensorvitals.rules.engine.layer_rule import (
     ALWAYS,
     NEVER,
     UNLESS_CONVERGED,
     Candidate,
-    Hits,
     LayerRule,
     StreakCounter,
-    others,
-    widened,
+    StreakHits,
+    also_affected,
+    pad_columns,
 )
 from tensorvitals.rules.engine.model_info import ModelInfo
 
@@ -55,7 +55,7 @@ class NoGradient(LayerRule):
         else:
             is_due = is_due & block.trait(weight, layer_predicates.is_trained)
         seen = is_due & (block.beside(weight, "output").count > 0) & is_fed.any(1, keepdims=True)
-        seen &= ~(gradient.present & ~is_fed & layer_predicates.is_waking(block)[:, None])
+        seen &= ~(gradient.present & ~is_fed & layer_predicates.zero_init_steps(block)[:, None])
         if hits := self._streaks.follow(block.steps, ~is_fed, seen):
             yield self._describe(block, weight, hits, is_fed[hits.rows[0]])
         yield from self._none_at_all(block)
@@ -77,7 +77,9 @@ class NoGradient(LayerRule):
                 "detach(), .item(), argmax, or a new tensor: torch.tensor(x, requires_grad=True).",
             )
 
-    def _describe(self, block: Block, weight: Grid, hits: Hits, is_fed: Mask) -> Candidate:
+    def _describe(
+        self, block: Block, weight: StatsGrid, hits: StreakHits, is_fed: Mask
+    ) -> Candidate:
         row = hits.rows[0]
         names = hits.names(weight)
         parts = block.model.parts(names)
@@ -94,7 +96,7 @@ class NoGradient(LayerRule):
         is_zero = bool(hits.at(block.beside(weight, "weight_grad").present).all())
         is_first = bool(ran) and ran[where] < order[is_fed].min()
         is_midway = bool(ran) and ran[where] < order[is_fed].max() and not is_zero
-        is_cut = is_first or (is_midway and not _is_handed_out(block, row, where))
+        is_cut = is_first or (is_midway and not _is_unused_output(block, row, where))
         alarm_when = UNLESS_CONVERGED if is_zero else ALWAYS
         is_choice = not block.model.optimizers or self._is_copy(weight, hits, is_fed)
         return self.sign(
@@ -104,12 +106,12 @@ class NoGradient(LayerRule):
             f"No gradient reaches {module_label(where)}, from step {hits.since.min()}",
             f"It is trainable, but in {self.steps} steps in a row its gradient was "
             f"{'exactly zero' if is_zero else 'missing'} while other layers got theirs. "
-            f"{others(parts, where)}",
+            f"{also_affected(parts, where)}",
             "look between it and the loss for detach(), no_grad(), .data, .item(), argmax, round "
             "or a factor of zero. If it is not meant to learn, call requires_grad_(False) on it.",
         )
 
-    def _is_copy(self, weight: Grid, hits: Hits, is_fed: Mask) -> bool:
+    def _is_copy(self, weight: StatsGrid, hits: StreakHits, is_fed: Mask) -> bool:
         """A teacher or target network begins as the twin of a part that does learn."""
         varied = hits.columns[hits.at(weight.std) > 0]
         prints = self._first_fingerprints
@@ -119,7 +121,7 @@ class NoGradient(LayerRule):
         )
 
 
-def _is_handed_out(block: Block, row: int, part: str) -> bool:
+def _is_unused_output(block: Block, row: int, part: str) -> bool:
     """Whether a module around the part returns something unused, as with a spare head."""
     output = block.stats("output")
     has_gradient = block.beside(output, "output_grad").present[row]
@@ -146,7 +148,7 @@ class NotOptimized(LayerRule):
             return
         # An optimizer that is not watched, or an update by hand, shows in the weight.
         prints = block.beside(gradient, "weight").fingerprint
-        earlier = np.vstack([widened(self._last_fingerprints, prints.shape[1]), prints[:-1]])
+        earlier = np.vstack([pad_columns(self._last_fingerprints, prints.shape[1]), prints[:-1]])
         self._last_fingerprints = prints[-1]
         is_still = (prints == earlier) | (earlier == 0)
         seen = (gradient.rms > 0) | ~is_still
@@ -167,7 +169,7 @@ class NotOptimized(LayerRule):
             since,
             where,
             f"No optimizer holds {module_label(where)}, from step {since}",
-            f"It got gradients in {self.steps} steps, and has not changed. {others(parts, where)}",
+            f"It got gradients in {self.steps} steps, and has not changed. {also_affected(parts, where)}",
             f"The optimizer holds {model.strays} tensors that are not in the model: was a layer "
             "replaced after it was built?"
             if model.strays
@@ -178,6 +180,6 @@ class NotOptimized(LayerRule):
 
 
 def _is_left_out(model: ModelInfo, series: SeriesKey) -> bool:
-    return layer_predicates.is_unheld(model, series) and layer_predicates.is_trainable(
+    return layer_predicates.has_no_optimizer(model, series) and layer_predicates.is_trainable(
         model, series
     )

@@ -79,7 +79,7 @@ class NonFinite(Rule):
 
     def _severity(self, step: int, event: NonFiniteEvent) -> str | None:
         if event.reached is not None:
-            return _severity_of_harm(event)
+            return _severity_if_harmful(event)
         # From here on, later code removed it before it did any harm.
         if event.phase == "backward":
             # A scaler's skip is routine, unless it has an op at fault without the scale too.
@@ -125,7 +125,7 @@ class NonFinite(Rule):
 
 def finding_before_replay(step: int, event: NonFiniteEvent) -> Finding:
     """Return the finding that stands if the process is killed during the replay."""
-    return finding_of(step, "note" if event.reached is None else _severity_of_harm(event), event)
+    return finding_of(step, "note" if event.reached is None else _severity_if_harmful(event), event)
 
 
 def finding_of(step: int, severity: str, event: NonFiniteEvent) -> Finding:
@@ -145,5 +145,5 @@ def finding_of(step: int, severity: str, event: NonFiniteEvent) -> Finding:
     )
 
 
-def _severity_of_harm(event: NonFiniteEvent) -> str:
+def _severity_if_harmful(event: NonFiniteEvent) -> str:
     return "warning" if event.mode == "eval" else "error"

@@ -41,16 +41,16 @@ def message(step: int, event: NonFiniteEvent) -> str:
             "gradients."
         ]
         if event.count is not None:
-            lines += [f"They are {_birthplace(event)}.", *_at_fault(event)]
+            lines += [f"They are {_origin(event)}.", *_at_fault(event)]
         return "\n".join([headline, *lines])
     if event.count is None:
         return f"{what} at step {step}, in the logged {event.metric}"
     if event.claim == "received":
         return f"{what} at step {step} came from another rank, {event.arrival}"
-    lines = [f"{what} at step {step}, {_birthplace(event)}", *_at_fault(event)]
+    lines = [f"{what} at step {step}, {_origin(event)}", *_at_fault(event)]
     if event.claim == "unsure":
         lines[1:] = ["Values from other ranks come in there, so it may have begun on one of them."]
-    lines += [_harm(event), _cause(event), _skipped(event), _replay_trouble(event)]
+    lines += [_consequence(event), _cause(event), _skipped(event), _replay_problem(event)]
     return "\n".join(filter(None, lines))
 
 
@@ -103,7 +103,7 @@ def _listed(items: list[Any]) -> str:
     return ", ".join(map(str, items[:_MAX_LISTED])) + more
 
 
-def _birthplace(event: NonFiniteEvent) -> str:
+def _origin(event: NonFiniteEvent) -> str:
     where = event.where
     phase = event.phase
     stage = "a forward without gradients" if event.mode == "eval" else str(phase)
@@ -171,7 +171,7 @@ def _evidence(event: NonFiniteEvent) -> str:
     return f"Its inputs were sound, but {share} of its output are not finite."
 
 
-def _harm(event: NonFiniteEvent) -> str:
+def _consequence(event: NonFiniteEvent) -> str:
     """Reaching the loss or the gradients is what a reader assumes, and goes without saying."""
     if event.reached == "buffer":
         return f"Validation will use the damaged {event.buffer}."
@@ -214,7 +214,7 @@ def _skipped(event: NonFiniteEvent) -> str:
     return " ".join(f"Skipped {' and '.join(names)}: {why}." for why, names in by_reason.items())
 
 
-def _replay_trouble(event: NonFiniteEvent) -> str:
+def _replay_problem(event: NonFiniteEvent) -> str:
     if event.not_replayed is not None:
         return f"The step could not be replayed to find the op: {event.not_replayed}."
     if event.mismatch_at is not None:

@@ -7,16 +7,16 @@ import numpy as np
 from tensorvitals.core.records import LEARNING_RATE, OBJECTIVE, SeriesKey
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
-from tensorvitals.rules.engine.block import Block, Grid, Mask
+from tensorvitals.rules.engine.block import Block, Mask, StatsGrid
 from tensorvitals.rules.engine.layer_rule import (
     ALWAYS,
     NEVER,
     UNLESS_CONVERGED,
     Candidate,
-    Hits,
     LayerRule,
     StreakCounter,
-    others,
+    StreakHits,
+    also_affected,
 )
 from tensorvitals.rules.engine.model_info import ModelInfo
 
@@ -45,7 +45,7 @@ class NotUpdating(LayerRule):
         # Below this, float32 rounds most of an update away.
         is_still = update.rms <= 3e-8 * block.beside(update, "weight").rms
         is_still = is_still | is_paused | (update.rms == 0)
-        counts = is_fed & block.trait(update, layer_predicates.is_no_bias)
+        counts = is_fed & block.trait(update, layer_predicates.is_not_bias)
         all_still = (is_still | ~counts).all(1) & ~_has_unmeasured_update(block)
         if hits := self._whole.follow_one(block.steps, all_still, counts.any(1)):
             yield self._standstill(block, hits, bool((is_paused | ~is_fed)[hits.rows[0]].all()))
@@ -60,7 +60,7 @@ class NotUpdating(LayerRule):
             if hits := self._rounded.follow(block.steps, is_lost, is_fed):
                 yield self._rounded_away(block, update, hits, hits.at(lost))
 
-    def _standstill(self, block: Block, hits: Hits, is_paused: bool) -> Candidate:
+    def _standstill(self, block: Block, hits: StreakHits, is_paused: bool) -> Candidate:
         rates = [block.at_steps(n)[hits.rows[0]] for n in block.metric_names if _is_rate(n)]
         return self.sign(
             ALWAYS if is_paused else UNLESS_CONVERGED,
@@ -75,7 +75,7 @@ class NotUpdating(LayerRule):
             "between backward() and step().",
         )
 
-    def _paused_group(self, block: Block, update: Grid, hits: Hits) -> Candidate:
+    def _paused_group(self, block: Block, update: StatsGrid, hits: StreakHits) -> Candidate:
         parts = block.model.parts(hits.names(update))
         where = next(iter(parts))
         return self.sign(
@@ -83,11 +83,13 @@ class NotUpdating(LayerRule):
             hits.since.min(),
             where,
             f"The learning rate of {module_label(where)} is 0, from step {hits.since.min()}",
-            f"It has been for {self.steps} steps, while others train. {others(parts, where)}",
+            f"It has been for {self.steps} steps, while others train. {also_affected(parts, where)}",
             "if it is meant to learn, check its parameter group and the schedule.",
         )
 
-    def _rounded_away(self, block: Block, update: Grid, hits: Hits, lost: np.ndarray) -> Candidate:
+    def _rounded_away(
+        self, block: Block, update: StatsGrid, hits: StreakHits, lost: np.ndarray
+    ) -> Candidate:
         names = hits.names(update)
         worst = int(lost.argmax())
         where = names[worst]
@@ -98,7 +100,7 @@ class NotUpdating(LayerRule):
             f"Updates to {where} are rounded away, from step {hits.since[worst]}",
             f"In {block.model.parameters[where].dtype}, {lost[worst]:.0%} of its values with a "
             f"gradient did not move (limit {self.share:.0%}, for {self.steps} steps). "
-            f"{others(names, where)}",
+            f"{also_affected(names, where)}",
             "keep the weights in float32 and use autocast, or use an optimizer with float32 "
             "master weights or stochastic rounding.",
         )
@@ -127,7 +129,7 @@ def _has_unmeasured_update(block: Block) -> Mask:
     return np.asarray(is_missing.any(1))
 
 
-def _rate_is_zero(block: Block, update: Grid) -> Mask:
+def _rate_is_zero(block: Block, update: StatsGrid) -> Mask:
     is_zero = np.zeros(update.present.shape, bool)
     for name in filter(_is_rate, block.metric_names):
         if not block.metric(name)[1].all():
@@ -148,4 +150,4 @@ def _rate_name(model: ModelInfo, series: SeriesKey) -> str:
 def _is_16_bit(model: ModelInfo, series: SeriesKey) -> bool:
     parameter = model.parameters.get(series.name)
     is_coarse = parameter is not None and parameter.dtype in ("float16", "bfloat16")
-    return is_coarse and layer_predicates.is_no_bias(model, series)
+    return is_coarse and layer_predicates.is_not_bias(model, series)

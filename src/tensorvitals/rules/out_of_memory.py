@@ -8,7 +8,7 @@ from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.formatting import size
 from tensorvitals.rules.engine.rule import Rule
-from tensorvitals.rules.memory_messages import KEPT_GRAPHS_ADVICE, tightest
+from tensorvitals.rules.memory_messages import KEPT_GRAPHS_ADVICE, tightest_limit
 
 Failure = dict[str, Any]  # the data of an `out_of_memory` fact
 
@@ -69,7 +69,7 @@ class OutOfMemory(Rule):
 def diagnose(failure: Failure) -> tuple[str, str]:
     """Return the likeliest cause, and what to try."""
     parts = failure["parts"]
-    limit = tightest(failure["limits"], failure["device"] != "cpu")
+    limit = tightest_limit(failure["limits"], failure["device"] != "cpu")
     state = parts["weights"] + parts["all_gradients"]
     state += max(parts["optimizer"], parts["all_optimizer"])
     asked = failure["asked"] or 0
@@ -132,7 +132,7 @@ def _source(failure: Failure) -> str:
 
 def _request(failure: Failure) -> str:
     asked = "An allocation" if failure["asked"] is None else f"Asking for {size(failure['asked'])}"
-    limit = tightest(failure["limits"], failure["device"] != "cpu")
+    limit = tightest_limit(failure["limits"], failure["device"] != "cpu")
     of = "" if limit is None else f" of {size(limit.bytes)} ({limit.name})"
     return f"{asked} failed on {failure['device']}, with {size(failure['in_use'])} in use{of}."
 

@@ -9,7 +9,7 @@ from tensorvitals.core.findings import Finding
 from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.loss_trend import ValidationLosses, training_loss
 from tensorvitals.rules.engine.rule import Names, Rule
-from tensorvitals.rules.plateau import Curve
+from tensorvitals.rules.plateau import MetricHistory
 
 _MAX_NAMED = 5
 
@@ -25,22 +25,22 @@ class Overfitting(Rule):
     validation_loss: Names = None
 
     def prepare(self) -> None:
-        self._training = Curve()
+        self._training = MetricHistory()
         self._losses = ValidationLosses(self.validation_loss)
-        self._sets: dict[str, Curve] = {}
-        self._told: tuple[Finding, Curve, float] | None = None  # with the best until then
+        self._sets: dict[str, MetricHistory] = {}
+        self._told: tuple[Finding, MetricHistory, float] | None = None  # with the best until then
 
     def check(self, block: Block) -> Iterator[Finding]:
         self._training.follow(block, training_loss(block.metric_names, self.loss))
         names = self._losses.among(block.metric_names)
-        self._sets = {name: self._sets.get(name) or Curve() for name in names}
+        self._sets = {name: self._sets.get(name) or MetricHistory() for name in names}
         for curve in [curve for name, curve in self._sets.items() if curve.follow(block, name)]:
             if self._told is None:
                 yield from self._judge(curve)
             elif self._told[1] is curve:
                 yield from self._take_back(*self._told)
 
-    def _judge(self, curve: Curve) -> Iterator[Finding]:
+    def _judge(self, curve: MetricHistory) -> Iterator[Finding]:
         steps = curve.steps
         values = curve.values
         if len(values) < self.evaluations + 3:
@@ -79,7 +79,7 @@ class Overfitting(Rule):
             self._told = finding, curve, best
             yield finding
 
-    def _others(self, first: Curve) -> str:
+    def _others(self, first: MetricHistory) -> str:
         names = [
             name
             for name, curve in self._sets.items()
@@ -90,7 +90,7 @@ class Overfitting(Rule):
         more = f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED)
         return f"\nAlso over their best: {', '.join(names[:_MAX_NAMED])}{more}." if names else ""
 
-    def _take_back(self, finding: Finding, curve: Curve, best: float) -> Iterator[Finding]:
+    def _take_back(self, finding: Finding, curve: MetricHistory, best: float) -> Iterator[Finding]:
         if curve.values[-self.evaluations :].max() < best:
             self._told = None
             yield dataclasses.replace(

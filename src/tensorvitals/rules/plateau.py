@@ -14,7 +14,7 @@ _MAX_POINTS = 2048
 _MIN_POINTS = 40
 
 
-class Curve:
+class MetricHistory:
     """One metric over the whole run. Past a limit, the older half is averaged in pairs."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Curve:
         steps, values = block.curve(self.name)
         is_new = steps > self.steps[-1:].max(initial=-1)
         self.steps, self.values = (
-            _thinned(np.concatenate([old, new[is_new]]))
+            _downsampled(np.concatenate([old, new[is_new]]))
             for old, new in ((self.steps, steps), (self.values, values))
         )
         return int(is_new.sum())
@@ -46,7 +46,7 @@ class Plateau(Rule):
     loss: Names = None
 
     def prepare(self) -> None:
-        self._curve = Curve()
+        self._curve = MetricHistory()
         self._loss_names: set[str] = set()
         self._first_step: int | None = None
         self._is_told = False
@@ -109,7 +109,7 @@ class Plateau(Rule):
         )
 
 
-def _thinned(values: Floats) -> Floats:
+def _downsampled(values: Floats) -> Floats:
     while len(values) > _MAX_POINTS:
         half = len(values) // 4 * 2
         values = np.concatenate([values[:half].reshape(-1, 2).mean(1), values[half:]])

@@ -10,8 +10,13 @@ from numpy.typing import NDArray
 from tensorvitals.core.findings import Finding, name_ranks
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine.block import Mask
-from tensorvitals.rules.engine.cross_rank import AcrossRule, CrossRankBlock, RankGrid, firsts
-from tensorvitals.rules.engine.layer_rule import others
+from tensorvitals.rules.engine.cross_rank import (
+    CrossRankBlock,
+    CrossRankRule,
+    RankGrid,
+    first_indices,
+)
+from tensorvitals.rules.engine.layer_rule import also_affected
 
 _ROUNDING = 1e-5  # of a weight's size
 _SAME_UPDATE = 1e-3  # of its size; it is a difference of weights, and has their rounding
@@ -20,7 +25,7 @@ _MIN_VALUES = 16
 
 
 @dataclass
-class _Spell:
+class _DriftStreak:
     """Steps in a row in which some replica was apart."""
 
     since: int
@@ -32,7 +37,7 @@ class _Spell:
     sure_length: int = 0
 
 
-class ReplicaDrift(AcrossRule):
+class ReplicaDrift(CrossRankRule):
     """Copies of a weight that differ for `steps` in a row, or shards that began with equal bits.
 
     Replicas that no wrapper keeps together, and whose gradients differ, may be averaged now and
@@ -46,7 +51,7 @@ class ReplicaDrift(AcrossRule):
     def prepare(self) -> None:
         self._first_step: int | None = None
         self._began_alike: set[str] = set()
-        self._spell: _Spell | None = None
+        self._spell: _DriftStreak | None = None
         self._came_back = False
         self._is_told = False
 
@@ -56,12 +61,12 @@ class ReplicaDrift(AcrossRule):
             return
         names = [series.name for series in weight.series]
         reference, is_declared = _references(window, names)
-        is_pair = weight.present & _of(weight.present, reference)
+        is_pair = weight.present & _at_reference(weight.present, reference)
         is_pair &= reference != np.arange(len(window.placements))
         is_pair &= np.array([self.covers(name) for name in names])[:, None]
         is_sound = weight["nans"] == 0  # NaN has a rule of its own
-        is_pair &= is_sound & _of(is_sound, reference)
-        differs = is_pair & (weight.fingerprint != _of(weight.fingerprint, reference))
+        is_pair &= is_sound & _at_reference(is_sound, reference)
+        differs = is_pair & (weight.fingerprint != _at_reference(weight.fingerprint, reference))
         if self._first_step is None:
             self._first_step = window.steps[0]
             yield from self._alike_shards(window, weight)
@@ -69,8 +74,8 @@ class ReplicaDrift(AcrossRule):
                 self._began_alike = {names[column] for column in is_pair[0].nonzero()[0]}
 
         gradient = window.signals["weight_grad"].under(weight.series)
-        same_bits = gradient.fingerprint == _of(gradient.fingerprint, reference)
-        is_moved_alike = _is_moved_alike(window, differs, reference)
+        same_bits = gradient.fingerprint == _at_reference(gradient.fingerprint, reference)
+        is_moved_alike = _has_same_update(window, differs, reference)
         is_fed_alike = (same_bits & (gradient["rms"] > 0)) | is_moved_alike
         is_general = differs.any(2).sum(1) > np.maximum(is_pair.any(2).sum(1) / 2, 1)
         # Ranks that each compute the same gradient may round it differently.
@@ -85,7 +90,7 @@ class ReplicaDrift(AcrossRule):
                 self._came_back |= self._spell is not None
                 self._spell = None
                 continue
-            spell = self._spell = self._spell or _begin(
+            spell = self._spell = self._spell or _start_streak(
                 window, row, is_apart, is_general, reference
             )
             spell.length += 1
@@ -101,7 +106,7 @@ class ReplicaDrift(AcrossRule):
                 yield self._describe(spell, is_reduced)
                 return
 
-    def _describe(self, spell: _Spell, is_reduced: bool) -> Finding:
+    def _describe(self, spell: _DriftStreak, is_reduced: bool) -> Finding:
         where = "" if spell.is_general else spell.names[0]
         is_from_start = spell.since == self._first_step
         when = "the start" if is_from_start else f"step {spell.since}"
@@ -118,7 +123,7 @@ class ReplicaDrift(AcrossRule):
             f"Replicas of {module_label(where)} differ between ranks, from {when}",
             f"The weights of {name_ranks(spell.ranks)} are not those of rank {spell.reference}"
             + ("." if is_reduced else ", and nor are the gradients."),
-            "" if spell.is_general else others(spell.names, where),
+            "" if spell.is_general else also_affected(spell.names, where),
         ]
         message = "\n".join(filter(None, lines))
         return self.finding(
@@ -147,7 +152,7 @@ class ReplicaDrift(AcrossRule):
                 where=where,
                 message=f"Shards of {where} were initialised alike on several ranks\n"
                 f"Ranks {first} and {rank} hold different parts of it, with the same values. "
-                f"{others(twins, where)}".strip(),
+                f"{also_affected(twins, where)}".strip(),
                 advice="initialise the whole weight and then shard it, or give each rank its own "
                 "seed for the shards that it fills.",
             )
@@ -159,19 +164,21 @@ def _references(window: CrossRankBlock, names: list[str]) -> tuple[NDArray[np.in
         [(p.stage, p.shards.get(name), p.copies(name)) for p in window.placements] for name in names
     ]
     is_declared = np.array([[key[2] is not None for key in row] for row in keys])
-    return np.array(list(map(firsts, keys)), np.intp), is_declared
+    return np.array(list(map(first_indices, keys)), np.intp), is_declared
 
 
-def _of(values: np.ndarray, reference: NDArray[np.intp]) -> np.ndarray:
+def _at_reference(values: np.ndarray, reference: NDArray[np.intp]) -> np.ndarray:
     return np.take_along_axis(values, reference[None], 2)
 
 
 def _gap(sides: RankGrid, reference: NDArray[np.intp]) -> np.ndarray:
-    gaps = [np.abs(sides[s] - _of(sides[s], reference)) for s in ("min", "max", "mean", "rms")]
+    gaps = [
+        np.abs(sides[s] - _at_reference(sides[s], reference)) for s in ("min", "max", "mean", "rms")
+    ]
     return np.asarray(np.max(gaps, 0))
 
 
-def _is_moved_alike(window: CrossRankBlock, differs: Mask, reference: NDArray[np.intp]) -> Mask:
+def _has_same_update(window: CrossRankBlock, differs: Mask, reference: NDArray[np.intp]) -> Mask:
     """Gradients that the loop reduces after backward are read too soon, but show in updates."""
     update = window.signals["update"].under(window.signals["weight"].series)
     has_moved = differs & (update["rms"] > 0) & (update["count"] >= _MIN_VALUES)
@@ -179,9 +186,9 @@ def _is_moved_alike(window: CrossRankBlock, differs: Mask, reference: NDArray[np
     return np.asarray(is_alike & (is_alike.sum(1) >= _MOST * has_moved.sum(1))[:, None])
 
 
-def _begin(
+def _start_streak(
     window: CrossRankBlock, row: int, is_apart: Mask, is_general: Mask, reference: NDArray[np.intp]
-) -> _Spell:
+) -> _DriftStreak:
     weight = window.signals["weight"]
     columns = np.flatnonzero(is_apart[row].any(1))
     column = columns[0]
@@ -191,7 +198,7 @@ def _begin(
         for at in np.flatnonzero(group & weight.present[row, column])
     }
     usual = Counter(prints.values()).most_common(1)[0][0]
-    return _Spell(
+    return _DriftStreak(
         since=window.steps[row],
         names=[weight.series[one].name for one in columns],
         is_general=bool(is_general[row]),

@@ -8,7 +8,7 @@ import numpy as np
 from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
-from tensorvitals.rules.engine.block import Block, Floats, Grid
+from tensorvitals.rules.engine.block import Block, Floats, StatsGrid
 from tensorvitals.rules.engine.layer_rule import (
     IF_SLOW,
     IF_STALLED,
@@ -16,7 +16,7 @@ from tensorvitals.rules.engine.layer_rule import (
     Candidate,
     LayerRule,
     StreakCounter,
-    others,
+    also_affected,
 )
 from tensorvitals.rules.engine.model_info import ModelInfo
 
@@ -69,13 +69,13 @@ class Saturated(LayerRule):
                 f"{subject} {module_label(where)} is saturated, from step {since}",
                 f"Its mean slope is {max(hits.at(slopes)[0], 0):.2g} of its greatest (limit "
                 f"{limits[column]:g}, for {self.steps} steps), so little gradient passes. "
-                f"{others(names, where)}",
+                f"{also_affected(names, where)}",
                 "lower the learning rate, and normalise its input or make the weights before it "
                 "smaller. For a last sigmoid, use a loss that takes logits.",
             )
 
 
-def _mean_slopes(output: Grid, role: np.ndarray) -> Floats:
+def _mean_slopes(output: StatsGrid, role: np.ndarray) -> Floats:
     """Exact from a function's output; from its input, as if that were normally distributed."""
     steepness = np.where(role == "feeds tanh", math.pi / 4, math.pi / 16)
     spread = 1 + 2 * steepness * output.std**2

@@ -20,23 +20,23 @@ LOADER_ADVICE = (
     "augment ahead of time; and move slow logging out of the loop."
 )
 PHASES = {"data": "input", "forward": "forward", "backward": "backward", "tail": "optimizer"}
-IN_WORDS = {
+PART_LABELS = {
     "data": "the wait for data",
     "forward": "forward",
     "backward": "backward",
     "tail": "the gradient exchange and the optimizer",
 }
-_OF_A_SLOWDOWN = {
+_SLOWDOWN_ADVICE = {
     "data": "look for a list or a cache that grows in the loop, and at the disk behind the loader.",
     "tail": "look at the other ranks and the network, and at what the optimizer was given since.",
 }
-_OF_SLOW_COMPUTING = (
+_SLOW_COMPUTE_ADVICE = (
     "see whether batches have grown, a graph is kept from step to step, or the device is throttled "
     "or shared. run.profile() shows which layers take the time."
 )
 
 
-def typical(seconds: Floats) -> float:
+def winsorized_mean(seconds: Floats) -> float:
     """Return the mean, with the longest tenth cut down to the rest.
 
     A median would miss a loader with eight workers, which keeps only every eighth step waiting.
@@ -44,18 +44,18 @@ def typical(seconds: Floats) -> float:
     return float(np.minimum(seconds, np.quantile(seconds, 0.9, method="higher")).mean())
 
 
-class Span(NamedTuple):
+class TimingSpan(NamedTuple):
     step: int  # its first
     parts: Floats  # the typical seconds of each
 
 
-class Spans:
+class SpanSplitter:
     """Cuts timings in a way that does not depend on the blocks in which they come."""
 
     def __init__(self) -> None:
         self._rest = np.empty(0, TIMING)
 
-    def of(self, block: Block) -> list[Span]:
+    def of(self, block: Block) -> list[TimingSpan]:
         timings = np.frombuffer(self._rest.tobytes() + block.timings.tobytes(), TIMING)
         whole = len(timings) - len(timings) % SPAN
         self._rest = timings[whole:]
@@ -64,12 +64,12 @@ class Spans:
         seconds = np.sort(
             np.stack([timings[part][:whole].reshape(-1, SPAN) for part in STEP_PHASES], 1)
         )
-        # As `typical`, for all at once.
+        # As `winsorized_mean`, for all at once.
         parts = np.minimum(seconds, seconds[..., -1 - SPAN // 10, None]).mean(-1)
-        return list(map(Span, timings["step"][:whole:SPAN].tolist(), parts))
+        return list(map(TimingSpan, timings["step"][:whole:SPAN].tolist(), parts))
 
 
-class Streak:
+class SlowStreak:
     """Spans in a row that have lost time."""
 
     def __init__(self) -> None:
@@ -98,14 +98,14 @@ class DataBound(Rule):
     seconds: float = 1.0
 
     def prepare(self) -> None:
-        self._spans = Spans()
-        self._streak = Streak()
+        self._spans = SpanSplitter()
+        self._streak = SlowStreak()
         self._is_told = False
 
     def check(self, block: Block) -> Iterator[Finding]:
         for step, parts in [] if self._is_told else self._spans.of(block):
             if parts[0] < max(self.wait, self.share * parts.sum()):
-                self._streak = Streak()
+                self._streak = SlowStreak()
                 continue
             self._streak.add(step, parts[0], parts)
             if self._streak.steps >= self.steps and self._streak.seconds >= self.seconds:
@@ -113,7 +113,7 @@ class DataBound(Rule):
                 yield self._describe(self._streak, sees_optimizer=block.model.optimizers > 0)
                 return
 
-    def _describe(self, streak: Streak, sees_optimizer: bool) -> Finding:
+    def _describe(self, streak: SlowStreak, sees_optimizer: bool) -> Finding:
         wait = streak.means()[0]
         total = streak.means().sum()
         doubt = "" if sees_optimizer else " With no optimizer watched, that includes the update."
@@ -143,8 +143,8 @@ class Slowdown(Rule):
     seconds: float = 60.0
 
     def prepare(self) -> None:
-        self._spans = Spans()
-        self._streak = Streak()
+        self._spans = SpanSplitter()
+        self._streak = SlowStreak()
         self._previous: Floats | None = None
         self._best: Floats | None = None  # that was kept up for two spans
         self._note: Finding | None = None
@@ -156,13 +156,13 @@ class Slowdown(Rule):
                 self._streak.add(step, parts.sum() - best, parts)
                 yield from self._judge(self._streak)
             else:
-                self._streak = Streak()
+                self._streak = SlowStreak()
                 if self._previous is not None:
                     level = max(self._previous, parts, key=np.sum)
                     self._best = level if level.sum() < best else self._best
             self._previous = parts
 
-    def _judge(self, streak: Streak) -> Iterator[Finding]:
+    def _judge(self, streak: SlowStreak) -> Iterator[Finding]:
         if streak.steps < self.steps or self._best is None:
             return
         growth = streak.means() - self._best
@@ -170,7 +170,7 @@ class Slowdown(Rule):
             yield self._describe(streak, self._best, "warning")
             # From here on, the new pace is the one to compare with.
             self._best = None
-            self._streak = Streak()
+            self._streak = SlowStreak()
             self._note = None
         elif (
             self._note is None
@@ -180,7 +180,7 @@ class Slowdown(Rule):
             self._note = self._describe(streak, self._best, "note")
             yield self._note
 
-    def _describe(self, streak: Streak, before: Floats, severity: str) -> Finding:
+    def _describe(self, streak: SlowStreak, before: Floats, severity: str) -> Finding:
         now = streak.means()
         at = int(np.argmax(now - before))
         return self.finding(
@@ -189,8 +189,8 @@ class Slowdown(Rule):
             where="",
             phase=PHASES[STEP_PHASES[at]],
             message=f"Steps take {now.sum() / before.sum():.1f}× as long from step {streak.since}, "
-            f"most of all in {IN_WORDS[STEP_PHASES[at]]}\nA step went from {duration(before.sum())} to "
+            f"most of all in {PART_LABELS[STEP_PHASES[at]]}\nA step went from {duration(before.sum())} to "
             f"{duration(now.sum())}, and that part from {duration(before[at])} to "
             f"{duration(now[at])}. In {streak.steps} steps it has cost {duration(streak.seconds)}.",
-            advice=_OF_A_SLOWDOWN.get(STEP_PHASES[at], _OF_SLOW_COMPUTING),
+            advice=_SLOWDOWN_ADVICE.get(STEP_PHASES[at], _SLOW_COMPUTE_ADVICE),
         )

@@ -12,15 +12,15 @@ from tensorvitals.rules.engine.rule import Rule
 Position = dict[str, Any]
 
 # What a rank can be doing that rightly takes long, and keeps the others waiting.
-EXCUSED = ("moving", "starting", "compiling", "saving")
-_GONE = {
+SLOW_ACTIVITIES = ("moving", "starting", "compiling", "saving")
+_ENDED_STATES = {
     "killed": "is dead",
     "failed": "has failed",
     "interrupted": "was interrupted",
     "finished": "has closed its run",
     "silent": "does not answer",
 }
-_DOUBTS = {
+_BENIGN_STATES = {
     "moving": "is still running layers or logging",
     "starting": "is in its first steps, which can be slow",
     "compiling": "is compiling",
@@ -73,8 +73,12 @@ class Stall(Rule):
                 f"Look at {_ranks(suspects)}: {'it' if len(suspects) == 1 else 'each'} {charge}."
             )
         if others:
-            lines += _whereabouts([own, *others], suspects)
-        doubt = "The run then went on." if lasted is not None else _doubt(own, others, suspects)
+            lines += _position_lines([own, *others], suspects)
+        doubt = (
+            "The run then went on."
+            if lasted is not None
+            else _reason_for_note(own, others, suspects)
+        )
         if doubt:
             lines.append(doubt)
         if data["file"]:
@@ -91,7 +95,7 @@ class Stall(Rule):
 
 def _suspects(positions: list[Position]) -> tuple[list[Position], str]:
     """Return the ranks that the rest seem to wait for, and why."""
-    for state, charge in _GONE.items():
+    for state, charge in _ENDED_STATES.items():
         if gone := [p for p in positions if p["doing"] == state]:
             return gone, charge
     ahead = max(p["step"] for p in positions)
@@ -110,15 +114,15 @@ def _suspects(positions: list[Position]) -> tuple[list[Position], str]:
     return [], ""
 
 
-def _doubt(own: Position, others: list[Position], suspects: list[Position]) -> str | None:
+def _reason_for_note(own: Position, others: list[Position], suspects: list[Position]) -> str | None:
     """Return why this is no alarm, if it is not."""
     if _may_be_in_collective(own) and any(p["doing"] in ("killed", "failed") for p in others):
         return None
     if own["doing"] != "stuck":
-        return f"It may be no fault: the process {_DOUBTS[own['doing']]}."
+        return f"It may be no fault: the process {_BENIGN_STATES[own['doing']]}."
     for other in others:
-        if other["doing"] in (*EXCUSED, "busy"):
-            return f"It may be no fault: rank {other['rank']} {_DOUBTS[other['doing']]}."
+        if other["doing"] in (*SLOW_ACTIVITIES, "busy"):
+            return f"It may be no fault: rank {other['rank']} {_BENIGN_STATES[other['doing']]}."
     # One alarm is enough for a job, and the suspect's has the line that matters.
     stuck = [p for p in (own, *others) if p["doing"] == "stuck"]
     speaker = min(stuck, key=lambda p: (p not in suspects, p["rank"]))
@@ -135,7 +139,7 @@ def _advice(own: Position, others: list[Position]) -> str:
     return "if such a wait is normal here, raise the rule's `seconds`."
 
 
-def _whereabouts(positions: list[Position], suspects: list[Position]) -> list[str]:
+def _position_lines(positions: list[Position], suspects: list[Position]) -> list[str]:
     groups = defaultdict(list)
     for p in sorted(positions, key=lambda p: (p not in suspects, p["rank"])):
         step = "step unknown" if p["step"] is None else f"step {p['step']}"

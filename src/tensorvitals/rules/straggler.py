@@ -10,20 +10,20 @@ from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import STEP_PHASES, TIMING
 from tensorvitals.core.utils.formatting import duration
 from tensorvitals.rules.engine.block import Floats
-from tensorvitals.rules.engine.cross_rank import AcrossRule, CrossRankBlock
-from tensorvitals.rules.speed import IN_WORDS, LOADER_ADVICE, PHASES, SPAN, Streak
+from tensorvitals.rules.engine.cross_rank import CrossRankBlock, CrossRankRule
+from tensorvitals.rules.speed import LOADER_ADVICE, PART_LABELS, PHASES, SPAN, SlowStreak
 
-_OF_A_SLOW_DEVICE = (
+_SLOW_DEVICE_ADVICE = (
     "balance the batches between ranks, by length or size; and see whether its device is "
     "throttled, or shared with another job."
 )
 
 
 def advice_for_straggler(part: str) -> str:
-    return f"on that rank, {LOADER_ADVICE}" if part == "data" else _OF_A_SLOW_DEVICE
+    return f"on that rank, {LOADER_ADVICE}" if part == "data" else _SLOW_DEVICE_ADVICE
 
 
-class Lag(NamedTuple):
+class RankLag(NamedTuple):
     """How far the slowest of some ranks is behind the others."""
 
     at: int  # its place among them
@@ -33,7 +33,7 @@ class Lag(NamedTuple):
     as_slow: list[int]  # the places of all that are at least half as far behind
 
 
-def lag_of(timings: NDArray[np.void]) -> Lag | None:
+def slowest_rank_lag(timings: NDArray[np.void]) -> RankLag | None:
     """Take timings by rank and step. Return None unless the others keep waiting for one."""
     parts = np.stack([timings[part] for part in STEP_PHASES], -1)
     work = np.median(parts[..., :-1].sum(-1), 1)
@@ -48,10 +48,10 @@ def lag_of(timings: NDArray[np.void]) -> Lag | None:
         return None
     as_slow = np.flatnonzero(work >= work[at] - middle / 2).tolist()
     step_seconds = float(np.median(timings["total"][at]))
-    return Lag(at, middle, step_seconds, np.median(excess[:, :-1], 0), as_slow)
+    return RankLag(at, middle, step_seconds, np.median(excess[:, :-1], 0), as_slow)
 
 
-class Straggler(AcrossRule):
+class Straggler(CrossRankRule):
     """One rank keeps others waiting `share` of a step, and `wait`, for `steps` and `seconds`."""
 
     kind = "straggler"
@@ -62,7 +62,7 @@ class Straggler(AcrossRule):
 
     def prepare(self) -> None:
         self._rest: dict[int, NDArray[np.void]] = {}
-        self._streaks: dict[int | None, tuple[int, Streak]] = {}  # by stage, with its rank
+        self._streaks: dict[int | None, tuple[int, SlowStreak]] = {}  # by stage, with its rank
         self._told: set[int | None] = set()
 
     def compare(self, window: CrossRankBlock) -> Iterator[Finding]:
@@ -82,7 +82,7 @@ class Straggler(AcrossRule):
         ]
         end = (max(own["step"][-1] for own in timings) + 1) // SPAN * SPAN
         self._rest |= {r: own[own["step"] >= end] for r, own in zip(ranks, timings, strict=True)}
-        side_by_side = in_common([own[own["step"] < end] for own in timings])
+        side_by_side = timings_of_common_steps([own[own["step"] < end] for own in timings])
         edges = np.flatnonzero(np.diff(side_by_side["step"][0] // SPAN)) + 1
         return [span for span in np.split(side_by_side, edges, 1) if span.shape[1] > SPAN // 2]
 
@@ -90,15 +90,15 @@ class Straggler(AcrossRule):
         self, stage: int | None, ranks: list[int], spans: list[NDArray[np.void]]
     ) -> Iterator[Finding]:
         for span in spans:
-            lag = lag_of(span)
+            lag = slowest_rank_lag(span)
             if lag is None or lag.seconds < max(self.wait, self.share * lag.step_seconds):
                 self._streaks.pop(stage, None)
                 continue
-            rank, streak = self._streaks.get(stage, (ranks[lag.at], Streak()))
+            rank, streak = self._streaks.get(stage, (ranks[lag.at], SlowStreak()))
             # Ranks that are slow together take turns at being the slowest.
             if rank not in (ranks[at] for at in lag.as_slow):
                 rank = ranks[lag.at]
-                streak = Streak()
+                streak = SlowStreak()
             values = np.append(lag.excess, lag.step_seconds)
             streak.add(int(span["step"][0, 0]), lag.seconds, values, span.shape[1])
             self._streaks[stage] = rank, streak
@@ -107,7 +107,7 @@ class Straggler(AcrossRule):
                 yield self._describe(rank, streak)
                 return
 
-    def _describe(self, rank: int, streak: Streak) -> Finding:
+    def _describe(self, rank: int, streak: SlowStreak) -> Finding:
         *excess, step_seconds = streak.means().tolist()
         part = STEP_PHASES[int(np.argmax(excess))]
         return self.finding(
@@ -115,7 +115,7 @@ class Straggler(AcrossRule):
             rank=rank,
             where="",
             phase=PHASES[part],
-            message=f"The others wait for rank {rank}, which is slow in {IN_WORDS[part]}, from "
+            message=f"The others wait for rank {rank}, which is slow in {PART_LABELS[part]}, from "
             f"step {streak.since}\nOver {streak.steps} steps of {duration(step_seconds)}, its "
             f"gradients were ready {duration(streak.seconds / streak.steps)} after those of "
             "the faster ranks.",
@@ -123,7 +123,7 @@ class Straggler(AcrossRule):
         )
 
 
-def in_common(timings: list[NDArray[np.void]]) -> NDArray[np.void]:
+def timings_of_common_steps(timings: list[NDArray[np.void]]) -> NDArray[np.void]:
     """Return the timings of the steps that all these ranks have, by rank and step."""
     steps = timings[0]["step"]
     for own in timings[1:]:

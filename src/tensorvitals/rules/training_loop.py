@@ -10,7 +10,7 @@ from tensorvitals.core.module_names import is_within
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block
-from tensorvitals.rules.engine.layer_rule import ALWAYS, NEVER, Candidate, LayerRule, others
+from tensorvitals.rules.engine.layer_rule import ALWAYS, NEVER, Candidate, LayerRule, also_affected
 from tensorvitals.rules.engine.rule import Rule
 
 # What is wrong, why it matters, and what to try.
@@ -150,6 +150,6 @@ class WrongMode(LayerRule):
             f"Training {module_label(name)} in eval mode, from step {since}",
             f"For {self.steps} steps or more, {' and '.join(effects)}."
             + (" It began after a validation pass." if was_validated else ""),
-            f"This affects {first}. {others([*dropouts, *norms], first)}",
+            f"This affects {first}. {also_affected([*dropouts, *norms], first)}",
             "call model.train() before training, and again after each validation.",
         )

@@ -15,7 +15,7 @@ from tensorvitals.rules.engine.layer_rule import (
     Candidate,
     LayerRule,
     StreakCounter,
-    others,
+    also_affected,
 )
 from tensorvitals.rules.engine.model_info import ModelInfo
 
@@ -60,7 +60,7 @@ class Underflow(LayerRule):
                 f"{hits.since.min()}",
                 f"{hits.at(gradient.zero_share)[first]:.0%} of its output's gradient is zero "
                 f"(limit {self.share:.0%}, for {self.steps} steps), and none of the rest is far "
-                f"above 6e-08, the least that float16 holds. {others(names, names[first])}",
+                f"above 6e-08, the least that float16 holds. {also_affected(names, names[first])}",
                 "use torch.amp.GradScaler, or bfloat16.",
             )
 
@@ -70,9 +70,9 @@ class Underflow(LayerRule):
         seen = (eps > 0) & (gradient.rms > 0) & self.covered(block, gradient)
         size = gradient.rms / np.sqrt(1 - gradient.zero_share)
         is_below = seen & (size < eps)
-        is_general = (is_below.sum(1) >= self.share * seen.sum(1)) & ~layer_predicates.is_waking(
-            block
-        )
+        is_general = (
+            is_below.sum(1) >= self.share * seen.sum(1)
+        ) & ~layer_predicates.zero_init_steps(block)
         if hits := self._damped.follow_one(block.steps, is_general, seen.sum(1) > 0):
             row = hits.rows[0]
             since = hits.since[0]

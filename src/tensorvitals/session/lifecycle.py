@@ -12,7 +12,7 @@ from tensorvitals.capture.guard import reraise_if_users
 from tensorvitals.core import interrupts
 from tensorvitals.core.utils.console import warn
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
-from tensorvitals.pipeline.system_metrics.sampler import Sampler
+from tensorvitals.pipeline.system_metrics.sampler import SystemSampler
 from tensorvitals.pipeline.user_log.logger import UserLogger
 from tensorvitals.pipeline.watchdog import Watchdog
 from tensorvitals.rules.stall import Stall
@@ -49,7 +49,7 @@ class RunLifecycle:
             is_first_here = os.environ.get("LOCAL_RANK", "0") == "0"
             report = dispatcher.add_system_metrics
             folder = dispatcher.writer.path
-            self._sampler = Sampler(report, system_seconds, folder, is_first_here)
+            self._sampler = SystemSampler(report, system_seconds, folder, is_first_here)
 
     @property
     def is_open(self) -> bool:

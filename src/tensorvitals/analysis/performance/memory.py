@@ -11,7 +11,7 @@ from tensorvitals.analysis.downsampling import extremes
 from tensorvitals.analysis.performance.advice import Advice
 from tensorvitals.core.findings import Finding, ranked
 from tensorvitals.core.utils.formatting import size
-from tensorvitals.rules.memory_messages import Limit, tightest
+from tensorvitals.rules.memory_messages import MemoryLimit, tightest_limit
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import layout, schemas
 
@@ -67,8 +67,8 @@ def summarize_memory(reader: RunReader) -> MemorySummary | None:
     for rank in reader.ranks():
         rows = reader.rows("timings", ranks=[rank])
         own = limits.get(rank, {})
-        host = _usage(rows, "memory", tightest(own))
-        device = _usage(rows, "device_memory", tightest(own, on_device=True))
+        host = _usage(rows, "memory", tightest_limit(own))
+        device = _usage(rows, "device_memory", tightest_limit(own, on_device=True))
         if host or device:
             ranks.append(RankMemory(rank, host, device))
     findings = ranked(f for f in reader.findings() if f.kind in ("memory_growth", "out_of_memory"))
@@ -105,7 +105,7 @@ def describe_kill(kill: Kill, is_distributed: bool) -> str:
     )
 
 
-def _usage(rows: pa.RecordBatch, column: str, limit: Limit | None) -> Usage | None:
+def _usage(rows: pa.RecordBatch, column: str, limit: MemoryLimit | None) -> Usage | None:
     values = schemas.to_numpy(rows[column])
     is_read = np.isfinite(values)
     if not is_read.any():
@@ -134,7 +134,7 @@ def _kills(
     usages = {one.rank: one.host for one in ranks if one.host and one.rank in statuses}
     for rank, usage in usages.items():
         # Past a limit on address space an allocation fails, and nothing is killed.
-        limit = tightest(limits.get(rank, {}) | {"address_space": None})
+        limit = tightest_limit(limits.get(rank, {}) | {"address_space": None})
         used = sum(other.last for peer, other in usages.items() if hosts[peer] == hosts[rank])
         if statuses[rank]["state"] == "killed" and limit and used >= _NEAR * limit.bytes:
             yield Kill(rank, usage.last_step, used, limit.bytes, limit.name)

@@ -15,8 +15,12 @@ from tensorvitals.analysis.performance.advice import Advice
 from tensorvitals.core.records import STEP_PHASES
 from tensorvitals.core.utils.formatting import duration
 from tensorvitals.distributed.placements import Placements
-from tensorvitals.rules.speed import IN_WORDS, LOADER_ADVICE, typical
-from tensorvitals.rules.straggler import advice_for_straggler, in_common, lag_of
+from tensorvitals.rules.speed import LOADER_ADVICE, PART_LABELS, winsorized_mean
+from tensorvitals.rules.straggler import (
+    advice_for_straggler,
+    slowest_rank_lag,
+    timings_of_common_steps,
+)
 from tensorvitals.store import RunReader
 from tensorvitals.store.read.history import read_timings
 from tensorvitals.store.read.step_set import StepSet
@@ -153,7 +157,7 @@ def advice(summary: StepSummary) -> list[Advice]:
             Advice(
                 kind="straggler",
                 message=f"The other ranks wait {duration(slow.seconds)} a step for rank "
-                f"{slow.rank}, which is slow in {IN_WORDS.get(slow.part, 'forward and backward')}.",
+                f"{slow.rank}, which is slow in {PART_LABELS.get(slow.part, 'forward and backward')}.",
                 action=advice_for_straggler(slow.part),
                 gain=slow.share,
             )
@@ -223,7 +227,7 @@ def _split(rank: int, timings: Timings, fields: dict[str, str]) -> Split:
         median=median,
         p95=p95,
         pause=float(timings["pause"].mean()),
-        typical_wait=typical(timings["data"]),
+        typical_wait=winsorized_mean(timings["data"]),
         stalls=int((timings["data"] > 2 * median).sum()),
     )
 
@@ -243,8 +247,12 @@ def _slow_rank(trace: Trace, timings: dict[int, Timings]) -> SlowRank | None:
     found = []
     for stage in dict.fromkeys(map(trace.stages.get, timings)):
         ranks = [rank for rank in timings if trace.stages.get(rank) == stage]
-        together = in_common([timings[rank][-_LATEST_STEPS:] for rank in ranks])
-        if len(ranks) < 2 or together.shape[1] < _MIN_STEPS or not (lag := lag_of(together)):
+        together = timings_of_common_steps([timings[rank][-_LATEST_STEPS:] for rank in ranks])
+        if (
+            len(ranks) < 2
+            or together.shape[1] < _MIN_STEPS
+            or not (lag := slowest_rank_lag(together))
+        ):
             continue
         if _is_worth(lag.seconds, lag.step_seconds, _MIN_GAIN):
             part = part_in[STEP_PHASES[int(np.argmax(lag.excess))]]
@@ -295,7 +303,7 @@ def _about_data(split: Split, summary: StepSummary) -> Advice:
 
 def _about_tail(split: Split, summary: StepSummary) -> Advice:
     is_shared = len(summary.ranks) > 1 or bool(summary.imported_from)
-    what = IN_WORDS["tail"] if is_shared else "the optimizer"
+    what = PART_LABELS["tail"] if is_shared else "the optimizer"
     if summary.imported_from:
         action = "use a larger batch, or regroup the all-reduces with comm_fusion."
     elif is_shared:

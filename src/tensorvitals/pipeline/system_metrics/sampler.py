@@ -31,7 +31,7 @@ def check_system(system: Any) -> float | None:
     return float(system)
 
 
-class Sampler:
+class SystemSampler:
     """`whole_machine` is false on all but one rank of a host, which sample only their process."""
 
     def __init__(
@@ -60,7 +60,7 @@ class Sampler:
             return
         try:
             with contextlib.closing(Gpus(self._whole_machine)) as gpus:
-                probes = Probes(self._folder, self._whole_machine, gpus)
+                probes = SystemSensors(self._folder, self._whole_machine, gpus)
                 probes.read()
                 wait = self._seconds - head_start
                 while not self._stopped.wait(wait):
@@ -72,7 +72,7 @@ class Sampler:
             warn(f"the system sampler failed ({error!r}) and stops. All else is still recorded.")
 
 
-class Probes:
+class SystemSensors:
     """Shares and rates are over the time since the last reading."""
 
     def __init__(self, folder: Path, whole_machine: bool, gpus: Gpus) -> None:

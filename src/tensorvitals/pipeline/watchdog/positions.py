@@ -13,7 +13,7 @@ _MAX_LOOKUPS = (
 )
 
 
-class Positions:
+class PositionExchange:
     def __init__(self, dispatcher: RecordDispatcher) -> None:
         self._dispatcher = dispatcher
         self._told: Position | None = None

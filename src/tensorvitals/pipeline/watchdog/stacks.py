@@ -20,7 +20,7 @@ _JOINING = ("join", "_wait_for_tstate_lock", "_shutdown")
 _MAX_FRAMES = 100
 
 
-class Call(NamedTuple):
+class StackFrame(NamedTuple):
     """A frame without its variables, which must not be kept alive."""
 
     code: CodeType
@@ -40,7 +40,7 @@ class Call(NamedTuple):
         return f"{self.module}.".startswith(tuple(f"{package}." for package in packages))
 
 
-Stack = list[Call]  # outermost first
+Stack = list[StackFrame]  # outermost first
 
 
 class TrainingLoop:
@@ -94,17 +94,17 @@ def of_every_thread() -> dict[str, list[str]]:
     }
 
 
-def users_call(stack: Stack) -> Call | None:
-    return next((call for call in reversed(stack) if _is_users(call)), None)
+def innermost_user_frame(stack: Stack) -> StackFrame | None:
+    return next((call for call in reversed(stack) if _is_user_code(call)), None)
 
 
 def is_interactive() -> bool:
     return hasattr(sys, "ps1") or "ipykernel" in sys.modules
 
 
-def waits_for_a_person(stack: Stack) -> bool:
+def waits_for_input(stack: Stack) -> bool:
     # A debugger or a console that only runs the script lies outside the script's own frames.
-    return any(call.is_in(*_PROMPTS) and not _is_users(call) for call in _script(stack)) or any(
+    return any(call.is_in(*_PROMPTS) and not _is_user_code(call) for call in _script(stack)) or any(
         re.search(r"(?<![\w.])input\(", call.text) for call in stack[-1:]
     )
 
@@ -135,7 +135,7 @@ def _read(frame: FrameType | None) -> Stack:
     stack = []
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))
-        stack.append(Call(frame.f_code, frame.f_lasti, frame.f_lineno or 0, module))
+        stack.append(StackFrame(frame.f_code, frame.f_lasti, frame.f_lineno or 0, module))
         frame = frame.f_back
     return stack[::-1]
 
@@ -148,7 +148,7 @@ def _script(stack: Stack) -> Stack:
     return stack[max(tops, default=0) :]
 
 
-def _loops_around(call: Call) -> list[range]:
+def _loops_around(call: StackFrame) -> list[range]:
     jumps = (
         range(jump.argval, jump.offset + 1)
         for jump in dis.get_instructions(call.code)
@@ -159,7 +159,7 @@ def _loops_around(call: Call) -> list[range]:
     return [loop for loop in jumps if call.offset in loop]
 
 
-def _is_users(call: Call) -> bool:
+def _is_user_code(call: StackFrame) -> bool:
     file = call.code.co_filename
     is_library = file.startswith((_STANDARD_LIBRARY, "<frozen ")) or "-packages" in file
     return call.module == "__main__" or not (is_library or call.is_in(*_NOT_THE_USERS))

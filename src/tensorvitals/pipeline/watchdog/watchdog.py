@@ -10,9 +10,9 @@ from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.console import info, warn
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.pipeline.watchdog import stacks
-from tensorvitals.pipeline.watchdog.positions import Position, Positions
+from tensorvitals.pipeline.watchdog.positions import Position, PositionExchange
 from tensorvitals.pipeline.watchdog.stacks import Stack
-from tensorvitals.rules.stall import EXCUSED, Stall
+from tensorvitals.rules.stall import SLOW_ACTIVITIES, Stall
 
 _FIRST_STEPS = 3
 _MAX_STALLS = 20
@@ -25,7 +25,7 @@ class Watchdog:
     def __init__(self, dispatcher: RecordDispatcher, rule: Stall) -> None:
         self._dispatcher = dispatcher
         self._rule = rule
-        self._positions = Positions(dispatcher)
+        self._positions = PositionExchange(dispatcher)
         self._loop = stacks.TrainingLoop()
         self._starter = threading.current_thread()
         self._interval = min(max(rule.seconds / 20, 0.01), 1.0)
@@ -117,13 +117,17 @@ class Watchdog:
         self._positions.tell(own)
         limit = self._limit()
         patience = limit * rule.patience
-        if self._quiet < (patience if own["doing"] in EXCUSED else self._excused_until + limit):
+        if self._quiet < (
+            patience if own["doing"] in SLOW_ACTIVITIES else self._excused_until + limit
+        ):
             return
         if not self._is_news(own):
             return
         others = self._positions.of_others()
         doings = {other["doing"] for other in others}
-        if "paused" in doings or (self._quiet < patience and not doings.isdisjoint(EXCUSED)):
+        if "paused" in doings or (
+            self._quiet < patience and not doings.isdisjoint(SLOW_ACTIVITIES)
+        ):
             self._excused_until = self._quiet
         else:
             self._report(own, others)
@@ -132,7 +136,7 @@ class Watchdog:
         return self._step - self._first_step < _FIRST_STEPS
 
     def _is_paused(self) -> bool:
-        return stacks.waits_for_a_person(self._stack) or (
+        return stacks.waits_for_input(self._stack) or (
             stacks.is_interactive() and not self._is_training()
         )
 
@@ -162,7 +166,7 @@ class Watchdog:
         position = {"rank": self._dispatcher.rank, "pid": os.getpid(), "step": self._step}
         if doing in ("moving", "paused"):
             return position | {"doing": doing}
-        call = stacks.users_call(self._stack)
+        call = stacks.innermost_user_frame(self._stack)
         return position | {
             "doing": doing,
             "module": self._dispatcher.running_module(),

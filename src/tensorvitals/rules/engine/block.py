@@ -28,7 +28,7 @@ Mask = NDArray[np.bool_]
 Trait = Callable[[ModelInfo, SeriesKey], Any]
 
 
-class Columns:
+class ColumnIndex:
     """Gives each series a lasting column among those of its signal, in the order first met."""
 
     def __init__(self, series: list[SeriesKey]) -> None:
@@ -60,7 +60,7 @@ class Columns:
         return self._group[indices], self._column[indices]
 
 
-class Grid:
+class StatsGrid:
     """One signal's statistics: a row for each of `steps`, a column for each of `names`.
 
     Each statistic (`rms`, `max`, `zeros`, `count`, ...) is an attribute, a float array that is
@@ -111,11 +111,11 @@ class Grid:
         """Each row's place among those of the block, which are in execution order; or -1."""
         return self._row_at
 
-    def rearranged(self, columns: NDArray[np.intp], like: "Grid") -> "Grid":
+    def rearranged(self, columns: NDArray[np.intp], like: "StatsGrid") -> "StatsGrid":
         """Return these statistics under the names of `like`; a column of -1 is left empty."""
         nowhere = np.full((len(self.steps), 1), -1, np.intp)
         row_at = np.hstack([self._row_at, nowhere])[:, columns]
-        return Grid(like.key, self.steps, like.series, self._rows, row_at)
+        return StatsGrid(like.key, self.steps, like.series, self._rows, row_at)
 
 
 class Block:
@@ -131,7 +131,7 @@ class Block:
         self,
         span: range,
         rows: NDArray[np.void],
-        columns: Columns,
+        columns: ColumnIndex,
         metrics: BlockMetrics,
         units: list[UnitActivity],
         facts: list[Fact],
@@ -154,9 +154,9 @@ class Block:
         begins_step = np.diff(step, prepend=-1) != 0
         self.steps: NDArray[np.int64] = step[begins_step]
         self._step_index = begins_step.cumsum() - 1
-        self._grids: dict[object, Grid] = {}
+        self._grids: dict[object, StatsGrid] = {}
 
-    def stats(self, signal: str, mode: str = "train") -> Grid:
+    def stats(self, signal: str, mode: str = "train") -> StatsGrid:
         key = signal, mode
         if key not in self._grids:
             if signal not in SIGNALS or mode not in MODES:
@@ -166,10 +166,10 @@ class Block:
             if series:
                 own = np.flatnonzero(self._group == list(self._columns.groups).index(key))
                 row_at[self._step_index[own], self._column[own]] = own
-            self._grids[key] = Grid(key, self.steps, series, self._rows, row_at)
+            self._grids[key] = StatsGrid(key, self.steps, series, self._rows, row_at)
         return self._grids[key]
 
-    def beside(self, grid: Grid, signal: str) -> Grid:
+    def beside(self, grid: StatsGrid, signal: str) -> StatsGrid:
         """Return another signal, column for column with `grid`.
 
         A parameter is matched with its module, and a module with its `weight`.
@@ -179,7 +179,7 @@ class Block:
             self._grids[key] = self.stats(signal).rearranged(self.matches(grid, signal), grid)
         return self._grids[key]
 
-    def matches(self, grid: Grid, signal: str) -> NDArray[np.intp]:
+    def matches(self, grid: StatsGrid, signal: str) -> NDArray[np.intp]:
         """Return the column of `signal` that goes with each of `grid`'s, or -1."""
         other = self.stats(signal)
         sizes = len(grid.series), len(other.series)
@@ -188,7 +188,7 @@ class Block:
         )
         return found
 
-    def trait(self, grid: Grid, trait: Trait, dtype: type = bool) -> NDArray[Any]:
+    def trait(self, grid: StatsGrid, trait: Trait, dtype: type = bool) -> NDArray[Any]:
         """Return `trait(model, series)` for each column. Give the same function every time."""
         values: NDArray[Any] = self._columns.memo(
             (grid.key, trait),
@@ -222,7 +222,7 @@ class Block:
             yield self._columns.series[record.series].name, record
 
 
-def _match(grid: Grid, other: Grid) -> NDArray[np.intp]:
+def _match(grid: StatsGrid, other: StatsGrid) -> NDArray[np.intp]:
     columns = {(series.name, series.slot): column for column, series in enumerate(other.series)}
     from_parameter = grid.key[0] in PARAMETER_SIGNALS
     to_parameter = other.key[0] in PARAMETER_SIGNALS

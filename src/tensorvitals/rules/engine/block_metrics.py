@@ -30,7 +30,7 @@ class BlockMetrics:
         found = [
             (turn, step, values[place])
             for names, calls in self._calls.items()
-            for place in _places(names).get(name, ())
+            for place in _indices_by_name(names).get(name, ())
             for turn, step, values in calls
         ]
         table = np.fromiter(chain.from_iterable(found), np.float64).reshape(-1, 3)
@@ -38,7 +38,7 @@ class BlockMetrics:
 
 
 @functools.lru_cache(maxsize=1024)
-def _places(names: tuple[str, ...]) -> dict[str, list[int]]:
+def _indices_by_name(names: tuple[str, ...]) -> dict[str, list[int]]:
     places: dict[str, list[int]] = {}
     for place, name in enumerate(names):
         places.setdefault(name, []).append(place)

@@ -47,14 +47,14 @@ class CrossRankBlock:
     timings: Mapping[int, NDArray[np.void]] = field(default_factory=dict)  # `TIMING`, by rank
 
 
-class AcrossRule(Rule):
+class CrossRankRule(Rule):
     """Override `compare`. It runs on the run folder, so it needs no collective."""
 
     def compare(self, window: CrossRankBlock) -> Iterable[Finding]:
         raise NotImplementedError
 
 
-def firsts(keys: Sequence[Hashable]) -> list[int]:
+def first_indices(keys: Sequence[Hashable]) -> list[int]:
     """Return, for each key, the position of the first that equals it."""
     seen: dict[Hashable, int] = {}
     return [seen.setdefault(key, position) for position, key in enumerate(keys)]

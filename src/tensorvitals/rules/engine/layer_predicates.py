@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from tensorvitals.core.module_names import owner
 from tensorvitals.core.records import SeriesKey
-from tensorvitals.rules.engine.block import Block, Grid, Mask
+from tensorvitals.rules.engine.block import Block, Mask, StatsGrid
 from tensorvitals.rules.engine.model_info import ModelInfo
 
 RECURRENT = ("RNN", "GRU", "LSTM")
@@ -17,14 +17,14 @@ def is_trainable(model: ModelInfo, series: SeriesKey) -> bool:
     return parameter is not None and parameter.trainable
 
 
-def is_unheld(model: ModelInfo, series: SeriesKey) -> bool:
+def has_no_optimizer(model: ModelInfo, series: SeriesKey) -> bool:
     parameter = model.parameters.get(series.name)
     return bool(model.optimizers and parameter and parameter.group is None)
 
 
 def is_trained(model: ModelInfo, series: SeriesKey) -> bool:
     """Nothing clears the gradient of a parameter that no optimizer holds, so it only grows."""
-    return not is_unheld(model, series)
+    return not has_no_optimizer(model, series)
 
 
 def is_sharded(model: ModelInfo, series: SeriesKey) -> bool:
@@ -42,7 +42,7 @@ def is_matrix(model: ModelInfo, series: SeriesKey) -> bool:
     return parameter is not None and parameter.dimensions > 1 and is_trained(model, series)
 
 
-def is_no_bias(model: ModelInfo, series: SeriesKey) -> bool:
+def is_not_bias(model: ModelInfo, series: SeriesKey) -> bool:
     return "bias" not in series.name.rpartition(".")[2]
 
 
@@ -55,7 +55,7 @@ def is_recurrent(model: ModelInfo, series: SeriesKey) -> bool:
     return series.slot == 0 and model.types.get(series.name, "").startswith(RECURRENT)
 
 
-def positions(block: Block, grid: Grid) -> NDArray[np.intp]:
+def positions(block: Block, grid: StatsGrid) -> NDArray[np.intp]:
     """Return for each column the position of its module in the forward pass, or -1.
 
     That is the order of the output columns, until modules are added to the model.
@@ -67,11 +67,11 @@ def positions(block: Block, grid: Grid) -> NDArray[np.intp]:
     return np.append(output.order.max(0, initial=-1), -1)[columns]
 
 
-def is_waking(block: Block) -> Mask:
+def zero_init_steps(block: Block) -> Mask:
     """Return the steps in which a weight that starts at zero still holds back what precedes it."""
     gradient = block.stats("weight_grad")
     is_small = block.beside(gradient, "weight").rms < _NEAR_ZERO
-    waking = is_small & (gradient.rms > 0) & block.trait(gradient, is_no_bias)
+    waking = is_small & (gradient.rms > 0) & block.trait(gradient, is_not_bias)
     return np.asarray(waking.any(1))
 
 

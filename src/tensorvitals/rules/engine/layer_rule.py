@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import PARAMETER_SIGNALS, SeriesKey
 from tensorvitals.core.utils.formatting import first_few, module_label
-from tensorvitals.rules.engine.block import Block, Floats, Grid, Mask
+from tensorvitals.rules.engine.block import Block, Floats, Mask, StatsGrid
 from tensorvitals.rules.engine.loss_trend import CONVERGED, FALLING, SLOW, STALLED, UNKNOWN
 from tensorvitals.rules.engine.model_info import ModelInfo
 from tensorvitals.rules.engine.rule import Rule
@@ -28,7 +28,7 @@ _SAME_EPISODE = 200  # steps
 _MAX_FINDINGS = 5  # of one rule and severity
 
 
-class Hits(NamedTuple):
+class StreakHits(NamedTuple):
     """The columns whose sign has just lasted long enough, in their order."""
 
     columns: NDArray[np.intp]
@@ -39,7 +39,7 @@ class Hits(NamedTuple):
         picked: NDArray[Any] = values[self.rows, self.columns]
         return picked
 
-    def names(self, grid: Grid) -> list[str]:
+    def names(self, grid: StatsGrid) -> list[str]:
         return [grid.series[column].name for column in self.columns.tolist()]
 
 
@@ -51,11 +51,14 @@ class StreakCounter:
         self._length = self._since = np.zeros(0, np.int64)
         self._has_hit = np.zeros(0, bool)
 
-    def follow(self, steps: NDArray[np.int64], sign: Mask, seen: Mask) -> Hits | None:
+    def follow(self, steps: NDArray[np.int64], sign: Mask, seen: Mask) -> StreakHits | None:
         """A step that is not `seen` neither adds to a streak nor ends it."""
         width = sign.shape[1]
-        self._length, self._since = widened(self._length, width), widened(self._since, width)
-        self._has_hit = widened(self._has_hit, width)
+        self._length, self._since = (
+            pad_columns(self._length, width),
+            pad_columns(self._since, width),
+        )
+        self._has_hit = pad_columns(self._has_hit, width)
         sign = sign & seen
         live = np.flatnonzero((sign.any(0) | (self._length > 0)) & ~self._has_hit)
         if not len(live) or not len(steps):
@@ -73,13 +76,13 @@ class StreakCounter:
             return None
         rows = (length[:, hit] >= self._steps).argmax(0)
         self._has_hit[live[hit]] = True
-        return Hits(live[hit], rows, since[rows, hit])
+        return StreakHits(live[hit], rows, since[rows, hit])
 
-    def follow_one(self, steps: NDArray[np.int64], sign: Mask, seen: Mask) -> Hits | None:
+    def follow_one(self, steps: NDArray[np.int64], sign: Mask, seen: Mask) -> StreakHits | None:
         return self.follow(steps, sign[:, None], seen[:, None])
 
 
-class Baseline:
+class RecentMinimum:
     """Each column's lowest recent level, which creeps upward so that slow change is no news."""
 
     def __init__(self, floor: float, rise_a_step: float = 1.005) -> None:
@@ -89,7 +92,7 @@ class Baseline:
 
     def follow(self, block: Block, values: Floats) -> Floats:
         """Return the level to hold this block against. A new column starts at its first value."""
-        level = widened(self._level, values.shape[1], np.nan)
+        level = pad_columns(self._level, values.shape[1], np.nan)
         known = np.isfinite(values)
         first = values[known.argmax(0), np.arange(values.shape[1])]
         level = np.where(np.isnan(level), first, level)
@@ -138,7 +141,7 @@ class LayerRule(Rule):
         finding = self.finding(step=int(step), where=where, message=message, advice=lines[-1])
         return Candidate(finding, alarm_when)
 
-    def covered(self, block: Block, grid: Grid) -> Mask:
+    def covered(self, block: Block, grid: StatsGrid) -> Mask:
         """Return a mask of the columns to judge, which broadcasts over the steps."""
         covered: Mask = block.trait(grid, self._covers_series)
         if block.model.retyped_at > block.first and grid.key[0] not in PARAMETER_SIGNALS:
@@ -159,14 +162,14 @@ class LayerRule(Rule):
         return True
 
 
-def widened(values: NDArray[Any], width: int, fill: Any = 0) -> NDArray[Any]:
+def pad_columns(values: NDArray[Any], width: int, fill: Any = 0) -> NDArray[Any]:
     """Make room for the columns that a later block adds."""
     if (missing := width - values.shape[-1]) <= 0:
         return values
     return np.concatenate([values, np.full((*values.shape[:-1], missing), fill, values.dtype)], -1)
 
 
-def others(names: Iterable[str], where: str) -> str:
+def also_affected(names: Iterable[str], where: str) -> str:
     """Mention what else was merged into a finding about `where`."""
     rest = [module_label(name) for name in dict.fromkeys(names) if name != where]
     return f"The same holds for {first_few(rest, 3)}." if rest else ""

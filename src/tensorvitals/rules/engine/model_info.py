@@ -8,7 +8,7 @@ from tensorvitals.core.module_names import is_within, lineage, owner
 from tensorvitals.core.records import Fact
 
 
-class Parameter(NamedTuple):
+class ParameterInfo(NamedTuple):
     name: str
     dtype: str
     dimensions: int
@@ -20,7 +20,7 @@ class Parameter(NamedTuple):
 class ModelInfo:
     def __init__(self) -> None:
         self.types: dict[str, str] = {}  # each module's nearest class that is torch's own
-        self.parameters: dict[str, Parameter] = {}
+        self.parameters: dict[str, ParameterInfo] = {}
         self.optimizers = 0
         self.strays = 0  # tensors that an optimizer holds and the model does not
         self.once_frozen: set[str] = set()
@@ -42,7 +42,7 @@ class ModelInfo:
                 self.retyped_at = fact.step
             self.types = data["types"]
         elif fact.kind == "parameters":
-            self.parameters = {row[0]: Parameter(*row) for row in data["parameters"]}
+            self.parameters = {row[0]: ParameterInfo(*row) for row in data["parameters"]}
             self.optimizers = data["optimizers"]
             self.strays = data["strays"]
             self.once_frozen.update(p.name for p in self.parameters.values() if not p.trainable)

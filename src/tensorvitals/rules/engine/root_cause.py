@@ -6,28 +6,28 @@ from collections.abc import Callable
 
 from tensorvitals.core.findings import KINDS, OF_MEMORY, OF_SPEED, Finding
 
-_STARVING = {"vanishing_gradient", "underflow", "no_gradient", "not_updating"}
-_RUNAWAY = {"exploding_gradient", "activation_growth", "update_size", "loss_spike"}
+_TOO_SMALL = {"vanishing_gradient", "underflow", "no_gradient", "not_updating"}
+_TOO_LARGE = {"exploding_gradient", "activation_growth", "update_size", "loss_spike"}
 _STUCK = {"dead_units", "saturated"}
 # Every alarm also explains a plateau.
 _EFFECTS = {
-    "input_scale": _STARVING | _RUNAWAY | _STUCK | {"repeated_batch"},
+    "input_scale": _TOO_SMALL | _TOO_LARGE | _STUCK | {"repeated_batch"},
     "loss_misuse": {"activation_growth", "saturated", "vanishing_gradient", "underflow"},
-    "stale_gradient": _RUNAWAY | _STUCK,
-    "wrong_mode": _RUNAWAY | {"overfitting"},
+    "stale_gradient": _TOO_LARGE | _STUCK,
+    "wrong_mode": _TOO_LARGE | {"overfitting"},
     "repeated_batch": {"overfitting", "loss_spike"},
-    "dead_units": _STARVING | {"activation_growth"},
-    "saturated": _STARVING | {"activation_growth"},
-    "exploding_gradient": _RUNAWAY | {"vanishing_gradient", "not_updating"},
-    "activation_growth": _STARVING | {"exploding_gradient", "loss_spike"},
-    "vanishing_gradient": _STARVING,
+    "dead_units": _TOO_SMALL | {"activation_growth"},
+    "saturated": _TOO_SMALL | {"activation_growth"},
+    "exploding_gradient": _TOO_LARGE | {"vanishing_gradient", "not_updating"},
+    "activation_growth": _TOO_SMALL | {"exploding_gradient", "loss_spike"},
+    "vanishing_gradient": _TOO_SMALL,
     "underflow": {"no_gradient", "not_updating"},
 }
 # In steps: how long after its cause an effect may begin, and how long before, since each is
 # dated by when it crossed a threshold of its own.
-_REACH = 200
-_SLACK = 10
-_AFTERMATH = 20  # from the last sight of NaN
+_MAX_LAG = 200
+_MAX_LEAD = 10
+_MUTED_STEPS = 20  # from the last sight of NaN
 
 Key = tuple[str, int, str]
 
@@ -46,14 +46,14 @@ class RootCauseFilter:
 
     def damage_lasts(self, step: int) -> None:
         if self._damage:
-            self._damage[-1][1] = max(self._damage[-1][1], step + _AFTERMATH)
+            self._damage[-1][1] = max(self._damage[-1][1], step + _MUTED_STEPS)
 
     def submit(self, findings: list[Finding]) -> None:
         """Report what is news. Of findings that come together, causes are taken first."""
         for finding in sorted(findings, key=_order):
             key = _key(finding)
             if finding.kind == "nonfinite" and finding.severity == "error":
-                self._damage.append([finding.step, finding.step + _AFTERMATH])
+                self._damage.append([finding.step, finding.step + _MUTED_STEPS])
             if finding.kind not in KINDS:
                 self._report(finding)
             elif key in self._standing or self._is_news(finding):
@@ -109,19 +109,21 @@ def _explains(cause: Finding, effect: Finding) -> bool:
         return False
     if cause.kind in OF_SPEED:
         is_loader = (cause.kind, effect.kind, effect.phase) == ("data_bound", "slowdown", "input")
-        return is_loader and abs(effect.step - cause.step) <= _REACH
+        return is_loader and abs(effect.step - cause.step) <= _MAX_LAG
     if effect.kind == "plateau":
         return cause.is_alarm and cause.kind not in ("loss_spike", "nonfinite", "stall")
     if effect.kind not in _EFFECTS.get(cause.kind, ()):
         return False
     lag = effect.step - cause.step
     if effect.kind == "loss_spike":
-        return 0 < lag <= _REACH
-    if effect.kind == "update_size" and effect.step >= _SLACK:
-        return -_SLACK <= lag <= _REACH  # under SGD, it is the first sign of a growing gradient
-    if cause.kind in _RUNAWAY and effect.kind in _RUNAWAY:  # these feed each other
-        return 0 <= lag <= _REACH
-    return -_SLACK <= lag <= _REACH
+        return 0 < lag <= _MAX_LAG
+    if effect.kind == "update_size" and effect.step >= _MAX_LEAD:
+        return (
+            -_MAX_LEAD <= lag <= _MAX_LAG
+        )  # under SGD, it is the first sign of a growing gradient
+    if cause.kind in _TOO_LARGE and effect.kind in _TOO_LARGE:  # these feed each other
+        return 0 <= lag <= _MAX_LAG
+    return -_MAX_LEAD <= lag <= _MAX_LAG
 
 
 def _order(finding: Finding) -> tuple[float, int]:

@@ -25,19 +25,19 @@ from tensorvitals.core.records import (
     UnitActivity,
 )
 from tensorvitals.core.utils.console import warn
-from tensorvitals.rules.engine.block import Block, Columns
+from tensorvitals.rules.engine.block import Block, ColumnIndex
 from tensorvitals.rules.engine.block_metrics import BlockMetrics
 from tensorvitals.rules.engine.loss_trend import LossTrend, training_loss
 from tensorvitals.rules.engine.root_cause import RootCauseFilter
 from tensorvitals.rules.engine.rule import Rule
-from tensorvitals.rules.watchpoints.base import Watchpoint, give_kinds
+from tensorvitals.rules.watchpoints.base import Watchpoint, assign_kinds
 from tensorvitals.rules.watchpoints.config import is_storable
 
 # Judging a block costs about the same whatever its length, so blocks are short while a run is
 # young or its steps are heavy, and long where that cost would show.
 _SHORT_BLOCK = 10
 _LONG_BLOCK = 100
-_YOUNG_STEPS = 100
+_EARLY_STEPS = 100
 _HEAVY_STEP_VALUES = 20_000_000
 _MAX_BLOCK_BYTES = 8 << 20
 
@@ -51,7 +51,7 @@ def check_rules(rules: Any) -> list[Rule]:
                 f"rules takes instances of tensorvitals.rules.Rule that set `kind`, not {rule!r}."
             )
     copies = [copy.deepcopy(rule) for rule in listed]
-    give_kinds(copies)
+    assign_kinds(copies)
     return copies
 
 
@@ -77,7 +77,7 @@ class RuleRunner:
         self._causes = RootCauseFilter(report)
         self._progress = LossTrend()
         self._facts: list[Fact] = []
-        self._columns = Columns(series)
+        self._columns = ColumnIndex(series)
         self._steps_judged = 0
         self._length = _SHORT_BLOCK
         self._first: int | None = None
@@ -109,7 +109,7 @@ class RuleRunner:
     def add_metrics(self, record: MetricsRecord) -> None:
         self._metrics.append(record)
         step, _, names, values = record
-        for place in _places_of_losses(names, self._named_losses):
+        for place in _loss_indices(names, self._named_losses):
             fact = Fact("loss", step, {"name": names[place], "value": values[place]})
             if names[place] == OBJECTIVE:
                 self.notice(fact)
@@ -166,7 +166,7 @@ class RuleRunner:
         self._steps_judged += len(span)
         is_heavy = rows["count"].sum() > _HEAVY_STEP_VALUES * len(span)
         self._length = (
-            _SHORT_BLOCK if is_heavy or self._steps_judged < _YOUNG_STEPS else _LONG_BLOCK
+            _SHORT_BLOCK if is_heavy or self._steps_judged < _EARLY_STEPS else _LONG_BLOCK
         )
         # NumPy keeps its error state in the context, so an interrupt cannot leave it changed.
         contextvars.copy_context().run(self._check_block, block)
@@ -215,7 +215,7 @@ class RuleRunner:
 
 
 @functools.lru_cache(maxsize=4096)
-def _places_of_losses(names: tuple[str, ...], named: tuple[str, ...]) -> tuple[int, ...]:
+def _loss_indices(names: tuple[str, ...], named: tuple[str, ...]) -> tuple[int, ...]:
     return tuple(
         place
         for place, name in enumerate(names)

@@ -11,14 +11,14 @@ from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils.formatting import counted
 from tensorvitals.rules.watchpoints import messages
-from tensorvitals.rules.watchpoints.evaluate import State, Verdicts
+from tensorvitals.rules.watchpoints.evaluate import Evaluation, Outcome
 
 MAX_HITS = 20
-_MAX_OF_A_TENSOR = 3  # so that one which comes and goes leaves room for the others
+_MAX_HITS_PER_TENSOR = 3  # so that one which comes and goes leaves room for the others
 
 
 @dataclass
-class _Stretch:
+class _HitStreak:
     """The hits of one tensor up to its next miss."""
 
     last: int
@@ -27,7 +27,7 @@ class _Stretch:
 
 
 @dataclass
-class _Reason:
+class _Unevaluated:
     finding: Finding
     last: int
     tensors: set[SeriesKey] = field(default_factory=set)
@@ -35,14 +35,14 @@ class _Reason:
 
 class HitAggregator:
     def __init__(self) -> None:
-        self._open: dict[SeriesKey, _Stretch] = {}
-        self._listed: list[tuple[_Stretch, Finding]] = []
+        self._open: dict[SeriesKey, _HitStreak] = {}
+        self._listed: list[tuple[_HitStreak, Finding]] = []
         self._listed_of: Counter[SeriesKey] = Counter()
         self._unlisted: Counter[SeriesKey] = Counter()
-        self._reasons: dict[State, _Reason] = {}
+        self._reasons: dict[Outcome, _Unevaluated] = {}
         self._told: dict[tuple[int, str], Finding] = {}
 
-    def add(self, kind: str, severity: str, signals: list[Verdicts]) -> None:
+    def add(self, kind: str, severity: str, signals: list[Evaluation]) -> None:
         begun = [
             (verdicts.steps[cell], verdicts.order[cell], verdicts, cell, stretch)
             for verdicts in signals
@@ -51,7 +51,7 @@ class HitAggregator:
         # In execution order, so that what lies downstream cannot crowd out the producer.
         for _, _, verdicts, cell, stretch in sorted(begun, key=lambda one: one[:2]):
             series = verdicts.series[cell[1]]
-            if len(self._listed) < MAX_HITS and self._listed_of[series] < _MAX_OF_A_TENSOR:
+            if len(self._listed) < MAX_HITS and self._listed_of[series] < _MAX_HITS_PER_TENSOR:
                 self._listed.append((stretch, messages.hit(kind, severity, verdicts, cell)))
                 self._listed_of[series] += 1
             else:
@@ -67,48 +67,50 @@ class HitAggregator:
             if (key := (finding.step, finding.where)) in merged:
                 first = merged[key]
                 finding = dataclasses.replace(
-                    _with(first, finding.message), advice=first.advice or finding.advice
+                    _with_line(first, finding.message), advice=first.advice or finding.advice
                 )
             merged[key] = finding
         yield from (finding for key, finding in merged.items() if self._told.get(key) != finding)
         self._told = merged
 
-    def _follow(self, verdicts: Verdicts) -> Iterator[tuple[messages.Cell, _Stretch]]:
+    def _follow(self, verdicts: Evaluation) -> Iterator[tuple[messages.Cell, _HitStreak]]:
         """Extend or end the open stretches, and yield those that begin."""
-        has_hit = (verdicts.state == State.HIT).any(axis=0).tolist()
+        has_hit = (verdicts.state == Outcome.HIT).any(axis=0).tolist()
         for column, series in enumerate(verdicts.series):
             if not has_hit[column] and series not in self._open:
                 continue
             steps = verdicts.steps[:, column].tolist()
             for row, state in enumerate(verdicts.state[:, column].tolist()):
                 stretch = self._open.get(series)
-                if state == State.HIT:
+                if state == Outcome.HIT:
                     if stretch is None:
-                        stretch = self._open[series] = _Stretch(steps[row])
+                        stretch = self._open[series] = _HitStreak(steps[row])
                         yield (row, column), stretch
                     stretch.last, stretch.hits = steps[row], stretch.hits + 1
-                elif state == State.MISS and stretch is not None:
+                elif state == Outcome.MISS and stretch is not None:
                     self._open.pop(series).is_over = True
 
-    def _add_reasons(self, kind: str, verdicts: Verdicts) -> None:
-        for state in map(State, np.unique(verdicts.state[verdicts.state > State.HIT]).tolist()):
+    def _add_reasons(self, kind: str, verdicts: Evaluation) -> None:
+        for state in map(Outcome, np.unique(verdicts.state[verdicts.state > Outcome.HIT]).tolist()):
             where = verdicts.state == state
             row, column = np.argwhere(where)[0].tolist()
             if (reason := self._reasons.get(state)) is None:
-                finding = messages.unjudged(kind, verdicts, (row, column))
-                reason = self._reasons[state] = _Reason(finding, finding.step)
+                finding = messages.unevaluated(kind, verdicts, (row, column))
+                reason = self._reasons[state] = _Unevaluated(finding, finding.step)
             elif verdicts.steps[row, column] < reason.finding.step:  # in a later signal
-                reason.finding = messages.unjudged(kind, verdicts, (row, column))
+                reason.finding = messages.unevaluated(kind, verdicts, (row, column))
             reason.last = max(reason.last, int(verdicts.steps[where].max()))
             reason.tensors.update(verdicts.series[c] for c in np.flatnonzero(where.any(axis=0)))
 
     def _findings(self, is_last: bool) -> Iterator[Finding]:
         for stretch, finding in self._listed:
             if stretch.hits > 1 and (is_last or stretch.is_over):
-                finding = _with(finding, f"It held in {stretch.hits} steps, up to {stretch.last}.")
+                finding = _with_line(
+                    finding, f"It held in {stretch.hits} steps, up to {stretch.last}."
+                )
             if stretch is self._listed[-1][0] and self._unlisted and is_last:
                 names = ", ".join(map(messages.name_of, list(self._unlisted)[:3]))
-                finding = _with(
+                finding = _with_line(
                     finding,
                     f"Not listed: {counted(self._unlisted.total(), 'more hit')}, in "
                     f"{counted(len(self._unlisted), 'tensor')}, beginning with {names}.",
@@ -120,9 +122,9 @@ class HitAggregator:
             extent = [f"for {counted(others, 'more tensor')}"] if others else []
             extent += [f"in steps up to {reason.last}"] if reason.last > finding.step else []
             if extent and is_last:
-                finding = _with(finding, f"The same goes {', '.join(extent)}.")
+                finding = _with_line(finding, f"The same goes {', '.join(extent)}.")
             yield finding
 
 
-def _with(finding: Finding, line: str) -> Finding:
+def _with_line(finding: Finding, line: str) -> Finding:
     return dataclasses.replace(finding, message=f"{finding.message}\n{line}")

@@ -13,12 +13,12 @@ from tensorvitals.core.records import MODES, SIGNALS, TensorDump
 from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.rule import Names, Rule
 from tensorvitals.rules.watchpoints.aggregate import HitAggregator
-from tensorvitals.rules.watchpoints.condition import RELATIONS, Condition, Limit
-from tensorvitals.rules.watchpoints.evaluate import State, Verdicts
+from tensorvitals.rules.watchpoints.condition import RELATIONS, Condition, Threshold
+from tensorvitals.rules.watchpoints.evaluate import Evaluation, Outcome
 from tensorvitals.rules.watchpoints.selection import ChosenSteps, checked_signals
-from tensorvitals.rules.watchpoints.values import Source, Values
+from tensorvitals.rules.watchpoints.values import DumpMeasurer, DumpSource
 
-_CHOICE = ("layers", "exclude", "signals", "steps", "mode")
+_SELECTION = ("layers", "exclude", "signals", "steps", "mode")
 
 
 class Watchpoint(Rule, Condition):
@@ -57,21 +57,21 @@ class Watchpoint(Rule, Condition):
         if not self.limits():
             needed = ", ".join(self._thresholds())
             raise UsageError(f"{type(self).__name__} needs a threshold. It has: {needed}.")
-        self._values = Values(self.measure, self.compares)
+        self._values = DumpMeasurer(self.measure, self.compares)
         self._tally = HitAggregator()
         self._columns: dict[str, tuple[int, list[int]]] = {}  # how many were seen, and the chosen
-        self._earlier: dict[str, Verdicts] = {}
+        self._earlier: dict[str, Evaluation] = {}
         self._first_step: int | None = None
         self._has_matched = False
 
-    def limits(self) -> list[Limit]:
+    def limits(self) -> list[Threshold]:
         return [
-            Limit(name, name[:-3], name[-2:], getattr(self, name))
+            Threshold(name, name[:-3], name[-2:], getattr(self, name))
             for name in self._thresholds()
             if getattr(self, name) is not None
         ]
 
-    def read_from(self, source: Source) -> None:
+    def read_from(self, source: DumpSource) -> None:
         """Take dumped tensors from a recorded run."""
         self._values.source = source
 
@@ -97,7 +97,7 @@ class Watchpoint(Rule, Condition):
             self._first_step = block.first
         judged = list(self._judge(block)) if len(block.steps) else []
         self._values.forget_results()
-        self._has_matched |= any((verdicts.state != State.ABSENT).any() for verdicts in judged)
+        self._has_matched |= any((verdicts.state != Outcome.ABSENT).any() for verdicts in judged)
         self._tally.add(self.kind, self.severity, judged)
         if block.is_last and not self._has_matched:
             return [self._nothing_matched(block, self._first_step)]
@@ -106,14 +106,14 @@ class Watchpoint(Rule, Condition):
     def refusal(self, setting: str, wanted: str, value: Any) -> UsageError:
         return UsageError(f"{type(self).__name__}'s {setting} takes {wanted}, but got {value!r}.")
 
-    def _judge(self, block: Block) -> Iterator[Verdicts]:
+    def _judge(self, block: Block) -> Iterator[Evaluation]:
         for signal in self.signals or SIGNALS:
             grid = block.stats(signal, self.mode)
             seen, columns = self._columns.get(signal, (0, []))
             columns += [c for c in range(seen, len(grid.series)) if self._takes(grid.names[c])]
             self._columns[signal] = len(grid.series), columns
             if columns:
-                verdicts = Verdicts(block, grid, columns, self)
+                verdicts = Evaluation(block, grid, columns, self)
                 verdicts.judge(self._chosen, self._values, self._earlier.get(signal))
                 self._earlier[signal] = verdicts
                 yield verdicts
@@ -124,7 +124,7 @@ class Watchpoint(Rule, Condition):
         return is_asked and not is_under(name, self.exclude or ())
 
     def _nothing_matched(self, block: Block, step: int) -> Finding:
-        settings = {name: getattr(self, name) for name in _CHOICE}
+        settings = {name: getattr(self, name) for name in _SELECTION}
         choice = ", ".join(f"{name}={v!r}" for name, v in settings.items() if v is not None)
         recorded = {s: names for s in SIGNALS if (names := block.stats(s, self.mode).names)}
         known = dict.fromkeys(name for names in recorded.values() for name in names if name)
@@ -156,7 +156,7 @@ class Watchpoint(Rule, Condition):
         return number
 
 
-def give_kinds(rules: list[Rule]) -> None:
+def assign_kinds(rules: list[Rule]) -> None:
     """Number the watchpoints of one class, since a run tells findings apart by their kind."""
     unnamed = [rule for rule in rules if isinstance(rule, Watchpoint) and rule.name is None]
     taken = {rule.kind for rule in rules if not isinstance(rule, Watchpoint)}

@@ -4,8 +4,8 @@ import numpy as np
 
 from tensorvitals.rules.engine.block import Floats
 from tensorvitals.rules.watchpoints.base import Watchpoint
-from tensorvitals.rules.watchpoints.condition import Bounds, Limit, Rows
-from tensorvitals.rules.watchpoints.values import Pieces
+from tensorvitals.rules.watchpoints.condition import Bounds, TensorStats, Threshold
+from tensorvitals.rules.watchpoints.values import Chunks
 
 _ERROR = 2e-4  # twice that of a recorded mean, relative to `abs_mean`
 
@@ -15,18 +15,18 @@ class _OnUpdateRatio(Watchpoint):
     elementwise = "abs_mean_update_ratio"
     epsilon: float = 1e-9
 
-    def bounds(self, quantity: str, now: Rows, before: Rows) -> Bounds:
+    def bounds(self, quantity: str, now: TensorStats, before: TensorStats) -> Bounds:
         most = (now.abs_mean + before.abs_mean) * (1 + 2 * _ERROR)
         least = np.maximum(_least_mean_change(now, before), _least_change(now, before) / now.size)
         return self._ratio(least * (1 - _ERROR), before.abs_mean), self._ratio(
             most, before.abs_mean
         )
 
-    def bounds_by_update(self, update: Rows, before: Rows) -> Bounds:
+    def bounds_by_update(self, update: TensorStats, before: TensorStats) -> Bounds:
         ratio = self._ratio(update.abs_mean, before.abs_mean)
         return ratio, ratio
 
-    def measure(self, pieces: Pieces) -> float:
+    def measure(self, pieces: Chunks) -> float:
         change, level, size = np.sum(
             [
                 (np.abs(now - before).sum(), np.abs(before).sum(), now.size)
@@ -69,26 +69,26 @@ class TensorUnchanged(Watchpoint):
     rtol: float = 1e-5
     atol: float = 1e-8
 
-    def limits(self) -> list[Limit]:
-        return [Limit("atol", self.elementwise, "le", self.atol)]
+    def limits(self) -> list[Threshold]:
+        return [Threshold("atol", self.elementwise, "le", self.atol)]
 
-    def bounds(self, quantity: str, now: Rows, before: Rows) -> Bounds:
+    def bounds(self, quantity: str, now: TensorStats, before: TensorStats) -> Bounds:
         widest = np.maximum(now.max - before.min, before.max - now.min)
         least, most = self._excess(_least_change(now, before), widest, before)
         on_average = _least_mean_change(now, before) - self.rtol * before.abs_mean * (1 + _ERROR)
         return np.fmax(least, on_average), most
 
-    def bounds_by_update(self, update: Rows, before: Rows) -> Bounds:
+    def bounds_by_update(self, update: TensorStats, before: TensorStats) -> Bounds:
         return self._excess(update.largest, update.largest, before)
 
-    def measure(self, pieces: Pieces) -> float:
+    def measure(self, pieces: Chunks) -> float:
         excesses = (np.abs(now - before) - self.rtol * np.abs(before) for now, before in pieces)
         return max(float(excess.max(initial=0)) for excess in excesses)
 
     def label(self, quantity: str) -> str:
         return f"the largest change beyond rtol={self.rtol:g}"
 
-    def _excess(self, least: Floats, most: Floats, before: Rows) -> Bounds:
+    def _excess(self, least: Floats, most: Floats, before: TensorStats) -> Bounds:
         """From the bounds of the largest change, which may be that of any value."""
         smallest = np.maximum(np.maximum(before.min, -before.max), 0)
         return (
@@ -97,12 +97,12 @@ class TensorUnchanged(Watchpoint):
         )
 
 
-def _least_change(now: Rows, before: Rows) -> Floats:
+def _least_change(now: TensorStats, before: TensorStats) -> Floats:
     """Some value has moved at least as far as either extreme has."""
     return np.maximum(np.abs(now.max - before.max), np.abs(now.min - before.min))
 
 
-def _least_mean_change(now: Rows, before: Rows) -> Floats:
+def _least_mean_change(now: TensorStats, before: TensorStats) -> Floats:
     """The values have moved, on average, at least as far as their mean has."""
     moved = np.maximum(np.abs(now.mean - before.mean), np.abs(now.abs_mean - before.abs_mean))
     return moved - _ERROR * (now.abs_mean + before.abs_mean)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.rules.engine.block import Floats, Grid
-from tensorvitals.rules.watchpoints.values import Pieces
+from tensorvitals.rules.engine.block import Floats, StatsGrid
+from tensorvitals.rules.watchpoints.values import Chunks
 
 # The least and the most that a quantity can be. They are equal where it is known.
 Bounds = tuple[Floats, Floats]
@@ -21,7 +21,7 @@ RELATIONS: dict[str, tuple[Callable[[Any, float], Any], str]] = {
 }
 
 
-class Limit(NamedTuple):
+class Threshold(NamedTuple):
     parameter: str
     quantity: str
     relation: str
@@ -31,7 +31,7 @@ class Limit(NamedTuple):
         return np.asarray(RELATIONS[self.relation][0](values, self.threshold))
 
 
-class Rows(NamedTuple):
+class TensorStats(NamedTuple):
     """Statistics by step and tensor. All but the fingerprint are NaN where there is no row."""
 
     calls: Floats
@@ -47,7 +47,7 @@ class Rows(NamedTuple):
     fingerprint: NDArray[Any]
 
     @classmethod
-    def of(cls, grid: Grid, columns: list[int]) -> "Rows":
+    def of(cls, grid: StatsGrid, columns: list[int]) -> "TensorStats":
         names = ("count" if name == "size" else name for name in cls._fields)
         return cls(*(getattr(grid, name)[:, columns] for name in names))
 
@@ -55,7 +55,7 @@ class Rows(NamedTuple):
     def largest(self) -> Floats:
         return np.maximum(-self.min, self.max)
 
-    def shifted(self, earlier: "Rows | None") -> "Rows":
+    def shifted(self, earlier: "TensorStats | None") -> "TensorStats":
         """Return, for each step, the row before it. The last of `earlier` comes first."""
         arrays = []
         for index, array in enumerate(self):
@@ -64,7 +64,7 @@ class Rows(NamedTuple):
             if earlier is not None:
                 moved[0, : earlier.size.shape[1]] = earlier[index][-1]
             arrays.append(moved)
-        return Rows(*arrays)
+        return TensorStats(*arrays)
 
 
 class Condition:
@@ -72,18 +72,18 @@ class Condition:
     takes_nonfinite = False
     elementwise = ""  # the quantity that `measure` gives, if any
 
-    def limits(self) -> list[Limit]:
+    def limits(self) -> list[Threshold]:
         raise NotImplementedError
 
-    def bounds(self, quantity: str, now: Rows, before: Rows) -> Bounds:
+    def bounds(self, quantity: str, now: TensorStats, before: TensorStats) -> Bounds:
         """Return what the statistics prove."""
         raise NotImplementedError
 
-    def bounds_by_update(self, update: Rows, before: Rows) -> Bounds:
+    def bounds_by_update(self, update: TensorStats, before: TensorStats) -> Bounds:
         """Return the bounds of the elementwise quantity, if `update` is all of the change."""
         raise NotImplementedError
 
-    def measure(self, pieces: Pieces) -> float:
+    def measure(self, pieces: Chunks) -> float:
         raise NotImplementedError
 
     def label(self, quantity: str) -> str:

@@ -12,7 +12,7 @@ from tensorvitals.core import read_limits
 from tensorvitals.core.errors import ReadError, UsageError
 from tensorvitals.rules.engine.rule import Rule
 from tensorvitals.rules.watchpoints import changes, thresholds
-from tensorvitals.rules.watchpoints.base import Watchpoint, give_kinds
+from tensorvitals.rules.watchpoints.base import Watchpoint, assign_kinds
 
 _CLASSES: tuple[type[Watchpoint], ...] = (
     thresholds.TensorTooLarge,
@@ -45,7 +45,7 @@ def from_toml(path: str | os.PathLike[str]) -> list[Rule]:
     for number, entry in enumerate(entries, start=1):
         try:
             rules.append(from_entry(entry))
-            give_kinds(rules)
+            assign_kinds(rules)
         except UsageError as error:
             raise UsageError(f"{path}, watchpoint {number}: {error}") from None
     return rules
@@ -66,7 +66,7 @@ def from_entry(entry: Any) -> Watchpoint:
     raise UsageError(f"{fault}. Choose from: {', '.join(known.__name__ for known in _CLASSES)}.")
 
 
-def joined(own: list[Rule], added: list[Rule]) -> list[Rule]:
+def merge_watchpoints(own: list[Rule], added: list[Rule]) -> list[Rule]:
     """Return a run's watchpoints and more, each once. An added one replaces that of its name."""
     entries = to_entries(own)
     names = {getattr(rule, "name", None) for rule in added} - {None}
@@ -76,7 +76,7 @@ def joined(own: list[Rule], added: list[Rule]) -> list[Rule]:
         for rule, entry in zip(added, to_entries(added), strict=True)
         if "name" in entry or entry not in entries
     ]
-    give_kinds(rules)
+    assign_kinds(rules)
     # Named, they keep their kinds when another is left out.
     return [
         from_entry(entry | {"name": rule.kind})

@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.records import SeriesKey
-from tensorvitals.rules.engine.block import Block, Grid, Mask
-from tensorvitals.rules.watchpoints.condition import Bounds, Condition, Limit, Rows
+from tensorvitals.rules.engine.block import Block, Mask, StatsGrid
+from tensorvitals.rules.watchpoints.condition import Bounds, Condition, TensorStats, Threshold
 from tensorvitals.rules.watchpoints.selection import ChosenSteps
-from tensorvitals.rules.watchpoints.values import Measured, Values
+from tensorvitals.rules.watchpoints.values import DumpMeasurer, Measured
 
 
-class State(IntEnum):
+class Outcome(IntEnum):
     """Those after HIT say why a tensor could not be judged."""
 
     ABSENT = 0
@@ -26,45 +26,53 @@ class State(IntEnum):
     NO_VALUE = 8
 
 
-class Verdicts:
+class Evaluation:
     """`state` and `steps` have a row for each step of the block, and a column for each `series`."""
 
-    def __init__(self, block: Block, grid: Grid, columns: list[int], condition: Condition) -> None:
+    def __init__(
+        self, block: Block, grid: StatsGrid, columns: list[int], condition: Condition
+    ) -> None:
         self.series: list[SeriesKey] = [grid.series[column] for column in columns]
         self.condition = condition
         self.limits = condition.limits()
-        self.now = self._before = Rows.of(grid, columns)
+        self.now = self._before = TensorStats.of(grid, columns)
         self.steps: NDArray[np.int64] = np.repeat(grid.steps[:, None], len(columns), axis=1)
-        self.state = np.where(grid.present[:, columns], State.MISS, State.ABSENT)
+        self.state = np.where(grid.present[:, columns], Outcome.MISS, Outcome.ABSENT)
         self.order = grid.order[:, columns]
         self.bounds: dict[str, Bounds] = {}
         self.why: dict[tuple[int, int], str] = {}  # a value that was asked for is not there
         self.update_size = np.zeros(self.state.shape)  # where the update was the evidence
         self._recorded = grid.steps
-        self._update: Rows | None = None
+        self._update: TensorStats | None = None
         if condition.compares and grid.key == ("weight", "train"):
-            self._update = Rows.of(block.beside(grid, "update"), columns)
+            self._update = TensorStats.of(block.beside(grid, "update"), columns)
 
-    def judge(self, chosen: ChosenSteps, values: Values, earlier: "Verdicts | None") -> None:
+    def judge(
+        self, chosen: ChosenSteps, values: DumpMeasurer, earlier: "Evaluation | None"
+    ) -> None:
         """`earlier` is the same signal's in the block before."""
         is_chosen = chosen.has(self._recorded)[:, None]
         if self.condition.compares:
             self._compare(chosen, is_chosen, values, earlier)
             return
-        self.state = np.where(is_chosen, self.state, State.ABSENT)
+        self.state = np.where(is_chosen, self.state, Outcome.ABSENT)
         if not self.condition.takes_nonfinite:
             self._refuse_nonfinite(self.now, True)
-            self._refuse(State.EMPTY, self.now.size == 0)
+            self._refuse(Outcome.EMPTY, self.now.size == 0)
         self._bound()
         self._measure(values, self._is_open())
         self._conclude()
 
-    def hits(self, limit: Limit) -> Mask:
+    def hits(self, limit: Threshold) -> Mask:
         low, high = self.bounds[limit.quantity]
         return limit.holds(low) & limit.holds(high)
 
     def _compare(
-        self, chosen: ChosenSteps, is_chosen: Mask, values: Values, earlier: "Verdicts | None"
+        self,
+        chosen: ChosenSteps,
+        is_chosen: Mask,
+        values: DumpMeasurer,
+        earlier: "Evaluation | None",
     ) -> None:
         now = self.now
         before = self._before = now.shifted(earlier.now if earlier else None)
@@ -80,12 +88,12 @@ class Verdicts:
             # Across steps that were not recorded, an update still tells of the step after its own.
             by_update = ~is_next & (update.calls == 1) & chosen.has(following)[:, None]
             self.steps = np.where(by_update, following[:, None], self.steps)
-        self.state = np.where(is_chosen | by_update, self.state, State.ABSENT)
+        self.state = np.where(is_chosen | by_update, self.state, Outcome.ABSENT)
         self._refuse_nonfinite(now, ~by_update)
-        self._refuse(State.EMPTY, now.size == 0)
-        self._refuse(State.NO_PREVIOUS, np.isnan(before.size) | ~(is_next | by_update | is_same))
+        self._refuse(Outcome.EMPTY, now.size == 0)
+        self._refuse(Outcome.NO_PREVIOUS, np.isnan(before.size) | ~(is_next | by_update | is_same))
         self._refuse_nonfinite(before, True)
-        self._refuse(State.RESHAPED, now.size != before.size)
+        self._refuse(Outcome.RESHAPED, now.size != before.size)
 
         self._bound()
         ((low, high),) = self.bounds.values()
@@ -116,9 +124,9 @@ class Verdicts:
             if limit.quantity == self.condition.elementwise:
                 low, high = self.bounds[limit.quantity]
                 is_open |= (low != high) & (limit.holds(low) | limit.holds(high))
-        return np.asarray(is_open & (self.state == State.MISS))
+        return np.asarray(is_open & (self.state == Outcome.MISS))
 
-    def _measure(self, values: Values, wanted: Mask) -> None:
+    def _measure(self, values: DumpMeasurer, wanted: Mask) -> None:
         for row in np.flatnonzero(wanted.any(axis=1)).tolist():
             if not values.has_step(step := int(self._recorded[row])):
                 continue
@@ -129,13 +137,13 @@ class Verdicts:
                 if not isinstance(result, Measured):
                     self.why[cell] = result.why
                     if result.is_reshaped:
-                        self.state[cell] = State.RESHAPED
+                        self.state[cell] = Outcome.RESHAPED
                 elif result.size != self.now.size[cell]:
                     self.why[cell] = "only some of its calls were saved"
                 else:
                     low[cell] = high[cell] = result.value
 
-    def _use_update(self, update: Rows, usable: Mask) -> None:
+    def _use_update(self, update: TensorStats, usable: Mask) -> None:
         ((low, high),) = self.bounds.values()
         least, most = self.condition.bounds_by_update(update, self._before)
         # A whole update outside the bounds means that something else moved the weight too.
@@ -153,13 +161,13 @@ class Verdicts:
             low, high = self.bounds[limit.quantity]
             hit |= self.hits(limit)
             may_hit |= limit.holds(low) | limit.holds(high)
-        self._refuse(State.NO_VALUE, may_hit & ~hit)
-        self.state[(self.state == State.MISS) & hit] = State.HIT
+        self._refuse(Outcome.NO_VALUE, may_hit & ~hit)
+        self.state[(self.state == Outcome.MISS) & hit] = Outcome.HIT
 
-    def _refuse_nonfinite(self, rows: Rows, among: Mask | bool) -> None:
-        self._refuse(State.NAN, (rows.nans > 0) & among)
-        self._refuse(State.INF, (rows.infs > 0) & among)
+    def _refuse_nonfinite(self, rows: TensorStats, among: Mask | bool) -> None:
+        self._refuse(Outcome.NAN, (rows.nans > 0) & among)
+        self._refuse(Outcome.INF, (rows.infs > 0) & among)
 
-    def _refuse(self, state: State, where: Mask) -> None:
+    def _refuse(self, state: Outcome, where: Mask) -> None:
         """The first reason stands."""
-        self.state[(self.state == State.MISS) & where] = state
+        self.state[(self.state == Outcome.MISS) & where] = state

@@ -3,7 +3,7 @@
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import SeriesKey
 from tensorvitals.rules.watchpoints.condition import RELATIONS
-from tensorvitals.rules.watchpoints.evaluate import State, Verdicts
+from tensorvitals.rules.watchpoints.evaluate import Evaluation, Outcome
 
 Cell = tuple[int, int]
 
@@ -13,7 +13,7 @@ def name_of(series: SeriesKey) -> str:
     return f"the {series.signal}{slot} of {series.name or 'the model'}"
 
 
-def hit(kind: str, severity: str, verdicts: Verdicts, cell: Cell) -> Finding:
+def hit(kind: str, severity: str, verdicts: Evaluation, cell: Cell) -> Finding:
     series = verdicts.series[cell[1]]
     step = int(verdicts.steps[cell])
     met = []
@@ -23,7 +23,7 @@ def hit(kind: str, severity: str, verdicts: Verdicts, cell: Cell) -> Finding:
         if not verdicts.hits(limit)[cell]:
             continue
         value, nearly = (low, "at least ") if limit.relation[0] == "g" else (high, "at most ")
-        shown, threshold = _apart(value, limit.threshold)
+        shown, threshold = _format_distinct(value, limit.threshold)
         against = f", {RELATIONS[limit.relation][1]} {limit.parameter}={threshold}"
         lines.append(
             f"{verdicts.condition.label(limit.quantity)} is {nearly * (low != high)}{shown}"
@@ -55,21 +55,21 @@ def hit(kind: str, severity: str, verdicts: Verdicts, cell: Cell) -> Finding:
     )
 
 
-def unjudged(kind: str, verdicts: Verdicts, cell: Cell) -> Finding:
+def unevaluated(kind: str, verdicts: Evaluation, cell: Cell) -> Finding:
     series = verdicts.series[cell[1]]
     step = int(verdicts.steps[cell])
     condition = verdicts.condition
-    state = State(verdicts.state[cell])
+    state = Outcome(verdicts.state[cell])
     advice = ""
-    if state in (State.NAN, State.INF):
-        counts = verdicts.now.nans if state == State.NAN else verdicts.now.infs
+    if state in (Outcome.NAN, Outcome.INF):
+        counts = verdicts.now.nans if state == Outcome.NAN else verdicts.now.infs
         holder = "it" if counts[cell] > 0 else "its previous value"
-        why = f"{holder} holds {'NaN' if state == State.NAN else 'Inf'}"
-    elif state != State.NO_VALUE:
+        why = f"{holder} holds {'NaN' if state == Outcome.NAN else 'Inf'}"
+    elif state != Outcome.NO_VALUE:
         why = {
-            State.EMPTY: "it is empty",
-            State.NO_PREVIOUS: "it has no previous value, from the step before",
-            State.RESHAPED: "its shape is not that of the step before",
+            Outcome.EMPTY: "it is empty",
+            Outcome.NO_PREVIOUS: "it has no previous value, from the step before",
+            Outcome.RESHAPED: "its shape is not that of the step before",
         }[state]
     elif not condition.elementwise:
         why = "the statistic that it needs was not recorded"
@@ -96,7 +96,7 @@ def unjudged(kind: str, verdicts: Verdicts, cell: Cell) -> Finding:
     )
 
 
-def _apart(value: float, threshold: float) -> tuple[str, str]:
+def _format_distinct(value: float, threshold: float) -> tuple[str, str]:
     """Return both with digits enough to tell them apart."""
     texts = [(f"{value:.{digits}g}", f"{threshold:.{digits}g}") for digits in (6, 10, 17)]
     return next((pair for pair in texts if pair[0] != pair[1]), texts[0])

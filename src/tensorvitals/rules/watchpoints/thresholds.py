@@ -4,14 +4,14 @@ import numpy as np
 
 from tensorvitals.core.errors import UsageError
 from tensorvitals.rules.watchpoints.base import Watchpoint
-from tensorvitals.rules.watchpoints.condition import Bounds, Limit, Rows
-from tensorvitals.rules.watchpoints.values import Pieces
+from tensorvitals.rules.watchpoints.condition import Bounds, TensorStats, Threshold
+from tensorvitals.rules.watchpoints.values import Chunks
 
 
 class _OnStatistic(Watchpoint):
     _SIGNED = True
 
-    def bounds(self, quantity: str, now: Rows, before: Rows) -> Bounds:
+    def bounds(self, quantity: str, now: TensorStats, before: TensorStats) -> Bounds:
         return getattr(now, quantity), getattr(now, quantity)
 
 
@@ -41,7 +41,7 @@ class TensorAllZero(Watchpoint):
     kind = "tensor_all_zero"
     zero_percentage_ge: float = 100.0
 
-    def bounds(self, quantity: str, now: Rows, before: Rows) -> Bounds:
+    def bounds(self, quantity: str, now: TensorStats, before: TensorStats) -> Bounds:
         percentage = 100 * now.zeros / now.size
         return percentage, percentage
 
@@ -55,10 +55,10 @@ class TensorOverflow(Watchpoint):
     kind = "tensor_overflow"
     takes_nonfinite = True
 
-    def limits(self) -> list[Limit]:
-        return [Limit("overflow", "overflow", "gt", 0.0)]
+    def limits(self) -> list[Threshold]:
+        return [Threshold("overflow", "overflow", "gt", 0.0)]
 
-    def bounds(self, quantity: str, now: Rows, before: Rows) -> Bounds:
+    def bounds(self, quantity: str, now: TensorStats, before: TensorStats) -> Bounds:
         return now.nans + now.infs, now.nans + now.infs
 
     def label(self, quantity: str) -> str:
@@ -94,7 +94,7 @@ class TensorRange(Watchpoint):
         self._end = end
         self.elementwise = "range_percentage"
 
-    def bounds(self, quantity: str, now: Rows, before: Rows) -> Bounds:
+    def bounds(self, quantity: str, now: TensorStats, before: TensorStats) -> Bounds:
         if quantity == "max_min":
             return now.max - now.min, now.max - now.min
         start = self._start
@@ -122,7 +122,7 @@ class TensorRange(Watchpoint):
         most = np.select(cases, counts, most)
         return 100 * least / now.size, 100 * most / now.size
 
-    def measure(self, pieces: Pieces) -> float:
+    def measure(self, pieces: Chunks) -> float:
         inside = 0
         size = 0
         for (values,) in pieces:

@@ -13,13 +13,13 @@ from tensorvitals.core.saved_tensor import SavedTensor, decode
 from tensorvitals.rules.engine.block import Floats
 
 # The calls of each series in one step.
-OfStep = dict[SeriesKey, list[SavedTensor]]
-Source = Callable[[int], OfStep]
+StepTensors = dict[SeriesKey, list[SavedTensor]]
+DumpSource = Callable[[int], StepTensors]
 # Pieces of a tensor, each with the same piece a step earlier where that is compared.
-Pieces = Iterable[list[Floats]]
+Chunks = Iterable[list[Floats]]
 
 MAX_HELD_BYTES = 512 * 2**20  # of one step
-_PIECE = 2**20  # values; bounds the copies in float64
+_CHUNK_VALUES = 2**20  # values; bounds the copies in float64
 _NOT_HELD = "the step's dump is too large to be held while training, so only `check` can judge it"
 
 
@@ -33,12 +33,12 @@ class Unmeasured(NamedTuple):
     is_reshaped: bool = False
 
 
-def source_of(read: Callable[[], Iterable[SavedTensor]]) -> Source:
+def source_of(read: Callable[[], Iterable[SavedTensor]]) -> DumpSource:
     """Index a recorded run's tensors, when one is first asked for."""
 
     @functools.cache
-    def index() -> dict[int, OfStep]:
-        by_step: dict[int, OfStep] = {}
+    def index() -> dict[int, StepTensors]:
+        by_step: dict[int, StepTensors] = {}
         for one in read():
             series = SeriesKey(one.name, one.signal, one.slot, one.mode)
             by_step.setdefault(one.step, {}).setdefault(series, []).append(one)
@@ -47,17 +47,17 @@ def source_of(read: Callable[[], Iterable[SavedTensor]]) -> Source:
     return lambda step: index().get(step, {})
 
 
-class Values:
+class DumpMeasurer:
     """Offline, tensors are read from `source` as needed.
 
     Live they pass by long before their block is judged, so each is measured as its step ends.
     """
 
-    def __init__(self, measure: Callable[[Pieces], float], compares: bool) -> None:
-        self.source: Source | None = None
+    def __init__(self, measure: Callable[[Chunks], float], compares: bool) -> None:
+        self.source: DumpSource | None = None
         self._measure = measure
         self._compares = compares
-        self._held: dict[int, OfStep] = {}
+        self._held: dict[int, StepTensors] = {}
         self._held_bytes: dict[int, int] = {}
         self._results: dict[int, dict[SeriesKey, Measured | Unmeasured]] = {}
 
@@ -110,9 +110,9 @@ class Values:
         if not (size := sum(array.size for array in calls[0])):
             return Unmeasured()
         with np.errstate(all="ignore"):
-            return Measured(size, self._measure(_pieces(calls)))
+            return Measured(size, self._measure(_chunks(calls)))
 
-    def _of_step(self, step: int) -> OfStep:
+    def _of_step(self, step: int) -> StepTensors:
         return self._held.get(step, {}) if self.source is None else self.source(step)
 
 
@@ -122,8 +122,8 @@ def _reals(value: Any) -> NDArray[Any]:
     return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
 
 
-def _pieces(sides: list[list[NDArray[Any]]]) -> Iterator[list[Floats]]:
+def _chunks(sides: list[list[NDArray[Any]]]) -> Iterator[list[Floats]]:
     for arrays in zip(*sides, strict=True):
         flat = [array.reshape(-1) for array in arrays]
-        for start in range(0, flat[0].size, _PIECE):
-            yield [array[start : start + _PIECE].astype(np.float64) for array in flat]
+        for start in range(0, flat[0].size, _CHUNK_VALUES):
+            yield [array[start : start + _CHUNK_VALUES].astype(np.float64) for array in flat]
