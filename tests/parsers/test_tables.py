@@ -62,7 +62,7 @@ def test_what_pythons_writers_wrote_comes_back_exactly(log, name, encoding):
 @given(st.floats(-1e15, 1e15), st.integers(1, 6), st.sampled_from([",.", ".,", " ,", "'."]))
 def test_a_number_is_read_with_the_marks_of_any_country(value, digits, marks):
     text = f"{value:,.{digits}f}".translate(str.maketrans(",.", marks))
-    assert cells.number(text, marks[1]) == float(f"{value:.{digits}f}")
+    assert cells.parse_number(text, marks[1]) == float(f"{value:.{digits}f}")
 
 
 @given(

@@ -32,7 +32,7 @@ class Entry:
 
     name: str  # its path from the folder
     path: Path
-    log: search.Found | None = None
+    log: search.LogFiles | None = None
 
     def current(self) -> "Entry":
         """Return it with the files that a log has by now."""

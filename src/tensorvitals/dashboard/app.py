@@ -21,7 +21,7 @@ def create_app(folder: Path, token: str, hosts: Collection[str], base_path: str)
     files = {path.relative_to(assets.STATIC).as_posix(): path for path in found}
     # The browser loads the page while NumPy and Arrow are being imported.
     loader = ThreadPoolExecutor(1)
-    answerer = loader.submit(_answerer, folder)
+    answerer = loader.submit(_load_dispatcher, folder)
     loader.shutdown(wait=False)
 
     async def page(request: Request) -> Response:
@@ -42,7 +42,7 @@ def create_app(folder: Path, token: str, hosts: Collection[str], base_path: str)
     return AuthMiddleware(Router(routes, redirect_slashes=False), token, hosts, base_path)
 
 
-def _answerer(folder: Path) -> Callable[[Request], Response]:
+def _load_dispatcher(folder: Path) -> Callable[[Request], Response]:
     from tensorvitals.dashboard.dispatch import ApiDispatcher
 
     return ApiDispatcher(folder)

@@ -96,7 +96,7 @@ class ApiRequest:
 
 
 Route = Callable[[ApiRequest], Any]  # returns a `File`, or what `strict_json` can write
-Asked = tuple[str, dict[str, Any]]  # a route, and its parameters beside `run`
+OfflineRequest = tuple[str, dict[str, Any]]  # a route, and its parameters beside `run`
 
 
 def _integer(text: str) -> int:

@@ -65,7 +65,7 @@ class RunRegistry:
         """A reader knows only of the damage that it has met, and lasts for one request."""
         if reader.damage and not reader.imported_from:
             paths = {reader.path / file: why for file, why in reader.damage.items()}
-            met = {path: (why, _written(path)) for path, why in paths.items()}
+            met = {path: (why, _mtime(path)) for path, why in paths.items()}
             with self._lock:
                 self._damage[name] = self._damage.get(name, {}) | met
 
@@ -74,7 +74,7 @@ class RunRegistry:
         return reader.damage | {
             path.relative_to(reader.path).as_posix(): why
             for path, (why, written) in self._damage.get(name, {}).items()
-            if _written(path) == written
+            if _mtime(path) == written
         }
 
     def _up_to_a_link(self, entry: Entry) -> Entry:
@@ -132,7 +132,7 @@ def _named_in_unicode(entry: Entry) -> Entry:
     return replace(entry, name=os.fsencode(entry.name).decode(errors="backslashreplace"))
 
 
-def _written(path: Path) -> int:
+def _mtime(path: Path) -> int:
     """A file that is missing changes its folder when it comes."""
     for one in (path, path.parent):
         with suppress(OSError):

@@ -14,7 +14,7 @@ from tensorvitals.core.errors import Error
 from tensorvitals.core.records import PRIVATE_MEDIA_KINDS
 from tensorvitals.core.utils import strict_json
 from tensorvitals.dashboard import api, assets
-from tensorvitals.dashboard.request import ApiRequest, Asked
+from tensorvitals.dashboard.request import ApiRequest, OfflineRequest
 from tensorvitals.dashboard.run_registry import RunRegistry
 from tensorvitals.store import RunReader
 
@@ -25,7 +25,7 @@ _POLICY = (
 )
 
 
-class _OneRun(RunRegistry):
+class _SingleRunRegistry(RunRegistry):
     """The user chose this run by its path, so its links may lead anywhere."""
 
     def __init__(self, reader: RunReader) -> None:
@@ -73,9 +73,11 @@ def render(path: Path | RunReader) -> str:
 
 
 def _answers(reader: RunReader, name: str) -> Iterator[dict[str, Any]]:
-    library = _OneRun(reader)
+    library = _SingleRunRegistry(reader)
     yield {"route": "runs/names", "asked": {}, "answer": {"names": [name]}}
-    last: list[Asked] = [("runs/pulse", {})]  # which tells of the damage that the others met
+    last: list[OfflineRequest] = [
+        ("runs/pulse", {})
+    ]  # which tells of the damage that the others met
     listed = (one for name in api.OFFLINE for one in api.module(name).offline(reader))
     for route, parameters in [*listed, *last]:
         asked = {key: str(value) for key, value in parameters.items() if value is not None}

@@ -31,7 +31,7 @@ class RunInfo:
     is_resumed: bool
 
 
-class Options(TypedDict, total=False):
+class WriterOptions(TypedDict, total=False):
     include: Patterns
     exclude: Patterns
     every: int | Literal["epoch"]
@@ -71,10 +71,10 @@ class Writer:
     ) -> None:
         self.include = None if include is None else _patterns("include", include)
         self.exclude = () if exclude is None else _patterns("exclude", exclude)
-        if every != "epoch" and not _is_whole(every, 1):
+        if every != "epoch" and not _is_integer_from(every, 1):
             raise UsageError(f'every takes a number of steps or "epoch", but got {every!r}.')
-        listed = _several(ranks)
-        if ranks != "all" and not all(_is_whole(rank, 0) for rank in listed):
+        listed = _as_tuple(ranks)
+        if ranks != "all" and not all(_is_integer_from(rank, 0) for rank in listed):
             raise UsageError(f'ranks takes a rank, a list of them or "all", but got {ranks!r}.')
         if on_error not in ("warn", "raise"):
             raise UsageError(f'on_error takes "warn" or "raise", but got {on_error!r}.')
@@ -113,7 +113,7 @@ class Writer:
 
 
 def check_writers(writers: Any) -> list[Writer]:
-    listed = list(_several(writers)) if writers is not None else []
+    listed = list(_as_tuple(writers)) if writers is not None else []
     for writer in listed:
         if not isinstance(writer, Writer):
             raise UsageError(
@@ -123,24 +123,24 @@ def check_writers(writers: Any) -> list[Writer]:
     return list({id(writer): writer for writer in listed}.values())
 
 
-def _several(value: Any) -> tuple[Any, ...]:
+def _as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
 
 
-def _is_whole(value: Any, least: int) -> bool:
+def _is_integer_from(value: Any, least: int) -> bool:
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     return is_integer and int(value) >= least
 
 
 def _patterns(argument: str, value: Any) -> tuple[str | Pattern[str], ...]:
-    patterns = _several(value)
+    patterns = _as_tuple(value)
     if not all(isinstance(pattern, str | Pattern) for pattern in patterns):
         raise UsageError(f'{argument} takes patterns such as "val/*", but got {value!r}.')
     return patterns
 
 
 def _statistics(chosen: Any) -> tuple[str, ...]:
-    names = (STATISTICS if chosen else ()) if isinstance(chosen, bool) else _several(chosen)
+    names = (STATISTICS if chosen else ()) if isinstance(chosen, bool) else _as_tuple(chosen)
     if not all(name in STATISTICS for name in names):
         raise UsageError(
             f"layer_stats takes True or some of {', '.join(STATISTICS)}, but got {chosen!r}."

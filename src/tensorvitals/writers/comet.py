@@ -15,7 +15,7 @@ from tensorvitals.core.records import Media
 from tensorvitals.core.utils.images import to_pil
 from tensorvitals.core.version import __version__
 from tensorvitals.writers.base import RunInfo
-from tensorvitals.writers.common import Epochs, FailureReporter, rank_suffix
+from tensorvitals.writers.common import EpochCounter, FailureReporter, rank_suffix
 from tensorvitals.writers.media_files import as_files, numbered
 from tensorvitals.writers.tracker_base import (
     SavedRunId,
@@ -29,7 +29,7 @@ from tensorvitals.writers.tracker_base import (
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from tensorvitals.writers.base import Options
+    from tensorvitals.writers.base import WriterOptions
 
 # Comet would otherwise take over the terminal, log the loss a second time, and upload arguments
 # whose secrets are not masked.
@@ -54,7 +54,7 @@ class Comet(TrackerWriter):
         project: str | None = None,
         start: Mapping[str, Any] | None = None,
         settings: Mapping[str, Any] | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[WriterOptions],
     ) -> None:
         super().__init__(**options)
         comet_ml = require("comet_ml", "comet")
@@ -74,7 +74,7 @@ class Comet(TrackerWriter):
         self._experiment = experiment
 
     def open(self, run: RunInfo) -> None:
-        self._epochs, self._setbacks = Epochs(run.epoch + 1), FailureReporter(self)
+        self._epochs, self._setbacks = EpochCounter(run.epoch + 1), FailureReporter(self)
         if self._given is None:
             self._make(run)
         if not (self._experiment.alive or self._experiment.disabled):

@@ -19,7 +19,7 @@ from tensorvitals.core.secrets.redact import redact_text
 from tensorvitals.core.utils.console import warn
 from tensorvitals.writers.base import RunInfo, Writer
 from tensorvitals.writers.common import (
-    Epochs,
+    EpochCounter,
     FailureReporter,
     check_seconds,
     check_severity,
@@ -31,7 +31,7 @@ from tensorvitals.writers.templates import Template, Value, count_code
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from tensorvitals.writers.base import Options
+    from tensorvitals.writers.base import WriterOptions
 
 _ERROR_BYTES = 2**14
 _OF_RUN = ("step", "epoch", "run")
@@ -54,7 +54,7 @@ class Command(Writer):
         timeout: float = 30.0,
         env: Mapping[str, str] | None = None,
         findings: str | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[WriterOptions],
     ) -> None:
         super().__init__(**options)
         self.timeout = check_seconds("timeout", timeout)
@@ -84,7 +84,7 @@ class Command(Writer):
     def open(self, run: RunInfo) -> None:
         self._run_name, self._epochs, self._setbacks = (
             run.name,
-            Epochs(run.epoch + 1),
+            EpochCounter(run.epoch + 1),
             FailureReporter(self),
         )
         self._values: dict[str, Value] = {}

@@ -10,10 +10,10 @@ from tensorvitals.core.findings import SEVERITIES, Finding
 from tensorvitals.core.utils.console import warn
 from tensorvitals.writers.base import RunInfo, Writer
 
-_MOST_WARNINGS = 5
+_MAX_WARNINGS = 5
 
 
-class Epochs:
+class EpochCounter:
     """Numbers the epoch of a step, also for values that come after that epoch's end."""
 
     def __init__(self, first: int) -> None:
@@ -45,7 +45,7 @@ class FailureReporter:
         if self._raises:
             raise WriterError(text)
         self._count += 1
-        if reason not in self._told and len(self._told) < _MOST_WARNINGS:
+        if reason not in self._told and len(self._told) < _MAX_WARNINGS:
             self._told.add(reason)
             warn(f"the writer {self._label}: {text}. It goes on, and will not repeat this.")
 

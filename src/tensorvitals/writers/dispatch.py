@@ -35,7 +35,7 @@ class WriterPool:
         is_provisional: bool = False,
     ) -> None:
         self._outlets = [
-            _Outlet(writer, run, series, from_other_ranks if _relays(writer, run) else list)
+            _WriterWorker(writer, run, series, from_other_ranks if _relays(writer, run) else list)
             for writer in writers
             if writer.ranks is None or run.rank in writer.ranks
         ]
@@ -82,7 +82,7 @@ class WriterPool:
             outlet.join(max(deadline - time.monotonic(), 0))
 
 
-class _Outlet:
+class _WriterWorker:
     def __init__(
         self,
         writer: Writer,

@@ -28,7 +28,7 @@ from tensorvitals.writers.tracker_base import (
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from tensorvitals.writers.base import Options
+    from tensorvitals.writers.base import WriterOptions
 
 EPOCH = "vitals/epoch"
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
@@ -50,7 +50,7 @@ class MLflow(TrackerWriter):
         *,
         experiment: str | None = None,
         tracking_uri: str | os.PathLike[str] | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[WriterOptions],
     ) -> None:
         super().__init__(**options)
         mlflow = require("mlflow", "mlflow")
@@ -82,7 +82,7 @@ class MLflow(TrackerWriter):
         self._id = stored.info.run_id
         self._is_own = theirs is None
         self._artifact_uri: str = stored.info.artifact_uri
-        self._keys = _Keys(stored.data.metrics, _is_folder(self._client.tracking_uri))
+        self._keys = _MetricKeys(stored.data.metrics, _is_folder(self._client.tracking_uri))
         self._write_config(run.config, stored.data.params)
 
     def write_metrics(self, step: int, values: dict[str, float], time: float) -> None:
@@ -214,7 +214,7 @@ class MLflow(TrackerWriter):
             self._client.log_artifacts(self._id, folder, media.kind)
 
 
-class _Keys(dict[str, str]):
+class _MetricKeys(dict[str, str]):
     """MLflow's key for each metric. In a folder keys are paths, so `a` and `a/b` would clash."""
 
     def __init__(self, stored: dict[str, float], is_folder: bool) -> None:

@@ -15,13 +15,13 @@ from tensorvitals.core.records import SYSTEM
 from tensorvitals.core.utils.console import info
 from tensorvitals.core.validation import whole_number
 from tensorvitals.writers.base import RunInfo, Writer
-from tensorvitals.writers.common import Epochs, rank_suffix
+from tensorvitals.writers.common import EpochCounter, rank_suffix
 from tensorvitals.writers.growing_array import GrowingArray
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from tensorvitals.writers.base import Options
+    from tensorvitals.writers.base import WriterOptions
 
 Row = dict[str, Any]
 
@@ -43,7 +43,7 @@ class StatsJson(Writer):
         path: str | os.PathLike[str] | None = None,
         *,
         starting_epoch: int | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[WriterOptions],
     ) -> None:
         super().__init__(**options)
         self.path = None if path is None else _file_at(path)
@@ -74,7 +74,7 @@ class StatsJson(Writer):
         path = path.with_stem(path.stem + rank_suffix(self, run))
         if self.path is not None:
             path.parent.mkdir(parents=True, exist_ok=True)
-        self._epochs = Epochs(self.starting_epoch or run.epoch + 1)
+        self._epochs = EpochCounter(self.starting_epoch or run.epoch + 1)
         self._row: Row = {}
         self._is_stale = False
         self._due = 0.0

@@ -73,11 +73,11 @@ def count_code(args: Sequence[str]) -> int:
         if splits or ("{" not in argument and _JOINERS.fullmatch(program)):
             return len(args)
         if _INTERPRETERS.fullmatch(program):
-            return at + 1 + _count_own(rest)
+            return at + 1 + _count_interpreter_args(rest)
     return 1
 
 
-def _count_own(args: Sequence[str]) -> int:
+def _count_interpreter_args(args: Sequence[str]) -> int:
     """An interpreter's own arguments end with a script, or the word after its last code flag."""
     count = 0
     is_due = True

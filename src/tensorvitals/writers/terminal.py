@@ -16,7 +16,7 @@ from tensorvitals.writers.common import printable
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from tensorvitals.writers.base import Options
+    from tensorvitals.writers.base import WriterOptions
 
 
 class Terminal(Writer):
@@ -31,7 +31,7 @@ class Terminal(Writer):
         *,
         stream: Literal["stdout", "stderr"] = "stdout",
         alarms: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[WriterOptions],
     ) -> None:
         super().__init__(**options)
         if stream not in ("stdout", "stderr"):

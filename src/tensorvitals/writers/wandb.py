@@ -31,14 +31,14 @@ from tensorvitals.writers.wandb_history import append_row
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from tensorvitals.writers.base import Options
+    from tensorvitals.writers.base import WriterOptions
 
 # W&B drops what is logged for a step before its own, so ours is a column, and each chart's x axis.
 STEP = "vitals/step"
 EPOCH = "vitals/epoch"
 _RESERVED = {STEP, "_step", "_runtime", "_timestamp", "_wandb"}
 _EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # the last is shown as "killed"
-_MOST_BINS = 512
+_MAX_BINS = 512
 
 
 class Wandb(TrackerWriter):
@@ -55,7 +55,7 @@ class Wandb(TrackerWriter):
         *,
         project: str | None = None,
         init: Mapping[str, Any] | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[WriterOptions],
     ) -> None:
         super().__init__(**options)
         wandb = require("wandb", "wandb")
@@ -166,7 +166,7 @@ def _as_value(media: Media) -> Any:
     if media.kind == "text":
         return _as_html(data["text"])
     if media.kind == "histogram":
-        starts = np.arange(0, len(data["counts"]), -(-len(data["counts"]) // _MOST_BINS))
+        starts = np.arange(0, len(data["counts"]), -(-len(data["counts"]) // _MAX_BINS))
         edges = np.append(data["edges"][starts], data["edges"][-1])
         return wandb.Histogram(np_histogram=(np.add.reduceat(data["counts"], starts), edges))
     if media.kind == "pr_curve":

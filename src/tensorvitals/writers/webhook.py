@@ -26,11 +26,11 @@ from tensorvitals.writers.common import FailureReporter, check_seconds, check_se
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from tensorvitals.writers.base import Options
+    from tensorvitals.writers.base import WriterOptions
 
 FIRST_PAUSE_SECONDS = 0.5  # doubled after each try
 TRY_SECONDS = 10.0
-_MOST_CHARACTERS = 3000
+_MAX_CHARACTERS = 3000
 
 
 class _Failure(NamedTuple):
@@ -53,7 +53,7 @@ class Webhook(Writer):
         on_end: bool = False,
         retries: int = 3,
         timeout: float = 20.0,
-        **options: Unpack[Options],
+        **options: Unpack[WriterOptions],
     ) -> None:
         super().__init__(**options)
         if not _is_web_address(url):
@@ -88,7 +88,7 @@ class Webhook(Writer):
         self._setbacks.sum_up()
 
     def _send(self, text: str) -> None:
-        text = text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}…"
+        text = text if len(text) <= _MAX_CHARACTERS else f"{text[:_MAX_CHARACTERS]}…"
         # Slack acts on these three, as in <!channel>, and wants no others escaped.
         body = json.dumps({"text": html.escape(text, quote=False)}).encode()
         if (failure := self._deliver(body)) is not None:

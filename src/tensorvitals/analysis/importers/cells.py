@@ -21,7 +21,7 @@ _DIGITS = re.compile(r"[-+]?[\d.,]*\d[.,]?")
 _WHOLE = re.compile(r"\d+|[1-9]\d{0,2}([.,]\d{3})+")
 
 
-class AmbiguousError(ValueError):
+class AmbiguousCommaError(ValueError):
     """A comma may be a decimal mark, or stand between thousands."""
 
 
@@ -29,29 +29,31 @@ def is_missing(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and cell.strip().lower() in _MISSING)
 
 
-def decimal_mark(cells: Iterable[str]) -> str | None:
+def find_decimal_mark(cells: Iterable[str]) -> str | None:
     """Return the mark of the cells that can be read in one way only, or both marks."""
     marks = set()
     for cell in cells:
-        if ("," in cell or "." in cell) and _DIGITS.fullmatch(text := _bare(cell).rstrip("% ")):
+        if ("," in cell or "." in cell) and _DIGITS.fullmatch(
+            text := _clean_cell(cell).rstrip("% ")
+        ):
             mark, other = ",." if text.rfind(",") > text.rfind(".") else ".,"
             if text.count(mark) == 1 and (other in text or not _GROUPED[mark].fullmatch(text)):
                 marks.add(mark)
     return "".join(sorted(marks)) or None
 
 
-def number(cell: object, mark: str | None = ".") -> float | None:
+def parse_number(cell: object, mark: str | None = ".") -> float | None:
     """Return None for what is no number. `mark` is the file's decimal mark, if that is known."""
     if isinstance(cell, int | float) and not isinstance(cell, bool):
         return cell if isinstance(cell, float) else float(Decimal(cell))
-    if not isinstance(cell, str) or "_" in (text := _bare(cell)):  # `float` takes 2024_01
+    if not isinstance(cell, str) or "_" in (text := _clean_cell(cell)):  # `float` takes 2024_01
         return None
     is_share = text.endswith("%")
     text = text.rstrip("% ")
     if _GROUPED[","].fullmatch(text) and (mark == "." or "." in text or text.count(",") > 1):
         text = text.replace(",", "")
     elif _GROUPED[","].fullmatch(text) and not mark:
-        raise AmbiguousError(cell)
+        raise AmbiguousCommaError(cell)
     elif _GROUPED["."].fullmatch(text) and (mark == "," or "," in text or text.count(".") > 1):
         text = text.replace(".", "")
     try:
@@ -61,7 +63,7 @@ def number(cell: object, mark: str | None = ".") -> float | None:
     return float(Decimal(repr(value)) / 100) if is_share else value
 
 
-def ungrouped(counts: list[object]) -> list[object]:
+def strip_thousands_marks(counts: list[object]) -> list[object]:
     """Among whole numbers such as 500, the mark in 1.000 or 1,000 stands between thousands."""
     texts = [cell for cell in counts if isinstance(cell, str)]
     has_marks = not all(map(str.isdigit, texts))
@@ -70,7 +72,7 @@ def ungrouped(counts: list[object]) -> list[object]:
     return counts
 
 
-def seconds(cell: object) -> float:
+def parse_time(cell: object) -> float:
     """Return an ISO 8601 time in seconds since 1970, or NaN. Without a zone it is local."""
     try:
         return datetime.fromisoformat(
@@ -80,7 +82,7 @@ def seconds(cell: object) -> float:
         return math.nan
 
 
-def _bare(cell: str) -> str:
+def _clean_cell(cell: str) -> str:
     if (
         len(cell) > read_limits.NAME.most
     ):  # it is no number, and normalising can take quadratic time

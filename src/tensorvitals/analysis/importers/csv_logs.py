@@ -21,7 +21,7 @@ Row = tuple[int, list[str]]  # its line, and its cells
 _DELIMITERS = ",;\t| "
 _ROWS_TO_SEARCH = 60
 _SEP_LINE = re.compile(r'"?sep=([^"\n\0])"?[,;\t]*(?=\n)', re.IGNORECASE)
-_GUARD = re.compile(r"'(?=[\t\n]|\s*[-=+@])")  # keeps a spreadsheet from running a formula
+_FORMULA_ESCAPE = re.compile(r"'(?=[\t\n]|\s*[-=+@])")  # keeps a spreadsheet from running a formula
 _INDEX = re.compile(r"(Unnamed: \d+)?")  # what pandas calls its index
 _DOWNLOAD = re.compile(r"-tag-(.+?)( ?\(\d+\))?$")
 
@@ -48,7 +48,7 @@ def read(path: Path, text: str, damaged: Callable[[str], None]) -> Log:
     sheet = TabularLog(path, damaged)
     has_commas = header.delimiter != "," or '"' in text
     if has_commas and "," in text:
-        mark = cells.decimal_mark(chain.from_iterable(row for _, row in rows))
+        mark = cells.find_decimal_mark(chain.from_iterable(row for _, row in rows))
         if header.delimiter == ";":  # which is what is used where commas are decimal marks
             sheet.decimal_mark = mark or ","
         else:
@@ -85,12 +85,12 @@ def find_header(text: str) -> Header | None:
             names = [row[0].lstrip("# "), *row[1:]] if row[0].startswith("#") else row
             names = names[1:] if delimiter == " " and not names[0] else names
             below = [later for _, later in rows[place + 1 : place + 3]]
-            if score := _likeness(names, below, delimiter):
+            if score := _header_score(names, below, delimiter):
                 found.append(((*score, -line, len(names)), Header(delimiter, line, names)))
     return max(found)[1] if found else None
 
 
-def _likeness(names: list[str], below: list[list[str]], delimiter: str) -> tuple[bool, ...]:
+def _header_score(names: list[str], below: list[list[str]], delimiter: str) -> tuple[bool, ...]:
     if not any(names) or _has_number(names):
         return ()
     has_axis = any(map(is_axis, names))
@@ -111,13 +111,13 @@ def rows_of(text: str, delimiter: str) -> Iterator[Row]:
     for row in reader:
         row = [cell.strip() for cell in row]
         if has_guards:
-            row = [cell[1:] if _GUARD.match(cell) else cell for cell in row]
+            row = [cell[1:] if _FORMULA_ESCAPE.match(cell) else cell for cell in row]
         if any(row):
             yield reader.line_num, row
 
 
 def _has_number(row: list[str]) -> bool:
-    return any(cells.number(cell) is not None for cell in row)
+    return any(cells.parse_number(cell) is not None for cell in row)
 
 
 def _is_torn(rows: list[Row], width: int) -> bool:
@@ -126,8 +126,8 @@ def _is_torn(rows: list[Row], width: int) -> bool:
     before = rows[-2][1] if len(rows) > 1 else [""] * width
     if len(last) < min(len(before), width):
         return True
-    is_cut = bool(last[-1]) and cells.number(last[-1]) is None
-    return is_cut and cells.number(before[-1]) is not None
+    is_cut = bool(last[-1]) and cells.parse_number(last[-1]) is None
+    return is_cut and cells.parse_number(before[-1]) is not None
 
 
 def _columns(

@@ -13,7 +13,7 @@ from tensorvitals.analysis.importers import (
     trainer_state,
 )
 from tensorvitals.analysis.importers.log import Log
-from tensorvitals.analysis.importers.tabular import tells_of_training
+from tensorvitals.analysis.importers.tabular import has_training_column
 from tensorvitals.analysis.importers.text import FORMATS, read_text
 from tensorvitals.core import read_limits
 from tensorvitals.core.errors import ReadError
@@ -21,7 +21,7 @@ from tensorvitals.core.errors import ReadError
 _JSON = re.compile(r'(\s*(#|//).*\n)*\s*(\{|\[\s*[\[\]{"\d/])')
 _KEY = re.compile(r'"([^"\n]+)"\s*:')
 _LINES_SUFFIXES = (".jsonl", ".ndjson")
-_GLANCE_BYTES = 2**15
+_PEEK_BYTES = 2**15
 
 
 def is_event_file(path: Path) -> bool:
@@ -32,15 +32,15 @@ def is_event_file(path: Path) -> bool:
 def looks_like_log(path: Path) -> bool:
     """Whether a text file has a step, an epoch or a loss, and so is no data set or the like."""
     try:
-        text = read_text(path, _GLANCE_BYTES)
+        text = read_text(path, _PEEK_BYTES)
     except (OSError, ReadError):
         return False
     if _JSON.match(text):
         is_rows = text.lstrip().startswith("[") or json_logs.is_lines(text)
         is_rows |= path.suffix.lower() in _LINES_SUFFIXES
-        return is_rows and tells_of_training(_KEY.findall(text))
+        return is_rows and has_training_column(_KEY.findall(text))
     header = csv_logs.find_header(text)
-    return header is not None and tells_of_training(header.names)
+    return header is not None and has_training_column(header.names)
 
 
 def read(
@@ -69,12 +69,12 @@ def _read_text(path: Path, text: str, damaged: Callable[[str], None]) -> tuple[s
     if json_logs.is_lines(text[start.start(3) :]):
         return "JSON Lines", json_logs.read_lines(path, text, damaged).to_log()
     contents = json_logs.document(path, text)
-    if trainer_state.is_one(contents):
+    if trainer_state.matches(contents):
         return "trainer_state.json", trainer_state.read(path, contents, damaged)
-    if tensorpack.is_one(contents):
+    if tensorpack.matches(contents):
         return "stats.json", tensorpack.read(path, contents, damaged)
     name = "JSON Lines" if path.suffix.lower() in _LINES_SUFFIXES else "JSON"
-    return name, json_logs.sheet_of(path, json_logs.entries_of(path, contents), damaged).to_log()
+    return name, json_logs.table_of(path, json_logs.entries_of(path, contents), damaged).to_log()
 
 
 def _begins_with_record(path: Path) -> bool:

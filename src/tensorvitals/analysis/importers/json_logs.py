@@ -66,7 +66,7 @@ def document(path: Path, text: str) -> Any:
         raise ReadError(f"Cannot read {path} as JSON: {error}. Give a log instead.") from None
 
 
-def sheet_of(path: Path, entries: Iterable[Any], damaged: Callable[[str], None]) -> TabularLog:
+def table_of(path: Path, entries: Iterable[Any], damaged: Callable[[str], None]) -> TabularLog:
     sheet = TabularLog(path, damaged, unit="entry")
     for number, entry in enumerate(entries, 1):
         if isinstance(entry, dict):

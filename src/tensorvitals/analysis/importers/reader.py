@@ -20,8 +20,8 @@ from tensorvitals.store.format.layout import NO_LIMIT, Attempt
 from tensorvitals.store.read.reader import Ranks, RowTest, TableSource
 from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
-_STRETCH_ROWS = 2**18
-_A_DATE = 1e8  # seconds; any less count from the start of the run
+_CHUNK_ROWS = 2**18
+_MIN_UNIX_TIME = 1e8  # seconds; any less count from the start of the run
 _NO_LAYERS = (
     "no layers, gradients or batches in such a log, so only its loss is judged. "
     "vitals.watch(model, optimizer) finds causes."
@@ -29,7 +29,7 @@ _NO_LAYERS = (
 _GOES_BACK = "steps go back with no restart marked, so two runs may be mixed; all values are kept"
 
 
-def reader_of(found: search.Found, *, warn: bool = True) -> RunReader:
+def reader_of(found: search.LogFiles, *, warn: bool = True) -> RunReader:
     """A dump has tensors in place of metrics, and so a reader of its own."""
     return DumpReader(found) if found.dump else ImportedReader(found, warn=warn)
 
@@ -37,7 +37,7 @@ def reader_of(found: search.Found, *, warn: bool = True) -> RunReader:
 class ImportedReader(RunReader):
     """The log as it was when it was read. It has no attempts and no stored findings."""
 
-    def __init__(self, found: search.Found, *, warn: bool = True) -> None:
+    def __init__(self, found: search.LogFiles, *, warn: bool = True) -> None:
         self.path = found.path.absolute()
         self.damage = {}
         self._warn = warn
@@ -62,7 +62,7 @@ class ImportedReader(RunReader):
 
     def manifest(self) -> Document:
         times = self._contents.points.time
-        dates = times[(times > _A_DATE) & (times < 100 * _A_DATE)]
+        dates = times[(times > _MIN_UNIX_TIME) & (times < 100 * _MIN_UNIX_TIME)]
         return {
             "name": (self.path.resolve() if self.path.name == ".." else self.path).name,
             "config": self._contents.config,
@@ -95,7 +95,7 @@ class ImportedReader(RunReader):
     ) -> list[range]:
         if "metrics" not in of or not len(self._steps):
             return []
-        edges = np.unique(self._steps[::_STRETCH_ROWS]).tolist()
+        edges = np.unique(self._steps[::_CHUNK_ROWS]).tolist()
         return list(map(range, edges, [*edges[1:], int(self._steps[-1]) + 1]))
 
     def rows(

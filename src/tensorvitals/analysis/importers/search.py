@@ -7,7 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensorvitals.analysis.importers.formats import is_event_file, looks_like_log
-from tensorvitals.analysis.importers.mindspore.layout import STATISTICS, Part, parts_of
+from tensorvitals.analysis.importers.mindspore.layout import (
+    STATISTICS,
+    GraphIteration,
+    find_iterations,
+)
 from tensorvitals.core.utils import atomic_io
 from tensorvitals.store.format import layout
 
@@ -15,22 +19,22 @@ _DEPTH = 4
 _MAX_TABLES = 200  # in one folder; more are a data set
 _USUAL_NAMES = ("trainer_state.json", "stats.json", "metrics.csv", "results.csv")
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".log")
-_NO_LOGS = re.compile(r"[.].*|__pycache__|node_modules|site-packages|venv")
+_IGNORED = re.compile(r"[.].*|__pycache__|node_modules|site-packages|venv")
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _SPLIT = re.compile(
     r"train(ing)?|val(id(ation)?)?|eval(uation)?|test(ing)?|dev|rank\d+", re.IGNORECASE
 )
 # Beside a run's training, these belong to it too. Alone they may be names of experiments.
-_PART = re.compile(rf"{_SPLIT.pattern}|train_inner|metrics|(val|eval)\w*", re.IGNORECASE)
+_COMPANION = re.compile(rf"{_SPLIT.pattern}|train_inner|metrics|(val|eval)\w*", re.IGNORECASE)
 _PROCESS = re.compile(r"tfevents\.\d+\.(.+\.\d+)\.\d+(\.v2)?$")
 
 
 @dataclass(frozen=True)
-class Found:
+class LogFiles:
     path: Path  # a file, or the folder that stands for it
     files: tuple[Path, ...]
     unread: tuple[Path, ...] = ()  # the same run in other formats
-    dump: tuple[Part, ...] = ()  # if it is MindSpore's
+    dump: tuple[GraphIteration, ...] = ()  # if it is MindSpore's
 
     def changed(self) -> float:
         return max((stamp[2] for stamp in self.stamps()), default=0) / 1e9
@@ -41,33 +45,33 @@ class Found:
         return [(file.absolute(), stat.st_size, stat.st_mtime_ns) for file, stat in stats if stat]
 
 
-def log_at(path: Path) -> Found | None:
+def log_at(path: Path) -> LogFiles | None:
     """Return the log that a file or a folder is itself."""
-    if _is_ours(path):
+    if _is_native_run(path):
         return None
-    return _file(path) if path.is_file() else _own_log(path)
+    return _file(path) if path.is_file() else _folder_log(path)
 
 
-def logs_in(path: Path) -> list[Found]:
+def logs_in(path: Path) -> list[LogFiles]:
     """Return the logs at and under a path, the one written last at the end."""
-    if _is_ours(path):
+    if _is_native_run(path):
         return []
     logs = [_file(path)] if path.is_file() else _search(path, _DEPTH, set())
     return sorted(logs, key=lambda log: (log.changed(), log.path))
 
 
-def _file(path: Path) -> Found:
-    return _dump(path) or Found(path, (path,))
+def _file(path: Path) -> LogFiles:
+    return _dump(path) or LogFiles(path, (path,))
 
 
-def _dump(path: Path) -> Found | None:
+def _dump(path: Path) -> LogFiles | None:
     """Its folders stand for their files, which may be very many, and change when one is added."""
-    parts = parts_of(path)
+    parts = find_iterations(path)
     files = [file for part in parts for file in (part.path, part.path / STATISTICS)]
-    return Found(path, tuple(files), dump=tuple(parts)) if parts else None
+    return LogFiles(path, tuple(files), dump=tuple(parts)) if parts else None
 
 
-def _is_ours(path: Path) -> bool:
+def _is_native_run(path: Path) -> bool:
     """Whether it is a run or one of its records. What a writer put inside may be asked for."""
     path = path.absolute()
     inner = (part for part in (path, *path.parents) if re.match(r"rank-\d|incidents$", part.name))
@@ -75,9 +79,9 @@ def _is_ours(path: Path) -> bool:
     return any(map(layout.is_run, [*runs, path.parent] if path.name == layout.MANIFEST else runs))
 
 
-def _search(folder: Path, depth: int, taken: set[Path]) -> Iterator[Found]:
+def _search(folder: Path, depth: int, taken: set[Path]) -> Iterator[LogFiles]:
     files, folders = _listing(folder)
-    if (own := _own_log(folder)) and taken.isdisjoint(own.files):
+    if (own := _folder_log(folder)) and taken.isdisjoint(own.files):
         taken.update(own.files, own.unread)
         yield own
     if own and own.dump:
@@ -86,7 +90,7 @@ def _search(folder: Path, depth: int, taken: set[Path]) -> Iterator[Found]:
         folders = [] if folder in taken else [inner for inner in folders if inner not in taken]
     tables = [file for file in files if file.suffix.lower() in _SUFFIXES and file not in taken]
     logs = list(filter(looks_like_log, tables[:_MAX_TABLES]))
-    yield from (Found(file, (file,)) for file in logs)
+    yield from (LogFiles(file, (file,)) for file in logs)
     # A Trainer's checkpoints, and its runs/, repeat its state.
     is_trainer = own is not None and own.files[0].name == "trainer_state.json"
     for inner in folders if depth else ():
@@ -94,7 +98,7 @@ def _search(folder: Path, depth: int, taken: set[Path]) -> Iterator[Found]:
             yield from _search(inner, depth - 1, taken)
 
 
-def _own_log(folder: Path) -> Found | None:
+def _folder_log(folder: Path) -> LogFiles | None:
     files, folders = _listing(folder)
     usual = [
         file
@@ -102,14 +106,14 @@ def _own_log(folder: Path) -> Found | None:
         if (file := folder / name) in files and (name != "stats.json" or looks_like_log(file))
     ]
     if events := _event_files(files, folders):
-        return Found(folder, tuple(events), tuple(usual))
+        return LogFiles(folder, tuple(events), tuple(usual))
     if usual:
-        return Found(folder, (usual[0],), tuple(usual[1:]))
+        return LogFiles(folder, (usual[0],), tuple(usual[1:]))
     saved = {
         int(m[1]): f / _USUAL_NAMES[0] for f in folders if (m := _CHECKPOINT.fullmatch(f.name))
     }
     states = [saved[step] for step in sorted(saved) if _stat(saved[step])]
-    return Found(folder, (states[-1],)) if states else _dump(folder)
+    return LogFiles(folder, (states[-1],)) if states else _dump(folder)
 
 
 def _event_files(files: list[Path], folders: list[Path]) -> list[Path]:
@@ -120,7 +124,9 @@ def _event_files(files: list[Path], folders: list[Path]) -> list[Path]:
     names = [folder.name.lower() for folder, events in inner.items() if events]
     if not (own or {"train", "training"} & set(names) or all(map(_SPLIT.fullmatch, names))):
         return []
-    parts = [e for folder, events in inner.items() if _PART.fullmatch(folder.name) for e in events]
+    parts = [
+        e for folder, events in inner.items() if _COMPANION.fullmatch(folder.name) for e in events
+    ]
     # `add_scalars` and `add_hparams` make subfolders of any name, from the same process.
     processes = set(map(_process, own))
     below = _all_events(folders, _DEPTH) if own else ()
@@ -141,7 +147,7 @@ def _listing(folder: Path) -> tuple[list[Path], list[Path]]:
     """Return the files that may be logs and the folders that may hold some, by name and number."""
     try:
         with os.scandir(folder) as scan:
-            entries = [entry for entry in scan if not _NO_LOGS.fullmatch(entry.name)]
+            entries = [entry for entry in scan if not _IGNORED.fullmatch(entry.name)]
         # `is_dir` raises at a link that leads to itself, or to a place that may not be read.
         entries = [entry for entry in entries if not entry.is_symlink() or _stat(Path(entry))]
         named = (e for e in entries if "tfevents" in e.name or e.name.lower().endswith(_SUFFIXES))

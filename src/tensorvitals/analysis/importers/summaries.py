@@ -80,7 +80,7 @@ def hparams_of(value: Any) -> Data:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Stored(Mapping[str, Any]):
+class LazyMediaData(Mapping[str, Any]):
     """Reads its record each time that it is asked, and does not keep it."""
 
     path: Path

@@ -22,20 +22,20 @@ _TIME = ("walltime", "timestamp", "time", "datetime", "createdat", "date")
 _NAME = ("name", "metric", "metricname", "tag", "key")
 _VALUE = ("value", "metricvalue")
 
-_A_DATE = 1e8  # seconds; any less count from the start of the run
+_MIN_UNIX_TIME = 1e8  # seconds; any less count from the start of the run
 _MAX_STEP = 2**53
 _MAX_SPLITS = 16  # a column with more words is free text
 
 
-def tells_of_training(names: Iterable[str]) -> bool:
+def has_training_column(names: Iterable[str]) -> bool:
     return any(is_axis(name) or is_loss(name) for name in names)
 
 
 def is_axis(name: str) -> bool:
-    return _plain(name) in (*_STEP, *_EPOCH)
+    return _normalized(name) in (*_STEP, *_EPOCH)
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
@@ -76,7 +76,7 @@ class TabularLog:
         return Log(names, join_points([points]), ended, remarks=self._remarks)
 
     def _find(self, titles: Sequence[str]) -> str | None:
-        known = {_plain(name): name for name in reversed(self._columns)}
+        known = {_normalized(name): name for name in reversed(self._columns)}
         return next((known[title] for title in titles if title in known), None)
 
     def _axis(self, titles: Sequence[str]) -> Column | None:
@@ -87,7 +87,7 @@ class TabularLog:
         # Progress is often written as "3/10".
         contents[:] = [c.partition("/")[0] if isinstance(c, str) else c for c in contents]
         if titles is _STEP:
-            contents[:] = cells.ungrouped(contents)
+            contents[:] = cells.strip_thousands_marks(contents)
         found, values = self._numbers(name)
         if not len(found):
             return None
@@ -117,16 +117,16 @@ class TabularLog:
         if steps is None:
             is_usable = epochs is not None and _are_steps(epochs).all()
             steps = epochs if epochs is not None and is_usable else np.arange(len(self._places))
-            return _filled(steps)
+            return _forward_fill(steps)
         if not (is_step := _are_steps(steps)).all():
             row = int(is_step.argmin())
             raise ReadError(
                 f"{self.path}, {self._at(row)}: {name} is {steps[row]:g}, but a step is a whole "
                 "number. Correct it, or rename the column."
             )
-        steps = _filled(steps)
+        steps = _forward_fill(steps)
         if epochs is not None and _are_steps(epochs).all():
-            begins = np.flatnonzero(np.diff(_filled(epochs)) > 0) + 1
+            begins = np.flatnonzero(np.diff(_forward_fill(epochs)) > 0) + 1
             if len(begins) and (steps[begins] < steps[begins - 1]).all():
                 self._remarks[name or ""] = "it starts again in each epoch, so it is counted on"
                 before = np.zeros_like(steps)
@@ -139,16 +139,18 @@ class TabularLog:
             rows, contents = self._columns[name]
             if contents and re.match(r"\d{4}[-/]\d", str(contents[0])):
                 found = np.array(rows)
-                times = np.array(list(map(cells.seconds, contents)))
+                times = np.array(list(map(cells.parse_time, contents)))
             else:
                 found, times = self._numbers(name)
             known = times[np.isfinite(times)]
             if contents and not len(known):
                 self._remarks[name] = "not read; give seconds, or times as in 2025-03-01 10:00:00"
             # A time that goes up and down is how long each step took, which is a metric.
-            if (known > _A_DATE).all() or (np.diff(known) >= 0).all():
+            if (known > _MIN_UNIX_TIME).all() or (np.diff(known) >= 0).all():
                 del self._columns[name]
-                return self._spread(found, np.where(times > 1e3 * _A_DATE, times / 1e3, times))
+                return self._spread(
+                    found, np.where(times > 1e3 * _MIN_UNIX_TIME, times / 1e3, times)
+                )
         return np.full(len(self._places), np.nan)
 
     def _ranks(self) -> Column:
@@ -188,7 +190,7 @@ class TabularLog:
     def _splits(self) -> dict[str, Column] | None:
         """Return a mask of the rows of each word, if a column tells training from validation."""
         for name, (rows, contents) in self._columns.items():
-            if name in self._remarks and _tells_splits(contents):
+            if name in self._remarks and _is_split_column(contents):
                 del self._remarks[name]
                 words = np.full(len(self._places), "", object)
                 words[rows] = ["" if cells.is_missing(c) else str(c).strip() for c in contents]
@@ -204,8 +206,8 @@ class TabularLog:
         texts = {}
         for row, cell in zip(rows, contents, strict=True):
             try:
-                value = cells.number(cell, self.decimal_mark)
-            except cells.AmbiguousError:
+                value = cells.parse_number(cell, self.decimal_mark)
+            except cells.AmbiguousCommaError:
                 raise ReadError(
                     f"{self.path}, {self._at(row)}: the comma in {cell!r} ({name}) may be a "
                     "decimal mark or stand between thousands. Save the numbers with decimal points "
@@ -226,7 +228,7 @@ class TabularLog:
     def _leave_out(self, name: str, texts: dict[int, Any]) -> None:
         row, cell = next(iter(texts.items()))
         has_digits = isinstance(cell, str) and re.match(r"\W*\d", cell)
-        if (is_loss(name) and has_digits) or _plain(name) in _VALUE:
+        if (is_loss(name) and has_digits) or _normalized(name) in _VALUE:
             raise ReadError(
                 f"{self.path}, {self._at(row)}: {name} is {_short(cell)}, which is no number. "
                 "Save that column as plain numbers."
@@ -237,7 +239,7 @@ class TabularLog:
         return f"{self._unit} {self._places[row]:,}"
 
 
-def _tells_splits(contents: list[Any]) -> bool:
+def _is_split_column(contents: list[Any]) -> bool:
     words = {cell for cell in contents if isinstance(cell, str)}
     has_both = any(map(is_validation, words)) and any("train" in word.lower() for word in words)
     return has_both and len(words) <= _MAX_SPLITS
@@ -257,7 +259,7 @@ def _are_steps(values: Column) -> Column:
     return np.asarray(np.isnan(values) | ((abs(values) < _MAX_STEP) & (values == values.round())))
 
 
-def _filled(steps: Column) -> Column:
+def _forward_fill(steps: Column) -> Column:
     """A row without a step belongs to the one before it, or else to the first."""
     is_known = ~np.isnan(steps)
     known = steps[is_known] if is_known.any() else np.zeros(1)

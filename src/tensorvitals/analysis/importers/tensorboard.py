@@ -27,7 +27,7 @@ _SILENT_PLUGINS = ("hparams", "custom_scalars", "graph_")
 
 def read(root: Path, files: Sequence[Path], damaged: Callable[[Path, str], None]) -> Log:
     """`files` are in the order written. Of each, `damaged` is told what is wrong with it."""
-    folders: dict[Path, _Folder] = defaultdict(_Folder)
+    folders: dict[Path, _FolderReader] = defaultdict(_FolderReader)
     broken: dict[Path, str] = {}
     for file in files:
         try:
@@ -42,14 +42,14 @@ def read(root: Path, files: Sequence[Path], damaged: Callable[[Path, str], None]
         )
     for file, reason in broken.items():
         damaged(file, reason)
-    return _joined(root, {path: folder.finish() for path, folder in folders.items()})
+    return _merge_folders(root, {path: folder.finish() for path, folder in folders.items()})
 
 
 def _note(broken: dict[Path, str], file: Path, reason: str) -> None:
     broken.setdefault(file, reason)
 
 
-class _Folder:
+class _FolderReader:
     """A restart supersedes what any earlier file of the same folder has from its step on."""
 
     def __init__(self) -> None:
@@ -78,7 +78,7 @@ class _Folder:
                     if event.session_log.status == SessionLog.START:
                         restarts.append((index, len(self._log.media), event.step))
                     stored = functools.partial(
-                        summaries.Stored, file, records.offset + start, length
+                        summaries.LazyMediaData, file, records.offset + start, length
                     )
                     for code, number in self._values(event, stored):
                         numbers.append((index, event.step, code, number, event.wall_time))
@@ -101,7 +101,7 @@ class _Folder:
         return self._codes.setdefault(tag, len(self._codes))
 
     def _values(
-        self, event: Any, stored: Callable[[int, str], summaries.Stored]
+        self, event: Any, stored: Callable[[int, str], summaries.LazyMediaData]
     ) -> list[tuple[int, float]]:
         """Return the event's numbers, and keep what else it has."""
         numbers = []
@@ -153,9 +153,9 @@ def _survive(steps: Column, restart_places: Column, restart_steps: Column) -> Co
     return np.asarray(steps < np.minimum.accumulate(ends[::-1])[::-1][1:])
 
 
-def _joined(root: Path, logs: dict[Path, Log]) -> Log:
+def _merge_folders(root: Path, logs: dict[Path, Log]) -> Log:
     """Where several subfolders have a tag, each gets its own name before it."""
-    places = {folder: _place(folder.relative_to(root)) for folder in logs}
+    places = {folder: _prefix_and_rank(folder.relative_to(root)) for folder in logs}
     holders = defaultdict(set)
     for folder, log in logs.items():
         for tag in {*log.names, *(item.name for item in log.media)}:
@@ -180,7 +180,7 @@ def _joined(root: Path, logs: dict[Path, Log]) -> Log:
     return whole
 
 
-def _place(subfolder: Path) -> tuple[str, int]:
+def _prefix_and_rank(subfolder: Path) -> tuple[str, int]:
     """Return its prefix and its rank."""
     if rank := re.fullmatch(r"rank(\d{1,6})", subfolder.as_posix()):
         return "", int(rank[1])

@@ -8,10 +8,10 @@ from tensorvitals.analysis.importers import json_logs
 from tensorvitals.analysis.importers.log import Log
 
 
-def is_one(contents: Any) -> bool:
+def matches(contents: Any) -> bool:
     first = contents[0] if isinstance(contents, list) and contents else None
     return isinstance(first, dict) and "epoch_num" in first
 
 
 def read(path: Path, entries: list[Any], damaged: Callable[[str], None]) -> Log:
-    return json_logs.sheet_of(path, entries, damaged).to_log(is_fixed=True)
+    return json_logs.table_of(path, entries, damaged).to_log(is_fixed=True)

@@ -13,7 +13,7 @@ from tensorvitals.analysis.layer_map import layer_history, layer_map
 from tensorvitals.analysis.recording import coverage_gaps
 from tensorvitals.core.records import MODES, SIGNALS, SeriesKey
 from tensorvitals.dashboard.findings import findings_for
-from tensorvitals.dashboard.request import ApiRequest, Asked, Route
+from tensorvitals.dashboard.request import ApiRequest, OfflineRequest, Route
 from tensorvitals.store import RunReader
 from tensorvitals.store.format.layout import NO_LIMIT
 from tensorvitals.store.format.schemas import Column
@@ -85,7 +85,7 @@ def details(question: ApiRequest) -> Answer:
     }
 
 
-def offline(reader: RunReader) -> Iterator[Asked]:
+def offline(reader: RunReader) -> Iterator[OfflineRequest]:
     yield "layers/about", {}
     yield "layers/map", {"signal": "output", "statistic": "rms"}
     recorded = [one for one in layer_map(reader).recorded if one.mode == "train"]

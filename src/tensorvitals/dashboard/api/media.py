@@ -12,11 +12,11 @@ from tensorvitals.core.records import Media
 from tensorvitals.core.utils import strict_json
 from tensorvitals.dashboard.cache import ResponseCache
 from tensorvitals.dashboard.pictures import data_url
-from tensorvitals.dashboard.request import ApiRequest, Asked, Route
+from tensorvitals.dashboard.request import ApiRequest, OfflineRequest, Route
 from tensorvitals.store import RunReader
 
 Data = Mapping[str, Any]
-Album = dict[tuple[str, str], list[Media]]  # by name and kind
+MediaIndex = dict[tuple[str, str], list[Media]]  # by name and kind
 
 _MOST_ITEMS = 16
 _MOST_IMAGES = 64
@@ -26,13 +26,13 @@ _MOST_VALUES = 8
 _LONGEST_SIDE = 2048
 _EVEN_BINS = 48
 _OFFLINE_BYTES = 1_500_000
-_ALBUMS: ResponseCache[Album] = ResponseCache(
+_INDEXES: ResponseCache[MediaIndex] = ResponseCache(
     100_000, size=lambda album: sum(map(len, album.values()))
 )
 
 
 def names(question: ApiRequest) -> dict[str, Any]:
-    stamp, album = _ALBUMS.stamped(question, None, lambda: _album(question.reader()))
+    stamp, album = _INDEXES.stamped(question, None, lambda: _index_media(question.reader()))
     rank = question.integer("rank", None)
     series = [
         {"name": name, "kind": kind, "steps": [item.step for item in chosen]}
@@ -46,25 +46,25 @@ def names(question: ApiRequest) -> dict[str, Any]:
 def at(question: ApiRequest) -> dict[str, Any]:
     """Return what was logged in `step`, by default the last."""
     question.library.stamp(question.text("run"))  # files are about to be read, so check for links
-    album = _ALBUMS.get(question, None, lambda: _album(question.reader()))
+    album = _INDEXES.get(question, None, lambda: _index_media(question.reader()))
     items = album.get((question.text("name"), question.text("kind")), [])
     return _shown(_of_rank(items, question.integer("rank", None)), question.integer("step", None))
 
 
-def offline(reader: RunReader) -> Iterator[Asked]:
+def offline(reader: RunReader) -> Iterator[OfflineRequest]:
     """The last step of each, while there is room."""
     yield "media/names", {}
     room = _OFFLINE_BYTES
-    for (name, kind), items in _album(reader).items():
+    for (name, kind), items in _index_media(reader).items():
         if (size := len(strict_json.dumps(_shown(_of_rank(items, None), None)))) <= room:
             room -= size
             yield "media/at", {"name": name, "kind": kind}
 
 
-def _album(reader: RunReader) -> Album:
+def _index_media(reader: RunReader) -> MediaIndex:
     album = defaultdict(list)
     for item in reader.media():
-        if item.kind in _FORMS:
+        if item.kind in _RENDERERS:
             album[item.name, item.kind].append(item)
     return dict(album)
 
@@ -78,12 +78,12 @@ def _of_rank(items: list[Media], rank: int | None) -> list[Media]:
 def _shown(items: list[Media], step: int | None) -> dict[str, Any]:
     step = items[-1].step if items and step is None else step
     chosen = [item for item in items if item.step == step]
-    return {"step": step, "count": len(chosen), "items": list(map(_form, chosen[:_MOST_ITEMS]))}
+    return {"step": step, "count": len(chosen), "items": list(map(_render, chosen[:_MOST_ITEMS]))}
 
 
-def _form(item: Media) -> Data:
+def _render(item: Media) -> Data:
     try:
-        return _FORMS[item.kind](item.data)
+        return _RENDERERS[item.kind](item.data)
     except ReadError as error:
         return {"problem": str(error)}
 
@@ -165,7 +165,7 @@ def _tensor(data: Data) -> Data:
     }
 
 
-_FORMS: dict[str, Callable[[Data], Data]] = {
+_RENDERERS: dict[str, Callable[[Data], Data]] = {
     "image": _image,
     "text": _text,
     "pr_curve": _pr_curve,

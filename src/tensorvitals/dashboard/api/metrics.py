@@ -14,7 +14,7 @@ from tensorvitals.core.records import OBJECTIVE
 from tensorvitals.core.utils.table_export import csv_chunks
 from tensorvitals.dashboard.cache import ResponseCache
 from tensorvitals.dashboard.findings import findings_for
-from tensorvitals.dashboard.request import ApiRequest, Asked, File, Route
+from tensorvitals.dashboard.request import ApiRequest, File, OfflineRequest, Route
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
 
@@ -76,7 +76,7 @@ def csv(question: ApiRequest) -> File:
     return File(content, "text/csv", f"{name.replace('/', '-')}.csv")
 
 
-def offline(reader: RunReader) -> Iterator[Asked]:
+def offline(reader: RunReader) -> Iterator[OfflineRequest]:
     yield "metrics/names", {}
     yield "metrics/marks", {}
     for name in Metrics(reader).by_name:

@@ -7,7 +7,7 @@ from tensorvitals.analysis.findings import findings_of
 from tensorvitals.analysis.report import Report, build_report
 from tensorvitals.core.findings import Finding
 from tensorvitals.dashboard.findings import findings_for
-from tensorvitals.dashboard.request import ApiRequest, Asked, Route
+from tensorvitals.dashboard.request import ApiRequest, OfflineRequest, Route
 from tensorvitals.store import RunReader
 
 _OFFLINE_FINDINGS = 20
@@ -25,7 +25,7 @@ def evidence(question: ApiRequest) -> Evidence | None:
     return None
 
 
-def offline(reader: RunReader) -> Iterator[Asked]:
+def offline(reader: RunReader) -> Iterator[OfflineRequest]:
     yield "overview/report", {}
     for finding in findings_of(reader)[:_OFFLINE_FINDINGS]:
         yield "overview/evidence", _identity(finding)

@@ -24,12 +24,12 @@ _SHORTEST_SIDE = 5
 
 
 @dataclass(frozen=True)
-class _Opened:
+class _OpenedSamples:
     samples: Samples
     steps: list[int]
 
 
-_OPENED: ResponseCache[_Opened] = ResponseCache(8)
+_OPENED: ResponseCache[_OpenedSamples] = ResponseCache(8)
 
 
 def names(question: ApiRequest) -> list[str]:
@@ -75,9 +75,9 @@ def page(question: ApiRequest) -> dict[str, Any]:
     }
 
 
-def _open(question: ApiRequest) -> _Opened:
+def _open(question: ApiRequest) -> _OpenedSamples:
     samples = question.reader().samples(question.text("name"))
-    return _Opened(samples, sample_choice.steps_of(samples))
+    return _OpenedSamples(samples, sample_choice.steps_of(samples))
 
 
 def _among(question: ApiRequest, key: str, choices: list[str], default: str) -> str:

@@ -19,13 +19,13 @@ _TABLE = 7, 8
 
 
 @dataclass(frozen=True)
-class _Opened:
+class _OpenedTensor:
     values: slicing.Array | None
     about: Row
 
 
 _STEPS: ResponseCache[list[int]] = ResponseCache(8)
-_OPENED: ResponseCache[_Opened] = ResponseCache(1)
+_OPENED: ResponseCache[_OpenedTensor] = ResponseCache(1)
 
 
 def listing(question: ApiRequest) -> Row:
@@ -83,14 +83,14 @@ def plane(question: ApiRequest) -> Row:
     }
 
 
-def _open(question: ApiRequest) -> _Opened:
+def _open(question: ApiRequest) -> _OpenedTensor:
     name = question.text("name")
     signal = question.text("signal")
     mode = question.choice("mode", MODES)
     step = question.integer("step")
     rank, slot, call = (question.integer(key, 0) for key in ("rank", "slot", "call"))
 
-    def read() -> _Opened:
+    def read() -> _OpenedTensor:
         found = question.recording().tensors(
             name, signal=signal, steps=step, ranks=rank, slots=slot
         )
@@ -99,7 +99,9 @@ def _open(question: ApiRequest) -> _Opened:
                 values = tensor.value()
                 summary = None if values is None else slicing.summary(values)
                 shape = tensor.shape if values is None else values.shape
-                return _Opened(values, {"shape": shape, "summary": summary, "node": _node(tensor)})
+                return _OpenedTensor(
+                    values, {"shape": shape, "summary": summary, "node": _node(tensor)}
+                )
         raise UsageError(f"Step {step} has no saved {signal} of {name!r} on rank {rank}.")
 
     return _OPENED.get(question, (name, signal, mode, step, rank, slot, call), read)

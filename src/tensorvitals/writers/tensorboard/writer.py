@@ -16,7 +16,7 @@ from tensorvitals.core.records import PRIVATE_MEDIA_KINDS, Media
 from tensorvitals.core.utils import atomic_io
 from tensorvitals.core.utils.console import warn
 from tensorvitals.core.validation import whole_number
-from tensorvitals.writers.base import Options, RunInfo, Writer
+from tensorvitals.writers.base import RunInfo, Writer, WriterOptions
 from tensorvitals.writers.tensorboard import events, projector
 from tensorvitals.writers.tensorboard.protos import Event, Summary
 from tensorvitals.writers.tensorboard.tfrecord import framed
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 STEM = "events.out.tfevents."
 _BUFFER_BYTES = 2**20
-_PASSED_BYTES = 64 * 2**20
+_MAX_PENDING_BYTES = 64 * 2**20
 
 
 class TensorBoard(Writer):
@@ -45,7 +45,7 @@ class TensorBoard(Writer):
         suffix: str = "",
         flush_seconds: float | None = None,
         split_files: bool = False,
-        **options: "Unpack[Options]",
+        **options: "Unpack[WriterOptions]",
     ) -> None:
         super().__init__(**options)
         if flush_seconds is None:
@@ -157,7 +157,7 @@ class TensorBoard(Writer):
         event.wall_time = event.wall_time or now()
         data = event.SerializeToString()
         with self._lock:
-            if not self._is_closed and self._passed_bytes < _PASSED_BYTES:
+            if not self._is_closed and self._passed_bytes < _MAX_PENDING_BYTES:
                 self._passed.append((data, events.may_hold_training_data(event)))
                 self._passed_bytes += len(data)
                 return

@@ -27,19 +27,19 @@ from tensorvitals.stats.moments import (
 _CHUNK = 128 * BLOCK_BYTES  # values or bytes taken at a time, which bounds the temporaries
 
 
-class Form(NamedTuple):
+class ArraySpec(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
 
 
-def form_of_npy(path: Path) -> Form | None:
+def read_npy_spec(path: Path) -> ArraySpec | None:
     """Read the header alone. What is wrong with a file is told when its values are asked for."""
     try:
         with path.open("rb", buffering=0) as file:
             shape, _, dtype = _header(path, file)
     except (OSError, ReadError):
         return None
-    return Form(dtype.name, shape)
+    return ArraySpec(dtype.name, shape)
 
 
 def read_npy(path: Path) -> NDArray[Any]:
@@ -48,7 +48,7 @@ def read_npy(path: Path) -> NDArray[Any]:
             shape, is_by_column, dtype = _header(path, file)
             if dtype.hasobject or dtype.shape or not dtype.itemsize:
                 raise ReadError(f"{path} holds no numbers. Pickled objects are never loaded.")
-            data = _rest(path, file, Form(dtype.name, shape), dtype.itemsize)
+            data = _read_values(path, file, ArraySpec(dtype.name, shape), dtype.itemsize)
         values = np.frombuffer(data, dtype).reshape(shape, order="F" if is_by_column else "C")
     except OSError as error:
         raise ReadError(f"Cannot read {path}: {error.strerror}.") from error
@@ -57,11 +57,11 @@ def read_npy(path: Path) -> NDArray[Any]:
     return values.astype(dtype.newbyteorder("="), copy=False)
 
 
-def read_bin(path: Path, form: Form) -> NDArray[Any]:
+def read_bin(path: Path, form: ArraySpec) -> NDArray[Any]:
     try:
         width = 2 if form.dtype == "bfloat16" else np.dtype(form.dtype).itemsize
         with path.open("rb") as file:
-            return decode(_rest(path, file, form, width), *form)
+            return decode(_read_values(path, file, form, width), *form)
     except ValueError as error:
         raise ReadError(f"{path} is damaged: {error}.") from None
     except TypeError:
@@ -102,7 +102,7 @@ def _header(path: Path, file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype
         raise ReadError(f"{path} is damaged, or is no .npy file: {error}.") from None
 
 
-def _rest(path: Path, file: BinaryIO, form: Form, width: int) -> bytearray:
+def _read_values(path: Path, file: BinaryIO, form: ArraySpec, width: int) -> bytearray:
     read_limits.DIMENSIONS.check(len(form.shape))
     size = os.fstat(file.fileno()).st_size - file.tell()
     if size != (expected := math.prod(form.shape) * width) or min(form.shape, default=0) < 0:

@@ -25,7 +25,7 @@ _UNKNOWN = "not named as a dumped tensor is, nor listed in mapping.csv"
 
 
 @dataclass(eq=False)
-class Entry:
+class DumpEntry:
     name: str
     op: str  # or "parameter", "constant" or "input"
     signal: str
@@ -34,7 +34,7 @@ class Entry:
     dtype: str | None = None
     shape: tuple[int, ...] | None = None
     file: Path | None = None
-    told: statistics.Row | None = None
+    told: statistics.StatisticsRow | None = None
 
     @property
     def series(self) -> tuple[str, str, int]:
@@ -64,7 +64,7 @@ class Entry:
 
     def with_form(self, tensor: SavedTensor) -> SavedTensor:
         """Add what only the file's header tells."""
-        if self.shape is None and self.file and (form := arrays.form_of_npy(self.file)):
+        if self.shape is None and self.file and (form := arrays.read_npy_spec(self.file)):
             return dataclasses.replace(tensor, dtype=self.dtype or form.dtype, shape=form.shape)
         return tensor
 
@@ -72,12 +72,12 @@ class Entry:
         assert self.file is not None
         if self.dtype is None or self.shape is None:
             return arrays.read_npy(self.file)
-        return arrays.read_bin(self.file, arrays.Form(self.dtype, self.shape))
+        return arrays.read_bin(self.file, arrays.ArraySpec(self.dtype, self.shape))
 
 
 def entries_of(
-    part: layout.Part, program: Program, remark: Callable[[str, str], None]
-) -> list[Entry]:
+    part: layout.GraphIteration, program: Program, remark: Callable[[str, str], None]
+) -> list[DumpEntry]:
     """Return them in the order of execution."""
     try:
         is_table = part.path.is_file()
@@ -86,7 +86,7 @@ def entries_of(
         rows = statistics.read(table) if table.is_file() else []
     except OSError as error:
         raise ReadError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    told = [Entry(r.name, r.op, r.io, r.slot, r.time, r.dtype, r.shape, told=r) for r in rows]
+    told = [DumpEntry(r.name, r.op, r.io, r.slot, r.time, r.dtype, r.shape, told=r) for r in rows]
     for entry in (*entries, *told):
         _identify(entry, program, part)
     entries.sort(key=lambda entry: (_number(entry.name), entry.series))
@@ -102,20 +102,22 @@ def entries_of(
     return sorted(by_program, key=lambda entry: entry.time)
 
 
-def _files(folder: Path, remark: Callable[[str, str], None]) -> Iterator[Entry]:
+def _files(folder: Path, remark: Callable[[str, str], None]) -> Iterator[DumpEntry]:
     long_names = _long_names(folder / layout.MAPPING)
     for file in folder.iterdir():
         name = long_names.get(file.name, file.name)
         if found := layout.NPY.fullmatch(name):
             dtype = found["dtype"] and found["dtype"].lower()
             place = found["io"], int(found["slot"])
-            yield Entry(found["name"], found["op"], *place, int(found["time"]), dtype, file=file)
+            yield DumpEntry(
+                found["name"], found["op"], *place, int(found["time"]), dtype, file=file
+            )
         elif found := layout.BIN.fullmatch(name):
             shape = tuple(map(int, found["shape"].split("_")[1:]))
             if shape == (0,) and file.stat().st_size:
                 shape = ()  # as a scalar's is written
             place = found["io"], int(found["slot"])
-            yield Entry(found["name"], "", *place, 0, found["dtype"].lower(), shape, file)
+            yield DumpEntry(found["name"], "", *place, 0, found["dtype"].lower(), shape, file)
         elif layout.RAW.fullmatch(name):
             remark(file.name, _RAW)
         elif file.suffix in (".npy", ".bin"):
@@ -130,7 +132,7 @@ def _long_names(path: Path) -> dict[str, str]:
     return {short.strip(' "'): name.strip(' ",') for short, _, name in pairs}
 
 
-def _identify(entry: Entry, program: Program, part: layout.Part) -> None:
+def _identify(entry: DumpEntry, program: Program, part: layout.GraphIteration) -> None:
     entry.name = program.full_name(entry.name)
     known = program.ops.get(entry.name)
     if not entry.op:  # the oldest names have no type

@@ -12,7 +12,7 @@ _FRAME = re.compile(r"# In file (.+?)(?::(\d+)(?:[~, ][\d~, ]*)?|\((\d+)\))/(.*?
 _REFERENCE = re.compile(r"%(?:para\d+_[^\s,()]+|\d+)")
 _LIBRARY = re.compile(r"(site|dist)-packages[/\\]|(^|[/\\])mindspore[/\\](nn|ops|common|train)\b")
 # These run no kernel. Each hands on so many of its first operands.
-_PLUMBING = {
+_PASS_THROUGH = {
     **dict.fromkeys(("Load", "Depend", "TupleGetItem", "tuple_getitem"), 1),
     **dict.fromkeys(("MakeTuple", "make_tuple")),
     "UpdateState": 0,
@@ -20,10 +20,10 @@ _PLUMBING = {
 
 
 @dataclass
-class Op:
+class IrOp:
     name: str
     op: str
-    inputs: list["Op"] = field(default_factory=list)
+    inputs: list["IrOp"] = field(default_factory=list)
     frames: list[tuple[str, str]] = field(default_factory=list)  # "file:line" and code, inward
 
     def users_frame(self) -> tuple[str, str] | None:
@@ -32,25 +32,25 @@ class Op:
         return (own or self.frames)[-1] if self.frames else None
 
 
-def parse(text: str) -> list[Op]:
-    ops: list[Op] = []
-    values: dict[str, list[Op]] = {}  # the ops that each %name stands for
-    current: Op | None = None
+def parse(text: str) -> list[IrOp]:
+    ops: list[IrOp] = []
+    values: dict[str, list[IrOp]] = {}  # the ops that each %name stands for
+    current: IrOp | None = None
     edges = 0
     for line in map(str.strip, text.split("\n")):
         if found := _PARAMETER.match(line):
             is_input = re.search(r"IsWeight:\s*false", found[3])
-            values[found[1]] = [Op(found[2], "input" if is_input else "parameter")]
+            values[found[1]] = [IrOp(found[2], "input" if is_input else "parameter")]
             ops += values[found[1]]
         elif found := _CALL.match(line):
-            operands = _operands(found[3])[: _PLUMBING.get(found[2])]
+            operands = _operands(found[3])[: _PASS_THROUGH.get(found[2])]
             names = _REFERENCE.findall(",".join(operands))
             # A tuple of tuples can double them with each line.
             read_limits.EDGES.check(
                 edges := edges + sum(len(values.get(name, [])) for name in names)
             )
             inputs = [op for name in names for op in values.get(name, [])]
-            current = None if found[2] in _PLUMBING else Op("", found[2], inputs)
+            current = None if found[2] in _PASS_THROUGH else IrOp("", found[2], inputs)
             values[found[1]] = inputs if current is None else [current]
             ops += [] if current is None else [current]
         elif line.startswith(("Return(", "return(", "}")):

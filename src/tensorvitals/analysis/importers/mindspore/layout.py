@@ -24,10 +24,10 @@ RAW = re.compile(r"[^.]+\..+\.\d+\.\d+\.\d{10,}")
 _RANK = re.compile(r"(?:rank|device)_(\d{1,9})")
 _NUMBER = re.compile(r"\d{1,18}")
 _OLD_ITERATION = re.compile(r"iteration_(\d{1,18})")
-_GLANCE = 50  # files of a folder
+_PEEK_FILES = 50  # files of a folder
 
 
-class Part(NamedTuple):
+class GraphIteration(NamedTuple):
     """What one graph left in one iteration. Its constants have no step."""
 
     path: Path  # a folder, or a file of statistics
@@ -37,44 +37,51 @@ class Part(NamedTuple):
     home: Path | None = None  # the rank's folder
 
 
-def parts_of(path: Path) -> list[Part]:
+def find_iterations(path: Path) -> list[GraphIteration]:
     """Return those of a dump, or of a folder or statistic.csv in one. Anything else has none."""
     path = Path(os.path.normpath(path.absolute()))
     if path.is_file():
         if not is_statistics(path):
             return []
-        around = [part for part in _parts_around(path.parent) if part.path == path.parent]
-        return [around[0]._replace(path=path) if around else Part(path)]
+        around = [part for part in _enclosing_iterations(path.parent) if part.path == path.parent]
+        return [around[0]._replace(path=path) if around else GraphIteration(path)]
     homes = [folder for folder in _folders(path) if _RANK.fullmatch(folder.name)]
-    parts = [part for home in homes for part in _parts_in(home)] or _parts_around(path)
+    parts = [part for home in homes for part in _iterations_of_rank(home)] or _enclosing_iterations(
+        path
+    )
     if not parts and _folders(path) == []:
-        parts = [Part(path, step=int(path.name) if _NUMBER.fullmatch(path.name) else 0)]
+        parts = [GraphIteration(path, step=int(path.name) if _NUMBER.fullmatch(path.name) else 0)]
     return parts if any(_holds_tensors(part.path) for part in parts) else []
 
 
-def _parts_around(path: Path) -> list[Part]:
+def _enclosing_iterations(path: Path) -> list[GraphIteration]:
     homes = (folder for folder in (path, *path.parents[:3]) if _RANK.fullmatch(folder.name))
-    return [part for home in homes for part in _parts_in(home) if part.path.is_relative_to(path)]
+    return [
+        part
+        for home in homes
+        for part in _iterations_of_rank(home)
+        if part.path.is_relative_to(path)
+    ]
 
 
-def _parts_in(home: Path) -> list[Part]:
+def _iterations_of_rank(home: Path) -> list[GraphIteration]:
     rank = int(home.name.partition("_")[2])
     parts = []
     for net in _folders(home):
         if old := _OLD_ITERATION.fullmatch(net.name):
-            parts.append(Part(net, rank, 0, int(old[1]), home))
+            parts.append(GraphIteration(net, rank, 0, int(old[1]), home))
             continue
         for graph in (folder for folder in _folders(net) if _NUMBER.fullmatch(folder.name)):
             for folder in _folders(graph):
                 if folder.name == "constants" or _NUMBER.fullmatch(folder.name):
                     step = None if folder.name == "constants" else int(folder.name)
-                    parts.append(Part(folder, rank, int(graph.name), step, home))
+                    parts.append(GraphIteration(folder, rank, int(graph.name), step, home))
     return parts
 
 
 def _holds_tensors(folder: Path) -> bool:
     with suppress(OSError), os.scandir(folder) as scan:
-        for entry in islice(scan, _GLANCE):
+        for entry in islice(scan, _PEEK_FILES):
             if any(form.fullmatch(entry.name) for form in (NPY, BIN, RAW)):
                 return True
             if re.fullmatch(r"\d+\.npy", entry.name) and (folder / MAPPING).is_file():

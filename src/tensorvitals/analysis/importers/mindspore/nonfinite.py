@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from tensorvitals.analysis.importers.mindspore.entries import Entry
-from tensorvitals.analysis.importers.mindspore.ir import Op
+from tensorvitals.analysis.importers.mindspore.entries import DumpEntry
+from tensorvitals.analysis.importers.mindspore.ir import IrOp
 from tensorvitals.core.nonfinite_event import NonFiniteEvent
 from tensorvitals.core.records import NAN, NEGATIVE_INF, Fact
 
@@ -13,7 +13,9 @@ _MAKES_NO_MASK = re.compile(r"Log(2|10|1p)?|(Real)?Div|Reciprocal|Conv\w+|(Batch
 _RECEIVES = re.compile(r"All(Reduce|Gather|[Tt]oAll\w*)|ReduceScatter|Broadcast|Receive")
 
 
-def outbreaks(steps: Iterable[tuple[int, list[Entry]]], ops: Mapping[str, Op]) -> Iterator[Fact]:
+def find_nonfinite_events(
+    steps: Iterable[tuple[int, list[DumpEntry]]], ops: Mapping[str, IrOp]
+) -> Iterator[Fact]:
     """Yield at most one for a step, and none for a step that only inherits the last one's."""
     is_damaged = False
     is_lasting = False
@@ -29,11 +31,11 @@ def outbreaks(steps: Iterable[tuple[int, list[Entry]]], ops: Mapping[str, Op]) -
         is_damaged = any(entry.signal == "weight" for entry in bad)
 
 
-def _flags(entry: Entry) -> int:
+def _flags(entry: DumpEntry) -> int:
     return entry.moments.flags if entry.moments else 0
 
 
-def _is_bad(entry: Entry) -> bool:
+def _is_bad(entry: DumpEntry) -> bool:
     flags = _flags(entry)
     if entry.op == "constant" or entry.signal == "input":
         return bool(flags & NAN) and entry.op != "constant"  # Inf may be a bound, or a mask
@@ -43,7 +45,7 @@ def _is_bad(entry: Entry) -> bool:
 
 
 def _origin(
-    entries: list[Entry], bad: list[Entry], ops: Mapping[str, Op]
+    entries: list[DumpEntry], bad: list[DumpEntry], ops: Mapping[str, IrOp]
 ) -> tuple[NonFiniteEvent, bool]:
     """Return where it began, and whether that is an op whose inputs were all seen to be finite."""
     first = bad[0]
@@ -78,11 +80,15 @@ def _origin(
     weights_now = [_flags(entry) for entry in entries if entry.signal == "weight"]
     if is_backward and weights_now and not any(weights_now):
         event = event.replace(reached=None)  # as when a loss scale overflows
-    return _at_fault(event, first, entries, ops.get(first.name), reached)
+    return _describe_op(event, first, entries, ops.get(first.name), reached)
 
 
-def _at_fault(
-    event: NonFiniteEvent, first: Entry, entries: list[Entry], op: Op | None, reached: list[str]
+def _describe_op(
+    event: NonFiniteEvent,
+    first: DumpEntry,
+    entries: list[DumpEntry],
+    op: IrOp | None,
+    reached: list[str],
 ) -> tuple[NonFiniteEvent, bool]:
     before = entries[: entries.index(first)]
     operands = {e.slot: e for e in before if (e.name, e.signal) == (first.name, "input")}
@@ -115,5 +121,5 @@ def _at_fault(
     return event, is_all and not has_nonfinite_input
 
 
-def _fingerprint(entry: Entry) -> int | None:
+def _fingerprint(entry: DumpEntry) -> int | None:
     return entry.moments.fingerprint if entry.moments else None

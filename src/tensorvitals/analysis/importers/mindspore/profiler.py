@@ -39,7 +39,7 @@ def files_in(path: Path) -> list[Path]:
             files = sorted([*path.glob("*"), *path.glob("profiler*/*")])
             return [f for f in files if _TRACE.fullmatch(f.name) or _SUMMARY.fullmatch(f.name)]
         is_named = _TRACE.fullmatch(path.name) or _SUMMARY.fullmatch(path.name)
-        if path.is_file() and (is_named or _has_its_words(read_text(path, _HEAD_BYTES))):
+        if path.is_file() and (is_named or _has_profiler_fields(read_text(path, _HEAD_BYTES))):
             return [path]
     except (OSError, ReadError):
         pass  # whoever opens it next says what is wrong
@@ -71,7 +71,7 @@ def read(path: Path) -> tuple[dict[int, NDArray[np.void]], list[TimelineSummary]
     return timings, sorted(summaries, key=lambda summary: summary.rank)
 
 
-def _has_its_words(text: str) -> bool:
+def _has_profiler_fields(text: str) -> bool:
     return bool(re.search(r"fp.and.bp|op_exe_times", text, re.IGNORECASE))
 
 
@@ -93,10 +93,13 @@ def _trace(path: Path, text: str) -> NDArray[np.void]:
         named = dict(zip(names, row, strict=False))
         is_torn = line == rows[-1][0] and len(row) < len(names) and not text.endswith("\n")
         # The last row, "-", has averages; people add totals and remarks.
-        if is_torn or cells.number(named.get("step_num")) is None:
+        if is_torn or cells.parse_number(named.get("step_num")) is None:
             continue
-        step, *ticks = (_whole(path, line, name, named.get(name, "")) for name in wanted)
-        if "total" in named and abs(_whole(path, line, "total", named["total"]) - sum(ticks)) > 2:
+        step, *ticks = (_parse_integer(path, line, name, named.get(name, "")) for name in wanted)
+        if (
+            "total" in named
+            and abs(_parse_integer(path, line, "total", named["total"]) - sum(ticks)) > 2
+        ):
             raise ReadError(
                 f"{path}, line {line:,}: total is not the sum of {', '.join(_PARTS)}. The cells "
                 "may be rounded or out of place. Give the file as the profiler wrote it."
@@ -114,10 +117,10 @@ def _trace(path: Path, text: str) -> NDArray[np.void]:
     return np.frombuffer(b"".join(packed), TIMING)
 
 
-def _whole(path: Path, line: int, name: str, cell: str) -> int:
+def _parse_integer(path: Path, line: int, name: str, cell: str) -> int:
     """Every number here is whole, so a mark before three digits stands between thousands."""
-    (digits,) = cells.ungrouped([cell, "0"])[:1]
-    value = cells.number(digits)
+    (digits,) = cells.strip_thousands_marks([cell, "0"])[:1]
+    value = cells.parse_number(digits)
     if value is None or not 0 <= value < 2**62:
         raise ReadError(
             f"{path}, line {line:,}: {name} is {cell[:40]!r}. It takes a number from 0."
@@ -132,7 +135,7 @@ def _summary(path: Path, text: str, rank: int) -> TimelineSummary:
         raise ReadError(f"{path} is not JSON ({error}). Give the file as it was written.") from None
     values = []
     for name in ("total_time", *_COUNTS):
-        value = cells.number(fields.get(name)) if isinstance(fields, dict) else None
+        value = cells.parse_number(fields.get(name)) if isinstance(fields, dict) else None
         if value is None or not 0 <= value < 2**62:
             raise ReadError(f"{path} is no timeline summary: it needs {name}, a number from 0.")
         values.append(value)

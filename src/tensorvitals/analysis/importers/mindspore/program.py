@@ -21,7 +21,7 @@ class Program:
         self.has_edges = bool(described)
         known = {op.name: op for op in described}
         self.ops = {op.name: op for op in described if op.op in ("input", "parameter")}
-        self.ops |= {name: known.get(name) or ir.Op(name, op_in(name)) for name in order} | known
+        self.ops |= {name: known.get(name) or ir.IrOp(name, op_in(name)) for name in order} | known
         self.places = {name: place for place, name in enumerate(self.ops)}
         self._meanings: dict[str, set[str]] = defaultdict(set)
         for name in self.ops:
@@ -42,7 +42,7 @@ def op_in(name: str) -> str:
     return re.sub(r"-op\d+$", "", name.rpartition("/")[2])
 
 
-def _described(home: Path | None, name: str) -> list[ir.Op]:
+def _described(home: Path | None, name: str) -> list[ir.IrOp]:
     try:
         return ir.parse(_text(home, name))
     except read_limits.LimitError as error:

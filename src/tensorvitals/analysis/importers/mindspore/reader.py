@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.analysis.importers import search
-from tensorvitals.analysis.importers.mindspore.entries import Entry, entries_of
-from tensorvitals.analysis.importers.mindspore.ir import Op
-from tensorvitals.analysis.importers.mindspore.layout import Part
-from tensorvitals.analysis.importers.mindspore.nonfinite import outbreaks
+from tensorvitals.analysis.importers.mindspore.entries import DumpEntry, entries_of
+from tensorvitals.analysis.importers.mindspore.ir import IrOp
+from tensorvitals.analysis.importers.mindspore.layout import GraphIteration
+from tensorvitals.analysis.importers.mindspore.nonfinite import find_nonfinite_events
 from tensorvitals.analysis.importers.mindspore.program import Program
 from tensorvitals.core.saved_tensor import SavedTensor
 from tensorvitals.stats.moments import Moments
@@ -27,7 +27,7 @@ _ONLY_NONFINITE = "of the built-in rules, only nonfinite judges a MindSpore dump
 _NO_EDGES = "there is no .ir file, so no edges or source lines, and names may be shortened"
 _NO_COUNTS = "only statistics were dumped; where those have no counts, a NaN or Inf counts as one"
 # MindSpore dumps parameters when the iteration is over.
-_TURNS = {"constant": 0, "input": 0, "parameter": 2}
+_ORDER_IN_STEP = {"constant": 0, "input": 0, "parameter": 2}
 _MEASURED = ("calls", "count", *schemas.COUNTS, *schemas.MOMENTS, "fingerprint")
 
 
@@ -36,7 +36,7 @@ class DumpReader(RunReader):
 
     imported_from = "MindSpore"
 
-    def __init__(self, found: search.Found) -> None:
+    def __init__(self, found: search.LogFiles) -> None:
         self.path = found.path.absolute()
         self.damage = {}
         self._warn = False
@@ -46,7 +46,9 @@ class DumpReader(RunReader):
         self._program = functools.cache(Program)
         self._entries = functools.cache(self._list_part)
         self._facts = functools.cache(self._find_facts)
-        self._parts: dict[tuple[int, int], list[Part]] = defaultdict(list)  # by step and rank
+        self._parts: dict[tuple[int, int], list[GraphIteration]] = defaultdict(
+            list
+        )  # by step and rank
         for part in found.dump:
             for step in self._steps_of(part):
                 self._parts[step, part.rank].append(part)
@@ -92,7 +94,7 @@ class DumpReader(RunReader):
         ranks: Ranks = None,
         keep: RowTest | None = None,
     ) -> pa.RecordBatch:
-        calls: dict[tuple[int, int, str, str, int], list[Entry]] = defaultdict(list)
+        calls: dict[tuple[int, int, str, str, int], list[DumpEntry]] = defaultdict(list)
         for step, rank in self._chosen(steps, ranks) if table == "stats" else ():
             for entry in self._step(step, rank):
                 calls[(step, rank, *entry.series)].append(entry)
@@ -146,7 +148,7 @@ class DumpReader(RunReader):
             return []
         for part in self._found.dump:
             for entry in self._entries(part) if (part.rank, part.step) == (rank, None) else ():
-                ops.setdefault(entry.name, Op(entry.name, entry.op))
+                ops.setdefault(entry.name, IrOp(entry.name, entry.op))
         return [
             {
                 "name": op.name,
@@ -161,7 +163,7 @@ class DumpReader(RunReader):
     def disk_bytes(self) -> int:
         return self._stamps[0][1] if self.path.is_file() else super().disk_bytes()
 
-    def _steps_of(self, part: Part) -> Collection[int]:
+    def _steps_of(self, part: GraphIteration) -> Collection[int]:
         """Constants are dumped once, and hold in each iteration of their graph."""
         if part.step is not None:
             return [part.step]
@@ -174,10 +176,10 @@ class DumpReader(RunReader):
         at = np.array([step for step, _ in keys], np.int64)
         return (keys[place] for place in np.flatnonzero(steps.touch(at, at)))
 
-    def _list_part(self, part: Part) -> list[Entry]:
+    def _list_part(self, part: GraphIteration) -> list[DumpEntry]:
         return entries_of(part, self._program(part.home, part.graph), self._remarks.__setitem__)
 
-    def _step(self, step: int, rank: int) -> list[Entry]:
+    def _step(self, step: int, rank: int) -> list[DumpEntry]:
         parts = sorted(self._parts[step, rank], key=lambda part: part.graph)
         graphs = sorted(
             map(self._entries, parts), key=lambda g: min((e.time for e in g), default=0)
@@ -186,18 +188,21 @@ class DumpReader(RunReader):
         # Each graph that uses a weight dumps it.
         last = {entry.series: entry for entry in entries if entry.signal == "weight"}
         entries = [entry for entry in entries if last.get(entry.series, entry) is entry]
-        return sorted(entries, key=lambda entry: _TURNS.get(entry.op, 1))
+        return sorted(entries, key=lambda entry: _ORDER_IN_STEP.get(entry.op, 1))
 
-    def _ops(self, rank: int) -> dict[str, Op]:
+    def _ops(self, rank: int) -> dict[str, IrOp]:
         graphs = {(p.home, p.graph): None for p in self._found.dump if p.rank == rank}
         return {name: op for graph in graphs for name, op in self._program(*graph).ops.items()}
 
     def _find_facts(self, rank: int) -> list[Document]:
         steps = ((step, self._step(step, rank)) for step, _ in self._chosen(ALL_STEPS, [rank]))
-        return [fact._asdict() | {"rank": rank} for fact in outbreaks(steps, self._ops(rank))]
+        return [
+            fact._asdict() | {"rank": rank}
+            for fact in find_nonfinite_events(steps, self._ops(rank))
+        ]
 
 
-def _measured(calls: list[Entry]) -> tuple[float, ...]:
+def _measured(calls: list[DumpEntry]) -> tuple[float, ...]:
     """Return the values of `_MEASURED`."""
     one = functools.reduce(Moments.merge_call, (entry.moments or Moments() for entry in calls))
     counts = (one.calls, one.size, one.zeros, one.nans, one.infs)

@@ -15,7 +15,7 @@ from tensorvitals.core import read_limits
 from tensorvitals.core.errors import ReadError
 from tensorvitals.stats.moments import Moments, flags_of
 
-_GLANCE_BYTES = 2**12
+_PEEK_BYTES = 2**12
 _TITLE_LINES = 30
 _NEEDED = ("optype", "opname", "io", "slot", "shape")
 _MEASURES = ("maxvalue", "minvalue", "avgvalue", "l2normvalue")
@@ -25,7 +25,7 @@ _BOOLEANS = {"true": 1.0, "false": 0.0}
 _SHAPE = re.compile(r"[(\[][\d,\s]*[)\]]|-\d+")  # a spreadsheet takes (3) for -3
 
 
-class Row(NamedTuple):
+class StatisticsRow(NamedTuple):
     op: str
     name: str
     io: str
@@ -39,12 +39,12 @@ class Row(NamedTuple):
 
 def is_statistics(path: Path) -> bool:
     try:
-        return _header(read_text(path, _GLANCE_BYTES)) is not None
+        return _header(read_text(path, _PEEK_BYTES)) is not None
     except (OSError, ReadError):
         return False
 
 
-def read(path: Path) -> list[Row]:
+def read(path: Path) -> list[StatisticsRow]:
     text = read_text(path)
     if not text.strip():
         return []  # it is being written
@@ -62,7 +62,7 @@ def read(path: Path) -> list[Row]:
     if lines and not text.endswith("\n") and len(lines[-1][1]) < len(names):
         lines.pop()  # torn
     numbers = (c for _, row in lines for n, c in zip(names, row, strict=False) if n in _MEASURES)
-    mark = cells.decimal_mark(numbers) or ("," if delimiter == ";" else ".")
+    mark = cells.find_decimal_mark(numbers) or ("," if delimiter == ";" else ".")
     rows = []
     for line, row in lines:
         try:
@@ -93,11 +93,11 @@ def _is_data(row: list[str], names: list[str]) -> bool:
     return any(row) and not is_header and not row[0].startswith("#")
 
 
-def _row(given: dict[str, str], mark: str) -> Row:
+def _row(given: dict[str, str], mark: str) -> StatisticsRow:
     numbers = {}
     for name in _NUMBERS:
         if not cells.is_missing(cell := given.get(name)):
-            value = _BOOLEANS.get(str(cell).lower(), cells.number(cell, mark))
+            value = _BOOLEANS.get(str(cell).lower(), cells.parse_number(cell, mark))
             if value is None or (name not in _MEASURES and not 0 <= value < 2**62):
                 raise ValueError(f"{cell!r} is no number for the column {name!r}")
             numbers[name] = value
@@ -110,13 +110,15 @@ def _row(given: dict[str, str], mark: str) -> Row:
         raise ValueError(f"{given['shape']!r} is no shape, such as (2,3)")
     shape = tuple(map(int, re.findall(r"\d+", given["shape"])))
     read_limits.DIMENSIONS.check(len(shape))
-    time = cells.number(given.get("timestamp")) or 0
+    time = cells.parse_number(given.get("timestamp")) or 0
     dtype = given.get("datatype", "").lower() or None
     moments = _moments(numbers, math.prod(shape), given.get("md5", ""))
     norm = numbers.get("l2normvalue", math.nan)
     squares = norm * norm if math.isfinite(norm) else moments.squares
     slot = int(numbers["slot"])
-    return Row(given["optype"], given["opname"], side, slot, time, dtype, shape, moments, squares)
+    return StatisticsRow(
+        given["optype"], given["opname"], side, slot, time, dtype, shape, moments, squares
+    )
 
 
 def _moments(numbers: dict[str, float], size: int, checksum: str) -> Moments:
