@@ -98,7 +98,7 @@ class Driven:
         arrived.wait()
         self.watchdog._starter = thread
         for _ in range(seconds):
-            self.watchdog._look(1.0)
+            self.watchdog._poll(1.0)
         gate.release()
         thread.join()
 

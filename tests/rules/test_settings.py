@@ -157,21 +157,21 @@ def test_seeing_less_raises_no_alarm(findings_of, name, options):
 def test_a_streak_spans_blocks_and_steps_unseen_and_hits_once():
     streaks = StreakCounter(3)
 
-    def follow(first, marks):
+    def update(first, marks):
         sign, seen = (np.array([mark in chosen for mark in marks]) for chosen in ("x", "x."))
-        return streaks.follow_one(np.arange(first, first + len(marks)), sign, seen)
+        return streaks.update_one(np.arange(first, first + len(marks)), sign, seen)
 
-    assert follow(0, "xx.x") is None
-    hits = follow(4, " xx.")
+    assert update(0, "xx.x") is None
+    hits = update(4, " xx.")
     assert (hits.since.tolist(), hits.rows.tolist()) == ([3], [2])
-    assert follow(8, "xxxx") is None
+    assert update(8, "xxxx") is None
 
 
 def test_what_follows_a_nan_is_noise_until_the_run_recovers():
     reported = []
     causes = RootCauseFilter(reported.append)
     causes.submit([finding("nonfinite", 10, "error")])
-    causes.damage_lasts(100)
+    causes.extend_nonfinite_range(100)
     causes.submit([finding("dead_units", 90), finding("saturated", 500)])
     assert kinds(reported) == ["nonfinite", "saturated"]
 

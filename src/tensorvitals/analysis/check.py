@@ -77,7 +77,7 @@ def _lost_to_merging(reader: RunReader, rank: int, rules: list[Watchpoint]) -> I
         rows = reader.rows("stats", steps, [rank], lambda r: np.less(*schemas.step_bounds(r)))
         buckets.update(zip(*(bound.tolist() for bound in schemas.step_bounds(rows)), strict=True))
     for rule in rules:
-        if lost := sorted(bucket for bucket in buckets if rule.takes_any(*bucket)):
+        if lost := sorted(bucket for bucket in buckets if rule.selects_any(*bucket)):
             first = lost[0][0]
             last = lost[-1][1]
             yield rule.finding(

@@ -44,7 +44,7 @@ def _judged(reader: RunReader) -> list[Finding]:
 
 def compare_ranks(reader: RunReader, rules: Iterable[Rule], most: int | None) -> list[Finding]:
     is_over = reader.run_status()["state"] != "running"
-    return RankComparison(rules).judge(reader, step_windows(reader), is_over, most)
+    return RankComparison(rules).check_windows(reader, step_windows(reader), is_over, most)
 
 
 def rules_of(reader: RunReader, changes: Changes | None = None, quiet: bool = False) -> list[Rule]:

@@ -33,7 +33,7 @@ def merge_ranks(rows: pa.RecordBatch, placements: Placements) -> pa.RecordBatch:
     order = np.lexsort((schemas.to_numpy(rows["rank"]), buckets))
     rows = schemas.take(rows, order)
     buckets = buckets[order]
-    if placements.turns and rows.num_rows:
+    if placements.change_steps and rows.num_rows:
         counted = _counts(rows, buckets, placements)
         kept = np.flatnonzero(counted & ~unmergeable(rows, buckets, counted, placements))
         rows = schemas.take(rows, kept)
@@ -52,7 +52,9 @@ def grad_norms(reader: RunReader) -> pa.RecordBatch:
     step, rank, value = (schemas.to_numpy(rows[name]) for name in ("step", "rank", "value"))
     norms = np.zeros(rows.num_rows)
     is_known = np.zeros(rows.num_rows, bool)
-    for start, stop in zip(placements.turns, [*placements.turns[1:], step.max() + 1], strict=True):
+    for start, stop in zip(
+        placements.change_steps, [*placements.change_steps[1:], step.max() + 1], strict=True
+    ):
         within = np.flatnonzero((start <= step) & (step < stop))
         steps, at = np.unique(step[within], return_inverse=True)
         present = set(rank[within].tolist())
@@ -77,7 +79,7 @@ def _counts(rows: pa.RecordBatch, buckets: Column, placements: Placements) -> Co
     step, last_step = schemas.step_bounds(rows)
     _, examples, series = np.unique(series, return_index=True, return_inverse=True)
     known = schemas.series_at(rows, examples)
-    examples, holder = _unique(rank, np.searchsorted(placements.turns, step, "right"))
+    examples, holder = _unique(rank, np.searchsorted(placements.change_steps, step, "right"))
     ranks = rank[examples].tolist()
     placed = list(map(placements.of, ranks, step[examples].tolist()))
     firsts, inverse = _unique(holder, series)

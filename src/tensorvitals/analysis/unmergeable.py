@@ -54,7 +54,7 @@ def of_unknown_size(rows: pa.RecordBatch, placements: Placements) -> Column:
 def _in_several_stages(rows: pa.RecordBatch, name: Column, placements: Placements) -> Column:
     """Pipeline stages that use one name hold different tensors under it."""
     rank, step = (schemas.to_numpy(rows[column]) for column in ("rank", "step"))
-    turn = np.searchsorted(placements.turns, step, "right")
+    turn = np.searchsorted(placements.change_steps, step, "right")
     _, examples, holder = np.unique(turn << 32 | rank, return_index=True, return_inverse=True)
     placed = map(placements.of, rank[examples].tolist(), step[examples].tolist())
     stage = np.array([-1 if p is None or p.stage is None else p.stage for p in placed])[holder]

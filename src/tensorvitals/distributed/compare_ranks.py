@@ -31,37 +31,43 @@ class RankComparison:
     def __init__(self, rules: Iterable[Rule]) -> None:
         self.rules = [copy.deepcopy(rule) for rule in rules if isinstance(rule, CrossRankRule)]
 
-    def judge(
+    def check_windows(
         self, reader: RunReader, step_windows: list[range], is_over: bool, most: int | None = None
     ) -> list[Finding]:
         """Judge about `most` of the windows. What these rules look for lasts once it has begun."""
-        if not self.rules or not step_windows or not (placements := Placements(reader)).turns:
+        if (
+            not self.rules
+            or not step_windows
+            or not (placements := Placements(reader)).change_steps
+        ):
             return []
         if any(placement.has_own_steps for placement in placements.at(step_windows[-1][-1])):
             return []  # a step's number is no longer one moment on every rank
 
-        def ask(rules: list[CrossRankRule], place: int) -> list[Finding]:
-            is_end = is_over and place == len(step_windows) - 1
-            window = _read(reader, placements, step_windows[place], is_end)
+        def run_rules(rules: list[CrossRankRule], index: int) -> list[Finding]:
+            is_end = is_over and index == len(step_windows) - 1
+            window = _read(reader, placements, step_windows[index], is_end)
             with np.errstate(all="ignore"):
                 return [f for rule in rules if window.steps for f in rule.compare(window)]
 
-        def shows(rules: list[CrossRankRule], place: int) -> bool:
-            return bool(ask(copy.deepcopy(rules), place))
+        def has_findings(rules: list[CrossRankRule], index: int) -> bool:
+            return bool(run_rules(copy.deepcopy(rules), index))
 
         found: list[Finding] = []
         previous = -1
-        for place in _sample_indices(len(step_windows), most or len(step_windows)):
+        for index in _sample_indices(len(step_windows), most or len(step_windows)):
             before = copy.deepcopy(self.rules)
-            news = ask(self.rules, place)
-            if news and (skipped := range(previous + 1, place)):
+            new_findings = run_rules(self.rules, index)
+            if new_findings and (skipped := range(previous + 1, index)):
                 # Go back for the step in which it began.
-                first = bisect_left(skipped, True, key=functools.partial(shows, before))
+                first = bisect_left(skipped, True, key=functools.partial(has_findings, before))
                 self.rules = before
-                again = [*skipped[max(first - 1, 0) : first + 1], place]
-                news = [finding for one in again for finding in ask(self.rules, one)] or news
-            found += news
-            previous = place
+                again = [*skipped[max(first - 1, 0) : first + 1], index]
+                new_findings = [
+                    finding for one in again for finding in run_rules(self.rules, one)
+                ] or new_findings
+            found += new_findings
+            previous = index
         return found
 
 
@@ -76,9 +82,9 @@ def step_windows(reader: RunReader, first: int = 0) -> list[range]:
     every = reader.manifest().get("watch", {}).get("every", 1)
     length = max(_WINDOW_ROWS // len(ranks), _MIN_WINDOW) * every
     return [
-        range(start, min(start + length, stretch.stop, end))
-        for stretch in step_chunks
-        for start in range(max(stretch.start, first), min(stretch.stop, end), length)
+        range(start, min(start + length, chunk.stop, end))
+        for chunk in step_chunks
+        for start in range(max(chunk.start, first), min(chunk.stop, end), length)
     ]
 
 
@@ -99,7 +105,7 @@ def _read(reader: RunReader, placements: Placements, steps: range, is_end: bool)
     rank_at = np.searchsorted(ranks, schemas.to_numpy(rows["rank"]))
     keys = schemas.series_keys(rows)
 
-    def sides(signal: str) -> RankGrid:
+    def rank_grid(signal: str) -> RankGrid:
         own = np.flatnonzero(_has_label(rows["signal"], signal))
         _, firsts, inverse = np.unique(keys[own], return_index=True, return_inverse=True)
         order = np.argsort(firsts)
@@ -117,7 +123,7 @@ def _read(reader: RunReader, placements: Placements, steps: range, is_end: bool)
             {name: spread(schemas.to_numpy(rows[name]), np.nan) for name in _STATISTICS},
         )
 
-    signals = {signal: sides(signal) for signal in _SIGNALS}
+    signals = {signal: rank_grid(signal) for signal in _SIGNALS}
     timings = timings_by_rank(reader, ranks.tolist(), span)
     return CrossRankBlock(found.tolist(), placed, signals, is_end, timings)
 

@@ -26,22 +26,22 @@ def dedupe_key(finding: Finding) -> str:
 def dedupe_across_ranks(findings: Iterable[Finding], reader: RunReader) -> list[Finding]:
     found = sorted(findings, key=lambda f: (-SEVERITIES.index(f.severity), f.step, f.rank))
     harmful = [f for f in found if (f.kind, f.severity) == ("nonfinite", "error")]
-    blamed = list(_origin_findings(harmful, reader))
+    origins = list(_origin_findings(harmful, reader))
     # NaN that one rank made also shows in the others' logged losses, and does them no harm there.
     rest = [
         finding
         for finding in found
         if finding not in harmful
-        and not (finding.kind == "nonfinite" and any(_is_propagated(finding, f) for f in blamed))
+        and not (finding.kind == "nonfinite" and any(_is_propagated(finding, f) for f in origins))
     ]
-    return [*blamed, *map(_merge_group, _groups(rest))]
+    return [*origins, *map(_merge_group, _groups(rest))]
 
 
 def demote_straggler_effects(findings: list[Finding]) -> list[Finding]:
     """A slow rank's wait for data, and the slowdown that it brings to all, become notes."""
     stragglers = [finding for finding in findings if finding.kind == "straggler"]
 
-    def weighed(finding: Finding) -> Finding:
+    def demoted(finding: Finding) -> Finding:
         for cause in stragglers:
             is_its_loader = finding.kind == "data_bound" and finding.rank == cause.rank
             is_effect = finding.kind == "slowdown" or (is_its_loader and cause.phase == "input")
@@ -50,7 +50,7 @@ def demote_straggler_effects(findings: list[Finding]) -> list[Finding]:
                 return dataclasses.replace(_with_lines(finding, [line]), severity="note")
         return finding
 
-    return list(map(weighed, findings))
+    return list(map(demoted, findings))
 
 
 def _is_propagated(finding: Finding, cause: Finding) -> bool:
@@ -74,15 +74,15 @@ def _origin_findings(findings: list[Finding], reader: RunReader) -> Iterator[Fin
         claim = _CLAIMS.index(event_of(finding).claim)
         return claim > 1, event_of(finding).position or [math.inf], claim
 
-    blamed: set[int] = set()
+    origins: set[int] = set()
     for step in sorted({finding.step for finding in findings}):
         first, *rest = sorted((f for f in findings if f.step == step), key=precedence)
         claim = event_of(first).claim
-        if claim != "own" and blamed - {first.rank}:
+        if claim != "own" and origins - {first.rank}:
             continue  # it was still going round
-        if claim == "received" and blamed:
+        if claim == "received" and origins:
             continue
-        blamed.add(first.rank)
+        origins.add(first.rank)
         tied = [f for f in rest if precedence(f) == precedence(first)]
         if claim == "unsure" and not tied and len(reader.ranks()) == reader.world_size():
             certain = finding_of(step, first.severity, event_of(first).replace(claim="own"))

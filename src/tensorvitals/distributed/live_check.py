@@ -26,31 +26,31 @@ class CrossRankMonitor:
         self._report = report
         self._next_step = writer.first_step
         self._is_closing = threading.Event()
-        self._looks_last = False
-        self._thread = threading.Thread(target=self._work, name="tensorvitals-ranks", daemon=True)
+        self._runs_final_check = False
+        self._thread = threading.Thread(target=self._run, name="tensorvitals-ranks", daemon=True)
         self._thread.start()
 
-    def stop(self, after_a_look: bool) -> None:
-        if after_a_look:
+    def stop(self, after_final_check: bool) -> None:
+        if after_final_check:
             self._writer.flush()
-        self._looks_last = after_a_look
+        self._runs_final_check = after_final_check
         self._is_closing.set()
-        if after_a_look:
+        if after_final_check:
             self.join()
 
     def join(self) -> None:
         self._thread.join(_CLOSE_SECONDS)
 
-    def _work(self) -> None:
+    def _run(self) -> None:
         pause = _PERIOD_SECONDS
         is_last = False
         while not is_last:
             is_last = self._is_closing.wait(pause)
-            if is_last and not self._looks_last:
+            if is_last and not self._runs_final_check:
                 return
             started = time.thread_time()
             try:
-                self._look()
+                self._check()
             except OSError:
                 pass  # the writer tells of trouble with the disk
             except Exception as error:
@@ -61,9 +61,9 @@ class CrossRankMonitor:
                 return
             pause = max((time.thread_time() - started) / _MAX_CPU_FRACTION, _PERIOD_SECONDS)
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         reader = RunReader(self._writer.path, warn=False)
         if new := step_windows(reader, self._next_step):
             self._next_step = new[-1].stop
-            for finding in self._comparison.judge(reader, new, False, _WINDOWS_PER_CHECK):
+            for finding in self._comparison.check_windows(reader, new, False, _WINDOWS_PER_CHECK):
                 self._report(finding)

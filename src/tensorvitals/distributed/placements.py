@@ -19,13 +19,17 @@ class Placements:
                 placement = Placement(**{k: v for k, v in event["data"].items() if k in _FIELDS})
                 self._by_rank.setdefault(event["rank"], []).append((event["step"], placement))
         # The steps at which any rank's changes.
-        self.turns = sorted({step for told in self._by_rank.values() for step, _ in told})
+        self.change_steps = sorted(
+            {step for history in self._by_rank.values() for step, _ in history}
+        )
 
     def of(self, rank: int, step: int) -> Placement | None:
-        told = self._by_rank.get(rank)
-        if not told:
+        history = self._by_rank.get(rank)
+        if not history:
             return None
-        return told[max(bisect.bisect_right(told, step, key=lambda entry: entry[0]) - 1, 0)][1]
+        return history[max(bisect.bisect_right(history, step, key=lambda entry: entry[0]) - 1, 0)][
+            1
+        ]
 
     def partial_gradients(self) -> set[str]:
         return {name for placement in self._all() for name in placement.partial_gradients}
@@ -37,7 +41,7 @@ class Placements:
         return {rank: batch for rank, batch in batches.items() if batch in shared}
 
     def _all(self) -> list[Placement]:
-        return [placement for told in self._by_rank.values() for _, placement in told]
+        return [placement for history in self._by_rank.values() for _, placement in history]
 
     def at(self, step: int) -> list[Placement]:
         return [placement for rank in sorted(self._by_rank) if (placement := self.of(rank, step))]

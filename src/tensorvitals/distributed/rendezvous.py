@@ -46,17 +46,17 @@ def open_in_job(dir: Path, name: str | None, **options: Any) -> tuple[RunWriter,
 
     topic = f"tensorvitals/{_restarts()}/{name!r}"
     _runs_opened[topic] += 1
-    meeting = _Rendezvous(_token_from_launcher(topic, world_size))
+    rendezvous = _Rendezvous(_token_from_launcher(topic, world_size))
     # A store that has gone, or a leader that has, leaves the way through the disk.
     with interrupts.suppress(RuntimeError):
         if (store := shared_store()) is not None:
-            meeting.attend(store, topic, rank)
+            rendezvous.join(store, topic, rank)
     writer = None
     try:
-        writer = open_run(dir, name, job=meeting.token, agreed=meeting.agreed, **options)
+        writer = open_run(dir, name, job=rendezvous.token, agreed=rendezvous.agreed, **options)
     finally:
         with interrupts.suppress(RuntimeError):
-            meeting.leave_word(writer, rank)
+            rendezvous.publish(writer, rank)
     return writer, rank
 
 
@@ -68,7 +68,7 @@ class _Rendezvous:
         self.agreed: RunStart | None = None
         self._led: tuple[Any, str] | None = None  # the store and key, if this rank came first
 
-    def attend(self, store: Any, topic: str, rank: int) -> None:
+    def join(self, store: Any, topic: str, rank: int) -> None:
         while True:
             number = store.add(f"{topic}/opened-by-{rank}", 1)
             key = f"{topic}/{number}"
@@ -78,26 +78,26 @@ class _Rendezvous:
                 self._led = store, key
                 return
             store.wait([key], _LEADER_WAIT)
-            if (word := json.loads(store.get(key))) is None:
+            if (info := json.loads(store.get(key))) is None:
                 return
             # A run that is over, with collectives since it began, was not meant for this rank.
-            has_moved_on = store.add(f"{topic}/opened-by-{word['rank']}", 0) > number
-            is_over = has_moved_on or has_ended(Path(word["path"]), word["rank"])
-            if not is_over or word["collectives"] >= _collectives():
-                self.agreed = RunStart(*word["beginning"])
+            has_moved_on = store.add(f"{topic}/opened-by-{info['rank']}", 0) > number
+            is_over = has_moved_on or has_ended(Path(info["path"]), info["rank"])
+            if not is_over or info["collectives"] >= _collectives():
+                self.agreed = RunStart(*info["beginning"])
                 return
 
-    def leave_word(self, writer: RunWriter | None, rank: int) -> None:
+    def publish(self, writer: RunWriter | None, rank: int) -> None:
         if self._led is None:
             return
-        word = writer and {
+        info = writer and {
             "beginning": RunStart(writer.path.name, writer.attempt_number, writer.first_step),
             "path": str(writer.path),
             "rank": rank,
             "collectives": _collectives(),
         }
         store, key = self._led
-        store.set(key, json.dumps(word))
+        store.set(key, json.dumps(info))
 
 
 def rank_and_world_size() -> tuple[int, int]:

@@ -69,7 +69,7 @@ def _install_hooks(
     instance: Instance,
     with_inputs: bool,
 ) -> None:
-    backwards = BackwardCollector()
+    collector = BackwardCollector()
     for name, module in monitor._monitor_modules(net, instance):
-        follower = GradHookInstaller(monitor.create_hook(name), backwards, with_inputs)
-        monitor.hooks.append(attach(module, follower.before, follower.after, always=True))
+        installer = GradHookInstaller(monitor.create_hook(name), collector, with_inputs)
+        monitor.hooks.append(attach(module, installer.before, installer.after, always=True))

@@ -60,9 +60,9 @@ class _Input:
 class GradHookInstaller:
     """Calls `hook(module, grad_input, grad_output)` for each call of one module."""
 
-    def __init__(self, hook: Hook, backwards: BackwardCollector, with_inputs: bool) -> None:
+    def __init__(self, hook: Hook, collector: BackwardCollector, with_inputs: bool) -> None:
         self._hook = hook
-        self._backwards = backwards
+        self._collector = collector
         self._with_inputs = with_inputs
         self._entered: dict[int, list[tuple[int, list[_Input], int]]] = {}  # by thread
 
@@ -75,7 +75,7 @@ class GradHookInstaller:
         entered = self._entered.get(threading.get_ident())
         if not entered:  # an earlier pre-hook raised
             return
-        turn, inputs, first_node = entered.pop()
+        priority, inputs, first_node = entered.pop()
         results = output if isinstance(output, tuple) else tuple(tensor_leaves(output))
         outputs = _requiring_grad(results)
         if not outputs:
@@ -89,7 +89,7 @@ class GradHookInstaller:
         inputs_wanted = inputs if self._with_inputs else []
         report = self._reporter(module, args, len(results), bool(inputs_wanted))
         # With no gradient to wait for, a full backward hook fires as soon as the output's comes.
-        call = MonitoredCall(turn if inputs else next(_clock), first_node, report)
+        call = MonitoredCall(priority if inputs else next(_clock), first_node, report)
         for position, tensor in outputs:
             self._hook_output(call, position, tensor, inputs_wanted)
         if inputs_wanted:
@@ -127,13 +127,13 @@ class GradHookInstaller:
         number = node_number(node) if node else _LEAF
 
         def arrived(gradient: Tensor | None) -> None:
-            def keep(got: CallGradients) -> None:
+            def store(got: CallGradients) -> None:
                 got.hooks_fired += 1
                 got.outputs[position] = gradient
                 for same in passed:
                     got.add_input(same, gradient)
 
-            self._backwards.take(call, number, keep)
+            self._collector.update(call, number, store)
 
         call.hooks += 1
         if node is None:
@@ -150,7 +150,7 @@ class GradHookInstaller:
         """A later in-place op drops a view's node from the graph, but not its base's."""
         node, index = _edge(base)
         number = node_number(node)
-        window = ViewGeometry(view, base)
+        geometry = ViewGeometry(view, base)
         is_older = number < call.first_node  # so no node of this call is left to run
         shared = [
             (i.position, ViewGeometry(i.tensor, base))
@@ -160,17 +160,17 @@ class GradHookInstaller:
         call.hooks += 1
 
         def arrived(gradients: tuple[Tensor | None, ...]) -> None:
-            def keep(got: CallGradients) -> None:
+            def store(got: CallGradients) -> None:
                 got.hooks_fired += 1
                 gradient = gradients[index]
-                if position in got.outputs or gradient is None or not window.was_written():
+                if position in got.outputs or gradient is None or not geometry.was_modified():
                     return
                 got.hooks_fired += 1
-                got.outputs[position] = window.cut(gradient)
+                got.outputs[position] = geometry.extract(gradient)
                 for same, own in shared:
-                    got.inputs[same] = own.cut(gradient)
+                    got.inputs[same] = own.extract(gradient)
 
-            self._backwards.take(call, number, keep)
+            self._collector.update(call, number, store)
 
         node.register_prehook(arrived)
 
@@ -187,13 +187,15 @@ class GradHookInstaller:
         number = node_number(node)
 
         def sent(gradients: tuple[Tensor | None, ...], _: object) -> None:
-            def keep(got: CallGradients) -> None:
+            def store(got: CallGradients) -> None:
                 got.hooks_fired += 1
-                for index, position, window in routes:
+                for index, position, geometry in routes:
                     if (gradient := gradients[index]) is not None:
-                        got.add_input(position, window.cut(gradient) if window else gradient)
+                        got.add_input(
+                            position, geometry.extract(gradient) if geometry else gradient
+                        )
 
-            self._backwards.take(call, number, keep)
+            self._collector.update(call, number, store)
 
         call.hooks += 1
         node.register_hook(sent)

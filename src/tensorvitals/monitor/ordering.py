@@ -30,7 +30,7 @@ class CallGradients:
 class MonitoredCall:
     """One forward of one module. The graph holds it, so it must hold no node or tensor."""
 
-    turn: int  # the highest is reported first
+    priority: int  # the highest is reported first
     first_node: int  # once backward is at a lower number, no call inside this one is to come
     report: Callable[[CallGradients], None]
     hooks: int = 0
@@ -41,7 +41,7 @@ class _BackwardPass:
         self.gradients: dict[MonitoredCall, CallGradients] = {}
         self.waiting: list[MonitoredCall] = []
 
-    def report_whole(self, node_number: int) -> None:
+    def report_complete(self, node_number: int) -> None:
         """Reporting early lets a function that reduces the gradients free them early."""
         while self.waiting:
             call = self.waiting[-1]
@@ -65,19 +65,19 @@ class BackwardCollector:
         )
         self._lock = threading.RLock()  # each device has a thread
 
-    def take(
-        self, call: MonitoredCall, node_number: int, keep: Callable[[CallGradients], None]
+    def update(
+        self, call: MonitoredCall, node_number: int, store: Callable[[CallGradients], None]
     ) -> None:
-        """From a hook on the node of that number: have `keep` add to the call's gradients."""
+        """From a hook on the node of that number: have `store` add to the call's gradients."""
         with self._lock:
             backward = self._running.get(backward_id())
             if backward is None:
                 for outer in list(self._running.values()):
-                    outer.report_whole(-1)
+                    outer.report_complete(-1)
                 backward = self._running[backward_id()] = _BackwardPass()
                 at_end_of_backward(backward.report_all)
             if call not in backward.gradients:
                 backward.gradients[call] = CallGradients()
-                bisect.insort(backward.waiting, call, key=lambda one: one.turn)
-            keep(backward.gradients[call])
-            backward.report_whole(node_number)
+                bisect.insort(backward.waiting, call, key=lambda one: one.priority)
+            store(backward.gradients[call])
+            backward.report_complete(node_number)

@@ -13,16 +13,16 @@ class ViewGeometry:
         self._view = view.shape, view.stride(), view.storage_offset() - base.storage_offset()
         with unobserved():
             # Shares the view's count of changes.
-            self._witness = view.detach()
-            self._witness.data = view.new_empty(0)
-        self._version = version_of(self._witness)
+            self._version_holder = view.detach()
+            self._version_holder.data = view.new_empty(0)
+        self._version = version_of(self._version_holder)
 
     @staticmethod
     def fits(view: Tensor, base: Tensor) -> bool:
         return type(view) is Tensor and not view.is_nested and view.dtype == base.dtype
 
-    def was_written(self) -> bool:
-        return version_of(self._witness) != self._version
+    def was_modified(self) -> bool:
+        return version_of(self._version_holder) != self._version
 
-    def cut(self, gradient: Tensor) -> Tensor:
+    def extract(self, gradient: Tensor) -> Tensor:
         return gradient.new_empty_strided(*self._base).copy_(gradient).as_strided(*self._view)

@@ -197,7 +197,7 @@ class RecordDispatcher:
                 self._judge.step_ends(self.step, is_last=True)
             if self._cross_rank_monitor is not None:
                 # When a job fails, its launcher soon kills what is left, so the end comes first.
-                self._cross_rank_monitor.stop(after_a_look=state == "finished")
+                self._cross_rank_monitor.stop(after_final_check=state == "finished")
         finally:
             self.writer.close(state, last_step=None if self._is_empty else self.step, error=error)
             self.writer.flush()  # `close` does not wait if it is called again after an interrupt

@@ -44,11 +44,11 @@ class DeadUnits(LayerRule):
 
     def prepare(self) -> None:
         self._silent, self._mostly, self._hidden = (StreakCounter(self.steps) for _ in range(3))
-        self._dead_share = np.zeros(0)  # when units were last looked at
+        self._dead_fraction = np.zeros(0)  # when units were last looked at
 
-    def signs(self, block: Block) -> Iterator[Candidate]:
+    def candidates(self, block: Block) -> Iterator[Candidate]:
         output = block.stats("output")
-        zeros = output.zero_share
+        zeros = output.zero_fraction
         is_relu = block.trait(output, _is_relu)
         covered = self.covered(block, output)
         has_gradient = block.matches(output, "output_grad") >= 0
@@ -58,28 +58,28 @@ class DeadUnits(LayerRule):
         is_silent = zeros >= np.where(is_relu, _NEARLY_SILENT, _SILENT)
         if is_silent.any():
             is_silent &= ~layer_predicates.zero_init_steps(block)[:, None]
-        if hits := self._silent.follow(block.steps, is_silent, seen):
+        if hits := self._silent.update(block.steps, is_silent, seen):
             is_certain = is_relu[hits.columns[0]] or hits.at(zeros)[0] == 1
             evidence = f"{hits.at(zeros)[0]:.1%} of its outputs were zero"
             yield self._describe(output, hits, 0, is_certain, "has gone silent", evidence)
 
-        dead = self._dead_shares(block, output, seen & (zeros >= self.share))
-        if hits := self._mostly.follow(block.steps, np.fmin(zeros, dead) >= self.share, seen):
+        dead = self._dead_fractions(block, output, seen & (zeros >= self.share))
+        if hits := self._mostly.update(block.steps, np.fmin(zeros, dead) >= self.share, seen):
             first = hits.columns[0]
             evidence = f"{dead[first]:.0%} of its units fired for no sample"
             yield self._describe(output, hits, 0, is_relu[first], "is mostly dead", evidence)
 
         seen = block.trait(output, _may_feed_relu) & covered & output.present
-        if hits := self._hidden.follow(block.steps, self._is_cut_off(block, output, seen), seen):
+        if hits := self._hidden.update(block.steps, self._is_cut_off(block, output, seen), seen):
             # Backward stops at the last of them, which starves those before it.
             evidence = f"its output averaged {hits.at(output.mean)[-1]:.3g} and almost no "
             evidence += "gradient came back through the function that follows"
             yield self._describe(output, hits, -1, True, "feeds dead units", evidence)
 
-    def _dead_shares(self, block: Block, output: StatsGrid, is_sparse: Mask) -> Floats:
-        self._dead_share = pad_columns(self._dead_share, len(output.series))
+    def _dead_fractions(self, block: Block, output: StatsGrid, is_sparse: Mask) -> Floats:
+        self._dead_fraction = pad_columns(self._dead_fraction, len(output.series))
         suspects = is_sparse.any(0)
-        self._dead_share[~suspects] = 0
+        self._dead_fraction[~suspects] = 0
         if suspects.any():
             columns = {output.series[c].name: c for c in np.flatnonzero(suspects).tolist()}
             for name, units in block.units():
@@ -87,8 +87,8 @@ class DeadUnits(LayerRule):
                     # In a sparse code, most units miss a small batch by chance.
                     alive = units.active[units.active > 0]
                     is_clear = not len(alive) or alive.mean() * units.samples >= _MIN_FIRINGS
-                    self._dead_share[columns[name]] = is_clear * (units.active == 0).mean()
-        return self._dead_share
+                    self._dead_fraction[columns[name]] = is_clear * (units.active == 0).mean()
+        return self._dead_fraction
 
     def _is_cut_off(self, block: Block, output: StatsGrid, seen: Mask) -> Mask:
         """F.relu has no hook, but its input is negative and its gradient is zero."""
@@ -97,8 +97,8 @@ class DeadUnits(LayerRule):
             return is_negative
         # Pooling and masks also make gradients sparse, but not in the same units every time.
         gradient = block.beside(output, "output_grad")
-        is_starved = gradient.zero_share >= self.share
-        is_starved &= block.beside(output, "weight_grad").zero_share >= self.share
+        is_starved = gradient.zero_fraction >= self.share
+        is_starved &= block.beside(output, "weight_grad").zero_fraction >= self.share
         # The cut is here only if the next layer still gets a gradient.
         following = np.roll(gradient.rms, -1, 1)
         largest = np.fmax.reduce(gradient.rms, 1, keepdims=True)

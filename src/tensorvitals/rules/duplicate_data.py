@@ -18,12 +18,12 @@ class DuplicateData(CrossRankRule):
         self._last_batches: dict[int, int] = {}
         self._since = 0
         self._length = 0
-        self._is_told = False
+        self._is_reported = False
 
     def compare(self, window: CrossRankBlock) -> Iterator[Finding]:
         inputs = window.signals["input"]
         gradient = window.signals["output_grad"]
-        if self._is_told or not inputs.series:
+        if self._is_reported or not inputs.series:
             return
         names = np.array([series.name for series in inputs.series])
         own = names == ("" if "" in names else names[0])
@@ -32,7 +32,7 @@ class DuplicateData(CrossRankRule):
         trained = gradient.present.any(1) | window.signals["weight_grad"].present.any(1)
         is_seen &= trained | ~trained.any()
         batches = inputs.fingerprint[:, own].sum(1).tolist()
-        errors = gradient.fingerprint.sum(1).tolist()
+        output_grads = gradient.fingerprint.sum(1).tolist()
         weights = window.signals["weight"].fingerprint.sum(1).tolist()
 
         for row in np.flatnonzero(is_seen.sum(1) > 1).tolist():
@@ -43,25 +43,25 @@ class DuplicateData(CrossRankRule):
                 # Where the input is fixed, as a graph is, only the targets tell batches apart.
                 is_fresh = self._last_batches.get(rank) != batch
                 self._last_batches[rank] = batch
-                targets = None if is_fresh else errors[row][at] or ("unknown", rank)
+                targets = None if is_fresh else output_grads[row][at] or ("unknown", rank)
                 # With no wrapper to tell, ranks are data-parallel if they hold the same weights.
                 peers = placement.data_peers
                 group = ("holding", weights[row][at] or rank) if peers is None else peers
                 keys.append((group, placement.stage, batch, targets) if is_seen[row, at] else at)
-            twins = _duplicate_ranks(window, first_indices(keys))
-            self._length = self._length + 1 if twins else 0
+            duplicates = _duplicate_ranks(window, first_indices(keys))
+            self._length = self._length + 1 if duplicates else 0
             self._since = window.steps[row] if self._length == 1 else self._since
             if self._length >= self.steps:
-                self._is_told = True
-                yield self._describe(twins)
+                self._is_reported = True
+                yield self._describe(duplicates)
                 return
 
-    def _describe(self, twins: list[int]) -> Finding:
+    def _describe(self, duplicates: list[int]) -> Finding:
         return self.finding(
             step=self._since,
-            rank=twins[1],
+            rank=duplicates[1],
             where="",
-            message=f"The same batches go to {name_ranks(twins)}, from step {self._since}\n"
+            message=f"The same batches go to {name_ranks(duplicates)}, from step {self._since}\n"
             f"Every input of the model was identical on them for {self.steps} steps in a row, so "
             "all but one of them add nothing.",
             advice="give the loader a DistributedSampler, or split an IterableDataset by rank; "
@@ -69,10 +69,10 @@ class DuplicateData(CrossRankRule):
         )
 
 
-def _duplicate_ranks(window: CrossRankBlock, first_alike: list[int]) -> list[int]:
+def _duplicate_ranks(window: CrossRankBlock, first_equal: list[int]) -> list[int]:
     """Return the first ranks with one batch, passing over tensor-parallel peers, which share it."""
     placements = window.placements
-    for at, first in enumerate(first_alike):
+    for at, first in enumerate(first_equal):
         if placements[at].batch != placements[first].batch:
-            return [p.rank for p, own in zip(placements, first_alike, strict=True) if own == first]
+            return [p.rank for p, own in zip(placements, first_equal, strict=True) if own == first]
     return []

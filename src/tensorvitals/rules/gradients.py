@@ -44,19 +44,19 @@ class ExplodingGradient(LayerRule):
         self._count = 0  # steps seen
         self._high_counts: deque[int] = deque(maxlen=self.steps)
 
-    def signs(self, block: Block) -> Iterator[Candidate]:
+    def candidates(self, block: Block) -> Iterator[Candidate]:
         gradient = block.stats("weight_grad")
         wanted = block.trait(gradient, layer_predicates.is_trained) & self.covered(block, gradient)
         norms = np.where(wanted & gradient.present, gradient.norm, 0)
         total = np.sqrt((norms**2).sum(1))
-        is_sound = (total > 0) & ~((gradient.nans + gradient.infs) > 0).any(1)
-        usual = self._usual(total[is_sound])
+        is_finite = (total > 0) & ~((gradient.nans + gradient.infs) > 0).any(1)
+        usual = self._usual(total[is_finite])
         loss = np.fmax(np.abs(block.at_steps(OBJECTIVE)), 1)
         if np.isfinite(block.progress.first):  # where it runs away, the loss does too
             loss = np.fmin(loss, max(abs(block.progress.first), 1))
         # Gradients also grow a hundredfold when a network leaves a small initialisation.
         has_grown = (total > self.factor * usual) & (total > self.factor / 10)
-        is_high = is_sound & (has_grown | (total > self.limit * loss))
+        is_high = is_finite & (has_grown | (total > self.limit * loss))
         for row in np.flatnonzero(is_high).tolist():
             self._high_steps.append(int(block.steps[row]))
             self._high_counts.append(self._count + row)
@@ -82,12 +82,12 @@ class ExplodingGradient(LayerRule):
         return float(np.fmax(usual, self._early))
 
     def _describe(
-        self, gradient: StatsGrid, norms: Floats, against: str, is_part: bool
+        self, gradient: StatsGrid, norms: Floats, against: str, is_sharded: bool
     ) -> Candidate:
         total = np.sqrt((norms**2).sum())
         since = self._high_steps[0]
         where = gradient.series[norms.argmax()].name
-        norm = "the norm of this rank's shards" if is_part else "the norm"
+        norm = "the norm of this rank's shards" if is_sharded else "the norm"
         return self.sign(
             ALWAYS,
             since,
@@ -110,16 +110,16 @@ class VanishingGradient(LayerRule):
     def prepare(self) -> None:
         self._streaks = StreakCounter(self.steps)
 
-    def signs(self, block: Block) -> Iterator[Candidate]:
+    def candidates(self, block: Block) -> Iterator[Candidate]:
         gradient = block.stats("weight_grad")
         seen = block.trait(gradient, layer_predicates.is_matrix) & (gradient.rms > 0)
         if not seen.any():
             return
         ratios = gradient.norm / np.where(seen, gradient.norm, 0).max(1, keepdims=True)
-        judged = (
+        checked = (
             seen & self.covered(block, gradient) & ~layer_predicates.zero_init_steps(block)[:, None]
         )
-        if hits := self._streaks.follow(block.steps, ratios < self.ratio, judged):
+        if hits := self._streaks.update(block.steps, ratios < self.ratio, checked):
             order = layer_predicates.positions(block, gradient)
             is_first = order[hits.columns].min() <= order[seen[hits.rows[0]]].min()
             yield self._describe(gradient, hits, hits.at(ratios), order, bool(is_first))

@@ -38,18 +38,18 @@ class ActivationGrowth(LayerRule):
 
     def prepare(self) -> None:
         self._baseline = RecentMinimum(floor=1)
-        self._lowest = RecentMinimum(floor=1, rise_a_step=1)
+        self._lowest = RecentMinimum(floor=1, rise_per_step=1)
         self._grown, self._crept = StreakCounter(self.steps), StreakCounter(self.steps)
 
-    def signs(self, block: Block) -> Iterator[Candidate]:
+    def candidates(self, block: Block) -> Iterator[Candidate]:
         output = block.stats("output")
-        before = self._baseline.follow(block, output.rms)
+        before = self._baseline.update(block, output.rms)
         is_attention = block.trait(output, _feeds_attention)
         growth = (output.rms / np.fmax(before, 1)) ** np.where(is_attention, 2, 1)
         # Masks and positions can have any size, and pass no gradient.
         seen = output.present & (block.matches(output, "output_grad") >= 0)
         seen &= self.covered(block, output)
-        if hits := self._grown.follow(block.steps, growth > self.factor, seen):
+        if hits := self._grown.update(block.steps, growth > self.factor, seen):
             # A model's own output grows as it becomes sure, or to reach large targets.
             last = layer_predicates.positions(block, output).argmax()
             is_hidden = not (growth[hits.rows[0], last] > self.factor**0.5)
@@ -59,9 +59,9 @@ class ActivationGrowth(LayerRule):
             yield self._describe(output, hits, before, is_attention, alarm_when)
         # Attention logits can also creep up over thousands of steps.
         if is_attention.any():
-            lowest = self._lowest.follow(block, output.rms)
+            lowest = self._lowest.update(block, output.rms)
             is_huge = is_attention & (output.rms > self.factor * np.fmax(lowest, 1))
-            if hits := self._crept.follow(block.steps, is_huge, seen):
+            if hits := self._crept.update(block.steps, is_huge, seen):
                 yield self._describe(output, hits, lowest, is_attention, ALWAYS, is_slow=True)
 
     def _describe(
@@ -107,15 +107,15 @@ class UpdateSize(LayerRule):
         self._baseline, self._streaks = RecentMinimum(_SMALL_WEIGHT), StreakCounter(self.steps)
         self._jumps = StreakCounter(1)
 
-    def signs(self, block: Block) -> Iterator[Candidate]:
+    def candidates(self, block: Block) -> Iterator[Candidate]:
         update = block.stats("update")
-        size = self._baseline.follow(block, block.beside(update, "weight").rms)
+        size = self._baseline.update(block, block.beside(update, "weight").rms)
         ratios = update.rms / np.maximum(size, _SMALL_WEIGHT)
         is_matrix = block.trait(update, layer_predicates.is_matrix)
         seen = is_matrix & update.present & self.covered(block, update)
-        lasting = self._streaks.follow(block.steps, ratios > self.ratio, seen)
+        lasting = self._streaks.update(block.steps, ratios > self.ratio, seen)
         # One such step can kill every unit, and then there is no second.
-        sudden = self._jumps.follow(block.steps, ratios > 10 * self.ratio, seen)
+        sudden = self._jumps.update(block.steps, ratios > 10 * self.ratio, seen)
         if hits := lasting or sudden:
             names = hits.names(update)
             worst = int(hits.at(ratios).argmax())

@@ -38,19 +38,19 @@ class RepeatedBatch(LayerRule):
         self._last_fingerprint = np.zeros(1, np.uint64)
         self._fresh_from: int | None = None
 
-    def signs(self, block: Block) -> Iterator[Candidate]:
+    def candidates(self, block: Block) -> Iterator[Candidate]:
         inputs = block.stats("input")
         own = _model_inputs(inputs)
         seen = inputs.present[:, own].sum(1) > 0
         if not seen.any():
             return
-        prints = inputs.fingerprint[seen][:, own].sum(1)
+        fingerprints = inputs.fingerprint[seen][:, own].sum(1)
         steps = block.steps[seen]
-        is_same = prints == np.concatenate([self._last_fingerprint, prints[:-1]])
-        self._last_fingerprint = prints[-1:]
-        if hits := self._fresh.follow_one(steps, ~is_same, seen[seen]):
+        is_same = fingerprints == np.concatenate([self._last_fingerprint, fingerprints[:-1]])
+        self._last_fingerprint = fingerprints[-1:]
+        if hits := self._fresh.update_one(steps, ~is_same, seen[seen]):
             self._fresh_from = int(hits.since[0])
-        if hits := self._streaks.follow_one(steps, is_same, seen[seen]):
+        if hits := self._streaks.update_one(steps, is_same, seen[seen]):
             since = hits.since[0]
             got_stuck = self._fresh_from is not None and self._fresh_from < since
             yield self.sign(
@@ -80,7 +80,7 @@ class InputScale(LayerRule):
         self._blank, self._large, self._small = (StreakCounter(self.steps) for _ in range(3))
         self._is_handled = np.zeros(0, bool)
 
-    def signs(self, block: Block) -> Iterator[Candidate]:
+    def candidates(self, block: Block) -> Iterator[Candidate]:
         inputs = block.stats("input")
         seen = inputs.present & _model_inputs(inputs) & self.covered(block, inputs)
         if not seen.any():
@@ -90,7 +90,7 @@ class InputScale(LayerRule):
         is_constant = (inputs.min == inputs.max) | (inputs.count == 0)
         is_blank = is_main & is_constant & ((inputs.count >= _MIN_VALUES) | (inputs.count == 0))
         is_blank &= (is_constant | ~is_main).all(1, keepdims=True)
-        if hits := self._blank.follow(block.steps, is_blank, seen):
+        if hits := self._blank.update(block.steps, is_blank, seen):
             value = hits.at(inputs.max)[0]
             evidence = "it had no values" if np.isnan(value) else f"every value was {value:g}"
             is_only = (is_constant | ~seen)[hits.rows[0]].all()
@@ -106,7 +106,7 @@ class InputScale(LayerRule):
             self._is_handled = pad_columns(self._is_handled, len(inputs.series))
             self._is_handled |= (is_large & ~shows).sum(0) > (is_large & shows).sum(0)
             is_large &= shows & ~self._is_handled
-        if hits := self._large.follow(block.steps, is_large, seen):
+        if hits := self._large.update(block.steps, is_large, seen):
             low, high, rms = (hits.at(v)[0] for v in (inputs.min, inputs.max, inputs.rms))
             evidence = f"it ran from about {low:.3g} to {high:.3g}, with an RMS of {rms:.3g} "
             evidence += f"(limit {self.large:g})"
@@ -115,7 +115,7 @@ class InputScale(LayerRule):
 
         peak = np.fmax(inputs.max, -inputs.min)
         is_small = is_main & (peak < self.small) & ~is_constant
-        if hits := self._small.follow(block.steps, is_small, seen):
+        if hits := self._small.update(block.steps, is_small, seen):
             evidence = f"its largest value was {hits.at(peak)[0]:.2g} (limit {self.small:g})"
             advice = f"{_ADVICE} Was it divided twice?"
             yield self._describe(IF_SLOW, inputs, hits, "is tiny", evidence, advice)

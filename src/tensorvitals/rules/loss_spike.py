@@ -41,7 +41,7 @@ class _LossBaseline:
         """While a loss falls steeply it is always under its level, and only its jitter shows."""
         return max(math.sqrt(self.variance), self.jitter)
 
-    def learn(self, value: float) -> float:
+    def update(self, value: float) -> float:
         """Return how far the value that is now taken in lay above the level."""
         self.latest.append(value)
         if len(self.latest) <= _LAG:
@@ -74,12 +74,12 @@ class LossSpike(Rule):
     validation_loss: Names = None
 
     def prepare(self) -> None:
-        self._usual: dict[int, _LossBaseline] = {}  # by place in the step: a GAN has two losses
+        self._baselines: dict[int, _LossBaseline] = {}  # by place in the step: a GAN has two losses
         self._name: str | None = None
-        self._offered: list[str] = []
+        self._loss_names: list[str] = []
         self._step = -1
-        self._place = 0
-        self._has_rivals = False
+        self._index_in_step = 0
+        self._has_several_optimizers = False
         self._is_gan = False
         self._largest_rise = 0.0
         self._highest_spike = 0.0
@@ -94,24 +94,28 @@ class LossSpike(Rule):
 
     def notice(self, fact: Fact) -> list[Finding]:
         if fact.kind == "parameters":
-            self._has_rivals = fact.data["optimizers"] > 1
-        if fact.kind != "loss" or not self._follows(fact.data["name"]):
+            self._has_several_optimizers = fact.data["optimizers"] > 1
+        if fact.kind != "loss" or not self._is_tracked(fact.data["name"]):
             return []
-        self._place = self._place + 1 if fact.step == self._step else 0
+        self._index_in_step = self._index_in_step + 1 if fact.step == self._step else 0
         self._step = fact.step
         value = fact.data["value"]
-        if not abs(value) < 1e150 or self._place >= _MAX_LOSSES_A_STEP:  # NaN has its own rule
+        if (
+            not abs(value) < 1e150 or self._index_in_step >= _MAX_LOSSES_A_STEP
+        ):  # NaN has its own rule
             return []
-        usual = self._usual.get(self._place) or self._usual.setdefault(self._place, _LossBaseline())
-        self._values_since_spike += self._place == 0
-        rise = value - usual.level
+        baseline = self._baselines.get(self._index_in_step) or self._baselines.setdefault(
+            self._index_in_step, _LossBaseline()
+        )
+        self._values_since_spike += self._index_in_step == 0
+        rise = value - baseline.level
         found = []
         # The first test is the cheap one, and nearly every value stops there.
-        if rise > 2 * self._largest_rise and rise > (least := self._least_spike(usual)):
-            found = self._report(fact.step, value, usual)
-            value = usual.level + least / 2  # one spike must not hide the next
-        fading = 1 - 0.002 / len(self._usual)
-        self._largest_rise = max(self._largest_rise * fading, usual.learn(value))
+        if rise > 2 * self._largest_rise and rise > (threshold := self._spike_threshold(baseline)):
+            found = self._report(fact.step, value, baseline)
+            value = baseline.level + threshold / 2  # one spike must not hide the next
+        fading = 1 - 0.002 / len(self._baselines)
+        self._largest_rise = max(self._largest_rise * fading, baseline.update(value))
         return found
 
     def check(self, block: Block) -> Iterator[Finding]:
@@ -120,7 +124,7 @@ class LossSpike(Rule):
             for step, value in zip(*(part.tolist() for part in block.curve(name)), strict=True):
                 # Nearly every value fails to double.
                 if len(before) >= _MIN_EVALUATIONS and value - before[-1][1] > abs(before[-1][1]):
-                    yield from self._judge_evaluation(name, step, value, before)
+                    yield from self._check_evaluation(name, step, value, before)
                 before.append((step, value))
         findings = self._unexplained
         self._unexplained = []
@@ -132,24 +136,24 @@ class LossSpike(Rule):
             self._earlier[signal] = sizes[signal][-_STEPS_BEFORE:]
         for finding in findings:
             if finding.step in block.steps and block.stats("output").series:
-                message = f"{finding.message}\n{self._first_mover(block, sizes, finding.step)}"
+                message = f"{finding.message}\n{self._first_change(block, sizes, finding.step)}"
                 yield dataclasses.replace(finding, message=message)
 
-    def _judge_evaluation(
+    def _check_evaluation(
         self, name: str, step: int, value: float, before: deque[tuple[int, float]]
     ) -> Iterator[Finding]:
         values = np.array([earlier for _, earlier in before])
         level = np.median(values)
         noise = np.sqrt(np.square(np.diff(values)).mean() / 2)
-        first = self._usual[0].first if self._usual else 0.0
-        least = max(self.sigmas * noise, 2 * abs(level), self.rise * first)
-        if value - level <= least * (_ADVERSARIAL_FACTOR if self._is_gan else 1):
+        first = self._baselines[0].first if self._baselines else 0.0
+        threshold = max(self.sigmas * noise, 2 * abs(level), self.rise * first)
+        if value - level <= threshold * (_ADVERSARIAL_FACTOR if self._is_gan else 1):
             return
         spikes = self._validation_spikes
         # The weights are the same for every set, and one spike may be seen in several evaluations.
-        told = max([self._last_spike, *(at for at, _ in spikes)])
-        is_familiar = len(spikes) >= _MAX_EQUAL_SPIKES and value < 2 * max(v for _, v in spikes)
-        if told < before[-1][0] and not is_familiar:
+        last_reported = max([self._last_spike, *(at for at, _ in spikes)])
+        is_repeat = len(spikes) >= _MAX_EQUAL_SPIKES and value < 2 * max(v for _, v in spikes)
+        if last_reported < before[-1][0] and not is_repeat:
             spikes.append((step, value))
             yield self.finding(
                 step=step,
@@ -161,49 +165,49 @@ class LossSpike(Rule):
                 "the running statistics of batch norm, and try a lower learning rate.",
             )
 
-    def _least_spike(self, usual: _LossBaseline) -> float:
-        if usual.count < _WARM_UP_VALUES:
+    def _spike_threshold(self, baseline: _LossBaseline) -> float:
+        if baseline.count < _WARM_UP_VALUES:
             return math.inf
-        is_contest = self._is_gan or (self._has_rivals and len(self._usual) > 1)
+        is_adversarial = self._is_gan or (self._has_several_optimizers and len(self._baselines) > 1)
         return max(
             # A few values can look quieter than they are.
-            self.sigmas * usual.noise() * (1 + 10 / usual.count),
+            self.sigmas * baseline.noise() * (1 + 10 / baseline.count),
             self.rise
-            * max(abs(usual.level), usual.first)
-            * (_ADVERSARIAL_FACTOR if is_contest else 1),
+            * max(abs(baseline.level), baseline.first)
+            * (_ADVERSARIAL_FACTOR if is_adversarial else 1),
         )
 
-    def _follows(self, name: str) -> bool:
+    def _is_tracked(self, name: str) -> bool:
         """One loss is enough, and a spike in it is one finding."""
-        if name not in self._offered:
-            self._offered.append(name)
-            words = set().union(*map(words_of, self._offered))
+        if name not in self._loss_names:
+            self._loss_names.append(name)
+            words = set().union(*map(words_of, self._loss_names))
             self._is_gan = all(words & side for side in _GAN_WORDS)
-            if (best := training_loss(self._offered, self.loss)) != self._name:
+            if (best := training_loss(self._loss_names, self.loss)) != self._name:
                 self._name = best
-                self._usual = {}
+                self._baselines = {}
                 self._step = -1
                 self._largest_rise = 0.0
         return name == self._name
 
-    def _report(self, step: int, value: float, usual: _LossBaseline) -> list[Finding]:
+    def _report(self, step: int, value: float, baseline: _LossBaseline) -> list[Finding]:
         is_same_episode = (
             step - self._last_spike <= _EPISODE or self._values_since_spike <= _EPISODE_VALUES
         )
         self._last_spike = step
         self._values_since_spike = 0
-        is_familiar = self._spikes >= _MAX_EQUAL_SPIKES and value < 2 * self._highest_spike
-        if is_same_episode or is_familiar:
+        is_repeat = self._spikes >= _MAX_EQUAL_SPIKES and value < 2 * self._highest_spike
+        if is_same_episode or is_repeat:
             return []
         self._spikes, self._highest_spike = self._spikes + 1, max(self._highest_spike, value)
         is_objective = self._name == OBJECTIVE
-        noise = usual.noise()
+        noise = baseline.noise()
         finding = self.finding(
             step=step,
             where="",
-            micro_batch=self._place if is_objective else None,
+            micro_batch=self._index_in_step if is_objective else None,
             message=f"Loss spike at step {step}\n"
-            f"{'The loss' if is_objective else self._name} rose from about {usual.level:.3g} to "
+            f"{'The loss' if is_objective else self._name} rose from about {baseline.level:.3g} to "
             f"{value:.3g}. Its usual noise is {noise:.2g} (limit {self.sigmas:g} times that).",
             advice="look at this step's batch and its targets. If the loss stays high or spikes "
             "again, lower the learning rate or clip the gradients.",
@@ -211,7 +215,7 @@ class LossSpike(Rule):
         self._unexplained.append(finding)
         return [finding]
 
-    def _first_mover(self, block: Block, sizes: dict[str, Floats], step: int) -> str:
+    def _first_change(self, block: Block, sizes: dict[str, Floats], step: int) -> str:
         for signal, rms in sizes.items():
             row = len(rms) - int((block.steps >= step).sum())
             before = rms[max(row - _STEPS_BEFORE, 0) : row]

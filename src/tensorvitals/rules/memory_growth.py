@@ -50,19 +50,19 @@ class MemoryFloor:
             lows = _lowest(lows, _MAX_READINGS // 2)
         self._lows = lows
 
-    def growth(self, least_steps: int, in_stairs: bool = False) -> MemoryRise | None:
+    def growth(self, min_steps: int, allow_uneven: bool = False) -> MemoryRise | None:
         """Return the longest steady rise that lasts until now: a leak may begin at any step.
 
-        `in_stairs` allows an uneven one, as of a heap that takes memory in large pieces.
+        `allow_uneven` allows an uneven one, as of a heap that takes memory in large pieces.
         """
         lows = self._lows
-        while len(lows) >= _WINDOWS and (span := lows[-1, 0] - lows[0, 0]) >= least_steps:
+        while len(lows) >= _WINDOWS and (span := lows[-1, 0] - lows[0, 0]) >= min_steps:
             steps, times, levels = _lowest(lows, _WINDOWS).T
             if len(steps) == _WINDOWS and levels[-1] > levels[0]:
                 rate = (levels[-1] - levels[0]) / (steps[-1] - steps[0])
                 rises = np.diff(levels) / np.diff(steps) / rate
                 is_steady = rises.min() >= _LEAST_RISE and rises[-2:].mean() >= _LEAST_LAST_RISE
-                if is_steady or (in_stairs and (rises <= 0).sum() <= 1):
+                if is_steady or (allow_uneven and (rises <= 0).sum() <= 1):
                     now = min(lows[-1, 2], levels[-1] + rate * (lows[-1, 0] - steps[-1]))
                     speed = (levels[-1] - levels[0]) / max(times[-1] - times[0], 1e-9)
                     high = self._lows[self._lows[:, 0] <= steps[0], 2].max()
@@ -102,11 +102,11 @@ class MemoryGrowth(Rule):
     share: float = 0.1
 
     def prepare(self) -> None:
-        self._gauges = {"device_memory": MemoryFloor(), "memory": MemoryFloor()}
+        self._floors = {"device_memory": MemoryFloor(), "memory": MemoryFloor()}
         self._limits: dict[str, Any] = {}
         self._graphs: list[Fact] = []
-        self._told: tuple[str, MemoryRise, Finding] | None = None
-        self._bar = 0.0  # what had been told of, and has levelled off
+        self._reported: tuple[str, MemoryRise, Finding] | None = None
+        self._next_level = 0.0  # what had been told of, and has levelled off
 
     def check(self, block: Block) -> Iterator[Finding]:
         for fact in block.facts:
@@ -114,20 +114,20 @@ class MemoryGrowth(Rule):
                 self._limits = fact.data
             elif fact.kind == "kept_graphs":
                 self._graphs.append(fact)
-        for column, gauge in self._gauges.items():
+        for column, floor in self._floors.items():
             if len(block.timings):
-                gauge.add(block.timings, column)
-            if self._told is None:
-                yield from self._judge(column, block)
-        if self._told is not None:
-            column, growth, finding = self._told
+                floor.add(block.timings, column)
+            if self._reported is None:
+                yield from self._evaluate(column, block)
+        if self._reported is not None:
+            column, growth, finding = self._reported
             # While graphs still pile up, a level stretch is only a stair of the heap.
-            if self._gauges[column].has_levelled(growth) and not self._piling_up(block):
-                self._told = None
-                self._bar = 2 * growth.now
+            if self._floors[column].has_levelled(growth) and not self._accumulating_graphs(block):
+                self._reported = None
+                self._next_level = 2 * growth.now
                 message = f"{finding.message}\nIt had levelled off by step {block.last}."
                 yield self.finding(severity="note", step=finding.step, where="", message=message)
-        elif block.is_last and not self._bar and (graphs := self._hoard(block)):
+        elif block.is_last and not self._next_level and (graphs := self._leaked_graphs(block)):
             # A heap with room to spare hides the growth for a while.
             yield self.finding(
                 severity="note",
@@ -137,12 +137,12 @@ class MemoryGrowth(Rule):
                 advice=KEPT_GRAPHS_ADVICE,
             )
 
-    def _judge(self, column: str, block: Block) -> Iterator[Finding]:
-        hoard = self._hoard(block)
-        growth = self._gauges[column].growth(self.steps, in_stairs=hoard is not None)
-        if growth is None or growth.now < self._bar:
+    def _evaluate(self, column: str, block: Block) -> Iterator[Finding]:
+        leaked = self._leaked_graphs(block)
+        growth = self._floors[column].growth(self.steps, allow_uneven=leaked is not None)
+        if growth is None or growth.now < self._next_level:
             return
-        graphs = hoard or self._kept_graphs(growth.since, growth.until)
+        graphs = leaked or self._kept_graphs(growth.since, growth.until)
         grown = growth.now - growth.start
         span = growth.until - growth.since
         needed = max(self.megabytes * 2**20, self.share * growth.start)
@@ -164,15 +164,15 @@ class MemoryGrowth(Rule):
                 else "look for a list, dict or cache that gains a tensor at every step.",
             )
             if is_alarm or block.is_last:
-                self._told = column, growth, finding
+                self._reported = column, growth, finding
                 yield finding
 
-    def _hoard(self, block: Block) -> Fact | None:
+    def _leaked_graphs(self, block: Block) -> Fact | None:
         """Return the latest count, if it is still rising and tells of a leak by itself."""
-        latest = self._piling_up(block)
+        latest = self._accumulating_graphs(block)
         return latest if latest and latest.data["count"] >= _TOO_MANY_GRAPHS else None
 
-    def _piling_up(self, block: Block) -> Fact | None:
+    def _accumulating_graphs(self, block: Block) -> Fact | None:
         return self._kept_graphs(self._graphs[0].step, block.last) if self._graphs else None
 
     def _kept_graphs(self, since: int, until: int) -> Fact | None:

@@ -35,29 +35,39 @@ class NoGradient(LayerRule):
         # For each weight, the fingerprints of all weights in the step in which it first appeared.
         self._first_fingerprints: list[NDArray[np.uint64]] = []
 
-    def signs(self, block: Block) -> Iterator[Candidate]:
+    def candidates(self, block: Block) -> Iterator[Candidate]:
         weight = block.stats("weight")
         known = len(self._first_fingerprints)
         first_rows = weight.present[:, known:].argmax(0).tolist()
         rows = {row: weight.fingerprint[row].copy() for row in set(first_rows)}
         self._first_fingerprints += [rows[row] for row in first_rows]
         gradient = block.beside(weight, "weight_grad")
-        is_fed = gradient.zeros < gradient.count
+        has_gradient_flow = gradient.zeros < gradient.count
         if block.model.sharded:
             # A shard may be empty, or all unused rows. Its module's gradient is of the whole.
             reaching = block.beside(weight, "output_grad")
             is_cut_off = reaching.zeros == reaching.count
-            is_part = block.trait(weight, layer_predicates.is_sharded)
-            is_fed |= is_part & (weight.count == 0) | is_part & gradient.present & ~is_cut_off
-        is_due = block.trait(weight, layer_predicates.is_trainable) & self.covered(block, weight)
+            is_shard = block.trait(weight, layer_predicates.is_sharded)
+            has_gradient_flow |= (
+                is_shard & (weight.count == 0) | is_shard & gradient.present & ~is_cut_off
+            )
+        is_expected = block.trait(weight, layer_predicates.is_trainable) & self.covered(
+            block, weight
+        )
         if block.model.optimizers and block.stats("update").series:
-            is_due = is_due & block.beside(weight, "update").present
+            is_expected = is_expected & block.beside(weight, "update").present
         else:
-            is_due = is_due & block.trait(weight, layer_predicates.is_trained)
-        seen = is_due & (block.beside(weight, "output").count > 0) & is_fed.any(1, keepdims=True)
-        seen &= ~(gradient.present & ~is_fed & layer_predicates.zero_init_steps(block)[:, None])
-        if hits := self._streaks.follow(block.steps, ~is_fed, seen):
-            yield self._describe(block, weight, hits, is_fed[hits.rows[0]])
+            is_expected = is_expected & block.trait(weight, layer_predicates.is_trained)
+        seen = (
+            is_expected
+            & (block.beside(weight, "output").count > 0)
+            & has_gradient_flow.any(1, keepdims=True)
+        )
+        seen &= ~(
+            gradient.present & ~has_gradient_flow & layer_predicates.zero_init_steps(block)[:, None]
+        )
+        if hits := self._streaks.update(block.steps, ~has_gradient_flow, seen):
+            yield self._describe(block, weight, hits, has_gradient_flow[hits.rows[0]])
         yield from self._none_at_all(block)
 
     def _none_at_all(self, block: Block) -> Iterator[Candidate]:
@@ -66,7 +76,7 @@ class NoGradient(LayerRule):
         has_none = ~block.stats("weight_grad").present.any(1) & (block.at_steps(GRAD_NORM) == 0)
         has_none &= ~block.stats("output_grad").present.any(1) & ~(update.rms > 0).any(1)
         has_stepped = np.asarray(update.present.any(1))
-        if hits := self._whole.follow_one(block.steps, has_none, has_stepped):
+        if hits := self._whole.update_one(block.steps, has_none, has_stepped):
             yield self.sign(
                 UNLESS_CONVERGED,
                 hits.since[0],
@@ -78,7 +88,7 @@ class NoGradient(LayerRule):
             )
 
     def _describe(
-        self, block: Block, weight: StatsGrid, hits: StreakHits, is_fed: Mask
+        self, block: Block, weight: StatsGrid, hits: StreakHits, has_gradient_flow: Mask
     ) -> Candidate:
         row = hits.rows[0]
         names = hits.names(weight)
@@ -94,13 +104,13 @@ class NoGradient(LayerRule):
         }
         where = min(ran, key=ran.__getitem__) if ran else next(iter(parts))
         is_zero = bool(hits.at(block.beside(weight, "weight_grad").present).all())
-        is_first = bool(ran) and ran[where] < order[is_fed].min()
-        is_midway = bool(ran) and ran[where] < order[is_fed].max() and not is_zero
+        is_first = bool(ran) and ran[where] < order[has_gradient_flow].min()
+        is_midway = bool(ran) and ran[where] < order[has_gradient_flow].max() and not is_zero
         is_cut = is_first or (is_midway and not _is_unused_output(block, row, where))
         alarm_when = UNLESS_CONVERGED if is_zero else ALWAYS
-        is_choice = not block.model.optimizers or self._is_copy(weight, hits, is_fed)
+        is_intended = not block.model.optimizers or self._is_copy(weight, hits, has_gradient_flow)
         return self.sign(
-            alarm_when if is_cut and not is_choice else NEVER,
+            alarm_when if is_cut and not is_intended else NEVER,
             hits.since.min(),
             where,
             f"No gradient reaches {module_label(where)}, from step {hits.since.min()}",
@@ -111,12 +121,13 @@ class NoGradient(LayerRule):
             "or a factor of zero. If it is not meant to learn, call requires_grad_(False) on it.",
         )
 
-    def _is_copy(self, weight: StatsGrid, hits: StreakHits, is_fed: Mask) -> bool:
+    def _is_copy(self, weight: StatsGrid, hits: StreakHits, has_gradient_flow: Mask) -> bool:
         """A teacher or target network begins as the twin of a part that does learn."""
         varied = hits.columns[hits.at(weight.std) > 0]
-        prints = self._first_fingerprints
+        fingerprints = self._first_fingerprints
         return len(varied) > 0 and all(
-            prints[column][column] in prints[column][is_fed[: len(prints[column])]]
+            fingerprints[column][column]
+            in fingerprints[column][has_gradient_flow[: len(fingerprints[column])]]
             for column in varied.tolist()
         )
 
@@ -140,19 +151,21 @@ class NotOptimized(LayerRule):
         self._streaks = StreakCounter(self.steps)
         self._last_fingerprints = np.zeros(0, np.uint64)
 
-    def signs(self, block: Block) -> Iterator[Candidate]:
+    def candidates(self, block: Block) -> Iterator[Candidate]:
         gradient = block.stats("weight_grad")
-        is_unheld = block.trait(gradient, _is_left_out) & self.covered(block, gradient)
-        if not is_unheld.any():
+        has_no_optimizer = block.trait(gradient, _is_left_out) & self.covered(block, gradient)
+        if not has_no_optimizer.any():
             self._streaks = StreakCounter(self.steps)
             return
         # An optimizer that is not watched, or an update by hand, shows in the weight.
-        prints = block.beside(gradient, "weight").fingerprint
-        earlier = np.vstack([pad_columns(self._last_fingerprints, prints.shape[1]), prints[:-1]])
-        self._last_fingerprints = prints[-1]
-        is_still = (prints == earlier) | (earlier == 0)
-        seen = (gradient.rms > 0) | ~is_still
-        if hits := self._streaks.follow(block.steps, is_still & is_unheld, seen):
+        fingerprints = block.beside(gradient, "weight").fingerprint
+        earlier = np.vstack(
+            [pad_columns(self._last_fingerprints, fingerprints.shape[1]), fingerprints[:-1]]
+        )
+        self._last_fingerprints = fingerprints[-1]
+        is_unchanged = (fingerprints == earlier) | (earlier == 0)
+        seen = (gradient.rms > 0) | ~is_unchanged
+        if hits := self._streaks.update(block.steps, is_unchanged & has_no_optimizer, seen):
             yield self._describe(block.model, hits.names(gradient), int(hits.since.min()))
 
     def _describe(self, model: ModelInfo, names: list[str], since: int) -> Candidate:
@@ -162,17 +175,17 @@ class NotOptimized(LayerRule):
         # Giving the optimizer just the head is a common, if wasteful, way to freeze the rest.
         owners = set(map(owner, model.parameters))
         head = next((name for name in reversed(model.types) if name in owners), "")
-        is_probe = bool(held) and all(is_within(name, head) for name in held)
-        is_probe &= len(names) > len(held) and not model.strays
+        is_linear_probe = bool(held) and all(is_within(name, head) for name in held)
+        is_linear_probe &= len(names) > len(held) and not model.foreign_tensors
         return self.sign(
-            NEVER if is_probe and model.once_frozen.isdisjoint(names) else ALWAYS,
+            NEVER if is_linear_probe and model.once_frozen.isdisjoint(names) else ALWAYS,
             since,
             where,
             f"No optimizer holds {module_label(where)}, from step {since}",
             f"It got gradients in {self.steps} steps, and has not changed. {also_affected(parts, where)}",
-            f"The optimizer holds {model.strays} tensors that are not in the model: was a layer "
+            f"The optimizer holds {model.foreign_tensors} tensors that are not in the model: was a layer "
             "replaced after it was built?"
-            if model.strays
+            if model.foreign_tensors
             else "",
             "build the optimizer from model.parameters() once the model is complete, or use "
             "add_param_group. To freeze a part, call requires_grad_(False) on it.",

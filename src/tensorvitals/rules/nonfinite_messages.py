@@ -143,7 +143,7 @@ def _at_fault(event: NonFiniteEvent) -> list[str]:
 
 
 def _evidence(event: NonFiniteEvent) -> str:
-    share = f"{event.count:,} of {event.size:,} values"
+    amount = f"{event.count:,} of {event.size:,} values"
     name = event.seen_in or "the model"
     signal = event.signal
     if event.layers_unrecorded:
@@ -155,20 +155,20 @@ def _evidence(event: NonFiniteEvent) -> str:
     if event.nonfinite_state:
         return "It was there before this step began."
     if event.phase == "input":
-        where = f"in {_samples(event)}" if event.samples else f"({share})"
+        where = f"in {_samples(event)}" if event.samples else f"({amount})"
         return f"Input {event.input_slot} came with values that are not finite {where}."
     if event.phase == "optimizer":
-        return f"Backward gave finite gradients, but {share} of the weight are no longer finite."
+        return f"Backward gave finite gradients, but {amount} of the weight are no longer finite."
     if event.phase == "backward":
         of = name if signal == "weight_grad" else f"the output of {name}"
-        return f"The loss was finite. The first bad gradient is that of {of}: {share}."
+        return f"The loss was finite. The first bad gradient is that of {of}: {amount}."
     if event.in_loss:
         return "No watched layer gave NaN or Inf."
     if signal == "buffer":
-        return f"Its output was finite, but {share} of {name} are not."
+        return f"Its output was finite, but {amount} of {name} are not."
     if signal == "input":
-        return f"Its own code made it, and passed it to {name}: {share}."
-    return f"Its inputs were sound, but {share} of its output are not finite."
+        return f"Its own code made it, and passed it to {name}: {amount}."
+    return f"Its inputs were sound, but {amount} of its output are not finite."
 
 
 def _consequence(event: NonFiniteEvent) -> str:

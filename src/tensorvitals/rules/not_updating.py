@@ -34,33 +34,39 @@ class NotUpdating(LayerRule):
     def prepare(self) -> None:
         self._whole, self._groups, self._rounded = (StreakCounter(self.steps) for _ in range(3))
 
-    def signs(self, block: Block) -> Iterator[Candidate]:
+    def candidates(self, block: Block) -> Iterator[Candidate]:
         update = block.stats("update")
         if not update.series:
             yield from self._never_stepped(block)
             return
         gradient = block.beside(update, "weight_grad")
-        is_fed = update.present & (gradient.rms > 0)
+        has_gradient_flow = update.present & (gradient.rms > 0)
         is_paused = _rate_is_zero(block, update)
         # Below this, float32 rounds most of an update away.
-        is_still = update.rms <= 3e-8 * block.beside(update, "weight").rms
-        is_still = is_still | is_paused | (update.rms == 0)
-        counts = is_fed & block.trait(update, layer_predicates.is_not_bias)
-        all_still = (is_still | ~counts).all(1) & ~_has_unmeasured_update(block)
-        if hits := self._whole.follow_one(block.steps, all_still, counts.any(1)):
-            yield self._standstill(block, hits, bool((is_paused | ~is_fed)[hits.rows[0]].all()))
+        is_unchanged = update.rms <= 3e-8 * block.beside(update, "weight").rms
+        is_unchanged = is_unchanged | is_paused | (update.rms == 0)
+        counts = has_gradient_flow & block.trait(update, layer_predicates.is_not_bias)
+        all_unchanged = (is_unchanged | ~counts).all(1) & ~_has_unmeasured_update(block)
+        if hits := self._whole.update_one(block.steps, all_unchanged, counts.any(1)):
+            yield self._all_unchanged(
+                block, hits, bool((is_paused | ~has_gradient_flow)[hits.rows[0]].all())
+            )
 
-        is_fed &= self.covered(block, update)
-        if hits := self._groups.follow(block.steps, is_paused & ~all_still[:, None], is_fed):
+        has_gradient_flow &= self.covered(block, update)
+        if hits := self._groups.update(
+            block.steps, is_paused & ~all_unchanged[:, None], has_gradient_flow
+        ):
             yield self._paused_group(block, update, hits)
-        if (is_coarse := block.trait(update, _is_16_bit)).any():
+        if (is_16_bit := block.trait(update, _is_16_bit)).any():
             # A row of an embedding that had no gradient was not meant to move.
-            lost = 1 - (1 - update.zero_share) / (1 - gradient.zero_share)
-            is_lost = (lost >= self.share) & is_coarse & ~is_paused & (gradient.zero_share < 0.99)
-            if hits := self._rounded.follow(block.steps, is_lost, is_fed):
+            lost = 1 - (1 - update.zero_fraction) / (1 - gradient.zero_fraction)
+            is_lost = (
+                (lost >= self.share) & is_16_bit & ~is_paused & (gradient.zero_fraction < 0.99)
+            )
+            if hits := self._rounded.update(block.steps, is_lost, has_gradient_flow):
                 yield self._rounded_away(block, update, hits, hits.at(lost))
 
-    def _standstill(self, block: Block, hits: StreakHits, is_paused: bool) -> Candidate:
+    def _all_unchanged(self, block: Block, hits: StreakHits, is_paused: bool) -> Candidate:
         rates = [block.at_steps(n)[hits.rows[0]] for n in block.metric_names if _is_rate(n)]
         return self.sign(
             ALWAYS if is_paused else UNLESS_CONVERGED,
@@ -122,10 +128,10 @@ class NotUpdating(LayerRule):
 def _has_unmeasured_update(block: Block) -> Mask:
     """Return the steps in which a weight has no update row because it changed too sparsely."""
     gradient = block.stats("weight_grad")
-    is_due = block.trait(gradient, layer_predicates.is_trainable) & block.trait(
+    is_expected = block.trait(gradient, layer_predicates.is_trainable) & block.trait(
         gradient, layer_predicates.is_trained
     )
-    is_missing = is_due & (gradient.rms > 0) & ~block.beside(gradient, "update").present
+    is_missing = is_expected & (gradient.rms > 0) & ~block.beside(gradient, "update").present
     return np.asarray(is_missing.any(1))
 
 
@@ -149,5 +155,5 @@ def _rate_name(model: ModelInfo, series: SeriesKey) -> str:
 
 def _is_16_bit(model: ModelInfo, series: SeriesKey) -> bool:
     parameter = model.parameters.get(series.name)
-    is_coarse = parameter is not None and parameter.dtype in ("float16", "bfloat16")
-    return is_coarse and layer_predicates.is_not_bias(model, series)
+    is_16_bit = parameter is not None and parameter.dtype in ("float16", "bfloat16")
+    return is_16_bit and layer_predicates.is_not_bias(model, series)

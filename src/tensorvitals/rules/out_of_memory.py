@@ -86,14 +86,14 @@ def diagnose(failure: Failure) -> tuple[str, str]:
         if (unused := min(failure["without_backward"], failure["graphs"])) >= _MANY_GRAPHS:
             cause += f" The last {unused:,} had no backward, which would free their activations."
         return cause, KEPT_GRAPHS_ADVICE
-    is_young = failure["steps_done"] < 2  # the second step is the first with the optimizer's state
-    if is_young and (failure["phase"] == "optimizer" or state > parts["activations"] + asked):
+    is_early = failure["steps_done"] < 2  # the second step is the first with the optimizer's state
+    if is_early and (failure["phase"] == "optimizer" or state > parts["activations"] + asked):
         return (
             f"The model has not fitted: weights, gradients and optimizer state need {size(state)}"
             " (estimated), whatever the batch.",
             "shard it (FSDP), freeze layers, use 16-bit weights, or an optimizer with less state.",
         )
-    if is_young and failure["has_gradients"]:
+    if is_early and failure["has_gradients"]:
         return "The activations of a batch of this size have not fitted.", _LESS_ACTIVATION
     if limit is not None and asked > limit.bytes:
         return "This one tensor could never fit.", "check the shapes at that line for a broadcast."
@@ -172,5 +172,5 @@ def _parts(failure: Failure) -> list[str]:
 def _outcome(latest: Failure) -> str:
     count: int = latest["count"]
     times = f"It has happened {count:,} times, last at step {latest['at']}. " * (count > 1)
-    went_on = "The script caught it and went on." if latest["outcome"] == "recovered" else ""
-    return (times + went_on).strip()
+    recovered = "The script caught it and went on." if latest["outcome"] == "recovered" else ""
+    return (times + recovered).strip()

@@ -28,19 +28,21 @@ class Overfitting(Rule):
         self._training = MetricHistory()
         self._losses = ValidationLosses(self.validation_loss)
         self._sets: dict[str, MetricHistory] = {}
-        self._told: tuple[Finding, MetricHistory, float] | None = None  # with the best until then
+        self._reported: tuple[Finding, MetricHistory, float] | None = (
+            None  # with the best until then
+        )
 
     def check(self, block: Block) -> Iterator[Finding]:
-        self._training.follow(block, training_loss(block.metric_names, self.loss))
+        self._training.update(block, training_loss(block.metric_names, self.loss))
         names = self._losses.among(block.metric_names)
         self._sets = {name: self._sets.get(name) or MetricHistory() for name in names}
-        for curve in [curve for name, curve in self._sets.items() if curve.follow(block, name)]:
-            if self._told is None:
-                yield from self._judge(curve)
-            elif self._told[1] is curve:
-                yield from self._take_back(*self._told)
+        for curve in [curve for name, curve in self._sets.items() if curve.update(block, name)]:
+            if self._reported is None:
+                yield from self._evaluate(curve)
+            elif self._reported[1] is curve:
+                yield from self._retract(*self._reported)
 
-    def _judge(self, curve: MetricHistory) -> Iterator[Finding]:
+    def _evaluate(self, curve: MetricHistory) -> Iterator[Finding]:
         steps = curve.steps
         values = curve.values
         if len(values) < self.evaluations + 3:
@@ -76,7 +78,7 @@ class Overfitting(Rule):
                 advice=f"keep the checkpoint from about step {int(steps[at])}. More data, "
                 "augmentation, dropout or weight decay may let it train for longer.",
             )
-            self._told = finding, curve, best
+            self._reported = finding, curve, best
             yield finding
 
     def _others(self, first: MetricHistory) -> str:
@@ -90,9 +92,9 @@ class Overfitting(Rule):
         more = f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED)
         return f"\nAlso over their best: {', '.join(names[:_MAX_NAMED])}{more}." if names else ""
 
-    def _take_back(self, finding: Finding, curve: MetricHistory, best: float) -> Iterator[Finding]:
+    def _retract(self, finding: Finding, curve: MetricHistory, best: float) -> Iterator[Finding]:
         if curve.values[-self.evaluations :].max() < best:
-            self._told = None
+            self._reported = None
             yield dataclasses.replace(
                 finding,
                 severity="note",

@@ -22,7 +22,7 @@ class MetricHistory:
         self.steps = np.zeros(0)
         self.values = np.zeros(0)
 
-    def follow(self, block: Block, name: str | None) -> int:
+    def update(self, block: Block, name: str | None) -> int:
         """Keep to the first name that is given. Return the number of new points."""
         self.name = self.name or name
         steps, values = block.curve(self.name)
@@ -49,15 +49,15 @@ class Plateau(Rule):
         self._curve = MetricHistory()
         self._loss_names: set[str] = set()
         self._first_step: int | None = None
-        self._is_told = False
+        self._is_reported = False
 
     def check(self, block: Block) -> Iterator[Finding]:
-        if self._is_told:
+        if self._is_reported:
             return
         self._first_step = block.first if self._first_step is None else self._first_step
         self._loss_names.update(training_losses(block.metric_names))
         curve = self._curve
-        if not curve.follow(block, training_loss(block.metric_names, self.loss)):
+        if not curve.update(block, training_loss(block.metric_names, self.loss)):
             return
         first = curve.steps[0]
         last = curve.steps[-1]
@@ -92,7 +92,7 @@ class Plateau(Rule):
         return bool(values[0] - level.mean() < 3 * level.std() + 0.1 * level.mean())
 
     def _describe(self, since: float, severity: str, what: str) -> Finding:
-        self._is_told = True
+        self._is_reported = True
         curve = self._curve
         name = "The loss" if curve.name == OBJECTIVE else curve.name
         level = curve.between(since, curve.steps[-1]).mean()

@@ -30,11 +30,11 @@ class _DriftStreak:
 
     since: int
     names: list[str]
-    is_general: bool
+    is_widespread: bool
     ranks: list[int]  # the odd ones out
     reference: int
     length: int = 0
-    sure_length: int = 0
+    certain_length: int = 0
 
 
 class ReplicaDrift(CrossRankRule):
@@ -50,66 +50,68 @@ class ReplicaDrift(CrossRankRule):
 
     def prepare(self) -> None:
         self._first_step: int | None = None
-        self._began_alike: set[str] = set()
-        self._spell: _DriftStreak | None = None
-        self._came_back = False
-        self._is_told = False
+        self._equal_at_start: set[str] = set()
+        self._streak: _DriftStreak | None = None
+        self._has_resynced = False
+        self._is_reported = False
 
     def compare(self, window: CrossRankBlock) -> Iterator[Finding]:
         weight = window.signals["weight"]
-        if self._is_told or not weight.series:
+        if self._is_reported or not weight.series:
             return
         names = [series.name for series in weight.series]
         reference, is_declared = _references(window, names)
         is_pair = weight.present & _at_reference(weight.present, reference)
         is_pair &= reference != np.arange(len(window.placements))
         is_pair &= np.array([self.covers(name) for name in names])[:, None]
-        is_sound = weight["nans"] == 0  # NaN has a rule of its own
-        is_pair &= is_sound & _at_reference(is_sound, reference)
+        is_finite = weight["nans"] == 0  # NaN has a rule of its own
+        is_pair &= is_finite & _at_reference(is_finite, reference)
         differs = is_pair & (weight.fingerprint != _at_reference(weight.fingerprint, reference))
         if self._first_step is None:
             self._first_step = window.steps[0]
-            yield from self._alike_shards(window, weight)
+            yield from self._identical_shards(window, weight)
             if not differs[0].any():
-                self._began_alike = {names[column] for column in is_pair[0].nonzero()[0]}
+                self._equal_at_start = {names[column] for column in is_pair[0].nonzero()[0]}
 
-        gradient = window.signals["weight_grad"].under(weight.series)
+        gradient = window.signals["weight_grad"].aligned_to(weight.series)
         same_bits = gradient.fingerprint == _at_reference(gradient.fingerprint, reference)
-        is_moved_alike = _has_same_update(window, differs, reference)
-        is_fed_alike = (same_bits & (gradient["rms"] > 0)) | is_moved_alike
-        is_general = differs.any(2).sum(1) > np.maximum(is_pair.any(2).sum(1) / 2, 1)
+        has_same_update = _has_same_update(window, differs, reference)
+        has_same_gradient = (same_bits & (gradient["rms"] > 0)) | has_same_update
+        is_widespread = differs.any(2).sum(1) > np.maximum(is_pair.any(2).sum(1) / 2, 1)
         # Ranks that each compute the same gradient may round it differently.
         differs &= same_bits | (_gap(weight, reference) > _ROUNDING * weight["rms"])
-        is_loose = np.array([placement.is_local_sgd for placement in window.placements]).any()
-        is_sure = differs & (is_fed_alike | (is_declared & ~is_loose))
-        began_alike = np.array([name in self._began_alike for name in names])[:, None]
-        is_apart = is_sure | (differs & began_alike & ~is_loose)
+        is_local_sgd = np.array([placement.is_local_sgd for placement in window.placements]).any()
+        is_certain = differs & (has_same_gradient | (is_declared & ~is_local_sgd))
+        equal_at_start = np.array([name in self._equal_at_start for name in names])[:, None]
+        has_drifted = is_certain | (differs & equal_at_start & ~is_local_sgd)
 
         for row in np.flatnonzero(is_pair.any((1, 2))).tolist():
-            if not is_apart[row].any():
-                self._came_back |= self._spell is not None
-                self._spell = None
+            if not has_drifted[row].any():
+                self._has_resynced |= self._streak is not None
+                self._streak = None
                 continue
-            spell = self._spell = self._spell or _start_streak(
-                window, row, is_apart, is_general, reference
+            streak = self._streak = self._streak or _start_streak(
+                window, row, has_drifted, is_widespread, reference
             )
-            spell.length += 1
-            spell.sure_length = spell.sure_length + 1 if is_sure[row].any() else 0
+            streak.length += 1
+            streak.certain_length = streak.certain_length + 1 if is_certain[row].any() else 0
             step = window.steps[row]
-            has_ended = window.is_end and step == window.steps[-1] and spell.length >= self.steps
-            is_for_good = not self._came_back and (has_ended or step - spell.since >= self.patience)
-            if spell.sure_length >= self.steps or is_for_good:
-                self._is_told = True
-                is_reduced = not (is_apart & gradient.present & ~same_bits & ~is_moved_alike)[
+            has_ended = window.is_end and step == window.steps[-1] and streak.length >= self.steps
+            is_permanent = not self._has_resynced and (
+                has_ended or step - streak.since >= self.patience
+            )
+            if streak.certain_length >= self.steps or is_permanent:
+                self._is_reported = True
+                is_reduced = not (has_drifted & gradient.present & ~same_bits & ~has_same_update)[
                     row
                 ].any()
-                yield self._describe(spell, is_reduced)
+                yield self._describe(streak, is_reduced)
                 return
 
-    def _describe(self, spell: _DriftStreak, is_reduced: bool) -> Finding:
-        where = "" if spell.is_general else spell.names[0]
-        is_from_start = spell.since == self._first_step
-        when = "the start" if is_from_start else f"step {spell.since}"
+    def _describe(self, streak: _DriftStreak, is_reduced: bool) -> Finding:
+        where = "" if streak.is_widespread else streak.names[0]
+        is_from_start = streak.since == self._first_step
+        when = "the start" if is_from_start else f"step {streak.since}"
         if is_from_start:
             advice = "give every rank the same seed before the model is built, or broadcast the "
             advice += "weights; initialise and load them before wrapping the model, on every rank."
@@ -121,21 +123,21 @@ class ReplicaDrift(CrossRankRule):
             advice += "wrapping. Without a wrapper, all-reduce the gradients."
         lines = [
             f"Replicas of {module_label(where)} differ between ranks, from {when}",
-            f"The weights of {name_ranks(spell.ranks)} are not those of rank {spell.reference}"
+            f"The weights of {name_ranks(streak.ranks)} are not those of rank {streak.reference}"
             + ("." if is_reduced else ", and nor are the gradients."),
-            "" if spell.is_general else also_affected(spell.names, where),
+            "" if streak.is_widespread else also_affected(streak.names, where),
         ]
         message = "\n".join(filter(None, lines))
         return self.finding(
-            step=spell.since, rank=spell.ranks[0], where=where, message=message, advice=advice
+            step=streak.since, rank=streak.ranks[0], where=where, message=message, advice=advice
         )
 
-    def _alike_shards(self, window: CrossRankBlock, weight: RankGrid) -> Iterator[Finding]:
+    def _identical_shards(self, window: CrossRankBlock, weight: RankGrid) -> Iterator[Finding]:
         # Zeros, ones and tiled constants are meant to repeat. A random draw is centred on zero.
         is_random = (np.abs(weight["mean"][0]) < 0.75 * weight["std"][0]) & (
             weight["count"][0] >= np.maximum(_MIN_VALUES, 2 * weight["zeros"][0])
         )
-        twins: dict[str, tuple[int, int]] = {}
+        identical: dict[str, tuple[int, int]] = {}
         for column, series in enumerate(weight.series):
             holders: dict[int, tuple[str, int]] = {}
             for at in np.flatnonzero(is_random[column]).tolist():
@@ -144,15 +146,15 @@ class ReplicaDrift(CrossRankRule):
                 if (shard := placement.shards.get(series.name)) and self.covers(series.name):
                     first_shard, first = holders.setdefault(bits, (shard, placement.rank))
                     if shard != first_shard:
-                        twins.setdefault(series.name, (first, placement.rank))
-        for where, (first, rank) in list(twins.items())[:1]:
+                        identical.setdefault(series.name, (first, placement.rank))
+        for where, (first, rank) in list(identical.items())[:1]:
             yield self.finding(
                 step=window.steps[0],
                 rank=rank,
                 where=where,
                 message=f"Shards of {where} were initialised alike on several ranks\n"
                 f"Ranks {first} and {rank} hold different parts of it, with the same values. "
-                f"{also_affected(twins, where)}".strip(),
+                f"{also_affected(identical, where)}".strip(),
                 advice="initialise the whole weight and then shard it, or give each rank its own "
                 "seed for the shards that it fills.",
             )
@@ -171,37 +173,41 @@ def _at_reference(values: np.ndarray, reference: NDArray[np.intp]) -> np.ndarray
     return np.take_along_axis(values, reference[None], 2)
 
 
-def _gap(sides: RankGrid, reference: NDArray[np.intp]) -> np.ndarray:
+def _gap(grid: RankGrid, reference: NDArray[np.intp]) -> np.ndarray:
     gaps = [
-        np.abs(sides[s] - _at_reference(sides[s], reference)) for s in ("min", "max", "mean", "rms")
+        np.abs(grid[s] - _at_reference(grid[s], reference)) for s in ("min", "max", "mean", "rms")
     ]
     return np.asarray(np.max(gaps, 0))
 
 
 def _has_same_update(window: CrossRankBlock, differs: Mask, reference: NDArray[np.intp]) -> Mask:
     """Gradients that the loop reduces after backward are read too soon, but show in updates."""
-    update = window.signals["update"].under(window.signals["weight"].series)
+    update = window.signals["update"].aligned_to(window.signals["weight"].series)
     has_moved = differs & (update["rms"] > 0) & (update["count"] >= _MIN_VALUES)
     is_alike = has_moved & (_gap(update, reference) < _SAME_UPDATE * update["rms"])
     return np.asarray(is_alike & (is_alike.sum(1) >= _MOST * has_moved.sum(1))[:, None])
 
 
 def _start_streak(
-    window: CrossRankBlock, row: int, is_apart: Mask, is_general: Mask, reference: NDArray[np.intp]
+    window: CrossRankBlock,
+    row: int,
+    has_drifted: Mask,
+    is_widespread: Mask,
+    reference: NDArray[np.intp],
 ) -> _DriftStreak:
     weight = window.signals["weight"]
-    columns = np.flatnonzero(is_apart[row].any(1))
+    columns = np.flatnonzero(has_drifted[row].any(1))
     column = columns[0]
-    group = reference[column] == reference[column, is_apart[row, column].argmax()]
-    prints = {
+    group = reference[column] == reference[column, has_drifted[row, column].argmax()]
+    fingerprints = {
         window.placements[at].rank: int(weight.fingerprint[row, column, at])
         for at in np.flatnonzero(group & weight.present[row, column])
     }
-    usual = Counter(prints.values()).most_common(1)[0][0]
+    usual = Counter(fingerprints.values()).most_common(1)[0][0]
     return _DriftStreak(
         since=window.steps[row],
         names=[weight.series[one].name for one in columns],
-        is_general=bool(is_general[row]),
-        ranks=[rank for rank, bits in prints.items() if bits != usual],
-        reference=next(rank for rank, bits in prints.items() if bits == usual),
+        is_widespread=bool(is_widespread[row]),
+        ranks=[rank for rank, bits in fingerprints.items() if bits != usual],
+        reference=next(rank for rank, bits in fingerprints.items() if bits == usual),
     )

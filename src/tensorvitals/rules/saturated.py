@@ -35,12 +35,12 @@ class Saturated(LayerRule):
     def prepare(self) -> None:
         self._streaks = StreakCounter(self.steps)
 
-    def signs(self, block: Block) -> Iterator[Candidate]:
+    def candidates(self, block: Block) -> Iterator[Candidate]:
         output = block.stats("output")
         role = block.trait(output, _role, str)
         has_gradient = block.matches(output, "output_grad") >= 0
-        judged = (role != "") & has_gradient & self.covered(block, output)
-        if not judged.any():
+        checked = (role != "") & has_gradient & self.covered(block, output)
+        if not checked.any():
             return
         slopes = _mean_slopes(output, role)
         last_weighted = block.matches(block.stats("weight_grad"), "output")
@@ -49,7 +49,7 @@ class Saturated(LayerRule):
         layers = last_weighted[(last_weighted >= 0) & is_leaf[last_weighted]]
         is_hidden = positions < positions[layers].max(initial=-1)
         limits = np.where(is_hidden, self.slope, self.slope / _OUTPUT_LEEWAY)
-        if hits := self._streaks.follow(block.steps, slopes < limits, judged & output.present):
+        if hits := self._streaks.update(block.steps, slopes < limits, checked & output.present):
             names = hits.names(output)
             column = hits.columns[0]
             where = names[0]
@@ -96,4 +96,4 @@ def _role(model: ModelInfo, series: SeriesKey) -> str:
         return "tanh"
     if (fed := model.feeds.get(series.name)) in ("tanh", "sigmoid"):
         return f"feeds {fed}"
-    return model.gives.get(series.name, "")
+    return model.ends_in.get(series.name, "")

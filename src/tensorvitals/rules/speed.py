@@ -100,23 +100,23 @@ class DataBound(Rule):
     def prepare(self) -> None:
         self._spans = SpanSplitter()
         self._streak = SlowStreak()
-        self._is_told = False
+        self._is_reported = False
 
     def check(self, block: Block) -> Iterator[Finding]:
-        for step, parts in [] if self._is_told else self._spans.of(block):
+        for step, parts in [] if self._is_reported else self._spans.of(block):
             if parts[0] < max(self.wait, self.share * parts.sum()):
                 self._streak = SlowStreak()
                 continue
             self._streak.add(step, parts[0], parts)
             if self._streak.steps >= self.steps and self._streak.seconds >= self.seconds:
-                self._is_told = True
+                self._is_reported = True
                 yield self._describe(self._streak, sees_optimizer=block.model.optimizers > 0)
                 return
 
     def _describe(self, streak: SlowStreak, sees_optimizer: bool) -> Finding:
         wait = streak.means()[0]
         total = streak.means().sum()
-        doubt = "" if sees_optimizer else " With no optimizer watched, that includes the update."
+        caveat = "" if sees_optimizer else " With no optimizer watched, that includes the update."
         return self.finding(
             severity="warning" if sees_optimizer else "note",
             step=streak.since,
@@ -124,7 +124,7 @@ class DataBound(Rule):
             phase="input",
             message=f"{wait / total:.0%} of each step is spent waiting for data, from step "
             f"{streak.since}\nOver {streak.steps} steps, {duration(wait)} of {duration(total)} "
-            f"went to the loader and whatever else runs before the model's forward.{doubt}",
+            f"went to the loader and whatever else runs before the model's forward.{caveat}",
             advice=LOADER_ADVICE,
         )
 
@@ -154,7 +154,7 @@ class Slowdown(Rule):
             best = np.inf if self._best is None else self._best.sum()
             if parts.sum() >= max(self.factor * best, best + self.wait):
                 self._streak.add(step, parts.sum() - best, parts)
-                yield from self._judge(self._streak)
+                yield from self._evaluate(self._streak)
             else:
                 self._streak = SlowStreak()
                 if self._previous is not None:
@@ -162,7 +162,7 @@ class Slowdown(Rule):
                     self._best = level if level.sum() < best else self._best
             self._previous = parts
 
-    def _judge(self, streak: SlowStreak) -> Iterator[Finding]:
+    def _evaluate(self, streak: SlowStreak) -> Iterator[Finding]:
         if streak.steps < self.steps or self._best is None:
             return
         growth = streak.means() - self._best

@@ -62,7 +62,7 @@ class Stall(Rule):
         data = stall.data
         own = data["own"]
         others = data["others"]
-        suspects, charge = _suspects([own, *others])
+        suspects, reason = _suspects([own, *others])
         usual = f" (a step takes {duration(data['usual'])})" if data["usual"] else ""
         waited = duration(lasted or data["seconds"])
         lines = [f"Stall at step {stall.step}{_place(own)}: no progress for {waited}{usual}"]
@@ -70,21 +70,21 @@ class Stall(Rule):
             lines.append(f"{PurePath(own['source']).name}   {own['text']}".rstrip())
         if suspects:
             lines.append(
-                f"Look at {_ranks(suspects)}: {'it' if len(suspects) == 1 else 'each'} {charge}."
+                f"Look at {_ranks(suspects)}: {'it' if len(suspects) == 1 else 'each'} {reason}."
             )
         if others:
             lines += _position_lines([own, *others], suspects)
-        doubt = (
+        note_reason = (
             "The run then went on."
             if lasted is not None
             else _reason_for_note(own, others, suspects)
         )
-        if doubt:
-            lines.append(doubt)
+        if note_reason:
+            lines.append(note_reason)
         if data["file"]:
             lines.append(f"Every thread's stack is in {data['file']}")
         return self.finding(
-            severity="note" if doubt else "warning",
+            severity="note" if note_reason else "warning",
             step=stall.step,
             where=data["where"],
             source=own.get("source"),
@@ -95,9 +95,9 @@ class Stall(Rule):
 
 def _suspects(positions: list[Position]) -> tuple[list[Position], str]:
     """Return the ranks that the rest seem to wait for, and why."""
-    for state, charge in _ENDED_STATES.items():
+    for state, reason in _ENDED_STATES.items():
         if gone := [p for p in positions if p["doing"] == state]:
-            return gone, charge
+            return gone, reason
     ahead = max(p["step"] for p in positions)
     last = min(p["step"] for p in positions)
     (common, most), *rest = Counter(p.get("source") for p in positions).most_common()
@@ -108,9 +108,9 @@ def _suspects(positions: list[Position]) -> tuple[list[Position], str]:
         "is not waiting in a collective, as the rest are": lambda p: not _may_be_in_collective(p),
         "is somewhere else than the rest": lambda p: is_clear and p.get("source") != common,
     }
-    for charge, test in tests.items():
+    for reason, test in tests.items():
         if 0 < len(found := list(filter(test, positions))) < len(positions):
-            return found, charge
+            return found, reason
     return [], ""
 
 
@@ -125,8 +125,8 @@ def _reason_for_note(own: Position, others: list[Position], suspects: list[Posit
             return f"It may be no fault: rank {other['rank']} {_BENIGN_STATES[other['doing']]}."
     # One alarm is enough for a job, and the suspect's has the line that matters.
     stuck = [p for p in (own, *others) if p["doing"] == "stuck"]
-    speaker = min(stuck, key=lambda p: (p not in suspects, p["rank"]))
-    return None if speaker is own else f"The alarm is left to rank {speaker['rank']}."
+    reporter = min(stuck, key=lambda p: (p not in suspects, p["rank"]))
+    return None if reporter is own else f"The alarm is left to rank {reporter['rank']}."
 
 
 def _advice(own: Position, others: list[Position]) -> str:

@@ -63,7 +63,7 @@ class Straggler(CrossRankRule):
     def prepare(self) -> None:
         self._rest: dict[int, NDArray[np.void]] = {}
         self._streaks: dict[int | None, tuple[int, SlowStreak]] = {}  # by stage, with its rank
-        self._told: set[int | None] = set()
+        self._reported: set[int | None] = set()
 
     def compare(self, window: CrossRankBlock) -> Iterator[Finding]:
         stages: dict[int | None, list[int]] = {}  # which each have work of their own
@@ -71,8 +71,8 @@ class Straggler(CrossRankRule):
             if len(window.timings.get(placement.rank, ())):
                 stages.setdefault(placement.stage, []).append(placement.rank)
         for stage, ranks in stages.items():
-            if len(ranks) > 1 and stage not in self._told:
-                yield from self._judge(stage, ranks, self._whole_spans(window, ranks))
+            if len(ranks) > 1 and stage not in self._reported:
+                yield from self._evaluate(stage, ranks, self._whole_spans(window, ranks))
 
     def _whole_spans(self, window: CrossRankBlock, ranks: list[int]) -> list[NDArray[np.void]]:
         """Spans begin at multiples of their length, wherever the windows do."""
@@ -86,7 +86,7 @@ class Straggler(CrossRankRule):
         edges = np.flatnonzero(np.diff(side_by_side["step"][0] // SPAN)) + 1
         return [span for span in np.split(side_by_side, edges, 1) if span.shape[1] > SPAN // 2]
 
-    def _judge(
+    def _evaluate(
         self, stage: int | None, ranks: list[int], spans: list[NDArray[np.void]]
     ) -> Iterator[Finding]:
         for span in spans:
@@ -103,7 +103,7 @@ class Straggler(CrossRankRule):
             streak.add(int(span["step"][0, 0]), lag.seconds, values, span.shape[1])
             self._streaks[stage] = rank, streak
             if streak.steps >= self.steps and streak.seconds >= self.seconds:
-                self._told.add(stage)
+                self._reported.add(stage)
                 yield self._describe(rank, streak)
                 return
 

@@ -68,13 +68,13 @@ class StaleGradient(Rule):
     steps: int = 5
 
     def prepare(self) -> None:
-        self._is_told = False
+        self._is_reported = False
 
     def check(self, block: Block) -> Iterator[Finding]:
         for fact in block.facts:
             seen = fact.data
             if fact.kind == "stale_gradients" and seen["updates"] >= self.steps:
-                if not self._is_told:
+                if not self._is_reported:
                     yield self.finding(
                         step=seen["since"],
                         where="",
@@ -83,7 +83,7 @@ class StaleGradient(Rule):
                         f"gradients that {seen['optimizer']} had already applied.",
                         advice="call optimizer.zero_grad() after each optimizer.step().",
                     )
-                self._is_told = True
+                self._is_reported = True
 
 
 class WrongMode(LayerRule):
@@ -94,10 +94,10 @@ class WrongMode(LayerRule):
 
     def prepare(self) -> None:
         self._parts: dict[str, tuple[int, dict[str, Any]]] = {}  # with the step it began in
-        self._judged: set[tuple[str, int]] = set()
+        self._checked: set[tuple[str, int]] = set()
         self._validations = np.zeros(0, np.int64)  # the latest steps with a no_grad forward
 
-    def signs(self, block: Block) -> Iterator[Candidate]:
+    def candidates(self, block: Block) -> Iterator[Candidate]:
         validated = block.steps[block.stats("output", "eval").present.any(1)]
         self._validations = np.concatenate([self._validations[-100:], validated])
         for fact in block.facts:
@@ -111,8 +111,8 @@ class WrongMode(LayerRule):
 
     def _overdue(self, block: Block, now: int) -> Iterator[Candidate]:
         for name, (since, part) in self._parts.items():
-            if now - since + 1 >= self.steps and (name, since) not in self._judged:
-                self._judged.add((name, since))
+            if now - since + 1 >= self.steps and (name, since) not in self._checked:
+                self._checked.add((name, since))
                 dropouts, norms = self._in_training(block, name, part)
                 if dropouts or norms:
                     yield self._describe(block, name, since, dropouts, norms)

@@ -34,7 +34,7 @@ class Underflow(LayerRule):
     def prepare(self) -> None:
         self._flushed, self._damped = StreakCounter(self.steps), StreakCounter(self.steps)
 
-    def signs(self, block: Block) -> Iterator[Candidate]:
+    def candidates(self, block: Block) -> Iterator[Candidate]:
         if block.model.half_outputs:
             yield from self._below_float16(block)
         yield from self._below_eps(block)
@@ -43,12 +43,12 @@ class Underflow(LayerRule):
         gradient = block.stats("output_grad")
         scale = np.nan_to_num(block.at_steps(GRAD_SCALE), nan=1.0)[:, None]
         is_half = block.trait(gradient, _gives_float16) & self.covered(block, gradient)
-        size = gradient.abs_mean / (1 - gradient.zero_share) * scale  # NaN if all are zero
-        is_faint = size < _NEAR_THE_FLOOR
+        size = gradient.abs_mean / (1 - gradient.zero_fraction) * scale  # NaN if all are zero
+        is_tiny = size < _NEAR_THE_FLOOR
         # All zeros are underflow only if no float16 gradient in the model is of a sound size.
-        is_faint |= (gradient.zero_share == 1) & ~(is_half & (size > 2.0**-14)).any(1)[:, None]
-        is_flushed = is_half & is_faint & (gradient.zero_share >= self.share)
-        if hits := self._flushed.follow(block.steps, is_flushed, gradient.present):
+        is_tiny |= (gradient.zero_fraction == 1) & ~(is_half & (size > 2.0**-14)).any(1)[:, None]
+        is_flushed = is_half & is_tiny & (gradient.zero_fraction >= self.share)
+        if hits := self._flushed.update(block.steps, is_flushed, gradient.present):
             names = hits.names(gradient)
             # Columns are in the order of backward, so the first is where the loss begins.
             first = next((i for i, name in enumerate(names) if name), 0)
@@ -58,7 +58,7 @@ class Underflow(LayerRule):
                 names[first],
                 f"Gradients underflow float16 in {module_label(names[first])}, from step "
                 f"{hits.since.min()}",
-                f"{hits.at(gradient.zero_share)[first]:.0%} of its output's gradient is zero "
+                f"{hits.at(gradient.zero_fraction)[first]:.0%} of its output's gradient is zero "
                 f"(limit {self.share:.0%}, for {self.steps} steps), and none of the rest is far "
                 f"above 6e-08, the least that float16 holds. {also_affected(names, names[first])}",
                 "use torch.amp.GradScaler, or bfloat16.",
@@ -68,12 +68,12 @@ class Underflow(LayerRule):
         gradient = block.stats("weight_grad")
         eps = block.trait(gradient, _eps_of_matrix, float)
         seen = (eps > 0) & (gradient.rms > 0) & self.covered(block, gradient)
-        size = gradient.rms / np.sqrt(1 - gradient.zero_share)
+        size = gradient.rms / np.sqrt(1 - gradient.zero_fraction)
         is_below = seen & (size < eps)
-        is_general = (
+        is_widespread = (
             is_below.sum(1) >= self.share * seen.sum(1)
         ) & ~layer_predicates.zero_init_steps(block)
-        if hits := self._damped.follow_one(block.steps, is_general, seen.sum(1) > 0):
+        if hits := self._damped.update_one(block.steps, is_widespread, seen.sum(1) > 0):
             row = hits.rows[0]
             since = hits.since[0]
             worst = int(np.where(is_below[row], size[row] / eps, np.inf).argmin())

@@ -46,25 +46,25 @@ class SystemSampler:
         self._folder = folder
         self._whole_machine = whole_machine
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._work, name="tensorvitals-system", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="tensorvitals-system", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
         self._stopped.set()
         self._thread.join(0.5)  # a driver or a disk that hangs is not waited for
 
-    def _work(self) -> None:
+    def _run(self) -> None:
         # The counters are first read a little in, so that the shortest runs pay nothing.
         head_start = min(self._seconds / 2, 1.0)
         if self._stopped.wait(head_start):
             return
         try:
             with contextlib.closing(Gpus(self._whole_machine)) as gpus:
-                probes = SystemSensors(self._folder, self._whole_machine, gpus)
-                probes.read()
+                sensors = SystemSensors(self._folder, self._whole_machine, gpus)
+                sensors.read()
                 wait = self._seconds - head_start
                 while not self._stopped.wait(wait):
-                    values = probes.read()
+                    values = sensors.read()
                     wait = self._seconds
                     if values and not self._stopped.is_set():
                         self._report(values)
@@ -84,17 +84,17 @@ class SystemSensors:
         self._counters: dict[object, tuple[float, float]] = {}  # value and time
         self._fresh: dict[object, tuple[float, float]] = {}
         self._memory_due_at = 0.0
-        self._probes: list[Callable[[], Readings]] = [self._own, self._workers]
+        self._sensors: list[Callable[[], Readings]] = [self._own, self._workers]
         if whole_machine:
-            self._probes += [self._cpu, self._memory, self._space, self._disk, self._network]
-        self._probes.append(gpus.read)
+            self._sensors += [self._cpu, self._memory, self._space, self._disk, self._network]
+        self._sensors.append(gpus.read)
 
     def read(self) -> dict[str, float]:
         values = {}
-        for probe in self._probes:
+        for sensor in self._sensors:
             # Containers and sandboxes hide some of these, each in a way of its own.
             with contextlib.suppress(OSError, self._psutil.Error, AttributeError, RuntimeError):
-                for name, value in probe():
+                for name, value in sensor():
                     values[SYSTEM + name] = float(value)
         self._counters = self._fresh
         self._fresh = {}

@@ -16,18 +16,18 @@ _MAX_LOOKUPS = (
 class PositionExchange:
     def __init__(self, dispatcher: RecordDispatcher) -> None:
         self._dispatcher = dispatcher
-        self._told: Position | None = None
+        self._published: Position | None = None
 
-    def tell(self, position: Position) -> None:
+    def publish(self, position: Position) -> None:
         """Let the other ranks know where this one waits. It holds until the next is told."""
-        if position != self._told and len(self._reader().ranks()) > 1:
-            self._told = position
+        if position != self._published and len(self._reader().ranks()) > 1:
+            self._published = position
             self._dispatcher.writer.add_event("position", position)
             self._dispatcher.writer.flush()
 
     def withdraw(self) -> None:
-        if self._told is not None:
-            self._told = None
+        if self._published is not None:
+            self._published = None
             self._dispatcher.writer.add_event(
                 "position", {"step": self._dispatcher.step, "doing": None}
             )
@@ -36,12 +36,12 @@ class PositionExchange:
         """`doing` is a rank's end state if it has ended, and "silent" if it has told nothing."""
         reader = self._reader()
         latest = {a.rank: a for a in reader.attempts() if a.rank != self._dispatcher.rank}
-        told = {event["rank"]: event for event in reader.events("position", latest)}
+        published = {event["rank"]: event for event in reader.events("position", latest)}
         positions = []
         lookups = 0
         for rank, attempt in latest.items():
             status = reader.status(attempt)
-            position = told.get(rank, {})
+            position = published.get(rank, {})
             # An earlier attempt may have left its position behind.
             if not position.get("doing") or position.get("pid") != status.get("pid"):
                 lookups += 1

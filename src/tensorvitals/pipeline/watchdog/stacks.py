@@ -49,21 +49,23 @@ class TrainingLoop:
     def __init__(self) -> None:
         self._offsets: dict[CodeType, set[int]] = defaultdict(set)
 
-    def learn(self, stack: Stack) -> None:
-        for call in _script(stack):
-            if not call.code.co_filename.startswith("<eval_with_key"):  # generated without end
-                self._offsets[call.code].add(call.offset)
+    def add(self, stack: Stack) -> None:
+        for stack_frame in _script(stack):
+            if not stack_frame.code.co_filename.startswith(
+                "<eval_with_key"
+            ):  # generated without end
+                self._offsets[stack_frame.code].add(stack_frame.offset)
 
-    def holds(self, stack: Stack) -> bool:
+    def contains(self, stack: Stack) -> bool:
         """Is the thread in a loop that it trained in? If it was never seen to, any loop counts."""
         if not self._offsets:
             return not is_interactive() and any(map(_loops_around, _script(stack)))
         return any(
             offset in loop
-            for call in _script(stack)
-            if call.code in self._offsets
-            for loop in _loops_around(call)
-            for offset in self._offsets[call.code]
+            for stack_frame in _script(stack)
+            if stack_frame.code in self._offsets
+            for loop in _loops_around(stack_frame)
+            for offset in self._offsets[stack_frame.code]
         )
 
 
@@ -86,8 +88,10 @@ def of_every_thread() -> dict[str, list[str]]:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     return {
         f"{names.get(ident, 'unnamed')} ({ident})": [
-            f"{call.source} in {call.code.co_name}: {call.text}".removesuffix(": ")
-            for call in _read(frame)[-_MAX_FRAMES:]
+            f"{stack_frame.source} in {stack_frame.code.co_name}: {stack_frame.text}".removesuffix(
+                ": "
+            )
+            for stack_frame in _read(frame)[-_MAX_FRAMES:]
         ]
         for ident, frame in sys._current_frames().items()
         if ident != threading.get_ident()
@@ -95,7 +99,9 @@ def of_every_thread() -> dict[str, list[str]]:
 
 
 def innermost_user_frame(stack: Stack) -> StackFrame | None:
-    return next((call for call in reversed(stack) if _is_user_code(call)), None)
+    return next(
+        (stack_frame for stack_frame in reversed(stack) if _is_user_code(stack_frame)), None
+    )
 
 
 def is_interactive() -> bool:
@@ -104,29 +110,33 @@ def is_interactive() -> bool:
 
 def waits_for_input(stack: Stack) -> bool:
     # A debugger or a console that only runs the script lies outside the script's own frames.
-    return any(call.is_in(*_PROMPTS) and not _is_user_code(call) for call in _script(stack)) or any(
-        re.search(r"(?<![\w.])input\(", call.text) for call in stack[-1:]
-    )
+    return any(
+        stack_frame.is_in(*_PROMPTS) and not _is_user_code(stack_frame)
+        for stack_frame in _script(stack)
+    ) or any(re.search(r"(?<![\w.])input\(", stack_frame.text) for stack_frame in stack[-1:])
 
 
 def slow_work(stack: Stack) -> str | None:
     """Name the work in hand, if it is of a sort that can rightly take long."""
-    if any(call.is_in(*_COMPILERS) for call in stack):
+    if any(stack_frame.is_in(*_COMPILERS) for stack_frame in stack):
         return "compiling"
-    if any(call.is_in(*_SAVERS) or _SAVING.search(call.code.co_name) for call in stack):
+    if any(
+        stack_frame.is_in(*_SAVERS) or _SAVING.search(stack_frame.code.co_name)
+        for stack_frame in stack
+    ):
         return "saving"
     return None
 
 
 def waits_in(stack: Stack) -> str | None:
-    for call in reversed(stack):
-        if call.is_in("torch.utils.data"):
+    for stack_frame in reversed(stack):
+        if stack_frame.is_in("torch.utils.data"):
             return "the data loader"
-        if call.is_in("torch.distributed.distributed_c10d"):
-            return f"the collective {call.code.co_name}"
-        if call.is_in("torch.autograd"):
+        if stack_frame.is_in("torch.distributed.distributed_c10d"):
+            return f"the collective {stack_frame.code.co_name}"
+        if stack_frame.is_in("torch.autograd"):
             return "backward"
-        if call.is_in("torch.optim"):
+        if stack_frame.is_in("torch.optim"):
             return "the optimizer"
     return None
 
@@ -148,18 +158,20 @@ def _script(stack: Stack) -> Stack:
     return stack[max(tops, default=0) :]
 
 
-def _loops_around(call: StackFrame) -> list[range]:
+def _loops_around(stack_frame: StackFrame) -> list[range]:
     jumps = (
         range(jump.argval, jump.offset + 1)
-        for jump in dis.get_instructions(call.code)
+        for jump in dis.get_instructions(stack_frame.code)
         # The jump that cannot be interrupted comes back from an `except` or an `await`.
         if "JUMP" in jump.opname and "NO_INTERRUPT" not in jump.opname
     )
     # A `for` jumps back to the instruction that fetches its next item, so that is inside.
-    return [loop for loop in jumps if call.offset in loop]
+    return [loop for loop in jumps if stack_frame.offset in loop]
 
 
-def _is_user_code(call: StackFrame) -> bool:
-    file = call.code.co_filename
+def _is_user_code(stack_frame: StackFrame) -> bool:
+    file = stack_frame.code.co_filename
     is_library = file.startswith((_STANDARD_LIBRARY, "<frozen ")) or "-packages" in file
-    return call.module == "__main__" or not (is_library or call.is_in(*_NOT_THE_USERS))
+    return stack_frame.module == "__main__" or not (
+        is_library or stack_frame.is_in(*_NOT_THE_USERS)
+    )

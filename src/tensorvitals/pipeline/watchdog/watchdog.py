@@ -36,14 +36,14 @@ class Watchdog:
         self._since_step = 0.0
         self._quiet = 0.0  # since a step ended, a layer ran or a metric was logged
         self._motionless = 0.0  # since the training thread's stack changed
-        self._since_review = 0.0
+        self._since_check = 0.0
         self._excused_until = 0.0  # on the quiet clock, by the work of another rank
         self._step_seconds: deque[float] = deque(maxlen=31)
         self._longest_pause = 0.0
         self._stall: Fact | None = None
         self._stalls = 0
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._work, name="tensorvitals-stalls", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="tensorvitals-stalls", daemon=True)
         self._thread.start()
 
     def stop(self, has_finished: bool) -> None:
@@ -53,26 +53,26 @@ class Watchdog:
         if has_finished or self._dispatcher.step != self._step:
             self._end_stall(self._quiet)
 
-    def _work(self) -> None:
+    def _run(self) -> None:
         last = time.monotonic()
         try:
             while not self._stopped.wait(self._interval):
                 now = time.monotonic()
-                self._look(min(now - last, 3 * self._interval))
+                self._poll(min(now - last, 3 * self._interval))
                 last = now
         except Exception as error:
             warn(f"stalls are no longer looked for ({error!r}). Training and recording go on.")
 
-    def _look(self, elapsed: float) -> None:
+    def _poll(self, elapsed: float) -> None:
         self._since_step += elapsed
-        self._since_review += elapsed
+        self._since_check += elapsed
         self._quiet += elapsed
         self._motionless += elapsed
         if (step := self._dispatcher.step) != self._step:
-            self._stepped(step)
+            self._on_step(step)
         elif (rows := self._dispatcher.open_rows()) != self._rows:
             self._rows = rows
-            self._moved()
+            self._on_progress()
         stack = stacks.of_training_thread(self._starter)
         # One odd look is no motion: a wait with a timeout comes up for air now and then.
         if self._resting_stack not in (stack, self._stack):
@@ -80,21 +80,21 @@ class Watchdog:
             self._motionless = 0.0
         self._stack = stack
         seconds = self._rule.seconds
-        if self._since_step >= seconds / 2 and self._since_review >= seconds / 8:
-            self._since_review = 0.0
-            self._review()
+        if self._since_step >= seconds / 2 and self._since_check >= seconds / 8:
+            self._since_check = 0.0
+            self._check_for_stall()
 
-    def _stepped(self, step: int) -> None:
+    def _on_step(self, step: int) -> None:
         # A step has ended since the last look, so what that look saw was part of training.
         if self._step != self._first_step:
-            self._loop.learn(self._stack)
+            self._loop.add(self._stack)
         self._step_seconds.append(self._since_step / max(step - self._step, 1))
-        self._moved()
+        self._on_progress()
         self._step = step
         self._since_step = 0.0
         self._positions.withdraw()
 
-    def _moved(self, ago: float = 0.0) -> None:
+    def _on_progress(self, ago: float = 0.0) -> None:
         pause = self._quiet - ago
         if not self._is_starting():
             self._longest_pause = max(self._longest_pause, pause)
@@ -102,31 +102,31 @@ class Watchdog:
         self._quiet = ago
         self._excused_until = 0.0
 
-    def _review(self) -> None:
+    def _check_for_stall(self) -> None:
         rule = self._rule
         if self._is_paused():
             self._quiet = 0.0
             self._excused_until = 0.0
-            self._positions.tell(self._position("paused"))
+            self._positions.publish(self._position("paused"))
             return
         logged_at = self._dispatcher.logged_at
         ago = None if logged_at is None else time.monotonic() - logged_at
         if ago is not None and ago < self._quiet - rule.seconds / 8:
-            self._moved(ago)
-        own = self._position(self._doing())
-        self._positions.tell(own)
+            self._on_progress(ago)
+        own = self._position(self._activity())
+        self._positions.publish(own)
         limit = self._limit()
         patience = limit * rule.patience
         if self._quiet < (
             patience if own["doing"] in SLOW_ACTIVITIES else self._excused_until + limit
         ):
             return
-        if not self._is_news(own):
+        if not self._should_report(own):
             return
         others = self._positions.of_others()
-        doings = {other["doing"] for other in others}
-        if "paused" in doings or (
-            self._quiet < patience and not doings.isdisjoint(SLOW_ACTIVITIES)
+        activities = {other["doing"] for other in others}
+        if "paused" in activities or (
+            self._quiet < patience and not activities.isdisjoint(SLOW_ACTIVITIES)
         ):
             self._excused_until = self._quiet
         else:
@@ -141,9 +141,9 @@ class Watchdog:
         )
 
     def _is_training(self) -> bool:
-        return self._dispatcher.running_module() is not None or self._loop.holds(self._stack)
+        return self._dispatcher.running_module() is not None or self._loop.contains(self._stack)
 
-    def _doing(self) -> str:
+    def _activity(self) -> str:
         if self._quiet < self._rule.seconds / 2:
             return "moving"
         if work := stacks.slow_work(self._stack):
@@ -154,28 +154,28 @@ class Watchdog:
             return "elsewhere"
         return "stuck" if self._motionless >= self._rule.seconds / 2 else "busy"
 
-    def _usual(self) -> float | None:
+    def _usual_step_seconds(self) -> float | None:
         return statistics.median_low(self._step_seconds) if self._step_seconds else None
 
     def _limit(self) -> float:
         rule = self._rule
-        usual = 0.0 if self._is_starting() else self._usual() or 0.0
+        usual = 0.0 if self._is_starting() else self._usual_step_seconds() or 0.0
         return max(rule.seconds, rule.factor * usual, rule.pause_factor * self._longest_pause)
 
     def _position(self, doing: str) -> Position:
         position = {"rank": self._dispatcher.rank, "pid": os.getpid(), "step": self._step}
         if doing in ("moving", "paused"):
             return position | {"doing": doing}
-        call = stacks.innermost_user_frame(self._stack)
+        stack_frame = stacks.innermost_user_frame(self._stack)
         return position | {
             "doing": doing,
             "module": self._dispatcher.running_module(),
             "waits_in": stacks.waits_in(self._stack),
-            "source": call and call.source,
-            "text": call and call.text,
+            "source": stack_frame and stack_frame.source,
+            "text": stack_frame and stack_frame.text,
         }
 
-    def _is_news(self, own: Position) -> bool:
+    def _should_report(self, own: Position) -> bool:
         if self._stall is None:
             return self._stalls < _MAX_STALLS
         # What was taken for work may come to a stop.
@@ -185,7 +185,7 @@ class Watchdog:
         earlier = self._stall
         data = {
             "seconds": self._quiet,
-            "usual": self._usual(),
+            "usual": self._usual_step_seconds(),
             "where": earlier.data["where"] if earlier else own.get("module") or "",
             "own": own,
             "others": others,
@@ -201,7 +201,7 @@ class Watchdog:
         stall = self._stall
         self._stall = None
         if stall is not None:
-            told = self._dispatcher.findings.get(("stall", stall.step, stall.data["where"]))
+            published = self._dispatcher.findings.get(("stall", stall.step, stall.data["where"]))
             self._dispatcher.add_fact(Fact("stall_ended", stall.step, {"seconds": seconds}))
-            if told is not None and told.is_alarm:
+            if published is not None and published.is_alarm:
                 info(f"the stall at step {stall.step} is over, and the run goes on.")

@@ -36,15 +36,15 @@ class ColumnIndex:
         self.groups: dict[tuple[str, str], list[SeriesKey]] = {}
         self.model = ModelInfo()
         self._group = self._column = np.zeros(0, np.intp)
-        self._memos: dict[object, tuple[object, Any]] = {}
+        self._cache: dict[object, tuple[object, Any]] = {}
 
-    def memo(self, key: object, state: object, compute: Callable[[], Any]) -> Any:
+    def cached(self, key: object, state: object, compute: Callable[[], Any]) -> Any:
         """Work that takes Python for each column is done again only when `state` changes."""
-        if key not in self._memos or self._memos[key][0] != state:
-            self._memos[key] = state, compute()
-        return self._memos[key][1]
+        if key not in self._cache or self._cache[key][0] != state:
+            self._cache[key] = state, compute()
+        return self._cache[key][1]
 
-    def place(self, indices: NDArray[np.integer]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    def locate(self, indices: NDArray[np.integer]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """Return, for each index of a series, the number of its group and its column there."""
         if (missing := len(self.series) - len(self._group)) > 0:
             # `_group` is written last each time, so that work cut short is done again.
@@ -99,7 +99,7 @@ class StatsGrid:
         return values
 
     @functools.cached_property
-    def zero_share(self) -> Floats:
+    def zero_fraction(self) -> Floats:
         return self.zeros / self.count
 
     @functools.cached_property
@@ -149,7 +149,7 @@ class Block:
         self._columns = columns
         self._metrics = metrics
         self._units = units
-        self._group, self._column = columns.place(rows["series"])
+        self._group, self._column = columns.locate(rows["series"])
         step = np.ascontiguousarray(rows["step"])
         begins_step = np.diff(step, prepend=-1) != 0
         self.steps: NDArray[np.int64] = step[begins_step]
@@ -183,14 +183,14 @@ class Block:
         """Return the column of `signal` that goes with each of `grid`'s, or -1."""
         other = self.stats(signal)
         sizes = len(grid.series), len(other.series)
-        found: NDArray[np.intp] = self._columns.memo(
+        found: NDArray[np.intp] = self._columns.cached(
             (grid.key, signal), sizes, lambda: _match(grid, other)
         )
         return found
 
     def trait(self, grid: StatsGrid, trait: Trait, dtype: type = bool) -> NDArray[Any]:
         """Return `trait(model, series)` for each column. Give the same function every time."""
-        values: NDArray[Any] = self._columns.memo(
+        values: NDArray[Any] = self._columns.cached(
             (grid.key, trait),
             (len(grid.series), self.model.version),
             lambda: np.array([trait(self.model, series) for series in grid.series], dtype),

@@ -13,8 +13,8 @@ class BlockMetrics:
     def __init__(self, records: list[MetricsRecord]) -> None:
         # By the names of a call: its turn among all calls, its step and its values.
         self._calls: dict[tuple[str, ...], list[tuple[int, int, tuple[float, ...]]]] = {}
-        for turn, (step, _, names, values) in enumerate(records):
-            self._calls.setdefault(names, []).append((turn, step, values))
+        for sequence, (step, _, names, values) in enumerate(records):
+            self._calls.setdefault(names, []).append((sequence, step, values))
         self._pairs: dict[str, NDArray[np.float64]] = {}
 
     def names(self) -> list[str]:
@@ -28,10 +28,10 @@ class BlockMetrics:
 
     def _gather(self, name: str) -> NDArray[np.float64]:
         found = [
-            (turn, step, values[place])
+            (sequence, step, values[index])
             for names, calls in self._calls.items()
-            for place in _indices_by_name(names).get(name, ())
-            for turn, step, values in calls
+            for index in _indices_by_name(names).get(name, ())
+            for sequence, step, values in calls
         ]
         table = np.fromiter(chain.from_iterable(found), np.float64).reshape(-1, 3)
         return table[table[:, 0].argsort(kind="stable"), 1:]
@@ -39,7 +39,7 @@ class BlockMetrics:
 
 @functools.lru_cache(maxsize=1024)
 def _indices_by_name(names: tuple[str, ...]) -> dict[str, list[int]]:
-    places: dict[str, list[int]] = {}
-    for place, name in enumerate(names):
-        places.setdefault(name, []).append(place)
-    return places
+    indices: dict[str, list[int]] = {}
+    for index, name in enumerate(names):
+        indices.setdefault(name, []).append(index)
+    return indices

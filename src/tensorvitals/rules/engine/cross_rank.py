@@ -24,7 +24,7 @@ class RankGrid:
     def __getitem__(self, statistic: str) -> Floats:
         return self.statistics[statistic]
 
-    def under(self, series: list[SeriesKey]) -> "RankGrid":
+    def aligned_to(self, series: list[SeriesKey]) -> "RankGrid":
         """Return the columns that have those series' names, and empty ones where there is none."""
         own = {one.name: column for column, one in enumerate(self.series)}
         columns = np.array([own.get(one.name, -1) for one in series], np.intp)

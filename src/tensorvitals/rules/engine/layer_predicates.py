@@ -71,8 +71,8 @@ def zero_init_steps(block: Block) -> Mask:
     """Return the steps in which a weight that starts at zero still holds back what precedes it."""
     gradient = block.stats("weight_grad")
     is_small = block.beside(gradient, "weight").rms < _NEAR_ZERO
-    waking = is_small & (gradient.rms > 0) & block.trait(gradient, is_not_bias)
-    return np.asarray(waking.any(1))
+    is_blocking = is_small & (gradient.rms > 0) & block.trait(gradient, is_not_bias)
+    return np.asarray(is_blocking.any(1))
 
 
 def has_unused_statistics(block: Block, norms: list[str]) -> bool:

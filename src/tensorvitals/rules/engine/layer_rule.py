@@ -51,7 +51,7 @@ class StreakCounter:
         self._length = self._since = np.zeros(0, np.int64)
         self._has_hit = np.zeros(0, bool)
 
-    def follow(self, steps: NDArray[np.int64], sign: Mask, seen: Mask) -> StreakHits | None:
+    def update(self, steps: NDArray[np.int64], sign: Mask, seen: Mask) -> StreakHits | None:
         """A step that is not `seen` neither adds to a streak nor ends it."""
         width = sign.shape[1]
         self._length, self._since = (
@@ -78,19 +78,19 @@ class StreakCounter:
         self._has_hit[live[hit]] = True
         return StreakHits(live[hit], rows, since[rows, hit])
 
-    def follow_one(self, steps: NDArray[np.int64], sign: Mask, seen: Mask) -> StreakHits | None:
-        return self.follow(steps, sign[:, None], seen[:, None])
+    def update_one(self, steps: NDArray[np.int64], sign: Mask, seen: Mask) -> StreakHits | None:
+        return self.update(steps, sign[:, None], seen[:, None])
 
 
 class RecentMinimum:
     """Each column's lowest recent level, which creeps upward so that slow change is no news."""
 
-    def __init__(self, floor: float, rise_a_step: float = 1.005) -> None:
+    def __init__(self, floor: float, rise_per_step: float = 1.005) -> None:
         self._floor = floor
-        self._rise = rise_a_step
+        self._rise = rise_per_step
         self._level = np.zeros(0)
 
-    def follow(self, block: Block, values: Floats) -> Floats:
+    def update(self, block: Block, values: Floats) -> Floats:
         """Return the level to hold this block against. A new column starts at its first value."""
         level = pad_columns(self._level, values.shape[1], np.nan)
         known = np.isfinite(values)
@@ -108,20 +108,20 @@ class Candidate(NamedTuple):
 
 
 class LayerRule(Rule):
-    """Override `signs`. One whose meaning depends on the loss waits until the loss has shown."""
+    """Override `candidates`. One whose meaning depends on the loss waits until the loss has shown."""
 
     def __init__(self, **settings: Any) -> None:
         self._waiting: list[Candidate] = []
-        self._told: dict[str, list[int]] = {}  # steps, by severity
+        self._reported: dict[str, list[int]] = {}  # steps, by severity
         super().__init__(**settings)
 
-    def signs(self, block: Block) -> Iterable[Candidate]:
+    def candidates(self, block: Block) -> Iterable[Candidate]:
         raise NotImplementedError
 
     def check(self, block: Block) -> Iterator[Finding]:
-        signs = [*self._waiting, *(self.signs(block) if len(block.steps) else ())]
+        candidates = [*self._waiting, *(self.candidates(block) if len(block.steps) else ())]
         self._waiting = []
-        for sign in signs:
+        for sign in candidates:
             finding, alarm_when = sign
             wait = _STEPS_TO_SHOW_A_STALL if alarm_when <= IF_SLOW else _STEPS_TO_SHOW_PROGRESS
             if block.last < finding.step + wait and alarm_when not in (ALWAYS, NEVER):
@@ -132,7 +132,7 @@ class LayerRule(Rule):
                     alarm_when = NEVER  # the loss has had no time to fall
             if block.progress.state not in alarm_when:
                 finding = dataclasses.replace(finding, severity="note")
-            if self._is_news(finding):
+            if self._is_new(finding):
                 yield finding
 
     def sign(self, alarm_when: frozenset[str], step: Any, where: str, *lines: str) -> Candidate:
@@ -152,10 +152,10 @@ class LayerRule(Rule):
     def _covers_series(self, model: ModelInfo, series: SeriesKey) -> bool:
         return self.covers(series.name)
 
-    def _is_news(self, finding: Finding) -> bool:
+    def _is_new(self, finding: Finding) -> bool:
         """A fault spreads from layer to layer, and those that follow soon are part of it."""
-        own = self._told.setdefault(finding.severity, [])
-        earlier = own + self._told.get("warning", [])
+        own = self._reported.setdefault(finding.severity, [])
+        earlier = own + self._reported.get("warning", [])
         if len(own) >= _MAX_FINDINGS or any(abs(finding.step - s) < _SAME_EPISODE for s in earlier):
             return False
         own.append(finding.step)

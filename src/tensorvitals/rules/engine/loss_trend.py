@@ -20,10 +20,10 @@ _RECENT_STEPS = 10
 _MAX_SETS = 16
 _TRAINING_WORDS = {"train", "training", "step", "epoch"}
 # Shares of the first loss.
-_SLOW_SHARE = 0.9
-_FALLING_SHARE = 0.6
-_CONVERGED_SHARE = 0.1
-_RELAPSE_SHARE = 0.25
+_SLOW_FRACTION = 0.9
+_FALLING_FRACTION = 0.6
+_CONVERGED_FRACTION = 0.1
+_RELAPSE_FRACTION = 0.25
 
 
 class LossTrend:
@@ -31,13 +31,13 @@ class LossTrend:
         self.state = UNKNOWN
         self.first = self.level = self._early = self._best = np.nan
         self._recent: deque[float] = deque(maxlen=_RECENT_STEPS)
-        self._has_sign = False
+        self._can_be_negative = False
 
-    def follow(self, losses: NDArray[np.float64], is_contest: bool) -> None:
+    def update(self, losses: NDArray[np.float64], is_adversarial: bool) -> None:
         """A loss that can be negative has no scale, and those of a GAN need not fall."""
         if not len(losses):
             return
-        self._has_sign |= bool((losses < 0).any())
+        self._can_be_negative |= bool((losses < 0).any())
         if np.isnan(self.first):
             self.first = float(losses[0])
             # Even a model that learns nothing soon finds the mean, and one batch is noisy.
@@ -45,16 +45,16 @@ class LossTrend:
         self._recent.extend(losses[-_RECENT_STEPS:].tolist())
         self.level = sorted(self._recent)[len(self._recent) // 2]
         self._best = float(np.fmin(self._best, self.level))
-        has_relapsed = self.level - self._best > _RELAPSE_SHARE * self.first
-        if self._has_sign:
+        has_relapsed = self.level - self._best > _RELAPSE_FRACTION * self.first
+        if self._can_be_negative:
             self.state = UNKNOWN
-        elif self.level <= _CONVERGED_SHARE * self.first:
+        elif self.level <= _CONVERGED_FRACTION * self.first:
             self.state = CONVERGED
-        elif self.level <= _FALLING_SHARE * self.first and not has_relapsed:
+        elif self.level <= _FALLING_FRACTION * self.first and not has_relapsed:
             self.state = FALLING
-        elif is_contest:
+        elif is_adversarial:
             self.state = UNKNOWN
-        elif self.level <= _SLOW_SHARE * self._early and not has_relapsed:
+        elif self.level <= _SLOW_FRACTION * self._early and not has_relapsed:
             self.state = SLOW
         else:
             self.state = STALLED

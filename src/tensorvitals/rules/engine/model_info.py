@@ -22,10 +22,10 @@ class ModelInfo:
         self.types: dict[str, str] = {}  # each module's nearest class that is torch's own
         self.parameters: dict[str, ParameterInfo] = {}
         self.optimizers = 0
-        self.strays = 0  # tensors that an optimizer holds and the model does not
+        self.foreign_tensors = 0  # tensors that an optimizer holds and the model does not
         self.once_frozen: set[str] = set()
         self.half_outputs: set[str] = set()  # modules that give float16
-        self.gives: dict[str, str] = {}  # "tanh" or "sigmoid", by the module that ends in it
+        self.ends_in: dict[str, str] = {}  # "tanh" or "sigmoid", by the module that ends in it
         self.feeds: dict[str, str] = {}  # those, or "attention", by the module just before
         self.gates: set[str] = set()  # those whose sigmoid multiplies something
         self.sharded: set[str] = set()  # parameters of which this rank has only a part
@@ -33,7 +33,7 @@ class ModelInfo:
         self.retyped_at = 0  # the last step in which a name passed to another type of module
         self.version = 0
 
-    def learn(self, fact: Fact) -> None:
+    def update(self, fact: Fact) -> None:
         data = fact.data
         if fact.kind == "modules":
             if self.types:
@@ -44,12 +44,12 @@ class ModelInfo:
         elif fact.kind == "parameters":
             self.parameters = {row[0]: ParameterInfo(*row) for row in data["parameters"]}
             self.optimizers = data["optimizers"]
-            self.strays = data["strays"]
+            self.foreign_tensors = data["strays"]
             self.once_frozen.update(p.name for p in self.parameters.values() if not p.trainable)
         elif fact.kind == "wiring":
             self.half_outputs = set(data["float16"])
             self.gates = set(data["gates"])
-            self.gives = data["gives"]
+            self.ends_in = data["gives"]
             self.feeds = data["feeds"]
         elif fact.kind == "placement":
             self.sharded = set(data["shards"])

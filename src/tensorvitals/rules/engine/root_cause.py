@@ -35,62 +35,64 @@ Key = tuple[str, int, str]
 class RootCauseFilter:
     def __init__(self, report: Callable[[Finding], None]) -> None:
         self._report = report
-        self._standing: dict[Key, Finding] = {}
+        self._reported_findings: dict[Key, Finding] = {}
         self._effects: dict[Key, dict[Key, Finding]] = {}  # by cause
         self._cause_of: dict[Key, Finding] = {}
-        self._damage: list[list[int]] = []  # first and last step
+        self._nonfinite_ranges: list[list[int]] = []  # first and last step
 
     @property
-    def is_damaged(self) -> bool:
-        return bool(self._damage)
+    def has_seen_nonfinite(self) -> bool:
+        return bool(self._nonfinite_ranges)
 
-    def damage_lasts(self, step: int) -> None:
-        if self._damage:
-            self._damage[-1][1] = max(self._damage[-1][1], step + _MUTED_STEPS)
+    def extend_nonfinite_range(self, step: int) -> None:
+        if self._nonfinite_ranges:
+            self._nonfinite_ranges[-1][1] = max(self._nonfinite_ranges[-1][1], step + _MUTED_STEPS)
 
     def submit(self, findings: list[Finding]) -> None:
         """Report what is news. Of findings that come together, causes are taken first."""
         for finding in sorted(findings, key=_order):
             key = _key(finding)
             if finding.kind == "nonfinite" and finding.severity == "error":
-                self._damage.append([finding.step, finding.step + _MUTED_STEPS])
+                self._nonfinite_ranges.append([finding.step, finding.step + _MUTED_STEPS])
             if finding.kind not in KINDS:
                 self._report(finding)
-            elif key in self._standing or self._is_news(finding):
-                self._standing[key] = finding
-                self._tell(key)
-                self._claim_effects(finding)
+            elif key in self._reported_findings or self._is_new(finding):
+                self._reported_findings[key] = finding
+                self._emit(key)
+                self._demote_earlier_effects(finding)
 
-    def _is_news(self, finding: Finding) -> bool:
+    def _is_new(self, finding: Finding) -> bool:
         if finding.kind in ("nonfinite", "stall", *OF_MEMORY):
             return True
         if _key(finding) in self._cause_of:
             return False
-        if any(first <= finding.step <= last for first, last in self._damage):
+        if any(first <= finding.step <= last for first, last in self._nonfinite_ranges):
             return False
         cause = next((c for c in self._causes() if _explains(c, finding)), None)
         if cause is not None:
-            self._fold(finding, cause)
+            self._link(finding, cause)
         return cause is None
 
-    def _claim_effects(self, cause: Finding) -> None:
+    def _demote_earlier_effects(self, cause: Finding) -> None:
         """A symptom can be seen before its cause. It stays on record, as a note."""
         if _key(cause) not in self._cause_of:
             for earlier in self._causes():
                 if _explains(cause, earlier) and not _explains(earlier, cause):
-                    self._fold(earlier, cause)
-                    self._tell(_key(earlier))
+                    self._link(earlier, cause)
+                    self._emit(_key(earlier))
 
     def _causes(self) -> list[Finding]:
-        return [finding for key, finding in self._standing.items() if key not in self._cause_of]
+        return [
+            finding for key, finding in self._reported_findings.items() if key not in self._cause_of
+        ]
 
-    def _fold(self, effect: Finding, cause: Finding) -> None:
+    def _link(self, effect: Finding, cause: Finding) -> None:
         self._cause_of[_key(effect)] = cause
         self._effects.setdefault(_key(cause), {})[_key(effect)] = effect
-        self._tell(_key(cause))
+        self._emit(_key(cause))
 
-    def _tell(self, key: Key) -> None:
-        finding = self._standing[key]
+    def _emit(self, key: Key) -> None:
+        finding = self._reported_findings[key]
         message = finding.message
         severity = finding.severity
         if effects := self._effects.get(key):
@@ -127,8 +129,8 @@ def _explains(cause: Finding, effect: Finding) -> bool:
 
 
 def _order(finding: Finding) -> tuple[float, int]:
-    place = KINDS.index(finding.kind) if finding.kind in KINDS else len(KINDS)
-    return math.inf if finding.kind == "plateau" else finding.step, place
+    index = KINDS.index(finding.kind) if finding.kind in KINDS else len(KINDS)
+    return math.inf if finding.kind == "plateau" else finding.step, index
 
 
 def _key(finding: Finding) -> Key:
@@ -136,5 +138,5 @@ def _key(finding: Finding) -> Key:
 
 
 def _label(finding: Finding) -> str:
-    place = f" in {finding.where}" if finding.where else ""
-    return f"{finding.kind}{place} at step {finding.step}"
+    index = f" in {finding.where}" if finding.where else ""
+    return f"{finding.kind}{index} at step {finding.step}"

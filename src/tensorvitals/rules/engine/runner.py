@@ -72,13 +72,13 @@ class RuleRunner:
     ) -> None:
         self._checkers = [rule for rule in rules if type(rule).check is not Rule.check]
         self._listeners = [rule for rule in rules if type(rule).notice is not Rule.notice]
-        self._readers = [r for r in rules if isinstance(r, Watchpoint) and r.elementwise]
+        self._dump_readers = [r for r in rules if isinstance(r, Watchpoint) and r.elementwise]
         self._named_losses = tuple(n for rule in rules for n in getattr(rule, "loss", None) or ())
         self._causes = RootCauseFilter(report)
-        self._progress = LossTrend()
+        self._loss_trend = LossTrend()
         self._facts: list[Fact] = []
         self._columns = ColumnIndex(series)
-        self._steps_judged = 0
+        self._steps_checked = 0
         self._length = _SHORT_BLOCK
         self._first: int | None = None
         self._rows: list[bytes] = []
@@ -100,8 +100,8 @@ class RuleRunner:
         self._units.append(record)
 
     def add_tensor(self, item: TensorDump) -> None:
-        for rule in self._readers:
-            rule.see(item)
+        for rule in self._dump_readers:
+            rule.add_tensor(item)
 
     def add_metric(self, step: int, name: str, value: float) -> None:
         self.add_metrics(MetricsRecord(step, 0.0, (name,), (value,)))
@@ -109,28 +109,30 @@ class RuleRunner:
     def add_metrics(self, record: MetricsRecord) -> None:
         self._metrics.append(record)
         step, _, names, values = record
-        for place in _loss_indices(names, self._named_losses):
-            fact = Fact("loss", step, {"name": names[place], "value": values[place]})
-            if names[place] == OBJECTIVE:
+        for index in _loss_indices(names, self._named_losses):
+            fact = Fact("loss", step, {"name": names[index], "value": values[index]})
+            if names[index] == OBJECTIVE:
                 self.notice(fact)
             else:
                 self._logged_losses.append(fact)
 
     def notice(self, fact: Fact) -> None:
         if fact.kind != "loss":
-            self._columns.model.learn(fact)
+            self._columns.model.update(fact)
             self._facts.append(fact)
             if fact.kind == "profiled":
                 self._profiled.append((fact.step, fact.data["last_step"]))
         elif not math.isfinite(fact.data["value"]):
-            self._causes.damage_lasts(fact.step)
+            self._causes.extend_nonfinite_range(fact.step)
         found: list[Finding] = []
-        for rule in self._listeners:  # as in `_ask`, with fewer calls, since every loss comes here
+        for (
+            rule
+        ) in self._listeners:  # as in `_call_rules`, with fewer calls, since every loss comes here
             try:
                 if findings := rule.notice(fact):
                     found += [finding for finding in findings if rule.covers(finding.where)]
             except Exception as error:
-                self._switch_off(rule, error)
+                self._disable(rule, error)
         if found:
             self._causes.submit(found)
 
@@ -144,8 +146,8 @@ class RuleRunner:
     def step_ends(self, step: int, is_last: bool = False) -> None:
         if self._logged_losses:
             self.notice_logged_losses()
-        if self._readers:
-            self._ask(self._readers, methodcaller("step_ends", step))
+        if self._dump_readers:
+            self._call_rules(self._dump_readers, methodcaller("step_ends", step))
         if self._first is None:
             self._first = step
         if is_last or step - self._first + 1 >= self._length or self._bytes > _MAX_BLOCK_BYTES:
@@ -154,7 +156,7 @@ class RuleRunner:
     def _check(self, span: range, is_last: bool) -> None:
         rows = np.frombuffer(b"".join(self._rows), ROW)
         records = BlockMetrics(self._metrics), self._units, self._facts
-        block = Block(span, rows, self._columns, *records, self._progress, is_last)
+        block = Block(span, rows, self._columns, *records, self._loss_trend, is_last)
         block.timings = self._timings_of_training()
         self._facts = []
         self._timings = []
@@ -163,20 +165,20 @@ class RuleRunner:
         self._bytes = 0
         self._units = []
         self._metrics = []
-        self._steps_judged += len(span)
+        self._steps_checked += len(span)
         is_heavy = rows["count"].sum() > _HEAVY_STEP_VALUES * len(span)
         self._length = (
-            _SHORT_BLOCK if is_heavy or self._steps_judged < _EARLY_STEPS else _LONG_BLOCK
+            _SHORT_BLOCK if is_heavy or self._steps_checked < _EARLY_STEPS else _LONG_BLOCK
         )
         # NumPy keeps its error state in the context, so an interrupt cannot leave it changed.
         contextvars.copy_context().run(self._check_block, block)
 
     def _check_block(self, block: Block) -> None:
         with np.errstate(all="ignore"):
-            self._follow_loss(block)
-            if self._causes.is_damaged and (block.stats("weight").nans[-1:] > 0).any():
-                self._causes.damage_lasts(block.last)
-            self._ask(self._checkers, methodcaller("check", block))
+            self._update_loss_trend(block)
+            if self._causes.has_seen_nonfinite and (block.stats("weight").nans[-1:] > 0).any():
+                self._causes.extend_nonfinite_range(block.last)
+            self._call_rules(self._checkers, methodcaller("check", block))
 
     def _timings_of_training(self) -> NDArray[np.void]:
         """Profiled steps are slow, and fill memory, through no fault of the training."""
@@ -185,29 +187,29 @@ class RuleRunner:
             timings = timings[(timings["step"] < first) | (timings["step"] > last)]
         return timings
 
-    def _follow_loss(self, block: Block) -> None:
+    def _update_loss_trend(self, block: Block) -> None:
         names = block.metric_names
         name = training_loss(names, None if OBJECTIVE in names else self._named_losses)
-        is_contest = block.model.optimizers > 1 and len(block.metric(OBJECTIVE)[0]) > (
+        is_adversarial = block.model.optimizers > 1 and len(block.metric(OBJECTIVE)[0]) > (
             block.last - block.first + 1
         )
-        self._progress.follow(block.curve(name)[1], is_contest)
+        self._loss_trend.update(block.curve(name)[1], is_adversarial)
 
-    def _ask(self, rules: Iterable[Rule], question: Callable[[Rule], Iterable[Finding]]) -> None:
+    def _call_rules(self, rules: Iterable[Rule], call: Callable[[Rule], Iterable[Finding]]) -> None:
         found: list[Finding] = []
         for rule in rules:
             try:
-                found += (finding for finding in question(rule) or () if rule.covers(finding.where))
+                found += (finding for finding in call(rule) or () if rule.covers(finding.where))
             except Exception as error:
-                self._switch_off(rule, error)
+                self._disable(rule, error)
         if found:
             self._causes.submit(found)
 
-    def _switch_off(self, rule: Rule, error: Exception) -> None:
+    def _disable(self, rule: Rule, error: Exception) -> None:
         reraise_interrupt(error)
         self._checkers = [other for other in self._checkers if other is not rule]
         self._listeners = [other for other in self._listeners if other is not rule]
-        self._readers = [other for other in self._readers if other is not rule]
+        self._dump_readers = [other for other in self._dump_readers if other is not rule]
         warn(
             f"the rule {rule.kind!r} raised {error!r} and is switched off. "
             "Training, recording and the other rules continue."
@@ -217,7 +219,7 @@ class RuleRunner:
 @functools.lru_cache(maxsize=4096)
 def _loss_indices(names: tuple[str, ...], named: tuple[str, ...]) -> tuple[int, ...]:
     return tuple(
-        place
-        for place, name in enumerate(names)
+        index
+        for index, name in enumerate(names)
         if name == OBJECTIVE or is_loss(name) or name in named
     )

@@ -40,26 +40,26 @@ class HitAggregator:
         self._listed_of: Counter[SeriesKey] = Counter()
         self._unlisted: Counter[SeriesKey] = Counter()
         self._reasons: dict[Outcome, _Unevaluated] = {}
-        self._told: dict[tuple[int, str], Finding] = {}
+        self._reported: dict[tuple[int, str], Finding] = {}
 
     def add(self, kind: str, severity: str, signals: list[Evaluation]) -> None:
         begun = [
-            (verdicts.steps[cell], verdicts.order[cell], verdicts, cell, stretch)
-            for verdicts in signals
-            for cell, stretch in self._follow(verdicts)
+            (evaluation.steps[cell], evaluation.order[cell], evaluation, cell, streak)
+            for evaluation in signals
+            for cell, streak in self._update_streaks(evaluation)
         ]
         # In execution order, so that what lies downstream cannot crowd out the producer.
-        for _, _, verdicts, cell, stretch in sorted(begun, key=lambda one: one[:2]):
-            series = verdicts.series[cell[1]]
+        for _, _, evaluation, cell, streak in sorted(begun, key=lambda one: one[:2]):
+            series = evaluation.series[cell[1]]
             if len(self._listed) < MAX_HITS and self._listed_of[series] < _MAX_HITS_PER_TENSOR:
-                self._listed.append((stretch, messages.hit(kind, severity, verdicts, cell)))
+                self._listed.append((streak, messages.hit(kind, severity, evaluation, cell)))
                 self._listed_of[series] += 1
             else:
                 self._unlisted[series] += 1
-        for verdicts in signals:
-            self._add_reasons(kind, verdicts)
+        for evaluation in signals:
+            self._add_reasons(kind, evaluation)
 
-    def news(self, is_last: bool) -> Iterator[Finding]:
+    def changed_findings(self, is_last: bool) -> Iterator[Finding]:
         """Totals that are still growing wait for the end, since each retelling is stored."""
         merged: dict[tuple[int, str], Finding] = {}
         for finding in self._findings(is_last):
@@ -70,45 +70,49 @@ class HitAggregator:
                     _with_line(first, finding.message), advice=first.advice or finding.advice
                 )
             merged[key] = finding
-        yield from (finding for key, finding in merged.items() if self._told.get(key) != finding)
-        self._told = merged
+        yield from (
+            finding for key, finding in merged.items() if self._reported.get(key) != finding
+        )
+        self._reported = merged
 
-    def _follow(self, verdicts: Evaluation) -> Iterator[tuple[messages.Cell, _HitStreak]]:
+    def _update_streaks(self, evaluation: Evaluation) -> Iterator[tuple[messages.Cell, _HitStreak]]:
         """Extend or end the open stretches, and yield those that begin."""
-        has_hit = (verdicts.state == Outcome.HIT).any(axis=0).tolist()
-        for column, series in enumerate(verdicts.series):
+        has_hit = (evaluation.state == Outcome.HIT).any(axis=0).tolist()
+        for column, series in enumerate(evaluation.series):
             if not has_hit[column] and series not in self._open:
                 continue
-            steps = verdicts.steps[:, column].tolist()
-            for row, state in enumerate(verdicts.state[:, column].tolist()):
-                stretch = self._open.get(series)
+            steps = evaluation.steps[:, column].tolist()
+            for row, state in enumerate(evaluation.state[:, column].tolist()):
+                streak = self._open.get(series)
                 if state == Outcome.HIT:
-                    if stretch is None:
-                        stretch = self._open[series] = _HitStreak(steps[row])
-                        yield (row, column), stretch
-                    stretch.last, stretch.hits = steps[row], stretch.hits + 1
-                elif state == Outcome.MISS and stretch is not None:
+                    if streak is None:
+                        streak = self._open[series] = _HitStreak(steps[row])
+                        yield (row, column), streak
+                    streak.last, streak.hits = steps[row], streak.hits + 1
+                elif state == Outcome.MISS and streak is not None:
                     self._open.pop(series).is_over = True
 
-    def _add_reasons(self, kind: str, verdicts: Evaluation) -> None:
-        for state in map(Outcome, np.unique(verdicts.state[verdicts.state > Outcome.HIT]).tolist()):
-            where = verdicts.state == state
+    def _add_reasons(self, kind: str, evaluation: Evaluation) -> None:
+        for state in map(
+            Outcome, np.unique(evaluation.state[evaluation.state > Outcome.HIT]).tolist()
+        ):
+            where = evaluation.state == state
             row, column = np.argwhere(where)[0].tolist()
             if (reason := self._reasons.get(state)) is None:
-                finding = messages.unevaluated(kind, verdicts, (row, column))
+                finding = messages.unevaluated(kind, evaluation, (row, column))
                 reason = self._reasons[state] = _Unevaluated(finding, finding.step)
-            elif verdicts.steps[row, column] < reason.finding.step:  # in a later signal
-                reason.finding = messages.unevaluated(kind, verdicts, (row, column))
-            reason.last = max(reason.last, int(verdicts.steps[where].max()))
-            reason.tensors.update(verdicts.series[c] for c in np.flatnonzero(where.any(axis=0)))
+            elif evaluation.steps[row, column] < reason.finding.step:  # in a later signal
+                reason.finding = messages.unevaluated(kind, evaluation, (row, column))
+            reason.last = max(reason.last, int(evaluation.steps[where].max()))
+            reason.tensors.update(evaluation.series[c] for c in np.flatnonzero(where.any(axis=0)))
 
     def _findings(self, is_last: bool) -> Iterator[Finding]:
-        for stretch, finding in self._listed:
-            if stretch.hits > 1 and (is_last or stretch.is_over):
+        for streak, finding in self._listed:
+            if streak.hits > 1 and (is_last or streak.is_over):
                 finding = _with_line(
-                    finding, f"It held in {stretch.hits} steps, up to {stretch.last}."
+                    finding, f"It held in {streak.hits} steps, up to {streak.last}."
                 )
-            if stretch is self._listed[-1][0] and self._unlisted and is_last:
+            if streak is self._listed[-1][0] and self._unlisted and is_last:
                 names = ", ".join(map(messages.name_of, list(self._unlisted)[:3]))
                 finding = _with_line(
                     finding,

@@ -47,18 +47,20 @@ class Watchpoint(Rule, Condition):
         self.steps, self.signals = self._chosen.text, checked_signals(self.signals)
         for setting, choices in (("mode", MODES), ("severity", SEVERITIES)):
             if getattr(self, setting) not in choices:
-                raise self.refusal(setting, f"one of {', '.join(choices)}", getattr(self, setting))
+                raise self.setting_error(
+                    setting, f"one of {', '.join(choices)}", getattr(self, setting)
+                )
         if self.name is not None:
             is_line = isinstance(self.name, str) and self.name.strip() and "\n" not in self.name
             if not is_line or self.name in KINDS:
                 wanted = "a line of text, such as 'dead_relu', that is no built-in rule's kind"
-                raise self.refusal("name", wanted, self.name)
+                raise self.setting_error("name", wanted, self.name)
             self.kind = self.name
         if not self.limits():
             needed = ", ".join(self._thresholds())
             raise UsageError(f"{type(self).__name__} needs a threshold. It has: {needed}.")
         self._values = DumpMeasurer(self.measure, self.compares)
-        self._tally = HitAggregator()
+        self._hits = HitAggregator()
         self._columns: dict[str, tuple[int, list[int]]] = {}  # how many were seen, and the chosen
         self._earlier: dict[str, Evaluation] = {}
         self._first_step: int | None = None
@@ -75,50 +77,56 @@ class Watchpoint(Rule, Condition):
         """Take dumped tensors from a recorded run."""
         self._values.source = source
 
-    def see(self, item: TensorDump) -> None:
+    def add_tensor(self, item: TensorDump) -> None:
         """Take a tensor that a live run is dumping."""
         name, signal, _, mode = item.series
-        is_chosen = mode == self.mode and signal in (self.signals or SIGNALS) and self._takes(name)
-        if is_chosen and (self.takes_step(item.step) or self.takes_step(item.step + self.compares)):
+        is_chosen = (
+            mode == self.mode and signal in (self.signals or SIGNALS) and self._selects(name)
+        )
+        if is_chosen and (
+            self.selects_step(item.step) or self.selects_step(item.step + self.compares)
+        ):
             self._values.hold(item)
 
     def step_ends(self, step: int) -> tuple[()]:
-        self._values.step_ends(step, self.takes_step(step))
+        self._values.step_ends(step, self.selects_step(step))
         return ()
 
-    def takes_step(self, step: int) -> bool:
+    def selects_step(self, step: int) -> bool:
         return self.steps is None or bool(self._chosen.has(step))
 
-    def takes_any(self, first: int, last: int) -> bool:
+    def selects_any(self, first: int, last: int) -> bool:
         return self._chosen.has_any(first, last)
 
     def check(self, block: Block) -> Iterable[Finding]:
         if self._first_step is None:
             self._first_step = block.first
-        judged = list(self._judge(block)) if len(block.steps) else []
+        evaluations = list(self._evaluate(block)) if len(block.steps) else []
         self._values.forget_results()
-        self._has_matched |= any((verdicts.state != Outcome.ABSENT).any() for verdicts in judged)
-        self._tally.add(self.kind, self.severity, judged)
+        self._has_matched |= any(
+            (evaluation.state != Outcome.ABSENT).any() for evaluation in evaluations
+        )
+        self._hits.add(self.kind, self.severity, evaluations)
         if block.is_last and not self._has_matched:
             return [self._nothing_matched(block, self._first_step)]
-        return list(self._tally.news(block.is_last))
+        return list(self._hits.changed_findings(block.is_last))
 
-    def refusal(self, setting: str, wanted: str, value: Any) -> UsageError:
+    def setting_error(self, setting: str, wanted: str, value: Any) -> UsageError:
         return UsageError(f"{type(self).__name__}'s {setting} takes {wanted}, but got {value!r}.")
 
-    def _judge(self, block: Block) -> Iterator[Evaluation]:
+    def _evaluate(self, block: Block) -> Iterator[Evaluation]:
         for signal in self.signals or SIGNALS:
             grid = block.stats(signal, self.mode)
             seen, columns = self._columns.get(signal, (0, []))
-            columns += [c for c in range(seen, len(grid.series)) if self._takes(grid.names[c])]
+            columns += [c for c in range(seen, len(grid.series)) if self._selects(grid.names[c])]
             self._columns[signal] = len(grid.series), columns
             if columns:
-                verdicts = Evaluation(block, grid, columns, self)
-                verdicts.judge(self._chosen, self._values, self._earlier.get(signal))
-                self._earlier[signal] = verdicts
-                yield verdicts
+                evaluation = Evaluation(block, grid, columns, self)
+                evaluation.evaluate(self._chosen, self._values, self._earlier.get(signal))
+                self._earlier[signal] = evaluation
+                yield evaluation
 
-    def _takes(self, name: str) -> bool:
+    def _selects(self, name: str) -> bool:
         """Unlike in `covers`, the model itself is chosen like any layer."""
         is_asked = self.layers is None or is_under(name, self.layers)
         return is_asked and not is_under(name, self.exclude or ())
@@ -148,11 +156,11 @@ class Watchpoint(Rule, Condition):
         except OverflowError:
             number = math.nan
         if math.isnan(number) or (math.isinf(number) and not name.endswith("_inclusive")):
-            raise self.refusal(name, "a finite number", value)
+            raise self.setting_error(name, "a finite number", value)
         if "percentage" in name and not 0 <= number <= 100:
-            raise self.refusal(name, "a percentage from 0 to 100", value)
+            raise self.setting_error(name, "a percentage from 0 to 100", value)
         if number < 0 and not self._SIGNED:
-            raise self.refusal(name, "a number from 0", value)
+            raise self.setting_error(name, "a number from 0", value)
         return number
 
 

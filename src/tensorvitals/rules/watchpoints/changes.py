@@ -26,11 +26,11 @@ class _OnUpdateRatio(Watchpoint):
         ratio = self._ratio(update.abs_mean, before.abs_mean)
         return ratio, ratio
 
-    def measure(self, pieces: Chunks) -> float:
+    def measure(self, chunks: Chunks) -> float:
         change, level, size = np.sum(
             [
                 (np.abs(now - before).sum(), np.abs(before).sum(), now.size)
-                for now, before in pieces
+                for now, before in chunks
             ],
             axis=0,
         )
@@ -81,8 +81,8 @@ class TensorUnchanged(Watchpoint):
     def bounds_by_update(self, update: TensorStats, before: TensorStats) -> Bounds:
         return self._excess(update.largest, update.largest, before)
 
-    def measure(self, pieces: Chunks) -> float:
-        excesses = (np.abs(now - before) - self.rtol * np.abs(before) for now, before in pieces)
+    def measure(self, chunks: Chunks) -> float:
+        excesses = (np.abs(now - before) - self.rtol * np.abs(before) for now, before in chunks)
         return max(float(excess.max(initial=0)) for excess in excesses)
 
     def label(self, quantity: str) -> str:

@@ -83,7 +83,7 @@ class Condition:
         """Return the bounds of the elementwise quantity, if `update` is all of the change."""
         raise NotImplementedError
 
-    def measure(self, pieces: Chunks) -> float:
+    def measure(self, chunks: Chunks) -> float:
         raise NotImplementedError
 
     def label(self, quantity: str) -> str:

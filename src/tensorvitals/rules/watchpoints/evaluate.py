@@ -47,7 +47,7 @@ class Evaluation:
         if condition.compares and grid.key == ("weight", "train"):
             self._update = TensorStats.of(block.beside(grid, "update"), columns)
 
-    def judge(
+    def evaluate(
         self, chosen: ChosenSteps, values: DumpMeasurer, earlier: "Evaluation | None"
     ) -> None:
         """`earlier` is the same signal's in the block before."""
@@ -57,10 +57,10 @@ class Evaluation:
             return
         self.state = np.where(is_chosen, self.state, Outcome.ABSENT)
         if not self.condition.takes_nonfinite:
-            self._refuse_nonfinite(self.now, True)
-            self._refuse(Outcome.EMPTY, self.now.size == 0)
+            self._skip_nonfinite(self.now, True)
+            self._skip(Outcome.EMPTY, self.now.size == 0)
         self._bound()
-        self._measure(values, self._is_open())
+        self._measure(values, self._is_undecided())
         self._conclude()
 
     def hits(self, limit: Threshold) -> Mask:
@@ -89,11 +89,11 @@ class Evaluation:
             by_update = ~is_next & (update.calls == 1) & chosen.has(following)[:, None]
             self.steps = np.where(by_update, following[:, None], self.steps)
         self.state = np.where(is_chosen | by_update, self.state, Outcome.ABSENT)
-        self._refuse_nonfinite(now, ~by_update)
-        self._refuse(Outcome.EMPTY, now.size == 0)
-        self._refuse(Outcome.NO_PREVIOUS, np.isnan(before.size) | ~(is_next | by_update | is_same))
-        self._refuse_nonfinite(before, True)
-        self._refuse(Outcome.RESHAPED, now.size != before.size)
+        self._skip_nonfinite(now, ~by_update)
+        self._skip(Outcome.EMPTY, now.size == 0)
+        self._skip(Outcome.NO_PREVIOUS, np.isnan(before.size) | ~(is_next | by_update | is_same))
+        self._skip_nonfinite(before, True)
+        self._skip(Outcome.RESHAPED, now.size != before.size)
 
         self._bound()
         ((low, high),) = self.bounds.values()
@@ -101,12 +101,12 @@ class Evaluation:
         high[by_update] = np.inf
         low[is_same] = 0
         high[is_same] = 0
-        self._measure(values, self._is_open() & is_next)
+        self._measure(values, self._is_undecided() & is_next)
         if update is not None:
-            self._refuse_nonfinite(update, by_update)
+            self._skip_nonfinite(update, by_update)
             # If the bits differ and the update shows nothing, it has missed the change.
             is_blind = is_next & (update.zeros == update.size)
-            self._use_update(update, (update.calls == 1) & ~is_blind & self._is_open())
+            self._use_update(update, (update.calls == 1) & ~is_blind & self._is_undecided())
         self._conclude()
 
     def _bound(self) -> None:
@@ -117,14 +117,14 @@ class Evaluation:
                 np.where(np.isnan(high), np.inf, high),
             )
 
-    def _is_open(self) -> Mask:
+    def _is_undecided(self) -> Mask:
         """Return where the elementwise quantity is not known, and may be a hit."""
-        is_open = np.zeros(self.state.shape, bool)
+        is_undecided = np.zeros(self.state.shape, bool)
         for limit in self.limits:
             if limit.quantity == self.condition.elementwise:
                 low, high = self.bounds[limit.quantity]
-                is_open |= (low != high) & (limit.holds(low) | limit.holds(high))
-        return np.asarray(is_open & (self.state == Outcome.MISS))
+                is_undecided |= (low != high) & (limit.holds(low) | limit.holds(high))
+        return np.asarray(is_undecided & (self.state == Outcome.MISS))
 
     def _measure(self, values: DumpMeasurer, wanted: Mask) -> None:
         for row in np.flatnonzero(wanted.any(axis=1)).tolist():
@@ -161,13 +161,13 @@ class Evaluation:
             low, high = self.bounds[limit.quantity]
             hit |= self.hits(limit)
             may_hit |= limit.holds(low) | limit.holds(high)
-        self._refuse(Outcome.NO_VALUE, may_hit & ~hit)
+        self._skip(Outcome.NO_VALUE, may_hit & ~hit)
         self.state[(self.state == Outcome.MISS) & hit] = Outcome.HIT
 
-    def _refuse_nonfinite(self, rows: TensorStats, among: Mask | bool) -> None:
-        self._refuse(Outcome.NAN, (rows.nans > 0) & among)
-        self._refuse(Outcome.INF, (rows.infs > 0) & among)
+    def _skip_nonfinite(self, rows: TensorStats, among: Mask | bool) -> None:
+        self._skip(Outcome.NAN, (rows.nans > 0) & among)
+        self._skip(Outcome.INF, (rows.infs > 0) & among)
 
-    def _refuse(self, state: Outcome, where: Mask) -> None:
+    def _skip(self, state: Outcome, where: Mask) -> None:
         """The first reason stands."""
         self.state[(self.state == Outcome.MISS) & where] = state

@@ -13,30 +13,30 @@ def name_of(series: SeriesKey) -> str:
     return f"the {series.signal}{slot} of {series.name or 'the model'}"
 
 
-def hit(kind: str, severity: str, verdicts: Evaluation, cell: Cell) -> Finding:
-    series = verdicts.series[cell[1]]
-    step = int(verdicts.steps[cell])
+def hit(kind: str, severity: str, evaluation: Evaluation, cell: Cell) -> Finding:
+    series = evaluation.series[cell[1]]
+    step = int(evaluation.steps[cell])
     met = []
     lines = []
-    for limit in verdicts.limits:
-        low, high = (float(bound[cell]) for bound in verdicts.bounds[limit.quantity])
-        if not verdicts.hits(limit)[cell]:
+    for limit in evaluation.limits:
+        low, high = (float(bound[cell]) for bound in evaluation.bounds[limit.quantity])
+        if not evaluation.hits(limit)[cell]:
             continue
         value, nearly = (low, "at least ") if limit.relation[0] == "g" else (high, "at most ")
         shown, threshold = _format_distinct(value, limit.threshold)
         against = f", {RELATIONS[limit.relation][1]} {limit.parameter}={threshold}"
         lines.append(
-            f"{verdicts.condition.label(limit.quantity)} is {nearly * (low != high)}{shown}"
-            f"{against * (not verdicts.condition.takes_nonfinite)}."
+            f"{evaluation.condition.label(limit.quantity)} is {nearly * (low != high)}{shown}"
+            f"{against * (not evaluation.condition.takes_nonfinite)}."
         )
         met.append((limit, value))
     first, *others = lines
     lines = [f"Watchpoint hit at step {step} in {name_of(series)}: {first}"]
     lines += [f"Also, {line}" for line in others]
-    if verdicts.condition.takes_nonfinite:
-        lines.append(f"{verdicts.now.nans[cell]:,.0f} NaN, {verdicts.now.infs[cell]:,.0f} Inf.")
-    if size := verdicts.update_size[cell]:
-        whole = verdicts.now.size[cell]
+    if evaluation.condition.takes_nonfinite:
+        lines.append(f"{evaluation.now.nans[cell]:,.0f} NaN, {evaluation.now.infs[cell]:,.0f} Inf.")
+    if size := evaluation.update_size[cell]:
+        whole = evaluation.now.size[cell]
         sample = f", on a sample of {size:,.0f} of its {whole:,.0f} values" * bool(size < whole)
         lines.append(f"That is by the optimizer's update in step {step - 1}{sample}.")
     limit, value = met[0]
@@ -55,14 +55,14 @@ def hit(kind: str, severity: str, verdicts: Evaluation, cell: Cell) -> Finding:
     )
 
 
-def unevaluated(kind: str, verdicts: Evaluation, cell: Cell) -> Finding:
-    series = verdicts.series[cell[1]]
-    step = int(verdicts.steps[cell])
-    condition = verdicts.condition
-    state = Outcome(verdicts.state[cell])
+def unevaluated(kind: str, evaluation: Evaluation, cell: Cell) -> Finding:
+    series = evaluation.series[cell[1]]
+    step = int(evaluation.steps[cell])
+    condition = evaluation.condition
+    state = Outcome(evaluation.state[cell])
     advice = ""
     if state in (Outcome.NAN, Outcome.INF):
-        counts = verdicts.now.nans if state == Outcome.NAN else verdicts.now.infs
+        counts = evaluation.now.nans if state == Outcome.NAN else evaluation.now.infs
         holder = "it" if counts[cell] > 0 else "its previous value"
         why = f"{holder} holds {'NaN' if state == Outcome.NAN else 'Inf'}"
     elif state != Outcome.NO_VALUE:
@@ -75,7 +75,7 @@ def unevaluated(kind: str, verdicts: Evaluation, cell: Cell) -> Finding:
         why = "the statistic that it needs was not recorded"
     else:
         why = "its statistics do not settle it, and there is no saved value"
-        if missing := verdicts.why.get(cell):
+        if missing := evaluation.why.get(cell):
             why += f" ({missing})"
         else:
             why += " of this step and the one before" * condition.compares

@@ -89,7 +89,9 @@ class TensorRange(Watchpoint):
                 "percentage. Give -inf or inf for a side that is open."
             )
         if start > end:
-            raise self.refusal("range_end_inclusive", f"a number from its start, {start}", end)
+            raise self.setting_error(
+                "range_end_inclusive", f"a number from its start, {start}", end
+            )
         self._start = start
         self._end = end
         self.elementwise = "range_percentage"
@@ -122,10 +124,10 @@ class TensorRange(Watchpoint):
         most = np.select(cases, counts, most)
         return 100 * least / now.size, 100 * most / now.size
 
-    def measure(self, pieces: Chunks) -> float:
+    def measure(self, chunks: Chunks) -> float:
         inside = 0
         size = 0
-        for (values,) in pieces:
+        for (values,) in chunks:
             inside += int(np.count_nonzero((self._start <= values) & (values <= self._end)))
             size += values.size
         return 100 * inside / size

@@ -75,9 +75,9 @@ class DumpMeasurer:
         )
         self._held.setdefault(item.step, {}).setdefault(item.series, []).append(tensor)
 
-    def step_ends(self, step: int, is_judged: bool) -> None:
+    def step_ends(self, step: int, is_selected: bool) -> None:
         # Closing a run ends its last step again, when the step before has been let go.
-        if is_judged and step in self._held and step not in self._results:
+        if is_selected and step in self._held and step not in self._results:
             self._results[step] = {one: self._result(step, one) for one in self._held[step]}
         for old in [old for old in self._held if old <= step - self._compares]:
             del self._held[old]
