@@ -42,7 +42,7 @@ def read(run):
                 cli.main(list(map(str, arguments)))
             except SystemExit as ended:
                 results[name] = [ended.code, text.getvalue()]
-    library = RunRegistry(run.parent)
+    registry = RunRegistry(run.parent)
     for name, route, asked in [
         ("overview", "overview/report", {}),
         ("graph", "graph/parts", {}),
@@ -55,7 +55,7 @@ def read(run):
         ("pulse", "runs/pulse", {}),
     ]:
         try:
-            answer = ApiRequest(library, [("run", run.name), *asked.items()]).answer(
+            answer = ApiRequest(registry, [("run", run.name), *asked.items()]).answer(
                 api.route(route)
             )
             results[name] = [0, strict_json.dumps(answer)]
