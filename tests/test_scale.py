@@ -12,14 +12,13 @@ import pytest
 from recorded import SERIES, add_details, output_of, rows_of, start
 
 from tensorvitals import load
-from tensorvitals.analysis import findings as verdicts
-from tensorvitals.analysis import layer_details, layers
+from tensorvitals.analysis import findings, layer_details, notable_layers
 from tensorvitals.analysis.layer_map import layer_history, layer_map
 from tensorvitals.analysis.report import build_report
 from tensorvitals.analysis.step_bins import HAS_NAN
 from tensorvitals.core.records import ROW, MetricsRecord, SeriesKey, UnitActivity
-from tensorvitals.dashboard import findings
 from tensorvitals.dashboard.cache import ResponseCache
+from tensorvitals.dashboard.findings import findings_for
 from tensorvitals.dashboard.request import ApiRequest
 from tensorvitals.dashboard.run_registry import RunRegistry
 from tensorvitals.store import RunReader
@@ -202,8 +201,8 @@ def test_report_merges_only_a_few_steps_of_all_ranks(
     tmp_path, monkeypatch, most_rows, window, late
 ):
     path = record_ranks(tmp_path, lambda step, _: level_rows(step, 1 if step < 9 else step + 1.01))
-    monkeypatch.setattr(layers, "_WINDOW_ROWS", most_rows)
-    merges = spy(monkeypatch, layers, "merge_ranks")
+    monkeypatch.setattr(notable_layers, "_WINDOW_ROWS", most_rows)
+    merges = spy(monkeypatch, notable_layers, "merge_ranks")
     report = build_report(path)
     assert [rows.num_rows for rows, _ in merges] == [window * 4 * len(OUTPUTS)] * 2
     assert report.layers[0].reason == f"output grew most, {late}× (rms 1 to {late})"
@@ -234,12 +233,12 @@ def test_the_documented_query_over_all_ranks_finds_the_odd_one(tmp_path):
 
 def test_the_dashboard_compares_ranks_once_until_the_run_changes(tmp_path, monkeypatch):
     path = record_ranks(tmp_path, lambda step, _: level_rows(step), steps=2, ranks=2)
-    library, comparisons = RunRegistry(tmp_path), spy(monkeypatch, verdicts, "compare_ranks")
+    library, comparisons = RunRegistry(tmp_path), spy(monkeypatch, findings, "compare_ranks")
     counts = []
     for notes in ("", "", "changed"):
         if notes:
             (path / "notes.txt").write_text(notes)
-        findings.findings_for(ApiRequest(library, [("run", "run")]))
+        findings_for(ApiRequest(library, [("run", "run")]))
         counts.append(len(comparisons))
     assert counts == [1, 1, 2]
 

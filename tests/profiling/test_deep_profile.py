@@ -13,7 +13,7 @@ from training import Net, mlp
 
 import tensorvitals as vitals
 from tensorvitals.analysis.performance import profiles
-from tensorvitals.cli.profile_request import request_profile
+from tensorvitals.cli.job_requests import request_profile
 from tensorvitals.cli.render.profile.deep import render
 from tensorvitals.core.errors import ReadError, UsageError
 from tensorvitals.core.utils import strict_json

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tensorvitals.analysis.findings import compare_ranks, rules_of
+from tensorvitals.analysis.findings import compare_ranks, judge_rank, key_of, rules_of
 from tensorvitals.analysis.open_path import open_reader
-from tensorvitals.analysis.rerun_rules import judge_rank, key_of
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import Finding, ranked
 from tensorvitals.core.utils.console import warn

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from tensorvitals.analysis.arrow_tables import finding_table, plain_table
 from tensorvitals.analysis.findings import findings_of
-from tensorvitals.analysis.merge_ranks import grad_norms
+from tensorvitals.analysis.rank_merging import grad_norms
 from tensorvitals.core.errors import ReadError, UsageError
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas

@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from tensorvitals.analysis import arrow_tables
-from tensorvitals.analysis import merge_ranks as whole
+from tensorvitals.analysis import arrow_tables, rank_merging
 from tensorvitals.analysis.findings import findings_of
 from tensorvitals.analysis.graph.grouping import graph_of
 from tensorvitals.analysis.graph.nodes import Node, NodeGraph
 from tensorvitals.analysis.open_path import open_reader
-from tensorvitals.analysis.performance.times import Profile, profile_of
+from tensorvitals.analysis.performance.profiles import Profile, profile_of
 from tensorvitals.analysis.selection import (
     Labels,
     RankChoice,
@@ -28,7 +27,6 @@ from tensorvitals.analysis.selection import (
     parse_steps,
     tensor_test,
 )
-from tensorvitals.analysis.unmergeable import of_unknown_size
 from tensorvitals.core.errors import ReadError, UsageError
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import GRAD_NORM, MEDIA_KINDS, Epoch, Media
@@ -129,7 +127,7 @@ class Recording:
         """Return step, name, value, time and rank."""
         labels = Labels(name)
         rows = self._rows("metrics", labels, ALL_STEPS, None)
-        if labels.has_name(GRAD_NORM) and (norms := whole.grad_norms(self._opened)).num_rows:
+        if labels.has_name(GRAD_NORM) and (norms := rank_merging.grad_norms(self._opened)).num_rows:
             rows = schemas.join([rows, norms], "metrics")
             order = np.lexsort([schemas.to_numpy(rows[column]) for column in ("rank", "step")])
             rows = schemas.take(rows, order)
@@ -250,8 +248,8 @@ class Recording:
             if rows.num_rows <= count:
                 break
         placements = Placements(self._reader)
-        rows = schemas.take(rows, np.flatnonzero(~of_unknown_size(rows, placements)))
-        rows = whole.merge_ranks(rows, placements)
+        rows = schemas.take(rows, np.flatnonzero(~rank_merging.of_unknown_size(rows, placements)))
+        rows = rank_merging.merge_ranks(rows, placements)
         table = arrow_tables.plain_table(schemas.take(rows, np.flatnonzero(wanted.keep(rows))))
         no_rank = pa.nulls(table.num_rows, pa.int32())
         return table.set_column(table.schema.get_field_index("rank"), "rank", no_rank)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tensorvitals.analysis.findings import findings_of
-from tensorvitals.analysis.layers import NotableLayer, notable_layers
 from tensorvitals.analysis.losses import Loss, summarize_losses
+from tensorvitals.analysis.notable_layers import NotableLayer, notable_layers
 from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.analysis.performance.steps import Split, latest_split
 from tensorvitals.analysis.recording import coverage_gaps

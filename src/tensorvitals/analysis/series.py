@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorvitals.analysis import merge_ranks
+from tensorvitals.analysis import rank_merging
 from tensorvitals.analysis.downsampling import extremes, smooth
 from tensorvitals.analysis.importers.log import Points
 from tensorvitals.analysis.importers.reader import ImportedReader
@@ -104,7 +104,7 @@ class Metrics:
 def _as_written(reader: RunReader) -> tuple[list[str], Points]:
     if isinstance(reader, ImportedReader):
         return reader.as_written()
-    rows = schemas.join([reader.rows("metrics"), merge_ranks.grad_norms(reader)], "metrics")
+    rows = schemas.join([reader.rows("metrics"), rank_merging.grad_norms(reader)], "metrics")
     columns = (schemas.to_numpy(rows[name]) for name in ("step", "name", "value", "time", "rank"))
     return rows["name"].dictionary.to_pylist(), Points(*columns)
 

@@ -49,7 +49,7 @@ def profile(
     """Show where time and memory go, and what to do about it."""
     from tensorvitals.analysis.open_path import open_reader
     from tensorvitals.analysis.performance import steps, summary
-    from tensorvitals.cli.profile_request import request_profile
+    from tensorvitals.cli.job_requests import request_profile
     from tensorvitals.cli.render.profile.summary import render
 
     _check_outputs(path, [file for file in (csv, timeline) if file], force)

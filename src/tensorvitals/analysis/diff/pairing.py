@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tensorvitals.analysis import merge_ranks
+from tensorvitals.analysis import rank_merging
 from tensorvitals.analysis.diff.names import Names
 from tensorvitals.analysis.diff.result import label
 from tensorvitals.analysis.diff.tolerance import Columns
@@ -106,7 +106,7 @@ class Pairing:
         reader = self._readers[side]
         rows = reader.rows("stats", StepSet.between(first, last), None if rank is None else [rank])
         if rank is None and reader.world_size() > 1 and rows.num_rows:
-            return merge_ranks.merge_ranks(rows, self._placements[side])
+            return rank_merging.merge_ranks(rows, self._placements[side])
         return rows
 
     def _pair(self, a: pa.RecordBatch, b: pa.RecordBatch, rank: int | None) -> Pairs:

@@ -1,21 +1,25 @@
 """A recording's graph: what feeds what, and from which line of code."""
 
+import csv
+import io
+import json
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePath
 
-from tensorvitals.analysis.graph import export as graph_files
 from tensorvitals.analysis.selection import RankChoice, SignalChoice, StepChoice, text_test
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.saved_tensor import SavedTensor
+from tensorvitals.core.utils.spreadsheets import escape_formula
 
 # Given a test, and the signals, steps and slots, it returns the saved tensors that pass.
 Selector = Callable[
     [Callable[[SavedTensor], bool], SignalChoice, StepChoice, RankChoice], list[SavedTensor]
 ]
+_VALUES = ("parameter", "buffer", "constant", "input", "output")
 
 
 @dataclass(frozen=True)
@@ -137,11 +141,11 @@ class NodeGraph:
 
     def to_dot(self) -> str:
         """Return it for Graphviz. Containers are left out, as their parts are there."""
-        return graph_files.dot([node for node in self if not self._groups[node.name].is_view])
+        return _as_dot([node for node in self if not self._groups[node.name].is_view])
 
     def to_csv(self) -> str:
         """Return a row for each node: name, op, source, inputs and consumers."""
-        return graph_files.table(self)
+        return _as_csv(self)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write it as the file's name asks: .dot, .gv or .csv."""
@@ -152,3 +156,34 @@ class NodeGraph:
 
     def _owners_of(self, ops: Iterable[str]) -> list[Node]:
         return [self._nodes[name] for name in dict.fromkeys(self._owners[op] for op in ops)]
+
+
+def _as_dot(nodes: Sequence[Node]) -> str:
+    ids = {node: f"n{place}" for place, node in enumerate(nodes)}
+    lines = []
+    for node in nodes:
+        texts = [node.name or "(model)", node.op, node.source and PurePath(node.source).name]
+        label = "\\n".join(_in_quotes(text) for text in texts if text)
+        shape = "ellipse" if node.op in _VALUES else "box"
+        lines.append(f'{ids[node]} [label="{label}", shape={shape}];')
+    lines += [f"{ids[source]} -> {ids[node]};" for node in nodes for source in node.inputs]
+    return "digraph {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
+
+
+def _as_csv(nodes: Iterable[Node]) -> str:
+    file = io.StringIO()
+    file.write("name,op,source,inputs,consumers\n")
+    writer = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)
+    for node in nodes:
+        sides = ([other.name for other in side] for side in (node.inputs, node.consumers))
+        lists = (json.dumps(names, ensure_ascii=False) for names in sides)
+        cells = [node.name, node.op, node.source or "", *lists]
+        writer.writerow(map(escape_formula, cells))
+    text = file.getvalue()
+    # Without this mark, Excel reads the file in a legacy encoding.
+    return text if text.isascii() else f"\ufeff{text}"
+
+
+def _in_quotes(text: str) -> str:
+    printable = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return re.sub(r'["\\]', r"\\\g<0>", printable).replace("&", "&amp;")

@@ -4,8 +4,7 @@ import time
 
 from rich.text import Text
 
-from tensorvitals.analysis.performance.profiles import ProfileSummary
-from tensorvitals.analysis.performance.times import ModuleTime, OpTime, Profile
+from tensorvitals.analysis.performance.profiles import ModuleTime, OpTime, Profile, ProfileSummary
 from tensorvitals.cli.output import columns, plain
 from tensorvitals.core.utils.formatting import counted
 

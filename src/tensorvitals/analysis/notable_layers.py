@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tensorvitals.analysis.merge_ranks import merge_ranks
+from tensorvitals.analysis.rank_merging import merge_ranks
 from tensorvitals.analysis.selection import Labels, where_label
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import SeriesKey
