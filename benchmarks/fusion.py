@@ -41,7 +41,7 @@ MODELS = {
 }
 
 
-def measure(workload: Workload) -> list[fusion.Group]:
+def measure(workload: Workload) -> list[fusion.FusionGroup]:
     training = Training(workload)
     with tempfile.TemporaryDirectory() as folder:
         with vitals.watch(training.model, training.optimizer, dir=folder) as run:

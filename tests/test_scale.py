@@ -137,7 +137,7 @@ def record_details(folder, count, every=1, **options):
 def test_only_the_files_of_units_that_are_shown_are_decoded_whole(
     tmp_path, monkeypatch, first, last
 ):
-    monkeypatch.setattr(layer_details, "_MOST_STEPS", 5)
+    monkeypatch.setattr(layer_details, "_MAX_STEPS", 5)
     reader = record_details(tmp_path, 61, disk_budget=2**20)
     reads = spy(monkeypatch, parquet_segment, "read")
     found = layer_details.units(reader, SERIES[1], 0, StepSet.between(first, last))
@@ -152,7 +152,7 @@ def test_only_the_files_of_units_that_are_shown_are_decoded_whole(
 
 
 def test_units_that_are_in_few_files_of_many_are_all_found(tmp_path, monkeypatch):
-    monkeypatch.setattr(layer_details, "_MOST_STEPS", 5)
+    monkeypatch.setattr(layer_details, "_MAX_STEPS", 5)
     writer = start(tmp_path, disk_budget=2**20)
     for step in range(61):
         add_details(writer, step, units=1100)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from recorded import finding, quick_rows, rows_of, start
 
-from tensorvitals.analysis.report import Cost, CoverageGap, build_report
+from tensorvitals.analysis.report import CoverageGap, Overhead, build_report
 from tensorvitals.core.records import OBJECTIVE, MetricsRecord, SeriesKey
 from tensorvitals.store.format import parquet_segment
 
@@ -137,5 +137,5 @@ def test_cost_adds_up_attempts_and_coverage_is_the_latest_grouped_by_reason(tmp_
         writer.add_event("coverage", {"gaps": gaps})
         writer.close(last_step=None)
     report = build_report(tmp_path)
-    assert report.cost == Cost(0.05, 4, 1)
+    assert report.cost == Overhead(0.05, 4, 1)
     assert report.uncovered == [CoverageGap("compiled", ["a", "b"], ["output"])]

@@ -31,7 +31,7 @@ def packed(parts, count=1000):
 
 def trace(*ranks, count=1000):
     timings = (np.frombuffer(b"".join(packed(parts, count)), TIMING) for parts in ranks)
-    return steps.Trace(dict(enumerate(timings)))
+    return steps.StepTrace(dict(enumerate(timings)))
 
 
 def advised(*ranks, **options):
@@ -68,7 +68,7 @@ def test_advice_comes_below_the_alarm_and_not_for_nothing():
 def test_rare_long_waits_are_advised_on_if_they_recur_and_cost_much(every, gain):
     wait = 90 if every == 400 else 1.6
     rows = (packed([wait * (step % every == 1), 0.04, 0.05, 0.01], 1)[0] for step in range(1000))
-    summary = steps.summarize(steps.Trace({0: np.frombuffer(b"".join(rows), TIMING)}))
+    summary = steps.summarize(steps.StepTrace({0: np.frombuffer(b"".join(rows), TIMING)}))
     assert [round(one.gain, 2) for one in steps.advice(summary)] == gain
 
 

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 from tensorboardX import SummaryWriter
 
 import tensorvitals as vitals
-from tensorvitals.analysis.series import Metrics
+from tensorvitals.analysis.series import MetricSeries
 from tensorvitals.core.errors import UsageError
 from tensorvitals.dashboard import static_report
 from tensorvitals.dashboard.api import all_routes
@@ -192,8 +192,8 @@ def test_live_run_is_followed_within_the_zoom(visit, tmp_path):
 @pytest.mark.slow
 def test_of_hundreds_of_series_only_those_on_screen_are_drawn(visit, tmp_path, monkeypatch):
     record(tmp_path, "a", [(s, {f"m{n}": n for n in range(300)}) for s in range(3)])
-    readings, read = [], Metrics.__init__
-    monkeypatch.setattr(Metrics, "__init__", lambda *given: readings.append(read(*given)))
+    readings, read = [], MetricSeries.__init__
+    monkeypatch.setattr(MetricSeries, "__init__", lambda *given: readings.append(read(*given)))
     page = visit(tmp_path, view="metrics", run="a")
     assert 6 <= page.locator(".curve-line").count() <= 15
     card(page, "m299").scroll_into_view_if_needed()

@@ -89,7 +89,7 @@ def test_each_cell_of_a_shrunk_plane_is_its_blocks_worst_value():
         0,
         200,
     )
-    mean, cells = plane[np.isfinite(plane)].mean(), slicing.shrunk(plane, 4, 5)
+    mean, cells = plane[np.isfinite(plane)].mean(), slicing.downsample_plane(plane, 4, 5)
     assert cells.shape == (6, 7)
     for row, column in np.ndindex(cells.shape):
         block = plane[4 * row : 4 * row + 4, 5 * column : 5 * column + 5].ravel()

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from mutation import VALUES, folder_of, mutants, only_our_complaints, texts_like
 
 import tensorvitals as vitals
-from tensorvitals.analysis.selection import parse_steps, text_test
+from tensorvitals.analysis.selection import parse_steps, text_matcher
 from tensorvitals.cli.tensors import parse_slice
 from tensorvitals.rules.watchpoints.config import from_entry, from_toml, to_entries
 from tensorvitals.rules.watchpoints.selection import ChosenSteps
@@ -87,9 +87,11 @@ def test_a_spoilt_slice_is_refused_or_is_one_that_python_takes(text):
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")  # of `re`
 @given(texts_like(r"blocks\.(\d{1,2})\.[a-z]+$") | st.just("(" * 5000))
 def test_a_search_finds_its_own_text_and_a_spoilt_pattern_is_refused(query):
-    assert text_test("query", query, False)(f"a{query}b")
+    assert text_matcher("query", query, False)(f"a{query}b")
     with only_our_complaints():
-        assert text_test("query", query, True)("blocks.1.a") == bool(re.search(query, "blocks.1.a"))
+        assert text_matcher("query", query, True)("blocks.1.a") == bool(
+            re.search(query, "blocks.1.a")
+        )
 
 
 thresholds = st.floats(allow_nan=False, allow_infinity=False)

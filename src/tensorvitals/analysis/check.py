@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tensorvitals.analysis.findings import compare_ranks, judge_rank, key_of, rules_of
+from tensorvitals.analysis.findings import compare_ranks, finding_key, rules_of, run_rules_on_rank
 from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import Finding, ranked
@@ -37,9 +37,9 @@ def check(
 
 def check_reader(reader: RunReader, rules: Iterable[Rule] | None) -> list[Finding]:
     chosen = check_rules([*rules_of(reader), *watchpoints_of(reader)] if rules is None else rules)
-    stored = {key_of(finding): finding for finding in reader.findings()}
-    found = [f for rank in reader.ranks() for f in _judge(reader, rank, chosen)]
-    found = [_with_replay(finding, stored.get(key_of(finding))) for finding in found]
+    stored = {finding_key(finding): finding for finding in reader.findings()}
+    found = [f for rank in reader.ranks() for f in _check_rank(reader, rank, chosen)]
+    found = [_with_replay(finding, stored.get(finding_key(finding))) for finding in found]
     if len(reader.ranks()) > 1:
         found = demote_straggler_effects(
             [*dedupe_across_ranks(found, reader), *compare_ranks(reader, chosen, None)]
@@ -58,15 +58,15 @@ def watchpoints_of(reader: RunReader) -> list[Rule]:
     return rules
 
 
-def _judge(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]:
+def _check_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]:
     watchpoints = [rule for rule in rules if isinstance(rule, Watchpoint)]
     source = source_of(lambda: reader.tensors(ranks=[rank]))
     for rule in watchpoints:
         rule.read_from(source)
-    return [*judge_rank(reader, rank, rules), *_lost_to_merging(reader, rank, watchpoints)]
+    return [*run_rules_on_rank(reader, rank, rules), *_merged_step_notes(reader, rank, watchpoints)]
 
 
-def _lost_to_merging(reader: RunReader, rank: int, rules: list[Watchpoint]) -> Iterator[Finding]:
+def _merged_step_notes(reader: RunReader, rank: int, rules: list[Watchpoint]) -> Iterator[Finding]:
     """Merged steps never reach a rule, and a watchpoint's silence would pass for a miss."""
     if not rules or reader.imported_from:
         return

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorvitals.analysis.selection import Labels, where_label
+from tensorvitals.analysis.selection import LabelFilter, where_label
 from tensorvitals.core.findings import Finding
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
@@ -13,8 +13,8 @@ from tensorvitals.store.read.step_set import StepSet
 
 _STEPS_BEFORE = 60
 _STEPS_AFTER = 20
-_OF_PHASE = {"input": "input", "backward": "output_grad", "optimizer": "update"}
-_OF_KIND = {
+_SIGNAL_BY_PHASE = {"input": "input", "backward": "output_grad", "optimizer": "update"}
+_SERIES_BY_KIND = {
     "dead_units": ("output", "zeros"),
     "exploding_gradient": ("weight_grad", "rms"),
     "input_scale": ("input", "rms"),
@@ -30,7 +30,14 @@ _OF_KIND = {
     "vanishing_gradient": ("weight_grad", "rms"),
 }
 # These are about the loss or the job. Unless they name a layer, no tensor shows them.
-_OF_NO_TENSOR = ("loss_spike", "overfitting", "plateau", "stall", "loss_misuse", "wrong_mode")
+_KINDS_WITHOUT_TENSOR = (
+    "loss_spike",
+    "overfitting",
+    "plateau",
+    "stall",
+    "loss_misuse",
+    "wrong_mode",
+)
 
 
 @dataclass(frozen=True)
@@ -47,10 +54,10 @@ class Evidence:
 def evidence_for(reader: RunReader, finding: Finding) -> Evidence | None:
     """Return it for the steps around the finding, of its layer or of the first tensor inside."""
     where = finding.where
-    if not where and finding.kind in _OF_NO_TENSOR:
+    if not where and finding.kind in _KINDS_WITHOUT_TENSOR:
         return None
     steps = StepSet.between(max(finding.step - _STEPS_BEFORE, 0), finding.step + _STEPS_AFTER)
-    is_training = Labels(None, mode="train").keep
+    is_training = LabelFilter(None, mode="train").keep
 
     def is_inside(name: str) -> bool:
         return name == where or name.startswith(f"{where}.")
@@ -64,7 +71,10 @@ def evidence_for(reader: RunReader, finding: Finding) -> Evidence | None:
     if not rows.num_rows:
         return None
     column = {name: schemas.to_numpy(rows[name]) for name in rows.schema.names}
-    signal, statistic = _OF_KIND.get(finding.kind) or (_OF_PHASE.get(finding.phase or ""), "rms")
+    signal, statistic = _SERIES_BY_KIND.get(finding.kind) or (
+        _SIGNAL_BY_PHASE.get(finding.phase or ""),
+        "rms",
+    )
     is_bad = (column["nans"] + column["infs"] > 0) & (column["last_step"] >= finding.step)
     preferences = [
         where_label(rows["name"], where.__eq__),

@@ -12,14 +12,14 @@ from tensorvitals.analysis.diff.result import label
 from tensorvitals.analysis.findings import findings_of
 from tensorvitals.analysis.layer_map import LayerMap, layer_history, layer_map
 from tensorvitals.analysis.losses import summarize_losses
-from tensorvitals.analysis.series import Metrics, View
-from tensorvitals.analysis.step_bins import HAS_INF, HAS_NAN, SIZES
+from tensorvitals.analysis.series import ChartView, MetricSeries
+from tensorvitals.analysis.step_bins import HAS_INF, HAS_NAN, MAGNITUDES
 from tensorvitals.core.errors import UsageError
 from tensorvitals.store import RunReader
 from tensorvitals.store.read.step_set import StepSet
 
 _BUCKETS = 1000
-_MOST_MARKS = 20
+_MAX_ALARM_MARKS = 20
 _ROW_PIXELS = 14
 _NAN, _INF = "#f2560d", "#f5c400"  # as in the dashboard
 _RAMP = ["#eef6f3", "#b9e0d8", "#6fc0c8", "#3793bd", "#2c62a6", "#2d3379", "#191538"]
@@ -37,7 +37,7 @@ def plot(
     first = int(steps.firsts[0])
     last = int(steps.lasts[-1])
     if signal is None:
-        figure = _metrics(reader, names, View(_BUCKETS, first, last, rank=rank))
+        figure = _metrics(reader, names, ChartView(_BUCKETS, first, last, rank=rank))
     elif names:
         histories = (layer_history(reader, n, rank=rank, first=first, last=last) for n in names)
         figure = _curves(dict(zip(names, histories, strict=True)), signal, statistic)
@@ -45,16 +45,16 @@ def plot(
         cells = layer_map(reader, signal, statistic, rank=rank, first=first, last=last)
         figure = _heat_map(cells, signal, statistic)
     alarms = [finding for finding in findings_of(reader) if finding.is_alarm]
-    for alarm in alarms[:_MOST_MARKS]:
+    for alarm in alarms[:_MAX_ALARM_MARKS]:
         if first <= alarm.step <= last:
             line = {"color": _NAN, "dash": "dot", "width": 1}
-            figure.add_vline(alarm.step, line=line, annotation_text=_text(alarm.kind))
-    title = _text(reader.manifest()["name"])
+            figure.add_vline(alarm.step, line=line, annotation_text=_escape(alarm.kind))
+    title = _escape(reader.manifest()["name"])
     return figure.update_layout(title=title, template="plotly_white", xaxis_title="step")
 
 
-def _metrics(reader: RunReader, names: Sequence[str], view: View) -> go.Figure:
-    metrics = Metrics(reader)
+def _metrics(reader: RunReader, names: Sequence[str], view: ChartView) -> go.Figure:
+    metrics = MetricSeries(reader)
     known = list(metrics.by_name)
     chosen = [] if names else [loss.name for loss in summarize_losses(reader)]
     for name in names:
@@ -78,7 +78,7 @@ def _metrics(reader: RunReader, names: Sequence[str], view: View) -> go.Figure:
 
 
 def _curves(histories: dict[str, LayerMap], signal: str, statistic: str) -> go.Figure:
-    figure = go.Figure(layout={"showlegend": True, "yaxis_title": _text(statistic)})
+    figure = go.Figure(layout={"showlegend": True, "yaxis_title": _escape(statistic)})
     for name, history in histories.items():
         if statistic not in history.values:
             raise UsageError(
@@ -100,11 +100,11 @@ def _curves(histories: dict[str, LayerMap], signal: str, statistic: str) -> go.F
 def _add_line(figure: go.Figure, name: str, x: Any, y: Any, is_fault: Any) -> None:
     is_finite = np.isfinite(y)
     mode = "lines" if is_finite.sum() > 1 else "markers"
-    figure.add_scatter(x=x, y=np.where(is_finite, y, np.nan), name=_text(name), mode=mode)
+    figure.add_scatter(x=x, y=np.where(is_finite, y, np.nan), name=_escape(name), mode=mode)
     if is_fault.any():
         height = np.full(is_fault.sum(), y[is_finite].max() if is_finite.any() else 0)
         marker = {"color": _NAN, "symbol": "x"}
-        name = _text(f"{name}: NaN or Inf")
+        name = _escape(f"{name}: NaN or Inf")
         figure.add_scatter(x=x[is_fault], y=height, name=name, mode="markers", marker=marker)
 
 
@@ -113,11 +113,11 @@ def _heat_map(cells: LayerMap, signal: str, statistic: str) -> go.Figure:
     if not cells.series:
         has = ", ".join(dict.fromkeys(one.signal for one in cells.recorded)) or "no layers"
         raise UsageError(f"No {signal!r} was recorded in these steps. The run has {has}.")
-    names = [_text(label(one.name, "", one.slot).strip()) for one in cells.series]
+    names = [_escape(label(one.name, "", one.slot).strip()) for one in cells.series]
     values = cells.values[statistic]
     title = "update ÷ weight" if statistic == "update_ratio" else f"{signal} {statistic}"
     shades = values
-    if statistic in SIZES:
+    if statistic in MAGNITUDES:
         least = values[values > 0].min(initial=np.inf)
         shades = np.log10(np.maximum(values, least))
         title = f"log10 of {title}"
@@ -147,6 +147,6 @@ def _heat_map(cells: LayerMap, signal: str, statistic: str) -> go.Figure:
     return figure.update_layout(yaxis=rows_down, legend={"orientation": "h"}, showlegend=True)
 
 
-def _text(text: str) -> str:
+def _escape(text: str) -> str:
     """Plotly reads tags and entities in every label."""
     return text.translate(_ESCAPES)

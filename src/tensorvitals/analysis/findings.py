@@ -14,16 +14,16 @@ from tensorvitals.rules import Rule, defaults
 from tensorvitals.rules.engine.runner import RuleRunner, check_rules
 from tensorvitals.store import History, RunReader
 
-Changes = Mapping[str, bool | Mapping[str, Any]]
+RuleChanges = Mapping[str, bool | Mapping[str, Any]]
 
 _WINDOWS_TO_READ = 8  # so that a long run opens quickly; `check` reads them all
-_JUDGED: WeakKeyDictionary[RunReader, list[Finding]] = WeakKeyDictionary()
-_OF_METRICS = ("nonfinite", "loss_spike", "plateau", "overfitting")
+_IMPORTED_FINDINGS: WeakKeyDictionary[RunReader, list[Finding]] = WeakKeyDictionary()
+_METRIC_RULES = ("nonfinite", "loss_spike", "plateau", "overfitting")
 
 
 def findings_of(reader: RunReader) -> list[Finding]:
     """Return what was found, each cause once, and what only all the ranks together show."""
-    found = _judged(reader) if reader.imported_from else reader.findings()
+    found = _imported_findings(reader) if reader.imported_from else reader.findings()
     if len(reader.ranks()) < 2:
         return ranked(found)
     comparison = RankComparison(rules_of(reader, quiet=True))
@@ -37,12 +37,14 @@ def findings_of(reader: RunReader) -> list[Finding]:
     return ranked(demote_straggler_effects([*own, *live, *late]))
 
 
-def _judged(reader: RunReader) -> list[Finding]:
+def _imported_findings(reader: RunReader) -> list[Finding]:
     """Another tool's log has no findings of its own. Its reader never changes, so once will do."""
-    if reader not in _JUDGED:
+    if reader not in _IMPORTED_FINDINGS:
         rules = defaults()
-        _JUDGED[reader] = [f for rank in reader.ranks() for f in judge_rank(reader, rank, rules)]
-    return _JUDGED[reader]
+        _IMPORTED_FINDINGS[reader] = [
+            f for rank in reader.ranks() for f in run_rules_on_rank(reader, rank, rules)
+        ]
+    return _IMPORTED_FINDINGS[reader]
 
 
 def compare_ranks(reader: RunReader, rules: Iterable[Rule], most: int | None) -> list[Finding]:
@@ -50,7 +52,9 @@ def compare_ranks(reader: RunReader, rules: Iterable[Rule], most: int | None) ->
     return RankComparison(rules).check_windows(reader, step_windows(reader), is_over, most)
 
 
-def rules_of(reader: RunReader, changes: Changes | None = None, quiet: bool = False) -> list[Rule]:
+def rules_of(
+    reader: RunReader, changes: RuleChanges | None = None, quiet: bool = False
+) -> list[Rule]:
     """Return the built-in rules with the settings that the run had, and then `changes`."""
     known = {rule.kind: rule.default_settings() for rule in defaults()}
     recorded = reader.manifest().get("rules")
@@ -70,16 +74,16 @@ def rules_of(reader: RunReader, changes: Changes | None = None, quiet: bool = Fa
     return defaults(**settings)
 
 
-def judge_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]:
+def run_rules_on_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]:
     if reader.imported_from:
         # The other built-in rules need layers, and would take most of the time to find none.
-        rules = [rule for rule in rules if rule.kind in _OF_METRICS or rule.kind not in KINDS]
+        rules = [rule for rule in rules if rule.kind in _METRIC_RULES or rule.kind not in KINDS]
     found: dict[object, Finding] = {}
     is_distributed = reader.world_size() > 1
 
     def report(finding: Finding) -> None:
         finding = of_rank(finding, rank, is_distributed)
-        found[key_of(finding)] = finding
+        found[finding_key(finding)] = finding
 
     by_step = defaultdict(list)
     for event in reader.events("fact", [rank]):
@@ -126,5 +130,5 @@ def judge_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]
     return list(found.values())
 
 
-def key_of(finding: Finding) -> tuple[str, int, int, str]:
+def finding_key(finding: Finding) -> tuple[str, int, int, str]:
     return finding.kind, finding.step, finding.rank, finding.where

@@ -15,9 +15,9 @@ from tensorvitals.store.format.layout import Segment
 from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
-_LEAST_STEPS = 8
-_MOST_STEPS = 64
-_WHICH = ("step", *SeriesKey._fields)
+_MIN_STEPS = 8
+_MAX_STEPS = 64
+_KEY_COLUMNS = ("step", *SeriesKey._fields)
 _VALUE_ROWS = 31
 _UNIT_ROWS = 48
 _TAIL = 0.002  # the share of values at each end that the outermost row takes in
@@ -92,28 +92,28 @@ def _rows(
     files = reader.step_chunks(rank, of=(table,))
     firsts, lasts = (np.array([file[end] for file in files], np.int64) for end in (0, -1))
     inside = np.flatnonzero((firsts >= steps.firsts[0]) & (lasts <= steps.lasts[-1]))
-    if len(inside) > _MOST_STEPS:
+    if len(inside) > _MAX_STEPS:
         # One file for each column is enough, unless the tensor is in few of them.
-        some = _spread(inside)
+        some = _subsample(inside)
         spans = StepSet.of_spans(firsts[some], lasts[some])
         rows = schemas.join([*_read(reader, table, series, rank, spans)], table)
-        if rows.num_rows >= _MOST_STEPS:
-            return schemas.take(rows, _spread(np.arange(rows.num_rows)))
+        if rows.num_rows >= _MAX_STEPS:
+            return schemas.take(rows, _subsample(np.arange(rows.num_rows)))
     # The lists take far longer to decode than the labels, and few of them are shown.
-    found = _read(reader, table, series, rank, ALL_STEPS, _WHICH)
+    found = _read(reader, table, series, rank, ALL_STEPS, _KEY_COLUMNS)
     at = np.concatenate(
         [np.empty(0, np.int64), *(schemas.to_numpy(rows["step"]) for rows in found)]
     )
     distance = np.maximum(np.maximum(steps.firsts[0] - at, at - steps.lasts[-1]), 0)
-    count = max(int((distance == 0).sum()), _LEAST_STEPS)
-    shown = _spread(at[np.sort(np.argsort(distance, kind="stable")[:count])])
+    count = max(int((distance == 0).sum()), _MIN_STEPS)
+    shown = _subsample(at[np.sort(np.argsort(distance, kind="stable")[:count])])
     return schemas.join(
         [*_read(reader, table, series, rank, StepSet.of_spans(shown, shown))], table
     )
 
 
-def _spread(values: Column) -> Column:
-    places = np.linspace(0, len(values) - 1, min(len(values), _MOST_STEPS))
+def _subsample(values: Column) -> Column:
+    places = np.linspace(0, len(values) - 1, min(len(values), _MAX_STEPS))
     return values[places.round().astype(np.int64)]
 
 
@@ -127,7 +127,11 @@ def _read(
 ) -> Iterator[pa.RecordBatch]:
     for attempt in reader.attempts([rank]):
         for rows in reader.visit(
-            attempt, table, lambda r: _only(r, series), lambda s: _sealed(s, series, columns), steps
+            attempt,
+            table,
+            lambda r: _rows_of_series(r, series),
+            lambda s: _read_sealed(s, series, columns),
+            steps,
         ):
             at = schemas.to_numpy(rows["step"])
             is_kept = (at < attempt.superseded_from) & steps.touch(at, at)
@@ -135,11 +139,13 @@ def _read(
 
 
 @functools.lru_cache(1024)
-def _sealed(segment: Segment, series: SeriesKey, columns: tuple[str, ...] | None) -> pa.RecordBatch:
-    return _only(parquet_segment.read(segment, columns), series)
+def _read_sealed(
+    segment: Segment, series: SeriesKey, columns: tuple[str, ...] | None
+) -> pa.RecordBatch:
+    return _rows_of_series(parquet_segment.read(segment, columns), series)
 
 
-def _only(rows: pa.RecordBatch, series: SeriesKey) -> pa.RecordBatch:
+def _rows_of_series(rows: pa.RecordBatch, series: SeriesKey) -> pa.RecordBatch:
     is_its = schemas.to_numpy(rows["slot"]) == series.slot
     for label in ("name", "signal", "mode"):
         is_its &= where_label(rows[label], getattr(series, label).__eq__)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tensorvitals.analysis.step_bins import SIZES, STATISTICS, Wanted, reduce_run
+from tensorvitals.analysis.step_bins import MAGNITUDES, STATISTICS, StatsQuery, reduce_run
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.records import MODES, SIGNALS, SeriesKey
 from tensorvitals.store import RunReader
@@ -50,7 +50,7 @@ def layer_map(
     _require("statistic", statistic, STATISTICS)
     if statistic == "update_ratio" and signal != "update":
         raise UsageError(f"update_ratio is a statistic of the signal 'update', not of {signal!r}.")
-    wanted = Wanted((statistic,), mode, signal, None, rank, *_limits(first, last))
+    wanted = StatsQuery((statistic,), mode, signal, None, rank, *_limits(first, last))
     return _map(reader, wanted, columns)
 
 
@@ -65,7 +65,9 @@ def layer_history(
     columns: int = COLUMNS,
 ) -> LayerMap:
     """Return min, max, mean and rms of every signal of one layer, and of the tensors it holds."""
-    return _map(reader, Wanted(_CURVES, mode, None, layer, rank, *_limits(first, last)), columns)
+    return _map(
+        reader, StatsQuery(_CURVES, mode, None, layer, rank, *_limits(first, last)), columns
+    )
 
 
 def _require(argument: str, value: str, choices: tuple[str, ...]) -> None:
@@ -77,12 +79,12 @@ def _limits(first: int | None, last: int | None) -> tuple[int, int]:
     return max(first or 0, 0), NO_LIMIT if last is None else last
 
 
-def _map(reader: RunReader, wanted: Wanted, columns: int) -> LayerMap:
+def _map(reader: RunReader, wanted: StatsQuery, columns: int) -> LayerMap:
     _require("mode", wanted.mode, MODES)
     first = max(wanted.first, reader.first_step())
     last = max(min(wanted.last, reader.last_step() or 0), first)
     grid = reduce_run(reader, wanted, first, last, columns)
-    series = _in_order([one for one, row in grid.seen.items() if row >= 0], grid.seen)
+    series = _in_forward_order([one for one, row in grid.seen.items() if row >= 0], grid.seen)
     rows = np.array([grid.seen[one] for one in series], np.int64)
     is_filled = np.logical_or(~np.isnan(grid.high).all((0, 1)), grid.flags.any(0))
     shown = _shown_columns(is_filled[: (last - grid.start) // grid.width + 1])
@@ -91,7 +93,9 @@ def _map(reader: RunReader, wanted: Wanted, columns: int) -> LayerMap:
         low, high = (ends[:, place][np.ix_(rows, shown)] for ends in (grid.low, grid.high))
         is_band = wanted.layer is not None and statistic in ("min", "max")
         ends = {"min": low, "max": high}
-        values[statistic] = ends[statistic] if is_band else _extreme(low, high, statistic in SIZES)
+        values[statistic] = (
+            ends[statistic] if is_band else _extreme(low, high, statistic in MAGNITUDES)
+        )
     starts = grid.start + shown * grid.width
     firsts = np.maximum(starts, first)
     lasts = np.minimum(starts + grid.width - 1, last)
@@ -128,7 +132,7 @@ def _extreme(low: Column, high: Column, by_factor: bool) -> Column:
     return np.where(level - below > 1.5 * (above - level), low, high)
 
 
-def _in_order(series: list[SeriesKey], recorded: Iterable[SeriesKey]) -> list[SeriesKey]:
+def _in_forward_order(series: list[SeriesKey], recorded: Iterable[SeriesKey]) -> list[SeriesKey]:
     """A module comes where its first part ran, so that every signal has the same order."""
 
     def path(name: str) -> list[str]:

@@ -27,14 +27,14 @@ class RunSummary:
 
 
 @dataclass(frozen=True)
-class Entry:
+class RunEntry:
     """A run or a log that has been found, and not yet opened."""
 
     name: str  # its path from the folder
     path: Path
     log: search.LogFiles | None = None
 
-    def current(self) -> "Entry":
+    def current(self) -> "RunEntry":
         """Return it with the files that a log has by now."""
         return replace(self, log=search.log_at(self.path) or self.log) if self.log else self
 
@@ -42,7 +42,7 @@ class Entry:
         return reader_of(self.log, warn=warn) if self.log else RunReader(self.path, warn=warn)
 
 
-def find_entries(folder: Path) -> list[Entry]:
+def find_entries(folder: Path) -> list[RunEntry]:
     """Return other tools' logs and then our runs, of each the latest last."""
 
     def name(path: Path) -> str:
@@ -51,8 +51,8 @@ def find_entries(folder: Path) -> list[Entry]:
     logs = search.logs_in(folder)
     runs = [] if logs and folder.is_file() else catalog.list_runs(folder)
     return [
-        *(Entry(name(log.path), log.path, log) for log in logs),
-        *(Entry(name(run), run) for run in runs),
+        *(RunEntry(name(log.path), log.path, log) for log in logs),
+        *(RunEntry(name(run), run) for run in runs),
     ]
 
 
@@ -60,7 +60,7 @@ def list_runs(folder: Path) -> list[RunSummary]:
     return [summarize(entry, entry.open) for entry in find_entries(folder)]
 
 
-def summarize(entry: Entry, open_it: Callable[[], RunReader]) -> RunSummary:
+def summarize(entry: RunEntry, open_it: Callable[[], RunReader]) -> RunSummary:
     """One that cannot be read has a summary too, with the reason."""
     name = entry.name
     path = str(entry.path.absolute())

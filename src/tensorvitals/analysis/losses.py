@@ -14,7 +14,7 @@ from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 CURVE_POINTS = 40
-_STRETCHES_TO_SEARCH = 4
+_CHUNKS_TO_SEARCH = 4
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def summarize_losses(reader: RunReader) -> list[Loss]:
 def last_training_loss(reader: RunReader) -> float | None:
     """Look only at the end of the run, so that listing many long runs stays quick."""
     for rank in reader.ranks()[:1]:
-        for stretch in reader.step_chunks(rank, of=("metrics",))[::-1][:_STRETCHES_TO_SEARCH]:
+        for stretch in reader.step_chunks(rank, of=("metrics",))[::-1][:_CHUNKS_TO_SEARCH]:
             for loss in _losses(reader, StepSet.between(stretch[0], stretch[-1])):
                 if not is_validation(loss.name):
                     return loss.last
@@ -72,14 +72,14 @@ def _losses(reader: RunReader, steps: StepSet) -> list[Loss]:
             name = names[code]
             chosen = codes == code
             so_far = best.get(is_validation(name))
-            if so_far is None or _doubt(name) < _doubt(so_far.name):
+            if so_far is None or _preference(name) < _preference(so_far.name):
                 best[is_validation(name)] = _Points(name, step[chosen], value[chosen])
             elif name == so_far.name:
                 so_far.add_rank(step[chosen], value[chosen])
     return [_summarize(one.name, one.steps, one.values()) for _, one in sorted(best.items())]
 
 
-def _doubt(name: str) -> tuple[bool, int]:
+def _preference(name: str) -> tuple[bool, int]:
     # "loss" is more likely the total than "aux_loss" is.
     return name == OBJECTIVE, len(name)
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.analysis.rank_merging import merge_ranks
-from tensorvitals.analysis.selection import Labels, where_label
+from tensorvitals.analysis.selection import LabelFilter, where_label
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import SeriesKey
 from tensorvitals.distributed.placements import Placements
@@ -26,13 +26,13 @@ _WINDOW = 5  # steps averaged at each end, against the noise of single batches
 _WINDOW_ROWS = 400_000  # past which many ranks stand in for some of those steps
 _GROWTH = 3.0
 _SHRINKAGE = 100.0
-_MOSTLY = 0.9
+_MIN_ZERO_FRACTION = 0.9
 _NOUNS = {
     "output_grad": "output gradient",
     "input_grad": "input gradient",
     "weight_grad": "gradient",
 }
-_TRAINING = Labels(None, mode="train")
+_TRAINING = LabelFilter(None, mode="train")
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class _Level(NamedTuple):
 _Levels = dict[SeriesKey, _Level]
 
 
-class _Training:
+class _TrainingRows:
     """The training rows of some ranks. All ranks' rows are held for only a few steps at a time."""
 
     def __init__(self, reader: RunReader, ranks: Sequence[int]) -> None:
@@ -103,7 +103,7 @@ def notable_layers(
     lead = next((rank for rank in ranks if reader.step_chunks(rank)), None)
     if lead is None:
         return []
-    training = _Training(reader, ranks)
+    training = _TrainingRows(reader, ranks)
     step_chunks = reader.step_chunks(lead)
     start = step_chunks[0][0]
     opening_end = step_chunks[:2][-1][-1]
@@ -111,7 +111,7 @@ def notable_layers(
     last_steps, rows_a_step = training.steps(lead, step_chunks[-2:][0][0], end)
 
     is_flooded = bool(last_steps) and _ends_in_nan(training, last_steps[-2:][0], end)
-    flood = _flood_step(training, step_chunks) if is_flooded else None
+    flood = _first_persistent_nan_step(training, step_chunks) if is_flooded else None
     notable = list(_first_nonfinite(training, flood, [f for f in findings if f.rank in ranks]))
     if flood is not None:
         # From there on every layer looks broken. What led up to it may have taken only one step.
@@ -130,13 +130,13 @@ def notable_layers(
     return notable[:_MAX_LAYERS]
 
 
-def _ends_in_nan(training: _Training, first: int, last: int) -> bool:
+def _ends_in_nan(training: _TrainingRows, first: int, last: int) -> bool:
     # NaN in a label or a scaled gradient is everyday business. The very last step may be partial.
     _, with_nan = training.survey(first, last, {"output", "weight"}.__contains__)
     return bool(with_nan)
 
 
-def _flood_step(training: _Training, step_chunks: list[range]) -> int | None:
+def _first_persistent_nan_step(training: _TrainingRows, step_chunks: list[range]) -> int | None:
     """Return the step from which every step has NaNs, by bisection."""
 
     def survey(stretch: range) -> tuple[int | None, list[int]]:
@@ -153,7 +153,7 @@ def _flood_step(training: _Training, step_chunks: list[range]) -> int | None:
 
 
 def _first_nonfinite(
-    training: _Training, flood: int | None, findings: list[Finding]
+    training: _TrainingRows, flood: int | None, findings: list[Finding]
 ) -> Iterator[NotableLayer]:
     # A rule that saw the tensors knows better who produced a NaN than the order of the rows does.
     finding = next((f for f in findings if f.kind == "nonfinite"), None)
@@ -219,7 +219,7 @@ def _changes(early: _Levels, late: _Levels, when: str) -> Iterator[NotableLayer]
 
 def _mostly_zeros(late: _Levels) -> Iterator[NotableLayer]:
     shares = {s: level.zero_share for s, level in late.items() if s.signal == "output"}
-    if shares and shares[top := max(shares, key=shares.__getitem__)] >= _MOSTLY:
+    if shares and shares[top := max(shares, key=shares.__getitem__)] >= _MIN_ZERO_FRACTION:
         amount = "all" if shares[top] == 1 else f"{min(shares[top], 0.99):.0%}"
         yield NotableLayer(top.name, top.signal, f"output is {amount} zeros")
 

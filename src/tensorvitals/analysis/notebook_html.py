@@ -11,7 +11,7 @@ from tensorvitals.analysis.report import Report
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.utils.permissions import permission_message
 
-_MOST_FINDINGS = 5
+_MAX_FINDINGS = 5
 _WIDTH = 200
 _HEIGHT = 30
 _NO_MATHS = "tex2jax_ignore mathjax_ignore"  # or a name between dollar signs would be typeset
@@ -25,9 +25,9 @@ def as_html(report: Report) -> str:
         f"<div><b>{_text(report.name)}</b> · {_text(report.imported_from or report.state)}"
         f" · {steps}</div>",
         *map(_loss, report.losses),
-        *map(_finding, report.findings[:_MOST_FINDINGS]),
+        *map(_finding, report.findings[:_MAX_FINDINGS]),
     ]
-    if (more := len(report.findings) - _MOST_FINDINGS) > 0:
+    if (more := len(report.findings) - _MAX_FINDINGS) > 0:
         parts.append(f"<div>{more:,} more in <code>.findings</code></div>")
     if not any(finding.is_alarm for finding in report.findings):
         parts.append("<div>No alarm.</div>")

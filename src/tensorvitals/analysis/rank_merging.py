@@ -6,7 +6,7 @@ from collections.abc import Hashable
 import numpy as np
 import pyarrow as pa
 
-from tensorvitals.analysis.selection import Labels, where_label
+from tensorvitals.analysis.selection import LabelFilter, where_label
 from tensorvitals.core.records import (
     GRAD_NORM,
     PARAMETER_SIGNALS,
@@ -33,8 +33,8 @@ def merge_ranks(rows: pa.RecordBatch, placements: Placements) -> pa.RecordBatch:
     rows = schemas.take(rows, order)
     buckets = buckets[order]
     if placements.change_steps and rows.num_rows:
-        counted = _counts(rows, buckets, placements)
-        kept = np.flatnonzero(counted & ~unmergeable(rows, buckets, counted, placements))
+        counted = _is_counted(rows, buckets, placements)
+        kept = np.flatnonzero(counted & ~_unmergeable(rows, buckets, counted, placements))
         rows = schemas.take(rows, kept)
         buckets = buckets[kept]
     return merge_rows(rows, buckets)
@@ -44,7 +44,7 @@ def grad_norms(reader: RunReader) -> pa.RecordBatch:
     """Return GRAD_NORM for the steps in which every shard's is known, as rows of each rank."""
     if reader.world_size() == 1:
         return schemas.join([], "metrics")
-    rows = reader.rows("metrics", ALL_STEPS, None, Labels(SHARD_GRAD_NORM).keep)
+    rows = reader.rows("metrics", ALL_STEPS, None, LabelFilter(SHARD_GRAD_NORM).keep)
     if not rows.num_rows:
         return rows
     placements = Placements(reader)
@@ -57,7 +57,7 @@ def grad_norms(reader: RunReader) -> pa.RecordBatch:
         within = np.flatnonzero((start <= step) & (step < stop))
         steps, at = np.unique(step[within], return_inverse=True)
         present = set(rank[within].tolist())
-        holders = _holders([p for p in placements.at(start) if p.rank in present])
+        holders = _shard_holders([p for p in placements.at(start) if p.rank in present])
         counts = np.isin(rank[within], [holder.rank for holder in holders])
         squares = np.bincount(at[counts], value[within][counts] ** 2, len(steps))
         with np.errstate(invalid="ignore"):
@@ -71,7 +71,7 @@ def grad_norms(reader: RunReader) -> pa.RecordBatch:
     return schemas.take(whole, np.flatnonzero(is_known))
 
 
-def _counts(rows: pa.RecordBatch, buckets: Column, placements: Placements) -> Column:
+def _is_counted(rows: pa.RecordBatch, buckets: Column, placements: Placements) -> Column:
     """Mark the rows that are no copy of a lower rank's."""
     series = schemas.series_keys(rows)
     rank = schemas.to_numpy(rows["rank"])
@@ -86,7 +86,7 @@ def _counts(rows: pa.RecordBatch, buckets: Column, placements: Placements) -> Co
     parts = []
     copies = []
     for one, at in zip(series[firsts].tolist(), holder[firsts].tolist(), strict=True):
-        part, group = _part(known[one], placed[at], ranks[at])
+        part, group = _identity(known[one], placed[at], ranks[at])
         parts.append(numbers[part])
         copies.append(group)
     part_of = np.array(parts)[inverse]
@@ -99,7 +99,7 @@ def _counts(rows: pa.RecordBatch, buckets: Column, placements: Placements) -> Co
     return np.asarray(counts & (rank == rank[lowest][same]))
 
 
-def _part(series: SeriesKey, placement: Placement | None, rank: int) -> tuple[Hashable, int]:
+def _identity(series: SeriesKey, placement: Placement | None, rank: int) -> tuple[Hashable, int]:
     """Return the part of the whole that a rank's row is of, and the group that must agree on it.
 
     Rows of one part are copies if they are of one group, or have the same bits.
@@ -123,7 +123,7 @@ def _unique(*columns: Column) -> tuple[Column, Column]:
     return order[opens], groups
 
 
-def _holders(placements: list[Placement]) -> list[Placement]:
+def _shard_holders(placements: list[Placement]) -> list[Placement]:
     """Return one rank for each set of shards."""
     distinct: dict[Hashable, Placement] = {}
     for placement in placements:
@@ -157,7 +157,7 @@ def _repeated_squares(reader: RunReader, holders: list[Placement], steps: Column
         if not repeats:
             continue
         span = StepSet.between(int(steps[0]), int(steps[-1]))
-        rows = reader.rows("stats", span, [holder.rank], Labels(None, "weight_grad").keep)
+        rows = reader.rows("stats", span, [holder.rank], LabelFilter(None, "weight_grad").keep)
         first, last = schemas.step_bounds(rows)
         rms, count = (schemas.to_numpy(rows[name]) for name in ("rms", "count"))
         own = where_label(rows["name"], repeats.__contains__) & np.isfinite(rms)
@@ -170,7 +170,7 @@ def _repeated_squares(reader: RunReader, holders: list[Placement], steps: Column
     return squares
 
 
-def unmergeable(
+def _unmergeable(
     rows: pa.RecordBatch, buckets: Column, counted: Column, placements: Placements
 ) -> Column:
     """Mark the rows to leave out. `counted` marks those that are no copy of another rank's."""
@@ -190,7 +190,7 @@ def unmergeable(
     return np.asarray(is_term | _in_several_stages(rows, name, placements))
 
 
-def of_unknown_size(rows: pa.RecordBatch, placements: Placements) -> Column:
+def has_unknown_size(rows: pa.RecordBatch, placements: Placements) -> Column:
     """Mark constant activations of tensor-parallel ranks, which may be copies or equal parts."""
     peers = placements.tensor_parallel_ranks()
     is_activation = where_label(rows["signal"], lambda s: s not in (*PARAMETER_SIGNALS, "buffer"))

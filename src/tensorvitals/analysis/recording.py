@@ -19,13 +19,13 @@ from tensorvitals.analysis.graph.nodes import Node, NodeGraph
 from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.analysis.performance.profiles import Profile, profile_of
 from tensorvitals.analysis.selection import (
-    Labels,
+    LabelFilter,
     RankChoice,
     SignalChoice,
     StepChoice,
     parse_ranks,
     parse_steps,
-    tensor_test,
+    tensor_matcher,
 )
 from tensorvitals.core.errors import ReadError, UsageError
 from tensorvitals.core.findings import Finding
@@ -42,11 +42,11 @@ if TYPE_CHECKING:
 
     from tensorvitals.samples import Samples
 
-_GRAPH_OF_OURS = (
+_NO_GRAPH_IN_RUN = (
     "A dump brings one when its run closes: vitals.watch(model, optimizer, dump=0). "
     "Or log it: run.log(graph=vitals.Graph(model, x))."
 )
-_GRAPH_OF_OTHERS = "Of other tools' logs, only a MindSpore dump with its graphs/*.ir files has one."
+_NO_GRAPH_IN_LOG = "Of other tools' logs, only a MindSpore dump with its graphs/*.ir files has one."
 
 
 def load(path: str | os.PathLike[str] | None = None) -> "Recording":
@@ -125,7 +125,7 @@ class Recording:
 
     def metrics(self, name: str | None = None) -> pa.Table:
         """Return step, name, value, time and rank."""
-        labels = Labels(name)
+        labels = LabelFilter(name)
         rows = self._rows("metrics", labels, ALL_STEPS, None)
         if labels.has_name(GRAD_NORM) and (norms := rank_merging.grad_norms(self._opened)).num_rows:
             rows = schemas.join([rows, norms], "metrics")
@@ -195,7 +195,7 @@ class Recording:
 
         `source`, such as "model.py:31", chooses by the line that the tensor's node comes from.
         """
-        is_chosen = tensor_test(query, regex, signal, slots)
+        is_chosen = tensor_matcher(query, regex, signal, slots)
         if source is None:
             return self._tensors(is_chosen, steps, ranks)
         nodes = functools.cache(lambda rank: {*self._graph(rank).nodes(regex=regex, source=source)})
@@ -230,14 +230,16 @@ class Recording:
         With `merge_ranks`, the ranks' rows become one, as of a single tensor, with a null rank:
         shards and batches are merged, and replicas count once.
         """
-        labels = Labels(name, signal, mode)
+        labels = LabelFilter(name, signal, mode)
         chosen = parse_steps(steps)
         rank_set = parse_ranks(ranks)
         if not merge_ranks:
             return arrow_tables.plain_table(self._rows("stats", labels, chosen, rank_set))
         wanted = labels
         if signal is not None and "weight_grad" in (signals := parse_signals(signal)):
-            labels = Labels(name, {*signals, "weight"}, mode)  # they show which ranks are replicas
+            labels = LabelFilter(
+                name, {*signals, "weight"}, mode
+            )  # they show which ranks are replicas
         rows = self._rows("stats", labels, chosen, rank_set)
         # Where one rank has merged steps, the same steps of all others are needed too.
         while steps is not None and not np.array_equal(*schemas.step_bounds(rows)):
@@ -248,7 +250,7 @@ class Recording:
             if rows.num_rows <= count:
                 break
         placements = Placements(self._reader)
-        rows = schemas.take(rows, np.flatnonzero(~rank_merging.of_unknown_size(rows, placements)))
+        rows = schemas.take(rows, np.flatnonzero(~rank_merging.has_unknown_size(rows, placements)))
         rows = rank_merging.merge_ranks(rows, placements)
         table = arrow_tables.plain_table(schemas.take(rows, np.flatnonzero(wanted.keep(rows))))
         no_rank = pa.nulls(table.num_rows, pa.int32())
@@ -264,7 +266,7 @@ class Recording:
         mode: str | None = "train",
     ) -> pa.Table:
         """Return step, rank, mode, name, signal, slot, lower, upper and count of occupied bins."""
-        labels = Labels(name, signal, mode)
+        labels = LabelFilter(name, signal, mode)
         rows = self._rows("histograms", labels, parse_steps(steps), parse_ranks(ranks))
         return arrow_tables.histogram_table(rows)
 
@@ -277,7 +279,9 @@ class Recording:
         mode: str | None = "train",
     ) -> pa.Table:
         """Return step, rank, mode, name, slot, unit, samples, active and abs_mean of each unit."""
-        rows = self._rows("units", Labels(name, mode=mode), parse_steps(steps), parse_ranks(ranks))
+        rows = self._rows(
+            "units", LabelFilter(name, mode=mode), parse_steps(steps), parse_ranks(ranks)
+        )
         return arrow_tables.unit_table(rows)
 
     def plot(
@@ -323,7 +327,7 @@ class Recording:
             ranks = reader.ranks() if rank is None else [rank, *reader.ranks()]
             graph = next(filter(None, map(self._own_graph, ranks)), None)
             if graph is None:
-                remedy = _GRAPH_OF_OTHERS if reader.imported_from else _GRAPH_OF_OURS
+                remedy = _NO_GRAPH_IN_LOG if reader.imported_from else _NO_GRAPH_IN_RUN
                 raise ReadError(f"{self.path} has no graph. {remedy}")
             self._graphs[reader, rank] = graph
         return self._graphs[reader, rank]
@@ -335,7 +339,7 @@ class Recording:
             steps: StepChoice,
             slots: RankChoice,
         ) -> list[SavedTensor]:
-            is_chosen = tensor_test("", False, signal, slots)
+            is_chosen = tensor_matcher("", False, signal, slots)
             return self._tensors(lambda tensor: is_chosen(tensor) and keep(tensor), steps, rank)
 
         key = self._opened, rank
@@ -344,7 +348,7 @@ class Recording:
         return self._graphs.get(key)
 
     def _rows(
-        self, table: str, labels: Labels, steps: StepSet, ranks: set[int] | None
+        self, table: str, labels: LabelFilter, steps: StepSet, ranks: set[int] | None
     ) -> pa.RecordBatch:
         return labels.narrow(self._reader.rows(table, steps, ranks, labels.keep))
 

@@ -8,7 +8,7 @@ from tensorvitals.analysis.findings import findings_of
 from tensorvitals.analysis.losses import Loss, summarize_losses
 from tensorvitals.analysis.notable_layers import NotableLayer, notable_layers
 from tensorvitals.analysis.open_path import open_reader
-from tensorvitals.analysis.performance.steps import Split, latest_split
+from tensorvitals.analysis.performance.steps import StepBreakdown, latest_split
 from tensorvitals.analysis.recording import coverage_gaps
 from tensorvitals.core.findings import Finding
 from tensorvitals.distributed.placements import Placements
@@ -28,7 +28,7 @@ class CoverageGap:
 
 
 @dataclass(frozen=True)
-class Gap:
+class DroppedSteps:
     """Steps in which records of one kind were dropped."""
 
     what: str
@@ -38,7 +38,7 @@ class Gap:
 
 
 @dataclass(frozen=True)
-class Cost:
+class Overhead:
     share: float  # of wall time, hooks and writer together
     hook_ms_per_step: float
     writer_ms_per_step: float
@@ -71,12 +71,12 @@ class Report:
     layers: list[NotableLayer]
     layers_rank: int | None  # None: all ranks together
     uncovered: list[CoverageGap]
-    gaps: list[Gap]
+    gaps: list[DroppedSteps]
     damaged: dict[str, str]
     unchecked_files: int
-    cost: Cost | None
+    cost: Overhead | None
     disk_bytes: int
-    step_time: Split | None = None
+    step_time: StepBreakdown | None = None
     unreadable: list[str] = field(default_factory=list)  # the parts that this user may not read
 
 
@@ -102,14 +102,14 @@ def build_report(path: Path | RunReader) -> Report:
         last_step=reader.last_step(),
         ranks=len(ranks),
         unrecorded_ranks=sorted(set(range(expected)) - {attempt.rank for attempt in latest}),
-        casualties=_casualties(reader, latest) if expected > 1 else [],
+        casualties=_failed_ranks(reader, latest) if expected > 1 else [],
         losses=summarize_losses(reader),
         findings=findings,
         layers=notable_layers(reader, [rank] if is_one else ranks, findings),
         layers_rank=rank if is_one else None,
         uncovered=_uncovered(reader),
-        gaps=_gaps(reader),
-        cost=_cost(reader, rank),
+        gaps=_dropped_steps(reader),
+        cost=_overhead(reader, rank),
         step_time=latest_split(reader, rank),
         disk_bytes=reader.disk_bytes(),
         unchecked_files=_check_for_damage(reader),
@@ -122,7 +122,7 @@ def _check_for_damage(reader: RunReader) -> int:
     return reader.check_files(_CHECK_BYTES) + check_attachments(reader, _CHECK_BYTES // 4)
 
 
-def _casualties(reader: RunReader, attempts: list[layout.Attempt]) -> list[FailedRank]:
+def _failed_ranks(reader: RunReader, attempts: list[layout.Attempt]) -> list[FailedRank]:
     """When one rank dies the others fail, or are stopped, after it."""
     statuses = {attempt.rank: reader.status(attempt) for attempt in attempts}
     casualties = [
@@ -151,23 +151,25 @@ def _uncovered(reader: RunReader) -> list[CoverageGap]:
     return sorted(groups, key=lambda group: -len(group.names))
 
 
-def _gaps(reader: RunReader) -> list[Gap]:
-    gaps: list[Gap] = []
+def _dropped_steps(reader: RunReader) -> list[DroppedSteps]:
+    gaps: list[DroppedSteps] = []
     for event in sorted(reader.events("gap"), key=lambda e: (e["what"], e["reason"], e["step"])):
-        gap = Gap(event["what"], event["step"], event["last_step"], event["reason"])
+        gap = DroppedSteps(event["what"], event["step"], event["last_step"], event["reason"])
         if gaps and _continues(gaps[-1], gap):
             earlier = gaps.pop()
-            gap = Gap(gap.what, earlier.step, max(earlier.last_step, gap.last_step), gap.reason)
+            gap = DroppedSteps(
+                gap.what, earlier.step, max(earlier.last_step, gap.last_step), gap.reason
+            )
         gaps.append(gap)
     return sorted(gaps, key=lambda gap: (gap.what in ("histograms", "units"), gap.step))
 
 
-def _continues(earlier: Gap, gap: Gap) -> bool:
+def _continues(earlier: DroppedSteps, gap: DroppedSteps) -> bool:
     is_alike = (earlier.what, earlier.reason) == (gap.what, gap.reason)
     return is_alike and gap.step <= earlier.last_step + 1
 
 
-def _cost(reader: RunReader, rank: int) -> Cost | None:
+def _overhead(reader: RunReader, rank: int) -> Overhead | None:
     attempts = reader.events("cost", [rank])
     steps, wall, hooks, writer = (
         sum(attempt[key] for attempt in attempts)
@@ -175,4 +177,4 @@ def _cost(reader: RunReader, rank: int) -> Cost | None:
     )
     if not steps or not wall:
         return None
-    return Cost((hooks + writer) / wall, 1000 * hooks / steps, 1000 * writer / steps)
+    return Overhead((hooks + writer) / wall, 1000 * hooks / steps, 1000 * writer / steps)

@@ -19,7 +19,7 @@ _PREDICTION = re.compile(r"pred|guess|^y_hat$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Fields:
+class FieldRoles:
     numbers: list[str]
     categories: list[str]
     loss: str | None
@@ -27,13 +27,13 @@ class Fields:
     prediction: str | None
 
 
-def fields_of(samples: Samples) -> Fields:
+def guess_fields(samples: Samples) -> FieldRoles:
     numbers = [field for field, kind in samples.schema.items() if is_number(kind)]
     categories = list(samples.category_fields)
     predictions = [field for field in categories if _PREDICTION.search(field)]
     labels = (f for f in categories if _LABEL.search(f) and f not in predictions)
     loss = next(filter(is_loss, numbers), None)
-    return Fields(numbers, categories, loss, next(labels, None), next(iter(predictions), None))
+    return FieldRoles(numbers, categories, loss, next(labels, None), next(iter(predictions), None))
 
 
 def is_number(kind: object) -> bool:
@@ -44,12 +44,12 @@ def steps_of(samples: Samples) -> list[int]:
     return list(np.unique(samples.column("step")).tolist()) if len(samples) else []
 
 
-def is_spread_thin(samples: Samples, steps: list[int]) -> bool:
+def has_few_per_step(samples: Samples, steps: list[int]) -> bool:
     """The worst of an epoch of training lie a few to a step, so the last step alone says little."""
     return len(steps) > _FEW and len(samples) < _FEW * len(steps)
 
 
-def value_of(samples: Samples, field: str, text: str) -> Any:
+def parse_value(samples: Samples, field: str, text: str) -> Any:
     """Return what `text` means in a field."""
     if field not in samples.schema:
         raise UsageError(f"There is no field {field!r}. There are: {', '.join(samples.schema)}.")
@@ -64,7 +64,7 @@ def value_of(samples: Samples, field: str, text: str) -> Any:
     return text
 
 
-def summary_of(value: Any, letters: int) -> Any:
+def summarize_value(value: Any, letters: int) -> Any:
     """Return a number as it is, and anything else as text that is about so long at most."""
     if isinstance(value, np.ndarray):
         return f"{value.dtype}{list(value.shape)}"

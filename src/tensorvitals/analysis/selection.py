@@ -24,7 +24,7 @@ RankChoice = int | Iterable[int] | None
 SignalChoice = str | Iterable[str] | None
 
 
-class Labels:
+class LabelFilter:
     """Chooses rows by name, signal and mode. None chooses all."""
 
     def __init__(self, name: str | None, signal: SignalChoice = None, mode: str | None = None):
@@ -77,12 +77,12 @@ def parse_ranks(ranks: RankChoice) -> set[int] | None:
     if ranks is None:
         return None
     try:
-        return set(_counts(ranks))
+        return set(_nonnegative_ints(ranks))
     except (TypeError, ValueError):
         raise UsageError(f"ranks must be a number from 0, or several, not {ranks!r}.") from None
 
 
-def text_test(argument: str, query: str, regex: bool) -> Callable[[str], bool]:
+def text_matcher(argument: str, query: str, regex: bool) -> Callable[[str], bool]:
     try:
         search = re.compile(query if regex else re.escape(query)).search
         search("")
@@ -91,12 +91,12 @@ def text_test(argument: str, query: str, regex: bool) -> Callable[[str], bool]:
     return lambda text: search(text) is not None
 
 
-def tensor_test(
+def tensor_matcher(
     query: str, regex: bool, signal: SignalChoice, slots: RankChoice
 ) -> Callable[[SavedTensor], bool]:
-    has_name = text_test("query", query, regex)
+    has_name = text_matcher("query", query, regex)
     try:
-        places = None if slots is None else set(_counts(slots))
+        places = None if slots is None else set(_nonnegative_ints(slots))
     except (TypeError, ValueError):
         raise UsageError(f"slots must be a number from 0, or several, not {slots!r}.") from None
     signals = set(SIGNALS) if signal is None else parse_signals(signal)
@@ -107,7 +107,7 @@ def tensor_test(
     )
 
 
-def _counts(values: Any) -> list[int]:
+def _nonnegative_ints(values: Any) -> list[int]:
     numbers = [operator.index(v) for v in (values if np.iterable(values) else [values])]
     if any(number < 0 for number in numbers):
         raise ValueError(values)

@@ -15,21 +15,21 @@ from tensorvitals.store.format import schemas
 from tensorvitals.store.format.layout import NO_LIMIT
 from tensorvitals.store.format.schemas import Column
 
-_MOST_PASSES = 32  # a log that goes back more often is out of order, and was not restarted
+_MAX_PASSES = 32  # a log that goes back more often is out of order, and was not restarted
 
 
-class Values(NamedTuple):
+class MetricPoints(NamedTuple):
     step: Column
     value: Column
     time: Column
     rank: Column
 
-    def take(self, rows: Column | slice) -> "Values":
-        return Values(*(column[rows] for column in self))
+    def take(self, rows: Column | slice) -> "MetricPoints":
+        return MetricPoints(*(column[rows] for column in self))
 
 
 @dataclass(frozen=True)
-class View:
+class ChartView:
     """What a chart shows. `first` and `last` are steps, or seconds from the start."""
 
     buckets: int
@@ -40,10 +40,10 @@ class View:
     rank: int | None = None  # or the mean of them
 
 
-class Metrics:
+class MetricSeries:
     def __init__(self, reader: RunReader) -> None:
         names, points = _as_written(reader)
-        values = Values(points.step, points.value, points.time, points.rank)
+        values = MetricPoints(points.step, points.value, points.time, points.rank)
         counts = np.bincount(points.code, minlength=len(names))
         if np.count_nonzero(counts) > 1:
             # NumPy sorts 16-bit keys in linear time.
@@ -59,7 +59,7 @@ class Metrics:
         self.began = float(np.fmin.reduce(points.time, initial=np.nan))
         self.nbytes = sum(column.nbytes for column in values)
 
-    def line(self, name: str, view: View) -> dict[str, list[float | None]]:
+    def line(self, name: str, view: ChartView) -> dict[str, list[float | None]]:
         """Return `x` and `y`, with None where the line breaks; if smoothed, also the raw ones."""
         line: dict[str, list[float | None]] = {"x": [], "y": []}
         for all_of_it in self._pieces(name, view.rank):
@@ -85,7 +85,7 @@ class Metrics:
                 ys += y[kept].tolist()
         return line
 
-    def _pieces(self, name: str, rank: int | None) -> list[Values]:
+    def _pieces(self, name: str, rank: int | None) -> list[MetricPoints]:
         """Cut the series where it goes back, or went back before it was written over."""
         if (values := self.by_name.get(name)) is None:
             return []
@@ -94,7 +94,7 @@ class Metrics:
         elif np.ptp(values.rank):
             values = _mean_of_ranks(values)
         cuts = np.flatnonzero(values.step[1:] < values.step[:-1]) + 1
-        if len(cuts) >= _MOST_PASSES:
+        if len(cuts) >= _MAX_PASSES:
             values = values.take(np.argsort(values.step, kind="stable"))
             cuts = cuts[:0]
         edges = [0, *cuts, *np.searchsorted(values.step, self.rewinds), len(values.step)]
@@ -121,18 +121,18 @@ def _rewinds(reader: RunReader) -> list[int]:
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def _mean_of_ranks(values: Values) -> Values:
+def _mean_of_ranks(values: MetricPoints) -> MetricPoints:
     """Where ranks log twice in a step, their first values go together, and then their second."""
     values = values.take(np.lexsort((values.rank, values.step)))
     place = np.arange(len(values.step))
-    turn = place - np.maximum.accumulate(place * _differs(values.step, values.rank))
+    turn = place - np.maximum.accumulate(place * _group_starts(values.step, values.rank))
     order = np.lexsort((turn, values.step))
     values = values.take(order)
-    starts = np.flatnonzero(_differs(values.step, turn[order]))
+    starts = np.flatnonzero(_group_starts(values.step, turn[order]))
     means = np.add.reduceat(values.value, starts) / np.diff(starts, append=len(order))
     return values.take(starts)._replace(value=means)
 
 
-def _differs(first: Column, second: Column) -> Column:
+def _group_starts(first: Column, second: Column) -> Column:
     """Mark the rows in which either column is not as in the row before."""
     return np.append(True, (first[1:] != first[:-1]) | (second[1:] != second[:-1]))

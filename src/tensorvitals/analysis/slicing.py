@@ -21,7 +21,7 @@ def plane_of(values: Array, rows: int | None, columns: int | None, index: Sequen
 
 
 @np.errstate(all="ignore")
-def shrunk(plane: Array, height: int, width: int) -> Array:
+def downsample_plane(plane: Array, height: int, width: int) -> Array:
     """Return one value for each block of that size.
 
     That is NaN if it has one, or else an Inf, or else the value furthest from the plane's mean.
@@ -74,7 +74,7 @@ def summary(values: Array) -> dict[str, Any]:
     return {**moments, **counts, "places": indices}
 
 
-def written(value: np.generic) -> str:
+def format_value(value: np.generic) -> str:
     """Return the shortest text that gives the same value back in its own dtype."""
     return str(value).strip("()").replace("nan", "NaN").replace("inf", "Inf")
 

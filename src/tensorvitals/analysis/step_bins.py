@@ -18,17 +18,17 @@ from tensorvitals.store.read.step_set import StepSet
 
 HAS_NAN = 1
 HAS_INF = 2
-SIZES = ("rms", "std", "abs_mean", "abs_max", "update_ratio")  # never negative
-STATISTICS = (*SIZES, "mean", "min", "max", "zeros")
+MAGNITUDES = ("rms", "std", "abs_mean", "abs_max", "update_ratio")  # never negative
+STATISTICS = (*MAGNITUDES, "mean", "min", "max", "zeros")
 _LABELS = ("mode", "name", "signal")
 _ALWAYS_READ = ("step", "last_step", *_LABELS, "slot", "nans", "infs")
-_MADE_OF = {"abs_max": ("min", "max"), "zeros": ("zeros", "count"), "update_ratio": ("rms",)}
+_SOURCE_COLUMNS = {"abs_max": ("min", "max"), "zeros": ("zeros", "count"), "update_ratio": ("rms",)}
 _BYTES_TO_KEEP = 128 * 2**20
 _GRIDS_TO_KEEP = 32
 
 
 @dataclass(frozen=True)
-class Wanted:
+class StatsQuery:
     statistics: tuple[str, ...]
     mode: str = "train"
     signal: str | None = None
@@ -45,16 +45,19 @@ class Wanted:
         return self.layer in (None, series.name, owner)
 
     def columns(self) -> set[str]:
-        return {*_ALWAYS_READ, *(c for one in self.statistics for c in _MADE_OF.get(one, [one]))}
+        return {
+            *_ALWAYS_READ,
+            *(c for one in self.statistics for c in _SOURCE_COLUMNS.get(one, [one])),
+        }
 
 
-class Grid:
+class BinnedStats:
     """The lowest and highest value, and the faults, of each series in each bucket.
 
     Adding rows twice changes nothing, and neither does their order.
     """
 
-    def __init__(self, wanted: Wanted, start: int, width: int, columns: int) -> None:
+    def __init__(self, wanted: StatsQuery, start: int, width: int, columns: int) -> None:
         self.wanted = wanted
         self.start = start
         self.width = width
@@ -100,8 +103,8 @@ class Grid:
         bad = np.flatnonzero(flags[span])
         np.bitwise_or.at(self.flags, (rows[span[bad]], column[bad]), flags[span[bad]])
 
-    def joined(self, other: "Grid") -> "Grid":
-        whole = Grid(self.wanted, self.start, self.width, self.flags.shape[1])
+    def joined(self, other: "BinnedStats") -> "BinnedStats":
+        whole = BinnedStats(self.wanted, self.start, self.width, self.flags.shape[1])
         for part in (self, other):
             whole._include(part.seen)
             rows = [whole.seen[series] for series, row in part.seen.items() if row >= 0]
@@ -137,11 +140,15 @@ class Grid:
             self.flags = np.pad(self.flags, ((0, more), (0, 0)))
 
 
-_KEPT: OrderedDict[Hashable, Grid] = OrderedDict()  # of sealed files only, which never change
+_CACHE: OrderedDict[Hashable, BinnedStats] = (
+    OrderedDict()
+)  # of sealed files only, which never change
 _LOCK = threading.Lock()
 
 
-def reduce_run(reader: RunReader, wanted: Wanted, first: int, last: int, columns: int) -> Grid:
+def reduce_run(
+    reader: RunReader, wanted: StatsQuery, first: int, last: int, columns: int
+) -> BinnedStats:
     """Cut the steps into at most `columns` buckets. Asked again, it reads only what is new."""
     # Buckets are aligned powers of two, as the store's are, and so stay put while a run grows.
     width = 1
@@ -151,7 +158,7 @@ def reduce_run(reader: RunReader, wanted: Wanted, first: int, last: int, columns
     ranks = None if wanted.rank is None else [wanted.rank]
     attempts = reader.attempts(ranks)
     if not attempts:
-        grid = Grid(wanted, start, width, columns)
+        grid = BinnedStats(wanted, start, width, columns)
         for rank in ranks or reader.ranks():
             for stretch in reader.step_chunks(rank):
                 if stretch[0] <= last and stretch[-1] >= first:
@@ -160,8 +167,8 @@ def reduce_run(reader: RunReader, wanted: Wanted, first: int, last: int, columns
 
     key = (reader.manifest().get("created"), *attempts, wanted, start, width, columns)
     with _LOCK:
-        kept = _KEPT.pop(key, None) or Grid(wanted, start, width, columns)
-    live = Grid(wanted, start, width, columns)
+        kept = _CACHE.pop(key, None) or BinnedStats(wanted, start, width, columns)
+    live = BinnedStats(wanted, start, width, columns)
     for attempt in attempts:
 
         def add_sealed(segment: Segment, end: int = attempt.superseded_from) -> None:
@@ -178,13 +185,13 @@ def reduce_run(reader: RunReader, wanted: Wanted, first: int, last: int, columns
     return whole
 
 
-def _keep(key: Hashable, grid: Grid) -> None:
+def _keep(key: Hashable, grid: BinnedStats) -> None:
     with _LOCK:
-        _KEPT[key] = grid
-        while len(_KEPT) > _GRIDS_TO_KEEP or (
-            len(_KEPT) > 1 and sum(2 * one.low.nbytes for one in _KEPT.values()) > _BYTES_TO_KEEP
+        _CACHE[key] = grid
+        while len(_CACHE) > _GRIDS_TO_KEEP or (
+            len(_CACHE) > 1 and sum(2 * one.low.nbytes for one in _CACHE.values()) > _BYTES_TO_KEEP
         ):
-            _KEPT.popitem(last=False)
+            _CACHE.popitem(last=False)
 
 
 @np.errstate(all="ignore")

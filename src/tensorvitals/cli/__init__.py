@@ -49,7 +49,7 @@ COMMANDS: list[Callable[..., None]] = [
     export.export,
 ]
 
-WRONG_CALL = 2
+USAGE_ERROR = 2
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -73,14 +73,14 @@ def _dispatch(arguments: Sequence[str] | None) -> Callable[[], None] | None:
         app.command(context_settings=run.SETTINGS if command is run.run else None)(command)
     with warnings.catch_warnings():
         warnings.simplefilter("always", VitalsWarning)
-        warnings.showwarning = lambda message, *_, **__: output.complain(str(message))
+        warnings.showwarning = lambda message, *_, **__: output.print_error(str(message))
         try:
             app(arguments, prog_name="tensorvitals")
-        except run.HandOver as hand_over:
+        except run.StartScript as hand_over:
             return hand_over.script
         except (Error, OSError) as error:
-            output.complain(f"tensorvitals: {error}")
-            sys.exit(WRONG_CALL)
+            output.print_error(f"tensorvitals: {error}")
+            sys.exit(USAGE_ERROR)
     return None
 
 

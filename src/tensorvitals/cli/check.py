@@ -50,7 +50,7 @@ def check(
     is_named = any("loss" in change for change in changes.values() if isinstance(change, dict))
     is_log = reader.imported_from and not any(map(reader.step_chunks, reader.ranks()))
     if is_log and not is_named and not summarize_losses(reader):
-        output.complain(
+        output.print_error(
             f"tensorvitals: nothing was judged, as no metric in {reader.path} has 'loss' in its "
             "name. Name one, as in --set loss_spike.loss=NAME."
         )

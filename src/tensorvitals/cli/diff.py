@@ -29,15 +29,15 @@ def diff(
 ) -> None:
     """Find where two runs part, and why. Exits with 1 if they do."""
     from tensorvitals.analysis.diff import diff as compare
-    from tensorvitals.cli.render.diff import screen
+    from tensorvitals.cli.render.diff import render
 
     result = compare(a, b, rtol=rtol, atol=atol, rename=dict(map(_entry, rename or [])))
     if as_json:
         output.print_json(result)
     else:
-        output.print_lines(screen(result))
+        output.print_lines(render(result))
     if result.verdict == "incomparable":
-        output.complain(f"tensorvitals: nothing could be compared in {result.a} and {result.b}.")
+        output.print_error(f"tensorvitals: nothing could be compared in {result.a} and {result.b}.")
     if result.verdict in _STATUS:
         raise typer.Exit(_STATUS[result.verdict])
 

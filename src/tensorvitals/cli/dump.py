@@ -33,7 +33,7 @@ def dump(
     selection: dict[str, Any] = {"names": name or None, "signals": signal or None, "steps": steps}
     selection |= {} if max_bytes is None else {"max_bytes": max_bytes}
     check_dump(selection)
-    answer = job_requests.ask(job_requests.open_training(path), "dump", selection, wait)
+    answer = job_requests.send_request(job_requests.open_live_run(path), "dump", selection, wait)
     if answer is None:
         return
     step = answer["step"]

@@ -59,7 +59,7 @@ def export(
         rows = select(recording, name, steps)
         _print(table_export.CHUNKS[kind](rows))
         if not rows.num_rows:
-            output.complain(f"No rows of {table.value} were found.")
+            output.print_error(f"No rows of {table.value} were found.")
         return
     if to.exists() and to.samefile(recording.path):
         raise UsageError(f"{to} is what is being exported. Give another path with -o.")

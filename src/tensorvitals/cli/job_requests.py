@@ -15,7 +15,7 @@ _PACE_SECONDS = 1.0
 _LEAD = 3  # times that, since the folder lags behind the job, and ranks look at it twice a second
 
 
-def open_training(path: Path) -> "RunReader":
+def open_live_run(path: Path) -> "RunReader":
     from tensorvitals.analysis.recording import load
     from tensorvitals.store import RunReader
 
@@ -26,7 +26,7 @@ def open_training(path: Path) -> "RunReader":
     return RunReader(recording.path, warn=False)
 
 
-def ask(
+def send_request(
     reader: "RunReader", kind: str, payload: dict[str, Any], wait: float
 ) -> dict[str, Any] | None:
     """Return the first rank's answer, or say that none came in time. A refusal is raised."""
@@ -52,10 +52,10 @@ def request_profile(path: Path, steps: int, wait: float = 60) -> bool:
         raise UsageError(
             f"--request takes from 1 to {MAX_STEPS} steps, but got {steps}. Try --request 3."
         )
-    reader = open_training(path)
+    reader = open_live_run(path)
     deadline = time.monotonic() + wait
     payload = {"steps": steps, "first_step": _step_for_all_ranks(reader)}
-    if (answer := ask(reader, "profile", payload, wait)) is None:
+    if (answer := send_request(reader, "profile", payload, wait)) is None:
         return False
     while True:
         # The state is read first, so that a profile written as the run closes is not missed.

@@ -32,7 +32,7 @@ def ls(
         output.print_lines([plain(f"No runs in {dir}. `tensorvitals demo` makes one.")])
     for run in runs:
         if run.problem:
-            output.complain(f"tensorvitals: {run.problem}")
+            output.print_error(f"tensorvitals: {run.problem}")
 
 
 def _cells(run: "RunSummary") -> list[Text]:

@@ -78,7 +78,7 @@ def write(text: str) -> None:
         sys.exit(0)
 
 
-def complain(text: str) -> None:
+def print_error(text: str) -> None:
     lines = redact_text(text).split("\n")
     sys.stderr.write("".join(f"{_escape(line)}\n" for line in lines))
 

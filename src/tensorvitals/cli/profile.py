@@ -10,7 +10,7 @@ from tensorvitals.cli.options import AsJson
 from tensorvitals.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from tensorvitals.analysis.performance.steps import Trace
+    from tensorvitals.analysis.performance.steps import StepTrace
     from tensorvitals.analysis.performance.summary import Performance
     from tensorvitals.store import RunReader
 
@@ -70,7 +70,7 @@ def profile(
     else:
         reader = open_reader(path, warn=False)  # damage is part of the summary
         found = summary.of_run(reader, **bucket_options)
-        trace = steps.trace_of(reader) if csv else steps.Trace({})
+        trace = steps.trace_of(reader) if csv else steps.StepTrace({})
     if verify:
         found = _verified(found)
     if timeline:
@@ -98,17 +98,17 @@ def _check_outputs(path: Path, files: list[Path], force: bool) -> None:
 
 
 def _verified(found: "Performance") -> "Performance":
-    from tensorvitals.analysis.performance.summary import advised
+    from tensorvitals.analysis.performance.summary import with_advice
     from tensorvitals.profiling.verify import verify
 
     if found.fusion is None:
         why = found.costs and found.costs.not_traced
         raise UsageError(f"There is no graph. {why}" if why else f"--verify {_NO_DEEP_PROFILE}")
-    output.complain("tensorvitals: compiling the best candidates, for three minutes at most")
-    return advised(dataclasses.replace(found, fusion=verify(found.fusion)))
+    output.print_error("tensorvitals: compiling the best candidates, for three minutes at most")
+    return with_advice(dataclasses.replace(found, fusion=verify(found.fusion)))
 
 
-def _write_csv(trace: "Trace", path: Path, force: bool) -> None:
+def _write_csv(trace: "StepTrace", path: Path, force: bool) -> None:
     from tensorvitals.analysis.exporters.files import new_file
     from tensorvitals.analysis.performance.steps import write_csv
 

@@ -11,7 +11,7 @@ from tensorvitals.core.errors import UsageError
 SETTINGS = {"allow_interspersed_args": False}
 
 
-class HandOver(Exception):
+class StartScript(Exception):
     """Leaves the command, so that the script runs outside its error handlers and settings."""
 
     def __init__(self, script: Callable[[], None]) -> None:
@@ -63,4 +63,4 @@ def run(
     options: dict[str, Any] = {"dir": folder, "name": name, "resume": resume, "every": every}
     options |= {"layers": layers, "exclude": exclude, "on_fault": on_fault and on_fault.value}
     chosen = {key: value for key, value in options.items() if value}
-    raise HandOver(Script(script, arguments or [], is_module, chosen).run)
+    raise StartScript(Script(script, arguments or [], is_module, chosen).run)

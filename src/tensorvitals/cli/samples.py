@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _PATH_HELP = "A run, a folder of them for the latest, or a sample store."
 _CONDITION = re.compile(r"(.+?)\s*(==|!=|<=|>=|=|<|>)\s*(.*)", re.DOTALL)
-_LETTERS = 1000
+_MAX_CHARACTERS = 1000
 
 
 def samples(
@@ -39,23 +39,23 @@ def samples(
     as_json: AsJson = False,
 ) -> None:
     """List the worst samples, count their categories, and show what is confused with what."""
-    from tensorvitals.analysis.sample_choice import fields_of, summary_of, value_of
+    from tensorvitals.analysis.sample_choice import guess_fields, parse_value, summarize_value
     from tensorvitals.cli.render.samples import render
 
     conditions = list(map(_condition, where or ()))
     found, chosen = _open(path, name, steps, any(field == "step" for field, *_ in conditions))
     for field, sign, text in conditions:
-        chosen = chosen.where((field, sign, value_of(chosen, field, text)))
+        chosen = chosen.where((field, sign, parse_value(chosen, field, text)))
     lists_rows = bool(worst) or not (by or confusion)
     if not (worst or by or confusion):
-        usual = fields_of(chosen)
+        usual = guess_fields(chosen)
         worst = usual.loss
         by = usual.label
         confusion = (usual.label, usual.prediction) if usual.label and usual.prediction else None
     found |= {"count": len(chosen), "schema": chosen.schema, "worst": worst, "lowest": lowest}
     rows = (chosen.sort(worst, descending=not lowest) if worst else chosen).page(0, limit)
     found["rows"] = [
-        {field: summary_of(value, _LETTERS) for field, value in row.items()}
+        {field: summarize_value(value, _MAX_CHARACTERS) for field, value in row.items()}
         for row in (rows if lists_rows else ())
     ]
     found["categories"] = by and {"field": by, "counts": list(chosen.categories(by).items())}
@@ -73,7 +73,7 @@ def _open(
     path: Path, name: str | None, steps: str | None, filters_steps: bool
 ) -> tuple[dict[str, Any], "Samples"]:
     from tensorvitals.analysis.recording import load
-    from tensorvitals.analysis.sample_choice import NONE_LOGGED, is_spread_thin, steps_of
+    from tensorvitals.analysis.sample_choice import NONE_LOGGED, has_few_per_step, steps_of
     from tensorvitals.samples import manifest, reading
 
     if (path / manifest.NAME).is_file():
@@ -87,7 +87,7 @@ def _open(
     name = names[0] if name is None else name
     chosen = recording.samples(name)
     logged = steps_of(chosen)
-    usual = "all" if filters_steps or is_spread_thin(chosen, logged) else None
+    usual = "all" if filters_steps or has_few_per_step(chosen, logged) else None
     shown = _steps_among(logged, steps or usual)
     if shown != logged:
         chosen = chosen.where(("step", "in", shown))

@@ -127,7 +127,7 @@ def _explain_nothing(recording: "Recording", query: str | None, as_json: bool) -
         span = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
         text = f"No saved tensor matches{asked}. {recording.path} has some of {span}."
     if as_json:
-        output.complain(text)
+        output.print_error(text)
     else:
         output.print_lines([output.plain(text)])
 

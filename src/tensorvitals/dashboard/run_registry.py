@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tensorvitals.analysis.listing import Entry, find_entries
+from tensorvitals.analysis.listing import RunEntry, find_entries
 from tensorvitals.core.errors import ReadError
 from tensorvitals.store import RunReader
 
@@ -24,12 +24,12 @@ class RunRegistry:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser().resolve()
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, RunEntry] = {}
         self._logs: OrderedDict[str, RunReader] = OrderedDict()
         self._damage: dict[str, dict[Path, tuple[str, int]]] = {}  # why, and when it was written
         self._lock = threading.Lock()
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[RunEntry]:
         """Search the folder again."""
         found = (_named_in_unicode(self._up_to_a_link(one)) for one in find_entries(self.folder))
         self._entries = {entry.name: entry for entry in found}
@@ -77,14 +77,14 @@ class RunRegistry:
             if _mtime(path) == written
         }
 
-    def _up_to_a_link(self, entry: Entry) -> Entry:
+    def _up_to_a_link(self, entry: RunEntry) -> RunEntry:
         """What lies beyond a link that leads out is not even named. The link stands for it."""
         for part in reversed(entry.path.relative_to(self.folder).parents):
             if not self._is_inside(self.folder / part):
-                return Entry(part.as_posix(), self.folder / part)
+                return RunEntry(part.as_posix(), self.folder / part)
         return entry
 
-    def _entry(self, name: str) -> Entry:
+    def _entry(self, name: str) -> RunEntry:
         if name not in self._entries:
             self.entries()
         if (entry := self._entries.get(name)) is None:
@@ -127,7 +127,7 @@ class RunRegistry:
             )
 
 
-def _named_in_unicode(entry: Entry) -> Entry:
+def _named_in_unicode(entry: RunEntry) -> RunEntry:
     """A browser cannot send back the bytes of a file's name that are not UTF-8."""
     return replace(entry, name=os.fsencode(entry.name).decode(errors="backslashreplace"))
 

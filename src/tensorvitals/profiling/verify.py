@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from tensorvitals.analysis.performance.fusion import Fusion, Group, Trial
+from tensorvitals.analysis.performance.fusion import CompileTrial, Fusion, FusionGroup
 from tensorvitals.core.errors import UsageError
 
 
@@ -37,16 +37,16 @@ def verify(summary: Fusion, *, candidates: int = 3, seconds: float = 180) -> Fus
     return dataclasses.replace(summary, groups=[*tried, *summary.groups[len(tried) :]])
 
 
-def _trial(group: Group, answer: dict[str, Any], step_seconds: float | None) -> Trial:
+def _trial(group: FusionGroup, answer: dict[str, Any], step_seconds: float | None) -> CompileTrial:
     if "failure" in answer:
-        return Trial(failure=answer["failure"])
+        return CompileTrial(failure=answer["failure"])
     eager = answer["eager"]
     compiled = answer["compiled"]
     saved = (eager - compiled) * group.count
     # A machine that is slower now cannot save more of the step than the ops took in it.
     if group.seconds is not None and saved > 0:
         saved = min(saved, group.seconds * (1 - compiled / eager))
-    return Trial(
+    return CompileTrial(
         eager_seconds=eager,
         compiled_seconds=compiled,
         saved_seconds=saved,

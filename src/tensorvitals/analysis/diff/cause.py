@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorvitals.analysis.diff.metrics import is_loss, is_rate
-from tensorvitals.analysis.diff.names import Names
+from tensorvitals.analysis.diff.metrics import is_learning_rate, is_loss
+from tensorvitals.analysis.diff.names import NameMatcher
 from tensorvitals.analysis.diff.pairing import Readers
 from tensorvitals.analysis.diff.result import METRIC, Difference, span
 from tensorvitals.analysis.diff.settings import parameter_dtypes
-from tensorvitals.analysis.diff.tensors import Found
+from tensorvitals.analysis.diff.tensors import FirstDivergence
 from tensorvitals.analysis.diff.tolerance import NOISE
 from tensorvitals.core.records import OBJECTIVE
 from tensorvitals.store.read.step_set import StepSet
@@ -22,23 +22,27 @@ _ROUNDING = 0.05  # the largest gap that is put down to a shorter float
 @dataclass(frozen=True)
 class DivergenceContext:
     readers: Readers
-    names: Names
+    names: NameMatcher
     signals: set[str]  # those that were compared
     metrics: list[Difference]
     is_exact: bool
 
 
 def explain(
-    scene: DivergenceContext, first: Difference, found: Found | None
+    scene: DivergenceContext, first: Difference, found: FirstDivergence | None
 ) -> tuple[str, list[str]]:
     """`found` is the first tensor that differs, which may come after a metric that is `first`."""
     recast = None
     if found is None or first.signal == METRIC:
-        cause, sentence = _of_metric(scene, first, found)
+        cause, sentence = _explain_metric(scene, first, found)
     else:
-        recast = _dtypes(scene, first)
-        cause, sentence = _of_tensor(scene, found, recast is not None)
-    lines = [sentence, recast, _rate(scene, first) if cause in ("optimizer", "unknown") else None]
+        recast = _dtype_note(scene, first)
+        cause, sentence = _explain_tensor(scene, found, recast is not None)
+    lines = [
+        sentence,
+        recast,
+        _learning_rate_note(scene, first) if cause in ("optimizer", "unknown") else None,
+    ]
     for letter, reader in zip("AB", scene.readers, strict=True):
         if first.step and any(first.step == one.first_step for one in reader.attempts()):
             lines.append(
@@ -52,8 +56,10 @@ def explain(
     return cause, [line for line in lines if line]
 
 
-def _of_metric(scene: DivergenceContext, first: Difference, found: Found | None) -> Cause:
-    if is_rate(first.name):
+def _explain_metric(
+    scene: DivergenceContext, first: Difference, found: FirstDivergence | None
+) -> Cause:
+    if is_learning_rate(first.name):
         return "optimizer", "It began in the optimizer."
     if found is not None:
         later = found.difference
@@ -63,7 +69,7 @@ def _of_metric(scene: DivergenceContext, first: Difference, found: Found | None)
     return "unknown", "Metrics do not show where it began; vitals.watch(model, optimizer) does."
 
 
-def _of_tensor(scene: DivergenceContext, found: Found, is_recast: bool) -> Cause:
+def _explain_tensor(scene: DivergenceContext, found: FirstDivergence, is_recast: bool) -> Cause:
     first = found.difference
     signal = found.difference.signal
     is_start = found.agreed_at is None
@@ -75,9 +81,9 @@ def _of_tensor(scene: DivergenceContext, found: Found, is_recast: bool) -> Cause
             return "weights", f"It began in the initial {signal}s{tail}."
         return "weights", f"The {signal}s differ already in the first step that both runs recorded."
     if signal == "weight":
-        return _of_weight(scene, found)
+        return _explain_weight(scene, found)
     if signal == "update":
-        return "optimizer", _with_gaps(
+        return "optimizer", _with_caveat(
             scene,
             "It began in the optimizer: its settings or state, or clipping.",
             "weight_grad",
@@ -87,16 +93,18 @@ def _of_tensor(scene: DivergenceContext, found: Found, is_recast: bool) -> Cause
             return "forward", "It came from an earlier stage of the pipeline."
         return "data", "It began in the data: the model was given another input."
     if signal.endswith("_grad"):
-        return _of_gradient(scene, first)
+        return _explain_gradient(scene, first)
     if is_recast:
         return "forward", "It began in forward, where the runs first compute in other precisions."
     if _is_dropout(scene, first.name) and signal == "output":
         return "forward", "It began in forward, in a dropout layer: check the seed, rate and mode."
     sentence = "It began in forward, here or in the code just before: other code, settings, "
-    return "forward", _with_gaps(scene, sentence + "kernels or random numbers.", "input", "weight")
+    return "forward", _with_caveat(
+        scene, sentence + "kernels or random numbers.", "input", "weight"
+    )
 
 
-def _of_weight(scene: DivergenceContext, found: Found) -> Cause:
+def _explain_weight(scene: DivergenceContext, found: FirstDivergence) -> Cause:
     step = found.difference.step
     before = found.agreed_at or 0
     if before < step - 1:
@@ -109,10 +117,10 @@ def _of_weight(scene: DivergenceContext, found: Found) -> Cause:
     sentence = f"It began in the optimizer at step {before}, or in code that edits weights."
     if "update" in scene.signals:
         sentence += " That step's update looked equal, but only a sample of it is recorded."
-    return "optimizer", _with_gaps(scene, sentence, "weight_grad")
+    return "optimizer", _with_caveat(scene, sentence, "weight_grad")
 
 
-def _of_gradient(scene: DivergenceContext, first: Difference) -> Cause:
+def _explain_gradient(scene: DivergenceContext, first: Difference) -> Cause:
     losses = [one for one in scene.metrics if is_loss(one.name) and one.step == first.step]
     # What backward was called on says more than a number that was only logged.
     is_imported = any(reader.imported_from for reader in scene.readers)
@@ -120,23 +128,23 @@ def _of_gradient(scene: DivergenceContext, first: Difference) -> Cause:
         sentence = (
             "It began in the targets, or in the loss's code: outputs agree, the loss does not."
         )
-        return "data", _with_gaps(scene, sentence, "output")
+        return "data", _with_caveat(scene, sentence, "output")
     if first.signal == "weight_grad":
         why = "a kernel that is not deterministic, gradients left uncleared, or their reduction"
     else:
         why = "a kernel that is not deterministic, a hook or custom backward, or the targets"
-    return "backward", _with_gaps(scene, f"It began in backward: {why}.", "output")
+    return "backward", _with_caveat(scene, f"It began in backward: {why}.", "output")
 
 
-def _with_gaps(scene: DivergenceContext, sentence: str, *needed: str) -> str:
+def _with_caveat(scene: DivergenceContext, sentence: str, *needed: str) -> str:
     if unseen := [signal for signal in needed if signal not in scene.signals]:
         return f"{sentence} It may be earlier, as no {' or '.join(unseen)} was compared."
     return sentence
 
 
-def _rate(scene: DivergenceContext, first: Difference) -> str | None:
+def _learning_rate_note(scene: DivergenceContext, first: Difference) -> str | None:
     for one in scene.metrics:
-        if is_rate(one.name) and one.step <= first.step:
+        if is_learning_rate(one.name) and one.step <= first.step:
             a = one.a["value"]
             b = one.b["value"]
             return f"The learning rate differs from step {one.step}: {one.name} is {a} and {b}."
@@ -151,7 +159,7 @@ def _is_dropout(scene: DivergenceContext, name: str) -> bool:
     )
 
 
-def _dtypes(scene: DivergenceContext, first: Difference) -> str | None:
+def _dtype_note(scene: DivergenceContext, first: Difference) -> str | None:
     a: str | None
     b: str | None
     hedge = ""

@@ -7,11 +7,11 @@ from tensorvitals.analysis.diff import growth
 from tensorvitals.analysis.diff.cause import DivergenceContext, explain
 from tensorvitals.analysis.diff.gap_map import GapMap
 from tensorvitals.analysis.diff.metrics import MetricScan
-from tensorvitals.analysis.diff.names import Names
+from tensorvitals.analysis.diff.names import NameMatcher
 from tensorvitals.analysis.diff.pairing import Readers
 from tensorvitals.analysis.diff.result import Compared, Diff, Difference, span
 from tensorvitals.analysis.diff.settings import differing_settings
-from tensorvitals.analysis.diff.tensors import Found, TensorScan
+from tensorvitals.analysis.diff.tensors import FirstDivergence, TensorScan
 from tensorvitals.analysis.diff.tolerance import Tolerance
 from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.analysis.recording import Recording, coverage_gaps
@@ -58,7 +58,7 @@ def compare(
     ours, theirs = readers
     tolerance = Tolerance.of(rtol, atol)
     manifests = (ours.manifest(), theirs.manifest())
-    names = Names(*manifests, rename)
+    names = NameMatcher(*manifests, rename)
     compared = Compared()
     tensors = TensorScan(readers, names, tolerance, compared, gap_map)
     metrics = MetricScan(readers, names, tolerance, compared)
@@ -78,7 +78,7 @@ def compare(
             readers, names, tensors.signals, metrics.firsts, tolerance.is_exact
         )
         cause, explanation = explain(scene, first, found)
-        explanation += _doubts(first, tensors.first_in_values)
+        explanation += _caveats(first, tensors.first_in_values)
     verdict, summary = _verdict(first, compared, tolerance, ours.world_size() > 1)
     return Diff(
         a=str(ours.path),
@@ -102,7 +102,7 @@ def compare(
     )
 
 
-def _earliest(found: Found | None, metrics: list[Difference]) -> Difference | None:
+def _earliest(found: FirstDivergence | None, metrics: list[Difference]) -> Difference | None:
     """A tensor says more than a metric, unless the metric parts where no tensor was compared."""
     if found is None:
         return metrics[0] if metrics else None
@@ -113,7 +113,7 @@ def _earliest(found: Found | None, metrics: list[Difference]) -> Difference | No
     return found.difference
 
 
-def _doubts(first: Difference, in_values: Difference | None) -> list[str]:
+def _caveats(first: Difference, in_values: Difference | None) -> list[str]:
     lines = []
     if first.a.get("count") != first.b.get("count"):
         lines.append(f"It has {first.a['count']:,} values in A and {first.b['count']:,} in B.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorvitals.analysis.diff.names import Names
+from tensorvitals.analysis.diff.names import NameMatcher
 from tensorvitals.analysis.diff.pairing import Pairs, Readers
 from tensorvitals.analysis.diff.result import Elements
 from tensorvitals.analysis.diff.tolerance import Tolerance, distance, size
@@ -20,15 +20,15 @@ _CHUNK = 2**20  # values widened at a time
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ElementComparison:
     dtypes: tuple[str, str]
     elements: Elements
 
 
-class Dumps:
+class PairedDumps:
     """What both runs dumped in the steps of some pairs. Values are read only to compare them."""
 
-    def __init__(self, readers: Readers, names: Names, pairs: Pairs) -> None:
+    def __init__(self, readers: Readers, names: NameMatcher, pairs: Pairs) -> None:
         self._names = names
         self._calls: list[dict[tuple[int, SeriesKey], list[SavedTensor]]] = []
         steps = StepSet.between(int(pairs.step[0]), int(pairs.step[-1]))
@@ -42,7 +42,7 @@ class Dumps:
 
     def compare(
         self, step: int, series: SeriesKey, tolerance: Tolerance, rms: float
-    ) -> Outcome | None:
+    ) -> ElementComparison | None:
         """Return None unless both have every call of the tensor, in the same shapes."""
         partner = series._replace(name=self._names.in_b(series.name) or "")
         a = self._calls[0].get((step, series))
@@ -71,7 +71,9 @@ class Dumps:
                 if apart[at := int(apart.argmax())] > worst[0]:
                     index = tuple(map(int, np.unravel_index(start + at, shape)))
                     worst = float(apart[at]), index, ours.call, p[at].item(), q[at].item()
-        return Outcome((str(a[0].dtype), str(b[0].dtype)), Elements(differing, count, *worst))
+        return ElementComparison(
+            (str(a[0].dtype), str(b[0].dtype)), Elements(differing, count, *worst)
+        )
 
 
 def _value(tensor: SavedTensor) -> Column | None:

@@ -7,10 +7,10 @@ import numpy as np
 from tensorvitals.analysis.diff.result import GapPoint
 from tensorvitals.store.format.schemas import Column
 
-_POINTS_AN_OCTAVE = 4
+_POINTS_PER_DOUBLING = 4
 
 
-class Growth:
+class GapGrowth:
     """Takes one rank's rows in the order of their steps."""
 
     def __init__(self, rank: int | None) -> None:
@@ -50,7 +50,7 @@ class Growth:
         self._last = [point(int(steps[-1]))]
 
 
-def over_ranks(growths: Iterable[Growth]) -> list[GapPoint]:
+def over_ranks(growths: Iterable[GapGrowth]) -> list[GapPoint]:
     """Return, for a bounded number of steps, the rank that is furthest apart."""
     points = [point for growth in growths for point in growth.points]
     points.sort(key=lambda point: (point.step, -point.largest))
@@ -62,5 +62,5 @@ def over_ranks(growths: Iterable[Growth]) -> list[GapPoint]:
 
 
 def _bin(elapsed: Column) -> Column:
-    bins: Column = (_POINTS_AN_OCTAVE * np.log2(elapsed + 1.0)).astype(np.int64)
+    bins: Column = (_POINTS_PER_DOUBLING * np.log2(elapsed + 1.0)).astype(np.int64)
     return bins

@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from tensorvitals.analysis.diff.growth import Growth
-from tensorvitals.analysis.diff.names import Names
+from tensorvitals.analysis.diff.growth import GapGrowth
+from tensorvitals.analysis.diff.names import NameMatcher
 from tensorvitals.analysis.diff.pairing import Pairs, Readers, pair_up, ranks_to_compare, windows
 from tensorvitals.analysis.diff.result import METRIC, Compared, Difference
 from tensorvitals.analysis.diff.tolerance import NOISE, Tolerance, distance, relative, size
@@ -33,11 +33,11 @@ def is_loss(name: str) -> bool:
     return name == OBJECTIVE or findings.is_loss(name)
 
 
-def is_rate(name: str) -> bool:
+def is_learning_rate(name: str) -> bool:
     return name.startswith(LEARNING_RATE)
 
 
-def steps_of_other_scales(readers: Readers, pairs: Pairs) -> Column:
+def steps_with_different_loss_scales(readers: Readers, pairs: Pairs) -> Column:
     """Return the steps, of those paired, in which the runs had different loss scales."""
     steps = np.unique(pairs.step)
     scales = np.ones((2, len(steps)))
@@ -55,9 +55,9 @@ class MetricScan:
     """Finds each metric's first difference. Not every one `decides` that the runs differ."""
 
     def __init__(
-        self, readers: Readers, names: Names, tolerance: Tolerance, compared: Compared
+        self, readers: Readers, names: NameMatcher, tolerance: Tolerance, compared: Compared
     ) -> None:
-        self.growths: list[Growth] = []
+        self.growths: list[GapGrowth] = []
         self._readers = readers
         self._names = names
         self._tolerance = tolerance
@@ -68,7 +68,7 @@ class MetricScan:
         self._seen: tuple[set[int], set[int]] = (set(), set())
         self._firsts: dict[int, Difference] = {}
         for rank in ranks_to_compare(readers):
-            self.growths.append(Growth(rank))
+            self.growths.append(GapGrowth(rank))
             for window in windows(readers, rank, "metrics"):
                 self._judge(rank, window)
 
@@ -80,7 +80,7 @@ class MetricScan:
     def decides(self, name: str) -> bool:
         if _TIMING.search(name) or name == GRAD_SCALE:
             return False
-        return not self._has_tensors or is_loss(name) or is_rate(name)
+        return not self._has_tensors or is_loss(name) or is_learning_rate(name)
 
     def only_in(self, side: int) -> list[str]:
         return [self._labels[n] for n in sorted(self._seen[side] - self._seen[1 - side])]

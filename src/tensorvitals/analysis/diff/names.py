@@ -8,7 +8,7 @@ from tensorvitals.store.format.jsonl import Document
 Modules = dict[str, Document]
 
 
-class Names:
+class NameMatcher:
     """Matches by `rename`, then by name, then by position, type and shape."""
 
     def __init__(self, a: Document, b: Document, rename: Mapping[str, str]) -> None:

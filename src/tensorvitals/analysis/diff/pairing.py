@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.analysis import rank_merging
-from tensorvitals.analysis.diff.names import Names
+from tensorvitals.analysis.diff.names import NameMatcher
 from tensorvitals.analysis.diff.result import label
 from tensorvitals.analysis.diff.tolerance import Columns
 from tensorvitals.core.records import SeriesKey
@@ -65,7 +65,7 @@ def pair_up(a: Column, b: Column) -> tuple[Column, Column]:
 
 
 class Pairing:
-    def __init__(self, readers: Readers, names: Names) -> None:
+    def __init__(self, readers: Readers, names: NameMatcher) -> None:
         self.series: list[SeriesKey] = []  # as A calls them, if it has them
         self._readers = readers
         self._names = names

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tensorvitals.analysis.diff import metrics
-from tensorvitals.analysis.diff.elements import Dumps, Outcome
+from tensorvitals.analysis.diff.elements import ElementComparison, PairedDumps
 from tensorvitals.analysis.diff.gap_map import GapMap
-from tensorvitals.analysis.diff.growth import Growth
-from tensorvitals.analysis.diff.names import Names
+from tensorvitals.analysis.diff.growth import GapGrowth
+from tensorvitals.analysis.diff.names import NameMatcher
 from tensorvitals.analysis.diff.pairing import STATISTICS, Pairing, Pairs, Readers, ranks_to_compare
 from tensorvitals.analysis.diff.result import Compared, Difference, label
 from tensorvitals.analysis.diff.tolerance import Tolerance, gaps, holds_integers
@@ -28,7 +28,7 @@ _KERNEL_GAP = 1e-4  # more than any two kernels' statistics of one tensor are ap
 # What became of tensors whose fingerprints could not settle it.
 _SCALED = "Gradients under different loss scales have other bits, so their statistics decided"
 _MERGED = "Old steps were merged, so statistics decided where fingerprints did not match"
-_SPREAD = "The numbers of ranks differ, so ranks were merged and statistics decided"
+_RANKS_MERGED = "The numbers of ranks differ, so ranks were merged and statistics decided"
 _NO_BITS = "Another tool left no fingerprint, so statistics decided"
 _LAYOUT = "The dumps hold equal values under other fingerprints, as in another memory layout"
 _UNEVEN = "Not compared, as merged or unfinished steps hold different numbers of calls"
@@ -36,7 +36,7 @@ _PER_RANK = "Not compared, as the gradient of an activation scales with the numb
 
 
 @dataclass(frozen=True)
-class Found:
+class FirstDivergence:
     """A rank's first difference, and what was seen to agree before it."""
 
     difference: Difference
@@ -49,13 +49,13 @@ class TensorScan:
     def __init__(
         self,
         readers: Readers,
-        names: Names,
+        names: NameMatcher,
         tolerance: Tolerance,
         compared: Compared,
         gap_map: GapMap | None,
     ) -> None:
         self.pairing = Pairing(readers, names)
-        self.growths: list[Growth] = []
+        self.growths: list[GapGrowth] = []
         self.remarks: Counter[str] = Counter()
         self.signals: set[str] = set()  # those that were compared
         self._readers = readers
@@ -63,18 +63,18 @@ class TensorScan:
         self._tolerance = tolerance
         self._compared = compared
         self._gap_map = gap_map
-        self._firsts: dict[int | None, Found] = {}
-        self._proven: dict[int | None, Found] = {}
+        self._firsts: dict[int | None, FirstDivergence] = {}
+        self._proven: dict[int | None, FirstDivergence] = {}
         self._latest: dict[int | None, int] = {}
         for rank in ranks_to_compare(readers):
-            self.growths.append(Growth(rank))
+            self.growths.append(GapGrowth(rank))
             open_steps = self._open_steps(rank)
             for pairs in self.pairing.pairs(rank):
                 if len((pairs := self._comparable(pairs, open_steps)).step):
                     self._judge(pairs)
 
     @property
-    def first(self) -> Found | None:
+    def first(self) -> FirstDivergence | None:
         return min(self._firsts.values(), key=lambda found: found.order, default=None)
 
     @property
@@ -150,10 +150,10 @@ class TensorScan:
         excused = np.zeros(len(other_bits), bool)
         if not other_bits.any():
             return excused
-        steps = metrics.steps_of_other_scales(self._readers, pairs)
+        steps = metrics.steps_with_different_loss_scales(self._readers, pairs)
         for remark, rows in (
             (_NO_BITS, (pairs.a["fingerprint"] == 0) | (pairs.b["fingerprint"] == 0)),
-            (_SPREAD, pairs.rank is None),
+            (_RANKS_MERGED, pairs.rank is None),
             (_MERGED, pairs.last_step > pairs.step),
             (_SCALED, np.isin(pairs.step, steps) & self._has(pairs, _GRADIENTS)),
         ):
@@ -165,7 +165,7 @@ class TensorScan:
         self, pairs: Pairs, differs: Column, other_bits: Column, has_moved: Column, gap: Column
     ) -> None:
         """Find the first difference, and the first in values. Dumps overrule `differs`."""
-        dumps = Dumps(self._readers, self._names, pairs)
+        dumps = PairedDumps(self._readers, self._names, pairs)
         is_dumped = np.isin(pairs.step, dumps.steps) & (pairs.step == pairs.last_step)
         unproven = np.flatnonzero(differs & ~is_dumped)[:1]
         telling = np.flatnonzero((differs & has_moved) | (is_dumped & (differs | other_bits)))
@@ -191,8 +191,8 @@ class TensorScan:
                 return
 
     def _found(
-        self, pairs: Pairs, row: int, gap: float, is_proven: bool, outcome: Outcome | None
-    ) -> Found:
+        self, pairs: Pairs, row: int, gap: float, is_proven: bool, outcome: ElementComparison | None
+    ) -> FirstDivergence:
         step = int(pairs.step[row])
         series = self.pairing.series[pairs.series[row]]
         difference = Difference(
@@ -214,4 +214,4 @@ class TensorScan:
         stage = self.pairing.stage(pairs.rank, step)
         along = -stage if phase == _BACKWARD else stage
         order = step, phase if series.mode == "train" else _EVAL, along, row - start
-        return Found(difference, agreed_at, order, stage)
+        return FirstDivergence(difference, agreed_at, order, stage)

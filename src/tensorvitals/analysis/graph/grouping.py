@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from tensorvitals.analysis.graph.nodes import Group, NodeGraph, Selector
-from tensorvitals.analysis.selection import Labels
+from tensorvitals.analysis.graph.nodes import NodeGraph, NodeSpec, Selector
+from tensorvitals.analysis.selection import LabelFilter
 from tensorvitals.core.module_names import lineage
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
@@ -20,15 +20,17 @@ def graph_of(reader: RunReader, rank: int, select: Selector) -> NodeGraph | None
         return None
     edges = {op["name"]: [name for name, _ in op["inputs"]] for op in ops}
     if reader.imported_from:
-        return NodeGraph(edges, (_alone(op, op["name"]) for op in ops), select)
+        return NodeGraph(edges, (_op_spec(op, op["name"]) for op in ops), select)
     types = {module["name"]: module["type"] for module in reader.manifest().get("modules", [])}
-    return NodeGraph(edges, _groups(ops, types, _outputs(reader, rank)), select)
+    return NodeGraph(edges, _node_specs(ops, types, _output_fingerprints(reader, rank)), select)
 
 
-def _outputs(reader: RunReader, rank: int) -> dict[str, int]:
+def _output_fingerprints(reader: RunReader, rank: int) -> dict[str, int]:
     """Return the fingerprint of each module's output in the graph's step, in order."""
     step = max((item.step for item in reader.media([rank]) if item.kind == "graph"), default=0)
-    rows = reader.rows("stats", StepSet.between(step, step), [rank], Labels(None, "output").keep)
+    rows = reader.rows(
+        "stats", StepSet.between(step, step), [rank], LabelFilter(None, "output").keep
+    )
     found: dict[str, int] = {}
     for name, bits in zip(
         rows["name"].to_pylist(), schemas.to_numpy(rows["fingerprint"]).tolist(), strict=True
@@ -37,7 +39,9 @@ def _outputs(reader: RunReader, rank: int) -> dict[str, int]:
     return found
 
 
-def _groups(ops: list[Document], types: dict[str, str], outputs: dict[str, int]) -> list[Group]:
+def _node_specs(
+    ops: list[Document], types: dict[str, str], outputs: dict[str, int]
+) -> list[NodeSpec]:
     within: dict[str, list[Document]] = defaultdict(list)
     state: dict[str, set[str]] = defaultdict(set)
     for op in ops:
@@ -49,47 +53,51 @@ def _groups(ops: list[Document], types: dict[str, str], outputs: dict[str, int])
     # A child that is never called, as attention's out_proj is not, makes no container.
     containers = {above for name in (*within, *outputs) for above in list(lineage(name))[1:]}
     taken = {*types, *within, *outputs, *(op["name"] for op in ops)}
-    groups: dict[str, Group] = {}
+    groups: dict[str, NodeSpec] = {}
     for op in ops:
         is_run = op["op"] not in _NOT_RUN
         for module in reversed(list(lineage(op["module"]))) if is_run else ():
             if module not in groups:
                 kind = types.get(module, "module")
                 held = frozenset(state[module])
-                groups[module] = _module(module, kind, within[module], held, module in containers)
+                groups[module] = _module_spec(
+                    module, kind, within[module], held, module in containers
+                )
         if not is_run or op["module"] in containers:
             name = op["name"]
             if name in types or name in within:  # F.relu beside self.relu
                 name = next(n for n in _numbered(name) if n not in taken)
                 taken.add(name)
-            groups[name] = _alone(op, name)
+            groups[name] = _op_spec(op, name)
 
-    givers: dict[int, Group] = {}
+    givers: dict[int, NodeSpec] = {}
     for name, bits in outputs.items():
         if name in groups:
             givers[bits] = groups[name]
         else:
             # Identity, or dropout that is off, runs no op. Its bits tell whose output it returns.
             own = givers[bits].ops if bits in givers else ()
-            groups[name] = Group(name, types.get(name, "module"), own, is_view=True, passes_on=True)
+            groups[name] = NodeSpec(
+                name, types.get(name, "module"), own, is_view=True, passes_on=True
+            )
     return list(groups.values())
 
 
-def _module(
+def _module_spec(
     name: str, kind: str, ops: list[Document], held: frozenset[str], is_container: bool
-) -> Group:
+) -> NodeSpec:
     names = [op["name"] for op in ops]
     lines = _lines(op["source"] for op in ops)
     if not is_container:
-        return Group(name, kind, names, next(iter(lines), None), lines)
+        return NodeSpec(name, kind, names, next(iter(lines), None), lines)
     # Only where no code of the user's runs inside it, as in a Sequential, is its line known.
     lines = lines if name and len(lines) == 1 else []
-    return Group(name, kind, names, next(iter(lines), None), lines, is_view=True, holds=held)
+    return NodeSpec(name, kind, names, next(iter(lines), None), lines, is_view=True, holds=held)
 
 
-def _alone(op: Document, name: str) -> Group:
+def _op_spec(op: Document, name: str) -> NodeSpec:
     lines = _lines([op["source"], *op.get("stack", ())])
-    return Group(name, op["op"], [op["name"]], op["source"], lines)
+    return NodeSpec(name, op["op"], [op["name"]], op["source"], lines)
 
 
 def _lines(sources: Iterable[str | None]) -> list[str]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
-from tensorvitals.analysis.selection import RankChoice, SignalChoice, StepChoice, text_test
+from tensorvitals.analysis.selection import RankChoice, SignalChoice, StepChoice, text_matcher
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.saved_tensor import SavedTensor
 from tensorvitals.core.utils.spreadsheets import escape_formula
@@ -19,11 +19,11 @@ from tensorvitals.core.utils.spreadsheets import escape_formula
 Selector = Callable[
     [Callable[[SavedTensor], bool], SignalChoice, StepChoice, RankChoice], list[SavedTensor]
 ]
-_VALUES = ("parameter", "buffer", "constant", "input", "output")
+_VALUE_OPS = ("parameter", "buffer", "constant", "input", "output")
 
 
 @dataclass(frozen=True)
-class Group:
+class NodeSpec:
     """The ops that one node stands for. A view stands for ops that have other nodes too."""
 
     name: str
@@ -43,7 +43,7 @@ class Node:
     name: str
     op: str
     source: str | None
-    _group: Group = field()
+    _group: NodeSpec = field()
     _graph: "NodeGraph" = field()
 
     @property
@@ -75,7 +75,7 @@ class NodeGraph:
     """Edges are followed op by op, so a module that is called twice makes no false path."""
 
     def __init__(
-        self, edges: Mapping[str, Sequence[str]], groups: Iterable[Group], select: Selector
+        self, edges: Mapping[str, Sequence[str]], groups: Iterable[NodeSpec], select: Selector
     ) -> None:
         self.select = select
         self._groups = {group.name: group for group in groups}
@@ -109,13 +109,13 @@ class NodeGraph:
         self, query: str = "", *, regex: bool = False, source: str | None = None
     ) -> list[Node]:
         """Return those whose name holds `query`, and that have `source` in a "file:line"."""
-        has_name = text_test("query", query, regex)
+        has_name = text_matcher("query", query, regex)
         found = [node for node in self if has_name(node.name)]
         if source is None:
             return found
         if not regex and isinstance(source, str) and re.search(r":\d+$", source):
             source, regex = re.escape(source) + "$", True  # line 3 is not line 31
-        has_source = text_test("source", source, regex)
+        has_source = text_matcher("source", source, regex)
         return [node for node in found if any(map(has_source, self._groups[node.name].lines))]
 
     def node_of(self, tensor: SavedTensor) -> Node | None:
@@ -124,13 +124,13 @@ class NodeGraph:
             return self._nodes.get(tensor.name.rpartition(".")[0])
         return node
 
-    def inputs_of(self, group: Group) -> list[Node]:
+    def inputs_of(self, group: NodeSpec) -> list[Node]:
         if group.passes_on:
             return self._owners_of(group.ops[-1:])
         inside = {*group.ops, *group.holds}
         return self._owners_of(s for op in group.ops for s in self._inputs[op] if s not in inside)
 
-    def after(self, group: Group, is_direct: bool) -> list[Node]:
+    def after(self, group: NodeSpec, is_direct: bool) -> list[Node]:
         seen = set(group.ops)
         pending = list(group.ops)
         while pending:
@@ -163,8 +163,8 @@ def _as_dot(nodes: Sequence[Node]) -> str:
     lines = []
     for node in nodes:
         texts = [node.name or "(model)", node.op, node.source and PurePath(node.source).name]
-        label = "\\n".join(_in_quotes(text) for text in texts if text)
-        shape = "ellipse" if node.op in _VALUES else "box"
+        label = "\\n".join(_dot_escape(text) for text in texts if text)
+        shape = "ellipse" if node.op in _VALUE_OPS else "box"
         lines.append(f'{ids[node]} [label="{label}", shape={shape}];')
     lines += [f"{ids[source]} -> {ids[node]};" for node in nodes for source in node.inputs]
     return "digraph {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
@@ -184,6 +184,6 @@ def _as_csv(nodes: Iterable[Node]) -> str:
     return text if text.isascii() else f"\ufeff{text}"
 
 
-def _in_quotes(text: str) -> str:
+def _dot_escape(text: str) -> str:
     printable = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     return re.sub(r'["\\]', r"\\\g<0>", printable).replace("&", "&amp;")

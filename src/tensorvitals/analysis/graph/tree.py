@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from tensorvitals.analysis.graph.nodes import NodeGraph
 from tensorvitals.analysis.recording import Recording
-from tensorvitals.analysis.selection import Labels
+from tensorvitals.analysis.selection import LabelFilter
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.module_names import is_within, lineage
@@ -19,7 +19,7 @@ _ENDS = ("input", "output")
 
 
 @dataclass
-class Part:
+class OutlineNode:
     """`kind` is module, op, end (of the model), state (a parameter, say) or scope (of names)."""
 
     name: str
@@ -36,7 +36,7 @@ class Outline:
     """Unless `basis` is "trace", a part's input is only what "ran", or was "defined", before it."""
 
     basis: str
-    parts: list[Part]
+    parts: list[OutlineNode]
     alarm: Finding | None
     culprit: str | None
     downstream: list[str]
@@ -49,15 +49,21 @@ def outline(reader: RunReader) -> Outline:
     try:
         graph = recording.graph
     except ReadError:
-        return _in_order(reader, types, alarm)
-    parts = _traced(graph, types, bool(reader.imported_from))
-    culprit = _culprit(parts, alarm)
-    reached = graph[culprit].downstream if culprit and culprit in graph and _spreads(alarm) else []
+        return _outline_from_modules(reader, types, alarm)
+    parts = _parts_from_graph(graph, types, bool(reader.imported_from))
+    culprit = _locate_alarm(parts, alarm)
+    reached = (
+        graph[culprit].downstream
+        if culprit and culprit in graph and _spreads_forward(alarm)
+        else []
+    )
     return Outline("trace", [*parts.values()], alarm, culprit, [node.name for node in reached])
 
 
-def _traced(graph: NodeGraph, types: Collection[str], is_imported: bool) -> dict[str, Part]:
-    parts = {"": Part("", "model", "scope", None)}
+def _parts_from_graph(
+    graph: NodeGraph, types: Collection[str], is_imported: bool
+) -> dict[str, OutlineNode]:
+    parts = {"": OutlineNode("", "model", "scope", None)}
     for node in graph:
         if node.op in _STATE:
             kind = "state"
@@ -68,33 +74,39 @@ def _traced(graph: NodeGraph, types: Collection[str], is_imported: bool) -> dict
         if is_imported and kind == "op":
             for cut in list(re.finditer("/", node.name))[1:]:  # all lie in the first scope
                 scope = node.name[: cut.start()]
-                parts.setdefault(scope, Part(scope, "", "scope", None))
+                parts.setdefault(scope, OutlineNode(scope, "", "scope", None))
         inputs, consumers = ([one.name for one in side] for side in (node.inputs, node.consumers))
-        parts[node.name] = Part(node.name, node.op, kind, None, node.source, inputs, consumers)
+        parts[node.name] = OutlineNode(
+            node.name, node.op, kind, None, node.source, inputs, consumers
+        )
     holders = {name for name, part in parts.items() if part.kind in ("module", "scope")}
     for part in parts.values():
         if part.name:
-            part.parent = "" if part.kind == "end" else _holder(part.name, holders)
+            part.parent = "" if part.kind == "end" else _enclosing(part.name, holders)
     return parts
 
 
-def _in_order(reader: RunReader, types: dict[str, str], alarm: Finding | None) -> Outline:
+def _outline_from_modules(
+    reader: RunReader, types: dict[str, str], alarm: Finding | None
+) -> Outline:
     if not types:
         return Outline("defined", [], alarm, None, [])
     ran = _order_of_outputs(reader, alarm)
-    parts: dict[str, Part] = {}
+    parts: dict[str, OutlineNode] = {}
     for name in ran or types:
         for module in reversed([*lineage(name)]):
             parent = module.rpartition(".")[0] if module else None
-            parts.setdefault(module, Part(module, types.get(module, "module"), "module", parent))
+            parts.setdefault(
+                module, OutlineNode(module, types.get(module, "module"), "module", parent)
+            )
     holders = {part.parent for part in parts.values()}
     leaves = [name for name in ran or types if name not in holders]
     for before, after in pairwise(leaves):
         parts[before].consumers = [after]
         parts[after].inputs = [before]
-    culprit = _culprit(parts, alarm)
+    culprit = _locate_alarm(parts, alarm)
     inside = [at for at, name in enumerate(leaves) if culprit and is_within(name, culprit)]
-    later = leaves[inside[-1] + 1 :] if inside and ran and _spreads(alarm) else []
+    later = leaves[inside[-1] + 1 :] if inside and ran and _spreads_forward(alarm) else []
     return Outline("ran" if ran else "defined", [*parts.values()], alarm, culprit, later)
 
 
@@ -106,17 +118,17 @@ def _order_of_outputs(reader: RunReader, alarm: Finding | None) -> list[str]:
     orders = []
     for first, last in spans:
         rows = reader.rows(
-            "stats", StepSet.between(first, last), [rank], Labels(None, "output").keep
+            "stats", StepSet.between(first, last), [rank], LabelFilter(None, "output").keep
         )
         orders.append([*dict.fromkeys(rows["name"].to_pylist())])
     return max(orders, key=len, default=[])
 
 
-def _culprit(parts: dict[str, Part], alarm: Finding | None) -> str | None:
+def _locate_alarm(parts: dict[str, OutlineNode], alarm: Finding | None) -> str | None:
     """Return the alarm's op if just one fits it, or else its layer, or the nearest around that."""
     if alarm is None:
         return None
-    where = alarm.where if alarm.where in parts else _holder(alarm.where, parts)
+    where = alarm.where if alarm.where in parts else _enclosing(alarm.where, parts)
     if where != alarm.where and not where:
         return None
     ops = [part for part in parts.values() if part.kind == "op" and part.parent == where]
@@ -127,12 +139,12 @@ def _culprit(parts: dict[str, Part], alarm: Finding | None) -> str | None:
     return fitting[0].name if len(fitting := named or on_line) == 1 else where
 
 
-def _spreads(alarm: Finding | None) -> bool:
+def _spreads_forward(alarm: Finding | None) -> bool:
     """A fault in backward goes the other way."""
     return alarm is not None and alarm.phase != "backward"
 
 
-def _holder(name: str, holders: Collection[str]) -> str:
+def _enclosing(name: str, holders: Collection[str]) -> str:
     around = (name[: cut.start()] for cut in reversed([*re.finditer(r"[./]", name)]))
     return next((one for one in around if one in holders), "")
 

@@ -12,8 +12,8 @@ from tensorvitals.analysis.performance import overlap
 from tensorvitals.analysis.performance.overlap import MIB, Buckets, Gradient, Link
 
 Section = dict[str, Any]
-_LEAST_LATENCY = 1e-5  # noise can fit less, or below zero, which no link has
-_LEAST_SPREAD = 2  # largest size ÷ smallest, to tell latency from bandwidth
+_MIN_LATENCY = 1e-5  # noise can fit less, or below zero, which no link has
+_MIN_SIZE_RATIO = 2  # largest size ÷ smallest, to tell latency from bandwidth
 
 
 class Burst(NamedTuple):
@@ -75,7 +75,7 @@ def read(sections: Sequence[tuple[int, Section]]) -> Exchange:
         times = np.array(ready)
         if spans:
             ends = [end for _, end in spans]
-            busy = _merged(ends, shortest[key], sizes)
+            busy = _busy_intervals(ends, shortest[key], sizes)
             found = []
             for start, end, calls, size in busy:
                 lost = (1 - pace) * np.clip(np.array(ready) - start, 0, end - start)
@@ -114,7 +114,9 @@ def fit(
         return [Link(latency, bandwidth)]
     is_free = np.array([latency is None, bandwidth is None])
     sizes = [burst.bytes / burst.calls for burst in bursts]
-    if len(bursts) <= is_free.sum() or (is_free.all() and max(sizes) < _LEAST_SPREAD * min(sizes)):
+    if len(bursts) <= is_free.sum() or (
+        is_free.all() and max(sizes) < _MIN_SIZE_RATIO * min(sizes)
+    ):
         return []
     calls, size, seconds = np.array(bursts, dtype=float).T
     weights = 1 / (calls + size / MIB)  # a long all-reduce is off by more than a short one
@@ -125,9 +127,9 @@ def fit(
     noise = np.sum((seconds * weights - terms @ best) ** 2) / (len(bursts) - is_free.sum())
     margins = np.zeros(2)
     margins[is_free] = 2 * np.sqrt(noise * np.diag(np.linalg.inv(free.T @ free)))
-    if latency is None and best[0] < _LEAST_LATENCY:
-        links = fit(bursts, ranks, _LEAST_LATENCY, bandwidth)
-        return links and [*links, Link(_LEAST_LATENCY + float(margins[0]), links[0].bandwidth)]
+    if latency is None and best[0] < _MIN_LATENCY:
+        links = fit(bursts, ranks, _MIN_LATENCY, bandwidth)
+        return links and [*links, Link(_MIN_LATENCY + float(margins[0]), links[0].bandwidth)]
     if best[1] <= 0:
         return []
     edges = [best, *(best + np.diag(margins))]
@@ -151,7 +153,7 @@ def _spans(one: Section, buckets: Buckets, section: Section) -> list[tuple[float
     return [(call["start"], call["start"] + call["seconds"]) for call in calls]
 
 
-def _merged(
+def _busy_intervals(
     ends: list[float], durations: list[float], sizes: list[int]
 ) -> list[tuple[float, float, int, int]]:
     """Return the start, end, calls and bytes of each stretch in which the link was busy."""

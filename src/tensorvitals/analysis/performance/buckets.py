@@ -14,12 +14,12 @@ from tensorvitals.core.errors import UsageError
 from tensorvitals.store.format.profiles import StoredProfile
 
 _CAPS_MB = (0.25, 0.5, 1, 2, 5, 10, 25, 50, 100, 200, 500, 1000)
-_LEAST_ERROR = 0.02  # of a step
+_MIN_ERROR = 0.02  # of a step
 _MODEL_ERROR = 0.25  # of a gain, for what the simulation leaves out
 _MORE_RANKS = (8, 64)
 _SMALL_MB = 2
 _MANY_BUCKETS = 8
-_COSTLY = 0.1
+_MIN_BUSY_FRACTION = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class Prediction:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class BucketPlan:
     """Predictions for one number of ranks."""
 
     ranks: int
@@ -56,8 +56,8 @@ class BucketSummary:
     latency_ms: float | None = None  # of an all-reduce between two ranks
     bandwidth_gb_s: float | None = None
     is_link_given: bool = False
-    plan: Plan | None = None
-    projections: tuple[Plan, ...] = ()
+    plan: BucketPlan | None = None
+    projections: tuple[BucketPlan, ...] = ()
     why_unknown: str | None = None  # why there is no plan
 
 
@@ -112,7 +112,7 @@ def summarize(
 
     # A given link may be another machine's, so what this run spent is fitted apart from it.
     own = (all_reduces.fit(exchange.bursts, size, None, None) if size > 1 else []) or links
-    model = _Model(exchange, links, own[0], size, step_seconds, section["caps"])
+    model = _StepModel(exchange, links, own[0], size, step_seconds, section["caps"])
     first = size if size > 1 else ranks or 2
     more = [ranks] if ranks else [count for count in _MORE_RANKS if count > size]
     return replace(
@@ -148,7 +148,7 @@ def _advice_without_plan(summary: BucketSummary) -> list[Advice]:
     """Small buckets tend to be of one size, so the worst setting is the hardest to fit."""
     count = len(summary.sizes_mb)
     largest = max(summary.sizes_mb)
-    if count < _MANY_BUCKETS or largest > _SMALL_MB or summary.busy_share < _COSTLY:
+    if count < _MANY_BUCKETS or largest > _SMALL_MB or summary.busy_share < _MIN_BUSY_FRACTION:
         return []
     return [
         Advice(
@@ -160,7 +160,7 @@ def _advice_without_plan(summary: BucketSummary) -> list[Advice]:
     ]
 
 
-class _Model:
+class _StepModel:
     """A step is what was measured, less the exchange as it was, plus the exchange as it may be."""
 
     def __init__(
@@ -181,7 +181,7 @@ class _Model:
         seen = exchange.finish
         self._miss = 0 if seen is None else abs(exchange.a_step * (seen - self._backward) - exposed)
 
-    def plan(self, ranks: int, split: Buckets | None, is_projection: bool) -> Plan:
+    def plan(self, ranks: int, split: Buckets | None, is_projection: bool) -> BucketPlan:
         exchange = self._exchange
         candidates = []
         for cap in _CAPS_MB:
@@ -189,7 +189,7 @@ class _Model:
             if cap * MIB >= sum(gradient.bytes for gradient in exchange.gradients):
                 break
         sure = [one for one in candidates if one.gain > one.error]
-        return Plan(
+        return BucketPlan(
             ranks=ranks,
             is_projection=is_projection,
             present=self._predict(exchange.present, ranks, self._cap_mb),
@@ -211,7 +211,7 @@ class _Model:
             step_seconds=self._rest + exposed[0],
             exposed_seconds=exposed[0],
             gain=saved[0] / step,
-            error=max(error, _LEAST_ERROR),
+            error=max(error, _MIN_ERROR),
         )
 
     def _exposed(self, buckets: Buckets, link: Link, ranks: int) -> float:

@@ -20,7 +20,7 @@ _COUNTS = (
     "activation_bytes",
 )
 _FAR_BELOW_PEAK = 0.15
-_WORTH_A_LOOK = 0.1
+_MIN_LOST_FRACTION = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +95,7 @@ def scaled(value: float, unit: str = "") -> str:
 def summarize(profiles: list[StoredProfile]) -> Costs | None:
     """Return the costs of a step on the first rank that has them."""
     graph, times = op_graph.sections(profiles)
-    with op_graph.reading():
+    with op_graph.damage_as_read_error():
         return None if graph is None else of_graph(graph, times)
 
 
@@ -159,7 +159,7 @@ def advice(costs: Costs) -> list[Advice]:
         and module.seconds * module.share_of_peak > 100 * peaks.launch_seconds
     ]
     lost, module = max(slow, key=lambda pair: pair[0], default=(0, None))
-    if module is None or lost < _WORTH_A_LOOK:
+    if module is None or lost < _MIN_LOST_FRACTION:
         return []
     return [
         Advice(

@@ -17,12 +17,12 @@ from tensorvitals.store.format.profiles import StoredProfile
 _SHOWN = 20
 _WITH_RECIPE = 5
 _ADVISED = 3
-_WORTH_DOING = 0.01
-_FLOPS_AN_ELEMENT = 100  # a product with this many keeps a worker as busy as one element does
+_MIN_GAIN = 0.01
+_FLOPS_PER_ELEMENT = 100  # a product with this many keeps a worker as busy as one element does
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
+class CompileTrial:
     """One call of a group, eager and compiled, and what that comes to a step; or why not."""
 
     eager_seconds: float | None = None
@@ -33,7 +33,7 @@ class Trial:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Group:
+class FusionGroup:
     """Ops that could be one kernel, wherever they recur. The figures are for a whole step."""
 
     ops: list[str]  # without the reshapes between them
@@ -47,7 +47,7 @@ class Group:
     seconds: float | None  # measured
     saved_seconds: float
     gain: float | None  # as a share of the step
-    trial: Trial | None = None
+    trial: CompileTrial | None = None
     recipe: dict[str, Any] | None = field(default=None, repr=False)  # what `verify` rebuilds
 
 
@@ -64,7 +64,7 @@ class Branches:
 
 @dataclass(frozen=True, kw_only=True)
 class Fusion:
-    groups: list[Group]  # the best first
+    groups: list[FusionGroup]  # the best first
     branches: list[Branches]
     peaks: Peaks
     step_seconds: float | None
@@ -72,7 +72,7 @@ class Fusion:
 
 def summarize(profiles: list[StoredProfile]) -> Fusion | None:
     graph, times = op_graph.sections(profiles)
-    with op_graph.reading():
+    with op_graph.damage_as_read_error():
         return None if graph is None or "not_traced" in graph else of_graph(graph, times)
 
 
@@ -112,7 +112,7 @@ class _Estimator:
             for op in self._kernels(indices)
         )
 
-    def group(self, alike: list[list[int]]) -> Group:
+    def group(self, alike: list[list[int]]) -> FusionGroup:
         first = alike[0]
         peaks = self.peaks
         kernels = self._kernels(first)
@@ -128,11 +128,11 @@ class _Estimator:
             left = (moved / peaks.bytes_per_second + peaks.launch_seconds) * count
             saved = min(saved, seconds * saved / (saved + left))
         patterns = {op["pattern"] for op in kernels}
-        return Group(
+        return FusionGroup(
             ops=[short_name(op) for op in kernels],
             pattern=next((p for p in ("reduce", "broadcast") if p in patterns), "elementwise"),
             phase=kernels[0]["phase"],
-            modules=list(dict.fromkeys(_holder(self._kernels(group)) for group in alike)),
+            modules=list(dict.fromkeys(_common_module(self._kernels(group)) for group in alike)),
             source=next((op["source"] for op in kernels if op["source"]), None),
             count=count,
             saved_bytes=round(saved_bytes),
@@ -174,7 +174,7 @@ class _Estimator:
         peaks = self.peaks
         seconds = self._seconds[index]
         sizes = (math.prod(self._tensors[at]["shape"]) for at in op["outputs"] + op["inputs"])
-        work = max([*sizes, op["flops"] / _FLOPS_AN_ELEMENT])
+        work = max([*sizes, op["flops"] / _FLOPS_PER_ELEMENT])
         filled = min(math.ceil(work / peaks.grain) / peaks.workers, 1)
         # Only the kernel overlaps. What the op takes beyond it is the host's, and stays in turn.
         kernel = min(peaks.least_seconds(op) / filled, seconds) if filled else 0
@@ -184,12 +184,12 @@ class _Estimator:
         return [self._ops[index] for index in indices if runs_kernel(self._ops[index])]
 
 
-def _holder(ops: list[Op]) -> str:
+def _common_module(ops: list[Op]) -> str:
     lineages = [set(lineage(op["module"])) for op in ops]
     return max(set.intersection(*lineages), key=len)
 
 
-def label(group: Group) -> str:
+def label(group: FusionGroup) -> str:
     if len(group.ops) <= 3:
         return " + ".join(group.ops)
     kinds = list(dict.fromkeys(group.ops))
@@ -211,7 +211,7 @@ def advice(fusion: Fusion) -> list[Advice]:
             gain = trial.gain
             is_measured = True
             seen = f"ran {trial.eager_seconds / trial.compiled_seconds:.1f} times as fast compiled"
-        if gain is None or gain < _WORTH_DOING:
+        if gain is None or gain < _MIN_GAIN:
             continue
         others = f" and {len(group.modules) - 1} like it" if len(group.modules) > 1 else ""
         where = place(group.modules[0], group.source)
@@ -227,7 +227,7 @@ def advice(fusion: Fusion) -> list[Advice]:
         )
     found = sorted(found, key=lambda one: -(one.gain or 0))[:_ADVISED]
     for fork in fusion.branches[:1]:
-        if fork.gain and fork.gain >= _WORTH_DOING:
+        if fork.gain and fork.gain >= _MIN_GAIN:
             found.append(
                 Advice(
                     kind="branches",

@@ -25,7 +25,7 @@ def fusable_groups(ops: list[Op]) -> list[list[int]]:
         return index
 
     for index, op in enumerate(ops):
-        for earlier in _needs(ops, index) if op["pattern"] != "opaque" else ():
+        for earlier in _dependencies(ops, index) if op["pattern"] != "opaque" else ():
             if levels[earlier] == levels[index]:
                 leaders[leader(index)] = leader(earlier)
     joined = defaultdict(list)
@@ -36,7 +36,7 @@ def fusable_groups(ops: list[Op]) -> list[list[int]]:
     return [piece for piece in pieces if sum(runs_kernel(ops[index]) for index in piece) > 1]
 
 
-def _needs(ops: list[Op], index: int) -> list[int]:
+def _dependencies(ops: list[Op], index: int) -> list[int]:
     return [at for at in ops[index]["after"] if ops[at]["phase"] == ops[index]["phase"]]
 
 
@@ -44,7 +44,7 @@ def _levels(ops: list[Op]) -> list[int]:
     """Fusable ops get even levels and opaque ones odd levels, which never fall along an edge."""
     levels: list[int] = []
     for index, op in enumerate(ops):
-        level = max((levels[at] for at in _needs(ops, index)), default=0)
+        level = max((levels[at] for at in _dependencies(ops, index)), default=0)
         levels.append(level + (level % 2 != (op["pattern"] == "opaque")))
     # What needs no opaque op, as with sums on a saved tensor, can wait for its first user.
     latest: dict[int, int] = {}
@@ -52,7 +52,7 @@ def _levels(ops: list[Op]) -> list[int]:
         if levels[index] == 0:
             levels[index] = latest.get(index, 0)
         even = levels[index] - levels[index] % 2
-        for at in _needs(ops, index):
+        for at in _dependencies(ops, index):
             latest[at] = min(latest.get(at, even), even)
     return levels
 

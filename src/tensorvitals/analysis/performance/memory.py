@@ -16,7 +16,7 @@ from tensorvitals.store import RunReader
 from tensorvitals.store.format import layout, schemas
 
 _BUCKETS = 100  # of a history
-_NEAR = 0.85  # of a limit
+_NEAR_LIMIT = 0.85  # of a limit
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class RankMemory:
 
 
 @dataclass(frozen=True)
-class Kill:
+class MemoryKill:
     """A process that left no end record, on a host whose memory was near its limit."""
 
     rank: int
@@ -55,7 +55,7 @@ class Kill:
 @dataclass(frozen=True)
 class MemorySummary:
     ranks: list[RankMemory]
-    kills: list[Kill]
+    kills: list[MemoryKill]
     findings: list[Finding]  # of memory_growth and out_of_memory
 
 
@@ -96,7 +96,7 @@ def advice(summary: MemorySummary) -> list[Advice]:
     return list(found.values())
 
 
-def describe_kill(kill: Kill, is_distributed: bool) -> str:
+def describe_kill(kill: MemoryKill, is_distributed: bool) -> str:
     who = f"Rank {kill.rank}" if is_distributed else "The run"
     return (
         f"{who} was killed, perhaps for memory: at step {kill.last_step} "
@@ -128,7 +128,7 @@ def _usage(rows: pa.RecordBatch, column: str, limit: MemoryLimit | None) -> Usag
 
 def _kills(
     reader: RunReader, ranks: list[RankMemory], limits: dict[int, dict[str, Any]]
-) -> Iterator[Kill]:
+) -> Iterator[MemoryKill]:
     statuses = {a.rank: reader.status(a) for a in layout.latest_attempts(reader.attempts())}
     hosts = {rank: status.get("host") for rank, status in statuses.items()}
     usages = {one.rank: one.host for one in ranks if one.host and one.rank in statuses}
@@ -136,5 +136,5 @@ def _kills(
         # Past a limit on address space an allocation fails, and nothing is killed.
         limit = tightest_limit(limits.get(rank, {}) | {"address_space": None})
         used = sum(other.last for peer, other in usages.items() if hosts[peer] == hosts[rank])
-        if statuses[rank]["state"] == "killed" and limit and used >= _NEAR * limit.bytes:
-            yield Kill(rank, usage.last_step, used, limit.bytes, limit.name)
+        if statuses[rank]["state"] == "killed" and limit and used >= _NEAR_LIMIT * limit.bytes:
+            yield MemoryKill(rank, usage.last_step, used, limit.bytes, limit.name)

@@ -86,7 +86,7 @@ def op_seconds(ops: list[Op], peaks: Peaks, times: Section | None) -> list[float
 
 
 @contextlib.contextmanager
-def reading() -> Iterator[None]:
+def damage_as_read_error() -> Iterator[None]:
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:

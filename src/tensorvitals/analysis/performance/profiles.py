@@ -13,12 +13,12 @@ from tensorvitals.store.format.profiles import StoredProfile
 
 T = TypeVar("T")
 _TIMES_AS_LONG = 2.5  # checkpointing, or an input that needs no gradient, explains up to 2
-_MIN_SHARE = 0.1  # of the step
+_MIN_FRACTION = 0.1  # of the step
 _MIN_SECONDS = 0.002
-_MIN_PYTHON_SHARE = 0.2
-_PYTHON_SECONDS_A_CALL = 0.005
-_PYTHON_SECONDS_AN_OP = 20e-6  # what a healthy loop of small ops may spend between them
-_MOST = 0.6  # of a module's excess, that must lie in a child for the child to be named
+_MIN_PYTHON_FRACTION = 0.2
+_PYTHON_SECONDS_PER_CALL = 0.005
+_PYTHON_SECONDS_PER_OP = 20e-6  # what a healthy loop of small ops may spend between them
+_CHILD_FRACTION = 0.6  # of a module's excess, that must lie in a child for the child to be named
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,12 +80,12 @@ def profile_of(stored: StoredProfile, reader: RunReader) -> Profile:
     times = stored.section("times") or {}
     fields = times | times["summary"] | vars(stored)
     fields["predates_resume"] = any(one.number > stored.attempt for one in reader.attempts())
-    fields["modules"] = [_known(ModuleTime, row) for row in times["modules"]]
-    fields["ops"] = [_known(OpTime, row) for row in times["ops"]]
-    return _known(Profile, fields)
+    fields["modules"] = [_from_known_fields(ModuleTime, row) for row in times["modules"]]
+    fields["ops"] = [_from_known_fields(OpTime, row) for row in times["ops"]]
+    return _from_known_fields(Profile, fields)
 
 
-def _known(kind: type[T], fields: dict[str, Any]) -> T:
+def _from_known_fields(kind: type[T], fields: dict[str, Any]) -> T:
     """A later version may have written more."""
     wanted = dataclasses.fields(kind)  # type: ignore[arg-type]
     return kind(**{one.name: fields[one.name] for one in wanted})
@@ -114,7 +114,7 @@ def find_slow_layer(profile: Profile) -> SlowLayer | None:
         one
         for one in suspects
         if (one.name == worst.name or one.name.startswith(inside))
-        and one.share >= _MOST * worst.share
+        and one.share >= _CHILD_FRACTION * worst.share
     ]
     return max(causes, key=lambda one: len(one.name))
 
@@ -131,16 +131,18 @@ def _slower_than_peers(profile: Profile) -> Iterator[SlowLayer]:
         # Where two stand out alike, as global attention does among local, that is the design.
         runner_up = min(peers[-1].each_step_seconds)
         is_alone = seconds >= _TIMES_AS_LONG * max(usual, runner_up)
-        if is_alone and seconds - usual >= max(_MIN_SECONDS, _MIN_SHARE * _step(profile)):
+        if is_alone and seconds - usual >= max(
+            _MIN_SECONDS, _MIN_FRACTION * _training_seconds(profile)
+        ):
             yield _slow(profile, slowest, seconds, usual, len(peers))
 
 
 def _slow_outside_ops(profile: Profile) -> Iterator[SlowLayer]:
-    between_ops = _PYTHON_SECONDS_AN_OP * sum(op.calls for op in profile.ops)
+    between_ops = _PYTHON_SECONDS_PER_OP * sum(op.calls for op in profile.ops)
     for module in profile.modules:
         seconds = min(module.each_step_python_seconds)
-        natural = between_ops + _PYTHON_SECONDS_A_CALL * max(module.calls, 1)
-        if seconds >= max(natural, _MIN_PYTHON_SHARE * _step(profile)):
+        natural = between_ops + _PYTHON_SECONDS_PER_CALL * max(module.calls, 1)
+        if seconds >= max(natural, _MIN_PYTHON_FRACTION * _training_seconds(profile)):
             yield _slow(profile, module, seconds, None, 0)
 
 
@@ -154,11 +156,11 @@ def _slow(
         usual_seconds=usual,
         peers=peers,
         op=module.slowest_op if peers else None,
-        share=min((seconds - (usual or 0)) / _step(profile), 1),
+        share=min((seconds - (usual or 0)) / _training_seconds(profile), 1),
     )
 
 
-def _step(profile: Profile) -> float:
+def _training_seconds(profile: Profile) -> float:
     return profile.step_seconds - profile.phases["evaluation"]
 
 
@@ -174,7 +176,7 @@ def latest(reader: RunReader) -> list[StoredProfile]:
     """Return one for each rank that took part in the latest profile, by rank."""
     stored = reader.profiles()
     # Attempts and steps tell which is later, since the ranks' clocks may differ.
-    found = [one for one in stored if _occasion(one) == _occasion(stored[-1])]
+    found = [one for one in stored if _profile_key(one) == _profile_key(stored[-1])]
     return sorted(found, key=lambda one: one.rank)
 
 
@@ -212,5 +214,5 @@ def advice(summary: ProfileSummary | None) -> list[Advice]:
     return [Advice(kind="slow_layer", message=seen, action=action, gain=slow.share)]
 
 
-def _occasion(profile: StoredProfile) -> tuple[int, str | int]:
+def _profile_key(profile: StoredProfile) -> tuple[int, str | int]:
     return profile.attempt, profile.request or profile.first_step

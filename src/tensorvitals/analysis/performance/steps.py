@@ -39,7 +39,7 @@ _MIN_STALLS, _MIN_STALLED = 5, 0.2  # how many, and their share of all the time
 
 
 @dataclass(frozen=True)
-class Trace:
+class StepTrace:
     """Every step of every rank."""
 
     timings: dict[int, Timings]
@@ -58,7 +58,7 @@ class Trace:
 
 
 @dataclass(frozen=True)
-class Split:
+class StepBreakdown:
     """One rank's step, in seconds. The first, and those that an error cut short, are left out."""
 
     rank: int
@@ -73,7 +73,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class History:
+class StepTimeHistory:
     """The mean of each part over stretches of one rank's steps, each named by its first."""
 
     rank: int
@@ -93,16 +93,16 @@ class SlowRank:
 class StepSummary:
     imported_from: str | None
     parts: list[str]
-    ranks: list[Split]  # empty if there is only a timeline summary
-    history: list[History]
+    ranks: list[StepBreakdown]  # empty if there is only a timeline summary
+    history: list[StepTimeHistory]
     slow_rank: SlowRank | None
     sees_optimizer: bool
     timelines: list[TimelineSummary]
 
 
-def trace_of(reader: RunReader) -> Trace:
+def trace_of(reader: RunReader) -> StepTrace:
     timings = {rank: read_timings(reader, rank) for rank in reader.ranks()}
-    return Trace(
+    return StepTrace(
         {rank: own for rank, own in timings.items() if len(own)},
         stages={p.rank: p.stage for p in Placements(reader).at(0)} if len(timings) > 1 else {},
         sees_optimizer=bool(reader.manifest().get("optimizers")),
@@ -114,17 +114,17 @@ def is_mindspore(path: Path) -> bool:
     return bool(profiler.files_in(path))
 
 
-def trace_of_mindspore(path: Path) -> Trace:
+def trace_of_mindspore(path: Path) -> StepTrace:
     """Read the profiler's folder, a step trace or a timeline summary."""
     timings, timelines = profiler.read(path)
-    return Trace(timings, "MindSpore", timelines)
+    return StepTrace(timings, "MindSpore", timelines)
 
 
-def summarize(trace: Trace) -> StepSummary | None:
+def summarize(trace: StepTrace) -> StepSummary | None:
     if not trace.timings and not trace.timelines:
         return None
     usual = {
-        rank: _usual(own, trace.cut_short.get(rank, []))
+        rank: _typical_steps(own, trace.cut_short.get(rank, []))
         for rank, own in sorted(trace.timings.items())
     }
     return StepSummary(
@@ -138,12 +138,12 @@ def summarize(trace: Trace) -> StepSummary | None:
     )
 
 
-def latest_split(reader: RunReader, rank: int) -> Split | None:
+def latest_split(reader: RunReader, rank: int) -> StepBreakdown | None:
     """Return that of a rank's last steps, which is quick to read however long the run."""
     last = reader.last_step([rank]) or 0
     steps = StepSet.between(max(last - _LATEST_STEPS, 0), last + _LATEST_STEPS)
-    timings = _usual(read_timings(reader, rank, steps), _cut_short(reader, rank))
-    return _split(rank, timings, Trace({}).fields) if len(timings) else None
+    timings = _typical_steps(read_timings(reader, rank, steps), _cut_short(reader, rank))
+    return _split(rank, timings, StepTrace({}).fields) if len(timings) else None
 
 
 def advice(summary: StepSummary) -> list[Advice]:
@@ -165,18 +165,18 @@ def advice(summary: StepSummary) -> list[Advice]:
     # Beside a slow rank, only what every rank waits is news.
     pick = min if slow else max
     hungry = pick(splits, key=lambda split: split.typical_wait)
-    if _is_worth(hungry.typical_wait, hungry.mean, _MIN_GAIN):
-        found.append(_about_data(hungry, summary))
+    if _is_significant(hungry.typical_wait, hungry.mean, _MIN_GAIN):
+        found.append(_data_advice(hungry, summary))
     elif stalled := [split for split in splits if _is_stalled(split)]:
-        found.append(_about_stalls(max(stalled, key=_rare_wait), summary))
+        found.append(_stall_advice(max(stalled, key=_rare_wait), summary))
     # The rank that comes last waits for nobody, so its tail is all work.
     last = min(splits, key=lambda split: split.parts["tail"])
-    if _is_worth(last.parts["tail"], last.mean, _HEAVY_TAIL):
-        found.append(_about_tail(last, summary))
+    if _is_significant(last.parts["tail"], last.mean, _HEAVY_TAIL):
+        found.append(_tail_advice(last, summary))
     return found
 
 
-def write_csv(trace: Trace, file: TextIO) -> None:
+def write_csv(trace: StepTrace, file: TextIO) -> None:
     """Write a row for each step and rank, in seconds and bytes. What was not read is left empty."""
     columns = {"time": "time", "total": "total", **trace.fields}
     if trace.imported_from:
@@ -210,16 +210,16 @@ def _cut_short(reader: RunReader, rank: int) -> list[int]:
     return steps
 
 
-def _usual(timings: Timings, cut_short: list[int]) -> Timings:
+def _typical_steps(timings: Timings, cut_short: list[int]) -> Timings:
     """Leave out the first step, which warms up, and those cut short, as long as others remain."""
     is_whole = ~np.isin(timings["step"], cut_short)
     choices = timings[1:][is_whole[1:]], timings[is_whole]
     return next((choice for choice in choices if len(choice)), timings)
 
 
-def _split(rank: int, timings: Timings, fields: dict[str, str]) -> Split:
+def _split(rank: int, timings: Timings, fields: dict[str, str]) -> StepBreakdown:
     median, p95 = np.quantile(timings["total"], [0.5, 0.95]).tolist()
-    return Split(
+    return StepBreakdown(
         rank=rank,
         steps=len(timings),
         parts={part: float(timings[name].mean()) for part, name in fields.items()},
@@ -232,17 +232,17 @@ def _split(rank: int, timings: Timings, fields: dict[str, str]) -> Split:
     )
 
 
-def _history(rank: int, timings: Timings, fields: dict[str, str]) -> History:
+def _history(rank: int, timings: Timings, fields: dict[str, str]) -> StepTimeHistory:
     starts = np.arange(0, len(timings), math.ceil(len(timings) / _HISTORY_POINTS))
     sizes = np.diff(starts, append=len(timings))
     means = {
         part: (np.add.reduceat(timings[name], starts) / sizes).tolist()
         for part, name in fields.items()
     }
-    return History(rank, timings["step"][starts].tolist(), means)
+    return StepTimeHistory(rank, timings["step"][starts].tolist(), means)
 
 
-def _slow_rank(trace: Trace, timings: dict[int, Timings]) -> SlowRank | None:
+def _slow_rank(trace: StepTrace, timings: dict[int, Timings]) -> SlowRank | None:
     part_in = {name: part for part, name in trace.fields.items()}
     found = []
     for stage in dict.fromkeys(map(trace.stages.get, timings)):
@@ -254,29 +254,31 @@ def _slow_rank(trace: Trace, timings: dict[int, Timings]) -> SlowRank | None:
             or not (lag := slowest_rank_lag(together))
         ):
             continue
-        if _is_worth(lag.seconds, lag.step_seconds, _MIN_GAIN):
+        if _is_significant(lag.seconds, lag.step_seconds, _MIN_GAIN):
             part = part_in[STEP_PHASES[int(np.argmax(lag.excess))]]
             found.append(SlowRank(ranks[lag.at], part, lag.seconds, lag.seconds / lag.step_seconds))
     return max(found, key=lambda slow: slow.seconds, default=None)
 
 
-def _is_worth(seconds: float, step_seconds: float, share: float) -> bool:
+def _is_significant(seconds: float, step_seconds: float, share: float) -> bool:
     return seconds >= max(_MIN_SECONDS, share * step_seconds)
 
 
-def _rare_wait(split: Split) -> float:
+def _rare_wait(split: StepBreakdown) -> float:
     return split.parts["data"] - split.typical_wait
 
 
-def _is_stalled(split: Split) -> bool:
-    return split.stalls >= _MIN_STALLS and _is_worth(_rare_wait(split), split.mean, _MIN_STALLED)
+def _is_stalled(split: StepBreakdown) -> bool:
+    return split.stalls >= _MIN_STALLS and _is_significant(
+        _rare_wait(split), split.mean, _MIN_STALLED
+    )
 
 
-def _on_rank(split: Split, summary: StepSummary) -> str:
+def _on_rank(split: StepBreakdown, summary: StepSummary) -> str:
     return f" on rank {split.rank}" if len(summary.ranks) > 1 else ""
 
 
-def _about_stalls(split: Split, summary: StepSummary) -> Advice:
+def _stall_advice(split: StepBreakdown, summary: StepSummary) -> Advice:
     keep = "" if summary.imported_from else " (try persistent_workers=True)"
     return Advice(
         kind="data_stalls",
@@ -288,7 +290,7 @@ def _about_stalls(split: Split, summary: StepSummary) -> Advice:
     )
 
 
-def _about_data(split: Split, summary: StepSummary) -> Advice:
+def _data_advice(split: StepBreakdown, summary: StepSummary) -> Advice:
     on_rank = _on_rank(split, summary)
     doubt = "" if summary.sees_optimizer else ", or for an optimizer that is not watched"
     theirs = "raise num_parallel_workers in the dataset's map and batch, and use dataset_sink_mode."
@@ -301,7 +303,7 @@ def _about_data(split: Split, summary: StepSummary) -> Advice:
     )
 
 
-def _about_tail(split: Split, summary: StepSummary) -> Advice:
+def _tail_advice(split: StepBreakdown, summary: StepSummary) -> Advice:
     is_shared = len(summary.ranks) > 1 or bool(summary.imported_from)
     what = PART_LABELS["tail"] if is_shared else "the optimizer"
     if summary.imported_from:

@@ -57,14 +57,14 @@ def of_run(reader: RunReader, **bucket_options: Any) -> Performance:
     )
     problems += (f"{file} is damaged: {why}." for file, why in reader.damage.items())
     problems += map(permission_message, sorted(reader.unreadable))
-    return advised(replace(found, problems=list(dict.fromkeys(problems))))
+    return with_advice(replace(found, problems=list(dict.fromkeys(problems))))
 
 
-def of_mindspore(path: Path, trace: steps.Trace) -> Performance:
-    return advised(Performance(name=path.absolute().name, steps=steps.summarize(trace)))
+def of_mindspore(path: Path, trace: steps.StepTrace) -> Performance:
+    return with_advice(Performance(name=path.absolute().name, steps=steps.summarize(trace)))
 
 
-def advised(found: Performance) -> Performance:
+def with_advice(found: Performance) -> Performance:
     advice = [
         *(steps.advice(found.steps) if found.steps else ()),
         *(memory.advice(found.memory) if found.memory else ()),

@@ -14,7 +14,7 @@ Event = dict[str, Any]
 
 # Those that no rank can leave before all have come, so that they end at about the same moment.
 _COLLECTIVE = re.compile(r"(gloo:|nccl\w*Kernel).*(all_?(reduce|gather)|barrier)", re.IGNORECASE)
-_TRACKS_OF_A_RANK = 10_000  # Perfetto wants a thread's number to be unique among processes
+_TRACKS_PER_RANK = 10_000  # Perfetto wants a thread's number to be unique among processes
 
 
 def merged_timeline(profiles: list[StoredProfile]) -> bytes:
@@ -34,7 +34,7 @@ def merged_timeline(profiles: list[StoredProfile]) -> bytes:
         later = round(shift - min(shifts))
         name = f"rank {profile.rank}" + ("" if profile is profiles[0] else f" (aligned by {way})")
         merged.append({"name": "process_name", "ph": "M", "pid": process, "args": {"name": name}})
-        merged += [_moved(event, process, later) for event in events]
+        merged += [_shifted(event, process, later) for event in events]
     return json.dumps({"traceEvents": redact_strings(merged)}, separators=(",", ":")).encode()
 
 
@@ -57,10 +57,10 @@ def _gaps(
     return [a - b for key in shared for a, b in zip(first[key], other[key], strict=True)]
 
 
-def _moved(event: Event, process: int, microseconds: int) -> Event:
+def _shifted(event: Event, process: int, microseconds: int) -> Event:
     event["pid"] = process
     if "tid" in event:
-        event["tid"] += process * _TRACKS_OF_A_RANK
+        event["tid"] += process * _TRACKS_PER_RANK
     if "ts" in event:
         event["ts"] = round(event["ts"] + microseconds, 3)
     return event

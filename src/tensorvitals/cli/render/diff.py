@@ -17,7 +17,7 @@ _MAX_NAMES = 4
 _MAX_VALUE = 60
 
 
-def screen(diff: Diff) -> list[Text]:
+def render(diff: Diff) -> list[Text]:
     lines = [plain(f"A  {diff.a}", "dim"), plain(f"B  {diff.b}", "dim"), Text()]
     lines.append(plain(diff.summary, _STYLES.get(diff.verdict, "bold green")))
     lines += _indented(_wrapped(diff.explanation) + (_evidence(diff.first) if diff.first else []))
@@ -38,7 +38,7 @@ def _evidence(first: Difference) -> list[Text]:
         return [plain(f"It is {first.a['value']} in A and {first.b['value']} in B.")]
     if found := first.elements:
         call = f" of call {found.call}" if found.call else ""
-        a, b = _apart(found.a, found.b)
+        a, b = _format_pair(found.a, found.b)
         return _wrapped(
             [
                 f"Dumped values that differ: {found.differing:,} of {found.count:,}. The largest "
@@ -49,7 +49,10 @@ def _evidence(first: Difference) -> list[Text]:
         return []
     names = ["min", "max", "mean", "std"]
     names += [name for name in ("zeros", "nans", "infs") if first.a[name] != first.b[name]]
-    cells = [("", "A", "B"), *((name, *_apart(first.a[name], first.b[name])) for name in names)]
+    cells = [
+        ("", "A", "B"),
+        *((name, *_format_pair(first.a[name], first.b[name])) for name in names),
+    ]
     rows = [[plain(cell) for cell in row] for row in zip(*cells, strict=True)]
     return columns(rows, right=range(1, len(cells)))
 
@@ -72,7 +75,7 @@ def _metrics(diff: Diff) -> list[Text]:
     rows = [
         [plain(one.name), plain(f"from step {one.step}"), *map(plain, values)]
         for one in diff.metrics[:_MAX_NAMES]
-        for values in [_apart(one.a["value"], one.b["value"])]
+        for values in [_format_pair(one.a["value"], one.b["value"])]
     ]
     return columns(rows) + _rest(len(diff.metrics) - len(rows))
 
@@ -97,7 +100,7 @@ def _extent(diff: Diff) -> list[str]:
     return lines + diff.limits
 
 
-def _apart(a: float, b: float) -> tuple[str, str]:
+def _format_pair(a: float, b: float) -> tuple[str, str]:
     """Write two numbers with enough digits to tell them apart."""
     if isinstance(a, int) and isinstance(b, int):
         return str(a), str(b)

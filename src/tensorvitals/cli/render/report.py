@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from tensorvitals.analysis.report import CoverageGap, Gap, Report
+from tensorvitals.analysis.report import CoverageGap, DroppedSteps, Report
 from tensorvitals.cli.output import STATE_STYLES, columns, number, plain
 from tensorvitals.cli.render.profile.steps import in_one_line
 from tensorvitals.core.findings import Finding, name_ranks
@@ -19,7 +19,7 @@ _MIN_WIDTH = 40
 _INDENT = 2
 _MAX_NAME = 36
 _MAX_UNCOVERED = 3
-_MAX_TROUBLES = 2  # of gaps, and of damaged files
+_MAX_PROBLEMS = 2  # of gaps, and of damaged files
 _BARS = "▁▂▃▄▅▆▇█"
 _SEVERITY_STYLES = {"error": "red", "warning": "yellow", "note": ""}
 _DROPPED = {"stats": "layer statistics", "units": "unit activity"}
@@ -79,12 +79,12 @@ def _heading(report: Report, page: _Page) -> list[Text]:
     if report.ranks > 1:
         facts.append(plain(f"{report.ranks} ranks"))
     lines = page.wrap(Text(" · ").join([plain(report.name, "bold"), *facts]), 2)
-    for trouble in _casualties(report) or filter(None, [report.error]):
+    for trouble in _failed_ranks(report) or filter(None, [report.error]):
         lines += page.wrap(plain(" ".join(trouble.split()), "red"), 2)
     return lines
 
 
-def _casualties(report: Report) -> list[str]:
+def _failed_ranks(report: Report) -> list[str]:
     lines = []
     for state in dict.fromkeys(casualty.state for casualty in report.casualties):
         alike = [casualty for casualty in report.casualties if casualty.state == state]
@@ -181,8 +181,8 @@ def _not_covered(report: Report, page: _Page) -> list[Text]:
     if report.unreadable:
         lines += page.wrap(plain(permission_message(", ".join(report.unreadable)), "yellow"), 3)
     for entries, limit, noun in [
-        (damage, _MAX_TROUBLES, "damaged file"),
-        (list(map(_gap, report.gaps)), _MAX_TROUBLES, "gap"),
+        (damage, _MAX_PROBLEMS, "damaged file"),
+        (list(map(_gap, report.gaps)), _MAX_PROBLEMS, "gap"),
         (list(map(_uncovered, report.uncovered)), _MAX_UNCOVERED, "reason"),
     ]:
         lines += [line for entry in entries[:limit] for line in page.wrap(entry, 2)]
@@ -194,7 +194,7 @@ def _not_covered(report: Report, page: _Page) -> list[Text]:
     return lines
 
 
-def _gap(gap: Gap) -> Text:
+def _gap(gap: DroppedSteps) -> Text:
     what = _DROPPED.get(gap.what, gap.what)
     return plain(f"Gap in {what}, steps {gap.step:,}–{gap.last_step:,}: {gap.reason}", "yellow")
 

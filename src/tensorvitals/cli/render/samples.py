@@ -7,9 +7,9 @@ from rich.text import Text
 from tensorvitals.cli.output import columns, number, plain
 from tensorvitals.core.utils.formatting import counted
 
-_LETTERS = 40
+_MAX_CHARACTERS = 40
 _BAR = 30
-_MOST_LINES = 20
+_MAX_LINES = 20
 _WIDEST_MATRIX = 16
 
 
@@ -48,7 +48,7 @@ def _rows(rows: list[dict[str, Any]]) -> list[Text]:
 
 
 def _bars(counts: list[tuple[Any, int]]) -> list[Text]:
-    shown = counts if len(counts) <= _MOST_LINES else _commonest(counts)
+    shown = counts if len(counts) <= _MAX_LINES else _most_common(counts)
     most = max(count for _, count in shown)
     rows = [
         [_cell(value), plain(f"{count:,}"), plain("█" * round(_BAR * count / most), "cyan")]
@@ -61,7 +61,7 @@ def _confusion(down: str, across: str, counts: list[tuple[Any, Any, int]]) -> li
     values = {value for *pair, _ in counts for value in pair}
     if len(values) > _WIDEST_MATRIX:
         wrong = [cell for cell in counts if cell[0] != cell[1]]
-        rows = [[_cell(a), _cell(b), plain(f"{count:,}")] for a, b, count in _commonest(wrong)]
+        rows = [[_cell(a), _cell(b), plain(f"{count:,}")] for a, b, count in _most_common(wrong)]
         table = columns([[plain(one, "dim") for one in (down, across, "count")], *rows], [2])
         return _under("Most often confused", table + _rest(len(wrong) - len(rows)))
     count_of = {(a, b): count for a, b, count in counts}
@@ -77,8 +77,8 @@ def _order(value: Any) -> tuple[bool, Any]:
     return value is None, value
 
 
-def _commonest(counts: list[Any]) -> list[Any]:
-    return sorted(counts, key=lambda cell: -cell[-1])[:_MOST_LINES]
+def _most_common(counts: list[Any]) -> list[Any]:
+    return sorted(counts, key=lambda cell: -cell[-1])[:_MAX_LINES]
 
 
 def _rest(count: int) -> list[Text]:
@@ -87,7 +87,7 @@ def _rest(count: int) -> list[Text]:
 
 def _cell(value: Any, style: str = "") -> Text:
     text = "–" if value is None else number(value) if isinstance(value, float) else str(value)
-    return plain(text if len(text) <= _LETTERS else f"{text[:_LETTERS]}…", style)
+    return plain(text if len(text) <= _MAX_CHARACTERS else f"{text[:_MAX_CHARACTERS]}…", style)
 
 
 def _under(title: str, lines: list[Text]) -> list[Text]:

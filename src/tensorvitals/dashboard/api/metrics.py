@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tensorvitals.analysis.series import Metrics, View
+from tensorvitals.analysis.series import ChartView, MetricSeries
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import is_loss
 from tensorvitals.core.records import OBJECTIVE
@@ -20,7 +20,7 @@ from tensorvitals.store.format import schemas
 
 _MOST_BUCKETS = 4000
 _OFFLINE_POINTS = 120_000  # of all series together; about 3 MB
-_METRICS: ResponseCache[Metrics] = ResponseCache(2**29, size=lambda metrics: metrics.nbytes)
+_METRICS: ResponseCache[MetricSeries] = ResponseCache(2**29, size=lambda metrics: metrics.nbytes)
 
 
 def names(question: ApiRequest) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def series(question: ApiRequest) -> dict[str, Any]:
     """Without a `width`, all series together fit in the HTML report."""
     _, metrics = _metrics(question)
     share = max(_OFFLINE_POINTS // (2 * len(metrics.by_name) or 1), 8)
-    view = View(
+    view = ChartView(
         buckets=question.count("width", share, _MOST_BUCKETS),
         first=question.number("from", -math.inf),
         last=question.number("to", math.inf),
@@ -79,12 +79,12 @@ def csv(question: ApiRequest) -> File:
 def offline(reader: RunReader) -> Iterator[OfflineRequest]:
     yield "metrics/names", {}
     yield "metrics/marks", {}
-    for name in Metrics(reader).by_name:
+    for name in MetricSeries(reader).by_name:
         yield "metrics/series", {"name": name}
 
 
-def _metrics(question: ApiRequest) -> tuple[str, Metrics]:
-    return _METRICS.stamped(question, None, lambda: Metrics(question.reader()))
+def _metrics(question: ApiRequest) -> tuple[str, MetricSeries]:
+    return _METRICS.stamped(question, None, lambda: MetricSeries(question.reader()))
 
 
 ROUTES: dict[str, Route] = {

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from tensorvitals.analysis.listing import Entry, RunSummary, summarize
+from tensorvitals.analysis.listing import RunEntry, RunSummary, summarize
 from tensorvitals.core.errors import ReadError
 from tensorvitals.dashboard.cache import ResponseCache
 from tensorvitals.dashboard.request import ApiRequest, Route
@@ -40,7 +40,7 @@ def pulse(question: ApiRequest) -> Row:
     return found
 
 
-def _row(question: ApiRequest, entry: Entry) -> Row:
+def _row(question: ApiRequest, entry: RunEntry) -> Row:
     from tensorvitals.analysis.diff.settings import flatten
 
     def read() -> Row:

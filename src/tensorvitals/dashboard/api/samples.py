@@ -40,9 +40,9 @@ def page(question: ApiRequest) -> dict[str, Any]:
     """A choice that these samples do not have, as one made for other samples, is passed over."""
     opened = _OPENED.get(question, question.text("name"), lambda: _open(question))
     samples = opened.samples
-    fields = sample_choice.fields_of(opened.samples)
+    fields = sample_choice.guess_fields(opened.samples)
     steps = [str(step) for step in opened.steps[::-1]]
-    shows_all = not steps or sample_choice.is_spread_thin(samples, opened.steps)
+    shows_all = not steps or sample_choice.has_few_per_step(samples, opened.steps)
     step = _among(question, "step", ["all", *steps], "all" if shows_all else steps[0])
     by = _among(question, "by", ["", *fields.categories], fields.label or "")
     sort = _among(question, "sort", ["", *fields.numbers], fields.loss or "")
@@ -96,7 +96,7 @@ def _shown(row: dict[str, Any]) -> dict[str, Any]:
         elif field != "explanation" or explanation is None:
             is_short = isinstance(value, np.ndarray) and value.size <= 64
             value = str(value.tolist()) if is_short else value
-            values[field] = sample_choice.summary_of(value, _LETTERS)
+            values[field] = sample_choice.summarize_value(value, _LETTERS)
     # A list, since JavaScript would put fields that are named by numbers first.
     return {"pictures": pictures, "values": list(values.items()), "explanation": explanation}
 

@@ -77,9 +77,9 @@ def plane(question: ApiRequest) -> Row:
     return {
         "window": [top, bottom, left, right],
         "block": block,
-        "cells": slicing.shrunk(shown, *block),
+        "cells": slicing.downsample_plane(shown, *block),
         "corner": [row, column],
-        "table": [[slicing.written(value) for value in line] for line in table],
+        "table": [[slicing.format_value(value) for value in line] for line in table],
     }
 
 

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from tensorvitals.analysis.performance.buckets import BucketSummary, Plan, Prediction
+from tensorvitals.analysis.performance.buckets import BucketPlan, BucketSummary, Prediction
 from tensorvitals.cli.output import columns, new_console, plain
 from tensorvitals.core.utils.formatting import counted
 
@@ -35,7 +35,7 @@ def render(summary: BucketSummary) -> list[Text]:
     return lines + [_projection(one) for one in summary.projections]
 
 
-def _table(plan: Plan) -> list[Text]:
+def _table(plan: BucketPlan) -> list[Text]:
     titles = ("bucket_cap_mb", "buckets", "step ms", "exchange ms", "gain", "")
     now = "now" if plan.present.cap_mb is None else f"now ({plan.present.cap_mb:g})"
     rows = [[plain(title, "dim") for title in titles], _row(now, plan.present, "", has_gain=False)]
@@ -57,7 +57,7 @@ def _row(label: str, one: Prediction, note: str, has_gain: bool = True) -> list[
     return [plain(cell) for cell in (label, len(one.sizes_mb), *times, gain, note)]
 
 
-def _projection(plan: Plan) -> Text:
+def _projection(plan: BucketPlan) -> Text:
     parts = [f"Projected to {plan.ranks} ranks: {plan.present.step_seconds * 1e3:,.1f} ms a step"]
     if best := plan.recommended:
         parts.append(f"{best.step_seconds * 1e3:,.1f} with bucket_cap_mb={best.cap_mb:g}")

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from tensorvitals.analysis.performance.fusion import Fusion, Group, label, place
+from tensorvitals.analysis.performance.fusion import Fusion, FusionGroup, label, place
 from tensorvitals.cli.output import columns, plain
 
 _SHOWN = 5
@@ -28,7 +28,7 @@ def render(fusion: Fusion) -> list[Text]:
     return [lines[0], *(plain("  ") + line for line in lines[1:])]
 
 
-def _row(group: Group) -> list[Text]:
+def _row(group: FusionGroup) -> list[Text]:
     ops = label(group)
     where = place(group.modules[0], group.source)
     trial = group.trial

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from tensorvitals.analysis.performance.steps import Split, StepSummary
+from tensorvitals.analysis.performance.steps import StepBreakdown, StepSummary
 from tensorvitals.cli.output import columns, plain
 from tensorvitals.core.utils.formatting import counted, duration
 
@@ -22,8 +22,8 @@ def render(summary: StepSummary) -> list[Text]:
     return lines
 
 
-def in_one_line(split: Split) -> Text:
-    shares = (f"{part} {_share(split, part)}" for part in split.parts)
+def in_one_line(split: StepBreakdown) -> Text:
+    shares = (f"{part} {_percentage(split, part)}" for part in split.parts)
     return plain(f"{duration(split.mean)} a step: {' · '.join(shares)}")
 
 
@@ -38,7 +38,7 @@ def _table(summary: StepSummary) -> list[Text]:
         row = [plain(cell) for cell in (split.rank, f"{split.steps:,}", *times)]
         for part, seconds in split.parts.items():
             is_to_blame = slow is not None and (slow.rank, slow.part) == (split.rank, part)
-            cell = f"{duration(seconds)} {_share(split, part):>4}"
+            cell = f"{duration(seconds)} {_percentage(split, part):>4}"
             row.append(plain(cell, "yellow" if is_to_blame else ""))
         rows.append(row)
     lines = columns(rows, right=range(len(rows[0])))
@@ -50,5 +50,5 @@ def _table(summary: StepSummary) -> list[Text]:
     return lines
 
 
-def _share(split: Split, part: str) -> str:
+def _percentage(split: StepBreakdown, part: str) -> str:
     return f"{split.parts[part] / (split.mean or 1):.0%}"

@@ -21,7 +21,9 @@ def render(found: Performance) -> list[Text]:
         _under("Advice", advice or [plain("Nothing stands out.")]),
         _under("Steps", steps.render(found.steps) if found.steps else []),
         _under("Memory", memory.render(found.memory) if found.memory else []),
-        _under("Deep profile", deep.render(found.profile) if found.profile else _invitation(found)),
+        _under(
+            "Deep profile", deep.render(found.profile) if found.profile else _how_to_profile(found)
+        ),
         costs.render(found.costs) if found.costs else [],
         fusion.render(found.fusion) if found.fusion else [],
         _under("Buckets", buckets.render(found.buckets) if found.buckets else []),
@@ -40,7 +42,7 @@ def _advice(place: int, one: Advice) -> list[Text]:
     return [plain("   " if at else f"{place}. ") + line for at, line in enumerate(lines)]
 
 
-def _invitation(found: Performance) -> list[Text]:
+def _how_to_profile(found: Performance) -> list[Text]:
     if found.steps is not None and found.steps.imported_from:
         return []
     return [plain("None yet. Call run.profile(), or ask a running job with --request 3.", "dim")]
