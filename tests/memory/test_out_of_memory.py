@@ -233,7 +233,7 @@ def assert_split_is_of(run, whole_steps):
     assert split.steps == len(whole_steps)
     for part, mean in split.parts.items():
         assert mean == pytest.approx(timings[part].to_numpy().mean(), rel=1e-4)
-    assert steps.latest_split(reader, 0) == split
+    assert steps.latest_breakdown(reader, 0) == split
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward", "optimizer"])

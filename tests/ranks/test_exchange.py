@@ -33,7 +33,7 @@ def test_any_ranks_may_profile_at_any_steps_and_train_as_before(folder, name, ra
     seen = all_reduces.read([(one.first_step, one.section("exchange")) for one in profiles])
     reordered, as_defined = [[9, 8], [7, 6, 5, 4, 3, 2, 1, 0]], [[*range(1, 10)], [0]]
     assert seen.present == (as_defined if name == "unused" else reordered)
-    assert seen.a_step == 1
+    assert seen.exchanges_per_step == 1
     steps = {step for one in profiles for step in range(one.first_step, one.last_step + 1)}
     assert sum(burst.bytes for burst in seen.bursts) == len(steps) * 5 * 513 * 512 * 4
     summary = buckets.summarize(profiles, latency_ms=0.01)

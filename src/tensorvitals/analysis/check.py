@@ -71,8 +71,8 @@ def _merged_step_notes(reader: RunReader, rank: int, rules: list[Watchpoint]) ->
     if not rules or reader.imported_from:
         return
     buckets: set[tuple[int, int]] = set()
-    for stretch in reader.step_chunks(rank):
-        steps = StepSet.between(stretch[0], stretch[-1])
+    for chunk in reader.step_chunks(rank):
+        steps = StepSet.between(chunk[0], chunk[-1])
         rows = reader.rows("stats", steps, [rank], lambda r: np.less(*schemas.step_bounds(r)))
         buckets.update(zip(*(bound.tolist() for bound in schemas.step_bounds(rows)), strict=True))
     for rule in rules:

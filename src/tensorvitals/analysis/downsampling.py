@@ -45,10 +45,10 @@ def smooth(y: Column, weight: float) -> Column:
     while reach < len(sums) and (factor := weight**reach) > 0:
         sums[reach:] += factor * sums[:-reach]
         reach *= 2
-    shares = -np.expm1(np.arange(1, len(sums) + 1) * np.log(weight))
+    weights = -np.expm1(np.arange(1, len(sums) + 1) * np.log(weight))
     smoothed = y.astype(np.float64)
     # Rounding must not make a constant series wobble.
-    smoothed[is_finite] = np.clip(sums / shares, finite.min(), finite.max())
+    smoothed[is_finite] = np.clip(sums / weights, finite.min(), finite.max())
     return smoothed
 
 

@@ -81,7 +81,7 @@ def evidence_for(reader: RunReader, finding: Finding) -> Evidence | None:
         where_label(rows["signal"], (finding.signal or signal or "output").__eq__),
         is_bad & (column["step"] <= finding.step) & (finding.kind == "nonfinite"),
     ]
-    best = np.lexsort([~wish for wish in preferences])[:1]
+    best = np.lexsort([~preference for preference in preferences])[:1]
     (series,) = schemas.series_at(rows, best)
     values = column[statistic] / (np.maximum(column["count"], 1) if statistic == "zeros" else 1)
     values = np.where(column["nans"] > 0, np.nan, np.where(column["infs"] > 0, np.inf, values))

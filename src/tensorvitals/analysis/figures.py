@@ -71,9 +71,9 @@ def _metrics(reader: RunReader, names: Sequence[str], view: ChartView) -> go.Fig
     for name in dict.fromkeys(chosen):
         line = metrics.line(name, view)
         x, y = (np.array(line[axis], float) for axis in "xy")
-        is_fault = ~np.isfinite(y) & np.array([value is not None for value in line["y"]], bool)
+        is_nonfinite = ~np.isfinite(y) & np.array([value is not None for value in line["y"]], bool)
         inside = (x >= view.first) & (x <= view.last)
-        _add_line(figure, name, x[inside], y[inside], is_fault[inside])
+        _add_line(figure, name, x[inside], y[inside], is_nonfinite[inside])
     return figure
 
 
@@ -90,22 +90,22 @@ def _curves(histories: dict[str, LayerMap], signal: str, statistic: str) -> go.F
             raise UsageError(f"{name!r} has no {signal!r} in these steps. It has {has}.")
         for row, one in rows:
             values = history.values[statistic][row]
-            is_fault = history.flags[row] > 0
+            is_nonfinite = history.flags[row] > 0
             _add_line(
-                figure, label(one.name, one.signal, one.slot), history.first, values, is_fault
+                figure, label(one.name, one.signal, one.slot), history.first, values, is_nonfinite
             )
     return figure
 
 
-def _add_line(figure: go.Figure, name: str, x: Any, y: Any, is_fault: Any) -> None:
+def _add_line(figure: go.Figure, name: str, x: Any, y: Any, is_nonfinite: Any) -> None:
     is_finite = np.isfinite(y)
     mode = "lines" if is_finite.sum() > 1 else "markers"
     figure.add_scatter(x=x, y=np.where(is_finite, y, np.nan), name=_escape(name), mode=mode)
-    if is_fault.any():
-        height = np.full(is_fault.sum(), y[is_finite].max() if is_finite.any() else 0)
+    if is_nonfinite.any():
+        height = np.full(is_nonfinite.sum(), y[is_finite].max() if is_finite.any() else 0)
         marker = {"color": _NAN, "symbol": "x"}
         name = _escape(f"{name}: NaN or Inf")
-        figure.add_scatter(x=x[is_fault], y=height, name=name, mode="markers", marker=marker)
+        figure.add_scatter(x=x[is_nonfinite], y=height, name=name, mode="markers", marker=marker)
 
 
 @np.errstate(all="ignore")
@@ -118,8 +118,8 @@ def _heat_map(cells: LayerMap, signal: str, statistic: str) -> go.Figure:
     title = "update ÷ weight" if statistic == "update_ratio" else f"{signal} {statistic}"
     shades = values
     if statistic in MAGNITUDES:
-        least = values[values > 0].min(initial=np.inf)
-        shades = np.log10(np.maximum(values, least))
+        smallest = values[values > 0].min(initial=np.inf)
+        shades = np.log10(np.maximum(values, smallest))
         title = f"log10 of {title}"
     figure = go.Figure(layout={"height": 220 + _ROW_PIXELS * min(max(len(names), 8), 120)})
     figure.add_heatmap(

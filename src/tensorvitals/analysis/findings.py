@@ -31,8 +31,8 @@ def findings_of(reader: RunReader) -> list[Finding]:
     # No one process sees hosts that share no disk, nor the last steps of the others.
     compared = compare_ranks(reader, comparison.rules, _WINDOWS_TO_READ)
     live = [finding for finding in found if finding.kind in kinds]
-    told = {(finding.kind, finding.advice) for finding in live}
-    late = [finding for finding in compared if (finding.kind, finding.advice) not in told]
+    reported = {(finding.kind, finding.advice) for finding in live}
+    late = [finding for finding in compared if (finding.kind, finding.advice) not in reported]
     own = dedupe_across_ranks((f for f in found if f.kind not in kinds), reader)
     return ranked(demote_straggler_effects([*own, *live, *late]))
 
@@ -47,9 +47,11 @@ def _imported_findings(reader: RunReader) -> list[Finding]:
     return _IMPORTED_FINDINGS[reader]
 
 
-def compare_ranks(reader: RunReader, rules: Iterable[Rule], most: int | None) -> list[Finding]:
+def compare_ranks(
+    reader: RunReader, rules: Iterable[Rule], max_windows: int | None
+) -> list[Finding]:
     is_over = reader.run_status()["state"] != "running"
-    return RankComparison(rules).check_windows(reader, step_windows(reader), is_over, most)
+    return RankComparison(rules).check_windows(reader, step_windows(reader), is_over, max_windows)
 
 
 def rules_of(
@@ -97,36 +99,36 @@ def run_rules_on_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[F
     # The rules of a resumed run began afresh.
     restarts = deque(sorted(attempt.first_step for attempt in reader.attempts([rank])))
     history = History(reader, rank)
-    judge: RuleRunner | None = None
+    runner: RuleRunner | None = None
     open_step = 0
     for recorded in history:
         is_restart = False
         while restarts and restarts[0] <= recorded.step:
             restarts.popleft()
             is_restart = True
-        if judge is not None:
-            judge.step_ends(open_step, is_last=is_restart)
-        if judge is None or is_restart:
-            judge = RuleRunner(check_rules(rules), history.series, report)
+        if runner is not None:
+            runner.step_ends(open_step, is_last=is_restart)
+        if runner is None or is_restart:
+            runner = RuleRunner(check_rules(rules), history.series, report)
         open_step = recorded.step
         if recorded.metrics:
             names, values, _ = zip(*recorded.metrics, strict=True)
-            judge.add_metrics(MetricsRecord(open_step, 0.0, names, values))
+            runner.add_metrics(MetricsRecord(open_step, 0.0, names, values))
         while fact_steps and fact_steps[0] <= open_step:
             for fact in by_step[fact_steps.popleft()]:
-                judge.notice(fact)
+                runner.notice(fact)
         for units in recorded.units:
-            judge.add_units(units)
-        judge.add_timing(recorded.timing)
-        judge.add_rows(recorded.rows.tobytes())
-    if judge is None and fact_steps:  # it hung before its first record
-        judge = RuleRunner(check_rules(rules), history.series, report)
+            runner.add_units(units)
+        runner.add_timing(recorded.timing)
+        runner.add_rows(recorded.rows.tobytes())
+    if runner is None and fact_steps:  # it hung before its first record
+        runner = RuleRunner(check_rules(rules), history.series, report)
         open_step = fact_steps[0]
-    if judge is not None:
+    if runner is not None:
         for step in fact_steps:  # the process was killed before it wrote that step's rows
             for fact in by_step[step]:
-                judge.notice(fact)
-        judge.step_ends(open_step, is_last=True)
+                runner.notice(fact)
+        runner.step_ends(open_step, is_last=True)
     return list(found.values())
 
 

@@ -146,7 +146,7 @@ def _read_sealed(
 
 
 def _rows_of_series(rows: pa.RecordBatch, series: SeriesKey) -> pa.RecordBatch:
-    is_its = schemas.to_numpy(rows["slot"]) == series.slot
+    matches = schemas.to_numpy(rows["slot"]) == series.slot
     for label in ("name", "signal", "mode"):
-        is_its &= where_label(rows[label], getattr(series, label).__eq__)
-    return schemas.take(rows, np.flatnonzero(is_its))
+        matches &= where_label(rows[label], getattr(series, label).__eq__)
+    return schemas.take(rows, np.flatnonzero(matches))

@@ -50,8 +50,8 @@ def layer_map(
     _require("statistic", statistic, STATISTICS)
     if statistic == "update_ratio" and signal != "update":
         raise UsageError(f"update_ratio is a statistic of the signal 'update', not of {signal!r}.")
-    wanted = StatsQuery((statistic,), mode, signal, None, rank, *_limits(first, last))
-    return _map(reader, wanted, columns)
+    query = StatsQuery((statistic,), mode, signal, None, rank, *_limits(first, last))
+    return _map(reader, query, columns)
 
 
 def layer_history(
@@ -79,19 +79,19 @@ def _limits(first: int | None, last: int | None) -> tuple[int, int]:
     return max(first or 0, 0), NO_LIMIT if last is None else last
 
 
-def _map(reader: RunReader, wanted: StatsQuery, columns: int) -> LayerMap:
-    _require("mode", wanted.mode, MODES)
-    first = max(wanted.first, reader.first_step())
-    last = max(min(wanted.last, reader.last_step() or 0), first)
-    grid = reduce_run(reader, wanted, first, last, columns)
+def _map(reader: RunReader, query: StatsQuery, columns: int) -> LayerMap:
+    _require("mode", query.mode, MODES)
+    first = max(query.first, reader.first_step())
+    last = max(min(query.last, reader.last_step() or 0), first)
+    grid = reduce_run(reader, query, first, last, columns)
     series = _in_forward_order([one for one, row in grid.seen.items() if row >= 0], grid.seen)
     rows = np.array([grid.seen[one] for one in series], np.int64)
     is_filled = np.logical_or(~np.isnan(grid.high).all((0, 1)), grid.flags.any(0))
     shown = _shown_columns(is_filled[: (last - grid.start) // grid.width + 1])
     values = {}
-    for place, statistic in enumerate(wanted.statistics):
+    for place, statistic in enumerate(query.statistics):
         low, high = (ends[:, place][np.ix_(rows, shown)] for ends in (grid.low, grid.high))
-        is_band = wanted.layer is not None and statistic in ("min", "max")
+        is_band = query.layer is not None and statistic in ("min", "max")
         ends = {"min": low, "max": high}
         values[statistic] = (
             ends[statistic] if is_band else _extreme(low, high, statistic in MAGNITUDES)
@@ -139,15 +139,15 @@ def _in_forward_order(series: list[SeriesKey], recorded: Iterable[SeriesKey]) ->
         parts = name.split(".")
         return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
 
-    turns: dict[str, int] = {}
+    positions: dict[str, int] = {}
     for one in sorted(recorded, key=lambda one: one.signal not in ("input", "output")):
         # The model's own input is the first thing, and its output the last.
         for name in path(one.name) if one.name else ():
-            turns.setdefault(name, len(turns))
+            positions.setdefault(name, len(positions))
 
-    def turn(one: SeriesKey) -> tuple[list[int], int]:
+    def sort_key(one: SeriesKey) -> tuple[list[int], int]:
         if one.name:
-            return [turns[name] for name in path(one.name)], one.slot
-        return [-1 if one.signal.startswith("input") else len(turns)], one.slot
+            return [positions[name] for name in path(one.name)], one.slot
+        return [-1 if one.signal.startswith("input") else len(positions)], one.slot
 
-    return sorted(series, key=turn)
+    return sorted(series, key=sort_key)

@@ -60,12 +60,12 @@ def list_runs(folder: Path) -> list[RunSummary]:
     return [summarize(entry, entry.open) for entry in find_entries(folder)]
 
 
-def summarize(entry: RunEntry, open_it: Callable[[], RunReader]) -> RunSummary:
+def summarize(entry: RunEntry, open_run: Callable[[], RunReader]) -> RunSummary:
     """One that cannot be read has a summary too, with the reason."""
     name = entry.name
     path = str(entry.path.absolute())
     try:
-        reader = open_it()
+        reader = open_run()
         return RunSummary(
             name=name,
             path=path,

@@ -36,8 +36,8 @@ def summarize_losses(reader: RunReader) -> list[Loss]:
 def last_training_loss(reader: RunReader) -> float | None:
     """Look only at the end of the run, so that listing many long runs stays quick."""
     for rank in reader.ranks()[:1]:
-        for stretch in reader.step_chunks(rank, of=("metrics",))[::-1][:_CHUNKS_TO_SEARCH]:
-            for loss in _losses(reader, StepSet.between(stretch[0], stretch[-1])):
+        for chunk in reader.step_chunks(rank, of=("metrics",))[::-1][:_CHUNKS_TO_SEARCH]:
+            for loss in _losses(reader, StepSet.between(chunk[0], chunk[-1])):
                 if not is_validation(loss.name):
                     return loss.last
     return None

@@ -46,7 +46,7 @@ class _Level(NamedTuple):
     """A series, averaged over some steps."""
 
     rms: float
-    zero_share: float
+    zero_fraction: float
 
 
 _Levels = dict[SeriesKey, _Level]
@@ -108,23 +108,23 @@ def notable_layers(
     start = step_chunks[0][0]
     opening_end = step_chunks[:2][-1][-1]
     end = step_chunks[-1][-1]
-    last_steps, rows_a_step = training.steps(lead, step_chunks[-2:][0][0], end)
+    last_steps, rows_per_step = training.steps(lead, step_chunks[-2:][0][0], end)
 
-    is_flooded = bool(last_steps) and _ends_in_nan(training, last_steps[-2:][0], end)
-    flood = _first_persistent_nan_step(training, step_chunks) if is_flooded else None
-    notable = list(_first_nonfinite(training, flood, [f for f in findings if f.rank in ranks]))
-    if flood is not None:
+    ends_in_nan = bool(last_steps) and _ends_in_nan(training, last_steps[-2:][0], end)
+    nan_from = _first_persistent_nan_step(training, step_chunks) if ends_in_nan else None
+    notable = list(_first_nonfinite(training, nan_from, [f for f in findings if f.rank in ranks]))
+    if nan_from is not None:
         # From there on every layer looks broken. What led up to it may have taken only one step.
-        before = [stretch[0] for stretch in step_chunks if stretch[0] < flood]
-        opening_end = min(flood - 1, opening_end)
-        last_steps, _ = training.steps(lead, before[-2:][0] if before else flood, flood - 1)
+        before = [chunk[0] for chunk in step_chunks if chunk[0] < nan_from]
+        opening_end = min(nan_from - 1, opening_end)
+        last_steps, _ = training.steps(lead, before[-2:][0] if before else nan_from, nan_from - 1)
     if last_steps:
         first_steps, _ = training.steps(lead, start, opening_end)
         half = len({*first_steps, *last_steps}) // 2
-        window = max(min(_WINDOW, half, _WINDOW_ROWS // rows_a_step), 1)
+        window = max(min(_WINDOW, half, _WINDOW_ROWS // rows_per_step), 1)
         early = _levels(training.at(first_steps[:window]))
-        late = _levels(training.at(last_steps[-(window if flood is None else 1) :]))
-        notable += _changes(early, late, "" if flood is None else f" by step {last_steps[-1]}")
+        late = _levels(training.at(last_steps[-(window if nan_from is None else 1) :]))
+        notable += _changes(early, late, "" if nan_from is None else f" by step {last_steps[-1]}")
         notable += _mostly_zeros(late)
         notable += _updates(late)
     return notable[:_MAX_LAYERS]
@@ -139,25 +139,25 @@ def _ends_in_nan(training: _TrainingRows, first: int, last: int) -> bool:
 def _first_persistent_nan_step(training: _TrainingRows, step_chunks: list[range]) -> int | None:
     """Return the step from which every step has NaNs, by bisection."""
 
-    def survey(stretch: range) -> tuple[int | None, list[int]]:
+    def survey(chunk: range) -> tuple[int | None, list[int]]:
         """Return the last step without a NaN, and the steps with one."""
-        steps, with_nan = training.survey(stretch[0], stretch[-1], lambda signal: signal != "input")
+        steps, with_nan = training.survey(chunk[0], chunk[-1], lambda signal: signal != "input")
         return max(steps - with_nan - {step_chunks[-1][-1]}, default=None), sorted(with_nan)
 
-    flooded = bisect_left(step_chunks, True, key=lambda s: survey(s)[0] is None)
-    for stretch in step_chunks[max(flooded - 1, 0) :]:
-        clean, with_nan = survey(stretch)
+    first_bad = bisect_left(step_chunks, True, key=lambda s: survey(s)[0] is None)
+    for chunk in step_chunks[max(first_bad - 1, 0) :]:
+        clean, with_nan = survey(chunk)
         if later := [step for step in with_nan if clean is None or step > clean]:
             return later[0]
     return None
 
 
 def _first_nonfinite(
-    training: _TrainingRows, flood: int | None, findings: list[Finding]
+    training: _TrainingRows, nan_from: int | None, findings: list[Finding]
 ) -> Iterator[NotableLayer]:
     # A rule that saw the tensors knows better who produced a NaN than the order of the rows does.
     finding = next((f for f in findings if f.kind == "nonfinite"), None)
-    step = finding.step if finding else flood
+    step = finding.step if finding else nan_from
     if step is None:
         return
     rows = training.at([step])
@@ -188,10 +188,10 @@ def _levels(rows: pa.RecordBatch) -> _Levels:
     keys = schemas.series_keys(rows)[used]
     _, firsts, group = np.unique(keys, return_index=True, return_inverse=True)
     mean_rms = np.bincount(group, rms[used]) / np.bincount(group)
-    zero_share = np.bincount(group, zeros[used]) / np.bincount(group, count[used])
+    zero_fraction = np.bincount(group, zeros[used]) / np.bincount(group, count[used])
     # In execution order, so that a tie goes to the layer and not to the container around it.
     order = np.argsort(firsts)
-    levels = map(_Level, mean_rms[order].tolist(), zero_share[order].tolist())
+    levels = map(_Level, mean_rms[order].tolist(), zero_fraction[order].tolist())
     return dict(zip(schemas.series_at(rows, used[firsts[order]]), levels, strict=True))
 
 
@@ -218,9 +218,12 @@ def _changes(early: _Levels, late: _Levels, when: str) -> Iterator[NotableLayer]
 
 
 def _mostly_zeros(late: _Levels) -> Iterator[NotableLayer]:
-    shares = {s: level.zero_share for s, level in late.items() if s.signal == "output"}
-    if shares and shares[top := max(shares, key=shares.__getitem__)] >= _MIN_ZERO_FRACTION:
-        amount = "all" if shares[top] == 1 else f"{min(shares[top], 0.99):.0%}"
+    fractions = {s: level.zero_fraction for s, level in late.items() if s.signal == "output"}
+    if (
+        fractions
+        and fractions[top := max(fractions, key=fractions.__getitem__)] >= _MIN_ZERO_FRACTION
+    ):
+        amount = "all" if fractions[top] == 1 else f"{min(fractions[top], 0.99):.0%}"
         yield NotableLayer(top.name, top.signal, f"output is {amount} zeros")
 
 

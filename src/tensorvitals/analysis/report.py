@@ -8,7 +8,7 @@ from tensorvitals.analysis.findings import findings_of
 from tensorvitals.analysis.losses import Loss, summarize_losses
 from tensorvitals.analysis.notable_layers import NotableLayer, notable_layers
 from tensorvitals.analysis.open_path import open_reader
-from tensorvitals.analysis.performance.steps import StepBreakdown, latest_split
+from tensorvitals.analysis.performance.steps import StepBreakdown, latest_breakdown
 from tensorvitals.analysis.recording import coverage_gaps
 from tensorvitals.core.findings import Finding
 from tensorvitals.distributed.placements import Placements
@@ -89,7 +89,7 @@ def build_report(path: Path | RunReader) -> Report:
     ranks = reader.ranks()
     rank = next((f.rank for f in findings if f.is_alarm and f.rank in ranks), min(ranks, default=0))
     # The stages of a pipeline may use the same names for different layers.
-    is_one = len(ranks) < 2 or any(p.stage is not None for p in Placements(reader).at(0))
+    is_single_rank = len(ranks) < 2 or any(p.stage is not None for p in Placements(reader).at(0))
     latest = layout.latest_attempts(reader.attempts())
     expected = max((reader.status(attempt).get("world_size", 1) for attempt in latest), default=0)
     return Report(
@@ -105,12 +105,12 @@ def build_report(path: Path | RunReader) -> Report:
         casualties=_failed_ranks(reader, latest) if expected > 1 else [],
         losses=summarize_losses(reader),
         findings=findings,
-        layers=notable_layers(reader, [rank] if is_one else ranks, findings),
-        layers_rank=rank if is_one else None,
+        layers=notable_layers(reader, [rank] if is_single_rank else ranks, findings),
+        layers_rank=rank if is_single_rank else None,
         uncovered=_uncovered(reader),
         gaps=_dropped_steps(reader),
         cost=_overhead(reader, rank),
-        step_time=latest_split(reader, rank),
+        step_time=latest_breakdown(reader, rank),
         disk_bytes=reader.disk_bytes(),
         unchecked_files=_check_for_damage(reader),
         damaged=reader.damage,
@@ -131,10 +131,10 @@ def _failed_ranks(reader: RunReader, attempts: list[layout.Attempt]) -> list[Fai
         if status["state"] in ("killed", "failed", "interrupted")
     ]
 
-    def when(casualty: FailedRank) -> tuple[bool, float]:
+    def when(failure: FailedRank) -> tuple[bool, float]:
         # Only a process that ended by itself left the time at which it did.
-        is_killed = casualty.state == "killed"
-        ended = (casualty.last_step or 0) if is_killed else statuses[casualty.rank]["heartbeat"]
+        is_killed = failure.state == "killed"
+        ended = (failure.last_step or 0) if is_killed else statuses[failure.rank]["heartbeat"]
         return not is_killed, ended
 
     return sorted(casualties, key=when)

@@ -64,12 +64,12 @@ def parse_value(samples: Samples, field: str, text: str) -> Any:
     return text
 
 
-def summarize_value(value: Any, letters: int) -> Any:
+def summarize_value(value: Any, max_length: int) -> Any:
     """Return a number as it is, and anything else as text that is about so long at most."""
     if isinstance(value, np.ndarray):
         return f"{value.dtype}{list(value.shape)}"
     if isinstance(value, bytes):
         return f"{len(value):,} bytes"
     if isinstance(value, str):
-        return value if len(value) <= letters else f"{value[:letters]}…"
+        return value if len(value) <= max_length else f"{value[:max_length]}…"
     return f"image {value.width}×{value.height}" if hasattr(value, "width") else value

@@ -62,8 +62,8 @@ class MetricSeries:
     def line(self, name: str, view: ChartView) -> dict[str, list[float | None]]:
         """Return `x` and `y`, with None where the line breaks; if smoothed, also the raw ones."""
         line: dict[str, list[float | None]] = {"x": [], "y": []}
-        for all_of_it in self._pieces(name, view.rank):
-            piece = all_of_it.take(np.isfinite(all_of_it.time)) if view.by_time else all_of_it
+        for whole in self._pieces(name, view.rank):
+            piece = whole.take(np.isfinite(whole.time)) if view.by_time else whole
             # A clock can be set back.
             x = np.maximum.accumulate(piece.time - self.began) if view.by_time else piece.step
             if not len(x) or x[0] > view.last or x[-1] < view.first:
@@ -125,10 +125,10 @@ def _mean_of_ranks(values: MetricPoints) -> MetricPoints:
     """Where ranks log twice in a step, their first values go together, and then their second."""
     values = values.take(np.lexsort((values.rank, values.step)))
     place = np.arange(len(values.step))
-    turn = place - np.maximum.accumulate(place * _group_starts(values.step, values.rank))
-    order = np.lexsort((turn, values.step))
+    repeat = place - np.maximum.accumulate(place * _group_starts(values.step, values.rank))
+    order = np.lexsort((repeat, values.step))
     values = values.take(order)
-    starts = np.flatnonzero(_group_starts(values.step, turn[order]))
+    starts = np.flatnonzero(_group_starts(values.step, repeat[order]))
     means = np.add.reduceat(values.value, starts) / np.diff(starts, append=len(order))
     return values.take(starts)._replace(value=means)
 

@@ -56,11 +56,11 @@ def summary(values: Array) -> dict[str, Any]:
         for name, found in (("nan", is_nan), ("inf", is_inf)):
             if found.any():
                 places.setdefault(name, start + int(found.argmax()))
-        if not (is_odd := is_nan | is_inf).all():
-            if chunk[at := int(np.where(is_odd, np.inf, chunk).argmin())] < low:
+        if not (is_nonfinite := is_nan | is_inf).all():
+            if chunk[at := int(np.where(is_nonfinite, np.inf, chunk).argmin())] < low:
                 low = float(chunk[at])
                 places["min"] = start + at
-            if chunk[at := int(np.where(is_odd, -np.inf, chunk).argmax())] > high:
+            if chunk[at := int(np.where(is_nonfinite, -np.inf, chunk).argmax())] > high:
                 high = float(chunk[at])
                 places["max"] = start + at
     moments: dict[str, float | None] = dict.fromkeys(("min", "max", "mean", "std"))

@@ -57,14 +57,14 @@ class BinnedStats:
     Adding rows twice changes nothing, and neither does their order.
     """
 
-    def __init__(self, wanted: StatsQuery, start: int, width: int, columns: int) -> None:
-        self.wanted = wanted
+    def __init__(self, query: StatsQuery, start: int, width: int, columns: int) -> None:
+        self.query = query
         self.start = start
         self.width = width
         self.seen: dict[
             SeriesKey, int
         ] = {}  # in execution order: its row, or -1 if it is not wanted
-        self.low = np.empty((0, len(wanted.statistics), columns))
+        self.low = np.empty((0, len(query.statistics), columns))
         self.high = self.low.copy()
         self.flags = np.empty((0, columns), np.uint8)
         self.merged = np.zeros(columns, np.int64)  # the most steps that one stored row stands for
@@ -77,9 +77,9 @@ class BinnedStats:
         """Add one rank's rows, up to the step `end`."""
         firsts, lasts = schemas.step_bounds(batch)
         rows = self._rows_of(batch)
-        is_inside = (firsts < end) & (firsts <= self.wanted.last) & (lasts >= self.wanted.first)
+        is_inside = (firsts < end) & (firsts <= self.query.last) & (lasts >= self.query.first)
         chosen = np.flatnonzero((rows >= 0) & is_inside)
-        values = np.stack([_measure(batch, chosen, name) for name in self.wanted.statistics], 1)
+        values = np.stack([_measure(batch, chosen, name) for name in self.query.statistics], 1)
         nans, infs = (schemas.to_numpy(batch[name])[chosen] > 0 for name in ("nans", "infs"))
         flags = (nans * HAS_NAN | infs * HAS_INF).astype(np.uint8)
         self.add_spans(rows[chosen], firsts[chosen], lasts[chosen], values, values, flags)
@@ -104,7 +104,7 @@ class BinnedStats:
         np.bitwise_or.at(self.flags, (rows[span[bad]], column[bad]), flags[span[bad]])
 
     def joined(self, other: "BinnedStats") -> "BinnedStats":
-        whole = BinnedStats(self.wanted, self.start, self.width, self.flags.shape[1])
+        whole = BinnedStats(self.query, self.start, self.width, self.flags.shape[1])
         for part in (self, other):
             whole._include(part.seen)
             rows = [whole.seen[series] for series, row in part.seen.items() if row >= 0]
@@ -132,7 +132,7 @@ class BinnedStats:
         count = len(self.flags)
         for series in found:
             if series not in self.seen:
-                self.seen[series] = count if self.wanted.has(series) else -1
+                self.seen[series] = count if self.query.has(series) else -1
                 count += self.seen[series] >= 0
         if more := count - len(self.flags):
             blank = np.full((more, *self.low.shape[1:]), np.nan)
@@ -147,7 +147,7 @@ _LOCK = threading.Lock()
 
 
 def reduce_run(
-    reader: RunReader, wanted: StatsQuery, first: int, last: int, columns: int
+    reader: RunReader, query: StatsQuery, first: int, last: int, columns: int
 ) -> BinnedStats:
     """Cut the steps into at most `columns` buckets. Asked again, it reads only what is new."""
     # Buckets are aligned powers of two, as the store's are, and so stay put while a run grows.
@@ -155,25 +155,25 @@ def reduce_run(
     while last // width - first // width >= columns:
         width *= 2
     start = first - first % width
-    ranks = None if wanted.rank is None else [wanted.rank]
+    ranks = None if query.rank is None else [query.rank]
     attempts = reader.attempts(ranks)
     if not attempts:
-        grid = BinnedStats(wanted, start, width, columns)
+        grid = BinnedStats(query, start, width, columns)
         for rank in ranks or reader.ranks():
-            for stretch in reader.step_chunks(rank):
-                if stretch[0] <= last and stretch[-1] >= first:
-                    grid.add(reader.rows("stats", StepSet.between(stretch[0], stretch[-1]), [rank]))
+            for chunk in reader.step_chunks(rank):
+                if chunk[0] <= last and chunk[-1] >= first:
+                    grid.add(reader.rows("stats", StepSet.between(chunk[0], chunk[-1]), [rank]))
         return grid
 
-    key = (reader.manifest().get("created"), *attempts, wanted, start, width, columns)
+    key = (reader.manifest().get("created"), *attempts, query, start, width, columns)
     with _LOCK:
-        kept = _CACHE.pop(key, None) or BinnedStats(wanted, start, width, columns)
-    live = BinnedStats(wanted, start, width, columns)
+        kept = _CACHE.pop(key, None) or BinnedStats(query, start, width, columns)
+    live = BinnedStats(query, start, width, columns)
     for attempt in attempts:
 
         def add_sealed(segment: Segment, end: int = attempt.superseded_from) -> None:
             if segment not in kept.files:
-                kept.add(parquet_segment.read(segment, wanted.columns()), end)
+                kept.add(parquet_segment.read(segment, query.columns()), end)
                 kept.files.add(segment)
 
         def add_live(rows: pa.RecordBatch, end: int = attempt.superseded_from) -> None:

@@ -76,8 +76,8 @@ def _dispatch(arguments: Sequence[str] | None) -> Callable[[], None] | None:
         warnings.showwarning = lambda message, *_, **__: output.print_error(str(message))
         try:
             app(arguments, prog_name="tensorvitals")
-        except run.StartScript as hand_over:
-            return hand_over.script
+        except run.StartScript as start:
+            return start.script
         except (Error, OSError) as error:
             output.print_error(f"tensorvitals: {error}")
             sys.exit(USAGE_ERROR)

@@ -43,7 +43,7 @@ def diff(
 
 
 def _entry(text: str) -> tuple[str, str]:
-    ours, equals, theirs = text.partition("=")
+    from_a, equals, from_b = text.partition("=")
     if not equals:
         raise UsageError(f"--rename takes two names, as in enc=encoder, not {text!r}.")
-    return ours, theirs
+    return from_a, from_b

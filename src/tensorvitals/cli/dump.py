@@ -37,5 +37,5 @@ def dump(
     if answer is None:
         return
     step = answer["step"]
-    news = f"Step {step} is being saved." if steps is None else "Those steps will be saved."
-    output.write(f"{news} Next: tensorvitals tensors --steps {shlex.quote(str(steps or step))}\n")
+    status = f"Step {step} is being saved." if steps is None else "Those steps will be saved."
+    output.write(f"{status} Next: tensorvitals tensors --steps {shlex.quote(str(steps or step))}\n")

@@ -32,9 +32,9 @@ def send_request(
     """Return the first rank's answer, or say that none came in time. A refusal is raised."""
     from tensorvitals.store import control
 
-    asked = control.request(reader.path, kind, payload)
+    request_id = control.request(reader.path, kind, payload)
     deadline = time.monotonic() + wait
-    while not (answers := [one for one in reader.events("answer") if one["request"] == asked]):
+    while not (answers := [one for one in reader.events("answer") if one["request"] == request_id]):
         if time.monotonic() > deadline:
             output.write("Asked, with no answer yet. The job answers when its next step begins.\n")
             return None
@@ -60,9 +60,9 @@ def request_profile(path: Path, steps: int, wait: float = 60) -> bool:
     while True:
         # The state is read first, so that a profile written as the run closes is not missed.
         state = reader.run_status()["state"]
-        come = [one for one in reader.profiles() if one.request == answer["request"]]
+        arrived = [one for one in reader.profiles() if one.request == answer["request"]]
         is_over = state != "running" or time.monotonic() > deadline
-        if come and (is_over or len(come) >= _live_ranks(reader)):
+        if arrived and (is_over or len(arrived) >= _live_ranks(reader)):
             return True
         if state != "running":
             raise UsageError(f"{reader.path} is {state}, and ended before the profile was taken.")

@@ -29,21 +29,21 @@ class DivergenceContext:
 
 
 def explain(
-    scene: DivergenceContext, first: Difference, found: FirstDivergence | None
+    context: DivergenceContext, first: Difference, found: FirstDivergence | None
 ) -> tuple[str, list[str]]:
     """`found` is the first tensor that differs, which may come after a metric that is `first`."""
     recast = None
     if found is None or first.signal == METRIC:
-        cause, sentence = _explain_metric(scene, first, found)
+        cause, sentence = _explain_metric(context, first, found)
     else:
-        recast = _dtype_note(scene, first)
-        cause, sentence = _explain_tensor(scene, found, recast is not None)
+        recast = _dtype_note(context, first)
+        cause, sentence = _explain_tensor(context, found, recast is not None)
     lines = [
         sentence,
         recast,
-        _learning_rate_note(scene, first) if cause in ("optimizer", "unknown") else None,
+        _learning_rate_note(context, first) if cause in ("optimizer", "unknown") else None,
     ]
-    for letter, reader in zip("AB", scene.readers, strict=True):
+    for letter, reader in zip("AB", context.readers, strict=True):
         if first.step and any(first.step == one.first_step for one in reader.attempts()):
             lines.append(
                 f"{letter} went on from this step. Check that the checkpoint restores weights, "
@@ -51,40 +51,42 @@ def explain(
             )
     if cause in ("forward", "backward") and first.evidence == "statistics" and first.gap < NOISE:
         lines.append("A gap this small may be rounding, as from a sum in another order: try rtol.")
-    if not scene.is_exact and first.evidence != "fingerprint":
+    if not context.is_exact and first.evidence != "fingerprint":
         lines.append("The gap passes the tolerance here; a smaller one may have begun earlier.")
     return cause, [line for line in lines if line]
 
 
 def _explain_metric(
-    scene: DivergenceContext, first: Difference, found: FirstDivergence | None
+    context: DivergenceContext, first: Difference, found: FirstDivergence | None
 ) -> Cause:
     if is_learning_rate(first.name):
         return "optimizer", "It began in the optimizer."
     if found is not None:
         later = found.difference
         return "unknown", f"The first tensor seen to differ is {later.label}, at step {later.step}."
-    if scene.signals:
+    if context.signals:
         return "unknown", "No tensor that was compared differs: look at how this is computed."
     return "unknown", "Metrics do not show where it began; vitals.watch(model, optimizer) does."
 
 
-def _explain_tensor(scene: DivergenceContext, found: FirstDivergence, is_recast: bool) -> Cause:
+def _explain_tensor(
+    context: DivergenceContext, found: FirstDivergence, dtype_differs: bool
+) -> Cause:
     first = found.difference
     signal = found.difference.signal
     is_start = found.agreed_at is None
     if first.last_step > first.step:
         return "unknown", "These steps were merged, so which tensor came first in them is lost."
     if is_start and signal in ("weight", "buffer"):
-        if all(reader.first_step() == first.step for reader in scene.readers):
+        if all(reader.first_step() == first.step for reader in context.readers):
             tail = ", or in how forward updates them" if signal == "buffer" else ""
             return "weights", f"It began in the initial {signal}s{tail}."
         return "weights", f"The {signal}s differ already in the first step that both runs recorded."
     if signal == "weight":
-        return _explain_weight(scene, found)
+        return _explain_weight(context, found)
     if signal == "update":
         return "optimizer", _with_caveat(
-            scene,
+            context,
             "It began in the optimizer: its settings or state, or clipping.",
             "weight_grad",
         )
@@ -93,57 +95,57 @@ def _explain_tensor(scene: DivergenceContext, found: FirstDivergence, is_recast:
             return "forward", "It came from an earlier stage of the pipeline."
         return "data", "It began in the data: the model was given another input."
     if signal.endswith("_grad"):
-        return _explain_gradient(scene, first)
-    if is_recast:
+        return _explain_gradient(context, first)
+    if dtype_differs:
         return "forward", "It began in forward, where the runs first compute in other precisions."
-    if _is_dropout(scene, first.name) and signal == "output":
+    if _is_dropout(context, first.name) and signal == "output":
         return "forward", "It began in forward, in a dropout layer: check the seed, rate and mode."
     sentence = "It began in forward, here or in the code just before: other code, settings, "
     return "forward", _with_caveat(
-        scene, sentence + "kernels or random numbers.", "input", "weight"
+        context, sentence + "kernels or random numbers.", "input", "weight"
     )
 
 
-def _explain_weight(scene: DivergenceContext, found: FirstDivergence) -> Cause:
+def _explain_weight(context: DivergenceContext, found: FirstDivergence) -> Cause:
     step = found.difference.step
     before = found.agreed_at or 0
     if before < step - 1:
         unseen = span(before + 1, step - 1)
         return "unknown", f"It began after step {before}; no tensor was compared in {unseen}."
     at = StepSet.between(before, before)
-    a, b = ("update" in one.rows("stats", at)["signal"].to_pylist() for one in scene.readers)
-    if a != b and "update" in scene.signals:
+    a, b = ("update" in one.rows("stats", at)["signal"].to_pylist() for one in context.readers)
+    if a != b and "update" in context.signals:
         return "optimizer", f"It began at step {before}, whose update {'B' if a else 'A'} skipped."
     sentence = f"It began in the optimizer at step {before}, or in code that edits weights."
-    if "update" in scene.signals:
+    if "update" in context.signals:
         sentence += " That step's update looked equal, but only a sample of it is recorded."
-    return "optimizer", _with_caveat(scene, sentence, "weight_grad")
+    return "optimizer", _with_caveat(context, sentence, "weight_grad")
 
 
-def _explain_gradient(scene: DivergenceContext, first: Difference) -> Cause:
-    losses = [one for one in scene.metrics if is_loss(one.name) and one.step == first.step]
+def _explain_gradient(context: DivergenceContext, first: Difference) -> Cause:
+    losses = [one for one in context.metrics if is_loss(one.name) and one.step == first.step]
     # What backward was called on says more than a number that was only logged.
-    is_imported = any(reader.imported_from for reader in scene.readers)
+    is_imported = any(reader.imported_from for reader in context.readers)
     if any(one.name == OBJECTIVE or is_imported for one in losses):
         sentence = (
             "It began in the targets, or in the loss's code: outputs agree, the loss does not."
         )
-        return "data", _with_caveat(scene, sentence, "output")
+        return "data", _with_caveat(context, sentence, "output")
     if first.signal == "weight_grad":
         why = "a kernel that is not deterministic, gradients left uncleared, or their reduction"
     else:
         why = "a kernel that is not deterministic, a hook or custom backward, or the targets"
-    return "backward", _with_caveat(scene, f"It began in backward: {why}.", "output")
+    return "backward", _with_caveat(context, f"It began in backward: {why}.", "output")
 
 
-def _with_caveat(scene: DivergenceContext, sentence: str, *needed: str) -> str:
-    if unseen := [signal for signal in needed if signal not in scene.signals]:
+def _with_caveat(context: DivergenceContext, sentence: str, *needed: str) -> str:
+    if unseen := [signal for signal in needed if signal not in context.signals]:
         return f"{sentence} It may be earlier, as no {' or '.join(unseen)} was compared."
     return sentence
 
 
-def _learning_rate_note(scene: DivergenceContext, first: Difference) -> str | None:
-    for one in scene.metrics:
+def _learning_rate_note(context: DivergenceContext, first: Difference) -> str | None:
+    for one in context.metrics:
         if is_learning_rate(one.name) and one.step <= first.step:
             a = one.a["value"]
             b = one.b["value"]
@@ -151,31 +153,31 @@ def _learning_rate_note(scene: DivergenceContext, first: Difference) -> str | No
     return None
 
 
-def _is_dropout(scene: DivergenceContext, name: str) -> bool:
+def _is_dropout(context: DivergenceContext, name: str) -> bool:
     return any(
         module["name"] == own and "Drop" in module["type"]
-        for reader, own in zip(scene.readers, (name, scene.names.in_b(name)), strict=True)
+        for reader, own in zip(context.readers, (name, context.names.in_b(name)), strict=True)
         for module in reader.manifest().get("modules", ())
     )
 
 
-def _dtype_note(scene: DivergenceContext, first: Difference) -> str | None:
+def _dtype_note(context: DivergenceContext, first: Difference) -> str | None:
     a: str | None
     b: str | None
-    hedge = ""
+    qualifier = ""
     if first.dtypes:
         a, b = first.dtypes
     elif first.signal == "weight":
-        ours, theirs = (parameter_dtypes(reader.manifest()) for reader in scene.readers)
-        a = ours.get(first.name)
-        b = theirs.get(scene.names.in_b(first.name) or "")
+        left, right = (parameter_dtypes(reader.manifest()) for reader in context.readers)
+        a = left.get(first.name)
+        b = right.get(context.names.in_b(first.name) or "")
     elif first.gap < _ROUNDING and first.signal in ("input", "output"):
         a = _shortest_float(first.a)
         b = _shortest_float(first.b)
-        hedge = ", by its extremes"
+        qualifier = ", by its extremes"
     else:
         return None
-    return f"The dtype differs{hedge}: {a} in A, {b} in B." if a and b and a != b else None
+    return f"The dtype differs{qualifier}: {a} in A, {b} in B." if a and b and a != b else None
 
 
 @np.errstate(all="ignore")

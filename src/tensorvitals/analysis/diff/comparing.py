@@ -43,8 +43,8 @@ def diff(
         isinstance(name, str) for entry in rename.items() for name in entry
     ):
         raise UsageError(f"rename takes a dict such as {{'enc': 'encoder'}}, not {rename!r}.")
-    ours, theirs = (open_reader(one.path if isinstance(one, Recording) else one) for one in (a, b))
-    return compare((ours, theirs), rtol, atol, rename)
+    left, right = (open_reader(one.path if isinstance(one, Recording) else one) for one in (a, b))
+    return compare((left, right), rtol, atol, rename)
 
 
 def compare(
@@ -55,17 +55,17 @@ def compare(
     gap_map: GapMap | None = None,
 ) -> Diff:
     """Compare runs that are open, and fill in `gap_map` on the way."""
-    ours, theirs = readers
+    left, right = readers
     tolerance = Tolerance.of(rtol, atol)
-    manifests = (ours.manifest(), theirs.manifest())
+    manifests = (left.manifest(), right.manifest())
     names = NameMatcher(*manifests, rename)
     compared = Compared()
     tensors = TensorScan(readers, names, tolerance, compared, gap_map)
     metrics = MetricScan(readers, names, tolerance, compared)
-    strays = [key for key in names.unknown() if not (tensors.pairing.has(key) or metrics.has(key))]
-    if strays and (compared.tensors or compared.metric_values or manifests[0].get("modules")):
+    unknown = [key for key in names.unknown() if not (tensors.pairing.has(key) or metrics.has(key))]
+    if unknown and (compared.tensors or compared.metric_values or manifests[0].get("modules")):
         raise UsageError(
-            f"rename has {strays[0]!r}, which is no layer or metric of {ours.path}. "
+            f"rename has {unknown[0]!r}, which is no layer or metric of {left.path}. "
             "Its keys are names in the first run, and its values names in the second."
         )
 
@@ -74,15 +74,15 @@ def compare(
     cause = None
     explanation: list[str] = []
     if first is not None:
-        scene = DivergenceContext(
+        context = DivergenceContext(
             readers, names, tensors.signals, metrics.firsts, tolerance.is_exact
         )
-        cause, explanation = explain(scene, first, found)
+        cause, explanation = explain(context, first, found)
         explanation += _caveats(first, tensors.first_in_values)
-    verdict, summary = _verdict(first, compared, tolerance, ours.world_size() > 1)
+    verdict, summary = _verdict(first, compared, tolerance, left.world_size() > 1)
     return Diff(
-        a=str(ours.path),
-        b=str(theirs.path),
+        a=str(left.path),
+        b=str(right.path),
         rtol=None if rtol is None else tolerance.rtol,
         atol=None if atol is None else tolerance.atol,
         verdict=verdict,

@@ -37,8 +37,8 @@ class PairedDumps:
             for one in [] if pairs.rank is None else reader.tensors(steps, [pairs.rank]):
                 calls[one.step, SeriesKey(one.name, one.signal, one.slot, one.mode)].append(one)
             self._calls.append(calls)
-        ours, theirs = ({step for step, _ in calls} for calls in self._calls)
-        self.steps = sorted(ours & theirs)
+        left, right = ({step for step, _ in calls} for calls in self._calls)
+        self.steps = sorted(left & right)
 
     def compare(
         self, step: int, series: SeriesKey, tolerance: Tolerance, rms: float
@@ -52,9 +52,9 @@ class PairedDumps:
         differing = 0
         count = 0
         worst: tuple[float, tuple[int, ...], int, float, float] = (0.0, (), 0, 0.0, 0.0)
-        for ours, theirs in zip(a, b, strict=True):
-            x = _value(ours)
-            y = _value(theirs)
+        for left, right in zip(a, b, strict=True):
+            x = _value(left)
+            y = _value(right)
             if x is None or y is None:
                 return None
             x = _as_reals(x)
@@ -70,7 +70,7 @@ class PairedDumps:
                 differing += int(np.count_nonzero(apart))
                 if apart[at := int(apart.argmax())] > worst[0]:
                     index = tuple(map(int, np.unravel_index(start + at, shape)))
-                    worst = float(apart[at]), index, ours.call, p[at].item(), q[at].item()
+                    worst = float(apart[at]), index, left.call, p[at].item(), q[at].item()
         return ElementComparison(
             (str(a[0].dtype), str(b[0].dtype)), Elements(differing, count, *worst)
         )

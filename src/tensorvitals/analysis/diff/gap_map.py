@@ -14,11 +14,11 @@ NOT_COMPARED, AGREES = -2.0, -1.0  # any other cell differs, and is its largest 
 class GapMap:
     """Column `n` has the `width` steps from `first_step + n * width`."""
 
-    def __init__(self, readers: Readers, most_columns: int) -> None:
+    def __init__(self, readers: Readers, max_columns: int) -> None:
         self.first_step = max(reader.first_step() for reader in readers)
         self.last_step = max(min(reader.last_step() or 0 for reader in readers), self.first_step)
         steps = self.last_step - self.first_step + 1
-        self.width = math.ceil(steps / most_columns)
+        self.width = math.ceil(steps / max_columns)
         self.series: list[SeriesKey] = []
         self.cells = np.full((0, math.ceil(steps / self.width)), NOT_COMPARED, np.float32)
 

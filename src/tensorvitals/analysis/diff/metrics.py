@@ -70,7 +70,7 @@ class MetricScan:
         for rank in ranks_to_compare(readers):
             self.growths.append(GapGrowth(rank))
             for window in windows(readers, rank, "metrics"):
-                self._judge(rank, window)
+                self._compare(rank, window)
 
     @property
     def firsts(self) -> list[Difference]:
@@ -89,11 +89,11 @@ class MetricScan:
         return any(self._labels[number] == name for number in self._seen[0])
 
     @np.errstate(all="ignore")
-    def _judge(self, rank: int | None, window: range) -> None:
-        ours, theirs = (self._read(side, rank, window) for side in (0, 1))
-        in_a, in_b = pair_up(*_keys(ours, theirs))
-        (step, number, a) = (column[in_a] for column in ours)
-        b = theirs[2][in_b]
+    def _compare(self, rank: int | None, window: range) -> None:
+        left, right = (self._read(side, rank, window) for side in (0, 1))
+        in_a, in_b = pair_up(*_keys(left, right))
+        (step, number, a) = (column[in_a] for column in left)
+        b = right[2][in_b]
         apart = distance(a, b)
         scale = size(a, b)
         if any(reader.imported_from for reader in self._readers):
@@ -119,7 +119,7 @@ class MetricScan:
         kept = np.flatnonzero(np.array([*map(self.decides, self._labels)], bool)[number])
         if len(kept):
             self._compared.metric_values += len(kept)
-            self._compared.reach(int(step[kept[0]]), int(step[kept[-1]]))
+            self._compared.extend(int(step[kept[0]]), int(step[kept[-1]]))
             self.growths[-1].add(
                 step[kept], differs[kept], gap[kept], lambda i: self._labels[number[kept[i]]]
             )

@@ -61,14 +61,14 @@ class NameMatcher:
         if "" in a and "" in b:
             partners.setdefault("", "")
 
-        def left() -> tuple[list[str], list[str]]:
+        def unmatched() -> tuple[list[str], list[str]]:
             taken = set(partners.values())
             return [n for n in a if n not in partners], [n for n in b if n not in taken]
 
         def by_name() -> None:
-            ours, theirs = left()
-            shared = set(ours) & set(theirs)
-            partners.update({name: name for name in ours if name in shared})
+            from_a, from_b = unmatched()
+            shared = set(from_a) & set(from_b)
+            partners.update({name: name for name in from_a if name in shared})
 
         # A layer put into a Sequential shifts the names after it, which then mislead.
         is_shifted = a.keys() != b.keys() and any(
@@ -76,18 +76,18 @@ class NameMatcher:
         )
         if not is_shifted:
             by_name()
-        ours, theirs = left()
-        kinds = [_kind(a[name]) for name in ours], [_kind(b[name]) for name in theirs]
+        from_a, from_b = unmatched()
+        kinds = [_kind(a[name]) for name in from_a], [_kind(b[name]) for name in from_b]
         for i, j, size in SequenceMatcher(None, *kinds, autojunk=False).get_matching_blocks():
-            partners.update(zip(ours[i : i + size], theirs[j : j + size], strict=True))
+            partners.update(zip(from_a[i : i + size], from_b[j : j + size], strict=True))
         by_name()
         return partners
 
     def _match_parameters(self, a: Document, b: Document) -> dict[str, str]:
-        ours, theirs = ({_leaf(p["name"]): p for p in m.get("parameters", ())} for m in (a, b))
-        pairs = [(ours.pop(leaf), theirs.pop(leaf)) for leaf in list(ours) if leaf in theirs]
-        if [p["shape"] for p in ours.values()] == [p["shape"] for p in theirs.values()]:
-            pairs += zip(ours.values(), theirs.values(), strict=True)
+        from_a, from_b = ({_leaf(p["name"]): p for p in m.get("parameters", ())} for m in (a, b))
+        pairs = [(from_a.pop(leaf), from_b.pop(leaf)) for leaf in list(from_a) if leaf in from_b]
+        if [p["shape"] for p in from_a.values()] == [p["shape"] for p in from_b.values()]:
+            pairs += zip(from_a.values(), from_b.values(), strict=True)
         return {p["name"]: self.given(p["name"]) or q["name"] for p, q in pairs}
 
 

@@ -119,9 +119,9 @@ class Pairing:
         if (firsts != lasts).any():
             a = merge_rows(a, buckets(a))
             b = merge_rows(b, buckets(b))
-        ours = self._number(a, 0)
-        theirs = self._number(b, 1)
-        in_a, in_b = pair_up(buckets(a) << 32 | ours, buckets(b) << 32 | theirs)
+        left = self._number(a, 0)
+        right = self._number(b, 1)
+        in_a, in_b = pair_up(buckets(a) << 32 | left, buckets(b) << 32 | right)
         self.unpaired_rows[0] += a.num_rows - len(in_a)
         self.unpaired_rows[1] += b.num_rows - len(in_b)
         bucket = buckets(a)[in_a]
@@ -129,7 +129,7 @@ class Pairing:
             {name: schemas.to_numpy(rows[name])[at] for name in (*STATISTICS, "fingerprint")}
             for rows, at in ((a, in_a), (b, in_b))
         ]
-        return Pairs(rank, spans.firsts[bucket], spans.lasts[bucket], ours[in_a], *columns)
+        return Pairs(rank, spans.firsts[bucket], spans.lasts[bucket], left[in_a], *columns)
 
     def _number(self, rows: pa.RecordBatch, side: int) -> Column:
         """Return a number for each row's series, which its partner has too."""

@@ -81,7 +81,7 @@ class Compared:
     first_step: int | None = None
     last_step: int | None = None
 
-    def reach(self, first: int, last: int) -> None:
+    def extend(self, first: int, last: int) -> None:
         self.first_step = first if self.first_step is None else min(first, self.first_step)
         self.last_step = last if self.last_step is None else max(last, self.last_step)
 

@@ -12,14 +12,14 @@ _SECTIONS = ("config", "optimizer", "dtype", "world_size", "command", "git", "ve
 
 
 def differing_settings(a: Document, b: Document) -> list[Setting]:
-    ours = _sections(a)
-    theirs = _sections(b)
+    left = _sections(a)
+    right = _sections(b)
     found = []
     for section in _SECTIONS:
         # What one kind of log never records is no difference.
-        if ours.get(section) is None or theirs.get(section) is None:
+        if left.get(section) is None or right.get(section) is None:
             continue
-        x, y = (dict(flatten(section, one[section])) for one in (ours, theirs))
+        x, y = (dict(flatten(section, one[section])) for one in (left, right))
         values = ((name, x.get(name), y.get(name)) for name in x | y)
         # NaN is unequal to itself, but its text is not.
         found += [Setting(n, p, q) for n, p, q in values if p != q and _text(p) != _text(q)]

@@ -71,7 +71,7 @@ class TensorScan:
             open_steps = self._open_steps(rank)
             for pairs in self.pairing.pairs(rank):
                 if len((pairs := self._comparable(pairs, open_steps)).step):
-                    self._judge(pairs)
+                    self._compare(pairs)
 
     @property
     def first(self) -> FirstDivergence | None:
@@ -113,43 +113,45 @@ class TensorScan:
         last_step = pairs.last_step[~skip]
         return Pairs(pairs.rank, step, last_step, pairs.series[~skip], a, b)
 
-    def _judge(self, pairs: Pairs) -> None:
+    def _compare(self, pairs: Pairs) -> None:
         a = pairs.a
         b = pairs.b
         tolerance = self._tolerance
         series = self.pairing.series
-        other_bits = (a["fingerprint"] != b["fingerprint"]) | (
+        bits_differ = (a["fingerprint"] != b["fingerprint"]) | (
             (a["fingerprint"] == 0) & (a["count"] > 0)
         )
         gap = gaps(a, b)
         # Equal bits can stand for other values, under another loss scale.
-        may_differ = other_bits | (gap > _KERNEL_GAP)
-        has_moved = Tolerance().parts(a, b) & may_differ
-        excused = self._excused(pairs, other_bits)
+        may_differ = bits_differ | (gap > _KERNEL_GAP)
+        stats_differ = Tolerance().stats_exceed(a, b) & may_differ
+        unreliable_bits = self._unreliable_fingerprints(pairs, bits_differ)
         if tolerance.is_exact:
-            differs = has_moved | (other_bits & ~excused)
+            differs = stats_differ | (bits_differ & ~unreliable_bits)
         else:
-            differs = tolerance.parts(a, b) & may_differ
+            differs = tolerance.stats_exceed(a, b) & may_differ
             # Large bfloat16 values can pass for integers by chance, but not at every step.
             by_bits = ~np.isin(pairs.series, pairs.series[~(holds_integers(a) & holds_integers(b))])
             by_bits &= ~self._has(pairs, (*PARAMETER_SIGNALS, *_GRADIENTS))
-            differs |= by_bits & (has_moved | (other_bits & ~excused & (a["min"] != a["max"])))
-        if pairs.rank not in self._proven and (other_bits.any() or differs.any()):
-            self._search(pairs, differs, other_bits, has_moved, gap)
+            differs |= by_bits & (
+                stats_differ | (bits_differ & ~unreliable_bits & (a["min"] != a["max"]))
+            )
+        if pairs.rank not in self._proven and (bits_differ.any() or differs.any()):
+            self._search(pairs, differs, bits_differ, stats_differ, gap)
         self.growths[-1].add(pairs.step, differs, gap, lambda i: label(*series[pairs.series[i]]))
         if self._gap_map is not None:
             self._gap_map.add(series, pairs, differs, gap)
         self._latest[pairs.rank] = int(pairs.last_step[-1])
         self._compared.tensors += len(differs)
-        self._compared.by_statistics += int(excused.sum())
-        self._compared.reach(int(pairs.step[0]), int(pairs.last_step[-1]))
+        self._compared.by_statistics += int(unreliable_bits.sum())
+        self._compared.extend(int(pairs.step[0]), int(pairs.last_step[-1]))
         self.signals |= {series[number].signal for number in np.unique(pairs.series)}
 
-    def _excused(self, pairs: Pairs, other_bits: Column) -> Column:
+    def _unreliable_fingerprints(self, pairs: Pairs, bits_differ: Column) -> Column:
         """Return the rows that would have other fingerprints even if their values were equal."""
-        excused = np.zeros(len(other_bits), bool)
-        if not other_bits.any():
-            return excused
+        unreliable_bits = np.zeros(len(bits_differ), bool)
+        if not bits_differ.any():
+            return unreliable_bits
         steps = metrics.steps_with_different_loss_scales(self._readers, pairs)
         for remark, rows in (
             (_NO_BITS, (pairs.a["fingerprint"] == 0) | (pairs.b["fingerprint"] == 0)),
@@ -157,29 +159,31 @@ class TensorScan:
             (_MERGED, pairs.last_step > pairs.step),
             (_SCALED, np.isin(pairs.step, steps) & self._has(pairs, _GRADIENTS)),
         ):
-            self._remark(remark, new := other_bits & rows & ~excused)
-            excused |= new
-        return excused
+            self._remark(remark, new := bits_differ & rows & ~unreliable_bits)
+            unreliable_bits |= new
+        return unreliable_bits
 
     def _search(
-        self, pairs: Pairs, differs: Column, other_bits: Column, has_moved: Column, gap: Column
+        self, pairs: Pairs, differs: Column, bits_differ: Column, stats_differ: Column, gap: Column
     ) -> None:
         """Find the first difference, and the first in values. Dumps overrule `differs`."""
         dumps = PairedDumps(self._readers, self._names, pairs)
         is_dumped = np.isin(pairs.step, dumps.steps) & (pairs.step == pairs.last_step)
         unproven = np.flatnonzero(differs & ~is_dumped)[:1]
-        telling = np.flatnonzero((differs & has_moved) | (is_dumped & (differs | other_bits)))
-        for row in np.union1d(unproven, telling).tolist():
+        conclusive = np.flatnonzero(
+            (differs & stats_differ) | (is_dumped & (differs | bits_differ))
+        )
+        for row in np.union1d(unproven, conclusive).tolist():
             step = int(pairs.step[row])
             series = self.pairing.series[pairs.series[row]]
             rms = float(np.fmax(pairs.a["rms"][row], pairs.b["rms"][row]))
             outcome = dumps.compare(step, series, self._tolerance, rms) if is_dumped[row] else None
-            is_proven = bool(has_moved[row])
+            is_proven = bool(stats_differ[row])
             if outcome is not None:
                 self._compared.by_elements += 1
                 is_proven = outcome.elements.differing > 0
-                is_recast = self._tolerance.is_exact and len(set(outcome.dtypes)) > 1
-                differs[row] = is_proven or is_recast
+                dtype_differs = self._tolerance.is_exact and len(set(outcome.dtypes)) > 1
+                differs[row] = is_proven or dtype_differs
                 if self._tolerance.is_exact and not differs[row]:
                     self.remarks[_LAYOUT] += 1
             if not differs[row]:

@@ -37,7 +37,7 @@ class Tolerance:
         beyond: Column = distances > self.atol + max(self.rtol, noise) * scale
         return beyond
 
-    def parts(self, a: Columns, b: Columns) -> Column:
+    def stats_exceed(self, a: Columns, b: Columns) -> Column:
         """Return which rows' statistics are too far apart, for this tolerance and for rounding."""
         apart = _counts_differ(a, b)
         for moment, scale in _scales(a, b).items():

@@ -70,15 +70,15 @@ def _node_specs(
                 taken.add(name)
             groups[name] = _op_spec(op, name)
 
-    givers: dict[int, NodeSpec] = {}
+    producers: dict[int, NodeSpec] = {}
     for name, bits in outputs.items():
         if name in groups:
-            givers[bits] = groups[name]
+            producers[bits] = groups[name]
         else:
             # Identity, or dropout that is off, runs no op. Its bits tell whose output it returns.
-            own = givers[bits].ops if bits in givers else ()
+            own = producers[bits].ops if bits in producers else ()
             groups[name] = NodeSpec(
-                name, types.get(name, "module"), own, is_view=True, passes_on=True
+                name, types.get(name, "module"), own, is_view=True, is_passthrough=True
             )
     return list(groups.values())
 

@@ -32,7 +32,7 @@ class NodeSpec:
     source: str | None = None
     lines: Sequence[str] = ()  # all that a search by source looks at
     is_view: bool = False
-    passes_on: bool = False  # it is a view of the ops whose result it returns unchanged
+    is_passthrough: bool = False  # it is a view of the ops whose result it returns unchanged
     holds: frozenset[str] = frozenset()  # parameters and buffers that lie inside it
 
 
@@ -125,7 +125,7 @@ class NodeGraph:
         return node
 
     def inputs_of(self, group: NodeSpec) -> list[Node]:
-        if group.passes_on:
+        if group.is_passthrough:
             return self._owners_of(group.ops[-1:])
         inside = {*group.ops, *group.holds}
         return self._owners_of(s for op in group.ops for s in self._inputs[op] if s not in inside)

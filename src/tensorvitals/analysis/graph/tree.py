@@ -114,7 +114,7 @@ def _order_of_outputs(reader: RunReader, alarm: Finding | None) -> list[str]:
     """Prefer the alarm's step, unless it was cut short, or not recorded."""
     rank = alarm.rank if alarm else min(reader.ranks(), default=0)
     spans = [(alarm.step, alarm.step)] if alarm else []
-    spans += [(stretch[0], stretch[-1]) for stretch in reader.step_chunks(rank)[:1]]
+    spans += [(chunk[0], chunk[-1]) for chunk in reader.step_chunks(rank)[:1]]
     orders = []
     for first, last in spans:
         rows = reader.rows(

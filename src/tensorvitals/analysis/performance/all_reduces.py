@@ -33,7 +33,7 @@ class Exchange:
     pace: float
     bursts: list[Burst]
     busy_seconds: float  # of all-reduces, in a step
-    a_step: float  # how many times a step exchanges its gradients
+    exchanges_per_step: float  # how many times a step exchanges its gradients
     finish: float | None  # when the last all-reduce was seen to end
 
     def buckets(self, caps: Sequence[int]) -> Buckets:
@@ -85,7 +85,7 @@ def read(sections: Sequence[tuple[int, Section]]) -> Exchange:
             finishes.setdefault(rank, []).append(max(ends))
         ready_by_rank.setdefault(rank, []).append(times)
     slowest = np.max([np.median(times, axis=0) for times in ready_by_rank.values()], axis=0)
-    a_step = statistics.median(Counter(one["step"] for one in first["passes"]).values())
+    exchanges_per_step = statistics.median(Counter(one["step"] for one in first["passes"]).values())
     totals = [sum(burst.seconds for burst in found) for found in bursts.values()]
     has_finish = finishes and first["has_one_clock"]
     return Exchange(
@@ -97,8 +97,8 @@ def read(sections: Sequence[tuple[int, Section]]) -> Exchange:
         present=present,
         pace=pace,
         bursts=[burst for found in bursts.values() for burst in found],
-        busy_seconds=a_step * statistics.median(totals or [0]),
-        a_step=a_step,
+        busy_seconds=exchanges_per_step * statistics.median(totals or [0]),
+        exchanges_per_step=exchanges_per_step,
         finish=max(map(statistics.median, finishes.values())) if has_finish else None,
     )
 

@@ -177,9 +177,13 @@ class _StepModel:
         self._backward = max(gradient.ready for gradient in exchange.gradients)
         self._cap_mb = caps[0] / MIB if len(set(caps)) == 1 else None
         exposed = self._exposed(exchange.present, own_link, ranks)
-        self._rest = max(step_seconds - exposed, exchange.a_step * self._backward)
+        self._rest = max(step_seconds - exposed, exchange.exchanges_per_step * self._backward)
         seen = exchange.finish
-        self._miss = 0 if seen is None else abs(exchange.a_step * (seen - self._backward) - exposed)
+        self._miss = (
+            0
+            if seen is None
+            else abs(exchange.exchanges_per_step * (seen - self._backward) - exposed)
+        )
 
     def plan(self, ranks: int, split: Buckets | None, is_projection: bool) -> BucketPlan:
         exchange = self._exchange
@@ -188,13 +192,15 @@ class _StepModel:
             candidates.append(self._predict(exchange.buckets([int(cap * MIB)]), ranks, cap))
             if cap * MIB >= sum(gradient.bytes for gradient in exchange.gradients):
                 break
-        sure = [one for one in candidates if one.gain > one.error]
+        significant = [one for one in candidates if one.gain > one.error]
         return BucketPlan(
             ranks=ranks,
             is_projection=is_projection,
             present=self._predict(exchange.present, ranks, self._cap_mb),
             candidates=candidates,
-            recommended=max(reversed(sure), key=lambda one: one.gain - one.error, default=None),
+            recommended=max(
+                reversed(significant), key=lambda one: one.gain - one.error, default=None
+            ),
             split=self._predict(split, ranks, None) if split else None,
         )
 
@@ -217,7 +223,7 @@ class _StepModel:
     def _exposed(self, buckets: Buckets, link: Link, ranks: int) -> float:
         exchange = self._exchange
         finish = overlap.finish_time(exchange.gradients, buckets, link, ranks, exchange.pace)
-        return exchange.a_step * (finish - self._backward)
+        return exchange.exchanges_per_step * (finish - self._backward)
 
 
 def _sizes_mb(exchange: Exchange, buckets: Buckets) -> list[float]:

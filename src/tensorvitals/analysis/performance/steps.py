@@ -130,7 +130,7 @@ def summarize(trace: StepTrace) -> StepSummary | None:
     return StepSummary(
         imported_from=trace.imported_from,
         parts=list(trace.fields),
-        ranks=[_split(rank, own, trace.fields) for rank, own in usual.items()],
+        ranks=[_breakdown(rank, own, trace.fields) for rank, own in usual.items()],
         history=[_history(rank, own, trace.fields) for rank, own in usual.items()],
         slow_rank=_slow_rank(trace, usual),
         sees_optimizer=trace.sees_optimizer,
@@ -138,18 +138,22 @@ def summarize(trace: StepTrace) -> StepSummary | None:
     )
 
 
-def latest_split(reader: RunReader, rank: int) -> StepBreakdown | None:
+def latest_breakdown(reader: RunReader, rank: int) -> StepBreakdown | None:
     """Return that of a rank's last steps, which is quick to read however long the run."""
     last = reader.last_step([rank]) or 0
     steps = StepSet.between(max(last - _LATEST_STEPS, 0), last + _LATEST_STEPS)
     timings = _typical_steps(read_timings(reader, rank, steps), _cut_short(reader, rank))
-    return _split(rank, timings, StepTrace({}).fields) if len(timings) else None
+    return _breakdown(rank, timings, StepTrace({}).fields) if len(timings) else None
 
 
 def advice(summary: StepSummary) -> list[Advice]:
     """This asks for less than the rules do before they raise an alarm."""
-    splits = [split for split in summary.ranks if split.steps >= _MIN_STEPS and split.mean > 0]
-    if not splits:
+    breakdowns = [
+        breakdown
+        for breakdown in summary.ranks
+        if breakdown.steps >= _MIN_STEPS and breakdown.mean > 0
+    ]
+    if not breakdowns:
         return []
     found = []
     if slow := summary.slow_rank:
@@ -164,13 +168,13 @@ def advice(summary: StepSummary) -> list[Advice]:
         )
     # Beside a slow rank, only what every rank waits is news.
     pick = min if slow else max
-    hungry = pick(splits, key=lambda split: split.typical_wait)
-    if _is_significant(hungry.typical_wait, hungry.mean, _MIN_GAIN):
-        found.append(_data_advice(hungry, summary))
-    elif stalled := [split for split in splits if _is_stalled(split)]:
+    waiting = pick(breakdowns, key=lambda breakdown: breakdown.typical_wait)
+    if _is_significant(waiting.typical_wait, waiting.mean, _MIN_GAIN):
+        found.append(_data_advice(waiting, summary))
+    elif stalled := [breakdown for breakdown in breakdowns if _is_stalled(breakdown)]:
         found.append(_stall_advice(max(stalled, key=_rare_wait), summary))
     # The rank that comes last waits for nobody, so its tail is all work.
-    last = min(splits, key=lambda split: split.parts["tail"])
+    last = min(breakdowns, key=lambda breakdown: breakdown.parts["tail"])
     if _is_significant(last.parts["tail"], last.mean, _HEAVY_TAIL):
         found.append(_tail_advice(last, summary))
     return found
@@ -217,7 +221,7 @@ def _typical_steps(timings: Timings, cut_short: list[int]) -> Timings:
     return next((choice for choice in choices if len(choice)), timings)
 
 
-def _split(rank: int, timings: Timings, fields: dict[str, str]) -> StepBreakdown:
+def _breakdown(rank: int, timings: Timings, fields: dict[str, str]) -> StepBreakdown:
     median, p95 = np.quantile(timings["total"], [0.5, 0.95]).tolist()
     return StepBreakdown(
         rank=rank,
@@ -264,55 +268,57 @@ def _is_significant(seconds: float, step_seconds: float, share: float) -> bool:
     return seconds >= max(_MIN_SECONDS, share * step_seconds)
 
 
-def _rare_wait(split: StepBreakdown) -> float:
-    return split.parts["data"] - split.typical_wait
+def _rare_wait(breakdown: StepBreakdown) -> float:
+    return breakdown.parts["data"] - breakdown.typical_wait
 
 
-def _is_stalled(split: StepBreakdown) -> bool:
-    return split.stalls >= _MIN_STALLS and _is_significant(
-        _rare_wait(split), split.mean, _MIN_STALLED
+def _is_stalled(breakdown: StepBreakdown) -> bool:
+    return breakdown.stalls >= _MIN_STALLS and _is_significant(
+        _rare_wait(breakdown), breakdown.mean, _MIN_STALLED
     )
 
 
-def _on_rank(split: StepBreakdown, summary: StepSummary) -> str:
-    return f" on rank {split.rank}" if len(summary.ranks) > 1 else ""
+def _on_rank(breakdown: StepBreakdown, summary: StepSummary) -> str:
+    return f" on rank {breakdown.rank}" if len(summary.ranks) > 1 else ""
 
 
-def _stall_advice(split: StepBreakdown, summary: StepSummary) -> Advice:
+def _stall_advice(breakdown: StepBreakdown, summary: StepSummary) -> Advice:
     keep = "" if summary.imported_from else " (try persistent_workers=True)"
     return Advice(
         kind="data_stalls",
-        message=f"{split.stalls:,} of {split.steps:,} steps{_on_rank(split, summary)} wait long "
-        f"before they begin: {duration(_rare_wait(split) * split.steps)} in all.",
+        message=f"{breakdown.stalls:,} of {breakdown.steps:,} steps{_on_rank(breakdown, summary)} wait long "
+        f"before they begin: {duration(_rare_wait(breakdown) * breakdown.steps)} in all.",
         action=f"find them with --csv. They may be the starts of epochs{keep}, a loader that "
         "delivers in bursts, or saving and logging.",
-        gain=_rare_wait(split) / split.mean,
+        gain=_rare_wait(breakdown) / breakdown.mean,
     )
 
 
-def _data_advice(split: StepBreakdown, summary: StepSummary) -> Advice:
-    on_rank = _on_rank(split, summary)
-    doubt = "" if summary.sees_optimizer else ", or for an optimizer that is not watched"
-    theirs = "raise num_parallel_workers in the dataset's map and batch, and use dataset_sink_mode."
+def _data_advice(breakdown: StepBreakdown, summary: StepSummary) -> Advice:
+    on_rank = _on_rank(breakdown, summary)
+    caveat = "" if summary.sees_optimizer else ", or for an optimizer that is not watched"
+    mindspore_advice = (
+        "raise num_parallel_workers in the dataset's map and batch, and use dataset_sink_mode."
+    )
     return Advice(
         kind="data_bound",
-        message=f"A step of {duration(split.mean)}{on_rank} waits {duration(split.typical_wait)} "
-        f"for data{doubt}.",
-        action=theirs if summary.imported_from else LOADER_ADVICE,
-        gain=split.typical_wait / split.mean,
+        message=f"A step of {duration(breakdown.mean)}{on_rank} waits {duration(breakdown.typical_wait)} "
+        f"for data{caveat}.",
+        action=mindspore_advice if summary.imported_from else LOADER_ADVICE,
+        gain=breakdown.typical_wait / breakdown.mean,
     )
 
 
-def _tail_advice(split: StepBreakdown, summary: StepSummary) -> Advice:
-    is_shared = len(summary.ranks) > 1 or bool(summary.imported_from)
-    what = PART_LABELS["tail"] if is_shared else "the optimizer"
+def _tail_advice(breakdown: StepBreakdown, summary: StepSummary) -> Advice:
+    is_distributed = len(summary.ranks) > 1 or bool(summary.imported_from)
+    what = PART_LABELS["tail"] if is_distributed else "the optimizer"
     if summary.imported_from:
         action = "use a larger batch, or regroup the all-reduces with comm_fusion."
-    elif is_shared:
+    elif is_distributed:
         action = "accumulate gradients under no_sync(), or give the optimizer fused=True."
     else:
         action = "give the optimizer fused=True, or use a larger batch."
-    share = split.parts["tail"] / split.mean
+    share = breakdown.parts["tail"] / breakdown.mean
     return Advice(
         kind="heavy_tail", message=f"{share:.0%} of a step goes to {what}.", action=action
     )

@@ -64,9 +64,9 @@ def _growth(diff: Diff) -> list[Text]:
         points = [points[round(n * last / (_MAX_POINTS - 1))] for n in range(_MAX_POINTS)]
     rows = [[plain(title, "dim") for title in ("step", "differ", "median gap", "largest", "in")]]
     for point in points:
-        share = f"{point.differing:,} of {point.compared:,}"
+        differing = f"{point.differing:,} of {point.compared:,}"
         where = f"{point.where}, rank {point.rank}" if point.rank and point.where else point.where
-        cells = point.step, share, number(point.median, 2), number(point.largest, 2), where
+        cells = point.step, differing, number(point.median, 2), number(point.largest, 2), where
         rows.append([plain(cell) for cell in cells])
     return columns(rows, right=range(4)) if points else []
 
@@ -94,7 +94,7 @@ def _extent(diff: Diff) -> list[str]:
         lines.append(f"{' and '.join(amounts)} of {span(done.first_step, done.last_step)}.")
     if diff.first is None and diff.metrics:
         lines.append("The metrics above do not decide whether the runs differ.")
-    renamed = [f"{ours} = {theirs}" for ours, theirs in diff.renamed.items()]
+    renamed = [f"{from_a} = {from_b}" for from_a, from_b in diff.renamed.items()]
     lists = {"Matched": renamed, "Only in A": diff.only_in_a, "Only in B": diff.only_in_b}
     lines += [f"{title}: {first_few(names, _MAX_NAMES)}" for title, names in lists.items() if names]
     return lines + diff.limits

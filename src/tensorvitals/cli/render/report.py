@@ -79,18 +79,18 @@ def _heading(report: Report, page: _Page) -> list[Text]:
     if report.ranks > 1:
         facts.append(plain(f"{report.ranks} ranks"))
     lines = page.wrap(Text(" · ").join([plain(report.name, "bold"), *facts]), 2)
-    for trouble in _failed_ranks(report) or filter(None, [report.error]):
-        lines += page.wrap(plain(" ".join(trouble.split()), "red"), 2)
+    for problem in _failed_ranks(report) or filter(None, [report.error]):
+        lines += page.wrap(plain(" ".join(problem.split()), "red"), 2)
     return lines
 
 
 def _failed_ranks(report: Report) -> list[str]:
     lines = []
-    for state in dict.fromkeys(casualty.state for casualty in report.casualties):
-        alike = [casualty for casualty in report.casualties if casualty.state == state]
+    for state in dict.fromkeys(failure.state for failure in report.casualties):
+        alike = [failure for failure in report.casualties if failure.state == state]
         first = alike[0]
-        line = f"{name_ranks(casualty.rank for casualty in alike)}: {state}"
-        if len({(casualty.last_step, casualty.error) for casualty in alike}) > 1:
+        line = f"{name_ranks(failure.rank for failure in alike)}: {state}"
+        if len({(failure.last_step, failure.error) for failure in alike}) > 1:
             line += f", first rank {first.rank}"
         line += "" if first.last_step is None else f", recorded up to step {first.last_step:,}"
         lines.append(f"{line}. {first.error}" if first.error else line)

@@ -39,7 +39,7 @@ def _heading(summary: ProfileSummary, shown: Profile) -> str:
 
 
 def _totals(profile: Profile) -> list[Text]:
-    ours = profile.phases["tensorvitals"]
+    hook_seconds = profile.phases["tensorvitals"]
     parts = ", ".join(
         f"{_PHASES.get(phase, phase)} {_ms(seconds)}"
         for phase, seconds in profile.phases.items()
@@ -48,7 +48,9 @@ def _totals(profile: Profile) -> list[Text]:
     kernels = "; in kernels" if profile.clock == "device" else ""
     return [
         plain(f"{_ms(profile.step_seconds)} ms a step{kernels}: {parts}."),
-        plain(f"tensorvitals' own hooks take {_ms(ours)} ms of it, which no module is charged."),
+        plain(
+            f"tensorvitals' own hooks take {_ms(hook_seconds)} ms of it, which no module is charged."
+        ),
         plain(
             f"{counted(profile.executions, 'execution')} of {counted(profile.distinct_ops, 'op')} "
             f"on {counted(profile.streams, 'stream')}, {_ms(profile.total_seconds)} ms in all."
