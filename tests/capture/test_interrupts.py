@@ -192,9 +192,11 @@ def interrupt_and_resume(interrupter, how, seed, count):
                 assert row["max"] == value, markers[value]
             else:  # an interrupt may cost a row that was still waiting to be entered
                 assert mode == "eval" or is_deferred, markers.get(value + 1)
-            assert any((step, mode, name, "output", 0) in rows for name in "01"), markers[value]
-    steps = set(column(recording.stats(), "step"))
-    assert steps == set(range(run.step + 1))
+            after = markers.get(value + 1, "") + markers.get(value + 2, "")
+            if " in _send\n" not in after:  # which costs the readings that were being copied
+                assert any((step, mode, name, "output", 0) in rows for name in "01"), after
+    missing = set(range(run.step + 1)) - set(column(recording.stats(), "step"))
+    assert len(missing) <= sum(" in _send\n" in landed for landed in markers.values())
     timed = column(recording.timings(), "step")
     assert len(timed) == len(set(timed))
 

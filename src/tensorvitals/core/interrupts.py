@@ -11,6 +11,7 @@ these through:
         warn(...)
 """
 
+import _signal  # type: ignore[import-not-found]
 import functools
 import inspect
 import itertools
@@ -31,7 +32,8 @@ def is_interrupt(error: BaseException) -> bool:
     """
     if not isinstance(error, Exception):
         return True
-    handlers = _replaced_handlers | {_code_of(signal.getsignal(n)) for n in _SIGNALS}
+    # `signal.getsignal` catches ValueError, so it could swallow the next interrupt.
+    handlers = _replaced_handlers | {_code_of(_signal.getsignal(n)) for n in _SIGNALS}
     # The first frame caught the error and is still running. Reading its locals would pin them.
     return any(
         frame.f_code in handlers or _has_handler_arguments(frame) for frame in _frames(error)[1:]

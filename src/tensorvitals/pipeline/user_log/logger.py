@@ -60,12 +60,14 @@ class UserLogger:
             # A signal's handler can log in the middle of a call. It then waits its turn.
             self._calls.append((entry, step, now, capture))
             if not self._is_busy:
-                self._is_busy = True
                 try:
+                    self._is_busy = True
                     while self._calls:
                         self._process_call(*self._calls.popleft())
-                finally:
                     self._is_busy = False
+                except BaseException:  # a `finally` could itself be interrupted
+                    self._is_busy = False
+                    raise
 
     @property
     def samples(self) -> "SampleLogger":
