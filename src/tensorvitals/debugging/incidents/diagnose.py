@@ -39,7 +39,7 @@ _EXPECTS = re.compile(r"nan_to_num|isnan|isinf|isfinite|is(pos|neg)inf|eq$|ne$")
 class Diagnosis:
     event: NonFiniteEvent
     op: SavedOp | None = None
-    culprit_call: ForwardCall | None = None  # the faulty module's own call
+    module_call: ForwardCall | None = None  # the faulty module's own call
 
 
 def investigate(

@@ -141,7 +141,7 @@ class FaultPolicy:
                     buffer.data.copy_(kept)
                 else:
                     place.table[place.key] = kept.clone()
-            self._step_buffer.restore_spoiled_attributes()
+            self._step_buffer.restore_nonfinite_attributes()
 
     @runs_user_code
     def _ask(self, finding: Finding) -> str:

@@ -119,7 +119,7 @@ class IncidentHandler:
     def step_ends(self) -> None:
         self.step_buffer.step_ends()
         self._fault_policy.step_ends()
-        self._loss_graph.culprit = None
+        self._loss_graph.faulty_op = None
         if self._blame is not None:
             self._blame.step_ends()
 
@@ -141,7 +141,7 @@ class IncidentHandler:
     def process_pending(self, validation: tuple[str, Any] | None = None) -> None:
         """Deal with all that has come up. The weights must still be those of the step."""
         if self._blame is not None:
-            self._outbreaks = self._blame.unnoticed(self._outbreaks)
+            self._outbreaks = self._blame.with_unnoticed_event(self._outbreaks)
         if not self._outbreaks and not self._dispatcher.new_alarms:
             return
         outbreaks = self._outbreaks
@@ -182,7 +182,7 @@ class IncidentHandler:
         return diagnosis
 
     def _diagnose(self, step: int, event: NonFiniteEvent, snapshot: StepSnapshot) -> Diagnosis:
-        culprit = self._loss_graph.culprit
+        faulty_op = self._loss_graph.faulty_op
         if event.is_late:  # read from the device when its step had passed
             return Diagnosis(event)
         if event.phase == "input":
@@ -205,9 +205,13 @@ class IncidentHandler:
         is_unexplained = event.phase == "backward" and not diagnosis.event.reproduced
         is_in_loss = diagnosis.event.in_loss or is_unexplained
         # Under a loss scale, an op that merely overflowed is nobody's fault.
-        if culprit is not None and is_in_loss and (culprit.breaks_domain or not event.overflowed):
-            in_loss = event.replace(in_loss=True, where="", op=culprit.op)
-            diagnosis.event = with_explanation(in_loss, culprit.explanation)
+        if (
+            faulty_op is not None
+            and is_in_loss
+            and (faulty_op.breaks_domain or not event.overflowed)
+        ):
+            in_loss = event.replace(in_loss=True, where="", op=faulty_op.op)
+            diagnosis.event = with_explanation(in_loss, faulty_op.explanation)
         return diagnosis
 
     def _sandbox(self, snapshot: StepSnapshot, event: NonFiniteEvent) -> Sandbox:
@@ -301,7 +305,7 @@ class IncidentHandler:
         dispatcher = self._dispatcher
         event = diagnosis.event if diagnosis else None
         op = diagnosis.op if diagnosis else None
-        call = diagnosis.culprit_call if diagnosis else None
+        call = diagnosis.module_call if diagnosis else None
         if not dispatcher.writer.sync():
             return finding
         try:

@@ -33,16 +33,16 @@ class FaultyOp:
 
 class LossGraph:
     def __init__(self) -> None:
-        self.culprit: FaultyOp | None = None
+        self.faulty_op: FaultyOp | None = None
 
     def backward_begins(self, nodes: list[Any], is_finite: bool) -> None:
         """Backward frees what the nodes have saved, so this is the last time to look."""
-        if self.culprit is not None:
+        if self.faulty_op is not None:
             return
         if not is_finite:
             with torch_internals.unobserved():
                 suspects = map(_suspect, sorted(nodes, key=torch_internals.node_number))
-                self.culprit = next(filter(None, suspects), None)
+                self.faulty_op = next(filter(None, suspects), None)
             return
         for node in nodes[:_MAX_NODES]:
             if not _is_tame(node.name()):
@@ -53,13 +53,13 @@ class LossGraph:
         if is_compiling():  # compiled autograd traces hooks
             return
         try:
-            if self.culprit is None and measure_all(given).flags and not measure_all(got).flags:
+            if self.faulty_op is None and measure_all(given).flags and not measure_all(got).flags:
                 node = torch_internals.running_node()
                 with torch_internals.unobserved():
                     op = node_op(node)
                     saved = torch_internals.saved_by(node)
                     breaks_domain = outside_domain(op, saved, True) is not None
-                    self.culprit = FaultyOp(op, explain(op, saved, True), breaks_domain)
+                    self.faulty_op = FaultyOp(op, explain(op, saved, True), breaks_domain)
         except Exception as error:  # the finding stands without an op, and backward must go on
             reraise_interrupt(error)
 

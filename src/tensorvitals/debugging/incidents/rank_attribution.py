@@ -59,7 +59,7 @@ class RankAttribution:
     def close(self) -> None:
         self._witness.close()
 
-    def unnoticed(
+    def with_unnoticed_event(
         self, events: list[tuple[int, NonFiniteEvent]]
     ) -> list[tuple[int, NonFiniteEvent]]:
         """Return the events with their steps, and one that did harm only in other ranks' shards."""

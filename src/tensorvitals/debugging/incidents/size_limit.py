@@ -13,7 +13,7 @@ def _without_settings(forward: ForwardCall, settings: set[str]) -> ForwardCall:
 
 
 def within_limits(
-    incident: Incident, limits: Incidents, culprit: ForwardCall | None, settings: set[str]
+    incident: Incident, limits: Incidents, faulty_op: ForwardCall | None, settings: set[str]
 ) -> Incident:
     """Past the size limit, keep the faulty module's weights and call, then less and less."""
     snapshot = incident.snapshot
@@ -25,11 +25,11 @@ def within_limits(
     incident = dataclasses.replace(
         incident, snapshot=StepSnapshot(now, before, batch_dim, snapshot.gap)
     )
-    culprit = culprit and _without_settings(culprit, settings)
+    faulty_op = faulty_op and _without_settings(faulty_op, settings)
     if not limits.save_batches:
         reason = "its batches were not saved (save_batches=False)"
         snapshot = StepSnapshot([], [], batch_dim, reason)
-        culprit = None
+        faulty_op = None
         incident = dataclasses.replace(incident, snapshot=snapshot, op=None, left_out=reason)
     if _size(incident) <= limits.max_bytes:
         return incident
@@ -39,9 +39,9 @@ def within_limits(
     weights = {name: w for name, w in incident.weights.items() if _is_under(name, where)}
     nothing = StepSnapshot([], [], batch_dim, snapshot.gap or reason)
     own_call = nothing
-    if culprit is not None:
-        state = {name: value for name, value in culprit.state.items() if _is_under(name, where)}
-        own_call = StepSnapshot([dataclasses.replace(culprit, state=state)], [], batch_dim)
+    if faulty_op is not None:
+        state = {name: value for name, value in faulty_op.state.items() if _is_under(name, where)}
+        own_call = StepSnapshot([dataclasses.replace(faulty_op, state=state)], [], batch_dim)
     share = dataclasses.replace(incident, snapshot=own_call, weights=weights, left_out=reason)
     choices = [
         share,

@@ -163,7 +163,7 @@ class StepSnapshotBuffer:
         self._before = _Held()
         self._running = None
 
-    def restore_spoiled_attributes(self) -> None:
+    def restore_nonfinite_attributes(self) -> None:
         """State such as a membrane potential would carry its NaN into every later step."""
         at_start = self._now.forwards[0].state if self._now.forwards else {}
         for name, table, key in self._spots:
