@@ -333,7 +333,7 @@ def test_modes_are_restored_wherever_our_own_ops_are_interrupted(interrupter, ho
         usual_modes = modes()
         for nth in range(1, 100):
             with contextlib.suppress(Preempted), interrupter.armed(how, nth):
-                run._watcher.recorder.attempt(nested)
+                run._watcher.recorder.run_guarded(nested)
             assert modes() == usual_modes, where(interrupter.raised)
         assert interrupter.raised is None
 

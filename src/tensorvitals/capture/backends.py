@@ -1,7 +1,7 @@
 """Two ways to measure: at once, or on the device with one read at the end of the step.
 
 Both hand back readings, which are functions that give the result. A reading may be called in a
-stage passed to `then`. Such stages run in the order given, so the code that judges results is the
+stage passed to `after_sync`. Such stages run in the order given, so the code that judges results is the
 same on a CPU and a GPU.
 """
 
@@ -78,16 +78,16 @@ class SyncBackend:
     def __init__(self) -> None:
         self._meter = UpdateMeter()
 
-    def then(self, stage: Stage, *args: Any) -> None:
+    def after_sync(self, stage: Stage, *args: Any) -> None:
         stage(*args)
 
     def measure(self, tensors: Tensors, scale: Number = 1.0) -> Pending[MomentsBatch]:
         return _ready(measure_all(tensors, as_scale(scale)))
 
-    def glimpse(self, tensor: Tensor) -> TensorSummary:
+    def summarize(self, tensor: Tensor) -> TensorSummary:
         return TensorSummary(self.measure((tensor,)), tensor.requires_grad)
 
-    fresh_glimpse = glimpse
+    summarize_again = summarize
 
     def histogram(self, tensor: Tensor, scale: Number) -> Pending[NDArray[np.int64]]:
         return _ready(histogram(tensor, as_scale(scale)))
@@ -106,54 +106,54 @@ class SyncBackend:
 
 
 @dataclass(slots=True)
-class _Transfer:
+class _WaitingStages:
     """The readings on their way to the host, and the stages that wait for them."""
 
     stages: deque[tuple[Stage, tuple[Any, ...]]]
-    shipment: PendingTransfer | None = None  # None if sending was cut short
+    pending: PendingTransfer | None = None  # None if sending was cut short
 
     def has_arrived(self) -> bool:
-        return self.shipment is None or self.shipment.has_arrived()
+        return self.pending is None or self.pending.has_arrived()
 
 
 class AsyncBackend:
-    """`attempt` runs each stage. With `lags`, a step is read when the next one ends."""
+    """`run_guarded` runs each stage. With `lags`, a step is read when the next one ends."""
 
     is_deferred = True
 
-    def __init__(self, attempt: Stage, lags: bool) -> None:
+    def __init__(self, run_guarded: Stage, lags: bool) -> None:
         self.lags = lags
-        self._attempt = attempt
+        self._run_guarded = run_guarded
         self._device = DeviceReader()
         self._stages: deque[tuple[Stage, tuple[Any, ...]]] = deque()
-        self._sent: deque[_Transfer] = deque()
+        self._sent: deque[_WaitingStages] = deque()
         self._sent_at = time.monotonic()
-        self._glimpses: dict[int, tuple[weakref.ref[Tensor], int, TensorSummary]] = {}
+        self._summaries: dict[int, tuple[weakref.ref[Tensor], int, TensorSummary]] = {}
         self._lock = threading.RLock()  # any thread may flush
 
-    def then(self, stage: Stage, *args: Any) -> None:
+    def after_sync(self, stage: Stage, *args: Any) -> None:
         self._stages.append((stage, args))
 
     def measure(self, tensors: Tensors, scale: Number = 1.0) -> Pending[MomentsBatch]:
         read = self._device.moments(tensors)
         return read if scale == 1.0 else lambda: read().divided(as_scale(scale))
 
-    def glimpse(self, tensor: Tensor) -> TensorSummary:
+    def summarize(self, tensor: Tensor) -> TensorSummary:
         """One module's output is the next one's input, and is not read again for that."""
-        return self._known_glimpse(tensor) or self.fresh_glimpse(tensor)
+        return self._cached_summary(tensor) or self.summarize_again(tensor)
 
-    def fresh_glimpse(self, tensor: Tensor) -> TensorSummary:
+    def summarize_again(self, tensor: Tensor) -> TensorSummary:
         """Read the tensor in any case, as a row needs: a write through `.data` leaves no trace."""
-        glimpse = TensorSummary(self._device.moments((tensor,)), tensor.requires_grad)
-        if (known := self._known_glimpse(tensor)) is not None:
-            glimpse.source = known.source
+        summary = TensorSummary(self._device.moments((tensor,)), tensor.requires_grad)
+        if (known := self._cached_summary(tensor)) is not None:
+            summary.source = known.source
         if not tensor.is_inference():  # which keeps no count of changes
-            self._glimpses[id(tensor)] = weakref.ref(tensor), version_of(tensor), glimpse
-        return glimpse
+            self._summaries[id(tensor)] = weakref.ref(tensor), version_of(tensor), summary
+        return summary
 
-    def forget_glimpses(self) -> None:
+    def clear_summaries(self) -> None:
         """Between calls of the model, a loader may refill a tensor behind torch's back."""
-        self._glimpses.clear()
+        self._summaries.clear()
 
     def histogram(self, tensor: Tensor, scale: Number) -> Pending[NDArray[np.int64]]:
         return self._device.histogram(tensor, for_ops(scale))
@@ -174,14 +174,14 @@ class AsyncBackend:
     def changes(self, weights: Tensors) -> Pending[MomentsBatch]:
         return self._device.changes(weights)
 
-    def collect(self, everything: bool = False) -> None:
+    def sync(self, everything: bool = False) -> None:
         """Send what was measured, and wait for it, or when lagging for what was sent before."""
         with self._lock:
             self._send()
             while len(self._sent) > (self.lags and not everything):
                 self._receive()
 
-    def keep_up(self) -> None:
+    def sync_if_overdue(self) -> None:
         """If nobody has collected for long, do so without waiting."""
         if len(self._stages) > _MAX_WAITING or time.monotonic() - self._sent_at > _MAX_SECONDS:
             with self._lock:
@@ -189,21 +189,21 @@ class AsyncBackend:
                 while self._sent and self._sent[0].has_arrived():
                     self._receive()
 
-    def _known_glimpse(self, tensor: Tensor) -> TensorSummary | None:
-        known = self._glimpses.get(id(tensor))
+    def _cached_summary(self, tensor: Tensor) -> TensorSummary | None:
+        known = self._summaries.get(id(tensor))
         if known and known[0]() is tensor and known[1] == version_of(tensor):
             return known[2]
         return None
 
     def _send(self) -> None:
         # Taken first, so that the reading of a stage that another thread adds is never left behind.
-        transfer = _Transfer(self._stages)
+        transfer = _WaitingStages(self._stages)
         self._sent.append(transfer)
         self._stages = deque()
         self._sent_at = time.monotonic()
-        self._glimpses.clear()
+        self._summaries.clear()
         try:
-            transfer.shipment = self._device.send()
+            transfer.pending = self._device.send()
         except BaseException:
             self._device = DeviceReader()  # what is left in its buffers would enter later readings
             raise
@@ -211,16 +211,16 @@ class AsyncBackend:
     def _receive(self) -> None:
         """Run the stages of the oldest transfer. After an interrupt, the next call resumes."""
         transfer = self._sent[0]
-        if transfer.shipment is not None:
-            transfer.shipment.wait()
+        if transfer.pending is not None:
+            transfer.pending.wait()
         while transfer.stages:
             stage, args = transfer.stages.popleft()
-            self._attempt(stage, *args)
+            self._run_guarded(stage, *args)
         if self._sent and self._sent[0] is transfer:  # a signal handler may have flushed
             self._sent.popleft()
 
 
-Reader = SyncBackend | AsyncBackend
+Backend = SyncBackend | AsyncBackend
 
 
 def _ready(value: T) -> Pending[T]:

@@ -18,7 +18,7 @@ _MAX_MARKS = 1024  # in a step that does not end, after which they are read anyw
 
 class HostClock:
     def __init__(self, emit_step: Callable[[bytes], None]) -> None:
-        self._hand_over = emit_step
+        self._emit_timing = emit_step
         self._spent = [0.0] * 5
         self._at = perf_counter()
 
@@ -40,17 +40,17 @@ class HostClock:
             spent[PAUSE] += self._at - at
         else:
             self._spent[wait] = self._at - at
-        self._hand_over(pack_timing(step, time.time(), spent, memory))
+        self._emit_timing(pack_timing(step, time.time(), spent, memory))
 
     def finish(self, step: int, memory: Memory) -> None:
-        self._hand_over(pack_timing(step, time.time(), self._spent, memory))
+        self._emit_timing(pack_timing(step, time.time(), self._spent, memory))
 
 
 class CudaEventClock:
     """Each mark is an event on the current stream. It is read once the GPU has passed it."""
 
     def __init__(self, emit_step: Callable[[bytes], None], device: torch.device) -> None:
-        self._hand_over = emit_step
+        self._emit_timing = emit_step
         self._device = device
         self._spent = [0.0] * 5
         # An event and the part that ends with it; or None, and a step that ends here.
@@ -95,7 +95,7 @@ class CudaEventClock:
                 step, ended_at, memory = what
                 spent = self._spent
                 self._spent = [0.0] * 5
-                self._hand_over(pack_timing(step, ended_at, spent, memory))
+                self._emit_timing(pack_timing(step, ended_at, spent, memory))
                 continue
             earlier = self._last_read
             self._last_read = event

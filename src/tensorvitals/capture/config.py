@@ -50,11 +50,11 @@ class WatchConfig:
 
     def series_of(self, signal: str, recorder: Recorder) -> list[int]:
         """Return the series of each parameter, or buffer, and -1 for one that is left out."""
-        places = self.model_index.buffers if signal == "buffer" else self.model_index.parameters
+        refs = self.model_index.buffers if signal == "buffer" else self.model_index.parameters
         wanted = signal in self.settings.signals
         return [
-            recorder.series(place.name, signal) if wanted and place.selected else -1
-            for place in places.places
+            recorder.series(ref.name, signal) if wanted and ref.selected else -1
+            for ref in refs.refs
         ]
 
     def describe(self) -> dict[str, Any]:

@@ -78,11 +78,11 @@ class TrainingModes:
         return any(module.training for module in self._model.modules())
 
 
-class _Row(NamedTuple):
+class _HeldRow(NamedTuple):
     name: str
     signal: str
     slot: int
-    glimpse: TensorSummary
+    summary: TensorSummary
     stack: list[Any] | None  # if the tensor may hold NaN or Inf
     copy: Tensor | None  # in a step that is dumped
 
@@ -106,7 +106,7 @@ class PendingCall:
         self.is_attribution = is_attribution  # a backward would be for its input's gradient
         self.first_node = self.end_node = next_node_number()
         self._recorder = recorder
-        self._rows: deque[_Row] = deque()
+        self._rows: deque[_HeldRow] = deque()
         self._takes_gradients = False
         self._graph: weakref.ref[_GraphToken] | None = None
 
@@ -115,11 +115,11 @@ class PendingCall:
     ) -> None:
         """Measure a tensor now, to be recorded later."""
         recorder = self._recorder
-        glimpse = recorder.reader.fresh_glimpse(tensor)
-        if stack is not None and (recorder.is_deferred or glimpse.read().flags):
+        summary = recorder.backend.summarize_again(tensor)
+        if stack is not None and (recorder.is_deferred or summary.read().flags):
             stack = stack[:]
             for call in stack:  # its inputs would keep the graph alive
-                summarize_inputs(call, recorder.reader.glimpse)
+                summarize_inputs(call, recorder.backend.summarize)
         else:
             stack = None
         copy = None
@@ -128,7 +128,7 @@ class PendingCall:
                 copy = tensor.detach().clone()
         if self.details is not None:
             self.details.add_histogram(recorder.series(name, signal, slot), tensor)
-        self._rows.append(_Row(name, signal, slot, glimpse, stack, copy))
+        self._rows.append(_HeldRow(name, signal, slot, summary, stack, copy))
 
     @never_compiled
     def gate(self, record: Callable[[Tensor | None], None], gradient: Tensor | None) -> None:
@@ -163,17 +163,17 @@ class PendingCall:
         while self._rows:  # one at a time, so that an interrupt does not cost them all
             row = self._rows.popleft()
             series = recorder.series(row.name, row.signal, row.slot, mode)
-            recorder.then(self._enter_row, series, row, detector)
+            recorder.after_sync(self._enter_row, series, row, detector)
             if row.copy is not None and recorder.dumper is not None:
                 recorder.dumper.save(series, row.copy)
         if mode is TRAIN and details is not None and recorder.details is not None:
-            recorder.then(recorder.details.absorb, details)
+            recorder.after_sync(recorder.details.absorb, details)
 
-    def _enter_row(self, series: int, row: _Row, detector: NonFiniteDetector) -> None:
-        batch = row.glimpse.read()
+    def _enter_row(self, series: int, row: _HeldRow, detector: NonFiniteDetector) -> None:
+        batch = row.summary.read()
         self._recorder.merge([series], batch)
         if batch.flags and row.stack is not None:
-            detector.saw_activation(series, row.glimpse, batch.flags, row.stack)
+            detector.saw_activation(series, row.summary, batch.flags, row.stack)
 
 
 def calls_reached(calls: list[PendingCall], nodes: list[Node]) -> list[PendingCall]:

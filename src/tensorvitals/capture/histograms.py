@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tensorvitals.capture.backends import Number, Pending, Reader
+from tensorvitals.capture.backends import Backend, Number, Pending
 from tensorvitals.core import interrupts
 from tensorvitals.core.records import HISTOGRAM_BINS, HistogramRecord, UnitActivity
 
@@ -34,8 +34,8 @@ def is_due(recorded_steps: int) -> bool:
 class HistogramCollector:
     """One step's worth."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
         self._readable: set[int] = set()
         self._histograms: dict[int, Bins] = {}
         self._units: dict[int, tuple[int, NDArray[np.float64]]] = {}
@@ -44,11 +44,11 @@ class HistogramCollector:
     def add_histogram(self, series: int, tensor: Tensor, scale: Number = 1.0) -> None:
         if (counts := self.take_histogram(tensor, scale)) is not None:
             self._readable.add(series)
-            self._reader.then(self.merge_histogram, series, counts)
+            self._backend.after_sync(self.merge_histogram, series, counts)
 
     def take_histogram(self, tensor: Tensor, scale: Number) -> Counts | None:
         with interrupts.suppress(Exception):  # its row reports why it cannot be read
-            return self._reader.histogram(tensor, scale)
+            return self._backend.histogram(tensor, scale)
         return None
 
     def merge_histogram(self, series: int, read: Counts) -> None:
@@ -66,8 +66,8 @@ class HistogramCollector:
         axis = self._axis(module, tensor)
         if tensor.size(axis) <= _MAX_UNITS:
             samples = tensor.numel() // tensor.size(axis)
-            sums = self._reader.unit_sums(tensor, axis)
-            self._reader.then(self._merge_units, series, samples, sums)
+            sums = self._backend.unit_sums(tensor, axis)
+            self._backend.after_sync(self._merge_units, series, samples, sums)
 
     def absorb(self, other: "HistogramCollector") -> None:
         """Add what another has gathered in the same step."""

@@ -20,7 +20,7 @@ class LossTracker:
         recorder = self._recorder
         scale = torch_internals.loss_scale(scaler)
         self._before_scaling = self._as_number(loss)
-        number = 1.0 if scale is None else recorder.reader.number(scale)
+        number = 1.0 if scale is None else recorder.backend.number(scale)
         recorder.scale = number if recorder.is_deferred else as_scale(number)
         recorder.is_scaled = True
 
@@ -39,4 +39,4 @@ class LossTracker:
             with torch_internals.unobserved():
                 roots = plain(roots)
         is_number = isinstance(roots, Tensor) and roots.numel() == 1 and roots.is_floating_point()
-        return self._recorder.reader.number(roots) if is_number else None
+        return self._recorder.backend.number(roots) if is_number else None

@@ -8,7 +8,7 @@ from torch import nn
 from tensorvitals import torch_internals
 
 
-class Structure:
+class ModelStructure:
     """A snapshot of the model's structure. It leaves out the tensors, which may be replaced."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -17,8 +17,8 @@ from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.console import info
 from tensorvitals.torch_internals import distributed
 
-_SURVEY_PERIOD = 8  # recorded steps
-_WIRING_STEPS = 2  # the first so many; walking a whole graph is slow
+_STATE_PERIOD = 8  # recorded steps
+_TRACED_STEPS = 2  # the first so many; walking a whole graph is slow
 _MAX_GRAPHS_A_STEP = 4
 _MAX_CHANGES = 256  # of one kind, for a loop that changes something at every step
 
@@ -27,26 +27,27 @@ class ModelFactCollector:
     """The watcher calls this in recorded steps only, and catches what it raises."""
 
     def __init__(
-        self, plan: WatchConfig, optimizers: list[OptimizerHook], recorder: Recorder
+        self, config: WatchConfig, optimizers: list[OptimizerHook], recorder: Recorder
     ) -> None:
-        self._model_index = plan.model_index
+        self._model_index = config.model_index
         self._optimizers = optimizers
         self._recorder = recorder
-        labels = [label for label, _ in plan.labelled_optimizers()]
+        labels = [label for label, _ in config.labelled_optimizers()]
         self._labelled = list(zip(labels, optimizers, strict=True))
-        self._clearing = {
-            tap: ZeroGradCheck(tap, recorder, plan.model_index.parameters) for tap in optimizers
+        self._zero_grad_checks = {
+            hook: ZeroGradCheck(hook, recorder, config.model_index.parameters)
+            for hook in optimizers
         }
-        self._wiring = layer_roles.LayerRoles()
-        self._traces_left = _WIRING_STEPS
+        self._roles = layer_roles.LayerRoles()
+        self._traces_left = _TRACED_STEPS
         self._is_tracing = False  # in this step
-        self._modes = model_summary.Modes(plan.model_index)
+        self._modes = model_summary.EvalModeFinder(config.model_index)
         self._steps = 0
         self._graphs = 0
-        self._survey_is_due = False
+        self._state_is_due = False
         self._was_training = False
         self._parameters_signature: object = None
-        self._last_told: dict[str, dict[str, Any]] = {}
+        self._last_emitted: dict[str, dict[str, Any]] = {}
         self._changes: dict[str, int] = {}
         self._misuses: set[str] = set()
         self._has_ddp = False
@@ -55,28 +56,28 @@ class ModelFactCollector:
         self._has_own_steps = False
 
     def model_changed(self) -> None:
-        self._modes = model_summary.Modes(self._model_index)
-        self._survey_is_due = True
+        self._modes = model_summary.EvalModeFinder(self._model_index)
+        self._state_is_due = True
         if not self._steps:
             return
         types = model_summary.module_types(self._model_index)
-        if types != self._last_told.get("modules", {}).get("types"):
+        if types != self._last_emitted.get("modules", {}).get("types"):
             # What a layer feeds may have changed too. The next steps with histograms trace it.
-            self._wiring = layer_roles.LayerRoles()
-            self._traces_left = _WIRING_STEPS
-            self._tell("modules", {"types": types})
-            self._tell("wiring", self._wiring.describe())
-        self._survey_parameters()
-        if "placement" in self._last_told:
-            self._tell_placement()
+            self._roles = layer_roles.LayerRoles()
+            self._traces_left = _TRACED_STEPS
+            self._emit("modules", {"types": types})
+            self._emit("wiring", self._roles.describe())
+        self._emit_parameters()
+        if "placement" in self._last_emitted:
+            self._emit_placement()
 
     def step_begins(self) -> None:
         """The step's first training forward is about to run."""
         if not self._steps:
-            self._tell("modules", {"types": model_summary.module_types(self._model_index)})
-            self._survey_parameters()
-            self._survey_ranks()
-        self._survey_is_due |= self._steps < 2 or self._steps % _SURVEY_PERIOD == 0
+            self._emit("modules", {"types": model_summary.module_types(self._model_index)})
+            self._emit_parameters()
+            self._inspect_parallelism()
+        self._state_is_due |= self._steps < 2 or self._steps % _STATE_PERIOD == 0
         self._steps += 1
         self._is_tracing = self._traces_left > 0 and self._recorder.details is not None
         self._traces_left -= self._is_tracing
@@ -85,11 +86,11 @@ class ModelFactCollector:
 
     def saw_output(self, layer: Layer, tensor: Tensor) -> None:
         """Each layer's first output, only in the steps that take histograms."""
-        self._wiring.saw_output(layer.name, tensor, mark=self._is_tracing)
+        self._roles.saw_output(layer.name, tensor, mark=self._is_tracing)
 
     def backward_begins(self, roots: Any) -> None:
         """`roots` is what backward was given."""
-        for check in self._clearing.values():
+        for check in self._zero_grad_checks.values():
             check.backward_begins()
         if self._has_ddp:
             ddps = parallel.ddps(self._model_index)
@@ -98,75 +99,75 @@ class ModelFactCollector:
             self._graphs += 1
             self._read_graph(roots)
         if not self._optimizers:
-            self._survey()
+            self._emit_state_if_due()
 
     def update_begins(self, optimizer: OptimizerHook) -> None:
         """The optimizer is about to step. With a closure, its gradients are not yet made."""
-        self._clearing[optimizer].update_begins()
+        self._zero_grad_checks[optimizer].update_begins()
         if self._has_ddp and not (self._is_reduced or self._is_local_sgd or optimizer.has_closure):
             self._is_local_sgd = True  # the whole step ran under no_sync
-            self._tell_placement()
+            self._emit_placement()
         if self._has_ddp and not self._has_own_steps and parallel.has_own_steps(self._model_index):
             self._has_own_steps = True
-            self._tell_placement()
-        placement = self._last_told.get("placement")
+            self._emit_placement()
+        placement = self._last_emitted.get("placement")
         if placement and len(placement["partial_gradients"]) < len(
             self._model_index.partial_gradients
         ):
-            self._tell_placement()
+            self._emit_placement()
         # Not sooner: an adversarial attack runs a backward of its own in eval mode.
-        self._survey()
+        self._emit_state_if_due()
 
-    def _survey(self) -> None:
+    def _emit_state_if_due(self) -> None:
         is_training = self._model_index.model.training
-        if self._survey_is_due or is_training != self._was_training:
-            self._survey_is_due = False
+        if self._state_is_due or is_training != self._was_training:
+            self._state_is_due = False
             self._was_training = is_training
-            self._survey_parameters()
-            self._tell("modes", {"parts": self._modes.parts_in_eval()})
+            self._emit_parameters()
+            self._emit("modes", {"parts": self._modes.parts_in_eval()})
 
-    def _survey_ranks(self) -> None:
+    def _inspect_parallelism(self) -> None:
         parameters = self._model_index.parameters
         if not isinstance(parameters, ShardedTensorRefs):
             return
         parameters.records()
-        parameters.is_settled = True
+        parameters.is_final = True
         if not distributed.is_initialized():
             return
         parallel.find_drivers(self._model_index)
         self._has_ddp = bool(parallel.ddps(self._model_index))
-        self._tell_placement()
+        self._emit_placement()
         for limit in (
             parallel.limits(self._model_index) if torch.distributed.get_rank() == 0 else ()
         ):
             info(f"{limit}.")
 
-    def _tell_placement(self) -> None:
+    def _emit_placement(self) -> None:
         if torch.distributed.get_world_size() > 1:
             placement = parallel.placement(self._model_index, self._is_local_sgd)
-            self._tell("placement", dataclasses.asdict(placement))
+            self._emit("placement", dataclasses.asdict(placement))
 
-    def _survey_parameters(self) -> None:
+    def _emit_parameters(self) -> None:
         signature = model_summary.parameters_signature(self._model_index, self._optimizers)
         if signature != self._parameters_signature:
             self._parameters_signature = signature
-            self._tell("parameters", model_summary.parameters(self._model_index, self._labelled))
+            self._emit("parameters", model_summary.parameters(self._model_index, self._labelled))
 
     def _read_graph(self, roots: Any) -> None:
         tensors = roots if isinstance(roots, tuple | list) else [roots]
         nodes = [t.grad_fn for t in tensors if isinstance(t, torch.Tensor) and t.grad_fn]
         if self._is_tracing:
-            self._wiring.trace(nodes)
-        self._tell("wiring", self._wiring.describe())
+            self._roles.trace(nodes)
+        self._emit("wiring", self._roles.describe())
         for misuse in loss_misuse.misuses(nodes):
             if misuse["problem"] not in self._misuses:
                 self._misuses.add(misuse["problem"])
                 self._add("loss_graph", misuse)
 
-    def _tell(self, kind: str, data: dict[str, Any]) -> None:
+    def _emit(self, kind: str, data: dict[str, Any]) -> None:
         """Send a fact if it has changed. Past the limit, a last one says that we lost track."""
-        if data != self._last_told.get(kind) and self._changes.get(kind, 0) < _MAX_CHANGES:
-            self._last_told[kind] = data
+        if data != self._last_emitted.get(kind) and self._changes.get(kind, 0) < _MAX_CHANGES:
+            self._last_emitted[kind] = data
             self._changes[kind] = self._changes.get(kind, 0) + 1
             is_last = kind == "modes" and self._changes[kind] == _MAX_CHANGES
             self._add(kind, {"parts": []} if is_last else data)

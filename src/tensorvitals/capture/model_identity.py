@@ -18,10 +18,10 @@ def is_same_model(first: nn.Module, second: nn.Module) -> bool:
     return bool(smaller) and smaller <= larger
 
 
-def initial_learning_rates(plan: WatchConfig) -> list[float] | None:
+def initial_learning_rates(config: WatchConfig) -> list[float] | None:
     """Return the rates that training began with, or None if a loaded state may hide them."""
     rates = []
-    for optimizer in plan.optimizers:
+    for optimizer in config.optimizers:
         for group in optimizer.param_groups:
             rate = group.get("initial_lr", None if optimizer.state else group.get("lr"))
             if not isinstance(rate, int | float):

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.model_changes import Structure
+from tensorvitals.capture.model_changes import ModelStructure
 from tensorvitals.capture.settings import Selector, Settings, label
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.module_names import is_under
@@ -53,27 +53,27 @@ class TensorRef:
 class TensorRefs:
     """A name keeps its index for good, so what is stored by index outlasts a model's changes."""
 
-    def __init__(self, places: list[TensorRef]) -> None:
-        self.places = places
+    def __init__(self, refs: list[TensorRef]) -> None:
+        self.refs = refs
         self.added: list[int] = []  # the indices that the latest update filled anew
-        self._tables = [place.table for place in places]
-        self._keys = [place.key for place in places]
+        self._tables = [ref.table for ref in refs]
+        self._keys = [ref.key for ref in refs]
 
     def present(self) -> list[TensorRef]:
-        return [place for place in self.places if not place.is_removed]
+        return [ref for ref in self.refs if not ref.is_removed]
 
-    def update(self, places: list[TensorRef], layers: list[Layer]) -> None:
-        fresh = {place.name: place for place in places}
-        earlier = {place.name: place.layer for place in self.places}
-        kept = [fresh.pop(p.name) if p.name in fresh else p.removed() for p in self.places]
-        self.places = kept + list(fresh.values())
+    def update(self, refs: list[TensorRef], layers: list[Layer]) -> None:
+        fresh = {ref.name: ref for ref in refs}
+        earlier = {ref.name: ref.layer for ref in self.refs}
+        kept = [fresh.pop(p.name) if p.name in fresh else p.removed() for p in self.refs]
+        self.refs = kept + list(fresh.values())
         self.added = [
             index
-            for index, place in enumerate(self.places)
-            if not place.is_removed and earlier.get(place.name) is not place.layer
+            for index, ref in enumerate(self.refs)
+            if not ref.is_removed and earlier.get(ref.name) is not ref.layer
         ]
-        self._tables = [place.table for place in self.places]
-        self._keys = [place.key for place in self.places]
+        self._tables = [ref.table for ref in self.refs]
+        self._keys = [ref.key for ref in self.refs]
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         return tuple(map(dict.get, self._tables, self._keys))
@@ -82,27 +82,27 @@ class TensorRefs:
 class ShardedTensorRefs(TensorRefs):
     """Always gives this rank's shards, though FSDP swaps whole weights in around each call."""
 
-    def __init__(self, places: list[TensorRef], layers: list[Layer]) -> None:
-        super().__init__(places)
-        self.is_settled = False  # until training begins, the model may yet be sharded
+    def __init__(self, refs: list[TensorRef], layers: list[Layer]) -> None:
+        super().__init__(refs)
+        self.is_final = False  # until training begins, the model may yet be sharded
         self._modules = [layer.module for layer in layers]
         self._records: dict[int, Any] = {}
         self.flat: dict[int, Tensor] = {}  # of FSDP1 and ZeRO-3
 
-    def update(self, places: list[TensorRef], layers: list[Layer]) -> None:
-        super().update(places, layers)
+    def update(self, refs: list[TensorRef], layers: list[Layer]) -> None:
+        super().update(refs, layers)
         self._modules = [layer.module for layer in layers]
         self._find_shards()
 
     def records(self) -> dict[int, Any]:
         """Return FSDP2's record of each parameter that it manages, by index."""
-        if not self.is_settled:
+        if not self.is_final:
             self._find_shards()
         return self._records
 
     def _find_shards(self) -> None:
         known = distributed.fsdp_parameters(self._modules)
-        keys = ((id(place.layer.module), place.key) for place in self.places)
+        keys = ((id(ref.layer.module), ref.key) for ref in self.refs)
         self._records = {index: known[key] for index, key in enumerate(keys) if key in known}
         for index, tensor in enumerate(super().tensors()):
             if tensor is not None and distributed.flat_shard(tensor) is not None:
@@ -127,16 +127,16 @@ class ModelIndex:
         self.drivers: list[weakref.ref[Any]] = []
         self.partial_gradients: set[str] = set()
         self.layers = self._find_layers([])
-        places = list(self._places(torch_internals.own_parameters))
-        is_spread = distributed.is_initialized() or "WORLD_SIZE" in os.environ
+        refs = list(self._find_refs(torch_internals.own_parameters))
+        is_distributed = distributed.is_initialized() or "WORLD_SIZE" in os.environ
         self.parameters = (
-            ShardedTensorRefs(places, self.layers) if is_spread else TensorRefs(places)
+            ShardedTensorRefs(refs, self.layers) if is_distributed else TensorRefs(refs)
         )
-        self.buffers = TensorRefs(list(self._places(torch_internals.own_buffers)))
+        self.buffers = TensorRefs(list(self._find_refs(torch_internals.own_buffers)))
         self.version = 0  # counts the refreshes
         # FSDP1 and ZeRO-3 move parameters in and out of their modules at every step.
         self.is_flattened = False
-        self._structure = Structure(model)
+        self._structure = ModelStructure(model)
 
     def is_outdated(self) -> bool:
         return not self.is_flattened and self._structure.has_changed()
@@ -152,25 +152,25 @@ class ModelIndex:
         if not set(map(id, running)) <= set(map(id, layers)):
             return
         self.layers = layers
-        self.parameters.update(list(self._places(torch_internals.own_parameters)), layers)
-        self.buffers.update(list(self._places(torch_internals.own_buffers)), layers)
+        self.parameters.update(list(self._find_refs(torch_internals.own_parameters)), layers)
+        self.buffers.update(list(self._find_refs(torch_internals.own_buffers)), layers)
         self.version += 1
-        self._structure = Structure(self.model)
+        self._structure = ModelStructure(self.model)
 
     def describe(self) -> list[dict[str, Any]]:
         described: dict[str, dict[str, Any]] = {
             layer.name: {"name": layer.name, "type": type(layer.module).__name__, "parameters": []}
             for layer in self.layers
         }
-        for place, tensor in zip(self.parameters.places, self.parameters.tensors(), strict=True):
+        for ref, tensor in zip(self.parameters.refs, self.parameters.tensors(), strict=True):
             if tensor is not None:
                 entry = {
-                    "name": place.name,
+                    "name": ref.name,
                     "shape": None if nn.parameter.is_lazy(tensor) else list(tensor.shape),
                     "dtype": str(tensor.dtype).removeprefix("torch."),
                     "trainable": tensor.requires_grad,
                 }
-                described[place.layer.name]["parameters"].append(entry)
+                described[ref.layer.name]["parameters"].append(entry)
         return list(described.values())
 
     def _find_layers(self, known: list[Layer]) -> list[Layer]:
@@ -180,7 +180,7 @@ class ModelIndex:
             for name, module in named_layers(self.model)
         ]
 
-    def _places(self, table_of: Any) -> Iterator[TensorRef]:
+    def _find_refs(self, table_of: Any) -> Iterator[TensorRef]:
         # A tied weight goes by its first name, as in named_parameters().
         first: dict[int, TensorRef] = {}
         wanted: set[int] = set()
@@ -193,8 +193,8 @@ class ModelIndex:
                 first.setdefault(identity, TensorRef(name, layer, _live(table), key, False))
                 if self._is_selected(name, layer.module):
                     wanted.add(identity)
-        for identity, place in first.items():
-            yield TensorRef(place.name, place.layer, place.table, place.key, identity in wanted)
+        for identity, ref in first.items():
+            yield TensorRef(ref.name, ref.layer, ref.table, ref.key, identity in wanted)
 
     def _is_selected(self, name: str, module: nn.Module) -> bool:
         layers = self._settings.layers

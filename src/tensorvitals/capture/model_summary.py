@@ -18,34 +18,34 @@ def module_types(model_index: ModelIndex) -> dict[str, str]:
 def parameters_signature(model_index: ModelIndex, optimizers: list[OptimizerHook]) -> object:
     """Changes when `parameters` would, at a fraction of the cost."""
     own = [p if p is None else (id(p), p.requires_grad, p.dtype) for p in _tensors(model_index)]
-    return own, [list(map(id, tap.held())) for tap in optimizers]
+    return own, [list(map(id, hook.held())) for hook in optimizers]
 
 
 def parameters(
     model_index: ModelIndex, optimizers: list[tuple[str, OptimizerHook]]
 ) -> dict[str, Any]:
     holders: dict[int, tuple[str, float | None]] = {}
-    for label, tap in optimizers:
-        is_adaptive = any(word in type(tap.optimizer).__name__ for word in _ADAPTIVE)
-        for index, group in enumerate(tap.optimizer.param_groups):
+    for label, hook in optimizers:
+        is_adaptive = any(word in type(hook.optimizer).__name__ for word in _ADAPTIVE)
+        for index, group in enumerate(hook.optimizer.param_groups):
             eps = group.get("eps") if is_adaptive else None
             holder = f"{label}{index}", eps if isinstance(eps, float) else None
             holders.update(dict.fromkeys(map(id, group["params"]), holder))
     rows = [
         [
-            place.name,
+            ref.name,
             str(tensor.dtype).removeprefix("torch."),
             0 if nn.parameter.is_lazy(tensor) else tensor.dim(),
             tensor.requires_grad,
             *holders.pop(id(tensor), (None, None)),
         ]
-        for place, tensor in zip(model_index.parameters.places, _tensors(model_index), strict=True)
+        for ref, tensor in zip(model_index.parameters.refs, _tensors(model_index), strict=True)
         if tensor is not None
     ]
     return {"parameters": rows, "optimizers": len(optimizers), "strays": len(holders)}
 
 
-class Modes:
+class EvalModeFinder:
     """Finds the parts in eval mode that have layers to which the mode matters."""
 
     def __init__(self, model_index: ModelIndex) -> None:

@@ -15,7 +15,7 @@ from tensorvitals.capture.model_index import ModelIndex, ShardedTensorRefs, is_d
 from tensorvitals.core.records import Placement
 from tensorvitals.torch_internals import distributed
 
-Gap = tuple[str, str | None, str]
+CoverageEntry = tuple[str, str | None, str]
 
 _DRIVERS = (
     "torch.nn.parallel.distributed",
@@ -59,7 +59,7 @@ def find_drivers(model_index: ModelIndex) -> None:
     model_index.drivers = [weakref.ref(driver) for driver in {id(d): d for d in found}.values()]
 
 
-def gaps(model_index: ModelIndex) -> Iterator[Gap]:
+def gaps(model_index: ModelIndex) -> Iterator[CoverageEntry]:
     """Yield the name, signal and reason of each thing that is not covered."""
     if not isinstance(model_index.parameters, ShardedTensorRefs):
         return
@@ -68,7 +68,7 @@ def gaps(model_index: ModelIndex) -> Iterator[Gap]:
         is_reduced = any(not _is_engine(driver) for driver in _drivers(model_index))
         if split_layers(model_index):
             yield "", "output", _CONSTANT
-        elif model_index.parameters.is_settled and not (is_reduced or _records(model_index)):
+        elif model_index.parameters.is_final and not (is_reduced or _records(model_index)):
             yield "", "weight_grad", _UNREDUCED
     yield from ((name, "weight_grad", _PARTIAL) for name in sorted(model_index.partial_gradients))
 
@@ -76,8 +76,8 @@ def gaps(model_index: ModelIndex) -> Iterator[Gap]:
 def find_partial_gradients(model_index: ModelIndex, gradients: tuple[Tensor | None, ...]) -> bool:
     """Note the DTensor gradients that are still partial sums, and return whether there are any."""
     names = [
-        place.name
-        for place, gradient in zip(model_index.parameters.places, gradients, strict=True)
+        ref.name
+        for ref, gradient in zip(model_index.parameters.refs, gradients, strict=True)
         if any(how.is_partial() for how in getattr(gradient, "placements", ()))
     ]
     model_index.partial_gradients.update(names)
@@ -133,7 +133,7 @@ def split_layers(model_index: ModelIndex) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for index, weight in enumerate(model_index.parameters.tensors()):
         if _is_dtensor(weight) and len(_tensor_peers(weight, records.get(index))) > 1:
-            found.setdefault(model_index.parameters.places[index].layer.name, weight)
+            found.setdefault(model_index.parameters.refs[index].layer.name, weight)
     return found
 
 
@@ -166,41 +166,39 @@ def placement(model_index: ModelIndex, is_local_sgd: bool) -> Placement:
         model_index.parameters.flat if isinstance(model_index.parameters, ShardedTensorRefs) else {}
     )
     flat_shard = _flat_shard(model_index)
-    for index, (place, weight) in enumerate(
-        zip(model_index.parameters.places, weights, strict=True)
-    ):
+    for index, (ref, weight) in enumerate(zip(model_index.parameters.refs, weights, strict=True)):
         if _is_dtensor(weight):
-            shard, copies[place.name] = _piece(weight)
+            shard, copies[ref.name] = _shard_of(weight)
         elif index in flat:
             shard = flat_shard
-            copies[place.name] = None
+            copies[ref.name] = None
         else:
             # Tensor parallelism takes it that what it leaves whole is the same on every rank.
             shard = ""
-            copies[place.name] = in_ddp.get(id(weight), batch if is_split else None)
+            copies[ref.name] = in_ddp.get(id(weight), batch if is_split else None)
         if shard:
-            shards[place.name] = shard
+            shards[ref.name] = shard
     # Of running statistics, DDP and checkpoints keep the first rank's.
-    copies |= dict.fromkeys((place.name for place in model_index.buffers.present()), data_peers)
+    copies |= dict.fromkeys((ref.name for ref in model_index.buffers.present()), data_peers)
     usual = Counter(copies.values()).most_common(1)[0][0] if copies else None
     others = {name: group for name, group in copies.items() if group != usual}
     stage = stage_of(model_index)
     index_of_stage = None if stage is None else stage[0]
-    habits = is_local_sgd, has_own_steps(model_index)
+    sync_flags = is_local_sgd, has_own_steps(model_index)
     partial = sorted(model_index.partial_gradients)
     return Placement(
-        rank, batch, data_peers, index_of_stage, shards, usual, others, *habits, partial
+        rank, batch, data_peers, index_of_stage, shards, usual, others, *sync_flags, partial
     )
 
 
-def _piece(weight: Any) -> tuple[str, int]:
+def _shard_of(weight: Any) -> tuple[str, int]:
     """Return which shard of a DTensor this is, and the lowest rank that has the same."""
     mesh = weight.device_mesh
-    if (place := mesh.get_coordinate()) is None:
+    if (coordinate := mesh.get_coordinate()) is None:
         return "none", dist.get_rank()
     whole = [d for d, how in enumerate(weight.placements) if how.is_replicate()]
     cut = [d for d in range(mesh.ndim) if d not in whole and mesh.size(d) > 1]
-    return ",".join(f"{place[d]}/{mesh.size(d)}" for d in cut), min(_ranks_along(mesh, whole))
+    return ",".join(f"{coordinate[d]}/{mesh.size(d)}" for d in cut), min(_ranks_along(mesh, whole))
 
 
 def _flat_shard(model_index: ModelIndex) -> str:
@@ -221,10 +219,11 @@ def _tensor_peers(weight: Any, record: Any) -> list[int]:
 
 def _ranks_along(mesh: Any, dimensions: list[int] | None = None) -> list[int]:
     """Return the ranks whose place in the mesh differs from ours only in those dimensions."""
-    if (place := mesh.get_coordinate()) is None:
+    if (coordinate := mesh.get_coordinate()) is None:
         return [dist.get_rank()]
     index = [
-        slice(None) if dimensions is None or d in dimensions else at for d, at in enumerate(place)
+        slice(None) if dimensions is None or d in dimensions else at
+        for d, at in enumerate(coordinate)
     ]
     ranks: list[int] = mesh.mesh[tuple(index)].flatten().tolist()
     return ranks

@@ -13,21 +13,23 @@ from tensorvitals.core.records import NEGATIVE_INF
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments, MomentsBatch
 
-Judge = Callable[[Pending[MomentsBatch], bool], None]
+CheckBatch = Callable[[Pending[MomentsBatch], bool], None]
 
 _TOO_SPARSE = "left out of the steps in which its change was too sparse to measure on a sample"
 
 
 class ParameterRecorder:
-    def __init__(self, plan: WatchConfig, recorder: Recorder, detector: NonFiniteDetector) -> None:
-        self._parameters = plan.model_index.parameters
-        self._buffers = plan.model_index.buffers
-        self._signals = plan.settings.signals
+    def __init__(
+        self, config: WatchConfig, recorder: Recorder, detector: NonFiniteDetector
+    ) -> None:
+        self._parameters = config.model_index.parameters
+        self._buffers = config.model_index.buffers
+        self._signals = config.settings.signals
         self._recorder = recorder
         self._detector = detector
-        self._plan = plan
+        self._config = config
         self._choose_series()
-        self._updates = WeightUpdates(plan, recorder)
+        self._updates = WeightUpdates(config, recorder)
         self._at_start: MomentsBatch | None = None  # the weights, as the step began
         self._updating: Tensors = ()
         # Counts of NaN and Inf by index. Some models hold -inf on purpose; only a rise is news.
@@ -35,26 +37,28 @@ class ParameterRecorder:
         self._bad_at_first = 0
         self._bad_buffers: dict[int, int] = {}  # their flags
         if "buffer" in self._signals:
-            self.forget_bad_buffers()
+            self.reset_buffer_baseline()
 
     def model_changed(self) -> None:
         self._choose_series()
         self._updates.model_changed()
         # A new tensor may hold Inf on purpose, as a quantization observer's range does.
-        reader = self._recorder.reader
+        backend = self._recorder.backend
         weights = _only(self._chosen(self._parameters.tensors(), "weight"), self._parameters.added)
         buffers = _only(self._floating_buffers(), self._buffers.added)
-        reader.then(self._accept_as_they_are, reader.measure(weights), reader.measure(buffers))
+        backend.after_sync(
+            self._accept_as_baseline, backend.measure(weights), backend.measure(buffers)
+        )
 
     def read_weights(self, record: bool = True) -> None:
         if "weight" in self._signals:
             weights = self._chosen(self._parameters.tensors(), "weight")
-            self._read("weight", weights, record, self._judge_weights)
+            self._read("weight", weights, record, self._check_weights)
 
-    def before_update(self, share: list[int]) -> None:
-        """`share` holds the indices of the parameters that the optimizer is about to move."""
+    def before_update(self, param_indices: list[int]) -> None:
+        """`param_indices` holds the indices of the parameters that the optimizer is about to move."""
         if "update" in self._signals:
-            self._updating = self._updated(share)
+            self._updating = self._updated(param_indices)
             self._updates.before(self._updating)
             if (dumper := self._recorder.dumper) is not None:
                 dumper.before_update(self._series["update"], self._updating)
@@ -64,21 +68,23 @@ class ParameterRecorder:
         self._updating = ()
         if weights:
             pending = self._updates.after(weights)
-            self._recorder.reader.then(self._judge_updates, pending, was_skipped, gradients)
+            self._recorder.backend.after_sync(self._check_updates, pending, was_skipped, gradients)
             if (dumper := self._recorder.dumper) is not None and not for_ops(was_skipped):
                 dumper.after_update(self._series["update"], weights)
 
     def read_buffers(self, record: bool) -> None:
-        if "buffer" in self._signals and self._buffers.places:
-            self._read("buffer", self._floating_buffers(), record, self._judge_buffers)
+        if "buffer" in self._signals and self._buffers.refs:
+            self._read("buffer", self._floating_buffers(), record, self._check_buffers)
 
-    def forget_bad_buffers(self) -> None:
+    def reset_buffer_baseline(self) -> None:
         """Take them as they are: at the start, or when they have been put back."""
         self._bad_buffers = _flags(measure_all(self._floating_buffers()))
 
     def _choose_series(self) -> None:
         signals = ("weight", "update", "buffer")
-        self._series = {signal: self._plan.series_of(signal, self._recorder) for signal in signals}
+        self._series = {
+            signal: self._config.series_of(signal, self._recorder) for signal in signals
+        }
         self._sees_all_weights = -1 not in self._series["weight"]
 
     def _merge(self, signal: str, batch: MomentsBatch, left_out: Sequence[int] = ()) -> None:
@@ -87,7 +93,7 @@ class ParameterRecorder:
             series[index] = -1
         self._recorder.merge(series, batch)
 
-    def _accept_as_they_are(
+    def _accept_as_baseline(
         self, weights: Pending[MomentsBatch], buffers: Pending[MomentsBatch]
     ) -> None:
         self._bad_buffers |= _flags(buffers())
@@ -96,10 +102,10 @@ class ParameterRecorder:
             self._bad_weights |= counts
             self._bad_at_first += sum(counts.values())
 
-    def _read(self, signal: str, tensors: Tensors, record: bool, judge: Judge) -> None:
-        reader = self._recorder.reader
+    def _read(self, signal: str, tensors: Tensors, record: bool, check: CheckBatch) -> None:
+        backend = self._recorder.backend
         details = self._recorder.details
-        reader.then(judge, reader.measure(tensors), record)
+        backend.after_sync(check, backend.measure(tensors), record)
         dumper = self._recorder.dumper
         if record and (details is not None or dumper is not None):
             for series, tensor in zip(self._series[signal], tensors, strict=True):
@@ -108,7 +114,7 @@ class ParameterRecorder:
                 if tensor is not None and dumper is not None:
                     dumper.save(series, tensor)
 
-    def _judge_weights(self, read: Pending[MomentsBatch], record: bool) -> None:
+    def _check_weights(self, read: Pending[MomentsBatch], record: bool) -> None:
         batch = self._at_start = read()
         if record:
             self._merge("weight", batch)
@@ -119,10 +125,10 @@ class ParameterRecorder:
             last_update = self._recorder.step - record
             self._report_worse_weights({index: batch[index] for index in counts}, last_update)
         if self._sees_all_weights and sum(counts.values()) <= self._bad_at_first:
-            self._detector.damaged = False  # a checkpoint was loaded, say
+            self._detector.weights_are_nonfinite = False  # a checkpoint was loaded, say
         self._bad_weights = counts
 
-    def _judge_updates(
+    def _check_updates(
         self, pending: PendingUpdates, was_skipped: Number, gradients: Pending[MomentsBatch | None]
     ) -> None:
         if float(was_skipped):
@@ -130,34 +136,38 @@ class ParameterRecorder:
         batch, unreliable = pending(self._at_start, gradients())
         self._merge("update", batch, unreliable)
         for index in unreliable:
-            self._recorder.unread[self._parameters.places[index].name, "update"] = _TOO_SPARSE
+            self._recorder.gap_reasons[self._parameters.refs[index].name, "update"] = _TOO_SPARSE
         # Deferred, the weights have moved on; their reading for the next step is on its way.
-        if batch.flags and not self._detector.damaged and not self._recorder.is_deferred:
+        if (
+            batch.flags
+            and not self._detector.weights_are_nonfinite
+            and not self._recorder.is_deferred
+        ):
             # A weight that holds -inf on purpose also gives a NaN difference.
             weights = self._parameters.tensors()
             whole = {index: measure_all((weights[index],))[0] for index in batch.flagged()}
             self._report_worse_weights(whole, self._recorder.step)
 
-    def _judge_buffers(self, read: Pending[MomentsBatch], record: bool) -> None:
+    def _check_buffers(self, read: Pending[MomentsBatch], record: bool) -> None:
         batch = read()
         if record:
             self._merge("buffer", batch)
         earlier = self._bad_buffers
         self._bad_buffers = _flags(batch)
         for index, flags in self._bad_buffers.items():
-            place = self._buffers.places[index]
+            ref = self._buffers.refs[index]
             moments = batch[index]
-            is_reset = not (moments.nans or moments.finite or place.layer.is_builtin)  # best = inf
+            is_reset = not (moments.nans or moments.finite or ref.layer.is_builtin)  # best = inf
             # -inf is a mask, built on first use.
             if flags & ~earlier.get(index, 0) & ~NEGATIVE_INF and not is_reset:
-                self._detector.saw_buffer(place, moments)
+                self._detector.saw_buffer(ref, moments)
                 return
 
     def _report_worse_weights(self, weights: dict[int, Moments], step: int) -> None:
         known = self._bad_weights or {}
         for index, moments in weights.items():
             if moments.nans + moments.infs > known.get(index, 0):
-                self._detector.saw_weight(self._parameters.places[index], moments, step)
+                self._detector.saw_weight(self._parameters.refs[index], moments, step)
                 return
 
     def _chosen(self, tensors: Tensors, signal: str) -> Tensors:
@@ -166,10 +176,10 @@ class ParameterRecorder:
             return tensors
         return tuple([t if s >= 0 else None for t, s in zip(tensors, series, strict=True)])
 
-    def _updated(self, share: list[int]) -> Tensors:
+    def _updated(self, param_indices: list[int]) -> Tensors:
         weights = self._chosen(self._parameters.tensors(), "update")
         updated: list[Tensor | None] = [None] * len(weights)
-        for index in share:
+        for index in param_indices:
             if (weight := weights[index]) is not None and weight.requires_grad:
                 updated[index] = weight
         return tuple(updated)

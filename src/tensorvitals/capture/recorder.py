@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from tensorvitals.capture.backends import (
     AsyncBackend,
+    Backend,
     Number,
-    Reader,
     SyncBackend,
     TensorSummary,
     as_scale,
@@ -30,13 +30,13 @@ from tensorvitals.stats.moments import MomentsBatch
 from tensorvitals.torch_internals import unobserved
 
 T = TypeVar("T")
-Judge = Callable[[Tensor | TensorSummary, int], None]
+CheckTensor = Callable[[Tensor | TensorSummary, int], None]
 
 
 class Recorder:
     def __init__(self, sink: Sink) -> None:
         self.sink = sink
-        self.reader: Reader = SyncBackend()
+        self.backend: Backend = SyncBackend()
         self.is_deferred = False
         # The step whose rows are being entered. It is never counted, only set by `emit_step`.
         self.step = sink.step
@@ -49,30 +49,30 @@ class Recorder:
         self.is_scaled = False
         self.seconds = 0.0  # spent in our hooks
         self.backward_trail: deque[str] = deque(maxlen=8)  # the layers that it entered last
-        self.unread: dict[tuple[str, str | None], str] = {}
+        self.gap_reasons: dict[tuple[str, str | None], str] = {}
         self._indices: dict[SeriesKey, int] = {}
         self._warned: set[str] = set()
 
     def defer(self, lags: bool) -> None:
-        self.reader = AsyncBackend(self.attempt, lags)
+        self.backend = AsyncBackend(self.run_guarded, lags)
         self.is_deferred = True
 
-    def then(self, stage: Callable[..., object], *args: Any) -> None:
+    def after_sync(self, stage: Callable[..., object], *args: Any) -> None:
         """Attempt a stage once all that was measured before it has been read."""
         if self.is_deferred:
-            self.reader.then(stage, *args)
+            self.backend.after_sync(stage, *args)
         else:
-            self.attempt(stage, *args)
+            self.run_guarded(stage, *args)
 
-    def collect(self, everything: bool = False) -> None:
+    def sync(self, everything: bool = False) -> None:
         """Read from the device, and run the stages that were waiting for that."""
-        if isinstance(self.reader, AsyncBackend):
-            self.attempt(self.reader.collect, everything)
+        if isinstance(self.backend, AsyncBackend):
+            self.run_guarded(self.backend.sync, everything)
 
     def log(self, name: str, number: Number) -> None:
         step = self.sink.step
         if self.is_deferred:
-            self.reader.then(lambda: self.sink.add_metric(step, name, float(number)))
+            self.backend.after_sync(lambda: self.sink.add_metric(step, name, float(number)))
         else:
             self.sink.add_metric(step, name, float(number))
 
@@ -80,7 +80,7 @@ class Recorder:
         """Read a tensor of one value for `run.log`: on a device, with the rest of the step."""
         is_plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
         try:
-            return self.reader.number(tensor) if is_plain else float(tensor.item())
+            return self.backend.number(tensor) if is_plain else float(tensor.item())
         except BaseException as error:
             unobserved.restore_after(error)
             raise
@@ -106,15 +106,17 @@ class Recorder:
         return flags
 
     def observe(
-        self, series: int, tensor: Tensor, scale: Number, training: bool, judge: Judge | None
+        self, series: int, tensor: Tensor, scale: Number, training: bool, check: CheckTensor | None
     ) -> None:
-        """Like `add`, with either reader. `judge` gets the tensor or its glimpse, and the flags."""
+        """Like `add`, with either reader. `check` gets the tensor or its glimpse, and the flags."""
         if not self.is_deferred:
             flags = self.add(series, tensor, as_scale(scale), training)
-            if judge is not None:
-                judge(tensor, flags)
+            if check is not None:
+                check(tensor, flags)
             return
-        self.reader.then(self._enter, series, self.reader.fresh_glimpse(tensor), scale, judge)
+        self.backend.after_sync(
+            self._enter, series, self.backend.summarize_again(tensor), scale, check
+        )
         if self.details is not None and training:
             self.details.add_histogram(series, tensor, scale)
         if self.dumper is not None:
@@ -124,7 +126,7 @@ class Recorder:
         self.accumulator.merge(series, batch.packed)
         for index, error in batch.failures.items():
             if series[index] >= 0:
-                self._note_unread(self.sink.series[series[index]], error)
+                self._report_unreadable(self.sink.series[series[index]], error)
 
     def emit_step(self, step: int, details: HistogramCollector | None) -> None:
         """Send off the step's rows and details. If that is interrupted, a second call finishes."""
@@ -133,13 +135,13 @@ class Recorder:
             self.accumulator.turn(step + 1)
             self.step = step + 1
             for record in details.records(step) if details is not None else ():
-                self.attempt(self.sink.add_detail, record)
+                self.run_guarded(self.sink.add_detail, record)
         if self._unsent is not None:
-            self.attempt(self.sink.add_rows, self._unsent)
-            self.attempt(self.sink.step_is_complete, step)
+            self.run_guarded(self.sink.add_rows, self._unsent)
+            self.run_guarded(self.sink.step_is_complete, step)
             self._unsent = None
 
-    def attempt(self, stage: Callable[..., T], *args: Any) -> T | None:
+    def run_guarded(self, stage: Callable[..., T], *args: Any) -> T | None:
         """Run and time our work, as every hook does. Its failure costs a warning and gives None."""
         seconds = self.seconds
         started = perf_counter()
@@ -157,7 +159,7 @@ class Recorder:
         reraise_if_users(error)
         frame = traceback.extract_tb(error.__traceback__)[-1]
         reason = f"{type(error).__name__}: {error} (at {Path(frame.filename).name}:{frame.lineno})"
-        self.unread.setdefault(("", None), f"watching failed in part with {reason}")
+        self.gap_reasons.setdefault(("", None), f"watching failed in part with {reason}")
         self._warn_once(
             "failure",
             f"watching failed at step {self.sink.step} with {reason}. Training continues, and "
@@ -165,16 +167,16 @@ class Recorder:
         )
 
     def _enter(
-        self, series: int, glimpse: TensorSummary, scale: Number, judge: Judge | None
+        self, series: int, summary: TensorSummary, scale: Number, check: CheckTensor | None
     ) -> None:
-        batch = glimpse.read()
+        batch = summary.read()
         self.merge([series], batch if scale == 1.0 else batch.divided(as_scale(scale)))
-        if judge is not None:
-            judge(glimpse, batch.flags)
+        if check is not None:
+            check(summary, batch.flags)
 
-    def _note_unread(self, series: SeriesKey, error: Exception) -> None:
+    def _report_unreadable(self, series: SeriesKey, error: Exception) -> None:
         reason = str(error) if isinstance(error, UnreadableError) else f"unreadable ({error})"
-        self.unread[series.name, series.signal] = f"it is {reason}"
+        self.gap_reasons[series.name, series.signal] = f"it is {reason}"
         self._warn_once(
             "unread",
             f"cannot read the {series.signal} of {series.name or 'the model'}: it is {reason}. "

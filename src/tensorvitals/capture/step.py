@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from tensorvitals.capture.backends import Pending, Reader
+from tensorvitals.capture.backends import Backend, Pending
 from tensorvitals.stats.moments import MomentsBatch
 
 _BACKWARDS_BETWEEN_LOOKS = 8
@@ -36,11 +36,11 @@ class Step:
     def is_due_a_look(self) -> bool:
         return self.backwards % _BACKWARDS_BETWEEN_LOOKS == 2 and not self.ended
 
-    def look_at(self, weights: list[Tensor], reader: Reader, on_move: Callable[[], None]) -> None:
+    def look_at(self, weights: list[Tensor], backend: Backend, on_move: Callable[[], None]) -> None:
         """Call `on_move` if they have changed since the last look, with no optimizer's step."""
         smallest = sorted((w for w in weights if w.requires_grad), key=lambda w: w.numel())[:4]
-        reader.then(
-            self._compare, list(map(id, smallest)), reader.measure(tuple(smallest)), on_move
+        backend.after_sync(
+            self._compare, list(map(id, smallest)), backend.measure(tuple(smallest)), on_move
         )
 
     def _compare(

@@ -34,12 +34,12 @@ _NOT_READ = math.nan, math.nan
 class StepTimer:
     """Each mark gives the time since the last to one part, so none is lost or counted twice."""
 
-    def __init__(self, sink: Sink, attempt: Callable[..., object]) -> None:
+    def __init__(self, sink: Sink, run_guarded: Callable[..., object]) -> None:
         self._sink = sink
-        self._attempt = attempt
+        self._run_guarded = run_guarded
         self._untimed: set[int] = set()  # steps
-        self._hand_over = partial(_hand_over, sink, self._untimed)
-        self._laps: HostClock | CudaEventClock = HostClock(self._hand_over)
+        self._emit_timing = partial(_emit_timing, sink, self._untimed)
+        self._clock: HostClock | CudaEventClock = HostClock(self._emit_timing)
         self._device: torch.device | None = None
         self._is_running = False
         self._awaits_backward = False
@@ -56,7 +56,7 @@ class StepTimer:
         """If they are on a GPU, time what that does from now on. The host runs ahead of it."""
         device = next((w.device for w in weights if w is not None and w.is_cuda), None)
         if self._device is None and device is not None:
-            self._laps = CudaEventClock(self._hand_over, device)
+            self._clock = CudaEventClock(self._emit_timing, device)
             self._device = device
 
     def work_begins(self, ends_step: bool, in_closure: bool = False, is_seen: bool = True) -> None:
@@ -64,18 +64,18 @@ class StepTimer:
         self._is_in_pause = False
         if self._has_begun_early:
             self._has_begun_early = False
-            self._laps.charge(TAIL)
+            self._clock.charge(TAIL)
         elif not self._is_running:
             self._is_running = True
             self._has_paused = False
-            self._laps.start()
+            self._clock.start()
         elif self._awaits_backward and not ends_step:
-            self._laps.charge(FORWARD)
+            self._clock.charge(FORWARD)
         elif not is_seen:
             if ends_step:
                 self._turn(FORWARD)
         elif in_closure and not ends_step:
-            self._laps.charge(TAIL)
+            self._clock.charge(TAIL)
         else:
             # Around a validation pass or a save, nobody can tell which seconds are the loader's.
             # Where every wait has one, it is part of the loop, and has been charged by itself.
@@ -87,7 +87,7 @@ class StepTimer:
             if ends_step:
                 self._turn(part)
             else:
-                self._laps.charge(part)
+                self._clock.charge(part)
 
     def exchange_begins(self, ends_step: bool) -> None:
         """Before a forward, DDP exchanges buffers, for which it waits for the slowest rank."""
@@ -96,7 +96,7 @@ class StepTimer:
             self._has_begun_early = True
 
     def forward_ends(self) -> None:
-        self._laps.charge(FORWARD)
+        self._clock.charge(FORWARD)
         self._awaits_backward = True
 
     def forward_was_missed(self) -> None:
@@ -106,7 +106,7 @@ class StepTimer:
         self.forward_ends()
 
     def backward_begins(self, roots: Any) -> None:
-        self._laps.charge(FORWARD)  # the loss
+        self._clock.charge(FORWARD)  # the loss
         self._awaits_backward = False
         self._is_exchanging = False
         self._has_paused = False
@@ -115,12 +115,12 @@ class StepTimer:
             self._hook_root(roots)
 
     def backward_ends(self) -> None:
-        self._laps.charge(TAIL if self._is_exchanging else BACKWARD)
+        self._clock.charge(TAIL if self._is_exchanging else BACKWARD)
         if self._root_hook is not None:
             self._unhook_root()
 
     def update_ends(self) -> None:
-        self._laps.charge(TAIL)
+        self._clock.charge(TAIL)
         self._awaits_backward = False
         self._has_paused = False
 
@@ -128,18 +128,18 @@ class StepTimer:
         """What follows is no part of training this model: validation, a save, another model."""
         if self._is_running and not self._awaits_backward:
             if self._paused_before and not self._has_paused:
-                self._laps.charge(DATA)
+                self._clock.charge(DATA)
             self._is_in_pause = True
         self._has_paused = True
 
     def pause_ends(self) -> None:
         if self._is_in_pause:
             self._is_in_pause = False
-            self._laps.charge(PAUSE)
+            self._clock.charge(PAUSE)
 
     def profiler_pause_ends(self) -> None:
         """Since this step began, a profile has been started or put together."""
-        self._laps.charge(PAUSE)
+        self._clock.charge(PAUSE)
 
     def close(self, is_in_step: bool) -> None:
         self._unhook_root()
@@ -147,14 +147,14 @@ class StepTimer:
         was_running = self._is_running
         self._is_running = False
         if was_running and is_in_step and not is_timed:
-            self._laps.finish(self._sink.step, self._memory())
+            self._clock.finish(self._sink.step, self._memory())
 
     def _turn(self, wait: int) -> None:
         if self._last_step == self._sink.step:  # an interrupt kept the next step from beginning
-            self._laps.charge(wait)
+            self._clock.charge(wait)
         else:
             self._last_step = self._sink.step
-            self._laps.turn(self._last_step, self._memory(), wait)
+            self._clock.turn(self._last_step, self._memory(), wait)
 
     def _memory(self) -> tuple[float, float]:
         if (now := time.monotonic()) < self._memory_due:
@@ -183,14 +183,16 @@ class StepTimer:
     @never_compiled
     def _backward_runs(self, gradients: Any) -> None:
         if not torch.compiler.is_compiling():
-            self._attempt(at_end_of_backward, partial(self._attempt, self._gradients_are_ready))
+            self._run_guarded(
+                at_end_of_backward, partial(self._run_guarded, self._gradients_are_ready)
+            )
 
     def _gradients_are_ready(self) -> None:
-        self._laps.charge(BACKWARD)
+        self._clock.charge(BACKWARD)
         self._is_exchanging = True
 
 
-def _hand_over(sink: Sink, untimed: set[int], timing: bytes) -> None:
+def _emit_timing(sink: Sink, untimed: set[int], timing: bytes) -> None:
     if untimed and (step := int(np.frombuffer(timing, TIMING)["step"][0])) in untimed:
         untimed.remove(step)
     else:

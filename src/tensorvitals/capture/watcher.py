@@ -60,7 +60,7 @@ def _isolated(method: Method) -> Method:
 
     @functools.wraps(method)
     def isolated(self: "Watcher", *args: Any, **kwargs: Any) -> Any:
-        return self.recorder.attempt(functools.partial(method, self, *args, **kwargs))
+        return self.recorder.run_guarded(functools.partial(method, self, *args, **kwargs))
 
     return cast(Method, isolated)
 
@@ -68,20 +68,20 @@ def _isolated(method: Method) -> Method:
 class Watcher:
     """Divides the training into steps, and passes each event on to the listeners.
 
-    Every hook enters through `Recorder.attempt`, so only the user's own exceptions leave it. The
+    Every hook enters through `Recorder.run_guarded`, so only the user's own exceptions leave it. The
     listeners are held as guarded proxies, so one that fails does not stop the others. A stage that
-    needs what was measured runs through `_then`, which on a GPU holds it until the step's one read.
+    needs what was measured runs through `_after_sync`, which on a GPU holds it until the step's one read.
     """
 
     def __init__(
         self,
-        plan: WatchConfig,
+        config: WatchConfig,
         sink: Sink,
         incident_handler: IncidentHandler,
         dumper: Dumper,
         profiler: Profiler,
     ) -> None:
-        self.settings = plan.settings
+        self.settings = config.settings
         self.calls = ModuleCallStack()
         self.hook_key = hiding.new_key()
         self.recorder = Recorder(sink)
@@ -92,9 +92,9 @@ class Watcher:
         self.dumper = dumper
         self.profiler = profiler
         self.postponed: list[Exception] = []  # the user's, raised where torch would silence them
-        self._model_index = plan.model_index
+        self._model_index = config.model_index
         self._sink = sink
-        self._then = self.recorder.then
+        self._after_sync = self.recorder.after_sync
         self._lock = threading.RLock()  # DataParallel calls the model from several threads
         self._step = Step(sink.step, self.settings.every)
         self._pending: list[PendingCall] = []
@@ -113,53 +113,57 @@ class Watcher:
         self._profiler = self._guard(profiler)
         self._recorder = self._guard(self.recorder)
         self._detector = self._guard(self.detector)
-        self._timer = self._guard(StepTimer(sink, self.recorder.attempt))
+        self._timer = self._guard(StepTimer(sink, self.recorder.run_guarded))
         self._objective = self._guard(LossTracker(self.recorder))
-        self._forward_nodes = self._guard(ForwardNodeRanges(plan.model_index.parameters))
-        self._modes = self._guard(TrainingModes(plan.model_index.model))
+        self._forward_nodes = self._guard(ForwardNodeRanges(config.model_index.parameters))
+        self._modes = self._guard(TrainingModes(config.model_index.model))
         self._choose_reader()
-        self._state = self._guard(ParameterRecorder(plan, self.recorder, self.detector))
+        self._state = self._guard(ParameterRecorder(config, self.recorder, self.detector))
         self._optimizers = [
-            OptimizerHook(optimizer, label, plan.model_index.parameters, self)
-            for label, optimizer in plan.labelled_optimizers()
+            OptimizerHook(optimizer, label, config.model_index.parameters, self)
+            for label, optimizer in config.labelled_optimizers()
         ]
         self._gradients = self._guard(
             WeightGradients(
-                plan, self._optimizers, self.recorder, self.detector, self._checks_every_step
+                config, self._optimizers, self.recorder, self.detector, self._checks_every_step
             )
         )
-        self.inspector = self._guard(ModelFactCollector(plan, self._optimizers, self.recorder))
+        self.facts = self._guard(ModelFactCollector(config, self._optimizers, self.recorder))
         self._memory = self._guard(
-            MemoryTracker(plan.model_index, self._optimizers, sink, incident_handler.release_memory)
+            MemoryTracker(
+                config.model_index, self._optimizers, sink, incident_handler.release_memory
+            )
         )
         sink.running_module = self.calls.position()
-        sink.attach(self.recorder.accumulator.rows, plan.describe())
-        self._attach(plan)
+        sink.attach(self.recorder.accumulator.rows, config.describe())
+        self._attach(config)
 
-    def _attach(self, plan: WatchConfig) -> None:
+    def _attach(self, config: WatchConfig) -> None:
         """Install the hooks: all of them or, after an interrupt, none."""
         try:
-            self._tracker = self._guard(ModelTracker(plan, self))
-            self._taps = self._tracker.taps
-            self._compiled = CompiledCalls(self._taps, self.calls, self.settings.inside_compiled)
-            followers = (self._state, self._gradients, self._compiled, self.inspector)
+            self._tracker = self._guard(ModelTracker(config, self))
+            self._module_hooks = self._tracker.module_hooks
+            self._compiled = CompiledCalls(
+                self._module_hooks, self.calls, self.settings.inside_compiled
+            )
+            followers = (self._state, self._gradients, self._compiled, self.facts)
             self._tracker.listeners = [follower.model_changed for follower in followers]
-            for tap in self._optimizers:
-                tap.attach()
-            torch_patches.listen(self, plan.model_index.model)
+            for hook in self._optimizers:
+                hook.attach()
+            torch_patches.listen(self, config.model_index.model)
         except BaseException:
             torch_patches.stop_listening(self)
-            for layer in plan.hooked_layers():
+            for layer in config.hooked_layers():
                 hiding.remove_hooks(torch_internals.hook_tables(layer.module), self.hook_key)
-            for tap in self._optimizers:
-                tap.remove()
+            for hook in self._optimizers:
+                hook.remove()
             raise
 
     def close(self, error: BaseException | None = None) -> None:
         """Record the last step and remove the hooks. If interrupted, a second call finishes."""
         try:
             if not self._is_closed:
-                self.recorder.attempt(self._end_last_step, error)
+                self.recorder.run_guarded(self._end_last_step, error)
                 self._is_closed = True
         finally:
             self.detach()
@@ -167,24 +171,24 @@ class Watcher:
         self._raise_postponed()
 
     def detach(self) -> None:
-        attempt = self.recorder.attempt
-        attempt(torch_patches.stop_listening, self)
-        attempt(self._compiled.close)
-        for tap in self._taps:
-            attempt(tap.remove)
+        run_guarded = self.recorder.run_guarded
+        run_guarded(torch_patches.stop_listening, self)
+        run_guarded(self._compiled.close)
+        for hook in self._module_hooks:
+            run_guarded(hook.remove)
         for optimizer in self._optimizers:
-            attempt(optimizer.remove)
+            run_guarded(optimizer.remove)
 
     def own_work(self) -> list[tuple[object, str]]:
         """Return the methods through which our work passes, for a profile to time them apart."""
-        of_recorder = ("add", "attempt", "collect", "observe", "then")
-        stages: list[tuple[object, str]] = [(self, "_then")]
+        of_recorder = ("add", "run_guarded", "sync", "observe", "after_sync")
+        stages: list[tuple[object, str]] = [(self, "_after_sync")]
         stages += [(self.recorder, name) for name in of_recorder]
         stages += [(each, name) for each in self._listeners for name in method_names(each)]
-        return stages + [(tap, "_leave") for tap in self._taps]
+        return stages + [(hook, "_leave") for hook in self._module_hooks]
 
     def end_steps_with(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizers.sort(key=lambda tap: tap.optimizer is optimizer)
+        self._optimizers.sort(key=lambda hook: hook.optimizer is optimizer)
 
     def is_recording(self) -> bool:
         return self._step.recorded
@@ -199,9 +203,9 @@ class Watcher:
             return IGNORE
         if torch_internals.backward_id() != -1:
             return REPEAT if self._step.recorded else IGNORE
-        if isinstance(reader := self.recorder.reader, AsyncBackend):
-            reader.forget_glimpses()
-            reader.keep_up()
+        if isinstance(backend := self.recorder.backend, AsyncBackend):
+            backend.clear_summaries()
+            backend.sync_if_overdue()
         # Reentrant checkpointing makes its first pass without gradients, inside a Function.
         if not torch.is_grad_enabled() and not (
             layer.module.training and torch_internals.is_inside_function()
@@ -243,7 +247,7 @@ class Watcher:
         if self._step.is_due_a_look() and self._optimizers:
             self._check_optimizer_is_seen()
         is_over = self._step.is_over(layer.name, bool(self._optimizers))
-        in_closure = any(tap.in_closure for tap in self._optimizers)
+        in_closure = any(hook.in_closure for hook in self._optimizers)
         self._timer.work_begins(is_over, in_closure)
         if is_over:
             self._turn()
@@ -252,7 +256,7 @@ class Watcher:
         self._begin()
         self._step.called.add(layer.name)
         sees_layers = self._step.recorded and "output" in self.settings.signals
-        self._then(self.detector.forward_begins, self._step.backwards, sees_layers)
+        self._after_sync(self.detector.forward_begins, self._step.backwards, sees_layers)
 
     def _pending_call_begins(self, layer: Layer, inputs: Any) -> str:
         """Treat the call as validation for now, but keep what a training step would need."""
@@ -262,7 +266,7 @@ class Watcher:
         if not step.is_over(layer.name, bool(self._optimizers)):
             is_due = not step.begun and histograms.is_due(self._recorded_steps)
             if is_due or self.recorder.details is not None:
-                own_details = histograms.HistogramCollector(self.recorder.reader)
+                own_details = histograms.HistogramCollector(self.recorder.backend)
             if not step.begun or self._modes.expects_training(layer):
                 step.held.add(layer.name)
                 self.incident_handler.forward_begins(layer.name, inputs, step.backwards)
@@ -287,7 +291,7 @@ class Watcher:
         with self._lock:
             for call in [call for call in self._pending if call.is_dead() or not only_dead]:
                 call.enter(EVAL, self._step.recorded, self.detector)
-                self._then(self._eval_ends, None, True)
+                self._after_sync(self._eval_ends, None, True)
             self._pending = [call for call in self._pending if not call.is_dead()]
 
     def _confirm_as_training(self, calls: list[PendingCall]) -> None:
@@ -326,7 +330,9 @@ class Watcher:
             pending.ends(output)
             self.incident_handler.forward_ends(output)
         elif self.calls.mode is EVAL:
-            self._then(self._eval_ends, None if self.recorder.is_deferred else (layer.name, inputs))
+            self._after_sync(
+                self._eval_ends, None if self.recorder.is_deferred else (layer.name, inputs)
+            )
 
     def compiled_call_begins(self, caller: FrameType, module: nn.Module, inputs: Any) -> None:
         if not self.calls.stack:  # before the hooks are lifted, so that new ones are lifted too
@@ -341,7 +347,7 @@ class Watcher:
         self.recorder.backward_trail.clear()
         if self._pending and not self._resolve_pending(roots):
             if self._records_this_or_next_step():  # it adds to the weights' gradients all the same
-                self.inspector.backward_begins(roots)
+                self.facts.backward_begins(roots)
         # Between our optimizer's step and our next forward, it is another model's.
         elif not (self._step.ended and self._step.called and len(self._optimizers) == 1):
             self._backward_begins(roots)
@@ -378,15 +384,15 @@ class Watcher:
         self._objective.scaled(scaler, loss)
 
     def scaler_stepped(self, scaler: torch.amp.GradScaler, optimizer: Any) -> None:
-        for tap in self._optimizers:
-            if tap.optimizer is unwrap(optimizer):
-                was_skipped = not tap.stepped
-                tap.stepped = False
-                if tap is self._optimizers[-1]:
+        for hook in self._optimizers:
+            if hook.optimizer is unwrap(optimizer):
+                was_skipped = not hook.stepped
+                hook.stepped = False
+                if hook is self._optimizers[-1]:
                     self._recorder.log(GRAD_SCALE, self.recorder.scale)
                 if was_skipped:
-                    self._gradients_ready(tap)
-                    self._optimizer_done(tap)
+                    self._gradients_ready(hook)
+                    self._optimizer_done(hook)
 
     def scaler_updated(self) -> None:
         self._objective.unscaled()
@@ -396,36 +402,36 @@ class Watcher:
         added = set(map(id, optimizer.param_groups[-1]["params"]))
         is_for_model = not added.isdisjoint(map(id, self._model_index.model.parameters()))
         if is_for_model and len(self._optimizers) == 1:
-            self._optimizers[0].hook(optimizer)
+            self._optimizers[0].register_on(optimizer)
 
-    def update_begins(self, tap: OptimizerHook) -> None:
-        if self._pending and not tap.has_closure and (self._step.ended or not self._step.called):
+    def update_begins(self, hook: OptimizerHook) -> None:
+        if self._pending and not hook.has_closure and (self._step.ended or not self._step.called):
             # No backward of ours led here, so the gradients were made in some other way.
             self._confirm_as_training([c for c in self._pending if not c.layer.module.training])
         step = self._step
-        is_last = tap is self._optimizers[-1]
-        is_over = step.ended and (tap.has_closure or not step.called or is_last)
+        is_last = hook is self._optimizers[-1]
+        is_over = step.ended and (hook.has_closure or not step.called or is_last)
         if is_over or not step.begun:
             self._timer.work_begins(is_over)
         if is_over:
             self._turn()
         self._begin()
         if self._step.recorded:
-            self._sample_weights(tap)
-            self.inspector.update_begins(tap)
-        if not tap.has_closure:
-            self._gradients_ready(tap)
+            self._sample_weights(hook)
+            self.facts.update_begins(hook)
+        if not hook.has_closure:
+            self._gradients_ready(hook)
 
-    def closure_ends(self, tap: OptimizerHook) -> None:
-        self._gradients_ready(tap)
+    def closure_ends(self, hook: OptimizerHook) -> None:
+        self._gradients_ready(hook)
 
-    def update_ends(self, tap: OptimizerHook) -> None:
-        self._step.ended |= tap is self._optimizers[-1]  # first, in case of an interrupt
-        if tap.has_closure and self._step.recorded:
-            self._gradients.enter(tap)
+    def update_ends(self, hook: OptimizerHook) -> None:
+        self._step.ended |= hook is self._optimizers[-1]  # first, in case of an interrupt
+        if hook.has_closure and self._step.recorded:
+            self._gradients.enter(hook)
         if not self.incident_handler.is_skipping:
-            self._weights_updated(tap)
-        self._optimizer_done(tap)
+            self._weights_updated(hook)
+        self._optimizer_done(hook)
 
     @property
     def _reads_gradients(self) -> bool:
@@ -433,7 +439,7 @@ class Watcher:
 
     @_isolated
     def _backward_begins(self, roots: Any) -> None:
-        self.calls.forget_dead()
+        self.calls.drop_stale_calls()
         if (loss_nodes := self._forward_nodes.loss_nodes(roots)) is None:
             return
         self._backward_is_ours = True
@@ -453,9 +459,9 @@ class Watcher:
             self.incident_handler.backward_begins(loss_nodes, cast(float | None, loss), scale)
         if loss is not None:
             self._recorder.log(OBJECTIVE, loss)
-        self._then(self.detector.backward_begins, loss)
+        self._after_sync(self.detector.backward_begins, loss)
         if self._step.recorded:
-            self.inspector.backward_begins(roots)
+            self.facts.backward_begins(roots)
 
     def _hides_layers(self, name: str) -> bool:
         return self._compiled.hides_layers(name)
@@ -466,71 +472,73 @@ class Watcher:
 
     @_isolated
     def _recover_optimizers(self) -> None:
-        for tap in self._optimizers:
-            tap.recover()
+        for hook in self._optimizers:
+            hook.recover()
 
     @_isolated
-    def _sample_weights(self, tap: OptimizerHook) -> None:
-        self._state.before_update(tap.share())
+    def _sample_weights(self, hook: OptimizerHook) -> None:
+        self._state.before_update(hook.param_indices())
 
     @_isolated
-    def _weights_updated(self, tap: OptimizerHook) -> None:
-        was_skipped = self.recorder.reader.number(tap.was_skipped())
+    def _weights_updated(self, hook: OptimizerHook) -> None:
+        was_skipped = self.recorder.backend.number(hook.was_skipped())
         if self._step.recorded:
             self._state.after_update(was_skipped, self._gradients.latest)
-        self._then(self.detector.weights_updated, was_skipped)
+        self._after_sync(self.detector.weights_updated, was_skipped)
 
-    def _gradients_ready(self, tap: OptimizerHook | None) -> None:
+    def _gradients_ready(self, hook: OptimizerHook | None) -> None:
         """The last moment at which the weights are still those that made the gradients."""
-        if self._reads_gradients and tap is not None:
-            self._gradients.read_if_replaced(tap)
-        if self._step.recorded and not (tap and tap.has_closure):
-            self._gradients.enter(tap)
+        if self._reads_gradients and hook is not None:
+            self._gradients.read_if_replaced(hook)
+        if self._step.recorded and not (hook and hook.has_closure):
+            self._gradients.enter(hook)
         self._read_buffers()
-        if tap is None or tap is self._optimizers[-1]:
+        if hook is None or hook is self._optimizers[-1]:
             self._modes.update_begins()
             if self._pending:
                 self._release_pending()
                 self._pending = []
             self._conclude()
         else:
-            self._then(self.incident_handler.process_pending)
-        self._recorder.collect()
+            self._after_sync(self.incident_handler.process_pending)
+        self._recorder.sync()
         is_checked = self._checks_every_step and not self.settings.defer
-        is_harmed = is_checked and self._detector.is_harmed
-        is_spoiled = is_harmed and (
-            self._detector.has_fresh_harm or not self._gradients.are_finite()
+        step_has_nonfinite = is_checked and self._detector.step_has_nonfinite
+        update_is_nonfinite = step_has_nonfinite and (
+            self._detector.last_forward_was_nonfinite or not self._gradients.are_finite()
         )
-        if self.incident_handler.act(is_harmed, is_spoiled, tap and tap.optimizer):
-            self._state.forget_bad_buffers()
-        if self._is_profiled and tap is not None:
+        if self.incident_handler.act(
+            step_has_nonfinite, update_is_nonfinite, hook and hook.optimizer
+        ):
+            self._state.reset_buffer_baseline()
+        if self._is_profiled and hook is not None:
             self._profiler.update_begins()
 
-    def _optimizer_done(self, tap: OptimizerHook) -> None:
-        self._step.ended |= tap is self._optimizers[-1]
+    def _optimizer_done(self, hook: OptimizerHook) -> None:
+        self._step.ended |= hook is self._optimizers[-1]
         if self._is_profiled:
             self._profiler.update_ends()
-        self._log_learning_rates(tap)
+        self._log_learning_rates(hook)
         self._memory.update_ends()
-        self._then(self.incident_handler.process_pending)
+        self._after_sync(self.incident_handler.process_pending)
         self._timer.update_ends()
         self.incident_handler.update_ends()
 
     @_isolated
-    def _log_learning_rates(self, tap: OptimizerHook) -> None:
-        for name, rate in tap.learning_rates():
-            self._recorder.log(name, self.recorder.reader.number(rate))
+    def _log_learning_rates(self, hook: OptimizerHook) -> None:
+        for name, rate in hook.learning_rates():
+            self._recorder.log(name, self.recorder.backend.number(rate))
 
     @_isolated
     def _check_optimizer_is_seen(self) -> None:
         if not (last := self._optimizers[-1]).in_closure:
-            self._step.look_at(last.held(), self.recorder.reader, self._give_up_on_optimizers)
+            self._step.look_at(last.held(), self.recorder.backend, self._give_up_on_optimizers)
 
     def _give_up_on_optimizers(self) -> None:
         if not self._optimizers:
             return
         reason = "the weights are updated by something other than the optimizer given to watch()"
-        self.recorder.unread["", "update"] = reason
+        self.recorder.gap_reasons["", "update"] = reason
         warn(
             f"from step {self._sink.step}, {reason}: a new optimizer, or a traced step. Each "
             "forward now counts as a step; updates are not recorded, and no step can be skipped."
@@ -552,11 +560,11 @@ class Watcher:
         if step.recorded:
             if histograms.is_due(self._recorded_steps):
                 self._choose_reader()
-                self.recorder.attempt(torch_patches.install)
-                self.recorder.details = histograms.HistogramCollector(self.recorder.reader)
+                self.recorder.run_guarded(torch_patches.install)
+                self.recorder.details = histograms.HistogramCollector(self.recorder.backend)
             self._recorded_steps += 1
             self._state.read_weights()
-            self.inspector.step_begins()
+            self.facts.step_begins()
         self.incident_handler.step_begins()
 
     def _ask_profiler(self) -> None:
@@ -591,8 +599,8 @@ class Watcher:
 
     def _conclude(self) -> None:
         if self.recorder.is_deferred or self._detector.has_evidence:
-            self._then(self.detector.conclude)
-        self._then(self.incident_handler.process_pending)
+            self._after_sync(self.detector.report_harmless)
+        self._after_sync(self.incident_handler.process_pending)
 
     def _end_last_step(self, error: BaseException | None) -> None:
         self._memory.run_ends(error)
@@ -600,21 +608,21 @@ class Watcher:
         if self._step.begun and self.recorder.is_deferred:  # while it can still be replayed
             self._read_buffers()
             self._conclude()
-            self._recorder.collect()
+            self._recorder.sync()
         if self._step.ended:  # the last update has no next step to show what it did
             self._state.read_weights(False)
         self._end_step(self._step)
         self._profiler.close()
-        self._recorder.collect(everything=True)
+        self._recorder.sync(everything=True)
         self._report_coverage()
         self._report_cost()
 
     def _end_step(self, step: Step) -> None:
         """Send off the step's records. This may run twice, if it is interrupted."""
         self._notify_step_ends(step)
-        self._then(self.recorder.emit_step, step.number, self.recorder.details)
+        self._after_sync(self.recorder.emit_step, step.number, self.recorder.details)
         if self.recorder.is_deferred:  # an interrupt costs the stage that it hits
-            self._then(self.recorder.emit_step, step.number, None)
+            self._after_sync(self.recorder.emit_step, step.number, None)
         self.recorder.details = None
         # A step that was cut off stays out of the profile.
         if self._is_profiled and not step.left_profiler and (step.ended or not self._optimizers):
@@ -631,14 +639,14 @@ class Watcher:
             self._read_buffers()
         self._gradients.step_ends(step.recorded)
         self._conclude()
-        self._then(self.detector.step_ends)
+        self._after_sync(self.detector.step_ends)
         self._forward_nodes.step_ends()
         self.incident_handler.step_ends()
         if self.recorder.dumper is not None:
             self._dumper.step_ends()
             self.recorder.dumper = None
         if self.recorder.details is not None:
-            self._then(self._report_coverage)
+            self._after_sync(self._report_coverage)
 
     def _turn(self) -> None:
         run_to_completion(self._advance_from, self._step)
@@ -671,8 +679,8 @@ class Watcher:
         gaps = find_gaps(
             self._model_index,
             self.settings,
-            self._taps,
+            self._module_hooks,
             self._optimizers,
-            self.recorder.unread | hidden,
+            self.recorder.gap_reasons | hidden,
         )
         self._sink.add_coverage(gaps)

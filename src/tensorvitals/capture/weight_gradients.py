@@ -32,19 +32,19 @@ class WeightGradients:
 
     def __init__(
         self,
-        plan: WatchConfig,
+        config: WatchConfig,
         optimizers: list[OptimizerHook],
         recorder: Recorder,
         detector: NonFiniteDetector,
         always: bool,
     ) -> None:
-        self._parameters = plan.model_index.parameters
+        self._parameters = config.model_index.parameters
         self._optimizers = optimizers
         self._recorder = recorder
         self._detector = detector
-        self._wanted = always or "weight_grad" in plan.settings.signals
-        self._plan = plan
-        self._series = plan.series_of("weight_grad", recorder)
+        self._wanted = always or "weight_grad" in config.settings.signals
+        self._config = config
+        self._series = config.series_of("weight_grad", recorder)
         self._batch: MomentsBatch | None = None
         self._gap_in_batch: str | None = None  # why it gives no global norm
         self._read: list[weakref.ref[Tensor] | None] | None = None
@@ -55,7 +55,7 @@ class WeightGradients:
         self._hooked: list[int] = []  # weights whose gradient a hook may consume in backward
 
     def model_changed(self) -> None:
-        self._series = self._plan.series_of("weight_grad", self._recorder)
+        self._series = self._config.series_of("weight_grad", self._recorder)
         if self._read is not None:
             self._read += [None] * (len(self._series) - len(self._read))
 
@@ -72,7 +72,7 @@ class WeightGradients:
         self._read = [None if g is None else weakref.ref(g) for g in gradients]
         gap = self._gap(gradients)
         self._hooked = self._find_hooked()
-        reading = recorder.reader.measure(gradients, scale)
+        reading = recorder.backend.measure(gradients, scale)
         histograms = {}
         if (details := recorder.details) is not None:
             for series, gradient in zip(self._series, gradients, strict=True):
@@ -80,7 +80,7 @@ class WeightGradients:
                     continue
                 if counts := details.take_histogram(gradient, scale):
                     histograms[series] = counts
-        recorder.reader.then(self._take, reading, histograms, recorder.is_scaled, gap)
+        recorder.backend.after_sync(self._take, reading, histograms, recorder.is_scaled, gap)
         if recorder.dumper is not None:
             recorder.dumper.hold_gradients(self._series, gradients, for_ops(scale))
 
@@ -97,20 +97,22 @@ class WeightGradients:
                 for read, gradient in zip(self._read, self._current(), strict=True)
             )
         ):
-            self.read(self._recorder.reader.number(optimizer.gradient_scale()))
+            self.read(self._recorder.backend.number(optimizer.gradient_scale()))
 
     def are_finite(self) -> bool:
         """As they stand now: the loop may have cleared or cleaned them since backward."""
         return not measure_all(self._current()).flags
 
     def enter(self, optimizer: OptimizerHook | None) -> None:
-        self._recorder.reader.then(self._enter, optimizer, self._recorder.details)
+        self._recorder.backend.after_sync(self._enter, optimizer, self._recorder.details)
         if (dumper := self._recorder.dumper) is not None:
-            dumper.release_gradients([self._series[at] for at in sorted(self._share(optimizer))])
+            dumper.release_gradients(
+                [self._series[at] for at in sorted(self._param_indices(optimizer))]
+            )
 
     def step_ends(self, recorded: bool) -> None:
         self._read = None
-        self._recorder.reader.then(self._finish, recorded, self._recorder.details)
+        self._recorder.backend.after_sync(self._finish, recorded, self._recorder.details)
 
     def _take(
         self,
@@ -125,10 +127,10 @@ class WeightGradients:
         self._gap_in_batch = gap or (_UNREADABLE if batch.failures else None)
         if batch.flags:
             index = batch.flagged()[-1]  # backward reaches the last layers first
-            place = self._parameters.places[index]
-            self._detector.saw_weight_gradient(place, batch[index], is_scaled)
+            ref = self._parameters.refs[index]
+            self._detector.saw_weight_gradient(ref, batch[index], is_scaled)
         elif batch.squares:
-            self._detector.damaged = False
+            self._detector.weights_are_nonfinite = False
 
     def _enter(self, optimizer: OptimizerHook | None, details: HistogramCollector | None) -> None:
         if (batch := self._batch) is None:
@@ -136,9 +138,9 @@ class WeightGradients:
         series = self._series[: len(batch)]  # the model may have grown since the reading
         squares = batch.squares
         if batch.flags or len(self._optimizers) > 1:
-            share = self._share(optimizer)
-            series = [own if index in share else -1 for index, own in enumerate(series)]
-            squares = sum(_squares(batch[index]) for index in share if index < len(batch))
+            param_indices = self._param_indices(optimizer)
+            series = [own if index in param_indices else -1 for index, own in enumerate(series)]
+            squares = sum(_squares(batch[index]) for index in param_indices if index < len(batch))
         gap = self._gap_in_batch
         if self._hooked and self._were_consumed(batch):
             gap = _CONSUMED
@@ -146,7 +148,7 @@ class WeightGradients:
             series = [-1 if index in hooked else own for index, own in enumerate(series)]
         if gap is not None:
             self._has_norm = False
-            self._recorder.unread[GRAD_NORM, None] = gap
+            self._recorder.gap_reasons[GRAD_NORM, None] = gap
         self._recorder.merge(series, batch)
         if details is not None:
             for own in self._histograms.keys() & series:
@@ -169,7 +171,7 @@ class WeightGradients:
 
     def _gap(self, gradients: Tensors) -> str | None:
         """Return why these are not the whole model's gradients, if that shows without a reading."""
-        model_index = self._plan.model_index
+        model_index = self._config.model_index
         if not isinstance(self._parameters, ShardedTensorRefs):
             return None
         if parallel.find_partial_gradients(model_index, gradients):
@@ -199,11 +201,11 @@ class WeightGradients:
             weights = tuple(w if first[id(w)] == index else None for index, w in enumerate(weights))
         return tuple([None if weight is None else weight.grad for weight in weights])
 
-    def _share(self, optimizer: OptimizerHook | None) -> set[int]:
+    def _param_indices(self, optimizer: OptimizerHook | None) -> set[int]:
         """The last optimizer also stands for the parameters that none of them holds."""
         if optimizer is not None and optimizer is not self._optimizers[-1]:
-            return set(optimizer.share())
-        others = (index for other in self._optimizers[:-1] for index in other.share())
+            return set(optimizer.param_indices())
+        others = (index for other in self._optimizers[:-1] for index in other.param_indices())
         return set(range(len(self._series))).difference(others)
 
     def _log_norm(self) -> None:

@@ -34,11 +34,11 @@ PendingUpdates = Callable[[MomentsBatch | None, MomentsBatch | None], Updates]
 class WeightUpdates:
     """Call `before` and `after` around an optimizer's step, with the same weights."""
 
-    def __init__(self, plan: WatchConfig, recorder: Recorder) -> None:
-        self._parameters = plan.model_index.parameters
+    def __init__(self, config: WatchConfig, recorder: Recorder) -> None:
+        self._parameters = config.model_index.parameters
         self._recorder = recorder
         # Adaptive optimizers even out a gradient whose magnitude lies in a few rows.
-        self._follows_gradient = any(isinstance(item, SGD) for item in plan.optimizers)
+        self._follows_gradient = any(isinstance(item, SGD) for item in config.optimizers)
         self._sparse: list[int] = []  # the weights to copy, in order of priority
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # each weight with its copy
         self._moving: set[int] = set()  # the weights whose latest sample changed
@@ -47,13 +47,13 @@ class WeightUpdates:
     def model_changed(self) -> None:
         self._sparse += [
             index
-            for index, place in enumerate(self._parameters.places)
-            if isinstance(place.layer.module, nn.Embedding | nn.EmbeddingBag)
+            for index, ref in enumerate(self._parameters.refs)
+            if isinstance(ref.layer.module, nn.Embedding | nn.EmbeddingBag)
             and index not in self._sparse
         ]
 
     def before(self, weights: Tensors) -> None:
-        self._recorder.reader.sample(weights)
+        self._recorder.backend.sample(weights)
         self._copies = {}
         room = MAX_COPIED_VALUES
         for index in self._sparse:
@@ -66,13 +66,13 @@ class WeightUpdates:
 
     def after(self, weights: Tensors) -> PendingUpdates:
         """Take the readings. Call the result in a stage, once they have arrived."""
-        reader = self._recorder.reader
-        read_samples = reader.changes(weights)
+        backend = self._recorder.backend
+        read_samples = backend.changes(weights)
         copies = self._copies
         self._copies = {}
         copied = list(copies)
         differences = tuple([subtract_from(weight, copy) for weight, copy in copies.values()])
-        read_whole = reader.measure(differences) if copied else None
+        read_whole = backend.measure(differences) if copied else None
         read_after = self._weights_after(weights)
 
         def finish(at_start: MomentsBatch | None, gradients: MomentsBatch | None) -> Updates:
@@ -108,7 +108,7 @@ class WeightUpdates:
             None if index in self._moving or _size(weight) <= SAMPLE_VALUES else weight
             for index, weight in enumerate(weights)
         ]
-        read: Pending[MomentsBatch] = self._recorder.reader.measure(tuple(still))
+        read: Pending[MomentsBatch] = self._recorder.backend.measure(tuple(still))
         return lambda index: read()[index]
 
     def _is_representative(self, sample: Moments, gradient: Moments | None) -> bool:

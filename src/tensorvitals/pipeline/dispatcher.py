@@ -51,7 +51,7 @@ class RecordDispatcher:
         self.series = writer.series
         self.findings: dict[tuple[str, int, str], Finding] = {}
         self.writer = writer
-        self._judge = guarded(RuleRunner(rules, self.series, self.announce), self._survive)
+        self._rule_runner = guarded(RuleRunner(rules, self.series, self.announce), self._survive)
         self._has_failed = False
         self.rules = rules
         self.rule_kinds = {rule.kind for rule in rules}
@@ -79,7 +79,7 @@ class RecordDispatcher:
         self.writer.update_manifest(**description)
         comparison = RankComparison(self.rules)
         if self.is_distributed and self.rank == 0 and comparison.rules:
-            self._cross_rank_monitor = CrossRankMonitor(self.writer, comparison, self._tell)
+            self._cross_rank_monitor = CrossRankMonitor(self.writer, comparison, self._emit_finding)
 
     def describe_modules(self, modules: list[dict[str, Any]]) -> None:
         self.writer.update_manifest(modules=modules)
@@ -90,14 +90,14 @@ class RecordDispatcher:
             self._is_empty = False
             self.writer.add_rows(rows)
             self._recent_rows.append(rows)
-            self._judge.add_rows(rows)
+            self._rule_runner.add_rows(rows)
             if self.writer_pool.are_open:
                 with self.lock:
                     self.writer_pool.send(rows)
 
     def add_timing(self, timing: bytes) -> None:
         self.writer.add_timing(timing)
-        self._judge.add_timing(timing)
+        self._rule_runner.add_timing(timing)
 
     def recent_rows(self) -> NDArray[np.void]:
         """Return the rows of the last few steps, and of the open one."""
@@ -106,12 +106,12 @@ class RecordDispatcher:
     def add_detail(self, record: HistogramRecord | UnitActivity) -> None:
         self.writer.add_detail(record)
         if isinstance(record, UnitActivity):
-            self._judge.add_units(record)
+            self._rule_runner.add_units(record)
 
     def add_tensor(self, item: TensorDump) -> None:
         self.writer.add_tensor(item)
         with self.lock:
-            self._judge.add_tensor(item)
+            self._rule_runner.add_tensor(item)
 
     def add_metric(self, step: int, name: str, value: float) -> None:
         if self.is_sharded and name == GRAD_NORM:  # a reader works out the whole model's
@@ -127,7 +127,7 @@ class RecordDispatcher:
             self.logged_at = time.monotonic()
             self.writer.add_metrics(record)
             self.latest.add(record)
-            self._judge.add_metrics(record)
+            self._rule_runner.add_metrics(record)
             if self.writer_pool.are_open:
                 self.writer_pool.send(record)
 
@@ -157,7 +157,7 @@ class RecordDispatcher:
         if fact.kind == "placement":
             self.is_sharded = bool(fact.data["shards"])
         with self.lock:
-            self._judge.notice(fact)
+            self._rule_runner.notice(fact)
 
     def add_coverage(self, gaps: list[dict[str, Any]]) -> None:
         if gaps != self._coverage:
@@ -178,7 +178,7 @@ class RecordDispatcher:
         return now
 
     def judge_logged_losses(self) -> None:
-        self._judge.notice_logged_losses()
+        self._rule_runner.notice_logged_losses()
 
     def advance(self, to: int) -> None:
         self.step = to
@@ -188,13 +188,13 @@ class RecordDispatcher:
         with self.lock:
             self.before_step_ends(step + 1 if next_step is None else next_step)
             if not self._is_empty:
-                self._judge.step_ends(step)
+                self._rule_runner.step_ends(step)
 
     def close(self, state: str, error: str | None) -> None:
         try:
             with self.lock:
                 self.before_step_ends(math.inf)
-                self._judge.step_ends(self.step, is_last=True)
+                self._rule_runner.step_ends(self.step, is_last=True)
             if self._cross_rank_monitor is not None:
                 # When a job fails, its launcher soon kills what is left, so the end comes first.
                 self._cross_rank_monitor.stop(after_final_check=state == "finished")
@@ -212,7 +212,7 @@ class RecordDispatcher:
 
     def announce(self, finding: Finding) -> None:
         """Store a finding of this rank, and print it if it is a new alarm."""
-        self._tell(of_rank(finding, self.rank, self.is_distributed))
+        self._emit_finding(of_rank(finding, self.rank, self.is_distributed))
 
     def _survive(self, error: BaseException) -> None:
         reraise_if_users(error)
@@ -239,17 +239,17 @@ class RecordDispatcher:
     def _alarms_of_others(self) -> list[Finding]:
         """Return those of this attempt that tell something that this rank's own do not."""
         reader = RunReader(self.writer.path, warn=False)
-        told = {dedupe_key(finding) for finding in list(self.findings.values())}
+        known = {dedupe_key(finding) for finding in list(self.findings.values())}
         return [
             finding
             for finding in dedupe_across_ranks(reader.findings(), reader)
             if finding.is_alarm
             and finding.rank != self.rank
             and finding.step >= self.writer.first_step
-            and dedupe_key(finding) not in told
+            and dedupe_key(finding) not in known
         ]
 
-    def _tell(self, finding: Finding) -> None:
+    def _emit_finding(self, finding: Finding) -> None:
         earlier = self.findings.get((finding.kind, finding.step, finding.where))
         incident = earlier.incident if earlier else None
         finding = self.amend(dataclasses.replace(finding, incident=incident))

@@ -291,7 +291,7 @@ class Run:
 
     def _collect(self) -> None:
         if self._lifetime.is_open and (recorder := self._recorder()) is not None:
-            recorder.collect(everything=True)
+            recorder.sync(everything=True)
 
     def _may_log(self, action: str) -> bool:
         if self._lifetime.is_forked:

@@ -21,11 +21,11 @@ IGNORE = "ignore"
 PENDING = "pending"  # TRAIN if a backward follows, and else EVAL
 
 
-class _Stack(list[list[Any]]):
+class _CallList(list[list[Any]]):
     """A plain list takes no weak reference."""
 
 
-class _FollowedStack(_Stack):
+class _ObservedCallList(_CallList):
     """What a stack turns into for a while, so that at other times a call costs nothing more."""
 
     entered: Callable[[list[Any]], None]
@@ -46,7 +46,7 @@ class ModuleCallStack(threading.local):
     def __init__(self) -> None:
         # [layer, args, kwargs, the sentry's note on it, thread], as a list, which is cheapest.
         # Where the inputs will not last, `args` has their slots and glimpses, and `kwargs` is None.
-        self.stack = _Stack()
+        self.stack = _CallList()
         self.thread = threading.get_ident()
         self.mode = IGNORE
         self.trains = False  # which IGNORE does too, in a step that is not recorded
@@ -69,10 +69,10 @@ class ModuleCallStack(threading.local):
         """Tell of each call that this thread enters and leaves. Return the undo."""
         stack = self.stack
         vars(stack).update(entered=entered, left=left)
-        stack.__class__ = _FollowedStack
+        stack.__class__ = _ObservedCallList
 
         def undo() -> None:
-            stack.__class__ = _Stack
+            stack.__class__ = _CallList
             vars(stack).clear()
 
         return undo
@@ -83,7 +83,7 @@ class ModuleCallStack(threading.local):
             while self.stack[-1][0] is not layer:
                 self.stack.pop()
 
-    def forget_dead(self) -> None:
+    def drop_stale_calls(self) -> None:
         """Ctrl-C in a forward runs no hook on the way out, and leaves its calls on the stack."""
         if not (self.stack and is_running(self.caller, sys._getframe())):
             self.stack.clear()
@@ -92,11 +92,11 @@ class ModuleCallStack(threading.local):
             self.pending = None
 
 
-def summarize_inputs(call: list[Any], glimpse: Callable[[Any], object]) -> None:
+def summarize_inputs(call: list[Any], summarize: Callable[[Any], object]) -> None:
     """Replace the inputs of a call on the stack with their slots and glimpses."""
     if call[2] is not None:
         inputs = enumerate(tensor_leaves(call[1:3]))
-        call[1:3] = [(slot, glimpse(t)) for slot, t in inputs if t.is_floating_point()], None
+        call[1:3] = [(slot, summarize(t)) for slot, t in inputs if t.is_floating_point()], None
 
 
 def is_running(caller: FrameType | None, frame: FrameType | None) -> bool:

@@ -19,61 +19,61 @@ from tensorvitals.capture.hooks.module import ModuleHook
 from tensorvitals.torch_internals import dynamo
 
 
-class _Call(NamedTuple):
+class _CompiledCall(NamedTuple):
     caller: FrameType
     own: ModuleHook | None
-    lifted: list[ModuleHook]
+    suspended: list[ModuleHook]
 
 
 class CompiledCalls:
     def __init__(
-        self, taps: list[ModuleHook], calls: ModuleCallStack, keeps_inner_hooks: bool
+        self, module_hooks: list[ModuleHook], calls: ModuleCallStack, keeps_inner_hooks: bool
     ) -> None:
         self.hidden: set[str] = set()  # the layers that this has kept out of sight
         self._undo = None
         if keeps_inner_hooks:
             torch.compiler.reset()  # code that is compiled already ignores new hooks
             self._undo = dynamo.keep_graphs_whole()
-        self._taps = taps
-        self._tap_of = {id(tap.layer.module): tap for tap in taps}
+        self._module_hooks = module_hooks
+        self._hook_of = {id(hook.layer.module): hook for hook in module_hooks}
         self._calls = calls
         self._keeps_inner_hooks = keeps_inner_hooks
         self._known: weakref.WeakKeyDictionary[
             nn.Module, tuple[ModuleHook | None, list[ModuleHook]]
         ]
         self._known = weakref.WeakKeyDictionary()
-        self._running: dict[int, list[_Call]] = {}  # by thread
+        self._running: dict[int, list[_CompiledCall]] = {}  # by thread
 
     def close(self) -> None:
         if self._undo is not None:
             self._undo()
 
     def model_changed(self) -> None:
-        self._tap_of = {id(tap.layer.module): tap for tap in self._taps}
+        self._hook_of = {id(hook.layer.module): hook for hook in self._module_hooks}
         self._known.clear()
 
     def hides_layers(self, name: str) -> bool:
         """Whether the module has layers of which none is seen when it runs."""
         prefix = f"{name}." if name else ""
         inner = [
-            tap
-            for tap in self._tap_of.values()
-            if tap.layer.name.startswith(prefix) and tap.layer.name != name
-            if is_callable(tap.layer.module) and not tap.layer.computes_a_weight
+            hook
+            for hook in self._hook_of.values()
+            if hook.layer.name.startswith(prefix) and hook.layer.name != name
+            if is_callable(hook.layer.module) and not hook.layer.computes_a_weight
         ]
         # MultiheadAttention only borrows the weights of its out_proj.
-        called = [tap for tap in inner if not tap.layer.name.endswith(".out_proj")]
+        called = [hook for hook in inner if not hook.layer.name.endswith(".out_proj")]
         return bool(called) and all(t.layer.name in self.hidden or not t.ran for t in called)
 
     def begins(self, caller: FrameType, module: nn.Module, inputs: Any) -> None:
         running = self._running_calls(caller)
-        own, in_the_way = self._survey(module)
+        own, affected = self._hooks_of(module)
         # Its hooks are off already if it lies inside another compiled call.
-        lifted = [tap for tap in in_the_way if not tap.hooks.are_lifted()]
-        own = own if own in lifted else None
-        running.append(_Call(caller, own, lifted))
-        for tap in lifted:
-            tap.hooks.lift()
+        suspended = [hook for hook in affected if not hook.handle.are_suspended()]
+        own = own if own in suspended else None
+        running.append(_CompiledCall(caller, own, suspended))
+        for hook in suspended:
+            hook.handle.suspend()
         if own is not None:
             own.before(own.layer.module, *inputs)
             if len(self._calls.stack) == 1:
@@ -84,36 +84,38 @@ class CompiledCalls:
         if not running or running[-1].caller is not caller:
             return  # we were attached during this call
         own = running[-1].own
-        _put_back_innermost(running)
+        _resume_innermost(running)
         if own is not None:
             self._calls.unwind_to(own.layer)
             args, kwargs = inputs
             own.after(own.layer.module, args, kwargs, output)
 
-    def _running_calls(self, frame: FrameType) -> list[_Call]:
+    def _running_calls(self, frame: FrameType) -> list[_CompiledCall]:
         """Return this thread's compiled calls, less any whose end an interrupt kept from us."""
         running = self._running.setdefault(threading.get_ident(), [])
         while running and not is_running(running[-1].caller, frame):
-            _put_back_innermost(running)
+            _resume_innermost(running)
         return running
 
-    def _survey(self, module: nn.Module) -> tuple[ModuleHook | None, list[ModuleHook]]:
+    def _hooks_of(self, module: nn.Module) -> tuple[ModuleHook | None, list[ModuleHook]]:
         """Return the tap of what is compiled, if that is watched, and the taps to lift."""
         if (known := self._known.get(module)) is None:
             inner = module
             while (wrapped := torch_internals.wrapped_module(inner)) is not None:
                 inner = wrapped
-            own = self._tap_of.get(id(inner))
+            own = self._hook_of.get(id(inner))
             parts = [inner] if self._keeps_inner_hooks else inner.modules()
-            taps = [self._tap_of[id(part)] for part in parts if id(part) in self._tap_of]
+            module_hooks = [self._hook_of[id(part)] for part in parts if id(part) in self._hook_of]
             self.hidden.update(
-                tap.layer.name for tap in taps if tap is not own and is_callable(tap.layer.module)
+                hook.layer.name
+                for hook in module_hooks
+                if hook is not own and is_callable(hook.layer.module)
             )
-            known = self._known[module] = own, taps
+            known = self._known[module] = own, module_hooks
         return known
 
 
-def _put_back_innermost(running: list[_Call]) -> None:
-    for tap in running[-1].lifted:
-        tap.hooks.put_back()
+def _resume_innermost(running: list[_CompiledCall]) -> None:
+    for hook in running[-1].suspended:
+        hook.handle.resume()
     running.pop()

@@ -12,26 +12,26 @@ from tensorvitals.torch_internals.dynamo import base_of, keep_in_graph, never_co
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 
-class ModuleHook(Protocol):
+class InGraphHook(Protocol):
     def enter_in_graph(self, inputs: list[Tensor]) -> None: ...
     def leave_in_graph(self, outputs: list[Tensor]) -> None: ...
     def gradient_in_graph(self, slot: int, gradient: Tensor) -> None: ...
 
 
-_taps: weakref.WeakValueDictionary[int, ModuleHook] = weakref.WeakValueDictionary()
+_module_hooks: weakref.WeakValueDictionary[int, InGraphHook] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def admit(tap: ModuleHook) -> Tensor:
+def register(hook: InGraphHook) -> Tensor:
     """Return the tap's token. As a number, it would have each like block compiled anew."""
     _library()
     number = next(_numbers)
-    _taps[number] = tap
+    _module_hooks[number] = hook
     return torch.tensor([number], device="cpu")
 
 
-def dismiss(token: Tensor) -> None:
-    _taps.pop(int(token), None)
+def unregister(token: Tensor) -> None:
+    _module_hooks.pop(int(token), None)
 
 
 def trace_entry(token: Tensor, args: Any, kwargs: Any) -> None:
@@ -73,18 +73,18 @@ def _library() -> torch.library.Library:
 
 @never_compiled
 def _enter(token: Tensor, inputs: list[Tensor], trains: bool) -> None:
-    if (tap := _taps.get(int(token))) is not None:
+    if (hook := _module_hooks.get(int(token))) is not None:
         with torch.set_grad_enabled(trains):  # as it was around the module, not in the graph
-            tap.enter_in_graph([tensor.detach() for tensor in inputs])
+            hook.enter_in_graph([tensor.detach() for tensor in inputs])
 
 
 @never_compiled
 def _leave(token: Tensor, outputs: list[Tensor]) -> None:
-    if (tap := _taps.get(int(token))) is not None:
-        tap.leave_in_graph([tensor.detach() for tensor in outputs])
+    if (hook := _module_hooks.get(int(token))) is not None:
+        hook.leave_in_graph([tensor.detach() for tensor in outputs])
 
 
 @never_compiled
 def _gradient(token: Tensor, slot: int, gradient: Tensor) -> None:
-    if (tap := _taps.get(int(token))) is not None:
-        tap.gradient_in_graph(slot, gradient.detach())
+    if (hook := _module_hooks.get(int(token))) is not None:
+        hook.gradient_in_graph(slot, gradient.detach())

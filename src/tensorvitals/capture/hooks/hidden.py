@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from tensorvitals import torch_internals
 
 # The ids of our hooks, from every run in this process.
-_ours: set[int] = set()
+_own_keys: set[int] = set()
 # How many modules have hooks under each of them.
 _uses: Counter[int] = Counter()
 # Those of them that are a monitor's. Copies leave them out too, but fast paths must not.
@@ -21,7 +21,7 @@ monitors: set[int] = set()
 def new_key() -> int:
     """One for all of a run's hooks: torch.compile guards on it, and like blocks must stay alike."""
     key = RemovableHandle(OrderedDict()).id
-    _ours.add(key)
+    _own_keys.add(key)
     return key
 
 
@@ -35,7 +35,7 @@ class HiddenHooks:
         self._before = before
         self._after = after
         self._is_removed = False
-        _ours.add(key)
+        _own_keys.add(key)
         _uses[key] += 1
         # The tables stay the same objects, or the handles of the user's hooks would stop working.
         self._tables = torch_internals.hook_tables(module)
@@ -45,17 +45,17 @@ class HiddenHooks:
         for table in self._tables:
             vars(table)["__reduce_ex__"] = functools.partial(_reduce, table)
             vars(table)["values"] = functools.partial(_values, table)  # what torch.jit.script reads
-        self.put_back()
+        self.resume()
 
-    def are_lifted(self) -> bool:
+    def are_suspended(self) -> bool:
         return self._key not in self._pre_hooks
 
-    def lift(self) -> None:
-        """Take the hooks off until `put_back`."""
+    def suspend(self) -> None:
+        """Take the hooks off until `resume`."""
         self._pre_hooks.pop(self._key, None)
         self._hooks.pop(self._key, None)
 
-    def put_back(self) -> None:
+    def resume(self) -> None:
         if not self._is_removed:
             self._pre_hooks[self._key] = self._before
             self._hooks[self._key] = self._after
@@ -68,14 +68,14 @@ class HiddenHooks:
         _uses[self._key] -= 1
         if not _uses[self._key]:
             del _uses[self._key]
-            _ours.discard(self._key)
+            _own_keys.discard(self._key)
             monitors.discard(self._key)
 
 
 def remove_hooks(tables: list[OrderedDict[int, Any]], key: int) -> None:
     for table in tables:
         table.pop(key, None)
-        if _ours.isdisjoint(table):
+        if _own_keys.isdisjoint(table):
             vars(table).clear()
 
 
@@ -94,7 +94,7 @@ def release_fast_path(layer: nn.Module) -> None:
 
 def has_users_hooks(module: nn.Module) -> bool:
     tables = torch_internals.hook_tables(module)
-    return any(key not in _ours or key in monitors for table in tables for key in table)
+    return any(key not in _own_keys or key in monitors for table in tables for key in table)
 
 
 def _hooked_by_user(layer: nn.Module) -> Iterator[nn.Module]:
@@ -104,7 +104,7 @@ def _hooked_by_user(layer: nn.Module) -> Iterator[nn.Module]:
 
 
 def _users_items(table: OrderedDict[int, Any]) -> list[tuple[int, Any]]:
-    return [(key, value) for key, value in table.items() if key not in _ours]
+    return [(key, value) for key, value in table.items() if key not in _own_keys]
 
 
 def _reduce(table: OrderedDict[int, Any], protocol: int) -> tuple[Any, ...]:

@@ -4,31 +4,31 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorvitals.capture.config import WatchConfig
-from tensorvitals.capture.hooks.module import Context, ModuleHook
+from tensorvitals.capture.hooks.module import HookContext, ModuleHook
 
 
 class ModelTracker:
     """Owns the list of module hooks, and calls each of `listeners` after a change."""
 
-    def __init__(self, plan: WatchConfig, context: Context) -> None:
-        self.taps: list[ModuleHook] = []
+    def __init__(self, config: WatchConfig, context: HookContext) -> None:
+        self.module_hooks: list[ModuleHook] = []
         self.listeners: Sequence[Callable[[], None]] = ()
-        self._plan = plan
+        self._config = config
         self._context = context
-        self._version = plan.model_index.version
-        self._shapes = _shapes(plan.model_index.describe())
-        self._update_taps()
+        self._version = config.model_index.version
+        self._shapes = _shapes(config.model_index.describe())
+        self._update_hooks()
 
     def follow(self) -> None:
         """Take in any change to the model's structure since the last call."""
-        model_index = self._plan.model_index
+        model_index = self._config.model_index
         if self._version == model_index.version and model_index.is_outdated():
             # A call in progress must end with the hooks that it began with.
             model_index.refresh(running=[call[0] for call in self._context.calls.stack])
         if self._version != model_index.version:
-            self._update_taps()
+            self._update_hooks()
             for listener in self.listeners:
-                self._context.recorder.attempt(listener)
+                self._context.recorder.run_guarded(listener)
             self._describe(model_index.describe())
             self._version = (
                 model_index.version
@@ -36,7 +36,7 @@ class ModelTracker:
 
     def follow_shapes(self) -> None:
         """Describe the model again if a weight was resized, which changes no structure."""
-        model_index = self._plan.model_index
+        model_index = self._config.model_index
         if model_index.is_outdated() or model_index.is_flattened:
             return
         if _shapes(modules := model_index.describe()) != self._shapes:
@@ -46,18 +46,20 @@ class ModelTracker:
         self._shapes = _shapes(modules)
         self._context.recorder.sink.describe_modules(modules)
 
-    def _update_taps(self) -> None:
-        layers = self._plan.hooked_layers()
+    def _update_hooks(self) -> None:
+        layers = self._config.hooked_layers()
         current = set(map(id, layers))
         # Removed first, because a renamed module gets its new hooks under the same key.
-        for tap in self.taps:
-            if id(tap.layer) not in current:
-                tap.remove()
-        self.taps[:] = [tap for tap in self.taps if id(tap.layer) in current]
-        hooked = {id(tap.layer) for tap in self.taps}
+        for hook in self.module_hooks:
+            if id(hook.layer) not in current:
+                hook.remove()
+        self.module_hooks[:] = [hook for hook in self.module_hooks if id(hook.layer) in current]
+        hooked = {id(hook.layer) for hook in self.module_hooks}
         for layer in layers:
             if id(layer) not in hooked:
-                self.taps.append(ModuleHook(layer, self._context, self._plan.attributes_of(layer)))
+                self.module_hooks.append(
+                    ModuleHook(layer, self._context, self._config.attributes_of(layer))
+                )
 
 
 def _shapes(modules: list[dict[str, Any]]) -> list[Any]:

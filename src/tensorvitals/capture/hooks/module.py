@@ -32,10 +32,10 @@ from tensorvitals.torch_internals.dynamo import never_compiled
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 
-class Context(Protocol):
+class HookContext(Protocol):
     calls: ModuleCallStack
     hook_key: int
-    inspector: ModelFactCollector
+    facts: ModelFactCollector
     postponed: list[Exception]
     recorder: Recorder
     detector: NonFiniteDetector
@@ -50,16 +50,16 @@ class Context(Protocol):
 class ModuleHook:
     """Watches the calls of one module."""
 
-    def __init__(self, layer: Layer, context: Context, attributes: list[str]) -> None:
+    def __init__(self, layer: Layer, context: HookContext, attributes: list[str]) -> None:
         self.layer = layer
         self.ran = False
-        self.gave_tensors = False
+        self.returned_tensors = False
         self.gradients: dict[tuple[str, int], GradientHook] = {}
         self._context = context
         self._calls = context.calls
         self._recorder = context.recorder
         self._attributes = attributes
-        self._usual: tuple[int, Callable[[Tensor], None]] | None = None
+        self._fast_path: tuple[int, Callable[[Tensor], None]] | None = None
         self.found_attributes: set[str] = set()
         self._series: dict[tuple[str, int, str], int] = {}
         # A layer made of others with weights is a container; a neuron may hold its surrogate.
@@ -73,14 +73,14 @@ class ModuleHook:
         self._takes_input = layer.selected and context.settings.inputs_of_layers
         self._takes_input_grad = layer.selected and "input_grad" in signals
         self._has_fast_path = isinstance(layer.module, nn.TransformerEncoderLayer)
-        self._looks_on_entry = self._takes_input or self._takes_input_grad or self._has_fast_path
-        self._token = compiled_ops.admit(self) if context.settings.inside_compiled else None
-        self.hooks = hidden.HiddenHooks(layer.module, context.hook_key, self.before, self.after)
+        self._has_entry_work = self._takes_input or self._takes_input_grad or self._has_fast_path
+        self._token = compiled_ops.register(self) if context.settings.inside_compiled else None
+        self.handle = hidden.HiddenHooks(layer.module, context.hook_key, self.before, self.after)
 
     def remove(self) -> None:
-        self.hooks.remove()
+        self.handle.remove()
         if self._token is not None:
-            compiled_ops.dismiss(self._token)
+            compiled_ops.unregister(self._token)
         if self._has_fast_path:
             hidden.release_fast_path(self.layer.module)
         for gradient in self.gradients.values():
@@ -99,11 +99,11 @@ class ModuleHook:
             outer = stack[0][0] if stack else layer
             # A call that does not look nested in the outermost one may come after its death.
             if outer is layer or not layer.name or (outer.name and outer.name not in layer.name):
-                calls.forget_dead()
+                calls.drop_stale_calls()
                 calls.caller = calls.caller if stack else sys._getframe(1)
             stack.append([layer, args, kwargs, None, calls.thread])
-            if self._looks_on_entry or len(stack) == 1 or self._recorder.is_deferred:
-                self._recorder.attempt(self._enter, module, (args, kwargs), len(stack) == 1)
+            if self._has_entry_work or len(stack) == 1 or self._recorder.is_deferred:
+                self._recorder.run_guarded(self._enter, module, (args, kwargs), len(stack) == 1)
         except BaseException as error:
             self._recorder.report_internal_error(error)
 
@@ -120,7 +120,7 @@ class ModuleHook:
         recorder = self._recorder
         try:
             started = perf_counter()
-            usual = self._usual
+            usual = self._fast_path
             if (
                 usual
                 and calls.mode is TRAIN
@@ -139,17 +139,17 @@ class ModuleHook:
                     self._context.forward_gave_none()
             recorder.seconds += perf_counter() - started
         except BaseException as error:
-            self._survive(error, sys._getframe(1))
+            self._report_or_postpone(error, sys._getframe(1))
         finally:
             stack.pop()
         if not stack:
             calls.caller = None
             try:
-                recorder.attempt(self._context.forward_ends, self.layer, (args, kwargs), output)
+                recorder.run_guarded(self._context.forward_ends, self.layer, (args, kwargs), output)
             except Exception as error:
-                self._survive(error, sys._getframe(1))
+                self._report_or_postpone(error, sys._getframe(1))
 
-    def _survive(self, error: BaseException, caller: FrameType) -> None:
+    def _report_or_postpone(self, error: BaseException, caller: FrameType) -> None:
         """Report our own failure. Keep the user's for the next hook if torch would silence it."""
         try:
             self._recorder.report_internal_error(error)
@@ -160,7 +160,7 @@ class ModuleHook:
 
     def enter_in_graph(self, inputs: list[Tensor]) -> None:
         self.before(self.layer.module, tuple(inputs), {})
-        self._recorder.attempt(self._glimpse_inputs)  # the compiler reuses their memory
+        self._recorder.run_guarded(self._summarize_inputs)  # the compiler reuses their memory
 
     def leave_in_graph(self, outputs: list[Tensor]) -> None:
         self.after(self.layer.module, (), {}, outputs)
@@ -169,9 +169,9 @@ class ModuleHook:
         if self._context.is_recording():
             self._gradient("output_grad", slot).record(gradient)
 
-    def _glimpse_inputs(self) -> None:
+    def _summarize_inputs(self) -> None:
         if self._calls.mode in (TRAIN, EVAL, PENDING):
-            summarize_inputs(self._calls.stack[-1], self._recorder.reader.glimpse)
+            summarize_inputs(self._calls.stack[-1], self._recorder.backend.summarize)
 
     def _enter(self, module: nn.Module, inputs: Any, outermost: bool) -> None:
         if self._has_fast_path and not module.training:
@@ -183,7 +183,7 @@ class ModuleHook:
         if mode is IGNORE:
             return
         if self._recorder.is_deferred:
-            self._glimpse_inputs()
+            self._summarize_inputs()
         takes_input = self._takes_input or (outermost and "input" in self._context.settings.signals)
         for slot, tensor in enumerate(tensor_leaves(inputs)):
             if takes_input and mode is not REPEAT:
@@ -199,12 +199,12 @@ class ModuleHook:
         self.ran = True
         tensors = tensor_leaves(output)
         for slot, tensor in enumerate(tensors):
-            self.gave_tensors = True
+            self.returned_tensors = True
             if self._takes_output and mode is not REPEAT:
                 self._record("output", slot, tensor, mode)
                 details = (self._calls.pending or self._recorder).details
                 if details is not None and mode is not EVAL and slot == 0:
-                    self._context.inspector.saw_output(self.layer, tensor)
+                    self._context.facts.saw_output(self.layer, tensor)
                     if self._has_units:
                         series = self._recorder.series(self.layer.name, "output")
                         details.add_units(series, module, tensor)
@@ -219,7 +219,7 @@ class ModuleHook:
             and gradient is not None
             and not (self._attributes or self._has_fast_path)
         ):
-            self._usual = usual, gradient.follow
+            self._fast_path = usual, gradient.follow
 
     def _record(self, signal: str, slot: int, tensor: Tensor, mode: str) -> None:
         if (pending := self._calls.pending) is not None:
@@ -230,12 +230,12 @@ class ModuleHook:
             series = self._recorder.series(self.layer.name, signal, slot, mode)
             self._series[signal, slot, mode] = series
         stack = self._calls.stack
-        judge = functools.partial(
-            self._judge, series, stack[:] if self._recorder.is_deferred else stack
+        check = functools.partial(
+            self._check, series, stack[:] if self._recorder.is_deferred else stack
         )
-        self._recorder.observe(series, tensor, 1.0, mode is TRAIN, judge)
+        self._recorder.observe(series, tensor, 1.0, mode is TRAIN, check)
 
-    def _judge(
+    def _check(
         self, series: int, stack: list[Any], tensor: Tensor | TensorSummary, flags: int
     ) -> None:
         if flags:

@@ -18,12 +18,12 @@ from tensorvitals.core.records import LEARNING_RATE
 from tensorvitals.torch_internals.dynamo import never_compiled
 
 
-class Listener(Protocol):
+class OptimizerEvents(Protocol):
     recorder: Recorder
 
-    def update_begins(self, tap: "OptimizerHook") -> None: ...
-    def closure_ends(self, tap: "OptimizerHook") -> None: ...
-    def update_ends(self, tap: "OptimizerHook") -> None: ...
+    def update_begins(self, hook: "OptimizerHook") -> None: ...
+    def closure_ends(self, hook: "OptimizerHook") -> None: ...
+    def update_ends(self, hook: "OptimizerHook") -> None: ...
 
 
 def check_optimizers(optimizer: Any) -> list[Optimizer]:
@@ -48,7 +48,7 @@ def unwrap(optimizer: Any) -> Any:
 
 class OptimizerHook:
     def __init__(
-        self, optimizer: Optimizer, label: str, parameters: TensorRefs, listener: Listener
+        self, optimizer: Optimizer, label: str, parameters: TensorRefs, listener: OptimizerEvents
     ) -> None:
         self.optimizer = optimizer
         self.has_closure = False
@@ -64,9 +64,9 @@ class OptimizerHook:
         self._auxiliary = weakref.WeakSet[Optimizer]()  # those that step beside the first
 
     def attach(self) -> None:
-        self.hook(self.optimizer)
+        self.register_on(self.optimizer)
 
-    def hook(self, optimizer: Optimizer) -> None:
+    def register_on(self, optimizer: Optimizer) -> None:
         """Hook an optimizer. One that steps in place of the watched one takes over from it."""
         if optimizer not in self._handles:
             handles = self._handles[optimizer] = []
@@ -88,7 +88,7 @@ class OptimizerHook:
     def held(self) -> list[Tensor]:
         return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
-    def share(self) -> list[int]:
+    def param_indices(self) -> list[int]:
         """Return the indices of the model's parameters that this optimizer holds."""
         held = set(map(id, self.held()))
         return [i for i, p in enumerate(self._parameters.tensors()) if id(p) in held]
@@ -114,12 +114,12 @@ class OptimizerHook:
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if is_compiling():
             return None
-        return self._listener.recorder.attempt(self._step_begins, optimizer, args, kwargs)
+        return self._listener.recorder.run_guarded(self._step_begins, optimizer, args, kwargs)
 
     @never_compiled
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not is_compiling() and optimizer is self.optimizer:
-            self._listener.recorder.attempt(self._step_ends)
+            self._listener.recorder.run_guarded(self._step_ends)
 
     def _step_begins(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """Return new arguments for the step, if it has a closure to observe."""
@@ -172,7 +172,7 @@ class OptimizerHook:
                 loss = closure(*args, **kwargs)
             finally:
                 self.in_closure = False
-            self._listener.recorder.attempt(self._listener.closure_ends, self)
+            self._listener.recorder.run_guarded(self._listener.closure_ends, self)
             return loss
 
         return observed

@@ -44,7 +44,7 @@ class GradientHook:
         node = tensor.grad_fn
         if node is None:
             self._follow_leaf(tensor, record or self.record)
-        elif (base := base_of(tensor)) is None or not _stands_for(base, tensor):
+        elif (base := base_of(tensor)) is None or not _covers_whole_base(base, tensor):
             hook_gradient(tensor, node, self._hooks if record is None else {0: record})
         else:
             # An in-place op on a view drops the view's node, and its hooks, from the graph. The
@@ -67,18 +67,18 @@ class GradientHook:
             self.fired = True
             recorder.backward_trail.append(self._layer.name)
             if isinstance(scale := recorder.scale, float) and not recorder.is_deferred:
-                # What `_judge` comes to, without a call for each layer.
+                # What `_check` comes to, without a call for each layer.
                 if flags := recorder.add(self._series, gradient, scale):
                     self._detector.saw_gradient(self._series, gradient, flags)
                 elif self._marks_progress:
                     self._detector.entered_in_backward = self._layer.name
             else:
-                recorder.observe(self._series, gradient, scale, True, self._judge)
+                recorder.observe(self._series, gradient, scale, True, self._check)
         except BaseException as error:
             recorder.report_internal_error(error)
         recorder.seconds += perf_counter() - started
 
-    def _judge(self, gradient: Tensor | TensorSummary, flags: int) -> None:
+    def _check(self, gradient: Tensor | TensorSummary, flags: int) -> None:
         if flags:
             self._detector.saw_gradient(self._series, gradient, flags)
         elif self._marks_progress:
@@ -107,9 +107,9 @@ class _ViewHooks:
         self._record = record
         with unobserved():
             # Shares the view's count of changes, but not its memory.
-            self._witness = view.detach()
-            self._witness.data = view.new_empty(0)
-        self._version = version_of(self._witness)
+            self._version_alias = view.detach()
+            self._version_alias.data = view.new_empty(0)
+        self._version = version_of(self._version_alias)
         self._fired_in = -1
 
     @never_compiled
@@ -122,11 +122,11 @@ class _ViewHooks:
     def on_base(self, gradient: Tensor | None) -> None:
         if is_compiling():
             return
-        if self._fired_in != backward_id() and version_of(self._witness) != self._version:
+        if self._fired_in != backward_id() and version_of(self._version_alias) != self._version:
             self._record(gradient)
 
 
-def _stands_for(base: Tensor, view: Tensor) -> bool:
+def _covers_whole_base(base: Tensor, view: Tensor) -> bool:
     return (
         type(view) is Tensor
         and not is_func_wrapper(view)

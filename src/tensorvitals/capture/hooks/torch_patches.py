@@ -22,7 +22,7 @@ from tensorvitals.torch_internals.distributed import BUFFER_EXCHANGE
 from tensorvitals.torch_internals.dynamo import never_compiled, not_compiled_itself
 
 
-class Listener(Protocol):
+class TorchEvents(Protocol):
     recorder: Recorder
 
     def backward_begins(self, roots: Any) -> None: ...
@@ -39,12 +39,12 @@ class Listener(Protocol):
 
 
 # Weak, so that a run that nobody closes does not keep its model in memory.
-_listeners: list[weakref.ref[Listener]] = []
+_listeners: list[weakref.ref[TorchEvents]] = []
 _compiled_in_place: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _installed: dict[tuple[Any, str], tuple[Any, Any]] = {}
 
 
-def listen(listener: Listener, model: nn.Module) -> None:
+def listen(listener: TorchEvents, model: nn.Module) -> None:
     _listeners.append(weakref.ref(listener))
     install()
     for module in model.modules():
@@ -62,7 +62,7 @@ def install() -> None:
             setattr(owner, name, wrapper)
 
 
-def stop_listening(listener: Listener) -> None:
+def stop_listening(listener: TorchEvents) -> None:
     _listeners[:] = [ref for ref in _listeners if ref() not in (None, listener)]
     if _listeners:
         return
@@ -84,7 +84,7 @@ def _notify(event: str, *args: Any) -> None:
     if not (is_compiling() or is_replaying() or is_capturing()):
         for ref in _listeners.copy():
             if (listener := ref()) is not None:
-                listener.recorder.attempt(getattr(listener, event), *args)
+                listener.recorder.run_guarded(getattr(listener, event), *args)
 
 
 def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:

@@ -15,15 +15,15 @@ from tensorvitals.torch_internals.saved import held_by
 _MAX_NODES = 100_000
 
 
-def take_census(
+def memory_breakdown(
     model_index: ModelIndex,
     optimizers: list[Optimizer],
-    at_hand: list[Tensor],
+    live_tensors: list[Tensor],
     device: torch.device | None,
 ) -> dict[str, int]:
     """Return bytes on `device`, or else on the host. Each storage counts once, in its first part.
 
-    Activations are the tensors `at_hand` and all that their graphs hold for backward.
+    Activations are the tensors `live_tensors` and all that their graphs hold for backward.
     """
     seen: set[int | None] = {None}
 
@@ -45,7 +45,7 @@ def take_census(
             "weights": count([*weights, *model_index.buffers.tensors()]),
             "gradients": count(weight.grad for weight in weights if weight.is_leaf),
             "optimizer": count(tensor_leaves(states)),
-            "activations": count(at_hand) + count(_held_for_backward(at_hand)),
+            "activations": count(live_tensors) + count(_held_for_backward(live_tensors)),
             "all_gradients": _trainable_bytes(weights),
             "all_optimizer": sum(map(_expected_state, optimizers)),
         }

@@ -13,22 +13,22 @@ from torch import Tensor
 _TORCH = Path(torch.__file__).parent
 _NEVER_THE_USERS = (f"{_TORCH}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}", "<frozen")
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_SIGNS = re.compile(
+_OOM_MESSAGE = re.compile(
     r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc"
     r"|(CUDA|HIP|MPS backend)( error:)? out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
 )
-_ASKED = re.compile(r"(?:[Tt]ried|Unable) to allocate (\d+\.?\d*) ?(bytes|[KMGTPE]i?B)")
+_REQUESTED_SIZE = re.compile(r"(?:[Tt]ried|Unable) to allocate (\d+\.?\d*) ?(bytes|[KMGTPE]i?B)")
 _UNITS = "bKMGTPE"
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
     if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
         return True
-    return isinstance(error, RuntimeError) and bool(_SIGNS.search(str(error)))
+    return isinstance(error, RuntimeError) and bool(_OOM_MESSAGE.search(str(error)))
 
 
 def bytes_asked(error: BaseException) -> int | None:
-    match = _ASKED.search(str(error))
+    match = _REQUESTED_SIZE.search(str(error))
     return int(float(match[1]) * 1024 ** _UNITS.index(match[2][0])) if match else None
 
 
@@ -45,10 +45,10 @@ def users_line(error: BaseException) -> str | None:
     """Return the innermost "file:line" of the user's own code, or failing that of a library's."""
     raised = list(traceback.walk_tb(error.__traceback__))
     callers = traceback.walk_stack(raised[0][0].f_back) if raised and raised[0][0].f_back else ()
-    places = [(frame.f_code.co_filename, line) for frame, line in (*reversed(raised), *callers)]
-    places = [place for place in places if not place[0].startswith(_NEVER_THE_USERS)]
-    own = [place for place in places if not place[0].startswith(_LIBRARIES)]
-    return next((f"{file}:{line}" for file, line in own or places), None)
+    locations = [(frame.f_code.co_filename, line) for frame, line in (*reversed(raised), *callers)]
+    locations = [location for location in locations if not location[0].startswith(_NEVER_THE_USERS)]
+    own = [location for location in locations if not location[0].startswith(_LIBRARIES)]
+    return next((f"{file}:{line}" for file, line in own or locations), None)
 
 
 def tensors_left_behind(error: BaseException) -> list[Tensor]:

@@ -12,16 +12,16 @@ from torch import Tensor
 from tensorvitals import torch_internals
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.memory import limits, oom_errors
-from tensorvitals.capture.memory.breakdown import take_census
+from tensorvitals.capture.memory.breakdown import memory_breakdown
 from tensorvitals.capture.model_index import ModelIndex
 from tensorvitals.capture.protocols import Sink
 from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.formatting import code_at
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
-_USUAL_OF = 64  # batches
+_RECENT_BATCHES = 64  # batches
 _FEW_GRAPHS, _MORE_GRAPHS = 16, 1.25  # the first count that is told, and the factor to the next
-_FAILURES_TOLD = 8  # and after those, each time that their number has doubled
+_EMIT_EVERY_FAILURE_UNTIL = 8  # and after those, each time that their number has doubled
 _MAX_SHAPES = 4
 
 
@@ -38,22 +38,22 @@ class MemoryTracker:
         self._model_index = model_index
         self._optimizers = optimizers
         self._sink = sink
-        self._let_go = release_memory
+        self._release_memory = release_memory
         self._batch: list[torch.Size] = []
         self._trains = False
-        self._batches: deque[list[torch.Size]] = deque(maxlen=_USUAL_OF)
+        self._batches: deque[list[torch.Size]] = deque(maxlen=_RECENT_BATCHES)
         self._limits: dict[str, Any] | None = None
         # Each forward's graph refers to this, so its references count the graphs that are alive.
         self._token = object()
         self._idle_references = sys.getrefcount(self._token)
-        self._graphs_to_tell = _FEW_GRAPHS
+        self._next_graph_count = _FEW_GRAPHS
         self._without_backward = 0  # training forwards in a row
         self._first_step = sink.step
         self._seen_error = 0  # its id
         self._failures = 0
         self._failure: dict[str, Any] = {}  # the latest
         self._failed_in: str | None = None  # the phase that has yet to succeed since
-        self._has_told_recovery = False
+        self._has_emitted_recovery = False
 
     def forward_begins(self, inputs: Any) -> None:
         if (handled := sys.exc_info()[1]) is not None:  # a retry, from inside `except`
@@ -65,7 +65,7 @@ class MemoryTracker:
         self._trains = torch.is_grad_enabled()
         if self._limits is None:
             self._limits = limits.limits(self._gpu())
-            self._tell("memory_limits", self._limits)
+            self._emit("memory_limits", self._limits)
 
     def forward_ends(self, output: Any) -> None:
         if self._failed_in == "forward" and output is not None:
@@ -77,9 +77,9 @@ class MemoryTracker:
                 node.metadata[self._token] = None  # type: ignore[index]
                 self._without_backward += 1
                 break
-        if (graphs := self._graphs()) >= self._graphs_to_tell:
-            self._graphs_to_tell = math.ceil(graphs * _MORE_GRAPHS)
-            self._tell("kept_graphs", {"count": graphs, "without_backward": self._without_backward})
+        if (graphs := self._graphs()) >= self._next_graph_count:
+            self._next_graph_count = math.ceil(graphs * _MORE_GRAPHS)
+            self._emit("kept_graphs", {"count": graphs, "without_backward": self._without_backward})
 
     def backward_ends(self) -> None:
         self._without_backward = 0
@@ -92,13 +92,13 @@ class MemoryTracker:
 
     def forward_failed(self, stack: list[Any]) -> None:
         """Called for each module that returns None, as one does that an error passes through."""
-        if error := self._news(sys.exc_info()[1]):
+        if error := self._new_oom_error(sys.exc_info()[1]):
             inputs = tensor_leaves([call[1:3] for call in stack])
             is_repeat = torch_internals.backward_id() != -1  # by checkpointing
             self._record(error, "backward" if is_repeat else "forward", stack[-1][0].name, inputs)
 
     def backward_failed(self, roots: Any, trail: Sequence[str]) -> None:
-        if error := self._news(sys.exc_info()[1]):
+        if error := self._new_oom_error(sys.exc_info()[1]):
             self._record(error, "backward", _running_in(trail), tensor_leaves(roots))
 
     def run_ends(self, error: BaseException | None) -> None:
@@ -108,15 +108,15 @@ class MemoryTracker:
             self._failed_elsewhere(fatal)
         if self._failures:
             is_stuck = self._failed_in is not None
-            self._tell_failure("fatal" if fatal else "stopped" if is_stuck else "recovered")
+            self._emit_failure("fatal" if fatal else "stopped" if is_stuck else "recovered")
 
     def _failed_elsewhere(self, handled: BaseException) -> None:
         """No hook sees an error leave the optimizer, the loss or the loader."""
-        if error := self._news(handled):
+        if error := self._new_oom_error(handled):
             phase = "optimizer" if oom_errors.is_in_optimizer(error) else None
             self._record(error, phase, "", [])
 
-    def _news(self, error: BaseException | None) -> BaseException | None:
+    def _new_oom_error(self, error: BaseException | None) -> BaseException | None:
         if error is None or not oom_errors.is_out_of_memory(error):
             return None
         # A new error may get the id of one that was freed, but hardly its line as well.
@@ -127,11 +127,11 @@ class MemoryTracker:
         return None if is_same else error
 
     def _record(
-        self, error: BaseException, phase: str | None, where: str, at_hand: list[Tensor]
+        self, error: BaseException, phase: str | None, where: str, live_tensors: list[Tensor]
     ) -> None:
         device = None if oom_errors.is_of_host(error) else self._gpu()
-        at_hand = at_hand + oom_errors.tensors_left_behind(error)
-        optimizers = [tap.optimizer for tap in self._optimizers]
+        live_tensors = live_tensors + oom_errors.tensors_left_behind(error)
+        optimizers = [hook.optimizer for hook in self._optimizers]
         by_size = sorted(self._batches, key=lambda batch: sum(map(math.prod, batch)))
         self._failures += 1
         self._failure = {
@@ -144,7 +144,7 @@ class MemoryTracker:
             "asked": oom_errors.bytes_asked(error),
             "in_use": limits.in_use(device),
             "limits": limits.limits(device),
-            "parts": take_census(self._model_index, optimizers, at_hand, device),
+            "parts": memory_breakdown(self._model_index, optimizers, live_tensors, device),
             "batch": _listed(self._batch),
             "usual": _listed(by_size[len(by_size) // 2]) if by_size else None,
             "largest": _listed(by_size[-1]) if by_size else None,
@@ -155,20 +155,20 @@ class MemoryTracker:
         }
         self._trains = False  # so that this batch does not count among the usual ones
         self._failed_in = phase or "elsewhere"
-        self._let_go()
-        if self._failures <= _FAILURES_TOLD or self._failures.bit_count() == 1:
-            self._has_told_recovery = False
+        self._release_memory()
+        if self._failures <= _EMIT_EVERY_FAILURE_UNTIL or self._failures.bit_count() == 1:
+            self._has_emitted_recovery = False
             # At a prompt an error ends no run, so nothing later would raise the alarm.
-            self._tell_failure("stopped" if hasattr(sys, "ps1") else "raised")
+            self._emit_failure("stopped" if hasattr(sys, "ps1") else "raised")
 
     def _recover(self) -> None:
         self._failed_in = None
-        if not self._has_told_recovery:
-            self._has_told_recovery = True
-            self._tell_failure("recovered")
+        if not self._has_emitted_recovery:
+            self._has_emitted_recovery = True
+            self._emit_failure("recovered")
 
-    def _tell_failure(self, outcome: str) -> None:
-        self._tell("out_of_memory", self._failure | {"outcome": outcome, "count": self._failures})
+    def _emit_failure(self, outcome: str) -> None:
+        self._emit("out_of_memory", self._failure | {"outcome": outcome, "count": self._failures})
 
     def _graphs(self) -> int:
         return sys.getrefcount(self._token) - self._idle_references
@@ -177,7 +177,7 @@ class MemoryTracker:
         weights = self._model_index.parameters.tensors()
         return next((w.device for w in weights if w is not None and w.is_cuda), None)
 
-    def _tell(self, kind: str, data: dict[str, Any]) -> None:
+    def _emit(self, kind: str, data: dict[str, Any]) -> None:
         self._sink.add_fact(Fact(kind, self._sink.step, data))
 
 

@@ -14,16 +14,16 @@ from tensorvitals.capture.autograd.walk import RESHAPING, op, walk
 from tensorvitals.capture.backends import TensorSummary
 from tensorvitals.capture.model_index import TensorRef
 from tensorvitals.capture.nonfinite.event import (
-    Seen,
+    TensorOrSummary,
+    counts_from_moments,
     describe,
     floating_inputs,
     is_masking,
     is_same_tensor,
-    sighting,
-    taint_in,
-    taint_of,
+    new_event,
+    nonfinite_counts,
 )
-from tensorvitals.capture.nonfinite.origin import BadOutput, Call, NonFiniteCounts, trace_back
+from tensorvitals.capture.nonfinite.origin import BadOutput, NonFiniteCounts, TracedCall, trace_back
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.core.nonfinite_event import NonFiniteEvent, Phase, Reached
 from tensorvitals.core.records import NAN, NEGATIVE_INF, flags_of_number
@@ -43,16 +43,16 @@ class _Evidence:
     """What one step has shown so far."""
 
     flags: dict[int, int] = field(default_factory=dict)  # by series
-    habitual: int = 0  # flags seen in series that usually have them
+    expected_flags: int = 0  # flags seen in series that usually have them
     outputs: dict[str, list[BadOutput]] = field(default_factory=lambda: {"train": [], "eval": []})
     bad_input: NonFiniteEvent | None = None
     bad_gradient: NonFiniteEvent | None = None
     since: float = field(default_factory=time.monotonic)
     last_bad_forward: int = -1
-    harmed: bool = False
-    is_fresh: bool = False  # the latest forward spoiled the loss or a buffer
+    is_harmful: bool = False
+    in_last_forward: bool = False  # the latest forward spoiled the loss or a buffer
     overflowed: bool = False  # under a loss scale
-    told: set[str] = field(default_factory=set)  # modes, and "harmless"
+    emitted: set[str] = field(default_factory=set)  # modes, and "harmless"
 
 
 class NonFiniteDetector:
@@ -68,12 +68,14 @@ class NonFiniteDetector:
         self.entered_in_backward: str | None = None
         self.micro_batch = 0
         # Once NaN is in the weights it is everywhere, and there is nothing more to learn.
-        self.damaged = False
+        self.weights_are_nonfinite = False
         self._recorder = recorder
         self._report = report
         self._forwards = 0
         self._is_first_step = True
-        self._habits: dict[int, int] = {}  # by series: flags seen in steps that came to no harm
+        self._expected_flags: dict[
+            int, int
+        ] = {}  # by series: flags seen in steps that came to no harm
         self._evidence: _Evidence | None = None
         self._repeats: Counter[tuple[object, ...]] = Counter()
 
@@ -82,14 +84,14 @@ class NonFiniteDetector:
         return self._evidence is not None
 
     @property
-    def is_harmed(self) -> bool:
+    def step_has_nonfinite(self) -> bool:
         """Whether NaN or Inf has reached this step's loss, gradients or buffers."""
-        return self._evidence is not None and self._evidence.harmed
+        return self._evidence is not None and self._evidence.is_harmful
 
     @property
-    def has_fresh_harm(self) -> bool:
+    def last_forward_was_nonfinite(self) -> bool:
         """False once a loop with a guard of its own has gone on to the next batch."""
-        return self._evidence is not None and self._evidence.is_fresh
+        return self._evidence is not None and self._evidence.in_last_forward
 
     def is_overdue(self) -> bool:
         evidence = self._evidence
@@ -100,44 +102,54 @@ class NonFiniteDetector:
         self._sees_layers = sees_layers
         self._forwards += 1
         if self._evidence is not None:
-            self._evidence.is_fresh = False
+            self._evidence.in_last_forward = False
 
-    def saw_activation(self, series: int, tensor: Seen, flags: int, stack: list[Any]) -> None:
-        evidence = self._news(series, flags)
-        if evidence is None or (taint := taint_in(tensor)) is None or taint.is_mask:
+    def saw_activation(
+        self, series: int, tensor: TensorOrSummary, flags: int, stack: list[Any]
+    ) -> None:
+        evidence = self._evidence_if_unexpected(series, flags)
+        if evidence is None or (counts := nonfinite_counts(tensor)) is None or counts.is_mask:
             return
         name, signal, slot, mode = self._recorder.sink.series[series]
         if signal == "output":
             # Labels with holes are often handed back beside the result.
-            is_label = slot and not tensor.requires_grad and not flags & ~evidence.habitual
+            is_label = slot and not tensor.requires_grad and not flags & ~evidence.expected_flags
             is_input = any(is_same_tensor(tensor, given) for _, given in floating_inputs(stack[-1]))
             if not is_label and not is_input and len(evidence.outputs[mode]) < _MAX_BAD_OUTPUTS:
                 call = self._call(stack, len(stack) - 1)
                 masking = self._may_be_masking(tensor)
-                evidence.outputs[mode].append(BadOutput(call, taint, self.micro_batch, masking))
+                evidence.outputs[mode].append(BadOutput(call, counts, self.micro_batch, masking))
                 evidence.last_bad_forward = self._forwards
         elif len(stack) == 1 and mode == "train" and evidence.bad_input is None:
-            evidence.bad_input = self._born("input", name, taint).replace(input_slot=slot)
+            evidence.bad_input = self._event("input", name, counts).replace(input_slot=slot)
 
-    def saw_gradient(self, series: int, tensor: Seen, flags: int) -> None:
-        evidence = self._news(series, flags)
-        if evidence is not None and evidence.bad_gradient is None and (taint := taint_in(tensor)):
+    def saw_gradient(self, series: int, tensor: TensorOrSummary, flags: int) -> None:
+        evidence = self._evidence_if_unexpected(series, flags)
+        if (
+            evidence is not None
+            and evidence.bad_gradient is None
+            and (counts := nonfinite_counts(tensor))
+        ):
             name, signal, _, _ = self._recorder.sink.series[series]
-            evidence.bad_gradient = self._born_in_backward(name, signal, taint)
+            evidence.bad_gradient = self._backward_event(name, signal, counts)
 
     def backward_begins(self, loss: SupportsFloat | None) -> None:
         self.entered_in_backward = None
         if loss is None or math.isfinite(value := float(loss)):
             return
-        outside = self._born("forward", "", NonFiniteCounts(flags_of_number(value), 1, 1, False))
-        origin = self._forward_origin() or self._gather().bad_input or outside.replace(in_loss=True)
-        self._gather().is_fresh = True
-        self._harm("loss", origin)
+        outside = self._event("forward", "", NonFiniteCounts(flags_of_number(value), 1, 1, False))
+        origin = (
+            self._forward_origin()
+            or self._step_evidence().bad_input
+            or outside.replace(in_loss=True)
+        )
+        self._step_evidence().in_last_forward = True
+        self._report_harmful("loss", origin)
 
-    def saw_weight_gradient(self, place: TensorRef, moments: Moments, scaled: bool) -> None:
+    def saw_weight_gradient(self, ref: TensorRef, moments: Moments, scaled: bool) -> None:
         """With a loss scale, an overflow is routine and the scaler will skip the step."""
-        evidence = self._gather()
-        own = self._born_in_backward(place.name, "weight_grad", taint_of(moments))
+        evidence = self._step_evidence()
+        own = self._backward_event(ref.name, "weight_grad", counts_from_moments(moments))
         if scaled:
             evidence.overflowed = True
             evidence.bad_gradient = evidence.bad_gradient or own
@@ -148,26 +160,26 @@ class NonFiniteDetector:
                 origin = evidence.bad_gradient or forward
             else:
                 origin = forward or evidence.bad_gradient
-            self._harm("gradient", origin or evidence.bad_input or own)
+            self._report_harmful("gradient", origin or evidence.bad_input or own)
 
     def weights_updated(self, was_skipped: SupportsFloat) -> None:
-        self.damaged |= self.is_harmed and not float(was_skipped)
+        self.weights_are_nonfinite |= self.step_has_nonfinite and not float(was_skipped)
 
-    def saw_weight(self, place: TensorRef, moments: Moments, step: int) -> None:
+    def saw_weight(self, ref: TensorRef, moments: Moments, step: int) -> None:
         """A weight has more NaN or Inf than it had before the update of `step`."""
-        if not self.damaged and not self.is_harmed:
+        if not self.weights_are_nonfinite and not self.step_has_nonfinite:
             # Unless its gradient was seen to be finite, there is no telling which phase it was.
             phase: Phase | None = "optimizer" if self.gradients_read_at == step else None
-            origin = self._born(phase, place.name, taint_of(moments))
-            self._tell(origin.replace(micro_batch=None, reached="weight"), step)
-        self.damaged = True
+            origin = self._event(phase, ref.name, counts_from_moments(moments))
+            self._emit(origin.replace(micro_batch=None, reached="weight"), step)
+        self.weights_are_nonfinite = True
 
-    def saw_buffer(self, place: TensorRef, moments: Moments) -> None:
-        own = self._born("forward", place.layer.name, taint_of(moments))
-        origin = self._forward_origin() or own.replace(seen_in=place.name, signal="buffer")
-        evidence = self._gather()
-        evidence.is_fresh |= evidence.last_bad_forward in (-1, self._forwards)
-        self._harm("buffer", origin.replace(buffer=place.name))
+    def saw_buffer(self, ref: TensorRef, moments: Moments) -> None:
+        own = self._event("forward", ref.layer.name, counts_from_moments(moments))
+        origin = self._forward_origin() or own.replace(seen_in=ref.name, signal="buffer")
+        evidence = self._step_evidence()
+        evidence.in_last_forward |= evidence.last_bad_forward in (-1, self._forwards)
+        self._report_harmful("buffer", origin.replace(buffer=ref.name))
 
     def eval_ends(self, is_late: bool = False) -> bool:
         """Return whether there was something to report. `is_late`: the call's inputs are gone."""
@@ -176,19 +188,28 @@ class NonFiniteDetector:
             return False
         evidence.outputs["eval"] = []
         last = outputs[-1]
-        if last.call.caller is not None or not last.taint.flags & NAN or "eval" in evidence.told:
+        if (
+            last.call.caller is not None
+            or not last.counts.flags & NAN
+            or "eval" in evidence.emitted
+        ):
             return False
-        evidence.told.add("eval")
+        evidence.emitted.add("eval")
         event = self._describe(outputs).replace(mode="eval", reached="output")
         if is_late:
             event = event.replace(is_late=True, not_replayed="it ran without no_grad")
-        self._tell(event)
+        self._emit(event)
         return True
 
-    def conclude(self) -> None:
+    def report_harmless(self) -> None:
         """The step has had its chance to come to harm, so report what did none."""
         evidence = self._evidence
-        if evidence is None or evidence.harmed or self.damaged or "harmless" in evidence.told:
+        if (
+            evidence is None
+            or evidence.is_harmful
+            or self.weights_are_nonfinite
+            or "harmless" in evidence.emitted
+        ):
             return
         forward = self._forward_origin()
         origin = (None if is_masking(forward) else forward) or evidence.bad_gradient
@@ -197,25 +218,29 @@ class NonFiniteDetector:
         if origin is None and given and not given.input_slot and not given.flags & NAN:
             origin = None if self._is_first_step else given
         if origin:
-            evidence.told.add("harmless")
-            self._tell(origin.replace(overflowed=evidence.overflowed))
+            evidence.emitted.add("harmless")
+            self._emit(origin.replace(overflowed=evidence.overflowed))
 
     def step_ends(self) -> None:
-        if self._evidence is not None and not self._evidence.harmed and not self.damaged:
-            self._learn_habits(self._evidence)
+        if (
+            self._evidence is not None
+            and not self._evidence.is_harmful
+            and not self.weights_are_nonfinite
+        ):
+            self._learn_expected_flags(self._evidence)
         self._evidence = None
         self._is_first_step = False
         self._sees_layers = False
 
-    def _learn_habits(self, evidence: _Evidence) -> None:
+    def _learn_expected_flags(self, evidence: _Evidence) -> None:
         for series, flags in evidence.flags.items():
             signal = self._recorder.sink.series[series].signal
             if signal == "output":
                 flags &= ~NAN  # a NaN that was discarded once may not be the next time
             if not (evidence.overflowed and signal.endswith("_grad")):
-                self._habits[series] = self._habits.get(series, 0) | flags
+                self._expected_flags[series] = self._expected_flags.get(series, 0) | flags
 
-    def _may_be_masking(self, tensor: Seen) -> bool:
+    def _may_be_masking(self, tensor: TensorOrSummary) -> bool:
         """Whether its -inf, if that is all it has, can have been put there on purpose."""
         if isinstance(tensor, TensorSummary) or tensor.grad_fn is None:
             return self._is_first_step
@@ -223,30 +248,30 @@ class NonFiniteDetector:
         terms = walk([tensor.grad_fn], 8, lambda node: op(node) in RESHAPING | _SUMS)
         return _ARITHMETIC.isdisjoint(map(op, last)) and _LOGS.isdisjoint(map(op, terms))
 
-    def _gather(self) -> _Evidence:
+    def _step_evidence(self) -> _Evidence:
         if self._evidence is None:
             self._evidence = _Evidence()
         return self._evidence
 
-    def _news(self, series: int, flags: int) -> _Evidence | None:
+    def _evidence_if_unexpected(self, series: int, flags: int) -> _Evidence | None:
         """Return where to put a sighting, unless it tells nothing new."""
-        if self.damaged:
+        if self.weights_are_nonfinite:
             return None
-        evidence = self._gather()
-        if not flags & ~self._habits.get(series, 0):
-            evidence.habitual |= flags
+        evidence = self._step_evidence()
+        if not flags & ~self._expected_flags.get(series, 0):
+            evidence.expected_flags |= flags
             return None
         evidence.flags[series] = evidence.flags.get(series, 0) | flags
-        return None if self._recorder.sink.series[series].mode in evidence.told else evidence
+        return None if self._recorder.sink.series[series].mode in evidence.emitted else evidence
 
-    def _harm(self, reached: Reached, origin: NonFiniteEvent) -> None:
-        evidence = self._gather()
-        evidence.harmed = True
-        if "train" not in evidence.told and not self.damaged:
-            evidence.told.add("train")
-            self._tell(origin.replace(reached=reached))
+    def _report_harmful(self, reached: Reached, origin: NonFiniteEvent) -> None:
+        evidence = self._step_evidence()
+        evidence.is_harmful = True
+        if "train" not in evidence.emitted and not self.weights_are_nonfinite:
+            evidence.emitted.add("train")
+            self._emit(origin.replace(reached=reached))
 
-    def _tell(self, event: NonFiniteEvent, step: int | None = None) -> None:
+    def _emit(self, event: NonFiniteEvent, step: int | None = None) -> None:
         key = event.phase, event.where, event.mode, event.reached
         self._repeats[key] += 1
         if self._repeats[key] > _MAX_REPEATS:
@@ -266,7 +291,7 @@ class NonFiniteDetector:
         return event.replace(layers_compiled=not event.in_loss and self._hides_layers(event.where))
 
     def _forward_origin(self) -> NonFiniteEvent | None:
-        outputs = self._gather().outputs["train"]
+        outputs = self._step_evidence().outputs["train"]
         return self._describe(outputs) if outputs else None
 
     def _describe(self, outputs: list[BadOutput]) -> NonFiniteEvent:
@@ -277,37 +302,39 @@ class NonFiniteDetector:
     def _is_late(self, mode: str) -> bool:
         """Whether the training has gone on since what is being judged was measured."""
         recorder = self._recorder
-        has_turned = recorder.reader.lags or recorder.step != recorder.sink.step
-        return recorder.is_deferred and (has_turned or mode == "eval")
+        step_has_advanced = recorder.backend.lags or recorder.step != recorder.sink.step
+        return recorder.is_deferred and (step_has_advanced or mode == "eval")
 
-    def _born(self, phase: Phase | None, where: str, taint: NonFiniteCounts) -> NonFiniteEvent:
-        return sighting(phase, where, taint, self.micro_batch)
+    def _event(self, phase: Phase | None, where: str, counts: NonFiniteCounts) -> NonFiniteEvent:
+        return new_event(phase, where, counts, self.micro_batch)
 
-    def _born_in_backward(self, name: str, signal: str, taint: NonFiniteCounts) -> NonFiniteEvent:
+    def _backward_event(self, name: str, signal: str, counts: NonFiniteCounts) -> NonFiniteEvent:
         """Blame the last module of the user's own that backward entered with a clean gradient.
 
         torch's layers hardly ever turn a finite gradient into NaN. Replay says for sure.
         """
         entered = self.entered_in_backward
-        event = self._born("backward", entered or "", taint)
+        event = self._event("backward", entered or "", counts)
         return event.replace(seen_in=name, signal=signal, in_loss=entered is None)
 
-    def _call(self, stack: list[Any], depth: int) -> Call:
+    def _call(self, stack: list[Any], depth: int) -> TracedCall:
         layer, _, _, call, thread = stack[depth]
         if call is None:
             caller = self._call(stack, depth - 1) if depth else None
-            call = stack[depth][3] = Call(layer, caller, thread, *self._bad_input(stack[depth]))
+            call = stack[depth][3] = TracedCall(
+                layer, caller, thread, *self._bad_input(stack[depth])
+            )
         return call  # type: ignore[no-any-return]
 
     def _bad_input(self, call: list[Any]) -> tuple[NonFiniteCounts | None, int]:
         """Return the first input whose NaN or Inf looks like an accident, and its slot."""
-        habitual = self._gather().habitual
+        expected_flags = self._step_evidence().expected_flags
         is_main = True
         for slot, tensor in floating_inputs(call):
-            if (taint := taint_in(tensor)) and not taint.is_mask:
+            if (counts := nonfinite_counts(tensor)) and not counts.is_mask:
                 # Beside the main input come masks with biases in them, and labels with holes.
-                excused = NEGATIVE_INF | (0 if tensor.requires_grad else habitual)
-                if is_main or taint.flags & ~excused:
-                    return taint, slot
+                excused = NEGATIVE_INF | (0 if tensor.requires_grad else expected_flags)
+                if is_main or counts.flags & ~excused:
+                    return counts, slot
             is_main = False
         return None, 0

@@ -14,10 +14,10 @@ from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
-Seen = Tensor | TensorSummary
+TensorOrSummary = Tensor | TensorSummary
 
 
-def floating_inputs(call: list[Any]) -> list[tuple[int, Seen]]:
+def floating_inputs(call: list[Any]) -> list[tuple[int, TensorOrSummary]]:
     """Return them with their slots. A call on the stack has its arguments, or their glimpses."""
     args, kwargs = call[1:3]
     if kwargs is None:
@@ -26,7 +26,7 @@ def floating_inputs(call: list[Any]) -> list[tuple[int, Seen]]:
     return [(slot, tensor) for slot, tensor in inputs if tensor.is_floating_point()]
 
 
-def is_same_tensor(a: Seen, b: Seen) -> bool:
+def is_same_tensor(a: TensorOrSummary, b: TensorOrSummary) -> bool:
     return (
         a.source is b.source
         if isinstance(a, TensorSummary) and isinstance(b, TensorSummary)
@@ -39,11 +39,11 @@ def describe(origin: ModuleOrigin, reads_state: bool) -> NonFiniteEvent:
     seen = origin.first_seen
     if origin.in_input:
         assert call.bad_input is not None
-        found = sighting("input", call.layer.name, call.bad_input, seen.micro_batch)
+        found = new_event("input", call.layer.name, call.bad_input, seen.micro_batch)
         return found.replace(input_slot=call.input_slot)
     child = origin.seen_entering
-    taint = child.bad_input if child and child.bad_input else seen.taint
-    return sighting("forward", call.layer.name, taint, seen.micro_batch).replace(
+    counts = child.bad_input if child and child.bad_input else seen.counts
+    return new_event("forward", call.layer.name, counts, seen.micro_batch).replace(
         seen_in=child.layer.name if child else call.layer.name,
         signal="input" if child else "output",
         nonfinite_state=_bad_state(call.layer) if reads_state and not child else None,
@@ -57,16 +57,16 @@ def is_masking(event: NonFiniteEvent | None) -> bool:
     return event is not None and event.flags == NEGATIVE_INF and event.may_be_mask
 
 
-def sighting(
-    phase: Phase | None, where: str, taint: NonFiniteCounts, micro_batch: int
+def new_event(
+    phase: Phase | None, where: str, counts: NonFiniteCounts, micro_batch: int
 ) -> NonFiniteEvent:
     return NonFiniteEvent(
         phase=phase,
         where=where,
         micro_batch=micro_batch,
-        flags=taint.flags,
-        count=taint.bad,
-        size=taint.size,
+        flags=counts.flags,
+        count=counts.bad,
+        size=counts.size,
     )
 
 
@@ -77,16 +77,20 @@ def _bad_state(layer: Layer) -> str | None:
     if not module.training:  # in training, running statistics are written and not read
         state += torch_internals.own_buffers(module).items()
     for key, tensor in state:
-        if tensor is not None and (taint := taint_in(tensor)) and taint.flags != NEGATIVE_INF:
+        if (
+            tensor is not None
+            and (counts := nonfinite_counts(tensor))
+            and counts.flags != NEGATIVE_INF
+        ):
             return join(layer.name, key)
     return None
 
 
-def taint_in(tensor: Seen) -> NonFiniteCounts | None:
+def nonfinite_counts(tensor: TensorOrSummary) -> NonFiniteCounts | None:
     moments = (tensor.read() if isinstance(tensor, TensorSummary) else measure_all((tensor,)))[0]
-    return taint_of(moments) if moments.flags else None
+    return counts_from_moments(moments) if moments.flags else None
 
 
-def taint_of(moments: Moments) -> NonFiniteCounts:
+def counts_from_moments(moments: Moments) -> NonFiniteCounts:
     is_mask = moments.flags == NEGATIVE_INF and moments.min == moments.max
     return NonFiniteCounts(moments.flags, moments.nans + moments.infs, moments.size, is_mask)

@@ -20,17 +20,17 @@ class NonFiniteCounts:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class TracedCall:
     """A call of a module, during which something non-finite was seen."""
 
     layer: Layer
-    caller: "Call | None"
+    caller: "TracedCall | None"
     thread: int  # DataParallel runs its replicas side by side
     bad_input: NonFiniteCounts | None
     input_slot: int = 0
 
-    def lineage(self) -> Iterator["Call"]:
-        call: Call | None = self
+    def lineage(self) -> Iterator["TracedCall"]:
+        call: TracedCall | None = self
         while call is not None:
             yield call
             call = call.caller
@@ -38,18 +38,18 @@ class Call:
 
 @dataclass(frozen=True)
 class BadOutput:
-    call: Call
-    taint: NonFiniteCounts
+    call: TracedCall
+    counts: NonFiniteCounts
     micro_batch: int
     may_be_masking: bool
 
 
 @dataclass(frozen=True)
 class ModuleOrigin:
-    call: Call
+    call: TracedCall
     in_input: bool  # it came in with the outermost call's arguments
     first_seen: BadOutput
-    seen_entering: Call | None  # the child that `call` handed it to
+    seen_entering: TracedCall | None  # the child that `call` handed it to
 
 
 def trace_back(outputs: list[BadOutput]) -> ModuleOrigin:
@@ -59,7 +59,7 @@ def trace_back(outputs: list[BadOutput]) -> ModuleOrigin:
     then discarded.
     """
     position = len(outputs) - 1
-    call: Call | None = outputs[position].call
+    call: TracedCall | None = outputs[position].call
     child = None
     while True:
         previous = outputs[position - 1] if position else None
@@ -76,11 +76,11 @@ def trace_back(outputs: list[BadOutput]) -> ModuleOrigin:
             call, child = call.caller, call
 
 
-def _is_inside(inner: Call, call: Call | None) -> bool:
+def _is_inside(inner: TracedCall, call: TracedCall | None) -> bool:
     """A `call` of None is the code around the model."""
     return call is None or call in inner.lineage()
 
 
-def _expects(module: nn.Module, taint: NonFiniteCounts) -> bool:
+def _expects(module: nn.Module, counts: NonFiniteCounts) -> bool:
     """A softmax is meant to get -inf, so a NaN that comes of it is its own."""
-    return isinstance(module, nn.Softmax | nn.LogSoftmax) and taint.flags == NEGATIVE_INF
+    return isinstance(module, nn.Softmax | nn.LogSoftmax) and counts.flags == NEGATIVE_INF

@@ -22,10 +22,10 @@ class FaultPolicy:
         actions: dict[str, Action],
         model_index: ModelIndex,
         step_buffer: StepSnapshotBuffer,
-        agreement: RankVote | None = None,
+        rank_vote: RankVote | None = None,
     ) -> None:
         self.is_cause = False  # whether NaN began on this rank, in this step
-        self._agreement = agreement
+        self._rank_vote = rank_vote
         self.is_skipping = False  # this step
         self._actions = actions
         self._step_buffer = step_buffer
@@ -33,7 +33,7 @@ class FaultPolicy:
         self._buffers_at_start: list[Tensor | None] = []
         self._alarms: list[Finding] = []
         self._latest: Finding | None = None
-        self._verdicts: dict[str, str] = {}  # by kind; a callback is not asked again for a repeat
+        self._decisions: dict[str, str] = {}  # by kind; a callback is not asked again for a repeat
         self._step = 0  # in which the alarms came
         self._skips_in_a_row = 0
         self._withheld: list[tuple[Tensor, Tensor]] = []
@@ -48,21 +48,23 @@ class FaultPolicy:
             self._alarms.append(finding)
             self._step = step
 
-    def act(self, is_harmed: bool, is_spoiled: bool, can_skip: bool) -> bool:
+    def act(self, step_has_nonfinite: bool, update_is_nonfinite: bool, can_skip: bool) -> bool:
         """Raise, or begin to skip the step. Return whether buffers and state were put back.
 
-        `is_harmed`: NaN or Inf did harm in this step. `is_spoiled`: the update would be of it.
+        `step_has_nonfinite`: NaN or Inf did harm in this step. `update_is_nonfinite`: the update would be of it.
         """
-        verdicts = {"raise"}  # should the user's function raise, the other ranks stop too
+        decisions = {"raise"}  # should the user's function raise, the other ranks stop too
         try:
-            verdicts = self._own_verdicts(is_spoiled)
+            decisions = self._local_decisions(update_is_nonfinite)
         finally:
-            cause = self._consult(verdicts)
-        skips = can_skip and (self.is_skipping or "skip" in verdicts)
+            cause = self._vote(decisions)
+        skips = can_skip and (self.is_skipping or "skip" in decisions)
         # At each optimizer, since a later forward of the step can spoil the buffers again.
-        if restores := skips or (is_harmed and self._on_harm() in ("raise", "skip")):
+        if restores := skips or (
+            step_has_nonfinite and self._nonfinite_action() in ("raise", "skip")
+        ):
             self._restore_state()
-        if "raise" in verdicts:
+        if "raise" in decisions:
             message = cause or str(self._latest or "NaN or Inf, as reported before.")
             raise FaultError(message, self._latest)
         if skips and not self.is_skipping:
@@ -71,8 +73,8 @@ class FaultPolicy:
 
     def update_ends(self) -> None:
         """Raise for what the update did. Ranks do that at the next, where they confer anyway."""
-        if self._agreement is None or not self._agreement.is_active:
-            self.act(is_harmed=False, is_spoiled=False, can_skip=False)
+        if self._rank_vote is None or not self._rank_vote.is_active:
+            self.act(step_has_nonfinite=False, update_is_nonfinite=False, can_skip=False)
 
     def withhold_gradients(self, optimizer: Optimizer) -> None:
         """torch's optimizers leave alone a weight that has no gradient, and its state too."""
@@ -96,60 +98,60 @@ class FaultPolicy:
         self.is_cause = False
 
     def close(self) -> None:
-        if self._agreement is not None:
-            self._agreement.close()
+        if self._rank_vote is not None:
+            self._rank_vote.close()
         while self._alarms:
             self._ask(self._alarms.pop(0))
 
-    def _consult(self, verdicts: set[str]) -> str | None:
+    def _vote(self, decisions: set[str]) -> str | None:
         """Add the other ranks' verdict. Return what to say if it is they who met the fault."""
-        if self._agreement is None or not self._agreement.is_active:
+        if self._rank_vote is None or not self._rank_vote.is_active:
             return None
-        own = next((verdict for verdict in ("raise", "skip") if verdict in verdicts), "warn")
-        agreed, cause = self._agreement.vote(own, self.is_cause)
-        verdicts.add(agreed)
+        own = next((decision for decision in ("raise", "skip") if decision in decisions), "warn")
+        agreed, cause = self._rank_vote.vote(own, self.is_cause)
+        decisions.add(agreed)
         if cause is not None and not self.is_cause:
             return f"NaN or Inf began on rank {cause}, whose own error says where."
         return None if agreed == own else "Another rank met a fault. Its own error says which."
 
-    def _on_harm(self) -> str | None:
+    def _nonfinite_action(self) -> str | None:
         action = self._actions.get("nonfinite")
-        return action if isinstance(action, str) else self._verdicts.get("nonfinite")
+        return action if isinstance(action, str) else self._decisions.get("nonfinite")
 
-    def _own_verdicts(self, is_spoiled: bool) -> set[str]:
-        verdicts = set()
+    def _local_decisions(self, update_is_nonfinite: bool) -> set[str]:
+        decisions = set()
         while self._alarms:
             finding = self._latest = self._alarms.pop(0)
-            self._verdicts[finding.kind] = verdict = self._ask(finding)
-            if verdict == "skip" and finding.kind != "nonfinite" and finding.step < self._step:
+            self._decisions[finding.kind] = decision = self._ask(finding)
+            if decision == "skip" and finding.kind != "nonfinite" and finding.step < self._step:
                 info(f"Step {finding.step} was judged after its update, too late to be skipped.")
                 continue
             # A NaN that did no harm is no reason to stop; one that the optimizer made still is.
-            if finding.kind != "nonfinite" or (finding.severity, verdict) == ("error", "raise"):
-                verdicts.add(verdict)
-        if is_spoiled:
-            verdicts.add(self._on_harm() or "warn")
-        return verdicts
+            if finding.kind != "nonfinite" or (finding.severity, decision) == ("error", "raise"):
+                decisions.add(decision)
+        if update_is_nonfinite:
+            decisions.add(self._nonfinite_action() or "warn")
+        return decisions
 
     def _restore_state(self) -> None:
         with torch_internals.unobserved():
-            for place, kept in zip(self._buffers.places, self._buffers_at_start, strict=False):
-                buffer = place.table.get(place.key)
+            for ref, kept in zip(self._buffers.refs, self._buffers_at_start, strict=False):
+                buffer = ref.table.get(ref.key)
                 if kept is None:
                     continue
                 if buffer is not None and buffer.shape == kept.shape and buffer.grad_fn is None:
                     buffer.data.copy_(kept)
                 else:
-                    place.table[place.key] = kept.clone()
+                    ref.table[ref.key] = kept.clone()
             self._step_buffer.restore_nonfinite_attributes()
 
     @runs_user_code
     def _ask(self, finding: Finding) -> str:
         action = self._actions[finding.kind]
-        verdict = action if isinstance(action, str) else action(finding)
-        if isinstance(verdict, str) and verdict not in ACTIONS:
-            raise UsageError(f"The on_fault function returned {verdict!r}, not one of {ACTIONS}.")
-        return verdict if isinstance(verdict, str) else "warn"
+        decision = action if isinstance(action, str) else action(finding)
+        if isinstance(decision, str) and decision not in ACTIONS:
+            raise UsageError(f"The on_fault function returned {decision!r}, not one of {ACTIONS}.")
+        return decision if isinstance(decision, str) else "warn"
 
     def _skip(self) -> None:
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:

@@ -56,27 +56,29 @@ _MAX_REPLAYS = 8
 class IncidentHandler:
     def __init__(
         self,
-        plan: WatchConfig,
+        config: WatchConfig,
         dispatcher: RecordDispatcher,
         limits: Incidents,
         actions: dict[str, Action],
     ) -> None:
-        self._model = plan.model_index.model
+        self._model = config.model_index.model
         self._dispatcher = dispatcher
         self._limits = limits
         self.step_buffer = StepSnapshotBuffer(
-            plan.model_index, limits.hold_bytes, plan.settings.batch_dim
+            config.model_index, limits.hold_bytes, config.settings.batch_dim
         )
         self.checks_every_step = "nonfinite" in actions
-        several = dispatcher.is_distributed
-        has_own_steps = functools.partial(parallel.has_own_steps, plan.model_index)
-        agreement = RankVote(dispatcher, has_own_steps) if several and actions else None
-        self._fault_policy = FaultPolicy(actions, plan.model_index, self.step_buffer, agreement)
-        self._blame = RankAttribution(plan, dispatcher, self.checks_every_step) if several else None
+        is_distributed = dispatcher.is_distributed
+        has_own_steps = functools.partial(parallel.has_own_steps, config.model_index)
+        rank_vote = RankVote(dispatcher, has_own_steps) if is_distributed and actions else None
+        self._fault_policy = FaultPolicy(actions, config.model_index, self.step_buffer, rank_vote)
+        self._attribution = (
+            RankAttribution(config, dispatcher, self.checks_every_step) if is_distributed else None
+        )
         self._loss_graph = LossGraph()
-        self._misses_steps = plan.settings.every > 1 and not self.checks_every_step
-        self._is_judged = "nonfinite" in dispatcher.rule_kinds
-        self._outbreaks: list[tuple[int, NonFiniteEvent]] = []  # with their steps
+        self._misses_steps = config.settings.every > 1 and not self.checks_every_step
+        self._has_nonfinite_rule = "nonfinite" in dispatcher.rule_kinds
+        self._events: list[tuple[int, NonFiniteEvent]] = []  # with their steps
         self._replayed: set[tuple[object, ...]] = set()
         self._replays: Counter[bool] = Counter()
         self._saved: Counter[str] = Counter()
@@ -100,12 +102,14 @@ class IncidentHandler:
     def backward_begins(self, loss_nodes: list[Any], loss: float | None, scale: Any) -> None:
         self.step_buffer.backward_begins(scale)
         self._loss_graph.backward_begins(loss_nodes, loss is None or math.isfinite(loss))
-        if self._blame is not None:
-            self._blame.backward_begins(loss_nodes, loss, scale)
+        if self._attribution is not None:
+            self._attribution.backward_begins(loss_nodes, loss, scale)
 
-    def act(self, is_harmed: bool, is_spoiled: bool, optimizer: Any) -> bool:
+    def act(self, step_has_nonfinite: bool, update_is_nonfinite: bool, optimizer: Any) -> bool:
         """Raise if asked to, or keep `optimizer` from updating. True if buffers were put back."""
-        restored = self._fault_policy.act(is_harmed, is_spoiled, can_skip=optimizer is not None)
+        restored = self._fault_policy.act(
+            step_has_nonfinite, update_is_nonfinite, can_skip=optimizer is not None
+        )
         if self._fault_policy.is_skipping:
             self._fault_policy.withhold_gradients(optimizer)
         return restored
@@ -120,13 +124,13 @@ class IncidentHandler:
         self.step_buffer.step_ends()
         self._fault_policy.step_ends()
         self._loss_graph.faulty_op = None
-        if self._blame is not None:
-            self._blame.step_ends()
+        if self._attribution is not None:
+            self._attribution.step_ends()
 
     def close(self) -> None:
         """Tell callbacks of what was found at the very end. There is nothing left to stop."""
-        if self._blame is not None:
-            self._blame.close()
+        if self._attribution is not None:
+            self._attribution.close()
         self._began_at = time.monotonic()
         self._take_alarms(None, None)
         self._fault_policy.close()
@@ -136,20 +140,20 @@ class IncidentHandler:
         self.step_buffer.release_memory()
 
     def on_nonfinite(self, step: int, event: NonFiniteEvent) -> None:
-        self._outbreaks.append((step, event))
+        self._events.append((step, event))
 
     def process_pending(self, validation: tuple[str, Any] | None = None) -> None:
         """Deal with all that has come up. The weights must still be those of the step."""
-        if self._blame is not None:
-            self._outbreaks = self._blame.with_unnoticed_event(self._outbreaks)
-        if not self._outbreaks and not self._dispatcher.new_alarms:
+        if self._attribution is not None:
+            self._events = self._attribution.with_unnoticed_event(self._events)
+        if not self._events and not self._dispatcher.new_alarms:
             return
-        outbreaks = self._outbreaks
-        self._outbreaks = []
+        events = self._events
+        self._events = []
         self._began_at = time.monotonic()
         self._replay_limits = None
         self._take_alarms(None, None)
-        for step, event in outbreaks:
+        for step, event in events:
             diagnosis = Diagnosis(event)
             snapshot = None
             try:
@@ -157,10 +161,10 @@ class IncidentHandler:
                     snapshot = self.step_buffer.snapshot_of_validation(*validation)
                 else:
                     snapshot = self.step_buffer.snapshot()
-                if self._blame is None:
+                if self._attribution is None:
                     diagnosis = self._diagnose(step, event, snapshot)
                 else:
-                    diagnosis = self._diagnose_among_ranks(self._blame, step, event, snapshot)
+                    diagnosis = self._diagnose_among_ranks(self._attribution, step, event, snapshot)
             except BaseException:
                 diagnosis.event = event.replace(not_replayed="it was interrupted")
                 raise
@@ -171,13 +175,13 @@ class IncidentHandler:
             self._save_if_postponed(step, diagnosis, snapshot)
 
     def _diagnose_among_ranks(
-        self, blame: RankAttribution, step: int, event: NonFiniteEvent, snapshot: StepSnapshot
+        self, attribution: RankAttribution, step: int, event: NonFiniteEvent, snapshot: StepSnapshot
     ) -> Diagnosis:
-        event = blame.before_replay(step, event)
+        event = attribution.before_replay(step, event)
         if event.claim == "received":
             return Diagnosis(event)
         diagnosis = self._diagnose(step, event, snapshot)
-        diagnosis.event = blame.after_replay(diagnosis.event)
+        diagnosis.event = attribution.after_replay(diagnosis.event)
         self._fault_policy.is_cause |= diagnosis.event.claim == "own" and event.reached is not None
         return diagnosis
 
@@ -190,12 +194,12 @@ class IncidentHandler:
         diagnosis = Diagnosis(event)
         if self._deserves_replay(event):
             self._store_pending(step, event)
-            subject = ModelWithWeights(self._model, self._sandbox(snapshot, event))
-            diagnosis = investigate(subject, snapshot, event, self._recorded(event.mode))
+            model = ModelWithWeights(self._model, self._sandbox(snapshot, event))
+            diagnosis = investigate(model, snapshot, event, self._recorded(event.mode))
             replayed = diagnosis.event
             if replayed.not_replayed is None and replayed.mismatch_at is None:  # it saw every layer
                 diagnosis.event = replayed.replace(layers_unrecorded=False, layers_compiled=False)
-        if (weight := diagnosis.event.nonfinite_state) and self._came_unseen():
+        if (weight := diagnosis.event.nonfinite_state) and self._may_predate_step():
             return Diagnosis(
                 diagnosis.event.replace(phase=None, where=weight, nonfinite_state=None, claim=None)
             )
@@ -219,8 +223,8 @@ class IncidentHandler:
         if self._replay_limits is None:
             devices = accelerators([*self._model.parameters(), *inputs])
             self._replay_limits = Limits.for_diagnosis(devices, self.step_buffer.step_seconds())
-        is_ruined = event.mode == "train" and event.reached is not None
-        is_allowed = is_ruined or self._limits.replay is True
+        is_harmful = event.mode == "train" and event.reached is not None
+        is_allowed = is_harmful or self._limits.replay is True
         return Sandbox(self._model, inputs, self._replay_limits, allow_in_process=is_allowed)
 
     def _store_pending(self, step: int, event: NonFiniteEvent) -> None:
@@ -253,13 +257,16 @@ class IncidentHandler:
             info(f"Note: {finding}")
             self._save(finding, diagnosis, snapshot)
 
-    def _came_unseen(self) -> bool:
+    def _may_predate_step(self) -> bool:
         """Whether a bad weight may be the work of a step that was not recorded."""
         return self._misses_steps and self._dispatcher.step > self._dispatcher.writer.first_step
 
     def _deserves_replay(self, event: NonFiniteEvent) -> bool:
         """A healthy run should not pay for a replay, so the usual harmless cases get none."""
-        if not (self._limits.replay and self._is_judged) or event.phase in ("optimizer", None):
+        if not (self._limits.replay and self._has_nonfinite_rule) or event.phase in (
+            "optimizer",
+            None,
+        ):
             return False
         is_harmless = event.reached is None
         # An overflow begins as Inf. NaN from the start may be a fault that the scaler hides.
@@ -278,11 +285,11 @@ class IncidentHandler:
         if mode == "eval":
             return {}  # the row merges every batch of the pass
         rows = np.frombuffer(self._dispatcher.open_rows(), ROW)
-        sound = rows[(rows["nans"] == 0) & (rows["infs"] == 0)]
-        series = (self._dispatcher.series[index] for index in sound["series"])
+        finite = rows[(rows["nans"] == 0) & (rows["infs"] == 0)]
+        series = (self._dispatcher.series[index] for index in finite["series"])
         return {
             (one.name, one.slot): rms
-            for one, rms in zip(series, sound["rms"].tolist(), strict=True)
+            for one, rms in zip(series, finite["rms"].tolist(), strict=True)
             if one.signal == "output" and one.mode == mode
         }
 
@@ -324,7 +331,7 @@ class IncidentHandler:
                 "Training goes on, and the finding is kept."
             )
             return finding
-        self._keep_guilty_samples(finding, event, snapshot)
+        self._save_bad_samples(finding, event, snapshot)
         command = f"Next: tensorvitals replay {shlex.quote(short_path(path))}"
         if incident.op is not None:
             info(command)
@@ -351,7 +358,7 @@ class IncidentHandler:
             incident = dataclasses.replace(incident, snapshot=snapshot, weights={}, left_out=reason)
             return io.save(incident, *rest)
 
-    def _keep_guilty_samples(
+    def _save_bad_samples(
         self, finding: Finding, event: NonFiniteEvent | None, snapshot: StepSnapshot
     ) -> None:
         if not self._limits.save_batches or (event is not None and not event.samples):

@@ -77,7 +77,7 @@ class RankAttribution:
         self._last_harm = step
         harmless = [(at, event) for at, event in events if event.phase == "backward" and at == step]
         index, moments = next(iter(testimony.bad_gradients.items()))
-        place = self._model_index.parameters.places[index]
+        place = self._model_index.parameters.refs[index]
         own = NonFiniteEvent(
             phase="backward",
             where=place.layer.name,
@@ -122,7 +122,7 @@ class RankAttribution:
         self, event: NonFiniteEvent, index: int, testimony: LocalGradientReport
     ) -> NonFiniteEvent:
         """Reduced gradients are read when backward is over, too late to tell where it was."""
-        place = self._model_index.parameters.places[index]
+        place = self._model_index.parameters.refs[index]
         event = event.replace(where=place.layer.name, seen_in=place.name, in_loss=False)
         if (moments := testimony.bad_gradients.get(index)) is None:
             return event

@@ -29,7 +29,7 @@ class TensorReader(Protocol):
     is_deferred: bool
 
     def read_logged(self, tensor: Any) -> SupportsFloat: ...
-    def then(self, stage: Callable[..., object], *args: Any) -> None: ...
+    def after_sync(self, stage: Callable[..., object], *args: Any) -> None: ...
 
 
 class UserLogger:
@@ -82,7 +82,7 @@ class UserLogger:
             self.epoch += 1
             epoch = Epoch(self.epoch, self._dispatcher.step)
             if capture is not None and capture.is_deferred:
-                capture.then(self._end_epoch, epoch)
+                capture.after_sync(self._end_epoch, epoch)
             else:
                 self._end_epoch(epoch)
 
@@ -130,7 +130,7 @@ class UserLogger:
             (at_once if is_plain else later).numbers.append((name, number))
         self._emit_numbers(at_once, step, now)
         if later.numbers or later.parts:
-            waits_for.then(self._emit_numbers, later, step, now)
+            waits_for.after_sync(self._emit_numbers, later, step, now)
 
     def _emit_numbers(self, entry: LogEntry, step: int, now: float) -> None:
         with self._dispatcher.lock:
