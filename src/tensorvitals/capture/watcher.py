@@ -30,9 +30,9 @@ from tensorvitals.capture.hooks.call_stack import (
     ModuleCallStack,
 )
 from tensorvitals.capture.hooks.compiled_module import CompiledCalls
-from tensorvitals.capture.hooks.cuda_graphs import is_capturing
 from tensorvitals.capture.hooks.model_tracker import ModelTracker
 from tensorvitals.capture.hooks.optimizer import OptimizerHook, unwrap
+from tensorvitals.capture.hooks.torch_patches import is_capturing
 from tensorvitals.capture.loss_scale import LossTracker
 from tensorvitals.capture.memory.tracker import MemoryTracker
 from tensorvitals.capture.model_facts import ModelFactCollector

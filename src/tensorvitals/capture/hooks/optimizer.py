@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from tensorvitals.capture.hooks.cuda_graphs import is_capturing
+from tensorvitals.capture.hooks.torch_patches import is_capturing
 from tensorvitals.capture.model_index import TensorRefs
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.settings import as_tuple

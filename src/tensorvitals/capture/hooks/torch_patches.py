@@ -13,13 +13,14 @@ from torch.amp import GradScaler
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
-from tensorvitals.capture.hooks.cuda_graphs import is_capturing
 from tensorvitals.capture.hooks.hidden import has_users_hooks
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.core.replay_flag import is_replaying
 from tensorvitals.torch_internals import COMPILED_CALL, backward_id, dynamo
 from tensorvitals.torch_internals.distributed import BUFFER_EXCHANGE
 from tensorvitals.torch_internals.dynamo import never_compiled, not_compiled_itself
+
+_HAS_CUDA = torch.backends.cuda.is_built()
 
 
 class TorchEvents(Protocol):
@@ -42,6 +43,11 @@ class TorchEvents(Protocol):
 _listeners: list[weakref.ref[TorchEvents]] = []
 _compiled_in_place: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _installed: dict[tuple[Any, str], tuple[Any, Any]] = {}
+
+
+def is_capturing() -> bool:
+    """Return whether the user is capturing a CUDA graph, which must not include our kernels."""
+    return _HAS_CUDA and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def listen(listener: TorchEvents, model: nn.Module) -> None:
