@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from fixtures.make_every_kind import DUMP, FAULT, KEPT, LAST, PROFILE, RESUME, make
@@ -14,7 +15,9 @@ from recorded import describe, record, start
 
 import tensorvitals as vitals
 from tensorvitals.analysis.report import build_report
+from tensorvitals.core.records import MEDIA_KINDS
 from tensorvitals.store import RunReader
+from tensorvitals.store.format.schemas import SCHEMAS
 
 LR = 2**-8
 RANKS = (0, 1)
@@ -119,7 +122,7 @@ def test_histograms_and_units(recording, twin):
 @pytest.mark.parametrize("rank", RANKS)
 def test_media(recording, rank):
     found = {item.kind: item.data for item in recording.media(steps=99, ranks=rank)}
-    assert found.keys() == set(vitals.records.MEDIA_KINDS)
+    assert found.keys() == set(MEDIA_KINDS)
     assert found["image"]["pixels"].tolist() == (np.arange(120).reshape(2, 4, 5, 3) + rank).tolist()
     assert found["image"]["caption"] == "ramps"
     assert (found["histogram"]["counts"].tolist(), found["histogram"]["sum"]) == ([1, 2, 1], 6)
@@ -168,6 +171,29 @@ def test_samples_and_explanation(recording):
     (explained,) = recording.samples("explanations")
     assert explained["probability"] == close_to(1 / (1 + np.exp(-5)))
     assert json.loads(explained["explanation"])["layers"][0]["boxes"] == [[0, 0, 4, 4]]
+
+
+def test_it_stays_readable_when_a_statistic_is_added(monkeypatch):
+    before = vitals.load(KEPT).stats()
+    added = pa.field("kurtosis", pa.float64(), nullable=False)
+    monkeypatch.setitem(SCHEMAS, "stats", SCHEMAS["stats"].insert(10, added))
+    reader = RunReader(KEPT)
+    rows = reader.rows("stats")
+    assert np.isnan(rows["kurtosis"].to_numpy()).all()
+    assert reader.damage == {}
+    recording = vitals.load(KEPT)
+    after = recording.stats().select(before.column_names)
+    assert repr(after.to_pylist()) == repr(before.to_pylist())
+    query = "select count(*) n from stats where coalesce(isnan(kurtosis), true)"
+    assert recording.sql(query).to_pylist() == [{"n": rows.num_rows}]
+
+
+def test_a_file_without_a_column_of_counts_is_damaged(monkeypatch):
+    added = pa.field("negatives", pa.int64(), nullable=False)
+    monkeypatch.setitem(SCHEMAS, "stats", SCHEMAS["stats"].append(added))
+    reader = RunReader(KEPT, warn=False)
+    reader.rows("stats", keep=lambda rows: np.zeros(rows.num_rows, bool))
+    assert "it does not have the columns of stats" in reader.damage.values()
 
 
 def test_it_can_be_resumed(tmp_path):

@@ -66,14 +66,14 @@ def _create_view(
         current = f"where step < {source.superseded_from}"
         if source.files:
             paths = ", ".join(map(_quoted, source.files))
-            selects.append(
-                f"select * from read_parquet([{paths}], hive_partitioning=false) {current}"
-            )
+            # By name, so that a column that older files lack is null there.
+            options = "hive_partitioning=false, union_by_name=true"
+            selects.append(f"select * from read_parquet([{paths}], {options}) {current}")
         if source.live_rows:
             name = f"_{table}_{number}"
             database.register(name, plain_table(schemas.join(source.live_rows, table)))
             selects.append(f"select * from {name} {current}")
-    database.execute(f"create view {table} as {' union all '.join(selects)}")
+    database.execute(f"create view {table} as {' union all by name '.join(selects)}")
 
 
 def _quoted(path: Path) -> str:

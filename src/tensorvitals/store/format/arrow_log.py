@@ -74,6 +74,8 @@ def decode(data: bytes, table: str) -> LiveContents:
         is_damaged = data.count(0, end) < len(data) - end
     intact = pa.py_buffer(memoryview(data)[:end])
     batches = list(pa.ipc.open_stream(intact, memory_pool=schemas.POOL)) if end else []
+    if batches and schemas.is_schema_of(table, batches[0].schema):
+        batches = [schemas.with_added_columns(batch, schemas.SCHEMAS[table]) for batch in batches]
     return LiveContents(schemas.join(batches, table), is_damaged)
 
 

@@ -90,10 +90,11 @@ def read(segment: Segment, columns: Collection[str] | None = None) -> pa.RecordB
     # `ParquetFile` takes no memory pool.
     reader = pq.ParquetReader(schemas.POOL)
     reader.open(pa.BufferReader(checked_bytes(segment)), read_dictionary=_LABELS[table])
-    if reader.schema_arrow != SCHEMAS[table]:
+    if not schemas.is_schema_of(table, reader.schema_arrow):
         raise CorruptFileError(f"it does not have the columns of {table}")
     if reader.metadata.num_rows * len(SCHEMAS[table]) * 8 > read_limits.UNPACKED.most:
         raise CorruptFileError(read_limits.UNPACKED.excess)
-    chosen = [at for at, name in enumerate(SCHEMAS[table].names) if not columns or name in columns]
-    rows = reader.read_all(chosen, use_threads=False)
-    return schemas.join(rows.to_batches(), table)
+    wanted = pa.schema([field for field in SCHEMAS[table] if not columns or field.name in columns])
+    chosen = [at for at, name in enumerate(reader.schema_arrow.names) if name in wanted.names]
+    batches = reader.read_all(chosen, use_threads=False).to_batches()
+    return schemas.join([schemas.with_added_columns(batch, wanted) for batch in batches], table)

@@ -107,6 +107,29 @@ def make_batch(table: str, columns: Mapping[str, Column | pa.Array]) -> pa.Recor
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
+def with_added_columns(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """Return rows in `schema`, with NaN for each statistic that their file predates."""
+    if batch.schema == schema:
+        return batch
+    stored = batch.schema.names
+    missing = to_arrow(np.full(batch.num_rows, np.nan), pa.float64())
+    arrays = [batch[name] if name in stored else missing for name in schema.names]
+    return pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+
+def is_schema_of(table: str, stored: pa.Schema) -> bool:
+    """Return whether a file has a table's columns, apart from statistics added since.
+
+    So that old runs stay readable, a new statistic must be a float64 column of "stats".
+    """
+    expected = [
+        field
+        for field in SCHEMAS[table]
+        if field.name in stored.names or table != "stats" or field.type != pa.float64()
+    ]
+    return bool(stored == pa.schema(expected))
+
+
 def join(batches: Sequence[pa.RecordBatch], table: str) -> pa.RecordBatch:
     """Return the rows of all batches as one, with one dictionary to a label column."""
     batches = [batch for batch in batches if batch.num_rows]
