@@ -14,7 +14,7 @@ from tensorvitals.core.utils.console import warn
 from tensorvitals.distributed.dedupe_findings import dedupe_across_ranks, demote_straggler_effects
 from tensorvitals.rules import Rule
 from tensorvitals.rules.engine.runner import check_rules
-from tensorvitals.rules.watchpoints.base import Watchpoint
+from tensorvitals.rules.watchpoints.base import Watchpoint, check_watchpoint_signals
 from tensorvitals.rules.watchpoints.config import from_entry
 from tensorvitals.rules.watchpoints.values import source_of
 from tensorvitals.store import RunReader
@@ -37,6 +37,8 @@ def check(
 
 def check_reader(reader: RunReader, rules: Iterable[Rule] | None) -> list[Finding]:
     chosen = check_rules([*rules_of(reader), *watchpoints_of(reader)] if rules is None else rules)
+    if rules is not None:
+        check_watchpoint_signals(chosen, reader.signals())
     stored = {finding_key(finding): finding for finding in reader.findings()}
     found = [f for rank in reader.ranks() for f in _check_rank(reader, rank, chosen)]
     found = [_with_replay(finding, stored.get(finding_key(finding))) for finding in found]

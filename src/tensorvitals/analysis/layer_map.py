@@ -46,7 +46,8 @@ def layer_map(
     A cell holds its lowest or its highest value, whichever is further from the cells around it.
     `zeros` is a share, and `update_ratio` the rms of an update over that of its weight.
     """
-    _require("signal", signal, SIGNALS)
+    if signal not in SIGNALS:
+        _require("signal", signal, reader.signals())
     _require("statistic", statistic, STATISTICS)
     if statistic == "update_ratio" and signal != "update":
         raise UsageError(f"update_ratio is a statistic of the signal 'update', not of {signal!r}.")

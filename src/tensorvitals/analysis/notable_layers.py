@@ -14,7 +14,7 @@ import pyarrow as pa
 from tensorvitals.analysis.rank_merging import merge_ranks
 from tensorvitals.analysis.selection import LabelFilter, where_label
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import SeriesKey
+from tensorvitals.core.records import SIGNALS, SeriesKey
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
@@ -22,6 +22,7 @@ from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.step_set import StepSet
 
 _MAX_LAYERS = 6
+_MAX_PROBES = 4
 _WINDOW = 5  # steps averaged at each end, against the noise of single batches
 _WINDOW_ROWS = 400_000  # past which many ranks stand in for some of those steps
 _GROWTH = 3.0
@@ -118,6 +119,7 @@ def notable_layers(
         before = [chunk[0] for chunk in step_chunks if chunk[0] < nan_from]
         opening_end = min(nan_from - 1, opening_end)
         last_steps, _ = training.steps(lead, before[-2:][0] if before else nan_from, nan_from - 1)
+    probe_peaks: list[NotableLayer] = []
     if last_steps:
         first_steps, _ = training.steps(lead, start, opening_end)
         half = len({*first_steps, *last_steps}) // 2
@@ -127,7 +129,32 @@ def notable_layers(
         notable += _changes(early, late, "" if nan_from is None else f" by step {last_steps[-1]}")
         notable += _mostly_zeros(late)
         notable += _updates(late)
-    return notable[:_MAX_LAYERS]
+        probe_peaks = list(_probe_peaks(training.at(last_steps[-window:])))
+    return notable[:_MAX_LAYERS] + probe_peaks[:_MAX_PROBES]
+
+
+def _is_computed(signal: str) -> bool:
+    """Return whether the training computed a signal's tensors, unlike its data or a probe's."""
+    return signal != "input" and signal in SIGNALS
+
+
+def _probe_peaks(rows: pa.RecordBatch) -> Iterator[NotableLayer]:
+    """Yield, for each probe's signal, the series with the highest mean over these rows."""
+    mean = schemas.to_numpy(rows["mean"])
+    is_probe = where_label(rows["signal"], lambda signal: signal not in SIGNALS)
+    used = np.flatnonzero(is_probe & np.isfinite(mean))
+    keys = schemas.series_keys(rows)[used]
+    _, firsts, group = np.unique(keys, return_index=True, return_inverse=True)
+    means = np.bincount(group, mean[used]) / np.bincount(group)
+    levels = dict(zip(schemas.series_at(rows, used[firsts]), means.tolist(), strict=True))
+    for signal in sorted({series.signal for series in levels}):
+        own = {series: level for series, level in levels.items() if series.signal == signal}
+        top = max(own, key=own.__getitem__)
+        slot = f"[{top.slot}]" if any(series.slot for series in own) else ""
+        reason = f"{signal}{slot} ends at {own[top]:.3g}"
+        if len(own) > 1:
+            reason += f", the highest of {len(own):,} (lowest {min(own.values()):.3g})"
+        yield NotableLayer(top.name, signal, reason)
 
 
 def _ends_in_nan(training: _TrainingRows, first: int, last: int) -> bool:
@@ -141,7 +168,7 @@ def _first_persistent_nan_step(training: _TrainingRows, step_chunks: list[range]
 
     def survey(chunk: range) -> tuple[int | None, list[int]]:
         """Return the last step without a NaN, and the steps with one."""
-        steps, with_nan = training.survey(chunk[0], chunk[-1], lambda signal: signal != "input")
+        steps, with_nan = training.survey(chunk[0], chunk[-1], _is_computed)
         return max(steps - with_nan - {step_chunks[-1][-1]}, default=None), sorted(with_nan)
 
     first_bad = bisect_left(step_chunks, True, key=lambda s: survey(s)[0] is None)
@@ -166,7 +193,7 @@ def _first_nonfinite(
     if finding:
         is_bad = (nans + infs > 0) & where_label(rows["name"], finding.where.__eq__)
     else:
-        is_bad = (nans > 0) & where_label(rows["signal"], lambda signal: signal != "input")
+        is_bad = (nans > 0) & where_label(rows["signal"], _is_computed)
     for row in np.flatnonzero(is_bad)[:1]:
         (series,) = schemas.series_at(rows, np.array([row]))
         count, kind = (nans[row], "NaN") if nans[row] else (infs[row], "Inf")

@@ -29,7 +29,7 @@ from tensorvitals.analysis.selection import (
 )
 from tensorvitals.core.errors import ReadError, UsageError
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import GRAD_NORM, MEDIA_KINDS, Epoch, Media
+from tensorvitals.core.records import GRAD_NORM, MEDIA_KINDS, SIGNALS, Epoch, Media
 from tensorvitals.core.saved_tensor import SavedTensor
 from tensorvitals.core.selectors import parse_signals
 from tensorvitals.distributed.placements import Placements
@@ -230,16 +230,16 @@ class Recording:
         With `merge_ranks`, the ranks' rows become one, as of a single tensor, with a null rank:
         shards and batches are merged, and replicas count once.
         """
-        labels = LabelFilter(name, signal, mode)
+        labels = self._label_filter(name, signal, mode)
         chosen = parse_steps(steps)
         rank_set = parse_ranks(ranks)
         if not merge_ranks:
             return arrow_tables.plain_table(self._rows("stats", labels, chosen, rank_set))
         wanted = labels
-        if signal is not None and "weight_grad" in (signals := parse_signals(signal)):
-            labels = LabelFilter(
-                name, {*signals, "weight"}, mode
-            )  # they show which ranks are replicas
+        if signal is not None:
+            signals = parse_signals(signal, self._reader.signals())
+            if "weight_grad" in signals:  # the weights show which ranks are replicas
+                labels = self._label_filter(name, {*signals, "weight"}, mode)
         rows = self._rows("stats", labels, chosen, rank_set)
         # Where one rank has merged steps, the same steps of all others are needed too.
         while steps is not None and not np.array_equal(*schemas.step_bounds(rows)):
@@ -266,7 +266,7 @@ class Recording:
         mode: str | None = "train",
     ) -> pa.Table:
         """Return step, rank, mode, name, signal, slot, lower, upper and count of occupied bins."""
-        labels = LabelFilter(name, signal, mode)
+        labels = self._label_filter(name, signal, mode)
         rows = self._rows("histograms", labels, parse_steps(steps), parse_ranks(ranks))
         return arrow_tables.histogram_table(rows)
 
@@ -310,6 +310,13 @@ class Recording:
         from tensorvitals.analysis.query import run_sql
 
         return run_sql(self._reader, query)
+
+    def _label_filter(
+        self, name: str | None, signal: SignalChoice, mode: str | None
+    ) -> LabelFilter:
+        if signal is None or (isinstance(signal, str) and signal in SIGNALS):
+            return LabelFilter(name, signal, mode)  # without reading the run's events
+        return LabelFilter(name, signal, mode, self._reader.signals())
 
     def _tensors(
         self, keep: Callable[[SavedTensor], bool], steps: StepChoice, ranks: RankChoice

@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,13 @@ SignalChoice = str | Iterable[str] | None
 class LabelFilter:
     """Chooses rows by name, signal and mode. None chooses all."""
 
-    def __init__(self, name: str | None, signal: SignalChoice = None, mode: str | None = None):
+    def __init__(
+        self,
+        name: str | None,
+        signal: SignalChoice = None,
+        mode: str | None = None,
+        signals: Sequence[str] = SIGNALS,
+    ):
         if name is not None and not isinstance(name, str):
             raise UsageError(f"name must be a name or a glob such as 'blocks.*', not {name!r}.")
         if mode is not None and mode not in MODES:
@@ -38,7 +44,7 @@ class LabelFilter:
         if name is not None:
             self._tests["name"] = functools.cache(self._matches_name)
         if signal is not None:
-            self._tests["signal"] = parse_signals(signal).__contains__
+            self._tests["signal"] = parse_signals(signal, signals).__contains__
         if mode is not None:
             self._tests["mode"] = {mode}.__contains__
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.analysis.selection import where_label
-from tensorvitals.core.records import SeriesKey
+from tensorvitals.core.records import PARAMETER_SIGNALS, SeriesKey
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import parquet_segment, schemas
 from tensorvitals.store.format.layout import NO_LIMIT, Segment
@@ -40,7 +40,7 @@ class StatsQuery:
     def has(self, series: SeriesKey) -> bool:
         if series.mode != self.mode or self.signal not in (None, series.signal):
             return False
-        is_held = not series.signal.startswith(("input", "output"))
+        is_held = series.signal in (*PARAMETER_SIGNALS, "buffer", "attribute")
         owner = series.name.rpartition(".")[0] if is_held else series.name
         return self.layer in (None, series.name, owner)
 

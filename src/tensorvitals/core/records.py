@@ -1,4 +1,4 @@
-"""What capture hands to the rules and the store."""
+"""The records that capture emits, and that the rules, the store and the writers consume."""
 
 import math
 import struct
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+# The built-in signals. A run may have more, which its `PROBES` fact lists.
 SIGNALS = (
     "input",
     "output",
@@ -21,6 +22,7 @@ SIGNALS = (
     "attribute",
 )
 PARAMETER_SIGNALS = ("weight", "weight_grad", "update")
+PROBES = "probes"  # the kind of the fact that lists the probes' signals, under "signals"
 MODES = ("train", "eval")
 MEDIA_KINDS = ("image", "histogram", "pr_curve", "embedding", "text", "tensor", "graph")
 # These may hold training data. The others are statistics, or describe the model.
@@ -33,23 +35,28 @@ NEGATIVE_INF = 4
 
 
 def flags_of_number(value: float) -> int:
+    """Return the non-finite flag of one number, or 0 if it is finite."""
     return (
         NAN if value != value else {math.inf: POSITIVE_INF, -math.inf: NEGATIVE_INF}.get(value, 0)
     )
 
 
-# Metrics that watching logs by itself.
+# Metrics that `watch` logs by itself.
 GRAD_NORM = "optimizer/grad_norm"
 SHARD_GRAD_NORM = "optimizer/shard_grad_norm"  # in place of GRAD_NORM, where weights are sharded
 GRAD_SCALE = "optimizer/grad_scale"
 OBJECTIVE = "optimizer/objective"
 SKIPPED = "optimizer/skipped"
 LEARNING_RATE = "optimizer/lr"
-SYSTEM = "system/"  # and those of the sampler begin so
+SYSTEM = "system/"  # the prefix of the CPU, memory and GPU metrics
 
 
 class SeriesKey(NamedTuple):
-    """One tensor, followed from step to step. Records refer to it by its index in a list."""
+    """Identifies one tensor across steps. Records refer to a key by its index in the run's list.
+
+    `slot` is the tensor's position among a module's inputs or outputs. In a probe's signal it is
+    the index of a head or an expert.
+    """
 
     name: str
     signal: str
@@ -78,16 +85,17 @@ ROW = np.dtype(
     ]
 )
 
-# One step's seconds. `total` is the sum of the parts, and `pause` is what followed it and was no
-# training, such as validation. Memory is in bytes as the step ends, and NaN where it was not read.
+# One step's timing, in seconds. `total` is the sum of the phases, and `pause` is the time after the
+# step spent outside training, such as validation. Memory is in bytes at the end of the step, and
+# NaN where it was not read.
 STEP_PHASES = ("data", "forward", "backward", "tail")
-_OF_A_TIMING = ("time", "total", *STEP_PHASES, "pause", "memory", "device_memory")
-TIMING = np.dtype([("step", "i8"), *((name, "f8") for name in _OF_A_TIMING)])
-_pack_timing = struct.Struct(f"q{len(_OF_A_TIMING)}d").pack
+_TIMING_FIELDS = ("time", "total", *STEP_PHASES, "pause", "memory", "device_memory")
+TIMING = np.dtype([("step", "i8"), *((name, "f8") for name in _TIMING_FIELDS)])
+_pack_timing = struct.Struct(f"q{len(_TIMING_FIELDS)}d").pack
 
 
 def pack_timing(step: int, time: float, spent: Sequence[float], memory: Sequence[float]) -> bytes:
-    """Return one `TIMING`. `spent` has the parts, and then the pause."""
+    """Pack one `TIMING` record. `spent` has the seconds of each phase, and then of the pause."""
     return _pack_timing(step, time, sum(spent[:-1]), *spent, *memory)
 
 
@@ -98,7 +106,7 @@ HISTOGRAM_SHIFT = 21
 
 @dataclass(frozen=True)
 class HistogramRecord:
-    """The occupied bins of one series in one step. Zeros, NaNs and Infs are in no bin."""
+    """The non-empty bins of one series in one step. Zeros, NaNs and Infs are in no bin."""
 
     step: int
     series: int
@@ -120,8 +128,8 @@ class UnitActivity:
 
     step: int
     series: int
-    samples: int  # values seen of each unit
-    active: NDArray[np.float32]  # the share of them that is not zero
+    samples: int  # the number of values seen for each unit
+    active: NDArray[np.float32]  # the fraction of those values that is not zero
     abs_mean: NDArray[np.float32]
 
 
@@ -136,13 +144,23 @@ class MetricsRecord(NamedTuple):
 
 @dataclass(frozen=True)
 class Media:
-    """Something logged that is no single number. docs/logging.md lists each kind's `data`."""
+    """A logged value other than a scalar, as `Recording.media` and `Writer.write_media` give it.
+
+    Attributes:
+        step: The step that it was logged for.
+        time: When it was logged, in seconds since the epoch.
+        name: The name that it was logged under.
+        kind: "image", "histogram", "pr_curve", "embedding", "text", "tensor" or "graph".
+        data: NumPy arrays and JSON values, under keys that depend on the kind: for example
+            "pixels" for an image, "text" for text and "values" for a tensor.
+        rank: The rank that logged it.
+    """
 
     step: int
     time: float
     name: str
     kind: str
-    data: Mapping[str, Any]  # arrays, and what JSON can hold
+    data: Mapping[str, Any]
     rank: int = 0
 
 
@@ -154,7 +172,7 @@ class Epoch(NamedTuple):
 
 
 class TensorDump(NamedTuple):
-    """One whole tensor on its way to disk: the `call`-th of its series in this step."""
+    """One whole tensor to be saved: the `call`-th of its series in this step."""
 
     step: int
     series: SeriesKey
@@ -162,17 +180,17 @@ class TensorDump(NamedTuple):
     dtype: str  # as torch names it
     shape: tuple[int, ...]
     data: memoryview | None  # in row-major order
-    missing: str | None = None  # why there is none
+    missing: str | None = None  # why `data` is None
 
 
 def size_of_media(media: Media) -> int:
-    """Return about how many bytes it holds."""
+    """Estimate the bytes of memory that a media record holds."""
     parts = media.data.values()
     return 512 + sum(p.nbytes if isinstance(p, np.ndarray) else len(str(p)) for p in parts)
 
 
 class Fact(NamedTuple):
-    """Something that capture saw and no statistic shows. `data` is what JSON can hold."""
+    """An observation that no statistic shows, such as the module types. `data` is JSON."""
 
     kind: str
     step: int
@@ -183,22 +201,23 @@ class Fact(NamedTuple):
 class Placement:
     """What one rank holds of the model and of the data: the `placement` fact.
 
-    A group of ranks goes by the lowest among them.
+    A group of ranks is identified by its lowest rank.
     """
 
     rank: int
-    batch: int  # the ranks that work on one batch, by tensor parallelism
-    data_peers: int | None = None  # those that should each get another batch, where it is known
+    batch: int  # the tensor-parallel group, whose ranks work on the same batch
+    data_peers: int | None = None  # the data-parallel group, if known: each gets its own batch
     stage: int | None = None  # of a pipeline
-    # Which shard of a parameter this is, as "1/4" or "0/2,1/2". A whole one is not listed.
+    # Which shard of a parameter this is, as "1/4" or "0/2,1/2". Unsharded ones are not listed.
     shards: dict[str, str] = field(default_factory=dict)
-    # The ranks that should hold the same bits of a parameter: most, and the exceptions by name.
+    # The group that should hold bit-identical parameters: the default, and exceptions by name.
     replicas: int | None = None
     replicas_of: dict[str, int | None] = field(default_factory=dict)
-    is_local_sgd: bool = False  # replicas are left to part between one averaging and the next
-    has_own_steps: bool = False  # ranks may take different numbers of them
-    # Parameters of whose gradient each rank holds a term, as under sequence parallelism.
+    is_local_sgd: bool = False  # replicas may diverge between one averaging and the next
+    has_own_steps: bool = False  # ranks may take different numbers of steps
+    # Parameters whose gradient is a partial sum on each rank, as under sequence parallelism.
     partial_gradients: list[str] = field(default_factory=list)
 
     def copies(self, name: str) -> int | None:
+        """Return the group of ranks that hold replicas of a parameter, or None."""
         return self.replicas_of.get(name, self.replicas)

@@ -1,7 +1,9 @@
-"""Steps and signals as a user chooses them, for reading, dumps, profiles and watchpoints alike."""
+"""Parses the `steps` and `signals` arguments of readers, dumps, profiles and watchpoints."""
 
+import difflib
 import operator
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,22 +14,23 @@ from tensorvitals.core.records import SIGNALS
 END = 2**62  # past every step, with room for arithmetic in int64
 
 _SPAN = re.compile(r"(\d+)(?:\s*(-)\s*(\d+)?)?")
+_SIGNAL_NAME = re.compile(r"[a-z][a-z0-9_]*")
 
 
 def parse_spans(steps: Any) -> list[range]:
-    """Return rising ranges, none empty, that stop by `END`. Only a lone one can have a stride."""
+    """Return ascending, non-empty ranges that stop by `END`. Only a single range has a stride."""
     try:
         spans = [range(END)] if steps is None else _spans(steps)
         if any(span and span[0] < 0 for span in spans):
             raise ValueError(steps)
     except (TypeError, ValueError):
         raise invalid_steps_error(steps) from None
-    held = (range(span.start, min(span.stop, END), min(span.step, END)) for span in spans)
-    return list(filter(None, held))
+    clipped = (range(span.start, min(span.stop, END), min(span.step, END)) for span in spans)
+    return list(filter(None, clipped))
 
 
 def spans_as_text(spans: list[range]) -> str:
-    """Return what JSON can hold, and `parse_spans` takes again."""
+    """Format ranges as text that `parse_spans` accepts."""
     return ",".join(map(_text, spans))
 
 
@@ -38,16 +41,43 @@ def invalid_steps_error(steps: Any) -> UsageError:
     )
 
 
-def parse_signals(signals: Any) -> set[str]:
-    listed = [signals] if isinstance(signals, str) or not np.iterable(signals) else list(signals)
+def parse_signals(signals: Any, known: Sequence[str] = SIGNALS) -> set[str]:
+    """Return one signal or several as a set. Raise UsageError for one that is not in `known`."""
+    listed = _as_list(signals)
     for one in listed:
-        if not isinstance(one, str) or one not in SIGNALS:
-            raise no_signal(one)
+        if not isinstance(one, str) or one not in known:
+            raise no_signal(one, known)
     return set(listed)
 
 
-def no_signal(given: Any) -> UsageError:
-    return UsageError(f"There is no signal {given!r}. Choose from: {', '.join(SIGNALS)}.")
+def no_signal(given: Any, known: Sequence[str] = SIGNALS) -> UsageError:
+    return UsageError(f"There is no signal {given!r}. Choose from: {', '.join(known)}.")
+
+
+def parse_future_signals(signals: Any) -> tuple[str, ...]:
+    """Like `parse_signals`, before the run is known: accept any name that a probe could have."""
+    listed = _as_list(signals)
+    known = (*SIGNALS, *dict.fromkeys(filter(is_probe_signal_name, listed)))
+    chosen = parse_signals(listed, known)
+    return tuple(signal for signal in known if signal in chosen)
+
+
+def is_probe_signal_name(name: object) -> bool:
+    """Return whether a probe may call its signal `name`.
+
+    A fragment or a near miss of a built-in signal, such as "grad" or "weights", is reserved, so
+    that it can be refused as a typo even where the run's probes are not known.
+    """
+    return (
+        isinstance(name, str)
+        and _SIGNAL_NAME.fullmatch(name) is not None
+        and not any(name in signal for signal in SIGNALS)
+        and not difflib.get_close_matches(name, SIGNALS, cutoff=0.9)
+    )
+
+
+def _as_list(signals: Any) -> list[Any]:
+    return [signals] if isinstance(signals, str) or not np.iterable(signals) else list(signals)
 
 
 def _spans(steps: Any) -> list[range]:

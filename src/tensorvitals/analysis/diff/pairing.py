@@ -10,7 +10,8 @@ from tensorvitals.analysis import rank_merging
 from tensorvitals.analysis.diff.names import NameMatcher
 from tensorvitals.analysis.diff.result import label
 from tensorvitals.analysis.diff.tolerance import Columns
-from tensorvitals.core.records import SeriesKey
+from tensorvitals.analysis.selection import LabelFilter
+from tensorvitals.core.records import SIGNALS, SeriesKey
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
@@ -21,6 +22,8 @@ from tensorvitals.store.read.step_set import StepSet
 Readers = tuple[RunReader, RunReader]
 
 STATISTICS = ("calls", "count", *MOMENTS, *COUNTS)
+# A probe's values derive from the tensors, so they are never where two runs begin to diverge.
+_BUILT_IN = LabelFilter(None, SIGNALS)
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,8 @@ class Pairing:
 
     def _read(self, side: int, rank: int | None, first: int, last: int) -> pa.RecordBatch:
         reader = self._readers[side]
-        rows = reader.rows("stats", StepSet.between(first, last), None if rank is None else [rank])
+        ranks = None if rank is None else [rank]
+        rows = reader.rows("stats", StepSet.between(first, last), ranks, _BUILT_IN.keep)
         if rank is None and reader.world_size() > 1 and rows.num_rows:
             return rank_merging.merge_ranks(rows, self._placements[side])
         return rows

@@ -11,7 +11,7 @@ from tensorvitals.analysis import layer_details
 from tensorvitals.analysis.findings import findings_of
 from tensorvitals.analysis.layer_map import layer_history, layer_map
 from tensorvitals.analysis.recording import coverage_gaps
-from tensorvitals.core.records import MODES, SIGNALS, SeriesKey
+from tensorvitals.core.records import MODES, SeriesKey
 from tensorvitals.dashboard.findings import findings_for
 from tensorvitals.dashboard.request import ApiRequest, OfflineRequest, Route
 from tensorvitals.store import RunReader
@@ -29,6 +29,7 @@ def about(question: ApiRequest) -> Answer:
     modules = reader.manifest().get("modules", ())
     return {
         "ranks": reader.ranks(),
+        "signals": reader.signals(),
         "types": [[module["name"], module["type"]] for module in modules],
         "findings": findings_for(question),
         "gaps": coverage_gaps(reader),
@@ -51,7 +52,7 @@ def heat(question: ApiRequest) -> Answer:
         "merged": found.merged,
         "values": _packed(np.clip(found.values[statistic], -largest, largest).astype("<f4")),
         "flags": _packed(found.flags),
-        "names": {signal: list(holders[signal]) for signal in SIGNALS if signal in holders},
+        "names": {signal: list(names) for signal, names in holders.items()},
         "modes": [mode for mode in MODES if any(one.mode == mode for one in found.recorded)],
     }
 

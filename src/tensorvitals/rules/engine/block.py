@@ -13,7 +13,6 @@ from tensorvitals.core.records import (
     MODES,
     PARAMETER_SIGNALS,
     ROW,
-    SIGNALS,
     TIMING,
     Fact,
     SeriesKey,
@@ -143,6 +142,7 @@ class Block:
         self.is_last = is_last
         self.metric_names = metrics.names()
         self.model = columns.model
+        self.signals = columns.model.signals  # what `stats` accepts, with the probes' signals
         self.facts = facts
         self.progress = progress
         self._rows = rows
@@ -159,8 +159,8 @@ class Block:
     def stats(self, signal: str, mode: str = "train") -> StatsGrid:
         key = signal, mode
         if key not in self._grids:
-            if signal not in SIGNALS or mode not in MODES:
-                raise UsageError(f"stats takes one of {SIGNALS} and of {MODES}, but got {key}.")
+            if signal not in self.signals or mode not in MODES:
+                raise UsageError(f"stats takes one of {self.signals} and of {MODES}, not {key}.")
             series = list(self._columns.groups.get(key, ()))
             row_at = np.full((len(self.steps), len(series)), -1, np.intp)
             if series:

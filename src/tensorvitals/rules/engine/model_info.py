@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tensorvitals.core.module_names import is_within, lineage, owner
-from tensorvitals.core.records import Fact
+from tensorvitals.core.records import PROBES, SIGNALS, Fact
 
 
 class ParameterInfo(NamedTuple):
@@ -22,6 +22,7 @@ class ModelInfo:
         self.types: dict[str, str] = {}  # each module's nearest class that is torch's own
         self.parameters: dict[str, ParameterInfo] = {}
         self.optimizers = 0
+        self.signals: tuple[str, ...] = SIGNALS  # the built-in ones, and those of the probes
         self.foreign_tensors = 0  # tensors that an optimizer holds and the model does not
         self.once_frozen: set[str] = set()
         self.half_outputs: set[str] = set()  # modules that give float16
@@ -51,6 +52,8 @@ class ModelInfo:
             self.gates = set(data["gates"])
             self.ends_in = data["gives"]
             self.feeds = data["feeds"]
+        elif fact.kind == PROBES:
+            self.signals = (*SIGNALS, *data["signals"])
         elif fact.kind == "placement":
             self.sharded = set(data["shards"])
         else:

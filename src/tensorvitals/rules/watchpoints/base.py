@@ -3,13 +3,14 @@
 import math
 import numbers
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import KINDS, SEVERITIES, Finding
 from tensorvitals.core.module_names import is_under
 from tensorvitals.core.records import MODES, SIGNALS, TensorDump
+from tensorvitals.core.selectors import parse_signals
 from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.rule import Names, Rule
 from tensorvitals.rules.watchpoints.aggregate import HitAggregator
@@ -115,7 +116,9 @@ class Watchpoint(Rule, Condition):
         return UsageError(f"{type(self).__name__}'s {setting} takes {wanted}, but got {value!r}.")
 
     def _evaluate(self, block: Block) -> Iterator[Evaluation]:
-        for signal in self.signals or SIGNALS:
+        for signal in self.signals or SIGNALS:  # a probe's signal is judged only if it is named
+            if signal not in block.signals:
+                continue
             grid = block.stats(signal, self.mode)
             seen, columns = self._columns.get(signal, (0, []))
             columns += [c for c in range(seen, len(grid.series)) if self._selects(grid.names[c])]
@@ -134,7 +137,7 @@ class Watchpoint(Rule, Condition):
     def _nothing_matched(self, block: Block, step: int) -> Finding:
         settings = {name: getattr(self, name) for name in _SELECTION}
         choice = ", ".join(f"{name}={v!r}" for name, v in settings.items() if v is not None)
-        recorded = {s: names for s in SIGNALS if (names := block.stats(s, self.mode).names)}
+        recorded = {s: names for s in block.signals if (names := block.stats(s, self.mode).names)}
         known = dict.fromkeys(name for names in recorded.values() for name in names if name)
         advice = (
             f"choose among the recorded steps, the signals {', '.join(recorded)}, and names such "
@@ -162,6 +165,13 @@ class Watchpoint(Rule, Condition):
         if number < 0 and not self._SIGNED:
             raise self.setting_error(name, "a number from 0", value)
         return number
+
+
+def check_watchpoint_signals(rules: Iterable[Rule], signals: Sequence[str]) -> None:
+    """Raise UsageError if a watchpoint names a signal that is not among the run's `signals`."""
+    for rule in rules:
+        if isinstance(rule, Watchpoint):
+            parse_signals(rule.signals or (), signals)
 
 
 def assign_kinds(rules: list[Rule]) -> None:

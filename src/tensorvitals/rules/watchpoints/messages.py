@@ -1,7 +1,7 @@
 """Puts one tensor's verdict into words."""
 
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import SeriesKey
+from tensorvitals.core.records import SIGNALS, SeriesKey
 from tensorvitals.rules.watchpoints.condition import RELATIONS
 from tensorvitals.rules.watchpoints.evaluate import Evaluation, Outcome
 
@@ -77,7 +77,7 @@ def unevaluated(kind: str, evaluation: Evaluation, cell: Cell) -> Finding:
         why = "its statistics do not settle it, and there is no saved value"
         if missing := evaluation.why.get(cell):
             why += f" ({missing})"
-        else:
+        elif series.signal in SIGNALS:  # a probe's values cannot be dumped
             why += " of this step and the one before" * condition.compares
             steps = f"{step - 1}-{step}" if condition.compares else step
             advice = (

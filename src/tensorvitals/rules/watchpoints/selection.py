@@ -6,15 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core import selectors
-from tensorvitals.core.records import SIGNALS
 
 
 def checked_signals(signals: Any) -> tuple[str, ...] | None:
     if signals is None:
         return None
-    if not (chosen := selectors.parse_signals(signals)):
+    if not (chosen := selectors.parse_future_signals(signals)):
         raise selectors.no_signal(signals)
-    return tuple(signal for signal in SIGNALS if signal in chosen)
+    return chosen
 
 
 class ChosenSteps:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import Epoch, Media
+from tensorvitals.core.records import PROBES, SIGNALS, Epoch, Media
 from tensorvitals.core.saved_tensor import SavedTensor
 from tensorvitals.core.secrets.redact import redact_strings
 from tensorvitals.core.utils import console
@@ -106,6 +106,11 @@ class RunReader:
         """Return the status of the process whose state is that of the run."""
         statuses = map(self.status, layout.latest_attempts(self.attempts()))
         return min(statuses, key=lambda s: _STATES.index(s["state"]), default={"state": "unknown"})
+
+    def signals(self) -> tuple[str, ...]:
+        """Return the built-in signals, followed by those of the probes of any attempt."""
+        declared = (e["data"]["signals"] for e in self.events("fact") if e["kind"] == PROBES)
+        return (*SIGNALS, *dict.fromkeys(signal for names in declared for signal in names))
 
     def first_step(self) -> int:
         return min((attempt.first_step for attempt in self.attempts()), default=0)

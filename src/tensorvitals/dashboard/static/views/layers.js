@@ -15,7 +15,8 @@ import { fittingLevels, levelsOf, linesOf, pathOf, treeOf } from "./layers/tree.
 /** @typedef {import("./layers/cells.js").Answer} Answer */
 /** @typedef {import("./layers/panel.js").About} About */
 
-const SIGNALS = [
+// In the order of the menu. The signals of a run's probes follow them.
+const BUILT_IN = [
   ...["output", "output_grad", "weight", "weight_grad", "update"],
   ...["input", "input_grad", "buffer", "attribute"],
 ];
@@ -76,7 +77,9 @@ export function open(root) {
     /** @type {About} */
     const about = await askAbout({ run: state.run() }, stamp);
     const scope = syncScope(about);
-    const signal = SIGNALS.find((one) => one === state.get("signal")) ?? SIGNALS[0];
+    const known = [...new Set([...BUILT_IN, ...about.signals])];
+    const signal = known.find((one) => one === state.get("signal")) ?? known[0];
+    const isProbe = !BUILT_IN.includes(signal);
     const statistic = syncStatistic(signal);
     const isWanted = controls.filter.sync();
     const layer = state.get("layer");
@@ -85,18 +88,19 @@ export function open(root) {
     // The state changed meanwhile, and another update follows.
     if (layer !== state.get("layer")) return;
 
-    const signals = SIGNALS.filter((one) => one in answer.names);
+    const signals = known.filter((one) => one in answer.names);
     const isBare = !signals.length && !answer.modes.length && controls.zoom.element.hidden;
     /** @type {HTMLElement} */ (root.firstElementChild).hidden = isBare && scope.rank === null;
-    controls.signal.sync(SIGNALS.filter((one) => one === signal || signals.includes(one)));
+    controls.signal.sync(known.filter((one) => one === signal || signals.includes(one)));
     const modes = isOffline ? ["train"] : [...new Set(["train", ...answer.modes, scope.mode])];
     controls.mode.element.hidden = modes.length < 2;
     controls.mode.sync(modes);
-    const colours = isSize(statistic) ? ["relative", "absolute"] : ["absolute", "relative"];
-    const isRelative = controls.colour.sync(["relative", "absolute"], colours[0]) === "relative";
+    // A probe's heads or experts are in one unit, and are best compared with each other.
+    const usualColour = isSize(statistic) && !isProbe ? "relative" : "absolute";
+    const isRelative = controls.colour.sync(["relative", "absolute"], usualColour) === "relative";
 
     const isArriving = layer !== null && layer !== reached;
-    const better = betterSignal(answer, signal, isArriving ? layer : null);
+    const better = betterSignal(answer, signals, signal, isArriving ? layer : null);
     if (better) return state.set({ signal: better });
     if (isArriving) {
       state.set({ fold: state.all("fold").filter((one) => !layer.startsWith(`${one}.`)) });
@@ -132,12 +136,13 @@ export function open(root) {
  * Return another signal if a layer that a link names lacks this one, or if none was chosen and the
  * run lacks the usual one.
  * @param {Answer} answer
+ * @param {string[]} signals
  * @param {string} signal
  * @param {string | null} layer
  */
-function betterSignal({ names }, signal, layer) {
+function betterSignal({ names }, signals, signal, layer) {
   const isIts = (/** @type {string} */ name) => pathOf(name).includes(layer ?? name);
-  const held = SIGNALS.filter((one) => names[one]?.some(isIts));
+  const held = signals.filter((one) => names[one].some(isIts));
   const isFree = layer !== null || state.get("signal") === null;
   return isFree && !held.includes(signal) ? held[0] : undefined;
 }

@@ -11,7 +11,7 @@ import { detailMaps } from "./details.js";
 /** @typedef {import("./curves.js").History} History */
 /** @typedef {{kind: string, severity: string, step: number, rank: number, where: string, message: string, advice: string, source: string | null}} Finding */
 /** @typedef {{name: string, signal: string | null, reason: string}} Gap */
-/** @typedef {{ranks: number[], types: [string, string][], findings: Finding[], gaps: Gap[], imported_from: string | null}} About */
+/** @typedef {{ranks: number[], signals: string[], types: [string, string][], findings: Finding[], gaps: Gap[], imported_from: string | null}} About */
 
 const CHART_HEIGHT = 128;
 const MOST_FINDINGS = 5;
