@@ -167,7 +167,7 @@ def test_units_that_are_in_few_files_of_many_are_all_found(tmp_path, monkeypatch
 def test_holes_in_the_heap_are_given_back_after_enough_was_sealed():
     code = """
 import psutil
-from tensorvitals.store.write.malloc_trim import HeapTrimmer
+from tensorvitals.store.write.attempt_files import HeapTrimmer
 blocks = [bytearray(b"x") * 50_000 for _ in range(2000)]
 blocks = blocks[19::20]
 trimmer = HeapTrimmer()

@@ -276,7 +276,7 @@ def test_a_call_from_a_signal_handler_in_the_middle_of_another_waits_its_turn():
         # Read late, as from a GPU, this value sets off the handler inside the logbook.
         entry = LogEntry(parts=[("mean", 1, AverageTerm(Interrupting(), 1))])
         with pytest.MonkeyPatch.context() as patch:
-            calls = iter([lambda *_: entry, logger.sort_out])
+            calls = iter([lambda *_: entry, logger.classify_values])
             patch.setattr(logger, "classify_values", lambda *given: next(calls)(*given))
             run.log(mean=None)
     signal.signal(signal.SIGUSR1, earlier)

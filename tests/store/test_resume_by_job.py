@@ -12,7 +12,7 @@ from torch import nn
 
 import tensorvitals as vitals
 from tensorvitals.store.format import jsonl
-from tensorvitals.store.write.job_settings import same_arguments, same_config
+from tensorvitals.store.write.job_identity import same_arguments, same_config
 
 
 @pytest.fixture(autouse=True)

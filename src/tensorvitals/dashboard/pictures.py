@@ -6,7 +6,7 @@ import io
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.core.utils.images import to_pil
+from tensorvitals.core.media.images import to_pil
 
 
 def data_url(pixels: NDArray[np.uint8], longest_side: int) -> str:

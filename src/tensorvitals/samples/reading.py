@@ -14,7 +14,6 @@ from tensorvitals.core.validation import whole_number
 from tensorvitals.samples import manifest
 from tensorvitals.samples.batch import Column, as_objects
 from tensorvitals.samples.conditions import Condition
-from tensorvitals.samples.parts import open_store
 from tensorvitals.samples.schema import (
     CATEGORIES,
     COMPARABLE,
@@ -26,6 +25,7 @@ from tensorvitals.samples.schema import (
     dtype_of,
 )
 from tensorvitals.samples.selection import FilteredShard, Selection
+from tensorvitals.samples.shards import open_store
 
 if TYPE_CHECKING:
     from tensorvitals.samples.loading import Dataset, Stream

@@ -9,7 +9,7 @@ import numpy as np
 from tensorvitals.samples.batch import Column, join
 from tensorvitals.samples.columns import count_values, present_in
 from tensorvitals.samples.conditions import Condition
-from tensorvitals.samples.parts import ShardReader
+from tensorvitals.samples.shards import ShardReader
 
 Sorts = tuple[tuple[str, bool], ...]
 

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from tensorvitals.core import interrupts
 from tensorvitals.core.media.base import MAX_BYTES, as_array, is_tensor
-from tensorvitals.core.media.images import Image, is_pil_or_figure
-from tensorvitals.core.utils.images import to_pil
+from tensorvitals.core.media.images import Image, is_pil_or_figure, to_pil
 from tensorvitals.samples.schema import HALVES, NUMBERS, Type, dtype_of
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")

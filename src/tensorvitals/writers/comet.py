@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from tensorvitals.core.errors import UsageError, WriterError
 from tensorvitals.core.findings import Finding
+from tensorvitals.core.media.images import to_pil
 from tensorvitals.core.records import Media
-from tensorvitals.core.utils.images import to_pil
 from tensorvitals.core.version import __version__
 from tensorvitals.writers.base import RunInfo
 from tensorvitals.writers.common import EpochCounter, FailureReporter, rank_suffix

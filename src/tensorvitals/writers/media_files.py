@@ -9,8 +9,8 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorvitals.core.media.images import to_pil
 from tensorvitals.core.records import Media
-from tensorvitals.core.utils.images import to_pil
 
 
 def as_files(media: Media) -> dict[str, bytes]:

@@ -13,8 +13,8 @@ import numpy as np
 
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import Finding
+from tensorvitals.core.media.images import to_pil
 from tensorvitals.core.records import PRIVATE_MEDIA_KINDS, Media
-from tensorvitals.core.utils.images import to_pil
 from tensorvitals.core.utils.permissions import make_folder_private
 from tensorvitals.writers.base import RunInfo
 from tensorvitals.writers.common import FailureReporter, rank_suffix

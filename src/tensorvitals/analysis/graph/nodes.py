@@ -13,7 +13,7 @@ from pathlib import Path, PurePath
 from tensorvitals.analysis.selection import RankChoice, SignalChoice, StepChoice, text_matcher
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.saved_tensor import SavedTensor
-from tensorvitals.core.utils.spreadsheets import escape_formula
+from tensorvitals.core.utils.table_export import escape_formula
 
 # Given a test, and the signals, steps and slots, it returns the saved tensors that pass.
 Selector = Callable[

@@ -2,13 +2,16 @@
 
 import io
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core import interrupts
 from tensorvitals.core.media.base import Data, Loggable, as_array
+
+if TYPE_CHECKING:
+    import PIL.Image
 
 _LAYOUTS = ("HW", "HWC", "CHW", "NHW", "NHWC", "NCHW")
 _CHANNELS = (1, 3, 4)
@@ -165,3 +168,10 @@ def _checked_range(limits: Any) -> tuple[float, float]:
     except (TypeError, ValueError) as error:
         interrupts.reraise_interrupt(error)
     raise ValueError(f"range={limits!r} must be the values of black and white, as in (-1, 1)")
+
+
+def to_pil(pixels: NDArray[np.uint8]) -> "PIL.Image.Image":
+    """`pixels` is HWC, with 1, 3 or 4 channels."""
+    import PIL.Image
+
+    return PIL.Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)

@@ -9,10 +9,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from tensorvitals.core.utils.spreadsheets import escape_formula
-
 _BATCH_ROWS = 16_384
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
+_FORMULA = re.compile(r"[\t\r]|\s*[-=+@]")
 
 
 def csv_chunks(table: pa.Table) -> Iterator[str]:
@@ -77,3 +76,7 @@ def _is_ascii(table: pa.Table) -> bool:
 
 
 CHUNKS = {"csv": csv_chunks, "jsonl": jsonl_chunks}
+
+
+def escape_formula(cell: str) -> str:
+    return f"'{cell}" if _FORMULA.match(cell) else cell

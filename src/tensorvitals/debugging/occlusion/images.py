@@ -12,8 +12,7 @@ from torch import Tensor
 
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.media.images import Image
-from tensorvitals.core.utils.images import to_pil
+from tensorvitals.core.media.images import Image, to_pil
 
 _CHANNELS = (1, 3, 4)
 _EXPECTED = (

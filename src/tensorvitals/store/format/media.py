@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from tensorvitals.core.errors import ReadError
+from tensorvitals.core.media.images import to_pil
 from tensorvitals.core.records import PRIVATE_MEDIA_KINDS, Media
 from tensorvitals.core.secrets.redact import redact_strings
 from tensorvitals.core.utils import decompress
-from tensorvitals.core.utils.images import to_pil
 from tensorvitals.core.utils.permissions import permission_message
 from tensorvitals.store.format.jsonl import CorruptFileError, Document, as_read_error
 

@@ -1,7 +1,9 @@
 """The files of one attempt, as its process writes them. Any call may raise OSError."""
 
 import copy
+import ctypes
 import shutil
+import sys
 import time
 from collections.abc import Callable, Collection, Hashable, Mapping
 from pathlib import Path
@@ -15,9 +17,9 @@ from tensorvitals.store.format.jsonl import Document
 from tensorvitals.store.format.layout import Attempt
 from tensorvitals.store.format.schemas import SCHEMAS
 from tensorvitals.store.write.compaction import Compactor, segment_bytes
-from tensorvitals.store.write.malloc_trim import HeapTrimmer
 
 _MERGES_AT_A_TIME = 4  # so that a long way to the budget holds up neither new data nor `close`
+_TRIM_BYTES = 32 * 2**20  # seldom, since it trims the heap that training uses too
 
 
 class _LiveSegment:
@@ -221,3 +223,21 @@ def _finish_interrupted_writes(folder: Path) -> None:
                     folder, [contents.rows], (segment.first_number, segment.last_number)
                 )
                 segment.path.unlink()
+
+
+class HeapTrimmer:
+    """Returns freed memory to the system after enough segments have been sealed.
+
+    Sealing leaves holes in glibc's heap between the small batches of the live segments, which can
+    add up to hundreds of megabytes. Arrow's `release_unused` does not return them.
+    """
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    def note_sealed(self, size: int) -> None:
+        self._bytes += size
+        if self._bytes >= _TRIM_BYTES:
+            self._bytes = 0
+            if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+                library.malloc_trim(ctypes.c_size_t(0))

@@ -12,11 +12,11 @@ from tensorvitals.core.utils import console
 from tensorvitals.store import control
 from tensorvitals.store.format import jsonl, layout, profiles
 from tensorvitals.store.format.jsonl import Document
-from tensorvitals.store.write import liveness, relocation
+from tensorvitals.store.write import liveness
 from tensorvitals.store.write.attempt_files import AttemptFiles
 from tensorvitals.store.write.encoding import BatchEncoder
 from tensorvitals.store.write.queues import SizedQueue, WriteQueues
-from tensorvitals.store.write.run_dir import RunDirectory
+from tensorvitals.store.write.run_dir import RunDirectory, copy_history
 
 DISK_FAILURE = "the disk failed or was too slow"
 # In order of worth, since a disk that is nearly full may not take them all.
@@ -112,9 +112,7 @@ class Flusher:
         old_path = self._destination.path
         self.files = None  # so that the other threads hold back what they have
         self._destination.claim_new_run(self.manifest)
-        attempt = relocation.copy_history(
-            files.attempt, self._destination.path, self._note_progress
-        )
+        attempt = copy_history(files.attempt, self._destination.path, self._note_progress)
         console.info(
             f"Another process has resumed {old_path}, so this run continues in "
             f"{self._destination.path}, with all that it has recorded."

@@ -1,7 +1,9 @@
 """Claims a run's folder and an attempt in it, without ever taking over another run's."""
 
+import contextlib
 import itertools
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from tensorvitals.core import interrupts
 from tensorvitals.core.utils import atomic_io
 from tensorvitals.store.format import jsonl, layout
 from tensorvitals.store.format.jsonl import Document
+from tensorvitals.store.format.layout import Attempt
 from tensorvitals.store.write import job_token
 from tensorvitals.store.write.attempt_files import AttemptFiles
 
@@ -96,3 +99,32 @@ def _create_whole(path: Path, manifest: Document) -> bool:
 
 def _encode(manifest: Document, run: Path) -> bytes:
     return jsonl.encode({**manifest, "name": run.name})
+
+
+def copy_history(attempt: Attempt, run: Path, on_progress: Callable[[], None]) -> Attempt:
+    """Copy a rank's attempts, up to this one, into another run. Return this one's copy."""
+
+    def copy_file(source: str, target: str) -> None:
+        on_progress()
+        with contextlib.suppress(FileNotFoundError):
+            if not Path(target).exists():
+                shutil.copy2(source, target)
+
+    def copy_folder(source: Path, target: Path) -> None:
+        unfinished = shutil.ignore_patterns(f"*{atomic_io.PARTIAL_SUFFIX}")
+        # Twice, since the other process may seal or merge a file that has yet to be copied.
+        for _ in range(2):
+            shutil.copytree(
+                source, target, ignore=unfinished, copy_function=copy_file, dirs_exist_ok=True
+            )
+
+    old_run = attempt.path.parents[1]
+    for earlier in layout.list_attempts(old_run):
+        if earlier.rank == attempt.rank and earlier.number <= attempt.number:
+            target = run / earlier.path.relative_to(old_run)
+            staging = atomic_io.partial_path(target)
+            copy_folder(earlier.path, staging)
+            staging.rename(target)
+    if (old_run / layout.INCIDENTS_FOLDER).is_dir():
+        copy_folder(old_run / layout.INCIDENTS_FOLDER, run / layout.INCIDENTS_FOLDER)
+    return layout.new_attempt(run, attempt.rank, attempt.number, attempt.first_step)

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.findings import Finding
+from tensorvitals.core.media.images import to_pil
 from tensorvitals.core.records import Media
-from tensorvitals.core.utils.images import to_pil
 from tensorvitals.writers.tensorboard import protos
 from tensorvitals.writers.tensorboard.protos import Event, Summary, as_text
 
