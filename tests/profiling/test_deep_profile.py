@@ -361,7 +361,7 @@ def test_a_running_job_is_asked_from_outside_and_an_ended_one_is_not():
 
 def test_a_run_that_is_dropped_in_the_middle_stops_the_profiler():
     run, train = watch()
-    life = run._lifetime
+    life = run._lifecycle
     run.profile()
     train(1)
     del run, train

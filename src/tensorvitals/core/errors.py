@@ -1,4 +1,4 @@
-"""The errors that a user can cause."""
+"""The exceptions that tensorvitals raises."""
 
 from typing import TYPE_CHECKING
 
@@ -29,11 +29,15 @@ class ReplayError(Error):
 
 
 class WriterError(Error):
-    """A writer failed, and had `on_error="raise"`."""
+    """A writer failed that was created with `on_error="raise"`."""
 
 
 class FaultError(Error):
-    """Training was stopped because `on_fault` asked for it. `finding` says why."""
+    """Training was stopped because `on_fault` asked for it.
+
+    Attributes:
+        finding: The finding that stopped it, or None if that was on another rank.
+    """
 
     def __init__(self, message: str, finding: "Finding | None" = None) -> None:
         super().__init__(message)

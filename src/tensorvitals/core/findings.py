@@ -1,4 +1,4 @@
-"""A diagnosis, and how it is ranked and worded."""
+"""The `Finding` that a rule reports, and the order in which findings are ranked."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ from tensorvitals.core.secrets.redact import redact_strings
 SEVERITIES = ("note", "warning", "error")
 VALIDATION_WORDS = frozenset({"val", "valid", "validation", "eval", "evaluation", "test"})
 
-# These cost time and spoil nothing, so they rank last, and among themselves in this order.
+# These cost time and do not affect results, so they rank last, and among themselves in this order.
 OF_SPEED = ("straggler", "data_bound", "slowdown")
 # These explain no fault of the training either, so they rank after those, and before OF_SPEED.
 OF_MEMORY = ("memory_growth", "out_of_memory")
@@ -47,9 +47,28 @@ KINDS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """What a rule concluded. `where` names a module or tensor; "" is the model or code around it.
+    """A problem that a rule has found. `str(finding)` gives the text that is printed.
 
-    The first line of `message` stands alone as a headline.
+    Attributes:
+        kind: The rule's kind, such as "nonfinite" or "dead_units".
+        severity: "error", "warning" or "note". The first two are alarms.
+        step: The step at which the problem began.
+        rank: The rank that has it.
+        where: A module or tensor. "" is the model as a whole, or the code around it.
+        message: What was found. Its first line stands alone as a headline.
+        advice: What to try.
+        phase: The part of the step, such as "input", "forward", "backward" or "optimizer".
+        op: The op at fault, if known.
+        source: Its line, as "path:number".
+        micro_batch: The micro-batch, from 0.
+        samples: The indices of the samples at fault, within that micro-batch.
+        sample_ids: Their ids, if `Run.set_sample_ids` was called.
+        incident: The folder in which the step is saved.
+        signal: For a watchpoint, which tensor of `where`.
+        slot: That tensor's position among the module's inputs or outputs.
+        parameter: For a watchpoint's hit, the name of the threshold that was crossed.
+        measured: The value that crossed it.
+        threshold: The threshold's value.
     """
 
     kind: str
@@ -66,7 +85,6 @@ class Finding:
     samples: list[int] | None = None
     sample_ids: list[int | str] | None = None
     incident: str | None = None
-    # Of a watchpoint: which tensor of `where`, and for a hit, the threshold that it met.
     signal: str | None = None
     slot: int | None = None
     parameter: str | None = None
@@ -81,6 +99,7 @@ class Finding:
 
     @property
     def is_alarm(self) -> bool:
+        """Whether this is an error or a warning."""
         return self.severity != "note"
 
     def __str__(self) -> str:
@@ -93,7 +112,7 @@ class Finding:
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
     """Sort the likeliest root cause first: alarms before notes, and causes come before effects.
 
-    Errors come next after that cause, so that no run of lesser alarms can bury them.
+    Errors come next after that cause, so that many lesser alarms cannot hide them.
     """
     ordered = sorted(findings, key=_precedence)
     return ordered[:1] + sorted(ordered[1:], key=lambda finding: finding.severity != "error")

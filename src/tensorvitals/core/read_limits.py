@@ -1,13 +1,15 @@
-"""The most that a file may ask of us. Each is far above real use; docs/limits.md lists them."""
+"""Size limits for untrusted input files. Each is far above real use."""
 
 from typing import NamedTuple
 
 
 class LimitError(ValueError):
-    """Whoever knows the file adds its name, and raises a `vitals.Error` or warns."""
+    """A file exceeds a limit. The caller adds the file's name, and raises or warns."""
 
 
 class Limit(NamedTuple):
+    """The largest allowed amount of something, with the words for its error message."""
+
     most: int
     unit: str
     what: str

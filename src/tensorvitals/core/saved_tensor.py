@@ -13,8 +13,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class SavedTensor:
-    """`call` counts, from 0, the times that a module ran in the step. `missing` says why there is
-    no value, if there is none."""
+    """A whole tensor that a run has saved. Its values stay on disk until `value` is called.
+
+    Attributes:
+        name: The layer or parameter. "" is the model.
+        signal: Which of its tensors, such as "output" or "weight_grad".
+        step: The step in which it was saved.
+        rank: The rank that saved it.
+        slot: Its position among the module's inputs or outputs.
+        call: Which call of the module in that step, from 0.
+        mode: "train" or "eval".
+        dtype: The name of its dtype, if known.
+        shape: Its shape, if known.
+        missing: Why its values were not saved, or None.
+    """
 
     name: str
     signal: str
@@ -31,14 +43,18 @@ class SavedTensor:
 
     @property
     def node(self) -> "Node | None":
-        """Its place in the recording's graph, or None if the traced forward did not come by it."""
+        """Its node in the recording's graph, or None if the traced forward did not produce it."""
         return None if self._node is None else self._node(self)
 
     def has_value(self) -> bool:
+        """Return whether its values were saved."""
         return self._load is not None
 
     def value(self) -> NDArray[Any] | None:
-        """Read it from disk. bfloat16 and float8 come as float32, which holds them exactly."""
+        """Read its values from disk, or return None if they were not saved.
+
+        bfloat16 and float8 are returned as float32, which holds them exactly.
+        """
         return None if self._load is None else self._load()
 
     def __repr__(self) -> str:

@@ -8,7 +8,7 @@ from tensorvitals.core.selectors import END
 
 
 def whole_number(argument: str, value: Any, least: int | None, most: int = END - 1) -> int:
-    """NumPy's integers will do, and True will not."""
+    """Return `value` as an int within the limits. NumPy integers are accepted, bools are not."""
     try:
         number = None if isinstance(value, bool) else operator.index(value)
     except TypeError:

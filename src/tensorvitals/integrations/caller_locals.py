@@ -1,4 +1,4 @@
-"""What the calling code has at hand."""
+"""Looks up objects and their variable names in the caller's stack frames."""
 
 import sys
 from collections.abc import Iterator
@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_OUR_PACKAGE = __name__.partition(".")[0] + "."
+
 
 def is_a(value: object, kind: type) -> bool:
-    """`isinstance` asks the object for its class, which wakes proxies and lazy modules."""
+    """Like `isinstance`, but without reading `__class__`, which loads proxies and lazy modules."""
     return issubclass(type(value), kind)
 
 
@@ -21,7 +23,7 @@ def owners(kind: type[T]) -> list[tuple[T, str]]:
 
 
 def names_of(kind: type) -> dict[int, str]:
-    """Return a variable's name for objects of this type, by id. The oldest name holds."""
+    """Return a variable's name for objects of this type, by id. The oldest name wins."""
     names: dict[int, str] = {}
     for frame in _callers():
         variables = _locals(frame)
@@ -36,7 +38,7 @@ def names_of(kind: type) -> dict[int, str]:
 def _callers() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if not str(frame.f_globals.get("__name__")).startswith("tensorvitals."):
+        if not str(frame.f_globals.get("__name__")).startswith(_OUR_PACKAGE):
             yield frame
         frame = frame.f_back
 
@@ -44,7 +46,7 @@ def _callers() -> Iterator[FrameType]:
 def _locals(frame: FrameType) -> dict[str, Any]:
     snapshot = frame.f_locals
     variables = dict(snapshot)
-    # Before Python 3.13 the frame keeps this copy, and with it models that the script lets go.
+    # Before Python 3.13 the frame keeps this copy, and with it models that the script deletes.
     # Three references are the frame's, ours and the argument's: the script does not hold it.
     is_copy = type(snapshot) is dict and snapshot is not frame.f_globals
     if is_copy and sys.version_info < (3, 13) and sys.getrefcount(snapshot) <= 3:

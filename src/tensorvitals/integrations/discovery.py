@@ -1,7 +1,7 @@
 """Finds the models and optimizers of a script as it runs, and has them watched.
 
-Each optimizer is noted as it is made. From then until a forward of its model begins, calls of
-modules pass through here. Should that forward be out of sight, its first step is the cue.
+Each optimizer is noted when it is created. From then until its model's first forward, module calls
+pass through a wrapper here. If that forward is not seen, the optimizer's first step starts the run.
 """
 
 import contextlib
@@ -41,15 +41,17 @@ class _Depth(threading.local):
 
 
 class Discovery:
+    """Starts a run for each model that the script trains, with the given options of `watch`."""
+
     def __init__(self, options: dict[str, Any]) -> None:
         self.saw_training = False
         self._options = options
-        self._subjects: list[WatchedModel] = []
+        self._watched: list[WatchedModel] = []
         self._attachments = 0
-        self._is_over = False
-        self._is_looking = False
+        self._is_stopped = False
+        self._is_searching = False
         self._depth = _Depth()
-        # All weak and by id, in the order of their making.
+        # All weak and by id, in the order of creation.
         self._optimizers = weakref.WeakValueDictionary[int, Optimizer]()
         self._unstepped = weakref.WeakValueDictionary[int, Optimizer]()
         self._unwatched = weakref.WeakValueDictionary[int, Optimizer]()
@@ -60,40 +62,40 @@ class Discovery:
         self._init = _Patch(Optimizer, "__init__", self._wrap_init)
         self._init.install()
         self._step_hook = register_optimizer_step_pre_hook(self._on_step)
-        self._look(True)
-        around_import("torch._dynamo", self._out_of_sight)
+        self._set_searching(True)
+        around_import("torch._dynamo", self._unpatched)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._stop)
 
     def close(self, error: BaseException | None) -> None:
         self._stop()
         self._step_hook.remove()
-        for subject in self._subjects:
-            subject.close(error)
-        with interrupts.suppress(Exception):  # a disk that took nothing has been warned of
-            self.saw_training |= any(subject.has_trained() for subject in self._subjects)
+        for watched in self._watched:
+            watched.close(error)
+        with interrupts.suppress(Exception):  # a disk failure has had its warning
+            self.saw_training |= any(watched.has_trained() for watched in self._watched)
 
     def _stop(self) -> None:
-        """The step hook has to stay, since torch may be going through its hooks just now."""
-        self._is_over = True
-        self._look(False)
+        """Stop searching. The step hook stays, since torch may be iterating over its hooks."""
+        self._is_stopped = True
+        self._set_searching(False)
         self._init.remove()
 
-    def _look(self, is_looking: bool) -> None:
-        self._is_looking = is_looking and not self._is_over
-        if self._is_looking:
+    def _set_searching(self, is_searching: bool) -> None:
+        self._is_searching = is_searching and not self._is_stopped
+        if self._is_searching:
             self._call.install()
         else:
             self._call.remove()
 
     @contextlib.contextmanager
-    def _out_of_sight(self) -> Iterator[None]:
-        """Dynamo keeps the `__call__` that it finds on import, and takes any other for a patch."""
+    def _unpatched(self) -> Iterator[None]:
+        """Restore `Module.__call__`, since Dynamo takes the one at its import for the original."""
         self._call.remove()
         try:
             yield
         finally:
-            self._look(self._is_looking)
+            self._set_searching(self._is_searching)
 
     def _wrap_init(self, original: Callable[..., None]) -> Callable[..., None]:
         def init(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
@@ -101,19 +103,19 @@ class Discovery:
             if not is_compiling() and not is_replaying():
                 for table in (self._optimizers, self._unstepped, self._unwatched):
                     table[id(optimizer)] = optimizer
-                self._look(True)
+                self._set_searching(True)
 
         return init
 
     def _wrap_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or not self._is_looking or self._depth.is_inside or is_replaying():
+            if is_compiling() or not self._is_searching or self._depth.is_inside or is_replaying():
                 return original(module, *args, **kwargs)
             self._depth.is_inside = True
             try:
                 self._called[id(module)] = module
                 if torch.is_grad_enabled() and not torch_internals.jit_tracer():
-                    self._attempt(self._forward_begins, module)
+                    self._run_guarded(self._forward_begins, module)
                 if type(module) is dynamo.compiled_module_type():
                     # Its own `__call__` was entered before the run was there to see it.
                     inner = functools.partial(original, module)
@@ -125,23 +127,23 @@ class Discovery:
         return call
 
     def _on_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not is_compiling() and not self._is_over and not is_replaying():
-            self._attempt(self._update_begins, optimizer)
+        if not is_compiling() and not self._is_stopped and not is_replaying():
+            self._run_guarded(self._update_begins, optimizer)
 
-    def _attempt(self, stage: Callable[[Any], None], argument: Any) -> None:
+    def _run_guarded(self, stage: Callable[[Any], None], argument: Any) -> None:
         try:
             stage(argument)
         except Exception as error:
             interrupts.reraise_interrupt(error)
             self._stop()
-            self.saw_training = True  # or it may have; one message is enough
+            self.saw_training = True  # so that no second message follows
             info(
                 f"cannot watch this script's model ({type(error).__name__}: {error}). Training "
-                "goes on. To choose what is watched, call vitals.watch(model, optimizer) in it."
+                "continues. To choose what is watched, call vitals.watch(model, optimizer) in it."
             )
 
     def _forward_begins(self, module: nn.Module) -> None:
-        if self._subjects and not self._unwatched:
+        if self._watched and not self._unwatched:
             return
         # `model.forward(x)` and `training_step` are not calls, but the model is on the stack.
         running = caller_locals.owners(nn.Module)
@@ -157,24 +159,26 @@ class Discovery:
 
     def _update_begins(self, optimizer: Optimizer) -> None:
         self.saw_training = True
-        if self._subject_of(optimizer) is None and id(optimizer) not in self._ignored:
+        if self._watched_model_of(optimizer) is None and id(optimizer) not in self._ignored:
             self._optimizers[id(optimizer)] = optimizer  # it may have been unpickled
             self._attach(None, optimizer)
-        if (subject := self._subject_of(optimizer)) is not None and subject.turns is not None:
+        if (
+            watched := self._watched_model_of(optimizer)
+        ) is not None and watched.optimizer_order is not None:
             is_first = self._unstepped.pop(id(optimizer), None) is not None
-            subject.has_stepped = True
-            if is_first and self._leave_it_to_the_script():
+            watched.has_stepped = True
+            if is_first and self._stop_if_script_watches():
                 return
             in_use = weights_of(*self._called.values()) if is_first else set()
-            subject.turns.update_begins(optimizer, in_use or None)
-        if self._is_looking:
-            self._look(False)
+            watched.optimizer_order.update_begins(optimizer, in_use or None)
+        if self._is_searching:
+            self._set_searching(False)
 
-    def _subject_of(self, optimizer: Optimizer) -> "WatchedModel | None":
-        return next((s for s in self._subjects if optimizer in s.optimizers), None)
+    def _watched_model_of(self, optimizer: Optimizer) -> "WatchedModel | None":
+        return next((s for s in self._watched if optimizer in s.optimizers), None)
 
     def _attach(self, entry: nn.Module | None, stepping: Optimizer | None = None) -> None:
-        if self._leave_it_to_the_script():
+        if self._stop_if_script_watches():
             return
         self._attachments += 1
         if self._attachments > MAX_ATTACHMENTS:
@@ -182,8 +186,8 @@ class Discovery:
             info(f"the script has made {MAX_ATTACHMENTS} optimizers. Later ones are not watched.")
             return
         gc.collect()  # a model or optimizer that the script has replaced must not be found
-        is_back = stepping is not None and id(stepping) not in self._unstepped
-        if stepping is not None and is_back:
+        is_returning = stepping is not None and id(stepping) not in self._unstepped
+        if stepping is not None and is_returning:
             held = held_by(stepping)
         else:
             held = held_by(*self._unstepped.values())
@@ -194,52 +198,54 @@ class Discovery:
             self._ignored[id(stepping)] = stepping
             self._unstepped.pop(id(stepping), None)
         elif models:
-            self._watch(models, is_back)
+            self._watch(models, is_returning)
         self._unwatched.clear()
 
-    def _watch(self, models: dict[str, nn.Module], is_back: bool) -> None:
+    def _watch(self, models: dict[str, nn.Module], is_returning: bool) -> None:
         from tensorvitals.integrations.watched_models import WatchedModel
 
-        earlier = next((s for s in reversed(self._subjects) if s.includes(models)), None)
-        latest = self._subjects[-1] if self._subjects else None
-        for other in self._subjects:
-            if other is earlier or not other.is_lasting:
+        earlier = next((s for s in reversed(self._watched) if s.includes(models)), None)
+        latest = self._watched[-1] if self._watched else None
+        for other in self._watched:
+            if other is earlier or not other.stays_open:
                 other.close()
         if latest is not None:
             gc.collect()  # the last fold's model may take the memory that this one needs
         options = self._options | ({"resume": False} if latest else {})
-        subject = earlier or WatchedModel(models)
+        watched = earlier or WatchedModel(models)
         if latest is not None and latest.run is None and not latest.has_trained():
             # That was a trial forward, before the script had set everything up.
-            subject = WatchedModel(models)
-            subject.path = latest.path
+            watched = WatchedModel(models)
+            watched.path = latest.path
             options["step"] = latest.first_step
-            self._subjects.pop()
+            self._watched.pop()
         elif earlier is None and latest is not None and "name" in options:
-            options["name"] = f"{options['name']}-{len(self._subjects) + 1}"
-        if subject not in self._subjects:
-            self._subjects.append(subject)
-        subject.is_lasting |= is_back and subject is earlier
-        weights = subject.weights()
+            options["name"] = f"{options['name']}-{len(self._watched) + 1}"
+        if watched not in self._watched:
+            self._watched.append(watched)
+        watched.stays_open |= is_returning and watched is earlier
+        weights = watched.weights()
         optimizers = [item for item in self._optimizers.values() if held_by(item) & weights]
-        subject.open([item for item in optimizers if self._subject_of(item) is None], options)
+        watched.open([item for item in optimizers if self._watched_model_of(item) is None], options)
         # With several, it takes until the first update to see which models take part.
-        self._look(len(optimizers) > 1)
+        self._set_searching(len(optimizers) > 1)
 
-    def _leave_it_to_the_script(self) -> bool:
+    def _stop_if_script_watches(self) -> bool:
         from tensorvitals.integrations.watched_models import script_watches
 
-        if not script_watches(self._subjects):
+        if not script_watches(self._watched):
             return False
         self._stop()
-        for subject in self._subjects:
-            subject.close()
+        for watched in self._watched:
+            watched.close()
         self.saw_training = True
         info("the script watches its model itself, so the options of `run` are not used.")
         return True
 
 
 class _Patch:
+    """A wrapper around a method of a class, which can be installed and removed repeatedly."""
+
     def __init__(
         self, owner: type, name: str, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
     ) -> None:
@@ -256,7 +262,7 @@ class _Patch:
             setattr(self._owner, self._name, self._wrapper)
 
     def remove(self) -> None:
-        # If someone has wrapped ours in turn, it has to stay, and passes each call on.
+        # If other code has wrapped this wrapper, it must stay, and only forwards calls.
         if getattr(self._owner, self._name) is self._wrapper:
             setattr(self._owner, self._name, self._original)
             self._wrapper = None

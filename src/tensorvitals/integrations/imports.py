@@ -1,4 +1,4 @@
-"""Acts when a module is imported, without importing it."""
+"""Runs code when another module is first imported, without importing it."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ Around = Callable[[], AbstractContextManager[Any]]
 
 
 def around_import(name: str, around: Around) -> None:
-    """Have the first import of `name` run inside `around()`. If that is past, enter it now."""
+    """Have the first import of `name` run inside `around()`. If already done, enter it now."""
     if name in sys.modules:
         with around():
             return
@@ -19,6 +19,8 @@ def around_import(name: str, around: Around) -> None:
 
 
 class _Finder:
+    """An import finder that only wraps the loader of one module."""
+
     def __init__(self, name: str, around: Around) -> None:
         self._name = name
         self._around = around
@@ -40,7 +42,7 @@ class _Finder:
         return spec
 
     def _wrap(self, loader: Any) -> None:
-        """Libraries ask for a spec only to see that it exists, so we stay until one is loaded."""
+        """Wrap the loader. The finder stays until a load, since libraries also probe for specs."""
         original = loader.exec_module
 
         def exec_module(module: ModuleType) -> None:

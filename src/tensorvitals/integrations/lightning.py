@@ -18,7 +18,7 @@ _TRAIN = "train"
 
 
 def _base() -> type:
-    """Each package takes only its own callbacks, so follow the one that the script imported."""
+    """Return the base class of the imported package. Each accepts only its own callbacks."""
     in_use = [name for name in _PACKAGES if sys.modules.get(name)]
     installed = (name for name in _PACKAGES if importlib.util.find_spec(name.partition(".")[0]))
     if not (names := in_use or list(installed)[:1]):
@@ -33,16 +33,23 @@ else:
 
 
 class VitalsCallback(Callback):
-    """Watches the model: `Trainer(callbacks=[VitalsCallback()])`.
+    """A Lightning callback that watches the model and records its logged metrics.
 
-    It takes the options of `tensorvitals.watch`. Steps are numbered as `global_step` is during
-    them; several optimizers count as one, as in Lightning's loggers. Training that resumes from a
-    checkpoint goes on in the same run.
+    Steps are numbered like `global_step`, with one round of several optimizers as one step.
+    Training that resumes from a checkpoint continues in the same run.
+
+    Args:
+        **watch_options: The options of `tensorvitals.watch`, except `step` and `epoch`.
+
+    Example:
+        ```python
+        Trainer(callbacks=[VitalsCallback(name="baseline")]).fit(module, loader)
+        ```
     """
 
     def __init__(self, **watch_options: Any) -> None:
-        self._record = TrainerRun(watch_options)
-        self._turns: OptimizerOrder | None = None
+        self._trainer_run = TrainerRun(watch_options)
+        self._optimizer_order: OptimizerOrder | None = None
         self._loaded: dict[str, Any] = {}
         self._next_step = 0
         self._epoch_has_ended = False
@@ -51,13 +58,13 @@ class VitalsCallback(Callback):
     @property
     def run(self) -> Run | None:
         """The run of the latest training, or None before the first."""
-        return self._record.run
+        return self._trainer_run.run
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_turns": None, "_seen": defaultdict(dict)}
+        return vars(self) | {"_optimizer_order": None, "_seen": defaultdict(dict)}
 
     def state_dict(self) -> dict[str, Any]:
-        bookmark = self._record.bookmark()
+        bookmark = self._trainer_run.bookmark()
         return {"run": bookmark, "next_step": self._next_step} if bookmark else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -77,34 +84,34 @@ class VitalsCallback(Callback):
         model = trainer.model or pl_module
         config = _config(trainer, pl_module)
         place = self._next_step, trainer.current_epoch
-        run = self._record.begin(model, optimizers, *place, config, state.get("run"))
-        self._turns = OptimizerOrder(run, optimizers)
+        run = self._trainer_run.begin(model, optimizers, *place, config, state.get("run"))
+        self._optimizer_order = OptimizerOrder(run, optimizers)
 
     def on_before_optimizer_step(
         self, trainer: "Trainer", pl_module: "LightningModule", optimizer: Optimizer
     ) -> None:
-        if self._turns is not None and self.run is not None:
-            self._turns.update_begins(optimizer)
+        if self._optimizer_order is not None and self.run is not None:
+            self._optimizer_order.update_begins(optimizer)
             self._next_step = self.run.step + 1
 
     def on_train_batch_end(self, trainer: "Trainer", *_: Any, **__: Any) -> None:
-        self._carry_over(trainer)
+        self._log_new_metrics(trainer)
         if len(trainer.optimizers) > 1:
-            self._record.log({"trainer/global_step": trainer.global_step})
+            self._trainer_run.log({"trainer/global_step": trainer.global_step})
 
     # The module's hooks run after ours. What they log is fetched at the next of these.
 
     def on_train_batch_start(self, trainer: "Trainer", *_: Any, **__: Any) -> None:
-        self._carry_over(trainer)
+        self._log_new_metrics(trainer)
 
     def on_train_epoch_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self._carry_over(trainer)
+        self._log_new_metrics(trainer)
 
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._epoch_has_ended = True
 
     def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self._carry_over(trainer)
+        self._log_new_metrics(trainer)
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._evaluation_ends(trainer, "val")
@@ -113,7 +120,7 @@ class VitalsCallback(Callback):
         self._evaluation_ends(trainer, "test")
 
     def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self._carry_over(trainer)
+        self._log_new_metrics(trainer)
         self._end(None)
 
     def on_exception(
@@ -125,27 +132,27 @@ class VitalsCallback(Callback):
         self._end(None)  # a tuner leaves the loop without ending it
 
     def _end(self, error: BaseException | None) -> None:
-        self._turns = None
-        self._record.end(error)
+        self._optimizer_order = None
+        self._trainer_run.end(error)
 
-    def _carry_over(self, trainer: "Trainer") -> None:
-        if self._record.is_open:
-            self._record.log(self._fresh(trainer, _TRAIN))
+    def _log_new_metrics(self, trainer: "Trainer") -> None:
+        if self._trainer_run.is_open:
+            self._trainer_run.log(self._fresh(trainer, _TRAIN))
             if self._epoch_has_ended:
-                self._record.end_epoch()
+                self._trainer_run.end_epoch()
         self._epoch_has_ended = False
 
     def _evaluation_ends(self, trainer: "Trainer", stage: str) -> None:
         if trainer.sanity_checking:
             return
         metrics = as_validation(self._fresh(trainer, stage), stage)
-        if self._record.is_open:
-            self._record.log(metrics)
+        if self._trainer_run.is_open:
+            self._trainer_run.log(metrics)
         elif state := self._loaded or self.state_dict():
-            self._record.log_afterwards(metrics, max(state["next_step"] - 1, 0), state["run"])
+            self._trainer_run.log_afterwards(metrics, max(state["next_step"] - 1, 0), state["run"])
 
     def _fresh(self, trainer: "Trainer", stage: str) -> dict[str, Tensor]:
-        """Lightning keeps the last value of every name. One that is logged anew has new memory."""
+        """Return the newly logged metrics. Lightning keeps old values, at their old addresses."""
         fresh = {}
         for name, value in trainer.logged_metrics.items():
             seen = self._seen[name]

@@ -1,4 +1,4 @@
-"""Tells which of the modules in memory are the models that some weights belong to."""
+"""Finds the models that an optimizer's weights belong to, among the modules in memory."""
 
 import gc
 from collections import defaultdict
@@ -27,17 +27,19 @@ def find_models(held: set[int], entry: nn.Module | None) -> dict[str, nn.Module]
     `entry` is the outermost module now running. Teachers, averaged copies and losses have none of
     those weights, and so are left out.
     """
-    family = _Family(held, entry)
-    roots = [module for module in family.members if not family.parents[id(module)]]
-    models = [family.model_in(root) for root in roots]
+    candidates = _Candidates(held, entry)
+    roots = [module for module in candidates.members if not candidates.parents[id(module)]]
+    models = [candidates.model_in(root) for root in roots]
     # Of several that share their trained weights, the one that runs is the model.
-    models.sort(key=lambda model: (not family.has_entry(model), -len(family.share(model))))
+    models.sort(
+        key=lambda model: (not candidates.has_entry(model), -len(candidates.held_weights(model)))
+    )
     found: dict[str, nn.Module] = {}
     covered: set[int] = set()
     for model in models:
-        if not family.share(model) <= covered:
-            covered |= family.share(model)
-            found[_free_name(family.name(model), found)] = model
+        if not candidates.held_weights(model) <= covered:
+            covered |= candidates.held_weights(model)
+            found[_free_name(candidates.name(model), found)] = model
     return found
 
 
@@ -51,39 +53,40 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
-class _Family:
-    """The modules that have any of the weights, and which of them holds which."""
+class _Candidates:
+    """The modules that have any of the weights, with their parents."""
 
     def __init__(self, held: set[int], entry: nn.Module | None) -> None:
         self._entry = entry
         self._names = caller_locals.names_of(nn.Module)
-        # After gc.freeze() only those that we can reach are to be found.
+        # After gc.freeze() only reachable modules can be found.
         reachable = entry.modules() if entry is not None else ()
         everything = {id(item): item for item in (*reachable, *_modules_in_memory())}
-        self._shares = {key: _share(item, held) for key, item in everything.items()}
-        self.members = [item for key, item in everything.items() if self._shares[key]]
+        self._held_weights = {key: _weights_among(item, held) for key, item in everything.items()}
+        self.members = [item for key, item in everything.items() if self._held_weights[key]]
         self.parents: dict[int, list[nn.Module]] = defaultdict(list)
         for module in self.members:
             for child in module.children():
                 self.parents[id(child)].append(module)
 
-    def share(self, module: nn.Module) -> set[int]:
-        return self._shares.get(id(module), set())
+    def held_weights(self, module: nn.Module) -> set[int]:
+        return self._held_weights.get(id(module), set())
 
     def has_entry(self, module: nn.Module) -> bool:
         return any(part is self._entry for part in module.modules())
 
     def model_in(self, root: nn.Module) -> nn.Module:
-        """A helper may hold the model, as an EMA does. The script has a name for the model itself.
+        """Return the innermost module under `root` that the script names and that has its weights.
 
-        A trained head on a frozen body has no name of its own, or does not run on its own.
+        A helper, such as an EMA, may hold the model. A trained head on a frozen body is not chosen,
+        since it has no variable of its own or is not called on its own.
         """
         needs_entry = self.has_entry(root)
         named = [
             part
             for part in root.modules()
             if (id(part) in self._names or part is root)
-            and self.share(part) == self.share(root)
+            and self.held_weights(part) == self.held_weights(root)
             and (not needs_entry or self.has_entry(part))
         ]
         return self._outermost_wrapper(named[-1])
@@ -105,10 +108,10 @@ def _modules_in_memory() -> Iterable[nn.Module]:
     return [item for item in objects if type(item) in kinds]
 
 
-def _share(module: nn.Module, held: set[int]) -> set[int]:
+def _weights_among(module: nn.Module, held: set[int]) -> set[int]:
     try:
         return weights_of(module) & held
-    except Exception as error:  # it is half built, or its class has other ideas of `parameters`
+    except Exception as error:  # it is half built, or its class overrides `parameters`
         interrupts.reraise_interrupt(error)
         return set()
 

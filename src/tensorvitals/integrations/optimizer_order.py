@@ -1,4 +1,4 @@
-"""Learns which of several optimizers ends a step, where nobody listed them in their order."""
+"""Learns which of several optimizers ends a step, when their order was not given."""
 
 from torch.optim import Optimizer
 
@@ -7,10 +7,12 @@ from tensorvitals.integrations.models import held_by
 from tensorvitals.session.run import Run
 
 # A critic may step several times for each step of its generator, but seldom this often.
-_PATIENCE = 12
+_MAX_REPEATS = 12
 
 
 class OptimizerOrder:
+    """Tells the run which optimizer ends a step, from the order of their first updates."""
+
     def __init__(self, run: Run, optimizers: list[Optimizer]) -> None:
         self._run = run
         self._waiting = [unwrap(optimizer) for optimizer in optimizers]
@@ -30,14 +32,14 @@ class OptimizerOrder:
         if optimizer in self._waiting:
             self._waiting.remove(optimizer)
             own = held_by(optimizer)
-            # One with no weights of its own is for a later phase, and an idle model's for later.
+            # An optimizer without weights of its own, or of an idle model, is for a later phase.
             partners = [
                 other
                 for other in self._waiting
                 if (theirs := held_by(other) - own) and (in_use is None or theirs & in_use)
             ]
             self._end_steps_with(partners[-1] if partners else optimizer)
-        elif repeats > _PATIENCE:
+        elif repeats > _MAX_REPEATS:
             self._end_steps_with(optimizer)
 
     def _end_steps_with(self, optimizer: Optimizer) -> None:

@@ -23,7 +23,10 @@ _WRONG_CALL = 2
 
 
 class Script:
-    """Imports neither torch nor NumPy, which read variables that the script may be about to set."""
+    """A script or module to run under `tensorvitals run`.
+
+    This imports neither torch nor NumPy, which read variables that the script may be about to set.
+    """
 
     def __init__(
         self, target: str, arguments: list[str], is_module: bool, options: dict[str, Any]
@@ -37,13 +40,13 @@ class Script:
         self._pid = os.getpid()
 
     def run(self) -> None:
-        """Whatever the script raises goes on to the interpreter, which sets the exit status."""
+        """Run the script. Its exceptions propagate, and the interpreter sets the exit status."""
         around_import("torch", self._importing_torch)
         # Not on return: the script's threads and exit handlers may still train.
         atexit.register(self._finish)
         main = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={}, __cached__=None)
-        # For good, so that its classes can still be pickled after its last line.
+        # Never restored, so that its classes can still be pickled after its last line.
         self._our_main = sys.modules["__main__"]
         sys.modules["__main__"] = main
         try:
@@ -92,7 +95,7 @@ class Script:
 
             self._discovery = Discovery(self._options)
         except Exception as error:
-            info(f"cannot look for a model ({error!r}). The script goes on unwatched.")
+            info(f"cannot look for a model ({error!r}). The script runs unwatched.")
 
     def _finish(self) -> None:
         if os.getpid() != self._pid:
@@ -112,7 +115,7 @@ def _put_first_on_path(folder: Path) -> None:
 
 
 def _find_spec(name: str) -> importlib.machinery.ModuleSpec | None:
-    """Return None if there is no such module. What its packages raise is their own."""
+    """Return None if there is no such module. Errors of its parent packages propagate."""
     if not all(name.split(".")):
         return None
     try:

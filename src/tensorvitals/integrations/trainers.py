@@ -1,4 +1,4 @@
-"""What the callbacks of all trainers share: options, resuming, and metrics that come late."""
+"""The logic that all trainers' callbacks share: options, resuming and late metrics."""
 
 import contextlib
 import inspect
@@ -30,7 +30,7 @@ _KEPT_OPTIONS = ("rules", "disk_budget", "writers")  # for an evaluation after t
 class TrainerRun:
     """The run of a callback, over the trainings and evaluations that the callback sees.
 
-    A bookmark is what a checkpoint keeps of it: plain values that say where the run is.
+    A bookmark is a dict of plain values that locates the run. Checkpoints store it.
     """
 
     def __init__(self, options: dict[str, Any]) -> None:
@@ -66,7 +66,7 @@ class TrainerRun:
             try:
                 self.run = watch(model, optimizers, **options | place)
             except Error as error:
-                # Unasked, a run that cannot be gone on with is no reason not to train.
+                # The user did not ask to resume this run, so a failure must not stop training.
                 self.run = watch(model, optimizers, **options)
                 warn(f"{error} This training is recorded in {self.run.path}.")
         else:
@@ -125,7 +125,7 @@ class TrainerRun:
 
 
 def as_validation(metrics: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    """Rules tell a validation loss by its name."""
+    """Prefix the names that do not mark a validation metric, since rules go by the name."""
     return {
         name if is_validation(name) else f"{prefix}/{name}": value
         for name, value in metrics.items()
@@ -140,7 +140,7 @@ def missing_library(library: str) -> ImportError:
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Trainers also log text, lists and tables."""
+    """Return the scalar metrics. Trainers also log text, lists and tables."""
     return {
         name: value
         for name, value in metrics.items()
@@ -151,7 +151,7 @@ def _numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
-    """Refuse now what can be refused without the model, which may take minutes to load."""
+    """Validate the options that need no model, since the model may take minutes to load."""
     known = {
         name: parameter.default
         for function in (watch, start)

@@ -15,26 +15,34 @@ except ModuleNotFoundError as error:
     raise missing_library("transformers") from None
 
 # Our entry among the callbacks' states in a checkpoint. As an ExportableState we would be replaced
-# by a new callback without our options, and could not go on from a checkpoint made without us.
+# by a new callback without our options, and could not resume from a checkpoint made without us.
 _STATE_KEY = "tensorvitals"
 
 
 class VitalsCallback(TrainerCallback):
-    """Watches the model: `Trainer(..., callbacks=[VitalsCallback()])`.
+    """A callback for transformers' `Trainer` that watches the model and records its metrics.
 
-    It takes the options of `tensorvitals.watch`. The k-th update is step k, as in the trainer's
-    logs and checkpoints, and training that resumes from a checkpoint goes on in the same run.
+    The k-th update is step k, as in the trainer's logs and checkpoints. Training that resumes from
+    a checkpoint continues in the same run.
+
+    Args:
+        **watch_options: The options of `tensorvitals.watch`, except `step` and `epoch`.
+
+    Example:
+        ```python
+        Trainer(model, args, train_dataset=dataset, callbacks=[VitalsCallback()]).train()
+        ```
     """
 
     def __init__(self, **watch_options: Any) -> None:
-        self._record = TrainerRun(watch_options)
+        self._trainer_run = TrainerRun(watch_options)
         self._unwrap: Callable[[], object] | None = None
         self._epoch_has_ended = False
 
     @property
     def run(self) -> Run | None:
         """The run of the latest training, or None before the first."""
-        return self._record.run
+        return self._trainer_run.run
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_unwrap": None}
@@ -52,15 +60,15 @@ class VitalsCallback(TrainerCallback):
         states: Any = state.stateful_callbacks
         bookmark = states.get(_STATE_KEY) if state.global_step else None
         place = state.global_step + 1, int(state.epoch or 0)
-        self._record.begin(model, parts["optimizer"], *place, config, bookmark)
-        states[_STATE_KEY] = self._record.bookmark()
+        self._trainer_run.begin(model, parts["optimizer"], *place, config, bookmark)
+        states[_STATE_KEY] = self._trainer_run.bookmark()
         if trainer is not None:
             self._catch_errors(trainer)
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
     ) -> None:
-        self._pass_on_epoch()
+        self._end_epoch_if_due()
         self._end(None)
 
     def on_epoch_end(
@@ -71,7 +79,7 @@ class VitalsCallback(TrainerCallback):
     def on_epoch_begin(
         self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
     ) -> None:
-        self._pass_on_epoch()
+        self._end_epoch_if_due()
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
@@ -89,22 +97,24 @@ class VitalsCallback(TrainerCallback):
     ) -> None:
         self._log(as_validation(metrics or {}, "test"), state)
 
-    def _pass_on_epoch(self) -> None:
+    def _end_epoch_if_due(self) -> None:
         if self._epoch_has_ended:
             self._epoch_has_ended = False
-            self._record.end_epoch()
+            self._trainer_run.end_epoch()
 
     def _log(self, metrics: Mapping[str, Any], state: TrainerState) -> None:
-        if self._record.is_open:
-            self._record.log(metrics, state.global_step)
+        if self._trainer_run.is_open:
+            self._trainer_run.log(metrics, state.global_step)
         else:
-            self._record.log_afterwards(metrics, state.global_step, self._record.bookmark())
+            self._trainer_run.log_afterwards(
+                metrics, state.global_step, self._trainer_run.bookmark()
+            )
 
     def _catch_errors(self, trainer: Trainer) -> None:
-        """No callback is told of an exception, so until training ends we wrap what raises it."""
+        """Wrap the trainer's loop until training ends, since callbacks never see exceptions."""
         name = "_run_epoch" if hasattr(trainer, "_run_epoch") else "training_step"
         if name not in vars(trainer):
-            vars(trainer)[name] = _Guarded(self, trainer, name)
+            vars(trainer)[name] = _EndRunOnError(self, trainer, name)
             self._unwrap = lambda: vars(trainer).pop(name, None)
 
     def _end(self, error: BaseException | None) -> None:
@@ -113,11 +123,11 @@ class VitalsCallback(TrainerCallback):
         self._epoch_has_ended = False
         if unwrap is not None:
             unwrap()
-        self._record.end(error)
+        self._trainer_run.end(error)
 
 
-class _Guarded:
-    """A class and not a closure, so that the trainer can still be pickled."""
+class _EndRunOnError:
+    """Calls a trainer's method, and ends the run if it raises. Unlike a closure, it pickles."""
 
     def __init__(self, callback: VitalsCallback, trainer: Trainer, method: str) -> None:
         self._callback = callback

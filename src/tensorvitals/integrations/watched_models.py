@@ -27,13 +27,13 @@ class WatchedModel:
     def __init__(self, models: dict[str, nn.Module]) -> None:
         self._models = {name: weakref.ref(model) for name, model in models.items()}
         self.run: Run | None = None
-        self.turns: OptimizerOrder | None = None
+        self.optimizer_order: OptimizerOrder | None = None
         self.optimizers: list[Optimizer] = []
         self.path: Path | None = None
         self.first_step = 0
         self._rank = 0
         self.has_stepped = False
-        self.is_lasting = False  # it went on training after another had begun
+        self.stays_open = False  # it kept training after another model had begun
 
     def models(self) -> dict[str, nn.Module]:
         alive = {name: ref() for name, ref in self._models.items()}
@@ -47,7 +47,7 @@ class WatchedModel:
         return weights_of(*self.models().values())
 
     def has_trained(self) -> bool:
-        """Without an optimizer, only the record tells whether there was a backward."""
+        """Return whether a step has run. Without an optimizer, only the recording shows that."""
         if not self.has_stepped and self.path is not None:
             losses = vitals.load(self.path).metrics(OBJECTIVE).to_pylist()
             self.has_stepped = any(
@@ -75,14 +75,14 @@ class WatchedModel:
         self._rank = rank_and_world_size()[0]
         self.first_step = run.step
         self.optimizers = optimizers
-        self.turns = OptimizerOrder(run, optimizers)
+        self.optimizer_order = OptimizerOrder(run, optimizers)
         if is_new and self._rank == 0:
             info(f"watching {self._describe()}. The run is {short_path(run.path)}")
 
     def close(self, error: BaseException | None = None) -> None:
         run = self.run
         self.run = None
-        self.turns = None
+        self.optimizer_order = None
         self.optimizers = []
         if run is not None:
             run.__exit__(None if error is None else type(error), error, None)
@@ -93,7 +93,7 @@ class WatchedModel:
         return f"{' and '.join(kinds)} with {' and '.join(optimizers) or 'no optimizer'}"
 
 
-def script_watches(subjects: list[WatchedModel]) -> bool:
+def script_watches(watched_models: list[WatchedModel]) -> bool:
     """Whether a model is being watched in a run that is none of these."""
-    ours = {subject.run._lifetime for subject in subjects if subject.run is not None}
+    ours = {watched.run._lifecycle for watched in watched_models if watched.run is not None}
     return any(other.watcher() is not None and other not in ours for other in lifecycle.all_open())

@@ -1,4 +1,4 @@
-"""The last value of each metric, at next to no cost for each call."""
+"""Keeps the last value of each metric."""
 
 from tensorvitals.core.records import MetricsRecord
 
@@ -6,6 +6,8 @@ _MAX_WAITING = 256
 
 
 class LatestMetrics:
+    """The last value of each metric. Records are merged in batches, to keep `log` cheap."""
+
     def __init__(self) -> None:
         self._waiting: list[MetricsRecord] = []
         self._values: dict[str, float] = {}
@@ -13,16 +15,16 @@ class LatestMetrics:
     def add(self, record: MetricsRecord) -> None:
         self._waiting.append(record)
         if len(self._waiting) > _MAX_WAITING:
-            self._catch_up()
+            self._merge_waiting()
 
     def get(self, name: str) -> float | None:
-        self._catch_up()
+        self._merge_waiting()
         return self._values.get(name)
 
-    def _catch_up(self) -> None:
+    def _merge_waiting(self) -> None:
         waiting = self._waiting
         self._waiting = []
         # Of calls with the same names, which share their tuple, only the last one counts.
-        turns = {id(record.names): turn for turn, record in enumerate(waiting)}
-        for turn in sorted(turns.values()):
-            self._values.update(zip(waiting[turn].names, waiting[turn].values, strict=True))
+        last = {id(record.names): index for index, record in enumerate(waiting)}
+        for index in sorted(last.values()):
+            self._values.update(zip(waiting[index].names, waiting[index].values, strict=True))

@@ -1,4 +1,4 @@
-"""The two ways to begin a run."""
+"""`start` and `watch`, the two functions that begin a run."""
 
 from __future__ import annotations
 
@@ -41,16 +41,34 @@ def start(
     disk_budget: int = 2**30,
     system: bool | float = True,
 ) -> Run:
-    """Begin a run in the folder `dir/name`, without importing torch.
+    """Begin a run without a model. This does not import torch.
 
-    A name in use gets a number added, unless `resume` is true. With no name, that resumes the
-    latest run of the same script, model and settings, if there is one. `step` is where to resume
-    from, as after a checkpoint, and `epoch` how many epochs had ended by then.
+    Args:
+        dir: The folder that holds the runs.
+        name: The run's folder in `dir`. By default it is made from the date and the script's name.
+            A name that is in use gets a number added, unless `resume` is true.
+        config: A dict, argparse namespace or dataclass. It is stored with its secrets masked.
+        writers: Writers from `vitals.writers`, which also send the records to other tools.
+        rules: The rules to run, in place of `vitals.rules.defaults()`.
+        resume: Continue the run called `name`. Without a name, continue the latest stopped run of
+            the same script, model and settings, or start a new run if there is none.
+        step: The step to resume from, as after loading a checkpoint. By default it is the one
+            after the last that was recorded.
+        epoch: How many epochs had ended by `step`, if the run folder does not say.
+        disk_budget: The size in bytes past which the layer statistics of old steps are merged.
+        system: Whether to sample the CPU, memory and GPUs, or the seconds between samples.
 
-    `config` is a dict, argparse namespace or dataclass. `writers` pass what is logged on to other
-    places, and `rules` replaces the default rules. Past `disk_budget` bytes, the layer statistics
-    of old steps are merged. `system` switches the sampling of CPU, memory and GPUs off, or gives
-    the seconds between samples.
+    Returns:
+        The open run. It closes with its `with` block, at `Run.close`, or when the process exits.
+
+    Raises:
+        UsageError: An argument is wrong, or the named run is still recording on this host.
+
+    Example:
+        ```python
+        with vitals.start(name="baseline", config={"lr": 3e-4}) as run:
+            run.log(loss=0.3)
+        ```
     """
     return _begin(
         None,
@@ -84,23 +102,51 @@ def watch(
     defer: bool = False,
     **start_options: Any,
 ) -> Run:
-    """Begin a run that records the vital signs of every layer of `model`, at every step.
-
-    `layers` and `exclude` take glob patterns, which also take in what lies under the names they
-    match, and module types. `signals` chooses what is recorded; listing "input" takes it for
-    every layer and not only the model. `attributes` names tensors that modules keep, such as a
-    spiking neuron's "v". `every` records one step in so many.
-
-    `on_fault` says what to do before a NaN or Inf reaches the weights: "warn", "raise", "skip", or
-    a function of the finding that returns one of those. A dict gives that by kind of finding.
-    `incidents` limits what is held and saved for replay. `dump` saves whole tensors: True for all,
-    steps such as "0,5-8", or a `Dump`.
-
-    `inside_compiled` records the layers inside `torch.compile` too, which can change how they are
-    fused and rounded. `defer` reads each step from the GPU while the next one runs, so nothing
-    waits, and nothing can be replayed. Other options go to `start`.
+    """Begin a run that records statistics of every layer of `model`, at every step.
 
     An earlier run that still watches this model is closed, unless it is in a `with` block.
+
+    Args:
+        model: The model, with or without its DDP, FSDP or compile wrapper. To watch several, put
+            them in an `nn.ModuleDict`.
+        optimizer: One optimizer or a list, of which the last ends each step. Without one, each
+            training forward is a step.
+        layers: Glob patterns and module types to record. The default is all. A pattern also
+            selects everything under the names that it matches, and may name parameters.
+        exclude: Patterns and types to leave out.
+        signals: Which tensors to record: "input", "output", "output_grad", "weight",
+            "weight_grad", "update", "buffer" and "input_grad". The default is all but the last.
+            Listing "input" records it for every layer, and not only for the model.
+        attributes: Tensors that modules keep as attributes, such as "v" or "lif*.v".
+        every: Record one step in this many. The loss is still checked at every step.
+        batch_dim: The dimension of the inputs that indexes samples.
+        on_fault: What to do before a NaN or Inf reaches the weights: "warn", "raise", "skip", or a
+            function that takes the finding and returns one of those. A dict gives an action for
+            each kind of finding.
+        dump: Whole tensors to save: True for all, steps such as "0,5-8", or a `Dump`.
+        incidents: An `Incidents` that limits what is held, saved and replayed, or False for none.
+        inside_compiled: Also record the layers inside `torch.compile`. This can change how they
+            are fused and rounded.
+        defer: Read each step from the GPU while the next one runs. Then nothing waits for the
+            device, and no step can be replayed or skipped.
+        **start_options: The arguments of `start`, such as `name` and `config`.
+
+    Returns:
+        The open run.
+
+    Raises:
+        UsageError: An argument is wrong, or a pattern matches nothing.
+
+    Example:
+        ```python
+        with vitals.watch(model, optimizer) as run:
+            for x, y in loader:
+                loss = loss_fn(model(x), y)
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                run.log(loss=loss)
+        ```
     """
     from tensorvitals.capture.config import WatchConfig
     from tensorvitals.debugging.dumps.validation import check_dump_of
@@ -108,17 +154,21 @@ def watch(
     # Checked first, so that a wrong argument leaves no empty run behind.
     options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
     options |= {"inside_compiled": inside_compiled, "defer": defer}
-    plan = WatchConfig(model, optimizer, attributes=attributes, batch_dim=batch_dim, **options)
+    watch_config = WatchConfig(
+        model, optimizer, attributes=attributes, batch_dim=batch_dim, **options
+    )
     rules = start_options.pop("rules", None)
     rules = check_rules(defaults() if rules is None else rules)
-    actions = checked_actions(on_fault, plan, {rule.kind for rule in rules})
+    actions = checked_actions(on_fault, watch_config, {rule.kind for rule in rules})
     limits = check_incidents(incidents)
-    chosen = check_dump_of(plan, dump)
-    return _begin(plan, rules=rules, **start_options)._follow(plan, limits, actions, chosen)
+    chosen = check_dump_of(watch_config, dump)
+    return _begin(watch_config, rules=rules, **start_options)._attach(
+        watch_config, limits, actions, chosen
+    )
 
 
-def _begin(plan: WatchConfig | None, **given: Any) -> Run:
-    """Check the options of `start`, and open a run for the plan's model if there is one."""
+def _begin(watch_config: WatchConfig | None, **given: Any) -> Run:
+    """Check the options of `start`, and open a run for the model, if there is one."""
     arguments = inspect.signature(start).bind(**given)
     arguments.apply_defaults()
     options = arguments.arguments
@@ -144,15 +194,14 @@ def _begin(plan: WatchConfig | None, **given: Any) -> Run:
         is_chosen_by_us = name is None and writer.path != folder
         had_model = "modules" in (writer.resumed_manifest or {})
         writer.is_provisional = model is None and is_chosen_by_us and had_model
-        dispatcher = RecordDispatcher(
-            writer, check_rules(rules), rank, writers
-        )  # with fresh copies
-        return lifecycle.begin(dispatcher, system_seconds)
+        # Rules keep state, so each run gets its own copies.
+        dispatcher = RecordDispatcher(writer, check_rules(rules), rank, writers)
+        return lifecycle.begin(dispatcher, system_seconds, Run)
 
-    if plan is not None:
-        close_earlier_runs(plan.model_index.model)
-        return Run(open_for(describe_model(plan)))
-    life = open_for(None)
-    if life.dispatcher.writer.is_provisional:
-        life.reopen = open_for
-    return Run(life)
+    if watch_config is not None:
+        close_earlier_runs(watch_config.model_index.model)
+        return Run(open_for(describe_model(watch_config)))
+    run_lifecycle = open_for(None)
+    if run_lifecycle.dispatcher.writer.is_provisional:
+        run_lifecycle.reopen = open_for
+    return Run(run_lifecycle)

@@ -1,7 +1,6 @@
-"""The open run, for code that was not handed it. Importing this costs next to nothing."""
+"""Gives the open run to code that was not passed it. Importing this loads no large library."""
 
-import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -9,7 +8,7 @@ if TYPE_CHECKING:
 
 
 class NullRun:
-    """Stands in where there is no run. It is false, and what is logged to it goes nowhere."""
+    """Replaces `Run` when none is open. It is falsy, and discards whatever is logged."""
 
     path = None
     step = 0
@@ -61,7 +60,18 @@ class NullRun:
         return False
 
 
+# Each open run adds a function that returns its handle. The newest is last.
+open_runs: "dict[Any, Callable[[], Run]]" = {}
+
+
 def current() -> "Run | NullRun":
-    """Return the run that was opened last and is still open, or else one that does nothing."""
-    runs = sys.modules.get("tensorvitals.session.run")
-    return (hasattr(runs, "newest") and runs and runs.newest()) or NullRun()
+    """Return the newest open run, or a falsy stand-in that discards what is logged to it.
+
+    Example:
+        ```python
+        def forward(self, x):
+            vitals.current().log(gate=self.gate.mean())
+        ```
+    """
+    newest = list(open_runs.values())[-1:]
+    return newest[0]() if newest else NullRun()

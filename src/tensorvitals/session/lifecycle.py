@@ -1,12 +1,13 @@
 """Ends each run exactly once: when asked, at exit or at SIGTERM, and never from a forked child."""
 
 import atexit
+import functools
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorvitals.capture.guard import reraise_if_users
 from tensorvitals.core import interrupts
@@ -17,9 +18,13 @@ from tensorvitals.pipeline.user_log.logger import UserLogger
 from tensorvitals.pipeline.watchdog import Watchdog
 from tensorvitals.rules.stall import Stall
 from tensorvitals.session import posix_signals
+from tensorvitals.session.current import open_runs as _open
 
-# The longest that each of these may hold up a signal.
-_JUDGING_SECONDS = 1.0
+if TYPE_CHECKING:
+    from tensorvitals.session.run import Run
+
+# How long each stage may delay a signal.
+_RULES_SECONDS = 1.0
 _WRITING_SECONDS = 3.0
 _WRITERS_SECONDS = 2.0
 _FLUSH_SECONDS = 1.0
@@ -27,6 +32,8 @@ _MEDIA_SECONDS = 0.5
 
 
 class RunLifecycle:
+    """Owns a run's background threads, and closes all its parts in order."""
+
     def __init__(self, dispatcher: RecordDispatcher, system_seconds: float | None) -> None:
         self.user_logger = UserLogger(dispatcher)
         self.is_forked = False
@@ -34,8 +41,8 @@ class RunLifecycle:
         self.watcher: Callable[[], Any] = lambda: None
         self.model: Callable[[], Any] = lambda: None
         self.is_scoped = False  # a `with` block ends it, so a later `watch` does not
-        self.is_replaced = False  # it was closed by us, and not by the user
-        # Begins the run anew for a given model, if it was resumed without a name or a model.
+        self.is_replaced = False  # a later `watch` closed it
+        # Opens the run again for a given model, if it was resumed without a name or a model.
         self.reopen: Callable[[dict[str, Any]], RunLifecycle] | None = None
         self.dispatcher = dispatcher
         self._has_warned = False
@@ -56,11 +63,11 @@ class RunLifecycle:
         return self in _open
 
     def end(self, error: BaseException | None) -> None:
-        posix_signals.wait_if_dying()
+        posix_signals.wait_if_terminating()
         if not self.is_open:
             return
         if error is None and not self._began_in_except:
-            error = sys.exc_info()[1]  # `close()` in a `finally` is not told of it
+            error = sys.exc_info()[1]  # `close()` in a `finally` is not passed the error
         interrupts.run_to_completion(self._close, error, self._outcome(error), object())
 
     def _close(
@@ -102,7 +109,7 @@ class RunLifecycle:
     def warn_forked_once(self) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warn("a forked process cannot log to its parent's run. The parent's log goes on.")
+            warn("a forked process cannot log to its parent's run. The parent keeps recording.")
 
     def warn_replaced_once(self) -> None:
         if not self._has_warned:
@@ -118,7 +125,7 @@ class RunLifecycle:
         text = f"{type(error).__name__}: {error}".removesuffix(": ")
         if self._signal is not None:
             name, step = self._signal
-            # A handler that only sets a flag lets the step in hand finish.
+            # A handler that only sets a flag lets the current step finish.
             if is_exit or self.dispatcher.step <= step + 1:
                 return "interrupted", name if is_exit or is_clean else f"{name}, then {text}"
         if is_clean or (isinstance(error, SystemExit) and not error.code):
@@ -126,19 +133,18 @@ class RunLifecycle:
         is_interrupt = error is not None and not is_exit and interrupts.is_interrupt(error)
         return "interrupted" if is_interrupt else "failed", text
 
-    def _record_death(self) -> None:
-        """The hooks stay on, since the training thread may be anywhere."""
+    def _record_sigterm(self) -> None:
+        """Mark the run as interrupted. The hooks stay, as the training thread may be inside one."""
         dispatcher = self.dispatcher
-        _aside([dispatcher.writer.flush], _MEDIA_SECONDS)
+        _run_with_timeout([dispatcher.writer.flush], _MEDIA_SECONDS)
         dispatcher.writer.abort_background_writes()
-        _aside([lambda: dispatcher.close("interrupted", "SIGTERM")], _JUDGING_SECONDS)
-        # If the rules are held up, the records are written without their last word.
+        _run_with_timeout([lambda: dispatcher.close("interrupted", "SIGTERM")], _RULES_SECONDS)
+        # If the rules are still running, the records are written without their last findings.
         dispatcher.writer.close("interrupted", last_step=dispatcher.step, error="SIGTERM")
-        dispatcher.writer.flush()  # `close` does not wait if it is the second
-        _aside([lambda: dispatcher.writer_pool.close("interrupted")], _WRITERS_SECONDS)
+        dispatcher.writer.flush()  # `close` does not wait when it is called a second time
+        _run_with_timeout([lambda: dispatcher.writer_pool.close("interrupted")], _WRITERS_SECONDS)
 
 
-_open: dict[RunLifecycle, bool] = {}
 _closing: dict[RunLifecycle, object] = {}  # each with a token of the call that closes it
 _lock = threading.RLock()  # so that one run's end does not stop the listening for another's start
 
@@ -147,16 +153,17 @@ def all_open() -> list[RunLifecycle]:
     return list(_open)
 
 
-def newest() -> RunLifecycle | None:
-    return next(reversed(list(_open)), None)
-
-
-def begin(dispatcher: RecordDispatcher, system_seconds: float | None = None) -> RunLifecycle:
-    lifetime = RunLifecycle(dispatcher, system_seconds)
+def begin(
+    dispatcher: RecordDispatcher,
+    system_seconds: float | None,
+    handle: Callable[[RunLifecycle], "Run"],
+) -> RunLifecycle:
+    """Open a run. `handle` makes the `Run` that `current` returns for it."""
+    run_lifecycle = RunLifecycle(dispatcher, system_seconds)
     with _lock:
-        _open[lifetime] = True
-        posix_signals.listen(_before_death, _before_handler)
-    return lifetime
+        _open[run_lifecycle] = functools.partial(handle, run_lifecycle)
+        posix_signals.listen(_before_fatal_signal, _before_handler)
+    return run_lifecycle
 
 
 def _stop_listening_if_idle() -> None:
@@ -165,29 +172,32 @@ def _stop_listening_if_idle() -> None:
             posix_signals.stop_listening()
 
 
-def _before_death() -> None:
-    jobs = [_await_closing, *(life._record_death for life in list(_open))]
-    _aside(jobs, _JUDGING_SECONDS + _WRITING_SECONDS)
+def _before_fatal_signal() -> None:
+    jobs = [_await_closing, *(run_lifecycle._record_sigterm for run_lifecycle in list(_open))]
+    _run_with_timeout(jobs, _RULES_SECONDS + _WRITING_SECONDS)
 
 
 def _await_closing() -> None:
-    """A launcher sends SIGTERM when one rank fails, just as the others record their own end."""
+    """Wait for runs that are closing: a launcher sends SIGTERM as ranks record a failure."""
     while _closing:
         time.sleep(0.01)
 
 
 def _before_handler(name: str, may_wait: bool) -> None:
-    """The run stays open, as the handler may go on. It may also leave by `os._exit`."""
-    lifetimes = list(_open)
-    for lifetime in lifetimes:
-        lifetime._signal = name, lifetime.dispatcher.step
+    """Flush the runs, since the handler may call `os._exit`. They stay open otherwise."""
+    lifecycles = list(_open)
+    for run_lifecycle in lifecycles:
+        run_lifecycle._signal = name, run_lifecycle.dispatcher.step
     if may_wait:
         with interrupts.suppress(RuntimeError):  # no thread can be started
-            _aside([lifetime.dispatcher.writer.flush for lifetime in lifetimes], _FLUSH_SECONDS)
+            _run_with_timeout(
+                [run_lifecycle.dispatcher.writer.flush for run_lifecycle in lifecycles],
+                _FLUSH_SECONDS,
+            )
 
 
-def _aside(jobs: Iterable[Callable[[], None]], seconds: float) -> None:
-    """Wait for the jobs, but no longer than `seconds`."""
+def _run_with_timeout(jobs: Iterable[Callable[[], None]], seconds: float) -> None:
+    """Run the jobs on threads, and wait at most `seconds` for them."""
     deadline = time.monotonic() + seconds
     threads = [threading.Thread(target=job, name="tensorvitals-end", daemon=True) for job in jobs]
     for thread in threads:
@@ -200,21 +210,21 @@ def _aside(jobs: Iterable[Callable[[], None]], seconds: float) -> None:
 def _end_all() -> None:
     # At a prompt the last exception is merely the last typo.
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    for lifetime in list(_open):
-        lifetime.end(error)
+    for run_lifecycle in list(_open):
+        run_lifecycle.end(error)
 
 
-def _let_go_in_child() -> None:
-    """The child has none of our threads, and may have inherited their locks in use."""
+def _detach_in_child() -> None:
+    """Detach every run in a forked child, which has no writer thread and may hold stale locks."""
     global _lock
     _lock = threading.RLock()
     _closing.clear()
     while _open:
-        lifetime, _ = _open.popitem()
-        lifetime.is_forked = True
-        if (watcher := lifetime.watcher()) is not None:
+        run_lifecycle, _ = _open.popitem()
+        run_lifecycle.is_forked = True
+        if (watcher := run_lifecycle.watcher()) is not None:
             watcher.detach()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go_in_child)
+    os.register_at_fork(after_in_child=_detach_in_child)

@@ -1,11 +1,11 @@
-"""Learns of SIGTERM and SIGINT, unseen by the code that handles them.
+"""Observes SIGTERM and SIGINT without changing what the program's own handlers see.
 
-A Python handler runs only when the main thread next runs Python, which in a hung collective is
-never. So where SIGTERM would kill, the handler in `_sigterm.c` wakes a thread of ours through a
-pipe, and that thread has the runs recorded and then lets the signal kill.
+A Python handler runs only when the main thread next runs Python code, which never happens in a hung
+collective. So where SIGTERM would kill the process, the handler in `_sigterm.c` wakes a background
+thread through a pipe. That thread closes the runs, and then lets the signal kill the process.
 
-Libraries save, chain and restore handlers. The functions that they do it with are wrapped, so
-that they find what they would have found without us, and so that we follow their changes.
+Libraries save, chain and restore handlers. `signal.signal` and `signal.getsignal` are wrapped,
+since no hook reports those calls: they return the program's own handlers, and changes are followed.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -18,12 +18,14 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from tensorvitals import stats, store
 from tensorvitals.core import interrupts
 from tensorvitals.core.utils.signal_handlers import restore_native_default, swap_python_handler
+from tensorvitals.pipeline import dispatcher
 
 try:
     from tensorvitals.session import _sigterm
-except ImportError:  # installed without a compiler, so a SIGTERM that kills is left to do so
+except ImportError:  # installed without a compiler, so an unhandled SIGTERM kills at once
     _sigterm = None  # type: ignore[assignment]
 
 # `signal.signal` looks these up at each call, so `from signal import signal` is followed too.
@@ -32,20 +34,18 @@ _get_handler = _signal.getsignal
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _DEFAULT = int(signal.SIG_DFL)
 _CAN_LISTEN = os.name == "posix"
-_HOLD_LOCKS = tuple(
-    f"tensorvitals.{name}"
-    for name in ("pipeline.dispatcher", "session.lifecycle", "stats", "store")
-)
+# Frames of these modules may hold a lock that the writer thread needs.
+_HOLD_LOCKS = (dispatcher.__name__, stats.__name__, store.__name__, f"{__package__}.lifecycle")
 
 
 class _Relay:
-    """Stands in for a handler, or for SIGTERM's default."""
+    """Wraps the program's handler, or SIGTERM's default action."""
 
     def __init__(self, handler: Any) -> None:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        # To wait here, in the middle of our own code, would hold up the threads that we wait for.
+        # Waiting while this thread holds one of our locks would block the threads it waits for.
         may_wait = not _may_hold_a_lock(frame)
         listener = _listener
         if callable(self.handler):
@@ -55,12 +55,14 @@ class _Relay:
         elif listener is not None:
             listener.wake()
         else:
-            _die()
+            _kill_by_sigterm()
         if may_wait:  # a handler may also have restored the default and sent the signal again
-            wait_if_dying()
+            wait_if_terminating()
 
 
 class _Listener:
+    """The thread that waits for a fatal SIGTERM."""
+
     def __init__(self, on_fatal: Callable[[], None], on_handled: Callable[[str, bool], None]):
         self.on_handled = on_handled
         self._on_fatal = on_fatal
@@ -91,7 +93,7 @@ class _Listener:
             try:
                 self._on_fatal()
             finally:
-                _die()
+                _kill_by_sigterm()
 
 
 _listener: _Listener | None = None
@@ -100,9 +102,9 @@ _lock = threading.RLock()
 
 
 def listen(on_fatal: Callable[[], None], on_handled: Callable[[str, bool], None]) -> None:
-    """Begin to listen, from any thread, unless we already do.
+    """Start listening, unless that has been done. Any thread may call this.
 
-    `on_fatal` runs on our thread before SIGTERM kills. `on_handled` runs before a handler of the
+    `on_fatal` runs on another thread before the kill. `on_handled` runs before a handler of the
     user's, with the signal's name and whether it is safe to wait for other threads.
     """
     global _listener
@@ -111,29 +113,29 @@ def listen(on_fatal: Callable[[], None], on_handled: Callable[[str, bool], None]
             _listener = _Listener(on_fatal, on_handled)
             if not _wrapped:
                 _wrap("getsignal", _hiding_relays)
-                _wrap("signal", _making_way)
+                _wrap("signal", _reinstalling)
             for number in _SIGNALS:
-                _step_in(number)
+                _install(number)
 
 
 def stop_listening() -> None:
     global _listener
     with _lock:
         if (listener := _listener) is not None:
-            _withdraw()
+            _uninstall_all()
             _listener = None
             listener.stop()
             listener.close_pipes()
 
 
-def wait_if_dying() -> None:
-    """Do not return if a SIGTERM has come that is to kill the process."""
+def wait_if_terminating() -> None:
+    """Block for good if a fatal SIGTERM has arrived."""
     if (listener := _listener) is not None and listener.is_signalled():
         listener.thread.join()
 
 
-def _step_in(number: int) -> None:
-    handler = _users(_get_handler(number))
+def _install(number: int) -> None:
+    handler = _users_handler(_get_handler(number))
     if _listener is None or handler is signal.default_int_handler:
         return
     if callable(handler):
@@ -141,23 +143,23 @@ def _step_in(number: int) -> None:
     # SIGTERM does not kill a container's first process.
     elif number == signal.SIGTERM and _sigterm and _sigterm.would_kill() and os.getpid() != 1:
         _sigterm.let_go()
-        # The relay stops the main thread where it is, as death would have.
+        # The relay stops the main thread where it is, as the signal would have.
         with interrupts.suppress(ValueError):
             _set_handler(number, _Relay(_DEFAULT))
         _sigterm.take(_listener.pipe)
 
 
-def _step_out(number: int) -> None:
+def _uninstall(number: int) -> None:
     if number == signal.SIGTERM and _sigterm:
         _sigterm.let_go()
     if isinstance(relay := _get_handler(number), _Relay):
         _swap(number, relay.handler)
 
 
-def _withdraw() -> None:
+def _uninstall_all() -> None:
     for number in _SIGNALS:
-        _step_out(number)
-    # Only the main thread can take a relay out. Until then it passes signals on, and stays hidden.
+        _uninstall(number)
+    # Only the main thread can remove a relay. Until then it passes signals on, and stays hidden.
     if not any(isinstance(_get_handler(number), _Relay) for number in _SIGNALS):
         while _wrapped:
             name, original, wrapper = _wrapped.pop()
@@ -179,26 +181,26 @@ def _wrap(name: str, wrapping: Callable[[Any], Any]) -> None:
 
 
 def _hiding_relays(original: Callable[[int], Any]) -> Callable[[int], Any]:
-    return lambda number: _users(original(number))
+    return lambda number: _users_handler(original(number))
 
 
-def _making_way(original: Callable[..., Any]) -> Callable[..., Any]:
+def _reinstalling(original: Callable[..., Any]) -> Callable[..., Any]:
     def call(signum: int, *args: Any, **kwargs: Any) -> Any:
         if signum in signal.valid_signals():
-            interrupts.remember_handler(_users(_get_handler(signum)))
+            interrupts.remember_handler(_users_handler(_get_handler(signum)))
         if signum not in _SIGNALS:
             return original(signum, *args, **kwargs)
         with _lock:
-            _step_out(signum)
+            _uninstall(signum)
             try:
                 return original(signum, *args, **kwargs)
             finally:
-                _step_in(signum)
+                _install(signum)
 
     return call
 
 
-def _users(handler: Any) -> Any:
+def _users_handler(handler: Any) -> Any:
     return handler.handler if isinstance(handler, _Relay) else handler
 
 
@@ -217,21 +219,21 @@ def _readable(descriptors: list[int], milliseconds: int | None) -> list[int]:
     return [descriptor for descriptor, events in poll.poll(milliseconds) if events & select.POLLIN]
 
 
-def _die() -> None:
+def _kill_by_sigterm() -> None:
     restore_native_default(signal.SIGTERM)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     signal.raise_signal(signal.SIGTERM)
 
 
-def _let_go_in_child() -> None:
+def _detach_in_child() -> None:
     global _listener, _lock
     listener = _listener
     _listener = None
     _lock = threading.RLock()
-    _withdraw()
+    _uninstall_all()
     if listener is not None:
         listener.close_pipes()
 
 
 if _CAN_LISTEN:
-    os.register_at_fork(after_in_child=_let_go_in_child)
+    os.register_at_fork(after_in_child=_detach_in_child)

@@ -45,13 +45,14 @@ if TYPE_CHECKING:
 class Run:
     """A run that is being recorded. Get one from `watch` or `start`."""
 
-    def __init__(self, life: lifecycle.RunLifecycle) -> None:
-        self._lifetime = life
-        self._dispatcher = life.dispatcher
-        self._watcher: Watcher | None = life.watcher()  # which is otherwise held only by the model
+    def __init__(self, run_lifecycle: lifecycle.RunLifecycle) -> None:
+        self._lifecycle = run_lifecycle
+        self._dispatcher = run_lifecycle.dispatcher
+        self._watcher: Watcher | None = run_lifecycle.watcher()  # else only the model holds it
 
     @property
     def path(self) -> Path:
+        """The run's folder."""
         return self._dispatcher.writer.path
 
     @property
@@ -62,7 +63,7 @@ class Run:
     @property
     def epoch(self) -> int:
         """How many epochs have ended."""
-        return self._lifetime.user_logger.epoch
+        return self._lifecycle.user_logger.epoch
 
     @property
     def findings(self) -> list[Finding]:
@@ -86,32 +87,42 @@ class Run:
         inside_compiled: bool = False,
         defer: bool = False,
     ) -> Run:
-        """Record `model` in this run, which is returned. See `tensorvitals.watch`."""
+        """Record `model` in this run, and return the run.
+
+        The arguments are those of `tensorvitals.watch`.
+
+        Raises:
+            UsageError: The run is closed or already watches a model, or an argument is wrong.
+        """
         from tensorvitals.capture.config import WatchConfig
         from tensorvitals.debugging.dumps.validation import check_dump_of
 
         self._require_open("watch")
-        if self._lifetime.watcher() is not None:
+        if self._lifecycle.watcher() is not None:
             raise UsageError(
                 "This run already watches a model. To watch several, put them in an nn.ModuleDict."
             )
         options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
         options |= {"inside_compiled": inside_compiled, "defer": defer}
-        plan = WatchConfig(model, optimizer, attributes=attributes, batch_dim=batch_dim, **options)
-        actions = checked_actions(on_fault, plan, self._dispatcher.rule_kinds)
+        watch_config = WatchConfig(
+            model, optimizer, attributes=attributes, batch_dim=batch_dim, **options
+        )
+        actions = checked_actions(on_fault, watch_config, self._dispatcher.rule_kinds)
         limits = check_incidents(incidents)
-        chosen = check_dump_of(plan, dump)
+        chosen = check_dump_of(watch_config, dump)
         close_earlier_runs(model)
-        self._confirm_resume(describe_model(plan))
-        return self._follow(plan, limits, actions, chosen)
+        self._confirm_resume(describe_model(watch_config))
+        return self._attach(watch_config, limits, actions, chosen)
 
     def set_sample_ids(self, ids: Iterable[int | str]) -> None:
-        """Name the samples of the batch about to go in, so that a finding can give those names.
+        """Name the samples of the next batch, so that a finding can refer to them.
 
-        They hold for every forward until the next backward.
+        Args:
+            ids: A number or string for each sample. They apply to every forward until the next
+                backward.
         """
         names = as_ids(ids)
-        if (watcher := self._lifetime.watcher()) is not None:
+        if (watcher := self._lifecycle.watcher()) is not None:
             watcher.incident_handler.step_buffer.sample_ids = names
 
     def dump_next(
@@ -120,35 +131,52 @@ class Run:
         *,
         signals: str | Iterable[str] | None = None,
     ) -> None:
-        """Save the whole tensors of the next step to begin: all, or those chosen as in `Dump`."""
+        """Save the whole tensors of the next step.
+
+        Args:
+            names: Patterns of layer and parameter names, as in `Dump`. The default is all.
+            signals: Which of their tensors, as in `Dump`.
+        """
         if not self._may_log("dump"):
             return
-        if (watcher := self._lifetime.watcher()) is None:
+        if (watcher := self._lifecycle.watcher()) is None:
             raise UsageError("dump_next needs a model. Call run.watch(model, optimizer) first.")
         watcher.dumper.ask({"names": names, "signals": signals})
 
     def profile(self, steps: int | range | str = 3) -> None:
-        """Profile the next `steps` whole steps in depth, or those of a range or of "10-12".
+        """Take a deep profile, which `tensorvitals profile` shows. Profiled steps run slower.
 
-        They run slower. `tensorvitals profile` shows the result.
+        Args:
+            steps: How many of the next steps, or which steps, as a range or as "10-12".
         """
         if not self._may_log("profile"):
             return
-        if (watcher := self._lifetime.watcher()) is None:
+        if (watcher := self._lifecycle.watcher()) is None:
             raise UsageError("profile needs a model. Call run.watch(model, optimizer) first.")
         watcher.profiler.ask(steps)
 
     def log(
         self, values: Mapping[str, Any] | None = None, /, step: int | None = None, **more: Any
     ) -> None:
-        """Record values, as `log({"val/loss": 0.3})` or `log(loss=loss)`, from any thread.
+        """Record metrics and media. Any thread may call this.
 
-        It takes numbers, dicts of values, text, arrays and tensors, figures, and `Image`,
-        `Histogram`, `PRCurve`, `Embedding`, `Graph` and `Average`. They belong to the open step
-        unless `step` is given. If one cannot be logged, none is.
+        Args:
+            values: Values by name: numbers, dicts of values, text, arrays, tensors, figures, and
+                `Image`, `Histogram`, `PRCurve`, `Embedding`, `Graph` and `Average`.
+            step: The step that they belong to. The default is the open step. In a run without a
+                model, each call that gives none is the next step.
+            **more: More values by name.
+
+        Raises:
+            UsageError: The run is closed, or a value cannot be logged. Then none is.
+
+        Example:
+            ```python
+            run.log({"val/loss": 0.3}, accuracy=0.9)
+            ```
         """
-        life = self._lifetime
-        if (not life.is_open or is_replaying()) and not self._may_log("log"):
+        run_lifecycle = self._lifecycle
+        if (not run_lifecycle.is_open or is_replaying()) and not self._may_log("log"):
             return
         if values is not None and type(values) is not dict and not isinstance(values, Mapping):
             raise UsageError(
@@ -158,9 +186,9 @@ class Run:
         given = more if values is None else {**values, **more} if more else values
         if step is not None and not (type(step) is int and 0 <= step < 2**62):
             step = whole_number("step", step, 0)
-        watcher = life.watcher()
-        life.user_logger.log(given, step, watcher and watcher.recorder)
-        if (writer_pool := life.dispatcher.writer_pool).are_open:
+        watcher = run_lifecycle.watcher()
+        run_lifecycle.user_logger.log(given, step, watcher and watcher.recorder)
+        if (writer_pool := run_lifecycle.dispatcher.writer_pool).are_open:
             writer_pool.raise_failures()
 
     def log_samples(
@@ -173,55 +201,71 @@ class Run:
         step: int | None = None,
         **fields: Any,
     ) -> None:
-        """Keep examples, as in `log_samples("val", image=x, label=y, loss=losses)`.
+        """Store individual examples. The rows are copied, and a call that raises stores none.
 
-        Each field has a value for each row: a number, text, bytes, an array or an image. `keep` is
-        None for all rows, a random share such as 0.01, or `vitals.samples.Worst(100)`. The rows are
-        copied, and belong to the open step unless `step` is given. A call that raises keeps none.
+        Args:
+            name: The name of the set that the rows are added to.
+            mapping: Fields by name. Each has a number, text, bytes, array or image for every row.
+            keep: None for all rows, a random fraction such as 0.01, or `vitals.samples.Worst`.
+            step: The step that the rows belong to. The default is the open step.
+            **fields: More fields by name.
+
+        Example:
+            ```python
+            run.log_samples("val", image=x, label=y, loss=losses, keep=vitals.samples.Worst(100))
+            ```
         """
         if self._may_log("log samples"):
-            book = self._lifetime.user_logger
+            logger = self._lifecycle.user_logger
             has_model = self._recorder() is not None
             step = None if step is None else whole_number("step", step, 0)
-            book.samples.log(
-                name, mapping, fields, keep=keep, step=step, epoch=book.epoch, has_model=has_model
+            logger.samples.log(
+                name, mapping, fields, keep=keep, step=step, epoch=logger.epoch, has_model=has_model
             )
 
     def end_epoch(self) -> None:
-        """End an epoch with the open step: log what was gathered over it, and tell the writers."""
+        """End an epoch with the open step: log the epoch's averages, and notify the writers."""
         if self._may_log("end an epoch"):
-            self._lifetime.user_logger.end_epoch(self._recorder())
+            self._lifecycle.user_logger.end_epoch(self._recorder())
             self._dispatcher.writer_pool.raise_failures()
 
     def latest(self, name: str) -> float | None:
-        """Return the last value that this rank has logged under `name`, or else None."""
+        """Return the last value that this rank has logged for a metric, or None.
+
+        Args:
+            name: The metric's name.
+        """
         self._collect()
         # A forked child may have inherited the lock in use, and has no other thread.
-        with nullcontext() if self._lifetime.is_forked else self._dispatcher.lock:
+        with nullcontext() if self._lifecycle.is_forked else self._dispatcher.lock:
             known = self._dispatcher.latest.get(name)
         if known is None and self._dispatcher.writer.attempt_number:
             return next((value for _, value in self.history(name)[-1:]), None)
         return known
 
     def history(self, name: str) -> list[tuple[int, float]]:
-        """Return this rank's steps and values of a metric, from before a resume too."""
+        """Return this rank's (step, value) pairs of a metric, including those before a resume.
+
+        Args:
+            name: The metric's name.
+        """
         self._collect()
-        return self._lifetime.user_logger.history(name)
+        return self._lifecycle.user_logger.history(name)
 
     def flush(self) -> None:
         """Return once everything recorded so far can be read from the run folder."""
-        if self._lifetime.is_open:
+        if self._lifecycle.is_open:
             self._collect()
             self._dispatcher.writer.flush()
             self._dispatcher.writer_pool.flush()
             self._dispatcher.writer_pool.raise_failures()
 
     def close(self) -> None:
-        """Write what is left, and remove every hook. It is also done when the process exits."""
+        """Write the remaining records and remove every hook. This also happens at exit."""
         self._end(None)
 
     def __enter__(self) -> Run:
-        self._lifetime.is_scoped = True
+        self._lifecycle.is_scoped = True
         return self
 
     def __exit__(
@@ -239,12 +283,12 @@ class Run:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A model that holds its run must still save, and load where we are not installed.
+        # A model that holds its run must still save, and load without tensorvitals.
         return type(None), ()
 
     def _confirm_resume(self, model: dict[str, Any]) -> None:
         """Leave a run that `start` resumed without a name, if it is another model's."""
-        old = self._lifetime
+        old = self._lifecycle
         writer = self._dispatcher.writer
         reopen = old.reopen
         old.reopen = None
@@ -263,93 +307,94 @@ class Run:
             interrupts.reraise_interrupt(error)
             logged = None
             warn(f"what was logged before watch() stays in {writer.path} ({error}).")
-        self._lifetime = reopen(model)
-        self._lifetime.is_scoped = old.is_scoped
-        self._dispatcher = self._lifetime.dispatcher
+        self._lifecycle = reopen(model)
+        self._lifecycle.is_scoped = old.is_scoped
+        self._dispatcher = self._lifecycle.dispatcher
         if logged is not None:
-            transfer.log_again(logged, self._dispatcher, self._lifetime.user_logger)
+            transfer.log_again(logged, self._dispatcher, self._lifecycle.user_logger)
 
-    def _follow(
-        self, plan: WatchConfig, limits: Incidents, actions: dict[str, Action], dump: Dump | None
+    def _attach(
+        self,
+        watch_config: WatchConfig,
+        limits: Incidents,
+        actions: dict[str, Action],
+        dump: Dump | None,
     ) -> Run:
         from tensorvitals.capture.watcher import Watcher
         from tensorvitals.debugging.dumps.dumper import Dumper
         from tensorvitals.debugging.incidents.handler import IncidentHandler
         from tensorvitals.profiling.profiler import Profiler
 
-        incident_handler = IncidentHandler(plan, self._dispatcher, limits, actions)
-        dumper = Dumper(plan, self._dispatcher, dump, incident_handler.step_buffer)
-        profiler = Profiler(plan, self._dispatcher, allow_in_process=limits.replay is True)
-        self._watcher = Watcher(plan, self._dispatcher, incident_handler, dumper, profiler)
-        self._lifetime.watcher = weakref.ref(self._watcher)
-        self._lifetime.model = weakref.ref(plan.model_index.model)
+        incident_handler = IncidentHandler(watch_config, self._dispatcher, limits, actions)
+        dumper = Dumper(watch_config, self._dispatcher, dump, incident_handler.step_buffer)
+        profiler = Profiler(watch_config, self._dispatcher, allow_in_process=limits.replay is True)
+        self._watcher = Watcher(watch_config, self._dispatcher, incident_handler, dumper, profiler)
+        self._lifecycle.watcher = weakref.ref(self._watcher)
+        self._lifecycle.model = weakref.ref(watch_config.model_index.model)
         return self
 
     def _recorder(self) -> Recorder | None:
-        watcher: Watcher | None = self._lifetime.watcher()
+        watcher: Watcher | None = self._lifecycle.watcher()
         return None if watcher is None else watcher.recorder
 
     def _collect(self) -> None:
-        if self._lifetime.is_open and (recorder := self._recorder()) is not None:
+        if self._lifecycle.is_open and (recorder := self._recorder()) is not None:
             recorder.sync(everything=True)
 
     def _may_log(self, action: str) -> bool:
-        if self._lifetime.is_forked:
-            self._lifetime.warn_forked_once()
+        if self._lifecycle.is_forked:
+            self._lifecycle.warn_forked_once()
             return False
         if is_replaying():  # the model logs, and is being replayed
             return False
-        if self._lifetime.is_replaced:
-            self._lifetime.warn_replaced_once()
+        if self._lifecycle.is_replaced:
+            self._lifecycle.warn_replaced_once()
             return False
         self._require_open(action)
         return True
 
     def _end(self, error: BaseException | None) -> None:
-        watcher = self._lifetime.watcher() if self._lifetime.is_open else None
-        self._lifetime.end(error)
+        watcher = self._lifecycle.watcher() if self._lifecycle.is_open else None
+        self._lifecycle.end(error)
         self._watcher = None
         if watcher is not None:
             watcher.incident_handler.close()
-        if error is None and not self._lifetime.is_forked:
+        if error is None and not self._lifecycle.is_forked:
             self._dispatcher.writer_pool.raise_failures()
 
     def _require_open(self, action: str) -> None:
-        if not self._lifetime.is_open:
+        if not self._lifecycle.is_open:
             raise UsageError(
-                f"Cannot {action}: the run {self.path.name!r} is closed. To go on with it, call "
+                f"Cannot {action}: the run {self.path.name!r} is closed. To resume it, call "
                 f"start(name={self.path.name!r}, resume=True)."
             )
-
-
-def newest() -> Run | None:
-    life = lifecycle.newest()
-    return None if life is None else Run(life)
 
 
 def close_earlier_runs(model: nn.Module) -> None:
     """Close the runs that still watch this model, as when a notebook's cell is run again."""
     from tensorvitals.capture.model_identity import is_same_model
 
-    for life in lifecycle.all_open():
-        watched = life.model()
-        if watched is not None and not life.is_scoped and is_same_model(watched, model):
-            life.is_replaced = True
-            run = Run(life)
+    for run_lifecycle in lifecycle.all_open():
+        watched = run_lifecycle.model()
+        if watched is not None and not run_lifecycle.is_scoped and is_same_model(watched, model):
+            run_lifecycle.is_replaced = True
+            run = Run(run_lifecycle)
             run.close()
             info(f"closed the run {run.path.name}, since its model is watched again.")
 
 
-def describe_model(plan: WatchConfig) -> dict[str, Any]:
-    """Return what a restart of the job knows the model by."""
+def describe_model(watch_config: WatchConfig) -> dict[str, Any]:
+    """Return the description by which a restarted job recognizes its model."""
     from tensorvitals.capture.model_identity import initial_learning_rates
 
-    return job_identity.describe_model(plan.model_index.describe(), initial_learning_rates(plan))
+    return job_identity.describe_model(
+        watch_config.model_index.describe(), initial_learning_rates(watch_config)
+    )
 
 
-def checked_actions(on_fault: Any, plan: WatchConfig, kinds: set[str]) -> dict[str, Action]:
-    actions = check_actions(on_fault, bool(plan.optimizers), kinds)
-    if plan.settings.defer and "skip" in actions.values():
+def checked_actions(on_fault: Any, watch_config: WatchConfig, kinds: set[str]) -> dict[str, Action]:
+    actions = check_actions(on_fault, bool(watch_config.optimizers), kinds)
+    if watch_config.settings.defer and "skip" in actions.values():
         raise UsageError(
             'on_fault="skip" must know of a fault before the update, and defer=True reads it a '
             "step later. Leave out one of the two."
