@@ -53,6 +53,37 @@ def test_an_inputs_other_uses_are_left_out():
     assert_equal(monitor.records, [torch.ones(3)])
 
 
+def test_calls_that_share_a_cached_autocast_cast_each_get_their_own_gradient():
+    def run(cache_enabled, instance=nn.Linear):
+        torch.manual_seed(0)
+        net = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+        monitor = GradInputMonitor(net, instance)
+        x = torch.randn(3, 4, requires_grad=True)
+        with torch.autocast("cpu", cache_enabled=cache_enabled):
+            loss = net[0](x).sum() + 3 * net[1](x).sum()
+        loss.backward()
+        return monitor.records, x.grad
+
+    records, gradient = run(True)
+    uncached, total = run(False)
+    assert_equal(records, uncached)
+    assert_equal(records[0] + records[1], total)
+    assert_equal(gradient, run(True, instance=())[1])
+
+
+def test_a_module_that_returns_its_own_cast_under_autocast_has_an_input_gradient():
+    class Cast(nn.Module):
+        def forward(self, x):
+            return x.bfloat16()
+
+    net = Cast()
+    monitor = GradInputMonitor(net)
+    with torch.autocast("cpu"):
+        loss = net(torch.zeros(3, requires_grad=True)).sum()
+    loss.backward()
+    assert_equal(monitor.records, [torch.ones(3)])
+
+
 @both
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpointing_changes_no_record(kind, reentrant):

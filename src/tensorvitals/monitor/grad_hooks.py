@@ -6,15 +6,18 @@ call send to it.
 """
 
 import itertools
+import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
+from tensorvitals.capture.autograd.walk import Node, op, operands, walk
 from tensorvitals.monitor.hooks import Hook
 from tensorvitals.monitor.ordering import BackwardCollector, CallGradients, MonitoredCall
 from tensorvitals.monitor.views import ViewGeometry
@@ -29,7 +32,7 @@ from tensorvitals.torch_internals import (
 from tensorvitals.torch_internals.monitoring import split_history
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
-Edge = tuple[Any, int]  # a node, and which of its op's results
+Edge = tuple[Node, int]  # a node, and which of its op's results
 
 _clock = itertools.count()
 _LEAF = 2**64  # above every node's number
@@ -46,11 +49,21 @@ class _Input:
         base = base_of(tensor)
         self.base = tensor if base is None else base
         self._base_edge = _edge(self.base)
+        device = tensor.device.type
+        self._has_cached_cast = (
+            tensor.is_leaf
+            and torch.amp.is_autocast_available(device)
+            and torch.is_autocast_enabled(device)
+        )
 
     def is_at(self, edge: Edge) -> bool:
         if self.edge[0] is None:
             return getattr(edge[0], "variable", None) is self.tensor
         return edge == self.edge
+
+    def is_cast_by(self, node: Node) -> bool:
+        """Return whether `node` may be the cast of this input that autocast caches and reuses."""
+        return self._has_cached_cast and op(node) == "ToCopy" and self.is_at((operands(node)[0], 0))
 
     def is_behind(self, edge: Edge) -> bool:
         """An in-place op on a view sends its gradient to the base."""
@@ -93,8 +106,7 @@ class GradHookInstaller:
         for position, tensor in outputs:
             self._hook_output(call, position, tensor, inputs_wanted)
         if inputs_wanted:
-            for node in _nodes_since(first_node, tensor_leaves(output) + _state(module)):
-                self._hook_inputs(call, node, inputs_wanted)
+            self._hook_consumers(call, tensor_leaves(output) + _state(module), inputs_wanted)
 
     def _reporter(
         self, module: nn.Module, args: tuple[Any, ...], results: int, with_inputs: bool
@@ -174,14 +186,33 @@ class GradHookInstaller:
 
         node.register_prehook(arrived)
 
-    def _hook_inputs(self, call: MonitoredCall, node: Any, inputs: list[_Input]) -> None:
-        routes: list[tuple[int, int, ViewGeometry | None]] = []
+    def _hook_consumers(
+        self, call: MonitoredCall, results: list[Tensor], inputs: list[_Input]
+    ) -> None:
+        """Hook the call's nodes that send a gradient to one of its inputs."""
+        roots = list(dict.fromkeys(t.grad_fn for t in results if t.grad_fn is not None))
+        # Autocast casts a leaf once for all calls, so the cast's node has the gradient of them all.
+        # This call's part is what its own nodes send to the cast. A cast that is itself a result
+        # or an argument was made by the user's code, and is not cached.
+        explicit = {*roots, *(one.edge[0] for one in inputs)}
+        for node in _nodes_since(call.first_node, roots):
+            if node in explicit or not any(one.is_cast_by(node) for one in inputs):
+                self._hook_inputs(call, node, inputs, explicit)
+
+    def _hook_inputs(
+        self, call: MonitoredCall, node: Node, inputs: list[_Input], explicit: set[Node]
+    ) -> None:
+        # Each route: an operand's index, the argument's position, and how to convert the gradient.
+        routes: list[tuple[int, int, Callable[[Tensor], Tensor] | None]] = []
         for index, edge in enumerate(node.next_functions):
             for one in inputs if edge[0] is not None else ():
                 if one.is_at(edge):
                     routes.append((index, one.position, None))
+                elif one.is_cast_by(edge[0]) and edge[0] not in explicit:
+                    cast_back = methodcaller("to", one.tensor.device, one.tensor.dtype)
+                    routes.append((index, one.position, cast_back))
                 elif one.is_behind(edge) and ViewGeometry.fits(one.tensor, one.base):
-                    routes.append((index, one.position, ViewGeometry(one.tensor, one.base)))
+                    routes.append((index, one.position, ViewGeometry(one.tensor, one.base).extract))
         if not routes:
             return
         number = node_number(node)
@@ -189,11 +220,9 @@ class GradHookInstaller:
         def sent(gradients: tuple[Tensor | None, ...], _: object) -> None:
             def store(got: CallGradients) -> None:
                 got.hooks_fired += 1
-                for index, position, geometry in routes:
+                for index, position, convert in routes:
                     if (gradient := gradients[index]) is not None:
-                        got.add_input(
-                            position, geometry.extract(gradient) if geometry else gradient
-                        )
+                        got.add_input(position, convert(gradient) if convert else gradient)
 
             self._collector.update(call, number, store)
 
@@ -229,12 +258,8 @@ def _state(module: nn.Module) -> list[Tensor]:
     return tensor_leaves([value for name, value in attributes if not is_hook_table(name)])
 
 
-def _nodes_since(first_node: int, tensors: list[Tensor]) -> Iterator[Any]:
-    stack: list[Any] = [tensor.grad_fn for tensor in tensors]
-    seen = set()
-    while stack:
-        node = stack.pop()
-        if node is not None and node not in seen and node_number(node) >= first_node:
-            seen.add(node)
-            stack.extend(child for child, _ in node.next_functions)
-            yield node
+def _nodes_since(first_node: int, roots: list[Node]) -> Iterator[Node]:
+    def is_new(node: Node) -> bool:
+        return node_number(node) >= first_node
+
+    return filter(is_new, walk(roots, sys.maxsize, is_new))
