@@ -1,4 +1,12 @@
-"""Records to findings. A rule imports no torch, and judges the same live and offline."""
+"""Rules turn a run's records into findings. They import no torch, and run live or offline.
+
+To add a built-in rule, write one file in this package and list its class in `BUILT_IN_RULES` and
+`__all__` below. Then put its kind in `KINDS` (core/findings.py), which ranks the findings.
+tests/rules/test_registration.py names any list that was forgotten.
+
+Two more tables are optional. `_EFFECTS` (engine/root_cause.py) lists the kinds that a kind
+explains, and analysis/evidence.py chooses the statistic that is plotted beside a finding.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -40,7 +48,7 @@ from tensorvitals.rules.watchpoints.thresholds import (
     TensorTooSmall,
 )
 
-_BUILT_IN: tuple[type[Rule], ...] = (
+BUILT_IN_RULES: tuple[type[Rule], ...] = (
     NonFinite,
     NoGradient,
     NotOptimized,
@@ -124,7 +132,7 @@ def defaults(
     Name a kind to switch it off or change it: `defaults(plateau=False, loss_spike={"sigmas": 30})`.
     `loss` and `validation_loss` name those metrics, where their own names do not tell.
     """
-    classes = {rule.kind: rule for rule in _BUILT_IN}
+    classes = {rule.kind: rule for rule in BUILT_IN_RULES}
     for kind, change in changes.items():
         if kind not in classes:
             raise UsageError(f"There is no rule {kind!r}. Choose from: {', '.join(classes)}.")

@@ -68,11 +68,11 @@ class Plateau(Rule):
             is_sole = bool(self.loss) or curve.name == OBJECTIVE or len(self._loss_names) == 1
             is_fresh = self._first_step < self.steps / 2
             is_fault = is_sole and is_fresh and block.progress.state == STALLED
-            yield self._describe(first, "warning" if is_fault else "note", "has not fallen")
+            yield self._describe(first, "warning" if is_fault else "note", never_fell=True)
         elif last - first + 1 >= 2 * self.steps and self._is_flat(
             curve.between((first + last) / 2, last)
         ):
-            yield self._describe((first + last) // 2, "note", "has stopped falling")
+            yield self._describe((first + last) // 2, "note", never_fell=False)
 
     def _is_flat(self, values: Floats) -> bool:
         """Whether the change is too small, and the noise could not hide one much larger."""
@@ -91,10 +91,11 @@ class Plateau(Rule):
         level = values[len(values) // 2 :]
         return bool(values[0] - level.mean() < 3 * level.std() + 0.1 * level.mean())
 
-    def _describe(self, since: float, severity: str, what: str) -> Finding:
+    def _describe(self, since: float, severity: str, never_fell: bool) -> Finding:
         self._is_reported = True
         curve = self._curve
         name = "The loss" if curve.name == OBJECTIVE else curve.name
+        what = "has not fallen" if never_fell else "has stopped falling"
         level = curve.between(since, curve.steps[-1]).mean()
         return self.finding(
             severity=severity,
@@ -104,7 +105,7 @@ class Plateau(Rule):
             f"stayed near {level:.3g}, and changed by less than {self.fall:.0%}.",
             advice="check that inputs and targets belong together, try other learning rates, and "
             "see whether the model can fit a single batch."
-            if what == "has not fallen"
+            if never_fell
             else "if that is not good enough, lower the learning rate or use a larger model.",
         )
 

@@ -11,6 +11,12 @@ from tensorvitals.rules.engine.rule import Rule
 
 Position = dict[str, Any]
 
+# Values of a position's `waits_in`. Runs store them, so they cannot be reworded.
+IN_DATA_LOADER = "the data loader"
+IN_COLLECTIVE = "the collective"  # followed by its name
+IN_BACKWARD = "backward"
+IN_OPTIMIZER = "the optimizer"
+
 # What a rank can be doing that rightly takes long, and keeps the others waiting.
 SLOW_ACTIVITIES = ("moving", "starting", "compiling", "saving")
 _ENDED_STATES = {
@@ -132,7 +138,7 @@ def _reason_for_note(own: Position, others: list[Position], suspects: list[Posit
 def _advice(own: Position, others: list[Position]) -> str:
     if own["doing"] == "elsewhere":
         return "close the run when training is over."
-    if own.get("waits_in") == "the data loader":
+    if own.get("waits_in") == IN_DATA_LOADER:
         return "num_workers=0, to see where loading stops, or DataLoader(timeout=...)."
     if others:
         return "check that every rank has as many batches, and calls the same collectives."
@@ -153,7 +159,7 @@ def _position_lines(positions: list[Position], suspects: list[Position]) -> list
 
 def _may_be_in_collective(position: Position) -> bool:
     """DDP and FSDP reduce gradients inside backward."""
-    return str(position.get("waits_in")).startswith(("the collective", "backward"))
+    return str(position.get("waits_in")).startswith((IN_COLLECTIVE, IN_BACKWARD))
 
 
 def _place(position: Position) -> str:

@@ -161,7 +161,8 @@ def advice(summary: StepSummary) -> list[Advice]:
             Advice(
                 kind="straggler",
                 message=f"The other ranks wait {duration(slow.seconds)} a step for rank "
-                f"{slow.rank}, which is slow in {PART_LABELS.get(slow.part, 'forward and backward')}.",
+                f"{slow.rank}, which is slow in "
+                f"{PART_LABELS.get(slow.part, 'forward and backward')}.",
                 action=advice_for_straggler(slow.part),
                 gain=slow.share,
             )

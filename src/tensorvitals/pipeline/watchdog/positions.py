@@ -1,16 +1,12 @@
 """What the watchdog learns from the run folder, since a collective may be the very thing hung."""
 
-from typing import Any
-
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
+from tensorvitals.rules.stall import Position
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import layout
 
-Position = dict[str, Any]
-
-_MAX_LOOKUPS = (
-    8  # of the last step of ranks that gave no position, which takes reading their tables
-)
+# Finding the last step of a rank that published no position means reading its tables.
+_MAX_LOOKUPS = 8
 
 
 class PositionExchange:

@@ -10,6 +10,8 @@ from collections import defaultdict
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from tensorvitals.rules import stall
+
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _NOT_THE_USERS = ("torch", "tensorvitals")  # even if installed from a checkout
 _PROMPTS = ("bdb", "pdb", "code", "getpass", "_pydevd_bundle", "pydevd")
@@ -131,13 +133,13 @@ def slow_work(stack: Stack) -> str | None:
 def waits_in(stack: Stack) -> str | None:
     for stack_frame in reversed(stack):
         if stack_frame.is_in("torch.utils.data"):
-            return "the data loader"
+            return stall.IN_DATA_LOADER
         if stack_frame.is_in("torch.distributed.distributed_c10d"):
-            return f"the collective {stack_frame.code.co_name}"
+            return f"{stall.IN_COLLECTIVE} {stack_frame.code.co_name}"
         if stack_frame.is_in("torch.autograd"):
-            return "backward"
+            return stall.IN_BACKWARD
         if stack_frame.is_in("torch.optim"):
-            return "the optimizer"
+            return stall.IN_OPTIMIZER
     return None
 
 

@@ -10,9 +10,9 @@ from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.console import info, warn
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.pipeline.watchdog import stacks
-from tensorvitals.pipeline.watchdog.positions import Position, PositionExchange
+from tensorvitals.pipeline.watchdog.positions import PositionExchange
 from tensorvitals.pipeline.watchdog.stacks import Stack
-from tensorvitals.rules.stall import SLOW_ACTIVITIES, Stall
+from tensorvitals.rules.stall import SLOW_ACTIVITIES, Position, Stall
 
 _FIRST_STEPS = 3
 _MAX_STALLS = 20

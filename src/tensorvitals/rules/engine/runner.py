@@ -25,6 +25,7 @@ from tensorvitals.core.records import (
     UnitActivity,
 )
 from tensorvitals.core.utils.console import warn
+from tensorvitals.rules import BUILT_IN_RULES
 from tensorvitals.rules.engine.block import Block, ColumnIndex
 from tensorvitals.rules.engine.block_metrics import BlockMetrics
 from tensorvitals.rules.engine.loss_trend import LossTrend, training_loss
@@ -59,7 +60,7 @@ def describe_rules(rules: Iterable[Rule]) -> dict[str, dict[str, Any] | None]:
     """Return each kind's settings, as JSON can hold them. A user's own rule has None."""
     return {
         rule.kind: {name: getattr(rule, name) for name in rule.default_settings()}
-        if type(rule).__module__.startswith("tensorvitals.rules.")
+        if type(rule) in BUILT_IN_RULES
         else None
         for rule in rules
         if not is_storable(rule)  # watchpoints are listed apart
