@@ -1,4 +1,4 @@
-// Asks the server or, in the HTML report, the answers that the file holds.
+// Fetches from the server or, in the HTML report, from the responses embedded in the file.
 
 import { merged } from "./state.js";
 
@@ -6,7 +6,7 @@ import { merged } from "./state.js";
 
 export const isOffline = typeof ANSWERS !== "undefined";
 
-/** Thrown by a view that has nothing to show. It is no failure, and says what would fill it. */
+/** Thrown by a view that has nothing to show. It is not an error: it says how to get data. */
 export class Empty extends Error {}
 
 const token = new URLSearchParams(location.search).get("token");
@@ -33,7 +33,7 @@ export async function ask(route, asked = {}) {
   throw new Error(isJson ? (await response.json()).error : await response.text());
 }
 
-/** Return an `ask` for one route that repeats no question until `stamp` changes. @param {string} route */
+/** Return an `ask` for one route that caches its response until `stamp` changes. @param {string} route */
 export function asker(route) {
   /** @type {{key: string, answer: unknown} | undefined} */
   let last;
@@ -47,7 +47,7 @@ export function asker(route) {
 
 /**
  * A stored answer serves every request that agrees with it on the parameters that it names, so a
- * zoom gets the whole range. The one that names most wins.
+ * zoom gets the whole range. The answer that names the most parameters wins.
  * @param {string} route
  * @param {URLSearchParams} asked
  */

@@ -32,7 +32,7 @@ function chosenView() {
   return views.find((view) => view.id === id) ?? views.find((view) => view.id === "overview");
 }
 
-/** @param {boolean} [isAsked] New data comes in quietly; what the user asked for shows progress. */
+/** @param {boolean} [isAsked] A background refresh shows no progress indicator; a user's action does. */
 async function refresh(isAsked = true) {
   document.documentElement.dataset.theme = isDark() ? "dark" : "light";
   drawHeader(bar, views, chosenView()?.id ?? "", pulses);
@@ -130,7 +130,7 @@ function onKey(event) {
 }
 
 async function start() {
-  // Its code comes while the server looks for runs. A failure shows when it is opened.
+  // Prefetch the view's code while the server lists runs. Opening it reports a failure.
   const named = views.find((view) => view.id === (state.get("view") ?? "overview"));
   named?.load().catch(() => {});
   if (state.get("run") === null) {

@@ -22,7 +22,7 @@ export function choice(label, key, alsoSet = {}) {
      */
     sync(options, fallback) {
       const pairs = options.map((one) => (typeof one === "string" ? [one, one] : one));
-      // New options would close the list under the pointer.
+      // Replacing the options would close an open dropdown.
       if (shown !== JSON.stringify(pairs)) {
         shown = JSON.stringify(pairs);
         fill(
@@ -63,7 +63,7 @@ export function unzoom() {
   };
 }
 
-/** A filter by regular expression, which "/" puts the focus in. @param {string} label @param {string} key */
+/** A filter by regular expression, which the "/" key focuses. @param {string} label @param {string} key */
 export function search(label, key) {
   let timer = 0;
   const input = h("input", {
@@ -86,7 +86,7 @@ export function search(label, key) {
         const pattern = new RegExp(query, "i");
         return (text) => pattern.test(text);
       } catch {
-        // Half typed, or meant as it stands.
+        // Not a valid expression: it is half typed, or meant literally.
         return (text) => text.toLowerCase().includes(query.toLowerCase());
       }
     },

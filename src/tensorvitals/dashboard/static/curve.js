@@ -109,7 +109,7 @@ function rangeOf(lines, marks, along) {
   return low < high ? [low, high] : [high - 1, high + 1];
 }
 
-/** Drop what lies outside, but for a neighbour, so that y fits the zoom. @param {Line} line @param {number[]} range */
+/** Drop points outside the zoom, except one on each side, so that y fits it. @param {Line} line @param {number[]} range */
 function clipped(line, [low, high]) {
   const { x } = line;
   const first = x.findIndex((_, at) => (x[at + 1] ?? x[at]) > low || x[at] >= low);
@@ -120,14 +120,14 @@ function clipped(line, [low, high]) {
   return { ...line, x: cut(x), y: cut(line.y), ...ends };
 }
 
-/** @template {Mark} M @param {M} mark @param {number} share @param {(mark: M) => void} [onPick] */
-function pin(mark, share, onPick) {
+/** @template {Mark} M @param {M} mark @param {number} fraction @param {(mark: M) => void} [onPick] */
+function pin(mark, fraction, onPick) {
   const title = `${mark.label}, step ${format.count(mark.step)}`;
   const named = { title, "aria-label": title, "data-key": title };
   const head = onPick
     ? h("button", { type: "button", onclick: () => onPick(mark), ...named })
     : h("span", { role: "img", ...named });
-  return h("div", { class: `curve-mark ${mark.severity}`, style: `left:${100 * share}%` }, head);
+  return h("div", { class: `curve-mark ${mark.severity}`, style: `left:${100 * fraction}%` }, head);
 }
 
 /** Each line's value nearest to `x`. @param {Line[]} lines @param {number} x @param {import("./curve/cursor.js").Axis} along */

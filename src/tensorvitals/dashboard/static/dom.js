@@ -28,7 +28,7 @@ export function svg(tag, attributes = {}, ...children) {
 }
 
 /**
- * Replace the children. Focus goes on to the new element with the same `data-key`, so that a
+ * Replace the children. Focus moves to the new element with the same `data-key`, so that a
  * redraw does not throw a keyboard user back to the top.
  * @param {Element} parent
  * @param {(Child | Child[])[]} children
@@ -42,7 +42,7 @@ export function fill(parent, ...children) {
     heir.focus({ preventScroll: true });
 }
 
-/** What stands in for content that is absent or failed. @param {unknown} reason */
+/** A placeholder for content that is missing or failed to load. @param {unknown} reason */
 export function notice(reason) {
   const isEmpty = reason instanceof Empty || typeof reason === "string";
   const message = reason instanceof Error ? reason.message : String(reason);

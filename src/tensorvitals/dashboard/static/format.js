@@ -33,7 +33,7 @@ export function bytes(size) {
 /** In local time. @param {number | null} seconds */
 export function date(seconds) {
   if (!seconds) return "–";
-  // Swedish is written as ISO 8601 is.
+  // The Swedish locale formats dates as ISO 8601.
   return new Date(seconds * 1000).toLocaleString("sv-SE").slice(0, 16);
 }
 

@@ -141,7 +141,7 @@ export function heatMap() {
     cursorBox.hidden = tip.hidden = true;
   }
 
-  /** A fault is drawn wider than a narrow column, and all of it can be hit. @param {PointerEvent} event */
+  /** A NaN or Inf mark is wider than a narrow column, and all of it is clickable. @param {PointerEvent} event */
   function cellAt({ clientX, clientY }) {
     const box = cells.getBoundingClientRect();
     const row = within(Math.floor((clientY - box.top) / rowHeight()), options.rows);

@@ -9,7 +9,7 @@ import { color } from "./theme.js";
 /** @type {Promise<unknown> | undefined} */
 let loading;
 
-/** On first use, since it holds up the page for most of a second. */
+/** Loaded on first use, since it blocks the page for most of a second. */
 function load() {
   loading ??= new Promise((resolve, reject) => {
     if (typeof Plotly !== "undefined") return resolve(null);

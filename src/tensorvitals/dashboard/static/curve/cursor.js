@@ -43,7 +43,7 @@ export function nearest(xs, x) {
 /** @type {number | null} */
 let cursor = null;
 
-/** Through the page, so that nothing holds on to a chart that has left it. @param {number | null} x */
+/** Dispatched through the DOM, so that no reference keeps a removed chart alive. @param {number | null} x */
 function moveCursor(x) {
   cursor = x;
   for (const area of document.querySelectorAll(".curve-area")) area.dispatchEvent(new Event(MOVED));
@@ -61,14 +61,14 @@ export function sensitiveArea(frame, onCursor) {
   let grabbed = null;
 
   /** @param {PointerEvent} event */
-  function shareAt(event) {
+  function fractionAt(event) {
     const { left, width } = area.getBoundingClientRect();
     return Math.min(Math.max((event.clientX - left) / width, 0), 1);
   }
-  /** @param {number} share */
-  function valueAt(share) {
+  /** @param {number} fraction */
+  function valueAt(fraction) {
     const [low, high] = frame().range;
-    return low + share * (high - low);
+    return low + fraction * (high - low);
   }
   function letGo() {
     grabbed = null;
@@ -78,19 +78,19 @@ export function sensitiveArea(frame, onCursor) {
   area.addEventListener(MOVED, () => onCursor(cursor));
   area.addEventListener("pointerdown", (event) => {
     if (event.button !== 0 || event.target !== area) return;
-    grabbed = shareAt(event);
+    grabbed = fractionAt(event);
     area.setPointerCapture(event.pointerId);
   });
   area.addEventListener("pointermove", (event) => {
-    const [share, { xs }] = [shareAt(event), frame()];
-    moveCursor(xs[nearest(xs, valueAt(share))] ?? null);
+    const [fraction, { xs }] = [fractionAt(event), frame()];
+    moveCursor(xs[nearest(xs, valueAt(fraction))] ?? null);
     if (grabbed === null) return;
     band.hidden = false;
-    band.style.left = `${100 * Math.min(share, grabbed)}%`;
-    band.style.width = `${100 * Math.abs(share - grabbed)}%`;
+    band.style.left = `${100 * Math.min(fraction, grabbed)}%`;
+    band.style.width = `${100 * Math.abs(fraction - grabbed)}%`;
   });
   area.addEventListener("pointerup", (event) => {
-    const ends = [shareAt(event), grabbed ?? shareAt(event)].sort((a, b) => a - b);
+    const ends = [fractionAt(event), grabbed ?? fractionAt(event)].sort((a, b) => a - b);
     letGo();
     if ((ends[1] - ends[0]) * area.clientWidth < LEAST_DRAG_PX) return;
     zoom(frame().axis, valueAt(ends[0]), valueAt(ends[1]));
@@ -106,9 +106,9 @@ export function sensitiveArea(frame, onCursor) {
   return area;
 }
 
-/** Return whether the key means anything. @param {KeyboardEvent} event @param {Frame} frame */
+/** Return whether the key was handled. @param {KeyboardEvent} event @param {Frame} frame */
 function obey({ key, shiftKey }, { axis, range, xs }) {
-  // From the state, since keys can come faster than charts are drawn.
+  // Read from the state, since keys can come faster than charts are drawn.
   const [low, high] = zoomOf(axis).map((end, index) => end ?? range[index]);
   const middle = cursor !== null && cursor >= low && cursor <= high ? cursor : (low + high) / 2;
   const factor = { "+": 0.5, "=": 0.5, "-": 2 }[key];

@@ -1,6 +1,6 @@
-// Lines, bands and axes. All is placed by shares of the chart, so it resizes without being redrawn.
+// Lines, bands and axes. Positions are fractions of the chart, so it resizes without a redraw.
 //
-// Not by plotly.js, which takes longer to load than the server takes to start and read a million
+// This avoids plotly.js, which takes longer to load than the server takes to start and read a million
 // values.
 
 import { h, svg } from "../dom.js";
@@ -16,9 +16,11 @@ const FAULTS = { Infinity: "inf", "-Infinity": "inf below", NaN: "nan" };
 export function drawing(lines, across, up) {
   /** @param {number} x @param {Line["y"][number]} y */
   function point(x, y) {
-    const share = typeof y === "number" ? up.share(y) : Number.NaN;
-    const shares = [across.share(x), 1 - share];
-    return Number.isFinite(share) ? shares.map((one) => (SIDE * one).toFixed(1)).join(" ") : null;
+    const fraction = typeof y === "number" ? up.fraction(y) : Number.NaN;
+    const fractions = [across.fraction(x), 1 - fraction];
+    return Number.isFinite(fraction)
+      ? fractions.map((one) => (SIDE * one).toFixed(1)).join(" ")
+      : null;
   }
   /** @param {Line} line */
   function band({ x, low, high, color }) {
@@ -32,12 +34,12 @@ export function drawing(lines, across, up) {
   }
   /** @param {Line} line */
   function stroke({ name, x, y, color, isFaint }) {
-    const stretches = unbroken(x.map((at, index) => point(at, y[index])));
+    const segments = unbroken(x.map((at, index) => point(at, y[index])));
     // A value with no neighbour would make no line.
-    const dots = stretches
+    const dots = segments
       .filter((points) => x.length <= FEW_POINTS || points.every((one) => one === points[0]))
       .flat();
-    const d = stretches.map((points) => `M${points.join("L")}`).join("");
+    const d = segments.map((points) => `M${points.join("L")}`).join("");
     return svg(
       "g",
       { class: isFaint && "raw", "data-name": name },
@@ -64,12 +66,12 @@ export function drawing(lines, across, up) {
     ...up.ticks.map(({ value, text }) =>
       h(
         "div",
-        { class: "curve-y", style: `bottom:${100 * up.share(value)}%` },
+        { class: "curve-y", style: `bottom:${100 * up.fraction(value)}%` },
         h("span", {}, text),
       ),
     ),
     ...across.ticks.map(({ value, text }) =>
-      h("span", { class: "curve-x", style: `left:${100 * across.share(value)}%` }, text),
+      h("span", { class: "curve-x", style: `left:${100 * across.fraction(value)}%` }, text),
     ),
     svg("svg", box, lines.map(band), strokes.reverse().map(stroke)),
     ...faults(lines, across),
@@ -80,8 +82,8 @@ export function drawing(lines, across, up) {
 function faults(lines, across) {
   return Object.entries(FAULTS).flatMap(([name, kind]) => {
     const xs = lines.flatMap((line) => line.x.filter((_, at) => String(line.y[at]) === name));
-    const shares = xs.map(across.share).filter((share) => share >= 0 && share <= 1);
-    const places = new Set(shares.map((share) => (100 * share).toFixed(1)));
+    const fractions = xs.map(across.fraction).filter((fraction) => fraction >= 0 && fraction <= 1);
+    const places = new Set(fractions.map((fraction) => (100 * fraction).toFixed(1)));
     return [...places].map((left) =>
       h("i", { class: `curve-fault ${kind}`, style: `left:${left}%` }),
     );
@@ -91,10 +93,10 @@ function faults(lines, across) {
 /** Split at each null. @template T @param {(T | null)[]} items */
 function unbroken(items) {
   /** @type {T[][]} */
-  const stretches = [[]];
+  const segments = [[]];
   for (const item of items) {
-    if (item === null) stretches.push([]);
-    else stretches[stretches.length - 1].push(item);
+    if (item === null) segments.push([]);
+    else segments[segments.length - 1].push(item);
   }
-  return stretches.filter((stretch) => stretch.length);
+  return segments.filter((segment) => segment.length);
 }

@@ -1,8 +1,8 @@
-// From values to shares of an axis, and round values to label it with.
+// Maps values to fractions of an axis, and picks round values for its ticks.
 
 import * as format from "../format.js";
 
-/** @typedef {{share: (value: number) => number, ticks: {value: number, text: string}[]}} Scale */
+/** @typedef {{fraction: (value: number) => number, ticks: {value: number, text: string}[]}} Scale */
 
 const DIGITS = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 15 });
 const PADDING = 0.04;
@@ -16,11 +16,11 @@ export function xScale([low, high], axis, most) {
     value: value * unit,
     text: text + suffix,
   }));
-  return { share: (x) => (x - low) / (high - low), ticks };
+  return { fraction: (x) => (x - low) / (high - low), ticks };
 }
 
 /**
- * A log scale gives no finite share to what is not positive. If nothing is, the scale is linear.
+ * A log scale cannot place values <= 0. If no value is positive, the scale is linear.
  * @param {number[]} values All finite.
  * @param {boolean} log
  * @param {number} most
@@ -37,7 +37,7 @@ export function yScale(values, log, most) {
   const room = isFlat ? (isLog ? 0.3 : Math.abs(least) / 4 || 0.5) : PADDING * (greatest - least);
   const [low, high] = [least - room, greatest + room];
   const ticks = isLog ? logTicks(low, high, most) : labelled(roundValues(2 * low, 2 * high, most));
-  return { share: (y) => (place(y) - low) / (high - low), ticks: values.length ? ticks : [] };
+  return { fraction: (y) => (place(y) - low) / (high - low), ticks: values.length ? ticks : [] };
 }
 
 /** @param {number} seconds @returns {[number, string]} */
@@ -72,7 +72,7 @@ function logTicks(low, high, most) {
     .map((value) => ({ value, text: format.number(value) }));
 }
 
-/** With as many digits as tell them apart. @param {number[]} values */
+/** Format ticks with enough digits to distinguish them. @param {number[]} values */
 function labelled(values) {
   const size = Math.max(...values.map(Math.abs));
   const isClose = size < 1e8 && values[1] - values[0] < size / 1000;

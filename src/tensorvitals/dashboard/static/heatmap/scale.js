@@ -8,8 +8,8 @@ import { isDark, ramp } from "../theme.js";
 /** @typedef {ReturnType<typeof colorScale>} Scale */
 
 const SHADES = 129;
-// Teal against purple, since orange and yellow are kept for NaN and Inf. A bluer purple would be
-// teal to those who are blind to blue.
+// Teal against purple, since orange and yellow are kept for NaN and Inf. A bluer purple would look
+// teal to people with tritanopia.
 const DIVERGING = {
   light: ["#00564d", "#27a094", "#9bd8cd", "#edf0f4", "#c9aeee", "#8a50c8", "#4d1080"],
   dark: ["#a5f2e0", "#35b8a6", "#1f6868", "#232934", "#633f9e", "#a874ee", "#e2bcff"],
@@ -73,10 +73,10 @@ function extent(values, forth) {
 /** @param {string[]} stops As #rrggbb. @param {number} place */
 function blend(stops, place) {
   const index = Math.min(Math.floor(place * (stops.length - 1)), stops.length - 2);
-  const share = place * (stops.length - 1) - index;
+  const fraction = place * (stops.length - 1) - index;
   const channels = [1, 3, 5].map((at) => {
     const [a, b] = [0, 1].map((next) => Number.parseInt(stops[index + next].slice(at, at + 2), 16));
-    return Math.round(a + (b - a) * share);
+    return Math.round(a + (b - a) * fraction);
   });
   return `rgb(${channels.join()})`;
 }

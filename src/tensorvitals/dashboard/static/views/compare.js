@@ -149,7 +149,7 @@ function runPicker(letter, place) {
   };
 }
 
-/** The server judges what is typed. @param {string} name */
+/** The server validates the input. @param {string} name */
 function tolerance(name) {
   /** @returns {void} */
   const onchange = () => state.set({ [name]: input.value.trim() || null });

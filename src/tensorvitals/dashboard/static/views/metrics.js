@@ -42,7 +42,7 @@ export function open(root) {
     }
     const show = () => cards.show(entries, { ...settings, catalog, marks, isDark: isDark() });
     await show();
-    // Afterwards, since another tool's log must first be judged, and that can take seconds.
+    // Fetched last: the rules must first run on an imported log, which can take seconds.
     if (marksKey !== stamp) {
       [marks, marksKey] = [await readMarks(catalog.runs), stamp];
       await show();

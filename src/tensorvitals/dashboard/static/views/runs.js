@@ -217,7 +217,7 @@ function tick({ name }) {
   });
 }
 
-/** What was chosen within one run means nothing in another. @param {Run} run */
+/** A selection within one run does not apply to another. @param {Run} run */
 function nameCell({ name }) {
   const href = `#${state.merged({ view: "overview", run: name, theme: state.get("theme") })}`;
   return h("a", { href, "data-key": `open ${name}` }, name);

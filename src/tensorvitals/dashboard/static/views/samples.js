@@ -64,7 +64,7 @@ export function open(root) {
     fill(pager, pages(page));
     gallery.classList.toggle("large", depth > 0 || rows.some((row) => !row.pictures.length));
     const tiles = rows.map((row) => tile(row, { ...fields, sort: chosen.sort, layer }));
-    fill(gallery, tiles.length ? tiles : notice("No sample is left of these."));
+    fill(gallery, tiles.length ? tiles : notice("None of these samples was kept."));
   };
 }
 
@@ -86,7 +86,7 @@ function categories({ categories, category_count, chosen }) {
         href: state.link({ ...FIRST_PAGE, "samples.category": key || null }),
         "aria-current": key === chosen.category && "true",
         "data-key": `category ${key}`,
-        style: `--share:${(100 * (count ?? 0)) / most}%`,
+        style: `--fraction:${(100 * (count ?? 0)) / most}%`,
       },
       h("span", {}, text),
       count !== undefined && h("span", { class: "faint" }, format.count(count)),

@@ -40,8 +40,9 @@ export function gapMap() {
       /** @param {number} gap */
       function place(gap) {
         if (gap < 0) return gap === AGREES ? AGREEING : Number.NaN;
-        const share = high > low ? Math.log(Math.max(gap, low) / low) / Math.log(high / low) : 0.5;
-        return LEAST + (1 - LEAST) * Math.min(share, 1);
+        const fraction =
+          high > low ? Math.log(Math.max(gap, low) / low) / Math.log(high / low) : 0.5;
+        return LEAST + (1 - LEAST) * Math.min(fraction, 1);
       }
       const starts = (cells[0] ?? []).map((_, column) => first_step + column * width);
       const ends = starts.map((start) => Math.min(start + width - 1, last_step));
@@ -62,7 +63,7 @@ export function gapMap() {
         labelWidth: Math.min(16 + 6.2 * Math.max(0, ...rows.map((one) => one.label.length)), 300),
         first: starts,
         last: ends,
-        marks: row < 0 ? [] : [{ row, column, text: "The runs part here." }],
+        marks: row < 0 ? [] : [{ row, column, text: "The runs diverge here." }],
         selected: row < 0 ? {} : { row, column },
         describe(at, column) {
           const when = format.steps(starts[column], ends[column]);
@@ -98,7 +99,7 @@ export function gapMap() {
           sized.length > 0 &&
           h("span", {}, swatch(shade(place(low))), `differs: ${range[0]}`),
         gaps.includes(Infinity) &&
-          h("span", {}, swatch("var(--nan)"), "other numbers of NaN or Inf"),
+          h("span", {}, swatch("var(--nan)"), "different counts of NaN or Inf"),
         h("span", {}, swatch("none"), "not compared"),
       );
     },
@@ -108,7 +109,7 @@ export function gapMap() {
 /** @param {number} gap @param {string} agreeing */
 function inWords(gap, agreeing) {
   if (gap < 0) return gap === NOT_COMPARED ? "not compared" : agreeing;
-  if (gap === Infinity) return "other numbers of NaN or Inf";
+  if (gap === Infinity) return "different counts of NaN or Inf";
   return gap === 0
     ? "differs, though no statistic moved"
     : `differs, by a gap of ${format.number(gap, 3)}`;

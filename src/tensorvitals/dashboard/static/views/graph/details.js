@@ -1,4 +1,4 @@
-// What is said beside the drawing: the alarm, and the chosen node.
+// The details beside the drawing: the alarm, and the chosen node.
 
 import { h } from "../../dom.js";
 import * as format from "../../format.js";
@@ -79,7 +79,7 @@ function linkTo(tree, name) {
   );
 }
 
-/** The file and line say enough, and the whole path is its title. @param {string} source */
+/** Show the file and line, with the full path as the tooltip. @param {string} source */
 function sourceLine(source) {
   return h("code", { title: source }, source.split("/").at(-1));
 }

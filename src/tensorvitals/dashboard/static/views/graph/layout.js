@@ -70,7 +70,7 @@ function fillIn(frame, boxes, links) {
   const goesBack = (/** @type {Link} */ { a, b }) =>
     a && b && Number(order.get(a)) > Number(order.get(b));
   const forward = links.filter((link) => !goesBack(link));
-  // A module that is called again feeds what follows only after what fed it then.
+  // The consumers of a module that is called again go below the inputs of that later call.
   const waits = links
     .filter(goesBack)
     .flatMap((back) =>

@@ -51,7 +51,7 @@ export class Tree {
     return names;
   }
 
-  /** What stands for a part: of a parameter, its module or user. @param {string | null} name */
+  /** The box that shows a node. For a parameter, that is its module or its consumer. @param {string | null} name */
   boxOf(name) {
     const part = name === null ? undefined : this.parts.get(name);
     if (part?.kind === "state") return part.parent || (part.consumers[0] ?? null);
@@ -99,7 +99,7 @@ export class Tree {
     return {
       layer,
       "graph.node": layer === part.name ? null : part.name,
-      // What the last choice unfolded stays so.
+      // Modules that the last selection unfolded stay unfolded.
       "graph.open": [...this.open()].filter((name) => !this.usual.has(name)),
       "graph.shut": state.all("graph.shut").filter((name) => !around.includes(name)),
     };

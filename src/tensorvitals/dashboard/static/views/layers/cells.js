@@ -1,4 +1,4 @@
-// From the server's map, with a row for each tensor, to the cells of the lines in view.
+// Converts the server's map, with a row for each tensor, into the cells of the visible lines.
 
 /** @typedef {import("../../heatmap.js").Options} Options */
 /**
@@ -9,7 +9,7 @@
  * @property {number[]} merged For each column, the steps that the disk budget made one, or 0.
  * @property {string} values Float32, in base64.
  * @property {string} flags
- * @property {Record<string, string[]>} names Those that have each signal.
+ * @property {Record<string, string[]>} names The layers that have each signal.
  * @property {string[]} modes
  */
 /** @typedef {ReturnType<typeof unpacked>} LayerMap */
@@ -18,13 +18,13 @@
 export const STATISTICS = [
   ["update_ratio", "update ÷ weight"],
   ["rms", "rms"],
-  ["abs_max", "largest size"],
-  ["abs_mean", "mean size"],
+  ["abs_max", "max magnitude"],
+  ["abs_mean", "mean magnitude"],
   ["std", "std"],
   ["mean", "mean"],
   ["min", "min"],
   ["max", "max"],
-  ["zeros", "share of zeros"],
+  ["zeros", "fraction of zeros"],
 ];
 const SIGNED = ["mean", "min", "max"];
 const FACTORS = [2, 10]; // the narrowest relative scale, and the widest
@@ -86,8 +86,9 @@ function scaleOf({ statistic }, values, isRelative) {
     return { scale: "linear", domain: [0, 1] };
   }
   const sorted = values.filter((value) => value > 0).sort();
-  const at = (/** @type {number} */ share) => sorted[Math.round(share * (sorted.length - 1))] ?? 1;
-  // The ends are left to saturate, so that one wild step does not bleach all the rest.
+  const at = (/** @type {number} */ fraction) =>
+    sorted[Math.round(fraction * (sorted.length - 1))] ?? 1;
+  // The ends saturate, so that one outlier does not wash out the other colours.
   if (!isRelative) {
     const high = at(0.999);
     const low = Math.min(Math.max(at(0.005), high / 10 ** DECADES), high / FACTORS[0]);
@@ -97,13 +98,13 @@ function scaleOf({ statistic }, values, isRelative) {
   return { scale: "ratio", domain: [1 / factor, factor] };
 }
 
-/** Each over their median. @param {Float32Array} values */
+/** Divide the values by their median. @param {Float32Array} values */
 function factors(values) {
   const typical = median(values.filter((value) => value > 0));
   return values.map((value) => (typical ? value / typical : value + 1));
 }
 
-/** Each less their median, as a share of the largest size. @param {Float32Array} values */
+/** Subtract the median, and divide by the largest magnitude. @param {Float32Array} values */
 function departures(values) {
   const known = values.filter((value) => !Number.isNaN(value));
   const largest = known.reduce((most, value) => Math.max(most, Math.abs(value)), 0);

@@ -10,7 +10,7 @@ import { heatMap } from "../../heatmap.js";
 /** @typedef {{rank: number, histograms: Histograms | null, units: Units | null}} Details */
 
 const LABEL_WIDTH = 56;
-const FAINTEST = 0.002; // of a histogram's shares
+const FAINTEST = 0.002; // the smallest fraction of a histogram that is coloured
 
 export function detailMaps() {
   const [values, units] = [heatMap(), heatMap()];
@@ -45,7 +45,7 @@ export function detailMaps() {
 function histogramMap({ steps, lower, upper, shares }) {
   return {
     ...framed(shares, steps, 3.5),
-    title: "share of non-zero values",
+    title: "fraction of non-zero values",
     scale: "log",
     domain: [FAINTEST, Math.max(...shares.flat().map(Number))],
     label: (row) => format.number(row ? upper[row] : lower[row], 2),
@@ -58,10 +58,10 @@ function histogramMap({ steps, lower, upper, shares }) {
 
 /** @param {Units} units @returns {import("../../heatmap.js").Options} */
 function unitMap({ steps, count, silent, active, abs_mean: sizes }) {
-  // After most layers no value is exactly zero, and then only the sizes tell units apart.
-  const isSparse = active.flat().some((share) => Number(share) < 0.9);
+  // After most layers no value is exactly zero, and then only magnitudes distinguish units.
+  const isSparse = active.flat().some((fraction) => Number(fraction) < 0.9);
   const grid = isSparse ? active : sizes;
-  const what = isSparse ? "lowest share of the time active" : "mean size";
+  const what = isSparse ? "lowest fraction of the time active" : "mean magnitude";
   const place = (/** @type {number} */ row) => Math.floor((row * count) / grid.length);
   return {
     ...framed(grid, steps, Math.min(Math.floor(120 / grid.length), 14)),

@@ -112,7 +112,7 @@ export function layerPanel() {
   };
 }
 
-/** Its own come before those of its parts. @param {string} layer @param {About} about */
+/** A layer's own findings come before those of its children. @param {string} layer @param {About} about */
 function findingsIn(layer, { findings }) {
   const own = findings.filter(({ where }) => where === layer);
   return [...own, ...findings.filter(({ where }) => where.startsWith(`${layer}.`))];
@@ -137,7 +137,7 @@ function whyEmpty(layer, { gaps, types }) {
   const reasons = gaps.filter((gap) => gap.name === layer).map((gap) => gap.reason);
   if (reasons.length) return `It was not recorded: ${[...new Set(reasons)].join("; ")}.`;
   const holdsOthers = types.some(([name]) => name.startsWith(`${layer}.`));
-  return `It has no tensor of its own in these steps.${holdsOthers ? " Open one of its parts." : ""}`;
+  return `It has no tensor of its own in these steps.${holdsOthers ? " Open one of its children." : ""}`;
 }
 
 /** Moving a chart would take the focus from it. @param {HTMLElement} parent @param {HTMLElement[]} children */

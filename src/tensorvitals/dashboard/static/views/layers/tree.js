@@ -35,7 +35,7 @@ export function treeOf(rows, isWanted) {
     for (const [depth, part] of path.entries()) {
       const isLast = depth === path.length - 1;
       let node = known.get(part);
-      // A module's further tensors stand beside its first.
+      // A module's further slots are siblings of its first.
       if (!node || (isLast && node.row !== null)) {
         const text = part.slice(part.lastIndexOf(".") + 1);
         node = { name: part, slot: 0, text, depth, row: null, members: [], children: [] };
@@ -50,7 +50,7 @@ export function treeOf(rows, isWanted) {
   return joinChains(top, 0);
 }
 
-/** A level with no row and one child says nothing, so "transformer" and "h" become one line. @param {Node[]} nodes @param {number} depth @returns {Node[]} */
+/** A level with no row and one child is redundant, so "transformer" and "h" become one line. @param {Node[]} nodes @param {number} depth @returns {Node[]} */
 function joinChains(nodes, depth) {
   return nodes.map((first) => {
     let node = first;
@@ -93,7 +93,7 @@ export function flip({ node, isOpen }) {
   state.set({ [from]: others(from), [to]: [...others(to), node.name] });
 }
 
-/** The line of a name, or else of what holds it, or else of its first part. @param {Line[]} lines @param {string} name */
+/** Return the line of a name, or else of its first child, or else of its nearest ancestor. @param {Line[]} lines @param {string} name */
 export function lineOf(lines, name) {
   const names = lines.map((line) => line.node.name);
   const [own, ...holders] = pathOf(name)

@@ -149,7 +149,7 @@ function card(entry) {
       entry = newer;
       widen.ariaPressed = String(element.classList.toggle("wide", state.all("wide").includes(id)));
     },
-    /** One at a time, and of those that wait only the latest. @param {Settings} settings */
+    /** One draw runs at a time, and only the latest waiting one is kept. @param {Settings} settings */
     draw(settings) {
       const turn = ++turns;
       if (isOnScreen()) queue = queue.then(() => (turn === turns ? drawNow(settings) : undefined));

@@ -25,8 +25,8 @@ const FIGURES = {
 
 /** @param {HTMLElement} stage @param {string} kind @param {Piece<{problem?: string}>[]} pieces */
 export async function showMedia(stage, kind, pieces) {
-  const sound = /** @type {Piece<never>[]} */ (pieces.filter(({ item }) => !item.problem));
-  const figures = sound.length ? FIGURES[kind](sound) : [];
+  const readable = /** @type {Piece<never>[]} */ (pieces.filter(({ item }) => !item.problem));
+  const figures = readable.length ? FIGURES[kind](readable) : [];
   const problems = pieces.flatMap(({ item }) => (item.problem ? [new Error(item.problem)] : []));
   fill(
     stage,
@@ -109,8 +109,8 @@ function embedding({ run, note, item }) {
     showlegend: hasClasses,
     legend: { font: { size: 10 }, tracegroupgap: 0 },
   };
-  const share = Math.round(100 * (item.shares[0] + item.shares[1]));
-  const about = `PCA of ${item.shape[1]} dimensions, ${share}% of the variance`;
+  const percent = Math.round(100 * (item.shares[0] + item.shares[1]));
+  const about = `PCA of ${item.shape[1]} dimensions, ${percent}% of the variance`;
   return chart(traces, layout, [
     note,
     about,

@@ -153,7 +153,7 @@ function figure(evidence, step) {
         height: Number.isNaN(value) ? height : height / 3,
       }),
   );
-  const statistic = evidence.statistic === "zeros" ? "share of zeros" : evidence.statistic;
+  const statistic = evidence.statistic === "zeros" ? "fraction of zeros" : evidence.statistic;
   const range = finite.length ? `, ${format.number(low, 3)} to ${format.number(high, 3)}` : "";
   const caption = `${format.layer(evidence.name)} ${evidence.signal}: ${statistic}${range}`;
   const kinds = new Set(

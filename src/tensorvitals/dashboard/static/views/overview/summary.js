@@ -1,4 +1,4 @@
-// What stands beside the findings: the run in numbers, layers worth a look, and what was not seen.
+// The summary beside the findings: key figures, layers worth a look, and coverage gaps.
 
 import { h, withCode } from "../../dom.js";
 import * as format from "../../format.js";
@@ -28,7 +28,7 @@ export function headline(report) {
   ].flat();
 }
 
-/** How the run, or some of its ranks, came to a bad end. @param {Report} report */
+/** How the run, or some of its ranks, failed or was stopped. @param {Report} report */
 export function ending(report) {
   const lines = report.casualties.map(({ rank, state, last_step, error }) => {
     const when = last_step === null ? "" : ` at step ${format.count(last_step)}`;

@@ -43,7 +43,7 @@ export function layersCard(deep, costs, matches) {
   const rows = shown.map((one) => {
     const href = state.link({ view: "layers", layer: one.name });
     const times = { forward: one.own_forward_seconds, backward: one.own_backward_seconds };
-    // A container's costs take in its parts, and its time here does not.
+    // A container's costs include its children, but its time here does not.
     const cost = costOf.get(one.name)?.is_leaf ? costOf.get(one.name) : undefined;
     return [
       [

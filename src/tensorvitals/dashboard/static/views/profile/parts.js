@@ -18,19 +18,19 @@ export function duration(seconds) {
   return seconds >= 1 ? `${format.number(seconds, 3)} s` : `${format.number(seconds * 1e3, 3)} ms`;
 }
 
-/** @param {number} share */
-export function percent(share) {
-  return `${Math.round(100 * share)}%`;
+/** @param {number} fraction */
+export function percent(fraction) {
+  return `${Math.round(100 * fraction)}%`;
 }
 
 /** Times end to end, on a scale whose whole width is `most`. @param {Record<string, number>} parts @param {number} most */
 export function bar(parts, most) {
-  const told = Object.entries(parts).map(([part, seconds]) => `${part} ${duration(seconds)}`);
+  const labels = Object.entries(parts).map(([part, seconds]) => `${part} ${duration(seconds)}`);
   const pieces = Object.entries(parts).map(([part, seconds], at) => {
     const style = `width:${(100 * seconds) / (most || 1)}%;background:${partColor(part)}`;
-    return h("i", { style, title: told[at] });
+    return h("i", { style, title: labels[at] });
   });
-  return h("div", { class: "bar", role: "img", "aria-label": told.join(", ") }, pieces);
+  return h("div", { class: "bar", role: "img", "aria-label": labels.join(", ") }, pieces);
 }
 
 /** @param {string} part */

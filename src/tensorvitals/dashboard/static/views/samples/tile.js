@@ -58,8 +58,8 @@ function text(value) {
 /** @param {NonNullable<Row["explanation"]>} explanation @param {Layer} [drawn] */
 function verdict({ name, mode, reason }, drawn) {
   const how = mode === "remove" ? "without these" : "from these alone";
-  const told = reason ?? (drawn && `${format.number(drawn.probability, 2)} ${how}`);
-  return h("figcaption", {}, h("b", {}, name), told && ` ${told}`);
+  const caption = reason ?? (drawn && `${format.number(drawn.probability, 2)} ${how}`);
+  return h("figcaption", {}, h("b", {}, name), caption && ` ${caption}`);
 }
 
 /** All but the boxes is dimmed. @param {Picture} picture @param {Layer} layer */

@@ -81,8 +81,8 @@ export function tensorList() {
     /** @param {Tensor[]} passing @param {number} count @param {Tensor | undefined} tensor */
     draw(passing, count, tensor) {
       [tensors, chosen] = [passing, tensor ? passing.indexOf(tensor) : -1];
-      const share = passing.length < count ? `${format.count(passing.length)} of ` : "";
-      total.textContent = share + format.counted(count, "tensor");
+      const shownOf = passing.length < count ? `${format.count(passing.length)} of ` : "";
+      total.textContent = shownOf + format.counted(count, "tensor");
       sheet.style.height = `${passing.length * ROW_HEIGHT}px`;
       scroller.setAttribute("aria-activedescendant", chosen < 0 ? "" : `tensor-${chosen}`);
       const [top, room] = [chosen * ROW_HEIGHT, scroller.clientHeight - ROW_HEIGHT];

@@ -8,7 +8,7 @@ import * as state from "../../state.js";
 const [AXES, AT, WINDOW] = ["tensors.axes", "tensors.at", "tensors.window"];
 const [FEWEST_CELLS, ZOOM] = [8, 4];
 
-/** What does not fit this shape, as after a change of tensor, gives way. @param {number[]} shape @returns {Slice} */
+/** Settings that do not fit this shape, as after a change of tensor, are reset. @param {number[]} shape @returns {Slice} */
 export function sliceOf(shape) {
   const axes = [...shape.keys()];
   const long = axes.filter((axis) => shape[axis] > 1);
