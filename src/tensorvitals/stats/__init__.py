@@ -1,1 +1,1 @@
-"""Tensors to numbers: the C kernel, and the torch reference that serves where it cannot."""
+"""Computes tensor statistics: with a C kernel, Triton kernels, or torch ops as the fallback."""

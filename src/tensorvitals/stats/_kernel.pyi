@@ -6,7 +6,7 @@ from torch import Tensor
 _Batch = tuple[bytearray, int, float, list[int]]
 
 class Ledger:
-    """See `PythonLedger`."""
+    """The C version of `accumulator.StepAccumulator`."""
 
     def add(self, series: int, tensor: Tensor, scale: float, /) -> int: ...
     def merge(self, series: list[int], packed: bytearray, /) -> None: ...

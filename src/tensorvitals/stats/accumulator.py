@@ -1,4 +1,4 @@
-"""The rows of the open step."""
+"""Accumulates the statistics of the current step, one row for each series."""
 
 import math
 import threading
@@ -15,7 +15,10 @@ NOT_READ = -1
 
 
 class StepAccumulator:
-    """One row for each series, in the order first met. The twin of csrc/ledger.c."""
+    """Merges each tensor's moments into its series' row. Rows are in the order first seen.
+
+    This is the Python version of `Ledger` in csrc/ledger.c, used when the kernel is not built.
+    """
 
     def __init__(self) -> None:
         self._step = 0
@@ -25,12 +28,13 @@ class StepAccumulator:
     def add(self, series: int, tensor: Tensor, scale: float, /) -> int:
         """Merge `tensor / scale` into the row, and return its flags.
 
-        NOT_READ asks the caller to measure the tensor and `merge` that.
+        This version always returns NOT_READ, which asks the caller to measure the tensor and
+        `merge` the result.
         """
         return NOT_READ
 
     def merge(self, series: list[int], packed: bytearray, /) -> None:
-        """Merge a batch into these series' rows. A negative series leaves its tensor out."""
+        """Merge a batch into these series' rows. A negative series skips its tensor."""
         batch = MomentsBatch(packed)
         with self._lock:
             for position, index in enumerate(series):
@@ -39,13 +43,13 @@ class StepAccumulator:
                     self._moments[index] = earlier.merge_call(moments) if earlier else moments
 
     def rows(self) -> bytes:
-        """Return the rows so far, as ROW records. Any thread may ask."""
+        """Return the rows so far, as ROW records. This is thread-safe."""
         with self._lock:
             rows = [_row(self._step, *entry) for entry in self._moments.items()]
         return np.array(rows, ROW).tobytes()
 
     def turn(self, step: int, /) -> bytes:
-        """Return the rows, and start on `step` with none."""
+        """Return the rows, clear them, and move on to `step`."""
         with self._lock:
             rows = self.rows()
             self._step = step
@@ -54,6 +58,7 @@ class StepAccumulator:
 
 
 def new_accumulator() -> StepAccumulator:
+    """Return the C accumulator if the kernel is available, and otherwise the Python one."""
     kernel = native.kernel()
     return cast(StepAccumulator, kernel.Ledger()) if kernel else StepAccumulator()
 

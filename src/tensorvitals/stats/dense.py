@@ -1,4 +1,4 @@
-"""Turns any tensor into plain, dense values, or says why it cannot be read."""
+"""Turns any tensor into plain, dense values, or reports why it cannot be read."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,23 +9,25 @@ from torch import Tensor
 from tensorvitals import torch_internals
 from tensorvitals.stats.jagged import without_padding
 
-# data_ptr would end the sharing of a copy-on-write tensor, but old torch has no other.
+# data_ptr would materialize a copy-on-write tensor, but older torch has nothing else.
 address_of: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 class UnreadableError(Exception):
-    """The message completes "it is ...", for the coverage report."""
+    """A tensor's values cannot be read. The message completes "it is ..." in a coverage gap."""
 
 
 class Dense(NamedTuple):
+    """A tensor's stored values, and what a sparse layout adds to them."""
+
     values: Tensor  # one dimension, in memory order
-    left_out_zeros: int = 0  # what a sparse tensor does not store
+    left_out_zeros: int = 0  # the zeros that a sparse tensor does not store
     indices: Tensor | None = None
 
 
 def is_ready(tensor: Tensor) -> bool:
-    """Whether its memory is just its values, with at least one. Much quicker than `densify`."""
+    """Return whether a tensor is non-empty and readable in place. Much faster than `densify`."""
     return (
         type(tensor) in _ORDINARY
         and (tensor.is_cuda or tensor.is_cpu)
@@ -58,6 +60,11 @@ def densify(tensor: Tensor) -> Dense:
     return Dense(_flatten(tensor))
 
 
+def dense_vector(tensor: Tensor) -> Tensor:
+    """Return a scalar or vector as a strided vector, with a sparse one's zeros in place."""
+    return _flatten(plain(tensor).to_dense())
+
+
 def plain(tensor: Tensor) -> Tensor:
     """Return a tensor that ordinary ops can read, without touching memory that it does not own."""
     tensor = torch_internals.local_shard(tensor)
@@ -68,14 +75,15 @@ def plain(tensor: Tensor) -> Tensor:
     if torch_internals.is_func_wrapper(tensor):
         raise UnreadableError("inside a torch.func transform")
     if torch_internals.has_own_dispatch(tensor):
-        raise UnreadableError(f"a {type(tensor).__name__}, which keeps its values to itself")
+        raise UnreadableError(f"a {type(tensor).__name__}, which does not expose its values")
     if tensor.is_meta:
         raise UnreadableError("on the meta device")
     if torch_internals.is_lazy_zero(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if tensor.layout == torch.strided and not tensor.is_nested and tensor.numel():
-        reach = sum((size - 1) * by for size, by in zip(tensor.shape, tensor.stride(), strict=True))
-        needed = (int(tensor.storage_offset()) + reach + 1) * tensor.element_size()
+        dims = zip(tensor.shape, tensor.stride(), strict=True)
+        last_offset = sum((size - 1) * stride for size, stride in dims)
+        needed = (int(tensor.storage_offset()) + last_offset + 1) * tensor.element_size()
         if needed > torch_internals.storage_bytes(tensor):
             raise UnreadableError("a view of storage that was freed")
     return tensor.detach()
@@ -88,6 +96,6 @@ def in_memory_order(tensor: Tensor) -> Tensor:
 
 def _flatten(tensor: Tensor) -> Tensor:
     values = in_memory_order(tensor.resolve_conj().resolve_neg()).contiguous()
-    # A lone value counts as contiguous whatever its stride, but cannot then be viewed as bytes.
+    # A single value counts as contiguous whatever its stride, but cannot then be viewed as bytes.
     values = values.as_strided([values.numel()], [1])
     return torch.view_as_real(values).flatten() if values.is_complex() else values

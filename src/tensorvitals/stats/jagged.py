@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tensorvitals import torch_internals
 
 # Host copies of offsets and lengths, with their versions. All layers share a batch's offsets,
-# so the device is waited for once a batch.
+# so there is one device synchronization per batch.
 _host_copies = WeakIdKeyDictionary()
 
 

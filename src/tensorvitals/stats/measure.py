@@ -1,4 +1,4 @@
-"""Measures any tensor: with the kernel where it can read it, and else with the reference."""
+"""Measures any tensor: with the C kernel if possible, and otherwise with reference.py."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tensorvitals.core import interrupts
 from tensorvitals.stats import native, reference
-from tensorvitals.stats.dense import densify
+from tensorvitals.stats.dense import dense_vector, densify
 from tensorvitals.stats.moments import PACKED_BYTES, UINT64_MASK, Moments, MomentsBatch, mix
 from tensorvitals.torch_internals import unobserved
 
@@ -29,6 +29,12 @@ def measure_all(tensors: tuple[Tensor | None, ...], scale: float = 1.0) -> Momen
     return batch
 
 
+def measure_elements(vector: Tensor) -> MomentsBatch:
+    """Measure each value of a small scalar or vector separately."""
+    with unobserved():
+        return MomentsBatch.of_elements(reference.widen(dense_vector(vector)).cpu().numpy())
+
+
 def histogram(tensor: Tensor, scale: float = 1.0) -> NDArray[np.int64]:
     """Count the values of `tensor / scale` in each of the bins that records.py defines."""
     kernel = native.kernel()
@@ -43,6 +49,7 @@ def histogram(tensor: Tensor, scale: float = 1.0) -> NDArray[np.int64]:
 
 
 def measure_dense(values: Tensor) -> Moments:
+    """Measure one-dimensional, contiguous values."""
     if kernel := native.kernel():
         packed, _, _, missed = kernel.measure_all((values,), 1.0)
         if not missed:
@@ -51,11 +58,12 @@ def measure_dense(values: Tensor) -> Moments:
 
 
 def _measure_irregular(tensor: Tensor) -> Moments:
+    """Measure a tensor that the kernel cannot read in place, such as a sparse or nested one."""
     with unobserved():
         values, zeros, indices = densify(tensor)
         moments = measure_dense(values)
         if indices is None:
             return moments
-        placement = mix(measure_dense(indices).fingerprint)
-    moments = moments._replace(fingerprint=(moments.fingerprint + placement) & UINT64_MASK)
+        of_indices = mix(measure_dense(indices).fingerprint)
+    moments = moments._replace(fingerprint=(moments.fingerprint + of_indices) & UINT64_MASK)
     return moments.merge_chunk(Moments(size=zeros, zeros=zeros, min=0, max=0)) if zeros else moments

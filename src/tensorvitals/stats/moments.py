@@ -1,4 +1,4 @@
-"""Statistics in a form that can be merged: the twin of csrc/moments.h."""
+"""Mergeable statistics. csrc/moments.h has the same layout and arithmetic."""
 
 import math
 import struct
@@ -18,7 +18,10 @@ MIX_SECOND = 0x94D049BB133111EB
 
 
 class Moments(NamedTuple):
-    """`min` to `abs_sum` are over the finite values. `m2` sums their squared deviations."""
+    """The statistics of one tensor, or of several merged.
+
+    `min` to `abs_sum` are over the finite values. `m2` is the sum of their squared deviations.
+    """
 
     calls: int = 0
     size: int = 0
@@ -41,27 +44,27 @@ class Moments(NamedTuple):
     def squares(self) -> float:
         return self.m2 + self.mean * self.mean * self.finite
 
-    def merge_chunk(self, part: "Moments") -> "Moments":
-        """Join another part of the same tensor."""
-        share = part.finite / (self.finite + part.finite) if part.finite else 0.0
-        gap = part.mean - self.mean
+    def merge_chunk(self, chunk: "Moments") -> "Moments":
+        """Merge another chunk of the same tensor."""
+        fraction = chunk.finite / (self.finite + chunk.finite) if chunk.finite else 0.0
+        delta = chunk.mean - self.mean
         return Moments(
-            self.calls + part.calls,
-            self.size + part.size,
-            self.zeros + part.zeros,
-            self.nans + part.nans,
-            self.infs + part.infs,
-            self.flags | part.flags,
-            min(self.min, part.min),
-            max(self.max, part.max),
-            self.mean + gap * share,
-            self.m2 + part.m2 + gap * self.finite * share * gap,
-            self.abs_sum + part.abs_sum,
-            (self.fingerprint + part.fingerprint) & UINT64_MASK,
+            self.calls + chunk.calls,
+            self.size + chunk.size,
+            self.zeros + chunk.zeros,
+            self.nans + chunk.nans,
+            self.infs + chunk.infs,
+            self.flags | chunk.flags,
+            min(self.min, chunk.min),
+            max(self.max, chunk.max),
+            self.mean + delta * fraction,
+            self.m2 + chunk.m2 + delta * self.finite * fraction * delta,
+            self.abs_sum + chunk.abs_sum,
+            (self.fingerprint + chunk.fingerprint) & UINT64_MASK,
         )
 
     def merge_call(self, call: "Moments") -> "Moments":
-        """Join a later tensor of the same series."""
+        """Merge a later tensor of the same series. The fingerprint depends on their order."""
         return self._replace(fingerprint=mix(self.fingerprint)).merge_chunk(call)
 
     def divided(self, scale: float) -> "Moments":
@@ -78,14 +81,22 @@ PACKED = np.dtype(list(zip(Moments._fields, ["i8"] * 6 + ["f8"] * 5 + ["u8"], st
 
 
 def mix(x: int) -> int:
-    """SplitMix64's finaliser, a bijection on 64-bit numbers."""
+    """Apply SplitMix64's finaliser, a bijection on 64-bit numbers."""
     x = (x ^ x >> 30) * MIX_FIRST & UINT64_MASK
     x = (x ^ x >> 27) * MIX_SECOND & UINT64_MASK
     return x ^ x >> 31
 
 
+def mix_array(numbers: NDArray[np.integer]) -> NDArray[np.uint64]:
+    """Apply `mix` to each number."""
+    x = numbers.astype(np.uint64)
+    x = (x ^ x >> np.uint64(30)) * np.uint64(MIX_FIRST)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(MIX_SECOND)
+    return x ^ x >> np.uint64(31)
+
+
 def fingerprint_keys() -> NDArray[np.int16]:
-    """Distinct odd numbers, so that no flipped bit and no swap of two words can cancel."""
+    """Return distinct odd multipliers, so that no bit flip or swap of two words cancels out."""
     x = np.arange(BLOCK_BYTES // 2)
     for multiplier in (0x2E4B, 0x4D35, 0x1B87):
         x = (x * multiplier + 0x1357) & 0x7FFF
@@ -93,12 +104,14 @@ def fingerprint_keys() -> NDArray[np.int16]:
     return (2 * x + 1).astype(np.int16)
 
 
-def flags_of(nans: int, above: int, below: int) -> int:
-    return NAN * bool(nans) | POSITIVE_INF * bool(above) | NEGATIVE_INF * bool(below)
+def flags_of(nans: int, positive_infs: int, negative_infs: int) -> int:
+    return (
+        NAN * bool(nans) | POSITIVE_INF * bool(positive_infs) | NEGATIVE_INF * bool(negative_infs)
+    )
 
 
 class MomentsBatch:
-    """The moments of a list of tensors, packed as the kernel writes and the ledger reads them."""
+    """The moments of a list of tensors, packed as the kernel writes them."""
 
     __slots__ = ("failures", "flags", "packed", "squares")
 
@@ -107,6 +120,25 @@ class MomentsBatch:
         self.flags = flags
         self.squares = squares
         self.failures: dict[int, Exception] = {}
+
+    @classmethod
+    def of_elements(cls, values: NDArray[np.float64]) -> "MomentsBatch":
+        """Return the batch in which each value counts as a tensor of its own."""
+        is_finite = np.isfinite(values)
+        table = np.zeros(len(values), PACKED)
+        table["calls"] = 1
+        table["size"] = 1
+        table["zeros"] = values == 0
+        table["nans"] = np.isnan(values)
+        table["infs"] = np.isinf(values)
+        signed = np.where(values > 0, POSITIVE_INF, NEGATIVE_INF)
+        table["flags"] = NAN * table["nans"] + signed * table["infs"]
+        table["min"] = np.where(is_finite, values, math.inf)
+        table["max"] = np.where(is_finite, values, -math.inf)
+        table["mean"] = np.where(is_finite, values, 0)
+        table["abs_sum"] = np.abs(table["mean"])
+        table["fingerprint"] = mix_array(~values.view(np.uint64))  # 0 would mean "none"
+        return cls(bytearray(table.tobytes()), int(np.bitwise_or.reduce(table["flags"])))
 
     def __getitem__(self, index: int) -> Moments:
         return Moments(*_LAYOUT.unpack_from(self.packed, index * PACKED_BYTES))

@@ -20,7 +20,7 @@ _ONLY_IN_NEWER_TORCH = ("aoti_torch_get_layout", *_THREADING)
 
 @functools.cache
 def kernel() -> ModuleType | None:
-    """Return the kernel, or say once why the slower reference is used in its place."""
+    """Return the kernel, or None after logging once why the slower torch ops are used."""
     try:
         from tensorvitals.stats import _kernel
 

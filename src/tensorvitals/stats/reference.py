@@ -1,4 +1,4 @@
-"""The kernel's statistics from torch ops, for every dtype and device. Written to be read."""
+"""The readable reference for the kernels: the same statistics from torch ops, for any dtype."""
 
 import functools
 import math
@@ -38,6 +38,7 @@ def fingerprint(values: Tensor) -> int:
 
 
 def histogram(values: Tensor, scale: float) -> NDArray[np.int64]:
+    """Count the finite, non-zero values of `values / scale` in each bin."""
     counts = np.zeros(HISTOGRAM_BINS, np.int64)
     for chunk in _chunks(values):
         floats = (widen(chunk) * (1 / scale)).float()
@@ -48,7 +49,7 @@ def histogram(values: Tensor, scale: float) -> NDArray[np.int64]:
 
 
 def widen(values: Tensor) -> Tensor:
-    # Apple's GPUs have no float64.
+    """Convert to float64. Apple's GPUs have none, so their tensors are copied to the CPU."""
     return (values.cpu() if values.is_mps else values).double()
 
 

@@ -1,4 +1,4 @@
-"""Activity of each unit (feature or channel) of an output."""
+"""Measures the activity of each unit (feature or channel) of an output."""
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ def sum_units(values: Tensor, axis: int, chunk_values: int) -> Tensor:
     length = max(1, chunk_values * values.size(longest) // values.numel())
     sums = values.new_zeros(2, values.size(axis), dtype=torch.float32)
     for chunk in values.split(length, longest):
-        sizes = chunk.abs().float()
-        sums[1] += sizes.sum(others)
-        sums[0] += sizes.sign_().sum(others)
+        magnitudes = chunk.abs().float()
+        sums[1] += magnitudes.sum(others)
+        sums[0] += magnitudes.sign_().sum(others)
     return sums

@@ -1,4 +1,4 @@
-"""How far an optimizer step moves each weight, from a fixed sample of it or from a copy."""
+"""Measures how far an optimizer step moves each weight, from a fixed sample or a full copy."""
 
 import numpy as np
 import torch
@@ -20,7 +20,10 @@ _JITTER = np.array([mix(run + 1) >> 48 for run in range(RUNS)], np.int64)
 
 
 class UpdateMeter:
-    """Call `before` and then `after`, with the same weights. Holds only the samples between."""
+    """Measures the change in a fixed sample of each weight's values.
+
+    Call `before` and then `after` with the same weights. Only the samples are held in between.
+    """
 
     def __init__(self) -> None:
         self._buffer = bytearray()
@@ -74,12 +77,13 @@ def subtract_from(weight: Tensor, copy: Tensor) -> Tensor | None:
 
 
 def sampled_lines(count: int) -> NDArray[np.int64]:
-    """Return which lines of RUN_VALUES values make the sample of a larger weight."""
+    """Return the rows of `in_lines` that form the sample of a weight of `count` values."""
     bounds = count // RUN_VALUES * np.arange(RUNS + 1, dtype=np.int64) // RUNS
     return bounds[:-1] + (_JITTER * np.diff(bounds) >> 16)
 
 
 def in_lines(values: Tensor) -> Tensor:
+    """View flat values as rows of RUN_VALUES, without the remainder."""
     return values[: len(values) // RUN_VALUES * RUN_VALUES].view(-1, RUN_VALUES)
 
 

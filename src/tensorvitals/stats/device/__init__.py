@@ -1,4 +1,4 @@
-"""Measures tensors where they are, and brings a step's results to the host in one copy."""
+"""Measures tensors on their device, and copies a step's results to the host at once."""
 
 from tensorvitals.stats.device.reader import DeviceReader
 from tensorvitals.stats.device.transfer import PendingTransfer

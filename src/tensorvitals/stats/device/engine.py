@@ -22,7 +22,10 @@ _TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class KernelDispatcher:
-    """Takes contiguous tensors of one dtype, on the lane's device."""
+    """Runs each measurement with Triton if possible, and with torch ops otherwise.
+
+    It takes contiguous tensors of one dtype, on the buffer's device.
+    """
 
     def __init__(self) -> None:
         self._has_triton = importlib.util.find_spec("triton") is not None
@@ -57,7 +60,7 @@ class KernelDispatcher:
         )
 
     def finish(self) -> None:
-        """Queue whatever the lanes' blocks still lack."""
+        """Launch the reductions that are still missing from the result buffers."""
         for launcher in self._launchers.values():
             launcher.join()
 
@@ -68,8 +71,10 @@ class KernelDispatcher:
         by_triton: Callable[["KernelLauncher"], T],
         by_ops: Callable[[], T],
     ) -> T:
-        suits = buffer.kind == TRITON_DEVICE and like.dtype in _TRITON_DTYPES and like.numel()
-        if self._has_triton and suits:
+        is_supported = (
+            buffer.kind == TRITON_DEVICE and like.dtype in _TRITON_DTYPES and like.numel()
+        )
+        if self._has_triton and is_supported:
             try:
                 if buffer not in self._launchers:
                     from tensorvitals.stats.device.launcher import KernelLauncher
@@ -77,7 +82,7 @@ class KernelDispatcher:
                     self._launchers[buffer] = KernelLauncher(buffer)
                 return by_triton(self._launchers[buffer])
             except torch.OutOfMemoryError:
-                raise  # it may pass, and torch ops need more
+                raise  # it may be transient, and torch ops need even more memory
             except Exception as error:
                 interrupts.reraise_interrupt(error)
                 self._has_triton = False

@@ -31,7 +31,7 @@ def scan(
 
     The tensor is `count` values at `address`, unless there is a `table`. That has a row for each
     program: an address, a count, and which span of that tensor to read. A row of sums is like a
-    part, but for the sum and the sum of squares in place of the mean and m2.
+    part, with the sum and the sum of squares in place of the mean and m2.
     """
     program = tl.program_id(0).to(tl.int64)
     address = address.to(tl.int64)
@@ -71,7 +71,7 @@ def scan(
 
 @triton.jit
 def _scan_in_float32(data, count, keys_at, first_block, DTYPE: tl.constexpr, BLOCK: tl.constexpr):
-    """Sum in float32 as if all values were finite. The fingerprint and zeros hold anyway."""
+    """Sum in float32 as if all values were finite. The fingerprint and zeros are exact anyway."""
     # A row is 16 bytes for each of 128 threads, so sums down the columns stay in registers.
     WIDTH: tl.constexpr = BLOCK // 4
     at = tl.arange(0, 4)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]

@@ -1,4 +1,4 @@
-"""Launches the Triton kernels for one lane. Importing this imports Triton."""
+"""Launches the Triton kernels for one result buffer. Importing this imports Triton."""
 
 from typing import Any
 
@@ -22,16 +22,16 @@ _MAX_SPAN = 256
 _SUMS_ROWS = 1 << 16
 _HISTOGRAM_PROGRAMS = 512
 _HISTOGRAM_SPAN = 1 << 14
-# Triton warns if fusion is left unsaid. With 128 registers, four programs share a multiprocessor;
-# left alone, the compiler takes more for the sake of a tensor's last block.
+# Triton warns unless fusion is set explicitly. With 128 registers, four programs fit on one
+# multiprocessor. Without the limit, the compiler uses more just for a tensor's last block.
 OPTIONS = {"enable_fp_fusion": True} | ({} if torch.version.hip else {"maxnreg": 128})
 
 
 class KernelLauncher:
-    """Takes contiguous tensors of float32, bfloat16 or float16, none empty.
+    """Launches the kernels on non-empty, contiguous float32, bfloat16 or float16 tensors.
 
-    A scan leaves a row of sums for each of its programs. They are joined into the lane's block by
-    one launch for many scans, so no program ever waits for another.
+    A scan leaves a row of sums for each of its programs. One launch joins the rows of many scans
+    into the result buffer, so no program ever waits for another.
     """
 
     def __init__(self, buffer: ResultBuffer) -> None:
@@ -41,7 +41,7 @@ class KernelLauncher:
         self._sums = buffer.zeros(_SUMS_ROWS * PART_WORDS)
         self._rows_used = 0
         self._unjoined: list[int] = []  # the table of `kernels.join`
-        # If joining cannot work, find out while there is nothing to lose.
+        # Launch `join` once now, so that a failure to compile it loses no measurement.
         self._unjoined += (self._sums.data_ptr(), 0, 0, buffer.reserve(PART_WORDS))
         self.join()
 
@@ -81,7 +81,7 @@ class KernelLauncher:
             offset += PART_WORDS
 
     def join(self) -> None:
-        """Write the parts of all scans so far. Call this before the lane ships."""
+        """Write the parts of all scans so far. Call this before the buffer is copied."""
         if self._unjoined:
             with self._buffer.on_stream():
                 table = self._buffer.upload(np.array(self._unjoined, np.int64))
@@ -91,7 +91,7 @@ class KernelLauncher:
         self._rows_used = 0
 
     def gather(self, weights: list[Tensor]) -> Tensor:
-        """As `ops.gather`."""
+        """Return each weight's sample, like `ops.gather`."""
         addresses = [*map(address_of, weights)]
         counts = [*map(Tensor.numel, weights)]
         line_bytes = RUN_VALUES * weights[0].itemsize
@@ -107,7 +107,7 @@ class KernelLauncher:
         return samples
 
     def histogram(self, values: Tensor, factor: Tensor | None) -> Tensor:
-        """As `ops.histogram`."""
+        """Count the values in bins, like `ops.histogram`."""
         counts = values.new_zeros(HISTOGRAM_BINS, dtype=torch.int64)
         grid = min(_HISTOGRAM_PROGRAMS, -(-len(values) // _HISTOGRAM_SPAN))
         where = address_of(values), len(values), 0 if factor is None else factor.data_ptr()
@@ -131,8 +131,8 @@ class KernelLauncher:
 
 def _span(all_blocks: int, longest: int) -> int:
     """Return the blocks for each program: enough programs to fill a GPU, and few enough to join."""
-    most = kernels.MAX_PROGRAMS
-    return max(_MIN_SPAN, min(_MAX_SPAN, all_blocks // most), -(-longest // most))
+    limit = kernels.MAX_PROGRAMS
+    return max(_MIN_SPAN, min(_MAX_SPAN, all_blocks // limit), -(-longest // limit))
 
 
 def _spans(addresses: list[int], counts: list[int], programs: list[int]) -> NDArray[np.int64]:

@@ -1,4 +1,4 @@
-"""Statistics from torch ops that never wait for the device. Call these under `unobserved()`."""
+"""Statistics from torch ops that never synchronize. Call these under `unobserved()`."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ from tensorvitals.stats.updates import RUN_VALUES, RUNS, in_lines, sampled_lines
 # Values taken at a time, which bounds the temporaries. A whole number of blocks for any dtype.
 CHUNK = 512 * BLOCK_BYTES
 _WITH_FLOAT64 = ("cpu", "cuda")
-# Atomic additions to one address queue up, and most values fall in a few bins.
+# Most values fall in a few bins, where atomic additions would contend, so counts are spread out.
 _HISTOGRAM_TABLES = 128
 
 
@@ -103,7 +103,7 @@ def _fingerprints(buffer: ResultBuffer, matrix: Tensor, blocks_before: int) -> T
 
 
 def _mix(x: Tensor) -> Tensor:
-    """As `moments.mix`, in the signed integers that every device has."""
+    """Apply `moments.mix` in the signed integers that every device has."""
 
     def folded(x: Tensor, shift: int) -> Tensor:
         return x ^ (x >> shift) & ((1 << 64 - shift) - 1)
@@ -121,7 +121,7 @@ def inverse(scale: Tensor | float, values: Tensor) -> Tensor | None:
 
 
 def histogram(values: Tensor, factor: Tensor | None) -> Tensor:
-    """Count the flat values in bins. `bincount` would wait, to learn the size of its result."""
+    """Count the flat values in bins. `bincount` would synchronize to size its result."""
     counts = values.new_zeros(HISTOGRAM_BINS, dtype=torch.int64)
     for chunk in values.split(CHUNK) if len(values) else ():
         if factor is not None:

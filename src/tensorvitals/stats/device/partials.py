@@ -1,4 +1,4 @@
-"""What a device writes about one part of a tensor, and how the host joins the parts."""
+"""The partial statistics that a device writes for one part of a tensor, and their merge."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.records import NAN, NEGATIVE_INF, POSITIVE_INF
-from tensorvitals.stats.moments import MIX_FIRST, MIX_SECOND, PACKED
+from tensorvitals.stats.moments import PACKED, mix_array
 
 # A part is ten 64-bit words. Five are integers: the counts of zeros, NaN, +Inf and -Inf, and the
 # fingerprint's sum over blocks. Five are floats: min, max, mean, m2 and abs_sum.
@@ -16,13 +16,13 @@ PART_WORDS = 10
 # magnitude, which keeps squares in float32's range. Narrow is scaled, and in the bits of a float32.
 PLAIN, SCALED, NARROW = range(3)
 
-# For each part the host keeps a note: entry, offset in the block, values, bytes and form. An entry
-# is one tensor of one call, numbered through the shipment.
+# For each part the host keeps a descriptor: entry, offset in the block, values, bytes and form.
+# An entry is one tensor of one call, numbered consecutively within the transfer.
 DESCRIPTOR_WORDS = 5
 
 
 def join(entries: int, descriptors: NDArray[np.int64], parts: NDArray[np.int64]) -> NDArray[Any]:
-    """Return a PACKED record for each entry. One with no part has no calls."""
+    """Return a PACKED record for each entry. An entry without parts has `calls` 0."""
     table = np.zeros(entries, PACKED)
     if not len(descriptors):
         return table
@@ -44,7 +44,7 @@ def join(entries: int, descriptors: NDArray[np.int64], parts: NDArray[np.int64])
     joined["nans"] = nans
     joined["infs"] = above + below
     joined["flags"] = NAN * (nans > 0) | POSITIVE_INF * (above > 0) | NEGATIVE_INF * (below > 0)
-    joined["fingerprint"] = fingerprint.astype(np.uint64) + _mix(total(byte_count))
+    joined["fingerprint"] = fingerprint.astype(np.uint64) + mix_array(total(byte_count))
 
     low, high, mean, m2, abs_sum = _floats(parts[:, 5:], form)
     finite = size - parts[:, 1:4].sum(axis=1)
@@ -53,8 +53,8 @@ def join(entries: int, descriptors: NDArray[np.int64], parts: NDArray[np.int64])
     joined["max"] = np.maximum.reduceat(high, starts)
     middle = total(mean * (finite / np.maximum(all_finite, 1)[owner]))
     joined["mean"] = np.where(all_finite, middle.clip(joined["min"], joined["max"]), 0)
-    gap = mean - joined["mean"][owner]
-    joined["m2"] = total(m2 + gap * finite * gap)
+    delta = mean - joined["mean"][owner]
+    joined["m2"] = total(m2 + delta * finite * delta)
     joined["abs_sum"] = total(abs_sum)
     table[entry[starts]] = joined
     return table
@@ -66,10 +66,3 @@ def _floats(words: NDArray[np.int64], form: NDArray[np.int64]) -> tuple[NDArray[
     peak = np.maximum(-low, high)
     unit = np.where((form != PLAIN) & (peak > 0), peak, 1)
     return low, high, mean * unit, m2 * unit * unit, abs_sum * unit
-
-
-def _mix(numbers: NDArray[np.int64]) -> NDArray[np.uint64]:
-    x = numbers.astype(np.uint64)
-    x = (x ^ x >> np.uint64(30)) * np.uint64(MIX_FIRST)
-    x = (x ^ x >> np.uint64(27)) * np.uint64(MIX_SECOND)
-    return x ^ x >> np.uint64(31)

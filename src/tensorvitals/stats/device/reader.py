@@ -1,4 +1,4 @@
-"""Takes readings of tensors on any device, without waiting for it."""
+"""Measures tensors on any device, without synchronizing."""
 
 import functools
 import threading
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tensorvitals.core import interrupts
 from tensorvitals.core.records import HISTOGRAM_BINS
-from tensorvitals.stats.dense import UnreadableError, densify, is_ready, plain
+from tensorvitals.stats.dense import UnreadableError, dense_vector, densify, is_ready, plain
 from tensorvitals.stats.device import ops
 from tensorvitals.stats.device.engine import KernelDispatcher
 from tensorvitals.stats.device.result_buffer import ResultBuffer, current_stream
@@ -28,18 +28,18 @@ _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bs
 
 
 class _Samples(NamedTuple):
-    """Of weights that have one device, dtype and size of sample."""
+    """The samples of weights that have the same device, dtype and sample size."""
 
     sizes: dict[int, int]  # of the weights, by their index
     rows: Tensor
 
 
 class DeviceReader:
-    """Every method launches work on the current stream and returns at once.
+    """Launches measurements on the current stream, and returns without waiting for them.
 
-    What it returns is a function to call once the reading has been sent and has arrived. Only a
-    sparse tensor waits for its device, as torch must to count its distinct indices, and a jagged
-    one for its offsets.
+    Each method returns a function that gives the result, once `send` was called and its transfer
+    has arrived. Only two layouts synchronize: a sparse tensor, because torch must count its
+    distinct indices, and a jagged one, for its offsets.
     """
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class DeviceReader:
         self._samples: list[_Samples] = []
 
     def moments(self, tensors: Tensors) -> Callable[[], MomentsBatch]:
-        """As `measure_all`."""
+        """Measure each tensor, like `measure_all`."""
         host_results: HostResults = {}
         groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
         with self._lock, unobserved():
@@ -73,7 +73,7 @@ class DeviceReader:
     def histogram(
         self, tensor: Tensor, scale: Tensor | float = 1.0
     ) -> Callable[[], NDArray[np.int64]]:
-        """As `measure.histogram`. A CPU tensor waits for a `scale` that is on a device."""
+        """Count values in bins. A CPU tensor synchronizes if `scale` is on a device."""
         with self._lock, unobserved():
             values = densify(tensor).values
             buffer = self._buffer(values.device)
@@ -82,7 +82,7 @@ class DeviceReader:
             return functools.partial(self._transfer.array, buffer, offset, HISTOGRAM_BINS, np.int64)
 
     def unit_sums(self, tensor: Tensor, axis: int) -> Callable[[], NDArray[np.float64]]:
-        """As `units.unit_sums`."""
+        """Sum the activity of each unit, like `units.unit_sums`."""
         with self._lock, unobserved():
             values = plain(tensor)
             buffer = self._buffer(values.device)
@@ -104,8 +104,20 @@ class DeviceReader:
             offset = buffer.write(value, dtype)
         return lambda: float(transfer.array(buffer, offset, 1, f"f{dtype.itemsize}")[0])
 
+    def elements(self, vector: Tensor) -> Callable[[], MomentsBatch]:
+        """Measure each value of a small vector, like `measure_elements`, with a single copy."""
+        with self._lock, unobserved():
+            values = dense_vector(vector)
+            buffer = self._buffer(values.device)
+            dtype = ops.exact_float(values)
+            offset = buffer.write(values, dtype)
+            read = functools.partial(
+                self._transfer.array, buffer, offset, len(values), f"f{dtype.itemsize}"
+            )
+        return lambda: MomentsBatch.of_elements(read().astype(np.float64))
+
     def sample(self, weights: Tensors) -> None:
-        """As `UpdateMeter.before`. Measuring a weight itself reports why it cannot be read."""
+        """Sample the weights. One that cannot be read is reported when it is itself measured."""
         groups: dict[tuple[torch.device, torch.dtype, int], dict[int, Tensor]] = {}
         with self._lock, unobserved():
             self._samples = []
@@ -121,7 +133,7 @@ class DeviceReader:
                     continue
 
     def changes(self, weights: Tensors) -> Callable[[], MomentsBatch]:
-        """As `UpdateMeter.after`. A weight whose size, dtype or device changed has none."""
+        """Measure the change since `sample`, unless a weight's size, dtype or device changed."""
         failures: HostResults = {}
         host_results: HostResults = {}
         with self._lock, unobserved():
@@ -156,7 +168,7 @@ class DeviceReader:
 
     def _buffer(self, device: torch.device) -> ResultBuffer:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            # Each replay would write to a place in the block that by then is another's.
+            # Each replay of the graph would overwrite a part of the buffer that has been reused.
             raise UnreadableError("inside the capture of a CUDA graph")
         key = device, current_stream(device)
         if (buffer := self._buffers.get(key)) is None:
@@ -166,7 +178,7 @@ class DeviceReader:
     def _in_place(
         self, tensor: Tensor, index: int, first: int, host_results: HostResults
     ) -> Tensor | None:
-        """Return contiguous values that are no copy. Measure a copy now, so none pile up."""
+        """Return a contiguous view, or else measure a copy now, so that copies do not pile up."""
         shard = local_shard(tensor)
         if is_ready(shard):
             return shard

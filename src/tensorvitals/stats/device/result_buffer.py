@@ -14,7 +14,9 @@ _WITH_STREAMS = ("cuda", "xpu")
 
 
 class HostCopy(NamedTuple):
-    words: Tensor  # on the host, and not to be read before the event
+    """A result buffer's contents, being copied to the host."""
+
+    words: Tensor  # on the host; valid only once the event has completed
     descriptors: list[int]
     event: Any  # None if the copy is done
 
@@ -37,7 +39,7 @@ class ResultBuffer:
         self.kind = device.type
         self.block = self.zeros(_FIRST_WORDS)
         self.used = 0
-        self.descriptors: list[int] = []  # as parts.py defines them
+        self.descriptors: list[int] = []  # as partials.py defines them
         self._stream = current_stream(device)
         self._constants: dict[Hashable, Tensor] = {}
 
@@ -64,7 +66,7 @@ class ResultBuffer:
         return offset
 
     def on_stream(self) -> contextlib.AbstractContextManager[Any]:
-        """Make the lane's device and stream the current ones."""
+        """Make the buffer's device and stream the current ones."""
         stack = contextlib.ExitStack()
         if self._stream is not None:
             backend = getattr(torch, self.kind)
@@ -80,7 +82,7 @@ class ResultBuffer:
         return host.pin_memory().to(self.device, non_blocking=True)
 
     def constant(self, key: Hashable, make: Callable[[], NDArray[Any]]) -> Tensor:
-        """Return the array on the device, uploading it unless it was used lately."""
+        """Return the array on the device, uploading it unless it is in the LRU cache."""
         constant = self._constants.pop(key, None)
         if constant is None:
             constant = self.upload(make())

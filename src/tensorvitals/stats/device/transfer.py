@@ -1,4 +1,4 @@
-"""The readings between two sends, on their way to the host."""
+"""The results measured between two calls of `DeviceReader.send`, and their copy to the host."""
 
 import functools
 from typing import Any
@@ -10,12 +10,15 @@ from tensorvitals.stats.device.partials import DESCRIPTOR_WORDS, PART_WORDS, joi
 from tensorvitals.stats.device.result_buffer import HostCopy, ResultBuffer
 from tensorvitals.stats.moments import PACKED_BYTES, Moments, MomentsBatch
 
-# What is known of a tensor without the device, by its index in the call.
+# Results that needed no device, and failures, by the tensor's index in the call.
 HostResults = dict[int, Moments | Exception]
 
 
 class PendingTransfer:
-    """Callers need only `has_arrived` and `wait`. The rest is the reader's."""
+    """One asynchronous copy of results to the host.
+
+    Callers need only `has_arrived` and `wait`. The other methods are for `DeviceReader`.
+    """
 
     def __init__(self) -> None:
         self._bounds = [0]  # call n has the entries from _bounds[n] up to _bounds[n + 1]
@@ -23,7 +26,7 @@ class PendingTransfer:
         self._events: list[Any] = []
 
     def has_arrived(self) -> bool:
-        """Never blocks."""
+        """Return whether the copy is complete, without blocking."""
         self._events = [event for event in self._events if not event.query()]
         return self._copies is not None and not self._events
 
@@ -58,18 +61,18 @@ class PendingTransfer:
     def array(
         self, buffer: ResultBuffer, offset: int, count: int, dtype: DTypeLike
     ) -> NDArray[Any]:
-        """Return a copy, which keeps no pinned memory alive."""
+        """Return values from a buffer as a copy, which keeps no pinned memory alive."""
         values: NDArray[Any] = self._arrived()[buffer].words.numpy()[offset:].view(dtype)
         return values[:count].copy()
 
     def _arrived(self) -> dict[ResultBuffer, HostCopy]:
         if self._copies is None or not self.has_arrived():
-            raise RuntimeError("this reading has not arrived: `send`, and `wait` for the shipment")
+            raise RuntimeError("this reading has not arrived: `send`, and `wait` for the transfer")
         return self._copies
 
     @functools.cached_property
     def _joined(self) -> tuple[bytearray, list[int], list[float]]:
-        """The moments of every entry, and the flags and sum of squares of every call."""
+        """Merge the moments of each entry, and the flags and sum of squares of each call."""
         descriptors = [np.empty((0, DESCRIPTOR_WORDS), np.int64)]
         parts = [np.empty((0, PART_WORDS), np.int64)]
         for copies in self._arrived().values():
