@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tensorvitals.profiling.cost_probe import cost
+    from tensorvitals.profiling.cost_section import cost
 
 __all__ = ["cost"]
 
@@ -12,6 +12,6 @@ def __getattr__(name: str) -> Any:
     """Torch is loaded on first use, so that the command can verify a profile without it."""
     if name != "cost":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from tensorvitals.profiling.cost_probe import cost
+    from tensorvitals.profiling.cost_section import cost
 
     return cost

@@ -13,8 +13,8 @@ from tensorvitals.core.utils.console import warn
 from tensorvitals.profiling import events, perfetto, times
 from tensorvitals.profiling.allreduce import AllReduceSection
 from tensorvitals.profiling.annotations import RangeAnnotator
-from tensorvitals.profiling.cost_probe import CostSection
-from tensorvitals.profiling.probe import ProfileSection
+from tensorvitals.profiling.cost_section import CostSection
+from tensorvitals.profiling.section import ProfileSection
 from tensorvitals.store.format import profiles
 from tensorvitals.torch_internals import profiler
 
