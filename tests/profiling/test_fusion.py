@@ -15,6 +15,7 @@ import tensorvitals as vitals
 from tensorvitals.analysis.performance import fusion, groups
 from tensorvitals.cli.render.profile.fusion import render
 from tensorvitals.core.utils import strict_json
+from tensorvitals.debugging.tracing.op_tracer import describe_call
 from tensorvitals.profiling import fusion_benchmark, ops, verify
 
 PEAKS = {
@@ -42,7 +43,7 @@ def chain(x):
 
 
 def summary_of(model, x, op_seconds=None, **peaks):
-    graph = ops.trace(model, [(ops.call_of("", model, (x,), {}), 1)])
+    graph = ops.trace(model, [(describe_call("", model, (x,), {}), 1)])
     times = None
     if op_seconds is not None:
         rows = [

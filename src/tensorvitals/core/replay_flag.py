@@ -3,8 +3,12 @@
 import contextlib
 import threading
 from collections.abc import Iterator
+from typing import TypeVar
+
+_Class = TypeVar("_Class", bound=type)
 
 _threads: set[int] = set()
+_shared_classes: set[type] = set()
 
 
 def is_replaying() -> bool:
@@ -18,3 +22,13 @@ def replaying() -> Iterator[None]:
         yield
     finally:
         _threads.discard(threading.get_ident())
+
+
+def shared_with_replays(kind: _Class) -> _Class:
+    """Mark a class whose instances a replay's model copy refers to instead of copying them."""
+    _shared_classes.add(kind)
+    return kind
+
+
+def is_shared_with_replays(kind: type) -> bool:
+    return kind in _shared_classes

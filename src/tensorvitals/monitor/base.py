@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.validation import whole_number
-from tensorvitals.debugging.tracing.serialization import tree_map
 from tensorvitals.monitor.hooks import Hook
 from tensorvitals.monitor.records import RecordList
 from tensorvitals.monitor.selection import Instance, Names, select
 from tensorvitals.torch_internals import no_dispatch_modes
+from tensorvitals.torch_internals.pytree import tree_map
 
 if TYPE_CHECKING:
     from typing_extensions import Self

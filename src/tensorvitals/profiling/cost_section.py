@@ -10,10 +10,10 @@ from tensorvitals import torch_internals
 from tensorvitals.analysis.performance.costs import Costs, of_graph
 from tensorvitals.capture.model_index import inner_module, named_layers
 from tensorvitals.core.errors import UsageError
-from tensorvitals.debugging.tracing.serialization import tree_map
+from tensorvitals.debugging.tracing.op_tracer import describe_call
 from tensorvitals.debugging.tracing.snapshot import ForwardCall
 from tensorvitals.profiling import ops, peaks
-from tensorvitals.torch_internals.pytree import tensor_leaves
+from tensorvitals.torch_internals.pytree import tensor_leaves, tree_map
 
 
 def cost(model: nn.Module, /, *args: Any, **kwargs: Any) -> Costs:
@@ -26,7 +26,7 @@ def cost(model: nn.Module, /, *args: Any, **kwargs: Any) -> Costs:
         raise UsageError(
             f"cost() takes a torch.nn.Module and then its inputs, not a {type(model).__name__}."
         )
-    calls = [(ops.call_of("", model, args, kwargs), 1.0)]
+    calls = [(describe_call("", model, args, kwargs), 1.0)]
     return of_graph(ops.trace(model, calls, allow_in_process=True))
 
 
@@ -54,7 +54,7 @@ class CostSection:
         name = self._names.get(id(module), "")
         self._sizes[name] += _size((args, kwargs))
         if name not in self._calls:
-            call = self._calls[name] = ops.call_of(name, self._model, args, kwargs)
+            call = self._calls[name] = describe_call(name, self._model, args, kwargs)
             with torch_internals.unobserved():
                 call.inputs = tree_map(call.inputs, _without_graph)
 

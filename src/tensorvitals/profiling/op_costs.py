@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import flop_counter
 
-from tensorvitals.debugging.incidents.nonfinite_tracer import op_name
+from tensorvitals.debugging.tracing.op_tracer import op_name
 
 _RESHAPES = {"unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _ELEMENTWISE = re.compile(

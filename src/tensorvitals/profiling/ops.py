@@ -1,7 +1,6 @@
 """Traces a forward and a backward, on a shadow of the model, into the graph of docs/format.md."""
 
 import functools
-import threading
 from collections import Counter
 from typing import Any
 
@@ -9,13 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.model_index import named_layers
 from tensorvitals.core.errors import ReplayError, UsageError
-from tensorvitals.debugging.incidents.nonfinite_tracer import NonFiniteTracer, op_name, written_by
 from tensorvitals.debugging.tracing import rng_autocast
 from tensorvitals.debugging.tracing.dataflow import DataFlow, Port
-from tensorvitals.debugging.tracing.graph_tracer import copied_inputs
 from tensorvitals.debugging.tracing.limits import Limits
+from tensorvitals.debugging.tracing.op_tracer import OpTracer, copied_inputs
 from tensorvitals.debugging.tracing.sandbox import Isolation, ModelError, NotIsolatedError, Sandbox
 from tensorvitals.debugging.tracing.serialization import to_json
 from tensorvitals.debugging.tracing.snapshot import ForwardCall
@@ -27,15 +24,6 @@ from tensorvitals.torch_internals.pytree import tensor_leaves
 _MAX_OPS = 100_000
 # A run with values needs room for a second set of gradients.
 _MAX_REAL_WEIGHT_BYTES = 1 << 30
-
-
-def call_of(layer: str, model: nn.Module, args: Any, kwargs: Any) -> ForwardCall:
-    """Describe a call with the modes that are in force now."""
-    in_eval_mode = [name for name, module in named_layers(model) if not module.training]
-    autocast = rng_autocast.autocast_state(rng_autocast.accelerators(model.parameters()))
-    call = ForwardCall(layer, (args, kwargs), {}, in_eval_mode, {}, autocast, call_site=None)
-    call.grad_enabled = torch.is_grad_enabled()
-    return call
 
 
 def trace(
@@ -58,7 +46,7 @@ def trace(
             else FakeTensorCopy(model, isolation, device)
         )
         with fakes.unlogged(), copy:
-            tracer = _OpTracer(copy)
+            tracer = _CostTracer(copy)
             for call, runs in calls:
                 tracer.run(call, runs, devices)
             return tracer.graph() | {"device": str(device), "from_shapes": not has_values}
@@ -94,8 +82,8 @@ def _explained(error: ReplayError) -> str:
     return f"With these inputs the model raised {first_line}."
 
 
-class _OpTracer(NonFiniteTracer):
-    """Keeps a replay's guards against side effects, and measures nothing."""
+class _CostTracer(OpTracer):
+    """Records each op with its FLOPs and bytes moved, and the activations that autograd saves."""
 
     _model_copy: RealTensorCopy
 
@@ -104,14 +92,12 @@ class _OpTracer(NonFiniteTracer):
         self._flow = DataFlow()
         self._ops: list[dict[str, Any]] = []
         self._tensors: list[dict[str, Any]] = []
-        self._names = {id(module): name for name, module in model_copy.modules.items()}
         self._makers: dict[int, tuple[str, str | None]] = {}  # by the number of an autograd node
         self._kept: Counter[str] = Counter()
         self._counted: set[int | None] = set()  # storages that are no activations, or are counted
         self._phase = "forward"
         self._runs = 1.0
         self._is_keeping = False
-        self._thread = threading.get_ident()
 
     def run(self, call: ForwardCall, runs: float, devices: list[torch.device]) -> None:
         model_copy = self._model_copy
@@ -122,7 +108,7 @@ class _OpTracer(NonFiniteTracer):
         self._runs = runs
         for tensor in tensor_leaves((args, kwargs)):
             self._tensors[self._index(tensor)]["is_input"] = True
-        with torch_internals.global_module_hooks(self._before, self._after):
+        with self.module_hooks():
             with (
                 torch.set_grad_enabled(call.grad_enabled),
                 rng_autocast.autocast(call.autocast, devices),
@@ -165,21 +151,22 @@ class _OpTracer(NonFiniteTracer):
             return op(*args, **(kwargs or {}))
         if len(self._ops) >= _MAX_OPS:
             raise ReplayError(f"it runs more than {_MAX_OPS:,} ops")
-        args, kwargs = self._with_own_generators(args, kwargs or {})
-        inputs = tensor_leaves((args, kwargs))
-        written = written_by(op, args, kwargs)
-        self._check_op(op, inputs, written)
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+    def run_op(
+        self,
+        op: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        inputs: list[Tensor],
+        written: list[Tensor],
+    ) -> Any:
         module, source = self._place()
         read = {id(tensor): self._index(tensor) for tensor in inputs}
         writers = {self._tensors[int(at)]["op"] for t in inputs for at, _ in self._flow.sources(t)}
         result = self._model_copy.run(op, args, kwargs, written)
         outputs = tensor_leaves(result)
-        made = set(map(torch_internals.storage_id, outputs))
-        made -= set(map(torch_internals.storage_id, inputs))
-        if op_name(op) == "lift_fresh" and outputs[0].untyped_storage().resizable():
-            made.add(torch_internals.storage_id(outputs[0]))  # not NumPy's memory, so ours
-        self._model_copy.owned |= made
-        self._counted -= made
+        self._counted -= self.claim_outputs(op, inputs, outputs)
         record: dict[str, Any] = {
             "op": str(op),
             "module": module,
@@ -229,11 +216,11 @@ class _OpTracer(NonFiniteTracer):
     def _place(self) -> tuple[str, str | None]:
         """Backward's ops belong to the module and line whose forward they undo."""
         node = torch_internals.running_node()
-        if node is not None and not self.layers:
+        if node is not None and not self._module_stack:
             last = (self._ops[-1]["module"], self._ops[-1]["source"]) if self._ops else ("", None)
             place = self._makers.get(torch_internals.node_number(node), last)
         else:
-            place = self.layers[-1] if self.layers else "", self._source()
+            place = self.current_module, self.current_source()
         if node is None or torch.is_grad_enabled():
             # Autograd has made this op's node already, if it gets one.
             self._makers.setdefault(torch_internals.next_node_number() - 1, place)
@@ -244,7 +231,7 @@ class _OpTracer(NonFiniteTracer):
         storage = torch_internals.storage_id(tensor)
         if storage is not None and storage not in self._counted:
             self._counted.add(storage)
-            self._kept[self.layers[-1] if self.layers else ""] += tensor.untyped_storage().nbytes()
+            self._kept[self.current_module] += tensor.untyped_storage().nbytes()
         self._is_keeping = True
         try:
             twin = tensor.detach()  # or an output and its node would hold each other
@@ -253,16 +240,6 @@ class _OpTracer(NonFiniteTracer):
         if self._flow.knows(tensor):
             self._flow.define(twin, self._flow.sources(tensor)[0])
         return twin
-
-    def _before(self, module: nn.Module, args: Any) -> None:
-        if id(module) in self._names:
-            self.layers.append(self._names[id(module)])
-        elif id(module) in self._model_copy.originals and threading.get_ident() == self._thread:
-            raise ReplayError("it calls a module in training through a closure or a global")
-
-    def _after(self, module: nn.Module, args: Any, output: Any) -> None:
-        if id(module) in self._names:
-            self.layers.pop()
 
 
 def _port(index: int) -> Port:

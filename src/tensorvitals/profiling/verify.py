@@ -16,6 +16,9 @@ import psutil
 from tensorvitals.analysis.performance.fusion import CompileTrial, Fusion, FusionGroup
 from tensorvitals.core.errors import UsageError
 
+# Not imported, because it loads torch. A test checks that it exists.
+BENCHMARK_MODULE = f"{__package__}.fusion_benchmark"
+
 
 def verify(summary: Fusion, *, candidates: int = 3, seconds: float = 180) -> Fusion:
     """Return the summary with a `trial` for each of its best groups, within `seconds` in all."""
@@ -62,7 +65,7 @@ def _run_apart(job: dict[str, Any], seconds: float) -> tuple[list[dict[str, Any]
         answered.touch()
         with log.open("wb") as output:
             child = subprocess.Popen(
-                [sys.executable, "-m", "tensorvitals.profiling.fusion_benchmark", asked, answered],
+                [sys.executable, "-m", BENCHMARK_MODULE, asked, answered],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

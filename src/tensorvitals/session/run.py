@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import ReadError, UsageError
 from tensorvitals.core.findings import Finding, ranked
-from tensorvitals.core.replay_flag import is_replaying
+from tensorvitals.core.replay_flag import is_replaying, shared_with_replays
 from tensorvitals.core.utils.console import info, warn
 from tensorvitals.core.validation import whole_number
 from tensorvitals.debugging.incidents.options import (
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     Selectors = str | type[nn.Module] | Iterable[str | type[nn.Module]] | None
 
 
+@shared_with_replays
 class Run:
     """A run that is being recorded. Get one from `watch` or `start`."""
 

@@ -11,9 +11,8 @@ from tensorvitals.core.errors import ReplayError
 from tensorvitals.debugging.incidents.replay_step import Replay
 from tensorvitals.debugging.tracing.limits import ResourceLimitError
 from tensorvitals.debugging.tracing.sandbox import Sandbox
-from tensorvitals.debugging.tracing.serialization import tree_map
 from tensorvitals.debugging.tracing.snapshot import ForwardCall, StepSnapshot
-from tensorvitals.torch_internals.pytree import tensor_leaves
+from tensorvitals.torch_internals.pytree import tensor_leaves, tree_map
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from tensorvitals.core.errors import ReplayError
 from tensorvitals.core.nonfinite_event import NonFiniteEvent
 from tensorvitals.core.utils.formatting import code_at
 from tensorvitals.debugging.incidents import ablations
-from tensorvitals.debugging.incidents.nonfinite_tracer import CollectiveError, OpOrigin
+from tensorvitals.debugging.incidents.nonfinite_tracer import OpOrigin
 from tensorvitals.debugging.incidents.operand_capture import CapturedOp, capture_op
 from tensorvitals.debugging.incidents.operands import OperandExplanation
 from tensorvitals.debugging.incidents.replay_step import (
@@ -22,6 +22,7 @@ from tensorvitals.debugging.incidents.replay_step import (
 )
 from tensorvitals.debugging.tracing.library_code import first_custom_module
 from tensorvitals.debugging.tracing.limits import ResourceLimitError
+from tensorvitals.debugging.tracing.op_tracer import CollectiveError
 from tensorvitals.debugging.tracing.sandbox import NotIsolatedError
 from tensorvitals.debugging.tracing.snapshot import ForwardCall, SavedOp, StepSnapshot
 from tensorvitals.torch_internals.pytree import tensor_leaves

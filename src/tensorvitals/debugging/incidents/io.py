@@ -33,7 +33,6 @@ from tensorvitals.store.format.incidents import (
     write_index,
 )
 from tensorvitals.store.format.jsonl import CorruptFileError
-from tensorvitals.torch_internals.pytree import tensor_leaves
 
 FORMAT_VERSION = 1
 _PLAIN = ("kind", "step", "rank", "message", "left_out")
@@ -58,10 +57,6 @@ def is_incident(path: Path) -> bool:
         return (path / INDEX).is_file()
     except PermissionError:
         raise ReadError(permission_message(path)) from None
-
-
-def size_of(value: Any) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensor_leaves(value))
 
 
 def save(

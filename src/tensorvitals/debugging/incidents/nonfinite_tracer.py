@@ -1,6 +1,5 @@
 """Follows NaN and Inf from op to op, so that only an origin that reaches the failure is blamed."""
 
-import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,24 +9,15 @@ import torch
 from torch import Tensor
 
 from tensorvitals import torch_internals
-from tensorvitals.core.errors import ReplayError
 from tensorvitals.core.records import NAN, NEGATIVE_INF, flags_of_number
 from tensorvitals.debugging.tracing.model_copy import ModelCopy
-from tensorvitals.debugging.tracing.rng_autocast import source_of, users_frame
-from tensorvitals.debugging.tracing.sandbox import SharedWriteError
+from tensorvitals.debugging.tracing.op_tracer import OpTracer, op_name
+from tensorvitals.debugging.tracing.rng_autocast import users_frame
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _FILLS = re.compile(r"fill|full|scalar_tensor|lift_fresh|where|scatter|index_put|constant_pad")
 _MIXING = re.compile(r"^(add|b)?mm$|convolution|norm")  # no mask is meant to go through these
-_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
-
-
-class CollectiveError(ReplayError):
-    """A replay reached a collective. The only argument is the name of the module that calls it."""
-
-    def __str__(self) -> str:
-        return "it communicates with other ranks" + (f", in {self.args[0]}" if self.args[0] else "")
 
 
 @dataclass(frozen=True)
@@ -53,19 +43,21 @@ class OpOrigin:
     removed_by: set[str] = field(default_factory=set)  # ops that took them in and gave none out
 
 
-class NonFiniteTracer(torch_internals.DispatchMode):
-    """Also raises ReplayError ahead of any op that could affect the training."""
+class NonFiniteTracer(OpTracer):
+    """Tracks, for each storage that holds NaN or Inf, the op at which those values originated."""
 
     def __init__(self, model_copy: ModelCopy) -> None:
-        super().__init__()
-        self.layers: list[str] = []  # the modules now running, outermost first
+        super().__init__(model_copy)
         self.forward = 0
         self.stop: tuple[int, Callable[..., None]] | None = None  # call this before that op
-        self._model_copy = model_copy
         self._count = 0
         self._origins: dict[int | None, OpOrigin | None] = {}  # by storage
         self._sites: dict[int, OpSite] = {}  # by the number of the autograd node made there
-        self._generators: dict[int, torch.Generator] = {}
+
+    @property
+    def current_module(self) -> str:
+        # A parametrization is part of the module whose weight it computes.
+        return super().current_module.partition(".parametrizations.")[0]
 
     def declare(self, tensor: Tensor, name: str | int, may_be_mask: bool) -> None:
         """Name a tensor that exists before the forward."""
@@ -86,13 +78,14 @@ class NonFiniteTracer(torch_internals.DispatchMode):
         # A view may lie in a sound part of its storage.
         return origin if origin is not None and nonfinite_flags(tensor) else None
 
-    def __torch_dispatch__(
-        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    def run_op(
+        self,
+        op: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        inputs: list[Tensor],
+        written: list[Tensor],
     ) -> Any:
-        args, kwargs = self._with_own_generators(args, kwargs or {})
-        inputs = tensor_leaves((args, kwargs))
-        written = written_by(op, args, kwargs)
-        self._check_op(op, inputs, written)
         name = op_name(op)
         # Saving a tensor for backward can add a view op, so views do not count.
         is_view = op.is_view and name != "lift_fresh"
@@ -137,46 +130,12 @@ class NonFiniteTracer(torch_internals.DispatchMode):
         return OpOrigin(site, flags, in_backward=True)
 
     def _site(self, index: int, name: str) -> OpSite:
-        layer = self.layers[-1] if self.layers else ""
-        if not self.layers and (node := torch_internals.running_node()) is not None:
+        layer = self.current_module
+        if not self._module_stack and (node := torch_internals.running_node()) is not None:
             # Checkpointing is repeating code that belongs where its node was made.
             made = self._sites.get(torch_internals.node_number(node))
             layer = made.layer if made else ""
-        return OpSite(index, name, layer, self._source(), self.forward)
-
-    def _source(self) -> str | None:
-        return source_of(users_frame())
-
-    def _check_op(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
-        """Raise if the experiment is past its limits, or the op could affect the training."""
-        isolation = self._model_copy.isolation
-        isolation.before_op(op, inputs)
-        if op.namespace in _COLLECTIVES:
-            raise CollectiveError(self.layers[-1] if self.layers else "")
-        if any(id(tensor) in self._model_copy.originals for tensor in inputs):
-            raise ReplayError("it reaches the weights in training through a closure or a global")
-        for tensor in () if isolation.is_child else written:
-            storage = torch_internals.storage_id(tensor)
-            if storage is not None and storage not in self._model_copy.owned:
-                raise SharedWriteError("it writes to a tensor that the training also uses")
-
-    def _with_own_generators(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """Replace each generator that is not the copy's own by a clone."""
-
-        def own(value: Any) -> Any:
-            if not isinstance(value, torch.Generator):
-                return value
-            key = torch_internals.generator_id(value)
-            if key in self._model_copy.generator_ids:
-                return value
-            return self._generators.setdefault(key, value.clone_state())
-
-        return tuple(map(own, args)), {name: own(value) for name, value in kwargs.items()}
-
-
-def op_name(op: Any) -> str:
-    """`aten._softmax.default` and `aten.div_.Tensor` are "softmax" and "div" to their callers."""
-    return str(op.overloadpacket.__name__).strip("_").removeprefix("native_")
+        return OpSite(index, name, layer, self.current_source(), self.forward)
 
 
 def node_op(node: Any) -> str:
@@ -210,22 +169,3 @@ def is_plain_on_device(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not tensor.is_nested and tensor.numel() > 0
     is_float = tensor.is_floating_point() and tensor.element_size() > 1
     return is_dense and is_float and not (tensor.is_cpu or tensor.is_meta)
-
-
-def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    given = [
-        args[at] if at < len(args) else kwargs.get(name) for at, name in _written_arguments(op)
-    ]
-    return tensor_leaves(given)
-
-
-@functools.cache
-def _written_arguments(op: Any) -> list[tuple[int, str]]:
-    """Batch norm updates its running statistics without its schema saying so."""
-    is_norm = "batch_norm" in op_name(op) and "backward" not in op_name(op)
-    return [
-        (position, argument.name)
-        for position, argument in enumerate(torch_internals.arguments_of(op))
-        if (argument.alias_info and argument.alias_info.is_write)
-        or (is_norm and argument.name.startswith("running_"))
-    ]

@@ -17,10 +17,11 @@ from tensorvitals.debugging.incidents.replay_step import (
     run_sandboxed,
     trace,
 )
+from tensorvitals.debugging.tracing.op_tracer import named_operands
 from tensorvitals.debugging.tracing.sandbox import Isolation
 from tensorvitals.debugging.tracing.serialization import from_json, to_json
 from tensorvitals.debugging.tracing.snapshot import ForwardCall, SavedOp, StepSnapshot
-from tensorvitals.torch_internals.pytree import tensor_leaves
+from tensorvitals.torch_internals.pytree import tensor_leaves, total_bytes
 
 # The sandbox's copy, the training process's, and room for the experiments that follow.
 _COPIES = 3
@@ -62,11 +63,6 @@ def capture_op(subject: ModelWithWeights, snapshot: StepSnapshot, origin: OpOrig
     return captured
 
 
-def named_operands(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    names = [argument.name for argument in torch_internals.arguments_of(op)]
-    return dict(zip(names, args, strict=False)) | dict(kwargs)
-
-
 def _run_to_op(
     subject: ModelWithWeights, origin: OpOrigin, replay: Replay, isolation: Isolation
 ) -> _Encoded:
@@ -81,8 +77,7 @@ def _run_to_op(
         # The module may be called many times, and only its last call is wanted.
         encoded.parts.pop(name, None)
         encoded.tensors = {k: t for k, t in encoded.tensors.items() if not k.startswith(name)}
-        size = sum(tensor.numel() * tensor.element_size() for tensor in tensor_leaves(value))
-        if isolation.memory.fits(_COPIES * size):
+        if isolation.memory.fits(_COPIES * total_bytes(value)):
             encoded.parts[name] = to_json(vars(value), store)
 
     def at_op(op: Any, args: Any, kwargs: Any, frame: object) -> None:

@@ -16,17 +16,16 @@ from tensorvitals.core.nonfinite_event import NonFiniteEvent
 from tensorvitals.debugging.incidents import io
 from tensorvitals.debugging.incidents.diagnose import diagnose, failure_in, with_explanation
 from tensorvitals.debugging.incidents.io import Incident
-from tensorvitals.debugging.incidents.operand_capture import named_operands
 from tensorvitals.debugging.incidents.operands import explain
 from tensorvitals.debugging.incidents.replay_step import ModelWithWeights, Replay, rerun, trace
 from tensorvitals.debugging.incidents.spikes import replay_spike
 from tensorvitals.debugging.tracing.limits import Limits
 from tensorvitals.debugging.tracing.model_copy import named_weights
+from tensorvitals.debugging.tracing.op_tracer import named_operands
 from tensorvitals.debugging.tracing.sandbox import Sandbox
-from tensorvitals.debugging.tracing.serialization import tree_map
 from tensorvitals.rules.nonfinite import finding_of
 from tensorvitals.stats.measure import measure_all
-from tensorvitals.torch_internals.pytree import tensor_leaves
+from tensorvitals.torch_internals.pytree import tensor_leaves, tree_map
 
 
 def replay(

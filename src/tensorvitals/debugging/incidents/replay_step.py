@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-import threading
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from tensorvitals import torch_internals
+from tensorvitals.capture.autograd.walk import walk
 from tensorvitals.core.errors import ReplayError
 from tensorvitals.core.module_names import is_within
 from tensorvitals.debugging.incidents.nonfinite_tracer import (
@@ -156,9 +157,7 @@ class _MicroBatch:
         self._on_call = on_call
         self._tracer = NonFiniteTracer(model_copy)
         self._tracer.stop = stop
-        self._names = {id(module): name for name, module in model_copy.modules.items()}
         self._devices = rng_autocast.accelerators(model_copy.weights.values())
-        self._thread = threading.current_thread()
 
     def run(self, calls: list[tuple[int, ForwardCall]]) -> None:
         for name, weight in self._model_copy.weights.items():
@@ -166,7 +165,7 @@ class _MicroBatch:
                 self._tracer.declare(weight, name, may_be_mask=True)
         for module in self._model_copy.modules.values() if self._on_call else ():
             module.register_forward_pre_hook(self._offer_call, with_kwargs=True)
-        with torch_internals.global_module_hooks(self._before, self._after):
+        with self._tracer.module_hooks(self._measure_output):
             seeds = []
             for index, forward in calls:
                 seeds += self._forward(index, forward, is_first=index == calls[0][0])
@@ -251,20 +250,7 @@ class _MicroBatch:
         origins = map(self._tracer.origin_of, tensors)
         return next((origin for origin in origins if origin and not origin.is_mask), None)
 
-    def _before(self, module: nn.Module, args: Any) -> None:
-        if id(module) in self._names:
-            # A parametrization is part of the module whose weight it computes.
-            self._tracer.layers.append(self._names[id(module)].partition(".parametrizations.")[0])
-        elif (
-            threading.current_thread() is self._thread and id(module) in self._model_copy.originals
-        ):
-            raise ReplayError("it calls a module in training through a closure or a global")
-
-    def _after(self, module: nn.Module, args: Any, output: Any) -> None:
-        if id(module) not in self._names:
-            return
-        self._tracer.layers.pop()
-        name = self._names[id(module)]
+    def _measure_output(self, name: str, output: Any) -> None:
         outcome = self._outcome
         if torch_internals.backward_id() != -1:
             return
@@ -283,7 +269,7 @@ class _MicroBatch:
         with torch_internals.unobserved():
             call = dataclasses.replace(
                 self._running,
-                layer=self._names[id(module)],
+                layer=self._tracer.module_names[id(module)],
                 inputs=(args, kwargs),
                 random=self._running.random | rng_autocast.random_state(self._devices, False),
                 autocast=rng_autocast.autocast_state(self._devices),
@@ -305,13 +291,5 @@ def _is_new(origin: OpOrigin | None) -> bool:
 
 
 def _has_reentrant_checkpoint(outputs: list[Tensor]) -> bool:
-    pending = [output.grad_fn for output in outputs]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            if node.name().startswith("CheckpointFunction"):
-                return True
-            seen.add(node)
-            pending += [child for child, _ in node.next_functions]
-    return False
+    roots = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    return any(node.name().startswith("CheckpointFunction") for node in walk(roots, sys.maxsize))

@@ -2,9 +2,11 @@
 
 import dataclasses
 
-from tensorvitals.debugging.incidents.io import Incident, size_of
+from tensorvitals.core.module_names import is_within
+from tensorvitals.debugging.incidents.io import Incident
 from tensorvitals.debugging.incidents.options import Incidents
 from tensorvitals.debugging.tracing.snapshot import ForwardCall, StepSnapshot
+from tensorvitals.torch_internals.pytree import total_bytes
 
 
 def _without_settings(forward: ForwardCall, settings: set[str]) -> ForwardCall:
@@ -36,11 +38,11 @@ def within_limits(
 
     where = incident.where
     reason = f"only part of the step fitted in max_bytes={limits.max_bytes:,}"
-    weights = {name: w for name, w in incident.weights.items() if _is_under(name, where)}
+    weights = {name: w for name, w in incident.weights.items() if is_within(name, where)}
     nothing = StepSnapshot([], [], batch_dim, snapshot.gap or reason)
     own_call = nothing
     if faulty_op is not None:
-        state = {name: value for name, value in faulty_op.state.items() if _is_under(name, where)}
+        state = {name: value for name, value in faulty_op.state.items() if is_within(name, where)}
         own_call = StepSnapshot([dataclasses.replace(faulty_op, state=state)], [], batch_dim)
     share = dataclasses.replace(incident, snapshot=own_call, weights=weights, left_out=reason)
     choices = [
@@ -55,8 +57,4 @@ def within_limits(
 def _size(incident: Incident) -> int:
     snapshot = incident.snapshot
     parts = [incident.weights, incident.op, *snapshot.forwards, *snapshot.previous]
-    return sum(map(size_of, parts))
-
-
-def _is_under(name: str, where: str) -> bool:
-    return not where or name == where or name.startswith(f"{where}.")
+    return sum(map(total_bytes, parts))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,18 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tensorvitals import torch_internals
-from tensorvitals.capture.model_index import named_layers
 from tensorvitals.core.errors import ReplayError
-from tensorvitals.debugging.incidents.nonfinite_tracer import NonFiniteTracer, op_name, written_by
 from tensorvitals.debugging.tracing import rng_autocast
 from tensorvitals.debugging.tracing.dataflow import DataFlow, Port
 from tensorvitals.debugging.tracing.limits import Limits
 from tensorvitals.debugging.tracing.model_copy import ModelCopy
+from tensorvitals.debugging.tracing.op_tracer import (
+    OpTracer,
+    copied_inputs,
+    describe_call,
+    named_operands,
+    op_name,
+)
 from tensorvitals.debugging.tracing.sandbox import Isolation, ModelError, Sandbox
-from tensorvitals.debugging.tracing.serialization import tree_map
 from tensorvitals.debugging.tracing.snapshot import ForwardCall
-from tensorvitals.torch_internals.pytree import tensor_leaves
+from tensorvitals.torch_internals.pytree import child_items, tensor_leaves
 
 Node = dict[str, Any]
 
@@ -31,11 +33,7 @@ def trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Nod
         raise ValueError(
             f"a Graph takes a torch.nn.Module and then its inputs, not a {type(model).__name__}"
         )
-    in_eval_mode = [name for name, layer in named_layers(model) if not layer.training]
-    autocast = rng_autocast.autocast_state(rng_autocast.accelerators(model.parameters()))
-    call = ForwardCall("", (args, kwargs), {}, in_eval_mode, {}, autocast, call_site=None)
-    call.grad_enabled = torch.is_grad_enabled()
-    return trace_calls(model, [call])
+    return trace_calls(model, [describe_call("", model, args, kwargs)])
 
 
 def trace_calls(model: nn.Module, calls: list[ForwardCall]) -> list[Node]:
@@ -67,26 +65,14 @@ def trace_calls(model: nn.Module, calls: list[ForwardCall]) -> list[Node]:
         ) from error
 
 
-def copied_inputs(model_copy: ModelCopy, call: ForwardCall) -> Any:
-    inputs = call.inputs
-    copies = model_copy.prepare(call, is_first=True)
-    # A tensor that is passed twice stays one, as attention checks.
-    first: dict[int, Tensor] = {}
-    pairs = zip(tensor_leaves(inputs), tensor_leaves(copies), strict=False)
-    same = {id(copy): first.setdefault(id(given), copy) for given, copy in pairs}
-    return tree_map(copies, lambda copy: same.get(id(copy), copy))
-
-
-class _GraphTracer(NonFiniteTracer):
-    """Keeps a replay's guards against side effects, and measures nothing."""
+class _GraphTracer(OpTracer):
+    """Records a node for each input, weight, buffer, op and output, and the edges between them."""
 
     def __init__(self, model_copy: ModelCopy) -> None:
         super().__init__(model_copy)
         self._flow = DataFlow()
         self._nodes: dict[str, Node] = {}
         self._uses: Counter[str] = Counter()
-        self._names = {id(module): name for name, module in model_copy.modules.items()}
-        self._thread = threading.current_thread()
 
     def run(self, layer: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         model_copy = self._model_copy
@@ -98,7 +84,7 @@ class _GraphTracer(NonFiniteTracer):
             for name, tensor in tensors.items():
                 if name not in self._nodes:
                     self._add_leaf(name, op, name.rpartition(".")[0], tensor)
-        with torch_internals.global_module_hooks(self._before, self._after), self:
+        with self.module_hooks(), self:
             result = model(*args, **kwargs)
         for name, tensor in _labelled(result, f"output{suffix}"):
             self._add(name, "output", "", self._sources([tensor]), [tensor], None)
@@ -106,40 +92,39 @@ class _GraphTracer(NonFiniteTracer):
     def nodes(self) -> list[Node]:
         return _without_idle_detaches(list(self._nodes.values()))
 
-    def __torch_dispatch__(
-        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    def run_op(
+        self,
+        op: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        inputs: list[Tensor],
+        written: list[Tensor],
     ) -> Any:
-        args, kwargs = self._with_own_generators(args, kwargs or {})
         name = op_name(op)
-        inputs = tensor_leaves((args, kwargs))
-        written = written_by(op, args, kwargs)
-        self._check_op(op, inputs, written)
+        operands = inputs
         if name == "lift_fresh":  # of torch.tensor(...), which has no input
             name = "constant"
-            inputs = []
+            operands = []
         if "batch_norm" in name and not _updates_statistics(op, args):
             written = []
-        sources = self._sources(inputs)
+        sources = self._sources(operands)
         result = op(*args, **kwargs)
         outputs = tensor_leaves(result)
-        if not inputs and not outputs:
+        if not operands and not outputs:
             return result
-        existing = set(map(torch_internals.storage_id, inputs))
-        made = set(map(torch_internals.storage_id, outputs)) - existing
-        # torch.from_numpy shares the memory of an array, which may be the training's.
-        self._model_copy.owned |= made if name != "constant" or _owns_memory(outputs[0]) else set()
-        if op.is_view and len(inputs) == 1 and outputs:
-            sources = self._flow.sources(inputs[0], outputs)
+        self.claim_outputs(op, inputs, outputs)
+        if op.is_view and len(operands) == 1 and outputs:
+            sources = self._flow.sources(operands[0], outputs)
         outputs += [tensor for tensor in written if not any(tensor is out for out in outputs)]
-        layer = self.layers[-1] if self.layers else ""
-        node = self._add(self._within(name), name, layer, sources, outputs, self._source())
+        layer = self.current_module
+        node = self._add(self._within(name), name, layer, sources, outputs, self.current_source())
         changed = set() if torch.Tag.inplace_view in op.tags else set(map(id, written))
         for slot, tensor in enumerate(outputs):
             self._flow.define(tensor, (node, slot), is_write=id(tensor) in changed)
         return result
 
     def _sources(self, tensors: list[Tensor]) -> list[Port]:
-        layer = self.layers[-1] if self.layers else ""
+        layer = self.current_module
         for tensor in tensors:
             self._add_leaf(self._within("constant"), "constant", layer, tensor)
         return [port for tensor in tensors for port in self._flow.sources(tensor)]
@@ -173,19 +158,7 @@ class _GraphTracer(NonFiniteTracer):
         return name
 
     def _within(self, name: str) -> str:
-        return f"{self.layers[-1]}/{name}" if self.layers and self.layers[-1] else name
-
-    def _before(self, module: nn.Module, args: Any) -> None:
-        if id(module) in self._names:
-            self.layers.append(self._names[id(module)])
-        elif (
-            threading.current_thread() is self._thread and id(module) in self._model_copy.originals
-        ):
-            raise ReplayError("it calls a module in training through a closure or a global")
-
-    def _after(self, module: nn.Module, args: Any, output: Any) -> None:
-        if id(module) in self._names:
-            self.layers.pop()
+        return f"{self.current_module}/{name}" if self.current_module else name
 
 
 def _by_name(model: nn.Module, args: tuple[Any, ...]) -> dict[str, Any]:
@@ -195,25 +168,17 @@ def _by_name(model: nn.Module, args: tuple[Any, ...]) -> dict[str, Any]:
 
 
 def _labelled(value: Any, label: str) -> Iterator[tuple[str, Tensor]]:
-    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
-        value = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
     if isinstance(value, Tensor):
         yield label, value
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
+    elif isinstance(value, Mapping) or dataclasses.is_dataclass(value):
+        for key, item in child_items(value):
             yield from _labelled(item, f"{label}/{key}")
     else:
         yield from ((f"{label}/{at}", tensor) for at, tensor in enumerate(tensor_leaves(value)))
 
 
 def _updates_statistics(op: Any, args: tuple[Any, ...]) -> bool:
-    names = [argument.name for argument in torch_internals.arguments_of(op)]
-    given = dict(zip(names, args, strict=False))
-    return bool(given.get("training", "_no_" not in op_name(op)))
-
-
-def _owns_memory(tensor: Tensor) -> bool:
-    return tensor.layout != torch.strided or tensor.untyped_storage().resizable()
+    return bool(named_operands(op, args, {}).get("training", "_no_" not in op_name(op)))
 
 
 def _shape(tensor: Tensor) -> list[int]:

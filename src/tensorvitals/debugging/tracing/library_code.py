@@ -11,13 +11,16 @@ from tensorvitals import torch_internals
 from tensorvitals.capture.model_index import named_layers
 from tensorvitals.core.module_names import is_within
 from tensorvitals.torch_internals import dynamo
+from tensorvitals.torch_internals.pytree import child_items
 
+# Packages of ours that wrap Module's methods. A test checks that they exist.
+OWN_WRAPPER_PACKAGES = ("tensorvitals.capture", "tensorvitals.integrations")
 # Code from the Hugging Face Hub is loaded as "transformers_modules" or "diffusers_modules".
 _LIBRARIES = (
     *("accelerate", "diffusers", "kernels", "peft", "timm", "torch", "torchvision", "transformers"),
     # Decorators and base classes.
     *("abc", "builtins", "collections", "contextlib", "functools", "types", "typing", "weakref"),
-    *("tensorvitals.capture", "tensorvitals.integrations"),  # our wrappers of Module's methods
+    *OWN_WRAPPER_PACKAGES,
 )
 _MAX_DEPTH = 3
 _NOT_RUN_BY_FORWARD = {"__annotations__", "__init__", "__repr__", "extra_repr", "reset_parameters"}
@@ -50,7 +53,7 @@ def _is_library_value(value: Any, depth: int = 0) -> bool:
     if isinstance(value, functools.partial):
         return _is_library_value((value.func, value.args, value.keywords), depth)
     if type(value) in (list, tuple, dict):
-        items = value.values() if type(value) is dict else value
+        items = (item for _, item in child_items(value))
         return depth > _MAX_DEPTH or all(_is_library_value(item, depth + 1) for item in items)
     if isinstance(value, types.MethodType | classmethod | staticmethod):
         return _is_library_value(value.__func__)

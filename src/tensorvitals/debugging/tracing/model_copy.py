@@ -15,21 +15,22 @@ from torch import Tensor, nn
 
 from tensorvitals import torch_internals
 from tensorvitals.capture.model_index import inner_module, join, named_layers
+from tensorvitals.core import replay_flag
 from tensorvitals.core.errors import ReplayError
 from tensorvitals.core.module_names import is_within
 from tensorvitals.debugging.tracing import generators
 from tensorvitals.debugging.tracing.sandbox import Isolation
-from tensorvitals.debugging.tracing.serialization import ATOMS, are_equal, tree_map
 from tensorvitals.debugging.tracing.snapshot import ForwardCall
 from tensorvitals.torch_internals import dynamo
 from tensorvitals.torch_internals.distributed import flat_shard
+from tensorvitals.torch_internals.pytree import ATOMS, child_items, have_equal_tensors, tree_map
 
 # Weights and larger tensors are shared with the original, until an op wants to write to one.
 _COPY_BYTES = 1 << 20
 _MAX_ITEMS = 10_000
 _OBJECT_DEPTH = 3
 _SHARED = (type, types.ModuleType, enum.Enum)
-_SHARED_PACKAGES = ("tensorvitals.session.run", "logging", "threading", "torch.distributed")
+_SHARED_PACKAGES = ("logging", "threading", "torch.distributed")
 _CHANNEL_PACKAGES = {"_queue", "asyncio", "multiprocessing", "queue", "socket"}
 
 
@@ -88,7 +89,7 @@ class ModelCopy:
                 buffers = torch_internals.own_buffers(self.modules[owner])
                 table = buffers if key in buffers else vars(self.modules[owner])
                 # State that the last call left is kept, and with it the graph through time.
-                if is_first or not are_equal(table.get(key), saved):
+                if is_first or not have_equal_tensors(table.get(key), saved):
                     widen = is_within(owner, self._within)
                     table[key] = tree_map(saved, functools.partial(self._copy_tensor, widen=widen))
         generators.set_states(self.modules, forward.generators)
@@ -213,7 +214,7 @@ class ModelCopy:
             unchanged = all(new is old for new, old in zip(items, value, strict=True))
             return value if unchanged else tuple.__new__(type(value), items)
         twin = copy.copy(value)
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        for key, item in child_items(value):
             twin[key] = self._copy(item, depth)
         return twin
 
@@ -221,7 +222,9 @@ class ModelCopy:
         """A helper such as a running average is copied; a handle on the outside world is not."""
         kind: Any = type(value)
         is_handle = hasattr(kind, "__del__") or kind.__module__.startswith(_SHARED_PACKAGES)
-        if kind.__new__ is not object.__new__ or is_handle or depth >= _OBJECT_DEPTH:
+        if is_handle or replay_flag.is_shared_with_replays(kind):
+            return value
+        if kind.__new__ is not object.__new__ or depth >= _OBJECT_DEPTH:
             return value
         slots = [
             slot

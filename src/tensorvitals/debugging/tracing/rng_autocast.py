@@ -4,23 +4,28 @@ import contextlib
 import os
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import FrameType
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-_OUR_PARTS = ("capture", "core", "debugging", "profiling", "torch_internals")
-_PACKAGE = Path(__file__).parents[2]
-_SANDBOX = str(Path(__file__).with_name("sandbox.py"))
-# Not the whole package: the demo's model counts as the user's.
-_NOT_THE_USERS = (
-    f"{Path(torch.__file__).parent}{os.sep}",
-    *(f"{_PACKAGE / part}{os.sep}" for part in _OUR_PARTS),
+import tensorvitals
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Not the whole package: the demo's model counts as the user's code. A test checks that these exist.
+INTERNAL_FOLDERS = tuple(
+    Path(tensorvitals.__file__).with_name(name)
+    for name in ("capture", "core", "debugging", "profiling", "torch_internals")
+)
+_NOT_USER_CODE = (
+    *(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, *INTERNAL_FOLDERS)),
     contextlib.__file__,
 )
+_experiment_roots: list[CodeType] = []
 
 
 def random_state(devices: Iterable[torch.device], beyond_torch: bool) -> dict[str, Any]:
@@ -77,11 +82,17 @@ def accelerators(tensors: Iterable[torch.Tensor | None]) -> list[torch.device]:
     return [device for device in devices if device.type != "meta"]
 
 
+def experiment_root(function: Function) -> Function:
+    """Mark the function that starts an experiment. `users_frame` does not look at its callers."""
+    _experiment_roots.append(function.__code__)
+    return function
+
+
 def users_frame() -> FrameType | None:
     """Return the innermost frame that is neither torch's nor ours, within a running experiment."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename != _SANDBOX:
-        if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+    while frame is not None and frame.f_code not in _experiment_roots:
+        if not frame.f_code.co_filename.startswith(_NOT_USER_CODE):
             return frame
         frame = frame.f_back
     return None

@@ -236,6 +236,7 @@ def _unwrap(result: _Result) -> Any:
     return result.value
 
 
+@rng_autocast.experiment_root
 def _catching(experiment: Callable[[Isolation], Any], isolation: Isolation) -> _Result:
     """Run the experiment. An error comes back without its frames, which hold the activations."""
     try:

@@ -1,11 +1,10 @@
-"""Nested containers of tensors: mapping over them, and writing them as JSON without pickle."""
+"""Encodes nested containers of tensors as JSON, and decodes them, without pickle."""
 
 import collections
-import copy
 import dataclasses
 import math
 import sys
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,57 +13,9 @@ from torch import Tensor
 
 from tensorvitals.core.errors import ReplayError
 from tensorvitals.debugging.tracing.rng_autocast import usable_device
-from tensorvitals.torch_internals.pytree import tensor_leaves
+from tensorvitals.torch_internals.pytree import is_namedtuple, is_record, record_fields
 
-ATOMS = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
-_MAX_DEPTH = 8
-
-
-def tree_map(
-    value: Any,
-    on_tensor: Callable[[Tensor], Any],
-    on_other: Callable[[Any], Any] = lambda other: other,
-    depth: int = 0,
-) -> Any:
-    """Return a copy of the containers in `value`, with its tensors and unknown objects mapped."""
-    kind = type(value)
-    if kind in ATOMS:
-        return value
-    if isinstance(value, Tensor):
-        return on_tensor(value)
-
-    def inner(item: Any) -> Any:
-        return tree_map(item, on_tensor, on_other, depth + 1)
-
-    if depth > _MAX_DEPTH:
-        return on_other(value)
-    if kind is tuple or kind is list:
-        return kind([inner(item) for item in value])
-    if kind is dict:
-        return {key: inner(item) for key, item in value.items()}
-    if _is_namedtuple(kind):
-        return tuple.__new__(kind, [inner(item) for item in value])
-    if isinstance(value, dict | collections.UserDict):
-        mapping: MutableMapping[Any, Any] = copy.copy(value)
-        for key, item in value.items():
-            mapping[key] = inner(item)
-        return mapping
-    if _is_record(value):
-        record = copy.copy(value)
-        for name, item in _fields(value).items():
-            object.__setattr__(record, name, inner(item))
-        return record
-    return on_other(value)
-
-
-def are_equal(first: Any, second: Any) -> bool:
-    """Whether both hold tensors, and the same ones."""
-    ours = tensor_leaves(first)
-    theirs = tensor_leaves(second)
-    return len(ours) == len(theirs) > 0 and all(
-        a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(ours, theirs, strict=True)
-    )
 
 
 def to_json(value: Any, store: Callable[[Tensor], str]) -> Any:
@@ -81,15 +32,15 @@ def to_json(value: Any, store: Callable[[Tensor], str]) -> Any:
         return {"device": str(value)}
     kind = type(value)
     origin = {"class": [kind.__module__, kind.__qualname__]}
-    if _is_namedtuple(kind):
+    if is_namedtuple(kind):
         return origin | {"namedtuple": to_json(value._asdict(), store)}
     if isinstance(value, list | tuple):
         items = [to_json(item, store) for item in value]
         return items if isinstance(value, list) else {"tuple": items}
     if isinstance(value, Mapping):
         return {"dict": [to_json([key, item], store) for key, item in value.items()]}
-    if _is_record(value):
-        return origin | {"record": to_json(_fields(value), store)}
+    if is_record(value):
+        return origin | {"record": to_json(record_fields(value), store)}
     return {"unsaved": kind.__name__}
 
 
@@ -122,7 +73,7 @@ def _rebuild(data: dict[str, Any], fields: dict[str, Any]) -> Any:
     module, name = data["class"]
     kind = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     if "namedtuple" in data:
-        if not (isinstance(kind, type) and _is_namedtuple(kind)):
+        if not (isinstance(kind, type) and is_namedtuple(kind)):
             kind = _namedtuple("Batch", fields)
         return tuple.__new__(kind, fields.values())
     if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
@@ -134,18 +85,3 @@ def _rebuild(data: dict[str, Any], fields: dict[str, Any]) -> Any:
 
 
 _namedtuple: Any = collections.namedtuple
-
-
-def _is_namedtuple(kind: type) -> bool:
-    return issubclass(kind, tuple) and hasattr(kind, "_asdict")
-
-
-def _is_record(value: Any) -> bool:
-    is_instance = dataclasses.is_dataclass(value) and not isinstance(value, type)
-    return isinstance(value, SimpleNamespace) or (is_instance and not callable(value))
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    if isinstance(record, SimpleNamespace):
-        return dict(vars(record))
-    return {field.name: getattr(record, field.name, None) for field in dataclasses.fields(record)}

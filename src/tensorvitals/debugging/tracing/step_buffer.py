@@ -14,15 +14,21 @@ from tensorvitals.capture.model_index import ModelIndex, join
 from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.core.utils.console import warn
 from tensorvitals.debugging.tracing import generators, rng_autocast
-from tensorvitals.debugging.tracing.serialization import ATOMS, are_equal, tree_map
 from tensorvitals.debugging.tracing.snapshot import ForwardCall, StepSnapshot
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.torch_internals.dynamo import never_compiled
-from tensorvitals.torch_internals.pytree import tensor_leaves
+from tensorvitals.torch_internals.pytree import (
+    ATOMS,
+    child_items,
+    have_equal_tensors,
+    tensor_leaves,
+    tree_map,
+)
 
 # Smaller tensors are copied. Larger ones are only referred to, and checked for changes later.
 _COPY_BYTES = 4 << 20
 _MAX_FORWARDS = 1024
+_STATE_CONTAINERS = (list, tuple, dict)
 _MAX_ITEMS = 64  # in a list or dict that still counts as a module's state
 _SURVEY_PERIOD = 128  # steps between looks for new attributes and other sources of randomness
 
@@ -72,7 +78,9 @@ class StepSnapshotBuffer:
             place.name
             for place in self._model_index.buffers.present()
             if not torch_internals.is_persistent(place.layer.module, place.key)
-            and all(are_equal(state.get(place.name), now.get(place.name)) for state in states)
+            and all(
+                have_equal_tensors(state.get(place.name), now.get(place.name)) for state in states
+            )
         }
         return constants | {
             name
@@ -283,7 +291,6 @@ def _is_state(value: Any, depth: int = 0) -> bool:
     """Numbers and tensors, and small containers of them. Parameters are saved as weights."""
     if type(value) is Tensor or type(value) in ATOMS:
         return True
-    if not isinstance(value, list | tuple | dict) or len(value) > _MAX_ITEMS or depth > 2:
+    if not isinstance(value, _STATE_CONTAINERS) or len(value) > _MAX_ITEMS or depth > 2:
         return False
-    items = value.values() if isinstance(value, dict) else value
-    return all(_is_state(item, depth + 1) for item in items)
+    return all(_is_state(item, depth + 1) for _, item in child_items(value))
