@@ -145,9 +145,9 @@ def test_a_replay_that_would_not_fit_is_skipped_and_saved(either_sandbox, monkey
 
 KILLED_JOB = """
 import faulty
-from tensorvitals.core.replay_flag import is_aside
+from tensorvitals.core.replay_flag import is_replaying
 def middle(m, x):
-    while is_aside():
+    while is_replaying():
         pass
     return faulty.unit_length(m, x)
 faulty.findings_of(faulty.network(middle), system=False)
