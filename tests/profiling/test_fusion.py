@@ -152,7 +152,7 @@ def test_a_recipe_may_name_only_arithmetic(name):
 @pytest.mark.parametrize(("compiled", "bases"), [(1e-3, ["measured"]), (4e-3, [])])
 def test_a_group_that_was_tried_is_advised_only_if_faster(timed, monkeypatch, compiled, bases):
     answers = [{"eager": 3e-3, "compiled": compiled}]
-    monkeypatch.setattr(verify, "_run_apart", lambda *_: (answers, ""))
+    monkeypatch.setattr(verify, "_run_in_subprocess", lambda *_: (answers, ""))
     tried = verify.verify(timed)
     assert [one.basis for one in fusion.advice(tried)] == bases
     assert f"{(3e-3 - compiled) * 1e3:.2f} ms" in render(tried)[2].plain

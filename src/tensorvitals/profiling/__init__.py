@@ -1,4 +1,4 @@
-"""Profiles a few steps in depth, and works out what a model costs."""
+"""Profiles a few steps in depth, and computes a model's FLOPs and memory traffic."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ __all__ = ["cost"]
 
 
 def __getattr__(name: str) -> Any:
-    """Torch is loaded on first use, so that the command can verify a profile without it."""
+    """Import `cost` on first use, so that the command can verify a profile without torch."""
     if name != "cost":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from tensorvitals.profiling.cost_section import cost

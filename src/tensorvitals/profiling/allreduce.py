@@ -22,7 +22,7 @@ from tensorvitals.profiling.events import ID, KERNEL, OP, Event
 from tensorvitals.torch_internals import profiler, reducer
 from tensorvitals.torch_internals.distributed import is_initialized
 
-_MARK = "clock"  # in the timeline, to set our times against its own
+_MARK = "clock"  # a span that aligns `perf_counter` with the timeline's clock
 _ACCUMULATION = "autograd::engine::evaluate_function: torch::autograd::AccumulateGrad"
 
 
@@ -37,6 +37,8 @@ class _Pass:
 
 
 class AllReduceSection:
+    """The profile's section "exchange": gradient-ready times and DDP's all-reduces."""
+
     section = "exchange"
 
     def __init__(self, model: nn.Module, allow_in_process: bool) -> None:
@@ -97,7 +99,7 @@ class AllReduceSection:
             self._passes[-1].ready[index] = _event() if self._is_cuda else time.perf_counter()
 
     def _timed_passes(self, events: list[Event]) -> list[dict[str, Any]]:
-        """Times are in seconds from the pass's first gradient."""
+        """Return each pass's times, in seconds from its first gradient."""
         marks = sorted(
             (event["ts"] + event["dur"] / 2) / 1e6
             for event in events
@@ -110,11 +112,11 @@ class AllReduceSection:
                 continue
             ready = _elapsed(one.ready) if self._is_cuda else one.ready
             first = min(ready.values())
-            own = []
+            all_reduces = []
             if calls:
                 since, until = [*marks, math.inf][position : position + 2]
                 zero = since if self._is_cuda else since + first - one.began
-                own = [
+                all_reduces = [
                     {"start": start - zero, "seconds": seconds}
                     for launched, start, seconds in calls
                     if since <= launched < until
@@ -126,15 +128,15 @@ class AllReduceSection:
                 "number": number,
                 # DDP counts an unused parameter as ready from the start.
                 "ready": [ready.get(i, first) - first for i in range(len(self._parameters))],
-                "all_reduces": own,
+                "all_reduces": all_reduces,
             }
         return list(timed.values())
 
 
 def _exchanged(model: nn.Module, ddp: DistributedDataParallel | None) -> list[nn.Parameter]:
-    """Return the parameters, or none where the exchange is not one that we can simulate."""
+    """Return the parameters that are all-reduced, or none if that cannot be simulated."""
     if ddp is None and is_initialized() and dist.get_world_size() > 1:
-        return []  # sharded, or wrapped out of our sight
+        return []  # sharded, or wrapped in DDP outside the watched model
     if any(
         isinstance(one, nn.Embedding | nn.EmbeddingBag) and one.sparse for one in model.modules()
     ):
@@ -161,13 +163,13 @@ def _elapsed(events: dict[int, Any]) -> dict[int, float]:
 
 
 def _all_reduces(events: list[Event]) -> list[tuple[float, float, float]]:
-    """Return when each of DDP's was launched and began, and its seconds.
+    """Return the launch time, start time and duration of DDP's all-reduces, in seconds.
 
-    DDP launches them as a gradient is accumulated, which tells them from the user's own.
+    DDP launches them while a gradient is accumulated, which distinguishes them from the user's.
     """
     spans = [(one["ts"], one["ts"] + one["dur"]) for one in events if one["name"] == _ACCUMULATION]
 
-    def is_ddps(launched: float) -> bool:
+    def is_from_ddp(launched: float) -> bool:
         after = bisect.bisect(spans, (launched, math.inf))
         return after > 0 and launched <= spans[after - 1][1]
 
@@ -183,7 +185,9 @@ def _all_reduces(events: list[Event]) -> list[tuple[float, float, float]]:
             calls.append((queued.popleft(), event))
         elif event["cat"] == KERNEL and name.startswith("nccl") and "AllReduce" in name:
             calls.append((launch_of.get(event["args"][ID], -math.inf), event))
-    return sorted((at / 1e6, one["ts"] / 1e6, one["dur"] / 1e6) for at, one in calls if is_ddps(at))
+    return sorted(
+        (at / 1e6, one["ts"] / 1e6, one["dur"] / 1e6) for at, one in calls if is_from_ddp(at)
+    )
 
 
 def _backend(ddp: DistributedDataParallel, device: str) -> str:
@@ -192,8 +196,8 @@ def _backend(ddp: DistributedDataParallel, device: str) -> str:
 
 
 def _local_ranks() -> int:
-    everyone = dist.get_world_size() if is_initialized() else 1
-    return int(os.environ.get("LOCAL_WORLD_SIZE", everyone))
+    world_size = dist.get_world_size() if is_initialized() else 1
+    return int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
 
 
 def _cores() -> int:

@@ -1,6 +1,6 @@
-"""Puts spans into the profiler's record: for steps, for modules, and for our own work.
+"""Adds spans to the profiler's trace for steps, modules, and tensorvitals' own work.
 
-No hook is added or replaced, since torch.compile would then compile again.
+No hook is added or replaced, since torch.compile would then recompile.
 """
 
 import threading
@@ -24,31 +24,35 @@ EVALUATION = "evaluation"
 OPTIMIZER = "optimizer"
 
 
-class _Open(threading.local):
+class _OpenSpans(threading.local):
+    """One thread's open spans. `own` is the span of tensorvitals' own work, if one is open."""
+
     def __init__(self) -> None:
         self.spans: list[tuple[object, Any]] = []  # each with the call that it stands for
         self.own: Any = None
 
 
 class RangeAnnotator:
+    """Opens and closes the profiler spans that `TimeAttribution` later reads."""
+
     def __init__(self, calls: ModuleCallStack, own_work: list[tuple[object, str]]) -> None:
         """`own_work` has the methods, as owner and name, whose time is ours."""
-        self._open = _Open()
+        self._open = _OpenSpans()
         self._stack = calls.stack
-        self.likeness = ModuleSimilarity()
+        self.similarity = ModuleSimilarity()
         self._is_closed = False
-        self._trains = False
-        self._shadowed = [(vars(owner), name, vars(owner).get(name)) for owner, name in own_work]
+        self._is_training_forward = False
+        self._replaced = [(vars(owner), name, vars(owner).get(name)) for owner, name in own_work]
         for owner, name in own_work:
             setattr(owner, name, self.as_own(getattr(owner, name)))
-        self._note_inputs = self.as_own(self.likeness.saw_call)
-        self._stop_following = calls.follow(self._entered, self._left)
+        self._note_inputs = self.as_own(self.similarity.saw_call)
+        self._unsubscribe = calls.follow(self._entered, self._left)
 
     def close(self) -> None:
         self._is_closed = True
         self.step_ends()
-        self._stop_following()
-        for attributes, name, earlier in self._shadowed:
+        self._unsubscribe()
+        for attributes, name, earlier in self._replaced:
             if earlier is None:
                 del attributes[name]
             else:
@@ -63,7 +67,7 @@ class RangeAnnotator:
     def model_called(self, name: str) -> None:
         self.update_ends()  # the optimizer is calling its closure again
         self._begin(self._stack[0] if self._stack else None, MODULE, name)
-        self._trains = True
+        self._is_training_forward = True
 
     def evaluation_begins(self) -> None:
         """A call with gradients enabled is taken for validation."""
@@ -76,6 +80,7 @@ class RangeAnnotator:
         self._left(OPTIMIZER)
 
     def as_own(self, work: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap `work`, so that its time counts as tensorvitals' overhead."""
         state = self._open
 
         @never_compiled
@@ -91,8 +96,8 @@ class RangeAnnotator:
         return marked
 
     def _entered(self, call: list[Any]) -> None:
-        self._trains &= len(self._stack) > 1
-        if self._trains:
+        self._is_training_forward &= len(self._stack) > 1
+        if self._is_training_forward:
             with interrupts.suppress(Exception):  # no guard of the watcher's is around us here
                 self._note_inputs(call[0].name, call[1:3])
         if len(self._stack) > 1 or torch_internals.backward_id() != -1:

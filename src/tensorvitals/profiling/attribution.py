@@ -1,4 +1,4 @@
-"""Charges each moment and each allocation of a timeline to a phase, a module and an op."""
+"""Attributes a timeline's time and allocations to a phase, a module and an op."""
 
 import math
 from collections import Counter, defaultdict
@@ -16,6 +16,8 @@ _ROUNDING = 0.0005  # of a microsecond
 
 
 class AttributionKey(NamedTuple):
+    """The phase, module and op that some time or memory is attributed to."""
+
     phase: str
     module: str | None = None
     op: str | None = None
@@ -25,7 +27,10 @@ Amounts = dict[AttributionKey, float]
 
 
 class TimeAttribution:
-    """A span's time is its own until another opens inside it. Events come in order of time."""
+    """Sums each span's self time, which excludes nested spans, by `AttributionKey`.
+
+    The events must be sorted by time.
+    """
 
     def __init__(self, events: list[Event]) -> None:
         self.host: list[Amounts] = []  # seconds, in each step
@@ -34,11 +39,10 @@ class TimeAttribution:
         self.executions: Counter[str] = Counter()
         self.calls: Counter[str] = Counter()
         self.streams: set[tuple[int, int]] = set()
-        self._open: dict[int, list[tuple[float, AttributionKey]]] = defaultdict(
-            list
-        )  # with their ends
+        # Each thread's open spans, with their end times.
+        self._open: dict[int, list[tuple[float, AttributionKey]]] = defaultdict(list)
         self._launchers: dict[int, tuple[int, AttributionKey]] = {}  # with their steps
-        self._makers: dict[tuple[int, int], str | None] = {}  # of autograd's nodes
+        self._node_modules: dict[tuple[int, int], str | None] = {}  # by thread and number
         self._last_node: str | None = None
         self._numbers = _numbers_of_nodes(events)
         for event in events:
@@ -65,21 +69,21 @@ class TimeAttribution:
         if outer is None and event["name"].startswith(_NODE) and self.host:
             outer = AttributionKey(OTHER)
         if outer is None and event["cat"] != STEP:
-            return  # beside the training, as a collective on its own thread is
-        account = self._account(event, outer or AttributionKey(OTHER))
+            return  # outside the training, such as a collective on its own thread
+        key = self._key_of(event, outer or AttributionKey(OTHER))
         end = min(event["ts"] + event["dur"], limit)
-        spans.append((end, account))
-        self.host[-1][account] += (seconds := (end - event["ts"]) / 1e6)
+        spans.append((end, key))
+        self.host[-1][key] += (seconds := (end - event["ts"]) / 1e6)
         if outer is not None:
             self.host[-1][outer] -= seconds
-        self._note(event, account)
+        self._index_event(event, key)
 
     def _add_kernel(self, event: Event) -> None:
-        step, account = self._launchers.get(event["args"][names.ID], (-1, AttributionKey(OTHER)))
-        self.device[step][account] += event["dur"] / 1e6
+        step, key = self._launchers.get(event["args"][names.ID], (-1, AttributionKey(OTHER)))
+        self.device[step][key] += event["dur"] / 1e6
         self.streams.add((event["pid"], event["tid"]))
 
-    def _account(self, event: Event, outer: AttributionKey) -> AttributionKey:
+    def _key_of(self, event: Event, outer: AttributionKey) -> AttributionKey:
         category = event["cat"]
         name = event["name"]
         if category in (OWN, EVALUATION, OPTIMIZER):
@@ -91,29 +95,32 @@ class TimeAttribution:
                 BACKWARD if outer.phase == BACKWARD else FORWARD, event["args"]["name"]
             )
         if name.startswith(_NODE):
-            # What stores a weight's gradient has no number, and runs right after what made it.
+            # AccumulateGrad has no number, and runs right after the node that made its gradient.
             if (number := self._numbers.get(id(event))) is not None:
-                self._last_node = self._makers.get(number)
+                self._last_node = self._node_modules.get(number)
             return AttributionKey(BACKWARD, self._last_node)
         if name.startswith("Optimizer."):  # also zero_grad, and optimizers that are not watched
             return AttributionKey(OPTIMIZER)
         return outer._replace(op=name) if category == names.OP else outer
 
-    def _note(self, event: Event, account: AttributionKey) -> None:
+    def _index_event(self, event: Event, key: AttributionKey) -> None:
         args = event["args"]
         if names.ID in args:
-            self._launchers[args[names.ID]] = len(self.host) - 1, account
-        if event["cat"] == MODULE and account.phase == FORWARD:
+            self._launchers[args[names.ID]] = len(self.host) - 1, key
+        if event["cat"] == MODULE and key.phase == FORWARD:
             self.calls[args["name"]] += 1
-        if account.op == event["name"]:
+        if key.op == event["name"]:
             self.executions[event["name"]] += 1
-            # Ops bear the number of the next node, so the last to bear it is the one that made it.
+            # An op carries the next node's number, so the last op with a number made that node.
             if names.SEQUENCE in args and not args[names.FORWARD_THREAD]:
-                self._makers[args[names.THREAD], args[names.SEQUENCE]] = account.module
+                self._node_modules[args[names.THREAD], args[names.SEQUENCE]] = key.module
 
 
 def _numbers_of_nodes(events: list[Event]) -> dict[int, tuple[int, int]]:
-    """The engine's span gets no number if a hook runs in it first, so take that of the node."""
+    """Return the forward thread and sequence number for each autograd engine span.
+
+    The engine's span gets no number if a hook runs in it first, so the node's own span supplies it.
+    """
     numbers = {}
     running = {}
     for event in events:

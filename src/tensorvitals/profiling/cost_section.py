@@ -1,4 +1,4 @@
-"""What a model costs: on its own, and as a section of a deep profile."""
+"""Computes a model's cost, for `vitals.profiling.cost` and as a section of a deep profile."""
 
 from collections import Counter
 from typing import Any
@@ -17,10 +17,37 @@ from tensorvitals.torch_internals.pytree import tensor_leaves, tree_map
 
 
 def cost(model: nn.Module, /, *args: Any, **kwargs: Any) -> Costs:
-    """Return the FLOPs, bytes moved and activations kept by each module for `model(*args)`.
+    """Count each module's FLOPs, bytes moved and saved activations in one forward and backward.
 
-    A copy runs forward and backward on shapes alone, so the model is untouched and may be on the
-    meta device. Under `torch.no_grad()` there is no backward. Print the result for a table.
+    This needs no run. A copy of the model runs on shapes alone, so the model is left unchanged and
+    may be on the meta device. If its control flow depends on values, the copy runs for real, which
+    needs real weights of at most 1 GiB. Where the sandbox cannot fork, the Python code of the
+    forward runs in this process.
+
+    Backward starts from the scalar outputs, or from all outputs if none is a scalar. Under
+    `torch.no_grad()` there is no backward. FLOPs count matrix products, convolutions, LSTMs and
+    attention, with a multiply-add as two.
+
+    Args:
+        model: The module to measure.
+        *args: The positional arguments of the forward.
+        **kwargs: The keyword arguments of the forward.
+
+    Returns:
+        The costs by module name, where `""` is the whole model. Print them for a table. Each has
+        `parameters`, `forward_flops`, `backward_flops`, `forward_bytes`, `backward_bytes` and
+        `activation_bytes`, and includes its submodules.
+
+    Raises:
+        Error: The forward fails, or has sharded weights, TorchScript, collectives, uninitialized
+            lazy layers or more than 100,000 ops.
+
+    Example:
+        ```python
+        costs = vitals.profiling.cost(model, tokens, labels=tokens)
+        print(costs)
+        costs["model.layers.0.mlp"].forward_flops
+        ```
     """
     if not isinstance(model, nn.Module):
         raise UsageError(
@@ -31,7 +58,10 @@ def cost(model: nn.Module, /, *args: Any, **kwargs: Any) -> Costs:
 
 
 class CostSection:
-    """Notes the calls of the profiled steps. All the work comes after, and is in no timing."""
+    """The profile's section "cost": the model's op graph, and the machine's peak rates.
+
+    It only notes the calls of the profiled steps. The trace runs afterwards, and is not timed.
+    """
 
     section = "cost"
 
@@ -39,9 +69,8 @@ class CostSection:
         self._model = model
         self._allow_in_process = allow_in_process
         self._names = {id(module): name for name, module in named_layers(model)}
-        self._calls: dict[
-            str, ForwardCall
-        ] = {}  # the first of each module that is called from outside
+        # The first call of each module that is called from outside the model.
+        self._calls: dict[str, ForwardCall] = {}
         self._sizes: Counter[str] = Counter()
         self._steps = 0
 
@@ -54,7 +83,8 @@ class CostSection:
         name = self._names.get(id(module), "")
         self._sizes[name] += _size((args, kwargs))
         if name not in self._calls:
-            call = self._calls[name] = describe_call(name, self._model, args, kwargs)
+            call = describe_call(name, self._model, args, kwargs)
+            self._calls[name] = call
             with torch_internals.unobserved():
                 call.inputs = tree_map(call.inputs, _without_graph)
 

@@ -21,37 +21,37 @@ FORWARD_THREAD = "Fwd thread id"
 
 
 def convert(recorded: list[Any], started_ns: int, steps: int) -> list[Event]:
-    """Return those of the first `steps` steps, callers first, in microseconds from the start."""
-    events = filter(None, (_convert(one, started_ns) for one in recorded))
+    """Return the first `steps` steps' events, callers first, in microseconds from the start."""
+    events = filter(None, (_convert(raw, started_ns) for raw in recorded))
     ordered = sorted(events, key=lambda event: (event["ts"], -event.get("dur", 0)))
     starts = [index for index, event in enumerate(ordered) if event["cat"] == STEP]
     return ordered[: starts[steps]] if steps < len(starts) else ordered
 
 
-def _convert(one: Any, started_ns: int) -> Event | None:
-    name = one.name()
-    is_on_host = one.device_type() == DeviceType.CPU
-    at = (one.start_ns() - started_ns) / 1000
-    event = {"name": name, "ph": "X", "ts": at, "pid": HOST, "tid": one.device_resource_id()}
+def _convert(raw: Any, started_ns: int) -> Event | None:
+    name = raw.name()
+    is_on_host = raw.device_type() == DeviceType.CPU
+    at = (raw.start_ns() - started_ns) / 1000
+    event = {"name": name, "ph": "X", "ts": at, "pid": HOST, "tid": raw.device_resource_id()}
     if name == MEMORY:
-        args = {"Bytes": one.nbytes(), "Device Type": int(not is_on_host)}
+        args = {"Bytes": raw.nbytes(), "Device Type": int(not is_on_host)}
         return event | {"ph": "i", "s": "t", "cat": "memory", "args": args}
-    if name == "[OutOfMemory]" or one.duration_ns() < 0:
+    if name == "[OutOfMemory]" or raw.duration_ns() < 0:
         return None
-    event["dur"] = one.duration_ns() / 1000
+    event["dur"] = raw.duration_ns() / 1000
     if not is_on_host:
-        if one.is_user_annotation():  # a copy of the host's, laid over the kernels
+        if raw.is_user_annotation():  # a copy of a host annotation, drawn over the kernels
             return None
-        link = {ID: one.linked_correlation_id()}
-        return event | {"pid": one.device_index() + 1, "cat": KERNEL, "args": link}
-    if one.linked_correlation_id():
+        link = {ID: raw.linked_correlation_id()}
+        return event | {"pid": raw.device_index() + 1, "cat": KERNEL, "args": link}
+    if raw.linked_correlation_id():
         return event | {"cat": RUNTIME, "args": {}}
-    args = {ID: one.correlation_id()}
+    args = {ID: raw.correlation_id()}
     if name.startswith(PREFIX):
         category, _, name = name.removeprefix(PREFIX).partition("/")
         return event | {"name": name or "(model)", "cat": category, "args": args | {"name": name}}
-    if one.sequence_nr() >= 0:
-        args[SEQUENCE] = one.sequence_nr()
-        args[THREAD] = one.start_thread_id()
-        args[FORWARD_THREAD] = one.fwd_thread_id()
-    return event | {"cat": ANNOTATION if one.is_user_annotation() else OP, "args": args}
+    if raw.sequence_nr() >= 0:
+        args[SEQUENCE] = raw.sequence_nr()
+        args[THREAD] = raw.start_thread_id()
+        args[FORWARD_THREAD] = raw.fwd_thread_id()
+    return event | {"cat": ANNOTATION if raw.is_user_annotation() else OP, "args": args}

@@ -1,4 +1,4 @@
-"""A shadow of the model whose floats have no values, so that running it takes no memory."""
+"""Copies of a model for the cost tracer: one with real tensors, and one with fake floats."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 
 
 class RealTensorCopy(ModelCopy):
-    """Runs ops for real, for a model whose path depends on its values."""
+    """A model copy that runs ops for real, for control flow that depends on values."""
 
     def __init__(self, model: nn.Module, isolation: Isolation) -> None:
         self.storages: set[int | None] = set()  # of every tensor that was copied or shared
@@ -26,22 +26,23 @@ class RealTensorCopy(ModelCopy):
         return op(*args, **kwargs)
 
     def _copy_tensor(self, tensor: Tensor, widen: bool, is_weight: bool = False) -> Tensor:
-        twin = super()._copy_tensor(tensor, widen, is_weight)
-        self.storages.add(torch_internals.storage_id(twin))
-        return twin
+        copied = super()._copy_tensor(tensor, widen, is_weight)
+        self.storages.add(torch_internals.storage_id(copied))
+        return copied
 
 
 class FakeTensorCopy(RealTensorCopy):
-    """Meta tensors stand on `device`, so that torch picks the kernels that it would use there.
+    """A model copy whose floats are fake tensors, so that running it takes no memory.
 
-    Token ids, masks and whatever else is small and owes nothing to a weight stay real. Models
-    branch on those, and keep them in global caches, where a fake one would break the training.
+    Meta tensors are placed on `device`, so that torch picks the kernels that it would use there.
+    Token ids, masks and other small tensors that depend on no weight stay real. Models branch on
+    those, and keep them in global caches, where a fake one would break the training.
     """
 
     def __init__(self, model: nn.Module, isolation: Isolation, device: torch.device) -> None:
         self._mode = fakes.new_mode()
         self._device = device
-        # Real tensors that a fake one was written into. Holding them keeps their ids theirs.
+        # Real tensors that a fake one was written into, held so that their ids are not reused.
         self._unknown: dict[int | None, Tensor] = {}
         super().__init__(model, isolation)
 
@@ -72,10 +73,10 @@ class FakeTensorCopy(RealTensorCopy):
             return super()._copy_tensor(tensor, widen, is_weight)
         device = self._device if tensor.is_meta else tensor.device
         with self._mode:
-            twin = torch.empty_strided(
+            copied = torch.empty_strided(
                 tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device
             )
-        self.owned.add(torch_internals.storage_id(twin))
-        twin = self._with_graph(twin) if tensor.requires_grad else twin
-        self.storages.add(torch_internals.storage_id(twin))
-        return twin
+        self.owned.add(torch_internals.storage_id(copied))
+        copied = self._with_graph(copied) if tensor.requires_grad else copied
+        self.storages.add(torch_internals.storage_id(copied))
+        return copied

@@ -25,16 +25,21 @@ _TURN_SECONDS = 0.02
 
 
 class _Slot(NamedTuple):
+    """A placeholder for an op's tensor argument, by the tensor's index in the recipe."""
+
     tensor: int
 
 
 def rebuild(recipe: dict[str, Any]) -> Callable[..., list[Tensor]]:
-    """A recipe comes from a file, so it gets to name only arithmetic, and to pass only values."""
+    """Return a function that runs a recipe's ops.
+
+    A recipe comes from a file, so it may name only arithmetic ops, and pass only plain values.
+    """
     steps = [
         (
             _look_up(step["op"]),
             _value(step["args"]),
-            {_word(name): _value(value) for name, value in step["kwargs"].items()},
+            {_identifier(name): _value(value) for name, value in step["kwargs"].items()},
             step["outputs"],
         )
         for step in recipe["ops"]
@@ -67,7 +72,7 @@ def _value(data: Any) -> Any:
     if isinstance(data, list):
         return [_value(item) for item in data]
     if not isinstance(data, dict):
-        return _word(data) if isinstance(data, str) else data
+        return _identifier(data) if isinstance(data, str) else data
     if set(data) == {"tensor"}:
         return _Slot(int(data["tensor"]))
     if set(data) in ({"float"}, {"torch"}, {"device"}):
@@ -75,7 +80,7 @@ def _value(data: Any) -> Any:
     raise ReadError("an op has an argument that was not stored as a plain value")
 
 
-def _word(text: str) -> str:
+def _identifier(text: str) -> str:
     if not text.isidentifier():
         raise ReadError(f"{text!r} is no option of an op")
     return text
@@ -88,15 +93,15 @@ def _filled(value: Any, known: dict[int, Tensor]) -> Any:
 
 
 def random_inputs(recipe: dict[str, Any], device: torch.device) -> list[Tensor]:
-    """Floats are positive, so that a root or a logarithm takes its usual time."""
+    """Return inputs for a recipe. Floats are positive, to keep sqrt and log fast."""
     tensors = []
-    room = psutil.virtual_memory().available // 4
+    free_bytes = psutil.virtual_memory().available // 4
     for given in recipe["inputs"]:
         shape = given["shape"]
         strides = given["strides"]
         dtype = _value({"torch": given["dtype"]})
         span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-        if (room := room - 4 * max(span, math.prod(shape))) < 0:
+        if (free_bytes := free_bytes - 4 * max(span, math.prod(shape))) < 0:
             raise ReadError("its tensors would not fit in this machine's free memory")
         values = torch.rand(max(span, 1), device=device) + 0.5
         tensors.append((values if dtype.is_floating_point else values > 1).to(dtype))
@@ -105,6 +110,7 @@ def random_inputs(recipe: dict[str, Any], device: torch.device) -> list[Tensor]:
 
 
 def time_in_turns(recipe: dict[str, Any], device: torch.device) -> dict[str, float]:
+    """Return the median seconds per call, eager and compiled, timed in alternation."""
     group = rebuild(recipe)
     inputs = random_inputs(recipe, device)
     # Both sides run the same straight line of ops, with none of the rebuilding in it.
@@ -129,7 +135,7 @@ def time_in_turns(recipe: dict[str, Any], device: torch.device) -> dict[str, flo
     return {name: statistics.median(seconds) for name, seconds in taken.items()}
 
 
-def _answer(recipe: dict[str, Any], peaks: dict[str, Any]) -> dict[str, Any]:
+def _benchmark(recipe: dict[str, Any], peaks: dict[str, Any]) -> dict[str, Any]:
     try:
         device = usable_device(peaks["device"])
         if device.type != torch.device(peaks["device"]).type:
@@ -142,12 +148,12 @@ def _answer(recipe: dict[str, Any], peaks: dict[str, Any]) -> dict[str, Any]:
         return {"failure": str(error).strip().partition("\n")[0] or type(error).__name__}
 
 
-def main(asked: str, answered: str) -> None:
-    job = json.loads(Path(asked).read_text())
+def main(job_file: str, results_file: str) -> None:
+    job = json.loads(Path(job_file).read_text())
     for recipe in job["recipes"]:
-        answer = _answer(recipe, job["peaks"])
-        with Path(answered).open("a") as file:
-            file.write(json.dumps(answer) + "\n")
+        result = _benchmark(recipe, job["peaks"])
+        with Path(results_file).open("a") as file:
+            file.write(json.dumps(result) + "\n")
 
 
 if __name__ == "__main__":

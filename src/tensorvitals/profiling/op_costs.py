@@ -1,4 +1,4 @@
-"""What one op costs, and how it could be fused."""
+"""Counts one op's FLOPs and bytes moved, and classifies it for fusion."""
 
 import math
 import re
@@ -34,6 +34,7 @@ def pattern_of(op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> str:
 
 
 def family_of(op: Any) -> str:
+    """Return the op's pattern without looking at shapes, which is never "broadcast"."""
     name = op_name(op)
     if op.namespace != "aten":
         return "opaque"
@@ -51,9 +52,11 @@ def flops_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
     formula = flop_counter.flop_registry.get(op.overloadpacket)
     if name == "convolution_backward":
         # Each gradient costs what the forward did. Torch's formula forgets a weight's groups.
-        gradient, given, weight, is_transposed, wanted = *args[:3], args[7], args[10]
+        gradient, given, weight = args[:3]
+        is_transposed = args[7]
+        output_mask = args[10]
         places = (given if is_transposed else gradient).numel() // max(weight.size(0), 1)
-        return int(2 * places * weight.numel() * sum(wanted[:2]))
+        return int(2 * places * weight.numel() * sum(output_mask[:2]))
     if formula is not None:
         return int(formula(*args, **kwargs, out_val=result))
     # The counter has no entry for the CPU's attention, LSTMs, experts, or products with a vector.
@@ -68,7 +71,7 @@ def flops_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
         weights = [weight for weight in given if weight.dim() == 2]
         forward = 2 * math.prod(args[0].shape[:-1]) * sum(weight.numel() for weight in weights)
         return int(forward * (2 if name.endswith("backward") else 1))
-    if name == "grouped_mm":  # of experts, which share out the rows unless both sides are stacks
+    if name == "grouped_mm":  # the experts divide the rows, unless both operands are 3D
         first, second = args[:2]
         stacks = first.size(0) if first.dim() == second.dim() == 3 else 1
         return int(2 * stacks * first.size(-2) * first.size(-1) * second.size(-1))
@@ -92,7 +95,7 @@ def bytes_moved(op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
 
 
 def bytes_of(tensor: Tensor) -> int:
-    """An expanded tensor holds each value once."""
+    """Return a tensor's size in bytes, counting the values of an expanded tensor once."""
     sizes = [size for size, step in zip(tensor.shape, strides_of(tensor), strict=True) if step]
     return min(math.prod(sizes), tensor.numel()) * tensor.element_size()
 

@@ -1,4 +1,4 @@
-"""Traces a forward and a backward, on a shadow of the model, into the graph of docs/format.md."""
+"""Traces a forward and a backward on a copy of the model, into a profile's op graph."""
 
 import functools
 from collections import Counter
@@ -29,7 +29,13 @@ _MAX_REAL_WEIGHT_BYTES = 1 << 30
 def trace(
     model: nn.Module, calls: list[tuple[ForwardCall, float]], allow_in_process: bool
 ) -> dict[str, Any]:
-    """Each call comes with how often it runs. Raises UsageError if the model cannot be traced."""
+    """Return the op graph of `calls`, each paired with how often it runs in a step.
+
+    The trace uses fake tensors. If the model fails on those, it runs again with real ones.
+
+    Raises:
+        UsageError: The model cannot be traced.
+    """
     held = [*model.parameters(), *model.buffers()]
     if any(map(nn.parameter.is_lazy, held)):
         raise UsageError("The model has lazy layers with no weights yet. Call it once first.")
@@ -92,12 +98,14 @@ class _CostTracer(OpTracer):
         self._flow = DataFlow()
         self._ops: list[dict[str, Any]] = []
         self._tensors: list[dict[str, Any]] = []
-        self._makers: dict[int, tuple[str, str | None]] = {}  # by the number of an autograd node
-        self._kept: Counter[str] = Counter()
-        self._counted: set[int | None] = set()  # storages that are no activations, or are counted
+        self._node_locations: dict[
+            int, tuple[str, str | None]
+        ] = {}  # by the number of an autograd node
+        self._activation_bytes: Counter[str] = Counter()
+        self._counted: set[int | None] = set()  # storages of state, or counted already
         self._phase = "forward"
         self._runs = 1.0
-        self._is_keeping = False
+        self._is_packing = False
 
     def run(self, call: ForwardCall, runs: float, devices: list[torch.device]) -> None:
         model_copy = self._model_copy
@@ -112,20 +120,20 @@ class _CostTracer(OpTracer):
             with (
                 torch.set_grad_enabled(call.grad_enabled),
                 rng_autocast.autocast(call.autocast, devices),
-                torch.autograd.graph.saved_tensors_hooks(self._keep, lambda tensor: tensor),
+                torch.autograd.graph.saved_tensors_hooks(self._pack_saved, lambda tensor: tensor),
                 self,
             ):
                 result = model_copy.modules[call.layer](*args, **kwargs)
             for tensor in tensor_leaves(result):
                 self._tensors[self._index(tensor)]["is_result"] = True
-            ends = [tensor for tensor in tensor_leaves(result) if tensor.requires_grad]
+            roots = [tensor for tensor in tensor_leaves(result) if tensor.requires_grad]
             # A model that returns its loss is trained on that alone.
-            ends = [tensor for tensor in ends if tensor.dim() == 0] or ends
-            if ends and call.grad_enabled:
-                gradients = [torch.ones_like(tensor) for tensor in ends]
+            roots = [tensor for tensor in roots if tensor.dim() == 0] or roots
+            if roots and call.grad_enabled:
+                gradients = [torch.ones_like(tensor) for tensor in roots]
                 self._phase = "backward"
                 with self:
-                    torch.autograd.backward(ends, gradients)
+                    torch.autograd.backward(roots, gradients)
         for weight in model_copy.weights.values():
             weight.grad = None
 
@@ -138,7 +146,7 @@ class _CostTracer(OpTracer):
                 "name": name,
                 "type": type(module).__name__,
                 "parameters": weights[name],
-                "activation_bytes": self._kept[name],
+                "activation_bytes": self._activation_bytes[name],
             }
             for name, module in self._model_copy.modules.items()
         ]
@@ -147,7 +155,7 @@ class _CostTracer(OpTracer):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if op.namespace in ("prim", "profiler") or self._is_keeping:
+        if op.namespace in ("prim", "profiler") or self._is_packing:
             return op(*args, **(kwargs or {}))
         if len(self._ops) >= _MAX_OPS:
             raise ReplayError(f"it runs more than {_MAX_OPS:,} ops")
@@ -161,7 +169,7 @@ class _CostTracer(OpTracer):
         inputs: list[Tensor],
         written: list[Tensor],
     ) -> Any:
-        module, source = self._place()
+        module, source = self._location()
         read = {id(tensor): self._index(tensor) for tensor in inputs}
         writers = {self._tensors[int(at)]["op"] for t in inputs for at, _ in self._flow.sources(t)}
         result = self._model_copy.run(op, args, kwargs, written)
@@ -192,8 +200,8 @@ class _CostTracer(OpTracer):
         if not self._flow.knows(tensor):
             storage = torch_internals.storage_id(tensor)
             model_copy = self._model_copy
-            is_ours = storage in model_copy.storages or storage in model_copy.owned
-            if tensor.requires_grad and not is_ours:  # backward would run on into the training's
+            belongs_to_copy = storage in model_copy.storages or storage in model_copy.owned
+            if tensor.requires_grad and not belongs_to_copy:  # backward would reach the training
                 raise ReplayError("it reaches a tensor in training through a closure or a global")
             self._flow.define(tensor, _port(self._add(tensor, None)))
         index = int(self._flow.sources(tensor)[0][0])
@@ -213,33 +221,33 @@ class _CostTracer(OpTracer):
         )
         return len(self._tensors) - 1
 
-    def _place(self) -> tuple[str, str | None]:
-        """Backward's ops belong to the module and line whose forward they undo."""
+    def _location(self) -> tuple[str, str | None]:
+        """Return the current op's module and line. A backward op gets its forward op's."""
         node = torch_internals.running_node()
         if node is not None and not self._module_stack:
             last = (self._ops[-1]["module"], self._ops[-1]["source"]) if self._ops else ("", None)
-            place = self._makers.get(torch_internals.node_number(node), last)
+            location = self._node_locations.get(torch_internals.node_number(node), last)
         else:
-            place = self.current_module, self.current_source()
+            location = self.current_module, self.current_source()
         if node is None or torch.is_grad_enabled():
             # Autograd has made this op's node already, if it gets one.
-            self._makers.setdefault(torch_internals.next_node_number() - 1, place)
-        return place
+            self._node_locations.setdefault(torch_internals.next_node_number() - 1, location)
+        return location
 
-    def _keep(self, tensor: Tensor) -> Tensor:
-        """Autograd saves this for backward. A storage counts for the first module to need it."""
+    def _pack_saved(self, tensor: Tensor) -> Tensor:
+        """Count a tensor that autograd saves, for the first module that saves its storage."""
         storage = torch_internals.storage_id(tensor)
         if storage is not None and storage not in self._counted:
             self._counted.add(storage)
-            self._kept[self.current_module] += tensor.untyped_storage().nbytes()
-        self._is_keeping = True
+            self._activation_bytes[self.current_module] += tensor.untyped_storage().nbytes()
+        self._is_packing = True
         try:
-            twin = tensor.detach()  # or an output and its node would hold each other
+            detached = tensor.detach()  # or an output and its node would hold each other
         finally:
-            self._is_keeping = False
+            self._is_packing = False
         if self._flow.knows(tensor):
-            self._flow.define(twin, self._flow.sources(tensor)[0])
-        return twin
+            self._flow.define(detached, self._flow.sources(tensor)[0])
+        return detached
 
 
 def _port(index: int) -> Port:

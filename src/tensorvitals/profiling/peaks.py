@@ -1,4 +1,4 @@
-"""What this machine can do at best, measured in a fraction of a second."""
+"""Measures the machine's peak FLOP rate, bandwidth and launch time, in a fraction of a second."""
 
 import functools
 import time
@@ -14,7 +14,7 @@ _CUDA_GRAIN = 8_192  # 2,048 threads on a multiprocessor, with four elements eac
 
 
 def measure(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    """The best of several tries, with the threads that torch has now and a generator of its own."""
+    """Return the best of several tries, with torch's current threads and a private generator."""
     is_cuda = device.type == "cuda"
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         source = torch.ones(1 << (26 if is_cuda else 24), dtype=torch.float32, device=device)
@@ -56,7 +56,7 @@ def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _convolution_rate(device: torch.device) -> float:
-    """On a CPU convolutions use another library, which can be much the faster one."""
+    """Return a convolution's FLOP rate. On a CPU its library can far outrun matmul's."""
     images = torch.ones(8, 128, 16, 16, dtype=torch.float32, device=device)
     weight = images.new_ones(128, 128, 3, 3)
     seconds = _best(functools.partial(torch.conv2d, images, weight, padding=1), device)

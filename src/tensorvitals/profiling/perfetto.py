@@ -26,7 +26,7 @@ def for_viewing(events: list[Event]) -> list[Event]:
 
 
 class _Tracks:
-    """A viewer drops a span that overlaps another without nesting, so that gets a second track."""
+    """Assigns spans to tracks. Perfetto drops spans that overlap on a track without nesting."""
 
     def __init__(self) -> None:
         self._numbers: dict[tuple[str, int], int] = {}

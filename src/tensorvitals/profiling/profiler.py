@@ -21,28 +21,31 @@ if TYPE_CHECKING:
 
 
 class Profiler:
+    """Queues requests for deep profiles, and runs one `ProfileSession` at a time."""
+
     def __init__(
-        self, plan: WatchConfig, dispatcher: RecordDispatcher, allow_in_process: bool
+        self, config: WatchConfig, dispatcher: RecordDispatcher, allow_in_process: bool
     ) -> None:
-        self._plan = plan
+        self._config = config
         self._dispatcher = dispatcher
         self._allow_in_process = allow_in_process
-        # What comes from the script waits here too, so that a step has only one thing to look at.
+        # The script's requests join those of the command line, so a step checks only one queue.
         self.wanted: Any = dispatcher.writer.requests["profile"]
         self._session: ProfileSession | None = None
-        self._wish = ProfileRequest(0)
-        self._free_from = 0
+        self._request = ProfileRequest(0)
+        self._earliest_next_step = 0
 
     def ask(self, steps: Any) -> None:
-        wish = check_steps(steps)
+        """Queue a profile of the next `steps` steps, or of the steps that `steps` names."""
+        request = check_steps(steps)
         step = self._dispatcher.step
-        if wish.first_step is not None and wish.first_step < step:
+        if request.first_step is not None and request.first_step < step:
             raise UsageError(
-                f"Step {wish.first_step} has passed: the run is at step {step}. "
-                f"To profile the next steps, give how many, as in steps={wish.steps}."
+                f"Step {request.first_step} has passed: the run is at step {step}. "
+                f"To profile the next steps, give how many, as in steps={request.steps}."
             )
-        if wish not in self.wanted.copy():
-            self.wanted.append(wish)
+        if request not in self.wanted.copy():
+            self.wanted.append(request)
 
     def step_begins(self, watched: Watched) -> bool:
         """Return whether this step is profiled."""
@@ -59,90 +62,93 @@ class Profiler:
 
     def evaluation_begins(self) -> None:
         if self._session is not None:
-            self._session.marks.evaluation_begins()
+            self._session.annotator.evaluation_begins()
 
     def update_begins(self) -> None:
         if self._session is not None:
-            self._session.marks.update_begins()
+            self._session.annotator.update_begins()
 
     def update_ends(self) -> None:
         if self._session is not None:
-            self._session.marks.update_ends()
+            self._session.annotator.update_ends()
 
     def step_ends(self) -> None:
         if self._session is not None and self._session.thread == threading.get_ident():
             self._session.step_ends()
-            if len(self._session.steps) == self._wish.steps:
+            if len(self._session.steps) == self._request.steps:
                 self._finish()
 
     def close(self) -> None:
         self._finish()
-        if any(isinstance(wish, ProfileRequest) for wish in self.wanted.copy()):
+        if any(isinstance(request, ProfileRequest) for request in self.wanted.copy()):
             info("The run has ended before the steps that were to be profiled.")
         self.wanted.clear()
 
     def _take_due(self) -> ProfileRequest | None:
+        """Remove and return the request that should start at this step, if any."""
         step = self._dispatcher.step
         due = None
         # A span that the last profile saw open must close before the next, or torch would write
         # its end into freed memory.
-        is_free = self._session is None and step >= self._free_from
+        is_free = self._session is None and step >= self._earliest_next_step
         for _ in range(len(self.wanted)):
             item = self.wanted.popleft()
-            if (
-                wish := item if isinstance(item, ProfileRequest) else self._take_request(item)
-            ) is None:
+            request = item if isinstance(item, ProfileRequest) else self._take_request(item)
+            if request is None:
                 continue
-            if is_free and due is None and (wish.first_step or 0) <= step:
-                due = wish
+            if is_free and due is None and (request.first_step or 0) <= step:
+                due = request
             else:
-                self.wanted.append(wish)
+                self.wanted.append(request)
         return due
 
-    def _take_request(self, request: dict[str, Any]) -> ProfileRequest | None:
-        payload = request["payload"]
+    def _take_request(self, message: dict[str, Any]) -> ProfileRequest | None:
+        """Acknowledge a request from the command line. Return None if it is refused."""
+        payload = message["payload"]
         step = self._dispatcher.step
-        answer = {"request": request["id"], "step": step, "refusal": self._obstacle()}
+        answer = {"request": message["id"], "step": step, "refusal": self._refusal_reason()}
         try:
-            wish = ProfileRequest(
-                check_steps(payload["steps"]).steps, payload["first_step"], request["id"]
+            request = ProfileRequest(
+                check_steps(payload["steps"]).steps, payload["first_step"], message["id"]
             )
         except UsageError as error:
             answer["refusal"] = str(error)
         self._dispatcher.writer.add_event("answer", answer)
         if answer["refusal"] is None:
-            return wish
+            return request
         info(f"A profile was asked for from outside, and is refused. {answer['refusal']}")
         return None
 
-    def _obstacle(self) -> str | None:
-        model = self._plan.model_index.model
+    def _refusal_reason(self) -> str | None:
+        model = self._config.model_index.model
         if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
             return "DataParallel runs the model on threads that torch.profiler does not follow."
         if self._session is None and profiler.is_in_use():
             return "The script's own torch.profiler is active, and there can be only one."
         return None
 
-    def _start(self, wish: ProfileRequest, watched: Watched) -> None:
+    def _start(self, request: ProfileRequest, watched: Watched) -> None:
         from tensorvitals.profiling.session import ProfileSession
 
         step = self._dispatcher.step
-        if wish.request is None and wish.first_step is not None:  # it names its last step too
-            wish = wish._replace(steps=wish.first_step + wish.steps - step)
-        if wish.steps < 1:
-            warn(f"step {wish.first_step} is not profiled: it had begun, or followed a profile.")
+        if (
+            request.request_id is None and request.first_step is not None
+        ):  # it names its last step too
+            request = request._replace(steps=request.first_step + request.steps - step)
+        if request.steps < 1:
+            warn(f"step {request.first_step} is not profiled: it had begun, or followed a profile.")
             return
-        if (obstacle := self._obstacle()) is not None:
-            warn(f"no profile is taken at step {step}. {obstacle} All else is recorded.")
+        if (reason := self._refusal_reason()) is not None:
+            warn(f"no profile is taken at step {step}. {reason} All else is recorded.")
             return
-        self._wish = wish
+        self._request = request
         self._session = ProfileSession(
-            self._plan, watched, step, self._give_way, self._allow_in_process
+            self._config, watched, step, self._end_early, self._allow_in_process
         )
-        # Said beforehand, so that the rules know of it by the time that they judge these steps.
-        self._dispatcher.add_fact(Fact("profiled", step, {"last_step": step + wish.steps - 1}))
+        # Emitted in advance, so that the rules know of the profile when they check these steps.
+        self._dispatcher.add_fact(Fact("profiled", step, {"last_step": step + request.steps - 1}))
 
-    def _give_way(self) -> None:
+    def _end_early(self) -> None:
         warn(
             f"the profile ends early, at step {self._dispatcher.step}, because the script "
             "starts its own torch.profiler. The whole steps so far are kept."
@@ -154,7 +160,7 @@ class Profiler:
         self._session = None
         if session is None:
             return
-        self._free_from = self._dispatcher.step + 2
+        self._earliest_next_step = self._dispatcher.step + 2
         try:
             session.stop()
             if session.thread != threading.get_ident():
@@ -162,7 +168,7 @@ class Profiler:
             if not session.steps:
                 info(f"No profile is kept: step {session.steps.start} was not profiled to its end.")
             else:
-                self._dispatcher.writer.add_profile(session.result(self._wish.request))
+                self._dispatcher.writer.add_profile(session.result(self._request.request_id))
         except Exception as error:
             reraise_interrupt(error)
             warn(f"the profile is lost ({type(error).__name__}: {error}). All else is recorded.")

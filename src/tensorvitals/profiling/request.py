@@ -9,15 +9,17 @@ MAX_STEPS = 100  # every event is held in memory until the last step ends
 
 
 class ProfileRequest(NamedTuple):
+    """A request to profile `steps` consecutive steps."""
+
     steps: int
     first_step: int | None = None  # None: the next to begin
-    request: str | None = None  # its id, if it came from the command line
+    request_id: str | None = None  # set if it came from the command line
 
 
 def check_steps(steps: Any) -> ProfileRequest:
-    """A number is a count. Anything else names the steps, as it does for a dump."""
+    """Parse `steps`. A number is a count, and anything else names steps, as for a dump."""
     if hasattr(steps, "__index__"):
-        wish = ProfileRequest(int(steps))
+        request = ProfileRequest(int(steps))
     else:
         chosen = parse_steps(steps)
         first = int(chosen.firsts[0])
@@ -26,12 +28,12 @@ def check_steps(steps: Any) -> ProfileRequest:
         if has_gaps or (chosen.stride > 1 and last > first):
             raise UsageError(
                 f"A profile takes steps in a row, such as '10-12', but got {steps!r}. "
-                "Ask once for each stretch."
+                "Ask once for each range."
             )
-        wish = ProfileRequest(last - first + 1, first)
-    if isinstance(steps, bool) or not 1 <= wish.steps <= MAX_STEPS:
+        request = ProfileRequest(last - first + 1, first)
+    if isinstance(steps, bool) or not 1 <= request.steps <= MAX_STEPS:
         raise UsageError(
             f"A profile takes from 1 to {MAX_STEPS} steps, but got steps={steps!r}. Give how many, "
             "as in steps=3, or which, as in steps='10-12'."
         )
-    return wish
+    return request

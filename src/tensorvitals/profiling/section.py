@@ -1,4 +1,4 @@
-"""What takes part in a deep profile beside `torch.profiler`."""
+"""The interface of a deep profile's optional sections, which run alongside `torch.profiler`."""
 
 from typing import Any, Protocol
 
@@ -6,14 +6,14 @@ from torch import nn
 
 
 class ProfileSection(Protocol):
-    """One is made for each profile. Its failure costs its own section, and one warning."""
+    """Collects one section of one profile. A failure loses only that section, and warns."""
 
     section: str  # the name that its result is stored under
 
     def __init__(self, model: nn.Module, allow_in_process: bool) -> None:
         """`model` is as it was given to `watch`, with any wrapper such as DDP.
 
-        `allow_in_process` is what a probe that runs the model again passes to the sandbox.
+        `allow_in_process` is what a section that runs the model again passes to the sandbox.
         """
 
     def step_begins(self) -> None: ...
@@ -24,7 +24,7 @@ class ProfileSection(Protocol):
     def step_ends(self) -> None: ...
 
     def result(self, events: list[dict[str, Any]]) -> dict[str, Any] | None:
-        """Return what JSON can hold, given the timeline's events. The profiler has stopped."""
+        """Return the section as JSON data, given the events of the finished timeline."""
 
     def close(self) -> None:
         """Remove every hook. It is always called, and last."""

@@ -22,91 +22,91 @@ SECTIONS: list[type[ProfileSection]] = [AllReduceSection, CostSection]
 
 
 class ProfileSession:
-    """Records from when it is made until `stop`, which must come on the same thread."""
+    """Records from its construction until `stop`, which must run on the same thread."""
 
     def __init__(
         self,
-        plan: WatchConfig,
+        config: WatchConfig,
         watched: Watched,
         step: int,
-        give_way: Callable[[], None],
+        end_early: Callable[[], None],
         allow_in_process: bool,
     ) -> None:
-        self.steps = range(step, step)  # those that have ended
+        self.steps = range(step, step)  # the steps that have ended
         self.thread = threading.get_ident()
-        self._plan = plan
+        self._config = config
         self._started_ns = time.time_ns()
-        self._probes: list[ProfileSection] = []
+        self._sections: list[ProfileSection] = []
         self._recorded: list[Any] = []
-        weights = plan.model_index.parameters.tensors()
+        weights = config.model_index.parameters.tensors()
         on_cuda = any(weight is not None and weight.is_cuda for weight in weights)
         self._recording = profiler.start(on_cuda)
         self._unmute = profiler.mute_warnings()
-        self._stop_guarding = profiler.before_another_starts(give_way)
-        self.marks = RangeAnnotator(watched.calls, watched.own_work())
+        self._stop_guarding = profiler.before_another_starts(end_early)
+        self.annotator = RangeAnnotator(watched.calls, watched.own_work())
         for kind in SECTIONS:
             try:
-                self._probes.append(kind(plan.model_index.model, allow_in_process))
+                self._sections.append(kind(config.model_index.model, allow_in_process))
             except Exception as error:
                 _warn_of(kind.section, error)
 
     def step_begins(self) -> None:
-        self._tell_probes("step_begins")
-        self.marks.step_begins(self.steps.stop)
+        self._notify_sections("step_begins")
+        self.annotator.step_begins(self.steps.stop)
 
     def model_called(self, layer: Layer, inputs: Any) -> None:
-        self.marks.as_own(self._tell_probes)("model_called", layer.module, *inputs)
-        self.marks.model_called(layer.name)
+        self.annotator.as_own(self._notify_sections)("model_called", layer.module, *inputs)
+        self.annotator.model_called(layer.name)
 
     def step_ends(self) -> None:
-        self.marks.step_ends()
+        self.annotator.step_ends()
         self.steps = range(self.steps.start, self.steps.stop + 1)
-        self._tell_probes("step_ends")
+        self._notify_sections("step_ends")
 
     def stop(self) -> None:
         self._stop_guarding()
         self._unmute()
         try:
-            self.marks.close()
+            self.annotator.close()
         finally:
             if threading.get_ident() == self.thread:
                 self._recorded = profiler.stop(self._recording)
 
     def result(self, request: str | None) -> profiles.PackedProfile:
         timeline = events.convert(self._recorded, self._started_ns, len(self.steps))
-        likeness = self.marks.likeness.key
+        similarity = self.annotator.similarity.key
         modules = [
-            {"name": layer.name, "type": type(layer.module).__name__, "likeness": likeness(layer)}
-            for layer in self._plan.model_index.layers
+            {"name": layer.name, "type": type(layer.module).__name__, "likeness": similarity(layer)}
+            for layer in self._config.model_index.layers
         ]
-        sections = {"times": times.times(timeline, modules)}
-        for probe in self._probes:
+        results = {"times": times.times(timeline, modules)}
+        for collector in self._sections:
             try:
-                if (section := probe.result(timeline)) is not None:
-                    sections[probe.section] = section
+                if (result := collector.result(timeline)) is not None:
+                    results[collector.section] = result
             except Exception as error:
-                _warn_of(probe.section, error)
+                _warn_of(collector.section, error)
         shown = perfetto.for_viewing(timeline)
-        return profiles.pack(self._started_ns, self.steps, request, sections, shown)
+        return profiles.pack(self._started_ns, self.steps, request, results, shown)
 
     def close(self) -> None:
-        self._tell_probes("close")
+        self._notify_sections("close")
 
-    def _tell_probes(self, event: str, *args: Any) -> None:
-        for probe in self._probes.copy():
+    def _notify_sections(self, event: str, *args: Any) -> None:
+        for collector in self._sections.copy():
             try:
-                getattr(probe, event)(*args)
+                getattr(collector, event)(*args)
             except Exception as error:
-                _warn_of(probe.section, error)
-                self._probes.remove(probe)
+                _warn_of(collector.section, error)
+                self._sections.remove(collector)
                 if event != "close":
                     with interrupts.suppress(Exception):
-                        probe.close()
+                        collector.close()
 
 
 def _warn_of(section: str, error: Exception) -> None:
     interrupts.reraise_interrupt(error)
     warn(
         f"the profile will lack its section {section!r} ({type(error).__name__}: {error}). "
-        "Training goes on, and so does the rest of the profile."
+        "Training continues, and so does the rest of the profile."
     )

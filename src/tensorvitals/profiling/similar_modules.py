@@ -1,4 +1,4 @@
-"""Tells which modules should take about the same time."""
+"""Identifies modules that should take about the same time."""
 
 import hashlib
 from collections import Counter, defaultdict
@@ -11,6 +11,8 @@ from tensorvitals.torch_internals.pytree import tensor_leaves
 
 
 class ModuleSimilarity:
+    """Records each module's input shapes, and groups modules that do the same work."""
+
     def __init__(self) -> None:
         self._inputs: dict[str, Counter[str]] = defaultdict(Counter)
 
@@ -19,21 +21,21 @@ class ModuleSimilarity:
         self._inputs[name][repr(shapes)] += 1
 
     def key(self, layer: Layer) -> str | None:
-        """The same for modules of one build that were called as often, with the same shapes."""
+        """Return a hash of the module's structure, input shapes and number of calls."""
         if layer.name not in self._inputs:
             return None
-        build: list[object] = [
+        structure: list[object] = [
             (_kind(part), [(weight.shape, weight.requires_grad) for weight in weights])
             for part in layer.module.modules()
             if (weights := [w for w in part.parameters(False) if not nn.parameter.is_lazy(w)])
         ]
         # With no weights to go by, only the classes say what it does.
-        build = build or [(type(part), _kind(part)) for part in layer.module.modules()]
-        described = _kind(layer.module), build, sorted(self._inputs[layer.name].items())
+        structure = structure or [(type(part), _kind(part)) for part in layer.module.modules()]
+        described = _kind(layer.module), structure, sorted(self._inputs[layer.name].items())
         return hashlib.sha256(repr(described).encode()).hexdigest()[:12]
 
 
 def _kind(module: nn.Module) -> tuple[str, str]:
-    """Return the class of torch's that it derives from, and its settings."""
+    """Return the name of the torch class that the module derives from, and its settings."""
     base: Any = next(k for k in type(module).__mro__ if k.__module__.startswith("torch."))
     return base.__name__, base.extra_repr(module)

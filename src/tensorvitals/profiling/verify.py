@@ -31,7 +31,7 @@ def verify(summary: Fusion, *, candidates: int = 3, seconds: float = 180) -> Fus
     if not chosen:
         return summary
     job = {"peaks": dataclasses.asdict(summary.peaks), "recipes": [one.recipe for one in chosen]}
-    answers, failure = _run_apart(job, seconds)
+    answers, failure = _run_in_subprocess(job, seconds)
     answers += [{"failure": failure}] * (len(chosen) - len(answers))
     tried = [
         dataclasses.replace(group, trial=_trial(group, answer, summary.step_seconds))
@@ -57,15 +57,15 @@ def _trial(group: FusionGroup, answer: dict[str, Any], step_seconds: float | Non
     )
 
 
-def _run_apart(job: dict[str, Any], seconds: float) -> tuple[list[dict[str, Any]], str]:
-    """Return the answers that came in time, and why any others did not."""
+def _run_in_subprocess(job: dict[str, Any], seconds: float) -> tuple[list[dict[str, Any]], str]:
+    """Benchmark in a subprocess. Return the results that came, and why any others did not."""
     with tempfile.TemporaryDirectory(prefix="tensorvitals-") as folder:
-        asked, answered, log = (Path(folder, name) for name in ("job", "answers", "log"))
-        asked.write_text(json.dumps(job))
-        answered.touch()
+        job_file, results_file, log = (Path(folder, name) for name in ("job", "answers", "log"))
+        job_file.write_text(json.dumps(job))
+        results_file.touch()
         with log.open("wb") as output:
             child = subprocess.Popen(
-                [sys.executable, "-m", BENCHMARK_MODULE, asked, answered],
+                [sys.executable, "-m", BENCHMARK_MODULE, job_file, results_file],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -80,13 +80,13 @@ def _run_apart(job: dict[str, Any], seconds: float) -> tuple[list[dict[str, Any]
         except subprocess.TimeoutExpired:
             failure = f"not done within {seconds:g} s"
         finally:
-            _end(child)
-        whole_lines = answered.read_text().split("\n")[:-1]
+            _kill(child)
+        whole_lines = results_file.read_text().split("\n")[:-1]
     return [json.loads(line) for line in whole_lines], failure
 
 
-def _end(child: "subprocess.Popen[bytes]") -> None:
-    """End it with the compilers that it has started."""
+def _kill(child: "subprocess.Popen[bytes]") -> None:
+    """Kill the subprocess, and the compilers that it has started."""
     with contextlib.suppress(OSError, psutil.Error):
         if sys.platform == "win32":
             for process in psutil.Process(child.pid).children(recursive=True):

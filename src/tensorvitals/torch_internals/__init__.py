@@ -1,4 +1,4 @@
-"""Every private torch API that we use is in this package, and is pinned by a test."""
+"""Wraps every private torch API that tensorvitals uses. A test pins each one."""
 
 import contextlib
 import ctypes
@@ -16,7 +16,7 @@ from torch.utils import _python_dispatch, _pytree
 
 from tensorvitals.core import interrupts
 
-_C: Any = torch._C  # whose stubs leave some of these out
+_C: Any = torch._C  # its type stubs omit some of these functions
 
 # Not -1 while autograd runs, which is when checkpointing repeats a forward.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
@@ -34,7 +34,7 @@ def hook_gradient(tensor: Tensor, node: Any, hooks: dict[int, Any]) -> None:
     """Have autograd call `hooks` with the gradient of `tensor`, whose grad_fn is `node`.
 
     This is `register_hook` at a third of the cost. The node keeps the hooks and the tensor does
-    not, so it pickles and copies as before, and emptying `hooks` disarms every live graph.
+    not, so it pickles and copies as before, and emptying `hooks` disables it in every graph.
     """
     users_hooks = tensor._backward_hooks
     tensor._backward_hooks = hooks
@@ -57,15 +57,20 @@ _HOOK_TABLES = (
 
 
 def silences_hook_errors(caller: FrameType) -> bool:
-    """Whether a forward hook was called after the forward raised. Torch then only warns."""
+    """Whether a forward hook runs after the forward raised. Torch then only warns."""
     return caller.f_code is nn.Module._call_impl.__code__
 
 
 def hooks_of(model: nn.Module) -> Iterator[Callable[..., Any]]:
     """Yield the forward and backward hooks of a model's modules and weights, and global ones."""
-    homes = [vars(nn.modules.module), *map(vars, model.modules())]
+    namespaces = [vars(nn.modules.module), *map(vars, model.modules())]
     names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    tables = [home.get(prefix + n) for home in homes for n in names for prefix in ("", "_global")]
+    tables = [
+        namespace.get(prefix + n)
+        for namespace in namespaces
+        for n in names
+        for prefix in ("", "_global")
+    ]
     for table in (*tables, *(weight._backward_hooks for weight in model.parameters())):
         yield from (hook for _, hook in (table or {}).items())
 
@@ -76,6 +81,7 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """Return the module's live table of buffers."""
     return module._buffers
 
 
@@ -120,8 +126,8 @@ def local_shard(tensor: Tensor) -> Tensor:
     """Return this rank's part of a DTensor, and any other tensor as it is."""
     shard: Any = getattr(tensor, "_local_tensor", tensor)
     # Tensor parallelism returns an output whose all-reduce may still be under way.
-    arrived: Tensor = shard.trigger_wait() if hasattr(shard, "trigger_wait") else shard
-    return arrived
+    ready: Tensor = shard.trigger_wait() if hasattr(shard, "trigger_wait") else shard
+    return ready
 
 
 def jagged_values(tensor: Any) -> Tensor:
@@ -134,6 +140,7 @@ def ragged_dim(tensor: Any) -> int:
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:
+    """Whether the tensor is a subclass with `__torch_dispatch__`, such as DTensor."""
     return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
@@ -194,7 +201,7 @@ def storage_bytes(tensor: Tensor) -> int:
     """Return the size of a strided tensor's storage, if possible without becoming an owner.
 
     Autograd accumulates in place only into a gradient whose storage has no other owner, and the
-    object that `untyped_storage()` makes stays one for good.
+    object that `untyped_storage()` makes remains an owner.
     """
     get_size = getattr(c_library(), "aoti_torch_get_storage_size", None)
     handle = ctypes.c_void_p(tensor._cdata)
@@ -221,9 +228,14 @@ no_dispatch_modes = _python_dispatch._disable_current_modes
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """A `TorchDispatchMode` that does not import dynamo."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Skipping imports dynamo, which takes 140 MB. Our modes run with compilation off."""
+        """Return False, since True imports dynamo, which takes 140 MB.
+
+        Our modes run with compilation off, so there is nothing to skip.
+        """
         return False
 
 
@@ -232,7 +244,7 @@ def node_number(node: Any) -> int:
 
 
 def result_shape(node: Any, index: int = 0) -> tuple[int, ...] | None:
-    """Return the shape of what the node's op gave."""
+    """Return the shape of an output of the node's forward op, if autograd recorded it."""
     try:
         return tuple(node._input_metadata[index].shape)
     except (AttributeError, IndexError, RuntimeError) as error:
@@ -270,7 +282,7 @@ _MODULE_ATTRIBUTES = {*vars(nn.Module()), COMPILED_CALL}
 
 @contextlib.contextmanager
 def global_module_hooks(before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
-    """For a while, make these the only hooks that every module runs."""
+    """Replace all global module hooks by `before` and `after` within the context."""
     tables = [
         table
         for name, table in vars(nn.modules.module).items()
@@ -290,5 +302,5 @@ def global_module_hooks(before: Callable[..., None], after: Callable[..., None])
 
 
 def generator_id(generator: Any) -> int:
-    """A generator gets a new Python object each time that an op is handed it."""
+    """Return a stable id. A generator gets a new Python object each time an op receives it."""
     return int(generator._cdata)

@@ -1,4 +1,4 @@
-"""The private parts of torch.distributed that we use. None of them starts a collective."""
+"""Wraps the private APIs of torch.distributed. None of these functions starts a collective."""
 
 import os
 import sys
@@ -20,9 +20,9 @@ def is_initialized() -> bool:
 
 
 def job_store() -> Any:
-    """Return the key-value store that the ranks met at, or else torchrun's, or else None.
+    """Return the default group's key-value store, or else torchrun's, or else None.
 
-    Under torchrun they are one server, so ranks meet whether or not they have a group yet.
+    Under torchrun both are the same server, so ranks connect whether or not they have a group yet.
     """
     if is_initialized():
         store: Any = dist.distributed_c10d._get_default_store()
@@ -37,7 +37,7 @@ def job_store() -> Any:
 
 
 def collectives_so_far() -> int:
-    """Return how many the default group has started, or 0 if it does not count them."""
+    """Return how many collectives the default group has started, or 0 if unknown."""
     world: Any = dist.group.WORLD if is_initialized() else None
     try:
         return int(world._get_sequence_number_for_group()) if world else 0
@@ -47,7 +47,7 @@ def collectives_so_far() -> int:
 
 
 def shortest_timeout() -> float | None:
-    """Return the seconds after which the least patient process group fails a collective."""
+    """Return the shortest collective timeout of any process group, in seconds."""
     groups: Any = list(dist.distributed_c10d._world.pg_map) if is_initialized() else []
     backends = [group._get_backend(device) for group in groups for device in group._device_types]
     options = [getattr(backend, "options", None) for backend in backends]
@@ -107,7 +107,7 @@ BUFFER_EXCHANGE = "_sync_buffers"
 
 
 def takes_uneven_inputs(ddp: nn.parallel.DistributedDataParallel) -> bool:
-    """Whether it has been under `Join`, where a rank that runs out of batches takes no steps."""
+    """Whether DDP has run under `Join`, where a rank that runs out of batches takes no steps."""
     return bool(ddp._join_config.enable)
 
 

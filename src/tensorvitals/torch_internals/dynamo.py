@@ -13,7 +13,7 @@ _FRAMES: Any = getattr(torch._C, "_dynamo").eval_frame  # noqa: B009 (not in the
 
 
 def never_compiled(function: Function) -> Function:
-    """Where compiled code calls `function` and does not inline it, run it and its callees as is.
+    """Make dynamo skip `function` and its callees, wherever it does not inline the call.
 
     Unlike `torch.compiler.disable`, this costs nothing at a call and breaks no graph.
     """
@@ -22,13 +22,13 @@ def never_compiled(function: Function) -> Function:
 
 
 def not_compiled_itself(function: Function) -> Function:
-    """The same for a wrapper of the user's code, which is still to be compiled."""
+    """Make dynamo skip a wrapper's own frame, but still compile the code it calls."""
     _set_strategy(function, "SKIP", "DEFAULT")
     return function
 
 
 def skip_optimizer_wrapper(skip: bool) -> None:
-    """Have a compiled optimizer's hooks run. The graph breaks around its step in any case."""
+    """Make a compiled optimizer's hooks run. Its step breaks the graph anyway."""
     wrapper = torch.optim.Optimizer.profile_hook_step(print)  # all such wrappers share their code
     _set_strategy(wrapper, "SKIP" if skip else "DEFAULT", "DEFAULT")
 
@@ -50,9 +50,9 @@ def compiled_module_type() -> type[nn.Module] | None:
 
 
 def hook_check() -> tuple[Any, str] | None:
-    """Return the home and name of the test by which a torch.nn layer with hooks gets compiled."""
-    home = sys.modules.get("torch._dynamo.utils")
-    return (home, "nnmodule_has_hooks") if hasattr(home, "nnmodule_has_hooks") else None
+    """Return the module and name of dynamo's test for compiling a torch.nn layer with hooks."""
+    module = sys.modules.get("torch._dynamo.utils")
+    return (module, "nnmodule_has_hooks") if hasattr(module, "nnmodule_has_hooks") else None
 
 
 def uncompiled(function: Any) -> Any:
@@ -61,7 +61,10 @@ def uncompiled(function: Any) -> Any:
 
 
 def keep_graphs_whole() -> Callable[[], None]:
-    """Return the undo. Cutting a graph at DDP's buckets fails on ops that have effects."""
+    """Stop dynamo splitting graphs at DDP's buckets. Return a function that undoes it.
+
+    The split fails on ops that have side effects.
+    """
     config: Any = torch._dynamo.config
     earlier = config.optimize_ddp
     config.optimize_ddp = False
@@ -69,7 +72,7 @@ def keep_graphs_whole() -> Callable[[], None]:
 
 
 def base_of(view: Tensor) -> Tensor | None:
-    """In a form that can be traced."""
+    """Return the base of a view, in a form that dynamo can trace."""
     return view._base
 
 

@@ -13,13 +13,16 @@ def is_fake(tensor: object) -> bool:
 
 
 def new_mode() -> Any:
-    """Under it every op gives fake tensors. One with no formula raises, and allocates nothing."""
+    """Return a mode whose ops give fake tensors. An op with no fake kernel raises.
+
+    It does not fall back to the real kernel, which would allocate.
+    """
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
 @contextlib.contextmanager
 def unlogged() -> Iterator[None]:
-    """A fake op that fails logs a traceback besides raising."""
+    """Suppress the traceback that a failing fake op logs before it raises."""
     logger = logging.getLogger(fake_tensor.__name__)
     was_disabled = logger.disabled
     logger.disabled = True

@@ -11,7 +11,10 @@ from tensorvitals.torch_internals import jit_tracer
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:
-    """From a hook: call back when this backward is over. If it fails, the callback is dropped."""
+    """Call `callback` when the running backward ends, unless that fails.
+
+    Call this from a hook.
+    """
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -19,7 +22,7 @@ def split_history(tensor: Tensor) -> None:
     """Give a tensor, neither leaf nor view, a new node that only its later uses send gradient to.
 
     Autograd runs later uses first, so the old node sums the same terms in the same order, and
-    gets the same bits. Handing out an alias would regroup them, were the original used again.
+    gets the same bits. An alias would regroup the terms if the original were used again.
     """
     is_transformed = torch._C._are_functorch_transforms_active() or jit_tracer()
     if is_transformed or forward_ad.unpack_dual(tensor).tangent is not None:

@@ -17,7 +17,7 @@ _C: Any = torch._C
 _ERRORS_ONLY = 2
 _STARTERS = ("_prepare_profiler", "_enable_profiler")
 
-# Unlike `record_function` it is no op, so no dispatch mode sees it, and it costs a tenth.
+# Unlike `record_function` this is not an op, so no dispatch mode sees it. It is 10x cheaper.
 span: Callable[[str], contextlib.AbstractContextManager[None]] = _C._profiler._RecordFunctionFast
 
 
@@ -30,7 +30,10 @@ def is_in_use() -> bool:
 
 
 def before_another_starts(callback: Callable[[], None]) -> Callable[[], None]:
-    """Return the undo. There can be only one profiler, and the second to start raises."""
+    """Call `callback` before a profiler starts. Return an undo function.
+
+    Only one profiler can be active, and the second to start raises.
+    """
     originals = {name: getattr(profiler, name) for name in _STARTERS}
 
     def preceded(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,13 +56,16 @@ def start(on_cuda: bool) -> Any:
 
 
 def stop(recording: Any) -> list[Any]:
-    """Return Kineto's events. Its own export is no JSON if a name has a quote in it."""
+    """Stop and return Kineto's events. Its own JSON export breaks on names with quotes."""
     recording.__exit__(None, None, None)
     return list(recording.kineto_results.events())
 
 
 def mute_warnings() -> Callable[[], None]:
-    """Return the undo. The allocator logs one on freeing a block older than the profile."""
+    """Silence torch's C++ warnings, and return an undo function.
+
+    The allocator logs one when it frees a block that is older than the profile.
+    """
     try:
         level = ctypes.c_int.in_dll(c_library(), "FLAGS_caffe2_log_level")
     except (OSError, ValueError) as error:
@@ -72,11 +78,11 @@ def mute_warnings() -> Callable[[], None]:
 
 @contextlib.contextmanager
 def _quiet_kineto() -> Iterator[None]:
-    """It reads its level once, when it is first used."""
-    is_ours = "KINETO_LOG_LEVEL" not in os.environ
+    """Silence Kineto, which reads its log level once, when it is first used."""
+    was_unset = "KINETO_LOG_LEVEL" not in os.environ
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     try:
         yield
     finally:
-        if is_ours:
+        if was_unset:
             del os.environ["KINETO_LOG_LEVEL"]

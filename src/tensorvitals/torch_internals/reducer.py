@@ -1,4 +1,4 @@
-"""What DDP keeps privately about its buckets. Nothing here starts a collective."""
+"""Reads DDP's private bucket state. None of these functions starts a collective."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def reduced_parameters(ddp: Any) -> list[nn.Parameter]:
 
 
 def bucket_caps(ddp: Any) -> list[int]:
-    """Return each bucket's cap in bytes. The last holds for the rest."""
+    """Return each bucket's cap in bytes. The last cap applies to all later buckets."""
     if listed := getattr(ddp, "bucket_bytes_cap_list", None):
         return list(listed)
     return DEFAULT_CAPS if ddp.bucket_bytes_cap_default else [ddp.bucket_bytes_cap]

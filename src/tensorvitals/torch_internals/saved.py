@@ -1,4 +1,4 @@
-"""What an autograd graph holds for backward, read without unpacking any of it."""
+"""Reads the tensors that an autograd graph has saved for backward, without unpacking any."""
 
 import functools
 from collections.abc import Iterator
@@ -10,7 +10,10 @@ from tensorvitals.core import interrupts
 
 
 def held_by(node: Any) -> Iterator[Tensor]:
-    """Leaves out what a hook has packed: to unpack it, checkpointing would run a forward."""
+    """Yield the tensors that a node has saved, except for those that a hook has packed.
+
+    Unpacking one of those could make checkpointing run a forward.
+    """
     for attribute in _raw_attributes(type(node)):  # type: ignore[arg-type]
         with interrupts.suppress(RuntimeError, AttributeError):  # freed, or an older torch
             raw = getattr(node, attribute)

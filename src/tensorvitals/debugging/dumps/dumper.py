@@ -17,8 +17,8 @@ from tensorvitals.debugging.dumps.options import (
     DEFAULT_MAX_BYTES,
     Dump,
     has_steps_from,
-    takes,
-    takes_step,
+    selects_series,
+    selects_step,
 )
 from tensorvitals.debugging.dumps.validation import check_dump_of
 from tensorvitals.debugging.tracing.step_buffer import StepSnapshotBuffer
@@ -27,50 +27,52 @@ from tensorvitals.stats.dense import UnreadableError, plain
 from tensorvitals.store.format import dumps
 from tensorvitals.torch_internals import unobserved
 
-# A dump must not take the room that the next checkpoint needs.
+# A dump must not take the disk space that the next checkpoint needs.
 _SPARE_BYTES = 2 * 2**30
 _OVER_BUDGET = "it did not fit in max_bytes, or would have filled the disk"
 
 
 class Dumper:
+    """Saves the tensors that `Dump` requests select, within `max_bytes` and the free disk space."""
+
     def __init__(
         self,
-        plan: WatchConfig,
+        config: WatchConfig,
         dispatcher: RecordDispatcher,
         dump: Dump | None,
         step_buffer: StepSnapshotBuffer,
     ) -> None:
-        self._plan = plan
+        self._config = config
         self._dispatcher = dispatcher
-        self._standing = [] if dump is None else [dump]
+        self._scheduled = [] if dump is None else [dump]
         self._next: list[Dump] = []
         self._active: list[Dump] = []
         self._max_bytes = (dump and dump.max_bytes) or DEFAULT_MAX_BYTES
-        self._used = 0
+        self._used_bytes = 0
         self._has_counted_files = False
-        self._room = 0
+        self._free_bytes = 0
         self._is_full = False
         self._is_disk_full = False
         self._calls: Counter[int] = Counter()
         self._gradients: dict[int, TensorDump] = {}
         self._weights: dict[int, Tensor] = {}
-        self._graph = GraphCapture(plan.model_index.model, step_buffer, dispatcher)
+        self._graph = GraphCapture(config.model_index.model, step_buffer, dispatcher)
 
     def ask(self, dump: Any) -> None:
         """Save the next step, or the steps that `dump` names."""
-        if (checked := check_dump_of(self._plan, dump)) is None:
+        if (checked := check_dump_of(self._config, dump)) is None:
             return
         if not has_steps_from(checked, step := self._dispatcher.step):
             raise UsageError(f"The steps to dump have passed: the run is at step {step}.")
         if checked.max_bytes is not None:
             self._max_bytes = checked.max_bytes
             self._is_full = False
-        (self._standing if checked.has_steps else self._next).append(checked)
+        (self._scheduled if checked.has_steps else self._next).append(checked)
 
     def step_begins(self) -> bool:
-        """Return whether anything of this step is to be saved. Asked again, it adds what is new."""
+        """Return whether this step is dumped. A repeated call picks up new requests."""
         requests = self._dispatcher.writer.requests["dump"]
-        if not (self._standing or self._next or requests):
+        if not (self._scheduled or self._next or requests):
             return bool(self._active)
         while requests:
             self._take_request(requests.popleft())
@@ -78,11 +80,11 @@ class Dumper:
         asked = self._next
         self._next = []
         # Once the budget is spent, an endless dump would only list what it cannot save.
-        standing = (dump for dump in self._standing if dump.has_steps or not self._is_full)
-        due = asked + [dump for dump in standing if takes_step(dump, step)]
+        scheduled = (dump for dump in self._scheduled if dump.has_steps or not self._is_full)
+        due = asked + [dump for dump in scheduled if selects_step(dump, step)]
         if fresh := [dump for dump in due if dump not in self._active]:
             self._active += fresh
-            self._room = self._measure_room()
+            self._free_bytes = self._measure_free_bytes()
         return bool(self._active)
 
     def step_ends(self) -> None:
@@ -92,52 +94,59 @@ class Dumper:
         self._calls.clear()
 
     def model_called(self, layer: str, inputs: Any) -> None:
-        self._graph.saw_call(layer, inputs)
+        self._graph.model_called(layer, inputs)
 
     def close(self) -> None:
         self._graph.close()
 
     def save(self, series: int, tensor: Tensor, scale: Tensor | float = 1.0) -> None:
-        if self._takes(series):
+        if self._is_selected(series):
             self._send(series, self._copy(series, tensor, scale))
 
     def hold_gradients(
         self, series: list[int], gradients: tuple[Tensor | None, ...], scale: Tensor | float
     ) -> None:
-        """Nobody knows which backward is the step's last, so each replaces the one before."""
+        """Copy the gradients, replacing those of an earlier backward in this step.
+
+        Which backward is the step's last is not known until the update.
+        """
         self._gradients = {}
-        for own, gradient in zip(series, gradients, strict=True):
-            if gradient is not None and not self._calls[own] and self._takes(own):
-                self._gradients[own] = self._copy(own, gradient, scale)
+        for index, gradient in zip(series, gradients, strict=True):
+            if gradient is not None and not self._calls[index] and self._is_selected(index):
+                self._gradients[index] = self._copy(index, gradient, scale)
 
     def release_gradients(self, series: list[int]) -> None:
-        for own in series:
-            if own in self._gradients:
-                self._send(own, self._gradients.pop(own))
+        for index in series:
+            if index in self._gradients:
+                self._send(index, self._gradients.pop(index))
 
     def before_update(self, series: list[int], weights: tuple[Tensor | None, ...]) -> None:
-        self._weights, room = {}, self._room
-        for own, weight in zip(series, weights, strict=True):
-            if weight is not None and self._takes(own):
+        """Copy the weights whose update is to be dumped, as far as they fit."""
+        self._weights = {}
+        free_bytes = self._free_bytes
+        for index, weight in zip(series, weights, strict=True):
+            if weight is not None and self._is_selected(index):
                 with unobserved():
                     shard = plain(weight)
-                    room -= shard.numel() * max(shard.element_size(), 4)
-                    if room >= 0:
-                        self._weights[own] = shard.to("cpu", copy=True)
+                    free_bytes -= shard.numel() * max(shard.element_size(), 4)
+                    if free_bytes >= 0:
+                        self._weights[index] = shard.to("cpu", copy=True)
 
     def after_update(self, series: list[int], weights: tuple[Tensor | None, ...]) -> None:
-        for own, weight in zip(series, weights, strict=True):
-            if weight is None or not self._takes(own):
+        for index, weight in zip(series, weights, strict=True):
+            if weight is None or not self._is_selected(index):
                 continue
-            if (before := self._weights.pop(own, None)) is None:
-                self._send(own, self._describe(own, weight)._replace(missing=_OVER_BUDGET))
+            if (before := self._weights.pop(index, None)) is None:
+                self._send(index, self._describe(index, weight)._replace(missing=_OVER_BUDGET))
                 continue
             with unobserved():
                 dtype = torch.promote_types(before.dtype, torch.float32)
-                self.save(own, plain(weight).to("cpu", dtype) - before.to(dtype))
+                self.save(index, plain(weight).to("cpu", dtype) - before.to(dtype))
 
-    def _takes(self, series: int) -> bool:
-        return series >= 0 and any(takes(d, self._dispatcher.series[series]) for d in self._active)
+    def _is_selected(self, series: int) -> bool:
+        return series >= 0 and any(
+            selects_series(d, self._dispatcher.series[series]) for d in self._active
+        )
 
     def _take_request(self, request: dict[str, Any]) -> None:
         answer = {"request": request.get("id"), "step": self._dispatcher.step, "refusal": None}
@@ -152,21 +161,21 @@ class Dumper:
             answer["refusal"] = str(error)
         self._dispatcher.writer.add_event("answer", answer)
 
-    def _measure_room(self) -> int:
+    def _measure_free_bytes(self) -> int:
         path = self._dispatcher.writer.path
         if not self._dispatcher.writer.is_disk_healthy:
-            return min(self._max_bytes - self._used, self._room or self._max_bytes)
+            return min(self._max_bytes - self._used_bytes, self._free_bytes or self._max_bytes)
         try:
             if not self._has_counted_files:
-                self._used += dumps.bytes_used(path, self._dispatcher.rank)
+                self._used_bytes += dumps.bytes_used(path, self._dispatcher.rank)
                 self._has_counted_files = True
             disk = shutil.disk_usage(path)
             free = disk.free - min(_SPARE_BYTES, disk.total // 10)
             self._is_disk_full = not disk.free
         except OSError as error:
             interrupts.reraise_interrupt(error)
-            free = self._max_bytes  # the writer tells of a folder that has gone
-        return min(self._max_bytes - self._used, free)
+            free = self._max_bytes  # the writer reports a missing folder
+        return min(self._max_bytes - self._used_bytes, free)
 
     def _describe(self, series: int, tensor: Tensor) -> TensorDump:
         dtype = _dtype_name(tensor)
@@ -184,7 +193,7 @@ class Dumper:
                     raise UnreadableError("nested, or of a dtype that safetensors does not have")
             except UnreadableError as error:
                 return self._describe(series, tensor)._replace(missing=f"it is {error}")
-            if tensor.numel() * tensor.element_size() > self._room - held:
+            if tensor.numel() * tensor.element_size() > self._free_bytes - held:
                 return self._describe(series, tensor)._replace(missing=_OVER_BUDGET)
             values = tensor.to_dense().resolve_conj().resolve_neg()
             values = values.to("cpu", memory_format=torch.contiguous_format, copy=True)
@@ -194,21 +203,22 @@ class Dumper:
         return self._describe(series, values)._replace(data=data)
 
     def _send(self, series: int, item: TensorDump) -> None:
-        if item.data is not None and item.data.nbytes > self._room:
+        if item.data is not None and item.data.nbytes > self._free_bytes:
             item = item._replace(data=None, missing=_OVER_BUDGET)
         size = 0 if item.data is None else item.data.nbytes
-        self._room, self._used = self._room - size, self._used + size
+        self._free_bytes -= size
+        self._used_bytes += size
         self._dispatcher.add_tensor(item._replace(call=self._calls[series]))
         self._calls[series] += 1
         if item.missing == _OVER_BUDGET and not self._is_full:
             self._is_full = True
-            self._warn_of_no_room(item.step)
+            self._warn_of_no_space(item.step)
 
-    def _warn_of_no_room(self, step: int) -> None:
+    def _warn_of_no_space(self, step: int) -> None:
         if self._is_disk_full:
             self._dispatcher.writer.warn_disk_error(
                 f"The disk under {self._dispatcher.writer.path} is full at step {step}. Training "
-                "goes on, without dumps, and recording resumes if the disk recovers."
+                "continues without dumps, and recording resumes if the disk recovers."
             )
         else:
             warn(

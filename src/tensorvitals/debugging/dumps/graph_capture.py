@@ -1,7 +1,7 @@
-"""Gives a dump its graph, by which its tensors lead to one another.
+"""Traces the graph that links a dump's tensors to one another.
 
-Tracing runs the forward again. Where the sandbox cannot fork, that could change the training, so it
-waits until the run has ended.
+Tracing runs the forward again. Where the sandbox cannot fork, that could change the training, so
+the trace waits until the run has ended.
 """
 
 import time
@@ -22,18 +22,19 @@ _MAX_CALLS = 32
 
 
 class GraphCapture:
+    """Keeps the model's first dumped call, and traces it when the run closes."""
+
     def __init__(
         self, model: nn.Module, step_buffer: StepSnapshotBuffer, dispatcher: RecordDispatcher
     ) -> None:
         self._model = model
         self._step_buffer = step_buffer
         self._dispatcher = dispatcher
-        self._calls: dict[
-            str, ForwardCall
-        ] = {}  # the first of each module that is called from outside
+        # The first call of each module that is called from outside the model.
+        self._calls: dict[str, ForwardCall] = {}
         self._step = 0
 
-    def saw_call(self, layer: str, inputs: Any) -> None:
+    def model_called(self, layer: str, inputs: Any) -> None:
         if layer not in self._calls and "" not in self._calls and len(self._calls) < _MAX_CALLS:
             self._step = self._step if self._calls else self._dispatcher.step
             [call] = self._step_buffer.snapshot_of_validation(layer, inputs).forwards
@@ -41,7 +42,9 @@ class GraphCapture:
             self._calls[layer] = call
 
     def close(self) -> None:
-        held, self._calls, dispatcher = self._calls, {}, self._dispatcher
+        dispatcher = self._dispatcher
+        held = self._calls
+        self._calls = {}
         if not held:
             return
         try:

@@ -1,4 +1,4 @@
-"""Which tensors to save, and when."""
+"""`vitals.Dump`, which selects the tensors to save and the steps at which to save them."""
 
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,10 +18,28 @@ DEFAULT_MAX_BYTES = 4 * 2**30
 
 
 class Dump:
-    """Chooses whole tensors to save. What is left out chooses all.
+    """Selects whole tensors to save during training. Pass it as `dump=` to `watch`.
 
-    `names` are glob patterns, which also take in what lies under the names they match. `steps` is a
-    number, range, list, or text such as "0,5-8". A rank saves `max_bytes` at most: 4 GiB.
+    A dump takes the same tensors as the statistics, at the same moments, so it can save only what
+    is recorded. `watch` refuses a choice that matches nothing.
+
+    Args:
+        names: Glob patterns of module or parameter names. A pattern also selects everything under
+            the names that it matches. By default, all names.
+        signals: The signals to save, such as "output" or "weight_grad". By default, all that are
+            recorded. For the inputs of layers, also list "input" among the `signals` of `watch`.
+        steps: A step, a range, a list, or text such as "0,5-8". By default, all steps.
+        max_bytes: The most bytes that each rank saves over all of the run's dumps. By default,
+            4 GiB.
+
+    Raises:
+        Error: An argument has the wrong type or value.
+
+    Example:
+        ```python
+        dump = vitals.Dump("blocks.*.attn", signals="output", steps=range(9))
+        vitals.watch(model, optimizer, dump=dump)
+        ```
     """
 
     def __init__(
@@ -45,7 +63,7 @@ class Dump:
         self._steps: StepSet = parse_steps(list(steps) if isinstance(steps, Iterator) else steps)
 
 
-def takes_step(dump: Dump, step: int) -> bool:
+def selects_step(dump: Dump, step: int) -> bool:
     at = np.array([step])
     return bool(dump._steps.touch(at, at)[0])
 
@@ -54,12 +72,13 @@ def has_steps_from(dump: Dump, step: int) -> bool:
     return bool(dump._steps.touch(np.array([step]), np.array([NO_LIMIT]))[0])
 
 
-def takes(dump: Dump, series: SeriesKey) -> bool:
+def selects_series(dump: Dump, series: SeriesKey) -> bool:
     is_named = dump.names is None or is_under(series.name, dump.names)
     return is_named and (dump.signals is None or series.signal in dump.signals)
 
 
 def check_dump(dump: Any) -> Dump | None:
+    """Convert a `dump=` argument, which may also be a bool, steps or a dict, to a `Dump`."""
     if dump is None or isinstance(dump, Dump):
         return dump
     if isinstance(dump, bool):

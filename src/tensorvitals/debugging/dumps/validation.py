@@ -1,4 +1,4 @@
-"""Refuses a dump that could save nothing of a given model."""
+"""Checks a dump's names and signals against what the run records."""
 
 import difflib
 from typing import Any
@@ -11,21 +11,21 @@ from tensorvitals.core.module_names import is_under
 from tensorvitals.debugging.dumps.options import Dump, check_dump
 
 
-def check_dump_of(plan: WatchConfig, dump: Any) -> Dump | None:
+def check_dump_of(config: WatchConfig, dump: Any) -> Dump | None:
     if (checked := check_dump(dump)) is not None:
-        _check_against(checked, _recorded(plan))
+        _check_against(checked, _recorded(config))
     return checked
 
 
-def _recorded(plan: WatchConfig) -> list[tuple[str, str]]:
+def _recorded(config: WatchConfig) -> list[tuple[str, str]]:
     """Return the name and signal of all that the run may record."""
-    model_index = plan.model_index
-    settings = plan.settings
+    model_index = config.model_index
+    settings = config.settings
     if model_index.is_outdated():  # the next step will find the model as it is now
         model_index = ModelIndex(model_index.model, settings)
     layers = [layer.name for layer in model_index.layers if layer.selected]
     weights = [place.name for place in model_index.parameters.present() if place.selected]
-    # Unless asked for, inputs are those of outermost calls: the model's, or a container's parts'.
+    # Unless asked for, inputs are those of outermost calls: the model's, or its submodules'.
     called = {layer.name for layer in model_index.layers if is_callable(layer.module)}
     outermost = [name for name in called if not _is_inside_any(name, called)]
     names = {
@@ -33,7 +33,7 @@ def _recorded(plan: WatchConfig) -> list[tuple[str, str]]:
         **dict.fromkeys(("output", "output_grad", "input_grad"), layers),
         **dict.fromkeys(("weight", "weight_grad", "update"), weights),
         "buffer": [place.name for place in model_index.buffers.present() if place.selected],
-        "attribute": [join(n.name, a) for n in model_index.layers for a in plan.attributes_of(n)],
+        "attribute": [join(n.name, a) for n in model_index.layers for a in config.attributes_of(n)],
     }
     return [(name, signal) for signal in settings.signals for name in names[signal]]
 
@@ -44,7 +44,7 @@ def _is_inside_any(name: str, modules: set[str]) -> bool:
 
 
 def _check_against(dump: Dump, recorded: list[tuple[str, str]]) -> None:
-    """Only what is recorded can be saved, and a dump of nothing would be found out too late."""
+    """Raise if the dump selects nothing recorded, which the user would notice too late."""
     if unrecorded := sorted((dump.signals or set()) - {signal for _, signal in recorded}):
         raise UsageError(
             f"The dump asks for {unrecorded[0]!r}, which is not recorded. Add it to `signals`."

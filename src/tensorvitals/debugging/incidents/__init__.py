@@ -1,1 +1,1 @@
-"""Saves a faulty step, runs it again to find the op, tests the cause, and acts on it."""
+"""Diagnoses a faulty step: replays it to find the op, tests the cause, saves it, and acts on it."""

@@ -32,7 +32,10 @@ class AblationResults:
 
 
 class Ablations:
-    """The experiments on the fault in `forward`. `trial` says whether a replay shows the fault."""
+    """Runs the experiments on the fault in `forward`: other data, and a higher precision.
+
+    `trial` runs a replay, and returns whether the fault occurs in it.
+    """
 
     def __init__(
         self,
@@ -44,30 +47,32 @@ class Ablations:
     ) -> None:
         self._sandbox = sandbox
         self._trial = trial
-        self._scene = snapshot
+        self._snapshot = snapshot
         self._forward = forward
         self._backward = backward
-        self._skipped: dict[str, str] = {}  # why, by experiment
+        self._skipped: dict[str, str] = {}  # the reason, by the experiment's name
 
     def run(self, module_call: ForwardCall | None, has_16_bits: bool) -> AblationResults:
         """Return what each experiment showed, and which were skipped for lack of time or memory."""
         forward = self._forward
-        calls = [call for call in self._scene.forwards if call.micro_batch == forward.micro_batch]
+        calls = [
+            call for call in self._snapshot.forwards if call.micro_batch == forward.micro_batch
+        ]
         results = AblationResults()
         # The samples come first, since they are worth more if time runs out.
         if len(calls) == 1 or self._fails(_SEARCH, [forward]):
             calls = [forward]
-            results = self._together(_SEARCH, self._try_other_data) or results
+            results = self._in_one_child(_SEARCH, self._try_other_data) or results
         precision = torch.float32 if has_16_bits or forward.autocast else torch.float64
         name = _name_of(precision)
-        if self._together(
+        if self._in_one_child(
             f"a run in {name}", lambda: self._passes_in(precision, module_call, calls)
         ):
             results.passes_in = name
         results.skipped = self._skipped or None
         return results
 
-    def _together(self, name: str, function: Callable[[], T]) -> T | None:
+    def _in_one_child(self, name: str, function: Callable[[], T]) -> T | None:
         """Run several trials in one child. Return None if that child did not finish."""
         try:
             result, self._skipped = self._sandbox.run_together(lambda: (function(), self._skipped))
@@ -79,20 +84,24 @@ class Ablations:
     def _passes_in(
         self, precision: torch.dtype, module_call: ForwardCall | None, calls: list[ForwardCall]
     ) -> bool:
-        """Try the suspect module first, since widening the whole model takes far more memory."""
+        """Return whether the fault disappears in `precision`.
+
+        The suspect module is tried first, since widening the whole model takes far more memory.
+        """
         if module_call is not None and module_call.layer != self._forward.layer:
             name = f"the module {module_call.layer} in {_name_of(precision)}"
             alone = {"within": module_call.layer}
-            is_cured = self._fails(name, [module_call], precision=precision, **alone) is False
-            if is_cured and self._fails(name, [module_call], **alone):
+            is_fixed = self._fails(name, [module_call], precision=precision, **alone) is False
+            if is_fixed and self._fails(name, [module_call], **alone):
                 return True
         name = f"the whole model in {_name_of(precision)}"
         return self._fails(name, calls, precision=precision) is False
 
     def _try_other_data(self) -> AblationResults:
+        """Try the previous batch, then bisect this batch for failing samples."""
         forward = self._forward
         results = AblationResults()
-        previous = reversed(self._scene.previous)
+        previous = reversed(self._snapshot.previous)
         earlier = next((call for call in previous if call.layer == forward.layer), None)
         if earlier is not None:
             with_earlier_inputs = dataclasses.replace(forward, inputs=earlier.inputs)
@@ -101,18 +110,18 @@ class Ablations:
             if failed:
                 return results
         fill = earlier if results.previous_passes else None
-        batch = _Batch(forward, fill, self._scene.batch_dim)
+        batch = _Batch(forward, fill, self._snapshot.batch_dim)
 
-        def part_fails(rows: list[int]) -> bool | None:
+        def subset_fails(rows: list[int]) -> bool | None:
             failed = self._fails(_SEARCH, [batch.only(rows)])
             # Batch norm refuses a batch of one.
             is_refused = failed is None and len(rows) == 1
             return self._fails(_SEARCH, [batch.only(rows * 2)]) if is_refused else failed
 
         results.samples, results.may_be_more = _search(
-            part_fails, batch.size, lambda: _SEARCH in self._skipped
+            subset_fails, batch.size, lambda: _SEARCH in self._skipped
         )
-        # If the whole batch now passes too, the trials passed because some global state moved on.
+        # If the whole batch now passes too, the trials passed because some global state changed.
         return AblationResults() if self._fails(_SEARCH, [forward]) is False else results
 
     def _fails(self, name: str, forwards: list[ForwardCall], **options: Any) -> bool | None:
@@ -129,6 +138,7 @@ class Ablations:
 
 
 def nonfinite_rows(tensor: Tensor, batch_dim: int) -> list[int] | None:
+    """Return the indices along `batch_dim` with NaN or Inf, or None if it is out of range."""
     if not -tensor.dim() <= batch_dim < tensor.dim():
         return None
     rows = tensor.detach().movedim(batch_dim, 0).unsqueeze(-1).flatten(1)
@@ -137,16 +147,16 @@ def nonfinite_rows(tensor: Tensor, batch_dim: int) -> list[int] | None:
 
 
 class _Batch:
-    """Cuts a batch down to some of its samples."""
+    """Reduces a batch to some of its samples, filling the other rows from a passing batch."""
 
-    def __init__(self, forward: ForwardCall, sound: ForwardCall | None, dim: int) -> None:
+    def __init__(self, forward: ForwardCall, passing: ForwardCall | None, dim: int) -> None:
         self._forward = forward
         self._dim = dim
         tensors = tensor_leaves(forward.inputs)
         self.size = next((t.size(dim) for t in tensors if -t.dim() <= dim < t.dim()), 0)
-        others = tensor_leaves(sound.inputs) if sound else []
+        others = tensor_leaves(passing.inputs) if passing else []
         same_shapes = [t.shape for t in tensors] == [t.shape for t in others]
-        # Filling up with sound samples keeps every shape, and with that the dropout masks.
+        # Filling up with passing samples keeps every shape, and with that the dropout masks.
         self._fill = {id(a): b for a, b in zip(tensors, others, strict=True)} if same_shapes else {}
 
     def only(self, rows: list[int]) -> ForwardCall:
@@ -174,11 +184,11 @@ def _name_of(dtype: torch.dtype) -> str:
 def _search(
     fails: Callable[[list[int]], bool | None], size: int, was_stopped: Callable[[], bool]
 ) -> tuple[list[int] | None, bool]:
-    """Halve the batch until single samples fail. Return them, and whether there may be more.
+    """Bisect the batch until single samples fail. Return them, and whether there may be more.
 
-    The search shows nothing unless some part passes.
+    The result is inconclusive, and None, unless some subset passes.
     """
-    guilty: list[int] = []
+    bad_samples: list[int] = []
     failing = [list(range(size))] if size > 1 else []
     some_pass = False
     runs = 0
@@ -192,11 +202,11 @@ def _search(
         runs += 2
         some_pass |= False in verdicts
         if not any(verdicts):
-            # It takes samples of both halves, or the model cannot run on so few.
-            guilty += rows if len(rows) <= 4 else []
+            # The fault needs samples of both halves, or the model cannot run on so few.
+            bad_samples += rows if len(rows) <= 4 else []
         for half in (half for half, failed in zip(halves, verdicts, strict=True) if failed):
             if len(half) == 1:
-                guilty += half
+                bad_samples += half
             else:
                 failing.append(half)
-    return (sorted(guilty), bool(failing)) if guilty and some_pass else (None, False)
+    return (sorted(bad_samples), bool(failing)) if bad_samples and some_pass else (None, False)

@@ -1,4 +1,4 @@
-"""Keeps the inputs of the samples that an incident names, as the run's samples "incidents"."""
+"""Saves the inputs of the samples that caused an incident to the run's sample store "incidents"."""
 
 import contextlib
 from collections.abc import Mapping
@@ -18,8 +18,8 @@ from tensorvitals.store import RunWriter
 from tensorvitals.store.sample_stores import INCIDENTS, with_step_and_rank
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
-_MOST_BYTES = 64 * 2**20  # of one incident, whose own files hold the whole batch
-_OURS = ("kind", "where", "micro_batch", "sample", "sample_id", "step", "rank")
+_MAX_BYTES = 64 * 2**20  # for one incident, whose own files hold the whole batch
+_RESERVED_FIELDS = ("kind", "where", "micro_batch", "sample", "sample_id", "step", "rank")
 
 
 def keep(
@@ -29,15 +29,16 @@ def keep(
     snapshot: StepSnapshot,
     max_bytes: int,
 ) -> None:
-    forward, samples = _guilty(event, snapshot)
+    """Add a row for each sample that `event` names, or for each outlier of a loss spike."""
+    forward, samples = _failing_samples(event, snapshot)
     if forward is None:
         return
     inputs = _batched_inputs(forward, snapshot.batch_dim)
     row_bytes = sum(rows[0].numel() * rows.element_size() for rows in inputs.values())
-    if not (samples := samples[: min(max_bytes, _MOST_BYTES) // max(row_bytes, 1)]):
+    if not (samples := samples[: min(max_bytes, _MAX_BYTES) // max(row_bytes, 1)]):
         return
-    about = {"kind": finding.kind, "where": finding.where, "micro_batch": forward.micro_batch}
-    columns: dict[str, Any] = {name: [value] * len(samples) for name, value in about.items()}
+    common = {"kind": finding.kind, "where": finding.where, "micro_batch": forward.micro_batch}
+    columns: dict[str, Any] = {name: [value] * len(samples) for name, value in common.items()}
     columns["sample"] = samples
     if samples[-1] < len(ids := forward.sample_ids or []):
         columns["sample_id"] = [str(ids[sample]) for sample in samples]
@@ -50,7 +51,7 @@ def keep(
     )
 
 
-def _guilty(
+def _failing_samples(
     event: NonFiniteEvent | None, snapshot: StepSnapshot
 ) -> tuple[ForwardCall | None, list[int]]:
     if event is None:  # a loss spike
@@ -68,14 +69,14 @@ def _guilty(
 
 
 def _batched_inputs(forward: ForwardCall, dim: int) -> dict[str, Tensor]:
-    """Return those with a part for each sample, samples first, by keyword or else by slot."""
+    """Return the inputs that have a batch dimension, moved first, by keyword or slot."""
     args, kwargs = forward.inputs
     keywords = {
         id(value): key
         for named in (*args, kwargs)
         if isinstance(named, Mapping)
         for key, value in named.items()
-        if isinstance(key, str) and key.isidentifier() and key not in _OURS
+        if isinstance(key, str) and key.isidentifier() and key not in _RESERVED_FIELDS
     }
     found = {
         keywords.get(id(tensor), f"input_{slot}"): tensor.detach().movedim(dim, 0)

@@ -1,4 +1,4 @@
-"""Replays an outbreak of NaN or Inf, and adds what that shows to what capture saw of it."""
+"""Replays a step that had NaN or Inf, and adds the op, line and samples to the captured event."""
 
 import math
 import re
@@ -27,9 +27,9 @@ from tensorvitals.debugging.tracing.sandbox import NotIsolatedError
 from tensorvitals.debugging.tracing.snapshot import ForwardCall, SavedOp, StepSnapshot
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
-Recorded = dict[tuple[str, int], float]  # the rms of each sound output, in execution order
+Recorded = dict[tuple[str, int], float]  # the rms of each finite output, in execution order
 
-# Ops that swallow a NaN or Inf by the way, and ops that show that someone expected one.
+# Ops that remove a NaN or Inf as a side effect, and ops that show that the code expected one.
 _SWALLOWS = re.compile(
     r"relu|threshold|hardtanh|m(ax|in)imum|f?max|max_pool|amax|[gl][te]$|sigm|tanh"
 )
@@ -38,23 +38,29 @@ _EXPECTS = re.compile(r"nan_to_num|isnan|isinf|isfinite|is(pos|neg)inf|eq$|ne$")
 
 @dataclass
 class Diagnosis:
+    """An event with what the replay found, and the faulty op with its operands."""
+
     event: NonFiniteEvent
     op: SavedOp | None = None
     module_call: ForwardCall | None = None  # the faulty module's own call
 
 
 def investigate(
-    subject: ModelWithWeights, snapshot: StepSnapshot, event: NonFiniteEvent, recorded: Recorded
+    target: ModelWithWeights, snapshot: StepSnapshot, event: NonFiniteEvent, recorded: Recorded
 ) -> Diagnosis:
-    """Keep capture's finding, with a word on why, unless the replay is to be trusted."""
+    """Replay the step, and diagnose the event if the replay reproduces it.
+
+    Otherwise the event keeps what was captured during training, and records why the replay failed
+    or cannot be trusted. `recorded` is compared with the replay's outputs to detect divergence.
+    """
     if event.phase == "input":
         return Diagnosis(with_nonfinite_samples(event, snapshot))
     try:
         if snapshot.gap is not None:
             raise ReplayError(snapshot.gap)
-        if (origin := _birth_in_blamed_micro_batch(subject, snapshot, event)) is not None:
-            return diagnose(subject, snapshot, event, origin)
-        outcome = rerun(subject, Replay(snapshot.forwards, _needs_backward(event)))
+        if (origin := _origin_in_event_micro_batch(target, snapshot, event)) is not None:
+            return diagnose(target, snapshot, event, origin)
+        outcome = rerun(target, Replay(snapshot.forwards, _needs_backward(event)))
     except ReplayError as error:
         return Diagnosis(
             event.replace(
@@ -66,17 +72,18 @@ def investigate(
     origin = failure_in(outcome, event)
     mismatch_at = _first_mismatch(outcome, recorded)
     if origin is not None and (mismatch_at is None or origin.site.layer == event.where):
-        return diagnose(subject, snapshot, event, origin)
+        return diagnose(target, snapshot, event, origin)
     if event.in_loss and origin is None:
         return Diagnosis(event)
     if mismatch_at is not None:
         return Diagnosis(event.replace(mismatch_at=mismatch_at))
     # Custom code may read state that a replay cannot restore, such as a global generator.
-    is_exact = first_custom_module(subject.model) is None and not _has_hooks(subject.model)
+    is_exact = first_custom_module(target.model) is None and not _has_hooks(target.model)
     return Diagnosis(event.replace(reproduced=False, is_exact=is_exact))
 
 
 def failure_in(outcome: ReplayOutcome, event: NonFiniteEvent) -> OpOrigin | None:
+    """Return the origin in a replay that corresponds to the captured event, if there is one."""
     if event.phase == "backward":
         return outcome.in_gradient
     if event.reached is None:
@@ -88,8 +95,9 @@ def failure_in(outcome: ReplayOutcome, event: NonFiniteEvent) -> OpOrigin | None
 
 
 def diagnose(
-    subject: ModelWithWeights, snapshot: StepSnapshot, event: NonFiniteEvent, origin: OpOrigin
+    target: ModelWithWeights, snapshot: StepSnapshot, event: NonFiniteEvent, origin: OpOrigin
 ) -> Diagnosis:
+    """Add the op and line of `origin` to the event, explain its operands, and run ablations."""
     site = origin.site
     forward = snapshot.forwards[origin.site.forward]
     event = event.replace(in_loss=False, reproduced=True, micro_batch=forward.micro_batch)
@@ -116,12 +124,12 @@ def diagnose(
     if event.on_purpose:
         return Diagnosis(event)
     try:
-        captured = capture_op(subject, snapshot, origin)
+        captured = capture_op(target, snapshot, origin)
     except ReplayError:
-        captured = CapturedOp()  # the op and its line are known all the same
+        captured = CapturedOp()  # the op and its line are still known
     if captured.explanation is not None:
         event = with_explanation(event, captured.explanation)
-    event = _run_experiments(subject, snapshot, forward, captured.call, event)
+    event = _run_experiments(target, snapshot, forward, captured.call, event)
     return Diagnosis(event, captured.op, captured.call)
 
 
@@ -142,15 +150,15 @@ def with_nonfinite_samples(event: NonFiniteEvent, snapshot: StepSnapshot) -> Non
     return event
 
 
-def _birth_in_blamed_micro_batch(
-    subject: ModelWithWeights, snapshot: StepSnapshot, event: NonFiniteEvent
+def _origin_in_event_micro_batch(
+    target: ModelWithWeights, snapshot: StepSnapshot, event: NonFiniteEvent
 ) -> OpOrigin | None:
-    """Try the micro-batch that capture blames, which usually saves running all the others."""
+    """Replay only the event's micro-batch, which usually finds the origin."""
     micro_batches = {forward.micro_batch for forward in snapshot.forwards}
     if len(micro_batches) == 1 or event.micro_batch not in micro_batches:
         return None
     replay = Replay(snapshot.forwards, _needs_backward(event), event.micro_batch)
-    origin = failure_in(rerun(subject, replay), event)
+    origin = failure_in(rerun(target, replay), event)
     return origin if origin is not None and origin.site.layer == event.where else None
 
 
@@ -167,7 +175,10 @@ def _needs_backward(event: NonFiniteEvent) -> bool:
 
 
 def _first_mismatch(outcome: ReplayOutcome, recorded: Recorded) -> str | None:
-    """By size and not by bits, since some kernels differ from run to run in the last digits."""
+    """Return the first module whose output in the replay differs from the recorded one.
+
+    It compares the rms and not the bits, since some kernels vary in the last digits.
+    """
     for key, rms in recorded.items():
         size = outcome.outputs.get(key)
         if size is None or not size.finite or size.has_nonfinite:
@@ -186,18 +197,18 @@ def _was_removed_on_purpose(origin: OpOrigin) -> bool | None:
 
 
 def _run_experiments(
-    subject: ModelWithWeights,
+    target: ModelWithWeights,
     snapshot: StepSnapshot,
     forward: ForwardCall,
     module_call: ForwardCall | None,
     event: NonFiniteEvent,
 ) -> NonFiniteEvent:
     def trial(replay: Replay) -> bool:
-        return failure_in(rerun(subject, replay), event) is not None
+        return failure_in(rerun(target, replay), event) is not None
 
-    tensors = (*subject.model.parameters(), *tensor_leaves(forward.inputs))
+    tensors = (*target.model.parameters(), *tensor_leaves(forward.inputs))
     has_16_bits = any(t.is_floating_point() and t.element_size() < 4 for t in tensors)
-    trials = ablations.Ablations(subject.sandbox, trial, snapshot, forward, _needs_backward(event))
+    trials = ablations.Ablations(target.sandbox, trial, snapshot, forward, _needs_backward(event))
     return _with_ids(event.replace(**vars(trials.run(module_call, has_16_bits))), forward)
 
 

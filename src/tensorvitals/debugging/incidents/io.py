@@ -1,4 +1,4 @@
-"""An incident's folder: JSON and safetensors, written whole or not at all."""
+"""Saves and loads an incident's folder of JSON and safetensors files. Saving is atomic."""
 
 import itertools
 import math
@@ -35,11 +35,13 @@ from tensorvitals.store.format.incidents import (
 from tensorvitals.store.format.jsonl import CorruptFileError
 
 FORMAT_VERSION = 1
-_PLAIN = ("kind", "step", "rank", "message", "left_out")
+_PLAIN_FIELDS = ("kind", "step", "rank", "message", "left_out")
 
 
 @dataclass
 class Incident:
+    """A saved faulty step: its finding, its inputs and state, the weights, and the faulty op."""
+
     kind: str
     step: int
     rank: int
@@ -81,7 +83,7 @@ def save(
     index = {
         "format_version": FORMAT_VERSION,
         "torch": torch.__version__,
-        **{name: getattr(incident, name) for name in _PLAIN},
+        **{name: getattr(incident, name) for name in _PLAIN_FIELDS},
         "seen": _encode(event.to_data() if event else {"where": incident.where}, step),
         "forwards": [_encode_forward(forward, step) for forward in snapshot.forwards],
         "previous": [_encode_forward(forward, step) for forward in snapshot.previous],
@@ -110,6 +112,7 @@ def save(
 
 
 def load(path: Path) -> Incident:
+    """Read an incident's folder. Raises `ReadError` if it is missing, damaged or too new."""
     file = path / INDEX
     if not is_incident(path):
         raise ReadError(f"{path} is not an incident. Give a folder such as RUN/incidents/412.")
@@ -119,14 +122,14 @@ def load(path: Path) -> Incident:
         parts = ("weights", "step", "operands")
         weights, step, operands = (_tensors(path, part, index) for part in parts)
         op = SavedOp(**from_json(index["op"], operands)) if index["op"] else None
-        fields = {name: index[name] for name in _PLAIN}
+        fields = {name: index[name] for name in _PLAIN_FIELDS}
         seen = from_json(index["seen"], step)
         event = NonFiniteEvent.from_data(seen) if index["kind"] == KIND else None
         return Incident(
             **fields,
             where=seen["where"],
             event=event,
-            snapshot=_scene(index, step),
+            snapshot=_decode_snapshot(index, step),
             weights=weights,
             op=op,
         )
@@ -136,7 +139,7 @@ def load(path: Path) -> Incident:
         raise ReadError(f"{file} is damaged ({error!r}). Restore it from a copy.") from None
 
 
-def _scene(index: dict[str, Any], tensors: Mapping[str, Tensor]) -> StepSnapshot:
+def _decode_snapshot(index: dict[str, Any], tensors: Mapping[str, Tensor]) -> StepSnapshot:
     try:
         now, before = (
             [ForwardCall(**from_json(data, tensors)) for data in index[part]]

@@ -1,4 +1,4 @@
-"""Follows NaN and Inf from op to op, so that only an origin that reaches the failure is blamed."""
+"""Follows NaN and Inf from op to op, to report only an origin that reaches the failure."""
 
 import re
 from collections.abc import Callable
@@ -24,7 +24,7 @@ _MIXING = re.compile(r"^(add|b)?mm$|convolution|norm")  # no mask is meant to go
 class OpSite:
     """One op of a replayed forward."""
 
-    index: int  # among the ops of its micro-batch that are no views
+    index: int  # among the ops of its micro-batch that are not views
     op: str
     layer: str
     source: str | None
@@ -33,14 +33,14 @@ class OpSite:
 
 @dataclass(eq=False)
 class OpOrigin:
-    """Where some non-finite values began: at an op, or before the step in the tensor `held_by`."""
+    """Where non-finite values originated: at an op, or before the step in the tensor `held_by`."""
 
     site: OpSite
     flags: int
     in_backward: bool = False
     is_mask: bool = False
     held_by: str | int | None = None  # a weight's or buffer's name, or an input's slot
-    removed_by: set[str] = field(default_factory=set)  # ops that took them in and gave none out
+    removed_by: set[str] = field(default_factory=set)  # ops that made them finite again
 
 
 class NonFiniteTracer(OpTracer):
@@ -49,7 +49,7 @@ class NonFiniteTracer(OpTracer):
     def __init__(self, model_copy: ModelCopy) -> None:
         super().__init__(model_copy)
         self.forward = 0
-        self.stop: tuple[int, Callable[..., None]] | None = None  # call this before that op
+        self.stop: tuple[int, Callable[..., None]] | None = None  # an op's index, a callback
         self._count = 0
         self._origins: dict[int | None, OpOrigin | None] = {}  # by storage
         self._sites: dict[int, OpSite] = {}  # by the number of the autograd node made there
@@ -60,7 +60,7 @@ class NonFiniteTracer(OpTracer):
         return super().current_module.partition(".parametrizations.")[0]
 
     def declare(self, tensor: Tensor, name: str | int, may_be_mask: bool) -> None:
-        """Name a tensor that exists before the forward."""
+        """Register a tensor that exists before the forward, as a possible origin."""
         storage = torch_internals.storage_id(tensor)
         if self._origins.get(storage) is None and (flags := nonfinite_flags(tensor)):
             is_mask = may_be_mask and flags == NEGATIVE_INF
@@ -69,13 +69,14 @@ class NonFiniteTracer(OpTracer):
         self._origins.setdefault(storage, None)
 
     def origin_of(self, tensor: Tensor) -> OpOrigin | None:
+        """Return the origin of the tensor's NaN or Inf, or None if it is finite."""
         storage = torch_internals.storage_id(tensor)
         if storage is None and tensor.is_sparse:
             return self._origins.get(id(tensor))
         if storage not in self._origins:
             self.declare(tensor, "a tensor from outside the model", may_be_mask=True)
         origin = self._origins[storage]
-        # A view may lie in a sound part of its storage.
+        # A view may lie in a finite part of its storage.
         return origin if origin is not None and nonfinite_flags(tensor) else None
 
     def run_op(
@@ -103,17 +104,17 @@ class NonFiniteTracer(OpTracer):
         causes = [] if name == "lift_fresh" else list(filter(None, map(self.origin_of, inputs)))
         result = op(*args, **kwargs)
         existing = set(map(torch_internals.storage_id, inputs)) if name != "lift_fresh" else ()
-        is_clean = True
+        is_finite = True
         for tensor in (*tensor_leaves(result), *written):
             storage = torch_internals.storage_id(tensor) or id(tensor)
             if storage not in existing:
                 self._model_copy.owned.add(storage)
                 self._origins[storage] = None
             if "empty" not in name and (flags := nonfinite_flags(tensor)):
-                is_clean = False
+                is_finite = False
                 inherited = _inherited(causes, name, flags)
                 self._origins[storage] = inherited or self._new_origin(index, name, flags, node)
-        for cause in causes if is_clean and node is None else ():
+        for cause in causes if is_finite and node is None else ():
             cause.removed_by.add(name)
         return result
 
@@ -121,34 +122,41 @@ class NonFiniteTracer(OpTracer):
         if node is None:
             is_mask = flags == NEGATIVE_INF and bool(_FILLS.search(name))
             return OpOrigin(self._site(index, name), flags, is_mask=is_mask)
-        own = self._site(index, name)
-        made = self._sites.get(torch_internals.node_number(node), own)
+        current_site = self._site(index, name)
+        forward_site = self._sites.get(torch_internals.node_number(node), current_site)
         # A backward written in Python has a line of its own.
         site = OpSite(
-            made.index, node_op(node), made.layer, own.source or made.source, made.forward
+            forward_site.index,
+            node_op(node),
+            forward_site.layer,
+            current_site.source or forward_site.source,
+            forward_site.forward,
         )
         return OpOrigin(site, flags, in_backward=True)
 
     def _site(self, index: int, name: str) -> OpSite:
         layer = self.current_module
         if not self._module_stack and (node := torch_internals.running_node()) is not None:
-            # Checkpointing is repeating code that belongs where its node was made.
-            made = self._sites.get(torch_internals.node_number(node))
-            layer = made.layer if made else ""
+            # Checkpointing is recomputing. The op belongs to the module that made the node.
+            forward_site = self._sites.get(torch_internals.node_number(node))
+            layer = forward_site.layer if forward_site else ""
         return OpSite(index, name, layer, self.current_source(), self.forward)
 
 
 def node_op(node: Any) -> str:
-    """`NllLossBackward0` is "nll_loss"."""
+    """Return the op of an autograd node, such as "nll_loss" for `NllLossBackward0`."""
     stem = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", stem).lower().removeprefix("native_")
 
 
 def _inherited(causes: list[OpOrigin], name: str, flags: int) -> OpOrigin | None:
-    """A mask is passed on, but an op that turns one into NaN or +Inf is itself the origin."""
-    accidents = [cause for cause in causes if not cause.is_mask]
-    if accidents:
-        return min(accidents, key=lambda cause: (not cause.flags & NAN, cause.site.index))
+    """Return the input's origin that a non-finite output inherits, or None if it is new.
+
+    A -Inf mask propagates, but an op that turns a mask into NaN or +Inf is itself the origin.
+    """
+    faults = [cause for cause in causes if not cause.is_mask]
+    if faults:
+        return min(faults, key=lambda cause: (not cause.flags & NAN, cause.site.index))
     if causes and _MIXING.search(name):
         causes[0].is_mask = False
     return causes[0] if causes and (flags == NEGATIVE_INF or not causes[0].is_mask) else None
@@ -165,7 +173,10 @@ def nonfinite_flags(tensor: Tensor) -> int:
 
 
 def is_plain_on_device(tensor: Tensor) -> bool:
-    """Return whether one reduction can read it. `measure_all` takes hundreds of kernels there."""
+    """Return whether one reduction can check this tensor on its accelerator.
+
+    `measure_all` launches hundreds of kernels there.
+    """
     is_dense = tensor.layout == torch.strided and not tensor.is_nested and tensor.numel() > 0
     is_float = tensor.is_floating_point() and tensor.element_size() > 1
     return is_dense and is_float and not (tensor.is_cpu or tensor.is_meta)

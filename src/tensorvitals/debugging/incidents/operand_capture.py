@@ -46,15 +46,17 @@ class _Encoded:
 
 
 class _OpReachedError(ReplayError):
+    """Ends the replay at the faulty op."""
+
     pass
 
 
-def capture_op(subject: ModelWithWeights, snapshot: StepSnapshot, origin: OpOrigin) -> CapturedOp:
-    """Run once more, to stop just before the op: it may overwrite what it is given."""
+def capture_op(target: ModelWithWeights, snapshot: StepSnapshot, origin: OpOrigin) -> CapturedOp:
+    """Replay the step, and stop just before the faulty op, which may overwrite its operands."""
     micro_batch = snapshot.forwards[origin.site.forward].micro_batch
     replay = Replay(snapshot.forwards, origin.in_backward, micro_batch)
     encoded = run_sandboxed(
-        subject, replay, lambda replay, isolation: _run_to_op(subject, origin, replay, isolation)
+        target, replay, lambda replay, isolation: _run_to_op(target, origin, replay, isolation)
     )
     captured = CapturedOp(encoded.explanation)
     for name, kind in (("op", SavedOp), ("call", ForwardCall)):
@@ -64,7 +66,7 @@ def capture_op(subject: ModelWithWeights, snapshot: StepSnapshot, origin: OpOrig
 
 
 def _run_to_op(
-    subject: ModelWithWeights, origin: OpOrigin, replay: Replay, isolation: Isolation
+    target: ModelWithWeights, origin: OpOrigin, replay: Replay, isolation: Isolation
 ) -> _Encoded:
     encoded = _Encoded()
 
@@ -83,7 +85,7 @@ def _run_to_op(
     def at_op(op: Any, args: Any, kwargs: Any, frame: object) -> None:
         with torch_internals.unobserved():
             operands = named_operands(op, args, kwargs)
-            # Its tests make masks and copies of the operands, one at a time.
+            # `explain` makes masks and copies of the operands, one at a time.
             sizes = [t.numel() * t.element_size() for t in tensor_leaves(operands)]
             isolation.memory.require(max(sizes, default=0))
             encoded.explanation = explain(origin.site.op, operands, origin.in_backward)
@@ -95,7 +97,7 @@ def _run_to_op(
             keep("call", call)
 
     try:
-        trace(subject, replay, isolation, (origin.site.index, at_op), at_call)
+        trace(target, replay, isolation, (origin.site.index, at_op), at_call)
     except _OpReachedError as error:
         traceback.clear_frames(error.__traceback__)
     return encoded

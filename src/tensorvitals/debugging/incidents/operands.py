@@ -1,4 +1,4 @@
-"""Says in words what was wrong with an op's operands."""
+"""Explains in a sentence how an op's operands led to NaN or Inf."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 
 Operands = Mapping[str, Any]  # by the names in the op's schema: "self", "other", "dim", ...
-_TERMS = 1e4  # in a sum of products, at a generous guess
+_TERMS = 1e4  # a generous guess at the number of terms in a sum of products
 
 
 class OperandExplanation(NamedTuple):
+    """A sentence about an op's operands, for a finding's message."""
+
     text: str
     has_nonfinite_operand: bool = False  # so the op only passed it on
 
 
 @torch.no_grad()
 def explain(op: str, operands: Operands, in_backward: bool) -> OperandExplanation:
+    """Name the cause: a domain error, a non-finite constant, infinite operands, or an overflow."""
     domain = outside_domain(op, operands, in_backward)
     if domain is not None:
         return OperandExplanation(f"{op} got {domain}.")
@@ -46,9 +49,9 @@ def explain(op: str, operands: Operands, in_backward: bool) -> OperandExplanatio
 
 
 def outside_domain(op: str, operands: Operands, in_backward: bool) -> str | None:
-    """Return how the operands break the rules of this op, if it has any and they do."""
-    checks = _OF_GRADIENTS if in_backward else {}
-    for check in (checks.get(op), _OF_VALUES.get(op)):
+    """Describe the operands that are outside the op's domain, or return None."""
+    checks = _BACKWARD_CHECKS if in_backward else {}
+    for check in (checks.get(op), _FORWARD_CHECKS.get(op)):
         try:
             if check is not None and (words := check(operands)):
                 return words
@@ -58,28 +61,28 @@ def outside_domain(op: str, operands: Operands, in_backward: bool) -> str | None
 
 
 def _largest(tensor: Tensor) -> float:
-    # In parts, since a float64 copy of a language model's logits takes gigabytes.
+    # In chunks, since a float64 copy of a language model's logits takes gigabytes.
     parts = tensor.detach().reshape(-1).split(1 << 20)
     return max(float(part.double().nan_to_num(0, 0, 0).abs().max()) for part in parts)
 
 
-def _some(where: Any, one: str, many: str, why: str) -> str | None:
+def _count_phrase(where: Any, one: str, many: str, why: str) -> str | None:
     count = int(torch.as_tensor(where).sum())
     return f"{count:,} {one if count == 1 else many}{why}" if count else None
 
 
 def _zeros(where: Any, why: str) -> str | None:
-    return _some(where, "zero", "zeros", why)
+    return _count_phrase(where, "zero", "zeros", why)
 
 
 def _values(where: Any, why: str) -> str | None:
-    return _some(where, "value", "values", why)
+    return _count_phrase(where, "value", "values", why)
 
 
 def _softmax(o: Operands) -> str | None:
     x = o["self"]
     masked = x.isneginf().all(dim=o["dim"])
-    return _some(masked, "row that is", "rows that are", " all -inf: every key is masked")
+    return _count_phrase(masked, "row that is", "rows that are", " all -inf: every key is masked")
 
 
 def _log(o: Operands) -> str | None:
@@ -98,11 +101,11 @@ def _inversion(o: Operands) -> str | None:
     return _zeros(o["self"] == 0, " to divide by") or _root(o)
 
 
-def _arc(o: Operands) -> str | None:
+def _inverse_trig(o: Operands) -> str | None:
     return _values(o["self"].abs() > 1, " outside [-1, 1]")
 
 
-def _edge_of_arc(o: Operands) -> str | None:
+def _slope_of_inverse_trig(o: Operands) -> str | None:
     return _values(o["self"].abs() == 1, " of exactly ±1, where its slope is infinite")
 
 
@@ -141,7 +144,7 @@ def _mean(o: Operands) -> str | None:
     return None if count else "no values at all, so it is 0/0"
 
 
-def _spread(o: Operands) -> str | None:
+def _variance(o: Operands) -> str | None:
     x = o["self"]
     dims = o.get("dim")
     count = x.numel() if not dims else torch.Size(x.size(dim) for dim in dims).numel()
@@ -158,14 +161,14 @@ def _batch_norm(o: Operands) -> str | None:
 
 
 _Check = Callable[[Operands], str | None]
-_OF_VALUES: dict[str, _Check] = {
+_FORWARD_CHECKS: dict[str, _Check] = {
     **dict.fromkeys(["softmax", "log_softmax"], _softmax),
     **dict.fromkeys(["log", "log2", "log10"], _log),
     "log1p": lambda o: _values(o["self"] <= -1, " at or below -1"),
     "sqrt": _root,
     **dict.fromkeys(["rsqrt", "reciprocal"], _inversion),
     **dict.fromkeys(["div", "remainder", "fmod"], _division),
-    **dict.fromkeys(["acos", "asin"], _arc),
+    **dict.fromkeys(["acos", "asin"], _inverse_trig),
     "atanh": lambda o: _values(o["self"].abs() >= 1, " at or beyond ±1"),
     "logit": lambda o: _values((o["self"] <= 0) | (o["self"] >= 1), " at or beyond 0 and 1"),
     "pow": _power,
@@ -174,12 +177,14 @@ _OF_VALUES: dict[str, _Check] = {
         ["nll_loss", "nll_loss2d", "nll_loss_forward", "nll_loss2d_forward"], _mean_loss
     ),
     "mean": _mean,
-    **dict.fromkeys(["std", "var"], _spread),
+    **dict.fromkeys(["std", "var"], _variance),
     **dict.fromkeys(["batch_norm", "batch_norm_legit", "cudnn_batch_norm"], _batch_norm),
 }
-_OF_GRADIENTS: dict[str, _Check] = {
+_BACKWARD_CHECKS: dict[str, _Check] = {
     "sqrt": _slope_of_root,
     "pow": _slope_of_power,
-    **dict.fromkeys(["acos", "asin"], _edge_of_arc),
-    "atan2": lambda o: _some((o["self"] == 0) & (o["other"] == 0), "point", "points", " at (0, 0)"),
+    **dict.fromkeys(["acos", "asin"], _slope_of_inverse_trig),
+    "atan2": lambda o: _count_phrase(
+        (o["self"] == 0) & (o["other"] == 0), "point", "points", " at (0, 0)"
+    ),
 }

@@ -1,4 +1,4 @@
-"""What the user can choose about incidents, and about what happens at a fault."""
+"""`vitals.Incidents`, and the validation of `incidents=` and `on_fault=`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
@@ -13,14 +13,30 @@ ACTIONS = ("warn", "raise", "skip")
 
 @dataclass(frozen=True, kw_only=True)
 class Incidents:
-    """Limits on what is held, saved and run again for the sake of a diagnosis.
+    """Limits on what is held in memory, saved and replayed to diagnose a faulty step.
 
-    `max_count` incidents of each kind are saved, of at most `max_bytes` each. Between steps at
-    most `hold_bytes` of batches, output gradients and module state are held. With `save_batches`
-    off, nothing computed from a batch is saved but statistics and the model's weights and buffers.
+    Pass it as `incidents=` to `watch`. `incidents=False` holds, saves and replays nothing.
 
-    `replay` says whether the model is run again during training. With "auto" that happens only
-    where it cannot affect the training. With True, it also happens in a process that cannot fork.
+    Attributes:
+        max_count: The most incidents to save of each kind.
+        max_bytes: The most bytes of tensors in one incident, 1 GiB by default. Past it, only the
+            faulty module's weights and call are saved, and a replay runs that module alone.
+        hold_bytes: The most bytes of batches, output gradients and module state to hold in memory,
+            256 MiB by default. The previous batch is dropped first. A gradient that does not fit
+            is replaced by a constant. If the batch does not fit, there is no replay.
+        save_batches: Set it to False for private data. Inputs, gradients, attributes and operands
+            then stay off the disk, and only statistics, weights and buffers are saved.
+        replay: Whether to run the model again during training. "auto" does so where that cannot
+            affect the training, or the step has already failed. True also does so in a process
+            that cannot fork, and False never does.
+
+    Raises:
+        Error: A value is negative or has the wrong type.
+
+    Example:
+        ```python
+        vitals.watch(model, optimizer, incidents=vitals.Incidents(save_batches=False))
+        ```
     """
 
     max_count: int = 3

@@ -1,7 +1,7 @@
-"""Judges, with no word from the others, whether this rank made a NaN or was sent it.
+"""Decides, without communication, whether a NaN originated on this rank or came from another.
 
-The claim is "own", "received" or "unsure". With the position in the step at which each rank first
-saw it, that lets a reader of all ranks name one.
+The claim is "own", "received" or "unsure". Together with the position in the step at which each
+rank first saw the NaN, the claims let a reader of all ranks name the rank of origin.
 """
 
 import math
@@ -25,21 +25,26 @@ _PHASES = ("input", "forward", "backward", "optimizer", None)
 
 
 class RankAttribution:
+    """Adds this rank's claim, and its position in the step, to each NaN or Inf event."""
+
     def __init__(
-        self, plan: WatchConfig, dispatcher: RecordDispatcher, checks_every_step: bool
+        self, config: WatchConfig, dispatcher: RecordDispatcher, checks_every_step: bool
     ) -> None:
-        self._model_index = plan.model_index
+        self._model_index = config.model_index
         self._dispatcher = dispatcher
-        self._witness = LocalGradientCheck(plan.model_index.parameters)
-        reads_gradients = checks_every_step or "weight_grad" in plan.settings.signals
-        self._every = 1 if checks_every_step else plan.settings.every if reads_gradients else 0
+        self._gradient_check = LocalGradientCheck(config.model_index.parameters)
+        reads_gradients = checks_every_step or "weight_grad" in config.settings.signals
+        self._every = 1 if checks_every_step else config.settings.every if reads_gradients else 0
         self._knows_loss = False
         self._loss_gathers = False
         self._may_be_scaled = False
-        self._last_harm: int | None = None  # the step, until gradients are sound again
+        self._last_harmful_step: int | None = None  # None once gradients are finite again
 
     def backward_begins(self, loss_nodes: list[Any], loss: float | None, scale: Any) -> None:
-        """On a device the loss is not known yet, and the scale may be a tensor."""
+        """Start this step's check of the local gradients, if one is due.
+
+        On an accelerator `loss` is None, since it is not known yet, and `scale` may be a tensor.
+        """
         is_finite = loss is None or math.isfinite(loss)
         step = self._dispatcher.step
         self._knows_loss = loss is not None
@@ -47,36 +52,40 @@ class RankAttribution:
         if not is_finite:
             self._loss_gathers = any(_GATHERS.search(node.name()) for node in loss_nodes)
         if self._every and step % self._every == 0:
-            self._witness.backward_begins(step, is_finite)
+            self._gradient_check.backward_begins(step, is_finite)
 
     def step_ends(self) -> None:
-        self._witness.step_ends()
+        self._gradient_check.step_ends()
         step = self._dispatcher.step
-        testimony = self._witness.steps.get(step)
-        if testimony is not None and not testimony.bad_gradients and self._last_harm != step:
-            self._last_harm = None
+        report = self._gradient_check.steps.get(step)
+        if report is not None and not report.bad_gradients and self._last_harmful_step != step:
+            self._last_harmful_step = None
 
     def close(self) -> None:
-        self._witness.close()
+        self._gradient_check.close()
 
     def with_unnoticed_event(
         self, events: list[tuple[int, NonFiniteEvent]]
     ) -> list[tuple[int, NonFiniteEvent]]:
-        """Return the events with their steps, and one that did harm only in other ranks' shards."""
+        """Return the events, each with its step, and perhaps one more.
+
+        A non-finite local gradient may end up only in other ranks' shards, where this rank's
+        statistics do not show it.
+        """
         step = self._dispatcher.step
-        testimony = self._witness.steps.get(step)
+        report = self._gradient_check.steps.get(step)
         if events and step == self._dispatcher.writer.first_step and self._stage() != (0, 1):
             # A pipeline begins by finding its shapes, with a forward on uninitialised memory.
             events = [(at, event) for at, event in events if event.reached is not None]
         if any(event.reached not in (None, "output") for _, event in events):
-            self._last_harm = step
-        if testimony is None or not testimony.bad_gradients or self._may_be_scaled:
+            self._last_harmful_step = step
+        if report is None or not report.bad_gradients or self._may_be_scaled:
             return events
-        if self._last_harm is not None or not self._dispatcher.is_sharded:
+        if self._last_harmful_step is not None or not self._dispatcher.is_sharded:
             return events
-        self._last_harm = step
+        self._last_harmful_step = step
         harmless = [(at, event) for at, event in events if event.phase == "backward" and at == step]
-        index, moments = next(iter(testimony.bad_gradients.items()))
+        index, moments = next(iter(report.bad_gradients.items()))
         place = self._model_index.parameters.refs[index]
         own = NonFiniteEvent(
             phase="backward",
@@ -89,12 +98,13 @@ class RankAttribution:
         return [*(item for item in events if item not in harmless), (step, harmful)]
 
     def before_replay(self, step: int, event: NonFiniteEvent) -> NonFiniteEvent:
-        testimony = self._witness.steps.get(step, LocalGradientReport())
+        """Return the event with its claim, judged from what was captured."""
+        report = self._gradient_check.steps.get(step, LocalGradientReport())
         event = event.replace(rank=self._dispatcher.rank)
-        culprits = testimony.culprits()
-        if event.signal == "weight_grad" and culprits and not event.layers_compiled:
-            event = self._born_in_gradient(event, culprits[0], testimony)
-        if (arrival := self._way_in(event, testimony, bool(culprits))) is not None:
+        nonfinite_indices = report.nonfinite_indices()
+        if event.signal == "weight_grad" and nonfinite_indices and not event.layers_compiled:
+            event = self._with_gradient_origin(event, nonfinite_indices[0], report)
+        if (arrival := self._arrival(event, report, bool(nonfinite_indices))) is not None:
             return NonFiniteEvent(
                 phase="backward" if event.reached == "gradient" else event.phase,
                 where="",
@@ -107,38 +117,41 @@ class RankAttribution:
                 claim="received",
                 arrival=arrival,
             )
-        claim = "unsure" if self._may_have_come(event, testimony) else "own"
+        claim = "unsure" if self._may_be_received(event, report) else "own"
         return event.replace(claim=claim, position=self._position(event))
 
     def after_replay(self, event: NonFiniteEvent) -> NonFiniteEvent:
-        """A replay that was refused shows where the model's own code calls a collective."""
+        """Weaken an "own" claim if the replay met a collective before the NaN."""
         if event.claim != "own" or event.collective_in is None or event.position is None:
             return event
         collective = NonFiniteEvent(phase="forward", where=event.collective_in, flags=0)
         is_sooner = event.position < self._position(collective)
         return event if is_sooner else event.replace(claim="unsure")
 
-    def _born_in_gradient(
-        self, event: NonFiniteEvent, index: int, testimony: LocalGradientReport
+    def _with_gradient_origin(
+        self, event: NonFiniteEvent, index: int, report: LocalGradientReport
     ) -> NonFiniteEvent:
-        """Reduced gradients are read when backward is over, too late to tell where it was."""
+        """Attribute the event to the first non-finite local gradient.
+
+        Reduced gradients are read after backward, too late to show where the NaN originated.
+        """
         place = self._model_index.parameters.refs[index]
         event = event.replace(where=place.layer.name, seen_in=place.name, in_loss=False)
-        if (moments := testimony.bad_gradients.get(index)) is None:
+        if (moments := report.bad_gradients.get(index)) is None:
             return event
         return event.replace(count=moments.nans + moments.infs, size=moments.size)
 
-    def _way_in(
-        self, event: NonFiniteEvent, testimony: LocalGradientReport, has_culprit: bool
+    def _arrival(
+        self, event: NonFiniteEvent, report: LocalGradientReport, has_bad_gradient: bool
     ) -> str | None:
-        """Return how it came from another rank, if it surely did."""
+        """Return how the NaN arrived from another rank, if it certainly did."""
         if event.reached is None:
             return None
-        if event.reached == "gradient" and testimony.saw_gradients and not has_culprit:
+        if event.reached == "gradient" and report.saw_gradients and not has_bad_gradient:
             return "in the reduced gradients"
-        if event.phase == "forward" and testimony.bad_gathered:
+        if event.phase == "forward" and report.bad_gathered:
             shards = self._model_index.parameters.tensors()
-            if not measure_all(tuple(shards[index] for index in testimony.bad_gathered)).flags:
+            if not measure_all(tuple(shards[index] for index in report.bad_gathered)).flags:
                 return "in a shard of the weights"
         index, stages = self._stage()
         if event.phase == "input" and index > 0:
@@ -147,23 +160,23 @@ class RankAttribution:
             return "in the gradient from the next stage"
         return None
 
-    def _may_have_come(self, event: NonFiniteEvent, testimony: LocalGradientReport) -> bool:
+    def _may_be_received(self, event: NonFiniteEvent, report: LocalGradientReport) -> bool:
         phase = event.phase
         signal = event.signal
         if phase in ("input", "optimizer") or event.nonfinite_state:
             return False
         if phase is None or signal == "weight_grad":
-            return not testimony.saw_gradients
+            return not report.saw_gradients
         split = parallel.split_layers(self._model_index)
         if phase == "backward":
-            # Whether backward went through a split layer since the last gradient known to be sound.
+            # Whether backward went through a split layer since the last finite gradient.
             order = self._order("output_grad")
             since = order.get(event.where, 0)
             until = order.get(event.seen_in or "", len(order))
             return any(name not in order or since <= order[name] < until for name in split)
         if event.in_loss:
             return self._loss_gathers
-        if signal == "buffer":  # DDP hands out the first rank's
+        if signal == "buffer":  # DDP broadcasts rank 0's buffers
             return self._dispatcher.rank > 0 and bool(parallel.ddps(self._model_index))
         name = event.seen_in or ""
         order = self._order("output")
@@ -172,7 +185,7 @@ class RankAttribution:
             is_by_columns = isinstance(module, nn.Linear) and split[name].placements[-1].is_shard(0)
             return not (is_by_columns and signal == "output")
         if signal == "output" and self._dispatcher.is_sharded and not self._knows_loss:
-            # Nobody looked at the weights that were gathered for it.
+            # The weights that were gathered for this module were not checked.
             return module is not None and any(True for _ in module.parameters(recurse=False))
         hides_one = any(is_within(one, event.where) and one not in order for one in split)
         return hides_one or (signal == "output" and isinstance(module, nn.SyncBatchNorm))
@@ -181,7 +194,7 @@ class RankAttribution:
         return parallel.stage_of(self._model_index) or (0, 1)
 
     def _position(self, event: NonFiniteEvent) -> list[int]:
-        """Ranks that run the same model in step can compare these."""
+        """Return a sort key for when the event occurred, comparable across ranks."""
         signal = event.signal
         order = self._order("output_grad" if event.phase == "backward" else "output")
         name = event.where if signal in (None, "buffer") else event.seen_in or ""

@@ -1,4 +1,4 @@
-"""Has every rank raise, or skip, if any does: one small all-reduce a step, on our own group."""
+"""Makes all ranks raise or skip together, by one small all-reduce per step on a private group."""
 
 import time
 from collections import Counter
@@ -15,22 +15,25 @@ from tensorvitals.distributed.rendezvous import shared_store
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.torch_internals.distributed import private_group
 
-# By the first update the ranks have exchanged gradients, so all that watch have long said so.
+# By the first update the ranks have exchanged gradients, so all have registered long before.
 MEETING_SECONDS = 5.0
 VOTE_SECONDS = 120.0  # a rank may be replaying the step
-_BY_WEIGHT = ("warn", "skip", "raise")
+_BY_SEVERITY = ("warn", "skip", "raise")
 
-_made: Counter[str] = Counter()
+_votes_created: Counter[str] = Counter()
 # A forked child must never drop the last reference: the group would wait for threads it lacks.
 _groups: dict[str, Any] = {}
 
 
-class _ApartError(RuntimeError):
-    """The message says why the ranks cannot agree."""
+class _NoAgreementError(RuntimeError):
+    """The ranks cannot vote together. The message says why."""
 
 
 class RankVote:
-    """If a rank is missing, dies or falls out of step, the others each go on deciding alone."""
+    """Agrees with the other ranks on the action to take at each step.
+
+    If a rank is missing, dies or falls out of step, each of the others continues to decide alone.
+    """
 
     def __init__(self, dispatcher: RecordDispatcher, has_own_steps: Callable[[], bool]) -> None:
         self.is_active = True
@@ -39,57 +42,61 @@ class RankVote:
         self._rank = dispatcher.rank
         self._size = dispatcher.writer.world_size
         job = f"tensorvitals/agreement/{dispatcher.writer.job}"
-        _made[job] += 1
-        self._key = f"{job}/{_made[job]}"
+        _votes_created[job] += 1
+        self._key = f"{job}/{_votes_created[job]}"
         self._store: Any = None
         with interrupts.suppress(RuntimeError):
-            self._sign_up()
+            self._register()
 
     def vote(self, verdict: str, is_cause: bool) -> tuple[str, int | None]:
-        """Return the gravest verdict of any rank, and a rank that the fault began on, if known."""
+        """Return the most severe verdict of any rank, and the fault's rank of origin if known."""
         if self._has_own_steps():  # a rank that has run out of batches would never vote
             self.close()
             return verdict, None
         try:
             if self._key not in _groups:
-                _groups[self._key] = self._meet()
+                _groups[self._key] = self._create_group()
             step = self._dispatcher.step
-            votes = [_BY_WEIGHT.index(verdict), self._rank if is_cause else -1, step, -step]
+            votes = [_BY_SEVERITY.index(verdict), self._rank if is_cause else -1, step, -step]
             with torch_internals.unobserved():
                 ballot = torch.tensor(votes, device="cpu")
                 options = dist.AllreduceOptions()
                 options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
                 _groups[self._key].allreduce([ballot], options).wait()
-                weight, cause, latest, earliest = ballot.tolist()
+                severity, cause, latest, earliest = ballot.tolist()
             if latest != -earliest:
-                raise _ApartError(f"they are at steps from {-earliest} to {latest}")
+                raise _NoAgreementError(f"they are at steps from {-earliest} to {latest}")
         except RuntimeError as error:
             self.close()
             interrupts.reraise_interrupt(error)
-            reason = error if isinstance(error, _ApartError) else "one has left, or does not answer"
+            reason = (
+                error
+                if isinstance(error, _NoAgreementError)
+                else "one has left, or does not answer"
+            )
             warn(
                 f"the ranks cannot agree on on_fault ({reason}). From "
                 f"step {self._dispatcher.step}, rank {self._rank} acts on what it sees itself."
             )
             return verdict, None
-        return _BY_WEIGHT[weight], None if cause < 0 else cause
+        return _BY_SEVERITY[severity], None if cause < 0 else cause
 
     def close(self) -> None:
-        """Dropping the group closes its sockets, which frees any rank that waits for this one."""
+        """Drop the group. That closes its sockets, and unblocks ranks that wait for this one."""
         self.is_active = False
         self._store = None
         _groups.pop(self._key, None)
 
-    def _sign_up(self) -> None:
+    def _register(self) -> None:
         self._store = shared_store()
         if self._store is not None:
             self._store.add(f"{self._key}/present", 1)
 
-    def _meet(self) -> Any:
+    def _create_group(self) -> Any:
         if self._store is None:
-            self._sign_up()
+            self._register()
         if (store := self._store) is None:
-            raise _ApartError("torch.distributed is not initialised")
+            raise _NoAgreementError("torch.distributed is not initialised")
         deadline = time.monotonic() + MEETING_SECONDS
         while (present := store.add(f"{self._key}/present", 0)) < self._size:
             if time.monotonic() > deadline:
@@ -98,5 +105,5 @@ class RankVote:
         # One rank decides for all, or a latecomer would wait for those that have given up.
         present = int(store.compare_set(f"{self._key}/counted", "", str(present)))
         if present < self._size:
-            raise _ApartError(f"only {present} of {self._size} call watch() with it")
+            raise _NoAgreementError(f"only {present} of {self._size} call watch() with it")
         return private_group(store, self._key, self._rank, self._size, VOTE_SECONDS)

@@ -31,11 +31,30 @@ from tensorvitals.torch_internals.pytree import tensor_leaves, tree_map
 def replay(
     incident: str | os.PathLike[str], model: nn.Module | None = None, *, debug: bool = False
 ) -> Finding | None:
-    """Run an incident's step again, and return what goes wrong, or None if nothing does now.
+    """Run a saved incident's step again, to reproduce the fault or to check a fix.
 
-    The step runs on a copy of `model` that has the saved weights, so a mended model shows whether
-    the fix works. With no model, the saved op runs on its saved operands. `debug` opens pdb at
-    the faulty line. Raises `ReplayError` if the faulty phase cannot be run again.
+    Backward runs too, so a fix that only hides the NaN from the forward still fails. A loss spike
+    is compared with the batch before it, and always gives a finding, because the loss is not rerun.
+
+    Args:
+        incident: The incident's folder, such as `finding.incident` or `RUN/incidents/412`.
+        model: The model to run, which is not changed: a copy gets the saved weights, buffers and
+            state by name. Constant attributes and non-persistent buffers, such as an `eps` or a
+            mask, keep this model's values. With None, the saved op runs on its saved operands.
+        debug: Whether to open pdb at the faulty line. This needs `model`.
+
+    Returns:
+        The finding, or None if the step no longer fails.
+
+    Raises:
+        ReplayError: The step cannot be run again, as when the fault was in the optimizer or the
+            loss, or the batch was not saved.
+        Error: The folder is not a readable incident, or an argument is wrong.
+
+    Example:
+        ```python
+        assert vitals.replay("vitals/run/incidents/412", fixed_model) is None
+        ```
     """
     return replay_incident(incident, model, debug=debug, allow_fork=not debug)
 
@@ -62,20 +81,20 @@ def replay_incident(
     return finding and dataclasses.replace(finding, rank=saved.rank, incident=str(path))
 
 
-def _replay_step(incident: Incident, subject: ModelWithWeights, debug: bool) -> Finding | None:
+def _replay_step(incident: Incident, target: ModelWithWeights, debug: bool) -> Finding | None:
     _require_replayable(incident)
     snapshot = incident.snapshot
     if snapshot.gap is not None:
         raise ReplayError(snapshot.gap)
-    names = {name for name, _ in named_weights(subject.model)}
+    names = {name for name, _ in named_weights(target.model)}
     if incident.weights and names.isdisjoint(incident.weights):
         raise ReplayError(
             f"this model has none of the saved weights, such as {min(incident.weights)}"
         )
     if (saved := incident.event) is None:
-        return replay_spike(incident, subject)
+        return replay_spike(incident, target)
 
-    # Only what capture saw. The rest came from the first replay, and is found anew.
+    # Keep only the captured fields. The rest came from the first replay, and is found again.
     event = NonFiniteEvent(
         phase="forward" if saved.phase == "input" else saved.phase,  # a fixed model may cope
         where=saved.where,
@@ -88,7 +107,7 @@ def _replay_step(incident: Incident, subject: ModelWithWeights, debug: bool) -> 
         buffer=saved.buffer,
     )
     # A fix must hold in backward too: nan_to_num after a softmax leaves its gradient NaN.
-    outcome = rerun(subject, Replay(snapshot.forwards, backward=True))
+    outcome = rerun(target, Replay(snapshot.forwards, backward=True))
     origin = failure_in(outcome, event) or outcome.in_gradient or outcome.in_output
     if origin is None:
         if event.phase == "backward" and saved.reproduced is False:
@@ -96,12 +115,12 @@ def _replay_step(incident: Incident, subject: ModelWithWeights, debug: bool) -> 
         return None
     if origin is outcome.in_gradient and not outcome.in_output:
         event = event.replace(reached=event.reached and "gradient")
-    diagnosis = diagnose(subject, snapshot, event, origin)
+    diagnosis = diagnose(target, snapshot, event, origin)
     if debug and origin.held_by is None:
         micro_batch = snapshot.forwards[origin.site.forward].micro_batch
         to_op = Replay(snapshot.forwards, True, micro_batch, keeps_graph=True)
         stop = origin.site.index, _debug
-        subject.sandbox.run(lambda isolation: trace(subject, to_op, isolation, stop))
+        target.sandbox.run(lambda isolation: trace(target, to_op, isolation, stop))
     harmless = "note" if diagnosis.event.on_purpose else "warning"
     return finding_of(incident.step, "error" if event.reached else harmless, diagnosis.event)
 
@@ -149,12 +168,10 @@ def _require_replayable(incident: Incident) -> None:
     if incident.event is None:
         return
     if incident.event.phase in ("optimizer", None):
-        raise ReplayError(
-            "it came about in an update, and the weights from before that were not kept"
-        )
+        raise ReplayError("it originated in an update, and the earlier weights were not kept")
     if incident.event.in_loss and not incident.event.layers_unrecorded:
         raise ReplayError(
-            "it was born in the loss, whose code is outside the model. To get its line, its "
+            "it originated in the loss, whose code is outside the model. To get its line, its "
             "samples and a replay, compute the loss in the model's forward"
         )
 
@@ -164,5 +181,5 @@ def _debug(op: Any, args: Any, kwargs: Any, frame: FrameType | None) -> None:
         raise ReplayError("the op has no line of your code to stop at")
     debugger = pdb.Pdb(nosigint=True, readrc=False)
     debugger.reset()
-    debugger.message(f"Stopped before {op}. Type c to go on.")
+    debugger.message(f"Stopped before {op}. Type c to continue.")
     debugger.interaction(frame, None)

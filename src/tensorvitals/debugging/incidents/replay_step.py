@@ -1,4 +1,4 @@
-"""Runs forwards again on a shadow of the model, and says where NaN or Inf was born in them."""
+"""Replays forward calls on a copy of the model, and finds where NaN or Inf originated."""
 
 import contextlib
 import dataclasses
@@ -63,7 +63,7 @@ class OutputSize(NamedTuple):
 
 @dataclass
 class ReplayOutcome:
-    """The birth of what was not finite in each place, leaving out masks."""
+    """The origins of a replay's non-finite values, by where they ended up, without masks."""
 
     in_output: OpOrigin | None = None
     in_buffer: OpOrigin | None = None
@@ -102,25 +102,25 @@ class Replay:
     keeps_graph: bool = False
 
 
-def rerun(subject: ModelWithWeights, replay: Replay) -> ReplayOutcome:
+def rerun(target: ModelWithWeights, replay: Replay) -> ReplayOutcome:
     """Run the replay in the sandbox, one micro-batch at a time."""
-    return run_sandboxed(subject, replay, functools.partial(trace, subject))  # type: ignore[no-any-return]
+    return run_sandboxed(target, replay, functools.partial(trace, target))  # type: ignore[no-any-return]
 
 
 def run_sandboxed(
-    subject: ModelWithWeights, replay: Replay, experiment: Callable[[Replay, Isolation], Any]
+    target: ModelWithWeights, replay: Replay, experiment: Callable[[Replay, Isolation], Any]
 ) -> Any:
     """Run an experiment that calls `trace`. If it raises, try again with activations kept."""
     if not replay.backward:
         # A forward that takes gradients itself, as a physics-informed net does, needs them.
         with contextlib.suppress(ModelError):
-            return subject.sandbox.run(functools.partial(experiment, replay))
+            return target.sandbox.run(functools.partial(experiment, replay))
     replay = dataclasses.replace(replay, keeps_graph=True)
-    return subject.sandbox.run(functools.partial(experiment, replay))
+    return target.sandbox.run(functools.partial(experiment, replay))
 
 
 def trace(
-    subject: ModelWithWeights,
+    target: ModelWithWeights,
     replay: Replay,
     isolation: Isolation,
     stop: tuple[int, Callable[..., None]] | None = None,
@@ -134,15 +134,17 @@ def trace(
     calls = enumerate(replay.forwards)
     for micro_batch, group in itertools.groupby(calls, key=lambda call: call[1].micro_batch):
         if replay.micro_batch in (None, micro_batch):
-            weights = subject.weights
+            weights = target.weights
             with ModelCopy(
-                subject.model, isolation, weights, replay.precision, replay.within
+                target.model, isolation, weights, replay.precision, replay.within
             ) as copy:
                 _MicroBatch(copy, replay, outcome, stop, on_call).run(list(group))
     return outcome
 
 
 class _MicroBatch:
+    """Replays the forwards and the backward of one micro-batch, and fills in `outcome`."""
+
     def __init__(
         self,
         model_copy: ModelCopy,
@@ -164,7 +166,7 @@ class _MicroBatch:
             if is_within(name, self._replay.within):
                 self._tracer.declare(weight, name, may_be_mask=True)
         for module in self._model_copy.modules.values() if self._on_call else ():
-            module.register_forward_pre_hook(self._offer_call, with_kwargs=True)
+            module.register_forward_pre_hook(self._report_call, with_kwargs=True)
         with self._tracer.module_hooks(self._measure_output):
             seeds = []
             for index, forward in calls:
@@ -198,9 +200,9 @@ class _MicroBatch:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _was_dropped))
             stack.enter_context(tracer)
             outputs = tensor_leaves(model_copy.modules[forward.layer](*args, **kwargs))
-        outcome.in_output = outcome.in_output or self._accident(outputs)
+        outcome.in_output = outcome.in_output or self._first_fault(outputs)
         written = [b for b in model_copy.buffers().values() if _is_new(tracer.origin_of(b))]
-        outcome.in_buffer = outcome.in_buffer or self._accident(written)
+        outcome.in_buffer = outcome.in_buffer or self._first_fault(written)
         slots = [s for s in forward.gradients if self._replay.backward and s < len(outputs)]
         return [(outputs[s], forward.gradients[s]) for s in slots if outputs[s].requires_grad]
 
@@ -212,17 +214,17 @@ class _MicroBatch:
         origins: dict[int, OpOrigin | None] = {}
 
         def check_and_free(leaf: Tensor) -> None:
-            """Together the gradients would take as much memory as the weights."""
+            """Free each gradient at once: together they are as large as the weights."""
             with torch_internals.unobserved():
-                origins[id(leaf)] = origins.get(id(leaf)) or self._accident(
+                origins[id(leaf)] = origins.get(id(leaf)) or self._first_fault(
                     tensor_leaves(leaf.grad)
                 )
             leaf.grad = None
 
         outputs = [output for output, _ in seeds]
         gradients = [self._seed(output, saved) for output, saved in seeds]
-        # Naming the leaves keeps gradients out of any tensor that is not the shadow's. Reentrant
-        # checkpointing does not allow that, so a graph of the training's must not be freed.
+        # Naming the leaves keeps gradients out of any tensor that is not the copy's. Reentrant
+        # checkpointing does not allow that, so the graph, which may be shared, is retained.
         inputs = None if _has_reentrant_checkpoint(outputs) else leaves
         retain_graph = inputs is None and not self._model_copy.isolation.is_child
         with contextlib.ExitStack() as stack:
@@ -234,6 +236,7 @@ class _MicroBatch:
         self._outcome.in_gradient = self._outcome.in_gradient or last
 
     def _seed(self, output: Tensor, saved: Tensor | None) -> Tensor:
+        """Return the gradient to start backward from: the saved one, or a constant."""
         self._model_copy.isolation.memory.require(2 * output.numel() * output.element_size())
         if saved is None or saved.shape != output.shape:
             seed = torch.full_like(output, 1e-3)
@@ -246,7 +249,8 @@ class _MicroBatch:
         self._tracer.declare(seed, "a gradient", may_be_mask=False)
         return seed
 
-    def _accident(self, tensors: list[Tensor]) -> OpOrigin | None:
+    def _first_fault(self, tensors: list[Tensor]) -> OpOrigin | None:
+        """Return the first origin of the tensors' NaN or Inf that is not a mask."""
         origins = map(self._tracer.origin_of, tensors)
         return next((origin for origin in origins if origin and not origin.is_mask), None)
 
@@ -260,11 +264,11 @@ class _MicroBatch:
                 size = outcome.outputs.get((name, slot), OutputSize()).including(tensor)
                 outcome.outputs[name, slot] = size
             is_suspect = any(outcome.outputs[name, s].has_nonfinite for s in range(len(tensors)))
-            origin = self._accident(tensors) if is_suspect else None
+            origin = self._first_fault(tensors) if is_suspect else None
             if origin is not None and origin not in outcome.in_any_layer:
                 outcome.in_any_layer.append(origin)
 
-    def _offer_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _report_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         assert self._on_call is not None
         with torch_internals.unobserved():
             call = dataclasses.replace(

@@ -1,4 +1,4 @@
-"""Cuts an incident down to what the user allows on disk."""
+"""Reduces an incident to the size and content that `Incidents` allows on disk."""
 
 import dataclasses
 
@@ -15,9 +15,13 @@ def _without_settings(forward: ForwardCall, settings: set[str]) -> ForwardCall:
 
 
 def within_limits(
-    incident: Incident, limits: Incidents, faulty_op: ForwardCall | None, settings: set[str]
+    incident: Incident, limits: Incidents, module_call: ForwardCall | None, settings: set[str]
 ) -> Incident:
-    """Past the size limit, keep the faulty module's weights and call, then less and less."""
+    """Return the part of the incident that may be saved, without the constant `settings`.
+
+    Past `max_bytes`, it keeps the faulty module's weights and call, then only the weights, then
+    only the op, whichever fits first.
+    """
     snapshot = incident.snapshot
     batch_dim = incident.snapshot.batch_dim
     now, before = (
@@ -27,11 +31,11 @@ def within_limits(
     incident = dataclasses.replace(
         incident, snapshot=StepSnapshot(now, before, batch_dim, snapshot.gap)
     )
-    faulty_op = faulty_op and _without_settings(faulty_op, settings)
+    module_call = module_call and _without_settings(module_call, settings)
     if not limits.save_batches:
         reason = "its batches were not saved (save_batches=False)"
         snapshot = StepSnapshot([], [], batch_dim, reason)
-        faulty_op = None
+        module_call = None
         incident = dataclasses.replace(incident, snapshot=snapshot, op=None, left_out=reason)
     if _size(incident) <= limits.max_bytes:
         return incident
@@ -39,19 +43,19 @@ def within_limits(
     where = incident.where
     reason = f"only part of the step fitted in max_bytes={limits.max_bytes:,}"
     weights = {name: w for name, w in incident.weights.items() if is_within(name, where)}
-    nothing = StepSnapshot([], [], batch_dim, snapshot.gap or reason)
-    own_call = nothing
-    if faulty_op is not None:
-        state = {name: value for name, value in faulty_op.state.items() if is_within(name, where)}
-        own_call = StepSnapshot([dataclasses.replace(faulty_op, state=state)], [], batch_dim)
-    share = dataclasses.replace(incident, snapshot=own_call, weights=weights, left_out=reason)
+    no_calls = StepSnapshot([], [], batch_dim, snapshot.gap or reason)
+    own_call = no_calls
+    if module_call is not None:
+        state = {name: value for name, value in module_call.state.items() if is_within(name, where)}
+        own_call = StepSnapshot([dataclasses.replace(module_call, state=state)], [], batch_dim)
+    module_only = dataclasses.replace(incident, snapshot=own_call, weights=weights, left_out=reason)
     choices = [
-        share,
-        dataclasses.replace(share, snapshot=nothing),
-        dataclasses.replace(share, snapshot=nothing, weights={}),
+        module_only,
+        dataclasses.replace(module_only, snapshot=no_calls),
+        dataclasses.replace(module_only, snapshot=no_calls, weights={}),
     ]
-    bare = dataclasses.replace(share, snapshot=nothing, weights={}, op=None)
-    return next((choice for choice in choices if _size(choice) <= limits.max_bytes), bare)
+    minimal = dataclasses.replace(module_only, snapshot=no_calls, weights={}, op=None)
+    return next((choice for choice in choices if _size(choice) <= limits.max_bytes), minimal)
 
 
 def _size(incident: Incident) -> int:

@@ -1,4 +1,4 @@
-"""Replays a loss spike beside the batch before it, to see what in it stands out."""
+"""Explains a loss spike by replaying its batch and the previous one with the same weights."""
 
 from typing import Any, NamedTuple
 
@@ -23,18 +23,23 @@ _OUTLIER = 5.0  # in a sample's rms, against the median sample
 
 
 class Outliers(NamedTuple):
+    """The samples of one call whose input or output gradient is far larger than the median."""
+
     forward: ForwardCall
-    clue: str  # what of theirs is unusually large
+    signal: str  # "input" or "gradient from the loss"
     samples: list[int]
 
 
-def replay_spike(incident: Incident, subject: ModelWithWeights) -> Finding:
-    """The loss itself cannot be run again, so this explains a spike and cannot clear one."""
+def replay_spike(incident: Incident, target: ModelWithWeights) -> Finding:
+    """Return a finding that names the first layer and the samples that are unusually large.
+
+    The loss itself cannot be run again, so this explains a spike and cannot show that it is fixed.
+    """
     snapshot = incident.snapshot
     if not snapshot.previous:
         raise ReplayError("the batch before it was not saved, so there is nothing to compare with")
     now, before = (
-        rerun(subject, Replay(part, backward=False))
+        rerun(target, Replay(part, backward=False))
         for part in (snapshot.forwards, snapshot.previous)
     )
     jump = _first_jump(now, before)
@@ -46,13 +51,13 @@ def replay_spike(incident: Incident, subject: ModelWithWeights) -> Finding:
         cause += "as large as on the previous batch, with the same weights."
     lines = [incident.message.split("\n")[0], cause]
     found = dict[str, Any]()
-    if (odd := find_outliers(snapshot)) is not None:
-        forward, clue, samples = odd
+    if (outliers := find_outliers(snapshot)) is not None:
+        forward, signal, samples = outliers
         ids = forward.sample_ids or []
         named = [ids[sample] for sample in samples] if samples[-1] < len(ids) else None
         found = {"samples": samples, "sample_ids": named, "micro_batch": forward.micro_batch}
         listed = list_samples(samples, named, forward.micro_batch)
-        lines.append(f"The {clue} is unusually large for {listed}.")
+        lines.append(f"The {signal} is unusually large for {listed}.")
     return Finding(
         kind=incident.kind,
         severity="warning",
@@ -60,18 +65,18 @@ def replay_spike(incident: Incident, subject: ModelWithWeights) -> Finding:
         rank=incident.rank,
         where=incident.where,
         message="\n".join(lines),
-        advice="look at this batch and its targets; if they are sound, lower the learning rate.",
+        advice="look at this batch and its targets; if they are correct, lower the learning rate.",
         **found,
     )
 
 
 def find_outliers(snapshot: StepSnapshot) -> Outliers | None:
     for forward in snapshot.forwards:
-        clues = {"input": forward.inputs, "gradient from the loss": forward.gradients}
-        for clue, tensors in clues.items():
+        signals = {"input": forward.inputs, "gradient from the loss": forward.gradients}
+        for signal, tensors in signals.items():
             for tensor in tensor_leaves(tensors):
                 if samples := _outliers(tensor, snapshot.batch_dim):
-                    return Outliers(forward, clue, samples)
+                    return Outliers(forward, signal, samples)
     return None
 
 

@@ -1,4 +1,4 @@
-"""Boxes, the tree that they form, and where a window may stand."""
+"""Boxes, the tree that they form, and the positions of a sliding window."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from tensorvitals.core.errors import UsageError
 
 
 class Box(NamedTuple):
-    """In pixels, from the top left corner."""
+    """A rectangle in pixels, measured from the image's top left corner."""
 
     x: int
     y: int
@@ -33,13 +33,15 @@ class Region:
 
 @dataclass(frozen=True)
 class BoxLayer:
-    """All the boxes that must be applied to get `probability`."""
+    """One level of an explanation: its boxes, and the probability that they give together."""
 
     probability: float
     boxes: tuple[Box, ...]
 
 
 class SlidingWindow(NamedTuple):
+    """A square of side `size` that moves by `stride` pixels."""
+
     size: int
     stride: int
 
@@ -51,7 +53,7 @@ class SlidingWindow(NamedTuple):
     def _starts(self, length: int) -> list[int]:
         room = length - self.size
         starts = [*range(0, room, self.stride), room]
-        # One that nearly repeats the last is not worth its time, unless it closes a gap.
+        # Skip a position that nearly repeats the last one, unless that would leave a gap.
         if starts[2:] and 2 * (room - starts[-2]) < self.stride and room - starts[-3] <= self.size:
             del starts[-2]
         return starts
@@ -66,6 +68,7 @@ def paste(boxes: Iterable[Box], source: Tensor, target: Tensor) -> Tensor:
 
 
 def plan_windows(height: int, width: int, sizes: Any, strides: Any) -> list[SlidingWindow]:
+    """Validate or choose the window of each layer, from coarse to fine."""
     short = min(height, width)
     if sizes is None:
         sizes = [size for size in (short // 2, short // 4, short // 8) if size >= 2] or [1]

@@ -1,4 +1,4 @@
-"""Calls the model, and reads what it gives as log-odds, which do not saturate at 1."""
+"""Calls the model, and converts its outputs to log-odds, which do not saturate at 1."""
 
 import contextlib
 import itertools
@@ -16,6 +16,8 @@ ACTIVATIONS = ("auto", "softmax", "sigmoid", "none")
 
 
 class Classifier:
+    """Wraps the user's model, its preprocessing and its final activation."""
+
     def __init__(
         self, model: nn.Module, preprocess: Callable[[Tensor], Any] | None, activation: str
     ) -> None:
@@ -27,11 +29,11 @@ class Classifier:
         self.device = torch.device("cpu") if first is None else first.device
         self._dtype = None if first is None else first.dtype
 
-    def first_look(self, batch: Tensor) -> Tensor:
-        """Return the log-odds of every label, as (N, labels)."""
-        squashing = _Squashing()
+    def all_log_odds(self, batch: Tensor) -> Tensor:
+        """Return every label's log-odds, as (N, labels), and resolve "auto"."""
+        detector = _FinalActivationDetector()
         try:
-            with squashing if self._activation == "auto" else contextlib.nullcontext():
+            with detector if self._activation == "auto" else contextlib.nullcontext():
                 outputs = self._outputs(batch.to(self.device))
         except (UsageError, torch.OutOfMemoryError):
             raise
@@ -42,28 +44,29 @@ class Classifier:
                 f"{error}\nPass images of the shape that it takes, or convert them in preprocess=."
             ) from error
         if self._activation == "auto":
-            telling = outputs[~outputs.isnan().any(1)]
-            if not len(telling):
+            valid = outputs[~outputs.isnan().any(1)]
+            if not len(valid):
                 return torch.full_like(outputs, torch.nan, device="cpu")
             self._activation = (
-                "none" if squashing.gave(outputs) else self._guess_activation(telling)
+                "none" if detector.produced(outputs) else self._guess_activation(valid)
             )
         outputs = outputs.cpu().double()
         if self._activation != "softmax":
-            return self._each_alone(outputs)
-        # The odds of any label but the likeliest can be had from its probability without loss.
+            return self._independent_log_odds(outputs)
+        # The odds of any label but the likeliest follow from its probability without rounding.
         odds = outputs.log_softmax(1) - (-outputs.softmax(1)).log1p()
         for row, label in enumerate(outputs.argmax(1).tolist()):
-            odds[row, label] = _against_the_rest(outputs[row : row + 1], label)[0]
+            odds[row, label] = _one_vs_rest(outputs[row : row + 1], label)[0]
         return odds
 
     def log_odds(self, batch: Tensor, label: int) -> Tensor:
+        """Return one label's log-odds for each image of the batch."""
         outputs = self._outputs(batch).cpu().double()
         if self._activation == "softmax":
-            return _against_the_rest(outputs, label)
-        return self._each_alone(outputs[:, label])
+            return _one_vs_rest(outputs, label)
+        return self._independent_log_odds(outputs[:, label])
 
-    def _each_alone(self, outputs: Tensor) -> Tensor:
+    def _independent_log_odds(self, outputs: Tensor) -> Tensor:
         if self._activation == "sigmoid":
             return outputs
         if (outside := outputs[(outputs < 0) | (outputs > 1)]).numel():
@@ -100,24 +103,24 @@ class Classifier:
         return "none" if is_distribution else "softmax"
 
 
-class _Squashing(TorchFunctionMode):
-    """Tells whether a model ends in a sigmoid or softmax, which its outputs alone cannot."""
+class _FinalActivationDetector(TorchFunctionMode):
+    """Detects whether a model ends in a sigmoid or softmax, which its outputs cannot show."""
 
     _last: Tensor | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if getattr(func, "__name__", None) in ("sigmoid", "sigmoid_", "softmax"):
-            self._last = result.clone()  # the model may go on to write to it
+            self._last = result.clone()  # the model may later write to it
         return result
 
-    def gave(self, outputs: Tensor) -> bool:
+    def produced(self, outputs: Tensor) -> bool:
         if self._last is None or self._last.numel() != outputs.numel():
             return False
         return self._last.reshape_as(outputs).to(outputs).allclose(outputs, 0, 0, equal_nan=True)
 
 
-def _against_the_rest(logits: Tensor, label: int) -> Tensor:
+def _one_vs_rest(logits: Tensor, label: int) -> Tensor:
     rest = logits.clone()
     rest[:, label] = -torch.inf
     return logits[:, label] - rest.logsumexp(1)

@@ -15,6 +15,8 @@ _BOX_COLOUR = "#ffd60a"
 
 
 class Panel(NamedTuple):
+    """One image of the drawing, with its boxes and caption."""
+
     image: Image.Image
     boxes: Sequence[Box]
     caption: str

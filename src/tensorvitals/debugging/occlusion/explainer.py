@@ -1,4 +1,4 @@
-"""`vitals.explain`: checks the arguments, and goes through the images."""
+"""`vitals.explain`, which validates its arguments and searches each image."""
 
 import functools
 import numbers
@@ -44,16 +44,56 @@ def explain(
     name: str = "explanations",
     fields: Mapping[str, Any] | None = None,
 ) -> list[Explanation]:
-    """Find the regions that are enough for a prediction, or with `mode="remove"`, that it needs.
+    """Find the image regions that are enough for a classifier's prediction, or that it needs.
 
-    `images` is a (C, H, W) or (N, C, H, W) tensor, a PIL image or a list of images. PIL and uint8
-    images are scaled to 0 to 1; `preprocess` turns each batch into the model's input. There is an
-    `Explanation` for each label above `threshold`, or for each of `labels`: one for all images, or
-    an entry for each. Where there is no answer, its `reason` says why.
+    The search slides ever smaller windows over a masked image. It only calls the model, in eval
+    mode and without gradients, so it works with any architecture. The model's modes, buffers and
+    attributes and the random streams are restored afterwards, and a run that watches the model
+    records nothing of the search.
 
-    Each takes up to `max_evaluations` images through the model, and usually some hundreds. With
-    `run`, they are saved as the samples `name`, with `fields`, which have a value for each image.
-    The model is left as it was found, and a run that watches it records nothing of the search.
+    Args:
+        model: A module that returns `(N, labels)` scores: as a tensor, as `.logits`, or first in a
+            tuple. Its weights must not be sharded.
+        images: A `(C, H, W)` or `(N, C, H, W)` tensor or array with 1, 3 or 4 channels, a PIL
+            image, or a list of images of any sizes. PIL and uint8 images are scaled to 0 to 1.
+        labels: Numbers or names: one label for all images, or for each image a label or a list.
+            For a single image, a list is its labels. By default, all labels above `threshold`.
+        mode: "keep" uncovers a masked image until the probability is at least `threshold`.
+            "remove" masks the image until the probability is at most `threshold`.
+        threshold: A probability between 0 and 1. The whole image's probability must be above it.
+        mask: What hides a region: `"gaussian:R"`, a grey value, a value for each channel, or an
+            image, in the image's units (0 to 255 for PIL and uint8). By default, a blur whose
+            sigma is 1/25 of the short side, and at least 2.
+        windows: The side of the boxes in each layer, in pixels, decreasing. By default 1/2, 1/4
+            and 1/8 of the short side, leaving out those under 2.
+        strides: The stride of each window in pixels, by default a fifth of it. Larger is faster.
+        activation: "softmax" for one label per image, "sigmoid" for several, or "none" if the
+            model returns probabilities. "auto" picks "none" if the model ends in a sigmoid or
+            softmax, "sigmoid" for a single logit or a transformers multi-label model, and
+            otherwise "softmax". Pass it for any other multi-label model, and for TorchScript.
+        preprocess: Converts a masked `(N, C, H, W)` batch, on the model's device, to a tensor or
+            a dict of the model's arguments. It may normalize and resize, but must not be random.
+        label_names: A list or dict of the labels' names. By default, `model.config.id2label`.
+        batch_size: The most images in one forward. Lower it if memory runs out.
+        max_evaluations: The most images that one label's search passes through the model. A
+            search usually takes a few hundred.
+        progress: Whether to show a progress bar on stderr, if that is a terminal.
+        run: A run in which to save each explanation as a sample, with its image.
+        name: The name of those samples.
+        fields: More columns to save with them, each with one value per image.
+
+    Returns:
+        One `Explanation` for each image and label, in the order of the images. If no regions were
+        found, its `reason` says why.
+
+    Raises:
+        Error: An argument is wrong, or the model fails on these images.
+
+    Example:
+        ```python
+        (cat,) = vitals.explain(model, photo, preprocess=normalize)
+        cat.draw().save("cat.png")
+        ```
     """
     model = unwrapped_model(model)
     _check_options(mode, threshold, activation, preprocess)
@@ -78,12 +118,12 @@ def explain(
                 classifier, picture, plans[sample], batch_size, max_evaluations, evaluated
             )
             with evaluating(model):
-                odds = classifier.first_look(torch.stack([picture.image, picture.mask]))
+                odds = classifier.all_log_odds(torch.stack([picture.image, picture.mask]))
                 if sample == 0:
                     require_known(chosen, odds.shape[1])
                 whole, masked = odds.sigmoid()
                 for label in _labels(chosen[sample], whole, threshold):
-                    question = Explanation(
+                    unexplained = Explanation(
                         sample,
                         label,
                         names.get(label),
@@ -92,8 +132,8 @@ def explain(
                         threshold,
                         picture,
                     )
-                    found.append(occlusion.answer(question, masked[label].item()))
-            # Image by image, so that an interrupt keeps what is done.
+                    found.append(occlusion.explain(unexplained, masked[label].item()))
+            # Image by image, so that an interrupt keeps the finished ones.
             if run is not None and rows is not None and found:
                 saving.save(run, name, picture, found, rows)
             explanations += found
@@ -102,7 +142,7 @@ def explain(
 
 
 def _labels(chosen: list[int] | None, probabilities: Tensor, threshold: float) -> list[int]:
-    """If none is above the threshold, the likeliest stands in, to say so."""
+    """Return the chosen labels, else those above the threshold, else the likeliest one."""
     if chosen is not None:
         return chosen
     ranked = probabilities.nan_to_num(-1).argsort(descending=True, stable=True)

@@ -1,4 +1,4 @@
-"""The user's images and masks, checked and made into (C, H, W) tensors."""
+"""Validates the user's images and masks, and converts them to (C, H, W) tensors."""
 
 import math
 from dataclasses import dataclass
@@ -45,6 +45,7 @@ def checked_images(images: Any) -> list[Tensor]:
 
 
 def prepare(image: Tensor, mask: Any) -> MaskedImage:
+    """Convert an image to floats, and build its mask: a blur, a colour or another image."""
     pixels = _floats(image)
     if mask is None:
         mask = f"gaussian:{max(2, round(min(image.shape[1:]) / 25))}"
@@ -66,7 +67,7 @@ def prepare(image: Tensor, mask: Any) -> MaskedImage:
 
 
 def check_mask(images: list[Tensor], mask: Any) -> None:
-    """So that a mask which does not fit the last image is not found out after the others."""
+    """Raise now if the mask does not fit some image, and not after searching the others."""
     if mask is not None:
         for image in {image.shape: image for image in images}.values():
             prepare(image, mask)
@@ -133,7 +134,7 @@ def _colour(mask: Any, image: Tensor) -> Tensor:
 
 
 def _blurred(image: Tensor, sigma: float) -> Tensor:
-    """The kernel ends at four sigmas, and edges are repeated."""
+    """Return a Gaussian blur. The kernel ends at four sigmas, and edges are repeated."""
     radius = math.floor(4 * sigma + 0.5)
     offsets = torch.arange(-radius, radius + 1, dtype=torch.float64, device="cpu")
     kernel = (-0.5 * (offsets / sigma) ** 2).softmax(0)

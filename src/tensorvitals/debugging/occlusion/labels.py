@@ -1,4 +1,4 @@
-"""Which labels to explain in each image, and what they are called."""
+"""Resolves which labels to explain in each image, and their names."""
 
 import operator
 from collections.abc import Mapping

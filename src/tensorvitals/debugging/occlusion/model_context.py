@@ -1,4 +1,4 @@
-"""Uses a model for a while, and leaves it, its run and the random streams as they were."""
+"""Puts a model in eval mode for the search, and restores it and the random streams afterwards."""
 
 import contextlib
 from collections.abc import Iterator
@@ -39,9 +39,10 @@ def unwrapped_model(model: object) -> nn.Module:
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
+    """Run the model in eval mode, unrecorded and without gradients, then restore its state."""
     devices = rng_autocast.accelerators(model.parameters())
     users_autocast = rng_autocast.autocast_state(devices)
-    # Runs take this for the start of a pause, as for a save, and do not blame the data loader.
+    # A run counts the time after `state_dict` as a pause, and not as waiting for the data loader.
     nn.Module().state_dict()
     with contextlib.ExitStack() as stack:
         stack.enter_context(neutral_modes(devices))
@@ -50,26 +51,28 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         copies: dict[int, Tensor] = {}
         for module in model.modules():
-            _lend(vars(module), copies, stack)
-            _lend(torch_internals.own_buffers(module), copies, stack)
-            _evaluate(module, stack)
-            _lift_taps(module, stack)
+            _swap_in_copies(vars(module), copies, stack)
+            _swap_in_copies(torch_internals.own_buffers(module), copies, stack)
+            _set_eval_mode(module, stack)
+            _suspend_watcher_hooks(module, stack)
         yield
 
 
-def _evaluate(module: nn.Module, stack: contextlib.ExitStack) -> None:
-    # Not `eval()`: some modules merge weights there, which `train()` does not undo to the bit.
+def _set_eval_mode(module: nn.Module, stack: contextlib.ExitStack) -> None:
+    # Not `eval()`: some modules merge weights there, which `train()` does not undo exactly.
     if getattr(module, "training", False):
         stack.callback(setattr, module, "training", True)
         module.training = False
 
 
-def _lend(table: dict[str, Any], copies: dict[int, Tensor], stack: contextlib.ExitStack) -> None:
-    """Observers, counters and caches write even in eval mode, so they get copies to write to."""
+def _swap_in_copies(
+    table: dict[str, Any], copies: dict[int, Tensor], stack: contextlib.ExitStack
+) -> None:
+    """Swap a table's tensors for copies: observers, counters and caches write even in eval mode."""
     before = dict(table.items())
 
     @stack.callback
-    def put_back() -> None:
+    def restore() -> None:
         for name in set(table.keys()) - set(before):
             del table[name]
         for name, value in before.items():
@@ -82,18 +85,21 @@ def _lend(table: dict[str, Any], copies: dict[int, Tensor], stack: contextlib.Ex
             table[name] = copies[id(value)]
 
 
-def _lift_taps(module: nn.Module, stack: contextlib.ExitStack) -> None:
-    """A run would take the search for validation. The user's own hooks stay, in their order."""
+def _suspend_watcher_hooks(module: nn.Module, stack: contextlib.ExitStack) -> None:
+    """Remove the watcher's hooks, which would record the search as validation.
 
-    def put_back(table: dict[int, object], hooks: dict[int, object]) -> None:
+    The user's own hooks stay, in their order.
+    """
+
+    def restore(table: dict[int, object], hooks: dict[int, object]) -> None:
         table.clear()
         table.update(hooks)
 
     for table in torch_internals.hook_tables(module)[:2]:
-        taps = [
+        keys = [
             k for k, hook in table.items() if isinstance(getattr(hook, "__self__", 0), ModuleHook)
         ]
-        if taps:
-            stack.callback(put_back, table, dict(table.items()))
-            for key in taps:
+        if keys:
+            stack.callback(restore, table, dict(table.items()))
+            for key in keys:
                 del table[key]

@@ -18,6 +18,8 @@ from tensorvitals.debugging.occlusion.search import BoxSearch
 
 @dataclass(frozen=True)
 class Occlusion:
+    """The occlusion search's settings for one image. `evaluated` receives progress counts."""
+
     classifier: Classifier
     picture: MaskedImage
     windows: Sequence[SlidingWindow]
@@ -25,41 +27,45 @@ class Occlusion:
     max_evaluations: int
     evaluated: Callable[[int], None]
 
-    def answer(self, question: Explanation, masked: float) -> Explanation:
-        """`masked` is the label's probability when the whole image is hidden."""
-        if reason := _why_hopeless(question, masked):
-            return dataclasses.replace(question, reason=reason)
-        sign = 1 if question.mode == "keep" else -1
+    def explain(self, unexplained: Explanation, masked: float) -> Explanation:
+        """Return `unexplained` with the search's results, or with the reason for none.
+
+        `masked` is the label's probability when the whole image is hidden.
+        """
+        if reason := _reason_to_skip(unexplained, masked):
+            return dataclasses.replace(unexplained, reason=reason)
+        sign = 1 if unexplained.mode == "keep" else -1
         source, start = (
-            one.to(self.classifier.device) for one in source_and_start(self.picture, question.mode)
+            one.to(self.classifier.device)
+            for one in source_and_start(self.picture, unexplained.mode)
         )
 
         def score(common: Sequence[Box], variants: Sequence[Sequence[Box]]) -> NDArray[np.float64]:
             base = paste(common, source, start.clone())
             scores = []
             for first in range(0, len(variants), self.batch_size):
-                some = variants[first : first + self.batch_size]
-                batch = base.repeat(len(some), 1, 1, 1)
-                for boxes, image in zip(some, batch, strict=True):
+                chunk = variants[first : first + self.batch_size]
+                batch = base.repeat(len(chunk), 1, 1, 1)
+                for boxes, image in zip(chunk, batch, strict=True):
                     paste(boxes, source, image)
-                scores += self.classifier.log_odds(batch, question.label).tolist()
-                self.evaluated(len(some))
+                scores += self.classifier.log_odds(batch, unexplained.label).tolist()
+                self.evaluated(len(chunk))
             return np.array([sign * odds for odds in scores])
 
-        goal = sign * math.log(question.threshold / (1 - question.threshold))
+        goal = sign * math.log(unexplained.threshold / (1 - unexplained.threshold))
         _, height, width = start.shape
         search = BoxSearch(score, goal, Box(0, 0, width, height), self.max_evaluations)
         search.run(self.windows)
         return dataclasses.replace(
-            question,
+            unexplained,
             layers=[BoxLayer(_sigmoid(sign * odds), tuple(boxes)) for odds, boxes in search.layers],
             tree=search.tree,
-            reason=None if search.layers else self._why_none(search),
+            reason=None if search.layers else self._reason_for_no_regions(search),
             evaluations=search.evaluations,
             is_cut_short=search.is_cut_short,
         )
 
-    def _why_none(self, search: BoxSearch) -> str:
+    def _reason_for_no_regions(self, search: BoxSearch) -> str:
         if search.is_cut_short:
             return (
                 f"No regions were found within max_evaluations={self.max_evaluations}. "
@@ -71,9 +77,9 @@ class Occlusion:
         )
 
 
-def _why_hopeless(question: Explanation, masked: float) -> str | None:
-    probability = question.probability
-    threshold = question.threshold
+def _reason_to_skip(unexplained: Explanation, masked: float) -> str | None:
+    probability = unexplained.probability
+    threshold = unexplained.threshold
     if math.isnan(probability):
         return "The model's output for this image is not finite."
     if probability <= threshold:
@@ -81,9 +87,9 @@ def _why_hopeless(question: Explanation, masked: float) -> str | None:
             f"Its probability, {probability:.3g}, is not above the threshold of {threshold:g}. "
             "Pass a lower threshold."
         )
-    if masked > threshold or (masked == threshold and question.mode == "keep"):
+    if masked > threshold or (masked == threshold and unexplained.mode == "keep"):
         return (
-            f"With the whole image masked by {question.mask}, its probability is still "
+            f"With the whole image masked by {unexplained.mask}, its probability is still "
             f"{masked:.3g}. Pass a mask that hides more, such as mask=0, or a higher threshold."
         )
     return None

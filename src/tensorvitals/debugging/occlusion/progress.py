@@ -11,6 +11,7 @@ Report = Callable[[int, int], None]
 
 @contextlib.contextmanager
 def reporting(images: int, is_wanted: bool) -> Iterator[Report]:
+    """Yield a function that updates the progress bar, or does nothing if there is no bar."""
     if not (is_wanted and sys.stderr and sys.stderr.isatty()):
         yield lambda done, evaluations: None
         return

@@ -15,11 +15,22 @@ from tensorvitals.debugging.occlusion.images import MaskedImage, viewable
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Explanation:
-    """The regions of image number `sample` that are enough for `label`, or that it needs.
+    """The regions of one image that are enough for one label, or that the label needs.
 
-    `probability` is the label's for the whole image. `layers` go from coarse to fine, and each
-    reaches the threshold; `tree` tells which box was refined into which. With no answer both are
-    empty, and `reason` says why.
+    `vitals.explain` returns these. A notebook shows one as the picture that `draw` returns.
+
+    Attributes:
+        sample: The image's index among the images.
+        label: The label's number.
+        label_name: The label's name, if it is known.
+        probability: The label's probability for the whole image.
+        mode: "keep" or "remove", as given to `explain`.
+        threshold: The probability that every layer reaches.
+        layers: From coarse to fine. Each has a `probability`, and all the `boxes` that give it.
+        tree: The first layer's regions, each with a `box` and the `children` that replace it.
+        reason: None, or why no regions were found. `layers` and `tree` are then empty.
+        evaluations: How many images the search passed through the model.
+        is_cut_short: Whether `max_evaluations` ended the search.
     """
 
     sample: int
@@ -37,15 +48,26 @@ class Explanation:
 
     @property
     def mask(self) -> str:
+        """The mask that was used, such as "gaussian:9", "colour:0" or "image"."""
         return self._picture.mask_name
 
     @property
     def boxes(self) -> tuple[Box, ...]:
-        """Those of the finest layer."""
+        """The finest layer's boxes, as `(x, y, width, height)` in the image's pixels."""
         return self.layers[-1].boxes if self.layers else ()
 
     def apply(self, layer: int = -1) -> Tensor:
-        """Return the (C, H, W) image that got this layer's probability, before `preprocess`."""
+        """Return the masked image that got a layer's probability.
+
+        Args:
+            layer: An index into `layers`. The default is the finest.
+
+        Returns:
+            A `(C, H, W)` float tensor, before `preprocess`.
+
+        Raises:
+            Error: There is no such layer.
+        """
         if not -len(self.layers) <= layer < len(self.layers):
             why = self.reason or f"There are {len(self.layers)}, counted from 0."
             raise UsageError(f"There is no layer {layer} to apply. {why}")
@@ -53,7 +75,11 @@ class Explanation:
         return paste(self.layers[layer].boxes, source, start.clone())
 
     def draw(self) -> PIL.Image.Image:
-        """Return the image with the finest boxes, and beside it what each layer leaves of it."""
+        """Draw the image with its finest boxes, next to each layer's masked image.
+
+        Returns:
+            A PIL image.
+        """
         image = self._picture.image
         whole = f"whole image: {self.probability:.3f}"
         panels = [drawing.Panel(viewable(image, image), self.boxes, whole)]
@@ -63,6 +89,11 @@ class Explanation:
         return drawing.draw(self._name(), panels, self.reason)
 
     def to_json(self) -> str:
+        """Serialize the label, settings, probability, layers and reason.
+
+        Returns:
+            A JSON string.
+        """
         names = "label", "label_name", "mode", "threshold", "mask", "probability", "layers"
         return strict_json.dumps({name: getattr(self, name) for name in (*names, "reason")})
 

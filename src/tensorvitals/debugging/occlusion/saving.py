@@ -11,11 +11,14 @@ from tensorvitals.samples.batch import Batch
 if TYPE_CHECKING:
     from tensorvitals.session.run import Run
 
-_OURS = ("image", "label", "probability", "explanation", "sample", "step", "rank")
+_RESERVED_FIELDS = ("image", "label", "probability", "explanation", "sample", "step", "rank")
 
 
 def checked_fields(run: object, name: str, fields: object, count: int) -> Batch | None:
-    """Check before the search, which may take long. All rows together tell each field's type."""
+    """Validate `run` and `fields` before the long search, and return the fields' rows.
+
+    The rows are converted together, since a field's type depends on all of its values.
+    """
     if not isinstance(fields, Mapping):
         raise UsageError(f"fields takes a dict of columns, not a {type(fields).__name__}.")
     if run is None:
@@ -26,7 +29,7 @@ def checked_fields(run: object, name: str, fields: object, count: int) -> Batch 
         raise UsageError(f"run must be what vitals.watch or vitals.start returned, not {run!r}.")
     run.log_samples(name, sample=[])  # no rows, but a wrong name or a closed run raises
     for field, values in fields.items():
-        if field in _OURS:
+        if field in _RESERVED_FIELDS:
             raise UsageError(
                 f"Each explanation is saved with its own {field!r}. Rename that field."
             )

@@ -16,11 +16,16 @@ _TIE = 1e-6
 
 
 class _OutOfEvaluations(Exception):
+    """The next batch of variants would exceed `max_evaluations`."""
+
     pass
 
 
 class BoxSearch:
-    """A change is taken only if all the boxes together reach `goal`, so every layer does."""
+    """Finds a small set of boxes whose score reaches `goal`, refining it layer by layer.
+
+    A refinement is accepted only if all boxes together still reach the goal, so every layer does.
+    """
 
     def __init__(self, score: Score, goal: float, image: Box, max_evaluations: int) -> None:
         self.tree: list[Region] = []
@@ -36,7 +41,8 @@ class BoxSearch:
         score, boxes = self._choose(self._image, windows[0], [])
         if not boxes:
             return
-        self.tree = newest = list(map(Region, boxes))
+        self.tree = list(map(Region, boxes))
+        newest = self.tree
         self.layers.append((score, boxes))
         for window in windows[1:]:
             for region in newest:
@@ -57,22 +63,22 @@ class BoxSearch:
         positions = window.positions(area)
         with contextlib.suppress(_OutOfEvaluations):
             while True:
-                bare = ~self._covered(others + chosen)
-                fresh = {box: np.count_nonzero(bare[box.slices]) for box in positions}
-                positions = [box for box in positions if fresh[box]]
+                uncovered = ~self._covered(others + chosen)
+                new_pixels = {box: np.count_nonzero(uncovered[box.slices]) for box in positions}
+                positions = [box for box in positions if new_pixels[box]]
                 if not positions:
                     break
                 scores = self._try(others + chosen, [[box] for box in positions])
-                # Among equals the one that adds most, so that a plateau is soon crossed.
+                # Break ties by the most new pixels, so that a plateau is soon crossed.
                 tied = np.flatnonzero(scores >= scores.max() - _TIE)
-                best = max(tied, key=lambda i: (scores[i] >= self._goal, fresh[positions[i]]))
+                best = max(tied, key=lambda i: (scores[i] >= self._goal, new_pixels[positions[i]]))
                 chosen.append(positions[best])
                 if scores[best] >= self._goal:
                     return self._pruned(float(scores[best]), chosen, others)
         return -np.inf, []
 
     def _pruned(self, score: float, boxes: list[Box], others: list[Box]) -> tuple[float, list[Box]]:
-        """Later boxes can make earlier ones needless."""
+        """Drop the boxes that later ones have made unnecessary."""
         with contextlib.suppress(_OutOfEvaluations):
             while len(boxes) > 1:
                 variants = [[box for box in boxes if box != dropped] for dropped in boxes]

@@ -1,4 +1,4 @@
-"""Calls a function in a confined, forked child, and brings its result back."""
+"""Calls a function in a confined, forked child process, and returns its result."""
 
 import contextlib
 import contextvars
@@ -60,8 +60,8 @@ def call_in_child(
 
     def supervise() -> None:
         try:
-            for local, own in values:
-                _thread_values(local).update(own)
+            for local, attributes in values:
+                _thread_values(local).update(attributes)
             result.set_result(context.run(child.run))
         except BaseException as error:
             result.set_exception(error)
@@ -88,6 +88,8 @@ def _thread_values(local: threading.local) -> dict[str, Any]:
 
 
 class _Child:
+    """One forked child, with the parent's side of its pipe and its supervision."""
+
     def __init__(self, function: Callable[[], Any], limits: Limits, max_bytes: float) -> None:
         self.is_cancelled = False
         self._function = function
@@ -147,7 +149,7 @@ class _Child:
         while buffer:
             if self.is_cancelled:
                 raise ReplayError("it was interrupted")
-            # Asked first: a child that had ended before an empty poll has nothing more to send.
+            # Checked first: a child that had ended before an empty poll has nothing more to send.
             has_ended = self._has_ended()
             if not pipe.poll(_POLL_MILLISECONDS):
                 self._check_limits()
@@ -199,6 +201,8 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Allocates an empty tensor for each one that `_Pickler` left out, to be filled later."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.tensors: list[Tensor] = []

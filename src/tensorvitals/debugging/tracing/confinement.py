@@ -83,7 +83,7 @@ _REFUSED = {
     "msgsnd": (69, 189),
     "msgrcv": (70, 188),
 }
-# A filter cannot read their flags. Callers fall back to the older calls, whose flags it can read.
+# A filter cannot read these calls' flags. Callers fall back to older calls, whose flags it can.
 _UNIMPLEMENTED = {"openat2": (437, 437), "clone3": (435, 435), "io_uring_setup": (425, 425)}
 
 # Classic BPF, as in linux/filter.h and linux/seccomp.h.
@@ -99,6 +99,8 @@ _ARGUMENTS_OFFSET = 16
 
 
 class _FilterProgram(ctypes.Structure):
+    """The kernel's `struct sock_fprog`."""
+
     _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
 
 
@@ -144,7 +146,7 @@ def _detach_descriptors(null_fd: int, result_fd: int) -> None:
 
     for path in list(Path("/proc/self/fd").iterdir()):
         fd = int(path.name)
-        if fd in (null_fd, result_fd) or not path.is_symlink():  # the listing's own is closed
+        if fd in (null_fd, result_fd) or not path.is_symlink():  # iterdir's fd, now closed
             continue
         replacement = os.dup(null_fd)
         is_read_only = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
@@ -189,13 +191,16 @@ def _discard_python_writes(null_fd: int) -> None:
             file = os.dup(null_fd)
         return real_open(file, mode, *args, **kwargs)
 
-    builtins.open = io.open = open_or_discard
+    builtins.open = open_or_discard
+    io.open = open_or_discard
     torch.save = lambda *args, **kwargs: None
     # A notebook's streams send their text to the kernel over a socket.
-    sys.stdout = sys.stderr = open_or_discard(os.devnull, "w", errors="ignore")
+    sys.stdout = open_or_discard(os.devnull, "w", errors="ignore")
+    sys.stderr = sys.stdout
 
 
 def _syscall_filter(machine: int) -> list[bytes]:
+    """Return the seccomp program for the architecture `_MACHINES[machine]`."""
     refuse = _FAIL_WITH | errno.EPERM
     writes = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
     program = [

@@ -1,4 +1,4 @@
-"""Which nodes a tensor's values come from, through views and writes in place."""
+"""Tracks which graph nodes a tensor's values come from, through views and in-place writes."""
 
 import itertools
 import weakref
@@ -14,7 +14,7 @@ from tensorvitals import torch_internals
 
 Port = tuple[str, int]  # a node, and the slot of one of its outputs
 
-_MAX_WORK = 10_000  # past this, two regions are taken to overlap
+_MAX_WORK = 10_000  # for `np.shares_memory`. Past it, two regions are assumed to overlap.
 
 
 class _Region(NamedTuple):
@@ -28,20 +28,25 @@ class _Region(NamedTuple):
 
 @dataclass(eq=False)
 class _Memory:
-    """One storage. A write is an input of the next one to its region, so only the last is kept."""
+    """One storage, with the last write to each region, which depends on the earlier ones."""
 
     origin: Port
     writes: dict[_Region | None, tuple[int, Port]] = field(default_factory=dict)
 
 
 class _Value(NamedTuple):
+    """The node output that produced a tensor, and the storage that the tensor views."""
+
     port: Port
     memory: _Memory
-    since: int  # writes before this time are behind `port` already
+    since: int  # `port` already depends on the writes before this time
 
 
 class DataFlow:
-    """Keeps no tensor alive, so a traced forward takes no more memory than any other."""
+    """Maps each tensor of a trace to the node outputs that its values depend on.
+
+    It keeps no tensor alive, so a traced forward takes no more memory than any other.
+    """
 
     def __init__(self) -> None:
         self._values = WeakIdKeyDictionary()
@@ -52,7 +57,7 @@ class DataFlow:
         return self._value(tensor) is not None
 
     def sources(self, tensor: Tensor, parts: list[Tensor] | None = None) -> list[Port]:
-        """Return what gave it, and what has since written to it, or to these views of it."""
+        """Return the tensor's producer, then later writes to it, or to its views `parts`."""
         value = self._value(tensor)
         assert value is not None
         writes = value.memory.writes.items()
@@ -61,6 +66,7 @@ class DataFlow:
         return [value.port, *(p for region, p in later if any(_overlap(region, r) for r in read))]
 
     def define(self, tensor: Tensor, port: Port, is_write: bool = False) -> None:
+        """Record `port` as the tensor's producer. `is_write` marks an in-place write."""
         known = self._value(tensor)
         memory = known.memory if known else _Memory(port)
         at = next(self._clock)
@@ -94,7 +100,7 @@ def _overlap(first: _Region | None, second: _Region | None) -> bool:
         return True
     if max(first.start, second.start) >= min(first.end, second.end):
         return False
-    # Columns interleave without touching. NumPy tells from the layouts, and reads no memory.
+    # Two columns interleave without overlapping. NumPy decides from the strides alone.
     blank = np.empty(max(first.end, second.end), np.uint8).data
     one, other = (np.ndarray(r.shape, np.uint8, blank, r.start, r.strides) for r in (first, second))
     try:

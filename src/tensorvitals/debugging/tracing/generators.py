@@ -46,6 +46,7 @@ def set_states(modules: Mapping[str, nn.Module], states: Mapping[Path, Any]) -> 
 
 
 def clone(generator: Any) -> Any:
+    """Return an independent copy of a generator, or the generator itself if it has no state."""
     if isinstance(generator, torch.Generator):
         return generator.clone_state()
     return copy.deepcopy(generator) if _has_state(generator) else generator
@@ -86,7 +87,7 @@ def _children(value: Any) -> Mapping[Any, Any]:
         return value
     if type(value) in (list, tuple):
         return dict(enumerate(value[: _MAX_ITEMS + 1]))
-    # The model's copy has its own copies of these, and shares other objects.
+    # `ModelCopy` copies plain instances. It shares other objects, whose state must not be set.
     return vars(value) if is_plain_instance(value) else {}
 
 

@@ -1,4 +1,4 @@
-"""Runs one forward on a shadow of the model, and makes a node of each op."""
+"""Runs one forward on a copy of the model, and records a graph node for each op."""
 
 import dataclasses
 import inspect
@@ -29,6 +29,7 @@ Node = dict[str, Any]
 
 
 def trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Node]:
+    """Return the nodes of `model(*args, **kwargs)`. Raises ValueError if it cannot be traced."""
     if not isinstance(model, nn.Module):
         raise ValueError(
             f"a Graph takes a torch.nn.Module and then its inputs, not a {type(model).__name__}"
@@ -37,7 +38,7 @@ def trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Nod
 
 
 def trace_calls(model: nn.Module, calls: list[ForwardCall]) -> list[Node]:
-    """Trace calls of the model or of its parts, one after the other."""
+    """Trace calls of the model or of its submodules, one after the other, into one graph."""
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError("the model has lazy layers with no weights yet. Call it once first")
     devices = rng_autocast.accelerators(model.parameters())
@@ -54,7 +55,7 @@ def trace_calls(model: nn.Module, calls: list[ForwardCall]) -> list[Node]:
 
     inputs = tensor_leaves([call.inputs for call in calls])
     try:
-        # The user has asked for the graph.
+        # The user asked for the graph, so custom code may run in this process.
         return Sandbox(model, inputs, Limits.for_request(), allow_in_process=True).run(experiment)
     except ModelError as error:
         raise ValueError(f"with these inputs the model raised {error.args[0]}") from error
@@ -90,7 +91,7 @@ class _GraphTracer(OpTracer):
             self._add(name, "output", "", self._sources([tensor]), [tensor], None)
 
     def nodes(self) -> list[Node]:
-        return _without_idle_detaches(list(self._nodes.values()))
+        return _without_unused_detaches(list(self._nodes.values()))
 
     def run_op(
         self,
@@ -117,7 +118,9 @@ class _GraphTracer(OpTracer):
             sources = self._flow.sources(operands[0], outputs)
         outputs += [tensor for tensor in written if not any(tensor is out for out in outputs)]
         layer = self.current_module
-        node = self._add(self._within(name), name, layer, sources, outputs, self.current_source())
+        node = self._add(
+            self._qualified(name), name, layer, sources, outputs, self.current_source()
+        )
         changed = set() if torch.Tag.inplace_view in op.tags else set(map(id, written))
         for slot, tensor in enumerate(outputs):
             self._flow.define(tensor, (node, slot), is_write=id(tensor) in changed)
@@ -126,7 +129,7 @@ class _GraphTracer(OpTracer):
     def _sources(self, tensors: list[Tensor]) -> list[Port]:
         layer = self.current_module
         for tensor in tensors:
-            self._add_leaf(self._within("constant"), "constant", layer, tensor)
+            self._add_leaf(self._qualified("constant"), "constant", layer, tensor)
         return [port for tensor in tensors for port in self._flow.sources(tensor)]
 
     def _add_leaf(self, name: str, op: str, module: str, tensor: Tensor) -> None:
@@ -143,6 +146,7 @@ class _GraphTracer(OpTracer):
         outputs: list[Tensor],
         source: str | None,
     ) -> str:
+        """Add a node named `stem`, or `stem_N` if that is taken, and return its name."""
         name = stem
         while name in self._nodes:
             self._uses[stem] += 1
@@ -157,7 +161,7 @@ class _GraphTracer(OpTracer):
         }
         return name
 
-    def _within(self, name: str) -> str:
+    def _qualified(self, name: str) -> str:
         return f"{self.current_module}/{name}" if self.current_module else name
 
 
@@ -168,6 +172,7 @@ def _by_name(model: nn.Module, args: tuple[Any, ...]) -> dict[str, Any]:
 
 
 def _labelled(value: Any, label: str) -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor in `value` with a path of keys or slots, such as "output/logits"."""
     if isinstance(value, Tensor):
         yield label, value
     elif isinstance(value, Mapping) or dataclasses.is_dataclass(value):
@@ -185,8 +190,8 @@ def _shape(tensor: Tensor) -> list[int]:
     return [tensor.size(0), *[-1] * (tensor.dim() - 1)] if tensor.is_nested else [*tensor.shape]
 
 
-def _without_idle_detaches(nodes: list[Node]) -> list[Node]:
-    """Autograd detaches what it saves for backward, which is no part of the model."""
+def _without_unused_detaches(nodes: list[Node]) -> list[Node]:
+    """Drop unused `detach` nodes, which autograd adds when it saves a tensor."""
     kept: list[Node] = []
     used: set[str] = set()
     for node in reversed(nodes):

@@ -13,7 +13,7 @@ from tensorvitals.core.module_names import is_within
 from tensorvitals.torch_internals import dynamo
 from tensorvitals.torch_internals.pytree import child_items
 
-# Packages of ours that wrap Module's methods. A test checks that they exist.
+# The tensorvitals packages that wrap Module's methods. A test checks that they exist.
 OWN_WRAPPER_PACKAGES = ("tensorvitals.capture", "tensorvitals.integrations")
 # Code from the Hugging Face Hub is loaded as "transformers_modules" or "diffusers_modules".
 _LIBRARIES = (
@@ -41,7 +41,10 @@ def first_custom_module(model: nn.Module) -> str | None:
 
 
 def _is_library_class(kind: type) -> bool:
-    """A subclass that only builds its layers counts as library code. A patched method does not."""
+    """Return whether a class adds no custom code to the forward.
+
+    A subclass that only builds its layers passes. A class with a patched method does not.
+    """
     return all(
         _is_library_value(member.fget if isinstance(member, property) else member)
         for name, member in vars(kind).items()
@@ -58,11 +61,11 @@ def _is_library_value(value: Any, depth: int = 0) -> bool:
     if isinstance(value, types.MethodType | classmethod | staticmethod):
         return _is_library_value(value.__func__)
     if isinstance(value, types.FunctionType):
-        # `functools.wraps` copies `__module__`, so the function's globals are asked instead.
+        # `functools.wraps` copies `__module__`, so the function's globals are checked instead.
         function = dynamo.uncompiled(value)
         wrapped = getattr(function, "__wrapped__", None)
-        home = getattr(function, "__globals__", {}).get("__name__", "")
-        return _is_library(home) and _is_library_value(wrapped)
+        module_name = getattr(function, "__globals__", {}).get("__name__", "")
+        return _is_library(module_name) and _is_library_value(wrapped)
     if not callable(value) or isinstance(value, nn.Module) or inspect.isbuiltin(value):
         return True
     return _is_library((value if isinstance(value, type) else type(value)).__module__)

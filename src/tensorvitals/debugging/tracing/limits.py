@@ -74,6 +74,7 @@ class Limits:
         return cls(_seconds_for_ranks() if shortest_timeout() else 10 * _MAX_SECONDS)
 
     def check_time(self, grace: float = 0.0) -> None:
+        """Raise `ResourceLimitError` if the deadline passed over `grace` seconds ago."""
         if time.monotonic() > self.deadline + grace:
             raise ResourceLimitError(f"the time limit of {self.seconds:.3g} s was reached")
 
@@ -81,11 +82,14 @@ class Limits:
         """Return what an experiment that starts now may allocate."""
         if CPU in self._ceilings:
             _release_free_heap()
-        free = {device: most - _in_use(device) for device, most in self._ceilings.items()}
+        free = {device: ceiling - _in_use(device) for device, ceiling in self._ceilings.items()}
         return MemoryBudget(free)
 
     def experiment_ended(self) -> None:
-        """Note the peak that it left, so that one diagnosis does not raise the next one's limit."""
+        """Record the experiment's peak memory, so it does not count as the job's.
+
+        Otherwise each diagnosis would raise the memory ceiling of the next one.
+        """
         for device, job_peak in self._job_peaks.items():
             _raised_peaks[device] = _peak(device), job_peak
 
@@ -102,15 +106,18 @@ class MemoryBudget:
 
     def fits(self, size: int) -> bool:
         """Return whether `size` more bytes fit on every device."""
-        return all(_allocated(device) + size <= most for device, most in self._ceilings.items())
+        return all(
+            _allocated(device) + size <= ceiling for device, ceiling in self._ceilings.items()
+        )
 
     def require(self, size: int = 0) -> None:
+        """Raise `ResourceLimitError` unless `size` more bytes fit on every device."""
         if not self.fits(size):
             raise out_of_memory()
 
 
 class IdleTimer:
-    """Tells when a process has used next to no CPU time for `seconds`."""
+    """Detects that a process has used almost no CPU time for `seconds`."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -161,7 +168,7 @@ def _has_stats(device: torch.device) -> bool:
 
 def _ceiling(device: torch.device) -> int:
     peak = _job_peak(device)
-    if device != CPU:  # where running out of memory only raises
+    if device != CPU:  # running out of device memory raises, and does not kill the process
         return max(int(peak * _PEAK_FACTOR), peak + _MIN_DEVICE_BYTES)
     available = _in_use(CPU) + psutil.virtual_memory().available
     hard_limit = min(available, limits.limits(None)["cgroup"] or math.inf)

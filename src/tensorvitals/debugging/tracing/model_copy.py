@@ -1,4 +1,4 @@
-"""A copy of the model to run experiments on, so that the one in training is never touched."""
+"""Copies a model for experiments, so that the model in training is never touched."""
 
 import collections
 import contextlib
@@ -29,7 +29,7 @@ from tensorvitals.torch_internals.pytree import ATOMS, child_items, have_equal_t
 _COPY_BYTES = 1 << 20
 _MAX_ITEMS = 10_000
 _OBJECT_DEPTH = 3
-_SHARED = (type, types.ModuleType, enum.Enum)
+_SHARED_TYPES = (type, types.ModuleType, enum.Enum)
 _SHARED_PACKAGES = ("logging", "threading", "torch.distributed")
 _CHANNEL_PACKAGES = {"_queue", "asyncio", "multiprocessing", "queue", "socket"}
 
@@ -56,12 +56,14 @@ class ModelCopy:
         self.isolation = isolation
         self.owned: set[int | None] = set()  # storages that may be written to
         self.originals: set[int] = set()  # ids of the modules and parameters in training
-        self.generator_ids: set[int] = set()  # of the torch generators that were cloned
-        self.leaves: list[Tensor] = []  # besides the weights, what gradients flow back to
+        self.generator_ids: set[int] = set()  # ids of the cloned torch generators
+        self.leaves: list[Tensor] = []  # the autograd leaves other than the weights
         self._precision = precision
         self._within = within
         self._copies: dict[int, tuple[Any, Any]] = {}
-        self._given = {id(p): weights[name] for name, p in named_weights(model) if name in weights}
+        self._replacement_weights = {
+            id(p): weights[name] for name, p in named_weights(model) if name in weights
+        }
         self._widened = _tensors_of(dict(named_layers(model))[within]) if precision else {}
         if precision is not None:
             narrow = [t for t in self._widened.values() if _is_narrower(t, precision)]
@@ -80,7 +82,7 @@ class ModelCopy:
         self._release()
 
     def prepare(self, forward: ForwardCall, is_first: bool) -> tuple[Any, Any]:
-        """Set the state that `forward` found, and return its arguments."""
+        """Restore the module state that `forward` began with, and copy its arguments."""
         for name, module in self.modules.items():
             module.training = name not in forward.in_eval_mode
         for name, saved in forward.state.items():
@@ -88,7 +90,7 @@ class ModelCopy:
             if owner in self.modules:
                 buffers = torch_internals.own_buffers(self.modules[owner])
                 table = buffers if key in buffers else vars(self.modules[owner])
-                # State that the last call left is kept, and with it the graph through time.
+                # Keep state that the previous call left, with its autograd graph through time.
                 if is_first or not have_equal_tensors(table.get(key), saved):
                     widen = is_within(owner, self._within)
                     table[key] = tree_map(saved, functools.partial(self._copy_tensor, widen=widen))
@@ -107,13 +109,13 @@ class ModelCopy:
 
     def _release(self) -> None:
         """Break every cycle through the copies, so that their memory is freed at once."""
-        for original, twin in self._copies.values():
-            if twin is original or type(twin) is not type(original):
+        for original, copied in self._copies.values():
+            if copied is original or type(copied) is not type(original):
                 continue
-            if type(twin) in (dict, list, collections.OrderedDict):
-                twin.clear()
-            elif generators.is_plain_instance(twin):
-                vars(twin).clear()
+            if type(copied) in (dict, list, collections.OrderedDict):
+                copied.clear()
+            elif generators.is_plain_instance(copied):
+                vars(copied).clear()
         self._copies.clear()
         self.leaves.clear()
         self.weights = {}
@@ -121,10 +123,10 @@ class ModelCopy:
     def _copy(self, value: Any, depth: int = 0) -> Any:
         if isinstance(value, types.FunctionType):  # as in `model.forward = compile(model.forward)`
             value = dynamo.uncompiled(value)
-        if type(value) in ATOMS or isinstance(value, _SHARED):
+        if type(value) in ATOMS or isinstance(value, _SHARED_TYPES):
             return value
         if id(value) not in self._copies:
-            self._copies[id(value)] = value, value  # what a cycle through a container finds
+            self._copies[id(value)] = value, value  # a placeholder, which ends cycles
             self._copies[id(value)] = value, self._copy_new(value, depth)
         return self._copies[id(value)][1]
 
@@ -135,12 +137,12 @@ class ModelCopy:
             if flat_shard(value) is not None:
                 raise ReplayError("its weights are sharded over the ranks")
             self.originals.add(id(value))
-            data = self._given.get(id(value), value)
+            data = self._replacement_weights.get(id(value), value)
             if data.shape != value.shape:
                 raise ReplayError(f"a weight has shape {[*value.shape]}, not {[*data.shape]}")
             widen = id(value) in self._widened
-            twin = self._copy_tensor(data.detach().to(value), widen=widen, is_weight=True)
-            return nn.Parameter(twin, value.requires_grad)
+            copied = self._copy_tensor(data.detach().to(value), widen=widen, is_weight=True)
+            return nn.Parameter(copied, value.requires_grad)
         if isinstance(value, Tensor):
             return self._copy_tensor(value, widen=not self._within or id(value) in self._widened)
         if isinstance(value, types.FunctionType):
@@ -170,17 +172,17 @@ class ModelCopy:
             return self._copy(inner)  # type: ignore[no-any-return]
         if isinstance(module, torch.jit.ScriptModule):
             raise ReplayError("it holds a TorchScript module, which cannot be copied safely")
-        twin = object.__new__(type(module))
-        self._copies[id(module)] = module, twin
+        copied = object.__new__(type(module))
+        self._copies[id(module)] = module, copied
         for name, value in vars(module).items():
             if torch_internals.is_hook_table(name):
-                # weight_norm, spectral_norm and pruning are part of the model, though hooks.
+                # weight_norm, spectral_norm and pruning are hooks, but part of the model.
                 value = collections.OrderedDict(filter(_is_torch_util, value.items()))
             if name != torch_internals.COMPILED_CALL:
-                vars(twin)[name] = self._copy(value)
+                vars(copied)[name] = self._copy(value)
         if any(kind.__name__ == "LightningModule" for kind in type(module).__mro__):
-            vars(twin)["log"] = _ignore  # which would add to the trainer's metrics
-        return twin
+            vars(copied)["log"] = _ignore  # `self.log` would add to the trainer's metrics
+        return copied
 
     def _copy_function(self, function: types.FunctionType) -> types.FunctionType:
         """Point a closure over a module, such as `lambda x: self.norm(x)`, at the module's copy."""
@@ -191,11 +193,11 @@ class ModelCopy:
             types.CellType(self._copy(cell.cell_contents)) if _holds_module(cell) else cell
             for cell in cells
         )
-        twin = types.FunctionType(
+        copied = types.FunctionType(
             function.__code__, function.__globals__, None, function.__defaults__, closure
         )
-        twin.__kwdefaults__ = function.__kwdefaults__
-        return twin
+        copied.__kwdefaults__ = function.__kwdefaults__
+        return copied
 
     def _copy_array(self, array: np.ndarray) -> np.ndarray:
         if self.isolation.is_child:
@@ -213,13 +215,13 @@ class ModelCopy:
             items = [self._copy(item, depth) for item in value]
             unchanged = all(new is old for new, old in zip(items, value, strict=True))
             return value if unchanged else tuple.__new__(type(value), items)
-        twin = copy.copy(value)
+        copied = copy.copy(value)
         for key, item in child_items(value):
-            twin[key] = self._copy(item, depth)
-        return twin
+            copied[key] = self._copy(item, depth)
+        return copied
 
     def _copy_object(self, value: Any, depth: int) -> Any:
-        """A helper such as a running average is copied; a handle on the outside world is not."""
+        """Copy a helper such as a running average, but not a handle like a logger."""
         kind: Any = type(value)
         is_handle = hasattr(kind, "__del__") or kind.__module__.startswith(_SHARED_PACKAGES)
         if is_handle or replay_flag.is_shared_with_replays(kind):
@@ -234,35 +236,35 @@ class ModelCopy:
         ]
         if not slots and not hasattr(value, "__dict__"):
             return value
-        twin = object.__new__(kind)
-        self._copies[id(value)] = value, twin
+        copied = object.__new__(kind)
+        self._copies[id(value)] = value, copied
         for slot in slots:
             with contextlib.suppress(AttributeError):  # it has no value yet
-                slot.__set__(twin, self._copy(slot.__get__(value), depth + 1))
+                slot.__set__(copied, self._copy(slot.__get__(value), depth + 1))
         if kind.__dictoffset__:
-            vars(twin).update(
+            vars(copied).update(
                 {key: self._copy(item, depth + 1) for key, item in vars(value).items()}
             )
-        return twin
+        return copied
 
     def _copy_tensor(self, tensor: Tensor, widen: bool, is_weight: bool = False) -> Tensor:
         if torch_internals.has_own_dispatch(tensor):
             raise ReplayError(f"it uses a {type(tensor).__name__}, which may involve other ranks")
-        twin = tensor.detach()
-        size = twin.numel() * twin.element_size()
-        if widen and self._precision and _is_narrower(twin, self._precision):
-            twin = twin.to(self._precision)
+        copied = tensor.detach()
+        size = copied.numel() * copied.element_size()
+        if widen and self._precision and _is_narrower(copied, self._precision):
+            copied = copied.to(self._precision)
         elif self.isolation.copies_large_tensors or (size < _COPY_BYTES and not is_weight):
             if size >= _COPY_BYTES:
                 self.isolation.memory.require(size)
-            twin = twin.clone()
+            copied = copied.clone()
         elif not tensor.requires_grad:
-            return twin
+            return copied
         else:
-            return self._with_graph(twin)
-        self.owned.add(torch_internals.storage_id(twin))
-        # No leaf, or the model could not change it in place as it did the original.
-        return self._with_graph(twin) if tensor.requires_grad else twin
+            return self._with_graph(copied)
+        self.owned.add(torch_internals.storage_id(copied))
+        # The copy must not be a leaf, or the model could not change it in place like the original.
+        return self._with_graph(copied) if tensor.requires_grad else copied
 
     def _with_graph(self, tensor: Tensor) -> Tensor:
         self.leaves.append(tensor.requires_grad_())
@@ -273,6 +275,7 @@ class ModelCopy:
 
 
 def named_weights(model: nn.Module) -> list[tuple[str, Tensor]]:
+    """Return each initialized parameter once, named without wrappers such as DDP."""
     found: dict[int, tuple[str, Tensor]] = {}
     for name, module in named_layers(model):
         for key, weight in torch_internals.own_parameters(module).items():
@@ -305,7 +308,7 @@ def _is_torch_util(entry: tuple[int, Any]) -> bool:
 
 
 class _UncopyableIterator:
-    """Stands for an iterator, a queue or an open file, which can be neither copied nor shared."""
+    """Replaces an iterator, queue or file, which can be neither copied nor shared."""
 
     def __init__(self, kind: type) -> None:
         self._name = kind.__name__
@@ -313,4 +316,5 @@ class _UncopyableIterator:
     def __next__(self, *_: object) -> Any:
         raise ReplayError(f"it uses a {self._name}, which the training also uses")
 
-    __iter__ = __getattr__ = __next__
+    __iter__ = __next__
+    __getattr__ = __next__

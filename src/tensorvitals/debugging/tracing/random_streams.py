@@ -72,7 +72,7 @@ class _DrawFrom(torch_internals.DispatchMode):
             return op(*args, **kwargs)
         if _takes_generator(op.overloadpacket):
             return op.overloadpacket(*args, **kwargs | {"generator": self._generator})
-        # The few that take none get the default generator for the length of the op.
+        # A few ops take no generator. The default one gets the private state while they run.
         default = torch.default_generator
         earlier = default.get_state()
         default.set_state(self._generator.get_state())

@@ -1,4 +1,4 @@
-"""What a forward depends on besides tensors: random state, autocast and the line that called it."""
+"""Reads and sets a forward's context: random state, autocast, and the user's source line."""
 
 import contextlib
 import os
@@ -29,6 +29,7 @@ _experiment_roots: list[CodeType] = []
 
 
 def random_state(devices: Iterable[torch.device], beyond_torch: bool) -> dict[str, Any]:
+    """Return torch's generator states, and with `beyond_torch` Python's and NumPy's too."""
     state: dict[str, Any] = {"cpu": torch.get_rng_state()}
     for device in devices:
         state[str(device)] = torch.get_device_module(device).get_rng_state(device)
@@ -36,7 +37,7 @@ def random_state(devices: Iterable[torch.device], beyond_torch: bool) -> dict[st
 
 
 def other_random_state() -> dict[str, Any]:
-    """Python's and NumPy's, which take fifty times as long to read as torch's."""
+    """Return Python's and NumPy's states, which take 50 times as long as torch's."""
     legacy: Any = np.random.get_state()
     return {"python": random.getstate(), "numpy": (legacy[0], legacy[1].tolist(), *legacy[2:])}
 
@@ -54,13 +55,14 @@ def set_random_state(state: dict[str, Any]) -> None:
 
 
 def autocast_state(devices: Iterable[torch.device]) -> dict[str, Any]:
+    """Return the autocast dtype of each device type for which autocast is enabled."""
     kinds = ("cpu", *(device.type for device in devices))
     return {k: torch.get_autocast_dtype(k) for k in kinds if torch.is_autocast_enabled(k)}
 
 
 @contextlib.contextmanager
 def autocast(state: dict[str, Any], devices: Iterable[torch.device]) -> Iterator[None]:
-    """Set exactly this state, whatever the caller's is."""
+    """Apply exactly this `autocast_state`, overriding any autocast of the caller's."""
     with contextlib.ExitStack() as stack:
         for kind in {"cpu", *(device.type for device in devices)}:
             # The cache would outlive this block if the user's autocast is open around it.
@@ -70,14 +72,15 @@ def autocast(state: dict[str, Any], devices: Iterable[torch.device]) -> Iterator
 
 
 def usable_device(name: str) -> torch.device:
-    """An incident from a GPU can be opened on a machine that has none."""
+    """Return the named device, or the CPU if it is absent, as for another machine's GPU."""
     device = torch.device(name)
     module = getattr(torch, device.type, None)
-    is_here = module is not None and (device.index or 0) < module.device_count()
-    return device if is_here else torch.device("cpu")
+    is_present = module is not None and (device.index or 0) < module.device_count()
+    return device if is_present else torch.device("cpu")
 
 
 def accelerators(tensors: Iterable[torch.Tensor | None]) -> list[torch.device]:
+    """Return the devices of the tensors, other than the CPU and meta."""
     devices = {tensor.device for tensor in tensors if tensor is not None and not tensor.is_cpu}
     return [device for device in devices if device.type != "meta"]
 
@@ -89,7 +92,7 @@ def experiment_root(function: Function) -> Function:
 
 
 def users_frame() -> FrameType | None:
-    """Return the innermost frame that is neither torch's nor ours, within a running experiment."""
+    """Return the innermost frame of the user's code. In an experiment, look only inside it."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code not in _experiment_roots:
         if not frame.f_code.co_filename.startswith(_NOT_USER_CODE):

@@ -56,7 +56,13 @@ class SharedWriteError(ReplayError):
 
 
 class Isolation:
-    """What an experiment is told about where it runs, and what it reports each op to."""
+    """An experiment's view of the sandbox: where it runs, and which limits apply.
+
+    Attributes:
+        memory: What the experiment may allocate.
+        is_child: Whether it runs in a forked child, where writes cannot reach the training.
+        copies_large_tensors: Whether the model copy must clone the tensors that it usually shares.
+    """
 
     def __init__(
         self,
@@ -79,6 +85,8 @@ class Isolation:
 
 
 class _Result(NamedTuple):
+    """What an experiment returned, or the error that ended it."""
+
     value: Any = None
     error: ReplayError | None = None
 
@@ -91,7 +99,7 @@ class Sandbox:
         inputs: The tensors that they give it.
         limits: The deadline and memory ceiling.
         allow_in_process: Whether custom code may run in this process if a fork is not safe. Pass
-            True if the user asked for the experiment, or the step is ruined already.
+            True if the user asked for the experiment, or the step has already failed.
         allow_fork: False if the user needs the model's output or a debugger.
     """
 
@@ -114,7 +122,7 @@ class Sandbox:
 
     @functools.cached_property
     def _thread_locals(self) -> list[threading.local]:
-        """The model may read these, and the child is forked by another thread."""
+        """All thread-local objects, which the forking thread needs for the model."""
         return [value for value in gc.get_objects() if issubclass(type(value), threading.local)]
 
     def run(self, experiment: Callable[[Isolation], T]) -> T:

@@ -19,7 +19,7 @@ _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
 def to_json(value: Any, store: Callable[[Tensor], str]) -> Any:
-    """`store` takes each tensor, and gives the key under which it will be found."""
+    """Encode `value` as JSON data. `store` saves each tensor, and returns its key."""
     if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
         return {"tensor": store(value), "device": str(value.device), "grad": value.requires_grad}
     if isinstance(value, float) and not math.isfinite(value):
@@ -45,6 +45,7 @@ def to_json(value: Any, store: Callable[[Tensor], str]) -> Any:
 
 
 def from_json(data: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """Decode the result of `to_json`. Raises `ReplayError` if it had to leave out an object."""
     if isinstance(data, list):
         return [from_json(item, tensors) for item in data]
     if not isinstance(data, dict):
@@ -69,7 +70,10 @@ def from_json(data: Any, tensors: Mapping[str, Tensor]) -> Any:
 
 
 def _rebuild(data: dict[str, Any], fields: dict[str, Any]) -> Any:
-    """Use the original class if it is loaded. A file never gets to import or call anything."""
+    """Rebuild a namedtuple or a record, with its original class if that is already imported.
+
+    A file never causes an import or a call.
+    """
     module, name = data["class"]
     kind = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     if "namedtuple" in data:

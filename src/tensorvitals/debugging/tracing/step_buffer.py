@@ -30,17 +30,17 @@ _COPY_BYTES = 4 << 20
 _MAX_FORWARDS = 1024
 _STATE_CONTAINERS = (list, tuple, dict)
 _MAX_ITEMS = 64  # in a list or dict that still counts as a module's state
-_SURVEY_PERIOD = 128  # steps between looks for new attributes and other sources of randomness
+_SCAN_PERIOD = 128  # steps between scans for new attributes and other sources of randomness
 
 
-class _Held:
-    """One step's forwards."""
+class _HeldStep:
+    """The forward calls that are held for one step, and their size."""
 
     def __init__(self) -> None:
         self.forwards: list[ForwardCall] = []
         self.bytes = 0
-        self.borrowed: list[tuple[Tensor, int]] = []  # with the version that each had
-        self.has_objects = False  # inputs that we cannot look into, and so cannot detach
+        self.borrowed: list[tuple[Tensor, int]] = []  # uncopied, with their versions
+        self.has_objects = False  # opaque inputs, whose tensors cannot be detached
         self.gap: str | None = None
         self.began_at = time.monotonic()
 
@@ -49,21 +49,29 @@ class _Held:
 
 
 class StepSnapshotBuffer:
+    """Holds the inputs, state and output gradients of the last two steps.
+
+    Args:
+        model_index: The watched model's modules, parameters and buffers.
+        limit: The most bytes to hold, which is `Incidents.hold_bytes`.
+        batch_dim: The dimension along which the inputs have their samples.
+    """
+
     def __init__(self, model_index: ModelIndex, limit: int, batch_dim: int) -> None:
         self.sample_ids: list[Any] | None = None
         self._model_index = model_index
         self._limit = limit
         self._batch_dim = batch_dim
-        self._now = _Held()
-        self._before = _Held()
+        self._current = _HeldStep()
+        self._previous = _HeldStep()
         self._steps = 0
         self._scale: Tensor | float = 1.0
         self._running: ForwardCall | None = None
         self._uses_other_randomness = False
-        self._survey()
-        self._at_first = {
+        self._scan_modules()
+        self._initial_attributes = {
             name: copy.deepcopy(table.get(key))
-            for name, table, key in self._spots
+            for name, table, key in self._state_locations
             if not tensor_leaves(table.get(key))
         }
 
@@ -72,8 +80,8 @@ class StepSnapshotBuffer:
 
         They are not saved, or a replay would undo a fix that changes one.
         """
-        now = {name: table.get(key) for name, table, key in self._spots}
-        states = [now, *(forward.state for forward in self._now.forwards)]
+        now = {name: table.get(key) for name, table, key in self._state_locations}
+        states = [now, *(forward.state for forward in self._current.forwards)]
         constants = {
             place.name
             for place in self._model_index.buffers.present()
@@ -84,7 +92,7 @@ class StepSnapshotBuffer:
         }
         return constants | {
             name
-            for name, first in self._at_first.items()
+            for name, first in self._initial_attributes.items()
             if all(
                 not tensor_leaves(state.get(name)) and state.get(name) == first for state in states
             )
@@ -92,11 +100,12 @@ class StepSnapshotBuffer:
 
     def step_seconds(self) -> float:
         """Return how long the open step has taken so far."""
-        return time.monotonic() - self._now.began_at
+        return time.monotonic() - self._current.began_at
 
     def snapshot(self) -> StepSnapshot:
-        now = self._now
-        before = self._before
+        """Return the current step's calls, with the loss scale divided out."""
+        now = self._current
+        before = self._previous
         gap = now.gap if now.is_intact() else "a large input or buffer has been overwritten since"
         if not now.forwards:
             gap = gap or "no call of the model was seen in this step"
@@ -109,18 +118,22 @@ class StepSnapshotBuffer:
         )
 
     def snapshot_of_validation(self, layer: str, inputs: Any) -> StepSnapshot:
-        """Validation is taken to change no state, so nothing is held for it beforehand."""
-        if self._surveyed_version != self._model_index.version:
-            self._survey()
-        forward = self._record_call(layer, inputs, 0, _Held())
+        """Return a snapshot of one call, built from current state.
+
+        Validation is assumed to change no state, so nothing is held for it beforehand.
+        """
+        if self._scanned_version != self._model_index.version:
+            self._scan_modules()
+        forward = self._record_call(layer, inputs, 0, _HeldStep())
         forward.grad_enabled = False
         forward.sample_ids = self.sample_ids
         return StepSnapshot([forward], [], self._batch_dim)
 
     def forward_begins(self, layer: str, inputs: Any, micro_batch: int) -> None:
-        self._running, now = None, self._now
-        if self._surveyed_version != self._model_index.version:
-            self._survey()
+        self._running = None
+        now = self._current
+        if self._scanned_version != self._model_index.version:
+            self._scan_modules()
         if now.gap is not None:
             return
         if not self._limit or len(now.forwards) >= _MAX_FORWARDS:
@@ -141,17 +154,17 @@ class StepSnapshotBuffer:
         self._running = None
         if forward is None:
             return
-        # Weakly, since a user who sums losses keeps every step's graph, and its hooks, alive.
+        # A weak reference, since summing losses keeps every step's graph, and its hooks, alive.
         held = weakref.ref(forward)
         for slot, tensor in enumerate(tensor_leaves(output)):
             if (node := tensor.grad_fn) is not None:
-                hook = functools.partial(_offer_gradient, weakref.ref(self), held, slot)
+                hook = functools.partial(_gradient_hook, weakref.ref(self), held, slot)
                 torch_internals.hook_gradient(tensor, node, {0: hook})
         if "python" in forward.random and not self._uses_other_randomness:
             other = rng_autocast.other_random_state().items()
             self._uses_other_randomness = any(forward.random[name] != now for name, now in other)
-        if self._is_surveying and len(self._now.forwards) == 1:
-            self._survey()
+        if self._is_scan_due and len(self._current.forwards) == 1:
+            self._scan_modules()
 
     def backward_begins(self, scale: Tensor | float) -> None:
         self._scale = scale
@@ -159,67 +172,73 @@ class StepSnapshotBuffer:
 
     def step_ends(self) -> None:
         self._steps += 1
-        ended = self._now
-        self._now = _Held()
-        self._before = _Held() if ended.has_objects or ended.gap else ended
-        for forward in self._before.forwards:
+        ended = self._current
+        self._current = _HeldStep()
+        self._previous = _HeldStep() if ended.has_objects or ended.gap else ended
+        for forward in self._previous.forwards:
             ended.bytes -= sum(g.nbytes for g in forward.gradients.values() if g is not None)
             forward.gradients = {}
 
     def release_memory(self) -> None:
-        self._now = _Held()
-        self._before = _Held()
+        self._current = _HeldStep()
+        self._previous = _HeldStep()
         self._running = None
 
     def restore_nonfinite_attributes(self) -> None:
-        """State such as a membrane potential would carry its NaN into every later step."""
-        at_start = self._now.forwards[0].state if self._now.forwards else {}
-        for name, table, key in self._spots:
+        """Reset state that became NaN or Inf in this step.
+
+        State such as a membrane potential would otherwise carry its NaN into every later step.
+        """
+        at_start = self._current.forwards[0].state if self._current.forwards else {}
+        for name, table, key in self._state_locations:
             if name in at_start and _flags(table.get(key)) & ~_flags(at_start[name]):
                 table[key] = tree_map(at_start[name], lambda tensor: tensor.detach().clone())
 
     def keep_gradient(self, forward: ForwardCall, slot: int, gradient: Tensor) -> None:
-        if gradient.layout != torch.strided or forward not in self._now.forwards:
+        if gradient.layout != torch.strided or forward not in self._current.forwards:
             return
         if (earlier := forward.gradients.get(slot)) is not None:
-            self._now.bytes -= earlier.nbytes
+            self._current.bytes -= earlier.nbytes
         forward.gradients[slot] = None
-        # One too large to hold at all must not cost us the previous batch.
-        if self._now.bytes + gradient.nbytes <= self._limit and self._has_room(gradient.nbytes):
+        # A gradient that can never fit must not evict the previous batch.
+        if self._current.bytes + gradient.nbytes <= self._limit and self._has_room(gradient.nbytes):
             forward.gradients[slot] = gradient.detach() if gradient.requires_grad else gradient
-            self._now.bytes += gradient.nbytes
+            self._current.bytes += gradient.nbytes
 
     @property
-    def _is_surveying(self) -> bool:
-        return self._steps < 3 or self._steps % _SURVEY_PERIOD == 0
+    def _is_scan_due(self) -> bool:
+        return self._steps < 3 or self._steps % _SCAN_PERIOD == 0
 
     def _has_room(self, wanted: int) -> bool:
-        if self._now.bytes + self._before.bytes + wanted > self._limit:
-            self._before = _Held()
-        return self._now.bytes + wanted <= self._limit
+        """Return whether `wanted` more bytes fit. May drop the previous step."""
+        if self._current.bytes + self._previous.bytes + wanted > self._limit:
+            self._previous = _HeldStep()
+        return self._current.bytes + wanted <= self._limit
 
-    def _survey(self) -> None:
+    def _scan_modules(self) -> None:
         """Find where modules keep state: buffers, and plain attributes such as a potential."""
         model_index = self._model_index
-        self._surveyed_version = model_index.version
+        self._scanned_version = model_index.version
         self._devices = rng_autocast.accelerators(model_index.parameters.tensors())
         self._modules = [(layer.name, layer.module) for layer in model_index.layers]
         custom = [
             (layer.name, layer.module) for layer in model_index.layers if not layer.is_builtin
         ]
         self._generators = generators.find(custom)
-        self._spots = [
+        self._state_locations = [
             (place.name, place.table, place.key) for place in model_index.buffers.present()
         ]
         for layer in model_index.layers:
             attributes = {} if layer.is_builtin else vars(layer.module)
-            self._spots += [
+            self._state_locations += [
                 (join(layer.name, key), attributes, key)
                 for key, value in attributes.items()
                 if not torch_internals.is_module_bookkeeping(key) and _is_state(value)
             ]
 
-    def _record_call(self, layer: str, inputs: Any, micro_batch: int, held: _Held) -> ForwardCall:
+    def _record_call(
+        self, layer: str, inputs: Any, micro_batch: int, held: _HeldStep
+    ) -> ForwardCall:
         def keep(tensor: Tensor) -> Tensor:
             if type(tensor) not in (Tensor, nn.Parameter) or torch_internals.is_func_wrapper(
                 tensor
@@ -238,21 +257,21 @@ class StepSnapshotBuffer:
             held.has_objects = True
             return value
 
-        def keep_nest(value: Any) -> Any:
+        def keep_tree(value: Any) -> Any:
             return keep(value) if type(value) is Tensor else tree_map(value, keep, note_object)
 
         args, kwargs = inputs
         with torch_internals.unobserved():
             state = {}
-            for name, table, key in self._spots:
+            for name, table, key in self._state_locations:
                 if type(value := table.get(key)) in ATOMS:
                     state[name] = value
                 elif _is_state(value):
                     state[name] = tree_map(value, keep)
-            beyond_torch = self._uses_other_randomness or self._is_surveying
+            beyond_torch = self._uses_other_randomness or self._is_scan_due
             return ForwardCall(
                 layer,
-                (tuple([keep_nest(arg) for arg in args]), keep_nest(kwargs) if kwargs else {}),
+                (tuple([keep_tree(arg) for arg in args]), keep_tree(kwargs) if kwargs else {}),
                 state,
                 [name for name, module in self._modules if not module.training],
                 rng_autocast.random_state(self._devices, beyond_torch),
@@ -264,7 +283,7 @@ class StepSnapshotBuffer:
 
 
 @never_compiled
-def _offer_gradient(
+def _gradient_hook(
     step_buffer: weakref.ref[StepSnapshotBuffer],
     forward: weakref.ref[ForwardCall],
     slot: int,
@@ -272,14 +291,14 @@ def _offer_gradient(
 ) -> None:
     if torch.compiler.is_compiling() or type(gradient) is not Tensor:
         return
-    keeper = step_buffer()
+    buffer = step_buffer()
     held = forward()
-    if keeper is not None and held is not None:
+    if buffer is not None and held is not None:
         try:
-            keeper.keep_gradient(held, slot, gradient)
-        except Exception as error:  # autograd calls this, so no guard of the watcher's is around it
+            buffer.keep_gradient(held, slot, gradient)
+        except Exception as error:  # autograd calls this hook, outside the watcher's error handling
             reraise_interrupt(error)
-            keeper.release_memory()
+            buffer.release_memory()
             warn(f"a step could not be held for replay ({error!r}). Training continues.")
 
 
@@ -288,7 +307,10 @@ def _flags(value: Any) -> int:
 
 
 def _is_state(value: Any, depth: int = 0) -> bool:
-    """Numbers and tensors, and small containers of them. Parameters are saved as weights."""
+    """Return whether `value` is a number, a plain tensor, or a small container of those.
+
+    A parameter is not state: it is saved with the weights.
+    """
     if type(value) is Tensor or type(value) in ATOMS:
         return True
     if not isinstance(value, _STATE_CONTAINERS) or len(value) > _MAX_ITEMS or depth > 2:
