@@ -39,8 +39,8 @@ from urllib.parse import parse_qsl
 from tensorvitals.core.utils import strict_json
 from tensorvitals.dashboard import api, run_registry, request
 route, _, query = sys.argv[1].partition("?")
-question = questions.Question(library.Library(Path(sys.argv[2])), parse_qsl(query))
-print(strict_json.dumps(question.answer(api.route(route))))
+asked = request.ApiRequest(run_registry.RunRegistry(Path(sys.argv[2])), parse_qsl(query))
+print(strict_json.dumps(asked.answer(api.route(route))))
 """
 _READINGS = {
     "`report`": (_COMMAND, "report"),

@@ -17,8 +17,8 @@ from tensorboard.util.tensor_util import make_tensor_proto
 from torch.utils.tensorboard import SummaryWriter
 
 import tensorvitals as vitals
-from tensorvitals.analysis.importers import checksums, tfrecords
 from tensorvitals.core.errors import ReadError
+from tensorvitals.core.utils import crc32c
 from tensorvitals.core.utils.console import VitalsWarning
 
 
@@ -55,16 +55,12 @@ def write_events(folder, summaries):
 
 
 def test_checksums_agree_with_tensorboard_at_every_length():
-    rng = np.random.default_rng(0)
-    data, lengths = rng.bytes(70_000), np.array([*range(300), 1024, 4097, 69_000])
-    starts = rng.integers(0, len(data) - lengths)
-    expected = [masked_crc32c(data[a : a + n]) for a, n in zip(starts, lengths, strict=True)]
-    assert checksums.masked_crc(data, starts, lengths).tolist() == expected
+    for length in (*range(300), 1024, 4097, 69_000):
+        data = np.random.default_rng(length).bytes(length)
+        assert crc32c.masked_crc32c(data) == struct.pack("<I", masked_crc32c(data))
 
 
-@pytest.mark.parametrize("chunk", [64, 2**20])
-def test_scalars_are_those_of_tensorboard(tmp_path, monkeypatch, chunk):
-    monkeypatch.setattr(tfrecords, "_CHUNK", chunk)
+def test_scalars_are_those_of_tensorboard(tmp_path):
     with SummaryWriter(tmp_path) as writer:
         for step in (-1, 0, 1, 127, 128, 128, 2**14, 2**40, 2**60):
             for tag in ("a", "损失/é", "x" * 118, "y" * 119, "z" * 300):

@@ -89,7 +89,7 @@ def test_values_are_as_noted(sample, name, count, expected):
 )
 def test_every_record_of_an_event_file_is_read(sample, records, scalars, media):
     (file,) = (SAMPLES / "tensorboard" / sample).iterdir()
-    assert sum(len(part.starts) for part in tfrecords.scan(file, pytest.fail)) == records
+    assert len(list(tfrecords.scan(file, pytest.fail))) == records
     recording = vitals.load(file)
     assert recording.metrics().num_rows == scalars
     items = recording.media()

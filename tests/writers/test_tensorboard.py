@@ -12,7 +12,7 @@ import warnings
 import numpy as np
 import PIL.Image
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from recorded import finding, output_of
 from werkzeug.test import Client
@@ -28,13 +28,13 @@ with warnings.catch_warnings():
     from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
     from tensorboard.compat.proto import event_pb2, summary_pb2
-    from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import crc32c
     from tensorboard.plugins import base_plugin
     from tensorboard.plugins.hparams.hparams_plugin import HParamsPlugin
     from tensorboard.plugins.pr_curve.pr_curves_plugin import PrCurvesPlugin
     from tensorboard.plugins.projector.projector_plugin import ProjectorPlugin
     from tensorboard.plugins.scalar.scalars_plugin import ScalarsPlugin
     from tensorboard.plugins.text.text_plugin import TextPlugin
+    from tensorboard.summary.writer.record_writer import RecordWriter
     from tensorboard.util.tensor_util import make_ndarray
 
 pytestmark = pytest.mark.filterwarnings("ignore:::tensorboard")
@@ -84,15 +84,12 @@ def opened(folder, *arguments, rank=0, world_size=1, **options):
     return writer
 
 
-@given(st.binary(max_size=40), st.sampled_from([0, 470, 505, 1500]))
-def test_the_checksum_is_tensorboards(tail, length):
+@given(st.binary(max_size=40), st.sampled_from([0, 470, 140_000]))
+@settings(max_examples=20, deadline=None)
+def test_a_record_is_framed_as_tensorboard_frames_it(tail, length):
     data = np.random.default_rng(length).bytes(length) + tail
-    assert tfrecord.crc32c(data) == crc32c(data)
-
-
-def test_the_checksum_of_a_long_record_is_tensorboards():
-    data = np.random.default_rng(0).bytes(140_000)
-    assert tfrecord.crc32c(data) == crc32c(data)
+    RecordWriter(file := io.BytesIO()).write(data)
+    assert tfrecord.framed(data) == file.getvalue()
 
 
 def test_scalars_keep_their_steps_and_what_is_not_finite():

@@ -1,12 +1,12 @@
 """Reduces layer statistics to the extremes of buckets of steps, reading one file at a time."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+from cachetools import LRUCache
 
 from tensorvitals.analysis.selection import where_label
 from tensorvitals.core.records import PARAMETER_SIGNALS, SeriesKey
@@ -140,9 +140,13 @@ class BinnedStats:
             self.flags = np.pad(self.flags, ((0, more), (0, 0)))
 
 
-_CACHE: OrderedDict[Hashable, BinnedStats] = (
-    OrderedDict()
-)  # of sealed files only, which never change
+def _cache_size(grid: BinnedStats) -> int:
+    """Return a grid's bytes, clamped so that at least one fits and at most `_GRIDS_TO_KEEP`."""
+    return min(max(2 * grid.low.nbytes, _BYTES_TO_KEEP // _GRIDS_TO_KEEP), _BYTES_TO_KEEP)
+
+
+# Holds the rows of sealed files only, which never change.
+_CACHE: LRUCache[Hashable, BinnedStats] = LRUCache(_BYTES_TO_KEEP, _cache_size)
 _LOCK = threading.Lock()
 
 
@@ -181,17 +185,9 @@ def reduce_run(
 
         reader.visit(attempt, "stats", add_live, add_sealed, StepSet.between(first, last))
     whole = kept.joined(live)
-    _keep(key, kept)
-    return whole
-
-
-def _keep(key: Hashable, grid: BinnedStats) -> None:
     with _LOCK:
-        _CACHE[key] = grid
-        while len(_CACHE) > _GRIDS_TO_KEEP or (
-            len(_CACHE) > 1 and sum(2 * one.low.nbytes for one in _CACHE.values()) > _BYTES_TO_KEEP
-        ):
-            _CACHE.popitem(last=False)
+        _CACHE[key] = kept
+    return whole
 
 
 @np.errstate(all="ignore")

@@ -21,7 +21,7 @@ def create_app(folder: Path, token: str, hosts: Collection[str], base_path: str)
     files = {path.relative_to(assets.STATIC).as_posix(): path for path in found}
     # The browser loads the page while NumPy and Arrow are being imported.
     loader = ThreadPoolExecutor(1)
-    answerer = loader.submit(_load_dispatcher, folder)
+    dispatcher = loader.submit(_load_dispatcher, folder)
     loader.shutdown(wait=False)
 
     async def page(request: Request) -> Response:
@@ -35,7 +35,7 @@ def create_app(folder: Path, token: str, hosts: Collection[str], base_path: str)
 
     routes = [
         Route("/", page),
-        Route("/api/{route:path}", lambda request: answerer.result()(request)),
+        Route("/api/{route:path}", lambda request: dispatcher.result()(request)),
         Route("/static/plotly.min.js", lambda _: FileResponse(plotly_js, media_type=_TYPES[".js"])),
         Route("/static/{name:path}", static),
     ]

@@ -1,10 +1,11 @@
-"""Keeps answers that are slow to find, for as long as their runs' files stay the same."""
+"""Caches responses that are slow to compute, until the files of their runs change."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
+
+from cachetools import LRUCache
 
 from tensorvitals.dashboard.request import ApiRequest
 from tensorvitals.dashboard.run_registry import RunRegistry
@@ -12,53 +13,56 @@ from tensorvitals.dashboard.run_registry import RunRegistry
 T = TypeVar("T")
 
 
-class Kept(OrderedDict[Hashable, tuple[str, T]]):
-    size = 0  # of all its answers
-
-
 class ResponseCache(Generic[T]):
-    """Past `most` in size, the answers used longest ago go. `runs` are the parameters of runs."""
+    """An LRU cache for each server, whose entries expire when a run's files change.
+
+    Args:
+        max_size: The limit on the total size. A larger response is cached on its own.
+        runs: The request parameters that name the runs on which a response depends.
+        size: Gives the size of a response.
+    """
 
     def __init__(
-        self, most: int, runs: tuple[str, ...] = ("run",), size: Callable[[T], int] = lambda _: 1
+        self,
+        max_size: int,
+        runs: tuple[str, ...] = ("run",),
+        size: Callable[[T], int] = lambda _: 1,
     ) -> None:
-        self._most = most
+        self._max_size = max_size
         self._runs = runs
         self._size = size
-        self._kept: WeakKeyDictionary[RunRegistry, Kept[T]] = WeakKeyDictionary()
+        self._caches: WeakKeyDictionary[RunRegistry, LRUCache[Hashable, tuple[str, T]]]
+        self._caches = WeakKeyDictionary()
         self._lock = threading.Lock()
 
-    def get(self, question: ApiRequest, key: Hashable, find: Callable[[], T]) -> T:
-        return self.stamped(question, key, find)[1]
+    def get(self, request: ApiRequest, key: Hashable, compute: Callable[[], T]) -> T:
+        return self.stamped(request, key, compute)[1]
 
-    def stamped(self, question: ApiRequest, key: Hashable, find: Callable[[], T]) -> tuple[str, T]:
-        """Return a stamp, and the answer.
+    def stamped(
+        self, request: ApiRequest, key: Hashable, compute: Callable[[], T]
+    ) -> tuple[str, T]:
+        """Return the stamp of the runs' files, and the response.
 
-        A live run changes between one chart and the next. A question that gives the `stamp` of an
-        earlier answer is content with what was found then.
+        A live run changes between one chart and the next. A request that passes the `stamp` of an
+        earlier response accepts the cached response even so.
         """
-        names = [question.text(run) for run in self._runs]
+        names = [request.text(run) for run in self._runs]
         key = key, *names
-        # Requests that come together wait for one answer, and do not each take its memory.
+        # Concurrent requests wait for one computation, so that its memory is needed only once.
         with self._lock:
-            kept = self._kept.setdefault(question.library, Kept())
-            stamp = kept[key][0] if key in kept else None
-            if stamp is None or stamp != question.text("stamp", None):
-                current = " ".join(map(question.library.stamp, names))
+            cache = self._caches.setdefault(
+                request.registry, LRUCache(self._max_size, self._size_of)
+            )
+            stamp = cache[key][0] if key in cache else None
+            if stamp is None or stamp != request.text("stamp", None):
+                current = " ".join(map(request.registry.stamp, names))
                 if current != stamp:
-                    if key in kept:
-                        self._drop(kept, key)
-                    self._make_room(kept, 1)  # so that old and new are not in memory together
-                    answer = find()
-                    self._make_room(kept, self._size(answer))
-                    kept[key] = current, answer
-                    kept.size += self._size(answer)
-            kept.move_to_end(key)
-            return kept[key]
+                    # Evict first, so that the old and the new response are not in memory together.
+                    cache.pop(key, None)
+                    if cache.currsize >= cache.maxsize:
+                        cache.popitem()
+                    cache[key] = current, compute()
+            return cache[key]
 
-    def _make_room(self, kept: Kept[T], needed: int) -> None:
-        while kept and kept.size + needed > self._most:
-            self._drop(kept, next(iter(kept)))
-
-    def _drop(self, kept: Kept[T], key: Hashable) -> None:
-        kept.size -= self._size(kept.pop(key)[1])
+    def _size_of(self, entry: tuple[str, T]) -> int:
+        return min(self._size(entry[1]), self._max_size)

@@ -17,13 +17,13 @@ from tensorvitals.dashboard.run_registry import RunRegistry, UnknownRunError
 
 class ApiDispatcher:
     def __init__(self, folder: Path) -> None:
-        self._library = RunRegistry(folder)
+        self._registry = RunRegistry(folder)
 
     def __call__(self, request: Request) -> Response:
         if (route := api.route(request.path_params["route"])) is None:
             return _error("There is no such route.", 404)
         try:
-            result = ApiRequest(self._library, request.query_params.multi_items()).answer(route)
+            result = ApiRequest(self._registry, request.query_params.multi_items()).answer(route)
         except (Error, OSError) as error:
             return _error(str(error), _status_of(error))
         except Exception as error:

@@ -8,7 +8,7 @@ from tensorvitals.dashboard.request import ApiRequest
 _FOUND: ResponseCache[list[Finding]] = ResponseCache(256)
 
 
-def findings_for(question: ApiRequest) -> list[Finding]:
-    reader = question.reader()
+def findings_for(request: ApiRequest) -> list[Finding]:
+    reader = request.reader()
     # A run can be killed without a change to any file, and some rules wait for its end.
-    return _FOUND.get(question, reader.run_status()["state"], lambda: findings_of(reader))
+    return _FOUND.get(request, reader.run_status()["state"], lambda: findings_of(reader))

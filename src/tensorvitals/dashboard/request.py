@@ -29,8 +29,8 @@ class File:
 class ApiRequest:
     """A request's parameters. One that is missing and has no default, or is wrong, is an error."""
 
-    def __init__(self, library: RunRegistry, parameters: Sequence[tuple[str, str]]) -> None:
-        self.library = library
+    def __init__(self, registry: RunRegistry, parameters: Sequence[tuple[str, str]]) -> None:
+        self.registry = registry
         self._parameters = parameters
         self._readers: dict[str, RunReader] = {}
 
@@ -39,10 +39,10 @@ class ApiRequest:
             return route(self)
         finally:
             for key, reader in self._readers.items():
-                self.library.note_damage(self.text(key), reader)
+                self.registry.note_damage(self.text(key), reader)
 
     def about(self, run: str) -> "ApiRequest":
-        return ApiRequest(self.library, [("run", run)])
+        return ApiRequest(self.registry, [("run", run)])
 
     def texts(self, key: str) -> list[str]:
         return [value for name, value in self._parameters if name == key]
@@ -76,7 +76,7 @@ class ApiRequest:
 
     def reader(self, key: str = "run") -> RunReader:
         if key not in self._readers:
-            self._readers[key] = self.library.open(self.text(key))
+            self._readers[key] = self.registry.open(self.text(key))
         return self._readers[key]
 
     def recording(self, key: str = "run") -> "Recording":

@@ -2,11 +2,12 @@
 
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+
+from cachetools import LRUCache
 
 from tensorvitals.analysis.listing import RunEntry, find_entries
 from tensorvitals.core.errors import ReadError
@@ -25,13 +26,15 @@ class RunRegistry:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser().resolve()
         self._entries: dict[str, RunEntry] = {}
-        self._logs: OrderedDict[str, RunReader] = OrderedDict()
+        self._logs: LRUCache[str, RunReader] = LRUCache(_LOGS_TO_KEEP)
         self._damage: dict[str, dict[Path, tuple[str, int]]] = {}  # why, and when it was written
         self._lock = threading.Lock()
 
     def entries(self) -> list[RunEntry]:
         """Search the folder again."""
-        found = (_named_in_unicode(self._up_to_a_link(one)) for one in find_entries(self.folder))
+        found = (
+            _named_in_unicode(self._stop_at_outside_link(one)) for one in find_entries(self.folder)
+        )
         self._entries = {entry.name: entry for entry in found}
         return list(self._entries.values())
 
@@ -57,8 +60,6 @@ class RunRegistry:
             self._files_inside(name)
             known = self._logs.pop(name, None)
             reader = self._logs[name] = known.current() if known else entry.open(warn=False)
-            if len(self._logs) > _LOGS_TO_KEEP:
-                self._logs.popitem(last=False)
         return reader
 
     def note_damage(self, name: str, reader: RunReader) -> None:
@@ -77,7 +78,7 @@ class RunRegistry:
             if _mtime(path) == written
         }
 
-    def _up_to_a_link(self, entry: RunEntry) -> RunEntry:
+    def _stop_at_outside_link(self, entry: RunEntry) -> RunEntry:
         """What lies beyond a link that leads out is not even named. The link stands for it."""
         for part in reversed(entry.path.relative_to(self.folder).parents):
             if not self._is_inside(self.folder / part):

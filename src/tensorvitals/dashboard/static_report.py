@@ -73,7 +73,7 @@ def render(path: Path | RunReader) -> str:
 
 
 def _answers(reader: RunReader, name: str) -> Iterator[dict[str, Any]]:
-    library = _SingleRunRegistry(reader)
+    registry = _SingleRunRegistry(reader)
     yield {"route": "runs/names", "asked": {}, "answer": {"names": [name]}}
     last: list[OfflineRequest] = [
         ("runs/pulse", {})
@@ -82,7 +82,7 @@ def _answers(reader: RunReader, name: str) -> Iterator[dict[str, Any]]:
     for route, parameters in [*listed, *last]:
         asked = {key: str(value) for key, value in parameters.items() if value is not None}
         try:
-            answer = api.all_routes()[route](ApiRequest(library, [("run", name), *asked.items()]))
+            answer = api.all_routes()[route](ApiRequest(registry, [("run", name), *asked.items()]))
         except Error as error:
             yield {"route": route, "asked": asked, "error": str(error)}
         else:

@@ -45,11 +45,11 @@ class CharModel(nn.Module):
     The mended model lets every position see itself.
     """
 
-    def __init__(self, alphabet: int, length: int, mended: bool = False) -> None:
+    def __init__(self, alphabet: int, length: int, fixed: bool = False) -> None:
         super().__init__()
         width = 64
         heads = 4
-        self.mended = mended
+        self.fixed = fixed
         self.embed = nn.Embedding(alphabet, width)
         self.position = nn.Embedding(length, width)
         self.blocks = nn.ModuleList(Block(width, heads) for _ in range(2))
@@ -59,7 +59,7 @@ class CharModel(nn.Module):
     def forward(self, characters: Tensor) -> Tensor:
         places = torch.arange(characters.size(1))
         hidden = (places > places[:, None]) | (characters == PAD)[:, None]
-        if self.mended:
+        if self.fixed:
             hidden &= places != places[:, None]
         x = self.embed(characters) + self.position(places)
         for block in self.blocks:

@@ -1,6 +1,5 @@
 """The demo's data: lines of real text, as padded rows of character numbers."""
 
-import codecs
 import random
 from collections import Counter
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tensorvitals.core.errors import ReadError
+from tensorvitals.core.utils.encoding import decode_text
 from tensorvitals.demo.model import PAD
 
 ALPHABET = 128  # padding, one number for all rare characters, and the commonest ones
@@ -25,10 +25,12 @@ def read_lines(path: Path | None) -> list[str]:
 
         return [line.strip() for topic in topics.values() for line in topic.splitlines()]
     try:
-        data = path.read_bytes()
+        text = decode_text(path.read_bytes())
     except OSError as error:
         raise ReadError(f"Cannot read {path}: {error.strerror}. Give a text file.") from None
-    lines = [line.strip() for line in _decode(data, path).splitlines()]
+    if "\0" in text:
+        raise ReadError(f"{path} is not text. Give a text file.")
+    lines = [line.strip() for line in text.splitlines()]
     if (count := sum(map(bool, lines))) < _MIN_LINES:
         raise ReadError(f"{path} has {count} lines of text. Give one with {_MIN_LINES} or more.")
     return lines
@@ -44,19 +46,8 @@ def batches(lines: list[str], steps: int) -> Iterator[tuple[list[int], Tensor]]:
     by_length = sorted(range(len(lines)), key=lambda index: -len(lines[index]))
     chooser = random.Random(0)
     for step in range(steps):
-        share = 0.3 + 0.7 * (step + 1) / steps
-        chosen = chooser.sample(by_length[: max(BATCH, round(share * len(lines)))], BATCH)
+        fraction = 0.3 + 0.7 * (step + 1) / steps
+        chosen = chooser.sample(by_length[: max(BATCH, round(fraction * len(lines)))], BATCH)
         rows = [[number_of.get(c, _RARE) for c in lines[index][: LENGTH + 1]] for index in chosen]
         padded = [row + [PAD] * (LENGTH + 1 - len(row)) for row in rows]
         yield [index + 1 for index in chosen], torch.tensor(padded)
-
-
-def _decode(data: bytes, path: Path) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if b"\0" in data:
-        raise ReadError(f"{path} is not text, or is UTF-16 with no byte order mark. Use UTF-8.")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")

@@ -20,7 +20,7 @@ def faulty_model() -> CharModel:
 
 
 def mended_model() -> CharModel:
-    return CharModel(ALPHABET, LENGTH, mended=True)
+    return CharModel(ALPHABET, LENGTH, fixed=True)
 
 
 def run_demo(text: Path | None, healthy: bool, steps: int | None, dir: Path) -> Path:

@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 # Loaded on first use, since each has libraries of its own.
-_HOMES = {
+_MODULES = {
     "Comet": "comet",
     "Command": "command",
     "MLflow": "mlflow",
@@ -42,9 +42,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -74,9 +74,9 @@ class Comet(TrackerWriter):
         self._experiment = experiment
 
     def open(self, run: RunInfo) -> None:
-        self._epochs, self._setbacks = EpochCounter(run.epoch + 1), FailureReporter(self)
+        self._epochs, self._failures = EpochCounter(run.epoch + 1), FailureReporter(self)
         if self._given is None:
-            self._make(run)
+            self._create_experiment(run)
         if not (self._experiment.alive or self._experiment.disabled):
             raise WriterError("the experiment has ended, or could not be started")
         self._experiment.log_parameters(dict(flatten(run.config)))
@@ -101,19 +101,19 @@ class Comet(TrackerWriter):
         if self._given is None and experiment is not None:
             experiment.log_other("state", state)  # Comet has no public way to mark a failure
             experiment.end()
-        self._setbacks.sum_up()
+        self._failures.warn_of_total()
 
-    def _make(self, run: RunInfo) -> None:
+    def _create_experiment(self, run: RunInfo) -> None:
         import comet_ml
 
-        bookmark = SavedRunId(self, run, "comet")
+        saved_id = SavedRunId(self, run, "comet")
         settings = {"name": run.name + rank_suffix(self, run), **_QUIET, **self._settings}
         # Comet takes its caller for the user's code, and here that is this file.
         logs_code = (
             settings.get("log_code", comet_ml.get_config("comet.auto_log.code")) is not False
         )
         start = {
-            "experiment_key": bookmark.read(),
+            "experiment_key": saved_id.read(),
             "experiment_config": comet_ml.ExperimentConfig(**settings | {"log_code": False}),
             **self._start,
         }
@@ -123,7 +123,7 @@ class Comet(TrackerWriter):
         if running is not None and not running.ended:
             raise WriterError("starting an experiment would end the one that is running; pass it")
         self._experiment = comet_ml.start(**start)
-        bookmark.write(self._experiment.get_key())
+        saved_id.write(self._experiment.get_key())
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         if logs_code and script and Path(script).is_file():
             self._experiment.log_code(file_name=script)

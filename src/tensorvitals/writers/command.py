@@ -82,7 +82,7 @@ class Command(Writer):
         return name in self.names and super().takes(name)
 
     def open(self, run: RunInfo) -> None:
-        self._run_name, self._epochs, self._setbacks = (
+        self._run_name, self._epochs, self._failures = (
             run.name,
             EpochCounter(run.epoch + 1),
             FailureReporter(self),
@@ -107,7 +107,7 @@ class Command(Writer):
         self._epochs.end(step)
 
     def close(self, state: str) -> None:
-        self._setbacks.sum_up()
+        self._failures.warn_of_total()
         if state == "finished" and self.findings is None and not self._has_run:
             missing = ", ".join(map(repr, sorted(self.names - set(self._values))))
             warn(f"the writer Command never ran, since it got no metric or text named {missing}.")
@@ -127,7 +127,7 @@ class Command(Writer):
         # A file and not a pipe, which a child that the command leaves behind would keep open.
         with tempfile.TemporaryFile() as errors:
             if (failure := _execute(args, env, errors, self.timeout)) is not None:
-                self._setbacks.report(f"{args[0]} {failure}", _last_line(errors))
+                self._failures.report(f"{args[0]} {failure}", _last_line(errors))
 
 
 def _execute(args: list[str], env: dict[str, str], errors: IO[bytes], limit: float) -> str | None:

@@ -37,7 +37,7 @@ class FailureReporter:
     def __init__(self, writer: Writer) -> None:
         self._label = type(writer).__name__
         self._raises = writer.on_error == "raise"
-        self._told: set[str] = set()
+        self._reported: set[str] = set()
         self._count = 0
 
     def report(self, reason: str, detail: str = "") -> None:
@@ -45,12 +45,12 @@ class FailureReporter:
         if self._raises:
             raise WriterError(text)
         self._count += 1
-        if reason not in self._told and len(self._told) < _MAX_WARNINGS:
-            self._told.add(reason)
+        if reason not in self._reported and len(self._reported) < _MAX_WARNINGS:
+            self._reported.add(reason)
             warn(f"the writer {self._label}: {text}. It goes on, and will not repeat this.")
 
-    def sum_up(self) -> None:
-        if self._count > len(self._told):
+    def warn_of_total(self) -> None:
+        if self._count > len(self._reported):
             warn(f"the writer {self._label} failed {self._count:,} times in all.")
 
 

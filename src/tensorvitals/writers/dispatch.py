@@ -34,52 +34,54 @@ class WriterPool:
         from_other_ranks: Callable[[], list[Finding]],
         is_provisional: bool = False,
     ) -> None:
-        self._outlets = [
+        self._workers = [
             _WriterWorker(writer, run, series, from_other_ranks if _relays(writer, run) else list)
             for writer in writers
             if writer.ranks is None or run.rank in writer.ranks
         ]
-        self.are_open = bool(self._outlets)
-        self._want_rows = [outlet for outlet in self._outlets if outlet.writer.layer_stats]
+        self.are_open = bool(self._workers)
+        self._layer_stats_workers = [
+            worker for worker in self._workers if worker.writer.layer_stats
+        ]
         if not is_provisional:
             self.confirm()
 
     def confirm(self) -> None:
         """Let the writers open. A flush or the run's end does so too."""
-        for outlet in self._outlets:
-            outlet.may_open.set()
+        for worker in self._workers:
+            worker.may_open.set()
 
     def discard(self) -> None:
         """Leave unopened the writers of a run that turned out to be another job's."""
-        for outlet in self._outlets:
-            outlet.is_discarded = True
+        for worker in self._workers:
+            worker.is_discarded = True
         self.confirm()
 
     def send(self, record: Record) -> None:
         """Call this from one thread at a time."""
-        for outlet in self._want_rows if isinstance(record, bytes) else self._outlets:
-            outlet.put(record)
+        for worker in self._layer_stats_workers if isinstance(record, bytes) else self._workers:
+            worker.put(record)
 
     def raise_failures(self) -> None:
         """Raise, once, for a writer with on_error="raise" that has failed."""
-        for outlet in self._outlets:
-            if (error := outlet.failure) is not None:
-                outlet.failure = None
-                raise WriterError(f"{outlet.label} failed: {_reason(error)}") from error
+        for worker in self._workers:
+            if (error := worker.failure) is not None:
+                worker.failure = None
+                raise WriterError(f"{worker.label} failed: {_reason(error)}") from error
 
     def flush(self) -> None:
         # One that has yet to answer the last request is not waited for again.
-        requests = [outlet.ask_to_flush() for outlet in self._outlets if not outlet.is_flushing]
+        requests = [worker.ask_to_flush() for worker in self._workers if not worker.is_flushing]
         deadline = time.monotonic() + FLUSH_SECONDS
         for done in requests:
             done.wait(max(deadline - time.monotonic(), 0))
 
     def close(self, state: str) -> None:
-        for outlet in self._outlets:
-            outlet.ask_to_close(state)
+        for worker in self._workers:
+            worker.ask_to_close(state)
         deadline = time.monotonic() + CLOSE_SECONDS
-        for outlet in self._outlets:
-            outlet.join(max(deadline - time.monotonic(), 0))
+        for worker in self._workers:
+            worker.join(max(deadline - time.monotonic(), 0))
 
 
 class _WriterWorker:
@@ -95,7 +97,7 @@ class _WriterWorker:
         self.failure: Exception | None = None
         self._run = run
         self._relayed = relayed
-        self._feed = RecordFilter(writer, series)
+        self._filter = RecordFilter(writer, series)
         self._queue: deque[tuple[Record | threading.Event, int]] = deque()
         self._added = self._removed = 0  # bytes; each is written by one side only
         self._flushed = threading.Event()
@@ -106,12 +108,12 @@ class _WriterWorker:
         self._state: str | None = None  # the run's, once it has ended
         self._is_dropped = False
         self._has_overflowed = False
-        self._is_given_up = False
+        self._has_timed_out = False
         self._closed_early = False
         self._known: set[tuple[str, int, int, str]] = set()
         self._thread = threading.Thread(target=self._work, name="tensorvitals-outlet", daemon=True)
         self._thread.start()
-        self._precede_exit_hooks()
+        self._register_exit_hook()
 
     @property
     def is_flushing(self) -> bool:
@@ -151,18 +153,18 @@ class _WriterWorker:
         self._wake.set()
 
     def join(self, seconds: float) -> None:
-        if threading.current_thread() is self._thread or self._is_given_up:
+        if threading.current_thread() is self._thread or self._has_timed_out:
             return
         self._thread.join(seconds)
         if self._thread.is_alive() and not self._is_dropped:
             self._is_dropped = True
-            self._is_given_up = True
+            self._has_timed_out = True
             warn(
                 f"{self.label} had not finished {CLOSE_SECONDS:.0f} s after the run's end, and "
                 f"misses its last {len(self._queue):,} records. The run folder has them."
             )
 
-    def _precede_exit_hooks(self) -> None:
+    def _register_exit_hook(self) -> None:
         """Such hooks run before those of `atexit`, the last first. Thread pools end in one."""
         if not self.writer.closes_with_main_thread:
             return
@@ -172,8 +174,8 @@ class _WriterWorker:
         pid = os.getpid()
 
         def hook() -> None:
-            if os.getpid() == pid and (outlet := reference()) is not None:
-                outlet._close_early()
+            if os.getpid() == pid and (worker := reference()) is not None:
+                worker._close_early()
 
         with contextlib.suppress(AttributeError, RuntimeError):  # the exit has begun
             threading._register_atexit(hook)  # type: ignore[attr-defined]
@@ -194,8 +196,8 @@ class _WriterWorker:
             return
         try:
             self.writer.open(self._run)
-            self._precede_exit_hooks()  # also those that the client has just added
-            self._pass_on()
+            self._register_exit_hook()  # also those that the client has just added
+            self._deliver_until_closed()
         except Exception as error:
             self._fail(error)
             with contextlib.suppress(Exception):
@@ -206,7 +208,7 @@ class _WriterWorker:
         except Exception as error:
             self._fail(error)
 
-    def _pass_on(self) -> None:
+    def _deliver_until_closed(self) -> None:
         relayed_at = time.monotonic()
         while not self._is_dropped:
             self._wake.clear()
@@ -217,26 +219,26 @@ class _WriterWorker:
                 self._relay()
                 relayed_at = time.monotonic()
             if has_ended:
-                self._feed.release()
+                self._filter.release()
                 return
-            self._feed.idle()
+            self._filter.idle()
             self._wake.wait(_POLL_SECONDS)
 
     def _take(self, record: Record | threading.Event, size: int) -> None:
         self._removed += size
         if isinstance(record, threading.Event):
-            self._feed.release()
+            self._filter.release()
             self.writer.flush()
             record.set()
         else:
-            self._feed.take(record)
+            self._filter.take(record)
 
     def _relay(self) -> None:
         for finding in self._relayed():
             key = finding.kind, finding.step, finding.rank, finding.where
             if key not in self._known:
                 self._known.add(key)
-                self._feed.take(finding)
+                self._filter.take(finding)
 
     def _fail(self, error: Exception) -> None:
         self._is_dropped = True

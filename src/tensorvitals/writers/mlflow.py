@@ -72,15 +72,15 @@ class MLflow(TrackerWriter):
         self._client: Any = None
 
     def open(self, run: RunInfo) -> None:
-        self._setbacks = FailureReporter(self)
+        self._failures = FailureReporter(self)
         self._is_own = False
         self._batch: list[Any] = []
         self._sent_at = monotonic()
         self._connect()
-        theirs = self._find_theirs()
-        stored = theirs or self._make(run)
+        user_run = self._find_user_run()
+        stored = user_run or self._create_run(run)
         self._id = stored.info.run_id
-        self._is_own = theirs is None
+        self._is_own = user_run is None
         self._artifact_uri: str = stored.info.artifact_uri
         self._keys = _MetricKeys(stored.data.metrics, _is_folder(self._client.tracking_uri))
         self._write_config(run.config, stored.data.params)
@@ -122,7 +122,7 @@ class MLflow(TrackerWriter):
             self._client = None
             if self._is_own:
                 client.set_terminated(self._id, _STATUSES[state])
-        self._setbacks.sum_up()
+        self._failures.warn_of_total()
 
     def _connect(self) -> None:
         """Make the client. A folder gets a database if MLflow refuses its old file store."""
@@ -143,7 +143,7 @@ class MLflow(TrackerWriter):
             self._client = mlflow.MlflowClient(uri)
             info(f"MLflow logs to {uri}")
 
-    def _find_theirs(self) -> Any:
+    def _find_user_run(self) -> Any:
         # Azure ML names its job's run in this variable.
         of_job = os.environ.get("MLFLOW_RUN_ID") if self._experiment is None else None
         if self._given is None and self._active is not None:
@@ -152,14 +152,14 @@ class MLflow(TrackerWriter):
                 return active
         return self._client.get_run(known) if (known := self._given or of_job) else None
 
-    def _make(self, run: RunInfo) -> Any:
+    def _create_run(self, run: RunInfo) -> Any:
         client = self._client
-        bookmark = SavedRunId(self, run, f"mlflow-{checksum(self._experiment or '')}")
-        if (earlier := self._find_earlier(bookmark.read())) is not None:
+        saved_id = SavedRunId(self, run, f"mlflow-{checksum(self._experiment or '')}")
+        if (earlier := self._find_earlier(saved_id.read())) is not None:
             client.update_run(earlier.info.run_id, status="RUNNING")
             return earlier
         made = client.create_run(self._experiment_id(), run_name=run.name + rank_suffix(self, run))
-        bookmark.write(made.info.run_id)
+        saved_id.write(made.info.run_id)
         return made
 
     def _find_earlier(self, run_id: str | None) -> Any:

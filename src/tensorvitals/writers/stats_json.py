@@ -79,7 +79,7 @@ class StatsJson(Writer):
         self._is_stale = False
         self._due = 0.0
         self._array = GrowingArray(path)
-        self._take_over(path, run, self._array)
+        self._adopt_existing_file(path, run, self._array)
 
     def write_metrics(self, step: int, values: dict[str, float], time: float) -> None:
         assert self._array is not None
@@ -113,19 +113,19 @@ class StatsJson(Writer):
                 self._array.close()
                 self._array = None
 
-    def _take_over(self, path: Path, run: RunInfo, array: GrowingArray) -> None:
+    def _adopt_existing_file(self, path: Path, run: RunInfo, array: GrowingArray) -> None:
         try:
             rows = _read(path) or []
         except ReadError:
             info(f"{path} cannot be read, so it is now {path.replace(_backup_of(path)).name}.")
             return
-        goes_on = run.is_resumed or run.first_step > 0
-        kept = [row for row in rows if not (goes_on and _is_from(row, run.first_step))]
+        is_continuation = run.is_resumed or run.first_step > 0
+        kept = [row for row in rows if not (is_continuation and _is_from(row, run.first_step))]
         last = _last_epoch(kept)
         first = self._epochs.current
         is_own = run.is_resumed and self.path is None
         # Tensorpack's rule; but a run can also go on from the middle of an epoch.
-        if not (last is None or last + 1 == first or (goes_on and last == first) or is_own):
+        if not (last is None or last + 1 == first or (is_continuation and last == first) or is_own):
             info(
                 f"{path} ends with epoch {last} and this run begins with epoch {first}, "
                 f"so the file is now {path.replace(_backup_of(path)).name}."

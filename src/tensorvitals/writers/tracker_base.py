@@ -18,7 +18,7 @@ from tensorvitals.writers.common import FailureReporter, rank_suffix
 
 
 class TrackerWriter(Writer):
-    _setbacks: FailureReporter
+    _failures: FailureReporter
 
     def __deepcopy__(self, memo: object) -> TrackerWriter:
         """The copy writes to the same experiment, whose connection cannot be copied."""
@@ -32,7 +32,7 @@ class TrackerWriter(Writer):
             if self.on_error == "raise":
                 raise
             detail = f"{media.name!r}: {type(error).__name__}: {error}"
-            self._setbacks.report(f"a {media.kind} was refused", detail)
+            self._failures.report(f"a {media.kind} was refused", detail)
 
     def _write_media(self, media: Media) -> None:
         raise NotImplementedError

@@ -75,12 +75,12 @@ class Wandb(TrackerWriter):
         self._is_own = False
 
     def open(self, run: RunInfo) -> None:
-        self._setbacks = FailureReporter(self)
+        self._failures = FailureReporter(self)
         self._defined: set[str] = set()
-        self._run = self._given or self._find_theirs()
+        self._run = self._given or self._find_user_run()
         self._is_own = self._run is None
         if self._is_own:
-            self._make(run)
+            self._create_run(run)
         self._run.config.update(run.config, allow_val_change=True)
         self._run.define_metric(STEP, hidden=True)
 
@@ -102,22 +102,22 @@ class Wandb(TrackerWriter):
         self._run = self._given
         if self._is_own and run is not None:
             run.finish(exit_code=_EXIT_CODES[state])
-        self._setbacks.sum_up()
+        self._failures.warn_of_total()
 
-    def _find_theirs(self) -> Any:
+    def _find_user_run(self) -> Any:
         """Return the user's run if ours would get the same id, as under a sweep's agent."""
         import wandb
 
         wanted = self._init.get("id") or os.environ.get("WANDB_RUN_ID")
         return wandb.run if wandb.run is not None and wandb.run.id == wanted else None
 
-    def _make(self, run: RunInfo) -> None:
+    def _create_run(self, run: RunInfo) -> None:
         import wandb
 
-        bookmark = SavedRunId(self, run, "wandb")
+        saved_id = SavedRunId(self, run, "wandb")
         init: dict[str, Any] = {"name": run.name + rank_suffix(self, run)}
         init["reinit"] = "create_new"  # or else it would hand us a run of the user's
-        init |= {"id": earlier, "resume": "allow"} if (earlier := bookmark.read()) else {}
+        init |= {"id": earlier, "resume": "allow"} if (earlier := saved_id.read()) else {}
         # Capturing the terminal can set a signal handler, which only the main thread may do.
         settings = self._init.get("settings") or {}
         settings = {"console": "off", **settings} if isinstance(settings, Mapping) else settings
@@ -125,7 +125,7 @@ class Wandb(TrackerWriter):
         self._run = wandb.init(**init)
         # Or else the user's next `wandb.init()` would return this run, or finish it.
         wandb.setup().remove_active_run(self._run)
-        bookmark.write(self._run.id)
+        saved_id.write(self._run.id)
 
     def _log(self, step: int, values: Mapping[str, Any]) -> None:
         row = {_key(name): value for name, value in values.items()}

@@ -35,7 +35,7 @@ _MAX_CHARACTERS = 3000
 
 class _Failure(NamedTuple):
     reason: str
-    may_pass: bool
+    is_retryable: bool
     pause: float = 0.0  # that the server asks for
 
 
@@ -72,8 +72,8 @@ class Webhook(Writer):
         return False
 
     def open(self, run: RunInfo) -> None:
-        self._run_name, self._setbacks = run.name, FailureReporter(self)
-        self._is_sound = True
+        self._run_name, self._failures = run.name, FailureReporter(self)
+        self._has_not_raised = True
 
     def write_finding(self, finding: Finding) -> None:
         if reaches(finding, self.severity):
@@ -81,19 +81,19 @@ class Webhook(Writer):
 
     def close(self, state: str) -> None:
         # After a failure of the writer's own, `state` says nothing of the run.
-        if self.on_end and self._is_sound:
+        if self.on_end and self._has_not_raised:
             self._send(
                 f"{self._run_name}: the run {'was' if state == 'interrupted' else 'has'} {state}."
             )
-        self._setbacks.sum_up()
+        self._failures.warn_of_total()
 
     def _send(self, text: str) -> None:
         text = text if len(text) <= _MAX_CHARACTERS else f"{text[:_MAX_CHARACTERS]}…"
         # Slack acts on these three, as in <!channel>, and wants no others escaped.
         body = json.dumps({"text": html.escape(text, quote=False)}).encode()
         if (failure := self._deliver(body)) is not None:
-            self._is_sound = self.on_error != "raise"
-            self._setbacks.report(f"a message was not delivered: {failure.reason}")
+            self._has_not_raised = self.on_error != "raise"
+            self._failures.report(f"a message was not delivered: {failure.reason}")
 
     def _deliver(self, body: bytes) -> _Failure | None:
         deadline = monotonic() + self.timeout
@@ -103,7 +103,7 @@ class Webhook(Writer):
             if (failure := _post_within(seconds, self._url, body)) is None:
                 return None
             pause = max(backoff, failure.pause)
-            if not (failure.may_pass and tries_left and monotonic() + pause < deadline):
+            if not (failure.is_retryable and tries_left and monotonic() + pause < deadline):
                 break
             sleep(pause)
             backoff *= 2
@@ -123,7 +123,7 @@ def _post_within(seconds: float, url: str, body: bytes) -> _Failure | None:
     except RuntimeError:  # some Pythons start no thread at exit
         return _post(seconds, url, body)
     thread.join(seconds)
-    return outcome[0] if outcome else _Failure("no answer in time", may_pass=True)
+    return outcome[0] if outcome else _Failure("no answer in time", is_retryable=True)
 
 
 def _post(seconds: float, url: str, body: bytes) -> _Failure | None:
@@ -140,7 +140,7 @@ def _post(seconds: float, url: str, body: bytes) -> _Failure | None:
     except Exception as error:
         cause = reason if isinstance(reason := getattr(error, "reason", None), OSError) else error
         is_late = isinstance(cause, TimeoutError)
-        return _Failure("no answer in time" if is_late else type(cause).__name__, may_pass=True)
+        return _Failure("no answer in time" if is_late else type(cause).__name__, is_retryable=True)
     if 200 <= status < 300:
         return None
     return _Failure(f"HTTP status {status}", status == 429 or status >= 500, _seconds(retry_after))

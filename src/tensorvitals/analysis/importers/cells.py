@@ -48,7 +48,7 @@ def parse_number(cell: object, mark: str | None = ".") -> float | None:
         return cell if isinstance(cell, float) else float(Decimal(cell))
     if not isinstance(cell, str) or "_" in (text := _clean_cell(cell)):  # `float` takes 2024_01
         return None
-    is_share = text.endswith("%")
+    is_percentage = text.endswith("%")
     text = text.rstrip("% ")
     if _GROUPED[","].fullmatch(text) and (mark == "." or "." in text or text.count(",") > 1):
         text = text.replace(",", "")
@@ -60,7 +60,7 @@ def parse_number(cell: object, mark: str | None = ".") -> float | None:
         value = float(text := text.replace(",", "."))
     except ValueError:
         return None
-    return float(Decimal(repr(value)) / 100) if is_share else value
+    return float(Decimal(repr(value)) / 100) if is_percentage else value
 
 
 def strip_thousands_marks(counts: list[object]) -> list[object]:

@@ -32,7 +32,7 @@ class Header(NamedTuple):
     names: list[str]
 
 
-def read(path: Path, text: str, damaged: Callable[[str], None]) -> Log:
+def read(path: Path, text: str, on_damage: Callable[[str], None]) -> Log:
     if (header := find_header(text)) is None:
         raise ReadError(
             f"{path} has no row of column names with numbers under it. Add one, such as "
@@ -42,17 +42,17 @@ def read(path: Path, text: str, damaged: Callable[[str], None]) -> Log:
         rows = [row for row in rows_of(text, header.delimiter) if row[0] > header.line]
     except csv.Error as error:
         raise ReadError(f"Cannot read {path}: {error}. Look for a quote left open.") from None
-    if rows and not text.endswith("\n") and _is_torn(rows, len(header.names)):
+    if rows and not text.endswith("\n") and _is_truncated(rows, len(header.names)):
         rows.pop()
 
-    sheet = TabularLog(path, damaged)
+    table = TabularLog(path, on_damage)
     has_commas = header.delimiter != "," or '"' in text
     if has_commas and "," in text:
         mark = cells.find_decimal_mark(chain.from_iterable(row for _, row in rows))
         if header.delimiter == ";":  # which is what is used where commas are decimal marks
-            sheet.decimal_mark = mark or ","
+            table.decimal_mark = mark or ","
         else:
-            sheet.decimal_mark = mark if mark in (".", ",") else None
+            table.decimal_mark = mark if mark in (".", ",") else None
     names, places = _columns(path, header.names, header.line, rows)
     axes = {name for name in header.names if is_axis(name)}
     for line, row in rows:
@@ -68,8 +68,8 @@ def read(path: Path, text: str, damaged: Callable[[str], None]) -> Log:
                 "points or with semicolons between the cells."
             )
         else:
-            sheet.add(line, [(names[place], row[place]) for place in _within(row, places)])
-    return sheet.to_log()
+            table.add(line, [(names[place], row[place]) for place in _within(row, places)])
+    return table.to_log()
 
 
 def find_header(text: str) -> Header | None:
@@ -107,10 +107,10 @@ def _header_score(names: list[str], below: list[list[str]], delimiter: str) -> t
 def rows_of(text: str, delimiter: str) -> Iterator[Row]:
     lines = (line.strip(" \n") + "\n" for line in io.StringIO(text))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    has_guards = "'" in text
+    has_escapes = "'" in text
     for row in reader:
         row = [cell.strip() for cell in row]
-        if has_guards:
+        if has_escapes:
             row = [cell[1:] if _FORMULA_ESCAPE.match(cell) else cell for cell in row]
         if any(row):
             yield reader.line_num, row
@@ -120,7 +120,7 @@ def _has_number(row: list[str]) -> bool:
     return any(cells.parse_number(cell) is not None for cell in row)
 
 
-def _is_torn(rows: list[Row], width: int) -> bool:
+def _is_truncated(rows: list[Row], width: int) -> bool:
     """Editors leave out the last line end too, so a row that looks whole is taken as whole."""
     last = rows[-1][1]
     before = rows[-2][1] if len(rows) > 1 else [""] * width

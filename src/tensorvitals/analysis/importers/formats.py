@@ -44,18 +44,18 @@ def looks_like_log(path: Path) -> bool:
 
 
 def read(
-    root: Path, files: Sequence[Path], damaged: Callable[[Path, str], None]
+    root: Path, files: Sequence[Path], on_damage: Callable[[Path, str], None]
 ) -> tuple[str, Log]:
     """Return the name of the format, and the log. Only TensorBoard's has several files."""
     path = files[0]
     if is_event_file(path) or _begins_with_record(path):
         from tensorvitals.analysis.importers import tensorboard
 
-        return "TensorBoard", tensorboard.read(root, files, damaged)
+        return "TensorBoard", tensorboard.read(root, files, on_damage)
     if not (text := read_text(path)).strip():
         raise ReadError(f"{path} is empty. If it is being written, try again later.")
     try:
-        name, log = _read_text(path, text, functools.partial(damaged, path))
+        name, log = _read_text(path, text, functools.partial(on_damage, path))
     except read_limits.LimitError as error:
         raise ReadError(f"Cannot read {path}: {error}. Give {FORMATS}.") from None
     if not log.names and log.remarks:
@@ -63,18 +63,18 @@ def read(
     return name, log
 
 
-def _read_text(path: Path, text: str, damaged: Callable[[str], None]) -> tuple[str, Log]:
+def _read_text(path: Path, text: str, on_damage: Callable[[str], None]) -> tuple[str, Log]:
     if not (start := _JSON.match(text)):
-        return "CSV", csv_logs.read(path, text, damaged)
+        return "CSV", csv_logs.read(path, text, on_damage)
     if json_logs.is_lines(text[start.start(3) :]):
-        return "JSON Lines", json_logs.read_lines(path, text, damaged).to_log()
+        return "JSON Lines", json_logs.read_lines(path, text, on_damage).to_log()
     contents = json_logs.document(path, text)
     if trainer_state.matches(contents):
-        return "trainer_state.json", trainer_state.read(path, contents, damaged)
+        return "trainer_state.json", trainer_state.read(path, contents, on_damage)
     if tensorpack.matches(contents):
-        return "stats.json", tensorpack.read(path, contents, damaged)
+        return "stats.json", tensorpack.read(path, contents, on_damage)
     name = "JSON Lines" if path.suffix.lower() in _LINES_SUFFIXES else "JSON"
-    return name, json_logs.table_of(path, json_logs.entries_of(path, contents), damaged).to_log()
+    return name, json_logs.table_of(path, json_logs.entries_of(path, contents), on_damage).to_log()
 
 
 def _begins_with_record(path: Path) -> bool:

@@ -28,8 +28,8 @@ def is_lines(text: str) -> bool:
     return False
 
 
-def read_lines(path: Path, text: str, damaged: Callable[[str], None]) -> TabularLog:
-    sheet = TabularLog(path, damaged)
+def read_lines(path: Path, text: str, on_damage: Callable[[str], None]) -> TabularLog:
+    table = TabularLog(path, on_damage)
     lines = text.split("\n")
     for number, line in enumerate(lines, 1):
         if not line.strip() or line.lstrip().startswith(("#", "//")):
@@ -37,15 +37,15 @@ def read_lines(path: Path, text: str, damaged: Callable[[str], None]) -> Tabular
         try:
             row = _parse(line.rstrip(", \t"))
         except read_limits.LimitError as error:
-            damaged(f"in line {number:,}, {error}")
+            on_damage(f"in line {number:,}, {error}")
             continue
         except ValueError:
             row = None
         if isinstance(row, dict):
-            sheet.add(number, _flat(row))
+            table.add(number, _flat(row))
         elif number < len(lines):  # a last line with no end may still be being written
-            damaged(f"line {number:,} is not a JSON object")
-    return sheet
+            on_damage(f"line {number:,} is not a JSON object")
+    return table
 
 
 def document(path: Path, text: str) -> Any:
@@ -66,14 +66,14 @@ def document(path: Path, text: str) -> Any:
         raise ReadError(f"Cannot read {path} as JSON: {error}. Give a log instead.") from None
 
 
-def table_of(path: Path, entries: Iterable[Any], damaged: Callable[[str], None]) -> TabularLog:
-    sheet = TabularLog(path, damaged, unit="entry")
+def table_of(path: Path, entries: Iterable[Any], on_damage: Callable[[str], None]) -> TabularLog:
+    table = TabularLog(path, on_damage, unit="entry")
     for number, entry in enumerate(entries, 1):
         if isinstance(entry, dict):
-            sheet.add(number, _flat(entry))
+            table.add(number, _flat(entry))
         else:
-            damaged(f"entry {number:,} is not a JSON object")
-    return sheet
+            on_damage(f"entry {number:,} is not a JSON object")
+    return table
 
 
 def entries_of(path: Path, contents: Any) -> list[Any]:

@@ -85,7 +85,7 @@ def _search(folder: Path, depth: int, taken: set[Path]) -> Iterator[LogFiles]:
         taken.update(own.files, own.unread)
         yield own
     if own and own.dump:
-        taken.update(part.home for part in own.dump if part.home)
+        taken.update(part.rank_folder for part in own.dump if part.rank_folder)
         files = [] if folder in taken else files
         folders = [] if folder in taken else [inner for inner in folders if inner not in taken]
     tables = [file for file in files if file.suffix.lower() in _SUFFIXES and file not in taken]

@@ -105,10 +105,10 @@ class LazyMediaData(Mapping[str, Any]):
         try:
             with self.path.open("rb") as file:
                 file.seek(self.start)
-                data = file.read(self.length + tfrecords.FOOTER)
-            if not tfrecords.are_intact(data, np.array([0]), np.array([self.length]))[0]:
+                payload = tfrecords.checked_payload(file.read(self.length + tfrecords.FOOTER))
+            if payload is None:
                 raise ValueError("the file has changed")
-            value = protos.Event.FromString(data[: self.length]).summary.value[self.place]
+            value = protos.Event.FromString(payload).summary.value[self.place]
             with np.errstate(all="ignore"):
                 return _DECODERS[self.kind](value)
         except (OSError, ValueError, LookupError, DecodeError) as error:

@@ -42,37 +42,37 @@ def _normalized(name: str) -> str:
 class TabularLog:
     """Rows may have different columns. `unit` is what a message calls a row's place."""
 
-    def __init__(self, path: Path, damaged: Callable[[str], None], unit: str = "line") -> None:
+    def __init__(self, path: Path, on_damage: Callable[[str], None], unit: str = "line") -> None:
         self.path = path
-        self.damaged = damaged
+        self.on_damage = on_damage
         self.decimal_mark: str | None = "."
         self._unit = unit
-        self._places: list[int] = []
+        self._row_numbers: list[int] = []
         self._columns: dict[str, tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
         self._remarks: dict[str, str] = {}
 
     def add(self, place: int, row: Iterable[tuple[str, Any]]) -> None:
-        number = len(self._places)
-        self._places.append(place)
+        number = len(self._row_numbers)
+        self._row_numbers.append(place)
         for name, cell in row:
             if cell is not None and cell != "":
                 rows, contents = self._columns[name]
                 rows.append(number)
                 contents.append(cell)
 
-    def to_log(self, is_fixed: bool = False) -> Log:
+    def to_log(self, has_fixed_schema: bool = False) -> Log:
         """A fixed format counts epochs from 1, and has only metrics beside its step and epoch."""
         epochs = self._axis(_EPOCH)
         steps = self._steps(epochs)
-        times = np.full(len(steps), np.nan) if is_fixed else self._times()
-        if not is_fixed and (name := self._find(_NAME)) and (value := self._find(_VALUE)):
+        times = np.full(len(steps), np.nan) if has_fixed_schema else self._times()
+        if not has_fixed_schema and (name := self._find(_NAME)) and (value := self._find(_VALUE)):
             ranks = self._ranks()
             names, rows, codes, values = self._long(name, value)
         else:
             ranks = np.zeros(len(steps), np.int32)
             names, rows, codes, values = self._wide()
         points = Points(steps[rows], codes, values, times[rows], ranks[rows])
-        ended = [] if epochs is None else epochs_of(epochs, steps, 1 if is_fixed else None)
+        ended = [] if epochs is None else epochs_of(epochs, steps, 1 if has_fixed_schema else None)
         return Log(names, join_points([points]), ended, remarks=self._remarks)
 
     def _find(self, titles: Sequence[str]) -> str | None:
@@ -104,7 +104,7 @@ class TabularLog:
             rows[:] = [row for row in rows if row not in unwanted]
 
     def _spread(self, rows: Column, values: Column) -> Column:
-        spread = np.full(len(self._places), np.nan)
+        spread = np.full(len(self._row_numbers), np.nan)
         spread[rows] = values
         return spread
 
@@ -116,7 +116,9 @@ class TabularLog:
             steps = self._axis(_BATCH) if is_counter else None
         if steps is None:
             is_usable = epochs is not None and _are_steps(epochs).all()
-            steps = epochs if epochs is not None and is_usable else np.arange(len(self._places))
+            steps = (
+                epochs if epochs is not None and is_usable else np.arange(len(self._row_numbers))
+            )
             return _forward_fill(steps)
         if not (is_step := _are_steps(steps)).all():
             row = int(is_step.argmin())
@@ -151,12 +153,12 @@ class TabularLog:
                 return self._spread(
                     found, np.where(times > 1e3 * _MIN_UNIX_TIME, times / 1e3, times)
                 )
-        return np.full(len(self._places), np.nan)
+        return np.full(len(self._row_numbers), np.nan)
 
     def _ranks(self) -> Column:
         ranks = self._axis(("rank",))
         if ranks is None:
-            return np.zeros(len(self._places), np.int32)
+            return np.zeros(len(self._row_numbers), np.int32)
         return np.where((ranks >= 0) & (ranks < 2**20), ranks, 0).astype(np.int32)
 
     def _long(self, name: str, value: str) -> tuple[list[str], Column, Column, Column]:
@@ -166,7 +168,7 @@ class TabularLog:
         own = np.array([codes.setdefault(str(text), len(codes)) for text in texts])
         found = self._spread(np.array(named, np.intp), own)[rows]
         if not (has_name := np.isfinite(found)).all():
-            self.damaged(f"{self._at(rows[has_name.argmin()])} has a value and no {name}")
+            self.on_damage(f"{self._at(rows[has_name.argmin()])} has a value and no {name}")
         others = self._columns.keys() - {value}
         self._remarks |= dict.fromkeys(sorted(others), f"only {name} and {value} are read")
         return list(codes), rows[has_name], found[has_name].astype(np.int32), values[has_name]
@@ -192,7 +194,7 @@ class TabularLog:
         for name, (rows, contents) in self._columns.items():
             if name in self._remarks and _is_split_column(contents):
                 del self._remarks[name]
-                words = np.full(len(self._places), "", object)
+                words = np.full(len(self._row_numbers), "", object)
                 words[rows] = ["" if cells.is_missing(c) else str(c).strip() for c in contents]
                 return {word: words == word for word in dict.fromkeys(words)}
         return None
@@ -222,7 +224,7 @@ class TabularLog:
             numbers = {}
         elif texts:
             row, cell = next(iter(texts.items()))
-            self.damaged(f"{self._at(row)} has {_short(cell)} for {name}, which is no number")
+            self.on_damage(f"{self._at(row)} has {_short(cell)} for {name}, which is no number")
         return np.array(list(numbers), np.intp), np.array(list(numbers.values()), np.float64)
 
     def _leave_out(self, name: str, texts: dict[int, Any]) -> None:
@@ -236,7 +238,7 @@ class TabularLog:
         self._remarks[name] = "not numbers, so left out"
 
     def _at(self, row: int) -> str:
-        return f"{self._unit} {self._places[row]:,}"
+        return f"{self._unit} {self._row_numbers[row]:,}"
 
 
 def _is_split_column(contents: list[Any]) -> bool:

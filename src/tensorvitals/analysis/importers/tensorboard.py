@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import compress
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from tensorvitals.analysis.importers import plain_events, summaries, tfrecords
+from tensorvitals.analysis.importers import summaries, tfrecords
 from tensorvitals.analysis.importers.log import Log, Points, epochs_of, join_points
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.records import Media
@@ -25,8 +26,8 @@ _TEXT_SUFFIX = "/text_summary"
 _SILENT_PLUGINS = ("hparams", "custom_scalars", "graph_")
 
 
-def read(root: Path, files: Sequence[Path], damaged: Callable[[Path, str], None]) -> Log:
-    """`files` are in the order written. Of each, `damaged` is told what is wrong with it."""
+def read(root: Path, files: Sequence[Path], on_damage: Callable[[Path, str], None]) -> Log:
+    """`files` are in the order written. Of each, `on_damage` is told what is wrong with it."""
     folders: dict[Path, _FolderReader] = defaultdict(_FolderReader)
     broken: dict[Path, str] = {}
     for file in files:
@@ -41,7 +42,7 @@ def read(root: Path, files: Sequence[Path], damaged: Callable[[Path, str], None]
             "Git LFS pointer, fetch the file itself."
         )
     for file, reason in broken.items():
-        damaged(file, reason)
+        on_damage(file, reason)
     return _merge_folders(root, {path: folder.finish() for path, folder in folders.items()})
 
 
@@ -50,100 +51,70 @@ def _note(broken: dict[Path, str], file: Path, reason: str) -> None:
 
 
 class _FolderReader:
-    """A restart supersedes what any earlier file of the same folder has from its step on."""
+    """Collects the events of one folder's files into a `Log`.
+
+    A restart supersedes everything that was written before it, from its step on.
+    """
 
     def __init__(self) -> None:
         self.records = 0
         self._codes: dict[str, int] = {}
-        self._plugins: dict[str, str] = {}  # only a tag's first value need name it
-        self._parts: list[Points] = []
-        self._count = 0  # of the numbers in those
-        # How many numbers and media came before each, and its step.
+        self._plugins: dict[str, str] = {}  # by tag; only a tag's first value has to name it
+        # The scalars, as columns.
+        self._steps = array("q")
+        self._tags = array("i")
+        self._values = array("d")
+        self._times = array("d")
+        # For each restart: the number of scalars before it, the number of media, and its step.
         self._restarts: list[tuple[int, int, int]] = []
         self._log = Log([], join_points([]))
 
-    def read(self, file: Path, damaged: Callable[[str], None]) -> None:
-        for records in tfrecords.scan(file, damaged):
-            self.records += len(records.starts)
-            is_plain, plain = plain_events.read(records, self._code_of)
-            numbers: list[tuple[int, int, int, float, float]] = []
-            restarts = []
-            for index in np.flatnonzero(~is_plain).tolist():
-                start = int(records.starts[index])
-                length = int(records.lengths[index])
-                try:
-                    event = Event.FromString(records.data[start : start + length])
-                    if abs(event.step) >= NO_LIMIT:
-                        raise ValueError(f"{event.step} is no step")
-                    if event.session_log.status == SessionLog.START:
-                        restarts.append((index, len(self._log.media), event.step))
-                    stored = functools.partial(
-                        summaries.LazyMediaData, file, records.offset + start, length
-                    )
-                    for code, number in self._values(event, stored):
-                        numbers.append((index, event.step, code, number, event.wall_time))
-                except (DecodeError, ValueError) as error:
-                    at = records.offset + start - tfrecords.HEADER
-                    damaged(f"the record at byte {at:,} is no event ({error})")
-            self._add(np.flatnonzero(is_plain), plain, numbers, restarts)
+    def read(self, file: Path, on_damage: Callable[[str], None]) -> None:
+        for offset, payload in tfrecords.scan(file, on_damage):
+            self.records += 1
+            try:
+                self._add_event(Event.FromString(payload), file, offset, len(payload))
+            except (DecodeError, ValueError) as error:
+                at = offset - tfrecords.HEADER
+                on_damage(f"the record at byte {at:,} is no event ({error})")
 
     def finish(self) -> Log:
-        points = join_points(self._parts)
+        columns = (self._steps, self._tags, self._values, self._times)
+        step, code, value, time = map(np.asarray, columns)
+        points = Points(step, code, value, time, rank=np.zeros(len(step), np.int32))
         media = self._log.media
         if self._restarts:
-            after_numbers, after_media, steps = np.array(self._restarts).T
-            points = points.take(_survive(points.step, after_numbers, steps))
-            at = np.array([item.step for item in media], np.int64)
-            media = list(compress(media, _survive(at, after_media, steps)))
+            after_scalars, after_media, steps = np.array(self._restarts).T
+            points = points.take(_survive(points.step, after_scalars, steps))
+            media_steps = np.array([item.step for item in media], np.int64)
+            media = list(compress(media, _survive(media_steps, after_media, steps)))
         return dataclasses.replace(self._log, names=list(self._codes), points=points, media=media)
 
-    def _code_of(self, tag: str) -> int:
-        return self._codes.setdefault(tag, len(self._codes))
-
-    def _values(
-        self, event: Any, stored: Callable[[int, str], summaries.LazyMediaData]
-    ) -> list[tuple[int, float]]:
-        """Return the event's numbers, and keep what else it has."""
-        numbers = []
-        for place, value in enumerate(event.summary.value):
+    def _add_event(self, event: Any, file: Path, offset: int, length: int) -> None:
+        step = event.step
+        if abs(step) >= NO_LIMIT:
+            raise ValueError(f"{step} is no step")
+        if event.HasField("session_log") and event.session_log.status == SessionLog.START:
+            self._restarts.append((len(self._steps), len(self._log.media), step))
+        for index, value in enumerate(event.summary.value):
             name = value.tag or value.node_name
             if value.HasField("metadata"):
                 self._plugins[name] = value.metadata.plugin_data.plugin_name
             plugin = self._plugins.get(name, "")
             if (kind := summaries.kind_of(value, plugin)) == "scalar":
-                numbers.append((self._code_of(name), summaries.number_of(value)))
+                self._values.append(summaries.number_of(value))  # first, since it may raise
+                self._steps.append(step)
+                self._tags.append(self._codes.setdefault(name, len(self._codes)))
+                self._times.append(event.wall_time)
             elif kind is not None:
-                # torch's writer adds this to the name that it was given.
+                # torch's writer appends this suffix to the name that it was given.
                 name = name.removesuffix(_TEXT_SUFFIX) if kind == "text" else name
-                data = stored(place, kind)
-                self._log.media.append(Media(event.step, event.wall_time, name, kind, data))
+                data = summaries.LazyMediaData(file, offset, length, index, kind)
+                self._log.media.append(Media(step, event.wall_time, name, kind, data))
             elif plugin == "hparams":
                 self._log.config |= summaries.hparams_of(value)
             elif not plugin.startswith(_SILENT_PLUGINS):
                 self._log.remarks[name] = "this kind of summary is not read"
-        return numbers
-
-    def _add(
-        self,
-        indices: Column,
-        points: Points,
-        numbers: list[tuple[int, int, int, float, float]],
-        restarts: list[tuple[int, int, int]],
-    ) -> None:
-        """Put both sorts of number in the order of their records, and place the restarts."""
-        if numbers:
-            more, step, code, value, time = map(np.array, zip(*numbers, strict=True))
-            others = Points(step, code.astype(np.int32), value, time, np.zeros(len(step), np.int32))
-            indices = np.concatenate([indices, more])
-            order = np.argsort(indices, kind="stable")
-            indices = indices[order]
-            points = join_points([points, others]).take(order)
-        for index, media, first in restarts:
-            self._restarts.append(
-                (self._count + int(np.searchsorted(indices, index)), media, first)
-            )
-        self._parts.append(points)
-        self._count += len(indices)
 
 
 def _survive(steps: Column, restart_places: Column, restart_steps: Column) -> Column:

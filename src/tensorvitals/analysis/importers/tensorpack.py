@@ -13,5 +13,5 @@ def matches(contents: Any) -> bool:
     return isinstance(first, dict) and "epoch_num" in first
 
 
-def read(path: Path, entries: list[Any], damaged: Callable[[str], None]) -> Log:
-    return json_logs.table_of(path, entries, damaged).to_log(is_fixed=True)
+def read(path: Path, entries: list[Any], on_damage: Callable[[str], None]) -> Log:
+    return json_logs.table_of(path, entries, on_damage).to_log(has_fixed_schema=True)

@@ -23,8 +23,8 @@ def matches(contents: Any) -> bool:
     return isinstance(contents, dict) and isinstance(contents.get("log_history"), list)
 
 
-def read(path: Path, state: dict[str, Any], damaged: Callable[[str], None]) -> Log:
-    log = json_logs.table_of(path, state["log_history"], damaged).to_log(is_fixed=True)
+def read(path: Path, state: dict[str, Any], on_damage: Callable[[str], None]) -> Log:
+    log = json_logs.table_of(path, state["log_history"], on_damage).to_log(has_fixed_schema=True)
     log.config = {name: state[name] for name in _SETTINGS if state.get(name) is not None}
     if "loss" in log.names:
         log.remarks["loss"] = "the Trainer hides NaN in it, unless logging_nan_inf_filter=False"

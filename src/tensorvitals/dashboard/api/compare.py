@@ -16,16 +16,16 @@ _COLUMNS = 400
 _COMPARED: ResponseCache[tuple[Diff, GapMap]] = ResponseCache(4, runs=("a", "b"))
 
 
-def diff(question: ApiRequest) -> dict[str, Any]:
-    found, gaps = _compare(question)
+def diff(request: ApiRequest) -> dict[str, Any]:
+    found, gaps = _compare(request)
     present = {gaps.series[row].signal for row in _compared_rows(gaps)}
     return {**vars(found), "signals": [signal for signal in SIGNALS if signal in present]}
 
 
-def gap_map(question: ApiRequest) -> dict[str, Any]:
+def gap_map(request: ApiRequest) -> dict[str, Any]:
     """A cell is the largest gap if a tensor differs, -1 if all agree, -2 if none was compared."""
-    gaps = _compare(question)[1]
-    signal = question.text("signal")
+    gaps = _compare(request)[1]
+    signal = request.text("signal")
     rows = [row for row in _compared_rows(gaps) if gaps.series[row].signal == signal]
     return {
         "rows": [{**gaps.series[n]._asdict(), "label": label(*gaps.series[n])} for n in rows],
@@ -40,16 +40,16 @@ def _compared_rows(gaps: GapMap) -> list[int]:
     return [*map(int, np.flatnonzero((gaps.cells != NOT_COMPARED).any(axis=1)))]
 
 
-def _compare(question: ApiRequest) -> tuple[Diff, GapMap]:
-    rtol = question.number("rtol", None)
-    atol = question.number("atol", None)
+def _compare(request: ApiRequest) -> tuple[Diff, GapMap]:
+    rtol = request.number("rtol", None)
+    atol = request.number("atol", None)
 
     def run() -> tuple[Diff, GapMap]:
-        readers = question.reader("a"), question.reader("b")
+        readers = request.reader("a"), request.reader("b")
         gaps = GapMap(readers, _COLUMNS)
         return compare(readers, rtol, atol, {}, gaps), gaps
 
-    return _COMPARED.get(question, (rtol, atol), run)
+    return _COMPARED.get(request, (rtol, atol), run)
 
 
 ROUTES: dict[str, Route] = {"compare/diff": diff, "compare/map": gap_map}

@@ -4,8 +4,8 @@ from tensorvitals.analysis.graph.tree import outline
 from tensorvitals.dashboard.request import ApiRequest, Route
 
 
-def parts(question: ApiRequest) -> dict[str, object]:
-    reader = question.reader()
+def parts(request: ApiRequest) -> dict[str, object]:
+    reader = request.reader()
     saved = sorted({tensor.name for tensor in reader.tensors()})
     return {**vars(outline(reader)), "saved": saved, "imported": bool(reader.imported_from)}
 

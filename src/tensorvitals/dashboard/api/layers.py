@@ -24,23 +24,23 @@ Answer = dict[str, Any]
 _OFFLINE_PANELS = 6
 
 
-def about(question: ApiRequest) -> Answer:
-    reader = question.reader()
+def about(request: ApiRequest) -> Answer:
+    reader = request.reader()
     modules = reader.manifest().get("modules", ())
     return {
         "ranks": reader.ranks(),
         "signals": reader.signals(),
         "types": [[module["name"], module["type"]] for module in modules],
-        "findings": findings_for(question),
+        "findings": findings_for(request),
         "gaps": coverage_gaps(reader),
         "imported_from": reader.imported_from,
     }
 
 
-def heat(question: ApiRequest) -> Answer:
-    signal = question.text("signal", "output")
-    statistic = question.text("statistic", "rms")
-    found = layer_map(question.reader(), signal, statistic, **_scope(question))
+def heat(request: ApiRequest) -> Answer:
+    signal = request.text("signal", "output")
+    statistic = request.text("statistic", "rms")
+    found = layer_map(request.reader(), signal, statistic, **_scope(request))
     holders: dict[str, dict[str, None]] = defaultdict(dict)
     for one in found.recorded:
         holders[one.signal][one.name] = None
@@ -57,8 +57,8 @@ def heat(question: ApiRequest) -> Answer:
     }
 
 
-def history(question: ApiRequest) -> Answer:
-    found = layer_history(question.reader(), question.text("layer"), **_scope(question))
+def history(request: ApiRequest) -> Answer:
+    found = layer_history(request.reader(), request.text("layer"), **_scope(request))
     tensors = [
         {
             **one._asdict(),
@@ -70,15 +70,15 @@ def history(question: ApiRequest) -> Answer:
     return {"first": found.first, "last": found.last, "tensors": tensors}
 
 
-def details(question: ApiRequest) -> Answer:
+def details(request: ApiRequest) -> Answer:
     """They are of one rank, by default the lowest."""
-    reader = question.reader()
-    scope = _scope(question)
-    name = question.text("layer")
-    signal = question.text("signal")
-    series = SeriesKey(name, signal, question.integer("slot", 0), scope["mode"])
-    rank = question.integer("rank", min(reader.ranks(), default=0))
-    steps = StepSet.between(question.integer("from", 0), question.integer("to", NO_LIMIT))
+    reader = request.reader()
+    scope = _scope(request)
+    name = request.text("layer")
+    signal = request.text("signal")
+    series = SeriesKey(name, signal, request.integer("slot", 0), scope["mode"])
+    rank = request.integer("rank", min(reader.ranks(), default=0))
+    steps = StepSet.between(request.integer("from", 0), request.integer("to", NO_LIMIT))
     return {
         "rank": rank,
         "histograms": layer_details.histograms(reader, series, rank, steps),
@@ -100,12 +100,12 @@ def offline(reader: RunReader) -> Iterator[OfflineRequest]:
             yield "layers/details", {"layer": one.name, "signal": one.signal, "slot": one.slot}
 
 
-def _scope(question: ApiRequest) -> Answer:
+def _scope(request: ApiRequest) -> Answer:
     return {
-        "mode": question.choice("mode", MODES),
-        "rank": question.integer("rank", None),
-        "first": question.integer("from", None),
-        "last": question.integer("to", None),
+        "mode": request.choice("mode", MODES),
+        "rank": request.integer("rank", None),
+        "first": request.integer("from", None),
+        "last": request.integer("to", None),
     }
 
 

@@ -18,37 +18,37 @@ from tensorvitals.store import RunReader
 Data = Mapping[str, Any]
 MediaIndex = dict[tuple[str, str], list[Media]]  # by name and kind
 
-_MOST_ITEMS = 16
-_MOST_IMAGES = 64
-_MOST_POINTS = 3000
-_MOST_LETTERS = 100_000
-_MOST_VALUES = 8
+_MAX_ITEMS = 16
+_MAX_IMAGES = 64
+_MAX_POINTS = 3000
+_MAX_CHARACTERS = 100_000
+_MAX_VALUES = 8
 _LONGEST_SIDE = 2048
 _EVEN_BINS = 48
 _OFFLINE_BYTES = 1_500_000
 _INDEXES: ResponseCache[MediaIndex] = ResponseCache(
-    100_000, size=lambda album: sum(map(len, album.values()))
+    100_000, size=lambda media_index: sum(map(len, media_index.values()))
 )
 
 
-def names(question: ApiRequest) -> dict[str, Any]:
-    stamp, album = _INDEXES.stamped(question, None, lambda: _index_media(question.reader()))
-    rank = question.integer("rank", None)
+def names(request: ApiRequest) -> dict[str, Any]:
+    stamp, media_index = _INDEXES.stamped(request, None, lambda: _index_media(request.reader()))
+    rank = request.integer("rank", None)
     series = [
         {"name": name, "kind": kind, "steps": [item.step for item in chosen]}
-        for (name, kind), items in album.items()
+        for (name, kind), items in media_index.items()
         if (chosen := _of_rank(items, rank))
     ]
-    ranks = sorted({item.rank for items in album.values() for item in items})
+    ranks = sorted({item.rank for items in media_index.values() for item in items})
     return {"stamp": stamp, "series": series, "ranks": ranks}
 
 
-def at(question: ApiRequest) -> dict[str, Any]:
+def at(request: ApiRequest) -> dict[str, Any]:
     """Return what was logged in `step`, by default the last."""
-    question.library.stamp(question.text("run"))  # files are about to be read, so check for links
-    album = _INDEXES.get(question, None, lambda: _index_media(question.reader()))
-    items = album.get((question.text("name"), question.text("kind")), [])
-    return _shown(_of_rank(items, question.integer("rank", None)), question.integer("step", None))
+    request.registry.stamp(request.text("run"))  # files are about to be read, so check for links
+    media_index = _INDEXES.get(request, None, lambda: _index_media(request.reader()))
+    items = media_index.get((request.text("name"), request.text("kind")), [])
+    return _shown(_of_rank(items, request.integer("rank", None)), request.integer("step", None))
 
 
 def offline(reader: RunReader) -> Iterator[OfflineRequest]:
@@ -62,11 +62,11 @@ def offline(reader: RunReader) -> Iterator[OfflineRequest]:
 
 
 def _index_media(reader: RunReader) -> MediaIndex:
-    album = defaultdict(list)
+    media_index = defaultdict(list)
     for item in reader.media():
         if item.kind in _RENDERERS:
-            album[item.name, item.kind].append(item)
-    return dict(album)
+            media_index[item.name, item.kind].append(item)
+    return dict(media_index)
 
 
 def _of_rank(items: list[Media], rank: int | None) -> list[Media]:
@@ -78,7 +78,7 @@ def _of_rank(items: list[Media], rank: int | None) -> list[Media]:
 def _shown(items: list[Media], step: int | None) -> dict[str, Any]:
     step = items[-1].step if items and step is None else step
     chosen = [item for item in items if item.step == step]
-    return {"step": step, "count": len(chosen), "items": list(map(_render, chosen[:_MOST_ITEMS]))}
+    return {"step": step, "count": len(chosen), "items": list(map(_render, chosen[:_MAX_ITEMS]))}
 
 
 def _render(item: Media) -> Data:
@@ -90,7 +90,7 @@ def _render(item: Media) -> Data:
 
 def _image(data: Data) -> Data:
     batch = data["pixels"]
-    sources = [data_url(pixels, _LONGEST_SIDE) for pixels in batch[:_MOST_IMAGES]]
+    sources = [data_url(pixels, _LONGEST_SIDE) for pixels in batch[:_MAX_IMAGES]]
     count, height, width, _ = batch.shape
     size = {"count": count, "height": height, "width": width}
     return {"sources": sources, "caption": data["caption"], **size}
@@ -99,9 +99,9 @@ def _image(data: Data) -> Data:
 def _text(data: Data) -> Data:
     text = data["text"]
     return {
-        "text": text[:_MOST_LETTERS],
+        "text": text[:_MAX_CHARACTERS],
         "count": len(text),
-        "shown": min(len(text), _MOST_LETTERS),
+        "shown": min(len(text), _MAX_CHARACTERS),
     }
 
 
@@ -136,8 +136,8 @@ def _embedding(data: Data) -> Data:
     labels = data["labels"]
     rows = np.flatnonzero(np.isfinite(vectors).all(axis=1))
     not_finite = len(vectors) - len(rows)
-    if len(rows) > _MOST_POINTS:
-        rows = np.sort(np.random.default_rng(0).choice(rows, _MOST_POINTS, replace=False))
+    if len(rows) > _MAX_POINTS:
+        rows = np.sort(np.random.default_rng(0).choice(rows, _MAX_POINTS, replace=False))
     points, shares = principal_plane(vectors[rows]) if len(rows) else (np.zeros((0, 2)), [0, 0])
     return {
         "x": points[:, 0],
@@ -160,7 +160,7 @@ def _tensor(data: Data) -> Data:
         "shape": values.shape,
         "statistics": {name: getattr(finite, name)() for name in measures},
         "not_finite": values.size - len(finite),
-        "first": values.flat[:_MOST_VALUES].astype(np.float64),
+        "first": values.flat[:_MAX_VALUES].astype(np.float64),
         "count": values.size,
     }
 

@@ -18,13 +18,13 @@ from tensorvitals.dashboard.request import ApiRequest, File, OfflineRequest, Rou
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
 
-_MOST_BUCKETS = 4000
+_MAX_BUCKETS = 4000
 _OFFLINE_POINTS = 120_000  # of all series together; about 3 MB
 _METRICS: ResponseCache[MetricSeries] = ResponseCache(2**29, size=lambda metrics: metrics.nbytes)
 
 
-def names(question: ApiRequest) -> dict[str, Any]:
-    stamp, metrics = _metrics(question)
+def names(request: ApiRequest) -> dict[str, Any]:
+    stamp, metrics = _metrics(request)
     return {
         "stamp": stamp,
         "names": list(metrics.by_name),
@@ -35,34 +35,34 @@ def names(question: ApiRequest) -> dict[str, Any]:
     }
 
 
-def series(question: ApiRequest) -> dict[str, Any]:
+def series(request: ApiRequest) -> dict[str, Any]:
     """Without a `width`, all series together fit in the HTML report."""
-    _, metrics = _metrics(question)
-    share = max(_OFFLINE_POINTS // (2 * len(metrics.by_name) or 1), 8)
+    _, metrics = _metrics(request)
+    points_per_series = max(_OFFLINE_POINTS // (2 * len(metrics.by_name) or 1), 8)
     view = ChartView(
-        buckets=question.count("width", share, _MOST_BUCKETS),
-        first=question.number("from", -math.inf),
-        last=question.number("to", math.inf),
-        by_time=question.choice("axis", ("step", "time")) == "time",
-        smoothing=question.number("smoothing", 0.0),
-        rank=question.integer("rank", None),
+        buckets=request.count("width", points_per_series, _MAX_BUCKETS),
+        first=request.number("from", -math.inf),
+        last=request.number("to", math.inf),
+        by_time=request.choice("axis", ("step", "time")) == "time",
+        smoothing=request.number("smoothing", 0.0),
+        rank=request.integer("rank", None),
     )
     if not 0 <= view.smoothing < 1:
         raise UsageError(f"smoothing takes a number from 0 to under 1, but got {view.smoothing}.")
-    return metrics.line(question.text("name"), view)
+    return metrics.line(request.text("name"), view)
 
 
-def marks(question: ApiRequest) -> list[dict[str, Any]]:
-    alarms = (finding for finding in findings_for(question) if finding.is_alarm)
+def marks(request: ApiRequest) -> list[dict[str, Any]]:
+    alarms = (finding for finding in findings_for(request) if finding.is_alarm)
     return [{"step": f.step, "label": f.kind, "severity": f.severity} for f in alarms]
 
 
-def csv(question: ApiRequest) -> File:
+def csv(request: ApiRequest) -> File:
     """Every value of `name` in every `run`, whatever the zoom, the rank and the smoothing."""
-    name = question.text("name")
+    name = request.text("name")
     parts = []
-    for run in question.texts("run") or [question.text("run")]:
-        _, metrics = question.about(run).answer(_metrics)
+    for run in request.texts("run") or [request.text("run")]:
+        _, metrics = request.about(run).answer(_metrics)
         if (values := metrics.by_name.get(name)) is not None:
             same = np.zeros(len(values.step), np.int32)
             labels = {
@@ -83,8 +83,8 @@ def offline(reader: RunReader) -> Iterator[OfflineRequest]:
         yield "metrics/series", {"name": name}
 
 
-def _metrics(question: ApiRequest) -> tuple[str, MetricSeries]:
-    return _METRICS.stamped(question, None, lambda: MetricSeries(question.reader()))
+def _metrics(request: ApiRequest) -> tuple[str, MetricSeries]:
+    return _METRICS.stamped(request, None, lambda: MetricSeries(request.reader()))
 
 
 ROUTES: dict[str, Route] = {

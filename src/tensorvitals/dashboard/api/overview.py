@@ -13,15 +13,15 @@ from tensorvitals.store import RunReader
 _OFFLINE_FINDINGS = 20
 
 
-def report(question: ApiRequest) -> Report:
-    return build_report(question.reader())
+def report(request: ApiRequest) -> Report:
+    return build_report(request.reader())
 
 
-def evidence(question: ApiRequest) -> Evidence | None:
+def evidence(request: ApiRequest) -> Evidence | None:
     """A finding is asked for by what it is, since its place changes as a live run adds more."""
-    for finding in findings_for(question):
-        if all(question.text(key) == str(value) for key, value in _identity(finding).items()):
-            return evidence_for(question.reader(), finding)
+    for finding in findings_for(request):
+        if all(request.text(key) == str(value) for key, value in _identity(finding).items()):
+            return evidence_for(request.reader(), finding)
     return None
 
 

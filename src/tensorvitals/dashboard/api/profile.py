@@ -6,14 +6,14 @@ from tensorvitals.core.errors import UsageError
 from tensorvitals.dashboard.request import ApiRequest, File, Route
 
 
-def performance(question: ApiRequest) -> summary.Performance:
-    return summary.of_run(question.reader())
+def performance(request: ApiRequest) -> summary.Performance:
+    return summary.of_run(request.reader())
 
 
-def timeline(question: ApiRequest) -> File:
-    if not (stored := profiles.latest(question.reader())):
+def timeline(request: ApiRequest) -> File:
+    if not (stored := profiles.latest(request.reader())):
         raise UsageError("This run has no deep profile. Take one with run.profile().")
-    name = f"{question.text('run')}-step-{stored[0].first_step}.timeline.json"
+    name = f"{request.text('run')}-step-{stored[0].first_step}.timeline.json"
     return File(merged_timeline(stored), "application/json", name)
 
 

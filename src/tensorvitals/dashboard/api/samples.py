@@ -14,11 +14,11 @@ from tensorvitals.dashboard.request import ApiRequest, Route
 from tensorvitals.samples import Samples
 
 _PAGE = 48
-_MOST_CATEGORIES = 200
-_MOST_STEPS = 500
-_MOST_PICTURES = 4
-_MOST_BOXES = 2000
-_LETTERS = 400
+_MAX_CATEGORIES = 200
+_MAX_STEPS = 500
+_MAX_PICTURES = 4
+_MAX_BOXES = 2000
+_MAX_CHARACTERS = 400
 _LONGEST_SIDE = 448
 _SHORTEST_SIDE = 5
 
@@ -32,36 +32,36 @@ class _OpenedSamples:
 _OPENED: ResponseCache[_OpenedSamples] = ResponseCache(8)
 
 
-def names(question: ApiRequest) -> list[str]:
-    return question.reader().sample_names()
+def names(request: ApiRequest) -> list[str]:
+    return request.reader().sample_names()
 
 
-def page(question: ApiRequest) -> dict[str, Any]:
+def page(request: ApiRequest) -> dict[str, Any]:
     """A choice that these samples do not have, as one made for other samples, is passed over."""
-    opened = _OPENED.get(question, question.text("name"), lambda: _open(question))
+    opened = _OPENED.get(request, request.text("name"), lambda: _open(request))
     samples = opened.samples
     fields = sample_choice.guess_fields(opened.samples)
     steps = [str(step) for step in opened.steps[::-1]]
     shows_all = not steps or sample_choice.has_few_per_step(samples, opened.steps)
-    step = _among(question, "step", ["all", *steps], "all" if shows_all else steps[0])
-    by = _among(question, "by", ["", *fields.categories], fields.label or "")
-    sort = _among(question, "sort", ["", *fields.numbers], fields.loss or "")
+    step = _among(request, "step", ["all", *steps], "all" if shows_all else steps[0])
+    by = _among(request, "by", ["", *fields.categories], fields.label or "")
+    sort = _among(request, "sort", ["", *fields.numbers], fields.loss or "")
     if step != "all" and len(steps) > 1:
         samples = samples.where(("step", "==", int(step)))
     # As JSON, a value has one spelling in a URL, whatever its type.
     counts = samples.categories(by) if by else {}
     values = {json.dumps(value): value for value in counts}
-    category = _among(question, "category", list(values), "")
+    category = _among(request, "category", list(values), "")
     if category:
         samples = samples.where((by, "==", values[category]))
     if sort:
-        samples = samples.sort(sort, descending=not question.integer("lowest", 0))
+        samples = samples.sort(sort, descending=not request.integer("lowest", 0))
     count = len(samples)
-    number = min(max(question.integer("page", 0), 0), max(count - 1, 0) // _PAGE)
-    commonest = set(sorted(values, key=lambda key: -counts[values[key]])[:_MOST_CATEGORIES])
+    number = min(max(request.integer("page", 0), 0), max(count - 1, 0) // _PAGE)
+    commonest = set(sorted(values, key=lambda key: -counts[values[key]])[:_MAX_CATEGORIES])
     return {
         "fields": fields,
-        "steps": list(dict.fromkeys([*steps[:_MOST_STEPS], step, "all"])),
+        "steps": list(dict.fromkeys([*steps[:_MAX_STEPS], step, "all"])),
         "chosen": {"step": step, "by": by, "sort": sort, "category": category, "page": number},
         "categories": [
             {"key": key, "name": str(value), "count": counts[value]}
@@ -75,13 +75,13 @@ def page(question: ApiRequest) -> dict[str, Any]:
     }
 
 
-def _open(question: ApiRequest) -> _OpenedSamples:
-    samples = question.reader().samples(question.text("name"))
+def _open(request: ApiRequest) -> _OpenedSamples:
+    samples = request.reader().samples(request.text("name"))
     return _OpenedSamples(samples, sample_choice.steps_of(samples))
 
 
-def _among(question: ApiRequest, key: str, choices: list[str], default: str) -> str:
-    return given if (given := question.text(key, default)) in choices else default
+def _among(request: ApiRequest, key: str, choices: list[str], default: str) -> str:
+    return given if (given := request.text(key, default)) in choices else default
 
 
 def _shown(row: dict[str, Any]) -> dict[str, Any]:
@@ -89,14 +89,14 @@ def _shown(row: dict[str, Any]) -> dict[str, Any]:
     pictures: list[dict[str, Any]] = []
     values = {}
     for field, value in row.items():
-        if len(pictures) < _MOST_PICTURES and (pixels := _pixels(value)) is not None:
+        if len(pictures) < _MAX_PICTURES and (pixels := _pixels(value)) is not None:
             height, width, _ = pixels.shape
             source = data_url(pixels, _LONGEST_SIDE)
             pictures.append({"field": field, "source": source, "width": width, "height": height})
         elif field != "explanation" or explanation is None:
             is_short = isinstance(value, np.ndarray) and value.size <= 64
             value = str(value.tolist()) if is_short else value
-            values[field] = sample_choice.summarize_value(value, _LETTERS)
+            values[field] = sample_choice.summarize_value(value, _MAX_CHARACTERS)
     # A list, since JavaScript would put fields that are named by numbers first.
     return {"pictures": pictures, "values": list(values.items()), "explanation": explanation}
 
@@ -123,7 +123,7 @@ def _explanation(text: Any) -> dict[str, Any] | None:
         layers = [
             {
                 "probability": float(layer["probability"]),
-                "boxes": np.array(layer["boxes"][:_MOST_BOXES], float).reshape(-1, 4),
+                "boxes": np.array(layer["boxes"][:_MAX_BOXES], float).reshape(-1, 4),
             }
             for layer in saved["layers"]
         ]

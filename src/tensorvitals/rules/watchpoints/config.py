@@ -1,6 +1,5 @@
 """Watchpoints as plain data: in a TOML file, and in a run's manifest."""
 
-import codecs
 import os
 import re
 import sys
@@ -10,6 +9,7 @@ from typing import Any
 
 from tensorvitals.core import read_limits
 from tensorvitals.core.errors import ReadError, UsageError
+from tensorvitals.core.utils.encoding import decode_text
 from tensorvitals.rules.engine.rule import Rule
 from tensorvitals.rules.watchpoints import changes, thresholds
 from tensorvitals.rules.watchpoints.base import Watchpoint, assign_kinds
@@ -110,9 +110,7 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             read_limits.SETTINGS.check(len(data := file.read(read_limits.SETTINGS.most + 1)))
-        # Windows editors and shells write a byte order mark, and some of them UTF-16.
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        if _DEEP_KEY.search(text := data.decode("utf-16" if is_wide else "utf-8-sig")):
+        if _DEEP_KEY.search(text := decode_text(data)):
             raise read_limits.LimitError(read_limits.NESTING.excess)
         document: dict[str, Any] = tomllib.loads(text)
     except (read_limits.LimitError, RecursionError) as error:
@@ -120,8 +118,6 @@ def _read(path: Path) -> dict[str, Any]:
         raise ReadError(f"Cannot read the watchpoints in {path}: {excess}. {_FORM}") from None
     except OSError as error:
         raise ReadError(f"Cannot read the watchpoints in {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise ReadError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except ValueError as error:
         raise ReadError(
             f"{path} is not TOML: {error}. Write text in straight quotes, numbers as in 0.5 or "

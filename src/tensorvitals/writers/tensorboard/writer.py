@@ -64,19 +64,19 @@ class TensorBoard(Writer):
         self._has_config = False
         # Other threads touch only these, so that none of them waits for the disk.
         self._lock = threading.Lock()
-        self._passed: list[tuple[bytes, bool]] = []  # each with whether it is private
-        self._passed_bytes = 0
+        self._pending: list[tuple[bytes, bool]] = []  # each with whether it is private
+        self._pending_bytes = 0
         self._is_closed = False
         self._has_warned = False
 
     def add_summary(self, summary: Any, step: int) -> None:
         """Write a ready-made `Summary`, or its bytes, as it is. Any thread may call this."""
         step = whole_number("step", step, 0, 2**63 - 1)
-        self._pass(Event(step=step, summary=_parsed(Summary, summary)))
+        self._enqueue(Event(step=step, summary=_parsed(Summary, summary)))
 
     def add_event(self, event: Any) -> None:
         """Write a ready-made `Event`, or its bytes, as it is. Any thread may call this."""
-        self._pass(_parsed(Event, event))
+        self._enqueue(_parsed(Event, event))
 
     def open(self, run: RunInfo) -> None:
         folder = self._dir or run.path / "tensorboard"
@@ -113,14 +113,14 @@ class TensorBoard(Writer):
         self._add(events.finding(finding, now()))
 
     def idle(self) -> None:
-        self._take_passed()
+        self._buffer_pending()
         if monotonic() - self._flushed_at >= self._flush_seconds:
             self.flush()
         elif len(self._buffer) > _BUFFER_BYTES:
             self._write_out()
 
     def flush(self) -> None:
-        self._take_passed()
+        self._buffer_pending()
         if self._buffer:
             self._write_out()
         if self._split_files:
@@ -153,27 +153,27 @@ class TensorBoard(Writer):
             self._is_private = True
         self._buffer += framed(event)
 
-    def _pass(self, event: Any) -> None:
+    def _enqueue(self, event: Any) -> None:
         event.wall_time = event.wall_time or now()
         data = event.SerializeToString()
         with self._lock:
-            if not self._is_closed and self._passed_bytes < _MAX_PENDING_BYTES:
-                self._passed.append((data, events.may_hold_training_data(event)))
-                self._passed_bytes += len(data)
+            if not self._is_closed and self._pending_bytes < _MAX_PENDING_BYTES:
+                self._pending.append((data, events.may_hold_training_data(event)))
+                self._pending_bytes += len(data)
                 return
             # On a rank that does not write, it is never opened, and nothing is amiss.
-            is_news = not self._has_warned and (self._is_closed or self._folder is not None)
-            self._has_warned |= is_news
-        if is_news:
+            should_warn = not self._has_warned and (self._is_closed or self._folder is not None)
+            self._has_warned |= should_warn
+        if should_warn:
             reason = "is closed" if self._is_closed else "is not keeping up"
             warn(f"the writer TensorBoard {reason}, so it misses some ready-made events.")
 
-    def _take_passed(self) -> None:
+    def _buffer_pending(self) -> None:
         with self._lock:
-            passed = self._passed
-            self._passed = []
-            self._passed_bytes = 0
-        for event, is_private in passed:
+            pending = self._pending
+            self._pending = []
+            self._pending_bytes = 0
+        for event, is_private in pending:
             self._buffer_event(event, is_private)
 
     def _write_out(self) -> None:

@@ -57,15 +57,15 @@ def read_npy(path: Path) -> NDArray[Any]:
     return values.astype(dtype.newbyteorder("="), copy=False)
 
 
-def read_bin(path: Path, form: ArraySpec) -> NDArray[Any]:
+def read_bin(path: Path, spec: ArraySpec) -> NDArray[Any]:
     try:
-        width = 2 if form.dtype == "bfloat16" else np.dtype(form.dtype).itemsize
+        width = 2 if spec.dtype == "bfloat16" else np.dtype(spec.dtype).itemsize
         with path.open("rb") as file:
-            return decode(_read_values(path, file, form, width), *form)
+            return decode(_read_values(path, file, spec, width), *spec)
     except ValueError as error:
         raise ReadError(f"{path} is damaged: {error}.") from None
     except TypeError:
-        raise ReadError(f"Cannot read {path}: NumPy has no {form.dtype}.") from None
+        raise ReadError(f"Cannot read {path}: NumPy has no {spec.dtype}.") from None
     except OSError as error:
         raise ReadError(f"Cannot read {path}: {error.strerror}.") from error
 
@@ -102,13 +102,13 @@ def _header(path: Path, file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype
         raise ReadError(f"{path} is damaged, or is no .npy file: {error}.") from None
 
 
-def _read_values(path: Path, file: BinaryIO, form: ArraySpec, width: int) -> bytearray:
-    read_limits.DIMENSIONS.check(len(form.shape))
+def _read_values(path: Path, file: BinaryIO, spec: ArraySpec, width: int) -> bytearray:
+    read_limits.DIMENSIONS.check(len(spec.shape))
     size = os.fstat(file.fileno()).st_size - file.tell()
-    if size != (expected := math.prod(form.shape) * width) or min(form.shape, default=0) < 0:
+    if size != (expected := math.prod(spec.shape) * width) or min(spec.shape, default=0) < 0:
         raise ReadError(
             f"{path} is damaged: it has {size:,} bytes of values, and "
-            f"{form.dtype}{list(form.shape)} takes {expected:,}."
+            f"{spec.dtype}{list(spec.shape)} takes {expected:,}."
         )
     file.readinto(data := bytearray(size))  # type: ignore[attr-defined]
     return data

@@ -34,7 +34,7 @@ class DumpEntry:
     dtype: str | None = None
     shape: tuple[int, ...] | None = None
     file: Path | None = None
-    told: statistics.StatisticsRow | None = None
+    statistics_row: statistics.StatisticsRow | None = None
 
     @property
     def series(self) -> tuple[str, str, int]:
@@ -42,11 +42,15 @@ class DumpEntry:
 
     @functools.cached_property
     def moments(self) -> Moments | None:
-        return self.told.moments if self.told else arrays.measure(self._read())
+        return self.statistics_row.moments if self.statistics_row else arrays.measure(self._read())
 
     @property
     def squares(self) -> float:
-        return self.told.squares if self.told else (self.moments or Moments()).squares
+        return (
+            self.statistics_row.squares
+            if self.statistics_row
+            else (self.moments or Moments()).squares
+        )
 
     def saved(self, step: int, rank: int, call: int) -> SavedTensor:
         return SavedTensor(
@@ -62,10 +66,10 @@ class DumpEntry:
             _load=self._read if self.file else None,
         )
 
-    def with_form(self, tensor: SavedTensor) -> SavedTensor:
+    def with_dtype_and_shape(self, tensor: SavedTensor) -> SavedTensor:
         """Add what only the file's header tells."""
-        if self.shape is None and self.file and (form := arrays.read_npy_spec(self.file)):
-            return dataclasses.replace(tensor, dtype=self.dtype or form.dtype, shape=form.shape)
+        if self.shape is None and self.file and (spec := arrays.read_npy_spec(self.file)):
+            return dataclasses.replace(tensor, dtype=self.dtype or spec.dtype, shape=spec.shape)
         return tensor
 
     def _read(self) -> NDArray[Any]:
@@ -76,22 +80,25 @@ class DumpEntry:
 
 
 def entries_of(
-    part: layout.GraphIteration, program: Program, remark: Callable[[str, str], None]
+    iteration: layout.GraphIteration, program: Program, remark: Callable[[str, str], None]
 ) -> list[DumpEntry]:
     """Return them in the order of execution."""
     try:
-        is_table = part.path.is_file()
-        entries = [] if is_table else list(_files(part.path, remark))
-        table = part.path if is_table else part.path / layout.STATISTICS
+        is_table = iteration.path.is_file()
+        entries = [] if is_table else list(_files(iteration.path, remark))
+        table = iteration.path if is_table else iteration.path / layout.STATISTICS
         rows = statistics.read(table) if table.is_file() else []
     except OSError as error:
         raise ReadError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    told = [DumpEntry(r.name, r.op, r.io, r.slot, r.time, r.dtype, r.shape, told=r) for r in rows]
-    for entry in (*entries, *told):
-        _identify(entry, program, part)
+    statistics_row = [
+        DumpEntry(r.name, r.op, r.io, r.slot, r.time, r.dtype, r.shape, statistics_row=r)
+        for r in rows
+    ]
+    for entry in (*entries, *statistics_row):
+        _identify(entry, program, iteration)
     entries.sort(key=lambda entry: (_number(entry.name), entry.series))
     whole = {entry.series for entry in entries}
-    entries += [entry for entry in told if entry.series not in whole]
+    entries += [entry for entry in statistics_row if entry.series not in whole]
 
     places = program.places
     by_program = sorted(entries, key=lambda entry: places.get(entry.name, len(places)))
@@ -132,12 +139,12 @@ def _long_names(path: Path) -> dict[str, str]:
     return {short.strip(' "'): name.strip(' ",') for short, _, name in pairs}
 
 
-def _identify(entry: DumpEntry, program: Program, part: layout.GraphIteration) -> None:
+def _identify(entry: DumpEntry, program: Program, iteration: layout.GraphIteration) -> None:
     entry.name = program.full_name(entry.name)
     known = program.ops.get(entry.name)
     if not entry.op:  # the oldest names have no type
         entry.op = op_in(entry.name) if _number(entry.name) >= 0 else "Parameter"
-    if part.step is None or (entry.op == "Parameter" and _CONSTANT.fullmatch(entry.name)):
+    if iteration.step is None or (entry.op == "Parameter" and _CONSTANT.fullmatch(entry.name)):
         entry.op = "constant"
     elif entry.op == "Parameter" and known and known.op == "input":
         entry.op = "input"

@@ -26,7 +26,7 @@ class IrOp:
     inputs: list["IrOp"] = field(default_factory=list)
     frames: list[tuple[str, str]] = field(default_factory=list)  # "file:line" and code, inward
 
-    def users_frame(self) -> tuple[str, str] | None:
+    def user_frame(self) -> tuple[str, str] | None:
         """Return the innermost that is in no library, or else the innermost."""
         own = [frame for frame in self.frames if not _LIBRARY.search(frame[0])]
         return (own or self.frames)[-1] if self.frames else None

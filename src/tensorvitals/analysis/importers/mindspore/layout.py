@@ -34,7 +34,7 @@ class GraphIteration(NamedTuple):
     rank: int = 0
     graph: int = 0
     step: int | None = 0
-    home: Path | None = None  # the rank's folder
+    rank_folder: Path | None = None  # the rank's folder
 
 
 def find_iterations(path: Path) -> list[GraphIteration]:
@@ -43,40 +43,48 @@ def find_iterations(path: Path) -> list[GraphIteration]:
     if path.is_file():
         if not is_statistics(path):
             return []
-        around = [part for part in _enclosing_iterations(path.parent) if part.path == path.parent]
+        around = [
+            iteration
+            for iteration in _enclosing_iterations(path.parent)
+            if iteration.path == path.parent
+        ]
         return [around[0]._replace(path=path) if around else GraphIteration(path)]
-    homes = [folder for folder in _folders(path) if _RANK.fullmatch(folder.name)]
-    parts = [part for home in homes for part in _iterations_of_rank(home)] or _enclosing_iterations(
-        path
-    )
-    if not parts and _folders(path) == []:
-        parts = [GraphIteration(path, step=int(path.name) if _NUMBER.fullmatch(path.name) else 0)]
-    return parts if any(_holds_tensors(part.path) for part in parts) else []
+    rank_folders = [folder for folder in _folders(path) if _RANK.fullmatch(folder.name)]
+    iterations = [
+        iteration for rank_folder in rank_folders for iteration in _iterations_of_rank(rank_folder)
+    ] or _enclosing_iterations(path)
+    if not iterations and _folders(path) == []:
+        iterations = [
+            GraphIteration(path, step=int(path.name) if _NUMBER.fullmatch(path.name) else 0)
+        ]
+    return iterations if any(_holds_tensors(iteration.path) for iteration in iterations) else []
 
 
 def _enclosing_iterations(path: Path) -> list[GraphIteration]:
-    homes = (folder for folder in (path, *path.parents[:3]) if _RANK.fullmatch(folder.name))
+    rank_folders = (folder for folder in (path, *path.parents[:3]) if _RANK.fullmatch(folder.name))
     return [
-        part
-        for home in homes
-        for part in _iterations_of_rank(home)
-        if part.path.is_relative_to(path)
+        iteration
+        for rank_folder in rank_folders
+        for iteration in _iterations_of_rank(rank_folder)
+        if iteration.path.is_relative_to(path)
     ]
 
 
-def _iterations_of_rank(home: Path) -> list[GraphIteration]:
-    rank = int(home.name.partition("_")[2])
-    parts = []
-    for net in _folders(home):
+def _iterations_of_rank(rank_folder: Path) -> list[GraphIteration]:
+    rank = int(rank_folder.name.partition("_")[2])
+    iterations = []
+    for net in _folders(rank_folder):
         if old := _OLD_ITERATION.fullmatch(net.name):
-            parts.append(GraphIteration(net, rank, 0, int(old[1]), home))
+            iterations.append(GraphIteration(net, rank, 0, int(old[1]), rank_folder))
             continue
         for graph in (folder for folder in _folders(net) if _NUMBER.fullmatch(folder.name)):
             for folder in _folders(graph):
                 if folder.name == "constants" or _NUMBER.fullmatch(folder.name):
                     step = None if folder.name == "constants" else int(folder.name)
-                    parts.append(GraphIteration(folder, rank, int(graph.name), step, home))
-    return parts
+                    iterations.append(
+                        GraphIteration(folder, rank, int(graph.name), step, rank_folder)
+                    )
+    return iterations
 
 
 def _holds_tensors(folder: Path) -> bool:

@@ -17,18 +17,18 @@ def find_nonfinite_events(
     steps: Iterable[tuple[int, list[DumpEntry]]], ops: Mapping[str, IrOp]
 ) -> Iterator[Fact]:
     """Yield at most one for a step, and none for a step that only inherits the last one's."""
-    is_damaged = False
-    is_lasting = False
+    weights_are_nonfinite = False
+    is_ongoing = False
     for step, entries in steps:
         bad = [entry for entry in entries if _is_bad(entry)]
-        if bad and not is_damaged:
+        if bad and not weights_are_nonfinite:
             event, is_certain = _origin(entries, bad, ops)
-            if is_certain or not is_lasting:
+            if is_certain or not is_ongoing:
                 yield event.to_fact(step)
-            is_lasting = event.reached is not None
+            is_ongoing = event.reached is not None
         else:
-            is_lasting = False
-        is_damaged = any(entry.signal == "weight" for entry in bad)
+            is_ongoing = False
+        weights_are_nonfinite = any(entry.signal == "weight" for entry in bad)
 
 
 def _flags(entry: DumpEntry) -> int:
@@ -67,13 +67,15 @@ def _origin(
     if first.signal == "weight":
         return event.replace(phase=None), False
     if first.op == "input":
-        harm = "tensors" if reached else None  # missing labels may be masked
-        return event.replace(where="", phase="input", input_slot=first.name, reached=harm), False
+        affected = "tensors" if reached else None  # missing labels may be masked
+        return event.replace(
+            where="", phase="input", input_slot=first.name, reached=affected
+        ), False
     if first.signal == "input":
         weights = (e for e in bad if e.signal == "weight")
-        twin = next((e for e in weights if _fingerprint(e) == moments.fingerprint), None)
-        if twin is not None:
-            return event.replace(nonfinite_state=twin.name), False
+        same_weight = next((e for e in weights if _fingerprint(e) == moments.fingerprint), None)
+        if same_weight is not None:
+            return event.replace(nonfinite_state=same_weight.name), False
         return event.replace(phase="input"), False
     if _RECEIVES.fullmatch(first.op):
         return event.replace(claim="received", arrival=f"through {first.name}"), False
@@ -100,7 +102,7 @@ def _describe_op(
         is_all = names == {entry.name for entry in given}
     moments = first.moments
     assert moments is not None
-    amount = "some" if first.told else f"{moments.nans + moments.infs:,}"
+    amount = "some" if first.statistics_row else f"{moments.nans + moments.infs:,}"
     text = f"{first.op} gave NaN or Inf in {amount} of {moments.size:,} values"
     if any(map(_flags, given)):
         text += ", from inputs that were not finite."
@@ -109,7 +111,7 @@ def _describe_op(
     if later := [name for name in reached if name != first.name]:
         more = f" and {len(later) - 1:,} more" if len(later) > 1 else ""
         text += f" It also shows in {later[0]}{more}."
-    source, code = (op and op.users_frame()) or (None, "")
+    source, code = (op and op.user_frame()) or (None, "")
     has_nonfinite_input = any(map(_flags, given))
     event = event.replace(
         op=first.op,

@@ -91,9 +91,9 @@ def _trace(path: Path, text: str) -> NDArray[np.void]:
     steps: dict[int, list[float]] = {}
     for line, row in rows:
         named = dict(zip(names, row, strict=False))
-        is_torn = line == rows[-1][0] and len(row) < len(names) and not text.endswith("\n")
+        is_truncated = line == rows[-1][0] and len(row) < len(names) and not text.endswith("\n")
         # The last row, "-", has averages; people add totals and remarks.
-        if is_torn or cells.parse_number(named.get("step_num")) is None:
+        if is_truncated or cells.parse_number(named.get("step_num")) is None:
             continue
         step, *ticks = (_parse_integer(path, line, name, named.get(name, "")) for name in wanted)
         if (

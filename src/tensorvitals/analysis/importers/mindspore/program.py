@@ -13,10 +13,14 @@ from tensorvitals.core.errors import ReadError
 class Program:
     """One graph. Without its .ir file and its execution order, it knows no op."""
 
-    def __init__(self, home: Path | None, graph: int) -> None:
-        described = _described(home, f"graphs/ms_output_trace_code_graph_{graph}.ir")
-        order = _column(_text(home, f"execution_order/ms_execution_order_graph_{graph}.csv"))[1:]
-        ran = _column(_text(home, f"execution_order/ms_global_execution_order_graph_{graph}.csv"))
+    def __init__(self, rank_folder: Path | None, graph: int) -> None:
+        described = _described(rank_folder, f"graphs/ms_output_trace_code_graph_{graph}.ir")
+        order = _column(
+            _text(rank_folder, f"execution_order/ms_execution_order_graph_{graph}.csv")
+        )[1:]
+        ran = _column(
+            _text(rank_folder, f"execution_order/ms_global_execution_order_graph_{graph}.csv")
+        )
         self.steps = {int(cell) for cell in ran if re.fullmatch(r"[0-9]{1,18}", cell)}
         self.has_edges = bool(described)
         known = {op.name: op for op in described}
@@ -42,12 +46,13 @@ def op_in(name: str) -> str:
     return re.sub(r"-op\d+$", "", name.rpartition("/")[2])
 
 
-def _described(home: Path | None, name: str) -> list[ir.IrOp]:
+def _described(rank_folder: Path | None, name: str) -> list[ir.IrOp]:
     try:
-        return ir.parse(_text(home, name))
+        return ir.parse(_text(rank_folder, name))
     except read_limits.LimitError as error:
         raise ReadError(
-            f"Cannot read {home}/{name}: {error}. Move it away to read the dump without a graph."
+            f"Cannot read {rank_folder}/{name}: {error}. "
+            "Move it away to read the dump without a graph."
         ) from None
 
 
@@ -59,9 +64,9 @@ def _column(text: str) -> list[str]:
     return [cell for line in text.split("\n") if (cell := line.strip(' ,"'))]
 
 
-def _text(home: Path | None, name: str) -> str:
+def _text(rank_folder: Path | None, name: str) -> str:
     try:
-        return "" if home is None else read_text(home / name)
+        return "" if rank_folder is None else read_text(rank_folder / name)
     except FileNotFoundError:
         return ""
     except OSError as error:

@@ -44,14 +44,14 @@ class DumpReader(RunReader):
         self._stamps = found.stamps()
         self._remarks: dict[str, str] = {}
         self._program = functools.cache(Program)
-        self._entries = functools.cache(self._list_part)
+        self._entries = functools.cache(self._list_entries)
         self._facts = functools.cache(self._find_facts)
-        self._parts: dict[tuple[int, int], list[GraphIteration]] = defaultdict(
+        self._iterations: dict[tuple[int, int], list[GraphIteration]] = defaultdict(
             list
         )  # by step and rank
-        for part in found.dump:
-            for step in self._steps_of(part):
-                self._parts[step, part.rank].append(part)
+        for iteration in found.dump:
+            for step in self._steps_of(iteration):
+                self._iterations[step, iteration.rank].append(iteration)
 
     def current(self) -> RunReader:
         found = search.log_at(self.path)
@@ -70,13 +70,13 @@ class DumpReader(RunReader):
         return []
 
     def ranks(self) -> list[int]:
-        return sorted({part.rank for part in self._found.dump})
+        return sorted({iteration.rank for iteration in self._found.dump})
 
     def run_status(self) -> Document:
         return {"state": "imported"}
 
     def first_step(self) -> int:
-        return min((step for step, _ in self._parts), default=0)
+        return min((step for step, _ in self._iterations), default=0)
 
     def last_step(self, ranks: Ranks = None) -> int | None:
         return max((step for step, _ in self._chosen(ALL_STEPS, ranks)), default=None)
@@ -117,10 +117,10 @@ class DumpReader(RunReader):
         if kind != "coverage":
             return []
         reasons = [("", _ONLY_NONFINITE)]
-        for part in self._found.dump:
-            if not self._program(part.home, part.graph).has_edges:
+        for iteration in self._found.dump:
+            if not self._program(iteration.rank_folder, iteration.graph).has_edges:
                 reasons.append(("", _NO_EDGES))
-            if any(entry.told for entry in self._entries(part)):
+            if any(entry.statistics_row for entry in self._entries(iteration)):
                 reasons.append(("", _NO_COUNTS))
         reasons = [*self._remarks.items(), *dict.fromkeys(reasons)]
         gaps = [{"name": name, "signal": None, "reason": reason} for name, reason in reasons]
@@ -136,25 +136,27 @@ class DumpReader(RunReader):
                 tensor = entry.saved(step, rank, calls[entry.series])
                 calls[entry.series] += 1
                 if keep is None or keep(tensor):
-                    found.append(entry.with_form(tensor))
+                    found.append(entry.with_dtype_and_shape(tensor))
         return found
 
     def dumped_steps(self) -> list[int]:
-        return sorted({step for step, _ in self._parts})
+        return sorted({step for step, _ in self._iterations})
 
     def graph_ops(self, rank: int) -> list[Document]:
         ops = self._ops(rank)
         if not any(op.inputs for op in ops.values()):
             return []
-        for part in self._found.dump:
-            for entry in self._entries(part) if (part.rank, part.step) == (rank, None) else ():
+        for iteration in self._found.dump:
+            for entry in (
+                self._entries(iteration) if (iteration.rank, iteration.step) == (rank, None) else ()
+            ):
                 ops.setdefault(entry.name, IrOp(entry.name, entry.op))
         return [
             {
                 "name": op.name,
                 "op": op.op,
                 "inputs": [[one.name, 0] for one in op.inputs if one.name in ops],
-                "source": (op.users_frame() or [None])[0],
+                "source": (op.user_frame() or [None])[0],
                 "stack": [source for source, _ in op.frames],
             }
             for op in ops.values()
@@ -163,26 +165,30 @@ class DumpReader(RunReader):
     def disk_bytes(self) -> int:
         return self._stamps[0][1] if self.path.is_file() else super().disk_bytes()
 
-    def _steps_of(self, part: GraphIteration) -> Collection[int]:
+    def _steps_of(self, iteration: GraphIteration) -> Collection[int]:
         """Constants are dumped once, and hold in each iteration of their graph."""
-        if part.step is not None:
-            return [part.step]
-        others = (other for other in self._found.dump if other.path.parent == part.path.parent)
+        if iteration.step is not None:
+            return [iteration.step]
+        others = (other for other in self._found.dump if other.path.parent == iteration.path.parent)
         steps = {other.step for other in others if other.step is not None}
-        return steps or self._program(part.home, part.graph).steps or [0]
+        return steps or self._program(iteration.rank_folder, iteration.graph).steps or [0]
 
     def _chosen(self, steps: StepSet, ranks: Ranks) -> Iterator[tuple[int, int]]:
-        keys = sorted(key for key in self._parts if ranks is None or key[1] in ranks)
+        keys = sorted(key for key in self._iterations if ranks is None or key[1] in ranks)
         at = np.array([step for step, _ in keys], np.int64)
         return (keys[place] for place in np.flatnonzero(steps.touch(at, at)))
 
-    def _list_part(self, part: GraphIteration) -> list[DumpEntry]:
-        return entries_of(part, self._program(part.home, part.graph), self._remarks.__setitem__)
+    def _list_entries(self, iteration: GraphIteration) -> list[DumpEntry]:
+        return entries_of(
+            iteration,
+            self._program(iteration.rank_folder, iteration.graph),
+            self._remarks.__setitem__,
+        )
 
     def _step(self, step: int, rank: int) -> list[DumpEntry]:
-        parts = sorted(self._parts[step, rank], key=lambda part: part.graph)
+        iterations = sorted(self._iterations[step, rank], key=lambda iteration: iteration.graph)
         graphs = sorted(
-            map(self._entries, parts), key=lambda g: min((e.time for e in g), default=0)
+            map(self._entries, iterations), key=lambda g: min((e.time for e in g), default=0)
         )
         entries = [entry for graph in graphs for entry in graph]
         # Each graph that uses a weight dumps it.
@@ -191,7 +197,7 @@ class DumpReader(RunReader):
         return sorted(entries, key=lambda entry: _ORDER_IN_STEP.get(entry.op, 1))
 
     def _ops(self, rank: int) -> dict[str, IrOp]:
-        graphs = {(p.home, p.graph): None for p in self._found.dump if p.rank == rank}
+        graphs = {(p.rank_folder, p.graph): None for p in self._found.dump if p.rank == rank}
         return {name: op for graph in graphs for name, op in self._program(*graph).ops.items()}
 
     def _find_facts(self, rank: int) -> list[Document]:

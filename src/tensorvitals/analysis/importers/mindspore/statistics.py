@@ -123,12 +123,12 @@ def _row(given: dict[str, str], mark: str) -> StatisticsRow:
 
 def _moments(numbers: dict[str, float], size: int, checksum: str) -> Moments:
     """What the file does not tell is NaN. A count that it does not tell is the least possible."""
-    told = [numbers[name] for name in _MEASURES if name in numbers]
+    given = [numbers[name] for name in _MEASURES if name in numbers]
     size = min(int(numbers.get("count", size)), 2**62)
     above = int(numbers.get("positiveinfcount", numbers.get("maxvalue") == math.inf))
     below = int(numbers.get("negativeinfcount", numbers.get("minvalue") == -math.inf))
     # Infinities of both signs make the mean NaN.
-    has_nan = size > 0 and not (above and below) and any(map(math.isnan, told))
+    has_nan = size > 0 and not (above and below) and any(map(math.isnan, given))
     nans = int(numbers.get("nancount", has_nan))
     high, low, mean, norm = (
         value if math.isfinite(value := numbers.get(name, math.nan)) else math.nan
@@ -141,6 +141,6 @@ def _moments(numbers: dict[str, float], size: int, checksum: str) -> Moments:
     finite = size - nans - above - below
     spread = 0.0 if high == low else max(norm * norm - mean * mean * finite, 0.0)
     abs_sum = abs(mean) * finite if low >= 0 or high <= 0 else math.nan
-    digest = hashlib.sha256((checksum or repr((size, told, nans, above, below))).encode()).digest()
+    digest = hashlib.sha256((checksum or repr((size, given, nans, above, below))).encode()).digest()
     counts = (1, size, zeros, nans, above + below, flags_of(nans, above, below))
     return Moments(*counts, low, high, mean, spread, abs_sum, int.from_bytes(digest[:8], "big"))
