@@ -188,6 +188,25 @@ def test_statistics_alone_in_both_layouts(tmp_path, saved):
         recording.graph  # noqa: B018
 
 
+def not_covered(recording):
+    return "\n".join(gap["reason"] for gap in recording.coverage)
+
+
+def test_counts_that_statistics_lack_are_given_as_lower_bounds(tmp_path):
+    assert "lower bounds" not in not_covered(vitals.load(write(tmp_path / "a/statistic.csv", OLD)))
+    bad_input = NEW.replace('output,0,4,float32,"()"', 'input,0,24,float32,"(6,)"')
+    recording = vitals.load(write(tmp_path / "b/statistic.csv", bad_input))
+    assert "infs, nans, zeros, so the counts given are lower bounds" in not_covered(recording)
+    assert "at least 1 of 6 values" in recording.findings[0].message
+
+
+def test_a_statistic_that_may_be_cut_off_is_left_out(tmp_path):
+    cut = NEW.replace("6,\n", "6.125\n").replace("nan,nan,nan,\n", "2.5,-1,6.1")
+    recording = vitals.load(write(tmp_path / "statistic.csv", cut))
+    assert np.isnan(recording.stats("*Div*")["rms"][0].as_py())
+    assert "may be cut off" in not_covered(recording)
+
+
 @pytest.mark.parametrize("change", [("2.5", "high"), ("Default_Add-op0", ""), ("Op Name", "")])
 def test_a_bad_cell_is_an_error_with_its_line(tmp_path, change):
     with pytest.raises(vitals.Error, match=r"statistic\.csv, line [12]"):

@@ -122,6 +122,37 @@ def test_a_stray_cell_or_line_is_reported_and_the_rest_is_read(load, contents, c
         assert points(load(contents)) == EXPECTED
 
 
+def reasons(recording):
+    return {gap["name"]: gap["reason"] for gap in recording.coverage}
+
+
+@pytest.mark.parametrize(
+    ("contents", "column", "last"),
+    [
+        ("step,lr,loss\n0,1,2.3026\n1,1,2.1734\n2,1,2.0", "loss", (2, "lr", "1.0")),
+        ("step,lr,loss\n0,1,12.30\n1,1,12.17\n2,1,1", "loss", (2, "lr", "1.0")),
+        ("step;lr;loss\n0;1;2,302\n1;1;2,173\n2;1;2,", "loss", (2, "lr", "1.0")),
+        ("step,loss,lr\n0,3,0.001\n1,2,0.0001\n2,1,9.8765", "lr", (2, "loss", "1.0")),
+        ("loss,step\n3,0\n2,500\n1,10", "step", (500, "loss", "2.0")),
+        ("#" * 4069 + "\nstep,lr,loss\n0,1,2\n1,1,1.5", "loss", (1, "lr", "1.0")),
+    ],
+    ids=["decimals", "no point", "comma", "exponent", "step", "at a block's end"],
+)
+def test_a_last_number_that_may_be_cut_is_left_out_with_a_reason(load, contents, column, last):
+    assert points(recording := load(contents))[-1] == last
+    assert "may be cut off" in reasons(recording)[column]
+    assert column not in reasons(load(f"{contents}\n"))
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [["10.25", "9.75"], ["2.5", "1.125", "0.5"], ["2.302", '"2.1"'], ["2.302", "inf"], ["2.5"]],
+)
+def test_a_spreadsheet_with_no_last_line_end_keeps_its_last_number(load, cells):
+    recording = load("step,loss" + "".join(f"\n{step},{cell}" for step, cell in enumerate(cells)))
+    assert points(recording)[-1] == (len(cells) - 1, "loss", cells[-1].strip('"'))
+
+
 @pytest.mark.parametrize(
     ("contents", "steps"),
     [

@@ -38,6 +38,7 @@ class NonFiniteEvent:
     seen_in: str | None = None
     signal: str | None = None
     count: int | None = _stored_as("bad")  # None: only a logged number showed it
+    count_is_lower_bound: bool = False  # an imported dump did not count the values
     size: int | None = None
     is_builtin_layer: bool = _stored_as("builtin", False)
     may_be_mask: bool = _stored_as("may_be_masking", True)

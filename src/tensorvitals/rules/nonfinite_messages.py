@@ -143,7 +143,8 @@ def _at_fault(event: NonFiniteEvent) -> list[str]:
 
 
 def _evidence(event: NonFiniteEvent) -> str:
-    amount = f"{event.count:,} of {event.size:,} values"
+    bound = "at least " if event.count_is_lower_bound else ""
+    amount = f"{bound}{event.count:,} of {event.size:,} values"
     name = event.seen_in or "the model"
     signal = event.signal
     if event.layers_unrecorded:

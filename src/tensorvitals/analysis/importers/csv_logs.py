@@ -20,6 +20,8 @@ Row = tuple[int, list[str]]  # its line, and its cells
 
 _DELIMITERS = ",;\t| "
 _ROWS_TO_SEARCH = 60
+_CELLS_TO_COMPARE = 20
+_WRITE_BLOCK_BYTES = 4096
 _SEP_LINE = re.compile(r'"?sep=([^"\n\0])"?[,;\t]*(?=\n)', re.IGNORECASE)
 _FORMULA_ESCAPE = re.compile(r"'(?=[\t\n]|\s*[-=+@])")  # keeps a spreadsheet from running a formula
 _INDEX = re.compile(r"(Unnamed: \d+)?")  # what pandas calls its index
@@ -42,8 +44,10 @@ def read(path: Path, text: str, on_damage: Callable[[str], None]) -> Log:
         rows = [row for row in rows_of(text, header.delimiter) if row[0] > header.line]
     except csv.Error as error:
         raise ReadError(f"Cannot read {path}: {error}. Look for a quote left open.") from None
-    if rows and not text.endswith("\n") and _is_truncated(rows, len(header.names)):
+    is_unterminated = bool(rows) and not text.endswith("\n")
+    if is_unterminated and _is_truncated(rows, len(header.names)):
         rows.pop()
+        is_unterminated = False
 
     table = TabularLog(path, on_damage)
     has_commas = header.delimiter != "," or '"' in text
@@ -55,6 +59,7 @@ def read(path: Path, text: str, on_damage: Callable[[str], None]) -> Log:
             table.decimal_mark = mark if mark in (".", ",") else None
     names, places = _columns(path, header.names, header.line, rows)
     axes = {name for name in header.names if is_axis(name)}
+    remarks = {}
     for line, row in rows:
         if row[0].startswith("#") and not cells.is_missing(row[0]):
             continue
@@ -68,8 +73,55 @@ def read(path: Path, text: str, on_damage: Callable[[str], None]) -> Log:
                 "points or with semicolons between the cells."
             )
         else:
-            table.add(line, [(names[place], row[place]) for place in _within(row, places)])
-    return table.to_log()
+            if is_unterminated and line == rows[-1][0] and len(row) <= len(names):
+                name = names[len(row) - 1]
+                if last_number_may_be_cut(path, text, rows, is_counter=is_axis(name)):
+                    remarks[name] = cut_number_remark(line, row[-1])
+                    row = [] if is_axis(name) else row[:-1]  # values need their step
+            if row:
+                table.add(line, [(names[place], row[place]) for place in _within(row, places)])
+    log = table.to_log()
+    log.remarks |= remarks
+    return log
+
+
+def last_number_may_be_cut(
+    path: Path, text: str, rows: list[Row], is_counter: bool = False
+) -> bool:
+    """Return whether the file may end within the digits of its last cell.
+
+    Spreadsheets and editors also leave out the last line end, so that alone proves nothing. The
+    cell is compared with the numbers above it. `is_counter` is for a column of steps or epochs.
+    """
+    cell = rows[-1][1][-1]
+    value = cells.parse_number(cell)
+    if value is None or text[-1] not in "0123456789.," or not text.endswith(cell):
+        return False
+    if path.stat().st_size % _WRITE_BLOCK_BYTES == 0:  # where a live or killed writer has stopped
+        return True
+    column = len(rows[-1][1]) - 1
+    above = (row[column] for _, row in reversed(rows[:-1]) if len(row) > column)
+    numeric = (one for one in above if one[-1:].isdigit() and cells.parse_number(one) is not None)
+    if not (recent := list(islice(numeric, _CELLS_TO_COMPARE))):
+        return False
+    previous = cells.parse_number(recent[0]) or 0.0
+    if is_counter:
+        return len(cell) < len(recent[0]) and value < previous
+    lost_exponent = 0 < abs(previous) < 1e-3 and 1 <= abs(value) < 10  # as 9.5 from 9.5e-05
+    return lost_exponent or _precision(cell) < min(map(_precision, recent))
+
+
+def cut_number_remark(line: int, cell: str) -> str:
+    return (
+        f"{cell!r} in line {line:,} is left out, since the file may be cut off within that number. "
+        "If it is complete, add a line end after it"
+    )
+
+
+def _precision(number: str) -> tuple[bool, int]:
+    """Return whether a number has a decimal mark, and its length after the mark or else in all."""
+    *before, after = re.split("[.,]", number.lstrip("+-"))
+    return bool(before), len(after)
 
 
 def find_header(text: str) -> Header | None:

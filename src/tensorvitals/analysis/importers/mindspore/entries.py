@@ -87,18 +87,18 @@ def entries_of(
         is_table = iteration.path.is_file()
         entries = [] if is_table else list(_files(iteration.path, remark))
         table = iteration.path if is_table else iteration.path / layout.STATISTICS
-        rows = statistics.read(table) if table.is_file() else []
+        rows = statistics.read(table, remark) if table.is_file() else []
     except OSError as error:
         raise ReadError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    statistics_row = [
+    from_table = [
         DumpEntry(r.name, r.op, r.io, r.slot, r.time, r.dtype, r.shape, statistics_row=r)
         for r in rows
     ]
-    for entry in (*entries, *statistics_row):
+    for entry in (*entries, *from_table):
         _identify(entry, program, iteration)
     entries.sort(key=lambda entry: (_number(entry.name), entry.series))
-    whole = {entry.series for entry in entries}
-    entries += [entry for entry in statistics_row if entry.series not in whole]
+    with_values = {entry.series for entry in entries}
+    entries += [entry for entry in from_table if entry.series not in with_values]
 
     places = program.places
     by_program = sorted(entries, key=lambda entry: places.get(entry.name, len(places)))

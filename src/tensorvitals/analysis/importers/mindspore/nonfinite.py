@@ -49,7 +49,8 @@ def _origin(
 ) -> tuple[NonFiniteEvent, bool]:
     """Return where it began, and whether that is an op whose inputs were all seen to be finite."""
     first = bad[0]
-    moments = bad[0].moments
+    moments = first.moments
+    row = first.statistics_row
     assert moments is not None
     reached = list(dict.fromkeys(e.name for e in bad if e.signal == "output"))
     is_backward = first.name.startswith("Gradients") or "/Gradients/" in first.name
@@ -59,6 +60,7 @@ def _origin(
         flags=moments.flags,
         input_slot=first.slot,
         count=moments.nans + moments.infs,
+        count_is_lower_bound=bool(row and {"nans", "infs"} & set(row.lower_bounds)),
         size=moments.size,
         reached="tensors",
         claim="own",

@@ -25,7 +25,8 @@ from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 _ONLY_NONFINITE = "of the built-in rules, only nonfinite judges a MindSpore dump"
 _NO_EDGES = "there is no .ir file, so no edges or source lines, and names may be shortened"
-_NO_COUNTS = "only statistics were dumped; where those have no counts, a NaN or Inf counts as one"
+_ONLY_STATISTICS = "of some tensors, only statistics were dumped"
+_NO_COUNTS = "statistic.csv does not count {}, so the counts given are lower bounds"
 # MindSpore dumps parameters when the iteration is over.
 _ORDER_IN_STEP = {"constant": 0, "input": 0, "parameter": 2}
 _MEASURED = ("calls", "count", *schemas.COUNTS, *schemas.MOMENTS, "fingerprint")
@@ -120,8 +121,10 @@ class DumpReader(RunReader):
         for iteration in self._found.dump:
             if not self._program(iteration.rank_folder, iteration.graph).has_edges:
                 reasons.append(("", _NO_EDGES))
-            if any(entry.statistics_row for entry in self._entries(iteration)):
-                reasons.append(("", _NO_COUNTS))
+            if rows := [e.statistics_row for e in self._entries(iteration) if e.statistics_row]:
+                reasons.append(("", _ONLY_STATISTICS))
+            if bounds := sorted({name for row in rows for name in row.lower_bounds}):
+                reasons.append(("", _NO_COUNTS.format(", ".join(bounds))))
         reasons = [*self._remarks.items(), *dict.fromkeys(reasons)]
         gaps = [{"name": name, "signal": None, "reason": reason} for name, reason in reasons]
         return [{"rank": 0, "gaps": gaps}]

@@ -5,11 +5,12 @@ import hashlib
 import io
 import math
 import re
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorvitals.analysis.importers import cells
+from tensorvitals.analysis.importers import cells, csv_logs
 from tensorvitals.analysis.importers.text import read_text
 from tensorvitals.core import read_limits
 from tensorvitals.core.errors import ReadError
@@ -20,7 +21,13 @@ _TITLE_LINES = 30
 _NEEDED = ("optype", "opname", "io", "slot", "shape")
 _MEASURES = ("maxvalue", "minvalue", "avgvalue", "l2normvalue")
 _COUNTS = ("count", "zerocount", "nancount", "positiveinfcount", "negativeinfcount")
-_NUMBERS = (*_MEASURES, *_COUNTS, "slot")
+_COLUMNS_OF_COUNT = {
+    "zeros": {"zerocount"},
+    "nans": {"nancount"},
+    "infs": {"positiveinfcount", "negativeinfcount"},
+}
+_STATISTICS = (*_MEASURES, *_COUNTS)
+_NUMBERS = (*_STATISTICS, "slot")
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _SHAPE = re.compile(r"[(\[][\d,\s]*[)\]]|-\d+")  # a spreadsheet takes (3) for -3
 
@@ -34,7 +41,8 @@ class StatisticsRow(NamedTuple):
     dtype: str | None
     shape: tuple[int, ...]
     moments: Moments
-    squares: float  # their sum, which a file may tell without the mean
+    squares: float  # the sum of squares, which a file may give without the mean
+    lower_bounds: tuple[str, ...]  # those of zeros, nans and infs that the file does not count
 
 
 def is_statistics(path: Path) -> bool:
@@ -44,7 +52,7 @@ def is_statistics(path: Path) -> bool:
         return False
 
 
-def read(path: Path) -> list[StatisticsRow]:
+def read(path: Path, remark: Callable[[str, str], None]) -> list[StatisticsRow]:
     text = read_text(path)
     if not text.strip():
         return []  # it is being written
@@ -60,7 +68,11 @@ def read(path: Path) -> list[StatisticsRow]:
         raise ReadError(f"Cannot read {path}: {error}. Look for a quote left open.") from None
     lines = [(n, row) for n, row in lines if n > start and _is_data(row, names)]
     if lines and not text.endswith("\n") and len(lines[-1][1]) < len(names):
-        lines.pop()  # torn
+        lines.pop()  # the last row is incomplete
+    elif lines and names[-1] in _STATISTICS and csv_logs.last_number_may_be_cut(path, text, lines):
+        line, row = lines[-1]
+        remark(row[names.index("opname")], csv_logs.cut_number_remark(line, row[-1]))
+        row[-1] = ""
     numbers = (c for _, row in lines for n, c in zip(names, row, strict=False) if n in _MEASURES)
     mark = cells.find_decimal_mark(numbers) or ("," if delimiter == ";" else ".")
     rows = []
@@ -116,9 +128,10 @@ def _row(given: dict[str, str], mark: str) -> StatisticsRow:
     norm = numbers.get("l2normvalue", math.nan)
     squares = norm * norm if math.isfinite(norm) else moments.squares
     slot = int(numbers["slot"])
-    return StatisticsRow(
-        given["optype"], given["opname"], side, slot, time, dtype, shape, moments, squares
-    )
+    bounds = tuple(name for name, needed in _COLUMNS_OF_COUNT.items() if needed - numbers.keys())
+    op = given["optype"]
+    name = given["opname"]
+    return StatisticsRow(op, name, side, slot, time, dtype, shape, moments, squares, bounds)
 
 
 def _moments(numbers: dict[str, float], size: int, checksum: str) -> Moments:
