@@ -96,7 +96,7 @@ def test_equal_runs_are_identical_and_say_in_how_much(train):
     [
         (flip_a_bit, 0, ("embed.weight", "weight", "weights"), "initial weights"),
         (flip_a_bit, 3, ("embed.weight", "weight", "optimizer"), "at step 2, or in code"),
-        (next_token, 2, ("", "input", "data"), "another input"),
+        (next_token, 2, ("", "input", "data"), "a different input"),
         (swap_tokens, 2, ("", "input", "data"), "another order"),
         (other_target, 2, ("head", "output_grad", "data"), "targets"),
         (other_seed, 1, ("drop", "output", "forward"), "seed"),
@@ -209,7 +209,7 @@ def test_rename_matches_what_position_cannot(train):
     assert "head.weight weight" in vitals.diff(a, b).only_in_a
     diff = vitals.diff(a, b, rename={"head": "out"})
     assert (diff.verdict, diff.only_in_a, diff.renamed) == ("identical", [], {"head": "out"})
-    with pytest.raises(vitals.Error, match="'out', which is no layer"):
+    with pytest.raises(vitals.Error, match="'out', which is not a layer"):
         vitals.diff(a, b, rename={"out": "head"})
 
 
@@ -267,7 +267,7 @@ def test_a_resumed_run_counts_as_it_went_on(tmp_path):
     b = written(tmp_path, "b", range(4, 8), resume=True, step=4)
     assert vitals.diff(a, b).verdict == "identical"
     written(tmp_path, "b", range(6, 8), resume=True, step=6, changes=[(6, 0)])
-    assert "B went on from this step" in str(vitals.diff(a, b))
+    assert "B was resumed at this step" in str(vitals.diff(a, b))
 
 
 def test_merged_steps_compare_with_whole_ones_a_stretch_at_a_time(tmp_path, monkeypatch):

@@ -47,7 +47,7 @@ def test_a_difference_exits_1_and_fits_one_screen(cli, make):
     config = {f"key{n}": "x" * 200 for n in range(50)}
     a, b = make("a"), make("b", 1.01, config=config)
     text = cli(a, b, status=1)
-    assert "The runs part at step 3, in stem output" in text
+    assert "The runs diverge at step 3, in stem output" in text
     assert "and 40 more" in text
     assert len(text.splitlines()) <= 45
     assert "Within rtol=0.1" in cli(a, b, "--rtol", 0.1, status=0)

@@ -88,8 +88,8 @@ def test_every_command_reads_a_log_and_writes_nothing(tmp_path, command):
 
 def test_a_log_with_no_loss_is_not_called_healthy(tmp_path, command):
     file = save(tmp_path / "log.csv", BROKEN.replace("loss", "cost"))
-    assert "nothing was judged" in command("check", file)[2]
-    assert "nothing was judged" in command("report", file)[1]
+    assert "nothing was checked" in command("check", file)[2]
+    assert "nothing was checked" in command("report", file)[1]
     assert command("check", file, "--set", "loss_spike.loss=cost")[0] == 1
 
 

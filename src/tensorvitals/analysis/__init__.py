@@ -1,1 +1,1 @@
-"""Answers questions about a recorded run. Nothing here imports torch."""
+"""Reads and analyzes recorded runs. Nothing in this package imports torch."""

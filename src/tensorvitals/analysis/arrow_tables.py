@@ -1,4 +1,4 @@
-"""Shapes the store's rows into the tables that users get."""
+"""Converts the store's record batches into the Arrow tables that `Recording` returns."""
 
 import dataclasses
 import json
@@ -25,7 +25,7 @@ _FINDING_TYPES = {
 
 
 def plain_table(columns: pa.RecordBatch | Mapping[str, pa.Array]) -> pa.Table:
-    """Return a table with strings in place of dictionaries, whose columns may all hold nulls."""
+    """Return a table with dictionary columns decoded to strings and all columns nullable."""
     if isinstance(columns, pa.RecordBatch):
         columns = dict(zip(columns.schema.names, columns.columns, strict=True))
     return pa.table(
@@ -37,6 +37,7 @@ def plain_table(columns: pa.RecordBatch | Mapping[str, pa.Array]) -> pa.Table:
 
 
 def histogram_table(rows: pa.RecordBatch) -> pa.Table:
+    """Return one row per occupied histogram bin, with the bin's edges."""
     owners = rows["bins"].value_parent_indices()
     lower, upper = bin_edges(schemas.to_numpy(rows["bins"].flatten()))
     columns = {c: rows[c].take(owners) for c in ("step", "rank", "mode", "name", "signal", "slot")}
@@ -48,6 +49,7 @@ def histogram_table(rows: pa.RecordBatch) -> pa.Table:
 
 
 def unit_table(rows: pa.RecordBatch) -> pa.Table:
+    """Return one row per unit, from rows that each hold a whole layer's units."""
     owners = rows["active"].value_parent_indices()
     owner = schemas.to_numpy(owners)
     unit = np.arange(len(owner)) - np.searchsorted(owner, owner)
@@ -62,7 +64,7 @@ def finding_table(findings: Sequence[Finding]) -> pa.Table:
     schema = pa.schema([(name, _FINDING_TYPES.get(name, pa.string())) for name in names])
     if not findings:
         return pa.table([pa.nulls(0, field.type) for field in schema], schema=schema)
-    # By way of JSON, because making arrays of Python's objects imports pandas.
+    # Go through JSON, because building arrays from Python objects imports pandas.
     data = "\n".join(map(_as_json, findings)).encode(errors="replace")
     reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
     parsing = pyarrow.json.ParseOptions(explicit_schema=schema)
@@ -70,6 +72,6 @@ def finding_table(findings: Sequence[Finding]) -> pa.Table:
 
 
 def _as_json(finding: Finding) -> str:
-    # An id is a number or text, and a column has one type.
+    # An id may be a number or a string, but a column has a single type.
     ids = finding.sample_ids and [str(one) for one in finding.sample_ids]
     return json.dumps(dataclasses.asdict(finding) | {"sample_ids": ids}, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Runs the rules again over a recorded run."""
+"""Runs the rules offline, over a recorded run."""
 
 import dataclasses
 import os
@@ -21,16 +21,36 @@ from tensorvitals.store import RunReader
 from tensorvitals.store.format import schemas
 from tensorvitals.store.read.step_set import StepSet
 
-# What only the live run could learn, by running a step again.
+# Fields that come from replaying a step, which only the live run could do.
 _FROM_REPLAY = ("op", "source", "samples", "incident")
 
 
 def check(
     path: str | os.PathLike[str] | None = None, rules: Iterable[Rule] | None = None
 ) -> list[Finding]:
-    """Judge a run again, by default with the built-in rules and the watchpoints that it had.
+    """Run the rules again over a recorded run. Nothing is written.
 
-    Nothing is written.
+    Steps whose statistics were merged to stay within the disk budget are checked on their metrics
+    only.
+
+    Args:
+        path: A run, another tool's log, or a folder of runs, which means its latest. Defaults to
+            `./vitals`.
+        rules: The rules to run, which may include your own. Defaults to the built-in rules with the
+            run's settings, plus the run's watchpoints.
+
+    Returns:
+        The findings, the likeliest root cause first.
+
+    Raises:
+        ReadError: There is no run or log at `path`.
+        UsageError: `path` or `rules` is invalid.
+
+    Example:
+        ```python
+        findings = vitals.check("vitals/my-run")
+        assert not any(finding.is_alarm for finding in findings)
+        ```
     """
     return check_reader(open_reader(path), rules)
 
@@ -50,7 +70,7 @@ def check_reader(reader: RunReader, rules: Iterable[Rule] | None) -> list[Findin
 
 
 def watchpoints_of(reader: RunReader) -> list[Rule]:
-    """Return those that the run had."""
+    """Return the watchpoints stored in the run's manifest."""
     rules: list[Rule] = []
     for entry in reader.manifest().get("watchpoints", ()):
         try:
@@ -69,7 +89,10 @@ def _check_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding
 
 
 def _merged_step_notes(reader: RunReader, rank: int, rules: list[Watchpoint]) -> Iterator[Finding]:
-    """Merged steps never reach a rule, and a watchpoint's silence would pass for a miss."""
+    """Yield a note for each watchpoint that covers merged steps.
+
+    Rules never see merged steps, so without the note the watchpoint would seem to have passed.
+    """
     if not rules or reader.imported_from:
         return
     buckets: set[tuple[int, int]] = set()
@@ -86,9 +109,9 @@ def _merged_step_notes(reader: RunReader, rank: int, rules: list[Watchpoint]) ->
                 step=first,
                 rank=rank,
                 where="",
-                message=f"Watchpoint could not judge some steps from {first} to {last}: their "
+                message=f"Watchpoint could not check some steps from {first} to {last}: their "
                 "statistics were merged to stay within the disk budget.",
-                advice="give the watchpoint to watch, or raise disk_budget.",
+                advice="pass the watchpoint to watch(), or raise disk_budget.",
             )
 
 

@@ -1,4 +1,4 @@
-"""Makes a long series small enough to draw, without hiding what happened in one step."""
+"""Downsamples and smooths a long series for drawing, without hiding single-step events."""
 
 import numpy as np
 
@@ -6,10 +6,10 @@ from tensorvitals.store.format.schemas import Column
 
 
 def extremes(x: Column, y: Column, buckets: int) -> Column:
-    """Return the indices to draw, in order. `x` must not fall.
+    """Return the sorted indices of the points to draw. `x` must be non-decreasing.
 
-    They are both ends and, of each of `buckets` equal parts of `x`, the first least and greatest
-    finite value, and the first NaN, Inf and -Inf. So every point that is drawn is a real one.
+    `x` is split into `buckets` equal ranges. Each keeps its first minimum, maximum, NaN, Inf and
+    -Inf, and both endpoints are kept too. Every point drawn is therefore a real one.
     """
     if len(x) <= 2 * buckets:
         return np.arange(len(x))
@@ -31,9 +31,10 @@ def extremes(x: Column, y: Column, buckets: int) -> Column:
 
 
 def smooth(y: Column, weight: float) -> Column:
-    """Return the moving average in which each earlier value counts `weight` times the next.
+    """Return the exponential moving average of `y`, with decay `weight`.
 
-    It is debiased, so it begins at the first value. NaN and Inf stay, and are left out of it.
+    The average is debiased, so it starts at the first value. NaN and Inf are passed through, and do
+    not affect it.
     """
     is_finite = np.isfinite(y)
     finite = y[is_finite]

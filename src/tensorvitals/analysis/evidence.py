@@ -1,4 +1,4 @@
-"""The recorded numbers that show a finding best."""
+"""Selects the recorded series that best illustrates a finding."""
 
 from dataclasses import dataclass
 
@@ -29,7 +29,7 @@ _SERIES_BY_KIND = {
     "update_size": ("update", "rms"),
     "vanishing_gradient": ("weight_grad", "rms"),
 }
-# These are about the loss or the job. Unless they name a layer, no tensor shows them.
+# These findings concern the loss or the job. They have a tensor only if they name a layer.
 _KINDS_WITHOUT_TENSOR = (
     "loss_spike",
     "overfitting",
@@ -42,17 +42,17 @@ _KINDS_WITHOUT_TENSOR = (
 
 @dataclass(frozen=True)
 class Evidence:
-    """One statistic of one tensor. It is NaN or Inf at a step where the tensor held any."""
+    """One statistic of one tensor over time. It is NaN or Inf at steps where the tensor was."""
 
     name: str
     signal: str
-    statistic: str  # "zeros" is their share
+    statistic: str  # "zeros" is the fraction of zeros
     steps: Column
     values: Column
 
 
 def evidence_for(reader: RunReader, finding: Finding) -> Evidence | None:
-    """Return it for the steps around the finding, of its layer or of the first tensor inside."""
+    """Return the series around the finding's step, for its layer or the first tensor inside it."""
     where = finding.where
     if not where and finding.kind in _KINDS_WITHOUT_TENSOR:
         return None

@@ -1,4 +1,4 @@
-"""A recording as Plotly figures: its metrics, one layer's curves, or the map of its layers."""
+"""Draws a recording with Plotly: its metrics, one layer's curves, or a heat map of all layers."""
 
 import difflib
 from collections.abc import Sequence
@@ -131,7 +131,7 @@ def _heat_map(cells: LayerMap, signal: str, statistic: str) -> go.Figure:
         colorbar={"title": {"text": title, "side": "right"}},
         hovertemplate="%{y}, step %{x}: %{customdata:.4g}<extra></extra>",
     )
-    # A cell may be thinner than a pixel, and a marker is not.
+    # A cell may be thinner than a pixel, so NaN and Inf also get markers.
     for flag, name, color, symbol in (
         (HAS_INF, "Inf", _INF, "diamond"),
         (HAS_NAN, "NaN", _NAN, "square"),
@@ -148,5 +148,5 @@ def _heat_map(cells: LayerMap, signal: str, statistic: str) -> go.Figure:
 
 
 def _escape(text: str) -> str:
-    """Plotly reads tags and entities in every label."""
+    """Escape a label, because Plotly interprets tags and entities in it."""
     return text.translate(_ESCAPES)

@@ -1,4 +1,4 @@
-"""A run's findings as a whole, and the rules that it was judged by."""
+"""Collects a run's findings over all ranks, and feeds recorded steps to the rules offline."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
@@ -22,13 +22,13 @@ _METRIC_RULES = ("nonfinite", "loss_spike", "plateau", "overfitting")
 
 
 def findings_of(reader: RunReader) -> list[Finding]:
-    """Return what was found, each cause once, and what only all the ranks together show."""
+    """Return the stored findings, deduplicated, plus those that need a comparison of ranks."""
     found = _imported_findings(reader) if reader.imported_from else reader.findings()
     if len(reader.ranks()) < 2:
         return ranked(found)
     comparison = RankComparison(rules_of(reader, quiet=True))
     kinds = {rule.kind for rule in comparison.rules}
-    # No one process sees hosts that share no disk, nor the last steps of the others.
+    # The live check misses hosts that share no disk, and the other ranks' last steps.
     compared = compare_ranks(reader, comparison.rules, _WINDOWS_TO_READ)
     live = [finding for finding in found if finding.kind in kinds]
     reported = {(finding.kind, finding.advice) for finding in live}
@@ -38,7 +38,10 @@ def findings_of(reader: RunReader) -> list[Finding]:
 
 
 def _imported_findings(reader: RunReader) -> list[Finding]:
-    """Another tool's log has no findings of its own. Its reader never changes, so once will do."""
+    """Run the default rules on an imported log, which stores no findings.
+
+    The result is cached, because the reader of a log is a fixed snapshot.
+    """
     if reader not in _IMPORTED_FINDINGS:
         rules = defaults()
         _IMPORTED_FINDINGS[reader] = [
@@ -50,6 +53,7 @@ def _imported_findings(reader: RunReader) -> list[Finding]:
 def compare_ranks(
     reader: RunReader, rules: Iterable[Rule], max_windows: int | None
 ) -> list[Finding]:
+    """Run the cross-rank rules over at most `max_windows` windows of steps, or over all."""
     is_over = reader.run_status()["state"] != "running"
     return RankComparison(rules).check_windows(reader, step_windows(reader), is_over, max_windows)
 
@@ -57,7 +61,7 @@ def compare_ranks(
 def rules_of(
     reader: RunReader, changes: RuleChanges | None = None, quiet: bool = False
 ) -> list[Rule]:
-    """Return the built-in rules with the settings that the run had, and then `changes`."""
+    """Return the built-in rules with the run's recorded settings, overridden by `changes`."""
     known = {rule.kind: rule.default_settings() for rule in defaults()}
     recorded = reader.manifest().get("rules")
     if not isinstance(recorded, dict):
@@ -65,7 +69,7 @@ def rules_of(
     settings: dict[str, Any] = dict.fromkeys(known, False)
     for kind, own in recorded.items():
         if kind in known and isinstance(own, dict):
-            # A setting that this version does not have is passed over.
+            # Ignore settings that this version does not have.
             settings[kind] = {k: v for k, v in own.items() if v != known[kind].get(k, v)}
         elif not quiet:
             warn(f"the run's rule {kind!r} is not built in, and is left out. The others are run.")
@@ -77,6 +81,7 @@ def rules_of(
 
 
 def run_rules_on_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]:
+    """Feed one rank's records to the rules in step order, and return their findings."""
     if reader.imported_from:
         # The other built-in rules need layers, and would take most of the time to find none.
         rules = [rule for rule in rules if rule.kind in _METRIC_RULES or rule.kind not in KINDS]
@@ -91,12 +96,12 @@ def run_rules_on_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[F
     for event in reader.events("fact", [rank]):
         by_step[event["step"]].append(Fact(event["kind"], event["step"], event["data"]))
     for event in reader.events("pending_fact", [rank]):
-        # It counts only if the process was killed before its replay gave the final fact.
+        # A pending fact counts only if the process was killed before its replay finished.
         final = [fact.data for fact in by_step[event["step"]] if fact.kind == event["kind"]]
         if all(data["mode"] != event["data"]["mode"] for data in final):
             by_step[event["step"]].append(Fact(event["kind"], event["step"], event["data"]))
     fact_steps = deque(sorted(by_step))
-    # The rules of a resumed run began afresh.
+    # A resumed run started with fresh rules, so do the same here.
     restarts = deque(sorted(attempt.first_step for attempt in reader.attempts([rank])))
     history = History(reader, rank)
     runner: RuleRunner | None = None
@@ -121,7 +126,7 @@ def run_rules_on_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[F
             runner.add_units(units)
         runner.add_timing(recorded.timing)
         runner.add_rows(recorded.rows.tobytes())
-    if runner is None and fact_steps:  # it hung before its first record
+    if runner is None and fact_steps:  # the process hung before its first record
         runner = RuleRunner(check_rules(rules), history.series, report)
         open_step = fact_steps[0]
     if runner is not None:

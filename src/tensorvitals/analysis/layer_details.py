@@ -1,4 +1,4 @@
-"""One tensor's histograms and unit activity over time, as grids to draw."""
+"""Builds drawable grids of one tensor's histograms and unit activity over time."""
 
 import functools
 from collections.abc import Iterator
@@ -20,25 +20,29 @@ _MAX_STEPS = 64
 _KEY_COLUMNS = ("step", *SeriesKey._fields)
 _VALUE_ROWS = 31
 _UNIT_ROWS = 48
-_TAIL = 0.002  # the share of values at each end that the outermost row takes in
+_TAIL = 0.002  # the fraction of values at each end that goes into the outermost row
 _LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
 class Histograms:
+    """A tensor's distribution at several steps, rebinned onto common rows."""
+
     steps: Column
     lower: Column  # edge of each row, from the highest values down
     upper: Column
-    shares: Column  # rows × steps, of the values that are finite and not zero
+    shares: Column  # rows × steps; fractions of the finite, nonzero values
 
 
 @dataclass(frozen=True)
 class Units:
+    """A layer's unit activity at several steps."""
+
     steps: Column
     count: int
-    silent: Column  # at each step, the units that gave only zeros
+    silent: Column  # at each step, the number of units that output only zeros
     # Rows × steps. A row is a group of units, ranked at the last step.
-    active: Column  # the group's lowest, so that one dead unit shows
+    active: Column  # the group's minimum, so that one dead unit shows
     abs_mean: Column  # the group's mean
 
 
@@ -58,7 +62,7 @@ def histograms(
     edges = np.linspace(lower[least], upper[most], _VALUE_ROWS + 1)
     edges[0] = lower.min()
     edges[-1] = upper.max()
-    # The stored bins widen with size. Each is spread evenly over the rows that it overlaps.
+    # Stored bins widen with magnitude. Spread each evenly over the rows that it overlaps.
     passed = np.clip((edges[:, None] - lower) / (upper - lower), 0, 1)
     grid = [np.bincount(column, part * shares, rows.num_rows) for part in np.diff(passed, axis=0)]
     steps_taken = schemas.to_numpy(rows["step"])
@@ -69,7 +73,7 @@ def units(reader: RunReader, series: SeriesKey, rank: int, steps: StepSet) -> Un
     rows = _rows(reader, "units", series, rank, steps)
     if not rows.num_rows:
         return None
-    # Where the last axis is a length, the number of units changes from batch to batch.
+    # If the last axis is a sequence length, the number of units varies between batches.
     lengths = schemas.to_numpy(rows["active"].value_lengths())
     rows = schemas.take(rows, np.flatnonzero(lengths == lengths[-1]))
     count = int(lengths[-1])
@@ -88,7 +92,10 @@ def units(reader: RunReader, series: SeriesKey, rank: int, steps: StepSet) -> Un
 def _rows(
     reader: RunReader, table: str, series: SeriesKey, rank: int, steps: StepSet
 ) -> pa.RecordBatch:
-    """They are taken rarely, so a narrow choice of steps gets the nearest ones too."""
+    """Return up to `_MAX_STEPS` rows of a series, spread evenly over `steps`.
+
+    These tables are recorded rarely, so a narrow range also gets the nearest steps outside it.
+    """
     files = reader.step_chunks(rank, of=(table,))
     firsts, lasts = (np.array([file[end] for file in files], np.int64) for end in (0, -1))
     inside = np.flatnonzero((firsts >= steps.firsts[0]) & (lasts <= steps.lasts[-1]))
@@ -99,7 +106,7 @@ def _rows(
         rows = schemas.join([*_read(reader, table, series, rank, spans)], table)
         if rows.num_rows >= _MAX_STEPS:
             return schemas.take(rows, _subsample(np.arange(rows.num_rows)))
-    # The lists take far longer to decode than the labels, and few of them are shown.
+    # List columns decode far slower than labels, so choose the steps from the labels first.
     found = _read(reader, table, series, rank, ALL_STEPS, _KEY_COLUMNS)
     at = np.concatenate(
         [np.empty(0, np.int64), *(schemas.to_numpy(rows["step"]) for rows in found)]

@@ -1,4 +1,4 @@
-"""Layers against steps, in few enough columns to draw, with no one-step event averaged away."""
+"""Builds the grid of layers by steps, with few enough columns to draw. One-step events survive."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,20 +14,23 @@ from tensorvitals.store.format.layout import NO_LIMIT
 from tensorvitals.store.format.schemas import Column
 
 COLUMNS = 512
-_NEIGHBOURS = 2  # on each side, which say what level a bucket's extremes depart from
+# Columns on each side that set the level which a bucket's extremes are compared with.
+_NEIGHBOURS = 2
 _GAP = 4  # times the usual distance between recorded columns
 _CURVES = ("min", "max", "mean", "rms")
 
 
 @dataclass(frozen=True)
 class LayerMap:
-    series: list[SeriesKey]  # the rows, in the order of the forward pass, a module before its parts
-    first: Column  # step of each column
+    """Statistics of several series (rows) over buckets of steps (columns)."""
+
+    series: list[SeriesKey]  # the rows, in forward order, a module before its children
+    first: Column  # the first step of each column
     last: Column
     values: dict[str, Column]  # by statistic, rows × columns; NaN where there is no finite value
     flags: Column  # rows × columns of `HAS_NAN` and `HAS_INF`
-    recorded: list[SeriesKey]  # all that was met on the way, of any signal and mode
-    merged: Column  # steps that the disk budget made one, where the column has fewer; or else 0
+    recorded: list[SeriesKey]  # every series that was read, of any signal and mode
+    merged: Column  # the steps in a merged row, where that is wider than the column; else 0
 
 
 def layer_map(
@@ -43,8 +46,8 @@ def layer_map(
 ) -> LayerMap:
     """Return one statistic of every layer. Without `rank`, a cell covers all ranks.
 
-    A cell holds its lowest or its highest value, whichever is further from the cells around it.
-    `zeros` is a share, and `update_ratio` the rms of an update over that of its weight.
+    A cell holds its minimum or its maximum, whichever is further from the neighbouring cells.
+    `zeros` is a fraction, and `update_ratio` is the update's rms divided by the weight's.
     """
     if signal not in SIGNALS:
         _require("signal", signal, reader.signals())
@@ -65,7 +68,7 @@ def layer_history(
     last: int | None = None,
     columns: int = COLUMNS,
 ) -> LayerMap:
-    """Return min, max, mean and rms of every signal of one layer, and of the tensors it holds."""
+    """Return min, max, mean and rms of every signal of one layer and of its own tensors."""
     return _map(
         reader, StatsQuery(_CURVES, mode, None, layer, rank, *_limits(first, last)), columns
     )
@@ -106,7 +109,7 @@ def _map(reader: RunReader, query: StatsQuery, columns: int) -> LayerMap:
 
 
 def _shown_columns(is_filled: Column) -> Column:
-    """Close the regular gaps that `every` and evaluation leave. Longer ones stay, and are blank."""
+    """Drop the regular gaps that `every` and evaluation leave. Longer gaps stay, as blanks."""
     filled = np.flatnonzero(is_filled)
     if len(filled) < 2:
         return filled
@@ -119,22 +122,23 @@ def _shown_columns(is_filled: Column) -> Column:
 
 @np.errstate(all="ignore")
 def _extreme(low: Column, high: Column, by_factor: bool) -> Column:
+    """Return `low` or `high` for each cell, whichever is further from the local median."""
     if not low.size:
         return low
     tiny = np.finfo(np.float64).tiny
     below, above = (np.log(ends + tiny) if by_factor else ends for ends in (low, high))
     padded = np.pad(below / 2 + above / 2, ((0, 0), (_NEIGHBOURS,) * 2), constant_values=np.nan)
-    # NaNs sort last, so this is the median of what there is.
+    # NaNs sort last, so this is the median of the values that are present.
     around = np.sort(sliding_window_view(padded, 2 * _NEIGHBOURS + 1, axis=1))
     count = (~np.isnan(around)).sum(-1, keepdims=True)
     middles = [np.take_along_axis(around, at, -1)[..., 0] for at in ((count - 1) // 2, count // 2)]
     level = middles[0] / 2 + middles[1] / 2
-    # Where both are as far, as with two ranks, rounding must not decide.
+    # Favour `high`, so that rounding does not decide a tie, as arises with two ranks.
     return np.where(level - below > 1.5 * (above - level), low, high)
 
 
 def _in_forward_order(series: list[SeriesKey], recorded: Iterable[SeriesKey]) -> list[SeriesKey]:
-    """A module comes where its first part ran, so that every signal has the same order."""
+    """Sort series by when a module or its first child ran, the same way for every signal."""
 
     def path(name: str) -> list[str]:
         parts = name.split(".")
@@ -142,7 +146,7 @@ def _in_forward_order(series: list[SeriesKey], recorded: Iterable[SeriesKey]) ->
 
     positions: dict[str, int] = {}
     for one in sorted(recorded, key=lambda one: one.signal not in ("input", "output")):
-        # The model's own input is the first thing, and its output the last.
+        # The model itself is not numbered: its input sorts first and its output last.
         for name in path(one.name) if one.name else ():
             positions.setdefault(name, len(positions))
 

@@ -1,4 +1,4 @@
-"""One line about each run in a folder."""
+"""Finds the runs and logs in a folder, and summarizes each for `ls` and the dashboard."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,6 +15,8 @@ from tensorvitals.store.read import catalog
 
 @dataclass(frozen=True)
 class RunSummary:
+    """One row in a list of runs."""
+
     name: str
     path: str
     state: str
@@ -28,14 +30,14 @@ class RunSummary:
 
 @dataclass(frozen=True)
 class RunEntry:
-    """A run or a log that has been found, and not yet opened."""
+    """A run or a log that has been found but not opened."""
 
-    name: str  # its path from the folder
+    name: str  # its path relative to the folder
     path: Path
     log: search.LogFiles | None = None
 
     def current(self) -> "RunEntry":
-        """Return it with the files that a log has by now."""
+        """Return this entry with an up-to-date list of the log's files."""
         return replace(self, log=search.log_at(self.path) or self.log) if self.log else self
 
     def open(self, *, warn: bool = True) -> RunReader:
@@ -43,7 +45,7 @@ class RunEntry:
 
 
 def find_entries(folder: Path) -> list[RunEntry]:
-    """Return other tools' logs and then our runs, of each the latest last."""
+    """Return other tools' logs and then tensorvitals runs, each group oldest first."""
 
     def name(path: Path) -> str:
         return path.absolute().name if path == folder else path.relative_to(folder).as_posix()
@@ -61,7 +63,7 @@ def list_runs(folder: Path) -> list[RunSummary]:
 
 
 def summarize(entry: RunEntry, open_run: Callable[[], RunReader]) -> RunSummary:
-    """One that cannot be read has a summary too, with the reason."""
+    """Summarize a run. An unreadable run gets a summary that gives the reason."""
     name = entry.name
     path = str(entry.path.absolute())
     try:

@@ -1,4 +1,4 @@
-"""Picks out a run's loss and sums it up."""
+"""Identifies and summarizes a run's training and validation loss."""
 
 from dataclasses import dataclass
 
@@ -19,13 +19,15 @@ _CHUNKS_TO_SEARCH = 4
 
 @dataclass(frozen=True)
 class Loss:
+    """The summary of one loss metric."""
+
     name: str
     first: float
     best: float  # the lowest finite value; NaN if there is none
     best_step: int | None
     last: float
     nonfinite: int  # how many values are NaN or Inf
-    curve: list[float]  # means of equal parts of the run; NaN for a part with any such value
+    curve: list[float]  # means over equal chunks of the run; NaN if a chunk has a NaN or Inf
 
 
 def summarize_losses(reader: RunReader) -> list[Loss]:
@@ -34,7 +36,7 @@ def summarize_losses(reader: RunReader) -> list[Loss]:
 
 
 def last_training_loss(reader: RunReader) -> float | None:
-    """Look only at the end of the run, so that listing many long runs stays quick."""
+    """Return the last training loss. Only the run's end is read, so that listing stays fast."""
     for rank in reader.ranks()[:1]:
         for chunk in reader.step_chunks(rank, of=("metrics",))[::-1][:_CHUNKS_TO_SEARCH]:
             for loss in _losses(reader, StepSet.between(chunk[0], chunk[-1])):
@@ -62,8 +64,8 @@ class _Points:
 
 
 def _losses(reader: RunReader, steps: StepSet) -> list[Loss]:
-    """Only one rank's rows are in memory at a time."""
-    best: dict[bool, _Points] = {}  # by whether it is of validation
+    """Summarize the losses in `steps`, with one rank's rows in memory at a time."""
+    best: dict[bool, _Points] = {}  # keyed by whether it is a validation loss
     for rank in reader.ranks():
         rows = reader.rows("metrics", steps, [rank], _may_be_loss)
         codes, step, value = (schemas.to_numpy(rows[name]) for name in ("name", "step", "value"))
@@ -80,7 +82,7 @@ def _losses(reader: RunReader, steps: StepSet) -> list[Loss]:
 
 
 def _preference(name: str) -> tuple[bool, int]:
-    # "loss" is more likely the total than "aux_loss" is.
+    # Lower is better: "loss" is more likely to be the total than "aux_loss" is.
     return name == OBJECTIVE, len(name)
 
 

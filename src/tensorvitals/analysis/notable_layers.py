@@ -24,7 +24,7 @@ from tensorvitals.store.read.step_set import StepSet
 _MAX_LAYERS = 6
 _MAX_PROBES = 4
 _WINDOW = 5  # steps averaged at each end, against the noise of single batches
-_WINDOW_ROWS = 400_000  # past which many ranks stand in for some of those steps
+_WINDOW_ROWS = 400_000  # with many ranks, average fewer steps to stay under this many rows
 _GROWTH = 3.0
 _SHRINKAGE = 100.0
 _MIN_ZERO_FRACTION = 0.9
@@ -38,13 +38,15 @@ _TRAINING = LabelFilter(None, mode="train")
 
 @dataclass(frozen=True)
 class NotableLayer:
+    """A layer that the report points to, with the reason in words."""
+
     name: str
     signal: str
     reason: str
 
 
 class _Level(NamedTuple):
-    """A series, averaged over some steps."""
+    """The statistics of one series, averaged over a few steps."""
 
     rms: float
     zero_fraction: float
@@ -54,7 +56,7 @@ _Levels = dict[SeriesKey, _Level]
 
 
 class _TrainingRows:
-    """The training rows of some ranks. All ranks' rows are held for only a few steps at a time."""
+    """Reads the training rows of some ranks, holding only a few steps in memory at a time."""
 
     def __init__(self, reader: RunReader, ranks: Sequence[int]) -> None:
         self._reader = reader
@@ -69,7 +71,7 @@ class _TrainingRows:
         return merge_ranks(rows, self._placements) if len(self._ranks) > 1 else rows
 
     def steps(self, rank: int, first: int, last: int) -> tuple[list[int], int]:
-        """Return one rank's, and about how many rows all the ranks have in each."""
+        """Return one rank's recorded steps, and roughly how many rows all ranks have per step."""
         rows = self._reader.rows("stats", StepSet.between(first, last), [rank], _TRAINING.keep)
         steps, sizes = np.unique(schemas.to_numpy(rows["step"]), return_counts=True)
         return steps.tolist(), int(sizes.max(initial=1)) * len(self._ranks)
@@ -77,7 +79,7 @@ class _TrainingRows:
     def survey(
         self, first: int, last: int, counts: Callable[[str], bool]
     ) -> tuple[set[int], set[int]]:
-        """Return the steps, and those in which any rank has NaN in a signal that counts."""
+        """Return the recorded steps, and those with a NaN in a signal that `counts` accepts."""
 
         def has_nan(rows: pa.RecordBatch) -> Column:
             return (schemas.to_numpy(rows["nans"]) > 0) & where_label(rows["signal"], counts)
@@ -90,7 +92,7 @@ class _TrainingRows:
             return kept
 
         rows = self._reader.rows("stats", StepSet.between(first, last), self._ranks, one_of_each)
-        # Steps that one rank has merged are one step for all.
+        # If one rank has merged some steps, treat them as one step on all ranks.
         firsts, lasts = schemas.step_bounds(rows)
         spans = StepSet.of_spans(firsts, lasts)
         steps = spans.firsts[np.searchsorted(spans.lasts, firsts)]
@@ -115,7 +117,8 @@ def notable_layers(
     nan_from = _first_persistent_nan_step(training, step_chunks) if ends_in_nan else None
     notable = list(_first_nonfinite(training, nan_from, [f for f in findings if f.rank in ranks]))
     if nan_from is not None:
-        # From there on every layer looks broken. What led up to it may have taken only one step.
+        # After that step every layer looks broken, so look just before it. The lead-up may be a
+        # single step.
         before = [chunk[0] for chunk in step_chunks if chunk[0] < nan_from]
         opening_end = min(nan_from - 1, opening_end)
         last_steps, _ = training.steps(lead, before[-2:][0] if before else nan_from, nan_from - 1)
@@ -158,13 +161,13 @@ def _probe_peaks(rows: pa.RecordBatch) -> Iterator[NotableLayer]:
 
 
 def _ends_in_nan(training: _TrainingRows, first: int, last: int) -> bool:
-    # NaN in a label or a scaled gradient is everyday business. The very last step may be partial.
+    # NaN is normal in labels and scaled gradients. The very last step may be incomplete.
     _, with_nan = training.survey(first, last, {"output", "weight"}.__contains__)
     return bool(with_nan)
 
 
 def _first_persistent_nan_step(training: _TrainingRows, step_chunks: list[range]) -> int | None:
-    """Return the step from which every step has NaNs, by bisection."""
+    """Return the step from which every step has NaNs, found by bisection."""
 
     def survey(chunk: range) -> tuple[int | None, list[int]]:
         """Return the last step without a NaN, and the steps with one."""
@@ -182,7 +185,7 @@ def _first_persistent_nan_step(training: _TrainingRows, step_chunks: list[range]
 def _first_nonfinite(
     training: _TrainingRows, nan_from: int | None, findings: list[Finding]
 ) -> Iterator[NotableLayer]:
-    # A rule that saw the tensors knows better who produced a NaN than the order of the rows does.
+    # Prefer the finding: it identifies the NaN's origin better than the order of the rows does.
     finding = next((f for f in findings if f.kind == "nonfinite"), None)
     step = finding.step if finding else nan_from
     if step is None:
@@ -209,7 +212,7 @@ def _levels(rows: pa.RecordBatch) -> _Levels:
     rms, count, zeros, infs = (
         schemas.to_numpy(rows[name]) for name in ("rms", "count", "zeros", "infs")
     )
-    # The finite part of a gradient that overflowed says nothing; that of a masked output does.
+    # The finite values of an overflowed gradient are meaningless; those of a masked output are not.
     overflowed = (infs > 0) & where_label(rows["signal"], lambda signal: signal.endswith("grad"))
     used = np.flatnonzero(np.isfinite(rms) & ~overflowed)
     keys = schemas.series_keys(rows)[used]

@@ -1,6 +1,6 @@
-"""A report as a small piece of HTML, which is how a notebook shows a recording.
+"""Renders a report as the HTML fragment that a notebook shows for a `Recording`.
 
-It has no script and inherits its colours, so it survives in a saved notebook, in any theme.
+The fragment has no script and inherits its colours, so it works in a saved notebook and any theme.
 """
 
 import math

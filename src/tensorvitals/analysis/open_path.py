@@ -1,4 +1,4 @@
-"""Opens what a path stands for: one of our runs, or another tool's log."""
+"""Opens a path as a tensorvitals run or as another tool's log."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ DEFAULT_DIR = Path("vitals")
 
 
 def open_reader(path: str | os.PathLike[str] | RunReader | None, *, warn: bool = True) -> RunReader:
-    """Of a folder of runs, open the latest. Our own come before any other log."""
+    """Open a run or log. In a folder of them, open the latest run, or else the latest log."""
     if isinstance(path, RunReader):
         return path
     if path is not None and not isinstance(path, str | os.PathLike):

@@ -1,4 +1,4 @@
-"""Vectors as points in a plane."""
+"""Projects embedding vectors onto a plane."""
 
 import numpy as np
 
@@ -9,9 +9,10 @@ _ROUNDS = 8
 
 
 def principal_plane(vectors: Column) -> tuple[Column, Column]:
-    """Return finite vectors' first two principal components, and each one's share of the variance.
+    """Return the first two principal components, and the fraction of variance each explains.
 
-    By subspace iteration, since a full SVD of a language model's embeddings takes a minute.
+    The vectors must be finite. This uses subspace iteration, because a full SVD of a language
+    model's embeddings takes a minute.
     """
     centred = vectors - vectors.mean(axis=0, dtype=np.float64)
     points = np.zeros((len(vectors), 2))

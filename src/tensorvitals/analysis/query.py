@@ -36,7 +36,8 @@ def run_sql(reader: RunReader, query: str) -> pa.Table:
                 findings = findings_of(reader) if "findings" in query.lower() else []
                 database.register("findings", finding_table(findings))
                 for table in ("metrics", "stats", "timings"):
-                    # Checking a table's files takes time, which a query that ignores it is spared.
+                    # Verifying a table's files takes time, so skip tables that the query does not
+                    # name.
                     sources = reader.sources(table) if table in query.lower() else []
                     if sources and table == "metrics" and (norms := grad_norms(reader)).num_rows:
                         sources.append(TableSource([], [norms], NO_LIMIT))
@@ -45,10 +46,10 @@ def run_sql(reader: RunReader, query: str) -> pa.Table:
                 result = database.sql(query)
                 if result is None:
                     return pa.table({})
-                # `pa.table` would import pandas, to see whether this is one of its frames.
+                # `pa.table` would import pandas, to check whether the result is a DataFrame.
                 return pa.RecordBatchReader.from_stream(result).read_all()
         except (duckdb.Error, pa.ArrowException, OSError) as error:
-            # The writer of a live run may have merged a file away meanwhile.
+            # Retry if a live run's writer has merged one of the files in the meantime.
             if all(file.exists() for file in files):
                 raise UsageError(
                     f"The query failed. {error}\nThe views are metrics, stats, timings and "
@@ -77,6 +78,6 @@ def _create_view(
 
 
 def _quoted(path: Path) -> str:
-    # DuckDB takes every path for a glob.
+    # DuckDB treats every path as a glob.
     literal = re.sub(r"[*?[]", r"[\g<0>]", str(path))
     return "'" + literal.replace("'", "''") + "'"

@@ -1,4 +1,4 @@
-"""Puts the ranks' rows together: shards and batches are merged, and replicas count once."""
+"""Merges the ranks' statistics: shards and batches are combined, and replicas count once."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable
@@ -23,9 +23,9 @@ from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 
 def merge_ranks(rows: pa.RecordBatch, placements: Placements) -> pa.RecordBatch:
-    """Return one row for each series and step. Its rank is the lowest that had a part in it.
+    """Return one row per series and step, labelled with the lowest rank that contributed.
 
-    A series whose parts do not add up to the whole tensor's statistics gets no row.
+    A series gets no row if the ranks' rows do not determine the whole tensor's statistics.
     """
     first, last = schemas.step_bounds(rows)
     buckets = np.searchsorted(StepSet.of_spans(first, last).lasts, first)
@@ -41,7 +41,7 @@ def merge_ranks(rows: pa.RecordBatch, placements: Placements) -> pa.RecordBatch:
 
 
 def grad_norms(reader: RunReader) -> pa.RecordBatch:
-    """Return GRAD_NORM for the steps in which every shard's is known, as rows of each rank."""
+    """Return GRAD_NORM metric rows, one per rank, for the steps that have every shard's norm."""
     if reader.world_size() == 1:
         return schemas.join([], "metrics")
     rows = reader.rows("metrics", ALL_STEPS, None, LabelFilter(SHARD_GRAD_NORM).keep)
@@ -72,7 +72,7 @@ def grad_norms(reader: RunReader) -> pa.RecordBatch:
 
 
 def _is_counted(rows: pa.RecordBatch, buckets: Column, placements: Placements) -> Column:
-    """Mark the rows that are no copy of a lower rank's."""
+    """Mark the rows that do not duplicate a lower rank's."""
     series = schemas.series_keys(rows)
     rank = schemas.to_numpy(rows["rank"])
     step, last_step = schemas.step_bounds(rows)
@@ -100,9 +100,9 @@ def _is_counted(rows: pa.RecordBatch, buckets: Column, placements: Placements) -
 
 
 def _identity(series: SeriesKey, placement: Placement | None, rank: int) -> tuple[Hashable, int]:
-    """Return the part of the whole that a rank's row is of, and the group that must agree on it.
+    """Return which shard or batch a rank's row describes, and its replica group.
 
-    Rows of one part are copies if they are of one group, or have the same bits.
+    Two rows of one shard or batch are duplicates if their group or their fingerprint is the same.
     """
     if placement is None:
         return ("rank", rank), rank
@@ -143,7 +143,10 @@ def _cover_the_model(holders: list[Placement]) -> bool:
 
 
 def _repeated_squares(reader: RunReader, holders: list[Placement], steps: Column) -> Column:
-    """Return what is in more than one holder's norm, as a norm layer's is under TP."""
+    """Return, per step, the squared norm of gradients that more than one holder has counted.
+
+    Under tensor parallelism, for example, every rank holds a whole copy of a norm layer.
+    """
     squares = np.zeros(len(steps))
     for at, holder in enumerate(holders if len(steps) else ()):
         earlier = [other for other in holders[:at] if other.stage == holder.stage]
@@ -161,7 +164,7 @@ def _repeated_squares(reader: RunReader, holders: list[Placement], steps: Column
         first, last = schemas.step_bounds(rows)
         rms, count = (schemas.to_numpy(rows[name]) for name in ("rms", "count"))
         own = where_label(rows["name"], repeats.__contains__) & np.isfinite(rms)
-        # Of steps that were merged only the mean is left.
+        # Merged steps retain only the mean.
         mean = (rms**2 * count / np.maximum(schemas.to_numpy(rows["calls"]), 1))[own]
         changes = np.zeros(len(steps) + 1)
         np.add.at(changes, np.searchsorted(steps, first[own]), mean)
@@ -173,7 +176,10 @@ def _repeated_squares(reader: RunReader, holders: list[Placement], steps: Column
 def _unmergeable(
     rows: pa.RecordBatch, buckets: Column, counted: Column, placements: Placements
 ) -> Column:
-    """Mark the rows to leave out. `counted` marks those that are no copy of another rank's."""
+    """Mark the rows from which the whole tensor's statistics cannot be derived.
+
+    `counted` marks the rows that do not duplicate another rank's.
+    """
     is_gradient = where_label(rows["signal"], "weight_grad".__eq__)
     is_weight = where_label(rows["signal"], "weight".__eq__)
     name = schemas.to_numpy(rows["name"]).astype(np.int64)
@@ -182,7 +188,7 @@ def _unmergeable(
     def number_of(mask: Column) -> Column:
         return np.bincount(tensor, mask)[tensor]
 
-    # Ranks that share a weight and not its gradient reduce that after we have read it.
+    # If ranks replicate a weight but differ in its gradient, it was read before the reduction.
     is_replicated = number_of(is_weight & counted) < number_of(is_weight)
     is_unreduced = number_of(is_gradient & counted) > number_of(is_weight & counted)
     is_partial = where_label(rows["name"], placements.partial_gradients().__contains__)
@@ -191,7 +197,7 @@ def _unmergeable(
 
 
 def has_unknown_size(rows: pa.RecordBatch, placements: Placements) -> Column:
-    """Mark constant activations of tensor-parallel ranks, which may be copies or equal parts."""
+    """Mark constant activations of tensor-parallel ranks: they may be replicas or equal shards."""
     peers = placements.tensor_parallel_ranks()
     is_activation = where_label(rows["signal"], lambda s: s not in (*PARAMETER_SIGNALS, "buffer"))
     low, high, rank, step = (schemas.to_numpy(rows[c]) for c in ("min", "max", "rank", "step"))
@@ -210,7 +216,7 @@ def has_unknown_size(rows: pa.RecordBatch, placements: Placements) -> Column:
 
 
 def _in_several_stages(rows: pa.RecordBatch, name: Column, placements: Placements) -> Column:
-    """Pipeline stages that use one name hold different tensors under it."""
+    """Mark the rows whose name occurs in several pipeline stages, for different tensors."""
     rank, step = (schemas.to_numpy(rows[column]) for column in ("rank", "step"))
     turn = np.searchsorted(placements.change_steps, step, "right")
     _, examples, holder = np.unique(turn << 32 | rank, return_index=True, return_inverse=True)

@@ -1,4 +1,4 @@
-"""A recorded run, as users read it."""
+"""`load` and `Recording`: the public API for reading a run."""
 
 import dataclasses
 import functools
@@ -50,19 +50,43 @@ _NO_GRAPH_IN_LOG = "Of other tools' logs, only a MindSpore dump with its graphs/
 
 
 def load(path: str | os.PathLike[str] | None = None) -> "Recording":
-    """Open a run, live or finished, or another tool's log (see docs/importing.md).
+    """Open a run, live or finished, or another tool's log. This does not import torch.
 
-    Of a folder of runs (by default ./vitals), open the latest.
+    Args:
+        path: A run's folder; a TensorBoard, CSV or JSON log; a MindSpore dump; or a folder of runs,
+            which means the one started or resumed last. Defaults to `./vitals`.
+
+    Returns:
+        A `Recording` of the run.
+
+    Raises:
+        ReadError: There is no run or log at `path`.
+        UsageError: `path` is not a path.
+
+    Example:
+        ```python
+        recording = vitals.load("vitals")
+        recording.metrics("loss")
+        recording.stats("blocks.*.attn", signal="output", steps="0,400-412")
+        ```
     """
     return Recording(path)
 
 
 class Recording:
-    """A run's data. Every call reads the folder again, so on a live run it sees new steps.
+    """The data of one run, as returned by `load`.
 
-    Tables are sorted by step, then by rank, then in the order in which things happened. `name` is
-    an exact name ("" is the model), or a glob if nothing has that name. `steps` is a number, range,
-    slice, iterable, or text such as "0,5-8". `mode` is "train", "eval", or None for both.
+    Every call reads the folder again, one file at a time, so a live run's new steps appear. Tables
+    are `pyarrow.Table`s sorted by step, then rank, then order of execution. Steps that a resume
+    superseded are left out. A damaged file causes one warning, and the rest is returned. An invalid
+    argument raises `UsageError`.
+
+    The methods share these filters, which select everything by default. `name` is an exact name
+    (`""` is the model), or a glob if nothing has that name. `steps` is a number, range, slice,
+    iterable, or text such as `"0,5-8"`, `"100-"` or `"0-900/100"` (every 100th step).
+
+    Args:
+        path: As for `load`.
     """
 
     def __init__(self, path: str | os.PathLike[str] | RunReader | None) -> None:
@@ -85,27 +109,30 @@ class Recording:
 
     @property
     def path(self) -> Path:
+        """The absolute path of the run's folder, or of the log."""
         return self._opened.path
 
     @property
     def name(self) -> str:
+        """The run's name."""
         return str(self.manifest["name"])
 
     @property
     def state(self) -> str:
-        """One of running, finished, failed, interrupted and killed; unknown if that is damaged.
+        """One of `running`, `finished`, `failed`, `interrupted` and `killed`.
 
-        Another tool's log does not tell, and is "imported".
+        The state is `unknown` if the status file is damaged, and `imported` for another tool's log.
         """
         return str(self._reader.run_status()["state"])
 
     @property
     def config(self) -> dict[str, Any]:
+        """The config that the run was started with. One given on resuming replaces it."""
         return dict(self.manifest["config"])
 
     @property
     def manifest(self) -> dict[str, Any]:
-        """Where the run came from: versions, command line, commit, modules, and its attempts."""
+        """Versions, command line, commit and modules, with each process's status in `attempts`."""
         reader = self._reader
         attempts = [
             {"rank": attempt.rank, "first_step": attempt.first_step, **reader.status(attempt)}
@@ -115,16 +142,23 @@ class Recording:
 
     @property
     def coverage(self) -> list[dict[str, Any]]:
-        """What was not recorded: a name, a signal (None for all of them) and the reason."""
+        """What was not recorded, as dicts of `name`, `signal` (None for all) and `reason`."""
         return coverage_gaps(self._reader)
 
     @property
     def findings(self) -> list[Finding]:
-        """What the rules concluded, the likeliest root cause first."""
+        """The findings, likeliest root cause first. What several ranks found is listed once."""
         return findings_of(self._reader)
 
     def metrics(self, name: str | None = None) -> pa.Table:
-        """Return step, name, value, time and rank."""
+        """Return logged numbers.
+
+        Args:
+            name: A metric's name, or a glob.
+
+        Returns:
+            A table of step, name, value, time and rank.
+        """
         labels = LabelFilter(name)
         rows = self._rows("metrics", labels, ALL_STEPS, None)
         if labels.has_name(GRAD_NORM) and (norms := rank_merging.grad_norms(self._opened)).num_rows:
@@ -134,22 +168,28 @@ class Recording:
         return arrow_tables.plain_table(rows)
 
     def timings(self, *, steps: StepChoice = None, ranks: RankChoice = None) -> pa.Table:
-        """Return step, rank, time, total, data, forward, backward, tail and pause, in seconds.
+        """Return the time and memory of each step.
 
-        `memory` and `device_memory` are in bytes, and NaN in steps that did not read them.
+        Args:
+            steps: The steps to include.
+            ranks: One rank or several.
+
+        Returns:
+            A table of step, rank and time; total, data, forward, backward, tail and pause, in
+            seconds; and memory and device_memory, in bytes, which are NaN where not measured.
         """
         rows = self._reader.rows("timings", parse_steps(steps), parse_ranks(ranks))
         return arrow_tables.plain_table(rows)
 
     @property
     def profiles(self) -> list[Profile]:
-        """The deep profiles, oldest first: one for each rank that took part in each."""
+        """The deep profiles, oldest first, with one `Profile` for each rank that took part."""
         reader = self._reader
         return [profile_of(stored, reader) for stored in reader.profiles()]
 
     @property
     def epochs(self) -> list[Epoch]:
-        """The number of each epoch that has ended, from 1, and its last step."""
+        """The epochs that have ended, each with its number (from 1) and its last step."""
         return self._reader.epochs()
 
     def media(
@@ -160,7 +200,17 @@ class Recording:
         steps: StepChoice = None,
         ranks: RankChoice = None,
     ) -> list[Media]:
-        """Return what was logged beside numbers. An item's files are read when its `data` is."""
+        """Return logged values other than numbers, such as images and text.
+
+        Args:
+            name: A logged name, or a glob.
+            kind: Only items of this kind, such as `"image"`.
+            steps: The steps to include.
+            ranks: One rank or several.
+
+        Returns:
+            A list of `Media`. An item's files are read only when its `data` is accessed.
+        """
         if kind not in (None, *MEDIA_KINDS):
             raise UsageError(f"kind takes one of {', '.join(MEDIA_KINDS)}, but got {kind!r}.")
         items = self._reader.media(parse_ranks(ranks))
@@ -173,11 +223,21 @@ class Recording:
 
     @property
     def sample_names(self) -> list[str]:
-        """The names under which samples were kept."""
+        """The names that were passed to `Run.log_samples`."""
         return self._reader.sample_names()
 
     def samples(self, name: str) -> "Samples":
-        """Return the rows kept under `name` by all ranks, as they are now, with step and rank."""
+        """Return the samples that all ranks have kept under a name so far.
+
+        Args:
+            name: One of `sample_names`.
+
+        Returns:
+            A `Samples` with the logged fields, plus `step` and `rank`.
+
+        Raises:
+            UsageError: The run has no samples of that name.
+        """
         return self._reader.samples(name)
 
     def tensors(
@@ -191,9 +251,29 @@ class Recording:
         slots: RankChoice = None,
         source: str | None = None,
     ) -> list[SavedTensor]:
-        """Return the saved tensors whose names hold `query`, in the order of execution.
+        """List the tensors that dumps saved, without reading their values.
 
-        `source`, such as "model.py:31", chooses by the line that the tensor's node comes from.
+        Args:
+            query: A case-sensitive substring of the tensor's name.
+            regex: Treat `query` and `source` as regular expressions.
+            signal: One signal or several, such as `"output"`.
+            steps: The steps to include.
+            ranks: One rank or several.
+            slots: One or several positions among a module's inputs or outputs.
+            source: A substring of the `"file:line"` of the tensor's graph node. `"model.py:3"` does
+                not match line 31.
+
+        Returns:
+            A list of `SavedTensor`, by step, rank and order of execution.
+
+        Raises:
+            ReadError: `source` is given, and the run has no graph.
+
+        Example:
+            ```python
+            tensor = recording.tensors("blocks.1.attn", signal="output", steps=412)[0]
+            tensor.value()  # a NumPy array
+            ```
         """
         is_chosen = tensor_matcher(query, regex, signal, slots)
         if source is None:
@@ -207,12 +287,19 @@ class Recording:
 
     @property
     def dumped_steps(self) -> list[int]:
-        """The steps of which any tensor was saved."""
+        """The steps at which any tensor was saved."""
         return self._reader.dumped_steps()
 
     @property
     def graph(self) -> NodeGraph:
-        """That of the lowest rank that has one. A tensor's `node` is in its own rank's."""
+        """The model's traced graph, from the lowest rank that has one.
+
+        A dump adds a graph when its run closes, and so does logging a `Graph`. A tensor's `node`
+        belongs to the graph of the tensor's own rank.
+
+        Raises:
+            ReadError: The run has no graph.
+        """
         return self._graph(None)
 
     def stats(
@@ -225,10 +312,30 @@ class Recording:
         mode: str | None = "train",
         merge_ranks: bool = False,
     ) -> pa.Table:
-        """Return a row for each tensor and step, or bucket of merged steps that overlaps `steps`.
+        """Return per-layer statistics, with one row per tensor, step and rank.
 
-        With `merge_ranks`, the ranks' rows become one, as of a single tensor, with a null rank:
-        shards and batches are merged, and replicas count once.
+        Args:
+            name: A layer's or tensor's name, or a glob.
+            signal: One or several of `input`, `output`, `output_grad`, `input_grad`, `weight`,
+                `weight_grad`, `update`, `buffer` and `attribute`, or a probe's signal.
+            steps: The steps to include. A row of merged steps matches if it holds any of them.
+            ranks: One rank or several.
+            mode: `"train"`, `"eval"`, or None for both.
+            merge_ranks: Combine the ranks' rows as if they described one tensor: shards and batches
+                are merged, and replicas count once. `rank` is then null and `calls` is summed. If
+                one rank has merged steps, all are merged to match.
+
+        Returns:
+            A table of step, last_step, rank, mode, name, signal, slot, calls, count, min, max,
+            mean, std, rms, abs_mean, zeros, nans, infs and fingerprint. `zeros`, `nans` and `infs`
+            are counts. The other statistics cover the finite values, and are NaN if there are none.
+            `last_step` exceeds `step` only where old steps were merged to stay within the disk
+            budget.
+
+        Example:
+            ```python
+            recording.stats("blocks.*.attn", signal="output", steps="400-412")
+            ```
         """
         labels = self._label_filter(name, signal, mode)
         chosen = parse_steps(steps)
@@ -241,7 +348,7 @@ class Recording:
             if "weight_grad" in signals:  # the weights show which ranks are replicas
                 labels = self._label_filter(name, {*signals, "weight"}, mode)
         rows = self._rows("stats", labels, chosen, rank_set)
-        # Where one rank has merged steps, the same steps of all others are needed too.
+        # If one rank has merged some steps, read those same steps from all the others.
         while steps is not None and not np.array_equal(*schemas.step_bounds(rows)):
             count = rows.num_rows
             rows = self._rows(
@@ -265,7 +372,18 @@ class Recording:
         ranks: RankChoice = None,
         mode: str | None = "train",
     ) -> pa.Table:
-        """Return step, rank, mode, name, signal, slot, lower, upper and count of occupied bins."""
+        """Return the histograms of layers' tensors, with one row per occupied bin.
+
+        Args:
+            name: A layer's or tensor's name, or a glob.
+            signal: One signal or several, as for `stats`.
+            steps: The steps to include.
+            ranks: One rank or several.
+            mode: `"train"`, `"eval"`, or None for both.
+
+        Returns:
+            A table of step, rank, mode, name, signal, slot, lower, upper and count.
+        """
         labels = self._label_filter(name, signal, mode)
         rows = self._rows("histograms", labels, parse_steps(steps), parse_ranks(ranks))
         return arrow_tables.histogram_table(rows)
@@ -278,7 +396,17 @@ class Recording:
         ranks: RankChoice = None,
         mode: str | None = "train",
     ) -> pa.Table:
-        """Return step, rank, mode, name, slot, unit, samples, active and abs_mean of each unit."""
+        """Return the activity of each unit (neuron or channel) of layers' outputs.
+
+        Args:
+            name: A layer's name, or a glob.
+            steps: The steps to include.
+            ranks: One rank or several.
+            mode: `"train"`, `"eval"`, or None for both.
+
+        Returns:
+            A table of step, rank, mode, name, slot, unit, samples, active and abs_mean.
+        """
         rows = self._rows(
             "units", LabelFilter(name, mode=mode), parse_steps(steps), parse_ranks(ranks)
         )
@@ -292,10 +420,26 @@ class Recording:
         steps: StepChoice = None,
         rank: int | None = None,
     ) -> "Figure":
-        """Return a Plotly figure of the named metrics, or else of the loss, with alarms marked.
+        """Plot metrics, layers' curves, or a heat map of all layers, with alarms marked.
 
-        With `signal`, it is of the named layers, or else a heat map of them all. It spans from the
-        first of `steps` to the last.
+        Args:
+            *names: Metrics, by name or glob; the loss by default. With `signal`, these are layers,
+                and giving none draws the heat map.
+            signal: The layers' signal to plot, such as `"output"`.
+            statistic: With `signal`, one of `rms`, `mean`, `min` and `max`. The heat map also takes
+                `std`, `abs_mean`, `abs_max`, `zeros` and, for updates, `update_ratio`.
+            steps: The plot spans from the first of these steps to the last.
+            rank: Only this rank. By default metrics are averaged over ranks, and layers show the
+                extremes of all ranks.
+
+        Returns:
+            A Plotly figure.
+
+        Example:
+            ```python
+            recording.plot("val/*", "optimizer/grad_norm")
+            recording.plot("blocks.0.attn", signal="output_grad", steps="200-")
+            ```
         """
         from tensorvitals.analysis.figures import plot
 
@@ -306,7 +450,23 @@ class Recording:
         return plot(self._reader, names, signal, statistic, parse_steps(steps), rank)
 
     def sql(self, query: str) -> pa.Table:
-        """Run a DuckDB query over the views metrics, stats (both modes), timings and findings."""
+        """Run a DuckDB query over the run. No DuckDB extension is downloaded.
+
+        Args:
+            query: SQL over the views `metrics`, `stats` (both modes), `timings` and `findings`.
+                Rows are unordered unless it has `order by`.
+
+        Returns:
+            The query's result as a table.
+
+        Raises:
+            UsageError: The query fails.
+
+        Example:
+            ```python
+            recording.sql("select name, max(max) as peak from stats group by name")
+            ```
+        """
         from tensorvitals.analysis.query import run_sql
 
         return run_sql(self._reader, query)
@@ -328,7 +488,7 @@ class Recording:
         return self._graph(tensor.rank).node_of(tensor)
 
     def _graph(self, rank: int | None) -> NodeGraph:
-        """A rank without a graph of its own has that of the lowest with one."""
+        """Return a rank's graph, falling back to that of the lowest rank that has one."""
         reader = self._opened
         if (reader, rank) not in self._graphs:
             ranks = reader.ranks() if rank is None else [rank, *reader.ranks()]
@@ -361,7 +521,7 @@ class Recording:
 
 
 def coverage_gaps(reader: RunReader) -> list[dict[str, Any]]:
-    """Return what the latest attempt of any rank did not cover, each gap once."""
+    """Return the coverage gaps of every rank's latest attempt, without duplicates."""
     latest = {event["rank"]: event["gaps"] for event in reader.events("coverage")}
     gaps = (gap for gaps in latest.values() for gap in gaps)
     return list({(gap["name"], gap["signal"], gap["reason"]): gap for gap in gaps}.values())

@@ -1,4 +1,4 @@
-"""What someone who opens a run wants to know first."""
+"""Builds the summary of a run that `tensorvitals report` and the dashboard's overview show."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -22,9 +22,11 @@ _CHECK_BYTES = 128 * 2**20
 
 @dataclass(frozen=True)
 class CoverageGap:
+    """The layers that were not recorded for one reason."""
+
     reason: str
     names: list[str]
-    signals: list[str]  # empty if all are concerned
+    signals: list[str]  # empty if all signals are affected
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,9 @@ class DroppedSteps:
 
 @dataclass(frozen=True)
 class Overhead:
-    share: float  # of wall time, hooks and writer together
+    """The time that tensorvitals itself took."""
+
+    share: float  # the fraction of wall time, for hooks and writer together
     hook_ms_per_step: float
     writer_ms_per_step: float
 
@@ -56,6 +60,8 @@ class FailedRank:
 
 @dataclass(frozen=True)
 class Report:
+    """The summary of a run. The field names are the keys of `tensorvitals report --json`."""
+
     name: str
     path: str
     state: str
@@ -81,8 +87,8 @@ class Report:
 
 
 def build_report(path: Path | RunReader) -> Report:
-    """Sum up a run, or the latest in a folder of runs."""
-    # Damage is part of the report, so it needs no warning besides.
+    """Summarize a run, or the latest in a folder of runs."""
+    # The report lists damaged files, so do not warn about them too.
     reader = open_reader(path, warn=False)
     status = reader.run_status()
     findings = findings_of(reader)
@@ -123,7 +129,7 @@ def _check_for_damage(reader: RunReader) -> int:
 
 
 def _failed_ranks(reader: RunReader, attempts: list[layout.Attempt]) -> list[FailedRank]:
-    """When one rank dies the others fail, or are stopped, after it."""
+    """Return the failed ranks, earliest first: when one dies, the others fail after it."""
     statuses = {attempt.rank: reader.status(attempt) for attempt in attempts}
     casualties = [
         FailedRank(rank, status["state"], reader.last_step([rank]), status.get("error"))
@@ -132,7 +138,7 @@ def _failed_ranks(reader: RunReader, attempts: list[layout.Attempt]) -> list[Fai
     ]
 
     def when(failure: FailedRank) -> tuple[bool, float]:
-        # Only a process that ended by itself left the time at which it did.
+        # A killed process recorded no end time, so order it by its last step.
         is_killed = failure.state == "killed"
         ended = (failure.last_step or 0) if is_killed else statuses[failure.rank]["heartbeat"]
         return not is_killed, ended

@@ -1,4 +1,4 @@
-"""What to show of some samples when nobody says: which steps, and which fields."""
+"""Chooses the default steps and fields for showing logged samples, and formats their values."""
 
 import re
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ _PREDICTION = re.compile(r"pred|guess|^y_hat$", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class FieldRoles:
+    """The fields of a sample set by type, and those guessed to be loss, label and prediction."""
+
     numbers: list[str]
     categories: list[str]
     loss: str | None
@@ -45,12 +47,15 @@ def steps_of(samples: Samples) -> list[int]:
 
 
 def has_few_per_step(samples: Samples, steps: list[int]) -> bool:
-    """The worst of an epoch of training lie a few to a step, so the last step alone says little."""
+    """Return whether samples are spread over many steps, so that the last alone says little.
+
+    That is the case for the worst samples of a training epoch.
+    """
     return len(steps) > _FEW and len(samples) < _FEW * len(steps)
 
 
 def parse_value(samples: Samples, field: str, text: str) -> Any:
-    """Return what `text` means in a field."""
+    """Parse `text` as a value of the field's type."""
     if field not in samples.schema:
         raise UsageError(f"There is no field {field!r}. There are: {', '.join(samples.schema)}.")
     kind = samples.schema[field]
@@ -65,7 +70,7 @@ def parse_value(samples: Samples, field: str, text: str) -> Any:
 
 
 def summarize_value(value: Any, max_length: int) -> Any:
-    """Return a number as it is, and anything else as text that is about so long at most."""
+    """Return a number unchanged, and anything else as text of about `max_length` at most."""
     if isinstance(value, np.ndarray):
         return f"{value.dtype}{list(value.shape)}"
     if isinstance(value, bytes):

@@ -1,4 +1,4 @@
-"""Checks the arguments that choose rows, and turns them into what the store's reader takes."""
+"""Validates the filters for names, signals, steps and ranks, and converts them for `RunReader`."""
 
 import fnmatch
 import functools
@@ -25,7 +25,7 @@ SignalChoice = str | Iterable[str] | None
 
 
 class LabelFilter:
-    """Chooses rows by name, signal and mode. None chooses all."""
+    """Selects rows by name, signal and mode. None selects all."""
 
     def __init__(
         self,
@@ -55,7 +55,10 @@ class LabelFilter:
         return chosen
 
     def narrow(self, rows: pa.RecordBatch) -> pa.RecordBatch:
-        """Once all files were seen: a name like "heads[0]" is no glob if something has it."""
+        """Keep only the exact matches of the name, if any file had one.
+
+        Call this after reading all files. "heads[0]" is a glob only if nothing has that exact name.
+        """
         if not self._has_seen_exact_name:
             return rows
         is_exact = where_label(rows["name"], lambda name: name == self._name)
@@ -121,5 +124,6 @@ def _nonnegative_ints(values: Any) -> list[int]:
 
 
 def where_label(labels: pa.Array, test: Callable[[str], bool]) -> Column:
+    """Return a mask of the rows of a dictionary column whose label passes `test`."""
     passes = np.array([test(text) for text in labels.dictionary.to_pylist()], bool)
     return passes[schemas.to_numpy(labels)]

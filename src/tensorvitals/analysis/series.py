@@ -1,4 +1,4 @@
-"""A run's metrics, read once and sorted by name, and each as a line to draw."""
+"""Loads a run's metrics once, groups them by name, and turns each into a line to draw."""
 
 import math
 from dataclasses import dataclass
@@ -15,10 +15,12 @@ from tensorvitals.store.format import schemas
 from tensorvitals.store.format.layout import NO_LIMIT
 from tensorvitals.store.format.schemas import Column
 
-_MAX_PASSES = 32  # a log that goes back more often is out of order, and was not restarted
+_MAX_PASSES = 32  # a log whose steps go back more often is unsorted, not restarted
 
 
 class MetricPoints(NamedTuple):
+    """The logged values of one metric, as parallel columns."""
+
     step: Column
     value: Column
     time: Column
@@ -30,17 +32,19 @@ class MetricPoints(NamedTuple):
 
 @dataclass(frozen=True)
 class ChartView:
-    """What a chart shows. `first` and `last` are steps, or seconds from the start."""
+    """A chart's range and settings. `first` and `last` are steps, or seconds from the start."""
 
     buckets: int
     first: float = -math.inf
     last: float = math.inf
     by_time: bool = False
     smoothing: float = 0.0
-    rank: int | None = None  # or the mean of them
+    rank: int | None = None  # None: the mean over ranks
 
 
 class MetricSeries:
+    """All the metrics of a run, in memory and grouped by name."""
+
     def __init__(self, reader: RunReader) -> None:
         names, points = _as_written(reader)
         values = MetricPoints(points.step, points.value, points.time, points.rank)
@@ -60,7 +64,7 @@ class MetricSeries:
         self.nbytes = sum(column.nbytes for column in values)
 
     def line(self, name: str, view: ChartView) -> dict[str, list[float | None]]:
-        """Return `x` and `y`, with None where the line breaks; if smoothed, also the raw ones."""
+        """Return `x` and `y`, with None at breaks. Smoothing adds `raw_x` and `raw_y`."""
         line: dict[str, list[float | None]] = {"x": [], "y": []}
         for whole in self._pieces(name, view.rank):
             piece = whole.take(np.isfinite(whole.time)) if view.by_time else whole
@@ -68,7 +72,7 @@ class MetricSeries:
             x = np.maximum.accumulate(piece.time - self.began) if view.by_time else piece.step
             if not len(x) or x[0] > view.last or x[-1] < view.first:
                 continue
-            # One more on each side takes the line to the chart's edges.
+            # One extra point on each side extends the line to the chart's edges.
             start = max(int(np.searchsorted(x, view.first)) - 1, 0)
             stop = int(np.searchsorted(x, view.last, "right")) + 1
             forms = {"": smooth(piece.value[:stop], view.smoothing)}
@@ -86,7 +90,7 @@ class MetricSeries:
         return line
 
     def _pieces(self, name: str, rank: int | None) -> list[MetricPoints]:
-        """Cut the series where it goes back, or went back before it was written over."""
+        """Split a series where its steps go back, or where a resume rewound the run."""
         if (values := self.by_name.get(name)) is None:
             return []
         if rank is not None:
@@ -110,7 +114,10 @@ def _as_written(reader: RunReader) -> tuple[list[str], Points]:
 
 
 def _rewinds(reader: RunReader) -> list[int]:
-    """A killed attempt does not say how far it came, and counts as gone back on."""
+    """Return the steps that a resume went back to.
+
+    A killed attempt has no recorded last step, so it always counts as rewound.
+    """
     steps = set()
     for attempt in reader.attempts():
         if attempt.superseded_from < NO_LIMIT:
@@ -122,7 +129,7 @@ def _rewinds(reader: RunReader) -> list[int]:
 
 @np.errstate(invalid="ignore", over="ignore")
 def _mean_of_ranks(values: MetricPoints) -> MetricPoints:
-    """Where ranks log twice in a step, their first values go together, and then their second."""
+    """Average over ranks. If they log twice in a step, first and second values stay apart."""
     values = values.take(np.lexsort((values.rank, values.step)))
     place = np.arange(len(values.step))
     repeat = place - np.maximum.accumulate(place * _group_starts(values.step, values.rank))
@@ -134,5 +141,5 @@ def _mean_of_ranks(values: MetricPoints) -> MetricPoints:
 
 
 def _group_starts(first: Column, second: Column) -> Column:
-    """Mark the rows in which either column is not as in the row before."""
+    """Mark the rows in which either column differs from the previous row."""
     return np.append(True, (first[1:] != first[:-1]) | (second[1:] != second[:-1]))

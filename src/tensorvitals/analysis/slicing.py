@@ -1,4 +1,4 @@
-"""Sums up a saved tensor, and shrinks a plane of it to the size of a picture."""
+"""Summarizes a saved tensor, and downsamples a 2-D slice of it for display."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-_CHUNK = 2**20  # values widened at a time
+_CHUNK = 2**20  # values converted to float64 at a time
 
 
 def plane_of(values: Array, rows: int | None, columns: int | None, index: Sequence[int]) -> Array:
@@ -22,9 +22,9 @@ def plane_of(values: Array, rows: int | None, columns: int | None, index: Sequen
 
 @np.errstate(all="ignore")
 def downsample_plane(plane: Array, height: int, width: int) -> Array:
-    """Return one value for each block of that size.
+    """Return one value for each block of `height` by `width`.
 
-    That is NaN if it has one, or else an Inf, or else the value furthest from the plane's mean.
+    The value is NaN if the block has one, else an Inf, else the furthest from the plane's mean.
     """
     middle = summary(plane)["mean"] or 0.0
     starts = np.arange(0, plane.shape[1], width)
@@ -40,7 +40,7 @@ def downsample_plane(plane: Array, height: int, width: int) -> Array:
 
 @np.errstate(all="ignore")
 def summary(values: Array) -> dict[str, Any]:
-    """Return the statistics of the finite values, the counts, and the indices worth a look."""
+    """Return statistics of the finite values, counts, and the indices of min, max, NaN and Inf."""
     nans = 0
     infs = 0
     zeros = 0
@@ -75,7 +75,7 @@ def summary(values: Array) -> dict[str, Any]:
 
 
 def format_value(value: np.generic) -> str:
-    """Return the shortest text that gives the same value back in its own dtype."""
+    """Return the shortest text that round-trips the value in its own dtype."""
     return str(value).strip("()").replace("nan", "NaN").replace("inf", "Inf")
 
 

@@ -1,4 +1,4 @@
-"""Reduces layer statistics to the extremes of buckets of steps, reading one file at a time."""
+"""Reduces layer statistics to a minimum and maximum per bucket of steps, one file at a time."""
 
 import threading
 from collections.abc import Hashable, Iterable
@@ -29,10 +29,12 @@ _GRIDS_TO_KEEP = 32
 
 @dataclass(frozen=True)
 class StatsQuery:
+    """The statistics, series and steps to read."""
+
     statistics: tuple[str, ...]
     mode: str = "train"
     signal: str | None = None
-    layer: str | None = None  # with the parameters, buffers and attributes that are its own
+    layer: str | None = None  # includes the layer's own parameters, buffers and attributes
     rank: int | None = None
     first: int = 0
     last: int = NO_LIMIT
@@ -52,26 +54,26 @@ class StatsQuery:
 
 
 class BinnedStats:
-    """The lowest and highest value, and the faults, of each series in each bucket.
+    """The minimum, maximum and NaN/Inf flags of each series in each bucket of steps.
 
-    Adding rows twice changes nothing, and neither does their order.
+    Adding rows is idempotent and independent of their order.
     """
 
     def __init__(self, query: StatsQuery, start: int, width: int, columns: int) -> None:
         self.query = query
         self.start = start
         self.width = width
-        self.seen: dict[
-            SeriesKey, int
-        ] = {}  # in execution order: its row, or -1 if it is not wanted
+        # In execution order: each series' row, or -1 if the query excludes it.
+        self.seen: dict[SeriesKey, int] = {}
         self.low = np.empty((0, len(query.statistics), columns))
         self.high = self.low.copy()
         self.flags = np.empty((0, columns), np.uint8)
         self.merged = np.zeros(columns, np.int64)  # the most steps that one stored row stands for
         self.files: set[Segment] = set()
-        # Most files have the labels of the one before, so its keys mean the same series.
+        # Most files have the same labels as the previous one, so the key lookup can be reused.
         self._labels: list[pa.Array] = []
-        self._keys = self._rows_of_keys = np.empty(0, np.int64)
+        self._keys: Column = np.empty(0, np.int64)
+        self._rows_of_keys: Column = np.empty(0, np.int64)
 
     def add(self, batch: pa.RecordBatch, end: int = NO_LIMIT) -> None:
         """Add one rank's rows, up to the step `end`."""
@@ -87,7 +89,7 @@ class BinnedStats:
     def add_spans(
         self, rows: Column, firsts: Column, lasts: Column, low: Column, high: Column, flags: Column
     ) -> None:
-        """The one reduction. A span counts in every bucket that it touches."""
+        """Add values that each cover a span of steps, to every bucket that the span touches."""
         columns = self.flags.shape[1]
         left = np.maximum((firsts - self.start) // self.width, 0)
         right = np.minimum((lasts - self.start) // self.width, columns - 1)
@@ -153,8 +155,8 @@ _LOCK = threading.Lock()
 def reduce_run(
     reader: RunReader, query: StatsQuery, first: int, last: int, columns: int
 ) -> BinnedStats:
-    """Cut the steps into at most `columns` buckets. Asked again, it reads only what is new."""
-    # Buckets are aligned powers of two, as the store's are, and so stay put while a run grows.
+    """Bin the steps into at most `columns` buckets. A repeated call reads only new files."""
+    # Buckets are aligned powers of two, like the store's, so they do not shift as a run grows.
     width = 1
     while last // width - first // width >= columns:
         width *= 2

@@ -1,7 +1,8 @@
 """The `tensorvitals` command.
 
-To add a command, write a module with one function of its name, and list that in `COMMANDS`. Import
-what is heavy inside the function, so that `--help` and the other commands do not wait for it.
+To add a command, write a module with one function of the command's name, and list it in `COMMANDS`.
+The function's docstring is its help, and the command reference is generated from that. Import heavy
+modules inside the function, so that `--help` and the other commands stay fast.
 """
 
 import sys
@@ -53,14 +54,14 @@ USAGE_ERROR = 2
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    excepthook = sys.excepthook  # Typer puts its own in place
+    excepthook = sys.excepthook  # Typer installs its own
     if (script := _dispatch(arguments)) is not None:
         sys.excepthook = excepthook
         script()
 
 
 def _dispatch(arguments: Sequence[str] | None) -> Callable[[], None] | None:
-    """Carry out the command and exit, or return the script that `run` was given."""
+    """Run the command and exit. For `run`, return the user's script to be called instead."""
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -96,4 +97,9 @@ def _options(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Vital signs for every layer of a PyTorch model, at every step."""
+    """Vital signs for every layer of a PyTorch model, at every step.
+
+    Wherever a command takes a run, a folder of runs means the one started or resumed last, and no
+    path means ./vitals. An invalid call or unreadable input exits with status 2. In JSON output,
+    non-finite numbers are the strings "NaN", "Infinity" and "-Infinity".
+    """

@@ -11,14 +11,25 @@ from tensorvitals.core.utils.formatting import counted
 
 ALARM = 1
 
-Off = Annotated[list[str] | None, typer.Option("--off", metavar="KIND", help="Leave a rule out.")]
+Off = Annotated[
+    list[str] | None,
+    typer.Option("--off", metavar="KIND", help="Turn off a rule or watchpoint. Repeatable."),
+]
 Settings = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KIND.SETTING=VALUE", help="As in loss_spike.sigmas=30."),
+    typer.Option(
+        "--set",
+        metavar="KIND.SETTING=VALUE",
+        help="Change a rule's setting, as in loss_spike.sigmas=30. Repeatable.",
+    ),
 ]
 Watchpoints = Annotated[
     list[Path] | None,
-    typer.Option("--watchpoints", metavar="FILE", help="Also run those of a TOML file."),
+    typer.Option(
+        "--watchpoints",
+        metavar="FILE",
+        help="Also run the watchpoints in this TOML file. Repeatable.",
+    ),
 ]
 
 
@@ -29,7 +40,17 @@ def check(
     watchpoints: Watchpoints = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run the rules again on a run. Exits with 1 on an alarm."""
+    """Run the rules again on a run. Exits with 1 on an alarm.
+
+    Runs the built-in rules, with the settings that the run had, and the run's watchpoints. It needs
+    no torch and writes nothing, so it suits CI. Other tools' logs, and steps that were merged to
+    stay within the disk budget, are checked on their metrics only.
+
+    \b
+    Examples:
+      tensorvitals check vitals/my-run
+      tensorvitals check --off plateau --set loss_spike.sigmas=30 --json
+    """
     from tensorvitals.analysis.check import check_reader, watchpoints_of
     from tensorvitals.analysis.findings import rules_of
     from tensorvitals.analysis.losses import summarize_losses
@@ -51,7 +72,7 @@ def check(
     is_log = reader.imported_from and not any(map(reader.step_chunks, reader.ranks()))
     if is_log and not is_named and not summarize_losses(reader):
         output.print_error(
-            f"tensorvitals: nothing was judged, as no metric in {reader.path} has 'loss' in its "
+            f"tensorvitals: nothing was checked, as no metric in {reader.path} has 'loss' in its "
             "name. Name one, as in --set loss_spike.loss=NAME."
         )
     alarms = sum(finding.is_alarm for finding in findings)

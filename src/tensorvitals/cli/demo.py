@@ -5,19 +5,34 @@ from typing import Annotated
 import typer
 
 from tensorvitals.cli import output
+from tensorvitals.cli.options import RunsDir
 
 
 def demo(
     text: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Train on this text file.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Train on this text file, not on Python's documentation."
+        ),
     ] = None,
-    healthy: Annotated[bool, typer.Option("--healthy", help="Train the mended model.")] = False,
-    steps: Annotated[int | None, typer.Option(metavar="N", min=1, help="Steps to train.")] = None,
-    dir: Annotated[Path, typer.Option("--dir", metavar="DIR", help="The folder of runs.")] = Path(
-        "vitals"
-    ),
+    healthy: Annotated[
+        bool, typer.Option("--healthy", help="Train the fixed model, which has no bug.")
+    ] = False,
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Steps to train; 400 by default.")
+    ] = None,
+    dir: RunsDir = Path("vitals"),
 ) -> None:
-    """Train a small model, and watch its bug being found."""
+    """Train a small model with a bug, and watch it being found.
+
+    Trains a character-level language model on the CPU until the bug causes a NaN, and prints the
+    diagnosis. The run is recorded, so you can try the other commands on it.
+
+    \b
+    Examples:
+      tensorvitals demo
+      tensorvitals demo --healthy --steps 100
+    """
     from tensorvitals.demo.train import run_demo
 
     path = run_demo(text=text, healthy=healthy, steps=steps, dir=dir)

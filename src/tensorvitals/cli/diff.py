@@ -10,12 +10,15 @@ from tensorvitals.core.errors import UsageError
 _STATUS = {"different": 1, "incomparable": 2}
 
 First = Annotated[Path, typer.Argument(help=RUN_HELP)]
-Second = Annotated[Path, typer.Argument(help="The run to compare it with.")]
-Rtol = Annotated[float | None, typer.Option(help="Allow this gap, relative to a tensor's size.")]
-Atol = Annotated[float | None, typer.Option(help="Allow this absolute gap.")]
+Second = Annotated[Path, typer.Argument(help="The run to compare A with.")]
+Rtol = Annotated[float | None, typer.Option(help="The gap allowed, relative to a tensor's size.")]
+Atol = Annotated[float | None, typer.Option(help="The absolute gap allowed.")]
 Rename = Annotated[
     list[str] | None,
-    typer.Option(metavar="IN_A=IN_B", help="Match a layer or a metric with one of another name."),
+    typer.Option(
+        metavar="IN_A=IN_B",
+        help="Match a metric, or a layer and its children, with another name in B. Repeatable.",
+    ),
 ]
 
 
@@ -27,7 +30,18 @@ def diff(
     rename: Rename = None,
     as_json: AsJson = False,
 ) -> None:
-    """Find where two runs part, and why. Exits with 1 if they do."""
+    """Find where two runs diverge, and why. Exits with 1 if so.
+
+    Reports the first step and tensor that differ, the likely cause, how the gap grew, and the
+    metrics and settings that differ. Tensors are compared bit for bit, unless --rtol or --atol is
+    given; a statistic may then move by atol + rtol * size. Exits with 2 if nothing could be
+    compared.
+
+    \b
+    Examples:
+      tensorvitals diff vitals/baseline vitals/seed
+      tensorvitals diff vitals/fp32 vitals/bf16 --rtol 0.05
+    """
     from tensorvitals.analysis.diff import diff as compare
     from tensorvitals.cli.render.diff import render
 

@@ -14,6 +14,8 @@ from tensorvitals.core.utils.formatting import counted
 
 
 class Format(str, enum.Enum):
+    """The choices of --format."""
+
     csv = "csv"
     jsonl = "jsonl"
     parquet = "parquet"
@@ -21,6 +23,8 @@ class Format(str, enum.Enum):
 
 
 class Table(str, enum.Enum):
+    """The choices of --table."""
+
     metrics = "metrics"
     stats = "stats"
     findings = "findings"
@@ -29,15 +33,46 @@ class Table(str, enum.Enum):
 def export(
     path: Annotated[str | None, typer.Argument(help=RUN_HELP)] = None,
     to: Annotated[
-        Path | None, typer.Option("--output", "-o", help="A file, or a folder for TensorBoard.")
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help="The file to write, or a folder for TensorBoard. Without it, CSV and JSON Lines "
+            "are printed.",
+        ),
     ] = None,
-    format: Annotated[Format | None, typer.Option(help="By default, as the suffix says.")] = None,
-    table: Annotated[Table, typer.Option(help="What to export.")] = Table.metrics,
-    name: Annotated[str | None, typer.Option(help='A name, or a glob such as "val/*".')] = None,
-    steps: Annotated[str | None, typer.Option(help='For example: "0,100-200".')] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace what is there.")] = False,
+    format: Annotated[
+        Format | None,
+        typer.Option(help="By default, from the output's suffix, or csv when printing."),
+    ] = None,
+    table: Annotated[
+        Table, typer.Option(help="The table to export. stats includes evaluation.")
+    ] = Table.metrics,
+    name: Annotated[
+        str | None,
+        typer.Option(
+            help='Only this name, or a glob such as "val/*". For findings, it matches where.'
+        ),
+    ] = None,
+    steps: Annotated[str | None, typer.Option(help="Only these steps, such as 0,100-200.")] = None,
+    force: Annotated[
+        bool,
+        typer.Option(
+            "--force",
+            help="Replace an existing file, or the folder of an earlier TensorBoard export.",
+        ),
+    ] = False,
 ) -> None:
-    """Write a run as CSV, JSON Lines, Parquet or TensorBoard files."""
+    """Write a run as CSV, JSON Lines, Parquet or TensorBoard files.
+
+    The output appears whole or not at all. In CSV, JSON Lines and Parquet, every float reads back
+    exactly. A TensorBoard export holds the metrics (as float32), media, config and findings.
+
+    \b
+    Examples:
+      tensorvitals export -o metrics.csv
+      tensorvitals export vitals/gpt --table stats --steps 400-420 -o stats.parquet
+    """
     from tensorvitals.analysis.exporters import files, tables
     from tensorvitals.analysis.recording import load
     from tensorvitals.core.utils import table_export
@@ -45,7 +80,7 @@ def export(
     to = None if to is None or str(to) == "-" else to.expanduser()
     kind = format.value if format else files.FORMATS.get(to.suffix.lower()) if to else "csv"
     if kind is None:
-        raise UsageError(f"The name {to} tells no format. Add --format {'|'.join(Format)}.")
+        raise UsageError(f"Cannot infer a format from {to}. Add --format {'|'.join(Format)}.")
     if to is None and kind not in table_export.CHUNKS:
         raise UsageError(f"The format {kind} cannot be printed. Give a path with -o.")
     if kind == "tensorboard" and table is not Table.metrics:

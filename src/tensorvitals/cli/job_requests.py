@@ -1,4 +1,4 @@
-"""Asks a running job for something, and waits for its answer."""
+"""Sends a dump or profile request to a running job, and waits for the answer."""
 
 import time
 from pathlib import Path
@@ -12,10 +12,11 @@ if TYPE_CHECKING:
 
 POLL_SECONDS = 0.2
 _PACE_SECONDS = 1.0
-_LEAD = 3  # times that, since the folder lags behind the job, and ranks look at it twice a second
+_LEAD = 3  # in units of _PACE_SECONDS, as the folder lags the job and ranks poll it twice a second
 
 
 def open_live_run(path: Path) -> "RunReader":
+    """Open a run that is training a watched model, or raise `UsageError`."""
     from tensorvitals.analysis.recording import load
     from tensorvitals.store import RunReader
 
@@ -29,7 +30,10 @@ def open_live_run(path: Path) -> "RunReader":
 def send_request(
     reader: "RunReader", kind: str, payload: dict[str, Any], wait: float
 ) -> dict[str, Any] | None:
-    """Return the first rank's answer, or say that none came in time. A refusal is raised."""
+    """Return the first rank's answer, or print a notice and return None on a timeout.
+
+    A refusal is raised as `UsageError`.
+    """
     from tensorvitals.store import control
 
     request_id = control.request(reader.path, kind, payload)
@@ -45,7 +49,7 @@ def send_request(
 
 
 def request_profile(path: Path, steps: int, wait: float = 60) -> bool:
-    """Return whether the profile has come. If not, a line has been printed that says why."""
+    """Request a deep profile, and return whether it arrived. If not, print why."""
     from tensorvitals.profiling.request import MAX_STEPS
 
     if not 1 <= steps <= MAX_STEPS:
@@ -73,7 +77,7 @@ def request_profile(path: Path, steps: int, wait: float = 60) -> bool:
 
 
 def _step_for_all_ranks(reader: "RunReader") -> int | None:
-    """Ranks get word at different moments, so name a step that none will have reached by then."""
+    """Return a step that no rank will have passed by the time it sees the request."""
     if _live_ranks(reader) < 2:
         return None
     before = reader.last_step() or 0

@@ -19,7 +19,15 @@ def ls(
     dir: Annotated[Path, typer.Argument(help="A folder of runs or logs.")] = Path("vitals"),
     as_json: AsJson = False,
 ) -> None:
-    """List the runs in a folder, the latest last."""
+    """List the runs in a folder, the latest last.
+
+    Shows each run's state, start time, last step, last loss and number of alarms. Other tools' logs
+    come first, with their format in place of a state.
+
+    \b
+    Example:
+      tensorvitals ls vitals
+    """
     from tensorvitals.analysis.listing import list_runs
 
     runs = list_runs(dir)

@@ -1,4 +1,4 @@
-"""Everything a command prints goes through here, so that text from a run stays plain text."""
+"""Prints for all the commands, and escapes text from a run so that it cannot control a terminal."""
 
 import math
 import os
@@ -14,10 +14,11 @@ from rich.text import Text
 from tensorvitals.core.secrets.redact import redact_text
 from tensorvitals.core.utils import strict_json
 
-# Control characters, line separators, marks that reorder text, and halves of characters.
+# Control characters, line separators, bidirectional overrides and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _ASCII = str.maketrans("▁▂▃▄▅▆▇█×–·…", "_.:-=+*#x--~")
 
+BARS = "▁▂▃▄▅▆▇█"  # the heights of a sparkline
 STATE_STYLES = {
     "running": "cyan",
     "finished": "green",
@@ -28,7 +29,7 @@ STATE_STYLES = {
 
 
 def plain(text: object, style: str = "") -> Text:
-    """Return one line that neither Rich nor the terminal will take for instructions."""
+    """Return one escaped line, in which neither Rich nor the terminal will find markup."""
     return Text(_escape(str(text)), style)
 
 
@@ -41,7 +42,7 @@ def new_console() -> Console:
 
 
 def columns(rows: Sequence[Sequence[Text]], right: Iterable[int] = ()) -> list[Text]:
-    """Line up cells; the columns in `right` end together, as numbers should."""
+    """Align cells into columns. The columns whose indices are in `right` are right-aligned."""
     widths = [max(cell_len(cell.plain) for cell in column) for column in zip(*rows, strict=True)]
     on_right = set(right)
     lines = []
@@ -53,6 +54,15 @@ def columns(rows: Sequence[Sequence[Text]], right: Iterable[int] = ()) -> list[T
         line.rstrip()
         lines.append(line)
     return lines
+
+
+def indented(lines: Iterable[Text]) -> list[Text]:
+    return [Text("  ") + line for line in lines]
+
+
+def section(title: str, lines: Sequence[Text]) -> list[Text]:
+    """Return a bold title with the lines indented under it, or nothing if there are no lines."""
+    return [plain(title, "bold"), *indented(lines)] if lines else []
 
 
 def print_lines(lines: Iterable[Text]) -> None:
@@ -73,7 +83,7 @@ def write(text: str) -> None:
         sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
     except BrokenPipeError:
-        # The reader has had enough. Python would complain when it flushes again at exit.
+        # The pipe was closed, as by `head`. Redirect stdout, or the flush at exit fails too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(0)
 

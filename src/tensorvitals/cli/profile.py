@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tensorvitals.analysis.performance.summary import Performance
     from tensorvitals.store import RunReader
 
-_PATH_HELP = "A run, a folder of them for the latest, or what MindSpore's profiler wrote."
+_PATH_HELP = "A run, a folder of runs (the latest is used), or MindSpore profiler output."
 _NO_DEEP_PROFILE = (
     "needs a deep profile. Take one with run.profile(), or of a running job with --request 3."
 )
@@ -23,30 +23,77 @@ _NO_DEEP_PROFILE = (
 def profile(
     path: Annotated[Path, typer.Argument(help=_PATH_HELP)] = Path("vitals"),
     request: Annotated[
-        int | None, typer.Option(metavar="STEPS", help="First have the running job profile steps.")
+        int | None,
+        typer.Option(
+            metavar="STEPS",
+            help="First ask the running job to profile 1 to 100 steps, and wait for the result.",
+        ),
     ] = None,
     verify: Annotated[
-        bool, typer.Option("--verify", help="Compile the best fusions, and measure their gain.")
+        bool,
+        typer.Option(
+            "--verify",
+            help="Measure the three best fusions with torch.compile, for three minutes at most. "
+            "Needs torch and the kind of device that was profiled.",
+        ),
     ] = False,
-    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the step trace.")] = None,
-    timeline: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the ranks' timeline, for Perfetto.")
+    csv: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write the time of each phase, for every step and rank."),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace those files.")] = False,
+    timeline: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Write the deep profile's timeline of all ranks, for Perfetto."
+        ),
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Let --csv and --timeline replace existing files.")
+    ] = False,
     split_shares: Annotated[
-        str | None, typer.Option(metavar="20,30,50", help="Judge buckets of these shares by size.")
+        str | None,
+        typer.Option(
+            metavar="20,30,50",
+            help="Evaluate DDP buckets that hold these percentages of the gradient bytes, in the "
+            "order that gradients become ready.",
+        ),
     ] = None,
     split_indices: Annotated[
-        str | None, typer.Option(metavar="20,35", help="Judge buckets cut at these gradients.")
+        str | None,
+        typer.Option(
+            metavar="20,35",
+            help="Evaluate DDP buckets split at these gradients: the first 20 to be ready, the "
+            "next 15, and the rest.",
+        ),
     ] = None,
     project_ranks: Annotated[
-        int | None, typer.Option(metavar="N", help="Project the buckets to this many ranks.")
+        int | None,
+        typer.Option(
+            metavar="N", help="Project the step time to this many ranks. By default 8 and 64."
+        ),
     ] = None,
-    latency_ms: Annotated[float | None, typer.Option(help="Of an all-reduce, if known.")] = None,
-    bandwidth_gb_s: Annotated[float | None, typer.Option(help="Likewise.")] = None,
+    latency_ms: Annotated[
+        float | None,
+        typer.Option(
+            help="The time of a tiny all-reduce between two ranks, in place of the fitted one."
+        ),
+    ] = None,
+    bandwidth_gb_s: Annotated[
+        float | None, typer.Option(help="The link's bandwidth in GB/s, in place of the fitted one.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show where time and memory go, and what to do about it."""
+    """Show where time and memory go, and what to do about it.
+
+    Starts with advice, then shows each rank's step time by phase and its memory. If the run has a
+    deep profile, from run.profile() or --request, it adds time by module and op, cost against the
+    machine's peaks, candidates for fusion, and advice on DDP's bucket_cap_mb.
+
+    \b
+    Examples:
+      tensorvitals profile
+      tensorvitals profile --request 3 --timeline trace.json
+    """
     from tensorvitals.analysis.open_path import open_reader
     from tensorvitals.analysis.performance import steps, summary
     from tensorvitals.cli.job_requests import request_profile
@@ -64,7 +111,7 @@ def profile(
     }
     if steps.is_mindspore(path):
         if verify or timeline or any(one is not None for one in bucket_options.values()):
-            raise UsageError("Of MindSpore's files, only the step trace is shown or exported.")
+            raise UsageError("For MindSpore's files, only the step trace is shown or exported.")
         trace = steps.trace_of_mindspore(path)
         found = summary.of_mindspore(path, trace)
     else:
@@ -85,7 +132,7 @@ def profile(
 
 
 def _check_outputs(path: Path, files: list[Path], force: bool) -> None:
-    """Refuse before a job is asked or anything is compiled, and before either file is written."""
+    """Validate the output paths before any job is asked, anything compiled, or a file written."""
     from tensorvitals.analysis.importers.mindspore.profiler import files_in
 
     taken = {os.path.realpath(file) for file in (path, *files_in(path))}

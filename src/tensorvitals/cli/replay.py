@@ -15,16 +15,36 @@ _WITHOUT_MODEL = "The saved values give this again. To test a fix, add --model M
 
 def replay(
     incident: Annotated[
-        Path, typer.Argument(help="An incident, or a run for its first, or a folder of runs.")
+        Path,
+        typer.Argument(
+            help="An incident's folder, or a run or folder of runs (its first incident is used)."
+        ),
     ] = Path("vitals"),
     model: Annotated[
         str | None,
-        typer.Option(metavar="MODULE:FACTORY", help="A function or class that builds the model."),
+        typer.Option(
+            metavar="MODULE:FACTORY",
+            help="A function or class that builds the model with no arguments, such as "
+            "train:build. Its module is imported.",
+        ),
     ] = None,
-    pdb: Annotated[bool, typer.Option("--pdb", help="Open the debugger at the fault.")] = False,
+    pdb: Annotated[
+        bool,
+        typer.Option("--pdb", help="Open the debugger at the faulty line, before the op runs."),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Run a faulty step again, to see the fault or to test a fix."""
+    """Run a faulty step again, to see the fault or to test a fix.
+
+    Without --model, the faulty op runs again on its saved operands. With --model, the whole step
+    runs on your current code, with the saved weights and batch. --json prints the finding, or null
+    if nothing goes wrong.
+
+    \b
+    Examples:
+      tensorvitals replay vitals/demo/incidents/271
+      tensorvitals replay --model train:build --pdb
+    """
     from tensorvitals.debugging.incidents import replay_saved
 
     # There is no training here to protect, and the user may have added prints to the model.

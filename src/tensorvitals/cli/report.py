@@ -13,10 +13,23 @@ def report(
     as_json: AsJson = False,
     html: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Write it with its charts, as one file to pass on."),
+        typer.Option(
+            metavar="FILE",
+            help="Write the report and its charts as one HTML file that needs no server.",
+        ),
     ] = None,
 ) -> None:
-    """Sum up a run: loss, findings, layers worth a look, cost."""
+    """Summarize a run: loss, findings, layers worth a look, cost.
+
+    Prints one screen, with alarms first and the likeliest root cause at the top. The layers "worth
+    a look" come from comparing the first five steps with the last five, and are pointers, not
+    diagnoses. "Not covered" lists missing ranks, damaged files and what could not be watched.
+
+    \b
+    Examples:
+      tensorvitals report
+      tensorvitals report vitals/my-run --html report.html
+    """
     from tensorvitals.analysis.report import build_report
     from tensorvitals.cli.render.report import render
 
@@ -38,13 +51,13 @@ def _write_html(path: Path, file: Path) -> bool:
     from tensorvitals.analysis.open_path import open_reader
     from tensorvitals.dashboard import static_report
 
-    # `report --html metrics.csv` is an easy slip, and must not cost the log.
+    # `report --html metrics.csv` is an easy mistake, and must not overwrite the log.
     is_replaceable = file.is_file() and (
         file.suffix in (".html", ".htm") or not file.stat().st_size
     )
     if file.exists() and not is_replaceable:
         raise UsageError(
-            f"{file} exists and is no HTML file, so it is left alone. "
+            f"{file} exists and is not an HTML file, so it is left alone. "
             "The call is: tensorvitals report RUN --html report.html"
         )
     reader = open_reader(path, warn=False)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tensorvitals.cli.options import RunsDir
 from tensorvitals.core.errors import UsageError
 
 # Everything after the script's name is the script's.
@@ -12,45 +13,69 @@ SETTINGS = {"allow_interspersed_args": False}
 
 
 class StartScript(Exception):
-    """Leaves the command, so that the script runs outside its error handlers and settings."""
+    """Exits the command, so that the script runs outside the CLI's error handlers and settings."""
 
     def __init__(self, script: Callable[[], None]) -> None:
         self.script = script
 
 
 class OnFault(str, enum.Enum):
+    """The choices of --on-fault."""
+
     WARN = "warn"
     RAISE = "raise"
     SKIP = "skip"
 
 
 def run(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A file, or with -m a module.")],
+    script: Annotated[
+        str, typer.Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")
+    ],
     arguments: Annotated[
         list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's own arguments.")
     ] = None,
     is_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
-    dir: Annotated[Path, typer.Option("--dir", metavar="DIR", help="The folder of runs.")] = Path(
-        "vitals"
-    ),
+    dir: RunsDir = Path("vitals"),
     name: Annotated[str | None, typer.Option(metavar="TEXT", help="The run's name.")] = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Resume the run of that name, or this job's.")
+        bool,
+        typer.Option(
+            "--resume",
+            help="Resume the run named by --name, or this job's run, after its last step.",
+        ),
     ] = False,
     on_fault: Annotated[
-        OnFault | None, typer.Option(help="What to do before a NaN reaches the weights.")
+        OnFault | None,
+        typer.Option(
+            help="What to do before a NaN reaches the weights: warn (the default), raise an "
+            "error, or skip the update."
+        ),
     ] = None,
     every: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Record one step in so many.")
+        int | None, typer.Option(metavar="N", min=1, help="Record statistics every N steps.")
     ] = None,
     layers: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB", help="Record only these. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Record only matching layers. Repeatable."),
     ] = None,
     exclude: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB", help="Leave these out. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Do not record matching layers. Repeatable."),
     ] = None,
 ) -> None:
-    """Run an unmodified training script, and watch its model."""
+    """Run an unmodified training script, and watch its model.
+
+    The script runs in this process, and the module whose weights an optimizer holds is watched from
+    step 0. The value that backward is called on is recorded as optimizer/objective. Everything
+    after the script's name is passed to the script, including --help. Its output, signals and exit
+    status are as under python; tensorvitals writes to stderr.
+
+    \b
+    Examples:
+      tensorvitals run train.py --lr 3e-4
+      tensorvitals run --name baseline --on-fault raise -m package.train
+      torchrun --nproc-per-node 4 -m tensorvitals run train.py
+    """
     from tensorvitals.integrations.script import Script
 
     if not is_module and not Path(script).is_file():

@@ -1,5 +1,3 @@
-"""`tensorvitals samples`: the worst examples, counts by category, and what is taken for what."""
-
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,32 +11,58 @@ from tensorvitals.core.errors import UsageError
 if TYPE_CHECKING:
     from tensorvitals.samples import Samples
 
-_PATH_HELP = "A run, a folder of them for the latest, or a sample store."
+_PATH_HELP = "A run, a folder of runs (the latest is used), or a sample store."
 _CONDITION = re.compile(r"(.+?)\s*(==|!=|<=|>=|=|<|>)\s*(.*)", re.DOTALL)
 _MAX_CHARACTERS = 1000
 
 
 def samples(
     path: Annotated[Path, typer.Argument(help=_PATH_HELP)] = Path("vitals"),
-    name: Annotated[str | None, typer.Option(help="Which of the run's sets of samples.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="The name given to log_samples. By default the first.")
+    ] = None,
     steps: Annotated[
-        str | None, typer.Option(help="Such as 500, 0-99 or all. By default the last.")
+        str | None,
+        typer.Option(
+            help="Steps such as 500, 0-99 or all. By default the last step with samples, or all "
+            "steps if each has only a few."
+        ),
     ] = None,
     where: Annotated[
-        list[str] | None, typer.Option(metavar="CONDITION", help='Such as label=3 or "loss>2".')
+        list[str] | None,
+        typer.Option(
+            metavar="CONDITION",
+            help='Only rows that match, such as label=3 or "loss>2". Repeatable.',
+        ),
     ] = None,
     worst: Annotated[
-        str | None, typer.Option(metavar="FIELD", help="List the rows where it is largest.")
+        str | None, typer.Option(metavar="FIELD", help="List the rows where this field is largest.")
     ] = None,
-    lowest: Annotated[bool, typer.Option("--lowest", help="The smallest are the worst.")] = False,
-    by: Annotated[str | None, typer.Option(metavar="FIELD", help="Count its categories.")] = None,
+    lowest: Annotated[
+        bool,
+        typer.Option("--lowest", help="List the smallest values instead, as for a confidence."),
+    ] = False,
+    by: Annotated[
+        str | None,
+        typer.Option(metavar="FIELD", help="Count the rows in each category of this field."),
+    ] = None,
     confusion: Annotated[
-        tuple[str, str] | None, typer.Option(metavar="FIELD FIELD", help="Count their pairs.")
+        tuple[str, str] | None,
+        typer.Option(metavar="FIELD FIELD", help="Show the confusion matrix of two fields."),
     ] = None,
     limit: Annotated[int, typer.Option(min=1, help="How many rows to list.")] = 10,
     as_json: AsJson = False,
 ) -> None:
-    """List the worst samples, count their categories, and show what is confused with what."""
+    """List the worst samples, with counts and a confusion matrix.
+
+    Shows what run.log_samples kept. Without --worst, --by or --confusion, the loss, label and
+    prediction fields are guessed from their names. Counts cover only the rows that were kept.
+
+    \b
+    Examples:
+      tensorvitals samples --steps all --where label=3 --where "loss>2"
+      tensorvitals samples --by prediction --confusion label prediction
+    """
     from tensorvitals.analysis.sample_choice import guess_fields, parse_value, summarize_value
     from tensorvitals.cli.render.samples import render
 
@@ -104,13 +128,15 @@ def _steps_among(logged: list[int], steps: str | None) -> list[int]:
     each = np.array(logged)
     if not (shown := list(each[parse_steps(steps).touch(each, each)].tolist())):
         raise UsageError(
-            f"No sample is of steps {steps}. There are some from step {logged[0]} to {logged[-1]}."
+            f"No samples at steps {steps}. There are some from step {logged[0]} to {logged[-1]}."
         )
     return shown
 
 
 def _condition(text: str) -> tuple[str, str, str]:
     if (match := _CONDITION.fullmatch(text)) is None:
-        raise UsageError(f'--where takes such as label=3 or "loss>2", but got {text!r}.')
+        raise UsageError(
+            f'--where takes a condition such as label=3 or "loss>2", but got {text!r}.'
+        )
     field, sign, value = match.groups()
     return field, "==" if sign == "=" else sign, value

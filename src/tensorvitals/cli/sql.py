@@ -14,11 +14,20 @@ _MAX_ROWS = 1000
 
 
 def sql(
-    query: Annotated[str, typer.Argument(help='For example: "select * from findings".')],
+    query: Annotated[str, typer.Argument(help='A DuckDB query, such as "select * from findings".')],
     path: Annotated[str | None, typer.Argument(help=RUN_HELP)] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Query a run with SQL, over the views metrics, stats, timings and findings."""
+    """Query a run with SQL.
+
+    The views are metrics, stats (training and evaluation), timings and findings; "describe stats"
+    lists the columns of one. Prints the first 1,000 rows, or all with --json. PATH may also come
+    before QUERY.
+
+    \b
+    Example:
+      tensorvitals sql "select name, max(max) as peak from stats group by name"
+    """
     from tensorvitals.analysis.recording import load
 
     if path is not None and _are_swapped(query, path):
@@ -44,7 +53,7 @@ def sql(
 
 
 def _are_swapped(query: str, path: str) -> bool:
-    # Unlike `Path.exists`, this takes a long query calmly.
+    # Unlike `Path.exists`, this does not raise on a string that is too long for a path.
     exists = os.path.exists
     return not exists(path) and (exists(query) or (" " in path and " " not in query))
 
@@ -53,6 +62,6 @@ def _cell(value: object) -> Text:
     if value is None:
         return plain("null", "dim")
     if isinstance(value, float):
-        # Times are large and close together.
+        # Timestamps are large and close together, so keep their decimals.
         return plain(f"{value:.2f}" if 1e6 <= abs(value) < 1e12 else output.number(value, digits=6))
     return plain(value if value != "" else '""')

@@ -1,5 +1,3 @@
-"""`tensorvitals tensors`: lists saved tensors, and shows their values and their nodes."""
-
 import os
 import re
 from collections.abc import Iterator
@@ -33,32 +31,61 @@ Index = tuple[Any, ...]
 
 def tensors(
     run: Annotated[str | None, typer.Argument(help=RUN_HELP)] = None,
-    query: Annotated[str | None, typer.Argument(help="A part of the name.")] = None,
+    query: Annotated[
+        str | None, typer.Argument(help="A case-sensitive substring of the tensor's name.")
+    ] = None,
     regex: Annotated[
         bool, typer.Option("--regex", help="QUERY and --source are regular expressions.")
     ] = False,
-    signal: Annotated[list[str] | None, typer.Option(help="Only these signals.")] = None,
+    signal: Annotated[
+        list[str] | None, typer.Option(help="Only this signal, such as output. Repeatable.")
+    ] = None,
     steps: Annotated[str | None, typer.Option(help="Only these steps, such as 0,5-8.")] = None,
-    rank: Annotated[list[int] | None, typer.Option(help="Only these ranks.")] = None,
-    slot: Annotated[list[int] | None, typer.Option(help="Only these slots.")] = None,
+    rank: Annotated[list[int] | None, typer.Option(help="Only this rank. Repeatable.")] = None,
+    slot: Annotated[
+        list[int] | None,
+        typer.Option(help="Only this position among a module's inputs or outputs. Repeatable."),
+    ] = None,
     source: Annotated[
-        str | None, typer.Option(metavar="FILE:LINE", help="Only what this code made.")
+        str | None,
+        typer.Option(metavar="FILE:LINE", help="Only tensors that this file or line produced."),
     ] = None,
     part: Annotated[
-        str | None, typer.Option("--slice", help='Show values, as of "0,:4", or "..." for all.')
+        str | None,
+        typer.Option(
+            "--slice", help='Show the values at an index, such as "0,:4", or "..." for all.'
+        ),
     ] = None,
     node: Annotated[
-        bool, typer.Option("--node", help="Show each one's node and its neighbours.")
+        bool, typer.Option("--node", help="Show each tensor's graph node and its neighbours.")
     ] = False,
     graph: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Save the graph, as .dot or .csv.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Write the model's graph as .dot or .csv, replacing the file."
+        ),
     ] = None,
     limit: Annotated[
-        int | None, typer.Option(min=0, help="Show at most so many tensors; 0 for all.")
+        int | None,
+        typer.Option(
+            min=0,
+            help="How many tensors to show; 0 for all. By default 50, or 10 with --slice or "
+            "--node, or all with --json.",
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List saved tensors, and show their values or their place in the graph."""
+    """List saved tensors, and show their values or graph nodes.
+
+    Reads what a dump saved. A single argument is taken as the query if it is not a path and
+    ./vitals exists. A selection that matches nothing exits with 0.
+
+    \b
+    Examples:
+      tensorvitals tensors attn --signal output --steps 412
+      tensorvitals tensors head --slice "0,:4"
+      tensorvitals tensors --source model.py:22 --node
+    """
     from tensorvitals.analysis.recording import load
 
     index = None if part is None else parse_slice(part)
@@ -108,7 +135,7 @@ def parse_slice(text: str) -> Index:
 
 
 def _is_query(word: str) -> bool:
-    """A lone word is a query if it is no path, and there are runs in the usual place."""
+    """Return whether a lone argument is a query: it is not a path, and ./vitals exists."""
     return Path("vitals").is_dir() and not os.path.lexists(Path(word.split("/")[0] or "/"))
 
 
@@ -133,7 +160,7 @@ def _explain_nothing(recording: "Recording", query: str | None, as_json: bool) -
 
 
 def _slices(shown: list["SavedTensor"], index: Index) -> list[Any]:
-    """A tensor that the slice does not fit gives the reason. If none fits, the call was wrong."""
+    """Return each tensor's slice, or its IndexError. Raise if the slice fits no tensor."""
     values: list[Any] = []
     for tensor in shown:
         whole = tensor.value()

@@ -13,22 +13,35 @@ from tensorvitals.cli.output import plain
 
 
 def ui(
-    path: Annotated[Path, typer.Argument(help="A folder of runs or logs, or one.")] = Path(
+    path: Annotated[Path, typer.Argument(help="A run, a log, or a folder of them.")] = Path(
         "vitals"
     ),
     port: Annotated[
         int | None,
-        typer.Option(min=0, max=65535, help="By default 6116, or the next that is free."),
+        typer.Option(
+            min=0, max=65535, help="The port to listen on. By default 6116, or the next free one."
+        ),
     ] = None,
     base_path: Annotated[
-        str, typer.Option(help="The path that a proxy serves it under, such as /proxy/6116.")
+        str,
+        typer.Option(help="The URL path that a proxy serves the page under, such as /proxy/6116."),
     ] = "",
     allow_host: Annotated[
-        list[str] | None, typer.Option(help="A proxy's host name, to answer besides localhost.")
+        list[str] | None,
+        typer.Option(help="A proxy's host name, to accept besides localhost. Repeatable."),
     ] = None,
 ) -> None:
-    """Serve the dashboard to this machine."""
-    gc.set_threshold(50_000)  # looking for cycles among imports takes a tenth of the start
+    """Serve the dashboard to this machine.
+
+    Shows live and finished runs in a browser. The server only reads, listens on 127.0.0.1, and
+    needs the token in the printed URL, which is new at each start. It also prints the ssh -L
+    command for reaching it from another machine.
+
+    \b
+    Example:
+      tensorvitals ui vitals --port 8000
+    """
+    gc.set_threshold(50_000)  # garbage collection during imports takes a tenth of the startup time
     from tensorvitals.dashboard.server import Server
 
     server = Server(path, port, base_path, allow_host or ())

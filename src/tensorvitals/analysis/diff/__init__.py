@@ -1,4 +1,4 @@
-"""Why two runs differ."""
+"""Finds where two runs diverge, and why."""
 
 from tensorvitals.analysis.diff.comparing import diff
 from tensorvitals.analysis.diff.result import Diff, Difference

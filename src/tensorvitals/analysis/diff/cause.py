@@ -1,4 +1,4 @@
-"""Says, from the first difference and what agreed before it, where the runs began to part."""
+"""Infers why two runs diverged, from the first difference and from what still agreed before it."""
 
 from dataclasses import dataclass
 
@@ -14,13 +14,15 @@ from tensorvitals.analysis.diff.tolerance import NOISE
 from tensorvitals.core.records import OBJECTIVE
 from tensorvitals.store.read.step_set import StepSet
 
-Cause = tuple[str, str]  # a word for it, and a sentence
+Cause = tuple[str, str]  # the value of `Diff.cause`, and a sentence that explains it
 
-_ROUNDING = 0.05  # the largest gap that is put down to a shorter float
+_ROUNDING = 0.05  # the largest gap that is attributed to a lower precision
 
 
 @dataclass(frozen=True)
 class DivergenceContext:
+    """What the comparison has learned, as needed to explain its first difference."""
+
     readers: Readers
     names: NameMatcher
     signals: set[str]  # those that were compared
@@ -31,7 +33,10 @@ class DivergenceContext:
 def explain(
     context: DivergenceContext, first: Difference, found: FirstDivergence | None
 ) -> tuple[str, list[str]]:
-    """`found` is the first tensor that differs, which may come after a metric that is `first`."""
+    """Return the cause of the divergence, and sentences that explain it.
+
+    `found` is the first tensor that differs. It may come later than `first`, if that is a metric.
+    """
     recast = None
     if found is None or first.signal == METRIC:
         cause, sentence = _explain_metric(context, first, found)
@@ -46,13 +51,13 @@ def explain(
     for letter, reader in zip("AB", context.readers, strict=True):
         if first.step and any(first.step == one.first_step for one in reader.attempts()):
             lines.append(
-                f"{letter} went on from this step. Check that the checkpoint restores weights, "
-                "optimizer, schedule, random state and the place in the data."
+                f"{letter} was resumed at this step. Check that the checkpoint restores weights, "
+                "optimizer, schedule, random state and the position in the data."
             )
     if cause in ("forward", "backward") and first.evidence == "statistics" and first.gap < NOISE:
         lines.append("A gap this small may be rounding, as from a sum in another order: try rtol.")
     if not context.is_exact and first.evidence != "fingerprint":
-        lines.append("The gap passes the tolerance here; a smaller one may have begun earlier.")
+        lines.append("The gap exceeds the tolerance here; a smaller one may have begun earlier.")
     return cause, [line for line in lines if line]
 
 
@@ -93,14 +98,17 @@ def _explain_tensor(
     if signal == "input" and first.name == "":
         if found.stage:
             return "forward", "It came from an earlier stage of the pipeline."
-        return "data", "It began in the data: the model was given another input."
+        return "data", "It began in the data: the model was given a different input."
     if signal.endswith("_grad"):
         return _explain_gradient(context, first)
     if dtype_differs:
-        return "forward", "It began in forward, where the runs first compute in other precisions."
+        return (
+            "forward",
+            "It began in forward, where the runs first compute in different precisions.",
+        )
     if _is_dropout(context, first.name) and signal == "output":
         return "forward", "It began in forward, in a dropout layer: check the seed, rate and mode."
-    sentence = "It began in forward, here or in the code just before: other code, settings, "
+    sentence = "It began in forward, here or in the code just before: different code, settings, "
     return "forward", _with_caveat(
         context, sentence + "kernels or random numbers.", "input", "weight"
     )
@@ -124,7 +132,7 @@ def _explain_weight(context: DivergenceContext, found: FirstDivergence) -> Cause
 
 def _explain_gradient(context: DivergenceContext, first: Difference) -> Cause:
     losses = [one for one in context.metrics if is_loss(one.name) and one.step == first.step]
-    # What backward was called on says more than a number that was only logged.
+    # The value that backward was called on is stronger evidence than a logged number.
     is_imported = any(reader.imported_from for reader in context.readers)
     if any(one.name == OBJECTIVE or is_imported for one in losses):
         sentence = (
@@ -182,7 +190,10 @@ def _dtype_note(context: DivergenceContext, first: Difference) -> str | None:
 
 @np.errstate(all="ignore")
 def _shortest_float(statistics: dict[str, float]) -> str | None:
-    """Rows have no dtype, but a longer float's extremes hardly ever fit a shorter one."""
+    """Guess a tensor's dtype as the narrowest float that represents its min and max exactly.
+
+    Statistics carry no dtype, but a wider float's extremes almost never fit a narrower one.
+    """
     extremes = np.array([statistics["min"], statistics["max"]])
     if not np.isfinite(extremes).all() or (extremes % 1 == 0).all():
         return None

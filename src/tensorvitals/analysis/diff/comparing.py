@@ -1,4 +1,4 @@
-"""Compares two runs, and puts the answer together."""
+"""`diff`: compares two runs and assembles the result."""
 
 import os
 from collections.abc import Mapping
@@ -29,15 +29,36 @@ def diff(
     atol: float | None = None,
     rename: Mapping[str, str] | None = None,
 ) -> Diff:
-    """Find the first step, and the first tensor in it, at which two runs part.
+    """Find the first step, and the first tensor in it, where two runs diverge.
 
-    They are compared bit for bit, unless `rtol` or `atol` is given. `rename` maps names in A, of
-    metrics or of layers with all that lies under them, to those in B.
+    Tensors are compared bit for bit by their fingerprints, unless `rtol` or `atol` is given. A
+    statistic may then move by `atol + rtol * size`, where the size is the largest magnitude for
+    `min` and `max` and the rms for the others. Integer tensors still compare by bits. Where both
+    runs dumped a tensor, its values decide. Only steps that both runs have are compared.
 
-    `.first` is None both for runs that agree and for runs with nothing in common, so test
-    `.verdict == "identical"` to prove that a run can be reproduced.
+    Args:
+        a: A run, a log, a folder of runs (meaning its latest), or a `Recording`.
+        b: The run to compare it with.
+        rtol: The gap allowed, relative to the tensor's size.
+        atol: The absolute gap allowed.
+        rename: Maps names in `a` to names in `b`. A key is a metric, or a layer with everything
+            under it. Other layers match by name, then by position, type and shape.
+
+    Returns:
+        A `Diff`. Its `first` is None both for runs that agree and for runs with nothing in common,
+        so test `verdict == "identical"` to prove that a run is reproducible.
+
+    Raises:
+        ReadError: There is no run or log at one of the paths.
+        UsageError: A tolerance is not a finite number from 0 up, or `rename` has an unknown key.
+
+    Example:
+        ```python
+        result = vitals.diff("vitals/baseline", "vitals/refactor", rename={"enc": "encoder"})
+        assert result.verdict == "identical", result
+        ```
     """
-    Tolerance.of(rtol, atol)  # a wrong one is refused before any file is read
+    Tolerance.of(rtol, atol)  # validate before any file is read
     rename = {} if rename is None else rename
     if not isinstance(rename, Mapping) or not all(
         isinstance(name, str) for entry in rename.items() for name in entry
@@ -54,7 +75,7 @@ def compare(
     rename: Mapping[str, str],
     gap_map: GapMap | None = None,
 ) -> Diff:
-    """Compare runs that are open, and fill in `gap_map` on the way."""
+    """Compare two open runs, filling in `gap_map` if it is given."""
     left, right = readers
     tolerance = Tolerance.of(rtol, atol)
     manifests = (left.manifest(), right.manifest())
@@ -65,7 +86,7 @@ def compare(
     unknown = [key for key in names.unknown() if not (tensors.pairing.has(key) or metrics.has(key))]
     if unknown and (compared.tensors or compared.metric_values or manifests[0].get("modules")):
         raise UsageError(
-            f"rename has {unknown[0]!r}, which is no layer or metric of {left.path}. "
+            f"rename has {unknown[0]!r}, which is not a layer or metric of {left.path}. "
             "Its keys are names in the first run, and its values names in the second."
         )
 
@@ -103,7 +124,10 @@ def compare(
 
 
 def _earliest(found: FirstDivergence | None, metrics: list[Difference]) -> Difference | None:
-    """A tensor says more than a metric, unless the metric parts where no tensor was compared."""
+    """Return the first difference: the tensor's, unless a metric shows one earlier.
+
+    A metric wins only at a step where no tensor was compared, or if it is the objective.
+    """
     if found is None:
         return metrics[0] if metrics else None
     for metric in metrics:
@@ -138,7 +162,7 @@ def _verdict(
 ) -> tuple[str, str]:
     if first is not None:
         rank = f" on rank {first.rank}" if has_ranks and first.rank is not None else ""
-        what = "The bits first differ" if first.evidence == "fingerprint" else "The runs part"
+        what = "The bits first differ" if first.evidence == "fingerprint" else "The runs diverge"
         return "different", f"{what} at {span(first.step, first.last_step)}{rank}, in {first.label}"
     if compared.first_step is None or compared.last_step is None:
         return "incomparable", "Nothing could be compared: no step has a tensor or metric in both"
@@ -164,10 +188,10 @@ def _limits(readers: Readers, tensors: TensorScan, compared: Compared) -> list[s
         lines.append(f"A has {a} and B has {b}; only steps that both have were compared.")
     unwatched = {gap["name"] for reader in readers for gap in coverage_gaps(reader)}
     if compared.tensors and unwatched:
-        lines.append(f"Parts not wholly watched: {len(unwatched):,}. The runs' reports list them.")
+        lines.append(f"Layers not fully recorded: {len(unwatched):,}. The runs' reports list them.")
     for side, (letter, reader) in enumerate(zip("AB", readers, strict=True)):
         if count := tensors.pairing.unpaired_rows[side]:
-            lines.append(f"{count:,} tensors of {letter} have no partner in their step.")
+            lines.append(f"{count:,} tensors of {letter} have no counterpart in their step.")
         if absent := sorted(set(range(reader.world_size())) - set(reader.ranks())):
             lines.append(f"{letter} has no records of rank {', '.join(map(str, absent))}.")
         if reader.events("gap"):

@@ -1,4 +1,4 @@
-"""Compares dumped tensors value by value."""
+"""Compares dumped tensors element by element."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -16,17 +16,19 @@ from tensorvitals.core.utils.console import warn
 from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.step_set import StepSet
 
-_CHUNK = 2**20  # values widened at a time
+_CHUNK = 2**20  # values converted to float64 at a time
 
 
 @dataclass(frozen=True)
 class ElementComparison:
+    """The result of comparing one dumped tensor between two runs."""
+
     dtypes: tuple[str, str]
     elements: Elements
 
 
 class PairedDumps:
-    """What both runs dumped in the steps of some pairs. Values are read only to compare them."""
+    """The tensors that both runs dumped in the steps of `pairs`. Values are read on demand."""
 
     def __init__(self, readers: Readers, names: NameMatcher, pairs: Pairs) -> None:
         self._names = names
@@ -43,7 +45,7 @@ class PairedDumps:
     def compare(
         self, step: int, series: SeriesKey, tolerance: Tolerance, rms: float
     ) -> ElementComparison | None:
-        """Return None unless both have every call of the tensor, in the same shapes."""
+        """Compare one series, or return None unless both runs have all calls in equal shapes."""
         partner = series._replace(name=self._names.in_b(series.name) or "")
         a = self._calls[0].get((step, series))
         b = self._calls[1].get((step, partner))
@@ -99,5 +101,5 @@ def _distances(a: Column, b: Column, tolerance: Tolerance, rms: float) -> Column
     if tolerance.is_exact:
         other_zero = (x == 0) & (y == 0) & (np.signbit(x) != np.signbit(y))
         return np.where(other_zero, np.finfo(np.float64).smallest_subnormal, apart)
-    # A value near zero is often what is left of larger ones, and carries their rounding.
+    # A value near zero often results from cancellation, and carries the larger terms' rounding.
     return np.where(tolerance.exceeded(apart, np.fmax(size(x, y), rms)), apart, 0)

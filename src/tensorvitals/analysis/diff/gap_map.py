@@ -1,4 +1,4 @@
-"""The gap of every tensor at every step, in a bounded number of columns."""
+"""Records the gap of every tensor at every step, for the dashboard's comparison map."""
 
 import math
 
@@ -8,11 +8,13 @@ from tensorvitals.analysis.diff.pairing import Pairs, Readers
 from tensorvitals.core.records import SeriesKey
 from tensorvitals.store.format.schemas import Column
 
-NOT_COMPARED, AGREES = -2.0, -1.0  # any other cell differs, and is its largest gap: 0 for bits only
+# Any other cell value is the largest gap in the cell, or 0 if only the bits differ.
+NOT_COMPARED = -2.0
+AGREES = -1.0
 
 
 class GapMap:
-    """Column `n` has the `width` steps from `first_step + n * width`."""
+    """A grid of series by steps. Column `n` covers `width` steps from `first_step + n * width`."""
 
     def __init__(self, readers: Readers, max_columns: int) -> None:
         self.first_step = max(reader.first_step() for reader in readers)

@@ -1,4 +1,4 @@
-"""How the gap grew: a few steps for each doubling of the time since the runs parted."""
+"""Samples how the gap grows after two runs diverge, at logarithmically spaced steps."""
 
 from collections.abc import Callable, Iterable
 
@@ -11,7 +11,7 @@ _POINTS_PER_DOUBLING = 4
 
 
 class GapGrowth:
-    """Takes one rank's rows in the order of their steps."""
+    """Collects the gap of one rank. Rows must be added in step order."""
 
     def __init__(self, rank: int | None) -> None:
         self._rank = rank
@@ -51,7 +51,7 @@ class GapGrowth:
 
 
 def over_ranks(growths: Iterable[GapGrowth]) -> list[GapPoint]:
-    """Return, for a bounded number of steps, the rank that is furthest apart."""
+    """Return the point of the rank with the largest gap, for a bounded number of steps."""
     points = [point for growth in growths for point in growth.points]
     points.sort(key=lambda point: (point.step, -point.largest))
     if not points:

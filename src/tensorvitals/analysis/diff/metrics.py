@@ -52,7 +52,7 @@ def steps_with_different_loss_scales(readers: Readers, pairs: Pairs) -> Column:
 
 
 class MetricScan:
-    """Finds each metric's first difference. Not every one `decides` that the runs differ."""
+    """Finds each metric's first difference."""
 
     def __init__(
         self, readers: Readers, names: NameMatcher, tolerance: Tolerance, compared: Compared
@@ -74,10 +74,11 @@ class MetricScan:
 
     @property
     def firsts(self) -> list[Difference]:
-        """By step; within one, the loss first, as the rest mostly follows from it."""
+        """The first differences by step. Within a step the loss leads, as the rest follows it."""
         return sorted(self._firsts.values(), key=lambda one: (one.step, not is_loss(one.name)))
 
     def decides(self, name: str) -> bool:
+        """Return whether a difference in this metric counts towards the verdict."""
         if _TIMING.search(name) or name == GRAD_SCALE:
             return False
         return not self._has_tensors or is_loss(name) or is_learning_rate(name)
@@ -97,7 +98,7 @@ class MetricScan:
         apart = distance(a, b)
         scale = size(a, b)
         if any(reader.imported_from for reader in self._readers):
-            # Event files keep 32 bits of what was logged.
+            # TensorBoard event files store values as float32.
             apart[(a == b.astype(np.float32)) | (b == a.astype(np.float32))] = 0
         differs = self._tolerance.exceeded(apart, scale, NOISE if rank is None else 0)
         gap = relative(apart, scale)
@@ -125,7 +126,7 @@ class MetricScan:
             )
 
     def _read(self, side: int, rank: int | None, window: range) -> tuple[Column, Column, Column]:
-        """Return steps, the metrics' numbers, and values; of all ranks as one, their means."""
+        """Return steps, metric numbers and values. If `rank` is None, average over ranks."""
         steps = StepSet.between(window.start, window.stop - 1)
         rows = self._readers[side].rows("metrics", steps, None if rank is None else [rank])
         names = rows["name"].dictionary.to_pylist()
@@ -157,7 +158,7 @@ class MetricScan:
 
 
 def _keys(*sides: tuple[Column, Column, Column]) -> list[Column]:
-    """Key values by step, metric, and how often it was logged in that step before."""
+    """Key each value by its step, its metric, and its position among that step's repeats."""
     steps = np.unique(np.concatenate([step for step, _, _ in sides]))
     width = max(int(number.max(initial=0)) for _, number, _ in sides) + 1
     most = max(len(step) for step, _, _ in sides)

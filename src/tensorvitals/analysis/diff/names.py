@@ -1,4 +1,4 @@
-"""Finds, for each layer of A, its partner in B."""
+"""Matches each layer of run A to its counterpart in run B."""
 
 from collections.abc import Mapping
 from difflib import SequenceMatcher
@@ -9,7 +9,7 @@ Modules = dict[str, Document]
 
 
 class NameMatcher:
-    """Matches by `rename`, then by name, then by position, type and shape."""
+    """Matches layers by `rename`, then by name, then by position, type and shape."""
 
     def __init__(self, a: Document, b: Document, rename: Mapping[str, str]) -> None:
         self._rename = rename
@@ -41,12 +41,12 @@ class NameMatcher:
         return self._rename.get(name, name)
 
     def unknown(self) -> list[str]:
-        """Return the keys of `rename` that are no layer of A, and nothing directly in one."""
+        """Return the keys of `rename` that name neither a layer of A nor a member of one."""
         owners = {key: key.rpartition(".")[0] for key in self._rename if key not in self._a}
         return [key for key, owner in owners.items() if not (owner and owner in self._a)]
 
     def given(self, name: str) -> str | None:
-        """Apply the longest entry of `rename` that is the name, or lies above it."""
+        """Apply the longest key of `rename` that is `name` or one of its ancestors."""
         above = name
         while above not in self._rename:
             if not above:
@@ -70,7 +70,7 @@ class NameMatcher:
             shared = set(from_a) & set(from_b)
             partners.update({name: name for name in from_a if name in shared})
 
-        # A layer put into a Sequential shifts the names after it, which then mislead.
+        # Inserting a layer into a Sequential shifts the later names, so they cannot be trusted.
         is_shifted = a.keys() != b.keys() and any(
             a[name]["type"] != b[name]["type"] for name in a.keys() & b.keys() if name
         )

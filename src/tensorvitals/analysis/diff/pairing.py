@@ -1,4 +1,4 @@
-"""Reads two runs side by side, a stretch at a time, and pairs their rows of statistics."""
+"""Reads two runs side by side, one chunk of steps at a time, and pairs their statistics."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Pairs:
 
 
 def ranks_to_compare(readers: Readers) -> list[int | None]:
-    """Return the ranks that both have. None is all ranks as one, where their numbers differ."""
+    """Return the common ranks, or [None], meaning all merged, if the world sizes differ."""
     a, b = readers
     if a.world_size() != b.world_size():
         return [None]
@@ -47,7 +47,7 @@ def ranks_to_compare(readers: Readers) -> list[int | None]:
 
 
 def windows(readers: Readers, rank: int | None, table: str) -> list[range]:
-    """Cut the steps that both runs span, so that a piece lies within one stretch of each."""
+    """Split the common steps into windows that each lie within one chunk of both runs."""
     cuts = []
     for reader in readers:
         ranks = reader.ranks() if rank is None else [rank]
@@ -61,15 +61,17 @@ def windows(readers: Readers, rank: int | None, table: str) -> list[range]:
 
 
 def pair_up(a: Column, b: Column) -> tuple[Column, Column]:
-    """Return where the keys that both have are in each, in the order of `a`."""
+    """Return the indices, in `a` and in `b`, of their common keys, in the order of `a`."""
     _, in_a, in_b = np.intersect1d(a, b, return_indices=True)
     order = np.argsort(in_a)
     return in_a[order], in_b[order]
 
 
 class Pairing:
+    """Pairs the rows of two runs, and keeps track of those that have no counterpart."""
+
     def __init__(self, readers: Readers, names: NameMatcher) -> None:
-        self.series: list[SeriesKey] = []  # as A calls them, if it has them
+        self.series: list[SeriesKey] = []  # under A's names, where A has them
         self._readers = readers
         self._names = names
         self._placements = [Placements(reader) for reader in readers]
@@ -136,7 +138,7 @@ class Pairing:
         return Pairs(rank, spans.firsts[bucket], spans.lasts[bucket], left[in_a], *columns)
 
     def _number(self, rows: pa.RecordBatch, side: int) -> Column:
-        """Return a number for each row's series, which its partner has too."""
+        """Return an id for each row's series. Its counterpart in the other run gets the same."""
         keys = schemas.series_keys(rows)
         _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
         numbers = np.zeros(len(firsts), np.int64)

@@ -1,4 +1,4 @@
-"""What a comparison of two runs returns."""
+"""The result types of `diff`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +8,17 @@ METRIC = "metric"  # the `signal` of a difference in a logged number
 
 @dataclass(frozen=True)
 class Elements:
-    """Two dumped tensors, value by value. `index` is where, in `call`, the largest gap is."""
+    """An element-by-element comparison of two dumped tensors.
+
+    Attributes:
+        differing: The number of elements that differ.
+        count: The number of elements compared.
+        largest: The largest absolute gap.
+        index: The index of that gap.
+        call: The call of the module in which that gap occurs.
+        a: The value there in run A.
+        b: The value there in run B.
+    """
 
     differing: int
     count: int
@@ -21,12 +31,23 @@ class Elements:
 
 @dataclass(frozen=True, kw_only=True)
 class Difference:
-    """A tensor or a metric that differs, under its name in A.
+    """A tensor or a metric that differs between two runs.
 
-    `rank` is None where ranks were merged, and `last_step` is past `step` where steps were.
-    `gap` is the largest change of a statistic, relative to the size of the values. `evidence` is
-    "elements", "statistics", "value" (of a metric), or "fingerprint" if only the bits show it.
-    `a` and `b` hold each run's statistics, or the metric's value.
+    Attributes:
+        step: The step of the difference.
+        last_step: Equal to `step`, unless old steps were merged.
+        rank: The rank, or None if the world sizes differ and the ranks were merged.
+        name: The name in run A.
+        signal: The tensor's signal, or `"metric"`.
+        slot: The position among the module's inputs or outputs.
+        mode: `"train"` or `"eval"`.
+        gap: The largest change of a statistic, relative to the size of the values.
+        evidence: `"elements"`, `"statistics"`, `"value"` for a metric, or `"fingerprint"` if only
+            the bits show the difference.
+        a: Run A's statistics, or the metric's `value`.
+        b: The same for run B.
+        dtypes: The dtypes in A and B, if both dumped the tensor.
+        elements: The comparison of the dumped values, if they differ.
     """
 
     step: int
@@ -40,17 +61,28 @@ class Difference:
     evidence: str
     a: dict[str, float]
     b: dict[str, float]
-    dtypes: tuple[str, str] | None = None  # as dumped
+    dtypes: tuple[str, str] | None = None
     elements: Elements | None = None
 
     @property
     def label(self) -> str:
+        """The name and signal as one string, such as `blocks.0 output`."""
         return label(self.name, self.signal, self.slot, self.mode)
 
 
 @dataclass(frozen=True, kw_only=True)
 class GapPoint:
-    """One step of one rank: how many tensors (or metrics) differ, and which does most."""
+    """How far apart the runs are at one step of one rank.
+
+    Attributes:
+        step: The step.
+        rank: The rank, or None if the ranks were merged.
+        differing: The number of tensors, or metrics, that differ.
+        compared: The number that were compared.
+        median: The median relative gap.
+        largest: The largest relative gap.
+        where: The tensor or metric with the largest gap, or `""` if none differs.
+    """
 
     step: int
     rank: int | None
@@ -63,7 +95,13 @@ class GapPoint:
 
 @dataclass(frozen=True)
 class Setting:
-    """Something that the runs were started with. A value is None where a run has none."""
+    """A setting that differs between the runs.
+
+    Attributes:
+        name: A dotted path, such as `config.lr`.
+        a: The value in run A, or None if it has none.
+        b: The same for run B.
+    """
 
     name: str
     a: Any
@@ -72,10 +110,19 @@ class Setting:
 
 @dataclass
 class Compared:
-    """How much was compared. A tensor counts once for each step and rank."""
+    """How much of the two runs was compared.
+
+    Attributes:
+        tensors: The number of tensors, counted once per step and rank.
+        by_statistics: Those whose fingerprints could not be used.
+        by_elements: Those whose dumped values were compared.
+        metric_values: The number of metric values that count towards the verdict.
+        first_step: The first step compared, or None.
+        last_step: The last step compared, or None.
+    """
 
     tensors: int = 0
-    by_statistics: int = 0  # of those, the ones whose fingerprints could not be used
+    by_statistics: int = 0
     by_elements: int = 0
     metric_values: int = 0
     first_step: int | None = None
@@ -88,9 +135,33 @@ class Compared:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Diff:
-    """Where two runs part, and why. docs/diff.md describes the fields.
+    """Where two runs diverge, and why. `str()` gives the summary, explanation and limits.
 
-    `first` is None also where nothing could be compared; `verdict` tells the two apart.
+    Attributes:
+        a: The path of run A.
+        b: The path of run B.
+        rtol: The relative tolerance, if one was given.
+        atol: The absolute tolerance, if one was given.
+        verdict: `identical`; `close` (within the tolerance, or compared partly by statistics);
+            `different`; or `incomparable`.
+        summary: The verdict as one sentence.
+        first: The first difference. It is None if the runs agree, and also if they are
+            incomparable.
+        first_in_values: The first tensor whose statistics or dumped values differ, and not only its
+            fingerprint.
+        cause: Where the divergence began: `weights`, `data`, `forward`, `backward`, `optimizer` or
+            `unknown`. None if there is no difference.
+        explanation: The cause, in sentences.
+        growth: The gap at up to four steps per doubling of the time since the divergence, and at
+            the last step.
+        metrics: The first difference of each metric.
+        settings: What differs in config, optimizer, weights' dtypes, world size, command, commit,
+            versions and `watch` options.
+        renamed: The names in A that were matched to other names in B.
+        only_in_a: The tensors and metrics that only A has.
+        only_in_b: The tensors and metrics that only B has.
+        compared: How much was compared.
+        limits: What could not be compared, in sentences.
     """
 
     a: str

@@ -1,4 +1,4 @@
-"""What differs in how two runs were started."""
+"""Compares the settings that two runs were started with."""
 
 import json
 import shlex
@@ -16,7 +16,7 @@ def differing_settings(a: Document, b: Document) -> list[Setting]:
     right = _sections(b)
     found = []
     for section in _SECTIONS:
-        # What one kind of log never records is no difference.
+        # A section that one kind of log never records is not a difference.
         if left.get(section) is None or right.get(section) is None:
             continue
         x, y = (dict(flatten(section, one[section])) for one in (left, right))
@@ -43,7 +43,7 @@ def _sections(manifest: Document) -> Document:
 
 
 def _numbered(items: list[Document]) -> Document:
-    """The first goes without its number, so that one of them compares with the first of many."""
+    """Key items by index, but inline the first, so that a lone item matches the first of many."""
     return {**items[0], **{str(n): item for n, item in enumerate(items) if n}} if items else {}
 
 

@@ -1,4 +1,4 @@
-"""Goes through the paired rows, and finds the first tensor that differs."""
+"""Scans the paired rows of two runs for the first tensor that differs."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -23,29 +23,31 @@ _FORWARD = 1
 _BACKWARD = 2
 _UPDATE = 5
 _EVAL = 6
-_KERNEL_GAP = 1e-4  # more than any two kernels' statistics of one tensor are apart
+_KERNEL_GAP = 1e-4  # exceeds the gap between any two kernels' statistics of one tensor
 
-# What became of tensors whose fingerprints could not settle it.
-_SCALED = "Gradients under different loss scales have other bits, so their statistics decided"
+# Remarks on tensors that could not be compared by fingerprint.
+_SCALED = "Gradients under different loss scales have different bits, so their statistics decided"
 _MERGED = "Old steps were merged, so statistics decided where fingerprints did not match"
 _RANKS_MERGED = "The numbers of ranks differ, so ranks were merged and statistics decided"
 _NO_BITS = "Another tool left no fingerprint, so statistics decided"
-_LAYOUT = "The dumps hold equal values under other fingerprints, as in another memory layout"
+_LAYOUT = "The dumps hold equal values with different fingerprints, as in another memory layout"
 _UNEVEN = "Not compared, as merged or unfinished steps hold different numbers of calls"
 _PER_RANK = "Not compared, as the gradient of an activation scales with the number of ranks"
 
 
 @dataclass(frozen=True)
 class FirstDivergence:
-    """A rank's first difference, and what was seen to agree before it."""
+    """A rank's first difference, and the last step at which the runs still agreed."""
 
     difference: Difference
     agreed_at: int | None  # the last earlier step that was compared
-    order: tuple[int, ...]  # sorts the ranks' firsts by execution
+    order: tuple[int, ...]  # sorts the ranks' first differences by order of execution
     stage: int
 
 
 class TensorScan:
+    """Compares all paired tensors on construction, and holds the results."""
+
     def __init__(
         self,
         readers: Readers,
@@ -97,7 +99,7 @@ class TensorScan:
 
     def _comparable(self, pairs: Pairs, open_steps: list[int | None]) -> Pairs:
         is_open = np.isin(pairs.step, [step for step in open_steps if step is not None])
-        # Merging ranks sums their calls, so there only the number of values tells.
+        # Merging ranks sums their calls, so compare the number of values there instead.
         amount = "count" if pairs.rank is None else "calls"
         skip = (pairs.a[amount] != pairs.b[amount]) & (is_open | (pairs.last_step > pairs.step))
         if (skip & is_open).any():
@@ -122,7 +124,7 @@ class TensorScan:
             (a["fingerprint"] == 0) & (a["count"] > 0)
         )
         gap = gaps(a, b)
-        # Equal bits can stand for other values, under another loss scale.
+        # Under a different loss scale, equal bits can stand for different values.
         may_differ = bits_differ | (gap > _KERNEL_GAP)
         stats_differ = Tolerance().stats_exceed(a, b) & may_differ
         unreliable_bits = self._unreliable_fingerprints(pairs, bits_differ)
@@ -148,7 +150,7 @@ class TensorScan:
         self.signals |= {series[number].signal for number in np.unique(pairs.series)}
 
     def _unreliable_fingerprints(self, pairs: Pairs, bits_differ: Column) -> Column:
-        """Return the rows that would have other fingerprints even if their values were equal."""
+        """Mark the rows whose fingerprints would differ even if their values were equal."""
         unreliable_bits = np.zeros(len(bits_differ), bool)
         if not bits_differ.any():
             return unreliable_bits
@@ -166,7 +168,7 @@ class TensorScan:
     def _search(
         self, pairs: Pairs, differs: Column, bits_differ: Column, stats_differ: Column, gap: Column
     ) -> None:
-        """Find the first difference, and the first in values. Dumps overrule `differs`."""
+        """Find the first difference, and the first in values. Dumps override `differs`."""
         dumps = PairedDumps(self._readers, self._names, pairs)
         is_dumped = np.isin(pairs.step, dumps.steps) & (pairs.step == pairs.last_step)
         unproven = np.flatnonzero(differs & ~is_dumped)[:1]

@@ -1,4 +1,4 @@
-"""When two numbers, or two rows of statistics, count as equal."""
+"""Decides whether two numbers, or two rows of statistics, count as equal."""
 
 import math
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ _EXTREMES = ("min", "max")
 
 @dataclass(frozen=True)
 class Tolerance:
+    """The gap allowed between two values. The default allows none."""
+
     rtol: float = 0.0
     atol: float = 0.0
 
@@ -38,7 +40,7 @@ class Tolerance:
         return beyond
 
     def stats_exceed(self, a: Columns, b: Columns) -> Column:
-        """Return which rows' statistics are too far apart, for this tolerance and for rounding."""
+        """Mark the rows whose statistics differ by more than the tolerance and rounding allow."""
         apart = _counts_differ(a, b)
         for moment, scale in _scales(a, b).items():
             noise = 1e-12 if moment in _EXTREMES else NOISE
@@ -75,9 +77,9 @@ def gaps(a: Columns, b: Columns) -> Column:
 
 @np.errstate(all="ignore")
 def holds_integers(rows: Columns) -> Column:
-    """Tell by the statistics, since a row has no dtype: extremes and sums are all whole."""
+    """Mark the rows whose extremes and sums are all integers. A row carries no dtype."""
     whole: Column = (rows["min"] % 1 == 0) & (rows["max"] % 1 == 0)
-    whole &= size(rows["min"], rows["max"]) <= 2.0**64  # as a mask's least float is not
+    whole &= size(rows["min"], rows["max"]) <= 2.0**64  # excludes masks filled with finfo.min
     mean = rows["mean"]
     abs_mean = rows["abs_mean"]
     squares = rows["rms"] ** 2
@@ -93,7 +95,7 @@ def _counts_differ(a: Columns, b: Columns) -> Column:
 
 
 def _scales(a: Columns, b: Columns) -> Columns:
-    # A mean near zero is no measure of itself.
+    # A mean may be near zero, so measure its change against the rms.
     typical = size(a["rms"], b["rms"])
     extreme = size(a["min"], a["max"], b["min"], b["max"])
     return {moment: extreme if moment in _EXTREMES else typical for moment in MOMENTS}

@@ -1,4 +1,4 @@
-"""Gathers a graph's ops into the nodes that a user knows: modules, and the ops between them."""
+"""Groups traced ops into the nodes that a user knows: modules, and the ops between them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -50,7 +50,7 @@ def _node_specs(
                 state[module].add(op["name"])
             elif op["op"] not in _NOT_RUN:
                 within[module].append(op)
-    # A child that is never called, as attention's out_proj is not, makes no container.
+    # A child that is never called, such as attention's out_proj, does not make a container.
     containers = {above for name in (*within, *outputs) for above in list(lineage(name))[1:]}
     taken = {*types, *within, *outputs, *(op["name"] for op in ops)}
     groups: dict[str, NodeSpec] = {}
@@ -75,7 +75,8 @@ def _node_specs(
         if name in groups:
             producers[bits] = groups[name]
         else:
-            # Identity, or dropout that is off, runs no op. Its bits tell whose output it returns.
+            # Identity and disabled dropout run no op. The fingerprint shows whose output they
+            # return.
             own = producers[bits].ops if bits in producers else ()
             groups[name] = NodeSpec(
                 name, types.get(name, "module"), own, is_view=True, is_passthrough=True
@@ -90,7 +91,7 @@ def _module_spec(
     lines = _lines(op["source"] for op in ops)
     if not is_container:
         return NodeSpec(name, kind, names, next(iter(lines), None), lines)
-    # Only where no code of the user's runs inside it, as in a Sequential, is its line known.
+    # A container's line is known only if no user code runs inside it, as in a Sequential.
     lines = lines if name and len(lines) == 1 else []
     return NodeSpec(name, kind, names, next(iter(lines), None), lines, is_view=True, holds=held)
 

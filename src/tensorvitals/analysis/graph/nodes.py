@@ -1,4 +1,4 @@
-"""A recording's graph: what feeds what, and from which line of code."""
+"""The graph of a recording: its nodes, their edges and source lines, and export to DOT and CSV."""
 
 import csv
 import io
@@ -15,7 +15,7 @@ from tensorvitals.core.errors import UsageError
 from tensorvitals.core.saved_tensor import SavedTensor
 from tensorvitals.core.utils.table_export import escape_formula
 
-# Given a test, and the signals, steps and slots, it returns the saved tensors that pass.
+# Takes a predicate, signals, steps and slots, and returns the matching saved tensors.
 Selector = Callable[
     [Callable[[SavedTensor], bool], SignalChoice, StepChoice, RankChoice], list[SavedTensor]
 ]
@@ -24,21 +24,31 @@ _VALUE_OPS = ("parameter", "buffer", "constant", "input", "output")
 
 @dataclass(frozen=True)
 class NodeSpec:
-    """The ops that one node stands for. A view stands for ops that have other nodes too."""
+    """The definition of a node: its name and the traced ops that it stands for."""
 
     name: str
     op: str
     ops: Sequence[str]
     source: str | None = None
-    lines: Sequence[str] = ()  # all that a search by source looks at
-    is_view: bool = False
-    is_passthrough: bool = False  # it is a view of the ops whose result it returns unchanged
+    lines: Sequence[str] = ()  # every "file:line" that a search by source matches against
+    is_view: bool = False  # its ops also belong to other nodes, as a container's do
+    is_passthrough: bool = False  # a view of the ops whose result it returns unchanged
     holds: frozenset[str] = frozenset()  # parameters and buffers that lie inside it
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    """A module, op, parameter, buffer, constant, or an input or output of the model."""
+    """A module, op, parameter, buffer, constant, or an input or output of the model.
+
+    A module that is called twice is one node, with the neighbours of both calls. A container's
+    neighbours lie outside it, and a container is never another node's neighbour.
+
+    Attributes:
+        name: Such as `blocks.0.fc`, `blocks.0/add` or `input/x`. The model is `""`.
+        op: The module's class, the ATen op, or `parameter`, `buffer`, `constant`, `input` or
+            `output`.
+        source: The `"file:line"` of the innermost code outside torch, or None.
+    """
 
     name: str
     op: str
@@ -48,21 +58,29 @@ class Node:
 
     @property
     def inputs(self) -> list["Node"]:
+        """The nodes that feed this one directly."""
         return self._graph.inputs_of(self._group)
 
     @property
     def consumers(self) -> list["Node"]:
+        """The nodes that use this one's result directly."""
         return self._graph.after(self._group, is_direct=True)
 
     @property
     def downstream(self) -> list["Node"]:
-        """All that its values reach, in the order of execution."""
+        """All the nodes that this one's values reach, in the order of execution."""
         return self._graph.after(self._group, is_direct=False)
 
     def tensors(
         self, *, signal: SignalChoice = None, steps: StepChoice = None, slots: RankChoice = None
     ) -> list[SavedTensor]:
-        """Return what was saved of it, gradients and updates included."""
+        """Return this node's saved tensors on the graph's rank, with gradients and updates.
+
+        Args:
+            signal: One signal or several.
+            steps: The steps to include.
+            slots: One or several positions among the node's inputs or outputs.
+        """
         graph = self._graph
         return graph.select(lambda tensor: graph.node_of(tensor) is self, signal, steps, slots)
 
@@ -72,7 +90,10 @@ class Node:
 
 
 class NodeGraph:
-    """Edges are followed op by op, so a module that is called twice makes no false path."""
+    """A model's traced graph. `graph[name]` is one `Node`, and iteration yields them all.
+
+    Edges are followed op by op, so a module that is called twice creates no false path.
+    """
 
     def __init__(
         self, edges: Mapping[str, Sequence[str]], groups: Iterable[NodeSpec], select: Selector
@@ -108,7 +129,13 @@ class NodeGraph:
     def nodes(
         self, query: str = "", *, regex: bool = False, source: str | None = None
     ) -> list[Node]:
-        """Return those whose name holds `query`, and that have `source` in a "file:line"."""
+        """Return the nodes that match a name and a source line.
+
+        Args:
+            query: A case-sensitive substring of the name.
+            regex: Treat `query` and `source` as regular expressions.
+            source: A substring of the node's `"file:line"`.
+        """
         has_name = text_matcher("query", query, regex)
         found = [node for node in self if has_name(node.name)]
         if source is None:
@@ -140,15 +167,19 @@ class NodeGraph:
         return self._owners_of(sorted(seen.difference(group.ops), key=self._places.__getitem__))
 
     def to_dot(self) -> str:
-        """Return it for Graphviz. Containers are left out, as their parts are there."""
+        """Return the graph as Graphviz DOT. Containers are left out, and their children shown."""
         return _as_dot([node for node in self if not self._groups[node.name].is_view])
 
     def to_csv(self) -> str:
-        """Return a row for each node: name, op, source, inputs and consumers."""
+        """Return CSV with a row for each node: name, op, source, inputs and consumers."""
         return _as_csv(self)
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write it as the file's name asks: .dot, .gv or .csv."""
+        """Write the graph to a file, replacing any that exists.
+
+        Args:
+            path: A file name whose suffix chooses the format: `.dot`, `.gv` or `.csv`.
+        """
         formats = {".dot": self.to_dot, ".gv": self.to_dot, ".csv": self.to_csv}
         if (suffix := Path(path).suffix.lower()) not in formats:
             raise UsageError(f"A graph is saved as .dot or .csv, so not as {os.fspath(path)!r}.")
@@ -180,10 +211,11 @@ def _as_csv(nodes: Iterable[Node]) -> str:
         cells = [node.name, node.op, node.source or "", *lists]
         writer.writerow(map(escape_formula, cells))
     text = file.getvalue()
-    # Without this mark, Excel reads the file in a legacy encoding.
+    # Without a byte order mark, Excel reads the file in a legacy encoding.
     return text if text.isascii() else f"\ufeff{text}"
 
 
 def _dot_escape(text: str) -> str:
+    """Escape a name, so that Graphviz never interprets it as markup."""
     printable = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     return re.sub(r'["\\]', r"\\\g<0>", printable).replace("&", "&amp;")

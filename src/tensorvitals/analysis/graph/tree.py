@@ -1,4 +1,4 @@
-"""A model as a tree of parts to draw: its traced graph, or else its modules as they ran."""
+"""Builds the tree that the dashboard's graph view draws, from a trace or the list of modules."""
 
 import re
 from collections.abc import Collection
@@ -20,7 +20,11 @@ _ENDS = ("input", "output")
 
 @dataclass
 class OutlineNode:
-    """`kind` is module, op, end (of the model), state (a parameter, say) or scope (of names)."""
+    """One box in the graph view.
+
+    `kind` is "module", "op", "end" (a model input or output), "state" (a parameter, buffer or
+    constant) or "scope" (a name prefix).
+    """
 
     name: str
     op: str
@@ -33,7 +37,11 @@ class OutlineNode:
 
 @dataclass(frozen=True)
 class Outline:
-    """Unless `basis` is "trace", a part's input is only what "ran", or was "defined", before it."""
+    """A model's nodes, with the location of the first alarm and the nodes downstream of it.
+
+    `basis` is "trace" if the edges are real. Otherwise a node's input is just the module that
+    "ran", or was "defined", before it.
+    """
 
     basis: str
     parts: list[OutlineNode]
@@ -111,7 +119,7 @@ def _outline_from_modules(
 
 
 def _order_of_outputs(reader: RunReader, alarm: Finding | None) -> list[str]:
-    """Prefer the alarm's step, unless it was cut short, or not recorded."""
+    """Return module names in execution order, from the alarm's step if that is complete."""
     rank = alarm.rank if alarm else min(reader.ranks(), default=0)
     spans = [(alarm.step, alarm.step)] if alarm else []
     spans += [(chunk[0], chunk[-1]) for chunk in reader.step_chunks(rank)[:1]]
@@ -125,7 +133,7 @@ def _order_of_outputs(reader: RunReader, alarm: Finding | None) -> list[str]:
 
 
 def _locate_alarm(parts: dict[str, OutlineNode], alarm: Finding | None) -> str | None:
-    """Return the alarm's op if just one fits it, or else its layer, or the nearest around that."""
+    """Return the alarm's op if exactly one fits, else its layer, else the enclosing module."""
     if alarm is None:
         return None
     where = alarm.where if alarm.where in parts else _enclosing(alarm.where, parts)
@@ -140,7 +148,7 @@ def _locate_alarm(parts: dict[str, OutlineNode], alarm: Finding | None) -> str |
 
 
 def _spreads_forward(alarm: Finding | None) -> bool:
-    """A fault in backward goes the other way."""
+    """Return whether the fault reaches downstream nodes, which one in backward does not."""
     return alarm is not None and alarm.phase != "backward"
 
 

@@ -1,1 +1,1 @@
-"""Where a run spent its time and memory, and what to do about it."""
+"""Analyzes where a run spent its time and memory, and suggests what to change."""

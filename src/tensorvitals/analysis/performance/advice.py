@@ -1,4 +1,4 @@
-"""Something to change so that a run goes faster, or fits in memory."""
+"""The type of performance advice, and its ranking."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,10 +7,11 @@ from typing import Literal
 
 @dataclass(frozen=True, kw_only=True)
 class Advice:
-    """`gain` is the share of a step's time that it would save, where that can be told.
+    """A change that would make a run faster, or fit in memory.
 
-    It is "measured" if the change was tried, "estimated" if it comes from this run's timings, and
-    "projected" if it is about a machine or a number of ranks that was not run.
+    `gain` is the fraction of the step time that it would save, if known. `basis` is "measured" if
+    the change was tried, "estimated" if the gain comes from this run's timings, and "projected" if
+    it concerns a machine or world size that was not run.
     """
 
     kind: str
@@ -18,10 +19,10 @@ class Advice:
     action: str  # what to do about it
     gain: float | None = None
     basis: Literal["measured", "estimated", "projected"] = "estimated"
-    is_urgent: bool = False  # the run has died of it, or will
+    is_urgent: bool = False  # the problem has ended the run, or will
 
     def __post_init__(self) -> None:
-        # A finding's advice follows "Try:", and here it stands alone.
+        # A finding's advice is lowercase because it follows "Try:". Here it stands alone.
         object.__setattr__(self, "action", self.action[:1].upper() + self.action[1:])
 
 

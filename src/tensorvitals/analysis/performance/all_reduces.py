@@ -1,4 +1,4 @@
-"""Works out the gradients' times and the link's speed from the ranks' "exchange" sections."""
+"""Derives gradient ready times and link speed from the "exchange" sections of deep profiles."""
 
 import statistics
 from collections import Counter
@@ -12,8 +12,8 @@ from tensorvitals.analysis.performance import overlap
 from tensorvitals.analysis.performance.overlap import MIB, Buckets, Gradient, Link
 
 Section = dict[str, Any]
-_MIN_LATENCY = 1e-5  # noise can fit less, or below zero, which no link has
-_MIN_SIZE_RATIO = 2  # largest size ÷ smallest, to tell latency from bandwidth
+_MIN_LATENCY = 1e-5  # noise can make the fit lower or negative, which no real link is
+_MIN_SIZE_RATIO = 2  # of largest to smallest all-reduce, to separate latency from bandwidth
 
 
 class Burst(NamedTuple):
@@ -21,19 +21,21 @@ class Burst(NamedTuple):
 
     calls: int
     bytes: int
-    seconds: float  # had they had the machine to themselves
+    seconds: float  # corrected for sharing the CPU with backward
 
 
 @dataclass(frozen=True)
 class Exchange:
+    """The measured gradient exchange of a DDP step, combined over ranks."""
+
     gradients: list[Gradient]  # in the order of the parameters
-    order: list[int]  # in which they are ready
+    order: list[int]  # the gradients' indices, in the order that they become ready
     is_reordered: bool
-    present: Buckets
-    pace: float
+    present: Buckets  # the buckets that the run used
+    pace: float  # the relative speed of backward and an all-reduce while both run
     bursts: list[Burst]
     busy_seconds: float  # of all-reduces, in a step
-    exchanges_per_step: float  # how many times a step exchanges its gradients
+    exchanges_per_step: float
     finish: float | None  # when the last all-reduce was seen to end
 
     def buckets(self, caps: Sequence[int]) -> Buckets:
@@ -43,7 +45,7 @@ class Exchange:
 
 
 def read(sections: Sequence[tuple[int, Section]]) -> Exchange:
-    """Take each rank's first step and section."""
+    """Combine the ranks' measurements, given as (first step, section) for each rank."""
     first = sections[0][1]
     sized = [Gradient(one["bytes"], 0, one["kind"]) for one in first["gradients"]]
     last = first["passes"][-1]["ready"]
@@ -61,7 +63,7 @@ def read(sections: Sequence[tuple[int, Section]]) -> Exchange:
         for rank, (step, section) in enumerate(sections)
         for one in section["passes"]
     ]
-    # The rank that comes last to an all-reduce waits for no other, so its time is the true one.
+    # The last rank to reach an all-reduce does not wait, so the shortest time is the true one.
     shortest: dict[tuple[int, int], list[float]] = {}
     for _, key, _, spans in passes:
         if spans:
@@ -106,9 +108,10 @@ def read(sections: Sequence[tuple[int, Section]]) -> Exchange:
 def fit(
     bursts: Sequence[Burst], ranks: int, latency: float | None, bandwidth: float | None
 ) -> list[Link]:
-    """Return the best link, then others at the edge of the noise; or none if it cannot be told.
+    """Fit latency and bandwidth to the bursts by least squares. A value that is given is kept.
 
-    A latency or bandwidth that is given is kept.
+    Returns the best link, followed by links at the edge of its error margin, or an empty list if
+    the data cannot determine one.
     """
     if latency is not None and bandwidth is not None:
         return [Link(latency, bandwidth)]
@@ -119,7 +122,7 @@ def fit(
     ):
         return []
     calls, size, seconds = np.array(bursts, dtype=float).T
-    weights = 1 / (calls + size / MIB)  # a long all-reduce is off by more than a short one
+    weights = 1 / (calls + size / MIB)  # longer all-reduces have larger errors
     terms = (ranks - 1) * np.stack([calls, 2 * size / MIB / ranks], axis=1) * weights[:, None]
     best = np.array([latency or 0, MIB / bandwidth if bandwidth else 0], dtype=float)
     free = terms[:, is_free]
@@ -137,7 +140,10 @@ def fit(
 
 
 def _pace(section: Section) -> float:
-    """Gloo adds up on the CPU. With no core to spare it takes turns with backward."""
+    """Return the relative speed of backward and an all-reduce while they overlap.
+
+    Gloo reduces on the CPU, so without a spare core it competes with backward.
+    """
     if section["backend"] != "gloo" or not section["has_one_clock"]:
         return 1.0
     spare: float = section["cores"] / section["local_ranks"] - section["threads"]
@@ -146,7 +152,7 @@ def _pace(section: Section) -> float:
 
 def _spans(one: Section, buckets: Buckets, section: Section) -> list[tuple[float, float]]:
     """Return when each bucket's all-reduce began and ended, or nothing if they do not pair up."""
-    # To find unused parameters, DDP makes one more at the end.
+    # With find_unused_parameters, DDP adds one all-reduce at the end.
     calls = one["all_reduces"] if section["is_reordered"] else one["all_reduces"][:-1]
     if len(calls) != len(buckets):
         return []
@@ -156,7 +162,7 @@ def _spans(one: Section, buckets: Buckets, section: Section) -> list[tuple[float
 def _busy_intervals(
     ends: list[float], durations: list[float], sizes: list[int]
 ) -> list[tuple[float, float, int, int]]:
-    """Return the start, end, calls and bytes of each stretch in which the link was busy."""
+    """Return the start, end, calls and bytes of each interval in which the link was busy."""
     busy: list[tuple[float, float, int, int]] = []
     starts = (end - seconds for end, seconds in zip(ends, durations, strict=True))
     for start, end, size in sorted(zip(starts, ends, sizes, strict=True)):

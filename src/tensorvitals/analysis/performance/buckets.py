@@ -24,11 +24,13 @@ _MIN_BUSY_FRACTION = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
+    """The predicted step time for one assignment of gradients to buckets."""
+
     cap_mb: float | None  # None for DDP's default, a list of caps, or a user's split
     sizes_mb: list[float]
     step_seconds: float
     exposed_seconds: float  # what the exchange adds to a step
-    gain: float  # the share of a step saved, against the present buckets
+    gain: float  # the fraction of a step saved, relative to the present buckets
     error: float  # how far off `gain` may be
 
 
@@ -46,13 +48,15 @@ class BucketPlan:
 
 @dataclass(frozen=True, kw_only=True)
 class BucketSummary:
+    """The present buckets, the fitted link, and the predictions based on them."""
+
     ranks: int
     profiled_ranks: int
     backend: str | None  # None for a single process
     gradients: int
     sizes_mb: list[float]  # of the present buckets
     shares_cores: bool
-    busy_share: float  # of a step, in which an all-reduce was running
+    busy_share: float  # the fraction of a step in which an all-reduce was running
     latency_ms: float | None = None  # of an all-reduce between two ranks
     bandwidth_gb_s: float | None = None
     is_link_given: bool = False
@@ -70,10 +74,11 @@ def summarize(
     latency_ms: float | None = None,
     bandwidth_gb_s: float | None = None,
 ) -> BucketSummary | None:
-    """Take one profile for each rank. A single process has a summary only if something is asked.
+    """Predict step times from one profile per rank.
 
-    `shares` or `indices` is a split to judge, and `ranks` a number to project to. A latency or
-    bandwidth replaces the fitted one.
+    `shares` (percentages of the bytes) or `indices` is a split to evaluate, and `ranks` a world
+    size to project to. A given latency or bandwidth replaces the fitted one. For a single process,
+    the result is None unless one of these options is given.
     """
     _check(shares, indices, ranks, latency_ms, bandwidth_gb_s)
     is_asked = any(one is not None for one in (shares, indices, ranks, latency_ms, bandwidth_gb_s))
@@ -110,7 +115,7 @@ def summarize(
     if not links:
         return replace(summary, why_unknown=_why_unknown(size, exchange))
 
-    # A given link may be another machine's, so what this run spent is fitted apart from it.
+    # A given link may describe another machine, so fit this run's own link separately.
     own = (all_reduces.fit(exchange.bursts, size, None, None) if size > 1 else []) or links
     model = _StepModel(exchange, links, own[0], size, step_seconds, section["caps"])
     first = size if size > 1 else ranks or 2
@@ -145,7 +150,10 @@ def advice(summary: BucketSummary | None) -> list[Advice]:
 
 
 def _advice_without_plan(summary: BucketSummary) -> list[Advice]:
-    """Small buckets tend to be of one size, so the worst setting is the hardest to fit."""
+    """Advise against many small buckets where no link could be fitted.
+
+    Small buckets tend to have equal sizes, so the worst setting is the hardest to fit.
+    """
     count = len(summary.sizes_mb)
     largest = max(summary.sizes_mb)
     if count < _MANY_BUCKETS or largest > _SMALL_MB or summary.busy_share < _MIN_BUSY_FRACTION:
@@ -154,14 +162,14 @@ def _advice_without_plan(summary: BucketSummary) -> list[Advice]:
         Advice(
             kind="buckets",
             message=f"{count} all-reduces of at most {largest:.2g} MiB run for "
-            f"{summary.busy_share:.0%} of a step. What larger ones would save cannot be told.",
+            f"{summary.busy_share:.0%} of a step. What larger ones would save is unknown.",
             action="Leave bucket_cap_mb out and profile again, to see the step time for each cap.",
         )
     ]
 
 
 class _StepModel:
-    """A step is what was measured, less the exchange as it was, plus the exchange as it may be."""
+    """Predicts a step as the measured time, minus the actual exchange, plus a simulated one."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What each module costs, and how near it comes to the machine's peaks."""
+"""Computes each module's FLOPs and bytes, and how close it comes to the machine's peak rates."""
 
 import dataclasses
 from collections import Counter, defaultdict
@@ -25,7 +25,23 @@ _MIN_LOST_FRACTION = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class ModuleCost:
-    """A module with all that is inside it. The last three are None outside a deep profile."""
+    """The cost of a module, including its children, for one forward and backward.
+
+    Attributes:
+        name: The module's name. The model is `""`.
+        type: The module's class name.
+        is_leaf: Whether the module has no children.
+        parameters: The number of parameter elements.
+        forward_flops: Floating-point operations in forward.
+        backward_flops: Floating-point operations in backward.
+        forward_bytes: Bytes read and written in forward.
+        backward_bytes: Bytes read and written in backward.
+        activation_bytes: Bytes kept for backward.
+        seconds: The measured time of forward and backward per step. This and the next two are None
+            outside a deep profile.
+        bound: Whether compute or memory bandwidth limits the module.
+        share_of_peak: The shortest time that the machine's peaks allow, divided by `seconds`.
+    """
 
     name: str
     type: str
@@ -33,23 +49,31 @@ class ModuleCost:
     parameters: int
     forward_flops: int
     backward_flops: int
-    forward_bytes: int  # read and written
+    forward_bytes: int
     backward_bytes: int
-    activation_bytes: int  # kept for backward
-    seconds: float | None = None  # forward and backward, a step
+    activation_bytes: int
+    seconds: float | None = None
     bound: Literal["compute", "memory"] | None = None
-    share_of_peak: float | None = None  # the least time that the peaks allow, over `seconds`
+    share_of_peak: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Costs:
-    """`costs["blocks.0"]` is one module, and `costs[""]` the whole model."""
+    """The cost of every module. `costs["blocks.0"]` is one module, and `costs[""]` the model.
+
+    Attributes:
+        modules: A `ModuleCost` for each module.
+        from_shapes: True if shapes sufficed, and False if a copy had to run on real values.
+        peaks: The machine's measured peak rates, in a deep profile.
+        step_seconds: The measured step time, in a deep profile.
+        not_traced: Why the model could not be traced, if `modules` is empty.
+    """
 
     modules: list[ModuleCost]
-    from_shapes: bool = True  # or else a copy had to be run with values
+    from_shapes: bool = True
     peaks: Peaks | None = None
     step_seconds: float | None = None
-    not_traced: str | None = None  # why there are no modules
+    not_traced: str | None = None
 
     def __getitem__(self, name: str) -> ModuleCost:
         return {module.name: module for module in self.modules}[name]
@@ -72,7 +96,7 @@ class Costs:
         )
 
     def _folded(self) -> list[tuple[ModuleCost, int]]:
-        """Numbered neighbours that cost the same are shown once."""
+        """Return (module, copies), collapsing numbered siblings that cost the same."""
         shown: dict[str, ModuleCost] = {}
         copies: Counter[str] = Counter()
         last: dict[str, ModuleCost] = {}  # by parent
@@ -88,6 +112,7 @@ class Costs:
 
 
 def scaled(value: float, unit: str = "") -> str:
+    """Format a value with an SI prefix, as in "1.5 GB"."""
     power = next((power for power in range(6) if abs(value) < 999.5 * 1000**power), 6)
     return f"{value / 1000**power:.3g} {' kMGTPE'[power].strip()}{unit}".strip()
 
@@ -145,7 +170,7 @@ def of_graph(graph: dict[str, Any], times: dict[str, Any] | None = None) -> Cost
 
 
 def advice(costs: Costs) -> list[Advice]:
-    """Name the layer of matrix products that is furthest, in seconds, from what its size allows."""
+    """Name the compute-bound layer that loses the most time against the machine's peak."""
     step = costs.step_seconds
     peaks = costs.peaks
     if not step or peaks is None:
@@ -155,7 +180,7 @@ def advice(costs: Costs) -> list[Advice]:
         for module in costs.modules
         if module.is_leaf and module.bound == "compute" and module.seconds and module.share_of_peak
         if module.share_of_peak < _FAR_BELOW_PEAK
-        # A small layer's time is all overhead, which is no fault of its shapes.
+        # A small layer's time is all launch overhead, which other shapes would not fix.
         and module.seconds * module.share_of_peak > 100 * peaks.launch_seconds
     ]
     lost, module = max(slow, key=lambda pair: pair[0], default=(0, None))

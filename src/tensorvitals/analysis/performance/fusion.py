@@ -1,4 +1,4 @@
-"""What fusing ops, or running branches side by side, would save."""
+"""Estimates the time saved by fusing ops, or by running independent branches in parallel."""
 
 import dataclasses
 import math
@@ -18,12 +18,15 @@ _SHOWN = 20
 _WITH_RECIPE = 5
 _ADVISED = 3
 _MIN_GAIN = 0.01
-_FLOPS_PER_ELEMENT = 100  # a product with this many keeps a worker as busy as one element does
+_FLOPS_PER_ELEMENT = 100  # matmul FLOPs that occupy a worker as long as one element does
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompileTrial:
-    """One call of a group, eager and compiled, and what that comes to a step; or why not."""
+    """The measured time of one call of a group, eager and compiled, and the saving per step.
+
+    `failure` says why, if the group could not be measured.
+    """
 
     eager_seconds: float | None = None
     compiled_seconds: float | None = None
@@ -34,26 +37,26 @@ class CompileTrial:
 
 @dataclass(frozen=True, kw_only=True)
 class FusionGroup:
-    """Ops that could be one kernel, wherever they recur. The figures are for a whole step."""
+    """Ops that could be one kernel, over all their occurrences. Figures are per step."""
 
     ops: list[str]  # without the reshapes between them
     pattern: str
     phase: str
-    modules: list[str]  # the innermost that holds each occurrence
+    modules: list[str]  # the innermost module that holds each occurrence
     source: str | None
     count: float
     saved_bytes: int
     saved_launches: int
     seconds: float | None  # measured
     saved_seconds: float
-    gain: float | None  # as a share of the step
+    gain: float | None  # as a fraction of the step
     trial: CompileTrial | None = None
     recipe: dict[str, Any] | None = field(default=None, repr=False)  # what `verify` rebuilds
 
 
 @dataclass(frozen=True, kw_only=True)
 class Branches:
-    """Chains of forward ops that need nothing from each other."""
+    """Chains of forward ops that do not depend on each other."""
 
     starts: list[str]  # the module in which each begins
     source: str | None
@@ -64,6 +67,8 @@ class Branches:
 
 @dataclass(frozen=True, kw_only=True)
 class Fusion:
+    """The candidates for fusion and for parallel branches in one profile."""
+
     groups: list[FusionGroup]  # the best first
     branches: list[Branches]
     peaks: Peaks
@@ -97,6 +102,8 @@ def of_graph(graph: dict[str, Any], times: dict[str, Any] | None = None) -> Fusi
 
 
 class _Estimator:
+    """Estimates savings from the op graph, the machine's peaks and any measured times."""
+
     def __init__(self, graph: dict[str, Any], times: dict[str, Any] | None) -> None:
         self.peaks = Peaks(**graph["peaks"])
         self.step: float | None = times["step_seconds"] if times else None
@@ -107,6 +114,7 @@ class _Estimator:
         self._seconds = op_graph.op_seconds(self._ops, self.peaks, times)
 
     def likeness(self, indices: list[int]) -> tuple[object, ...]:
+        """Return a key that is equal for groups with the same ops and input shapes."""
         return tuple(
             (op["op"], op["phase"], *(str(self._tensors[at]["shape"]) for at in op["inputs"]))
             for op in self._kernels(indices)
@@ -124,7 +132,7 @@ class _Estimator:
         seconds = None
         if self.step:
             seconds = sum(self._seconds[at] * self._ops[at]["runs"] for g in alike for at in g)
-            # The fused kernel still has its part of the work to do.
+            # Cap the saving by the measured time, as the fused kernel still has work to do.
             left = (moved / peaks.bytes_per_second + peaks.launch_seconds) * count
             saved = min(saved, seconds * saved / (saved + left))
         patterns = {op["pattern"] for op in kernels}
@@ -163,7 +171,10 @@ class _Estimator:
         )
 
     def _overlap(self, chains: list[list[int]]) -> float:
-        """Together they take as long as the longest, or as the machine needs for all their work."""
+        """Return the seconds saved by running the chains in parallel.
+
+        Together they take as long as the longest chain, or as their total work, if that is more.
+        """
         lengths = [sum(self._seconds[index] for index in chain) for chain in chains]
         busy = sum(self._busy_seconds(index) for chain in chains for index in chain)
         saved = sum(lengths) - max(*lengths, busy)
@@ -176,7 +187,7 @@ class _Estimator:
         sizes = (math.prod(self._tensors[at]["shape"]) for at in op["outputs"] + op["inputs"])
         work = max([*sizes, op["flops"] / _FLOPS_PER_ELEMENT])
         filled = min(math.ceil(work / peaks.grain) / peaks.workers, 1)
-        # Only the kernel overlaps. What the op takes beyond it is the host's, and stays in turn.
+        # Only kernel time overlaps. The rest of the op's time is on the host, and stays serial.
         kernel = min(peaks.least_seconds(op) / filled, seconds) if filled else 0
         return float(seconds - kernel * (1 - filled))
 
@@ -201,7 +212,7 @@ def place(module: str, source: str | None) -> str:
 
 
 def advice(fusion: Fusion) -> list[Advice]:
-    """A group that was tried is judged by what was measured."""
+    """Advise on the best groups and branches. A measured gain overrides the estimate."""
     found = []
     for group in fusion.groups:
         gain = group.gain
@@ -232,7 +243,7 @@ def advice(fusion: Fusion) -> list[Advice]:
                 Advice(
                     kind="branches",
                     message=f"{len(fork.starts)} branches from "
-                    f"{place(fork.starts[0], fork.source)} need nothing from each other, "
+                    f"{place(fork.starts[0], fork.source)} do not depend on each other, "
                     "and each leaves part of the machine idle.",
                     action="Join them into one wider op, or on a GPU give each a stream.",
                     gain=fork.gain,

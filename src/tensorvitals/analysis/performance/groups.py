@@ -10,10 +10,10 @@ _BATCH = -1  # stands for an op that made the model's inputs
 
 
 def fusable_groups(ops: list[Op]) -> list[list[int]]:
-    """Return the ops of each group that has two kernels or more, in the order that they ran.
+    """Return the op indices of each group with two or more kernels, in execution order.
 
-    Ops are joined only within a level, and any path through an opaque op leads to a higher one.
-    So nothing that leaves a group comes back to it.
+    Ops are joined only within a level, and any path through an opaque (unfusable) op leads to a
+    higher level. So no path leaves a group and comes back to it.
     """
     levels = _levels(ops)
     leaders = list(range(len(ops)))
@@ -31,7 +31,7 @@ def fusable_groups(ops: list[Op]) -> list[list[int]]:
     joined = defaultdict(list)
     for index in range(len(ops)):
         joined[leader(index)].append(index)
-    # Pieces that follow the order of running cannot form a cycle either.
+    # Splitting a group in execution order cannot create a cycle either.
     pieces = (g[at : at + MAX_OPS] for g in joined.values() for at in range(0, len(g), MAX_OPS))
     return [piece for piece in pieces if sum(runs_kernel(ops[index]) for index in piece) > 1]
 
@@ -41,12 +41,13 @@ def _dependencies(ops: list[Op], index: int) -> list[int]:
 
 
 def _levels(ops: list[Op]) -> list[int]:
-    """Fusable ops get even levels and opaque ones odd levels, which never fall along an edge."""
+    """Give fusable ops even levels and opaque ops odd levels, never decreasing along an edge."""
     levels: list[int] = []
     for index, op in enumerate(ops):
         level = max((levels[at] for at in _dependencies(ops, index)), default=0)
         levels.append(level + (level % 2 != (op["pattern"] == "opaque")))
-    # What needs no opaque op, as with sums on a saved tensor, can wait for its first user.
+    # Delay an op that depends on no opaque op, such as arithmetic on a saved tensor, until its
+    # first user.
     latest: dict[int, int] = {}
     for index in reversed(range(len(ops))):
         if levels[index] == 0:
@@ -69,7 +70,7 @@ def users_of(ops: list[Op]) -> dict[int, set[int]]:
 def border(
     group: list[int], graph: dict[str, Any], users: dict[int, set[int]]
 ) -> tuple[list[int], list[int], int]:
-    """Return the tensors that a group takes and gives, and the bytes that it moves if fused."""
+    """Return a group's input tensors, its output tensors, and the bytes that it moves if fused."""
     ops = graph["ops"]
     tensors = graph["tensors"]
     inside = set(group)
@@ -96,10 +97,10 @@ def border(
 
 
 def branches(graph: dict[str, Any]) -> list[list[list[int]]]:
-    """Return sets of chains of forward kernels. The chains of a set wait for the same ops.
+    """Return sets of chains of forward kernels. The chains of a set depend on the same ops.
 
-    A chain goes on for as long as an op needs nothing but the one before it. Ops that owe nothing
-    to the batch, such as casts of weights, are left out.
+    A chain continues while each op depends only on the previous one. Ops that do not depend on the
+    batch, such as casts of weights, are left out.
     """
     ops = graph["ops"]
     tensors = graph["tensors"]

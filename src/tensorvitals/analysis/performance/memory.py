@@ -1,4 +1,4 @@
-"""Each rank's memory over the run, and whether it ran out."""
+"""Summarizes each rank's memory over the run, and whether it ran out."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ from tensorvitals.rules.memory_messages import MemoryLimit, tightest_limit
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import layout, schemas
 
-_BUCKETS = 100  # of a history
-_NEAR_LIMIT = 0.85  # of a limit
+_BUCKETS = 100  # for downsampling a history
+_NEAR_LIMIT = 0.85  # the fraction of a limit from which a kill is attributed to memory
 
 
 @dataclass(frozen=True)
 class Usage:
-    """Bytes, as steps ended. Inside a step, activations take it higher."""
+    """Memory use in bytes, measured at the ends of steps. Within a step, activations add to it."""
 
     first: int
     peak: int
@@ -36,6 +36,8 @@ class Usage:
 
 @dataclass(frozen=True)
 class RankMemory:
+    """One rank's memory use on the host and on the GPU."""
+
     rank: int
     host: Usage | None  # resident
     device: Usage | None  # allocated by torch
@@ -54,6 +56,8 @@ class MemoryKill:
 
 @dataclass(frozen=True)
 class MemorySummary:
+    """The memory use of all ranks, with related kills and findings."""
+
     ranks: list[RankMemory]
     kills: list[MemoryKill]
     findings: list[Finding]  # of memory_growth and out_of_memory
@@ -133,7 +137,7 @@ def _kills(
     hosts = {rank: status.get("host") for rank, status in statuses.items()}
     usages = {one.rank: one.host for one in ranks if one.host and one.rank in statuses}
     for rank, usage in usages.items():
-        # Past a limit on address space an allocation fails, and nothing is killed.
+        # Exceeding an address-space limit fails an allocation, and does not kill the process.
         limit = tightest_limit(limits.get(rank, {}) | {"address_space": None})
         used = sum(other.last for peer, other in usages.items() if hosts[peer] == hosts[rank])
         if statuses[rank]["state"] == "killed" and limit and used >= _NEAR_LIMIT * limit.bytes:

@@ -1,4 +1,4 @@
-"""The op graph in a deep profile's "cost" section, and the machine's peaks."""
+"""Reads the op graph and the machine's peak rates from a deep profile's "cost" section."""
 
 import contextlib
 from collections import defaultdict
@@ -12,13 +12,15 @@ from tensorvitals.store.format.profiles import StoredProfile
 Op = dict[str, Any]
 Section = dict[str, Any]
 
-# The profiler charges these ops' time to the one that each calls.
+# The profiler attributes the time of these ops to the op that each one calls.
 _DONE_BY = {"to_copy": "copy", "clone": "copy", "zero": "fill", "zeros_like": "fill"}
 _DONE_BY |= {"ones_like": "fill", "mean": "sum", "relu": "clamp_min", "rsub": "sub"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Peaks:
+    """The measured peak rates of the profiled device."""
+
     device: str
     dtype: str
     flops_per_second: float
@@ -42,7 +44,7 @@ def runs_kernel(op: Op) -> bool:
 
 
 def short_name(op: Op) -> str:
-    """`aten._softmax.default` is "softmax"."""
+    """Return an op's bare name: "softmax" for `aten._softmax.default`."""
     return _bare(op["op"].split(".")[1])
 
 
@@ -62,10 +64,11 @@ def module_seconds(times: Section | None) -> dict[str, float]:
 
 
 def op_seconds(ops: list[Op], peaks: Peaks, times: Section | None) -> list[float]:
-    """Return the time of one run of each op. Without `times`, and if opaque, it is a model's.
+    """Return the time of one run of each op.
 
-    The time measured under a name is shared among its ops by their size. So ops that a compiler
-    has fused already take none.
+    The time measured under an op name is divided among its ops by their size, so ops that a
+    compiler has already fused get none. Opaque ops, and all ops without `times`, get an estimate
+    from the peak rates.
     """
     modelled = [runs_kernel(op) * (peaks.launch_seconds + peaks.least_seconds(op)) for op in ops]
     if times is None:

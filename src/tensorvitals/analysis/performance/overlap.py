@@ -1,4 +1,4 @@
-"""How DDP groups gradients into buckets, and how their all-reduces overlap with backward."""
+"""Simulates how DDP buckets gradients, and how their all-reduces overlap with backward."""
 
 import itertools
 import math
@@ -14,27 +14,29 @@ Buckets = list[list[int]]  # positions among the gradients, in the order of the 
 
 @dataclass(frozen=True)
 class Gradient:
+    """The size of one parameter's gradient, and when backward produces it."""
+
     bytes: int
-    ready: float  # seconds from the first gradient, had backward had the machine to itself
+    ready: float  # seconds after the first gradient, with no all-reduce competing for the CPU
     kind: str = ""  # dtype and device, which no bucket mixes
 
 
 @dataclass(frozen=True)
 class Link:
-    """An all-reduce between two ranks takes `latency + bytes / bandwidth` seconds."""
+    """The interconnect. An all-reduce between two ranks takes `latency + bytes / bandwidth`."""
 
     latency: float
     bandwidth: float
 
     def seconds(self, size: float, ranks: int) -> float:
-        """A ring makes 2(n - 1) hops, each with one nth of the data."""
+        """Return the time of a ring all-reduce: 2(n - 1) hops, each with 1/n of the data."""
         return (ranks - 1) * (self.latency + 2 * size / ranks / self.bandwidth)
 
 
 def assign(gradients: Sequence[Gradient], order: Sequence[int], caps: Sequence[int]) -> Buckets:
-    """Fill buckets in `order`. One closes once it has reached its cap, so it may exceed it.
+    """Fill buckets in `order`. A bucket closes once it reaches its cap, so it may exceed it.
 
-    Each kind goes through `caps` by itself, and repeats the last.
+    Each kind of gradient goes through `caps` separately, and repeats the last cap.
     """
     closed: Buckets = []
     filling: dict[str, list[int]] = {}
@@ -52,7 +54,7 @@ def assign(gradients: Sequence[Gradient], order: Sequence[int], caps: Sequence[i
 
 
 def assign_unordered(gradients: Sequence[Gradient], caps: Sequence[int]) -> Buckets:
-    """With `find_unused_parameters`, DDP keeps its first guess: the parameters, reversed."""
+    """Bucket in reverse parameter order, as DDP does under `find_unused_parameters`."""
     return sorted(assign(gradients, range(len(gradients)), caps), reverse=True)
 
 
@@ -80,7 +82,7 @@ def finish_time(
 
 
 def split_at(indices: str | Sequence[float], order: Sequence[int]) -> Buckets:
-    """Indices 20,35 give the first 20 gradients to be ready, the next 15, and the rest."""
+    """Split by position: "20,35" gives the first 20 gradients ready, the next 15, and the rest."""
     cuts = _numbers(indices, "Gradient indices", "20,35")
     edges = [0, *map(int, cuts), len(order)]
     if edges[1:-1] != cuts or any(a >= b for a, b in itertools.pairwise(edges)):

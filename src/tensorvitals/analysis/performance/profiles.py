@@ -1,4 +1,4 @@
-"""The latest deep profile: where its time and memory went."""
+"""Reads deep profiles, and finds the layer that is much slower than it should be."""
 
 import dataclasses
 from collections import defaultdict
@@ -18,12 +18,30 @@ _MIN_SECONDS = 0.002
 _MIN_PYTHON_FRACTION = 0.2
 _PYTHON_SECONDS_PER_CALL = 0.005
 _PYTHON_SECONDS_PER_OP = 20e-6  # what a healthy loop of small ops may spend between them
-_CHILD_FRACTION = 0.6  # of a module's excess, that must lie in a child for the child to be named
+_CHILD_FRACTION = 0.6  # of a module's excess time that a child must have, to be named instead
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModuleTime:
-    """Bytes are those allocated, however soon they were freed. `own_` is without children."""
+    """The time and memory of one module, as means per step.
+
+    Attributes:
+        name: The module's name. The model is `""`.
+        type: The module's class name.
+        calls: The number of calls.
+        forward_seconds: Time in forward, including children.
+        backward_seconds: Time in backward, including children.
+        forward_bytes: Bytes allocated in forward, however soon they were freed.
+        backward_bytes: Bytes allocated in backward.
+        own_forward_seconds: `forward_seconds` without children.
+        own_backward_seconds: `backward_seconds` without children.
+        own_forward_bytes: `forward_bytes` without children.
+        own_backward_bytes: `backward_bytes` without children.
+        slowest_op: The op that takes longest, or None if more time is spent outside ops.
+        likeness: A key that is equal for modules that should take the same time.
+        each_step_seconds: The time in each profiled step.
+        each_step_python_seconds: The module's own time outside any op, in each profiled step.
+    """
 
     name: str
     type: str
@@ -36,15 +54,18 @@ class ModuleTime:
     own_backward_seconds: float
     own_forward_bytes: float
     own_backward_bytes: float
-    slowest_op: str | None  # None if more time is spent outside ops than in any one
-    likeness: str | None  # the same for modules that should take the same time
+    slowest_op: str | None
+    likeness: str | None
     each_step_seconds: list[float]
-    each_step_python_seconds: list[float]  # its own, outside any op
+    each_step_python_seconds: list[float]
 
 
 @dataclass(frozen=True, kw_only=True)
 class OpTime:
-    """Without the ops that it calls."""
+    """The calls, seconds and allocated bytes of one op by phase, as means per step.
+
+    The figures exclude the ops that this op calls.
+    """
 
     name: str
     calls: float
@@ -60,20 +81,40 @@ class OpTime:
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
+    """One rank's deep profile.
+
+    Attributes:
+        rank: The profiled rank.
+        started: The start time, in seconds since 1970.
+        first_step: The first profiled step.
+        last_step: The last profiled step.
+        predates_resume: Whether the run was resumed after this profile.
+        clock: `"host"`, or `"device"` if the times are those of GPU kernels.
+        step_seconds: The mean time of a step.
+        phases: Mean seconds per step in `forward`, `backward`, `optimizer`, `other`, `evaluation`
+            and `tensorvitals`.
+        total_seconds: The time in ops. This and the next three cover all the profiled steps.
+        streams: The number of streams, or of threads on the CPU.
+        distinct_ops: The number of different ops.
+        executions: The number of op calls.
+        modules: A `ModuleTime` for each module, in the model's order.
+        ops: An `OpTime` for each op, the slowest first.
+    """
+
     rank: int
-    started: float  # seconds since 1970
+    started: float
     first_step: int
     last_step: int
     predates_resume: bool
-    clock: str  # "host", or "device" where the times are those of a GPU's kernels
+    clock: str
     step_seconds: float
-    phases: dict[str, float]  # forward, backward, optimizer, other, evaluation and tensorvitals
-    total_seconds: float  # in ops. This and the next three are of all the steps together
+    phases: dict[str, float]
+    total_seconds: float
     streams: int
     distinct_ops: int
     executions: int
-    modules: list[ModuleTime] = field(repr=False)  # in the model's order
-    ops: list[OpTime] = field(repr=False)  # the slowest first
+    modules: list[ModuleTime] = field(repr=False)
+    ops: list[OpTime] = field(repr=False)
 
 
 def profile_of(stored: StoredProfile, reader: RunReader) -> Profile:
@@ -86,24 +127,29 @@ def profile_of(stored: StoredProfile, reader: RunReader) -> Profile:
 
 
 def _from_known_fields(kind: type[T], fields: dict[str, Any]) -> T:
-    """A later version may have written more."""
+    """Build a dataclass, ignoring extra fields that a later version may have written."""
     wanted = dataclasses.fields(kind)  # type: ignore[arg-type]
     return kind(**{one.name: fields[one.name] for one in wanted})
 
 
 @dataclass(frozen=True, kw_only=True)
 class SlowLayer:
+    """A layer that is far slower than similar layers, or spends much time outside ops."""
+
     name: str
     rank: int
     seconds: float
     usual_seconds: float | None  # of its peers; None if it was found by its time outside ops
     peers: int
     op: str | None
-    share: float  # of the step, that is in excess
+    share: float  # the excess time, as a fraction of the step
 
 
 def find_slow_layer(profile: Profile) -> SlowLayer | None:
-    """It must be slow in every step, and in two at least: any layer can be held up once."""
+    """Return the layer with the most excess time, if there is one. Size alone does not count.
+
+    The layer must be slow in every step, and in at least two, since any layer can be delayed once.
+    """
     if profile.first_step == profile.last_step:
         return None
     suspects = [*_slower_than_peers(profile), *_slow_outside_ops(profile)]
@@ -128,7 +174,7 @@ def _slower_than_peers(profile: Profile) -> Iterator[SlowLayer]:
         *peers, slowest = sorted(group, key=lambda module: min(module.each_step_seconds))
         seconds = min(slowest.each_step_seconds)
         usual = median(median(peer.each_step_seconds) for peer in peers)
-        # Where two stand out alike, as global attention does among local, that is the design.
+        # Two equally slow layers, such as global attention among local, are by design.
         runner_up = min(peers[-1].each_step_seconds)
         is_alone = seconds >= _TIMES_AS_LONG * max(usual, runner_up)
         if is_alone and seconds - usual >= max(
@@ -166,16 +212,18 @@ def _training_seconds(profile: Profile) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class ProfileSummary:
+    """The latest deep profile, over all the ranks that took part."""
+
     ranks: list[Profile]  # of those that took part
     missing_ranks: list[int]
-    steps_since: int  # that the run has made after it
+    steps_since: int  # steps that the run has made since the profile
     slow_layer: SlowLayer | None
 
 
 def latest(reader: RunReader) -> list[StoredProfile]:
-    """Return one for each rank that took part in the latest profile, by rank."""
+    """Return the latest profile of each rank that took part in it, sorted by rank."""
     stored = reader.profiles()
-    # Attempts and steps tell which is later, since the ranks' clocks may differ.
+    # Order by attempt and step, because the ranks' clocks may differ.
     found = [one for one in stored if _profile_key(one) == _profile_key(stored[-1])]
     return sorted(found, key=lambda one: one.rank)
 
@@ -208,7 +256,9 @@ def advice(summary: ProfileSummary | None) -> list[Advice]:
         )
         seen += f", and {others} {slow.usual_seconds * 1e3:,.1f} ms."
     if slow.op is None:
-        action = "The time is in no op: look in its code and hooks for a sleep, I/O or slow Python."
+        action = (
+            "The time is outside ops: check its code and hooks for a sleep, I/O or slow Python."
+        )
     else:
         action = f"Its slowest op is {slow.op}. Look for work that the others do not do."
     return [Advice(kind="slow_layer", message=seen, action=action, gain=slow.share)]

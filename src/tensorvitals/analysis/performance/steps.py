@@ -1,4 +1,4 @@
-"""Where each rank's steps spend their time, from a run or from MindSpore's profiler."""
+"""Breaks step time down by phase and rank, from a run or from MindSpore's profiler."""
 
 import csv
 import math
@@ -30,17 +30,18 @@ Timings = NDArray[np.void]
 JOINED = "forward_and_backward"  # MindSpore does not tell them apart
 _HISTORY_POINTS = 200
 _LATEST_STEPS = 10_000
-# Less than these is not worth anyone's while, or is noise.
+# Below these thresholds, a saving is negligible or just noise.
 _MIN_STEPS = 10
 _MIN_GAIN = 0.1
 _MIN_SECONDS = 0.001
 _HEAVY_TAIL = 0.35
-_MIN_STALLS, _MIN_STALLED = 5, 0.2  # how many, and their share of all the time
+_MIN_STALLS = 5
+_MIN_STALLED = 0.2  # the fraction of all the time
 
 
 @dataclass(frozen=True)
 class StepTrace:
-    """Every step of every rank."""
+    """The timings of every step of every rank."""
 
     timings: dict[int, Timings]
     imported_from: str | None = None
@@ -51,7 +52,7 @@ class StepTrace:
 
     @property
     def fields(self) -> dict[str, str]:
-        """Each part, and the field of `timings` that holds it."""
+        """Maps each phase of a step to the field of `timings` that holds it."""
         if self.imported_from:
             return {"data": "data", JOINED: "forward", "tail": "tail"}
         return {part: part for part in STEP_PHASES}
@@ -59,7 +60,7 @@ class StepTrace:
 
 @dataclass(frozen=True)
 class StepBreakdown:
-    """One rank's step, in seconds. The first, and those that an error cut short, are left out."""
+    """One rank's step time by phase, in seconds, without the first and any aborted steps."""
 
     rank: int
     steps: int
@@ -67,14 +68,17 @@ class StepBreakdown:
     mean: float
     median: float
     p95: float
-    pause: float  # the mean of what lay between steps and was no training
+    pause: float  # the mean time between steps that was not training
     typical_wait: float  # for data, without the rare long ones
     stalls: int  # waits for data that took over twice the median step
 
 
 @dataclass(frozen=True)
 class StepTimeHistory:
-    """The mean of each part over stretches of one rank's steps, each named by its first."""
+    """The mean time of each phase over chunks of one rank's steps.
+
+    `steps` holds the first step of each chunk.
+    """
 
     rank: int
     steps: list[int]
@@ -83,6 +87,8 @@ class StepTimeHistory:
 
 @dataclass(frozen=True)
 class SlowRank:
+    """A straggler, and the phase in which it is slow."""
+
     rank: int
     part: str
     seconds: float  # for which the others wait, in each step
@@ -91,6 +97,8 @@ class SlowRank:
 
 @dataclass(frozen=True)
 class StepSummary:
+    """The step time of all ranks."""
+
     imported_from: str | None
     parts: list[str]
     ranks: list[StepBreakdown]  # empty if there is only a timeline summary
@@ -139,7 +147,7 @@ def summarize(trace: StepTrace) -> StepSummary | None:
 
 
 def latest_breakdown(reader: RunReader, rank: int) -> StepBreakdown | None:
-    """Return that of a rank's last steps, which is quick to read however long the run."""
+    """Return the breakdown of a rank's last steps only, which is fast even for a long run."""
     last = reader.last_step([rank]) or 0
     steps = StepSet.between(max(last - _LATEST_STEPS, 0), last + _LATEST_STEPS)
     timings = _typical_steps(read_timings(reader, rank, steps), _cut_short(reader, rank))
@@ -147,7 +155,7 @@ def latest_breakdown(reader: RunReader, rank: int) -> StepBreakdown | None:
 
 
 def advice(summary: StepSummary) -> list[Advice]:
-    """This asks for less than the rules do before they raise an alarm."""
+    """Advise on stragglers, data loading and a long tail, at lower thresholds than the rules'."""
     breakdowns = [
         breakdown
         for breakdown in summary.ranks
@@ -167,14 +175,14 @@ def advice(summary: StepSummary) -> list[Advice]:
                 gain=slow.share,
             )
         )
-    # Beside a slow rank, only what every rank waits is news.
+    # With a straggler, report only a wait for data that every rank has.
     pick = min if slow else max
     waiting = pick(breakdowns, key=lambda breakdown: breakdown.typical_wait)
     if _is_significant(waiting.typical_wait, waiting.mean, _MIN_GAIN):
         found.append(_data_advice(waiting, summary))
     elif stalled := [breakdown for breakdown in breakdowns if _is_stalled(breakdown)]:
         found.append(_stall_advice(max(stalled, key=_rare_wait), summary))
-    # The rank that comes last waits for nobody, so its tail is all work.
+    # The last rank to arrive waits for no other, so its tail is all work.
     last = min(breakdowns, key=lambda breakdown: breakdown.parts["tail"])
     if _is_significant(last.parts["tail"], last.mean, _HEAVY_TAIL):
         found.append(_tail_advice(last, summary))
@@ -204,7 +212,7 @@ def _cell(value: float) -> str:
 
 
 def _cut_short(reader: RunReader, rank: int) -> list[int]:
-    """Return the steps that ran out of memory, and those in which an error or a signal ended it."""
+    """Return the steps that ran out of memory, or in which an error or a signal ended the run."""
     facts = reader.events("fact", [rank])
     steps = [fact["data"]["at"] for fact in facts if fact["kind"] == "out_of_memory"]
     for attempt in reader.attempts([rank]):
@@ -216,7 +224,7 @@ def _cut_short(reader: RunReader, rank: int) -> list[int]:
 
 
 def _typical_steps(timings: Timings, cut_short: list[int]) -> Timings:
-    """Leave out the first step, which warms up, and those cut short, as long as others remain."""
+    """Drop the first (warm-up) step and the aborted steps, unless none would remain."""
     is_whole = ~np.isin(timings["step"], cut_short)
     choices = timings[1:][is_whole[1:]], timings[is_whole]
     return next((choice for choice in choices if len(choice)), timings)
@@ -287,8 +295,8 @@ def _stall_advice(breakdown: StepBreakdown, summary: StepSummary) -> Advice:
     keep = "" if summary.imported_from else " (try persistent_workers=True)"
     return Advice(
         kind="data_stalls",
-        message=f"{breakdown.stalls:,} of {breakdown.steps:,} steps{_on_rank(breakdown, summary)} wait long "
-        f"before they begin: {duration(_rare_wait(breakdown) * breakdown.steps)} in all.",
+        message=f"{breakdown.stalls:,} of {breakdown.steps:,} steps{_on_rank(breakdown, summary)} "
+        f"wait long before they begin: {duration(_rare_wait(breakdown) * breakdown.steps)} in all.",
         action=f"find them with --csv. They may be the starts of epochs{keep}, a loader that "
         "delivers in bursts, or saving and logging.",
         gain=_rare_wait(breakdown) / breakdown.mean,
@@ -303,8 +311,8 @@ def _data_advice(breakdown: StepBreakdown, summary: StepSummary) -> Advice:
     )
     return Advice(
         kind="data_bound",
-        message=f"A step of {duration(breakdown.mean)}{on_rank} waits {duration(breakdown.typical_wait)} "
-        f"for data{caveat}.",
+        message=f"A step of {duration(breakdown.mean)}{on_rank} waits "
+        f"{duration(breakdown.typical_wait)} for data{caveat}.",
         action=mindspore_advice if summary.imported_from else LOADER_ADVICE,
         gain=breakdown.typical_wait / breakdown.mean,
     )

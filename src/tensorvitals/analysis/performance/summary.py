@@ -1,4 +1,4 @@
-"""All that is known of a run's time and memory, with the best advice first."""
+"""Combines all the analyses of time and memory, with the best advice first."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -22,11 +22,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class Performance:
-    """A part is None where there is nothing to tell. The last four need a deep profile."""
+    """What `tensorvitals profile` shows.
+
+    A section is None if it has no data. The last four need a deep profile.
+    """
 
     name: str
     advice: list[Advice] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)  # why a part cannot be read
+    problems: list[str] = field(default_factory=list)  # why a section cannot be read
     steps: StepSummary | None = None
     memory: MemorySummary | None = None
     profile: ProfileSummary | None = None

@@ -12,9 +12,9 @@ from tensorvitals.store.format.profiles import StoredProfile
 
 Event = dict[str, Any]
 
-# Those that no rank can leave before all have come, so that they end at about the same moment.
+# Collectives that block until all ranks arrive, so they end at about the same moment everywhere.
 _COLLECTIVE = re.compile(r"(gloo:|nccl\w*Kernel).*(all_?(reduce|gather)|barrier)", re.IGNORECASE)
-_TRACKS_PER_RANK = 10_000  # Perfetto wants a thread's number to be unique among processes
+_TRACKS_PER_RANK = 10_000  # Perfetto needs thread ids to be unique across processes
 
 
 def merged_timeline(profiles: list[StoredProfile]) -> bytes:
@@ -39,7 +39,7 @@ def merged_timeline(profiles: list[StoredProfile]) -> bytes:
 
 
 def _ends_of_collectives(events: list[Event]) -> dict[tuple[str, str], list[float]]:
-    """By the step in which they began, and their name."""
+    """Return the end times of collectives, keyed by the step they began in and their name."""
     steps = [event for event in events if event.get("cat") == "step"]
     starts = [step["ts"] for step in steps]
     ends = defaultdict(list)

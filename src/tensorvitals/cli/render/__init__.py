@@ -1,1 +1,1 @@
-"""What the commands print."""
+"""Formats the commands' results for the terminal."""

@@ -1,4 +1,4 @@
-"""The comparison of two runs, on one screen."""
+"""Renders the result of `tensorvitals diff` on one screen."""
 
 import textwrap
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from rich.text import Text
 
 from tensorvitals.analysis.diff.result import METRIC, Diff, Difference, span
-from tensorvitals.cli.output import columns, new_console, number, plain
+from tensorvitals.cli.output import columns, indented, new_console, number, plain
 from tensorvitals.core.utils.formatting import counted, first_few
 
 _STYLES = {"different": "bold red", "incomparable": "bold yellow"}
@@ -20,7 +20,7 @@ _MAX_VALUE = 60
 def render(diff: Diff) -> list[Text]:
     lines = [plain(f"A  {diff.a}", "dim"), plain(f"B  {diff.b}", "dim"), Text()]
     lines.append(plain(diff.summary, _STYLES.get(diff.verdict, "bold green")))
-    lines += _indented(_wrapped(diff.explanation) + (_evidence(diff.first) if diff.first else []))
+    lines += indented(_wrapped(diff.explanation) + (_evidence(diff.first) if diff.first else []))
     sections = {
         "How the gap grew": _growth(diff),
         "Metrics that differ": _metrics(diff),
@@ -29,7 +29,7 @@ def render(diff: Diff) -> list[Text]:
     }
     for title, body in sections.items():
         if body:
-            lines += [Text(), plain(title, "bold"), *_indented(body)]
+            lines += [Text(), plain(title, "bold"), *indented(body)]
     return lines
 
 
@@ -101,7 +101,7 @@ def _extent(diff: Diff) -> list[str]:
 
 
 def _format_pair(a: float, b: float) -> tuple[str, str]:
-    """Write two numbers with enough digits to tell them apart."""
+    """Format two numbers with enough digits to tell them apart."""
     if isinstance(a, int) and isinstance(b, int):
         return str(a), str(b)
     digits = next((n for n in range(4, 18) if number(a, n) != number(b, n)), 4)
@@ -130,7 +130,3 @@ def _wrapped(sentences: Sequence[str]) -> list[Text]:
         max(new_console().width - 2, 40), break_long_words=False, break_on_hyphens=False
     )
     return [Text(line) for text in sentences for line in wrapper.wrap(plain(text).plain)]
-
-
-def _indented(lines: Sequence[Text]) -> list[Text]:
-    return [Text("  ") + line for line in lines]

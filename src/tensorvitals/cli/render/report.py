@@ -1,4 +1,4 @@
-"""Lays a report out on one screen. Each section has a limit, so no model or run can overflow it."""
+"""Renders a report on one screen. Every section has a limit, so no run can overflow it."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from tensorvitals.analysis.report import CoverageGap, DroppedSteps, Report
-from tensorvitals.cli.output import STATE_STYLES, columns, number, plain
+from tensorvitals.cli.output import BARS, STATE_STYLES, columns, number, plain, section
 from tensorvitals.cli.render.profile.steps import in_one_line
 from tensorvitals.core.findings import Finding, name_ranks
 from tensorvitals.core.utils.formatting import counted, size
@@ -20,7 +20,6 @@ _INDENT = 2
 _MAX_NAME = 36
 _MAX_UNCOVERED = 3
 _MAX_PROBLEMS = 2  # of gaps, and of damaged files
-_BARS = "▁▂▃▄▅▆▇█"
 _SEVERITY_STYLES = {"error": "red", "warning": "yellow", "note": ""}
 _DROPPED = {"stats": "layer statistics", "units": "unit activity"}
 
@@ -41,16 +40,17 @@ def render(report: Report, console: Console) -> list[Text]:
 
 
 class _Page:
+    """Wraps and indents text to the width of the terminal."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
         self.width = min(max(console.width, _MIN_WIDTH), _MAX_WIDTH) - _INDENT
 
     def section(self, title: str, lines: Sequence[Text]) -> list[Text]:
-        indented = [Text(" " * _INDENT) + line for line in lines]
-        return [Text(), plain(title, "bold"), *indented] if lines else []
+        return [Text(), *section(title, lines)] if lines else []
 
     def wrap(self, text: Text, max_lines: int, hang: int = 2) -> list[Text]:
-        """Break a line, indenting what follows its first part, and cut it after `max_lines`."""
+        """Wrap a line with a hanging indent, and truncate it after `max_lines`."""
         if text.cell_len <= self.width:
             return [text]
         text = text[: self.width * (max_lines + 1)]
@@ -101,7 +101,7 @@ def _losses(report: Report, page: _Page) -> list[Text]:
     if not report.losses and report.imported_from == "MindSpore":
         return []  # a dump has tensors, and no metrics
     if not report.losses and report.imported_from:
-        return page.wrap(plain("No metric has 'loss' in its name, so nothing was judged."), 2)
+        return page.wrap(plain("No metric has 'loss' in its name, so nothing was checked."), 2)
     if not report.losses:
         return page.wrap(plain("None was logged. Add run.log(loss=loss) to the loop.", "dim"), 2)
     lines = []
@@ -130,7 +130,7 @@ def _sparkline(values: Sequence[float]) -> Text:
     for value in values:
         if math.isfinite(value):
             height = (scale(value) - low) / (high - low) if high > low else 0
-            line.append(_BARS[round(height * (len(_BARS) - 1))], "cyan")
+            line.append(BARS[round(height * (len(BARS) - 1))], "cyan")
         else:
             line.append("!", "bold red")
     return line.append("  log scale", "dim") if is_log else line
@@ -150,7 +150,7 @@ def _findings(findings: Sequence[Finding], page: _Page, room: int) -> list[Text]
         if free < 0:
             more = f"and {left:,} more: tensorvitals report --json"
             return [*lines, plain(more, "dim")]
-        # The likeliest cause gets the room it needs; the others are whole or only a headline.
+        # The likeliest cause gets all the room it needs. The others show in full or as a headline.
         if len(body) > free:
             body = [] if index else [*body[: free - 1], plain("  … the rest: --json", "dim")]
         lines += head + body
@@ -175,7 +175,7 @@ def _not_covered(report: Report, page: _Page) -> list[Text]:
     lines = []
     if report.unrecorded_ranks:
         missing = (
-            f"Nothing of {name_ranks(report.unrecorded_ranks)}: not watched, or on another disk."
+            f"No data from {name_ranks(report.unrecorded_ranks)}: not watched, or on another disk."
         )
         lines += page.wrap(plain(missing, "yellow"), 2)
     if report.unreadable:
@@ -217,5 +217,5 @@ def _cost(report: Report) -> Text:
 
 
 def _name(name: str) -> Text:
-    # The end of a long name says most about it.
+    # Keep the end of a long name, which is the most specific part.
     return plain(f"…{name[1 - _MAX_NAME :]}" if len(name) > _MAX_NAME else name or "(model)")

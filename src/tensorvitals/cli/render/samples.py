@@ -1,10 +1,10 @@
-"""What `tensorvitals samples` prints."""
+"""Renders the result of `tensorvitals samples`."""
 
 from typing import Any
 
 from rich.text import Text
 
-from tensorvitals.cli.output import columns, number, plain
+from tensorvitals.cli.output import columns, number, plain, section
 from tensorvitals.core.utils.formatting import counted
 
 _MAX_CHARACTERS = 40
@@ -18,14 +18,14 @@ def render(found: dict[str, Any]) -> list[Text]:
     if rows := found["rows"]:
         end = "Lowest" if found["lowest"] else "Worst"
         sections.append(
-            _under(f"{end} by {found['worst']}" if found["worst"] else "First", _rows(rows))
+            section(f"{end} by {found['worst']}" if found["worst"] else "First", _rows(rows))
         )
     if found["count"] and (categories := found["categories"]):
-        sections.append(_under(f"By {categories['field']}", _bars(categories["counts"])))
+        sections.append(section(f"By {categories['field']}", _bars(categories["counts"])))
     if found["count"] and (confusion := found["confusion"]):
         down, across = confusion["fields"]
         sections.append(_confusion(down, across, confusion["counts"]))
-    return [line for section in sections for line in (*section, Text())][:-1]
+    return [line for lines in sections for line in (*lines, Text())][:-1]
 
 
 def _heading(found: dict[str, Any]) -> list[Text]:
@@ -63,14 +63,14 @@ def _confusion(down: str, across: str, counts: list[tuple[Any, Any, int]]) -> li
         wrong = [cell for cell in counts if cell[0] != cell[1]]
         rows = [[_cell(a), _cell(b), plain(f"{count:,}")] for a, b, count in _most_common(wrong)]
         table = columns([[plain(one, "dim") for one in (down, across, "count")], *rows], [2])
-        return _under("Most often confused", table + _rest(len(wrong) - len(rows)))
+        return section("Most often confused", table + _rest(len(wrong) - len(rows)))
     count_of = {(a, b): count for a, b, count in counts}
     firsts, seconds = (sorted({cell[at] for cell in counts}, key=_order) for at in (0, 1))
     rows = [[Text(), *(_cell(b, "dim") for b in seconds)]]
     for a in firsts:
         cells = ((count_of.get((a, b)), "green" if a == b else "red") for b in seconds)
         rows.append([_cell(a, "dim"), *(plain(f"{n:,}", s) if n else plain("·") for n, s in cells)])
-    return _under(f"{down} (down) against {across}", columns(rows, range(1, len(seconds) + 1)))
+    return section(f"{down} (down) against {across}", columns(rows, range(1, len(seconds) + 1)))
 
 
 def _order(value: Any) -> tuple[bool, Any]:
@@ -88,7 +88,3 @@ def _rest(count: int) -> list[Text]:
 def _cell(value: Any, style: str = "") -> Text:
     text = "–" if value is None else number(value) if isinstance(value, float) else str(value)
     return plain(text if len(text) <= _MAX_CHARACTERS else f"{text[:_MAX_CHARACTERS]}…", style)
-
-
-def _under(title: str, lines: list[Text]) -> list[Text]:
-    return [plain(title, "bold"), *(plain("  ") + line for line in lines)]

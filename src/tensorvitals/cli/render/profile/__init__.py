@@ -1,1 +1,1 @@
-"""The sections that `tensorvitals profile` prints."""
+"""Renders the sections of `tensorvitals profile`."""

@@ -1,9 +1,9 @@
-"""The layers that cost most, against the machine's peaks."""
+"""Renders the most expensive layers, against the machine's peak rates."""
 
 from rich.text import Text
 
 from tensorvitals.analysis.performance.costs import Costs, ModuleCost, scaled
-from tensorvitals.cli.output import columns, plain
+from tensorvitals.cli.output import columns, indented, plain
 
 _SHOWN = 6
 _HEADINGS = ("layer", "type", "FLOPs", "moved", "kept", "ms", "bound", "of peak")
@@ -22,7 +22,7 @@ def render(costs: Costs) -> list[Text]:
     leaves = [module for module in parts if module.is_leaf]
     leaves.sort(key=lambda one: (one.seconds or 0, one.forward_flops), reverse=True)
     rows = [[plain(text, "dim") for text in _HEADINGS], *map(_row, [whole, *leaves[:_SHOWN]])]
-    return [title, *(plain("  ") + line for line in columns(rows, right=(2, 3, 4, 5, 7)))]
+    return [title, *indented(columns(rows, right=(2, 3, 4, 5, 7)))]
 
 
 def _row(module: ModuleCost) -> list[Text]:

@@ -14,7 +14,7 @@ _PHASES = {"other": "outside the model"}
 
 
 def render(summary: ProfileSummary) -> list[Text]:
-    """The tables are of the rank with the slow layer, or else of the first."""
+    """Render the rank with the slow layer, or else the first rank."""
     slow = summary.slow_layer
     shown = next((one for one in summary.ranks if slow and one.rank == slow.rank), summary.ranks[0])
     lines = [plain(_heading(summary, shown))]
@@ -39,7 +39,7 @@ def _heading(summary: ProfileSummary, shown: Profile) -> str:
 
 
 def _totals(profile: Profile) -> list[Text]:
-    hook_seconds = profile.phases["tensorvitals"]
+    hooks = profile.phases["tensorvitals"]
     parts = ", ".join(
         f"{_PHASES.get(phase, phase)} {_ms(seconds)}"
         for phase, seconds in profile.phases.items()
@@ -48,9 +48,7 @@ def _totals(profile: Profile) -> list[Text]:
     kernels = "; in kernels" if profile.clock == "device" else ""
     return [
         plain(f"{_ms(profile.step_seconds)} ms a step{kernels}: {parts}."),
-        plain(
-            f"tensorvitals' own hooks take {_ms(hook_seconds)} ms of it, which no module is charged."
-        ),
+        plain(f"tensorvitals' own hooks take {_ms(hooks)} ms of it, charged to no module."),
         plain(
             f"{counted(profile.executions, 'execution')} of {counted(profile.distinct_ops, 'op')} "
             f"on {counted(profile.streams, 'stream')}, {_ms(profile.total_seconds)} ms in all."

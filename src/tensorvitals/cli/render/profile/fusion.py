@@ -1,9 +1,9 @@
-"""The groups that would gain most from fusion, and what was measured where they were tried."""
+"""Renders the groups that would gain most from fusion, with any measured gains."""
 
 from rich.text import Text
 
 from tensorvitals.analysis.performance.fusion import Fusion, FusionGroup, label, place
-from tensorvitals.cli.output import columns, plain
+from tensorvitals.cli.output import columns, indented, plain
 
 _SHOWN = 5
 
@@ -25,7 +25,7 @@ def render(fusion: Fusion) -> list[Text]:
             saving = _saving(fork.saved_seconds, fork.gain)
         where = place(fork.starts[0], None)
         lines.append(plain(f"{len(fork.starts)} branches from {where}, side by side: {saving}"))
-    return [lines[0], *(plain("  ") + line for line in lines[1:])]
+    return [lines[0], *indented(lines[1:])]
 
 
 def _row(group: FusionGroup) -> list[Text]:

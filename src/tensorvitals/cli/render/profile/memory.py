@@ -4,12 +4,11 @@ import numpy as np
 from rich.text import Text
 
 from tensorvitals.analysis.performance.memory import MemorySummary, Usage, describe_kill
-from tensorvitals.cli.output import columns, plain
+from tensorvitals.cli.output import BARS, columns, plain
 from tensorvitals.core.utils.formatting import size
 
 _MAX_RANKS = 8
 _MAX_FINDINGS = 3
-_BARS = "▁▂▃▄▅▆▇█"
 _WIDTH = 24
 
 
@@ -44,7 +43,7 @@ def _row(rank: int, place: str, usage: Usage) -> list[Text]:
 
 
 def _bars(usage: Usage) -> Text:
-    """From zero, so that noise looks like nothing."""
+    """Draw a sparkline whose scale starts at zero, so that noise looks flat."""
     at = np.linspace(usage.steps[0], usage.steps[-1], min(_WIDTH, len(usage.steps)))
-    heights = np.interp(at, usage.steps, usage.history) / max(usage.peak, 1) * (len(_BARS) - 1)
-    return plain("".join(_BARS[round(height)] for height in heights), "cyan")
+    heights = np.interp(at, usage.steps, usage.history) / max(usage.peak, 1) * (len(BARS) - 1)
+    return plain("".join(BARS[round(height)] for height in heights), "cyan")

@@ -1,4 +1,4 @@
-"""The step's split on each rank."""
+"""Renders each rank's step time by phase."""
 
 from rich.text import Text
 
@@ -29,7 +29,7 @@ def in_one_line(breakdown: StepBreakdown) -> Text:
 
 def _table(summary: StepSummary) -> list[Text]:
     slow = summary.slow_rank
-    # Of many ranks, those that work longest say most.
+    # With many ranks, show those that work longest before the tail.
     shown = sorted(summary.ranks, key=lambda breakdown: breakdown.parts["tail"] - breakdown.mean)[
         :_MAX_RANKS
     ]

@@ -1,10 +1,10 @@
-"""The advice, and then each part that there is."""
+"""Renders the advice, and then each section that has data."""
 
 from rich.text import Text
 
 from tensorvitals.analysis.performance.advice import Advice
 from tensorvitals.analysis.performance.summary import Performance
-from tensorvitals.cli.output import new_console, plain
+from tensorvitals.cli.output import new_console, plain, section
 from tensorvitals.cli.render.profile import buckets, costs, deep, fusion, memory, steps
 
 _WIDTH = 100
@@ -18,18 +18,18 @@ def render(found: Performance) -> list[Text]:
     advice = [line for place, one in enumerate(found.advice, 1) for line in _advice(place, one)]
     sections = [
         [plain(found.name, "bold")],
-        _under("Advice", advice or [plain("Nothing stands out.")]),
-        _under("Steps", steps.render(found.steps) if found.steps else []),
-        _under("Memory", memory.render(found.memory) if found.memory else []),
-        _under(
+        section("Advice", advice or [plain("Nothing stands out.")]),
+        section("Steps", steps.render(found.steps) if found.steps else []),
+        section("Memory", memory.render(found.memory) if found.memory else []),
+        section(
             "Deep profile", deep.render(found.profile) if found.profile else _how_to_profile(found)
         ),
         costs.render(found.costs) if found.costs else [],
         fusion.render(found.fusion) if found.fusion else [],
-        _under("Buckets", buckets.render(found.buckets) if found.buckets else []),
-        _under("Not read", [plain(problem, "yellow") for problem in found.problems]),
+        section("Buckets", buckets.render(found.buckets) if found.buckets else []),
+        section("Not read", [plain(problem, "yellow") for problem in found.problems]),
     ]
-    return [line for section in sections if section for line in (*section, Text())][:-1]
+    return [line for lines in sections if lines for line in (*lines, Text())][:-1]
 
 
 def _advice(place: int, one: Advice) -> list[Text]:
@@ -46,7 +46,3 @@ def _how_to_profile(found: Performance) -> list[Text]:
     if found.steps is not None and found.steps.imported_from:
         return []
     return [plain("None yet. Call run.profile(), or ask a running job with --request 3.", "dim")]
-
-
-def _under(title: str, lines: list[Text]) -> list[Text]:
-    return [plain(title, "bold"), *(plain("  ") + line for line in lines)] if lines else []
