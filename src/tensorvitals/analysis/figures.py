@@ -21,7 +21,9 @@ from tensorvitals.store.read.step_set import StepSet
 _BUCKETS = 1000
 _MAX_ALARM_MARKS = 20
 _ROW_PIXELS = 14
-_NAN, _INF = "#f2560d", "#f5c400"  # as in the dashboard
+# The same colours as in the dashboard.
+_NAN = "#f2560d"
+_INF = "#f5c400"
 _RAMP = ["#eef6f3", "#b9e0d8", "#6fc0c8", "#3793bd", "#2c62a6", "#2d3379", "#191538"]
 _ESCAPES = {ord(letter): f"&#{ord(letter)};" for letter in "&<>%$"}
 

@@ -55,16 +55,18 @@ def histograms(
         return None
     lower, upper = (np.clip(edge, -_LARGEST, _LARGEST) for edge in bin_edges(bins))
     column = schemas.to_numpy(rows["bins"].value_parent_indices())
-    shares = counts / np.bincount(column, counts)[column]
+    fractions = counts / np.bincount(column, counts)[column]
     order = np.argsort(lower)
-    below = np.cumsum(shares[order]) / shares.sum()
+    below = np.cumsum(fractions[order]) / fractions.sum()
     least, most = order[np.searchsorted(below, [_TAIL, 1 - _TAIL])]
     edges = np.linspace(lower[least], upper[most], _VALUE_ROWS + 1)
     edges[0] = lower.min()
     edges[-1] = upper.max()
     # Stored bins widen with magnitude. Spread each evenly over the rows that it overlaps.
     passed = np.clip((edges[:, None] - lower) / (upper - lower), 0, 1)
-    grid = [np.bincount(column, part * shares, rows.num_rows) for part in np.diff(passed, axis=0)]
+    grid = [
+        np.bincount(column, part * fractions, rows.num_rows) for part in np.diff(passed, axis=0)
+    ]
     steps_taken = schemas.to_numpy(rows["step"])
     return Histograms(steps_taken, edges[-2::-1], edges[:0:-1], np.array(grid[::-1]))
 

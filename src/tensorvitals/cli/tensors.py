@@ -90,7 +90,8 @@ def tensors(
 
     index = None if part is None else parse_slice(part)
     if query is None and run is not None and _is_query(run):
-        run, query = None, run
+        query = run
+        run = None
     recording = load(run)
     if graph is not None:
         _export(recording, graph, as_json)

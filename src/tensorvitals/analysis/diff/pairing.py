@@ -146,7 +146,8 @@ class Pairing:
         for index, series in zip(order, schemas.series_at(rows, firsts[order]), strict=True):
             name = series.name if side else self._names.in_b(series.name)
             key = name, series if name is None else series._replace(name="")
-            numbers[index] = number = self._numbers.setdefault(key, len(self.series))
+            number = self._numbers.setdefault(key, len(self.series))
+            numbers[index] = number
             if number == len(self.series):
                 self.series.append(series)
             elif not side:

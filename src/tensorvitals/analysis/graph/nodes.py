@@ -141,7 +141,8 @@ class NodeGraph:
         if source is None:
             return found
         if not regex and isinstance(source, str) and re.search(r":\d+$", source):
-            source, regex = re.escape(source) + "$", True  # line 3 is not line 31
+            source = re.escape(source) + "$"  # so that line 3 does not match line 31
+            regex = True
         has_source = text_matcher("source", source, regex)
         return [node for node in found if any(map(has_source, self._groups[node.name].lines))]
 

@@ -106,7 +106,9 @@ class Costs:
                 continue
             twin = last.get(parent)
             if not (own.isdigit() and twin and dataclasses.replace(module, name=twin.name) == twin):
-                twin = last[parent] = shown[module.name] = module
+                twin = module
+                last[parent] = module
+                shown[module.name] = module
             copies[twin.name] += 1
         return [(module, copies[name]) for name, module in shown.items()]
 

@@ -105,8 +105,8 @@ def split_by(
         )
     filled = [0, *itertools.accumulate(gradients[index].bytes for index in order)]
     edges = [0]
-    for part, share in zip(parts, itertools.accumulate(parts), strict=True):
-        gaps = [abs(size - filled[-1] * share / sum(parts)) for size in filled]
+    for part, total in zip(parts, itertools.accumulate(parts), strict=True):
+        gaps = [abs(size - filled[-1] * total / sum(parts)) for size in filled]
         edges.append(gaps.index(min(gaps)))
         if edges[-1] == edges[-2]:
             largest = max(gradient.bytes for gradient in gradients) / filled[-1]

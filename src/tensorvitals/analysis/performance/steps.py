@@ -92,7 +92,7 @@ class SlowRank:
     rank: int
     part: str
     seconds: float  # for which the others wait, in each step
-    share: float
+    share: float  # those seconds, as a fraction of the step
 
 
 @dataclass(frozen=True)
@@ -273,8 +273,8 @@ def _slow_rank(trace: StepTrace, timings: dict[int, Timings]) -> SlowRank | None
     return max(found, key=lambda slow: slow.seconds, default=None)
 
 
-def _is_significant(seconds: float, step_seconds: float, share: float) -> bool:
-    return seconds >= max(_MIN_SECONDS, share * step_seconds)
+def _is_significant(seconds: float, step_seconds: float, fraction: float) -> bool:
+    return seconds >= max(_MIN_SECONDS, fraction * step_seconds)
 
 
 def _rare_wait(breakdown: StepBreakdown) -> float:
@@ -327,7 +327,7 @@ def _tail_advice(breakdown: StepBreakdown, summary: StepSummary) -> Advice:
         action = "accumulate gradients under no_sync(), or give the optimizer fused=True."
     else:
         action = "give the optimizer fused=True, or use a larger batch."
-    share = breakdown.parts["tail"] / breakdown.mean
+    fraction = breakdown.parts["tail"] / breakdown.mean
     return Advice(
-        kind="heavy_tail", message=f"{share:.0%} of a step goes to {what}.", action=action
+        kind="heavy_tail", message=f"{fraction:.0%} of a step goes to {what}.", action=action
     )

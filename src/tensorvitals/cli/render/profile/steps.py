@@ -23,8 +23,8 @@ def render(summary: StepSummary) -> list[Text]:
 
 
 def in_one_line(breakdown: StepBreakdown) -> Text:
-    shares = (f"{part} {_percentage(breakdown, part)}" for part in breakdown.parts)
-    return plain(f"{duration(breakdown.mean)} a step: {' · '.join(shares)}")
+    phases = (f"{part} {_percentage(breakdown, part)}" for part in breakdown.parts)
+    return plain(f"{duration(breakdown.mean)} a step: {' · '.join(phases)}")
 
 
 def _table(summary: StepSummary) -> list[Text]:
