@@ -126,9 +126,13 @@ def test_a_file_under_a_spoilt_name_is_read_or_passed_over(run, data):
 def test_an_incident_with_a_wrong_value_is_loaded_or_refused(run, data):
     kept = {Path(name).name: run[name] for name in run if name.startswith("incidents")}
     index = json.loads(kept["incident.json"])
-    del index["crc32"], index["checksums"]  # as in the first versions, so that it is parsed
-    index = {key: index[key] for key in index if key not in ("series", "previous")}
+    checksums = json.dumps(index.pop("checksums"))
+    index = {key: index[key] for key in index if key not in ("series", "previous", "crc32")}
     spoilt = data.draw(mutants(json.dumps(index | {"previous": []}).encode(), change=spoil_json))
+    # With valid checksums, so that the wrong value is reached.
+    spoilt = jsonl.with_checksum(
+        f'{spoilt.decode(errors="replace")[:-1]}, "checksums": {checksums}}}'
+    )
     with folder_of(kept | {"incident.json": spoilt}) as folder, only_our_complaints():
         io.load(folder)
 

@@ -25,8 +25,8 @@ from torch import nn
 
 import tensorvitals as vitals
 from tensorvitals.samples import Worst, shards
-from tensorvitals.store import RunReader, sample_stores
-from tensorvitals.store.write import queues, writer
+from tensorvitals.store import RunReader
+from tensorvitals.store.write import queues, sample_writer, writer
 
 
 @pytest.fixture(autouse=True)
@@ -285,18 +285,18 @@ class Disk:
         self.is_full, self.answers, self.threads, self._write = False, threading.Event(), [], write
         self.answers.set()
 
-    def __call__(self, *arguments):
+    def __call__(self, *arguments, **options):
         self.threads.append(threading.current_thread())
         self.answers.wait()
         if self.is_full:
             raise OSError(errno.ENOSPC, "No space left on device")
-        self._write(*arguments)
+        self._write(*arguments, **options)
 
 
 @pytest.fixture
 def disk(monkeypatch):
-    monkeypatch.setattr(shards, "write_durably", disk := Disk(shards.write_durably))
-    monkeypatch.setattr(sample_stores, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(shards, "write_file", disk := Disk(shards.write_file))
+    monkeypatch.setattr(sample_writer, "RETRY_SECONDS", 0.01)
     yield disk
     disk.answers.set()
     for thread in disk.threads:
@@ -350,6 +350,20 @@ def test_a_deleted_run_gets_the_worst_so_far_again():
         shutil.rmtree("gone")
         run.log_samples("val", loss=[2], keep=Worst(2))
     assert kept(run, "loss") == [3, 2]
+
+
+def test_a_run_that_keeps_no_samples_does_not_import_the_sample_store():
+    code = """
+import sys, torch, tensorvitals as vitals
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+with vitals.watch(model, optimizer) as run:
+    model(torch.ones(1, 2)).sum().backward()
+    optimizer.step()
+    run.log(loss=1.0, image=vitals.Image(torch.ones(2, 2)))
+assert "tensorvitals.samples" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 ENDLESS = """

@@ -21,6 +21,7 @@ import tensorvitals as vitals
 from tensorvitals.analysis.report import build_report
 from tensorvitals.cli import main
 from tensorvitals.core.utils import strict_json
+from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.dashboard import api
 from tensorvitals.dashboard.server import Server
 from tensorvitals.store import RunReader
@@ -123,7 +124,7 @@ def listed(mapping):
 def read_everything(run):
     facts, messages = set(), []
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", vitals.console.VitalsWarning)
+        warnings.simplefilter("always", VitalsWarning)
         for what, rank, read in readings(vitals.load(run)):
             try:
                 facts |= {(what, rank, repr(fact)) for fact in read()}
@@ -295,17 +296,18 @@ def test_diff_falls_back_on_statistics_where_a_dump_is_damaged(tmp_path):
     )
     for dump in b.rglob("dumps/*.safetensors"):
         dump.write_bytes(b"")
-    with pytest.warns(vitals.console.VitalsWarning, match="safetensors is damaged"):
+    with pytest.warns(VitalsWarning, match="safetensors is damaged"):
         first = vitals.diff(a, b).first
     assert (first.step, first.name, first.signal) == (1, "", "input")
 
 
-def test_incident_from_before_there_were_checksums_is_still_replayed(tmp_path):
+def test_incident_without_checksums_is_refused(tmp_path):
     incident = shutil.copytree(KEPT / "incidents" / str(FAULT), tmp_path / "incident")
     index = json.loads((incident / "incident.json").read_text())
     del index["checksums"], index["crc32"]
     (incident / "incident.json").write_text(json.dumps(index))
-    assert vitals.replay(incident).op == "sqrt"
+    with pytest.raises(vitals.Error, match="checksum does not match"):
+        vitals.replay(incident)
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@ import os
 import shutil
 import signal
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -127,10 +126,13 @@ def test_stalled_disk_drops_statistics_then_metrics_and_never_findings(
 
 def test_a_thread_that_gets_on_once_the_loop_waits_has_not_stalled(tmp_path, faulty, monkeypatch):
     monkeypatch.setattr(queues, "METRIC_LIMIT", 50_000)
-    writer, sleep = start(tmp_path), time.sleep
+    writer = start(tmp_path)
+    wait_until = writer._worker.wait_until
     faulty.answers.clear()
     monkeypatch.setattr(writer._flusher, "seconds_without_progress", lambda: 5.0)
-    monkeypatch.setattr(time, "sleep", lambda seconds: (faulty.answers.set(), sleep(seconds)))
+    monkeypatch.setattr(
+        writer._worker, "wait_until", lambda *tests: faulty.answers.set() or wait_until(*tests)
+    )
     record(writer, range(400))
     writer.close(last_step=399)
     assert load(tmp_path).metrics().num_rows == 400

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import Error, UsageError
+from tensorvitals.core.utils import atomic_io
 from tensorvitals.samples import manifest
 from tensorvitals.samples.manifest import SHARD_NAME, Manifest, hidden
 
@@ -70,13 +71,14 @@ class StoreFolder:
         if self._read_head() != self._head:
             raise self._taken()
         data = manifest.encode(store)
-        manifest.write_durably(self.path / manifest.PENDING_NAME, data)
         before = self._head, self._kept
         # Set first: an interrupt just after the rename must not get committed shards tidied away.
         self._head = data[: manifest.HEAD_BYTES]
         self._kept = {s.file for s in store.shards}
         try:
-            (self.path / manifest.PENDING_NAME).replace(self.path / manifest.NAME)
+            pending = self.path / manifest.PENDING_NAME
+            with atomic_io.staged(self.path / manifest.NAME, pending):
+                atomic_io.write_file(pending, data, durable=True, private=True)
         except BaseException:
             if self._read_head() != self._head:
                 self._head, self._kept = before

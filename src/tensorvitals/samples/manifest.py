@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import re
 import zlib
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.utils import strict_json
-from tensorvitals.core.utils.permissions import permission_message, private_opener
+from tensorvitals.core.utils.permissions import permission_message
 from tensorvitals.samples.schema import Schema, checked
 
 FORMAT = 1
@@ -100,16 +99,3 @@ def read(folder: Path) -> Manifest:
             f"{path} is damaged ({error}). Restore it from a copy. "
             "The Parquet files beside it still open in other tools."
         ) from None
-
-
-def write_durably(path: Path, *parts: bytes | memoryview) -> None:
-    try:
-        with open(path, "wb", buffering=0, opener=private_opener) as file:
-            for part in parts:
-                rest = memoryview(part)
-                while rest:
-                    rest = rest[file.write(rest) :]
-            os.fsync(file.fileno())
-    except OSError:
-        path.unlink(missing_ok=True)
-        raise

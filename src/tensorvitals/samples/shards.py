@@ -20,9 +20,10 @@ import pyarrow.parquet as pq
 
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import ReadError
+from tensorvitals.core.utils.atomic_io import write_file
 from tensorvitals.samples import columns, manifest
 from tensorvitals.samples.batch import Column
-from tensorvitals.samples.manifest import Manifest, Shard, hidden, write_durably
+from tensorvitals.samples.manifest import Manifest, Shard, hidden
 from tensorvitals.samples.schema import CATEGORIES, HALVES, INTEGERS, Schema
 
 GROUP_BYTES = 2**17
@@ -50,7 +51,7 @@ def write(folder: Path, store: Manifest, table: pa.Table, start: int, **shard_fi
     data_size = len(whole) - 8 - int.from_bytes(whole[-8:-4], "little")
     tail = _checksums(whole[:data_size]) + whole[data_size:]
     name = f"{start:012d}-{os.urandom(4).hex()}.parquet"
-    write_durably(hidden(folder / name), whole[:data_size], tail)
+    write_file(hidden(folder / name), whole[:data_size], tail, durable=True, private=True)
     shard_fields |= {
         "size": data_size + len(tail),
         "data_size": data_size,

@@ -13,6 +13,7 @@ from tensorvitals.core.errors import WriterError
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import SYSTEM, Media, MetricsRecord, SeriesKey, size_of_media
 from tensorvitals.core.utils.console import warn
+from tensorvitals.core.utils.worker import Worker
 from tensorvitals.writers.base import RunInfo, Writer
 from tensorvitals.writers.record_filter import Record, RecordFilter
 
@@ -102,7 +103,6 @@ class _WriterWorker:
         self._added = self._removed = 0  # bytes; each is written by one side only
         self._flushed = threading.Event()
         self._flushed.set()
-        self._wake = threading.Event()
         self.may_open = threading.Event()
         self.is_discarded = False
         self._state: str | None = None  # the run's, once it has ended
@@ -111,8 +111,8 @@ class _WriterWorker:
         self._has_timed_out = False
         self._closed_early = False
         self._known: set[tuple[str, int, int, str]] = set()
-        self._thread = threading.Thread(target=self._work, name="tensorvitals-outlet", daemon=True)
-        self._thread.start()
+        self._worker = Worker("outlet")
+        self._worker.start(self._work)
         self._register_exit_hook()
 
     @property
@@ -144,19 +144,19 @@ class _WriterWorker:
         self._flushed = done = threading.Event()
         self._queue.append((done, 0))
         self.may_open.set()
-        self._wake.set()
+        self._worker.wake()
         return done
 
     def ask_to_close(self, state: str) -> None:
         self._state = self._state or state
         self.may_open.set()
-        self._wake.set()
+        self._worker.wake()
 
     def join(self, seconds: float) -> None:
-        if threading.current_thread() is self._thread or self._has_timed_out:
+        if self._worker.is_current_thread or self._has_timed_out:
             return
-        self._thread.join(seconds)
-        if self._thread.is_alive() and not self._is_dropped:
+        self._worker.join(seconds)
+        if self._worker.is_running and not self._is_dropped:
             self._is_dropped = True
             self._has_timed_out = True
             warn(
@@ -211,7 +211,6 @@ class _WriterWorker:
     def _deliver_until_closed(self) -> None:
         relayed_at = time.monotonic()
         while not self._is_dropped:
-            self._wake.clear()
             has_ended = self._state is not None
             while self._queue and not self._is_dropped:
                 self._take(*self._queue.popleft())
@@ -222,7 +221,7 @@ class _WriterWorker:
                 self._filter.release()
                 return
             self._filter.idle()
-            self._wake.wait(_POLL_SECONDS)
+            self._worker.next_round(_POLL_SECONDS)
 
     def _take(self, record: Record | threading.Event, size: int) -> None:
         self._removed += size

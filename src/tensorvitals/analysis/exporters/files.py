@@ -3,14 +3,13 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pyarrow as pa
 
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.utils.atomic_io import partial_path
-from tensorvitals.core.utils.permissions import write_private
+from tensorvitals.core.utils import atomic_io
 from tensorvitals.core.utils.table_export import CHUNKS
 
 FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
@@ -33,19 +32,20 @@ def new_file(path: Path, force: bool, private: bool = False) -> Iterator[Path]:
         raise UsageError(f"{path} is not a file. Give a file's name.")
     if path.exists() and not force:
         raise _exists(path)
-    with _staged(path) as (staging, target):
-        if private:
-            write_private(staging, b"")
-        yield staging
-        if force:
-            staging.replace(target)
-            return
+
+    def link_if_absent(staging: Path, target: Path) -> None:
         try:
-            os.link(staging, target)  # which, unlike renaming, fails if one has appeared since
+            os.link(staging, target)  # unlike a rename, this fails if the target has appeared since
         except OSError:
             if target.exists():
                 raise _exists(path) from None
-            staging.replace(target)  # this file system has no links
+            staging.replace(target)  # this file system has no hard links
+        staging.unlink(missing_ok=True)
+
+    with _staged(path, None if force else link_if_absent) as staging:
+        if private:
+            atomic_io.write_file(staging, private=True)
+        yield staging
 
 
 @contextlib.contextmanager
@@ -60,33 +60,29 @@ def new_event_folder(path: Path, force: bool) -> Iterator[Path]:
         )
     if is_taken and not force:
         raise _exists(path)
-    with _staged(path) as (staging, target):
+    with _staged(path, _replace_folder if is_taken else None) as staging:
         yield staging
-        if not is_taken:
-            staging.rename(target)
-            return
-        earlier = target.rename(partial_path(target))
-        try:
-            staging.rename(target)
-        except OSError:
-            earlier.rename(target)
-            raise
-        shutil.rmtree(earlier)
+
+
+def _replace_folder(staging: Path, target: Path) -> None:
+    earlier = target.rename(atomic_io.partial_path(target))
+    try:
+        staging.rename(target)
+    except OSError:
+        earlier.rename(target)
+        raise
+    shutil.rmtree(earlier)
 
 
 @contextlib.contextmanager
-def _staged(path: Path) -> Iterator[tuple[Path, Path]]:
+def _staged(path: Path, publish: Callable[[Path, Path], None] | None) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
-    staging = partial_path(target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        yield staging, target
+        with atomic_io.staged(target, publish=publish) as staging:
+            yield staging
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror or error}.") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            staging.unlink()
 
 
 def _exists(path: Path) -> UsageError:

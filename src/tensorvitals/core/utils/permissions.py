@@ -11,12 +11,6 @@ def private_opener(path: str | os.PathLike[str], flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def write_private(path: Path, data: bytes) -> None:
-    """Like `Path.write_bytes`, for training data."""
-    with open(path, "wb", opener=private_opener) as file:
-        file.write(data)
-
-
 def make_folder_private(path: Path) -> None:
     """Protect the files that another library is about to create there with the usual mode."""
     # It may be missing, another user's, or on a file system without modes.

@@ -4,19 +4,20 @@ import dataclasses
 import decimal
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import Any
 
 from tensorvitals.core import read_limits
 
+_SCALARS = {type(None), bool, int, str}
 _NO_MARKS = bytes(set(range(256)) - set(b'"[]{}'))
 _LEVELS = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
 
 def dumps(value: Any, indent: int | None = None) -> str:
     separators = None if indent else (",", ":")
-    return json.dumps(_plain(value), indent=indent, separators=separators, allow_nan=False)
+    return json.dumps(plain(value, _convert), indent=indent, separators=separators, allow_nan=False)
 
 
 def loads(text: str) -> Any:
@@ -34,19 +35,38 @@ def name_of(nonfinite: float) -> str:
     return json.dumps(nonfinite)
 
 
-def _plain(value: Any) -> Any:
+def plain(
+    value: Any,
+    convert: Callable[[Any], Any],
+    max_depth: float = math.inf,
+    _parents: tuple[int, ...] = (),
+) -> Any:
+    """Return a copy of `value` that strict JSON can hold.
+
+    Args:
+        value: Mappings, lists and tuples, nested in any way.
+        convert: Returns the replacement for a leaf that is not exactly a JSON type, such as NaN.
+        max_depth: Containers at this depth, and those that contain themselves, become "...".
+    """
+    if type(value) in _SCALARS or (type(value) is float and math.isfinite(value)):
+        return value
+    if not isinstance(value, list | tuple | Mapping):
+        return convert(value)
+    if id(value) in _parents or len(_parents) >= max_depth:
+        return "..."
+    parents = (*_parents, id(value))
+    if isinstance(value, list | tuple):
+        return [plain(item, convert, max_depth, parents) for item in value]
+    return {str(key): plain(item, convert, max_depth, parents) for key, item in value.items()}
+
+
+def _convert(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else name_of(value)
-    if value is None or isinstance(value, str | int):
+    if isinstance(value, str | int):
         return value
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return {f.name: plain(getattr(value, f.name), _convert) for f in dataclasses.fields(value)}
     if isinstance(value, decimal.Decimal):
-        return int(value) if value == value.to_integral_value() else _plain(float(value))
-    if type(value).__module__ == "numpy":
-        return _plain(value.tolist())
-    return str(value)
+        return int(value) if value == value.to_integral_value() else _convert(float(value))
+    return plain(value.tolist(), _convert) if type(value).__module__ == "numpy" else str(value)

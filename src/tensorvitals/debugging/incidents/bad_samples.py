@@ -15,7 +15,7 @@ from tensorvitals.debugging.incidents.spikes import find_outliers
 from tensorvitals.debugging.tracing.snapshot import ForwardCall, StepSnapshot
 from tensorvitals.samples.batch import Batch
 from tensorvitals.store import RunWriter
-from tensorvitals.store.sample_stores import INCIDENTS, with_step_and_rank
+from tensorvitals.store.write.sample_writer import INCIDENTS, with_step_and_rank
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _MAX_BYTES = 64 * 2**20  # for one incident, whose own files hold the whole batch

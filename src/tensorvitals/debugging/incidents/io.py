@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +18,7 @@ from tensorvitals.core.errors import ReadError, ReplayError
 from tensorvitals.core.nonfinite_event import KIND, NonFiniteEvent
 from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.secrets.redact import redact_config, redact_strings
+from tensorvitals.core.utils import atomic_io
 from tensorvitals.core.utils.permissions import permission_message
 from tensorvitals.debugging.incidents.tensor_files import save_file
 from tensorvitals.debugging.tracing.serialization import from_json, to_json
@@ -96,19 +95,17 @@ def save(
     files = {"weights": incident.weights, "step": step, "operands": operands, "stats": statistics}
 
     folder.mkdir(exist_ok=True)
-    draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=folder))
-    try:
+    stem = f"{incident.step}-rank{incident.rank}" if incident.rank else str(incident.step)
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    path = next(folder / name for name in names if not (folder / name).exists())
+    with atomic_io.staged(path) as draft:
+        draft.mkdir(mode=0o700)
         for name, tensors in files.items():
             save_file(
                 tensors, tensor_file_path(draft, name), deadline if name == "weights" else math.inf
             )
         write_index(draft, redact_strings(index))
-        (draft / INDEX).chmod(0o600)
-        stem = f"{incident.step}-rank{incident.rank}" if incident.rank else str(incident.step)
-        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-        return draft.rename(next(folder / name for name in names if not (folder / name).exists()))
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    return path
 
 
 def load(path: Path) -> Incident:

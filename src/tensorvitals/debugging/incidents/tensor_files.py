@@ -4,9 +4,7 @@ The library's writer needs every tensor on the CPU and contiguous at once, which
 weights is a second copy of them.
 """
 
-import json
 import math
-import struct
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tensorvitals.core.utils.permissions import private_opener
-from tensorvitals.store.format.dumps import DTYPES
+from tensorvitals.store.format.dumps import safetensors_header
 
 _CHUNK_BYTES = 4 << 20
 
@@ -26,23 +24,17 @@ class OutOfTimeError(Exception):
 
 def save_file(tensors: Mapping[str, Tensor], path: Path, deadline: float = math.inf) -> None:
     """Write a new file that only its owner can read. `deadline` is a `time.monotonic()` value."""
-    # The widest first, so that every tensor is aligned for readers that map the file.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
-    header = {}
-    end = 0
-    for name, tensor in ordered:
-        start = end
-        end += tensor.numel() * tensor.element_size()
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        if dtype not in DTYPES:
-            raise ValueError(f"safetensors cannot hold {name}, which is {dtype}")
-        header[name] = {"dtype": DTYPES[dtype], "shape": tensor.shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    header, offsets = safetensors_header(
+        [
+            (name, str(t.dtype).removeprefix("torch."), t.shape, t.numel() * t.element_size())
+            for name, t in tensors.items()
+        ]
+    )
+    values = list(tensors.values())
     with open(path, "xb", opener=private_opener) as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for _, tensor in ordered:
-            for chunk in _chunks(tensor.detach()):
+        file.write(header)
+        for index in offsets:
+            for chunk in _chunks(values[index].detach()):
                 if time.monotonic() > deadline:
                     raise OutOfTimeError
                 # A copy, because `numpy()` would mark the training's storage as not resizable.

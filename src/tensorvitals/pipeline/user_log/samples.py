@@ -15,7 +15,7 @@ from tensorvitals.pipeline.user_log.sample_fields import batch_of
 from tensorvitals.samples.batch import Batch
 from tensorvitals.samples.retention import TopK, Worst, checked_keep
 from tensorvitals.samples.schema import Schema
-from tensorvitals.store.sample_stores import INCIDENTS, with_step_and_rank
+from tensorvitals.store.write.sample_writer import INCIDENTS, with_step_and_rank
 
 
 class SampleLogger:

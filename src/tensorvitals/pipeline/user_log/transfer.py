@@ -84,7 +84,7 @@ def _read_media(reader: RunReader, attempt: Attempt) -> list[Media]:
 
 
 def _read_samples(reader: RunReader, attempt: Attempt) -> dict[str, list[Mapping[str, Any]]]:
-    from tensorvitals.store import sample_stores
+    from tensorvitals.store.read import sample_stores
 
     entries: dict[str, list[tuple[Attempt, dict[str, Any]]]] = {}
     for entry in reader.log(attempt, layout.SAMPLES):

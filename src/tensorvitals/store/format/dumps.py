@@ -39,35 +39,52 @@ DTYPES = {
 _FILE_NAME = re.compile(r"\d+-[0-9a-f]+\.safetensors")
 
 
-def pack(items: Sequence[TensorDump]) -> tuple[Document, list[atomic_io.Bytes]]:
-    """Return the entry for the log, and the parts of the file. The items are of one step."""
+def safetensors_header(
+    tensors: Sequence[tuple[str, str, Sequence[int], int]],
+) -> tuple[bytes, dict[int, int]]:
+    """Lay out a safetensors file for a writer that writes the tensors' bytes itself.
+
+    The library's writer copies every tensor into one buffer, and does not report offsets.
+
+    Args:
+        tensors: The name, dtype, shape and size in bytes of each tensor.
+
+    Returns:
+        The file's header, and each tensor's offset in the file by its index, in file order.
+    """
+    element_sizes = [size // max(math.prod(shape), 1) for _, _, shape, size in tensors]
     header = {}
     starts = {}
-    rows = []
-    parts = []
     end = 0
-    # The widest first, so that every tensor is aligned for readers that map the file.
-    for index in sorted(range(len(items)), key=lambda index: -_width(items[index])):
-        if (data := (item := items[index]).data) is not None:
-            name, signal, slot, mode = item.series
-            starts[index] = end
-            end = end + data.nbytes
-            header[f"{mode}/{name}/{signal}/{slot}/{item.call}"] = {
-                "dtype": DTYPES[item.dtype],
-                "shape": item.shape,
-                "data_offsets": [starts[index], end],
-            }
-            parts.append(data)
+    # The widest dtype first, so that every tensor is aligned for readers that map the file.
+    for index in sorted(range(len(tensors)), key=lambda index: -element_sizes[index]):
+        name, dtype, shape, size = tensors[index]
+        if dtype not in DTYPES:
+            raise ValueError(f"safetensors cannot hold {name}, which is {dtype}")
+        header[name] = {"dtype": DTYPES[dtype], "shape": shape, "data_offsets": [end, end + size]}
+        starts[index] = end
+        end += size
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    for index, item in enumerate(items):
-        place: Any = item.missing
-        if item.data is not None:
-            place = [8 + len(text) + starts[index], item.data.nbytes, zlib.crc32(item.data)]
-        rows.append([*item.series, item.call, item.dtype, item.shape, place])
+    head = struct.pack("<Q", len(text)) + text
+    return head, {index: len(head) + start for index, start in starts.items()}
+
+
+def pack(items: Sequence[TensorDump]) -> tuple[Document, list[atomic_io.Bytes]]:
+    """Return the log entry and the file's chunks for some tensors of one step."""
+    saved = [(at, item, item.data) for at, item in enumerate(items) if item.data is not None]
+    head, offsets = safetensors_header(
+        [(_key(item), item.dtype, item.shape, data.nbytes) for _, item, data in saved]
+    )
+    # The last field is the tensor's offset, size and checksum, or else why it was not saved.
+    rows: list[list[Any]] = [[*i.series, i.call, i.dtype, i.shape, i.missing] for i in items]
+    parts = []
+    for index, offset in offsets.items():
+        at, _, data = saved[index]
+        rows[at][-1] = [offset, data.nbytes, zlib.crc32(data)]
+        parts.append(data)
     step = items[0].step
     file = f"{step}-{os.urandom(4).hex()}.safetensors" if parts else None
-    head = struct.pack("<Q", len(text)) + text
     entry = {"step": step, "file": file, "header": [0, len(head), zlib.crc32(head)]}
     return entry | {"tensors": rows}, [head, *parts]
 
@@ -78,7 +95,7 @@ def path_of(entry: Document, folder: Path) -> Path | None:
 
 
 def check(entry: Document, path: Path) -> None:
-    for place in (entry.get("header"), *(row[-1] for row in entry["tensors"])):
+    for place in (entry["header"], *(row[-1] for row in entry["tensors"])):
         if isinstance(place, list):
             _checked_bytes(path, *place)
 
@@ -107,8 +124,9 @@ def bytes_used(run: Path, rank: int) -> int:
     return sum(file.stat().st_size for file in files)
 
 
-def _width(item: TensorDump) -> int:
-    return 0 if item.data is None else item.data.nbytes // max(math.prod(item.shape), 1)
+def _key(item: TensorDump) -> str:
+    name, signal, slot, mode = item.series
+    return f"{mode}/{name}/{signal}/{slot}/{item.call}"
 
 
 def _read(

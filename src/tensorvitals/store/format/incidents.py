@@ -4,6 +4,7 @@ import json
 import zlib
 from pathlib import Path
 
+from tensorvitals.core.utils import atomic_io
 from tensorvitals.store.format import jsonl, layout
 from tensorvitals.store.format.jsonl import CorruptFileError, Document
 
@@ -24,20 +25,15 @@ def write_index(folder: Path, index: Document) -> None:
     """Call this last, since it holds the checksums of the other files."""
     checksums = {part: _checksum(tensor_file_path(folder, part)) for part in TENSOR_FILES}
     text = json.dumps({**index, "checksums": checksums}, allow_nan=False)
-    (folder / INDEX).write_bytes(jsonl.with_checksum(text))
+    atomic_io.write_file(folder / INDEX, jsonl.with_checksum(text), private=True)
 
 
 def read_index(folder: Path) -> Document:
-    data = (folder / INDEX).read_bytes()
-    # The first versions wrote no checksums. One flipped bit cannot hide both signs of them.
-    if b'"checksums": {' in data or b', "crc32": "' in data:
-        return jsonl.decode(data)
-    return jsonl.parse(data)
+    return jsonl.decode((folder / INDEX).read_bytes())
 
 
 def check_tensor_file(folder: Path, part: str, index: Document) -> None:
-    expected = index.get("checksums", {}).get(part)
-    if expected is not None and _checksum(tensor_file_path(folder, part)) != expected:
+    if _checksum(tensor_file_path(folder, part)) != index.get("checksums", {}).get(part):
         raise CorruptFileError("its checksum does not match")
 
 

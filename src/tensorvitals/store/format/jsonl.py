@@ -1,6 +1,7 @@
 """Strict JSON objects that carry their own checksum, one to a line."""
 
 import contextlib
+import functools
 import json
 import math
 import zlib
@@ -12,6 +13,7 @@ import numpy as np
 
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import ReadError
+from tensorvitals.core.utils import strict_json
 from tensorvitals.core.utils.permissions import permission_message
 
 Document = dict[str, Any]
@@ -96,27 +98,21 @@ def refuse_newer_format(path: Path, data: bytes, ours: int) -> None:
         )
 
 
-def plain(value: Any, *, tag_floats: bool = False, _within: tuple[int, ...] = ()) -> Any:
-    """Return a copy that strict JSON can hold, with the repr of whatever it cannot."""
+def plain(value: Any, *, tag_floats: bool = False) -> Any:
+    """Return a copy that strict JSON can hold, with the repr of any other object.
+
+    With `tag_floats`, NaN and Inf become objects that `decode` turns back into floats.
+    """
+    return strict_json.plain(value, functools.partial(_convert, tag_floats), _MAX_DEPTH)
+
+
+def _convert(tag_floats: bool, value: Any) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, float):
-        if math.isfinite(value):
-            return value
+    if isinstance(value, float) and not math.isfinite(value):
         return {_FLOAT: repr(value)} if tag_floats else repr(value)
-    if not isinstance(value, Mapping | list | tuple):
-        return _safe_repr(value)
-    if id(value) in _within or len(_within) >= _MAX_DEPTH:
-        return "..."
-    within = (*_within, id(value))
-    if isinstance(value, Mapping):
-        return {str(k): plain(v, tag_floats=tag_floats, _within=within) for k, v in value.items()}
-    return [plain(item, tag_floats=tag_floats, _within=within) for item in value]
-
-
-def _safe_repr(value: object) -> str:
+    if value is None or isinstance(value, str | int | float):
+        return value
     try:
         return repr(value)
     except Exception as error:

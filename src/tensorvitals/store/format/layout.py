@@ -121,11 +121,13 @@ def latest_attempts(attempts: Sequence[Attempt]) -> list[Attempt]:
     return [attempt for attempt in attempts if attempt.number == last]
 
 
-def sample_store(attempt: Attempt, name: str) -> Path:
-    """Names are any text, and some disks ignore case, so a hash tells the folders apart."""
+def sample_store(attempt: Attempt, name: str, part: int = 0) -> Path:
+    """Return the folder of the samples `name`. Each change of schema begins a new `part`."""
+    # Names are any text, and some disks ignore case, so a hash keeps the folders distinct.
     words = "-".join(re.findall(r"[a-z0-9_]+", name.lower()))[:40]
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
-    return attempt.path / SAMPLES_FOLDER / f"{words}-{digest}".lstrip("-")
+    suffix = f".{part}" if part else ""
+    return attempt.path / SAMPLES_FOLDER / f"{words}-{digest}{suffix}".lstrip("-")
 
 
 def section_of(file: str) -> str:

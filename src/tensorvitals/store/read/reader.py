@@ -251,7 +251,7 @@ class RunReader:
 
     def samples(self, name: str) -> "Samples":
         """Return the rows by rank, then by attempt, then as they were kept."""
-        from tensorvitals.store import sample_stores
+        from tensorvitals.store.read import sample_stores
 
         if stores := [pair for pair in self._sample_stores() if pair[1]["name"] == name]:
             return sample_stores.read(stores, self.note_error)

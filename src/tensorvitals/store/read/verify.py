@@ -79,7 +79,7 @@ def _dumps(reader: RunReader, attempt: Attempt) -> Iterator[Check]:
 
 
 def _samples(reader: RunReader, attempt: Attempt) -> Iterator[Check]:
-    from tensorvitals.store import sample_stores
+    from tensorvitals.store.read import sample_stores
 
     is_live = reader.status(attempt)["state"] == "running"
     for path in sample_stores.manifest_paths(attempt, reader.log(attempt, layout.SAMPLES)):

@@ -2,7 +2,6 @@
 
 import copy
 import ctypes
-import shutil
 import sys
 import time
 from collections.abc import Callable, Collection, Hashable, Mapping
@@ -50,14 +49,9 @@ class AttemptFiles:
         self._status = self._encode_status({})
         self._last_heartbeat = time.monotonic()
 
-        staging = atomic_io.partial_path(attempt.path)
-        try:
+        with atomic_io.staged(attempt.path) as staging:
             staging.mkdir(parents=True)
-            atomic_io.append(staging / layout.STATUS, self._status)
-            staging.rename(attempt.path)
-        except OSError:
-            shutil.rmtree(staging, ignore_errors=True)
-            raise
+            atomic_io.write_file(staging / layout.STATUS, self._status)
 
     def is_still_owned(self) -> bool:
         """The folder may have been deleted, and even made again by another run of that name."""

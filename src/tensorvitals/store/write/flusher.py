@@ -32,6 +32,7 @@ class Flusher:
         series: list[SeriesKey],
         manifest: Document,
         alarm_steps: set[int],
+        on_progress: Callable[[], None],
     ) -> None:
         self.backlog = WriteQueues()
         # These are small and are kept, so they can be written again if the folder is deleted.
@@ -44,6 +45,7 @@ class Flusher:
         self.inbox = control.RequestInbox()
         self.profiles: deque[profiles.PackedProfile] = deque(maxlen=8)
         self._destination = destination
+        self._on_progress = on_progress
         self._encoder = BatchEncoder(destination.rank, series)
         self.files: AttemptFiles | None = None
         self._written_manifest: Document | None = None
@@ -83,6 +85,7 @@ class Flusher:
     def _note_progress(self) -> None:
         """Said often, or a writer that is only short of CPU would be taken for a stalled disk."""
         self._last_progress = time.monotonic()
+        self._on_progress()
 
     def _own_files(self) -> AttemptFiles:
         if self.files is None or not self.files.is_still_owned():

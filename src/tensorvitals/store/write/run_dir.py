@@ -83,14 +83,12 @@ def _create_whole(path: Path, manifest: Document) -> bool:
     """The folder appears with its manifest, so other ranks can always tell whose it is."""
     if path.exists():
         return False
-    staging = atomic_io.partial_path(path)
     try:
-        staging.mkdir()
-        atomic_io.append(staging / layout.MANIFEST, _encode(manifest, path))
-        staging.rename(path)
+        with atomic_io.staged(path) as staging:
+            staging.mkdir()
+            atomic_io.write_file(staging / layout.MANIFEST, _encode(manifest, path))
     except OSError as error:
         interrupts.reraise_interrupt(error)
-        shutil.rmtree(staging, ignore_errors=True)
         if not path.exists():
             raise
         return False
@@ -121,10 +119,8 @@ def copy_history(attempt: Attempt, run: Path, on_progress: Callable[[], None]) -
     old_run = attempt.path.parents[1]
     for earlier in layout.list_attempts(old_run):
         if earlier.rank == attempt.rank and earlier.number <= attempt.number:
-            target = run / earlier.path.relative_to(old_run)
-            staging = atomic_io.partial_path(target)
-            copy_folder(earlier.path, staging)
-            staging.rename(target)
+            with atomic_io.staged(run / earlier.path.relative_to(old_run)) as staging:
+                copy_folder(earlier.path, staging)
     if (old_run / layout.INCIDENTS_FOLDER).is_dir():
         copy_folder(old_run / layout.INCIDENTS_FOLDER, run / layout.INCIDENTS_FOLDER)
     return layout.new_attempt(run, attempt.rank, attempt.number, attempt.first_step)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -22,6 +21,7 @@ from tensorvitals.core.records import (
 )
 from tensorvitals.core.secrets.redact import redact_config, redact_strings
 from tensorvitals.core.utils import console
+from tensorvitals.core.utils.worker import Worker
 from tensorvitals.store.format import jsonl, layout, profiles, status
 from tensorvitals.store.format.jsonl import Document
 from tensorvitals.store.read.reader import RunReader
@@ -32,7 +32,7 @@ from tensorvitals.store.write.run_dir import RunDirectory
 
 if TYPE_CHECKING:
     from tensorvitals.samples.batch import Batch
-    from tensorvitals.store.sample_stores import ProvisionalRows, SampleWriter
+    from tensorvitals.store.write.sample_writer import ProvisionalRows, SampleWriter
 
 ROUND_SECONDS = 0.5
 STALL_SECONDS = 10.0  # without progress, after which `flush` and `close` give up
@@ -61,20 +61,19 @@ class RunWriter:
         self.peek_open_rows: Callable[[], bytes] = bytes
         self.cpu_seconds = 0.0
         self._destination = destination
-        self._flusher = Flusher(destination, self.series, manifest, alarm_steps)
+        self._worker = Worker("writer")
+        self._flusher = Flusher(
+            destination, self.series, manifest, alarm_steps, self._worker.notify
+        )
         self._blob_writer = BlobWriter(self._flusher)
         self._samples: SampleWriter | None = None
         self._backlog = self._flusher.backlog
         self.requests = self._flusher.inbox.waiting  # from the command line, by kind
         self._queues_lock = threading.RLock()
-        # Unlike a lock, this queue is safe to use from a signal handler.
-        self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
-        self._is_woken = False
         self._full_since = 0.0  # when a call first had to wait for this round
         self._ending: Document | None = None
         self._flusher.write(self.peek_open_rows)
-        self._thread = threading.Thread(target=self._work, name="tensorvitals-writer", daemon=True)
-        self._thread.start()
+        self._worker.start(self._work)
 
     @property
     def path(self) -> Path:
@@ -131,7 +130,7 @@ class RunWriter:
         self, name: str, step: int, final: "Sequence[Batch]", provisional: "ProvisionalRows" = None
     ) -> None:
         """Add rows for good, and in the same commit replace those that are the worst so far."""
-        from tensorvitals.store.sample_stores import SampleWriter
+        from tensorvitals.store.write.sample_writer import SampleWriter
 
         with self._queues_lock:
             if self._ending is not None:
@@ -202,7 +201,7 @@ class RunWriter:
 
     def flush(self) -> None:
         """Return once all that was added is readable, or the disk has failed or stalled."""
-        self._catch_up()
+        self._flush_blobs_and_samples()
         self._write_now()
 
     def sync(self) -> bool:
@@ -220,7 +219,7 @@ class RunWriter:
 
     def abort_background_writes(self) -> None:
         """The process is about to die, so from now on wait for no media, tensors or samples."""
-        self._blob_writer.stop()
+        self._blob_writer.worker.stop()
         if self._samples is not None:
             self._samples.stop()
 
@@ -231,80 +230,57 @@ class RunWriter:
             raise UsageError(f"state must be one of {', '.join(status.END_STATES)}, not {state!r}.")
         if self._ending is not None:
             return
-        self._catch_up()
+        self._flush_blobs_and_samples()
         self.abort_background_writes()
         if self._samples is not None:  # or a resume would supersede them
             last_step = max(last_step or 0, self._samples.last_step)
         error = redact_strings(error)
         self._ending = self._ending or {"state": state, "last_step": last_step, "error": error}
-        if self._write_now():
-            self._blob_writer.join(ROOM_SECONDS)
+        if self._write_now() or not self._worker.is_running:
+            self._blob_writer.worker.join(ROOM_SECONDS)
             if self._samples is not None:
-                self._samples.join(ROOM_SECONDS)
-            self._thread.join(STALL_SECONDS)
+                self._samples.worker.join(ROOM_SECONDS)
+            self._worker.join(STALL_SECONDS)
 
-    def _catch_up(self) -> None:
+    def _flush_blobs_and_samples(self) -> None:
         if self._samples is not None:
-            self._samples.catch_up(STALL_SECONDS)
-        self._blob_writer.catch_up(STALL_SECONDS)
+            self._samples.flush(STALL_SECONDS)
+        self._blob_writer.flush(STALL_SECONDS)
 
     def _work(self) -> None:
         due = time.monotonic() + ROUND_SECONDS
-        while True:
-            requests = []
-            try:
-                requests.append(self._requests.get(timeout=max(due - time.monotonic(), 0)))
-                while not self._requests.empty():
-                    requests.append(self._requests.get())
-            except queue.Empty:
-                pass
+        ending = None
+        while ending is None and self._worker.next_round(due - time.monotonic()):
             due = time.monotonic() + ROUND_SECONDS
-            self._is_woken = False
             ending = self._ending
             self._flusher.write(self.peek_open_rows, ending)
             self.cpu_seconds = time.thread_time()
             self._full_since = 0.0
-            for request in requests:
-                request.set()
-            if ending is not None:
-                return
-
-    def _request(self) -> threading.Event:
-        done = threading.Event()
-        if self._thread.is_alive():
-            self._requests.put(done)
-        return done
 
     def _wake(self) -> None:
-        if not self._is_woken and not self._flusher.is_failing:
-            self._is_woken = True
-            self._request()
+        if not self._flusher.is_failing:
+            self._worker.wake()
 
     def _write_now(self) -> bool:
-        """Ask for a round, and wait for as long as the thread gets on. False if it has stalled."""
-        done = self._request()
-        while self._thread.is_alive() and threading.current_thread() is not self._thread:
-            if done.wait(0.02):
-                return True
-            if self._flusher.seconds_without_progress() > STALL_SECONDS:
-                self._flusher.warn_once(
-                    f"The disk under {self.path} has not answered for {STALL_SECONDS:.0f} s. "
-                    "Training goes on, and what was written before stays readable."
-                )
-                break
+        """Wait for a new round. Return False if the disk stalls or the thread has ended."""
+        return self._worker.wait_for_round(self._is_progressing)
+
+    def _is_progressing(self) -> bool:
+        if self._flusher.seconds_without_progress() <= STALL_SECONDS:
+            return True
+        self._flusher.warn_once(
+            f"The disk under {self.path} has not answered for {STALL_SECONDS:.0f} s. "
+            "Training goes on, and what was written before stays readable."
+        )
         return False
 
-    def _add_blob(self, what: str, item: Media | TensorDump) -> None:
-        lane: queues.SizedQueue = getattr(self._backlog, what)
-        while lane.bytes >= queues.MEDIA_LIMIT:
-            if not self._blob_writer.gets_on(STALL_SECONDS):
-                self._drop(what, item.step)
-                return
-            time.sleep(0.002)
+    def _add_blob(self, kind: str, item: Media | TensorDump) -> None:
+        if not self._blob_writer.wait_for_room(kind, queues.MEDIA_LIMIT, STALL_SECONDS):
+            self._drop(kind, item.step)
+            return
         with self._queues_lock:
             if self._ending is None:
-                lane.add(item)
-                self._blob_writer.wake(lane)
+                self._blob_writer.add(kind, item)
 
     def _has_room_for_layers(self) -> bool:
         return self._has_room(lambda: self._backlog.bytes < queues.LAYER_LIMIT)
@@ -314,19 +290,16 @@ class RunWriter:
 
     def _has_room(self, fits: Callable[[], bool]) -> bool:
         self._wake()
+        return fits() or self._worker.wait_until(fits, self._keep_waiting_for_room)
+
+    def _keep_waiting_for_room(self) -> bool:
         # A burst on a healthy disk is worth a short wait; a disk that fails or stalls is not.
         # Time before the wait proves no stall: a busy loop may have kept the GIL from the thread.
-        while not fits():
-            self._full_since = self._full_since or time.monotonic()
-            waited = time.monotonic() - self._full_since
-            is_stalled = min(waited, self._flusher.seconds_without_progress()) > ROOM_SECONDS
-            if self._flusher.is_failing or is_stalled:
-                return False
-            if self._ending is not None or not self._thread.is_alive():
-                return False
-            self._wake()
-            time.sleep(0.002)
-        return True
+        self._full_since = self._full_since or time.monotonic()
+        waited = time.monotonic() - self._full_since
+        is_stalled = min(waited, self._flusher.seconds_without_progress()) > ROOM_SECONDS
+        self._wake()
+        return not (is_stalled or self._flusher.is_failing or self._ending is not None)
 
     def _drop(self, what: str, step: int) -> None:
         if self._ending is not None:
