@@ -132,7 +132,7 @@ def load(path: Path) -> Incident:
         )
     except CorruptFileError as error:
         raise ReadError(f"{file} is damaged: {error}. Restore it from a copy.") from None
-    except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise ReadError(f"{file} is damaged ({error!r}). Restore it from a copy.") from None
 
 
