@@ -174,7 +174,7 @@ def test_a_stall_names_its_module_and_is_a_note_once_training_goes_on(capsys):
             model(torch.ones(1, 2)).sum().backward()
     (finding,) = run.findings
     assert (finding.severity, finding.step, finding.where) == ("note", 10, "1")
-    assert "went on" in finding.message
+    assert "then continued" in finding.message
     assert "Stall at step 10, in 1" in capsys.readouterr().err
     assert check() == [finding]
 

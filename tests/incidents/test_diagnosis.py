@@ -107,8 +107,8 @@ def test_the_op_that_reaches_the_failure_is_named(middle, phase, op):
     [
         (lambda _, x: x / x[:1].std(0), "correction=0"),
         (lambda _, x: x / x[:1].var(0), "correction=0"),
-        (lambda _, x: x % x.detach().abs(), "keep the divisor from zero"),
-        (lambda _, x: x.fmod(x.detach().abs()), "keep the divisor from zero"),
+        (lambda _, x: x % x.detach().abs(), "keep the divisor away from zero"),
+        (lambda _, x: x.fmod(x.detach().abs()), "keep the divisor away from zero"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")

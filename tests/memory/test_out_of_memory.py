@@ -187,7 +187,7 @@ def test_the_limit_of_an_outer_cgroup_is_found(tmp_path, monkeypatch, membership
     [
         ("batch", "command", "12,500.0 times the usual (8, 16)"),
         pytest.param("batch", "with", "This batch is too large", marks=pytest.mark.slow),
-        pytest.param("model", "bare", "The model has not fitted", marks=pytest.mark.slow),
+        pytest.param("model", "bare", "The model does not fit", marks=pytest.mark.slow),
         pytest.param("validation", "bare", "had no backward", marks=pytest.mark.slow),
     ],
 )

@@ -22,7 +22,7 @@ def copied_together(outcome, folder):
         ("edit", "replica_drift", 6, "blocks.0.up.weight", "from step 6"),
         ("seeds", "replica_drift", 0, "", "from the start"),
         ("tp_seeds", "replica_drift", 0, "embed.weight", "from the start"),
-        ("unwrapped", "replica_drift", 1, "", "nor are the gradients"),
+        ("unwrapped", "replica_drift", 1, "", "so do the gradients"),
         ("shards", "replica_drift", 0, "blocks.0.up.weight", "initialised alike"),
         ("duplicate", "duplicate_data", 0, "", "same batches"),
     ],

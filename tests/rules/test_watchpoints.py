@@ -152,7 +152,7 @@ def test_with_a_dump_the_stretches_are_those_that_numpy_finds(
         firsts, rel=1e-4, abs=1e-7
     )
     assert {(f.parameter, f.threshold) for f in hits(found)} == {next(iter(settings.items()))}
-    assert all(re.search("no previous value|judged nothing", f.message) for f in notes(found))
+    assert all(re.search("no previous value|checked nothing", f.message) for f in notes(found))
 
 
 @each_case
@@ -288,7 +288,7 @@ def test_a_dump_too_large_to_hold_is_left_to_check(tmp_path, monkeypatch):
     model = nn.Linear(64, 1)
     with vitals.watch(model, dir=tmp_path, rules=[rule], dump=True) as run:
         model(torch.randn(8, 64))
-    assert "only `check` can judge it" in run.findings[0].message
+    assert "only `check` can evaluate it" in run.findings[0].message
     assert hits(vitals.check(run.path))
 
 
@@ -326,7 +326,7 @@ ENTRY = '[[watchpoint]]\ncondition = "TensorTooLarge"\nlayers = "0.bias"\nmax_gt
     ("text", "complaint"),
     [
         ("", "has no watchpoints"),
-        ("max_gt = 1", "has 'max_gt', which is no watchpoint"),
+        ("max_gt = 1", "has 'max_gt', which is not a watchpoint"),
         (ENTRY + "min_gt = 0,5", "is not TOML.*line 5"),
         (ENTRY + "[[watchpoint]]", "watchpoint 2: It has no `condition`. Choose from"),
         (ENTRY + "max = 1", "watchpoint 1: TensorTooLarge has no setting 'max'"),

@@ -1,1 +1,1 @@
-"""What takes several ranks to see. It reads the run folder, so it starts no collective."""
+"""Coordinates and compares the ranks of a job. Nothing here starts a collective."""

@@ -1,4 +1,4 @@
-"""Reads the ranks' statistics side by side, and has the rules that compare ranks judge them."""
+"""Reads the ranks' statistics from the run folder, and runs the cross-rank rules on them."""
 
 import copy
 import functools
@@ -26,7 +26,7 @@ _MIN_WINDOW = 8
 
 
 class RankComparison:
-    """Give it windows in order. It keeps the state of its own copies of the rules."""
+    """Runs its own copies of the cross-rank rules. Windows must be given in step order."""
 
     def __init__(self, rules: Iterable[Rule]) -> None:
         self.rules = [copy.deepcopy(rule) for rule in rules if isinstance(rule, CrossRankRule)]
@@ -34,7 +34,7 @@ class RankComparison:
     def check_windows(
         self, reader: RunReader, step_windows: list[range], is_over: bool, most: int | None = None
     ) -> list[Finding]:
-        """Judge about `most` of the windows. What these rules look for lasts once it has begun."""
+        """Check about `most` of the windows. Sampling is enough, since these faults persist."""
         if (
             not self.rules
             or not step_windows
@@ -42,7 +42,7 @@ class RankComparison:
         ):
             return []
         if any(placement.has_own_steps for placement in placements.at(step_windows[-1][-1])):
-            return []  # a step's number is no longer one moment on every rank
+            return []  # the same step number no longer means the same moment on every rank
 
         def run_rules(rules: list[CrossRankRule], index: int) -> list[Finding]:
             is_end = is_over and index == len(step_windows) - 1
@@ -59,7 +59,7 @@ class RankComparison:
             before = copy.deepcopy(self.rules)
             new_findings = run_rules(self.rules, index)
             if new_findings and (skipped := range(previous + 1, index)):
-                # Go back for the step in which it began.
+                # Bisect the skipped windows to find the step in which the fault began.
                 first = bisect_left(skipped, True, key=functools.partial(has_findings, before))
                 self.rules = before
                 again = [*skipped[max(first - 1, 0) : first + 1], index]
@@ -72,7 +72,7 @@ class RankComparison:
 
 
 def step_windows(reader: RunReader, first: int = 0) -> list[range]:
-    """Cut the steps from `first` on that at least two ranks have finished."""
+    """Split into windows the steps from `first` on that at least two ranks have finished."""
     ranks = reader.ranks()
     if len(ranks) < 2:
         return []
@@ -89,7 +89,7 @@ def step_windows(reader: RunReader, first: int = 0) -> list[range]:
 
 
 def _sample_indices(count: int, most: int) -> list[int]:
-    """Return both ends, and some places between."""
+    """Return about `most` indices below `count`: both ends, and evenly spaced ones between."""
     if count <= most:
         return list(range(count))
     between = np.linspace(0, count - 1, most - 2).round().astype(int).tolist()

@@ -1,4 +1,4 @@
-"""One cause, one finding, however many ranks saw it."""
+"""Merges the findings of several ranks, so that one fault gives one finding."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ from tensorvitals.core.nonfinite_event import NonFiniteEvent
 from tensorvitals.rules.nonfinite import finding_of
 from tensorvitals.store import RunReader
 
-# A rule tells once of a sign that lasts, and ranks may see it begin at other steps and layers.
+# A persistent fault is reported once, and ranks may see it begin at different steps and layers.
 _SAME_EPISODE = 200
 _MOMENTARY = ("nonfinite", "loss_spike", "stall", "out_of_memory")
 _UNKNOWN = NonFiniteEvent(phase=None, where="", flags=0)
@@ -17,17 +17,21 @@ _CLAIMS = ("own", "unsure", "received", None)
 
 
 def dedupe_key(finding: Finding) -> str:
-    """Return what other ranks' findings of the same thing have too, as a rule."""
+    """Return a key that other ranks' findings of the same fault usually share.
+
+    The advice stands for the diagnosed cause, which has no field. It is only compared for equality.
+    """
     if _is_lasting(finding):
         return f"{finding.kind} {finding.severity} {finding.step // _SAME_EPISODE}"
     return f"{finding.kind} {finding.severity} {finding.step} {finding.where} {finding.advice}"
 
 
 def dedupe_across_ranks(findings: Iterable[Finding], reader: RunReader) -> list[Finding]:
+    """Return one finding for each fault, with a line that names the other ranks that saw it."""
     found = sorted(findings, key=lambda f: (-SEVERITIES.index(f.severity), f.step, f.rank))
     harmful = [f for f in found if (f.kind, f.severity) == ("nonfinite", "error")]
     origins = list(_origin_findings(harmful, reader))
-    # NaN that one rank made also shows in the others' logged losses, and does them no harm there.
+    # A NaN from one rank also shows in the others' logged losses, which is not a separate fault.
     rest = [
         finding
         for finding in found
@@ -38,7 +42,7 @@ def dedupe_across_ranks(findings: Iterable[Finding], reader: RunReader) -> list[
 
 
 def demote_straggler_effects(findings: list[Finding]) -> list[Finding]:
-    """A slow rank's wait for data, and the slowdown that it brings to all, become notes."""
+    """Turn a straggler's wait for data, and the slowdown that it causes, into notes."""
     stragglers = [finding for finding in findings if finding.kind == "straggler"]
 
     def demoted(finding: Finding) -> Finding:
@@ -46,7 +50,7 @@ def demote_straggler_effects(findings: list[Finding]) -> list[Finding]:
             is_its_loader = finding.kind == "data_bound" and finding.rank == cause.rank
             is_effect = finding.kind == "slowdown" or (is_its_loader and cause.phase == "input")
             if is_effect and abs(finding.step - cause.step) < _SAME_EPISODE:
-                line = f"It is likely one with the straggler at step {cause.step}."
+                line = f"It likely has the same cause as the straggler at step {cause.step}."
                 return dataclasses.replace(_with_lines(finding, [line]), severity="note")
         return finding
 
@@ -59,7 +63,7 @@ def _is_propagated(finding: Finding, cause: Finding) -> bool:
 
 
 def _origin_findings(findings: list[Finding], reader: RunReader) -> Iterator[Finding]:
-    """Of each step, keep the finding of the rank on which NaN came first."""
+    """Yield, for each step, the finding of the rank on which NaN appeared first."""
     events: dict[tuple[int, int], NonFiniteEvent] = {}
     for fact in reader.events("fact", {finding.rank for finding in findings}):
         if fact["kind"] == "nonfinite":
@@ -79,7 +83,7 @@ def _origin_findings(findings: list[Finding], reader: RunReader) -> Iterator[Fin
         first, *rest = sorted((f for f in findings if f.step == step), key=precedence)
         claim = event_of(first).claim
         if claim != "own" and origins - {first.rank}:
-            continue  # it was still going round
+            continue  # an earlier NaN is still propagating
         if claim == "received" and origins:
             continue
         origins.add(first.rank)
@@ -95,7 +99,7 @@ def _origin_findings(findings: list[Finding], reader: RunReader) -> Iterator[Fin
 
 
 def _groups(findings: list[Finding]) -> list[list[Finding]]:
-    """Each has at most one finding of a rank."""
+    """Group the findings of the same fault. A group has at most one finding per rank."""
     groups: list[dict[int, Finding]] = []
     for finding in findings:
         for group in groups:

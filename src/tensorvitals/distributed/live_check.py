@@ -1,4 +1,4 @@
-"""Compares the ranks while they train, on a thread of one of them."""
+"""Compares the ranks during training, on a background thread of one rank."""
 
 import threading
 import time
@@ -10,13 +10,13 @@ from tensorvitals.distributed.compare_ranks import RankComparison, step_windows
 from tensorvitals.store import RunReader, RunWriter
 
 _PERIOD_SECONDS = 1.0
-_MAX_CPU_FRACTION = 0.002  # the most that it takes from training, however many ranks there are
+_MAX_CPU_FRACTION = 0.002  # of one core, however many ranks there are
 _WINDOWS_PER_CHECK = 4
 _CLOSE_SECONDS = 10.0
 
 
 class CrossRankMonitor:
-    """Sees the ranks that share its disk. Reading the run compares the rest."""
+    """Periodically compares the ranks that share this disk. Readers of the run compare the rest."""
 
     def __init__(
         self, writer: RunWriter, comparison: RankComparison, report: Callable[[Finding], None]
@@ -52,7 +52,7 @@ class CrossRankMonitor:
             try:
                 self._check()
             except OSError:
-                pass  # the writer tells of trouble with the disk
+                pass  # the run writer reports disk problems
             except Exception as error:
                 warn(
                     f"comparing the ranks failed with {error!r}, and is left to whoever reads the "

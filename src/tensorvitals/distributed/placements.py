@@ -1,4 +1,4 @@
-"""What each rank held at each step, from the `placement` facts."""
+"""Looks up how the model was replicated and sharded at each step, from `placement` facts."""
 
 import bisect
 import dataclasses
@@ -10,7 +10,7 @@ _FIELDS = {field.name for field in dataclasses.fields(Placement)}
 
 
 class Placements:
-    """A resumed run may be spread in another way, so a placement holds from its step on."""
+    """Each rank's placements. One holds from its step on, as a resumed run may be resharded."""
 
     def __init__(self, reader: RunReader) -> None:
         self._by_rank: dict[int, list[tuple[int, Placement]]] = {}
@@ -18,7 +18,7 @@ class Placements:
             if event["kind"] == "placement":
                 placement = Placement(**{k: v for k, v in event["data"].items() if k in _FIELDS})
                 self._by_rank.setdefault(event["rank"], []).append((event["step"], placement))
-        # The steps at which any rank's changes.
+        # The steps at which any rank's placement changes.
         self.change_steps = sorted(
             {step for history in self._by_rank.values() for step, _ in history}
         )

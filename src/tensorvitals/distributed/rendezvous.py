@@ -1,8 +1,8 @@
-"""This process's place among the ranks of a job, and the run folder that they share.
+"""Finds this process's rank, and agrees with the other ranks on one run folder.
 
-Often only some ranks record, so no rank ever waits for one that has not come. The first to come
-chooses the folder, and leaves word in the job's key-value store. Where there is no store, ranks
-know one another's folder by a token that they derive from the launcher's environment.
+Often only some ranks record, so no rank ever waits for one that has not arrived. The first to
+arrive is the leader: it chooses the folder, and publishes it in the job's key-value store. Without
+a store, ranks recognise the folder by a token derived from the launcher's environment.
 """
 
 import hashlib
@@ -47,7 +47,7 @@ def open_in_job(dir: Path, name: str | None, **options: Any) -> tuple[RunWriter,
     topic = f"tensorvitals/{_restarts()}/{name!r}"
     _runs_opened[topic] += 1
     rendezvous = _Rendezvous(_token_from_launcher(topic, world_size))
-    # A store that has gone, or a leader that has, leaves the way through the disk.
+    # If the store or the leader is gone, fall back to finding the folder by its token.
     with interrupts.suppress(RuntimeError):
         if (store := shared_store()) is not None:
             rendezvous.join(store, topic, rank)
@@ -61,7 +61,7 @@ def open_in_job(dir: Path, name: str | None, **options: Any) -> tuple[RunWriter,
 
 
 class _Rendezvous:
-    """The n-th run that each rank opens under one name is the same run."""
+    """Agrees on a folder through the store. Every rank's n-th run of a name is the same run."""
 
     def __init__(self, token: str) -> None:
         self.token = token
@@ -80,7 +80,7 @@ class _Rendezvous:
             store.wait([key], _LEADER_WAIT)
             if (info := json.loads(store.get(key))) is None:
                 return
-            # A run that is over, with collectives since it began, was not meant for this rank.
+            # A run that has ended, with collectives since it began, was not meant for this rank.
             has_moved_on = store.add(f"{topic}/opened-by-{info['rank']}", 0) > number
             is_over = has_moved_on or has_ended(Path(info["path"]), info["rank"])
             if not is_over or info["collectives"] >= _collectives():
@@ -129,7 +129,7 @@ def _collectives() -> int:
 
 
 def _restarts() -> str:
-    """Each host's agent counts only the restarts that it caused, so several may disagree."""
+    """Return the restart count on a single host. Across hosts, each agent counts only its own."""
     is_one_host = os.environ.get("GROUP_WORLD_SIZE") == "1"
     return os.environ.get("TORCHELASTIC_RESTART_COUNT", "") if is_one_host else ""
 

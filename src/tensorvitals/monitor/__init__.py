@@ -1,4 +1,4 @@
-"""Keep the tensors that pass through a network. Needs no run; the calls are SpikingJelly's."""
+"""Monitors keep a network's tensors in memory. They need no run, and have SpikingJelly's API."""
 
 from tensorvitals.monitor.backward import GradInputMonitor, GradOutputMonitor
 from tensorvitals.monitor.base import BaseMonitor

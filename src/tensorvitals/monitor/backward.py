@@ -1,4 +1,4 @@
-"""The monitors of a backward pass: the gradients of inputs and of outputs."""
+"""Monitors of the backward pass: the gradients of modules' inputs and outputs."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +15,20 @@ if TYPE_CHECKING:
 
 
 class GradInputMonitor(BaseMonitor):
-    """Records the gradient that reaches each chosen module's positional arguments through it.
+    """Records the gradient that flows through each selected module to its positional arguments.
 
-    As from a full backward hook, a tensor that gets none has zeros, and anything else None. If no
-    argument needs a gradient, all are None.
+    As with a full backward hook, a tensor that gets no gradient has zeros, and any other argument
+    has None. If no argument requires a gradient, all are None. Unlike such a hook, the monitor
+    allows in-place ops and leaves training's gradients bit-identical. Gradients inside `torch.func`
+    transforms are not recorded.
+
+    Args:
+        net: The network to monitor.
+        instance: A module type or a tuple of types. By default, the type of `net`; or any type if
+            `names` is given.
+        function_on_grad_input: Maps the tuple of gradients to what is recorded. A tuple of one is
+            unwrapped first.
+        **options: `names`, `max_records`, `detach` and `cpu`; see `BaseMonitor`.
     """
 
     def __init__(
@@ -33,6 +43,7 @@ class GradInputMonitor(BaseMonitor):
         _install_hooks(self, net, instance, with_inputs=True)
 
     def create_hook(self, name: str) -> Hook:
+        """Return the `hook(module, grad_input, grad_output)` that records the layer `name`."""
         return self._recording_hook(name, GradInputMonitor._read)
 
     def _read(self, module: nn.Module, grad_input: Any, grad_output: Any) -> Any:
@@ -40,7 +51,20 @@ class GradInputMonitor(BaseMonitor):
 
 
 class GradOutputMonitor(BaseMonitor):
-    """Records the gradient that comes back to each chosen module's output from outside it."""
+    """Records the gradient of each selected module's output, from its uses outside the module.
+
+    The monitor allows in-place ops and leaves training's gradients bit-identical. A dict, list or
+    dataclass gives one gradient for each tensor in it. Gradients inside `torch.func` transforms are
+    not recorded.
+
+    Args:
+        net: The network to monitor.
+        instance: A module type or a tuple of types. By default, the type of `net`; or any type if
+            `names` is given.
+        function_on_grad_output: Maps the tuple of gradients to what is recorded. A tuple of one is
+            unwrapped first.
+        **options: `names`, `max_records`, `detach` and `cpu`; see `BaseMonitor`.
+    """
 
     def __init__(
         self,
@@ -57,6 +81,7 @@ class GradOutputMonitor(BaseMonitor):
         )
 
     def create_hook(self, name: str) -> Hook:
+        """Return the `hook(module, grad_input, grad_output)` that records the layer `name`."""
         return self._recording_hook(name, GradOutputMonitor._read)
 
     def _read(self, module: nn.Module, grad_input: Any, grad_output: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What all monitors share: the records, the switch and the hooks' lifetime."""
+"""The base class of monitors: their records, their on/off switch and their hooks' lifetime."""
 
 import numbers
 import weakref
@@ -22,6 +22,8 @@ Transform = Callable[[Any], Any]
 
 
 class Options(TypedDict, total=False):
+    """The keyword arguments of `BaseMonitor`, which every monitor accepts."""
+
     names: Names
     max_records: int | None
     detach: bool
@@ -29,15 +31,31 @@ class Options(TypedDict, total=False):
 
 
 class UnknownLayerError(UsageError, KeyError):
+    """A monitor was indexed with the name of a layer that it does not monitor."""
+
     __str__ = UsageError.__str__  # KeyError's would put quotes around the message
 
 
 class BaseMonitor:
-    """Holds `records` in firing order. `monitor[3]` is one of them, `monitor["fc"]` a layer's.
+    """Base class of the monitors, which keep records in memory in the order their hooks fire.
 
-    `names` chooses layers by glob pattern or compiled regex. `max_records` keeps only the latest.
-    `detach` keeps copies with no graph, which in-place ops cannot change; `cpu` does the same
-    and moves them. The hooks go at `close()`, or when nothing refers to the monitor any more.
+    By default a record is the live tensor: it holds its graph, and a later in-place op changes it.
+    The hooks are removed by `close()`, at the end of a `with` block, or when the monitor is
+    garbage-collected, so keep it in a variable. A subclass gets `max_records`, `detach` and `cpu`
+    by adding records with `self._record(name, value)`.
+
+    Args:
+        names: Selects layers by a glob pattern, a compiled regex or a list of them. With
+            `instance`, both must match.
+        max_records: Keeps only this many of the latest records, counted over all layers.
+        detach: Keeps copies with no graph, which in-place ops cannot change.
+        cpu: Like `detach`, and also moves the copies to the CPU.
+
+    Attributes:
+        monitored_layers: The names of the selected layers.
+
+    Raises:
+        UsageError: An argument is invalid, or a pattern in `names` matches no layer.
     """
 
     def __init__(
@@ -64,17 +82,18 @@ class BaseMonitor:
 
     @property
     def records(self) -> list[Any]:
+        """All records, in firing order. To save them as a plain list, use `monitor[:]`."""
         return self._records
 
     @records.setter
     def records(self, records: Iterable[Any]) -> None:
-        # Whoever took the old list keeps what is in it.
+        # Make a new list, so that a caller who holds the old one keeps its contents.
         self._records = RecordList(self._records, self.name_records_index)
         self._records[:] = records
 
     @property
     def name_records_index(self) -> dict[str, list[int]]:
-        """The positions in `records` of each layer's."""
+        """The positions in `records` of each layer's records. They follow edits to the list."""
         return self._records.by_name()
 
     @name_records_index.setter
@@ -82,6 +101,14 @@ class BaseMonitor:
         self._records.use_positions(positions)
 
     def __getitem__(self, i: int | slice | str) -> Any:
+        """Return one record, a slice of the records, or the list of one layer's records.
+
+        Args:
+            i: A position, a slice, or a layer's name.
+
+        Raises:
+            KeyError: No monitored layer has that name. The error is also a `UsageError`.
+        """
         if isinstance(i, int | numbers.Integral | slice):
             return self.records[i]
         if not isinstance(i, str):
@@ -91,38 +118,44 @@ class BaseMonitor:
         return [self.records[at] for at in self.name_records_index[i]]
 
     def clear_recorded_data(self) -> None:
+        """Delete all records."""
         self.records.clear()
 
     def enable(self) -> None:
+        """Resume recording."""
         self._enable = True
 
     def disable(self) -> None:
+        """Pause recording. The hooks stay in place."""
         self._enable = False
 
     def is_enable(self) -> bool:
+        """Return whether the monitor is recording."""
         return self._enable
 
     def remove_hooks(self) -> None:
+        """Remove the monitor's hooks from the network."""
         while self.hooks:
             self.hooks.pop().remove()
 
     def close(self) -> None:
-        """Stop for good, and keep the records."""
+        """Stop recording and remove the hooks. The records are kept."""
         self.disable()
         self.remove_hooks()
 
     def __enter__(self) -> "Self":
+        """Return the monitor, which is closed at the end of the `with` block."""
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
 
     def __del__(self) -> None:
-        if hasattr(self, "hooks"):  # a wrong call may have ended __init__ early
+        if hasattr(self, "hooks"):  # __init__ may have raised before setting it
             self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the records and no hooks, so its end does not take the original's."""
+        """Leave the hooks out of a copy, so that deleting it does not remove the original's."""
         return vars(self) | {"hooks": [], "_positions": self.name_records_index}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -138,7 +171,7 @@ class BaseMonitor:
 
     def _record(self, name: str, value: Any) -> None:
         if self._detach or self._cpu:
-            # Selective checkpointing gives wrong gradients if it sees ops of ours.
+            # Selective checkpointing gives wrong gradients if it sees the monitor's ops.
             with no_dispatch_modes():
                 value = tree_map(value, self._copy)
         self._records.add(name, value, self._max_records)
@@ -147,7 +180,7 @@ class BaseMonitor:
         return tensor.detach().to("cpu" if self._cpu else tensor.device, copy=True)
 
     def _recording_hook(self, name: str, read: Callable[..., Any]) -> Hook:
-        """Return a hook that records `read(monitor, *its arguments)` and lets the monitor die."""
+        """Return a hook that records `read(monitor, *arguments)`, and holds the monitor weakly."""
         reference = weakref.ref(self)
 
         def hook(*arguments: Any) -> None:

@@ -1,4 +1,4 @@
-"""The monitors of a forward pass: outputs, inputs and attributes."""
+"""Monitors of the forward pass: modules' outputs, inputs and attributes."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +14,28 @@ if TYPE_CHECKING:
 
 
 class MissingAttributeError(UsageError, AttributeError):
-    pass
+    """A monitored module does not have the attribute."""
 
 
 class OutputMonitor(BaseMonitor):
-    """Records `function_on_output(output)` as each chosen module returns."""
+    """Records the output of each selected module.
+
+    Args:
+        net: The network to monitor.
+        instance: A module type or a tuple of types. By default, the type of `net`; or any type if
+            `names` is given.
+        function_on_output: Maps the output to what is recorded. A tuple of one is unwrapped first.
+        **options: `names`, `max_records`, `detach` and `cpu`; see `BaseMonitor`.
+
+    Example:
+        ```python
+        with vitals.monitor.OutputMonitor(net, nn.ReLU, cpu=True) as outputs:
+            net(x)
+
+        outputs[0]  # the first record
+        outputs["blocks.0.relu"]  # the list of one layer's records
+        ```
+    """
 
     def __init__(
         self,
@@ -33,6 +50,7 @@ class OutputMonitor(BaseMonitor):
             self.hooks.append(attach(module, after=self.create_hook(name)))
 
     def create_hook(self, name: str) -> Hook:
+        """Return the `hook(module, inputs, output)` that records the layer `name`."""
         return self._recording_hook(name, OutputMonitor._read)
 
     def _read(self, module: nn.Module, inputs: Any, output: Any) -> Any:
@@ -40,7 +58,16 @@ class OutputMonitor(BaseMonitor):
 
 
 class InputMonitor(BaseMonitor):
-    """Records `function_on_input(positional arguments)` before each chosen module runs."""
+    """Records the positional arguments of each selected module, before its forward.
+
+    Args:
+        net: The network to monitor.
+        instance: A module type or a tuple of types. By default, the type of `net`; or any type if
+            `names` is given.
+        function_on_input: Maps the tuple of arguments to what is recorded. A tuple of one is
+            unwrapped first.
+        **options: `names`, `max_records`, `detach` and `cpu`; see `BaseMonitor`.
+    """
 
     def __init__(
         self,
@@ -55,6 +82,7 @@ class InputMonitor(BaseMonitor):
             self.hooks.append(attach(module, before=self.create_hook(name)))
 
     def create_hook(self, name: str) -> Hook:
+        """Return the `hook(module, inputs)` that records the layer `name`."""
         return self._recording_hook(name, InputMonitor._read)
 
     def _read(self, module: nn.Module, inputs: Any) -> Any:
@@ -62,9 +90,16 @@ class InputMonitor(BaseMonitor):
 
 
 class AttributeMonitor(BaseMonitor):
-    """Records an attribute of each chosen module: before its forward if `pre_forward`, else after.
+    """Records an attribute of each selected module, at every call.
 
-    The attribute need not exist until then.
+    Args:
+        attribute_name: The attribute to read. It need not exist until it is first read.
+        pre_forward: True to read it before the forward, False to read it after.
+        net: The network to monitor.
+        instance: A module type or a tuple of types. By default, the type of `net`; or any type if
+            `names` is given.
+        function_on_attribute: Maps the attribute's value to what is recorded.
+        **options: `names`, `max_records`, `detach` and `cpu`; see `BaseMonitor`.
     """
 
     def __init__(
@@ -90,6 +125,7 @@ class AttributeMonitor(BaseMonitor):
             self.hooks.append(attach(module, hook) if pre_forward else attach(module, after=hook))
 
     def create_hook(self, name: str) -> Hook:
+        """Return the forward hook, or pre-hook, that records the layer `name`."""
         return self._recording_hook(name, lambda monitor, module, *_: monitor._read(name, module))
 
     def _read(self, name: str, module: nn.Module) -> Any:

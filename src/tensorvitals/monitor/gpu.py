@@ -21,17 +21,26 @@ _TAGS = {"utilization": ("utilization_percent", 1), "memory_used": ("memory_used
 
 
 class _AllGpus(Gpus):
-    """Numbered as nvidia-smi does, whatever CUDA_VISIBLE_DEVICES says."""
+    """All the machine's GPUs, numbered as by nvidia-smi, whatever CUDA_VISIBLE_DEVICES says."""
 
     def _visible(self, listed: str | None) -> list[Any]:
         return super()._visible(None)
 
 
 class GPUMonitor(threading.Thread):
-    """Every `interval` seconds, writes `utilization_{id}` (%) and `memory_used_{id}` (MiB).
+    """A daemon thread that records `utilization_{id}` (%) and `memory_used_{id}` (MiB).
 
-    They go to TensorBoard files in `log_dir/gpu_monitor`, or with no `log_dir` to stderr. With no
-    GPU the thread ends without a word. It does not keep the process alive.
+    With no GPU, the thread ends silently.
+
+    Args:
+        log_dir: TensorBoard files are written to `log_dir/gpu_monitor`. With None, the values are
+            printed to stderr.
+        gpu_ids: The GPUs to sample, numbered as by `nvidia-smi`.
+        interval: The seconds between samples.
+        start_now: Whether to start at once. Otherwise, call `start()`.
+
+    Raises:
+        UsageError: An argument is invalid.
     """
 
     def __init__(
@@ -60,10 +69,11 @@ class GPUMonitor(threading.Thread):
             self.start()
 
     def stop(self) -> None:
-        """End the thread now, not after the interval. `join()` waits for a write under way."""
+        """End the thread without waiting out the interval. `join()` waits for a running write."""
         self._stopping.set()
 
     def __enter__(self) -> "Self":
+        """Return the monitor, which is stopped and joined at the end of the `with` block."""
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -72,6 +82,7 @@ class GPUMonitor(threading.Thread):
             self.join()
 
     def run(self) -> None:
+        """Sample until stopped. This is the thread's body, which `start()` runs."""
         with contextlib.closing(_AllGpus()) as gpus:
             while not self._stopping.is_set() and (values := self._sample(gpus)):
                 try:

@@ -1,8 +1,8 @@
-"""Finds what a full backward hook would be given, from hooks on the nodes of the graph.
+"""Computes the arguments of a full backward hook from hooks on the autograd graph's nodes.
 
-Such a hook wraps a module's inputs and outputs, which forbids in-place ops on them and regroups
-the sums of gradients. Here an input's gradient is the sum of what the nodes made during the
-call send to it.
+A full backward hook wraps a module's inputs and outputs, which forbids in-place ops on them and
+changes the order in which gradients are summed. Here an input's gradient is instead the sum of what
+the nodes created during the call send to it.
 """
 
 import itertools
@@ -66,7 +66,7 @@ class _Input:
         return self._has_cached_cast and op(node) == "ToCopy" and self.is_at((operands(node)[0], 0))
 
     def is_behind(self, edge: Edge) -> bool:
-        """An in-place op on a view sends its gradient to the base."""
+        """Return whether `edge` leads to this view's base, where in-place ops send its gradient."""
         return edge == self._base_edge and version_of(self.tensor) != self._version
 
 
@@ -111,7 +111,8 @@ class GradHookInstaller:
     def _reporter(
         self, module: nn.Module, args: tuple[Any, ...], results: int, with_inputs: bool
     ) -> Hook:
-        # A stateful module holds its graph, and no collector sees a cycle through a graph.
+        # A stateful module holds its graph, and the garbage collector cannot see cycles through a
+        # graph.
         reference = weakref.ref(module)
         count = len(args)
         kinds = {
@@ -134,7 +135,8 @@ class GradHookInstaller:
     def _hook_output(
         self, call: MonitoredCall, position: int, tensor: Tensor, inputs: list[_Input]
     ) -> None:
-        node, index = edge = _edge(tensor)
+        edge = _edge(tensor)
+        node, index = edge
         passed = [one.position for one in inputs if one.tensor is tensor and one.edge == edge]
         number = node_number(node) if node else _LEAF
 
@@ -159,7 +161,7 @@ class GradHookInstaller:
     def _hook_base(
         self, call: MonitoredCall, position: int, view: Tensor, base: Tensor, inputs: list[_Input]
     ) -> None:
-        """A later in-place op drops a view's node from the graph, but not its base's."""
+        """Also hook a view's base, as a later in-place op drops the view's node from the graph."""
         node, index = _edge(base)
         number = node_number(node)
         geometry = ViewGeometry(view, base)
@@ -243,7 +245,7 @@ def _requiring_grad(values: tuple[Any, ...]) -> list[tuple[int, Tensor]]:
 
 
 def _hook_leaf_once(leaf: Tensor, hook: Hook) -> None:
-    """A leaf outlives the graph, and so would its hook."""
+    """Hook a leaf for one backward only, since a leaf and its hooks outlive the graph."""
 
     def once(gradient: Tensor) -> None:
         handle.remove()
@@ -253,7 +255,7 @@ def _hook_leaf_once(leaf: Tensor, hook: Hook) -> None:
 
 
 def _state(module: nn.Module) -> list[Tensor]:
-    """An input can also reach the loss through what the module keeps for its next call."""
+    """Return the tensors that a module keeps, through which an input can also reach the loss."""
     attributes = (item for inner in module.modules() for item in vars(inner).items())
     return tensor_leaves([value for name, value in attributes if not is_hook_table(name)])
 

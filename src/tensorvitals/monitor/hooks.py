@@ -1,4 +1,4 @@
-"""Puts a monitor's hook on a module, where copies, pickles and replays do not find it."""
+"""Attaches a monitor's hooks so that copies, pickles and replays of the module do not get them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ Hook = Callable[..., Any]
 def attach(
     module: nn.Module, before: Hook | None = None, after: Hook | None = None, always: bool = False
 ) -> hidden.HiddenHooks:
-    """The hooks get no kwargs. With `always`, `after` also runs when the forward raises."""
+    """Add forward hooks that get no kwargs. With `always`, `after` runs even if forward raises."""
     if isinstance(module, torch.jit.ScriptModule):
         raise UsageError(
             "A TorchScript module takes no hooks. Monitor the module it was made from."
@@ -38,7 +38,7 @@ def _guarded(hook: Any) -> Hook:
     @never_compiled
     def guarded(*arguments: Any) -> Any:
         if torch.compiler.is_compiling():
-            # A monitor needs real tensors, which costs a break in the graph.
+            # A monitor needs real tensors, which costs a graph break.
             return torch.compiler.disable(guarded)(*arguments)
         return None if is_replaying() else hook(*arguments)
 

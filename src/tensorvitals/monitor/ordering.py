@@ -14,7 +14,7 @@ from tensorvitals.torch_internals.monitoring import at_end_of_backward
 
 @dataclass
 class CallGradients:
-    """By position among the call's arguments and results."""
+    """One call's gradients, by position among its arguments and its results."""
 
     inputs: dict[int, Tensor] = field(default_factory=dict)
     outputs: dict[int, Tensor | None] = field(default_factory=dict)
@@ -37,12 +37,14 @@ class MonitoredCall:
 
 
 class _BackwardPass:
+    """The calls that have received gradients in one backward, and are not yet reported."""
+
     def __init__(self) -> None:
         self.gradients: dict[MonitoredCall, CallGradients] = {}
         self.waiting: list[MonitoredCall] = []
 
     def report_complete(self, node_number: int) -> None:
-        """Reporting early lets a function that reduces the gradients free them early."""
+        """Report the finished calls now, so that a function that reduces gradients frees them."""
         while self.waiting:
             call = self.waiting[-1]
             if call.first_node <= node_number or self.gradients[call].hooks_fired < call.hooks:
@@ -56,10 +58,10 @@ class _BackwardPass:
 
 
 class BackwardCollector:
-    """One monitor's calls in each backward that is running. Reentrant checkpoints nest them."""
+    """Collects one monitor's gradients for each running backward. Reentrant checkpoints nest."""
 
     def __init__(self) -> None:
-        # Only autograd holds them, so one that fails leaves nothing behind.
+        # Only autograd holds a pass strongly, so one that fails leaves nothing behind.
         self._running: weakref.WeakValueDictionary[int, _BackwardPass] = (
             weakref.WeakValueDictionary()
         )
@@ -68,13 +70,14 @@ class BackwardCollector:
     def update(
         self, call: MonitoredCall, node_number: int, store: Callable[[CallGradients], None]
     ) -> None:
-        """From a hook on the node of that number: have `store` add to the call's gradients."""
+        """Let `store` add to a call's gradients. A hook on node `node_number` calls this."""
         with self._lock:
             backward = self._running.get(backward_id())
             if backward is None:
                 for outer in list(self._running.values()):
                     outer.report_complete(-1)
-                backward = self._running[backward_id()] = _BackwardPass()
+                backward = _BackwardPass()
+                self._running[backward_id()] = backward
                 at_end_of_backward(backward.report_all)
             if call not in backward.gradients:
                 backward.gradients[call] = CallGradients()

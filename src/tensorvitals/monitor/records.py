@@ -1,4 +1,4 @@
-"""A list of records that keeps the positions of each layer's right as it is edited."""
+"""The list that holds a monitor's records."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -6,15 +6,16 @@ from typing import Any, SupportsIndex
 
 
 class RecordList(list[Any]):
-    """Subclasses of a monitor append to the list and to `by_name()` themselves, so both are plain.
+    """A list that tracks the positions of each layer's records as it is edited.
 
-    A record that is put in any other way belongs to no layer.
+    Monitor subclasses append to the list and to `by_name()` themselves, so both stay plain
+    containers. A record that is inserted in any other way belongs to no layer.
     """
 
     def __init__(self, records: Iterable[Any], positions: dict[str, list[int]]) -> None:
         super().__init__(records)
         self._positions = {name: list(own) for name, own in positions.items()}
-        self._shift = 0  # how many have left the front since the positions were right
+        self._shift = 0  # records removed from the front since the positions were renumbered
 
     def by_name(self) -> dict[str, list[int]]:
         if shift := self._shift:
@@ -39,7 +40,7 @@ class RecordList(list[Any]):
         return value
 
     def remove(self, value: Any) -> None:
-        # Tensors have no plain `==`, so look for the very object first.
+        # `==` on tensors is elementwise, so search by identity first.
         same = [at for at, record in enumerate(self) if record is value]
         del self[same[0] if same else self.index(value)]
 
@@ -81,13 +82,13 @@ class RecordList(list[Any]):
             return
         values = list(value)
         with self._names() as names:
-            if len(values) != len(names[index]):  # else each stands for the one that it replaces
+            if len(values) != len(names[index]):  # otherwise each inherits the layer it replaces
                 known = dict(zip(map(id, self), names, strict=True))
                 names[index] = [known.get(id(one)) for one in values]
             super().__setitem__(index, values)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Saved records load without this package."""
+        """Pickle as a plain list, so that saved records load without this package."""
         return list, (), None, iter(self)
 
     @contextlib.contextmanager

@@ -16,7 +16,7 @@ Names = Pattern | Iterable[Pattern] | None
 
 
 def select(net: nn.Module, instance: Instance, names: Names) -> list[tuple[str, nn.Module]]:
-    """A type that matches nothing is no error, as in SpikingJelly; a pattern that does is."""
+    """Return the matching modules. As in SpikingJelly a type may match none; a pattern may not."""
     if not isinstance(net, nn.Module):
         raise UsageError(f"net takes a torch.nn.Module, but got a {type(net).__name__}.")
     if instance is None:

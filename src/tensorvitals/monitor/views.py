@@ -1,4 +1,4 @@
-"""Reads a view's gradient out of its base's."""
+"""Extracts a view's gradient from the gradient of its base."""
 
 from torch import Tensor
 
@@ -6,13 +6,13 @@ from tensorvitals.torch_internals import unobserved, version_of
 
 
 class ViewGeometry:
-    """Where a view lies in its base. Holds the memory of neither."""
+    """The shape, strides and offset of a view within its base. It holds neither's memory."""
 
     def __init__(self, view: Tensor, base: Tensor) -> None:
         self._base = base.shape, base.stride()
         self._view = view.shape, view.stride(), view.storage_offset() - base.storage_offset()
         with unobserved():
-            # Shares the view's count of changes.
+            # This tensor shares the view's version counter.
             self._version_holder = view.detach()
             self._version_holder.data = view.new_empty(0)
         self._version = version_of(self._version_holder)

@@ -127,10 +127,26 @@ def defaults(
     validation_loss: str | Iterable[str] | None = None,
     **changes: bool | Mapping[str, Any],
 ) -> list[Rule]:
-    """Return the rules that a run has unless it is given others.
+    """Return new instances of the built-in rules, which a run uses unless it is given others.
 
-    Name a kind to switch it off or change it: `defaults(plateau=False, loss_spike={"sigmas": 30})`.
-    `loss` and `validation_loss` name those metrics, where their own names do not tell.
+    Args:
+        loss: The name of the training loss, or a list of names. By default it is the value given to
+            `backward` or, with no model, the shortest metric name that contains "loss".
+        validation_loss: The name of the validation loss, or a list of names. By default it is
+            chosen among the losses with "val", "eval" or "test" as a word in their name.
+        **changes: For a rule's kind, `False` to disable the rule, or a dict of its settings.
+
+    Returns:
+        A list for the `rules` argument of `watch`, `start` or `check`.
+
+    Raises:
+        UsageError: A kind or a setting is unknown, or a value is invalid.
+
+    Example:
+        ```python
+        rules = vitals.rules.defaults(plateau=False, loss_spike={"sigmas": 30})
+        vitals.watch(model, optimizer, rules=rules)
+        ```
     """
     classes = {rule.kind: rule for rule in BUILT_IN_RULES}
     for kind, change in changes.items():

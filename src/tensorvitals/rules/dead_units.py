@@ -1,4 +1,4 @@
-"""Layers that have gone silent: dead ReLUs, and spiking neurons that do not fire."""
+"""Detects layers that output only zeros: dead ReLUs, and spiking neurons that do not fire."""
 
 from collections.abc import Iterator
 
@@ -20,13 +20,13 @@ from tensorvitals.rules.engine.layer_rule import (
 )
 from tensorvitals.rules.engine.model_info import ModelInfo
 
-_SILENT = 0.999  # share of zeros
+_SILENT = 0.999  # fraction of zeros
 _NEARLY_SILENT = 0.99  # for a ReLU; spikes are often this sparse
 _NEGLIGIBLE = 1e-6  # of the largest gradient
 _MIN_VALUES = 16  # in a call; fewer may be a loss term or a flag
 _MIN_SAMPLES = 16  # of a unit
 _MIN_FIRINGS = 3  # of a unit that is alive, on average
-# These give zeros only because they were given zeros, or have zero weights.
+# These output zeros only if their input or their weights are zero.
 _PASSIVE = ("Dropout", "Identity", "Embedding", "Linear", "Conv", "Norm", "Pool", "latten", "Pad")
 _ADVICE = (
     "lower the learning rate or warm it up, and check the scale and bias of the layer's input. "
@@ -36,15 +36,26 @@ _ADVICE = (
 
 
 class DeadUnits(LayerRule):
-    """A layer in which `share` of the units give nothing but zeros for `steps`."""
+    """Reports a layer whose units have stopped firing.
+
+    A layer is dead if `share` of its units never fire, or 99.9% of its outputs are zero (99% for
+    ReLU). Per-unit activity is recorded only in the steps that take histograms, so a layer that
+    dies partly, late in a run, may be reported up to 128 steps later.
+
+    Args:
+        share: The fraction of a layer's units that must be dead.
+        steps: The number of consecutive recorded steps for which the condition must hold.
+    """
 
     kind = "dead_units"
     share: float = 0.9
     steps: int = 20
 
     def prepare(self) -> None:
-        self._silent, self._mostly, self._hidden = (StreakCounter(self.steps) for _ in range(3))
-        self._dead_fraction = np.zeros(0)  # when units were last looked at
+        self._silent = StreakCounter(self.steps)
+        self._mostly = StreakCounter(self.steps)
+        self._hidden = StreakCounter(self.steps)
+        self._dead_fraction = np.zeros(0)  # as of the latest per-unit record
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
         output = block.stats("output")
@@ -71,7 +82,7 @@ class DeadUnits(LayerRule):
 
         seen = block.trait(output, _may_feed_relu) & covered & output.present
         if hits := self._hidden.update(block.steps, self._is_cut_off(block, output, seen), seen):
-            # Backward stops at the last of them, which starves those before it.
+            # Backward stops at the last of these layers, so the earlier ones get no gradient.
             evidence = f"its output averaged {hits.at(output.mean)[-1]:.3g} and almost no "
             evidence += "gradient came back through the function that follows"
             yield self._describe(output, hits, -1, True, "feeds dead units", evidence)
@@ -91,7 +102,7 @@ class DeadUnits(LayerRule):
         return self._dead_fraction
 
     def _is_cut_off(self, block: Block, output: StatsGrid, seen: Mask) -> Mask:
-        """F.relu has no hook, but its input is negative and its gradient is zero."""
+        """Detect a dead F.relu, which has no hook, by its negative input and zero gradient."""
         is_negative = seen & ((output.mean < -output.std) | (output.max < 0))
         if not is_negative.any():
             return is_negative
@@ -99,7 +110,7 @@ class DeadUnits(LayerRule):
         gradient = block.beside(output, "output_grad")
         is_starved = gradient.zero_fraction >= self.share
         is_starved &= block.beside(output, "weight_grad").zero_fraction >= self.share
-        # The cut is here only if the next layer still gets a gradient.
+        # The gradient is blocked here only if the next layer still gets one.
         following = np.roll(gradient.rms, -1, 1)
         largest = np.fmax.reduce(gradient.rms, 1, keepdims=True)
         return np.asarray(is_negative & is_starved & ~(following <= _NEGLIGIBLE * largest))
@@ -116,7 +127,7 @@ class DeadUnits(LayerRule):
         names = hits.names(output)
         where = names[chosen]
         since = hits.since[chosen]
-        return self.sign(
+        return self.candidate(
             UNLESS_CONVERGED if is_certain else IF_STALLED,
             since,
             where,

@@ -1,4 +1,4 @@
-"""Data-parallel ranks that train on the same batches."""
+"""Detects data-parallel ranks that train on the same batches."""
 
 from collections.abc import Hashable, Iterator
 
@@ -9,7 +9,11 @@ from tensorvitals.rules.engine.cross_rank import CrossRankBlock, CrossRankRule, 
 
 
 class DuplicateData(CrossRankRule):
-    """Every input of the model is the same on two data-parallel ranks, for `steps` in a row."""
+    """Reports data-parallel ranks on which every input of the model is identical.
+
+    Args:
+        steps: The number of consecutive recorded steps for which the condition must hold.
+    """
 
     kind = "duplicate_data"
     steps: int = 5
@@ -28,7 +32,8 @@ class DuplicateData(CrossRankRule):
         names = np.array([series.name for series in inputs.series])
         own = names == ("" if "" in names else names[0])
         is_seen = np.asarray(inputs.present[:, own].any(1))
-        # With no optimizer to keep time, a validation pass with gradients on also makes steps.
+        # With no optimizer to mark the steps, a validation pass with gradients enabled also counts
+        # as steps.
         trained = gradient.present.any(1) | window.signals["weight_grad"].present.any(1)
         is_seen &= trained | ~trained.any()
         batches = inputs.fingerprint[:, own].sum(1).tolist()
@@ -40,11 +45,11 @@ class DuplicateData(CrossRankRule):
             for at, placement in enumerate(window.placements):
                 batch = batches[row][at]
                 rank = placement.rank
-                # Where the input is fixed, as a graph is, only the targets tell batches apart.
+                # If the input is fixed, as a graph is, only the targets distinguish batches.
                 is_fresh = self._last_batches.get(rank) != batch
                 self._last_batches[rank] = batch
                 targets = None if is_fresh else output_grads[row][at] or ("unknown", rank)
-                # With no wrapper to tell, ranks are data-parallel if they hold the same weights.
+                # Without a wrapper, ranks count as data-parallel if they hold the same weights.
                 peers = placement.data_peers
                 group = ("holding", weights[row][at] or rank) if peers is None else peers
                 keys.append((group, placement.stage, batch, targets) if is_seen[row, at] else at)
@@ -70,7 +75,7 @@ class DuplicateData(CrossRankRule):
 
 
 def _duplicate_ranks(window: CrossRankBlock, first_equal: list[int]) -> list[int]:
-    """Return the first ranks with one batch, passing over tensor-parallel peers, which share it."""
+    """Return the first ranks with the same batch, unless they are tensor-parallel peers."""
     placements = window.placements
     for at, first in enumerate(first_equal):
         if placements[at].batch != placements[first].batch:

@@ -1,4 +1,4 @@
-"""Gradients that are far too large or small. They are read before any clipping."""
+"""Detects gradients that are far too large or too small. They are read before any clipping."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -27,9 +27,14 @@ _STRIDE = 10
 
 
 class ExplodingGradient(LayerRule):
-    """A gradient norm that is too high in `steps` of 20.
+    """Reports a total gradient norm that is far above its usual level, or far above the loss.
 
-    That is `factor` times its usual level, or `limit` times the loss (taken as at least 1).
+    Args:
+        factor: The norm is too high if it is over this multiple of its usual level, and also over
+            `factor / 10`.
+        limit: The norm is also too high if it is over this multiple of the loss, which is taken as
+            at least 1.
+        steps: The number of steps, out of 20, in which the norm must be too high.
     """
 
     kind = "exploding_gradient"
@@ -52,7 +57,7 @@ class ExplodingGradient(LayerRule):
         is_finite = (total > 0) & ~((gradient.nans + gradient.infs) > 0).any(1)
         usual = self._usual(total[is_finite])
         loss = np.fmax(np.abs(block.at_steps(OBJECTIVE)), 1)
-        if np.isfinite(block.progress.first):  # where it runs away, the loss does too
+        if np.isfinite(block.progress.first):  # when gradients explode, the loss does too
             loss = np.fmin(loss, max(abs(block.progress.first), 1))
         # Gradients also grow a hundredfold when a network leaves a small initialisation.
         has_grown = (total > self.factor * usual) & (total > self.factor / 10)
@@ -72,7 +77,7 @@ class ExplodingGradient(LayerRule):
         self._count += len(total)
 
     def _usual(self, totals: Floats) -> float:
-        """As training converges gradients shrink, and to come back from there is no explosion."""
+        """Return the median norm, but at least the early one: regrowth after converging is fine."""
         if not self._history:
             self._history.extend(totals[:3].tolist())
         usual = float(np.median(self._history)) if self._history else np.nan
@@ -88,20 +93,25 @@ class ExplodingGradient(LayerRule):
         since = self._high_steps[0]
         where = gradient.series[norms.argmax()].name
         norm = "the norm of this rank's shards" if is_sharded else "the norm"
-        return self.sign(
+        return self.candidate(
             ALWAYS,
             since,
             where,
             f"Gradients explode in {where}, from step {since}",
             f"Before any clipping, {norm} reached {total:.3g}: {against}. "
-            f"This parameter has {(norms.max() / total) ** 2:.0%} of its square.",
+            f"This parameter has {(norms.max() / total) ** 2:.0%} of the squared norm.",
             "lower the learning rate or the initial scale there, or add normalisation. Clipping "
-            "limits the harm, but lets this layer drown out the others.",
+            "limits the damage, but this layer would still dominate the update.",
         )
 
 
 class VanishingGradient(LayerRule):
-    """Layers whose gradient norm stays under `ratio` times the largest layer's for `steps`."""
+    """Reports weight matrices whose gradient norm is tiny compared with the largest one's.
+
+    Args:
+        ratio: A gradient vanishes if its norm is under this fraction of the largest.
+        steps: The number of consecutive recorded steps for which the condition must hold.
+    """
 
     kind = "vanishing_gradient"
     ratio: float = 1e-4
@@ -136,7 +146,7 @@ class VanishingGradient(LayerRule):
         first = int(order[hits.columns].argmin())
         where = layers[first]
         since = hits.since.min()
-        return self.sign(
+        return self.candidate(
             # A side branch may be scaled down on purpose, as LayerScale does.
             UNLESS_CONVERGED if is_first else NEVER,
             since,

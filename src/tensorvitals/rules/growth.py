@@ -1,4 +1,4 @@
-"""Activations that run away, and updates that are too large for their weights."""
+"""Detects activations that grow without bound, and updates too large for their weights."""
 
 from collections.abc import Iterator
 
@@ -22,14 +22,17 @@ from tensorvitals.rules.engine.layer_rule import (
 )
 from tensorvitals.rules.engine.model_info import ModelInfo
 
-# A weight that starts at or near zero is held against a usual initial size.
+# A weight that starts at or near zero is treated as having this typical initial RMS.
 _SMALL_WEIGHT = 0.02
 
 
 class ActivationGrowth(LayerRule):
-    """An output whose RMS stays `factor` times over its recent low (or over 1) for `steps`.
+    """Reports a layer whose output's RMS has grown far above its recent minimum.
 
-    Attention logits are a product, so for queries and keys it is the RMS squared that counts.
+    Args:
+        factor: The limit, as a multiple of the recent minimum, which is taken as at least 1.
+            Attention logits are a product, so for queries and keys the growth is squared.
+        steps: The number of consecutive recorded steps for which the condition must hold.
     """
 
     kind = "activation_growth"
@@ -39,7 +42,8 @@ class ActivationGrowth(LayerRule):
     def prepare(self) -> None:
         self._baseline = RecentMinimum(floor=1)
         self._lowest = RecentMinimum(floor=1, rise_per_step=1)
-        self._grown, self._crept = StreakCounter(self.steps), StreakCounter(self.steps)
+        self._grown = StreakCounter(self.steps)
+        self._crept = StreakCounter(self.steps)
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
         output = block.stats("output")
@@ -50,7 +54,7 @@ class ActivationGrowth(LayerRule):
         seen = output.present & (block.matches(output, "output_grad") >= 0)
         seen &= self.covered(block, output)
         if hits := self._grown.update(block.steps, growth > self.factor, seen):
-            # A model's own output grows as it becomes sure, or to reach large targets.
+            # The model's own output grows as it becomes confident, or to reach large targets.
             last = layer_predicates.positions(block, output).argmax()
             is_hidden = not (growth[hits.rows[0], last] > self.factor**0.5)
             alarm_when = UNLESS_CONVERGED if is_hidden else IF_STALLED
@@ -80,7 +84,7 @@ class ActivationGrowth(LayerRule):
         column = hits.columns[first]
         power = 0.5 if is_attention[column] and not is_slow else 1
         limit = self.factor**power * max(before[column], 1)
-        return self.sign(
+        return self.candidate(
             alarm_when,
             since,
             where,
@@ -94,9 +98,13 @@ class ActivationGrowth(LayerRule):
 
 
 class UpdateSize(LayerRule):
-    """Updates whose RMS is over `ratio` times their weight matrix's, for `steps` in a row.
+    """Reports optimizer updates that are too large for their weight matrix.
 
-    Ten times that counts at once. The weight is taken at its recent low, as updates inflate it.
+    Args:
+        ratio: The limit for an update's RMS, as a fraction of the weight's. Large updates inflate a
+            weight, so its RMS is taken at its recent minimum, and as at least 0.02. A single update
+            over ten times the limit is enough.
+        steps: The number of consecutive recorded steps for which the condition must hold.
     """
 
     kind = "update_size"
@@ -104,7 +112,8 @@ class UpdateSize(LayerRule):
     steps: int = 5
 
     def prepare(self) -> None:
-        self._baseline, self._streaks = RecentMinimum(_SMALL_WEIGHT), StreakCounter(self.steps)
+        self._baseline = RecentMinimum(_SMALL_WEIGHT)
+        self._streaks = StreakCounter(self.steps)
         self._jumps = StreakCounter(1)
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
@@ -114,13 +123,13 @@ class UpdateSize(LayerRule):
         is_matrix = block.trait(update, layer_predicates.is_matrix)
         seen = is_matrix & update.present & self.covered(block, update)
         lasting = self._streaks.update(block.steps, ratios > self.ratio, seen)
-        # One such step can kill every unit, and then there is no second.
+        # One such step can kill every unit, after which there is no second large update.
         sudden = self._jumps.update(block.steps, ratios > 10 * self.ratio, seen)
         if hits := lasting or sudden:
             names = hits.names(update)
             worst = int(hits.at(ratios).argmax())
             where = "" if len(names) == is_matrix.sum() > 1 else names[worst]
-            yield self.sign(
+            yield self.candidate(
                 IF_SLOW if hits.at(ratios)[worst] > 3 * self.ratio else IF_STALLED,
                 hits.since.min(),
                 where,

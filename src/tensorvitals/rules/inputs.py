@@ -1,4 +1,4 @@
-"""What the model is fed: the same batch again and again, or values of the wrong size."""
+"""Detects problems in the model's inputs: a repeated batch, or badly scaled values."""
 
 from collections.abc import Iterator
 
@@ -20,14 +20,20 @@ from tensorvitals.rules.engine.layer_rule import (
 )
 from tensorvitals.rules.engine.model_info import ModelInfo
 
-_FRESH_STEPS = 5  # new batches in a row that show a loader at work
+_FRESH_STEPS = 5  # consecutive new batches that show that the loader works
 _FIRST_LAYERS = 3
 _MIN_VALUES = 16
 _ADVICE = "normalise the data to a mean near 0 and a standard deviation near 1."
 
 
 class RepeatedBatch(LayerRule):
-    """Every input of the model is the same, bit for bit, for `steps` in a row."""
+    """Reports a model whose inputs are bit-identical from step to step.
+
+    The finding is a warning if the batches varied earlier, and otherwise a note.
+
+    Args:
+        steps: The number of consecutive recorded steps for which the condition must hold.
+    """
 
     kind = "repeated_batch"
     steps: int = 20
@@ -53,7 +59,7 @@ class RepeatedBatch(LayerRule):
         if hits := self._streaks.update_one(steps, is_same, seen[seen]):
             since = hits.since[0]
             got_stuck = self._fresh_from is not None and self._fresh_from < since
-            yield self.sign(
+            yield self.candidate(
                 ALWAYS if got_stuck else NEVER,
                 since,
                 "",
@@ -62,14 +68,21 @@ class RepeatedBatch(LayerRule):
                 + (
                     "Before that, each step had a new batch."
                     if got_stuck
-                    else "That is right only if you train on one full batch, or reuse each."
+                    else "That is intended only in full-batch training, or if you reuse batches."
                 ),
                 "check that the loop takes a new batch: next(iter(loader)) starts again each time.",
             )
 
 
 class InputScale(LayerRule):
-    """An input that is blank, has an RMS over `large`, or no value over `small`, for `steps`."""
+    """Reports a model input that is constant, too large or too small.
+
+    Args:
+        large: An input is too large if its RMS is over this, and the first layers' outputs are
+            large too.
+        small: An input is too small if no absolute value reaches this.
+        steps: The number of consecutive recorded steps for which the condition must hold.
+    """
 
     kind = "input_scale"
     large: float = 20.0
@@ -77,7 +90,9 @@ class InputScale(LayerRule):
     steps: int = 5
 
     def prepare(self) -> None:
-        self._blank, self._large, self._small = (StreakCounter(self.steps) for _ in range(3))
+        self._blank = StreakCounter(self.steps)
+        self._large = StreakCounter(self.steps)
+        self._small = StreakCounter(self.steps)
         self._is_handled = np.zeros(0, bool)
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
@@ -102,7 +117,7 @@ class InputScale(LayerRule):
         is_large = seen & (inputs.rms > self.large)
         if is_large.any():
             shows = self._shows_in_first_layers(block, inputs)
-            # What was once large and did no harm is not to blame if those layers grow later.
+            # An input that was large without effect is not the cause if those layers grow later.
             self._is_handled = pad_columns(self._is_handled, len(inputs.series))
             self._is_handled |= (is_large & ~shows).sum(0) > (is_large & shows).sum(0)
             is_large &= shows & ~self._is_handled
@@ -121,17 +136,20 @@ class InputScale(LayerRule):
             yield self._describe(IF_SLOW, inputs, hits, "is tiny", evidence, advice)
 
     def _shows_in_first_layers(self, block: Block, inputs: StatsGrid) -> Mask:
-        """Token ids and time steps are large too, and some models scale their own input."""
+        """Return where the first layers' outputs are large too.
+
+        This excludes token ids and time steps, and models that scale their own input.
+        """
         output = block.stats("output")
         is_recurrent = block.trait(output, layer_predicates.is_recurrent)
         is_first = block.trait(output, layer_predicates.is_linear) | is_recurrent
-        # No size gets past a norm, or past an embedding unless another input goes around it.
+        # A norm hides the input's scale. So does an embedding, unless another input bypasses it.
         hides = _is_norm_or_embedding if _model_inputs(inputs).sum() == 1 else _is_norm
         is_first &= block.trait(output, hides).cumsum() == 0
         first = np.flatnonzero(is_first)[:_FIRST_LAYERS]
         size = np.fmax.reduce(output.rms[:, first], 1, initial=0)[:, None]
         shows = size > np.maximum(self.large / 4, inputs.rms / 20)
-        if is_recurrent[:1].any():  # its output is bounded, but pinned
+        if is_recurrent[:1].any():  # its output is bounded, but saturates
             shows |= (output.rms[:, :1] > 0.4) & np.array([s.slot == 0 for s in inputs.series])
         return np.asarray(shows)
 
@@ -147,7 +165,7 @@ class InputScale(LayerRule):
         where, _, slot, _ = inputs.series[hits.columns[0]]
         headline = f"Input {slot} of {module_label(where)} {what}, from step {hits.since[0]}"
         details = f"For {self.steps} steps in a row, {evidence}."
-        return self.sign(when, hits.since[0], where, headline, details, advice)
+        return self.candidate(when, hits.since[0], where, headline, details, advice)
 
 
 def _is_norm(model: ModelInfo, series: SeriesKey) -> bool:
@@ -159,6 +177,6 @@ def _is_norm_or_embedding(model: ModelInfo, series: SeriesKey) -> bool:
 
 
 def _model_inputs(inputs: StatsGrid) -> Mask:
-    """Mark the model's own inputs or, if only its parts are called, those of the first."""
+    """Select the model's inputs or, if only its submodules are called, those of the first."""
     names = np.array(inputs.names, str)
     return np.asarray(names == ("" if "" in inputs.names or not len(names) else names[0]))

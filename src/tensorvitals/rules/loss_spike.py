@@ -1,4 +1,4 @@
-"""A loss that jumps. It is judged as each value comes, before the optimizer can act on it."""
+"""Detects a sudden rise of the loss. Each value is checked before the optimizer acts on it."""
 
 import dataclasses
 import math
@@ -15,19 +15,21 @@ from tensorvitals.rules.engine.layer_rule import pad_columns
 from tensorvitals.rules.engine.loss_trend import ValidationLosses, training_loss
 from tensorvitals.rules.engine.rule import Names, Rule
 
-_WARM_UP_VALUES = 12  # before any is judged
-_LAG = 3  # the latest values are no part of what is usual: they may be the spike's own slope
-_EPISODE, _EPISODE_VALUES = 100, 10  # steps; and values, for a loss that is logged seldom
+_WARM_UP_VALUES = 12  # before the first value is checked
+_LAG = 3  # the latest values stay out of the baseline, as they may be the start of a spike
+_EPISODE = 100  # steps within which another spike counts as the same one
+_EPISODE_VALUES = 10  # the same in values, for a loss that is logged rarely
 _ADVERSARIAL_FACTOR = 8  # the losses of a GAN swing widely as each side gains the upper hand
-_MAX_EQUAL_SPIKES = 3  # after these, only one twice as high is news
+_MAX_EQUAL_SPIKES = 3  # after these, only a spike twice as high is reported
 _MAX_LOSSES_A_STEP = 256
 _STEPS_BEFORE = 10  # that a layer is compared with
-_MIN_EVALUATIONS, _MAX_EVALUATIONS = 8, 16  # that the next is compared with
+_MIN_EVALUATIONS = 8  # that the next one is compared with
+_MAX_EVALUATIONS = 16
 _GAN_WORDS = ({"g", "gen", "generator"}, {"d", "dis", "disc", "discriminator", "critic"})
 
 
 class _LossBaseline:
-    """The level and the noise of one loss."""
+    """Running estimates of one loss's level and noise."""
 
     def __init__(self) -> None:
         self.level = 0.0
@@ -38,11 +40,11 @@ class _LossBaseline:
         self.latest: deque[float] = deque()
 
     def noise(self) -> float:
-        """While a loss falls steeply it is always under its level, and only its jitter shows."""
+        """Return the noise. A steeply falling loss stays under its level, so only jitter counts."""
         return max(math.sqrt(self.variance), self.jitter)
 
     def update(self, value: float) -> float:
-        """Return how far the value that is now taken in lay above the level."""
+        """Add a value. Return how far the one added `_LAG` calls ago was above the level."""
         self.latest.append(value)
         if len(self.latest) <= _LAG:
             return 0.0
@@ -61,10 +63,21 @@ class _LossBaseline:
 
 
 class LossSpike(Rule):
-    """A loss that rises over its level by `sigmas` standard deviations.
+    """Reports a sudden rise of the training loss, or of a validation loss.
 
-    The rise must also be `rise` times the level and the first loss, and twice any recent rise.
-    A validation loss must treble, and is told only if the training loss had no spike.
+    The training loss is checked from its 16th value on. A rise must pass both thresholds below, and
+    be twice any recent rise. A validation loss is checked from its 9th value on. It must also
+    triple, and is reported only if the training loss had no spike. A GAN's losses must rise 8 times
+    as far relative to their level.
+
+    Args:
+        sigmas: The minimum rise, in standard deviations of the loss's noise.
+        rise: The minimum rise, as a fraction of the loss's level or of the first loss, whichever is
+            larger.
+        loss: The name of the training loss, or a list of names. By default it is the value given to
+            `backward` or, with no model, the shortest metric name that contains "loss".
+        validation_loss: The name of the validation loss, or a list of names. By default it is
+            chosen among the losses with "val", "eval" or "test" as a word in their name.
     """
 
     kind = "loss_spike"
@@ -74,7 +87,8 @@ class LossSpike(Rule):
     validation_loss: Names = None
 
     def prepare(self) -> None:
-        self._baselines: dict[int, _LossBaseline] = {}  # by place in the step: a GAN has two losses
+        # By index within the step: a GAN has two losses.
+        self._baselines: dict[int, _LossBaseline] = {}
         self._name: str | None = None
         self._loss_names: list[str] = []
         self._step = -1
@@ -170,7 +184,7 @@ class LossSpike(Rule):
             return math.inf
         is_adversarial = self._is_gan or (self._has_several_optimizers and len(self._baselines) > 1)
         return max(
-            # A few values can look quieter than they are.
+            # A small sample can underestimate the noise.
             self.sigmas * baseline.noise() * (1 + 10 / baseline.count),
             self.rise
             * max(abs(baseline.level), baseline.first)
@@ -178,7 +192,7 @@ class LossSpike(Rule):
         )
 
     def _is_tracked(self, name: str) -> bool:
-        """One loss is enough, and a spike in it is one finding."""
+        """Return whether `name` is the one loss that is tracked, so that a spike is one finding."""
         if name not in self._loss_names:
             self._loss_names.append(name)
             words = set().union(*map(words_of, self._loss_names))
@@ -199,7 +213,8 @@ class LossSpike(Rule):
         is_repeat = self._spikes >= _MAX_EQUAL_SPIKES and value < 2 * self._highest_spike
         if is_same_episode or is_repeat:
             return []
-        self._spikes, self._highest_spike = self._spikes + 1, max(self._highest_spike, value)
+        self._spikes += 1
+        self._highest_spike = max(self._highest_spike, value)
         is_objective = self._name == OBJECTIVE
         noise = baseline.noise()
         finding = self.finding(
@@ -207,8 +222,8 @@ class LossSpike(Rule):
             where="",
             micro_batch=self._index_in_step if is_objective else None,
             message=f"Loss spike at step {step}\n"
-            f"{'The loss' if is_objective else self._name} rose from about {baseline.level:.3g} to "
-            f"{value:.3g}. Its usual noise is {noise:.2g} (limit {self.sigmas:g} times that).",
+            f"{'The loss' if is_objective else self._name} rose from about {baseline.level:.3g} "
+            f"to {value:.3g}. Its usual noise is {noise:.2g} (limit {self.sigmas:g} times that).",
             advice="look at this step's batch and its targets. If the loss stays high or spikes "
             "again, lower the learning rate or clip the gradients.",
         )
@@ -224,7 +239,8 @@ class LossSpike(Rule):
             for column in np.flatnonzero((rms[row] > high + margin) | (rms[row] < low - margin)):
                 if self.covers(name := block.stats(signal).series[column].name):
                     return (
-                        f"The first to move was the {signal} of {module_label(name)}: its RMS went from "
-                        f"{(low[column] + high[column]) / 2:.3g} to {rms[row, column]:.3g}."
+                        f"The first to move was the {signal} of {module_label(name)}: "
+                        f"its RMS went from {(low[column] + high[column]) / 2:.3g} "
+                        f"to {rms[row, column]:.3g}."
                     )
         return "No input or layer changed much in size, which points to the targets."

@@ -1,4 +1,4 @@
-"""Memory that rises from step to step, and does not level off."""
+"""Detects memory use that rises from step to step and does not level off."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,15 +16,18 @@ from tensorvitals.rules.memory_messages import KEPT_GRAPHS_ADVICE, MemoryLimit, 
 _WARM_UP = 10  # steps
 _MAX_READINGS = 1024
 _WINDOWS = 6
-_LEAST_RISE, _LEAST_LAST_RISE = 0.3, 0.7  # of each window, beside the mean
-_NEAR = 10  # times the steps that it has grown for
+_LEAST_RISE = 0.3  # of each window, as a fraction of the mean rate
+_LEAST_LAST_RISE = 0.7  # the same, for the last two windows
+_NEAR = 10  # the limit is near if the headroom is under this many times the growth so far
 _LONG = 20  # times `steps`
-_GRAPHS_LOWER_BAR = 16  # kept graphs are a leak for certain, so this much less growth will do
+_GRAPHS_LOWER_BAR = 16  # kept graphs are a certain leak, so 1/16 of the growth is enough
 _MANY_GRAPHS = 50
-_TOO_MANY_GRAPHS = 200  # for any purpose, so memory need not rise evenly
+_TOO_MANY_GRAPHS = 200  # too many to be intended, so memory need not rise evenly
 
 
 class MemoryRise(NamedTuple):
+    """A steady rise of memory use. Levels and rates are in bytes."""
+
     since: int
     until: int
     start: float
@@ -35,7 +38,7 @@ class MemoryRise(NamedTuple):
 
 
 class MemoryFloor:
-    """The lowest reading of each stretch of steps. Peaks come and go, but a leak lifts the lows."""
+    """Tracks the lowest reading in each range of steps. Peaks vary, but a leak raises the floor."""
 
     def __init__(self) -> None:
         self._lows = np.empty((0, 3))  # step, time, bytes
@@ -51,9 +54,9 @@ class MemoryFloor:
         self._lows = lows
 
     def growth(self, min_steps: int, allow_uneven: bool = False) -> MemoryRise | None:
-        """Return the longest steady rise that lasts until now: a leak may begin at any step.
+        """Return the longest steady rise that lasts until now, as a leak may begin at any step.
 
-        `allow_uneven` allows an uneven one, as of a heap that takes memory in large pieces.
+        `allow_uneven` accepts a stepwise rise, as of a heap that grows in large chunks.
         """
         lows = self._lows
         while len(lows) >= _WINDOWS and (span := lows[-1, 0] - lows[0, 0]) >= min_steps:
@@ -73,7 +76,7 @@ class MemoryFloor:
         return None
 
     def has_levelled(self, growth: MemoryRise) -> bool:
-        """Whether it has stayed level for as long as it had grown, or has come down again."""
+        """Return whether memory has stayed level for as long as it had grown, or has dropped."""
         recent = self._lows[self._lows[:, 0] >= self._lows[-1, 0] - (growth.until - growth.since)]
         if recent[0, 0] < growth.until:
             return False
@@ -81,7 +84,7 @@ class MemoryFloor:
 
 
 def _lowest(readings: NDArray[np.float64], parts: int) -> NDArray[np.float64]:
-    """Return the lowest reading in each of so many equal spans of steps."""
+    """Split the steps into `parts` equal ranges, and return the lowest reading in each."""
     steps = readings[:, 0]
     part = (steps - steps[0]) * parts // (steps[-1] - steps[0] + 1)
     order = np.lexsort((readings[:, 2], part))
@@ -90,10 +93,17 @@ def _lowest(readings: NDArray[np.float64], parts: int) -> NDArray[np.float64]:
 
 
 class MemoryGrowth(Rule):
-    """Memory has risen steadily for `steps` or more, by `megabytes` and by `share` of itself.
+    """Reports host or GPU memory that rises steadily.
 
-    A cache that is filling looks the same. So the rule waits until graphs are seen to be kept, the
-    limit is near, or the rise has gone on for long or to the end of the run.
+    A cache that is filling looks like a leak. So the rule waits until autograd graphs are seen to
+    accumulate, the memory limit is near, or the rise has lasted 20 times `steps` or to the end of
+    the run.
+
+    Args:
+        steps: The minimum length of the rise.
+        megabytes: The minimum growth, in MiB. If graphs are kept, a sixteenth of the minimum is
+            enough.
+        share: The minimum growth, as a fraction of the memory in use when the rise began.
     """
 
     kind = "memory_growth"
@@ -106,7 +116,7 @@ class MemoryGrowth(Rule):
         self._limits: dict[str, Any] = {}
         self._graphs: list[Fact] = []
         self._reported: tuple[str, MemoryRise, Finding] | None = None
-        self._next_level = 0.0  # what had been told of, and has levelled off
+        self._next_level = 0.0  # after a reported rise levels off, the next must pass this
 
     def check(self, block: Block) -> Iterator[Finding]:
         for fact in block.facts:
@@ -121,7 +131,7 @@ class MemoryGrowth(Rule):
                 yield from self._evaluate(column, block)
         if self._reported is not None:
             column, growth, finding = self._reported
-            # While graphs still pile up, a level stretch is only a stair of the heap.
+            # While graphs still accumulate, a level period only means the heap has spare room.
             if self._floors[column].has_levelled(growth) and not self._accumulating_graphs(block):
                 self._reported = None
                 self._next_level = 2 * growth.now
@@ -146,7 +156,7 @@ class MemoryGrowth(Rule):
         grown = growth.now - growth.start
         span = growth.until - growth.since
         needed = max(self.megabytes * 2**20, self.share * growth.start)
-        # What each epoch takes and gives back is no growth.
+        # Memory that each epoch allocates and frees is not growth.
         beyond = growth.now - growth.earlier_high
         if (grown * _GRAPHS_LOWER_BAR if graphs else beyond) < needed:
             return
@@ -156,7 +166,7 @@ class MemoryGrowth(Rule):
             is_alarm = graphs or is_near or grown > growth.start
             finding = self.finding(
                 severity="warning" if is_alarm else "note",
-                step=block.last,  # not where it began, or it would outrank all that came since
+                step=block.last,  # not its first step, or it would outrank all later findings
                 where="",
                 message=_message(column, growth, limit, graphs),
                 advice=KEPT_GRAPHS_ADVICE
@@ -168,7 +178,7 @@ class MemoryGrowth(Rule):
                 yield finding
 
     def _leaked_graphs(self, block: Block) -> Fact | None:
-        """Return the latest count, if it is still rising and tells of a leak by itself."""
+        """Return the latest count of graphs, if it is rising and high enough to prove a leak."""
         latest = self._accumulating_graphs(block)
         return latest if latest and latest.data["count"] >= _TOO_MANY_GRAPHS else None
 
@@ -176,7 +186,7 @@ class MemoryGrowth(Rule):
         return self._kept_graphs(self._graphs[0].step, block.last) if self._graphs else None
 
     def _kept_graphs(self, since: int, until: int) -> Fact | None:
-        """Return the latest count, if the count has risen over these steps."""
+        """Return the latest count of graphs, if the count has risen over these steps."""
         along = {fact.step: fact for fact in self._graphs if fact.step >= since}
         if len(along) < 3:
             return None

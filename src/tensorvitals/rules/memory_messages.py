@@ -1,4 +1,4 @@
-"""What the two rules about memory say alike."""
+"""Advice and limit names that both memory rules use."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -15,12 +15,14 @@ _HOST_LIMITS = {
 
 
 class MemoryLimit(NamedTuple):
+    """A memory limit, with the name that messages give it."""
+
     bytes: int
     name: str
 
 
 def tightest_limit(limits: Mapping[str, Any], on_device: bool = False) -> MemoryLimit | None:
-    """`limits` is a `memory_limits` fact."""
+    """Return the lowest host or GPU limit in the data of a `memory_limits` fact."""
     names = {"device": "the GPU's memory"} if on_device else _HOST_LIMITS
     known = (MemoryLimit(limits[key], name) for key, name in names.items() if limits.get(key))
     return min(known, default=None)

@@ -1,4 +1,4 @@
-"""Parameters that should learn and do not: they have no gradient, or no optimizer."""
+"""Detects trainable parameters that get no gradient, or that no optimizer holds."""
 
 from collections.abc import Iterator
 
@@ -25,13 +25,20 @@ from tensorvitals.rules.engine.model_info import ModelInfo
 
 
 class NoGradient(LayerRule):
-    """A trainable part that runs, and gets no gradient for `steps` in a row."""
+    """Reports a trainable module that runs, but whose gradient is missing or all zero.
+
+    The rule also fires if the optimizer steps while no weight has a gradient.
+
+    Args:
+        steps: The number of consecutive recorded steps for which the condition must hold.
+    """
 
     kind = "no_gradient"
     steps: int = 20
 
     def prepare(self) -> None:
-        self._streaks, self._whole = StreakCounter(self.steps), StreakCounter(self.steps)
+        self._streaks = StreakCounter(self.steps)
+        self._whole = StreakCounter(self.steps)
         # For each weight, the fingerprints of all weights in the step in which it first appeared.
         self._first_fingerprints: list[NDArray[np.uint64]] = []
 
@@ -44,7 +51,7 @@ class NoGradient(LayerRule):
         gradient = block.beside(weight, "weight_grad")
         has_gradient_flow = gradient.zeros < gradient.count
         if block.model.sharded:
-            # A shard may be empty, or all unused rows. Its module's gradient is of the whole.
+            # A shard may be empty or hold only unused rows, so use the module's output gradient.
             reaching = block.beside(weight, "output_grad")
             is_cut_off = reaching.zeros == reaching.count
             is_shard = block.trait(weight, layer_predicates.is_sharded)
@@ -71,13 +78,13 @@ class NoGradient(LayerRule):
         yield from self._none_at_all(block)
 
     def _none_at_all(self, block: Block) -> Iterator[Candidate]:
-        """Gradients may just be out of sight, so the weights must be seen to stand still too."""
+        """Check for no gradient at all. One may be unrecorded, so the weights must not move."""
         update = block.stats("update")
         has_none = ~block.stats("weight_grad").present.any(1) & (block.at_steps(GRAD_NORM) == 0)
         has_none &= ~block.stats("output_grad").present.any(1) & ~(update.rms > 0).any(1)
         has_stepped = np.asarray(update.present.any(1))
         if hits := self._whole.update_one(block.steps, has_none, has_stepped):
-            yield self.sign(
+            yield self.candidate(
                 UNLESS_CONVERGED,
                 hits.since[0],
                 "",
@@ -95,7 +102,7 @@ class NoGradient(LayerRule):
         parts = block.model.parts(names)
         order = layer_predicates.positions(block, weight)
         order_of = dict(zip(names, order[hits.columns].tolist(), strict=True))
-        # A module's own parameters have no place in the order if it was its children that ran.
+        # A container's own parameters have no position in the forward order.
         containers = {owner(name) for name in block.stats("output").names if name}
         ran = {
             part: min(places)
@@ -109,12 +116,12 @@ class NoGradient(LayerRule):
         is_cut = is_first or (is_midway and not _is_unused_output(block, row, where))
         alarm_when = UNLESS_CONVERGED if is_zero else ALWAYS
         is_intended = not block.model.optimizers or self._is_copy(weight, hits, has_gradient_flow)
-        return self.sign(
+        return self.candidate(
             alarm_when if is_cut and not is_intended else NEVER,
             hits.since.min(),
             where,
             f"No gradient reaches {module_label(where)}, from step {hits.since.min()}",
-            f"It is trainable, but in {self.steps} steps in a row its gradient was "
+            f"It is trainable, but for {self.steps} steps in a row its gradient was "
             f"{'exactly zero' if is_zero else 'missing'} while other layers got theirs. "
             f"{also_affected(parts, where)}",
             "look between it and the loss for detach(), no_grad(), .data, .item(), argmax, round "
@@ -122,7 +129,7 @@ class NoGradient(LayerRule):
         )
 
     def _is_copy(self, weight: StatsGrid, hits: StreakHits, has_gradient_flow: Mask) -> bool:
-        """A teacher or target network begins as the twin of a part that does learn."""
+        """Detect a teacher or target network, which starts as a copy of a trained module."""
         varied = hits.columns[hits.at(weight.std) > 0]
         fingerprints = self._first_fingerprints
         return len(varied) > 0 and all(
@@ -133,7 +140,7 @@ class NoGradient(LayerRule):
 
 
 def _is_unused_output(block: Block, row: int, part: str) -> bool:
-    """Whether a module around the part returns something unused, as with a spare head."""
+    """Return whether a module that contains `part` returns an unused output, like a spare head."""
     output = block.stats("output")
     has_gradient = block.beside(output, "output_grad").present[row]
     around = np.isin(output.names, list(lineage(part))[1:]) & output.present[row]
@@ -142,7 +149,11 @@ def _is_unused_output(block: Block, row: int, part: str) -> bool:
 
 
 class NotOptimized(LayerRule):
-    """A parameter that gets gradients for `steps`, but that nothing holds or moves."""
+    """Reports a parameter that gets gradients, but is in no optimizer and does not change.
+
+    Args:
+        steps: The number of consecutive recorded steps for which the condition must hold.
+    """
 
     kind = "not_optimized"
     steps: int = 20
@@ -157,7 +168,7 @@ class NotOptimized(LayerRule):
         if not has_no_optimizer.any():
             self._streaks = StreakCounter(self.steps)
             return
-        # An optimizer that is not watched, or an update by hand, shows in the weight.
+        # An unwatched optimizer or a manual update would change the weight's fingerprint.
         fingerprints = block.beside(gradient, "weight").fingerprint
         earlier = np.vstack(
             [pad_columns(self._last_fingerprints, fingerprints.shape[1]), fingerprints[:-1]]
@@ -177,18 +188,19 @@ class NotOptimized(LayerRule):
         head = next((name for name in reversed(model.types) if name in owners), "")
         is_linear_probe = bool(held) and all(is_within(name, head) for name in held)
         is_linear_probe &= len(names) > len(held) and not model.foreign_tensors
-        return self.sign(
+        return self.candidate(
             NEVER if is_linear_probe and model.once_frozen.isdisjoint(names) else ALWAYS,
             since,
             where,
             f"No optimizer holds {module_label(where)}, from step {since}",
-            f"It got gradients in {self.steps} steps, and has not changed. {also_affected(parts, where)}",
-            f"The optimizer holds {model.foreign_tensors} tensors that are not in the model: was a layer "
-            "replaced after it was built?"
+            f"It got gradients in {self.steps} steps, and has not changed. "
+            f"{also_affected(parts, where)}",
+            f"The optimizer holds {model.foreign_tensors} tensors that are not in the model: "
+            "was a layer replaced after it was built?"
             if model.foreign_tensors
             else "",
             "build the optimizer from model.parameters() once the model is complete, or use "
-            "add_param_group. To freeze a part, call requires_grad_(False) on it.",
+            "add_param_group. To freeze a module, call requires_grad_(False) on it.",
         )
 
 

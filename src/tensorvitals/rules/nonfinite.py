@@ -23,10 +23,15 @@ _COLLAPSE = 256  # eight halvings
 
 
 class NonFinite(Rule):
-    """Reports each place that produces NaN or Inf, once.
+    """Reports each location that produces NaN or Inf, once, and a loss scale that collapses.
+
+    The finding is an error if the value reached the loss, a gradient, a buffer or a weight in
+    training. A value that later code removed gives a warning or a note, and masked scores give
+    nothing.
 
     Args:
-        min_scale: The loss scale has collapsed when it is below this, and far below its peak.
+        min_scale: `GradScaler`'s loss scale has collapsed when it is below this, and at most 1/256
+            of its peak.
     """
 
     kind = KIND
@@ -73,16 +78,16 @@ class NonFinite(Rule):
         else:
             self._last_harmful_step = step
         if event.arrival is not None and "error" in self._reported.values():
-            return  # the ranks are passing it back and forth
+            return  # it is still propagating between ranks
         if severity := self._severity(step, event):
             yield from self._once(step, severity, event)
 
     def _severity(self, step: int, event: NonFiniteEvent) -> str | None:
         if event.reached is not None:
             return _severity_if_harmful(event)
-        # From here on, later code removed it before it did any harm.
+        # In the remaining cases, later code removed the value before it had any effect.
         if event.phase == "backward":
-            # A scaler's skip is routine, unless it has an op at fault without the scale too.
+            # A step that the scaler skips is routine, unless an op also fails without the scale.
             if not event.overflowed or event.postponed:
                 return "note"
             return "warning" if event.op else None
@@ -108,7 +113,7 @@ class NonFinite(Rule):
             harmless_step, harmless = self._last_harmless
             if harmless_step == step and harmless.phase != "backward":
                 event = harmless
-        # The loss that was trained on may have been finite all the same.
+        # The loss given to backward may still have been finite.
         if is_validation(name) or self._last_finite.get(OBJECTIVE) == step:
             severity = "warning" if was_finite else "note"
         else:
@@ -124,7 +129,7 @@ class NonFinite(Rule):
 
 
 def finding_before_replay(step: int, event: NonFiniteEvent) -> Finding:
-    """Return the finding that stands if the process is killed during the replay."""
+    """Return the finding that is kept if the process is killed during the replay."""
     return finding_of(step, "note" if event.reached is None else _severity_if_harmful(event), event)
 
 

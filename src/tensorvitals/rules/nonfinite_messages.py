@@ -1,4 +1,4 @@
-"""Words the message and the advice for a NaN or Inf."""
+"""Builds the message and the advice of a NaN or Inf finding."""
 
 from pathlib import PurePath
 from typing import Any
@@ -11,7 +11,7 @@ _FIXES = {
     ("softmax", "log_softmax"): "leave every row a key to attend to (itself, say), or mask with "
     "torch.finfo(dtype).min in place of -inf.",
     ("log", "log2", "log10", "log1p"): "add a small epsilon inside the log, or use log_softmax.",
-    ("div", "rsqrt", "reciprocal", "remainder", "fmod"): "keep the divisor from zero with an "
+    ("div", "rsqrt", "reciprocal", "remainder", "fmod"): "keep the divisor away from zero with an "
     "epsilon or clamp_min.",
     ("std", "var"): "pass correction=0, or drop a last batch of one sample with drop_last=True.",
     ("sqrt", "pow", "atan2"): "keep its operand above zero, with an epsilon or clamp_min.",
@@ -28,7 +28,7 @@ _BY_PHASE = {
     "torch.where whose unused branch is not finite.",
     "optimizer": "keep the weights in float32 and use autocast, or raise the optimizer's eps; "
     "also check the learning rate and any code that edits gradients or weights.",
-    None: "watch with every=1 and all signals, to see where it is born.",
+    None: "watch with every=1 and all signals, to find its origin.",
 }
 
 
@@ -58,7 +58,7 @@ def advice(event: NonFiniteEvent) -> str:
     if event.count is None and event.reached == "metric":
         return "check the data and the learning rate at this step, and how this value is computed."
     if event.claim in ("received", "unsure"):
-        return "`tensorvitals report` names the rank that made it, if every rank is watched."
+        return "`tensorvitals report` names the rank that produced it, if every rank is watched."
     if event.layers_unrecorded or event.layers_compiled:
         return "to see where, record every step and layer: every=1, and inside_compiled=True."
     if event.nonfinite_state:
@@ -131,14 +131,14 @@ def _origin(event: NonFiniteEvent) -> str:
 
 
 def _at_fault(event: NonFiniteEvent) -> list[str]:
-    """The line and the op where a replay found them, and else what capture saw."""
+    """Return the source line and the op if a replay found them, or else the recorded evidence."""
     if event.op is None:
         return [_evidence(event)]
     lines = [event.explanation or f"The op is {event.op}."]
     if source := event.source:
         lines.insert(0, f"{PurePath(source).name}   {event.code}".strip())
     if event.resurfaced:
-        lines.append("The forward threw that away, but backward multiplies it by zero: NaN.")
+        lines.append("The forward discarded that value, but backward multiplies it by zero: NaN.")
     return lines
 
 
@@ -152,7 +152,7 @@ def _evidence(event: NonFiniteEvent) -> str:
     if event.layers_compiled:
         return "The layers inside it were not seen, as under torch.compile."
     if event.phase is None:
-        return "It came about in a step or signal that was not recorded."
+        return "It originated in a step or signal that was not recorded."
     if event.nonfinite_state:
         return "It was there before this step began."
     if event.phase == "input":
@@ -162,20 +162,20 @@ def _evidence(event: NonFiniteEvent) -> str:
         return f"Backward gave finite gradients, but {amount} of the weight are no longer finite."
     if event.phase == "backward":
         of = name if signal == "weight_grad" else f"the output of {name}"
-        return f"The loss was finite. The first bad gradient is that of {of}: {amount}."
+        return f"The loss was finite. The first non-finite gradient is that of {of}: {amount}."
     if event.in_loss:
         return "No watched layer gave NaN or Inf."
     if signal == "buffer":
         return f"Its output was finite, but {amount} of {name} are not."
     if signal == "input":
-        return f"Its own code made it, and passed it to {name}: {amount}."
-    return f"Its inputs were sound, but {amount} of its output are not finite."
+        return f"Its own code produced it, and passed it to {name}: {amount}."
+    return f"Its inputs were finite, but {amount} of its output are not finite."
 
 
 def _consequence(event: NonFiniteEvent) -> str:
-    """Reaching the loss or the gradients is what a reader assumes, and goes without saying."""
+    """Say what the value affected, unless that is the loss or the gradients, as readers assume."""
     if event.reached == "buffer":
-        return f"Validation will use the damaged {event.buffer}."
+        return f"Validation will use the non-finite {event.buffer}."
     if event.reached == "metric":
         return f"It reached the logged {event.metric}."
     if event.phase == "optimizer":
@@ -186,13 +186,13 @@ def _consequence(event: NonFiniteEvent) -> str:
         if event.op is None:
             return "GradScaler skipped the step. Only a replay can tell if it was a plain overflow."
         return "GradScaler took it for an overflow and skipped the step, but no scale would help."
-    return "No weight was harmed: later code removed it, or the step made no use of it."
+    return "No weight was affected: later code removed it, or the step made no use of it."
 
 
 def _cause(event: NonFiniteEvent) -> str:
     parts = []
     if event.passes_in == "float32":
-        parts.append("It is a matter of precision: it passes in float32.")
+        parts.append("Likely a precision problem: it passes in float32.")
     if event.samples and event.phase != "input":
         parts.append(f"It comes from the data: {_samples(event)}.")
     elif event.previous_passes:
@@ -201,7 +201,7 @@ def _cause(event: NonFiniteEvent) -> str:
         parts.append("The previous batch passes with the same weights.")
     elif event.previous_passes is False:
         parts.append(
-            "The previous batch fails too: it is in the weights, the state or the random numbers."
+            "The previous batch fails too: the cause is in the weights, state or random numbers."
         )
     if event.passes_in == "float64":
         parts.append("It passes in float64.")

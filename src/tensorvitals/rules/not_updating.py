@@ -1,4 +1,4 @@
-"""Weights that the optimizer holds and does not move."""
+"""Detects weights that an optimizer holds but does not change."""
 
 from collections.abc import Iterator
 
@@ -22,9 +22,15 @@ from tensorvitals.rules.engine.model_info import ModelInfo
 
 
 class NotUpdating(LayerRule):
-    """Weights that get gradients and stand still for `steps`.
+    """Reports weights that get gradients but do not change.
 
-    In 16 bits that means that `share` of the values with a gradient do not move.
+    The rule covers a learning rate of 0, an optimizer that never steps, and updates that 16-bit
+    weights round away.
+
+    Args:
+        steps: The number of consecutive recorded steps for which the condition must hold.
+        share: For float16 and bfloat16 weights, the fraction of the values with a gradient that
+            must stay unchanged.
     """
 
     kind = "not_updating"
@@ -32,7 +38,9 @@ class NotUpdating(LayerRule):
     share: float = 0.9
 
     def prepare(self) -> None:
-        self._whole, self._groups, self._rounded = (StreakCounter(self.steps) for _ in range(3))
+        self._whole = StreakCounter(self.steps)
+        self._groups = StreakCounter(self.steps)
+        self._rounded = StreakCounter(self.steps)
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
         update = block.stats("update")
@@ -68,12 +76,12 @@ class NotUpdating(LayerRule):
 
     def _all_unchanged(self, block: Block, hits: StreakHits, is_paused: bool) -> Candidate:
         rates = [block.at_steps(n)[hits.rows[0]] for n in block.metric_names if _is_rate(n)]
-        return self.sign(
+        return self.candidate(
             ALWAYS if is_paused else UNLESS_CONVERGED,
             hits.since[0],
             "",
             f"The weights have stopped moving, from step {hits.since[0]}",
-            f"For {self.steps} steps in a row there were gradients, and no update to speak of. "
+            f"For {self.steps} steps in a row there were gradients, but almost no update. "
             + (f"The learning rate is {np.fmax.reduce(rates):.3g}." if rates else ""),
             "check the schedule: one given in epochs must not be stepped at every batch."
             if is_paused
@@ -84,12 +92,13 @@ class NotUpdating(LayerRule):
     def _paused_group(self, block: Block, update: StatsGrid, hits: StreakHits) -> Candidate:
         parts = block.model.parts(hits.names(update))
         where = next(iter(parts))
-        return self.sign(
-            NEVER,  # a way to freeze a part for a while
+        return self.candidate(
+            NEVER,  # a common way to freeze layers for a while
             hits.since.min(),
             where,
             f"The learning rate of {module_label(where)} is 0, from step {hits.since.min()}",
-            f"It has been for {self.steps} steps, while others train. {also_affected(parts, where)}",
+            f"It has been 0 for {self.steps} steps, while other layers train. "
+            f"{also_affected(parts, where)}",
             "if it is meant to learn, check its parameter group and the schedule.",
         )
 
@@ -99,7 +108,7 @@ class NotUpdating(LayerRule):
         names = hits.names(update)
         worst = int(lost.argmax())
         where = names[worst]
-        return self.sign(
+        return self.candidate(
             ALWAYS,
             hits.since[worst],
             where,
@@ -115,7 +124,7 @@ class NotUpdating(LayerRule):
         backwards = len(block.metric(OBJECTIVE)[0])
         has_stepped = block.first != block.last or any(map(_is_rate, block.metric_names))
         if block.model.optimizers and not has_stepped and backwards >= self.steps:
-            yield self.sign(
+            yield self.candidate(
                 ALWAYS,
                 block.first,
                 "",

@@ -1,4 +1,4 @@
-"""An allocation that failed: where, what filled the memory, and which of the usual causes it is."""
+"""Explains a failed allocation: its location, what filled the memory, and the likely cause."""
 
 import math
 from pathlib import PurePath
@@ -21,7 +21,11 @@ _LESS_ACTIVATION = (
 
 
 class OutOfMemory(Rule):
-    """An error if the run ended with it. All that a script catches and gets past are one note."""
+    """Reports an allocation that failed, with its location and likely cause.
+
+    The finding is an error if the failure ended the run. All the failures that the script catches
+    and recovers from share one note.
+    """
 
     kind = "out_of_memory"
 
@@ -78,7 +82,7 @@ def diagnose(failure: Failure) -> tuple[str, str]:
         if not failure["has_gradients"]:
             return "This validation batch is too large.", "validate in smaller batches."
         return (
-            "This batch is too large: smaller ones have fitted.",
+            "This batch is too large: smaller ones fitted.",
             "cap the batch's size or its sequences' length, or split it and accumulate gradients.",
         )
     if failure["graphs"] >= _MANY_GRAPHS:
@@ -89,12 +93,12 @@ def diagnose(failure: Failure) -> tuple[str, str]:
     is_early = failure["steps_done"] < 2  # the second step is the first with the optimizer's state
     if is_early and (failure["phase"] == "optimizer" or state > parts["activations"] + asked):
         return (
-            f"The model has not fitted: weights, gradients and optimizer state need {size(state)}"
+            f"The model does not fit: weights, gradients and optimizer state need {size(state)}"
             " (estimated), whatever the batch.",
             "shard it (FSDP), freeze layers, use 16-bit weights, or an optimizer with less state.",
         )
     if is_early and failure["has_gradients"]:
-        return "The activations of a batch of this size have not fitted.", _LESS_ACTIVATION
+        return "The activations of a batch of this size do not fit.", _LESS_ACTIVATION
     if limit is not None and asked > limit.bytes:
         return "This one tensor could never fit.", "check the shapes at that line for a broadcast."
     if not has_trained:
@@ -172,5 +176,5 @@ def _parts(failure: Failure) -> list[str]:
 def _outcome(latest: Failure) -> str:
     count: int = latest["count"]
     times = f"It has happened {count:,} times, last at step {latest['at']}. " * (count > 1)
-    recovered = "The script caught it and went on." if latest["outcome"] == "recovered" else ""
+    recovered = "The script caught it and continued." if latest["outcome"] == "recovered" else ""
     return (times + recovered).strip()

@@ -1,4 +1,4 @@
-"""A validation loss that rises while the training loss falls."""
+"""Detects a validation loss that rises while the training loss falls."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -15,8 +15,19 @@ _MAX_NAMED = 5
 
 
 class Overfitting(Rule):
-    """A validation loss that is `rise` over its best in `evaluations` in a row, while the
-    training loss has gone on falling. It becomes a note if that best is beaten after all."""
+    """Reports a validation loss that rises while the training loss keeps falling.
+
+    The finding becomes a note if `evaluations` later values in a row beat the earlier best.
+
+    Args:
+        rise: The minimum rise over the best validation loss, as a fraction of that best or of the
+            improvement so far, whichever is larger. The rise must also be four times the noise.
+        evaluations: The number of consecutive evaluations that must be that high.
+        loss: The name of the training loss, or a list of names. By default it is the value given to
+            `backward` or, with no model, the shortest metric name that contains "loss".
+        validation_loss: The name of the validation loss, or a list of names. By default it is
+            chosen among the losses with "val", "eval" or "test" as a word in their name.
+    """
 
     kind = "overfitting"
     rise: float = 0.1
@@ -49,7 +60,7 @@ class Overfitting(Rule):
             return
         lowest = values.min()
         if values[-self.evaluations :].min() - lowest <= self.rise * max(lowest, 0):
-            return  # as for nearly every block, and all that follows can only ask for more
+            return  # the common case; the tests below are only stricter
         # Of many noisy values the lowest is luck, so the best is that of a running mean.
         width = max(1, len(values) // 10)
         smooth = np.convolve(values, np.ones(width) / width, "valid")
@@ -58,8 +69,8 @@ class Overfitting(Rule):
         latest = values[-max(self.evaluations, width) :]
         now = min(values[-self.evaluations :].min(), latest.mean())
         noise = np.median(np.abs(np.diff(values, 2))) * 0.6  # as a standard deviation
-        # Near zero, a rise of a tenth means nothing beside all that was gained. In a log by
-        # epochs, much of that came before the first evaluation, and shows in the training loss.
+        # Near zero, a 10% rise is negligible compared with the total improvement. In a per-epoch
+        # log, much of that came before the first evaluation, and shows only in the training loss.
         start = self._training.between(-np.inf, steps[0])[-1:].max(initial=values[0])
         least = max(self.rise * max(abs(best), start - best), 4 * noise)
         reach = max((steps[-1] - steps[at]) / 4, np.diff(steps).min())

@@ -1,4 +1,4 @@
-"""The course of the loss. These need no model, and take sparse steps and gaps."""
+"""Detects a loss that does not fall. This needs no model, and accepts sparse steps and gaps."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ _MIN_POINTS = 40
 
 
 class MetricHistory:
-    """One metric over the whole run. Past a limit, the older half is averaged in pairs."""
+    """One metric over the whole run. Past a size limit, the older half is averaged in pairs."""
 
     def __init__(self) -> None:
         self.name: str | None = None
@@ -23,7 +23,7 @@ class MetricHistory:
         self.values = np.zeros(0)
 
     def update(self, block: Block, name: str | None) -> int:
-        """Keep to the first name that is given. Return the number of new points."""
+        """Add a block's values, always of the first name given. Return the number of new points."""
         self.name = self.name or name
         steps, values = block.curve(self.name)
         is_new = steps > self.steps[-1:].max(initial=-1)
@@ -38,7 +38,16 @@ class MetricHistory:
 
 
 class Plateau(Rule):
-    """A loss that fell by under `fall` of itself over half the run, and at least `steps`."""
+    """Reports a training loss that has been flat for the whole run, or for its later half.
+
+    A loss that never fell gives a warning, and one that has stopped falling gives a note.
+
+    Args:
+        steps: The minimum length of the flat period.
+        fall: The loss is flat if it changed by less than this fraction of itself.
+        loss: The name of the training loss, or a list of names. By default it is the value given to
+            `backward` or, with no model, the shortest metric name that contains "loss".
+    """
 
     kind = "plateau"
     steps: int = 200
@@ -64,7 +73,7 @@ class Plateau(Rule):
         if last - first + 1 < self.steps or block.progress.state == CONVERGED:
             return
         if self._is_flat(curve.values) and self._never_fell(curve.values):
-            # A resumed run may have converged, and the losses of a contest stay level.
+            # A resumed run may have converged already, and adversarial losses stay level.
             is_sole = bool(self.loss) or curve.name == OBJECTIVE or len(self._loss_names) == 1
             is_fresh = self._first_step < self.steps / 2
             is_fault = is_sole and is_fresh and block.progress.state == STALLED
@@ -75,7 +84,7 @@ class Plateau(Rule):
             yield self._describe((first + last) // 2, "note", never_fell=False)
 
     def _is_flat(self, values: Floats) -> bool:
-        """Whether the change is too small, and the noise could not hide one much larger."""
+        """Return whether the change is small, and the noise could not hide a much larger one."""
         if len(values) < _MIN_POINTS or values.min() <= 0:
             return False
         quarter = len(values) // 4
@@ -87,7 +96,7 @@ class Plateau(Rule):
         return bool(change < limit and change + 2 * error < 2 * limit)
 
     def _never_fell(self, values: Floats) -> bool:
-        """An easy task may be over within the first few steps."""
+        """Compare with the very first value, since an easy task may converge in a few steps."""
         level = values[len(values) // 2 :]
         return bool(values[0] - level.mean() < 3 * level.std() + 0.1 * level.mean())
 

@@ -1,4 +1,4 @@
-"""Replicas that should be identical and are not, and shards that should differ and do not."""
+"""Detects replicas that have diverged, and shards that were initialised identically."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -26,22 +26,25 @@ _MIN_VALUES = 16
 
 @dataclass
 class _DriftStreak:
-    """Steps in a row in which some replica was apart."""
+    """Consecutive steps in which some replica differed."""
 
     since: int
     names: list[str]
     is_widespread: bool
-    ranks: list[int]  # the odd ones out
+    ranks: list[int]  # those that differ from the majority
     reference: int
     length: int = 0
     certain_length: int = 0
 
 
 class ReplicaDrift(CrossRankRule):
-    """Copies of a weight that differ for `steps` in a row, or shards that began with equal bits.
+    """Reports copies of a weight that differ between ranks, or shards initialised identically.
 
-    Replicas that no wrapper keeps together, and whose gradients differ, may be averaged now and
-    then. They count once they have been apart for `patience` steps, or until the end.
+    Args:
+        steps: The number of consecutive recorded steps in which the copies must differ.
+        patience: Replicas that no wrapper synchronises, and whose gradients differ, may be averaged
+            periodically. They are reported only after differing for this many steps, or until the
+            end of the run.
     """
 
     kind = "replica_drift"
@@ -90,9 +93,10 @@ class ReplicaDrift(CrossRankRule):
                 self._has_resynced |= self._streak is not None
                 self._streak = None
                 continue
-            streak = self._streak = self._streak or _start_streak(
+            streak = self._streak or _start_streak(
                 window, row, has_drifted, is_widespread, reference
             )
+            self._streak = streak
             streak.length += 1
             streak.certain_length = streak.certain_length + 1 if is_certain[row].any() else 0
             step = window.steps[row]
@@ -123,8 +127,8 @@ class ReplicaDrift(CrossRankRule):
             advice += "wrapping. Without a wrapper, all-reduce the gradients."
         lines = [
             f"Replicas of {module_label(where)} differ between ranks, from {when}",
-            f"The weights of {name_ranks(streak.ranks)} are not those of rank {streak.reference}"
-            + ("." if is_reduced else ", and nor are the gradients."),
+            f"The weights of {name_ranks(streak.ranks)} differ from those of "
+            f"rank {streak.reference}" + ("." if is_reduced else ", and so do the gradients."),
             "" if streak.is_widespread else also_affected(streak.names, where),
         ]
         message = "\n".join(filter(None, lines))
@@ -161,7 +165,7 @@ class ReplicaDrift(CrossRankRule):
 
 
 def _references(window: CrossRankBlock, names: list[str]) -> tuple[NDArray[np.intp], Mask]:
-    """Return, by series and rank, the first rank with the same part, and if it must be equal."""
+    """Return, by series and rank, the first rank with the same shard, and if they must match."""
     keys = [
         [(p.stage, p.shards.get(name), p.copies(name)) for p in window.placements] for name in names
     ]
@@ -181,7 +185,7 @@ def _gap(grid: RankGrid, reference: NDArray[np.intp]) -> np.ndarray:
 
 
 def _has_same_update(window: CrossRankBlock, differs: Mask, reference: NDArray[np.intp]) -> Mask:
-    """Gradients that the loop reduces after backward are read too soon, but show in updates."""
+    """Compare the updates, since a manual all-reduce happens after the gradients are recorded."""
     update = window.signals["update"].aligned_to(window.signals["weight"].series)
     has_moved = differs & (update["rms"] > 0) & (update["count"] >= _MIN_VALUES)
     is_alike = has_moved & (_gap(update, reference) < _SAME_UPDATE * update["rms"])

@@ -1,4 +1,4 @@
-"""Sigmoid and tanh that are pinned at their ends, where they pass no gradient."""
+"""Detects sigmoids and tanhs that are saturated, and so pass almost no gradient."""
 
 import math
 from collections.abc import Iterator
@@ -26,7 +26,13 @@ _CONSTANT = 1e-3  # standard deviation
 
 
 class Saturated(LayerRule):
-    """A sigmoid or tanh whose mean slope is under `slope` times its greatest, for `steps`."""
+    """Reports a sigmoid or tanh that works in its flat range, where little gradient passes.
+
+    Args:
+        slope: The limit for the function's mean slope, as a fraction of its maximum slope. After
+            the model's last layer, the limit is a fifth of this.
+        steps: The number of consecutive recorded steps for which the condition must hold.
+    """
 
     kind = "saturated"
     slope: float = 0.1
@@ -56,13 +62,13 @@ class Saturated(LayerRule):
             since = hits.since[0]
             function = role[column].removeprefix("feeds ")
             subject = f"The {function} after" if role[column] != function else f"The {function} in"
-            # Gates and outputs are meant to reach their ends, but not the same end for everything.
+            # Gates and outputs may saturate, but not at the same end for every input.
             spread = hits.at(output.std)[0]
             is_stuck = spread < (
                 _CONSTANT if role[column] == function else abs(hits.at(output.mean)[0]) / 4
             )
             alarm_when = UNLESS_CONVERGED if is_hidden[column] or is_stuck else IF_SLOW
-            yield self.sign(
+            yield self.candidate(
                 IF_STALLED if where in block.model.gates else alarm_when,
                 since,
                 where,
@@ -76,7 +82,7 @@ class Saturated(LayerRule):
 
 
 def _mean_slopes(output: StatsGrid, role: np.ndarray) -> Floats:
-    """Exact from a function's output; from its input, as if that were normally distributed."""
+    """Return mean slopes: exact from a function's output, or estimated from a Gaussian input."""
     steepness = np.where(role == "feeds tanh", math.pi / 4, math.pi / 16)
     spread = 1 + 2 * steepness * output.std**2
     estimate = np.exp(-steepness * output.mean**2 / spread) / np.sqrt(spread)

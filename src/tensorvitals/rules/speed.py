@@ -1,6 +1,6 @@
-"""Steps that take longer than they need to: a slow loader, and a run that slows down.
+"""Detects slow steps: a slow data loader, and a run that slows down.
 
-Timings are noisy, so these rules judge spans of steps, and ask for real seconds lost.
+Timings are noisy, so these rules check spans of steps, and require a minimum of seconds lost.
 """
 
 from collections.abc import Iterator
@@ -37,20 +37,22 @@ _SLOW_COMPUTE_ADVICE = (
 
 
 def winsorized_mean(seconds: Floats) -> float:
-    """Return the mean, with the longest tenth cut down to the rest.
+    """Return the mean, with the highest tenth of the values clipped to the 90th percentile.
 
-    A median would miss a loader with eight workers, which keeps only every eighth step waiting.
+    A median would miss a loader with eight workers, which delays only every eighth step.
     """
     return float(np.minimum(seconds, np.quantile(seconds, 0.9, method="higher")).mean())
 
 
 class TimingSpan(NamedTuple):
-    step: int  # its first
-    parts: Floats  # the typical seconds of each
+    """The timings of `SPAN` consecutive steps."""
+
+    step: int  # the first step
+    parts: Floats  # the winsorized mean seconds of each of `PARTS`
 
 
 class SpanSplitter:
-    """Cuts timings in a way that does not depend on the blocks in which they come."""
+    """Splits timings into spans, independently of the blocks in which they arrive."""
 
     def __init__(self) -> None:
         self._rest = np.empty(0, TIMING)
@@ -70,7 +72,7 @@ class SpanSplitter:
 
 
 class SlowStreak:
-    """Spans in a row that have lost time."""
+    """Accumulates the time lost in consecutive slow spans."""
 
     def __init__(self) -> None:
         self.since = 0
@@ -89,7 +91,16 @@ class SlowStreak:
 
 
 class DataBound(Rule):
-    """Steps wait `share` of their time, and `wait` seconds, for `steps` and `seconds` in all."""
+    """Reports steps that spend much of their time waiting for data.
+
+    All four thresholds must be reached. With no optimizer watched, the finding is a note.
+
+    Args:
+        share: The minimum wait, as a fraction of the step.
+        wait: The minimum wait per step, in seconds.
+        steps: The minimum number of consecutive steps. They are checked in spans of 25.
+        seconds: The minimum total wait over those steps.
+    """
 
     kind = "data_bound"
     share: float = 0.3
@@ -130,10 +141,14 @@ class DataBound(Rule):
 
 
 class Slowdown(Rule):
-    """Steps take `factor` times as long as they did, and `wait` seconds more, for `steps`.
+    """Reports steps that take much longer than they did at their best.
 
-    It is a warning once `seconds` are lost. Before that it is a note, and only if one part is to
-    blame, since a busy machine slows them all.
+    Args:
+        factor: The minimum step time, as a multiple of the best.
+        wait: The minimum extra time per step, in seconds.
+        steps: The minimum number of consecutive steps. They are checked in spans of 25.
+        seconds: The total time lost that makes a warning. From a fortieth of this, the finding is a
+            note if one phase has 85% of the growth; a busy machine slows all phases alike.
     """
 
     kind = "slowdown"
@@ -146,7 +161,7 @@ class Slowdown(Rule):
         self._spans = SpanSplitter()
         self._streak = SlowStreak()
         self._previous: Floats | None = None
-        self._best: Floats | None = None  # that was kept up for two spans
+        self._best: Floats | None = None  # the fastest pace that lasted two spans
         self._note: Finding | None = None
 
     def check(self, block: Block) -> Iterator[Finding]:
@@ -189,7 +204,8 @@ class Slowdown(Rule):
             where="",
             phase=PHASES[STEP_PHASES[at]],
             message=f"Steps take {now.sum() / before.sum():.1f}× as long from step {streak.since}, "
-            f"most of all in {PART_LABELS[STEP_PHASES[at]]}\nA step went from {duration(before.sum())} to "
+            f"most of all in {PART_LABELS[STEP_PHASES[at]]}\n"
+            f"A step went from {duration(before.sum())} to "
             f"{duration(now.sum())}, and that part from {duration(before[at])} to "
             f"{duration(now[at])}. In {streak.steps} steps it has cost {duration(streak.seconds)}.",
             advice=_SLOWDOWN_ADVICE.get(STEP_PHASES[at], _SLOW_COMPUTE_ADVICE),

@@ -1,4 +1,4 @@
-"""A run in which no step ends any more."""
+"""Explains a stall, which the watchdog thread detects and records as a fact."""
 
 from collections import Counter, defaultdict
 from pathlib import PurePath
@@ -17,7 +17,7 @@ IN_COLLECTIVE = "the collective"  # followed by its name
 IN_BACKWARD = "backward"
 IN_OPTIMIZER = "the optimizer"
 
-# What a rank can be doing that rightly takes long, and keeps the others waiting.
+# Activities that can legitimately take long and keep the other ranks waiting.
 SLOW_ACTIVITIES = ("moving", "starting", "compiling", "saving")
 _ENDED_STATES = {
     "killed": "is dead",
@@ -39,10 +39,18 @@ _RANKS_SHOWN = 4
 
 
 class Stall(Rule):
-    """No step has ended for far longer than usual.
+    """Reports a run that has made no progress for far longer than usual.
 
-    That is the longest of `seconds`, `factor` usual steps, and `pause_factor` times the longest
-    pause so far. First steps, compiling and saving get `patience` times as long.
+    Progress is a step that ends, a watched layer that runs, or a metric that is logged. The time
+    limit is the longest that the first three settings give. Without this rule, no watchdog thread
+    is started.
+
+    Args:
+        seconds: The shortest wait that is a stall.
+        factor: A multiple of the median time of recent steps.
+        pause_factor: A multiple of the longest pause that the run has recovered from, after its
+            first 3 steps.
+        patience: Multiplies the limit during the first 3 steps, compiling and saving.
     """
 
     kind = "stall"
@@ -81,7 +89,7 @@ class Stall(Rule):
         if others:
             lines += _position_lines([own, *others], suspects)
         note_reason = (
-            "The run then went on."
+            "The run then continued."
             if lasted is not None
             else _reason_for_note(own, others, suspects)
         )
@@ -112,7 +120,7 @@ def _suspects(positions: list[Position]) -> tuple[list[Position], str]:
         "has left the training loop": lambda p: p["doing"] == "elsewhere",
         f"is behind, at step {last}": lambda p: p["step"] == last < ahead,
         "is not waiting in a collective, as the rest are": lambda p: not _may_be_in_collective(p),
-        "is somewhere else than the rest": lambda p: is_clear and p.get("source") != common,
+        "is on a different line from the rest": lambda p: is_clear and p.get("source") != common,
     }
     for reason, test in tests.items():
         if 0 < len(found := list(filter(test, positions))) < len(positions):
@@ -121,14 +129,14 @@ def _suspects(positions: list[Position]) -> tuple[list[Position], str]:
 
 
 def _reason_for_note(own: Position, others: list[Position], suspects: list[Position]) -> str | None:
-    """Return why this is no alarm, if it is not."""
+    """Return why this stall is only a note, or None if it is an alarm."""
     if _may_be_in_collective(own) and any(p["doing"] in ("killed", "failed") for p in others):
         return None
     if own["doing"] != "stuck":
-        return f"It may be no fault: the process {_BENIGN_STATES[own['doing']]}."
+        return f"This may be normal: the process {_BENIGN_STATES[own['doing']]}."
     for other in others:
         if other["doing"] in (*SLOW_ACTIVITIES, "busy"):
-            return f"It may be no fault: rank {other['rank']} {_BENIGN_STATES[other['doing']]}."
+            return f"This may be normal: rank {other['rank']} {_BENIGN_STATES[other['doing']]}."
     # One alarm is enough for a job, and the suspect's has the line that matters.
     stuck = [p for p in (own, *others) if p["doing"] == "stuck"]
     reporter = min(stuck, key=lambda p: (p not in suspects, p["rank"]))

@@ -1,4 +1,4 @@
-"""One rank for which the others wait."""
+"""Detects one slow rank that keeps the others waiting."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -26,19 +26,19 @@ def advice_for_straggler(part: str) -> str:
 class RankLag(NamedTuple):
     """How far the slowest of some ranks is behind the others."""
 
-    at: int  # its place among them
-    seconds: float  # a step
+    at: int  # its index among them
+    seconds: float  # per step
     step_seconds: float
     excess: Floats  # in data, forward and backward
-    as_slow: list[int]  # the places of all that are at least half as far behind
+    as_slow: list[int]  # the indices of all ranks that are at least half as far behind
 
 
 def slowest_rank_lag(timings: NDArray[np.void]) -> RankLag | None:
-    """Take timings by rank and step. Return None unless the others keep waiting for one."""
+    """Return the lag in timings by rank and step, or None unless the others wait for one rank."""
     parts = np.stack([timings[part] for part in STEP_PHASES], -1)
     work = np.median(parts[..., :-1].sum(-1), 1)
     by_pace = np.argsort(work)
-    # Against the faster half, so that a host's slow ranks do not hide one another.
+    # Compare with the faster half, so that several slow ranks on a host do not hide one another.
     at = int(by_pace[-1])
     faster = by_pace[: len(by_pace) // 2]
     excess = parts[at] - np.median(parts[faster], 0)
@@ -52,7 +52,16 @@ def slowest_rank_lag(timings: NDArray[np.void]) -> RankLag | None:
 
 
 class Straggler(CrossRankRule):
-    """One rank keeps others waiting `share` of a step, and `wait`, for `steps` and `seconds`."""
+    """Reports a rank whose gradients are ready late, so that the other ranks wait for it.
+
+    All four thresholds must be reached. Pipeline stages are checked separately.
+
+    Args:
+        share: The minimum delay, as a fraction of the step.
+        wait: The minimum delay per step, in seconds.
+        steps: The minimum number of consecutive steps. They are checked in spans of 25.
+        seconds: The minimum total delay over those steps.
+    """
 
     kind = "straggler"
     share: float = 0.2
@@ -66,7 +75,7 @@ class Straggler(CrossRankRule):
         self._reported: set[int | None] = set()
 
     def compare(self, window: CrossRankBlock) -> Iterator[Finding]:
-        stages: dict[int | None, list[int]] = {}  # which each have work of their own
+        stages: dict[int | None, list[int]] = {}  # ranks by stage, since stages do different work
         for placement in window.placements:
             if len(window.timings.get(placement.rank, ())):
                 stages.setdefault(placement.stage, []).append(placement.rank)
@@ -75,7 +84,7 @@ class Straggler(CrossRankRule):
                 yield from self._evaluate(stage, ranks, self._whole_spans(window, ranks))
 
     def _whole_spans(self, window: CrossRankBlock, ranks: list[int]) -> list[NDArray[np.void]]:
-        """Spans begin at multiples of their length, wherever the windows do."""
+        """Return the complete spans. They start at multiples of `SPAN`, whatever the windows."""
         timings = [
             np.concatenate([self._rest.get(rank, np.empty(0, TIMING)), window.timings[rank]])
             for rank in ranks

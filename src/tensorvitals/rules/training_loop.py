@@ -1,4 +1,4 @@
-"""Mistakes in the training loop that capture sees directly."""
+"""Reports mistakes in the training loop, which capture records as facts."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -39,7 +39,7 @@ _MISUSES = {
         "give the logits to cross_entropy, or end the model with log_softmax.",
     ),
     "broadcast": (
-        "the loss sets every sample against every other",
+        "the loss compares every sample with every other",
         "An operand of shape {operand} is broadcast to {result}, so the best that the model can "
         "do is to predict the batch's mean.",
         "give predictions and targets the same shape, with squeeze(1) or unsqueeze(1).",
@@ -48,7 +48,10 @@ _MISUSES = {
 
 
 class LossMisuse(Rule):
-    """A loss that is given probabilities for logits, or that broadcasts (N, 1) against (N,)."""
+    """Reports a loss that is given probabilities for logits, or broadcasts (N, 1) against (N,).
+
+    The autograd graph behind the loss is inspected in the steps that take histograms.
+    """
 
     kind = "loss_misuse"
 
@@ -62,7 +65,11 @@ class LossMisuse(Rule):
 
 
 class StaleGradient(Rule):
-    """Gradients that were not cleared before `steps` of an optimizer's updates."""
+    """Reports gradients that are not cleared between optimizer steps.
+
+    Args:
+        steps: The total number of updates that must have used uncleared gradients.
+    """
 
     kind = "stale_gradient"
     steps: int = 5
@@ -87,7 +94,12 @@ class StaleGradient(Rule):
 
 
 class WrongMode(LayerRule):
-    """A part that is trained in eval mode for `steps`, with dropout or batch statistics off."""
+    """Reports a module with dropout or running statistics that is trained in eval mode.
+
+    Args:
+        steps: The number of steps for which the module must stay in eval mode. Modes are read every
+            8 steps.
+    """
 
     kind = "wrong_mode"
     steps: int = 10
@@ -118,7 +130,7 @@ class WrongMode(LayerRule):
                     yield self._describe(block, name, since, dropouts, norms)
 
     def _in_training(self, block: Block, name: str, part: Any) -> tuple[list[str], list[str]]:
-        """Leave out what is frozen, or comes before everything that is trained."""
+        """Return the dropouts and norms, except those frozen or before every trained layer."""
         parameters = block.model.parameters
         trained = {n for n, p in parameters.items() if p.trainable and is_within(n, name)}
         if block.model.optimizers:
@@ -134,7 +146,7 @@ class WrongMode(LayerRule):
     def _describe(
         self, block: Block, name: str, since: int, dropouts: list[str], norms: list[str]
     ) -> Candidate:
-        # Parts are looked at every few steps, so the validation may lie a little back.
+        # Modes are read only every few steps, so the validation may be a few steps earlier.
         lag = since - self._validations
         was_validated = bool(((lag >= 0) & (lag <= 8)).any())
         is_accident = was_validated or (
@@ -143,7 +155,7 @@ class WrongMode(LayerRule):
         effects = ["dropout is off"] * bool(dropouts)
         effects += ["running statistics are not updated"] * bool(norms)
         first = [*dropouts, *norms][0]
-        return self.sign(
+        return self.candidate(
             ALWAYS if is_accident else NEVER,
             since,
             name,

@@ -1,4 +1,4 @@
-"""Values that are lost below float16's range, or below the optimizer's epsilon."""
+"""Detects gradients that are below float16's range, or below the optimizer's epsilon."""
 
 import math
 from collections.abc import Iterator
@@ -19,20 +19,26 @@ from tensorvitals.rules.engine.layer_rule import (
 )
 from tensorvitals.rules.engine.model_info import ModelInfo
 
-# 16 times float16's smallest value. Where what is left is this small, zeros were rounded to it.
+# 16 times float16's smallest value. If the nonzero values are this small, the zeros underflowed.
 _NEAR_THE_FLOOR = 2.0**-20
 
 
 class Underflow(LayerRule):
-    """For `steps`, `share` of a float16 gradient is flushed to zero, or that share of the layers
-    has gradients below the optimizer's eps."""
+    """Reports gradients that underflow float16, or that are below the optimizer's `eps`.
+
+    Args:
+        share: The fraction of a tiny float16 gradient that must be zero, or the fraction of the
+            weight matrices whose gradients must be under `eps`.
+        steps: The number of consecutive recorded steps for which the condition must hold.
+    """
 
     kind = "underflow"
     share: float = 0.5
     steps: int = 20
 
     def prepare(self) -> None:
-        self._flushed, self._damped = StreakCounter(self.steps), StreakCounter(self.steps)
+        self._flushed = StreakCounter(self.steps)
+        self._damped = StreakCounter(self.steps)
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
         if block.model.half_outputs:
@@ -45,14 +51,14 @@ class Underflow(LayerRule):
         is_half = block.trait(gradient, _gives_float16) & self.covered(block, gradient)
         size = gradient.abs_mean / (1 - gradient.zero_fraction) * scale  # NaN if all are zero
         is_tiny = size < _NEAR_THE_FLOOR
-        # All zeros are underflow only if no float16 gradient in the model is of a sound size.
+        # An all-zero gradient has underflowed only if no float16 gradient has a normal size.
         is_tiny |= (gradient.zero_fraction == 1) & ~(is_half & (size > 2.0**-14)).any(1)[:, None]
         is_flushed = is_half & is_tiny & (gradient.zero_fraction >= self.share)
         if hits := self._flushed.update(block.steps, is_flushed, gradient.present):
             names = hits.names(gradient)
-            # Columns are in the order of backward, so the first is where the loss begins.
+            # Columns are in backward order, so the first is where the underflow begins.
             first = next((i for i, name in enumerate(names) if name), 0)
-            yield self.sign(
+            yield self.candidate(
                 UNLESS_CONVERGED,
                 hits.since.min(),
                 names[first],
@@ -79,11 +85,12 @@ class Underflow(LayerRule):
             worst = int(np.where(is_below[row], size[row] / eps, np.inf).argmin())
             name = gradient.series[worst].name
             where = "" if is_below[row].sum() == seen[row].sum() else name
-            yield self.sign(
+            yield self.candidate(
                 IF_SLOW,
                 since,
                 where,
-                f"Gradients are below the optimizer's eps in {module_label(where)}, from step {since}",
+                f"Gradients are below the optimizer's eps in {module_label(where)}, "
+                f"from step {since}",
                 f"That shrinks the updates of {is_below[row].sum()} of {seen[row].sum()} weight "
                 f"matrices. In {name} their RMS is {size[row, worst]:.1e}, against "
                 f"eps={eps[worst]:g}.",

@@ -1,1 +1,1 @@
-"""CPU, memory, disk, network and GPU, as metrics."""
+"""Samples CPU, memory, disk, network and GPU use, and logs them as metrics."""

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Gpus:
-    """Numbered as the process sees them. With no driver or no GPU there are none, and no word."""
+    """The visible GPUs, numbered as in CUDA. With no driver or GPU, it is silently empty."""
 
     def __init__(self, wanted: bool = True) -> None:
         self._nvml: Any = None
@@ -49,7 +49,7 @@ class Gpus:
                 self._nvml.nvmlShutdown()
 
     def _knows_cuda_order(self, listed: str | None) -> bool:
-        """NVML numbers cards by PCI bus. By default CUDA puts the fastest of unlike cards first."""
+        """Return whether CUDA's order is known. NVML sorts by PCI bus, and CUDA fastest first."""
         if os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
             return True
         if listed is not None and not any(entry.strip().isdecimal() for entry in listed.split(",")):
@@ -57,7 +57,7 @@ class Gpus:
         return len(set(map(self._nvml.nvmlDeviceGetName, self._visible(None)))) == 1
 
     def _visible(self, listed: str | None) -> list[Any]:
-        """As in CUDA, the list ends at the first entry that names no device."""
+        """Return the listed devices. As in CUDA, the list ends at the first invalid entry."""
         count = self._nvml.nvmlDeviceGetCount()
         entries = map(str, range(count)) if listed is None else listed.split(",")
         handles = []
@@ -73,7 +73,7 @@ class Gpus:
         if entry.startswith("MIG-"):
             return nvml.nvmlDeviceGetHandleByUUID(entry)
         every = map(nvml.nvmlDeviceGetHandleByIndex, range(count))
-        # The start of a UUID will do, if only one has it.
+        # A unique prefix of a UUID is enough.
         found = [handle for handle in every if nvml.nvmlDeviceGetUUID(handle).startswith(entry)]
         if not entry.startswith("GPU-") or len(found) != 1:
             raise LookupError(entry)

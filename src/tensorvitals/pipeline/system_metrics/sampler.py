@@ -32,7 +32,10 @@ def check_system(system: Any) -> float | None:
 
 
 class SystemSampler:
-    """`whole_machine` is false on all but one rank of a host, which sample only their process."""
+    """A thread that passes system metrics to `report` every `seconds`.
+
+    `whole_machine` is true on one rank per host. The other ranks sample only their own processes.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class SystemSampler:
         self._thread.join(0.5)  # a driver or a disk that hangs is not waited for
 
     def _run(self) -> None:
-        # The counters are first read a little in, so that the shortest runs pay nothing.
+        # The first reading is delayed, so that very short runs pay nothing.
         head_start = min(self._seconds / 2, 1.0)
         if self._stopped.wait(head_start):
             return
@@ -73,7 +76,7 @@ class SystemSampler:
 
 
 class SystemSensors:
-    """Shares and rates are over the time since the last reading."""
+    """Reads the system metrics. CPU use and rates cover the time since the previous reading."""
 
     def __init__(self, folder: Path, whole_machine: bool, gpus: Gpus) -> None:
         import psutil
@@ -128,7 +131,7 @@ class SystemSensors:
             yield "workers/memory_bytes", self._proportional_memory(children)
 
     def _proportional_memory(self, processes: list[Any]) -> int:
-        """Forked workers share most of their pages, which a sum of resident sizes would repeat."""
+        """Sum proportional set sizes, since forked workers share most of their resident pages."""
         started = time.thread_time()
         total = 0
         for process in processes:

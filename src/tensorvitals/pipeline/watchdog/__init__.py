@@ -1,4 +1,4 @@
-"""Notices that no step ends any more, and gathers what the `stall` rule needs. Imports no torch."""
+"""Detects that a run makes no progress, and gathers evidence for the `stall` rule. No torch."""
 
 from tensorvitals.pipeline.watchdog.watchdog import Watchdog
 

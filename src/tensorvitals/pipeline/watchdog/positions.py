@@ -1,4 +1,4 @@
-"""What the watchdog learns from the run folder, since a collective may be the very thing hung."""
+"""Exchanges the ranks' positions through the run folder, since a collective may be what hangs."""
 
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.rules.stall import Position
@@ -10,12 +10,14 @@ _MAX_LOOKUPS = 8
 
 
 class PositionExchange:
+    """Publishes where this rank is waiting, and reads where the other ranks are."""
+
     def __init__(self, dispatcher: RecordDispatcher) -> None:
         self._dispatcher = dispatcher
         self._published: Position | None = None
 
     def publish(self, position: Position) -> None:
-        """Let the other ranks know where this one waits. It holds until the next is told."""
+        """Write this rank's position, which is valid until the next one or `withdraw`."""
         if position != self._published and len(self._reader().ranks()) > 1:
             self._published = position
             self._dispatcher.writer.add_event("position", position)
@@ -29,7 +31,7 @@ class PositionExchange:
             )
 
     def of_others(self) -> list[Position]:
-        """`doing` is a rank's end state if it has ended, and "silent" if it has told nothing."""
+        """Return their positions. `doing` is a rank's end state, or "silent" if it wrote none."""
         reader = self._reader()
         latest = {a.rank: a for a in reader.attempts() if a.rank != self._dispatcher.rank}
         published = {event["rank"]: event for event in reader.events("position", latest)}

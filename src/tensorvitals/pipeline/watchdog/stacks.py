@@ -1,4 +1,4 @@
-"""Reads other threads' stacks, and tells from them what the training thread is at."""
+"""Reads other threads' stacks, and infers what the training thread is doing."""
 
 import dis
 import linecache
@@ -46,7 +46,7 @@ Stack = list[StackFrame]  # outermost first
 
 
 class TrainingLoop:
-    """Where the training thread was seen while steps were ending."""
+    """Learns the training loop from where the training thread was while steps were completing."""
 
     def __init__(self) -> None:
         self._offsets: dict[CodeType, set[int]] = defaultdict(set)
@@ -55,11 +55,11 @@ class TrainingLoop:
         for stack_frame in _script(stack):
             if not stack_frame.code.co_filename.startswith(
                 "<eval_with_key"
-            ):  # generated without end
+            ):  # torch.fx generates these without limit
                 self._offsets[stack_frame.code].add(stack_frame.offset)
 
     def contains(self, stack: Stack) -> bool:
-        """Is the thread in a loop that it trained in? If it was never seen to, any loop counts."""
+        """Return whether the stack is in the training loop, or in any loop if none is known."""
         if not self._offsets:
             return not is_interactive() and any(map(_loops_around, _script(stack)))
         return any(
@@ -72,9 +72,9 @@ class TrainingLoop:
 
 
 def of_training_thread(starter: threading.Thread) -> Stack:
-    """That is the thread that began the run, unless it has ended or only waits for another."""
+    """Return the stack of `starter`, or another thread's if it has ended or is joining one."""
     frames = sys._current_frames()
-    # Our own frame would make a cycle, which keeps the training's tensors until a collection.
+    # This thread's frame would form a cycle that keeps training tensors until a collection.
     del frames[threading.get_ident()]
     others = [thread for thread in threading.enumerate() if not thread.daemon]
     stack: Stack = []
@@ -119,7 +119,7 @@ def waits_for_input(stack: Stack) -> bool:
 
 
 def slow_work(stack: Stack) -> str | None:
-    """Name the work in hand, if it is of a sort that can rightly take long."""
+    """Return "compiling" or "saving" if the stack shows such work, which may take long."""
     if any(stack_frame.is_in(*_COMPILERS) for stack_frame in stack):
         return "compiling"
     if any(
@@ -153,7 +153,7 @@ def _read(frame: FrameType | None) -> Stack:
 
 
 def _script(stack: Stack) -> Stack:
-    """Drop what runs the script or the notebook's cell, since that has loops of its own."""
+    """Drop the frames that launch the script or notebook cell, which have loops of their own."""
     tops = [
         i for i, c in enumerate(stack) if (c.module, c.code.co_name) == ("__main__", "<module>")
     ]

@@ -1,4 +1,4 @@
-"""A thread that times how long the run has been still. The training thread does nothing for it."""
+"""A thread that times how long a run has made no progress, at no cost to the training thread."""
 
 import os
 import statistics
@@ -20,7 +20,10 @@ _STOP_SECONDS = 1.0  # it may be waiting for a disk, or for a lock that the clos
 
 
 class Watchdog:
-    """Its clocks add up the time between looks, so that a suspended process has lost none."""
+    """Polls the run's progress, and records a `stall` fact when there has been none for too long.
+
+    Its clocks add up capped intervals between polls, so time spent suspended is not counted.
+    """
 
     def __init__(self, dispatcher: RecordDispatcher, rule: Stall) -> None:
         self._dispatcher = dispatcher
@@ -29,7 +32,8 @@ class Watchdog:
         self._loop = stacks.TrainingLoop()
         self._starter = threading.current_thread()
         self._interval = min(max(rule.seconds / 20, 0.01), 1.0)
-        self._step = self._first_step = dispatcher.step
+        self._first_step = dispatcher.step
+        self._step = self._first_step
         self._rows = b""
         self._stack: Stack = []
         self._resting_stack: Stack = []
@@ -37,7 +41,8 @@ class Watchdog:
         self._quiet = 0.0  # since a step ended, a layer ran or a metric was logged
         self._motionless = 0.0  # since the training thread's stack changed
         self._since_check = 0.0
-        self._excused_until = 0.0  # on the quiet clock, by the work of another rank
+        # The value of `_quiet` up to which another rank's work explains the wait.
+        self._excused_until = 0.0
         self._step_seconds: deque[float] = deque(maxlen=31)
         self._longest_pause = 0.0
         self._stall: Fact | None = None
@@ -61,7 +66,7 @@ class Watchdog:
                 self._poll(min(now - last, 3 * self._interval))
                 last = now
         except Exception as error:
-            warn(f"stalls are no longer looked for ({error!r}). Training and recording go on.")
+            warn(f"stall detection failed ({error!r}) and stops. Training and recording continue.")
 
     def _poll(self, elapsed: float) -> None:
         self._since_step += elapsed
@@ -74,7 +79,7 @@ class Watchdog:
             self._rows = rows
             self._on_progress()
         stack = stacks.of_training_thread(self._starter)
-        # One odd look is no motion: a wait with a timeout comes up for air now and then.
+        # One different sample is not movement: a wait with a timeout wakes up periodically.
         if self._resting_stack not in (stack, self._stack):
             self._resting_stack = stack
             self._motionless = 0.0
@@ -85,7 +90,7 @@ class Watchdog:
             self._check_for_stall()
 
     def _on_step(self, step: int) -> None:
-        # A step has ended since the last look, so what that look saw was part of training.
+        # A step has ended since the last poll, so the stack that poll saw was part of training.
         if self._step != self._first_step:
             self._loop.add(self._stack)
         self._step_seconds.append(self._since_step / max(step - self._step, 1))
@@ -178,7 +183,7 @@ class Watchdog:
     def _should_report(self, own: Position) -> bool:
         if self._stall is None:
             return self._stalls < _MAX_STALLS
-        # What was taken for work may come to a stop.
+        # A thread that seemed busy may have become stuck since.
         return bool(own["doing"] == "stuck" and self._stall.data["own"]["doing"] != "stuck")
 
     def _report(self, own: Position, others: list[Position]) -> None:
@@ -204,4 +209,4 @@ class Watchdog:
             published = self._dispatcher.findings.get(("stall", stall.step, stall.data["where"]))
             self._dispatcher.add_fact(Fact("stall_ended", stall.step, {"seconds": seconds}))
             if published is not None and published.is_alarm:
-                info(f"the stall at step {stall.step} is over, and the run goes on.")
+                info(f"the stall at step {stall.step} is over, and the run continues.")

@@ -1,4 +1,4 @@
-"""A few consecutive steps, laid out as arrays for the rules."""
+"""The records of a few consecutive steps, as arrays for the rules."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -28,25 +28,26 @@ Trait = Callable[[ModelInfo, SeriesKey], Any]
 
 
 class ColumnIndex:
-    """Gives each series a lasting column among those of its signal, in the order first met."""
+    """Assigns each series a fixed column within its signal and mode, in order of appearance."""
 
     def __init__(self, series: list[SeriesKey]) -> None:
         self.series = series
         self.groups: dict[tuple[str, str], list[SeriesKey]] = {}
         self.model = ModelInfo()
-        self._group = self._column = np.zeros(0, np.intp)
+        self._group = np.zeros(0, np.intp)
+        self._column = np.zeros(0, np.intp)
         self._cache: dict[object, tuple[object, Any]] = {}
 
     def cached(self, key: object, state: object, compute: Callable[[], Any]) -> Any:
-        """Work that takes Python for each column is done again only when `state` changes."""
+        """Return `compute()`, reusing the result for `key` until `state` changes."""
         if key not in self._cache or self._cache[key][0] != state:
             self._cache[key] = state, compute()
         return self._cache[key][1]
 
     def locate(self, indices: NDArray[np.integer]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """Return, for each index of a series, the number of its group and its column there."""
+        """Return the group number and the column of each series index."""
         if (missing := len(self.series) - len(self._group)) > 0:
-            # `_group` is written last each time, so that work cut short is done again.
+            # `_group` is always written last, so that interrupted work is redone.
             self._column = np.pad(self._column[: len(self._group)], (0, missing))
             self._group = np.pad(self._group, (0, missing), constant_values=-1)
         for index in dict.fromkeys(indices[self._group[indices] < 0].tolist()):
@@ -60,11 +61,11 @@ class ColumnIndex:
 
 
 class StatsGrid:
-    """One signal's statistics: a row for each of `steps`, a column for each of `names`.
+    """One signal's statistics, with a row for each of `steps` and a column for each of `names`.
 
-    Each statistic (`rms`, `max`, `zeros`, `count`, ...) is an attribute, a float array that is
-    NaN where `present` is false. Columns are in execution order, and keep their place from block
-    to block: later blocks only add to them.
+    Each statistic (`rms`, `max`, `zeros`, `count`, ...) is an attribute: a float array that is NaN
+    where `present` is false. Columns are in execution order. They keep their position from block to
+    block, and later blocks only append new ones.
     """
 
     def __init__(
@@ -107,7 +108,7 @@ class StatsGrid:
 
     @property
     def order(self) -> NDArray[np.intp]:
-        """Each row's place among those of the block, which are in execution order; or -1."""
+        """Each cell's position in the block's execution order, or -1 where it is absent."""
         return self._row_at
 
     def rearranged(self, columns: NDArray[np.intp], like: "StatsGrid") -> "StatsGrid":
@@ -118,10 +119,20 @@ class StatsGrid:
 
 
 class Block:
-    """The steps from `first` to `last`. `steps` are those of them that have layer statistics.
+    """The records of a few consecutive steps, which `Rule.check` receives.
 
-    `timings` has a record for each step, with the fields of `recording.timings()`. From a GPU they
-    come late, so a step's record may be in the next block.
+    Blocks are created by tensorvitals, not by rules.
+
+    Attributes:
+        first: The block's first step.
+        last: The block's last step.
+        steps: The steps of the block that have layer statistics.
+        is_last: Whether this is the final block of the run.
+        signals: The signals that `stats` accepts: the built-in ones, and those of the probes.
+        metric_names: The names of the metrics logged in these steps.
+        facts: The events of these steps, other than losses.
+        timings: A NumPy record for each step, with the fields of `Recording.timings` except `rank`.
+            GPU timings arrive late, so a step's record may be in the next block.
     """
 
     timings: NDArray[np.void] = np.empty(0, TIMING)
@@ -142,7 +153,7 @@ class Block:
         self.is_last = is_last
         self.metric_names = metrics.names()
         self.model = columns.model
-        self.signals = columns.model.signals  # what `stats` accepts, with the probes' signals
+        self.signals = columns.model.signals
         self.facts = facts
         self.progress = progress
         self._rows = rows
@@ -157,6 +168,19 @@ class Block:
         self._grids: dict[object, StatsGrid] = {}
 
     def stats(self, signal: str, mode: str = "train") -> StatsGrid:
+        """Return the statistics of one signal.
+
+        Args:
+            signal: A signal's name, such as "output" or "weight_grad".
+            mode: "train", or "eval" for validation passes.
+
+        Returns:
+            A grid with `steps`, `names`, `present`, and each statistic (`rms`, `max`, `zeros`, ...)
+            as an array of steps by names. A statistic is NaN where the tensor was not recorded.
+
+        Raises:
+            UsageError: The signal or the mode is unknown.
+        """
         key = signal, mode
         if key not in self._grids:
             if signal not in self.signals or mode not in MODES:
@@ -170,9 +194,16 @@ class Block:
         return self._grids[key]
 
     def beside(self, grid: StatsGrid, signal: str) -> StatsGrid:
-        """Return another signal, column for column with `grid`.
+        """Return the statistics of another signal, aligned column for column with `grid`.
 
         A parameter is matched with its module, and a module with its `weight`.
+
+        Args:
+            grid: A result of `stats`.
+            signal: The signal to align with it.
+
+        Returns:
+            A grid with the names of `grid`. Columns with no match are NaN.
         """
         key = grid.key, signal
         if key not in self._grids:
@@ -180,7 +211,12 @@ class Block:
         return self._grids[key]
 
     def matches(self, grid: StatsGrid, signal: str) -> NDArray[np.intp]:
-        """Return the column of `signal` that goes with each of `grid`'s, or -1."""
+        """Return the column of `stats(signal)` that matches each column of `grid`, or -1.
+
+        Args:
+            grid: A result of `stats`.
+            signal: The signal to match with, as in `beside`.
+        """
         other = self.stats(signal)
         sizes = len(grid.series), len(other.series)
         found: NDArray[np.intp] = self._columns.cached(
@@ -189,7 +225,14 @@ class Block:
         return found
 
     def trait(self, grid: StatsGrid, trait: Trait, dtype: type = bool) -> NDArray[Any]:
-        """Return `trait(model, series)` for each column. Give the same function every time."""
+        """Return a property of each column's layer or parameter, as an array.
+
+        Args:
+            grid: A result of `stats`.
+            trait: Called as `trait(model, series)` for each column. The results are cached by
+                function until the model changes, so pass the same function every time.
+            dtype: The dtype of the array.
+        """
         values: NDArray[Any] = self._columns.cached(
             (grid.key, trait),
             (len(grid.series), self.model.version),
@@ -198,12 +241,20 @@ class Block:
         return values
 
     def metric(self, name: str) -> tuple[NDArray[np.int64], Floats]:
-        """Return the steps and the values logged under `name`, in the order logged."""
+        """Return the steps and the values of a metric, in the order logged.
+
+        Args:
+            name: The metric's name. One that was not logged in this block gives empty arrays.
+        """
         pairs = self._metrics.pairs(name)
         return pairs[:, 0].astype(np.int64), pairs[:, 1].copy()
 
     def curve(self, name: str | None) -> tuple[NDArray[np.int64], Floats]:
-        """Return the steps that have finite values of a metric, in order, and their means."""
+        """Return the sorted steps at which a metric has finite values, and its mean at each.
+
+        Args:
+            name: The metric's name. `None` gives empty arrays.
+        """
         steps, values = self.metric(name or "")
         finite = np.isfinite(values)
         if finite.all() and (steps[1:] > steps[:-1]).all():
@@ -212,12 +263,16 @@ class Block:
         return steps, np.bincount(index, values[finite]) / np.bincount(index)
 
     def at_steps(self, name: str) -> Floats:
-        """Return a metric at each of `steps`, and NaN where it was not logged."""
+        """Return a metric's last value at each of `steps`, or NaN where it was not logged.
+
+        Args:
+            name: The metric's name.
+        """
         logged = dict(self._metrics.pairs(name).tolist())
         return np.array([logged.get(step, np.nan) for step in self.steps.tolist()], np.float64)
 
     def units(self) -> Iterator[tuple[str, UnitActivity]]:
-        """Yield the name and the per-unit activity of each layer, in steps that took it."""
+        """Yield each layer's name and per-unit activity, for the steps that take histograms."""
         for record in self._units:
             yield self._columns.series[record.series].name, record
 
@@ -229,7 +284,7 @@ def _match(grid: StatsGrid, other: StatsGrid) -> NDArray[np.intp]:
 
     def column_of(series: SeriesKey) -> int:
         if from_parameter and not to_parameter:
-            # Some modules are never called: attention only borrows its out_proj's weights.
+            # Some modules are never called: attention only reads its out_proj's weights.
             return next((columns[m, 0] for m in lineage(series.name) if (m, 0) in columns), -1)
         if to_parameter and not from_parameter:
             return columns.get((f"{series.name}.weight".lstrip("."), series.slot), -1)

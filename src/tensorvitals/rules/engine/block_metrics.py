@@ -1,4 +1,4 @@
-"""A block's metrics, kept as they were logged until a rule asks for one."""
+"""Column access to the metrics of a block."""
 
 import functools
 from itertools import chain
@@ -10,8 +10,10 @@ from tensorvitals.core.records import MetricsRecord
 
 
 class BlockMetrics:
+    """Holds a block's `log` calls, and builds a metric's array only when a rule asks for it."""
+
     def __init__(self, records: list[MetricsRecord]) -> None:
-        # By the names of a call: its turn among all calls, its step and its values.
+        # Keyed by the names in a call. Each entry is the call's sequence number, step and values.
         self._calls: dict[tuple[str, ...], list[tuple[int, int, tuple[float, ...]]]] = {}
         for sequence, (step, _, names, values) in enumerate(records):
             self._calls.setdefault(names, []).append((sequence, step, values))

@@ -1,4 +1,4 @@
-"""Some steps of several ranks side by side, for the rules that compare ranks."""
+"""The input and the base class of the rules that compare ranks."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ class RankGrid:
         return self.statistics[statistic]
 
     def aligned_to(self, series: list[SeriesKey]) -> "RankGrid":
-        """Return the columns that have those series' names, and empty ones where there is none."""
+        """Return the columns with the names of `series`. A missing name gives an empty column."""
         own = {one.name: column for column, one in enumerate(self.series)}
         columns = np.array([own.get(one.name, -1) for one in series], np.intp)
 
@@ -38,23 +38,27 @@ class RankGrid:
 
 @dataclass(frozen=True)
 class CrossRankBlock:
-    """Windows come in order, but in a long run there may be steps between them."""
+    """The statistics of several ranks over a window of steps.
+
+    Windows arrive in order, but in a long run some may be skipped.
+    """
 
     steps: list[int]
     placements: list[Placement]  # one for each rank
     signals: Mapping[str, RankGrid]  # "input", those of parameters, and the model's "output_grad"
-    is_end: bool  # of a run that is over
+    is_end: bool  # whether this is the last window of a run that has ended
     timings: Mapping[int, NDArray[np.void]] = field(default_factory=dict)  # `TIMING`, by rank
 
 
 class CrossRankRule(Rule):
-    """Override `compare`. It runs on the run folder, so it needs no collective."""
+    """Base class for rules that compare ranks. They read the run folder, and use no collective."""
 
     def compare(self, window: CrossRankBlock) -> Iterable[Finding]:
+        """Check the next window of steps."""
         raise NotImplementedError
 
 
 def first_indices(keys: Sequence[Hashable]) -> list[int]:
-    """Return, for each key, the position of the first that equals it."""
+    """Return, for each key, the index of the first key that equals it."""
     seen: dict[Hashable, int] = {}
     return [seen.setdefault(key, position) for position, key in enumerate(keys)]

@@ -1,4 +1,4 @@
-"""What sort of thing a column is, for `Block.trait`, and masks that several rules need."""
+"""Column predicates for `Block.trait`, and masks that several rules use."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,7 @@ def has_no_optimizer(model: ModelInfo, series: SeriesKey) -> bool:
 
 
 def is_trained(model: ModelInfo, series: SeriesKey) -> bool:
-    """Nothing clears the gradient of a parameter that no optimizer holds, so it only grows."""
+    """Exclude parameters with no optimizer: nothing clears their gradient, so it only grows."""
     return not has_no_optimizer(model, series)
 
 
@@ -32,9 +32,10 @@ def is_sharded(model: ModelInfo, series: SeriesKey) -> bool:
 
 
 def is_matrix(model: ModelInfo, series: SeriesKey) -> bool:
-    """Biases are left out of many tests: before a norm or a softmax their true gradient is 0.
+    """Select the trained parameters with two or more dimensions.
 
-    So is a shard of an embedding, which may hold only rows that are hardly ever used.
+    Biases are excluded, since their true gradient is 0 before a norm or a softmax. So are shards of
+    an embedding, which may hold only rarely used rows.
     """
     parameter = model.parameters.get(series.name)
     if is_sharded(model, series) and "Embedding" in model.types.get(owner(series.name), ""):
@@ -56,9 +57,9 @@ def is_recurrent(model: ModelInfo, series: SeriesKey) -> bool:
 
 
 def positions(block: Block, grid: StatsGrid) -> NDArray[np.intp]:
-    """Return for each column the position of its module in the forward pass, or -1.
+    """Return the position in the forward pass of each column's module, or -1.
 
-    That is the order of the output columns, until modules are added to the model.
+    This is the order of the output columns, unless modules have been added to the model.
     """
     output = block.stats("output")
     columns = np.arange(len(output.series)) if grid is output else block.matches(grid, "output")
@@ -68,7 +69,7 @@ def positions(block: Block, grid: StatsGrid) -> NDArray[np.intp]:
 
 
 def zero_init_steps(block: Block) -> Mask:
-    """Return the steps in which a weight that starts at zero still holds back what precedes it."""
+    """Return the steps in which a zero-initialised weight still blocks upstream gradients."""
     gradient = block.stats("weight_grad")
     is_small = block.beside(gradient, "weight").rms < _NEAR_ZERO
     is_blocking = is_small & (gradient.rms > 0) & block.trait(gradient, is_not_bias)
@@ -76,7 +77,7 @@ def zero_init_steps(block: Block) -> Mask:
 
 
 def has_unused_statistics(block: Block, norms: list[str]) -> bool:
-    """Nobody freezes running statistics that are still as they were initialised."""
+    """Return whether a norm's running variance is still 1, which nobody freezes on purpose."""
     buffers = block.stats("buffer")
     variances = np.isin(buffers.names, [f"{norm}.running_var" for norm in norms])
     return bool(((buffers.min == 1) & (buffers.max == 1) & variances).any())

@@ -1,4 +1,4 @@
-"""What the rules about layers share: a sign counts once it has lasted, and is reported once."""
+"""Base class and helpers for per-layer rules that fire after a condition holds for N steps."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ from tensorvitals.rules.engine.loss_trend import CONVERGED, FALLING, SLOW, STALL
 from tensorvitals.rules.engine.model_info import ModelInfo
 from tensorvitals.rules.engine.rule import Rule
 
-# The states of the loss in which a sign is an alarm. In the others it is a note.
+# The loss trends under which a candidate is an alarm. Under any other it is a note.
 ALWAYS = frozenset({UNKNOWN, STALLED, SLOW, FALLING, CONVERGED})
 UNLESS_CONVERGED = ALWAYS - {CONVERGED}
 IF_SLOW = frozenset({STALLED, SLOW})
@@ -29,11 +29,11 @@ _MAX_FINDINGS = 5  # of one rule and severity
 
 
 class StreakHits(NamedTuple):
-    """The columns whose sign has just lasted long enough, in their order."""
+    """The columns whose streak has just reached the required length, in column order."""
 
     columns: NDArray[np.intp]
-    rows: NDArray[np.intp]  # where in the block each got there
-    since: NDArray[np.int64]  # the step in which each began
+    rows: NDArray[np.intp]  # the block row in which each streak reached it
+    since: NDArray[np.int64]  # the step in which each streak began
 
     def at(self, values: NDArray[Any]) -> NDArray[Any]:
         picked: NDArray[Any] = values[self.rows, self.columns]
@@ -44,30 +44,29 @@ class StreakHits(NamedTuple):
 
 
 class StreakCounter:
-    """Counts, for each column, the steps in a row that show a sign. A column hits only once."""
+    """Counts the consecutive steps in which a condition holds. Each column hits at most once."""
 
     def __init__(self, steps: int) -> None:
         self._steps = steps
-        self._length = self._since = np.zeros(0, np.int64)
+        self._length = np.zeros(0, np.int64)
+        self._since = np.zeros(0, np.int64)
         self._has_hit = np.zeros(0, bool)
 
-    def update(self, steps: NDArray[np.int64], sign: Mask, seen: Mask) -> StreakHits | None:
-        """A step that is not `seen` neither adds to a streak nor ends it."""
-        width = sign.shape[1]
-        self._length, self._since = (
-            pad_columns(self._length, width),
-            pad_columns(self._since, width),
-        )
+    def update(self, steps: NDArray[np.int64], holds: Mask, seen: Mask) -> StreakHits | None:
+        """Add a block's steps. A step that is not `seen` neither extends a streak nor ends it."""
+        width = holds.shape[1]
+        self._length = pad_columns(self._length, width)
+        self._since = pad_columns(self._since, width)
         self._has_hit = pad_columns(self._has_hit, width)
-        sign = sign & seen
-        live = np.flatnonzero((sign.any(0) | (self._length > 0)) & ~self._has_hit)
+        holds = holds & seen
+        live = np.flatnonzero((holds.any(0) | (self._length > 0)) & ~self._has_hit)
         if not len(live) or not len(steps):
             return None
-        sign = sign[:, live]
+        holds = holds[:, live]
         seen = seen[:, live]
-        total = sign.cumsum(0) + self._length[live]
-        length = total - np.maximum.accumulate(np.where(seen & ~sign, total, 0))
-        begins = np.where(sign & (length == 1), steps[:, None], self._since[live])
+        total = holds.cumsum(0) + self._length[live]
+        length = total - np.maximum.accumulate(np.where(seen & ~holds, total, 0))
+        begins = np.where(holds & (length == 1), steps[:, None], self._since[live])
         since = np.maximum.accumulate(begins)
         self._length[live] = length[-1]
         self._since[live] = since[-1]
@@ -78,12 +77,13 @@ class StreakCounter:
         self._has_hit[live[hit]] = True
         return StreakHits(live[hit], rows, since[rows, hit])
 
-    def update_one(self, steps: NDArray[np.int64], sign: Mask, seen: Mask) -> StreakHits | None:
-        return self.update(steps, sign[:, None], seen[:, None])
+    def update_one(self, steps: NDArray[np.int64], holds: Mask, seen: Mask) -> StreakHits | None:
+        """Like `update`, for a single column."""
+        return self.update(steps, holds[:, None], seen[:, None])
 
 
 class RecentMinimum:
-    """Each column's lowest recent level, which creeps upward so that slow change is no news."""
+    """Tracks each column's recent minimum, which drifts upward so that slow growth is ignored."""
 
     def __init__(self, floor: float, rise_per_step: float = 1.005) -> None:
         self._floor = floor
@@ -91,7 +91,7 @@ class RecentMinimum:
         self._level = np.zeros(0)
 
     def update(self, block: Block, values: Floats) -> Floats:
-        """Return the level to hold this block against. A new column starts at its first value."""
+        """Return the level to compare this block with. A new column starts at its first value."""
         level = pad_columns(self._level, values.shape[1], np.nan)
         known = np.isfinite(values)
         first = values[known.argmax(0), np.arange(values.shape[1])]
@@ -103,12 +103,19 @@ class RecentMinimum:
 
 
 class Candidate(NamedTuple):
+    """A finding whose severity depends on the loss trend."""
+
     finding: Finding
     alarm_when: frozenset[str] = ALWAYS
 
 
 class LayerRule(Rule):
-    """Override `candidates`. One whose meaning depends on the loss waits until the loss has shown."""
+    """Base class for rules about layers. A subclass overrides `candidates`.
+
+    A candidate that is an alarm only under some loss trends is held for 30 steps, or 60 if it needs
+    a slow or stalled loss, and becomes a note under any other trend. Findings within 200 steps of
+    each other count as one fault, and only the first is reported.
+    """
 
     def __init__(self, **settings: Any) -> None:
         self._waiting: list[Candidate] = []
@@ -116,17 +123,22 @@ class LayerRule(Rule):
         super().__init__(**settings)
 
     def candidates(self, block: Block) -> Iterable[Candidate]:
+        """Return the faults seen in a block, each made with `candidate`.
+
+        Args:
+            block: The next steps. It has layer statistics for at least one.
+        """
         raise NotImplementedError
 
     def check(self, block: Block) -> Iterator[Finding]:
         candidates = [*self._waiting, *(self.candidates(block) if len(block.steps) else ())]
         self._waiting = []
-        for sign in candidates:
-            finding, alarm_when = sign
+        for candidate in candidates:
+            finding, alarm_when = candidate
             wait = _STEPS_TO_SHOW_A_STALL if alarm_when <= IF_SLOW else _STEPS_TO_SHOW_PROGRESS
             if block.last < finding.step + wait and alarm_when not in (ALWAYS, NEVER):
                 if not block.is_last:
-                    self._waiting.append(sign)
+                    self._waiting.append(candidate)
                     continue
                 if alarm_when <= IF_SLOW and block.last < _STEPS_TO_SHOW_PROGRESS:
                     alarm_when = NEVER  # the loss has had no time to fall
@@ -135,17 +147,31 @@ class LayerRule(Rule):
             if self._is_new(finding):
                 yield finding
 
-    def sign(self, alarm_when: frozenset[str], step: Any, where: str, *lines: str) -> Candidate:
-        """`lines` are those of the message, and last the advice."""
+    def candidate(
+        self, alarm_when: frozenset[str], step: Any, where: str, *lines: str
+    ) -> Candidate:
+        """Create a candidate finding.
+
+        Args:
+            alarm_when: The loss trends under which it is an alarm, such as `ALWAYS` or `IF_SLOW`.
+            step: The step in which the fault began.
+            where: The name of the module or parameter, or `""` for the whole model.
+            *lines: The lines of the message, followed by the advice. Empty lines are dropped.
+        """
         message = "\n".join(line.strip() for line in lines[:-1] if line)
         finding = self.finding(step=int(step), where=where, message=message, advice=lines[-1])
         return Candidate(finding, alarm_when)
 
     def covered(self, block: Block, grid: StatsGrid) -> Mask:
-        """Return a mask of the columns to judge, which broadcasts over the steps."""
+        """Return a mask of the columns to check, which broadcasts over the steps.
+
+        Args:
+            block: The current block.
+            grid: A result of `block.stats`.
+        """
         covered: Mask = block.trait(grid, self._covers_series)
         if block.model.retyped_at > block.first and grid.key[0] not in PARAMETER_SIGNALS:
-            # The block's earlier rows are of layers that the model's description no longer has.
+            # The block's earlier rows belong to modules that have since been replaced.
             return covered & (block.steps >= block.model.retyped_at)[:, None]
         return covered
 
@@ -153,7 +179,7 @@ class LayerRule(Rule):
         return self.covers(series.name)
 
     def _is_new(self, finding: Finding) -> bool:
-        """A fault spreads from layer to layer, and those that follow soon are part of it."""
+        """Drop a finding that closely follows another, since a fault spreads between layers."""
         own = self._reported.setdefault(finding.severity, [])
         earlier = own + self._reported.get("warning", [])
         if len(own) >= _MAX_FINDINGS or any(abs(finding.step - s) < _SAME_EPISODE for s in earlier):
@@ -163,13 +189,13 @@ class LayerRule(Rule):
 
 
 def pad_columns(values: NDArray[Any], width: int, fill: Any = 0) -> NDArray[Any]:
-    """Make room for the columns that a later block adds."""
+    """Pad the last axis to `width`, for the columns that a later block adds."""
     if (missing := width - values.shape[-1]) <= 0:
         return values
     return np.concatenate([values, np.full((*values.shape[:-1], missing), fill, values.dtype)], -1)
 
 
 def also_affected(names: Iterable[str], where: str) -> str:
-    """Mention what else was merged into a finding about `where`."""
+    """Return a sentence that lists the other names merged into a finding about `where`."""
     rest = [module_label(name) for name in dict.fromkeys(names) if name != where]
     return f"The same holds for {first_few(rest, 3)}." if rest else ""

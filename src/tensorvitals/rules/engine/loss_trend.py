@@ -1,4 +1,4 @@
-"""Whether the loss is falling. Many signs are a fault only in a run that does not learn."""
+"""Tracks whether the loss is falling. Many symptoms are faults only if the run is not learning."""
 
 import functools
 from collections import deque
@@ -19,7 +19,7 @@ CONVERGED = "converged"
 _RECENT_STEPS = 10
 _MAX_SETS = 16
 _TRAINING_WORDS = {"train", "training", "step", "epoch"}
-# Shares of the first loss.
+# Fractions of the first loss.
 _SLOW_FRACTION = 0.9
 _FALLING_FRACTION = 0.6
 _CONVERGED_FRACTION = 0.1
@@ -27,14 +27,23 @@ _RELAPSE_FRACTION = 0.25
 
 
 class LossTrend:
+    """Classifies the training loss by comparing its recent median with its first value."""
+
     def __init__(self) -> None:
         self.state = UNKNOWN
-        self.first = self.level = self._early = self._best = np.nan
+        self.first = np.nan
+        self.level = np.nan
+        self._early = np.nan
+        self._best = np.nan
         self._recent: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._can_be_negative = False
 
     def update(self, losses: NDArray[np.float64], is_adversarial: bool) -> None:
-        """A loss that can be negative has no scale, and those of a GAN need not fall."""
+        """Add a block's losses.
+
+        The trend is unknown for a loss that can be negative, which has no scale, and for an
+        adversarial loss that is not falling, since a GAN's losses need not fall.
+        """
         if not len(losses):
             return
         self._can_be_negative |= bool((losses < 0).any())
@@ -61,7 +70,7 @@ class LossTrend:
 
 
 def training_loss(names: Iterable[str], chosen: tuple[str, ...] | None = None) -> str | None:
-    """Pick what was trained on. "loss" is more likely the total than "aux_loss" is."""
+    """Return the name of the training loss. A short name, like "loss", is likelier the total."""
     if chosen:
         return next((name for name in names if name in chosen), None)
     return min(
@@ -79,7 +88,10 @@ def _training_losses(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class ValidationLosses:
-    """Picks the counterpart of the training loss. Without one, each may be of another set."""
+    """Picks the validation loss that matches the training loss.
+
+    If none matches, each may belong to a different data set, so all are picked, up to 16.
+    """
 
     def __init__(self, chosen: tuple[str, ...] | None) -> None:
         self._chosen = chosen
@@ -87,7 +99,7 @@ class ValidationLosses:
         self._picked: list[str] = []
 
     def among(self, names: Sequence[str]) -> list[str]:
-        """Return those of all the names given so far."""
+        """Return the validation losses among all the names given so far."""
         if self._chosen:
             return list(self._chosen)
         if not self._seen.issuperset(names):
@@ -104,5 +116,5 @@ def _by_length(name: str) -> tuple[int, str]:
 
 
 def _own_words(name: str) -> set[str]:
-    """Digits count, as they may number the sets."""
+    """Return the words that distinguish a loss. Digits count, as they may number the data sets."""
     return {*words_of(name), *filter(str.isdigit, name)} - VALIDATION_WORDS - _TRAINING_WORDS

@@ -1,4 +1,4 @@
-"""What the facts have told of the model so far."""
+"""The rules' description of the model, built from facts."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,6 +9,8 @@ from tensorvitals.core.records import PROBES, SIGNALS, Fact
 
 
 class ParameterInfo(NamedTuple):
+    """One row of a `parameters` fact."""
+
     name: str
     dtype: str
     dimensions: int
@@ -18,6 +20,8 @@ class ParameterInfo(NamedTuple):
 
 
 class ModelInfo:
+    """The model's modules, parameters and optimizers. `version` increases at every change."""
+
     def __init__(self) -> None:
         self.types: dict[str, str] = {}  # each module's nearest class that is torch's own
         self.parameters: dict[str, ParameterInfo] = {}
@@ -25,13 +29,13 @@ class ModelInfo:
         self.signals: tuple[str, ...] = SIGNALS  # the built-in ones, and those of the probes
         self.foreign_tensors = 0  # tensors that an optimizer holds and the model does not
         self.once_frozen: set[str] = set()
-        self.half_outputs: set[str] = set()  # modules that give float16
+        self.half_outputs: set[str] = set()  # modules whose output is float16
         self.ends_in: dict[str, str] = {}  # "tanh" or "sigmoid", by the module that ends in it
-        self.feeds: dict[str, str] = {}  # those, or "attention", by the module just before
-        self.gates: set[str] = set()  # those whose sigmoid multiplies something
-        self.sharded: set[str] = set()  # parameters of which this rank has only a part
+        self.feeds: dict[str, str] = {}  # "tanh", "sigmoid" or "attention", by the preceding module
+        self.gates: set[str] = set()  # modules whose sigmoid output multiplies something
+        self.sharded: set[str] = set()  # parameters of which this rank holds only a shard
         self.changed_at: int | None = None  # the last step in which modules were added or removed
-        self.retyped_at = 0  # the last step in which a name passed to another type of module
+        self.retyped_at = 0  # the last step in which a module was replaced by another type
         self.version = 0
 
     def update(self, fact: Fact) -> None:
@@ -61,7 +65,7 @@ class ModelInfo:
         self.version += 1
 
     def parts(self, names: Iterable[str]) -> dict[str, list[str]]:
-        """Gather parameters into the modules that they fill, or else leave them on their own."""
+        """Group parameters by module where they are all its trainable ones. Others stay single."""
         names = list(names)
         trainable = {name for name, p in self.parameters.items() if p.trainable}.union(names)
         total = Counter(above for name in trainable for above in lineage(name))

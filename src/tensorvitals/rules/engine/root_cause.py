@@ -1,4 +1,4 @@
-"""One cause, one finding: folds the symptoms that one rule reports into another's finding."""
+"""Links symptoms to their root cause, so that one fault gives one alarm."""
 
 import dataclasses
 import math
@@ -9,7 +9,8 @@ from tensorvitals.core.findings import KINDS, OF_MEMORY, OF_SPEED, Finding
 _TOO_SMALL = {"vanishing_gradient", "underflow", "no_gradient", "not_updating"}
 _TOO_LARGE = {"exploding_gradient", "activation_growth", "update_size", "loss_spike"}
 _STUCK = {"dead_units", "saturated"}
-# Every alarm also explains a plateau.
+# The kinds of finding that each kind can cause. A kind needs no entry. Besides these, an alarm
+# explains a plateau.
 _EFFECTS = {
     "input_scale": _TOO_SMALL | _TOO_LARGE | _STUCK | {"repeated_batch"},
     "loss_misuse": {"activation_growth", "saturated", "vanishing_gradient", "underflow"},
@@ -23,16 +24,21 @@ _EFFECTS = {
     "vanishing_gradient": _TOO_SMALL,
     "underflow": {"no_gradient", "not_updating"},
 }
-# In steps: how long after its cause an effect may begin, and how long before, since each is
-# dated by when it crossed a threshold of its own.
+# How many steps after its cause an effect may begin, and how many before. An effect can come first
+# because each finding is dated by when it crossed its own threshold.
 _MAX_LAG = 200
 _MAX_LEAD = 10
-_MUTED_STEPS = 20  # from the last sight of NaN
+_MUTED_STEPS = 20  # for which other rules stay silent after the last NaN
 
 Key = tuple[str, int, str]
 
 
 class RootCauseFilter:
+    """Passes findings on to `report`, merging each symptom into the finding that explains it.
+
+    The findings of watchpoints and of users' rules pass through unchanged.
+    """
+
     def __init__(self, report: Callable[[Finding], None]) -> None:
         self._report = report
         self._reported_findings: dict[Key, Finding] = {}
@@ -49,7 +55,7 @@ class RootCauseFilter:
             self._nonfinite_ranges[-1][1] = max(self._nonfinite_ranges[-1][1], step + _MUTED_STEPS)
 
     def submit(self, findings: list[Finding]) -> None:
-        """Report what is news. Of findings that come together, causes are taken first."""
+        """Report the findings that nothing explains. Likely causes are handled first."""
         for finding in sorted(findings, key=_order):
             key = _key(finding)
             if finding.kind == "nonfinite" and finding.severity == "error":
@@ -74,7 +80,7 @@ class RootCauseFilter:
         return cause is None
 
     def _demote_earlier_effects(self, cause: Finding) -> None:
-        """A symptom can be seen before its cause. It stays on record, as a note."""
+        """Turn the symptoms that were reported before their cause into notes."""
         if _key(cause) not in self._cause_of:
             for earlier in self._causes():
                 if _explains(cause, earlier) and not _explains(earlier, cause):
@@ -120,10 +126,9 @@ def _explains(cause: Finding, effect: Finding) -> bool:
     if effect.kind == "loss_spike":
         return 0 < lag <= _MAX_LAG
     if effect.kind == "update_size" and effect.step >= _MAX_LEAD:
-        return (
-            -_MAX_LEAD <= lag <= _MAX_LAG
-        )  # under SGD, it is the first sign of a growing gradient
-    if cause.kind in _TOO_LARGE and effect.kind in _TOO_LARGE:  # these feed each other
+        # Under SGD, a large update is the first sign of a growing gradient.
+        return -_MAX_LEAD <= lag <= _MAX_LAG
+    if cause.kind in _TOO_LARGE and effect.kind in _TOO_LARGE:  # these amplify each other
         return 0 <= lag <= _MAX_LAG
     return -_MAX_LEAD <= lag <= _MAX_LAG
 

@@ -1,4 +1,4 @@
-"""What a rule is, and how its settings are checked."""
+"""The base class of all rules, and the validation of their settings."""
 
 import inspect
 import math
@@ -16,10 +16,40 @@ Names = tuple[str, ...] | None
 
 
 class Rule:
-    """Set `kind`, and override `check` or `notice`. Each run works on a copy of its own.
+    """Base class for a check that turns a run's records into findings.
 
-    Every annotated class attribute with a default is a setting, which the constructor takes by
-    keyword. `layers` and `exclude` are name patterns, as in `watch`.
+    A subclass sets `kind`, and overrides `check` or `notice`. Every annotated class attribute with
+    a default is a setting, which the constructor takes by keyword. Each run works on its own deep
+    copy of the rule. A rule that raises is disabled with one warning.
+
+    Args:
+        **settings: Values for the rule's settings. Every rule has `layers` and `exclude`.
+
+    Attributes:
+        kind: The kind of the rule's findings, which `on_fault` and `check --off` refer to.
+        layers: Name patterns, as in `watch`, of the modules to report on, with their submodules. By
+            default, all. Findings about the whole model, whose `where` is `""`, are always kept.
+        exclude: Name patterns of the modules not to report on.
+
+    Raises:
+        UsageError: A setting is unknown, or its value is invalid.
+
+    Example:
+        ```python
+        class LargeWeights(vitals.rules.Rule):
+            kind = "large_weights"
+            limit: float = 100.0  # a setting: LargeWeights(limit=5)
+
+            def check(self, block):
+                weights = block.stats("weight")
+                for row, column in np.argwhere(weights.max > self.limit)[:1]:
+                    step = int(weights.steps[row])
+                    name = weights.names[column]
+                    yield self.finding(step=step, where=name, message=f"{name} is large")
+
+
+        vitals.watch(model, optimizer, rules=[*vitals.rules.defaults(), LargeWeights()])
+        ```
     """
 
     kind: str
@@ -37,26 +67,60 @@ class Rule:
         self.prepare()
 
     def prepare(self) -> None:
-        """Set up whatever the rule remembers from block to block."""
+        """Initialise the state that the rule keeps between blocks. The constructor calls this."""
 
     def check(self, block: Block) -> Iterable[Finding]:
-        """Judge the next few steps. Every step comes in exactly one block."""
+        """Check the next block of steps. Every step is in exactly one block.
+
+        A block has 10 steps, or 100 after the first 100 steps of a small model. The last block is
+        checked when the run closes.
+
+        Args:
+            block: The statistics, metrics and timings of those steps.
+
+        Returns:
+            Any findings, made with `finding`. The method may be a generator.
+        """
         return ()
 
     def notice(self, fact: Fact) -> Iterable[Finding]:
-        """Judge something at once, while its step is still running."""
+        """Check one event immediately, without waiting for the end of the block.
+
+        Args:
+            fact: The event, with a `kind`, a `step` and a `data` dict. Each value of a loss is a
+                fact of kind "loss", whose data has `name` and `value`.
+
+        Returns:
+            Any findings, made with `finding`.
+        """
         return ()
 
     def finding(self, *, severity: str = "warning", advice: str = "", **fields: Any) -> Finding:
+        """Create a finding of this rule's kind.
+
+        Args:
+            severity: "note", "warning" or "error". The last two are alarms, and are printed.
+            advice: What to try. It is printed after "Try:".
+            **fields: Other fields of `Finding`. `step`, `where` and `message` are required.
+
+        Returns:
+            The finding. Once reported, it replaces any earlier one of the same kind, step and
+            `where`.
+        """
         return Finding(kind=self.kind, severity=severity, advice=advice, **fields)
 
     def covers(self, name: str) -> bool:
-        """Findings about other layers are dropped. The model itself, "", is always covered."""
+        """Return whether `layers` and `exclude` select a name. Findings about others are dropped.
+
+        Args:
+            name: The name of a module or parameter. The model itself, `""`, is always selected.
+        """
         asked = self.layers is None or is_under(name, self.layers)
         return not name or (asked and not is_under(name, self.exclude or ()))
 
     @classmethod
     def default_settings(cls) -> dict[str, Any]:
+        """Return the default value of each of the rule's settings, by name."""
         names = (name for base in cls.__mro__ for name in inspect.get_annotations(base))
         return {
             name: getattr(cls, name)
@@ -66,9 +130,9 @@ class Rule:
 
 
 def _checked(rule: str, name: str, value: Any, default: Any) -> Any:
-    """A setting must be of the same sort as its default."""
+    """Return a setting's value, validated against the type and sign of its default."""
 
-    def refuse(wanted: str) -> UsageError:
+    def invalid(wanted: str) -> UsageError:
         return UsageError(f"{rule}'s {name} takes {wanted}, but got {value!r}.")
 
     if name in ("layers", "exclude", "loss", "validation_loss") and default is None:
@@ -77,18 +141,18 @@ def _checked(rule: str, name: str, value: Any, default: Any) -> Any:
         several = isinstance(value, Iterable) and not isinstance(value, str)
         names = tuple(value) if several else (value,)
         if not all(isinstance(item, str) for item in names):
-            raise refuse("a name or a list of names")
+            raise invalid("a name or a list of names")
         return names
     if isinstance(default, bool) or not isinstance(default, int | float):
         return value
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise refuse("a finite number")
+        raise invalid("a finite number")
     if name in ("steps", "evaluations"):
         if not isinstance(value, numbers.Integral) or int(value) < 1:
-            raise refuse("a whole number from 1")
+            raise invalid("a whole number from 1")
         return int(value)
     if default > 0 and float(value) <= 0:
-        raise refuse("a number above 0")
+        raise invalid("a number above 0")
     if name.endswith("share") and float(value) > 1:
-        raise refuse("a share, which is at most 1")
+        raise invalid("a fraction, which is at most 1")
     return int(value) if isinstance(value, numbers.Integral) else float(value)

@@ -1,4 +1,4 @@
-"""Feeds one rank's records to the rules, in a way that depends on the records alone."""
+"""Runs the rules on one rank's records. The result depends on the records alone, not on timing."""
 
 import contextvars
 import copy
@@ -34,8 +34,8 @@ from tensorvitals.rules.engine.rule import Rule
 from tensorvitals.rules.watchpoints.base import Watchpoint, assign_kinds
 from tensorvitals.rules.watchpoints.config import is_storable
 
-# Judging a block costs about the same whatever its length, so blocks are short while a run is
-# young or its steps are heavy, and long where that cost would show.
+# Checking a block costs about the same whatever its length. So blocks are short early in a run or
+# when steps are heavy, and long where that cost would be noticeable.
 _SHORT_BLOCK = 10
 _LONG_BLOCK = 100
 _EARLY_STEPS = 100
@@ -44,7 +44,7 @@ _MAX_BLOCK_BYTES = 8 << 20
 
 
 def check_rules(rules: Any) -> list[Rule]:
-    """Return copies, since a rule keeps state and the user may give it to several runs."""
+    """Validate rules and return copies, since a rule keeps state and may go to several runs."""
     listed = list(rules) if isinstance(rules, Iterable) and not isinstance(rules, str) else [rules]
     for rule in listed:
         if not isinstance(rule, Rule) or not isinstance(getattr(rule, "kind", None), str):
@@ -57,17 +57,23 @@ def check_rules(rules: Any) -> list[Rule]:
 
 
 def describe_rules(rules: Iterable[Rule]) -> dict[str, dict[str, Any] | None]:
-    """Return each kind's settings, as JSON can hold them. A user's own rule has None."""
+    """Return each kind's settings for the run's manifest. A user's own rule has None."""
     return {
         rule.kind: {name: getattr(rule, name) for name in rule.default_settings()}
         if type(rule) in BUILT_IN_RULES
         else None
         for rule in rules
-        if not is_storable(rule)  # watchpoints are listed apart
+        if not is_storable(rule)  # watchpoints are stored separately
     }
 
 
 class RuleRunner:
+    """Collects records into blocks, calls the rules, and passes their findings to `report`.
+
+    A fact goes to `Rule.notice` immediately. Everything else is buffered until `step_ends`
+    completes a block, which goes to `Rule.check`. All findings pass through a `RootCauseFilter`.
+    """
+
     def __init__(
         self, rules: list[Rule], series: list[SeriesKey], report: Callable[[Finding], None]
     ) -> None:
@@ -138,7 +144,7 @@ class RuleRunner:
             self._causes.submit(found)
 
     def notice_logged_losses(self) -> None:
-        """These wait for the end of their step, whose layers may tell more of the same trouble."""
+        """Check the logged losses, held until now since layers may give a better diagnosis."""
         losses = self._logged_losses
         self._logged_losses = []
         for fact in losses:
@@ -182,7 +188,7 @@ class RuleRunner:
             self._call_rules(self._checkers, methodcaller("check", block))
 
     def _timings_of_training(self) -> NDArray[np.void]:
-        """Profiled steps are slow, and fill memory, through no fault of the training."""
+        """Return the timings without the profiled steps, which are slow and use extra memory."""
         timings = np.frombuffer(b"".join(self._timings), TIMING)
         for first, last in self._profiled:
             timings = timings[(timings["step"] < first) | (timings["step"] > last)]

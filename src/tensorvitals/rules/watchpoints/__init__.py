@@ -1,1 +1,1 @@
-"""Rules that hold chosen tensors against thresholds of the user's."""
+"""Watchpoints: rules that compare selected tensors with the user's thresholds."""

@@ -1,4 +1,4 @@
-"""Turns a watchpoint's verdicts, one for each tensor and step, into a few findings."""
+"""Merges a watchpoint's outcomes, one for each tensor and step, into a few findings."""
 
 import dataclasses
 from collections import Counter
@@ -14,7 +14,7 @@ from tensorvitals.rules.watchpoints import messages
 from tensorvitals.rules.watchpoints.evaluate import Evaluation, Outcome
 
 MAX_HITS = 20
-_MAX_HITS_PER_TENSOR = 3  # so that one which comes and goes leaves room for the others
+_MAX_HITS_PER_TENSOR = 3  # so that an intermittent tensor leaves room for the others
 
 
 @dataclass
@@ -28,12 +28,16 @@ class _HitStreak:
 
 @dataclass
 class _Unevaluated:
+    """The tensors that could not be evaluated for one reason."""
+
     finding: Finding
     last: int
     tensors: set[SeriesKey] = field(default_factory=set)
 
 
 class HitAggregator:
+    """Keeps one finding for each streak of hits, and one note for each reason to skip a tensor."""
+
     def __init__(self) -> None:
         self._open: dict[SeriesKey, _HitStreak] = {}
         self._listed: list[tuple[_HitStreak, Finding]] = []
@@ -48,7 +52,7 @@ class HitAggregator:
             for evaluation in signals
             for cell, streak in self._update_streaks(evaluation)
         ]
-        # In execution order, so that what lies downstream cannot crowd out the producer.
+        # In execution order, so that downstream tensors cannot displace the origin.
         for _, _, evaluation, cell, streak in sorted(begun, key=lambda one: one[:2]):
             series = evaluation.series[cell[1]]
             if len(self._listed) < MAX_HITS and self._listed_of[series] < _MAX_HITS_PER_TENSOR:
@@ -60,7 +64,7 @@ class HitAggregator:
             self._add_reasons(kind, evaluation)
 
     def changed_findings(self, is_last: bool) -> Iterator[Finding]:
-        """Totals that are still growing wait for the end, since each retelling is stored."""
+        """Yield new and changed findings. Each version is stored, so totals wait until final."""
         merged: dict[tuple[int, str], Finding] = {}
         for finding in self._findings(is_last):
             # A run keeps one finding of a kind, step and name, and tensors can share a name.
@@ -76,7 +80,7 @@ class HitAggregator:
         self._reported = merged
 
     def _update_streaks(self, evaluation: Evaluation) -> Iterator[tuple[messages.Cell, _HitStreak]]:
-        """Extend or end the open stretches, and yield those that begin."""
+        """Extend or end the open streaks, and yield those that begin."""
         has_hit = (evaluation.state == Outcome.HIT).any(axis=0).tolist()
         for column, series in enumerate(evaluation.series):
             if not has_hit[column] and series not in self._open:
@@ -86,9 +90,11 @@ class HitAggregator:
                 streak = self._open.get(series)
                 if state == Outcome.HIT:
                     if streak is None:
-                        streak = self._open[series] = _HitStreak(steps[row])
+                        streak = _HitStreak(steps[row])
+                        self._open[series] = streak
                         yield (row, column), streak
-                    streak.last, streak.hits = steps[row], streak.hits + 1
+                    streak.last = steps[row]
+                    streak.hits += 1
                 elif state == Outcome.MISS and streak is not None:
                     self._open.pop(series).is_over = True
 
@@ -100,7 +106,8 @@ class HitAggregator:
             row, column = np.argwhere(where)[0].tolist()
             if (reason := self._reasons.get(state)) is None:
                 finding = messages.unevaluated(kind, evaluation, (row, column))
-                reason = self._reasons[state] = _Unevaluated(finding, finding.step)
+                reason = _Unevaluated(finding, finding.step)
+                self._reasons[state] = reason
             elif evaluation.steps[row, column] < reason.finding.step:  # in a later signal
                 reason.finding = messages.unevaluated(kind, evaluation, (row, column))
             reason.last = max(reason.last, int(evaluation.steps[where].max()))

@@ -1,4 +1,4 @@
-"""What every watchpoint has: a choice of tensors, thresholds, and a kind of its own."""
+"""The base class of watchpoints: tensor selection, thresholds and kinds."""
 
 import math
 import numbers
@@ -23,10 +23,27 @@ _SELECTION = ("layers", "exclude", "signals", "steps", "mode")
 
 
 class Watchpoint(Rule, Condition):
-    """Looks at every recorded tensor, or those that `layers`, `signals` and `steps` choose.
+    """Base class for rules that compare selected tensors with thresholds.
 
-    `name` becomes the kind of its findings. A setting that ends in `_gt`, `_lt` or `_ge` is a
-    threshold, and any one that is met makes a hit.
+    A setting that ends in `_gt`, `_lt` or `_ge` is a threshold, and meeting any one is a hit. A
+    module's calls in one step count as one tensor. A tensor's consecutive hits are one finding, and
+    a watchpoint lists its first 20 findings, at most 3 per tensor.
+
+    Args:
+        layers: Glob patterns of the modules to check, with their submodules. `""` is the model
+            itself. By default, all.
+        exclude: Glob patterns of the modules to leave out.
+        signals: The signals to check, such as "output". By default, all built-in signals that are
+            recorded. A probe's signal is checked only if it is named here.
+        steps: A number, range, list, or text such as "0,5-8", "100-" or "0-900/100". By default,
+            all.
+        mode: "train", or "eval" for validation passes.
+        severity: The severity of a hit: "note", "warning" or "error".
+        name: The kind of the findings. By default it is the class's name in snake case, with "_2"
+            appended for the second watchpoint of a class, and so on.
+
+    Raises:
+        UsageError: No threshold is given, or a setting is unknown or invalid.
     """
 
     signals: Names = None
@@ -45,7 +62,8 @@ class Watchpoint(Rule, Condition):
 
     def prepare(self) -> None:
         self._chosen = ChosenSteps(self.steps)
-        self.steps, self.signals = self._chosen.text, checked_signals(self.signals)
+        self.steps = self._chosen.text
+        self.signals = checked_signals(self.signals)
         for setting, choices in (("mode", MODES), ("severity", SEVERITIES)):
             if getattr(self, setting) not in choices:
                 raise self.setting_error(
@@ -62,7 +80,8 @@ class Watchpoint(Rule, Condition):
             raise UsageError(f"{type(self).__name__} needs a threshold. It has: {needed}.")
         self._values = DumpMeasurer(self.measure, self.compares)
         self._hits = HitAggregator()
-        self._columns: dict[str, tuple[int, list[int]]] = {}  # how many were seen, and the chosen
+        # By signal: the number of columns seen, and the selected ones.
+        self._columns: dict[str, tuple[int, list[int]]] = {}
         self._earlier: dict[str, Evaluation] = {}
         self._first_step: int | None = None
         self._has_matched = False
@@ -75,11 +94,11 @@ class Watchpoint(Rule, Condition):
         ]
 
     def read_from(self, source: DumpSource) -> None:
-        """Take dumped tensors from a recorded run."""
+        """Read dumped tensors from a recorded run."""
         self._values.source = source
 
     def add_tensor(self, item: TensorDump) -> None:
-        """Take a tensor that a live run is dumping."""
+        """Receive a tensor that a live run is dumping."""
         name, signal, _, mode = item.series
         is_chosen = (
             mode == self.mode and signal in (self.signals or SIGNALS) and self._selects(name)
@@ -116,7 +135,7 @@ class Watchpoint(Rule, Condition):
         return UsageError(f"{type(self).__name__}'s {setting} takes {wanted}, but got {value!r}.")
 
     def _evaluate(self, block: Block) -> Iterator[Evaluation]:
-        for signal in self.signals or SIGNALS:  # a probe's signal is judged only if it is named
+        for signal in self.signals or SIGNALS:  # a probe's signal is checked only if it is named
             if signal not in block.signals:
                 continue
             grid = block.stats(signal, self.mode)
@@ -130,7 +149,7 @@ class Watchpoint(Rule, Condition):
                 yield evaluation
 
     def _selects(self, name: str) -> bool:
-        """Unlike in `covers`, the model itself is chosen like any layer."""
+        """Like `covers`, except that the model itself is selected like any layer."""
         is_asked = self.layers is None or is_under(name, self.layers)
         return is_asked and not is_under(name, self.exclude or ())
 
@@ -145,7 +164,7 @@ class Watchpoint(Rule, Condition):
             if recorded
             else f"record layers with vitals.watch(model); there are none in mode {self.mode!r}."
         )
-        message = f"Watchpoint judged nothing: no recorded tensor matches {choice}."
+        message = f"Watchpoint checked nothing: no recorded tensor matches {choice}."
         return self.finding(severity="note", step=step, where="", message=message, advice=advice)
 
     @classmethod
@@ -175,7 +194,7 @@ def check_watchpoint_signals(rules: Iterable[Rule], signals: Sequence[str]) -> N
 
 
 def assign_kinds(rules: list[Rule]) -> None:
-    """Number the watchpoints of one class, since a run tells findings apart by their kind."""
+    """Give each watchpoint a unique kind, since a run identifies findings by their kind."""
     unnamed = [rule for rule in rules if isinstance(rule, Watchpoint) and rule.name is None]
     taken = {rule.kind for rule in rules if not isinstance(rule, Watchpoint)}
     for rule in rules:
@@ -185,7 +204,8 @@ def assign_kinds(rules: list[Rule]) -> None:
             taken.add(rule.name)
     counts: Counter[str] = Counter()
     for rule in unnamed:
-        rule.kind = plain = type(rule).kind
+        plain = type(rule).kind
+        rule.kind = plain
         while rule.kind in taken:
             counts[plain] += 1
             rule.kind = f"{plain}_{counts[plain] + 1}"

@@ -11,6 +11,8 @@ _ERROR = 2e-4  # twice that of a recorded mean, relative to `abs_mean`
 
 
 class _OnUpdateRatio(Watchpoint):
+    """Base class of the watchpoints on a tensor's relative change."""
+
     compares = True
     elementwise = "abs_mean_update_ratio"
     epsilon: float = 1e-9
@@ -44,23 +46,46 @@ class _OnUpdateRatio(Watchpoint):
 
 
 class TensorChangeAboveThreshold(_OnUpdateRatio):
-    """mean(|now - previous|) / (mean(|previous|) + epsilon) is over the threshold."""
+    """Reports a tensor that changed too much since the previous step.
+
+    The update ratio is `mean(abs(now - previous)) / (mean(abs(previous)) + epsilon)`. A weight is
+    read as its step begins, so the update of step 4 shows at step 5. Where statistics cannot
+    decide, the tensor must be dumped in both steps.
+
+    Args:
+        abs_mean_update_ratio_gt: A ratio over this is a hit.
+        epsilon: Keeps the denominator above zero.
+    """
 
     kind = "tensor_change_above_threshold"
     abs_mean_update_ratio_gt: float | None = None
 
 
 class TensorChangeBelowThreshold(_OnUpdateRatio):
-    """mean(|now - previous|) / (mean(|previous|) + epsilon) is under the threshold."""
+    """Reports a tensor that changed too little since the previous step.
+
+    The update ratio is the same as in `TensorChangeAboveThreshold`.
+
+    Args:
+        abs_mean_update_ratio_lt: A ratio under this is a hit.
+        epsilon: Keeps the denominator above zero.
+    """
 
     kind = "tensor_change_below_threshold"
     abs_mean_update_ratio_lt: float | None = None
 
 
 class TensorUnchanged(Watchpoint):
-    """Everywhere, |now - previous| <= atol + rtol * |previous|.
+    """Reports a tensor that has not changed since the previous step.
 
-    What is measured, and held against `atol`, is the most by which a change passes its `rtol` part.
+    Every value must have `abs(now - previous) <= atol + rtol * abs(previous)`.
+
+    A finding's `measured` is the largest `abs(now - previous) - rtol * abs(previous)`, and its
+    `threshold` is `atol`.
+
+    Args:
+        rtol: The relative tolerance.
+        atol: The absolute tolerance.
     """
 
     kind = "tensor_unchanged"
@@ -89,7 +114,7 @@ class TensorUnchanged(Watchpoint):
         return f"the largest change beyond rtol={self.rtol:g}"
 
     def _excess(self, least: Floats, most: Floats, before: TensorStats) -> Bounds:
-        """From the bounds of the largest change, which may be that of any value."""
+        """Bound the excess from the bounds of the largest change, which may be at any value."""
         smallest = np.maximum(np.maximum(before.min, -before.max), 0)
         return (
             np.maximum(least - self.rtol * before.largest, 0),
@@ -98,11 +123,11 @@ class TensorUnchanged(Watchpoint):
 
 
 def _least_change(now: TensorStats, before: TensorStats) -> Floats:
-    """Some value has moved at least as far as either extreme has."""
+    """Return a lower bound on the largest change: that of the minimum or the maximum."""
     return np.maximum(np.abs(now.max - before.max), np.abs(now.min - before.min))
 
 
 def _least_mean_change(now: TensorStats, before: TensorStats) -> Floats:
-    """The values have moved, on average, at least as far as their mean has."""
+    """Return a lower bound on the mean absolute change: the change of the mean."""
     moved = np.maximum(np.abs(now.mean - before.mean), np.abs(now.abs_mean - before.abs_mean))
     return moved - _ERROR * (now.abs_mean + before.abs_mean)

@@ -1,4 +1,4 @@
-"""What a condition tells about itself: its thresholds, and how its quantities are measured."""
+"""The interface through which a watchpoint describes its thresholds and quantities."""
 
 import operator
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tensorvitals.rules.engine.block import Floats, StatsGrid
 from tensorvitals.rules.watchpoints.values import Chunks
 
-# The least and the most that a quantity can be. They are equal where it is known.
+# The lower and upper bound of a quantity. They are equal where it is known exactly.
 Bounds = tuple[Floats, Floats]
 
 RELATIONS: dict[str, tuple[Callable[[Any, float], Any], str]] = {
@@ -22,6 +22,8 @@ RELATIONS: dict[str, tuple[Callable[[Any, float], Any], str]] = {
 
 
 class Threshold(NamedTuple):
+    """One comparison, such as max > 100. `parameter` is the name of its setting."""
+
     parameter: str
     quantity: str
     relation: str
@@ -56,7 +58,7 @@ class TensorStats(NamedTuple):
         return np.maximum(-self.min, self.max)
 
     def shifted(self, earlier: "TensorStats | None") -> "TensorStats":
-        """Return, for each step, the row before it. The last of `earlier` comes first."""
+        """Return the previous row for each step. The first gets the last row of `earlier`."""
         arrays = []
         for index, array in enumerate(self):
             moved = np.roll(array, 1, axis=0)
@@ -68,7 +70,9 @@ class TensorStats(NamedTuple):
 
 
 class Condition:
-    compares = False  # a tensor with its value a step earlier
+    """The part of a watchpoint that says what to measure. `Evaluation` calls these methods."""
+
+    compares = False  # whether a tensor is compared with its value a step earlier
     takes_nonfinite = False
     elementwise = ""  # the quantity that `measure` gives, if any
 
@@ -76,15 +80,17 @@ class Condition:
         raise NotImplementedError
 
     def bounds(self, quantity: str, now: TensorStats, before: TensorStats) -> Bounds:
-        """Return what the statistics prove."""
+        """Return the bounds of a quantity that follow from the statistics."""
         raise NotImplementedError
 
     def bounds_by_update(self, update: TensorStats, before: TensorStats) -> Bounds:
-        """Return the bounds of the elementwise quantity, if `update` is all of the change."""
+        """Return the bounds of the elementwise quantity, if `update` is the whole change."""
         raise NotImplementedError
 
     def measure(self, chunks: Chunks) -> float:
+        """Compute the elementwise quantity from a dumped tensor."""
         raise NotImplementedError
 
     def label(self, quantity: str) -> str:
+        """Return the quantity's name in messages."""
         return quantity

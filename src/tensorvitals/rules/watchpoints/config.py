@@ -1,4 +1,4 @@
-"""Watchpoints as plain data: in a TOML file, and in a run's manifest."""
+"""Converts watchpoints to and from plain data, for TOML files and the run's manifest."""
 
 import os
 import re
@@ -31,13 +31,33 @@ _FORM = 'Begin each with a line [[watchpoint]], and then one such as condition =
 
 
 def from_toml(path: str | os.PathLike[str]) -> list[Rule]:
-    """Return the watchpoints of a file: tables `[[watchpoint]]` of a `condition` and settings."""
+    """Read watchpoints from a TOML file.
+
+    Args:
+        path: A file of `[[watchpoint]]` tables. Each has a `condition`, which is a watchpoint's
+            class name or kind, and that watchpoint's settings.
+
+    Returns:
+        The watchpoints, for the `rules` argument of `watch`, `start` or `check`.
+
+    Raises:
+        ReadError: The file cannot be read, is too large, or is not TOML.
+        UsageError: The file has no watchpoints, or an entry is invalid.
+
+    Example:
+        ```toml
+        [[watchpoint]]
+        condition = "TensorTooSmall"
+        signals = "weight_grad"
+        abs_mean_lt = 1e-9
+        ```
+    """
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"from_toml takes the path of a file, but got {path!r}.")
     document = _read(Path(path).expanduser())
     entries = document.pop("watchpoint", [])
     if document:
-        raise UsageError(f"{path} has {next(iter(document))!r}, which is no watchpoint. {_FORM}")
+        raise UsageError(f"{path} has {next(iter(document))!r}, which is not a watchpoint. {_FORM}")
     entries = [entries] if isinstance(entries, dict) else entries
     if not entries or not isinstance(entries, list):
         raise UsageError(f"{path} has no watchpoints. {_FORM}")
@@ -56,7 +76,7 @@ def from_entry(entry: Any) -> Watchpoint:
         raise UsageError(f"{entry!r} is not a table. {_FORM}")
     settings = dict(entry)
     for end in ("range_start_inclusive", "range_end_inclusive"):
-        if settings.get(end) in ("-inf", "inf"):  # as strict JSON holds an open end
+        if settings.get(end) in ("-inf", "inf"):  # strict JSON stores an infinite bound as text
             settings[end] = float(settings[end])
     condition = settings.pop("condition", None)
     for known in _CLASSES:
@@ -67,7 +87,7 @@ def from_entry(entry: Any) -> Watchpoint:
 
 
 def merge_watchpoints(own: list[Rule], added: list[Rule]) -> list[Rule]:
-    """Return a run's watchpoints and more, each once. An added one replaces that of its name."""
+    """Return a run's watchpoints and the added ones, which replace any of the same name."""
     entries = to_entries(own)
     names = {getattr(rule, "name", None) for rule in added} - {None}
     rules = [rule for rule in own if getattr(rule, "name", None) not in names]
@@ -77,7 +97,7 @@ def merge_watchpoints(own: list[Rule], added: list[Rule]) -> list[Rule]:
         if "name" in entry or entry not in entries
     ]
     assign_kinds(rules)
-    # Named, they keep their kinds when another is left out.
+    # Name them all, so that they keep their kinds when one is disabled.
     return [
         from_entry(entry | {"name": rule.kind})
         for rule, entry in zip(rules, to_entries(rules), strict=True)

@@ -1,4 +1,4 @@
-"""Holds one signal's tensors against a condition, by the best evidence that there is for each."""
+"""Evaluates a condition on one signal's tensors, using the best evidence available for each."""
 
 from enum import IntEnum
 
@@ -13,7 +13,7 @@ from tensorvitals.rules.watchpoints.values import DumpMeasurer, Measured
 
 
 class Outcome(IntEnum):
-    """Those after HIT say why a tensor could not be judged."""
+    """The result for one tensor and step. Values after HIT say why it could not be evaluated."""
 
     ABSENT = 0
     MISS = 1
@@ -27,7 +27,12 @@ class Outcome(IntEnum):
 
 
 class Evaluation:
-    """`state` and `steps` have a row for each step of the block, and a column for each `series`."""
+    """The outcomes of one condition, for one signal and block.
+
+    `state` and `steps` have a row for each step of the block, and a column for each of `series`.
+    Each quantity is first bounded from the statistics. Where that does not decide, it is measured
+    on the dumped tensor or, for a weight, taken from the optimizer's update.
+    """
 
     def __init__(
         self, block: Block, grid: StatsGrid, columns: list[int], condition: Condition
@@ -35,12 +40,13 @@ class Evaluation:
         self.series: list[SeriesKey] = [grid.series[column] for column in columns]
         self.condition = condition
         self.limits = condition.limits()
-        self.now = self._before = TensorStats.of(grid, columns)
+        self.now = TensorStats.of(grid, columns)
+        self._before = self.now
         self.steps: NDArray[np.int64] = np.repeat(grid.steps[:, None], len(columns), axis=1)
         self.state = np.where(grid.present[:, columns], Outcome.MISS, Outcome.ABSENT)
         self.order = grid.order[:, columns]
         self.bounds: dict[str, Bounds] = {}
-        self.why: dict[tuple[int, int], str] = {}  # a value that was asked for is not there
+        self.why: dict[tuple[int, int], str] = {}  # why a requested dump is missing, by cell
         self.update_size = np.zeros(self.state.shape)  # where the update was the evidence
         self._recorded = grid.steps
         self._update: TensorStats | None = None
@@ -50,7 +56,7 @@ class Evaluation:
     def evaluate(
         self, chosen: ChosenSteps, values: DumpMeasurer, earlier: "Evaluation | None"
     ) -> None:
-        """`earlier` is the same signal's in the block before."""
+        """Fill in `state`. `earlier` is the evaluation of this signal in the previous block."""
         is_chosen = chosen.has(self._recorded)[:, None]
         if self.condition.compares:
             self._compare(chosen, is_chosen, values, earlier)
@@ -75,17 +81,18 @@ class Evaluation:
         earlier: "Evaluation | None",
     ) -> None:
         now = self.now
-        before = self._before = now.shifted(earlier.now if earlier else None)
+        before = now.shifted(earlier.now if earlier else None)
+        self._before = before
         following = np.append(earlier._recorded[-1] if earlier else -2, self._recorded[:-1]) + 1
         is_next = (following == self._recorded)[:, None]
         is_same = (now.fingerprint == before.fingerprint) & (now.size == before.size)
-        is_same &= now.fingerprint != 0  # which stands for none
+        is_same &= now.fingerprint != 0  # 0 means that there is no fingerprint
         update = self._update and self._update.shifted(earlier._update if earlier else None)
         by_update = np.zeros_like(is_same)
         if update is None:
             is_same &= is_next
         else:
-            # Across steps that were not recorded, an update still tells of the step after its own.
+            # Even if the next step was not recorded, an update gives the change into that step.
             by_update = ~is_next & (update.calls == 1) & chosen.has(following)[:, None]
             self.steps = np.where(by_update, following[:, None], self.steps)
         self.state = np.where(is_chosen | by_update, self.state, Outcome.ABSENT)
@@ -141,7 +148,8 @@ class Evaluation:
                 elif result.size != self.now.size[cell]:
                     self.why[cell] = "only some of its calls were saved"
                 else:
-                    low[cell] = high[cell] = result.value
+                    low[cell] = result.value
+                    high[cell] = result.value
 
     def _use_update(self, update: TensorStats, usable: Mask) -> None:
         ((low, high),) = self.bounds.values()
@@ -169,5 +177,5 @@ class Evaluation:
         self._skip(Outcome.INF, (rows.infs > 0) & among)
 
     def _skip(self, state: Outcome, where: Mask) -> None:
-        """The first reason stands."""
+        """Mark cells as not evaluated. A cell keeps the first reason that it is given."""
         self.state[(self.state == Outcome.MISS) & where] = state

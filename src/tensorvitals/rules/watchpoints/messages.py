@@ -1,4 +1,4 @@
-"""Puts one tensor's verdict into words."""
+"""Builds a watchpoint's findings from its outcomes."""
 
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import SIGNALS, SeriesKey
@@ -38,7 +38,7 @@ def hit(kind: str, severity: str, evaluation: Evaluation, cell: Cell) -> Finding
     if size := evaluation.update_size[cell]:
         whole = evaluation.now.size[cell]
         sample = f", on a sample of {size:,.0f} of its {whole:,.0f} values" * bool(size < whole)
-        lines.append(f"That is by the optimizer's update in step {step - 1}{sample}.")
+        lines.append(f"That is measured on the optimizer's update in step {step - 1}{sample}.")
     limit, value = met[0]
     return Finding(
         kind=kind,
@@ -74,7 +74,7 @@ def unevaluated(kind: str, evaluation: Evaluation, cell: Cell) -> Finding:
     elif not condition.elementwise:
         why = "the statistic that it needs was not recorded"
     else:
-        why = "its statistics do not settle it, and there is no saved value"
+        why = "its statistics are not enough to decide, and there is no saved value"
         if missing := evaluation.why.get(cell):
             why += f" ({missing})"
         elif series.signal in SIGNALS:  # a probe's values cannot be dumped
@@ -89,7 +89,7 @@ def unevaluated(kind: str, evaluation: Evaluation, cell: Cell) -> Finding:
         severity="note",
         step=step,
         where=series.name,
-        message=f"Watchpoint could not judge {name_of(series)} at step {step}: {why}.",
+        message=f"Watchpoint could not check {name_of(series)} at step {step}: {why}.",
         advice=advice,
         signal=series.signal,
         slot=series.slot,
@@ -97,6 +97,6 @@ def unevaluated(kind: str, evaluation: Evaluation, cell: Cell) -> Finding:
 
 
 def _format_distinct(value: float, threshold: float) -> tuple[str, str]:
-    """Return both with digits enough to tell them apart."""
+    """Format both numbers with enough digits to tell them apart."""
     texts = [(f"{value:.{digits}g}", f"{threshold:.{digits}g}") for digits in (6, 10, 17)]
     return next((pair for pair in texts if pair[0] != pair[1]), texts[0])

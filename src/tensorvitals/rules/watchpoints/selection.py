@@ -1,4 +1,4 @@
-"""The signals and the steps that a watchpoint looks at."""
+"""Parses the signals and the steps that a watchpoint selects."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def checked_signals(signals: Any) -> tuple[str, ...] | None:
 
 
 class ChosenSteps:
-    """`text` is the choice in a form that JSON can hold, and that this class takes again."""
+    """A selection of steps. `text` is its form for JSON, which the constructor also accepts."""
 
     def __init__(self, steps: Any) -> None:
         if not (spans := selectors.parse_spans(steps)):

@@ -9,6 +9,8 @@ from tensorvitals.rules.watchpoints.values import Chunks
 
 
 class _OnStatistic(Watchpoint):
+    """Base class of the watchpoints on a recorded statistic."""
+
     _SIGNED = True
 
     def bounds(self, quantity: str, now: TensorStats, before: TensorStats) -> Bounds:
@@ -16,7 +18,20 @@ class _OnStatistic(Watchpoint):
 
 
 class TensorTooLarge(_OnStatistic):
-    """A statistic is over its threshold. `abs_mean` is the mean of the absolute values."""
+    """Reports a tensor with a statistic over its threshold. Give at least one threshold.
+
+    Args:
+        abs_mean_gt: The threshold for the mean of the absolute values.
+        max_gt: The threshold for the maximum.
+        min_gt: The threshold for the minimum.
+        mean_gt: The threshold for the mean.
+
+    Example:
+        ```python
+        large = vitals.rules.TensorTooLarge(max_gt=100, layers="blocks.*.attn", signals="output")
+        vitals.watch(model, optimizer, rules=[*vitals.rules.defaults(), large])
+        ```
+    """
 
     kind = "tensor_too_large"
     abs_mean_gt: float | None = None
@@ -26,7 +41,14 @@ class TensorTooLarge(_OnStatistic):
 
 
 class TensorTooSmall(_OnStatistic):
-    """A statistic is under its threshold. `abs_mean` is the mean of the absolute values."""
+    """Reports a tensor with a statistic under its threshold. Give at least one threshold.
+
+    Args:
+        abs_mean_lt: The threshold for the mean of the absolute values.
+        max_lt: The threshold for the maximum.
+        min_lt: The threshold for the minimum.
+        mean_lt: The threshold for the mean.
+    """
 
     kind = "tensor_too_small"
     abs_mean_lt: float | None = None
@@ -36,7 +58,11 @@ class TensorTooSmall(_OnStatistic):
 
 
 class TensorAllZero(Watchpoint):
-    """At least this percentage of the values are exactly zero."""
+    """Reports a tensor whose values are all, or mostly, exactly zero.
+
+    Args:
+        zero_percentage_ge: The minimum percentage of zeros, from 0 to 100.
+    """
 
     kind = "tensor_all_zero"
     zero_percentage_ge: float = 100.0
@@ -50,7 +76,7 @@ class TensorAllZero(Watchpoint):
 
 
 class TensorOverflow(Watchpoint):
-    """Any value is NaN or Inf."""
+    """Reports a tensor with any NaN or Inf. A finding's `measured` is their number."""
 
     kind = "tensor_overflow"
     takes_nonfinite = True
@@ -66,7 +92,19 @@ class TensorOverflow(Watchpoint):
 
 
 class TensorRange(Watchpoint):
-    """The percentage of values within a range, or max - min, is over or under its threshold."""
+    """Reports a tensor by the percentage of its values in a range, or by max - min.
+
+    Give at least one threshold. A percentage runs from 0 to 100, and needs both ends of the range.
+    Where statistics cannot decide a percentage, the tensor must be dumped.
+
+    Args:
+        range_start_inclusive: The lower end of the range. It may be `-inf`.
+        range_end_inclusive: The upper end of the range. It may be `inf`.
+        range_percentage_lt: A percentage in the range under this is a hit.
+        range_percentage_gt: A percentage in the range over this is a hit.
+        max_min_lt: A max - min under this is a hit.
+        max_min_gt: A max - min over this is a hit.
+    """
 
     kind = "tensor_range"
     _SIGNED = True
@@ -85,7 +123,7 @@ class TensorRange(Watchpoint):
             return
         if start is None or end is None:
             raise UsageError(
-                "TensorRange needs both range_start_inclusive and range_end_inclusive to judge a "
+                "TensorRange needs both range_start_inclusive and range_end_inclusive to check a "
                 "percentage. Give -inf or inf for a side that is open."
             )
         if start > end:

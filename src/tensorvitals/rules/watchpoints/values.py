@@ -1,4 +1,4 @@
-"""Measures dumped tensors, for what their statistics do not settle."""
+"""Measures dumped tensors, for conditions that their statistics cannot decide."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -15,26 +15,32 @@ from tensorvitals.rules.engine.block import Floats
 # The calls of each series in one step.
 StepTensors = dict[SeriesKey, list[SavedTensor]]
 DumpSource = Callable[[int], StepTensors]
-# Pieces of a tensor, each with the same piece a step earlier where that is compared.
+# Chunks of a tensor. For a comparison, each is paired with the same chunk a step earlier.
 Chunks = Iterable[list[Floats]]
 
 MAX_HELD_BYTES = 512 * 2**20  # of one step
 _CHUNK_VALUES = 2**20  # values; bounds the copies in float64
-_NOT_HELD = "the step's dump is too large to be held while training, so only `check` can judge it"
+_NOT_HELD = (
+    "the step's dump is too large to be held while training, so only `check` can evaluate it"
+)
 
 
 class Measured(NamedTuple):
+    """A quantity computed from a dumped tensor of `size` values."""
+
     size: int
     value: float
 
 
 class Unmeasured(NamedTuple):
-    why: str = ""  # nothing, where no dump was asked for
+    """The reason that a tensor could not be measured."""
+
+    why: str = ""  # empty if no dump was requested
     is_reshaped: bool = False
 
 
 def source_of(read: Callable[[], Iterable[SavedTensor]]) -> DumpSource:
-    """Index a recorded run's tensors, when one is first asked for."""
+    """Return a lookup of a recorded run's tensors by step. The index is built on first use."""
 
     @functools.cache
     def index() -> dict[int, StepTensors]:
@@ -48,9 +54,10 @@ def source_of(read: Callable[[], Iterable[SavedTensor]]) -> DumpSource:
 
 
 class DumpMeasurer:
-    """Offline, tensors are read from `source` as needed.
+    """Computes a watchpoint's elementwise quantity from dumped tensors.
 
-    Live they pass by long before their block is judged, so each is measured as its step ends.
+    Offline, tensors are read from `source` as needed. In a live run they arrive long before their
+    block is checked, so each is measured when its step ends, and then released.
     """
 
     def __init__(self, measure: Callable[[Chunks], float], compares: bool) -> None:
@@ -76,7 +83,7 @@ class DumpMeasurer:
         self._held.setdefault(item.step, {}).setdefault(item.series, []).append(tensor)
 
     def step_ends(self, step: int, is_selected: bool) -> None:
-        # Closing a run ends its last step again, when the step before has been let go.
+        # Closing a run ends its last step again, after the previous step has been released.
         if is_selected and step in self._held and step not in self._results:
             self._results[step] = {one: self._result(step, one) for one in self._held[step]}
         for old in [old for old in self._held if old <= step - self._compares]:
@@ -117,7 +124,7 @@ class DumpMeasurer:
 
 
 def _reals(value: Any) -> NDArray[Any]:
-    """A complex tensor counts as pairs of reals, as in its statistics."""
+    """Return the values as an array. A complex tensor becomes pairs of reals, as in statistics."""
     array = np.asarray(value)
     return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
 
