@@ -21,7 +21,7 @@ from training import (
 
 import tensorvitals as vitals
 from tensorvitals.capture.autograd.forward_nodes import ForwardNodeRanges
-from tensorvitals.capture.eval_mode_calls import TrainingModes
+from tensorvitals.capture.eval_mode_calls import EvalModeCalls, TrainingModes
 from tensorvitals.capture.hooks.model_tracker import ModelTracker
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.loss_scale import LossTracker
@@ -55,7 +55,7 @@ def fail(*args, **kwargs):
         (ParameterRecorder, "after_update", "output"),
         (ParameterRecorder, "read_buffers", "output"),
         (WeightGradients, "read", "output"),
-        (WeightGradients, "enter", "output"),
+        (WeightGradients, "record", "output"),
     ],
 )
 def test_a_failure_costs_one_warning_and_the_rest_is_recorded(
@@ -90,6 +90,7 @@ LISTENERS = [
         ForwardNodeRanges,
         LossTracker,
         TrainingModes,
+        EvalModeCalls,
         OptimizerHook,
     ),
     ModelTracker,
@@ -97,7 +98,8 @@ LISTENERS = [
 
 
 def methods_of(owner):
-    names = dict(inspect.getmembers(owner, inspect.isfunction)).keys() - {"attach", "remove"}
+    names = {name for name, value in vars(owner).items() if inspect.isfunction(value)}
+    names -= {"attach", "remove"}
     return sorted(name for name in names if not name.startswith("_"))
 
 
@@ -152,8 +154,7 @@ def test_a_listener_that_fails_stops_neither_the_others_nor_the_step_count(owner
     ("owner", "method"), [(owner, method) for owner in LISTENERS for method in methods_of(owner)]
 )
 def test_each_method_of_each_listener_may_fail(owner, method, monkeypatch):
-    if (owner, method) != (Profiler, "close"):  # which would leave torch's profiler running
-        train_with_failing(monkeypatch, owner, [method])
+    train_with_failing(monkeypatch, owner, [method])
 
 
 @pytest.mark.parametrize("error", [RuntimeError, OSError])

@@ -17,7 +17,7 @@ from torch import nn
 from training import Net, Training, column, loss_of, plain_step, rows_of, series
 
 import tensorvitals as vitals
-from tensorvitals.capture.watcher import Watcher
+from tensorvitals.capture.memory.tracker import MemoryTracker
 from tensorvitals.torch_internals import unobserved
 
 # An interrupt between `open` and `with`, as in psutil, leaves a file for the collector to close.
@@ -177,7 +177,7 @@ def interrupt_and_resume(interrupter, how, seed, count):
                 continue
             torch.set_grad_enabled(True)  # torch's own code may have left it off
             assert not run._dispatcher.lock._is_owned()
-            assert not run._watcher._lock._is_owned()
+            assert not run._watcher.steps._lock._is_owned()
             marker += 1
             markers[marker] = where(caught)
             iteration(training, run, marker)
@@ -344,7 +344,9 @@ def test_an_interrupt_that_torch_would_silence_is_raised_by_the_next_call(interr
     def forward(m, x):
         return m.fc(x if len(x) > 1 else x.T)
 
-    monkeypatch.setattr(Watcher, "forward_gave_none", lambda _: signal.raise_signal(signal.SIGALRM))
+    monkeypatch.setattr(
+        MemoryTracker, "on_no_output", lambda _: signal.raise_signal(signal.SIGALRM)
+    )
     training = Training(lambda: Net(forward, fc=nn.Linear(4, 2)))
     with training.watch(), warnings.catch_warnings():
         warnings.simplefilter("error")

@@ -1,9 +1,10 @@
 """Tells validation from training for calls made in eval mode with gradients enabled.
 
-Such a call is validation that lacks `no_grad`, unless a backward follows from it. So what it
-measures is held until its graph is used, or freed.
+Such a call is validation that lacks `no_grad`, unless a backward follows from it. It is therefore
+"pending": its statistics are held until its autograd graph is either used or freed.
 """
 
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -12,20 +13,26 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from tensorvitals.capture.autograd.walk import Node
+from tensorvitals.capture.autograd.forward_nodes import ForwardNodeRanges
+from tensorvitals.capture.autograd.walk import walk
 from tensorvitals.capture.backends import TensorSummary
 from tensorvitals.capture.histograms import HistogramCollector
-from tensorvitals.capture.hooks.call_stack import TRAIN, summarize_inputs
+from tensorvitals.capture.hooks.call_stack import EVAL, TRAIN, summarize_inputs
+from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.model_index import Layer
 from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.step import Step
 from tensorvitals.torch_internals import next_node_number, unobserved
 from tensorvitals.torch_internals.dynamo import never_compiled
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
+_MAX_NODES = 1_000_000  # autograd nodes that are searched for a pending call
 
-class TrainingModes:
-    """Remembers the modes that the model trains in, so that most calls need not wait."""
+
+class TrainingModes(StepListener):
+    """Remembers which modules train in which mode, so that most calls need not be pending."""
 
     def __init__(self, model: nn.Module) -> None:
         self.has_trained = False
@@ -43,7 +50,7 @@ class TrainingModes:
             self._in_train_mode[id(module)] = module
             self.has_trained = True
             return False
-        if not self._has_updated and self._is_frozen_part(layer):
+        if not self._has_updated and self._is_frozen_submodule(layer):
             self.saw_training_in_eval(layer)  # no backward would ever reach it
             return False
         if layer.name in self._trained_in_eval and not self.is_switched():
@@ -62,8 +69,18 @@ class TrainingModes:
         self._trained_since_update[layer.name] = layer.module
         self._may_have_changed = True
 
-    def update_begins(self) -> None:
-        """Take the present modes as those of training. An attack has switched them back by now."""
+    def on_pending_confirmed(self, step: Step, call: "PendingCall") -> None:
+        self.saw_training_in_eval(call.layer)
+
+    def on_gradients_ready(
+        self, step: Step, optimizer: OptimizerHook | None, is_last: bool
+    ) -> None:
+        """Take the current modes as those of training.
+
+        An adversarial attack, which runs in eval mode, has switched them back by now.
+        """
+        if not is_last:
+            return
         self._has_updated = True
         if self._may_have_changed:
             trained = self._trained_since_update.items()
@@ -72,13 +89,15 @@ class TrainingModes:
             self._in_train_mode = {id(m): m for m in self._model.modules() if m.training}
             self._may_have_changed = False
 
-    def _is_frozen_part(self, layer: Layer) -> bool:
+    def _is_frozen_submodule(self, layer: Layer) -> bool:
         if any(weight.requires_grad for weight in layer.module.parameters()):
             return False
         return any(module.training for module in self._model.modules())
 
 
 class _HeldRow(NamedTuple):
+    """The statistics of one tensor of a pending call."""
+
     name: str
     signal: str
     slot: int
@@ -88,23 +107,19 @@ class _HeldRow(NamedTuple):
 
 
 class _GraphToken:
-    """Only the autograd nodes of a call's outputs refer to this, so it dies with the graph."""
+    """An object that only a call's output nodes refer to, so that it is freed with the graph."""
 
 
 class PendingCall:
     """One outermost call that is not yet known to be training or validation."""
 
-    def __init__(
-        self,
-        layer: Layer,
-        recorder: Recorder,
-        details: HistogramCollector | None,
-        is_attribution: bool,
-    ) -> None:
+    def __init__(self, layer: Layer, recorder: Recorder) -> None:
         self.layer = layer
-        self.details = details  # its own histograms and unit activity
-        self.is_attribution = is_attribution  # a backward would be for its input's gradient
-        self.first_node = self.end_node = next_node_number()
+        self.details: HistogramCollector | None = None  # its own histograms and unit activity
+        self.is_held = False  # whether its inputs are kept for a replay
+        self.is_attribution = False  # whether a backward would be for its input's gradient
+        self.first_node = next_node_number()
+        self.end_node = self.first_node
         self._recorder = recorder
         self._rows: deque[_HeldRow] = deque()
         self._takes_gradients = False
@@ -151,7 +166,7 @@ class PendingCall:
     def is_marked_by(self, marks: set[object]) -> bool:
         return self._graph is not None and self._graph() in marks
 
-    def enter(self, mode: str, is_recorded: bool, detector: NonFiniteDetector) -> None:
+    def record(self, mode: str, is_recorded: bool, detector: NonFiniteDetector) -> None:
         """Record what was held, in the open step, as TRAIN or EVAL."""
         recorder = self._recorder
         details = self.details
@@ -163,20 +178,89 @@ class PendingCall:
         while self._rows:  # one at a time, so that an interrupt does not cost them all
             row = self._rows.popleft()
             series = recorder.series(row.name, row.signal, row.slot, mode)
-            recorder.after_sync(self._enter_row, series, row, detector)
+            recorder.after_sync(self._record_row, series, row, detector)
             if row.copy is not None and recorder.dumper is not None:
-                recorder.dumper.save(series, row.copy)
+                recorder.run_guarded(recorder.dumper.save, series, row.copy)
         if mode is TRAIN and details is not None and recorder.details is not None:
             recorder.after_sync(recorder.details.absorb, details)
 
-    def _enter_row(self, series: int, row: _HeldRow, detector: NonFiniteDetector) -> None:
+    def _record_row(self, series: int, row: _HeldRow, detector: NonFiniteDetector) -> None:
         batch = row.summary.read()
         self._recorder.merge([series], batch)
         if batch.flags and row.stack is not None:
             detector.saw_activation(series, row.summary, batch.flags, row.stack)
 
 
-def calls_reached(calls: list[PendingCall], nodes: list[Node]) -> list[PendingCall]:
-    """Return the calls that have an output among these autograd nodes."""
-    marks = {mark for node in nodes for mark in node.metadata}
-    return [call for call in calls if call.is_marked_by(marks)]
+class EvalModeCalls(StepListener):
+    """Keeps the pending calls, and records as validation those that no backward reaches."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        recorder: Recorder,
+        detector: NonFiniteDetector,
+        lock: "threading.RLock",
+    ) -> None:
+        self.modes = TrainingModes(model)
+        self._recorder = recorder
+        self._detector = detector
+        self._lock = lock
+        self._pending: list[PendingCall] = []
+
+    def must_wait(self, step: Step, layer: Layer) -> bool:
+        """Return whether a call with gradients enabled is to be pending."""
+        if self._pending:
+            self._recorder.run_guarded(self._record_as_validation, step, True)
+        return self.modes.may_be_validation(layer)
+
+    def add(self, step: Step, layer: Layer, inputs: Any, has_optimizer: bool) -> PendingCall:
+        recorder = self._recorder
+        call = PendingCall(layer, recorder)
+        if not step.is_over(layer.name, has_optimizer):
+            if recorder.details is not None or (not step.begun and recorder.histograms_are_due()):
+                call.details = HistogramCollector(recorder.backend)
+            if not step.begun or self.modes.expects_training(layer):
+                step.held.add(layer.name)
+                call.is_held = True
+        call.is_attribution = (
+            (has_optimizer or self.modes.has_trained)  # else nothing would correct a wrong guess
+            and self.modes.is_switched()
+            and any(tensor.requires_grad for tensor in tensor_leaves(inputs))
+        )
+        self._pending.append(call)
+        return call
+
+    def remove(self, calls: list[PendingCall]) -> None:
+        self._pending = [call for call in self._pending if call not in calls]
+
+    def reached_by(self, roots: Any, training: ForwardNodeRanges) -> list[PendingCall] | None:
+        """Return the calls that a backward trains, or None if it only serves an input."""
+        if not self._pending:
+            return []
+        nodes = list(walk([t.grad_fn for t in tensor_leaves(roots) if t.grad_fn], _MAX_NODES))
+        marks = {mark for node in nodes for mark in node.metadata}
+        reached = [call for call in self._pending if call.is_marked_by(marks)]
+        is_attribution = bool(reached) and all(call.is_attribution for call in reached)
+        return None if is_attribution and not training.contains_any(nodes) else reached
+
+    def still_in_eval_mode(self) -> list[PendingCall]:
+        return [call for call in self._pending if not call.layer.module.training]
+
+    def on_gradients_ready(
+        self, step: Step, optimizer: OptimizerHook | None, is_last: bool
+    ) -> None:
+        if is_last and self._pending:
+            self._recorder.run_guarded(self._record_as_validation, step, False)
+            self._pending = []
+
+    def on_step_end(self, step: Step) -> None:
+        if self._pending:
+            self._record_as_validation(step, False)
+
+    def _record_as_validation(self, step: Step, only_dead: bool) -> None:
+        """A call whose graph is alive stays pending, since it may yet be trained on."""
+        with self._lock:
+            for call in [call for call in self._pending if call.is_dead() or not only_dead]:
+                call.record(EVAL, step.recorded, self._detector)
+                self._recorder.after_sync(self._detector.check_eval_call, None, True)
+            self._pending = [call for call in self._pending if not call.is_dead()]

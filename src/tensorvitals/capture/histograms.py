@@ -11,8 +11,6 @@ from tensorvitals.capture.backends import Backend, Number, Pending
 from tensorvitals.core import interrupts
 from tensorvitals.core.records import HISTOGRAM_BINS, HistogramRecord, UnitActivity
 
-_FIRST = {0, 1, 2, 4, 8, 16, 32, 64}
-_PERIOD = 128
 _MAX_UNITS = 16384
 _CHANNELS_FIRST = ("Conv", "BatchNorm", "InstanceNorm", "GroupNorm")
 _FEATURES_LAST = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.RNNBase)
@@ -25,10 +23,6 @@ Bins = tuple[NDArray[np.intp], NDArray[np.int64]]  # which, and their counts
 def _occupied(counts: NDArray[np.int64]) -> Bins:
     bins = (counts > 0).nonzero()[0]
     return bins, counts[bins]
-
-
-def is_due(recorded_steps: int) -> bool:
-    return recorded_steps in _FIRST or recorded_steps % _PERIOD == 0
 
 
 class HistogramCollector:

@@ -1,4 +1,4 @@
-"""The loss that backward starts from, and the scale that a GradScaler has put on it."""
+"""Tracks the loss that backward starts from, and the scale that a GradScaler applies to it."""
 
 from typing import Any
 
@@ -7,11 +7,17 @@ from torch import Tensor
 
 from tensorvitals import torch_internals
 from tensorvitals.capture.backends import Number, as_scale
+from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.step import Step
+from tensorvitals.core.records import OBJECTIVE
 from tensorvitals.stats.dense import plain
 
 
-class LossTracker:
+class LossTracker(StepListener):
+    """Keeps `recorder.scale` and `step.loss` current, and logs the loss and learning rates."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._before_scaling: Number | None = None
@@ -28,8 +34,14 @@ class LossTracker:
         self._recorder.scale = 1.0
         self._recorder.is_scaled = False
 
-    def of_backward(self, roots: Any) -> Number | None:
-        return self._before_scaling if self._recorder.is_scaled else self._as_number(roots)
+    def on_backward_begin(self, step: Step, roots: Any, loss_nodes: list[Any]) -> None:
+        step.loss = self._before_scaling if self._recorder.is_scaled else self._as_number(roots)
+        if step.loss is not None:
+            self._recorder.log(OBJECTIVE, step.loss)
+
+    def on_update_end(self, step: Step, optimizer: OptimizerHook) -> None:
+        for name, rate in optimizer.learning_rates():
+            self._recorder.log(name, self._recorder.backend.number(rate))
 
     def _as_number(self, roots: Any) -> Number | None:
         """Return the value of the loss, if backward starts from one number."""

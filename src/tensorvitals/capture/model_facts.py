@@ -1,4 +1,4 @@
-"""Looks at what no statistic shows, and tells the rules of it as facts."""
+"""Emits facts about the model that no statistic shows, for the rules to use."""
 
 import dataclasses
 from typing import Any
@@ -10,21 +10,23 @@ from tensorvitals.capture import model_summary, parallel
 from tensorvitals.capture.autograd import layer_roles, loss_misuse
 from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.model_index import Layer, ShardedTensorRefs
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.stale_gradients import ZeroGradCheck
+from tensorvitals.capture.step import Step
 from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.console import info
 from tensorvitals.torch_internals import distributed
 
 _STATE_PERIOD = 8  # recorded steps
-_TRACED_STEPS = 2  # the first so many; walking a whole graph is slow
+_TRACED_STEPS = 2  # only the first few, since walking a whole graph is slow
 _MAX_GRAPHS_A_STEP = 4
 _MAX_CHANGES = 256  # of one kind, for a loop that changes something at every step
 
 
-class ModelFactCollector:
-    """The watcher calls this in recorded steps only, and catches what it raises."""
+class ModelFactCollector(StepListener):
+    """Describes module types and modes, parameters, placement and the loss, in recorded steps."""
 
     def __init__(
         self, config: WatchConfig, optimizers: list[OptimizerHook], recorder: Recorder
@@ -55,7 +57,7 @@ class ModelFactCollector:
         self._is_local_sgd = False
         self._has_own_steps = False
 
-    def model_changed(self) -> None:
+    def on_model_change(self) -> None:
         self._modes = model_summary.EvalModeFinder(self._model_index)
         self._state_is_due = True
         if not self._steps:
@@ -71,8 +73,9 @@ class ModelFactCollector:
         if "placement" in self._last_emitted:
             self._emit_placement()
 
-    def step_begins(self) -> None:
-        """The step's first training forward is about to run."""
+    def on_step_begin(self, step: Step) -> None:
+        if not step.recorded:
+            return
         if not self._steps:
             self._emit("modules", {"types": model_summary.module_types(self._model_index)})
             self._emit_parameters()
@@ -85,24 +88,20 @@ class ModelFactCollector:
         self._is_reduced = False
 
     def saw_output(self, layer: Layer, tensor: Tensor) -> None:
-        """Each layer's first output, only in the steps that take histograms."""
+        """Note a layer's first output. This is called only in steps that take histograms."""
         self._roles.saw_output(layer.name, tensor, mark=self._is_tracing)
 
-    def backward_begins(self, roots: Any) -> None:
-        """`roots` is what backward was given."""
-        for check in self._zero_grad_checks.values():
-            check.backward_begins()
-        if self._has_ddp:
-            ddps = parallel.ddps(self._model_index)
-            self._is_reduced |= any(ddp.require_forward_param_sync for ddp in ddps)
-        if self._recorder.details is not None and self._graphs < _MAX_GRAPHS_A_STEP:
-            self._graphs += 1
-            self._read_graph(roots)
-        if not self._optimizers:
-            self._emit_state_if_due()
+    def on_backward_begin(self, step: Step, roots: Any, loss_nodes: list[Any]) -> None:
+        if step.recorded:
+            self._inspect_backward(roots)
 
-    def update_begins(self, optimizer: OptimizerHook) -> None:
-        """The optimizer is about to step. With a closure, its gradients are not yet made."""
+    def on_input_backward(self, step: Step, roots: Any) -> None:
+        if step.recorded or step.next_is_recorded:  # it adds to the weights' gradients as well
+            self._inspect_backward(roots)
+
+    def before_update(self, step: Step, optimizer: OptimizerHook) -> None:
+        if not step.recorded:
+            return
         self._zero_grad_checks[optimizer].update_begins()
         if self._has_ddp and not (self._is_reduced or self._is_local_sgd or optimizer.has_closure):
             self._is_local_sgd = True  # the whole step ran under no_sync
@@ -117,6 +116,18 @@ class ModelFactCollector:
             self._emit_placement()
         # Not sooner: an adversarial attack runs a backward of its own in eval mode.
         self._emit_state_if_due()
+
+    def _inspect_backward(self, roots: Any) -> None:
+        for check in self._zero_grad_checks.values():
+            check.backward_begins()
+        if self._has_ddp:
+            ddps = parallel.ddps(self._model_index)
+            self._is_reduced |= any(ddp.require_forward_param_sync for ddp in ddps)
+        if self._recorder.details is not None and self._graphs < _MAX_GRAPHS_A_STEP:
+            self._graphs += 1
+            self._read_graph(roots)
+        if not self._optimizers:
+            self._emit_state_if_due()
 
     def _emit_state_if_due(self) -> None:
         is_training = self._model_index.model.training
@@ -137,10 +148,9 @@ class ModelFactCollector:
         parallel.find_drivers(self._model_index)
         self._has_ddp = bool(parallel.ddps(self._model_index))
         self._emit_placement()
-        for limit in (
-            parallel.limits(self._model_index) if torch.distributed.get_rank() == 0 else ()
-        ):
-            info(f"{limit}.")
+        if torch.distributed.get_rank() == 0:
+            for limit in parallel.limits(self._model_index):
+                info(f"{limit}.")
 
     def _emit_placement(self) -> None:
         if torch.distributed.get_world_size() > 1:
@@ -165,7 +175,7 @@ class ModelFactCollector:
                 self._add("loss_graph", misuse)
 
     def _emit(self, kind: str, data: dict[str, Any]) -> None:
-        """Send a fact if it has changed. Past the limit, a last one says that we lost track."""
+        """Emit a fact if it has changed. At the limit, the modes are reset to "none known"."""
         if data != self._last_emitted.get(kind) and self._changes.get(kind, 0) < _MAX_CHANGES:
             self._last_emitted[kind] = data
             self._changes[kind] = self._changes.get(kind, 0) + 1

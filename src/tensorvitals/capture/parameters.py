@@ -6,8 +6,11 @@ from torch import Tensor
 
 from tensorvitals.capture.backends import Number, Pending, Tensors, for_ops
 from tensorvitals.capture.config import WatchConfig
+from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.step import Step
 from tensorvitals.capture.weight_updates import PendingUpdates, WeightUpdates
 from tensorvitals.core.records import NEGATIVE_INF
 from tensorvitals.stats.measure import measure_all
@@ -18,10 +21,17 @@ CheckBatch = Callable[[Pending[MomentsBatch], bool], None]
 _TOO_SPARSE = "left out of the steps in which its change was too sparse to measure on a sample"
 
 
-class ParameterRecorder:
+class ParameterRecorder(StepListener):
+    """Records weights, updates and buffers, and reports new NaN or Inf in them to the detector."""
+
     def __init__(
-        self, config: WatchConfig, recorder: Recorder, detector: NonFiniteDetector
+        self,
+        config: WatchConfig,
+        recorder: Recorder,
+        detector: NonFiniteDetector,
+        gradients: Pending[MomentsBatch | None],
     ) -> None:
+        self._gradients = gradients
         self._parameters = config.model_index.parameters
         self._buffers = config.model_index.buffers
         self._signals = config.settings.signals
@@ -32,14 +42,15 @@ class ParameterRecorder:
         self._updates = WeightUpdates(config, recorder)
         self._at_start: MomentsBatch | None = None  # the weights, as the step began
         self._updating: Tensors = ()
-        # Counts of NaN and Inf by index. Some models hold -inf on purpose; only a rise is news.
+        # Counts of NaN and Inf by index. Some models hold -inf on purpose; only a rise counts.
         self._bad_weights: dict[int, int] | None = None
         self._bad_at_first = 0
-        self._bad_buffers: dict[int, int] = {}  # their flags
+        self._bad_buffers: dict[int, int] = {}  # their flags, by index
+        self._buffers_read_in = -1  # a step
         if "buffer" in self._signals:
             self.reset_buffer_baseline()
 
-    def model_changed(self) -> None:
+    def on_model_change(self) -> None:
         self._choose_series()
         self._updates.model_changed()
         # A new tensor may hold Inf on purpose, as a quantization observer's range does.
@@ -50,34 +61,56 @@ class ParameterRecorder:
             self._accept_as_baseline, backend.measure(weights), backend.measure(buffers)
         )
 
-    def read_weights(self, record: bool = True) -> None:
+    def on_step_begin(self, step: Step) -> None:
+        if step.recorded:
+            self.read_weights(record=True)
+
+    def before_update(self, step: Step, optimizer: OptimizerHook) -> None:
+        if step.recorded and "update" in self._signals:
+            self._updating = self._updated(optimizer.param_indices())
+            self._updates.before(self._updating)
+            if (dumper := self._recorder.dumper) is not None:
+                series = self._series["update"]
+                self._recorder.run_guarded(dumper.hold_weights, series, self._updating)
+
+    def on_gradients_ready(
+        self, step: Step, optimizer: OptimizerHook | None, is_last: bool
+    ) -> None:
+        self.read_buffers(step)
+
+    def after_update(self, step: Step, optimizer: OptimizerHook, was_skipped: Number) -> None:
+        weights = self._updating
+        self._updating = ()
+        if weights and step.recorded:
+            pending = self._updates.after(weights)
+            self._recorder.backend.after_sync(self._check_updates, pending, was_skipped)
+            if (dumper := self._recorder.dumper) is not None and not for_ops(was_skipped):
+                dumper.save_updates(self._series["update"], weights)
+
+    def before_close(self, step: Step, error: BaseException | None) -> None:
+        if step.begun and self._recorder.is_deferred:
+            self.read_buffers(step)
+
+    def on_step_end(self, step: Step) -> None:
+        if step.is_last and step.ended:  # no later step will show what the last update did
+            self.read_weights(record=False)
+        if step.begun:
+            self.read_buffers(step)
+
+    def read_weights(self, record: bool) -> None:
         if "weight" in self._signals:
             weights = self._chosen(self._parameters.tensors(), "weight")
             self._read("weight", weights, record, self._check_weights)
 
-    def before_update(self, param_indices: list[int]) -> None:
-        """`param_indices` holds the indices of the parameters that the optimizer is about to move."""
-        if "update" in self._signals:
-            self._updating = self._updated(param_indices)
-            self._updates.before(self._updating)
-            if (dumper := self._recorder.dumper) is not None:
-                dumper.before_update(self._series["update"], self._updating)
-
-    def after_update(self, was_skipped: Number, gradients: Pending[MomentsBatch | None]) -> None:
-        weights = self._updating
-        self._updating = ()
-        if weights:
-            pending = self._updates.after(weights)
-            self._recorder.backend.after_sync(self._check_updates, pending, was_skipped, gradients)
-            if (dumper := self._recorder.dumper) is not None and not for_ops(was_skipped):
-                dumper.after_update(self._series["update"], weights)
-
-    def read_buffers(self, record: bool) -> None:
-        if "buffer" in self._signals and self._buffers.refs:
-            self._read("buffer", self._floating_buffers(), record, self._check_buffers)
+    def read_buffers(self, step: Step) -> None:
+        """Read the buffers, at most once per step."""
+        if self._buffers_read_in != step.number and step.is_checked:
+            self._buffers_read_in = step.number
+            if "buffer" in self._signals and self._buffers.refs:
+                self._read("buffer", self._floating_buffers(), step.recorded, self._check_buffers)
 
     def reset_buffer_baseline(self) -> None:
-        """Take them as they are: at the start, or when they have been put back."""
+        """Accept the buffers' current NaN and Inf: at the start, or after they were restored."""
         self._bad_buffers = _flags(measure_all(self._floating_buffers()))
 
     def _choose_series(self) -> None:
@@ -112,7 +145,7 @@ class ParameterRecorder:
                 if tensor is not None and details is not None:
                     details.add_histogram(series, tensor)
                 if tensor is not None and dumper is not None:
-                    dumper.save(series, tensor)
+                    self._recorder.run_guarded(dumper.save, series, tensor)
 
     def _check_weights(self, read: Pending[MomentsBatch], record: bool) -> None:
         batch = self._at_start = read()
@@ -128,16 +161,14 @@ class ParameterRecorder:
             self._detector.weights_are_nonfinite = False  # a checkpoint was loaded, say
         self._bad_weights = counts
 
-    def _check_updates(
-        self, pending: PendingUpdates, was_skipped: Number, gradients: Pending[MomentsBatch | None]
-    ) -> None:
+    def _check_updates(self, pending: PendingUpdates, was_skipped: Number) -> None:
         if float(was_skipped):
             return
-        batch, unreliable = pending(self._at_start, gradients())
+        batch, unreliable = pending(self._at_start, self._gradients())
         self._merge("update", batch, unreliable)
         for index in unreliable:
             self._recorder.gap_reasons[self._parameters.refs[index].name, "update"] = _TOO_SPARSE
-        # Deferred, the weights have moved on; their reading for the next step is on its way.
+        # With deferred reads the weights have changed since, and the next step will read them.
         if (
             batch.flags
             and not self._detector.weights_are_nonfinite
@@ -157,7 +188,8 @@ class ParameterRecorder:
         for index, flags in self._bad_buffers.items():
             ref = self._buffers.refs[index]
             moments = batch[index]
-            is_reset = not (moments.nans or moments.finite or ref.layer.is_builtin)  # best = inf
+            # A custom buffer may be filled with Inf on purpose, as in `best_loss = inf`.
+            is_reset = not (moments.nans or moments.finite or ref.layer.is_builtin)
             # -inf is a mask, built on first use.
             if flags & ~earlier.get(index, 0) & ~NEGATIVE_INF and not is_reset:
                 self._detector.saw_buffer(ref, moments)

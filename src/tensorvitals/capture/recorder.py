@@ -1,4 +1,4 @@
-"""Turns tensors into the open step's rows and details, and keeps what it could not read."""
+"""Turns tensors into the open step's rows of statistics, and guards against internal errors."""
 
 import traceback
 from collections import deque
@@ -20,7 +20,7 @@ from tensorvitals.capture.backends import (
 )
 from tensorvitals.capture.guard import reraise_if_users
 from tensorvitals.capture.histograms import HistogramCollector
-from tensorvitals.capture.protocols import Dumper, Sink
+from tensorvitals.capture.protocols import Sink, TensorSaver
 from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils.console import warn
 from tensorvitals.stats.accumulator import NOT_READ, new_accumulator
@@ -33,23 +33,35 @@ T = TypeVar("T")
 CheckTensor = Callable[[Tensor | TensorSummary, int], None]
 
 
+_EARLY_HISTOGRAM_STEPS = {0, 1, 2, 4, 8, 16, 32, 64}
+_HISTOGRAM_PERIOD = 128  # recorded steps
+
+
 class Recorder:
+    """Accumulates one row of statistics per series and step, and emits them when the step ends.
+
+    On a CPU a tensor is measured at once. On a device reads are deferred (`is_deferred`): code that
+    needs a result goes through `after_sync`, and runs after the step's one copy to the host.
+    "Details" are histograms and per-unit activity, which only some steps take.
+    """
+
     def __init__(self, sink: Sink) -> None:
         self.sink = sink
         self.backend: Backend = SyncBackend()
         self.is_deferred = False
-        # The step whose rows are being entered. It is never counted, only set by `emit_step`.
+        # The step whose rows are being accumulated. With deferred reads it lags `sink.step`.
         self.step = sink.step
+        self.recorded_steps = 0
         self._unsent: bytes | None = None
         self.accumulator = new_accumulator()
         self.accumulator.turn(sink.step)
         self.details: HistogramCollector | None = None  # only in a step that takes them
-        self.dumper: Dumper | None = None  # likewise
-        self.scale: Number = 1.0  # the loss scale that gradients carry just now
+        self.dumper: TensorSaver | None = None  # only in a step that is dumped
+        self.scale: Number = 1.0  # the loss scale that gradients currently carry
         self.is_scaled = False
-        self.seconds = 0.0  # spent in our hooks
-        self.backward_trail: deque[str] = deque(maxlen=8)  # the layers that it entered last
-        self.gap_reasons: dict[tuple[str, str | None], str] = {}
+        self.seconds = 0.0  # spent in the hooks
+        self.backward_trail: deque[str] = deque(maxlen=8)  # the layers last entered
+        self.gap_reasons: dict[tuple[str, str | None], str] = {}  # by name and signal
         self._indices: dict[SeriesKey, int] = {}
         self._warned: set[str] = set()
 
@@ -58,7 +70,7 @@ class Recorder:
         self.is_deferred = True
 
     def after_sync(self, stage: Callable[..., object], *args: Any) -> None:
-        """Attempt a stage once all that was measured before it has been read."""
+        """Run `stage`, guarded, once everything measured so far has been read."""
         if self.is_deferred:
             self.backend.after_sync(stage, *args)
         else:
@@ -68,6 +80,11 @@ class Recorder:
         """Read from the device, and run the stages that were waiting for that."""
         if isinstance(self.backend, AsyncBackend):
             self.run_guarded(self.backend.sync, everything)
+
+    def histograms_are_due(self) -> bool:
+        """Return whether the next recorded step to begin takes details."""
+        steps = self.recorded_steps
+        return steps in _EARLY_HISTOGRAM_STEPS or steps % _HISTOGRAM_PERIOD == 0
 
     def log(self, name: str, number: Number) -> None:
         step = self.sink.step
@@ -102,25 +119,25 @@ class Recorder:
         if self.details is not None and training:
             self.details.add_histogram(series, tensor, scale)
         if self.dumper is not None:
-            self.dumper.save(series, tensor, scale)
+            self.run_guarded(self.dumper.save, series, tensor, scale)
         return flags
 
     def observe(
         self, series: int, tensor: Tensor, scale: Number, training: bool, check: CheckTensor | None
     ) -> None:
-        """Like `add`, with either reader. `check` gets the tensor or its glimpse, and the flags."""
+        """Like `add`, with either backend. `check` gets the tensor or its summary, and flags."""
         if not self.is_deferred:
             flags = self.add(series, tensor, as_scale(scale), training)
             if check is not None:
                 check(tensor, flags)
             return
         self.backend.after_sync(
-            self._enter, series, self.backend.summarize_again(tensor), scale, check
+            self._merge_summary, series, self.backend.summarize_again(tensor), scale, check
         )
         if self.details is not None and training:
             self.details.add_histogram(series, tensor, scale)
         if self.dumper is not None:
-            self.dumper.save(series, tensor, for_ops(scale))
+            self.run_guarded(self.dumper.save, series, tensor, for_ops(scale))
 
     def merge(self, series: list[int], batch: MomentsBatch) -> None:
         self.accumulator.merge(series, batch.packed)
@@ -128,21 +145,16 @@ class Recorder:
             if series[index] >= 0:
                 self._report_unreadable(self.sink.series[series[index]], error)
 
-    def emit_step(self, step: int, details: HistogramCollector | None) -> None:
-        """Send off the step's rows and details. If that is interrupted, a second call finishes."""
-        if self.step == step:
-            self._unsent = self._unsent or self.accumulator.rows()
-            self.accumulator.turn(step + 1)
-            self.step = step + 1
-            for record in details.records(step) if details is not None else ():
-                self.run_guarded(self.sink.add_detail, record)
-        if self._unsent is not None:
-            self.run_guarded(self.sink.add_rows, self._unsent)
-            self.run_guarded(self.sink.step_is_complete, step)
-            self._unsent = None
+    def end_step(self, step: int) -> None:
+        """Emit the step's records, once they have been read. This may be called twice."""
+        self.dumper = None
+        self.after_sync(self._emit_step, step, self.details)
+        if self.is_deferred:  # twice, since an interrupt drops the stage that it hits
+            self.after_sync(self._emit_step, step, None)
+        self.details = None
 
     def run_guarded(self, stage: Callable[..., T], *args: Any) -> T | None:
-        """Run and time our work, as every hook does. Its failure costs a warning and gives None."""
+        """Run and time `stage`, as every hook does. On an internal error, warn and return None."""
         seconds = self.seconds
         started = perf_counter()
         try:
@@ -154,7 +166,7 @@ class Recorder:
             self.seconds = seconds + perf_counter() - started  # stages within it are counted once
 
     def report_internal_error(self, error: BaseException) -> None:
-        """Warn, once, of a failure of our own. Raise an exception that is the user's."""
+        """Warn once about an internal error. An exception of the user's is raised again."""
         unobserved.restore_after(error)
         reraise_if_users(error)
         frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -166,7 +178,20 @@ class Recorder:
             "so does the rest of the recording.",
         )
 
-    def _enter(
+    def _emit_step(self, step: int, details: HistogramCollector | None) -> None:
+        """Emit the step's rows and details. If that is interrupted, a second call finishes."""
+        if self.step == step:
+            self._unsent = self._unsent or self.accumulator.rows()
+            self.accumulator.turn(step + 1)
+            self.step = step + 1
+            for record in details.records(step) if details is not None else ():
+                self.run_guarded(self.sink.add_detail, record)
+        if self._unsent is not None:
+            self.run_guarded(self.sink.add_rows, self._unsent)
+            self.run_guarded(self.sink.step_is_complete, step)
+            self._unsent = None
+
+    def _merge_summary(
         self, series: int, summary: TensorSummary, scale: Number, check: CheckTensor | None
     ) -> None:
         batch = summary.read()

@@ -1,30 +1,37 @@
-"""How far the open step has got, and whether a forward begins the next."""
+"""The state of the open step, which the step machine and the listeners share."""
 
-from collections.abc import Callable
-
-from torch import Tensor
-
-from tensorvitals.capture.backends import Backend, Pending
-from tensorvitals.stats.moments import MomentsBatch
-
-_BACKWARDS_BETWEEN_LOOKS = 8
+from tensorvitals.capture.backends import Number
 
 
 class Step:
-    def __init__(self, number: int, every: int) -> None:
+    """One training step: from its first forward until the first forward of the next."""
+
+    def __init__(self, number: int, every: int, checks_every_step: bool) -> None:
         self.number = number
         self.recorded = number % every == 0
-        self.begun = False  # its weights have been read
-        self.ended = False  # by the last optimizer, stepping or being skipped
-        self.called: set[str] = set()  # the layers that were called from outside, to train
+        self.next_is_recorded = (number + 1) % every == 0
+        self.begun = False  # `on_step_begin` has been emitted
+        self.ended = False  # the last optimizer has stepped, or was skipped
+        self.is_complete = False  # set when it closes, unless it was cut off before its update
+        self.is_last = False  # the run is closing
+        self.is_skipped = False  # by the fault policy
+        self.is_profiled = False
+        self.called: set[str] = set()  # the layers that the script called, to train
         self.held: set[str] = set()  # the layers with a pending call that is held for replay
         self.backwards = 0
-        self.read_buffers = False
-        self.left_profiler = False
-        self._fingerprints: dict[int, int] = {}
+        self.loss: Number | None = None  # of the latest backward, before any loss scaling
+        self._checks_every_step = checks_every_step
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether gradients and buffers are read. `on_fault` needs them in unrecorded steps too."""
+        return self.recorded or self._checks_every_step
 
     def is_over(self, next_call: str, has_optimizer: bool) -> bool:
-        """With no optimizer a step is one call of the model, or one round of calls of its parts."""
+        """Return whether a training call of the layer `next_call` begins the next step.
+
+        With no optimizer, a step is one call of the model, or one round of calls of its children.
+        """
         if has_optimizer:
             return self.ended
         if "" in self.called:
@@ -32,22 +39,3 @@ class Step:
         return bool(self.called) and (
             not next_call or next_call in self.called or self.backwards > 0
         )
-
-    def is_due_a_look(self) -> bool:
-        return self.backwards % _BACKWARDS_BETWEEN_LOOKS == 2 and not self.ended
-
-    def look_at(self, weights: list[Tensor], backend: Backend, on_move: Callable[[], None]) -> None:
-        """Call `on_move` if they have changed since the last look, with no optimizer's step."""
-        smallest = sorted((w for w in weights if w.requires_grad), key=lambda w: w.numel())[:4]
-        backend.after_sync(
-            self._compare, list(map(id, smallest)), backend.measure(tuple(smallest)), on_move
-        )
-
-    def _compare(
-        self, ids: list[int], read: Pending[MomentsBatch], on_move: Callable[[], None]
-    ) -> None:
-        batch = read()
-        earlier = self._fingerprints
-        now = self._fingerprints = {key: batch[at].fingerprint for at, key in enumerate(ids)}
-        if any(earlier.get(key, bits) != bits for key, bits in now.items()):
-            on_move()

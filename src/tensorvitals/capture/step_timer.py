@@ -1,4 +1,4 @@
-"""Splits each step's time into its parts. docs/step-time.md says what goes where."""
+"""Splits each step's time into phases: data, forward, backward, tail and pause."""
 
 import math
 import time
@@ -20,7 +20,11 @@ from tensorvitals.capture.clocks import (
     CudaEventClock,
     HostClock,
 )
+from tensorvitals.capture.eval_mode_calls import PendingCall
+from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.protocols import Sink
+from tensorvitals.capture.step import Step
 from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.core.records import TIMING
 from tensorvitals.torch_internals.dynamo import never_compiled
@@ -31,8 +35,12 @@ _MEMORY_SECONDS = 0.05  # between readings
 _NOT_READ = math.nan, math.nan
 
 
-class StepTimer:
-    """Each mark gives the time since the last to one part, so none is lost or counted twice."""
+class StepTimer(StepListener):
+    """Times the phases of each step, and samples memory use.
+
+    Each event charges the time since the previous one to exactly one phase, so no time is lost or
+    counted twice. A "wait" is the time between the end of one piece of work and the next forward.
+    """
 
     def __init__(self, sink: Sink, run_guarded: Callable[..., object]) -> None:
         self._sink = sink
@@ -43,24 +51,25 @@ class StepTimer:
         self._device: torch.device | None = None
         self._is_running = False
         self._awaits_backward = False
-        self._is_exchanging = False
+        self._is_reducing = False
         self._has_begun_early = False
         self._root_hook: Any = None
         self._is_in_pause = False
-        self._has_paused = self._paused_before = False  # in this wait, and in the one before
+        self._has_paused = False  # in this wait
+        self._paused_before = False  # in the previous wait
+        self._was_profiled = False
         self._process = psutil.Process()
         self._memory_due = 0.0
-        self._last_step = -1  # whose time has been handed over
+        self._last_step = -1  # the latest step whose timing was emitted
 
-    def follow(self, weights: Iterable[Tensor | None]) -> None:
-        """If they are on a GPU, time what that does from now on. The host runs ahead of it."""
-        device = next((w.device for w in weights if w is not None and w.is_cuda), None)
+    def use_device_of(self, weights: Iterable[Tensor]) -> None:
+        """If the weights are on a GPU, switch to its clock, since the host runs ahead of it."""
+        device = next((w.device for w in weights if w.is_cuda), None)
         if self._device is None and device is not None:
             self._clock = CudaEventClock(self._emit_timing, device)
             self._device = device
 
-    def work_begins(self, ends_step: bool, in_closure: bool = False, is_seen: bool = True) -> None:
-        """A wait is over. Unless `is_seen`, it held a forward that is out of our sight."""
+    def on_work_begin(self, ends_step: bool, in_closure: bool, saw_forward: bool) -> None:
         self._is_in_pause = False
         if self._has_begun_early:
             self._has_begun_early = False
@@ -71,85 +80,85 @@ class StepTimer:
             self._clock.start()
         elif self._awaits_backward and not ends_step:
             self._clock.charge(FORWARD)
-        elif not is_seen:
+        elif not saw_forward:
             if ends_step:
-                self._turn(FORWARD)
+                self._end_step(FORWARD)
         elif in_closure and not ends_step:
             self._clock.charge(TAIL)
         else:
-            # Around a validation pass or a save, nobody can tell which seconds are the loader's.
-            # Where every wait has one, it is part of the loop, and has been charged by itself.
+            # Around a validation pass or a save, the loader's time cannot be told apart. But a
+            # pause that comes in every wait is part of the loop, and was charged separately.
             is_pause = self._has_paused and (self._awaits_backward or not self._paused_before)
             self._paused_before = self._has_paused
             self._has_paused = False
-            part = PAUSE if is_pause else DATA
+            phase = PAUSE if is_pause else DATA
             self._awaits_backward = False
             if ends_step:
-                self._turn(part)
+                self._end_step(phase)
             else:
-                self._clock.charge(part)
+                self._clock.charge(phase)
 
-    def exchange_begins(self, ends_step: bool) -> None:
-        """Before a forward, DDP exchanges buffers, for which it waits for the slowest rank."""
+    def on_buffer_sync(self, ends_step: bool) -> None:
+        """End the wait early: the broadcast waits for the slowest rank, not for data."""
         if not self._has_begun_early:
-            self.work_begins(ends_step)
+            self.on_work_begin(ends_step, in_closure=False, saw_forward=True)
             self._has_begun_early = True
 
-    def forward_ends(self) -> None:
+    def on_forward_end(self, step: Step, output: Any) -> None:
         self._clock.charge(FORWARD)
         self._awaits_backward = True
 
-    def forward_was_missed(self) -> None:
-        """A call that was timed as a pause has turned out to be training."""
+    def on_pending_confirmed(self, step: Step, call: PendingCall) -> None:
+        """Leave the step untimed if its forward was timed as a pause."""
         if not self._awaits_backward:
             self._untimed.add(self._sink.step)
-        self.forward_ends()
+        self.on_forward_end(step, None)
 
-    def backward_begins(self, roots: Any) -> None:
+    def before_backward(self, step: Step, roots: Any) -> None:
         self._clock.charge(FORWARD)  # the loss
         self._awaits_backward = False
-        self._is_exchanging = False
+        self._is_reducing = False
         self._has_paused = False
         self._is_in_pause = False
         if self._sink.is_distributed:
             self._hook_root(roots)
 
-    def backward_ends(self) -> None:
-        self._clock.charge(TAIL if self._is_exchanging else BACKWARD)
+    def after_backward(self, step: Step) -> None:
+        self._clock.charge(TAIL if self._is_reducing else BACKWARD)
         if self._root_hook is not None:
             self._unhook_root()
 
-    def update_ends(self) -> None:
+    def on_update_end(self, step: Step, optimizer: OptimizerHook) -> None:
         self._clock.charge(TAIL)
         self._awaits_backward = False
         self._has_paused = False
 
-    def pause_begins(self) -> None:
-        """What follows is no part of training this model: validation, a save, another model."""
+    def on_pause_begin(self) -> None:
         if self._is_running and not self._awaits_backward:
             if self._paused_before and not self._has_paused:
                 self._clock.charge(DATA)
             self._is_in_pause = True
         self._has_paused = True
 
-    def pause_ends(self) -> None:
+    def on_pause_end(self) -> None:
         if self._is_in_pause:
             self._is_in_pause = False
             self._clock.charge(PAUSE)
 
-    def profiler_pause_ends(self) -> None:
-        """Since this step began, a profile has been started or put together."""
-        self._clock.charge(PAUSE)
+    def before_step(self, step: Step) -> None:
+        if step.is_profiled != self._was_profiled:  # a profile was just started or assembled
+            self._was_profiled = step.is_profiled
+            self._clock.charge(PAUSE)
 
-    def close(self, is_in_step: bool) -> None:
+    def before_close(self, step: Step, error: BaseException | None) -> None:
         self._unhook_root()
         is_timed = self._has_begun_early or self._last_step == self._sink.step
         was_running = self._is_running
         self._is_running = False
-        if was_running and is_in_step and not is_timed:
+        if was_running and step.begun and not is_timed:
             self._clock.finish(self._sink.step, self._memory())
 
-    def _turn(self, wait: int) -> None:
+    def _end_step(self, wait: int) -> None:
         if self._last_step == self._sink.step:  # an interrupt kept the next step from beginning
             self._clock.charge(wait)
         else:
@@ -168,7 +177,7 @@ class StepTimer:
             return math.nan, on_device
 
     def _hook_root(self, roots: Any) -> None:
-        """DDP waits for the other ranks in a callback at the end of backward. Ours comes first."""
+        """Queue an end-of-backward callback ahead of DDP's, which waits for the other ranks."""
         self._unhook_root()
         for root in tensor_leaves(roots):
             if root.grad_fn is not None:
@@ -189,7 +198,7 @@ class StepTimer:
 
     def _gradients_are_ready(self) -> None:
         self._clock.charge(BACKWARD)
-        self._is_exchanging = True
+        self._is_reducing = True
 
 
 def _emit_timing(sink: Sink, untimed: set[int], timing: bytes) -> None:

@@ -10,9 +10,11 @@ from tensorvitals.capture.backends import Number, Pending, Tensors, for_ops
 from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.histograms import Counts, HistogramCollector
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.model_index import ShardedTensorRefs
 from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.step import Step
 from tensorvitals.core.records import GRAD_NORM
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments, MomentsBatch
@@ -23,11 +25,12 @@ _PARTIAL = "left out where a gradient was a partial sum over ranks"
 _UNREADABLE = "left out where a gradient could not be read"
 
 
-class WeightGradients:
-    """Clipping comes before the optimizer's hooks, so gradients are read after every backward.
+class WeightGradients(StepListener):
+    """Records each weight's gradient, and the global norm, before any clipping.
 
-    Nobody knows which backward is the last, so each reading replaces the one before, and the
-    rows are entered when the optimizer steps.
+    Clipping comes before the optimizer's hooks, so gradients are read after every backward. The
+    step's last backward is not known in advance, so each reading replaces the previous one, and
+    the rows are recorded when the optimizer steps.
     """
 
     def __init__(
@@ -36,35 +39,55 @@ class WeightGradients:
         optimizers: list[OptimizerHook],
         recorder: Recorder,
         detector: NonFiniteDetector,
-        always: bool,
+        checks_every_step: bool,
     ) -> None:
         self._parameters = config.model_index.parameters
         self._optimizers = optimizers
         self._recorder = recorder
         self._detector = detector
-        self._wanted = always or "weight_grad" in config.settings.signals
+        self._wanted = checks_every_step or "weight_grad" in config.settings.signals
         self._config = config
         self._series = config.series_of("weight_grad", recorder)
         self._batch: MomentsBatch | None = None
-        self._gap_in_batch: str | None = None  # why it gives no global norm
+        self._gap_in_batch: str | None = None  # why the batch gives no global norm
         self._read: list[weakref.ref[Tensor] | None] | None = None
         self._histograms: dict[int, Counts] = {}
-        self._squares: dict[OptimizerHook | None, float] = {}  # of what was entered
+        self._squares: dict[OptimizerHook | None, float] = {}  # sums, of recorded rows
         self._norm_logged = False
-        self._has_norm = True  # false once a gradient of this step is known to be missing from it
+        self._has_norm = True  # false once a gradient of this step is known to be missing
         self._hooked: list[int] = []  # weights whose gradient a hook may consume in backward
 
-    def model_changed(self) -> None:
+    def on_model_change(self) -> None:
         self._series = self._config.series_of("weight_grad", self._recorder)
         if self._read is not None:
             self._read += [None] * (len(self._series) - len(self._read))
 
+    def on_backward_end(self, step: Step) -> None:
+        if step.is_checked:
+            self.read(self._recorder.scale)
+
+    def on_gradients_ready(
+        self, step: Step, optimizer: OptimizerHook | None, is_last: bool
+    ) -> None:
+        if step.is_checked and optimizer is not None and self._is_reading_stale():
+            self.read(self._recorder.backend.number(optimizer.gradient_scale()))
+        if step.recorded and not (optimizer and optimizer.has_closure):
+            self.record(optimizer)
+
+    def after_update(self, step: Step, optimizer: OptimizerHook, was_skipped: Number) -> None:
+        if step.recorded and optimizer.has_closure:  # which may have run many times
+            self.record(optimizer)
+
+    def on_step_end(self, step: Step) -> None:
+        self._read = None
+        self._recorder.backend.after_sync(self._finish, step.recorded, self._recorder.details)
+
     def latest(self) -> MomentsBatch | None:
-        """Return the statistics of this step's gradients. Call this in a stage."""
+        """Return the statistics of this step's gradients. Call this through `after_sync`."""
         return self._batch
 
     def read(self, scale: Number) -> None:
-        """Those of layers that were left out are read too, or the norm would not be global."""
+        """Measure all gradients, also of layers that were left out, so that the norm is global."""
         if not self._wanted:
             return
         recorder = self._recorder
@@ -80,41 +103,41 @@ class WeightGradients:
                     continue
                 if counts := details.take_histogram(gradient, scale):
                     histograms[series] = counts
-        recorder.backend.after_sync(self._take, reading, histograms, recorder.is_scaled, gap)
+        recorder.backend.after_sync(
+            self._keep_reading, reading, histograms, recorder.is_scaled, gap
+        )
         if recorder.dumper is not None:
-            recorder.dumper.hold_gradients(self._series, gradients, for_ops(scale))
+            recorder.run_guarded(
+                recorder.dumper.hold_gradients, self._series, gradients, for_ops(scale)
+            )
 
-    def read_if_replaced(self, optimizer: OptimizerHook) -> None:
-        """Clipping and unscaling work in place, so new tensors were set by hand.
+    def are_finite(self) -> bool:
+        """Measure the gradients again: the loop may have cleared or fixed them since backward."""
+        return not measure_all(self._current()).flags
 
-        An optimizer that steps inside backward comes before the reading at its end.
+    def record(self, optimizer: OptimizerHook | None) -> None:
+        """Record the latest reading of the gradients that belong to `optimizer`."""
+        self._recorder.backend.after_sync(self._record_rows, optimizer, self._recorder.details)
+        if (dumper := self._recorder.dumper) is not None:
+            indices = sorted(self._param_indices(optimizer))
+            dumper.release_gradients([self._series[index] for index in indices])
+
+    def _is_reading_stale(self) -> bool:
+        """Return whether the optimizer is getting gradients that were not read.
+
+        Clipping and unscaling work in place, so new tensors were assigned by hand. An optimizer
+        that steps inside backward comes before the reading at the end of backward.
         """
-        if (
+        return (
             self._read is None
             or backward_id() != -1
             or any(
                 gradient is not None and (read is None or read() is not gradient)
                 for read, gradient in zip(self._read, self._current(), strict=True)
             )
-        ):
-            self.read(self._recorder.backend.number(optimizer.gradient_scale()))
+        )
 
-    def are_finite(self) -> bool:
-        """As they stand now: the loop may have cleared or cleaned them since backward."""
-        return not measure_all(self._current()).flags
-
-    def enter(self, optimizer: OptimizerHook | None) -> None:
-        self._recorder.backend.after_sync(self._enter, optimizer, self._recorder.details)
-        if (dumper := self._recorder.dumper) is not None:
-            dumper.release_gradients(
-                [self._series[at] for at in sorted(self._param_indices(optimizer))]
-            )
-
-    def step_ends(self, recorded: bool) -> None:
-        self._read = None
-        self._recorder.backend.after_sync(self._finish, recorded, self._recorder.details)
-
-    def _take(
+    def _keep_reading(
         self,
         read: Pending[MomentsBatch],
         histograms: dict[int, Counts],
@@ -132,7 +155,9 @@ class WeightGradients:
         elif batch.squares:
             self._detector.weights_are_nonfinite = False
 
-    def _enter(self, optimizer: OptimizerHook | None, details: HistogramCollector | None) -> None:
+    def _record_rows(
+        self, optimizer: OptimizerHook | None, details: HistogramCollector | None
+    ) -> None:
         if (batch := self._batch) is None:
             return
         series = self._series[: len(batch)]  # the model may have grown since the reading
@@ -161,7 +186,7 @@ class WeightGradients:
         try:
             for optimizer in self._optimizers if recorded else ():
                 if optimizer not in self._squares:
-                    self._enter(optimizer, details)
+                    self._record_rows(optimizer, details)
         finally:
             self._batch = None
             self._histograms = {}
@@ -196,13 +221,13 @@ class WeightGradients:
 
     def _current(self) -> tuple[Tensor | None, ...]:
         weights = self._parameters.tensors()
-        if len(set(map(id, weights))) < len(weights):  # absent, or tied after we were attached
+        if len(set(map(id, weights))) < len(weights):  # absent, or tied after `watch`
             first = {id(weight): index for index, weight in reversed(list(enumerate(weights)))}
             weights = tuple(w if first[id(w)] == index else None for index, w in enumerate(weights))
         return tuple([None if weight is None else weight.grad for weight in weights])
 
     def _param_indices(self, optimizer: OptimizerHook | None) -> set[int]:
-        """The last optimizer also stands for the parameters that none of them holds."""
+        """Return an optimizer's parameters. The last one also gets those that none holds."""
         if optimizer is not None and optimizer is not self._optimizers[-1]:
             return set(optimizer.param_indices())
         others = (index for other in self._optimizers[:-1] for index in other.param_indices())

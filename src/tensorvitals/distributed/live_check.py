@@ -19,7 +19,7 @@ class CrossRankMonitor:
     """Periodically compares the ranks that share this disk. Readers of the run compare the rest."""
 
     def __init__(
-        self, writer: RunWriter, comparison: RankComparison, report: Callable[[Finding], None]
+        self, writer: RunWriter, comparison: RankComparison, report: Callable[[Finding], object]
     ) -> None:
         self._writer = writer
         self._comparison = comparison

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.capture.guard import guarded, reraise_if_users
+from tensorvitals.capture.guard import reraise_if_users
 from tensorvitals.core.findings import Finding, of_rank
 from tensorvitals.core.records import (
     GRAD_NORM,
@@ -51,11 +51,12 @@ class RecordDispatcher:
         self.series = writer.series
         self.findings: dict[tuple[str, int, str], Finding] = {}
         self.writer = writer
-        self._rule_runner = guarded(RuleRunner(rules, self.series, self.announce), self._survive)
+        self._rule_runner = RuleRunner(rules, self.series, self.announce)
         self._has_failed = False
         self.rules = rules
         self.rule_kinds = {rule.kind for rule in rules}
-        self.new_alarms: deque[Finding] = deque(maxlen=64)  # for whoever acts on them
+        self._unhandled_alarms: deque[Finding] = deque(maxlen=64)
+        self._findings_of_fact: list[Finding] | None = None  # while `add_fact` runs
         self.open_rows: Callable[[], bytes] = bytes
         self._recent_rows: deque[bytes] = deque(maxlen=_RECENT_STEPS)
         self.rank = rank
@@ -74,8 +75,16 @@ class RecordDispatcher:
             writers, self._describe(), self.series, self._alarms_of_others, writer.is_provisional
         )
 
-    def attach(self, open_rows: Callable[[], bytes], description: dict[str, Any]) -> None:
-        self.open_rows = self.writer.peek_open_rows = open_rows
+    def attach(
+        self,
+        open_rows: Callable[[], bytes],
+        running_module: Callable[[], str | None],
+        description: dict[str, Any],
+    ) -> None:
+        """Connect a watched model: its open step's rows, its running module, and its manifest."""
+        self.open_rows = open_rows
+        self.writer.peek_open_rows = open_rows
+        self.running_module = running_module
         self.writer.update_manifest(**description)
         comparison = RankComparison(self.rules)
         if self.is_distributed and self.rank == 0 and comparison.rules:
@@ -90,14 +99,14 @@ class RecordDispatcher:
             self._is_empty = False
             self.writer.add_rows(rows)
             self._recent_rows.append(rows)
-            self._rule_runner.add_rows(rows)
+            self._run_rules(self._rule_runner.add_rows, rows)
             if self.writer_pool.are_open:
                 with self.lock:
                     self.writer_pool.send(rows)
 
     def add_timing(self, timing: bytes) -> None:
         self.writer.add_timing(timing)
-        self._rule_runner.add_timing(timing)
+        self._run_rules(self._rule_runner.add_timing, timing)
 
     def recent_rows(self) -> NDArray[np.void]:
         """Return the rows of the last few steps, and of the open one."""
@@ -106,12 +115,12 @@ class RecordDispatcher:
     def add_detail(self, record: HistogramRecord | UnitActivity) -> None:
         self.writer.add_detail(record)
         if isinstance(record, UnitActivity):
-            self._rule_runner.add_units(record)
+            self._run_rules(self._rule_runner.add_units, record)
 
     def add_tensor(self, item: TensorDump) -> None:
         self.writer.add_tensor(item)
         with self.lock:
-            self._rule_runner.add_tensor(item)
+            self._run_rules(self._rule_runner.add_tensor, item)
 
     def add_metric(self, step: int, name: str, value: float) -> None:
         if self.is_sharded and name == GRAD_NORM:  # a reader works out the whole model's
@@ -127,7 +136,7 @@ class RecordDispatcher:
             self.logged_at = time.monotonic()
             self.writer.add_metrics(record)
             self.latest.add(record)
-            self._rule_runner.add_metrics(record)
+            self._run_rules(self._rule_runner.add_metrics, record)
             if self.writer_pool.are_open:
                 self.writer_pool.send(record)
 
@@ -152,12 +161,27 @@ class RecordDispatcher:
             self.writer.add_event("epoch", epoch._asdict())
             self.writer_pool.send(epoch)
 
-    def add_fact(self, fact: Fact) -> None:
+    def add_fact(self, fact: Fact) -> list[Finding]:
+        """Store a fact and pass it to the rules. Return the findings that it led to."""
         self.writer.add_event("fact", {"kind": fact.kind, "step": fact.step, "data": fact.data})
         if fact.kind == "placement":
             self.is_sharded = bool(fact.data["shards"])
+        findings: list[Finding] = []
         with self.lock:
-            self._rule_runner.notice(fact)
+            try:
+                self._findings_of_fact = findings
+                self._run_rules(self._rule_runner.notice, fact)
+            finally:
+                self._findings_of_fact = None
+        return findings
+
+    @property
+    def has_alarms(self) -> bool:
+        return bool(self._unhandled_alarms)
+
+    def pop_alarm(self) -> Finding:
+        """Return the oldest alarm that has not been handled. Any thread may have raised it."""
+        return self._unhandled_alarms.popleft()
 
     def add_coverage(self, gaps: list[dict[str, Any]]) -> None:
         if gaps != self._coverage:
@@ -178,7 +202,7 @@ class RecordDispatcher:
         return now
 
     def judge_logged_losses(self) -> None:
-        self._rule_runner.notice_logged_losses()
+        self._run_rules(self._rule_runner.notice_logged_losses)
 
     def advance(self, to: int) -> None:
         self.step = to
@@ -188,13 +212,13 @@ class RecordDispatcher:
         with self.lock:
             self.before_step_ends(step + 1 if next_step is None else next_step)
             if not self._is_empty:
-                self._rule_runner.step_ends(step)
+                self._run_rules(self._rule_runner.step_ends, step)
 
     def close(self, state: str, error: str | None) -> None:
         try:
             with self.lock:
                 self.before_step_ends(math.inf)
-                self._rule_runner.step_ends(self.step, is_last=True)
+                self._run_rules(self._rule_runner.step_ends, self.step, True)
             if self._cross_rank_monitor is not None:
                 # When a job fails, its launcher soon kills what is left, so the end comes first.
                 self._cross_rank_monitor.stop(after_final_check=state == "finished")
@@ -212,16 +236,22 @@ class RecordDispatcher:
 
     def announce(self, finding: Finding) -> None:
         """Store a finding of this rank, and print it if it is a new alarm."""
-        self._emit_finding(of_rank(finding, self.rank, self.is_distributed))
+        stored = self._emit_finding(of_rank(finding, self.rank, self.is_distributed))
+        if self._findings_of_fact is not None:
+            self._findings_of_fact.append(stored)
 
-    def _survive(self, error: BaseException) -> None:
-        reraise_if_users(error)
-        if not self._has_failed:
-            self._has_failed = True
-            warn(
-                f"the rules could not be run at step {self.step} ({error!r}), so a finding may be "
-                "missed. Training and recording continue."
-            )
+    def _run_rules(self, method: Callable[..., None], *args: object) -> None:
+        """Call the rule runner. If it fails, warn once, and let the recording continue."""
+        try:
+            method(*args)
+        except BaseException as error:
+            reraise_if_users(error)
+            if not self._has_failed:
+                self._has_failed = True
+                warn(
+                    f"the rules could not be run at step {self.step} ({error!r}), so a finding "
+                    "may be missed. Training and recording continue."
+                )
 
     def _describe(self) -> RunInfo:
         writer = self.writer
@@ -249,7 +279,7 @@ class RecordDispatcher:
             and dedupe_key(finding) not in known
         ]
 
-    def _emit_finding(self, finding: Finding) -> None:
+    def _emit_finding(self, finding: Finding) -> Finding:
         earlier = self.findings.get((finding.kind, finding.step, finding.where))
         incident = earlier.incident if earlier else None
         finding = self.amend(dataclasses.replace(finding, incident=incident))
@@ -262,4 +292,5 @@ class RecordDispatcher:
         ):
             if not self.is_distributed or self.writer.is_first_to_announce(dedupe_key(finding)):
                 info(str(finding))
-            self.new_alarms.append(finding)
+            self._unhandled_alarms.append(finding)
+        return finding

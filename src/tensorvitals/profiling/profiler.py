@@ -5,9 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from tensorvitals.capture.config import WatchConfig
+from tensorvitals.capture.eval_mode_calls import PendingCall
+from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.model_index import Layer
-from tensorvitals.capture.protocols import Watched
+from tensorvitals.capture.step import Step
+from tensorvitals.capture.watcher import Watcher
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.core.records import Fact
@@ -20,13 +23,14 @@ if TYPE_CHECKING:
     from tensorvitals.profiling.session import ProfileSession
 
 
-class Profiler:
+class Profiler(StepListener):
     """Queues requests for deep profiles, and runs one `ProfileSession` at a time."""
 
     def __init__(
-        self, config: WatchConfig, dispatcher: RecordDispatcher, allow_in_process: bool
+        self, watcher: Watcher, dispatcher: RecordDispatcher, allow_in_process: bool
     ) -> None:
-        self._config = config
+        self._watcher = watcher
+        self._config = watcher.config
         self._dispatcher = dispatcher
         self._allow_in_process = allow_in_process
         # The script's requests join those of the command line, so a step checks only one queue.
@@ -47,38 +51,40 @@ class Profiler:
         if request not in self.wanted.copy():
             self.wanted.append(request)
 
-    def step_begins(self, watched: Watched) -> bool:
-        """Return whether this step is profiled."""
-        due = self._take_due()
-        if self._session is None and due is not None:
-            self._start(due, watched)
+    def before_step(self, step: Step) -> None:
+        if self.wanted and (due := self._take_due()) is not None:
+            self._start(due)
         if self._session is not None:
             self._session.step_begins()
-        return self._session is not None
+            step.is_profiled = True
 
-    def model_called(self, layer: Layer, inputs: Any) -> None:
+    def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
         if self._session is not None:
             self._session.model_called(layer, inputs)
 
-    def evaluation_begins(self) -> None:
+    def on_pending_begin(self, step: Step, call: PendingCall, inputs: Any) -> None:
         if self._session is not None:
             self._session.annotator.evaluation_begins()
 
-    def update_begins(self) -> None:
-        if self._session is not None:
+    def on_gradients_checked(self, step: Step, optimizer: OptimizerHook | None) -> None:
+        if self._session is not None and optimizer is not None:
             self._session.annotator.update_begins()
 
-    def update_ends(self) -> None:
+    def on_update_end(self, step: Step, optimizer: OptimizerHook) -> None:
         if self._session is not None:
             self._session.annotator.update_ends()
 
-    def step_ends(self) -> None:
-        if self._session is not None and self._session.thread == threading.get_ident():
+    def after_step(self, step: Step) -> None:
+        if self._session is None:
+            return
+        # A step that was cut off stays out of the profile.
+        if step.is_profiled and step.is_complete and self._session.thread == threading.get_ident():
+            step.is_profiled = False  # an interrupt can repeat this event
             self._session.step_ends()
-            if len(self._session.steps) == self._request.steps:
-                self._finish()
+        if step.is_last or len(self._session.steps) == self._request.steps:
+            self._finish()
 
-    def close(self) -> None:
+    def on_close(self) -> None:
         self._finish()
         if any(isinstance(request, ProfileRequest) for request in self.wanted.copy()):
             info("The run has ended before the steps that were to be profiled.")
@@ -127,7 +133,7 @@ class Profiler:
             return "The script's own torch.profiler is active, and there can be only one."
         return None
 
-    def _start(self, request: ProfileRequest, watched: Watched) -> None:
+    def _start(self, request: ProfileRequest) -> None:
         from tensorvitals.profiling.session import ProfileSession
 
         step = self._dispatcher.step
@@ -143,7 +149,7 @@ class Profiler:
             return
         self._request = request
         self._session = ProfileSession(
-            self._config, watched, step, self._end_early, self._allow_in_process
+            self._config, self._watcher, step, self._end_early, self._allow_in_process
         )
         # Emitted in advance, so that the rules know of the profile when they check these steps.
         self._dispatcher.add_fact(Fact("profiled", step, {"last_step": step + request.steps - 1}))

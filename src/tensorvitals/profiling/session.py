@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.model_index import Layer
-from tensorvitals.capture.protocols import Watched
+from tensorvitals.capture.watcher import Watcher
 from tensorvitals.core import interrupts
 from tensorvitals.core.utils.console import warn
 from tensorvitals.profiling import events, perfetto, times
@@ -27,7 +27,7 @@ class ProfileSession:
     def __init__(
         self,
         config: WatchConfig,
-        watched: Watched,
+        watcher: Watcher,
         step: int,
         end_early: Callable[[], None],
         allow_in_process: bool,
@@ -43,7 +43,7 @@ class ProfileSession:
         self._recording = profiler.start(on_cuda)
         self._unmute = profiler.mute_warnings()
         self._stop_guarding = profiler.before_another_starts(end_early)
-        self.annotator = RangeAnnotator(watched.calls, watched.own_work())
+        self.annotator = RangeAnnotator(watcher.calls, watcher.own_work())
         for kind in SECTIONS:
             try:
                 self._sections.append(kind(config.model_index.model, allow_in_process))

@@ -124,7 +124,9 @@ class Run:
         """
         names = as_ids(ids)
         if (watcher := self._lifecycle.watcher()) is not None:
-            watcher.incident_handler.step_buffer.sample_ids = names
+            from tensorvitals.debugging.incidents.handler import IncidentHandler
+
+            watcher.listeners.find(IncidentHandler).step_buffer.sample_ids = names
 
     def dump_next(
         self,
@@ -142,7 +144,9 @@ class Run:
             return
         if (watcher := self._lifecycle.watcher()) is None:
             raise UsageError("dump_next needs a model. Call run.watch(model, optimizer) first.")
-        watcher.dumper.ask({"names": names, "signals": signals})
+        from tensorvitals.debugging.dumps.dumper import Dumper
+
+        watcher.listeners.find(Dumper).ask({"names": names, "signals": signals})
 
     def profile(self, steps: int | range | str = 3) -> None:
         """Take a deep profile, which `tensorvitals profile` shows. Profiled steps run slower.
@@ -154,7 +158,9 @@ class Run:
             return
         if (watcher := self._lifecycle.watcher()) is None:
             raise UsageError("profile needs a model. Call run.watch(model, optimizer) first.")
-        watcher.profiler.ask(steps)
+        from tensorvitals.profiling.profiler import Profiler
+
+        watcher.listeners.find(Profiler).ask(steps)
 
     def log(
         self, values: Mapping[str, Any] | None = None, /, step: int | None = None, **more: Any
@@ -326,10 +332,14 @@ class Run:
         from tensorvitals.debugging.incidents.handler import IncidentHandler
         from tensorvitals.profiling.profiler import Profiler
 
-        incident_handler = IncidentHandler(watch_config, self._dispatcher, limits, actions)
-        dumper = Dumper(watch_config, self._dispatcher, dump, incident_handler.step_buffer)
-        profiler = Profiler(watch_config, self._dispatcher, allow_in_process=limits.replay is True)
-        self._watcher = Watcher(watch_config, self._dispatcher, incident_handler, dumper, profiler)
+        dispatcher = self._dispatcher
+        watcher = Watcher(watch_config, dispatcher, checks_every_step="nonfinite" in actions)
+        handler = IncidentHandler(watcher, dispatcher, limits, actions)
+        dumper = Dumper(watch_config, dispatcher, dump, handler.step_buffer, watcher.recorder)
+        profiler = Profiler(watcher, dispatcher, allow_in_process=limits.replay is True)
+        # Each event goes to these in this order. The profiler is last, to time only the model.
+        watcher.attach([dumper, handler, handler.fault_policy, profiler])
+        self._watcher = watcher
         self._lifecycle.watcher = weakref.ref(self._watcher)
         self._lifecycle.model = weakref.ref(watch_config.model_index.model)
         return self
@@ -359,7 +369,7 @@ class Run:
         self._lifecycle.end(error)
         self._watcher = None
         if watcher is not None:
-            watcher.incident_handler.close()
+            watcher.listeners.after_close()
         if error is None and not self._lifecycle.is_forked:
             self._dispatcher.writer_pool.raise_failures()
 

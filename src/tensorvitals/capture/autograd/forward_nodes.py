@@ -1,36 +1,42 @@
-"""Tells the model's part of an autograd graph from the rest, by when each node was made."""
+"""Separates the model's autograd nodes from the loss's, by their sequence numbers."""
 
 import bisect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tensorvitals.capture.model_index import TensorRefs
+from tensorvitals.capture.listener import StepListener
+from tensorvitals.capture.model_index import Layer, TensorRefs
+from tensorvitals.capture.step import Step
 from tensorvitals.torch_internals import next_node_number, node_number
 from tensorvitals.torch_internals.pytree import tensor_leaves
+
+if TYPE_CHECKING:
+    from tensorvitals.capture.eval_mode_calls import PendingCall
 
 _MAX_FORWARDS = 256
 
 
-class ForwardNodeRanges:
+class ForwardNodeRanges(StepListener):
+    """Keeps the range of node numbers that each training forward of the step has created."""
+
     def __init__(self, parameters: TensorRefs) -> None:
         self._parameters = parameters
         self._bounds: list[int] = []  # each forward's first node number, and one past its last
         self._began_at = 0
 
-    def forward_begins(self) -> None:
+    def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
         self._began_at = next_node_number()
 
-    def forward_ends(self) -> None:
+    def on_forward_end(self, step: Step, output: Any) -> None:
         self._bounds += self._began_at, next_node_number()
         del self._bounds[: -2 * _MAX_FORWARDS]
 
-    def add_forward(self, first: int, end: int) -> None:
-        """Add a forward that ran earlier, by the numbers of its nodes."""
-        self._bounds = sorted([*self._bounds, first, end])
+    def on_pending_confirmed(self, step: Step, call: "PendingCall") -> None:
+        self._bounds = sorted([*self._bounds, call.first_node, call.end_node])
 
     def contains_any(self, nodes: list[Any]) -> bool:
         return any(bisect.bisect(self._bounds, node_number(node)) % 2 for node in nodes)
 
-    def step_ends(self) -> None:
+    def on_step_end(self, step: Step) -> None:
         self._bounds.clear()
 
     def loss_nodes(self, roots: Any) -> list[Any] | None:
@@ -54,6 +60,6 @@ class ForwardNodeRanges:
         if reaches_forward:
             return list(found)
         # The forward was compiled, or hides its graph until reentrant checkpointing repeats it.
-        is_ours = not set(map(id, leaves)).isdisjoint(map(id, self._parameters.tensors()))
+        reaches_weights = not set(map(id, leaves)).isdisjoint(map(id, self._parameters.tensors()))
         is_hidden = self._bounds and any("Checkpoint" in node.name() for node in found)
-        return [] if is_ours or is_hidden else None
+        return [] if reaches_weights or is_hidden else None

@@ -16,6 +16,7 @@ from tensorvitals import torch_internals
 from tensorvitals.capture.coverage import is_callable
 from tensorvitals.capture.hooks.call_stack import ModuleCallStack, is_running
 from tensorvitals.capture.hooks.module import ModuleHook
+from tensorvitals.capture.listener import StepListener
 from tensorvitals.torch_internals import dynamo
 
 
@@ -25,7 +26,7 @@ class _CompiledCall(NamedTuple):
     suspended: list[ModuleHook]
 
 
-class CompiledCalls:
+class CompiledCalls(StepListener):
     def __init__(
         self, module_hooks: list[ModuleHook], calls: ModuleCallStack, keeps_inner_hooks: bool
     ) -> None:
@@ -48,7 +49,7 @@ class CompiledCalls:
         if self._undo is not None:
             self._undo()
 
-    def model_changed(self) -> None:
+    def on_model_change(self) -> None:
         self._hook_of = {id(hook.layer.module): hook for hook in self._module_hooks}
         self._known.clear()
 

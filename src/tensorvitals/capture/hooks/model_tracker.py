@@ -1,40 +1,52 @@
-"""Keeps the hooks and the recorded description in step with a model that changes."""
+"""Keeps the hooks and the recorded description up to date with a model that changes."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.hooks.module import HookContext, ModuleHook
+from tensorvitals.capture.listener import StepListener
+from tensorvitals.capture.model_index import Layer
+from tensorvitals.capture.step import Step
 
 
-class ModelTracker:
-    """Owns the list of module hooks, and calls each of `listeners` after a change."""
+class ModelTracker(StepListener):
+    """Owns the module hooks, and emits `on_model_change` when the model's structure changes."""
 
     def __init__(self, config: WatchConfig, context: HookContext) -> None:
         self.module_hooks: list[ModuleHook] = []
-        self.listeners: Sequence[Callable[[], None]] = ()
         self._config = config
         self._context = context
         self._version = config.model_index.version
         self._shapes = _shapes(config.model_index.describe())
+
+    def attach(self) -> None:
         self._update_hooks()
 
-    def follow(self) -> None:
-        """Take in any change to the model's structure since the last call."""
+    def before_step(self, step: Step) -> None:
+        self.update()
+
+    def on_eval_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
+        if not layer.name:
+            self.update()
+
+    def on_backward_end(self, step: Step) -> None:
+        if step.is_checked:  # a forward may have added parameters
+            self.update()
+
+    def update(self) -> None:
+        """Apply any change to the model's structure since the last call."""
         model_index = self._config.model_index
         if self._version == model_index.version and model_index.is_outdated():
             # A call in progress must end with the hooks that it began with.
             model_index.refresh(running=[call[0] for call in self._context.calls.stack])
         if self._version != model_index.version:
             self._update_hooks()
-            for listener in self.listeners:
-                self._context.recorder.run_guarded(listener)
+            self._context.listeners.on_model_change()
             self._describe(model_index.describe())
-            self._version = (
-                model_index.version
-            )  # last, so that the next call ends an interrupted one
+            # Last, so that the next call finishes the work if this one is interrupted.
+            self._version = model_index.version
 
-    def follow_shapes(self) -> None:
+    def update_shapes(self) -> None:
         """Describe the model again if a weight was resized, which changes no structure."""
         model_index = self._config.model_index
         if model_index.is_outdated() or model_index.is_flattened:

@@ -1,4 +1,4 @@
-"""The hooks on modules and on their tensors' gradients. This is the hot path."""
+"""The forward hooks on each module. This is the hot path."""
 
 import functools
 import sys
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from tensorvitals.capture.backends import TensorSummary
+from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.hooks import compiled_ops, hidden
 from tensorvitals.capture.hooks.call_stack import (
     EVAL,
@@ -22,33 +23,35 @@ from tensorvitals.capture.hooks.call_stack import (
     summarize_inputs,
 )
 from tensorvitals.capture.hooks.tensor_grad import GradientHook
+from tensorvitals.capture.listener import Listeners
 from tensorvitals.capture.model_facts import ModelFactCollector
 from tensorvitals.capture.model_index import Layer, join
 from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.recorder import Recorder
-from tensorvitals.capture.settings import Settings
+from tensorvitals.capture.step_machine import StepMachine
 from tensorvitals.torch_internals import silences_hook_errors
 from tensorvitals.torch_internals.dynamo import never_compiled
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 
 class HookContext(Protocol):
-    calls: ModuleCallStack
-    hook_key: int
-    facts: ModelFactCollector
-    postponed: list[Exception]
-    recorder: Recorder
-    detector: NonFiniteDetector
-    settings: Settings
+    """The parts of `Watcher` that module hooks use."""
 
-    def is_recording(self) -> bool: ...
-    def forward_begins(self, layer: Layer, inputs: Any) -> str: ...
-    def forward_gave_none(self) -> None: ...
-    def forward_ends(self, layer: Layer, inputs: Any, output: Any) -> None: ...
+    calls: ModuleCallStack
+    config: WatchConfig
+    detector: NonFiniteDetector
+    facts: ModelFactCollector
+    hook_key: int
+    listeners: Listeners
+    recorder: Recorder
+    steps: StepMachine
 
 
 class ModuleHook:
-    """Watches the calls of one module."""
+    """Records the inputs and outputs of one module, and hooks their gradients.
+
+    An outermost call, which is one that the script makes, is also reported to the step machine.
+    """
 
     def __init__(self, layer: Layer, context: HookContext, attributes: list[str]) -> None:
         self.layer = layer
@@ -59,29 +62,34 @@ class ModuleHook:
         self._calls = context.calls
         self._recorder = context.recorder
         self._attributes = attributes
-        self._fast_path: tuple[int, Callable[[Tensor], None]] | None = None
+        self._emit_call = context.listeners.module_emitter(layer)
+        # The output's series and gradient hook, if recording the output needs nothing else.
+        self._shortcut: tuple[int, Callable[[Tensor], None]] | None = None
         self.found_attributes: set[str] = set()
         self._series: dict[tuple[str, int, str], int] = {}
-        # A layer made of others with weights is a container; a neuron may hold its surrogate.
+        # Containers have no units. A child without weights, such as the surrogate function of a
+        # spiking neuron, does not make its parent a container.
         self._has_units = not any(
             any(True for _ in c.parameters()) for c in layer.module.children()
         )
 
-        signals = context.settings.signals
+        signals = context.config.settings.signals
         self._takes_output = layer.selected and "output" in signals
         self._takes_output_grad = layer.selected and "output_grad" in signals
-        self._takes_input = layer.selected and context.settings.inputs_of_layers
+        self._takes_input = layer.selected and context.config.settings.inputs_of_layers
         self._takes_input_grad = layer.selected and "input_grad" in signals
-        self._has_fast_path = isinstance(layer.module, nn.TransformerEncoderLayer)
-        self._has_entry_work = self._takes_input or self._takes_input_grad or self._has_fast_path
-        self._token = compiled_ops.register(self) if context.settings.inside_compiled else None
+        self._is_encoder_layer = isinstance(layer.module, nn.TransformerEncoderLayer)
+        self._has_entry_work = self._takes_input or self._takes_input_grad or self._is_encoder_layer
+        self._token = (
+            compiled_ops.register(self) if context.config.settings.inside_compiled else None
+        )
         self.handle = hidden.HiddenHooks(layer.module, context.hook_key, self.before, self.after)
 
     def remove(self) -> None:
         self.handle.remove()
         if self._token is not None:
             compiled_ops.unregister(self._token)
-        if self._has_fast_path:
+        if self._is_encoder_layer:
             hidden.release_fast_path(self.layer.module)
         for gradient in self.gradients.values():
             gradient.disarm()
@@ -97,7 +105,7 @@ class ModuleHook:
         stack = calls.stack
         try:
             outer = stack[0][0] if stack else layer
-            # A call that does not look nested in the outermost one may come after its death.
+            # If this call does not look nested in the outermost one, that one was cut short.
             if outer is layer or not layer.name or (outer.name and outer.name not in layer.name):
                 calls.drop_stale_calls()
                 calls.caller = calls.caller if stack else sys._getframe(1)
@@ -116,27 +124,29 @@ class ModuleHook:
         calls = self._calls
         stack = calls.stack
         if not stack or stack[-1][0] is not self.layer:
-            return  # a hook ahead of ours raised, or we were attached during this call
+            return  # an earlier pre-hook raised, or `watch` was called during this call
         recorder = self._recorder
         try:
             started = perf_counter()
-            usual = self._fast_path
+            shortcut = self._shortcut
             if (
-                usual
+                shortcut
                 and calls.mode is TRAIN
                 and type(output) is Tensor
                 and recorder.details is None
                 and not recorder.is_deferred
             ):
-                # What `_leave` comes to for nearly every call, without its layers of Python.
-                if flags := recorder.add(usual[0], output):
-                    self._context.detector.saw_activation(usual[0], output, flags, stack)
+                # The common case of `_leave`, inlined for speed.
+                if flags := recorder.add(shortcut[0], output):
+                    self._context.detector.saw_activation(shortcut[0], output, flags, stack)
                 if output.requires_grad:
-                    usual[1](output)
+                    shortcut[1](output)
             else:
                 self._leave(module, output, calls.mode)
                 if output is None:  # as when it has raised
-                    self._context.forward_gave_none()
+                    self._context.listeners.on_no_output()
+                elif self._emit_call is not None and calls.mode is TRAIN:
+                    self._emit_call(self._context.steps.step, self.layer, (args, kwargs), output)
             recorder.seconds += perf_counter() - started
         except BaseException as error:
             self._report_or_postpone(error, sys._getframe(1))
@@ -145,18 +155,20 @@ class ModuleHook:
         if not stack:
             calls.caller = None
             try:
-                recorder.run_guarded(self._context.forward_ends, self.layer, (args, kwargs), output)
+                recorder.run_guarded(
+                    self._context.steps.forward_ends, self.layer, (args, kwargs), output
+                )
             except Exception as error:
                 self._report_or_postpone(error, sys._getframe(1))
 
     def _report_or_postpone(self, error: BaseException, caller: FrameType) -> None:
-        """Report our own failure. Keep the user's for the next hook if torch would silence it."""
+        """Report an internal error. Postpone an error of the user's if torch would silence it."""
         try:
             self._recorder.report_internal_error(error)
         except Exception as users_error:
             if not silences_hook_errors(caller):
                 raise
-            self._context.postponed.append(users_error)
+            self._context.steps.postponed.append(users_error)
 
     def enter_in_graph(self, inputs: list[Tensor]) -> None:
         self.before(self.layer.module, tuple(inputs), {})
@@ -166,7 +178,7 @@ class ModuleHook:
         self.after(self.layer.module, (), {}, outputs)
 
     def gradient_in_graph(self, slot: int, gradient: Tensor) -> None:
-        if self._context.is_recording():
+        if self._context.steps.step.recorded:
             self._gradient("output_grad", slot).record(gradient)
 
     def _summarize_inputs(self) -> None:
@@ -174,25 +186,27 @@ class ModuleHook:
             summarize_inputs(self._calls.stack[-1], self._recorder.backend.summarize)
 
     def _enter(self, module: nn.Module, inputs: Any, outermost: bool) -> None:
-        if self._has_fast_path and not module.training:
+        if self._is_encoder_layer and not module.training:
             hidden.keep_fast_path(module)
         if outermost:
-            self._calls.mode = IGNORE  # should the next line fail
-            self._calls.mode = self._context.forward_begins(self.layer, inputs)
+            self._calls.mode = IGNORE  # in case the next line fails
+            self._calls.mode = self._context.steps.forward_begins(self.layer, inputs)
         mode = self._calls.mode
         if mode is IGNORE:
             return
         if self._recorder.is_deferred:
             self._summarize_inputs()
-        takes_input = self._takes_input or (outermost and "input" in self._context.settings.signals)
+        takes_input = self._takes_input or (
+            outermost and "input" in self._context.config.settings.signals
+        )
         for slot, tensor in enumerate(tensor_leaves(inputs)):
             if takes_input and mode is not REPEAT:
                 self._record("input", slot, tensor, mode)
             if self._takes_input_grad and mode is not EVAL and tensor.requires_grad:
-                self._follow("input_grad", slot, tensor)
+                self._hook_gradient("input_grad", slot, tensor)
 
     def _leave(self, module: nn.Module, output: Any, mode: str) -> None:
-        if self._has_fast_path:
+        if self._is_encoder_layer:
             hidden.release_fast_path(module)
         if mode is IGNORE:
             return
@@ -204,22 +218,22 @@ class ModuleHook:
                 self._record("output", slot, tensor, mode)
                 details = (self._calls.pending or self._recorder).details
                 if details is not None and mode is not EVAL and slot == 0:
-                    self._context.facts.saw_output(self.layer, tensor)
+                    self._recorder.run_guarded(self._context.facts.saw_output, self.layer, tensor)
                     if self._has_units:
                         series = self._recorder.series(self.layer.name, "output")
                         details.add_units(series, module, tensor)
             if self._takes_output_grad and mode is not EVAL and tensor.requires_grad:
-                self._follow("output_grad", slot, tensor)
+                self._hook_gradient("output_grad", slot, tensor)
         if self._attributes and mode is not REPEAT:
             self._record_attributes(module, mode)
-        usual = self._series.get(("output", 0, TRAIN))
+        series_of_output = self._series.get(("output", 0, TRAIN))
         gradient = self.gradients.get(("output_grad", 0))
         if (
-            usual is not None
+            series_of_output is not None
             and gradient is not None
-            and not (self._attributes or self._has_fast_path)
+            and not (self._attributes or self._is_encoder_layer or self._emit_call)
         ):
-            self._fast_path = usual, gradient.follow
+            self._shortcut = series_of_output, gradient.follow
 
     def _record(self, signal: str, slot: int, tensor: Tensor, mode: str) -> None:
         if (pending := self._calls.pending) is not None:
@@ -253,7 +267,7 @@ class ModuleHook:
                 series = self._recorder.series(name, "attribute", slot, mode)
                 self._recorder.observe(series, tensor, 1.0, mode is TRAIN, None)
 
-    def _follow(self, signal: str, slot: int, tensor: Tensor) -> None:
+    def _hook_gradient(self, signal: str, slot: int, tensor: Tensor) -> None:
         gradient = self._gradient(signal, slot)
         if (pending := self._calls.pending) is None:
             gradient.follow(tensor)

@@ -19,10 +19,12 @@ from tensorvitals.torch_internals.dynamo import never_compiled
 
 
 class OptimizerEvents(Protocol):
+    """What an optimizer hook reports to the step machine."""
+
     recorder: Recorder
 
     def update_begins(self, hook: "OptimizerHook") -> None: ...
-    def closure_ends(self, hook: "OptimizerHook") -> None: ...
+    def gradients_ready(self, hook: "OptimizerHook") -> None: ...
     def update_ends(self, hook: "OptimizerHook") -> None: ...
 
 
@@ -172,7 +174,7 @@ class OptimizerHook:
                 loss = closure(*args, **kwargs)
             finally:
                 self.in_closure = False
-            self._listener.recorder.run_guarded(self._listener.closure_ends, self)
+            self._listener.recorder.run_guarded(self._listener.gradients_ready, self)
             return loss
 
         return observed

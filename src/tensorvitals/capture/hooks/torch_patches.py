@@ -4,7 +4,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from types import FrameType
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -23,24 +23,14 @@ from tensorvitals.torch_internals.dynamo import never_compiled, not_compiled_its
 _HAS_CUDA = torch.backends.cuda.is_built()
 
 
-class TorchEvents(Protocol):
-    recorder: Recorder
+class PatchTarget(Protocol):
+    """A `Watcher`. The wrappers call its methods by their dotted names."""
 
-    def backward_begins(self, roots: Any) -> None: ...
-    def backward_failed(self, roots: Any) -> None: ...
-    def backward_ends(self) -> None: ...
-    def state_dict_taken(self) -> None: ...
-    def buffer_exchange_begins(self, ddp: nn.Module) -> None: ...
-    def loss_scaled(self, scaler: GradScaler, loss: Any) -> None: ...
-    def scaler_stepped(self, scaler: GradScaler, optimizer: Any) -> None: ...
-    def scaler_updated(self) -> None: ...
-    def param_group_added(self, optimizer: Optimizer) -> None: ...
-    def compiled_call_begins(self, caller: FrameType, module: nn.Module, inputs: Any) -> None: ...
-    def compiled_call_ends(self, caller: FrameType, inputs: Any, output: Any) -> None: ...
+    recorder: Recorder
 
 
 # Weak, so that a run that nobody closes does not keep its model in memory.
-_listeners: list[weakref.ref[TorchEvents]] = []
+_watchers: list[weakref.ref[PatchTarget]] = []
 _compiled_in_place: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _installed: dict[tuple[Any, str], tuple[Any, Any]] = {}
 
@@ -50,8 +40,8 @@ def is_capturing() -> bool:
     return _HAS_CUDA and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def listen(listener: TorchEvents, model: nn.Module) -> None:
-    _listeners.append(weakref.ref(listener))
+def listen(watcher: PatchTarget, model: nn.Module) -> None:
+    _watchers.append(weakref.ref(watcher))
     install()
     for module in model.modules():
         _wrap_if_compiled_in_place(module)
@@ -68,9 +58,9 @@ def install() -> None:
             setattr(owner, name, wrapper)
 
 
-def stop_listening(listener: TorchEvents) -> None:
-    _listeners[:] = [ref for ref in _listeners if ref() not in (None, listener)]
-    if _listeners:
+def stop_listening(watcher: PatchTarget) -> None:
+    _watchers[:] = [ref for ref in _watchers if ref() not in (None, watcher)]
+    if _watchers:
         return
     dynamo.skip_optimizer_wrapper(False)
     while _compiled_in_place:
@@ -78,7 +68,7 @@ def stop_listening(listener: TorchEvents) -> None:
         if _is_ours(attributes.get(COMPILED_CALL)):
             attributes[COMPILED_CALL] = attributes[COMPILED_CALL].args[1]
     for (owner, name), (original, wrapper) in list(_installed.items()):
-        # If someone has wrapped ours in turn, it has to stay; with no listener it does nothing.
+        # If someone has wrapped ours in turn, it has to stay; with no watcher it does nothing.
         if getattr(owner, name) is wrapper:
             setattr(owner, name, original)
         if getattr(owner, name) is original:
@@ -86,24 +76,24 @@ def stop_listening(listener: TorchEvents) -> None:
 
 
 @never_compiled
-def _notify(event: str, *args: Any) -> None:
+def _notify(method: str, *args: Any) -> None:
     if not (is_compiling() or is_replaying() or is_capturing()):
-        for ref in _listeners.copy():
-            if (listener := ref()) is not None:
-                listener.recorder.run_guarded(getattr(listener, event), *args)
+        for ref in _watchers.copy():
+            if (watcher := ref()) is not None:
+                watcher.recorder.run_guarded(attrgetter(method)(watcher), *args)
 
 
 def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
         if is_compiling() or backward_id() != -1:  # reentrant checkpointing nests a backward
             return original(tensors, *args, **kwargs)
-        _notify("backward_begins", tensors)
+        _notify("steps.backward_begins", tensors)
         try:
             original(tensors, *args, **kwargs)
         except Exception:
-            _notify("backward_failed", tensors)
+            _notify("listeners.on_backward_error", tensors)
             raise
-        return _notify("backward_ends")
+        return _notify("steps.backward_ends")
 
     return backward
 
@@ -111,7 +101,7 @@ def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
 def _wrap_state_dict(original: Callable[..., Any]) -> Callable[..., Any]:
     def state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and not kwargs.get("prefix"):  # a child is given its name
-            _notify("state_dict_taken")
+            _notify("steps.state_dict_called")
         return original(self, *args, **kwargs)
 
     return state_dict
@@ -120,7 +110,7 @@ def _wrap_state_dict(original: Callable[..., Any]) -> Callable[..., Any]:
 def _wrap_buffer_exchange(original: Callable[..., Any]) -> Callable[..., Any]:
     def exchange(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling():
-            _notify("buffer_exchange_begins", self)
+            _notify("steps.buffer_sync_begins", self)
         return original(self, *args, **kwargs)
 
     return exchange
@@ -130,7 +120,7 @@ def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
     def scale(self: GradScaler, outputs: Any) -> Any:
         scaled = original(self, outputs)
         if self.is_enabled():
-            _notify("loss_scaled", self, outputs)
+            _notify("loss.scaled", self, outputs)
         return scaled
 
     return scale
@@ -140,7 +130,7 @@ def _wrap_step(original: Callable[..., Any]) -> Callable[..., Any]:
     def step(self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, optimizer, *args, **kwargs)
         if self.is_enabled():
-            _notify("scaler_stepped", self, optimizer)
+            _notify("steps.scaler_stepped", optimizer)
         return result
 
     return step
@@ -150,7 +140,7 @@ def _wrap_update(original: Callable[..., None]) -> Callable[..., None]:
     def update(self: GradScaler, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if self.is_enabled():
-            _notify("scaler_updated")
+            _notify("loss.unscaled")
 
     return update
 
@@ -172,7 +162,7 @@ def call_compiled(module: nn.Module, call: Callable[..., Any], /, *args: Any, **
         _notify("compiled_call_begins", sys._getframe(), module, (args, kwargs))
         output = call(*args, **kwargs)
     finally:
-        _notify("compiled_call_ends", sys._getframe(), (args, kwargs), output)
+        _notify("compiled.ends", sys._getframe(), (args, kwargs), output)
     return output
 
 
@@ -193,7 +183,7 @@ def _wrap_compile(original: Callable[..., None]) -> Callable[..., None]:
 
 def _wrap_if_compiled_in_place(module: nn.Module) -> None:
     call = vars(module).get(COMPILED_CALL)
-    if _listeners and call is not None and not _is_ours(call):
+    if _watchers and call is not None and not _is_ours(call):
         vars(module)[COMPILED_CALL] = functools.partial(call_compiled, module, call)
         _compiled_in_place.add(module)
 

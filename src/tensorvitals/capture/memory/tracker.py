@@ -1,44 +1,54 @@
-"""Tells the rules of the memory's limits, of graphs that stay alive, and of failed allocations."""
+"""Emits facts about memory limits, autograd graphs that stay alive, and failed allocations."""
 
 import math
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tensorvitals import torch_internals
+from tensorvitals.capture.hooks.call_stack import ModuleCallStack
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.listener import Listeners, StepListener
 from tensorvitals.capture.memory import limits, oom_errors
 from tensorvitals.capture.memory.breakdown import memory_breakdown
 from tensorvitals.capture.model_index import ModelIndex
-from tensorvitals.capture.protocols import Sink
+from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.step import Step
 from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.formatting import code_at
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
-_RECENT_BATCHES = 64  # batches
-_FEW_GRAPHS, _MORE_GRAPHS = 16, 1.25  # the first count that is told, and the factor to the next
+_RECENT_BATCHES = 64
+_FIRST_GRAPH_COUNT = 16  # the first count of live graphs that is emitted
+_GRAPH_COUNT_GROWTH = 1.25  # the factor from one emitted count to the next
 _EMIT_EVERY_FAILURE_UNTIL = 8  # and after those, each time that their number has doubled
 _MAX_SHAPES = 4
 
 
-class MemoryTracker:
-    """Holds no tensor and no error, so a script that catches one gets all its memory back."""
+class MemoryTracker(StepListener):
+    """Counts live autograd graphs, and describes each out-of-memory error and its outcome.
+
+    It holds no tensor and no exception, so a script that catches the error gets its memory back.
+    """
 
     def __init__(
         self,
         model_index: ModelIndex,
         optimizers: list[OptimizerHook],
-        sink: Sink,
-        release_memory: Callable[[], None],
+        recorder: Recorder,
+        calls: ModuleCallStack,
+        listeners: Listeners,
     ) -> None:
         self._model_index = model_index
         self._optimizers = optimizers
-        self._sink = sink
-        self._release_memory = release_memory
+        self._sink = recorder.sink
+        self._backward_trail = recorder.backward_trail
+        self._calls = calls
+        self._listeners = listeners
         self._batch: list[torch.Size] = []
         self._trains = False
         self._batches: deque[list[torch.Size]] = deque(maxlen=_RECENT_BATCHES)
@@ -46,16 +56,16 @@ class MemoryTracker:
         # Each forward's graph refers to this, so its references count the graphs that are alive.
         self._token = object()
         self._idle_references = sys.getrefcount(self._token)
-        self._next_graph_count = _FEW_GRAPHS
+        self._next_graph_count = _FIRST_GRAPH_COUNT
         self._without_backward = 0  # training forwards in a row
-        self._first_step = sink.step
-        self._seen_error = 0  # its id
+        self._first_step = recorder.sink.step
+        self._seen_error = 0  # the id of the latest error
         self._failures = 0
         self._failure: dict[str, Any] = {}  # the latest
-        self._failed_in: str | None = None  # the phase that has yet to succeed since
+        self._failed_in: str | None = None  # the phase that failed, until it succeeds again
         self._has_emitted_recovery = False
 
-    def forward_begins(self, inputs: Any) -> None:
+    def on_call_begin(self, inputs: Any) -> None:
         if (handled := sys.exc_info()[1]) is not None:  # a retry, from inside `except`
             self._failed_elsewhere(handled)
         self._seen_error = id(handled)
@@ -67,7 +77,7 @@ class MemoryTracker:
             self._limits = limits.limits(self._gpu())
             self._emit("memory_limits", self._limits)
 
-    def forward_ends(self, output: Any) -> None:
+    def on_call_end(self, output: Any) -> None:
         if self._failed_in == "forward" and output is not None:
             self._recover()
         if not self._trains:
@@ -78,30 +88,30 @@ class MemoryTracker:
                 self._without_backward += 1
                 break
         if (graphs := self._graphs()) >= self._next_graph_count:
-            self._next_graph_count = math.ceil(graphs * _MORE_GRAPHS)
+            self._next_graph_count = math.ceil(graphs * _GRAPH_COUNT_GROWTH)
             self._emit("kept_graphs", {"count": graphs, "without_backward": self._without_backward})
 
-    def backward_ends(self) -> None:
+    def on_backward_end(self, step: Step) -> None:
         self._without_backward = 0
         if self._failed_in in ("backward", "elsewhere"):
             self._recover()
 
-    def update_ends(self) -> None:
+    def on_update_end(self, step: Step, optimizer: OptimizerHook) -> None:
         if self._failed_in is not None:
             self._recover()
 
-    def forward_failed(self, stack: list[Any]) -> None:
-        """Called for each module that returns None, as one does that an error passes through."""
+    def on_no_output(self) -> None:
         if error := self._new_oom_error(sys.exc_info()[1]):
+            stack = self._calls.stack
             inputs = tensor_leaves([call[1:3] for call in stack])
             is_repeat = torch_internals.backward_id() != -1  # by checkpointing
             self._record(error, "backward" if is_repeat else "forward", stack[-1][0].name, inputs)
 
-    def backward_failed(self, roots: Any, trail: Sequence[str]) -> None:
+    def on_backward_error(self, roots: Any) -> None:
         if error := self._new_oom_error(sys.exc_info()[1]):
-            self._record(error, "backward", _running_in(trail), tensor_leaves(roots))
+            self._record(error, "backward", _running_in(self._backward_trail), tensor_leaves(roots))
 
-    def run_ends(self, error: BaseException | None) -> None:
+    def before_close(self, step: Step, error: BaseException | None) -> None:
         causes = (error, error and error.__cause__)
         fatal = next(filter(oom_errors.is_out_of_memory, causes), None)
         if fatal is not None:
@@ -111,7 +121,7 @@ class MemoryTracker:
             self._emit_failure("fatal" if fatal else "stopped" if is_stuck else "recovered")
 
     def _failed_elsewhere(self, handled: BaseException) -> None:
-        """No hook sees an error leave the optimizer, the loss or the loader."""
+        """Record an error from the optimizer, the loss or the loader, which no hook saw."""
         if error := self._new_oom_error(handled):
             phase = "optimizer" if oom_errors.is_in_optimizer(error) else None
             self._record(error, phase, "", [])
@@ -119,7 +129,7 @@ class MemoryTracker:
     def _new_oom_error(self, error: BaseException | None) -> BaseException | None:
         if error is None or not oom_errors.is_out_of_memory(error):
             return None
-        # A new error may get the id of one that was freed, but hardly its line as well.
+        # A new error may get the id of one that was freed, but rarely the same source line too.
         is_same = id(error) == self._seen_error and (
             not self._failure or self._failure["source"] == oom_errors.users_line(error)
         )
@@ -155,10 +165,10 @@ class MemoryTracker:
         }
         self._trains = False  # so that this batch does not count among the usual ones
         self._failed_in = phase or "elsewhere"
-        self._release_memory()
+        self._listeners.on_release_memory()
         if self._failures <= _EMIT_EVERY_FAILURE_UNTIL or self._failures.bit_count() == 1:
             self._has_emitted_recovery = False
-            # At a prompt an error ends no run, so nothing later would raise the alarm.
+            # In an interactive session an error ends no run, so no alarm would follow.
             self._emit_failure("stopped" if hasattr(sys, "ps1") else "raised")
 
     def _recover(self) -> None:
@@ -182,7 +192,11 @@ class MemoryTracker:
 
 
 def _running_in(trail: Sequence[str]) -> str:
-    """A module that ends with a layer gets its gradient just after that layer, from one node."""
+    """Return the layer that backward is in, given the layers whose output gradients came last.
+
+    A container shares its output, and so its autograd node, with its last layer. Its gradient
+    comes just after that layer's, and the innermost of them is the answer.
+    """
     where = ""
     for name in reversed(trail):
         if where and not name.startswith(f"{where}."):

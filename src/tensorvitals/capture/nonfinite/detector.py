@@ -11,8 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
 from tensorvitals.capture.autograd.walk import RESHAPING, op, walk
-from tensorvitals.capture.backends import TensorSummary
-from tensorvitals.capture.model_index import TensorRef
+from tensorvitals.capture.backends import Number, TensorSummary
+from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.listener import Listeners, StepListener
+from tensorvitals.capture.model_index import Layer, TensorRef
 from tensorvitals.capture.nonfinite.event import (
     TensorOrSummary,
     counts_from_moments,
@@ -25,6 +27,7 @@ from tensorvitals.capture.nonfinite.event import (
 )
 from tensorvitals.capture.nonfinite.origin import BadOutput, NonFiniteCounts, TracedCall, trace_back
 from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.step import Step
 from tensorvitals.core.nonfinite_event import NonFiniteEvent, Phase, Reached
 from tensorvitals.core.records import NAN, NEGATIVE_INF, flags_of_number
 from tensorvitals.stats.moments import Moments
@@ -55,13 +58,22 @@ class _Evidence:
     emitted: set[str] = field(default_factory=set)  # modes, and "harmless"
 
 
-class NonFiniteDetector:
+class NonFiniteDetector(StepListener):
+    """Gathers each step's evidence of NaN and Inf, and emits `on_nonfinite` with the origin.
+
+    The recorders call the `saw_` methods. A value is "harmful" once it reaches the loss, a
+    gradient, a buffer or a weight, and is reported at once. Others are reported when the step's
+    gradients are final. With deferred reads, all of this runs after the step's sync.
+    """
+
     def __init__(
         self,
         recorder: Recorder,
-        report: Callable[[int, NonFiniteEvent], None],
+        listeners: Listeners,
         hides_layers: Callable[[str], bool],
+        records_outputs: bool,
     ) -> None:
+        self._records_outputs = records_outputs
         self._hides_layers = hides_layers
         self._sees_layers = False  # in this step
         self.gradients_read_at = -1  # the step
@@ -70,7 +82,7 @@ class NonFiniteDetector:
         # Once NaN is in the weights it is everywhere, and there is nothing more to learn.
         self.weights_are_nonfinite = False
         self._recorder = recorder
-        self._report = report
+        self._listeners = listeners
         self._forwards = 0
         self._is_first_step = True
         self._expected_flags: dict[
@@ -78,10 +90,6 @@ class NonFiniteDetector:
         ] = {}  # by series: flags seen in steps that came to no harm
         self._evidence: _Evidence | None = None
         self._repeats: Counter[tuple[object, ...]] = Counter()
-
-    @property
-    def has_evidence(self) -> bool:
-        return self._evidence is not None
 
     @property
     def step_has_nonfinite(self) -> bool:
@@ -97,12 +105,38 @@ class NonFiniteDetector:
         evidence = self._evidence
         return evidence is not None and time.monotonic() - evidence.since > _OVERDUE_SECONDS
 
-    def forward_begins(self, micro_batch: int, sees_layers: bool) -> None:
-        self.micro_batch = micro_batch
-        self._sees_layers = sees_layers
-        self._forwards += 1
-        if self._evidence is not None:
-            self._evidence.in_last_forward = False
+    def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
+        self._recorder.after_sync(self._count_forward, step.backwards, step.recorded)
+
+    def on_pending_confirmed(self, step: Step, call: object) -> None:
+        self._recorder.after_sync(self._count_forward, step.backwards, step.recorded)
+
+    def on_eval_end(self, step: Step, layer: Layer, inputs: Any) -> None:
+        call = None if self._recorder.is_deferred else (layer.name, inputs)
+        self._recorder.after_sync(self.check_eval_call, call, False)
+
+    def on_backward_begin(self, step: Step, roots: Any, loss_nodes: list[Any]) -> None:
+        self._recorder.after_sync(self._check_loss, step.loss)
+
+    def on_gradients_ready(
+        self, step: Step, optimizer: OptimizerHook | None, is_last: bool
+    ) -> None:
+        if is_last:
+            self._schedule_harmless_report()
+
+    def after_update(self, step: Step, optimizer: OptimizerHook, was_skipped: Number) -> None:
+        self._recorder.after_sync(self._note_update, was_skipped)
+
+    def on_step_overdue(self, step: Step) -> None:
+        self._schedule_harmless_report()
+
+    def before_close(self, step: Step, error: BaseException | None) -> None:
+        if step.begun and self._recorder.is_deferred:
+            self._schedule_harmless_report()
+
+    def on_step_end(self, step: Step) -> None:
+        self._schedule_harmless_report()
+        self._recorder.after_sync(self._clear_evidence)
 
     def saw_activation(
         self, series: int, tensor: TensorOrSummary, flags: int, stack: list[Any]
@@ -133,19 +167,6 @@ class NonFiniteDetector:
             name, signal, _, _ = self._recorder.sink.series[series]
             evidence.bad_gradient = self._backward_event(name, signal, counts)
 
-    def backward_begins(self, loss: SupportsFloat | None) -> None:
-        self.entered_in_backward = None
-        if loss is None or math.isfinite(value := float(loss)):
-            return
-        outside = self._event("forward", "", NonFiniteCounts(flags_of_number(value), 1, 1, False))
-        origin = (
-            self._forward_origin()
-            or self._step_evidence().bad_input
-            or outside.replace(in_loss=True)
-        )
-        self._step_evidence().in_last_forward = True
-        self._report_harmful("loss", origin)
-
     def saw_weight_gradient(self, ref: TensorRef, moments: Moments, scaled: bool) -> None:
         """With a loss scale, an overflow is routine and the scaler will skip the step."""
         evidence = self._step_evidence()
@@ -161,9 +182,6 @@ class NonFiniteDetector:
             else:
                 origin = forward or evidence.bad_gradient
             self._report_harmful("gradient", origin or evidence.bad_input or own)
-
-    def weights_updated(self, was_skipped: SupportsFloat) -> None:
-        self.weights_are_nonfinite |= self.step_has_nonfinite and not float(was_skipped)
 
     def saw_weight(self, ref: TensorRef, moments: Moments, step: int) -> None:
         """A weight has more NaN or Inf than it had before the update of `step`."""
@@ -181,27 +199,51 @@ class NonFiniteDetector:
         evidence.in_last_forward |= evidence.last_bad_forward in (-1, self._forwards)
         self._report_harmful("buffer", origin.replace(buffer=ref.name))
 
-    def eval_ends(self, is_late: bool = False) -> bool:
-        """Return whether there was something to report. `is_late`: the call's inputs are gone."""
+    def check_eval_call(self, call: tuple[str, Any] | None, is_late: bool) -> None:
+        """Report NaN in a validation call's output. `is_late` means that its inputs are gone."""
         evidence = self._evidence
         if evidence is None or not (outputs := evidence.outputs["eval"]):
-            return False
+            return
         evidence.outputs["eval"] = []
         last = outputs[-1]
-        if (
-            last.call.caller is not None
-            or not last.counts.flags & NAN
-            or "eval" in evidence.emitted
-        ):
-            return False
+        reached_output = last.call.caller is None and last.counts.flags & NAN
+        if not reached_output or "eval" in evidence.emitted:
+            return
         evidence.emitted.add("eval")
         event = self._describe(outputs).replace(mode="eval", reached="output")
         if is_late:
             event = event.replace(is_late=True, not_replayed="it ran without no_grad")
         self._emit(event)
-        return True
+        self._listeners.on_eval_nonfinite(call)
 
-    def report_harmless(self) -> None:
+    def _schedule_harmless_report(self) -> None:
+        if self._recorder.is_deferred or self._evidence is not None:
+            self._recorder.after_sync(self._report_harmless)
+
+    def _count_forward(self, micro_batch: int, is_recorded: bool) -> None:
+        self.micro_batch = micro_batch
+        self._sees_layers = is_recorded and self._records_outputs
+        self._forwards += 1
+        if self._evidence is not None:
+            self._evidence.in_last_forward = False
+
+    def _check_loss(self, loss: SupportsFloat | None) -> None:
+        self.entered_in_backward = None
+        if loss is None or math.isfinite(value := float(loss)):
+            return
+        outside = self._event("forward", "", NonFiniteCounts(flags_of_number(value), 1, 1, False))
+        origin = (
+            self._forward_origin()
+            or self._step_evidence().bad_input
+            or outside.replace(in_loss=True)
+        )
+        self._step_evidence().in_last_forward = True
+        self._report_harmful("loss", origin)
+
+    def _note_update(self, was_skipped: SupportsFloat) -> None:
+        self.weights_are_nonfinite |= self.step_has_nonfinite and not float(was_skipped)
+
+    def _report_harmless(self) -> None:
         """The step has had its chance to come to harm, so report what did none."""
         evidence = self._evidence
         if (
@@ -221,7 +263,7 @@ class NonFiniteDetector:
             evidence.emitted.add("harmless")
             self._emit(origin.replace(overflowed=evidence.overflowed))
 
-    def step_ends(self) -> None:
+    def _clear_evidence(self) -> None:
         if (
             self._evidence is not None
             and not self._evidence.is_harmful
@@ -281,7 +323,7 @@ class NonFiniteDetector:
             event = event.replace(
                 is_late=True, not_replayed="it was read after training had gone on"
             )
-        self._report(self._recorder.step if step is None else step, event)
+        self._listeners.on_nonfinite(self._recorder.step if step is None else step, event)
 
     def _with_blind_spots(self, event: NonFiniteEvent) -> NonFiniteEvent:
         if event.phase not in ("forward", "backward") or event.nonfinite_state:

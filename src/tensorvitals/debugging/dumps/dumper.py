@@ -8,6 +8,10 @@ import torch
 from torch import Tensor
 
 from tensorvitals.capture.config import WatchConfig
+from tensorvitals.capture.listener import StepListener
+from tensorvitals.capture.model_index import Layer
+from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.step import Step
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.records import TensorDump
@@ -32,7 +36,7 @@ _SPARE_BYTES = 2 * 2**30
 _OVER_BUDGET = "it did not fit in max_bytes, or would have filled the disk"
 
 
-class Dumper:
+class Dumper(StepListener):
     """Saves the tensors that `Dump` requests select, within `max_bytes` and the free disk space."""
 
     def __init__(
@@ -41,7 +45,9 @@ class Dumper:
         dispatcher: RecordDispatcher,
         dump: Dump | None,
         step_buffer: StepSnapshotBuffer,
+        recorder: Recorder,
     ) -> None:
+        self._recorder = recorder
         self._config = config
         self._dispatcher = dispatcher
         self._scheduled = [] if dump is None else [dump]
@@ -69,34 +75,29 @@ class Dumper:
             self._is_full = False
         (self._scheduled if checked.has_steps else self._next).append(checked)
 
-    def step_begins(self) -> bool:
-        """Return whether this step is dumped. A repeated call picks up new requests."""
-        requests = self._dispatcher.writer.requests["dump"]
-        if not (self._scheduled or self._next or requests):
-            return bool(self._active)
-        while requests:
-            self._take_request(requests.popleft())
-        step = self._dispatcher.step
-        asked = self._next
-        self._next = []
-        # Once the budget is spent, an endless dump would only list what it cannot save.
-        scheduled = (dump for dump in self._scheduled if dump.has_steps or not self._is_full)
-        due = asked + [dump for dump in scheduled if selects_step(dump, step)]
-        if fresh := [dump for dump in due if dump not in self._active]:
-            self._active += fresh
-            self._free_bytes = self._measure_free_bytes()
-        return bool(self._active)
+    def before_step(self, step: Step) -> None:
+        if self._activate():
+            step.recorded = True  # whatever `every` says
+            self._recorder.dumper = self
 
-    def step_ends(self) -> None:
+    def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
+        if self._recorder.dumper is not None:
+            self._graph.model_called(layer.name, inputs)
+
+    def on_eval_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
+        if not step.begun:  # a model that is only ever evaluated can be dumped too
+            self.before_step(step)
+        self.on_forward_begin(step, layer, inputs)
+
+    def on_step_end(self, step: Step) -> None:
+        if self._recorder.dumper is None:
+            return
         self.release_gradients(list(self._gradients))
         self._active = []
         self._weights = {}
         self._calls.clear()
 
-    def model_called(self, layer: str, inputs: Any) -> None:
-        self._graph.model_called(layer, inputs)
-
-    def close(self) -> None:
+    def on_close(self) -> None:
         self._graph.close()
 
     def save(self, series: int, tensor: Tensor, scale: Tensor | float = 1.0) -> None:
@@ -120,7 +121,7 @@ class Dumper:
             if index in self._gradients:
                 self._send(index, self._gradients.pop(index))
 
-    def before_update(self, series: list[int], weights: tuple[Tensor | None, ...]) -> None:
+    def hold_weights(self, series: list[int], weights: tuple[Tensor | None, ...]) -> None:
         """Copy the weights whose update is to be dumped, as far as they fit."""
         self._weights = {}
         free_bytes = self._free_bytes
@@ -132,7 +133,7 @@ class Dumper:
                     if free_bytes >= 0:
                         self._weights[index] = shard.to("cpu", copy=True)
 
-    def after_update(self, series: list[int], weights: tuple[Tensor | None, ...]) -> None:
+    def save_updates(self, series: list[int], weights: tuple[Tensor | None, ...]) -> None:
         for index, weight in zip(series, weights, strict=True):
             if weight is None or not self._is_selected(index):
                 continue
@@ -142,6 +143,24 @@ class Dumper:
             with unobserved():
                 dtype = torch.promote_types(before.dtype, torch.float32)
                 self.save(index, plain(weight).to("cpu", dtype) - before.to(dtype))
+
+    def _activate(self) -> bool:
+        """Return whether this step is dumped. A repeated call picks up new requests."""
+        requests = self._dispatcher.writer.requests["dump"]
+        if not (self._scheduled or self._next or requests):
+            return bool(self._active)
+        while requests:
+            self._take_request(requests.popleft())
+        step = self._dispatcher.step
+        asked = self._next
+        self._next = []
+        # Once the budget is spent, an endless dump would only list what it cannot save.
+        scheduled = (dump for dump in self._scheduled if dump.has_steps or not self._is_full)
+        due = asked + [dump for dump in scheduled if selects_step(dump, step)]
+        if fresh := [dump for dump in due if dump not in self._active]:
+            self._active += fresh
+            self._free_bytes = self._measure_free_bytes()
+        return bool(self._active)
 
     def _is_selected(self, series: int) -> bool:
         return series >= 0 and any(

@@ -5,9 +5,13 @@ from torch.optim import Optimizer
 
 from tensorvitals import torch_internals
 from tensorvitals.capture.guard import runs_user_code
-from tensorvitals.capture.model_index import ModelIndex
+from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.listener import StepListener
+from tensorvitals.capture.step import Step
+from tensorvitals.capture.watcher import Watcher
 from tensorvitals.core.errors import FaultError, UsageError
 from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import SKIPPED
 from tensorvitals.core.utils.console import info
 from tensorvitals.debugging.incidents.options import ACTIONS, Action
 from tensorvitals.debugging.incidents.rank_vote import RankVote
@@ -16,20 +20,24 @@ from tensorvitals.debugging.tracing.step_buffer import StepSnapshotBuffer
 MAX_SKIPS_IN_A_ROW = 10
 
 
-class FaultPolicy:
+class FaultPolicy(StepListener):
+    """Decides, before and after each update, whether to continue, skip the step or raise."""
+
     def __init__(
         self,
+        watcher: Watcher,
         actions: dict[str, Action],
-        model_index: ModelIndex,
         step_buffer: StepSnapshotBuffer,
         rank_vote: RankVote | None = None,
     ) -> None:
-        self.is_cause = False  # whether NaN began on this rank, in this step
+        self.is_cause = False  # whether NaN originated on this rank, in this step
+        self._watcher = watcher
         self._rank_vote = rank_vote
-        self.is_skipping = False  # this step
         self._actions = actions
         self._step_buffer = step_buffer
-        self._buffers = model_index.buffers
+        self._buffers = watcher.config.model_index.buffers
+        # With `defer=True` a step's NaN is not known until the next step.
+        self._knows_nonfinite = watcher.checks_every_step and not watcher.config.settings.defer
         self._buffers_at_start: list[Tensor | None] = []
         self._alarms: list[Finding] = []
         self._latest: Finding | None = None
@@ -38,7 +46,7 @@ class FaultPolicy:
         self._skips_in_a_row = 0
         self._withheld: list[tuple[Tensor, Tensor]] = []
 
-    def step_begins(self) -> None:
+    def on_step_begin(self, step: Step) -> None:
         if self._actions:
             with torch_internals.unobserved():
                 self._buffers_at_start = [_copy(buffer) for buffer in self._buffers.tensors()]
@@ -48,60 +56,79 @@ class FaultPolicy:
             self._alarms.append(finding)
             self._step = step
 
-    def act(self, step_has_nonfinite: bool, update_is_nonfinite: bool, can_skip: bool) -> bool:
-        """Raise, or begin to skip the step. Return whether buffers and state were put back.
+    def on_gradients_checked(self, step: Step, optimizer: OptimizerHook | None) -> None:
+        if not self._actions:
+            return
+        watcher = self._watcher
+        run_guarded = watcher.recorder.run_guarded
+        step_has_nonfinite = self._knows_nonfinite and watcher.detector.step_has_nonfinite
+        # The loop may have dropped the bad batch itself, which leaves the update usable.
+        update_is_nonfinite = step_has_nonfinite and (
+            watcher.detector.last_forward_was_nonfinite
+            or not run_guarded(watcher.gradients.are_finite)
+        )
+        if self._apply(step, step_has_nonfinite, update_is_nonfinite, optimizer is not None):
+            run_guarded(watcher.parameters.reset_buffer_baseline)
+        if step.is_skipped and optimizer is not None:
+            self._withhold_gradients(optimizer.optimizer)
 
-        `step_has_nonfinite`: NaN or Inf did harm in this step. `update_is_nonfinite`: the update would be of it.
-        """
-        decisions = {"raise"}  # should the user's function raise, the other ranks stop too
+    def on_update_checked(self, step: Step) -> None:
+        if step.is_skipped:
+            self._restore_gradients()
+            self._watcher.recorder.sink.add_metric(step.number, SKIPPED, 1.0)
+        # Raise for what the update did. Several ranks do that at their next vote instead.
+        if self._actions and (self._rank_vote is None or not self._rank_vote.is_active):
+            self._apply(step, step_has_nonfinite=False, update_is_nonfinite=False, can_skip=False)
+
+    def on_step_end(self, step: Step) -> None:
+        if not step.is_skipped:
+            self._skips_in_a_row = 0
+        self.is_cause = False
+
+    def after_close(self) -> None:
+        """Pass the last alarms to the user's callbacks. There is nothing left to skip or stop."""
+        if self._rank_vote is not None:
+            self._rank_vote.close()
+        while self._alarms:
+            self._ask(self._alarms.pop(0))
+
+    def _apply(
+        self, step: Step, step_has_nonfinite: bool, update_is_nonfinite: bool, can_skip: bool
+    ) -> bool:
+        """Raise, or mark the step as skipped. Return whether buffers and state were restored."""
+        decisions = {"raise"}  # if the user's callback raises, the other ranks stop too
         try:
             decisions = self._local_decisions(update_is_nonfinite)
         finally:
             cause = self._vote(decisions)
-        skips = can_skip and (self.is_skipping or "skip" in decisions)
-        # At each optimizer, since a later forward of the step can spoil the buffers again.
-        if restores := skips or (
-            step_has_nonfinite and self._nonfinite_action() in ("raise", "skip")
-        ):
+        skips = can_skip and (step.is_skipped or "skip" in decisions)
+        # At each optimizer, since a later forward of the step can put NaN in the buffers again.
+        restores = skips or (step_has_nonfinite and self._nonfinite_action() in ("raise", "skip"))
+        if restores:
             self._restore_state()
         if "raise" in decisions:
             message = cause or str(self._latest or "NaN or Inf, as reported before.")
             raise FaultError(message, self._latest)
-        if skips and not self.is_skipping:
-            self._skip()
+        if skips and not step.is_skipped:
+            self._count_skip()
+            step.is_skipped = True
         return restores
 
-    def update_ends(self) -> None:
-        """Raise for what the update did. Ranks do that at the next, where they confer anyway."""
-        if self._rank_vote is None or not self._rank_vote.is_active:
-            self.act(step_has_nonfinite=False, update_is_nonfinite=False, can_skip=False)
-
-    def withhold_gradients(self, optimizer: Optimizer) -> None:
-        """torch's optimizers leave alone a weight that has no gradient, and its state too."""
+    def _withhold_gradients(self, optimizer: Optimizer) -> None:
+        """Remove the gradients: torch's optimizers then leave the weights and their state alone."""
         for group in optimizer.param_groups:
             for weight in group["params"]:
                 if weight.grad is not None:
                     self._withheld.append((weight, weight.grad))
                     weight.grad = None
 
-    def return_gradients(self) -> None:
-        """As zeros, for code that reads them after the step, or that adds the next to them."""
+    def _restore_gradients(self) -> None:
+        """Put them back as zeros, for code that reads them or accumulates into them."""
         with torch_internals.unobserved():
             for weight, gradient in self._withheld:
                 torch_internals.local_shard(gradient).zero_()
                 weight.grad = gradient
         self._withheld.clear()
-
-    def step_ends(self) -> None:
-        self._skips_in_a_row = self._skips_in_a_row if self.is_skipping else 0
-        self.is_skipping = False
-        self.is_cause = False
-
-    def close(self) -> None:
-        if self._rank_vote is not None:
-            self._rank_vote.close()
-        while self._alarms:
-            self._ask(self._alarms.pop(0))
 
     def _vote(self, decisions: set[str]) -> str | None:
         """Add the other ranks' verdict. Return what to say if it is they who met the fault."""
@@ -153,7 +180,7 @@ class FaultPolicy:
             raise UsageError(f"The on_fault function returned {decision!r}, not one of {ACTIONS}.")
         return decision if isinstance(decision, str) else "warn"
 
-    def _skip(self) -> None:
+    def _count_skip(self) -> None:
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise FaultError(
                 f"{MAX_SKIPS_IN_A_ROW} steps in a row were skipped, and this one is faulty too. "
@@ -163,7 +190,6 @@ class FaultPolicy:
         if not self._skips_in_a_row:
             info("This step is skipped: weights, buffers and optimizer state stay as they were.")
         self._skips_in_a_row += 1
-        self.is_skipping = True
 
 
 def _copy(buffer: Tensor | None) -> Tensor | None:

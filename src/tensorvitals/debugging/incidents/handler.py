@@ -6,18 +6,25 @@ import math
 import shlex
 import time
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from tensorvitals import torch_internals
 from tensorvitals.capture import parallel
-from tensorvitals.capture.config import WatchConfig
+from tensorvitals.capture.backends import for_ops
+from tensorvitals.capture.eval_mode_calls import PendingCall
+from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.listener import StepListener
+from tensorvitals.capture.model_index import Layer
+from tensorvitals.capture.step import Step
+from tensorvitals.capture.watcher import Watcher
 from tensorvitals.core.findings import Finding, of_rank
 from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.core.nonfinite_event import NonFiniteEvent
-from tensorvitals.core.records import NAN, ROW, SKIPPED
+from tensorvitals.core.records import NAN, ROW
 from tensorvitals.core.utils.console import info, warn
 from tensorvitals.core.utils.formatting import short_path
 from tensorvitals.debugging.incidents import io
@@ -53,30 +60,40 @@ _SAVED_KINDS = ("nonfinite", "loss_spike")
 _MAX_REPLAYS = 8
 
 
-class IncidentHandler:
+class IncidentHandler(StepListener):
+    """Holds each step for replay, diagnoses NaN and Inf, and saves incidents.
+
+    The detector's events wait until `process_pending`, which runs before the optimizer changes
+    the weights. Each is replayed, and then passed to the rules as a fact. The resulting alarms are
+    saved as incidents and passed to `fault_policy`, which is a listener of its own.
+    """
+
     def __init__(
         self,
-        config: WatchConfig,
+        watcher: Watcher,
         dispatcher: RecordDispatcher,
         limits: Incidents,
         actions: dict[str, Action],
     ) -> None:
+        config = watcher.config
+        self._recorder = watcher.recorder
         self._model = config.model_index.model
         self._dispatcher = dispatcher
         self._limits = limits
         self.step_buffer = StepSnapshotBuffer(
             config.model_index, limits.hold_bytes, config.settings.batch_dim
         )
-        self.checks_every_step = "nonfinite" in actions
         is_distributed = dispatcher.is_distributed
         has_own_steps = functools.partial(parallel.has_own_steps, config.model_index)
         rank_vote = RankVote(dispatcher, has_own_steps) if is_distributed and actions else None
-        self._fault_policy = FaultPolicy(actions, config.model_index, self.step_buffer, rank_vote)
+        self.fault_policy = FaultPolicy(watcher, actions, self.step_buffer, rank_vote)
         self._attribution = (
-            RankAttribution(config, dispatcher, self.checks_every_step) if is_distributed else None
+            RankAttribution(config, dispatcher, watcher.checks_every_step)
+            if is_distributed
+            else None
         )
         self._loss_graph = LossGraph()
-        self._misses_steps = config.settings.every > 1 and not self.checks_every_step
+        self._misses_steps = config.settings.every > 1 and not watcher.checks_every_step
         self._has_nonfinite_rule = "nonfinite" in dispatcher.rule_kinds
         self._events: list[tuple[int, NonFiniteEvent]] = []  # with their steps
         self._replayed: set[tuple[object, ...]] = set()
@@ -86,73 +103,81 @@ class IncidentHandler:
         self._replay_limits: Limits | None = None  # shared by all replays of that call
         self._pending: Finding | None = None  # stored for as long as its replay runs
 
-    @property
-    def is_skipping(self) -> bool:
-        return self._fault_policy.is_skipping
+    def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
+        self.step_buffer.forward_begins(layer.name, inputs, step.backwards)
 
-    def step_begins(self) -> None:
-        self._fault_policy.step_begins()
-
-    def forward_begins(self, layer: str, inputs: Any, micro_batch: int) -> None:
-        self.step_buffer.forward_begins(layer, inputs, micro_batch)
-
-    def forward_ends(self, output: Any) -> None:
+    def on_forward_end(self, step: Step, output: Any) -> None:
         self.step_buffer.forward_ends(output)
 
-    def backward_begins(self, loss_nodes: list[Any], loss: float | None, scale: Any) -> None:
+    def on_pending_begin(self, step: Step, call: PendingCall, inputs: Any) -> None:
+        if call.is_held:
+            self.step_buffer.forward_begins(call.layer.name, inputs, step.backwards)
+
+    def on_pending_end(self, step: Step, output: Any) -> None:
+        self.step_buffer.forward_ends(output)
+
+    def on_backward_begin(self, step: Step, roots: Any, loss_nodes: list[Any]) -> None:
+        scale = for_ops(self._recorder.scale)
+        loss = cast(float | None, step.loss)
+        if self._recorder.is_deferred:  # by the time the loss is read, backward has freed its graph
+            loss = None
+            loss_nodes = []
         self.step_buffer.backward_begins(scale)
         self._loss_graph.backward_begins(loss_nodes, loss is None or math.isfinite(loss))
         if self._attribution is not None:
             self._attribution.backward_begins(loss_nodes, loss, scale)
 
-    def act(self, step_has_nonfinite: bool, update_is_nonfinite: bool, optimizer: Any) -> bool:
-        """Raise if asked to, or keep `optimizer` from updating. True if buffers were put back."""
-        restored = self._fault_policy.act(
-            step_has_nonfinite, update_is_nonfinite, can_skip=optimizer is not None
-        )
-        if self._fault_policy.is_skipping:
-            self._fault_policy.withhold_gradients(optimizer)
-        return restored
+    def on_gradients_ready(
+        self, step: Step, optimizer: OptimizerHook | None, is_last: bool
+    ) -> None:
+        self._recorder.after_sync(self.process_pending)
 
-    def update_ends(self) -> None:
-        if self._fault_policy.is_skipping:
-            self._fault_policy.return_gradients()
-            self._dispatcher.add_metric(self._dispatcher.step, SKIPPED, 1.0)
-        self._fault_policy.update_ends()
+    def on_update_end(self, step: Step, optimizer: OptimizerHook) -> None:
+        self._recorder.after_sync(self.process_pending)
 
-    def step_ends(self) -> None:
+    def on_step_overdue(self, step: Step) -> None:
+        self._recorder.after_sync(self.process_pending)
+
+    def on_step_end(self, step: Step) -> None:
+        self._recorder.after_sync(self.process_pending)
         self.step_buffer.step_ends()
-        self._fault_policy.step_ends()
         self._loss_graph.faulty_op = None
         if self._attribution is not None:
             self._attribution.step_ends()
 
-    def close(self) -> None:
-        """Tell callbacks of what was found at the very end. There is nothing left to stop."""
+    def on_nonfinite(self, step_number: int, event: NonFiniteEvent) -> None:
+        self._events.append((step_number, event))
+
+    def on_eval_nonfinite(self, call: tuple[str, Any] | None) -> None:
+        self.process_pending(call)
+
+    def on_release_memory(self) -> None:
+        self.step_buffer.release_memory()
+
+    def before_close(self, step: Step, error: BaseException | None) -> None:
+        if step.begun and self._recorder.is_deferred:
+            self._recorder.after_sync(self.process_pending)
+
+    def after_close(self) -> None:
         if self._attribution is not None:
             self._attribution.close()
         self._began_at = time.monotonic()
-        self._take_alarms(None, None)
-        self._fault_policy.close()
-
-    def release_memory(self) -> None:
-        """Memory has run out, and the script may try again with less."""
-        self.step_buffer.release_memory()
-
-    def on_nonfinite(self, step: int, event: NonFiniteEvent) -> None:
-        self._events.append((step, event))
+        self._handle_alarms()
 
     def process_pending(self, validation: tuple[str, Any] | None = None) -> None:
-        """Deal with all that has come up. The weights must still be those of the step."""
+        """Replay and report pending events, and handle alarms. Call before the weights change.
+
+        `validation` is the layer's name and the inputs of a validation call that gave NaN.
+        """
         if self._attribution is not None:
             self._events = self._attribution.with_unnoticed_event(self._events)
-        if not self._events and not self._dispatcher.new_alarms:
+        if not self._events and not self._dispatcher.has_alarms:
             return
         events = self._events
         self._events = []
         self._began_at = time.monotonic()
         self._replay_limits = None
-        self._take_alarms(None, None)
+        self._handle_alarms()
         for step, event in events:
             diagnosis = Diagnosis(event)
             snapshot = None
@@ -170,8 +195,8 @@ class IncidentHandler:
                 raise
             finally:  # the module-level finding is owed, whatever became of the replay
                 self._withdraw_pending()
-                self._dispatcher.add_fact(diagnosis.event.to_fact(step))
-            self._take_alarms(diagnosis, snapshot)
+                findings = self._dispatcher.add_fact(diagnosis.event.to_fact(step))
+            self._handle_alarms(findings, diagnosis, snapshot)
             self._save_if_postponed(step, diagnosis, snapshot)
 
     def _diagnose_among_ranks(
@@ -182,7 +207,7 @@ class IncidentHandler:
             return Diagnosis(event)
         diagnosis = self._diagnose(step, event, snapshot)
         diagnosis.event = attribution.after_replay(diagnosis.event)
-        self._fault_policy.is_cause |= diagnosis.event.claim == "own" and event.reached is not None
+        self.fault_policy.is_cause |= diagnosis.event.claim == "own" and event.reached is not None
         return diagnosis
 
     def _diagnose(self, step: int, event: NonFiniteEvent, snapshot: StepSnapshot) -> Diagnosis:
@@ -293,18 +318,26 @@ class IncidentHandler:
             if one.signal == "output" and one.mode == mode
         }
 
-    def _take_alarms(self, diagnosis: Diagnosis | None, snapshot: StepSnapshot | None) -> None:
-        while self._dispatcher.new_alarms:
-            finding = self._dispatcher.new_alarms.popleft()
-            if diagnosis is None:
-                is_current = finding.kind != "nonfinite" and finding.step == self._dispatcher.step
+    def _handle_alarms(
+        self,
+        diagnosed: Sequence[Finding] = (),
+        diagnosis: Diagnosis | None = None,
+        snapshot: StepSnapshot | None = None,
+    ) -> None:
+        """Save each new alarm, and pass it on. `diagnosed` are the findings of `diagnosis`."""
+        dispatcher = self._dispatcher
+        while dispatcher.has_alarms:
+            finding = dispatcher.pop_alarm()
+            own = diagnosis if finding in diagnosed else None
+            if own is None:
+                is_current = finding.kind != "nonfinite" and finding.step == dispatcher.step
             else:
-                is_current = not diagnosis.event.is_late and diagnosis.event.arrival is None
+                is_current = not own.event.is_late and own.event.arrival is None
             has_room = self._saved[finding.kind] < self._limits.max_count
             if finding.kind in _SAVED_KINDS and is_current and has_room:
                 self._saved[finding.kind] += 1
-                finding = self._save(finding, diagnosis, snapshot or self.step_buffer.snapshot())
-            self._fault_policy.saw_alarm(finding, self._dispatcher.step)
+                finding = self._save(finding, own, snapshot or self.step_buffer.snapshot())
+            self.fault_policy.saw_alarm(finding, dispatcher.step)
 
     def _save(
         self, finding: Finding, diagnosis: Diagnosis | None, snapshot: StepSnapshot

@@ -1,0 +1,228 @@
+"""The events of a training step, and the one guard through which listeners receive them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from tensorvitals.capture.backends import Number
+    from tensorvitals.capture.eval_mode_calls import PendingCall
+    from tensorvitals.capture.hooks.optimizer import OptimizerHook
+    from tensorvitals.capture.model_index import Layer
+    from tensorvitals.capture.step import Step
+    from tensorvitals.core.nonfinite_event import NonFiniteEvent
+
+T = TypeVar("T")
+
+
+class StepListener:
+    """Receives the events of a training. Override the events that you need; the rest cost nothing.
+
+    An ordinary step emits, in this order:
+
+        before_step, on_step_begin
+        on_forward_begin, on_module_call, on_forward_end            (for each micro-batch)
+        before_backward, on_backward_begin, on_backward_end, after_backward        (likewise)
+        before_update, on_gradients_ready, on_gradients_checked     (for each optimizer)
+        after_update, on_update_end, on_update_checked              (likewise)
+        on_step_end, after_step                                     (when the next step begins)
+
+    Events come in every step, so a listener that measures should test `step.recorded`. `inputs`
+    is always `(args, kwargs)`. An exception in a listener costs one warning, and the other
+    listeners still run.
+    """
+
+    def before_step(self, step: Step) -> None:
+        """A step is about to begin. A listener may still set `step.recorded`."""
+
+    def on_step_begin(self, step: Step) -> None:
+        """The step has begun, and its first forward has not run yet."""
+
+    def on_step_end(self, step: Step) -> None:
+        """The step is over, and its rows are still open. An interrupt can repeat this event."""
+
+    def after_step(self, step: Step) -> None:
+        """The step's rows have been emitted. An interrupt can repeat this event."""
+
+    def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
+        """The script is calling the model, or `layer` of it, to train."""
+
+    def wants_module(self, layer: Layer) -> bool:
+        """Return whether to receive `on_module_call` for a layer. It is asked once per layer."""
+        return False
+
+    def on_module_call(self, step: Step, layer: Layer, inputs: Any, output: Any) -> None:
+        """A layer chosen by `wants_module` has returned, in a recorded training forward."""
+
+    def on_forward_end(self, step: Step, output: Any) -> None:
+        """The training forward has returned. `output` is None if it raised."""
+
+    def before_backward(self, step: Step, roots: Any) -> None:
+        """The loss is complete. `roots` is what `backward` was called on."""
+
+    def on_backward_begin(self, step: Step, roots: Any, loss_nodes: list[Any]) -> None:
+        """Backward is about to run. `loss_nodes` are the nodes between `roots` and the model."""
+
+    def on_backward_end(self, step: Step) -> None:
+        """Backward has returned. The gradients are not yet clipped or unscaled."""
+
+    def after_backward(self, step: Step) -> None:
+        """All work that follows a backward is done."""
+
+    def before_update(self, step: Step, optimizer: OptimizerHook) -> None:
+        """`optimizer.step()` was called. With a closure, the gradients do not exist yet.
+
+        The gradients carry the loss scale `optimizer.gradient_scale()`.
+        """
+
+    def on_gradients_ready(
+        self, step: Step, optimizer: OptimizerHook | None, is_last: bool
+    ) -> None:
+        """The gradients are final, and the weights are still those that produced them.
+
+        `is_last` is true for the optimizer that ends the step. If no optimizer is watched, this
+        follows every backward, with None.
+        """
+
+    def on_gradients_checked(self, step: Step, optimizer: OptimizerHook | None) -> None:
+        """The statistics so far have been read and checked. The fault policy may raise here."""
+
+    def after_update(self, step: Step, optimizer: OptimizerHook, was_skipped: Number) -> None:
+        """`optimizer.step()` has returned. `was_skipped` is nonzero if it was a forced no-op."""
+
+    def on_update_end(self, step: Step, optimizer: OptimizerHook) -> None:
+        """The optimizer has stepped, or a GradScaler has decided not to step it."""
+
+    def on_update_checked(self, step: Step) -> None:
+        """Every listener has seen the update. The fault policy may raise here."""
+
+    # Calls that are not, or not yet, known to be training.
+
+    def on_call_begin(self, inputs: Any) -> None:
+        """The script is calling the model, for any purpose. This may go on to end the step."""
+
+    def on_call_end(self, output: Any) -> None:
+        """The script's call has returned. `output` is None if it raised."""
+
+    def on_eval_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
+        """The call is validation, or is treated as such while it is pending."""
+
+    def on_eval_end(self, step: Step, layer: Layer, inputs: Any) -> None:
+        """A recorded call without gradients has returned."""
+
+    def on_pending_begin(self, step: Step, call: PendingCall, inputs: Any) -> None:
+        """The call is in eval mode with gradients enabled, so it may turn out to be training."""
+
+    def on_pending_end(self, step: Step, output: Any) -> None:
+        """The pending call has returned."""
+
+    def on_pending_confirmed(self, step: Step, call: PendingCall) -> None:
+        """A backward or an update has shown that an earlier pending call was training."""
+
+    def on_input_backward(self, step: Step, roots: Any) -> None:
+        """A backward is about to run only for an input's gradient, as for a saliency map."""
+
+    # Events for timing.
+
+    def on_work_begin(self, ends_step: bool, in_closure: bool, saw_forward: bool) -> None:
+        """A wait, as for data, is over. Unless `saw_forward`, a forward that no hook saw ran."""
+
+    def on_buffer_sync(self, ends_step: bool) -> None:
+        """DDP is about to broadcast buffers before a training forward."""
+
+    def on_pause_begin(self) -> None:
+        """What follows does not train this model: validation, a save, or another model."""
+
+    def on_pause_end(self) -> None:
+        """The validation forward, or the other model's backward, has returned."""
+
+    # Faults and changes.
+
+    def on_no_output(self) -> None:
+        """A module has returned None, as each module does that an exception passes through."""
+
+    def on_backward_error(self, roots: Any) -> None:
+        """Backward has raised. The exception is being handled."""
+
+    def on_nonfinite(self, step_number: int, event: NonFiniteEvent) -> None:
+        """The detector has found NaN or Inf."""
+
+    def on_eval_nonfinite(self, call: tuple[str, Any] | None) -> None:
+        """That NaN was in validation. `call` is the layer's name and inputs, if still known."""
+
+    def on_step_overdue(self, step: Step) -> None:
+        """A step with NaN or Inf has stayed open for long, as in a loop that skips bad batches."""
+
+    def on_release_memory(self) -> None:
+        """The batches held so far should be dropped: memory ran out, or they were validation."""
+
+    def on_model_change(self) -> None:
+        """Modules, parameters or buffers were added, removed or replaced."""
+
+    def before_close(self, step: Step, error: BaseException | None) -> None:
+        """The run is closing, because of `error` if any. The last step is still open."""
+
+    def on_close(self) -> None:
+        """The last step is recorded and the hooks are removed. An interrupt can repeat this."""
+
+    def after_close(self) -> None:
+        """The run is closed, and the rules have produced their last findings."""
+
+
+_PER_MODULE = ("wants_module", "on_module_call")
+_EVENTS = [name for name in vars(StepListener) if name[0] != "_" and name not in _PER_MODULE]
+
+
+class Listeners(StepListener):
+    """An ordered list of listeners. Calling an event on it calls every listener that overrides it.
+
+    `on_error` receives what a listener raises, and raises it again if it is the user's.
+    """
+
+    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
+        self._all: list[StepListener] = []
+        self._by_event: dict[str, list[StepListener]] = {event: [] for event in _EVENTS}
+        self._on_error = on_error
+        for event, listeners in self._by_event.items():
+            setattr(self, event, _emitter(event, listeners, on_error))
+
+    def extend(self, listeners: Iterable[StepListener]) -> None:
+        for listener in listeners:
+            self._all.append(listener)
+            for event in _EVENTS:
+                if getattr(type(listener), event) is not getattr(StepListener, event):
+                    self._by_event[event].append(listener)
+
+    def find(self, kind: type[T]) -> T:
+        """Return the first listener of a class."""
+        return next(listener for listener in self._all if isinstance(listener, kind))
+
+    def methods(self) -> list[tuple[object, str]]:
+        """Return each listener with each event that it overrides."""
+        return [(one, event) for event, listeners in self._by_event.items() for one in listeners]
+
+    def module_emitter(self, layer: Layer) -> Callable[..., None] | None:
+        """Return a function that emits `on_module_call` for a layer, or None if nobody wants it."""
+        interested = []
+        for listener in self._all:
+            try:
+                if listener.wants_module(layer):
+                    interested.append(listener)
+            except BaseException as error:
+                self._on_error(error)
+        return _emitter("on_module_call", interested, self._on_error) if interested else None
+
+
+def _emitter(
+    event: str, listeners: list[StepListener], on_error: Callable[[BaseException], None]
+) -> Callable[..., None]:
+    def emit(*args: Any) -> None:
+        for listener in listeners:
+            try:
+                # Looked up at each call, because the profiler wraps the methods for a while.
+                getattr(listener, event)(*args)
+            except BaseException as error:
+                on_error(error)
+
+    return emit
