@@ -128,11 +128,12 @@ def notable_layers(
         half = len({*first_steps, *last_steps}) // 2
         window = max(min(_WINDOW, half, _WINDOW_ROWS // rows_per_step), 1)
         early = _levels(training.at(first_steps[:window]))
-        late = _levels(training.at(last_steps[-(window if nan_from is None else 1) :]))
+        last_rows = training.at(last_steps[-window:])
+        late = _levels(last_rows if nan_from is None else training.at(last_steps[-1:]))
         notable += _changes(early, late, "" if nan_from is None else f" by step {last_steps[-1]}")
         notable += _mostly_zeros(late)
         notable += _updates(late)
-        probe_peaks = list(_probe_peaks(training.at(last_steps[-window:])))
+        probe_peaks = list(_probe_peaks(last_rows))
     return notable[:_MAX_LAYERS] + probe_peaks[:_MAX_PROBES]
 
 
