@@ -84,6 +84,18 @@ def test_a_file_as_people_save_it_gives_the_result_of_the_clean_one(load, form):
     assert points(load(SAVED[form])) == EXPECTED
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-32", "cp1252"])
+@pytest.mark.parametrize("padding", ["", "\0" * 64, "\x1a"], ids=["none", "zeros", "ctrl-z"])
+def test_names_with_accents_are_kept_in_each_encoding(load, encoding, padding):
+    contents = f"step,précision\n0,0.5\n{padding}".encode(encoding)
+    assert points(load(contents)) == [(0, "précision", "0.5")]
+
+
+def test_a_log_that_ends_within_a_character_keeps_its_names(load):
+    contents = '{"step": 0, "损失": 2}\n{"step": 1, "损失": 1}\n{"step": 2, "损'.encode()[:-1]
+    assert points(load(contents)) == [(0, "损失", "2.0"), (1, "损失", "1.0")]
+
+
 @pytest.mark.parametrize(
     ("contents", "cause"),
     [

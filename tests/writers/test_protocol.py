@@ -63,7 +63,7 @@ def test_a_writer_gets_the_run_and_each_step_whole():
     ]
     assert (keeper.run.path, keeper.run.config) == (run.path, {"lr": 1, "token": "***"})
     assert keeper.state == "finished"
-    assert "outlet" not in str(threading.enumerate())
+    assert "user-writer" not in str(threading.enumerate())
 
 
 def test_media_and_findings_do_not_overtake_an_earlier_step():
@@ -189,7 +189,7 @@ def test_closing_gives_up_on_a_writer_that_never_answers(monkeypatch):
         vitals.start(writers=stuck) as run,
     ):
         run.log(a=1)
-    [thread] = [thread for thread in threading.enumerate() if "outlet" in thread.name]
+    [thread] = [thread for thread in threading.enumerate() if "user-writer" in thread.name]
     stuck.released.set()
     thread.join()
     assert vitals.load(run.path).state == "finished"

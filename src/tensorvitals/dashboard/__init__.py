@@ -1,1 +1,1 @@
-"""The local page: a server that only reads, and the ES modules in `static/` that ask it."""
+"""The dashboard: a read-only local server, and the ES modules in `static/` that call its API."""

@@ -27,7 +27,7 @@ def create_app(folder: Path, token: str, hosts: Collection[str], base_path: str)
     async def page(request: Request) -> Response:
         return Response(assets.text(assets.STATIC / "index.html"), media_type="text/html")
 
-    # `StaticFiles` goes to a thread several times for each.
+    # Starlette's `StaticFiles` is slower: it switches to a thread several times for each file.
     async def static(request: Request) -> Response:
         if (path := files.get(request.path_params["name"])) is None:
             return PlainTextResponse("There is no such file.", 404)

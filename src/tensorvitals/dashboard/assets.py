@@ -1,4 +1,4 @@
-"""Where the page's files are."""
+"""Locates and reads the dashboard's static files."""
 
 import importlib.util
 import re
@@ -11,7 +11,7 @@ _STYLE_IMPORT = re.compile(r'@import "([^"]+)";')
 
 
 def text(path: Path) -> str:
-    """A style sheet comes with those that it imports, which saves a request for each."""
+    """Return a file's text. A style sheet has its imports inlined, which saves a request each."""
     content = path.read_text(encoding="utf-8")
     if path.suffix != ".css":
         return content
@@ -19,7 +19,7 @@ def text(path: Path) -> str:
 
 
 def plotly_js() -> Path:
-    """Find it in the installed package, which is slow to import."""
+    """Return the path of Plotly's script, without importing that slow package."""
     spec = importlib.util.find_spec("plotly")
     if spec is None or spec.origin is None:
         raise Error("The charts are drawn by plotly, which is not installed: pip install plotly")

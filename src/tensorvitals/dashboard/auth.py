@@ -1,4 +1,4 @@
-"""Decides who is answered. On a shared machine, loopback alone keeps nobody out."""
+"""Authenticates requests. On a shared machine, other users can reach loopback too."""
 
 import hmac
 from collections.abc import Collection
@@ -9,7 +9,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
-STATIC = "/static/"  # the package's own code, which holds nothing of the user's
+STATIC = "/static/"  # needs no token, since it is the package's code and has no user data
 
 _HEADERS = {
     # Plotly writes style attributes.
@@ -24,7 +24,10 @@ _HEADERS = {
 
 
 class AuthMiddleware:
-    """There is no cookie, because a browser would send it to every other port of the host too."""
+    """Requires an allowed Host header and the token in the URL, and adds security headers.
+
+    The token is not a cookie, because a browser would send that to every other port of the host.
+    """
 
     def __init__(self, app: ASGIApp, token: str, hosts: Collection[str], base_path: str) -> None:
         self._app = app
@@ -61,6 +64,6 @@ class AuthMiddleware:
 
 
 def _without_port(host: str) -> str:
-    """Any port will do: `ssh -L` may bring the page to another."""
+    """Strip the port from a Host header, since `ssh -L` may forward the page to any port."""
     name, _, port = host.lower().rpartition(":")
     return name if name and port.isdigit() else host.lower()

@@ -16,6 +16,8 @@ from tensorvitals.dashboard.run_registry import RunRegistry, UnknownRunError
 
 
 class ApiDispatcher:
+    """Calls a request's route, and converts its result or error to an HTTP response."""
+
     def __init__(self, folder: Path) -> None:
         self._registry = RunRegistry(folder)
 
@@ -28,7 +30,7 @@ class ApiDispatcher:
             return _error(str(error), _status_of(error))
         except Exception as error:
             logging.getLogger(__name__).exception("tensorvitals: %s failed", request.url.path)
-            return _error(f"The server failed: {error!r}. Its terminal has more.", 500)
+            return _error(f"The server failed: {error!r}. See its terminal for details.", 500)
         return _file(result) if isinstance(result, File) else _json(result)
 
 

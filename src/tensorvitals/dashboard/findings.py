@@ -1,4 +1,4 @@
-"""A run's findings, which several views ask for. Comparing many ranks takes seconds."""
+"""Caches a run's findings, which several views need. Comparing many ranks takes seconds."""
 
 from tensorvitals.analysis.findings import findings_of
 from tensorvitals.core.findings import Finding

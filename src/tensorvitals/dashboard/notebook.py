@@ -11,7 +11,7 @@ from tensorvitals.dashboard.server import Server
 
 
 class Dashboard:
-    """A running dashboard. A notebook shows it in a frame; elsewhere, open its `url`."""
+    """A running dashboard, which `vitals.ui` returns. A notebook shows it in a frame."""
 
     def __init__(self, server: Server, height: int) -> None:
         self._server = server
@@ -21,9 +21,11 @@ class Dashboard:
 
     @property
     def url(self) -> str:
+        """The address to open in a browser, including the access token."""
         return self._server.url
 
     def close(self) -> None:
+        """Stop the server, and wait until it has stopped."""
         self._server.stop()
         self._thread.join()
 
@@ -45,7 +47,31 @@ def ui(
     allow_host: str | Iterable[str] = (),
     height: int = 720,
 ) -> Dashboard:
-    """Serve a folder of runs in the background, as `tensorvitals ui` does, until `close()`."""
+    """Serve the dashboard from a background thread, as `tensorvitals ui` does.
+
+    The server only reads, listens on 127.0.0.1, and requires the random token in its URL.
+
+    Args:
+        path: A run folder, another tool's log, or a folder of those.
+        port: The port. None takes the first free one from 6116, and 0 any free one.
+        base_path: The URL prefix under which a proxy serves the page, such as "/proxy/6116".
+        allow_host: Host names to accept besides localhost, such as a proxy's.
+        height: The height of the notebook's frame, in pixels.
+
+    Returns:
+        The running dashboard. A notebook displays it; elsewhere, open its `url`. Call its `close()`
+            to stop the server.
+
+    Raises:
+        vitals.Error: The path cannot be read, the port is in use, or an argument is invalid.
+
+    Example:
+        ```python
+        dashboard = vitals.ui("vitals")
+        print(dashboard.url)
+        dashboard.close()
+        ```
+    """
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"path must be a folder of runs, such as `run.path`, not {path!r}.")
     if port is not None and not (isinstance(port, int) and 0 <= port < 2**16):

@@ -1,4 +1,4 @@
-"""Pixels as a page takes them."""
+"""Encodes images as data URLs for the page."""
 
 import base64
 import io

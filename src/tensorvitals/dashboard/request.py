@@ -1,4 +1,4 @@
-"""What a request asks, and the forms that an answer takes."""
+"""An API request's parameters, and the types that a route can return."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ _LARGEST = 2**62
 
 @dataclass(frozen=True)
 class File:
-    """An answer that is not JSON. With a name, the browser saves it."""
+    """A response that is not JSON. If it has a name, the browser downloads it."""
 
     content: bytes
     media_type: str
@@ -27,7 +27,10 @@ class File:
 
 
 class ApiRequest:
-    """A request's parameters. One that is missing and has no default, or is wrong, is an error."""
+    """Parses a request's parameters and opens its runs.
+
+    A parameter that is invalid, or is missing and has no default, raises `UsageError`.
+    """
 
     def __init__(self, registry: RunRegistry, parameters: Sequence[tuple[str, str]]) -> None:
         self.registry = registry
@@ -35,6 +38,7 @@ class ApiRequest:
         self._readers: dict[str, RunReader] = {}
 
     def answer(self, route: Callable[["ApiRequest"], T]) -> T:
+        """Call a route, and record any damage that its readers found."""
         try:
             return route(self)
         finally:
@@ -42,6 +46,7 @@ class ApiRequest:
                 self.registry.note_damage(self.text(key), reader)
 
     def about(self, run: str) -> "ApiRequest":
+        """Return a request whose only parameter is the given run."""
         return ApiRequest(self.registry, [("run", run)])
 
     def texts(self, key: str) -> list[str]:
@@ -65,11 +70,11 @@ class ApiRequest:
         return self._parsed(key, default, _finite, "a number")  # type: ignore[no-any-return]
 
     def count(self, key: str, default: int, most: int) -> int:
-        """Return a size, held between 1 and `most`, so that no request can ask for all memory."""
+        """Return a size clamped between 1 and `most`, so that no request can exhaust memory."""
         return min(max(self.integer(key, default), 1), most)
 
     def choice(self, key: str, choices: Sequence[str]) -> str:
-        """The first is the default."""
+        """Return a parameter that must be one of `choices`. The first is the default."""
         if (value := self.text(key, choices[0])) not in choices:
             raise UsageError(f"{key} takes one of {', '.join(choices)}, but got {value!r}.")
         return value

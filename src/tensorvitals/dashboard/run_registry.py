@@ -1,4 +1,4 @@
-"""The runs that the server may read: those in its folder, with no link that leads out of it."""
+"""Lists and opens the runs in the served folder. It follows no link that leads outside."""
 
 import os
 import threading
@@ -17,21 +17,21 @@ _LOGS_TO_KEEP = 64  # other tools' logs are held in memory once read
 
 
 class UnknownRunError(ReadError):
-    pass
+    """The served folder has no run of the requested name."""
 
 
 class RunRegistry:
-    """A request names a run, and the name is looked up. It is never used as a path."""
+    """Looks up runs by name. A name from a request is never used as a path."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser().resolve()
         self._entries: dict[str, RunEntry] = {}
         self._logs: LRUCache[str, RunReader] = LRUCache(_LOGS_TO_KEEP)
-        self._damage: dict[str, dict[Path, tuple[str, int]]] = {}  # why, and when it was written
+        self._damage: dict[str, dict[Path, tuple[str, int]]] = {}  # reason, and file's mtime
         self._lock = threading.Lock()
 
     def entries(self) -> list[RunEntry]:
-        """Search the folder again."""
+        """Search the folder again, and return its runs."""
         found = (
             _named_in_unicode(self._stop_at_outside_link(one)) for one in find_entries(self.folder)
         )
@@ -39,7 +39,7 @@ class RunRegistry:
         return list(self._entries.values())
 
     def stamp(self, name: str) -> str:
-        """Return text that differs once any of the run's files does."""
+        """Return a string that changes whenever any of the run's files changes."""
         size = 0
         changed = 0
         for file in self._files_inside(name):
@@ -54,7 +54,7 @@ class RunRegistry:
         if entry.log is None:
             self._files_inside(name)
             return entry.open(warn=False)
-        # One lock, so that the requests of a page that has just opened read a long log once.
+        # Hold the lock, so that a page's concurrent requests parse a long log only once.
         with self._lock:
             entry = self._entries[name] = entry.current()
             self._files_inside(name)
@@ -63,7 +63,7 @@ class RunRegistry:
         return reader
 
     def note_damage(self, name: str, reader: RunReader) -> None:
-        """A reader knows only of the damage that it has met, and lasts for one request."""
+        """Remember the damage that a reader found, since a reader lasts for only one request."""
         if reader.damage and not reader.imported_from:
             paths = {reader.path / file: why for file, why in reader.damage.items()}
             met = {path: (why, _mtime(path)) for path, why in paths.items()}
@@ -71,7 +71,7 @@ class RunRegistry:
                 self._damage[name] = self._damage.get(name, {}) | met
 
     def damage(self, name: str, reader: RunReader) -> dict[str, str]:
-        """Return what any request has met, in files that have not been written since."""
+        """Return the damage that any request has found, in files that have not changed since."""
         return reader.damage | {
             path.relative_to(reader.path).as_posix(): why
             for path, (why, written) in self._damage.get(name, {}).items()
@@ -79,7 +79,7 @@ class RunRegistry:
         }
 
     def _stop_at_outside_link(self, entry: RunEntry) -> RunEntry:
-        """What lies beyond a link that leads out is not even named. The link stands for it."""
+        """Replace an entry behind a link to the outside with that link, so that no name leaks."""
         for part in reversed(entry.path.relative_to(self.folder).parents):
             if not self._is_inside(self.folder / part):
                 return RunEntry(part.as_posix(), self.folder / part)
@@ -111,7 +111,7 @@ class RunRegistry:
             if not child.is_symlink():
                 yield from self._files(child.path, name) if child.is_dir() else [child]
             elif child.is_dir():
-                # It might lead to further links, or round in a circle.
+                # A linked folder might contain further links, or form a cycle.
                 raise ReadError(f"{name} is not served, because {child.path} links to a folder.")
             else:
                 self._require_inside(Path(child.path), name)
@@ -129,12 +129,12 @@ class RunRegistry:
 
 
 def _named_in_unicode(entry: RunEntry) -> RunEntry:
-    """A browser cannot send back the bytes of a file's name that are not UTF-8."""
+    """Escape the bytes of a name that are not UTF-8, which a browser could not send back."""
     return replace(entry, name=os.fsencode(entry.name).decode(errors="backslashreplace"))
 
 
 def _mtime(path: Path) -> int:
-    """A file that is missing changes its folder when it comes."""
+    """Return a file's mtime. For a missing file use the folder's, which changes when it appears."""
     for one in (path, path.parent):
         with suppress(OSError):
             return one.stat().st_mtime_ns

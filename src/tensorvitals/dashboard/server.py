@@ -18,7 +18,7 @@ _PORTS_TO_TRY = 100
 
 
 class Server:
-    """It listens from the moment it is made, so its URL can be opened before `serve` is called."""
+    """The HTTP server. It listens once constructed, so its URL can be opened before `serve`."""
 
     def __init__(
         self,
@@ -38,7 +38,8 @@ class Server:
         base_path = f"/{base_path.strip('/')}".rstrip("/")
         app = create_app(folder, token, hosts, base_path)
         self._socket = _listen(port)
-        self.folder, self.port = folder.resolve(), int(self._socket.getsockname()[1])
+        self.folder = folder.resolve()
+        self.port = int(self._socket.getsockname()[1])
         self.path = f"{base_path}/?token={token}"
         self.url = f"http://127.0.0.1:{self.port}{self.path}"
         # The access log would hold the token.
@@ -48,7 +49,7 @@ class Server:
         )
 
     def serve(self) -> None:
-        """Return once `stop` is called."""
+        """Serve requests until `stop` is called."""
         with self._socket:
             self._uvicorn.run([self._socket])
 

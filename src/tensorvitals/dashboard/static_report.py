@@ -1,4 +1,4 @@
-"""The page as one file: its code, and the answers to the questions that it will ask."""
+"""Builds the HTML report: the dashboard's code and its API responses, in one file."""
 
 import base64
 import hashlib
@@ -26,7 +26,7 @@ _POLICY = (
 
 
 class _SingleRunRegistry(RunRegistry):
-    """The user chose this run by its path, so its links may lead anywhere."""
+    """Serves one run. The user chose it by path, so its links may lead anywhere."""
 
     def __init__(self, reader: RunReader) -> None:
         super().__init__(reader.path)
@@ -75,9 +75,7 @@ def render(path: Path | RunReader) -> str:
 def _answers(reader: RunReader, name: str) -> Iterator[dict[str, Any]]:
     registry = _SingleRunRegistry(reader)
     yield {"route": "runs/names", "asked": {}, "answer": {"names": [name]}}
-    last: list[OfflineRequest] = [
-        ("runs/pulse", {})
-    ]  # which tells of the damage that the others met
+    last: list[OfflineRequest] = [("runs/pulse", {})]  # reports damage that the others found
     listed = (one for name in api.OFFLINE for one in api.module(name).offline(reader))
     for route, parameters in [*listed, *last]:
         asked = {key: str(value) for key, value in parameters.items() if value is not None}
@@ -90,7 +88,7 @@ def _answers(reader: RunReader, name: str) -> Iterator[dict[str, Any]]:
 
 
 def _modules() -> Iterator[tuple[str, str]]:
-    """A data: URL has no folder to be relative to, so modules are imported by their whole paths."""
+    """Yield each JavaScript module as a data: URL, which has no folder for relative imports."""
     for path in sorted(assets.STATIC.rglob("*.js")):
         name = path.relative_to(assets.STATIC).as_posix()
 

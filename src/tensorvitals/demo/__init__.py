@@ -1,1 +1,1 @@
-"""A small character transformer with a classic bug, which real text sets off."""
+"""A small character transformer with a classic masking bug, which real text triggers."""

@@ -9,6 +9,8 @@ PAD = 0
 
 
 class Attention(nn.Module):
+    """Multi-head self-attention. `hidden` is true where a query may not attend to a key."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -25,6 +27,8 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(width)
@@ -40,9 +44,10 @@ class Block(nn.Module):
 
 
 class CharModel(nn.Module):
-    """Padding is hidden from attention, so in an empty line nothing is left to attend to.
+    """A causal language model over characters.
 
-    The mended model lets every position see itself.
+    Padding is masked, so an empty line has every position masked and its softmax gives NaN. With
+    `fixed`, every position may attend to itself.
     """
 
     def __init__(self, alphabet: int, length: int, fixed: bool = False) -> None:

@@ -39,7 +39,7 @@ def read_lines(path: Path | None) -> list[str]:
 def batches(lines: list[str], steps: int) -> Iterator[tuple[list[int], Tensor]]:
     """Yield line numbers and their characters: long lines first, then ever shorter ones too.
 
-    Such a curriculum is how an empty line comes to be met only late in a run.
+    With this curriculum, the first empty line appears only late in the run.
     """
     common = Counter("".join(lines)).most_common(ALPHABET - 2)
     number_of = {character: number for number, (character, _) in enumerate(common, start=2)}

@@ -16,15 +16,17 @@ STEPS = 400
 
 
 def faulty_model() -> CharModel:
+    """Return the demo's model with its masking bug."""
     return CharModel(ALPHABET, LENGTH)
 
 
 def mended_model() -> CharModel:
+    """Return the demo's model with the bug fixed."""
     return CharModel(ALPHABET, LENGTH, fixed=True)
 
 
 def run_demo(text: Path | None, healthy: bool, steps: int | None, dir: Path) -> Path:
-    """Train until the steps are done or something is badly wrong, and return the run's folder."""
+    """Train for `steps` or until a finding of severity "error", and return the run folder."""
     lines = read_lines(text)
     steps = steps or STEPS
     torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""Writers pass a run's metrics, media and findings on to other places."""
+"""Writers forward a run's metrics, media and findings to other tools and services."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -28,7 +28,7 @@ __all__ = [
     "Writer",
 ]
 
-# Loaded on first use, since each has libraries of its own.
+# Each writer is imported on first use, since it has dependencies of its own.
 _MODULES = {
     "Comet": "comet",
     "Command": "command",

@@ -1,4 +1,4 @@
-"""Comet."""
+"""The writer for Comet."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
     from tensorvitals.writers.base import WriterOptions
 
-# Comet would otherwise take over the terminal, log the loss a second time, and upload arguments
+# Comet would otherwise capture the terminal, log the loss a second time, and upload arguments
 # whose secrets are not masked.
 _QUIET = dict.fromkeys(
     ("auto_output_logging", "auto_metric_logging", "auto_param_logging", "log_graph", "parse_args"),
@@ -40,9 +40,28 @@ _QUIET = dict.fromkeys(
 
 
 class Comet(TrackerWriter):
-    """Writes to `experiment`, which is left open, or to one that it makes and ends.
+    """Logs metrics, media, findings and the config to a Comet experiment.
 
-    `start` has further arguments for `comet_ml.start`, and `settings` for its `ExperimentConfig`.
+    Install `tensorvitals[comet]` and log in before training. An experiment that the writer creates
+    has the run's name, is ended with the run, and is continued by `resume=True`.
+
+    Args:
+        experiment: An existing experiment, which is left open. None creates one. If an experiment
+            is already running, pass it: the writer does not end it to create its own.
+        project: The project of a new experiment.
+        start: More arguments for `comet_ml.start`.
+        settings: Arguments for `comet_ml.ExperimentConfig`. Comet's capture of output, arguments
+            and metrics is off unless enabled here. The main script is uploaded unless `log_code` is
+            false.
+        **options: The options of `Writer`.
+
+    Raises:
+        vitals.Error: `comet_ml` is not installed, or an argument is invalid.
+
+    Example:
+        ```python
+        vitals.writers.Comet(project="gpt", start={"workspace": "lab"})
+        ```
     """
 
     closes_with_main_thread = True
@@ -74,7 +93,8 @@ class Comet(TrackerWriter):
         self._experiment = experiment
 
     def open(self, run: RunInfo) -> None:
-        self._epochs, self._failures = EpochCounter(run.epoch + 1), FailureReporter(self)
+        self._epochs = EpochCounter(run.epoch + 1)
+        self._failures = FailureReporter(self)
         if self._given is None:
             self._create_experiment(run)
         if not (self._experiment.alive or self._experiment.disabled):
@@ -108,7 +128,7 @@ class Comet(TrackerWriter):
 
         saved_id = SavedRunId(self, run, "comet")
         settings = {"name": run.name + rank_suffix(self, run), **_QUIET, **self._settings}
-        # Comet takes its caller for the user's code, and here that is this file.
+        # Comet would upload its caller's file as the user's code, and the caller is this module.
         logs_code = (
             settings.get("log_code", comet_ml.get_config("comet.auto_log.code")) is not False
         )
@@ -158,7 +178,7 @@ class Comet(TrackerWriter):
 
         edges = media.data["edges"]
         counts = media.data["counts"]
-        if counts.any():  # Comet has bins of its own, so each of ours goes in at its middle
+        if counts.any():  # Comet has its own bins, so each count is added at its bin's midpoint
             histogram = Histogram()
             histogram.add((edges[:-1] / 2 + edges[1:] / 2).tolist(), counts.tolist())
             self._experiment.log_histogram_3d(histogram, name=media.name, step=media.step)

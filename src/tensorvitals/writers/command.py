@@ -39,11 +39,34 @@ _OF_FINDING = ("kind", "severity", "where", "rank", "message", "advice", "incide
 
 
 class Command(Writer):
-    """Runs `args` each time that every metric or text it names has a new value.
+    """Runs a program each time that every metric or text named in its arguments has a new value.
 
-    Arguments, and the values of `env`, may hold `{val/loss:.3f}`, `{step}`, `{epoch}` and `{run}`.
-    `names` are further values to wait for. With `findings`, it runs instead at each finding of at
-    least that severity, and may hold `{finding.message}` and the like. No shell is involved.
+    No shell is involved, and a value stays within its argument. A text is cut at 30,000 characters,
+    and one that would begin an argument with `-` gets a space before it. A non-zero exit status or
+    a timeout is reported once, and the program is still run the next time.
+
+    Args:
+        args: The program and its arguments. `{name}` and `{name:format}` are replaced by logged
+            values, as are `{step}`, `{epoch}` and `{run}`. Double a literal brace. A placeholder is
+            refused where it could be run as code: in the program's name, in the code given to a
+            well-known shell or interpreter, and in the arguments of programs such as `ssh`. Use
+            `env` there.
+        names: More metrics or texts to wait for.
+        timeout: Seconds after which the program's whole process group is killed.
+        env: Environment variables to add. Their values take the same placeholders.
+        findings: A severity: "note", "warning" or "error". The program then runs at each finding of
+            at least that severity, and not on values. It can use `{finding.kind}`, and likewise
+            `severity`, `where`, `rank`, `message`, `advice` and `incident`. Metrics are the latest
+            that were forwarded, or empty.
+        **options: The options of `Writer`.
+
+    Raises:
+        vitals.Error: The program is not found, would never run, or has an unsafe placeholder.
+
+    Example:
+        ```python
+        vitals.writers.Command(["notify-send", "epoch {epoch}: {val/loss:.3f}"])
+        ```
     """
 
     def __init__(
@@ -82,11 +105,9 @@ class Command(Writer):
         return name in self.names and super().takes(name)
 
     def open(self, run: RunInfo) -> None:
-        self._run_name, self._epochs, self._failures = (
-            run.name,
-            EpochCounter(run.epoch + 1),
-            FailureReporter(self),
-        )
+        self._run_name = run.name
+        self._epochs = EpochCounter(run.epoch + 1)
+        self._failures = FailureReporter(self)
         self._values: dict[str, Value] = {}
         self._has_run = False
 
@@ -124,14 +145,14 @@ class Command(Writer):
         values = values | {"step": step, "epoch": self._epochs.of(step), "run": self._run_name}
         args = [part.fill_argument(values) for part in self._args]
         env = os.environ | {name: part.fill(values) for name, part in self._env.items()}
-        # A file and not a pipe, which a child that the command leaves behind would keep open.
+        # Use a file: a child process that outlives the command would keep a pipe open.
         with tempfile.TemporaryFile() as errors:
             if (failure := _execute(args, env, errors, self.timeout)) is not None:
                 self._failures.report(f"{args[0]} {failure}", _last_line(errors))
 
 
 def _execute(args: list[str], env: dict[str, str], errors: IO[bytes], limit: float) -> str | None:
-    """Return what went wrong, if anything."""
+    """Run the command, and return a description of its failure, or None if it succeeded."""
     try:
         process = subprocess.Popen(
             args, stdin=subprocess.DEVNULL, stderr=errors, env=env, start_new_session=True
@@ -152,7 +173,7 @@ def _execute(args: list[str], env: dict[str, str], errors: IO[bytes], limit: flo
 
 def _last_line(file: IO[bytes]) -> str:
     file.seek(max(file.seek(0, os.SEEK_END) - _ERROR_BYTES, 0))
-    # Masked before it is cut, since half of a secret is not recognised.
+    # Redact before truncating, since half of a secret would not be recognised.
     text = redact_text(file.read(_ERROR_BYTES).decode(errors="replace"))
     return printable(text.strip().rpartition("\n")[2][-300:])
 

@@ -1,4 +1,4 @@
-"""Small things that several writers need."""
+"""Helpers for several writers: epoch numbers, failure warnings and argument checks."""
 
 import bisect
 import math
@@ -14,7 +14,7 @@ _MAX_WARNINGS = 5
 
 
 class EpochCounter:
-    """Numbers the epoch of a step, also for values that come after that epoch's end."""
+    """Maps a step to its epoch, also for values that arrive after that epoch has ended."""
 
     def __init__(self, first: int) -> None:
         self._first = first
@@ -32,7 +32,7 @@ class EpochCounter:
 
 
 class FailureReporter:
-    """Failures that a writer outlives. Each reason is told once, and their number at the end."""
+    """Warns of a writer's recoverable failures: once for each reason, and of the total at close."""
 
     def __init__(self, writer: Writer) -> None:
         self._label = type(writer).__name__
@@ -47,27 +47,30 @@ class FailureReporter:
         self._count += 1
         if reason not in self._reported and len(self._reported) < _MAX_WARNINGS:
             self._reported.add(reason)
-            warn(f"the writer {self._label}: {text}. It goes on, and will not repeat this.")
+            warn(
+                f"the writer {self._label}: {text}. It keeps running, and warns of this only once."
+            )
 
     def warn_of_total(self) -> None:
         if self._count > len(self._reported):
-            warn(f"the writer {self._label} failed {self._count:,} times in all.")
+            warn(f"the writer {self._label} failed {self._count:,} times in total.")
 
 
 def rank_suffix(writer: Writer, run: RunInfo) -> str:
-    """Return what keeps the ranks' files apart, where several write."""
+    """Return the suffix that keeps the ranks' files apart when several ranks write."""
     is_shared = writer.ranks is None or len(writer.ranks) > 1
     return f"-rank{run.rank}" if is_shared and run.rank else ""
 
 
 def printable(text: str) -> str:
-    """Spell out what a terminal would act on."""
+    """Escape the control characters that a terminal would interpret."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def reaches(finding: Finding, severity: str) -> bool:
+    """Return whether a finding has at least the given severity."""
     return SEVERITIES.index(finding.severity) >= SEVERITIES.index(severity)
 
 

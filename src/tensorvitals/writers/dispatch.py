@@ -1,4 +1,4 @@
-"""A queue and a thread for each writer, so that none can hold up the training or another."""
+"""Gives each writer a queue and a thread, so that none can block training or another writer."""
 
 import contextlib
 import os
@@ -17,15 +17,26 @@ from tensorvitals.core.utils.worker import Worker
 from tensorvitals.writers.base import RunInfo, Writer
 from tensorvitals.writers.record_filter import Record, RecordFilter
 
-FLUSH_SECONDS, CLOSE_SECONDS = 5.0, 60.0  # the longest that all writers together are waited for
+# How long a flush and a close wait, for all writers together.
+FLUSH_SECONDS = 5.0
+CLOSE_SECONDS = 60.0
 QUEUE_BYTES = 128 * 2**20  # for each writer
 _POLL_SECONDS = 0.1
 _RELAY_SECONDS = 5.0
-_HOLD_SECONDS = 600.0  # the longest that writers wait to learn which run is theirs
+_HOLD_SECONDS = 600.0  # the longest that writers wait for a provisional run to be confirmed
 
 
 class WriterPool:
-    """`from_other_ranks` gives their alarms, which a writer on one rank would otherwise miss."""
+    """Sends a run's records to the writers that are active on this rank.
+
+    Args:
+        writers: The user's writers, including those of other ranks.
+        run: What each writer's `open` receives.
+        series: The run's list of series, which grows. Rows of layer statistics index into it.
+        from_other_ranks: Returns the other ranks' alarms, which a writer on a single rank would
+            otherwise miss.
+        is_provisional: Delay opening the writers until `confirm` or `discard` is called.
+    """
 
     def __init__(
         self,
@@ -48,18 +59,18 @@ class WriterPool:
             self.confirm()
 
     def confirm(self) -> None:
-        """Let the writers open. A flush or the run's end does so too."""
+        """Let the writers open. A flush or the end of the run has the same effect."""
         for worker in self._workers:
             worker.may_open.set()
 
     def discard(self) -> None:
-        """Leave unopened the writers of a run that turned out to be another job's."""
+        """Stop without opening the writers, because the run turned out to be another job's."""
         for worker in self._workers:
             worker.is_discarded = True
         self.confirm()
 
     def send(self, record: Record) -> None:
-        """Call this from one thread at a time."""
+        """Queue a record for the writers. Call this from one thread at a time."""
         for worker in self._layer_stats_workers if isinstance(record, bytes) else self._workers:
             worker.put(record)
 
@@ -71,7 +82,7 @@ class WriterPool:
                 raise WriterError(f"{worker.label} failed: {_reason(error)}") from error
 
     def flush(self) -> None:
-        # One that has yet to answer the last request is not waited for again.
+        # Do not wait again for a writer that has not finished the previous flush.
         requests = [worker.ask_to_flush() for worker in self._workers if not worker.is_flushing]
         deadline = time.monotonic() + FLUSH_SECONDS
         for done in requests:
@@ -86,6 +97,8 @@ class WriterPool:
 
 
 class _WriterWorker:
+    """One writer's bounded queue, and the thread that calls the writer's methods."""
+
     def __init__(
         self,
         writer: Writer,
@@ -100,18 +113,20 @@ class _WriterWorker:
         self._relayed = relayed
         self._filter = RecordFilter(writer, series)
         self._queue: deque[tuple[Record | threading.Event, int]] = deque()
-        self._added = self._removed = 0  # bytes; each is written by one side only
+        # Byte counts. Each is written by one thread only, so no lock is needed.
+        self._added = 0
+        self._removed = 0
         self._flushed = threading.Event()
         self._flushed.set()
         self.may_open = threading.Event()
         self.is_discarded = False
-        self._state: str | None = None  # the run's, once it has ended
+        self._state: str | None = None  # the run's final state, once it has ended
         self._is_dropped = False
         self._has_overflowed = False
         self._has_timed_out = False
         self._closed_early = False
         self._known: set[tuple[str, int, int, str]] = set()
-        self._worker = Worker("outlet")
+        self._worker = Worker("user-writer")
         self._worker.start(self._work)
         self._register_exit_hook()
 
@@ -141,7 +156,8 @@ class _WriterWorker:
         self._queue.append((record, size))
 
     def ask_to_flush(self) -> threading.Event:
-        self._flushed = done = threading.Event()
+        done = threading.Event()
+        self._flushed = done
         self._queue.append((done, 0))
         self.may_open.set()
         self._worker.wake()
@@ -165,7 +181,11 @@ class _WriterWorker:
             )
 
     def _register_exit_hook(self) -> None:
-        """Such hooks run before those of `atexit`, the last first. Thread pools end in one."""
+        """Close the writer at exit before its client library and thread pools shut down.
+
+        Threading's exit hooks run before those of `atexit`, the last registered first. Thread pools
+        are shut down in one of them.
+        """
         if not self.writer.closes_with_main_thread:
             return
         import concurrent.futures.thread  # noqa: F401
@@ -177,7 +197,9 @@ class _WriterWorker:
             if os.getpid() == pid and (worker := reference()) is not None:
                 worker._close_early()
 
-        with contextlib.suppress(AttributeError, RuntimeError):  # the exit has begun
+        with contextlib.suppress(
+            AttributeError, RuntimeError
+        ):  # the interpreter is already exiting
             threading._register_atexit(hook)  # type: ignore[attr-defined]
 
     def _close_early(self) -> None:
@@ -196,7 +218,7 @@ class _WriterWorker:
             return
         try:
             self.writer.open(self._run)
-            self._register_exit_hook()  # also those that the client has just added
+            self._register_exit_hook()  # again, to run before hooks that the client just added
             self._deliver_until_closed()
         except Exception as error:
             self._fail(error)
@@ -246,13 +268,14 @@ class _WriterWorker:
             self.failure = error
         else:
             warn(
-                f"{self.label} failed ({_reason(error)}) and is dropped. Training goes on, and so "
-                "do the run folder and the other writers."
+                f"{self.label} failed ({_reason(error)}) and is dropped. Training continues, and "
+                "the run folder and the other writers are not affected."
             )
         self._flushed.set()
 
 
 def _relays(writer: Writer, run: RunInfo) -> bool:
+    """Return whether the writer runs on one rank of several, and so needs the others' alarms."""
     return run.world_size > 1 and writer.ranks is not None and len(writer.ranks) == 1
 
 

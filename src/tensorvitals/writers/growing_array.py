@@ -1,7 +1,7 @@
-"""A JSON array on disk that is whole at every moment, and costs only what is added to it.
+"""A JSON array on disk that is always valid, and whose updates write only the new items.
 
-Two files take turns. The hidden one is brought up to date and renamed over the public one, which
-becomes the hidden one. Should a reader still have that open, it is left alone and a copy is made.
+Two files alternate. The spare is brought up to date and renamed over the public file, which becomes
+the new spare. If a reader still has the spare open, it is left alone and a full copy is made.
 """
 
 import contextlib
@@ -16,11 +16,13 @@ from typing import BinaryIO
 if sys.platform == "linux":
     import fcntl
 
-READER_SECONDS = 1.0  # that a reader is given, where the system cannot say whether there is one
+READER_SECONDS = 1.0  # how long a reader gets, where the OS cannot report open files
 _CHUNK_BYTES = 2**20
 
 
 class GrowingArray:
+    """Appends encoded items to the JSON array at a path. They appear at the next `publish`."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._spare = path.with_name(f"{path.name}.tmp")
@@ -32,7 +34,7 @@ class GrowingArray:
         self._spare_bytes = 0
         self._retired_at = 0.0
         self._has_leases = False
-        self.close()  # what a killed process has left
+        self.close()  # remove the spare files of a killed process
 
     @property
     def waiting_bytes(self) -> int:
@@ -43,7 +45,10 @@ class GrowingArray:
         self._is_empty = False
 
     def publish(self, open_item: bytes | None = None) -> int:
-        """Show what was added, and a last item that may yet change. Return the bytes recopied."""
+        """Write the added items, and a last item that may still change.
+
+        Returns the number of old bytes that had to be copied.
+        """
         ending = (self._separated(open_item) if open_item else b"") + b"\n]\n"
         with self._take_spare() as (file, start):
             file.seek(start)
@@ -52,7 +57,7 @@ class GrowingArray:
             file.truncate()
         try:
             os.link(self._path, self._link)
-        except OSError:  # it is the first, or the file system has no hard links
+        except OSError:  # this is the first update, or the file system has no hard links
             self._spare.replace(self._path)
             self._spare_bytes = 0
         else:
@@ -74,8 +79,8 @@ class GrowingArray:
 
     @contextlib.contextmanager
     def _take_spare(self) -> Iterator[tuple[BinaryIO, int]]:
-        """Yield a file that no reader has open, and how much of it is right already."""
-        # A second link would be somebody's snapshot.
+        """Yield a file that no reader has open, and how many of its bytes are up to date."""
+        # A second hard link would be a backup snapshot, which must not change.
         if self._spare_bytes and self._spare.exists() and self._spare.stat().st_nlink == 1:
             with self._spare.open("r+b") as file, _lease(file) as is_alone:
                 is_old = monotonic() - self._retired_at >= READER_SECONDS
@@ -99,11 +104,11 @@ class GrowingArray:
 
 @contextlib.contextmanager
 def _lease(file: BinaryIO) -> Iterator[bool]:
-    """Linux grants a write lease only on a file that nobody else has open."""
+    """Yield whether Linux granted a write lease, which means that nobody else has the file open."""
     is_granted = False
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
-            # Whoever opens it now sets off a signal, and the default one would end the process.
+            # Opening a leased file signals its holder, and the default SIGIO is fatal.
             fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
             is_granted = True

@@ -1,4 +1,4 @@
-"""Media as ordinary files, for a service that has no better place for them."""
+"""Converts media to ordinary files, for services that have no native type for them."""
 
 import io
 import json
@@ -37,12 +37,12 @@ def as_files(media: Media) -> dict[str, bytes]:
 
 
 def numbered(pixels: NDArray[np.uint8]) -> Iterable[tuple[str, NDArray[np.uint8]]]:
-    """Yield each image of a batch, with what tells its name from the others'."""
+    """Yield each image of a batch, with a suffix that makes its name unique."""
     return ((f"_{at}" if len(pixels) > 1 else "", image) for at, image in enumerate(pixels))
 
 
 def safe_name(name: str) -> str:
-    """A checksum keeps apart the names that had to be changed by more than their slashes."""
+    """Return a name that is safe in a path. A checksum keeps sanitised names distinct."""
     safe = re.sub(r"[^A-Za-z0-9_/-]", "_", name)[:120]
     is_same = safe == name and not name.startswith("/")
     return (safe if is_same else f"{safe.lstrip('/')}-{checksum(name)}").replace("/", ".")

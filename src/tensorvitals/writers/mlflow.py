@@ -1,4 +1,4 @@
-"""MLflow, and through its tracking URI Azure ML and Databricks."""
+"""The writer for MLflow, and through its tracking URI for Azure ML and Databricks."""
 
 from __future__ import annotations
 
@@ -35,13 +35,35 @@ _STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"
 _BATCH_SECONDS = 2.0
 _BATCH_METRICS = 1000
 _DATABASE = "mlflow.db"
-_NAME_CHARACTERS, _VALUE_CHARACTERS = 250, 500  # the second is Azure ML's limit
+_NAME_CHARACTERS = 250
+_VALUE_CHARACTERS = 500  # Azure ML's limit
 
 
 class MLflow(TrackerWriter):
-    """Writes to `run` (a run or its id), which is left open, or to one that it makes and ends.
+    """Logs metrics, media, findings and the config to an MLflow run.
 
-    Given neither `run` nor `experiment` (a name), it takes the run that is active, if there is one.
+    Install `tensorvitals[mlflow]`. With neither `run` nor `experiment`, the writer uses the run
+    that is active where the writer is created, or else the one in `MLFLOW_RUN_ID` (as in an Azure
+    ML job), or else creates one in the current or `Default` experiment. A run that it creates is
+    ended with the run's state, and is continued by `resume=True`.
+
+    Metrics are sent every 2 s. A name that MLflow forbids has its characters replaced and a
+    checksum added. Parameters are cut at 500 characters.
+
+    Args:
+        run: An existing MLflow run or its id. It is left open.
+        experiment: The name of the experiment in which to create a run.
+        tracking_uri: The server or store. None uses MLflow's current one. A folder gets `mlflow.db`
+            and `artifacts/`, unless MLflow still accepts its old file store there.
+        **options: The options of `Writer`.
+
+    Raises:
+        vitals.Error: `mlflow` is not installed, or an argument is invalid.
+
+    Example:
+        ```python
+        vitals.writers.MLflow(experiment="gpt", tracking_uri="http://localhost:5000")
+        ```
     """
 
     def __init__(
@@ -64,7 +86,7 @@ class MLflow(TrackerWriter):
         self._given: str | None = run if isinstance(run, str | None) else run.info.run_id
         self._experiment = experiment
         self._uri = tracking_uri
-        # MLflow keeps the active run by thread, so the writer's own could not see it.
+        # MLflow's active run is thread-local, so the writer's thread could not look it up.
         self._active: str | None = None
         if experiment is None and tracking_uri in (None, mlflow.get_tracking_uri()):
             active = mlflow.active_run()
@@ -190,7 +212,7 @@ class MLflow(TrackerWriter):
         return str(found.experiment_id)
 
     def _write_config(self, config: dict[str, Any], stored: dict[str, str]) -> None:
-        """A parameter cannot be changed, so a new value for one becomes a tag."""
+        """Log the config as parameters. Those are immutable, so a changed value becomes a tag."""
         from mlflow.entities import Param, RunTag
 
         texts = {
@@ -215,7 +237,7 @@ class MLflow(TrackerWriter):
 
 
 class _MetricKeys(dict[str, str]):
-    """MLflow's key for each metric. In a folder keys are paths, so `a` and `a/b` would clash."""
+    """Maps metric names to MLflow keys. In a file store keys are paths, so `a` and `a/b` clash."""
 
     def __init__(self, stored: dict[str, float], is_folder: bool) -> None:
         self._is_folder = is_folder
@@ -253,7 +275,7 @@ def _parents(key: str) -> list[str]:
 
 
 def _allowed(name: str) -> str:
-    """A checksum keeps apart the names that had to be changed."""
+    """Return a key that MLflow accepts. A checksum keeps sanitised names distinct."""
     parts = re.sub(r"[^\w./ -]", "_", name).split("/")
     key = "/".join(re.sub(r"^\.\.|^\.?$", "_", part) for part in parts)
     if key == name and len(key.encode()) <= _NAME_CHARACTERS:

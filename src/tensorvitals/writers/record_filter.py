@@ -1,4 +1,4 @@
-"""Turns a run's records into the calls that one writer has asked for."""
+"""Applies one writer's options to a run's records, and calls the writer's methods."""
 
 import functools
 import math
@@ -10,12 +10,14 @@ from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import ROW, Epoch, Media, MetricsRecord, SeriesKey
 from tensorvitals.writers.base import Writer
 
-Record = MetricsRecord | Media | Finding | Epoch | bytes  # the last is a step's layer statistics
+Record = MetricsRecord | Media | Finding | Epoch | bytes  # bytes are a step's layer statistics
 
-_LINGER_SECONDS = 1.0  # for more of the same step
+_LINGER_SECONDS = 1.0  # how long to wait for more values of the same step
 
 
 class RecordFilter:
+    """Selects records by name, and buffers metrics until their interval of `every` steps ends."""
+
     def __init__(self, writer: Writer, series: list[SeriesKey]) -> None:
         self._writer = writer
         self._series = series
@@ -50,7 +52,7 @@ class RecordFilter:
         self._writer.idle()
 
     def release(self) -> None:
-        """Pass on what is held, each value with its own step."""
+        """Write the buffered values, each with its own step."""
         held = self._held | self._layer_statistics()
         self._held = {}
         by_step: dict[int, dict[str, float]] = {}
@@ -69,7 +71,7 @@ class RecordFilter:
             return
         self._enter_interval(record.step)
         for name, value in chosen:
-            # A value that is logged twice in a step goes out twice, and no NaN is passed over.
+            # With every=1, write both values of a metric logged twice. Never overwrite a NaN.
             if (earlier := self._held.get(name)) and (
                 self._every == 1 or (math.isfinite(value) and not math.isfinite(earlier[1]))
             ):
@@ -78,7 +80,7 @@ class RecordFilter:
         self._held_at = monotonic()
 
     def _release_before(self, step: int) -> None:
-        """So that media and findings do not overtake the numbers of an earlier step."""
+        """Write the metrics of earlier steps, so that media and findings do not overtake them."""
         if self._every == 1 and self._interval is not None and self._interval < step:
             self._enter_interval(step)
 

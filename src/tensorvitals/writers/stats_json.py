@@ -32,10 +32,25 @@ _WAITING_BYTES = 2**24
 
 
 class StatsJson(Writer):
-    """Writes metrics as Tensorpack does, to a `.json` file or a folder: by default the run's.
+    """Writes metrics to Tensorpack's `stats.json`.
 
-    A file that the run does not continue is kept under a dated name. `starting_epoch` numbers the
-    first epoch, where the run cannot know it: when it goes on from a file of Tensorpack's own.
+    The file is a JSON array with one flat object for each step that has values, with `epoch_num`
+    (from 1) and `global_step`. It is updated every 2 s and at a flush, by a rename, so a reader
+    always sees valid JSON. `system/*` is left out unless `include` matches it.
+
+    An existing file is continued if it belongs to the resumed run, if its last epoch is just before
+    this run's first, or if it has no epoch. Any other is renamed to `stats.json.MMDD-HHMMSS`. A
+    resume removes the rows from its step on, after making a copy under such a name.
+
+    Args:
+        path: A `.json` file or a folder. None is the run folder. If several ranks write, rank 1
+            writes `stats-rank1.json`.
+        starting_epoch: The number of the first epoch. To continue a file that Tensorpack wrote,
+            pass `load_existing_epoch_number(dir) + 1`. None takes it from the run.
+        **options: The options of `Writer`.
+
+    Raises:
+        vitals.Error: An argument is invalid.
     """
 
     def __init__(
@@ -54,19 +69,36 @@ class StatsJson(Writer):
 
     @staticmethod
     def load_existing_json(dir: str | os.PathLike[str]) -> list[Row] | None:
-        """Return the rows of the `stats.json` in this folder, or None if there is none."""
+        """Read an existing `stats.json`.
+
+        Args:
+            dir: The folder that has the file, or the file itself.
+
+        Returns:
+            The rows, or None if there is no file.
+
+        Raises:
+            vitals.Error: The file is unreadable, or is not a JSON array of objects.
+        """
         return _read(_file_at(dir))
 
     @staticmethod
     def load_existing_epoch_number(dir: str | os.PathLike[str]) -> int | None:
-        """Return the last epoch that has a row, or None if no epoch can be read."""
+        """Read the last epoch of an existing `stats.json`.
+
+        Args:
+            dir: The folder that has the file, or the file itself.
+
+        Returns:
+            The highest `epoch_num`, or None if there is no readable file or no epoch in it.
+        """
         try:
             return _last_epoch(_read(_file_at(dir)) or [])
         except ReadError:
             return None
 
     def takes(self, name: str) -> bool:
-        """The system is sampled before an epoch begins, and a row would pass for that epoch's."""
+        # System metrics are sampled before an epoch begins, and their row would mark it as done.
         return super().takes(name) and (self.include is not None or not name.startswith(SYSTEM))
 
     def open(self, run: RunInfo) -> None:
@@ -90,7 +122,7 @@ class StatsJson(Writer):
         self._is_stale = True
         if self._array.waiting_bytes > _WAITING_BYTES:
             self.flush()
-        self.idle()  # which does not come while there is a backlog
+        self.idle()  # the pool does not call it while there is a backlog
 
     def end_epoch(self, epoch: int, step: int) -> None:
         self._epochs.end(step)
@@ -124,7 +156,7 @@ class StatsJson(Writer):
         last = _last_epoch(kept)
         first = self._epochs.current
         is_own = run.is_resumed and self.path is None
-        # Tensorpack's rule; but a run can also go on from the middle of an epoch.
+        # Tensorpack's rule; but a run can also resume in the middle of an epoch.
         if not (last is None or last + 1 == first or (is_continuation and last == first) or is_own):
             info(
                 f"{path} ends with epoch {last} and this run begins with epoch {first}, "
@@ -162,7 +194,7 @@ def _read(path: Path) -> list[Row] | None:
 
 def _last_epoch(rows: list[Row]) -> int | None:
     try:
-        # Not simply the last row's, since that may hold a late value for an earlier step.
+        # Take the maximum, since the last row may hold a late value for an earlier step.
         return max(int(row["epoch_num"]) for row in rows if "epoch_num" in row)
     except (TypeError, ValueError, OverflowError):
         return None

@@ -1,4 +1,4 @@
-"""A command's arguments with `{name}` in them, and the places where no value may go."""
+"""Fills `{name}` placeholders in a command's arguments, and finds where they would be unsafe."""
 
 import contextlib
 import re
@@ -11,7 +11,7 @@ from tensorvitals.core.errors import UsageError
 
 Value = float | int | str
 
-# These take code, or the name of a script, and then its arguments.
+# These programs take code, or the name of a script, and then its arguments.
 _INTERPRETERS = re.compile(
     r"(a|ba|da|k|mk|z|c|tc|fi|rba)?sh|(python|pypy|perl|ruby|php|lua)[\d.]*|node|[gmn]?awk|sed"
     r"|osascript|rscript|flock"
@@ -19,14 +19,14 @@ _INTERPRETERS = re.compile(
 _CODE_FLAG = re.compile(r"-[a-zA-Z]*[ceE][a-zA-Z]*|--(command|eval|expression)(=.*)?", re.DOTALL)
 _SCRIPT = re.compile(r"[^\s{]+\.(py|sh|bash|pl|rb|js|php|lua|R)|-m")
 _TAKE_A_VALUE = {"-o", "-O", "+o", "+O", "-v", "-F", "-r", "-W", "-X", "--rcfile", "--init-file"}
-# These join all their arguments into a line for a shell.
+# These programs join all their arguments into a line for a shell.
 _JOINERS = re.compile(
     r"ssh|su|runuser|watch|parallel|tmux|sbatch|cmd|powershell|pwsh|.*\.(bat|cmd)"
 )
 
 
 class Template:
-    """Unlike with `str.format`, a name is only a key: dots and brackets in it look nothing up."""
+    """A string with placeholders. Unlike in `str.format`, dots and brackets are part of a name."""
 
     def __init__(self, text: str) -> None:
         try:
@@ -57,7 +57,7 @@ class Template:
         )
 
     def fill_argument(self, values: Mapping[str, Value]) -> str:
-        """A text that would pass for an option gets a space before it."""
+        """Like `fill`, but a logged text that would look like an option gets a leading space."""
         text = self.fill(values)
         is_own = not self.names or self._parts[0][0] != ""
         has_text = any(isinstance(values.get(name), str) for name in self.names)
@@ -65,7 +65,7 @@ class Template:
 
 
 def count_code(args: Sequence[str]) -> int:
-    """Return how many of the first arguments say what is run, and so can take no value."""
+    """Return how many leading arguments determine what is run, and so may have no placeholder."""
     for at, argument in enumerate(args):  # not only the first, because of `sudo`, `nice` and such
         program = PurePath(argument).name.lower().removesuffix(".exe")
         rest = args[at + 1 :]
@@ -78,7 +78,7 @@ def count_code(args: Sequence[str]) -> int:
 
 
 def _count_interpreter_args(args: Sequence[str]) -> int:
-    """An interpreter's own arguments end with a script, or the word after its last code flag."""
+    """Count an interpreter's own arguments: up to a script, or the code after its last flag."""
     count = 0
     is_due = True
     for at, argument in enumerate(args, start=1):

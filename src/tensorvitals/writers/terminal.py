@@ -1,4 +1,4 @@
-"""Metrics as lines on the terminal."""
+"""The writer that prints metrics on the terminal."""
 
 from __future__ import annotations
 
@@ -20,10 +20,23 @@ if TYPE_CHECKING:
 
 
 class Terminal(Writer):
-    """Prints one line for each step, for one in `every`, or for each epoch, above any tqdm bars.
+    """Prints a line of metrics for each step, each `every` steps, or each epoch.
 
-    `system/*` is left out unless `include` names it. Notes are printed; alarms only with `alarms`,
-    since the run prints those itself.
+    Names are sorted and values have five digits. Lines go above any tqdm bars. `system/*` is left
+    out unless `include` matches it. Findings of severity "note" are printed too.
+
+    Args:
+        stream: "stdout" or "stderr".
+        alarms: Also print warnings and errors, which the run already prints itself.
+        **options: The options of `Writer`.
+
+    Raises:
+        vitals.Error: An argument is invalid.
+
+    Example:
+        ```python
+        run = vitals.watch(model, optimizer, writers=[vitals.writers.Terminal(every=100)])
+        ```
     """
 
     def __init__(
@@ -50,7 +63,7 @@ class Terminal(Writer):
 
     def write_metrics(self, step: int, values: dict[str, float], time: float) -> None:
         if not all(math.isfinite(self._held.get(name, 0)) for name in values):
-            self.flush()  # a NaN is not to be overwritten
+            self.flush()  # print a buffered NaN before it is overwritten
         self._step = max(step, self._step) if self._held else step
         self._held.update(values)
         if self.every != "epoch":
@@ -81,7 +94,7 @@ class Terminal(Writer):
         text = "".join(f"{self._prefix}{printable(line)}\n" for line in lines)
         encoding = getattr(stream, "encoding", None) or "utf-8"
         text = text.encode(encoding, "backslashreplace").decode(encoding)
-        # Only while there are bars: tqdm's first lock would fix multiprocessing's start method.
+        # Use tqdm only while it has bars: creating its lock sets multiprocessing's start method.
         tqdm = getattr(sys.modules.get("tqdm"), "tqdm", None)
         has_bars = tqdm is not None and getattr(tqdm, "_instances", True)
         with tqdm.external_write_mode(file=stream) if tqdm and has_bars else nullcontext():

@@ -1,4 +1,4 @@
-"""What the writers to experiment trackers share."""
+"""The base class and helpers of the writers for experiment trackers."""
 
 from __future__ import annotations
 
@@ -18,14 +18,16 @@ from tensorvitals.writers.common import FailureReporter, rank_suffix
 
 
 class TrackerWriter(Writer):
+    """A writer for a tracker, whose client library may reject a media item."""
+
     _failures: FailureReporter
 
     def __deepcopy__(self, memo: object) -> TrackerWriter:
-        """The copy writes to the same experiment, whose connection cannot be copied."""
+        """Return a shallow copy, since the tracker's connection cannot be copied."""
         return copy.copy(self)
 
     def write_media(self, media: Media) -> None:
-        """Something that the service refuses should not cost the metrics."""
+        """Write a media item. If the tracker rejects it, warn and keep writing metrics."""
         try:
             self._write_media(media)
         except Exception as error:
@@ -39,7 +41,7 @@ class TrackerWriter(Writer):
 
 
 class SavedRunId:
-    """The id of the service's run, kept in the run folder for a resume."""
+    """Stores the id of the tracker's run in the run folder, so that a resume can find it."""
 
     def __init__(self, writer: Writer, run: RunInfo, service: str) -> None:
         self._run = run
@@ -51,13 +53,13 @@ class SavedRunId:
         return None
 
     def write(self, identifier: str) -> None:
-        with contextlib.suppress(OSError):  # the run has already warned of its folder
+        with contextlib.suppress(OSError):  # the run has already warned of an unwritable folder
             self._path.write_text(f"{identifier}\n")
 
 
 def require(module: str, extra: str) -> Any:
-    """Import it on the user's thread, where it may set hooks and cannot race their imports."""
-    state = random.getstate()  # Comet draws from it when imported
+    """Import a client library on the user's thread, where it can set hooks and race no import."""
+    state = random.getstate()  # importing Comet consumes random numbers
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""Weights & Biases."""
+"""The writer for Weights & Biases."""
 
 from __future__ import annotations
 
@@ -33,18 +33,37 @@ if TYPE_CHECKING:
 
     from tensorvitals.writers.base import WriterOptions
 
-# W&B drops what is logged for a step before its own, so ours is a column, and each chart's x axis.
+# W&B drops values for steps before its current one, so the step is logged as a column instead, and
+# set as each chart's x axis.
 STEP = "vitals/step"
 EPOCH = "vitals/epoch"
 _RESERVED = {STEP, "_step", "_runtime", "_timestamp", "_wandb"}
-_EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # the last is shown as "killed"
+_EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # W&B shows 255 as "killed"
 _MAX_BINS = 512
 
 
 class Wandb(TrackerWriter):
-    """Writes to `run`, which is left open, or to one that it makes and finishes.
+    """Logs metrics, media, findings and the config to a Weights & Biases run.
 
-    `init` has further arguments for `wandb.init`.
+    Install `tensorvitals[wandb]` and log in before training. The step is logged as `vitals/step`,
+    which is the x axis of these charts, and W&B's own step is left alone in a run of yours. A run
+    that the writer creates has the run's name, is finished with the run's state, and is continued
+    by `resume=True`.
+
+    Args:
+        run: What `wandb.init` returned. It is left open. None creates a run beside any of yours, or
+            joins yours if `WANDB_RUN_ID` names it, as in a sweep.
+        project: The project of a new run.
+        init: More arguments for `wandb.init`.
+        **options: The options of `Writer`.
+
+    Raises:
+        vitals.Error: `wandb` is not installed, or an argument is invalid.
+
+    Example:
+        ```python
+        vitals.writers.Wandb(project="gpt", init={"entity": "lab"})
+        ```
     """
 
     closes_with_main_thread = True
@@ -105,7 +124,7 @@ class Wandb(TrackerWriter):
         self._failures.warn_of_total()
 
     def _find_user_run(self) -> Any:
-        """Return the user's run if ours would get the same id, as under a sweep's agent."""
+        """Return the user's W&B run if a new one would get the same id, as under a sweep agent."""
         import wandb
 
         wanted = self._init.get("id") or os.environ.get("WANDB_RUN_ID")
@@ -116,14 +135,14 @@ class Wandb(TrackerWriter):
 
         saved_id = SavedRunId(self, run, "wandb")
         init: dict[str, Any] = {"name": run.name + rank_suffix(self, run)}
-        init["reinit"] = "create_new"  # or else it would hand us a run of the user's
+        init["reinit"] = "create_new"  # otherwise `wandb.init` returns the user's active run
         init |= {"id": earlier, "resume": "allow"} if (earlier := saved_id.read()) else {}
         # Capturing the terminal can set a signal handler, which only the main thread may do.
         settings = self._init.get("settings") or {}
         settings = {"console": "off", **settings} if isinstance(settings, Mapping) else settings
         init |= {**self._init, "settings": settings}
         self._run = wandb.init(**init)
-        # Or else the user's next `wandb.init()` would return this run, or finish it.
+        # Otherwise the user's next `wandb.init()` would return this run, or finish it.
         wandb.setup().remove_active_run(self._run)
         saved_id.write(self._run.id)
 
@@ -152,7 +171,7 @@ class Wandb(TrackerWriter):
 
 
 def _key(name: str) -> str:
-    """A star would make the name a pattern."""
+    """Return the W&B key for a name: never a reserved key, and with no `*`, which is a glob."""
     return f"{name}_" if name in _RESERVED or not name else name.replace("*", "×")
 
 

@@ -15,7 +15,7 @@ def append_row(run: Any, row: dict[str, Any]) -> None:
     from wandb.sdk.data_types.utils import history_dict_to_json
     from wandb.util import json_dumps_safer_history
 
-    if run.settings.mode in ("shared", "disabled"):  # these keep no step
+    if run.settings.mode in ("shared", "disabled"):  # these modes have no step counter
         run.log(row)
         return
     # Not the open step: a resumed run continues after its last row, and would skip that one.

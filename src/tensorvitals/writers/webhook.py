@@ -28,21 +28,42 @@ if TYPE_CHECKING:
 
     from tensorvitals.writers.base import WriterOptions
 
-FIRST_PAUSE_SECONDS = 0.5  # doubled after each try
+FIRST_PAUSE_SECONDS = 0.5  # doubled after each attempt
 TRY_SECONDS = 10.0
 _MAX_CHARACTERS = 3000
 
 
 class _Failure(NamedTuple):
+    """Why one attempt to post a message failed."""
+
     reason: str
     is_retryable: bool
-    pause: float = 0.0  # that the server asks for
+    pause: float = 0.0  # seconds, from the Retry-After header
 
 
 class Webhook(Writer):
-    """Posts each finding of at least `severity`, and with `on_end` how the run ended.
+    """Posts findings to a URL as `{"text": ...}`, which Slack's incoming webhooks accept.
 
-    A message is tried again up to `retries` times, and given up after `timeout` seconds in all.
+    A message that cannot be delivered causes a warning, and the next is still sent. Proxy variables
+    are obeyed, and redirects are not followed.
+
+    Args:
+        url: An `http` or `https` URL. It is treated as a secret, and appears in no warning or
+            error.
+        severity: The lowest severity to post: "note", "warning" or "error".
+        on_end: Also post how the run ended.
+        retries: How often to retry after a 429, a 5xx or no answer. Pauses double from 0.5 s, or
+            follow `Retry-After`.
+        timeout: Seconds for one message, including its retries. One attempt gets at most 10.
+        **options: The options of `Writer`.
+
+    Raises:
+        vitals.Error: An argument is invalid.
+
+    Example:
+        ```python
+        vitals.writers.Webhook(os.environ["SLACK_WEBHOOK_URL"], on_end=True)
+        ```
     """
 
     def __init__(
@@ -72,7 +93,8 @@ class Webhook(Writer):
         return False
 
     def open(self, run: RunInfo) -> None:
-        self._run_name, self._failures = run.name, FailureReporter(self)
+        self._run_name = run.name
+        self._failures = FailureReporter(self)
         self._has_not_raised = True
 
     def write_finding(self, finding: Finding) -> None:
@@ -80,7 +102,7 @@ class Webhook(Writer):
             self._send(f"{self._run_name}: {finding.severity}: {finding}")
 
     def close(self, state: str) -> None:
-        # After a failure of the writer's own, `state` says nothing of the run.
+        # After this writer has raised, `state` is "failed" however the run ended.
         if self.on_end and self._has_not_raised:
             self._send(
                 f"{self._run_name}: the run {'was' if state == 'interrupted' else 'has'} {state}."
@@ -89,7 +111,7 @@ class Webhook(Writer):
 
     def _send(self, text: str) -> None:
         text = text if len(text) <= _MAX_CHARACTERS else f"{text[:_MAX_CHARACTERS]}…"
-        # Slack acts on these three, as in <!channel>, and wants no others escaped.
+        # Slack interprets &, < and >, as in <!channel>, and wants nothing else escaped.
         body = json.dumps({"text": html.escape(text, quote=False)}).encode()
         if (failure := self._deliver(body)) is not None:
             self._has_not_raised = self.on_error != "raise"
@@ -111,7 +133,7 @@ class Webhook(Writer):
 
 
 def _post_within(seconds: float, url: str, body: bytes) -> _Failure | None:
-    """A socket's timeout bounds neither the name lookup nor an answer that trickles in."""
+    """Post on a thread, since a socket timeout bounds neither DNS nor a slow response."""
     outcome: list[_Failure | None] = []
     thread = threading.Thread(
         target=lambda: outcome.append(_post(seconds, url, body)),
@@ -127,7 +149,7 @@ def _post_within(seconds: float, url: str, body: bytes) -> _Failure | None:
 
 
 def _post(seconds: float, url: str, body: bytes) -> _Failure | None:
-    # Without the usual handlers it follows no redirect and knows no other scheme.
+    # Without the default handlers, the opener follows no redirect and supports only HTTP(S).
     opener = urllib.request.OpenerDirector()
     opener.add_handler(urllib.request.ProxyHandler())
     opener.add_handler(urllib.request.HTTPHandler())

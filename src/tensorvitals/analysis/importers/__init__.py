@@ -1,1 +1,1 @@
-"""Other tools' logs. Each format's module gives a `Log`, and one reader serves them all."""
+"""Reads other tools' logs. Each format's module produces a `Log`, which `reader` serves."""

@@ -1,4 +1,4 @@
-"""Numbers and times, as people and spreadsheets write them."""
+"""Parses one cell as a number or a time, as people and spreadsheets write them."""
 
 import math
 import re
@@ -22,7 +22,7 @@ _WHOLE = re.compile(r"\d+|[1-9]\d{0,2}([.,]\d{3})+")
 
 
 class AmbiguousCommaError(ValueError):
-    """A comma may be a decimal mark, or stand between thousands."""
+    """A comma could be a decimal mark or a thousands separator."""
 
 
 def is_missing(cell: object) -> bool:
@@ -30,7 +30,7 @@ def is_missing(cell: object) -> bool:
 
 
 def find_decimal_mark(cells: Iterable[str]) -> str | None:
-    """Return the mark of the cells that can be read in one way only, or both marks."""
+    """Return the decimal marks that unambiguous cells use: ".", ",", both, or None."""
     marks = set()
     for cell in cells:
         if ("," in cell or "." in cell) and _DIGITS.fullmatch(
@@ -43,10 +43,10 @@ def find_decimal_mark(cells: Iterable[str]) -> str | None:
 
 
 def parse_number(cell: object, mark: str | None = ".") -> float | None:
-    """Return None for what is no number. `mark` is the file's decimal mark, if that is known."""
+    """Return a cell's value, or None if it is not a number. `mark` is the file's decimal mark."""
     if isinstance(cell, int | float) and not isinstance(cell, bool):
         return cell if isinstance(cell, float) else float(Decimal(cell))
-    if not isinstance(cell, str) or "_" in (text := _clean_cell(cell)):  # `float` takes 2024_01
+    if not isinstance(cell, str) or "_" in (text := _clean_cell(cell)):  # `float` accepts 2024_01
         return None
     is_percentage = text.endswith("%")
     text = text.rstrip("% ")
@@ -64,7 +64,7 @@ def parse_number(cell: object, mark: str | None = ".") -> float | None:
 
 
 def strip_thousands_marks(counts: list[object]) -> list[object]:
-    """Among whole numbers such as 500, the mark in 1.000 or 1,000 stands between thousands."""
+    """Remove the marks from 1.000 or 1,000, if the other cells are integers such as 500."""
     texts = [cell for cell in counts if isinstance(cell, str)]
     has_marks = not all(map(str.isdigit, texts))
     if has_marks and any(map(str.isdigit, texts)) and all(map(_WHOLE.fullmatch, texts)):
@@ -83,9 +83,8 @@ def parse_time(cell: object) -> float:
 
 
 def _clean_cell(cell: str) -> str:
-    if (
-        len(cell) > read_limits.NAME.most
-    ):  # it is no number, and normalising can take quadratic time
+    # So long a cell is not a number, and normalising it can take quadratic time.
+    if len(cell) > read_limits.NAME.most:
         return ""
     text = unicodedata.normalize("NFKC", cell).strip().lstrip("'").translate(_SPELLINGS)
     if wrapped := _WRAPPED.fullmatch(text):

@@ -1,4 +1,4 @@
-"""CSV and its kin, as Lightning, Keras, Ultralytics, TensorBoard and spreadsheets write them."""
+"""Reads delimited text, as Lightning, Keras, Ultralytics, TensorBoard and spreadsheets write it."""
 
 import bisect
 import csv
@@ -16,7 +16,7 @@ from tensorvitals.analysis.importers.text import FORMATS
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.findings import is_loss
 
-Row = tuple[int, list[str]]  # its line, and its cells
+Row = tuple[int, list[str]]  # a line number, and the cells
 
 _DELIMITERS = ",;\t| "
 _ROWS_TO_SEARCH = 60
@@ -29,6 +29,8 @@ _DOWNLOAD = re.compile(r"-tag-(.+?)( ?\(\d+\))?$")
 
 
 class Header(NamedTuple):
+    """The row of column names, with its line number and the file's delimiter."""
+
     delimiter: str
     line: int
     names: list[str]
@@ -53,7 +55,7 @@ def read(path: Path, text: str, on_damage: Callable[[str], None]) -> Log:
     has_commas = header.delimiter != "," or '"' in text
     if has_commas and "," in text:
         mark = cells.find_decimal_mark(chain.from_iterable(row for _, row in rows))
-        if header.delimiter == ";":  # which is what is used where commas are decimal marks
+        if header.delimiter == ";":  # the usual delimiter in locales with decimal commas
             table.decimal_mark = mark or ","
         else:
             table.decimal_mark = mark if mark in (".", ",") else None
@@ -64,7 +66,7 @@ def read(path: Path, text: str, on_damage: Callable[[str], None]) -> Log:
         if row[0].startswith("#") and not cells.is_missing(row[0]):
             continue
         if row == header.names or (not axes.isdisjoint(row) and not _has_number(row)):
-            # A logger that was started again, perhaps with other columns.
+            # A repeated header: the logger was restarted, perhaps with other columns.
             names, places = _columns(path, row, line, [])
         elif any(row[len(names) :]):
             raise ReadError(
@@ -143,6 +145,7 @@ def find_header(text: str) -> Header | None:
 
 
 def _header_score(names: list[str], below: list[list[str]], delimiter: str) -> tuple[bool, ...]:
+    """Return a sortable score of how much a row looks like a header. It is empty if not at all."""
     if not any(names) or _has_number(names):
         return ()
     has_axis = any(map(is_axis, names))
@@ -173,7 +176,10 @@ def _has_number(row: list[str]) -> bool:
 
 
 def _is_truncated(rows: list[Row], width: int) -> bool:
-    """Editors leave out the last line end too, so a row that looks whole is taken as whole."""
+    """Return whether an unterminated last row lacks cells, or ends in a broken number.
+
+    Editors also leave out the last line end, so a row that looks complete is kept.
+    """
     last = rows[-1][1]
     before = rows[-2][1] if len(rows) > 1 else [""] * width
     if len(last) < min(len(before), width):
@@ -185,7 +191,7 @@ def _is_truncated(rows: list[Row], width: int) -> bool:
 def _columns(
     path: Path, names: list[str], line: int, rows: list[Row]
 ) -> tuple[list[str], list[int]]:
-    """Return the names, and the places of the columns that are read."""
+    """Return the column names, and the indices of the columns to read."""
     if names == ["Wall time", "Step", "Value"] and (tag := _DOWNLOAD.search(path.stem)):
         names = [*names[:2], tag[1]]  # TensorBoard puts the tag in the name of the file
     firsts: dict[str, int] = {}
@@ -204,5 +210,5 @@ def _columns(
 
 
 def _within(row: list[str], places: list[int]) -> list[int]:
-    """A short row under very many columns must not cost as much as a full one."""
+    """Return the indices that a row has, by bisection, so that short rows stay cheap."""
     return places[: bisect.bisect_left(places, len(row))]

@@ -1,4 +1,4 @@
-"""Tells a file's format by what is in it, and reads it."""
+"""Detects a file's format from its contents, and calls that format's reader."""
 
 import functools
 import re
@@ -25,12 +25,12 @@ _PEEK_BYTES = 2**15
 
 
 def is_event_file(path: Path) -> bool:
-    # The profiler leaves an empty one beside the real one.
+    # TensorFlow's profiler leaves an empty event file beside the real one.
     return "tfevents" in path.name and not path.name.endswith((".profile-empty", ".csv", ".json"))
 
 
 def looks_like_log(path: Path) -> bool:
-    """Whether a text file has a step, an epoch or a loss, and so is no data set or the like."""
+    """Return whether a text file has a step, epoch or loss column, unlike a data set."""
     try:
         text = read_text(path, _PEEK_BYTES)
     except (OSError, ReadError):
@@ -46,7 +46,7 @@ def looks_like_log(path: Path) -> bool:
 def read(
     root: Path, files: Sequence[Path], on_damage: Callable[[Path, str], None]
 ) -> tuple[str, Log]:
-    """Return the name of the format, and the log. Only TensorBoard's has several files."""
+    """Return the format's name, and the log. Only a TensorBoard log can have several files."""
     path = files[0]
     if is_event_file(path) or _begins_with_record(path):
         from tensorvitals.analysis.importers import tensorboard

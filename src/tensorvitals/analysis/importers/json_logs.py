@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON files that hold a list of rows or a list for each metric."""
+"""Reads JSON Lines, and JSON files that hold a list of rows or a list for each metric."""
 
 import json
 import re
@@ -12,13 +12,13 @@ from tensorvitals.core import read_limits
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.utils import strict_json
 
-# Python prints these in lower case, which JSON's reader does not take. Strings are passed over.
+# Python prints nan and inf in lower case, which `json` rejects. The first branch skips strings.
 _BARE = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|-?\b(?:nan|inf)\b')
 _SPELLED = {"nan": "NaN", "-nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
 def is_lines(text: str) -> bool:
-    """Whether there are several objects, each on a line of its own."""
+    """Return whether the text has several objects, each on a line of its own."""
     first, _, rest = text.strip().partition("\n")
     if not first.startswith("{") or not rest:
         return False
@@ -49,6 +49,7 @@ def read_lines(path: Path, text: str, on_damage: Callable[[str], None]) -> Tabul
 
 
 def document(path: Path, text: str) -> Any:
+    """Parse the text as one JSON document, or raise a `ReadError` that says how to fix it."""
     try:
         return _parse(text)
     except json.JSONDecodeError as error:
@@ -106,7 +107,9 @@ def _flat(row: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for prefix, cells in pending:
         for name, cell in cells.items():
             if isinstance(cell, dict):
-                read_limits.NAME.check(len(prefix) + len(name))  # each name in it will repeat it
+                read_limits.NAME.check(
+                    len(prefix) + len(name)
+                )  # every nested key repeats the prefix
                 pending.append((f"{prefix}{name}/", cell))
             else:
                 yield prefix + name, cell

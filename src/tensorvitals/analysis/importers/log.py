@@ -1,4 +1,4 @@
-"""What every format is read into."""
+"""The in-memory form that every log format is read into."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from tensorvitals.store.format.schemas import Column
 
 
 class Points(NamedTuple):
-    """Numbers, as columns of one length. A code is a place in a list of names."""
+    """Scalar values, as columns of equal length. `code` is an index into a list of names."""
 
     step: Column
     code: Column
@@ -30,6 +30,8 @@ def join_points(parts: Sequence[Points]) -> Points:
 
 @dataclass
 class Log:
+    """The scalars, epochs, media and config of an imported log."""
+
     names: list[str]
     points: Points  # in the order written
     epochs: list[Epoch] = field(default_factory=list)
@@ -42,7 +44,7 @@ class Log:
 def epochs_of(epochs: Column, steps: Column, first: int | None = None) -> list[Epoch]:
     """Return when each epoch ended, given the epoch at some steps.
 
-    Whole numbers count from `first`, by default 0 if that occurs and else 1. Fractions tell how
+    Whole numbers count from `first`, by default 0 if that occurs and else 1. Fractions say how
     many epochs are done.
     """
     known = (epochs >= 0) & (epochs < 1e6)

@@ -1,4 +1,4 @@
-"""Another tool's log, held in memory, behind the interface of a run folder's reader."""
+"""Serves another tool's log from memory, with the interface of a run folder's reader."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -21,7 +21,7 @@ from tensorvitals.store.read.reader import Ranks, RowTest, TableSource
 from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 _CHUNK_ROWS = 2**18
-_MIN_UNIX_TIME = 1e8  # seconds; any less count from the start of the run
+_MIN_UNIX_TIME = 1e8  # a smaller time is in seconds since the start of the run
 _NO_LAYERS = (
     "no layers, gradients or batches in such a log, so only its loss is judged. "
     "vitals.watch(model, optimizer) finds causes."
@@ -30,19 +30,19 @@ _GOES_BACK = "steps go back with no restart marked, so two runs may be mixed; al
 
 
 def reader_of(found: search.LogFiles, *, warn: bool = True) -> RunReader:
-    """A dump has tensors in place of metrics, and so a reader of its own."""
+    """Open a log. A MindSpore dump has tensors instead of metrics, and so a reader of its own."""
     return DumpReader(found) if found.dump else ImportedReader(found, warn=warn)
 
 
 class ImportedReader(RunReader):
-    """The log as it was when it was read. It has no attempts and no stored findings."""
+    """A snapshot of a log at the time it was read. It has no attempts and no stored findings."""
 
     def __init__(self, found: search.LogFiles, *, warn: bool = True) -> None:
         self.path = found.path.absolute()
         self.damage = {}
         self._warn = warn
         self._found = found
-        self._stamps = found.stamps()  # first, so that what is added meanwhile counts as a change
+        self._stamps = found.stamps()  # before reading, so that a concurrent append is noticed
         self._root = self.path if self.path.is_dir() else self.path.parent
         files = [file.absolute() for file in found.files]
         try:
@@ -118,7 +118,7 @@ class ImportedReader(RunReader):
         return rows if chosen.all() else schemas.take(rows, np.flatnonzero(chosen))
 
     def as_written(self) -> tuple[list[str], Points]:
-        """Return the names and the numbers. Unlike `rows`, they show where steps go back."""
+        """Return the names and values in file order, which shows where steps go back."""
         return self._contents.names, self._contents.points
 
     def sources(self, table: str) -> list[TableSource]:
@@ -155,7 +155,7 @@ class ImportedReader(RunReader):
 
 
 def _going_back(log: Log) -> list[str]:
-    """Return the names that have a step after a later one."""
+    """Return the names of the metrics whose step decreases at some point."""
     points = log.points.take(np.lexsort((log.points.rank, log.points.code)))
     is_back = (np.diff(points.step) < 0) & (np.diff(points.code) == 0) & (np.diff(points.rank) == 0)
     return [log.names[code] for code in np.unique(points.code[1:][is_back])]

@@ -1,4 +1,4 @@
-"""Finds other tools' logs in a folder, and which files make up each. Our own runs are left out."""
+"""Finds other tools' logs in a folder, and the files of each. tensorvitals runs are skipped."""
 
 import os
 import re
@@ -24,29 +24,32 @@ _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _SPLIT = re.compile(
     r"train(ing)?|val(id(ation)?)?|eval(uation)?|test(ing)?|dev|rank\d+", re.IGNORECASE
 )
-# Beside a run's training, these belong to it too. Alone they may be names of experiments.
+# Beside a "train" folder, these belong to the same run. On their own they may name experiments.
 _COMPANION = re.compile(rf"{_SPLIT.pattern}|train_inner|metrics|(val|eval)\w*", re.IGNORECASE)
 _PROCESS = re.compile(r"tfevents\.\d+\.(.+\.\d+)\.\d+(\.v2)?$")
 
 
 @dataclass(frozen=True)
 class LogFiles:
-    path: Path  # a file, or the folder that stands for it
+    """The files that make up one log."""
+
+    path: Path  # the log's file or folder
     files: tuple[Path, ...]
     unread: tuple[Path, ...] = ()  # the same run in other formats
-    dump: tuple[GraphIteration, ...] = ()  # if it is MindSpore's
+    dump: tuple[GraphIteration, ...] = ()  # set for a MindSpore dump
 
     def changed(self) -> float:
+        """Return when a file was last written, in seconds since 1970."""
         return max((stamp[2] for stamp in self.stamps()), default=0) / 1e9
 
     def stamps(self) -> list[tuple[Path, int, int]]:
-        """Return what differs once any file has: its size, and when it was written."""
+        """Return each file's path, size and mtime, for detecting changes."""
         stats = ((file, _stat(file)) for file in self.files)
         return [(file.absolute(), stat.st_size, stat.st_mtime_ns) for file, stat in stats if stat]
 
 
 def log_at(path: Path) -> LogFiles | None:
-    """Return the log that a file or a folder is itself."""
+    """Return the log that is exactly this file or folder, without searching below it."""
     if _is_native_run(path):
         return None
     return _file(path) if path.is_file() else _folder_log(path)
@@ -65,14 +68,17 @@ def _file(path: Path) -> LogFiles:
 
 
 def _dump(path: Path) -> LogFiles | None:
-    """Its folders stand for their files, which may be very many, and change when one is added."""
+    """Return the MindSpore dump at a path.
+
+    Its folders are listed instead of its many arrays: adding an array changes its folder's mtime.
+    """
     parts = find_iterations(path)
     files = [file for part in parts for file in (part.path, part.path / STATISTICS)]
     return LogFiles(path, tuple(files), dump=tuple(parts)) if parts else None
 
 
 def _is_native_run(path: Path) -> bool:
-    """Whether it is a run or one of its records. What a writer put inside may be asked for."""
+    """Return whether a path is a tensorvitals run or a record in one. A writer's file is not."""
     path = path.absolute()
     inner = (part for part in (path, *path.parents) if re.match(r"rank-\d|incidents$", part.name))
     runs = [path, *(part.parent for part in inner)]
@@ -99,6 +105,7 @@ def _search(folder: Path, depth: int, taken: set[Path]) -> Iterator[LogFiles]:
 
 
 def _folder_log(folder: Path) -> LogFiles | None:
+    """Return the log that a folder as a whole represents, if there is one."""
     files, folders = _listing(folder)
     usual = [
         file
@@ -144,7 +151,7 @@ def _process(file: Path) -> str | None:
 
 
 def _listing(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Return the files that may be logs and the folders that may hold some, by name and number."""
+    """Return the files that may be logs, in natural order, and the subfolders to search."""
     try:
         with os.scandir(folder) as scan:
             entries = [entry for entry in scan if not _IGNORED.fullmatch(entry.name)]

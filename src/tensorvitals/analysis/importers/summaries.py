@@ -1,4 +1,4 @@
-"""What one value of a TensorBoard summary holds. Media are decoded only when asked for."""
+"""Decodes one value of a TensorBoard summary. Media are decoded only on access."""
 
 import math
 import re
@@ -28,7 +28,7 @@ _KIND_OF_PLUGIN = {
 }
 _FENCED = re.compile(r"(`{3,})\n(.*)\n\1", re.DOTALL)
 _BFLOAT16 = 14
-# By TensorFlow's number for it: how a type is packed, and the field that lists its values.
+# By TensorFlow's DataType number: the packed NumPy dtype, and the field for unpacked values.
 _TYPES = {
     1: ("<f4", "float_val"),
     2: ("<f8", "double_val"),
@@ -81,12 +81,12 @@ def hparams_of(value: Any) -> Data:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LazyMediaData(Mapping[str, Any]):
-    """Reads its record each time that it is asked, and does not keep it."""
+    """A media item's data, which is read from the event file on each access and never cached."""
 
     path: Path
     start: int
     length: int
-    place: int  # among the values of the event
+    place: int  # the index among the event's values
     kind: str
 
     def __getitem__(self, key: str) -> Any:
@@ -121,7 +121,7 @@ def _shape(tensor: Any) -> list[int]:
     read_limits.DIMENSIONS.check(len(tensor.tensor_shape.dim))
     shape = [dimension.size for dimension in tensor.tensor_shape.dim]
     if min(shape, default=0) < 0:
-        raise ValueError(f"{shape} is no shape")
+        raise ValueError(f"{shape} is not a valid shape")
     return shape
 
 
@@ -133,7 +133,7 @@ def _array(tensor: Any) -> Column:
         raise ValueError("unsigned values are read only if they are packed")
     else:
         values = np.array(list(getattr(tensor, field)) or [0]).astype(packing)
-        # The last value stands for all that follow.
+        # TensorFlow repeats the last value to fill the shape.
         read_limits.UNPACKED.check(math.prod(_shape(tensor)) * values.itemsize)
         if missing := math.prod(_shape(tensor)) - len(values):
             values = np.pad(values, (0, missing), "edge") if missing > 0 else values[:missing]
@@ -164,7 +164,7 @@ def _histogram(value: Any) -> Data:
         counts = np.array(stored.bucket)
         if len(ends) != len(counts):
             raise ValueError(f"it has {len(counts)} counts for {len(ends)} buckets")
-        if len(counts) > 1 and not counts[0]:  # it is there to give the first edge
+        if len(counts) > 1 and not counts[0]:  # an empty first bucket only gives the lowest edge
             edges = ends
             counts = counts[1:]
         else:
@@ -177,7 +177,8 @@ def _histogram(value: Any) -> Data:
         edges = np.append(lefts[:1], rights)
         count = counts.sum()
         low, high = edges[[0, -1]].tolist() if len(edges) else (math.nan, math.nan)
-        total = squares = math.nan
+        total = math.nan
+        squares = math.nan
     return {
         "edges": edges,
         "counts": _counts(counts),
@@ -193,7 +194,7 @@ def _histogram(value: Any) -> Data:
 def _counts(values: Column) -> Column:
     counts = values.round()
     if not ((counts >= 0) & (counts < 2**62)).all():
-        raise ValueError("a count is negative, huge or no number")
+        raise ValueError("a count is negative, too large or NaN")
     return counts.astype(np.int64)
 
 
@@ -208,7 +209,7 @@ def _pr_curve(value: Any) -> Data:
 
 def _text(value: Any) -> Data:
     text = b"\n".join(value.tensor.string_val).decode(errors="replace")
-    # Our own writer fences text, so that TensorBoard does not take it for Markdown.
+    # `writers.TensorBoard` puts text in a code fence, so that it is not rendered as Markdown.
     fenced = _FENCED.fullmatch(text)
     return {"text": redact_text(fenced[2] if fenced and fenced[1] not in fenced[2] else text)}
 

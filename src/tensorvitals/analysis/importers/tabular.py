@@ -1,4 +1,4 @@
-"""Makes a log of rows with named cells: finds the steps, epochs and times, and the metrics."""
+"""Builds a `Log` from rows of named cells, by finding the step, epoch, time and metric columns."""
 
 import re
 from collections import defaultdict
@@ -14,7 +14,7 @@ from tensorvitals.core.errors import ReadError
 from tensorvitals.core.findings import is_loss, is_validation
 from tensorvitals.store.format.schemas import Column
 
-# What columns are called, the likeliest first, in lower case and with only their letters.
+# Column names as `_normalized` gives them, the most likely first.
 _STEP = ("globalstep", "trainerglobalstep", "step", "steps", "iteration", "iter", "currentsteps")
 _BATCH = ("batchidx", "batch")
 _EPOCH = ("epochnum", "epoch", "epochs")
@@ -22,7 +22,7 @@ _TIME = ("walltime", "timestamp", "time", "datetime", "createdat", "date")
 _NAME = ("name", "metric", "metricname", "tag", "key")
 _VALUE = ("value", "metricvalue")
 
-_MIN_UNIX_TIME = 1e8  # seconds; any less count from the start of the run
+_MIN_UNIX_TIME = 1e8  # a smaller time is in seconds since the start of the run
 _MAX_STEP = 2**53
 _MAX_SPLITS = 16  # a column with more words is free text
 
@@ -32,6 +32,7 @@ def has_training_column(names: Iterable[str]) -> bool:
 
 
 def is_axis(name: str) -> bool:
+    """Return whether a column holds steps or epochs."""
     return _normalized(name) in (*_STEP, *_EPOCH)
 
 
@@ -40,7 +41,10 @@ def _normalized(name: str) -> str:
 
 
 class TabularLog:
-    """Rows may have different columns. `unit` is what a message calls a row's place."""
+    """Collects rows, which may have different columns, and converts them to a `Log`.
+
+    `unit` is the word that messages use for a row's position, such as "line" or "entry".
+    """
 
     def __init__(self, path: Path, on_damage: Callable[[str], None], unit: str = "line") -> None:
         self.path = path
@@ -61,7 +65,7 @@ class TabularLog:
                 contents.append(cell)
 
     def to_log(self, has_fixed_schema: bool = False) -> Log:
-        """A fixed format counts epochs from 1, and has only metrics beside its step and epoch."""
+        """Convert the rows. A fixed schema counts epochs from 1, and has no time or name column."""
         epochs = self._axis(_EPOCH)
         steps = self._steps(epochs)
         times = np.full(len(steps), np.nan) if has_fixed_schema else self._times()
@@ -80,7 +84,7 @@ class TabularLog:
         return next((known[title] for title in titles if title in known), None)
 
     def _axis(self, titles: Sequence[str]) -> Column | None:
-        """Take a column out, as a number for every row: NaN where it has none."""
+        """Remove a column, and return its number for every row, with NaN where it has none."""
         if (name := self._find(titles)) is None:
             return None
         rows, contents = self._columns[name]
@@ -130,7 +134,7 @@ class TabularLog:
         if epochs is not None and _are_steps(epochs).all():
             begins = np.flatnonzero(np.diff(_forward_fill(epochs)) > 0) + 1
             if len(begins) and (steps[begins] < steps[begins - 1]).all():
-                self._remarks[name or ""] = "it starts again in each epoch, so it is counted on"
+                self._remarks[name or ""] = "it restarts in each epoch, so steps are accumulated"
                 before = np.zeros_like(steps)
                 before[begins] = steps[begins - 1] + (steps.min() == 0)
                 steps += before.cumsum()
@@ -162,6 +166,7 @@ class TabularLog:
         return np.where((ranks >= 0) & (ranks < 2**20), ranks, 0).astype(np.int32)
 
     def _long(self, name: str, value: str) -> tuple[list[str], Column, Column, Column]:
+        """Read the long format, which has a column of metric names and a column of values."""
         rows, values = self._numbers(value)
         codes: dict[str, int] = {}
         named, texts = self._columns.pop(name)
@@ -174,6 +179,7 @@ class TabularLog:
         return list(codes), rows[has_name], found[has_name].astype(np.int32), values[has_name]
 
     def _wide(self) -> tuple[list[str], Column, Column, Column]:
+        """Read the wide format, which has a column for each metric."""
         found = {name: self._numbers(name) for name in self._columns}
         if (parts := self._splits()) is not None:
             found = {
@@ -190,7 +196,7 @@ class TabularLog:
         return list(found), rows[order], codes[order], values[order]
 
     def _splits(self) -> dict[str, Column] | None:
-        """Return a mask of the rows of each word, if a column tells training from validation."""
+        """Return a row mask for each split, if a column distinguishes training from validation."""
         for name, (rows, contents) in self._columns.items():
             if name in self._remarks and _is_split_column(contents):
                 del self._remarks[name]
@@ -200,7 +206,7 @@ class TabularLog:
         return None
 
     def _numbers(self, name: str) -> tuple[Column, Column]:
-        """Return the rows in which a column has a number, and those. One of text has none."""
+        """Return the rows where a column has a number, and the numbers. A text column has none."""
         rows, contents = self._columns[name]
         if self.decimal_mark != "," and (plain := _plain_numbers(contents)) is not None:
             return np.array(rows, np.intp), plain
@@ -224,7 +230,7 @@ class TabularLog:
             numbers = {}
         elif texts:
             row, cell = next(iter(texts.items()))
-            self.on_damage(f"{self._at(row)} has {_short(cell)} for {name}, which is no number")
+            self.on_damage(f"{self._at(row)} has {_short(cell)} for {name}, which is not a number")
         return np.array(list(numbers), np.intp), np.array(list(numbers.values()), np.float64)
 
     def _leave_out(self, name: str, texts: dict[int, Any]) -> None:
@@ -232,7 +238,7 @@ class TabularLog:
         has_digits = isinstance(cell, str) and re.match(r"\W*\d", cell)
         if (is_loss(name) and has_digits) or _normalized(name) in _VALUE:
             raise ReadError(
-                f"{self.path}, {self._at(row)}: {name} is {_short(cell)}, which is no number. "
+                f"{self.path}, {self._at(row)}: {name} is {_short(cell)}, which is not a number. "
                 "Save that column as plain numbers."
             )
         self._remarks[name] = "not numbers, so left out"
@@ -262,7 +268,7 @@ def _are_steps(values: Column) -> Column:
 
 
 def _forward_fill(steps: Column) -> Column:
-    """A row without a step belongs to the one before it, or else to the first."""
+    """Give each row without a step the previous row's step, or else the first known one."""
     is_known = ~np.isnan(steps)
     known = steps[is_known] if is_known.any() else np.zeros(1)
     filled: Column = known[np.maximum(is_known.cumsum() - 1, 0)].astype(np.int64)

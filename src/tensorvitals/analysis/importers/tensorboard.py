@@ -1,4 +1,4 @@
-"""TensorBoard's event files: those of one folder, or of the subfolders that make up one run."""
+"""Reads TensorBoard's event files from one folder, or from the subfolders that make up one run."""
 
 import dataclasses
 import functools
@@ -22,12 +22,12 @@ from tensorvitals.store.format.schemas import Column
 from tensorvitals.writers.tensorboard.protos import Event, SessionLog
 
 _TEXT_SUFFIX = "/text_summary"
-# These describe the board or the graph, and are no data of the run.
+# These plugins describe the layout or the graph, so skipping them needs no remark.
 _SILENT_PLUGINS = ("hparams", "custom_scalars", "graph_")
 
 
 def read(root: Path, files: Sequence[Path], on_damage: Callable[[Path, str], None]) -> Log:
-    """`files` are in the order written. Of each, `on_damage` is told what is wrong with it."""
+    """Read `files`, which are in the order written. `on_damage` gets each file's first problem."""
     folders: dict[Path, _FolderReader] = defaultdict(_FolderReader)
     broken: dict[Path, str] = {}
     for file in files:
@@ -76,7 +76,7 @@ class _FolderReader:
                 self._add_event(Event.FromString(payload), file, offset, len(payload))
             except (DecodeError, ValueError) as error:
                 at = offset - tfrecords.HEADER
-                on_damage(f"the record at byte {at:,} is no event ({error})")
+                on_damage(f"the record at byte {at:,} is not an event ({error})")
 
     def finish(self) -> Log:
         columns = (self._steps, self._tags, self._values, self._times)
@@ -118,14 +118,14 @@ class _FolderReader:
 
 
 def _survive(steps: Column, restart_places: Column, restart_steps: Column) -> Column:
-    """Return which steps are below those of all the restarts that come after them."""
+    """Return a mask of the items whose step is below that of every later restart."""
     ends = np.full(len(steps) + 1, NO_LIMIT)
     np.minimum.at(ends, restart_places, restart_steps)
     return np.asarray(steps < np.minimum.accumulate(ends[::-1])[::-1][1:])
 
 
 def _merge_folders(root: Path, logs: dict[Path, Log]) -> Log:
-    """Where several subfolders have a tag, each gets its own name before it."""
+    """Merge the folders' logs. A tag that is in several gets its subfolder's name as a prefix."""
     places = {folder: _prefix_and_rank(folder.relative_to(root)) for folder in logs}
     holders = defaultdict(set)
     for folder, log in logs.items():
@@ -152,7 +152,6 @@ def _merge_folders(root: Path, logs: dict[Path, Log]) -> Log:
 
 
 def _prefix_and_rank(subfolder: Path) -> tuple[str, int]:
-    """Return its prefix and its rank."""
     if rank := re.fullmatch(r"rank(\d{1,6})", subfolder.as_posix()):
         return "", int(rank[1])
     return "".join(f"{part}/" for part in subfolder.parts), 0

@@ -1,8 +1,8 @@
-"""The server's half of each view.
+"""The API routes, one module for each view of the dashboard.
 
-A module has `ROUTES`, from paths under /api/ that begin with its name to functions of a `Question`.
-If its view belongs in the HTML report, it also has `offline`, which lists the questions to be
-answered in that file.
+A module has `ROUTES`, which maps paths under /api/ to functions of an `ApiRequest`. Each path
+begins with the module's name. If the view is part of the HTML report, the module also has
+`offline`, which lists the requests whose responses are embedded in that file.
 """
 
 import importlib
@@ -26,7 +26,7 @@ OFFLINE = ("overview", "layers", "metrics", "media")
 
 
 def module(name: str) -> ModuleType:
-    """Each is imported when it is first asked, so that the first chart waits for no other view."""
+    """Import a view's module on first use, so that the first chart waits for no other view."""
     return importlib.import_module(f"{__name__}.{name}")
 
 

@@ -23,7 +23,7 @@ def diff(request: ApiRequest) -> dict[str, Any]:
 
 
 def gap_map(request: ApiRequest) -> dict[str, Any]:
-    """A cell is the largest gap if a tensor differs, -1 if all agree, -2 if none was compared."""
+    """Return the map. A cell is the largest difference, -1 if all agree, or -2 if not compared."""
     gaps = _compare(request)[1]
     signal = request.text("signal")
     rows = [row for row in _compared_rows(gaps) if gaps.series[row].signal == signal]

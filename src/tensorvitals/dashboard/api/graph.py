@@ -1,4 +1,4 @@
-"""The model's parts, and which of them the alarm points at."""
+"""The model's module tree, and the module that the alarm points at."""
 
 from tensorvitals.analysis.graph.tree import outline
 from tensorvitals.dashboard.request import ApiRequest, Route

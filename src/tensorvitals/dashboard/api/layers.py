@@ -1,4 +1,4 @@
-"""The layer map, and what an open layer shows."""
+"""The layer map, and the history and details of one layer."""
 
 import base64
 from collections import defaultdict
@@ -71,7 +71,7 @@ def history(request: ApiRequest) -> Answer:
 
 
 def details(request: ApiRequest) -> Answer:
-    """They are of one rank, by default the lowest."""
+    """Return a layer's histograms and units on one rank, by default the lowest."""
     reader = request.reader()
     scope = _scope(request)
     name = request.text("layer")

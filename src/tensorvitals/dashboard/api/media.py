@@ -1,4 +1,4 @@
-"""What was logged beside numbers, one step at a time, cut down to what a page can show."""
+"""Logged media, one step at a time, reduced to what a page can show."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -52,7 +52,7 @@ def at(request: ApiRequest) -> dict[str, Any]:
 
 
 def offline(reader: RunReader) -> Iterator[OfflineRequest]:
-    """The last step of each, while there is room."""
+    """Yield a request for the last step of each name, as far as the size limit allows."""
     yield "media/names", {}
     room = _OFFLINE_BYTES
     for (name, kind), items in _index_media(reader).items():
@@ -70,7 +70,7 @@ def _index_media(reader: RunReader) -> MediaIndex:
 
 
 def _of_rank(items: list[Media], rank: int | None) -> list[Media]:
-    """Pictures have no mean, so the lowest rank stands for all."""
+    """Return one rank's items, by default the lowest's, since media cannot be averaged."""
     chosen = min((item.rank for item in items), default=0) if rank is None else rank
     return [item for item in items if item.rank == chosen]
 

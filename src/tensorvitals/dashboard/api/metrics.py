@@ -1,4 +1,4 @@
-"""Logged numbers: their names, each as a line to draw, and their raw values as CSV."""
+"""Logged metrics: their names, their lines for the charts, and their raw values as CSV."""
 
 import math
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ def names(request: ApiRequest) -> dict[str, Any]:
 
 
 def series(request: ApiRequest) -> dict[str, Any]:
-    """Without a `width`, all series together fit in the HTML report."""
+    """Return one metric's line. The default `width` lets all lines fit in the HTML report."""
     _, metrics = _metrics(request)
     points_per_series = max(_OFFLINE_POINTS // (2 * len(metrics.by_name) or 1), 8)
     view = ChartView(
@@ -58,7 +58,7 @@ def marks(request: ApiRequest) -> list[dict[str, Any]]:
 
 
 def csv(request: ApiRequest) -> File:
-    """Every value of `name` in every `run`, whatever the zoom, the rank and the smoothing."""
+    """Return every value of `name` in every `run`, ignoring zoom, rank and smoothing."""
     name = request.text("name")
     parts = []
     for run in request.texts("run") or [request.text("run")]:

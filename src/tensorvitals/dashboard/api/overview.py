@@ -18,7 +18,7 @@ def report(request: ApiRequest) -> Report:
 
 
 def evidence(request: ApiRequest) -> Evidence | None:
-    """A finding is asked for by what it is, since its place changes as a live run adds more."""
+    """Return a finding's evidence. It is looked up by identity, since a live run shifts indices."""
     for finding in findings_for(request):
         if all(request.text(key) == str(value) for key, value in _identity(finding).items()):
             return evidence_for(request.reader(), finding)

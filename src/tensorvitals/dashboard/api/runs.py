@@ -14,7 +14,7 @@ _ROWS: ResponseCache[Row] = ResponseCache(20_000)
 
 
 def names(request: ApiRequest) -> Row:
-    """Open none of them, so that the page can start at once. The latest is first."""
+    """Return the run names, latest first. No run is opened, so that the page starts at once."""
     registry = request.registry
     return {"folder": str(registry.folder), "names": [e.name for e in reversed(registry.entries())]}
 
@@ -24,7 +24,7 @@ def table(request: ApiRequest) -> list[Row]:
 
 
 def pulse(request: ApiRequest) -> Row:
-    """Return, for each run, its state, its damage, and text that differs once its files do."""
+    """Return each run's state, damage, and a stamp that changes when its files do."""
     registry = request.registry
     found = {}
     for name in request.texts("run"):
@@ -35,7 +35,7 @@ def pulse(request: ApiRequest) -> Row:
                 "stamp": registry.stamp(name),
                 "damage": registry.damage(name, reader),
             }
-        except Exception:  # the view's own request tells why, and the other runs are followed
+        except Exception:  # the view's own request reports why; keep polling the other runs
             found[name] = {"state": "unreadable", "stamp": "", "damage": {}}
     return found
 

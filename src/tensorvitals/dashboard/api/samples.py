@@ -25,6 +25,8 @@ _SHORTEST_SIDE = 5
 
 @dataclass(frozen=True)
 class _OpenedSamples:
+    """A sample store and its steps, cached between pages."""
+
     samples: Samples
     steps: list[int]
 
@@ -37,7 +39,7 @@ def names(request: ApiRequest) -> list[str]:
 
 
 def page(request: ApiRequest) -> dict[str, Any]:
-    """A choice that these samples do not have, as one made for other samples, is passed over."""
+    """Return one page. A filter or sort key that these samples do not have is ignored."""
     opened = _OPENED.get(request, request.text("name"), lambda: _open(request))
     samples = opened.samples
     fields = sample_choice.guess_fields(opened.samples)
@@ -102,7 +104,7 @@ def _shown(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _pixels(value: Any) -> Any:
-    """An array is shown as a picture if it has the shape of one."""
+    """Return a value's pixels if it is an image, or an array with the shape of one."""
     if isinstance(value, np.ndarray):
         if sum(side >= _SHORTEST_SIDE for side in value.shape) != 2:
             return None
@@ -117,7 +119,7 @@ def _pixels(value: Any) -> Any:
 
 
 def _explanation(text: Any) -> dict[str, Any] | None:
-    """Return None for a field of that name which holds something else."""
+    """Parse a saved explanation. Return None if the field holds something else."""
     try:
         saved = json.loads(text)
         layers = [

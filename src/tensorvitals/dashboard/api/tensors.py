@@ -1,4 +1,4 @@
-"""Saved tensors: those of a step, and one of them a plane at a time."""
+"""Saved tensors: the list for a step, and 2-D slices of one tensor."""
 
 import math
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ _TABLE = 7, 8
 
 @dataclass(frozen=True)
 class _OpenedTensor:
+    """A loaded tensor and its summary, cached between slices."""
+
     values: slicing.Array | None
     about: Row
 
@@ -108,7 +110,7 @@ def _open(request: ApiRequest) -> _OpenedTensor:
 def _node(tensor: SavedTensor) -> Row | None:
     try:
         node = tensor.node
-    except ReadError:  # the graph comes when the run closes
+    except ReadError:  # the graph is saved when the run closes
         return None
     return None if node is None else {"name": node.name, "op": node.op, "source": node.source}
 

@@ -1,4 +1,4 @@
-"""Each kind of record as the bytes of an event."""
+"""Serialises each kind of record as a TensorBoard event."""
 
 import functools
 import io
@@ -17,7 +17,7 @@ from tensorvitals.core.records import Media
 from tensorvitals.writers.tensorboard import protos
 from tensorvitals.writers.tensorboard.protos import Event, Summary, as_text
 
-# TensorFlow's numbers for them, some of which tensorboardX's enum lacks.
+# TensorFlow's DataType numbers, some of which tensorboardX's enum lacks.
 _DTYPES = {
     "float32": 1,
     "float64": 2,
@@ -45,7 +45,7 @@ def header(time: float) -> bytes:
 
 
 def purge(step: int, time: float) -> bytes:
-    """Have TensorBoard forget what it has read of this step and later ones."""
+    """Return the event that makes TensorBoard discard this step and later ones."""
     return _event(step, time, session_log={"status": protos.SessionLog.START})
 
 
@@ -54,7 +54,7 @@ def scalars(step: int, values: Mapping[str, float], time: float) -> bytes:
     filled = template.copy()
     with np.errstate(over="ignore"):
         filled[places] = np.fromiter(values.values(), float).astype("<f4").view(np.uint8)
-    # Messages that are joined are read as one.
+    # Protobuf parses concatenated messages as one.
     return _event(step, time) + filled.tobytes()
 
 
@@ -69,7 +69,7 @@ def _scalar_template(names: tuple[str, ...]) -> tuple[NDArray[np.uint8], NDArray
 
 
 def media(item: Media) -> bytes:
-    """Any kind but an embedding, which has files of its own."""
+    """Return the event for any kind of media but an embedding, which `projector` writes."""
     if item.kind == "graph":
         return _event(item.step, item.time, graph_def=_graph(item.data["nodes"]))
     values = _VALUES[item.kind](as_text(item.name), item.data)
@@ -93,7 +93,10 @@ def finding(found: Finding, time: float) -> bytes:
 
 
 def session_start(config: Mapping[str, Any], time: float) -> bytes:
-    """No experiment is declared, so the tab shows every run's own settings and all its metrics."""
+    """Return the event for the HParams tab.
+
+    It declares no experiment, so the tab shows every run's own settings and all its metrics.
+    """
     data = protos.HParamsData(session_start_info={"start_time_secs": time})
     for name, value in _flattened(config, ""):
         entry = data.session_start_info.hparams[as_text(name)]
@@ -127,7 +130,7 @@ def _flattened(config: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, An
 
 
 def _fits_a_double(value: Any) -> bool:
-    """The tab gets its numbers as JSON, and one NaN would leave it empty for every run."""
+    """Return whether a value can be stored as a number. One NaN would empty the HParams tab."""
     if isinstance(value, float):
         return math.isfinite(value)
     return isinstance(value, int) and abs(value) <= 2**53
@@ -180,7 +183,7 @@ _VALUES = {
 
 
 def _verbatim(tag: str, text: str) -> Any:
-    """TensorBoard renders Markdown, so the text goes in a fence that nothing in it can close."""
+    """Return a text summary inside a code fence, so that TensorBoard renders no Markdown in it."""
     # Markdown drops these two characters first, which could join shorter runs of backticks.
     runs = re.findall("`[`\x02\x03]*", text)
     fence = "`" * max(3, max(map(len, runs), default=0) + 1)
@@ -208,7 +211,7 @@ def _graph(nodes: list[dict[str, Any]]) -> bytes:
 
 
 def _folded(name: str, module: str) -> str:
-    """TensorBoard folds at slashes, and gives colons and carets a meaning."""
+    """Return a node's path. TensorBoard groups at slashes, and reserves colons and carets."""
     if module:
         name = module.replace(".", "/") + "/" + name.removeprefix(module).lstrip("./")
     return re.sub(r"[^\w./-]", "_", name)

@@ -30,7 +30,7 @@ def add_embedding(folder: Path, media: Media) -> None:
 
 
 def _save(folder: Path, contents: bytes) -> str:
-    """A file is named by its hash, so no name of the user's becomes a path."""
+    """Save a file under its hash, so that no logged name becomes a path. Return its path."""
     relative = f"{FOLDER}/{hashlib.sha256(contents).hexdigest()[:32]}.tsv"
     (folder / FOLDER).mkdir(exist_ok=True)
     atomic_io.replace(folder / relative, contents, private=True)
@@ -38,7 +38,7 @@ def _save(folder: Path, contents: bytes) -> str:
 
 
 def _one_line(label: str) -> str:
-    """The projector splits at tabs and newlines, and skips a blank line."""
+    """Escape a label. The projector splits at tabs and newlines, and skips blank lines."""
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in label)
     return shown if shown.strip() else f'"{shown}"'
 

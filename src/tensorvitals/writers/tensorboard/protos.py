@@ -1,7 +1,8 @@
-"""tensorboardX's protobuf classes, without the rest of it.
+"""Loads tensorboardX's protobuf classes without importing the rest of that package.
 
-Importing that package imports torch and more, which takes seconds. So its generated modules are
-run on their own, and `sys.modules` is left for whoever imports it in the usual way.
+An ordinary import of any of its modules imports torch, which takes seconds, and which reading an
+event file must not need. So the generated modules are executed on their own, with an `__import__`
+that resolves their siblings, and `sys.modules` is left untouched.
 """
 
 import builtins
@@ -44,5 +45,5 @@ PRCurveData = _load("plugin_pr_curve_pb2").PrCurvePluginData
 
 
 def as_text(text: str) -> str:
-    """Protobuf refuses half a character, which a name made from a file's may hold."""
+    """Escape lone surrogates, which protobuf rejects and a name made from a path may contain."""
     return text.encode(errors="backslashreplace").decode()

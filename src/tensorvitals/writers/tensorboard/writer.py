@@ -1,4 +1,4 @@
-"""The writer: where the events go, and when."""
+"""The TensorBoard writer, which buffers events and appends them to event files."""
 
 import numbers
 import os
@@ -30,11 +30,28 @@ _MAX_PENDING_BYTES = 64 * 2**20
 
 
 class TensorBoard(Writer):
-    """Writes event files to `dir`, by default `tensorboard/` in the run folder.
+    """Writes metrics, media, findings and the config as TensorBoard event files.
 
-    `prefix` and `suffix` go around each file's name. Events reach the disk every `flush_seconds`:
-    2 by default, or 120 with `split_files`, which begins a new file after each flush.
-    The first event that may hold training data begins a file that only its owner can read.
+    Neither `tensorboard` nor torch is needed. When a run resumes or starts with `step=`,
+    TensorBoard is told to hide what the folder has from that step on. The first image, text or
+    tensor begins a new event file that only its owner can read, and later scalars go there too.
+
+    Args:
+        dir: A local folder, which is never cleared. None is `tensorboard/` in the run folder. If
+            several ranks write, each gets a subfolder: `rank0/`, `rank1/` and so on.
+        prefix: Text before each event file's name.
+        suffix: Text after each event file's name.
+        flush_seconds: How long events may stay in memory. None is 2, or 120 with `split_files`.
+        split_files: Begin a new file after each flush, as for a folder that is being uploaded.
+        **options: The options of `Writer`.
+
+    Raises:
+        vitals.Error: An argument is invalid.
+
+    Example:
+        ```python
+        run = vitals.watch(model, optimizer, writers=[vitals.writers.TensorBoard()])
+        ```
     """
 
     def __init__(
@@ -55,32 +72,49 @@ class TensorBoard(Writer):
         self._suffix = _affix("suffix", suffix)
         self._flush_seconds = _seconds(flush_seconds)
         self._split_files = split_files
-        self._folder: Path | None = None  # while it is open
+        self._folder: Path | None = None  # set while the writer is open
         self._file: Path | None = None
         self._is_private = False  # of the file that the buffer goes to
         self._buffer = bytearray()
         self._flushed_at = 0.0
         self._last_stamp = 0
         self._has_config = False
-        # Other threads touch only these, so that none of them waits for the disk.
+        # Other threads use only the fields below, so that they never wait for the disk.
         self._lock = threading.Lock()
-        self._pending: list[tuple[bytes, bool]] = []  # each with whether it is private
+        self._pending: list[tuple[bytes, bool]] = []  # ready-made events, and whether private
         self._pending_bytes = 0
         self._is_closed = False
         self._has_warned = False
 
     def add_summary(self, summary: Any, step: int) -> None:
-        """Write a ready-made `Summary`, or its bytes, as it is. Any thread may call this."""
+        """Write a ready-made summary unchanged. Any thread may call this.
+
+        `include`, `exclude` and `every` do not apply, and the run folder does not record it.
+
+        Args:
+            summary: A `Summary` of TensorBoard, tensorboardX or torch, or its bytes.
+            step: The step to file it under.
+
+        Raises:
+            vitals.Error: `summary` is not a summary, or `step` is not a whole number from 0.
+        """
         step = whole_number("step", step, 0, 2**63 - 1)
         self._enqueue(Event(step=step, summary=_parsed(Summary, summary)))
 
     def add_event(self, event: Any) -> None:
-        """Write a ready-made `Event`, or its bytes, as it is. Any thread may call this."""
+        """Write a ready-made event unchanged, like `add_summary`. Any thread may call this.
+
+        Args:
+            event: An `Event` of TensorBoard, tensorboardX or torch, or its bytes.
+
+        Raises:
+            vitals.Error: `event` is not an event.
+        """
         self._enqueue(_parsed(Event, event))
 
     def open(self, run: RunInfo) -> None:
         folder = self._dir or run.path / "tensorboard"
-        # The run's own folder is the store's to make, or it would take it for another run's.
+        # Leave the run folder for the store to create, which takes an existing one for another run.
         folder.mkdir(parents=self._dir is not None, exist_ok=True)
         if run.world_size > 1 and (self.ranks is None or len(self.ranks) > 1):
             folder /= f"rank{run.rank}"
@@ -93,7 +127,7 @@ class TensorBoard(Writer):
         self._flushed_at = monotonic()
         self._is_private = False
         if run.is_resumed or run.first_step:
-            # TensorBoard takes the first of these in a folder for the beginning, not a restart.
+            # Twice: TensorBoard treats a folder's first START as the beginning, not a restart.
             self._buffer += 2 * framed(events.purge(run.first_step, now()))
         if run.config:
             self._buffer += framed(events.session_start(run.config, now()))
@@ -142,7 +176,7 @@ class TensorBoard(Writer):
 
     def _add(self, event: bytes, is_private: bool = False) -> None:
         self._buffer_event(event, is_private)
-        self.idle()  # which a writer that is kept busy would not get
+        self.idle()  # the pool does not call it while there is a backlog
 
     def _buffer_event(self, event: bytes, is_private: bool) -> None:
         # TensorBoard never returns to an earlier file, so later scalars go to the private one too.
@@ -161,7 +195,7 @@ class TensorBoard(Writer):
                 self._pending.append((data, events.may_hold_training_data(event)))
                 self._pending_bytes += len(data)
                 return
-            # On a rank that does not write, it is never opened, and nothing is amiss.
+            # On a rank that does not write, the writer is never opened, which is no fault.
             should_warn = not self._has_warned and (self._is_closed or self._folder is not None)
             self._has_warned |= should_warn
         if should_warn:
@@ -210,7 +244,7 @@ def _affix(argument: str, text: Any) -> str:
 
 
 def _parsed(kind: Any, given: Any) -> Any:
-    """Each library has its own classes for the same bytes. Fields that ours lack are kept."""
+    """Convert any library's version of a message to `kind`, keeping unknown fields."""
     name = kind.DESCRIPTOR.name
     if getattr(getattr(type(given), "DESCRIPTOR", None), "name", None) == name:
         given = given.SerializeToString()

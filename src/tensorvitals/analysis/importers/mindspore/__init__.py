@@ -1,1 +1,1 @@
-"""MindSpore's dumps: tensors, their statistics and the graph. MindSpore itself is not needed."""
+"""Reads MindSpore's dumps (tensors, statistics and graph) without MindSpore itself."""

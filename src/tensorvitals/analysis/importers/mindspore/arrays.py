@@ -28,12 +28,14 @@ _CHUNK = 128 * BLOCK_BYTES  # values or bytes taken at a time, which bounds the 
 
 
 class ArraySpec(NamedTuple):
+    """An array's dtype and shape."""
+
     dtype: str
     shape: tuple[int, ...]
 
 
 def read_npy_spec(path: Path) -> ArraySpec | None:
-    """Read the header alone. What is wrong with a file is told when its values are asked for."""
+    """Read only the header. Return None if that fails; `read_npy` reports the reason."""
     try:
         with path.open("rb", buffering=0) as file:
             shape, _, dtype = _header(path, file)
@@ -88,18 +90,18 @@ def _header(path: Path, file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype
         is_first_version = npy.read_magic(file) == (1, 0)
         read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
         start = file.tell()
-        # NumPy makes room for a header before it looks at the length.
+        # NumPy allocates the header before it checks the length.
         read_limits.ARRAY_HEADER.check(
             int.from_bytes(file.read(2 if is_first_version else 4), "little")
         )
         file.seek(start)
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of headers that NumPy must tidy first
+            warnings.simplefilter("ignore")  # about headers in an old format
             return read(file)
     except (RecursionError, MemoryError):  # either may come from Python's parser
         raise ReadError(f"{path} is damaged: its header is nested too deeply.") from None
     except (ValueError, TypeError, SyntaxError, TokenError) as error:
-        raise ReadError(f"{path} is damaged, or is no .npy file: {error}.") from None
+        raise ReadError(f"{path} is damaged, or is not a .npy file: {error}.") from None
 
 
 def _read_values(path: Path, file: BinaryIO, spec: ArraySpec, width: int) -> bytearray:

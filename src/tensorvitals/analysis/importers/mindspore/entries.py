@@ -26,6 +26,8 @@ _UNKNOWN = "not named as a dumped tensor is, nor listed in mapping.csv"
 
 @dataclass(eq=False)
 class DumpEntry:
+    """One dumped tensor: an array file, or a row of statistic.csv."""
+
     name: str
     op: str  # or "parameter", "constant" or "input"
     signal: str
@@ -67,7 +69,7 @@ class DumpEntry:
         )
 
     def with_dtype_and_shape(self, tensor: SavedTensor) -> SavedTensor:
-        """Add what only the file's header tells."""
+        """Fill in the dtype and shape from the file's header, if its name did not give them."""
         if self.shape is None and self.file and (spec := arrays.read_npy_spec(self.file)):
             return dataclasses.replace(tensor, dtype=self.dtype or spec.dtype, shape=spec.shape)
         return tensor
@@ -82,7 +84,7 @@ class DumpEntry:
 def entries_of(
     iteration: layout.GraphIteration, program: Program, remark: Callable[[str, str], None]
 ) -> list[DumpEntry]:
-    """Return them in the order of execution."""
+    """Return an iteration's tensors in execution order. `remark` gets what is left out, and why."""
     try:
         is_table = iteration.path.is_file()
         entries = [] if is_table else list(_files(iteration.path, remark))
@@ -105,7 +107,7 @@ def entries_of(
     is_known = all(e.name in places or e.op in ("parameter", "constant") for e in entries)
     if is_known and len({entry.series for entry in entries}) == len(entries):
         return by_program
-    # Only the clock orders the turns of a loop.
+    # Only timestamps can order unknown ops, and the repetitions of an op in a loop.
     return sorted(by_program, key=lambda entry: entry.time)
 
 
@@ -122,7 +124,7 @@ def _files(folder: Path, remark: Callable[[str, str], None]) -> Iterator[DumpEnt
         elif found := layout.BIN.fullmatch(name):
             shape = tuple(map(int, found["shape"].split("_")[1:]))
             if shape == (0,) and file.stat().st_size:
-                shape = ()  # as a scalar's is written
+                shape = ()  # a scalar's shape is written as 0
             place = found["io"], int(found["slot"])
             yield DumpEntry(found["name"], "", *place, 0, found["dtype"].lower(), shape, file)
         elif layout.RAW.fullmatch(name):
@@ -142,7 +144,7 @@ def _long_names(path: Path) -> dict[str, str]:
 def _identify(entry: DumpEntry, program: Program, iteration: layout.GraphIteration) -> None:
     entry.name = program.full_name(entry.name)
     known = program.ops.get(entry.name)
-    if not entry.op:  # the oldest names have no type
+    if not entry.op:  # the oldest file names have no op type
         entry.op = op_in(entry.name) if _number(entry.name) >= 0 else "Parameter"
     if iteration.step is None or (entry.op == "Parameter" and _CONSTANT.fullmatch(entry.name)):
         entry.op = "constant"

@@ -11,7 +11,7 @@ _NAME = re.compile(r"(?:#\s*(?:fullname.with.scope:\s*)?|:\s*)\(([^<>()]*-op\d+)
 _FRAME = re.compile(r"# In file (.+?)(?::(\d+)(?:[~, ][\d~, ]*)?|\((\d+)\))/(.*?)/?")
 _REFERENCE = re.compile(r"%(?:para\d+_[^\s,()]+|\d+)")
 _LIBRARY = re.compile(r"(site|dist)-packages[/\\]|(^|[/\\])mindspore[/\\](nn|ops|common|train)\b")
-# These run no kernel. Each hands on so many of its first operands.
+# These ops run no kernel. Each forwards this many leading operands; None means all.
 _PASS_THROUGH = {
     **dict.fromkeys(("Load", "Depend", "TupleGetItem", "tuple_getitem"), 1),
     **dict.fromkeys(("MakeTuple", "make_tuple")),
@@ -21,13 +21,17 @@ _PASS_THROUGH = {
 
 @dataclass
 class IrOp:
+    """An op, parameter or input of a MindSpore graph."""
+
     name: str
     op: str
     inputs: list["IrOp"] = field(default_factory=list)
-    frames: list[tuple[str, str]] = field(default_factory=list)  # "file:line" and code, inward
+    frames: list[tuple[str, str]] = field(
+        default_factory=list
+    )  # ("file:line", code), outermost first
 
     def user_frame(self) -> tuple[str, str] | None:
-        """Return the innermost that is in no library, or else the innermost."""
+        """Return the innermost frame outside any library, or else the innermost frame."""
         own = [frame for frame in self.frames if not _LIBRARY.search(frame[0])]
         return (own or self.frames)[-1] if self.frames else None
 
@@ -45,7 +49,7 @@ def parse(text: str) -> list[IrOp]:
         elif found := _CALL.match(line):
             operands = _operands(found[3])[: _PASS_THROUGH.get(found[2])]
             names = _REFERENCE.findall(",".join(operands))
-            # A tuple of tuples can double them with each line.
+            # Tuples of tuples can double the number of edges with each line.
             read_limits.EDGES.check(
                 edges := edges + sum(len(values.get(name, [])) for name in names)
             )

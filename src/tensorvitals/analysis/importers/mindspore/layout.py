@@ -1,4 +1,4 @@
-"""Tells a dump from other folders, and finds its iterations and what its files' names say."""
+"""Recognises a dump's folders and file names, and finds its iterations."""
 
 import os
 import re
@@ -24,21 +24,21 @@ RAW = re.compile(r"[^.]+\..+\.\d+\.\d+\.\d{10,}")
 _RANK = re.compile(r"(?:rank|device)_(\d{1,9})")
 _NUMBER = re.compile(r"\d{1,18}")
 _OLD_ITERATION = re.compile(r"iteration_(\d{1,18})")
-_PEEK_FILES = 50  # files of a folder
+_PEEK_FILES = 50  # how many of a folder's files are checked for a tensor's name
 
 
 class GraphIteration(NamedTuple):
-    """What one graph left in one iteration. Its constants have no step."""
+    """The dump of one graph in one iteration. The folder of its constants has no step."""
 
     path: Path  # a folder, or a file of statistics
     rank: int = 0
     graph: int = 0
     step: int | None = 0
-    rank_folder: Path | None = None  # the rank's folder
+    rank_folder: Path | None = None
 
 
 def find_iterations(path: Path) -> list[GraphIteration]:
-    """Return those of a dump, or of a folder or statistic.csv in one. Anything else has none."""
+    """Return the iterations of a dump, or of a folder or statistic.csv in one. Otherwise none."""
     path = Path(os.path.normpath(path.absolute()))
     if path.is_file():
         if not is_statistics(path):

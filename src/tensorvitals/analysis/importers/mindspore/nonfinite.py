@@ -1,4 +1,4 @@
-"""Finds where NaN or Inf began in each step, as the facts that the `nonfinite` rule judges."""
+"""Finds the origin of NaN or Inf in each step of a dump, as facts for the `nonfinite` rule."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +16,7 @@ _RECEIVES = re.compile(r"All(Reduce|Gather|[Tt]oAll\w*)|ReduceScatter|Broadcast|
 def find_nonfinite_events(
     steps: Iterable[tuple[int, list[DumpEntry]]], ops: Mapping[str, IrOp]
 ) -> Iterator[Fact]:
-    """Yield at most one for a step, and none for a step that only inherits the last one's."""
+    """Yield at most one event per step, and none for values inherited from the previous step."""
     weights_are_nonfinite = False
     is_ongoing = False
     for step, entries in steps:
@@ -47,7 +47,7 @@ def _is_bad(entry: DumpEntry) -> bool:
 def _origin(
     entries: list[DumpEntry], bad: list[DumpEntry], ops: Mapping[str, IrOp]
 ) -> tuple[NonFiniteEvent, bool]:
-    """Return where it began, and whether that is an op whose inputs were all seen to be finite."""
+    """Return the event, and whether its origin is an op whose inputs were all seen to be finite."""
     first = bad[0]
     moments = first.moments
     row = first.statistics_row

@@ -1,4 +1,4 @@
-"""The step trace and the timeline summary that MindSpore's profiler writes."""
+"""Reads the step trace and the timeline summary that MindSpore's profiler writes."""
 
 import csv
 import math
@@ -25,6 +25,8 @@ _HEAD_BYTES = 2**14
 
 @dataclass(frozen=True)
 class TimelineSummary:
+    """The totals of one device's timeline."""
+
     rank: int
     total_seconds: float  # of all ops together
     streams: int
@@ -42,7 +44,7 @@ def files_in(path: Path) -> list[Path]:
         if path.is_file() and (is_named or _has_profiler_fields(read_text(path, _HEAD_BYTES))):
             return [path]
     except (OSError, ReadError):
-        pass  # whoever opens it next says what is wrong
+        pass  # the next reader to open the path reports the problem
     return []
 
 
@@ -81,7 +83,7 @@ def _trace(path: Path, text: str) -> NDArray[np.void]:
     wanted = ("step_num", *_PARTS)
     if header is None or not set(wanted) <= set(names):
         raise ReadError(
-            f"{path} is no step trace with steps in it: it needs the columns {', '.join(wanted)}, "
+            f"{path} is not a step trace with steps: it needs the columns {', '.join(wanted)}, "
             "and numbers under them. Give the file as the profiler wrote it."
         )
     try:
@@ -118,7 +120,7 @@ def _trace(path: Path, text: str) -> NDArray[np.void]:
 
 
 def _parse_integer(path: Path, line: int, name: str, cell: str) -> int:
-    """Every number here is whole, so a mark before three digits stands between thousands."""
+    """Parse a cell of the trace. All are integers, so a mark before three digits groups them."""
     (digits,) = cells.strip_thousands_marks([cell, "0"])[:1]
     value = cells.parse_number(digits)
     if value is None or not 0 <= value < 2**62:
@@ -137,7 +139,7 @@ def _summary(path: Path, text: str, rank: int) -> TimelineSummary:
     for name in ("total_time", *_COUNTS):
         value = cells.parse_number(fields.get(name)) if isinstance(fields, dict) else None
         if value is None or not 0 <= value < 2**62:
-            raise ReadError(f"{path} is no timeline summary: it needs {name}, a number from 0.")
+            raise ReadError(f"{path} is not a timeline summary: it needs {name}, a number from 0.")
         values.append(value)
     milliseconds, streams, ops, executions = values
     return TimelineSummary(rank, milliseconds / 1000, int(streams), int(ops), int(executions))

@@ -1,4 +1,4 @@
-"""What a rank ran: each graph's ops in order, and the full names that its files shorten."""
+"""Reads a graph's ops in execution order, with the full names that the dump's files shorten."""
 
 import re
 from collections import defaultdict
@@ -11,7 +11,7 @@ from tensorvitals.core.errors import ReadError
 
 
 class Program:
-    """One graph. Without its .ir file and its execution order, it knows no op."""
+    """The ops of one graph on one rank. It is empty without an .ir file or an execution order."""
 
     def __init__(self, rank_folder: Path | None, graph: int) -> None:
         described = _described(rank_folder, f"graphs/ms_output_trace_code_graph_{graph}.ir")
@@ -33,7 +33,7 @@ class Program:
                 self._meanings[_flat(short)].add(name)
 
     def full_name(self, written: str) -> str:
-        """A name that fits no op, or several, stays as it was written."""
+        """Return an op's full name. A name that matches no op, or several, is not expanded."""
         name = written.replace("--", "/")
         if name in self.ops:
             return name

@@ -1,4 +1,4 @@
-"""A MindSpore dump behind the interface of a run folder's reader."""
+"""Serves a MindSpore dump with the interface of a run folder's reader."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ from tensorvitals.store.format.layout import NO_LIMIT, Attempt
 from tensorvitals.store.read.reader import Ranks, RowTest, TableSource, TensorTest
 from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
-_ONLY_NONFINITE = "of the built-in rules, only nonfinite judges a MindSpore dump"
+_ONLY_NONFINITE = "of the built-in rules, only nonfinite runs on a MindSpore dump"
 _NO_EDGES = "there is no .ir file, so no edges or source lines, and names may be shortened"
 _ONLY_STATISTICS = "of some tensors, only statistics were dumped"
 _NO_COUNTS = "statistic.csv does not count {}, so the counts given are lower bounds"
@@ -33,7 +33,7 @@ _MEASURED = ("calls", "count", *schemas.COUNTS, *schemas.MOMENTS, "fingerprint")
 
 
 class DumpReader(RunReader):
-    """The dump as it was when it was opened. A folder is listed, and an array measured, once."""
+    """A snapshot of a dump. Each folder is listed, and each array measured, at most once."""
 
     imported_from = "MindSpore"
 
@@ -100,7 +100,7 @@ class DumpReader(RunReader):
             for entry in self._step(step, rank):
                 calls[(step, rank, *entry.series)].append(entry)
         keys = list(calls)
-        if keys and keep is not None:  # asked before any array is read, so by the labels alone
+        if keys and keep is not None:  # filter by the labels alone, before any array is read
             blank = _batch(keys, [(0,) * len(_MEASURED)] * len(keys))
             keys = [keys[row] for row in np.flatnonzero(keep(blank))]
         keys = [key for key in keys if all(entry.moments for entry in calls[key])]
@@ -169,7 +169,7 @@ class DumpReader(RunReader):
         return self._stamps[0][1] if self.path.is_file() else super().disk_bytes()
 
     def _steps_of(self, iteration: GraphIteration) -> Collection[int]:
-        """Constants are dumped once, and hold in each iteration of their graph."""
+        """Return the steps of a folder. Constants are dumped once, and apply to every iteration."""
         if iteration.step is not None:
             return [iteration.step]
         others = (other for other in self._found.dump if other.path.parent == iteration.path.parent)

@@ -1,4 +1,4 @@
-"""Reads statistic.csv, whichever of its columns were asked for."""
+"""Reads statistic.csv, whose columns depend on the dump's settings."""
 
 import csv
 import hashlib
@@ -33,6 +33,8 @@ _SHAPE = re.compile(r"[(\[][\d,\s]*[)\]]|-\d+")  # a spreadsheet takes (3) for -
 
 
 class StatisticsRow(NamedTuple):
+    """The statistics of one tensor."""
+
     op: str
     name: str
     io: str
@@ -87,7 +89,7 @@ def read(path: Path, remark: Callable[[str, str], None]) -> list[StatisticsRow]:
 
 
 def _header(text: str) -> tuple[int, str, list[str]] | None:
-    """Return its line, the delimiter, and the names in lower case without spaces."""
+    """Return the header's line number, delimiter, and names in lower case without spaces."""
     for number, line in enumerate(islice(io.StringIO(text), _TITLE_LINES), start=1):
         for delimiter in ",;\t|":
             names = [_key(name) for name in line.rstrip(f"{delimiter} \n").split(delimiter)]
@@ -111,15 +113,15 @@ def _row(given: dict[str, str], mark: str) -> StatisticsRow:
         if not cells.is_missing(cell := given.get(name)):
             value = _BOOLEANS.get(str(cell).lower(), cells.parse_number(cell, mark))
             if value is None or (name not in _MEASURES and not 0 <= value < 2**62):
-                raise ValueError(f"{cell!r} is no number for the column {name!r}")
+                raise ValueError(f"{cell!r} is not a valid number for the column {name!r}")
             numbers[name] = value
     side = given["io"].lower()
     if side not in ("input", "output") or not numbers.get("slot", math.inf) < 2**31:
-        raise ValueError(f"{given['io']!r} {given['slot']!r} is no input or output with a slot")
+        raise ValueError(f"{given['io']!r} {given['slot']!r} is not an input or output with a slot")
     if not given["opname"]:
         raise ValueError("the op has no name")
     if not _SHAPE.fullmatch(given["shape"]):
-        raise ValueError(f"{given['shape']!r} is no shape, such as (2,3)")
+        raise ValueError(f"{given['shape']!r} is not a shape, such as (2,3)")
     shape = tuple(map(int, re.findall(r"\d+", given["shape"])))
     read_limits.DIMENSIONS.check(len(shape))
     time = cells.parse_number(given.get("timestamp")) or 0
@@ -135,7 +137,7 @@ def _row(given: dict[str, str], mark: str) -> StatisticsRow:
 
 
 def _moments(numbers: dict[str, float], size: int, checksum: str) -> Moments:
-    """What the file does not tell is NaN. A count that it does not tell is the least possible."""
+    """Build the moments. A missing statistic is NaN, and a missing count is its lower bound."""
     given = [numbers[name] for name in _MEASURES if name in numbers]
     size = min(int(numbers.get("count", size)), 2**62)
     above = int(numbers.get("positiveinfcount", numbers.get("maxvalue") == math.inf))
