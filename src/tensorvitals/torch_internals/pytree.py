@@ -18,6 +18,7 @@ from tensorvitals import torch_internals
 # Immutable types that hold no tensor.
 ATOMS = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
 _SEQUENCES = (tuple, list, collections.deque)
+_MAPPINGS = (dict, Mapping)  # `dict` first, since the check of an abstract class is slow
 _MAX_DEPTH = 8  # also ends the walk of a container that holds itself
 
 
@@ -25,7 +26,7 @@ def child_items(value: Any) -> Iterable[tuple[Any, Any]]:
     """Return a container's children, each with its index, key or field name. A leaf has none."""
     if isinstance(value, _SEQUENCES):
         return enumerate(value)
-    if isinstance(value, Mapping):
+    if isinstance(value, _MAPPINGS):
         return value.items()
     if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace):
         return record_fields(value).items()
