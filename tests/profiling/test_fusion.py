@@ -43,7 +43,7 @@ def chain(x):
 
 
 def summary_of(model, x, op_seconds=None, **peaks):
-    graph = ops.trace(model, [(describe_call("", model, (x,), {}), 1)])
+    graph = ops.trace(model, [(describe_call("", model, (x,), {}), 1)], allow_in_process=True)
     times = None
     if op_seconds is not None:
         rows = [
