@@ -212,6 +212,20 @@ def test_unobserved_ops_are_seen_by_no_mode_and_not_by_autograd():
     assert not hidden.requires_grad
 
 
+def test_call_outside_modes_leaves_only_a_subclass_its_dispatch():
+    from torch.testing._internal.two_tensor import TwoTensor
+    from torch.utils.flop_counter import FlopCounterMode
+
+    weight = torch.ones(2, 2, requires_grad=True)
+    pair = TwoTensor(torch.ones(2), torch.zeros(2))
+    with torch.autocast("cpu"), FlopCounterMode(display=False) as counter:
+        product = internals.call_outside_modes(torch.mm, weight, weight)
+        assert (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")) == (True, True)
+    assert (product.dtype, product.requires_grad) == (torch.float32, False)
+    assert counter.get_total_flops() == 0
+    assert internals.call_outside_modes(torch.exp, pair).b.tolist() == [1, 1]
+
+
 def test_the_c_library_has_torchs_stable_functions():
     assert internals.c_library().aoti_torch_get_storage_size
 

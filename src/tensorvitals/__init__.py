@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tensorvitals.analysis.check import check
     from tensorvitals.analysis.diff import diff
     from tensorvitals.analysis.recording import Recording, load
+    from tensorvitals.capture import probes
     from tensorvitals.core.findings import Finding
     from tensorvitals.core.media.histograms import Histogram
     from tensorvitals.core.media.images import Image
@@ -63,6 +64,7 @@ __all__ = [
     "explain",
     "load",
     "monitor",
+    "probes",
     "profiling",
     "replay",
     "rules",
@@ -104,6 +106,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in ("monitor", "profiling", "rules", "samples", "writers"):
         return importlib.import_module(f"{__name__}.{name}")
+    if name == "probes":
+        return importlib.import_module(f"{__name__}.capture.probes")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tensorvitals.stats.device import DeviceReader, PendingTransfer
-from tensorvitals.stats.measure import histogram, measure_all
+from tensorvitals.stats.measure import histogram, measure_all, measure_elements
 from tensorvitals.stats.moments import MomentsBatch
 from tensorvitals.stats.units import unit_sums
 from tensorvitals.stats.updates import UpdateMeter
@@ -89,6 +89,9 @@ class SyncBackend:
 
     summarize_again = summarize
 
+    def measure_elements(self, vector: Tensor) -> Pending[MomentsBatch]:
+        return _ready(measure_elements(vector))
+
     def histogram(self, tensor: Tensor, scale: Number) -> Pending[NDArray[np.int64]]:
         return _ready(histogram(tensor, as_scale(scale)))
 
@@ -154,6 +157,9 @@ class AsyncBackend:
     def clear_summaries(self) -> None:
         """Between calls of the model, a loader may refill a tensor behind torch's back."""
         self._summaries.clear()
+
+    def measure_elements(self, vector: Tensor) -> Pending[MomentsBatch]:
+        return self._device.elements(vector)
 
     def histogram(self, tensor: Tensor, scale: Number) -> Pending[NDArray[np.int64]]:
         return self._device.histogram(tensor, for_ops(scale))

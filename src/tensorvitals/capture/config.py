@@ -9,13 +9,16 @@ from torch.optim import Optimizer
 
 from tensorvitals.capture.hooks.optimizer import check_optimizers
 from tensorvitals.capture.model_index import Layer, ModelIndex, is_deepspeed
+from tensorvitals.capture.probes.listener import check_probes, signals_of
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.settings import as_tuple, check_settings
 from tensorvitals.core.errors import UsageError
 
 
 class WatchConfig:
-    def __init__(self, model: nn.Module, optimizer: Any, **options: Any) -> None:
+    def __init__(
+        self, model: nn.Module, optimizer: Any, probes: Any = None, **options: Any
+    ) -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(
                 f"watch() takes a torch.nn.Module, but got a {type(model).__name__}. "
@@ -25,6 +28,8 @@ class WatchConfig:
         own = [item for item in as_tuple(optimizer) if not _is_deepspeeds(item)]
         self.optimizers = check_optimizers(own)
         self.settings = check_settings(**options)
+        self.probes = check_probes(probes)
+        self.probe_signals = signals_of(self.probes)
         self.model_index = ModelIndex(model, self.settings)
         self.model_index.check_selectors()
 

@@ -120,6 +120,7 @@ class PendingCall:
         self.is_attribution = False  # whether a backward would be for its input's gradient
         self.first_node = next_node_number()
         self.end_node = self.first_node
+        self.on_record: deque[Callable[[str], None]] = deque()  # each gets the mode, once known
         self._recorder = recorder
         self._rows: deque[_HeldRow] = deque()
         self._takes_gradients = False
@@ -174,7 +175,10 @@ class PendingCall:
         self._takes_gradients = mode is TRAIN and is_recorded
         if not is_recorded:
             self._rows.clear()
+            self.on_record.clear()
             return
+        while self.on_record:
+            self.on_record.popleft()(mode)
         while self._rows:  # one at a time, so that an interrupt does not cost them all
             row = self._rows.popleft()
             series = recorder.series(row.name, row.signal, row.slot, mode)

@@ -53,7 +53,10 @@ class StepListener:
         return False
 
     def on_module_call(self, step: Step, layer: Layer, inputs: Any, output: Any) -> None:
-        """A layer chosen by `wants_module` has returned, in a recorded training forward."""
+        """A layer chosen by `wants_module` has returned, in a recorded forward.
+
+        The forward may be training, validation or pending: `ModuleCallStack.mode` says which.
+        """
 
     def on_forward_end(self, step: Step, output: Any) -> None:
         """The training forward has returned. `output` is None if it raised."""

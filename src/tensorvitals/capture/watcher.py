@@ -23,12 +23,14 @@ from tensorvitals.capture.memory.tracker import MemoryTracker
 from tensorvitals.capture.model_facts import ModelFactCollector
 from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.parameters import ParameterRecorder
+from tensorvitals.capture.probes.listener import ProbeListener
 from tensorvitals.capture.protocols import Sink
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.step import Step
 from tensorvitals.capture.step_machine import StepMachine
 from tensorvitals.capture.step_timer import StepTimer
 from tensorvitals.capture.weight_gradients import WeightGradients
+from tensorvitals.core.records import PROBES, Fact
 
 
 class Watcher:
@@ -68,6 +70,8 @@ class Watcher:
     def attach(self, extra_listeners: Sequence[StepListener]) -> None:
         """Order the listeners, and install the hooks: all of them or, after an interrupt, none."""
         config = self.config
+        parameters = config.model_index.parameters
+        probes = [ProbeListener(p, self.recorder, self.calls, parameters) for p in config.probes]
         self.listeners.extend(
             [
                 self._tracker,  # first, so that the others see the model as it is now
@@ -80,6 +84,7 @@ class Watcher:
                 self.detector,  # after the listeners that report NaN to it
                 self.facts,
                 self._memory,
+                *probes,
                 *extra_listeners,
                 self.steps.forward_nodes,
                 _CoverageAndCost(self),
@@ -88,6 +93,9 @@ class Watcher:
         )
         rows = self.recorder.accumulator.rows
         self.recorder.sink.attach(rows, self.calls.position(), config.describe())
+        if probes:
+            signals = {"signals": list(config.probe_signals)}
+            self.recorder.sink.add_fact(Fact(PROBES, self.recorder.sink.step, signals))
         try:
             self._tracker.attach()
             inside_compiled = config.settings.inside_compiled

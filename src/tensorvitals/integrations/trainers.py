@@ -9,9 +9,11 @@ from typing import Any
 
 from torch import nn
 
+from tensorvitals.capture.probes.listener import check_probes, signals_of
 from tensorvitals.capture.settings import check_settings
 from tensorvitals.core.errors import Error, UsageError
 from tensorvitals.core.findings import is_validation
+from tensorvitals.core.records import SIGNALS
 from tensorvitals.core.utils.console import warn
 from tensorvitals.debugging.dumps.options import check_dump
 from tensorvitals.debugging.incidents.options import check_actions, check_incidents
@@ -19,6 +21,7 @@ from tensorvitals.pipeline.system_metrics.sampler import check_system
 from tensorvitals.pipeline.user_log.config import as_config
 from tensorvitals.rules import defaults
 from tensorvitals.rules.engine.runner import check_rules
+from tensorvitals.rules.watchpoints.base import check_watchpoint_signals
 from tensorvitals.session.api import start, watch
 from tensorvitals.session.run import Run
 from tensorvitals.store.write import open_run
@@ -167,11 +170,13 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
     check_settings(**{key: given[key] for key in inspect.signature(check_settings).parameters})
     rules = check_rules(defaults() if given["rules"] is None else given["rules"])
     check_actions(given["on_fault"], True, {rule.kind for rule in rules})
+    probes = check_probes(given["probes"])
+    check_watchpoint_signals(rules, (*SIGNALS, *signals_of(probes)))
     check_incidents(given["incidents"])
     open_run.checked_folder(given["dir"])
     open_run.check_name(given["name"])
     as_config(given["config"])
     check_system(given["system"])
-    options = options | {"dump": check_dump(given["dump"])}
+    options = options | {"dump": check_dump(given["dump"]), "probes": probes}
     options = options | {"writers": check_writers(given["writers"])}
     return options | ({} if given["rules"] is None else {"rules": rules})

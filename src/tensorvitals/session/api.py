@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tensorvitals.core.errors import UsageError
+from tensorvitals.core.records import SIGNALS
 from tensorvitals.core.validation import whole_number
 from tensorvitals.debugging.incidents.options import Action, Incidents, check_incidents
 from tensorvitals.distributed.rendezvous import open_in_job
@@ -16,6 +17,7 @@ from tensorvitals.pipeline.system_metrics.sampler import check_system
 from tensorvitals.pipeline.user_log.config import as_config
 from tensorvitals.rules import Rule, defaults
 from tensorvitals.rules.engine.runner import check_rules
+from tensorvitals.rules.watchpoints.base import check_watchpoint_signals
 from tensorvitals.session import lifecycle
 from tensorvitals.session.run import Run, checked_actions, close_earlier_runs, describe_model
 from tensorvitals.store.write import open_run
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from tensorvitals.capture.config import WatchConfig
+    from tensorvitals.capture.probes import Probe
     from tensorvitals.session.run import Dumps, Optimizers, Selectors
 
 
@@ -93,6 +96,7 @@ def watch(
     exclude: Selectors = None,
     signals: str | Iterable[str] | None = None,
     attributes: str | Iterable[str] = (),
+    probes: Probe | Iterable[Probe] | None = None,
     every: int = 1,
     batch_dim: int = 0,
     on_fault: Action | Mapping[str, Action] = "warn",
@@ -118,6 +122,8 @@ def watch(
             "weight_grad", "update", "buffer" and "input_grad". The default is all but the last.
             Listing "input" records it for every layer, and not only for the model.
         attributes: Tensors that modules keep as attributes, such as "v" or "lif*.v".
+        probes: Instances of `probes.Probe`, which record derived signals such as the load on each
+            expert. They replace `probes.defaults()`.
         every: Record one step in this many. The loss is still checked at every step.
         batch_dim: The dimension of the inputs that indexes samples.
         on_fault: What to do before a NaN or Inf reaches the weights: "warn", "raise", "skip", or a
@@ -155,10 +161,11 @@ def watch(
     options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
     options |= {"inside_compiled": inside_compiled, "defer": defer}
     watch_config = WatchConfig(
-        model, optimizer, attributes=attributes, batch_dim=batch_dim, **options
+        model, optimizer, probes, attributes=attributes, batch_dim=batch_dim, **options
     )
     rules = start_options.pop("rules", None)
     rules = check_rules(defaults() if rules is None else rules)
+    check_watchpoint_signals(rules, (*SIGNALS, *watch_config.probe_signals))
     actions = checked_actions(on_fault, watch_config, {rule.kind for rule in rules})
     limits = check_incidents(incidents)
     chosen = check_dump_of(watch_config, dump)

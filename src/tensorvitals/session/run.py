@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import ReadError, UsageError
 from tensorvitals.core.findings import Finding, ranked
+from tensorvitals.core.records import SIGNALS
 from tensorvitals.core.replay_flag import is_replaying, shared_with_replays
 from tensorvitals.core.utils.console import info, warn
 from tensorvitals.core.validation import whole_number
@@ -22,6 +23,7 @@ from tensorvitals.debugging.incidents.options import (
     check_incidents,
 )
 from tensorvitals.pipeline.user_log.entries import as_ids
+from tensorvitals.rules.watchpoints.base import check_watchpoint_signals
 from tensorvitals.session import lifecycle
 from tensorvitals.store.write import job_identity
 
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 
     from tensorvitals.analysis.selection import StepChoice
     from tensorvitals.capture.config import WatchConfig
+    from tensorvitals.capture.probes import Probe
     from tensorvitals.capture.recorder import Recorder
     from tensorvitals.capture.watcher import Watcher
     from tensorvitals.debugging.dumps.options import Dump
@@ -80,6 +83,7 @@ class Run:
         exclude: Selectors = None,
         signals: str | Iterable[str] | None = None,
         attributes: str | Iterable[str] = (),
+        probes: Probe | Iterable[Probe] | None = None,
         every: int = 1,
         batch_dim: int = 0,
         on_fault: Action | Mapping[str, Action] = "warn",
@@ -106,8 +110,9 @@ class Run:
         options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
         options |= {"inside_compiled": inside_compiled, "defer": defer}
         watch_config = WatchConfig(
-            model, optimizer, attributes=attributes, batch_dim=batch_dim, **options
+            model, optimizer, probes, attributes=attributes, batch_dim=batch_dim, **options
         )
+        check_watchpoint_signals(self._dispatcher.rules, (*SIGNALS, *watch_config.probe_signals))
         actions = checked_actions(on_fault, watch_config, self._dispatcher.rule_kinds)
         limits = check_incidents(incidents)
         chosen = check_dump_of(watch_config, dump)

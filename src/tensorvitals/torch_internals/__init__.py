@@ -191,6 +191,22 @@ class unobserved:
                 frame.f_locals["self"].__exit__()
 
 
+def call_outside_modes(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function without autograd, autocast, and torch's dispatch and function modes.
+
+    Unlike `unobserved`, this leaves subclasses their dispatch, so ops on a DTensor still work.
+    """
+    had_grad = torch.is_grad_enabled()
+    has_modes = _C._len_torch_dispatch_stack()
+    modes = _python_dispatch._disable_current_modes() if has_modes else contextlib.nullcontext()
+    try:
+        _C._set_grad_enabled(False)
+        with _C.DisableTorchFunction(), _C._DisableAutocast(), modes:
+            return function(*args)
+    finally:
+        _C._set_grad_enabled(had_grad)
+
+
 @functools.cache
 def c_library() -> ctypes.CDLL:
     """Return the handle through which torch's stable C functions are found."""

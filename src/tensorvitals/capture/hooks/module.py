@@ -33,6 +33,10 @@ from tensorvitals.torch_internals import silences_hook_errors
 from tensorvitals.torch_internals.dynamo import never_compiled
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
+_RECORDED = (TRAIN, EVAL, PENDING)
+# Stands for the keyword arguments of a call in a compiled graph, where only flat tensors are known.
+_IN_GRAPH: dict[str, Any] = {}
+
 
 class HookContext(Protocol):
     """The parts of `Watcher` that module hooks use."""
@@ -145,7 +149,7 @@ class ModuleHook:
                 self._leave(module, output, calls.mode)
                 if output is None:  # as when it has raised
                     self._context.listeners.on_no_output()
-                elif self._emit_call is not None and calls.mode is TRAIN:
+                elif self._emit_call and calls.mode in _RECORDED and kwargs is not _IN_GRAPH:
                     self._emit_call(self._context.steps.step, self.layer, (args, kwargs), output)
             recorder.seconds += perf_counter() - started
         except BaseException as error:
@@ -175,14 +179,14 @@ class ModuleHook:
         self._recorder.run_guarded(self._summarize_inputs)  # the compiler reuses their memory
 
     def leave_in_graph(self, outputs: list[Tensor]) -> None:
-        self.after(self.layer.module, (), {}, outputs)
+        self.after(self.layer.module, (), _IN_GRAPH, outputs)
 
     def gradient_in_graph(self, slot: int, gradient: Tensor) -> None:
         if self._context.steps.step.recorded:
             self._gradient("output_grad", slot).record(gradient)
 
     def _summarize_inputs(self) -> None:
-        if self._calls.mode in (TRAIN, EVAL, PENDING):
+        if self._calls.mode in _RECORDED:
             summarize_inputs(self._calls.stack[-1], self._recorder.backend.summarize)
 
     def _enter(self, module: nn.Module, inputs: Any, outermost: bool) -> None:

@@ -1,0 +1,167 @@
+"""Checks the `probes` argument, and runs each probe as a listener of the step machine."""
+
+import functools
+import traceback
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from tensorvitals import torch_internals
+from tensorvitals.capture.backends import Number
+from tensorvitals.capture.guard import reraise_if_users
+from tensorvitals.capture.hooks.call_stack import IGNORE, TRAIN, ModuleCallStack
+from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.listener import StepListener
+from tensorvitals.capture.model_index import Layer, TensorRefs
+from tensorvitals.capture.probes import defaults
+from tensorvitals.capture.probes.base import Measurement, Probe, ProbeStep
+from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.settings import as_tuple
+from tensorvitals.capture.step import Step
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.records import SIGNALS
+from tensorvitals.core.selectors import is_probe_signal_name
+from tensorvitals.core.utils.console import warn
+
+_NOTHING_RECORDED = "its probe has recorded nothing"
+
+
+def check_probes(probes: Any) -> list[Probe]:
+    """Return the `probes` argument as a list. None gives the built-in probes."""
+    listed = defaults() if probes is None else list(as_tuple(probes))
+    for probe in listed:
+        if not isinstance(probe, Probe):
+            raise UsageError(f"probes takes instances of vitals.probes.Probe, not {probe!r}.")
+        if not (signals := signals_of([probe])):
+            raise UsageError(f'{type(probe).__name__} must set `signal`, such as "expert_load".')
+        for signal in signals:
+            if not is_probe_signal_name(signal):
+                raise UsageError(
+                    f"{type(probe).__name__} cannot name its signal {signal!r}. Use lower-case "
+                    "letters, digits and underscores, and a name that could not be a typo for a "
+                    f"built-in signal: {', '.join(SIGNALS)}."
+                )
+    signals = signals_of(listed)
+    if repeated := [signal for signal in signals if signals.count(signal) > 1]:
+        raise UsageError(f"The probes name the signal {repeated[0]!r} more than once.")
+    return listed
+
+
+def signals_of(probes: Iterable[Probe]) -> tuple[str, ...]:
+    return tuple(signal for probe in probes for signal in as_tuple(getattr(probe, "signal", None)))
+
+
+class ProbeListener(StepListener):
+    """Calls one probe in recorded steps, and merges what it records into the step's rows.
+
+    The rows bypass the NaN detector, the histograms and the dumps. A probe that raises is
+    switched off.
+    """
+
+    def __init__(
+        self, probe: Probe, recorder: Recorder, calls: ModuleCallStack, parameters: TensorRefs
+    ) -> None:
+        self._probe = probe
+        self._signals = signals_of([probe])
+        self._recorder = recorder
+        self._calls = calls
+        self._parameters = parameters
+        self._series: dict[tuple[str, str, int, int, str], list[int]] = {}
+        self._is_updating = False  # False in a step that a GradScaler skips
+        self._is_off = False
+        self._set_gap(_NOTHING_RECORDED)
+
+    def wants_module(self, layer: Layer) -> bool:
+        is_candidate = layer.selected and self._overrides("on_forward")
+        return is_candidate and bool(self._call(self._probe.wants, layer.name, layer.module))
+
+    def on_module_call(self, step: Step, layer: Layer, inputs: Any, output: Any) -> None:
+        calls = self._calls
+        mode = calls.mode
+        args, kwargs = inputs
+        measured: list[Measurement] = []
+        probe_step = self._new_step(measured, kwargs)
+        try:
+            calls.mode = IGNORE  # so that a module which the probe calls is not recorded again
+            self._call(self._probe.on_forward, probe_step, layer.name, layer.module, args, output)
+        finally:
+            calls.mode = mode
+        if calls.pending is None:
+            self._record(measured, mode)
+        else:
+            calls.pending.on_record.append(functools.partial(self._record, measured))
+
+    def before_update(self, step: Step, optimizer: OptimizerHook) -> None:
+        self._is_updating = True
+
+    def on_gradients_ready(
+        self, step: Step, optimizer: OptimizerHook | None, is_last: bool
+    ) -> None:
+        if optimizer and step.recorded and self._is_updating and self._overrides("before_update"):
+            measured: list[Measurement] = []
+            probe_step = self._new_step(measured, {}, optimizer.gradient_scale())
+            self._call(self._probe.before_update, probe_step, optimizer.optimizer)
+            self._record(measured, TRAIN)
+
+    def after_update(self, step: Step, optimizer: OptimizerHook, was_skipped: Number) -> None:
+        # Whether a fused optimizer did nothing is known only once it has been read from the device.
+        if step.recorded and was_skipped != 1.0 and self._overrides("after_update"):
+            measured: list[Measurement] = []
+            self._call(self._probe.after_update, self._new_step(measured, {}), optimizer.optimizer)
+            self._record(measured, TRAIN, was_skipped)
+
+    def on_update_end(self, step: Step, optimizer: OptimizerHook) -> None:
+        self._is_updating = False
+
+    def _overrides(self, event: str) -> bool:
+        return getattr(type(self._probe), event) is not getattr(Probe, event)
+
+    def _new_step(
+        self, measured: list[Measurement], kwargs: dict[str, Any], grad_scale: Tensor | float = 1.0
+    ) -> ProbeStep:
+        backend = self._recorder.backend
+        return ProbeStep(self._signals, backend, measured, self._parameters, kwargs, grad_scale)
+
+    def _call(self, method: Callable[..., Any], *args: Any) -> Any:
+        if self._is_off:
+            return None
+        try:
+            return torch_internals.call_outside_modes(method, *args)
+        except Exception as error:
+            torch_internals.unobserved.restore_after(error)
+            reraise_if_users(error)
+            self._switch_off(error)
+            return None
+
+    def _switch_off(self, error: Exception) -> None:
+        self._is_off = True
+        frames = traceback.extract_tb(error.__traceback__)
+        frame = frames[min(2, len(frames) - 1)]  # the probe's own method
+        reason = (
+            f"the probe {type(self._probe).__name__} raised {type(error).__name__}: {error} (at "
+            f"{Path(frame.filename).name}:{frame.lineno}) in step {self._recorder.sink.step}"
+        )
+        self._set_gap(reason)
+        warn(f"{reason}, and is switched off. Training and the rest of the recording continue.")
+
+    def _set_gap(self, reason: str) -> None:
+        self._recorder.gap_reasons.update((("", signal), reason) for signal in self._signals)
+
+    def _record(self, measured: list[Measurement], mode: str, was_skipped: Number = 0.0) -> None:
+        if measured:
+            self._recorder.after_sync(self._merge, measured, mode, was_skipped)
+
+    def _merge(self, measured: list[Measurement], mode: str, was_skipped: Number) -> None:
+        if float(was_skipped):
+            return
+        recorder = self._recorder
+        for name, signal, first_slot, slots, read in measured:
+            key = name, signal, first_slot, slots, mode
+            if key not in self._series:
+                chosen = range(first_slot, first_slot + slots)
+                self._series[key] = [recorder.series(name, signal, slot, mode) for slot in chosen]
+                if recorder.gap_reasons.get(("", signal)) == _NOTHING_RECORDED:
+                    del recorder.gap_reasons["", signal]
+            recorder.merge(self._series[key], read())
