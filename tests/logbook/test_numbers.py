@@ -63,7 +63,7 @@ ring["again"] = ring
         ([[1], [1, 2]], "one array"),
         (torch.zeros(2, dtype=torch.complex64), "real numbers"),
         (torch.zeros((), device="meta"), "meta"),
-        (ring, "in a ring"),
+        (ring, "in a cycle"),
         (vitals.Average(torch.zeros(3), over=5), "one number"),
         (vitals.Average(1.0, over="week"), "over='week'"),
         (vitals.Histogram([1, 2], bins=[2, 1]), "edges"),

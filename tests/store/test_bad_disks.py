@@ -53,7 +53,7 @@ def test_training_goes_on_bit_identically_with_one_warning(outcomes, launcher, c
     outcome = outcomes(launcher, cases)[case]
     assert outcome["changed"] == []
     assert len(outcome["warnings"]) == 1, outcome["warnings"]
-    assert "Training goes on" in outcome["warnings"][0]
+    assert "Training continues" in outcome["warnings"][0]
     assert outcome["findings"] == NAN
     if "recovers" in case:
         assert (outcome["stats"], outcome["metrics"]) == (STEPS, STEPS)

@@ -72,7 +72,7 @@ def test_eight_processes_start_at_once_with_a_reader_alongside(tmp_path, how, ca
             read_alongside(tmp_path)
         assert [writer.returncode for writer in writers] == [0] * 8
         homes = {n: home for n, w in enumerate(writers) if (home := w.stdout.read().strip())}
-    assert "Training goes on" not in capfd.readouterr().err
+    assert "Training continues" not in capfd.readouterr().err
     assert {path.name for path in tmp_path.iterdir()} == set(homes.values())
     assert len(set(homes.values())) == 8 or how == "resumed"
     for number, home in homes.items():

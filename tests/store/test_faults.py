@@ -45,7 +45,7 @@ def the_one_warning(recwarn):
     assert len(recwarn) == 1, [str(caught.message) for caught in recwarn]
     warning = recwarn[0]
     assert warning.category is VitalsWarning
-    assert "Training goes on" in str(warning.message)
+    assert "Training continues" in str(warning.message)
     return str(warning.message)
 
 

@@ -1,4 +1,4 @@
-"""A store for examples with any fields: Parquet files in a folder, with atomic commits."""
+"""A dataset format for examples with any fields: a folder of Parquet files, with atomic commits."""
 
 from tensorvitals.samples.reading import Samples, load
 from tensorvitals.samples.retention import Worst

@@ -28,6 +28,8 @@ Column = NDArray[Any]
 
 
 class Batch:
+    """Columns of equal length with their schema. The values are copies of the user's."""
+
     def __init__(self, columns: dict[str, Column], schema: Schema) -> None:
         self._columns = columns
         self.schema = schema
@@ -70,7 +72,7 @@ class Batch:
 
     @property
     def sizes(self) -> NDArray[np.int64]:
-        """About how many bytes each row takes."""
+        """The approximate size of each row in bytes."""
         if self._sizes is None:
             sizes = np.zeros(len(self), np.int64)
             for column in self._columns.values():
@@ -103,10 +105,12 @@ class Batch:
         return Batch(self._columns | more._columns, self.schema | more.schema)
 
     def fitted(self, schema: Schema, first_row: int = 0) -> "Batch":
+        """Return the rows converted to `schema`. Errors count rows from `first_row`."""
         return self if schema == self.schema else Batch.of(self._columns, schema, first_row)
 
 
 def objects(items: Iterable[Any]) -> Column:
+    """Return a one-dimensional object array, even if the items are arrays themselves."""
     return np.fromiter(items, object)
 
 
@@ -115,6 +119,7 @@ def as_objects(column: Column) -> Column:
 
 
 def join(columns: Sequence[Column]) -> Column:
+    """Concatenate columns, as objects if their shapes or representations differ."""
     if len({(column.dtype == object, column.shape[1:]) for column in columns}) > 1:
         columns = [as_objects(column) for column in columns]
     return np.concatenate(columns)
@@ -140,7 +145,7 @@ def _check_names(columns: Mapping[str, Any], schema: Schema, row: int) -> None:
 
 
 @contextlib.contextmanager
-def _naming(row: int, name: str) -> Iterator[None]:
+def _naming_row_and_field(row: int, name: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
@@ -149,16 +154,16 @@ def _naming(row: int, name: str) -> Iterator[None]:
 
 
 def _column(name: str, given: Any, kind: Type | None, first_row: int) -> tuple[Column, Type]:
-    # A failure here is met again below, row by row, where it can be named.
+    # A failure here recurs below, row by row, where the error can name the row.
     with interrupts.suppress(ValueError):
-        if whole := _all_at_once(given, kind):
+        if whole := _convert_whole_column(given, kind):
             return whole
-    with _naming(first_row, name):
+    with _naming_row_and_field(first_row, name):
         items = _items(given)
     kind = kind or _inferred(name, items, first_row)
     converted = []
     for row, item in enumerate(items, first_row):
-        with _naming(row, name):
+        with _naming_row_and_field(row, name):
             converted.append(None if item is None else values.convert(item, kind))
     dtype, shape = (kind, ()) if isinstance(kind, str) else kind
     is_numeric = bool(shape) or dtype in NUMBERS
@@ -167,7 +172,7 @@ def _column(name: str, given: Any, kind: Type | None, first_row: int) -> tuple[C
     return objects(v.item() if isinstance(v, np.generic) else v for v in converted), kind
 
 
-def _all_at_once(given: Any, kind: Type | None) -> tuple[Column, Type] | None:
+def _convert_whole_column(given: Any, kind: Type | None) -> tuple[Column, Type] | None:
     if isinstance(kind, str) and kind not in NUMBERS:
         return None
     if values.is_array(given):
@@ -190,11 +195,11 @@ def _items(given: Any) -> list[Any]:
 
 
 def _inferred(name: str, items: list[Any], first_row: int) -> Type:
-    """The first value decides. Where later ones are floats, or of other lengths, it makes room."""
+    """Infer a type from the first value, widened for later floats or other lengths."""
     kinds = []
     for row, item in enumerate(items, first_row):
         if item is not None:
-            with _naming(row, name):
+            with _naming_row_and_field(row, name):
                 kinds.append(values.type_of(item))
     if not kinds:
         raise UsageError(

@@ -1,4 +1,4 @@
-"""Columns to and from Arrow, as raw buffers: `pa.array` and `to_numpy` would import pandas."""
+"""Converts columns to and from Arrow by raw buffers, as `pa.array` and `to_numpy` import pandas."""
 
 import io
 import math
@@ -44,7 +44,7 @@ def _encode_arrays(column: Column, dtype: str, shape: tuple[int, ...], valid: An
 
 
 def _needs_shape(shape: tuple[int, ...]) -> bool:
-    """Whether the number of values leaves an array's shape open."""
+    """Return whether an array's shape cannot be derived from its number of values."""
     return shape.count(-1) + (0 in shape) > 1
 
 
@@ -61,7 +61,7 @@ def _lists(column: Column, dtype: str, valid: Any) -> pa.Array:
 
 
 def _stored(dtype: str) -> np.dtype[Any]:
-    """Few Parquet readers know 16-bit floats. Widening them is exact."""
+    """Return the file's dtype. 16-bit floats, which few readers support, are widened exactly."""
     return np.dtype("float32" if dtype in HALVES else dtype)
 
 
@@ -143,6 +143,7 @@ def encoded_sizes(chunks: pa.ChunkedArray) -> Column:
 
 
 def present_in(column: Column) -> NDArray[np.bool_]:
+    """Return a mask of the values that are not None."""
     if column.dtype != object:
         return np.ones(len(column), bool)
     return np.fromiter((value is not None for value in column), bool, len(column))

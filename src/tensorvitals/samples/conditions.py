@@ -1,4 +1,4 @@
-"""Conditions on a field, answered from a column or, where it can tell, from the manifest."""
+"""Evaluates filters on a field, from its column or, where possible, from the manifest alone."""
 
 import operator
 from typing import Any, NamedTuple
@@ -18,6 +18,8 @@ _OPERATORS = ("==", "!=", *_ORDERS, "in", "not in")
 
 
 class Condition(NamedTuple):
+    """One comparison of `Samples.where`. Only "in" and "not in" have more than one value."""
+
     field: str
     operator: str
     values: tuple[Any, ...]
@@ -39,7 +41,10 @@ class Condition(NamedTuple):
         return cls(field, sign, values)
 
     def mask(self, column: Column) -> NDArray[np.bool_]:
-        """NaN equals NaN and is larger than any number. None is neither larger nor smaller."""
+        """Return which values meet the condition.
+
+        NaN equals NaN and is larger than any number. None is neither larger nor smaller.
+        """
         column = _exactly_comparable(column, self.values)
         present = present_in(column)
         found = np.zeros(len(column), bool)
@@ -64,10 +69,10 @@ class Condition(NamedTuple):
         return found if self.operator in ("==", "in") else ~found
 
     def count_in(self, shard: Shard) -> int | None:
-        """Return how many of a shard's rows meet this, if the manifest tells."""
+        """Return how many of a shard's rows match, or None if the manifest does not say."""
         if self.field in shard.counts:
             values, counts = shard.counts[self.field]
-            if self.operator == "==":  # a category's page asks this of every shard before it
+            if self.operator == "==":  # a fast path, since paging asks every earlier shard
                 return counts[values.index(self.values[0])] if self.values[0] in values else 0
             return int(np.array(counts)[self.mask(objects(values))].sum())
         if self.field in shard.ranges:
@@ -80,7 +85,7 @@ class Condition(NamedTuple):
 
 
 def _exactly_comparable(column: Column, values: tuple[Any, ...]) -> Column:
-    """NumPy would round one side to the other's type, and so disagree with the manifest."""
+    """Convert a column so that NumPy compares without rounding, as the manifest's counts do."""
     if any(isinstance(value, int | float) and 2**53 <= abs(value) < np.inf for value in values):
         return column.astype(object)
     return column.astype(np.float64) if column.dtype == np.float32 else column

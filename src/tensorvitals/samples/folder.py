@@ -1,4 +1,4 @@
-"""A store's folder in the hands of its one writer: the lock, the commit, and tidying up."""
+"""Manages a store's folder for its one writer: locking, committing and cleaning up."""
 
 import io
 import os
@@ -16,7 +16,7 @@ _locks: "weakref.WeakSet[io.FileIO]" = weakref.WeakSet()
 
 
 def _close_locks_in_child() -> None:
-    """Or a DataLoader's worker would keep the store locked after its parent was killed."""
+    """Close inherited locks, or a DataLoader worker would hold them after its parent is killed."""
     for lock in list(_locks):
         lock.close()
 
@@ -26,10 +26,15 @@ if hasattr(os, "register_at_fork"):
 
 
 class FolderError(Error, OSError):
-    """Also an OSError, like any other failure to write."""
+    """The store's folder cannot be written. It is an OSError, like other write failures."""
 
 
 class StoreFolder:
+    """A store's folder, locked against other writers until `close`.
+
+    The first bytes of the manifest (its "head") hold its checksum, and so identify a commit.
+    """
+
     def __init__(self, path: Path) -> None:
         import fcntl
 
@@ -51,7 +56,7 @@ class StoreFolder:
             self._lock.close()
             raise self._taken() from None
         except OSError as error:
-            # a file system without locks: `commit` still looks for another writer's work
+            # The file system has no locks. `commit` still detects another writer's commits.
             interrupts.reraise_interrupt(error)
         self._head = self._read_head()
         self._kept: set[str] = set()
@@ -68,11 +73,12 @@ class StoreFolder:
         return found
 
     def commit(self, store: Manifest) -> None:
+        """Replace the manifest, and then rename and delete shards to match it."""
         if self._read_head() != self._head:
             raise self._taken()
         data = manifest.encode(store)
         before = self._head, self._kept
-        # Set first: an interrupt just after the rename must not get committed shards tidied away.
+        # Set first: an interrupt just after the rename must not get committed shards deleted.
         self._head = data[: manifest.HEAD_BYTES]
         self._kept = {s.file for s in store.shards}
         try:
@@ -86,22 +92,22 @@ class StoreFolder:
         self.clean_up()
 
     def clean_up(self) -> None:
-        """Leave the shards of the last commit in sight, and no others."""
+        """Unhide the shards of the last commit, and delete all others."""
         if self._read_head() != self._head:
             return
         names = {path.name for path in self.path.iterdir()}
-        unseen = {name[1:].removesuffix(".hidden") for name in names if name.startswith("_")}
-        ours = set(filter(SHARD_NAME.fullmatch, (names - self._kept) | unseen))
-        for name in (ours - self._kept) & names:
+        hidden_shards = {name[1:].removesuffix(".hidden") for name in names if name.startswith("_")}
+        own_files = set(filter(SHARD_NAME.fullmatch, (names - self._kept) | hidden_shards))
+        for name in (own_files - self._kept) & names:
             (self.path / name).replace(hidden(self.path / name))
-        for name in sorted(ours & self._kept):
+        for name in sorted(own_files & self._kept):
             hidden(self.path / name).replace(self.path / name)
-        # Nothing is deleted until the manifest that does without it would outlast a power cut.
+        # Nothing is deleted until the manifest that no longer lists it is safe from a power cut.
         descriptor = os.open(self.path, os.O_RDONLY)
         with interrupts.suppress(OSError):  # not every file system syncs folders
             os.fsync(descriptor)
         os.close(descriptor)
-        for name in ours - self._kept:
+        for name in own_files - self._kept:
             hidden(self.path / name).unlink(missing_ok=True)
 
     def close(self) -> None:
@@ -126,5 +132,5 @@ class StoreFolder:
 
 
 def _is_unused(path: Path) -> bool:
-    ours = (_LOCK, manifest.NAME, manifest.PENDING_NAME)
-    return path.is_dir() and all(entry.name in ours for entry in path.iterdir())
+    own_files = (_LOCK, manifest.NAME, manifest.PENDING_NAME)
+    return path.is_dir() and all(entry.name in own_files for entry in path.iterdir())

@@ -1,4 +1,4 @@
-"""Samples for a DataLoader: with random access, or as a stream."""
+"""Torch datasets over a sample store: one with random access, and one that streams."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -17,12 +17,12 @@ from tensorvitals.samples.reading import Row, Samples
 from tensorvitals.samples.shards import GROUP_BYTES
 
 _THREAD_NAME = "tensorvitals-samples"
-_LEAST_BLOCKS = 1024
-_WINDOW_ROWS = 2**15  # tiny rows take far more room as dicts than the manifest says
+_MIN_BLOCKS = 1024
+_WINDOW_ROWS = 2**15  # tiny rows take far more memory as dicts than the manifest says
 
 
 class Dataset(torch.utils.data.Dataset[Any]):
-    """It shares no file position or thread, so workers may be forked or spawned."""
+    """A map-style dataset. It holds no file position or thread, so workers may fork or spawn."""
 
     def __init__(
         self, samples: Samples, fields: list[str], transform: Callable[[Row], Any] | None
@@ -60,7 +60,10 @@ class Dataset(torch.utils.data.Dataset[Any]):
 
 
 class Stream(torch.utils.data.IterableDataset[Any]):
-    """Shuffles blocks of neighbouring rows, and then the rows of each window of blocks."""
+    """An iterable dataset that reads ahead, and gives each row to one worker of one rank.
+
+    It shuffles blocks of neighbouring rows, and then the rows within each window of blocks.
+    """
 
     def __init__(
         self,
@@ -79,12 +82,15 @@ class Stream(torch.utils.data.IterableDataset[Any]):
             raise UsageError(f'even={even!r} must be None, "drop" or "pad".')
         if not isinstance(buffer_mb, int | float) or not buffer_mb > 0:
             raise UsageError(f"buffer_mb={buffer_mb!r} must be above 0.")
-        self._place: tuple[int, int] | None = None
+        self._rank_and_size: tuple[int, int] | None = None
         if (rank is None) != (world_size is None):
             raise UsageError("Pass both rank and world_size, or neither.")
         if rank is not None:
-            self._place = whole_number("rank", rank, 0), whole_number("world_size", world_size, 1)
-            if self._place[0] >= self._place[1]:
+            self._rank_and_size = (
+                whole_number("rank", rank, 0),
+                whole_number("world_size", world_size, 1),
+            )
+            if self._rank_and_size[0] >= self._rank_and_size[1]:
                 raise UsageError(f"rank={rank} must be below world_size={world_size}.")
         self._dataset = dataset
         self._shuffle = shuffle
@@ -92,21 +98,27 @@ class Stream(torch.utils.data.IterableDataset[Any]):
         self._seed = whole_number("seed", seed, 0, 2**64 - 1)
         self._threads = whole_number("threads", threads, 1)
         self._window = int(np.clip(buffer_mb * 2**20 / row_bytes, 1, _WINDOW_ROWS))
-        sizes = (2 * GROUP_BYTES // row_bytes, len(dataset) // _LEAST_BLOCKS, self._window // 64)
+        sizes = (2 * GROUP_BYTES // row_bytes, len(dataset) // _MIN_BLOCKS, self._window // 64)
         self._block = int(max(1, min(sizes)))
         # In shared memory, so that `set_epoch` reaches persistent workers.
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
 
     def set_epoch(self, epoch: int) -> None:
-        """Call it on every rank before each epoch. The order depends on it and on the seed."""
+        """Select the epoch's order.
+
+        Call this on every rank before each epoch, or the order repeats.
+
+        Args:
+            epoch: The epoch's number. The order depends on it and on the seed.
+        """
         self._epoch.fill_(whole_number("epoch", epoch, 0))
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker is in no process group.
-        return vars(self) | {"_place": self._place or _place_in_group()}
+        return vars(self) | {"_rank_and_size": self._rank_and_size or _rank_in_group()}
 
     def __len__(self) -> int:
-        """The number of rows that this rank gets."""
+        """Return the number of rows that this rank gets."""
         return len(self._span())
 
     def __iter__(self) -> Iterator[Any]:
@@ -126,18 +138,18 @@ class Stream(torch.utils.data.IterableDataset[Any]):
             positions: Column = blocks[owners] * self._block + places - starts[owners]
             return np.sort(positions) if self._shuffle else positions
 
-        mixer = np.random.default_rng([self._seed, epoch, 1 + span.start])
-        return self._rows(map(window, span[:: self._window]), mixer)
+        rng = np.random.default_rng([self._seed, epoch, 1 + span.start])
+        return self._rows(map(window, span[:: self._window]), rng)
 
     def _span(self) -> range:
-        """Return this rank's stretch of the epoch's order."""
-        (rank, ranks) = self._place or _place_in_group() or (0, 1)
+        """Return this rank's range of positions in the epoch's order."""
+        (rank, ranks) = self._rank_and_size or _rank_in_group() or (0, 1)
         count = len(self._dataset)
         if self._even:
             count = count - count % ranks if self._even == "drop" else count + -count % ranks
         return _cut(range(count), rank, ranks)
 
-    def _rows(self, windows: Iterator[Column], mixer: np.random.Generator) -> Iterator[Any]:
+    def _rows(self, windows: Iterator[Column], rng: np.random.Generator) -> Iterator[Any]:
         pool = ThreadPoolExecutor(self._threads, _THREAD_NAME)
         # Several reads to a thread, so that stopping waits for only a short one.
         reads = (
@@ -145,12 +157,12 @@ class Stream(torch.utils.data.IterableDataset[Any]):
             for w in windows
         )
         try:
-            coming = next(reads, None)
-            while coming:
-                rows = [row for read in coming for row in read.result()]
-                coming = next(reads, None)
+            prefetched = next(reads, None)
+            while prefetched:
+                rows = [row for read in prefetched for row in read.result()]
+                prefetched = next(reads, None)
                 if self._shuffle:
-                    mixer.shuffle(rows)
+                    rng.shuffle(rows)
                 rows.reverse()
                 while rows:  # transforms run here, in order, since they may draw random numbers
                     yield self._dataset._finish(rows.pop())
@@ -160,7 +172,7 @@ class Stream(torch.utils.data.IterableDataset[Any]):
             pool.shutdown(wait=not is_own, cancel_futures=True)
 
 
-def _place_in_group() -> tuple[int, int] | None:
+def _rank_in_group() -> tuple[int, int] | None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     return None

@@ -1,4 +1,4 @@
-"""The file that says which shards make up a store. Replacing it is the commit."""
+"""The manifest lists the shards that make up a store. Replacing it commits a change."""
 
 import dataclasses
 import json
@@ -22,19 +22,23 @@ HEAD_BYTES = len('{"crc32":"12345678",')
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
+    """The manifest's entry for one Parquet file."""
+
     file: str
     rows: int
     weight: int  # the bytes that its rows take in memory
     size: int
     data_size: int  # where the checksums and the footer begin
-    crc32: int  # of those
+    crc32: int  # of the bytes from `data_size` on
     counts: dict[str, list[list[Any]]]  # field -> [values, how often each occurs]
     ranges: dict[str, list[int]]  # field -> [least, greatest]
-    state: str = "small"  # and so may be merged; or "full"; or "provisional"
+    state: str = "small"  # "small" (may be merged), "full" or "provisional" (may be replaced)
 
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
+    """One commit of a store. `id` is random, and stays the same across its commits."""
+
     id: str
     schema: Schema
     index: list[str]
@@ -42,7 +46,7 @@ class Manifest:
 
 
 def hidden(path: Path) -> Path:
-    """Return a shard's name just before and after it counts, which other tools pass over."""
+    """Return the name that a shard has while it is not committed, which other tools ignore."""
     return path.with_name(f"_{path.name}.hidden")
 
 

@@ -1,4 +1,4 @@
-"""Which of the rows that a run is given it keeps."""
+"""Decides which of the rows given to `log_samples` are kept."""
 
 import numbers
 from dataclasses import dataclass
@@ -15,9 +15,22 @@ from tensorvitals.samples.schema import NUMBERS, Schema
 
 @dataclass(frozen=True)
 class Worst:
-    """Keeps the `k` rows of each epoch, or step, in which the field `by` is largest, or `lowest`.
+    """A `keep` option for `run.log_samples`: keep the `k` worst rows of each epoch or step.
 
-    NaN is the worst either way. Of equal rows, the earliest are kept.
+    Each rank chooses its own. NaN is always the worst, and of equal rows the earliest are kept.
+    About `2 * k` rows are held in memory.
+
+    Attributes:
+        k: The number of rows to keep.
+        by: The field to rank by, which must hold one number in each row.
+        per: "epoch" or "step". Without `run.end_epoch()`, the whole run is one epoch. A validation
+            pass lies within one step, so "step" keeps the worst of each pass.
+        lowest: Treat the lowest values as the worst, as for a confidence, in place of the largest.
+
+    Example:
+        ```python
+        run.log_samples("val", image=x, loss=losses, keep=vitals.samples.Worst(100))
+        ```
     """
 
     k: int
@@ -36,6 +49,7 @@ class Worst:
 
 
 def checked_keep(keep: object, schema: Schema) -> Worst | float:
+    """Validate `keep`, and return a `Worst` or the fraction of rows to keep."""
     if isinstance(keep, Worst):
         if schema.get(keep.by) not in NUMBERS:
             fitting = [name for name, kind in schema.items() if kind in NUMBERS]
@@ -49,21 +63,21 @@ def checked_keep(keep: object, schema: Schema) -> Worst | float:
     if isinstance(keep, numbers.Real) and not isinstance(keep, bool) and 0 < float(keep) <= 1:
         return float(keep)
     raise UsageError(
-        f"keep takes None for all, a share above 0 and up to 1, or vitals.samples.Worst(k), "
+        f"keep takes None for all, a fraction above 0 and up to 1, or vitals.samples.Worst(k), "
         f"but got {keep!r}."
     )
 
 
 @dataclass(frozen=True, eq=False)
 class TopK:
-    """Rows among which the worst so far are. It never changes, so another thread may read it.
+    """The candidates for the worst `k` rows. It is immutable, so another thread may read it.
 
-    It is cut back only at twice `k` rows, so that a call copies few rows, however large `k` is.
+    It is pruned only at twice `k` rows, so that a call copies few rows, however large `k` is.
     """
 
     worst: Worst
     parts: tuple[Batch, ...] = ()
-    threshold: float | None = None  # what a row must exceed, once there are `k`
+    threshold: float | None = None  # the badness that a row must exceed, once there are `k`
 
     def with_batch(self, batch: Batch) -> "TopK":
         if self.threshold is not None:
@@ -77,7 +91,7 @@ class TopK:
         return TopK(self.worst, (rows,), float(self._badness(rows).min()))
 
     def chosen(self) -> Batch:
-        """Return the worst in the order they came in, and in the schema of the latest."""
+        """Return the worst `k` rows in their order of arrival, with the latest batch's schema."""
         badness = np.concatenate([self._badness(part) for part in self.parts])
         is_chosen = np.zeros(len(badness), bool)
         is_chosen[np.argsort(-badness, kind="stable")[: self.worst.k]] = True

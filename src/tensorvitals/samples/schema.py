@@ -29,6 +29,7 @@ def dtype_of(name: str) -> np.dtype[Any]:
 
 
 def checked(schema: object) -> Schema:
+    """Validate a schema, and return it with every shape as a tuple."""
     if not isinstance(schema, Mapping) or not schema:
         raise UsageError(
             f'A schema maps fields to types, as in {{"label": "int64"}}, not {schema!r}.'
@@ -65,4 +66,5 @@ def checked_fields(fields: str | Iterable[str], schema: Schema) -> list[str]:
 
 
 def listed(fields: str | Iterable[str]) -> list[str]:
+    """Return one field name, or several, as a list."""
     return [fields] if isinstance(fields, str) or not isinstance(fields, Iterable) else list(fields)

@@ -1,4 +1,4 @@
-"""Which rows a view holds, and in what order. It reads no more shards than a question needs."""
+"""Tracks which rows a view holds and in what order, reading as few shards as possible."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -54,6 +54,8 @@ class FilteredShard:
 
 
 class Selection:
+    """The rows of a `Samples` view: filtered shards, and the sorts to apply, the last one first."""
+
     def __init__(self, shards: list[FilteredShard], sorts: Sorts = ()) -> None:
         self.shards = shards
         self._sorts = sorts
@@ -74,6 +76,7 @@ class Selection:
         return self.count_up_to(np.inf)
 
     def count_up_to(self, limit: float) -> int:
+        """Return `min(len(self), limit)`, without counting the shards beyond `limit`."""
         return int(min(limit, self._ends_past(limit)[-1]))
 
     def _ends_past(self, limit: float) -> Column:
@@ -89,6 +92,7 @@ class Selection:
         return self._ends
 
     def order(self) -> Column | None:
+        """Return the permutation that sorts the rows, or None if there is nothing to sort."""
         if self._sorts and self._order is None and len(self):
             keys = [_ranks(self.unsorted(field), descending) for field, descending in self._sorts]
             self._order = np.lexsort(keys)
@@ -98,7 +102,10 @@ class Selection:
         return join([filtered.read([field])[field] for filtered in self.shards if len(filtered)])
 
     def locate(self, positions: Column) -> Iterator[tuple[FilteredShard, Column, Column]]:
-        """Yield each share, the places in it that are asked for, and which positions those are."""
+        """Yield each shard that holds some of `positions`.
+
+        With it come the row numbers within the shard, and their indices in `positions`.
+        """
         if (order := self.order()) is not None:
             positions = order[positions]
         ends = self._ends_past(positions.max() + 1)
@@ -119,7 +126,7 @@ class Selection:
 
 
 def _ranks(column: Column, descending: bool) -> Column:
-    """NaN is the largest, and None comes last either way."""
+    """Return each value's rank for sorting. NaN is the largest, and None always comes last."""
     present = present_in(column)
     known = column[present]
     if known.dtype == object and any(isinstance(value, float) for value in known):

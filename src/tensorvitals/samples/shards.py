@@ -1,7 +1,8 @@
-"""One Parquet file: small row groups, and a checksum for every block.
+"""Writes and reads a shard: one Parquet file with small row groups and block checksums.
 
-Parquet's own checksums leave out page headers and the footer. Ours lie between the last row group
-and the footer, where other readers do not look, and the manifest holds the checksum of the rest.
+Parquet's own checksums leave out page headers and the footer. The block checksums lie between the
+last row group and the footer, where other readers do not look. The manifest holds the checksum of
+the block checksums and the footer.
 """
 
 import contextlib
@@ -28,10 +29,10 @@ from tensorvitals.samples.schema import CATEGORIES, HALVES, INTEGERS, Schema
 
 GROUP_BYTES = 2**17
 _GROUP_ROWS = 4096
-_MOST_GROUPS = 512  # or the footer would take longer to read than a page of rows
+_MAX_GROUPS = 512  # or the footer would take longer to read than a page of rows
 _BLOCK = 4096
-_MOST_CATEGORIES = 1024
-_MOST_CATEGORY_TEXT = 2**15
+_MAX_CATEGORIES = 1024
+_MAX_CATEGORY_TEXT = 2**15
 
 
 def write(folder: Path, store: Manifest, table: pa.Table, start: int, **shard_fields: Any) -> Shard:
@@ -42,7 +43,7 @@ def write(folder: Path, store: Manifest, table: pa.Table, start: int, **shard_fi
         sink,
         table.schema,
         compression="zstd",
-        use_dictionary=_repeating(store.schema) or False,
+        use_dictionary=_dictionary_columns(store.schema) or False,
         write_statistics=store.index or False,
     ) as writer:
         for first, count in _groups(table):
@@ -60,7 +61,7 @@ def write(folder: Path, store: Manifest, table: pa.Table, start: int, **shard_fi
     return Shard(name, len(table), **_summary(table, store), **shard_fields)
 
 
-def _repeating(schema: Schema) -> list[str]:
+def _dictionary_columns(schema: Schema) -> list[str]:
     """Return the Parquet columns that a dictionary may shrink. It adds a third to float32."""
     paths = []
     for name, kind in schema.items():
@@ -73,7 +74,7 @@ def _repeating(schema: Schema) -> list[str]:
 
 def _groups(table: pa.Table) -> Iterator[tuple[int, int]]:
     ends = np.cumsum(sum(map(columns.encoded_sizes, table.columns)))
-    room = max(GROUP_BYTES, int(ends[-1]) // _MOST_GROUPS)
+    room = max(GROUP_BYTES, int(ends[-1]) // _MAX_GROUPS)
     first = 0
     while first < len(table):
         fitting = int(np.searchsorted(ends, room + (ends[first - 1] if first else 0), "right"))
@@ -88,7 +89,7 @@ def _checksums(data: memoryview) -> bytes:
 
 
 def _summary(table: pa.Table, store: Manifest) -> dict[str, Any]:
-    """Return what lets a reader count a shard's rows, or pass it over, without opening it."""
+    """Return the counts and ranges that let a reader count or skip a shard without opening it."""
     counts = {}
     ranges = {}
     for name in store.index:
@@ -96,14 +97,14 @@ def _summary(table: pa.Table, store: Manifest) -> dict[str, Any]:
             found = columns.count_values(columns.decode(table[name], kind))
             if kind in INTEGERS and None not in found:
                 ranges[name] = [min(found), max(found)]
-            is_few = len(found) <= min(_MOST_CATEGORIES, max(32, len(table) // 2))
-            if is_few and sum(len(str(value)) for value in found) <= _MOST_CATEGORY_TEXT:
+            is_few = len(found) <= min(_MAX_CATEGORIES, max(32, len(table) // 2))
+            if is_few and sum(len(str(value)) for value in found) <= _MAX_CATEGORY_TEXT:
                 counts[name] = [list(found), list(found.values())]
     return {"counts": counts, "ranges": ranges}
 
 
 def open_file(path: Path) -> io.FileIO:
-    """A commit may rename the file between any two looks."""
+    """Open a shard under either of its names, since a commit may rename it at any moment."""
     for name in (path, hidden(path)):
         with contextlib.suppress(FileNotFoundError):
             return io.FileIO(name)
@@ -111,6 +112,8 @@ def open_file(path: Path) -> io.FileIO:
 
 
 class Footer(NamedTuple):
+    """A shard's block checksums and Parquet metadata."""
+
     checksums: bytes
     metadata: Any
     starts: Column  # the first row of each group, and the end of the last
@@ -118,11 +121,12 @@ class Footer(NamedTuple):
 
 @functools.lru_cache(maxsize=128)
 def _footer_slot(path: Path, crc32: int) -> list[Footer]:
+    """Return a cache slot for a shard's footer, which the caller fills if it is empty."""
     return []
 
 
 class ShardFile(io.RawIOBase):
-    """Hands Parquet's reader only bytes that match their checksums."""
+    """A file object that gives Parquet's reader only bytes that match their checksums."""
 
     def __init__(self, path: Path, shard: Shard, source: io.FileIO | bytes) -> None:
         self._path = path
@@ -199,14 +203,16 @@ class ShardFile(io.RawIOBase):
 
 
 class ShardReader:
+    """Reads one shard's rows, also after a writer has merged them into another shard."""
+
     def __init__(self, folder: Path, store: Manifest, shard: Shard, start: int) -> None:
         self.shard = shard
         self.schema = store.schema
         self._folder = folder
         self._id = store.id
         self._start = start
-        self._location = shard, 0  # the shard that holds the rows now, and their place in it
-        # Other rows keep their number for good. These can be replaced, so their file is held.
+        self._location = shard, 0  # the shard that holds the rows now, and their offset in it
+        # Provisional rows can be replaced, so their file is held open. Others keep their position.
         self._held: io.FileIO | bytes | None = None
         if shard.state == "provisional":
             self._held = open_file(folder / shard.file)
@@ -218,7 +224,7 @@ class ShardReader:
         return vars(self)
 
     def read(self, fields: list[str], rows: Column | None = None) -> dict[str, Column]:
-        """Return the fields of the given rows, or of all. One that this store lacks is None."""
+        """Return the fields of the given rows, or of all. A field that this store lacks is None."""
         count = self.shard.rows if rows is None else len(rows)
         found = {}
         if own := [name for name in fields if name in self.schema]:
@@ -256,13 +262,14 @@ class ShardReader:
 
 
 def open_store(folder: Path) -> tuple[Manifest, list[ShardReader]]:
+    """Return the manifest and a reader for each shard, retrying if a commit intervenes."""
     store = manifest.read(folder)
     while True:
-        parts = []
+        readers = []
         start = 0
         try:
             for shard in store.shards:
-                parts.append(ShardReader(folder, store, shard, start))
+                readers.append(ShardReader(folder, store, shard, start))
                 start += shard.rows
         except OSError as error:
             interrupts.reraise_interrupt(error)
@@ -271,7 +278,7 @@ def open_store(folder: Path) -> tuple[Manifest, list[ShardReader]]:
             if store == before:
                 raise _missing(folder / shard.file) from None
         else:
-            return store, parts
+            return store, readers
 
 
 def _missing(path: Path) -> ReadError:

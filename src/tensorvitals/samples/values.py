@@ -43,7 +43,7 @@ def numbers(value: Any) -> NDArray[Any]:
 
 
 def _refuse_rounded_integers(given: Any, array: NDArray[Any]) -> None:
-    """NumPy makes floats of a list that mixes them with integers, however large those are."""
+    """Raise if NumPy rounded a large integer when it converted a mixed list to floats."""
     for place in np.argwhere(np.abs(array) >= np.float64(2**53)).tolist():
         item = given
         for position in place:
@@ -95,7 +95,10 @@ def _bounded(data: bytes) -> bytes:
 
 
 def fit(rows: NDArray[Any], kind: Type, *, is_typed: bool) -> NDArray[Any]:
-    """Return rows of numbers in the field's dtype. A list, unlike an array, has none of its own."""
+    """Convert rows of numbers to a field's type.
+
+    `is_typed` says that the values came with a dtype, as an array does and a list does not.
+    """
     name, shape = (kind, ()) if isinstance(kind, str) else kind
     given = rows.shape[1:]
     if len(given) != len(shape) or any(n not in (-1, m) for n, m in zip(shape, given, strict=True)):
@@ -127,7 +130,7 @@ def fit(rows: NDArray[Any], kind: Type, *, is_typed: bool) -> NDArray[Any]:
 
 
 def pictures(value: Any) -> list[Any]:
-    """Return PIL images that are the store's own."""
+    """Return copies of one or more images, as PIL images."""
     import PIL.Image
 
     if isinstance(value, PIL.Image.Image):

@@ -1,4 +1,4 @@
-"""Writing a store."""
+"""Writes a sample store."""
 
 import dataclasses
 import os
@@ -23,10 +23,35 @@ _SHORT_TEXT = 256
 
 
 class Writer:
-    """Writes rows to a folder of Parquet files. Readers see them from the next `commit` on.
+    """Writes rows to a sample store, which is a folder of Parquet files.
 
-    A `with` block commits if it ends cleanly. If it raises, or the process is killed, the store
-    stays as the last commit left it. A call that raises adds none of its rows.
+    Readers see rows from the next `commit` on. A `with` block commits if it ends cleanly. If it
+    raises, or the process is killed, the store stays at its last commit. A store has one writer at
+    a time, and any number of readers. Writing needs Linux or macOS.
+
+    Args:
+        path: The store's folder, which is created if needed.
+        schema: Each field's type: "bool", "int8" to "int64", "uint8" to "uint64", "float32",
+            "float64", "string", "bytes", "image", or `(dtype, shape)` for an array, where -1 is any
+            length and the dtype may also be "float16" or "bfloat16". By default it is inferred from
+            the first call.
+        index: The fields that are counted ahead of time, and offered for grouping. By default these
+            are the numbers, the bools, and the strings that have up to 256 characters in the first
+            call.
+        shard_mb: A file ends at this size in memory, in MiB up to 1,024, or at 65,536 rows. The
+            writer holds about that much.
+        append: Continue after the existing rows. Otherwise a store that has rows is refused.
+
+    Raises:
+        vitals.Error: An argument is invalid, the folder holds something else, or another writer is
+            using it.
+
+    Example:
+        ```python
+        with vitals.samples.Writer("shapes") as writer:
+            writer.add_batch(x=torch.rand(999, 3, 8, 8), label=torch.arange(999) % 3)
+            writer.add(x=torch.rand(3, 8, 8), label=2)
+        ```
     """
 
     def __init__(
@@ -43,10 +68,10 @@ class Writer:
         self.path = Path(path).expanduser().absolute()
         self._shard_bytes = shard_mb * 2**20
         self._index = None if index is None else listed(index)
-        self._waiting: list[Batch] = []
+        self._pending: list[Batch] = []
         self._rows = 0
-        self._waiting_rows = 0
-        self._waiting_bytes = 0
+        self._pending_rows = 0
+        self._pending_bytes = 0
         self._provisional: Batch | Shard | None = None
         self._store = self._with_schema(
             Manifest(os.urandom(8).hex(), {}, [], []), {} if schema is None else checked(schema)
@@ -72,7 +97,7 @@ class Writer:
             raise UsageError(f"{self.path} has the schema {found.schema}, not {self.schema}.")
         if self._index is not None and set(self._index) != set(found.index):
             raise UsageError(f"{self.path} has the index {found.index}, not {self._index}.")
-        # What the last writer left as provisional stays for good.
+        # Rows that the last writer left as provisional become final.
         kept = [
             dataclasses.replace(shard, state="small") if shard.state == "provisional" else shard
             for shard in found.shards
@@ -82,15 +107,34 @@ class Writer:
 
     @property
     def schema(self) -> Schema | None:
-        """Each field's type, or None until the first row has told it."""
+        """Each field's type, or None until it has been inferred from the first rows."""
         return dict(self._store.schema) or None
 
     def add(self, row: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
-        """Add one row."""
+        """Add a copy of one row. Any value may be None.
+
+        Args:
+            row: The values by field name.
+            **fields: More values, by keyword.
+
+        Raises:
+            vitals.Error: A field is missing or unknown, or its type cannot hold the value. The row
+                is not added.
+        """
         self.add_batch({name: [value] for name, value in _merged(row, fields).items()})
 
     def add_batch(self, batch: Mapping[str, Any] | Batch | None = None, /, **fields: Any) -> None:
-        """Add rows, from columns that each hold one value for each row."""
+        """Add copies of several rows.
+
+        Args:
+            batch: A list, array or tensor for each field name, with one value for each row.
+            **fields: More columns, by keyword.
+
+        Raises:
+            vitals.Error: A field is missing or unknown, or its type cannot hold a value. No row is
+                added.
+            OSError: A full shard could not be written. No row is added.
+        """
         self._check_open()
         if not isinstance(batch, Batch):
             batch = Batch.of(_merged(batch, fields), self.schema, self._rows)
@@ -99,23 +143,27 @@ class Writer:
         if len(batch):
             batch = self._conformed(batch)
             self._write_full_shards()  # first, so that a full disk adds none of these rows
-            self._waiting.append(batch)
+            self._pending.append(batch)
             self._rows += len(batch)
-            self._waiting_rows += len(batch)
-            self._waiting_bytes += batch.nbytes
+            self._pending_rows += len(batch)
+            self._pending_bytes += batch.nbytes
 
     def commit(self) -> None:
-        """Make all rows so far part of the store, at once. After an OSError it can be repeated."""
+        """Atomically make all rows added so far part of the store.
+
+        Raises:
+            OSError: The disk is full or failed. The commit can be repeated.
+        """
         self._check_open()
         self._write_full_shards()
-        if self._waiting:
+        if self._pending:
             # Each small shard stays over twice the next, so they are few and seldom rewritten.
-            rows = self._waiting_rows
+            rows = self._pending_rows
             merged = 0
             while merged < len(self._small) and self._small[-1 - merged].rows <= 2 * rows:
                 rows += self._small[-1 - merged].rows
                 merged += 1
-            self._write(self._waiting_rows, merged, "small")
+            self._write(self._pending_rows, merged, "small")
         if isinstance(batch := self._provisional, Batch):
             shard_fields = {"weight": batch.nbytes, "state": "provisional"}
             table = columns.to_table(batch)
@@ -129,21 +177,26 @@ class Writer:
             self._committed = store
 
     def close(self) -> None:
-        """Commit, and free the store for another writer. If the commit fails, it stays open."""
+        """Commit, and release the store for another writer.
+
+        Raises:
+            OSError: The commit failed. The writer stays open.
+        """
         if self._folder.is_open:
             self.commit()
             self._folder.close()
 
     def abandon(self) -> None:
-        """Close without committing: the rows since the last commit are not kept."""
+        """Close without committing, which discards the rows added since the last commit."""
         if self._folder.is_open:
-            self._waiting = []
+            self._pending = []
             self._provisional = None
             with interrupts.suppress(OSError):
                 self._folder.clean_up()
             self._folder.close()
 
     def __enter__(self) -> "Writer":
+        """Return the writer. The block commits if it ends cleanly, and otherwise abandons."""
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
@@ -191,7 +244,7 @@ class Writer:
         return dataclasses.replace(store, schema=schema, index=index)
 
     def _small_shards(self) -> list[Shard]:
-        """Return those after the last full shard."""
+        """Return the mergeable shards after the last full one."""
         count = 0
         written = self._store.shards
         while count < len(written) and written[-1 - count].state == "small":
@@ -199,29 +252,29 @@ class Writer:
         return written[len(written) - count :]
 
     def _write_full_shards(self) -> None:
-        while self._waiting:
+        while self._pending:
             rows = SHARD_ROWS - sum(shard.rows for shard in self._small)
             room = self._shard_bytes - sum(shard.weight for shard in self._small)
-            if self._waiting_rows < rows and self._waiting_bytes < room:
+            if self._pending_rows < rows and self._pending_bytes < room:
                 return
-            self._waiting = [Batch.joined(self._waiting)]
-            ends = np.cumsum(self._waiting[0].sizes[: max(rows, 1)])
+            self._pending = [Batch.joined(self._pending)]
+            ends = np.cumsum(self._pending[0].sizes[: max(rows, 1)])
             self._write(
                 min(int(np.searchsorted(ends, room)) + 1, len(ends)), len(self._small), "full"
             )
 
     def _write(self, count: int, merged: int, state: str) -> None:
-        """Write the first `count` waiting rows, after the rows of the last `merged` shards."""
-        waiting = Batch.joined(self._waiting)
-        batch = waiting.take(slice(count))
-        rest = waiting.take(slice(count, None))
+        """Write the first `count` pending rows, after the rows of the last `merged` shards."""
+        pending = Batch.joined(self._pending)
+        batch = pending.take(slice(count))
+        rest = pending.take(slice(count, None))
         split = len(self._store.shards) - merged
         kept = self._store.shards[:split]
         old = self._store.shards[split:]
         try:
             tables = [self._read_back(shard) for shard in old]
         except (ReadError, FileNotFoundError):
-            # Readers will name the damaged shard. It must not cost the new rows too.
+            # Readers will name the damaged shard. The new rows must not be lost with it.
             kept = kept + [dataclasses.replace(s, state="full") for s in old]
             old = []
             tables = []
@@ -230,8 +283,9 @@ class Writer:
         start = sum(shard.rows for shard in kept)
         shard = shards.write(self.path, self._store, table, start, weight=weight, state=state)
         self._store = dataclasses.replace(self._store, shards=[*kept, shard])
-        self._waiting = [rest] if len(rest) else []
-        self._waiting_rows, self._waiting_bytes = len(rest), self._waiting_bytes - batch.nbytes
+        self._pending = [rest] if len(rest) else []
+        self._pending_rows = len(rest)
+        self._pending_bytes -= batch.nbytes
         self._small = self._small_shards()
 
     def _read_back(self, shard: Shard) -> pa.Table:
@@ -242,7 +296,7 @@ class Writer:
 
 
 class LiveWriter(Writer):
-    """For a run, whose worst samples so far can be read before their epoch has ended."""
+    """A run's writer, which can also commit provisional rows: the worst of an unfinished epoch."""
 
     def set_provisional(self, batch: Batch | None) -> None:
         """Set rows that end the store from the next commit on, until they are replaced."""

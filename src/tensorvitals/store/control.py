@@ -1,4 +1,7 @@
-"""Word left in the run folder for every rank of a running job, which each answers by an event."""
+"""Passes requests from the command line to a running job, as files in the run folder.
+
+Every rank reads each request, and answers it with an event.
+"""
 
 import os
 import time
@@ -13,7 +16,7 @@ KINDS = ("dump", "profile")
 
 
 def request(run: Path, kind: str, payload: Document) -> str:
-    """Return the id that the answers will have."""
+    """Write a request, and return the id that the answers will carry."""
     (folder := run / layout.REQUESTS_FOLDER).mkdir(exist_ok=True)
     name = f"{time.time_ns()}-{os.urandom(4).hex()}.json"
     atomic_io.replace(folder / name, jsonl.encode({"kind": kind, "id": name, "payload": payload}))
@@ -21,7 +24,7 @@ def request(run: Path, kind: str, payload: Document) -> str:
 
 
 class RequestInbox:
-    """Those that were there when the process began were meant for an earlier one."""
+    """Collects new requests. Those found by the first `collect` were for an earlier process."""
 
     def __init__(self) -> None:
         self.waiting: dict[str, deque[Document]] = {kind: deque(maxlen=64) for kind in KINDS}

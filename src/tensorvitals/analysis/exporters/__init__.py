@@ -1,1 +1,1 @@
-"""A recording in the formats of other tools."""
+"""Exports a recording in the formats of other tools."""

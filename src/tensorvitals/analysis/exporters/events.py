@@ -1,4 +1,4 @@
-"""A whole recording as TensorBoard's files."""
+"""Exports a recording as TensorBoard event files."""
 
 import math
 from collections.abc import Iterator
@@ -19,7 +19,10 @@ _BATCH_ROWS = 16_384
 
 
 def write_events(recording: Recording, folder: Path, name: str | None, steps: str | None) -> int:
-    """Return the count of values, media and findings. `name` chooses among the first two."""
+    """Write event files, and return the number of metric values, media and findings written.
+
+    `name` selects among the metrics and media, and does not filter the findings.
+    """
     metrics = tables.metrics(recording, name, steps)
     media = recording.media(name, steps=steps)
     findings = tables.chosen_findings(recording, None, steps)
@@ -54,7 +57,7 @@ def write_events(recording: Recording, folder: Path, name: str | None, steps: st
 
 
 def is_an_export(folder: Path) -> bool:
-    """Whether it holds only what `write_events` makes, so that it can be replaced."""
+    """Return whether `folder` holds only files from `write_events`, and so is safe to replace."""
     files = [path for path in folder.rglob("*") if not path.is_dir()]
     logs = {path for path in files if path.name.startswith(STEM) and path.suffix == _SUFFIX}
     return bool(logs) and all(

@@ -1,4 +1,4 @@
-"""Writes an export so that it appears whole or not at all, and replaces nothing unasked."""
+"""Writes exports atomically, and replaces existing files only when forced."""
 
 import contextlib
 import os
@@ -27,7 +27,7 @@ def write_table(table: pa.Table, format: str, path: Path) -> None:
 
 @contextlib.contextmanager
 def new_file(path: Path, force: bool, private: bool = False) -> Iterator[Path]:
-    """Yield where to write what then becomes `path`, which if `private` only its owner reads."""
+    """Yield a temporary path that then becomes `path`. A `private` file is owner-only."""
     if path.exists() and not path.is_file():
         raise UsageError(f"{path} is not a file. Give a file's name.")
     if path.exists() and not force:
@@ -50,6 +50,10 @@ def new_file(path: Path, force: bool, private: bool = False) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def new_event_folder(path: Path, force: bool) -> Iterator[Path]:
+    """Yield a temporary path that then becomes the folder `path`.
+
+    `force` replaces only an earlier export, never another folder.
+    """
     from tensorvitals.analysis.exporters.events import is_an_export
 
     is_taken = path.exists() and not (path.is_dir() and not any(path.iterdir()))

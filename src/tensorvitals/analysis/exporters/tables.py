@@ -1,4 +1,4 @@
-"""Chooses the rows to export."""
+"""Selects the rows of each table that `tensorvitals export` can write."""
 
 from fnmatch import fnmatchcase
 from itertools import compress

@@ -1,1 +1,1 @@
-"""What `run.log` takes beside numbers. Nothing here imports torch, pillow or matplotlib."""
+"""The media types that `run.log` accepts. Importing them imports no torch, Pillow or matplotlib."""

@@ -1,4 +1,4 @@
-"""What all kinds have in common."""
+"""The base class of the media types, and the conversion of their values to NumPy."""
 
 from typing import Any, ClassVar
 
@@ -13,12 +13,25 @@ MAX_BYTES = 2**30
 
 
 class Loggable:
-    """Holds its arguments unread until it is logged, so that an error can name the key."""
+    """A value for `run.log` that is not a plain number.
+
+    The arguments are checked only when the value is logged, so that an error can name its key.
+
+    Attributes:
+        kind: The `Media.kind` under which the value is stored.
+    """
 
     kind: ClassVar[str]
 
     def to_data(self) -> Data:
-        """Return copies of its values. A ValueError completes "Cannot log 'name': ..."."""
+        """Check and copy the values. `run.log` calls this.
+
+        Returns:
+            The dict that is stored, and is read back as `Media.data`.
+
+        Raises:
+            ValueError: An argument is invalid. The message completes "Cannot log 'name': ...".
+        """
         raise NotImplementedError
 
 
@@ -27,7 +40,10 @@ def is_tensor(value: object) -> bool:
 
 
 def as_array(value: Any, what: str) -> NDArray[Any]:
-    """Return a copy in host memory. A float that NumPy lacks is widened, which is exact."""
+    """Return a copy in host memory. `what` names the value in error messages.
+
+    A float dtype that NumPy lacks, such as bfloat16, is widened to float32, which is exact.
+    """
     if is_tensor(value):
         value = _from_torch(value, what)
     elif isinstance(value, list | tuple) and value and is_tensor(value[0]):

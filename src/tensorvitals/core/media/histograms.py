@@ -1,4 +1,4 @@
-"""Histograms of the user's own values, which can be built up from many calls."""
+"""Histograms of the user's own values, which can be accumulated over many calls."""
 
 import math
 import numbers
@@ -15,10 +15,20 @@ _MAX_BINS = 4096
 
 
 class Histogram(Loggable):
-    """`bins` is their number, or their edges.
+    """A histogram for `run.log`. NaN and Inf are counted separately from the bins.
 
-    With `over`, the values of all calls under this name are gathered into one histogram for each
-    "step", each "epoch", or each so many steps.
+    Args:
+        values: A tensor, array or list of real numbers, of any shape.
+        bins: The number of bins, from 2 to 4,096, or a list of rising edges.
+        over: Accumulate the values of all calls under this name into one histogram for each "step",
+            each "epoch", or each so many steps. The counts are exact and take constant memory.
+            Unless you give edges, the bins are then a power of two wide, and there are between
+            `bins / 2` and `bins` of them. By default each call logs its own histogram.
+
+    Example:
+        ```python
+        run.log(confidence=vitals.Histogram(logits.softmax(1).amax(1), over="epoch"))
+        ```
     """
 
     kind = "histogram"
@@ -29,6 +39,15 @@ class Histogram(Loggable):
         self._bins = bins
 
     def to_data(self) -> Data:
+        """Count the values. `run.log` calls this.
+
+        Returns:
+            `edges`, `counts` and `not_finite`, and of the finite values `count`, `min`, `max`,
+                `sum` and `sum_squares`.
+
+        Raises:
+            ValueError: The values or the bins are invalid.
+        """
         values, bins = self.read()
         finite = values[np.isfinite(values)]
         accumulator = HistogramAccumulator(
@@ -38,6 +57,14 @@ class Histogram(Loggable):
         return accumulator.to_data()
 
     def read(self) -> tuple[Floats, int | Floats]:
+        """Check and copy the arguments, without counting.
+
+        Returns:
+            The values as a flat float64 array, and the number of bins or their edges.
+
+        Raises:
+            ValueError: The values or the bins are invalid.
+        """
         values = as_array(self._values, "a histogram's values").astype(np.float64).ravel()
         if isinstance(self._bins, numbers.Integral):
             if not 2 <= int(self._bins) <= _MAX_BINS:
@@ -51,17 +78,18 @@ class Histogram(Loggable):
 
 
 class HistogramAccumulator:
-    """Counts exactly, in constant memory.
+    """Accumulates exact histogram counts in constant memory.
 
-    With no edges given, a bin's width is a power of two, so that when the values spread,
-    neighbouring bins join and no value changes sides.
+    With no edges given, a bin's width is a power of two. When the range of the values grows,
+    neighbouring bins can then be merged without moving any value across an edge.
     """
 
     def __init__(self, bins: int | Floats) -> None:
         self._edges = None if isinstance(bins, int) else bins
-        self._most = bins if isinstance(bins, int) else len(bins) - 1
-        self._counts = np.zeros(0 if self._edges is None else self._most, np.int64)
-        self._exponent = self._first = 0  # of the width; the first bin's number, counted from zero
+        self._max_bins = bins if isinstance(bins, int) else len(bins) - 1
+        self._counts = np.zeros(0 if self._edges is None else self._max_bins, np.int64)
+        self._exponent = 0  # a bin is 2**exponent wide
+        self._first = 0  # the first bin's lower edge, in bin widths
         self._low = math.inf
         self._high = -math.inf
         self._count = 0
@@ -75,7 +103,8 @@ class HistogramAccumulator:
         self._not_finite += len(values) - len(finite)
         if not len(finite):
             return
-        self._low, self._high = min(self._low, finite.min()), max(self._high, finite.max())
+        self._low = min(self._low, finite.min())
+        self._high = max(self._high, finite.max())
         self._count += len(finite)
         self._sum += float(finite.sum())
         self._squares += float(np.square(finite).sum())
@@ -110,7 +139,7 @@ class HistogramAccumulator:
         # Finer than this, the number of a bin would not be exact.
         exponent = max(math.frexp(np.abs(ends).max())[1] - 40, -1022) if ends.any() else -1022
         exponent = max(exponent, self._exponent) if len(self._counts) else exponent
-        while np.ptp(_bin_numbers(ends, exponent)) >= self._most:
+        while np.ptp(_bin_numbers(ends, exponent)) >= self._max_bins:
             exponent += 1
         first, last = _bin_numbers(ends, exponent).tolist()
         counts = np.zeros(last - first + 1, np.int64)
@@ -124,7 +153,7 @@ class HistogramAccumulator:
 
 def _bin_numbers(values: Floats, exponent: int) -> NDArray[np.int64]:
     numbers = np.floor(np.ldexp(values, -exponent)).astype(np.int64)
-    return np.where(values < 0, np.minimum(numbers, -1), numbers)  # a tiny one rounds to -0
+    return np.where(values < 0, np.minimum(numbers, -1), numbers)  # a tiny value rounds to -0
 
 
 @np.errstate(all="ignore")
@@ -133,7 +162,7 @@ def _even_edges(finite: Floats, bins: int) -> Floats:
     if low == high:
         low = low - max(0.5, abs(low) / 1e6)
         high = high + max(0.5, abs(high) / 1e6)
-    # By halves, since the whole span may overflow. Values very close together share fewer bins.
+    # Halved, since the whole span may overflow. Values very close together get fewer bins.
     edges = np.linspace(low / 2, high / 2, bins + 1) * 2
     edges[[0, -1]] = low, high
     return np.unique(np.nan_to_num(edges))

@@ -1,4 +1,4 @@
-"""Images, in whatever layout and range they come, and matplotlib figures."""
+"""Converts images of any layout and range, and matplotlib figures, to 8-bit pixels."""
 
 import io
 import sys
@@ -15,18 +15,32 @@ if TYPE_CHECKING:
 
 _LAYOUTS = ("HW", "HWC", "CHW", "NHW", "NHWC", "NCHW")
 _CHANNELS = (1, 3, 4)
-# A model's output often overshoots 0 to 1 a little, and is not for that on another scale.
+# A model's output often overshoots 0 to 1 a little, which does not mean another scale.
 _OVERSHOOT = 0.25
 # Below this, values that are not bytes are more likely normalised, counts or labels than 0 to 255.
 _DARKEST_PEAK = 64
 
 
 class Image(Loggable):
-    """One image or a batch: an array or tensor, a PIL image or a matplotlib figure.
+    """An image or a batch of images for `run.log` or `run.log_samples`, stored as 8-bit PNGs.
 
-    `layout` is one of HW, HWC, CHW, NHW, NHWC and NCHW, and is needed only where the shape does not
-    tell. `range` gives the values of black and white. Without it, uint8 is kept as it is, and other
-    values are taken as 0 to 1 or 0 to 255 if they look so, or else scaled by the batch's extremes.
+    One scale serves all images of an `Image`, so pass a batch as one. NaN is black.
+
+    Args:
+        image: A tensor or array with 1, 3 or 4 channels, a PIL image, a matplotlib figure, or a
+            list of those.
+        layout: "HW", "HWC", "CHW", "NHW", "NHWC" or "NCHW". It is needed only where the shape fits
+            two layouts, such as (3, 32, 3).
+        range: The values of black and white. By default uint8 is kept as it is. Other values are
+            taken as 0 to 1 if they are within a quarter of that range, as 0 to 255 if they are
+            within a quarter of that range and reach 64, and are otherwise scaled from their minimum
+            to their maximum.
+        caption: Text to show with the image.
+
+    Example:
+        ```python
+        run.log(generated=vitals.Image(batch, range=(-1, 1), caption="fixed noise"))
+        ```
     """
 
     kind = "image"
@@ -45,6 +59,14 @@ class Image(Loggable):
         self._caption = caption
 
     def to_data(self) -> Data:
+        """Convert the image to 8-bit pixels. `run.log` calls this.
+
+        Returns:
+            `pixels`, a uint8 array of shape (N, H, W, C), and `caption`.
+
+        Raises:
+            ValueError: The shape, `layout` or `range` is invalid, or the layout is ambiguous.
+        """
         if is_pil_or_figure(self._image):
             values = _values_of_picture(self._image)[None]
         elif (
@@ -61,7 +83,10 @@ class Image(Loggable):
 
 
 def as_batch(image: Image, count: int | None) -> Image | list[Image]:
-    """For where `count` images are due: none is no error, and 3 grey ones are not one in colour."""
+    """Interpret `image` as a batch of `count` images.
+
+    An empty batch is then no error, and three grey images are not taken for one in colour.
+    """
     values = image._image
     shape = (len(values),) if isinstance(values, list | tuple) else getattr(values, "shape", ())
     if shape[:1] == (0,):
@@ -80,7 +105,7 @@ def _values_of_picture(picture: Any) -> NDArray[Any]:
     if hasattr(picture, "savefig"):
         import PIL.Image
 
-        # Not through a canvas of our own, which would take the figure from its window.
+        # Drawing on a new canvas would detach the figure from its window.
         picture.savefig(file := io.BytesIO(), format="png", pil_kwargs={"compress_level": 0})
         picture = PIL.Image.open(file)
     if picture.mode.startswith(("I", "F")):  # more than 8 bits
@@ -129,7 +154,7 @@ def _guess_layout(shape: tuple[int, ...]) -> str:
 
 
 def _to_bytes(values: NDArray[Any], limits: Any) -> NDArray[np.uint8]:
-    """No value is an error here: what a model draws must not end its training."""
+    """Scale values to uint8. No value raises, since a model's output must not end its training."""
     if values.dtype == np.uint8 and limits is None:
         return values
     floats: NDArray[Any] = values.astype(np.float64 if values.dtype.itemsize > 4 else np.float32)
@@ -171,7 +196,7 @@ def _checked_range(limits: Any) -> tuple[float, float]:
 
 
 def to_pil(pixels: NDArray[np.uint8]) -> "PIL.Image.Image":
-    """`pixels` is HWC, with 1, 3 or 4 channels."""
+    """Convert HWC pixels with 1, 3 or 4 channels to a PIL image."""
     import PIL.Image
 
     return PIL.Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)

@@ -9,9 +9,19 @@ from tensorvitals.core.media.base import Data, Loggable, as_array
 
 
 class PRCurve(Loggable):
-    """Precision and recall at `thresholds` even cuts from 0 to 1, or over the scores' own range.
+    """A precision-recall curve of a binary classifier, for `run.log`.
 
-    `labels` are true or 1 for the positive class. A score at a threshold counts as positive.
+    Args:
+        labels: True or 1 for the positive class, and false or 0 for the other.
+        scores: One score for each label. A score at or above a threshold counts as positive, and
+            NaN never does.
+        thresholds: The number of evenly spaced thresholds, at least 2. They span 0 to 1, or more if
+            the scores do.
+
+    Example:
+        ```python
+        run.log(cats=vitals.PRCurve(labels == 3, logits.softmax(1)[:, 3]))
+        ```
     """
 
     kind = "pr_curve"
@@ -22,6 +32,14 @@ class PRCurve(Loggable):
         self._thresholds = thresholds
 
     def to_data(self) -> Data:
+        """Compute the curve. `run.log` calls this.
+
+        Returns:
+            `thresholds`, and at each of them `tp`, `fp`, `tn`, `fn`, `precision` and `recall`.
+
+        Raises:
+            ValueError: The labels are not 0 or 1, the lengths differ, or `thresholds` is below 2.
+        """
         labels = as_array(self._labels, "the labels").ravel()
         scores = as_array(self._scores, "the scores").astype(np.float64).ravel()
         if len(labels) != len(scores):
@@ -44,7 +62,17 @@ class PRCurve(Loggable):
 
 
 class Embedding(Loggable):
-    """One vector for each of N things, and if given a label for each."""
+    """A set of vectors for `run.log`, such as TensorBoard's projector shows.
+
+    Args:
+        vectors: A tensor or array of shape (N, D). It is stored as float32.
+        labels: One label for each vector, stored as text.
+
+    Example:
+        ```python
+        run.log(features=vitals.Embedding(encoder(x), labels=y))
+        ```
+    """
 
     kind = "embedding"
 
@@ -54,6 +82,14 @@ class Embedding(Loggable):
 
     @np.errstate(over="ignore")
     def to_data(self) -> Data:
+        """Check and copy the vectors. `run.log` calls this.
+
+        Returns:
+            `vectors`, a float32 array of shape (N, D), and `labels`, a list of strings or None.
+
+        Raises:
+            ValueError: The vectors are not a matrix, or the number of labels differs.
+        """
         vectors = as_array(self._vectors, "the vectors").astype(np.float32, copy=False)
         if vectors.ndim != 2 or not vectors.size:
             raise ValueError(f"the vectors have shape {vectors.shape}. Pass one row for each thing")
@@ -66,6 +102,8 @@ class Embedding(Loggable):
 
 
 class Text(Loggable):
+    """A logged string."""
+
     kind = "text"
 
     def __init__(self, text: str) -> None:
@@ -76,6 +114,8 @@ class Text(Loggable):
 
 
 class Array(Loggable):
+    """A logged tensor, array or list of more than one value."""
+
     kind = "tensor"
 
     def __init__(self, values: Any) -> None:

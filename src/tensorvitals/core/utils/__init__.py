@@ -1,1 +1,1 @@
-"""Helpers that are not particular to this product."""
+"""General-purpose helpers that know nothing about runs or models."""

@@ -1,4 +1,4 @@
-"""Messages to the person training, with secrets masked. None of them can end the run."""
+"""Prints messages and warnings with secrets masked. Neither can end the run."""
 
 import sys
 import warnings
@@ -8,7 +8,7 @@ from tensorvitals.core.secrets.redact import redact_text
 
 
 class VitalsWarning(UserWarning):
-    """Something of ours failed or is missing, and training goes on."""
+    """A part of tensorvitals failed or is unavailable, and training continues."""
 
 
 def info(text: str) -> None:
@@ -22,5 +22,5 @@ def warn(text: str) -> None:
     try:
         warnings.warn(f"tensorvitals: {redact_text(text)}", VitalsWarning, stacklevel=2)
     except VitalsWarning:
-        # `-W error` would turn our trouble into the end of the user's run.
+        # `-W error` must not let a monitoring failure end the user's run.
         info(text)

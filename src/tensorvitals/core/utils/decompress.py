@@ -1,4 +1,4 @@
-"""Unpacks what may be far larger than its file, once the size that it claims has been checked."""
+"""Decompresses gzip data and images, after checking the size that they claim against the limits."""
 
 import io
 import zlib
@@ -20,7 +20,7 @@ _GZIP = 16 + zlib.MAX_WBITS
 
 
 def gunzip(data: bytes) -> bytes:
-    """Raise ValueError for whatever is wrong with it."""
+    """Decompress gzip data. Raise ValueError if it is damaged or too large."""
     read_limits.UNPACKED.check(claimed := int.from_bytes(data[-4:], "little"))
     stream = zlib.decompressobj(_GZIP)
     try:
@@ -33,7 +33,7 @@ def gunzip(data: bytes) -> bytes:
 
 
 def pictures(files: Sequence[bytes]) -> "list[PIL.Image.Image]":
-    """Raise ValueError for whatever is wrong with them."""
+    """Decode image files. Raise ValueError if one is damaged, or if they are too large."""
     import PIL.Image
 
     try:
@@ -46,7 +46,7 @@ def pictures(files: Sequence[bytes]) -> "list[PIL.Image.Image]":
         raise read_limits.LimitError(read_limits.PICTURE.excess) from None
     except PIL.UnidentifiedImageError:
         raise ValueError(f"it is none of {', '.join(_FORMATS)}") from None
-    except Exception as error:  # each of Pillow's decoders has its own
+    except Exception as error:  # each of Pillow's decoders has its own exception types
         interrupts.reraise_interrupt(error)
         raise ValueError(str(error)) from error
 
@@ -54,5 +54,5 @@ def pictures(files: Sequence[bytes]) -> "list[PIL.Image.Image]":
 def pixels(files: Sequence[bytes]) -> NDArray[np.uint8]:
     """Return images of one size as NHWC, with 1, 3 or 4 channels."""
     found = pictures(files)
-    usual = (one if one.mode in ("L", "RGB", "RGBA") else one.convert("RGBA") for one in found)
-    return np.stack([np.atleast_3d(np.array(one)) for one in usual])
+    converted = (one if one.mode in ("L", "RGB", "RGBA") else one.convert("RGBA") for one in found)
+    return np.stack([np.atleast_3d(np.array(one)) for one in converted])

@@ -1,4 +1,4 @@
-"""Phrases that findings, advice and the commands have in common."""
+"""Formats counts, names, paths, durations and sizes for findings and commands."""
 
 import linecache
 from collections.abc import Sequence
@@ -8,16 +8,18 @@ from tensorvitals.core.secrets.redact import redact_text
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a phrase such as "1 step" or "1,200 steps"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def first_few(names: Sequence[str], most: int) -> str:
+    """Join the first `most` names, and say how many more there are."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
 
 
 def module_label(where: str) -> str:
-    """A layer of a bare Sequential has only a number for a name."""
+    """Return a module's name for use in a sentence, also for the root or a `Sequential` index."""
     return f"module {where}" if where.isdigit() else where or "the model"
 
 
@@ -35,6 +37,7 @@ def duration(seconds: float) -> str:
 
 
 def size(count: float) -> str:
+    """Format a number of bytes, as in "1.5 MiB"."""
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if abs(count) < 999.5:
             return f"{count:.3g} {unit}"
@@ -43,6 +46,6 @@ def size(count: float) -> str:
 
 
 def code_at(source: str | None) -> str:
-    """`source` is `file:line`."""
+    """Return the redacted line of code at `source`, which is "file:line"."""
     file, _, line = (source or ":0").rpartition(":")
     return redact_text(linecache.getline(file, int(line)).strip())[:200]

@@ -1,4 +1,4 @@
-"""Files that hold training data are readable by their owner alone."""
+"""Keeps files that hold training data readable by their owner alone."""
 
 import os
 from pathlib import Path
@@ -7,13 +7,13 @@ from tensorvitals.core import interrupts
 
 
 def private_opener(path: str | os.PathLike[str], flags: int) -> int:
-    """An `opener` for `open` that creates the file private, so no other user can ever open it."""
+    """Open a file so that it is owner-only from its creation. Pass this to `open` as `opener`."""
     return os.open(path, flags, 0o600)
 
 
 def make_folder_private(path: Path) -> None:
-    """Protect the files that another library is about to create there with the usual mode."""
-    # It may be missing, another user's, or on a file system without modes.
+    """Make a folder owner-only, to protect files that another library creates there."""
+    # The folder may be missing, another user's, or on a file system without modes.
     with interrupts.suppress(OSError):
         path.chmod(0o700)
 

@@ -1,4 +1,4 @@
-"""JSON that any parser takes: NaN and the infinities are the strings that `float` reads."""
+"""Writes JSON that any parser accepts, and reads JSON from other programs safely."""
 
 import dataclasses
 import decimal
@@ -11,20 +11,21 @@ from typing import Any
 from tensorvitals.core import read_limits
 
 _SCALARS = {type(None), bool, int, str}
-_NO_MARKS = bytes(set(range(256)) - set(b'"[]{}'))
+_NON_STRUCTURAL = bytes(set(range(256)) - set(b'"[]{}'))
 _LEVELS = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
 
 def dumps(value: Any, indent: int | None = None) -> str:
+    """Serialize any value. NaN and Inf become strings that `float` can parse."""
     separators = None if indent else (",", ":")
     return json.dumps(plain(value, _convert), indent=indent, separators=separators, allow_nan=False)
 
 
 def loads(text: str) -> Any:
-    """Read another's JSON. Python's reader recurses, as does much that handles its result."""
+    """Parse JSON, refusing deep nesting, since the parser and the code after it recurse."""
     if text.count("[") + text.count("{") > read_limits.NESTING.most:
         data = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
-        marks = data.translate(None, _NO_MARKS).replace(b'""', b"")
+        marks = data.translate(None, _NON_STRUCTURAL).replace(b'""', b"")
         brackets = b"".join(marks.split(b'"')[::2])  # those outside strings
         read_limits.NESTING.check(max(accumulate(map(_LEVELS.__getitem__, brackets)), default=0))
     return json.loads(text)

@@ -1,4 +1,4 @@
-"""Tables as CSV and JSON Lines, some thousands of rows at a time."""
+"""Formats Arrow tables as CSV and JSON Lines, a few thousand rows at a time."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ _FORMULA = re.compile(r"[\t\r]|\s*[-=+@]")
 
 
 def csv_chunks(table: pa.Table) -> Iterator[str]:
-    # Without this mark, Excel reads the file in a legacy encoding. Some scripts trip on it.
+    # Excel needs a byte order mark to read UTF-8. It breaks some scripts, so ASCII gets none.
     mark = "" if _is_ascii(table) else "\ufeff"
     yield mark + ",".join(table.column_names) + "\n"
     formats = [_csv_format(field) for field in table.schema]
@@ -79,4 +79,5 @@ CHUNKS = {"csv": csv_chunks, "jsonl": jsonl_chunks}
 
 
 def escape_formula(cell: str) -> str:
+    """Prefix text that a spreadsheet would evaluate as a formula with an apostrophe."""
     return f"'{cell}" if _FORMULA.match(cell) else cell

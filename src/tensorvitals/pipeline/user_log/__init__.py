@@ -1,1 +1,1 @@
-"""From what the user logs to records: sorting out values, epochs, and intervals."""
+"""Turns what the user logs into records: metrics, media, samples, averages and epochs."""

@@ -1,4 +1,4 @@
-"""A run's config, from whatever a script keeps it in."""
+"""Converts a run's config from a dict, namespace or dataclass to nested dicts and lists."""
 
 import argparse
 import dataclasses

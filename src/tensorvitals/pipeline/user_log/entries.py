@@ -1,4 +1,4 @@
-"""Checks all that one call of `log` is given, and sorts it by kind."""
+"""Checks the values of one `log` call, and classifies them as numbers, media or interval terms."""
 
 import functools
 import numbers
@@ -17,7 +17,7 @@ from tensorvitals.core.media.images import Image, is_pil_or_figure
 from tensorvitals.core.media.kinds import Array, Text
 from tensorvitals.pipeline.user_log.intervals import Average, AverageTerm, HistogramTerm, steps_in
 
-# Begins to read a tensor of one value. What it returns may be good for `float` only later.
+# Starts reading a one-element tensor. On a GPU, `float` works on the result only later.
 Read = Callable[[Any], SupportsFloat]
 PlainNumbers = tuple[tuple[str, ...], tuple[float, ...]]  # names and values
 
@@ -27,15 +27,24 @@ _MAX_DEPTH = 16
 
 @dataclass
 class LogEntry:
+    """The values of one `log` call, by kind.
+
+    Attributes:
+        numbers: The name and value of each metric.
+        media: The name, kind and data of each media item.
+        parts: The name, interval length and term of each value that is accumulated.
+    """
+
     numbers: list[tuple[str, SupportsFloat]] = field(default_factory=list)
-    media: list[tuple[str, str, Data]] = field(default_factory=list)  # with their kinds
-    parts: list[tuple[str, int, AverageTerm | HistogramTerm]] = field(
-        default_factory=list
-    )  # with their lengths
+    media: list[tuple[str, str, Data]] = field(default_factory=list)
+    parts: list[tuple[str, int, AverageTerm | HistogramTerm]] = field(default_factory=list)
 
 
 def plain_numbers(given: Mapping[Any, Any], read: Read) -> PlainNumbers | None:
-    """Return the names and values of the usual call, which has only numbers. Else None."""
+    """Return the names and values if all values are numbers, or else None.
+
+    This is the fast path.
+    """
     values = tuple(given.values())
     if operator.countOf(map(type, values), float) < len(values):
         try:
@@ -52,6 +61,7 @@ def plain_numbers(given: Mapping[Any, Any], read: Read) -> PlainNumbers | None:
 
 
 def classify_values(given: Mapping[Any, Any], read: Read) -> LogEntry:
+    """Check and copy any values. The UsageError for an invalid one names its key."""
     entry = LogEntry()
     for name, value in _flattened(given, "", 0):
         try:
@@ -63,6 +73,7 @@ def classify_values(given: Mapping[Any, Any], read: Read) -> LogEntry:
 
 
 def as_ids(ids: Any) -> list[int | str]:
+    """Convert the argument of `set_sample_ids` to a list of integers and strings."""
     items = ids.tolist() if hasattr(ids, "tolist") else ids
     if not isinstance(items, Iterable) or isinstance(items, str | bytes):
         raise UsageError(f"set_sample_ids takes one id for each sample, but got {ids!r}.")
@@ -76,7 +87,7 @@ def _is_one_number(value: Any) -> bool:
 
 def _flattened(given: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
     for key, value in given.items():
-        # Inside, a key may be the number of a class or a layer.
+        # In a nested dict, a key may be the number of a class or a layer.
         is_index = prefix and isinstance(key, numbers.Integral)
         name = prefix + (str(key) if is_index else _checked_name(key, prefix))
         if not isinstance(value, Mapping):
@@ -84,7 +95,9 @@ def _flattened(given: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tu
         elif depth < _MAX_DEPTH:
             yield from _flattened(value, f"{name}/", depth + 1)
         else:
-            raise UsageError(f"Cannot log {name!r}: its dicts are nested too deeply, or in a ring.")
+            raise UsageError(
+                f"Cannot log {name!r}: its dicts are nested too deeply, or in a cycle."
+            )
 
 
 def _add(entry: LogEntry, name: str, value: Any, read: Read) -> None:
@@ -132,7 +145,7 @@ def _loggable(value: Any) -> Loggable:
 
 @functools.lru_cache(maxsize=256)
 def _checked_names(names: tuple[Any, ...]) -> tuple[str, ...]:
-    """Calls with the same names share one tuple of them."""
+    """Validate the names. The cache also lets calls with the same names reuse one tuple."""
     return tuple(_checked_name(name, "") for name in names)
 
 
@@ -140,4 +153,4 @@ def _checked_name(name: Any, prefix: str) -> str:
     if not isinstance(name, str) or not name:
         within = f" in {prefix[:-1]!r}" if prefix else ""
         raise UsageError(f"A name must be text that is not empty, but got {name!r}{within}.")
-    return str.__str__(name)  # of an enum, its value
+    return str.__str__(name)  # for a str enum, this gives the value

@@ -1,4 +1,4 @@
-"""Enters what the user logs in the journal."""
+"""Passes what the user logs to the record dispatcher."""
 
 import math
 import time
@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 
 
 class TensorReader(Protocol):
-    """A watched model keeps time, and on a GPU reads tensors once a step."""
+    """Reads logged tensors for a watched model, which on a GPU happens once a step.
+
+    With a watched model, the steps come from the model's hooks and not from `log` calls.
+    """
 
     is_deferred: bool
 
@@ -33,6 +36,8 @@ class TensorReader(Protocol):
 
 
 class UserLogger:
+    """Implements a run's `log`, `end_epoch` and `history`."""
+
     def __init__(self, dispatcher: RecordDispatcher) -> None:
         self._dispatcher = dispatcher
         self._intervals = Intervals()
@@ -57,7 +62,7 @@ class UserLogger:
             if self._is_closed:
                 warn(f"the run was closed while {', '.join(map(repr, given))} was being logged.")
                 return
-            # A signal's handler can log in the middle of a call. It then waits its turn.
+            # A signal handler can log in the middle of a call. Its entry is then queued.
             self._calls.append((entry, step, now, capture))
             if not self._is_busy:
                 try:
@@ -122,7 +127,7 @@ class UserLogger:
         if waits_for is None:
             self._emit_numbers(entry, step, now)
             return
-        # A plain number is written at once. A NaN waits for the layers, which tell more of it.
+        # A finite float is emitted at once. A NaN waits for the layer statistics, which explain it.
         at_once = LogEntry()
         later = LogEntry(parts=entry.parts)
         for name, number in entry.numbers:
@@ -150,7 +155,8 @@ class UserLogger:
 
     def _emit_due(self, next_step: float, ends_epoch: bool = False) -> None:
         if next_step == math.inf:
-            self._is_closed, self._samples = True, None  # the worst so far may be large
+            self._is_closed = True
+            self._samples = None  # frees the retained rows, which may be large
         if not self._has_intervals:
             return
         dispatcher = self._dispatcher

@@ -1,7 +1,7 @@
-"""Makes rows of what `log_samples` is given.
+"""Converts the arguments of `log_samples` to a `Batch`.
 
 A call that worked for one batch must not end training at a later one, which may be empty or short,
-be padded to another length, or hold an odd file.
+be padded to another length, or hold an unusual file name or image mode.
 """
 
 import contextlib
@@ -17,8 +17,8 @@ from tensorvitals.samples.values import is_array
 
 
 def batch_of(given: object, fields: Mapping[str, Any], schema: Schema | None) -> Batch | None:
-    """Return None if there are no rows. The batch's schema may be wider than `schema`."""
-    if isinstance(given, Batch):  # whose types hold, also where these rows have only None
+    """Return the rows, or None if there are none. The batch's schema may be wider than `schema`."""
+    if isinstance(given, Batch):  # its schema also covers columns that hold only None
         schema = schema or given.schema
         given = {name: given.column(name) for name in given.schema}
     columns = _merged(given, fields)
@@ -64,7 +64,7 @@ def _as_rows(name: str, column: Any, count: int | None) -> Any:
         return as_batch(column, count)
     if not _is_number(column):
         return column
-    if count in (0, 1):  # as `squeeze` leaves of a last batch with one row
+    if count in (0, 1):  # `squeeze` makes a scalar of a last batch with one row
         return [column] * count
     raise UsageError(
         f"The field {name!r} is a single number, and needs one value for each row. "

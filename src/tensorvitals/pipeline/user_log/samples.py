@@ -1,4 +1,4 @@
-"""Of the rows that `log_samples` is given, hands on those that are to be kept."""
+"""Applies the `keep` option of `log_samples`, and passes the retained rows to the store."""
 
 import functools
 import threading
@@ -19,6 +19,8 @@ from tensorvitals.store.write.sample_writer import INCIDENTS, with_step_and_rank
 
 
 class SampleLogger:
+    """Implements a run's `log_samples`."""
+
     def __init__(self, dispatcher: RecordDispatcher) -> None:
         self._dispatcher = dispatcher
         self._sets: dict[str, _RetainedSamples] = {}
@@ -60,32 +62,39 @@ class SampleLogger:
 
 
 class _RetainedSamples:
-    """The samples of one name."""
+    """The schema of one name's samples, and its candidates for `Worst`."""
 
     def __init__(self, random: np.random.Generator) -> None:
         self.schema: Schema | None = None
         self.provisional: functools.partial[Batch] | None = (
-            None  # a new one only if they have changed
+            None  # replaced only when the rows change
         )
         self._random = random
         self._open: dict[tuple[Worst, int], TopK] = {}  # by their step or epoch
 
     def add(self, batch: Batch, keep: Worst | float, step: int, epoch: int) -> list[Batch]:
-        """Return the rows that are now kept for good."""
+        """Add a batch, and return the rows that have become final."""
         now = {"step": step, "epoch": epoch}
         before = self._open
-        still = {(worst, at): one for (worst, at), one in before.items() if at == now[worst.per]}
-        final = [one.chosen().fitted(batch.schema) for k, one in before.items() if k not in still]
+        still_open = {
+            (worst, at): one for (worst, at), one in before.items() if at == now[worst.per]
+        }
+        final = [
+            one.chosen().fitted(batch.schema) for k, one in before.items() if k not in still_open
+        ]
         if isinstance(keep, Worst):
             key = keep, now[keep.per]
-            still[key] = still.get(key, TopK(keep)).with_batch(batch)
+            still_open[key] = still_open.get(key, TopK(keep)).with_batch(batch)
         else:
             final.append(batch if keep == 1 else batch.take(self._random.random(len(batch)) < keep))
-        self._open = still
-        if not still:
+        self._open = still_open
+        if not still_open:
             self.provisional = None
-        elif self.provisional is None or self.provisional.args != (batch.schema, *still.values()):
-            self.provisional = functools.partial(_worst_of, batch.schema, *still.values())
+        elif self.provisional is None or self.provisional.args != (
+            batch.schema,
+            *still_open.values(),
+        ):
+            self.provisional = functools.partial(_worst_of, batch.schema, *still_open.values())
         return [rows for rows in final if len(rows)]
 
 
@@ -97,8 +106,8 @@ def checked_name(name: object) -> str:
         )
     if name == INCIDENTS:
         raise UsageError(f"The samples {name!r} are the run's own. Choose another name.")
-    return str.__str__(name)  # of an enum, its value
+    return str.__str__(name)  # for a str enum, this gives the value
 
 
-def _worst_of(schema: Schema, *contenders: TopK) -> Batch:
-    return Batch.joined([one.chosen().fitted(schema) for one in contenders])
+def _worst_of(schema: Schema, *candidates: TopK) -> Batch:
+    return Batch.joined([one.chosen().fitted(schema) for one in candidates])

@@ -1,4 +1,4 @@
-"""Moves what was logged before `Run.watch` out of a run that turned out to be another model's."""
+"""Moves records logged before `Run.watch` out of a resumed run that belongs to another model."""
 
 import dataclasses
 import shutil
@@ -17,7 +17,7 @@ from tensorvitals.store.read.step_set import ALL_STEPS
 
 
 class AttemptRecords(NamedTuple):
-    """The records of one attempt. Each has the step that it had there."""
+    """The records of one attempt, with their original steps."""
 
     first_step: int
     metrics: list[MetricsRecord]

@@ -33,6 +33,8 @@ _RECORD_BATCH = 3
 
 @dataclass(frozen=True)
 class LiveContents:
+    """The intact rows of a live segment."""
+
     rows: pa.RecordBatch
     # A complete record is wrong, so it and those after it are left out. An incomplete last record
     # is no damage: that is how the file looks during a write, or after a kill.
@@ -48,6 +50,7 @@ class _Message(NamedTuple):
 
 
 def encode(batch: pa.RecordBatch, *, is_first: bool) -> memoryview:
+    """Return one record, with its stamp. The first record of a file includes the schema."""
     # Measuring first saves copying a growing buffer.
     measure = pa.MockOutputStream()
     _write_stream(measure, batch)
@@ -64,6 +67,7 @@ def encode(batch: pa.RecordBatch, *, is_first: bool) -> memoryview:
 
 
 def decode(data: bytes, table: str) -> LiveContents:
+    """Return the rows of all records up to the first that is incomplete or damaged."""
     end = 0
     is_damaged = False
     try:

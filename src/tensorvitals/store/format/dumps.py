@@ -1,4 +1,4 @@
-"""Whole tensors, in safetensors files, with a log that says where each one lies.
+"""Stores whole tensors in safetensors files, with a log that says where each one lies.
 
 The log has each tensor's offset and checksum, so that one can be read without any other.
 """
@@ -95,15 +95,17 @@ def path_of(entry: Document, folder: Path) -> Path | None:
 
 
 def check(entry: Document, path: Path) -> None:
-    for place in (entry["header"], *(row[-1] for row in entry["tensors"])):
-        if isinstance(place, list):
-            _checked_bytes(path, *place)
+    """Raise CorruptFileError unless the file's header and tensors match their checksums."""
+    for location in (entry["header"], *(row[-1] for row in entry["tensors"])):
+        if isinstance(location, list):
+            _checked_bytes(path, *location)
 
 
 def unpack(entry: Document, folder: Path, rank: int) -> Iterator[SavedTensor]:
+    """Yield the tensors of a log entry. Their values are read only on request."""
     path = path_of(entry, folder) or folder
-    for name, signal, slot, mode, call, dtype, shape, place in entry["tensors"]:
-        is_saved = path != folder and isinstance(place, list) and dtype in DTYPES
+    for name, signal, slot, mode, call, dtype, shape, location in entry["tensors"]:
+        is_saved = path != folder and isinstance(location, list) and dtype in DTYPES
         yield SavedTensor(
             name=name,
             signal=signal,
@@ -114,8 +116,10 @@ def unpack(entry: Document, folder: Path, rank: int) -> Iterator[SavedTensor]:
             mode=mode,
             dtype=dtype,
             shape=tuple(shape),
-            missing=None if is_saved else str(place),
-            _load=functools.partial(_read, path, dtype, tuple(shape), *place) if is_saved else None,
+            missing=None if is_saved else str(location),
+            _load=functools.partial(_read, path, dtype, tuple(shape), *location)
+            if is_saved
+            else None,
         )
 
 

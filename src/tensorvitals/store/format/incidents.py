@@ -1,4 +1,4 @@
-"""The checksums of an incident's folder, which can be checked without torch."""
+"""Writes and checks the checksums of an incident's folder, without importing torch."""
 
 import json
 import zlib
@@ -22,7 +22,7 @@ def tensor_file_path(folder: Path, part: str) -> Path:
 
 
 def write_index(folder: Path, index: Document) -> None:
-    """Call this last, since it holds the checksums of the other files."""
+    """Write `incident.json`. Call this last, since it holds the checksums of the other files."""
     checksums = {part: _checksum(tensor_file_path(folder, part)) for part in TENSOR_FILES}
     text = json.dumps({**index, "checksums": checksums}, allow_nan=False)
     atomic_io.write_file(folder / INDEX, jsonl.with_checksum(text), private=True)

@@ -30,7 +30,10 @@ class CorruptFileError(Exception):
 
 @contextlib.contextmanager
 def as_read_error(path: Path) -> Iterator[None]:
-    """For a file that was asked for, so that there is no rest to go on with."""
+    """Turn a failure to read `path` into a ReadError that names it.
+
+    This is for a file that the user asked for, where skipping it would leave no result.
+    """
     try:
         yield
     except PermissionError as error:
@@ -43,12 +46,12 @@ def as_read_error(path: Path) -> Iterator[None]:
 
 
 def encode(document: Mapping[str, Any]) -> bytes:
-    """Return one line. NaN and Inf come back from `decode`; other strange values become text."""
+    """Return one line. NaN and Inf survive `decode`, and objects that JSON lacks become text."""
     return with_checksum(json.dumps(plain(document, tag_floats=True), allow_nan=False))
 
 
 def with_checksum(text: str) -> bytes:
-    """Return the line for a JSON object that is not empty."""
+    """Add the checksum and a newline to the text of a non-empty JSON object."""
     body = text.encode()[:-1]
     return body + _tail(body) + b"\n"
 
@@ -65,12 +68,12 @@ def is_intact(line: bytes) -> bool:
 
 
 def is_complete(line: bytes) -> bool:
-    """A last line with no end is being written, or was when the process was killed."""
+    """Return false for a last line that is still being written, or was cut short by a kill."""
     return line.endswith(b"\n") or is_intact(line[:-1])  # the newline itself may be damaged
 
 
 def parse(data: bytes) -> Document:
-    """Return a JSON object, whatever its checksum."""
+    """Parse a JSON object without checking its checksum."""
     try:
         document = json.loads(data, object_hook=_untag_float)
     except (ValueError, RecursionError) as error:
@@ -81,20 +84,25 @@ def parse(data: bytes) -> Document:
     return document
 
 
-def refuse_newer_format(path: Path, data: bytes, ours: int) -> None:
-    """This comes before the checksum, which a newer format may compute in another way."""
+def refuse_newer_format(path: Path, data: bytes, supported: int) -> None:
+    """Raise ReadError if `data` has a format version above `supported`.
+
+    Call this before checking the checksum, which a newer format may compute in another way.
+    """
     try:
         version = parse(data).get("format_version")
     except CorruptFileError:
         return
-    if not isinstance(version, int) or version <= ours:
+    if not isinstance(version, int) or version <= supported:
         return
-    as_ours = data.replace(_VERSION % version, _VERSION % ours, 1)
-    is_flipped_bit = version < 10 and (version ^ ours).bit_count() == 1 and is_intact(as_ours)
+    as_supported = data.replace(_VERSION % version, _VERSION % supported, 1)
+    is_flipped_bit = (
+        version < 10 and (version ^ supported).bit_count() == 1 and is_intact(as_supported)
+    )
     if not is_flipped_bit:
         raise ReadError(
-            f"{path} has format {version}, and this tensorvitals reads only up to format {ours}. "
-            "Upgrade it: pip install --upgrade tensorvitals"
+            f"{path} has format {version}, and this tensorvitals reads only up to format "
+            f"{supported}. Upgrade it: pip install --upgrade tensorvitals"
         )
 
 

@@ -1,4 +1,4 @@
-"""What the folders and files of a run are called, and what their names say."""
+"""Names the folders and files of a run, and parses those names."""
 
 import errno
 import functools
@@ -37,7 +37,7 @@ LATEST_ONLY = ("cost", "coverage")
 NO_LIMIT = 2**62  # past every step, with room for arithmetic in int64
 
 _ATTEMPT = re.compile(r"rank-(\d+)/attempt-(\d+)-from-(\d+)")
-_OUR_FORMAT = re.compile(rb'"format"\s*:\s*"%b"' % FORMAT.encode())
+_FORMAT_FIELD = re.compile(rb'"format"\s*:\s*"%b"' % FORMAT.encode())
 _LIVE = re.compile(r"(\d+)\.arrows")
 _SEALED = re.compile(r"(\d+)-(\d+)\.steps_(-?\d+)_(-?\d+)\.by_(\d+)\.([0-9a-f]{8})\.parquet")
 
@@ -50,7 +50,7 @@ class Attempt:
     rank: int
     number: int
     first_step: int
-    superseded_from: int = NO_LIMIT  # the earliest step that a later attempt went on from
+    superseded_from: int = NO_LIMIT  # the earliest step that a later attempt resumed from
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def _attempts(run: Path, names: frozenset[str]) -> Sequence[Attempt]:
 
 
 def latest_attempts(attempts: Sequence[Attempt]) -> list[Attempt]:
-    """Return those of the last start or resume, by rank."""
+    """Return the attempts of the latest start or resume, by rank."""
     last = max((attempt.number for attempt in attempts), default=0)
     return [attempt for attempt in attempts if attempt.number == last]
 
@@ -131,7 +131,7 @@ def sample_store(attempt: Attempt, name: str, part: int = 0) -> Path:
 
 
 def section_of(file: str) -> str:
-    """Return the part of a run, such as "media" or "incidents", that a relative path is in."""
+    """Return the section of a run, such as "media" or "incidents", that a relative path is in."""
     parts = file.split("/")
     return parts[2 if _ATTEMPT.match(file) and len(parts) > 2 else 0].removesuffix(".jsonl")
 
@@ -141,6 +141,7 @@ def live_name(number: int) -> str:
 
 
 def sealed_name(numbers: tuple[int, int], steps: tuple[int, int], width: int, checksum: int) -> str:
+    """Return a sealed segment's file name, which `parse_segment` reads back."""
     return (
         f"{numbers[0]:06}-{numbers[1]:06}.steps_{steps[0]}_{steps[1]}"
         f".by_{width}.{checksum:08x}.parquet"
@@ -159,7 +160,7 @@ def parse_segment(path: Path) -> Segment | None:
 def list_segments(folder: Path) -> Sequence[Segment]:
     """Return the files that hold each row of a table once, oldest first.
 
-    A new file appears before those it replaces go, so for a moment, or after a kill, both exist.
+    A new file appears before those it replaces are deleted, so both can exist, also after a kill.
     """
     names = _steady_listing(folder)
     latest = _latest_listing(folder)
@@ -171,7 +172,7 @@ def list_segments(folder: Path) -> Sequence[Segment]:
 
 @functools.lru_cache(maxsize=256)
 def _latest_listing(folder: Path) -> dict[frozenset[str], Sequence[Segment]]:
-    """Parsing the names of a full table takes longer than reading one of its files."""
+    """Return a folder's cache slot. Parsing a full table's names costs more than reading a file."""
     return {}
 
 
@@ -187,7 +188,8 @@ def _current_segments(folder: Path, names: frozenset[str]) -> Sequence[Segment]:
 
 
 def _steady_listing(folder: Path) -> frozenset[str]:
-    # A listing is not atomic: it can pass a new file's place too early and the old one's too late.
+    # A listing is not atomic and can miss both a new file and the one it replaces, so it is
+    # repeated until two agree.
     names: frozenset[str] | None = None
     while True:
         try:
@@ -202,7 +204,7 @@ def _steady_listing(folder: Path) -> frozenset[str]:
 def is_run(folder: Path) -> bool:
     try:
         with (folder / MANIFEST).open("rb") as file:
-            if _OUR_FORMAT.search(file.read(256)):
+            if _FORMAT_FIELD.search(file.read(256)):
                 return True
     except OSError as error:
         interrupts.reraise_interrupt(error)

@@ -1,6 +1,6 @@
-"""Media as files: PNG for images, safetensors for large arrays, and a line of JSON for the rest.
+"""Stores media: PNG for images, safetensors for large arrays, and a line of JSON for the rest.
 
-A file is named by the hash of its bytes, which checks them and stores a repeat once.
+A file is named by the hash of its bytes, which serves as its checksum and deduplicates repeats.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ _FILE_NAME = re.compile(r"[0-9a-f]{32}\.(png|safetensors)")
 
 
 def redacted(media: Media) -> Media:
-    """Return it with the secrets in its text or caption masked."""
+    """Return `media` with the secrets in its text or caption masked."""
     texts = {key: media.data[key] for key in _TEXT_KEYS if key in media.data}
     return dataclasses.replace(media, data={**media.data, **redact_strings(texts)})
 
@@ -56,12 +56,12 @@ def pack(media: Media) -> tuple[Document, dict[str, bytes]]:
 
 
 def unpack(entry: Document, folder: Path, rank: int) -> Media:
-    data = _Stored(entry, folder)
+    data = _StoredMediaData(entry, folder)
     return Media(entry["step"], entry["time"], entry["name"], entry["kind"], data, rank)
 
 
-class _Stored(Mapping[str, Any]):
-    """Reads its files when it is asked for an array, and does not keep them."""
+class _StoredMediaData(Mapping[str, Any]):
+    """The `data` of a stored `Media`. It reads its files on each access, and caches nothing."""
 
     def __init__(self, entry: Document, folder: Path) -> None:
         self._entry = entry
@@ -82,7 +82,7 @@ class _Stored(Mapping[str, Any]):
         return f"<data of {len(self._entry.get('files', ()))} files>"
 
     def _plain_data(self) -> Document:
-        if "data" not in self._entry:  # it comes from the shared log
+        if "data" not in self._entry:  # the entry is from the log that other users may read
             what = f"the {self._entry['kind']} {self._entry['name']!r}"
             raise ReadError(permission_message(what)) from PermissionError()
         data: Document = self._entry["data"]

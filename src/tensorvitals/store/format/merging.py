@@ -8,10 +8,10 @@ from tensorvitals.store.format.schemas import COUNTS, MOMENTS, Column
 
 
 def merge_rows(rows: pa.RecordBatch, buckets: Column) -> pa.RecordBatch:
-    """Return one row for each series in each bucket, in order of first sighting.
+    """Return one row for each series in each bucket, in order of first appearance.
 
-    `buckets` has a number for each row, and never falls. All rows of a bucket get its first and
-    last step, so that none of them can pass for a whole step.
+    `buckets` has a number for each row, and never decreases. All rows of a bucket get its first and
+    last step, so that none of them can be mistaken for a single step.
     """
     if not rows.num_rows:
         return rows
@@ -48,7 +48,7 @@ def merge_rows(rows: pa.RecordBatch, buckets: Column) -> pa.RecordBatch:
 
 
 class _Groups:
-    """Runs of neighbouring values that each become one."""
+    """Consecutive values that are each reduced to one."""
 
     def __init__(self, starts: Column, sizes: Column) -> None:
         self.starts = starts
@@ -60,7 +60,7 @@ class _Groups:
     def spread(self, per_group: Column) -> Column:
         return np.repeat(per_group, self.sizes)
 
-    def unless_alone(self, merged: Column, values: Column) -> Column:
+    def keep_singletons(self, merged: Column, values: Column) -> Column:
         """Keep every bit of a value that had nothing to merge with."""
         return np.where(self.sizes == 1, values[self.starts], merged)
 
@@ -94,13 +94,13 @@ def _merge_moments(parts: dict[str, Column], finite: Column, groups: _Groups) ->
         "rms": scale * np.sqrt(groups.sum(fraction * scaled("rms") ** 2)),
         "abs_mean": scale * groups.sum(fraction * scaled("abs_mean")),
     }
-    return {name: groups.unless_alone(merged[name], parts[name]) for name in MOMENTS}
+    return {name: groups.keep_singletons(merged[name], parts[name]) for name in MOMENTS}
 
 
 def _merge_fingerprints(parts: Column, groups: _Groups) -> Column:
-    # SplitMix64 of each part and its place: equal parts must not cancel, and order must count.
-    place = (np.arange(len(parts)) - groups.spread(groups.starts) + 1).astype(np.uint64)
-    mixed = parts + place * np.uint64(0x9E3779B97F4A7C15)
+    # SplitMix64 of each part and its position: equal parts must not cancel, and order must count.
+    position = (np.arange(len(parts)) - groups.spread(groups.starts) + 1).astype(np.uint64)
+    mixed = parts + position * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return groups.unless_alone(groups.sum(mixed ^ (mixed >> np.uint64(31))), parts)
+    return groups.keep_singletons(groups.sum(mixed ^ (mixed >> np.uint64(31))), parts)

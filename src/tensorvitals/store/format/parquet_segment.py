@@ -23,10 +23,12 @@ _LABELS = {
     table: [field.name for field in schema if pa.types.is_dictionary(field.type)]
     for table, schema in SCHEMAS.items()
 }
-_NOISE = (*schemas.MOMENTS, "fingerprint")  # compressing these triples the time to save a sixth
+_INCOMPRESSIBLE = (*schemas.MOMENTS, "fingerprint")  # 3x the time to save a sixth
 _OPTIONS: dict[str, dict[str, Any]] = {
     "stats": {
-        "compression": {c: "none" if c in _NOISE else "lz4" for c in SCHEMAS["stats"].names},
+        "compression": {
+            c: "none" if c in _INCOMPRESSIBLE else "lz4" for c in SCHEMAS["stats"].names
+        },
     },
     # Metrics are kept for ever, so here size counts for more than time.
     "metrics": {

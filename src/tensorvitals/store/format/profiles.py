@@ -1,4 +1,4 @@
-"""Deep profiles: for each, a document of sections and a timeline, named by when it started."""
+"""Stores deep profiles. Each is a JSON document and a timeline, named by its start time."""
 
 import gzip
 import json
@@ -17,6 +17,8 @@ _TIMELINE = ".trace.json.gz"
 
 
 class PackedProfile(NamedTuple):
+    """The encoded files of a profile that is waiting to be written."""
+
     name: str
     steps: range
     document: bytes
@@ -25,14 +27,14 @@ class PackedProfile(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredProfile:
-    """What one rank took. `started` is in seconds since 1970."""
+    """One rank's profile. `started` is in seconds since 1970."""
 
     rank: int
     attempt: int
     started: float
     first_step: int
     last_step: int
-    request: str | None  # the id that all ranks' share, if it was asked for from outside
+    request: str | None  # the id of the command-line request, the same on all ranks
     _path: Path = field(repr=False)
     _document: Document = field(repr=False, compare=False)
 
@@ -78,7 +80,7 @@ def pack(
 
 
 def write(attempt: Attempt, packed: PackedProfile) -> None:
-    """The timeline comes first, so that no document ever lacks it."""
+    """Write the timeline and then the document, so that no document lacks its timeline."""
     (folder := attempt.path / layout.PROFILES_FOLDER).mkdir(exist_ok=True)
     atomic_io.replace((folder / packed.name).with_suffix(_TIMELINE), packed.timeline)
     atomic_io.replace(folder / packed.name, packed.document)

@@ -1,6 +1,6 @@
 """The schemas of the tables, and their columns as numpy arrays.
 
-Columns cross over as raw buffers, because `pa.array` and `to_numpy` import pandas where it is
+Columns are converted as raw buffers, because `pa.array` and `to_numpy` import pandas where it is
 installed, and `take` imports `pyarrow.compute`. The training process should pay for neither.
 """
 
@@ -32,12 +32,18 @@ def _list_of(kind: pa.DataType) -> pa.DataType:
     return pa.list_(pa.field("element", kind, nullable=False))
 
 
-_WHICH = {"rank": pa.int32(), "mode": _LABEL, "name": _LABEL, "signal": _LABEL, "slot": pa.int32()}
+_SERIES_COLUMNS = {
+    "rank": pa.int32(),
+    "mode": _LABEL,
+    "name": _LABEL,
+    "signal": _LABEL,
+    "slot": pa.int32(),
+}
 SCHEMAS = {
     "stats": _schema(
         step=pa.int64(),
         last_step=pa.int64(),
-        **_WHICH,
+        **_SERIES_COLUMNS,
         calls=pa.int64(),
         count=pa.int64(),
         **dict.fromkeys(MOMENTS, pa.float64()),
@@ -51,11 +57,11 @@ SCHEMAS = {
         step=pa.int64(), rank=pa.int32(), **dict.fromkeys((TIMING.names or ())[1:], pa.float64())
     ),
     "histograms": _schema(
-        step=pa.int64(), **_WHICH, bins=_list_of(pa.int16()), counts=_list_of(pa.int64())
+        step=pa.int64(), **_SERIES_COLUMNS, bins=_list_of(pa.int16()), counts=_list_of(pa.int64())
     ),
     "units": _schema(
         step=pa.int64(),
-        **_WHICH,
+        **_SERIES_COLUMNS,
         samples=pa.int64(),
         active=_list_of(pa.float32()),
         abs_mean=_list_of(pa.float32()),
@@ -143,7 +149,7 @@ def join(batches: Sequence[pa.RecordBatch], table: str) -> pa.RecordBatch:
 
 
 def take(batch: pa.RecordBatch, rows: Column) -> pa.RecordBatch:
-    """For readers only: this imports `pyarrow.compute`."""
+    """Select rows. Only readers may call this, since it imports `pyarrow.compute`."""
     return batch.take(to_arrow(rows, pa.int64()))
 
 

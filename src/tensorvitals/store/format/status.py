@@ -1,4 +1,4 @@
-"""Whether the process behind an attempt is still there."""
+"""Reads an attempt's status, and detects whether its process is still alive."""
 
 import os
 import socket
@@ -30,7 +30,7 @@ def read(attempt: Attempt) -> Document:
     status = jsonl.decode((attempt.path / layout.STATUS).read_bytes())
     is_taken_over = attempt.superseded_from != layout.NO_LIMIT and not is_on_this_host(status)
     if status["state"] == "running" and (is_taken_over or not _is_alive(status)):
-        # It may have ended properly between the two looks.
+        # It may have ended properly since the first read.
         status = jsonl.decode((attempt.path / layout.STATUS).read_bytes())
         if status["state"] == "running":
             status["state"] = "killed"
@@ -41,13 +41,13 @@ def start_time(attempt: Attempt) -> float:
     try:
         return float(jsonl.decode((attempt.path / layout.STATUS).read_bytes())["started"])
     except (OSError, CorruptFileError, KeyError, TypeError, ValueError) as error:
-        # or it is of a newer format
+        # The status is damaged, or is of a newer format.
         interrupts.reraise_interrupt(error)
         return changed_at(attempt.path)
 
 
 def changed_at(folder: Path) -> float:
-    """A run that is deleted while its neighbours are listed must not hide them."""
+    """Return a folder's modification time, or 0 if it was deleted while runs were being listed."""
     try:
         return folder.stat().st_mtime
     except OSError as error:
@@ -68,7 +68,7 @@ def _is_alive(status: Document) -> bool:
         process = psutil.Process(status["pid"])
         if process.status() == psutil.STATUS_ZOMBIE:
             return False
-        # A process younger than the attempt only has its number, as after a container's restart.
+        # A process younger than the attempt has only reused the pid, as after a container restart.
         return bool(process.create_time() < status["started"] + _CLOCK_SLACK_SECONDS)
     except psutil.NoSuchProcess:
         return False

@@ -1,4 +1,4 @@
-"""Plays one rank's records back, step by step, in the types that the writer was given."""
+"""Reads one rank's records back, step by step, in the types that the writer was given."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -18,6 +18,8 @@ from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 @dataclass(frozen=True)
 class RecordedStep:
+    """Everything that one rank recorded at one step, except media and histograms."""
+
     step: int
     rows: NDArray[np.void]  # of `ROW`, in execution order; empty if merged or not recorded
     units: list[UnitActivity]
@@ -42,9 +44,9 @@ def timings_by_rank(
 
 
 class History:
-    """Yields each step that has any record, holding about one file's worth in memory.
+    """Iterates over the steps that have any record, holding about one file's worth in memory.
 
-    `series` grows meanwhile, and always covers the steps yielded so far.
+    `series` grows during the iteration, and always covers the steps yielded so far.
     """
 
     def __init__(self, reader: RunReader, rank: int = 0) -> None:
@@ -101,7 +103,7 @@ class History:
         return metrics
 
     def _index(self, batch: pa.RecordBatch) -> Column:
-        """Return each row's place in `series`, adding those that are new."""
+        """Return each row's index in `series`, adding those that are new."""
         _, firsts, inverse = np.unique(
             schemas.series_keys(batch), return_index=True, return_inverse=True
         )

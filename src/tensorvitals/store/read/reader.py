@@ -58,7 +58,11 @@ class TableSource:
 
 
 class RunReader:
-    """What an attempt recorded from the step that a later one went on from is always left out."""
+    """Reads the tables, logs and files of one run.
+
+    Records that a resume has superseded are always left out. A damaged or unreadable file is noted
+    in `damage` or `unreadable`, and the rest of the run is still read.
+    """
 
     imported_from: str | None = None  # the format, if it is another tool's log
     unreadable: frozenset[str] = frozenset()  # the files met so far that this user may not read
@@ -70,7 +74,7 @@ class RunReader:
         self.manifest()
 
     def current(self) -> "RunReader":
-        """Return a reader that sees all that is there by now."""
+        """Return a reader that sees everything recorded so far."""
         return self
 
     def manifest(self) -> Document:
@@ -131,7 +135,7 @@ class RunReader:
     def step_chunks(
         self, rank: int, of: Collection[str] = ("stats",), whole_steps: bool = False
     ) -> list[range]:
-        """Cut a rank's steps, in order, into stretches that each take little memory to read.
+        """Split a rank's steps, in order, into chunks that each take little memory to read.
 
         `whole_steps` leaves out the last step of a process that has not ended it.
         """
@@ -184,7 +188,7 @@ class RunReader:
         on_sealed: Callable[[Segment], T],
         steps: StepSet,
     ) -> list[T]:
-        """For a caller that remembers what sealed files held. See `TableReader.visit`."""
+        """Call `TableReader.visit`, for a caller that caches the contents of sealed files."""
         return self._table(attempt, table).visit(on_rows, on_sealed, steps)
 
     def sources(self, table: str) -> list[TableSource]:
@@ -224,7 +228,7 @@ class RunReader:
         return payloads
 
     def media(self, ranks: Ranks = None) -> list[Media]:
-        """Return them by step, then rank, then as written. Their files are read when asked for."""
+        """Return the media by step, then rank, then as written. Their files are read lazily."""
         found = [
             media.unpack(entry, attempt.path / layout.MEDIA_FOLDER, attempt.rank)
             for attempt in self.attempts(ranks)
@@ -236,7 +240,7 @@ class RunReader:
     def tensors(
         self, steps: StepSet = ALL_STEPS, ranks: Ranks = None, keep: TensorTest | None = None
     ) -> list[SavedTensor]:
-        """Return them by step, then rank, then in the order of execution. No value is read."""
+        """Return the dumped tensors by step, then rank, then execution order. No value is read."""
         found: list[SavedTensor] = []
         for attempt in self.attempts(ranks):
             for entry in self.log(attempt, layout.DUMPS):
@@ -246,7 +250,7 @@ class RunReader:
         return sorted(filter(keep, found), key=lambda tensor: tensor.step)
 
     def sample_names(self) -> list[str]:
-        """Return them as they were first logged."""
+        """Return the names of the samples, in the order in which they were first logged."""
         return list(dict.fromkeys(entry["name"] for _, entry in self._sample_stores()))
 
     def samples(self, name: str) -> "Samples":
@@ -260,7 +264,7 @@ class RunReader:
         raise UsageError(f"{self.path} has no samples named {name!r}. {remedy}")
 
     def profiles(self) -> list[StoredProfile]:
-        """Return them oldest first, also those of steps that were run again after a resume."""
+        """Return the profiles oldest first, including those of steps that a resume superseded."""
         found = []
         for attempt in self.attempts():
             for path in profiles.paths(attempt):
@@ -281,12 +285,15 @@ class RunReader:
         return list(graphs[-1].data["nodes"]) if graphs else []
 
     def epochs(self) -> list[Epoch]:
-        """Return those of the lowest rank that has any."""
+        """Return the epochs of the lowest rank that has any."""
         events = self.events("epoch")
         return [Epoch(e["number"], e["step"]) for e in events if e["rank"] == events[0]["rank"]]
 
     def check_files(self, byte_limit: int) -> int:
-        """Look for damage, reading about `byte_limit` at most. Return the files left unread."""
+        """Check the tables for damage, reading about `byte_limit` at most.
+
+        Returns the number of files left unread.
+        """
         unread = 0
 
         def check(segment: Segment) -> None:
@@ -339,6 +346,7 @@ class RunReader:
             self.note_error(path, error)
 
     def log(self, attempt: Attempt, name: str) -> Iterator[Document]:
+        """Yield the intact lines of one of an attempt's JSON Lines files."""
         path = attempt.path / name
         written = self.status(attempt).get("log_bytes", {}).get(name, 0)
         size = 0

@@ -1,4 +1,4 @@
-"""A choice of steps, and which buckets it touches."""
+"""A set of steps, and the test of which buckets of merged steps it overlaps."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ class StepSet:
 
     @classmethod
     def of_spans(cls, firsts: Column, lasts: Column) -> "StepSet":
-        """Join the spans that share a step, and sort them."""
+        """Build a set from inclusive spans, which may be unsorted and may overlap."""
         if not len(firsts):
             return cls.between(0, -1)
         order = np.argsort(firsts)

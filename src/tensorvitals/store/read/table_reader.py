@@ -21,6 +21,8 @@ _MAX_PASSES = 100
 
 
 class TableReader:
+    """Reads a table's segments, and lists them again if the writer replaces one meanwhile."""
+
     def __init__(
         self, attempt: Attempt, table: str, status: Document, on_damage: Callable[[Path, str], None]
     ) -> None:
@@ -41,7 +43,8 @@ class TableReader:
         Sealed files go to `on_sealed` unread, if it is given. Together the files hold each row
         once, superseded ones included.
         """
-        # Read first, the open step can only be behind the segments, never ahead of a missing step.
+        # The open step is read first. It may then repeat a step of the segments, but cannot skip
+        # one.
         open_rows = self._read_open_step()
         results: dict[Segment, T | None] = {}
         last_steps: dict[Segment, int] = {}
@@ -57,7 +60,8 @@ class TableReader:
             segments = self._list()
             touched = _touched(segments, steps)
             try:
-                # The live file is the first to go, and what was read stays good for the next pass.
+                # The live file is deleted soonest, so it is read first. Results are kept for the
+                # next pass.
                 for segment in sorted(touched, key=lambda s: not s.is_live):
                     if segment not in results:
                         results[segment] = self._unless_damaged(visit_file, segment)

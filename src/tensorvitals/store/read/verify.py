@@ -9,19 +9,22 @@ from tensorvitals.store.format.jsonl import CorruptFileError
 from tensorvitals.store.format.layout import Attempt
 from tensorvitals.store.read.reader import RunReader
 
-# A file, and a call that raises if it is damaged or else may return the files that it names.
+# A file and its check, which raises on damage and may return checks for the files that it names.
 Check = tuple[Path, Callable[[], "Iterator[Check] | None"]]
 
-_LEAST_BYTES = 2**14  # what opening a file costs
+_MIN_BYTES = 2**14  # what opening a file costs
 
 
 def check_attachments(reader: RunReader, byte_limit: int) -> int:
-    """Tell the reader of damage, reading `byte_limit` at most. Return the files left unread."""
+    """Check incidents, media, dumps, samples and profiles, and note any damage in `reader`.
+
+    Reads `byte_limit` at most, and returns the number of files left unread.
+    """
     unread = 0
     waiting = list(_roots(reader))
     for path, check in waiting:
         try:
-            if (size := max(path.stat().st_size, _LEAST_BYTES)) > byte_limit:
+            if (size := max(path.stat().st_size, _MIN_BYTES)) > byte_limit:
                 unread += 1
             else:
                 byte_limit -= size

@@ -1,4 +1,4 @@
-"""The files of one attempt, as its process writes them. Any call may raise OSError."""
+"""Writes the files of one attempt. Any call may raise OSError."""
 
 import copy
 import ctypes
@@ -17,7 +17,7 @@ from tensorvitals.store.format.layout import Attempt
 from tensorvitals.store.format.schemas import SCHEMAS
 from tensorvitals.store.write.compaction import Compactor, segment_bytes
 
-_MERGES_AT_A_TIME = 4  # so that a long way to the budget holds up neither new data nor `close`
+_MERGES_AT_A_TIME = 4  # so that much overdue merging delays neither new data nor `close`
 _TRIM_BYTES = 32 * 2**20  # seldom, since it trims the heap that training uses too
 
 
@@ -32,12 +32,14 @@ class _LiveSegment:
 
 
 class AttemptFiles:
+    """The tables, logs and status file in the folder of one attempt."""
+
     def __init__(self, attempt: Attempt, process: Document, disk_budget: int) -> None:
-        """Create the attempt's folder. It appears whole, and for one process only."""
+        """Create the attempt's folder atomically. If two processes try, one gets an OSError."""
         self.attempt = attempt
         self.segment_bytes = segment_bytes(disk_budget)
         self._disk_budget = disk_budget
-        self._budget: Compactor | None = None
+        self._compactor: Compactor | None = None
         self._live = {table: _LiveSegment(attempt.path / table) for table in SCHEMAS}
         self._log_sizes: dict[str, int] = {}
         self._documents: dict[Path, Document] = {}
@@ -54,7 +56,7 @@ class AttemptFiles:
             atomic_io.write_file(staging / layout.STATUS, self._status)
 
     def is_still_owned(self) -> bool:
-        """The folder may have been deleted, and even made again by another run of that name."""
+        """Return false if the folder was deleted, even if another run has since recreated it."""
         try:
             return (self.attempt.path / layout.STATUS).read_bytes() == self._status
         except (FileNotFoundError, NotADirectoryError):
@@ -64,12 +66,13 @@ class AttemptFiles:
         """Return the files of a copy of this attempt, in which recording can continue."""
         files = copy.copy(self)
         files.attempt = attempt
-        files._budget = None
+        files._compactor = None
         files._documents = {}
         files._live = {}
         for table, segment in self._live.items():
             folder = attempt.path / table
-            # Whoever resumed the run may have sealed it already, with only some of its rows.
+            # The process that resumed the run may have sealed this segment, with only some of its
+            # rows.
             for path in folder.glob(f"{segment.number:06}*"):
                 path.unlink()
             if segment.batches:
@@ -87,10 +90,10 @@ class AttemptFiles:
         segment = self._live[table]
         if not segment.size:
             segment.path.parent.mkdir(exist_ok=True)
-        # Rows that would fill the segment are spared being written twice.
+        # Rows that would fill the segment go straight to Parquet, and are not written twice.
         if segment.size + batch.get_total_buffer_size() < self.segment_bytes:
             record = arrow_log.encode(batch, is_first=not segment.size)
-            # Any other size means that the file was deleted or changed; sealing mends that.
+            # Any other size means that the file was deleted or changed; sealing repairs that.
             if atomic_io.append(segment.path, record) == segment.size + len(record):
                 segment.size += len(record)
                 segment.batches.append(batch)
@@ -103,11 +106,11 @@ class AttemptFiles:
         )
 
     def add_media(self, entry: Document, contents: Mapping[str, bytes]) -> None:
-        """The files come first, so that no entry ever lacks them."""
+        """Write the files and then the log entry, so that no entry lacks its files."""
         for name, data in contents.items():
             (folder := self.attempt.path / layout.MEDIA_FOLDER).mkdir(exist_ok=True)
             atomic_io.replace(folder / name, data, private=True)
-        if entry != self._last_shared:  # or this is a second try
+        if entry != self._last_shared:  # a retry must not log it twice
             self.append_log(layout.SHARED_MEDIA, [jsonl.encode(media.shared_entry(entry))])
             self._last_shared = entry
         self.append_log(layout.MEDIA, [jsonl.encode(entry)], private=True)
@@ -120,7 +123,7 @@ class AttemptFiles:
         self.append_log(layout.DUMPS, [jsonl.encode(entry)])
 
     def write_findings(self, findings: Mapping[Hashable, bytes]) -> None:
-        """Log those of all findings so far that are new or have changed."""
+        """Append the findings that are new or have changed since the last call."""
         if findings != self._findings:
             new = [line for key, line in findings.items() if self._findings.get(key) != line]
             self.append_log(layout.FINDINGS, new)
@@ -135,6 +138,7 @@ class AttemptFiles:
         return rows == self._open_rows
 
     def write_open_rows(self, rows: bytes, batch: pa.RecordBatch | None) -> None:
+        """Replace the file of the unfinished step's rows, or delete it if there are none."""
         path = self.attempt.path / layout.OPEN_STEP
         if batch is None:
             path.unlink(missing_ok=True)
@@ -145,15 +149,16 @@ class AttemptFiles:
     def compact_and_heartbeat(
         self, alarm_steps: Collection[int], merged: Callable[[], None] = lambda: None
     ) -> None:
-        """Merge what is over the budget, and give a sign of life."""
+        """Merge segments while over the disk budget, and write a heartbeat if one is due."""
         for _ in range(_MERGES_AT_A_TIME):
-            if not self._get_budget().merge_once(alarm_steps):
+            if not self._get_compactor().merge_once(alarm_steps):
                 break
             merged()
         if time.monotonic() - self._last_heartbeat > status.HEARTBEAT_SECONDS:
             self.write_heartbeat()
 
     def end(self, ending: Document, alarm_steps: Collection[int]) -> None:
+        """Seal the live segments, and write the final status even if that fails."""
         try:
             for table, segment in self._live.items():
                 if segment.batches:
@@ -163,28 +168,28 @@ class AttemptFiles:
             self._write_status(ending)
 
     def _seal(self, table: str, *new: pa.RecordBatch) -> None:
-        budget = self._get_budget()
+        compactor = self._get_compactor()
         segment = self._live[table]
         folder = segment.path.parent
         folder.mkdir(exist_ok=True)
         numbers = (segment.number, segment.number)
         file, size = parquet_segment.write(folder, [*segment.batches, *new], numbers)
-        budget.add(file, size)
+        compactor.add(file, size)
         self._trimmer.note_sealed(size)
         self._live[table] = _LiveSegment(folder, segment.number + 1)
-        # The sealed file hides the live one, so the rows are in, whether or not this works.
+        # The sealed file hides the live one, so a failure to delete it loses nothing.
         with interrupts.suppress(OSError):
             segment.path.unlink()
 
-    def _get_budget(self) -> Compactor:
-        if self._budget is None:
+    def _get_compactor(self) -> Compactor:
+        if self._compactor is None:
             everyone = layout.list_attempts(self.attempt.path.parents[1])
             attempts = [attempt for attempt in everyone if attempt.rank == self.attempt.rank]
             for earlier in attempts[:-1]:
                 for table in SCHEMAS:
                     _finish_interrupted_writes(earlier.path / table)
-            self._budget = Compactor(self._disk_budget, attempts)
-        return self._budget
+            self._compactor = Compactor(self._disk_budget, attempts)
+        return self._compactor
 
     def _write_status(self, ending: Document) -> None:
         encoded = self._encode_status(ending)

@@ -101,7 +101,7 @@ class BlobWriter:
             self._flusher.backlog.note_gap(kind, items[0].step, items[0].step, DISK_FAILURE)
             self._flusher.warn_once(
                 f"Cannot write the {kind} of step {items[0].step} ({reason_of(error)}). Training "
-                "goes on, and so does the recording of all that can be written."
+                "continues, and so does the recording of all that can be written."
             )
         queue.remove(len(items))
 

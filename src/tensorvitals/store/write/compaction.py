@@ -15,9 +15,9 @@ from tensorvitals.store.format.merging import merge_rows
 from tensorvitals.store.format.schemas import Column
 
 STEPS_AROUND_ALARM = 16
-# Whichever table is furthest over its share gives way; a share that is not used is free for all.
+# The table furthest over its fraction is merged first. An unused fraction is free for the others.
 _BUDGET_FRACTIONS = {"stats": 0.75, "histograms": 0.125, "units": 0.125}
-_RECENT_FRACTION = 0.25  # of a table's share, always whole
+_RECENT_FRACTION = 0.25  # of a table's budget, for the newest steps, which are never merged
 _FAN_IN = 8  # files merged into one, and so the factor by which steps get coarser
 
 
@@ -27,7 +27,10 @@ def segment_bytes(budget: int) -> int:
 
 
 class Compactor:
-    """Covers all attempts of the rank: only the latest is alive, so their files are its own."""
+    """Merges the sealed segments of one rank.
+
+    It covers all the rank's attempts: only the latest is alive, so no other process writes them.
+    """
 
     def __init__(self, limit: int, attempts: Sequence[Attempt]) -> None:
         # The live segments need room too.
@@ -52,7 +55,7 @@ class Compactor:
             return False
         for table in sorted(_BUDGET_FRACTIONS, key=lambda t: -self._used[t] / _BUDGET_FRACTIONS[t]):
             if group := self._finest_group(table):
-                self._merge(group, _whole_steps(alarm_steps))
+                self._merge(group, _protected_steps(alarm_steps))
                 return True
         return False
 
@@ -64,7 +67,7 @@ class Compactor:
         for attempt in reversed(self._attempts):
             step_chunks: list[list[Segment]] = [[]]
             for segment, size in reversed(self._files[attempt.path / table].items()):
-                # Files that are damaged or missing stay as they are, so that readers can tell.
+                # Files that are damaged or missing stay as they are, so readers notice them.
                 chunk = step_chunks[-1]
                 if chunk and chunk[-1].first_number != segment.last_number + 1:
                     step_chunks.append([])
@@ -76,11 +79,11 @@ class Compactor:
                 groups += [chunk[end : end + _FAN_IN] for end in ends]
         return min(reversed(groups), key=_widest, default=[])[::-1]
 
-    def _merge(self, group: list[Segment], whole: Column) -> None:
+    def _merge(self, group: list[Segment], protected: Column) -> None:
         folder = group[0].path.parent
-        # No bucket may span the step that a later attempt went on from.
+        # No bucket may span the step that a later attempt resumed from.
         resumes = np.array([attempt.first_step for attempt in self._attempts], np.int64)
-        edges = np.sort(np.concatenate([whole, whole + 1, resumes]))
+        edges = np.sort(np.concatenate([protected, protected + 1, resumes]))
         width = 0
         done: list[pa.RecordBatch] = []
         for segment in group:
@@ -91,7 +94,7 @@ class Compactor:
                 self._recount(folder)
                 return
             width = width or _new_width(group, rows)
-            # The last bucket so far may go on in this file.
+            # The last bucket so far may continue in this file.
             rows = _coarsen(folder.name, [*done[-1:], rows], width, edges)
             buckets = _buckets(rows, width, edges)
             last_bucket = int(np.searchsorted(buckets, buckets[-1]))
@@ -114,7 +117,7 @@ class Compactor:
         self._files[folder] = files
 
 
-def _whole_steps(alarm_steps: Iterable[int]) -> Column:
+def _protected_steps(alarm_steps: Iterable[int]) -> Column:
     around = np.arange(-STEPS_AROUND_ALARM, STEPS_AROUND_ALARM + 1)
     return np.add.outer(np.fromiter(alarm_steps, np.int64), around).ravel()
 
@@ -128,7 +131,7 @@ def _can_shrink(chunk: Sequence[Segment]) -> bool:
 
 
 def _new_width(group: Sequence[Segment], first_rows: pa.RecordBatch) -> int:
-    """Return a power of two, so that the buckets of all ranks and ages nest."""
+    """Return the merged bucket width: a power of two, so buckets of all ranks and ages nest."""
     # Steps are far apart where only every n-th is recorded, also if each fills a file.
     between_files = [later.first_step - one.last_step for one, later in pairwise(group)]
     jumps = np.append(np.diff(schemas.to_numpy(first_rows["step"])), between_files)

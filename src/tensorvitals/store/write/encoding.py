@@ -1,4 +1,4 @@
-"""Turns what the training process hands over into batches of the tables."""
+"""Encodes the training process's records as Arrow batches of the tables."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -19,7 +19,7 @@ from tensorvitals.store.format.schemas import SCHEMAS, Column
 
 
 class _Codes(dict[str, int]):
-    """Numbers texts in order of first sighting, with no Python call for one that is known."""
+    """Numbers strings in order of first appearance. Looking up a known one runs no Python code."""
 
     def __missing__(self, text: str) -> int:
         self[text] = len(self)
@@ -30,7 +30,7 @@ class _Codes(dict[str, int]):
 
 
 class BatchEncoder:
-    """Encodes for one rank, whose list of series may grow at any time."""
+    """Encodes one rank's records, with a method for each table. `series` may grow at any time."""
 
     def __init__(self, rank: int, series: list[SeriesKey]) -> None:
         self._rank = rank
@@ -41,8 +41,8 @@ class BatchEncoder:
     def stats(self, steps: Sequence[bytes]) -> pa.RecordBatch:
         rows = np.frombuffer(b"".join(steps), ROW)
         columns = {name: np.ascontiguousarray(rows[name]) for name in ROW.names or ()}
-        which = self._which(columns["series"])
-        return schemas.make_batch("stats", {**columns, "last_step": columns["step"], **which})
+        series = self._series_columns(columns["series"])
+        return schemas.make_batch("stats", {**columns, "last_step": columns["step"], **series})
 
     def metrics(self, records: Sequence[MetricsRecord]) -> pa.RecordBatch:
         steps, times, names, values = zip(*records, strict=True)
@@ -76,7 +76,7 @@ class BatchEncoder:
     def _details(
         self, table: str, records: Sequence[HistogramRecord | UnitActivity]
     ) -> pa.RecordBatch:
-        columns = self._which(np.array([record.series for record in records]))
+        columns = self._series_columns(np.array([record.series for record in records]))
         for field in SCHEMAS[table]:
             if field.name not in columns:
                 values = [getattr(record, field.name) for record in records]
@@ -86,7 +86,7 @@ class BatchEncoder:
                 )
         return schemas.make_batch(table, columns)
 
-    def _which(self, indices: Column) -> dict[str, Column | pa.Array]:
+    def _series_columns(self, indices: Column) -> dict[str, Column | pa.Array]:
         if len(self._series) != len(self._slots):
             self._learn_series(self._series.copy())
         indices = indices.astype(np.intp)

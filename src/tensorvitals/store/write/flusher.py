@@ -1,4 +1,4 @@
-"""One round of the writer's thread: everything that waits goes to disk, whatever goes wrong."""
+"""Writes the queued records to disk in rounds, and turns every failure into a warning."""
 
 import sys
 import time
@@ -19,12 +19,15 @@ from tensorvitals.store.write.queues import SizedQueue, WriteQueues
 from tensorvitals.store.write.run_dir import RunDirectory, copy_history
 
 DISK_FAILURE = "the disk failed or was too slow"
-# In order of worth, since a disk that is nearly full may not take them all.
+# The most valuable first, since a disk that is nearly full may not take them all.
 _TABLES = ("metrics", "timings", "stats", "histograms", "units")
 
 
 class Flusher:
-    """Other threads fill the public attributes; only the writer's thread calls `write`."""
+    """Performs the rounds of the writer thread.
+
+    Other threads fill the public attributes. Only the writer thread calls `write`.
+    """
 
     def __init__(
         self,
@@ -54,6 +57,10 @@ class Flusher:
         self._has_warned = False
 
     def write(self, peek_open_rows: Callable[[], bytes], ending: Document | None = None) -> None:
+        """Write everything that is queued.
+
+        `ending` is the final status, given in the last round.
+        """
         self._note_progress()
         try:
             files = self._own_files()
@@ -68,12 +75,14 @@ class Flusher:
             interrupts.reraise_interrupt(error)
             self.is_failing = True
             self.warn_once(
-                f"Cannot write to {self._destination.path} ({reason_of(error)}). Training goes on, "
-                "what was written stays readable, and recording resumes if the disk recovers."
+                f"Cannot write to {self._destination.path} ({reason_of(error)}). Training "
+                "continues, what was written stays readable, and recording resumes if the disk "
+                "recovers."
             )
         self._last_progress = None
 
     def seconds_without_progress(self) -> float:
+        """Return how long the current round has been blocked, or 0 between rounds."""
         last_progress = self._last_progress
         return 0.0 if last_progress is None else time.monotonic() - last_progress
 
@@ -83,17 +92,21 @@ class Flusher:
             console.warn(text)
 
     def _note_progress(self) -> None:
-        """Said often, or a writer that is only short of CPU would be taken for a stalled disk."""
+        """Record progress.
+
+        This is called often, or a lack of CPU would look like a stalled disk.
+        """
         self._last_progress = time.monotonic()
         self._on_progress()
 
     def _own_files(self) -> AttemptFiles:
+        """Return the attempt's files, recreating or relocating the folder if necessary."""
         if self.files is None or not self.files.is_still_owned():
             old_path = self._destination.path if self.files else None
             self.files = self._destination.create_attempt(self.manifest)
             if old_path is not None:
                 self.warn_once(
-                    f"{old_path} was moved or deleted. Training goes on, and from here it is "
+                    f"{old_path} was moved or deleted. Training continues, and from here it is "
                     f"recorded in {self._destination.path}."
                 )
                 self.backlog.note_gap(
@@ -111,9 +124,9 @@ class Flusher:
         return self.files
 
     def _relocate(self, files: AttemptFiles) -> AttemptFiles:
-        """Another process has resumed the run, which would hide all that we write from here on."""
+        """Move to a new run, since another process's resume would supersede all further records."""
         old_path = self._destination.path
-        self.files = None  # so that the other threads hold back what they have
+        self.files = None  # makes the other writer threads wait
         self._destination.claim_new_run(self.manifest)
         attempt = copy_history(files.attempt, self._destination.path, self._note_progress)
         console.info(
@@ -123,9 +136,10 @@ class Flusher:
         return files.continue_in(attempt)
 
     def _write_round(self, files: AttemptFiles, peek_open_rows: Callable[[], bytes]) -> None:
-        # Looking first means that every step before the open one is already in the backlog.
+        # Peeking first ensures that every step before the open one is already in the backlog.
         open_rows = self._try_or_warn(peek_open_rows) or b""
-        # What arrives from now on is for the next round, or a busy producer would never let go.
+        # What arrives from now on is for the next round, or a busy producer would prolong this one
+        # for ever.
         waiting = {table: len(getattr(self.backlog, table).items) for table in _TABLES}
         self._write_documents(files)
         self._note_progress()
@@ -147,7 +161,10 @@ class Flusher:
             self._write_profile(files, self.profiles.popleft())
 
     def _write_profile(self, files: AttemptFiles, packed: profiles.PackedProfile) -> None:
-        """One that does not fit is left out, since it must not keep out all else."""
+        """Write a profile.
+
+        One that does not fit on the disk is dropped, so it blocks nothing else.
+        """
         try:
             profiles.write(files.attempt, packed)
         except OSError as error:
@@ -155,11 +172,11 @@ class Flusher:
             self.backlog.note_gap("profiles", packed.steps[0], packed.steps[-1], DISK_FAILURE)
             self.warn_once(
                 f"Cannot write the profile of step {packed.steps[0]} ({reason_of(error)}). "
-                "Training goes on, and so does the recording of all that can be written."
+                "Training continues, and so does the recording of all that can be written."
             )
 
     def _end(self, files: AttemptFiles, ending: Document) -> None:
-        # A disk too full for the last records may still take the news that they are lost.
+        # A disk too full for the last records may still have room to record their loss.
         for table in (*_TABLES, "media", "tensors"):
             if items := getattr(self.backlog, table).items.copy():
                 self.backlog.note_gap(table, *_steps_of(table, items), DISK_FAILURE)
@@ -179,15 +196,15 @@ class Flusher:
         manifest = self.manifest
         run = self._destination.path
         if manifest is not self._written_manifest:
-            # Ranks share the manifest, so the lowest one keeps it.
+            # Ranks share the manifest, so only the lowest rank writes it.
             if layout.list_attempts(run)[0].rank == files.attempt.rank:
                 files.write_document(run / layout.MANIFEST, {**manifest, "name": run.name})
             self._written_manifest = manifest
 
     def _write_oldest(self, files: AttemptFiles, table: str) -> int:
         """Write about a segment's worth of a table, and return how many items that was."""
-        lane: SizedQueue = getattr(self.backlog, table)
-        items = lane.oldest(files.segment_bytes * 4 // 3)
+        queue: SizedQueue = getattr(self.backlog, table)
+        items = queue.oldest(files.segment_bytes * 4 // 3)
         batch = self._try_or_warn(getattr(self._encoder, table), items)
         self._note_progress()
         if batch is None:
@@ -196,11 +213,11 @@ class Flusher:
             files.append(table, batch)
             if table == "stats":
                 self._last_whole_step = step_of(items[-1])
-        lane.remove(len(items))
+        queue.remove(len(items))
         return len(items)
 
     def _write_gaps(self, files: AttemptFiles) -> None:
-        # While the disk fails, gaps stay in the backlog, where they join up and take no room.
+        # While the disk fails, gaps stay in the backlog, where they are merged and so do not grow.
         if gaps := self.backlog.take_gaps():
             lines = [jsonl.encode({"kind": "gap", "payload": gap}) for gap in gaps]
             try:
@@ -211,19 +228,23 @@ class Flusher:
                 raise
 
     def _try_or_warn(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Return None where trying again would not help, so that bad records block no others."""
+        """Call `function`, or warn and return None.
+
+        A retry would fail too, and block other records.
+        """
         try:
             return function(*arguments)
         except Exception as error:
             interrupts.reraise_interrupt(error)
             self.warn_once(
                 f"Some records could not be stored ({reason_of(error)}). "
-                "Training goes on, and so does the recording of all others."
+                "Training continues, and so does the recording of all others."
             )
             return None
 
 
 def step_of(rows: bytes) -> int:
+    """Return the step of encoded `ROW` or `TIMING` records, which is their first field."""
     return int.from_bytes(rows[:8], sys.byteorder)
 
 

@@ -1,4 +1,4 @@
-"""Describes which job a process belongs to, and finds that job's run among others."""
+"""Describes which job a process belongs to, and compares jobs to tell a restart from a sweep."""
 
 import hashlib
 import os
@@ -74,7 +74,7 @@ def is_same_job(
 
 
 def is_same_model(run: RunReader, process: Document, rank: int, before: int) -> bool:
-    """Whether a run that was resumed before the model was known is this job's after all."""
+    """Whether a run that was resumed before the model was known has this job's model."""
     had_same_settings = is_same_job(run, process | {"model": None}, rank, before=before)
     return is_same_job(run, process, rank, any_settings=not had_same_settings, before=before)
 
@@ -85,38 +85,38 @@ def _processes(run: RunReader, rank: int, before: int) -> Iterator[Document]:
     attempts = [attempt for attempt in run.attempts() if attempt.number < before]
     for attempt in [attempt for attempt in attempts if attempt.rank == rank] or attempts:
         process = run.status(attempt)
-        if "command" not in process:  # it is damaged
+        if "command" not in process:  # the status is damaged
             continue
-        if "model" not in process:  # the first release kept the model in the manifest alone
+        if "model" not in process:  # some format-1 runs have it only in the manifest
             modules = manifest.get("modules")
             process["model"] = describe_model(modules, None) if modules else None
         yield process | {"config": process["config"] or manifest["config"]}
 
 
 def _same_script(earlier: Document, process: Document, folder: Path) -> bool:
-    ours = process["script"]
-    theirs = earlier.get("script")
-    if ours is None or theirs is None:
+    current = process["script"]
+    previous = earlier.get("script")
+    if current is None or previous is None:
         return _same_program(earlier["command"][:1], process["command"][:1])
-    if ours["path"] == theirs["path"]:
+    if current["path"] == previous["path"]:
         return True
     # The script has moved, or the job runs from a copy that was made for it.
-    is_gone = not os.path.exists(folder / theirs["path"])  # noqa: PTH110 (never raises)
-    is_same_name = PurePath(ours["path"]).name == PurePath(theirs["path"]).name
-    return is_gone and is_same_name and ours["digest"] == theirs["digest"]
+    is_gone = not os.path.exists(folder / previous["path"])  # noqa: PTH110 (never raises)
+    is_same_name = PurePath(current["path"]).name == PurePath(previous["path"]).name
+    return is_gone and is_same_name and current["digest"] == previous["digest"]
 
 
-def _same_program(earlier: list[str], ours: list[str]) -> bool:
+def _same_program(earlier: list[str], current: list[str]) -> bool:
     """Compare by the path as it was typed, from a working directory that is not known."""
-    if earlier == ours or (_is_notebook(earlier) and _is_notebook(ours)):
+    if earlier == current or (_is_notebook(earlier) and _is_notebook(current)):
         return True
-    if not earlier or not ours:
+    if not earlier or not current:
         return False
     typed = Path(earlier[0])
     parts = tuple(part for part in typed.parts if part != "..")
     if typed.is_absolute() and not os.path.exists(typed):  # noqa: PTH110 (never raises)
         parts = parts[-2:] if typed.stem == "__main__" else parts[-1:]
-    return bool(parts) and Path(os.path.realpath(ours[0])).parts[-len(parts) :] == parts
+    return bool(parts) and Path(os.path.realpath(current[0])).parts[-len(parts) :] == parts
 
 
 def _same_settings(earlier: Document, process: Document) -> bool:
@@ -177,9 +177,11 @@ def same_arguments(first: Sequence[str], second: Sequence[str], is_distributed: 
 
 def same_config(first: Mapping[str, Any], second: Mapping[str, Any], is_distributed: bool) -> bool:
     """Whether two configs agree in everything that a restart would not change."""
-    ours = dict(_settings(first, is_distributed))
-    theirs = dict(_settings(second, is_distributed))
-    return ours.keys() == theirs.keys() and all(_same_value(ours[key], theirs[key]) for key in ours)
+    current = dict(_settings(first, is_distributed))
+    previous = dict(_settings(second, is_distributed))
+    return current.keys() == previous.keys() and all(
+        _same_value(current[key], previous[key]) for key in current
+    )
 
 
 def _parse(arguments: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:

@@ -1,4 +1,4 @@
-"""Finds what other ranks of the same job have begun, by the token that they left there."""
+"""Finds the run or attempt that other ranks of the same job have begun, by their job token."""
 
 import time
 from pathlib import Path
@@ -14,19 +14,19 @@ _SETTLE_SECONDS = 1.0
 
 
 def is_new_run_of(job: str, run: Path, rank: int, began: float) -> bool:
-    """Whether the job that `began` at about that time made this folder, and `rank` is to come."""
-    is_ours = _is_near(_read(run / layout.MANIFEST), job, "created", began)
-    return is_ours and not (run / f"rank-{rank}").exists()
+    """Whether the job that `began` at about that time created `run`, and `rank` has yet to join."""
+    is_same_job = _is_near(_read(run / layout.MANIFEST), job, "created", began)
+    return is_same_job and not (run / f"rank-{rank}").exists()
 
 
 def find_new_run(job: str, folder: Path, rank: int) -> Path | None:
-    """For a run that is named after the minute in which its first rank came."""
-    # A rank that came at the end of the last minute may still be making its folder.
+    """Find the job's run by its token. A default name depends on the first rank's start time."""
+    # A rank that started at the end of the previous minute may still be creating its folder.
     time.sleep(max(_SETTLE_SECONDS - time.time() % 60, 0))
     try:
         runs = [run for run in folder.iterdir() if not run.name.startswith(".")]
-        ours = [run for run in runs if is_new_run_of(job, run, rank, time.time())]
-        return max(ours, key=lambda run: run.stat().st_mtime, default=None)
+        matching = [run for run in runs if is_new_run_of(job, run, rank, time.time())]
+        return max(matching, key=lambda run: run.stat().st_mtime, default=None)
     except OSError as error:
         interrupts.reraise_interrupt(error)
         return None
@@ -42,7 +42,7 @@ def attempt_to_join(job: str, run: Path, rank: int) -> Attempt | None:
 
 
 def has_ended(run: Path, rank: int) -> bool:
-    """Whether that rank is seen to have closed the run."""
+    """Whether `rank` has recorded an end state in its latest attempt."""
     own = [attempt for attempt in layout.list_attempts(run) if attempt.rank == rank]
     return bool(own) and _read(own[-1].path / layout.STATUS).get("state", "running") != "running"
 

@@ -1,7 +1,8 @@
-"""Asks a process on another host whether it still records, and lets that process answer.
+"""Probes whether a process on another host is still recording, and lets that process respond.
 
-A heartbeat is too rare to tell a job that was killed seconds ago from one that runs. So the asker
-leaves a file beside the attempt, and a live writer answers with a heartbeat in its next round.
+Heartbeats are too rare to tell a job that was killed seconds ago from one that is running. So the
+prober leaves a file beside the attempt, and a live writer responds with a heartbeat in its next
+round.
 """
 
 import contextlib

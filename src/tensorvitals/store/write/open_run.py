@@ -1,4 +1,4 @@
-"""Starts a run, or goes on with one."""
+"""Starts a new run, or resumes an existing one."""
 
 import os
 import time
@@ -24,7 +24,7 @@ _MAX_NAME_BYTES = 200
 
 
 class RunStart(NamedTuple):
-    """What the first rank of a job chose, for the others to follow."""
+    """The name, attempt and first step that a job's first rank chose, for the others to follow."""
 
     name: str
     attempt_number: int
@@ -45,9 +45,9 @@ def open_run(
     agreed: RunStart | None = None,
     model: Document | None = None,
 ) -> RunWriter:
-    """Return the writer of one rank. A wrong argument raises; a disk that refuses only warns.
+    """Return the writer of one rank. A wrong argument raises; a disk failure only warns.
 
-    Ranks that give the same `job` share a folder, and go on from the same step. `model` is from
+    Ranks that give the same `job` share a folder, and resume from the same step. `model` is from
     `job_identity.describe_model`.
     """
     folder = checked_folder(dir)
@@ -104,7 +104,7 @@ def open_run(
         destination.path = earlier.path
         destination.is_claimed = True
         beginning = agreed or _resume_point(earlier, rank, job)
-        # Asked after the attempts were counted, or one that began meanwhile would be superseded.
+        # Checked after the attempts were counted, or one that began meanwhile would be superseded.
         _refuse_if_running(earlier, rank)
         new_config = {} if config is None else {"config": manifest["config"]}
         resumed_manifest = earlier.manifest()
@@ -137,7 +137,7 @@ def open_run(
     elif name is not None and writer.path.name != name and not (job and rank):
         console.info(
             f"{folder / name} exists already, so this run is {writer.path.name}. "
-            "Pass resume=True to go on with the earlier one."
+            "Pass resume=True to continue the earlier one."
         )
     elif resume and requested_name is None and earlier is None and len(_runs_in(folder)) > 1:
         console.info(
@@ -148,10 +148,11 @@ def open_run(
 
 
 def _resume_point(earlier: RunReader, rank: int, job: str | None) -> RunStart:
+    """Return the attempt number and the step at which to resume `earlier`."""
     ranks = [rank] if job is None else None
     attempts = layout.latest_attempts(earlier.attempts(ranks))
     last_step = earlier.last_step(ranks)
-    # Asked last, since the steps just counted may already be those of a quicker rank.
+    # Checked last, since the steps just counted may already include those of a faster rank.
     if job is not None and (begun := job_token.attempt_to_join(job, earlier.path, rank)):
         return RunStart(earlier.path.name, begun.number, begun.first_step)
     if last_step is not None and _has_only_system_metrics(earlier, last_step, ranks):
@@ -161,7 +162,7 @@ def _resume_point(earlier: RunReader, rank: int, job: str | None) -> RunStart:
 
 
 def _has_only_system_metrics(run: RunReader, step: int, ranks: list[int] | None) -> bool:
-    """They are taken before an attempt's first step too, and do not make it one."""
+    """Whether a step has only system metrics, which are also sampled before training begins."""
     if step not in [attempt.first_step for attempt in run.attempts(ranks)]:
         return False
     steps = StepSet.between(step, step)
@@ -186,7 +187,7 @@ def _run_to_resume(
                 return RunReader(path)
         elif step is not None and job_identity.is_same_job(run, process, rank, any_settings=True):
             with_other_settings.append(run)
-    # A job that starts just where a run stopped has loaded its checkpoint, and hides none of it.
+    # A job that starts just where a run stopped has loaded its checkpoint, and supersedes nothing.
     for run in with_other_settings:
         last_step = run.last_step() or 0
         has_trained = last_step > 1  # a trainer that has loaded nothing starts at step 0 or 1
@@ -217,7 +218,7 @@ def _is_running_elsewhere(run: RunReader, rank: int) -> bool:
     for attempt in run.attempts([rank])[-1:]:
         process = run.status(attempt)
         if process["state"] == "running" and not status.is_on_this_host(process):
-            # What it wrote may be its end.
+            # Its response may have been its final status.
             return liveness.responds_to_probe(attempt) and run.status(attempt)["state"] == "running"
     return False
 

@@ -1,4 +1,4 @@
-"""Where a run came from: versions, command line and commit."""
+"""Records a run's provenance: versions, command line and git commit."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ def describe() -> Document:
 
 
 def redacted(document: Document) -> Document:
-    """Return a manifest or status with its secrets masked, which older runs hold in clear."""
+    """Mask the secrets in a manifest or status. Some format-1 runs hold them unmasked."""
     masked = {
         key: json.loads(_redacted_json(json.dumps(document[key])))
         for key in ("config", "command", "optimizers")
@@ -42,7 +42,7 @@ def redacted(document: Document) -> Document:
 
 @functools.lru_cache(maxsize=64)
 def _redacted_json(text: str) -> str:
-    """A reader asks for the same config many times."""
+    """Redact a config. This is cached, since a reader asks for the same one many times."""
     return json.dumps(redact_config(json.loads(text)))
 
 

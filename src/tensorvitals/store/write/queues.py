@@ -1,8 +1,8 @@
-"""What waits for the writer's thread, bounded in bytes.
+"""The queues of records that wait for the writer threads, bounded in bytes.
 
-Adding takes no lock. Producers only append to a list, the one consumer only deletes from its
-front, and each of those is atomic. Items go only once they are on disk, so an outage loses nothing
-until the backlog is full.
+Adding takes no lock. Producers only append to a list, the one consumer only deletes from its front,
+and each of those is atomic. Items are removed only once they are on disk, so an outage loses
+nothing until a queue is full.
 """
 
 import threading
@@ -34,7 +34,10 @@ _OBJECT_BYTES = 512  # a detail record and its two arrays
 
 
 class SizedQueue:
-    """Items of one kind. Each of the two totals is only ever written by one side."""
+    """A queue that tracks its size in bytes.
+
+    Producers write `added`, and the consumer `removed`.
+    """
 
     def __init__(self, size_of: Callable[[Any], int]) -> None:
         self.items: list[Any] = []
@@ -51,6 +54,7 @@ class SizedQueue:
         self.items.append(item)
 
     def oldest(self, about_bytes: int) -> list[Any]:
+        """Return about `about_bytes` of the oldest items, at least one, without removing them."""
         items = self.items[: about_bytes // _SMALLEST_BYTES + 1]
         return items[: bisect_left(list(accumulate(map(self._size_of, items))), about_bytes) + 1]
 
@@ -60,6 +64,8 @@ class SizedQueue:
 
 
 class WriteQueues:
+    """One queue for each kind of record, and the ranges of steps that had to be dropped."""
+
     def __init__(self) -> None:
         self.stats = SizedQueue(len)
         self.metrics = SizedQueue(_metrics_bytes)
@@ -77,6 +83,10 @@ class WriteQueues:
         return self.stats.bytes + self.metrics.bytes + self.histograms.bytes + self.units.bytes
 
     def note_gap(self, what: str, step: int, last_step: int, reason: str) -> None:
+        """Record that `what` was lost for some steps.
+
+        Gaps of one kind are merged into one range.
+        """
         with self._gaps_lock:
             first = {"what": what, "step": step, "last_step": last_step, "reason": reason}
             gap = self._gaps.setdefault(what, first)

@@ -18,7 +18,7 @@ from tensorvitals.store.write.attempt_files import AttemptFiles
 
 @dataclass
 class RunDirectory:
-    """Where a process records. Until the claim succeeds, `path` is only a wish."""
+    """The folder that a process records to. `path` is tentative until the claim succeeds."""
 
     path: Path
     is_claimed: bool
@@ -28,10 +28,10 @@ class RunDirectory:
     disk_budget: int
     process: Document
     world_size: int = 1
-    job: str | None = None  # what the ranks that share the folder have in common
+    job: str | None = None  # the token of the ranks that record to the same folder
 
     def create_attempt(self, manifest: Document) -> AttemptFiles:
-        """May be called again after an OSError."""
+        """Claim the folder and create the attempt. This may be called again after an OSError."""
         if not (self.is_claimed and self.path.is_dir()):
             self._claim(manifest)
         if not (self.path / layout.MANIFEST).exists():
@@ -46,7 +46,7 @@ class RunDirectory:
             # Another process has resumed the run in the same instant.
             self.is_claimed = False
             return self.create_attempt(manifest)
-        # Should the folder vanish now, what is found there later is someone else's.
+        # If the folder is deleted from now on, a folder found at that path belongs to another run.
         self.is_claimed = False
         return files
 
@@ -61,26 +61,28 @@ class RunDirectory:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         for number in itertools.count(1):
             path = self.path.with_name(f"{self.path.name}-{number}") if number > 1 else self.path
-            if self._takes(path, manifest):
+            if self._try_claim(path, manifest):
                 self.path = path
                 self.is_claimed = True
                 return
 
-    def _takes(self, path: Path, manifest: Document) -> bool:
+    def _try_claim(self, path: Path, manifest: Document) -> bool:
         if self.job is None:
             try:
                 path.mkdir()
             except FileExistsError:
                 return False
             return True
-        # By the manifest, so that ranks also find each other when their old folder is deleted.
+        # The manifest's token lets ranks find each other again after their old folder is deleted.
         job = manifest.get("job", self.job)
         began = manifest["created"]
-        return _create_whole(path, manifest) or job_token.is_new_run_of(job, path, self.rank, began)
+        return _create_with_manifest(path, manifest) or job_token.is_new_run_of(
+            job, path, self.rank, began
+        )
 
 
-def _create_whole(path: Path, manifest: Document) -> bool:
-    """The folder appears with its manifest, so other ranks can always tell whose it is."""
+def _create_with_manifest(path: Path, manifest: Document) -> bool:
+    """Create the folder and its manifest atomically, so other ranks can tell whose it is."""
     if path.exists():
         return False
     try:
@@ -100,7 +102,10 @@ def _encode(manifest: Document, run: Path) -> bytes:
 
 
 def copy_history(attempt: Attempt, run: Path, on_progress: Callable[[], None]) -> Attempt:
-    """Copy a rank's attempts, up to this one, into another run. Return this one's copy."""
+    """Copy a rank's attempts, up to `attempt`, into another run, and return the copy of `attempt`.
+
+    This moves a live process out of a run that another process considered abandoned and resumed.
+    """
 
     def copy_file(source: str, target: str) -> None:
         on_progress()

@@ -194,7 +194,7 @@ class SampleWriter:
                 error = self._commit_all()
             if error is not None:
                 self._flusher.warn_once(
-                    f"Cannot write samples ({reason_of(error)}). Training goes on, what was "
+                    f"Cannot write samples ({reason_of(error)}). Training continues, what was "
                     "written stays readable, and the rest is written if the disk recovers."
                 )
             self._is_failing = error is not None

@@ -1,4 +1,4 @@
-"""What the training process calls to record a run. No call here waits long for a disk or raises."""
+"""The training process's interface to the store. No call raises for a disk or waits long for it."""
 
 import dataclasses
 import hashlib
@@ -42,8 +42,8 @@ ROOM_SECONDS = 1.0  # the same for a call that finds the backlog full
 class RunWriter:
     """Queues records for a thread that writes them. Get one from `open_run`.
 
-    Call `add_rows` and `add_detail` from one thread at a time, with steps that never go back, and
-    the others from any.
+    Call `add_rows` and `add_detail` from one thread at a time, with steps that never decrease.
+    Any thread may call the other methods.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class RunWriter:
         self._backlog = self._flusher.backlog
         self.requests = self._flusher.inbox.waiting  # from the command line, by kind
         self._queues_lock = threading.RLock()
-        self._full_since = 0.0  # when a call first had to wait for this round
+        self._full_since = 0.0  # when a call first had to wait for room in this round
         self._ending: Document | None = None
         self._flusher.write(self.peek_open_rows)
         self._worker.start(self._work)
@@ -91,7 +91,7 @@ class RunWriter:
         return job_identity.is_same_model(run, process, self._destination.rank, self.attempt_number)
 
     def set_model(self, model: Document) -> None:
-        """Store what a restart knows this job's model by."""
+        """Store the description by which a restart recognizes this job's model."""
         self._destination.process["model"] = model
         self._flusher.is_status_stale = True
 
@@ -105,11 +105,12 @@ class RunWriter:
             self._drop("stats", step_of(rows))
 
     def add_metrics(self, record: MetricsRecord) -> None:
-        lane = self._backlog.metrics
-        # Short of that they wait for the round, which takes less from a loop than many small ones.
-        if lane.added - lane.removed < queues.METRIC_LIMIT * 0.75 or self._has_room_for_metrics():
+        queue = self._backlog.metrics
+        # Below 75% of the limit they wait for the regular round, which costs less than many small
+        # ones.
+        if queue.added - queue.removed < queues.METRIC_LIMIT * 0.75 or self._has_room_for_metrics():
             with self._queues_lock:
-                lane.add(record)
+                queue.add(record)
         else:
             self._drop("metrics", record.step)
 
@@ -129,7 +130,7 @@ class RunWriter:
     def add_samples(
         self, name: str, step: int, final: "Sequence[Batch]", provisional: "ProvisionalRows" = None
     ) -> None:
-        """Add rows for good, and in the same commit replace those that are the worst so far."""
+        """Add final rows, and in the same commit replace the provisional ones."""
         from tensorvitals.store.write.sample_writer import SampleWriter
 
         with self._queues_lock:
@@ -151,7 +152,7 @@ class RunWriter:
             self._drop(table, record.step)
 
     def add_finding(self, finding: Finding) -> None:
-        """Add a finding, in place of an earlier one of the same kind, step, rank and place."""
+        """Add a finding, in place of an earlier one of the same kind, step, rank and `where`."""
         fields = dataclasses.asdict(finding)
         if finding.incident is not None:
             fields["incident"] = self._relative_if_inside(Path(finding.incident))
@@ -162,7 +163,7 @@ class RunWriter:
         self._wake()
 
     def withdraw_finding(self, finding: Finding) -> None:
-        """Take back a finding, unless `add_finding` gives it again."""
+        """Retract a finding, unless `add_finding` adds it again."""
         key = (finding.kind, finding.step, finding.rank, finding.where)
         fields = dataclasses.asdict(finding) | {"withdrawn": True}
         self._flusher.findings[key] = jsonl.encode(fields)
@@ -172,10 +173,10 @@ class RunWriter:
         if kind in layout.LATEST_ONLY:
             self._flusher.latest_events[kind] = event
             return
-        lane = self._backlog.events
-        if lane.bytes < queues.EVENT_LIMIT:
+        queue = self._backlog.events
+        if queue.bytes < queues.EVENT_LIMIT:
             with self._queues_lock:
-                lane.add(jsonl.encode(event))
+                queue.add(jsonl.encode(event))
         else:
             self._drop("events", payload.get("step", self.first_step))
 
@@ -186,9 +187,9 @@ class RunWriter:
             masked["optimizers"] = redact_config(masked["optimizers"])
         self._flusher.manifest = {**self._flusher.manifest, **masked}
 
-    def is_first_to_announce(self, news: str) -> bool:
-        """Of the ranks that share this disk and have the same news, one gets True."""
-        digest = hashlib.sha256(f"{self.attempt_number} {news}".encode(errors="replace"))
+    def is_first_to_announce(self, message: str) -> bool:
+        """Return True on exactly one of the ranks on this disk that have the same message."""
+        digest = hashlib.sha256(f"{self.attempt_number} {message}".encode(errors="replace"))
         mark = self.path / layout.ANNOUNCED / digest.hexdigest()[:16]
         try:
             if self.is_disk_healthy:
@@ -205,20 +206,23 @@ class RunWriter:
         self._write_now()
 
     def sync(self) -> bool:
-        """Ask before using the disk from the training thread. A stall has had its warning."""
+        """Wait for a round, and return whether the disk responded. A stall is warned of here.
+
+        Call this before using the disk from the training thread.
+        """
         return self._write_now()
 
     @property
     def is_disk_healthy(self) -> bool:
-        """As far as is known without waiting."""
+        """Whether the disk works, as far as is known without waiting."""
         return not self._flusher.is_failing and self._flusher.seconds_without_progress() < 1
 
     def warn_disk_error(self, text: str) -> None:
-        """A disk that fails costs one warning, whoever meets it first."""
+        """Warn of a disk failure, unless this run has already done so."""
         self._flusher.warn_once(text)
 
     def abort_background_writes(self) -> None:
-        """The process is about to die, so from now on wait for no media, tensors or samples."""
+        """Stop writing and waiting for media, tensors and samples, as when the process is dying."""
         self._blob_writer.worker.stop()
         if self._samples is not None:
             self._samples.stop()
@@ -226,6 +230,7 @@ class RunWriter:
     def close(
         self, state: str = "finished", *, last_step: int | None, error: str | None = None
     ) -> None:
+        """Write what is queued and the final status, and end the threads."""
         if state not in status.END_STATES:
             raise UsageError(f"state must be one of {', '.join(status.END_STATES)}, not {state!r}.")
         if self._ending is not None:
@@ -270,7 +275,7 @@ class RunWriter:
             return True
         self._flusher.warn_once(
             f"The disk under {self.path} has not answered for {STALL_SECONDS:.0f} s. "
-            "Training goes on, and what was written before stays readable."
+            "Training continues, and what was written before stays readable."
         )
         return False
 
@@ -307,7 +312,7 @@ class RunWriter:
         self._backlog.note_gap(what, step, step, DISK_FAILURE)
         self._flusher.warn_once(
             f"The disk under {self.path} is not keeping up, so from step {step} some records are "
-            "dropped: layer statistics first, metrics last. Training goes on, findings are kept, "
+            "dropped: layer statistics first, metrics last. Training continues, findings are kept, "
             "and the report will show the gap."
         )
 
