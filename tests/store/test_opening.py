@@ -186,11 +186,11 @@ class Spy:
         self.asked.add(name)
 sys.meta_path.insert(0, Spy())
 from recorded import add_details, quick_rows, start
-from tensorvitals.core.records import Metrics
+from tensorvitals.core.records import MetricsRecord
 writer = start(sys.argv[1], disk_budget=200_000)
 for step in range(1500):
     writer.add_rows(quick_rows(step))
-    writer.add_metrics(Metrics(step, 0.0, ("loss",), (1.0,)))
+    writer.add_metrics(MetricsRecord(step, 0.0, ("loss",), (1.0,)))
     add_details(writer, step)
 writer.close(last_step=step)
 print(sorted(Spy.asked & {"torch", "pandas", "duckdb", "pyarrow.compute", "pyarrow.dataset"}))
