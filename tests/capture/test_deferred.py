@@ -151,7 +151,7 @@ def test_read_a_step_late_the_module_is_named_and_nothing_is_replayed():
     [finding] = faulty().record(5, defer=True).findings
     assert (finding.step, finding.where, finding.op) == (2, "culprit", None)
     assert finding.incident is None
-    assert "after training had gone on" in finding.message
+    assert "after training had continued" in finding.message
 
 
 def test_a_loop_that_stops_at_a_nan_loss_still_gets_its_replay():

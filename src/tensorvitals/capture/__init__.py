@@ -1,1 +1,1 @@
-"""Hooks, the step clock and coverage: everything that touches the model while it trains."""
+"""Watches a model as it trains: hooks report to a step machine, which calls listeners."""

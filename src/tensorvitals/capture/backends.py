@@ -1,8 +1,8 @@
-"""Two ways to measure: at once, or on the device with one read at the end of the step.
+"""Measures tensors either at once, or on their device with one read at the end of the step.
 
-Both hand back readings, which are functions that give the result. A reading may be called in a
-stage passed to `after_sync`. Such stages run in the order given, so the code that judges results is the
-same on a CPU and a GPU.
+Both backends return readings: functions that give the result. A reading may be called only in a
+"stage", which is a function passed to `after_sync`. Stages run in order, so the code that checks
+results is the same on a CPU and a GPU.
 """
 
 import threading
@@ -29,23 +29,23 @@ Pending = Callable[[], T]
 Tensors = tuple[Tensor | None, ...]
 Stage = Callable[..., object]
 
-# A long validation pass, or a loop whose optimizer we do not see, has no step's end to read at.
+# Limits for a step that does not end: a long validation pass, or an optimizer that is not seen.
 _MAX_WAITING = 20_000
 _MAX_SECONDS = 10.0
 
 
 @dataclass(eq=False, slots=True)
 class TensorSummary:
-    """Stands for a tensor that will be gone, or overwritten, by the time it is judged."""
+    """The statistics of a tensor that may be freed or overwritten before it is checked."""
 
     read: Pending[MomentsBatch]
     requires_grad: bool
-    source: object = field(default_factory=object)  # shared by the glimpses of one tensor
+    source: object = field(default_factory=object)  # shared by all summaries of one tensor
 
 
 @dataclass(slots=True)
 class OnDevice:
-    """A number that `float` gives once it has arrived."""
+    """A scalar on a device. `float()` works on it once it has been copied to the host."""
 
     tensor: Tensor
     read: Pending[float]
@@ -58,7 +58,7 @@ Number = float | OnDevice
 
 
 def is_remote(tensor: Tensor) -> bool:
-    """Whether reading it means waiting for a device."""
+    """Return whether reading the tensor means waiting for a device."""
     return not (tensor.is_cpu or tensor.is_meta)
 
 
@@ -67,11 +67,13 @@ def for_ops(number: Number) -> Tensor | float:
 
 
 def as_scale(number: Number) -> float:
-    """A loss scale that has collapsed to zero leaves nothing to divide out."""
+    """Return a loss scale to divide by: 1 if the scale has collapsed to zero."""
     return float(number) or 1.0
 
 
 class SyncBackend:
+    """Measures tensors at once, and runs stages at once. Used on a CPU."""
+
     is_deferred = False
     lags = False
 
@@ -113,14 +115,17 @@ class _WaitingStages:
     """The readings on their way to the host, and the stages that wait for them."""
 
     stages: deque[tuple[Stage, tuple[Any, ...]]]
-    pending: PendingTransfer | None = None  # None if sending was cut short
+    pending: PendingTransfer | None = None  # None if the transfer was interrupted
 
     def has_arrived(self) -> bool:
         return self.pending is None or self.pending.has_arrived()
 
 
 class AsyncBackend:
-    """`run_guarded` runs each stage. With `lags`, a step is read when the next one ends."""
+    """Queues measurements on the device, and runs the waiting stages after one copy to the host.
+
+    With `lags`, a step is read when the next one ends, so the host never waits for the device.
+    """
 
     is_deferred = True
 
@@ -142,20 +147,20 @@ class AsyncBackend:
         return read if scale == 1.0 else lambda: read().divided(as_scale(scale))
 
     def summarize(self, tensor: Tensor) -> TensorSummary:
-        """One module's output is the next one's input, and is not read again for that."""
+        """Summarize a tensor, with a cache: one module's output is the next one's input."""
         return self._cached_summary(tensor) or self.summarize_again(tensor)
 
     def summarize_again(self, tensor: Tensor) -> TensorSummary:
-        """Read the tensor in any case, as a row needs: a write through `.data` leaves no trace."""
+        """Bypass the cache, as a row must: a write through `.data` does not change the version."""
         summary = TensorSummary(self._device.moments((tensor,)), tensor.requires_grad)
         if (known := self._cached_summary(tensor)) is not None:
             summary.source = known.source
-        if not tensor.is_inference():  # which keeps no count of changes
+        if not tensor.is_inference():  # an inference tensor has no version counter
             self._summaries[id(tensor)] = weakref.ref(tensor), version_of(tensor), summary
         return summary
 
     def clear_summaries(self) -> None:
-        """Between calls of the model, a loader may refill a tensor behind torch's back."""
+        """Clear the cache: between calls, a loader may refill a tensor without torch knowing."""
         self._summaries.clear()
 
     def measure_elements(self, vector: Tensor) -> Pending[MomentsBatch]:
@@ -181,14 +186,14 @@ class AsyncBackend:
         return self._device.changes(weights)
 
     def sync(self, everything: bool = False) -> None:
-        """Send what was measured, and wait for it, or when lagging for what was sent before."""
+        """Start the copy to the host, and wait for it or, with `lags`, for the previous one."""
         with self._lock:
             self._send()
             while len(self._sent) > (self.lags and not everything):
                 self._receive()
 
     def sync_if_overdue(self) -> None:
-        """If nobody has collected for long, do so without waiting."""
+        """If no sync has happened for long, start one, without waiting for the device."""
         if len(self._stages) > _MAX_WAITING or time.monotonic() - self._sent_at > _MAX_SECONDS:
             with self._lock:
                 self._send()
@@ -202,7 +207,7 @@ class AsyncBackend:
         return None
 
     def _send(self) -> None:
-        # Taken first, so that the reading of a stage that another thread adds is never left behind.
+        # The stages are taken first, so that one added by another thread never misses its data.
         transfer = _WaitingStages(self._stages)
         self._sent.append(transfer)
         self._stages = deque()
@@ -211,7 +216,7 @@ class AsyncBackend:
         try:
             transfer.pending = self._device.send()
         except BaseException:
-            self._device = DeviceReader()  # what is left in its buffers would enter later readings
+            self._device = DeviceReader()  # stale buffers would corrupt later readings
             raise
 
     def _receive(self) -> None:

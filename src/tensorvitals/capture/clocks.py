@@ -1,4 +1,4 @@
-"""Two clocks that add up a step's parts: the host's, and a GPU's, which is read late."""
+"""Two clocks that add up a step's phases: the host's, and a GPU's, which is read late."""
 
 import time
 from collections import deque
@@ -11,12 +11,14 @@ import torch
 from tensorvitals.core.records import pack_timing
 
 DATA, FORWARD, BACKWARD, TAIL, PAUSE = range(5)
-Memory = tuple[float, float]  # resident, and on the device
+Memory = tuple[float, float]  # resident bytes, and bytes allocated on the device
 
-_MAX_MARKS = 1024  # in a step that does not end, after which they are read anyway
+_MAX_MARKS = 1024  # events kept in a step that does not end, before they are read anyway
 
 
 class HostClock:
+    """Charges the wall time since the previous mark to a phase."""
+
     def __init__(self, emit_step: Callable[[bytes], None]) -> None:
         self._emit_timing = emit_step
         self._spent = [0.0] * 5
@@ -25,13 +27,13 @@ class HostClock:
     def start(self) -> None:
         self._at = perf_counter()
 
-    def charge(self, part: int) -> None:
+    def charge(self, phase: int) -> None:
         at = self._at
         self._at = perf_counter()
-        self._spent[part] += self._at - at
+        self._spent[phase] += self._at - at
 
     def turn(self, step: int, memory: Memory, wait: int) -> None:
-        """End a step. `wait` is the part since the last mark: the next step's, unless a pause."""
+        """End a step. Charge the time since the last mark to `wait`: the next step's, or a pause."""
         at = self._at
         self._at = perf_counter()
         spent = self._spent
@@ -47,13 +49,13 @@ class HostClock:
 
 
 class CudaEventClock:
-    """Each mark is an event on the current stream. It is read once the GPU has passed it."""
+    """Marks time with CUDA events on the current stream, and reads each once it has completed."""
 
     def __init__(self, emit_step: Callable[[bytes], None], device: torch.device) -> None:
         self._emit_timing = emit_step
         self._device = device
         self._spent = [0.0] * 5
-        # An event and the part that ends with it; or None, and a step that ends here.
+        # Each is an event and the phase that ends with it, or None and a step that ends there.
         self._marks: deque[tuple[Any, Any]] = deque()
         self._spare: list[Any] = []
         self._last_read: Any = None
@@ -64,12 +66,12 @@ class CudaEventClock:
         self._last_read = None
         self.charge(PAUSE)  # nothing comes before the first event, so nothing is charged
 
-    def charge(self, part: int) -> None:
+    def charge(self, phase: int) -> None:
         if len(self._marks) > _MAX_MARKS:
             self._read()
         event = self._spare.pop() if self._spare else _new_event()
         event.record(torch.cuda.current_stream(self._device))
-        self._marks.append((event, part))
+        self._marks.append((event, phase))
 
     def turn(self, step: int, memory: Memory, wait: int) -> None:
         if wait == PAUSE:
@@ -80,7 +82,7 @@ class CudaEventClock:
         self._read()
 
     def finish(self, step: int, memory: Memory) -> None:
-        """The run is closing, which waits for the GPU in any case."""
+        """End the last step. Waiting for the GPU is fine, since closing does that anyway."""
         for event, _ in self._marks:
             if event is not None:
                 event.synchronize()
@@ -100,7 +102,7 @@ class CudaEventClock:
             earlier = self._last_read
             self._last_read = event
             if earlier is not None:
-                # Events on different streams may be passed in another order.
+                # Events on different streams may complete out of order.
                 self._spent[what] += max(earlier.elapsed_time(event), 0.0) / 1000
                 self._spare.append(earlier)
 

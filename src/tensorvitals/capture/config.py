@@ -1,4 +1,4 @@
-"""What a call of `watch` asks for. Making a plan checks the arguments and changes nothing."""
+"""The model, optimizers and settings of one call of `watch`."""
 
 from fnmatch import fnmatchcase
 from typing import Any
@@ -16,6 +16,8 @@ from tensorvitals.core.errors import UsageError
 
 
 class WatchConfig:
+    """The validated arguments of `watch`. Creating one does not change the model."""
+
     def __init__(
         self, model: nn.Module, optimizer: Any, probes: Any = None, **options: Any
     ) -> None:
@@ -24,8 +26,8 @@ class WatchConfig:
                 f"watch() takes a torch.nn.Module, but got a {type(model).__name__}. "
                 "To watch several, put them in an nn.ModuleDict."
             )
-        # DeepSpeed's take no hooks, and step the optimizer inside them once for each group.
-        own = [item for item in as_tuple(optimizer) if not _is_deepspeeds(item)]
+        # DeepSpeed's optimizers take no hooks, and step their inner optimizer once per group.
+        own = [item for item in as_tuple(optimizer) if not _is_deepspeed_optimizer(item)]
         self.optimizers = check_optimizers(own)
         self.settings = check_settings(**options)
         self.probes = check_probes(probes)
@@ -34,12 +36,12 @@ class WatchConfig:
         self.model_index.check_selectors()
 
     def hooked_layers(self) -> list[Layer]:
-        """Layers that were left out are hooked too: a call of any of them can begin a step."""
+        """Return the layers to hook, unselected ones too: a call of any can begin a step."""
         layers = self.model_index.layers
         return [layer for layer in layers if not isinstance(layer.module, torch.jit.ScriptModule)]
 
     def attributes_of(self, layer: Layer) -> list[str]:
-        """`"v"` is looked for in every selected layer, and `"lif*.v"` in those that match."""
+        """Return the attributes to record: `"v"` in selected layers, `"lif*.v"` in matches."""
         wanted = (name.rpartition(".") for name in self.settings.attributes)
         return sorted(
             {
@@ -70,8 +72,8 @@ class WatchConfig:
         }
 
 
-def _is_deepspeeds(optimizer: Any) -> bool:
-    wrappers = optimizer, getattr(optimizer, "optimizer", None)  # Accelerate adds one of its own
+def _is_deepspeed_optimizer(optimizer: Any) -> bool:
+    wrappers = optimizer, getattr(optimizer, "optimizer", None)  # Accelerate adds a wrapper
     return any(is_deepspeed(o, n) for o in wrappers for n in ("DeepSpeedOptimizer", "ZeRoOffload"))
 
 

@@ -15,10 +15,12 @@ from tensorvitals.core.records import SIGNALS
 
 COMPILED = "it runs inside torch.compile; inside_compiled=True records it"
 _UNREGISTERED = "in a plain list or dict, so not in model.parameters(); use nn.ModuleList"
-_MAX_ITEMS = 256  # of one list
+_MAX_ITEMS = 256  # searched in one list or dict
 
 
 class CoverageEntry(NamedTuple):
+    """Something that is not recorded. An empty name is the model; no signal means all signals."""
+
     name: str
     signal: str | None
     reason: str
@@ -81,7 +83,7 @@ def _gaps_in_layers(
 
 
 def _unregistered(model_index: ModelIndex) -> Iterator[CoverageEntry]:
-    """Finds layers with weights of their own that a module keeps in a plain list or dict."""
+    """Find layers with trainable weights that a module keeps in a plain list or dict."""
     known = {*map(id, model_index.model.parameters())}
     for layer in model_index.layers:
         for key, held in list(vars(layer.module).items()):
@@ -118,5 +120,5 @@ def _gaps_in_updates(
 
 
 def is_callable(module: nn.Module) -> bool:
-    """False for a ModuleList and its like, which only hold other modules."""
+    """Return False for containers such as ModuleList, which have no `forward`."""
     return getattr(type(module), "forward", None) is not nn.Module.forward

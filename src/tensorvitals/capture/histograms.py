@@ -1,4 +1,4 @@
-"""Histograms and per-unit activity, which cost too much to take at every step."""
+"""Collects histograms and per-unit activity, which cost too much to take at every step."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ _FEATURES_LAST = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.RNNBase)
 _MIXED = 0, np.zeros(0)
 
 Counts = Pending[NDArray[np.int64]]
-Bins = tuple[NDArray[np.intp], NDArray[np.int64]]  # which, and their counts
+Bins = tuple[NDArray[np.intp], NDArray[np.int64]]  # the occupied bins, and their counts
 
 
 def _occupied(counts: NDArray[np.int64]) -> Bins:
@@ -26,7 +26,7 @@ def _occupied(counts: NDArray[np.int64]) -> Bins:
 
 
 class HistogramCollector:
-    """One step's worth."""
+    """Accumulates one step's histograms and per-unit activity, by series."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -41,7 +41,7 @@ class HistogramCollector:
             self._backend.after_sync(self.merge_histogram, series, counts)
 
     def take_histogram(self, tensor: Tensor, scale: Number) -> Counts | None:
-        with interrupts.suppress(Exception):  # its row reports why it cannot be read
+        with interrupts.suppress(Exception):  # the tensor's row reports why it is unreadable
             return self._backend.histogram(tensor, scale)
         return None
 
@@ -64,7 +64,7 @@ class HistogramCollector:
             self._backend.after_sync(self._merge_units, series, samples, sums)
 
     def absorb(self, other: "HistogramCollector") -> None:
-        """Add what another has gathered in the same step."""
+        """Add the contents of another collector of the same step."""
         for series, (bins, counts) in other._histograms.items():
             dense = np.zeros(HISTOGRAM_BINS, np.int64)
             dense[bins] = counts
@@ -88,7 +88,7 @@ class HistogramCollector:
         self._units[series] = (earlier_samples + samples, earlier + sums) if same_units else _MIXED
 
     def _axis(self, module: nn.Module, tensor: Tensor) -> int:
-        """An activation takes the axis of the last known layer whose output had its shape."""
+        """Return the unit axis. An activation inherits that of the last layer of its shape."""
         builtin = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("torch."))
         if isinstance(module, _FEATURES_LAST):
             self._axis_by_shape[tensor.shape] = -1

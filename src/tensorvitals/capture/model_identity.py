@@ -1,4 +1,4 @@
-"""Tells whether two models are the same, in this process or from one start of a job to the next."""
+"""Recognizes the same model, within a process or across restarts of a job."""
 
 from torch import nn
 
@@ -8,9 +8,9 @@ from tensorvitals.capture.model_index import named_layers
 
 
 def is_same_model(first: nn.Module, second: nn.Module) -> bool:
-    """Whether one has every weight-holding module of the other, as its wrapper or parent does.
+    """Return whether one model has all the other's modules with weights, as a wrapper does.
 
-    Two parts of one model are different models, and so are two that only share a part.
+    Sibling submodules are different models, and so are two models with one submodule in common.
     """
     if id(_root(first)) in _layer_ids(second) or id(_root(second)) in _layer_ids(first):
         return True

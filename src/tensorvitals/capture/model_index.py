@@ -1,4 +1,4 @@
-"""The model's modules, parameters and buffers by name, and which of them were asked for."""
+"""Indexes the model's modules, parameters and buffers by name, and marks the selected ones."""
 
 import difflib
 import os
@@ -20,13 +20,15 @@ from tensorvitals.torch_internals import distributed
 
 @dataclass(frozen=True)
 class Layer:
+    """A module with its name, which is empty for the model itself."""
+
     name: str
     module: nn.Module
     selected: bool
 
     @property
     def computes_a_weight(self) -> bool:
-        """A parametrization runs whenever its weight is read, which need not be in a forward."""
+        """True for a parametrization, which runs whenever its weight is read."""
         return "parametrizations." in self.name
 
     @property
@@ -52,11 +54,14 @@ class TensorRef:
 
 
 class TensorRefs:
-    """A name keeps its index for good, so what is stored by index outlasts a model's changes."""
+    """Lists the model's parameters, or its buffers.
+
+    A name keeps its index forever, so data stored by index stays valid when the model changes.
+    """
 
     def __init__(self, refs: list[TensorRef]) -> None:
         self.refs = refs
-        self.added: list[int] = []  # the indices that the latest update filled anew
+        self.added: list[int] = []  # the indices that the latest update added or replaced
         self._tables = [ref.table for ref in refs]
         self._keys = [ref.key for ref in refs]
 
@@ -81,14 +86,14 @@ class TensorRefs:
 
 
 class ShardedTensorRefs(TensorRefs):
-    """Always gives this rank's shards, though FSDP swaps whole weights in around each call."""
+    """Gives this rank's shards, even while FSDP has swapped whole weights in for a call."""
 
     def __init__(self, refs: list[TensorRef], layers: list[Layer]) -> None:
         super().__init__(refs)
         self.is_final = False  # until training begins, the model may yet be sharded
         self._modules = [layer.module for layer in layers]
         self._records: dict[int, Any] = {}
-        self.flat: dict[int, Tensor] = {}  # of FSDP1 and ZeRO-3
+        self.flat: dict[int, Tensor] = {}  # the parameters of FSDP1 and ZeRO-3, by index
 
     def update(self, refs: list[TensorRef], layers: list[Layer]) -> None:
         super().update(refs, layers)
@@ -114,7 +119,7 @@ class ShardedTensorRefs(TensorRefs):
         for index, record in self.records().items():
             tensors[index] = distributed.sharded(record)
         for index, flat in self.flat.items():
-            shard = distributed.flat_shard(flat)
+            shard = _without_padding(flat, distributed.flat_shard(flat))
             tensors[index] = flat if shard is not None and flat.shape == shard.shape else shard
         return tuple(tensors)
 
@@ -141,16 +146,19 @@ class ModelStructure:
             list(map(len, tables)),
             list(chain.from_iterable(tables)),
             list(map(id, children)),
-            list(map(first_seen.setdefault, map(id, parameters), count())),  # which are tied
+            list(map(first_seen.setdefault, map(id, parameters), count())),  # identifies ties
         )
 
 
 class ModelIndex:
+    """The layers, parameters and buffers of a model. `refresh` updates them after a change."""
+
     def __init__(self, model: nn.Module, settings: Settings) -> None:
         self.model = model
         self._settings = settings
         self._matched: set[Selector] = set()
-        # What `parallel` has found: DDPs, stages and engines that run the model, and names.
+        # Set by `parallel`: the DDP wrappers, pipeline stages and engines that run the model, and
+        # the parameters whose gradients are partial sums over ranks.
         self.drivers: list[weakref.ref[Any]] = []
         self.partial_gradients: set[str] = set()
         self.layers = self._find_layers([])
@@ -169,7 +177,7 @@ class ModelIndex:
         return not self.is_flattened and self._structure.has_changed()
 
     def refresh(self, running: list[Layer]) -> None:
-        """List the model anew, unless that would drop a `running` layer."""
+        """Index the model again, unless that would drop a `running` layer."""
         weights = self.model.parameters()
         is_flat = isinstance(self.parameters, ShardedTensorRefs) and bool(self.parameters.flat)
         if is_flat or any(distributed.flat_shard(weight) is not None for weight in weights):
@@ -271,7 +279,7 @@ def inner_module(module: nn.Module) -> nn.Module | None:
 
 
 def is_deepspeed(value: object, name: str) -> bool:
-    """Whether it is of a class of DeepSpeed's whose name ends so. Importing that takes seconds."""
+    """Test for a DeepSpeed class whose name ends in `name`, without the slow import."""
     kinds = type(value).__mro__
     return any(k.__module__.startswith("deepspeed.") and k.__name__.endswith(name) for k in kinds)
 
@@ -281,12 +289,25 @@ def join(prefix: str, key: str) -> str:
 
 
 def _matches(selector: Selector, name: str, module: nn.Module) -> bool:
-    """A pattern also takes in everything under what it names. A type takes only its own."""
+    """A name pattern also matches all descendants. A type matches only its instances."""
     if not isinstance(selector, str):
         return isinstance(module, selector)
     return is_under(name, [selector])
 
 
+def _without_padding(parameter: Any, shard: Tensor | None) -> Tensor | None:
+    """Cut off the padding that ZeRO-3 adds to give every rank a partition of the same size."""
+    if shard is None or not hasattr(parameter, "ds_numel"):
+        return shard
+    partition_size = getattr(shard, "ds_numel", shard.numel())  # an offloaded shard is empty
+    rank = torch.distributed.get_rank(getattr(parameter, "ds_process_group", None))
+    size = max(parameter.ds_numel - rank * partition_size, 0)
+    if size >= shard.numel():
+        return shard
+    with torch_internals.unobserved():
+        return shard[:size]
+
+
 def _live(table: Any) -> dict[str, Tensor | None]:
-    # A ScriptModule's table is no dict, and its entries cannot be replaced.
+    # A ScriptModule's table is not a dict, and its entries cannot be replaced.
     return table if isinstance(table, dict) else dict(table.items())

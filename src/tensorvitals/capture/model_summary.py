@@ -1,4 +1,4 @@
-"""Describes the modules, their modes, and who trains each parameter."""
+"""Describes the modules, their modes, and which optimizer trains each parameter."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def module_types(model_index: ModelIndex) -> dict[str, str]:
 
 
 def parameters_signature(model_index: ModelIndex, optimizers: list[OptimizerHook]) -> object:
-    """Changes when `parameters` would, at a fraction of the cost."""
+    """Return a cheap value that changes whenever the result of `parameters` would."""
     own = [p if p is None else (id(p), p.requires_grad, p.dtype) for p in _tensors(model_index)]
     return own, [list(map(id, hook.held())) for hook in optimizers]
 
@@ -46,7 +46,7 @@ def parameters(
 
 
 class EvalModeFinder:
-    """Finds the parts in eval mode that have layers to which the mode matters."""
+    """Finds the submodules in eval mode that contain dropout or normalization with statistics."""
 
     def __init__(self, model_index: ModelIndex) -> None:
         self._modules = {layer.name: layer.module for layer in model_index.layers}
@@ -59,7 +59,7 @@ class EvalModeFinder:
     def parts_in_eval(self) -> list[dict[str, Any]]:
         parts: dict[str, dict[str, Any]] = {}
         for name, module, role in self._sensitive:
-            # A layer that is in eval mode all alone was put there on purpose.
+            # A layer that is in eval mode while its parent is not was put there on purpose.
             if not module.training and (part := self._widest_in_eval(name)) != name:
                 parts.setdefault(part, {"name": part, "dropout": [], "norm": []})[role].append(name)
         return list(parts.values())

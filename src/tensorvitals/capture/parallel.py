@@ -1,4 +1,4 @@
-"""How the model is spread over ranks, and what cannot be seen under each way of spreading it."""
+"""Detects how the model is parallelized over ranks, and what each strategy hides."""
 
 import sys
 import weakref
@@ -36,7 +36,7 @@ _DEEPSPEED = (
     "DeepSpeed reduces, scales and partitions gradients by itself, so weight gradients and updates "
     "may be missing or this rank's own; with one of its optimizers each forward counts as a step"
 )
-_JOIN = "under Join each rank counts its own steps, so ranks are not compared and do not confer"
+_JOIN = "under Join each rank counts its own steps, so ranks are not compared and do not vote"
 _PARTIAL = "each rank holds a term of its gradient, so it has no merged row"
 _CONSTANT = "a constant activation may be copied or split over ranks, so it has no merged row"
 _UNREDUCED = (
@@ -48,14 +48,17 @@ _SHAPE_INFERENCE = ("_shape_inference", "_forward_metadata_inference")
 
 
 def find_drivers(model_index: ModelIndex) -> None:
-    """Note what runs the model. Called in a forward, it also finds what `watch` was not given."""
+    """Find the "drivers" that run the model: DDP, FSDP1, pipeline stages and DeepSpeed engines.
+
+    Called in a forward, this also finds on the call stack those that `watch` was not given.
+    """
     found = [m for m in model_index.model.modules() if _is_ddp(m) or _is_fsdp1(m) or _is_engine(m)]
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if frame.f_globals.get("__name__") in _DRIVERS and "self" in frame.f_code.co_varnames:
             found.append(frame.f_locals["self"])
         frame = frame.f_back
-    # Weakly, since a DDP that is kept alive goes on reducing gradients.
+    # Weakly, since a DDP that is kept alive keeps reducing gradients.
     model_index.drivers = [weakref.ref(driver) for driver in {id(d): d for d in found}.values()]
 
 
@@ -89,7 +92,7 @@ def is_under_deepspeed(model_index: ModelIndex) -> bool:
 
 
 def is_inferring_shapes() -> bool:
-    """Whether a pipeline stage is calling the model only to find its output's shapes."""
+    """Return whether a pipeline stage is calling the model only to find its output's shapes."""
     frame: FrameType | None = sys._getframe() if distributed.is_initialized() else None
     while frame is not None:
         if frame.f_code.co_name in _SHAPE_INFERENCE and frame.f_globals["__name__"] in _DRIVERS:
@@ -99,7 +102,7 @@ def is_inferring_shapes() -> bool:
 
 
 def limits(model_index: ModelIndex) -> Iterator[str]:
-    """Yield what the user should hear of at the start."""
+    """Yield the limitations to print when training starts."""
     if stage_of(model_index) is not None:
         yield _PIPELINE
     if any(map(_is_fsdp1, _drivers(model_index))):
@@ -115,6 +118,7 @@ def ddps(model_index: ModelIndex) -> list[DistributedDataParallel]:
 
 
 def has_own_steps(model_index: ModelIndex) -> bool:
+    """Return whether ranks may take different numbers of steps, as under DDP's `Join`."""
     return any(map(distributed.takes_uneven_inputs, ddps(model_index)))
 
 
@@ -138,6 +142,7 @@ def split_layers(model_index: ModelIndex) -> dict[str, Any]:
 
 
 def placement(model_index: ModelIndex, is_local_sgd: bool) -> Placement:
+    """Describe which tensors this rank shards, and which ranks hold copies of the others."""
     rank = dist.get_rank()
     records = _records(model_index)
     weights = model_index.parameters.tensors()
@@ -157,7 +162,7 @@ def placement(model_index: ModelIndex, is_local_sgd: bool) -> Placement:
         data_peers = min(dist.get_process_group_ranks(ddp.process_group))
         is_local_sgd |= distributed.uses_local_sgd(ddp)
         for name, weight in ddp.module.named_parameters():
-            # What DDP is told to ignore, such as an expert, is each rank's own.
+            # A parameter that DDP ignores, such as an expert's, differs between ranks.
             in_ddp[id(weight)] = rank if name in ddp.parameters_to_ignore else data_peers
 
     shards: dict[str, str] = {}
@@ -173,12 +178,12 @@ def placement(model_index: ModelIndex, is_local_sgd: bool) -> Placement:
             shard = flat_shard
             copies[ref.name] = None
         else:
-            # Tensor parallelism takes it that what it leaves whole is the same on every rank.
+            # Tensor parallelism assumes that unsharded weights are equal on every rank.
             shard = ""
             copies[ref.name] = in_ddp.get(id(weight), batch if is_split else None)
         if shard:
             shards[ref.name] = shard
-    # Of running statistics, DDP and checkpoints keep the first rank's.
+    # DDP and checkpoints keep the first rank's running statistics.
     copies |= dict.fromkeys((ref.name for ref in model_index.buffers.present()), data_peers)
     usual = Counter(copies.values()).most_common(1)[0][0] if copies else None
     others = {name: group for name, group in copies.items() if group != usual}
@@ -192,7 +197,7 @@ def placement(model_index: ModelIndex, is_local_sgd: bool) -> Placement:
 
 
 def _shard_of(weight: Any) -> tuple[str, int]:
-    """Return which shard of a DTensor this is, and the lowest rank that has the same."""
+    """Return which shard of a DTensor this is, and the lowest rank that holds that shard."""
     mesh = weight.device_mesh
     if (coordinate := mesh.get_coordinate()) is None:
         return "none", dist.get_rank()
@@ -218,7 +223,7 @@ def _tensor_peers(weight: Any, record: Any) -> list[int]:
 
 
 def _ranks_along(mesh: Any, dimensions: list[int] | None = None) -> list[int]:
-    """Return the ranks whose place in the mesh differs from ours only in those dimensions."""
+    """Return the ranks whose mesh coordinate differs from this rank's only in `dimensions`."""
     if (coordinate := mesh.get_coordinate()) is None:
         return [dist.get_rank()]
     index = [

@@ -148,7 +148,8 @@ class ParameterRecorder(StepListener):
                     self._recorder.run_guarded(dumper.save, series, tensor)
 
     def _check_weights(self, read: Pending[MomentsBatch], record: bool) -> None:
-        batch = self._at_start = read()
+        batch = read()
+        self._at_start = batch
         if record:
             self._merge("weight", batch)
         counts = _bad_counts(batch)

@@ -1,4 +1,4 @@
-"""The arguments of `watch`, checked."""
+"""Validates the options of `watch` that choose what is recorded."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,10 +16,12 @@ Selector = str | type[nn.Module]
 
 @dataclass(frozen=True)
 class Settings:
+    """The validated options. `tensorvitals.watch` documents each one."""
+
     layers: tuple[Selector, ...] | None
     exclude: tuple[Selector, ...]
     signals: frozenset[str]
-    inputs_of_layers: bool  # else only the model's
+    inputs_of_layers: bool  # if false, only the model's own inputs are recorded
     attributes: tuple[str, ...]
     every: int
     batch_dim: int

@@ -1,4 +1,4 @@
-"""Notices gradients that are not cleared between one update and the next."""
+"""Detects gradients that are not cleared between one update and the next."""
 
 from torch import Tensor
 
@@ -17,10 +17,10 @@ _EMIT_EACH_UNTIL = 32  # and from there on, each time that the count doubles
 
 
 class ZeroGradCheck:
-    """Follows a few small parameters of one optimizer.
+    """Detects a missing `zero_grad`, by sampling a few small parameters of one optimizer.
 
     A gradient is stale if no backward since the last update found it cleared. Looking only at the
-    step's first backward would accuse every GAN, which clears each half just before its turn.
+    step's first backward would flag every GAN, which clears each network just before its update.
     """
 
     def __init__(self, hook: OptimizerHook, recorder: Recorder, parameters: TensorRefs) -> None:
@@ -29,9 +29,7 @@ class ZeroGradCheck:
         self._recorder = recorder
         self._sampled: list[Tensor] = []
         self._candidates: list[tuple[Tensor, int, int]] = []  # with the gradient's id and version
-        self._readings: list[
-            Pending[MomentsBatch]
-        ] = []  # at the suspects' gradients, before each backward
+        self._readings: list[Pending[MomentsBatch]] = []  # before each backward
         self._updates = 0
         self._stale_updates = 0
         self._first_stale_step = 0
@@ -58,7 +56,7 @@ class ZeroGradCheck:
         self._readings = []
 
     def _accumulated(self) -> list[int]:
-        """Return the positions of the suspects whose old gradient backward may have added to."""
+        """Return the positions of the candidates whose old gradient backward may have added to."""
         in_model = set(map(id, self._parameters.tensors()))
         return [
             at
@@ -76,7 +74,8 @@ class ZeroGradCheck:
             return
         if not self._stale_updates:
             self._first_stale_step = step
-        count = self._stale_updates = self._stale_updates + 1
+        self._stale_updates += 1
+        count = self._stale_updates
         if count <= _EMIT_EACH_UNTIL or not count & (count - 1):
             optimizer = type(self._optimizer.optimizer).__name__
             stale = {"optimizer": optimizer, "updates": count, "since": self._first_stale_step}

@@ -215,7 +215,8 @@ class StepMachine:
         """Treat the call as validation for now, but keep what a training step would need."""
         self._eval_begins(layer, inputs)
         step = self.step
-        call = self._calls.pending = self.eval_calls.add(step, layer, inputs, bool(self.optimizers))
+        call = self.eval_calls.add(step, layer, inputs, bool(self.optimizers))
+        self._calls.pending = call
         self._emit.on_pending_begin(step, call, inputs)
         return PENDING if step.recorded or step.next_is_recorded else IGNORE
 

@@ -45,7 +45,8 @@ class Watcher:
         self.checks_every_step = checks_every_step
         self.calls = ModuleCallStack()
         self.hook_key = hidden.new_key()
-        self.recorder = recorder = Recorder(sink)
+        recorder = Recorder(sink)
+        self.recorder = recorder
         self.listeners = Listeners(recorder.report_internal_error)
         self.detector = NonFiniteDetector(
             recorder, self.listeners, self._hides_layers, "output" in config.settings.signals

@@ -145,7 +145,8 @@ class WeightGradients(StepListener):
         gap: str | None,
     ) -> None:
         self._detector.gradients_read_at = self._recorder.step
-        batch = self._batch = read()
+        batch = read()
+        self._batch = batch
         self._histograms = histograms
         self._gap_in_batch = gap or (_UNREADABLE if batch.failures else None)
         if batch.flags:

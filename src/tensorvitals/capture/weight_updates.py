@@ -16,15 +16,17 @@ from tensorvitals.torch_internals import local_shard
 
 # Values that are copied across one optimizer step, over all weights: 32 MiB in float32.
 MAX_COPIED_VALUES = 2**23
-# A sample is 256 runs of 16 values. These limits ask for the change to reach about a dozen runs.
+# A sample is 256 runs of 16 values. These limits require the change to reach about a dozen runs.
 _MIN_EFFECTIVE_VALUES = 128
 _MIN_NONZERO_FRACTION = 1 / 16
 _MIN_EFFECTIVE_FRACTION = 1 / 64
 
 
 class Updates(NamedTuple):
+    """The statistics of each weight's update."""
+
     batch: MomentsBatch
-    unreliable: list[int]  # the indices whose sample cannot stand for the whole update
+    unreliable: list[int]  # the indices whose sample is not representative
 
 
 # Takes the statistics of the weights as the step began, and those of their gradients.
@@ -32,7 +34,7 @@ PendingUpdates = Callable[[MomentsBatch | None, MomentsBatch | None], Updates]
 
 
 class WeightUpdates:
-    """Call `before` and `after` around an optimizer's step, with the same weights."""
+    """Measures updates. Call `before` and `after` around a step, with the same weights."""
 
     def __init__(self, config: WatchConfig, recorder: Recorder) -> None:
         self._parameters = config.model_index.parameters
@@ -65,7 +67,7 @@ class WeightUpdates:
                 room -= len(copy)
 
     def after(self, weights: Tensors) -> PendingUpdates:
-        """Take the readings. Call the result in a stage, once they have arrived."""
+        """Take the readings. Call the result through `after_sync`."""
         backend = self._recorder.backend
         read_samples = backend.changes(weights)
         copies = self._copies

@@ -1,4 +1,4 @@
-"""One run's step counter, and the way from what is recorded to the rules and the store."""
+"""Routes one run's records to the store, the rules and the writers."""
 
 import dataclasses
 import math
@@ -42,7 +42,11 @@ _RECENT_STEPS = 16  # whose statistics go into an incident
 
 
 class RecordDispatcher:
-    """Holds nothing of the model, so it can outlive one whose run was never closed."""
+    """Passes each record to the store, the rules and the writers, and keeps the findings.
+
+    `step` is the open step. The step machine advances it or, with no model, logging does. The
+    dispatcher does not refer to the model, so a run that is never closed does not keep it alive.
+    """
 
     def __init__(
         self, writer: RunWriter, rules: list[Rule], rank: int, writers: Sequence[Writer] = ()
@@ -123,16 +127,16 @@ class RecordDispatcher:
             self._run_rules(self._rule_runner.add_tensor, item)
 
     def add_metric(self, step: int, name: str, value: float) -> None:
-        if self.is_sharded and name == GRAD_NORM:  # a reader works out the whole model's
+        if self.is_sharded and name == GRAD_NORM:  # readers combine these into the global norm
             name = SHARD_GRAD_NORM
         self.add_metrics(MetricsRecord(step, time.time(), (name,), (value,)))
 
     def add_metrics(self, record: MetricsRecord) -> None:
-        """This runs several times a step, so it calls nothing that it can do itself."""
+        """Add logged values. This runs several times per step, so it avoids helper calls."""
         if not record.names:
             return
         with self.lock:
-            self._is_empty &= record.step < self.step  # a value for an earlier step opens none
+            self._is_empty &= record.step < self.step  # an earlier step's value does not count
             self.logged_at = time.monotonic()
             self.writer.add_metrics(record)
             self.latest.add(record)
@@ -141,7 +145,7 @@ class RecordDispatcher:
                 self.writer_pool.send(record)
 
     def add_system_metrics(self, values: dict[str, float]) -> None:
-        """These are no sign that training goes on, and no rule reads them."""
+        """Add system metrics. They do not count as progress, and no rule reads them."""
         record = MetricsRecord(self.step, time.time(), tuple(values), tuple(values.values()))
         with self.lock:
             self.writer.add_metrics(record)
@@ -193,7 +197,7 @@ class RecordDispatcher:
         self.writer.add_event("cost", cost | {"writer_seconds": self.writer.cpu_seconds})
 
     def step_for_logging(self, step: int | None) -> int:
-        """With no model to keep time, each call that gives no step is the next one."""
+        """Return the step to log to, with no model: each call that gives no step is a new one."""
         now = self.step + (not self._is_empty) if step is None else step
         if now > self.step:
             self.step_is_complete(self.step, now)
@@ -208,7 +212,7 @@ class RecordDispatcher:
         self.step = to
 
     def step_is_complete(self, step: int, next_step: int | None = None) -> None:
-        """All of its records are in. From a GPU they come after the next step has begun."""
+        """Run the rules on a complete step. On a GPU, the next step has begun by then."""
         with self.lock:
             self.before_step_ends(step + 1 if next_step is None else next_step)
             if not self._is_empty:
@@ -220,7 +224,7 @@ class RecordDispatcher:
                 self.before_step_ends(math.inf)
                 self._run_rules(self._rule_runner.step_ends, self.step, True)
             if self._cross_rank_monitor is not None:
-                # When a job fails, its launcher soon kills what is left, so the end comes first.
+                # When a job fails, its launcher soon kills the other ranks, so do not delay.
                 self._cross_rank_monitor.stop(after_final_check=state == "finished")
         finally:
             self.writer.close(state, last_step=None if self._is_empty else self.step, error=error)
@@ -229,7 +233,7 @@ class RecordDispatcher:
             self._cross_rank_monitor.join()
 
     def amend(self, finding: Finding) -> Finding:
-        """Store a finding, in place of any earlier one of its kind, step and place."""
+        """Store a finding, in place of any earlier one of its kind, step and module."""
         self.findings[finding.kind, finding.step, finding.where] = finding
         self.writer.add_finding(finding)
         return finding
@@ -267,7 +271,7 @@ class RecordDispatcher:
         )
 
     def _alarms_of_others(self) -> list[Finding]:
-        """Return those of this attempt that tell something that this rank's own do not."""
+        """Return the other ranks' alarms of this attempt that do not duplicate this rank's."""
         reader = RunReader(self.writer.path, warn=False)
         known = {dedupe_key(finding) for finding in list(self.findings.values())}
         return [
@@ -286,7 +290,7 @@ class RecordDispatcher:
         if earlier is None or earlier.severity != finding.severity:
             with self.lock:
                 self.writer_pool.send(finding)
-        # Once is enough, unless it has turned out worse.
+        # An alarm is printed once, and again only if its severity rises.
         if finding.is_alarm and (
             earlier is None or earlier.severity not in (finding.severity, "error")
         ):

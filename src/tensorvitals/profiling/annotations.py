@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.hooks.call_stack import ModuleCallStack
+from tensorvitals.capture.hooks.call_stack import INPUTS, LAYER, ModuleCallStack
 from tensorvitals.core import interrupts
 from tensorvitals.profiling.similar_modules import ModuleSimilarity
 from tensorvitals.torch_internals import profiler
@@ -99,9 +99,9 @@ class RangeAnnotator:
         self._is_training_forward &= len(self._stack) > 1
         if self._is_training_forward:
             with interrupts.suppress(Exception):  # no guard of the watcher's is around us here
-                self._note_inputs(call[0].name, call[1:3])
+                self._note_inputs(call[LAYER].name, call[INPUTS])
         if len(self._stack) > 1 or torch_internals.backward_id() != -1:
-            self._begin(call, MODULE, call[0].name)
+            self._begin(call, MODULE, call[LAYER].name)
         elif not torch.is_grad_enabled() and not torch_internals.is_inside_function():
             self._begin(call, EVALUATION, EVALUATION)
         # Any other may end the step, so its span waits for `model_called`.

@@ -1,4 +1,4 @@
-"""Learns from the autograd graph what each layer ends in and feeds, also through functions."""
+"""Infers from the autograd graph what each layer outputs and feeds, even in functional calls."""
 
 from typing import Any
 
@@ -15,6 +15,8 @@ _SCORING = RESHAPING | {"Add", "Cat", "Div", "MaskedFill", "Mul", "Neg", "Where"
 
 
 class LayerRoles:
+    """Finds the layers that end in, or feed, a tanh, a sigmoid, a gate or attention scores."""
+
     def __init__(self) -> None:
         self._float16: set[str] = set()
         self._gives: dict[str, str] = {}

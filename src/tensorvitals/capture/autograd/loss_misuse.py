@@ -1,4 +1,4 @@
-"""Finds, in the autograd graph just behind a loss, operands that the loss was not made for."""
+"""Finds misused loss functions, such as a double softmax, in the autograd graph of the loss."""
 
 import math
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from tensorvitals.torch_internals import result_shape
 
 _NEAR_THE_LOSS = 96  # nodes
 
-# For each op, those that should not have made its operand, and the name of that problem.
+# For each op, the ops that should not produce its operand, with the name of that problem.
 _WRONG_SOURCES = {
     "LogSoftmax": {"Softmax": "softmax_twice", "Sigmoid": "sigmoid_then_softmax"},
     "Logsumexp": {"Softmax": "softmax_twice"},
@@ -18,7 +18,7 @@ _WRONG_SOURCES = {
     "NllLoss2D": dict.fromkeys(("Softmax", "Convolution"), "nll_without_log"),
 }
 _PAIRED_LOSSES = frozenset({"MseLoss", "SmoothL1Loss", "HuberLoss"})
-# A loss made of these alone treats all pairs alike, which no pairwise loss does on purpose.
+# A loss made only of these ops treats all pairs alike, which a deliberate pairwise loss does not.
 _PLAIN = _PAIRED_LOSSES | {
     *("Abs", "Add", "Clamp", "Div", "Log", "Mean", "Minimum", "Mul", "Neg", "Pow", "Rsub"),
     *("Sqrt", "Sub", "Sum", "ToCopy", "Where"),
@@ -37,7 +37,7 @@ def misuses(roots: list[Node]) -> Iterator[dict[str, Any]]:
 
 
 def _source(node: Node) -> Node:
-    """Return what computed the node's first operand. A mean of probabilities is one too."""
+    """Return the op behind the first operand. A mean of probabilities is still a probability."""
     source = node.next_functions[0][0]
     while op(source) in RESHAPING or op(source) == "Mean":
         source = source.next_functions[0][0]
@@ -45,7 +45,7 @@ def _source(node: Node) -> Node:
 
 
 def _crossing(node: Node) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    """Return the shapes before and after, if the node sets every sample against every other."""
+    """Return the shapes before and after, if the node broadcasts samples against each other."""
     if op(node) in _PAIRED_LOSSES or (op(node) == "Sub" and _is_of_expansions(node)):
         # torch's own losses expand both operands first.
         crossings = (_expansion(child) for child in operands(node) if op(child) == "Expand")
@@ -53,7 +53,7 @@ def _crossing(node: Node) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     if op(node) not in ("Sub", "Mul") or len(operands(node)) != 1:
         return None  # with predictions on both sides it is a ranking loss
     if op(operands(node)[0]) == "Unsqueeze":
-        return None  # someone asked for the new axis
+        return None  # the new axis is deliberate
     shapes = _expansion(node)
     return shapes if shapes and (op(node) == "Sub" or len(shapes[1]) == 2) else None
 

@@ -29,7 +29,7 @@ def operands(node: Node) -> list[Node]:
 def walk(
     roots: Iterable[Node], limit: int, enters: Callable[[Node], bool] = lambda node: True
 ) -> Iterator[Node]:
-    """Yield up to `limit` nodes, the nearest first, going on only from those that it `enters`."""
+    """Yield up to `limit` nodes, breadth first, descending only where `enters` is true."""
     pending = deque(roots)
     seen = set(pending)
     for _ in range(limit):

@@ -1,4 +1,4 @@
-"""Which watched modules each thread is inside."""
+"""Tracks which watched modules each thread is inside."""
 
 import sys
 import threading
@@ -13,20 +13,29 @@ from tensorvitals.torch_internals.pytree import tensor_leaves
 if TYPE_CHECKING:
     from tensorvitals.capture.eval_mode_calls import PendingCall
 
-# What an outermost call turns out to be. In REPEAT, checkpointing is running it again.
+# The modes of an outermost call. In REPEAT, activation checkpointing is recomputing it.
 TRAIN = "train"
 EVAL = "eval"
 REPEAT = "repeat"
 IGNORE = "ignore"
 PENDING = "pending"  # TRAIN if a backward follows, and else EVAL
 
+# A call on the stack is a list, since one is made for every module call, and an instance of a class
+# with `__slots__` takes three times as long to make. These are its fields.
+LAYER = 0
+ARGS = 1  # if the inputs will not last, their slots and summaries
+KWARGS = 2  # and then None
+TRACED = 3  # the detector's `TracedCall`, once NaN or Inf is seen in the call
+THREAD = 4
+INPUTS = slice(ARGS, KWARGS + 1)
+
 
 class _CallList(list[list[Any]]):
-    """A plain list takes no weak reference."""
+    """A list that supports weak references."""
 
 
 class _ObservedCallList(_CallList):
-    """What a stack turns into for a while, so that at other times a call costs nothing more."""
+    """The class of a stack while it is observed, so that at other times observing costs nothing."""
 
     entered: Callable[[list[Any]], None]
     left: Callable[[list[Any]], None]
@@ -44,29 +53,27 @@ class ModuleCallStack(threading.local):
     """The watched modules that this thread is inside."""
 
     def __init__(self) -> None:
-        # [layer, args, kwargs, the sentry's note on it, thread], as a list, which is cheapest.
-        # Where the inputs will not last, `args` has their slots and glimpses, and `kwargs` is None.
         self.stack = _CallList()
         self.thread = threading.get_ident()
         self.mode = IGNORE
-        self.trains = False  # which IGNORE does too, in a step that is not recorded
-        self.pending: PendingCall | None = None  # the outermost call, if it is one
+        self.trains = False  # also true in mode IGNORE, in a step that is not recorded
+        self.pending: PendingCall | None = None  # the outermost call, if it is pending
         self.caller: FrameType | None = None  # the frame that runs the outermost call's hooks
 
     def position(self) -> Callable[[], str | None]:
-        """Return what tells any thread which module this one is in, if any."""
-        # Weakly, since whoever asks may outlive the model.
+        """Return a function, for any thread, that names the module that this thread is in."""
+        # Weakly, since the caller may outlive the model.
         stack = weakref.ref(self.stack)
 
         def innermost() -> str | None:
-            return next((call[0].name for call in (stack() or [])[-1:]), None)
+            return next((call[LAYER].name for call in (stack() or [])[-1:]), None)
 
         return innermost
 
     def follow(
         self, entered: Callable[[list[Any]], None], left: Callable[[list[Any]], None]
     ) -> Callable[[], None]:
-        """Tell of each call that this thread enters and leaves. Return the undo."""
+        """Report each call that this thread enters and leaves. Return a function that stops it."""
         stack = self.stack
         vars(stack).update(entered=entered, left=left)
         stack.__class__ = _ObservedCallList
@@ -78,13 +85,13 @@ class ModuleCallStack(threading.local):
         return undo
 
     def unwind_to(self, layer: Layer) -> None:
-        """An exception inside a compiled graph leaves behind the calls that it had entered."""
-        if any(call[0] is layer for call in self.stack):
-            while self.stack[-1][0] is not layer:
+        """Pop the calls above `layer`, which an exception in a compiled graph leaves behind."""
+        if any(call[LAYER] is layer for call in self.stack):
+            while self.stack[-1][LAYER] is not layer:
                 self.stack.pop()
 
     def drop_stale_calls(self) -> None:
-        """Ctrl-C in a forward runs no hook on the way out, and leaves its calls on the stack."""
+        """Clear the stack if its calls are over. Ctrl-C in a forward runs no hook to pop them."""
         if not (self.stack and is_running(self.caller, sys._getframe())):
             self.stack.clear()
             self.trains = False
@@ -93,10 +100,11 @@ class ModuleCallStack(threading.local):
 
 
 def summarize_inputs(call: list[Any], summarize: Callable[[Any], object]) -> None:
-    """Replace the inputs of a call on the stack with their slots and glimpses."""
-    if call[2] is not None:
-        inputs = enumerate(tensor_leaves(call[1:3]))
-        call[1:3] = [(slot, summarize(t)) for slot, t in inputs if t.is_floating_point()], None
+    """Replace the inputs of a call on the stack with their slots and summaries."""
+    if call[KWARGS] is not None:
+        inputs = enumerate(tensor_leaves(call[INPUTS]))
+        summaries = [(slot, summarize(t)) for slot, t in inputs if t.is_floating_point()]
+        call[INPUTS] = summaries, None
 
 
 def is_running(caller: FrameType | None, frame: FrameType | None) -> bool:

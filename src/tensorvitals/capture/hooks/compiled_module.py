@@ -1,6 +1,6 @@
-"""Watches a compiled module from outside, so that it is compiled as if we were not there.
+"""Watches a compiled module from outside, so that it compiles as it would unwatched.
 
-Our hooks are lifted for the length of the call. The compiler then has nothing of ours to trace or
+The module hooks are suspended during the call. The compiler then has no hook to trace or
 guard on, and what is recorded does not depend on where the graph breaks.
 """
 
@@ -21,16 +21,20 @@ from tensorvitals.torch_internals import dynamo
 
 
 class _CompiledCall(NamedTuple):
+    """A running call, with the hook of the compiled module itself and all suspended hooks."""
+
     caller: FrameType
     own: ModuleHook | None
     suspended: list[ModuleHook]
 
 
 class CompiledCalls(StepListener):
+    """Suspends the hooks around each compiled call, and runs the outermost one by hand."""
+
     def __init__(
         self, module_hooks: list[ModuleHook], calls: ModuleCallStack, keeps_inner_hooks: bool
     ) -> None:
-        self.hidden: set[str] = set()  # the layers that this has kept out of sight
+        self.hidden: set[str] = set()  # the layers whose hooks were suspended
         self._undo = None
         if keeps_inner_hooks:
             torch.compiler.reset()  # code that is compiled already ignores new hooks
@@ -54,7 +58,7 @@ class CompiledCalls(StepListener):
         self._known.clear()
 
     def hides_layers(self, name: str) -> bool:
-        """Whether the module has layers of which none is seen when it runs."""
+        """Return whether the module has layers, and none of them is seen when it runs."""
         prefix = f"{name}." if name else ""
         inner = [
             hook
@@ -69,7 +73,7 @@ class CompiledCalls(StepListener):
     def begins(self, caller: FrameType, module: nn.Module, inputs: Any) -> None:
         running = self._running_calls(caller)
         own, affected = self._hooks_of(module)
-        # Its hooks are off already if it lies inside another compiled call.
+        # Inside another compiled call, the hooks are already suspended.
         suspended = [hook for hook in affected if not hook.handle.are_suspended()]
         own = own if own in suspended else None
         running.append(_CompiledCall(caller, own, suspended))
@@ -83,7 +87,7 @@ class CompiledCalls(StepListener):
     def ends(self, caller: FrameType, inputs: Any, output: Any) -> None:
         running = self._running_calls(caller)
         if not running or running[-1].caller is not caller:
-            return  # we were attached during this call
+            return  # `watch` was called during this call
         own = running[-1].own
         _resume_innermost(running)
         if own is not None:
@@ -92,14 +96,14 @@ class CompiledCalls(StepListener):
             own.after(own.layer.module, args, kwargs, output)
 
     def _running_calls(self, frame: FrameType) -> list[_CompiledCall]:
-        """Return this thread's compiled calls, less any whose end an interrupt kept from us."""
+        """Return this thread's compiled calls, after dropping those cut short by an interrupt."""
         running = self._running.setdefault(threading.get_ident(), [])
         while running and not is_running(running[-1].caller, frame):
             _resume_innermost(running)
         return running
 
     def _hooks_of(self, module: nn.Module) -> tuple[ModuleHook | None, list[ModuleHook]]:
-        """Return the tap of what is compiled, if that is watched, and the taps to lift."""
+        """Return the compiled module's own hook, if it has one, and the hooks to suspend."""
         if (known := self._known.get(module)) is None:
             inner = module
             while (wrapped := torch_internals.wrapped_module(inner)) is not None:
@@ -112,7 +116,8 @@ class CompiledCalls(StepListener):
                 for hook in module_hooks
                 if hook is not own and is_callable(hook.layer.module)
             )
-            known = self._known[module] = own, module_hooks
+            known = own, module_hooks
+            self._known[module] = known
         return known
 
 

@@ -1,4 +1,4 @@
-"""Ops that call our taps from inside a compiled graph, for `inside_compiled=True`."""
+"""Custom ops that call module hooks inside a compiled graph, for `inside_compiled=True`."""
 
 import functools
 import itertools
@@ -13,6 +13,8 @@ from tensorvitals.torch_internals.pytree import tensor_leaves
 
 
 class InGraphHook(Protocol):
+    """The methods of `ModuleHook` that the ops call."""
+
     def enter_in_graph(self, inputs: list[Tensor]) -> None: ...
     def leave_in_graph(self, outputs: list[Tensor]) -> None: ...
     def gradient_in_graph(self, slot: int, gradient: Tensor) -> None: ...
@@ -23,7 +25,7 @@ _numbers = itertools.count()
 
 
 def register(hook: InGraphHook) -> Tensor:
-    """Return the tap's token. As a number, it would have each like block compiled anew."""
+    """Return the hook's token. It is a tensor, since an int would recompile identical blocks."""
     _library()
     number = next(_numbers)
     _module_hooks[number] = hook
@@ -68,7 +70,7 @@ def _library() -> torch.library.Library:
     return library
 
 
-# Each detaches what it gets, since the compiler overwrites a tensor without counting a change.
+# Each op detaches its tensors, since the compiler overwrites them without changing their version.
 
 
 @never_compiled

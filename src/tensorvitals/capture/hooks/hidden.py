@@ -10,16 +10,16 @@ from torch.utils.hooks import RemovableHandle
 
 from tensorvitals import torch_internals
 
-# The ids of our hooks, from every run in this process.
+# The keys of the hidden hooks, from every run in this process.
 _own_keys: set[int] = set()
-# How many modules have hooks under each of them.
+# How many modules have hooks under each key.
 _uses: Counter[int] = Counter()
-# Those of them that are a monitor's. Copies leave them out too, but fast paths must not.
+# The keys that belong to monitors. Copies omit these hooks too, but fast paths must not skip them.
 monitors: set[int] = set()
 
 
 def new_key() -> int:
-    """One for all of a run's hooks: torch.compile guards on it, and like blocks must stay alike."""
+    """Return one key for all of a run's hooks, so that torch.compile sees equal blocks as equal."""
     key = RemovableHandle(OrderedDict()).id
     _own_keys.add(key)
     return key
@@ -51,7 +51,7 @@ class HiddenHooks:
         return self._key not in self._pre_hooks
 
     def suspend(self) -> None:
-        """Take the hooks off until `resume`."""
+        """Remove the hooks until `resume`."""
         self._pre_hooks.pop(self._key, None)
         self._hooks.pop(self._key, None)
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tensorvitals.capture.config import WatchConfig
+from tensorvitals.capture.hooks.call_stack import LAYER
 from tensorvitals.capture.hooks.module import HookContext, ModuleHook
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.model_index import Layer
@@ -38,7 +39,7 @@ class ModelTracker(StepListener):
         model_index = self._config.model_index
         if self._version == model_index.version and model_index.is_outdated():
             # A call in progress must end with the hooks that it began with.
-            model_index.refresh(running=[call[0] for call in self._context.calls.stack])
+            model_index.refresh(running=[call[LAYER] for call in self._context.calls.stack])
         if self._version != model_index.version:
             self._update_hooks()
             self._context.listeners.on_model_change()

@@ -16,6 +16,7 @@ from tensorvitals.capture.hooks import compiled_ops, hidden
 from tensorvitals.capture.hooks.call_stack import (
     EVAL,
     IGNORE,
+    LAYER,
     PENDING,
     REPEAT,
     TRAIN,
@@ -108,7 +109,7 @@ class ModuleHook:
         layer = self.layer
         stack = calls.stack
         try:
-            outer = stack[0][0] if stack else layer
+            outer = stack[0][LAYER] if stack else layer
             # If this call does not look nested in the outermost one, that one was cut short.
             if outer is layer or not layer.name or (outer.name and outer.name not in layer.name):
                 calls.drop_stale_calls()
@@ -127,7 +128,7 @@ class ModuleHook:
             return
         calls = self._calls
         stack = calls.stack
-        if not stack or stack[-1][0] is not self.layer:
+        if not stack or stack[-1][LAYER] is not self.layer:
             return  # an earlier pre-hook raised, or `watch` was called during this call
         recorder = self._recorder
         try:

@@ -1,4 +1,4 @@
-"""The hooks on one optimizer."""
+"""Hooks an optimizer's `step`, and its closure."""
 
 import weakref
 from collections.abc import Callable
@@ -49,13 +49,15 @@ def unwrap(optimizer: Any) -> Any:
 
 
 class OptimizerHook:
+    """Reports the steps of one optimizer, or of another that replaces it, to the step machine."""
+
     def __init__(
         self, optimizer: Optimizer, label: str, parameters: TensorRefs, listener: OptimizerEvents
     ) -> None:
         self.optimizer = optimizer
         self.has_closure = False
         self.in_closure = False
-        self.stepped = False  # since the scaler last asked
+        self.stepped = False  # since the last `GradScaler.step`
         self._label = label
         self._parameters = parameters
         self._listener = listener
@@ -63,7 +65,7 @@ class OptimizerHook:
         self._has_stepped_since_forward = False
         self._handles = weakref.WeakKeyDictionary[Optimizer, list[RemovableHandle]]()
         self._first = optimizer
-        self._auxiliary = weakref.WeakSet[Optimizer]()  # those that step beside the first
+        self._auxiliary = weakref.WeakSet[Optimizer]()  # those that step in addition to the first
 
     def attach(self) -> None:
         self.register_on(self.optimizer)
@@ -71,7 +73,7 @@ class OptimizerHook:
     def register_on(self, optimizer: Optimizer) -> None:
         """Hook an optimizer. One that steps in place of the watched one takes over from it."""
         if optimizer not in self._handles:
-            handles = self._handles[optimizer] = []
+            handles = self._handles.setdefault(optimizer, [])
             handles.append(optimizer.register_step_pre_hook(self._before))
             handles.append(optimizer.register_step_post_hook(self._after))
 
@@ -81,13 +83,14 @@ class OptimizerHook:
                 handle.remove()
 
     def recover(self) -> None:
-        """A forward has begun, so a step that never reached our second hook had raised."""
+        """Reset at a forward. A `step` that has not reached its post-hook by now has raised."""
         if not self.in_closure:
             self._depth = 0
             self.stepped = False
             self._has_stepped_since_forward = False
 
     def held(self) -> list[Tensor]:
+        """Return the parameters of all groups."""
         return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
     def param_indices(self) -> list[int]:
@@ -103,12 +106,12 @@ class OptimizerHook:
         ]
 
     def was_skipped(self) -> Tensor | float:
-        """A fused optimizer is stepped even after an overflow, and told to do nothing."""
+        """Return nonzero if a fused optimizer was told to skip this step, after an overflow."""
         found = getattr(self.optimizer, "found_inf", None)
         return found if isinstance(found, Tensor) else float(bool(found))
 
     def gradient_scale(self) -> Tensor | float:
-        """A fused optimizer is given gradients that still carry the loss scale."""
+        """Return the loss scale still on the gradients, which a fused optimizer removes itself."""
         scale = getattr(self.optimizer, "grad_scale", None)
         return scale if isinstance(scale, Tensor) else 1.0
 
@@ -151,9 +154,9 @@ class OptimizerHook:
                 self.optimizer = other
             return False
         trainable = {id(p) for p in self._parameters.tensors() if p is not None and p.requires_grad}
-        ours = trainable.intersection(map(id, self.held()))
-        theirs = (id(weight) for group in other.param_groups for weight in group["params"])
-        if (ours or trainable).isdisjoint(theirs):
+        watched = trainable.intersection(map(id, self.held()))
+        others = (id(weight) for group in other.param_groups for weight in group["params"])
+        if (watched or trainable).isdisjoint(others):
             return False
         self.optimizer = other
         return True

@@ -1,4 +1,4 @@
-"""Follows a tensor into backward, without holding it or its graph."""
+"""Hooks a tensor's gradient, without keeping the tensor or its graph alive."""
 
 from collections.abc import Callable
 from time import perf_counter
@@ -40,7 +40,7 @@ class GradientHook:
         self._on_leaves: list[RemovableHandle] = []
 
     def follow(self, tensor: Tensor, record: Record | None = None) -> None:
-        """Have the tensor's gradient passed to `record`, which is this tap's own by default."""
+        """Have the tensor's gradient passed to `record`, by default `self.record`."""
         node = tensor.grad_fn
         if node is None:
             self._follow_leaf(tensor, record or self.record)
@@ -67,7 +67,7 @@ class GradientHook:
             self.fired = True
             recorder.backward_trail.append(self._layer.name)
             if isinstance(scale := recorder.scale, float) and not recorder.is_deferred:
-                # What `_check` comes to, without a call for each layer.
+                # `observe` and `_check`, inlined for speed.
                 if flags := recorder.add(self._series, gradient, scale):
                     self._detector.saw_gradient(self._series, gradient, flags)
                 elif self._marks_progress:
@@ -85,7 +85,7 @@ class GradientHook:
             self._detector.entered_in_backward = self._layer.name
 
     def _follow_leaf(self, tensor: Tensor, record: Record) -> None:
-        """A leaf outlives the step, so its hook is for one backward only."""
+        """Hook a leaf for one backward only, since a leaf outlives the step."""
         if isinstance(tensor, nn.Parameter) or is_func_wrapper(tensor):
             return  # a parameter's gradient is recorded under its own name
 
@@ -103,10 +103,12 @@ class GradientHook:
 
 
 class _ViewHooks:
+    """Records a view's gradient, from its base if an in-place op has dropped the view's node."""
+
     def __init__(self, record: Record, view: Tensor) -> None:
         self._record = record
         with unobserved():
-            # Shares the view's count of changes, but not its memory.
+            # Shares the view's version counter, but not its memory.
             self._version_alias = view.detach()
             self._version_alias.data = view.new_empty(0)
         self._version = version_of(self._version_alias)

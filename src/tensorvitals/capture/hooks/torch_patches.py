@@ -1,4 +1,7 @@
-"""Wraps the calls that no hook sees, such as `backward`, GradScaler's and a compiled module's."""
+"""Wraps the torch functions for which there is no hook, while any model is watched.
+
+`_targets` lists them, each with the reason that it needs a process-wide wrapper.
+"""
 
 import functools
 import sys
@@ -36,7 +39,7 @@ _installed: dict[tuple[Any, str], tuple[Any, Any]] = {}
 
 
 def is_capturing() -> bool:
-    """Return whether the user is capturing a CUDA graph, which must not include our kernels."""
+    """Return whether the user is capturing a CUDA graph, which must not include statistics."""
     return _HAS_CUDA and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
@@ -49,7 +52,7 @@ def listen(watcher: PatchTarget, model: nn.Module) -> None:
 
 
 def install() -> None:
-    """Call this again if torch.compile may have been loaded since."""
+    """Install the missing wrappers. Call this again if torch.compile may have been loaded since."""
     for owner, name, wrap in _targets():
         if (owner, name) not in _installed:
             original = getattr(owner, name)
@@ -65,10 +68,10 @@ def stop_listening(watcher: PatchTarget) -> None:
     dynamo.skip_optimizer_wrapper(False)
     while _compiled_in_place:
         attributes = vars(_compiled_in_place.pop())
-        if _is_ours(attributes.get(COMPILED_CALL)):
+        if _is_wrapped(attributes.get(COMPILED_CALL)):
             attributes[COMPILED_CALL] = attributes[COMPILED_CALL].args[1]
     for (owner, name), (original, wrapper) in list(_installed.items()):
-        # If someone has wrapped ours in turn, it has to stay; with no watcher it does nothing.
+        # If other code has wrapped the wrapper, it has to stay. With no watcher it does nothing.
         if getattr(owner, name) is wrapper:
             setattr(owner, name, original)
         if getattr(owner, name) is original:
@@ -183,7 +186,7 @@ def _wrap_compile(original: Callable[..., None]) -> Callable[..., None]:
 
 def _wrap_if_compiled_in_place(module: nn.Module) -> None:
     call = vars(module).get(COMPILED_CALL)
-    if _watchers and call is not None and not _is_ours(call):
+    if _watchers and call is not None and not _is_wrapped(call):
         vars(module)[COMPILED_CALL] = functools.partial(call_compiled, module, call)
         _compiled_in_place.add(module)
 
@@ -197,19 +200,28 @@ def _wrap_hook_check(original: Callable[..., bool]) -> Callable[..., bool]:
     return has_hooks
 
 
-def _is_ours(call: Any) -> bool:
+def _is_wrapped(call: Any) -> bool:
     return isinstance(call, functools.partial) and call.func is call_compiled
 
 
 def _targets() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    # No hook sees the loss before backward, or the end of backward before gradients are clipped.
     yield torch.autograd, "backward", _wrap_backward
+    # Module hooks must be suspended from outside a module that is compiled in place.
     yield nn.Module, "compile", _wrap_compile
+    # Saving any module counts as a pause, not as waiting for data. A state-dict hook would miss
+    # the modules that are not watched, such as an averaged copy, and be pickled with the model.
     yield nn.Module, "state_dict", _wrap_state_dict
+    # DDP waits here for the slowest rank, which would count as waiting for data. That is before the
+    # model's pre-hook, and DDP itself cannot be hooked: `watch` may be given only the inner model.
     yield nn.parallel.DistributedDataParallel, BUFFER_EXCHANGE, _wrap_buffer_exchange
+    # An optimizer that is created later may replace the watched one.
     yield Optimizer, "add_param_group", _wrap_add_param_group
+    # GradScaler has no hooks, and after an overflow it does not call the optimizer.
     yield GradScaler, "scale", _wrap_scale
     yield GradScaler, "step", _wrap_step
     yield GradScaler, "update", _wrap_update
+    # As for `Module.compile`. Dynamo must also not compile a layer differently for these hooks.
     if (compiled := dynamo.compiled_module_type()) is not None:
         yield compiled, "__call__", _wrap_compiled_module
     if (check := dynamo.hook_check()) is not None:

@@ -21,7 +21,7 @@ def memory_breakdown(
     live_tensors: list[Tensor],
     device: torch.device | None,
 ) -> dict[str, int]:
-    """Return bytes on `device`, or else on the host. Each storage counts once, in its first part.
+    """Return bytes on `device`, or else on the host. A storage counts in its first category.
 
     Activations are the tensors `live_tensors` and all that their graphs hold for backward.
     """
@@ -52,7 +52,7 @@ def memory_breakdown(
 
 
 def _local(tensor: Tensor) -> Tensor:
-    """Only a DTensor is asked for its shard: another subclass may wait for other ranks."""
+    """Return a DTensor's shard. Other subclasses are not unwrapped, which could block on ranks."""
     return torch_internals.local_shard(tensor) if hasattr(tensor, "placements") else tensor
 
 

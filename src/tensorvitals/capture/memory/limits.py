@@ -1,4 +1,4 @@
-"""How much memory this process may use, and how much it does."""
+"""Reads the limits on this process's memory, and its current use."""
 
 import os
 import sys
@@ -39,7 +39,7 @@ def _ram() -> int | None:
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Yield those of this process's group and of each around it, in either version of cgroups."""
+    """Yield the limits of this process's cgroup and of its ancestors, in cgroups v1 or v2."""
     try:
         memberships = [line.split(":", 2) for line in _MEMBERSHIP.read_text().splitlines()]
     except OSError as error:
@@ -57,7 +57,7 @@ def _cgroup_limits() -> Iterator[int]:
 
 
 def _resident_at_address_limit() -> int | None:
-    """`ulimit -v` also counts what is mapped and never touched, so less than it can be resident."""
+    """Return the resident size at which `ulimit -v`, which counts untouched pages too, is hit."""
     if sys.platform != "linux":
         return None
     import resource

@@ -1,4 +1,4 @@
-"""Reads an error that an allocation raised. Nothing here keeps or changes it."""
+"""Inspects out-of-memory exceptions, without keeping or changing them."""
 
 import os
 import re
@@ -52,9 +52,9 @@ def users_line(error: BaseException) -> str | None:
 
 
 def tensors_left_behind(error: BaseException) -> list[Tensor]:
-    """Return the variables of the calls that the error has ended.
+    """Return the tensors among the local variables of the frames that the error has unwound.
 
-    Those still running are left alone: reading a frame's variables makes it keep a copy of them.
+    Running frames are skipped: reading a frame's variables makes it keep a copy of them.
     """
     # By id: a frame that held itself would keep the error, and its tensors, until a collection.
     running = {id(frame) for frame, _ in traceback.walk_stack(sys._getframe())}

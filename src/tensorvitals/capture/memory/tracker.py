@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.hooks.call_stack import ModuleCallStack
+from tensorvitals.capture.hooks.call_stack import INPUTS, LAYER, ModuleCallStack
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import Listeners, StepListener
 from tensorvitals.capture.memory import limits, oom_errors
@@ -103,9 +103,11 @@ class MemoryTracker(StepListener):
     def on_no_output(self) -> None:
         if error := self._new_oom_error(sys.exc_info()[1]):
             stack = self._calls.stack
-            inputs = tensor_leaves([call[1:3] for call in stack])
+            inputs = tensor_leaves([call[INPUTS] for call in stack])
             is_repeat = torch_internals.backward_id() != -1  # by checkpointing
-            self._record(error, "backward" if is_repeat else "forward", stack[-1][0].name, inputs)
+            self._record(
+                error, "backward" if is_repeat else "forward", stack[-1][LAYER].name, inputs
+            )
 
     def on_backward_error(self, roots: Any) -> None:
         if error := self._new_oom_error(sys.exc_info()[1]):

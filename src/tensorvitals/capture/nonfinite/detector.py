@@ -1,6 +1,6 @@
-"""Notices NaN and Inf as a step runs, and states where they began and what they harmed.
+"""Detects NaN and Inf as a step runs, and reports their origin and what they reached.
 
-Whether that deserves an alarm is for the `nonfinite` rule to say.
+The `nonfinite` rule decides whether that is an alarm.
 """
 
 import math
@@ -12,6 +12,7 @@ from typing import Any, SupportsFloat
 
 from tensorvitals.capture.autograd.walk import RESHAPING, op, walk
 from tensorvitals.capture.backends import Number, TensorSummary
+from tensorvitals.capture.hooks.call_stack import LAYER, THREAD, TRACED
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import Listeners, StepListener
 from tensorvitals.capture.model_index import Layer, TensorRef
@@ -43,7 +44,7 @@ _MAX_REPEATS = 16  # facts about one origin
 
 @dataclass
 class _Evidence:
-    """What one step has shown so far."""
+    """The NaN and Inf seen so far in one step."""
 
     flags: dict[int, int] = field(default_factory=dict)  # by series
     expected_flags: int = 0  # flags seen in series that usually have them
@@ -53,7 +54,7 @@ class _Evidence:
     since: float = field(default_factory=time.monotonic)
     last_bad_forward: int = -1
     is_harmful: bool = False
-    in_last_forward: bool = False  # the latest forward spoiled the loss or a buffer
+    in_last_forward: bool = False  # the latest forward made the loss or a buffer non-finite
     overflowed: bool = False  # under a loss scale
     emitted: set[str] = field(default_factory=set)  # modes, and "harmless"
 
@@ -85,9 +86,7 @@ class NonFiniteDetector(StepListener):
         self._listeners = listeners
         self._forwards = 0
         self._is_first_step = True
-        self._expected_flags: dict[
-            int, int
-        ] = {}  # by series: flags seen in steps that came to no harm
+        self._expected_flags: dict[int, int] = {}  # by series: flags seen in harmless steps
         self._evidence: _Evidence | None = None
         self._repeats: Counter[tuple[object, ...]] = Counter()
 
@@ -98,7 +97,7 @@ class NonFiniteDetector(StepListener):
 
     @property
     def last_forward_was_nonfinite(self) -> bool:
-        """False once a loop with a guard of its own has gone on to the next batch."""
+        """False once a loop with its own NaN check has moved on to the next batch."""
         return self._evidence is not None and self._evidence.in_last_forward
 
     def is_overdue(self) -> bool:
@@ -146,7 +145,7 @@ class NonFiniteDetector(StepListener):
             return
         name, signal, slot, mode = self._recorder.sink.series[series]
         if signal == "output":
-            # Labels with holes are often handed back beside the result.
+            # Labels with NaN for missing values are often returned beside the result.
             is_label = slot and not tensor.requires_grad and not flags & ~evidence.expected_flags
             is_input = any(is_same_tensor(tensor, given) for _, given in floating_inputs(stack[-1]))
             if not is_label and not is_input and len(evidence.outputs[mode]) < _MAX_BAD_OUTPUTS:
@@ -168,14 +167,14 @@ class NonFiniteDetector(StepListener):
             evidence.bad_gradient = self._backward_event(name, signal, counts)
 
     def saw_weight_gradient(self, ref: TensorRef, moments: Moments, scaled: bool) -> None:
-        """With a loss scale, an overflow is routine and the scaler will skip the step."""
+        """Note a non-finite gradient. If `scaled`, it is a routine overflow, and is skipped."""
         evidence = self._step_evidence()
         own = self._backward_event(ref.name, "weight_grad", counts_from_moments(moments))
         if scaled:
             evidence.overflowed = True
             evidence.bad_gradient = evidence.bad_gradient or own
         else:
-            # Masked scores, or a batch that the loop passed over, are not what spoiled it.
+            # Masked scores, or a batch that the loop skipped, are not the origin.
             forward = self._forward_origin()
             if is_masking(forward) or evidence.last_bad_forward != self._forwards:
                 origin = evidence.bad_gradient or forward
@@ -184,9 +183,9 @@ class NonFiniteDetector(StepListener):
             self._report_harmful("gradient", origin or evidence.bad_input or own)
 
     def saw_weight(self, ref: TensorRef, moments: Moments, step: int) -> None:
-        """A weight has more NaN or Inf than it had before the update of `step`."""
+        """Note that a weight has more NaN or Inf than it had before the update of `step`."""
         if not self.weights_are_nonfinite and not self.step_has_nonfinite:
-            # Unless its gradient was seen to be finite, there is no telling which phase it was.
+            # The phase is unknown, unless the gradient was seen to be finite.
             phase: Phase | None = "optimizer" if self.gradients_read_at == step else None
             origin = self._event(phase, ref.name, counts_from_moments(moments))
             self._emit(origin.replace(micro_batch=None, reached="weight"), step)
@@ -244,7 +243,7 @@ class NonFiniteDetector(StepListener):
         self.weights_are_nonfinite |= self.step_has_nonfinite and not float(was_skipped)
 
     def _report_harmless(self) -> None:
-        """The step has had its chance to come to harm, so report what did none."""
+        """Report non-finite values that never reached the loss, gradients or buffers."""
         evidence = self._evidence
         if (
             evidence is None
@@ -283,7 +282,7 @@ class NonFiniteDetector(StepListener):
                 self._expected_flags[series] = self._expected_flags.get(series, 0) | flags
 
     def _may_be_masking(self, tensor: TensorOrSummary) -> bool:
-        """Whether its -inf, if that is all it has, can have been put there on purpose."""
+        """Return whether -inf in this tensor may be a deliberate mask, and not an overflow."""
         if isinstance(tensor, TensorSummary) or tensor.grad_fn is None:
             return self._is_first_step
         last = walk([tensor.grad_fn], 8, lambda node: op(node) in RESHAPING)
@@ -296,7 +295,7 @@ class NonFiniteDetector(StepListener):
         return self._evidence
 
     def _evidence_if_unexpected(self, series: int, flags: int) -> _Evidence | None:
-        """Return where to put a sighting, unless it tells nothing new."""
+        """Return the step's evidence, or None if these flags are expected or already reported."""
         if self.weights_are_nonfinite:
             return None
         evidence = self._step_evidence()
@@ -321,7 +320,7 @@ class NonFiniteDetector(StepListener):
         event = self._with_blind_spots(event)
         if self._is_late(event.mode):
             event = event.replace(
-                is_late=True, not_replayed="it was read after training had gone on"
+                is_late=True, not_replayed="it was read after training had continued"
             )
         self._listeners.on_nonfinite(self._recorder.step if step is None else step, event)
 
@@ -337,12 +336,12 @@ class NonFiniteDetector(StepListener):
         return self._describe(outputs) if outputs else None
 
     def _describe(self, outputs: list[BadOutput]) -> NonFiniteEvent:
-        # By now the update may have spoiled every weight.
+        # A late report does not read weights, which the update may have made non-finite.
         own = [output for output in outputs if output.call.thread == outputs[-1].call.thread]
         return describe(trace_back(own), reads_state=not self._is_late("train"))
 
     def _is_late(self, mode: str) -> bool:
-        """Whether the training has gone on since what is being judged was measured."""
+        """Return whether training has continued since the values being checked were measured."""
         recorder = self._recorder
         step_has_advanced = recorder.backend.lags or recorder.step != recorder.sink.step
         return recorder.is_deferred and (step_has_advanced or mode == "eval")
@@ -351,22 +350,20 @@ class NonFiniteDetector(StepListener):
         return new_event(phase, where, counts, self.micro_batch)
 
     def _backward_event(self, name: str, signal: str, counts: NonFiniteCounts) -> NonFiniteEvent:
-        """Blame the last module of the user's own that backward entered with a clean gradient.
+        """Attribute NaN to the last custom module that backward entered with a finite gradient.
 
-        torch's layers hardly ever turn a finite gradient into NaN. Replay says for sure.
+        torch's layers hardly ever turn a finite gradient into NaN. A replay confirms it.
         """
         entered = self.entered_in_backward
         event = self._event("backward", entered or "", counts)
         return event.replace(seen_in=name, signal=signal, in_loss=entered is None)
 
     def _call(self, stack: list[Any], depth: int) -> TracedCall:
-        layer, _, _, call, thread = stack[depth]
-        if call is None:
+        entry = stack[depth]
+        if entry[TRACED] is None:
             caller = self._call(stack, depth - 1) if depth else None
-            call = stack[depth][3] = TracedCall(
-                layer, caller, thread, *self._bad_input(stack[depth])
-            )
-        return call  # type: ignore[no-any-return]
+            entry[TRACED] = TracedCall(entry[LAYER], caller, entry[THREAD], *self._bad_input(entry))
+        return entry[TRACED]  # type: ignore[no-any-return]
 
     def _bad_input(self, call: list[Any]) -> tuple[NonFiniteCounts | None, int]:
         """Return the first input whose NaN or Inf looks like an accident, and its slot."""
@@ -374,7 +371,7 @@ class NonFiniteDetector(StepListener):
         is_main = True
         for slot, tensor in floating_inputs(call):
             if (counts := nonfinite_counts(tensor)) and not counts.is_mask:
-                # Beside the main input come masks with biases in them, and labels with holes.
+                # Other inputs may be additive masks, or labels with NaN for missing values.
                 excused = NEGATIVE_INF | (0 if tensor.requires_grad else expected_flags)
                 if is_main or counts.flags & ~excused:
                     return counts, slot

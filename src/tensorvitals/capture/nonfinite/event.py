@@ -1,4 +1,4 @@
-"""Puts what was seen of a NaN or Inf into a `NonFiniteEvent`."""
+"""Builds a `NonFiniteEvent` from the tensors and calls in which NaN or Inf was seen."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from torch import Tensor
 
 from tensorvitals import torch_internals
 from tensorvitals.capture.backends import TensorSummary
+from tensorvitals.capture.hooks.call_stack import INPUTS
 from tensorvitals.capture.model_index import Layer, join
 from tensorvitals.capture.nonfinite.origin import ModuleOrigin, NonFiniteCounts
 from tensorvitals.core.nonfinite_event import NonFiniteEvent, Phase
@@ -18,8 +19,8 @@ TensorOrSummary = Tensor | TensorSummary
 
 
 def floating_inputs(call: list[Any]) -> list[tuple[int, TensorOrSummary]]:
-    """Return them with their slots. A call on the stack has its arguments, or their glimpses."""
-    args, kwargs = call[1:3]
+    """Return the slot, and the tensor or its summary, of each floating-point input of a call."""
+    args, kwargs = call[INPUTS]
     if kwargs is None:
         return list(args)
     inputs = enumerate(tensor_leaves((args, kwargs)))
@@ -71,7 +72,7 @@ def new_event(
 
 
 def _bad_state(layer: Layer) -> str | None:
-    """Return the name of a parameter or buffer of the layer's own that is to blame, if any."""
+    """Return the name of a non-finite parameter or buffer that the layer itself reads, if any."""
     module = layer.module
     state = [*torch_internals.own_parameters(module).items()]
     if not module.training:  # in training, running statistics are written and not read

@@ -1,4 +1,4 @@
-"""Works back from where NaN or Inf was seen in a forward pass to where it was born."""
+"""Traces NaN or Inf in a forward pass back to the module where it originated."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from tensorvitals.core.records import NEGATIVE_INF
 
 @dataclass(frozen=True)
 class NonFiniteCounts:
-    """The non-finite part of one tensor."""
+    """The kinds and number of non-finite values in one tensor."""
 
     flags: int
     bad: int
@@ -38,6 +38,8 @@ class TracedCall:
 
 @dataclass(frozen=True)
 class BadOutput:
+    """A module's output that holds NaN or Inf."""
+
     call: TracedCall
     counts: NonFiniteCounts
     micro_batch: int
@@ -46,16 +48,18 @@ class BadOutput:
 
 @dataclass(frozen=True)
 class ModuleOrigin:
+    """The call in which NaN or Inf originated."""
+
     call: TracedCall
     in_input: bool  # it came in with the outermost call's arguments
     first_seen: BadOutput
-    seen_entering: TracedCall | None  # the child that `call` handed it to
+    seen_entering: TracedCall | None  # the child that `call` passed it to
 
 
 def trace_back(outputs: list[BadOutput]) -> ModuleOrigin:
     """Follow the last bad output upstream. `outputs` are in the order in which calls returned.
 
-    Going backwards, and not taking the first, passes over values that other branches made and
+    Going backwards, and not taking the first, skips values that other branches made and
     then discarded.
     """
     position = len(outputs) - 1
@@ -77,10 +81,10 @@ def trace_back(outputs: list[BadOutput]) -> ModuleOrigin:
 
 
 def _is_inside(inner: TracedCall, call: TracedCall | None) -> bool:
-    """A `call` of None is the code around the model."""
+    """Return whether `inner` ran within `call`, where None is the code around the model."""
     return call is None or call in inner.lineage()
 
 
 def _expects(module: nn.Module, counts: NonFiniteCounts) -> bool:
-    """A softmax is meant to get -inf, so a NaN that comes of it is its own."""
+    """Return True for -inf into a softmax: that is normal, so a resulting NaN originates there."""
     return isinstance(module, nn.Softmax | nn.LogSoftmax) and counts.flags == NEGATIVE_INF

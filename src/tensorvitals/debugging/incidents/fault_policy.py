@@ -42,7 +42,7 @@ class FaultPolicy(StepListener):
         self._alarms: list[Finding] = []
         self._latest: Finding | None = None
         self._decisions: dict[str, str] = {}  # by kind; a callback is not asked again for a repeat
-        self._step = 0  # in which the alarms came
+        self._step = 0  # the step in which the alarms arrived
         self._skips_in_a_row = 0
         self._withheld: list[tuple[Tensor, Tensor]] = []
 
@@ -131,7 +131,7 @@ class FaultPolicy(StepListener):
         self._withheld.clear()
 
     def _vote(self, decisions: set[str]) -> str | None:
-        """Add the other ranks' verdict. Return what to say if it is they who met the fault."""
+        """Add the ranks' joint decision. Return the error message if another rank had the fault."""
         if self._rank_vote is None or not self._rank_vote.is_active:
             return None
         own = next((decision for decision in ("raise", "skip") if decision in decisions), "warn")
@@ -148,12 +148,14 @@ class FaultPolicy(StepListener):
     def _local_decisions(self, update_is_nonfinite: bool) -> set[str]:
         decisions = set()
         while self._alarms:
-            finding = self._latest = self._alarms.pop(0)
-            self._decisions[finding.kind] = decision = self._ask(finding)
+            finding = self._alarms.pop(0)
+            self._latest = finding
+            decision = self._ask(finding)
+            self._decisions[finding.kind] = decision
             if decision == "skip" and finding.kind != "nonfinite" and finding.step < self._step:
                 info(f"Step {finding.step} was judged after its update, too late to be skipped.")
                 continue
-            # A NaN that did no harm is no reason to stop; one that the optimizer made still is.
+            # A harmless NaN is no reason to stop, but one that the optimizer produced is.
             if finding.kind != "nonfinite" or (finding.severity, decision) == ("error", "raise"):
                 decisions.add(decision)
         if update_is_nonfinite:

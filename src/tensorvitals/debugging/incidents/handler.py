@@ -1,4 +1,4 @@
-"""Stands between capture and the rules: replays an outbreak before they judge it, and saves it."""
+"""Replays a step with NaN or Inf before the rules see it, and saves the step as an incident."""
 
 import dataclasses
 import functools
@@ -56,7 +56,7 @@ from tensorvitals.torch_internals.distributed import shortest_timeout
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _SAVED_KINDS = ("nonfinite", "loss_spike")
-# Each for those that did harm and those that did not, so that the harmless cannot use them up.
+# Counted separately for harmful and harmless events, so that harmless ones cannot use it up.
 _MAX_REPLAYS = 8
 
 
@@ -193,7 +193,7 @@ class IncidentHandler(StepListener):
             except BaseException:
                 diagnosis.event = event.replace(not_replayed="it was interrupted")
                 raise
-            finally:  # the module-level finding is owed, whatever became of the replay
+            finally:  # the module-level finding is reported even if the replay fails
                 self._withdraw_pending()
                 findings = self._dispatcher.add_fact(diagnosis.event.to_fact(step))
             self._handle_alarms(findings, diagnosis, snapshot)
@@ -233,7 +233,7 @@ class IncidentHandler(StepListener):
         # A penalty on weights or gradients fails after backward has entered the model.
         is_unexplained = event.phase == "backward" and not diagnosis.event.reproduced
         is_in_loss = diagnosis.event.in_loss or is_unexplained
-        # Under a loss scale, an op that merely overflowed is nobody's fault.
+        # Under a loss scale, an op that merely overflowed is not at fault.
         if (
             faulty_op is not None
             and is_in_loss
@@ -266,32 +266,30 @@ class IncidentHandler(StepListener):
             dispatcher.writer.sync()
 
     def _withdraw_pending(self) -> None:
-        """The replay may have moved the finding to another module, or cleared it."""
+        """Remove the stored finding, which the replay may have moved or cleared."""
         if self._pending is not None:
             self._dispatcher.writer.withdraw_finding(self._pending)
             self._pending = None
 
     def _save_if_postponed(self, step: int, diagnosis: Diagnosis, snapshot: StepSnapshot) -> None:
-        """Save the step of a note too, if only a replay in another process can tell more."""
+        """Save the step of a note too, if only a replay in another process can explain it."""
         finding = self._dispatcher.findings.get(("nonfinite", step, diagnosis.event.where))
         if finding is None or finding.is_alarm or not diagnosis.event.postponed:
             return
-        # Counted apart, so that notes cannot use up the incidents of alarms.
+        # Counted separately, so that notes cannot use up the incidents of alarms.
         if self._saved["note"] < self._limits.max_count:
             self._saved["note"] += 1
             info(f"Note: {finding}")
             self._save(finding, diagnosis, snapshot)
 
     def _may_predate_step(self) -> bool:
-        """Whether a bad weight may be the work of a step that was not recorded."""
+        """Return whether a non-finite weight may come from a step that was not recorded."""
         return self._misses_steps and self._dispatcher.step > self._dispatcher.writer.first_step
 
     def _deserves_replay(self, event: NonFiniteEvent) -> bool:
-        """A healthy run should not pay for a replay, so the usual harmless cases get none."""
-        if not (self._limits.replay and self._has_nonfinite_rule) or event.phase in (
-            "optimizer",
-            None,
-        ):
+        """Decide whether to replay. Common harmless cases are not, to keep healthy runs fast."""
+        is_enabled = self._limits.replay and self._has_nonfinite_rule
+        if not is_enabled or event.phase in ("optimizer", None):
             return False
         is_harmless = event.reached is None
         # An overflow begins as Inf. NaN from the start may be a fault that the scaler hides.
@@ -307,6 +305,7 @@ class IncidentHandler(StepListener):
         return True
 
     def _recorded(self, mode: str) -> Recorded:
+        """Return the RMS of each finite output, against which the replay is verified."""
         if mode == "eval":
             return {}  # the row merges every batch of the pass
         rows = np.frombuffer(self._dispatcher.open_rows(), ROW)
@@ -361,7 +360,7 @@ class IncidentHandler(StepListener):
             reraise_interrupt(error)
             (dispatcher.writer.warn_disk_error if isinstance(error, OSError) else warn)(
                 f"the incident of step {finding.step} could not be saved ({error}). "
-                "Training goes on, and the finding is kept."
+                "Training continues, and the finding is kept."
             )
             return finding
         self._save_bad_samples(finding, event, snapshot)
@@ -406,6 +405,6 @@ class IncidentHandler(StepListener):
         except Exception as error:
             reraise_interrupt(error)
             warn(
-                f"the guilty samples of step {finding.step} could not be kept ({error}). "
-                "The incident itself is saved."
+                f"could not save the samples that caused the failure at step {finding.step} "
+                f"({error}). The incident itself is saved."
             )
