@@ -9,6 +9,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
 
 import tensorvitals as vitals
+from tensorvitals.capture.model_index import ModelIndex
+from tensorvitals.capture.settings import check_settings
 from tensorvitals.torch_internals import distributed
 
 
@@ -91,3 +93,17 @@ def test_deepspeeds_wrappers_are_looked_through_and_their_limits_told(tmp_path, 
     assert recording.stats("0", signal="output")["step"].to_pylist() == [0, 1, 2]
     assert capsys.readouterr().err.count("DeepSpeed") == 1
     assert any("DeepSpeed" in gap["reason"] for gap in recording.coverage)
+
+
+@pytest.mark.parametrize(("rank", "expected"), [(0, 2), (2, 1), (3, 0)])
+def test_the_padding_of_a_zero_3_shard_is_not_measured(rank, expected, monkeypatch):
+    """Five values over four ranks make partitions of two."""
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    monkeypatch.setattr(dist, "get_rank", lambda group=None: rank)
+    model = nn.Linear(5, 1, bias=False)
+    model.weight.ds_numel = 5
+    model.weight.ds_tensor = torch.ones(2)
+    options = {"layers": None, "exclude": None, "signals": None, "attributes": (), "every": 1}
+    settings = check_settings(**options, batch_dim=0, inside_compiled=False, defer=False)
+    shard, _ = ModelIndex(model, settings).parameters.tensors()
+    assert shard.numel() == expected

@@ -33,7 +33,7 @@ class HostClock:
         self._spent[phase] += self._at - at
 
     def turn(self, step: int, memory: Memory, wait: int) -> None:
-        """End a step. Charge the time since the last mark to `wait`: the next step's, or a pause."""
+        """End a step. The time since the last mark is `wait`: the next step's, unless a pause."""
         at = self._at
         self._at = perf_counter()
         spent = self._spent
