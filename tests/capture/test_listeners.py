@@ -33,7 +33,7 @@ def test_a_listener_gets_the_events_of_each_step_in_the_documented_order(monkeyp
     assert seen == [(step, event) for step in (0, 1) for event in EVENTS_OF_A_STEP]
 
 
-def test_a_listener_sees_only_its_modules_and_only_in_recorded_training_steps(monkeypatch):
+def test_a_listener_sees_only_its_modules_and_only_in_recorded_steps(monkeypatch):
     seen = []
 
     class FirstLayer(StepListener):
@@ -43,7 +43,7 @@ def test_a_listener_sees_only_its_modules_and_only_in_recorded_training_steps(mo
         def on_module_call(self, step, layer, inputs, output):
             (x,), _ = inputs
             assert torch.equal(layer.module.forward(x), output)
-            seen.append((step.number, layer.name))
+            seen.append((step.number, layer.name, output.requires_grad))
 
     add_listener(monkeypatch, FirstLayer())
     training = Training()
@@ -52,7 +52,7 @@ def test_a_listener_sees_only_its_modules_and_only_in_recorded_training_steps(mo
             training.run()
             with torch.no_grad():
                 training.loss()
-    assert seen == [(step, "0") for step in range(0, 10, 2)]
+    assert seen == [(step, "0", trains) for step in range(0, 10, 2) for trains in (True, False)]
 
 
 def test_the_step_that_merges_iterations_of_an_unseen_optimizer_is_named():

@@ -71,7 +71,7 @@ def _gaps_in_layers(
                 layer.name, "output", "never called, or only inside a compiled function"
             )
         elif not hook.returned_tensors:
-            yield CoverageEntry(layer.name, "output", "it returned no tensor that we can find")
+            yield CoverageEntry(layer.name, "output", "no tensor was found in its output")
         elif hook.gradients and not any(gradient.fired for gradient in hook.gradients.values()):
             yield CoverageEntry(layer.name, "output_grad", "no gradient has reached it")
     if not model_index.is_flattened:
@@ -112,8 +112,8 @@ def _gaps_in_updates(
 ) -> Iterator[CoverageEntry]:
     if not optimizers and "update" in settings.signals:
         yield CoverageEntry("", "update", "watch() was given no optimizer")
-    ours = set(map(id, model_index.parameters.tensors()))
-    if foreign := sum(id(weight) not in ours for hook in optimizers for weight in hook.held()):
+    in_model = set(map(id, model_index.parameters.tensors()))
+    if foreign := sum(id(weight) not in in_model for hook in optimizers for weight in hook.held()):
         yield CoverageEntry(
             "", "weight", f"{foreign} of the optimizer's parameters are not in the model"
         )

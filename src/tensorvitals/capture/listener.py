@@ -103,7 +103,7 @@ class StepListener:
     # Calls that are not, or not yet, known to be training.
 
     def on_call_begin(self, inputs: Any) -> None:
-        """The script is calling the model, for any purpose. This may go on to end the step."""
+        """The script is calling the model, for any purpose. The call may end the open step."""
 
     def on_call_end(self, output: Any) -> None:
         """The script's call has returned. `output` is None if it raised."""
