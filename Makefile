@@ -4,28 +4,34 @@ BIN := .venv/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 C_SOURCES := setup.py $(wildcard src/tensorvitals/session/*.c src/tensorvitals/stats/csrc/*)
 
-.PHONY: demo test test-full lint browser bench clean
+.PHONY: demo test-fast test test-full lint tools docs bench clean
 
 demo: .venv/built
 	$(BIN)/tensorvitals demo
 
-test: lint browser
+test-fast: .venv/dev .venv/spikingjelly
+	$(BIN)/ruff check
+	$(PYTEST) $(FAST_TESTS)
+
+test: lint
 	$(PYTEST)
 
-test-full: lint browser
+test-full: lint
 	$(PYTEST) -m "slow or not slow"
 
-lint: .venv/dev .venv/spikingjelly node_modules/installed
+lint: tools .venv/dev .venv/spikingjelly node_modules/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	npm run --silent lint
 
-# The dashboard is tested in the system's Chromium or Chrome, or in the one that CHROMIUM names.
-browser:
-	@test -n "$$CHROMIUM" || test -n "$$(which chromium chromium-browser google-chrome)" || { \
-	  echo "The tests need Chromium: apt-get install chromium, or set CHROMIUM to its path."; exit 1; }
+# Node.js, and the system's Chromium or Chrome, or the one that CHROMIUM names.
+tools: .venv/dev
+	@.ci/install-tools
+
+docs: .venv/dev
+	$(BIN)/mkdocs build --strict
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -52,6 +58,6 @@ clean:
 	$(BIN)/python -m pip install --quiet --no-deps "spikingjelly==2.0.0; python_version >= '3.11'" "loguru>=0.7,<1"
 	touch $@
 
-node_modules/installed: package.json
+node_modules/installed: package.json | tools
 	npm install --silent --no-audit --no-fund --no-package-lock
 	touch $@

@@ -21,8 +21,8 @@ expect.set_options(timeout=20_000)
 def browser():
     names = [os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome"]
     path = next(filter(None, map(shutil.which, names)), None)
-    assert path, "These tests need Chromium: apt-get install chromium, or set CHROMIUM to its path."
     with sync_playwright() as playwright:
+        # With no path, Playwright uses its own download, which `make test` has then installed.
         launched = playwright.chromium.launch(executable_path=path, args=NO_BACKGROUND_TRAFFIC)
         yield launched
         launched.close()
