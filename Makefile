@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Waiting threads must sleep, or two workers on two cores starve each other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+FAST_TESTS := tests/rules
 C_SOURCES := setup.py $(wildcard src/tensorvitals/session/*.c src/tensorvitals/stats/csrc/*)
 
 .PHONY: demo test-fast test test-full lint tools docs bench clean

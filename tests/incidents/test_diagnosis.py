@@ -163,6 +163,7 @@ def test_hardware_is_suspected_only_if_the_replay_was_exact():
     optimizer = adam(model)
     with watch(model, optimizer) as run:
         train(model, optimizer, range(2))
+        model(batch(1)).sum().backward()  # the step has begun, and its weights have been read
         bias = model[1].bias.detach().clone()
         model[1].bias.data.fill_(math.nan)  # as a flipped bit would, for one forward
         output = model(batch(2))

@@ -47,7 +47,7 @@ class Keeper(Writer):
 
 def test_a_writer_gets_the_run_and_each_step_whole():
     keeper = Keeper()
-    with vitals.start(name="run", config={"lr": 1, "token": "x"}, writers=keeper) as run:
+    with vitals.start(name="run", config={"lr": 1, "token": "x7Kq2mZ9"}, writers=keeper) as run:
         run.log(a=1, step=0)
         run.log(b=2, step=0)
         run.log(a=3, step=0)
