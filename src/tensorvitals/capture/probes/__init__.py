@@ -20,7 +20,8 @@ run = vitals.watch(model, optimizer, probes=[GradToWeight()])
 The values are stored as ordinary rows of statistics, under the name, the signal, and a `slot` for
 the position in the vector. A single value is its row's `mean`. Values recorded several times in a
 step, as with micro-batches, are merged into `mean`, `min`, `max` and `std`, as are those of several
-ranks with `merge_ranks=True`. With no further code, the signal is in:
+ranks with `merge_ranks=True`. Where ranks hold different heads or experts, read each rank alone,
+since slots count from 0 on each. With no further code, the signal is in:
 
 - `recording.stats(signal="grad_to_weight")`, `recording.plot`, `recording.sql` and exports
 - `block.stats("grad_to_weight")` in a rule, live and in `check`

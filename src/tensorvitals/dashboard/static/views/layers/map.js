@@ -78,7 +78,10 @@ export function mapOptions(map, lines, { signal, isRelative, findings, types, he
     describe,
     selected: { row: openRow, column: columnOf(step) },
     marks: findings.flatMap((finding) => {
-      const [row, column] = [lineOf(lines, finding.where), columnOf(finding.step)];
+      const slot = finding.signal === signal ? finding.slot : null;
+      const own = lines.findIndex(({ node }) => node.name === finding.where && node.slot === slot);
+      const row = own < 0 ? lineOf(lines, finding.where) : own;
+      const column = columnOf(finding.step);
       const text = finding.message.split("\n")[0];
       return row === undefined || column === undefined ? [] : [{ row, column, text }];
     }),

@@ -9,7 +9,7 @@ import { linesOf, shortName } from "./curves.js";
 import { detailMaps } from "./details.js";
 
 /** @typedef {import("./curves.js").History} History */
-/** @typedef {{kind: string, severity: string, step: number, rank: number, where: string, message: string, advice: string, source: string | null}} Finding */
+/** @typedef {{kind: string, severity: string, step: number, rank: number, where: string, signal: string | null, slot: number | null, message: string, advice: string, source: string | null}} Finding */
 /** @typedef {{name: string, signal: string | null, reason: string}} Gap */
 /** @typedef {{ranks: number[], signals: string[], types: [string, string][], findings: Finding[], gaps: Gap[], imported_from: string | null}} About */
 
