@@ -38,7 +38,7 @@ def outcomes(tmp_path_factory):
         if launcher and not (shutil.which("unshare") and subprocess.call([*launcher, "true"]) == 0):
             pytest.skip("This system gives a process no user namespace.")
         script = [sys.executable, HERE / "bad_disk.py", tmp_path_factory.mktemp("disks"), *cases]
-        environment = os.environ | {"PYTHONPATH": str(HERE.parent)}
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         done = subprocess.run(
             [*launcher, *script], env=environment, capture_output=True, text=True, timeout=600
         )

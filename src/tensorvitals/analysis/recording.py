@@ -18,6 +18,7 @@ from tensorvitals.analysis.graph.grouping import graph_of
 from tensorvitals.analysis.graph.nodes import Node, NodeGraph
 from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.analysis.performance.profiles import Profile, profile_of
+from tensorvitals.analysis.report import build_report, coverage_gaps
 from tensorvitals.analysis.selection import (
     LabelFilter,
     RankChoice,
@@ -103,7 +104,6 @@ class Recording:
 
     def _repr_html_(self) -> str:
         from tensorvitals.analysis.notebook_html import as_html
-        from tensorvitals.analysis.report import build_report
 
         return as_html(build_report(self._reader))
 
@@ -518,10 +518,3 @@ class Recording:
         self, table: str, labels: LabelFilter, steps: StepSet, ranks: set[int] | None
     ) -> pa.RecordBatch:
         return labels.narrow(self._reader.rows(table, steps, ranks, labels.keep))
-
-
-def coverage_gaps(reader: RunReader) -> list[dict[str, Any]]:
-    """Return the coverage gaps of every rank's latest attempt, without duplicates."""
-    latest = {event["rank"]: event["gaps"] for event in reader.events("coverage")}
-    gaps = (gap for gaps in latest.values() for gap in gaps)
-    return list({(gap["name"], gap["signal"], gap["reason"]): gap for gap in gaps}.values())

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tensorvitals.analysis.findings import findings_of
 from tensorvitals.analysis.losses import Loss, summarize_losses
 from tensorvitals.analysis.notable_layers import NotableLayer, notable_layers
 from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.analysis.performance.steps import StepBreakdown, latest_breakdown
-from tensorvitals.analysis.recording import coverage_gaps
 from tensorvitals.core.findings import Finding
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.store import RunReader
@@ -122,6 +122,13 @@ def build_report(path: Path | RunReader) -> Report:
         damaged=reader.damage,
         unreadable=sorted(set(map(layout.section_of, reader.unreadable))),
     )
+
+
+def coverage_gaps(reader: RunReader) -> list[dict[str, Any]]:
+    """Return the coverage gaps of every rank's latest attempt, without duplicates."""
+    latest = {event["rank"]: event["gaps"] for event in reader.events("coverage")}
+    gaps = (gap for gaps in latest.values() for gap in gaps)
+    return list({(gap["name"], gap["signal"], gap["reason"]): gap for gap in gaps}.values())
 
 
 def _check_for_damage(reader: RunReader) -> int:

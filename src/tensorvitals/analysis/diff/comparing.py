@@ -14,7 +14,8 @@ from tensorvitals.analysis.diff.settings import differing_settings
 from tensorvitals.analysis.diff.tensors import FirstDivergence, TensorScan
 from tensorvitals.analysis.diff.tolerance import Tolerance
 from tensorvitals.analysis.open_path import open_reader
-from tensorvitals.analysis.recording import Recording, coverage_gaps
+from tensorvitals.analysis.recording import Recording
+from tensorvitals.analysis.report import coverage_gaps
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.records import OBJECTIVE
 

@@ -10,7 +10,7 @@ import numpy as np
 from tensorvitals.analysis import layer_details
 from tensorvitals.analysis.findings import findings_of
 from tensorvitals.analysis.layer_map import layer_history, layer_map
-from tensorvitals.analysis.recording import coverage_gaps
+from tensorvitals.analysis.report import coverage_gaps
 from tensorvitals.core.records import MODES, SeriesKey
 from tensorvitals.dashboard.findings import findings_for
 from tensorvitals.dashboard.request import ApiRequest, OfflineRequest, Route
