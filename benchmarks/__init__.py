@@ -1,1 +1,1 @@
-"""Run with `make bench`. docs/overhead.md has the method and the current figures."""
+"""Run with `make bench`. docs/benchmarks.md has the method and the current figures."""

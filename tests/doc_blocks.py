@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import textwrap
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -19,7 +20,7 @@ import tensorvitals as vitals
 from tensorvitals.core.utils.console import VitalsWarning
 
 PRELOADED = ["torch._dynamo", "tensorvitals.session.api", "tensorvitals.capture.watcher"]
-LOCAL_PROGRAMS = ("tensorvitals", "jq", "torchrun")
+LOCAL_PROGRAMS = ("tensorvitals", "jq", "python", "torchrun")
 NEEDS_A_JOB = re.compile(r"tensorvitals dump|--request")
 EXITS_WITH_1 = re.compile(r"tensorvitals (check|diff)")
 ENVIRONMENT = {
@@ -55,7 +56,10 @@ class Block(NamedTuple):
 
 
 def in_a_new_process(folder, function, *arguments):
-    """Examples leave runs, servers and process groups open. A fork server imports torch once."""
+    """Call the function in a new process, since examples leave runs and process groups open.
+
+    A fork server imports torch once for all of them.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
     with ProcessPoolExecutor(1, context) as pool:
@@ -81,8 +85,8 @@ def offline(folder, function, *arguments):
         finally:
             while run := vitals.current():
                 run.close()
-    ours = [str(one.message) for one in caught if issubclass(one.category, VitalsWarning)]
-    assert not ours, ours
+    warned = [str(one.message) for one in caught if issubclass(one.category, VitalsWarning)]
+    assert not warned, warned
     assert not refused, refused
 
 
@@ -107,8 +111,8 @@ def read_watchpoints(block):
     assert len(vitals.rules.from_toml("watchpoints.toml")) == block.code.count("[[watchpoint]]")
 
 
-def run_commands(block):
-    given = prelude.prelude_for(block.code)
+def run_commands(block, needs_prelude=True):
+    given = prelude.prelude_for(block.code) if needs_prelude else None
     job = given.run if NEEDS_A_JOB.search(block.code) else None
     for command, shown in block.commands():
         assert command.split()[0] in LOCAL_PROGRAMS, f"Can this reach the network? {command}"
@@ -127,6 +131,21 @@ def run_commands(block):
         assert printed.strip(), complaint
         assert shown in printed, complaint
         assert "Traceback" not in printed, complaint
+
+
+def follow_tutorial(script, blocks):
+    """Run the tutorial's commands, apply its edits, and compare its excerpts with the script."""
+    for block in blocks:
+        source = script.read_text()
+        if block.language == "python":
+            excerpt = textwrap.indent(re.sub(r"  # .*", "", block.code), "    ")
+            assert excerpt in source
+        elif block.language == "diff":
+            old, new = (line[1:] for line in block.code.splitlines())
+            assert old in source
+            script.write_text(source.replace(old, new))
+        else:
+            run_commands(block, needs_prelude=False)
 
 
 RUNNERS = {

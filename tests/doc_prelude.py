@@ -40,7 +40,7 @@ def batches(count):
 
 
 def train(model, optimizer, loader):
-    """This stands in for a line of `...`."""
+    """Train on each batch once. A line of `...` in an example calls this."""
     for x, y in loader:
         loss = F.cross_entropy(model(x), y)
         loss.backward()
@@ -52,22 +52,29 @@ def train(model, optimizer, loader):
 class Prelude:
     """An example gets any attribute by its name. What is costly is made only if it is used."""
 
-    F, np, torch, vitals, writers = F, np, torch, vitals, vitals.writers
+    F = F
+    np = np
+    torch = torch
+    vitals = vitals
+    writers = vitals.writers
     train = staticmethod(train)
-    a, b = "vitals/old", "vitals/new"
+    a = "vitals/old"
+    b = "vitals/new"
     args = argparse.Namespace(lr=0.01)
 
     def __init__(self, seed=0):
         torch.manual_seed(seed)
-        self.model = self.base = Classifier()
+        self.model = Classifier()
+        self.base = self.model
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.01)
         self.loss_fn = F.cross_entropy
-        self.loader = self.val_loader = batches(2)
+        self.loader = batches(2)
+        self.val_loader = self.loader
         self.x, self.targets = self.loader[0]
-        self.batch = self.images = self.x
+        self.batch = self.x
         self.mask = torch.zeros(4, 3, 3, dtype=torch.bool)
-        self.names = ["a.png", "b.png", "c.png", "d.png"]
-        self.entropy, self.waveform = 0.5, torch.zeros(100)
+        self.entropy = 0.5
+        self.waveform = torch.zeros(100)
 
     @cached_property
     def run(self):
@@ -152,12 +159,6 @@ class WithTrainers(Prelude):
         return module
 
 
-class WithShapes(Prelude):
-    def __init__(self):
-        with vitals.samples.Writer("shapes") as writer:
-            writer.add_batch(label=torch.arange(4), loss=torch.rand(4))
-
-
 def prelude_for(code):
     by_text = {
         "DistributedDataParallel": OnOneRank,
@@ -168,7 +169,6 @@ def prelude_for(code):
         "LlamaConfig": WithLlama,
         "Trainer(": WithTrainers,
         "accelerator": WithTrainers,
-        "'shapes/": WithShapes,
     }
     return next((kind for text, kind in by_text.items() if text in code), Prelude)()
 
@@ -196,7 +196,6 @@ def write_files():
         "trainer_state.json": state,
         "out/trainer_state.json": state,
         "lightning_logs/version_3/metrics.csv": table,
-        "runs/first/metrics.csv": table,
         "bin/notify-send": "#!/bin/sh\n",
         "train.py": script,
         "package/train.py": script,

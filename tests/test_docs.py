@@ -1,32 +1,36 @@
-"""The docs' examples run, and their links and flags lead somewhere.
+"""The manual builds, its examples run, and its links and flags are valid.
 
-A new code block is run by default, in a folder and a process of its own. What it takes for granted
-is in doc_prelude.py. If it cannot run here, list it in `CANNOT_RUN`.
+A new code block is run by default, in a folder and a process of its own. The names and files that
+it takes for granted are in doc_prelude.py. If it cannot run here, list it in `CANNOT_RUN`. The
+tutorial's blocks depend on each other, so they run in order in one folder.
 """
 
+import inspect
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from doc_blocks import RUNNERS, Block, in_a_new_process
+from doc_blocks import RUNNERS, Block, follow_tutorial, in_a_new_process
 from doc_prelude import write_files
 from markdown_it import MarkdownIt
 
-from tensorvitals.cli import main
+import tensorvitals as vitals
+from tensorvitals.cli import COMMANDS, main
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 MARKDOWN = MarkdownIt().enable("table")
 
-# Both lists know a block by some of its text.
+# Both lists identify a block by some of its text.
 CANNOT_RUN = {
     "make demo": "it installs packages, and runs these tests",
     "python -m benchmarks": "it takes minutes, and gigabytes of disk",
     "tensorvitals ui": "it serves until Ctrl-C",
-    "writers.Wandb()": "it sends to a hosted service",
     "writers.Comet(": "it sends to hosted services",
     "from_pretrained(": "it downloads a model",
 }
@@ -45,6 +49,7 @@ SLOW = (
 )
 
 ONLY_SHOWN = ("", "text", "json")
+TUTORIAL = "tutorial.md"
 
 
 def tokens_of(page):
@@ -65,7 +70,7 @@ def each_block(is_listed):
     blocks = [
         pytest.param(b, id=f"{b.page}:{b.line}", marks=[pytest.mark.slow] * b.has_any(SLOW))
         for b in BLOCKS
-        if b.has_any(CANNOT_RUN) == is_listed
+        if b.has_any(CANNOT_RUN) == is_listed and b.page != TUTORIAL
     ]
     return pytest.mark.parametrize("block", blocks)
 
@@ -85,6 +90,38 @@ def test_the_example_runs(block, files, tmp_path):
     if "jq " in block.code and not shutil.which("jq"):
         pytest.skip("needs jq")
     in_a_new_process(shutil.copytree(files, tmp_path / "work"), RUNNERS[block.language], block)
+
+
+@pytest.mark.slow
+def test_the_tutorial_finds_and_fixes_its_bug_with_the_output_that_it_shows(tmp_path):
+    script = Path(shutil.copy(ROOT / "examples" / "tutorial.py", tmp_path))
+    blocks = [block for block in BLOCKS if block.page == TUTORIAL]
+    in_a_new_process(tmp_path, follow_tutorial, script, blocks)
+
+
+def test_the_readme_shows_the_finding_of_the_tutorial():
+    (shown,) = (token.content for token in tokens_of(ROOT / "README.md") if token.info == "text")
+    assert shown in (ROOT / "docs" / TUTORIAL).read_text(encoding="utf-8")
+
+
+def test_the_manual_builds_with_every_public_name_and_command(tmp_path):
+    build = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    process = subprocess.run(build, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert process.returncode == 0, process.stderr
+    pages = {page.stem: page.read_text(encoding="utf-8") for page in tmp_path.glob("*.html")}
+
+    documented = set(re.findall(r'id="tensorvitals\.(?:\w+\.)*(\w+)"', pages["api"]))
+    assert set(public_names(vitals)) - documented == {"__version__"}
+    for command in COMMANDS:
+        assert f'id="{command.__name__}"' in pages["commands"]
+    for name, page in pages.items():
+        assert not re.findall(r'<(?:script|link|img)[^>]*="(?:https?:)?//[^>]*', page), name
+
+
+def public_names(module):
+    for name in module.__all__:
+        value = getattr(module, name)
+        yield from public_names(value) if inspect.ismodule(value) else [name]
 
 
 @each_block(is_listed=True)
@@ -124,14 +161,17 @@ def test_relative_links_and_their_anchors_resolve(page):
 
 
 def anchors_of(page):
-    """As GitHub makes them."""
+    """Return the anchors of a page's headings, as GitHub makes them, and its generated ones."""
     tokens = list(tokens_of(page))
     titles = (tokens[n + 1].content for n, t in enumerate(tokens) if t.type == "heading_open")
-    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+    headings = {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+    text = page.read_text(encoding="utf-8")
+    commands = [command.__name__ for command in COMMANDS] if "<!-- commands -->" in text else []
+    return {*headings, *commands, *re.findall(r"(?m)^::: (\S+)", text)}
 
 
 def help_of(capsys, command, *arguments):
-    """The arguments are parsed before the help is shown."""
+    """Return a command's help. Wrong arguments fail, since they are parsed before it is shown."""
     with pytest.raises(SystemExit) as stop:
         main([command, "--help", *arguments])
     printed = capsys.readouterr()

@@ -225,7 +225,7 @@ def test_the_documented_query_over_all_ranks_finds_the_odd_one(tmp_path):
         return level_rows(step, np.where(is_odd, 50, 1))
 
     path = record_ranks(tmp_path, rows_at)
-    page = (Path(__file__).parents[1] / "docs/scale.md").read_text()
+    page = (Path(__file__).parents[1] / "docs/format.md").read_text()
     query = re.search(r"```sql\n(.*?)```", page, re.DOTALL)[1].replace("vitals/run", str(path))
     with duckdb.connect() as database:
         assert database.sql(query).fetchall()[0] == ("layer6", 2, 17, 50, 0)

@@ -1,4 +1,4 @@
-"""Cases that were written after the thresholds were settled. docs/rules.md says how they fared."""
+"""Cases that the thresholds were not tuned on at first. docs/benchmarks.md has the results."""
 
 import torch
 import torch.nn.functional as F

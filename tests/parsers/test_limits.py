@@ -247,7 +247,7 @@ def test_each_is_refused_under_the_cap_with_its_file_and_its_limit(told):
 
 
 def test_the_docs_state_every_limit():
-    page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "format.md").read_text()
     stated = set(re.findall(r"^\| ([\d,]+ \w+)", page, re.MULTILINE))
     known = [one for one in vars(read_limits).values() if isinstance(one, read_limits.Limit)]
     assert {f"{limit.most:,} {limit.unit}" for limit in known} <= stated

@@ -339,10 +339,8 @@ def test_a_wrong_file_is_named_with_its_entry(tmp_path, text, complaint):
         from_toml(file)
 
 
-def test_the_presets_in_the_docs_load(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "watchpoints.md").read_text(encoding="utf-8")
-    (file := tmp_path / "presets.toml").write_text(page.split("```toml")[1].split("```")[0])
-    assert len(from_toml(file)) == 7
+def test_the_example_presets_load():
+    assert len(from_toml(Path(__file__).parents[2] / "examples" / "watchpoints.toml")) == 7
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
