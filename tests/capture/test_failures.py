@@ -103,7 +103,7 @@ def methods_of(owner):
     return sorted(name for name in names if not name.startswith("_"))
 
 
-def train_with_failing(monkeypatch, owner, methods):
+def train_with_failing(monkeypatch, owner, methods, on_fault="skip"):
     def step(t):
         loss = scaled_step(t)
         with torch.no_grad():
@@ -115,7 +115,7 @@ def train_with_failing(monkeypatch, owner, methods):
     training = Training(step=step, scale=4.0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        with training.watch(dump=True, on_fault="skip") as run:
+        with training.watch(dump=True, on_fault=on_fault) as run:
             if owner is Profiler:
                 run.profile(1)
             for method in methods:
@@ -149,12 +149,13 @@ def test_a_listener_that_fails_stops_neither_the_others_nor_the_step_count(owner
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("any_reader")
 @pytest.mark.parametrize(
     ("owner", "method"), [(owner, method) for owner in LISTENERS for method in methods_of(owner)]
 )
-def test_each_method_of_each_listener_may_fail(owner, method, monkeypatch):
-    train_with_failing(monkeypatch, owner, [method])
+def test_each_method_of_each_listener_may_fail(owner, method, monkeypatch, any_reader):
+    # With defer=True a step cannot be skipped.
+    on_fault = "raise" if any_reader == "a step late" else "skip"
+    train_with_failing(monkeypatch, owner, [method], on_fault)
 
 
 @pytest.mark.parametrize("error", [RuntimeError, OSError])

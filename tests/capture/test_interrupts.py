@@ -1,6 +1,7 @@
 """What a signal handler raises reaches the user, wherever it lands, and leaves us in order."""
 
 import contextlib
+import gc
 import inspect
 import linecache
 import random
@@ -103,7 +104,10 @@ def _is_generator(frame):
 def interrupter():
     interrupter = Interrupter()
     before = signal.signal(signal.SIGALRM, interrupter.handle)
+    # Python drops an exception that lands in a finalizer, such as one of an earlier test's garbage.
+    gc.disable()
     yield interrupter
+    gc.enable()
     signal.signal(signal.SIGALRM, before)
     torch.set_grad_enabled(True)
 

@@ -288,7 +288,7 @@ def test_failure_of_the_search_costs_one_message(capsys, monkeypatch):
     monkeypatch.setattr(discovery, "find_models", lambda *_: 1 / 0)
     with discovering():
         Training().run(3)
-    assert capsys.readouterr().err.count("Training goes on") == 1
+    assert capsys.readouterr().err.count("Training continues") == 1
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["model", "function"])
