@@ -52,7 +52,7 @@ class Recorder:
         # The step whose rows are being accumulated. With deferred reads it lags `sink.step`.
         self.step = sink.step
         self.recorded_steps = 0
-        self._unsent: bytes | None = None
+        self._unsent: bytes | None = None  # an ended step's rows, until the sink has them
         self.accumulator = new_accumulator()
         self.accumulator.turn(sink.step)
         self.details: HistogramCollector | None = None  # only in a step that takes them
@@ -66,6 +66,7 @@ class Recorder:
         self._warned: set[str] = set()
 
     def defer(self, lags: bool) -> None:
+        """Switch to deferred reads. With `lags`, each step is read while the next one runs."""
         self.backend = AsyncBackend(self.run_guarded, lags)
         self.is_deferred = True
 
@@ -103,6 +104,7 @@ class Recorder:
             raise
 
     def series(self, name: str, signal: str, slot: int = 0, mode: str = "train") -> int:
+        """Return the index of a series in `sink.series`, and add the series if it is new."""
         series = SeriesKey(name, signal, slot, mode)
         if series not in self._indices:
             self._indices[series] = len(self.sink.series)
@@ -154,7 +156,7 @@ class Recorder:
         self.details = None
 
     def run_guarded(self, stage: Callable[..., T], *args: Any) -> T | None:
-        """Run and time `stage`, as every hook does. On an internal error, warn and return None."""
+        """Run and time `stage`. On an internal error, warn and return None."""
         seconds = self.seconds
         started = perf_counter()
         try:

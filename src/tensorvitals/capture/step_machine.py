@@ -265,6 +265,7 @@ class StepMachine:
         self._emit.on_update_checked(self.step)
 
     def _enter_step(self, previous_is_over: bool) -> None:
+        """Move to the next step if the open one is over, and begin it if it has not begun."""
         if previous_is_over:
             run_to_completion(self._advance_from, self.step)
         step = self.step

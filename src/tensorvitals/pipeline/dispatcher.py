@@ -46,6 +46,8 @@ class RecordDispatcher:
 
     `step` is the open step. The step machine advances it or, with no model, logging does. The
     dispatcher does not refer to the model, so a run that is never closed does not keep it alive.
+
+    `writer` writes the run folder. `writer_pool` feeds the user's `writers`, such as TensorBoard.
     """
 
     def __init__(

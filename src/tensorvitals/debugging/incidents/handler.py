@@ -66,6 +66,10 @@ class IncidentHandler(StepListener):
     The detector's events wait until `process_pending`, which runs before the optimizer changes
     the weights. Each is replayed, and then passed to the rules as a fact. The resulting alarms are
     saved as incidents and passed to `fault_policy`, which is a listener of its own.
+
+    "Pending" has three meanings here. In `on_pending_begin` and `on_pending_end` it is a forward in
+    eval mode that may turn out to be training. In `process_pending` it is the events that wait. In
+    `_pending` and the methods that set it, it is the preliminary finding stored before a replay.
     """
 
     def __init__(
