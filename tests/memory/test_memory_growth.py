@@ -10,6 +10,7 @@ from tensorvitals.capture import step_timer
 from tensorvitals.cli.render.profile.memory import render
 from tensorvitals.core.records import Fact, pack_timing
 from tensorvitals.core.utils import strict_json
+from tensorvitals.debugging.tracing import limits
 from tensorvitals.rules import MemoryGrowth
 from tensorvitals.rules.engine.runner import RuleRunner
 from tensorvitals.store import RunReader
@@ -152,6 +153,7 @@ def test_harmless_lists_of_losses_are_no_finding(tmp_path, monkeypatch, keep):
 @pytest.mark.slow
 def test_graphs_that_no_backward_frees_are_found_from_real_readings(tmp_path, monkeypatch):
     monkeypatch.setattr(step_timer, "_MEMORY_SECONDS", 0)
+    limits._release_free_heap()  # or the graphs would fill what earlier tests have freed
     model = nn.Sequential(nn.Linear(4, 1024), nn.Tanh(), nn.Linear(1024, 4))
     optimizer, kept = torch.optim.SGD(model.parameters(), 1e-3), []
     with vitals.watch(model, optimizer, dir=tmp_path) as run:

@@ -72,7 +72,10 @@ def rules_of(
             # Ignore settings that this version does not have.
             settings[kind] = {k: v for k, v in own.items() if v != known[kind].get(k, v)}
         elif not quiet:
-            warn(f"the run's rule {kind!r} is not built in, and is left out. The others are run.")
+            warn(
+                f"the run's rule {kind!r} is not built in, and is left out. To run it too, "
+                "pass it in rules=."
+            )
     for kind, change in (changes or {}).items():
         if isinstance(change, Mapping):
             change = {**(settings.get(kind) or {}), **change}

@@ -25,7 +25,7 @@ from tensorvitals.stats.updates import UpdateMeter
 from tensorvitals.torch_internals import unobserved, version_of
 
 T = TypeVar("T")
-Pending = Callable[[], T]
+DeferredResult = Callable[[], T]
 Tensors = tuple[Tensor | None, ...]
 Stage = Callable[..., object]
 
@@ -38,7 +38,7 @@ _MAX_SECONDS = 10.0
 class TensorSummary:
     """The statistics of a tensor that may be freed or overwritten before it is checked."""
 
-    read: Pending[MomentsBatch]
+    read: DeferredResult[MomentsBatch]
     requires_grad: bool
     source: object = field(default_factory=object)  # shared by all summaries of one tensor
 
@@ -48,7 +48,7 @@ class OnDevice:
     """A scalar on a device. `float()` works on it once it has been copied to the host."""
 
     tensor: Tensor
-    read: Pending[float]
+    read: DeferredResult[float]
 
     def __float__(self) -> float:
         return self.read()
@@ -83,7 +83,7 @@ class SyncBackend:
     def after_sync(self, stage: Stage, *args: Any) -> None:
         stage(*args)
 
-    def measure(self, tensors: Tensors, scale: Number = 1.0) -> Pending[MomentsBatch]:
+    def measure(self, tensors: Tensors, scale: Number = 1.0) -> DeferredResult[MomentsBatch]:
         return _ready(measure_all(tensors, as_scale(scale)))
 
     def summarize(self, tensor: Tensor) -> TensorSummary:
@@ -91,13 +91,13 @@ class SyncBackend:
 
     summarize_again = summarize
 
-    def measure_elements(self, vector: Tensor) -> Pending[MomentsBatch]:
+    def measure_elements(self, vector: Tensor) -> DeferredResult[MomentsBatch]:
         return _ready(measure_elements(vector))
 
-    def histogram(self, tensor: Tensor, scale: Number) -> Pending[NDArray[np.int64]]:
+    def histogram(self, tensor: Tensor, scale: Number) -> DeferredResult[NDArray[np.int64]]:
         return _ready(histogram(tensor, as_scale(scale)))
 
-    def unit_sums(self, tensor: Tensor, axis: int) -> Pending[NDArray[np.float64]]:
+    def unit_sums(self, tensor: Tensor, axis: int) -> DeferredResult[NDArray[np.float64]]:
         return _ready(unit_sums(tensor, axis))
 
     def number(self, value: Tensor | float) -> Number:
@@ -106,7 +106,7 @@ class SyncBackend:
     def sample(self, weights: Tensors) -> None:
         self._meter.before(weights)
 
-    def changes(self, weights: Tensors) -> Pending[MomentsBatch]:
+    def changes(self, weights: Tensors) -> DeferredResult[MomentsBatch]:
         return _ready(self._meter.after(weights))
 
 
@@ -142,7 +142,7 @@ class AsyncBackend:
     def after_sync(self, stage: Stage, *args: Any) -> None:
         self._stages.append((stage, args))
 
-    def measure(self, tensors: Tensors, scale: Number = 1.0) -> Pending[MomentsBatch]:
+    def measure(self, tensors: Tensors, scale: Number = 1.0) -> DeferredResult[MomentsBatch]:
         read = self._device.moments(tensors)
         return read if scale == 1.0 else lambda: read().divided(as_scale(scale))
 
@@ -163,13 +163,13 @@ class AsyncBackend:
         """Clear the cache: between calls, a loader may refill a tensor without torch knowing."""
         self._summaries.clear()
 
-    def measure_elements(self, vector: Tensor) -> Pending[MomentsBatch]:
+    def measure_elements(self, vector: Tensor) -> DeferredResult[MomentsBatch]:
         return self._device.elements(vector)
 
-    def histogram(self, tensor: Tensor, scale: Number) -> Pending[NDArray[np.int64]]:
+    def histogram(self, tensor: Tensor, scale: Number) -> DeferredResult[NDArray[np.int64]]:
         return self._device.histogram(tensor, for_ops(scale))
 
-    def unit_sums(self, tensor: Tensor, axis: int) -> Pending[NDArray[np.float64]]:
+    def unit_sums(self, tensor: Tensor, axis: int) -> DeferredResult[NDArray[np.float64]]:
         return self._device.unit_sums(tensor, axis)
 
     def number(self, value: Tensor | float) -> Number:
@@ -182,7 +182,7 @@ class AsyncBackend:
     def sample(self, weights: Tensors) -> None:
         self._device.sample(weights)
 
-    def changes(self, weights: Tensors) -> Pending[MomentsBatch]:
+    def changes(self, weights: Tensors) -> DeferredResult[MomentsBatch]:
         return self._device.changes(weights)
 
     def sync(self, everything: bool = False) -> None:
@@ -234,5 +234,5 @@ class AsyncBackend:
 Backend = SyncBackend | AsyncBackend
 
 
-def _ready(value: T) -> Pending[T]:
+def _ready(value: T) -> DeferredResult[T]:
     return lambda: value

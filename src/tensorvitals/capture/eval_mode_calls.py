@@ -220,7 +220,7 @@ class EvalModeCalls(StepListener):
     def add(self, step: Step, layer: Layer, inputs: Any, has_optimizer: bool) -> PendingCall:
         recorder = self._recorder
         call = PendingCall(layer, recorder)
-        if not step.is_over(layer.name, has_optimizer):
+        if not step.begins_next_step(layer.name, has_optimizer):
             if recorder.details is not None or (not step.begun and recorder.histograms_are_due()):
                 call.details = HistogramCollector(recorder.backend)
             if not step.begun or self.modes.expects_training(layer):

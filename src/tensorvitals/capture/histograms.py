@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tensorvitals.capture.backends import Backend, Number, Pending
+from tensorvitals.capture.backends import Backend, DeferredResult, Number
 from tensorvitals.core import interrupts
 from tensorvitals.core.records import HISTOGRAM_BINS, HistogramRecord, UnitActivity
 
@@ -16,7 +16,7 @@ _CHANNELS_FIRST = ("Conv", "BatchNorm", "InstanceNorm", "GroupNorm")
 _FEATURES_LAST = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.RNNBase)
 _MIXED = 0, np.zeros(0)
 
-Counts = Pending[NDArray[np.int64]]
+Counts = DeferredResult[NDArray[np.int64]]
 Bins = tuple[NDArray[np.intp], NDArray[np.int64]]  # the occupied bins, and their counts
 
 
@@ -80,7 +80,9 @@ class HistogramCollector:
                 active, abs_mean = (sums / samples).astype(np.float32)
                 yield UnitActivity(step, series, samples, active, abs_mean)
 
-    def _merge_units(self, series: int, samples: int, read: Pending[NDArray[np.float64]]) -> None:
+    def _merge_units(
+        self, series: int, samples: int, read: DeferredResult[NDArray[np.float64]]
+    ) -> None:
         sums = read()
         earlier_samples, earlier = self._units.get(series, (0, np.zeros_like(sums)))
         # A module that is shared between layers of different widths has no units of its own.

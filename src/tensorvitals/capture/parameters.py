@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from tensorvitals.capture.backends import Number, Pending, Tensors, for_ops
+from tensorvitals.capture.backends import DeferredResult, Number, Tensors, for_ops
 from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import StepListener
@@ -16,7 +16,7 @@ from tensorvitals.core.records import NEGATIVE_INF
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments, MomentsBatch
 
-CheckBatch = Callable[[Pending[MomentsBatch], bool], None]
+CheckBatch = Callable[[DeferredResult[MomentsBatch], bool], None]
 
 _TOO_SPARSE = "left out of the steps in which its change was too sparse to measure on a sample"
 
@@ -29,7 +29,7 @@ class ParameterRecorder(StepListener):
         config: WatchConfig,
         recorder: Recorder,
         detector: NonFiniteDetector,
-        gradients: Pending[MomentsBatch | None],
+        gradients: DeferredResult[MomentsBatch | None],
     ) -> None:
         self._gradients = gradients
         self._parameters = config.model_index.parameters
@@ -127,7 +127,7 @@ class ParameterRecorder(StepListener):
         self._recorder.merge(series, batch)
 
     def _accept_as_baseline(
-        self, weights: Pending[MomentsBatch], buffers: Pending[MomentsBatch]
+        self, weights: DeferredResult[MomentsBatch], buffers: DeferredResult[MomentsBatch]
     ) -> None:
         self._bad_buffers |= _flags(buffers())
         if self._bad_weights is not None:
@@ -147,7 +147,7 @@ class ParameterRecorder(StepListener):
                 if tensor is not None and dumper is not None:
                     self._recorder.run_guarded(dumper.save, series, tensor)
 
-    def _check_weights(self, read: Pending[MomentsBatch], record: bool) -> None:
+    def _check_weights(self, read: DeferredResult[MomentsBatch], record: bool) -> None:
         batch = read()
         self._at_start = batch
         if record:
@@ -180,7 +180,7 @@ class ParameterRecorder(StepListener):
             whole = {index: measure_all((weights[index],))[0] for index in batch.flagged()}
             self._report_worse_weights(whole, self._recorder.step)
 
-    def _check_buffers(self, read: Pending[MomentsBatch], record: bool) -> None:
+    def _check_buffers(self, read: DeferredResult[MomentsBatch], record: bool) -> None:
         batch = read()
         if record:
             self._merge("buffer", batch)

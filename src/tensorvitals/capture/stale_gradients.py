@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tensorvitals.capture.backends import Pending
+from tensorvitals.capture.backends import DeferredResult
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.model_index import TensorRefs
 from tensorvitals.capture.recorder import Recorder
@@ -29,7 +29,7 @@ class ZeroGradCheck:
         self._recorder = recorder
         self._sampled: list[Tensor] = []
         self._candidates: list[tuple[Tensor, int, int]] = []  # with the gradient's id and version
-        self._readings: list[Pending[MomentsBatch]] = []  # before each backward
+        self._readings: list[DeferredResult[MomentsBatch]] = []  # before each backward
         self._updates = 0
         self._stale_updates = 0
         self._first_stale_step = 0
@@ -67,7 +67,7 @@ class ZeroGradCheck:
             if id(p) in in_model or version_of(p.grad) != version
         ]
 
-    def _check(self, kept: list[int], readings: list[Pending[MomentsBatch]]) -> None:
+    def _check(self, kept: list[int], readings: list[DeferredResult[MomentsBatch]]) -> None:
         batches = [read() for read in readings]
         step = self._recorder.step
         if not any(all(batch[at].zeros < batch[at].size for batch in batches) for at in kept):

@@ -27,7 +27,7 @@ class Step:
         """Whether gradients and buffers are read. `on_fault` needs them in unrecorded steps too."""
         return self.recorded or self._checks_every_step
 
-    def is_over(self, next_call: str, has_optimizer: bool) -> bool:
+    def begins_next_step(self, next_call: str, has_optimizer: bool) -> bool:
         """Return whether a training call of the layer `next_call` begins the next step.
 
         With no optimizer, a step is one call of the model, or one round of calls of its children.

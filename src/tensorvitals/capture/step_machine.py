@@ -10,7 +10,7 @@ from torch import nn
 from tensorvitals import torch_internals
 from tensorvitals.capture import parallel
 from tensorvitals.capture.autograd.forward_nodes import ForwardNodeRanges
-from tensorvitals.capture.backends import AsyncBackend, Number, Pending
+from tensorvitals.capture.backends import AsyncBackend, DeferredResult, Number
 from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.eval_mode_calls import EvalModeCalls, PendingCall
 from tensorvitals.capture.hooks.call_stack import (
@@ -61,7 +61,7 @@ class StepMachine:
         self.forward_nodes = ForwardNodeRanges(config.model_index.parameters)
         self._lock = threading.RLock()  # DataParallel calls the model from several threads
         self.eval_calls = EvalModeCalls(config.model_index.model, recorder, detector, self._lock)
-        self.postponed: list[Exception] = []  # the user's, raised where torch would silence them
+        self.user_errors: list[Exception] = []  # raised in hooks whose errors torch silences
         self._new_step = functools.partial(
             Step, every=config.settings.every, checks_every_step=checks_every_step
         )
@@ -78,7 +78,7 @@ class StepMachine:
 
     def forward_begins(self, layer: Layer, inputs: Any) -> str:
         """Classify an outermost call, and return the mode in which its layers are recorded."""
-        self.raise_postponed()
+        self.raise_user_errors()
         if torch_internals.jit_tracer() or layer.computes_a_weight:
             return IGNORE
         if self.recorder.is_deferred and is_capturing():
@@ -154,10 +154,10 @@ class StepMachine:
             self._confirm_as_training(self.eval_calls.still_in_eval_mode())
         step = self.step
         is_last = optimizer is self.optimizers[-1]
-        is_over = step.ended and (optimizer.has_closure or not step.called or is_last)
-        if is_over or not step.begun:
-            self._emit.on_work_begin(is_over, False, True)
-        self._enter_step(is_over)
+        begins_next_step = step.ended and (optimizer.has_closure or not step.called or is_last)
+        if begins_next_step or not step.begun:
+            self._emit.on_work_begin(begins_next_step, False, True)
+        self._enter_step(begins_next_step)
         self._emit.before_update(self.step, optimizer)
         if not optimizer.has_closure:
             self.gradients_ready(optimizer)
@@ -196,9 +196,9 @@ class StepMachine:
         if runs_model and self.optimizers and trains and not self._calls.stack:
             self._emit.on_buffer_sync(self.step.ended)
 
-    def raise_postponed(self) -> None:
-        if self.postponed:
-            raise self.postponed.pop()
+    def raise_user_errors(self) -> None:
+        if self.user_errors:
+            raise self.user_errors.pop()
 
     def close(self, error: BaseException | None) -> None:
         """End the last step. If this is interrupted, a second call finishes it."""
@@ -233,12 +233,12 @@ class StepMachine:
         step = self.step
         if step.backwards % _BACKWARDS_BETWEEN_OPTIMIZER_CHECKS == 2 and not step.ended:
             self._guarded(self._check_optimizer_is_seen)
-        is_over = step.is_over(layer.name, bool(self.optimizers))
+        begins_next_step = step.begins_next_step(layer.name, bool(self.optimizers))
         in_closure = any(optimizer.in_closure for optimizer in self.optimizers)
-        self._emit.on_work_begin(is_over, in_closure, True)
-        if not is_over and self._guarded(self._detector.is_overdue):
+        self._emit.on_work_begin(begins_next_step, in_closure, True)
+        if not begins_next_step and self._guarded(self._detector.is_overdue):
             self._emit.on_step_overdue(step)
-        self._enter_step(is_over)
+        self._enter_step(begins_next_step)
         self.step.called.add(layer.name)
 
     def _count_backward(self, roots: Any) -> None:
@@ -246,10 +246,10 @@ class StepMachine:
         if (loss_nodes := self.forward_nodes.loss_nodes(roots)) is None:
             return
         self._backward_trains_model = True
-        is_over = self.step.ended and not self.step.called  # no hook sees the forwards
+        begins_next_step = self.step.ended and not self.step.called  # no hook sees the forwards
         if not self.step.called:
-            self._emit.on_work_begin(is_over, False, False)
-        self._enter_step(is_over)
+            self._emit.on_work_begin(begins_next_step, False, False)
+        self._enter_step(begins_next_step)
         self.step.loss = None
         self._emit.before_backward(self.step, roots)
         self._emit.on_backward_begin(self.step, roots, loss_nodes)
@@ -307,7 +307,9 @@ class StepMachine:
             read = backend.measure(tuple(smallest))
             backend.after_sync(self._compare_weights, self.step, list(map(id, smallest)), read)
 
-    def _compare_weights(self, step: Step, ids: list[int], read: Pending[MomentsBatch]) -> None:
+    def _compare_weights(
+        self, step: Step, ids: list[int], read: DeferredResult[MomentsBatch]
+    ) -> None:
         batch = read()
         earlier_step, earlier = self._fingerprints
         now = {key: batch[index].fingerprint for index, key in enumerate(ids)}

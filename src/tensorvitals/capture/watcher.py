@@ -49,7 +49,7 @@ class Watcher:
         self.recorder = recorder
         self.listeners = Listeners(recorder.report_internal_error)
         self.detector = NonFiniteDetector(
-            recorder, self.listeners, self._hides_layers, "output" in config.settings.signals
+            recorder, self.listeners, self._has_compiled_layers, "output" in config.settings.signals
         )
         self.steps = StepMachine(
             config, recorder, self.listeners, self.calls, self.detector, checks_every_step
@@ -120,7 +120,7 @@ class Watcher:
         finally:
             self.detach()
         self.listeners.on_close()
-        self.steps.raise_postponed()
+        self.steps.raise_user_errors()
 
     def detach(self) -> None:
         """Remove every hook, and the wrappers of torch's functions if no other run needs them."""
@@ -179,8 +179,8 @@ class Watcher:
         if is_for_model and len(self.steps.optimizers) == 1:
             self.steps.optimizers[0].register_on(optimizer)
 
-    def _hides_layers(self, name: str) -> bool:
-        return self.compiled.hides_layers(name)
+    def _has_compiled_layers(self, name: str) -> bool:
+        return self.compiled.has_compiled_layers(name)
 
 
 class _HistogramSchedule(StepListener):

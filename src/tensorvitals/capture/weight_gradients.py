@@ -6,7 +6,7 @@ import weakref
 from torch import Tensor
 
 from tensorvitals.capture import parallel
-from tensorvitals.capture.backends import Number, Pending, Tensors, for_ops
+from tensorvitals.capture.backends import DeferredResult, Number, Tensors, for_ops
 from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.histograms import Counts, HistogramCollector
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
@@ -139,7 +139,7 @@ class WeightGradients(StepListener):
 
     def _keep_reading(
         self,
-        read: Pending[MomentsBatch],
+        read: DeferredResult[MomentsBatch],
         histograms: dict[int, Counts],
         is_scaled: bool,
         gap: str | None,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.optim import SGD
 
-from tensorvitals.capture.backends import Pending, Tensors
+from tensorvitals.capture.backends import DeferredResult, Tensors
 from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.stats.measure import measure_all
@@ -110,7 +110,7 @@ class WeightUpdates:
             None if index in self._moving or _size(weight) <= SAMPLE_VALUES else weight
             for index, weight in enumerate(weights)
         ]
-        read: Pending[MomentsBatch] = self._recorder.backend.measure(tuple(still))
+        read: DeferredResult[MomentsBatch] = self._recorder.backend.measure(tuple(still))
         return lambda index: read()[index]
 
     def _is_representative(self, sample: Moments, gradient: Moments | None) -> bool:

@@ -57,7 +57,7 @@ class CompiledCalls(StepListener):
         self._hook_of = {id(hook.layer.module): hook for hook in self._module_hooks}
         self._known.clear()
 
-    def hides_layers(self, name: str) -> bool:
+    def has_compiled_layers(self, name: str) -> bool:
         """Return whether the module has layers, and none of them is seen when it runs."""
         prefix = f"{name}." if name else ""
         inner = [

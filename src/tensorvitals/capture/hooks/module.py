@@ -173,7 +173,7 @@ class ModuleHook:
         except Exception as users_error:
             if not silences_hook_errors(caller):
                 raise
-            self._context.steps.postponed.append(users_error)
+            self._context.steps.user_errors.append(users_error)
 
     def enter_in_graph(self, inputs: list[Tensor]) -> None:
         self.before(self.layer.module, tuple(inputs), {})

@@ -71,12 +71,12 @@ class NonFiniteDetector(StepListener):
         self,
         recorder: Recorder,
         listeners: Listeners,
-        hides_layers: Callable[[str], bool],
+        has_compiled_layers: Callable[[str], bool],
         records_outputs: bool,
     ) -> None:
         self._records_outputs = records_outputs
-        self._hides_layers = hides_layers
-        self._sees_layers = False  # in this step
+        self._has_compiled_layers = has_compiled_layers
+        self._records_outputs = False  # in this step
         self.gradients_read_at = -1  # the step
         self.entered_in_backward: str | None = None
         self.micro_batch = 0
@@ -221,7 +221,7 @@ class NonFiniteDetector(StepListener):
 
     def _count_forward(self, micro_batch: int, is_recorded: bool) -> None:
         self.micro_batch = micro_batch
-        self._sees_layers = is_recorded and self._records_outputs
+        self._records_outputs = is_recorded and self._records_outputs
         self._forwards += 1
         if self._evidence is not None:
             self._evidence.in_last_forward = False
@@ -271,7 +271,7 @@ class NonFiniteDetector(StepListener):
             self._learn_expected_flags(self._evidence)
         self._evidence = None
         self._is_first_step = False
-        self._sees_layers = False
+        self._records_outputs = False
 
     def _learn_expected_flags(self, evidence: _Evidence) -> None:
         for series, flags in evidence.flags.items():
@@ -327,9 +327,11 @@ class NonFiniteDetector(StepListener):
     def _with_blind_spots(self, event: NonFiniteEvent) -> NonFiniteEvent:
         if event.phase not in ("forward", "backward") or event.nonfinite_state:
             return event
-        if event.mode == "train" and not self._sees_layers:
+        if event.mode == "train" and not self._records_outputs:
             return event.replace(layers_unrecorded=event.signal != "buffer")
-        return event.replace(layers_compiled=not event.in_loss and self._hides_layers(event.where))
+        return event.replace(
+            layers_compiled=not event.in_loss and self._has_compiled_layers(event.where)
+        )
 
     def _forward_origin(self) -> NonFiniteEvent | None:
         outputs = self._step_evidence().outputs["train"]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.backends import Backend, Pending
+from tensorvitals.capture.backends import Backend, DeferredResult
 from tensorvitals.capture.model_index import TensorRefs
 from tensorvitals.core.errors import UsageError
 from tensorvitals.stats.moments import MomentsBatch
@@ -98,7 +98,7 @@ class Measurement(NamedTuple):
     signal: str
     first_slot: int
     slots: int
-    read: Pending[MomentsBatch]
+    read: DeferredResult[MomentsBatch]
 
 
 class ProbeStep:

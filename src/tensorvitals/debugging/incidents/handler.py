@@ -63,13 +63,9 @@ _MAX_REPLAYS = 8
 class IncidentHandler(StepListener):
     """Holds each step for replay, diagnoses NaN and Inf, and saves incidents.
 
-    The detector's events wait until `process_pending`, which runs before the optimizer changes
+    The detector's events wait until `process_events`, which runs before the optimizer changes
     the weights. Each is replayed, and then passed to the rules as a fact. The resulting alarms are
     saved as incidents and passed to `fault_policy`, which is a listener of its own.
-
-    "Pending" has three meanings here. In `on_pending_begin` and `on_pending_end` it is a forward in
-    eval mode that may turn out to be training. In `process_pending` it is the events that wait. In
-    `_pending` and the methods that set it, it is the preliminary finding stored before a replay.
     """
 
     def __init__(
@@ -103,9 +99,9 @@ class IncidentHandler(StepListener):
         self._replayed: set[tuple[object, ...]] = set()
         self._replays: Counter[bool] = Counter()
         self._saved: Counter[str] = Counter()
-        self._began_at = 0.0  # when the current call of `process_pending` began
+        self._began_at = 0.0  # when the current call of `process_events` began
         self._replay_limits: Limits | None = None  # shared by all replays of that call
-        self._pending: Finding | None = None  # stored for as long as its replay runs
+        self._preliminary: Finding | None = None  # stored for as long as its replay runs
 
     def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
         self.step_buffer.forward_begins(layer.name, inputs, step.backwards)
@@ -134,16 +130,16 @@ class IncidentHandler(StepListener):
     def on_gradients_ready(
         self, step: Step, optimizer: OptimizerHook | None, is_last: bool
     ) -> None:
-        self._recorder.after_sync(self.process_pending)
+        self._recorder.after_sync(self.process_events)
 
     def on_update_end(self, step: Step, optimizer: OptimizerHook) -> None:
-        self._recorder.after_sync(self.process_pending)
+        self._recorder.after_sync(self.process_events)
 
     def on_step_overdue(self, step: Step) -> None:
-        self._recorder.after_sync(self.process_pending)
+        self._recorder.after_sync(self.process_events)
 
     def on_step_end(self, step: Step) -> None:
-        self._recorder.after_sync(self.process_pending)
+        self._recorder.after_sync(self.process_events)
         self.step_buffer.step_ends()
         self._loss_graph.faulty_op = None
         if self._attribution is not None:
@@ -153,14 +149,14 @@ class IncidentHandler(StepListener):
         self._events.append((step_number, event))
 
     def on_eval_nonfinite(self, call: tuple[str, Any] | None) -> None:
-        self.process_pending(call)
+        self.process_events(call)
 
     def on_release_memory(self) -> None:
         self.step_buffer.release_memory()
 
     def before_close(self, step: Step, error: BaseException | None) -> None:
         if step.begun and self._recorder.is_deferred:
-            self._recorder.after_sync(self.process_pending)
+            self._recorder.after_sync(self.process_events)
 
     def after_close(self) -> None:
         if self._attribution is not None:
@@ -168,7 +164,7 @@ class IncidentHandler(StepListener):
         self._began_at = time.monotonic()
         self._handle_alarms()
 
-    def process_pending(self, validation: tuple[str, Any] | None = None) -> None:
+    def process_events(self, validation: tuple[str, Any] | None = None) -> None:
         """Replay and report pending events, and handle alarms. Call before the weights change.
 
         `validation` is the layer's name and the inputs of a validation call that gave NaN.
@@ -198,7 +194,7 @@ class IncidentHandler(StepListener):
                 diagnosis.event = event.replace(not_replayed="it was interrupted")
                 raise
             finally:  # the module-level finding is reported even if the replay fails
-                self._withdraw_pending()
+                self._withdraw_preliminary()
                 findings = self._dispatcher.add_fact(diagnosis.event.to_fact(step))
             self._handle_alarms(findings, diagnosis, snapshot)
             self._save_if_postponed(step, diagnosis, snapshot)
@@ -222,7 +218,7 @@ class IncidentHandler(StepListener):
             return Diagnosis(with_nonfinite_samples(event, snapshot))
         diagnosis = Diagnosis(event)
         if self._deserves_replay(event):
-            self._store_pending(step, event)
+            self._store_preliminary(step, event)
             model = ModelWithWeights(self._model, self._sandbox(snapshot, event))
             diagnosis = investigate(model, snapshot, event, self._recorded(event.mode))
             replayed = diagnosis.event
@@ -256,7 +252,7 @@ class IncidentHandler(StepListener):
         is_allowed = is_harmful or self._limits.replay is True
         return Sandbox(self._model, inputs, self._replay_limits, allow_in_process=is_allowed)
 
-    def _store_pending(self, step: int, event: NonFiniteEvent) -> None:
+    def _store_preliminary(self, step: int, event: NonFiniteEvent) -> None:
         """Put what is known on disk, in case the process is killed during the replay."""
         dispatcher = self._dispatcher
         event = event.replace(not_replayed="the replay did not finish")
@@ -264,16 +260,16 @@ class IncidentHandler(StepListener):
             finding_before_replay(step, event), dispatcher.rank, dispatcher.is_distributed
         )
         if (finding.kind, finding.step, finding.where) not in dispatcher.findings:
-            self._pending = finding
+            self._preliminary = finding
             dispatcher.writer.add_event("pending_fact", event.to_fact(step)._asdict())
             dispatcher.writer.add_finding(finding)
             dispatcher.writer.sync()
 
-    def _withdraw_pending(self) -> None:
+    def _withdraw_preliminary(self) -> None:
         """Remove the stored finding, which the replay may have moved or cleared."""
-        if self._pending is not None:
-            self._dispatcher.writer.withdraw_finding(self._pending)
-            self._pending = None
+        if self._preliminary is not None:
+            self._dispatcher.writer.withdraw_finding(self._preliminary)
+            self._preliminary = None
 
     def _save_if_postponed(self, step: int, diagnosis: Diagnosis, snapshot: StepSnapshot) -> None:
         """Save the step of a note too, if only a replay in another process can explain it."""

@@ -78,7 +78,7 @@ class RuleRunner:
         self, rules: list[Rule], series: list[SeriesKey], report: Callable[[Finding], None]
     ) -> None:
         self._checkers = [rule for rule in rules if type(rule).check is not Rule.check]
-        self._listeners = [rule for rule in rules if type(rule).notice is not Rule.notice]
+        self._fact_rules = [rule for rule in rules if type(rule).notice is not Rule.notice]
         self._dump_readers = [r for r in rules if isinstance(r, Watchpoint) and r.elementwise]
         self._named_losses = tuple(n for rule in rules for n in getattr(rule, "loss", None) or ())
         self._causes = RootCauseFilter(report)
@@ -132,9 +132,8 @@ class RuleRunner:
         elif not math.isfinite(fact.data["value"]):
             self._causes.extend_nonfinite_range(fact.step)
         found: list[Finding] = []
-        for (
-            rule
-        ) in self._listeners:  # as in `_call_rules`, with fewer calls, since every loss comes here
+        # As in `_call_rules`, with fewer calls, since every loss comes here.
+        for rule in self._fact_rules:
             try:
                 if findings := rule.notice(fact):
                     found += [finding for finding in findings if rule.covers(finding.where)]
@@ -215,7 +214,7 @@ class RuleRunner:
     def _disable(self, rule: Rule, error: Exception) -> None:
         reraise_interrupt(error)
         self._checkers = [other for other in self._checkers if other is not rule]
-        self._listeners = [other for other in self._listeners if other is not rule]
+        self._fact_rules = [other for other in self._fact_rules if other is not rule]
         self._dump_readers = [other for other in self._dump_readers if other is not rule]
         warn(
             f"the rule {rule.kind!r} raised {error!r} and is switched off. "
