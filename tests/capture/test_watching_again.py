@@ -54,7 +54,7 @@ def test_the_cell_can_resume_its_own_run():
     ("pair", "state"),
     [
         (lambda m: (m, nn.DataParallel(m)), "finished"),
-        (lambda m: (m, m[0]), "finished"),
+        (lambda m: (m, m[0]), "running"),
         (lambda m: (m[0], m), "finished"),
         (lambda m: (nn.ModuleDict({"a": m[0], "b": m[1]}), nn.ModuleList(m)), "finished"),
         (lambda m: (m[0], m[1]), "running"),

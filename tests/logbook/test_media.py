@@ -287,3 +287,9 @@ def test_a_file_that_cannot_be_written_keeps_out_no_other(monkeypatch, recwarn):
         ("media", 0, 0)
     ]
     assert ["File too large" in str(caught.message) for caught in recwarn] == [True]
+
+
+def test_a_faint_image_is_not_stored_black():
+    saliency = np.linspace(0, 0.003, 12).reshape(3, 4)
+    pixels = vitals.Image(saliency).to_data()["pixels"]
+    assert pixels.ravel().tolist() == np.linspace(0, 255, 12).round().tolist()

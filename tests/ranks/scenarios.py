@@ -93,7 +93,7 @@ def endless_replay(folder):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with vitals.watch(model, optimizer, dir=folder):
         for step in range(FAULT_STEP + 2):
-            x = torch.ones(2, 4) * (not is_last() or step != FAULT_STEP)
+            x = (torch.rand(2, 4) + dist.get_rank()) * (not is_last() or step != FAULT_STEP)
             model(x).sum().backward()
             optimizer.step()
     dist.destroy_process_group(group)

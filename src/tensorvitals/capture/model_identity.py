@@ -7,15 +7,12 @@ from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.model_index import named_layers
 
 
-def is_same_model(first: nn.Module, second: nn.Module) -> bool:
-    """Return whether one model has all the other's modules with weights, as a wrapper does.
-
-    Sibling submodules are different models, and so are two models with one submodule in common.
-    """
-    if id(_root(first)) in _layer_ids(second) or id(_root(second)) in _layer_ids(first):
+def includes_model(outer: nn.Module, inner: nn.Module) -> bool:
+    """Return whether `outer` is `inner`, wraps it, or has all of its modules with weights."""
+    if id(_root(inner)) in _layer_ids(outer):
         return True
-    smaller, larger = sorted((_weight_holders(first), _weight_holders(second)), key=len)
-    return bool(smaller) and smaller <= larger
+    holders = _weight_holders(inner)
+    return bool(holders) and holders <= _weight_holders(outer)
 
 
 def initial_learning_rates(config: WatchConfig) -> list[float] | None:

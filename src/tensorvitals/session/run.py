@@ -388,11 +388,11 @@ class Run:
 
 def close_earlier_runs(model: nn.Module) -> None:
     """Close the runs that still watch this model, as when a notebook's cell is run again."""
-    from tensorvitals.capture.model_identity import is_same_model
+    from tensorvitals.capture.model_identity import includes_model
 
     for run_lifecycle in lifecycle.all_open():
         watched = run_lifecycle.model()
-        if watched is not None and not run_lifecycle.is_scoped and is_same_model(watched, model):
+        if watched is not None and not run_lifecycle.is_scoped and includes_model(model, watched):
             run_lifecycle.is_replaced = True
             run = Run(run_lifecycle)
             run.close()

@@ -19,6 +19,8 @@ _CHANNELS = (1, 3, 4)
 _OVERSHOOT = 0.25
 # Below this, values that are not bytes are more likely normalised, counts or labels than 0 to 255.
 _DARKEST_PEAK = 64
+# Below this, an image on the scale of 0 to 1 would be black.
+_FAINTEST_PEAK = 1 / 64
 
 
 class Image(Loggable):
@@ -32,9 +34,9 @@ class Image(Loggable):
         layout: "HW", "HWC", "CHW", "NHW", "NHWC" or "NCHW". It is needed only where the shape fits
             two layouts, such as (3, 32, 3).
         range: The values of black and white. By default uint8 is kept as it is. Other values are
-            taken as 0 to 1 if they are within a quarter of that range, as 0 to 255 if they are
-            within a quarter of that range and reach 64, and are otherwise scaled from their minimum
-            to their maximum.
+            taken as 0 to 1 if they are within a quarter of that range and reach 1/64, as 0 to 255
+            if they are within a quarter of that range and reach 64, and are otherwise scaled from
+            their minimum to their maximum.
         caption: Text to show with the image.
 
     Example:
@@ -172,6 +174,8 @@ def _guess_range(values: NDArray[Any]) -> tuple[float, float]:
         return 0.0, 1.0
     low = float(finite.min())
     high = float(finite.max())
+    if 0 < high < _FAINTEST_PEAK and low < high:
+        return low, high
     if _fits_range(low, high, 1.0):
         return 0.0, 1.0
     if high >= _DARKEST_PEAK and _fits_range(low, high, 255.0):
