@@ -334,3 +334,68 @@ def test_an_optimizer_that_steps_beside_the_watched_one_does_not_replace_it(come
             for optimizer in reversed(both) if comes_first else both:
                 optimizer.step()
     assert learning_rates(run)[1:] == [0.01] * 3
+
+
+def head_optimizer(t, replaces):
+    """Replace the head or append one, and return an optimizer of that layer alone."""
+    if replaces:
+        del t.model[2]
+    t.model.append(nn.Linear(8 if replaces else 3, 3))
+    return torch.optim.SGD(t.model[-1].parameters(), 0.1)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("clears", [False, True])
+def test_the_optimizer_of_a_replaced_head_takes_over_with_its_own_gradients(is_frozen, clears):
+    training = learning()
+    with training.watch(rules=defaults()) as run:
+        training.run(3).loss().backward()  # leaves gradients on the backbone
+        training.optimizer.step()
+        training.model.requires_grad_(not is_frozen)
+        optimizer = head_optimizer(training, replaces=True)
+        for _ in range(12):
+            if clears:
+                optimizer.zero_grad()
+            training.loss().backward()
+            optimizer.step()
+    assert learning_rates(run) == [0.01] * 4 + [0.1] * 12
+    assert any("not cleared" in str(finding) for finding in run.findings) != clears
+
+
+def test_the_optimizer_of_an_added_head_takes_over_once_the_watched_one_has_stopped(capsys):
+    training = Training()
+    with training.watch() as run:
+        training.optimizer = head_optimizer(training.run(3), replaces=False)
+        training.run(20)
+    assert learning_rates(run) == [0.01] * 3 + [0.1] * 5
+    merged = "step 3 merges the 16 iterations"
+    assert merged in capsys.readouterr().err
+    assert any(merged in gap["reason"] for gap in vitals.load(run.path).coverage)
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_head_optimizer_beside_the_watched_one_adds_no_step(replaces, order):
+    training = Training()
+    with training.watch() as run:
+        both = [training.optimizer, head_optimizer(training, replaces)]
+        for _ in range(20):
+            training.loss().backward()
+            for optimizer in both[::order]:
+                optimizer.step()
+    assert learning_rates(run)[1:] == [0.01] * 19
+
+
+@pytest.mark.parametrize(("is_in_model", "repeats"), [(True, 5), (False, 20)])
+def test_a_critic_that_steps_more_often_adds_no_step(is_in_model, repeats):
+    training = Training()
+    with training.watch() as run:
+        critic = torch.optim.SGD(mlp().parameters(), 0.1)
+        if is_in_model:
+            critic = head_optimizer(training, replaces=False)
+        for _ in range(5):
+            for _ in range(repeats):
+                training.loss().backward()
+                critic.step()
+            training.run()
+    assert learning_rates(run) == [0.01] * 5

@@ -45,6 +45,10 @@ class ZeroGradCheck:
             self._readings = []
 
     def update_begins(self) -> None:
+        if self._readings and set(map(id, self._sampled)) - set(map(id, self._optimizer.held())):
+            # Sampled from an earlier optimizer or group, whose gradients are no longer applied.
+            self._sampled = []
+            self._readings = []
         if self._readings and (kept := self._accumulated()):
             self._recorder.backend.after_sync(self._check, kept, self._readings)
         if not self._sampled or self._updates % _CHOOSE_PERIOD == 0:

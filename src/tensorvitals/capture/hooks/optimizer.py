@@ -15,7 +15,10 @@ from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.settings import as_tuple
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.records import LEARNING_RATE
+from tensorvitals.core.utils.console import warn
 from tensorvitals.torch_internals.dynamo import never_compiled
+
+_MAX_MISSED_ITERATIONS = 16  # well above a GAN's critic steps per generator step
 
 
 class OptimizerEvents(Protocol):
@@ -66,6 +69,11 @@ class OptimizerHook:
         self._handles = weakref.WeakKeyDictionary[Optimizer, list[RemovableHandle]]()
         self._first = optimizer
         self._auxiliary = weakref.WeakSet[Optimizer]()  # those that step in addition to the first
+        self._seen = weakref.WeakSet[Optimizer]()  # the others that have stepped
+        self._paused: Optimizer | None = None  # gave way to an optimizer of other parameters
+        self._known_ids = set(map(id, parameters.tensors()))  # as of the last switch
+        self._missed_iterations = 0  # in which only an optimizer of other parameters stepped
+        self._has_missed_since_forward = False
 
     def attach(self) -> None:
         self.register_on(self.optimizer)
@@ -88,6 +96,7 @@ class OptimizerHook:
             self._depth = 0
             self.stepped = False
             self._has_stepped_since_forward = False
+            self._has_missed_since_forward = False
 
     def held(self) -> list[Tensor]:
         """Return the parameters of all groups."""
@@ -148,18 +157,47 @@ class OptimizerHook:
         """Watch `other` from this step on, if it replaces the watched optimizer."""
         if self._depth or other in self._auxiliary:
             return False
-        if self._has_stepped_since_forward and not has_closure:
-            if other is self._first:  # it was not replaced after all
-                self._auxiliary.add(self.optimizer)
-                self.optimizer = other
+        is_first_step = other not in self._seen
+        self._seen.add(other)
+        is_same_iteration = self._has_stepped_since_forward and not has_closure
+        if other is self._paused or (is_same_iteration and other is self._first):
+            self._auxiliary.add(self.optimizer)  # `other` was not replaced after all
+            self.optimizer = other
+            self._paused = None
+            return not is_same_iteration
+        if is_same_iteration:
             return False
         trainable = {id(p) for p in self._parameters.tensors() if p is not None and p.requires_grad}
         watched = trainable.intersection(map(id, self.held()))
-        others = (id(weight) for group in other.param_groups for weight in group["params"])
-        if (watched or trainable).isdisjoint(others):
+        others = trainable & {id(p) for group in other.param_groups for p in group["params"]}
+        if not others:
             return False
+        if watched and watched.isdisjoint(others):
+            if not (is_first_step and self._is_replaced_layer(others)):
+                self._missed_iterations += not self._has_missed_since_forward
+                self._has_missed_since_forward = True
+                if self._missed_iterations < _MAX_MISSED_ITERATIONS:
+                    return False
+                self._report_late_switch(other)
+            self._paused = self.optimizer
         self.optimizer = other
+        self._known_ids = set(map(id, self._parameters.tensors()))
         return True
+
+    def _is_replaced_layer(self, ids: set[int]) -> bool:
+        """Return whether `ids` has new parameters, while some watched ones have left the model."""
+        removed = self._known_ids.difference(map(id, self._parameters.tensors()))
+        return not ids <= self._known_ids and not removed.isdisjoint(map(id, self.held()))
+
+    def _report_late_switch(self, other: Optimizer) -> None:
+        recorder = self._listener.recorder
+        reason = (
+            f"the watched optimizer stopped stepping, so the new {type(other).__name__} is watched "
+            f"instead; step {recorder.step} merges the {self._missed_iterations} iterations before "
+            "this was noticed"
+        )
+        recorder.gap_reasons["", "update"] = reason
+        warn(f"{reason}.")
 
     def _step_ends(self) -> None:
         if not self._depth:
@@ -168,6 +206,7 @@ class OptimizerHook:
         if not self._depth:
             self.stepped = True
             self._has_stepped_since_forward = True
+            self._missed_iterations = 0
             self._listener.update_ends(self)
 
     def _observed(self, closure: Callable[..., Any]) -> Callable[..., Any]:
