@@ -226,6 +226,76 @@ def test_gradients_set_by_hand_in_eval_mode_make_training_steps():
     assert len(recording.stats(mode="eval")) == 0
 
 
+def inputs_of(run, name="", mode="train"):
+    rows = vitals.load(run.path).stats(name, signal="input", mode=mode).to_pylist()
+    return [(row["step"], row["mean"]) for row in rows]
+
+
+def filled(value):
+    return torch.full((2, 4), float(value))
+
+
+@pytest.mark.parametrize("validation", ["no_grad", "grad", "features", "all in eval mode"])
+def test_a_frozen_backbone_is_recorded_like_the_head_that_follows_it(validation, tmp_path):
+    backbone = normalised().requires_grad_(False)
+    head = nn.Linear(3, 2)
+    model = nn.ModuleDict({"backbone": backbone, "head": head})
+    model.train(validation != "all in eval mode")
+    optimizer = torch.optim.SGD(head.parameters())
+    with vitals.watch(model, optimizer, dir=tmp_path) as run:
+        for index in range(4):
+            head.train(validation != "all in eval mode")
+            optimizer.zero_grad()
+            loss_of(head(backbone.eval()(filled(index)))).backward()
+            optimizer.step()
+            model.eval()
+            with torch.set_grad_enabled(validation in ("grad", "features")):
+                features = backbone(filled(50))
+                if validation != "features":
+                    head(features)
+    assert inputs_of(run, "backbone") == [(index, index) for index in range(4)]
+    assert inputs_of(run, "backbone", "eval") == [(index, 50) for index in range(4)]
+
+
+def test_a_backward_that_an_update_follows_is_no_saliency_pass(tmp_path):
+    model = normalised()
+    optimizer = torch.optim.SGD(model.parameters())
+    with vitals.watch(model, optimizer, dir=tmp_path) as run:
+        for index in range(3):
+            optimizer.zero_grad()
+            loss_of(model.eval()(filled(index).requires_grad_())).backward()
+            model.train()
+            optimizer.step()
+    assert inputs_of(run) == [(0, 0), (1, 1), (2, 2)]
+    assert column(vitals.load(run.path).stats("", signal="output_grad"), "step")[-2:] == [1, 2]
+
+
+@pytest.mark.parametrize("takes_gradients", [True, False])
+def test_with_no_optimizer_and_no_train_mode_each_forward_is_a_step(takes_gradients, tmp_path):
+    model = normalised().train(takes_gradients)
+    with vitals.watch(model, dir=tmp_path) as run:
+        for index in range(3):
+            loss = loss_of(model.eval()(filled(index)))
+            if takes_gradients:
+                torch.autograd.grad(loss, list(model.parameters()))
+    assert inputs_of(run) == [(0, 0), (1, 1), (2, 2)]
+
+
+def test_with_no_optimizer_validation_may_come_first(tmp_path):
+    model = normalised()
+    with vitals.watch(model, dir=tmp_path) as run:
+        model.eval()(filled(50))
+        loss_of(model.train()(filled(1))).backward()
+    assert inputs_of(run) == [(0, 1)]
+
+
+@pytest.mark.parametrize("has_no_grad", [True, False])
+def test_coverage_says_when_validation_may_be_merged(has_no_grad):
+    aside = torch.no_grad()(validate) if has_no_grad else validate
+    training = Training(lambda: normalised().eval(), lambda t: after_the_step(t, aside))
+    assert ("without no_grad" in str(training.record().coverage)) != has_no_grad
+
+
 def root_of_input():
     return nn.Sequential(Net(lambda m, x: (x + 10).sqrt()), nn.Linear(4, 3))
 

@@ -29,6 +29,11 @@ from tensorvitals.torch_internals.dynamo import never_compiled
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _MAX_NODES = 1_000_000  # autograd nodes that are searched for a pending call
+_MAX_FROZEN_CALLS = 16  # that wait for the call which uses their outputs
+_MAY_INCLUDE_VALIDATION = (
+    "it is trained in eval mode and was called repeatedly before a backward, so any validation "
+    "without no_grad is merged into its training rows"
+)
 
 
 class TrainingModes(StepListener):
@@ -36,6 +41,7 @@ class TrainingModes(StepListener):
 
     def __init__(self, model: nn.Module) -> None:
         self.has_trained = False
+        self.every_call_trains = not any(module.training for module in model.modules())
         self._model = model
         self._in_train_mode = {id(model): model} if model.training else {}
         self._trained_in_eval: set[str] = set()
@@ -43,12 +49,15 @@ class TrainingModes(StepListener):
         self._has_updated = False
         self._may_have_changed = False
 
-    def may_be_validation(self, layer: Layer) -> bool:
+    def may_be_validation(self, layer: Layer, has_optimizer: bool) -> bool:
         """Return whether a call with gradients enabled has to wait to be classified."""
         module = layer.module
         if module.training:
             self._in_train_mode[id(module)] = module
             self.has_trained = True
+            return False
+        if self.every_call_trains and not (has_optimizer or self.has_trained):
+            self.saw_training_in_eval(layer)  # there may never be a backward to wait for
             return False
         if not self._has_updated and self._is_frozen_submodule(layer):
             self.saw_training_in_eval(layer)  # no backward would ever reach it
@@ -61,6 +70,9 @@ class TrainingModes(StepListener):
     def is_switched(self) -> bool:
         """Return whether a module that trains in train mode is now in eval mode."""
         return not all(module.training for module in list(self._in_train_mode.values()))
+
+    def snapshot(self) -> list[bool]:
+        return [module.training for module in self._model.modules()]
 
     def expects_training(self, layer: Layer) -> bool:
         return layer.name in self._trained_in_eval or not self.is_switched()
@@ -90,9 +102,11 @@ class TrainingModes(StepListener):
             self._may_have_changed = False
 
     def _is_frozen_submodule(self, layer: Layer) -> bool:
-        if any(weight.requires_grad for weight in layer.module.parameters()):
-            return False
-        return any(module.training for module in self._model.modules())
+        return _is_frozen(layer) and any(self.snapshot())
+
+
+def _is_frozen(layer: Layer) -> bool:
+    return not any(weight.requires_grad for weight in layer.module.parameters())
 
 
 class _HeldRow(NamedTuple):
@@ -118,6 +132,10 @@ class PendingCall:
         self.details: HistogramCollector | None = None  # its own histograms and unit activity
         self.is_held = False  # whether its inputs are kept for a replay
         self.is_attribution = False  # whether a backward would be for its input's gradient
+        self.had_backward = False  # one that was taken for attribution, or that no patch sees
+        self.detects_backward = False  # whether to notice `torch.autograd.grad`
+        self.frozen_calls: list[PendingCall] = []  # those just before it, which share its outcome
+        self.is_waiting = False  # whether it has no graph, and waits for the next call's
         self.first_node = next_node_number()
         self.end_node = self.first_node
         self.on_record: deque[Callable[[str], None]] = deque()  # each gets the mode, once known
@@ -158,11 +176,20 @@ class PendingCall:
         for tensor in tensor_leaves(output):
             if tensor.grad_fn is not None:
                 tensor.grad_fn.metadata[token] = None  # type: ignore[index]
-        self._graph = weakref.ref(token)
+                if self.detects_backward:
+                    tensor.grad_fn.register_prehook(self._note_backward)
+        for call in (self, *self.frozen_calls):
+            call._graph = weakref.ref(token)
+        for call in self.frozen_calls:
+            call.is_waiting = False
+            call.is_attribution = self.is_attribution
+
+    def _note_backward(self, gradients: Any) -> None:
+        self.had_backward = True
 
     def is_dead(self) -> bool:
         """Return whether the call has ended and its graph is gone."""
-        return self._graph is not None and self._graph() is None
+        return not self.is_waiting and self._graph is not None and self._graph() is None
 
     def is_marked_by(self, marks: set[object]) -> bool:
         return self._graph is not None and self._graph() in marks
@@ -210,12 +237,34 @@ class EvalModeCalls(StepListener):
         self._detector = detector
         self._lock = lock
         self._pending: list[PendingCall] = []
+        self._modes_of_waiting: list[bool] = []
+        self._trained_with_input_grad: set[str] = set()
 
-    def must_wait(self, step: Step, layer: Layer) -> bool:
+    def trained_before(self, layer: Layer) -> list[PendingCall]:
+        """Return the pending calls that are known to be training when `layer` is called."""
+        if not self._pending:
+            return []
+        waiting = self._waiting()
+        is_switched = bool(waiting) and self.modes.snapshot() != self._modes_of_waiting
+        for call in waiting if is_switched else waiting[:-_MAX_FROZEN_CALLS]:
+            call.is_waiting = False
+        if layer.module.training:
+            return self._waiting()
+        trained = [call for call in self._pending if call.detects_backward and call.had_backward]
+        self.modes.every_call_trains |= bool(trained)
+        return trained
+
+    def must_wait(self, step: Step, layer: Layer, has_optimizer: bool) -> bool:
         """Return whether a call with gradients enabled is to be pending."""
         if self._pending:
             self._recorder.run_guarded(self._record_as_validation, step, True)
-        return self.modes.may_be_validation(layer)
+        if self.modes.may_be_validation(layer, has_optimizer):
+            return True
+        is_repeated = layer.name in step.called and not (step.backwards or step.ended)
+        is_ambiguous = has_optimizer and is_repeated and not layer.module.training
+        if is_ambiguous and not any(self.modes.snapshot()):
+            self._recorder.gap_reasons[layer.name, "output"] = _MAY_INCLUDE_VALIDATION
+        return False
 
     def add(self, step: Step, layer: Layer, inputs: Any, has_optimizer: bool) -> PendingCall:
         recorder = self._recorder
@@ -226,11 +275,19 @@ class EvalModeCalls(StepListener):
             if not step.begun or self.modes.expects_training(layer):
                 step.held.add(layer.name)
                 call.is_held = True
+        needs_input_grad = any(tensor.requires_grad for tensor in tensor_leaves(inputs))
+        call.detects_backward = not (has_optimizer or self.modes.has_trained or needs_input_grad)
         call.is_attribution = (
             (has_optimizer or self.modes.has_trained)  # else nothing would correct a wrong guess
             and self.modes.is_switched()
-            and any(tensor.requires_grad for tensor in tensor_leaves(inputs))
+            and needs_input_grad
+            and layer.name not in self._trained_with_input_grad
         )
+        if layer.name and not needs_input_grad and _is_frozen(layer):
+            call.is_waiting = True
+            self._modes_of_waiting = self.modes.snapshot()
+        else:
+            call.frozen_calls = self._waiting()
         self._pending.append(call)
         return call
 
@@ -245,10 +302,20 @@ class EvalModeCalls(StepListener):
         marks = {mark for node in nodes for mark in node.metadata}
         reached = [call for call in self._pending if call.is_marked_by(marks)]
         is_attribution = bool(reached) and all(call.is_attribution for call in reached)
-        return None if is_attribution and not training.contains_any(nodes) else reached
+        if not is_attribution or training.contains_any(nodes):
+            return reached
+        for call in reached:
+            call.had_backward = True
+        return None
 
-    def still_in_eval_mode(self) -> list[PendingCall]:
-        return [call for call in self._pending if not call.layer.module.training]
+    def trained_by_update(self) -> list[PendingCall]:
+        """Return the calls that made the gradients of an update which had no training forward."""
+        calls = [c for c in self._pending if c.had_backward or not c.layer.module.training]
+        self._trained_with_input_grad.update(c.layer.name for c in calls if c.had_backward)
+        return calls
+
+    def _waiting(self) -> list[PendingCall]:
+        return [call for call in self._pending if call.is_waiting]
 
     def on_gradients_ready(
         self, step: Step, optimizer: OptimizerHook | None, is_last: bool
@@ -265,6 +332,7 @@ class EvalModeCalls(StepListener):
         """A call whose graph is alive stays pending, since it may yet be trained on."""
         with self._lock:
             for call in [call for call in self._pending if call.is_dead() or not only_dead]:
+                call.is_waiting = False
                 call.record(EVAL, step.recorded, self._detector)
                 self._recorder.after_sync(self._detector.check_eval_call, None, True)
             self._pending = [call for call in self._pending if not call.is_dead()]

@@ -99,7 +99,8 @@ class StepMachine:
         with self._lock:
             for optimizer in self.optimizers:
                 self._guarded(optimizer.recover)
-            if self._guarded(self.eval_calls.must_wait, self.step, layer):
+            self._confirm_as_training(self._guarded(self.eval_calls.trained_before, layer) or [])
+            if self._guarded(self.eval_calls.must_wait, self.step, layer, bool(self.optimizers)):
                 return self._pending_call_begins(layer, inputs)
             self._emit.on_call_begin(inputs)
             if layer.name in self.step.held and not self.step.called:  # those were validation
@@ -151,7 +152,7 @@ class StepMachine:
     def update_begins(self, optimizer: OptimizerHook) -> None:
         if not optimizer.has_closure and (self.step.ended or not self.step.called):
             # No backward was seen since the last update, so the gradients were made another way.
-            self._confirm_as_training(self.eval_calls.still_in_eval_mode())
+            self._confirm_as_training(self.eval_calls.trained_by_update())
         step = self.step
         is_last = optimizer is self.optimizers[-1]
         begins_next_step = step.ended and (optimizer.has_closure or not step.called or is_last)
