@@ -454,5 +454,5 @@ def test_guilty_samples_stay_within_the_limits_of_incidents(limits):
 def test_a_failure_to_keep_them_leaves_the_incident_whole(monkeypatch, capsys):
     monkeypatch.setattr(writer.RunWriter, "add_samples", lambda *_: 1 / 0)
     recording, _ = train(-1.0)
-    assert "could not be kept" in capsys.readouterr().err
+    assert "could not save the samples" in capsys.readouterr().err
     assert vitals.replay(recording.findings[0].incident).op == "sqrt"

@@ -79,7 +79,7 @@ def test_eight_processes_start_at_once_with_a_reader_alongside(tmp_path, how, ca
         assert values_by_writer(tmp_path / home)[f"loss/{number}"] == list(range(STEPS))
 
 
-@pytest.mark.parametrize("rival_comes_before", ["_going_on", "RunWriter"])
+@pytest.mark.parametrize("rival_comes_before", ["_resume_point", "RunWriter"])
 def test_of_two_that_resume_in_the_same_instant_neither_loses_or_hides_a_step(
     tmp_path, monkeypatch, capsys, rival_comes_before
 ):
@@ -92,7 +92,7 @@ def test_of_two_that_resume_in_the_same_instant_neither_loses_or_hides_a_step(
         return original(*arguments)
 
     monkeypatch.setattr(open_run, rival_comes_before, let_the_rival_in)
-    if rival_comes_before == "_going_on":
+    if rival_comes_before == "_resume_point":
         with pytest.raises(Error, match="still recording"):
             start(tmp_path, resume=True)
     else:
@@ -122,3 +122,21 @@ def test_ranks_find_each_other_when_their_folder_is_deleted_days_later(tmp_path,
         go_on_without_the_folder()
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
     assert load(tmp_path).metrics()["rank"].to_pylist() == [0, 1, 2]
+
+
+def test_a_process_that_ends_while_another_resumes_keeps_its_last_steps(tmp_path, monkeypatch):
+    first = start(tmp_path)
+    record(first, range(2))
+    first.flush()
+    refuse_if_running = open_run._refuse_if_running
+
+    def end_the_first(*arguments):
+        monkeypatch.undo()
+        record(first, range(2, 5))
+        first.close(last_step=4)
+        refuse_if_running(*arguments)
+
+    monkeypatch.setattr(open_run, "_refuse_if_running", end_the_first)
+    second = start(tmp_path, resume=True)
+    second.close(last_step=None)
+    assert second.first_step == 5

@@ -19,7 +19,7 @@ from tensorvitals.store.format import layout
 LIFE = """
 import hashlib, itertools, os, re, threading, time
 from recorded import quick_rows, start
-from tensorvitals.core.records import Metrics
+from tensorvitals.core.records import MetricsRecord
 folder, aim, delay, skipped = sys.argv[1], sys.argv[2], float(sys.argv[3]), int(sys.argv[4])
 began = time.monotonic(), time.process_time()
 def now():
@@ -42,7 +42,7 @@ print("ready", flush=True)
 writer, work = start(folder, resume=True, disk_budget=400_000), bytes(2**20)
 for step in itertools.count(writer.first_step):
     writer.add_rows(quick_rows(step))
-    writer.add_metrics(Metrics(step, 0.0, ("loss",), (float(step),)))
+    writer.add_metrics(MetricsRecord(step, 0.0, ("loss",), (float(step),)))
     os.write(1, f"{step} {now()}\\n".encode())
     with syncing:
         pass

@@ -106,6 +106,10 @@ def open_run(
         beginning = agreed or _resume_point(earlier, rank, job)
         # Checked after the attempts were counted, or one that began meanwhile would be superseded.
         _refuse_if_running(earlier, rank)
+        # A process that was still running at the count may have recorded more, and ended, since.
+        while job is None and (later := _resume_point(earlier, rank, job)) != beginning:
+            beginning = later
+            _refuse_if_running(earlier, rank)
         new_config = {} if config is None else {"config": manifest["config"]}
         resumed_manifest = earlier.manifest()
         manifest = {**manifest, **resumed_manifest, **new_config}
