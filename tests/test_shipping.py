@@ -195,7 +195,7 @@ def test_an_install_with_no_compiler_records_the_same_tensors(sources, environme
 def test_only_the_modules_of_an_extra_need_more_than_is_declared(sources, environment, tmp_path):
     environment.install(sources["wheel"])
     failed = call(environment.python, "-c", IMPORT_EVERY_MODULE, cwd=tmp_path).stdout.split()
-    need_the_triton_of_a_cuda_torch = {"stats/device/kernels.py", "stats/device/scanner.py"}
+    need_the_triton_of_a_cuda_torch = {"stats/device/kernels.py", "stats/device/launcher.py"}
     assert set(failed) - need_the_triton_of_a_cuda_torch == {
         "integrations/lightning.py",
         "integrations/transformers.py",

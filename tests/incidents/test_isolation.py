@@ -1,6 +1,7 @@
 """A replay in the middle of training leaves no trace on it."""
 
 import contextlib
+import ctypes
 import dataclasses
 import multiprocessing
 import os
@@ -440,3 +441,19 @@ def test_a_handler_can_save_a_checkpoint_during_a_replay(either_sandbox, raises,
     assert (finding.where, finding.op) == ("middle", None if raises else "div")
     assert torch.is_grad_enabled()
     assert psutil.Process().children() == children
+
+
+def test_what_an_extension_keeps_for_the_training_thread_is_not_destroyed_in_the_child():
+    class ProcessGroup:
+        """Like gloo's, which DTensor's cache holds there, it crashes a child that destroys it."""
+
+        def __del__(self, pid=os.getpid()):  # noqa: B008
+            if os.getpid() != pid:
+                os._exit(1)
+
+    get_dict = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_GetDict", ctypes.pythonapi))
+    ctypes.cast(get_dict(), ctypes.py_object).value["group"] = ProcessGroup()
+    try:
+        assert findings_of(network())[0].op == "div"
+    finally:
+        del ctypes.cast(get_dict(), ctypes.py_object).value["group"]

@@ -32,7 +32,7 @@ class TestInterpretedTriton(Checks):
     @pytest.fixture(autouse=True)
     def triton_on_the_cpu(self, monkeypatch):
         monkeypatch.setattr(engine, "TRITON_DEVICE", "cpu")
-        monkeypatch.setattr(engine, "say", pytest.fail)
+        monkeypatch.setattr(engine, "info", pytest.fail)
         monkeypatch.setattr("tensorvitals.stats.device.launcher._SUMS_ROWS", 3)
 
     def test_float_tensors_never_reach_torch_ops(self, reader, monkeypatch):

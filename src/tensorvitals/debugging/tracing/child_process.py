@@ -80,6 +80,12 @@ def call_in_child(
             thread.join()
 
 
+def _thread_state_dict() -> object:
+    """Return the dict in which C extensions keep their values for the current thread."""
+    get_dict = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_GetDict", ctypes.pythonapi))
+    return ctypes.cast(get_dict(), ctypes.py_object).value
+
+
 def _thread_values(local: threading.local) -> dict[str, Any]:
     # A subclass runs its `__init__` at each thread's first access, which may fail.
     with suppress(Exception):
@@ -96,6 +102,9 @@ class _Child:
         self._limits = limits
         self._max_bytes = max_bytes
         self._threads = torch.get_num_threads()
+        # A child clears the states of all other threads. What extensions keep in the caller's, such
+        # as DTensor's cache with its process groups, would crash it if it were destroyed there.
+        self._callers_state = _thread_state_dict()
         self._exit_code: int | None = None
 
     def run(self) -> Any:
