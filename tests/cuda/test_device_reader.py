@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 def reader(request, monkeypatch):
     if request.param == "triton":
         pytest.importorskip("triton")
-        monkeypatch.setattr(engine, "say", pytest.fail)
+        monkeypatch.setattr(engine, "info", pytest.fail)
     else:
         monkeypatch.setattr(engine, "TRITON_DEVICE", None)
     return DeviceReader()
