@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Waiting threads must sleep, or two workers on two cores starve each other.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
-FAST_TESTS := tests/rules
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadgroup
+FAST_TESTS := $(addprefix tests/,core cli stats rules importers capture/test_loops.py \
+	test_architecture.py test_interface.py)
 C_SOURCES := setup.py $(wildcard src/tensorvitals/session/*.c src/tensorvitals/stats/csrc/*)
 
 .PHONY: demo test-fast test test-full lint tools docs bench clean

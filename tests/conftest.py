@@ -5,6 +5,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes a whole file, and all users of a fixture that is slow to build."""
+    for item in items:
+        if "jobs" in item.fixturenames:
+            group = "ranks"
+        elif item.path.parent.name == "dashboard":
+            group = "dashboard"
+        else:
+            group = f"{item.path.parent.name}.{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _no_system_metrics_unless_asked():
     """Whether a test lasts long enough to get some would depend on the machine."""

@@ -53,6 +53,7 @@ def test_the_text_sets_off_the_bug_partway_and_attention_is_named(demo, tmp_path
     assert "Next: tensorvitals " in process.stdout
 
 
+@pytest.mark.slow
 def test_the_mended_model_learns_the_same_text_with_no_alarm(demo, tmp_path):
     process = demo("--healthy")
     assert process.returncode == 0, process.stderr
@@ -63,6 +64,7 @@ def test_the_mended_model_learns_the_same_text_with_no_alarm(demo, tmp_path):
     assert losses[-1] < losses[0] / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gap", ["\n", "\n\n"], ids=["no empty line", "empty lines"])
 def test_a_text_of_ones_own_sets_off_the_bug_only_with_an_empty_line(gap, demo, tmp_path):
     (tmp_path / "own.txt").write_text(gap.join(LINES), encoding="utf-8")

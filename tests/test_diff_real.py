@@ -60,6 +60,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CASES)
 def test_names_the_step_and_the_tensor(train, baseline, change):
     value, expected, words = CASES[change]

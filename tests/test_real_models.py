@@ -44,6 +44,7 @@ def resnet50():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", [distilgpt2, resnet50])
 def test_every_row_matches_float64_and_training_is_bit_identical(workload, tmp_path):
     arguments = workload() | {"step": fine_tune}

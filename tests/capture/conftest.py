@@ -15,7 +15,9 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(watcher, "is_remote", lambda tensor: True)
 
 
-@pytest.fixture(params=["at once", "once a step", "a step late"])
+@pytest.fixture(
+    params=["at once", "once a step", pytest.param("a step late", marks=pytest.mark.slow)]
+)
 def any_reader(request, monkeypatch):
     if request.param == "once a step":
         request.getfixturevalue("as_on_a_gpu")

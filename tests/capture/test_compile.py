@@ -187,6 +187,7 @@ def test_a_model_whose_graph_breaks_is_cut_where_it_was(way):
     assert column(recording.stats("", signal="output"), "calls") == [1] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize("way", [wrapped, each_block, as_function])
 def test_on_request_every_layer_is_recorded_inside_the_graph(way, checkpointed):
@@ -222,6 +223,7 @@ def assert_blames_the_division(recording):
     assert "hidden / hidden.norm" in finding.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inside", [False, True])
 @pytest.mark.parametrize("way", [wrapped, in_place, each_block, each_forward, whole_forward])
 def test_eager_replay_finds_the_layer_and_op_inside_the_graph(way, inside):

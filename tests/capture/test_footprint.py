@@ -255,6 +255,7 @@ def test_a_run_does_not_keep_its_model_alive(closed):
     assert is_freed
 
 
+@pytest.mark.slow
 def test_memory_stays_flat():
     training = Training()
 

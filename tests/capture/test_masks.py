@@ -115,6 +115,7 @@ def test_deliberate_nan_and_inf_raise_nothing(case, capsys):
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [0, 3])
 @pytest.mark.parametrize(("fault", "phase"), [(nan_forward, "forward"), (nan_backward, "backward")])
 @pytest.mark.parametrize("case", DELIBERATE)

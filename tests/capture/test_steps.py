@@ -105,6 +105,7 @@ def test_steps_go_on_after_an_optimizer_raised():
     assert column(vitals.load(run.path).stats("0.weight", signal="update"), "step") == [0, 1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["replaced", "compiled"])
 def test_an_optimizer_that_steps_out_of_sight_does_not_stop_the_clock_in_silence(how):
     training = Training()

@@ -42,6 +42,7 @@ def train_on_digits(model, folder):
     return run.path
 
 
+@pytest.mark.slow
 def test_the_healthy_demo_is_quiet(tmp_path):
     assert_quiet(run_demo(None, True, STEPS, tmp_path))
 

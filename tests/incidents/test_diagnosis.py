@@ -173,6 +173,7 @@ def test_hardware_is_suspected_only_if_the_replay_was_exact():
     assert "hardware" in run.findings[0].message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "draw"),
     [

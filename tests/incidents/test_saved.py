@@ -56,6 +56,7 @@ def test_replay_tells_whether_a_fix_works_and_leaves_the_model_alone():
     assert vitals.replay(incident, half_mended).op == "div"
 
 
+@pytest.mark.slow
 def test_the_command_replays_a_moved_run_in_a_new_process():
     shutil.move(incident_of().parents[2], "elsewhere")
     alone = command("elsewhere").stdout

@@ -20,6 +20,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "ranks"), [("both", [0, 1]), ("alone", [1]), ("apart", [0, 1]), ("unused", [0, 1])]
 )

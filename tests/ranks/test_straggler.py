@@ -15,6 +15,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", PHASES)
 def test_the_slow_rank_is_named_and_the_other_waits_in_its_tail(folder, part):
     recording = vitals.load(folder / part)

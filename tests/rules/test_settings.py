@@ -137,6 +137,7 @@ def test_an_optimizer_that_never_steps_is_reported(tmp_path):
     assert kinds(run.findings) == ["not_updating"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
