@@ -75,6 +75,12 @@ def test_the_producer_is_named_once_and_not_those_that_passed_it_on(fault, step,
     assert capsys.readouterr().err.count(f"at step {step}") == 1
 
 
+def test_the_message_names_the_module_in_a_later_step_with_no_replay():
+    training = Training(lambda: with_culprit(nan_forward), data=zero_at(3))
+    [finding] = training.record(6, incidents=False).findings
+    assert "born in culprit" in finding.message
+
+
 def test_the_alarm_comes_in_the_step_of_the_fault(capsys, any_reader):
     training = Training(lambda: with_culprit(nan_forward), data=zero_at(2))
     with training.watch() as run:

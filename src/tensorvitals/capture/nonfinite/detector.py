@@ -76,7 +76,7 @@ class NonFiniteDetector(StepListener):
     ) -> None:
         self._records_outputs = records_outputs
         self._has_compiled_layers = has_compiled_layers
-        self._records_outputs = False  # in this step
+        self._step_has_outputs = False
         self.gradients_read_at = -1  # the step
         self.entered_in_backward: str | None = None
         self.micro_batch = 0
@@ -221,7 +221,7 @@ class NonFiniteDetector(StepListener):
 
     def _count_forward(self, micro_batch: int, is_recorded: bool) -> None:
         self.micro_batch = micro_batch
-        self._records_outputs = is_recorded and self._records_outputs
+        self._step_has_outputs = is_recorded and self._records_outputs
         self._forwards += 1
         if self._evidence is not None:
             self._evidence.in_last_forward = False
@@ -271,7 +271,7 @@ class NonFiniteDetector(StepListener):
             self._learn_expected_flags(self._evidence)
         self._evidence = None
         self._is_first_step = False
-        self._records_outputs = False
+        self._step_has_outputs = False
 
     def _learn_expected_flags(self, evidence: _Evidence) -> None:
         for series, flags in evidence.flags.items():
@@ -327,7 +327,7 @@ class NonFiniteDetector(StepListener):
     def _with_blind_spots(self, event: NonFiniteEvent) -> NonFiniteEvent:
         if event.phase not in ("forward", "backward") or event.nonfinite_state:
             return event
-        if event.mode == "train" and not self._records_outputs:
+        if event.mode == "train" and not self._step_has_outputs:
             return event.replace(layers_unrecorded=event.signal != "buffer")
         return event.replace(
             layers_compiled=not event.in_loss and self._has_compiled_layers(event.where)
