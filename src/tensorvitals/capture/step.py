@@ -1,6 +1,7 @@
 """The state of the open step, which the step machine and the listeners share."""
 
 from tensorvitals.capture.backends import Number
+from tensorvitals.capture.supervision.targets import Supervision
 
 
 class Step:
@@ -20,6 +21,8 @@ class Step:
         self.held: set[str] = set()  # the layers with a pending call that is held for replay
         self.backwards = 0
         self.loss: Number | None = None  # of the latest backward, before any loss scaling
+        # In the steps whose loss is inspected, complete by `on_gradients_ready`.
+        self.supervision: list[Supervision] = []
         self._checks_every_step = checks_every_step
 
     @property

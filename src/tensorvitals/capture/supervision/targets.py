@@ -1,0 +1,35 @@
+"""The targets that a classification loss paired with one forward's logits."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Supervision:
+    """What a cross-entropy loss taught one head in one training forward. Tensors are on the CPU.
+
+    Attributes:
+        call: The forward's index among the training forwards of its step.
+        head: The module whose output holds the logits, or None if no hook saw them.
+        targets: The target at each position of the logits, or `IGNORED`. Its shape is (rows,) or
+            (rows, positions), before any slicing or shifting by the loss.
+        weights: The weight of each position's loss in the objective, if known.
+        tokens: The input ids, as (rows, length), if the logits follow them.
+        real: Which of `tokens` are not padding, if the call had a padding mask.
+        start: The position of the logits that belongs to the first token. It is positive when the
+            model puts something, such as image patches, before the tokens.
+        offset: The k for which the target at a token's position is the token k places later, or
+            None if there is none. It is 1 in a causal language model.
+    """
+
+    call: int
+    head: str | None
+    targets: Tensor
+    weights: Tensor | None = None
+    tokens: Tensor | None = None
+    real: Tensor | None = None
+    start: int = 0
+    offset: int | None = None
