@@ -20,7 +20,7 @@ from torch import nn
 import tensorvitals as vitals
 from tensorvitals.analysis.check import check
 from tensorvitals.core.replay_flag import is_replaying
-from tensorvitals.debugging.incidents import handler, tensor_files
+from tensorvitals.debugging.incidents import saver, tensor_files
 from tensorvitals.debugging.tracing import limits
 
 
@@ -178,7 +178,7 @@ def test_a_finding_that_the_replay_moves_is_stored_once():
 
 
 def test_weights_are_left_out_before_other_ranks_would_time_out(monkeypatch):
-    monkeypatch.setattr(handler, "shortest_timeout", lambda: 0.0)
+    monkeypatch.setattr(saver, "shortest_timeout", lambda: 0.0)
     [finding] = findings_of(network())
     assert not load_file(Path(finding.incident, "weights.safetensors"))
     with pytest.raises(vitals.ReplayError, match="other ranks"):

@@ -8,27 +8,25 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.records import SIGNALS
 from tensorvitals.core.validation import whole_number
-from tensorvitals.debugging.incidents.options import Action, Incidents, check_incidents
+from tensorvitals.debugging.incidents.options import Action, Incidents
 from tensorvitals.distributed.rendezvous import open_in_job
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.pipeline.system_metrics.sampler import check_system
 from tensorvitals.pipeline.user_log.config import as_config
 from tensorvitals.rules import Rule, defaults
 from tensorvitals.rules.engine.runner import check_rules
-from tensorvitals.rules.watchpoints.base import check_watchpoint_signals
 from tensorvitals.session import lifecycle
-from tensorvitals.session.run import Run, checked_actions, close_earlier_runs, describe_model
+from tensorvitals.session.run import Run, close_earlier_runs
 from tensorvitals.store.write import open_run
 from tensorvitals.writers.base import Writer, check_writers
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from tensorvitals.capture.config import WatchConfig
     from tensorvitals.capture.probes import Probe
     from tensorvitals.session.run import Dumps, Optimizers, Selectors
+    from tensorvitals.session.watch_plan import WatchPlan
 
 
 def start(
@@ -155,7 +153,7 @@ def watch(
         ```
     """
     from tensorvitals.capture.config import WatchConfig
-    from tensorvitals.debugging.dumps.validation import check_dump_of
+    from tensorvitals.session.watch_plan import WatchPlan
 
     # Checked first, so that a wrong argument leaves no empty run behind.
     options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
@@ -165,16 +163,11 @@ def watch(
     )
     rules = start_options.pop("rules", None)
     rules = check_rules(defaults() if rules is None else rules)
-    check_watchpoint_signals(rules, (*SIGNALS, *watch_config.probe_signals))
-    actions = checked_actions(on_fault, watch_config, {rule.kind for rule in rules})
-    limits = check_incidents(incidents)
-    chosen = check_dump_of(watch_config, dump)
-    return _begin(watch_config, rules=rules, **start_options)._attach(
-        watch_config, limits, actions, chosen
-    )
+    plan = WatchPlan(watch_config, rules, on_fault=on_fault, incidents=incidents, dump=dump)
+    return _begin(plan, rules=rules, **start_options)._attach(plan)
 
 
-def _begin(watch_config: WatchConfig | None, **given: Any) -> Run:
+def _begin(plan: WatchPlan | None, **given: Any) -> Run:
     """Check the options of `start`, and open a run for the model, if there is one."""
     arguments = inspect.signature(start).bind(**given)
     arguments.apply_defaults()
@@ -205,9 +198,9 @@ def _begin(watch_config: WatchConfig | None, **given: Any) -> Run:
         dispatcher = RecordDispatcher(writer, check_rules(rules), rank, writers)
         return lifecycle.begin(dispatcher, system_seconds, Run)
 
-    if watch_config is not None:
-        close_earlier_runs(watch_config.model_index.model)
-        return Run(open_for(describe_model(watch_config)))
+    if plan is not None:
+        close_earlier_runs(plan.model)
+        return Run(open_for(plan.describe_model()))
     run_lifecycle = open_for(None)
     if run_lifecycle.dispatcher.writer.is_provisional:
         run_lifecycle.reopen = open_for

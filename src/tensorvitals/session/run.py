@@ -12,33 +12,25 @@ from typing import TYPE_CHECKING, Any
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import ReadError, UsageError
 from tensorvitals.core.findings import Finding, ranked
-from tensorvitals.core.records import SIGNALS
 from tensorvitals.core.replay_flag import is_replaying, shared_with_replays
 from tensorvitals.core.utils.console import info, warn
 from tensorvitals.core.validation import whole_number
-from tensorvitals.debugging.incidents.options import (
-    Action,
-    Incidents,
-    check_actions,
-    check_incidents,
-)
 from tensorvitals.pipeline.user_log.entries import as_ids
-from tensorvitals.rules.watchpoints.base import check_watchpoint_signals
 from tensorvitals.session import lifecycle
-from tensorvitals.store.write import job_identity
 
 if TYPE_CHECKING:
     from torch import nn
     from torch.optim import Optimizer
 
     from tensorvitals.analysis.selection import StepChoice
-    from tensorvitals.capture.config import WatchConfig
     from tensorvitals.capture.probes import Probe
     from tensorvitals.capture.recorder import Recorder
     from tensorvitals.capture.watcher import Watcher
     from tensorvitals.debugging.dumps.options import Dump
+    from tensorvitals.debugging.incidents.options import Action, Incidents
     from tensorvitals.samples.batch import Batch
     from tensorvitals.samples.retention import Worst
+    from tensorvitals.session.watch_plan import WatchPlan
 
     Optimizers = Optimizer | Iterable[Optimizer] | None
     Dumps = Dump | bool | StepChoice | Mapping[str, Any]
@@ -100,7 +92,7 @@ class Run:
             UsageError: The run is closed or already watches a model, or an argument is wrong.
         """
         from tensorvitals.capture.config import WatchConfig
-        from tensorvitals.debugging.dumps.validation import check_dump_of
+        from tensorvitals.session.watch_plan import WatchPlan
 
         self._require_open("watch")
         if self._lifecycle.watcher() is not None:
@@ -112,13 +104,12 @@ class Run:
         watch_config = WatchConfig(
             model, optimizer, probes, attributes=attributes, batch_dim=batch_dim, **options
         )
-        check_watchpoint_signals(self._dispatcher.rules, (*SIGNALS, *watch_config.probe_signals))
-        actions = checked_actions(on_fault, watch_config, self._dispatcher.rule_kinds)
-        limits = check_incidents(incidents)
-        chosen = check_dump_of(watch_config, dump)
+        plan = WatchPlan(
+            watch_config, self._dispatcher.rules, on_fault=on_fault, incidents=incidents, dump=dump
+        )
         close_earlier_runs(model)
-        self._confirm_resume(describe_model(watch_config))
-        return self._attach(watch_config, limits, actions, chosen)
+        self._confirm_resume(plan.describe_model())
+        return self._attach(plan)
 
     def set_sample_ids(self, ids: Iterable[int | str]) -> None:
         """Name the samples of the next batch, so that a finding can refer to them.
@@ -325,28 +316,10 @@ class Run:
         if logged is not None:
             transfer.log_again(logged, self._dispatcher, self._lifecycle.user_logger)
 
-    def _attach(
-        self,
-        watch_config: WatchConfig,
-        limits: Incidents,
-        actions: dict[str, Action],
-        dump: Dump | None,
-    ) -> Run:
-        from tensorvitals.capture.watcher import Watcher
-        from tensorvitals.debugging.dumps.dumper import Dumper
-        from tensorvitals.debugging.incidents.handler import IncidentHandler
-        from tensorvitals.profiling.profiler import Profiler
-
-        dispatcher = self._dispatcher
-        watcher = Watcher(watch_config, dispatcher, checks_every_step="nonfinite" in actions)
-        handler = IncidentHandler(watcher, dispatcher, limits, actions)
-        dumper = Dumper(watch_config, dispatcher, dump, handler.step_buffer, watcher.recorder)
-        profiler = Profiler(watcher, dispatcher, allow_in_process=limits.replay is True)
-        # Each event goes to these in this order. The profiler is last, to time only the model.
-        watcher.attach([dumper, handler, handler.fault_policy, profiler])
-        self._watcher = watcher
+    def _attach(self, plan: WatchPlan) -> Run:
+        self._watcher = plan.attach(self._dispatcher)
         self._lifecycle.watcher = weakref.ref(self._watcher)
-        self._lifecycle.model = weakref.ref(watch_config.model_index.model)
+        self._lifecycle.model = weakref.ref(plan.model)
         return self
 
     def _recorder(self) -> Recorder | None:
@@ -397,22 +370,3 @@ def close_earlier_runs(model: nn.Module) -> None:
             run = Run(run_lifecycle)
             run.close()
             info(f"closed the run {run.path.name}, since its model is watched again.")
-
-
-def describe_model(watch_config: WatchConfig) -> dict[str, Any]:
-    """Return the description by which a restarted job recognizes its model."""
-    from tensorvitals.capture.model_identity import initial_learning_rates
-
-    return job_identity.describe_model(
-        watch_config.model_index.describe(), initial_learning_rates(watch_config)
-    )
-
-
-def checked_actions(on_fault: Any, watch_config: WatchConfig, kinds: set[str]) -> dict[str, Action]:
-    actions = check_actions(on_fault, bool(watch_config.optimizers), kinds)
-    if watch_config.settings.defer and "skip" in actions.values():
-        raise UsageError(
-            'on_fault="skip" must know of a fault before the update, and defer=True reads it a '
-            "step later. Leave out one of the two."
-        )
-    return actions

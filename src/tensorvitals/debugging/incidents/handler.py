@@ -1,18 +1,14 @@
-"""Replays a step with NaN or Inf before the rules see it, and saves the step as an incident."""
+"""Replays a step with NaN or Inf before the rules see it, and decides which steps are saved."""
 
-import dataclasses
 import functools
 import math
-import shlex
 import time
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
-from tensorvitals import torch_internals
 from tensorvitals.capture import parallel
 from tensorvitals.capture.backends import for_ops
 from tensorvitals.capture.eval_mode_calls import PendingCall
@@ -22,12 +18,9 @@ from tensorvitals.capture.model_index import Layer
 from tensorvitals.capture.step import Step
 from tensorvitals.capture.watcher import Watcher
 from tensorvitals.core.findings import Finding, of_rank
-from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.core.nonfinite_event import NonFiniteEvent
 from tensorvitals.core.records import NAN, ROW
-from tensorvitals.core.utils.console import info, warn
-from tensorvitals.core.utils.formatting import short_path
-from tensorvitals.debugging.incidents import io
+from tensorvitals.core.utils.console import info
 from tensorvitals.debugging.incidents.diagnose import (
     Diagnosis,
     Recorded,
@@ -39,20 +32,16 @@ from tensorvitals.debugging.incidents.fault_policy import FaultPolicy
 from tensorvitals.debugging.incidents.loss_op import LossGraph
 from tensorvitals.debugging.incidents.options import Action, Incidents
 from tensorvitals.debugging.incidents.rank_attribution import RankAttribution
-from tensorvitals.debugging.incidents.rank_vote import VOTE_SECONDS, RankVote
+from tensorvitals.debugging.incidents.rank_vote import RankVote
 from tensorvitals.debugging.incidents.replay_step import ModelWithWeights
-from tensorvitals.debugging.incidents.size_limit import within_limits
-from tensorvitals.debugging.incidents.tensor_files import OutOfTimeError
+from tensorvitals.debugging.incidents.saver import IncidentSaver
 from tensorvitals.debugging.tracing.limits import Limits
-from tensorvitals.debugging.tracing.model_copy import named_weights
 from tensorvitals.debugging.tracing.rng_autocast import accelerators
 from tensorvitals.debugging.tracing.sandbox import Sandbox
 from tensorvitals.debugging.tracing.snapshot import StepSnapshot
 from tensorvitals.debugging.tracing.step_buffer import StepSnapshotBuffer
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.rules.nonfinite import finding_before_replay
-from tensorvitals.store.format.layout import INCIDENTS_FOLDER
-from tensorvitals.torch_internals.distributed import shortest_timeout
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _SAVED_KINDS = ("nonfinite", "loss_spike")
@@ -61,7 +50,7 @@ _MAX_REPLAYS = 8
 
 
 class IncidentHandler(StepListener):
-    """Holds each step for replay, diagnoses NaN and Inf, and saves incidents.
+    """Holds each step for replay, diagnoses NaN and Inf, and has incidents saved.
 
     The detector's events wait until `process_events`, which runs before the optimizer changes
     the weights. Each is replayed, and then passed to the rules as a fact. The resulting alarms are
@@ -83,6 +72,7 @@ class IncidentHandler(StepListener):
         self.step_buffer = StepSnapshotBuffer(
             config.model_index, limits.hold_bytes, config.settings.batch_dim
         )
+        self._saver = IncidentSaver(self._model, dispatcher, limits, self.step_buffer)
         is_distributed = dispatcher.is_distributed
         has_own_steps = functools.partial(parallel.has_own_steps, config.model_index)
         rank_vote = RankVote(dispatcher, has_own_steps) if is_distributed and actions else None
@@ -280,7 +270,7 @@ class IncidentHandler(StepListener):
         if self._saved["note"] < self._limits.max_count:
             self._saved["note"] += 1
             info(f"Note: {finding}")
-            self._save(finding, diagnosis, snapshot)
+            self._saver.save(finding, diagnosis, snapshot, self._began_at)
 
     def _may_predate_step(self) -> bool:
         """Return whether a non-finite weight may come from a step that was not recorded."""
@@ -335,76 +325,6 @@ class IncidentHandler(StepListener):
             has_room = self._saved[finding.kind] < self._limits.max_count
             if finding.kind in _SAVED_KINDS and is_current and has_room:
                 self._saved[finding.kind] += 1
-                finding = self._save(finding, own, snapshot or self.step_buffer.snapshot())
+                held = snapshot or self.step_buffer.snapshot()
+                finding = self._saver.save(finding, own, held, self._began_at)
             self.fault_policy.saw_alarm(finding, dispatcher.step)
-
-    def _save(
-        self, finding: Finding, diagnosis: Diagnosis | None, snapshot: StepSnapshot
-    ) -> Finding:
-        dispatcher = self._dispatcher
-        event = diagnosis.event if diagnosis else None
-        op = diagnosis.op if diagnosis else None
-        call = diagnosis.module_call if diagnosis else None
-        if not dispatcher.writer.sync():
-            return finding
-        try:
-            with torch_internals.unobserved():
-                weights = {n: torch_internals.local_shard(w) for n, w in named_weights(self._model)}
-                heading = finding.kind, finding.step, finding.rank, finding.message
-                incident = io.Incident(
-                    *heading, event.where if event else finding.where, event, snapshot, weights, op
-                )
-                incident = within_limits(incident, self._limits, call, self.step_buffer.settings())
-                path = self._write(incident)
-        except Exception as error:
-            reraise_interrupt(error)
-            (dispatcher.writer.warn_disk_error if isinstance(error, OSError) else warn)(
-                f"the incident of step {finding.step} could not be saved ({error}). "
-                "Training continues, and the finding is kept."
-            )
-            return finding
-        self._save_bad_samples(finding, event, snapshot)
-        command = f"Next: tensorvitals replay {shlex.quote(short_path(path))}"
-        if incident.op is not None:
-            info(command)
-        elif event and event.postponed and incident.snapshot.gap is None:
-            info(f"{command} --model MODULE:FACTORY")
-        else:
-            info(f"The step is saved in {short_path(path)}")
-        return dispatcher.amend(dataclasses.replace(finding, incident=str(path)))
-
-    def _write(self, incident: io.Incident) -> Path:
-        dispatcher = self._dispatcher
-        rest = (
-            dispatcher.writer.path / INCIDENTS_FOLDER,
-            dispatcher.recent_rows(),
-            dispatcher.series,
-        )
-        timeout = shortest_timeout()
-        seconds = math.inf if timeout is None else min(timeout / 2, 0.75 * VOTE_SECONDS)
-        try:
-            return io.save(incident, *rest, self._began_at + seconds)
-        except OutOfTimeError:
-            reason = "its weights were not saved, because the other ranks were waiting"
-            snapshot = StepSnapshot([], [], incident.snapshot.batch_dim, reason)
-            incident = dataclasses.replace(incident, snapshot=snapshot, weights={}, left_out=reason)
-            return io.save(incident, *rest)
-
-    def _save_bad_samples(
-        self, finding: Finding, event: NonFiniteEvent | None, snapshot: StepSnapshot
-    ) -> None:
-        if not self._limits.save_batches or (event is not None and not event.samples):
-            return
-        try:
-            from tensorvitals.debugging.incidents import bad_samples
-
-            with torch_internals.unobserved():
-                bad_samples.keep(
-                    self._dispatcher.writer, finding, event, snapshot, self._limits.max_bytes
-                )
-        except Exception as error:
-            reraise_interrupt(error)
-            warn(
-                f"could not save the samples that caused the failure at step {finding.step} "
-                f"({error}). The incident itself is saved."
-            )

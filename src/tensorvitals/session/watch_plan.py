@@ -1,0 +1,65 @@
+"""Checks the arguments of `watch`, and builds the listeners that they ask for.
+
+This module imports torch, so `start` must not import it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorvitals.capture.config import WatchConfig
+from tensorvitals.capture.model_identity import initial_learning_rates
+from tensorvitals.capture.watcher import Watcher
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.records import SIGNALS
+from tensorvitals.debugging.dumps.dumper import Dumper
+from tensorvitals.debugging.dumps.validation import check_dump_of
+from tensorvitals.debugging.incidents.handler import IncidentHandler
+from tensorvitals.debugging.incidents.options import check_actions, check_incidents
+from tensorvitals.pipeline.dispatcher import RecordDispatcher
+from tensorvitals.profiling.profiler import Profiler
+from tensorvitals.rules import Rule
+from tensorvitals.rules.watchpoints.base import check_watchpoint_signals
+from tensorvitals.store.write import job_identity
+
+
+class WatchPlan:
+    """The checked arguments of `watch`. Making one changes nothing, and needs no open run."""
+
+    def __init__(
+        self,
+        config: WatchConfig,
+        rules: Sequence[Rule],
+        *,
+        on_fault: Any,
+        incidents: Any,
+        dump: Any,
+    ) -> None:
+        self.model = config.model_index.model
+        self._config = config
+        check_watchpoint_signals(rules, (*SIGNALS, *config.probe_signals))
+        kinds = {rule.kind for rule in rules}
+        self._actions = check_actions(on_fault, bool(config.optimizers), kinds)
+        if config.settings.defer and "skip" in self._actions.values():
+            raise UsageError(
+                'on_fault="skip" must know of a fault before the update, and defer=True reads it a '
+                "step later. Leave out one of the two."
+            )
+        self._limits = check_incidents(incidents)
+        self._dump = check_dump_of(config, dump)
+
+    def describe_model(self) -> dict[str, Any]:
+        """Return the description by which a restarted job recognizes its model."""
+        return job_identity.describe_model(
+            self._config.model_index.describe(), initial_learning_rates(self._config)
+        )
+
+    def attach(self, dispatcher: RecordDispatcher) -> Watcher:
+        """Hook the model, and return the watcher that records it to `dispatcher`."""
+        config = self._config
+        watcher = Watcher(config, dispatcher, checks_every_step="nonfinite" in self._actions)
+        handler = IncidentHandler(watcher, dispatcher, self._limits, self._actions)
+        dumper = Dumper(config, dispatcher, self._dump, handler.step_buffer, watcher.recorder)
+        profiler = Profiler(watcher, dispatcher, allow_in_process=self._limits.replay is True)
+        # Each event goes to these in this order. The profiler is last, to time only the model.
+        watcher.attach([dumper, handler, handler.fault_policy, profiler])
+        return watcher
