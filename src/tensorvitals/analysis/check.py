@@ -17,7 +17,7 @@ from tensorvitals.rules.engine.runner import check_rules
 from tensorvitals.rules.watchpoints.base import Watchpoint, check_watchpoint_signals
 from tensorvitals.rules.watchpoints.config import from_entry
 from tensorvitals.rules.watchpoints.values import source_of
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
 from tensorvitals.store.read.step_set import StepSet
 
@@ -55,7 +55,7 @@ def check(
     return check_reader(open_reader(path), rules)
 
 
-def check_reader(reader: RunReader, rules: Iterable[Rule] | None) -> list[Finding]:
+def check_reader(reader: RunSource, rules: Iterable[Rule] | None) -> list[Finding]:
     chosen = check_rules([*rules_of(reader), *watchpoints_of(reader)] if rules is None else rules)
     if rules is not None:
         check_watchpoint_signals(chosen, reader.signals())
@@ -69,7 +69,7 @@ def check_reader(reader: RunReader, rules: Iterable[Rule] | None) -> list[Findin
     return ranked(found)
 
 
-def watchpoints_of(reader: RunReader) -> list[Rule]:
+def watchpoints_of(reader: RunSource) -> list[Rule]:
     """Return the watchpoints stored in the run's manifest."""
     rules: list[Rule] = []
     for entry in reader.manifest().get("watchpoints", ()):
@@ -80,7 +80,7 @@ def watchpoints_of(reader: RunReader) -> list[Rule]:
     return rules
 
 
-def _check_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]:
+def _check_rank(reader: RunSource, rank: int, rules: list[Rule]) -> list[Finding]:
     watchpoints = [rule for rule in rules if isinstance(rule, Watchpoint)]
     source = source_of(lambda: reader.tensors(ranks=[rank]))
     for rule in watchpoints:
@@ -88,7 +88,7 @@ def _check_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding
     return [*run_rules_on_rank(reader, rank, rules), *_merged_step_notes(reader, rank, watchpoints)]
 
 
-def _merged_step_notes(reader: RunReader, rank: int, rules: list[Watchpoint]) -> Iterator[Finding]:
+def _merged_step_notes(reader: RunSource, rank: int, rules: list[Watchpoint]) -> Iterator[Finding]:
     """Yield a note for each watchpoint that covers merged steps.
 
     Rules never see merged steps, so without the note the watchpoint would seem to have passed.

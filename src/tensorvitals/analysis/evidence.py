@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorvitals.analysis.selection import LabelFilter, where_label
 from tensorvitals.core.findings import Finding
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.step_set import StepSet
@@ -51,7 +51,7 @@ class Evidence:
     values: Column
 
 
-def evidence_for(reader: RunReader, finding: Finding) -> Evidence | None:
+def evidence_for(reader: RunSource, finding: Finding) -> Evidence | None:
     """Return the series around the finding's step, for its layer or the first tensor inside it."""
     where = finding.where
     if not where and finding.kind in _KINDS_WITHOUT_TENSOR:

@@ -15,7 +15,7 @@ from tensorvitals.analysis.losses import summarize_losses
 from tensorvitals.analysis.series import ChartView, MetricSeries
 from tensorvitals.analysis.step_bins import HAS_INF, HAS_NAN, MAGNITUDES
 from tensorvitals.core.errors import UsageError
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.read.step_set import StepSet
 
 _BUCKETS = 1000
@@ -29,7 +29,7 @@ _ESCAPES = {ord(letter): f"&#{ord(letter)};" for letter in "&<>%$"}
 
 
 def plot(
-    reader: RunReader,
+    reader: RunSource,
     names: Sequence[str],
     signal: str | None,
     statistic: str,
@@ -55,7 +55,7 @@ def plot(
     return figure.update_layout(title=title, template="plotly_white", xaxis_title="step")
 
 
-def _metrics(reader: RunReader, names: Sequence[str], view: ChartView) -> go.Figure:
+def _metrics(reader: RunSource, names: Sequence[str], view: ChartView) -> go.Figure:
     metrics = MetricSeries(reader)
     known = list(metrics.by_name)
     chosen = [] if names else [loss.name for loss in summarize_losses(reader)]

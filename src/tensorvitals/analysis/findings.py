@@ -12,16 +12,16 @@ from tensorvitals.distributed.compare_ranks import RankComparison, step_windows
 from tensorvitals.distributed.dedupe_findings import dedupe_across_ranks, demote_straggler_effects
 from tensorvitals.rules import Rule, defaults
 from tensorvitals.rules.engine.runner import RuleRunner, check_rules
-from tensorvitals.store import History, RunReader
+from tensorvitals.store import History, RunSource
 
 RuleChanges = Mapping[str, bool | Mapping[str, Any]]
 
 _WINDOWS_TO_READ = 8  # so that a long run opens quickly; `check` reads them all
-_IMPORTED_FINDINGS: WeakKeyDictionary[RunReader, list[Finding]] = WeakKeyDictionary()
+_IMPORTED_FINDINGS: WeakKeyDictionary[RunSource, list[Finding]] = WeakKeyDictionary()
 _METRIC_RULES = ("nonfinite", "loss_spike", "plateau", "overfitting")
 
 
-def findings_of(reader: RunReader) -> list[Finding]:
+def findings_of(reader: RunSource) -> list[Finding]:
     """Return the stored findings, deduplicated, plus those that need a comparison of ranks."""
     found = _imported_findings(reader) if reader.imported_from else reader.findings()
     if len(reader.ranks()) < 2:
@@ -37,7 +37,7 @@ def findings_of(reader: RunReader) -> list[Finding]:
     return ranked(demote_straggler_effects([*own, *live, *late]))
 
 
-def _imported_findings(reader: RunReader) -> list[Finding]:
+def _imported_findings(reader: RunSource) -> list[Finding]:
     """Run the default rules on an imported log, which stores no findings.
 
     The result is cached, because the reader of a log is a fixed snapshot.
@@ -51,7 +51,7 @@ def _imported_findings(reader: RunReader) -> list[Finding]:
 
 
 def compare_ranks(
-    reader: RunReader, rules: Iterable[Rule], max_windows: int | None
+    reader: RunSource, rules: Iterable[Rule], max_windows: int | None
 ) -> list[Finding]:
     """Run the cross-rank rules over at most `max_windows` windows of steps, or over all."""
     is_over = reader.run_status()["state"] != "running"
@@ -59,7 +59,7 @@ def compare_ranks(
 
 
 def rules_of(
-    reader: RunReader, changes: RuleChanges | None = None, quiet: bool = False
+    reader: RunSource, changes: RuleChanges | None = None, quiet: bool = False
 ) -> list[Rule]:
     """Return the built-in rules with the run's recorded settings, overridden by `changes`."""
     known = {rule.kind: rule.default_settings() for rule in defaults()}
@@ -83,7 +83,7 @@ def rules_of(
     return defaults(**settings)
 
 
-def run_rules_on_rank(reader: RunReader, rank: int, rules: list[Rule]) -> list[Finding]:
+def run_rules_on_rank(reader: RunSource, rank: int, rules: list[Rule]) -> list[Finding]:
     """Feed one rank's records to the rules in step order, and return their findings."""
     if reader.imported_from:
         # The other built-in rules need layers, and would take most of the time to find none.

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tensorvitals.analysis.selection import where_label
 from tensorvitals.core.records import SeriesKey, bin_edges
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunReader, RunSource
 from tensorvitals.store.format import parquet_segment, schemas
 from tensorvitals.store.format.layout import Segment
 from tensorvitals.store.format.schemas import Column
@@ -47,7 +47,7 @@ class Units:
 
 
 def histograms(
-    reader: RunReader, series: SeriesKey, rank: int, steps: StepSet
+    reader: RunSource, series: SeriesKey, rank: int, steps: StepSet
 ) -> Histograms | None:
     rows = _rows(reader, "histograms", series, rank, steps)
     bins, counts = (schemas.to_numpy(rows[name].flatten()) for name in ("bins", "counts"))
@@ -71,7 +71,7 @@ def histograms(
     return Histograms(steps_taken, edges[-2::-1], edges[:0:-1], np.array(grid[::-1]))
 
 
-def units(reader: RunReader, series: SeriesKey, rank: int, steps: StepSet) -> Units | None:
+def units(reader: RunSource, series: SeriesKey, rank: int, steps: StepSet) -> Units | None:
     rows = _rows(reader, "units", series, rank, steps)
     if not rows.num_rows:
         return None
@@ -92,7 +92,7 @@ def units(reader: RunReader, series: SeriesKey, rank: int, steps: StepSet) -> Un
 
 
 def _rows(
-    reader: RunReader, table: str, series: SeriesKey, rank: int, steps: StepSet
+    reader: RunSource, table: str, series: SeriesKey, rank: int, steps: StepSet
 ) -> pa.RecordBatch:
     """Return up to `_MAX_STEPS` rows of a series, spread evenly over `steps`.
 
@@ -127,13 +127,15 @@ def _subsample(values: Column) -> Column:
 
 
 def _read(
-    reader: RunReader,
+    reader: RunSource,
     table: str,
     series: SeriesKey,
     rank: int,
     steps: StepSet,
     columns: tuple[str, ...] | None = None,
 ) -> Iterator[pa.RecordBatch]:
+    if not isinstance(reader, RunReader):  # an imported log has neither table
+        return
     for attempt in reader.attempts([rank]):
         for rows in reader.visit(
             attempt,

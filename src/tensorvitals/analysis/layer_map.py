@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tensorvitals.analysis.step_bins import MAGNITUDES, STATISTICS, StatsQuery, reduce_run
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.records import MODES, SIGNALS, SeriesKey
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.format.layout import NO_LIMIT
 from tensorvitals.store.format.schemas import Column
 
@@ -34,7 +34,7 @@ class LayerMap:
 
 
 def layer_map(
-    reader: RunReader,
+    reader: RunSource,
     signal: str = "output",
     statistic: str = "rms",
     *,
@@ -59,7 +59,7 @@ def layer_map(
 
 
 def layer_history(
-    reader: RunReader,
+    reader: RunSource,
     layer: str,
     *,
     mode: str = "train",
@@ -83,7 +83,7 @@ def _limits(first: int | None, last: int | None) -> tuple[int, int]:
     return max(first or 0, 0), NO_LIMIT if last is None else last
 
 
-def _map(reader: RunReader, query: StatsQuery, columns: int) -> LayerMap:
+def _map(reader: RunSource, query: StatsQuery, columns: int) -> LayerMap:
     _require("mode", query.mode, MODES)
     first = max(query.first, reader.first_step())
     last = max(min(query.last, reader.last_step() or 0), first)

@@ -9,7 +9,7 @@ from tensorvitals.analysis.importers import search
 from tensorvitals.analysis.importers.reader import reader_of
 from tensorvitals.analysis.losses import last_training_loss
 from tensorvitals.core.errors import ReadError
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunReader, RunSource
 from tensorvitals.store.read import catalog
 
 
@@ -40,7 +40,7 @@ class RunEntry:
         """Return this entry with an up-to-date list of the log's files."""
         return replace(self, log=search.log_at(self.path) or self.log) if self.log else self
 
-    def open(self, *, warn: bool = True) -> RunReader:
+    def open(self, *, warn: bool = True) -> RunSource:
         return reader_of(self.log, warn=warn) if self.log else RunReader(self.path, warn=warn)
 
 
@@ -62,7 +62,7 @@ def list_runs(folder: Path) -> list[RunSummary]:
     return [summarize(entry, entry.open) for entry in find_entries(folder)]
 
 
-def summarize(entry: RunEntry, open_run: Callable[[], RunReader]) -> RunSummary:
+def summarize(entry: RunEntry, open_run: Callable[[], RunSource]) -> RunSummary:
     """Summarize a run. An unreadable run gets a summary that gives the reason."""
     name = entry.name
     path = str(entry.path.absolute())

@@ -8,7 +8,7 @@ import pyarrow as pa
 from tensorvitals.analysis.selection import where_label
 from tensorvitals.core.findings import is_loss, is_validation
 from tensorvitals.core.records import OBJECTIVE
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
@@ -30,12 +30,12 @@ class Loss:
     curve: list[float]  # means over equal chunks of the run; NaN if a chunk has a NaN or Inf
 
 
-def summarize_losses(reader: RunReader) -> list[Loss]:
+def summarize_losses(reader: RunSource) -> list[Loss]:
     """Return the training loss and the validation loss, as means over the ranks that log them."""
     return _losses(reader, ALL_STEPS)
 
 
-def last_training_loss(reader: RunReader) -> float | None:
+def last_training_loss(reader: RunSource) -> float | None:
     """Return the last training loss. Only the run's end is read, so that listing stays fast."""
     for rank in reader.ranks()[:1]:
         for chunk in reader.step_chunks(rank, of=("metrics",))[::-1][:_CHUNKS_TO_SEARCH]:
@@ -63,7 +63,7 @@ class _Points:
         return self._sums / self._counts
 
 
-def _losses(reader: RunReader, steps: StepSet) -> list[Loss]:
+def _losses(reader: RunSource, steps: StepSet) -> list[Loss]:
     """Summarize the losses in `steps`, with one rank's rows in memory at a time."""
     best: dict[bool, _Points] = {}  # keyed by whether it is a validation loss
     for rank in reader.ranks():

@@ -16,7 +16,7 @@ from tensorvitals.analysis.selection import LabelFilter, where_label
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import SIGNALS, SeriesKey
 from tensorvitals.distributed.placements import Placements
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.step_set import StepSet
@@ -58,7 +58,7 @@ _Levels = dict[SeriesKey, _Level]
 class _TrainingRows:
     """Reads the training rows of some ranks, holding only a few steps in memory at a time."""
 
-    def __init__(self, reader: RunReader, ranks: Sequence[int]) -> None:
+    def __init__(self, reader: RunSource, ranks: Sequence[int]) -> None:
         self._reader = reader
         self._ranks = ranks
         self._placements = Placements(reader)
@@ -100,7 +100,7 @@ class _TrainingRows:
 
 
 def notable_layers(
-    reader: RunReader, ranks: Sequence[int], findings: Sequence[Finding]
+    reader: RunSource, ranks: Sequence[int], findings: Sequence[Finding]
 ) -> list[NotableLayer]:
     """Return at most one layer for each reason. Only a few files are read, however long the run."""
     lead = next((rank for rank in ranks if reader.step_chunks(rank)), None)

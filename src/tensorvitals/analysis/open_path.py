@@ -4,15 +4,15 @@ import os
 from pathlib import Path
 
 from tensorvitals.core.errors import ReadError, UsageError
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunReader, RunSource
 from tensorvitals.store.read import catalog
 
 DEFAULT_DIR = Path("vitals")
 
 
-def open_reader(path: str | os.PathLike[str] | RunReader | None, *, warn: bool = True) -> RunReader:
+def open_reader(path: str | os.PathLike[str] | RunSource | None, *, warn: bool = True) -> RunSource:
     """Open a run or log. In a folder of them, open the latest run, or else the latest log."""
-    if isinstance(path, RunReader):
+    if isinstance(path, RunSource):
         return path
     if path is not None and not isinstance(path, str | os.PathLike):
         raise UsageError(

@@ -10,10 +10,10 @@ from tensorvitals.analysis.arrow_tables import finding_table, plain_table
 from tensorvitals.analysis.findings import findings_of
 from tensorvitals.analysis.rank_merging import grad_norms
 from tensorvitals.core.errors import ReadError, UsageError
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.layout import NO_LIMIT
-from tensorvitals.store.read.reader import TableSource
+from tensorvitals.store.read.source import TableSource
 
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
@@ -25,7 +25,7 @@ _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
 _MAX_TRIES = 10
 
 
-def run_sql(reader: RunReader, query: str) -> pa.Table:
+def run_sql(reader: RunSource, query: str) -> pa.Table:
     if not isinstance(query, str) or not query.strip():
         raise UsageError(f"The query must be SQL, such as 'select * from metrics', not {query!r}.")
     for _ in range(_MAX_TRIES):

@@ -15,7 +15,7 @@ from tensorvitals.core.records import (
     SeriesKey,
 )
 from tensorvitals.distributed.placements import Placements
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.merging import merge_rows
 from tensorvitals.store.format.schemas import Column
@@ -40,7 +40,7 @@ def merge_ranks(rows: pa.RecordBatch, placements: Placements) -> pa.RecordBatch:
     return merge_rows(rows, buckets)
 
 
-def grad_norms(reader: RunReader) -> pa.RecordBatch:
+def grad_norms(reader: RunSource) -> pa.RecordBatch:
     """Return GRAD_NORM metric rows, one per rank, for the steps that have every shard's norm."""
     if reader.world_size() == 1:
         return schemas.join([], "metrics")
@@ -142,7 +142,7 @@ def _cover_the_model(holders: list[Placement]) -> bool:
     )
 
 
-def _repeated_squares(reader: RunReader, holders: list[Placement], steps: Column) -> Column:
+def _repeated_squares(reader: RunSource, holders: list[Placement], steps: Column) -> Column:
     """Return, per step, the squared norm of gradients that more than one holder has counted.
 
     Under tensor parallelism, for example, every rank holds a whole copy of a norm layer.

@@ -34,7 +34,7 @@ from tensorvitals.core.records import GRAD_NORM, MEDIA_KINDS, SIGNALS, Epoch, Me
 from tensorvitals.core.saved_tensor import SavedTensor
 from tensorvitals.core.selectors import parse_signals
 from tensorvitals.distributed.placements import Placements
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
 from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
@@ -90,12 +90,12 @@ class Recording:
         path: As for `load`.
     """
 
-    def __init__(self, path: str | os.PathLike[str] | RunReader | None) -> None:
+    def __init__(self, path: str | os.PathLike[str] | RunSource | None) -> None:
         self._opened = open_reader(path)
-        self._graphs: dict[tuple[RunReader, int | None], NodeGraph] = {}
+        self._graphs: dict[tuple[RunSource, int | None], NodeGraph] = {}
 
     @property
-    def _reader(self) -> RunReader:
+    def _reader(self) -> RunSource:
         self._opened = self._opened.current()
         return self._opened
 

@@ -12,7 +12,7 @@ from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.analysis.performance.steps import StepBreakdown, latest_breakdown
 from tensorvitals.core.findings import Finding
 from tensorvitals.distributed.placements import Placements
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.format import layout
 from tensorvitals.store.read.verify import check_attachments
 
@@ -86,7 +86,7 @@ class Report:
     unreadable: list[str] = field(default_factory=list)  # the parts that this user may not read
 
 
-def build_report(path: Path | RunReader) -> Report:
+def build_report(path: Path | RunSource) -> Report:
     """Summarize a run, or the latest in a folder of runs."""
     # The report lists damaged files, so do not warn about them too.
     reader = open_reader(path, warn=False)
@@ -124,18 +124,18 @@ def build_report(path: Path | RunReader) -> Report:
     )
 
 
-def coverage_gaps(reader: RunReader) -> list[dict[str, Any]]:
+def coverage_gaps(reader: RunSource) -> list[dict[str, Any]]:
     """Return the coverage gaps of every rank's latest attempt, without duplicates."""
     latest = {event["rank"]: event["gaps"] for event in reader.events("coverage")}
     gaps = (gap for gaps in latest.values() for gap in gaps)
     return list({(gap["name"], gap["signal"], gap["reason"]): gap for gap in gaps}.values())
 
 
-def _check_for_damage(reader: RunReader) -> int:
+def _check_for_damage(reader: RunSource) -> int:
     return reader.check_files(_CHECK_BYTES) + check_attachments(reader, _CHECK_BYTES // 4)
 
 
-def _failed_ranks(reader: RunReader, attempts: list[layout.Attempt]) -> list[FailedRank]:
+def _failed_ranks(reader: RunSource, attempts: list[layout.Attempt]) -> list[FailedRank]:
     """Return the failed ranks, earliest first: when one dies, the others fail after it."""
     statuses = {attempt.rank: reader.status(attempt) for attempt in attempts}
     casualties = [
@@ -153,7 +153,7 @@ def _failed_ranks(reader: RunReader, attempts: list[layout.Attempt]) -> list[Fai
     return sorted(casualties, key=when)
 
 
-def _uncovered(reader: RunReader) -> list[CoverageGap]:
+def _uncovered(reader: RunSource) -> list[CoverageGap]:
     by_reason = defaultdict(list)
     for gap in coverage_gaps(reader):
         by_reason[gap["reason"]].append(gap)
@@ -164,7 +164,7 @@ def _uncovered(reader: RunReader) -> list[CoverageGap]:
     return sorted(groups, key=lambda group: -len(group.names))
 
 
-def _dropped_steps(reader: RunReader) -> list[DroppedSteps]:
+def _dropped_steps(reader: RunSource) -> list[DroppedSteps]:
     gaps: list[DroppedSteps] = []
     for event in sorted(reader.events("gap"), key=lambda e: (e["what"], e["reason"], e["step"])):
         gap = DroppedSteps(event["what"], event["step"], event["last_step"], event["reason"])
@@ -182,7 +182,7 @@ def _continues(earlier: DroppedSteps, gap: DroppedSteps) -> bool:
     return is_alike and gap.step <= earlier.last_step + 1
 
 
-def _overhead(reader: RunReader, rank: int) -> Overhead | None:
+def _overhead(reader: RunSource, rank: int) -> Overhead | None:
     attempts = reader.events("cost", [rank])
     steps, wall, hooks, writer = (
         sum(attempt[key] for attempt in attempts)

@@ -1,4 +1,4 @@
-"""Validates the filters for names, signals, steps and ranks, and converts them for `RunReader`."""
+"""Validates the filters for names, signals, steps and ranks, and converts them for `RunSource`."""
 
 import fnmatch
 import functools

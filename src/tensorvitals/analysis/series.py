@@ -10,7 +10,7 @@ from tensorvitals.analysis import rank_merging
 from tensorvitals.analysis.downsampling import extremes, smooth
 from tensorvitals.analysis.importers.log import Points
 from tensorvitals.analysis.importers.reader import ImportedReader
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.layout import NO_LIMIT
 from tensorvitals.store.format.schemas import Column
@@ -45,7 +45,7 @@ class ChartView:
 class MetricSeries:
     """All the metrics of a run, in memory and grouped by name."""
 
-    def __init__(self, reader: RunReader) -> None:
+    def __init__(self, reader: RunSource) -> None:
         names, points = _as_written(reader)
         values = MetricPoints(points.step, points.value, points.time, points.rank)
         counts = np.bincount(points.code, minlength=len(names))
@@ -105,7 +105,7 @@ class MetricSeries:
         return [values.take(part) for part in map(slice, edges, edges[1:])]
 
 
-def _as_written(reader: RunReader) -> tuple[list[str], Points]:
+def _as_written(reader: RunSource) -> tuple[list[str], Points]:
     if isinstance(reader, ImportedReader):
         return reader.as_written()
     rows = schemas.join([reader.rows("metrics"), rank_merging.grad_norms(reader)], "metrics")
@@ -113,7 +113,7 @@ def _as_written(reader: RunReader) -> tuple[list[str], Points]:
     return rows["name"].dictionary.to_pylist(), Points(*columns)
 
 
-def _rewinds(reader: RunReader) -> list[int]:
+def _rewinds(reader: RunSource) -> list[int]:
     """Return the steps that a resume went back to.
 
     A killed attempt has no recorded last step, so it always counts as rewound.

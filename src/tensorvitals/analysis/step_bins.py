@@ -10,7 +10,7 @@ from cachetools import LRUCache
 
 from tensorvitals.analysis.selection import where_label
 from tensorvitals.core.records import PARAMETER_SIGNALS, SeriesKey
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunReader, RunSource
 from tensorvitals.store.format import parquet_segment, schemas
 from tensorvitals.store.format.layout import NO_LIMIT, Segment
 from tensorvitals.store.format.schemas import Column
@@ -153,7 +153,7 @@ _LOCK = threading.Lock()
 
 
 def reduce_run(
-    reader: RunReader, query: StatsQuery, first: int, last: int, columns: int
+    reader: RunSource, query: StatsQuery, first: int, last: int, columns: int
 ) -> BinnedStats:
     """Bin the steps into at most `columns` buckets. A repeated call reads only new files."""
     # Buckets are aligned powers of two, like the store's, so they do not shift as a run grows.
@@ -162,8 +162,7 @@ def reduce_run(
         width *= 2
     start = first - first % width
     ranks = None if query.rank is None else [query.rank]
-    attempts = reader.attempts(ranks)
-    if not attempts:
+    if not isinstance(reader, RunReader):
         grid = BinnedStats(query, start, width, columns)
         for rank in ranks or reader.ranks():
             for chunk in reader.step_chunks(rank):
@@ -171,6 +170,7 @@ def reduce_run(
                     grid.add(reader.rows("stats", StepSet.between(chunk[0], chunk[-1]), [rank]))
         return grid
 
+    attempts = reader.attempts(ranks)
     key = (reader.manifest().get("created"), *attempts, query, start, width, columns)
     with _LOCK:
         kept = _CACHE.pop(key, None) or BinnedStats(query, start, width, columns)

@@ -12,7 +12,7 @@ from tensorvitals.core.errors import UsageError
 if TYPE_CHECKING:
     from tensorvitals.analysis.performance.steps import StepTrace
     from tensorvitals.analysis.performance.summary import Performance
-    from tensorvitals.store import RunReader
+    from tensorvitals.store import RunSource
 
 _PATH_HELP = "A run, a folder of runs (the latest is used), or MindSpore profiler output."
 _NO_DEEP_PROFILE = (
@@ -165,7 +165,7 @@ def _write_csv(trace: "StepTrace", path: Path, force: bool) -> None:
         write_csv(trace, file)
 
 
-def _write_timeline(reader: "RunReader", path: Path, force: bool) -> None:
+def _write_timeline(reader: "RunSource", path: Path, force: bool) -> None:
     from tensorvitals.analysis.exporters.files import new_file
     from tensorvitals.analysis.performance.profiles import latest
     from tensorvitals.analysis.performance.timeline import merged_timeline

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from tensorvitals.core.errors import UsageError
 from tensorvitals.dashboard.run_registry import RunRegistry
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 
 if TYPE_CHECKING:
     from tensorvitals.analysis.recording import Recording
@@ -35,7 +35,7 @@ class ApiRequest:
     def __init__(self, registry: RunRegistry, parameters: Sequence[tuple[str, str]]) -> None:
         self.registry = registry
         self._parameters = parameters
-        self._readers: dict[str, RunReader] = {}
+        self._readers: dict[str, RunSource] = {}
 
     def answer(self, route: Callable[["ApiRequest"], T]) -> T:
         """Call a route, and record any damage that its readers found."""
@@ -79,7 +79,7 @@ class ApiRequest:
             raise UsageError(f"{key} takes one of {', '.join(choices)}, but got {value!r}.")
         return value
 
-    def reader(self, key: str = "run") -> RunReader:
+    def reader(self, key: str = "run") -> RunSource:
         if key not in self._readers:
             self._readers[key] = self.registry.open(self.text(key))
         return self._readers[key]

@@ -11,7 +11,7 @@ from cachetools import LRUCache
 
 from tensorvitals.analysis.listing import RunEntry, find_entries
 from tensorvitals.core.errors import ReadError
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 
 _LOGS_TO_KEEP = 64  # other tools' logs are held in memory once read
 
@@ -26,7 +26,7 @@ class RunRegistry:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser().resolve()
         self._entries: dict[str, RunEntry] = {}
-        self._logs: LRUCache[str, RunReader] = LRUCache(_LOGS_TO_KEEP)
+        self._logs: LRUCache[str, RunSource] = LRUCache(_LOGS_TO_KEEP)
         self._damage: dict[str, dict[Path, tuple[str, int]]] = {}  # reason, and file's mtime
         self._lock = threading.Lock()
 
@@ -49,7 +49,7 @@ class RunRegistry:
                 changed = max(changed, status.st_mtime_ns)
         return f"{size}-{changed}"
 
-    def open(self, name: str) -> RunReader:
+    def open(self, name: str) -> RunSource:
         entry = self._entry(name)
         if entry.log is None:
             self._files_inside(name)
@@ -62,7 +62,7 @@ class RunRegistry:
             reader = self._logs[name] = known.current() if known else entry.open(warn=False)
         return reader
 
-    def note_damage(self, name: str, reader: RunReader) -> None:
+    def note_damage(self, name: str, reader: RunSource) -> None:
         """Remember the damage that a reader found, since a reader lasts for only one request."""
         if reader.damage and not reader.imported_from:
             paths = {reader.path / file: why for file, why in reader.damage.items()}
@@ -70,7 +70,7 @@ class RunRegistry:
             with self._lock:
                 self._damage[name] = self._damage.get(name, {}) | met
 
-    def damage(self, name: str, reader: RunReader) -> dict[str, str]:
+    def damage(self, name: str, reader: RunSource) -> dict[str, str]:
         """Return the damage that any request has found, in files that have not changed since."""
         return reader.damage | {
             path.relative_to(reader.path).as_posix(): why

@@ -16,7 +16,7 @@ from tensorvitals.core.utils import strict_json
 from tensorvitals.dashboard import api, assets
 from tensorvitals.dashboard.request import ApiRequest, OfflineRequest
 from tensorvitals.dashboard.run_registry import RunRegistry
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 
 _IMPORT = re.compile(r'\b(from |import |import\()"(\.[^"]+\.js)"')
 # Every script is a data: URL, so even a lapse in escaping could not run one that is written inline.
@@ -28,23 +28,23 @@ _POLICY = (
 class _SingleRunRegistry(RunRegistry):
     """Serves one run. The user chose it by path, so its links may lead anywhere."""
 
-    def __init__(self, reader: RunReader) -> None:
+    def __init__(self, reader: RunSource) -> None:
         super().__init__(reader.path)
         self._reader = reader
 
     def stamp(self, name: str) -> str:
         return ""
 
-    def open(self, name: str) -> RunReader:
+    def open(self, name: str) -> RunSource:
         return self._reader
 
 
-def holds_training_data(reader: RunReader) -> bool:
+def holds_training_data(reader: RunSource) -> bool:
     """Return whether the page of a run may show logged images, text, embeddings or tensors."""
     return any(item.kind in PRIVATE_MEDIA_KINDS for item in reader.media())
 
 
-def render(path: Path | RunReader) -> str:
+def render(path: Path | RunSource) -> str:
     """Return a run's overview, layer map and metrics as HTML that needs no other file."""
     reader = open_reader(path, warn=False)
     name = str(reader.manifest()["name"])
@@ -72,7 +72,7 @@ def render(path: Path | RunReader) -> str:
 """
 
 
-def _answers(reader: RunReader, name: str) -> Iterator[dict[str, Any]]:
+def _answers(reader: RunSource, name: str) -> Iterator[dict[str, Any]]:
     registry = _SingleRunRegistry(reader)
     yield {"route": "runs/names", "asked": {}, "answer": {"names": [name]}}
     last: list[OfflineRequest] = [("runs/pulse", {})]  # reports damage that the others found

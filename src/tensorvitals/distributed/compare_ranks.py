@@ -12,7 +12,7 @@ from tensorvitals.core.findings import Finding
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.rules import Rule
 from tensorvitals.rules.engine.cross_rank import CrossRankBlock, CrossRankRule, RankGrid
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.history import timings_by_rank
@@ -32,7 +32,7 @@ class RankComparison:
         self.rules = [copy.deepcopy(rule) for rule in rules if isinstance(rule, CrossRankRule)]
 
     def check_windows(
-        self, reader: RunReader, step_windows: list[range], is_over: bool, most: int | None = None
+        self, reader: RunSource, step_windows: list[range], is_over: bool, most: int | None = None
     ) -> list[Finding]:
         """Check about `most` of the windows. Sampling is enough, since these faults persist."""
         if (
@@ -71,7 +71,7 @@ class RankComparison:
         return found
 
 
-def step_windows(reader: RunReader, first: int = 0) -> list[range]:
+def step_windows(reader: RunSource, first: int = 0) -> list[range]:
     """Split into windows the steps from `first` on that at least two ranks have finished."""
     ranks = reader.ranks()
     if len(ranks) < 2:
@@ -96,7 +96,7 @@ def _sample_indices(count: int, most: int) -> list[int]:
     return sorted({0, 1, count - 2, count - 1, *between})
 
 
-def _read(reader: RunReader, placements: Placements, steps: range, is_end: bool) -> CrossRankBlock:
+def _read(reader: RunSource, placements: Placements, steps: range, is_end: bool) -> CrossRankBlock:
     placed = placements.at(steps[-1])
     ranks = np.array([placement.rank for placement in placed])
     span = StepSet.between(steps[0], steps[-1])

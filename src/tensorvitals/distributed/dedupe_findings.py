@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tensorvitals.core.findings import KINDS, SEVERITIES, Finding, name_ranks
 from tensorvitals.core.nonfinite_event import NonFiniteEvent
 from tensorvitals.rules.nonfinite import finding_of
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 
 # A persistent fault is reported once, and ranks may see it begin at different steps and layers.
 _SAME_EPISODE = 200
@@ -26,7 +26,7 @@ def dedupe_key(finding: Finding) -> str:
     return f"{finding.kind} {finding.severity} {finding.step} {finding.where} {finding.advice}"
 
 
-def dedupe_across_ranks(findings: Iterable[Finding], reader: RunReader) -> list[Finding]:
+def dedupe_across_ranks(findings: Iterable[Finding], reader: RunSource) -> list[Finding]:
     """Return one finding for each fault, with a line that names the other ranks that saw it."""
     found = sorted(findings, key=lambda f: (-SEVERITIES.index(f.severity), f.step, f.rank))
     harmful = [f for f in found if (f.kind, f.severity) == ("nonfinite", "error")]
@@ -62,7 +62,7 @@ def _is_propagated(finding: Finding, cause: Finding) -> bool:
     return finding.rank != cause.rank and is_soon
 
 
-def _origin_findings(findings: list[Finding], reader: RunReader) -> Iterator[Finding]:
+def _origin_findings(findings: list[Finding], reader: RunSource) -> Iterator[Finding]:
     """Yield, for each step, the finding of the rank on which NaN appeared first."""
     events: dict[tuple[int, int], NonFiniteEvent] = {}
     for fact in reader.events("fact", {finding.rank for finding in findings}):

@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 
 from tensorvitals.core.records import Placement
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 
 _FIELDS = {field.name for field in dataclasses.fields(Placement)}
 
@@ -12,7 +12,7 @@ _FIELDS = {field.name for field in dataclasses.fields(Placement)}
 class Placements:
     """Each rank's placements. One holds from its step on, as a resumed run may be resharded."""
 
-    def __init__(self, reader: RunReader) -> None:
+    def __init__(self, reader: RunSource) -> None:
         self._by_rank: dict[int, list[tuple[int, Placement]]] = {}
         for event in reader.events("fact") if reader.world_size() > 1 else ():
             if event["kind"] == "placement":

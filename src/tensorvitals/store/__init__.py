@@ -2,7 +2,8 @@
 
 from tensorvitals.store.read.history import History, RecordedStep
 from tensorvitals.store.read.reader import RunReader
+from tensorvitals.store.read.source import RunSource
 from tensorvitals.store.write.open_run import open_run
 from tensorvitals.store.write.writer import RunWriter
 
-__all__ = ["History", "RecordedStep", "RunReader", "RunWriter", "open_run"]
+__all__ = ["History", "RecordedStep", "RunReader", "RunSource", "RunWriter", "open_run"]

@@ -13,13 +13,13 @@ from tensorvitals.analysis.diff.tolerance import Columns
 from tensorvitals.analysis.selection import LabelFilter
 from tensorvitals.core.records import SIGNALS, SeriesKey
 from tensorvitals.distributed.placements import Placements
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.merging import merge_rows
 from tensorvitals.store.format.schemas import COUNTS, MOMENTS, Column
 from tensorvitals.store.read.step_set import StepSet
 
-Readers = tuple[RunReader, RunReader]
+Readers = tuple[RunSource, RunSource]
 
 STATISTICS = ("calls", "count", *MOMENTS, *COUNTS)
 # A probe's values derive from the tensors, so they are never where two runs begin to diverge.

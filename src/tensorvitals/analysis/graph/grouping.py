@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from tensorvitals.analysis.graph.nodes import NodeGraph, NodeSpec, Selector
 from tensorvitals.analysis.selection import LabelFilter
 from tensorvitals.core.module_names import lineage
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.jsonl import Document
 from tensorvitals.store.read.step_set import StepSet
@@ -15,7 +15,7 @@ _STATE = ("parameter", "buffer")
 _NOT_RUN = (*_STATE, "input", "output")
 
 
-def graph_of(reader: RunReader, rank: int, select: Selector) -> NodeGraph | None:
+def graph_of(reader: RunSource, rank: int, select: Selector) -> NodeGraph | None:
     if not (ops := reader.graph_ops(rank)):
         return None
     edges = {op["name"]: [name for name, _ in op["inputs"]] for op in ops}
@@ -25,7 +25,7 @@ def graph_of(reader: RunReader, rank: int, select: Selector) -> NodeGraph | None
     return NodeGraph(edges, _node_specs(ops, types, _output_fingerprints(reader, rank)), select)
 
 
-def _output_fingerprints(reader: RunReader, rank: int) -> dict[str, int]:
+def _output_fingerprints(reader: RunSource, rank: int) -> dict[str, int]:
     """Return the fingerprint of each module's output in the graph's step, in order."""
     step = max((item.step for item in reader.media([rank]) if item.kind == "graph"), default=0)
     rows = reader.rows(

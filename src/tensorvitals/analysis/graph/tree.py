@@ -11,7 +11,7 @@ from tensorvitals.analysis.selection import LabelFilter
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.module_names import is_within, lineage
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.read.step_set import StepSet
 
 _STATE = ("parameter", "buffer", "constant")
@@ -50,7 +50,7 @@ class Outline:
     downstream: list[str]
 
 
-def outline(reader: RunReader) -> Outline:
+def outline(reader: RunSource) -> Outline:
     recording = Recording(reader)
     alarm = next((finding for finding in recording.findings if finding.is_alarm), None)
     types = {module["name"]: module["type"] for module in reader.manifest().get("modules", ())}
@@ -95,7 +95,7 @@ def _parts_from_graph(
 
 
 def _outline_from_modules(
-    reader: RunReader, types: dict[str, str], alarm: Finding | None
+    reader: RunSource, types: dict[str, str], alarm: Finding | None
 ) -> Outline:
     if not types:
         return Outline("defined", [], alarm, None, [])
@@ -118,7 +118,7 @@ def _outline_from_modules(
     return Outline("ran" if ran else "defined", [*parts.values()], alarm, culprit, later)
 
 
-def _order_of_outputs(reader: RunReader, alarm: Finding | None) -> list[str]:
+def _order_of_outputs(reader: RunSource, alarm: Finding | None) -> list[str]:
     """Return module names in execution order, from the alarm's step if that is complete."""
     rank = alarm.rank if alarm else min(reader.ranks(), default=0)
     spans = [(alarm.step, alarm.step)] if alarm else []

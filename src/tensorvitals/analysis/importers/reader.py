@@ -1,4 +1,4 @@
-"""Serves another tool's log from memory, with the interface of a run folder's reader."""
+"""Serves another tool's log from memory, as a `RunSource`."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -13,11 +13,10 @@ from tensorvitals.core.errors import ReadError
 from tensorvitals.core.records import Epoch, Media
 from tensorvitals.core.secrets.redact import redact_config
 from tensorvitals.core.utils import console
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.jsonl import Document
-from tensorvitals.store.format.layout import NO_LIMIT, Attempt
-from tensorvitals.store.read.reader import Ranks, RowTest, TableSource
+from tensorvitals.store.read.source import Ranks, RowTest
 from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 _CHUNK_ROWS = 2**18
@@ -29,17 +28,16 @@ _NO_LAYERS = (
 _GOES_BACK = "steps go back with no restart marked, so two runs may be mixed; all values are kept"
 
 
-def reader_of(found: search.LogFiles, *, warn: bool = True) -> RunReader:
+def reader_of(found: search.LogFiles, *, warn: bool = True) -> RunSource:
     """Open a log. A MindSpore dump has tensors instead of metrics, and so a reader of its own."""
     return DumpReader(found) if found.dump else ImportedReader(found, warn=warn)
 
 
-class ImportedReader(RunReader):
+class ImportedReader(RunSource):
     """A snapshot of a log at the time it was read. It has no attempts and no stored findings."""
 
     def __init__(self, found: search.LogFiles, *, warn: bool = True) -> None:
-        self.path = found.path.absolute()
-        self.damage = {}
+        super().__init__(found.path)
         self._warn = warn
         self._found = found
         self._stamps = found.stamps()  # before reading, so that a concurrent append is noticed
@@ -54,7 +52,7 @@ class ImportedReader(RunReader):
         self._steps = schemas.to_numpy(self._metrics["step"])
         self._ranks = np.flatnonzero(np.bincount(self._contents.points.rank)).tolist()
 
-    def current(self) -> RunReader:
+    def current(self) -> RunSource:
         found = search.log_at(self.path)
         if found is None or found.stamps() == self._stamps:
             return self
@@ -71,17 +69,8 @@ class ImportedReader(RunReader):
             "files": [str(file.absolute()) for file in self._found.files],
         }
 
-    def attempts(self, ranks: Ranks = None) -> list[Attempt]:
-        return []
-
     def ranks(self) -> list[int]:
         return list(self._ranks) or [0]
-
-    def world_size(self) -> int:
-        return self.ranks()[-1] + 1
-
-    def run_status(self) -> Document:
-        return {"state": "imported"}
 
     def first_step(self) -> int:
         return int(self._steps[0]) if len(self._steps) else 0
@@ -121,9 +110,6 @@ class ImportedReader(RunReader):
         """Return the names and values in file order, which shows where steps go back."""
         return self._contents.names, self._contents.points
 
-    def sources(self, table: str) -> list[TableSource]:
-        return [TableSource([], [self.rows(table)], NO_LIMIT)]
-
     def events(self, kind: str, ranks: Ranks = None) -> list[Document]:
         if kind != "coverage":
             return []
@@ -136,9 +122,6 @@ class ImportedReader(RunReader):
     def media(self, ranks: Ranks = None) -> list[Media]:
         items = (item for item in self._contents.media if ranks is None or item.rank in ranks)
         return sorted(items, key=lambda item: (item.step, item.rank))
-
-    def graph_ops(self, rank: int) -> list[Document]:
-        return []
 
     def epochs(self) -> list[Epoch]:
         return list(self._contents.epochs)

@@ -12,7 +12,7 @@ from tensorvitals.analysis.performance.advice import Advice
 from tensorvitals.core.findings import Finding, ranked
 from tensorvitals.core.utils.formatting import size
 from tensorvitals.rules.memory_messages import MemoryLimit, tightest_limit
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.format import layout, schemas
 
 _BUCKETS = 100  # for downsampling a history
@@ -63,7 +63,7 @@ class MemorySummary:
     findings: list[Finding]  # of memory_growth and out_of_memory
 
 
-def summarize_memory(reader: RunReader) -> MemorySummary | None:
+def summarize_memory(reader: RunSource) -> MemorySummary | None:
     if reader.imported_from:
         return None
     limits = {e["rank"]: e["data"] for e in reader.events("fact") if e["kind"] == "memory_limits"}
@@ -131,7 +131,7 @@ def _usage(rows: pa.RecordBatch, column: str, limit: MemoryLimit | None) -> Usag
 
 
 def _kills(
-    reader: RunReader, ranks: list[RankMemory], limits: dict[int, dict[str, Any]]
+    reader: RunSource, ranks: list[RankMemory], limits: dict[int, dict[str, Any]]
 ) -> Iterator[MemoryKill]:
     statuses = {a.rank: reader.status(a) for a in layout.latest_attempts(reader.attempts())}
     hosts = {rank: status.get("host") for rank, status in statuses.items()}

@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any, TypeVar
 
 from tensorvitals.analysis.performance.advice import Advice
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.format.profiles import StoredProfile
 
 T = TypeVar("T")
@@ -117,7 +117,7 @@ class Profile:
     ops: list[OpTime] = field(repr=False)
 
 
-def profile_of(stored: StoredProfile, reader: RunReader) -> Profile:
+def profile_of(stored: StoredProfile, reader: RunSource) -> Profile:
     times = stored.section("times") or {}
     fields = times | times["summary"] | vars(stored)
     fields["predates_resume"] = any(one.number > stored.attempt for one in reader.attempts())
@@ -220,7 +220,7 @@ class ProfileSummary:
     slow_layer: SlowLayer | None
 
 
-def latest(reader: RunReader) -> list[StoredProfile]:
+def latest(reader: RunSource) -> list[StoredProfile]:
     """Return the latest profile of each rank that took part in it, sorted by rank."""
     stored = reader.profiles()
     # Order by attempt and step, because the ranks' clocks may differ.
@@ -228,7 +228,7 @@ def latest(reader: RunReader) -> list[StoredProfile]:
     return sorted(found, key=lambda one: one.rank)
 
 
-def summarize(reader: RunReader) -> ProfileSummary | None:
+def summarize(reader: RunSource) -> ProfileSummary | None:
     if not (stored := latest(reader)):
         return None
     ranks = [profile_of(one, reader) for one in stored]

@@ -21,7 +21,7 @@ from tensorvitals.rules.straggler import (
     slowest_rank_lag,
     timings_of_common_steps,
 )
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.read.history import read_timings
 from tensorvitals.store.read.step_set import StepSet
 
@@ -108,7 +108,7 @@ class StepSummary:
     timelines: list[TimelineSummary]
 
 
-def trace_of(reader: RunReader) -> StepTrace:
+def trace_of(reader: RunSource) -> StepTrace:
     timings = {rank: read_timings(reader, rank) for rank in reader.ranks()}
     return StepTrace(
         {rank: own for rank, own in timings.items() if len(own)},
@@ -146,7 +146,7 @@ def summarize(trace: StepTrace) -> StepSummary | None:
     )
 
 
-def latest_breakdown(reader: RunReader, rank: int) -> StepBreakdown | None:
+def latest_breakdown(reader: RunSource, rank: int) -> StepBreakdown | None:
     """Return the breakdown of a rank's last steps only, which is fast even for a long run."""
     last = reader.last_step([rank]) or 0
     steps = StepSet.between(max(last - _LATEST_STEPS, 0), last + _LATEST_STEPS)
@@ -211,7 +211,7 @@ def _cell(value: float) -> str:
     return "" if math.isnan(value) else np.format_float_positional(value, 9, trim="-")
 
 
-def _cut_short(reader: RunReader, rank: int) -> list[int]:
+def _cut_short(reader: RunSource, rank: int) -> list[int]:
     """Return the steps that ran out of memory, or in which an error or a signal ended the run."""
     facts = reader.events("fact", [rank])
     steps = [fact["data"]["at"] for fact in facts if fact["kind"] == "out_of_memory"]

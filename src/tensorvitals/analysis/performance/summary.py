@@ -15,7 +15,7 @@ from tensorvitals.analysis.performance.profiles import ProfileSummary
 from tensorvitals.analysis.performance.steps import StepSummary
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.utils.permissions import permission_message
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class Performance:
     buckets: BucketSummary | None = None
 
 
-def of_run(reader: RunReader, **bucket_options: Any) -> Performance:
+def of_run(reader: RunSource, **bucket_options: Any) -> Performance:
     problems: list[str] = []
 
     def part(summarize: Callable[[], T]) -> T | None:

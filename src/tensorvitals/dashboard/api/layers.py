@@ -14,7 +14,7 @@ from tensorvitals.analysis.report import coverage_gaps
 from tensorvitals.core.records import MODES, SeriesKey
 from tensorvitals.dashboard.findings import findings_for
 from tensorvitals.dashboard.request import ApiRequest, OfflineRequest, Route
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.format.layout import NO_LIMIT
 from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.step_set import StepSet
@@ -86,7 +86,7 @@ def details(request: ApiRequest) -> Answer:
     }
 
 
-def offline(reader: RunReader) -> Iterator[OfflineRequest]:
+def offline(reader: RunSource) -> Iterator[OfflineRequest]:
     yield "layers/about", {}
     yield "layers/map", {"signal": "output", "statistic": "rms"}
     recorded = [one for one in layer_map(reader).recorded if one.mode == "train"]

@@ -13,7 +13,7 @@ from tensorvitals.core.utils import strict_json
 from tensorvitals.dashboard.cache import ResponseCache
 from tensorvitals.dashboard.pictures import data_url
 from tensorvitals.dashboard.request import ApiRequest, OfflineRequest, Route
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 
 Data = Mapping[str, Any]
 MediaIndex = dict[tuple[str, str], list[Media]]  # by name and kind
@@ -51,7 +51,7 @@ def at(request: ApiRequest) -> dict[str, Any]:
     return _shown(_of_rank(items, request.integer("rank", None)), request.integer("step", None))
 
 
-def offline(reader: RunReader) -> Iterator[OfflineRequest]:
+def offline(reader: RunSource) -> Iterator[OfflineRequest]:
     """Yield a request for the last step of each name, as far as the size limit allows."""
     yield "media/names", {}
     room = _OFFLINE_BYTES
@@ -61,7 +61,7 @@ def offline(reader: RunReader) -> Iterator[OfflineRequest]:
             yield "media/at", {"name": name, "kind": kind}
 
 
-def _index_media(reader: RunReader) -> MediaIndex:
+def _index_media(reader: RunSource) -> MediaIndex:
     media_index = defaultdict(list)
     for item in reader.media():
         if item.kind in _RENDERERS:

@@ -15,7 +15,7 @@ from tensorvitals.core.utils.table_export import csv_chunks
 from tensorvitals.dashboard.cache import ResponseCache
 from tensorvitals.dashboard.findings import findings_for
 from tensorvitals.dashboard.request import ApiRequest, File, OfflineRequest, Route
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
 
 _MAX_BUCKETS = 4000
@@ -76,7 +76,7 @@ def csv(request: ApiRequest) -> File:
     return File(content, "text/csv", f"{name.replace('/', '-')}.csv")
 
 
-def offline(reader: RunReader) -> Iterator[OfflineRequest]:
+def offline(reader: RunSource) -> Iterator[OfflineRequest]:
     yield "metrics/names", {}
     yield "metrics/marks", {}
     for name in MetricSeries(reader).by_name:

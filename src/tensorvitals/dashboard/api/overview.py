@@ -8,7 +8,7 @@ from tensorvitals.analysis.report import Report, build_report
 from tensorvitals.core.findings import Finding
 from tensorvitals.dashboard.findings import findings_for
 from tensorvitals.dashboard.request import ApiRequest, OfflineRequest, Route
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 
 _OFFLINE_FINDINGS = 20
 
@@ -25,7 +25,7 @@ def evidence(request: ApiRequest) -> Evidence | None:
     return None
 
 
-def offline(reader: RunReader) -> Iterator[OfflineRequest]:
+def offline(reader: RunSource) -> Iterator[OfflineRequest]:
     yield "overview/report", {}
     for finding in findings_of(reader)[:_OFFLINE_FINDINGS]:
         yield "overview/evidence", _identity(finding)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tensorvitals.core.records import ROW, TIMING, SeriesKey, UnitActivity
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import Column
-from tensorvitals.store.read.reader import RunReader
+from tensorvitals.store.read.source import RunSource
 from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 
@@ -27,13 +27,13 @@ class RecordedStep:
     timing: bytes = b""  # one `TIMING`, or none
 
 
-def read_timings(reader: RunReader, rank: int, steps: StepSet = ALL_STEPS) -> NDArray[np.void]:
+def read_timings(reader: RunSource, rank: int, steps: StepSet = ALL_STEPS) -> NDArray[np.void]:
     """Return one rank's `TIMING` records, by step."""
     return timings_by_rank(reader, [rank], steps)[rank]
 
 
 def timings_by_rank(
-    reader: RunReader, ranks: Collection[int], steps: StepSet
+    reader: RunSource, ranks: Collection[int], steps: StepSet
 ) -> dict[int, NDArray[np.void]]:
     batch = reader.rows("timings", steps, set(ranks))
     timings = np.empty(batch.num_rows, TIMING)
@@ -49,7 +49,7 @@ class History:
     `series` grows during the iteration, and always covers the steps yielded so far.
     """
 
-    def __init__(self, reader: RunReader, rank: int = 0) -> None:
+    def __init__(self, reader: RunSource, rank: int = 0) -> None:
         self.series: list[SeriesKey] = []
         self._indices: dict[SeriesKey, int] = {}
         self._reader = reader

@@ -10,9 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.core import interrupts
-from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import PROBES, SIGNALS, Epoch, Media
+from tensorvitals.core.records import Epoch, Media
 from tensorvitals.core.saved_tensor import SavedTensor
 from tensorvitals.core.secrets.redact import redact_strings
 from tensorvitals.core.utils import console
@@ -30,7 +29,8 @@ from tensorvitals.store.format import (
 from tensorvitals.store.format.jsonl import CorruptFileError, Document
 from tensorvitals.store.format.layout import Attempt, Segment
 from tensorvitals.store.format.profiles import StoredProfile
-from tensorvitals.store.format.schemas import SCHEMAS, Column
+from tensorvitals.store.format.schemas import SCHEMAS
+from tensorvitals.store.read.source import Ranks, RowTest, RunSource, TableSource, TensorTest
 from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 from tensorvitals.store.read.table_reader import TableReader
 from tensorvitals.store.write import provenance
@@ -39,43 +39,23 @@ if TYPE_CHECKING:
     from tensorvitals.samples import Samples
 
 T = TypeVar("T")
-Ranks = Collection[int] | None
-RowTest = Callable[[pa.RecordBatch], Column]
-TensorTest = Callable[[SavedTensor], bool]
 
 # Where ranks differ, the run is in the first of these states that any is in.
 _STATES = ("running", "failed", "killed", "interrupted", "unknown", "finished")
 _FINDING_FIELDS = {field.name for field in dataclasses.fields(Finding)}
 
 
-@dataclasses.dataclass(frozen=True)
-class TableSource:
-    """One attempt's part of a table, for an engine that reads Parquet by itself."""
-
-    files: list[Path]  # sealed, and found intact
-    live_rows: list[pa.RecordBatch]
-    superseded_from: int
-
-
-class RunReader:
-    """Reads the tables, logs and files of one run.
+class RunReader(RunSource):
+    """Reads the tables, logs and files of one run, one file at a time.
 
     Records that a resume has superseded are always left out. A damaged or unreadable file is noted
     in `damage` or `unreadable`, and the rest of the run is still read.
     """
 
-    imported_from: str | None = None  # the format, if it is another tool's log
-    unreadable: frozenset[str] = frozenset()  # the files met so far that this user may not read
-
     def __init__(self, path: Path, *, warn: bool = True) -> None:
-        self.path = path.absolute()
-        self.damage: dict[str, str] = {}  # why each file, of those read so far, cannot be used
+        super().__init__(path)
         self._warn = warn
         self.manifest()
-
-    def current(self) -> "RunReader":
-        """Return a reader that sees everything recorded so far."""
-        return self
 
     def manifest(self) -> Document:
         path = self.path / layout.MANIFEST
@@ -95,7 +75,6 @@ class RunReader:
         return sorted({attempt.rank for attempt in self.attempts()})
 
     def world_size(self) -> int:
-        """Return the most ranks that the run has had, recorded here or not."""
         return max([self.manifest().get("world_size", 1), *(rank + 1 for rank in self.ranks())])
 
     def status(self, attempt: Attempt) -> Document:
@@ -107,14 +86,8 @@ class RunReader:
             return {"state": "unknown"}
 
     def run_status(self) -> Document:
-        """Return the status of the process whose state is that of the run."""
         statuses = map(self.status, layout.latest_attempts(self.attempts()))
         return min(statuses, key=lambda s: _STATES.index(s["state"]), default={"state": "unknown"})
-
-    def signals(self) -> tuple[str, ...]:
-        """Return the built-in signals, followed by those of the probes of any attempt."""
-        declared = (e["data"]["signals"] for e in self.events("fact") if e["kind"] == PROBES)
-        return (*SIGNALS, *dict.fromkeys(signal for names in declared for signal in names))
 
     def first_step(self) -> int:
         return min((attempt.first_step for attempt in self.attempts()), default=0)
@@ -135,10 +108,6 @@ class RunReader:
     def step_chunks(
         self, rank: int, of: Collection[str] = ("stats",), whole_steps: bool = False
     ) -> list[range]:
-        """Split a rank's steps, in order, into chunks that each take little memory to read.
-
-        `whole_steps` leaves out the last step of a process that has not ended it.
-        """
         starts = set()
         end = 0
         is_open = False
@@ -162,7 +131,6 @@ class RunReader:
         ranks: Ranks = None,
         keep: RowTest | None = None,
     ) -> pa.RecordBatch:
-        """Return rows by step, then rank, then as they were written. Reads a file at a time."""
         parts = []
         for attempt in self.attempts(ranks):
 
@@ -215,10 +183,6 @@ class RunReader:
         return list(latest.values())
 
     def events(self, kind: str, ranks: Ranks = None) -> list[Document]:
-        """Return the payloads of one kind, each with its "rank", by rank and then as written.
-
-        Of "cost" and "coverage" there is the latest of each attempt.
-        """
         payloads = []
         for attempt in self.attempts(ranks):
             for event in self._events(attempt, kind):
@@ -228,7 +192,6 @@ class RunReader:
         return payloads
 
     def media(self, ranks: Ranks = None) -> list[Media]:
-        """Return the media by step, then rank, then as written. Their files are read lazily."""
         found = [
             media.unpack(entry, attempt.path / layout.MEDIA_FOLDER, attempt.rank)
             for attempt in self.attempts(ranks)
@@ -240,7 +203,6 @@ class RunReader:
     def tensors(
         self, steps: StepSet = ALL_STEPS, ranks: Ranks = None, keep: TensorTest | None = None
     ) -> list[SavedTensor]:
-        """Return the dumped tensors by step, then rank, then execution order. No value is read."""
         found: list[SavedTensor] = []
         for attempt in self.attempts(ranks):
             for entry in self.log(attempt, layout.DUMPS):
@@ -250,21 +212,16 @@ class RunReader:
         return sorted(filter(keep, found), key=lambda tensor: tensor.step)
 
     def sample_names(self) -> list[str]:
-        """Return the names of the samples, in the order in which they were first logged."""
         return list(dict.fromkeys(entry["name"] for _, entry in self._sample_stores()))
 
     def samples(self, name: str) -> "Samples":
-        """Return the rows by rank, then by attempt, then as they were kept."""
         from tensorvitals.store.read import sample_stores
 
         if stores := [pair for pair in self._sample_stores() if pair[1]["name"] == name]:
             return sample_stores.read(stores, self.note_error)
-        names = ", ".join(map(repr, self.sample_names()))
-        remedy = f"It has {names}." if names else "Keep some with run.log_samples."
-        raise UsageError(f"{self.path} has no samples named {name!r}. {remedy}")
+        return super().samples(name)
 
     def profiles(self) -> list[StoredProfile]:
-        """Return the profiles oldest first, including those of steps that a resume superseded."""
         found = []
         for attempt in self.attempts():
             for path in profiles.paths(attempt):
@@ -275,25 +232,16 @@ class RunReader:
                     self.note_error(path, error)
         return sorted(found, key=lambda one: (one.attempt, one.first_step, one.rank))
 
-    def dumped_steps(self) -> list[int]:
-        return sorted({tensor.step for tensor in self.tensors()})
-
     def graph_ops(self, rank: int) -> list[Document]:
-        """Return the ops of a rank's latest graph, preferring a dump's, which is "graph"."""
         graphs = [item for item in self.media([rank]) if item.kind == "graph"]
-        graphs.sort(key=lambda item: item.name == "graph")
+        graphs.sort(key=lambda item: item.name == "graph")  # prefer that of a dump
         return list(graphs[-1].data["nodes"]) if graphs else []
 
     def epochs(self) -> list[Epoch]:
-        """Return the epochs of the lowest rank that has any."""
         events = self.events("epoch")
         return [Epoch(e["number"], e["step"]) for e in events if e["rank"] == events[0]["rank"]]
 
     def check_files(self, byte_limit: int) -> int:
-        """Check the tables for damage, reading about `byte_limit` at most.
-
-        Returns the number of files left unread.
-        """
         unread = 0
 
         def check(segment: Segment) -> None:
@@ -308,14 +256,6 @@ class RunReader:
             for attempt in self.attempts():
                 self._table(attempt, table).visit(lambda rows: None, check)
         return unread
-
-    def disk_bytes(self) -> int:
-        total = 0
-        for folder, _, names in os.walk(self.path):
-            for name in names:
-                with interrupts.suppress(OSError):
-                    total += os.stat(f"{folder}/{name}").st_size  # noqa: PTH116 (far cheaper)
-        return total
 
     def _table(self, attempt: Attempt, table: str) -> TableReader:
         return TableReader(attempt, table, self.status(attempt), self._note_damage)

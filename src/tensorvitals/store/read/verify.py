@@ -8,6 +8,7 @@ from tensorvitals.store.format import dumps, incidents, layout, media, profiles
 from tensorvitals.store.format.jsonl import CorruptFileError
 from tensorvitals.store.format.layout import Attempt
 from tensorvitals.store.read.reader import RunReader
+from tensorvitals.store.read.source import RunSource
 
 # A file and its check, which raises on damage and may return checks for the files that it names.
 Check = tuple[Path, Callable[[], "Iterator[Check] | None"]]
@@ -15,11 +16,13 @@ Check = tuple[Path, Callable[[], "Iterator[Check] | None"]]
 _MIN_BYTES = 2**14  # what opening a file costs
 
 
-def check_attachments(reader: RunReader, byte_limit: int) -> int:
+def check_attachments(reader: RunSource, byte_limit: int) -> int:
     """Check incidents, media, dumps, samples and profiles, and note any damage in `reader`.
 
     Reads `byte_limit` at most, and returns the number of files left unread.
     """
+    if not isinstance(reader, RunReader):
+        return 0
     unread = 0
     waiting = list(_roots(reader))
     for path, check in waiting:
@@ -35,8 +38,6 @@ def check_attachments(reader: RunReader, byte_limit: int) -> int:
 
 
 def _roots(reader: RunReader) -> Iterator[Check]:
-    if reader.imported_from:
-        return
     for folder in incidents.folders(reader.path):
         yield folder / incidents.INDEX, partial(_incident, folder)
     for kind in layout.LATEST_ONLY:

@@ -1,4 +1,4 @@
-"""Serves a MindSpore dump with the interface of a run folder's reader."""
+"""Serves a MindSpore dump as a `RunSource`."""
 
 import functools
 import math
@@ -16,11 +16,10 @@ from tensorvitals.analysis.importers.mindspore.nonfinite import find_nonfinite_e
 from tensorvitals.analysis.importers.mindspore.program import Program
 from tensorvitals.core.saved_tensor import SavedTensor
 from tensorvitals.stats.moments import Moments
-from tensorvitals.store import RunReader
+from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.jsonl import Document
-from tensorvitals.store.format.layout import NO_LIMIT, Attempt
-from tensorvitals.store.read.reader import Ranks, RowTest, TableSource, TensorTest
+from tensorvitals.store.read.source import Ranks, RowTest, TensorTest
 from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 _ONLY_NONFINITE = "of the built-in rules, only nonfinite runs on a MindSpore dump"
@@ -32,29 +31,26 @@ _ORDER_IN_STEP = {"constant": 0, "input": 0, "parameter": 2}
 _MEASURED = ("calls", "count", *schemas.COUNTS, *schemas.MOMENTS, "fingerprint")
 
 
-class DumpReader(RunReader):
+class DumpReader(RunSource):
     """A snapshot of a dump. Each folder is listed, and each array measured, at most once."""
 
     imported_from = "MindSpore"
 
     def __init__(self, found: search.LogFiles) -> None:
-        self.path = found.path.absolute()
-        self.damage = {}
-        self._warn = False
+        super().__init__(found.path)
         self._found = found
         self._stamps = found.stamps()
         self._remarks: dict[str, str] = {}
         self._program = functools.cache(Program)
         self._entries = functools.cache(self._list_entries)
         self._facts = functools.cache(self._find_facts)
-        self._iterations: dict[tuple[int, int], list[GraphIteration]] = defaultdict(
-            list
-        )  # by step and rank
+        # By step and rank.
+        self._iterations: dict[tuple[int, int], list[GraphIteration]] = defaultdict(list)
         for iteration in found.dump:
             for step in self._steps_of(iteration):
                 self._iterations[step, iteration.rank].append(iteration)
 
-    def current(self) -> RunReader:
+    def current(self) -> RunSource:
         found = search.log_at(self.path)
         has_changed = found and found.dump and found.stamps() != self._stamps
         return DumpReader(found) if found and has_changed else self
@@ -67,14 +63,8 @@ class DumpReader(RunReader):
             "imported_from": self.imported_from,
         }
 
-    def attempts(self, ranks: Ranks = None) -> list[Attempt]:
-        return []
-
     def ranks(self) -> list[int]:
         return sorted({iteration.rank for iteration in self._found.dump})
-
-    def run_status(self) -> Document:
-        return {"state": "imported"}
 
     def first_step(self) -> int:
         return min((step for step, _ in self._iterations), default=0)
@@ -107,9 +97,6 @@ class DumpReader(RunReader):
         if not keys:
             return schemas.join([], table)
         return _batch(keys, [_measured(calls[key]) for key in keys])
-
-    def sources(self, table: str) -> list[TableSource]:
-        return [TableSource([], [self.rows(table)], NO_LIMIT)]
 
     def events(self, kind: str, ranks: Ranks = None) -> list[Document]:
         if kind == "fact":
