@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tensorvitals.stats.dense import array_dtype
 from tensorvitals.stats.device import DeviceReader, PendingTransfer
 from tensorvitals.stats.measure import histogram, measure_all, measure_elements
 from tensorvitals.stats.moments import MomentsBatch
@@ -103,6 +104,11 @@ class SyncBackend:
     def number(self, value: Tensor | float) -> Number:
         return float(value.item() if isinstance(value, Tensor) else value)
 
+    def array(self, tensor: Tensor) -> DeferredResult[NDArray[Any]]:
+        """Copy a small tensor, as bool, int64 or float32."""
+        with unobserved():
+            return _ready(tensor.detach().to("cpu", array_dtype(tensor), copy=True).numpy())
+
     def sample(self, weights: Tensors) -> None:
         self._meter.before(weights)
 
@@ -178,6 +184,9 @@ class AsyncBackend:
         with unobserved():
             kept = value.detach().clone()  # a scaler changes its scale in place
         return OnDevice(kept, self._device.number(kept))
+
+    def array(self, tensor: Tensor) -> DeferredResult[NDArray[Any]]:
+        return self._device.array(tensor)
 
     def sample(self, weights: Tensors) -> None:
         self._device.sample(weights)

@@ -21,7 +21,9 @@ class Step:
         self.held: set[str] = set()  # the layers with a pending call that is held for replay
         self.backwards = 0
         self.loss: Number | None = None  # of the latest backward, before any loss scaling
-        # In the steps whose loss is inspected, complete by `on_gradients_ready`.
+        self.inspects_loss = False  # a listener may set it in `before_step`
+        # If `inspects_loss`, each backward adds to it through `Recorder.after_sync`. In a step for
+        # which a listener set that, it is complete by `on_gradients_ready`, unless reads lag.
         self.supervision: list[Supervision] = []
         self._checks_every_step = checks_every_step
 

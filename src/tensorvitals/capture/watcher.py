@@ -29,6 +29,7 @@ from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.step import Step
 from tensorvitals.capture.step_machine import StepMachine
 from tensorvitals.capture.step_timer import StepTimer
+from tensorvitals.capture.supervision.listener import SupervisionListener
 from tensorvitals.capture.weight_gradients import WeightGradients
 from tensorvitals.core.records import PROBES, Fact
 
@@ -66,6 +67,7 @@ class Watcher:
         self._memory = MemoryTracker(
             config.model_index, optimizers, recorder, self.calls, self.listeners
         )
+        self._supervision = SupervisionListener(config.model_index, recorder, self.calls)
         self._tracker = ModelTracker(config, self)
 
     def attach(self, extra_listeners: Sequence[StepListener]) -> None:
@@ -78,6 +80,7 @@ class Watcher:
                 self._tracker,  # first, so that the others see the model as it is now
                 _HistogramSchedule(self),
                 self.loss,
+                self._supervision,
                 self.gradients,
                 self.parameters,
                 self.steps.eval_calls.modes,

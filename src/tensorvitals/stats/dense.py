@@ -99,3 +99,10 @@ def _flatten(tensor: Tensor) -> Tensor:
     # A single value counts as contiguous whatever its stride, but cannot then be viewed as bytes.
     values = values.as_strided([values.numel()], [1])
     return torch.view_as_real(values).flatten() if values.is_complex() else values
+
+
+def array_dtype(tensor: Tensor) -> torch.dtype:
+    """Return the dtype in which a tensor's values are given to NumPy."""
+    if tensor.dtype == torch.bool:
+        return torch.bool
+    return torch.float32 if tensor.is_floating_point() else torch.int64

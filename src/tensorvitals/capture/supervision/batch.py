@@ -58,8 +58,16 @@ def find_roles(module: nn.Module, inputs: Any) -> BatchRoles:
 
     This reads values, so it waits for a GPU. Call it within `unobserved`, and not at every step.
     """
-    arguments = named_tensors(module, inputs)
-    labels = next((a for a in arguments if _LABELS.search(a.name) and "mask" not in a.name), None)
+    return assign_roles(named_tensors(module, inputs))
+
+
+def find_labels(arguments: list[Argument]) -> Argument | None:
+    return next((a for a in arguments if _LABELS.search(a.name) and "mask" not in a.name), None)
+
+
+def assign_roles(arguments: list[Argument]) -> BatchRoles:
+    """Like `find_roles`, from the call's tensors. A mask on the meta device is left out."""
+    labels = find_labels(arguments)
     described = (_LABELS, _POSITIONS, _LENGTHS, _OTHER_INTEGERS)
     content = [
         a
@@ -116,7 +124,7 @@ def _fits(positions: Argument, tokens: Argument) -> bool:
 
 def _masked_by(mask: Argument, content: list[Argument]) -> Argument | None:
     """Return the content whose first two dimensions a padding mask has, by name if several do."""
-    if not _MASK.search(mask.name) or mask.tensor.ndim != 2:
+    if not _MASK.search(mask.name) or mask.tensor.ndim != 2 or mask.tensor.is_meta:
         return None
     fitting = [a for a in content if a.tensor.shape[:2] == mask.tensor.shape]
     is_decoders = bool(re.search("decoder|tgt|trg", mask.name))

@@ -13,16 +13,25 @@ class Supervision:
 
     Attributes:
         call: The forward's index among the training forwards of its step.
-        head: The module whose output holds the logits, or None if no hook saw them.
+        head: The module whose output holds the logits, or None if it is not known.
         targets: The target at each position of the logits, or `IGNORED`. Its shape is (rows,) or
             (rows, positions), before any slicing or shifting by the loss.
-        weights: The weight of each position's loss in the objective, if known.
+        weights: The weight of each position's loss in the objective, if known. It leaves out a
+            GradScaler's scale, and may be negative in a policy gradient.
         tokens: The input ids, as (rows, length), if the logits follow them.
         real: Which of `tokens` are not padding, if the call had a padding mask.
         start: The position of the logits that belongs to the first token. It is positive when the
-            model puts something, such as image patches, before the tokens.
+            model puts something, such as image patches, before the tokens, and negative when the
+            head is applied only to the last positions.
         offset: The k for which the target at a token's position is the token k places later, or
             None if there is none. It is 1 in a causal language model.
+        losses: The negative log-probability of each target, if known.
+        classes: The number of classes, if known.
+        is_sequence_first: Whether the model's own tensors are (positions, rows).
+        tokens_are_argument: False if the model made `tokens` itself, as a decoder's inputs from
+            the labels, or by slicing or masking its argument.
+        is_head_frozen: Whether the head has no trained parameter.
+        is_paired: False if `targets` are the call's labels, which the loss may have shifted again.
     """
 
     call: int
@@ -33,3 +42,9 @@ class Supervision:
     real: Tensor | None = None
     start: int = 0
     offset: int | None = None
+    losses: Tensor | None = None
+    classes: int | None = None
+    is_sequence_first: bool = False
+    tokens_are_argument: bool = True
+    is_head_frozen: bool = False
+    is_paired: bool = True

@@ -12,7 +12,14 @@ from torch import Tensor
 
 from tensorvitals.core import interrupts
 from tensorvitals.core.records import HISTOGRAM_BINS
-from tensorvitals.stats.dense import UnreadableError, dense_vector, densify, is_ready, plain
+from tensorvitals.stats.dense import (
+    UnreadableError,
+    array_dtype,
+    dense_vector,
+    densify,
+    is_ready,
+    plain,
+)
 from tensorvitals.stats.device import ops
 from tensorvitals.stats.device.engine import KernelDispatcher
 from tensorvitals.stats.device.result_buffer import ResultBuffer, current_stream
@@ -103,6 +110,18 @@ class DeviceReader:
             dtype = ops.exact_float(value)
             offset = buffer.write(value, dtype)
         return lambda: float(transfer.array(buffer, offset, 1, f"f{dtype.itemsize}")[0])
+
+    def array(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
+        """Read the values that a small, dense tensor has now, as bool, int64 or float32."""
+        with self._lock, unobserved():
+            buffer = self._buffer(tensor.device)
+            transfer = self._transfer
+            dtype = array_dtype(tensor)
+            offset = buffer.write(tensor.detach(), dtype)
+            shape = tuple(tensor.shape)
+            count = tensor.numel()
+        name = str(dtype).removeprefix("torch.")
+        return lambda: transfer.array(buffer, offset, count, name).reshape(shape)
 
     def elements(self, vector: Tensor) -> Callable[[], MomentsBatch]:
         """Measure each value of a small vector, like `measure_elements`, with a single copy."""
