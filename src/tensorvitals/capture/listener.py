@@ -163,6 +163,13 @@ class StepListener:
     def on_model_change(self) -> None:
         """Modules, parameters or buffers were added, removed or replaced."""
 
+    def on_state_loaded(self, step: Step) -> None:
+        """Weights or an optimizer's state were loaded since the previous step.
+
+        `step` is the first to use them, and its `on_step_begin` is still to come. A loop that swaps
+        in averaged weights, or copies them to a target network, emits this again and again.
+        """
+
     def before_close(self, step: Step, error: BaseException | None) -> None:
         """The run is closing, because of `error` if any. The last step is still open."""
 

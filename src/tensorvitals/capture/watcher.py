@@ -26,6 +26,7 @@ from tensorvitals.capture.parameters import ParameterRecorder
 from tensorvitals.capture.probes.listener import ProbeListener
 from tensorvitals.capture.protocols import Sink
 from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.state.loads import LoadTracker
 from tensorvitals.capture.step import Step
 from tensorvitals.capture.step_machine import StepMachine
 from tensorvitals.capture.step_timer import StepTimer
@@ -68,6 +69,7 @@ class Watcher:
             config.model_index, optimizers, recorder, self.calls, self.listeners
         )
         self._supervision = SupervisionListener(config.model_index, recorder, self.calls)
+        self.loads = LoadTracker(config.model_index, sink, self.listeners)
         self._tracker = ModelTracker(config, self)
 
     def attach(self, extra_listeners: Sequence[StepListener]) -> None:
@@ -88,6 +90,7 @@ class Watcher:
                 self.detector,  # after the listeners that report NaN to it
                 self.facts,
                 self._memory,
+                self.loads,
                 *probes,
                 *extra_listeners,
                 self.steps.forward_nodes,

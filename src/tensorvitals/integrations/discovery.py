@@ -21,6 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tensorvitals import torch_internals
 from tensorvitals.capture.hooks.torch_patches import call_compiled
+from tensorvitals.capture.state import load_log
 from tensorvitals.core import interrupts
 from tensorvitals.core.replay_flag import is_replaying
 from tensorvitals.core.utils.console import info
@@ -61,6 +62,8 @@ class Discovery:
         self._call = _Patch(nn.Module, "__call__", self._wrap_call)
         self._init = _Patch(Optimizer, "__init__", self._wrap_init)
         self._init.install()
+        self._load = _Patch(nn.Module, "load_state_dict", load_log.logged)
+        self._load.install()
         self._step_hook = register_optimizer_step_pre_hook(self._on_step)
         self._set_searching(True)
         around_import("torch._dynamo", self._unpatched)
@@ -72,6 +75,7 @@ class Discovery:
         self._step_hook.remove()
         for watched in self._watched:
             watched.close(error)
+        self._load.remove()  # an open run had wrapped it
         with interrupts.suppress(Exception):  # a disk failure has had its warning
             self.saw_training |= any(watched.has_trained() for watched in self._watched)
 
@@ -80,6 +84,7 @@ class Discovery:
         self._is_stopped = True
         self._set_searching(False)
         self._init.remove()
+        self._load.remove()
 
     def _set_searching(self, is_searching: bool) -> None:
         self._is_searching = is_searching and not self._is_stopped

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from tensorvitals.capture.hooks.hidden import has_users_hooks
 from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.state import load_log
 from tensorvitals.core.replay_flag import is_replaying
 from tensorvitals.torch_internals import COMPILED_CALL, backward_id, dynamo
 from tensorvitals.torch_internals.distributed import BUFFER_EXCHANGE
@@ -108,6 +109,25 @@ def _wrap_state_dict(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(self, *args, **kwargs)
 
     return state_dict
+
+
+def _wrap_load(original: Callable[..., Any]) -> Callable[..., Any]:
+    load = load_log.logged(original)
+
+    def load_state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = load(self, *args, **kwargs)
+        _notify("loads.module_loaded")
+        return result
+
+    return load_state_dict
+
+
+def _wrap_optimizer_load(original: Callable[..., None]) -> Callable[..., None]:
+    def load_state_dict(self: Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        _notify("loads.optimizer_loaded", self)
+
+    return load_state_dict
 
 
 def _wrap_buffer_exchange(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -212,6 +232,9 @@ def _targets() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     # Saving any module counts as a pause, not as waiting for data. A state-dict hook would miss
     # the modules that are not watched, such as an averaged copy, and be pickled with the model.
     yield nn.Module, "state_dict", _wrap_state_dict
+    # A load hook is not told which module was asked to load, and would be pickled with the model.
+    yield nn.Module, "load_state_dict", _wrap_load
+    yield Optimizer, "load_state_dict", _wrap_optimizer_load
     # DDP waits here for the slowest rank, which would count as waiting for data. That is before the
     # model's pre-hook, and DDP itself cannot be hooked: `watch` may be given only the inner model.
     yield nn.parallel.DistributedDataParallel, BUFFER_EXCHANGE, _wrap_buffer_exchange

@@ -1,0 +1,1 @@
+"""Facts about what a training starts from: checkpoints, initial values and the schedule."""

@@ -1,0 +1,92 @@
+"""Keeps the results of `Module.load_state_dict` until a run reads them.
+
+The log belongs to the process, because `tensorvitals run` sees loads before it knows the model.
+"""
+
+import sys
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from tensorvitals.core import interrupts
+from tensorvitals.core.replay_flag import is_replaying
+
+_MAX_LOADS = 4096  # some libraries load one tensor at a time
+_LIBRARIES = ("tensorvitals.", "torch.")
+
+
+@dataclass(eq=False)
+class Load:
+    """One call of `load_state_dict`. It holds no tensor, and does not keep the module alive."""
+
+    module: weakref.ref[nn.Module]
+    result: object
+    matched: int
+    missing: list[str]
+    unexpected: list[str]
+    renamed: int  # unexpected tensors that have the shape of a missing one
+    source: str
+
+
+_loads: deque[Load] = deque(maxlen=_MAX_LOADS)
+
+
+def logged(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `Module.load_state_dict` so that each call is logged."""
+
+    def load_state_dict(self: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, state_dict, *args, **kwargs)
+        if not (is_compiling() or is_replaying()):
+            with interrupts.suppress(Exception):  # the load has succeeded, whatever happens here
+                _add(self, state_dict, result)
+        return result
+
+    return load_state_dict
+
+
+def take(is_wanted: Callable[[nn.Module], bool]) -> list[tuple[nn.Module, Load]]:
+    """Remove and return the loads into the wanted modules, oldest first."""
+    taken = []
+    others: dict[int, Load] = {}  # their models may be watched later
+    while _loads:
+        load = _loads.popleft()
+        if (module := load.module()) is not None and is_wanted(module):
+            taken.append((module, load))
+        elif module is not None:
+            others[id(module)] = load
+    _loads.extend(others.values())  # only the latest of each, or a target network would fill it
+    return taken
+
+
+def _add(module: nn.Module, state_dict: Any, result: Any) -> None:
+    missing, unexpected = result
+    if _loads and _loads[-1].result is result:
+        return  # two wrappers have seen this call
+    renamed = 0
+    if missing and unexpected:
+        own = dict(module.named_parameters()) | dict(module.named_buffers())
+        renamed = (_shapes(own, missing) & _shapes(state_dict, unexpected)).total()
+    matched = max(len(state_dict) - len(unexpected), 0)
+    keys = list(missing), list(unexpected)  # the caller may edit its own
+    _loads.append(Load(weakref.ref(module), result, matched, *keys, renamed, _caller()))
+
+
+def _shapes(tensors: Any, keys: list[str]) -> Counter[tuple[int, ...]]:
+    values = map(tensors.get, keys)
+    return Counter(
+        tuple(value.shape)
+        for value in values
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    )
+
+
+def _caller() -> str:
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
