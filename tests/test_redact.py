@@ -138,6 +138,10 @@ def test_value_of_a_secret_name_is_masked_in_every_form(name):
         ("Cookie: a=1; b={}\nHost: a", "Cookie: ***\nHost: a"),
         ("curl -u bob:{} host", "curl -u bob:*** host"),
         ("wandb login {}", "wandb login ***"),
+        ("sshpass -p{} ssh", "sshpass -p*** ssh"),
+        ("ngrok config add-authtoken {}", "ngrok config add-authtoken ***"),
+        ('password = f"{{prefix}}{}"', "password = ***"),
+        ('password=", {}"', "password=***"),
         ("add_argument('--api-key', default='{}')", "add_argument('--api-key', default=***)"),
         ("f('--token', type=str, default='{}')", "f('--token', type=str, default=***)"),
         ("api_key = args.key or '{}'", "api_key = args.key or ***"),
@@ -203,6 +207,24 @@ def test_secret_in_the_environment_is_masked_wherever_it_appears(monkeypatch):
         "curl -u bob:{} host",
         "docker login -u bob -p {} host",
         "sshpass -p {} ssh",
+        "/usr/bin/mysql -h db -u root -p{} runs",
+        "mysqldump -p{}",
+        "7z x -p{} data.7z",
+        "unzip -q -P {} data.zip",
+        "redis-cli -h cache -a {} ping",
+        "mongosh -u bob -p {}",
+        "az login --service-principal -u app --tenant t -p {}",
+        "curl -sSLu bob:{} host",
+        "curl -ubob:{} host",
+        "curl --proxy-user bob:{} host",
+        "wget --user bob:{} host",
+        "http -a bob:{} host",
+        "openssl rsa -passin pass:{}",
+        "lftp -u bob,{} host",
+        "smbclient //host/data -U bob%{}",
+        "htpasswd -b users bob {}",
+        "mc alias set s3 host bob {}",
+        "vault login {}",
     ],
 )
 def test_login_command_is_masked_as_text_and_as_a_list(command):
@@ -212,6 +234,54 @@ def test_login_command_is_masked_as_text_and_as_a_list(command):
     assert redact_config({"setup": given}) == {"setup": expected}
     for show in (" ".join, json.dumps, lambda words: str(subprocess.CalledProcessError(1, words))):
         assert redact_text(show(given)) == show(expected)
+
+
+@pytest.mark.parametrize("secret", [SECRET, "sunshine", "two words"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "sshpass -p '{}' ssh host",
+        'mysql -u root -p"{}" runs',
+        "os.system(\"mysql -p'{}' runs\")",
+        "echo '{}' | docker login -u bob --password-stdin",
+        'echo "{}" | sudo -S mount data',
+    ],
+)
+def test_quoted_secret_of_a_command_is_masked_whole(line, secret):
+    assert redact_text(line.format(secret)) == line.format("***")
+    assert redact_command(["sshpass", "-p", secret, "ssh"]) == ["sshpass", "-p", "***", "ssh"]
+
+
+@pytest.mark.parametrize("literal", ["'X'", f'"{SECRET}"', "'a, b) c'", 'b"sunshine"'])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "login({})",
+        "wandb.login({}, relogin=True)",
+        "huggingface_hub.login(\n    {},\n)",
+        "hf_login({}.strip())",
+        "login_to_hub({})",
+        'smtp.login("bob@example.org", {})',
+        "ftp.login(users[0], {})",
+        'HTTPBasicAuth("bob", {})',
+        'aiohttp.BasicAuth("bob", {})',
+        'pika.PlainCredentials("bob", {})',
+        'keyring.set_password("db", "bob", {})',
+        "client.set_api_key({})",
+        "SecretStr({})",
+        'pymysql.connect(host, "bob", {}, "runs")',
+        'client.connect("10.0.0.7", 22, "bob", {})',
+        'FTP("files", "bob", {})',
+    ],
+)
+def test_credential_passed_by_position_is_masked(line, literal):
+    assert redact_text(line.format(literal)) == line.format("***")
+
+
+@pytest.mark.parametrize("name", ["cohere.Client", "Github", "HfFolder.save_token", "Auth.Token"])
+def test_client_hides_a_random_argument_and_shows_a_readable_one(name):
+    assert redact_text(f"{name}('{made_up(40, HEX)}')") == f"{name}(***)"
+    assert redact_text(f"{name}('my-team-project-name')") == f"{name}('my-team-project-name')"
 
 
 HARMLESS = {
@@ -302,6 +372,34 @@ def test_harmless_setting_is_kept_in_every_form(name):
         "Expected key.dtype: c10::Half and key: torch.float32",
         "the backward pass took 12ms",
         "first pass: 0.3s",
+        "mysql -u root -p runs",
+        "mysql -P3306 --port 3306 -p$MYSQL_PWD",
+        "['mysql', '-p', 'runs']",
+        "mysql runs && mkdir -pv out",
+        "mkdir -p out; ssh -p 2222 host",
+        "docker run -p 8080:80 -u app:staff image",
+        "python -u pkg.train:main",
+        "rsync -u host:data .",
+        'os.system(f"sshpass -p {password} ssh")',
+        "zip -r out.zip runs -p",
+        "login(token)",
+        'login(os.environ["HF_TOKEN"])',
+        'login(f"{token}")',
+        'ftp.login("anonymous")',
+        'smtp.login("bob", password)',
+        'login("bob", password=password)',
+        'render_login_page("Welcome")',
+        'get_secret("prod/db")',
+        'getpass("Password: ")',
+        'load_credentials("service.json")',
+        'tokenizer.add_token("hello")',
+        'graph.connect("a", "b", "relu")',
+        'Client("tcp://10.0.0.7:8786")',
+        'author("Bob")',
+        'print("token: ", token, "of", count)',
+        'g_key = f"{prefix}{name}_g"',
+        'scores[i, banned_tokens] = -float("inf")',
+        "self.hub_token = token",
         "tensorvitals replay /data/runs/1231-0356-train/rank-0/attempt-0-from-0/incidents/5",
     ],
 )
@@ -332,6 +430,7 @@ PIECES = [
     *("://", "key", "key=", "token ", "token:", "password", "password:\n", "--token ", "eyJ", "M"),
     *("key='", "key=(", 'key="""', 'key=\\"', "a:b@", "hooks/", "sk-", "Bearer ", "-u a:", "\t"),
     *("key=a or '", "'--key',", "'--key',default='", "login ", "wandb login --a ", "a:1/"),
+    *("login(", "login('", "login(a,", "mysql ", "curl -u ", "echo ", "docker run ", "'zip', "),
     "-----BEGIN PRIV" + "ATE KEY-----",
 ]
 

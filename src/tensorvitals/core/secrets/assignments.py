@@ -24,6 +24,8 @@ _QUOTED = re.compile(
     r"""|"(?P<c>(?:[^"\\\n]|\\.)*)"?|'(?P<d>(?:[^'\\\n]|\\.)*)'?)""",
     re.DOTALL,
 )
+_FIELD = re.compile(r"\{[^{}]*\}")
+_CLOSING_QUOTE = re.compile(r"""(?<=[ =:])(["'])(?:\)|, | [+%] )""")
 _BARE = re.compile(r"""[^\s&,;)}\]"'`]+""")
 _WORD = re.compile(r"""[^\s"']+""")
 _LINE = re.compile(r"[^\r\n]+")
@@ -33,21 +35,13 @@ _SCHEME = re.compile(r"(?i:basic|bearer|token|digest|apikey) (?=\S)")
 _CONSTANT = re.compile(r"(?i:none|null|true|false|nan|-?inf|str|\*+|\.\.\.)[.:]?")
 _SENTENCE = re.compile(r"(?i:an?|its?|the|no|not|cannot|expected|invalid|missing|unable) [a-z]")
 _EXPRESSION = re.compile(
-    r"[A-Za-z_][\w.]{0,80}[(\[]|(?:self|args|cfg|config|os|opt|settings|torch)\.|\$\{|\$[A-Z_]+\b"
+    r"-?[A-Za-z_][\w.]{0,80}[(\[]|(?:self|args|cfg|config|os|opt|settings|torch)\.|\$\{|\$[A-Z_]+\b"
 )
 _CALL = re.compile(r"[A-Za-z_][\w.]{0,80}(?=\()")
 _INSIDE_BRACKETS = re.compile(r"""[(\[{]|[)\]}]|\\?["']|[^\s,:=(){}\[\]"'\\]+""")
 _BLOCK_START = re.compile(r"(?:[|>][-+]?)?\r?(?=\n)")
 _INDENTED_LINE = re.compile(r"\n([ \t]*)(- )?[^\n]*")
 _QUERY_NAMES = re.compile(r"(?i:key|sig|code|session_?id|.{0,20}signature)")
-# Between two arguments, in a shell or in a printed list.
-_GAP = r"""(?: ["']?|\\?["'], ?\\?["'])"""
-_LOGIN_COMMAND = re.compile(
-    rf"""(wandb{_GAP}login(?:{_GAP}(?:--|https?://)[^\s"']{{1,200}}){{0,4}}{_GAP}(?!https?:)"""
-    rf"""|(?:sshpass|login(?:{_GAP}[\w.@:/-]{{1,80}}){{0,4}}){_GAP}-p{_GAP}?"""
-    rf"""|(?<![^\s"'])(?:-u|--user)(?:{_GAP}|=["']?)[\w.@-]{{1,80}}: ?)"""
-    r"""(?![-\d]+(?![^\s"'\\]))[^\s"'`,\\-][^\s"'`]*"""
-)
 # Code that gives a name a string to fall back on. Each match ends where the string starts.
 _FALLBACKS = (
     re.compile(  # add_argument("--name", default="value")
@@ -66,15 +60,9 @@ Span = tuple[int, int]
 
 def mask_assignments(text: str) -> str:
     """Return text with `***` for each value that it gives to a secret name."""
-    text = mask_logins(text)
     for pattern in _FALLBACKS:
         text = _mask_matches(text, pattern, _fallback_spans)
     return _mask_matches(text, _ASSIGNMENT, _secret_spans)
-
-
-def mask_logins(text: str) -> str:
-    """Return text without the secrets of commands such as `wandb login` and `curl -u`."""
-    return _LOGIN_COMMAND.sub(_mask_login, text)
 
 
 def _mask_matches(
@@ -91,11 +79,6 @@ def _mask_matches(
             parts += [text[copied:start], MASK]
             copied = end
     return "".join([*parts, text[copied:]])
-
-
-def _mask_login(match: re.Match[str]) -> str:
-    is_prose = match[1].startswith("wandb") and is_readable(match[0][len(match[1]) :])
-    return match[0] if is_prose else match[1] + MASK
 
 
 def _fallback_spans(text: str, match: re.Match[str]) -> tuple[list[Span], int]:
@@ -123,6 +106,8 @@ def _secret_spans(text: str, match: re.Match[str]) -> tuple[list[Span], int]:
     is_flag = name.startswith("-")
     if is_spaced and not is_flag:
         return _in_sentence(text, start, is_certain=secrecy is Secrecy.CERTAIN)
+    if _ends_string(text, start):
+        return [], start
     if quoted := _QUOTED.match(text, start):
         value = _content(quoted)
         # A list of column names may hold "password" too.
@@ -182,7 +167,9 @@ def _is_variable(text: str, match: re.Match[str], value: re.Match[str], is_certa
         return False
     is_argument = text.startswith((",", ")"), value.end())
     if is_certain:
-        passes_itself = value[0].lower() == match["name"].lower().rpartition(".")[2]
+        name = match["name"].lower().rpartition(".")[2]
+        is_attribute = match["name"].startswith("self.")
+        passes_itself = name.endswith(value[0]) if is_attribute else name == value[0].lower()
         return passes_itself and (is_argument or " =" in match["operator"])
     is_prose = ":" in match["operator"] and text.startswith(" ", value.end())
     # In `token=abcdef,` the value may as well be a token.
@@ -243,6 +230,15 @@ def _yaml_block(text: str, match: re.Match[str]) -> Span | None:
     return (start, end) if end > start else None
 
 
+def _ends_string(text: str, position: int) -> bool:
+    """Return whether the quote at `position` closes a string, as in `input("Password: ")`."""
+    closing = _CLOSING_QUOTE.match(text, position)
+    if closing is None:
+        return False
+    line = text[max(0, position - 200) : position].rpartition("\n")[2]
+    return line.count(closing[1]) % 2 == 1
+
+
 def _indent(text: str, position: int) -> int | None:
     """Return the indentation of a name that starts its line, or else None."""
     line = text[max(0, position - 80) : position].rpartition("\n")[2]
@@ -250,4 +246,6 @@ def _indent(text: str, position: int) -> int | None:
 
 
 def _content(quoted: re.Match[str]) -> str:
-    return quoted["a"] or quoted["b"] or quoted["c"] or quoted["d"] or ""
+    """Return the text of a string literal, without the fields of an f-string."""
+    content = quoted["a"] or quoted["b"] or quoted["c"] or quoted["d"] or ""
+    return _FIELD.sub("", content) if quoted[0].startswith("f") else content

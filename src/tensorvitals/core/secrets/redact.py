@@ -5,12 +5,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tensorvitals.core.secrets.assignments import mask_assignments, mask_logins
+from tensorvitals.core.secrets.assignments import mask_assignments
+from tensorvitals.core.secrets.calls import mask_calls
+from tensorvitals.core.secrets.commands import MAX_ARGUMENTS, mask_commands
 from tensorvitals.core.secrets.setting_names import Secrecy, is_readable, is_secret, secrecy_of
 from tensorvitals.core.secrets.shapes import MASK, mask_shapes
 
 _SHORTEST_BARE_SECRET = 8
-_LONGEST_LOGIN_COMMAND = 6  # arguments before the secret
 _NAME = re.compile(r"[\w.+/-]+")
 _SWITCH = re.compile(r"(?i:true|false|none|null)")
 # Most strings are names of layers, which have neither a separator nor a long word.
@@ -22,8 +23,9 @@ _remembered: set[str] = set()
 def redact_text(text: str) -> str:
     """Return text with `***` in place of each secret. The time is linear in its length.
 
-    A secret is recognised by its shape, by the name that the text gives it, or by its value if that
-    is in a secret environment variable or was passed to `remember_secrets`.
+    A secret is recognised by its shape, by the name that the text gives it, by its place in a call
+    or a command, or by its value if that is in a secret environment variable or was passed to
+    `remember_secrets`.
     """
     return _Redactor().text(text)
 
@@ -84,7 +86,7 @@ class _Redactor:
             for secret in self._known:
                 masked = masked.replace(secret, MASK)
             if _MAY_HOLD_SECRET.search(masked):
-                masked = mask_assignments(mask_shapes(masked))
+                masked = mask_assignments(mask_calls(mask_commands(mask_shapes(masked))))
             self._masked[text] = masked
         return self._masked[text]
 
@@ -132,7 +134,7 @@ class _Redactor:
             if is_assignment and _is_secret_string(name, value):
                 masked.append(f"{name}={MASK}")
             else:
-                text = _mask_login_argument(masked[-_LONGEST_LOGIN_COMMAND:], argument)
+                text = _mask_login_argument(masked[-MAX_ARGUMENTS:], argument)
                 masked.append(self._setting(text, name if is_assignment else flag))
             flag = argument if argument.startswith("-") and not equals else ""
         return masked
@@ -147,8 +149,10 @@ class _Redactor:
 def _mask_login_argument(before: list[str], argument: str) -> str:
     """Mask an argument that the ones before it mark as a secret, as in `wandb login KEY`."""
     prefix = " ".join([*before, ""])
-    masked = mask_logins(prefix + argument)
-    return masked[len(prefix) :] if masked.startswith(prefix) else argument
+    word = argument.partition(" ")[0]  # a secret may have spaces, and is masked to the end
+    masked = mask_commands(prefix + word)
+    is_secret_here = masked.startswith(prefix) and masked != prefix + word
+    return masked[len(prefix) :] if is_secret_here else argument
 
 
 def _known_secrets() -> list[str]:

@@ -91,7 +91,7 @@ def is_secret(name: str, value: str) -> bool:
     if secrecy is Secrecy.NONE or not value:
         return False
     if _NUMBER.fullmatch(value):
-        is_count = not _COUNTERS.isdisjoint(_split(name)) or name.lower().endswith("s")
+        is_count = not _COUNTERS.isdisjoint(split_name(name)) or name.lower().endswith("s")
         return secrecy is Secrecy.CERTAIN and value.isdigit() and len(value) > 3 and not is_count
     if name.lstrip("-") in ("PWD", "OLDPWD") and value.startswith("/"):
         return False
@@ -99,7 +99,7 @@ def is_secret(name: str, value: str) -> bool:
         return True
     if _VOCABULARY_TOKEN.fullmatch(value):
         return False
-    if len(value) < _SHORTEST_TOKEN and _is_ambiguous(_split(name)[-1]):
+    if len(value) < _SHORTEST_TOKEN and _is_ambiguous(split_name(name)[-1]):
         return False
     return secrecy is Secrecy.LIKELY or not all(map(_is_label, value.split()))
 
@@ -121,7 +121,7 @@ def _is_label(text: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _secrecy_of(name: str) -> Secrecy:
-    words = _split(name)
+    words = split_name(name)
     while len(words) > 1 and words[-1] in _VARIANTS:
         words.pop()
     if not words or words[-1] in _DESCRIPTORS:
@@ -168,7 +168,8 @@ def _is_ambiguous(word: str) -> bool:
     return word in _AMBIGUOUS_NOUNS or word.removesuffix("s") in _AMBIGUOUS_NOUNS
 
 
-def _split(name: str) -> list[str]:
+def split_name(name: str) -> list[str]:
+    """Return the words of a name, in lower case."""
     words: list[str] = []
     for word in _WORD.findall(name[-_LONGEST_NAME:]):
         joined = _JOINED.fullmatch(word.lower())
