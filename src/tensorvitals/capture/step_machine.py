@@ -191,10 +191,9 @@ class StepMachine:
         if not self._calls.stack:
             self._emit.on_pause_begin()
 
-    def buffer_sync_begins(self, ddp: nn.Module) -> None:
-        runs_model = any(driver() is ddp for driver in self._model_index.drivers)
+    def ddp_forward_begins(self, ddp: nn.parallel.DistributedDataParallel) -> None:
         trains = torch.is_grad_enabled() and not self.eval_calls.modes.is_switched()
-        if runs_model and self.optimizers and trains and not self._calls.stack:
+        if self.optimizers and trains and not self._calls.stack and ddp.will_sync_module_buffers():
             self._emit.on_buffer_sync(self.step.ended)
 
     def raise_user_errors(self) -> None:

@@ -17,6 +17,7 @@ from tensorvitals.capture.hooks import hidden, torch_patches
 from tensorvitals.capture.hooks.call_stack import ModuleCallStack
 from tensorvitals.capture.hooks.compiled_module import CompiledCalls
 from tensorvitals.capture.hooks.model_tracker import ModelTracker
+from tensorvitals.capture.hooks.timing import TimingHooks
 from tensorvitals.capture.listener import Listeners, StepListener
 from tensorvitals.capture.loss_scale import LossTracker
 from tensorvitals.capture.memory.tracker import MemoryTracker
@@ -71,6 +72,7 @@ class Watcher:
         self._supervision = SupervisionListener(config.model_index, recorder, self.calls)
         self.loads = LoadTracker(config.model_index, sink, self.listeners)
         self._tracker = ModelTracker(config, self)
+        self._timing_hooks = TimingHooks(config, self.steps)
 
     def attach(self, extra_listeners: Sequence[StepListener]) -> None:
         """Order the listeners, and install the hooks: all of them or, after an interrupt, none."""
@@ -94,6 +96,7 @@ class Watcher:
                 *probes,
                 *extra_listeners,
                 self.steps.forward_nodes,
+                self._timing_hooks,
                 _CoverageAndCost(self),
                 self._timer,  # last, so that the others' time counts in the phase that ends
             ]
@@ -105,6 +108,7 @@ class Watcher:
             self.recorder.sink.add_fact(Fact(PROBES, self.recorder.sink.step, signals))
         try:
             self._tracker.attach()
+            self._timing_hooks.attach()
             inside_compiled = config.settings.inside_compiled
             self.compiled = CompiledCalls(self._tracker.module_hooks, self.calls, inside_compiled)
             self.listeners.extend([self.compiled])
@@ -113,6 +117,7 @@ class Watcher:
             torch_patches.listen(self, config.model_index.model)
         except BaseException:
             torch_patches.stop_listening(self)
+            self._timing_hooks.remove()
             for layer in config.hooked_layers():
                 hidden.remove_hooks(torch_internals.hook_tables(layer.module), self.hook_key)
             for optimizer in self.steps.optimizers:
@@ -133,6 +138,7 @@ class Watcher:
         run_guarded = self.recorder.run_guarded
         run_guarded(torch_patches.stop_listening, self)
         run_guarded(self.compiled.close)
+        run_guarded(self._timing_hooks.remove)
         for hook in self._tracker.module_hooks:
             run_guarded(hook.remove)
         for optimizer in self.steps.optimizers:

@@ -4,8 +4,10 @@ A Python handler runs only when the main thread next runs Python code, which nev
 collective. So where SIGTERM would kill the process, the handler in `_sigterm.c` wakes a background
 thread through a pipe. That thread closes the runs, and then lets the signal kill the process.
 
-Libraries save, chain and restore handlers. `signal.signal` and `signal.getsignal` are wrapped,
-since no hook reports those calls: they return the program's own handlers, and changes are followed.
+`signal.signal` and `signal.getsignal` are wrapped, because nothing reports those calls: Python has
+no hook or audit event for them. Without the wrappers, a handler that is installed after `watch`
+could exit before the run is flushed, and a library that chains to the handler it finds, as
+Lightning does, would call ours and have the process killed before it saves its checkpoint.
 """
 
 import _signal  # type: ignore[import-not-found]

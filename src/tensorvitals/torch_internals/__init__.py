@@ -47,8 +47,10 @@ def hook_tables(module: nn.Module) -> list[OrderedDict[int, Any]]:
     return [vars(module)[name] for name in _HOOK_TABLES]
 
 
+FORWARD_PRE_HOOKS = "_forward_pre_hooks"
+STATE_DICT_PRE_HOOKS = "_state_dict_pre_hooks"
 _HOOK_TABLES = (
-    "_forward_pre_hooks",
+    FORWARD_PRE_HOOKS,
     "_forward_hooks",
     "_forward_pre_hooks_with_kwargs",
     "_forward_hooks_with_kwargs",

@@ -102,10 +102,6 @@ def uses_local_sgd(ddp: nn.parallel.DistributedDataParallel) -> bool:
     return any("localsgd" in getattr(hook, "__name__", "").lower() for hook, _ in hooks)
 
 
-# The method in which DDP sends the first rank's buffers to the others, before a forward.
-BUFFER_EXCHANGE = "_sync_buffers"
-
-
 def takes_uneven_inputs(ddp: nn.parallel.DistributedDataParallel) -> bool:
     """Whether DDP has run under `Join`, where a rank that runs out of batches takes no steps."""
     return bool(ddp._join_config.enable)

@@ -1,6 +1,7 @@
-"""Forward hooks that copies, pickles and torch's own fast paths do not see."""
+"""Module hooks that copies, pickles and torch's own fast paths do not see."""
 
 import functools
+import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -72,10 +73,42 @@ class HiddenHooks:
             monitors.discard(self._key)
 
 
+class HiddenHook:
+    """One hook without options, in the module's table of that name. It holds the module weakly."""
+
+    def __init__(self, module: nn.Module, table_name: str, function: Callable[..., None]) -> None:
+        self._module = weakref.ref(module)
+        self._table_name = table_name
+        self._function = function
+        self._key = new_key()
+
+    def __call__(self, *args: Any) -> None:
+        self._function(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # torch.export moves state-dict hooks to a plain dict, which cannot hide this one. A copy
+        # then gets a built-in that takes the hook's three arguments, and does nothing with them.
+        return functools.partial, (slice,)
+
+    def install(self) -> None:
+        for table in self._tables():
+            if isinstance(table, OrderedDict):
+                vars(table)["__reduce_ex__"] = functools.partial(_reduce, table)
+            table[self._key] = self
+
+    def remove(self) -> None:
+        remove_hooks(self._tables(), self._key)
+        _own_keys.discard(self._key)
+
+    def _tables(self) -> list[OrderedDict[int, Any]]:
+        module = self._module()
+        return [] if module is None else [vars(module)[self._table_name]]
+
+
 def remove_hooks(tables: list[OrderedDict[int, Any]], key: int) -> None:
     for table in tables:
         table.pop(key, None)
-        if _own_keys.isdisjoint(table):
+        if isinstance(table, OrderedDict) and _own_keys.isdisjoint(table):
             vars(table).clear()
 
 

@@ -20,8 +20,8 @@ from tensorvitals.capture.hooks.hidden import has_users_hooks
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.state import load_log
 from tensorvitals.core.replay_flag import is_replaying
+from tensorvitals.core.utils.weak import WeakSet
 from tensorvitals.torch_internals import COMPILED_CALL, backward_id, dynamo
-from tensorvitals.torch_internals.distributed import BUFFER_EXCHANGE
 from tensorvitals.torch_internals.dynamo import never_compiled, not_compiled_itself
 
 _HAS_CUDA = torch.backends.cuda.is_built()
@@ -35,7 +35,7 @@ class PatchTarget(Protocol):
 
 # Weak, so that a run that nobody closes does not keep its model in memory.
 _watchers: list[weakref.ref[PatchTarget]] = []
-_compiled_in_place: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_compiled_in_place = WeakSet[nn.Module]()
 _installed: dict[tuple[Any, str], tuple[Any, Any]] = {}
 
 
@@ -67,10 +67,11 @@ def stop_listening(watcher: PatchTarget) -> None:
     if _watchers:
         return
     dynamo.skip_optimizer_wrapper(False)
-    while _compiled_in_place:
-        attributes = vars(_compiled_in_place.pop())
+    for module in _compiled_in_place:
+        attributes = vars(module)
         if _is_wrapped(attributes.get(COMPILED_CALL)):
             attributes[COMPILED_CALL] = attributes[COMPILED_CALL].args[1]
+    _compiled_in_place.clear()
     for (owner, name), (original, wrapper) in list(_installed.items()):
         # If other code has wrapped the wrapper, it has to stay. With no watcher it does nothing.
         if getattr(owner, name) is wrapper:
@@ -102,15 +103,6 @@ def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
     return backward
 
 
-def _wrap_state_dict(original: Callable[..., Any]) -> Callable[..., Any]:
-    def state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and not kwargs.get("prefix"):  # a child is given its name
-            _notify("steps.state_dict_called")
-        return original(self, *args, **kwargs)
-
-    return state_dict
-
-
 def _wrap_load(original: Callable[..., Any]) -> Callable[..., Any]:
     load = load_log.logged(original)
 
@@ -128,15 +120,6 @@ def _wrap_optimizer_load(original: Callable[..., None]) -> Callable[..., None]:
         _notify("loads.optimizer_loaded", self)
 
     return load_state_dict
-
-
-def _wrap_buffer_exchange(original: Callable[..., Any]) -> Callable[..., Any]:
-    def exchange(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling():
-            _notify("steps.buffer_sync_begins", self)
-        return original(self, *args, **kwargs)
-
-    return exchange
 
 
 def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -229,15 +212,9 @@ def _targets() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield torch.autograd, "backward", _wrap_backward
     # Module hooks must be suspended from outside a module that is compiled in place.
     yield nn.Module, "compile", _wrap_compile
-    # Saving any module counts as a pause, not as waiting for data. A state-dict hook would miss
-    # the modules that are not watched, such as an averaged copy, and be pickled with the model.
-    yield nn.Module, "state_dict", _wrap_state_dict
     # A load hook is not told which module was asked to load, and would be pickled with the model.
     yield nn.Module, "load_state_dict", _wrap_load
     yield Optimizer, "load_state_dict", _wrap_optimizer_load
-    # DDP waits here for the slowest rank, which would count as waiting for data. That is before the
-    # model's pre-hook, and DDP itself cannot be hooked: `watch` may be given only the inner model.
-    yield nn.parallel.DistributedDataParallel, BUFFER_EXCHANGE, _wrap_buffer_exchange
     # An optimizer that is created later may replace the watched one.
     yield Optimizer, "add_param_group", _wrap_add_param_group
     # GradScaler has no hooks, and after an overflow it does not call the optimizer.
