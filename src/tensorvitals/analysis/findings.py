@@ -3,13 +3,17 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from tensorvitals.core.findings import KINDS, Finding, of_rank, ranked
 from tensorvitals.core.records import Fact, MetricsRecord
 from tensorvitals.core.utils.console import warn
+from tensorvitals.core.utils.weak import WeakKeyDict
 from tensorvitals.distributed.compare_ranks import RankComparison, step_windows
-from tensorvitals.distributed.dedupe_findings import dedupe_across_ranks, demote_straggler_effects
+from tensorvitals.distributed.dedupe_findings import (
+    dedupe_across_ranks,
+    demote_straggler_effects,
+    not_yet_stored,
+)
 from tensorvitals.rules import Rule, defaults
 from tensorvitals.rules.engine.runner import RuleRunner, check_rules
 from tensorvitals.store import History, RunSource
@@ -17,7 +21,7 @@ from tensorvitals.store import History, RunSource
 RuleChanges = Mapping[str, bool | Mapping[str, Any]]
 
 _WINDOWS_TO_READ = 8  # so that a long run opens quickly; `check` reads them all
-_IMPORTED_FINDINGS: WeakKeyDictionary[RunSource, list[Finding]] = WeakKeyDictionary()
+_IMPORTED_FINDINGS = WeakKeyDict[RunSource, list[Finding]]()
 _METRIC_RULES = ("nonfinite", "loss_spike", "plateau", "overfitting")
 
 
@@ -31,8 +35,7 @@ def findings_of(reader: RunSource) -> list[Finding]:
     # The live check misses hosts that share no disk, and the other ranks' last steps.
     compared = compare_ranks(reader, comparison.rules, _WINDOWS_TO_READ)
     live = [finding for finding in found if finding.kind in kinds]
-    reported = {(finding.kind, finding.advice) for finding in live}
-    late = [finding for finding in compared if (finding.kind, finding.advice) not in reported]
+    late = not_yet_stored(compared, live)
     own = dedupe_across_ranks((f for f in found if f.kind not in kinds), reader)
     return ranked(demote_straggler_effects([*own, *live, *late]))
 

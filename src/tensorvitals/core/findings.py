@@ -69,6 +69,10 @@ class Finding:
         parameter: For a watchpoint's hit, the name of the threshold that was crossed.
         measured: The value that crossed it.
         threshold: The threshold's value.
+        cause: A short name that tells faults of one kind apart, where the other fields do not.
+            Ranks that find the same fault give the same name.
+        names_rank: Whether the headline says where among the ranks it is. If not, the rank is
+            added to it in a run that has several.
     """
 
     kind: str
@@ -90,6 +94,8 @@ class Finding:
     parameter: str | None = None
     measured: float | None = None
     threshold: float | None = None
+    cause: str | None = None
+    names_rank: bool = False
 
     def __post_init__(self) -> None:
         # Masked here, so that it holds for every rule, writer and reader.
@@ -128,10 +134,11 @@ def _precedence(finding: Finding) -> tuple[bool, int, float, int, int]:
 
 def of_rank(finding: Finding, rank: int, is_distributed: bool) -> Finding:
     """Return it as that rank's, with a headline that says so where there are several."""
+    if not is_distributed or finding.names_rank:
+        return dataclasses.replace(finding, rank=rank)
     headline, *details = finding.message.split("\n")
-    if is_distributed and not re.search(r"\branks?\b", headline):
-        headline += f" (rank {rank})"
-    return dataclasses.replace(finding, rank=rank, message="\n".join([headline, *details]))
+    message = "\n".join([f"{headline} (rank {rank})", *details])
+    return dataclasses.replace(finding, rank=rank, message=message, names_rank=True)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -17,13 +17,26 @@ _CLAIMS = ("own", "unsure", "received", None)
 
 
 def dedupe_key(finding: Finding) -> str:
-    """Return a key that other ranks' findings of the same fault usually share.
-
-    The advice stands for the diagnosed cause, which has no field. It is only compared for equality.
-    """
+    """Return a key that other ranks' findings of the same fault usually share."""
     if _is_lasting(finding):
         return f"{finding.kind} {finding.severity} {finding.step // _SAME_EPISODE}"
-    return f"{finding.kind} {finding.severity} {finding.step} {finding.where} {finding.advice}"
+    cause = finding.cause or f"{finding.phase} {finding.op}"
+    return f"{finding.kind} {finding.severity} {finding.step} {finding.where} {cause}"
+
+
+def not_yet_stored(compared: list[Finding], stored: list[Finding]) -> list[Finding]:
+    """Return those of the cross-rank rules' findings whose fault no stored finding reports."""
+
+    def place(finding: Finding) -> tuple[str, int, int, str]:
+        return finding.kind, finding.step, finding.rank, finding.where
+
+    def fault(finding: Finding) -> tuple[str, str | None, bool]:
+        return finding.kind, finding.cause, finding.phase == "input"
+
+    # A stored finding may lack its cause, so one that was found again counts as it is now.
+    again = {place(finding): finding for finding in compared}
+    reported = {fault(f if f.cause else again.get(place(f), f)) for f in stored}
+    return [finding for finding in compared if fault(finding) not in reported]
 
 
 def dedupe_across_ranks(findings: Iterable[Finding], reader: RunSource) -> list[Finding]:
@@ -90,7 +103,9 @@ def _origin_findings(findings: list[Finding], reader: RunSource) -> Iterator[Fin
         tied = [f for f in rest if precedence(f) == precedence(first)]
         if claim == "unsure" and not tied and len(reader.ranks()) == reader.world_size():
             certain = finding_of(step, first.severity, event_of(first).replace(claim="own"))
-            first = dataclasses.replace(first, message=certain.message, advice=certain.advice)
+            first = dataclasses.replace(
+                first, message=certain.message, advice=certain.advice, cause=certain.cause
+            )
         besides = [f for f in rest if f not in tied and event_of(f).claim == "own"]
         lines = [
             f"In this step rank {f.rank} has it too, in {f.where or 'the model'}." for f in besides

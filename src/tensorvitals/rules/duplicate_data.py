@@ -71,6 +71,7 @@ class DuplicateData(CrossRankRule):
             "all but one of them add nothing.",
             advice="give the loader a DistributedSampler, or split an IterableDataset by rank; "
             "seed whatever draws the batches with the rank.",
+            names_rank=True,
         )
 
 

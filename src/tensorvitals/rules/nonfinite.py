@@ -147,6 +147,8 @@ def finding_of(step: int, severity: str, event: NonFiniteEvent) -> Finding:
         micro_batch=event.micro_batch,
         samples=event.samples,
         sample_ids=event.sample_ids,
+        cause="other_rank" if event.claim in ("received", "unsure") else None,
+        names_rank=wording.names_rank(event),
     )
 
 

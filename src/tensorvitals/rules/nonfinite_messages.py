@@ -54,6 +54,13 @@ def message(step: int, event: NonFiniteEvent) -> str:
     return "\n".join(filter(None, lines))
 
 
+def names_rank(event: NonFiniteEvent) -> bool:
+    """Return whether the headline of `message` names this rank, or blames another."""
+    if event.reached == "scale" or event.count is None:
+        return False
+    return event.claim == "received" or (event.rank is not None and event.phase is not None)
+
+
 def advice(event: NonFiniteEvent) -> str:
     if event.count is None and event.reached == "metric":
         return "check the data and the learning rate at this step, and how this value is computed."

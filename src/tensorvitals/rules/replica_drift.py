@@ -133,7 +133,12 @@ class ReplicaDrift(CrossRankRule):
         ]
         message = "\n".join(filter(None, lines))
         return self.finding(
-            step=streak.since, rank=streak.ranks[0], where=where, message=message, advice=advice
+            step=streak.since,
+            rank=streak.ranks[0],
+            where=where,
+            message=message,
+            advice=advice,
+            names_rank=True,
         )
 
     def _identical_shards(self, window: CrossRankBlock, weight: RankGrid) -> Iterator[Finding]:
@@ -161,6 +166,8 @@ class ReplicaDrift(CrossRankRule):
                 f"{also_affected(identical, where)}".strip(),
                 advice="initialise the whole weight and then shard it, or give each rank its own "
                 "seed for the shards that it fills.",
+                cause="identical_shards",
+                names_rank=True,
             )
 
 

@@ -129,6 +129,7 @@ class Straggler(CrossRankRule):
             f"gradients were ready {duration(streak.seconds / streak.steps)} after those of "
             "the faster ranks.",
             advice=advice_for_straggler(part),
+            names_rank=True,
         )
 
 

@@ -187,9 +187,9 @@ class RunWriter:
             masked["optimizers"] = redact_config(masked["optimizers"])
         self._flusher.manifest = {**self._flusher.manifest, **masked}
 
-    def is_first_to_announce(self, message: str) -> bool:
-        """Return True on exactly one of the ranks on this disk that have the same message."""
-        digest = hashlib.sha256(f"{self.attempt_number} {message}".encode(errors="replace"))
+    def is_first_to_announce(self, key: str) -> bool:
+        """Return True on exactly one of the ranks on this disk that give the same key."""
+        digest = hashlib.sha256(f"{self.attempt_number} {key}".encode(errors="replace"))
         mark = self.path / layout.ANNOUNCED / digest.hexdigest()[:16]
         try:
             if self.is_disk_healthy:
