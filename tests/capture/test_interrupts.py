@@ -9,6 +9,7 @@ import signal
 import sys
 import traceback
 import warnings
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,8 @@ from training import Net, Training, column, loss_of, plain_step, rows_of, series
 
 import tensorvitals as vitals
 from tensorvitals.capture.memory.tracker import MemoryTracker
+from tensorvitals.stats.device import DeviceReader
+from tensorvitals.store import RunReader
 from tensorvitals.torch_internals import unobserved
 
 # An interrupt between `open` and `with`, as in psutil, leaves a file for the collector to close.
@@ -200,7 +203,10 @@ def interrupt_and_resume(interrupter, how, seed, count):
             if " in _send\n" not in after:  # which costs the readings that were being copied
                 assert any((step, mode, name, "output", 0) in rows for name in "01"), after
     missing = set(range(run.step + 1)) - set(column(recording.stats(), "step"))
+    gaps = {event["step"] for event in RunReader(run.path).events("gap")}
+    assert missing <= gaps
     assert len(missing) <= sum(" in _send\n" in landed for landed in markers.values())
+    assert len(gaps) <= 2 * sum(" in _send\n" in landed for landed in markers.values())
     timed = column(recording.timings(), "step")
     assert len(timed) == len(set(timed))
 
@@ -340,6 +346,50 @@ def test_modes_are_restored_wherever_our_own_ops_are_interrupted(interrupter, ho
                 run._watcher.recorder.run_guarded(nested)
             assert modes() == usual_modes, where(interrupter.raised)
         assert interrupter.raised is None
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_an_interrupted_copy_to_the_host_is_recorded_as_a_gap(interrupter, monkeypatch, capfd):
+    training = Training(model)
+    with training.watch() as run:
+        training.run(2)
+        with monkeypatch.context() as patch:
+            patch.setattr(DeviceReader, "send", lambda _: signal.raise_signal(signal.SIGALRM))
+            with interrupter.armed("timer", 0), pytest.raises(Preempted):
+                training.run()
+        training.run(2)
+    # The copy also held the previous step's updates.
+    gaps = RunReader(run.path).events("gap")
+    assert [(gap["what"], gap["step"]) for gap in gaps] == [("stats", 1), ("stats", 2)]
+    assert "watching failed" not in capfd.readouterr().err
+
+
+def python_calls_in(function):
+    """Return the names of the Python functions that run in a call of a built-in one."""
+    names = []
+    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
+    function()
+    sys.setprofile(None)
+    return names
+
+
+@pytest.mark.usefixtures("interrupter")
+def test_no_python_code_runs_when_objects_that_we_track_are_freed(tmp_path):
+    """Python would drop an interrupt that lands in such code."""
+    training = Training(model)
+    with training.watch():
+        other = torch.optim.SGD(training.model.parameters(), 0.1)
+        training.run()
+        other.step()
+        with vitals.monitor.OutputMonitor(training.model) as monitor:
+            training.run()
+        with vitals.samples.Writer(tmp_path / "store") as writer:
+            writer.add(label=1)
+        objects = [other, monitor, writer]
+        refs = [weakref.ref(item) for item in objects]
+        del other, monitor, writer
+        assert python_calls_in(objects.clear) == []
+        assert [ref() for ref in refs] == [None] * 3
 
 
 def test_an_interrupt_that_torch_would_silence_is_raised_by_the_next_call(interrupter, monkeypatch):

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from tensorvitals.stats.dense import array_dtype
 from tensorvitals.stats.device import DeviceReader, PendingTransfer
+from tensorvitals.stats.device.transfer import NotArrivedError
 from tensorvitals.stats.measure import histogram, measure_all, measure_elements
 from tensorvitals.stats.moments import MomentsBatch
 from tensorvitals.stats.units import unit_sums
@@ -208,6 +209,11 @@ class AsyncBackend:
                 self._send()
                 while self._sent and self._sent[0].has_arrived():
                     self._receive()
+
+    def is_lost_reading(self, error: BaseException) -> bool:
+        """Return whether a stage raised `error` because its copy to the host was cut short."""
+        is_cut_short = bool(self._sent) and self._sent[0].pending is None
+        return is_cut_short and isinstance(error, NotArrivedError)
 
     def _cached_summary(self, tensor: Tensor) -> TensorSummary | None:
         known = self._summaries.get(id(tensor))

@@ -171,6 +171,9 @@ class Recorder:
         """Warn once about an internal error. An exception of the user's is raised again."""
         unobserved.restore_after(error)
         reraise_if_users(error)
+        if isinstance(self.backend, AsyncBackend) and self.backend.is_lost_reading(error):
+            self.sink.add_gap("stats", self.step, "their copy from the device was interrupted")
+            return
         frame = traceback.extract_tb(error.__traceback__)[-1]
         reason = f"{type(error).__name__}: {error} (at {Path(frame.filename).name}:{frame.lineno})"
         self.gap_reasons.setdefault(("", None), f"watching failed in part with {reason}")

@@ -9,7 +9,6 @@ import functools
 import gc
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +24,7 @@ from tensorvitals.capture.state import load_log
 from tensorvitals.core import interrupts
 from tensorvitals.core.replay_flag import is_replaying
 from tensorvitals.core.utils.console import info
+from tensorvitals.core.utils.weak import WeakValueDict
 from tensorvitals.integrations import caller_locals
 from tensorvitals.integrations.imports import around_import
 from tensorvitals.integrations.models import find_models, held_by, weights_of
@@ -53,11 +53,11 @@ class Discovery:
         self._is_searching = False
         self._depth = _Depth()
         # All weak and by id, in the order of creation.
-        self._optimizers = weakref.WeakValueDictionary[int, Optimizer]()
-        self._unstepped = weakref.WeakValueDictionary[int, Optimizer]()
-        self._unwatched = weakref.WeakValueDictionary[int, Optimizer]()
-        self._ignored = weakref.WeakValueDictionary[int, Optimizer]()
-        self._called = weakref.WeakValueDictionary[int, nn.Module]()
+        self._optimizers = WeakValueDict[int, Optimizer]()
+        self._unstepped = WeakValueDict[int, Optimizer]()
+        self._unwatched = WeakValueDict[int, Optimizer]()
+        self._ignored = WeakValueDict[int, Optimizer]()
+        self._called = WeakValueDict[int, nn.Module]()
 
         self._call = _Patch(nn.Module, "__call__", self._wrap_call)
         self._init = _Patch(Optimizer, "__init__", self._wrap_init)
@@ -170,7 +170,7 @@ class Discovery:
         if (
             watched := self._watched_model_of(optimizer)
         ) is not None and watched.optimizer_order is not None:
-            is_first = self._unstepped.pop(id(optimizer), None) is not None
+            is_first = self._unstepped.pop(id(optimizer)) is not None
             watched.has_stepped = True
             if is_first and self._stop_if_script_watches():
                 return
@@ -201,7 +201,7 @@ class Discovery:
             if not self._ignored:
                 info(f"{type(stepping).__name__} trains no module's weights, so it is not watched.")
             self._ignored[id(stepping)] = stepping
-            self._unstepped.pop(id(stepping), None)
+            self._unstepped.pop(id(stepping))
         elif models:
             self._watch(models, is_returning)
         self._unwatched.clear()

@@ -67,6 +67,9 @@ class BaseMonitor:
         cpu: bool = False,
     ) -> None:
         self.hooks: list[Any] = []
+        # Not `__del__`, which would also run for a closed monitor: a finalizer can lose a Ctrl-C.
+        self._finalizer: weakref.finalize[..., Any] | None = None
+        self._finalizer = weakref.finalize(self, _remove_all, self.hooks)
         self.monitored_layers: list[str] = []
         self._records = RecordList((), {})
         self._enable = True
@@ -135,13 +138,14 @@ class BaseMonitor:
 
     def remove_hooks(self) -> None:
         """Remove the monitor's hooks from the network."""
-        while self.hooks:
-            self.hooks.pop().remove()
+        _remove_all(self.hooks)
 
     def close(self) -> None:
         """Stop recording and remove the hooks. The records are kept."""
         self.disable()
         self.remove_hooks()
+        if self._finalizer is not None:
+            self._finalizer.detach()
 
     def __enter__(self) -> "Self":
         """Return the monitor, which is closed at the end of the `with` block."""
@@ -150,13 +154,9 @@ class BaseMonitor:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        if hasattr(self, "hooks"):  # __init__ may have raised before setting it
-            self.close()
-
     def __getstate__(self) -> dict[str, Any]:
         """Leave the hooks out of a copy, so that deleting it does not remove the original's."""
-        return vars(self) | {"hooks": [], "_positions": self.name_records_index}
+        return vars(self) | {"hooks": [], "_finalizer": None, "_positions": self.name_records_index}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         records = RecordList(state["_records"], state.pop("_positions"))
@@ -189,6 +189,11 @@ class BaseMonitor:
                 monitor._record(name, read(monitor, *arguments))
 
         return hook
+
+
+def _remove_all(hooks: list[Any]) -> None:
+    while hooks:
+        hooks.pop().remove()
 
 
 def identity(value: Any) -> Any:

@@ -2,12 +2,12 @@
 
 import bisect
 import threading
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from tensorvitals.core.utils.weak import WeakValueDict
 from tensorvitals.torch_internals import backward_id
 from tensorvitals.torch_internals.monitoring import at_end_of_backward
 
@@ -62,9 +62,7 @@ class BackwardCollector:
 
     def __init__(self) -> None:
         # Only autograd holds a pass strongly, so one that fails leaves nothing behind.
-        self._running: weakref.WeakValueDictionary[int, _BackwardPass] = (
-            weakref.WeakValueDictionary()
-        )
+        self._running = WeakValueDict[int, _BackwardPass]()
         self._lock = threading.RLock()  # each device has a thread
 
     def update(
@@ -74,7 +72,7 @@ class BackwardCollector:
         with self._lock:
             backward = self._running.get(backward_id())
             if backward is None:
-                for outer in list(self._running.values()):
+                for outer in self._running.values():
                     outer.report_complete(-1)
                 backward = _BackwardPass()
                 self._running[backward_id()] = backward

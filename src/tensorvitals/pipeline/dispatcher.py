@@ -73,6 +73,7 @@ class RecordDispatcher:
         writer.update_manifest(rules=describe_rules(rules), watchpoints=to_entries(rules))
         self._is_empty = True
         self._coverage: list[dict[str, Any]] | None = None
+        self._last_gap: dict[str, Any] | None = None
         self.lock = threading.RLock()  # any thread may log
         self.latest = LatestMetrics()
         self.logged_at: float | None = None
@@ -193,6 +194,13 @@ class RecordDispatcher:
         if gaps != self._coverage:
             self._coverage = gaps
             self.writer.add_event("coverage", {"gaps": gaps})
+
+    def add_gap(self, what: str, step: int, reason: str) -> None:
+        """Record that some of a step's records of the table `what` are missing, and why."""
+        gap = {"what": what, "step": step, "last_step": step, "reason": reason}
+        if gap != self._last_gap:
+            self._last_gap = gap
+            self.writer.add_event("gap", gap)
 
     def add_cost(self, steps: int, wall_seconds: float, hook_seconds: float) -> None:
         cost = {"steps": steps, "wall_seconds": wall_seconds, "hook_seconds": hook_seconds}

@@ -2,22 +2,22 @@
 
 import io
 import os
-import weakref
 from pathlib import Path
 
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import Error, UsageError
 from tensorvitals.core.utils import atomic_io
+from tensorvitals.core.utils.weak import WeakSet
 from tensorvitals.samples import manifest
 from tensorvitals.samples.manifest import SHARD_NAME, Manifest, hidden
 
 _LOCK = "_lock"
-_locks: "weakref.WeakSet[io.FileIO]" = weakref.WeakSet()
+_locks = WeakSet[io.FileIO]()
 
 
 def _close_locks_in_child() -> None:
     """Close inherited locks, or a DataLoader worker would hold them after its parent is killed."""
-    for lock in list(_locks):
+    for lock in _locks:
         lock.close()
 
 

@@ -22,6 +22,7 @@ import pyarrow.parquet as pq
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.utils.atomic_io import write_file
+from tensorvitals.core.utils.weak import WeakKeyDict
 from tensorvitals.samples import columns, manifest
 from tensorvitals.samples.batch import Column
 from tensorvitals.samples.manifest import Manifest, Shard, hidden
@@ -202,6 +203,10 @@ class ShardFile(io.RawIOBase):
         )
 
 
+# Each closes a file when its reader dies. Unlike a finalizer, it runs no Python code.
+_closers = WeakKeyDict["ShardReader", object]()
+
+
 class ShardReader:
     """Reads one shard's rows, also after a writer has merged them into another shard."""
 
@@ -216,7 +221,7 @@ class ShardReader:
         self._held: io.FileIO | bytes | None = None
         if shard.state == "provisional":
             self._held = open_file(folder / shard.file)
-            weakref.finalize(self, self._held.close)
+            _closers[self] = weakref.ref(self, self._held.__exit__)  # type: ignore[arg-type]
 
     def __getstate__(self) -> dict[str, Any]:
         if isinstance(self._held, io.FileIO):

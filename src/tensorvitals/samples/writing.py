@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,22 @@ from tensorvitals.samples.schema import COMPARABLE, NUMBERS, Schema, checked, ch
 
 SHARD_ROWS = 2**16  # so that reading one shard's index costs the same in a store of any size
 _SHORT_TEXT = 256
+
+
+@dataclasses.dataclass
+class _RowCounts:
+    """The rows that a writer was given, and those of them that are committed for good."""
+
+    added: int = 0
+    kept: int = 0
+
+
+def _warn_if_unclosed(folder: StoreFolder, counts: _RowCounts) -> None:
+    if folder.is_open and counts.added > counts.kept:
+        warn(
+            f"The writer of {folder.path} was never closed, so only {counts.kept:,} of "
+            f"{counts.added:,} rows are in the store. Use it in a `with` block, or call close()."
+        )
 
 
 class Writer:
@@ -69,7 +86,6 @@ class Writer:
         self._shard_bytes = shard_mb * 2**20
         self._index = None if index is None else listed(index)
         self._pending: list[Batch] = []
-        self._rows = 0
         self._pending_rows = 0
         self._pending_bytes = 0
         self._provisional: Batch | Shard | None = None
@@ -77,6 +93,7 @@ class Writer:
             Manifest(os.urandom(8).hex(), {}, [], []), {} if schema is None else checked(schema)
         )
         self._committed: Manifest | None = None
+        self._counts = _RowCounts()
         self._folder = StoreFolder(self.path)
         try:
             found = self._folder.read()
@@ -87,6 +104,8 @@ class Writer:
         except BaseException:
             self._folder.close()
             raise
+        # Not `__del__`, which would also run for a closed writer: a finalizer can lose a Ctrl-C.
+        self._finalizer = weakref.finalize(self, _warn_if_unclosed, self._folder, self._counts)
 
     def _append_to(self, found: Manifest, append: bool) -> None:
         if not append:
@@ -103,7 +122,7 @@ class Writer:
             for shard in found.shards
         ]
         self._store = dataclasses.replace(found, shards=kept)
-        self._rows = sum(shard.rows for shard in kept)
+        self._counts.added = sum(shard.rows for shard in kept)
 
     @property
     def schema(self) -> Schema | None:
@@ -137,14 +156,14 @@ class Writer:
         """
         self._check_open()
         if not isinstance(batch, Batch):
-            batch = Batch.of(_merged(batch, fields), self.schema, self._rows)
+            batch = Batch.of(_merged(batch, fields), self.schema, self._counts.added)
         elif fields:
             batch = batch.with_columns(**fields)
         if len(batch):
             batch = self._conformed(batch)
             self._write_full_shards()  # first, so that a full disk adds none of these rows
             self._pending.append(batch)
-            self._rows += len(batch)
+            self._counts.added += len(batch)
             self._pending_rows += len(batch)
             self._pending_bytes += batch.nbytes
 
@@ -168,13 +187,14 @@ class Writer:
             shard_fields = {"weight": batch.nbytes, "state": "provisional"}
             table = columns.to_table(batch)
             self._provisional = shards.write(
-                self.path, self._store, table, self._rows, **shard_fields
+                self.path, self._store, table, self._counts.added, **shard_fields
             )
         last = [self._provisional] if isinstance(self._provisional, Shard) else []
         store = dataclasses.replace(self._store, shards=self._store.shards + last)
         if store != self._committed:
             self._folder.commit(store)
             self._committed = store
+            self._counts.kept = sum(s.rows for s in store.shards if s.state != "provisional")
 
     def close(self) -> None:
         """Commit, and release the store for another writer.
@@ -185,6 +205,7 @@ class Writer:
         if self._folder.is_open:
             self.commit()
             self._folder.close()
+            self._finalizer.detach()
 
     def abandon(self) -> None:
         """Close without committing, which discards the rows added since the last commit."""
@@ -194,6 +215,7 @@ class Writer:
             with interrupts.suppress(OSError):
                 self._folder.clean_up()
             self._folder.close()
+            self._finalizer.detach()
 
     def __enter__(self) -> "Writer":
         """Return the writer. The block commits if it ends cleanly, and otherwise abandons."""
@@ -206,16 +228,6 @@ class Writer:
         finally:
             self.abandon()
 
-    def __del__(self) -> None:
-        if not hasattr(self, "_folder") or not self._folder.is_open or self._committed is None:
-            return
-        kept = sum(shard.rows for shard in self._committed.shards if shard.state != "provisional")
-        if self._rows > kept:
-            warn(
-                f"The writer of {self.path} was never closed, so only {kept:,} of {self._rows:,} "
-                "rows are in the store. Use it in a `with` block, or call close()."
-            )
-
     def _check_open(self) -> None:
         if not self._folder.is_open:
             raise UsageError(
@@ -225,8 +237,8 @@ class Writer:
 
     def _conformed(self, batch: Batch) -> Batch:
         if self._store.schema:
-            batch = batch.fitted(self._store.schema, self._rows)
-        if not self._rows and self._provisional is None:
+            batch = batch.fitted(self._store.schema, self._counts.added)
+        if not self._counts.added and self._provisional is None:
             self._store = self._with_schema(self._store, self._store.schema or batch.schema, batch)
         # The columns of every shard are in one order.
         return Batch({name: batch.column(name) for name in self._store.schema}, self._store.schema)

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorvitals import torch_internals
+from tensorvitals.core.utils.weak import WeakKeyDict
 
 # Host copies of offsets and lengths, with their versions. All layers share a batch's offsets,
 # so there is one device synchronization per batch.
-_host_copies = WeakIdKeyDictionary()
+_host_copies = WeakKeyDict[Tensor, tuple[int, list[int]]]()
 
 
 def without_padding(tensor: Any) -> Tensor:
@@ -36,7 +36,6 @@ def _to_list(indices: Tensor) -> list[int]:
     if indices.is_cpu or indices.is_inference():  # an inference tensor has no version
         return indices.tolist()
     version = torch_internals.version_of(indices)
-    if _host_copies.get(indices, (None,))[0] != version:
+    if indices not in _host_copies or _host_copies[indices][0] != version:
         _host_copies[indices] = version, indices.tolist()
-    values: list[int] = _host_copies[indices][1]
-    return values
+    return _host_copies[indices][1]

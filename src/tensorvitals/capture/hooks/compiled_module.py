@@ -5,7 +5,6 @@ guard on, and what is recorded does not depend on where the graph breaks.
 """
 
 import threading
-import weakref
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from tensorvitals.capture.coverage import is_callable
 from tensorvitals.capture.hooks.call_stack import ModuleCallStack, is_running
 from tensorvitals.capture.hooks.module import ModuleHook
 from tensorvitals.capture.listener import StepListener
+from tensorvitals.core.utils.weak import WeakKeyDict
 from tensorvitals.torch_internals import dynamo
 
 
@@ -43,10 +43,7 @@ class CompiledCalls(StepListener):
         self._hook_of = {id(hook.layer.module): hook for hook in module_hooks}
         self._calls = calls
         self._keeps_inner_hooks = keeps_inner_hooks
-        self._known: weakref.WeakKeyDictionary[
-            nn.Module, tuple[ModuleHook | None, list[ModuleHook]]
-        ]
-        self._known = weakref.WeakKeyDictionary()
+        self._known = WeakKeyDict[nn.Module, tuple[ModuleHook | None, list[ModuleHook]]]()
         self._running: dict[int, list[_CompiledCall]] = {}  # by thread
 
     def close(self) -> None:

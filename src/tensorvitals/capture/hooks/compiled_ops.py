@@ -2,12 +2,12 @@
 
 import functools
 import itertools
-import weakref
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from tensorvitals.core.utils.weak import WeakValueDict
 from tensorvitals.torch_internals.dynamo import base_of, keep_in_graph, never_compiled
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
@@ -20,7 +20,7 @@ class InGraphHook(Protocol):
     def gradient_in_graph(self, slot: int, gradient: Tensor) -> None: ...
 
 
-_module_hooks: weakref.WeakValueDictionary[int, InGraphHook] = weakref.WeakValueDictionary()
+_module_hooks = WeakValueDict[int, InGraphHook]()
 _numbers = itertools.count()
 
 
@@ -33,7 +33,7 @@ def register(hook: InGraphHook) -> Tensor:
 
 
 def unregister(token: Tensor) -> None:
-    _module_hooks.pop(int(token), None)
+    _module_hooks.pop(int(token))
 
 
 def trace_entry(token: Tensor, args: Any, kwargs: Any) -> None:

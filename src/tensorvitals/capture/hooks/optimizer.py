@@ -1,6 +1,5 @@
 """Hooks an optimizer's `step`, and its closure."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -16,6 +15,7 @@ from tensorvitals.capture.settings import as_tuple
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.records import LEARNING_RATE
 from tensorvitals.core.utils.console import warn
+from tensorvitals.core.utils.weak import WeakKeyDict, WeakSet
 from tensorvitals.torch_internals.dynamo import never_compiled
 
 _MAX_MISSED_ITERATIONS = 16  # well above a GAN's critic steps per generator step
@@ -66,10 +66,10 @@ class OptimizerHook:
         self._listener = listener
         self._depth = 0  # a subclass that calls super().step() fires the hooks twice
         self._has_stepped_since_forward = False
-        self._handles = weakref.WeakKeyDictionary[Optimizer, list[RemovableHandle]]()
+        self._handles = WeakKeyDict[Optimizer, list[RemovableHandle]]()
         self._first = optimizer
-        self._auxiliary = weakref.WeakSet[Optimizer]()  # those that step in addition to the first
-        self._seen = weakref.WeakSet[Optimizer]()  # the others that have stepped
+        self._auxiliary = WeakSet[Optimizer]()  # those that step in addition to the first
+        self._seen = WeakSet[Optimizer]()  # the others that have stepped
         self._paused: Optimizer | None = None  # gave way to an optimizer of other parameters
         self._known_ids = set(map(id, parameters.tensors()))  # as of the last switch
         self._missed_iterations = 0  # in which only an optimizer of other parameters stepped
@@ -81,12 +81,13 @@ class OptimizerHook:
     def register_on(self, optimizer: Optimizer) -> None:
         """Hook an optimizer. One that steps in place of the watched one takes over from it."""
         if optimizer not in self._handles:
-            handles = self._handles.setdefault(optimizer, [])
+            handles: list[RemovableHandle] = []
+            self._handles[optimizer] = handles
             handles.append(optimizer.register_step_pre_hook(self._before))
             handles.append(optimizer.register_step_post_hook(self._after))
 
     def remove(self) -> None:
-        for handles in list(self._handles.values()):
+        for handles in self._handles.values():
             for handle in handles:
                 handle.remove()
 

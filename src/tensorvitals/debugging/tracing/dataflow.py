@@ -1,16 +1,15 @@
 """Tracks which graph nodes a tensor's values come from, through views and in-place writes."""
 
 import itertools
-import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorvitals import torch_internals
+from tensorvitals.core.utils.weak import WeakKeyDict, WeakValueDict
 
 Port = tuple[str, int]  # a node, and the slot of one of its outputs
 
@@ -49,8 +48,8 @@ class DataFlow:
     """
 
     def __init__(self) -> None:
-        self._values = WeakIdKeyDictionary()
-        self._memories: weakref.WeakValueDictionary[int, _Memory] = weakref.WeakValueDictionary()
+        self._values = WeakKeyDict[Tensor, _Value]()
+        self._memories = WeakValueDict[int, _Memory]()
         self._clock = itertools.count()
 
     def knows(self, tensor: Tensor) -> bool:
@@ -78,7 +77,7 @@ class DataFlow:
 
     def _value(self, tensor: Tensor) -> _Value | None:
         if (value := self._values.get(tensor)) is not None:
-            return value  # type: ignore[no-any-return]
+            return value
         # Some aliases, such as nn.Parameter(x), are made by no op.
         memory = self._memories.get(torch_internals.storage_id(tensor) or 0)
         return _Value(memory.origin, memory, -1) if memory else None

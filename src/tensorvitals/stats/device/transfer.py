@@ -14,6 +14,10 @@ from tensorvitals.stats.moments import PACKED_BYTES, Moments, MomentsBatch
 HostResults = dict[int, Moments | Exception]
 
 
+class NotArrivedError(RuntimeError):
+    """A reading was called before its copy to the host was complete."""
+
+
 class PendingTransfer:
     """One asynchronous copy of results to the host.
 
@@ -67,7 +71,9 @@ class PendingTransfer:
 
     def _arrived(self) -> dict[ResultBuffer, HostCopy]:
         if self._copies is None or not self.has_arrived():
-            raise RuntimeError("this reading has not arrived: `send`, and `wait` for the transfer")
+            raise NotArrivedError(
+                "this reading has not arrived: `send`, and `wait` for the transfer"
+            )
         return self._copies
 
     @functools.cached_property
