@@ -28,7 +28,7 @@ from tensorvitals.core.utils import console
 from tensorvitals.store import RunReader
 from tensorvitals.store.format import jsonl
 from tensorvitals.writers import Command, TensorBoard, Writer
-from tensorvitals.writers.tensorboard.protos import Summary
+from tensorvitals.writers.tensorboard.schema_pb2 import Summary
 
 SECRET = "Zq81" + "xW7pL2"
 URL = f"https://bob:{SECRET}@host.invalid/x"

@@ -16,7 +16,7 @@ from tensorvitals.core.errors import ReadError
 from tensorvitals.core.secrets.redact import redact_text
 from tensorvitals.core.utils import decompress
 from tensorvitals.store.format.schemas import Column
-from tensorvitals.writers.tensorboard import protos
+from tensorvitals.writers.tensorboard.schema_pb2 import Event, HParamsData
 
 Data = dict[str, Any]
 
@@ -68,7 +68,7 @@ def number_of(value: Any) -> float:
 
 
 def hparams_of(value: Any) -> Data:
-    start = protos.HParamsData.FromString(value.metadata.plugin_data.content).session_start_info
+    start = HParamsData.FromString(value.metadata.plugin_data.content).session_start_info
     config = {}
     for name, setting in sorted(start.hparams.items()):
         if (kind := setting.WhichOneof("kind")) == "number_value":
@@ -108,7 +108,7 @@ class LazyMediaData(Mapping[str, Any]):
                 payload = tfrecords.checked_payload(file.read(self.length + tfrecords.FOOTER))
             if payload is None:
                 raise ValueError("the file has changed")
-            value = protos.Event.FromString(payload).summary.value[self.place]
+            value = Event.FromString(payload).summary.value[self.place]
             with np.errstate(all="ignore"):
                 return _DECODERS[self.kind](value)
         except (OSError, ValueError, LookupError, DecodeError) as error:

@@ -19,7 +19,7 @@ from tensorvitals.core.errors import ReadError
 from tensorvitals.core.records import Media
 from tensorvitals.store.format.layout import NO_LIMIT
 from tensorvitals.store.format.schemas import Column
-from tensorvitals.writers.tensorboard.protos import Event, SessionLog
+from tensorvitals.writers.tensorboard.schema_pb2 import Event, SessionLog
 
 _TEXT_SUFFIX = "/text_summary"
 # These plugins describe the layout or the graph, so skipping them needs no remark.

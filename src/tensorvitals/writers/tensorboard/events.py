@@ -14,10 +14,16 @@ from numpy.typing import NDArray
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.media.images import to_pil
 from tensorvitals.core.records import Media
-from tensorvitals.writers.tensorboard import protos
-from tensorvitals.writers.tensorboard.protos import Event, Summary, as_text
+from tensorvitals.writers.tensorboard.schema_pb2 import (
+    Event,
+    GraphDef,
+    HParamsData,
+    PRCurveData,
+    SessionLog,
+    Summary,
+)
 
-# TensorFlow's DataType numbers, some of which tensorboardX's enum lacks.
+# TensorFlow's DataType numbers.
 _DTYPES = {
     "float32": 1,
     "float64": 2,
@@ -40,13 +46,18 @@ _STATUSES = {
 }
 
 
+def as_text(text: str) -> str:
+    """Escape lone surrogates, which protobuf rejects and a name made from a path may contain."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def header(time: float) -> bytes:
     return _event(0, time, file_version="brain.Event:2")
 
 
 def purge(step: int, time: float) -> bytes:
     """Return the event that makes TensorBoard discard this step and later ones."""
-    return _event(step, time, session_log={"status": protos.SessionLog.START})
+    return _event(step, time, session_log={"status": SessionLog.START})
 
 
 def scalars(step: int, values: Mapping[str, float], time: float) -> bytes:
@@ -97,7 +108,7 @@ def session_start(config: Mapping[str, Any], time: float) -> bytes:
 
     It declares no experiment, so the tab shows every run's own settings and all its metrics.
     """
-    data = protos.HParamsData(session_start_info={"start_time_secs": time})
+    data = HParamsData(session_start_info={"start_time_secs": time})
     for name, value in _flattened(config, ""):
         entry = data.session_start_info.hparams[as_text(name)]
         if isinstance(value, bool):
@@ -112,7 +123,7 @@ def session_start(config: Mapping[str, Any], time: float) -> bytes:
 
 def session_end(state: str, time: float) -> bytes:
     info = {"status": _STATUSES.get(state, "STATUS_UNKNOWN"), "end_time_secs": time}
-    return _session("end", protos.HParamsData(session_end_info=info), time)
+    return _session("end", HParamsData(session_end_info=info), time)
 
 
 def _session(edge: str, data: Any, time: float) -> bytes:
@@ -161,7 +172,7 @@ def _histogram(tag: str, data: Mapping[str, Any]) -> Iterator[Any]:
 
 def _pr_curve(tag: str, data: Mapping[str, Any]) -> Iterator[Any]:
     rows = np.array([data[key] for key in ("tp", "fp", "tn", "fn", "precision", "recall")], "f4")
-    settings = protos.PRCurveData(num_thresholds=rows.shape[1])
+    settings = PRCurveData(num_thresholds=rows.shape[1])
     yield _for_plugin("pr_curves", tag, _tensor(rows), settings)
 
 
@@ -192,7 +203,7 @@ def _verbatim(tag: str, text: str) -> Any:
 
 
 def _graph(nodes: list[dict[str, Any]]) -> bytes:
-    graph = protos.GraphDef(versions={"producer": 22})
+    graph = GraphDef(versions={"producer": 22})
     paths = {}
     taken = set()
     for node in nodes:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorvitals.core.records import Media
 from tensorvitals.core.utils import atomic_io
-from tensorvitals.writers.tensorboard.protos import as_text
+from tensorvitals.writers.tensorboard.events import as_text
 
 CONFIG = "projector_config.pbtxt"
 FOLDER = "projector"

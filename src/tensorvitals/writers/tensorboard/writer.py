@@ -18,7 +18,7 @@ from tensorvitals.core.utils.console import warn
 from tensorvitals.core.validation import whole_number
 from tensorvitals.writers.base import RunInfo, Writer, WriterOptions
 from tensorvitals.writers.tensorboard import events, projector
-from tensorvitals.writers.tensorboard.protos import Event, Summary
+from tensorvitals.writers.tensorboard.schema_pb2 import Event, Summary
 from tensorvitals.writers.tensorboard.tfrecord import framed
 
 if TYPE_CHECKING:
