@@ -171,7 +171,6 @@ def test_demo_report_and_dashboard_work_once_installed(
                 # A style sheet's imports are served in their place.
                 parts = re.split(r"@import .*?;", (clone / name).read_text(encoding="utf-8"))
                 assert all(part in served for part in parts), name
-        assert "plotly.js v" in get("/static/plotly.min.js")
         assert [run["name"] for run in json.loads(get("/api/runs/table"))] == ["demo"]
 
 

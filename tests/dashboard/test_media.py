@@ -79,13 +79,36 @@ def test_every_kind_is_drawn_and_its_text_stays_text(visit, page, tmp_path, is_r
         visit(tmp_path / "runs", view="metrics", run="a")
     expect(card(page, "text").locator("pre")).to_have_text("\n".join(HOSTILE))
     expect(card(page, "image").locator("figcaption")).to_have_text(HOSTILE[0])
-    expect(card(page, "points").locator(".textpoint")).to_have_text(HOSTILE)
-    expect(card(page, "classes").locator(".legendtext")).to_have_text(["%{x}", "<b>x</b>"])
-    expect(card(page, "pr").locator(".js-line")).to_have_count(1)
+    expect(card(page, "points").locator(".plot-label")).to_have_text(HOSTILE)
+    expect(card(page, "classes").locator(".plot-legend button")).to_have_text(["%{x}", "<b>x</b>"])
+    expect(card(page, "pr").locator(".curve-line")).to_have_count(1)
     expect(card(page, "spread")).to_contain_text("NaN or Inf in 1 value")
     expect(card(page, "tensor")).to_contain_text("float64 [2 × 2] min 1 mean 2 max 3")
     expect(page.locator("main img")).to_have_count(2)
     expect(page.locator("main a")).to_have_count(0)
+
+
+def test_an_embedding_names_the_pointed_vector_zooms_and_hides_a_class(visit, tmp_path):
+    with start(tmp_path) as run:
+        vectors = np.array([[0.0], [1], [2], [10]])
+        run.log(points=vitals.Embedding(vectors, ["a", "b", "c", "d"]))
+        run.log(classes=vitals.Embedding(vectors, ["a", "a", "b", "b"]))
+    page = visit(tmp_path, view="metrics", run="a")
+    area = card(page, "points").locator(".curve-area")
+    labels = area.locator(".plot-label")
+    box = area.bounding_box()
+    middle = box["y"] + box["height"] / 2
+    page.mouse.move(box["x"] + box["width"] - 10, middle)
+    expect(area.locator(".curve-readout")).to_have_text("d")
+    page.mouse.move(box["x"] + box["width"] / 2, middle)
+    page.mouse.down()
+    page.mouse.move(box["x"], middle)
+    page.mouse.up()
+    expect(labels).to_have_text(["a", "b", "c"])
+    area.dblclick()
+    expect(labels).to_have_text(["a", "b", "c", "d"])
+    card(page, "classes").get_by_role("button", name="a", exact=True).click()
+    expect(card(page, "classes").locator("g")).to_have_attribute("data-name", "b")
 
 
 def test_tensorboard_images_are_exact_and_its_uneven_bins_are_evened(tmp_path):

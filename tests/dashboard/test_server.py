@@ -203,7 +203,7 @@ def test_a_proxy_may_keep_the_base_path_or_take_it_off(serve, runs):
     url = serve(runs, base_path="proxy/7/").url
     assert urlsplit(url).path == "/proxy/7/"
     for base in ("/proxy/7", ""):
-        for path in ("/", "/api/runs/names", "/static/app.js", "/static/plotly.min.js"):
+        for path in ("/", "/api/runs/names", "/static/app.js"):
             assert fetch(url, base + path)[0] == 200
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from starlette.requests import Request
-from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
@@ -16,7 +16,6 @@ _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
 
 def create_app(folder: Path, token: str, hosts: Collection[str], base_path: str) -> ASGIApp:
-    plotly_js = assets.plotly_js()
     found = (path for path in assets.STATIC.rglob("*") if path.suffix in _TYPES)
     files = {path.relative_to(assets.STATIC).as_posix(): path for path in found}
     # The browser loads the page while NumPy and Arrow are being imported.
@@ -36,7 +35,6 @@ def create_app(folder: Path, token: str, hosts: Collection[str], base_path: str)
     routes = [
         Route("/", page),
         Route("/api/{route:path}", lambda request: dispatcher.result()(request)),
-        Route("/static/plotly.min.js", lambda _: FileResponse(plotly_js, media_type=_TYPES[".js"])),
         Route("/static/{name:path}", static),
     ]
     return AuthMiddleware(Router(routes, redirect_slashes=False), token, hosts, base_path)

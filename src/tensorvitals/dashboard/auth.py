@@ -12,7 +12,7 @@ LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 STATIC = "/static/"  # needs no token, since it is the package's code and has no user data
 
 _HEADERS = {
-    # Plotly writes style attributes.
+    # The charts write style attributes.
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "
         "img-src 'self' data: blob:; connect-src 'self'; base-uri 'none'; form-action 'none'"

@@ -64,7 +64,6 @@ def render(path: Path | RunSource) -> str:
 <script type="application/json" id="answers">{answers}</script>
 <script type="importmap">{imports}</script>
 <script src="{_data_url(start)}"></script>
-<script src="{_data_url(assets.text(assets.plotly_js()))}"></script>
 <script type="module" src="{_data_url('import "app.js";')}"></script>
 </head>
 <body><noscript>This report needs JavaScript.</noscript></body>

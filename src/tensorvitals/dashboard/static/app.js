@@ -4,7 +4,6 @@ import { ask, Empty, isOffline } from "./api.js";
 import { fill, h, notice } from "./dom.js";
 import { counted } from "./format.js";
 import { drawHeader } from "./header.js";
-import { sweep } from "./plot.js";
 import * as state from "./state.js";
 import { isDark, onSystemChange } from "./theme.js";
 import { VIEWS } from "./views.js";
@@ -75,7 +74,6 @@ async function update() {
   }
   const damaged = view.spansFolder ? [] : state.all("run").filter((run) => damageOf(run).length);
   fill(damage, damaged.slice(0, MOST_WARNINGS).map(damageWarning));
-  sweep();
 }
 
 /** @param {string} run */

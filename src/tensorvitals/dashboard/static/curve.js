@@ -17,6 +17,7 @@ import * as format from "./format.js";
  * @property {Floats} [low] With `high`, a band.
  * @property {Floats} [high]
  * @property {boolean} [isFaint] It lies behind the line of the same name.
+ * @property {string} [marker] A class that changes the shape of its dots.
  * @property {string} [problem] Why it has no values.
  */
 

@@ -1,6 +1,3 @@
-// plotly.js comes as a plain script, from the Python package.
-declare var Plotly: Record<string, (...parameters: unknown[]) => Promise<unknown>>;
-
 // In the HTML report: each question that the file can answer.
 declare var ANSWERS:
   | { route: string; asked: Record<string, string>; answer?: unknown; error?: string }[]

@@ -1,7 +1,4 @@
 // Lines, bands and axes. Positions are fractions of the chart, so it resizes without a redraw.
-//
-// This avoids plotly.js, which takes longer to load than the server takes to start and read a million
-// values.
 
 import { h, svg } from "../dom.js";
 
@@ -33,7 +30,7 @@ export function drawing(lines, across, up) {
     return svg("path", { class: "curve-spread", d: shapes.join(""), fill: color });
   }
   /** @param {Line} line */
-  function stroke({ name, x, y, color, isFaint }) {
+  function stroke({ name, x, y, color, isFaint, marker }) {
     const segments = unbroken(x.map((at, index) => point(at, y[index])));
     // A value with no neighbour would make no line.
     const dots = segments
@@ -42,7 +39,7 @@ export function drawing(lines, across, up) {
     const d = segments.map((points) => `M${points.join("L")}`).join("");
     return svg(
       "g",
-      { class: isFaint && "raw", "data-name": name },
+      { class: isFaint ? "raw" : marker, "data-name": name },
       svg("path", { class: "curve-line", stroke: color, d }),
       dots.length > 0 &&
         svg("path", {

@@ -62,7 +62,7 @@ export function mediaCard({ name, kind }) {
       });
       const pieces = (await Promise.all(answers)).flat();
       stage.style.height = `${height - 24}px`;
-      await showMedia(stage, kind, pieces);
+      showMedia(stage, kind, pieces);
       drawn = wanted;
     },
   };

@@ -2,18 +2,15 @@
 
 import { fill, h, notice } from "../../dom.js";
 import * as format from "../../format.js";
-import { axis, draw, label, sweep } from "../../plot.js";
+import { plot } from "../../plot.js";
 import { palette, runColor } from "../../theme.js";
 
 /** @template T @typedef {{run: string, note: string, item: T}} Piece One thing that a run logged. */
-/** @typedef {import("../../plot.js").Options} Options */
-/** @typedef {{element: HTMLElement, draw?: () => Promise<unknown>}} Figure */
 
 const MOST_CLASSES = 16;
 const MOST_NAMED_POINTS = 30;
-const MARGIN = { l: 40, r: 12, t: 4, b: 22 };
 
-/** @type {Record<string, (pieces: Piece<never>[]) => Figure[]>} */
+/** @type {Record<string, (pieces: Piece<never>[]) => HTMLElement[]>} */
 const FIGURES = {
   image: (pieces) => pieces.map(image),
   text: (pieces) => pieces.map(text),
@@ -24,17 +21,11 @@ const FIGURES = {
 };
 
 /** @param {HTMLElement} stage @param {string} kind @param {Piece<{problem?: string}>[]} pieces */
-export async function showMedia(stage, kind, pieces) {
+export function showMedia(stage, kind, pieces) {
   const readable = /** @type {Piece<never>[]} */ (pieces.filter(({ item }) => !item.problem));
   const figures = readable.length ? FIGURES[kind](readable) : [];
   const problems = pieces.flatMap(({ item }) => (item.problem ? [new Error(item.problem)] : []));
-  fill(
-    stage,
-    figures.map((one) => one.element),
-    problems.map(notice),
-  );
-  sweep();
-  await Promise.all(figures.map((one) => one.draw?.()));
+  fill(stage, figures, problems.map(notice));
 }
 
 /** @param {Piece<{sources: string[], caption: string | null, count: number, width: number, height: number}>} piece */
@@ -80,38 +71,18 @@ function embedding({ run, note, item }) {
     item.has_labels && classes.length <= MOST_CLASSES && classes.length < item.labels.length;
   const isNamed = item.has_labels && !hasClasses && item.labels.length <= MOST_NAMED_POINTS;
   const colors = palette();
-  const traces = (hasClasses ? classes : [null]).map((name, index) => {
-    /** @template T @param {T[]} values */
-    const own = (values) => values.filter((_, at) => name === null || item.labels[at] === name);
-    const color = name === null ? runColor(run) : colors[index % colors.length];
-    return {
-      name: label((name ?? "").slice(0, 16)) || " ",
-      x: own(item.x),
-      y: own(item.y),
-      text: own(item.labels).map(label),
-      hoverinfo: "text",
-      mode: isNamed ? "markers+text" : "markers",
-      textposition: "top center",
-      cliponaxis: false,
-      marker: {
-        color,
-        size: 5,
-        opacity: 0.8,
-        symbol: index < colors.length ? "circle" : "diamond-open",
-      },
-    };
-  });
-  const bare = axis({ showticklabels: false, fixedrange: false });
-  const layout = {
-    xaxis: bare,
-    yaxis: { ...bare },
-    margin: { l: 4, r: 4, t: 12, b: 4 },
-    showlegend: hasClasses,
-    legend: { font: { size: 10 }, tracegroupgap: 0 },
-  };
+  const points = item.labels.map((text, at) => ({ x: item.x[at], y: item.y[at], text }));
+  const traces = hasClasses
+    ? classes.map((name, index) => ({
+        name,
+        color: colors[index % colors.length],
+        marker: index < colors.length ? undefined : "square",
+        points: points.filter(({ text }) => text === name),
+      }))
+    : [{ name: run, color: runColor(run), points }];
   const percent = Math.round(100 * (item.shares[0] + item.shares[1]));
   const about = `PCA of ${item.shape[1]} dimensions, ${percent}% of the variance`;
-  return chart(traces, layout, [
+  return figure(plot(traces, { kind: "scatter", hasLegend: hasClasses, hasLabels: isNamed }), [
     note,
     about,
     someOf(item.x.length, item.shape[0], "vector"),
@@ -121,23 +92,20 @@ function embedding({ run, note, item }) {
 
 /** @param {Piece<{edges: number[], counts: number[], not_finite: number}>[]} pieces */
 function histograms(pieces) {
-  const traces = pieces.map(({ run, item: { edges, counts } }) => ({
-    name: label(run),
-    x: edges.flatMap((edge) => [edge, edge]),
-    y: [0, ...counts.flatMap((count) => [count, count]), 0],
-    mode: "lines",
-    fill: "tozeroy",
-    fillcolor: `${runColor(run)}33`,
-    line: { color: runColor(run), width: 1.2 },
-    hovertemplate: "%{y:,.0f} near %{x:.3g}<extra></extra>",
-  }));
-  const layout = {
-    xaxis: axis({ showgrid: false, nticks: 6, tickangle: 0 }),
-    yaxis: axis({ rangemode: "tozero", nticks: 5 }),
-  };
-  return chart(
-    traces,
-    layout,
+  const traces = pieces.map(({ run, item: { edges, counts } }) => {
+    const corners = counts.flatMap((y, at) => {
+      const [from, to] = edges.slice(at, at + 2);
+      const text = `${format.counted(Math.round(y), "value")}\nfrom ${format.number(from, 3)} to ${format.number(to, 3)}`;
+      // Neighbouring bins can share their corners, so the pointer also needs the middle.
+      return [from, from / 2 + to / 2, to].map((x) => ({ x, y, text }));
+    });
+    const [first, last] = [corners.slice(0, 1), corners.slice(-1)].map((end) =>
+      end.map((corner) => ({ ...corner, y: 0 })),
+    );
+    return { name: run, color: runColor(run), points: [...first, ...corners, ...last] };
+  });
+  return figure(
+    plot(traces, { kind: "area" }),
     pieces.flatMap(({ note, item }) => [note, faulty(item, "value")]),
   );
 }
@@ -145,43 +113,22 @@ function histograms(pieces) {
 /** @param {Piece<{precision: number[], recall: number[], thresholds: number[]}>[]} pieces */
 function prCurves(pieces) {
   const traces = pieces.map(({ run, item }) => ({
-    name: label(run),
-    x: item.recall,
-    y: item.precision,
-    customdata: item.thresholds,
-    mode: "lines+markers",
-    marker: { size: 3 },
-    line: { color: runColor(run), width: 1.4 },
-    hovertemplate:
-      "threshold %{customdata:.3g}<br>precision %{y:.3f}<br>recall %{x:.3f}<extra></extra>",
+    name: run,
+    color: runColor(run),
+    points: item.thresholds.map((threshold, at) => {
+      const [x, y] = [item.recall[at], item.precision[at]];
+      const text = `threshold ${format.number(threshold, 3)}\nprecision ${format.number(y, 3)}\nrecall ${format.number(x, 3)}`;
+      return { x, y, text };
+    }),
   }));
-  /** @param {string} name */
-  const unit = (name) =>
-    axis({ range: [0, 1.03], title: { text: name, standoff: 4, font: { size: 11 } } });
-  return chart(
-    traces,
-    { xaxis: unit("recall"), yaxis: unit("precision") },
-    pieces.map(({ note }) => note),
-  );
+  const notes = ["precision against recall", ...pieces.map(({ note }) => note)];
+  return figure(plot(traces, { kind: "line", span: [0, 1] }), notes);
 }
 
-/** @param {Options[]} traces @param {Options} layout @param {(string | false | null)[]} notes */
-function chart(traces, layout, notes) {
-  const plot = h("div", { class: "plot" });
-  return { ...figure(plot, notes), draw: () => draw(plot, traces, { margin: MARGIN, ...layout }) };
-}
-
-/** @param {HTMLElement} content @param {(string | false | null)[]} notes @returns {Figure} */
+/** @param {HTMLElement} content @param {(string | false | null)[]} notes */
 function figure(content, notes) {
   const caption = notes.filter(Boolean).join(" · ");
-  return {
-    element: h(
-      "figure",
-      {},
-      content,
-      caption !== "" && h("figcaption", { title: caption }, caption),
-    ),
-  };
+  return h("figure", {}, content, caption !== "" && h("figcaption", { title: caption }, caption));
 }
 
 /** @param {number} shown @param {number} all @param {string} noun */
