@@ -18,7 +18,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import tensorvitals as vitals
 from tensorvitals.core.errors import ReadError
-from tensorvitals.core.utils import crc32c
+from tensorvitals.core.utils import tfrecords
 from tensorvitals.core.utils.console import VitalsWarning
 
 
@@ -57,7 +57,7 @@ def write_events(folder, summaries):
 def test_checksums_agree_with_tensorboard_at_every_length():
     for length in (*range(300), 1024, 4097, 69_000):
         data = np.random.default_rng(length).bytes(length)
-        assert crc32c.masked_crc32c(data) == struct.pack("<I", masked_crc32c(data))
+        assert tfrecords.masked_crc32c(data) == struct.pack("<I", masked_crc32c(data))
 
 
 def test_scalars_are_those_of_tensorboard(tmp_path):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import tensorvitals as vitals
-from tensorvitals.analysis.importers import tfrecords
 from tensorvitals.analysis.report import build_report
+from tensorvitals.core.utils import tfrecords
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
 pytestmark = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the samples are not here")

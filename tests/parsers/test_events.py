@@ -20,7 +20,7 @@ from tensorboard.util.tensor_util import make_tensor_proto
 from torch.utils.tensorboard import summary
 
 import tensorvitals as vitals
-from tensorvitals.analysis.importers import tfrecords
+from tensorvitals.core.utils import tfrecords
 from tensorvitals.core.utils.console import VitalsWarning
 
 NAME = "events.out.tfevents.1.host"

@@ -18,9 +18,9 @@ from recorded import finding, output_of
 from werkzeug.test import Client
 
 import tensorvitals as vitals
+from tensorvitals.core.utils import tfrecords
 from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.writers import RunInfo, TensorBoard
-from tensorvitals.writers.tensorboard import tfrecord
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", DeprecationWarning)  # of the html5lib that it bundles
@@ -89,7 +89,7 @@ def opened(folder, *arguments, rank=0, world_size=1, **options):
 def test_a_record_is_framed_as_tensorboard_frames_it(tail, length):
     data = np.random.default_rng(length).bytes(length) + tail
     RecordWriter(file := io.BytesIO()).write(data)
-    assert tfrecord.framed(data) == file.getvalue()
+    assert tfrecords.framed(data) == file.getvalue()
 
 
 def test_scalars_keep_their_steps_and_what_is_not_finite():

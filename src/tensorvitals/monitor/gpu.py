@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.utils.console import info, warn
+from tensorvitals.core.utils.tfrecords import framed
 from tensorvitals.pipeline.system_metrics.gpus import Gpus
 
 if TYPE_CHECKING:
@@ -110,7 +111,7 @@ class GPUMonitor(threading.Thread):
         if self._folder is None:
             info(" ".join([time.strftime("%F %T"), *(f"{k}={v}" for k, v in values.items())]))
             return
-        from tensorvitals.writers.tensorboard import events, tfrecord, writer
+        from tensorvitals.writers.tensorboard import events, writer
 
         batch = [events.scalars(self.step, values, time.time())]
         if self._file is None:
@@ -118,4 +119,4 @@ class GPUMonitor(threading.Thread):
             self._file = self._folder / f"{writer.STEM}{time.time():.6f}.{os.getpid()}"
             batch.insert(0, events.header(time.time()))
         with self._file.open("ab") as file:
-            file.write(b"".join(map(tfrecord.framed, batch)))
+            file.write(b"".join(map(framed, batch)))

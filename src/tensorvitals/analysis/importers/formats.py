@@ -5,22 +5,16 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tensorvitals.analysis.importers import (
-    csv_logs,
-    json_logs,
-    tensorpack,
-    tfrecords,
-    trainer_state,
-)
+from tensorvitals.analysis.importers import csv_logs, json_logs
 from tensorvitals.analysis.importers.log import Log
 from tensorvitals.analysis.importers.tabular import has_training_column
 from tensorvitals.analysis.importers.text import FORMATS, read_text
 from tensorvitals.core import read_limits
 from tensorvitals.core.errors import ReadError
+from tensorvitals.core.utils import tfrecords
 
 _JSON = re.compile(r'(\s*(#|//).*\n)*\s*(\{|\[\s*[\[\]{"\d/])')
 _KEY = re.compile(r'"([^"\n]+)"\s*:')
-_LINES_SUFFIXES = (".jsonl", ".ndjson")
 _PEEK_BYTES = 2**15
 
 
@@ -37,7 +31,7 @@ def looks_like_log(path: Path) -> bool:
         return False
     if _JSON.match(text):
         is_rows = text.lstrip().startswith("[") or json_logs.is_lines(text)
-        is_rows |= path.suffix.lower() in _LINES_SUFFIXES
+        is_rows |= path.suffix.lower() in json_logs.LINES_SUFFIXES
         return is_rows and has_training_column(_KEY.findall(text))
     header = csv_logs.find_header(text)
     return header is not None and has_training_column(header.names)
@@ -68,13 +62,7 @@ def _read_text(path: Path, text: str, on_damage: Callable[[str], None]) -> tuple
         return "CSV", csv_logs.read(path, text, on_damage)
     if json_logs.is_lines(text[start.start(3) :]):
         return "JSON Lines", json_logs.read_lines(path, text, on_damage).to_log()
-    contents = json_logs.document(path, text)
-    if trainer_state.matches(contents):
-        return "trainer_state.json", trainer_state.read(path, contents, on_damage)
-    if tensorpack.matches(contents):
-        return "stats.json", tensorpack.read(path, contents, on_damage)
-    name = "JSON Lines" if path.suffix.lower() in _LINES_SUFFIXES else "JSON"
-    return name, json_logs.table_of(path, json_logs.entries_of(path, contents), on_damage).to_log()
+    return json_logs.read_document(path, text, on_damage)
 
 
 def _begins_with_record(path: Path) -> bool:

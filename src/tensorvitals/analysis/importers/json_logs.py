@@ -7,11 +7,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tensorvitals.analysis.importers.log import Log
 from tensorvitals.analysis.importers.tabular import TabularLog
 from tensorvitals.core import read_limits
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.utils import strict_json
 
+LINES_SUFFIXES = (".jsonl", ".ndjson")
+
+_TRAINER_SETTINGS = (
+    "max_steps",
+    "num_train_epochs",
+    "train_batch_size",
+    "logging_steps",
+    "eval_steps",
+    "save_steps",
+    "trial_name",
+    "trial_params",
+)
 # Python prints nan and inf in lower case, which `json` rejects. The first branch skips strings.
 _BARE = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|-?\b(?:nan|inf)\b')
 _SPELLED = {"nan": "NaN", "-nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
@@ -48,7 +61,28 @@ def read_lines(path: Path, text: str, on_damage: Callable[[str], None]) -> Tabul
     return table
 
 
-def document(path: Path, text: str) -> Any:
+def read_document(path: Path, text: str, on_damage: Callable[[str], None]) -> tuple[str, Log]:
+    """Return the format's name and the log, for a file that is one JSON document."""
+    contents = _document(path, text)
+    if isinstance(contents, dict) and isinstance(contents.get("log_history"), list):
+        return "trainer_state.json", _trainer_state(path, contents, on_damage)
+    first = contents[0] if isinstance(contents, list) and contents else None
+    if isinstance(first, dict) and "epoch_num" in first:  # Tensorpack's format
+        return "stats.json", _table_of(path, contents, on_damage).to_log(has_fixed_schema=True)
+    name = "JSON Lines" if path.suffix.lower() in LINES_SUFFIXES else "JSON"
+    return name, _table_of(path, _entries_of(path, contents), on_damage).to_log()
+
+
+def _trainer_state(path: Path, state: dict[str, Any], on_damage: Callable[[str], None]) -> Log:
+    """Read the state that transformers' Trainer saves with each checkpoint."""
+    log = _table_of(path, state["log_history"], on_damage).to_log(has_fixed_schema=True)
+    log.config = {name: state[name] for name in _TRAINER_SETTINGS if state.get(name) is not None}
+    if "loss" in log.names:
+        log.remarks["loss"] = "the Trainer hides NaN in it, unless logging_nan_inf_filter=False"
+    return log
+
+
+def _document(path: Path, text: str) -> Any:
     """Parse the text as one JSON document, or raise a `ReadError` that says how to fix it."""
     try:
         return _parse(text)
@@ -67,7 +101,7 @@ def document(path: Path, text: str) -> Any:
         raise ReadError(f"Cannot read {path} as JSON: {error}. Give a log instead.") from None
 
 
-def table_of(path: Path, entries: Iterable[Any], on_damage: Callable[[str], None]) -> TabularLog:
+def _table_of(path: Path, entries: Iterable[Any], on_damage: Callable[[str], None]) -> TabularLog:
     table = TabularLog(path, on_damage, unit="entry")
     for number, entry in enumerate(entries, 1):
         if isinstance(entry, dict):
@@ -77,7 +111,7 @@ def table_of(path: Path, entries: Iterable[Any], on_damage: Callable[[str], None
     return table
 
 
-def entries_of(path: Path, contents: Any) -> list[Any]:
+def _entries_of(path: Path, contents: Any) -> list[Any]:
     """Return the rows of a list, of Keras' history, or of JSON Lines with only one line so far."""
     if isinstance(contents, list) and (not contents or any(isinstance(e, dict) for e in contents)):
         return contents
@@ -107,9 +141,8 @@ def _flat(row: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for prefix, cells in pending:
         for name, cell in cells.items():
             if isinstance(cell, dict):
-                read_limits.NAME.check(
-                    len(prefix) + len(name)
-                )  # every nested key repeats the prefix
+                # Every nested key repeats the prefix.
+                read_limits.NAME.check(len(prefix) + len(name))
                 pending.append((f"{prefix}{name}/", cell))
             else:
                 yield prefix + name, cell

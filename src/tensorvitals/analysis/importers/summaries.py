@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from tensorvitals.analysis.importers import tfrecords
 from tensorvitals.core import read_limits
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.secrets.redact import redact_text
-from tensorvitals.core.utils import decompress
+from tensorvitals.core.utils import decompress, tfrecords
 from tensorvitals.store.format.schemas import Column
 from tensorvitals.writers.tensorboard.schema_pb2 import Event, HParamsData
 

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from tensorvitals.analysis.importers import summaries, tfrecords
+from tensorvitals.analysis.importers import summaries
 from tensorvitals.analysis.importers.log import Log, Points, epochs_of, join_points
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.records import Media
+from tensorvitals.core.utils import tfrecords
 from tensorvitals.store.format.layout import NO_LIMIT
 from tensorvitals.store.format.schemas import Column
 from tensorvitals.writers.tensorboard.schema_pb2 import Event, SessionLog

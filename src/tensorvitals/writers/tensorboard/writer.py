@@ -15,11 +15,11 @@ from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import PRIVATE_MEDIA_KINDS, Media
 from tensorvitals.core.utils import atomic_io
 from tensorvitals.core.utils.console import warn
+from tensorvitals.core.utils.tfrecords import framed
 from tensorvitals.core.validation import whole_number
 from tensorvitals.writers.base import RunInfo, Writer, WriterOptions
 from tensorvitals.writers.tensorboard import events, projector
 from tensorvitals.writers.tensorboard.schema_pb2 import Event, Summary
-from tensorvitals.writers.tensorboard.tfrecord import framed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

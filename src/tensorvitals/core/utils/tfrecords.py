@@ -1,4 +1,4 @@
-"""Splits an event file into records: a length, its checksum, the payload, and its checksum."""
+"""Writes and reads an event file's records: a length and a payload, each with its checksum."""
 
 import os
 import re
@@ -7,8 +7,9 @@ from collections.abc import Callable, Generator, Iterator
 from itertools import pairwise
 from pathlib import Path
 
+import google_crc32c
+
 from tensorvitals.core import read_limits
-from tensorvitals.core.utils.crc32c import masked_crc32c
 
 Record = tuple[int, bytes]  # the payload's offset in the file, and the payload
 
@@ -17,6 +18,17 @@ FOOTER = 4
 _CHUNK = 2 << 20  # bytes searched at a time after damage
 _LENGTH = struct.Struct("<Q")
 _POSSIBLE_LENGTH = re.compile(rb"(?=(?!\0{4}).{4}\0{4})", re.DOTALL)  # from 1 to under 2**32
+
+
+def masked_crc32c(data: bytes) -> bytes:
+    """Return the CRC-32C of `data` as the four masked bytes that a TFRecord file stores."""
+    crc: int = google_crc32c.value(data)
+    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
+
+
+def framed(payload: bytes) -> bytes:
+    length = _LENGTH.pack(len(payload))
+    return b"".join((length, masked_crc32c(length), payload, masked_crc32c(payload)))
 
 
 def begins_with_record(data: bytes) -> bool:
