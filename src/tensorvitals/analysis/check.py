@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tensorvitals.analysis.findings import compare_ranks, finding_key, rules_of, run_rules_on_rank
+from tensorvitals.analysis.findings import compare_ranks, rules_of, run_rules_on_rank
 from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.findings import Finding, ranked
+from tensorvitals.core.findings import Finding, finding_key, ranked
 from tensorvitals.core.utils.console import warn
 from tensorvitals.distributed.dedupe_findings import dedupe_across_ranks, demote_straggler_effects
 from tensorvitals.rules import Rule

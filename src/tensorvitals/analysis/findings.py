@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tensorvitals.core.findings import KINDS, Finding, of_rank, ranked
+from tensorvitals.core.findings import KINDS, Finding, finding_key, of_rank, ranked
 from tensorvitals.core.records import Fact, MetricsRecord
 from tensorvitals.core.utils.console import warn
 from tensorvitals.core.utils.weak import WeakKeyDict
@@ -141,7 +141,3 @@ def run_rules_on_rank(reader: RunSource, rank: int, rules: list[Rule]) -> list[F
                 runner.notice(fact)
         runner.step_ends(open_step, is_last=True)
     return list(found.values())
-
-
-def finding_key(finding: Finding) -> tuple[str, int, int, str]:
-    return finding.kind, finding.step, finding.rank, finding.where

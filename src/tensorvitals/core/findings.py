@@ -115,6 +115,11 @@ class Finding:
         return "\n  ".join([headline, *details])
 
 
+def finding_key(finding: Finding) -> tuple[str, int, int, str]:
+    """Return what identifies a finding. A later one with the same key replaces it."""
+    return finding.kind, finding.step, finding.rank, finding.where
+
+
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
     """Sort the likeliest root cause first: alarms before notes, and causes come before effects.
 

@@ -84,10 +84,10 @@ class ApiRequest:
             self._readers[key] = self.registry.open(self.text(key))
         return self._readers[key]
 
-    def recording(self, key: str = "run") -> "Recording":
+    def recording(self) -> "Recording":
         from tensorvitals.analysis.recording import Recording
 
-        return Recording(self.reader(key))
+        return Recording(self.reader())
 
     def _parsed(self, key: str, default: Any, parse: Callable[[str], Any], wanted: str) -> Any:
         if not (values := self.texts(key)):

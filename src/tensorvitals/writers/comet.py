@@ -15,14 +15,13 @@ from tensorvitals.core.media.images import to_pil
 from tensorvitals.core.records import Media
 from tensorvitals.core.version import __version__
 from tensorvitals.writers.base import RunInfo
-from tensorvitals.writers.common import EpochCounter, FailureReporter, rank_suffix
+from tensorvitals.writers.common import EpochCounter, FailureReporter, flatten, rank_suffix
 from tensorvitals.writers.media_files import as_files, numbered
 from tensorvitals.writers.tracker_base import (
     SavedRunId,
     TrackerWriter,
     check_keywords,
     check_texts,
-    flatten,
     require,
 )
 

@@ -17,13 +17,13 @@ from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import Media
 from tensorvitals.core.secrets.redact import redact_text
 from tensorvitals.core.utils.console import warn
+from tensorvitals.core.utils.formatting import printable
 from tensorvitals.writers.base import RunInfo, Writer
 from tensorvitals.writers.common import (
     EpochCounter,
     FailureReporter,
     check_seconds,
     check_severity,
-    printable,
     reaches,
 )
 from tensorvitals.writers.templates import Template, Value, count_code

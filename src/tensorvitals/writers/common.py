@@ -3,6 +3,7 @@
 import bisect
 import math
 import numbers
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensorvitals.core.errors import UsageError, WriterError
@@ -62,11 +63,14 @@ def rank_suffix(writer: Writer, run: RunInfo) -> str:
     return f"-rank{run.rank}" if is_shared and run.rank else ""
 
 
-def printable(text: str) -> str:
-    """Escape the control characters that a terminal would interpret."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+def flatten(config: Mapping[str, Any], separator: str = ".") -> Iterator[tuple[str, Any]]:
+    """Yield each setting of a nested config, named by the path of its keys."""
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            for name, setting in flatten(value, separator):
+                yield f"{key}{separator}{name}", setting
+        else:
+            yield str(key), value
 
 
 def reaches(finding: Finding, severity: str) -> bool:

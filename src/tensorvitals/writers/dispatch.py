@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from tensorvitals.core.errors import WriterError
-from tensorvitals.core.findings import Finding
+from tensorvitals.core.findings import Finding, finding_key
 from tensorvitals.core.records import SYSTEM, Media, MetricsRecord, SeriesKey, size_of_media
 from tensorvitals.core.utils.console import warn
 from tensorvitals.core.utils.worker import Worker
@@ -256,7 +256,7 @@ class _WriterWorker:
 
     def _relay(self) -> None:
         for finding in self._relayed():
-            key = finding.kind, finding.step, finding.rank, finding.where
+            key = finding_key(finding)
             if key not in self._known:
                 self._known.add(key)
                 self._filter.take(finding)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.core.media.images import to_pil
+from tensorvitals.core.media.images import png_bytes, to_pil
 from tensorvitals.core.records import Media
 
 
@@ -19,7 +19,7 @@ def as_files(media: Media) -> dict[str, bytes]:
     data = media.data
     if media.kind == "image":
         pixels = data["pixels"]
-        return {f"{stem}{mark}.png": _png(image) for mark, image in numbered(pixels)}
+        return {f"{stem}{mark}.png": png_bytes(to_pil(image)) for mark, image in numbered(pixels)}
     if media.kind == "text":
         return {f"{stem}.txt": data["text"].encode(errors="replace")}
     buffer = io.BytesIO()
@@ -50,9 +50,3 @@ def safe_name(name: str) -> str:
 
 def checksum(text: str) -> str:
     return f"{zlib.crc32(text.encode(errors='replace')):08x}"
-
-
-def _png(image: NDArray[np.uint8]) -> bytes:
-    buffer = io.BytesIO()
-    to_pil(image).save(buffer, "PNG")
-    return buffer.getvalue()

@@ -15,15 +15,9 @@ from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import PRIVATE_MEDIA_KINDS, Media
 from tensorvitals.core.utils.console import info
 from tensorvitals.writers.base import RunInfo
-from tensorvitals.writers.common import FailureReporter, rank_suffix
+from tensorvitals.writers.common import FailureReporter, flatten, rank_suffix
 from tensorvitals.writers.media_files import as_files, checksum, safe_name
-from tensorvitals.writers.tracker_base import (
-    SavedRunId,
-    TrackerWriter,
-    check_texts,
-    flatten,
-    require,
-)
+from tensorvitals.writers.tracker_base import SavedRunId, TrackerWriter, check_texts, require
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

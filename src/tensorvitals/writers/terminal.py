@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Literal
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import SYSTEM
+from tensorvitals.core.utils.formatting import printable
 from tensorvitals.writers.base import RunInfo, Writer
-from tensorvitals.writers.common import printable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -7,7 +7,7 @@ import copy
 import importlib
 import inspect
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -84,11 +84,3 @@ def check_texts(**given: Any) -> None:
     for argument, value in given.items():
         if not isinstance(value, str | None):
             raise UsageError(f"{argument} takes a string, but got a {type(value).__name__}.")
-
-
-def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, Mapping) and value:
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

@@ -5,8 +5,6 @@ from difflib import SequenceMatcher
 
 from tensorvitals.store.format.jsonl import Document
 
-Modules = dict[str, Document]
-
 
 class NameMatcher:
     """Matches layers by `rename`, then by name, then by position, type and shape."""

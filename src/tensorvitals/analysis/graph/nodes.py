@@ -13,6 +13,7 @@ from pathlib import Path, PurePath
 from tensorvitals.analysis.selection import RankChoice, SignalChoice, StepChoice, text_matcher
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.saved_tensor import SavedTensor
+from tensorvitals.core.utils.formatting import printable
 from tensorvitals.core.utils.table_export import escape_formula
 
 # Takes a predicate, signals, steps and slots, and returns the matching saved tensors.
@@ -218,5 +219,4 @@ def _as_csv(nodes: Iterable[Node]) -> str:
 
 def _dot_escape(text: str) -> str:
     """Escape a name, so that Graphviz never interprets it as markup."""
-    printable = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    return re.sub(r'["\\]', r"\\\g<0>", printable).replace("&", "&amp;")
+    return re.sub(r'["\\]', r"\\\g<0>", printable(text)).replace("&", "&amp;")

@@ -9,6 +9,8 @@ import numpy as np
 from tensorvitals.core.records import Epoch, Media
 from tensorvitals.store.format.schemas import Column
 
+MIN_UNIX_TIME = 1e8  # a smaller time is in seconds since the start of the run
+
 
 class Points(NamedTuple):
     """Scalar values, as columns of equal length. `code` is an index into a list of names."""

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.analysis.importers import formats, search
-from tensorvitals.analysis.importers.log import Log, Points
+from tensorvitals.analysis.importers.log import MIN_UNIX_TIME, Log, Points
 from tensorvitals.analysis.importers.mindspore.reader import DumpReader
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.records import Epoch, Media
@@ -20,7 +20,6 @@ from tensorvitals.store.read.source import Ranks, RowTest
 from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 _CHUNK_ROWS = 2**18
-_MIN_UNIX_TIME = 1e8  # a smaller time is in seconds since the start of the run
 _NO_LAYERS = (
     "no layers, gradients or batches in such a log, so only its loss is judged. "
     "vitals.watch(model, optimizer) finds causes."
@@ -60,7 +59,7 @@ class ImportedReader(RunSource):
 
     def manifest(self) -> Document:
         times = self._contents.points.time
-        dates = times[(times > _MIN_UNIX_TIME) & (times < 100 * _MIN_UNIX_TIME)]
+        dates = times[(times > MIN_UNIX_TIME) & (times < 100 * MIN_UNIX_TIME)]
         return {
             "name": (self.path.resolve() if self.path.name == ".." else self.path).name,
             "config": self._contents.config,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorvitals.analysis.importers import cells
-from tensorvitals.analysis.importers.log import Log, Points, epochs_of, join_points
+from tensorvitals.analysis.importers.log import MIN_UNIX_TIME, Log, Points, epochs_of, join_points
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.findings import is_loss, is_validation
 from tensorvitals.store.format.schemas import Column
@@ -22,7 +22,6 @@ _TIME = ("walltime", "timestamp", "time", "datetime", "createdat", "date")
 _NAME = ("name", "metric", "metricname", "tag", "key")
 _VALUE = ("value", "metricvalue")
 
-_MIN_UNIX_TIME = 1e8  # a smaller time is in seconds since the start of the run
 _MAX_STEP = 2**53
 _MAX_SPLITS = 16  # a column with more words is free text
 
@@ -152,10 +151,10 @@ class TabularLog:
             if contents and not len(known):
                 self._remarks[name] = "not read; give seconds, or times as in 2025-03-01 10:00:00"
             # A time that goes up and down is how long each step took, which is a metric.
-            if (known > _MIN_UNIX_TIME).all() or (np.diff(known) >= 0).all():
+            if (known > MIN_UNIX_TIME).all() or (np.diff(known) >= 0).all():
                 del self._columns[name]
                 return self._spread(
-                    found, np.where(times > 1e3 * _MIN_UNIX_TIME, times / 1e3, times)
+                    found, np.where(times > 1e3 * MIN_UNIX_TIME, times / 1e3, times)
                 )
         return np.full(len(self._row_numbers), np.nan)
 

@@ -130,12 +130,12 @@ def summarize(
 
 
 def advice(summary: BucketSummary | None) -> list[Advice]:
-    if summary is not None and summary.plan is None:
-        return _advice_without_plan(summary)
-    if summary is None or summary.plan is None or summary.plan.recommended is None:
+    if summary is None:
         return []
-    plan = summary.plan
-    best = summary.plan.recommended
+    if (plan := summary.plan) is None:
+        return _advice_without_plan(summary)
+    if (best := plan.recommended) is None:
+        return []
     return [
         Advice(
             kind="buckets",

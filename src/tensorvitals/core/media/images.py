@@ -199,6 +199,11 @@ def _checked_range(limits: Any) -> tuple[float, float]:
     raise ValueError(f"range={limits!r} must be the values of black and white, as in (-1, 1)")
 
 
+def png_bytes(image: "PIL.Image.Image") -> bytes:
+    image.save(file := io.BytesIO(), "PNG", compress_level=3)
+    return file.getvalue()
+
+
 def to_pil(pixels: NDArray[np.uint8]) -> "PIL.Image.Image":
     """Convert HWC pixels with 1, 3 or 4 channels to a PIL image."""
     import PIL.Image

@@ -18,6 +18,13 @@ def first_few(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + more
 
 
+def printable(text: str) -> str:
+    """Escape the control characters that a terminal would interpret."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def module_label(where: str) -> str:
     """Return a module's name for use in a sentence, also for the root or a `Sequential` index."""
     return f"module {where}" if where.isdigit() else where or "the model"

@@ -64,8 +64,7 @@ class Dump:
 
 
 def selects_step(dump: Dump, step: int) -> bool:
-    at = np.array([step])
-    return bool(dump._steps.touch(at, at)[0])
+    return step in dump._steps
 
 
 def has_steps_from(dump: Dump, step: int) -> bool:

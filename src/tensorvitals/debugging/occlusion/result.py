@@ -1,12 +1,12 @@
 """What a search found for one label of one image."""
 
-import io
 from dataclasses import dataclass, field
 
 import PIL.Image
 from torch import Tensor
 
 from tensorvitals.core.errors import UsageError
+from tensorvitals.core.media.images import png_bytes
 from tensorvitals.core.utils import strict_json
 from tensorvitals.debugging.occlusion import drawing
 from tensorvitals.debugging.occlusion.boxes import Box, BoxLayer, Region, paste
@@ -107,8 +107,7 @@ class Explanation:
         return "\n".join(lines)
 
     def _repr_png_(self) -> bytes:
-        self.draw().save(file := io.BytesIO(), "PNG")
-        return file.getvalue()
+        return png_bytes(self.draw())
 
     def _name(self) -> str:
         return f"label {self.label}" + ("" if self.label_name is None else f" {self.label_name!r}")

@@ -18,8 +18,6 @@ _TIE = 1e-6
 class _OutOfEvaluations(Exception):
     """The next batch of variants would exceed `max_evaluations`."""
 
-    pass
-
 
 class BoxSearch:
     """Finds a small set of boxes whose score reaches `goal`, refining it layer by layer.

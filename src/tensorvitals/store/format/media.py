@@ -5,7 +5,6 @@ A file is named by the hash of its bytes, which serves as its checksum and dedup
 
 import dataclasses
 import hashlib
-import io
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tensorvitals.core.errors import ReadError
-from tensorvitals.core.media.images import to_pil
+from tensorvitals.core.media.images import png_bytes, to_pil
 from tensorvitals.core.records import PRIVATE_MEDIA_KINDS, Media
 from tensorvitals.core.secrets.redact import redact_strings
 from tensorvitals.core.utils import decompress
@@ -47,7 +46,7 @@ def pack(media: Media) -> tuple[Document, dict[str, bytes]]:
     if media.kind in _INLINE_KINDS:
         return entry | {"data": data, "lists": {k: v.tolist() for k, v in arrays.items()}}, {}
     if media.kind == "image":
-        files = [(_png(pixels), "png") for pixels in arrays["pixels"]]
+        files = [(png_bytes(to_pil(pixels)), "png") for pixels in arrays["pixels"]]
     else:
         files = [(_safetensors(arrays), "safetensors")] if arrays else []
     names = [f"{_digest(contents)}.{suffix}" for contents, suffix in files]
@@ -129,8 +128,3 @@ def _safetensors(arrays: dict[str, Any]) -> bytes:
     from safetensors.numpy import save
 
     return save(arrays)
-
-
-def _png(pixels: Any) -> bytes:
-    to_pil(pixels).save(file := io.BytesIO(), "PNG", compress_level=3)
-    return file.getvalue()

@@ -24,16 +24,6 @@ def list_runs(folder: Path) -> list[Path]:
         raise ReadError(f"Cannot read {folder}: {error.strerror}.") from error
 
 
-def find_run(folder: Path) -> Path:
-    """Return the folder if it is a run, or else the latest run in it."""
-    if runs := list_runs(folder):
-        return runs[-1]
-    raise ReadError(
-        f"There is no run in {folder}. Give the path of a run, or of a folder of runs; "
-        "`tensorvitals demo` makes one."
-    )
-
-
 def _started(run: Path) -> float:
     attempts = layout.list_attempts(run)
     of_first_rank = [attempt for attempt in attempts if attempt.rank == attempts[0].rank]

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.core import interrupts
-from tensorvitals.core.findings import Finding
+from tensorvitals.core.findings import Finding, finding_key
 from tensorvitals.core.records import Epoch, Media
 from tensorvitals.core.saved_tensor import SavedTensor
 from tensorvitals.core.secrets.redact import redact_strings
@@ -175,7 +175,7 @@ class RunReader(RunSource):
                 if fields.get("incident") is not None:
                     fields["incident"] = str(self.path / fields["incident"])
                 finding = Finding(**{k: v for k, v in fields.items() if k in _FINDING_FIELDS})
-                key = finding.kind, finding.step, finding.rank, finding.where
+                key = finding_key(finding)
                 if fields.get("withdrawn"):
                     latest.pop(key, None)
                 elif finding.step < attempt.superseded_from:
@@ -206,8 +206,7 @@ class RunReader(RunSource):
         found: list[SavedTensor] = []
         for attempt in self.attempts(ranks):
             for entry in self.log(attempt, layout.DUMPS):
-                at = np.array([entry["step"]])
-                if entry["step"] < attempt.superseded_from and steps.touch(at, at)[0]:
+                if entry["step"] < attempt.superseded_from and entry["step"] in steps:
                     found += dumps.unpack(entry, attempt.path / layout.DUMPS_FOLDER, attempt.rank)
         return sorted(filter(keep, found), key=lambda tensor: tensor.step)
 

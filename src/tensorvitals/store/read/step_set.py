@@ -40,5 +40,9 @@ class StepSet:
         touched: Column = chosen <= np.minimum(lasts, self.lasts[span])
         return touched
 
+    def __contains__(self, step: int) -> bool:
+        at = np.array([step])
+        return bool(self.touch(at, at)[0])
+
 
 ALL_STEPS = StepSet.between()

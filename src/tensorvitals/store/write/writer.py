@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.findings import Finding
+from tensorvitals.core.findings import Finding, finding_key
 from tensorvitals.core.records import (
     HistogramRecord,
     Media,
@@ -156,17 +156,15 @@ class RunWriter:
         fields = dataclasses.asdict(finding)
         if finding.incident is not None:
             fields["incident"] = self._relative_if_inside(Path(finding.incident))
-        key = (finding.kind, finding.step, finding.rank, finding.where)
-        self._flusher.findings[key] = jsonl.encode(fields)
+        self._flusher.findings[finding_key(finding)] = jsonl.encode(fields)
         if finding.is_alarm:
             self._flusher.alarm_steps.add(finding.step)
         self._wake()
 
     def withdraw_finding(self, finding: Finding) -> None:
         """Retract a finding, unless `add_finding` adds it again."""
-        key = (finding.kind, finding.step, finding.rank, finding.where)
         fields = dataclasses.asdict(finding) | {"withdrawn": True}
-        self._flusher.findings[key] = jsonl.encode(fields)
+        self._flusher.findings[finding_key(finding)] = jsonl.encode(fields)
 
     def add_event(self, kind: str, payload: Document) -> None:
         event = {"kind": kind, "payload": redact_strings(jsonl.plain(payload, tag_floats=True))}

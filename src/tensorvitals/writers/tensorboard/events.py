@@ -1,7 +1,6 @@
 """Serialises each kind of record as a TensorBoard event."""
 
 import functools
-import io
 import json
 import math
 import re
@@ -12,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.media.images import to_pil
+from tensorvitals.core.media.images import png_bytes, to_pil
 from tensorvitals.core.records import Media
+from tensorvitals.writers.common import flatten
 from tensorvitals.writers.tensorboard.schema_pb2 import (
     Event,
     GraphDef,
@@ -109,7 +109,7 @@ def session_start(config: Mapping[str, Any], time: float) -> bytes:
     It declares no experiment, so the tab shows every run's own settings and all its metrics.
     """
     data = HParamsData(session_start_info={"start_time_secs": time})
-    for name, value in _flattened(config, ""):
+    for name, value in flatten(config, "/"):
         entry = data.session_start_info.hparams[as_text(name)]
         if isinstance(value, bool):
             entry.bool_value = value
@@ -132,14 +132,6 @@ def _session(edge: str, data: Any, time: float) -> bytes:
     return _event(0, time, summary={"value": [value]})
 
 
-def _flattened(config: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, Mapping) and value:
-            yield from _flattened(value, f"{prefix}{key}/")
-        else:
-            yield f"{prefix}{key}", value
-
-
 def _fits_a_double(value: Any) -> bool:
     """Return whether a value can be stored as a number. One NaN would empty the HParams tab."""
     if isinstance(value, float):
@@ -151,11 +143,10 @@ def _images(tag: str, data: Mapping[str, Any]) -> Iterator[Any]:
     batch = data["pixels"]
     for index, pixels in enumerate(batch):
         height, width, channels = pixels.shape
-        to_pil(pixels).save(file := io.BytesIO(), "PNG", compress_level=3)
         image = {"height": height, "width": width, "colorspace": channels}
         yield Summary.Value(
             tag=f"{tag}/{index}" if len(batch) > 1 else tag,
-            image=image | {"encoded_image_string": file.getvalue()},
+            image=image | {"encoded_image_string": png_bytes(to_pil(pixels))},
         )
     if data["caption"]:
         yield _verbatim(f"{tag}/caption", data["caption"])

@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorvitals.core.records import Media
 from tensorvitals.core.utils import atomic_io
+from tensorvitals.core.utils.formatting import printable
 from tensorvitals.writers.tensorboard.events import as_text
 
 CONFIG = "projector_config.pbtxt"
@@ -39,7 +40,7 @@ def _save(folder: Path, contents: bytes) -> str:
 
 def _one_line(label: str) -> str:
     """Escape a label. The projector splits at tabs and newlines, and skips blank lines."""
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in label)
+    shown = printable(label)
     return shown if shown.strip() else f'"{shown}"'
 
 
