@@ -22,6 +22,26 @@ from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 
+def read_merged(
+    reader: RunSource, labels: LabelFilter, steps: StepSet, ranks: set[int] | None
+) -> pa.RecordBatch:
+    """Read the chosen statistics, and merge the ranks' rows."""
+
+    def read(steps: StepSet) -> pa.RecordBatch:
+        return labels.narrow(reader.rows("stats", steps, ranks, labels.keep))
+
+    rows = read(steps)
+    # If one rank has merged some steps, read those same steps from all the others.
+    while steps is not ALL_STEPS and not np.array_equal(*schemas.step_bounds(rows)):
+        count = rows.num_rows
+        rows = read(StepSet.of_spans(*schemas.step_bounds(rows)))
+        if rows.num_rows <= count:
+            break
+    placements = Placements(reader)
+    rows = schemas.take(rows, np.flatnonzero(~_has_unknown_size(rows, placements)))
+    return merge_ranks(rows, placements)
+
+
 def merge_ranks(rows: pa.RecordBatch, placements: Placements) -> pa.RecordBatch:
     """Return one row per series and step, labelled with the lowest rank that contributed.
 
@@ -196,7 +216,7 @@ def _unmergeable(
     return np.asarray(is_term | _in_several_stages(rows, name, placements))
 
 
-def has_unknown_size(rows: pa.RecordBatch, placements: Placements) -> Column:
+def _has_unknown_size(rows: pa.RecordBatch, placements: Placements) -> Column:
     """Mark constant activations of tensor-parallel ranks: they may be replicas or equal shards."""
     peers = placements.tensor_parallel_ranks()
     is_activation = where_label(rows["signal"], lambda s: s not in (*PARAMETER_SIGNALS, "buffer"))

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from tensorvitals.analysis import arrow_tables, rank_merging
 from tensorvitals.analysis.findings import findings_of
-from tensorvitals.analysis.graph.grouping import graph_of
+from tensorvitals.analysis.graph.by_rank import RankGraphs
 from tensorvitals.analysis.graph.nodes import Node, NodeGraph
 from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.analysis.performance.profiles import Profile, profile_of
@@ -28,12 +28,11 @@ from tensorvitals.analysis.selection import (
     parse_steps,
     tensor_matcher,
 )
-from tensorvitals.core.errors import ReadError, UsageError
+from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import GRAD_NORM, MEDIA_KINDS, SIGNALS, Epoch, Media
 from tensorvitals.core.saved_tensor import SavedTensor
 from tensorvitals.core.selectors import parse_signals
-from tensorvitals.distributed.placements import Placements
 from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
 from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
@@ -42,12 +41,6 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
     from tensorvitals.samples import Samples
-
-_NO_GRAPH_IN_RUN = (
-    "A dump brings one when its run closes: vitals.watch(model, optimizer, dump=0). "
-    "Or log it: run.log(graph=vitals.Graph(model, x))."
-)
-_NO_GRAPH_IN_LOG = "Of other tools' logs, only a MindSpore dump with its graphs/*.ir files has one."
 
 
 def load(path: str | os.PathLike[str] | None = None) -> "Recording":
@@ -92,12 +85,15 @@ class Recording:
 
     def __init__(self, path: str | os.PathLike[str] | RunSource | None) -> None:
         self._opened = open_reader(path)
-        self._graphs: dict[tuple[RunSource, int | None], NodeGraph] = {}
 
     @property
     def _reader(self) -> RunSource:
         self._opened = self._opened.current()
         return self._opened
+
+    @functools.cached_property
+    def _graphs(self) -> RankGraphs:
+        return RankGraphs(self._tensors)
 
     def __repr__(self) -> str:
         return f"Recording({str(self.path)!r})"
@@ -347,18 +343,7 @@ class Recording:
             signals = parse_signals(signal, self._reader.signals())
             if "weight_grad" in signals:  # the weights show which ranks are replicas
                 labels = self._label_filter(name, {*signals, "weight"}, mode)
-        rows = self._rows("stats", labels, chosen, rank_set)
-        # If one rank has merged some steps, read those same steps from all the others.
-        while steps is not None and not np.array_equal(*schemas.step_bounds(rows)):
-            count = rows.num_rows
-            rows = self._rows(
-                "stats", labels, StepSet.of_spans(*schemas.step_bounds(rows)), rank_set
-            )
-            if rows.num_rows <= count:
-                break
-        placements = Placements(self._reader)
-        rows = schemas.take(rows, np.flatnonzero(~rank_merging.has_unknown_size(rows, placements)))
-        rows = rank_merging.merge_ranks(rows, placements)
+        rows = rank_merging.read_merged(self._reader, labels, chosen, rank_set)
         table = arrow_tables.plain_table(schemas.take(rows, np.flatnonzero(wanted.keep(rows))))
         no_rank = pa.nulls(table.num_rows, pa.int32())
         return table.set_column(table.schema.get_field_index("rank"), "rank", no_rank)
@@ -488,31 +473,7 @@ class Recording:
         return self._graph(tensor.rank).node_of(tensor)
 
     def _graph(self, rank: int | None) -> NodeGraph:
-        """Return a rank's graph, falling back to that of the lowest rank that has one."""
-        reader = self._opened
-        if (reader, rank) not in self._graphs:
-            ranks = reader.ranks() if rank is None else [rank, *reader.ranks()]
-            graph = next(filter(None, map(self._own_graph, ranks)), None)
-            if graph is None:
-                remedy = _NO_GRAPH_IN_LOG if reader.imported_from else _NO_GRAPH_IN_RUN
-                raise ReadError(f"{self.path} has no graph. {remedy}")
-            self._graphs[reader, rank] = graph
-        return self._graphs[reader, rank]
-
-    def _own_graph(self, rank: int) -> NodeGraph | None:
-        def select(
-            keep: Callable[[SavedTensor], bool],
-            signal: SignalChoice,
-            steps: StepChoice,
-            slots: RankChoice,
-        ) -> list[SavedTensor]:
-            is_chosen = tensor_matcher("", False, signal, slots)
-            return self._tensors(lambda tensor: is_chosen(tensor) and keep(tensor), steps, rank)
-
-        key = self._opened, rank
-        if key not in self._graphs and (graph := graph_of(self._opened, rank, select)):
-            self._graphs[key] = graph
-        return self._graphs.get(key)
+        return self._graphs.of(self._opened, rank)
 
     def _rows(
         self, table: str, labels: LabelFilter, steps: StepSet, ranks: set[int] | None
