@@ -262,3 +262,28 @@ def gradients_below_adams_eps():
 def learning_rate_a_thousand_times_too_high():
     model = mlp(nn.GELU)
     return model, adam(model, 1.0), loop()
+
+
+def recurrent_decoder():
+    return Net(
+        lambda m, ids: m.head(m.rnn(m.embed(ids))[0]).mT,
+        embed=nn.Embedding(16, 16),
+        rnn=nn.GRU(16, 16, batch_first=True),
+        head=nn.Linear(16, 16),
+    )
+
+
+@case("label_shift")
+def decoder_trained_on_its_own_input():
+    model = recurrent_decoder()
+    return model, adam(model), loop(lambda step: [torch.randint(16, (8, 6))] * 2, steps=5)
+
+
+@case("unlearnable_token", "head")
+def last_label_masked():
+    def data(step):
+        words = torch.randint(1, 16, (8, 6))
+        return F.pad(words, (0, 1)), F.pad(words[:, 1:], (0, 2), value=-100)
+
+    model = recurrent_decoder()
+    return model, adam(model), loop(data, steps=5)

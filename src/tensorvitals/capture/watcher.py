@@ -31,7 +31,9 @@ from tensorvitals.capture.state.loads import LoadTracker
 from tensorvitals.capture.step import Step
 from tensorvitals.capture.step_machine import StepMachine
 from tensorvitals.capture.step_timer import StepTimer
+from tensorvitals.capture.supervision.checks.listener import LabelChecks
 from tensorvitals.capture.supervision.listener import SupervisionListener
+from tensorvitals.capture.supervision.token_count import TokenCounter
 from tensorvitals.capture.weight_gradients import WeightGradients
 from tensorvitals.core.records import PROBES, Fact
 
@@ -85,6 +87,8 @@ class Watcher:
                 _HistogramSchedule(self),
                 self.loss,
                 self._supervision,
+                LabelChecks(config.model_index, self.recorder),
+                TokenCounter(self.recorder, self.detector.saw_no_labels),
                 self.gradients,
                 self.parameters,
                 self.steps.eval_calls.modes,

@@ -23,6 +23,8 @@ KINDS = (
     "duplicate_data",
     "input_scale",
     "loss_misuse",
+    "label_shift",
+    "unlearnable_token",
     "stale_gradient",
     "not_optimized",
     "wrong_mode",

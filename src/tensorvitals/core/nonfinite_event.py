@@ -32,6 +32,7 @@ class NonFiniteEvent:
     micro_batch: int | None = None
     in_loss: bool = _stored_as("outside", False)  # in code outside the model
     nonfinite_state: str | None = _stored_as("bad_state")  # a weight or buffer that already had it
+    has_no_labels: bool = False  # every label of the batch was ignored
     input_slot: int | str | None = _stored_as("slot")
 
     # The first tensor that showed it.

@@ -47,6 +47,7 @@ SHARD_GRAD_NORM = "optimizer/shard_grad_norm"  # in place of GRAD_NORM, where we
 GRAD_SCALE = "optimizer/grad_scale"
 OBJECTIVE = "optimizer/objective"
 SKIPPED = "optimizer/skipped"
+SUPERVISED_TOKENS = "optimizer/supervised_tokens"
 LEARNING_RATE = "optimizer/lr"
 SYSTEM = "system/"  # the prefix of the CPU, memory and GPU metrics
 

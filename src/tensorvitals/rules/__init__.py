@@ -19,6 +19,7 @@ from tensorvitals.rules.engine.rule import Rule
 from tensorvitals.rules.gradients import ExplodingGradient, VanishingGradient
 from tensorvitals.rules.growth import ActivationGrowth, UpdateSize
 from tensorvitals.rules.inputs import InputScale, RepeatedBatch
+from tensorvitals.rules.labels import LabelShift, UnlearnableToken
 from tensorvitals.rules.loss_spike import LossSpike
 from tensorvitals.rules.memory_growth import MemoryGrowth
 from tensorvitals.rules.missing_gradient import NoGradient, NotOptimized
@@ -62,6 +63,8 @@ BUILT_IN_RULES: tuple[type[Rule], ...] = (
     LossSpike,
     ActivationGrowth,
     LossMisuse,
+    LabelShift,
+    UnlearnableToken,
     RepeatedBatch,
     InputScale,
     Plateau,
@@ -86,6 +89,7 @@ __all__ = [
     "DuplicateData",
     "ExplodingGradient",
     "InputScale",
+    "LabelShift",
     "LossMisuse",
     "LossSpike",
     "MemoryGrowth",
@@ -113,6 +117,7 @@ __all__ = [
     "TensorTooSmall",
     "TensorUnchanged",
     "Underflow",
+    "UnlearnableToken",
     "UpdateSize",
     "VanishingGradient",
     "WrongMode",

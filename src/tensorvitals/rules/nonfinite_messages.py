@@ -66,6 +66,11 @@ def advice(event: NonFiniteEvent) -> str:
         return "check the data and the learning rate at this step, and how this value is computed."
     if event.claim in ("received", "unsure"):
         return "`tensorvitals report` names the rank that produced it, if every rank is watched."
+    if _is_from_no_labels(event):
+        return (
+            "drop the samples that have no label, as when truncation leaves only the prompt or the "
+            "response template is not found; or divide the summed loss by max(count, 1)."
+        )
     if event.layers_unrecorded or event.layers_compiled:
         return "to see where, record every step and layer: every=1, and inside_compiled=True."
     if event.nonfinite_state:
@@ -196,7 +201,15 @@ def _consequence(event: NonFiniteEvent) -> str:
     return "No weight was affected: later code removed it, or the step made no use of it."
 
 
+def _is_from_no_labels(event: NonFiniteEvent) -> bool:
+    has_other_cause = event.has_nonfinite_operand or event.nonfinite_state or event.phase == "input"
+    is_mean = event.op is None or event.op.startswith(("nll_loss", "div", "mean", "cross_entropy"))
+    return event.has_no_labels and is_mean and not has_other_cause
+
+
 def _cause(event: NonFiniteEvent) -> str:
+    if _is_from_no_labels(event):
+        return "All labels of this batch are ignored, so the loss is a mean over no labels."
     parts = []
     if event.passes_in == "float32":
         parts.append("Likely a precision problem: it passes in float32.")

@@ -55,6 +55,7 @@ class _Evidence:
     last_bad_forward: int = -1
     is_harmful: bool = False
     in_last_forward: bool = False  # the latest forward made the loss or a buffer non-finite
+    has_no_labels: bool = False  # in the batch of the loss that is checked next
     overflowed: bool = False  # under a loss scale
     emitted: set[str] = field(default_factory=set)  # modes, and "harmless"
 
@@ -198,6 +199,10 @@ class NonFiniteDetector(StepListener):
         evidence.in_last_forward |= evidence.last_bad_forward in (-1, self._forwards)
         self._report_harmful("buffer", origin.replace(buffer=ref.name))
 
+    def saw_no_labels(self) -> None:
+        """Note that the loss about to be checked is NaN, and that all its labels are ignored."""
+        self._step_evidence().has_no_labels = True
+
     def check_eval_call(self, call: tuple[str, Any] | None, is_late: bool) -> None:
         """Report NaN in a validation call's output. `is_late` means that its inputs are gone."""
         evidence = self._evidence
@@ -236,8 +241,9 @@ class NonFiniteDetector(StepListener):
             or self._step_evidence().bad_input
             or outside.replace(in_loss=True)
         )
-        self._step_evidence().in_last_forward = True
-        self._report_harmful("loss", origin)
+        evidence = self._step_evidence()
+        evidence.in_last_forward = True
+        self._report_harmful("loss", origin.replace(has_no_labels=evidence.has_no_labels))
 
     def _note_update(self, was_skipped: SupportsFloat) -> None:
         self.weights_are_nonfinite |= self.step_has_nonfinite and not float(was_skipped)

@@ -29,7 +29,7 @@ class HeadFinder:
             return Head()
         edges = [child for child, _ in product.next_functions]
         weight = _parameter(edges[-1])
-        layers = self.of_size(origins.classes)
+        layers = self._of_size(origins.classes)
         owners = [layer for layer in layers if weight is not None and _weight(layer) is weight]
         if not owners and edges[-1] is None:
             owners = [layer for layer in layers if _is_frozen(layer)]
@@ -41,7 +41,12 @@ class HeadFinder:
         has_trained_bias = op(product) == "Addmm" and edges[0] is not None
         return Head(name, edges[-1] is None and not has_trained_bias and not origins.is_sum)
 
-    def of_size(self, classes: int) -> list[Layer]:
+    def count(self, classes: int) -> int:
+        """Return how many layers could be a head for this number of classes."""
+        names = [layer.name for layer in self._of_size(classes)]
+        return sum(not any(n != outer and is_within(n, outer) for outer in names) for n in names)
+
+    def _of_size(self, classes: int) -> list[Layer]:
         """Return the linear layers that have this number of outputs."""
         layers = self._model_index.layers
         return [layer for layer in layers if vars(layer.module).get("out_features") == classes]

@@ -33,7 +33,7 @@ class SupervisionListener(StepListener):
     """
 
     def __init__(self, model_index: ModelIndex, recorder: Recorder, calls: ModuleCallStack) -> None:
-        self.heads = HeadFinder(model_index)
+        self._heads = HeadFinder(model_index)
         self._recorder = recorder
         self._stack = calls
         self._is_on = False
@@ -83,7 +83,7 @@ class SupervisionListener(StepListener):
         if self._is_on:
             self._unhook()
             nodes = [root.grad_fn for root in tensor_leaves(roots) if root.grad_fn is not None]
-            self._terms = find_terms(nodes, self.heads, self._recorder)
+            self._terms = find_terms(nodes, self._heads, self._recorder)
 
     def on_backward_end(self, step: Step) -> None:
         if not self._is_on:

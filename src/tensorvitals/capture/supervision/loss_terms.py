@@ -136,7 +136,7 @@ class LossTerm:
 
 def find_terms(roots: list[Node], heads: HeadFinder, recorder: Recorder) -> list[LossTerm]:
     """Return the terms of the loss, hooked for the backward that is about to run."""
-    nodes = _loss_nodes(roots)
+    nodes = nodes_of_loss(roots)
     candidates = [node for node in nodes if op(node) in _PICKS]
     if len(candidates) > _MAX_TERMS:
         return []  # part of the terms would give wrong counts
@@ -158,11 +158,12 @@ def find_terms(roots: list[Node], heads: HeadFinder, recorder: Recorder) -> list
 
 def has_terms(roots: list[Node]) -> bool:
     """Return whether the graph of a loss shows any targets."""
-    return any(_with_targets([node for node in _loss_nodes(roots) if op(node) in _PICKS]))
+    return any(_with_targets([node for node in nodes_of_loss(roots) if op(node) in _PICKS]))
 
 
-def _loss_nodes(roots: list[Node]) -> list[Node]:
-    return list(walk(roots, _MAX_NODES, lambda node: op(node) not in _ENDS))
+def nodes_of_loss(roots: list[Node], limit: int = _MAX_NODES) -> list[Node]:
+    """Return the nodes from the roots down to where the model's logits come in."""
+    return list(walk(roots, limit, lambda node: op(node) not in _ENDS))
 
 
 def _with_targets(nodes: list[Node]) -> Iterator[tuple[Node, Tensor]]:

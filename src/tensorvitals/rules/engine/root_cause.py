@@ -14,6 +14,7 @@ _STUCK = {"dead_units", "saturated"}
 _EFFECTS = {
     "input_scale": _TOO_SMALL | _TOO_LARGE | _STUCK | {"repeated_batch"},
     "loss_misuse": {"activation_growth", "saturated", "vanishing_gradient", "underflow"},
+    "label_shift": {"unlearnable_token"},
     "stale_gradient": _TOO_LARGE | _STUCK,
     "wrong_mode": _TOO_LARGE | {"overfitting"},
     "repeated_batch": {"overfitting", "loss_spike"},

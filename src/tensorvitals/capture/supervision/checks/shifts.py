@@ -1,0 +1,62 @@
+"""Counts the steps in which the targets are the input tokens at each offset."""
+
+from collections import Counter
+from typing import Any
+
+from tensorvitals.capture.supervision.checks.copy_path import CopyPath
+from tensorvitals.capture.supervision.offsets import shifted
+from tensorvitals.capture.supervision.targets import IGNORED, Supervision
+
+
+class ShiftCounts:
+    """Looks for a model that is trained only on tokens other than the next ones."""
+
+    def __init__(self) -> None:
+        self.next_tokens = 0  # targets that were the next token
+        self.latest: Supervision | None = None  # at another offset
+        self._offsets: Counter[int] = Counter()  # targets, by offset
+        self._next_by_chance = 0
+        self._unrelated = 0  # targets that fit no offset, as in a masked language model
+        self._path: dict[str, bool] = {}
+
+    @property
+    def is_autoencoder(self) -> bool:
+        """Whether the targets are the tokens themselves, and no causal path to them was seen."""
+        return set(self._offsets) == {0} and not self._path.get("is_causal")
+
+    @property
+    def needs_path(self) -> bool:
+        """Whether the targets are the tokens themselves, and the graph has not yet been read."""
+        return not (self.next_tokens or self._path) and set(self._offsets) == {0}
+
+    def add(self, supervision: Supervision, path: CopyPath | None) -> None:
+        assert supervision.tokens is not None
+        targets = supervision.targets.numpy()
+        is_given = targets != IGNORED
+        if supervision.offset is None:
+            self._unrelated += int(is_given.sum())
+            return
+        if supervision.offset == 1:
+            self.next_tokens += int(is_given.sum())
+            return
+        self.latest = supervision
+        self._offsets[supervision.offset] += int(is_given.sum())
+        ids = supervision.tokens.numpy()
+        following = shifted(ids, 1 - supervision.start, targets.shape[1], IGNORED)
+        self._next_by_chance += int((is_given & (targets == following)).sum())
+        if path is not None and self.needs_path:
+            self._path = {
+                "is_causal": path.is_causal(),
+                "can_copy": path.reaches(ids),
+                "has_trained_embedding": path.has_embeddings,
+            }
+
+    def evidence(self, heads: int) -> dict[str, Any] | None:
+        """`heads` is the number of the model's layers that could be a head of this size."""
+        if self.next_tokens or len(self._offsets) != 1 or self.needs_path:
+            return None
+        ((offset, count),) = self._offsets.items()
+        if count <= self._unrelated:
+            return None
+        counts = {"count": count, "next_by_chance": self._next_by_chance}
+        return {"offset": offset, **counts, "heads": heads, **self._path}

@@ -1,0 +1,161 @@
+"""Records the number of supervised tokens in a step, and notices a batch that has none."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, SupportsFloat
+
+import torch
+from torch import Tensor
+
+from tensorvitals.capture.autograd.walk import Node, op
+from tensorvitals.capture.listener import StepListener
+from tensorvitals.capture.model_index import Layer
+from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.step import Step
+from tensorvitals.capture.supervision.batch import find_labels, named_tensors
+from tensorvitals.capture.supervision.loss_terms import NLL_LOSSES, nodes_of_loss
+from tensorvitals.capture.supervision.row_origins import Array
+from tensorvitals.capture.supervision.targets import IGNORED, Supervision
+from tensorvitals.core.label_facts import NO_LABELS
+from tensorvitals.core.records import SUPERVISED_TOKENS, Fact
+from tensorvitals.torch_internals import distributed, unobserved
+from tensorvitals.torch_internals.pytree import tensor_leaves
+from tensorvitals.torch_internals.saved import saved_setting, saved_tensor
+
+_NEAR_THE_ROOT = 16  # nodes
+_MAX_NAN_CHECKS = 8  # each may wait for the device
+
+
+class _Labels(NamedTuple):
+    targets: Tensor
+    ignored: int
+
+
+class TokenCounter(StepListener):
+    """Logs the count in inspected steps, and in the others if the loss has it ready on the CPU.
+
+    A batch is checked for labels only if its loss is NaN or exactly 0. `on_empty_nan` is called for
+    a NaN loss whose labels are all ignored.
+    """
+
+    def __init__(self, recorder: Recorder, on_empty_nan: Callable[[], None]) -> None:
+        self._recorder = recorder
+        self._on_empty_nan = on_empty_nan
+        self._has_labels = False  # in the latest backward that was searched for them
+        self._is_hidden = False  # only the call's labels show the targets
+        self._is_count_saved = False  # by `nll_loss`, which divides by it
+        self._saved_count: float | None = 0.0  # in this step
+        self._call: tuple[Layer, Any] | None = None
+        self._last_step: int | None = None
+        self._nan_checks = 0
+        self._batches = 0
+        self._empty_batches = 0
+        self._first_empty_step = 0
+
+    def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
+        if self._is_hidden:
+            self._call = layer, inputs
+
+    def on_backward_begin(self, step: Step, roots: Any, loss_nodes: list[Any]) -> None:
+        self._batches += 1
+        call = self._call
+        self._call = None
+        loss = step.loss
+        if loss is None:
+            return
+        if isinstance(loss, float):
+            if step.inspects_loss or (self._is_count_saved and step.recorded):
+                self._add_saved_count(roots)
+            is_due = loss == 0 or math.isnan(loss)
+        else:  # the loss is read after backward has freed the graph, so the labels are held
+            is_due = self._has_labels or self._is_hidden or step.inspects_loss
+        if is_due:
+            labels = _labels_in_graph(roots) or _labels_of_call(call)
+            self._has_labels = bool(labels)
+            if labels:
+                self._recorder.after_sync(self._check, step.number, self._batches, loss, labels)
+
+    def on_release_memory(self) -> None:
+        self._call = None
+
+    def on_step_end(self, step: Step) -> None:
+        if step.number == self._last_step:
+            return
+        self._last_step = step.number
+        saved = self._saved_count
+        self._saved_count = 0.0
+        self._call = None
+        if step.inspects_loss and step.backwards:
+            self._recorder.after_sync(self._count_inspected, step, saved)
+        elif self._is_count_saved and saved is not None and step.recorded and step.backwards:
+            self._recorder.sink.add_metric(step.number, SUPERVISED_TOKENS, saved)
+
+    def _add_saved_count(self, roots: Any) -> None:
+        nodes = _nll_losses(roots)
+        count = saved_tensor(nodes[0], "total_weight") if len(nodes) == 1 else None
+        # In 16 bits the count is rounded.
+        if count is None or count.itemsize < 4 or not count.is_cpu or self._saved_count is None:
+            self._saved_count = None
+        else:
+            with unobserved():
+                self._saved_count += count.item()
+
+    def _count_inspected(self, step: Step, saved: float | None) -> None:
+        seen = step.supervision
+        self._is_hidden = any(one.classes is None for one in seen)
+        counts: dict[int, int] = {}  # by call, of the head that has the most
+        for one in filter(_is_token_level, seen):
+            count = int((one.targets.numpy() != IGNORED).sum())
+            counts[one.call] = max(counts.get(one.call, 0), count)
+        total = sum(counts.values())
+        self._is_count_saved = total > 0 and saved == total
+        if counts and all(one.is_paired for one in seen):
+            self._recorder.sink.add_metric(step.number, SUPERVISED_TOKENS, total)
+
+    def _check(self, step: int, batches: int, loss: SupportsFloat, labels: list[_Labels]) -> None:
+        if math.isnan(float(loss)) and self._nan_checks < _MAX_NAN_CHECKS:
+            self._nan_checks += 1
+            with unobserved():
+                if any(bool((targets == ignored).all()) for targets, ignored in labels):
+                    self._on_empty_nan()
+        elif float(loss) == 0:
+            read = [(self._recorder.backend.array(targets), ignored) for targets, ignored in labels]
+            self._recorder.after_sync(self._count_if_empty, step, batches, read)
+
+    def _count_if_empty(
+        self, step: int, batches: int, labels: list[tuple[Callable[[], Array], int]]
+    ) -> None:
+        if not all((read() == ignored).all() for read, ignored in labels):
+            return
+        self._first_empty_step = self._first_empty_step if self._empty_batches else step
+        self._empty_batches += 1
+        if self._empty_batches.bit_count() == 1:
+            data = {
+                "count": self._empty_batches,
+                "batches": batches,
+                "since": self._first_empty_step,
+                "is_distributed": distributed.is_initialized(),
+            }
+            self._recorder.sink.add_fact(Fact(NO_LABELS, step, data))
+
+
+def _is_token_level(supervision: Supervision) -> bool:
+    """Return False for a classifier, even if it scores every position and picks one."""
+    is_given = supervision.targets.numpy() != IGNORED
+    return is_given.ndim == 2 and (supervision.offset is not None or (is_given.sum(1) != 1).any())
+
+
+def _nll_losses(roots: Any) -> list[Node]:
+    nodes = [root.grad_fn for root in tensor_leaves(roots) if root.grad_fn is not None]
+    return [node for node in nodes_of_loss(nodes, _NEAR_THE_ROOT) if op(node) in NLL_LOSSES]
+
+
+def _labels_in_graph(roots: Any) -> list[_Labels]:
+    nodes = _nll_losses(roots)
+    found = [(saved_tensor(node, "target"), saved_setting(node, "ignore_index")) for node in nodes]
+    return [_Labels(targets, ignored) for targets, ignored in found if targets is not None]
+
+
+def _labels_of_call(call: tuple[Layer, Any] | None) -> list[_Labels]:
+    labels = call and find_labels(named_tensors(call[0].module, call[1]))
+    return [_Labels(labels.tensor, IGNORED)] if labels and labels.tensor.dtype == torch.long else []
