@@ -48,7 +48,9 @@ def _csv_format(field: pa.Field) -> Callable[[Any], str]:
         return _csv_float
     if pa.types.is_list(field.type):
         return lambda items: _csv_text(json.dumps(items))
-    return str if pa.types.is_integer(field.type) else _csv_text
+    if pa.types.is_integer(field.type) or pa.types.is_boolean(field.type):
+        return str
+    return _csv_text
 
 
 def _csv_float(value: float) -> str:
