@@ -37,6 +37,18 @@ def _no_run_outlives_its_file():
     lifecycle._end_all()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _experiments_only_where_they_are_tested(request):
+    """A round forks, which thousands of short runs cannot afford. A file opts in by `AUDITS`."""
+    from tensorvitals.debugging.audit import auditor
+
+    is_tested = request.path.parent.name in ("audit", "faults") or hasattr(request.module, "AUDITS")
+    with pytest.MonkeyPatch.context() as patch:
+        if not is_tested:
+            patch.setattr(auditor, "_FIRST_STEP", 2**62)
+        yield
+
+
 @pytest.fixture
 def without_kernel(monkeypatch):
     """Behave as on a machine that had no compiler."""

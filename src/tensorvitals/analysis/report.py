@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tensorvitals.analysis.checklist import Check, checklist
 from tensorvitals.analysis.findings import findings_of
 from tensorvitals.analysis.losses import Loss, summarize_losses
 from tensorvitals.analysis.notable_layers import NotableLayer, notable_layers
@@ -84,6 +85,7 @@ class Report:
     disk_bytes: int
     step_time: StepBreakdown | None = None
     unreadable: list[str] = field(default_factory=list)  # the parts that this user may not read
+    checks: list[Check] = field(default_factory=list)
 
 
 def build_report(path: Path | RunSource) -> Report:
@@ -111,6 +113,7 @@ def build_report(path: Path | RunSource) -> Report:
         casualties=_failed_ranks(reader, latest) if expected > 1 else [],
         losses=summarize_losses(reader),
         findings=findings,
+        checks=checklist(reader, findings),
         layers=notable_layers(reader, [rank] if is_single_rank else ranks, findings),
         layers_rank=rank if is_single_rank else None,
         uncovered=_uncovered(reader),

@@ -140,6 +140,12 @@ class StepListener:
     def on_pause_end(self) -> None:
         """The validation forward, or the other model's backward, has returned."""
 
+    def on_audit_begin(self) -> None:
+        """The audit's experiments are about to hold up the step."""
+
+    def on_audit_end(self) -> None:
+        """The experiments are over."""
+
     # Faults and changes.
 
     def on_no_output(self) -> None:

@@ -145,6 +145,12 @@ class StepTimer(StepListener):
             self._is_in_pause = False
             self._clock.charge(PAUSE)
 
+    def on_audit_begin(self) -> None:
+        self._clock.charge(TAIL)
+
+    def on_audit_end(self) -> None:
+        self._clock.charge(PAUSE)
+
     def before_step(self, step: Step) -> None:
         if step.is_profiled != self._was_profiled:  # a profile was just started or assembled
             self._was_profiled = step.is_profiled

@@ -1,8 +1,12 @@
-"""The audit's checks, and the fact that records whether each could be made."""
+"""The audit's checks, and the facts that record what each one saw."""
+
+from dataclasses import asdict, dataclass
 
 from tensorvitals.core.records import Fact
 
 CHECK = "check"
+DEVIATION = "deviation"
+VALIDATION = "validation"
 
 # Each check is a kind of finding. The text says what is true of a training that passes it.
 CHECKS = {
@@ -30,7 +34,7 @@ def checked(kind: str, step: int, method: str, detail: str) -> Fact:
         kind: One of `CHECKS`.
         step: The step that was checked.
         method: A short identifier, since one kind may be checked in several ways. A later fact
-            replaces an earlier one of the same kind and method.
+            replaces an earlier one of the same kind and method, unless only the earlier applies.
         detail: What was checked, as in "changing tokens 12-23 moved no earlier logit".
     """
     return Fact(CHECK, step, {"kind": kind, "method": method, "applies": True, "detail": detail})
@@ -39,3 +43,31 @@ def checked(kind: str, step: int, method: str, detail: str) -> Fact:
 def not_applicable(kind: str, step: int, method: str, reason: str) -> Fact:
     """Return the fact that a check could not be made, as in "the batch has no padding"."""
     return Fact(CHECK, step, {"kind": kind, "method": method, "applies": False, "detail": reason})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deviation:
+    """What an experiment saw that a healthy model does not do: the "deviation" fact.
+
+    Attributes:
+        kind: One of `CHECKS`.
+        problem: Which of that kind's problems it is. The rule has the text for each.
+        evidence: The experiment and its result, as a sentence.
+        is_certain: Whether the run shows that this is not intended.
+        where: The first module in which it appears.
+        op: The op, if known.
+        source: Its line, as "path:number".
+        code: The text of that line.
+    """
+
+    kind: str
+    problem: str
+    evidence: str
+    is_certain: bool
+    where: str = ""
+    op: str | None = None
+    source: str | None = None
+    code: str = ""
+
+    def to_fact(self, step: int) -> Fact:
+        return Fact(DEVIATION, step, asdict(self))

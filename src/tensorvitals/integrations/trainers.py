@@ -16,7 +16,7 @@ from tensorvitals.core.findings import is_validation
 from tensorvitals.core.records import SIGNALS
 from tensorvitals.core.utils.console import warn
 from tensorvitals.debugging.dumps.options import check_dump
-from tensorvitals.debugging.incidents.options import check_actions, check_incidents
+from tensorvitals.debugging.incidents.options import check_actions, check_audit, check_incidents
 from tensorvitals.pipeline.system_metrics.sampler import check_system
 from tensorvitals.pipeline.user_log.config import as_config
 from tensorvitals.rules import defaults
@@ -172,7 +172,7 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
     check_actions(given["on_fault"], True, {rule.kind for rule in rules})
     probes = check_probes(given["probes"])
     check_watchpoint_signals(rules, (*SIGNALS, *signals_of(probes)))
-    check_incidents(given["incidents"])
+    check_audit(given["audit"], check_incidents(given["incidents"]))
     open_run.checked_folder(given["dir"])
     open_run.check_name(given["name"])
     as_config(given["config"])

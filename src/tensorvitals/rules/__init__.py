@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorvitals.core.errors import UsageError
+from tensorvitals.rules.consistency import EvalMismatch, PrecisionLoss, StaleState
 from tensorvitals.rules.dead_units import DeadUnits
 from tensorvitals.rules.duplicate_data import DuplicateData
 from tensorvitals.rules.engine.block import Block
@@ -20,6 +21,7 @@ from tensorvitals.rules.gradients import ExplodingGradient, VanishingGradient
 from tensorvitals.rules.growth import ActivationGrowth, UpdateSize
 from tensorvitals.rules.inputs import InputScale, RepeatedBatch
 from tensorvitals.rules.labels import LabelShift, UnlearnableToken
+from tensorvitals.rules.leaks import FutureLeak, PaddingLeak, SampleLeak
 from tensorvitals.rules.loss_spike import LossSpike
 from tensorvitals.rules.memory_growth import MemoryGrowth
 from tensorvitals.rules.missing_gradient import NoGradient, NotOptimized
@@ -79,6 +81,12 @@ BUILT_IN_RULES: tuple[type[Rule], ...] = (
     Slowdown,
     MemoryGrowth,
     OutOfMemory,
+    FutureLeak,
+    SampleLeak,
+    PaddingLeak,
+    EvalMismatch,
+    StaleState,
+    PrecisionLoss,
 )
 
 __all__ = [
@@ -87,7 +95,9 @@ __all__ = [
     "DataBound",
     "DeadUnits",
     "DuplicateData",
+    "EvalMismatch",
     "ExplodingGradient",
+    "FutureLeak",
     "InputScale",
     "LabelShift",
     "LossMisuse",
@@ -99,13 +109,17 @@ __all__ = [
     "NotUpdating",
     "OutOfMemory",
     "Overfitting",
+    "PaddingLeak",
     "Plateau",
+    "PrecisionLoss",
     "RepeatedBatch",
     "ReplicaDrift",
     "Rule",
+    "SampleLeak",
     "Saturated",
     "Slowdown",
     "StaleGradient",
+    "StaleState",
     "Stall",
     "Straggler",
     "TensorAllZero",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.validation import whole_number
@@ -100,6 +100,7 @@ def watch(
     on_fault: Action | Mapping[str, Action] = "warn",
     dump: Dumps = None,
     incidents: Incidents | bool = True,
+    audit: bool | Literal["auto"] = "auto",
     inside_compiled: bool = False,
     defer: bool = False,
     **start_options: Any,
@@ -129,6 +130,9 @@ def watch(
             each kind of finding.
         dump: Whole tensors to save: True for all, steps such as "0,5-8", or a `Dump`.
         incidents: An `Incidents` that limits what is held, saved and replayed, or False for none.
+        audit: Whether to run the experiments that find leaks and other silent faults. "auto" runs
+            them where that cannot affect the training. True also runs them in a process that
+            cannot fork, as on a GPU, and False never does.
         inside_compiled: Also record the layers inside `torch.compile`. This can change how they
             are fused and rounded.
         defer: Read each step from the GPU while the next one runs. Then nothing waits for the
@@ -163,7 +167,9 @@ def watch(
     )
     rules = start_options.pop("rules", None)
     rules = check_rules(defaults() if rules is None else rules)
-    plan = WatchPlan(watch_config, rules, on_fault=on_fault, incidents=incidents, dump=dump)
+    plan = WatchPlan(
+        watch_config, rules, on_fault=on_fault, incidents=incidents, dump=dump, audit=audit
+    )
     return _begin(plan, rules=rules, **start_options)._attach(plan)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from tensorvitals.core import interrupts
 from tensorvitals.core.errors import ReadError, UsageError
@@ -81,6 +81,7 @@ class Run:
         on_fault: Action | Mapping[str, Action] = "warn",
         dump: Dumps = None,
         incidents: Incidents | bool = True,
+        audit: bool | Literal["auto"] = "auto",
         inside_compiled: bool = False,
         defer: bool = False,
     ) -> Run:
@@ -105,7 +106,12 @@ class Run:
             model, optimizer, probes, attributes=attributes, batch_dim=batch_dim, **options
         )
         plan = WatchPlan(
-            watch_config, self._dispatcher.rules, on_fault=on_fault, incidents=incidents, dump=dump
+            watch_config,
+            self._dispatcher.rules,
+            on_fault=on_fault,
+            incidents=incidents,
+            dump=dump,
+            audit=audit,
         )
         close_earlier_runs(model)
         self._confirm_resume(plan.describe_model())

@@ -11,10 +11,11 @@ from tensorvitals.capture.model_identity import initial_learning_rates
 from tensorvitals.capture.watcher import Watcher
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.records import SIGNALS
+from tensorvitals.debugging.audit.auditor import audit_listeners
 from tensorvitals.debugging.dumps.dumper import Dumper
 from tensorvitals.debugging.dumps.validation import check_dump_of
 from tensorvitals.debugging.incidents.handler import IncidentHandler
-from tensorvitals.debugging.incidents.options import check_actions, check_incidents
+from tensorvitals.debugging.incidents.options import check_actions, check_audit, check_incidents
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.profiling.profiler import Profiler
 from tensorvitals.rules import Rule
@@ -33,6 +34,7 @@ class WatchPlan:
         on_fault: Any,
         incidents: Any,
         dump: Any,
+        audit: Any,
     ) -> None:
         self.model = config.model_index.model
         self._config = config
@@ -46,6 +48,7 @@ class WatchPlan:
             )
         self._limits = check_incidents(incidents)
         self._dump = check_dump_of(config, dump)
+        self._audit = check_audit(audit, self._limits)
 
     def describe_model(self) -> dict[str, Any]:
         """Return the description by which a restarted job recognizes its model."""
@@ -60,6 +63,8 @@ class WatchPlan:
         handler = IncidentHandler(watcher, dispatcher, self._limits, self._actions)
         dumper = Dumper(config, dispatcher, self._dump, handler.step_buffer, watcher.recorder)
         profiler = Profiler(watcher, dispatcher, allow_in_process=self._limits.replay is True)
+        may_replay = bool(self._limits.replay)
+        audit = audit_listeners(watcher, dispatcher, handler.step_buffer, self._audit, may_replay)
         # Each event goes to these in this order. The profiler is last, to time only the model.
-        watcher.attach([dumper, handler, handler.fault_policy, profiler])
+        watcher.attach([dumper, handler, handler.fault_policy, *audit, profiler])
         return watcher

@@ -130,6 +130,10 @@ def has_users_hooks(module: nn.Module) -> bool:
     return any(key not in _own_keys or key in monitors for table in tables for key in table)
 
 
+def count_users_pre_hooks(module: nn.Module) -> int:
+    return len(_users_items(torch_internals.hook_tables(module)[0]))
+
+
 def _hooked_by_user(layer: nn.Module) -> Iterator[nn.Module]:
     for module in type(layer).modules(layer):
         if has_users_hooks(module):

@@ -1,4 +1,4 @@
-"""`vitals.Incidents`, and the validation of `incidents=` and `on_fault=`."""
+"""`vitals.Incidents`, and the validation of `incidents=`, `audit=` and `on_fault=`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
@@ -61,6 +61,17 @@ def check_incidents(incidents: Any) -> Incidents:
     if not isinstance(incidents, Incidents):
         raise UsageError(f"incidents takes True, False or Incidents(...), not {incidents!r}.")
     return incidents
+
+
+def check_audit(audit: Any, incidents: Incidents) -> bool | Literal["auto"]:
+    if not isinstance(audit, bool) and audit != "auto":
+        raise UsageError(f'audit takes True, False or "auto", but got {audit!r}.')
+    if audit is True and not incidents.hold_bytes:
+        raise UsageError(
+            "audit=True runs the model on a held batch, and these incidents hold none. Pass "
+            "incidents=vitals.Incidents(max_count=0, replay=False) to hold one but save nothing."
+        )
+    return audit  # type: ignore[no-any-return]
 
 
 def check_actions(on_fault: Any, has_optimizer: bool, kinds: set[str]) -> dict[str, Action]:

@@ -31,6 +31,9 @@ _MAX_ITEMS = 10_000
 _OBJECT_DEPTH = 3
 _SHARED_TYPES = (type, types.ModuleType, enum.Enum)
 _SHARED_PACKAGES = ("logging", "threading", "torch.distributed")
+# Hooks that are part of the model: weight_norm, spectral_norm and pruning, and those with which
+# transformers collects the router logits for its loss.
+_MODEL_HOOK_PACKAGES = ("torch.nn.utils.", "transformers.utils.")
 _CHANNEL_PACKAGES = {"_queue", "asyncio", "multiprocessing", "queue", "socket"}
 
 
@@ -176,8 +179,7 @@ class ModelCopy:
         self._copies[id(module)] = module, copied
         for name, value in vars(module).items():
             if torch_internals.is_hook_table(name):
-                # weight_norm, spectral_norm and pruning are hooks, but part of the model.
-                value = collections.OrderedDict(filter(_is_torch_util, value.items()))
+                value = collections.OrderedDict(filter(_is_part_of_model, value.items()))
             if name != torch_internals.COMPILED_CALL:
                 vars(copied)[name] = self._copy(value)
         if any(kind.__name__ == "LightningModule" for kind in type(module).__mro__):
@@ -303,8 +305,10 @@ def _ignore(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-def _is_torch_util(entry: tuple[int, Any]) -> bool:
-    return type(entry[1]).__module__.startswith("torch.nn.utils.")
+def _is_part_of_model(entry: tuple[int, Any]) -> bool:
+    hook = entry[1]
+    owner = hook if isinstance(hook, types.FunctionType) else type(hook)
+    return str(owner.__module__).startswith(_MODEL_HOOK_PACKAGES)
 
 
 class _UncopyableIterator:

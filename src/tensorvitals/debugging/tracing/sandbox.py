@@ -38,6 +38,8 @@ from tensorvitals.debugging.tracing.signal_deferral import SignalDeferral, Signa
 T = TypeVar("T")
 
 _MAX_RETRIES = 4
+_BYTES_BETWEEN_CHECKS = 1 << 20
+_LEAST_OP_BYTES = 1 << 16
 
 
 class NotIsolatedError(ReplayError):
@@ -75,13 +77,19 @@ class Isolation:
         self.is_child = is_child
         self.copies_large_tensors = copies_large_tensors
         self._check_time = check_time
+        self._unchecked_bytes = 0
         memory.start()
 
     def before_op(self, op: Any, inputs: list[Tensor]) -> None:
         """Raise if the experiment must stop."""
         self._check_time()
         if not op.is_view:
-            self.memory.require(result_bytes(op, inputs))
+            size = result_bytes(op, inputs)
+            self._unchecked_bytes += max(size, _LEAST_OP_BYTES)
+            # Reading the memory in use takes longer than a small op does.
+            if self._unchecked_bytes >= _BYTES_BETWEEN_CHECKS or not self.is_child:
+                self._unchecked_bytes = 0
+                self.memory.require(size)
 
 
 class _Result(NamedTuple):

@@ -8,6 +8,7 @@ from tensorvitals.core.findings import KINDS, OF_MEMORY, OF_SPEED, Finding
 
 _TOO_SMALL = {"vanishing_gradient", "underflow", "no_gradient", "not_updating"}
 _TOO_LARGE = {"exploding_gradient", "activation_growth", "update_size", "loss_spike"}
+_LEAKS = {"future_leak", "sample_leak", "padding_leak"}
 _STUCK = {"dead_units", "saturated"}
 # The kinds of finding that each kind can cause. A kind needs no entry. Besides these, an alarm
 # explains a plateau.
@@ -18,6 +19,8 @@ _EFFECTS = {
     "stale_gradient": _TOO_LARGE | _STUCK,
     "wrong_mode": _TOO_LARGE | {"overfitting"},
     "repeated_batch": {"overfitting", "loss_spike"},
+    "stale_state": {"activation_growth", "update_size"},
+    "eval_mismatch": {"overfitting"},
     "dead_units": _TOO_SMALL | {"activation_growth"},
     "saturated": _TOO_SMALL | {"activation_growth"},
     "exploding_gradient": _TOO_LARGE | {"vanishing_gradient", "not_updating"},
@@ -116,6 +119,8 @@ def _explains(cause: Finding, effect: Finding) -> bool:
         return False
     if cause.kind in OF_MEMORY:
         return False
+    if cause.kind in _LEAKS and effect.kind in _LEAKS:  # one missing mask lets everything through
+        return bool(cause.where) and cause.where == effect.where
     if cause.kind in OF_SPEED:
         is_loader = (cause.kind, effect.kind, effect.phase) == ("data_bound", "slowdown", "input")
         return is_loader and abs(effect.step - cause.step) <= _MAX_LAG

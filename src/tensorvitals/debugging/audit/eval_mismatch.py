@@ -1,0 +1,125 @@
+"""Compares the training call with the same call in eval mode, and without gradients."""
+
+import re
+
+from torch import Tensor
+
+from tensorvitals.core.checks import Deviation
+from tensorvitals.debugging.audit.compare import (
+    JUMP,
+    Cause,
+    call_of_module,
+    largest_change,
+    locate,
+    mechanism_of,
+    relative_change,
+    rounding,
+)
+from tensorvitals.debugging.audit.trial import (
+    DROPOUT_OPS,
+    Event,
+    NotApplicableError,
+    Outcome,
+    Result,
+    Trial,
+    Variant,
+)
+
+_ALWAYS_ON = re.compile(r"\btrain(ing)?\s*=\s*True\b")
+
+
+def check_dropout(trial: Trial) -> Outcome:
+    """Look for dropout that stays on in eval mode."""
+    in_eval = trial.baseline(Variant(mode="eval")).events
+    dropouts = _dropouts(in_eval)
+    if not dropouts:
+        is_random = any(event.is_random for event in in_eval)
+        return Outcome("dropout is off in eval mode" if is_random else "eval mode is not random")
+    location = Cause(dropouts[0], "other").location()
+    takes_several_samples = len(dropouts) > len(_dropouts(trial.baseline(Variant()).events))
+    if takes_several_samples or _ALWAYS_ON.search(location["code"]):
+        raise NotApplicableError("the model keeps dropout on in eval mode on purpose")
+    evidence = f"With every module in eval mode, {len(dropouts)} of its ops still drop values."
+    # Only the script's validation can show that this is not Monte Carlo dropout.
+    deviation = Deviation(
+        kind="eval_mismatch", problem="dropout", evidence=evidence, is_certain=False, **location
+    )
+    return Outcome(evidence, deviation)
+
+
+def check_eval_mode(trial: Trial) -> Outcome:
+    """Compare the two modes, with batch norm fixed and dropout at its expected value in both."""
+    training = Variant(mode="fixed_norms")
+    events = trial.baseline(training).events
+    if len(_dropouts(events)) < sum(event.is_random for event in events):
+        raise NotApplicableError("the training call draws random numbers besides dropout's")
+    if (difference := _difference(trial, training, Variant(mode="eval"))) is None:
+        return Outcome("eval mode gave the same outputs as training mode without dropout")
+    moved, cause = difference
+    evidence = f"With dropout off, the outputs in eval and training mode differ by {moved:.2g}."
+    # Margins, quantisers and routers often depend on the mode. Attention should not.
+    is_attention = cause.mechanism == "attention" and not trial.samples.call.state
+    if not is_attention and not _drops_without_scaling(events, cause):
+        raise NotApplicableError(f"{cause.event.module or 'the model'} depends on its mode")
+    deviation = Deviation(
+        kind="eval_mismatch",
+        problem="mode",
+        evidence=evidence,
+        is_certain=is_attention,
+        **cause.location(),
+    )
+    return Outcome(evidence, deviation)
+
+
+def check_no_grad(trial: Trial) -> Outcome:
+    """Compare eval mode with and without gradients, where a module may take a faster path."""
+    variants = Variant(mode="eval"), Variant(mode="eval", has_grad=False)
+    if (difference := _difference(trial, *variants)) is None:
+        return Outcome("a call without gradients gave the same outputs")
+    moved, cause = difference
+    evidence = f"In eval mode, the outputs with and without gradients differ by {moved:.2g}."
+    deviation = Deviation(
+        kind="eval_mismatch",
+        problem="no_grad",
+        evidence=evidence,
+        # torch's own fast path returns zeros at padded positions.
+        is_certain=trial.samples.roles.real is None or bool(trial.samples.roles.real.all()),
+        **cause.location(),
+    )
+    return Outcome(evidence, deviation)
+
+
+def _difference(trial: Trial, first: Variant, second: Variant) -> tuple[float, Cause] | None:
+    """Return how far the last layer's output differs and why, if beyond rounding."""
+    one = trial.baseline(first)
+    other = trial.baseline(second) if second.has_grad else trial.run(second)
+    before = _last_layer(one)
+    after = _last_layer(other)
+    if before.shape != after.shape:
+        raise NotApplicableError("the model returns something else when it is evaluated")
+    if (change := relative_change(before, after)) < rounding(one):
+        return None
+    if change < JUMP * relative_change(before, _last_layer(trial.run(first))):
+        raise NotApplicableError("two identical calls give different outputs")
+    if (cause := locate(trial, first, second)) is None:
+        raise NotApplicableError("evaluation runs other ops, whose results cannot be compared")
+    return largest_change(before, after), cause
+
+
+def _last_layer(result: Result) -> Tensor:
+    if not result.layers:
+        raise NotApplicableError("no layer with weights returned a tensor")
+    return result.layers[0]
+
+
+def _dropouts(events: list[Event]) -> list[Event]:
+    return [
+        event
+        for event in events
+        if event.is_random and (event.op in DROPOUT_OPS or mechanism_of(event) == "attention")
+    ]
+
+
+def _drops_without_scaling(events: list[Event], cause: Cause) -> bool:
+    index = next(i for i, event in enumerate(events) if event.key == cause.event.key)
+    return bool(_dropouts(call_of_module(events, index)))

@@ -1,0 +1,125 @@
+"""Runs every experiment on one held call, inside the sandbox, and returns the facts."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from tensorvitals.capture.hooks.hidden import count_users_pre_hooks
+from tensorvitals.capture.model_index import named_layers
+from tensorvitals.capture.supervision.targets import Supervision
+from tensorvitals.core.checks import checked, not_applicable
+from tensorvitals.core.errors import ReplayError
+from tensorvitals.core.records import Fact
+from tensorvitals.debugging.audit import eval_mismatch, padding_leak, sample_leak
+from tensorvitals.debugging.audit.future_leak import check_future
+from tensorvitals.debugging.audit.precision_loss import check_precision
+from tensorvitals.debugging.audit.samples import Samples
+from tensorvitals.debugging.audit.stale_state import check_carried_state
+from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Trial, Variant
+from tensorvitals.debugging.tracing.limits import ResourceLimitError
+from tensorvitals.debugging.tracing.model_copy import ModelCopy
+from tensorvitals.debugging.tracing.sandbox import Isolation, ModelError
+from tensorvitals.debugging.tracing.snapshot import ForwardCall
+
+FAILED = "the experiment failed with"
+
+
+@dataclass(frozen=True)
+class HeldCall:
+    """A real training call, and what its loss was given.
+
+    Attributes:
+        call: The call.
+        supervision: Its targets, under a classification loss.
+        regression_offset: How many places ahead in its input the targets of a regression lie.
+    """
+
+    call: ForwardCall
+    supervision: Supervision | None = None
+    regression_offset: int | None = None
+
+    def samples(self, model: nn.Module, batch_dim: int) -> Samples:
+        module = dict(named_layers(model))[self.call.layer]
+        return Samples.of_call(module, self.call, self.supervision, batch_dim)
+
+
+@dataclass(frozen=True)
+class _Setup:
+    trial: Trial
+    batch: Samples
+    previous: Samples | None
+    regression_offset: int | None
+    lacks_hooks: bool
+
+
+# Each experiment, by the kind that it checks and its method. The likeliest faults come first.
+EXPERIMENTS: dict[tuple[str, str], Callable[[_Setup], Outcome]] = {
+    ("future_leak", "positions"): lambda s: check_future(s.trial, s.regression_offset),
+    ("sample_leak", "documents"): lambda s: sample_leak.check_documents(s.trial),
+    ("sample_leak", "rows"): lambda s: sample_leak.check_rows(s.trial),
+    ("padding_leak", "inputs"): lambda s: padding_leak.check_padding(s.trial, s.batch),
+    ("eval_mismatch", "dropout"): lambda s: eval_mismatch.check_dropout(s.trial),
+    ("eval_mismatch", "mode"): lambda s: eval_mismatch.check_eval_mode(s.trial),
+    ("eval_mismatch", "no_grad"): lambda s: eval_mismatch.check_no_grad(s.trial),
+    ("stale_state", "carried"): lambda s: check_carried_state(s.trial, s.batch, s.previous),
+    ("precision_loss", "float32"): lambda s: check_precision(s.trial),
+}
+
+
+def run_experiments(
+    model: nn.Module,
+    held: HeldCall,
+    previous: HeldCall | None,
+    chosen: Collection[tuple[str, str]],
+    batch_dim: int,
+    step: int,
+    isolation: Isolation,
+) -> list[Fact]:
+    """Run the `chosen` experiments. Those that did not fit in time or memory say so."""
+    with ModelCopy(model, isolation) as model_copy, torch.no_grad():
+        batch = held.samples(model, batch_dim)
+        trial = Trial(model_copy, batch.few())
+        try:
+            trial.baseline(Variant())
+        except ModelError:  # an argument or the model's state depends on the number of rows
+            trial = trial.on(batch)
+        if not all(output.isfinite().all() for output in trial.baseline(Variant()).layers[:1]):
+            raise ReplayError("its output is not finite")
+        before = previous.samples(model, batch_dim) if previous else None
+        setup = _Setup(
+            trial, batch, before, held.regression_offset, _lacks_hooks(model, model_copy)
+        )
+        return [fact for key in chosen for fact in _run_one(key, setup, step)]
+
+
+def _run_one(key: tuple[str, str], setup: _Setup, step: int) -> Iterator[Fact]:
+    kind, method = key
+    try:
+        outcome = EXPERIMENTS[key](setup)
+    except NotApplicableError as error:
+        yield not_applicable(kind, step, method, str(error))
+    except (ModelError, ResourceLimitError) as error:
+        yield not_applicable(kind, step, method, f"the experiment could not finish: {error}")
+    except (ReplayError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # the other experiments still run
+        yield not_applicable(kind, step, method, f"{FAILED} {type(error).__name__}: {error}")
+    else:
+        yield checked(kind, step, method, outcome.detail)
+        if (deviation := outcome.deviation) and setup.lacks_hooks:
+            evidence = (
+                f"{deviation.evidence} Your forward pre-hooks did not run in this experiment."
+            )
+            deviation = replace(deviation, evidence=evidence, is_certain=False)
+        if deviation:
+            yield deviation.to_fact(step)
+
+
+def _lacks_hooks(model: nn.Module, model_copy: ModelCopy) -> bool:
+    """Return whether the copy is without a pre-hook, which may be what supplies a mask."""
+    return any(
+        count_users_pre_hooks(module) > count_users_pre_hooks(model_copy.modules[name])
+        for name, module in named_layers(model)
+    )

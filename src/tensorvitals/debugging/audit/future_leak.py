@@ -1,0 +1,134 @@
+"""Changes later positions of a sequence, and checks that earlier predictions stay the same."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tensorvitals.capture.supervision.batch import Argument
+from tensorvitals.capture.supervision.targets import IGNORED
+from tensorvitals.core.checks import Deviation
+from tensorvitals.debugging.audit.compare import Region, find_leak, first_layer_in
+from tensorvitals.debugging.audit.samples import Samples, other_values
+from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Trial, Variant
+
+# Where each row is cut, as a fraction of its supervised positions. They differ so that attention
+# within blocks cannot hide behind a block's border.
+_CUTS = (0.5, 0.3, 0.7, 0.42, 0.61)
+_MAX_OFFSET = 4
+# These mix positions in many healthy models.
+_OFTEN_INTENDED = ("routing", "batch_norm")
+
+
+class _Prediction(NamedTuple):
+    """Each `supervised` position is trained to predict `sequence` at `offset` places later.
+
+    `argument` is None if the model makes the sequence itself, as a decoder does from its labels.
+    """
+
+    sequence: Tensor
+    argument: Argument | None
+    supervised: Tensor
+    offset: int
+    start: int = 0
+    positions: int | None = None
+
+
+def check_future(trial: Trial, regression_offset: int | None) -> Outcome:
+    """Run the experiment. `regression_offset` is set if a regression predicts a later input."""
+    samples = trial.samples
+    prediction = _find_prediction(samples, regression_offset)
+    supervised = prediction.supervised
+    places = torch.arange(supervised.size(1))
+    is_target = supervised.roll(prediction.offset, 1) & (places >= prediction.offset)
+    can_cut = is_target.roll(-prediction.offset, 1)
+    cuts = torch.tensor([_cut(row, _CUTS[i % len(_CUTS)]) for i, row in enumerate(can_cut)])
+    # Only targets are changed: other ids may be placeholders, whose count must stay the same.
+    is_changed = is_target & (places >= cuts[:, None] + prediction.offset)
+    keep = supervised & (places <= cuts[:, None])
+    if not is_changed.any():
+        raise NotApplicableError("no position of the batch is trained to predict a later one")
+    sequence = prediction.sequence
+    where = is_changed.to(sequence.device)
+    changed = sequence.clone()
+    changed[where] = other_values(sequence[where], sequence[is_target.to(sequence.device)])
+
+    region = Region(keep, prediction.start, prediction.positions)
+    if prediction.argument is None:
+        variant = Variant(embedded=(sequence, changed))
+    else:
+        variant = Variant(samples.replacing(prediction.argument, changed))
+    leak = find_leak(trial, variant, region, first_layer_in(region, trial.baseline(variant)))
+    is_text = not sequence.is_floating_point()
+    units, outputs = ("tokens", "logits") if is_text else ("time steps", "output")
+    if leak is None:
+        return Outcome(f"changing later {units} did not move the {outputs} at earlier positions")
+    position = (leak.position or 0) - prediction.start
+    span = is_changed[leak.row].nonzero()
+    evidence = (
+        f"Changing {units} {int(span.min())}-{int(span.max())} moved the {outputs} at position "
+        f"{position} by {leak.moved:.2g}."
+    )
+    mechanism = leak.cause.mechanism if leak.cause else None
+    is_certain = mechanism is not None and mechanism not in _OFTEN_INTENDED
+    deviation = Deviation(
+        kind="future_leak",
+        problem=mechanism if mechanism in ("attention", *_OFTEN_INTENDED) else "other",
+        evidence=evidence,
+        is_certain=is_certain,
+        **(leak.cause.location() if leak.cause else {}),
+    )
+    return Outcome(evidence, deviation)
+
+
+def offset_of_targets(samples: Samples, targets: list[Tensor]) -> int | None:
+    """Return the k for which a regression's target at each time step is the input k steps later."""
+    if samples.main is None or samples.main.tensor.ndim < 2 or samples.row_dim > 1:
+        return None
+    inputs = samples.by_row(samples.main)
+    length = inputs.size(1)
+    for target in targets:
+        if (target.ndim, target.dtype, target.device) != (inputs.ndim, inputs.dtype, inputs.device):
+            continue
+        target = target.movedim(samples.row_dim, 0)
+        for offset in range(1, min(_MAX_OFFSET, length // 2)):
+            is_shifted = torch.equal(target[:, : length - offset], inputs[:, offset:])
+            if is_shifted and not torch.equal(inputs[:, :-offset], inputs[:, offset:]):
+                return offset
+    return None
+
+
+def _find_prediction(samples: Samples, regression_offset: int | None) -> _Prediction:
+    supervision = samples.supervision
+    if supervision and supervision.tokens is not None and (supervision.offset or 0) > 0:
+        assert supervision.offset is not None
+        argument = samples.roles.tokens if samples.has_token_targets else None
+        return _Prediction(
+            samples.by_row(argument) if argument else supervision.tokens,
+            argument,
+            supervised_tokens(samples, supervision.tokens.size(1)),
+            supervision.offset,
+            supervision.start,
+            supervision.targets.size(1),
+        )
+    if regression_offset and samples.main:
+        sequence = samples.by_row(samples.main)
+        supervised = torch.ones(sequence.shape[:2], dtype=torch.bool)
+        return _Prediction(sequence, samples.main, supervised, regression_offset)
+    raise NotApplicableError("the targets are not later positions of the input")
+
+
+def supervised_tokens(samples: Samples, length: int) -> Tensor:
+    """Return which of `length` real input positions have a target, as (rows, length)."""
+    supervision = samples.supervision
+    assert supervision is not None
+    supervised = supervision.targets != IGNORED
+    after = length + supervision.start - supervised.size(1)
+    supervised = torch.nn.functional.pad(supervised, (-supervision.start, after))
+    # Left padding is paired with the first token. With no key to attend to, it sees them all.
+    return supervised if supervision.real is None else supervised & supervision.real
+
+
+def _cut(can_cut: Tensor, fraction: float) -> int:
+    places = can_cut.nonzero()[:, 0]
+    return int(places[int(fraction * len(places))]) if len(places) else -1

@@ -1,0 +1,91 @@
+"""Runs a 16-bit model in float32, and finds the op whose result is lost to rounding."""
+
+import torch
+from torch import Tensor
+
+from tensorvitals.core.checks import Deviation
+from tensorvitals.debugging.audit.compare import (
+    JUMP,
+    Cause,
+    call_of_module,
+    mechanism_of,
+    sample_of,
+)
+from tensorvitals.debugging.audit.trial import Event, NotApplicableError, Outcome, Trial, Variant
+
+# Relative RMS errors. Ordinary bfloat16 rounding reaches a few percent in a deep model.
+_LARGE_ERROR = 0.1
+_ROUNDING_ERROR = 0.04
+_LEAST_VALUES = 16
+_PERIODIC_OPS = ("sin", "cos", "polar")
+# After a discrete choice that rounding has flipped, the two runs cannot be compared.
+_DISCRETE_OPS = (
+    "round",
+    "floor",
+    "ceil",
+    "trunc",
+    "sign",
+    "bucketize",
+    "searchsorted",
+    "heaviside",
+)
+_COMPARISONS = ("gt", "ge", "lt", "le", "max", "min")
+
+
+def check_precision(trial: Trial) -> Outcome:
+    half_type = trial.baseline(Variant()).half_type
+    if half_type is None:
+        raise NotApplicableError("the model computes in float32")
+    dtype = str(half_type).removeprefix("torch.")
+    events = trial.run(Variant(), sample_of).events
+    exact = {e.key: e.values for e in trial.run(Variant(in_float32=True), sample_of).events}
+    errors = [_error(event.values, exact.get(event.key)) for event in events]
+    largest = 0.0
+    for index, (event, error) in enumerate(zip(events, errors, strict=True)):
+        # An op within a module may cancel values and do no harm, but a wrong angle always does.
+        if event.op is not None and event.op not in _PERIODIC_OPS:
+            continue
+        if error < max(_LARGE_ERROR, JUMP * largest):
+            largest = max(largest, error)
+            if largest > _ROUNDING_ERROR:
+                break
+            continue
+        within = call_of_module(events, index)
+        if event.op is None and any(map(_is_discrete, within)):
+            break
+        first = next(
+            (e for e, size in zip(within, errors[index + 1 - len(within) :], strict=False)
+             if e.op and e.module == event.module and size > _LARGE_ERROR),
+            event,
+        )  # fmt: skip
+        evidence = (
+            f"In {dtype} its result differs from the float32 one by {error:.0%}. The layers before "
+            f"it differ by at most {largest:.1%}."
+        )
+        deviation = Deviation(
+            kind="precision_loss",
+            problem="angles" if first.op in _PERIODIC_OPS else "other",
+            evidence=evidence,
+            # Sharp attention amplifies rounding in models that train well.
+            is_certain=not any(mechanism_of(e) == "attention" for e in within) or bool(event.op),
+            **Cause(first, "other").location(),
+        )
+        return Outcome(evidence, deviation)
+    return Outcome(f"no layer's error in {dtype} jumps beyond rounding")
+
+
+def _error(rounded: Tensor | None, exact: Tensor | None) -> float:
+    if rounded is None or exact is None or rounded.shape != exact.shape:
+        return 0.0
+    # A mask's filler is the type's lowest value, which differs between the runs.
+    usable = rounded.isfinite() & exact.isfinite() & (rounded > torch.finfo(rounded.dtype).min / 2)
+    exact = exact[usable].double()
+    size = float(exact.norm())
+    is_measurable = size > 0 and len(exact) >= _LEAST_VALUES
+    return float((rounded[usable].double() - exact).norm()) / size if is_measurable else 0.0
+
+
+def _is_discrete(event: Event) -> bool:
+    is_quantiser = "quantize" in (event.op or "")
+    is_choice = mechanism_of(event) == "routing" or event.op in (*_DISCRETE_OPS, *_COMPARISONS)
+    return is_quantiser or is_choice

@@ -1,0 +1,160 @@
+"""Changes one sample, and checks that the outputs of the others stay the same."""
+
+import re
+
+import torch
+from torch import Tensor
+
+from tensorvitals.core.checks import Deviation
+from tensorvitals.debugging.audit.compare import Leak, Region, find_leak, first_layer_in
+from tensorvitals.debugging.audit.future_leak import supervised_tokens
+from tensorvitals.debugging.audit.samples import Samples, other_values
+from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Trial, Variant
+from tensorvitals.debugging.tracing.sandbox import ModelError
+
+_DOCUMENT_IDS = re.compile(r"doc|seq_id|sequence_id|segment_ids$|attention_mask")
+_BOUNDARIES = re.compile(r"cu_seq")
+
+
+def check_rows(trial: Trial) -> Outcome:
+    """Replace the first row. This runs in eval mode, where batch norm and mixup mix no rows."""
+    samples = trial.samples
+    if samples.main is None or samples.rows < 2:
+        raise NotApplicableError("the batch has only one row")
+    main = samples.by_row(samples.main)
+    other = next((i for i in range(1, samples.rows) if not torch.equal(main[i], main[0])), None)
+    if other is None:
+        raise NotApplicableError("all rows of the batch are the same")
+    # A copy of another row is always a valid sample, with its own mask and labels.
+    order = torch.tensor([other, *range(1, samples.rows)])
+    inputs = {
+        id(argument.tensor): argument.tensor.index_select(dim, order.to(argument.tensor.device))
+        for argument in samples.roles.arguments
+        if (dim := samples.dim_of_rows(argument.tensor)) is not None
+    }
+    variant = Variant(inputs, mode="eval")
+    region = Region(torch.arange(samples.rows) > 0)
+    layer = first_layer_in(region, trial.baseline(variant))
+    leak = find_leak(trial, variant, region, layer)
+    if leak is None:
+        return Outcome("replacing one row of the batch did not move the outputs of the others")
+    if not _are_rows_samples(trial, layer):
+        raise NotApplicableError("the rows affect each other, and may be the parts of one sample")
+    evidence = f"In eval mode, replacing one row moved another's output by {leak.moved:.2g}."
+    mechanism = leak.cause.mechanism if leak.cause else None
+    if mechanism in ("routing", "batch_norm", "statistic"):
+        return _outcome("statistic" if mechanism != "routing" else "routing", evidence, leak, False)
+    # Rows of features could also be the elements of a set, or the steps of one sequence.
+    has_sequences = main.ndim > 2 or samples.roles.tokens is not None
+    return _outcome("rows", evidence, leak, mechanism is not None and has_sequences)
+
+
+def check_documents(trial: Trial) -> Outcome:
+    """Change the first of the documents that are packed into each row."""
+    samples = trial.samples
+    tokens = samples.roles.tokens
+    documents = None if tokens is None else _documents(samples, samples.by_row(tokens).shape)
+    if tokens is None or documents is None:
+        raise NotApplicableError("the batch marks no packed documents")
+    ids = samples.by_row(tokens)
+    first = documents.where(documents >= 0, documents.max()).amin(1, keepdim=True)
+    keep = documents > first
+    is_changed = (documents == first) & keep.any(1, keepdim=True)
+    supervision = samples.supervision
+    region = Region(keep)
+    if supervision and samples.has_token_targets:
+        keep = keep & supervised_tokens(samples, ids.size(1))
+        region = Region(keep, supervision.start, supervision.targets.size(1))
+    if not keep.any():
+        raise NotApplicableError("no row of the batch has a second document with targets")
+    # Through the embedding, since the model may find the documents' borders from the ids.
+    changed = ids.where(~is_changed.to(ids.device), other_values(ids, ids))
+    variant = Variant(embedded=(ids, changed), mode="fixed_norms")
+    leak = find_leak(trial, variant, region, first_layer_in(region, trial.baseline(variant)))
+    if leak is None:
+        return Outcome("changing one packed document did not move the outputs of the later ones")
+    span = is_changed[leak.row].nonzero()
+    evidence = (
+        f"Changing the document at tokens {int(span.min())}-{int(span.max())} moved the output "
+        f"at position {(leak.position or 0) - region.start}, in a later one, by {leak.moved:.2g}."
+    )
+    if leak.cause and leak.cause.mechanism == "routing":
+        return _outcome("routing", evidence, leak, False)
+    return _outcome("documents", evidence, leak, leak.cause is not None)
+
+
+def _outcome(problem: str, evidence: str, leak: Leak, is_certain: bool) -> Outcome:
+    location = leak.cause.location() if leak.cause else {}
+    deviation = Deviation(
+        kind="sample_leak", problem=problem, evidence=evidence, is_certain=is_certain, **location
+    )
+    return Outcome(evidence, deviation)
+
+
+def _are_rows_samples(trial: Trial, layer: int) -> bool:
+    """Return whether the run shows that rows are not time steps, or the nodes of a graph."""
+    samples = trial.samples
+    assert samples.main is not None
+    main = samples.by_row(samples.main)
+    output = trial.baseline(Variant(mode="eval")).layers[layer]
+    supervision = samples.supervision
+    is_causal = samples.has_token_targets and bool(supervision and supervision.offset)
+    has_sequences = is_causal or (samples.roles.real is not None and not samples.row_dim)
+    # A model that reduces the other dimension treats that one as the sequence.
+    is_pooled = len(output) == samples.rows and (
+        output.ndim < main.ndim + (not main.is_floating_point()) or main.ndim == 2 == output.ndim
+    )
+    if not has_sequences and not is_pooled:
+        return False
+    described = [a.tensor for a in samples.roles.arguments if a.tensor.numel() > 1]
+    if any(tensor.shape[-2:] == (samples.rows,) * 2 for tensor in described):
+        return False  # an adjacency matrix, or a mask between rows
+    if not has_sequences and any(samples.dim_of_rows(tensor) is None for tensor in described):
+        return False  # edges, or the state of a recurrence
+    fewer = samples.take(torch.arange(samples.rows - 1))
+    try:
+        layers = trial.on(fewer).baseline(Variant(mode="eval")).layers
+    except ModelError:
+        return False
+    return layer < len(layers) and layers[layer].numel() * samples.rows == (
+        output.numel() * fewer.rows
+    )
+
+
+def _documents(samples: Samples, shape: torch.Size) -> Tensor | None:
+    """Return each token's document number, or -1 for padding, if some row has two documents."""
+    roles = samples.roles
+    starts = None
+    is_real = torch.ones(shape, dtype=torch.bool)
+    for argument in roles.arguments:
+        values = argument.tensor.cpu()
+        if values.is_floating_point() or values.dtype == torch.bool:
+            continue
+        if _BOUNDARIES.search(argument.name) and values.ndim == 1 and values[-1] == shape.numel():
+            starts = torch.isin(torch.arange(shape.numel()), values).view(shape)
+        # Two values could be a padding mask, or BERT's two segments.
+        elif _DOCUMENT_IDS.search(argument.name) and values.shape == shape and values.max() > 1:
+            starts = values != values.roll(1, 1)
+            is_real = values > 0 if "mask" in argument.name else values >= 0
+    if starts is None and roles.positions is not None:
+        positions = roles.positions.tensor.cpu()
+        positions = positions.T if positions.ndim == 2 and samples.row_dim else positions
+        starts, is_real = _restarts(positions.expand(shape))
+    if starts is None:
+        return None
+    if roles.real is not None and roles.real.shape == shape:
+        is_real = is_real & roles.real.cpu()
+    documents = starts.cumsum(1).where(is_real, -1)
+    return documents if any(len(row[row >= 0].unique()) > 1 for row in documents) else None
+
+
+def _restarts(positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Return where documents begin, and which positions are in one: they count up from there."""
+    follows = positions == positions.roll(1, 1) + 1
+    follows[:, 0] = False
+    starts = ~follows & follows.roll(-1, 1)
+    # Positions that jump elsewhere, such as those of image patches, mark no document.
+    first = positions[:, 1:][starts[:, 1:]]
+    if len(first.unique()) > 1 or (len(first) and first[0] > 2):
+        starts = torch.zeros_like(starts)
+    return starts, follows | starts

@@ -1,0 +1,322 @@
+"""Runs variants of one call on a copy of the model, and records each op."""
+
+import contextlib
+import dataclasses
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tensorvitals import torch_internals
+from tensorvitals.core.checks import Deviation
+from tensorvitals.core.errors import ReplayError
+from tensorvitals.debugging.audit.samples import Samples
+from tensorvitals.debugging.tracing import rng_autocast
+from tensorvitals.debugging.tracing.model_copy import ModelCopy
+from tensorvitals.debugging.tracing.op_tracer import OpTracer, copied_inputs, op_name
+from tensorvitals.debugging.tracing.sandbox import ModelError
+from tensorvitals.torch_internals.pytree import tensor_leaves, tree_map
+
+HALF_TYPES = (torch.float16, torch.bfloat16)
+DROPOUT_OPS = ("bernoulli", "dropout")
+_MAX_FEATURES = 1024  # kept of each logit vector
+_LAST_LAYERS = 4
+
+Select = Callable[[Tensor, bool], Tensor | None]
+
+
+class NotApplicableError(Exception):
+    """The experiment says nothing about this model or batch. The only argument is the reason."""
+
+
+class Outcome(NamedTuple):
+    """What an experiment checked, and what it found, if anything."""
+
+    detail: str
+    deviation: Deviation | None = None
+
+
+@dataclass(frozen=True)
+class Variant:
+    """How a run differs from the real call. Dropout always passes on its expected value.
+
+    Attributes:
+        inputs: Tensors that replace those of the call, by id.
+        embedded: Ids, and the ids that an embedding looks up in their place. Masks and positions
+            that the model derives from the ids then stay the same.
+        mode: "train" is the real call's mode, and "fixed_norms" has only batch norms in eval mode.
+        state: Buffers and attributes that replace those that the call began with, by name.
+        has_grad: Whether gradients are enabled.
+        in_float32: Whether every op computes in at least float32.
+    """
+
+    inputs: Mapping[int, Tensor] = field(default_factory=dict)
+    embedded: tuple[Tensor, Tensor] | None = None
+    mode: Literal["train", "fixed_norms", "eval"] = "train"
+    state: Mapping[str, Any] = field(default_factory=dict)
+    has_grad: bool = True
+    in_float32: bool = False
+
+
+class Event(NamedTuple):
+    """An op, or with `op` None the return of a module. `key` is the same in comparable runs."""
+
+    key: tuple[str, int, str | None, int]
+    module: str
+    op: str | None
+    source: str | None
+    values: Tensor | None  # a sample of its result, if the run was asked for one
+    is_random: bool = False
+    is_view: bool = False
+    is_float: bool = True
+
+
+@dataclass
+class Result:
+    """What one run computed. Wide tensors keep only some of their last dimension.
+
+    Attributes:
+        outputs: The tensors that the call returned.
+        layers: The first output of the supervised head, and then those of the last layers that
+            have weights, the latest first.
+        events: Every op and module return, in order.
+        embedded: The ids that embeddings looked up.
+        half_type: The 16-bit type that some op computed in.
+    """
+
+    outputs: list[Tensor] = field(default_factory=list)
+    layers: list[Tensor] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    embedded: list[Tensor] = field(default_factory=list)
+    half_type: torch.dtype | None = None
+
+
+class Trial:
+    """Runs variants of the call in `samples`, each from the state that the real call began with."""
+
+    def __init__(self, model_copy: ModelCopy, samples: Samples) -> None:
+        self.samples = samples
+        self.modules = model_copy.modules
+        self._model_copy = model_copy
+        self._devices = rng_autocast.accelerators(model_copy.weights.values())
+        self._norms = [
+            name
+            for name, module in self.modules.items()
+            if getattr(module, "track_running_stats", False)
+        ]
+        self._baselines: dict[str, Result] = {}
+        self._keeps_graph = False
+
+    def on(self, samples: Samples) -> "Trial":
+        """Return a trial of other samples, on the same copy of the model."""
+        return Trial(self._model_copy, samples)
+
+    def baseline(self, variant: Variant) -> Result:
+        """Return the unchanged call's result in the mode of `variant`. It is computed once."""
+        mode = "train" if variant.mode == "fixed_norms" and not self._norms else variant.mode
+        if mode not in self._baselines:
+            self._baselines[mode] = self.run(Variant(mode=mode))
+        return self._baselines[mode]
+
+    def run(self, variant: Variant, select: Select | None = None) -> Result:
+        """Run a variant. `select(result, is_view)` gives the `values` of each event.
+
+        Raises:
+            ModelError: The model's code raised.
+        """
+        try:
+            return self._run(variant, select)
+        except _GraphNeededError:  # the forward takes gradients, as a physics-informed net does
+            self._keeps_graph = True
+            return self.run(variant, select)
+        except (ReplayError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise ModelError(f"{type(error).__name__}: {error}") from None
+
+    def _run(self, variant: Variant, select: Select | None) -> Result:
+        call = self.samples.call
+        in_eval = {"train": [], "fixed_norms": self._norms, "eval": self.modules}[variant.mode]
+        call = dataclasses.replace(
+            call,
+            inputs=tree_map(call.inputs, lambda tensor: variant.inputs.get(id(tensor), tensor)),
+            in_eval_mode=[*call.in_eval_mode, *in_eval],
+            state=call.state | dict(variant.state),
+        )
+        args, kwargs = copied_inputs(self._model_copy, call)
+        rng_autocast.set_random_state(call.random)
+        tracer = _Tracer(self._model_copy, self.samples, variant, select)
+        with contextlib.ExitStack() as stack:
+            if variant.in_float32:
+                stack.enter_context(_biases_widened(self._model_copy))
+            stack.enter_context(torch.set_grad_enabled(variant.has_grad))
+            stack.enter_context(rng_autocast.autocast(call.autocast, self._devices))
+            if not self._keeps_graph:
+                # Not `no_grad`, under which some modules take another path.
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _was_dropped))
+            stack.enter_context(tracer.module_hooks(tracer.module_returns))
+            stack.enter_context(tracer)
+            output = self.modules[call.layer](*args, **kwargs)
+        return tracer.finish(output)
+
+
+class _Tracer(OpTracer):
+    """Applies a variant to each op, and fills in the `Result`."""
+
+    def __init__(
+        self, model_copy: ModelCopy, samples: Samples, variant: Variant, select: Select | None
+    ) -> None:
+        super().__init__(model_copy)
+        self._variant = variant
+        self._select = select
+        self._head = samples.supervision.head if samples.supervision else None
+        self._sizes = set(samples.main.tensor.shape) if samples.main else set()
+        self._result = Result()
+        self._last_layers: deque[Tensor] = deque(maxlen=_LAST_LAYERS)
+        self._returns: Counter[str] = Counter()
+        self._counts: Counter[tuple[str, int, str | None]] = Counter()
+
+    def finish(self, output: Any) -> Result:
+        result = self._result
+        result.outputs = [self._narrowed(tensor) for tensor in tensor_leaves(output)]
+        result.layers += reversed(self._last_layers)
+        return result
+
+    def module_returns(self, name: str, output: Any) -> None:
+        with torch_internals.unobserved():
+            floats = [tensor for tensor in tensor_leaves(output) if tensor.is_floating_point()]
+            first = next((tensor for tensor in floats if tensor.ndim), None)
+            self._record(name, None, first)
+            self._returns[name] += 1
+            if first is not None and name == self._head and not self._result.layers:
+                self._result.layers.append(self._narrowed(first))
+            elif first is not None and _has_weights(self._model_copy.modules[name]):
+                self._last_layers.append(self._narrowed(first))
+
+    def run_op(
+        self,
+        op: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        inputs: list[Tensor],
+        written: list[Tensor],
+    ) -> Any:
+        name = op_name(op)
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        if name == "embedding":
+            args = (args[0], self._ids_to_look_up(args[1]), *args[2:])
+        if self._variant.in_float32 and not op.is_view and not written:
+            args, kwargs = tree_map((args, kwargs), _widened)
+            kwargs |= {"dtype": torch.float32} if kwargs.get("dtype") in HALF_TYPES else {}
+        if is_random:
+            returned, is_random = _without_dropout(op, name, args, kwargs)
+        else:
+            returned = op(*args, **kwargs)
+        outputs = tensor_leaves(returned)
+        self.claim_outputs(op, inputs, outputs)
+        if outputs and outputs[0].dtype in HALF_TYPES:
+            self._result.half_type = outputs[0].dtype
+        self._record(self.current_module, name, next(iter(outputs), None), is_random, op.is_view)
+        return returned
+
+    def _ids_to_look_up(self, ids: Tensor) -> Tensor:
+        if (swap := self._variant.embedded) and ids.numel() == swap[0].numel():
+            for old, new in (swap, (swap[0].T, swap[1].T)):
+                if torch.equal(ids.flatten(), old.flatten().to(ids)):
+                    ids = new.reshape(ids.shape).to(ids)
+                    break
+        self._result.embedded.append(ids)
+        return ids
+
+    def _record(
+        self,
+        module: str,
+        op: str | None,
+        tensor: Tensor | None,
+        is_random: bool = False,
+        is_view: bool = False,
+    ) -> None:
+        place = module, self._returns[module], op
+        self._counts[place] += 1
+        values = None
+        if self._select is not None and tensor is not None and _is_plain_float(tensor):
+            # `empty` holds whatever was in memory.
+            values = None if op and "empty" in op else self._select(tensor.detach(), is_view)
+        source = self.current_source() if op else None
+        key = (*place, self._counts[place])
+        is_float = tensor is not None and tensor.is_floating_point()
+        event = Event(key, module, op, source, values, is_random, is_view, is_float)
+        self._result.events.append(event)
+
+    def _narrowed(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.detach()
+        width = tensor.size(-1) if _is_plain_float(tensor) and tensor.ndim > 1 else 0
+        if width < 4 * _MAX_FEATURES or width in self._sizes:
+            return tensor
+        return tensor[..., :: width // _MAX_FEATURES].clone()
+
+
+def _without_dropout(
+    op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, bool]:
+    """Run an op that may be random, and return its result and whether it would have been.
+
+    Dropout gives its expected value. The same seed would not do: masks shift when a router sends
+    an expert another number of tokens.
+    """
+    if op is torch.ops.aten.bernoulli_.float and args[0].is_floating_point():
+        return args[0].fill_(args[1] if len(args) > 1 else kwargs.get("p", 0.5)), True
+    if name == "dropout":
+        return (args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)), bool(args[1])
+    names = [argument.name for argument in torch_internals.arguments_of(op)]
+    for rate in ("dropout_p", "dropout"):  # of fused attention and of RNNs
+        if rate in names:
+            at = names.index(rate)
+            is_random = bool(args[at] if at < len(args) else kwargs.get(rate))
+            if is_random:
+                args = (*args[:at], 0.0, *args[at + 1 :]) if at < len(args) else args
+                kwargs = kwargs | {rate: 0.0} if rate in kwargs else kwargs
+            return op(*args, **kwargs), is_random
+    return op(*args, **kwargs), True
+
+
+@contextlib.contextmanager
+def _biases_widened(model_copy: ModelCopy) -> Iterator[None]:
+    """A convolution checks the type of its bias before the tracer can widen it."""
+    biases = [(weight, weight.data) for weight in model_copy.weights.values() if weight.ndim == 1]
+    for weight, data in biases:
+        weight.data = _widened(data)
+    try:
+        yield
+    finally:
+        for weight, data in biases:
+            weight.data = data
+
+
+def _has_weights(module: nn.Module) -> bool:
+    weights = torch_internals.own_parameters(module)
+    return bool(weights) and next(module.children(), None) is None
+
+
+def _is_plain_float(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_meta
+    return is_dense and tensor.is_floating_point() and tensor.numel() > 0
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF_TYPES else tensor
+
+
+class _GraphNeededError(Exception):
+    """Backward asked for a saved tensor, and none were kept."""
+
+
+def _drop(tensor: Tensor) -> None:
+    return None
+
+
+def _was_dropped(nothing: None) -> Tensor:
+    raise _GraphNeededError

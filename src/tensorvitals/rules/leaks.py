@@ -1,0 +1,100 @@
+"""Reports outputs that depend on what they must not: later tokens, other samples or padding."""
+
+from typing import ClassVar
+
+from tensorvitals.rules.engine.deviation_rule import DeviationRule, Problem
+
+_SEES_FUTURE = "The model can see the future"
+_NEXT_TOKENS = "The targets are later positions of the input, so there it should not move at all."
+_ROUTING = "A router's capacity limit does this, and so does routing in which experts choose."
+_CAPACITY = "if this is not intended, raise the capacity or route each token on its own."
+_SEES_PADDING = "Padding changes the model's output"
+
+
+class FutureLeak(DeviationRule):
+    """Reports a model that is trained to predict later positions of its input, and can see them.
+
+    An experiment changes later tokens, and compares the outputs at earlier supervised positions. A
+    dependence through batch norm or a router's capacity limit is a note.
+    """
+
+    kind = "future_leak"
+    _problems: ClassVar = {
+        "attention": Problem(
+            _SEES_FUTURE,
+            _NEXT_TOKENS,
+            "pass is_causal=True, or combine the attention's mask or bias with a causal mask.",
+        ),
+        "other": Problem(
+            _SEES_FUTURE,
+            _NEXT_TOKENS,
+            "make this op causal: pad a convolution on the left only, normalise each position on "
+            "its own, run an RNN in one direction, and transpose where you reshape.",
+        ),
+        "batch_norm": Problem(
+            "Batch norm shows the model later positions",
+            "Its statistics cover the whole sequence in training, and cannot when it generates.",
+            "use LayerNorm or RMSNorm over the features.",
+        ),
+        "routing": Problem("Routing depends on later tokens", _ROUTING, _CAPACITY),
+    }
+
+
+class SampleLeak(DeviationRule):
+    """Reports samples that affect each other, across a batch's rows or packed documents.
+
+    Rows are compared in eval mode, where batch norm and mixup mix nothing. Documents are found
+    from position ids that restart, document ids or `cu_seqlens`.
+    """
+
+    kind = "sample_leak"
+    _problems: ClassVar = {
+        "rows": Problem(
+            "The samples of a batch affect each other",
+            "A prediction should not depend on which other samples are in its batch.",
+            "check batch_first, the dim of each softmax and reduction, and any view or reshape "
+            "that should be a transpose.",
+        ),
+        "documents": Problem(
+            "Packed documents affect each other",
+            "The batch marks them as separate, so it should not move at all.",
+            "build a block-diagonal mask from the documents' borders, or pass the borders to an "
+            "attention kernel that takes them. With transformers, pass position_ids with no "
+            "attention_mask and with use_cache=False.",
+        ),
+        "statistic": Problem(
+            "A statistic of the batch affects each sample",
+            "Predictions will depend on the batch that a sample is evaluated in.",
+            "if this is not intended, compute it for each sample, or keep running statistics.",
+        ),
+        "routing": Problem("Routing depends on other samples", _ROUTING, _CAPACITY),
+    }
+
+
+class PaddingLeak(DeviationRule):
+    """Reports padding that reaches the loss: through attention or pooling, or as a target.
+
+    An experiment changes the padded positions, and then runs the sample without them. Padding that
+    a convolution or batch norm reads is not reported.
+    """
+
+    kind = "padding_leak"
+    _problems: ClassVar = {
+        "attention": Problem(
+            _SEES_PADDING,
+            "The mask says that they are not part of the sample.",
+            "pass the padding mask to this attention, and check whether it takes true for the "
+            "positions to keep or for those to ignore.",
+        ),
+        "pooling": Problem(
+            _SEES_PADDING,
+            "The result depends on how much a sample is padded.",
+            "pool only over real positions, and find the last one from the mask in a way that "
+            "holds for the side that is padded. Pack the input of an RNN.",
+        ),
+        "no_mask": Problem(
+            _SEES_PADDING,
+            "They hold the model's padding id, and the call has no mask.",
+            "pass a padding mask to the model.",
+        ),
+    }
