@@ -249,7 +249,9 @@ def test_the_reference_gives_the_fingerprints_of_the_kernel(request):
 
 @pytest.mark.usefixtures("either_engine")
 def test_the_update_of_a_large_weight_is_a_fair_sample():
-    training = Training(lambda: nn.Linear(4, 5000), optimizer=lambda m: torch.optim.SGD([m.weight]))
+    training = Training(
+        lambda: nn.Linear(4, 5000), optimizer=lambda m: torch.optim.Adam([m.weight])
+    )
     before = training.model.weight.detach().clone()
     (row,) = training.record(1).stats("weight", signal="update").to_pylist()
     change = (training.model.weight - before).square().mean().sqrt().item()

@@ -38,9 +38,9 @@ def tokens(t):
     return torch.randint(ROWS, (4,))
 
 
-def record(model, optimizer, data=tokens, steps=5):
+def record(model, optimizer, data=tokens, steps=5, step=plain_step):
     """Return the update rows by step, the true statistics by step, and the gaps in updates."""
-    training = Training(model, optimizer=optimizer, data=data)
+    training = Training(model, step, optimizer, data)
     weight, truth = training.model.table.weight, []
     with training.watch() as run:
         for _ in range(steps):
@@ -98,6 +98,44 @@ def test_a_dense_update_is_still_sampled(any_reader):
         (4096, pytest.approx(stats["rms"], rel=0.05)) for stats in truth
     ]
     assert gaps == []
+
+
+def few_large_rows(t):
+    """Give every row of the table a gradient, and five rows most of its norm."""
+    t.optimizer.zero_grad()
+    scales = torch.ones(ROWS, 1).index_fill(0, torch.randint(ROWS, (5,)), 200)
+    loss = (t.model(torch.arange(ROWS)) * scales * torch.randn(ROWS, 8)).sum() / 1000
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(t.model.parameters(), 0.5)
+    t.optimizer.step()
+    return loss
+
+
+@pytest.mark.parametrize("options", [{}, {"momentum": 0.9, "weight_decay": 1e-5}])
+def test_a_concentrated_update_by_sgd_is_right_without_a_copy(options, any_reader, monkeypatch):
+    monkeypatch.setattr(weight_updates, "MAX_COPIED_VALUES", 0)
+    rows, truth, gaps = record(
+        bare_table, lambda m: torch.optim.SGD(m.parameters(), 0.1, **options), step=few_large_rows
+    )
+    for step, stats in enumerate(truth):
+        for name in ("count", "min", "max", "rms", "abs_mean"):
+            assert rows[step][name] == pytest.approx(stats[name], rel=0.02)
+    assert gaps == []
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        lambda m: torch.optim.SGD(m.parameters(), 0.1, momentum=0.9, nesterov=True),
+        lambda m: torch.optim.RMSprop(m.parameters()),
+        adamw,
+    ],
+)
+def test_any_other_concentrated_update_is_within_a_tenth_or_left_out(optimizer):
+    rows, truth, gaps = record(bare_table, optimizer, step=few_large_rows)
+    assert 5 - len(rows) == len(gaps) <= 1  # the step in which it is noticed
+    for step, row in rows.items():
+        assert row["rms"] == pytest.approx(truth[step]["rms"], rel=0.1)
 
 
 def test_a_weight_that_does_not_move_reads_zero_and_is_reported(any_reader, monkeypatch):

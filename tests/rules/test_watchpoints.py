@@ -32,14 +32,14 @@ STEPS = 14  # more than one block
 BUDGET, MANY = 100_000, 4000
 
 
-def train(folder, rules, steps=STEPS, before_step=None, width=16, **options):
+def train(folder, rules, steps=STEPS, before_step=None, width=16, kind=torch.optim.SGD, **options):
     """Layer 0 is frozen, and every odd batch is the one before it."""
     torch.manual_seed(0)
     model = nn.Sequential(
         nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, width), nn.Tanh(), nn.Linear(width, 2)
     )
     model[0].requires_grad_(False)
-    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.05)
+    optimizer = kind([p for p in model.parameters() if p.requires_grad], lr=0.05)
     batches = torch.randn(steps, 12, 8)
     with vitals.watch(model, optimizer, dir=folder, rules=rules, **options) as run:
         for step in range(steps):
@@ -269,7 +269,7 @@ def test_an_update_that_is_a_sample_is_called_one(tmp_path):
     rule = TensorChangeBelowThreshold(
         abs_mean_update_ratio_lt=1, layers="2.weight", signals="weight"
     )
-    (hit,) = hits(train(tmp_path, [rule], steps=2, width=1024).findings)
+    (hit,) = hits(train(tmp_path, [rule], steps=2, width=1024, kind=torch.optim.Adam).findings)
     assert "on a sample of 4,096 of its 8,192 values" in hit.message
 
 

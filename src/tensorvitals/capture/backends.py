@@ -116,6 +116,9 @@ class SyncBackend:
     def changes(self, weights: Tensors) -> DeferredResult[MomentsBatch]:
         return _ready(self._meter.after(weights))
 
+    def measure_samples(self, tensors: Tensors) -> DeferredResult[MomentsBatch]:
+        return _ready(self._meter.measure_samples(tensors))
+
 
 @dataclass(slots=True)
 class _WaitingStages:
@@ -194,6 +197,9 @@ class AsyncBackend:
 
     def changes(self, weights: Tensors) -> DeferredResult[MomentsBatch]:
         return self._device.changes(weights)
+
+    def measure_samples(self, tensors: Tensors) -> DeferredResult[MomentsBatch]:
+        return self._device.measure_samples(tensors)
 
     def sync(self, everything: bool = False) -> None:
         """Start the copy to the host, and wait for it or, with `lags`, for the previous one."""

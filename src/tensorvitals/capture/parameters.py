@@ -18,7 +18,10 @@ from tensorvitals.stats.moments import Moments, MomentsBatch
 
 CheckBatch = Callable[[DeferredResult[MomentsBatch], bool], None]
 
-_TOO_SPARSE = "left out of the steps in which its change was too sparse to measure on a sample"
+_TOO_UNEVEN = (
+    "left out where its change was too uneven to measure on a sample, until that was noticed or "
+    "while there was no room for a copy"
+)
 
 
 class ParameterRecorder(StepListener):
@@ -82,7 +85,7 @@ class ParameterRecorder(StepListener):
         weights = self._updating
         self._updating = ()
         if weights and step.recorded:
-            pending = self._updates.after(weights)
+            pending = self._updates.after(weights, optimizer.optimizer)
             self._recorder.backend.after_sync(self._check_updates, pending, was_skipped)
             if (dumper := self._recorder.dumper) is not None and not for_ops(was_skipped):
                 dumper.save_updates(self._series["update"], weights)
@@ -168,7 +171,7 @@ class ParameterRecorder(StepListener):
         batch, unreliable = pending(self._at_start, self._gradients())
         self._merge("update", batch, unreliable)
         for index in unreliable:
-            self._recorder.gap_reasons[self._parameters.refs[index].name, "update"] = _TOO_SPARSE
+            self._recorder.gap_reasons[self._parameters.refs[index].name, "update"] = _TOO_UNEVEN
         # With deferred reads the weights have changed since, and the next step will read them.
         if (
             batch.flags

@@ -1,10 +1,13 @@
 """Measures each weight's update: on a sample where that is representative, and else in full."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
-from torch.optim import SGD
+from torch.optim import SGD, Optimizer
 
 from tensorvitals.capture.backends import DeferredResult, Tensors
 from tensorvitals.capture.config import WatchConfig
@@ -16,10 +19,12 @@ from tensorvitals.torch_internals import local_shard
 
 # Values that are copied across one optimizer step, over all weights: 32 MiB in float32.
 MAX_COPIED_VALUES = 2**23
-# A sample is 256 runs of 16 values. These limits require the change to reach about a dozen runs.
-_MIN_EFFECTIVE_VALUES = 128
-_MIN_NONZERO_FRACTION = 1 / 16
-_MIN_EFFECTIVE_FRACTION = 1 / 64
+# A sample is 256 runs of 16 values. Its error is small only if most runs hold part of the change.
+_MIN_EFFECTIVE_VALUES = 0.4 * SAMPLE_VALUES
+_MIN_EFFECTIVE_FRACTION = 1 / 16  # of a gradient, for an optimizer like Adam
+_MAX_DIRECTION_ERROR = 0.05  # of the RMS of a direction's sample
+_MAX_ROUNDING_ERROR = 0.02  # between an update and the scaled direction that stands for it
+_MIN_BETA = 0.8
 
 
 class Updates(NamedTuple):
@@ -27,6 +32,14 @@ class Updates(NamedTuple):
 
     batch: MomentsBatch
     unreliable: list[int]  # the indices whose sample is not representative
+
+
+class _Direction(NamedTuple):
+    """The statistics of the gradient or momentum that an optimizer steps along."""
+
+    whole: Moments
+    sample: Moments  # at the same positions as the update's
+    rate: float  # the update is `-rate` times the direction, if the optimizer is SGD; else NaN
 
 
 # Takes the statistics of the weights as the step began, and those of their gradients.
@@ -39,8 +52,6 @@ class WeightUpdates:
     def __init__(self, config: WatchConfig, recorder: Recorder) -> None:
         self._parameters = config.model_index.parameters
         self._recorder = recorder
-        # Adaptive optimizers even out a gradient whose magnitude lies in a few rows.
-        self._follows_gradient = any(isinstance(item, SGD) for item in config.optimizers)
         self._sparse: list[int] = []  # the weights to copy, in order of priority
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # each weight with its copy
         self._moving: set[int] = set()  # the weights whose latest sample changed
@@ -66,7 +77,7 @@ class WeightUpdates:
                 self._copies[index] = weight, copy
                 room -= len(copy)
 
-    def after(self, weights: Tensors) -> PendingUpdates:
+    def after(self, weights: Tensors, optimizer: Optimizer) -> PendingUpdates:
         """Take the readings. Call the result through `after_sync`."""
         backend = self._recorder.backend
         read_samples = backend.changes(weights)
@@ -76,6 +87,7 @@ class WeightUpdates:
         differences = tuple([subtract_from(weight, copy) for weight, copy in copies.values()])
         read_whole = backend.measure(differences) if copied else None
         read_after = self._weights_after(weights)
+        read_direction = self._directions(weights, optimizer, copied)
 
         def finish(at_start: MomentsBatch | None, gradients: MomentsBatch | None) -> Updates:
             batch = read_samples()
@@ -90,7 +102,11 @@ class WeightUpdates:
                     is_reliable = _are_same_bits(_entry(at_start, index), read_after(index))
                 else:
                     self._moving.add(index)
-                    is_reliable = self._is_representative(sample, _entry(gradients, index))
+                    direction = read_direction(index)
+                    if direction is not None and (whole := _from_direction(sample, direction)):
+                        batch.put(index, whole)
+                        continue
+                    is_reliable = _is_representative(sample, direction, _entry(gradients, index))
                 if not is_reliable and _size(weights[index]) > SAMPLE_VALUES:
                     unreliable.append(index)
             self._sparse += [index for index in unreliable if index not in self._sparse]
@@ -113,19 +129,84 @@ class WeightUpdates:
         read: DeferredResult[MomentsBatch] = self._recorder.backend.measure(tuple(still))
         return lambda index: read()[index]
 
-    def _is_representative(self, sample: Moments, gradient: Moments | None) -> bool:
-        if sample.flags:
-            return True  # a NaN must be reported, however rare
-        if _effective_values(sample) < _MIN_EFFECTIVE_VALUES:
-            return False
-        # Weight decay moves every value a little, so a sample that misses the trained rows can
-        # still look dense. The gradient, which is measured in full, shows that they are few.
-        if gradient is None or gradient.flags or gradient.zeros == gradient.size:
-            return True
-        if gradient.size - gradient.zeros < _MIN_NONZERO_FRACTION * gradient.size:
-            return False
-        needed = _MIN_EFFECTIVE_FRACTION * gradient.size
-        return not self._follows_gradient or _effective_values(gradient) >= needed
+    def _directions(
+        self, weights: Tensors, optimizer: Optimizer, copied: list[int]
+    ) -> Callable[[int], _Direction | None]:
+        """Return a function that gives a weight's direction, or None if updates are evened out."""
+        if _evens_out_updates(optimizer):
+            return lambda index: None
+        directions = tuple(
+            [
+                None if weight is None or index in copied else _direction_of(weight, optimizer)
+                for index, weight in enumerate(weights)
+            ]
+        )
+        read_whole = functools.cache(self._recorder.backend.measure(directions))
+        read_samples = functools.cache(self._recorder.backend.measure_samples(directions))
+        rate_of = {
+            id(weight): group["lr"]
+            for group in (optimizer.param_groups if isinstance(optimizer, SGD) else ())
+            if not isinstance(group["lr"], Tensor)
+            for weight in group["params"]
+        }
+        rates = [rate_of.get(id(weight), math.nan) for weight in weights]
+        return lambda index: _Direction(read_whole()[index], read_samples()[index], rates[index])
+
+
+def _evens_out_updates(optimizer: Optimizer) -> bool:
+    """Return whether it averages and normalizes gradients as Adam does, which bounds each step."""
+    betas = (group.get("betas", (0.0,))[0] for group in optimizer.param_groups)
+    return all(isinstance(beta, float) and beta >= _MIN_BETA for beta in betas)
+
+
+def _direction_of(weight: Tensor, optimizer: Optimizer) -> Tensor | None:
+    """Return a sampled weight's momentum, or else its gradient, if that has the weight's layout."""
+    if _size(weight) <= SAMPLE_VALUES:
+        return None
+    momentum = optimizer.state.get(weight, {}).get("momentum_buffer")
+    direction = momentum if isinstance(momentum, Tensor) else weight.grad
+    if direction is None or not direction.layout == weight.layout == torch.strided:
+        return None
+    return direction if direction.shape == weight.shape else None
+
+
+def _from_direction(sample: Moments, direction: _Direction) -> Moments | None:
+    """Return the whole update's statistics, if its sample shows it to be the scaled direction."""
+    whole, seen, rate = direction
+    pairs = (_rms(sample), _rms(seen)), (-sample.min, seen.max), (-sample.max, seen.min)
+    if whole.flags or sample.flags or not seen.calls:
+        return None
+    if not all(math.isclose(a, rate * b, rel_tol=_MAX_ROUNDING_ERROR) for a, b in pairs):
+        return None
+    rounded_away = max(sample.zeros - seen.zeros, 0) / (seen.size - seen.zeros)
+    return whole.divided(-1 / rate)._replace(
+        zeros=whole.zeros + round(rounded_away * (whole.size - whole.zeros)),
+        min=-rate * whole.max,
+        max=-rate * whole.min,
+        abs_sum=rate * whole.abs_sum,
+        fingerprint=sample.fingerprint,
+    )
+
+
+def _is_representative(
+    sample: Moments, direction: _Direction | None, gradient: Moments | None
+) -> bool:
+    if sample.flags:
+        return True  # a NaN must be reported, however rare
+    if _effective_values(sample) < _MIN_EFFECTIVE_VALUES:
+        return False
+    # A sample that misses the few rows which move most can still look even, as under weight decay.
+    # Only a tensor that is measured in full shows those rows.
+    if direction is not None and direction.whole.calls:
+        rms = _rms(direction.whole)
+        return abs(_rms(direction.sample) - rms) <= _MAX_DIRECTION_ERROR * rms
+    if gradient is None or gradient.flags or gradient.zeros == gradient.size:
+        return True
+    return _effective_values(gradient) >= _MIN_EFFECTIVE_FRACTION * gradient.size
+
+
+def _rms(moments: Moments) -> float:
+    return math.sqrt(moments.squares / moments.finite) if moments.finite else 0.0
 
 
 def _size(weight: Tensor | None) -> int:

@@ -135,7 +135,7 @@ class NotUpdating(LayerRule):
 
 
 def _has_unmeasured_update(block: Block) -> Mask:
-    """Return the steps in which a weight has no update row because it changed too sparsely."""
+    """Return the steps in which a weight has no update row because it changed too unevenly."""
     gradient = block.stats("weight_grad")
     is_expected = block.trait(gradient, layer_predicates.is_trainable) & block.trait(
         gradient, layer_predicates.is_trained

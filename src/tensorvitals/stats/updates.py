@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tensorvitals.core import interrupts
 from tensorvitals.stats import native, reference
-from tensorvitals.stats.dense import UnreadableError, densify
+from tensorvitals.stats.dense import UnreadableError, densify, is_ready
 from tensorvitals.stats.measure import measure_dense
 from tensorvitals.stats.moments import PACKED_BYTES, MomentsBatch, mix
 from tensorvitals.torch_internals import unobserved
@@ -17,6 +17,7 @@ RUNS = 256
 RUN_VALUES = 16
 SAMPLE_VALUES = RUNS * RUN_VALUES
 _JITTER = np.array([mix(run + 1) >> 48 for run in range(RUNS)], np.int64)
+_HEADER_BYTES = 24  # of each sample, at the start of the buffer; as in csrc/module.c
 
 
 class UpdateMeter:
@@ -56,12 +57,21 @@ class UpdateMeter:
                 batch.failures[index] = error.with_traceback(None)
         return batch
 
+    def measure_samples(self, tensors: tuple[Tensor | None, ...]) -> MomentsBatch:
+        """Measure the sample of each tensor, as its change from zero. This replaces `before`."""
+        self.before(tensors)
+        np.frombuffer(self._buffer, np.uint8)[_HEADER_BYTES * len(tensors) :] = 0
+        with unobserved():
+            for sample in self._samples.values():
+                sample.zero_()
+        return self.after(tensors)
+
 
 def copy_values(weight: Tensor) -> Tensor | None:
     """Return a flat copy of all the values, in float32 at least, or None if that fails."""
     try:
         with unobserved():
-            values = densify(weight).values
+            values = _flat(weight)
             return values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
     except (UnreadableError, torch.OutOfMemoryError):
         return None
@@ -70,7 +80,7 @@ def copy_values(weight: Tensor) -> Tensor | None:
 def subtract_from(weight: Tensor, copy: Tensor) -> Tensor | None:
     """Return `weight - copy`, written over the copy, or None if they no longer match."""
     with unobserved():
-        values = densify(weight).values
+        values = _flat(weight)
         if (values.shape, values.device) != (copy.shape, copy.device):
             return None
         return torch.sub(values, copy, out=copy)
@@ -85,6 +95,10 @@ def sampled_lines(count: int) -> NDArray[np.int64]:
 def in_lines(values: Tensor) -> Tensor:
     """View flat values as rows of RUN_VALUES, without the remainder."""
     return values[: len(values) // RUN_VALUES * RUN_VALUES].view(-1, RUN_VALUES)
+
+
+def _flat(weight: Tensor) -> Tensor:
+    return weight.view(-1) if is_ready(weight) else densify(weight).values
 
 
 def _sample(weight: Tensor) -> Tensor:

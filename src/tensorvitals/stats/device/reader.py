@@ -171,6 +171,16 @@ class DeviceReader:
                     )
             return functools.partial(self._transfer.batch, call, host_results)
 
+    def measure_samples(self, tensors: Tensors) -> Callable[[], MomentsBatch]:
+        """Measure the sample of each tensor. This replaces the samples that `sample` took."""
+        host_results: HostResults = {}
+        with self._lock, unobserved():
+            self.sample(tensors)
+            call, first = self._transfer.add_call(len(tensors))
+            for sizes, rows in self._samples:
+                self._measure(dict(zip(sizes, rows, strict=True)), first, host_results)
+            return functools.partial(self._transfer.batch, call, host_results)
+
     def send(self) -> PendingTransfer:
         """Start the copy to the host of all that was measured since the last send.
 
