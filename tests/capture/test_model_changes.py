@@ -362,10 +362,26 @@ def test_the_optimizer_of_a_replaced_head_takes_over_with_its_own_gradients(is_f
     assert any("not cleared" in str(finding) for finding in run.findings) != clears
 
 
-def test_the_optimizer_of_an_added_head_takes_over_once_the_watched_one_has_stopped(capsys):
-    training = Training()
+@pytest.mark.parametrize(("steps_before", "is_added"), [(3, True), (0, True), (3, False)])
+def test_the_optimizer_of_a_new_phase_takes_over_at_once(steps_before, is_added, capsys):
+    training = Training(optimizer=lambda model: torch.optim.Adam(model[0].parameters(), 0.01))
     with training.watch() as run:
-        training.optimizer = head_optimizer(training.run(3), replaces=False)
+        training.run(steps_before)
+        if is_added:
+            training.optimizer = head_optimizer(training, replaces=False)
+        else:
+            training.optimizer = torch.optim.SGD(training.model[-1].parameters(), 0.1)
+        training.run(20)
+    assert learning_rates(run) == [0.01] * steps_before + [0.1] * 20
+    assert set(column(vitals.load(run.path).stats("", signal="output"), "calls")) == {1}
+    assert capsys.readouterr().err.count("merges") == 0
+
+
+def test_a_second_optimizer_takes_over_once_the_watched_one_has_stopped(capsys):
+    training = Training(optimizer=lambda model: torch.optim.Adam(model[0].parameters(), 0.01))
+    with training.watch() as run:
+        second = torch.optim.SGD(training.model[-1].parameters(), 0.1)
+        training.run(3).optimizer = second
         training.run(20)
     assert learning_rates(run) == [0.01] * 3 + [0.1] * 5
     merged = "step 3 merges the 16 iterations"
@@ -388,14 +404,27 @@ def test_a_head_optimizer_beside_the_watched_one_adds_no_step(replaces, order):
 
 @pytest.mark.parametrize(("is_in_model", "repeats"), [(True, 5), (False, 20)])
 def test_a_critic_that_steps_more_often_adds_no_step(is_in_model, repeats):
-    training = Training()
+    training = Training(optimizer=lambda model: torch.optim.Adam(model[0].parameters(), 0.01))
     with training.watch() as run:
         critic = torch.optim.SGD(mlp().parameters(), 0.1)
         if is_in_model:
-            critic = head_optimizer(training, replaces=False)
+            critic = torch.optim.SGD(training.model[-1].parameters(), 0.1)
         for _ in range(5):
             for _ in range(repeats):
                 training.loss().backward()
                 critic.step()
             training.run()
     assert learning_rates(run) == [0.01] * 5
+
+
+def test_a_critic_that_is_added_later_is_watched_only_until_the_first_optimizer_steps_again():
+    training = Training()
+    with training.watch() as run:
+        critic = head_optimizer(training.run(), replaces=False)
+        for _ in range(5):
+            for _ in range(2):
+                training.loss().backward()
+                critic.step()
+            training.run()
+    assert learning_rates(run) == [0.01, 0.1, 0.1] + [0.01] * 5
+    assert any("pass both" in gap["reason"] for gap in vitals.load(run.path).coverage)

@@ -70,7 +70,10 @@ class OptimizerHook:
         self._first = optimizer
         self._auxiliary = WeakSet[Optimizer]()  # those that step in addition to the first
         self._seen = WeakSet[Optimizer]()  # the others that have stepped
+        self._later = WeakSet[Optimizer]()  # those made after training had begun
+        self._has_stepped = False
         self._paused: Optimizer | None = None  # gave way to an optimizer of other parameters
+        self._has_waited = False  # before it gave way
         self._known_ids = set(map(id, parameters.tensors()))  # as of the last switch
         self._missed_iterations = 0  # in which only an optimizer of other parameters stepped
         self._has_missed_since_forward = False
@@ -83,6 +86,8 @@ class OptimizerHook:
         if optimizer not in self._handles:
             handles: list[RemovableHandle] = []
             self._handles[optimizer] = handles
+            if self._has_stepped:
+                self._later.add(optimizer)
             handles.append(optimizer.register_step_pre_hook(self._before))
             handles.append(optimizer.register_step_post_hook(self._after))
 
@@ -162,7 +167,10 @@ class OptimizerHook:
         self._seen.add(other)
         is_same_iteration = self._has_stepped_since_forward and not has_closure
         if other is self._paused or (is_same_iteration and other is self._first):
-            self._auxiliary.add(self.optimizer)  # `other` was not replaced after all
+            if other is self._paused:
+                self._report_return()
+            if other is not self._paused or self._has_waited:
+                self._auxiliary.add(self.optimizer)  # `other` was not replaced after all
             self.optimizer = other
             self._paused = None
             return not is_same_iteration
@@ -174,21 +182,28 @@ class OptimizerHook:
         if not others:
             return False
         if watched and watched.isdisjoint(others):
-            if not (is_first_step and self._is_replaced_layer(others)):
+            # A new phase of training has a new optimizer or new layers. Any other optimizer more
+            # likely takes turns with the watched one, as a GAN's critic does.
+            is_new_phase = other in self._later or not others <= self._known_ids
+            must_wait = not (is_first_step and is_new_phase)
+            if must_wait:
                 self._missed_iterations += not self._has_missed_since_forward
                 self._has_missed_since_forward = True
                 if self._missed_iterations < _MAX_MISSED_ITERATIONS:
                     return False
                 self._report_late_switch(other)
             self._paused = self.optimizer
+            self._has_waited = must_wait
         self.optimizer = other
         self._known_ids = set(map(id, self._parameters.tensors()))
         return True
 
-    def _is_replaced_layer(self, ids: set[int]) -> bool:
-        """Return whether `ids` has new parameters, while some watched ones have left the model."""
-        removed = self._known_ids.difference(map(id, self._parameters.tensors()))
-        return not ids <= self._known_ids and not removed.isdisjoint(map(id, self.held()))
+    def _report_return(self) -> None:
+        recorder = self._listener.recorder
+        recorder.gap_reasons["", "update"] = (
+            f"a second optimizer ({type(self.optimizer).__name__}) was watched instead until step "
+            f"{recorder.sink.step}, and its updates are left out since; pass both to watch()"
+        )
 
     def _report_late_switch(self, other: Optimizer) -> None:
         recorder = self._listener.recorder
@@ -206,6 +221,7 @@ class OptimizerHook:
         self._depth -= 1
         if not self._depth:
             self.stepped = True
+            self._has_stepped = True
             self._has_stepped_since_forward = True
             self._missed_iterations = 0
             self._listener.update_ends(self)
