@@ -289,11 +289,92 @@ def test_with_no_optimizer_validation_may_come_first(tmp_path):
     assert inputs_of(run) == [(0, 1)]
 
 
-@pytest.mark.parametrize("has_no_grad", [True, False])
-def test_coverage_says_when_validation_may_be_merged(has_no_grad):
-    aside = torch.no_grad()(validate) if has_no_grad else validate
-    training = Training(lambda: normalised().eval(), lambda t: after_the_step(t, aside))
-    assert ("without no_grad" in str(training.record().coverage)) != has_no_grad
+@pytest.mark.parametrize("place", [before_the_step, between_forward_and_backward, after_the_step])
+def test_validation_is_told_from_training_that_is_wholly_in_eval_mode(place):
+    def recording_of(aside):
+        return Training(lambda: normalised().eval(), lambda t: place(t, aside)).record(4)
+
+    def training_rows(recording):
+        return {k: row for k, row in rows_of(recording).items() if k[1] == "train" and k[0] < 4}
+
+    found, wanted = recording_of(validate), recording_of(torch.no_grad()(validate))
+    assert training_rows(found) == training_rows(wanted)
+    assert [h for h in found.histograms().to_pylist() if h["step"] < 4] == (
+        wanted.histograms().to_pylist()
+    )
+    validation = found.stats("", signal="input", mode="eval")
+    assert (set(column(validation, "mean")), sum(column(validation, "calls"))) == ({50}, 8)
+    timed = [1, 2, 3] if place is between_forward_and_backward else []
+    assert column(found.timings(), "step") == timed
+    assert "step time" in [gap["name"] for gap in found.coverage]
+
+
+def test_a_long_validation_in_eval_mode_costs_only_the_time_of_the_next_step():
+    training = Training(lambda: normalised().eval())
+    with training.watch() as run:
+        training.run(3)
+        for _ in range(40):
+            training.model(filled(50))
+        training.run(2)
+    recording = vitals.load(run.path)
+    assert column(recording.stats("", signal="input"), "calls") == [1] * 5
+    validation = recording.stats("", signal="input", mode="eval").to_pylist()
+    assert [(row["step"], row["calls"], row["mean"]) for row in validation] == [(3, 40, 50)]
+    assert column(recording.timings(), "step") == [1, 2, 4]
+
+
+@pytest.mark.parametrize("uses", ["both outputs", "an inner layer", "autograd.grad"])
+def test_two_forwards_for_one_loss_in_eval_mode_are_both_training(uses):
+    def step(t):
+        outputs = []
+        inner = t.model[0].register_forward_hook(lambda *call: outputs.append(call[-1]))
+        if uses == "an inner layer" and t.index:
+            for _ in range(2):
+                t.model(t.batch())
+        else:
+            outputs = [t.model(t.batch()) for _ in range(2)]
+        inner.remove()
+        loss = loss_of(outputs)
+        if uses == "autograd.grad":
+            (t.model[0].weight.grad,) = torch.autograd.grad(loss, t.model[0].weight)
+        else:
+            loss.backward()
+        t.optimizer.step()
+        return loss
+
+    recording = Training(lambda: normalised().eval(), step).record()
+    assert column(recording.stats("0", signal="output"), "calls") == [2, 2, 2]
+    gradients = column(recording.stats("0", signal="output_grad"), "calls")
+    is_missed = any(
+        gap["signal"] == "output_grad" and not gap["name"] for gap in recording.coverage
+    )
+    assert (gradients, is_missed) == (
+        ([2, 2], True) if uses == "autograd.grad" else ([2] * 3, False)
+    )
+
+
+def test_a_critic_in_eval_mode_is_training_when_its_generator_is_not_watched():
+    def recording_of(switches):
+        def step(t):
+            t.maker = getattr(t, "maker", None) or nn.Linear(4, 4)
+            loss = plain_step(t)
+            loss_of(t.model.train(not switches)(t.maker(t.batch()))).backward()
+            t.model.train()
+            return loss
+
+        return Training(step=step).record(4)
+
+    found = recording_of(True)
+    assert rows_of(found) == rows_of(recording_of(False))
+    assert column(found.timings(), "step") == [0, 2, 3, 4]
+
+
+def test_a_nan_that_the_loop_skips_in_eval_mode_is_still_replayed():
+    training = Training(lambda: root_of_input().eval())
+    with training.watch() as run:
+        training.run(2).model(filled(-20))
+        training.run()
+    assert [(f.step, f.where, f.op) for f in run.findings] == [(2, "0", "sqrt")]
 
 
 def root_of_input():

@@ -2,12 +2,17 @@
 
 Such a call is validation that lacks `no_grad`, unless a backward follows from it. It is therefore
 "pending": its statistics are held until its autograd graph is either used or freed.
+
+Where such calls are the usual way to train, a pending call is "provisional": it counts as a
+training forward at once, so that the step is timed and can be replayed, and only its rows wait.
 """
 
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -19,21 +24,24 @@ from tensorvitals.capture.backends import TensorSummary
 from tensorvitals.capture.histograms import HistogramCollector
 from tensorvitals.capture.hooks.call_stack import EVAL, TRAIN, summarize_inputs
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
-from tensorvitals.capture.listener import StepListener
+from tensorvitals.capture.listener import Listeners, StepListener
 from tensorvitals.capture.model_index import Layer
 from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.step import Step
+from tensorvitals.core.records import NAN
 from tensorvitals.torch_internals import next_node_number, unobserved
 from tensorvitals.torch_internals.dynamo import never_compiled
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _MAX_NODES = 1_000_000  # autograd nodes that are searched for a pending call
 _MAX_FROZEN_CALLS = 16  # that wait for the call which uses their outputs
+_MAX_DEAD_CALLS = 16  # provisional ones that are kept, since a loss may use their inner layers
 _MAY_INCLUDE_VALIDATION = (
     "it is trained in eval mode and was called repeatedly before a backward, so any validation "
-    "without no_grad is merged into its training rows"
+    "without no_grad may be merged into its training rows"
 )
+_GRADIENTS_MISSED = "left out of a step whose forward, in eval mode, was taken for validation"
 
 
 class TrainingModes(StepListener):
@@ -70,6 +78,9 @@ class TrainingModes(StepListener):
     def is_switched(self) -> bool:
         """Return whether a module that trains in train mode is now in eval mode."""
         return not all(module.training for module in list(self._in_train_mode.values()))
+
+    def trains_wholly_in_eval(self, layer: Layer) -> bool:
+        return layer.name in self._trained_in_eval and not self._in_train_mode
 
     def snapshot(self) -> list[bool]:
         return [module.training for module in self._model.modules()]
@@ -109,6 +120,15 @@ def _is_frozen(layer: Layer) -> bool:
     return not any(weight.requires_grad for weight in layer.module.parameters())
 
 
+def _comes_from_another_model(inputs: Any, model: nn.Module) -> bool:
+    """Return whether the inputs depend on several outside parameters. One may be a perturbation."""
+    nodes = walk([t.grad_fn for t in tensor_leaves(inputs) if t.grad_fn], _MAX_NODES)
+    leaves = (getattr(node, "variable", None) for node in nodes)
+    own = set(map(id, model.parameters()))
+    outside = (leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in own)
+    return len(list(islice(outside, 2))) == 2
+
+
 class _HeldRow(NamedTuple):
     """The statistics of one tensor of a pending call."""
 
@@ -132,6 +152,10 @@ class PendingCall:
         self.details: HistogramCollector | None = None  # its own histograms and unit activity
         self.is_held = False  # whether its inputs are kept for a replay
         self.is_attribution = False  # whether a backward would be for its input's gradient
+        self.is_critic = False  # whether a backward would train the model that made its input
+        self.is_provisional = False
+        self.begins_step = False  # if it is provisional
+        self.on_gradient: Callable[[PendingCall], None] | None = None  # until it is recorded
         self.had_backward = False  # one that was taken for attribution, or that no patch sees
         self.detects_backward = False  # whether to notice `torch.autograd.grad`
         self.frozen_calls: list[PendingCall] = []  # those just before it, which share its outcome
@@ -167,7 +191,11 @@ class PendingCall:
     @never_compiled
     def gate(self, record: Callable[[Tensor | None], None], gradient: Tensor | None) -> None:
         """Pass a gradient on to `record`, if the call has turned out to be training."""
-        if not is_compiling() and self._takes_gradients:
+        if is_compiling():
+            return
+        if self.on_gradient is not None:
+            self._recorder.run_guarded(self.on_gradient, self)
+        if self._takes_gradients:
             record(gradient)
 
     def ends(self, output: Any) -> None:
@@ -187,6 +215,11 @@ class PendingCall:
     def _note_backward(self, gradients: Any) -> None:
         self.had_backward = True
 
+    def has_nan(self) -> bool:
+        """Return whether a NaN was seen, as far as that is known without waiting for a device."""
+        rows = () if self._recorder.is_deferred else self._rows
+        return any(row.stack is not None and row.summary.read().flags & NAN for row in rows)
+
     def is_dead(self) -> bool:
         """Return whether the call has ended and its graph is gone."""
         return not self.is_waiting and self._graph is not None and self._graph() is None
@@ -199,6 +232,7 @@ class PendingCall:
         recorder = self._recorder
         details = self.details
         self.details = None
+        self.on_gradient = None
         self._takes_gradients = mode is TRAIN and is_recorded
         if not is_recorded:
             self._rows.clear()
@@ -230,15 +264,21 @@ class EvalModeCalls(StepListener):
         model: nn.Module,
         recorder: Recorder,
         detector: NonFiniteDetector,
+        listeners: Listeners,
         lock: "threading.RLock",
     ) -> None:
         self.modes = TrainingModes(model)
+        self._model = model
+        self._emit = listeners
         self._recorder = recorder
         self._detector = detector
         self._lock = lock
         self._pending: list[PendingCall] = []
         self._modes_of_waiting: list[bool] = []
         self._trained_with_input_grad: set[str] = set()
+        self._critics: set[str] = set()  # the layers through which another model was trained
+        self._has_confirmed = False  # a provisional call, in this step
+        self._has_dismissed = False  # one, in this run
 
     def trained_before(self, layer: Layer) -> list[PendingCall]:
         """Return the pending calls that are known to be training when `layer` is called."""
@@ -258,13 +298,39 @@ class EvalModeCalls(StepListener):
         """Return whether a call with gradients enabled is to be pending."""
         if self._pending:
             self._recorder.run_guarded(self._record_as_validation, step, True)
-        if self.modes.may_be_validation(layer, has_optimizer):
+        return self.modes.may_be_validation(layer, has_optimizer)
+
+    def is_provisional(self, step: Step, layer: Layer, inputs: Any, optimizers: int) -> bool:
+        """Return whether a call in eval mode is like those that were training before."""
+        is_critic = optimizers == 1 and layer.name in self._critics
+        if is_critic and _comes_from_another_model(inputs, self._model):
             return True
+        if not (optimizers and self.modes.trains_wholly_in_eval(layer)):
+            return False
+        # A part's backward may follow the step's last update, as a generator's does.
+        may_outlast_step = optimizers > 1 and bool(layer.name)
         is_repeated = layer.name in step.called and not (step.backwards or step.ended)
-        is_ambiguous = has_optimizer and is_repeated and not layer.module.training
-        if is_ambiguous and not any(self.modes.snapshot()):
+        if is_repeated and (may_outlast_step or _is_frozen(layer)):
             self._recorder.gap_reasons[layer.name, "output"] = _MAY_INCLUDE_VALIDATION
-        return False
+        return not may_outlast_step
+
+    def add_provisional(self, step: Step, layer: Layer, inputs: Any, is_first: bool) -> PendingCall:
+        """Hold the rows of a forward that has been counted in `step`, perhaps as its first."""
+        call = PendingCall(layer, self._recorder)
+        call.is_provisional = True
+        call.begins_step = is_first
+        call.on_gradient = partial(self._confirm_provisional, step)
+        if self._recorder.details is not None:
+            call.details = HistogramCollector(self._recorder.backend)
+        self._append(call, any(tensor.requires_grad for tensor in tensor_leaves(inputs)))
+        return call
+
+    def provisional_ends(self, step: Step, call: PendingCall, output: Any) -> None:
+        """Take the call for training at once if no backward could show it, or none may come."""
+        call.ends(output)
+        # A loop that checks its loss skips the backward after a NaN.
+        if call.is_dead() or (not self._has_dismissed and call.has_nan()):
+            self._confirm_provisional(step, call)
 
     def add(self, step: Step, layer: Layer, inputs: Any, has_optimizer: bool) -> PendingCall:
         recorder = self._recorder
@@ -283,23 +349,49 @@ class EvalModeCalls(StepListener):
             and needs_input_grad
             and layer.name not in self._trained_with_input_grad
         )
-        if layer.name and not needs_input_grad and _is_frozen(layer):
+        if call.is_attribution and _comes_from_another_model(inputs, self._model):
+            call.is_attribution = False
+            call.is_critic = True
+        self._append(call, needs_input_grad)
+        return call
+
+    def _append(self, call: PendingCall, needs_input_grad: bool) -> None:
+        if call.layer.name and not needs_input_grad and _is_frozen(call.layer):
             call.is_waiting = True
             self._modes_of_waiting = self.modes.snapshot()
         else:
             call.frozen_calls = self._waiting()
         self._pending.append(call)
-        return call
 
-    def remove(self, calls: list[PendingCall]) -> None:
-        self._pending = [call for call in self._pending if call not in calls]
+    def remove(self, call: PendingCall) -> None:
+        self._pending = [other for other in self._pending if other is not call]
+
+    def confirm(self, step: Step, call: PendingCall) -> None:
+        """Record a call as training."""
+        self.remove(call)
+        self._has_confirmed |= call.is_provisional
+        if call.is_critic:
+            self._critics.add(call.layer.name)
+        call.record(TRAIN, step.recorded, self._detector)
+
+    def _confirm_provisional(self, step: Step, call: PendingCall) -> None:
+        with self._lock:
+            for one in (*call.frozen_calls, call):
+                if one.is_provisional and one in self._pending:
+                    self.confirm(step, one)
 
     def reached_by(self, roots: Any, training: ForwardNodeRanges) -> list[PendingCall] | None:
         """Return the calls that a backward trains, or None if it only serves an input."""
         if not self._pending:
             return []
-        nodes = list(walk([t.grad_fn for t in tensor_leaves(roots) if t.grad_fn], _MAX_NODES))
-        marks = {mark for node in nodes for mark in node.metadata}
+        nodes = []
+        marks: set[object] = set()
+        for node in walk([t.grad_fn for t in tensor_leaves(roots) if t.grad_fn], _MAX_NODES):
+            nodes.append(node)
+            if metadata := node.metadata:
+                marks.update(metadata)
+                if all(call.is_provisional and call.is_marked_by(marks) for call in self._pending):
+                    break
         reached = [call for call in self._pending if call.is_marked_by(marks)]
         is_attribution = bool(reached) and all(call.is_attribution for call in reached)
         if not is_attribution or training.contains_any(nodes):
@@ -312,6 +404,8 @@ class EvalModeCalls(StepListener):
         """Return the calls that made the gradients of an update which had no training forward."""
         calls = [c for c in self._pending if c.had_backward or not c.layer.module.training]
         self._trained_with_input_grad.update(c.layer.name for c in calls if c.had_backward)
+        if calls:
+            self._recorder.gap_reasons["", "output_grad"] = _GRADIENTS_MISSED
         return calls
 
     def _waiting(self) -> list[PendingCall]:
@@ -320,19 +414,35 @@ class EvalModeCalls(StepListener):
     def on_gradients_ready(
         self, step: Step, optimizer: OptimizerHook | None, is_last: bool
     ) -> None:
-        if is_last and self._pending:
-            self._recorder.run_guarded(self._record_as_validation, step, False)
-            self._pending = []
+        if not (is_last and self._pending):
+            return
+        if not (step.backwards or self._has_confirmed):  # the gradients were made another way
+            for call in self._pending[:]:
+                self._confirm_provisional(step, call)
+        self._recorder.run_guarded(self._record_as_validation, step, False)
+        self._pending = []
+
+    def before_close(self, step: Step, error: BaseException | None) -> None:
+        if any(call.is_provisional for call in self._pending):  # before the step's time is emitted
+            self._record_as_validation(step, False)
 
     def on_step_end(self, step: Step) -> None:
+        self._has_confirmed = False
         if self._pending:
             self._record_as_validation(step, False)
 
     def _record_as_validation(self, step: Step, only_dead: bool) -> None:
         """A call whose graph is alive stays pending, since it may yet be trained on."""
         with self._lock:
-            for call in [call for call in self._pending if call.is_dead() or not only_dead]:
+            recent = [call for call in self._pending[-_MAX_DEAD_CALLS:] if call.is_provisional]
+            dead = [call for call in self._pending if call.is_dead() and call not in recent]
+            for call in dead if only_dead else self._pending:
                 call.is_waiting = False
                 call.record(EVAL, step.recorded, self._detector)
                 self._recorder.after_sync(self._detector.check_eval_call, None, True)
-            self._pending = [call for call in self._pending if not call.is_dead()]
+                self._has_dismissed |= call.is_provisional
+                if call.begins_step:
+                    call.begins_step = False
+                    self._emit.on_step_began_early(step)
+            kept = recent if only_dead else []
+            self._pending = [call for call in self._pending if call in kept or not call.is_dead()]

@@ -123,6 +123,9 @@ class StepListener:
     def on_pending_confirmed(self, step: Step, call: PendingCall) -> None:
         """A backward or an update has shown that an earlier pending call was training."""
 
+    def on_step_began_early(self, step: Step) -> None:
+        """The forward that began the step, in eval mode, has turned out to be validation."""
+
     def on_input_backward(self, step: Step, roots: Any) -> None:
         """A backward is about to run only for an input's gradient, as for a saliency map."""
 

@@ -60,7 +60,9 @@ class StepMachine:
         ]
         self.forward_nodes = ForwardNodeRanges(config.model_index.parameters)
         self._lock = threading.RLock()  # DataParallel calls the model from several threads
-        self.eval_calls = EvalModeCalls(config.model_index.model, recorder, detector, self._lock)
+        self.eval_calls = EvalModeCalls(
+            config.model_index.model, recorder, detector, listeners, self._lock
+        )
         self.user_errors: list[Exception] = []  # raised in hooks whose errors torch silences
         self._new_step = functools.partial(
             Step, every=config.settings.every, checks_every_step=checks_every_step
@@ -100,13 +102,23 @@ class StepMachine:
             for optimizer in self.optimizers:
                 self._guarded(optimizer.recover)
             self._confirm_as_training(self._guarded(self.eval_calls.trained_before, layer) or [])
-            if self._guarded(self.eval_calls.must_wait, self.step, layer, bool(self.optimizers)):
+            eval_calls = self.eval_calls
+            must_wait = self._guarded(eval_calls.must_wait, self.step, layer, bool(self.optimizers))
+            is_provisional = not layer.module.training and self._guarded(
+                eval_calls.is_provisional, self.step, layer, inputs, len(self.optimizers)
+            )
+            if must_wait and not is_provisional:
                 return self._pending_call_begins(layer, inputs)
             self._emit.on_call_begin(inputs)
             if layer.name in self.step.held and not self.step.called:  # those were validation
                 self._emit.on_release_memory()
+            is_first = self.step.ended
             self._count_forward(layer)
             self._calls.trains = True
+            if is_provisional:
+                self._calls.pending = self._guarded(
+                    eval_calls.add_provisional, self.step, layer, inputs, is_first
+                )
             self._emit.on_forward_begin(self.step, layer, inputs)
         return TRAIN if self.step.recorded else IGNORE
 
@@ -115,6 +127,9 @@ class StepMachine:
         self._emit.on_call_end(output)
         if calls.trains:
             calls.trains = False
+            if (pending := calls.pending) is not None:
+                calls.pending = None
+                self._guarded(self.eval_calls.provisional_ends, self.step, pending, output)
             self._emit.on_forward_end(self.step, output)
             return
         self._emit.on_pause_end()
@@ -221,12 +236,14 @@ class StepMachine:
         return PENDING if step.recorded or step.next_is_recorded else IGNORE
 
     def _confirm_as_training(self, calls: list[PendingCall]) -> None:
-        if calls:
-            self.eval_calls.remove(calls)
         for call in calls:
-            self._count_forward(call.layer)
-            self._emit.on_pending_confirmed(self.step, call)
-            call.record(TRAIN, self.step.recorded, self._detector)
+            if not call.is_provisional:
+                self.eval_calls.remove(call)  # or the step that ends would record it as validation
+        for call in calls:
+            if not call.is_provisional:
+                self._count_forward(call.layer)
+                self._emit.on_pending_confirmed(self.step, call)
+            self.eval_calls.confirm(self.step, call)
 
     def _count_forward(self, layer: Layer) -> None:
         """Count a training forward in the open step, or begin the next step with it."""

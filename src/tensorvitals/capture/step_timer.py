@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from tensorvitals.capture.eval_mode_calls import PendingCall
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.protocols import Sink
+from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.step import Step
 from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.core.records import TIMING
@@ -33,6 +34,8 @@ from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _MEMORY_SECONDS = 0.05  # between readings
 _NOT_READ = math.nan, math.nan
+_TIMINGS = "step time", None  # its key in the coverage
+_UNTIMED = "left out of steps whose first forward, in eval mode, could not be told from validation"
 
 
 class StepTimer(StepListener):
@@ -42,9 +45,11 @@ class StepTimer(StepListener):
     counted twice. A "wait" is the time between the end of one piece of work and the next forward.
     """
 
-    def __init__(self, sink: Sink, run_guarded: Callable[..., object]) -> None:
+    def __init__(self, recorder: Recorder) -> None:
+        sink = recorder.sink
         self._sink = sink
-        self._run_guarded = run_guarded
+        self._recorder = recorder
+        self._run_guarded = recorder.run_guarded
         self._untimed: set[int] = set()  # steps
         self._emit_timing = partial(_emit_timing, sink, self._untimed)
         self._clock: HostClock | CudaEventClock = HostClock(self._emit_timing)
@@ -111,8 +116,11 @@ class StepTimer(StepListener):
     def on_pending_confirmed(self, step: Step, call: PendingCall) -> None:
         """Leave the step untimed if its forward was timed as a pause."""
         if not self._awaits_backward:
-            self._untimed.add(self._sink.step)
+            self._leave_untimed()
         self.on_forward_end(step, None)
+
+    def on_step_began_early(self, step: Step) -> None:
+        self._leave_untimed()
 
     def before_backward(self, step: Step, roots: Any) -> None:
         self._clock.charge(FORWARD)  # the loss
@@ -163,6 +171,10 @@ class StepTimer(StepListener):
         self._is_running = False
         if was_running and step.begun and not is_timed:
             self._clock.finish(self._sink.step, self._memory())
+
+    def _leave_untimed(self) -> None:
+        self._untimed.add(self._sink.step)
+        self._recorder.gap_reasons[_TIMINGS] = _UNTIMED
 
     def _end_step(self, wait: int) -> None:
         if self._last_step == self._sink.step:  # an interrupt kept the next step from beginning

@@ -60,7 +60,7 @@ class Watcher:
             config, recorder, self.listeners, self.calls, self.detector, checks_every_step
         )
         optimizers = self.steps.optimizers
-        self._timer = StepTimer(sink, recorder.run_guarded)
+        self._timer = StepTimer(recorder)
         recorder.run_guarded(self.choose_backend)
         self.loss = LossTracker(recorder)
         self.gradients = WeightGradients(

@@ -139,6 +139,7 @@ class ModuleHook:
                 and calls.mode is TRAIN
                 and type(output) is Tensor
                 and recorder.details is None
+                and calls.pending is None
                 and not recorder.is_deferred
             ):
                 # The common case of `_leave`, inlined for speed.
