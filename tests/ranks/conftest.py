@@ -34,10 +34,14 @@ OF_SIZE = {
         "reduced_by_hand",
         "sequence_parallel",
         "constant_shard",
+        "partly_recorded-tp",
         *(f"growing-{stack}" for stack in ("fsdp", "tp")),
         *(f"fsdp1-{parameters}" for parameters in ("flat", "original")),
     ],
-    4: [play for s in ("hsdp", "fsdp_tp") for play in (f"healthy-{s}", f"nan-{s}-forward")],
+    4: [
+        *(play for s in ("hsdp", "fsdp_tp") for play in (f"healthy-{s}", f"nan-{s}-forward")),
+        "partly_recorded-fsdp_tp",
+    ],
 }
 
 

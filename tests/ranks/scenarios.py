@@ -320,6 +320,7 @@ def pipeline(folder, fault):
     from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
     rank = dist.get_rank()
+    squares = []
 
     def train(watches):
         torch.manual_seed(0)
@@ -335,9 +336,10 @@ def pipeline(folder, fault):
                 optimizer.zero_grad()
                 schedule.step(target=x) if rank else schedule.step(x)
                 optimizer.step()
+        squares.append(sum(weight.grad.square().sum().item() for weight in part.parameters()))
         return whole(part.up.weight)
 
-    return {"weights": [train(False), train(True)]}
+    return {"weights": [train(False), train(True)], "squares": squares[-1]}
 
 
 def reduced_by_hand(folder):
@@ -363,6 +365,14 @@ def sequence_parallel(folder):
             model(torch.randn(2, 3, 4) ** (1 + dist.get_rank())).exp().sum().backward()
             optimizer.step()
             optimizer.zero_grad()
+
+
+def partly_recorded(folder, stack):
+    """The gradients that the ranks hold copies of have no rows."""
+    training = Training(stack)
+    with watch(folder, training, layers="blocks.0.up"):
+        training.step(0)
+    return {"gradients": [whole(weight.grad) for weight in training.net.parameters()]}
 
 
 def constant_shard(folder):

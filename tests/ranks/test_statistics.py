@@ -72,6 +72,22 @@ def test_the_gradient_norm_is_the_whole_models(healthy):
     assert recording.sql(query)["value"].to_pylist() == expected
 
 
+@pytest.mark.parametrize(("size", "stack"), [(2, "tp"), pytest.param(4, "fsdp_tp", marks=_SLOW)])
+def test_the_gradient_norm_does_not_depend_on_which_layers_are_recorded(jobs, size, stack):
+    outcome = jobs(size)[f"partly_recorded-{stack}"]
+    norm = torch.cat([g.flatten() for g in outcome.ranks[0]["gradients"]]).norm().item()
+    found = outcome.recording.metrics("optimizer/grad_norm")["value"].to_pylist()
+    assert found == [pytest.approx(norm, rel=1e-4)] * size
+
+
+def test_the_gradient_norm_of_a_pipeline_is_that_of_all_stages(jobs):
+    outcome = jobs(2)["pipeline-none"]
+    micro_batches = 2  # by which the schedule has divided the gradients since backward
+    norm = micro_batches * sum(rank["squares"] for rank in outcome.ranks) ** 0.5
+    rows = outcome.recording.metrics("optimizer/grad_norm").to_pylist()
+    assert [r["value"] for r in rows if r["step"] == 7] == [pytest.approx(norm, rel=1e-4)] * 2
+
+
 def test_the_report_gives_the_mean_loss_of_all_ranks(healthy):
     report = build_report(healthy.folder)
     losses = [rank["results"][0][0][-1] for rank in healthy.ranks]

@@ -11,8 +11,10 @@ from tensorvitals.core.records import (
     GRAD_NORM,
     PARAMETER_SIGNALS,
     SHARD_GRAD_NORM,
+    UPDATE_SAMPLE_VALUES,
     Placement,
     SeriesKey,
+    part_grad_norm,
 )
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.store import RunSource
@@ -77,14 +79,18 @@ def grad_norms(reader: RunSource) -> pa.RecordBatch:
         within = np.flatnonzero((start <= step) & (step < stop))
         steps, at = np.unique(step[within], return_inverse=True)
         present = set(rank[within].tolist())
-        holders = _shard_holders([p for p in placements.at(start) if p.rank in present])
+        placed = placements.at(start)
+        holders = _shard_holders([p for p in placed if p.rank in present])
         counts = np.isin(rank[within], [holder.rank for holder in holders])
         squares = np.bincount(at[counts], value[within][counts] ** 2, len(steps))
         with np.errstate(invalid="ignore"):
-            repeats = _repeated_squares(reader, holders, steps)
+            repeats, has_repeats = _repeated_squares(reader, holders, steps)
             norms[within] = np.sqrt(np.maximum(squares - repeats, 0))[at]
         is_whole = np.bincount(at[counts], minlength=len(steps)) == len(holders)
-        is_known[within] = is_whole[at] & _cover_the_model(holders)
+        is_known[within] = (is_whole & has_repeats)[at] & _cover_the_model(holders)
+        if any(placement.stage is not None for placement in placed):
+            has_every_stage = {p.stage for p in holders} == {p.stage for p in placed}
+            is_known[within] &= has_every_stage and len(placed) == reader.world_size()
     columns = {name: rows[name] for name in ("step", "time", "rank")}
     name = schemas.to_labels(np.zeros(rows.num_rows, np.int32), schemas.to_strings([GRAD_NORM]))
     whole = schemas.make_batch("metrics", columns | {"name": name, "value": norms})
@@ -162,12 +168,15 @@ def _cover_the_model(holders: list[Placement]) -> bool:
     )
 
 
-def _repeated_squares(reader: RunSource, holders: list[Placement], steps: Column) -> Column:
-    """Return, per step, the squared norm of gradients that more than one holder has counted.
+def _repeated_squares(
+    reader: RunSource, holders: list[Placement], steps: Column
+) -> tuple[Column, Column]:
+    """Return, per step, the squared norm that several holders have counted, and if it is known.
 
     Under tensor parallelism, for example, every rank holds a whole copy of a norm layer.
     """
     squares = np.zeros(len(steps))
+    is_known = np.ones(len(steps), bool)
     for at, holder in enumerate(holders if len(steps) else ()):
         earlier = [other for other in holders[:at] if other.stage == holder.stage]
         facts = reader.events("fact", [holder.rank])
@@ -177,20 +186,18 @@ def _repeated_squares(reader: RunSource, holders: list[Placement], steps: Column
         repeats = {
             n for n in names if any(o.shards.get(n) == holder.shards.get(n) for o in earlier)
         }
-        if not repeats:
-            continue
+        repeated_shards = {holder.shards.get(name, "") for name in repeats}
+        if any(shard in repeated_shards for n, shard in holder.shards.items() if n not in repeats):
+            is_known[:] = False  # one part holds both kinds
         span = StepSet.between(int(steps[0]), int(steps[-1]))
-        rows = reader.rows("stats", span, [holder.rank], LabelFilter(None, "weight_grad").keep)
-        first, last = schemas.step_bounds(rows)
-        rms, count = (schemas.to_numpy(rows[name]) for name in ("rms", "count"))
-        own = where_label(rows["name"], repeats.__contains__) & np.isfinite(rms)
-        # Merged steps retain only the mean.
-        mean = (rms**2 * count / np.maximum(schemas.to_numpy(rows["calls"]), 1))[own]
-        changes = np.zeros(len(steps) + 1)
-        np.add.at(changes, np.searchsorted(steps, first[own]), mean)
-        np.add.at(changes, np.searchsorted(steps, last[own], "right"), -mean)
-        squares += changes.cumsum()[:-1]
-    return squares
+        for shard in repeated_shards:
+            part = LabelFilter(part_grad_norm(shard))
+            rows = reader.rows("metrics", span, [holder.rank], part.keep)
+            step, value = (schemas.to_numpy(rows[name]) for name in ("step", "value"))
+            _, of_steps, of_rows = np.intersect1d(steps, step, return_indices=True)
+            squares[of_steps] += np.where(np.isfinite(value), value**2, 0)[of_rows]
+            is_known &= np.isin(steps, step)
+    return squares, is_known
 
 
 def _unmergeable(
@@ -213,7 +220,14 @@ def _unmergeable(
     is_unreduced = number_of(is_gradient & counted) > number_of(is_weight & counted)
     is_partial = where_label(rows["name"], placements.partial_gradients().__contains__)
     is_term = is_gradient & (is_partial | (is_replicated & is_unreduced))
-    return np.asarray(is_term | _in_several_stages(rows, name, placements))
+    # Each shard's update must have a row, and a sample cannot be weighed against a whole shard.
+    is_update = where_label(rows["signal"], "update".__eq__)
+    values, calls = (schemas.to_numpy(rows[column]) for column in ("count", "calls"))
+    is_sample = is_update & counted & (values == UPDATE_SAMPLE_VALUES * calls)
+    is_larger = is_update & counted & (values > UPDATE_SAMPLE_VALUES * calls)
+    is_mixed = (number_of(is_sample) > 0) & (number_of(is_larger) > 0)
+    is_uneven = is_update & (is_mixed | (number_of(is_update) < number_of(is_weight)))
+    return np.asarray(is_term | is_uneven | _in_several_stages(rows, name, placements))
 
 
 def _has_unknown_size(rows: pa.RecordBatch, placements: Placements) -> Column:

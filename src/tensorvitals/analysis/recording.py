@@ -341,7 +341,7 @@ class Recording:
         wanted = labels
         if signal is not None:
             signals = parse_signals(signal, self._reader.signals())
-            if "weight_grad" in signals:  # the weights show which ranks are replicas
+            if {"weight_grad", "update"} & {*signals}:  # the weights show what each rank holds
                 labels = self._label_filter(name, {*signals, "weight"}, mode)
         rows = rank_merging.read_merged(self._reader, labels, chosen, rank_set)
         table = arrow_tables.plain_table(schemas.take(rows, np.flatnonzero(wanted.keep(rows))))

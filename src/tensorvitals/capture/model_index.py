@@ -161,6 +161,7 @@ class ModelIndex:
         # the parameters whose gradients are partial sums over ranks.
         self.drivers: list[weakref.ref[Any]] = []
         self.partial_gradients: set[str] = set()
+        self.shards: dict[str, str] = {}  # as in `Placement`
         self.layers = self._find_layers([])
         refs = list(self._find_refs(torch_internals.own_parameters))
         is_distributed = distributed.is_initialized() or "WORLD_SIZE" in os.environ

@@ -26,7 +26,8 @@ _DRIVERS = (
 )
 _PIPELINE = (
     "under pipeline parallelism each rank records its own stage, by the stage's own names; a "
-    "name that several stages use has no merged row, and a NaN is not replayed across stages"
+    "name that several stages use has no merged row, a NaN is not replayed across stages, and "
+    "gradients are read before the schedule divides them by the number of micro-batches"
 )
 _FSDP1 = (
     "under FSDP1 there is no replay, and weights, their gradients and updates are recorded by "
@@ -39,6 +40,7 @@ _DEEPSPEED = (
 _JOIN = "under Join each rank counts its own steps, so ranks are not compared and do not vote"
 _PARTIAL = "each rank holds a term of its gradient, so it has no merged row"
 _CONSTANT = "a constant activation may be copied or split over ranks, so it has no merged row"
+_MIXED = "a weight with a sampled update in some shards but not in all has no merged row for it"
 _UNREDUCED = (
     "with no DDP or FSDP, gradients and their norm are each rank's own, before any reduction; "
     "where ranks share a weight and not its gradient, that has no merged row"
@@ -73,6 +75,8 @@ def gaps(model_index: ModelIndex) -> Iterator[CoverageEntry]:
             yield "", "output", _CONSTANT
         elif model_index.parameters.is_final and not (is_reduced or _records(model_index)):
             yield "", "weight_grad", _UNREDUCED
+    if model_index.shards:
+        yield "", "update", _MIXED
     yield from ((name, "weight_grad", _PARTIAL) for name in sorted(model_index.partial_gradients))
 
 
@@ -183,6 +187,7 @@ def placement(model_index: ModelIndex, is_local_sgd: bool) -> Placement:
             copies[ref.name] = in_ddp.get(id(weight), batch if is_split else None)
         if shard:
             shards[ref.name] = shard
+    model_index.shards = shards
     # DDP and checkpoints keep the first rank's running statistics.
     copies |= dict.fromkeys((ref.name for ref in model_index.buffers.present()), data_peers)
     usual = Counter(copies.values()).most_common(1)[0][0] if copies else None

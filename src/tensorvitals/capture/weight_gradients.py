@@ -1,7 +1,9 @@
 """Records the weights' gradients as backward leaves them, and their global norm."""
 
+import functools
 import math
 import weakref
+from collections import defaultdict
 
 from torch import Tensor
 
@@ -15,7 +17,7 @@ from tensorvitals.capture.model_index import ShardedTensorRefs
 from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.step import Step
-from tensorvitals.core.records import GRAD_NORM
+from tensorvitals.core.records import GRAD_NORM, part_grad_norm
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments, MomentsBatch
 from tensorvitals.torch_internals import backward_id, runs_code_after_accumulation
@@ -53,6 +55,7 @@ class WeightGradients(StepListener):
         self._read: list[weakref.ref[Tensor] | None] | None = None
         self._histograms: dict[int, Counts] = {}
         self._squares: dict[OptimizerHook | None, float] = {}  # sums, of recorded rows
+        self._shard_squares: defaultdict[str, float] = defaultdict(float)  # the same, by shard
         self._norm_logged = False
         self._has_norm = True  # false once a gradient of this step is known to be missing
         self._hooked: list[int] = []  # weights whose gradient a hook may consume in backward
@@ -179,9 +182,20 @@ class WeightGradients(StepListener):
         if details is not None:
             for own in self._histograms.keys() & series:
                 details.merge_histogram(own, self._histograms[own])
+        if self._config.model_index.shards and optimizer not in self._squares:
+            self._add_shard_squares(batch, optimizer)
         self._squares[optimizer] = squares
         if len(self._squares) >= len(self._optimizers):
             self._log_norm()
+
+    def _add_shard_squares(self, batch: MomentsBatch, optimizer: OptimizerHook | None) -> None:
+        """Sum the squares for each way of sharding, so that a reader can count replicas once."""
+        shards = self._config.model_index.shards
+        pairs = enumerate(zip(self._parameters.refs, self._parameters.tensors(), strict=True))
+        shard_of = {index: shards.get(ref.name, "") for index, (ref, w) in pairs if w is not None}
+        if len(set(shard_of.values())) > 1:
+            for index in self._param_indices(optimizer) & shard_of.keys() & set(range(len(batch))):
+                self._shard_squares[shard_of[index]] += _squares(batch[index])
 
     def _finish(self, recorded: bool, details: HistogramCollector | None) -> None:
         try:
@@ -192,6 +206,7 @@ class WeightGradients(StepListener):
             self._batch = None
             self._histograms = {}
             self._squares = {}
+            self._shard_squares.clear()
             self._norm_logged = False
             self._has_norm = True
 
@@ -238,7 +253,10 @@ class WeightGradients(StepListener):
         if self._has_norm and not self._norm_logged:
             self._norm_logged = True
             norm = math.sqrt(sum(self._squares.values()))
-            self._recorder.sink.add_metric(self._recorder.step, GRAD_NORM, norm)
+            add_metric = functools.partial(self._recorder.sink.add_metric, self._recorder.step)
+            for shard, squares in self._shard_squares.items():
+                add_metric(part_grad_norm(shard), math.sqrt(squares))
+            add_metric(GRAD_NORM, norm)
 
 
 def _squares(moments: Moments) -> float:

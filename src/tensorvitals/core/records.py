@@ -22,6 +22,7 @@ SIGNALS = (
     "attribute",
 )
 PARAMETER_SIGNALS = ("weight", "weight_grad", "update")
+UPDATE_SAMPLE_VALUES = 4096  # the `count` of an update that was measured on a sample
 PROBES = "probes"  # the kind of the fact that lists the probes' signals, under "signals"
 MODES = ("train", "eval")
 MEDIA_KINDS = ("image", "histogram", "pr_curve", "embedding", "text", "tensor", "graph")
@@ -44,6 +45,8 @@ def flags_of_number(value: float) -> int:
 # Metrics that `watch` logs by itself.
 GRAD_NORM = "optimizer/grad_norm"
 SHARD_GRAD_NORM = "optimizer/shard_grad_norm"  # in place of GRAD_NORM, where weights are sharded
+# Where a rank's weights are sharded in several ways, each way's part of SHARD_GRAD_NORM.
+PART_GRAD_NORM = "optimizer/part_grad_norm"
 GRAD_SCALE = "optimizer/grad_scale"
 OBJECTIVE = "optimizer/objective"
 SKIPPED = "optimizer/skipped"
@@ -222,3 +225,8 @@ class Placement:
     def copies(self, name: str) -> int | None:
         """Return the group of ranks that hold replicas of a parameter, or None."""
         return self.replicas_of.get(name, self.replicas)
+
+
+def part_grad_norm(shard: str) -> str:
+    """Return the metric for the gradients that are the shard `shard`, or unsharded if it is ""."""
+    return f"{PART_GRAD_NORM}/{shard.replace('/', 'of') or 'whole'}"

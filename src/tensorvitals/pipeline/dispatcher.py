@@ -172,7 +172,7 @@ class RecordDispatcher:
         """Store a fact and pass it to the rules. Return the findings that it led to."""
         self.writer.add_event("fact", {"kind": fact.kind, "step": fact.step, "data": fact.data})
         if fact.kind == "placement":
-            self.is_sharded = bool(fact.data["shards"])
+            self.is_sharded = bool(fact.data["shards"]) or fact.data.get("stage") is not None
         findings: list[Finding] = []
         with self.lock:
             try:

@@ -15,6 +15,7 @@ from tensorvitals.core.records import (
     GRAD_SCALE,
     LEARNING_RATE,
     OBJECTIVE,
+    PART_GRAD_NORM,
     SHARD_GRAD_NORM,
     SYSTEM,
 )
@@ -144,7 +145,9 @@ class MetricScan:
 
     def _number(self, name: str, side: int) -> int:
         # The norm comes from the statistics, whose last digits vary with the number of threads.
-        is_derived = self._has_tensors and name in (GRAD_NORM, SHARD_GRAD_NORM)
+        is_derived = self._has_tensors and (
+            name in (GRAD_NORM, SHARD_GRAD_NORM) or name.startswith(PART_GRAD_NORM)
+        )
         if name.startswith(SYSTEM) or is_derived:
             return -1
         key = name if side else self._names.metric_in_b(name)
