@@ -192,21 +192,23 @@ def interrupt_and_resume(interrupter, how, seed, count):
             assert run._watcher.calls.stack == []
     recording = vitals.load(run.path)
     rows = rows_of(recording)  # which checks that no row is there twice
+    gaps = {event["step"] for event in RunReader(run.path).events("gap")}
     assert [value for _, value in series(recording, "marker")] == list(markers)
     for step, value in series(recording, "marker"):
         for mode in ("train", "eval"):
             if (row := rows.get((step, mode, "", "input", 0))) is not None:
-                assert row["max"] == value, markers[value]
+                assert row["max"] == value or step in gaps, markers[value]
             else:  # an interrupt may cost a row that was still waiting to be entered
                 assert mode == "eval" or is_deferred, markers.get(value + 1)
             after = markers.get(value + 1, "") + markers.get(value + 2, "")
             if " in _send\n" not in after:  # which costs the readings that were being copied
                 assert any((step, mode, name, "output", 0) in rows for name in "01"), after
     missing = set(range(run.step + 1)) - set(column(recording.stats(), "step"))
-    gaps = {event["step"] for event in RunReader(run.path).events("gap")}
     assert missing <= gaps
-    assert len(missing) <= sum(" in _send\n" in landed for landed in markers.values())
-    assert len(gaps) <= 2 * sum(" in _send\n" in landed for landed in markers.values())
+    in_send = sum(" in _send\n" in landed for landed in markers.values())
+    in_receive = sum(" in _receive\n" in landed for landed in markers.values())
+    assert len(missing) <= in_send
+    assert len(gaps) <= 2 * in_send + in_receive
     timed = column(recording.timings(), "step")
     assert len(timed) == len(set(timed))
 

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tensorvitals.core.interrupts import is_interrupt
 from tensorvitals.stats.dense import array_dtype
 from tensorvitals.stats.device import DeviceReader, PendingTransfer
 from tensorvitals.stats.device.transfer import NotArrivedError
@@ -139,9 +140,10 @@ class AsyncBackend:
 
     is_deferred = True
 
-    def __init__(self, run_guarded: Stage, lags: bool) -> None:
+    def __init__(self, run_guarded: Stage, record_gap: Callable[[], None], lags: bool) -> None:
         self.lags = lags
         self._run_guarded = run_guarded
+        self._record_gap = record_gap
         self._device = DeviceReader()
         self._stages: deque[tuple[Stage, tuple[Any, ...]]] = deque()
         self._sent: deque[_WaitingStages] = deque()
@@ -245,9 +247,14 @@ class AsyncBackend:
         transfer = self._sent[0]
         if transfer.pending is not None:
             transfer.pending.wait()
-        while transfer.stages:
-            stage, args = transfer.stages.popleft()
-            self._run_guarded(stage, *args)
+        try:
+            while transfer.stages:
+                stage, args = transfer.stages.popleft()
+                self._run_guarded(stage, *args)
+        except BaseException as error:
+            if is_interrupt(error):  # the stage is not run again, since it might count twice
+                self._record_gap()
+            raise
         if self._sent and self._sent[0] is transfer:  # a signal handler may have flushed
             self._sent.popleft()
 

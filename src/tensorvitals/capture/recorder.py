@@ -67,7 +67,7 @@ class Recorder:
 
     def defer(self, lags: bool) -> None:
         """Switch to deferred reads. With `lags`, each step is read while the next one runs."""
-        self.backend = AsyncBackend(self.run_guarded, lags)
+        self.backend = AsyncBackend(self.run_guarded, self._record_interrupted_read, lags)
         self.is_deferred = True
 
     def after_sync(self, stage: Callable[..., object], *args: Any) -> None:
@@ -172,7 +172,7 @@ class Recorder:
         unobserved.restore_after(error)
         reraise_if_users(error)
         if isinstance(self.backend, AsyncBackend) and self.backend.is_lost_reading(error):
-            self.sink.add_gap("stats", self.step, "their copy from the device was interrupted")
+            self._record_interrupted_read()
             return
         frame = traceback.extract_tb(error.__traceback__)[-1]
         reason = f"{type(error).__name__}: {error} (at {Path(frame.filename).name}:{frame.lineno})"
@@ -182,6 +182,9 @@ class Recorder:
             f"watching failed at step {self.sink.step} with {reason}. Training continues, and "
             "so does the rest of the recording.",
         )
+
+    def _record_interrupted_read(self) -> None:
+        self.sink.add_gap("stats", self.step, "reading them from the device was interrupted")
 
     def _emit_step(self, step: int, details: HistogramCollector | None) -> None:
         """Emit the step's rows and details. If that is interrupted, a second call finishes."""
