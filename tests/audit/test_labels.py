@@ -265,6 +265,20 @@ def test_a_nan_from_a_batch_without_labels_is_called_that(is_empty, defer, tmp_p
     assert ("drop the samples" in finding.advice) == is_empty
 
 
+def test_a_nan_from_an_empty_mask_is_called_that(tmp_path):
+    model = Model()
+
+    def loss_of():
+        ids = words()
+        losses = F.cross_entropy(model(ids).mT[..., :-1], ids[:, 1:], reduction="none")
+        mask = torch.zeros_like(losses)
+        return (losses * mask).sum() / mask.sum()
+
+    (finding,) = train(model, loss_of, tmp_path, 1).findings
+
+    assert "All labels of this batch are ignored" in finding.message
+
+
 def test_an_example_shows_each_token_as_the_loss_sees_it():
     supervision = Supervision(
         call=0,

@@ -80,6 +80,14 @@ def gathered(logits, labels):
     return -(picked[..., 0] * (labels[:, 1:] >= 0)).sum() / 7
 
 
+def negated_and_smoothed(logits, labels):
+    """As the label smoother of transformers does it."""
+    losses = -logits[:, :-1].log_softmax(-1)
+    picked = losses.gather(-1, labels[:, 1:, None].clamp(min=0))
+    both = 0.8 * picked + 0.2 * losses.sum(-1, keepdim=True) / WORDS
+    return both.masked_fill(labels[:, 1:, None] < 0, 0).sum()
+
+
 def minus_logsumexp(logits, labels):
     picked = logits.gather(2, next_labels(labels)[..., None].clamp(min=0)).squeeze(2)
     return (logits.logsumexp(-1) - picked)[next_labels(labels) >= 0].mean()
@@ -110,6 +118,7 @@ LOSSES = {
     "per sequence": per_sequence,
     "gathered": gathered,
     "minus logsumexp": minus_logsumexp,
+    "negated and smoothed": negated_and_smoothed,
     "selected": selected,
     "chunked": chunked,
     "by row": by_row,
@@ -130,7 +139,7 @@ def test_targets_and_weights_give_the_gradient_of_the_logits(name, steps, tmp_pa
     logits = model(ids)
     (gradient,) = torch.autograd.grad(LOSSES[name](logits, labels), logits)
     wanted = F.one_hot(seen.targets.clamp(min=0), WORDS).float()
-    wanted = 0.8 * wanted + 0.2 / WORDS if name == "smoothed" else wanted
+    wanted = 0.8 * wanted + 0.2 / WORDS if "smoothed" in name else wanted
     torch.testing.assert_close(seen.weights[..., None] * (logits.softmax(-1) - wanted), gradient)
 
 
@@ -193,6 +202,17 @@ def test_a_classifier_has_one_target_for_each_row(steps, tmp_path):
     (seen,) = steps[0].supervision
     assert (seen.head, seen.tokens, seen.offset) == ("head", None, None)
     assert torch.equal(seen.targets, classes)
+
+
+def test_a_gradient_with_respect_to_probabilities_is_not_taken_for_a_weight(steps, tmp_path):
+    model = nn.Linear(4, 3)
+    classes = torch.tensor([[0], [2]])
+    x = torch.ones(2, 4)
+    train(model, lambda: -model(x).softmax(1).gather(1, classes).log().mean(), tmp_path)
+
+    (seen,) = steps[0].supervision
+    assert seen.targets.tolist() == [0, 2]
+    assert seen.weights is None
 
 
 def test_picking_a_q_value_is_not_supervision(steps, tmp_path):

@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from torch.autograd.function import BackwardCFunction
+
 Node = Any
 
 # Ops that only move, pick or convert values.
@@ -19,6 +21,11 @@ RESHAPING = frozenset(
 def op(node: Node) -> str:
     """Return "Softmax" for a SoftmaxBackward0."""
     return type(node).__name__.partition("Backward")[0]
+
+
+def is_builtin(node: Node) -> bool:
+    """Return False for a custom function, whose name may be that of a built-in op."""
+    return not isinstance(node, BackwardCFunction)
 
 
 def operands(node: Node) -> list[Node]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.utils.hooks import RemovableHandle
 
-from tensorvitals.capture.autograd.walk import Node, op, operands, walk
+from tensorvitals.capture.autograd.walk import Node, is_builtin, op, operands, walk
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.supervision.heads import Head, HeadFinder
 from tensorvitals.capture.supervision.row_origins import (
@@ -89,10 +89,11 @@ class LossTerm:
         with np.errstate(all="ignore"):  # the gradient may be NaN or Inf
             weights = self._weights(np.where(is_given, targets, 0), is_given)
         if weights is not None:
-            weights = np.where(is_given, weights / loss_scale, 0).astype(np.float32)
+            sign = self.origins.sign
+            weights = np.where(is_given, weights * (sign or 1) / loss_scale, 0).astype(np.float32)
             if not self._is_reduced:
                 is_given &= weights != 0  # masked by a product
-            weights = weights if np.isfinite(weights).all() else None
+            weights = weights if sign and np.isfinite(weights).all() else None
         losses = None if self._log_probabilities is None else -self._log_probabilities().reshape(-1)
         return TermValues(np.where(is_given, targets, IGNORED), weights, losses)
 
@@ -151,7 +152,7 @@ def find_terms(roots: list[Node], heads: HeadFinder, recorder: Recorder) -> list
             if op(node) == "Gather" and not (origins.is_normalized or has_logsumexp):
                 continue  # as of Q-values
             term = LossTerm(node, targets, origins, heads.find(product, origins), recorder)
-            term.hook(node, op(node) in NLL_LOSSES and operands(node)[0] in summed)
+            term.hook(node, operands(node)[0] in summed and origins.is_normalized)
             terms.append(term)
     return terms
 
@@ -168,7 +169,7 @@ def nodes_of_loss(roots: list[Node], limit: int = _MAX_NODES) -> list[Node]:
 
 def _with_targets(nodes: list[Node]) -> Iterator[tuple[Node, Tensor]]:
     """Yield the nodes that pick one class for each sample or each position of a sequence."""
-    for node in nodes:
+    for node in filter(is_builtin, nodes):
         targets = saved_tensor(node, "index" if op(node) == "Gather" else "target")
         shape = result_shape(*node.next_functions[0])
         if targets is None or shape is None or len(shape) < 2 or not targets.numel():

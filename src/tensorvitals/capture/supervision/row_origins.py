@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tensorvitals.capture.autograd.walk import Node, op
+from tensorvitals.capture.autograd.walk import Node, is_builtin, op
 from tensorvitals.torch_internals import node_number, result_shape
 from tensorvitals.torch_internals.saved import saved_setting, saved_tensors
 
@@ -59,12 +59,15 @@ class RowOrigins:
         key: Identifies the tensor that they came from. Its first item is the number of its node.
         classes: The number of classes that the head scores.
         is_normalized: Whether a softmax was on the way.
+        sign: 1 if the loss was given log-probabilities or logits, -1 for their negatives, and None
+            for anything else, such as probabilities.
         is_sum: Whether a trained term, such as an adapter's, was added to the head's product.
     """
 
     key: tuple[int, int]
     classes: int
     is_normalized: bool = False
+    sign: int | None = 1
     is_sum: bool = False
     _shapes: list[Shape] = field(default_factory=list)  # of the grids, from the loss back
     _undos: list[Undo] = field(default_factory=list)
@@ -114,6 +117,7 @@ def trace_rows(loss: Node, axis: int, read: ReadTensor) -> tuple[RowOrigins, Nod
         key=(node_number(source.node), source.output),
         classes=logits.shape[logits.axis],
         is_normalized=any(op(edge.node) in SOFTMAXES for edge in after_head),
+        sign=_sign([op(edge.node) for edge in after_head]),
         is_sum=any(op(edge.node) == "Add" and _has_two_operands(edge.node) for edge in after_head),
         _shapes=[edge.grid_shape for edge in edges[: last + 1]],
         _undos=undos[:last],
@@ -138,6 +142,17 @@ def _source_level(edges: list[_Edge], head_at: int | None) -> int | None:
     return (sequences or levels)[-1]
 
 
+def _sign(ops: list[str]) -> int | None:
+    """Return `RowOrigins.sign`, from the ops between the loss and the head."""
+    softmax = next((at for at, name in enumerate(ops) if name in SOFTMAXES), None)
+    if softmax is None:
+        return 1
+    applied = [name for name in ops[: softmax + 1] if name in _ELEMENTWISE]
+    if [name for name in applied if name != "Neg"] not in (["LogSoftmax"], ["Log", "Softmax"]):
+        return None
+    return -1 if applied.count("Neg") % 2 else 1
+
+
 def _has_two_operands(node: Node) -> bool:
     return sum(child is not None for child, _ in node.next_functions) > 1
 
@@ -156,7 +171,7 @@ def _undo(edge: _Edge, is_past_head: bool, read: ReadTensor) -> tuple[_Edge, Und
         operands = [operand for operand in operands if operand.node is hidden]
     elif name in _COPIES | _ELEMENTWISE:
         operands = [operand for operand in operands if operand.shape == edge.shape]
-    if not operands:
+    if not operands or not is_builtin(node):
         return None
     operand = operands[0]
     if name in _COPIES:

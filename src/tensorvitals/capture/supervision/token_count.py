@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, SupportsFloat
 import torch
 from torch import Tensor
 
-from tensorvitals.capture.autograd.walk import Node, op
+from tensorvitals.capture.autograd.walk import RESHAPING, Node, is_builtin, op, operands, walk
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.model_index import Layer
 from tensorvitals.capture.recorder import Recorder
@@ -27,8 +27,11 @@ _MAX_NAN_CHECKS = 8  # each may wait for the device
 
 
 class _Labels(NamedTuple):
+    """Targets and their `ignore_index`, or a factor of the losses and 0."""
+
     targets: Tensor
     ignored: int
+    is_factor: bool = False
 
 
 class TokenCounter(StepListener):
@@ -91,7 +94,7 @@ class TokenCounter(StepListener):
             self._recorder.sink.add_metric(step.number, SUPERVISED_TOKENS, saved)
 
     def _add_saved_count(self, roots: Any) -> None:
-        nodes = _nll_losses(roots)
+        nodes = [node for node in _near(roots) if op(node) in NLL_LOSSES]
         count = saved_tensor(nodes[0], "total_weight") if len(nodes) == 1 else None
         # In 16 bits the count is rounded.
         if count is None or count.itemsize < 4 or not count.is_cpu or self._saved_count is None:
@@ -116,11 +119,14 @@ class TokenCounter(StepListener):
         if math.isnan(float(loss)) and self._nan_checks < _MAX_NAN_CHECKS:
             self._nan_checks += 1
             with unobserved():
-                if any(bool((targets == ignored).all()) for targets, ignored in labels):
+                if any(bool((targets == ignored).all()) for targets, ignored, _ in labels):
                     self._on_empty_nan()
         elif float(loss) == 0:
-            read = [(self._recorder.backend.array(targets), ignored) for targets, ignored in labels]
-            self._recorder.after_sync(self._count_if_empty, step, batches, read)
+            # A factor of 0 may be an advantage, which is not a missing label.
+            array = self._recorder.backend.array
+            read = [(array(one.targets), one.ignored) for one in labels if not one.is_factor]
+            if read:
+                self._recorder.after_sync(self._count_if_empty, step, batches, read)
 
     def _count_if_empty(
         self, step: int, batches: int, labels: list[tuple[Callable[[], Array], int]]
@@ -145,15 +151,31 @@ def _is_token_level(supervision: Supervision) -> bool:
     return is_given.ndim == 2 and (supervision.offset is not None or (is_given.sum(1) != 1).any())
 
 
-def _nll_losses(roots: Any) -> list[Node]:
+def _near(roots: Any) -> list[Node]:
     nodes = [root.grad_fn for root in tensor_leaves(roots) if root.grad_fn is not None]
-    return [node for node in nodes_of_loss(nodes, _NEAR_THE_ROOT) if op(node) in NLL_LOSSES]
+    return nodes_of_loss(nodes, _NEAR_THE_ROOT)
 
 
 def _labels_in_graph(roots: Any) -> list[_Labels]:
-    nodes = _nll_losses(roots)
-    found = [(saved_tensor(node, "target"), saved_setting(node, "ignore_index")) for node in nodes]
-    return [_Labels(targets, ignored) for targets, ignored in found if targets is not None]
+    found = []
+    for node in filter(is_builtin, _near(roots)):
+        name = op(node)
+        if name in NLL_LOSSES and (targets := saved_tensor(node, "target")) is not None:
+            found.append(_Labels(targets, saved_setting(node, "ignore_index")))
+        elif name == "Mul" and (mask := _mask_of(node)) is not None:
+            found.append(_Labels(mask, 0, is_factor=True))
+    return found
+
+
+def _mask_of(product: Node) -> Tensor | None:
+    """Return the constant by which a product multiplies the loss of each token."""
+    if len(operands(product)) != 1:
+        return None
+    sources = walk(operands(product), 4, lambda node: op(node) in RESHAPING or op(node) == "Neg")
+    if not any(op(node) in NLL_LOSSES or op(node) == "Gather" for node in sources):
+        return None
+    mask = saved_tensor(product, "self" if product.next_functions[0][0] is None else "other")
+    return mask if mask is not None and mask.ndim else None
 
 
 def _labels_of_call(call: tuple[Layer, Any] | None) -> list[_Labels]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from torch import Tensor
 
-from tensorvitals.capture.autograd.walk import Node, op, operands, walk
+from tensorvitals.capture.autograd.walk import Node, is_builtin, op, operands, walk
 from tensorvitals.capture.backends import Backend
 from tensorvitals.capture.supervision.row_origins import MATMULS, Array
 from tensorvitals.torch_internals import result_shape, unobserved
@@ -41,7 +41,7 @@ class CopyPath:
         nodes = list(walk(roots, _MAX_NODES))
         self.has_embeddings = any(op(node) == "Embedding" for node in nodes)
         with unobserved():
-            for node in nodes:
+            for node in filter(is_builtin, nodes):
                 self._read_attention(node)
             head = next((node for node in nodes if op(node) in MATMULS), None)
             reached = () if head is None else self._embedded(head)
