@@ -54,6 +54,14 @@ def test_the_text_sets_off_the_bug_partway_and_attention_is_named(demo, tmp_path
 
 
 @pytest.mark.slow
+def test_the_silent_bug_is_named_by_the_audit(demo, tmp_path):
+    process = demo("--silent", "--steps", 5)
+    assert process.returncode == 0, process.stderr
+    (alarm,) = alarms(vitals.load(tmp_path / "vitals"))
+    assert (alarm.kind, alarm.where) == ("future_leak", "blocks.0.attn")
+
+
+@pytest.mark.slow
 def test_the_mended_model_learns_the_same_text_with_no_alarm(demo, tmp_path):
     process = demo("--healthy")
     assert process.returncode == 0, process.stderr

@@ -119,7 +119,7 @@ def test_the_quoted_movement_is_what_the_model_does(without_fork):
 def test_custom_code_is_not_run_in_a_process_that_cannot_fork(without_fork, checks):
     run, _ = train(cases.no_causal_mask)
     assert not alarms(run)
-    assert {("tensorvitals audit" in c["detail"], c["applies"]) for c in checks} == {(True, False)}
+    assert {(check["needs_command"], check["applies"]) for check in checks} == {(True, False)}
 
 
 @pytest.mark.parametrize(

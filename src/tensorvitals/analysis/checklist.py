@@ -17,11 +17,13 @@ class Check:
         kind: The kind of finding that it looks for.
         status: "passed", "failed", "note" or "not applicable".
         details: What was checked, the findings' headlines, or why it does not apply.
+        needs_command: Whether its experiments did not run, and would under `tensorvitals audit`.
     """
 
     kind: str
     status: str
     details: list[str]
+    needs_command: bool = False
 
 
 def checklist(reader: RunSource, findings: Sequence[Finding]) -> list[Check]:
@@ -53,4 +55,6 @@ def _check(
         return Check(kind, "not applicable", ["its rule is switched off"])
     made = [fact for fact in facts if fact["applies"]]
     details = list(dict.fromkeys(fact["detail"] for fact in made or facts))
-    return Check(kind, "passed" if made else "not applicable", details or ["it was not reached"])
+    status = "passed" if made else "not applicable"
+    needs_command = any(fact.get("needs_command") for fact in facts)
+    return Check(kind, status, details or ["it was not reached"], needs_command)

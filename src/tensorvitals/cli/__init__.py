@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from tensorvitals.cli import (
+    audit,
     check,
     demo,
     diff,
@@ -36,6 +37,7 @@ from tensorvitals.core.version import __version__
 COMMANDS: list[Callable[..., None]] = [
     demo.demo,
     run.run,
+    audit.audit,
     ls.ls,
     report.report,
     ui.ui,
@@ -61,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _dispatch(arguments: Sequence[str] | None) -> Callable[[], None] | None:
-    """Run the command and exit. For `run`, return the user's script to be called instead."""
+    """Run the command and exit. For `run` and `audit`, return the script to be called instead."""
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -71,7 +73,8 @@ def _dispatch(arguments: Sequence[str] | None) -> Callable[[], None] | None:
     )
     app.callback()(_options)
     for command in COMMANDS:
-        app.command(context_settings=run.SETTINGS if command is run.run else None)(command)
+        takes_script = command in (run.run, audit.audit)
+        app.command(context_settings=run.SETTINGS if takes_script else None)(command)
     with warnings.catch_warnings():
         warnings.simplefilter("always", VitalsWarning)
         warnings.showwarning = lambda message, *_, **__: output.print_error(str(message))

@@ -6,6 +6,7 @@ import typer
 
 from tensorvitals.cli import output
 from tensorvitals.cli.options import RunsDir
+from tensorvitals.core.errors import UsageError
 
 
 def demo(
@@ -18,8 +19,15 @@ def demo(
     healthy: Annotated[
         bool, typer.Option("--healthy", help="Train the fixed model, which has no bug.")
     ] = False,
+    silent: Annotated[
+        bool,
+        typer.Option("--silent", help="Train a model whose bug only makes the loss look better."),
+    ] = False,
     steps: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Steps to train; 400 by default.")
+        int | None,
+        typer.Option(
+            metavar="N", min=1, help="Steps to train; 400 by default, or 150 with --silent."
+        ),
     ] = None,
     dir: RunsDir = Path("vitals"),
 ) -> None:
@@ -31,11 +39,14 @@ def demo(
     \b
     Examples:
       tensorvitals demo
+      tensorvitals demo --silent
       tensorvitals demo --healthy --steps 100
     """
     from tensorvitals.demo.train import run_demo
 
-    path = run_demo(text=text, healthy=healthy, steps=steps, dir=dir)
+    if healthy and silent:
+        raise UsageError("--healthy and --silent choose different models. Give one of them.")
+    path = run_demo(text=text, healthy=healthy, silent=silent, steps=steps, dir=dir)
     if path.is_relative_to(Path.cwd()):
         path = path.relative_to(Path.cwd())
     output.print_lines([output.plain(f"Next: tensorvitals report {shlex.quote(str(path))}")])

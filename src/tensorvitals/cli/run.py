@@ -27,41 +27,51 @@ class OnFault(str, enum.Enum):
     SKIP = "skip"
 
 
+# The options that `run` and `audit` share.
+ScriptName = Annotated[
+    str, typer.Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")
+]
+ScriptArguments = Annotated[
+    list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's own arguments.")
+]
+IsModule = Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")]
+RunName = Annotated[str | None, typer.Option(metavar="TEXT", help="The run's name.")]
+Resume = Annotated[
+    bool,
+    typer.Option(
+        "--resume", help="Resume the run named by --name, or this job's run, after its last step."
+    ),
+]
+OnFaultOption = Annotated[
+    OnFault | None,
+    typer.Option(
+        help="What to do before a NaN reaches the weights: warn (the default), raise an error, or "
+        "skip the update."
+    ),
+]
+Every = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="Record statistics every N steps.")
+]
+Layers = Annotated[
+    list[str] | None, typer.Option(metavar="GLOB", help="Record only matching layers. Repeatable.")
+]
+Exclude = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Do not record matching layers. Repeatable."),
+]
+
+
 def run(
-    script: Annotated[
-        str, typer.Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")
-    ],
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's own arguments.")
-    ] = None,
-    is_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    script: ScriptName,
+    arguments: ScriptArguments = None,
+    is_module: IsModule = False,
     dir: RunsDir = Path("vitals"),
-    name: Annotated[str | None, typer.Option(metavar="TEXT", help="The run's name.")] = None,
-    resume: Annotated[
-        bool,
-        typer.Option(
-            "--resume",
-            help="Resume the run named by --name, or this job's run, after its last step.",
-        ),
-    ] = False,
-    on_fault: Annotated[
-        OnFault | None,
-        typer.Option(
-            help="What to do before a NaN reaches the weights: warn (the default), raise an "
-            "error, or skip the update."
-        ),
-    ] = None,
-    every: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Record statistics every N steps.")
-    ] = None,
-    layers: Annotated[
-        list[str] | None,
-        typer.Option(metavar="GLOB", help="Record only matching layers. Repeatable."),
-    ] = None,
-    exclude: Annotated[
-        list[str] | None,
-        typer.Option(metavar="GLOB", help="Do not record matching layers. Repeatable."),
-    ] = None,
+    name: RunName = None,
+    resume: Resume = False,
+    on_fault: OnFaultOption = None,
+    every: Every = None,
+    layers: Layers = None,
+    exclude: Exclude = None,
 ) -> None:
     """Run an unmodified training script, and watch its model.
 
@@ -78,8 +88,26 @@ def run(
     """
     from tensorvitals.integrations.script import Script
 
+    check_script(script, is_module)
+    options = watch_options(dir, name, resume, on_fault, every, layers, exclude)
+    raise StartScript(Script(script, arguments or [], is_module, options).run)
+
+
+def check_script(script: str, is_module: bool) -> None:
     if not is_module and not Path(script).is_file():
         raise UsageError(f"{script} is not a file. Name a Python script, or a module after -m.")
+
+
+def watch_options(
+    dir: Path,
+    name: str | None,
+    resume: bool,
+    on_fault: OnFault | None,
+    every: int | None,
+    layers: list[str] | None,
+    exclude: list[str] | None,
+) -> dict[str, Any]:
+    """Check the command's options, and return those that were given as arguments of `watch`."""
     folder = dir.expanduser().absolute()  # the script may change directory
     if blocking := [path for path in (folder, *folder.parents) if path.is_file()]:
         raise UsageError(f"--dir {dir} cannot hold runs: {blocking[0]} is a file. Name a folder.")
@@ -87,5 +115,4 @@ def run(
         raise UsageError(f"--name {name!r} cannot name a folder. Put any parent folders in --dir.")
     options: dict[str, Any] = {"dir": folder, "name": name, "resume": resume, "every": every}
     options |= {"layers": layers, "exclude": exclude, "on_fault": on_fault and on_fault.value}
-    chosen = {key: value for key, value in options.items() if value}
-    raise StartScript(Script(script, arguments or [], is_module, chosen).run)
+    return {key: value for key, value in options.items() if value}

@@ -45,6 +45,12 @@ def not_applicable(kind: str, step: int, method: str, reason: str) -> Fact:
     return Fact(CHECK, step, {"kind": kind, "method": method, "applies": False, "detail": reason})
 
 
+def not_run(kind: str, step: int, method: str, reason: str) -> Fact:
+    """Return the fact that an experiment was not allowed, as it is under `tensorvitals audit`."""
+    fact = not_applicable(kind, step, method, reason)
+    return fact._replace(data=fact.data | {"needs_command": True})
+
+
 @dataclass(frozen=True, kw_only=True)
 class Deviation:
     """What an experiment saw that a healthy model does not do: the "deviation" fact.

@@ -47,14 +47,17 @@ class CharModel(nn.Module):
     """A causal language model over characters.
 
     Padding is masked, so an empty line has every position masked and its softmax gives NaN. With
-    `fixed`, every position may attend to itself.
+    `fixed`, every position may attend to itself. With `sees_next`, the causal mask is off by one.
     """
 
-    def __init__(self, alphabet: int, length: int, fixed: bool = False) -> None:
+    def __init__(
+        self, alphabet: int, length: int, fixed: bool = False, sees_next: bool = False
+    ) -> None:
         super().__init__()
         width = 64
         heads = 4
         self.fixed = fixed
+        self.sees_next = sees_next
         self.embed = nn.Embedding(alphabet, width)
         self.position = nn.Embedding(length, width)
         self.blocks = nn.ModuleList(Block(width, heads) for _ in range(2))
@@ -63,7 +66,7 @@ class CharModel(nn.Module):
 
     def forward(self, characters: Tensor) -> Tensor:
         places = torch.arange(characters.size(1))
-        hidden = (places > places[:, None]) | (characters == PAD)[:, None]
+        hidden = (places > places[:, None] + self.sees_next) | (characters == PAD)[:, None]
         if self.fixed:
             hidden &= places != places[:, None]
         x = self.embed(characters) + self.position(places)

@@ -13,6 +13,7 @@ from tensorvitals.demo.text import ALPHABET, LENGTH, batches, read_lines
 from tensorvitals.session.api import watch
 
 STEPS = 400
+SILENT_STEPS = 150
 
 
 def faulty_model() -> CharModel:
@@ -25,18 +26,19 @@ def mended_model() -> CharModel:
     return CharModel(ALPHABET, LENGTH, fixed=True)
 
 
-def run_demo(text: Path | None, healthy: bool, steps: int | None, dir: Path) -> Path:
+def run_demo(text: Path | None, healthy: bool, silent: bool, steps: int | None, dir: Path) -> Path:
     """Train for `steps` or until a finding of severity "error", and return the run folder."""
     lines = read_lines(text)
-    steps = steps or STEPS
+    steps = steps or (SILENT_STEPS if silent else STEPS)
     torch.manual_seed(0)
-    model = mended_model() if healthy else faulty_model()
+    model = CharModel(ALPHABET, LENGTH, fixed=healthy or silent, sees_next=silent)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     config = {"text": str(text or "pydoc_data"), "healthy": healthy, "steps": steps}
-    name = "demo-healthy" if healthy else "demo"
+    name = "demo-healthy" if healthy else "demo-silent" if silent else "demo"
 
     progress = Progress(console=Console(stderr=True, soft_wrap=True))
-    with watch(model, optimizer, dir=dir, name=name, config=config) as run, progress:
+    # The model has no side effects, so the experiments are safe even where there is no fork.
+    with watch(model, optimizer, audit=True, dir=dir, name=name, config=config) as run, progress:
         bar = progress.add_task("training", total=steps)
         for line_numbers, characters in batches(lines, steps):
             run.set_sample_ids(f"line {number}" for number in line_numbers)
@@ -51,6 +53,6 @@ def run_demo(text: Path | None, healthy: bool, steps: int | None, dir: Path) -> 
                 break
 
     if not any(finding.is_alarm for finding in run.findings):
-        hint = "" if healthy else " The bug needs an empty line, and the run met none."
+        hint = "" if healthy or silent else " The bug needs an empty line, and the run met none."
         info(f"{run.step + 1} steps and no alarm.{hint}")
     return run.path

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tensorvitals.integrations.discovery import Discovery
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
-_WRONG_CALL = 2
+WRONG_CALL = 2
 
 
 class Script:
@@ -78,7 +78,7 @@ class Script:
         get_code = getattr(spec and spec.loader, "get_code", None)
         if spec is None or get_code is None or (code := get_code(spec.name)) is None:
             info(f"-m {self._target}: no module of that name can be run from {Path.cwd()}.")
-            sys.exit(_WRONG_CALL)
+            sys.exit(WRONG_CALL)
         sys.argv[0] = spec.origin or self._target
         vars(main).update(__file__=spec.origin, __cached__=spec.cached, __spec__=spec)
         vars(main).update(__loader__=spec.loader, __package__=spec.parent)
@@ -103,10 +103,13 @@ class Script:
         if self._discovery is not None:
             self._discovery.close(None)
         if not self._has_failed and not (self._discovery and self._discovery.saw_training):
-            info(
-                f"saw no training in {self._target}. If it trains in other processes, start it "
-                "with `torchrun -m tensorvitals run`, or call vitals.watch(model, optimizer) in it."
-            )
+            self._say_no_training()
+
+    def _say_no_training(self) -> None:
+        info(
+            f"saw no training in {self._target}. If it trains in other processes, start it "
+            "with `torchrun -m tensorvitals run`, or call vitals.watch(model, optimizer) in it."
+        )
 
 
 def _put_first_on_path(folder: Path) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tensorvitals.capture.listener import StepListener
     from tensorvitals.session.run import Run
 
 
@@ -62,6 +63,8 @@ class NullRun:
 
 # Each open run adds a function that returns its handle. The newest is last.
 open_runs: "dict[Any, Callable[[], Run]]" = {}
+# Set by `tensorvitals audit`. Every `watch` then adds these, and allows every experiment.
+audit_listeners: "list[StepListener]" = []
 
 
 def current() -> "Run | NullRun":

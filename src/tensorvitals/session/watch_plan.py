@@ -4,6 +4,7 @@ This module imports torch, so `start` must not import it.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tensorvitals.capture.config import WatchConfig
@@ -20,7 +21,10 @@ from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.profiling.profiler import Profiler
 from tensorvitals.rules import Rule
 from tensorvitals.rules.watchpoints.base import check_watchpoint_signals
+from tensorvitals.session import current
 from tensorvitals.store.write import job_identity
+
+_AUDIT_HOLD_BYTES = 2**30
 
 
 class WatchPlan:
@@ -49,6 +53,9 @@ class WatchPlan:
         self._limits = check_incidents(incidents)
         self._dump = check_dump_of(config, dump)
         self._audit = check_audit(audit, self._limits)
+        if current.audit_listeners:
+            self._audit = True
+            self._limits = replace(self._limits, hold_bytes=_AUDIT_HOLD_BYTES)
 
     def describe_model(self) -> dict[str, Any]:
         """Return the description by which a restarted job recognizes its model."""
@@ -65,6 +72,8 @@ class WatchPlan:
         profiler = Profiler(watcher, dispatcher, allow_in_process=self._limits.replay is True)
         may_replay = bool(self._limits.replay)
         audit = audit_listeners(watcher, dispatcher, handler.step_buffer, self._audit, may_replay)
-        # Each event goes to these in this order. The profiler is last, to time only the model.
-        watcher.attach([dumper, handler, handler.fault_policy, *audit, profiler])
+        # Each event goes to these in this order. The profiler is late, to time only the model.
+        watcher.attach(
+            [dumper, handler, handler.fault_policy, *audit, profiler, *current.audit_listeners]
+        )
         return watcher

@@ -7,25 +7,23 @@ from rich.console import Console
 from rich.text import Text
 
 from tensorvitals.analysis.report import CoverageGap, DroppedSteps, Report
-from tensorvitals.cli.output import BARS, STATE_STYLES, columns, number, plain, section
+from tensorvitals.cli.output import BARS, STATE_STYLES, columns, number, plain
+from tensorvitals.cli.render.checklist import checklist_in_brief, checklist_in_full
+from tensorvitals.cli.render.page import SEVERITY_STYLES, Page
 from tensorvitals.cli.render.profile.steps import in_one_line
 from tensorvitals.core.findings import Finding, name_ranks
 from tensorvitals.core.utils.formatting import counted, size
 from tensorvitals.core.utils.permissions import permission_message
 
 _SCREEN_LINES = 40
-_MAX_WIDTH = 100
-_MIN_WIDTH = 40
-_INDENT = 2
 _MAX_NAME = 36
 _MAX_UNCOVERED = 3
 _MAX_PROBLEMS = 2  # of gaps, and of damaged files
-_SEVERITY_STYLES = {"error": "red", "warning": "yellow", "note": ""}
 _DROPPED = {"stats": "layer statistics", "units": "unit activity"}
 
 
 def render(report: Report, console: Console) -> list[Text]:
-    page = _Page(console)
+    page = Page(console)
     above = [*_heading(report, page), *page.section("Loss", _losses(report, page))]
     is_of_one = report.ranks > 1 and report.layers_rank is not None
     of_rank = f" (rank {report.layers_rank})" if is_of_one else ""
@@ -35,39 +33,18 @@ def render(report: Report, console: Console) -> list[Text]:
         *page.section("Not covered", _not_covered(report, page)),
         *page.section("Cost", page.wrap(_cost(report), 2)),
     ]
-    room = max(_SCREEN_LINES - len(above) - len(below) - 2, 8)
-    return [*above, *page.section("Findings", _findings(report.findings, page, room)), *below]
+    checks = page.section("Checked", checklist_in_brief(report.checks, page))
+    room = _SCREEN_LINES - len(above) - len(below) - 2
+    findings = _findings(report.findings, page, max(room - len(checks), 8))
+    in_full = page.section("Checked", checklist_in_full(report.checks, page, max_lines=1))
+    if len(findings) + len(in_full) <= room:
+        checks = in_full
+    elif len(findings) + len(checks) > room:
+        checks = []
+    return [*above, *page.section("Findings", findings), *checks, *below]
 
 
-class _Page:
-    """Wraps and indents text to the width of the terminal."""
-
-    def __init__(self, console: Console) -> None:
-        self._console = console
-        self.width = min(max(console.width, _MIN_WIDTH), _MAX_WIDTH) - _INDENT
-
-    def section(self, title: str, lines: Sequence[Text]) -> list[Text]:
-        return [Text(), *section(title, lines)] if lines else []
-
-    def wrap(self, text: Text, max_lines: int, hang: int = 2) -> list[Text]:
-        """Wrap a line with a hanging indent, and truncate it after `max_lines`."""
-        if text.cell_len <= self.width:
-            return [text]
-        text = text[: self.width * (max_lines + 1)]
-        first = text.wrap(self._console, self.width, overflow="fold")[0]
-        rest = text[len(first) :]
-        rest = rest[len(rest.plain) - len(rest.plain.lstrip()) :]
-        others = rest.wrap(self._console, self.width - hang, overflow="fold")
-        lines = [first, *(Text(" " * hang) + line for line in others)]
-        for line in lines:
-            line.rstrip()
-        if len(lines) > max_lines:
-            lines[max_lines - 1].truncate(self.width - 1, overflow="crop")
-            lines[max_lines - 1].append("…")
-        return lines[:max_lines]
-
-
-def _heading(report: Report, page: _Page) -> list[Text]:
+def _heading(report: Report, page: Page) -> list[Text]:
     state = f"imported from {report.imported_from}" if report.imported_from else report.state
     facts = [plain(state, STATE_STYLES.get(state, ""))]
     if report.last_step is None:
@@ -97,7 +74,7 @@ def _failed_ranks(report: Report) -> list[str]:
     return lines
 
 
-def _losses(report: Report, page: _Page) -> list[Text]:
+def _losses(report: Report, page: Page) -> list[Text]:
     if not report.losses and report.imported_from == "MindSpore":
         return []  # a dump has tensors, and no metrics
     if not report.losses and report.imported_from:
@@ -136,7 +113,7 @@ def _sparkline(values: Sequence[float]) -> Text:
     return line.append("  log scale", "dim") if is_log else line
 
 
-def _findings(findings: Sequence[Finding], page: _Page, room: int) -> list[Text]:
+def _findings(findings: Sequence[Finding], page: Page, room: int) -> list[Text]:
     if not findings:
         return [plain("None.", "green")]
     lines: list[Text] = []
@@ -144,7 +121,7 @@ def _findings(findings: Sequence[Finding], page: _Page, room: int) -> list[Text]
         left = len(findings) - index
         headline, *details = str(finding).split("\n")
         headline = headline if finding.is_alarm else f"Note: {headline}"
-        head = page.wrap(plain(headline, _SEVERITY_STYLES.get(finding.severity, "")), 2)
+        head = page.wrap(plain(headline, SEVERITY_STYLES.get(finding.severity, "")), 2)
         body = [line for detail in details for line in page.wrap(plain(detail), 4, hang=4)]
         free = room - len(lines) - len(head) - (left > 1)
         if free < 0:
@@ -157,20 +134,20 @@ def _findings(findings: Sequence[Finding], page: _Page, room: int) -> list[Text]
     return lines
 
 
-def _layers(report: Report, page: _Page) -> list[Text]:
+def _layers(report: Report, page: Page) -> list[Text]:
     rows = [[_name(layer.name), plain(layer.reason)] for layer in report.layers]
     hang = min(max((name.cell_len for name, _ in rows), default=0) + 2, page.width // 2)
     return [line for row in columns(rows) for line in page.wrap(row, 2, hang)]
 
 
-def _time(report: Report, page: _Page) -> list[Text]:
+def _time(report: Report, page: Page) -> list[Text]:
     if (split := report.step_time) is None:
         return []
     title = f"Time (rank {split.rank})" if report.ranks > 1 else "Time"
     return page.section(title, page.wrap(in_one_line(split), 2))
 
 
-def _not_covered(report: Report, page: _Page) -> list[Text]:
+def _not_covered(report: Report, page: Page) -> list[Text]:
     damage = [plain(f"Damaged ({why}): {file}", "red") for file, why in report.damaged.items()]
     lines = []
     if report.unrecorded_ranks:

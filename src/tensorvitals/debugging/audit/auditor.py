@@ -12,7 +12,7 @@ from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.step import Step
 from tensorvitals.capture.watcher import Watcher
-from tensorvitals.core.checks import not_applicable
+from tensorvitals.core.checks import not_applicable, not_run
 from tensorvitals.core.errors import ReplayError
 from tensorvitals.debugging.audit.cached_casts import CachedCasts
 from tensorvitals.debugging.audit.experiments import EXPERIMENTS, HeldCall, run_experiments
@@ -36,7 +36,6 @@ _MAX_MODULES = 2
 _MAX_CALLS = 8
 _UNEXPLAINED = ("plateau", "loss_spike")
 _REASONS = ("validation", "load", "no progress")
-_USE_COMMAND = "run `tensorvitals audit` on the script"
 _PADDING = ("padding_leak", "inputs")
 _REGRESSIONS = ("MseLoss", "SmoothL1Loss", "HuberLoss")
 
@@ -56,13 +55,13 @@ def audit_listeners(
     if audit is False:
         reason = "audit=False was given"
     elif not may_wait:
-        reason = f"defer=True never waits for the device; {_USE_COMMAND}"
+        reason = "defer=True never waits for the device"
     elif audit == "auto" and not may_replay:
-        reason = f"incidents= forbids running the model again; {_USE_COMMAND}"
+        reason = "incidents= forbids running the model again"
     else:
         return [*listeners, Auditor(watcher, dispatcher, step_buffer, validation, audit is True)]
     for kind, method in EXPERIMENTS:
-        dispatcher.add_fact(not_applicable(kind, dispatcher.step, method, reason))
+        dispatcher.add_fact(not_run(kind, dispatcher.step, method, reason))
     return listeners
 
 
@@ -227,7 +226,8 @@ class Auditor(StepListener):
         except NotIsolatedError as error:
             self._reasons_used.update(_REASONS)
             self._seeks_padding_until = 0
-            self._give_up(step, chosen, f"{error}; {_USE_COMMAND}")
+            for kind, method in chosen:
+                self._dispatcher.add_fact(not_run(kind, step.number, method, str(error)))
         except ReplayError as error:
             self._give_up(step, chosen, f"the model could not be run again: {error}")
         else:

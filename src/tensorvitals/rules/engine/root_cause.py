@@ -120,7 +120,7 @@ def _explains(cause: Finding, effect: Finding) -> bool:
     if cause.kind in OF_MEMORY:
         return False
     if cause.kind in _LEAKS and effect.kind in _LEAKS:  # one missing mask lets everything through
-        return bool(cause.where) and cause.where == effect.where
+        return bool(cause.source) and (cause.where, cause.source) == (effect.where, effect.source)
     if cause.kind in OF_SPEED:
         is_loader = (cause.kind, effect.kind, effect.phase) == ("data_bound", "slowdown", "input")
         return is_loader and abs(effect.step - cause.step) <= _MAX_LAG
