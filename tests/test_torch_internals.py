@@ -10,7 +10,7 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tensorvitals import torch_internals as internals
-from tensorvitals.torch_internals import dynamo
+from tensorvitals.torch_internals import dynamo, saved
 
 
 def test_backward_id_differs_for_each_backward_and_is_minus_one_outside():
@@ -386,3 +386,10 @@ def test_dynamo_has_the_wrapper_and_the_hook_check_that_we_wrap():
     assert not has_hooks(module, check_forward_hooks=True)
     module.register_forward_hook(print)
     assert has_hooks(module, check_forward_hooks=True)
+
+
+def test_saved_setting_gives_negative_dimensions_and_absent_limits():
+    x = torch.ones(2, 3, requires_grad=True)
+    assert saved.saved_setting(x.softmax(-1).grad_fn, "dim") == -1
+    assert saved.saved_setting(x.permute(-1, 0).grad_fn, "dims") == (-1, 0)
+    assert saved.saved_setting(x.clamp(min=0).grad_fn, "max") is None

@@ -42,6 +42,20 @@ def lstm_never_cleared():
     return model, sgd(model, 0.05, momentum=0.9), loop(kit.sequences, clear=False)
 
 
+@case("gradient_misscaled")
+def cleared_before_each_micro_batch():
+    def train(model, optimizer, log):
+        for step in range(16):
+            x, y = kit.vectors(step)
+            optimizer.zero_grad()
+            (F.cross_entropy(model(x), y) / 4).backward()
+            if step % 4 == 3:
+                optimizer.step()
+
+    model = mlp()
+    return model, adam(model), train
+
+
 @case("not_updating")
 def cleared_before_the_update():
     model = kit.cnn()

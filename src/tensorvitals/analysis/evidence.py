@@ -36,6 +36,7 @@ _KINDS_WITHOUT_TENSOR = (
     "plateau",
     "stall",
     "loss_misuse",
+    "gradient_misscaled",
     "wrong_mode",
 )
 

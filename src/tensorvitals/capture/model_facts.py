@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tensorvitals.capture import model_summary, parallel
-from tensorvitals.capture.autograd import layer_roles, loss_misuse
+from tensorvitals.capture.autograd import layer_roles
+from tensorvitals.capture.autograd.walk import root_nodes
 from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import StepListener
@@ -26,7 +27,7 @@ _MAX_CHANGES = 256  # of one kind, for a loop that changes something at every st
 
 
 class ModelFactCollector(StepListener):
-    """Describes module types and modes, parameters, placement and the loss, in recorded steps."""
+    """Describes module types and modes, parameters and placement, in recorded steps."""
 
     def __init__(
         self, config: WatchConfig, optimizers: list[OptimizerHook], recorder: Recorder
@@ -51,7 +52,6 @@ class ModelFactCollector(StepListener):
         self._parameters_signature: object = None
         self._last_emitted: dict[str, dict[str, Any]] = {}
         self._changes: dict[str, int] = {}
-        self._misuses: set[str] = set()
         self._has_ddp = False
         self._is_reduced = False
         self._is_local_sgd = False
@@ -164,15 +164,9 @@ class ModelFactCollector(StepListener):
             self._emit("parameters", model_summary.parameters(self._model_index, self._labelled))
 
     def _read_graph(self, roots: Any) -> None:
-        tensors = roots if isinstance(roots, tuple | list) else [roots]
-        nodes = [t.grad_fn for t in tensors if isinstance(t, torch.Tensor) and t.grad_fn]
         if self._is_tracing:
-            self._roles.trace(nodes)
+            self._roles.trace(root_nodes(roots))
         self._emit("wiring", self._roles.describe())
-        for misuse in loss_misuse.misuses(nodes):
-            if misuse["problem"] not in self._misuses:
-                self._misuses.add(misuse["problem"])
-                self._add("loss_graph", misuse)
 
     def _emit(self, kind: str, data: dict[str, Any]) -> None:
         """Emit a fact if it has changed. At the limit, the modes are reset to "none known"."""

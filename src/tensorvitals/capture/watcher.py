@@ -9,9 +9,12 @@ import torch
 from torch import nn
 
 from tensorvitals import torch_internals
+from tensorvitals.capture.autograd.inspector import LossInspector
 from tensorvitals.capture.backends import is_remote
 from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.coverage import COMPILED, find_gaps
+from tensorvitals.capture.gradient_reach import GradientReach
+from tensorvitals.capture.gradient_scale import GradientScaleListener
 from tensorvitals.capture.histograms import HistogramCollector
 from tensorvitals.capture.hooks import hidden, torch_patches
 from tensorvitals.capture.hooks.call_stack import ModuleCallStack
@@ -34,6 +37,7 @@ from tensorvitals.capture.step_timer import StepTimer
 from tensorvitals.capture.supervision.checks.listener import LabelChecks
 from tensorvitals.capture.supervision.listener import SupervisionListener
 from tensorvitals.capture.supervision.token_count import TokenCounter
+from tensorvitals.capture.weight_copies import MasterWeights, WeightCopies
 from tensorvitals.capture.weight_gradients import WeightGradients
 from tensorvitals.core.records import PROBES, Fact
 
@@ -95,6 +99,13 @@ class Watcher:
                 self.steps.eval_calls,
                 self.detector,  # after the listeners that report NaN to it
                 self.facts,
+                LossInspector(parameters, self.recorder),
+                GradientReach(parameters, self.recorder, self.gradients.latest),
+                GradientScaleListener(
+                    config.model_index, self.steps.optimizers, self.recorder, self.gradients.latest
+                ),
+                MasterWeights(config.model_index, self.recorder),
+                WeightCopies(config.model_index, self.recorder),
                 self._memory,
                 self.loads,
                 *probes,

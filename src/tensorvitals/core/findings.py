@@ -32,6 +32,7 @@ KINDS = (
     "precision_loss",
     "eval_mismatch",
     "stale_gradient",
+    "gradient_misscaled",
     "not_optimized",
     "wrong_mode",
     "repeated_batch",

@@ -31,3 +31,11 @@ def matches(name: str, patterns: Iterable[str | re.Pattern[str]]) -> bool:
 def is_under(name: str, patterns: Iterable[str]) -> bool:
     """Like `matches`, but a pattern also takes in everything under what it names."""
     return any(name == p or fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)
+
+
+def differing_prefixes(name: str, other: str) -> tuple[str, str]:
+    """Drop the parts that two names end with: "a.fc.weight" and "b.fc.weight" give "a" and "b"."""
+    while name and other and name.rpartition(".")[2] == other.rpartition(".")[2]:
+        name = owner(name)
+        other = owner(other)
+    return name, other

@@ -17,11 +17,13 @@ from tensorvitals.rules.dead_units import DeadUnits
 from tensorvitals.rules.duplicate_data import DuplicateData
 from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.rule import Rule
+from tensorvitals.rules.gradient_misscaled import GradientMisscaled
 from tensorvitals.rules.gradients import ExplodingGradient, VanishingGradient
 from tensorvitals.rules.growth import ActivationGrowth, UpdateSize
 from tensorvitals.rules.inputs import InputScale, RepeatedBatch
 from tensorvitals.rules.labels import LabelShift, UnlearnableToken
 from tensorvitals.rules.leaks import FutureLeak, PaddingLeak, SampleLeak
+from tensorvitals.rules.loss_misuse import LossMisuse
 from tensorvitals.rules.loss_spike import LossSpike
 from tensorvitals.rules.memory_growth import MemoryGrowth
 from tensorvitals.rules.missing_gradient import NoGradient, NotOptimized
@@ -35,7 +37,7 @@ from tensorvitals.rules.saturated import Saturated
 from tensorvitals.rules.speed import DataBound, Slowdown
 from tensorvitals.rules.stall import Stall
 from tensorvitals.rules.straggler import Straggler
-from tensorvitals.rules.training_loop import LossMisuse, StaleGradient, WrongMode
+from tensorvitals.rules.training_loop import StaleGradient, WrongMode
 from tensorvitals.rules.underflow import Underflow
 from tensorvitals.rules.watchpoints.changes import (
     TensorChangeAboveThreshold,
@@ -56,6 +58,7 @@ BUILT_IN_RULES: tuple[type[Rule], ...] = (
     NoGradient,
     NotOptimized,
     StaleGradient,
+    GradientMisscaled,
     NotUpdating,
     ExplodingGradient,
     VanishingGradient,
@@ -98,6 +101,7 @@ __all__ = [
     "EvalMismatch",
     "ExplodingGradient",
     "FutureLeak",
+    "GradientMisscaled",
     "InputScale",
     "LabelShift",
     "LossMisuse",

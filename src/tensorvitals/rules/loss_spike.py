@@ -118,6 +118,8 @@ class LossSpike(Rule):
             not abs(value) < 1e150 or self._index_in_step >= _MAX_LOSSES_A_STEP
         ):  # NaN has its own rule
             return []
+        if not value:  # a step without signal, as when all rewards are equal, sets no level
+            return []
         baseline = self._baselines.get(self._index_in_step) or self._baselines.setdefault(
             self._index_in_step, _LossBaseline()
         )

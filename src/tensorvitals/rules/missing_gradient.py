@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.module_names import is_within, lineage, owner
-from tensorvitals.core.records import GRAD_NORM, SeriesKey
+from tensorvitals.core.records import GRAD_NORM, Fact, SeriesKey
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block, Mask, StatsGrid
@@ -22,12 +22,32 @@ from tensorvitals.rules.engine.layer_rule import (
     pad_columns,
 )
 from tensorvitals.rules.engine.model_info import ModelInfo
+from tensorvitals.rules.zero_gradients import ZeroGradients, ZeroPeriod
+
+_KEEP_THE_SCORE = (
+    "with top-1 routing, take the softmax over all experts and do not normalise again."
+)
+# What blocks a path from the loss, and what to try.
+_BLOCKS = {
+    "normalized": ("a value that is divided by its own sum, and so is always 1", _KEEP_THE_SCORE),
+    "softmax": ("a softmax over a single value, which is always 1", _KEEP_THE_SCORE),
+    "cancelled": (
+        "x + (q - x), in which the two gradients of x cancel",
+        "for a straight-through estimator, write x + (q - x).detach().",
+    ),
+    "rounded": (
+        "round, floor, ceil or sign, whose gradient is 0",
+        "if the main loss should train it, write x + (x.round() - x).detach().",
+    ),
+}
 
 
 class NoGradient(LayerRule):
     """Reports a trainable module that runs, but whose gradient is missing or all zero.
 
-    The rule also fires if the optimizer steps while no weight has a gradient.
+    The rule also fires if the optimizer steps while no weight has a gradient, if all gradients are
+    exactly zero for twice `steps`, and if the main loss reaches a module only through an op whose
+    result is constant, so that at most an auxiliary loss trains it.
 
     Args:
         steps: The number of consecutive recorded steps for which the condition must hold.
@@ -39,10 +59,14 @@ class NoGradient(LayerRule):
     def prepare(self) -> None:
         self._streaks = StreakCounter(self.steps)
         self._whole = StreakCounter(self.steps)
+        self._zeros = ZeroGradients(2 * self.steps)
+        self._has_hinge = False
         # For each weight, the fingerprints of all weights in the step in which it first appeared.
         self._first_fingerprints: list[NDArray[np.uint64]] = []
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
+        if period := self._zeros.update(block):
+            yield self._all_zero(period)
         weight = block.stats("weight")
         known = len(self._first_fingerprints)
         first_rows = weight.present[:, known:].argmax(0).tolist()
@@ -76,6 +100,61 @@ class NoGradient(LayerRule):
         if hits := self._streaks.update(block.steps, ~has_gradient_flow, seen):
             yield self._describe(block, weight, hits, has_gradient_flow[hits.rows[0]])
         yield from self._none_at_all(block)
+
+    def _candidates_of_fact(self, model: ModelInfo, fact: Fact) -> Iterator[Candidate]:
+        self._has_hinge |= fact.kind == "hinge_loss"
+        if fact.kind == "blocked_path":
+            yield from self._blocked(model, fact)
+
+    def _blocked(self, model: ModelInfo, fact: Fact) -> Iterator[Candidate]:
+        data = fact.data
+        names = [name for name in data["weights"] if name in model.parameters and self.covers(name)]
+        if model.optimizers:
+            names = [name for name in names if model.parameters[name].group is not None]
+        # Without another loss, rounding leaves exact zeros, which the statistics show.
+        if not names or (data["cause"] == "rounded" and not data["has_auxiliary"]):
+            return
+        modules = set(map(owner, names))
+        biases = [
+            n for n, p in model.parameters.items() if p.dimensions < 2 and owner(n) in modules
+        ]
+        parts = model.parts(names + biases)
+        where = next(iter(parts))
+        through, advice = _BLOCKS[data["cause"]]
+        headline = (
+            "Only an auxiliary loss trains" if data["has_auxiliary"] else "No gradient reaches"
+        )
+        yield self.candidate(
+            NEVER
+            if data["cause"] == "rounded"
+            else ALWAYS,  # rounding also serves to detach a mask
+            data["since"],
+            where,
+            f"{headline} {module_label(where)}, from step {data['since']}",
+            f"In each step inspected up to step {fact.step}, the main loss reached it only through "
+            f"{through}. {also_affected(parts, where)}",
+            advice,
+        )
+
+    def _all_zero(self, period: ZeroPeriod) -> Candidate:
+        if self._has_hinge:
+            reading = "The loss has a hinge, which every sample may already satisfy."
+        elif period.has_faded:
+            reading = "They faded gradually, so the task may be solved."
+        elif period.is_from_start:
+            reading = "No weight has ever had a gradient."
+        else:
+            reading = "They stopped abruptly."
+        loss = "" if np.isnan(period.loss) else f", with a loss of {period.loss + 0.0:.3g}"
+        return self.candidate(
+            NEVER if self._has_hinge or period.has_faded else ALWAYS,
+            period.since,
+            "",
+            f"Every gradient is exactly zero, from step {period.since}",
+            f"For {2 * self.steps} steps in a row backward left only zeros{loss}. {reading}",
+            "look for a factor of zero in the loss: advantages from rewards that are all equal, a "
+            "mask that leaves no sample, or a loss weight of 0.",
+        )
 
     def _none_at_all(self, block: Block) -> Iterator[Candidate]:
         """Check for no gradient at all. One may be unrecorded, so the weights must not move."""
@@ -165,7 +244,8 @@ class NotOptimized(LayerRule):
     def candidates(self, block: Block) -> Iterator[Candidate]:
         gradient = block.stats("weight_grad")
         has_no_optimizer = block.trait(gradient, _is_left_out) & self.covered(block, gradient)
-        if not has_no_optimizer.any():
+        # Whether the weights follow their master copies is for `not_updating` to judge.
+        if not has_no_optimizer.any() or block.model.has_master_weights:
             self._streaks = StreakCounter(self.steps)
             return
         # An unwatched optimizer or a manual update would change the weight's fingerprint.

@@ -1,10 +1,10 @@
-"""Detects weights that an optimizer holds but does not change."""
+"""Detects weights, and copies of them, that should change and do not."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.core.records import LEARNING_RATE, OBJECTIVE, SeriesKey
+from tensorvitals.core.records import LEARNING_RATE, OBJECTIVE, Fact, SeriesKey
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block, Mask, StatsGrid
@@ -17,15 +17,18 @@ from tensorvitals.rules.engine.layer_rule import (
     StreakCounter,
     StreakHits,
     also_affected,
+    pad_columns,
 )
 from tensorvitals.rules.engine.model_info import ModelInfo
+from tensorvitals.rules.weight_copies import copy_faults
 
 
 class NotUpdating(LayerRule):
     """Reports weights that get gradients but do not change.
 
-    The rule covers a learning rate of 0, an optimizer that never steps, and updates that 16-bit
-    weights round away.
+    The rule covers a learning rate of 0, an optimizer that never steps, updates that 16-bit weights
+    round away, and master weights that are not copied back. It also covers an EMA or target copy in
+    the model that does not follow its source, or that shares its memory.
 
     Args:
         steps: The number of consecutive recorded steps for which the condition must hold.
@@ -41,8 +44,13 @@ class NotUpdating(LayerRule):
         self._whole = StreakCounter(self.steps)
         self._groups = StreakCounter(self.steps)
         self._rounded = StreakCounter(self.steps)
+        self._moved = np.zeros(0, bool)
+        self._behind_masters = StreakCounter(self.steps)
+        self._last_fingerprints = np.zeros(0, np.uint64)
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
+        if block.model.has_master_weights:
+            yield from self._not_copied_back(block)
         update = block.stats("update")
         if not update.series:
             yield from self._never_stepped(block)
@@ -73,6 +81,11 @@ class NotUpdating(LayerRule):
             )
             if hits := self._rounded.update(block.steps, is_lost, has_gradient_flow):
                 yield self._rounded_away(block, update, hits, hits.at(lost))
+
+    def _candidates_of_fact(self, model: ModelInfo, fact: Fact) -> Iterator[Candidate]:
+        for fault in copy_faults(fact):
+            alarm_when = ALWAYS if fault.is_alarm else NEVER
+            yield self.candidate(alarm_when, fault.step, fault.where, *fault.lines)
 
     def _all_unchanged(self, block: Block, hits: StreakHits, is_paused: bool) -> Candidate:
         rates = [block.at_steps(n)[hits.rows[0]] for n in block.metric_names if _is_rate(n)]
@@ -120,6 +133,35 @@ class NotUpdating(LayerRule):
             "master weights or stochastic rounding.",
         )
 
+    def _not_copied_back(self, block: Block) -> Iterator[Candidate]:
+        weight = block.stats("weight")
+        fingerprints = weight.fingerprint
+        last = pad_columns(self._last_fingerprints, fingerprints.shape[1])
+        earlier = np.vstack([last, fingerprints[:-1]])
+        self._last_fingerprints = fingerprints[-1]
+        is_unchanged = (fingerprints == earlier) | (earlier == 0)
+        # In 16 bits a vector, such as a norm's, may rightly stay the same for long.
+        counts = block.trait(weight, _has_master_matrix) & self.covered(block, weight)
+        counts = counts & weight.present & (block.beside(weight, "weight_grad").rms > 0)
+        # A weight that has ever changed is connected to its master.
+        self._moved = pad_columns(self._moved, len(weight.series)) | (~is_unchanged).any(0)
+        counts &= ~self._moved
+        if hits := self._behind_masters.update(block.steps, is_unchanged, counts):
+            names = hits.names(weight)
+            matrices = int(block.trait(weight, _has_master_matrix).sum())
+            where = "" if len(names) == matrices else names[0]
+            yield self.candidate(
+                ALWAYS if not where or not block.trait(weight, _is_16_bit).any() else NEVER,
+                hits.since.min(),
+                where,
+                f"The optimizer's updates do not reach {module_label(where)}, "
+                f"from step {hits.since.min()}",
+                f"It trains separate master weights, which have changed. In {self.steps} steps "
+                f"with gradients, {len(names)} of the model's {matrices} matrices did not.",
+                "after each optimizer.step(), copy the master weights back with p.data.copy_(). "
+                "Views of a flat buffer are cut off from it when the model is cast or moved.",
+            )
+
     def _never_stepped(self, block: Block) -> Iterator[Candidate]:
         backwards = len(block.metric(OBJECTIVE)[0])
         has_stepped = block.first != block.last or any(map(_is_rate, block.metric_names))
@@ -160,6 +202,12 @@ def _is_rate(metric: str) -> bool:
 def _rate_name(model: ModelInfo, series: SeriesKey) -> str:
     parameter = model.parameters.get(series.name)
     return f"{LEARNING_RATE}/{parameter and parameter.group}"
+
+
+def _has_master_matrix(model: ModelInfo, series: SeriesKey) -> bool:
+    parameter = model.parameters.get(series.name)
+    is_matrix = parameter is not None and parameter.trainable and parameter.dimensions > 1
+    return is_matrix and layer_predicates.has_no_optimizer(model, series)
 
 
 def _is_16_bit(model: ModelInfo, series: SeriesKey) -> bool:

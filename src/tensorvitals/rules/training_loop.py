@@ -13,56 +13,6 @@ from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.layer_rule import ALWAYS, NEVER, Candidate, LayerRule, also_affected
 from tensorvitals.rules.engine.rule import Rule
 
-# What is wrong, why it matters, and what to try.
-_MISUSES = {
-    "softmax_twice": (
-        "softmax is applied before a loss that applies its own",
-        "cross_entropy and log_softmax take logits. Given probabilities, the loss cannot come "
-        "near 0, and confident mistakes get almost no gradient.",
-        "remove the softmax from the model, and apply it only to predictions.",
-    ),
-    "sigmoid_then_softmax": (
-        "a sigmoid is applied before cross-entropy",
-        "Logits squeezed into 0 to 1 cannot make one class more than 2.7 times as likely as "
-        "another.",
-        "remove the sigmoid; or, for labels that can occur together, use "
-        "binary_cross_entropy_with_logits.",
-    ),
-    "sigmoid_twice": (
-        "probabilities go into binary_cross_entropy_with_logits",
-        "It applies a sigmoid of its own, so every prediction lies between 0.5 and 0.73.",
-        "remove the last sigmoid or softmax from the model.",
-    ),
-    "nll_without_log": (
-        "nll_loss is not given log-probabilities",
-        "Its input comes straight from {source}, with no log_softmax between.",
-        "give the logits to cross_entropy, or end the model with log_softmax.",
-    ),
-    "broadcast": (
-        "the loss compares every sample with every other",
-        "An operand of shape {operand} is broadcast to {result}, so the best that the model can "
-        "do is to predict the batch's mean.",
-        "give predictions and targets the same shape, with squeeze(1) or unsqueeze(1).",
-    ),
-}
-
-
-class LossMisuse(Rule):
-    """Reports a loss that is given probabilities for logits, or broadcasts (N, 1) against (N,).
-
-    The autograd graph behind the loss is inspected in the steps that take histograms.
-    """
-
-    kind = "loss_misuse"
-
-    def check(self, block: Block) -> Iterator[Finding]:
-        for fact in block.facts:
-            if fact.kind == "loss_graph":
-                what, why, advice = _MISUSES[fact.data["problem"]]
-                seen = {k: tuple(v) if isinstance(v, list) else v for k, v in fact.data.items()}
-                message = f"At step {fact.step}, {what}\n{why.format(**seen)}"
-                yield self.finding(step=fact.step, where="", message=message, advice=advice)
-
 
 class StaleGradient(Rule):
     """Reports gradients that are not cleared between optimizer steps.

@@ -4,18 +4,38 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from tensorvitals.capture.autograd.walk import RESHAPING, Node, op, operands, walk
+from tensorvitals.capture.autograd.class_axis import origin_of
+from tensorvitals.capture.autograd.loss_terms import NEAR_THE_LOSS
+from tensorvitals.capture.autograd.walk import (
+    RESHAPING,
+    Node,
+    first_operand,
+    op,
+    operands,
+    source_of,
+    walk,
+)
 from tensorvitals.torch_internals import result_shape
+from tensorvitals.torch_internals.saved import saved_setting
 
-_NEAR_THE_LOSS = 96  # nodes
+Misuse = dict[str, Any]
 
+_LAYERS = ("Addmm", "Convolution", "Mm")
+_NOT_LOGARITHMS = (*_LAYERS, "Gelu", "Relu", "Sigmoid", "Softmax", "Tanh")
+_NLL_LOSSES = ("NllLoss", "NllLoss2D")
+_CTC_LOSSES = ("CtcLoss", "CudnnCtcLoss")
 # For each op, the ops that should not produce its operand, with the name of that problem.
 _WRONG_SOURCES = {
     "LogSoftmax": {"Softmax": "softmax_twice", "Sigmoid": "sigmoid_then_softmax"},
     "Logsumexp": {"Softmax": "softmax_twice"},
-    "BinaryCrossEntropyWithLogits": {"Sigmoid": "sigmoid_twice", "Softmax": "sigmoid_twice"},
-    "NllLoss": dict.fromkeys(("Softmax", "Addmm", "Mm"), "nll_without_log"),
-    "NllLoss2D": dict.fromkeys(("Softmax", "Convolution"), "nll_without_log"),
+    "BinaryCrossEntropyWithLogits": {
+        **dict.fromkeys(("Sigmoid", "Softmax"), "sigmoid_twice"),
+        "Relu": "never_negative",
+    },
+    "LogSigmoid": {"Sigmoid": "sigmoid_twice"},
+    "SoftMarginLoss": dict.fromkeys(("Relu", "Sigmoid", "Softmax"), "never_negative"),
+    **dict.fromkeys(_NLL_LOSSES, dict.fromkeys(_NOT_LOGARITHMS, "nll_without_log")),
+    **dict.fromkeys(_CTC_LOSSES, dict.fromkeys(_NOT_LOGARITHMS, "ctc_without_log")),
 }
 _PAIRED_LOSSES = frozenset({"MseLoss", "SmoothL1Loss", "HuberLoss"})
 # A loss made only of these ops treats all pairs alike, which a deliberate pairwise loss does not.
@@ -25,23 +45,112 @@ _PLAIN = _PAIRED_LOSSES | {
 }
 
 
-def misuses(roots: list[Node]) -> Iterator[dict[str, Any]]:
-    for node in walk(roots, _NEAR_THE_LOSS):
-        if sources := _WRONG_SOURCES.get(op(node)):
-            source = _source(node)
-            if problem := sources.get(op(source)):
-                yield {"problem": problem, "source": op(source)}
-    for node in walk(roots, _NEAR_THE_LOSS, lambda node: op(node) in _PLAIN):
+def misuses(roots: list[Node]) -> Iterator[Misuse]:
+    nodes = list(walk(roots, NEAR_THE_LOSS))
+    names = list(map(op, nodes))
+    for node, name in zip(nodes, names, strict=True):
+        # `logsumexp(x) + nll_loss(x)` is cross-entropy.
+        if name in _WRONG_SOURCES and not (name in _NLL_LOSSES and "Logsumexp" in names):
+            source = op(_source(node))
+            if problem := _WRONG_SOURCES[name].get(source):
+                yield {"problem": problem, "source": source}
+        if name in (*_NLL_LOSSES, *_CTC_LOSSES):
+            yield from _wrong_axis(node, names.count("LogSoftmax") <= 1)
+        elif name == "BinaryCrossEntropy":
+            yield from _not_probabilities(node)
+        elif name == "Sub":
+            yield from _rate_for_log_rate(node)
+        elif name == "Neg" and op(total := first_operand(node)) == "Sum":
+            # Cross-entropy with probabilities for targets.
+            product = first_operand(total)
+            if op(product) == "Mul" and op(softmax := first_operand(product)) == "LogSoftmax":
+                yield from _one_class(softmax)
+                yield from _scrambled(softmax)
+    for node in walk(roots, NEAR_THE_LOSS, lambda node: op(node) in _PLAIN):
         if shapes := _crossing(node):
             yield {"problem": "broadcast", "operand": list(shapes[0]), "result": list(shapes[1])}
 
 
 def _source(node: Node) -> Node:
     """Return the op behind the first operand. A mean of probabilities is still a probability."""
-    source = node.next_functions[0][0]
-    while op(source) in RESHAPING or op(source) == "Mean":
-        source = source.next_functions[0][0]
-    return source
+    return source_of(first_operand(node), RESHAPING | {"Mean"})
+
+
+def _is_layer(node: Node) -> bool:
+    """Return whether the node applies a trainable weight, unlike a product of activations."""
+    if op(node) not in _LAYERS:
+        return False
+    weight, _ = node.next_functions[2 if op(node) == "Addmm" else 1]
+    return op(source_of(weight)) == "AccumulateGrad"
+
+
+def _wrong_axis(loss: Node, is_only_softmax: bool) -> Iterator[Misuse]:
+    """Compare the axis that a loss takes for the classes with the one that was normalized."""
+    given = result_shape(*loss.next_functions[0]) if operands(loss) else None
+    if not given:
+        return
+    axis = len(given) - 1 if op(loss) in _CTC_LOSSES else min(1, len(given) - 1)
+    softmax = source_of(first_operand(loss), RESHAPING | {"Log"})
+    if op(softmax) not in ("LogSoftmax", "Softmax"):
+        return
+    if given[axis] == 1:
+        yield from _one_class(softmax)
+        return
+    origin = origin_of(first_operand(loss), given, axis)
+    if origin is None or origin.node is not softmax:
+        return
+    dim = saved_setting(softmax, "dim") % len(origin.shape)
+    if origin.axis == dim:
+        yield from _scrambled(softmax)
+    elif origin.axis is None:
+        if origin.shape[dim] == given[axis]:
+            yield {"problem": "scrambled", "before": list(origin.shape), "after": list(given)}
+    # A contrastive loss normalizes its matrix of similarities along each axis in turn.
+    elif is_only_softmax and origin.shape[dim] != given[axis]:
+        shape = list(origin.shape)
+        yield {"problem": "softmax_dim", "dim": dim, "other": origin.axis, "shape": shape}
+
+
+def _one_class(softmax: Node) -> Iterator[Misuse]:
+    shape = result_shape(softmax)
+    # A contrastive loss has a single class in a last batch of one sample.
+    if shape and shape[saved_setting(softmax, "dim")] == 1 and math.prod(shape) > 1:
+        yield {"problem": "one_class", "shape": list(shape)}
+
+
+def _scrambled(softmax: Node) -> Iterator[Misuse]:
+    """Detect a `view` in place of a `permute` between the last layer and the softmax."""
+    if not (shape := result_shape(softmax)):
+        return
+    dim = saved_setting(softmax, "dim") % len(shape)
+    origin = origin_of(first_operand(softmax), shape, dim)
+    if origin is None or origin.axis is not None or not _is_layer(origin.node):
+        return
+    if origin.shape[1:2] == (shape[dim],):  # the layer's features
+        yield {"problem": "scrambled", "before": list(origin.shape), "after": list(shape)}
+
+
+def _not_probabilities(loss: Node) -> Iterator[Misuse]:
+    source = _source(loss)
+    if op(source) == "Softmax":
+        yield from _one_class(source)
+    elif op(source) == "Sigmoid":
+        before = op(source_of(first_operand(source)))
+        if before in ("Sigmoid", "Softmax", "Relu"):
+            yield {"problem": "never_negative", "source": before}
+    else:
+        layer = source_of(source, RESHAPING | {"Clamp", "Relu", "Tanh"})
+        if _is_layer(layer) and op(layer) != "Mm":  # which may mix probabilities
+            yield {"problem": "bce_without_sigmoid", "source": op(layer)}
+
+
+def _rate_for_log_rate(node: Node) -> Iterator[Misuse]:
+    """poisson_nll_loss has no node of its own. It is `exp(x) - target * x`."""
+    parts = operands(node)
+    if list(map(op, parts)) == ["Exp", "Mul"] and operands(parts[0]) == operands(parts[1]):
+        source = op(source_of(first_operand(parts[0])))
+        if source in ("Exp", "Softplus"):
+            yield {"problem": "poisson_rate", "source": source}
 
 
 def _crossing(node: Node) -> tuple[tuple[int, ...], tuple[int, ...]] | None:

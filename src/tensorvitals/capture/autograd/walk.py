@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 Node = Any
@@ -47,3 +48,21 @@ def walk(
             if child not in seen:
                 seen.add(child)
                 pending.append(child)
+
+
+def source_of(node: Node, through: frozenset[str] = RESHAPING) -> Node:
+    """Return the first node, from `node` along first operands, whose op is not in `through`."""
+    while op(node) in through:
+        node = first_operand(node)
+    return node
+
+
+def first_operand(node: Node) -> Node:
+    """Return the node of the op's first operand, or None if that needs no gradient."""
+    return node.next_functions[0][0]
+
+
+def root_nodes(roots: Any) -> list[Node]:
+    """Return the nodes of what `backward` was called on."""
+    tensors = roots if isinstance(roots, tuple | list) else [roots]
+    return [one.grad_fn for one in tensors if isinstance(one, Tensor) and one.grad_fn]

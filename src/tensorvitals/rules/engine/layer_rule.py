@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import PARAMETER_SIGNALS, SeriesKey
+from tensorvitals.core.records import PARAMETER_SIGNALS, Fact, SeriesKey
 from tensorvitals.core.utils.formatting import first_few, module_label
 from tensorvitals.rules.engine.block import Block, Floats, Mask, StatsGrid
 from tensorvitals.rules.engine.loss_trend import CONVERGED, FALLING, SLOW, STALLED, UNKNOWN
@@ -131,7 +131,10 @@ class LayerRule(Rule):
         raise NotImplementedError
 
     def check(self, block: Block) -> Iterator[Finding]:
-        candidates = [*self._waiting, *(self.candidates(block) if len(block.steps) else ())]
+        candidates = [*self._waiting]
+        for fact in block.facts:
+            candidates += self._candidates_of_fact(block.model, fact)
+        candidates += self.candidates(block) if len(block.steps) else ()
         self._waiting = []
         for candidate in candidates:
             finding, alarm_when = candidate
@@ -174,6 +177,10 @@ class LayerRule(Rule):
             # The block's earlier rows belong to modules that have since been replaced.
             return covered & (block.steps >= block.model.retyped_at)[:, None]
         return covered
+
+    def _candidates_of_fact(self, model: ModelInfo, fact: Fact) -> Iterable[Candidate]:
+        """Return the faults that a fact shows. Its block may have no layer statistics."""
+        return ()
 
     def _covers_series(self, model: ModelInfo, series: SeriesKey) -> bool:
         return self.covers(series.name)

@@ -28,6 +28,7 @@ class ModelInfo:
         self.optimizers = 0
         self.signals: tuple[str, ...] = SIGNALS  # the built-in ones, and those of the probes
         self.foreign_tensors = 0  # tensors that an optimizer holds and the model does not
+        self.has_master_weights = False  # those tensors are trained in place of the model's
         self.once_frozen: set[str] = set()
         self.half_outputs: set[str] = set()  # modules whose output is float16
         self.ends_in: dict[str, str] = {}  # "tanh" or "sigmoid", by the module that ends in it
@@ -51,6 +52,8 @@ class ModelInfo:
             self.optimizers = data["optimizers"]
             self.foreign_tensors = data["strays"]
             self.once_frozen.update(p.name for p in self.parameters.values() if not p.trainable)
+        elif fact.kind == "master_weights":
+            self.has_master_weights = True
         elif fact.kind == "wiring":
             self.half_outputs = set(data["float16"])
             self.gates = set(data["gates"])

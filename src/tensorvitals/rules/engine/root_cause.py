@@ -14,9 +14,10 @@ _STUCK = {"dead_units", "saturated"}
 # explains a plateau.
 _EFFECTS = {
     "input_scale": _TOO_SMALL | _TOO_LARGE | _STUCK | {"repeated_batch"},
-    "loss_misuse": {"activation_growth", "saturated", "vanishing_gradient", "underflow"},
     "label_shift": {"unlearnable_token"},
+    "loss_misuse": _TOO_SMALL - {"not_updating"} | {"activation_growth", "saturated"},
     "stale_gradient": _TOO_LARGE | _STUCK,
+    "gradient_misscaled": _TOO_LARGE - {"loss_spike"} | _STUCK | {"underflow", "not_updating"},
     "wrong_mode": _TOO_LARGE | {"overfitting"},
     "repeated_batch": {"overfitting", "loss_spike"},
     "stale_state": {"activation_growth", "update_size"},

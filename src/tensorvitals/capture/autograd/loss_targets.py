@@ -1,0 +1,134 @@
+"""Finds losses whose saved targets show a misuse, such as 0 and 1 where -1 and 1 are expected."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tensorvitals.capture.autograd.saved_values import constant_factor, saved, some_rows
+from tensorvitals.capture.autograd.walk import Node, first_operand, op, operands, source_of
+from tensorvitals.torch_internals import result_shape
+from tensorvitals.torch_internals.saved import saved_setting
+
+_NOT_LOGARITHMS = frozenset({"Addmm", "Convolution", "Mm", "Sigmoid", "Softmax"})
+_SUM_TOLERANCE = 0.05
+_MIN_TARGETS = 4
+
+
+class Suspect(NamedTuple):
+    """The data of a fact, which holds unless `value`, a scalar on the loss's device, is NaN."""
+
+    data: dict[str, Any]
+    value: Tensor
+
+
+def suspects(nodes: list[Node]) -> Iterator[Suspect]:
+    """Test the nodes near a loss. Run this under `unobserved()`."""
+    is_only_softmax = sum(op(node) == "LogSoftmax" for node in nodes) == 1
+    for node in nodes:
+        if op(node) in ("Sum", "Mean"):
+            yield from _divergence(first_operand(node))
+        elif op(node) == "Neg" and op(total := first_operand(node)) == "Sum":
+            yield from _soft_targets(first_operand(total), is_only_softmax)
+        elif op(node) == "BinaryCrossEntropyWithLogits":
+            yield from _binary_targets(node)
+        elif op(node) == "SoftMarginLoss":
+            yield from _signs(saved(node, "target"), "soft_margin_loss")
+        elif op(node) in ("Clamp", "ClampMin", "Relu") and op(gap := first_operand(node)) == "Rsub":
+            if op(product := first_operand(gap)) == "Mul":
+                yield from _signs(constant_factor(product), "a hinge loss")
+        elif op(node) == "Add" and list(map(op, operands(node))) == ["Where", "Where"]:
+            yield from _embedding_targets(*operands(node))
+
+
+def _suspect(problem: str, is_wrong: Tensor, value: Tensor, **data: Any) -> Suspect:
+    return Suspect({"problem": problem, **data}, value.float().where(is_wrong, torch.nan))
+
+
+def _sums_to_one(rows: Tensor) -> Tensor:
+    """Return whether each row is a distribution or masked out, and not all are masked."""
+    sums = rows.sum(1)
+    return (
+        (((sums - 1).abs() < _SUM_TOLERANCE) | (sums == 0)).all() & (rows >= 0).all() & sums.any()
+    )
+
+
+def _divergence(node: Node) -> Iterator[Suspect]:
+    """kl_div has no node of its own. It is `xlogy(t, t) - t * x`, or `exp(t) * (t - x)`."""
+    if {op(node), op(inner := _subtrahend_or_factor(node))} != {"Sub", "Mul"}:
+        return
+    product, difference = (node, inner) if op(node) == "Mul" else (inner, node)
+    source = op(source_of(_subtrahend_or_factor(inner)))
+    if op(first_operand(difference)) not in ("NoneType", "Xlogy") or source not in _NOT_LOGARITHMS:
+        return
+    if (target := saved(product, "self")) is not None and target.dim() > 1:
+        fits = [_sums_to_one(some_rows(target, dim)) for dim in {1, target.dim() - 1}]
+        is_wrong = torch.stack(fits).any()
+        yield _suspect("kl_without_log", is_wrong, is_wrong, source=source)
+
+
+def _subtrahend_or_factor(node: Node) -> Node:
+    is_binary = op(node) in ("Sub", "Mul") and len(node.next_functions) == 2
+    return node.next_functions[1][0] if is_binary else None
+
+
+def _soft_targets(product: Node, is_only_softmax: bool) -> Iterator[Suspect]:
+    """cross_entropy with probabilities for targets is `-(log_softmax(x) * t).sum()`."""
+    if op(product) != "Mul" or op(softmax := first_operand(product)) != "LogSoftmax":
+        return
+    target = constant_factor(product)
+    if target is None or not target.dim() or tuple(target.shape) != result_shape(softmax):
+        return
+    dim = saved_setting(softmax, "dim") % target.dim()
+    if target.shape[dim] == 1:
+        return
+    rows = some_rows(target, dim)
+    sums = rows.sum(1)
+    worst = sums.gather(0, ((sums - 1).abs() * (sums != 0)).argmax()[None])[0]
+    is_wrong = ~_sums_to_one(rows) & sums.any()
+    last = target.dim() - 1
+    if is_only_softmax and last:
+        other = last if dim != last else 1 if last > 1 else 0
+        across = some_rows(target, other)
+        is_other = is_wrong & _sums_to_one(across) & across.sum(1).all()
+        yield _suspect("soft_targets_dim", is_other, worst, dim=dim, other=other)
+        is_wrong = is_wrong & ~is_other
+    # One value in a row is a weighted label, as in a policy gradient.
+    is_wrong = is_wrong & (rows.count_nonzero(1) > 1).any()
+    are_scores = (rows != 0).all() & (rows < 0).any() & bool(last)
+    yield _suspect("soft_targets_negative", is_wrong & are_scores, rows.min())
+    yield _suspect("soft_targets_sum", is_wrong & (rows >= 0).all(), worst)
+
+
+def _binary_targets(node: Node) -> Iterator[Suspect]:
+    # Targets such as -1 may mark what a weight, or a mask after the loss, leaves out.
+    target = saved(node, "target")
+    if target is not None and saved_setting(node, "reduction") and saved(node, "weight") is None:
+        low, high = target.aminmax()
+        is_low = low < -0.5
+        yield _suspect("binary_targets", is_low | (high > 1.5), low.where(is_low, high))
+
+
+def _signs(target: Tensor | None, loss: str) -> Iterator[Suspect]:
+    if target is not None and target.numel() >= _MIN_TARGETS and target.dtype != torch.bool:
+        is_zero = target == 0
+        is_wrong = (is_zero | (target == 1)).all() & is_zero.any() & ~is_zero.all()
+        yield _suspect("zero_for_minus_one", is_wrong, is_zero.float().mean(), loss=loss)
+
+
+def _embedding_targets(first: Node, second: Node) -> Iterator[Suspect]:
+    """These losses add two `where`s, of which a target of -1 or 1 selects exactly one."""
+    one = saved(first, "condition")
+    other = saved(second, "condition")
+    if one is None or other is None or one.shape != other.shape or one.numel() < _MIN_TARGETS:
+        return
+    branches = op(first_operand(first)), op(first_operand(second))
+    if branches[0] == "ClampMin":  # on `target != 1`, and on `target != -1`
+        is_wrong = other.all() & one.any() & ~one.all()
+        share = one.float().mean()
+        yield _suspect("zero_for_minus_one", is_wrong, share, loss="hinge_embedding_loss")
+    elif branches == ("Sub", "ClampMin"):  # on `target == 1`, and on `target == -1`
+        is_wrong = ~other.any() & one.any() & ~one.all()
+        share = 1 - one.float().mean()
+        yield _suspect("zero_for_minus_one", is_wrong, share, loss="cosine_embedding_loss")

@@ -1,0 +1,137 @@
+"""Gradients that are all zero, and weights that the main loss cannot train."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from audit.gradient_runs import alarms, training
+from faults.kit import Net, mlp, vectors
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(
+    ("rewarded", "steps", "since"),
+    [
+        (lambda step: 0, 45, 0),
+        pytest.param(lambda step: 32 * (step < 15), 60, 15, marks=pytest.mark.slow),
+        (lambda step: 32 * (step % 25 == 24), 50, None),
+        pytest.param(lambda step: max(32 - 2 * step, 0), 60, None, marks=pytest.mark.slow),
+    ],
+    ids=["never", "until the reward breaks", "rarely", "until the task is solved"],
+)
+def test_a_policy_without_advantages_is_an_alarm_unless_they_are_rare_or_fade(
+    tmp_path, rewarded, steps, since
+):
+    model = mlp(nn.Tanh, (16, 8, 4))
+
+    def loss(step):
+        x, actions = vectors(step)
+        advantages = torch.randn(32) * (torch.arange(32) < rewarded(step))
+        return (F.cross_entropy(model(x), actions, reduction="none") * advantages).mean()
+
+    found = [(f.kind, f.step) for f in training(tmp_path, model, loss, steps) if f.is_alarm]
+    assert found == ([] if since is None else [("no_gradient", since)])
+
+
+def test_a_hinge_that_is_satisfied_from_the_start_is_a_note(tmp_path):
+    model = nn.Linear(16, 4)
+
+    def loss(step):
+        anchor = model(vectors(step)[0])
+        return F.triplet_margin_loss(anchor, anchor + 0.01, anchor + 5)
+
+    findings = training(tmp_path, model, loss, 42)
+    assert [(f.kind, f.severity) for f in findings] == [("no_gradient", "note")]
+
+
+class AttachLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, loss):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, torch.tensor(0.01)
+
+
+def normalised(weights):
+    return weights / (weights.sum(-1, keepdim=True) + 1e-9)
+
+
+def kept(logits, k):
+    values, chosen = logits.topk(k)
+    return torch.full_like(logits, -torch.inf).scatter(1, chosen, values)
+
+
+ROUTINGS = {
+    "normalised": lambda logits, k: normalised(logits.softmax(1).topk(k)[0])[:, :1],
+    "F.normalize": lambda logits, k: F.normalize(logits.sigmoid().topk(k)[0], p=1)[:, :1],
+    "softmax last": lambda logits, k: logits.topk(k)[0].softmax(1)[:, :1],
+    "masked softmax": lambda logits, k: kept(logits, k).softmax(1).amax(1, keepdim=True),
+    "masked sum": lambda logits, k: normalised(kept(logits, k).exp()).amax(1, keepdim=True),
+}
+
+
+def route(folder, weigh, balance="added", **options):
+    def forward(m, x):
+        x = m.stem(x)
+        logits = m.gate(x)
+        even = logits.softmax(1).mean(0).square().sum()
+        y = weigh(logits) * m.expert(x)
+        return m.head(AttachLoss.apply(y, even) if balance == "attached" else y), even
+
+    parts = {"stem": nn.Linear(16, 16), "gate": nn.Linear(16, 4), "expert": nn.Linear(16, 16)}
+    model = Net(forward, **parts, head=nn.Linear(16, 4))
+
+    def loss(step):
+        x, y = vectors(step)
+        logits, even = model(x)
+        return F.cross_entropy(logits, y) + (0.01 * even if balance == "added" else 0)
+
+    return training(folder, model, loss, 4, **options)
+
+
+@pytest.mark.parametrize(
+    "routing",
+    ["normalised", *(pytest.param(name, marks=pytest.mark.slow) for name in list(ROUTINGS)[1:])],
+)
+def test_a_router_whose_one_weight_is_always_1_is_named(tmp_path, routing):
+    findings = route(tmp_path, lambda logits: ROUTINGS[routing](logits, 1))
+    assert alarms(findings) == [("no_gradient", "gate")]
+    assert findings[0].message.startswith("Only an auxiliary loss trains gate")
+    assert route(tmp_path, lambda logits: ROUTINGS[routing](logits, 2)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("balance", "headline"), [("attached", "Only an auxiliary"), ("none", "No gradient")]
+)
+def test_the_balancing_loss_may_be_attached_or_absent(tmp_path, balance, headline):
+    def weigh(logits):
+        return checkpoint(ROUTINGS["normalised"], logits, 1, use_reentrant=False)
+
+    findings = route(tmp_path, weigh, balance, defer=True)
+    assert alarms(findings) == [("no_gradient", "gate")]
+    assert findings[0].message.startswith(headline)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("weigh", "severities"),
+    [
+        (lambda logits: (w := logits[:, :1]) + (w.detach().sign() - w), ["warning"]),
+        (lambda logits: (w := logits[:, :1]) + (w.sign() - w).detach(), []),
+        (lambda logits: logits[:, :1].sigmoid().detach(), []),
+        (lambda logits: (w := logits.softmax(1).topk(1)[0]) / w.sum(1, True).detach(), []),
+        (lambda logits: (w := logits.softmax(1).topk(1)[0]) / (1 + w.sum(1, True)), []),
+        (lambda logits: logits[:, :1].sigmoid().round(), ["note"]),
+    ],
+    ids=["cancelled", "straight-through", "detached", "detached sum", "1 + sum", "thresholded"],
+)
+def test_a_part_that_is_detached_on_purpose_is_no_alarm(tmp_path, weigh, severities):
+    assert [f.severity for f in route(tmp_path, weigh) if f.kind == "no_gradient"] == severities
