@@ -121,7 +121,7 @@ class GradientScaleListener(StepListener):
     ) -> None:
         if not self._is_on or optimizer is None or optimizer not in self._optimizers[:1]:
             return
-        if self._backwards and self._sampled:
+        if self._backwards:
             backend = self._recorder.backend
             gradients = tuple(weight.grad for weight in self._sampled)
             applied = backend.measure(gradients, backend.number(optimizer.gradient_scale()))
@@ -209,17 +209,27 @@ class GradientScaleListener(StepListener):
             self._recorder.sink.add_fact(Fact("gradient_scale", step.number, data))
         self._steps_judged += 1
         if self._steps_judged == _STEPS_TO_JUDGE:
-            detail = f"{counted(len(backwards), 'backward')} a step, followed to the update"
-            self._recorder.sink.add_fact(checked(_KIND, step.number, "gradients", detail))
+            self._recorder.sink.add_fact(_check(step.number, data, bool(len(unscaled))))
 
     def _explain_gap(self, step: int) -> None:
         if self._steps_judged < _STEPS_TO_JUDGE:
             reason = (
-                f"fewer than {_STEPS_TO_JUDGE} updates had finite, unsharded gradients to follow"
+                f"fewer than {_STEPS_TO_JUDGE} updates had finite gradients that were not all zero"
                 if self._optimizers
                 else "no optimizer is watched"
             )
             self._recorder.sink.add_fact(not_applicable(_KIND, step, "gradients", reason))
+
+
+def _check(step: int, data: dict[str, Any], is_followed: bool) -> Fact:
+    done = []
+    if is_followed:
+        done.append(f"the gradients of {counted(data['backwards'], 'backward')} were followed")
+    if data["labels"]:
+        done.append("each micro-batch's weight was compared with its number of labels")
+    if not done:
+        return not_applicable(_KIND, step, "gradients", "the gradients are sharded")
+    return checked(_KIND, step, "gradients", ", and ".join(done))
 
 
 def _are_micro_batches(earlier: _Backward, later: _Backward) -> bool:

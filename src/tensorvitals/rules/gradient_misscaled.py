@@ -142,7 +142,7 @@ class GradientMisscaled(Rule):
                 True,
                 "Gradients are clipped while they are still being accumulated",
                 f"Between micro-batches their sum was cut to a norm of {limits[-1]:.3g}, by "
-                f"factors down to {min(factors):.2g}, so the earlier ones count less than the last.",
+                f"factors down to {min(factors):.2g}, so the earlier ones count less.",
                 "clip once, after the last backward and before optimizer.step().",
             )
 

@@ -135,6 +135,7 @@ class LossMisuse(Rule):
                 severity="note" if problem in _MAY_BE_INTENDED else "warning",
                 step=fact.step,
                 where="",
+                cause=problem,
                 message=f"At step {fact.step}, {what}\n{why.format(**seen)}",
                 advice=advice.format(**seen),
             )
