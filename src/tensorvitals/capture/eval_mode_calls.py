@@ -216,9 +216,8 @@ class PendingCall:
         self.had_backward = True
 
     def has_nan(self) -> bool:
-        """Return whether a NaN was seen, as far as that is known without waiting for a device."""
-        rows = () if self._recorder.is_deferred else self._rows
-        return any(row.stack is not None and row.summary.read().flags & NAN for row in rows)
+        """Return whether a NaN was seen. With deferred reads, call this only after a sync."""
+        return any(row.stack is not None and row.summary.read().flags & NAN for row in self._rows)
 
     def is_dead(self) -> bool:
         """Return whether the call has ended and its graph is gone."""
@@ -329,7 +328,8 @@ class EvalModeCalls(StepListener):
         """Take the call for training at once if no backward could show it, or none may come."""
         call.ends(output)
         # A loop that checks its loss skips the backward after a NaN.
-        if call.is_dead() or (not self._has_dismissed and call.has_nan()):
+        checks_nan = not (self._has_dismissed or self._recorder.is_deferred)
+        if call.is_dead() or (checks_nan and call.has_nan()):
             self._confirm_provisional(step, call)
 
     def add(self, step: Step, layer: Layer, inputs: Any, has_optimizer: bool) -> PendingCall:
@@ -354,6 +354,14 @@ class EvalModeCalls(StepListener):
             call.is_critic = True
         self._append(call, needs_input_grad)
         return call
+
+    def _confirm_those_with_nan(self, step: Step) -> None:
+        """Make the check of `provisional_ends` on a device, at the cost of one more wait."""
+        calls = [call for call in self._pending if call.is_provisional]
+        if calls and self._recorder.is_deferred and not self._has_dismissed:
+            self._recorder.sync(everything=True)
+            for call in filter(PendingCall.has_nan, calls):
+                self._confirm_provisional(step, call)
 
     def _append(self, call: PendingCall, needs_input_grad: bool) -> None:
         if call.layer.name and not needs_input_grad and _is_frozen(call.layer):
@@ -434,6 +442,8 @@ class EvalModeCalls(StepListener):
     def _record_as_validation(self, step: Step, only_dead: bool) -> None:
         """A call whose graph is alive stays pending, since it may yet be trained on."""
         with self._lock:
+            if not only_dead:
+                self._confirm_those_with_nan(step)
             recent = [call for call in self._pending[-_MAX_DEAD_CALLS:] if call.is_provisional]
             dead = [call for call in self._pending if call.is_dead() and call not in recent]
             for call in dead if only_dead else self._pending:
