@@ -279,3 +279,31 @@ def slow_fine_tuning_of_noisy_targets():
 
     model = mlp()
     return model, adam(model, 3e-4), loop(data, F.mse_loss, steps=400)
+
+
+@case("bad_schedule")
+def decay_shorter_than_the_run():
+    model = mlp()
+    optimizer = sgd(model)
+    before = lambda step, log: kit.set_rate(optimizer, 0.1 - step / 200)  # noqa: E731
+    return model, optimizer, loop(steps=30, before=before)
+
+
+@case("state_not_loaded")
+def checkpoint_of_a_compiled_model():
+    model = mlp()
+    saved = {f"_orig_mod.{key}": value for key, value in mlp().state_dict().items()}
+    load = at(0, lambda: model.load_state_dict(saved, strict=False))
+    return model, adam(model), loop(steps=5, before=load)
+
+
+@case("repeated_samples")
+def shuffle_seeded_in_every_epoch():
+    def epochs(dataset):
+        while True:
+            seeded = torch.Generator().manual_seed(0)
+            yield from torch.utils.data.DataLoader(dataset, 16, shuffle=True, generator=seeded)
+
+    batches = epochs(torch.utils.data.TensorDataset(*kit.vectors(0, 64)))
+    model = mlp()
+    return model, adam(model), loop(lambda step: next(batches), steps=12)

@@ -24,6 +24,7 @@ _SERIES_BY_KIND = {
     "repeated_batch": ("input", "mean"),
     "replica_drift": ("weight", "rms"),
     "saturated": ("output", "abs_mean"),
+    "state_not_loaded": ("weight", "rms"),
     "stale_gradient": ("weight_grad", "rms"),
     "underflow": ("weight_grad", "rms"),
     "update_size": ("update", "rms"),
@@ -38,6 +39,9 @@ _KINDS_WITHOUT_TENSOR = (
     "loss_misuse",
     "gradient_misscaled",
     "wrong_mode",
+    "bad_schedule",
+    "repeated_samples",
+    "state_not_loaded",
 )
 
 

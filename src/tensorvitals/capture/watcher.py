@@ -13,6 +13,8 @@ from tensorvitals.capture.autograd.inspector import LossInspector
 from tensorvitals.capture.backends import is_remote
 from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.coverage import COMPILED, find_gaps
+from tensorvitals.capture.data.passes import LoaderPasses
+from tensorvitals.capture.data.recurrence import SampleRecurrence
 from tensorvitals.capture.gradient_reach import GradientReach
 from tensorvitals.capture.gradient_scale import GradientScaleListener
 from tensorvitals.capture.histograms import HistogramCollector
@@ -31,6 +33,9 @@ from tensorvitals.capture.probes.listener import ProbeListener
 from tensorvitals.capture.protocols import Sink
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.state.loads import LoadTracker
+from tensorvitals.capture.state.resumes import ResumeTracker
+from tensorvitals.capture.state.schedules import ScheduleTracker
+from tensorvitals.capture.state.unfilled import UnfilledTensors
 from tensorvitals.capture.step import Step
 from tensorvitals.capture.step_machine import StepMachine
 from tensorvitals.capture.step_timer import StepTimer
@@ -77,6 +82,10 @@ class Watcher:
         )
         self._supervision = SupervisionListener(config.model_index, recorder, self.calls)
         self.loads = LoadTracker(config.model_index, sink, self.listeners)
+        self.passes = LoaderPasses()
+        self.resumes = ResumeTracker(
+            config.model_index, optimizers, self.loads, self.passes, recorder
+        )
         self._tracker = ModelTracker(config, self)
         self._timing_hooks = TimingHooks(config, self.steps)
 
@@ -108,6 +117,10 @@ class Watcher:
                 WeightCopies(config.model_index, self.recorder),
                 self._memory,
                 self.loads,
+                self.resumes,
+                UnfilledTensors(config.model_index, self.loads, self.recorder),
+                ScheduleTracker(self.recorder),
+                SampleRecurrence(self.passes, self.recorder, config.settings.batch_dim),
                 *probes,
                 *extra_listeners,
                 self.steps.forward_nodes,

@@ -24,6 +24,7 @@ SIGNALS = (
 PARAMETER_SIGNALS = ("weight", "weight_grad", "update")
 UPDATE_SAMPLE_VALUES = 4096  # the `count` of an update that was measured on a sample
 PROBES = "probes"  # the kind of the fact that lists the probes' signals, under "signals"
+FIRST_STEPS = "first_steps"  # the kind of the fact with which a later resume is compared
 MODES = ("train", "eval")
 MEDIA_KINDS = ("image", "histogram", "pr_curve", "embedding", "text", "tensor", "graph")
 # These may hold training data. The others are statistics, or describe the model.

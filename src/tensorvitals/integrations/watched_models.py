@@ -70,6 +70,8 @@ class WatchedModel:
             run = vitals.watch(model, optimizers, **kept)
             info(f"{error} This model is watched with the default settings.")
         run.__enter__()  # `close` ends it, also if the script turns out to watch the model itself
+        if not is_new and run._watcher is not None:  # the script has made another optimizer
+            run._watcher.resumes.begin_new_stage()
         self.run = run
         self.path = run.path
         self._rank = rank_and_world_size()[0]

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorvitals.core.errors import UsageError
+from tensorvitals.rules.bad_schedule import BadSchedule
 from tensorvitals.rules.consistency import EvalMismatch, PrecisionLoss, StaleState
 from tensorvitals.rules.dead_units import DeadUnits
 from tensorvitals.rules.duplicate_data import DuplicateData
@@ -32,10 +33,12 @@ from tensorvitals.rules.not_updating import NotUpdating
 from tensorvitals.rules.out_of_memory import OutOfMemory
 from tensorvitals.rules.overfitting import Overfitting
 from tensorvitals.rules.plateau import Plateau
+from tensorvitals.rules.repeated_samples import RepeatedSamples
 from tensorvitals.rules.replica_drift import ReplicaDrift
 from tensorvitals.rules.saturated import Saturated
 from tensorvitals.rules.speed import DataBound, Slowdown
 from tensorvitals.rules.stall import Stall
+from tensorvitals.rules.state_not_loaded import StateNotLoaded
 from tensorvitals.rules.straggler import Straggler
 from tensorvitals.rules.training_loop import StaleGradient, WrongMode
 from tensorvitals.rules.underflow import Underflow
@@ -71,6 +74,9 @@ BUILT_IN_RULES: tuple[type[Rule], ...] = (
     LabelShift,
     UnlearnableToken,
     RepeatedBatch,
+    RepeatedSamples,
+    StateNotLoaded,
+    BadSchedule,
     InputScale,
     Plateau,
     Overfitting,
@@ -94,6 +100,7 @@ BUILT_IN_RULES: tuple[type[Rule], ...] = (
 
 __all__ = [
     "ActivationGrowth",
+    "BadSchedule",
     "Block",
     "DataBound",
     "DeadUnits",
@@ -117,6 +124,7 @@ __all__ = [
     "Plateau",
     "PrecisionLoss",
     "RepeatedBatch",
+    "RepeatedSamples",
     "ReplicaDrift",
     "Rule",
     "SampleLeak",
@@ -125,6 +133,7 @@ __all__ = [
     "StaleGradient",
     "StaleState",
     "Stall",
+    "StateNotLoaded",
     "Straggler",
     "TensorAllZero",
     "TensorChangeAboveThreshold",

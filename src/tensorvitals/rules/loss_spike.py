@@ -11,6 +11,7 @@ from tensorvitals.core.findings import Finding, words_of
 from tensorvitals.core.records import OBJECTIVE, Fact
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine.block import Block, Floats
+from tensorvitals.rules.engine.circumstances import Circumstances
 from tensorvitals.rules.engine.layer_rule import pad_columns
 from tensorvitals.rules.engine.loss_trend import ValidationLosses, training_loss
 from tensorvitals.rules.engine.rule import Names, Rule
@@ -103,13 +104,17 @@ class LossSpike(Rule):
         self._validation = ValidationLosses(self.validation_loss)
         self._evaluations: dict[str, deque[tuple[int, float]]] = {}
         self._validation_spikes: list[tuple[int, float]] = []
+        self._circumstances = Circumstances()
         self._unexplained: list[Finding] = []
         self._earlier: dict[str, Floats] = {}  # the last rows of RMS, by signal
 
     def notice(self, fact: Fact) -> list[Finding]:
-        if fact.kind == "parameters":
-            self._has_several_optimizers = fact.data["optimizers"] > 1
-        if fact.kind != "loss" or not self._is_tracked(fact.data["name"]):
+        if fact.kind != "loss":
+            self._circumstances.notice(fact)
+            if fact.kind == "parameters":
+                self._has_several_optimizers = fact.data["optimizers"] > 1
+            return []
+        if not self._is_tracked(fact.data["name"]):
             return []
         self._index_in_step = self._index_in_step + 1 if fact.step == self._step else 0
         self._step = fact.step
@@ -151,7 +156,10 @@ class LossSpike(Rule):
             sizes[signal] = np.vstack([earlier, rms])
             self._earlier[signal] = sizes[signal][-_STEPS_BEFORE:]
         for finding in findings:
-            if finding.step in block.steps and block.stats("output").series:
+            # Asked again, since a step's facts may be read after its loss.
+            if (explained := self._explained(finding)) is not finding:
+                yield explained
+            elif finding.step in block.steps and block.stats("output").series:
                 message = f"{finding.message}\n{self._first_change(block, sizes, finding.step)}"
                 yield dataclasses.replace(finding, message=message)
 
@@ -230,7 +238,14 @@ class LossSpike(Rule):
             "again, lower the learning rate or clip the gradients.",
         )
         self._unexplained.append(finding)
-        return [finding]
+        return [self._explained(finding)]
+
+    def _explained(self, finding: Finding) -> Finding:
+        """Replace the advice to look at the batch, if the rate or a load explains the spike."""
+        if (cause := self._circumstances.before(finding.step)) is None:
+            return finding
+        message = f"{finding.message}\n{cause.evidence}"
+        return dataclasses.replace(finding, message=message, advice=cause.advice)
 
     def _first_change(self, block: Block, sizes: dict[str, Floats], step: int) -> str:
         for signal, rms in sizes.items():

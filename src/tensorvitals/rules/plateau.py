@@ -7,11 +7,14 @@ import numpy as np
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import OBJECTIVE
 from tensorvitals.rules.engine.block import Block, Floats
+from tensorvitals.rules.engine.circumstances import Circumstances, Explanation
 from tensorvitals.rules.engine.loss_trend import CONVERGED, STALLED, training_loss, training_losses
+from tensorvitals.rules.engine.rate_history import RateHistory, rate_names
 from tensorvitals.rules.engine.rule import Names, Rule
 
 _MAX_POINTS = 2048
 _MIN_POINTS = 40
+_TINY_RATE = 1e-6
 
 
 class MetricHistory:
@@ -59,12 +62,18 @@ class Plateau(Rule):
         self._loss_names: set[str] = set()
         self._first_step: int | None = None
         self._is_reported = False
+        self._rates = RateHistory()
+        self._circumstances = Circumstances()
 
     def check(self, block: Block) -> Iterator[Finding]:
         if self._is_reported:
             return
         self._first_step = block.first if self._first_step is None else self._first_step
         self._loss_names.update(training_losses(block.metric_names))
+        for fact in block.facts:
+            self._circumstances.notice(fact)
+        if names := [name for own in rate_names(block).values() for name in own]:
+            self._rates.add(block, names)
         curve = self._curve
         if not curve.update(block, training_loss(block.metric_names, self.loss)):
             return
@@ -106,17 +115,45 @@ class Plateau(Rule):
         name = "The loss" if curve.name == OBJECTIVE else curve.name
         what = "has not fallen" if never_fell else "has stopped falling"
         level = curve.between(since, curve.steps[-1]).mean()
+        evidence, advice = self._explain(never_fell)
         return self.finding(
             severity=severity,
             step=int(since),
             where="",
             message=f"{name} {what}, from step {int(since)}\nUp to step {int(curve.steps[-1])} it "
-            f"stayed near {level:.3g}, and changed by less than {self.fall:.0%}.",
-            advice="check that inputs and targets belong together, try other learning rates, and "
-            "see whether the model can fit a single batch."
-            if never_fell
-            else "if that is not good enough, lower the learning rate or use a larger model.",
+            f"stayed near {level:.3g}, and changed by less than {self.fall:.0%}."
+            + (f"\n{evidence}" if evidence else ""),
+            advice=advice,
         )
+
+    def _explain(self, never_fell: bool) -> Explanation:
+        """Return the likeliest reason that the record shows, or else what is left to check."""
+        rate = self._rates.latest
+        peak = self._rates.peak
+        if rate <= peak / 100:
+            was = f", down from {peak:.3g}" if peak > 0 else ""
+            return Explanation(
+                f"The learning rate is {rate:.3g}{was}.",
+                "check the schedule, and make it longer if the model should still be learning.",
+            )
+        if never_fell and 0 < peak < _TINY_RATE:
+            return Explanation(
+                f"The learning rate has never been above {peak:.3g}.",
+                "raise the learning rate, and check that its warm-up advances.",
+            )
+        if not never_fell:
+            return Explanation(
+                "", "if that is not good enough, lower the learning rate or use a larger model."
+            )
+        if (self._first_step or 0) >= self.steps / 2:
+            return Explanation(
+                f"The run was resumed at step {self._first_step}.",
+                "it may have converged before that. If not, try another learning rate.",
+            )
+        advice = "try other learning rates, and see whether the model can fit a single batch."
+        if "label_shift" in self._circumstances.checked:
+            return Explanation("The labels were checked against the inputs.", advice)
+        return Explanation("", f"check that inputs and targets belong together, {advice}")
 
 
 def _downsampled(values: Floats) -> Floats:

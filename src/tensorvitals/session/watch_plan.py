@@ -18,6 +18,7 @@ from tensorvitals.debugging.dumps.validation import check_dump_of
 from tensorvitals.debugging.incidents.handler import IncidentHandler
 from tensorvitals.debugging.incidents.options import check_actions, check_audit, check_incidents
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
+from tensorvitals.pipeline.earlier_attempts import read_earlier_attempts
 from tensorvitals.profiling.profiler import Profiler
 from tensorvitals.rules import Rule
 from tensorvitals.rules.watchpoints.base import check_watchpoint_signals
@@ -76,4 +77,12 @@ class WatchPlan:
         watcher.attach(
             [dumper, handler, handler.fault_policy, *audit, profiler, *current.audit_listeners]
         )
+        if dispatcher.writer.attempt_number and dispatcher.writer.is_disk_healthy:
+            watcher.recorder.run_guarded(_recall_earlier_attempts, watcher, dispatcher)
         return watcher
+
+
+def _recall_earlier_attempts(watcher: Watcher, dispatcher: RecordDispatcher) -> None:
+    rates = (name for hook in watcher.steps.optimizers[-1:] for name, _ in hook.learning_rates())
+    earlier = read_earlier_attempts(dispatcher.writer, dispatcher.rank, next(rates, None))
+    watcher.resumes.continue_from(*earlier)

@@ -61,7 +61,7 @@ class OptimizerHook:
         self.has_closure = False
         self.in_closure = False
         self.stepped = False  # since the last `GradScaler.step`
-        self._label = label
+        self.label = label
         self._parameters = parameters
         self._listener = listener
         self._depth = 0  # a subclass that calls super().step() fires the hooks twice
@@ -115,7 +115,7 @@ class OptimizerHook:
 
     def learning_rates(self) -> list[tuple[str, Tensor | float]]:
         return [
-            (f"{LEARNING_RATE}/{self._label}{index}", group["lr"])
+            (f"{LEARNING_RATE}/{self.label}{index}", group["lr"])
             for index, group in enumerate(self.optimizer.param_groups)
             if group.get("lr") is not None
         ]

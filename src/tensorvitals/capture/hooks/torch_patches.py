@@ -21,7 +21,7 @@ from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.state import load_log
 from tensorvitals.core.replay_flag import is_replaying
 from tensorvitals.core.utils.weak import WeakSet
-from tensorvitals.torch_internals import COMPILED_CALL, backward_id, dynamo
+from tensorvitals.torch_internals import COMPILED_CALL, backward_id, dynamo, loaders
 from tensorvitals.torch_internals.dynamo import never_compiled, not_compiled_itself
 
 _HAS_CUDA = torch.backends.cuda.is_built()
@@ -107,6 +107,7 @@ def _wrap_load(original: Callable[..., Any]) -> Callable[..., Any]:
     load = load_log.logged(original)
 
     def load_state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        _notify("resumes.load_begins")
         result = load(self, *args, **kwargs)
         _notify("loads.module_loaded")
         return result
@@ -116,10 +117,24 @@ def _wrap_load(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _wrap_optimizer_load(original: Callable[..., None]) -> Callable[..., None]:
     def load_state_dict(self: Optimizer, *args: Any, **kwargs: Any) -> None:
+        _notify("resumes.load_begins")
         original(self, *args, **kwargs)
         _notify("loads.optimizer_loaded", self)
 
     return load_state_dict
+
+
+def _wrap_next_batch(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def next_batch(self: Any) -> Any:
+        try:
+            batch = original(self)
+        except StopIteration:
+            _notify("passes.exhausted", self)
+            raise
+        _notify("passes.fetched", self)
+        return batch
+
+    return next_batch
 
 
 def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -215,6 +230,8 @@ def _targets() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     # A load hook is not told which module was asked to load, and would be pickled with the model.
     yield nn.Module, "load_state_dict", _wrap_load
     yield Optimizer, "load_state_dict", _wrap_optimizer_load
+    # A loader has no hooks, and `watch` is not given it.
+    yield loaders.Iterator, "__next__", _wrap_next_batch
     # An optimizer that is created later may replace the watched one.
     yield Optimizer, "add_param_group", _wrap_add_param_group
     # GradScaler has no hooks, and after an overflow it does not call the optimizer.

@@ -22,6 +22,9 @@ _EFFECTS = {
     "repeated_batch": {"overfitting", "loss_spike"},
     "stale_state": {"activation_growth", "update_size"},
     "eval_mismatch": {"overfitting"},
+    "repeated_samples": {"repeated_batch", "overfitting"},
+    "state_not_loaded": {"loss_spike", "update_size", "exploding_gradient", "repeated_samples"},
+    "bad_schedule": _TOO_LARGE | _STUCK | {"not_updating"},
     "dead_units": _TOO_SMALL | {"activation_growth"},
     "saturated": _TOO_SMALL | {"activation_growth"},
     "exploding_gradient": _TOO_LARGE | {"vanishing_gradient", "not_updating"},
@@ -33,6 +36,7 @@ _EFFECTS = {
 # because each finding is dated by when it crossed its own threshold.
 _MAX_LAG = 200
 _MAX_LEAD = 10
+_MAX_LAG_AFTER_LOAD = 20
 _MUTED_STEPS = 20  # for which other rules stay silent after the last NaN
 
 Key = tuple[str, int, str]
@@ -130,6 +134,8 @@ def _explains(cause: Finding, effect: Finding) -> bool:
     if effect.kind not in _EFFECTS.get(cause.kind, ()):
         return False
     lag = effect.step - cause.step
+    if cause.kind == "state_not_loaded":  # the very first loss after a load can show it
+        return 0 <= lag <= _MAX_LAG_AFTER_LOAD
     if effect.kind == "loss_spike":
         return 0 < lag <= _MAX_LAG
     if effect.kind == "update_size" and effect.step >= _MAX_LEAD:

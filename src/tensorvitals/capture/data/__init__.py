@@ -1,0 +1,1 @@
+"""Facts about the order in which the training data arrives."""

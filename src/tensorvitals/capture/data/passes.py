@@ -1,0 +1,103 @@
+"""Follows the passes over the DataLoader that feeds the training."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils import data
+
+from tensorvitals.core import interrupts
+from tensorvitals.core.utils.weak import WeakKeyDict
+from tensorvitals.torch_internals import loaders
+
+_MAX_WRAPPERS = 4
+
+
+@dataclass(frozen=True)
+class LoaderInfo:
+    """How a DataLoader chooses its samples.
+
+    Attributes:
+        workers: Its `num_workers`.
+        is_stream: Whether it reads an IterableDataset.
+        batches: The length of a pass, if that is known.
+        order: "fixed" or "shuffled" if its sampler gives each index once, and otherwise None.
+        epoch: The epoch that seeds a shuffling DistributedSampler.
+    """
+
+    workers: int
+    is_stream: bool
+    batches: int | None
+    order: str | None
+    epoch: int | None
+
+
+class Pass:
+    """One pass over a loader. It does not keep the iterator, and so its workers, alive."""
+
+    def __init__(self, iterator: Any) -> None:
+        self.given = 0  # batches
+        self.untaken = 0  # batches that no training forward has followed yet
+        self.is_exhausted = False
+        self.dataset_id = id(loaders.dataset_of(iterator))
+        self.sampler: weakref.ref[Any] | None = None  # if it is seeded by the epoch
+        self._iterator = weakref.ref(iterator)
+
+    def shares_sampler(self, other: "Pass") -> bool:
+        """Return whether one shuffling DistributedSampler ordered both described passes."""
+        sampler = self.sampler and self.sampler()
+        return sampler is not None and other.sampler is not None and other.sampler() is sampler
+
+    def describe(self) -> LoaderInfo | None:
+        """Return the loader's settings, or None if the script has dropped the iterator."""
+        if (iterator := self._iterator()) is None:
+            return None
+        workers = loaders.workers_of(iterator)
+        if isinstance(loaders.dataset_of(iterator), data.IterableDataset):
+            return LoaderInfo(workers, True, None, None, None)
+        sampler = loaders.index_sampler_of(iterator)
+        batches = None
+        with interrupts.suppress(Exception):  # an endless sampler has no length
+            # The length of a custom batch sampler may take a whole shuffle to compute.
+            if type(sampler).__module__.startswith(("torch.", "accelerate.")):
+                batches = len(sampler)
+        for _ in range(_MAX_WRAPPERS):
+            attributes = getattr(sampler, "__dict__", {})
+            sampler = attributes.get("batch_sampler", attributes.get("sampler", sampler))
+        order = _order_of(sampler)
+        epoch = None
+        if type(sampler) is data.DistributedSampler and sampler.shuffle:
+            self.sampler = weakref.ref(sampler)
+            epoch = int(sampler.epoch)
+        return LoaderInfo(workers, False, batches, order, epoch)
+
+
+class LoaderPasses:
+    """Knows which pass gave the latest batch."""
+
+    def __init__(self) -> None:
+        self.latest: Pass | None = None
+        self._passes = WeakKeyDict[Any, Pass]()
+
+    def fetched(self, iterator: Any) -> None:
+        given = loaders.batches_given(iterator)
+        current = self._passes.get(iterator)
+        if current is None or given <= current.given:
+            current = Pass(iterator)
+            self._passes[iterator] = current
+        current.given = given
+        current.untaken += 1
+        self.latest = current
+
+    def exhausted(self, iterator: Any) -> None:
+        if (current := self._passes.get(iterator)) is not None:
+            current.is_exhausted = True
+
+
+def _order_of(sampler: Any) -> str | None:
+    if type(sampler) is data.DistributedSampler:
+        return "shuffled" if sampler.shuffle else "fixed"
+    if isinstance(sampler, data.RandomSampler):
+        return None if sampler.replacement else "shuffled"
+    known: dict[type, str] = {data.SequentialSampler: "fixed", data.SubsetRandomSampler: "shuffled"}
+    return known.get(type(sampler))

@@ -1,0 +1,126 @@
+"""Describes how each optimizer's learning-rate scheduler advances."""
+
+import functools
+import gc
+from typing import Any
+
+from torch import distributed
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.listener import StepListener
+from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.step import Step
+from tensorvitals.core.checks import checked, not_applicable
+from tensorvitals.core.records import Fact
+from tensorvitals.core.utils.formatting import counted
+from tensorvitals.torch_internals.distributed import is_initialized
+
+_KIND = "bad_schedule"
+_FIRST_FACT = 4  # updates; then each time that their number has doubled
+_ENOUGH_STEPS = 100
+_JUMP = 3.0
+_MAX_JUMPS = 256
+
+# A scheduler's attributes. They change as it advances.
+SchedulerState = dict[str, Any]
+
+
+class ScheduleTracker(StepListener):
+    """Emits `schedule` for an optimizer with a scheduler, and `rate_jump`."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._sink = recorder.sink
+        self._updates: dict[OptimizerHook, int] = {}
+        self._rates: dict[OptimizerHook, float] = {}
+        self._schedulers: dict[OptimizerHook, tuple[Optimizer, list[SchedulerState]]] = {}
+        self._jumps = 0
+
+    def on_update_end(self, step: Step, optimizer: OptimizerHook) -> None:
+        updates = self._updates.get(optimizer, 0) + 1
+        self._updates[optimizer] = updates
+        if type(rate := optimizer.optimizer.param_groups[0].get("lr")) is float:
+            before = self._rates.get(optimizer, rate)
+            self._rates[optimizer] = rate
+            if (rate > _JUMP * before > 0 or rate < 0 <= before) and self._jumps < _MAX_JUMPS:
+                self._jumps += 1
+                self._sink.add_fact(Fact("rate_jump", step.number, {"from": before, "to": rate}))
+        if updates >= _FIRST_FACT and updates.bit_count() == 1:
+            self._emit_schedule(step, optimizer, is_finished=False)
+
+    def on_state_loaded(self, step: Step) -> None:
+        self._rates.clear()  # a rate that was loaded has not jumped
+
+    def before_close(self, step: Step, error: BaseException | None) -> None:
+        for optimizer in self._schedulers:
+            self._emit_schedule(step, optimizer, is_finished=error is None)
+        if step.begun:
+            for fact in self._checks(step.number):
+                self._sink.add_fact(fact)
+
+    def _checks(self, step: int) -> list[Fact]:
+        if not self._updates:
+            return [not_applicable(_KIND, step, "rates", "no optimizer's step was seen")]
+        updates = max(self._updates.values())
+        steps = counted(updates, "step")
+        facts = [checked(_KIND, step, "rates", f"the sign of the rate was checked in {steps}")]
+        if updates >= _ENOUGH_STEPS:
+            facts.append(checked(_KIND, step, "shape", f"its course was checked over {steps}"))
+        else:
+            reason = f"{steps} are too few to judge the schedule's length"
+            facts.append(not_applicable(_KIND, step, "shape", reason))
+        return facts
+
+    def _emit_schedule(self, step: Step, hook: OptimizerHook, is_finished: bool) -> None:
+        optimizer = hook.optimizer
+        groups = optimizer.param_groups
+        if not any("initial_lr" in group for group in groups):
+            return
+        known, schedulers = self._schedulers.get(hook, (None, []))
+        if known is not optimizer:
+            schedulers = find_schedulers(optimizer)
+            self._schedulers[hook] = optimizer, schedulers
+        bases = [group.get("max_lr", group.get("initial_lr")) for group in groups]
+        data = {
+            "optimizer": hook.label,
+            "updates": self._updates[hook],
+            "base_rate": max((base for base in bases if isinstance(base, int | float)), default=0),
+            "position": position_of(schedulers),
+            "length": _length_of(schedulers[0]) if len(schedulers) == 1 else None,
+            "is_finished": is_finished,
+            "processes": distributed.get_world_size() if is_initialized() else 1,
+        }
+        self._sink.add_fact(Fact("schedule", step.number, data))
+
+
+def find_schedulers(optimizer: Optimizer) -> list[SchedulerState]:
+    """Return the schedulers of an optimizer. It does not refer to them, so this scans the heap."""
+    if not any("initial_lr" in group for group in optimizer.param_groups):
+        return []
+    found = {}
+    for referrer in gc.get_referrers(optimizer):
+        # Depending on Python's version, an attribute is held by the object or by its dict.
+        is_scheduler = issubclass(type(referrer), LRScheduler)
+        state = vars(referrer) if is_scheduler else referrer
+        if type(state) is not dict or state.get("optimizer") is not optimizer:
+            continue
+        if "last_epoch" in state and "base_lrs" in state:
+            found[id(state)] = state
+    return list(found.values())
+
+
+def position_of(schedulers: list[SchedulerState]) -> float | None:
+    """Return how often the schedule, or the furthest of its parts, has been stepped."""
+    positions = [state["last_epoch"] for state in schedulers]
+    return max((at for at in positions if isinstance(at, int | float)), default=None)
+
+
+def _length_of(scheduler: SchedulerState) -> int | None:
+    """Return the position at which the schedule ends, if its settings say."""
+    settings = dict(scheduler)
+    for function in scheduler.get("lr_lambdas", ())[:1]:
+        if isinstance(function, functools.partial):  # as transformers makes them
+            settings |= function.keywords
+    names = ["T_max", "total_steps", "num_training_steps"] + ["total_iters"] * ("power" in settings)
+    return next((settings[name] for name in names if type(settings.get(name)) is int), None)

@@ -1,0 +1,232 @@
+"""Detects a learning rate that is negative, or is stepped at the wrong cadence."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.utils.formatting import counted
+from tensorvitals.rules.engine.block import Block, Floats
+from tensorvitals.rules.engine.loss_trend import CONVERGED
+from tensorvitals.rules.engine.rate_history import RateHistory, rate_names
+from tensorvitals.rules.engine.rule import Rule
+from tensorvitals.rules.schedule_shapes import cosine_rises, find_floor, find_stairs
+
+_NEGATIVE_STEPS = 3  # a schedule may overshoot its end by a step
+_MAX_EPOCHS = 500  # a decay that took more steps than this was not meant to count epochs
+_MAX_WARM_UP_EPOCHS = 50
+_MIN_EPOCH_STEPS = 8
+_PER_EPOCH = (
+    "if the schedule's length is in epochs, step it once an epoch; or give the length in steps."
+)
+_PER_UPDATE = (
+    "call scheduler.step() once after each optimizer.step(), and not for each micro-batch or "
+    "process; or multiply the schedule's length by {pace:.3g}."
+)
+_TOO_RARELY = "if the warm-up is in steps, call scheduler.step() after each optimizer.step()."
+
+
+class _Schedule:
+    """What is known of one optimizer's rate and scheduler."""
+
+    def __init__(self) -> None:
+        self.history = RateHistory()
+        self.facts: list[dict[str, Any]] = []
+
+    def setting(self, name: str) -> Any:
+        return self.facts[-1][name] if self.facts else None
+
+    def pace(self) -> float:
+        """Return how far the scheduler advances for each update, if that is steady and over 1."""
+        known = [fact for fact in self.facts if fact["position"] is not None][:3]
+        paces = [
+            (later["position"] - earlier["position"]) / (later["updates"] - earlier["updates"])
+            for earlier, later in pairwise(known)
+            if later["updates"] - earlier["updates"] >= 4
+        ]
+        return min(paces) if paces and min(paces) > max(1.5, 0.8 * max(paces)) else 1.0
+
+
+class BadSchedule(Rule):
+    """Reports a learning rate that is negative, or whose schedule is stepped too often or rarely.
+
+    Too often, the rate reaches 0 or its floor early and stays, or a cosine swings back up. Too
+    rarely, the warm-up does not end. Warm restarts, cyclic rates, and one group with a negative
+    rate beside others are not reported.
+
+    Args:
+        steps: The minimum number of steps for which the rate must stay at or near its lowest.
+        swings: How often a cosine must have climbed back to its peak.
+    """
+
+    kind = "bad_schedule"
+    steps: int = 100
+    swings: int = 3
+
+    def prepare(self) -> None:
+        self._schedules: dict[str, _Schedule] = defaultdict(_Schedule)
+        self._groups: dict[str, _Sign] = defaultdict(_Sign)
+        self._reported: set[str] = set()  # severities
+
+    def check(self, block: Block) -> Iterator[Finding]:
+        if "warning" in self._reported:
+            return
+        for fact in block.facts:
+            if fact.kind == "schedule":
+                self._schedules[fact.data["optimizer"]].facts.append(fact.data)
+        names = rate_names(block)
+        for label, own in names.items():
+            self._schedules[label].history.add(block, own)
+        found = [self._negative(block, [name for own in names.values() for name in own])]
+        for schedule in self._schedules.values():
+            if len(schedule.history.rates) > 1 and not schedule.history.is_full:
+                found += [self._too_often(schedule, block), self._too_rarely(schedule)]
+                found.append(self._several_steps(schedule))
+        for finding in sorted(filter(None, found), key=lambda finding: not finding.is_alarm)[:1]:
+            if finding.severity not in self._reported:
+                self._reported.add(finding.severity)
+                yield finding
+
+    def _negative(self, block: Block, names: list[str]) -> Finding | None:
+        for name in names:
+            self._groups[name].add(*block.metric(name))
+        are_all_down = all(group.latest <= 0 for group in self._groups.values())
+        for name in names:
+            group = self._groups[name]
+            if group.negative_steps >= _NEGATIVE_STEPS and (are_all_down or group.has_decayed):
+                return self._describe(
+                    group.since,
+                    f"The learning rate is negative, from step {group.since}",
+                    f"{name} has reached {group.latest:.3g}, so the updates raise the loss.",
+                    "make the schedule as long as the run, or clamp it at 0."
+                    if group.has_decayed
+                    else "check the sign of the rate, and the formula that computes it.",
+                )
+        return None
+
+    def _too_often(self, schedule: _Schedule, block: Block) -> Finding | None:
+        steps = schedule.history.steps
+        rates = schedule.history.rates
+        pace = schedule.pace()
+        advice = _PER_EPOCH if pace == 1 else _PER_UPDATE.format(pace=pace)
+        paced = "" if pace == 1 else f" The scheduler advances by {pace:.3g} for each update."
+        rises = cosine_rises(rates)
+        if len(rises) >= (self.swings if pace == 1 else 1):
+            since = steps[rises[0].start]
+            return self._describe(
+                since,
+                f"The cosine schedule ended at step {since}, and swings back up",
+                f"The rate has climbed back to {rates[rises[-1].stop]:.3g} along the same curve, "
+                f"{counted(len(rises), 'time')} in {len(rates):,} steps.{paced}",
+                advice,
+            )
+        # A resumed run may begin at the very end of its decay.
+        if steps[0] > 1 or (floor := find_floor(rates)) is None:
+            return None
+        stay = len(rates) - floor.since
+        is_deep = rates[-1] <= 0.0101 * floor.peak
+        if pace > 1:
+            is_early = stay >= max(self.steps / 5, floor.since / 2)
+        else:
+            is_early = stay >= max(self.steps, floor.since * (4 if is_deep else 10))
+        # One or two drops to a usable rate are stages.
+        if not is_early or (floor.drops < (2 if is_deep else 4) and rates[-1] > 0):
+            return None
+        is_fault = pace > 1 or (floor.since <= _MAX_EPOCHS and block.progress.state != CONVERGED)
+        since = steps[floor.since]
+        return self._describe(
+            since,
+            f"The learning rate's schedule ran out at step {since}",
+            f"The rate fell from {floor.peak:.3g} to {rates[floor.since]:.3g} by then, and has "
+            f"been no higher for {stay:,} steps.{paced}",
+            advice,
+            "warning" if is_fault or rates[-1] <= 1e-6 * floor.peak else "note",
+        )
+
+    def _too_rarely(self, schedule: _Schedule) -> Finding | None:
+        steps = schedule.history.steps
+        rates = schedule.history.rates
+        base = schedule.setting("base_rate") or 0.0
+        is_finished = schedule.setting("is_finished")
+        if len(rates) < self.steps:
+            return None
+        # One of several optimizers may be held still for a while.
+        is_zero = all(not other.history.rates.any() for other in self._schedules.values())
+        is_unstepped = schedule.setting("position") == 0 and is_finished and rates[-1] <= base / 10
+        if is_zero or (is_unstepped and rates[0] == rates[-1]):
+            evidence = f"It has been {rates[-1]:.3g} for {len(rates):,} steps."
+            if schedule.setting("position") == 0:
+                evidence += f" Its scheduler, which leads to {base:.3g}, was never stepped."
+            return self._describe(steps[0], "The learning rate never rose", evidence, _TOO_RARELY)
+        stairs = find_stairs(rates)
+        if stairs is None or stairs.interval < _MIN_EPOCH_STEPS or rates[-1] >= base / 2:
+            return None
+        needed = (base - rates[0]) / stairs.height
+        # A warm-up of some epochs is usual, but not one of hundreds, or longer than the run.
+        is_endless = needed > _MAX_WARM_UP_EPOCHS and rates[-1] < base / 10
+        if is_endless or (is_finished and stairs.rises >= 4):
+            return self._describe(
+                steps[0],
+                f"The warm-up advances only once in {stairs.interval:,} steps",
+                f"After {len(rates):,} steps the rate is {rates[-1]:.3g}, of {base:.3g}. At this "
+                f"pace the warm-up takes {needed * stairs.interval:,.0f} steps.",
+                _TOO_RARELY,
+            )
+        return None
+
+    def _several_steps(self, schedule: _Schedule) -> Finding | None:
+        """Note a scheduler that advances faster than the updates. Its length may allow for that."""
+        pace = schedule.pace()
+        if pace == 1 or pace == schedule.setting("processes"):  # as Accelerate steps it
+            return None
+        length = schedule.setting("length")
+        ends = f" Its {length:,} steps will last {length / pace:,.0f} updates." if length else ""
+        return self._describe(
+            schedule.history.steps[0],
+            f"The scheduler advances by {pace:.3g} for each update",
+            f"That is right only if its length was counted in the same way.{ends}",
+            _PER_UPDATE.format(pace=pace),
+            "note",
+        )
+
+    def _describe(
+        self, step: Any, what: str, evidence: str, advice: str, severity: str = "warning"
+    ) -> Finding:
+        return self.finding(
+            severity=severity,
+            step=int(step),
+            where="",
+            phase="optimizer",
+            message=f"{what}\n{evidence}",
+            advice=advice,
+        )
+
+
+class _Sign:
+    """Follows whether one group's rate is negative, and how it came to be."""
+
+    def __init__(self) -> None:
+        self.latest = 0.0
+        self.since = 0
+        self.negative_steps = 0  # in a row
+        self.has_decayed = False  # it fell gradually through 0, and was not flipped
+        self._peak = 0.0
+
+    def add(self, steps: Any, rates: Floats) -> None:
+        if rates.min() >= 0:
+            self._peak = max(self._peak, float(rates.max()))
+            self.latest = float(rates[-1])
+            self.negative_steps = 0
+            return
+        for step, rate in zip(steps.tolist(), rates.tolist(), strict=True):
+            if not rate < -1e-6 * self._peak:  # a decay to 0 may round to just below it
+                self.negative_steps = 0
+            elif not self.negative_steps:
+                self.negative_steps = 1
+                self.since = step
+                self.has_decayed = self.latest - rate < self._peak / 2
+            else:
+                self.negative_steps += 1
+            self._peak = max(self._peak, rate)
+            self.latest = rate

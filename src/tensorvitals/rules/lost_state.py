@@ -1,0 +1,139 @@
+"""Works out what a resume lost, from the `resume` fact."""
+
+import math
+import statistics
+from typing import Any, NamedTuple
+
+Summary = dict[str, Any]
+
+_MIN_STEPS = 3
+
+
+class Lost(NamedTuple):
+    """Something that did not continue. Unless `is_certain`, a healthy run can look the same."""
+
+    what: str
+    evidence: str
+    advice: str
+    is_certain: bool
+
+
+def lost_in_resume(first: Summary, before: Summary, after: Summary) -> list[Lost]:
+    """Compare the steps after a resume with the run's first steps, and the last before it."""
+    weights = _weights(first, before, after)
+    state = _optimizer_state(first, before, after)
+    loaded = before["loaded"]
+    if loaded is not None:  # in this process
+        if weights and (state or not loaded["optimizer"]):
+            return []  # everything was set back on purpose, as after a search for the rate
+        if state and not loaded["weights"]:
+            return []  # only the optimizer was reset
+    if not weights and not _is_same_stage(first, before, after):
+        return []
+    found = [weights, state, _schedule(first, before, after), _place_in_data(first, after)]
+    # A rollback, or a round of federated training, may reset any of the others on purpose.
+    is_continued = loaded is None or before["is_unchanged"]
+    return [
+        lost._replace(is_certain=lost.is_certain and (is_continued or lost is weights))
+        for lost in found
+        if lost
+    ]
+
+
+def _is_same_stage(first: Summary, before: Summary, after: Summary) -> bool:
+    """Return whether the same optimizers train as many tensors, at a rate that they had."""
+
+    def setup(summary: Summary) -> list[tuple[str, int]]:
+        return [(state["type"], state["tensors"]) for state in summary["optimizers"].values()]
+
+    rates = after["rates"]
+    if not rates or before["rate"] is None:
+        return not first["optimizers"]
+    # A schedule that changes at every step had run to its end, so another one is a new stage.
+    base = max((state["base_rate"] or 0 for state in first["optimizers"].values()), default=0)
+    if before["rate"] <= 0.03 * base and len(set(first["rates"])) > 2 and not after["position"]:
+        return False
+    continues = math.isclose(rates[0], before["rate"], rel_tol=0.2)
+    return setup(first) == setup(after) and (continues or _starts_alike(first["rates"], rates))
+
+
+def _starts_alike(first: list[float], after: list[float]) -> bool:
+    # A loaded optimizer brings its rate, which a new scheduler replaces only after a step.
+    pairs = list(zip(first[1:], after[1:], strict=False))
+    return bool(pairs) and all(math.isclose(a, b, rel_tol=1e-6) for a, b in pairs)
+
+
+def _weights(first: Summary, before: Summary, after: Summary) -> Lost | None:
+    if before.get("is_unchanged"):
+        return None
+    initial = first["weights"]
+    same = sum(initial.get(name) == value for name, value in after["weights"].items())
+    advice = "the model's state_dict"
+    if same > 0.75 * len(after["weights"]) and any(first["rates"]):
+        evidence = f"The weights are bit for bit those of step {first['step']}."
+        return Lost("the weights", evidence, advice, True)
+    if not (first["losses"] and after["losses"] and after["looks_initial"]):
+        return None
+    start = statistics.median(first["losses"])
+    now = statistics.median(after["losses"])
+    has_fallen = before["loss"] is not None and 0 <= before["loss"] < 0.6 * start
+    if has_fallen and now > 0.8 * start:
+        evidence = (
+            f"The weights look newly initialized, and the loss went from {before['loss']:.3g} back "
+            f"to {now:.3g}. It began at {start:.3g}."
+        )
+        return Lost("the weights", evidence, advice, True)
+    return None
+
+
+def _optimizer_state(first: Summary, before: Summary, after: Summary) -> Lost | None:
+    steps = before["step"] - first["step"]
+    for label, now in after["optimizers"].items():
+        had = first["optimizers"].get(label, {}).get("with_state_later", 0)
+        if now["with_state"] < min(had, now.get("with_state_later", 0)) / 2:
+            evidence = (
+                f"{now['type']} has state for {now['with_state']} tensors, and had it for {had}"
+            )
+        elif had and now["counts"] and max(now["counts"]) <= 1:
+            evidence = f"{now['type']}'s step count is {max(now['counts']):.0f}"
+        else:
+            continue
+        evidence += f", after {steps:,} steps of training."
+        return Lost("the optimizer's state", evidence, "the optimizer's state_dict", True)
+    return None
+
+
+def _schedule(first: Summary, before: Summary, after: Summary) -> Lost | None:
+    rates = after["rates"]
+    last = before["rate"]
+    if last is None or after["position"] or not _starts_alike(first["rates"], rates):
+        return None
+    if math.isclose(rates[1], last, rel_tol=0.1):
+        return None
+    evidence = (
+        f"The learning rate went from {last:.3g} back to {rates[1]:.3g}, as in the first steps."
+    )
+    # With no scheduler to ask, a rise may be a warm restart, and a constant rate an older save.
+    is_certain = after["position"] is not None or rates[1] < min(rates[-1], last)
+    return Lost("the schedule", evidence, "the scheduler's state_dict", is_certain)
+
+
+def _place_in_data(first: Summary, after: Summary) -> Lost | None:
+    batches = after["batches"]
+    if len(set(batches)) < _MIN_STEPS or batches != first["batches"][: len(batches)]:
+        return None
+    evidence = f"The first {len(batches)} batches are those from step {first['step']} again."
+    loader = after["loader"]
+    is_certain = loader is not None and loader["is_stream"]
+    if loader is not None and loader["batches"]:
+        steps = after["step"] - first["step"]
+        epoch = loader["batches"] / after["micro_batches"]
+        lengths = {max(math.floor(epoch), 1), math.ceil(epoch)}
+        # Scripts differ by one in the step that they resume from.
+        is_certain = all(1 < steps % length < length - 1 for length in lengths)
+        if is_certain:
+            evidence += f" An epoch has {loader['batches']:,} batches, and none ended here."
+        elif loader["order"] != "shuffled":
+            return None
+    advice = "the state of the loader or its generator"
+    return Lost("the place in the data", evidence, advice, is_certain)

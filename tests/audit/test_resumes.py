@@ -1,0 +1,161 @@
+"""Resumes that lose state, and healthy runs that load or reset it."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from audit.state_kit import slow_after, verdict
+from faults import kit
+from torch.utils.data import DataLoader
+
+import tensorvitals as vitals
+
+SAMPLES = torch.randn(640, 16, generator=torch.Generator().manual_seed(0))
+PARTS = {
+    "model": "the weights",
+    "optimizer": "the optimizer's state",
+    "scheduler": "the schedule",
+    "data": "the place in the data",
+}
+STEPS = 24
+
+
+class Job:
+    def __init__(self, seed=0, rate=3e-2, model=None, samples=SAMPLES):
+        torch.manual_seed(seed)
+        self.model = model or kit.mlp(widths=(16, 32, 4))
+        self.optimizer = kit.adam(self.model, rate)
+        self.scheduler = torch.optim.lr_scheduler.LinearLR(self.optimizer, 1, 0.1, 50)
+        self.loader = DataLoader(samples, 16)
+        self.data = iter(self.loader)
+
+    def train(self, steps):
+        for _ in range(steps):
+            if (x := next(self.data, None)) is None:
+                self.data = iter(self.loader)
+                x = next(self.data)
+            self.optimizer.zero_grad()
+            F.mse_loss(self.model(x), x[:, :4]).backward()
+            self.optimizer.step()
+            self.scheduler.step()
+
+    def restore(self, other, lost=()):
+        for part in ("model", "optimizer", "scheduler"):
+            if part not in lost:
+                saved = copy.deepcopy(getattr(other, part).state_dict())
+                getattr(self, part).load_state_dict(saved)
+        if "data" not in lost:
+            self.data = other.data
+        return self
+
+
+def in_two_attempts(tmp_path, resume, first=Job, **options):
+    job = first()
+    with vitals.watch(job.model, job.optimizer, dir=tmp_path, name="run", **options):
+        job.train(STEPS)
+    job = resume(job)
+    with vitals.watch(
+        job.model, job.optimizer, dir=tmp_path, name="run", resume=True, **options
+    ) as run:
+        job.train(6)
+    return verdict(run, "state_not_loaded")
+
+
+def in_one_process(tmp_path, resume):
+    job = Job()
+    with vitals.watch(job.model, job.optimizer, dir=tmp_path) as run:
+        job.train(STEPS)
+        (resume(job) or job).train(6)
+    return verdict(run, "state_not_loaded")
+
+
+def listed(message):
+    return [part for part, words in PARTS.items() if words in message.split("\n")[0]]
+
+
+@pytest.mark.parametrize(
+    "lost",
+    slow_after(1, [list(PARTS), ["model"], ["optimizer", "scheduler"], ["data"]]),
+    ids=" ".join,
+)
+def test_one_finding_lists_what_a_new_attempt_lost(tmp_path, lost):
+    severity, message = in_two_attempts(tmp_path, lambda old: Job().restore(old, lost))
+    assert (severity, listed(message)) == ("warning", lost)
+
+
+@pytest.mark.slow
+def test_weights_from_another_seed_are_lost_too(tmp_path):
+    _, message = in_two_attempts(tmp_path, lambda old: Job(seed=1).restore(old, ["model"]))
+    assert listed(message) == ["model"]
+
+
+@pytest.mark.slow
+def test_deferred_reads_find_the_same(tmp_path):
+    _, message = in_two_attempts(tmp_path, lambda old: Job(), defer=True, every=4)
+    assert listed(message) == list(PARTS)
+
+
+def test_a_complete_resume_is_healthy(tmp_path):
+    assert in_two_attempts(tmp_path, lambda old: Job(seed=1).restore(old)) == (None, None)
+
+
+@pytest.mark.slow
+def test_a_new_stage_may_start_its_optimizer_and_data_afresh(tmp_path):
+    assert in_two_attempts(tmp_path, lambda old: Job(rate=1e-3, model=old.model)) == (None, None)
+
+
+@pytest.mark.slow
+def test_unshuffled_data_may_start_again_at_the_end_of_an_epoch(tmp_path):
+    def job():
+        return Job(samples=SAMPLES[: 16 * STEPS])
+
+    assert in_two_attempts(tmp_path, lambda old: job().restore(old, ["data"]), job) == (None, None)
+
+
+@pytest.mark.slow
+def test_a_new_optimizer_that_is_not_restored_is_found_within_a_process(tmp_path):
+    lost = ["optimizer", "scheduler"]
+    severity, message = in_one_process(
+        tmp_path, lambda old: Job(model=old.model).restore(old, lost)
+    )
+    assert (severity, listed(message)) == ("warning", lost)
+
+
+def restore_everything(job):
+    return Job(model=job.model).restore(job)
+
+
+def reset_the_optimizer(job):
+    job.optimizer.load_state_dict(Job().optimizer.state_dict())
+
+
+def swap_in_an_average_and_reset(job):
+    live = copy.deepcopy(job.model.state_dict())
+    job.model.load_state_dict(Job(seed=1).model.state_dict())
+    job.model.load_state_dict(live)
+    job.optimizer.state.clear()
+
+
+def start_over(job):
+    job.restore(Job())
+
+
+def begin_a_stage_from_the_best_weights(job):
+    job.model.load_state_dict(job.model.state_dict())
+    return Job(rate=1e-3, model=job.model)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        restore_everything,
+        reset_the_optimizer,
+        swap_in_an_average_and_reset,
+        start_over,
+        begin_a_stage_from_the_best_weights,
+    ],
+)
+@pytest.mark.slow
+def test_deliberate_loads_and_resets_are_healthy(tmp_path, change):
+    assert in_one_process(tmp_path, change) == (None, None)

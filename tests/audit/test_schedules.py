@@ -1,0 +1,142 @@
+"""Schedules that are stepped at the wrong cadence, and healthy ones that resemble them."""
+
+import math
+
+import pytest
+import torch
+from audit.state_kit import findings_of, verdict
+from faults import kit
+from torch.optim import lr_scheduler as schedulers
+
+import tensorvitals as vitals
+from tensorvitals.core.records import MetricsRecord
+from tensorvitals.rules import BadSchedule
+from tensorvitals.rules.engine.runner import RuleRunner
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+
+
+def judge(rates, steps=400, first=0):
+    """Run the rule on the rates alone. `rates(step)` gives one, or one for each group."""
+    found = []
+    runner = RuleRunner([BadSchedule()], [], found.append)
+    for step in range(first, first + steps):
+        values = rates(step) if isinstance(rates(step), tuple) else (rates(step),)
+        names = tuple(f"optimizer/lr/{group}" for group in range(len(values)))
+        runner.add_metrics(MetricsRecord(step, 0.0, names, values))
+        runner.step_ends(step, is_last=step == first + steps - 1)
+    return found
+
+
+def cosine(progress):
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+FAULTY = {
+    "runs on below zero": (lambda i: 1 - i / 100, "negative", 101),
+    "negative from the start": (lambda i: -0.1, "negative", 0),
+    "one group decays below zero": (lambda i: (1.0, 1 - i / 50), "negative", 51),
+    "linear, in epochs": (lambda i: max(0.0, 1 - i / 20), "ran out", 20),
+    "milestones, in epochs": (lambda i: 0.1 ** min(i // 30, 2), "ran out", 60),
+    "exponential, in epochs": (lambda i: 0.9**i, "ran out", 66),
+    "down to a tenth, in epochs": (lambda i: max(0.1, cosine(min(i / 20, 1))), "ran out", 16),
+    "cosine, in epochs": (lambda i: cosine(i / 10), "swings", 10),
+    "cosine after a warm-up": (lambda i: i / 5 if i < 5 else cosine((i - 5) / 30), "swings", 35),
+    "never leaves zero": (lambda i: 0.0, "never rose", 0),
+}
+HEALTHY = {
+    "decay to zero": lambda i: cosine(i / 399),
+    "overshoot by a step": lambda i: 1 - i / 398,
+    "rounds to below zero": lambda i: max(1 - i / 390, -1e-17),
+    "a floor for the last third": lambda i: max(0.01, cosine(min(i / 260, 1))),
+    "warm restarts": lambda i: cosine(i % 20 / 20),
+    "triangles": lambda i: abs(i % 20 - 10) / 10,
+    "cosine cycles from the bottom": lambda i: 1 - cosine(i / 20),
+    "cosine cycles by epoch": lambda i: cosine(i // 10 / 4),
+    "ascent in one group": lambda i: (0.1, -0.1),
+    "ascent that begins later": lambda i: (0.1, 0.1 if i < 50 else -0.1),
+    "one group is frozen early": lambda i: (0.1, max(0.0, 0.1 - i / 100)),
+    "a short first stage": lambda i: 1.0 if i < 20 else 0.01,
+    "one over the step": lambda i: 1 / (1 + i),
+}
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_the_rates_alone_show_a_fault(name):
+    rates, words, step = FAULTY[name]
+    (finding,) = judge(rates)
+    assert (finding.severity, finding.step) == ("warning", step)
+    assert words in finding.message
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_schedule_gives_no_finding(name):
+    assert judge(HEALTHY[name]) == []
+
+
+def test_a_run_that_resumes_at_the_end_of_its_decay_is_healthy():
+    assert judge(lambda i: max(0.01, (1010 - i) / 10), first=1000) == []
+
+
+def train(tmp_path, make, calls, steps):
+    """Train with `calls(step)` steps of the scheduler after each update."""
+    torch.manual_seed(0)
+    model = torch.nn.Linear(16, 4)
+    optimizer = kit.adam(model)
+    scheduler = make(optimizer)
+
+    def advance(step, log):
+        for _ in range(calls(step) if step else 0):
+            scheduler.step()
+
+    with vitals.watch(model, optimizer, dir=tmp_path, every=10) as run:
+        kit.loop(steps=steps, before=advance)(model, optimizer, run.log)
+    return run
+
+
+def warm_up(length):
+    return lambda optimizer: schedulers.LambdaLR(optimizer, lambda i: min((i + 1) / length, 1))
+
+
+def anneal(length):
+    return lambda optimizer: schedulers.CosineAnnealingLR(optimizer, length)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "calls", "steps", "severity", "words"),
+    [
+        (anneal(40), lambda i: 4, 40, "warning", "advances by 4"),
+        (anneal(160), lambda i: 4, 40, "note", "will last 40 updates"),
+        (warm_up(200), lambda i: i % 20 == 0, 100, "warning", "once in 20 steps"),
+        (warm_up(200), lambda i: 0, 100, "warning", "never stepped"),
+        (warm_up(5), lambda i: i % 20 == 0, 110, None, None),
+        (warm_up(200), lambda i: 1, 100, None, None),
+    ],
+)
+def test_a_scheduler_s_cadence_is_judged(tmp_path, make, calls, steps, severity, words):
+    run = train(tmp_path, make, calls, steps)
+    last = findings_of(run, "bad_schedule")[:1]
+    assert [(f.severity, words in f.message) for f in last] == [(severity, True)] * bool(severity)
+
+
+def test_a_spike_after_a_jump_of_the_rate_is_not_blamed_on_the_batch(tmp_path, capsys):
+    torch.manual_seed(0)
+    model = kit.mlp()
+    optimizer = kit.sgd(model)
+    jump = kit.at(30, lambda: kit.set_rate(optimizer, 100.0))
+    rules = [vitals.rules.LossSpike()]
+    with vitals.watch(model, optimizer, dir=tmp_path, rules=rules) as run:
+        kit.loop(steps=33, before=jump)(model, optimizer, run.log)
+    assert "jumped from 0.1 to 100" in verdict(run, "loss_spike")[1]
+    assert "batch" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("rate", "blames_data"), [(1e-9, False), (0.0, False), (1e-3, True)])
+def test_a_plateau_is_blamed_on_the_data_only_if_the_rate_is_usable(rate, blames_data):
+    found = []
+    runner = RuleRunner([vitals.rules.Plateau()], [], found.append)
+    for step in range(300):
+        runner.add_metrics(MetricsRecord(step, 0.0, ("loss", "optimizer/lr/0"), (2.0, rate)))
+        runner.step_ends(step)
+    assert ("inputs and targets" in found[0].advice) == blames_data
