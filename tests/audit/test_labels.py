@@ -78,7 +78,7 @@ def loss_at(offset, logits, labels):
 def train(model, loss_of, tmp_path, steps=5, rate=1e-3, **options):
     torch.manual_seed(0)
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], rate)
-    with vitals.watch(model, optimizer, dir=tmp_path, **options) as run:
+    with vitals.watch(model, optimizer, dir=tmp_path, audit=False, **options) as run:
         for _ in range(steps):
             optimizer.zero_grad()
             loss_of().backward()
@@ -126,6 +126,14 @@ def test_a_head_for_later_tokens_beside_one_for_the_next_is_not_reported(tmp_pat
     assert found(train(model, loss_of, tmp_path, 3)) == []
 
 
+def test_a_head_for_later_tokens_on_a_frozen_model_is_a_note(tmp_path):
+    model = Model().requires_grad_(False)
+    model.later = nn.Linear(WORDS, WORDS)
+    run = train(model, lambda: loss_at(2, model.later(model(ids := words())), ids), tmp_path, 3)
+
+    assert found(run) == [("label_shift", "note")]
+
+
 def test_data_in_which_several_offsets_fit_is_not_reported(tmp_path):
     model = Model()
 
@@ -153,6 +161,7 @@ def everything(ids, real):
 
 
 END = [("unlearnable_token", "warning")]
+PADDING = [("padding_leak", "warning")]
 DECLARED = {"eos_token_id": EOS, "pad_token_id": PAD}
 # The padding id, the ending, what is a label, whether there is a mask, and the declared ids.
 COLLATORS = {
@@ -165,6 +174,9 @@ COLLATORS = {
     "no end token, no mask passed": (PAD, [], by_mask, False, {}, []),
     "prompt masked": (PAD, [EOS], lambda ids, real: real & (PLACE > 3), True, DECLARED, []),
     "first pad as the end": (EOS, [], lambda ids, real: real.roll(1, 1), True, DECLARED, []),
+    "padding trained on": (PAD, [EOS], everything, True, {}, PADDING),
+    "declared padding trained on": (PAD, [EOS], everything, False, DECLARED, PADDING),
+    "repeated id trained on": (PAD, [EOS], everything, False, {}, [("padding_leak", "note")]),
 }
 
 
@@ -233,7 +245,7 @@ def test_the_supervised_tokens_of_a_step_are_counted(defer, tmp_path):
     model = Model()
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     expected = [0] * 8
-    with vitals.watch(model, optimizer, dir=tmp_path, defer=defer) as run:
+    with vitals.watch(model, optimizer, dir=tmp_path, audit=False, defer=defer) as run:
         for step in range(8):
             optimizer.zero_grad()
             for _ in range(2):

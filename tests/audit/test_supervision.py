@@ -59,7 +59,7 @@ def next_labels(labels):
 
 def train(model, loss_of, tmp_path, count=1, **options):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
-    with vitals.watch(model, optimizer, dir=tmp_path, **options):
+    with vitals.watch(model, optimizer, dir=tmp_path, audit=False, **options):
         for _ in range(count):
             optimizer.zero_grad()
             loss_of().backward()
@@ -148,7 +148,7 @@ def test_every_micro_batch_of_an_inspected_step_is_read(steps, tmp_path):
     ids, labels = batch()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
     scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
-    with vitals.watch(model, optimizer, dir=tmp_path):
+    with vitals.watch(model, optimizer, dir=tmp_path, audit=False):
         for _ in range(9):
             optimizer.zero_grad()
             for rows in (slice(0, 1), slice(1, 3)):

@@ -75,7 +75,7 @@ class LabelShift(Rule):
 
 def _shift(seen: Evidence) -> tuple[str, str, str] | None:
     """Return the severity, the headline and what it means."""
-    if seen["offset"] == 2 and seen["heads"] <= 1:
+    if seen["offset"] == 2 and not seen["is_extra_head"]:
         return "warning", "The labels are shifted twice", "Generated text will skip tokens."
     if seen["offset"] > 0:
         return "note", "No head predicts the next token", "That is right only for an extra head."

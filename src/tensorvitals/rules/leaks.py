@@ -1,7 +1,12 @@
 """Reports outputs that depend on what they must not: later tokens, other samples or padding."""
 
-from typing import ClassVar
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
 
+from tensorvitals.core.checks import Deviation
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.label_facts import PADDING_TARGETS
+from tensorvitals.core.records import Fact
 from tensorvitals.rules.engine.deviation_rule import DeviationRule, Problem
 
 _SEES_FUTURE = "The model can see the future"
@@ -9,6 +14,13 @@ _NEXT_TOKENS = "The targets are later positions of the input, so there it should
 _ROUTING = "A router's capacity limit does this, and so does routing in which experts choose."
 _CAPACITY = "if this is not intended, raise the capacity or route each token on its own."
 _SEES_PADDING = "Padding changes the model's output"
+_MIN_PADDING_TARGETS = 16
+# For each way in which padding is known: the fraction of the labels from which it is reported.
+_PADDING_KNOWN_BY = {
+    "mask": (0.02, "at positions that the mask marks as padding"),
+    "declared_id": (0.05, "the model's padding id, repeated at the ends of rows"),
+    "repetition": (0.2, "which occurs only as a run at the end of a row"),
+}
 
 
 class FutureLeak(DeviationRule):
@@ -97,4 +109,25 @@ class PaddingLeak(DeviationRule):
             "They hold the model's padding id, and the call has no mask.",
             "pass a padding mask to the model.",
         ),
+        "targets": Problem(
+            "Padding is trained on",
+            "They are easy to predict, so the loss looks better than it is.",
+            "set the labels of padding to -100, or pass its id as ignore_index.",
+        ),
     }
+
+    def notice(self, fact: Fact) -> Iterable[Finding]:
+        if fact.kind != PADDING_TARGETS:
+            return super().notice(fact)
+        deviation = self._padding_targets(fact.data)
+        return self._report(deviation, fact.step) if deviation else ()
+
+    def _padding_targets(self, seen: Mapping[str, Any]) -> Deviation | None:
+        fraction, reason = _PADDING_KNOWN_BY[seen["known_by"]]
+        if seen["count"] < max(_MIN_PADDING_TARGETS, fraction * seen["labels"]):
+            return None
+        evidence = f"{seen['count']:,} of {seen['labels']:,} labels are {seen['target']}, {reason}."
+        is_certain = seen["known_by"] != "repetition"
+        return Deviation(
+            kind=self.kind, problem="targets", evidence=evidence, is_certain=is_certain
+        )

@@ -108,7 +108,6 @@ def _from_grid(grid: _Grid, calls: list[InspectedCall]) -> Supervision:
         losses=None if grid.losses is None else arranged(grid.losses),
         classes=origins.classes,
         is_sequence_first=fit is not None and fit.is_transposed,
-        tokens_are_argument=fit is None or fit.tokens.is_argument,
         is_head_frozen=grid.term.head.is_frozen,
     )
 

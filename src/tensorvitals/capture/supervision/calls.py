@@ -73,7 +73,7 @@ class InspectedCall:
             return None
         has_mask = roles.real is not None and roles.masked is roles.tokens
         real = roles.real.numpy() if has_mask and roles.real is not None else None
-        return Tokens(roles.tokens.tensor.numpy().astype("int64"), real, is_argument=True)
+        return Tokens(roles.tokens.tensor.numpy().astype("int64"), real)
 
     def token_candidates(self, classes: int) -> list[Tokens]:
         """Return the ids that the logits may follow, the likeliest first.
@@ -91,7 +91,7 @@ class InspectedCall:
             if given is not None and size in sizes and (is_given or _equal(ids.T, given.ids)):
                 candidates.append(given)
             elif size in sizes and not _are_positions(ids):
-                candidates.append(Tokens(ids, None, is_argument=False))
+                candidates.append(Tokens(ids, None))
         return candidates or ([] if given is None else [given])
 
 

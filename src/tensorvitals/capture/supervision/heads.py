@@ -41,10 +41,10 @@ class HeadFinder:
         has_trained_bias = op(product) == "Addmm" and edges[0] is not None
         return Head(name, edges[-1] is None and not has_trained_bias and not origins.is_sum)
 
-    def count(self, classes: int) -> int:
-        """Return how many layers could be a head for this number of classes."""
-        names = [layer.name for layer in self._of_size(classes)]
-        return sum(not any(n != outer and is_within(n, outer) for outer in names) for n in names)
+    def has_frozen_head(self, classes: int, beside: str | None) -> bool:
+        """Return whether a frozen layer outside the module `beside` has this many outputs."""
+        others = [a for a in self._of_size(classes) if not (beside and is_within(a.name, beside))]
+        return any(map(_is_frozen, others))
 
     def _of_size(self, classes: int) -> list[Layer]:
         """Return the linear layers that have this number of outputs."""

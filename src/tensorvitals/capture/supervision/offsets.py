@@ -14,11 +14,10 @@ _MAX_MISMATCH = 0.1  # as from word dropout
 
 
 class Tokens(NamedTuple):
-    """Input ids, which of them are not padding, and whether they are an argument of the call."""
+    """Input ids, and which of them are not padding."""
 
     ids: Array
     real: Array | None
-    is_argument: bool
 
 
 class Fit(NamedTuple):

@@ -18,7 +18,8 @@ class Supervision:
             (rows, positions), before any slicing or shifting by the loss.
         weights: The weight of each position's loss in the objective, if known. It leaves out a
             GradScaler's scale, and may be negative in a policy gradient.
-        tokens: The input ids, as (rows, length), if the logits follow them.
+        tokens: The input ids, as (rows, length), if the logits follow them. The model may have made
+            them itself, as a decoder's inputs from the labels.
         real: Which of `tokens` are not padding, if the call had a padding mask.
         start: The position of the logits that belongs to the first token. It is positive when the
             model puts something, such as image patches, before the tokens, and negative when the
@@ -28,8 +29,6 @@ class Supervision:
         losses: The negative log-probability of each target, if known.
         classes: The number of classes, if known.
         is_sequence_first: Whether the model's own tensors are (positions, rows).
-        tokens_are_argument: False if the model made `tokens` itself, as a decoder's inputs from
-            the labels, or by slicing or masking its argument.
         is_head_frozen: Whether the head has no trained parameter.
         is_paired: False if `targets` are the call's labels, which the loss may have shifted again.
     """
@@ -45,6 +44,5 @@ class Supervision:
     losses: Tensor | None = None
     classes: int | None = None
     is_sequence_first: bool = False
-    tokens_are_argument: bool = True
     is_head_frozen: bool = False
     is_paired: bool = True

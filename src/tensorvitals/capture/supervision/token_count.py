@@ -54,6 +54,7 @@ class TokenCounter(StepListener):
         self._batches = 0
         self._empty_batches = 0
         self._first_empty_step = 0
+        self._batches_before = 0  # the first that was empty
 
     def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
         if self._is_hidden:
@@ -133,12 +134,14 @@ class TokenCounter(StepListener):
     ) -> None:
         if not all((read() == ignored).all() for read, ignored in labels):
             return
-        self._first_empty_step = self._first_empty_step if self._empty_batches else step
+        if not self._empty_batches:
+            self._first_empty_step = step
+            self._batches_before = batches - 1
         self._empty_batches += 1
         if self._empty_batches.bit_count() == 1:
             data = {
                 "count": self._empty_batches,
-                "batches": batches,
+                "batches": batches - self._batches_before,
                 "since": self._first_empty_step,
                 "is_distributed": distributed.is_initialized(),
             }

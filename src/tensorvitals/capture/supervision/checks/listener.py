@@ -100,8 +100,9 @@ class LabelChecks(StepListener):
                 self._ends.add(one)
             self._has_unpaired_labels |= not one.is_paired
         if (latest := self._shifts.latest) is not None:
-            heads = self._heads.count(latest.classes) if latest.classes else 1
-            self._emit(LABEL_OFFSET, step, self._shifts.evidence(heads))
+            is_extra_head = not latest.is_head_frozen and latest.classes is not None
+            is_extra_head &= self._heads.has_frozen_head(latest.classes or 0, latest.head)
+            self._emit(LABEL_OFFSET, step, self._shifts.evidence(is_extra_head))
         if evidence := self._ends.evidence(special):
             self._emit(END_TOKEN, step, evidence | {"head": sequences[0].head or ""})
         self._emit(PADDING_TARGETS, step, self._padding.evidence())

@@ -51,12 +51,12 @@ class ShiftCounts:
                 "has_trained_embedding": path.has_embeddings,
             }
 
-    def evidence(self, heads: int) -> dict[str, Any] | None:
-        """`heads` is the number of the model's layers that could be a head of this size."""
+    def evidence(self, is_extra_head: bool) -> dict[str, Any] | None:
+        """`is_extra_head` says that the model has a frozen head beside the one that is trained."""
         if self.next_tokens or len(self._offsets) != 1 or self.needs_path:
             return None
         ((offset, count),) = self._offsets.items()
         if count <= self._unrelated:
             return None
         counts = {"count": count, "next_by_chance": self._next_by_chance}
-        return {"offset": offset, **counts, "heads": heads, **self._path}
+        return {"offset": offset, **counts, "is_extra_head": is_extra_head, **self._path}
