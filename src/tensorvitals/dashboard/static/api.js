@@ -1,5 +1,6 @@
 // Fetches from the server or, in the HTML report, from the responses embedded in the file.
 
+import { clickEnded } from "./click.js";
 import { merged } from "./state.js";
 
 /** @typedef {import("./state.js").Values} Values */
@@ -28,7 +29,7 @@ export async function ask(route, asked = {}) {
   const response = await fetch(url(route, asked)).catch(() => {
     throw new Error("The server does not answer. Is `tensorvitals ui` still running?");
   });
-  if (response.ok) return response.json();
+  if (response.ok) return response.json().finally(clickEnded);
   const isJson = response.headers.get("content-type")?.includes("json");
   throw new Error(isJson ? (await response.json()).error : await response.text());
 }

@@ -64,6 +64,8 @@ export function heatMap() {
   let cursor = { row: 0, column: 0 };
   /** @type {number | null} */
   let dragStart = null;
+  /** @type {{centre: number, span: number} | null} A zoom by key that has not been drawn yet. */
+  let pendingZoom = null;
 
   const rowHeight = () => options.rowHeight ?? ROW_HEIGHT;
   const first = (/** @type {number} */ column) => options.first?.[column] ?? column;
@@ -164,9 +166,10 @@ export function heatMap() {
 
   /** @param {number} factor */
   function zoom(factor) {
-    const span = last(options.columns - 1) - first(0) + 1;
+    const span = pendingZoom?.span ?? last(options.columns - 1) - first(0) + 1;
     const half = Math.max(Math.round((span * factor) / 2), 2);
-    const centre = first(cursor.column);
+    const centre = pendingZoom?.centre ?? first(cursor.column);
+    pendingZoom = { centre, span: 2 * half + 1 };
     cursor.column = Math.floor(options.columns / 2);
     options.onZoom?.(Math.max(centre - half, 0), centre + half);
   }
@@ -244,6 +247,7 @@ export function heatMap() {
     if (row !== options.selected?.row) cursor.row = row ?? cursor.row;
     if (column !== options.selected?.column) cursor.column = column ?? cursor.column;
     options = next;
+    pendingZoom = null;
     cursor = { row: within(cursor.row, next.rows), column: within(cursor.column, next.columns) };
     scale = colorScale(next.scale ?? "linear", next.values, next.domain);
     element.style.setProperty("--labels", `${next.labelWidth ?? (next.label ? 220 : 44)}px`);

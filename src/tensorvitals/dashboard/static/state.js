@@ -54,6 +54,8 @@ export function link(changes) {
 
 /** @param {Values} changes @param {{push?: boolean}} [options] With `push`, Back undoes it. */
 export function set(changes, { push = false } = {}) {
+  // A link may have been followed whose `hashchange` event is still to come.
+  current = read();
   const next = merged(changes, current);
   if (sorted(next) === sorted(current)) return;
   current = next;
