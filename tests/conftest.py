@@ -1,21 +1,52 @@
+import gc
+import subprocess
+import sys
+from collections import Counter
+
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# These take minutes in the full suite. Started last, one would leave the other worker idle.
+LONGEST_GROUPS = ("faults.test_real_data", "ranks", "store.test_damage", "tests.test_shipping")
+
+
+def group_of(item):
+    """One worker takes a whole file, and all users of a fixture that is slow to build."""
+    if "jobs" in item.fixturenames:
+        return "ranks"
+    if item.path.parent.name == "dashboard" or "demo_command" in item.fixturenames:
+        return "dashboard"
+    return f"{item.path.parent.name}.{item.path.stem}"
+
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """One worker takes a whole file, and all users of a fixture that is slow to build."""
-    for item in items:
-        if "jobs" in item.fixturenames:
-            group = "ranks"
-        elif item.path.parent.name == "dashboard":
-            group = "dashboard"
-        else:
-            group = f"{item.path.parent.name}.{item.path.stem}"
+def pytest_collection_modifyitems(config, items):
+    """Hand the workers the longest groups first, and then those with the most tests."""
+    if not hasattr(config, "workerinput"):
+        return
+    groups = {item: group_of(item) for item in items}
+    sizes = Counter(groups.values())
+    for item, group in groups.items():
         item.add_marker(pytest.mark.xdist_group(group))
+    order = sorted(sizes, key=lambda group: (group not in LONGEST_GROUPS, -sizes[group]))
+    items.sort(key=lambda item: order.index(groups[item]))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """Hide the objects of all imported libraries from the collector, and from `gc.get_objects`.
+
+    Every replay walks them, and so does a full collection, whose pause can look like a stall.
+    """
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks at exit
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -47,6 +78,16 @@ def _experiments_only_where_they_are_tested(request):
         if not is_tested:
             patch.setattr(auditor, "_FIRST_STEP", 2**62)
         yield
+
+
+@pytest.fixture(scope="session")
+def demo_command(tmp_path_factory):
+    """Run `tensorvitals demo` once, and return its folder of runs and the finished process."""
+    home = tmp_path_factory.mktemp("demo")
+    command = [sys.executable, "-m", "tensorvitals", "demo"]
+    process = subprocess.run(command, cwd=home, capture_output=True, text=True, timeout=300)
+    assert process.returncode == 0, process.stderr
+    return home / "vitals", process
 
 
 @pytest.fixture

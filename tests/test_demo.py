@@ -8,6 +8,7 @@ import pytest
 from training import column
 
 import tensorvitals as vitals
+from tensorvitals.cli import main
 from tensorvitals.demo.text import batches, read_lines
 from tensorvitals.demo.train import faulty_model, mended_model
 
@@ -27,10 +28,9 @@ def alarms(recording):
     return [finding for finding in recording.findings if finding.is_alarm]
 
 
-def test_the_text_sets_off_the_bug_partway_and_attention_is_named(demo, tmp_path):
-    process = demo()
-    assert process.returncode == 0, process.stderr
-    recording = vitals.load(tmp_path / "vitals")
+def test_the_text_sets_off_the_bug_partway_and_attention_is_named(demo_command):
+    folder, process = demo_command
+    recording = vitals.load(folder)
     (alarm,) = alarms(recording)
     assert (alarm.kind, alarm.phase, alarm.where) == ("nonfinite", "forward", "blocks.0.attn")
     lines = read_lines(None)
@@ -94,11 +94,15 @@ def test_text_is_read_in_the_usual_encodings(encoding, tmp_path):
     [(None, "Cannot read"), (b"one line\n" + b"\n" * 99, "1 line"), (b"\x89PNG\0\0", "not text")],
     ids=["missing", "short", "binary"],
 )
-def test_a_bad_file_is_refused_with_no_traceback_and_no_run(content, told, demo, tmp_path):
+def test_a_bad_file_is_refused_with_no_traceback_and_no_run(
+    content, told, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
     if content is not None:
         (tmp_path / "bad.txt").write_bytes(content)
-    process = demo("--text", "bad.txt")
-    assert process.returncode == 2
-    assert told in process.stderr
-    assert "Traceback" not in process.stderr
+    with pytest.raises(SystemExit, match="2"):
+        main(["demo", "--text", "bad.txt"])
+    complaint = capsys.readouterr().err
+    assert told in complaint
+    assert "Traceback" not in complaint
     assert not (tmp_path / "vitals").exists()

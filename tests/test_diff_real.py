@@ -9,6 +9,8 @@ import transformers
 
 import tensorvitals as vitals
 
+pytestmark = pytest.mark.slow
+
 NAME = "distilbert/distilgpt2"
 STEPS, LENGTH = 2, 8
 
@@ -60,7 +62,6 @@ CASES = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("change", CASES)
 def test_names_the_step_and_the_tensor(train, baseline, change):
     value, expected, words = CASES[change]

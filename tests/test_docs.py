@@ -66,9 +66,18 @@ BLOCKS = [
 ]
 
 
+def is_slow(block):
+    """Each line of a shell block starts a process."""
+    return block.has_any(SLOW) or (
+        block.language in ("sh", "console") and block.code.count("\n") > 1
+    )
+
+
 def each_block(is_listed):
     blocks = [
-        pytest.param(b, id=f"{b.page}:{b.line}", marks=[pytest.mark.slow] * b.has_any(SLOW))
+        pytest.param(
+            b, id=f"{b.page}:{b.line}", marks=[pytest.mark.slow] * (not is_listed and is_slow(b))
+        )
         for b in BLOCKS
         if b.has_any(CANNOT_RUN) == is_listed and b.page != TUTORIAL
     ]

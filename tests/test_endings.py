@@ -6,6 +6,7 @@ import sys
 import textwrap
 
 import pytest
+from crossing import slow
 
 import tensorvitals as vitals
 from tensorvitals.store import RunReader
@@ -115,7 +116,8 @@ def test_sigterm_still_kills_and_is_the_runs_end(script):
     assert ending() == ("interrupted", "SIGTERM", 5)
 
 
-def test_sigterm_does_not_crash_a_process_whose_threads_come_and_go():
+@pytest.mark.parametrize("trials", [2, slow(10)])
+def test_sigterm_does_not_crash_a_process_whose_threads_come_and_go(trials):
     script = """
         def dive(depth):
             return depth and dive(depth - 1)
@@ -128,7 +130,7 @@ def test_sigterm_does_not_crash_a_process_whose_threads_come_and_go():
             threading.Thread(target=churn, daemon=True).start()
         hang_in_c()
     """
-    assert {run_script(script, send=signal.SIGTERM) for _ in range(10)} == {(DIED, "")}
+    assert {run_script(script, send=signal.SIGTERM) for _ in range(trials)} == {(DIED, "")}
 
 
 def test_without_our_c_handler_sigterm_still_kills_a_stuck_process():

@@ -9,6 +9,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from crossing import slow
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from training import Training, column, plain_step, rows_of, series
@@ -231,7 +232,7 @@ os.kill(os.getpid(), 9)
 
 @pytest.mark.parametrize(
     ("ending", "status", "state"),
-    [("", 0, "finished"), ("1 / 0", 1, "failed"), (WAIT_AND_DIE, -signal.SIGKILL, "killed")],
+    [("", 0, "finished"), slow("1 / 0", 1, "failed"), (WAIT_AND_DIE, -signal.SIGKILL, "killed")],
     ids=["exit", "exception", "kill -9"],
 )
 def test_a_process_that_never_closes_its_run_keeps_every_step(ending, status, state):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from crossing import cross, slow
 from exact import assert_stats_match
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -161,8 +162,7 @@ def eager_rows(**model):
     return Witness(Training(build, data=healthy), 4).rows
 
 
-@pytest.mark.parametrize("first", ["watch", "compile"])
-@pytest.mark.parametrize("way", WAYS)
+@cross(way=WAYS, first=["watch", "compile"])
 def test_the_same_graphs_are_compiled_and_the_boundary_is_recorded(way, first):
     bare, graphs, _ = train(way)
     watched, watched_graphs, recording = train(way, {}, first=first)
@@ -178,7 +178,7 @@ def test_the_same_graphs_are_compiled_and_the_boundary_is_recorded(way, first):
     assert gaps.isdisjoint(seen)
 
 
-@pytest.mark.parametrize("way", [wrapped, in_place, each_block, as_function])
+@pytest.mark.parametrize("way", [wrapped, slow(in_place), slow(each_block), slow(as_function)])
 def test_a_model_whose_graph_breaks_is_cut_where_it_was(way):
     bare, graphs, _ = train(way, breaks=True)
     watched, watched_graphs, recording = train(way, {}, breaks=True)
@@ -198,7 +198,7 @@ def test_on_request_every_layer_is_recorded_inside_the_graph(way, checkpointed):
     assert recording.coverage == []
 
 
-@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("inside", [False, slow(True)])
 def test_a_model_that_has_run_compiled_already_can_be_watched(inside):
     skip_if_too_old(inside)
     torch.compiler.reset()

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from crossing import slow
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 from training import (
@@ -77,7 +78,7 @@ def waits_in(action):
 
 
 @pytest.mark.filterwarnings("ignore:.*[Pp]rofiler")
-@pytest.mark.parametrize("on_fault", ["warn", "skip"])
+@pytest.mark.parametrize("on_fault", ["warn", slow("skip")])
 def test_a_step_makes_one_copy_and_reads_nothing_else(copies, monkeypatch, on_fault):
     bare = busy_training()
     bare.log = dict

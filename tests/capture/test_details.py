@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from crossing import slow
 from torch import nn
 from training import Training, column, loss_of, rows_of, scaled_step
 
@@ -10,6 +11,9 @@ import tensorvitals as vitals
 pytestmark = pytest.mark.usefixtures("any_reader")
 
 
+@pytest.mark.parametrize(
+    "any_reader", ["at once", slow("once a step"), slow("a step late")], indirect=True
+)
 def test_details_are_taken_on_the_first_steps_and_then_periodically_in_training_only():
     training = Training()
     with training.watch() as run:

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from crossing import cross
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
 from training import (
@@ -162,7 +163,7 @@ LOOPS = {
 
 
 @pytest.mark.usefixtures("either_engine")
-@pytest.mark.parametrize("case", LOOPS)
+@cross(case=LOOPS, either_engine=["kernel", "reference"])
 def test_every_row_matches_float64_and_training_is_bit_identical(case):
     assert_faithful(**LOOPS[case])
 

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from crossing import cross
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training import (
@@ -66,8 +67,7 @@ FAULTS = {
 
 
 @pytest.mark.usefixtures("either_engine")
-@pytest.mark.parametrize("step", [0, 3])
-@pytest.mark.parametrize("fault", FAULTS)
+@cross(fault=FAULTS, step=[3, 0], either_engine=["kernel", "reference"])
 def test_the_producer_is_named_once_and_not_those_that_passed_it_on(fault, step, capsys):
     model, phase, where = FAULTS[fault]
     recording = Training(model, data=zero_at(step)).record(6)

@@ -2,12 +2,11 @@
 
 import os
 import shutil
-import subprocess
-import sys
 import threading
 from urllib.parse import urlencode
 
 import pytest
+from dashboard.browsing import settle
 from playwright.sync_api import expect, sync_playwright
 
 from tensorvitals.dashboard.server import Server
@@ -69,16 +68,13 @@ def visit(serve, page):
 
     def go(folder, **state):
         page.goto(f"{serve(folder).url}#{urlencode(state, doseq=True)}")
-        expect(page.locator("main")).to_have_attribute("aria-busy", "false")
+        settle(page)
         return page
 
     return go
 
 
-@pytest.fixture(scope="package")
-def demo(tmp_path_factory):
+@pytest.fixture
+def demo(demo_command):
     """A folder that holds the run "demo". Tests must not change it."""
-    home = tmp_path_factory.mktemp("demo")
-    command = [sys.executable, "-m", "tensorvitals", "demo"]
-    subprocess.run(command, cwd=home, check=True, capture_output=True)
-    return home / "vitals"
+    return demo_command[0]

@@ -3,6 +3,7 @@ import functools
 import numpy as np
 import pytest
 import torch
+from dashboard.browsing import settle
 from playwright.sync_api import expect
 from torch import nn
 
@@ -96,6 +97,7 @@ def test_a_planted_divergence_is_named_marked_and_scrolled_to(visit, runs):
     expect(page.get_by_label("Metrics that differ")).to_contain_text("loss7")
     mark = page.locator(".heatmap .mark")
     expect(mark).to_be_in_viewport()
+    settle(page)
     box = mark.bounding_box()
     x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
     page.mouse.move(x, y)
@@ -109,12 +111,14 @@ def test_a_planted_divergence_is_named_marked_and_scrolled_to(visit, runs):
     expect(setting).to_have_text([f"config.{HOSTILE}", "1", "1.01"])
     page.get_by_role("button", name="Swap").click()
     expect(setting).to_have_text([f"config.{HOSTILE}", "1.01", "1"])
+    settle(page)
     page.get_by_label("rtol").fill("0.5")
     page.keyboard.press("Enter")
     expect(page.locator(".verdict .badge")).to_have_text("close")
     expect(mark).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_two_logs_of_other_tools_compare_by_their_metrics(visit, tmp_path):
     (tmp_path / "a.csv").write_text("step,loss\n0,3\n1,2\n2,1\n")
     (tmp_path / "b.csv").write_text("step,loss\n0,3\n1,2\n2,1.5\n")

@@ -4,20 +4,23 @@ import subprocess
 import sys
 
 import pytest
+from crossing import slow
+from dashboard.browsing import state_of
 from playwright.sync_api import expect
 from recorded import quick_rows, record, start
 
 import tensorvitals as vitals
 
 
-@pytest.mark.parametrize("view", ["layers", "compare"])
+@pytest.mark.parametrize("view", ["layers", slow("compare")])
 def test_new_steps_leave_the_focus_and_the_cursor_where_they_were(visit, tmp_path, view):
     writers = [start(tmp_path, name, world_size=1) for name in "ab"]
     for writer in writers:
         record(writer, range(10))
         writer.flush()
     page = visit(tmp_path, view=view, run=["a", "b"], layer="stem", **{"from": 0, "to": 50})
-    heat_map, url = page.locator(".heatmap").first, page.url
+    heat_map = page.locator(".heatmap").first
+    before = state_of(page)
     heat_map.locator(".cells").focus()
     for key in ("Home", "ArrowRight", "ArrowRight"):
         page.keyboard.press(key)
@@ -27,7 +30,7 @@ def test_new_steps_leave_the_focus_and_the_cursor_where_they_were(visit, tmp_pat
     expect(heat_map.locator(".ticks")).to_contain_text("30")
     page.keyboard.press("ArrowRight")
     expect(heat_map.locator(".tip")).to_contain_text("step 3")
-    assert page.url == url
+    assert state_of(page) == before
 
 
 @pytest.mark.slow

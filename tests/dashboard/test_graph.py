@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 import torch
+from dashboard.browsing import settle
 from playwright.sync_api import expect
 from torch import nn
 
@@ -99,16 +100,19 @@ def test_the_keyboard_folds_and_chooses_and_the_url_restores_it(visit, runs):
     page = visit(runs, view="graph", run="traced")
     node(page, "blocks.2").press("Space")
     expect(node(page, "blocks.2")).to_have_attribute("aria-expanded", "true")
+    settle(page)
     page.keyboard.press("ArrowDown")
     page.keyboard.press("Enter")
     expect(page.locator("aside .node h2")).to_have_text("blocks.2.early")
     expect(page.locator("aside .node")).to_contain_text("blocks.2.early.weight")
+    settle(page)
     node(page, "blocks.9").locator(".toggle").click()
     expect(page.locator(".culprit > .handle")).to_contain_text("culprit inside")
     page.reload()
     expect(page.locator(".culprit > .handle")).to_have_attribute("data-key", "blocks.9")
     expect(page.locator(".chosen > .handle")).to_have_attribute("data-key", "blocks.2.early")
 
+    settle(page)
     node(page, HOSTILE).click()
     expect(page.locator("aside .node h2")).to_have_text(HOSTILE)
     expect(page.locator("main img")).to_have_count(0)
@@ -116,6 +120,7 @@ def test_the_keyboard_folds_and_chooses_and_the_url_restores_it(visit, runs):
     expect(page.locator(".inspector h2")).to_contain_text(HOSTILE)
 
 
+@pytest.mark.slow
 def test_a_run_without_a_trace_says_so_and_still_marks_the_culprit(visit, runs):
     page = visit(runs, view="graph", run="untraced")
     expect(page.locator(".caption")).to_contain_text("No traced graph")

@@ -3,10 +3,10 @@
 import re
 import subprocess
 import sys
-from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
 import pytest
+from dashboard.browsing import settle, state_of
 from playwright.sync_api import expect
 from recorded import finding, quick_rows, rows_of, start
 
@@ -66,14 +66,6 @@ def labels(page):
     return page.locator(".map .labels a")
 
 
-def state_of(page):
-    return {key: values[0] for key, values in parse_qs(urlsplit(page.url).fragment).items()}
-
-
-def settled(page):
-    expect(page.locator("main")).to_have_attribute("aria-busy", "false")
-
-
 def test_one_step_events_show_in_their_row_and_in_the_row_that_folds_it(visit, runs):
     page = visit(runs, view="layers")
     expect(labels(page)).to_have_text(LINES)
@@ -107,7 +99,7 @@ def test_a_drag_zooms_to_single_steps_and_the_keys_reach_every_cell(visit, runs)
     expect(page).to_have_url(re.compile("from="))
     first, last = (int(state_of(page)[key]) for key in ("from", "to"))
     assert (first, last) == pytest.approx((1350, 1650), abs=12)
-    settled(page)
+    settle(page)
 
     tens, ones = divmod(NAN_STEP - first, 10)
     for key in ["Home", "ArrowDown", "ArrowDown", *["Shift+ArrowRight"] * tens]:
@@ -124,6 +116,22 @@ def test_a_drag_zooms_to_single_steps_and_the_keys_reach_every_cell(visit, runs)
     expect(labels(page)).to_have_text(["stem", "block", HOSTILE])
     page.keyboard.press("0")
     assert "from" not in state_of(page)
+
+
+def test_keys_that_come_before_the_server_answers_all_count(visit, runs):
+    page = visit(runs, view="layers", **{"from": 1000, "to": 1399})
+    held = []
+    page.route("**/layers/map?*", lambda route: held.append(route))
+    page.locator(".map .cells").focus()
+    for key in ("End", "+", "+"):
+        page.keyboard.press(key)
+    assert [state_of(page)[key] for key in ("from", "to")] == ["1349", "1449"]
+    for key in ("ArrowDown", "Space", "0"):
+        page.keyboard.press(key)
+    assert "from" not in state_of(page)
+    page.unroute_all()
+    expect(labels(page)).to_have_text(["stem", "block", HOSTILE])
+    expect(page.locator(".map .cells")).to_be_focused()
 
 
 def test_a_link_unfolds_and_opens_its_layer_with_the_source_line(visit, runs):
@@ -149,6 +157,7 @@ def test_names_stay_text(visit, runs):
     expect(page.locator("img")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_a_large_model_opens_folded_and_scrolls_to_a_linked_layer(visit, tmp_path):
     names = [f"h.{block}.part{part}" for block in range(200) for part in range(10)]
     series = [SeriesKey(name, "output", 0, "train") for name in names]
@@ -162,6 +171,7 @@ def test_a_large_model_opens_folded_and_scrolls_to_a_linked_layer(visit, tmp_pat
     assert labels(page).count() < 60
 
 
+@pytest.mark.slow
 def test_a_live_update_keeps_the_zoom_and_a_rank_can_be_picked(visit, tmp_path):
     writers = [start(tmp_path, series=SERIES, rank=rank, world_size=2, job="a") for rank in (0, 1)]
     for writer in writers:
@@ -178,10 +188,11 @@ def test_a_live_update_keeps_the_zoom_and_a_rank_can_be_picked(visit, tmp_path):
     page.wait_for_function(f"(given) => ({PIXELS})(given)[0].length", arg=[NAN_COLOR, 5])
     assert min(page.evaluate(PIXELS, [NAN_COLOR, 5])[0]) == pytest.approx(29 / 30, abs=0.005)
     page.get_by_label("Rank").select_option("0")
-    settled(page)
+    settle(page)
     assert not any(page.evaluate(PIXELS, [NAN_COLOR, 5]))
 
 
+@pytest.mark.slow
 def test_what_is_missing_is_explained(visit, tmp_path):
     (tmp_path / "log.csv").write_text("step,loss\n0,1.0\n1,0.5\n")
     writer = start(tmp_path, world_size=1)

@@ -4,6 +4,8 @@ import io
 import numpy as np
 import PIL.Image
 import pytest
+from crossing import slow
+from dashboard.browsing import state_of
 from playwright.sync_api import expect
 from tensorboardX import SummaryWriter
 
@@ -56,10 +58,10 @@ def test_slider_moves_by_keyboard_and_follows_the_latest_step_unless_moved(visit
     assert pixels_of(picture.locator("img").get_attribute("src")).tolist() == [[30] * 6] * 5
     note.get_by_role("slider").press("End")
     expect(note.locator("pre")).to_have_text("text 30")
-    assert "note" not in page.url
+    assert "note" not in str(state_of(page))
 
 
-@pytest.mark.parametrize("is_report", [False, True])
+@pytest.mark.parametrize("is_report", [False, slow(True)])
 def test_every_kind_is_drawn_and_its_text_stays_text(visit, page, tmp_path, is_report):
     vectors = np.random.default_rng(0).normal(size=(6, 4))
     with start(tmp_path / "runs") as run:

@@ -3,6 +3,7 @@ import math
 import re
 
 import pytest
+from dashboard.browsing import settle, state_of
 from playwright.sync_api import expect
 from tensorboardX import SummaryWriter
 
@@ -43,8 +44,8 @@ def vertices(line):
     return len(re.findall("[ML]", line.get_attribute("d")))
 
 
-def settle(page):
-    expect(page.locator("main")).to_have_attribute("aria-busy", "false")
+def expect_vertices(line, count):
+    expect(line).to_have_attribute("d", re.compile(f"^([ML][^ML]*){{{count}}}$"))
 
 
 @pytest.fixture(scope="module")
@@ -113,6 +114,7 @@ def test_runs_are_overlaid_in_sections_with_faults_marked(visit, runs):
         ["Losses", "Ungrouped", "opt", "zeta", "system"]
     )
     loss = card(page, "loss")
+    expect(loss.locator(".curve-line")).to_have_count(2)
     strokes = {line.get_attribute("stroke") for line in loss.locator(".curve-line").all()}
     assert len(strokes) == 2
     assert loss.locator("[data-name=a] .curve-line").get_attribute("d").count("M") == 3
@@ -135,10 +137,10 @@ def test_dragging_zooms_every_chart_and_fetches_every_step(visit, runs):
     page.mouse.move(box["x"] + 0.12 * box["width"], box["y"] + 80)
     page.mouse.up()
     settle(page)
-    first, last = (int(re.search(f"&{key}=(\\d+)", page.url)[1]) for key in ("from", "to"))
+    first, last = (int(state_of(page)[key]) for key in ("from", "to"))
     assert (first, last) == pytest.approx((2000, 2400), abs=20)
     for chart in (loss, rate):
-        assert vertices(chart.locator(".curve-line")) == last - first + 1
+        expect_vertices(chart.locator(".curve-line"), last - first + 1)
     expect(loss.locator(".curve-y").last).to_have_text("2")
     loss.locator(".curve-area").dblclick()
     expect(loss.locator(".curve-y").last).to_have_text("50")
@@ -158,6 +160,7 @@ def test_keyboard_reads_values_zooms_and_resets(visit, runs):
     expect(page.locator(".curve-x").last).to_have_text("20k")
 
 
+@pytest.mark.slow
 def test_url_restores_the_filter_smoothing_scale_axis_and_folds(visit, runs):
     page = visit(runs, view="metrics", run="a")
     page.get_by_label("Smoothing").press("End")
@@ -175,6 +178,7 @@ def test_url_restores_the_filter_smoothing_scale_axis_and_folds(visit, runs):
     expect(page.locator("article:visible")).to_have_count(1)
 
 
+@pytest.mark.slow
 def test_live_run_is_followed_within_the_zoom(visit, tmp_path):
     with start(tmp_path) as run:
         run.log(loss=1, step=11)
@@ -184,8 +188,7 @@ def test_live_run_is_followed_within_the_zoom(visit, tmp_path):
             run.log(loss=step, later=1, step=step)
         run.flush()
         expect(card(page, "later").locator(".curve-line")).to_have_count(1)
-        settle(page)
-        assert vertices(card(page, "loss").locator(".curve-line")) == 10
+        expect_vertices(card(page, "loss").locator(".curve-line"), 10)
         expect(card(page, "loss").locator(".curve-x").last).to_have_text("20")
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from dashboard.browsing import settle, state_of
 from playwright.sync_api import expect
 from recorded import finding, record, start
 
@@ -96,10 +97,28 @@ def test_ticked_runs_are_overlaid_in_their_own_colours(visit, sweep):
     expect(page.locator(".chip .name")).to_have_text(["best", "wild"])
     page.keyboard.press("2")
     expect(page.locator(".overview .curve-line")).to_have_count(2)
+    settle(page)
     colours = "(all, property) => all.map((one) => getComputedStyle(one)[property])"
     dots = page.locator(".chip .dot").evaluate_all(colours, "backgroundColor")
     assert len(set(dots)) == 2
     assert set(page.locator(".curve-line").evaluate_all(colours, "stroke")) == set(dots)
+
+
+def test_a_click_counts_though_a_refresh_falls_between_press_and_release(visit, sweep):
+    page = visit(sweep, view="runs")
+    page.get_by_role("link", name="Metrics").hover()
+    page.mouse.down()
+    page.wait_for_event("requestfinished", lambda request: "runs/pulse" in request.url)
+    page.wait_for_timeout(200)
+    page.mouse.up()
+    expect(page).to_have_url(re.compile("view=metrics"))
+
+    # Both in one task, so the key comes before the link's `hashchange` event.
+    page.evaluate("""() => {
+      location.hash = "view=metrics&run=slow";
+      dispatchEvent(new KeyboardEvent("keydown", { key: "2" }));
+    }""")
+    assert state_of(page) == {"view": "overview", "run": "slow"}
 
 
 def test_a_live_runs_alarm_appears_by_itself(visit, tmp_path):
@@ -123,6 +142,7 @@ def test_an_empty_folder_says_so_and_then_shows_its_first_run(visit, tmp_path):
     expect(names(page)).to_have_text(["first"])
 
 
+@pytest.mark.slow
 def test_a_run_that_is_gone_is_an_error_on_the_page(visit, sweep):
     page = visit(sweep, run="absent")
     expect(page.get_by_role("alert")).to_contain_text("There is no run named 'absent'")
@@ -147,6 +167,7 @@ def test_a_damaged_run_is_not_passed_off_as_empty_and_leaves_the_others_shown(vi
     expect(page.locator(".damage")).to_be_empty()
 
 
+@pytest.mark.slow
 def test_what_another_view_left_in_the_url_hides_nothing(visit, demo):
     left = {"mode": "eval", "layers": "no such", "from": 900, "to": 950}
     page = visit(demo, **left)
@@ -160,6 +181,7 @@ def test_what_another_view_left_in_the_url_hides_nothing(visit, demo):
         page.go_back()
 
 
+@pytest.mark.slow
 def test_every_view_fits_a_narrow_window(visit, demo, tmp_path):
     for name in ("a", "b"):
         shutil.copytree(demo / "demo", tmp_path / name)
@@ -168,7 +190,7 @@ def test_every_view_fits_a_narrow_window(visit, demo, tmp_path):
     for tab in page.locator("nav a").all():
         tab.click()
         expect(tab).to_have_attribute("aria-current", "page")
-        expect(page.locator("main")).to_have_attribute("aria-busy", "false")
+        settle(page)
         right = "all => Math.max(0, ...all.map((one) => one.getBoundingClientRect().right))"
         assert page.locator("select, button, .card").evaluate_all(right) <= 1024 - 8
 

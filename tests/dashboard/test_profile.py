@@ -2,6 +2,7 @@ import json
 
 import profiled
 import pytest
+from crossing import slow
 from playwright.sync_api import expect
 
 import tensorvitals as vitals
@@ -41,6 +42,8 @@ def test_the_timeline_downloads(visit, runs):
     assert sum(event.get("name") == "aten::addmm" for event in events) == 3 * 4
 
 
-@pytest.mark.parametrize(("run", "hint"), [("plain", "run.profile()"), ("logged", "No step has")])
+@pytest.mark.parametrize(
+    ("run", "hint"), [("plain", "run.profile()"), slow("logged", "No step has")]
+)
 def test_what_is_missing_says_how_to_get_it(visit, runs, run, hint):
     expect(visit(runs, view="profile", run=run).locator("main")).to_contain_text(hint)

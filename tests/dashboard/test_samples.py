@@ -6,6 +6,7 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
+from dashboard.browsing import settle
 from playwright.sync_api import expect
 
 import tensorvitals as vitals
@@ -48,9 +49,12 @@ def test_the_worst_of_the_last_step_come_first_with_their_own_pictures(visit, ru
     expect(losses(page)).to_have_text([str(loss) for loss in range(11, -1, -1)])
 
 
+@pytest.mark.slow
 def test_a_category_is_picked_and_restored_from_the_url(visit, runs):
     page = visit(runs, view="samples", run="kept")
     page.get_by_role("link", name=f"{HOSTILE} 20").click()
+    expect(page.locator(".wrong")).to_have_count(20)
+    settle(page)
     page.get_by_label("Step").select_option("1")
     for _ in range(2):
         expect(losses(page)).to_have_text([str(loss) for loss in range(157, 99, -3)])

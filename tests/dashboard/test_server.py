@@ -12,6 +12,7 @@ from urllib.parse import parse_qs, urlencode, urlsplit
 
 import psutil
 import pytest
+from crossing import slow
 from recorded import record, start
 
 import tensorvitals as vitals
@@ -95,7 +96,10 @@ def test_it_only_reads(serve, runs):
     assert contents() == before
 
 
-@pytest.mark.parametrize("value", [None, "", "-1", "1e999", "9" * 40, "' or 1=1 --", "(", "\0"])
+@pytest.mark.parametrize(
+    "value",
+    [None, "' or 1=1 --", *(slow(text) for text in ("", "-1", "1e999", "9" * 40, "(", "\0"))],
+)
 def test_a_wrong_parameter_is_the_requests_error(serve, runs, value):
     keys = "name layer signal step rank from to width slot call mode statistic smooth kind where"
     url = serve(runs).url

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from dashboard.browsing import settle
 from playwright.sync_api import expect
 from torch import nn
 
@@ -126,12 +127,14 @@ def test_a_slice_is_chosen_zoomed_and_kept_through_steps_and_a_reload(visit, run
     expect(page.locator(".moves")).to_contain_text("3 × 3 values")
     page.get_by_role("button", name="Zoom in").click()
     expect(page.locator(".moves")).not_to_contain_text("values")
+    settle(page)
     mark = page.locator(".heatmap .mark").bounding_box()
     page.mouse.move(mark["x"] + mark["width"] / 2, mark["y"] + mark["height"] / 2 + 0.5)
     expect(page.locator(".heatmap .tip")).to_contain_text("[1, 17, 301] 99")
 
     page.get_by_label("Rows", exact=True).select_option("0")
     expect(page.locator(".values tbody tr")).to_have_count(3)
+    settle(page)
     page.get_by_label("Index of axis 1").fill("40")
     page.keyboard.press("Enter")
     expect(chosen_value(page)).to_have_text(str(CUBE[1, 40, 301]))
@@ -161,6 +164,7 @@ def test_every_kind_of_tensor_is_shown_exactly_and_names_stay_text(visit, runs):
     expect(page.locator(".inspector .notice")).to_have_text("It is empty.")
 
 
+@pytest.mark.slow
 def test_what_was_not_saved_says_why_or_how_to_get_it(visit, runs):
     page = visit(runs, view="tensors", run="tight", layer="cube")
     expect(page.locator(".inspector .notice")).to_contain_text("listed, but not saved")

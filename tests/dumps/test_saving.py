@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from crossing import cross, slow
 from safetensors.torch import load_file
 from torch import nn
 from training import (
@@ -97,9 +98,8 @@ def test_an_output_is_saved_before_an_in_place_op_changes_it():
     np.testing.assert_array_equal(after, before.clip(0))
 
 
-@pytest.mark.parametrize(
-    "dtype",
-    [
+@cross(
+    dtype=[
         "bfloat16",
         "float16",
         "float8_e4m3fn",
@@ -109,8 +109,8 @@ def test_an_output_is_saved_before_an_in_place_op_changes_it():
         "bool",
         "complex64",
     ],
+    shape=[(3, 5), (), (0, 2)],
 )
-@pytest.mark.parametrize("shape", [(), (0, 2), (3, 5)])
 def test_every_dtype_comes_back_and_safetensors_opens_the_file(dtype, shape):
     x = (
         (torch.randn(shape) * 9).to(getattr(torch, dtype)).permute(*reversed(range(len(shape))))
@@ -206,15 +206,16 @@ def test_a_tensor_prints_as_one_line():
     )
 
 
-def test_one_tensor_of_100_000_is_read_without_any_other(monkeypatch):
+@pytest.mark.parametrize("steps", [5, slow(100)])
+def test_one_tensor_of_thousands_is_read_without_any_other(steps, monkeypatch):
     place = {"config": None, "resume": False, "step": None, "rank": 0, "world_size": 1}
     writer = open_run(Path("vitals"), "big", **place)
-    for step in range(100):
+    for step in range(steps):
         for index in range(1000):
             data = np.full(16, step * 1000 + index, np.float32).view(np.uint8).data
             series = SeriesKey(f"layer{index}", "output", 0, "train")
             writer.add_tensor(TensorDump(step, series, 0, "float32", (16,), data))
-    writer.close(last_step=99)
+    writer.close(last_step=steps - 1)
 
     reads = []
 
@@ -228,10 +229,10 @@ def test_one_tensor_of_100_000_is_read_without_any_other(monkeypatch):
 
     monkeypatch.setattr(Path, "open", spy)
     recording = vitals.load()
-    assert len(recording.tensors()) == 100_000
-    [tensor] = recording.tensors("layer777", steps=42)
+    assert len(recording.tensors()) == 1000 * steps
+    [tensor] = recording.tensors("layer777", steps=3)
     assert reads == []
-    assert tensor.value().tolist() == [42_777] * 16
+    assert tensor.value().tolist() == [3777] * 16
     assert reads == [64]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from crossing import slow
 from faults import faulty, later, look_alikes
 from faults.kit import Case
 
@@ -26,7 +27,9 @@ SCRIPTS = [from_script(path) for path in sorted((Path(__file__).parent / "cases"
 CASES = [*SCRIPTS, *faulty.CASES, *look_alikes.CASES, *later.CASES]
 
 
-def each(cases):
+def each(cases, stride=1):
+    """The default suite takes one case in `stride`."""
+    cases = [slow(case) if index % stride else case for index, case in enumerate(cases)]
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
@@ -90,7 +93,7 @@ def test_a_nan_is_traced_to_its_op_and_line(case, watched):
     assert finding.where == "" or f"{case.name}.py" in (finding.source or "")
 
 
-@each(CASES)
+@each(CASES, stride=6)
 def test_watching_leaves_the_result_bit_identical(case, watched):
     _, state = watched(case)
     model, optimizer = case.build()
@@ -98,7 +101,7 @@ def test_watching_leaves_the_result_bit_identical(case, watched):
     assert all(torch.equal(a, b) for a, b in zip(final_state(model), state, strict=True))
 
 
-@each(CASES)
+@each(CASES, stride=3)
 def test_the_rules_find_the_same_offline(case, watched):
     path, _ = watched(case)
     assert check(path) == vitals.load(path).findings

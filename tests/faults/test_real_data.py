@@ -61,6 +61,7 @@ def test_a_residual_cnn_on_digits_is_quiet(tmp_path):
     assert_quiet(train_on_digits(model, tmp_path))
 
 
+@pytest.mark.slow
 def test_a_spiking_net_on_digits_is_quiet(tmp_path):
     import snntorch
 

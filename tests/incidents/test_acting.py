@@ -1,5 +1,6 @@
 import pytest
 import torch
+from crossing import cross
 from exact import same_bits
 from faulty import BAD_STEP, adam, batch, network, state_of, train, watch
 from torch import nn
@@ -25,10 +26,7 @@ def by_closure(model, optimizer, x):
     optimizer.step(closure)
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("step_with", [plainly, by_closure])
-@pytest.mark.parametrize("every", [1, 2])
-@pytest.mark.parametrize("action", ["raise", "skip"])
+@cross(fault=FAULTS, step_with=[plainly, by_closure], every=[1, 2], action=["skip", "raise"])
 def test_weights_buffers_and_optimizer_state_stay_as_they_were(fault, step_with, every, action):
     optimizer = adam(model := network(**FAULTS[fault]))
     with watch(model, optimizer, on_fault=action, every=every) as run:

@@ -24,6 +24,7 @@ import psutil
 import pytest
 import snntorch
 import torch
+from crossing import slow
 from exact import same_bits
 from faulty import (
     BAD_SAMPLE,
@@ -313,6 +314,7 @@ def test_a_queue_that_the_model_holds_keeps_its_items(without_fork):
     assert model.middle.items.qsize() == 4
 
 
+@pytest.mark.parametrize("either_sandbox", ["child", slow("process")], indirect=True)
 def test_one_deadline_covers_all_experiments_and_keeps_what_was_found(either_sandbox, monkeypatch):
     def middle(m, x):
         if is_replaying() and x[BAD_SAMPLE].any():  # the previous batch, or a part of this one

@@ -74,6 +74,7 @@ def test_planted_nan_is_blamed_on_its_module(adapt):
     assert alarms(train(model, poisoned=21)) == error(2, "forward", prefix + CULPRIT)
 
 
+@pytest.mark.slow
 @STACKS
 def test_healthy_training_raises_no_alarm(adapt):
     assert alarms(train(adapt(llama()), count=640)) == []

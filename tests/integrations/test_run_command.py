@@ -122,6 +122,7 @@ def test_training_prints_and_fails_the_same_and_its_failure_ends_the_run(script)
     assert column(recording.stats("1", signal="output"), "step") == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_options_reach_the_run(script):
     options = "--dir", "out", "--on-fault", "skip", "--every", "2", "--exclude", "3"
     watched = python(*RUN, *options, script, "nan")

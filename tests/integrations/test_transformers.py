@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from crossing import slow
 from integrations.stacks import (
     CULPRIT,
     Bystander,
@@ -65,7 +66,7 @@ def test_rows_match_float64_at_the_trainers_steps_and_no_bit_changes():
     assert not any(map(callable, map(vars(watched).get, ["_run_epoch", "training_step"])))
 
 
-@pytest.mark.parametrize("extra", [{}, {"bf16": True, "activation_checkpointing": True}])
+@pytest.mark.parametrize("extra", [{}, slow({"bf16": True, "activation_checkpointing": True})])
 def test_healthy_training_raises_no_alarm(extra):
     settings = {"max_steps": 60, "warmup_steps": 5, "gradient_accumulation_steps": 1}
     trainer(callback := VitalsCallback(), **settings | extra).train()
@@ -99,7 +100,7 @@ def test_exception_is_recorded_as_the_end_of_the_run():
     assert recording.manifest["attempts"][0]["error"] == "OSError: no space"
 
 
-@pytest.mark.parametrize("restore", [False, True])
+@pytest.mark.parametrize("restore", [False, slow(True)])
 def test_resuming_goes_on_in_the_same_run_from_the_checkpoints_step(restore):
     saving = {"save_strategy": "steps", "save_steps": 2}
     trainer(first := VitalsCallback(), **saving).train()
@@ -114,6 +115,7 @@ def test_resuming_goes_on_in_the_same_run_from_the_checkpoints_step(restore):
     assert recording.stats("lm_head", signal="output")["step"].to_pylist() == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.slow
 def test_resume_with_no_name_tells_the_trials_of_a_sweep_apart():
     callbacks = [VitalsCallback(resume=True) for _ in range(3)]
     for callback, decay in zip(callbacks, (0.0, 0.1, 0.0), strict=True):

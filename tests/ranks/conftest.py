@@ -43,15 +43,27 @@ OF_SIZE = {
         "partly_recorded-fsdp_tp",
     ],
 }
+# Only slow tests may read these.
+SLOW = {
+    "healthy-ddp-2",
+    *(f"nan-{stack}-backward" for stack in ("fsdp", "tp")),
+    *(f"nan-tp-{fault}" for fault in ("weight_grad", "shard")),
+    *(f"acting-fsdp-{action}-forward" for action in ("raise", "skip", "callback")),
+    "collectives-fsdp",
+    "fsdp1-original",
+}
 
 
 @pytest.fixture(scope="session")
-def jobs(tmp_path_factory):
+def jobs(request, tmp_path_factory):
     done = {}
+    users = (item for item in request.session.items if "jobs" in item.fixturenames)
+    left_out = () if any(item.get_closest_marker("slow") for item in users) else SLOW
 
     def job_of(size):
         if size not in done:
-            done[size] = Job(tmp_path_factory.mktemp("job"), size, OF_ANY_SIZE + OF_SIZE[size])
+            scenarios = [name for name in OF_ANY_SIZE + OF_SIZE[size] if name not in left_out]
+            done[size] = Job(tmp_path_factory.mktemp("job"), size, scenarios)
         return done[size]
 
     return job_of

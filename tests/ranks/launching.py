@@ -1,6 +1,7 @@
 """Starts real jobs on this host, and reads what their scenarios left."""
 
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ def start_torchrun(ranks, script, *arguments, options=(), cwd=None):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    if shutil.which("chrt"):
+        # Gloo's threads spin on a lock. With few cores, one that wakes must not preempt its holder.
+        command = ["chrt", "--batch", "0", *command]
     return subprocess.Popen(command, env=environment, cwd=cwd, **pipes)
 
 

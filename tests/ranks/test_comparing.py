@@ -69,7 +69,9 @@ def test_it_is_announced_once_while_training_and_can_stop_every_rank(job):
     (step,) = {rank["stopped_at"] for rank in outcome.ranks}
     assert step is not None
     # The loop sleeps between steps, so if the news is slow it is rightly found to wait for data.
-    assert [one.kind for one in outcome.alarms if one.kind != "data_bound"] == ["duplicate_data"]
+    # On a busy machine one rank may also be the slower.
+    kinds = [one.kind for one in outcome.alarms if one.kind not in ("data_bound", "straggler")]
+    assert kinds == ["duplicate_data"]
 
 
 def test_a_fault_of_every_rank_is_told_and_listed_once(job):

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+from crossing import slow
 from ranks.launching import HERE, finish, start_torchrun
 from recorded import python
 
@@ -92,7 +93,7 @@ def launch_by_hand(folder, name, jobs, size=3):
         finish(process)
 
 
-@pytest.mark.parametrize("name", ["", "same"])
+@pytest.mark.parametrize("name", [slow(""), "same"])
 def test_two_jobs_at_once_with_no_store_keep_apart(tmp_path, name):
     launch_by_hand(tmp_path, name, ["a", "b"])
     jobs = [

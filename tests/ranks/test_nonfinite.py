@@ -1,4 +1,5 @@
 import pytest
+from crossing import slow
 from exact import same_bits
 
 import tensorvitals as vitals
@@ -21,8 +22,18 @@ def assert_blamed(outcome, step, rank, where, phase):
     assert accusers == [rank]
 
 
-@pytest.mark.parametrize("fault", BIRTHS)
-@pytest.mark.parametrize("stack", ["ddp", "fsdp", "tp"])
+@pytest.mark.parametrize(
+    ("stack", "fault"),
+    [
+        *(("ddp", fault) for fault in BIRTHS),
+        ("fsdp", "forward"),
+        slow("fsdp", "backward"),
+        ("fsdp", "weight_grad"),
+        ("tp", "forward"),
+        slow("tp", "backward"),
+        slow("tp", "weight_grad"),
+    ],
+)
 def test_nan_is_blamed_on_the_rank_and_module_that_made_it(job, stack, fault):
     assert_blamed(job[f"nan-{stack}-{fault}"], STEP, job.size - 1, *BIRTHS[fault])
 
@@ -33,7 +44,7 @@ def test_nan_is_blamed_in_two_dimensions(jobs, stack):
     assert_blamed(jobs(4)[f"nan-{stack}-forward"], STEP, 3, *BIRTHS["forward"])
 
 
-@pytest.mark.parametrize("stack", ["fsdp", "tp"])
+@pytest.mark.parametrize("stack", ["fsdp", slow("tp")])
 def test_nan_in_one_shard_is_not_blamed_on_the_ranks_that_use_it(job, stack):
     outcome = job[f"nan-{stack}-shard"]
     assert_blamed(outcome, STEP - 1, job.size - 1, "blocks.1.up.weight", "optimizer")
@@ -66,7 +77,7 @@ def test_a_rank_watched_alone_says_that_nan_came_from_another(job):
     assert "came from another rank" in outcome.said
 
 
-@pytest.mark.parametrize("stack", ["ddp", "fsdp"])
+@pytest.mark.parametrize("stack", ["ddp", slow("fsdp")])
 def test_every_rank_raises_in_the_same_step_with_sound_weights(job, stack):
     for rank in job[f"acting-{stack}-raise-forward"].ranks:
         step, message = rank["raised"]
@@ -79,7 +90,8 @@ def test_every_rank_raises_in_the_same_step_with_sound_weights(job, stack):
 @pytest.mark.parametrize(
     "scenario",
     [
-        *(f"{stack}-{how}-forward" for stack in ("ddp", "fsdp") for how in ("skip", "callback")),
+        *(f"ddp-{how}-forward" for how in ("skip", "callback")),
+        *(slow(f"fsdp-{how}-forward") for how in ("skip", "callback")),
         "fsdp-skip-weight_grad",  # only one rank's shard is spoiled
     ],
 )
@@ -98,7 +110,7 @@ def test_on_fault_does_not_wait_for_a_rank_that_does_not_watch(job, how):
     assert "acts on what it sees itself" in warning
 
 
-@pytest.mark.parametrize("stack", ["ddp", "fsdp"])
+@pytest.mark.parametrize("stack", ["ddp", slow("fsdp")])
 def test_only_on_fault_starts_collectives_one_a_step_on_its_own_group(job, stack):
     for rank in job[f"collectives-{stack}"].ranks:
         trainings_own = rank["counts"]["bare"][0]

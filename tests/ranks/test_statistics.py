@@ -1,14 +1,13 @@
 import pytest
 import torch
+from crossing import slow
 from exact import assert_stats_match, exact_stats, same_bits
 
 import tensorvitals as vitals
 from tensorvitals.analysis.report import build_report
 
-_SLOW = pytest.mark.slow
-_STACKS = ["ddp", "ddp-2", "fsdp", "tp"]
-_CASES = [(2, stack) for stack in _STACKS]
-_CASES += [pytest.param((4, stack), marks=_SLOW) for stack in (*_STACKS, "hsdp", "fsdp_tp")]
+_CASES = [(2, "ddp"), slow((2, "ddp-2")), (2, "fsdp"), (2, "tp")]
+_CASES += [slow((4, stack)) for stack in ("ddp", "ddp-2", "fsdp", "tp", "hsdp", "fsdp_tp")]
 
 
 @pytest.fixture(params=_CASES, ids=str)
@@ -72,7 +71,7 @@ def test_the_gradient_norm_is_the_whole_models(healthy):
     assert recording.sql(query)["value"].to_pylist() == expected
 
 
-@pytest.mark.parametrize(("size", "stack"), [(2, "tp"), pytest.param(4, "fsdp_tp", marks=_SLOW)])
+@pytest.mark.parametrize(("size", "stack"), [(2, "tp"), slow(4, "fsdp_tp")])
 def test_the_gradient_norm_does_not_depend_on_which_layers_are_recorded(jobs, size, stack):
     outcome = jobs(size)[f"partly_recorded-{stack}"]
     norm = torch.cat([g.flatten() for g in outcome.ranks[0]["gradients"]]).norm().item()
@@ -103,7 +102,7 @@ def test_each_ranks_rows_are_of_its_own_shard_which_may_be_empty(jobs):
             assert rows["count"].to_pylist() == counts * 2
 
 
-@pytest.mark.parametrize("parameters", ["flat", "original"])
+@pytest.mark.parametrize("parameters", ["flat", slow("original")])
 def test_fsdp1_records_its_shards_and_says_what_it_cannot(jobs, parameters):
     outcome = jobs(2)[f"fsdp1-{parameters}"]
     assert all(rank["losses"][0] == rank["losses"][1] for rank in outcome.ranks)

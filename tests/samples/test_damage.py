@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from crossing import slow
 
 import tensorvitals as vitals
 from tensorvitals.samples import Writer, load, shards
@@ -29,16 +30,20 @@ def assert_named(file):
     assert str(file) in str(caught.value)
 
 
-@pytest.mark.parametrize("which", ["shard", "manifest"])
-@pytest.mark.parametrize("stride", [61, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("which", "stride"), [("shard", 61), ("manifest", 61), slow("first", 1), slow("manifest", 1)]
+)
 def test_a_flipped_bit_anywhere_names_the_file(files, which, stride):
     whole = files[which].read_bytes()
-    for place in {*range(0, len(whole), stride), *range(32), *range(-12, 0)}:
-        data = bytearray(whole)
-        data[place] ^= 1 << place % 8
-        files[which].write_bytes(data)
-        assert_named(files[which])
-    files[which].write_bytes(whole)
+    size = len(whole)
+    # In place, since truncating a file waits for the disk.
+    with files[which].open("r+b", buffering=0) as file:
+        for place in {*range(0, size, stride), *range(32), *range(size - 12, size)}:
+            file.seek(place)
+            file.write(bytes([whole[place] ^ 1 << place % 8]))
+            assert_named(files[which])
+            file.seek(place)
+            file.write(whole[place : place + 1])
     assert list(load(files[which].parent)) == ROWS
 
 

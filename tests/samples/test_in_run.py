@@ -352,6 +352,7 @@ def test_a_deleted_run_gets_the_worst_so_far_again():
     assert kept(run, "loss") == [3, 2]
 
 
+@pytest.mark.slow
 def test_a_run_that_keeps_no_samples_does_not_import_the_sample_store():
     code = """
 import sys, torch, tensorvitals as vitals

@@ -97,6 +97,7 @@ def test_triton_that_cannot_launch_costs_one_message(reader, monkeypatch, capsys
     assert capsys.readouterr().err.count("Triton kernel is not available") == 1
 
 
+@pytest.mark.slow
 def test_importing_does_not_import_triton():
     code = "import sys, tensorvitals.stats.device; sys.exit('triton' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -5,6 +5,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 
@@ -76,6 +77,7 @@ def test_an_experiment_is_made_filled_resumed_and_ended(play):
     assert (second.metrics, second.others["state"]) == ([("x", 0, 1, 1), ("x", 1, 1, 2)], "failed")
 
 
+@pytest.mark.slow
 def test_a_given_experiment_stays_open_and_a_brief_script_loses_nothing(play):
     play("Comet", "refusals", "given", "brief")
     given, brief = archives()

@@ -75,6 +75,7 @@ def test_a_given_or_active_run_stays_open_and_a_brief_script_loses_nothing(play,
     assert (brief["metrics"], brief["info"]["status"]) == ({"x": [[0, 1]]}, "FINISHED")
 
 
+@pytest.mark.slow
 def test_a_folder_holds_the_database_and_the_artifacts(play):
     play("MLflow", "folders")
     expected = {"loss": [[0, 1]], "loss/part": [[0, 2]]}

@@ -79,6 +79,7 @@ def test_a_run_is_made_filled_resumed_and_finished(play):
     assert (second.series("x"), second.exit_code) == ([(0, 1), (1, 2)], 1)
 
 
+@pytest.mark.slow
 def test_a_given_run_stays_open_and_a_brief_script_loses_nothing(play):
     play("Wandb", "given", "brief")
     given, brief = logs()
