@@ -277,6 +277,24 @@ def test_a_nan_from_a_batch_without_labels_is_called_that(is_empty, defer, tmp_p
     assert ("drop the samples" in finding.advice) == is_empty
 
 
+@pytest.mark.parametrize(
+    ("period", "defer", "expected"),
+    [(1, False, ["warning"]), (2, True, ["warning"]), (9, False, [])],
+)
+def test_frequent_batches_without_labels_are_reported(period, defer, expected, tmp_path):
+    model = Model()
+    steps = iter(range(18))
+
+    def loss_of():
+        ids = words()
+        labels = ids.masked_fill(torch.tensor(next(steps) % period == 0), IGNORED)
+        return F.cross_entropy(model(ids).mT[..., :-1], labels[:, 1:], reduction="sum") / 88
+
+    findings = train(model, loss_of, tmp_path, 18, defer=defer).findings
+
+    assert [f.severity for f in findings if "Batches have no labels" in f.message] == expected
+
+
 def test_a_nan_from_an_empty_mask_is_called_that(tmp_path):
     model = Model()
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorvitals.core.label_facts import NO_LABELS
 from tensorvitals.core.module_names import is_within, lineage, owner
 from tensorvitals.core.records import GRAD_NORM, Fact, SeriesKey
 from tensorvitals.core.utils.formatting import module_label
@@ -24,6 +25,7 @@ from tensorvitals.rules.engine.layer_rule import (
 from tensorvitals.rules.engine.model_info import ModelInfo
 from tensorvitals.rules.zero_gradients import ZeroGradients, ZeroPeriod
 
+_MIN_EMPTY_BATCHES = 8
 _KEEP_THE_SCORE = (
     "with top-1 routing, take the softmax over all experts and do not normalise again."
 )
@@ -47,7 +49,8 @@ class NoGradient(LayerRule):
 
     The rule also fires if the optimizer steps while no weight has a gradient, if all gradients are
     exactly zero for twice `steps`, and if the main loss reaches a module only through an op whose
-    result is constant, so that at most an auxiliary loss trains it.
+    result is constant, so that at most an auxiliary loss trains it. So do frequent batches whose
+    labels are all ignored.
 
     Args:
         steps: The number of consecutive recorded steps for which the condition must hold.
@@ -105,6 +108,26 @@ class NoGradient(LayerRule):
         self._has_hinge |= fact.kind == "hinge_loss"
         if fact.kind == "blocked_path":
             yield from self._blocked(model, fact)
+        elif fact.kind == NO_LABELS:
+            yield from self._no_labels(fact)
+
+    def _no_labels(self, fact: Fact) -> Iterator[Candidate]:
+        seen = fact.data
+        fraction = seen["count"] / seen["batches"]
+        if seen["count"] < _MIN_EMPTY_BATCHES or fraction < 0.02:
+            return
+        # Where ranks split each sequence, one of them may often hold only the prompt.
+        is_alarm = fraction >= (0.9 if seen["is_distributed"] else 0.2)
+        yield self.candidate(
+            ALWAYS if is_alarm else NEVER,
+            seen["since"],
+            "",
+            f"Batches have no labels, from step {seen['since']}",
+            f"In {seen['count']:,} of {seen['batches']:,} batches all labels were ignored, so the "
+            "loss and its gradient were 0.",
+            "check that truncation does not leave only the prompt, and that the response template "
+            "is found. Drop the samples that have no label.",
+        )
 
     def _blocked(self, model: ModelInfo, fact: Fact) -> Iterator[Candidate]:
         data = fact.data
