@@ -169,6 +169,54 @@ def experts_choose_their_tokens():
     return next_token(Mix(mix, router=nn.Linear(WIDTH, 1), expert=nn.Linear(WIDTH, WIDTH)))
 
 
+class FusedLoss(torch.autograd.Function):
+    """Hides the logits and the pairing from the graph, as a fused kernel does."""
+
+    @staticmethod
+    def forward(ctx, hidden, weight, labels):
+        with torch.enable_grad():
+            leaves = [tensor.detach().requires_grad_() for tensor in (hidden, weight)]
+            logits = (leaves[0] @ leaves[1].T)[:, :-1]
+            loss = F.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten())
+            ctx.gradients = torch.autograd.grad(loss, leaves)
+        return loss.detach()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return *(gradient * saved for saved in ctx.gradients), None
+
+
+def fused(mix, shift=0):
+    class Fused(Decoder):
+        def forward(self, input_ids, labels):
+            x = self.embed(input_ids) * 0.3
+            return FusedLoss.apply(self.norm(x + self.mix(x, None)), self.head.weight, labels)
+
+    model = Fused(mix)
+    model.norm = nn.LayerNorm(WIDTH)
+
+    def loss(rng):
+        ids = torch.randint(WORDS, (ROWS, LENGTH), generator=rng)
+        return model(ids, F.pad(ids, (-shift, shift), value=-100))
+
+    return model, loss
+
+
+@case()
+def fused_loss():
+    return fused(causal())
+
+
+@case("future_leak", "mix", "scaled_dot")
+def fused_loss_and_no_causal_mask():
+    return fused(Mix(lambda m, x, _: attend(x)))
+
+
+@case("label_shift")
+def fused_loss_gets_shifted_labels():
+    return fused(causal(), shift=1)
+
+
 def sequence_first(is_causal):
     layer = nn.TransformerEncoderLayer(WIDTH, 2, 32, 0.1)
     mask = nn.Transformer.generate_square_subsequent_mask(LENGTH) if is_causal else None

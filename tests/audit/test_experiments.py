@@ -11,7 +11,7 @@ from tensorvitals.core.checks import CHECK
 from tensorvitals.debugging.audit import auditor, experiments
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 
-KINDS = {kind for kind, _ in experiments.EXPERIMENTS}
+KINDS = {kind for kind, _ in experiments.EXPERIMENTS} | {"label_shift"}
 
 
 @pytest.fixture(autouse=True)

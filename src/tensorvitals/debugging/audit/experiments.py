@@ -12,7 +12,7 @@ from tensorvitals.capture.supervision.targets import Supervision
 from tensorvitals.core.checks import checked, not_applicable
 from tensorvitals.core.errors import ReplayError
 from tensorvitals.core.records import Fact
-from tensorvitals.debugging.audit import eval_mismatch, padding_leak, sample_leak
+from tensorvitals.debugging.audit import eval_mismatch, label_pairing, padding_leak, sample_leak
 from tensorvitals.debugging.audit.future_leak import check_future
 from tensorvitals.debugging.audit.precision_loss import check_precision
 from tensorvitals.debugging.audit.samples import Samples
@@ -87,11 +87,16 @@ def run_experiments(
             trial = trial.on(batch)
         if not all(output.isfinite().all() for output in trial.baseline(Variant()).layers[:1]):
             raise ReplayError("its output is not finite")
+        facts = []
+        if (shift := label_pairing.find_shift(trial)) is not None:
+            batch = label_pairing.paired(batch, shift)
+            trial.samples = label_pairing.paired(trial.samples, shift)
+            facts = label_pairing.offset_facts(batch.supervision, step)
         before = previous.samples(model, batch_dim) if previous else None
         setup = _Setup(
             trial, batch, before, held.regression_offset, _lacks_hooks(model, model_copy)
         )
-        return [fact for key in chosen for fact in _run_one(key, setup, step)]
+        return facts + [fact for key in chosen for fact in _run_one(key, setup, step)]
 
 
 def _run_one(key: tuple[str, str], setup: _Setup, step: int) -> Iterator[Fact]:

@@ -1,0 +1,79 @@
+"""Finds out whether a compiled or fused loss shifts its labels, which its graph does not show."""
+
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tensorvitals.capture.supervision.targets import IGNORED, Supervision
+from tensorvitals.core.checks import checked
+from tensorvitals.core.label_facts import LABEL_OFFSET
+from tensorvitals.core.records import Fact
+from tensorvitals.debugging.audit.samples import Samples
+from tensorvitals.debugging.audit.trial import Trial, Variant
+from tensorvitals.debugging.tracing.sandbox import ModelError
+
+
+def find_shift(trial: Trial) -> int | None:
+    """Return 1 if the loss shifts its labels, 0 if it does not, and None if known or unknowable.
+
+    A loss that shifts never reads the first label. So the first label is changed, and the second.
+    """
+    samples = trial.samples
+    labels = samples.roles.labels
+    supervision = samples.supervision
+    if supervision is None or supervision.is_paired or supervision.offset is None:
+        return None
+    if labels is None or samples.roles.tokens is None or not samples.has_token_targets:
+        return None
+    given = samples.by_row(labels)
+    tokens = samples.by_row(samples.roles.tokens)
+    try:
+        loss = _loss_of(trial.baseline(Variant()).outputs)
+        for position in range(min(2, given.size(1))):
+            changed = given.clone()
+            changed[:, position] = torch.where(given[:, position] < 0, tokens[:, -1], IGNORED)
+            outputs = trial.run(Variant(samples.replacing(labels, changed))).outputs
+            if not torch.allclose(_loss_of(outputs), loss, rtol=1e-6, atol=0):
+                # A loss that is not repeatable, as on some GPUs, would seem to read every label.
+                again = _loss_of(trial.run(Variant()).outputs)
+                return position if torch.allclose(again, loss, rtol=1e-7, atol=0) else None
+    except ModelError:
+        pass
+    return None
+
+
+def paired(samples: Samples, shift: int) -> Samples:
+    """Return the samples with the targets that their loss pairs with each position."""
+    supervision = samples.supervision
+    assert supervision is not None
+    assert supervision.offset is not None
+    supervision = dataclasses.replace(
+        supervision,
+        targets=F.pad(supervision.targets, (-shift, shift), value=IGNORED),
+        offset=supervision.offset + shift,
+        is_paired=True,
+    )
+    return dataclasses.replace(samples, supervision=supervision)
+
+
+def offset_facts(supervision: Supervision | None, step: int) -> list[Fact]:
+    """Return the evidence for `label_shift`, once the pairing is known."""
+    if supervision is None or supervision.tokens is None or not supervision.offset:
+        return []
+    if supervision.offset == 1:
+        return [checked("label_shift", step, "offset", "the targets are the next tokens")]
+    targets = supervision.targets
+    data = {
+        "offset": supervision.offset,
+        "count": int((targets != IGNORED).sum()),
+        "next_by_chance": int((targets[:, :-1] == supervision.tokens[:, 1:]).sum()),
+        "heads": 1,
+    }
+    return [Fact(LABEL_OFFSET, step, data)]
+
+
+def _loss_of(outputs: list[Tensor]) -> Tensor:
+    scalars = (output for output in outputs if not output.ndim and output.is_floating_point())
+    return next(scalars, torch.zeros(())).double().cpu()
