@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from audit.state_kit import slow_after, verdict
 from faults import kit
+from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import tensorvitals as vitals
@@ -21,12 +22,16 @@ PARTS = {
 STEPS = 24
 
 
+def linear(optimizer):
+    return lr_scheduler.LinearLR(optimizer, 1, 0.1, 50)
+
+
 class Job:
-    def __init__(self, seed=0, rate=3e-2, model=None, samples=SAMPLES):
+    def __init__(self, seed=0, rate=3e-2, model=None, samples=SAMPLES, schedule=linear):
         torch.manual_seed(seed)
         self.model = model or kit.mlp(widths=(16, 32, 4))
         self.optimizer = kit.adam(self.model, rate)
-        self.scheduler = torch.optim.lr_scheduler.LinearLR(self.optimizer, 1, 0.1, 50)
+        self.scheduler = schedule(self.optimizer)
         self.loader = DataLoader(samples, 16)
         self.data = iter(self.loader)
 
@@ -94,6 +99,32 @@ def test_weights_from_another_seed_are_lost_too(tmp_path):
 def test_deferred_reads_find_the_same(tmp_path):
     _, message = in_two_attempts(tmp_path, lambda old: Job(), defer=True, every=4)
     assert listed(message) == list(PARTS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("length", "severity"), [(50, "warning"), (50 - STEPS, "note")])
+def test_a_new_scheduler_that_continues_from_the_loaded_rate_is_found(tmp_path, length, severity):
+    def job(length=50):
+        return Job(schedule=lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, length))
+
+    found = in_two_attempts(tmp_path, lambda old: job(length).restore(old, ["scheduler"]), job)
+    assert (found[0], listed(found[1])) == (severity, ["scheduler"])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The epoch parameter")
+def test_a_scheduler_that_is_given_its_position_needs_no_state(tmp_path):
+    def job():
+        return Job(schedule=lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 50))
+
+    def resume(old):
+        new = job().restore(old, ["scheduler"])
+        positions = iter(range(STEPS + 1, 50))
+        step = new.scheduler.step
+        new.scheduler.step = lambda: step(next(positions))
+        return new
+
+    assert in_two_attempts(tmp_path, resume, job) == (None, None)
 
 
 def test_a_complete_resume_is_healthy(tmp_path):

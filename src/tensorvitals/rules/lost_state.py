@@ -106,8 +106,20 @@ def _optimizer_state(first: Summary, before: Summary, after: Summary) -> Lost | 
 def _schedule(first: Summary, before: Summary, after: Summary) -> Lost | None:
     rates = after["rates"]
     last = before["rate"]
-    if last is None or after["position"] or not _starts_alike(first["rates"], rates):
+    if last is None or after["position"] or not first["rates"]:
         return None
+    advice = "the scheduler's state_dict"
+    if not _starts_alike(first["rates"], rates):
+        if after["position"] is None or math.isclose(last, first["rates"][0], rel_tol=0.1):
+            return None
+        later = after["later_position"]
+        if later % 1 or later >= after["step"] - first["step"]:
+            return None  # the script passes the position to `step`
+        # Many schedulers continue from the optimizer's rate. One of another length is a new plan.
+        evidence = f"The scheduler is at its step 0 again, and starts from a rate of {last:.3g}."
+        is_same_plan = after["length"] is not None and after["length"] == first["length"]
+        # One that is stepped by the epoch may yet be given its position.
+        return Lost("the schedule", evidence, advice, is_same_plan and later > 0)
     if math.isclose(rates[1], last, rel_tol=0.1):
         return None
     evidence = (
@@ -115,7 +127,7 @@ def _schedule(first: Summary, before: Summary, after: Summary) -> Lost | None:
     )
     # With no scheduler to ask, a rise may be a warm restart, and a constant rate an older save.
     is_certain = after["position"] is not None or rates[1] < min(rates[-1], last)
-    return Lost("the schedule", evidence, "the scheduler's state_dict", is_certain)
+    return Lost("the schedule", evidence, advice, is_certain)
 
 
 def _place_in_data(first: Summary, after: Summary) -> Lost | None:

@@ -18,10 +18,10 @@ _TABLE = re.compile(
     r"(^|_)(inv_freqs?|freqs|cos|sin|rope|rotary|alibi|pe|causal|tril|cumprod|position_ids"
     r"|pos(ition(al)?)?_?(emb|enc)[a-z]*)(_|$)"
 )
-_DERIVED = re.compile(r"(^|_)(pos|sinus|freq|angle|timescale|slope|window|filter|table|scale)")
+_DERIVED = re.compile(r"(^|_)(pos|sinus|freq|angle|timescale|slope|window|filter|table)")
 _WRITTEN_LATER = re.compile(
     r"cache|buffer|state|count|sum|mean|bias|running|queue|memory|ema|usage|load|mask|hist|offset"
-    r"|delta|expert|class|token|workspace|scratch|dummy|te?mp"
+    r"|delta|expert|class|token|workspace|scratch|dummy|te?mp|pad|zero"
 )
 _MIN_RENAMED = 4
 _FROZEN_STEPS = 100

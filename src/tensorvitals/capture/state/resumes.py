@@ -13,7 +13,12 @@ from tensorvitals.capture.model_index import Layer, ModelIndex
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.state.initial_values import MIN_VALUES, initializer_of
 from tensorvitals.capture.state.loads import LoadTracker
-from tensorvitals.capture.state.schedules import find_schedulers, position_of
+from tensorvitals.capture.state.schedules import (
+    SchedulerState,
+    find_schedulers,
+    length_of,
+    position_of,
+)
 from tensorvitals.capture.step import Step
 from tensorvitals.core.checks import checked, not_applicable
 from tensorvitals.core.module_names import is_within
@@ -76,7 +81,9 @@ class _Summary:
     rates: list[Number] = dataclasses.field(default_factory=list)
     losses: list[Number] = dataclasses.field(default_factory=list)
     optimizers: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
-    position: float | None = None
+    position: float | None = None  # of the scheduler
+    later_position: float | None = None
+    schedulers: list[SchedulerState] = dataclasses.field(default_factory=list)
 
 
 class ResumeTracker(StepListener):
@@ -163,8 +170,9 @@ class ResumeTracker(StepListener):
         if (summary := self._summary) is None or optimizer.label in summary.optimizers:
             return
         summary.optimizers[optimizer.label] = self._describe(optimizer)
-        if summary.before is not None and optimizer is self._optimizers[-1]:
-            summary.position = position_of(find_schedulers(optimizer.optimizer))
+        if optimizer is self._optimizers[-1]:
+            summary.schedulers = find_schedulers(optimizer.optimizer)
+            summary.position = position_of(summary.schedulers)
 
     def on_update_end(self, step: Step, optimizer: OptimizerHook) -> None:
         if optimizer is not self._optimizers[-1]:
@@ -182,6 +190,7 @@ class ResumeTracker(StepListener):
             summary.micro_batches = max(step.backwards, 1)
         if step.number + 1 - summary.step >= _STEPS or step.is_last:
             self._summary = None
+            summary.later_position = position_of(summary.schedulers)
             for hook in self._optimizers:
                 if hook.label in summary.optimizers:
                     summary.optimizers[hook.label]["with_state_later"] = len(_states(hook))
@@ -259,6 +268,8 @@ def _as_data(summary: _Summary) -> dict[str, Any]:
         "rates": list(map(float, summary.rates)),
         "losses": list(map(float, summary.losses)),
         "position": summary.position,
+        "later_position": summary.later_position,
+        "length": length_of(summary.schedulers),
         "batches": [
             f"{sum(batch[at].fingerprint for at in range(len(batch))):x}" for batch in batches
         ],

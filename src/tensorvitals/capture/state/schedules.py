@@ -87,7 +87,7 @@ class ScheduleTracker(StepListener):
             "updates": self._updates[hook],
             "base_rate": max((base for base in bases if isinstance(base, int | float)), default=0),
             "position": position_of(schedulers),
-            "length": _length_of(schedulers[0]) if len(schedulers) == 1 else None,
+            "length": length_of(schedulers),
             "is_finished": is_finished,
             "processes": distributed.get_world_size() if is_initialized() else 1,
         }
@@ -116,10 +116,10 @@ def position_of(schedulers: list[SchedulerState]) -> float | None:
     return max((at for at in positions if isinstance(at, int | float)), default=None)
 
 
-def _length_of(scheduler: SchedulerState) -> int | None:
+def length_of(schedulers: list[SchedulerState]) -> int | None:
     """Return the position at which the schedule ends, if its settings say."""
-    settings = dict(scheduler)
-    for function in scheduler.get("lr_lambdas", ())[:1]:
+    settings = dict(schedulers[0]) if len(schedulers) == 1 else {}
+    for function in settings.get("lr_lambdas", ())[:1]:
         if isinstance(function, functools.partial):  # as transformers makes them
             settings |= function.keywords
     names = ["T_max", "total_steps", "num_training_steps"] + ["total_iters"] * ("power" in settings)
