@@ -23,6 +23,7 @@ from tensorvitals.torch_internals.pytree import tensor_leaves
 from tensorvitals.torch_internals.saved import saved_setting, saved_tensor
 
 _NEAR_THE_ROOT = 16  # nodes
+_MAX_SCALINGS = 6  # ops between `nll_loss` and the root
 _MAX_NAN_CHECKS = 8  # each may wait for the device
 
 
@@ -95,8 +96,8 @@ class TokenCounter(StepListener):
             self._recorder.sink.add_metric(step.number, SUPERVISED_TOKENS, saved)
 
     def _add_saved_count(self, roots: Any) -> None:
-        nodes = [node for node in _near(roots) if op(node) in NLL_LOSSES]
-        count = saved_tensor(nodes[0], "total_weight") if len(nodes) == 1 else None
+        node = _first_nll_loss(roots)
+        count = None if node is None else saved_tensor(node, "total_weight")
         # In 16 bits the count is rounded.
         if count is None or count.itemsize < 4 or not count.is_cpu or self._saved_count is None:
             self._saved_count = None
@@ -152,6 +153,16 @@ def _is_token_level(supervision: Supervision) -> bool:
     """Return False for a classifier, even if it scores every position and picks one."""
     is_given = supervision.targets.numpy() != IGNORED
     return is_given.ndim == 2 and (supervision.offset is not None or (is_given.sum(1) != 1).any())
+
+
+def _first_nll_loss(roots: Any) -> Node | None:
+    """Follow only first operands, since this runs at every step."""
+    node = roots.grad_fn if isinstance(roots, Tensor) else None
+    for _ in range(_MAX_SCALINGS):
+        if node is None or op(node) in NLL_LOSSES:
+            return node
+        node = node.next_functions[0][0] if node.next_functions else None
+    return None
 
 
 def _near(roots: Any) -> list[Node]:
