@@ -59,6 +59,22 @@ class AttachLoss(torch.autograd.Function):
         return gradient, torch.tensor(0.01)
 
 
+class Round(torch.autograd.Function):
+    """A straight-through estimator, with the name of a built-in op."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def test_a_custom_function_is_not_taken_for_the_op_of_its_name(tmp_path):
+    assert route(tmp_path, lambda logits: Round.apply(4 * logits[:, :1])) == []
+
+
 def normalised(weights):
     return weights / (weights.sum(-1, keepdim=True) + 1e-9)
 

@@ -13,8 +13,9 @@ from tensorvitals.capture.autograd.saved_values import saved
 from tensorvitals.capture.autograd.walk import (
     RESHAPING,
     Node,
+    builtin_op,
     first_operand,
-    op,
+    is_builtin,
     operands,
     source_of,
     walk,
@@ -90,14 +91,14 @@ def trace(roots: list[Node], names: Mapping[int, str], backend: Backend) -> Path
     paths = Paths([], {}, [], {})
     for at, node in enumerate(nodes):
         children = operands(node)
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
+        if not is_builtin(node):
             # MoE libraries attach the balancing loss to a layer's output with a custom function.
             attached = [c for c in children[1:] if operands(c) and loss_terms.is_scalar(c)]
             if not loss_terms.is_scalar(node):
                 terms += attached
                 children = [child for child in children if child not in attached]
         paths.children.append([number[child] for child in children])
-        if op(node) == "AccumulateGrad":
+        if builtin_op(node) == "AccumulateGrad":
             if id(weight := node.variable) in names and weight.dim() > 1:
                 paths.weights[at] = names[id(weight)], weight.numel()
         elif block := _block(node):
@@ -108,7 +109,7 @@ def trace(roots: list[Node], names: Mapping[int, str], backend: Backend) -> Path
 
 def _block(node: Node) -> tuple[str, Tensor | float] | None:
     """Return why a node may pass no gradient, and a number that is 1 if it passes none."""
-    name = op(node)
+    name = builtin_op(node)
     if name in _STEPWISE:
         return "rounded", 1.0
     if name in ("Softmax", "LogSoftmax"):
@@ -123,7 +124,7 @@ def _block(node: Node) -> tuple[str, Tensor | float] | None:
 def _cancels(total: Node, value: Node, other: Node) -> bool:
     """Detect `x + (q - x)`, with a q that needs no gradient."""
     return (
-        op(other) == "Sub"
+        builtin_op(other) == "Sub"
         and other.next_functions == ((None, 0), (value, 0))
         and (value, 0) in total.next_functions
         and saved_setting(total, "alpha") == saved_setting(other, "alpha") == 1
@@ -133,23 +134,29 @@ def _cancels(total: Node, value: Node, other: Node) -> bool:
 def _softmax_of_one(node: Node) -> tuple[str, Tensor | float] | None:
     # Attention over a single key is legitimate, so only a selection of scores counts.
     shape = result_shape(node)
-    if not shape or op(source_of(first_operand(node))) not in _SELECTING:
+    if not shape or builtin_op(source_of(first_operand(node))) not in _SELECTING:
         return None
-    if op(source_of(first_operand(node), RESHAPING | _SELECTING | {"Div", "Mul"})) == "Bmm":
+    if builtin_op(source_of(first_operand(node), RESHAPING | _SELECTING | {"Div", "Mul"})) == "Bmm":
         return None
     size = shape[saved_setting(node, "dim")]
     if size == 1:
         return "softmax", 1.0
-    if op(node) == "Softmax" and len(shape) <= 3 and (result := saved(node, "result")) is not None:
+    if (
+        builtin_op(node) == "Softmax"
+        and len(shape) <= 3
+        and (result := saved(node, "result")) is not None
+    ):
         return "softmax", (result.count_nonzero() == result.numel() // size).float()
     return None
 
 
 def _normalized_alone(node: Node, value: Node, total: Node) -> tuple[str, Tensor | float] | None:
     """Detect `w / w.sum()`, or its logarithm, where each sum has a single term."""
-    while op(total) in _ADDING_EPS and len(operands(total)) == 1:
+    while builtin_op(total) in _ADDING_EPS and len(operands(total)) == 1:
         total = operands(total)[0]
-    if op(total) not in _SUMMING or (op(total) == "Logsumexp") != (op(node) == "Sub"):
+    if builtin_op(total) not in _SUMMING or (builtin_op(total) == "Logsumexp") != (
+        builtin_op(node) == "Sub"
+    ):
         return None
     if source_of(first_operand(total), _CONVERTING) is not source_of(value, _CONVERTING):
         return None

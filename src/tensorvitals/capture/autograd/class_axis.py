@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from tensorvitals.capture.autograd.walk import Node, first_operand, op, source_of
+from tensorvitals.capture.autograd.walk import Node, builtin_op, first_operand, source_of
 from tensorvitals.torch_internals import result_shape
 from tensorvitals.torch_internals.saved import saved_setting
 
@@ -49,7 +49,7 @@ def origin_of(node: Node, shape: Shape, axis: int) -> Origin | None:
             node = source_of(node, _KEEPING_ORDER | _MOVING_AXES)
             return Origin(node, result_shape(node) or (), None)
         axis = axes.index((size, stride))
-        if op(node) not in _MOVING_AXES:
+        if builtin_op(node) not in _MOVING_AXES:
             return Origin(node, earlier, axis)
         shape = result_shape(*node.next_functions[0]) or ()
         moved = _axis_of_operand(node, axis, len(earlier), len(shape))
@@ -60,14 +60,14 @@ def origin_of(node: Node, shape: Shape, axis: int) -> Origin | None:
 
 
 def _axis_of_operand(node: Node, axis: int, dims: int, operand_dims: int) -> int | None:
-    if op(node) == "Permute":
+    if builtin_op(node) == "Permute":
         return int(saved_setting(node, "dims")[axis] % dims)
-    if op(node) == "Transpose":
+    if builtin_op(node) == "Transpose":
         first = saved_setting(node, "dim0") % dims
         second = saved_setting(node, "dim1") % dims
         return int({first: second, second: first}.get(axis, axis))
-    if op(node) == "T":
+    if builtin_op(node) == "T":
         return dims - 1 - axis
-    if op(node) == "Slice":
+    if builtin_op(node) == "Slice":
         return axis
     return operand_dims - 1 if axis == dims - 1 else None  # rows were picked

@@ -9,8 +9,8 @@ from tensorvitals.capture.autograd.loss_terms import NEAR_THE_LOSS
 from tensorvitals.capture.autograd.walk import (
     RESHAPING,
     Node,
+    builtin_op,
     first_operand,
-    op,
     operands,
     source_of,
     walk,
@@ -47,11 +47,11 @@ _PLAIN = _PAIRED_LOSSES | {
 
 def misuses(roots: list[Node]) -> Iterator[Misuse]:
     nodes = list(walk(roots, NEAR_THE_LOSS))
-    names = list(map(op, nodes))
+    names = list(map(builtin_op, nodes))
     for node, name in zip(nodes, names, strict=True):
         # `logsumexp(x) + nll_loss(x)` is cross-entropy.
         if name in _WRONG_SOURCES and not (name in _NLL_LOSSES and "Logsumexp" in names):
-            source = op(_source(node))
+            source = builtin_op(_source(node))
             if problem := _WRONG_SOURCES[name].get(source):
                 yield {"problem": problem, "source": source}
         if name in (*_NLL_LOSSES, *_CTC_LOSSES):
@@ -60,13 +60,16 @@ def misuses(roots: list[Node]) -> Iterator[Misuse]:
             yield from _not_probabilities(node)
         elif name == "Sub":
             yield from _rate_for_log_rate(node)
-        elif name == "Neg" and op(total := first_operand(node)) == "Sum":
+        elif name == "Neg" and builtin_op(total := first_operand(node)) == "Sum":
             # Cross-entropy with probabilities for targets.
             product = first_operand(total)
-            if op(product) == "Mul" and op(softmax := first_operand(product)) == "LogSoftmax":
+            if (
+                builtin_op(product) == "Mul"
+                and builtin_op(softmax := first_operand(product)) == "LogSoftmax"
+            ):
                 yield from _one_class(softmax)
                 yield from _scrambled(softmax)
-    for node in walk(roots, NEAR_THE_LOSS, lambda node: op(node) in _PLAIN):
+    for node in walk(roots, NEAR_THE_LOSS, lambda node: builtin_op(node) in _PLAIN):
         if shapes := _crossing(node):
             yield {"problem": "broadcast", "operand": list(shapes[0]), "result": list(shapes[1])}
 
@@ -78,10 +81,10 @@ def _source(node: Node) -> Node:
 
 def _is_layer(node: Node) -> bool:
     """Return whether the node applies a trainable weight, unlike a product of activations."""
-    if op(node) not in _LAYERS:
+    if builtin_op(node) not in _LAYERS:
         return False
-    weight, _ = node.next_functions[2 if op(node) == "Addmm" else 1]
-    return op(source_of(weight)) == "AccumulateGrad"
+    weight, _ = node.next_functions[2 if builtin_op(node) == "Addmm" else 1]
+    return builtin_op(source_of(weight)) == "AccumulateGrad"
 
 
 def _wrong_axis(loss: Node, is_only_softmax: bool) -> Iterator[Misuse]:
@@ -89,9 +92,9 @@ def _wrong_axis(loss: Node, is_only_softmax: bool) -> Iterator[Misuse]:
     given = result_shape(*loss.next_functions[0]) if operands(loss) else None
     if not given:
         return
-    axis = len(given) - 1 if op(loss) in _CTC_LOSSES else min(1, len(given) - 1)
+    axis = len(given) - 1 if builtin_op(loss) in _CTC_LOSSES else min(1, len(given) - 1)
     softmax = source_of(first_operand(loss), RESHAPING | {"Log"})
-    if op(softmax) not in ("LogSoftmax", "Softmax"):
+    if builtin_op(softmax) not in ("LogSoftmax", "Softmax"):
         return
     if given[axis] == 1:
         yield from _one_class(softmax)
@@ -132,48 +135,50 @@ def _scrambled(softmax: Node) -> Iterator[Misuse]:
 
 def _not_probabilities(loss: Node) -> Iterator[Misuse]:
     source = _source(loss)
-    if op(source) == "Softmax":
+    if builtin_op(source) == "Softmax":
         yield from _one_class(source)
-    elif op(source) == "Sigmoid":
-        before = op(source_of(first_operand(source)))
+    elif builtin_op(source) == "Sigmoid":
+        before = builtin_op(source_of(first_operand(source)))
         if before in ("Sigmoid", "Softmax", "Relu"):
             yield {"problem": "never_negative", "source": before}
     else:
         layer = source_of(source, RESHAPING | {"Clamp", "Relu", "Tanh"})
-        if _is_layer(layer) and op(layer) != "Mm":  # which may mix probabilities
-            yield {"problem": "bce_without_sigmoid", "source": op(layer)}
+        if _is_layer(layer) and builtin_op(layer) != "Mm":  # which may mix probabilities
+            yield {"problem": "bce_without_sigmoid", "source": builtin_op(layer)}
 
 
 def _rate_for_log_rate(node: Node) -> Iterator[Misuse]:
     """poisson_nll_loss has no node of its own. It is `exp(x) - target * x`."""
     parts = operands(node)
-    if list(map(op, parts)) == ["Exp", "Mul"] and operands(parts[0]) == operands(parts[1]):
-        source = op(source_of(first_operand(parts[0])))
+    if list(map(builtin_op, parts)) == ["Exp", "Mul"] and operands(parts[0]) == operands(parts[1]):
+        source = builtin_op(source_of(first_operand(parts[0])))
         if source in ("Exp", "Softplus"):
             yield {"problem": "poisson_rate", "source": source}
 
 
 def _crossing(node: Node) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     """Return the shapes before and after, if the node broadcasts samples against each other."""
-    if op(node) in _PAIRED_LOSSES or (op(node) == "Sub" and _is_of_expansions(node)):
+    if builtin_op(node) in _PAIRED_LOSSES or (
+        builtin_op(node) == "Sub" and _is_of_expansions(node)
+    ):
         # torch's own losses expand both operands first.
-        crossings = (_expansion(child) for child in operands(node) if op(child) == "Expand")
+        crossings = (_expansion(child) for child in operands(node) if builtin_op(child) == "Expand")
         return next(filter(None, crossings), None)
-    if op(node) not in ("Sub", "Mul") or len(operands(node)) != 1:
+    if builtin_op(node) not in ("Sub", "Mul") or len(operands(node)) != 1:
         return None  # with predictions on both sides it is a ranking loss
-    if op(operands(node)[0]) == "Unsqueeze":
+    if builtin_op(operands(node)[0]) == "Unsqueeze":
         return None  # the new axis is deliberate
     shapes = _expansion(node)
-    return shapes if shapes and (op(node) == "Sub" or len(shapes[1]) == 2) else None
+    return shapes if shapes and (builtin_op(node) == "Sub" or len(shapes[1]) == 2) else None
 
 
 def _is_of_expansions(node: Node) -> bool:
-    return [op(child) for child in operands(node)] == ["Expand"]
+    return [builtin_op(child) for child in operands(node)] == ["Expand"]
 
 
 def _expansion(node: Node) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     child, index = next(edge for edge in node.next_functions if edge[0] is not None)
-    if op(child) == "AccumulateGrad":
+    if builtin_op(child) == "AccumulateGrad":
         return None  # a parameter has no samples
     before = result_shape(child, index)
     after = result_shape(node)

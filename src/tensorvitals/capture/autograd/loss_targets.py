@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tensorvitals.capture.autograd.saved_values import constant_factor, saved, some_rows
-from tensorvitals.capture.autograd.walk import Node, first_operand, op, operands, source_of
+from tensorvitals.capture.autograd.walk import Node, builtin_op, first_operand, operands, source_of
 from tensorvitals.torch_internals import result_shape
 from tensorvitals.torch_internals.saved import saved_setting
 
@@ -25,20 +25,26 @@ class Suspect(NamedTuple):
 
 def suspects(nodes: list[Node]) -> Iterator[Suspect]:
     """Test the nodes near a loss. Run this under `unobserved()`."""
-    is_only_softmax = sum(op(node) == "LogSoftmax" for node in nodes) == 1
+    is_only_softmax = sum(builtin_op(node) == "LogSoftmax" for node in nodes) == 1
     for node in nodes:
-        if op(node) in ("Sum", "Mean"):
+        if builtin_op(node) in ("Sum", "Mean"):
             yield from _divergence(first_operand(node))
-        elif op(node) == "Neg" and op(total := first_operand(node)) == "Sum":
+        elif builtin_op(node) == "Neg" and builtin_op(total := first_operand(node)) == "Sum":
             yield from _soft_targets(first_operand(total), is_only_softmax)
-        elif op(node) == "BinaryCrossEntropyWithLogits":
+        elif builtin_op(node) == "BinaryCrossEntropyWithLogits":
             yield from _binary_targets(node)
-        elif op(node) == "SoftMarginLoss":
+        elif builtin_op(node) == "SoftMarginLoss":
             yield from _signs(saved(node, "target"), "soft_margin_loss")
-        elif op(node) in ("Clamp", "ClampMin", "Relu") and op(gap := first_operand(node)) == "Rsub":
-            if op(product := first_operand(gap)) == "Mul":
+        elif (
+            builtin_op(node) in ("Clamp", "ClampMin", "Relu")
+            and builtin_op(gap := first_operand(node)) == "Rsub"
+        ):
+            if builtin_op(product := first_operand(gap)) == "Mul":
                 yield from _signs(constant_factor(product), "a hinge loss")
-        elif op(node) == "Add" and list(map(op, operands(node))) == ["Where", "Where"]:
+        elif builtin_op(node) == "Add" and list(map(builtin_op, operands(node))) == [
+            "Where",
+            "Where",
+        ]:
             yield from _embedding_targets(*operands(node))
 
 
@@ -56,11 +62,14 @@ def _sums_to_one(rows: Tensor) -> Tensor:
 
 def _divergence(node: Node) -> Iterator[Suspect]:
     """kl_div has no node of its own. It is `xlogy(t, t) - t * x`, or `exp(t) * (t - x)`."""
-    if {op(node), op(inner := _subtrahend_or_factor(node))} != {"Sub", "Mul"}:
+    if {builtin_op(node), builtin_op(inner := _subtrahend_or_factor(node))} != {"Sub", "Mul"}:
         return
-    product, difference = (node, inner) if op(node) == "Mul" else (inner, node)
-    source = op(source_of(_subtrahend_or_factor(inner)))
-    if op(first_operand(difference)) not in ("NoneType", "Xlogy") or source not in _NOT_LOGARITHMS:
+    product, difference = (node, inner) if builtin_op(node) == "Mul" else (inner, node)
+    source = builtin_op(source_of(_subtrahend_or_factor(inner)))
+    if (
+        builtin_op(first_operand(difference)) not in ("NoneType", "Xlogy")
+        or source not in _NOT_LOGARITHMS
+    ):
         return
     if (target := saved(product, "self")) is not None and target.dim() > 1:
         fits = [_sums_to_one(some_rows(target, dim)) for dim in {1, target.dim() - 1}]
@@ -69,13 +78,16 @@ def _divergence(node: Node) -> Iterator[Suspect]:
 
 
 def _subtrahend_or_factor(node: Node) -> Node:
-    is_binary = op(node) in ("Sub", "Mul") and len(node.next_functions) == 2
+    is_binary = builtin_op(node) in ("Sub", "Mul") and len(node.next_functions) == 2
     return node.next_functions[1][0] if is_binary else None
 
 
 def _soft_targets(product: Node, is_only_softmax: bool) -> Iterator[Suspect]:
     """cross_entropy with probabilities for targets is `-(log_softmax(x) * t).sum()`."""
-    if op(product) != "Mul" or op(softmax := first_operand(product)) != "LogSoftmax":
+    if (
+        builtin_op(product) != "Mul"
+        or builtin_op(softmax := first_operand(product)) != "LogSoftmax"
+    ):
         return
     target = constant_factor(product)
     if target is None or not target.dim() or tuple(target.shape) != result_shape(softmax):
@@ -123,7 +135,7 @@ def _embedding_targets(first: Node, second: Node) -> Iterator[Suspect]:
     other = saved(second, "condition")
     if one is None or other is None or one.shape != other.shape or one.numel() < _MIN_TARGETS:
         return
-    branches = op(first_operand(first)), op(first_operand(second))
+    branches = builtin_op(first_operand(first)), builtin_op(first_operand(second))
     if branches[0] == "ClampMin":  # on `target != 1`, and on `target != -1`
         is_wrong = other.all() & one.any() & ~one.all()
         share = one.float().mean()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from tensorvitals.capture.autograd.walk import RESHAPING, Node, op, operands, walk
+from tensorvitals.capture.autograd.walk import RESHAPING, Node, builtin_op, operands, walk
 from tensorvitals.torch_internals import result_shape
 from tensorvitals.torch_internals.saved import saved_setting
 
@@ -24,27 +24,35 @@ def terms(roots: list[Node]) -> list[Node]:
 
     def combines(node: Node) -> bool:
         parts = operands(node)
-        return op(node) in _COMBINING and all(op(p) == "Stack" or is_scalar(p) for p in parts)
+        return builtin_op(node) in _COMBINING and all(
+            builtin_op(p) == "Stack" or is_scalar(p) for p in parts
+        )
 
     return [node for node in walk(roots, _MAX_SUM_NODES, combines) if not combines(node)]
 
 
 def has_hinge(roots: list[Node]) -> bool:
     """Return whether a term is clamped from below, and so has no gradient once it is satisfied."""
-    return any(map(_is_hinge, walk(roots, NEAR_THE_LOSS, lambda node: op(node) in _AROUND_A_HINGE)))
+    return any(
+        map(_is_hinge, walk(roots, NEAR_THE_LOSS, lambda node: builtin_op(node) in _AROUND_A_HINGE))
+    )
 
 
 def _is_hinge(node: Node) -> bool:
-    if node.name() == "ClampBackward1":  # whose limits are numbers
+    if type(node).__name__ == "ClampBackward1":  # whose limits are numbers
         return saved_setting(node, "max") is None
-    return op(node) in _HINGES or (op(node) == "Maximum" and len(operands(node)) == 1)
+    return builtin_op(node) in _HINGES or (
+        builtin_op(node) == "Maximum" and len(operands(node)) == 1
+    )
 
 
 def reduces_each_row(roots: list[Node]) -> bool:
     """Return whether the losses of each sequence are reduced apart, before those of the batch."""
 
     def below(nodes: list[Node]) -> Iterator[Node]:
-        return walk(nodes, NEAR_THE_LOSS, lambda node: op(node) in _COMBINING)
+        return walk(nodes, NEAR_THE_LOSS, lambda node: builtin_op(node) in _COMBINING)
 
-    partial = [node for node in below(roots) if op(node) in ("Sum", "Mean") and result_shape(node)]
-    return any(op(node) in ("Gather", "NllLoss", "NllLoss2D") for node in below(partial))
+    partial = [
+        node for node in below(roots) if builtin_op(node) in ("Sum", "Mean") and result_shape(node)
+    ]
+    return any(builtin_op(node) in ("Gather", "NllLoss", "NllLoss2D") for node in below(partial))

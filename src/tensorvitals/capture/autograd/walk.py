@@ -29,6 +29,11 @@ def is_builtin(node: Node) -> bool:
     return not isinstance(node, BackwardCFunction)
 
 
+def builtin_op(node: Node) -> str:
+    """Like `op`, but "" for a custom function, such as a straight-through `Round`."""
+    return op(node) if is_builtin(node) else ""
+
+
 def operands(node: Node) -> list[Node]:
     """Return the nodes of the operands that need a gradient."""
     return [child for child, _ in node.next_functions if child is not None]
@@ -52,7 +57,7 @@ def walk(
 
 def source_of(node: Node, through: frozenset[str] = RESHAPING) -> Node:
     """Return the first node, from `node` along first operands, whose op is not in `through`."""
-    while op(node) in through:
+    while builtin_op(node) in through:
         node = first_operand(node)
     return node
 
