@@ -89,8 +89,7 @@ def test_a_healthy_run_raises_no_alarm(case, watched):
 def test_a_nan_is_traced_to_its_op_and_line(case, watched):
     finding = next(f for f in vitals.load(watched(case)[0]).findings if matches(f, case.expect))
     assert any(op in (finding.op or "").lower() for op in as_list(case.expect["op"]))
-    # Code outside the model cannot be run again, so no source line is owed for it.
-    assert finding.where == "" or f"{case.name}.py" in (finding.source or "")
+    assert f"{case.name}.py" in (finding.source or "")
 
 
 @each(CASES, stride=6)

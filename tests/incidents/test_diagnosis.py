@@ -228,7 +228,7 @@ def test_randomness_of_python_is_replayed_too():
 )
 def test_an_op_in_the_loss_is_named_from_the_graph(loss, phase, op):
     optimizer = adam(model := network())
-    with watch(model, optimizer) as run:
+    with watch(model, optimizer, incidents=vitals.Incidents(replay=False)) as run:
         for step in range(3):
             target = torch.ones(16, 2).index_fill(0, torch.tensor(3), float(step < 2))
             loss(model(batch(step)), target).backward()

@@ -76,6 +76,10 @@ class NonFiniteEvent:
     op: str | None = None
     source: str | None = None
     code: str = ""
+    library_source: str | None = None  # the line in a library that `source` called
+    library_code: str = ""
+    method: str | None = None  # of the model, other than `forward`, that has the line
+    backward_source: str | None = None  # the call of `backward`, if the op's line is not known
     call: int | None = None  # which call of the model, if its micro-batch had several
     explanation: str | None = _stored_as("operands")  # what was wrong with the operands, in words
     has_nonfinite_operand: bool = False

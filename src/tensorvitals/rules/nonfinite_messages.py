@@ -134,6 +134,8 @@ def _origin(event: NonFiniteEvent) -> str:
         return f"somewhere in the model or its loss ({stage})"
     if event.layers_compiled:
         return f"born somewhere inside {where or 'the model'} ({stage})"
+    if event.method:
+        return f"born in {event.method} ({stage})"
     if event.in_loss:
         return f"born in the loss, outside the model ({stage})"
     if phase == "optimizer":
@@ -144,11 +146,18 @@ def _origin(event: NonFiniteEvent) -> str:
 
 def _at_fault(event: NonFiniteEvent) -> list[str]:
     """Return the source line and the op if a replay found them, or else the recorded evidence."""
-    if event.op is None:
-        return [_evidence(event)]
-    lines = [event.explanation or f"The op is {event.op}."]
-    if source := event.source:
-        lines.insert(0, f"{PurePath(source).name}   {event.code}".strip())
+    lines = []
+    if event.source:
+        lines.append(f"{PurePath(event.source).name}   {event.code}".strip())
+    if event.library_source:
+        lines.append(f"in {PurePath(event.library_source).name}   {event.library_code}".strip())
+    if event.op is not None or event.explanation:
+        lines.append(event.explanation or f"The op is {event.op}.")
+    if not lines or (event.phase == "input" and event.samples):
+        lines.append(_evidence(event))
+    if event.backward_source:
+        call = PurePath(event.backward_source).name
+        lines.append(f"Its line is not known. It comes before the call of backward at {call}.")
     if event.resurfaced:
         lines.append("The forward discarded that value, but backward multiplies it by zero: NaN.")
     return lines

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import operator
 import traceback
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -234,6 +235,22 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def deref(reference: "weakref.ref[Any]") -> Any:
+    """Return a weak reference's object. That of a tensor may have only autograd as its owner."""
+    value: Any = reference()
+    if issubclass(type(value), Tensor):
+        value._fix_weakref()
+    return value
+
+
+def is_op_binding(function: Any) -> bool:
+    """Whether a builtin is the Python binding of a tensor op, such as `torch.log`."""
+    name = function.__name__
+    tables = (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft)
+    is_binding = any(getattr(table, name, None) is function for table in tables)
+    return is_binding and name not in ("from_file", "_print")
+
+
 def storage_id(tensor: Tensor) -> int | None:
     """Return a number that all views of one storage share, or None if there is no storage."""
     return _C._storage_address(tensor) if _C._has_storage(tensor) else None
@@ -242,6 +259,7 @@ def storage_id(tensor: Tensor) -> int | None:
 # Autograd numbers its nodes in the order that it makes them, in each thread.
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 running_node: Callable[[], Any] = torch._C._current_autograd_node
+no_function_modes = _C.DisableTorchFunction
 no_dispatch_modes = _python_dispatch._disable_current_modes
 
 

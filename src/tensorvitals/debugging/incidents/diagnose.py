@@ -107,15 +107,13 @@ def diagnose(
         event = event.replace(phase="input", where=forward.layer, input_slot=origin.held_by)
         return Diagnosis(with_nonfinite_samples(event, snapshot))
 
-    source = site.source or forward.call_site
+    event = with_lines(event, site.source or forward.call_site, site.library_source)
     calls = [other for other in snapshot.forwards if other.micro_batch == forward.micro_batch]
     event = event.replace(
         phase="backward" if origin.in_backward else event.phase,
         where=site.layer,
         nonfinite_state=event.nonfinite_state if site.layer == event.where else None,
         op=site.op,
-        source=source,
-        code=code_at(source),
         call=calls.index(forward) if len(calls) > 1 else None,
         resurfaced=event.phase == "backward" and not origin.in_backward,
     )
@@ -133,6 +131,15 @@ def diagnose(
     return Diagnosis(event, captured.op, captured.call)
 
 
+def with_lines(event: NonFiniteEvent, user: str | None, library: str | None) -> NonFiniteEvent:
+    """Add the user's line, and the library's as a detail. That replaces a missing one."""
+    source = user or library
+    detail = library if user else None
+    return event.replace(
+        source=source, code=code_at(source), library_source=detail, library_code=code_at(detail)
+    )
+
+
 def with_explanation(event: NonFiniteEvent, explanation: OperandExplanation) -> NonFiniteEvent:
     return event.replace(
         explanation=explanation.text, has_nonfinite_operand=explanation.has_nonfinite_operand
@@ -146,7 +153,7 @@ def with_nonfinite_samples(event: NonFiniteEvent, snapshot: StepSnapshot) -> Non
         if forward.layer == event.where and tensors:
             with torch_internals.unobserved():
                 if samples := ablations.nonfinite_rows(tensors[0], snapshot.batch_dim):
-                    return _with_ids(event.replace(samples=samples), forward)
+                    return with_sample_ids(event.replace(samples=samples), forward)
     return event
 
 
@@ -209,10 +216,10 @@ def _run_experiments(
     tensors = (*target.model.parameters(), *tensor_leaves(forward.inputs))
     has_16_bits = any(t.is_floating_point() and t.element_size() < 4 for t in tensors)
     trials = ablations.Ablations(target.sandbox, trial, snapshot, forward, _needs_backward(event))
-    return _with_ids(event.replace(**vars(trials.run(module_call, has_16_bits))), forward)
+    return with_sample_ids(event.replace(**vars(trials.run(module_call, has_16_bits))), forward)
 
 
-def _with_ids(event: NonFiniteEvent, forward: ForwardCall) -> NonFiniteEvent:
+def with_sample_ids(event: NonFiniteEvent, forward: ForwardCall) -> NonFiniteEvent:
     ids = forward.sample_ids or []
     if event.samples and event.samples[-1] < len(ids):
         return event.replace(sample_ids=[ids[sample] for sample in event.samples])

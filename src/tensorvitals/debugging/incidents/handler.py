@@ -29,6 +29,8 @@ from tensorvitals.debugging.incidents.diagnose import (
     with_nonfinite_samples,
 )
 from tensorvitals.debugging.incidents.fault_policy import FaultPolicy
+from tensorvitals.debugging.incidents.loss_code.frames import StepFrames
+from tensorvitals.debugging.incidents.loss_code.replay import investigate_loss
 from tensorvitals.debugging.incidents.loss_op import LossGraph
 from tensorvitals.debugging.incidents.options import Action, Incidents
 from tensorvitals.debugging.incidents.rank_attribution import RankAttribution
@@ -82,6 +84,7 @@ class IncidentHandler(StepListener):
             if is_distributed
             else None
         )
+        self._frames = StepFrames(limits.hold_bytes if limits.replay else 0)
         self._loss_graph = LossGraph()
         self._misses_steps = config.settings.every > 1 and not watcher.checks_every_step
         self._has_nonfinite_rule = "nonfinite" in dispatcher.rule_kinds
@@ -95,13 +98,17 @@ class IncidentHandler(StepListener):
 
     def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
         self.step_buffer.forward_begins(layer.name, inputs, step.backwards)
+        self._frames.forward_begins(self.step_buffer.running_call, step.backwards)
 
     def on_forward_end(self, step: Step, output: Any) -> None:
         self.step_buffer.forward_ends(output)
 
+    def on_eval_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
+        self._frames.rollout_call_begins(self.step_buffer.devices)
+
     def on_pending_begin(self, step: Step, call: PendingCall, inputs: Any) -> None:
         if call.is_held:
-            self.step_buffer.forward_begins(call.layer.name, inputs, step.backwards)
+            self.on_forward_begin(step, call.layer, inputs)
 
     def on_pending_end(self, step: Step, output: Any) -> None:
         self.step_buffer.forward_ends(output)
@@ -113,6 +120,7 @@ class IncidentHandler(StepListener):
             loss = None
             loss_nodes = []
         self.step_buffer.backward_begins(scale)
+        self._frames.backward_begins(step.backwards, step.loss)
         self._loss_graph.backward_begins(loss_nodes, loss is None or math.isfinite(loss))
         if self._attribution is not None:
             self._attribution.backward_begins(loss_nodes, loss, scale)
@@ -124,6 +132,8 @@ class IncidentHandler(StepListener):
 
     def on_update_end(self, step: Step, optimizer: OptimizerHook) -> None:
         self._recorder.after_sync(self.process_events)
+        if step.ended:
+            self._frames.release()
 
     def on_step_overdue(self, step: Step) -> None:
         self._recorder.after_sync(self.process_events)
@@ -131,6 +141,7 @@ class IncidentHandler(StepListener):
     def on_step_end(self, step: Step) -> None:
         self._recorder.after_sync(self.process_events)
         self.step_buffer.step_ends()
+        self._frames.release()
         self._loss_graph.faulty_op = None
         if self._attribution is not None:
             self._attribution.step_ends()
@@ -143,6 +154,7 @@ class IncidentHandler(StepListener):
 
     def on_release_memory(self) -> None:
         self.step_buffer.release_memory()
+        self._frames.release()
 
     def before_close(self, step: Step, error: BaseException | None) -> None:
         if step.begun and self._recorder.is_deferred:
@@ -201,37 +213,46 @@ class IncidentHandler(StepListener):
         return diagnosis
 
     def _diagnose(self, step: int, event: NonFiniteEvent, snapshot: StepSnapshot) -> Diagnosis:
-        faulty_op = self._loss_graph.faulty_op
         if event.is_late:  # read from the device when its step had passed
             return Diagnosis(event)
-        if event.phase == "input":
-            return Diagnosis(with_nonfinite_samples(event, snapshot))
-        diagnosis = Diagnosis(event)
-        if self._deserves_replay(event):
-            self._store_preliminary(step, event)
+        is_input = event.phase == "input"
+        diagnosis = Diagnosis(with_nonfinite_samples(event, snapshot) if is_input else event)
+        if (not is_input or event.reached is not None) and self._deserves_replay(event):
+            self._store_preliminary(step, diagnosis.event)
             model = ModelWithWeights(self._model, self._sandbox(snapshot, event))
-            diagnosis = investigate(model, snapshot, event, self._recorded(event.mode))
-            replayed = diagnosis.event
-            if replayed.not_replayed is None and replayed.mismatch_at is None:  # it saw every layer
-                diagnosis.event = replayed.replace(layers_unrecorded=False, layers_compiled=False)
+            if not is_input:
+                diagnosis = investigate(model, snapshot, event, self._recorded(event.mode))
+                replayed = diagnosis.event
+                if replayed.not_replayed is None and replayed.mismatch_at is None:  # it saw all
+                    diagnosis.event = replayed.replace(
+                        layers_unrecorded=False, layers_compiled=False
+                    )
+            if found := investigate_loss(model, self._frames, diagnosis.event, snapshot):
+                return found
         if (weight := diagnosis.event.nonfinite_state) and self._may_predate_step():
             return Diagnosis(
                 diagnosis.event.replace(phase=None, where=weight, nonfinite_state=None, claim=None)
             )
-        if diagnosis.event.layers_unrecorded:
+        if is_input or diagnosis.event.layers_unrecorded:
             return diagnosis
         # A penalty on weights or gradients fails after backward has entered the model.
         is_unexplained = event.phase == "backward" and not diagnosis.event.reproduced
-        is_in_loss = diagnosis.event.in_loss or is_unexplained
-        # Under a loss scale, an op that merely overflowed is not at fault.
-        if (
-            faulty_op is not None
-            and is_in_loss
-            and (faulty_op.breaks_domain or not event.overflowed)
-        ):
-            in_loss = event.replace(in_loss=True, where="", op=faulty_op.op)
-            diagnosis.event = with_explanation(in_loss, faulty_op.explanation)
+        if diagnosis.event.in_loss or is_unexplained:
+            diagnosis.event = self._with_graph_evidence(event, diagnosis.event)
         return diagnosis
+
+    def _with_graph_evidence(
+        self, captured: NonFiniteEvent, event: NonFiniteEvent
+    ) -> NonFiniteEvent:
+        """Add what the autograd graph shows of a loss that could not be evaluated again."""
+        faulty_op = self._loss_graph.faulty_op
+        # Under a loss scale, an op that merely overflowed is not at fault.
+        if faulty_op is not None and (faulty_op.breaks_domain or not captured.overflowed):
+            in_loss = captured.replace(in_loss=True, where="", op=faulty_op.op)
+            event = with_explanation(in_loss, faulty_op.explanation)
+        if not event.in_loss:
+            return event
+        return event.replace(backward_source=self._frames.backward_source(event.micro_batch))
 
     def _sandbox(self, snapshot: StepSnapshot, event: NonFiniteEvent) -> Sandbox:
         inputs = tensor_leaves([forward.inputs for forward in snapshot.forwards])

@@ -1,4 +1,4 @@
-"""Names the op at fault in a loss that is computed outside the model, from its autograd graph."""
+"""Names the op at fault in a loss from its autograd graph, if its source cannot be evaluated."""
 
 import functools
 import re
@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from tensorvitals import torch_internals
+from tensorvitals.capture.autograd.walk import operands
 from tensorvitals.core.interrupts import reraise_interrupt
+from tensorvitals.core.records import NEGATIVE_INF
 from tensorvitals.debugging.incidents.nonfinite_tracer import node_op
 from tensorvitals.debugging.incidents.operands import OperandExplanation, explain, outside_domain
 from tensorvitals.stats.measure import measure_all
@@ -28,7 +30,7 @@ _SAFE_NODES = re.compile(
 class FaultyOp:
     """The op of the loss that produced NaN or Inf, and what was wrong with its operands."""
 
-    op: str
+    op: str | None  # None: the graph shows only where the values had already arrived
     explanation: OperandExplanation
     breaks_domain: bool = True
 
@@ -47,8 +49,9 @@ class LossGraph:
         if self.faulty_op is not None:
             return
         if not is_finite:
+            in_order = sorted(nodes, key=torch_internals.node_number)
             with torch_internals.unobserved():
-                suspects = map(_fault_in, sorted(nodes, key=torch_internals.node_number))
+                suspects = (_fault_in(node, nodes) for node in in_order)
                 self.faulty_op = next(filter(None, suspects), None)
             return
         for node in nodes[:_MAX_NODES]:
@@ -82,22 +85,26 @@ def _is_safe(node_name: str) -> bool:
     return bool(_SAFE_NODES.match(node_name))
 
 
-def _fault_in(node: Any) -> FaultyOp | None:
+def _fault_in(node: Any, loss_nodes: list[Any]) -> FaultyOp | None:
+    """Return what a node's saved tensors show. Name an op only if no other can be the origin."""
     op = node_op(node)
     saved = torch_internals.saved_by(node)
     if domain := outside_domain(op, saved, in_backward=False):
         return FaultyOp(op, OperandExplanation(f"{op} got {domain}."))
-    for name, tensor in saved.items():
-        if not isinstance(tensor, Tensor) or not (moments := measure_all((tensor,))[0]).flags:
+    for name, tensor in sorted(saved.items(), key=lambda item: item[0].startswith("result")):
+        if not isinstance(tensor, Tensor):
+            continue
+        moments = measure_all((tensor,))[0]
+        if moments.flags in (0, NEGATIVE_INF):  # that may be a mask
             continue
         counts = f"{moments.nans + moments.infs:,} of {moments.size:,} values not finite"
-        if name.startswith("result"):
-            return FaultyOp(op, OperandExplanation(f"{op} gave {counts}.", True))
         if tensor.grad_fn is None:
             what = "target" if name == "target" else "constant operand, such as a target,"
             return FaultyOp(op, OperandExplanation(f"{op} got a {what} with {counts}.", True))
-        # The tensor's producer saved no non-finite tensor, or it would have been found first.
-        producer = node_op(tensor.grad_fn)
-        text = f"{producer} gave {counts}; check its other operand, such as a target."
-        return FaultyOp(producer, OperandExplanation(text, True))
+        producer = node if name.startswith("result") else tensor.grad_fn
+        if any(operand in loss_nodes for operand in operands(producer)):
+            text = f"{node_op(producer)} gave {counts}, but an earlier op may have made them."
+            return FaultyOp(None, OperandExplanation(text, True))
+        text = f"{node_op(producer)} gave {counts}; check its other operand, such as a target."
+        return FaultyOp(node_op(producer), OperandExplanation(text, True))
     return None

@@ -1,5 +1,6 @@
 """Follows NaN and Inf from op to op, to report only an origin that reaches the failure."""
 
+import dataclasses
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from tensorvitals.core.records import NAN, NEGATIVE_INF, flags_of_number
 from tensorvitals.debugging.tracing.model_copy import ModelCopy
 from tensorvitals.debugging.tracing.op_tracer import OpTracer, op_name
 from tensorvitals.debugging.tracing.rng_autocast import users_frame
+from tensorvitals.debugging.tracing.user_code import Lines, lines_among, running_locations
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
@@ -29,6 +31,7 @@ class OpSite:
     layer: str
     source: str | None
     forward: int
+    library_source: str | None = None  # the line in a library that `source` called
 
 
 @dataclass(eq=False)
@@ -79,6 +82,14 @@ class NonFiniteTracer(OpTracer):
         # A view may lie in a finite part of its storage.
         return origin if origin is not None and nonfinite_flags(tensor) else None
 
+    def first_fault(self, tensors: list[Tensor]) -> OpOrigin | None:
+        """Return the first origin of the tensors' NaN or Inf that is not a mask."""
+        origins = map(self.origin_of, tensors)
+        return next((origin for origin in origins if origin and not origin.is_mask), None)
+
+    def current_lines(self) -> Lines:
+        return lines_among(running_locations())
+
     def run_op(
         self,
         op: Any,
@@ -125,12 +136,11 @@ class NonFiniteTracer(OpTracer):
         current_site = self._site(index, name)
         forward_site = self._sites.get(torch_internals.node_number(node), current_site)
         # A backward written in Python has a line of its own.
-        site = OpSite(
-            forward_site.index,
-            node_op(node),
-            forward_site.layer,
-            current_site.source or forward_site.source,
-            forward_site.forward,
+        site = dataclasses.replace(
+            forward_site,
+            op=node_op(node),
+            source=current_site.source or forward_site.source,
+            library_source=current_site.library_source or forward_site.library_source,
         )
         return OpOrigin(site, flags, in_backward=True)
 
@@ -140,7 +150,8 @@ class NonFiniteTracer(OpTracer):
             # Checkpointing is recomputing. The op belongs to the module that made the node.
             forward_site = self._sites.get(torch_internals.node_number(node))
             layer = forward_site.layer if forward_site else ""
-        return OpSite(index, name, layer, self.current_source(), self.forward)
+        lines = self.current_lines()
+        return OpSite(index, name, layer, lines.user, self.forward, lines.library)
 
 
 def node_op(node: Any) -> str:

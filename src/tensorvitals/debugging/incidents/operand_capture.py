@@ -2,6 +2,7 @@
 
 import contextlib
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from tensorvitals import torch_internals
 from tensorvitals.core.errors import ReplayError
-from tensorvitals.debugging.incidents.nonfinite_tracer import OpOrigin
+from tensorvitals.debugging.incidents.nonfinite_tracer import OpOrigin, OpSite
 from tensorvitals.debugging.incidents.operands import OperandExplanation, explain
 from tensorvitals.debugging.incidents.replay_step import (
     ModelWithWeights,
@@ -37,7 +38,7 @@ class CapturedOp:
 
 
 @dataclass
-class _Encoded:
+class EncodedOp:
     """A `CapturedOp` as plain data, since the user's objects cannot leave the sandbox."""
 
     explanation: OperandExplanation | None = None
@@ -51,26 +52,40 @@ class _OpReachedError(ReplayError):
     pass
 
 
-def capture_op(target: ModelWithWeights, snapshot: StepSnapshot, origin: OpOrigin) -> CapturedOp:
-    """Replay the step, and stop just before the faulty op, which may overwrite its operands."""
-    micro_batch = snapshot.forwards[origin.site.forward].micro_batch
-    replay = Replay(snapshot.forwards, origin.in_backward, micro_batch)
-    encoded = run_sandboxed(
-        target, replay, lambda replay, isolation: _run_to_op(target, origin, replay, isolation)
-    )
-    captured = CapturedOp(encoded.explanation)
-    for name, kind in (("op", SavedOp), ("call", ForwardCall)):
-        with contextlib.suppress(KeyError, ReplayError):  # it was too large, or holds an object
-            setattr(captured, name, kind(**from_json(encoded.parts[name], encoded.tensors)))
-    return captured
+class OpCapture:
+    """Stops an experiment just before the faulty op, which may overwrite its operands."""
 
+    def __init__(self, site: OpSite, in_backward: bool, isolation: Isolation) -> None:
+        self._site = site
+        self._in_backward = in_backward
+        self._memory = isolation.memory
+        self._encoded = EncodedOp()
 
-def _run_to_op(
-    target: ModelWithWeights, origin: OpOrigin, replay: Replay, isolation: Isolation
-) -> _Encoded:
-    encoded = _Encoded()
+    def run(self, experiment: Callable[[tuple[int, Callable[..., None]]], object]) -> EncodedOp:
+        """Call `experiment` with the `stop` of its tracer, and return what was found there."""
+        try:
+            experiment((self._site.index, self._at_op))
+        except _OpReachedError as error:
+            traceback.clear_frames(error.__traceback__)
+        return self._encoded
 
-    def keep(name: str, value: SavedOp | ForwardCall) -> None:
+    def at_call(self, call: ForwardCall) -> None:
+        if call.layer == self._site.layer and self._encoded.explanation is None:
+            self._keep("call", call)
+
+    def _at_op(self, op: Any, args: Any, kwargs: Any, frame: object) -> None:
+        with torch_internals.unobserved():
+            operands = named_operands(op, args, kwargs)
+            # `explain` makes masks and copies of the operands, one at a time.
+            sizes = [t.numel() * t.element_size() for t in tensor_leaves(operands)]
+            self._memory.require(max(sizes, default=0))
+            self._encoded.explanation = explain(self._site.op, operands, self._in_backward)
+            self._keep("op", SavedOp(str(op), args, kwargs, self._in_backward))
+        raise _OpReachedError
+
+    def _keep(self, name: str, value: SavedOp | ForwardCall) -> None:
+        encoded = self._encoded
+
         def store(tensor: Tensor) -> str:
             key = f"{name}/{len(encoded.tensors)}"
             encoded.tensors[key] = tensor.detach().clone()
@@ -79,25 +94,25 @@ def _run_to_op(
         # The module may be called many times, and only its last call is wanted.
         encoded.parts.pop(name, None)
         encoded.tensors = {k: t for k, t in encoded.tensors.items() if not k.startswith(name)}
-        if isolation.memory.fits(_COPIES * total_bytes(value)):
+        if self._memory.fits(_COPIES * total_bytes(value)):
             encoded.parts[name] = to_json(vars(value), store)
 
-    def at_op(op: Any, args: Any, kwargs: Any, frame: object) -> None:
-        with torch_internals.unobserved():
-            operands = named_operands(op, args, kwargs)
-            # `explain` makes masks and copies of the operands, one at a time.
-            sizes = [t.numel() * t.element_size() for t in tensor_leaves(operands)]
-            isolation.memory.require(max(sizes, default=0))
-            encoded.explanation = explain(origin.site.op, operands, origin.in_backward)
-            keep("op", SavedOp(str(op), args, kwargs, origin.in_backward))
-        raise _OpReachedError
 
-    def at_call(call: ForwardCall) -> None:
-        if call.layer == origin.site.layer and encoded.explanation is None:
-            keep("call", call)
+def capture_op(target: ModelWithWeights, snapshot: StepSnapshot, origin: OpOrigin) -> CapturedOp:
+    """Replay the step up to the faulty op."""
 
-    try:
-        trace(target, replay, isolation, (origin.site.index, at_op), at_call)
-    except _OpReachedError as error:
-        traceback.clear_frames(error.__traceback__)
-    return encoded
+    def run_to_op(replay: Replay, isolation: Isolation) -> EncodedOp:
+        capture = OpCapture(origin.site, origin.in_backward, isolation)
+        return capture.run(lambda stop: trace(target, replay, isolation, stop, capture.at_call))
+
+    micro_batch = snapshot.forwards[origin.site.forward].micro_batch
+    replay = Replay(snapshot.forwards, origin.in_backward, micro_batch)
+    return decode(run_sandboxed(target, replay, run_to_op))
+
+
+def decode(encoded: EncodedOp) -> CapturedOp:
+    captured = CapturedOp(encoded.explanation)
+    for name, kind in (("op", SavedOp), ("call", ForwardCall)):
+        with contextlib.suppress(KeyError, ReplayError):  # it was too large, or holds an object
+            setattr(captured, name, kind(**from_json(encoded.parts[name], encoded.tensors)))
+    return captured

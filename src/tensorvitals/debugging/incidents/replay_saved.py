@@ -82,7 +82,7 @@ def replay_incident(
 
 
 def _replay_step(incident: Incident, target: ModelWithWeights, debug: bool) -> Finding | None:
-    _require_replayable(incident)
+    _require_replayable(incident, has_model=True)
     snapshot = incident.snapshot
     if snapshot.gap is not None:
         raise ReplayError(snapshot.gap)
@@ -126,7 +126,7 @@ def _replay_step(incident: Incident, target: ModelWithWeights, debug: bool) -> F
 
 
 def _replay_op(incident: Incident) -> Finding | None:
-    _require_replayable(incident)
+    _require_replayable(incident, has_model=False)
     event = incident.event
     if event is not None and event.phase == "input" and event.samples:
         if incident.snapshot.gap is not None:
@@ -164,15 +164,16 @@ def _replay_op(incident: Incident) -> Finding | None:
     return finding_of(incident.step, "error" if event.reached else "warning", event)
 
 
-def _require_replayable(incident: Incident) -> None:
+def _require_replayable(incident: Incident, has_model: bool) -> None:
     if incident.event is None:
         return
     if incident.event.phase in ("optimizer", None):
         raise ReplayError("it originated in an update, and the earlier weights were not kept")
-    if incident.event.in_loss and not incident.event.layers_unrecorded:
+    is_in_loss = incident.event.in_loss and not incident.event.layers_unrecorded
+    if is_in_loss and (has_model or incident.op is None):
+        only_op = ". Without the model, its op can be replayed" if incident.op else ""
         raise ReplayError(
-            "it originated in the loss, whose code is outside the model. To get its line, its "
-            "samples and a replay, compute the loss in the model's forward"
+            f"it originated in the loss, whose code is outside the model's forward{only_op}"
         )
 
 

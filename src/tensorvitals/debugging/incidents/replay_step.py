@@ -196,44 +196,20 @@ class _MicroBatch:
             stack.enter_context(torch.set_grad_enabled(forward.grad_enabled))
             stack.enter_context(rng_autocast.autocast(autocast, self._devices))
             if not self._replay.keeps_graph:
-                # Not `no_grad`, under which some modules take another path.
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _was_dropped))
+                stack.enter_context(without_saved_tensors())
             stack.enter_context(tracer)
             outputs = tensor_leaves(model_copy.modules[forward.layer](*args, **kwargs))
-        outcome.in_output = outcome.in_output or self._first_fault(outputs)
+        outcome.in_output = outcome.in_output or self._tracer.first_fault(outputs)
         written = [b for b in model_copy.buffers().values() if _is_new(tracer.origin_of(b))]
-        outcome.in_buffer = outcome.in_buffer or self._first_fault(written)
+        outcome.in_buffer = outcome.in_buffer or self._tracer.first_fault(written)
         slots = [s for s in forward.gradients if self._replay.backward and s < len(outputs)]
         return [(outputs[s], forward.gradients[s]) for s in slots if outputs[s].requires_grad]
 
     def _backward(self, seeds: list[tuple[Tensor, Tensor | None]]) -> None:
-        candidates = (*self._model_copy.weights.values(), *self._model_copy.leaves)
-        leaves = [tensor for tensor in candidates if tensor.requires_grad]
-        if not leaves:
-            return
-        origins: dict[int, OpOrigin | None] = {}
-
-        def check_and_free(leaf: Tensor) -> None:
-            """Free each gradient at once: together they are as large as the weights."""
-            with torch_internals.unobserved():
-                origins[id(leaf)] = origins.get(id(leaf)) or self._first_fault(
-                    tensor_leaves(leaf.grad)
-                )
-            leaf.grad = None
-
         outputs = [output for output, _ in seeds]
         gradients = [self._seed(output, saved) for output, saved in seeds]
-        # Naming the leaves keeps gradients out of any tensor that is not the copy's. Reentrant
-        # checkpointing does not allow that, so the graph, which may be shared, is retained.
-        inputs = None if _has_reentrant_checkpoint(outputs) else leaves
-        retain_graph = inputs is None and not self._model_copy.isolation.is_child
-        with contextlib.ExitStack() as stack:
-            for leaf in leaves:
-                stack.enter_context(leaf.register_post_accumulate_grad_hook(check_and_free))
-            stack.enter_context(self._tracer)
-            torch.autograd.backward(outputs, gradients, retain_graph=retain_graph, inputs=inputs)
-        last = next(filter(None, (origins.get(id(leaf)) for leaf in reversed(leaves))), None)
-        self._outcome.in_gradient = self._outcome.in_gradient or last
+        origin = fault_in_backward(self._model_copy, self._tracer, outputs, gradients)
+        self._outcome.in_gradient = self._outcome.in_gradient or origin
 
     def _seed(self, output: Tensor, saved: Tensor | None) -> Tensor:
         """Return the gradient to start backward from: the saved one, or a constant."""
@@ -249,11 +225,6 @@ class _MicroBatch:
         self._tracer.declare(seed, "a gradient", may_be_mask=False)
         return seed
 
-    def _first_fault(self, tensors: list[Tensor]) -> OpOrigin | None:
-        """Return the first origin of the tensors' NaN or Inf that is not a mask."""
-        origins = map(self._tracer.origin_of, tensors)
-        return next((origin for origin in origins if origin and not origin.is_mask), None)
-
     def _measure_output(self, name: str, output: Any) -> None:
         outcome = self._outcome
         if torch_internals.backward_id() != -1:
@@ -264,7 +235,7 @@ class _MicroBatch:
                 size = outcome.outputs.get((name, slot), OutputSize()).including(tensor)
                 outcome.outputs[name, slot] = size
             is_suspect = any(outcome.outputs[name, s].has_nonfinite for s in range(len(tensors)))
-            origin = self._first_fault(tensors) if is_suspect else None
+            origin = self._tracer.first_fault(tensors) if is_suspect else None
             if origin is not None and origin not in outcome.in_any_layer:
                 outcome.in_any_layer.append(origin)
 
@@ -280,6 +251,41 @@ class _MicroBatch:
                 gradients={0: None},
             )
             self._on_call(call)
+
+
+def fault_in_backward(
+    model_copy: ModelCopy, tracer: NonFiniteTracer, outputs: list[Tensor], gradients: list[Tensor]
+) -> OpOrigin | None:
+    """Run backward from `outputs`, and return the origin of a leaf's non-finite gradient."""
+    candidates = (*model_copy.weights.values(), *model_copy.leaves)
+    leaves = [tensor for tensor in candidates if tensor.requires_grad]
+    if not leaves:
+        return None
+    origins: dict[int, OpOrigin | None] = {}
+
+    def check_and_free(leaf: Tensor) -> None:
+        """Free each gradient at once: together they are as large as the weights."""
+        with torch_internals.unobserved():
+            origins[id(leaf)] = origins.get(id(leaf)) or tracer.first_fault(
+                tensor_leaves(leaf.grad)
+            )
+        leaf.grad = None
+
+    # Naming the leaves keeps gradients out of any tensor that is not the copy's. Reentrant
+    # checkpointing does not allow that, so the graph, which may be shared, is retained.
+    inputs = None if _has_reentrant_checkpoint(outputs) else leaves
+    retain_graph = inputs is None and not model_copy.isolation.is_child
+    with contextlib.ExitStack() as stack:
+        for leaf in leaves:
+            stack.enter_context(leaf.register_post_accumulate_grad_hook(check_and_free))
+        stack.enter_context(tracer)
+        torch.autograd.backward(outputs, gradients, retain_graph=retain_graph, inputs=inputs)
+    return next(filter(None, (origins.get(id(leaf)) for leaf in reversed(leaves))), None)
+
+
+def without_saved_tensors() -> torch.autograd.graph.saved_tensors_hooks:
+    """Free activations at once. This is not `no_grad`, under which modules take other paths."""
+    return torch.autograd.graph.saved_tensors_hooks(_drop, _was_dropped)
 
 
 def _drop(tensor: Tensor) -> None:

@@ -64,6 +64,7 @@ class ModelCopy:
         self._precision = precision
         self._within = within
         self._copies: dict[int, tuple[Any, Any]] = {}
+        self._copy_ids: set[int] = set()
         self._replacement_weights = {
             id(p): weights[name] for name, p in named_weights(model) if name in weights
         }
@@ -102,6 +103,16 @@ class ModelCopy:
         args, kwargs = tree_map(forward.inputs, copy_input, self._copy)
         return args, kwargs
 
+    def copy(self, value: Any) -> Any:
+        """Copy a value from outside the model. What it shares with the model stays shared."""
+        return self._copy(value)
+
+    def was_copied(self, value: Any) -> bool:
+        return id(value) in self._copies
+
+    def is_copy(self, value: Any) -> bool:
+        return id(value) in self._copy_ids
+
     def buffers(self) -> dict[str, Tensor]:
         return {
             join(name, key): buffer
@@ -131,6 +142,7 @@ class ModelCopy:
         if id(value) not in self._copies:
             self._copies[id(value)] = value, value  # a placeholder, which ends cycles
             self._copies[id(value)] = value, self._copy_new(value, depth)
+            self._copy_ids.add(id(self._copies[id(value)][1]))
         return self._copies[id(value)][1]
 
     def _copy_new(self, value: Any, depth: int) -> Any:

@@ -25,7 +25,7 @@ _NOT_USER_CODE = (
     *(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, *INTERNAL_FOLDERS)),
     contextlib.__file__,
 )
-_experiment_roots: list[CodeType] = []
+_experiment_roots: set[int] = set()  # the ids of their code
 
 
 def random_state(devices: Iterable[torch.device], beyond_torch: bool) -> dict[str, Any]:
@@ -87,14 +87,18 @@ def accelerators(tensors: Iterable[torch.Tensor | None]) -> list[torch.device]:
 
 def experiment_root(function: Function) -> Function:
     """Mark the function that starts an experiment. `users_frame` does not look at its callers."""
-    _experiment_roots.append(function.__code__)
+    _experiment_roots.add(id(function.__code__))
     return function
+
+
+def is_experiment_root(code: CodeType) -> bool:
+    return id(code) in _experiment_roots
 
 
 def users_frame() -> FrameType | None:
     """Return the innermost frame of the user's code. In an experiment, look only inside it."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code not in _experiment_roots:
+    while frame is not None and not is_experiment_root(frame.f_code):
         if not frame.f_code.co_filename.startswith(_NOT_USER_CODE):
             return frame
         frame = frame.f_back

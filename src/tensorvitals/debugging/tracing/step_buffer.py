@@ -13,7 +13,7 @@ from tensorvitals import torch_internals
 from tensorvitals.capture.model_index import ModelIndex, join
 from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.core.utils.console import warn
-from tensorvitals.debugging.tracing import generators, rng_autocast
+from tensorvitals.debugging.tracing import generators, rng_autocast, user_code
 from tensorvitals.debugging.tracing.snapshot import ForwardCall, StepSnapshot
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.torch_internals.dynamo import never_compiled
@@ -74,6 +74,11 @@ class StepSnapshotBuffer:
             for name, table, key in self._state_locations
             if not tensor_leaves(table.get(key))
         }
+
+    @property
+    def running_call(self) -> ForwardCall | None:
+        """The call that `forward_begins` has just recorded, if it could be held."""
+        return self._running
 
     def settings(self) -> set[str]:
         """Return the plain attributes, and buffers outside `state_dict`, that do not change.
@@ -219,7 +224,7 @@ class StepSnapshotBuffer:
         """Find where modules keep state: buffers, and plain attributes such as a potential."""
         model_index = self._model_index
         self._scanned_version = model_index.version
-        self._devices = rng_autocast.accelerators(model_index.parameters.tensors())
+        self.devices = rng_autocast.accelerators(model_index.parameters.tensors())
         self._modules = [(layer.name, layer.module) for layer in model_index.layers]
         custom = [
             (layer.name, layer.module) for layer in model_index.layers if not layer.is_builtin
@@ -274,9 +279,9 @@ class StepSnapshotBuffer:
                 (tuple([keep_tree(arg) for arg in args]), keep_tree(kwargs) if kwargs else {}),
                 state,
                 [name for name, module in self._modules if not module.training],
-                rng_autocast.random_state(self._devices, beyond_torch),
-                rng_autocast.autocast_state(self._devices),
-                rng_autocast.source_of(rng_autocast.users_frame()),
+                rng_autocast.random_state(self.devices, beyond_torch),
+                rng_autocast.autocast_state(self.devices),
+                user_code.calling_line(),
                 micro_batch,
                 generators=generators.get_states(self._generators) if self._generators else {},
             )

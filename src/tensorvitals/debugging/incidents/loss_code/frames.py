@@ -1,0 +1,254 @@
+"""Keeps the variables of the code that calls the model and `backward`, until the step's update.
+
+This runs at every step. It keeps no frame, no autograd graph and no large tensor alive.
+"""
+
+import collections
+import inspect
+import sys
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, SupportsFloat
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tensorvitals import torch_internals
+from tensorvitals.debugging.tracing import rng_autocast
+from tensorvitals.debugging.tracing.snapshot import ForwardCall
+from tensorvitals.debugging.tracing.user_code import Owner, lines_among, owner_of, running_frames
+from tensorvitals.torch_internals.pytree import ATOMS, is_namedtuple
+
+UNKNOWN: Any = type("Unknown", (), {})()  # stands for a value that was not kept, or not computed
+
+_MAX_BYTES = 1 << 20  # of a tensor that is kept alive
+_MAX_STEP_BYTES = 16 << 20
+_MAX_ITEMS = 32  # in a container that is copied
+_MAX_CALLS = 8  # of the model in a micro-batch, whose callers are recorded
+_MAX_MICRO_BATCHES = 256
+_MAX_SEARCHED = 8  # frames
+_MAX_CALLERS = 3
+_KEPT_AS_IS = {*ATOMS, range, slice, nn.Parameter, np.float32, np.float64, np.int64}
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
+_USES_ITS_LOCALS = frozenset({"locals", "exec"})
+
+
+class Fields(dict[Any, Any]):
+    """Replaces a mapping, such as a tokenizer's output, whose items are also its attributes."""
+
+
+class _KeptItems(NamedTuple):
+    kind: type
+    items: Any  # a list or a dict
+
+
+@dataclass(eq=False, slots=True)
+class FrameRecord:
+    """Where a frame was, and the variables that it had there."""
+
+    code: CodeType
+    instruction: int
+    frame_id: int
+    globals: dict[str, Any]
+    kept: dict[str, Any]
+    versions: dict[int, int]  # of the tensors, by their ids
+    caller: "FrameRecord | None"
+
+    @property
+    def line(self) -> int:
+        lines = self.code.co_lines()
+        return next(line or 0 for start, stop, line in lines if start <= self.instruction < stop)
+
+    def value(self, name: str) -> Any:
+        """Return a variable's value, or `UNKNOWN` if it has been freed or overwritten since."""
+        return self._restore(self.kept.get(name, UNKNOWN))
+
+    def with_callers(self) -> list["FrameRecord"]:
+        return [self, *self.caller.with_callers()] if self.caller else [self]
+
+    def _restore(self, kept: Any) -> Any:
+        if type(kept) is _KeptItems:
+            if isinstance(kept.items, dict):
+                return kept.kind({key: self._restore(item) for key, item in kept.items.items()})
+            items = list(map(self._restore, kept.items))
+            return items if kept.kind is list else tuple.__new__(kept.kind, items)
+        if type(kept) is weakref.ref and (kept := torch_internals.deref(kept)) is None:
+            return UNKNOWN
+        is_changed = type(kept) is Tensor and (
+            torch_internals.version_of(kept) != self.versions.get(id(kept))
+        )
+        return UNKNOWN if is_changed else kept
+
+
+@dataclass
+class MicroBatch:
+    """The frames of each call of the model, and of the `backward` that followed them."""
+
+    calls: list[tuple[ForwardCall, FrameRecord | None]] = field(default_factory=list)
+    backward: FrameRecord | None = None
+    loss: SupportsFloat | None = None  # without a loss scale
+    # The random state at the first of the calls without gradients that came before, as to sample.
+    rollout_random: dict[str, Any] | None = None
+
+
+class StepFrames:
+    """Records the frames of the open step, by micro-batch. `limit` is `Incidents.hold_bytes`."""
+
+    def __init__(self, limit: int) -> None:
+        self.micro_batches: dict[int, MicroBatch] = {}
+        self._limit = min(limit, _MAX_STEP_BYTES)
+        self._bytes = 0
+        self._weak_types: set[type] = set()
+        # The ids of code objects. Frames above the first that is in both stacks are not recorded.
+        self._around_forward: set[int] = set()
+        self._around_backward: set[int] = set()
+        self._backward_caller = 0
+        self._rollout_random: dict[str, Any] | None = None
+        self._has_trained = True  # since the last call without gradients
+
+    def rollout_call_begins(self, devices: list[torch.device]) -> None:
+        if self._has_trained and self._limit:
+            self._has_trained = False
+            with torch_internals.unobserved():
+                self._rollout_random = rng_autocast.random_state(devices, beyond_torch=False)
+
+    def forward_begins(self, forward: ForwardCall | None, index: int) -> None:
+        if forward is None or (micro_batch := self._micro_batch(index)) is None:
+            return
+        record = None
+        if len(micro_batch.calls) < _MAX_CALLS:
+            frames = _frames_up_to(self._around_backward)
+            for frame in frames:
+                self._around_forward.add(id(frame.f_code))
+            record = self._record(frames, is_running=False)
+        micro_batch.calls.append((forward, record))
+
+    def backward_begins(self, index: int, loss: SupportsFloat | None) -> None:
+        if (micro_batch := self._micro_batch(index)) is None:
+            return
+        frames = _frames_up_to(self._around_forward)
+        if frames and id(frames[0].f_code) != self._backward_caller:
+            self._backward_caller = id(frames[0].f_code)
+            self._around_backward = {id(frame.f_code) for frame in running_frames()}
+        micro_batch.backward = self._record(frames, is_running=True)
+        micro_batch.loss = loss
+        micro_batch.rollout_random = self._rollout_random
+        self._has_trained = True
+
+    def running(self) -> FrameRecord | None:
+        """Record the user's frames that are running now, for the variables of outer functions."""
+        frames = [f for f in running_frames() if owner_of(f.f_code.co_filename) is Owner.USER]
+        return self._record(frames, is_running=True)
+
+    def backward_source(self, index: int | None) -> str | None:
+        """Return the "file:line" of the user's call of `backward` in a micro-batch."""
+        micro_batch = self.micro_batches.get(index or 0)
+        records = (
+            micro_batch.backward.with_callers() if micro_batch and micro_batch.backward else []
+        )
+        return lines_among((record.code.co_filename, record.line) for record in records).user
+
+    def release(self) -> None:
+        self.micro_batches = {}
+        self._around_forward = set()
+        self._bytes = 0
+
+    def _micro_batch(self, index: int) -> MicroBatch | None:
+        if index not in self.micro_batches and self._limit and index < _MAX_MICRO_BATCHES:
+            self.micro_batches[index] = MicroBatch()
+        return self.micro_batches.get(index)
+
+    def _record(self, frames: list[FrameType], is_running: bool) -> FrameRecord | None:
+        """Record the innermost frame, and those of its callers that are the user's."""
+        if not frames:
+            return None
+        innermost = frames[0]
+        if len(frames) > 1:
+            callers = [f for f in frames[1:] if owner_of(f.f_code.co_filename) is Owner.USER]
+            caller = self._record(callers[:_MAX_CALLERS], is_running)
+        else:
+            caller = None
+        versions: dict[int, int] = {}
+        kept = self._keep_all(_variables(innermost).items(), versions, 0, is_running)
+        place = innermost.f_code, innermost.f_lasti, id(innermost), innermost.f_globals
+        return FrameRecord(*place, kept, versions, caller)
+
+    def _keep_all(
+        self,
+        pairs: Iterable[tuple[Any, Any]],
+        versions: dict[int, int],
+        depth: int,
+        is_running: bool,
+    ) -> dict[Any, Any]:
+        """Keep numbers and small tensors, and refer weakly to the rest. This is the hot loop."""
+        kept = {}
+        weak_types = self._weak_types
+        with torch_internals.no_function_modes():
+            for name, value in pairs:
+                if (kind := type(value)) in weak_types:
+                    value = weakref.ref(value)
+                elif kind is Tensor:
+                    versions[id(value)] = torch_internals.version_of(value)
+                    if value.requires_grad or not self._fits(value.numel() * value.itemsize):
+                        value = weakref.ref(value)
+                elif kind not in _KEPT_AS_IS:
+                    value = self._keep_other(value, versions, depth, is_running)
+                kept[name] = value
+        return kept
+
+    def _keep_other(
+        self, value: Any, versions: dict[int, int], depth: int, is_running: bool
+    ) -> Any:
+        kind = type(value)
+        if kind is np.ndarray:
+            return value if self._fits(value.nbytes) else weakref.ref(value)
+        if kind is list or kind is tuple or is_namedtuple(kind):
+            if depth < 2 and len(value) <= _MAX_ITEMS:
+                items = self._keep_all(enumerate(value), versions, depth + 1, False)
+                return _KeptItems(kind, list(items.values()))
+        elif issubclass(kind, dict) or collections.UserDict in kind.__mro__:
+            table = value if issubclass(kind, dict) else value.data
+            if depth < 2 and dict.__len__(table) <= _MAX_ITEMS:
+                items = self._keep_all(list(dict.items(table)), versions, depth + 1, False)
+                return _KeptItems(dict if kind is dict else Fields, items)
+        elif kind.__weakrefoffset__:
+            self._weak_types.add(kind)
+        if kind.__weakrefoffset__:
+            return weakref.ref(value)
+        return value if is_running else UNKNOWN  # a running frame holds it through backward anyway
+
+    def _fits(self, size: int) -> bool:
+        fits = size <= _MAX_BYTES and self._bytes + size <= self._limit
+        self._bytes += size * fits
+        return fits
+
+
+def _frames_up_to(code_ids: set[int]) -> list[FrameType]:
+    frames = []
+    for frame in running_frames():
+        if frame.f_code.co_name not in _COMPREHENSIONS:
+            frames.append(frame)
+            if id(frame.f_code) in code_ids or len(frames) == _MAX_SEARCHED:
+                break
+    return frames
+
+
+def _variables(frame: FrameType) -> dict[str, Any]:
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        namespace = frame.f_locals
+        return {name: namespace[name] for name in code.co_names if name in namespace}
+    if sys.version_info >= (3, 13):
+        return dict(frame.f_locals)
+    # Here `f_locals` fills the dict that `locals()` returns, which the frame keeps. It would hold
+    # on to tensors that the function has dropped, so it is emptied, unless someone else has it.
+    if not _USES_ITS_LOCALS.isdisjoint(code.co_names):
+        return {}
+    namespace = frame.f_locals
+    variables = dict(namespace)
+    if sys.getrefcount(namespace) <= 3:  # the frame, this function, and the argument
+        namespace.clear()
+    return variables
