@@ -48,13 +48,11 @@ def audit_listeners(
     may_replay: bool,
 ) -> list[StepListener]:
     """Return the listeners for `watch`'s argument `audit`. Some checks need no experiment."""
-    listeners: list[StepListener] = [CachedCasts(dispatcher)]
-    validation = ValidationPasses(watcher.config.model_index, dispatcher)
-    may_wait = audit is True or not watcher.config.settings.defer
-    listeners += [validation] * may_wait
+    validation = ValidationPasses(watcher.config.model_index, watcher.recorder)
+    listeners: list[StepListener] = [CachedCasts(dispatcher), validation]
     if audit is False:
         reason = "audit=False was given"
-    elif not may_wait:
+    elif audit == "auto" and watcher.config.settings.defer:
         reason = "defer=True never waits for the device"
     elif audit == "auto" and not may_replay:
         reason = "incidents= forbids running the model again"
