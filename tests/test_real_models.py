@@ -9,6 +9,8 @@ import transformers
 from sklearn.datasets import load_digits
 from training import Training, Witness, assert_rows_match, assert_same_outcome, series
 
+AUDITS = True
+
 STEPS = 2
 
 

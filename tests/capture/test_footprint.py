@@ -11,14 +11,27 @@ import threading
 import tracemalloc
 import weakref
 
+import psutil
 import pytest
 import torch
 from exact import same_bits
 from torch import nn
-from training import Net, Training, assert_untouched, column, loss_of, mlp, plain_step
+from training import (
+    Net,
+    Training,
+    assert_same_outcome,
+    assert_untouched,
+    column,
+    loss_of,
+    mlp,
+    plain_step,
+)
 
 import tensorvitals as vitals
 from tensorvitals.session import lifecycle
+from tensorvitals.store.read.reader import RunReader
+
+AUDITS = True
 
 
 def hooks_of(model):
@@ -145,6 +158,8 @@ def traces(training):
         "weights' hooks": [dict(w._backward_hooks or {}) for w in training.model.parameters()],
         "optimizer": [*optimizer._optimizer_step_pre_hooks, *optimizer._optimizer_step_post_hooks],
         "wrappers": [torch.autograd.backward, torch.Tensor.backward, *vars(scaler).values()],
+        "module's methods": dict(vars(nn.Module)),
+        "children": psutil.Process().children(),
         "threads": set(threading.enumerate()),
     }
 
@@ -153,6 +168,20 @@ def assert_nothing_is_left(training, before):
     """A thread of an earlier test may have ended meanwhile."""
     after = traces(training)
     assert after == before | {"threads": before["threads"] & after["threads"]}
+
+
+def test_the_experiments_change_no_bit_and_leave_nothing(either_sandbox):
+    def model():
+        return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(3), nn.Dropout(), nn.Linear(4, 2))
+
+    bare = Training(model, data=lambda t: torch.randn(6, 3, 4)).run(4).outcome()
+    training = Training(model, data=lambda t: torch.randn(6, 3, 4))
+    before = traces(training)
+    recording = training.record(4)
+    assert_same_outcome(training.outcome(), bare)
+    assert_nothing_is_left(training, before)
+    facts = [event["data"] for event in RunReader(recording.path).events("fact")]
+    assert any(fact.get("method") == "no_grad" and fact["applies"] for fact in facts)
 
 
 def test_nothing_is_left_once_the_last_run_is_closed():

@@ -19,6 +19,8 @@ from training import (
 
 import tensorvitals as vitals
 
+AUDITS = True
+
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

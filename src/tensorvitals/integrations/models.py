@@ -1,14 +1,13 @@
 """Finds the models that an optimizer's weights belong to, among the modules in memory."""
 
-import gc
 from collections import defaultdict
-from collections.abc import Iterable
 
 from torch import nn
 from torch.optim import Optimizer
 
 from tensorvitals import torch_internals
 from tensorvitals.core import interrupts
+from tensorvitals.core.utils.heap import instances_of
 from tensorvitals.integrations import caller_locals
 
 
@@ -61,7 +60,7 @@ class _Candidates:
         self._names = caller_locals.names_of(nn.Module)
         # After gc.freeze() only reachable modules can be found.
         reachable = entry.modules() if entry is not None else ()
-        everything = {id(item): item for item in (*reachable, *_modules_in_memory())}
+        everything = {id(item): item for item in (*reachable, *instances_of(nn.Module))}
         self._held_weights = {key: _weights_among(item, held) for key, item in everything.items()}
         self.members = [item for key, item in everything.items() if self._held_weights[key]]
         self.parents: dict[int, list[nn.Module]] = defaultdict(list)
@@ -100,12 +99,6 @@ class _Candidates:
             if module is not self._entry and torch_internals.wrapped_module(parent) is module:
                 return self._outermost_wrapper(parent)
         return module
-
-
-def _modules_in_memory() -> Iterable[nn.Module]:
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, nn.Module)}
-    return [item for item in objects if type(item) in kinds]
 
 
 def _weights_among(module: nn.Module, held: set[int]) -> set[int]:

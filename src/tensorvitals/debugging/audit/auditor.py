@@ -102,6 +102,7 @@ class Auditor(StepListener):
         self._spent = 0.0
         self._last_round = 0.0
         self._step_seconds = 0.0
+        self._limits: Limits | None = None  # of the whole round, since other ranks wait for it
         self._has_run = False
 
     def before_step(self, step: Step) -> None:
@@ -163,6 +164,7 @@ class Auditor(StepListener):
         return self._is_forced or self._spent + seconds <= budget
 
     def _audit_step(self, step: Step) -> None:
+        self._limits = None
         self._step_seconds = self._step_buffer.step_seconds()
         snapshot = self._step_buffer.snapshot()
         is_due = self._due_at is not None and self._steps > self._due_at
@@ -214,8 +216,8 @@ class Auditor(StepListener):
         self._has_run = True
         inputs = tensor_leaves(held.call.inputs)
         devices = accelerators([*self._model.parameters(), *inputs])
-        limits = Limits.for_diagnosis(devices, self._step_seconds)
-        sandbox = Sandbox(self._model, inputs, limits, allow_in_process=self._is_forced)
+        self._limits = self._limits or Limits.for_diagnosis(devices, self._step_seconds)
+        sandbox = Sandbox(self._model, inputs, self._limits, allow_in_process=self._is_forced)
         experiments = functools.partial(
             run_experiments, self._model, held, previous, chosen, snapshot.batch_dim, step.number
         )

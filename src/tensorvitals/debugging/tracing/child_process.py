@@ -24,9 +24,15 @@ from tensorvitals.core.interrupts import reraise_interrupt, suppress
 from tensorvitals.debugging.tracing import confinement
 from tensorvitals.debugging.tracing.limits import IdleTimer, Limits, out_of_memory, waits_outside
 
+try:
+    from tensorvitals.debugging.tracing import _fork
+except ImportError:  # installed without a compiler
+    _fork = None  # type: ignore[assignment]
+
 T = TypeVar("T")
 
 _POLL_MILLISECONDS = 50
+_SECONDS_FOR_OTHER_THREADS = 5.0
 # A child that is running ops stops by itself at the deadline, and sends what it has found.
 _GRACE_SECONDS = 0.25
 _LENGTH = struct.Struct("Q")
@@ -80,6 +86,15 @@ def call_in_child(
             thread.join()
 
 
+def _fork_safely(seconds: float) -> int:
+    """Fork once the other threads have left native code. Raise TimeoutError if they do not."""
+    if _fork is None:
+        return os.fork()
+    own = threading.get_native_id()
+    others = [t.native_id for t in threading.enumerate() if t.native_id and t.native_id != own]
+    return _fork.fork_when_idle(others, seconds)
+
+
 def _thread_state_dict() -> object:
     """Return the dict in which C extensions keep their values for the current thread."""
     get_dict = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_GetDict", ctypes.pythonapi))
@@ -115,7 +130,7 @@ class _Child:
                 self._read_fd, write_fd = os.pipe()
                 stack.callback(os.close, self._read_fd)
                 try:
-                    self._pid = os.fork()
+                    self._pid = _fork_safely(min(_SECONDS_FOR_OTHER_THREADS, self._limits.seconds))
                     if self._pid == 0:
                         self._serve(write_fd)
                 finally:
