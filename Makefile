@@ -8,7 +8,7 @@ COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 \
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 FAST_TESTS := $(addprefix tests/,core cli stats rules importers capture/test_loops.py \
 	test_architecture.py test_interface.py)
-C_SOURCES := setup.py $(wildcard src/tensorvitals/session/*.c src/tensorvitals/stats/csrc/*)
+C_SOURCES := setup.py $(shell find src -name '*.[ch]')
 
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -49,7 +49,8 @@ bench: .venv/bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv node_modules build src/*.egg-info src/tensorvitals/session/*.so src/tensorvitals/stats/*.so
+	rm -rf .venv node_modules build src/*.egg-info
+	find src -name '*.so' -delete
 
 # The package allows a range of torch; development is on one version.
 .venv/torch:

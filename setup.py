@@ -22,6 +22,8 @@ setup(
     ext_modules=[
         extension("tensorvitals.stats._kernel", "src/tensorvitals/stats/csrc"),
         extension("tensorvitals.session._sigterm", "src/tensorvitals/session"),
+        extension("tensorvitals.debugging.tracing._fork", "src/tensorvitals/debugging/tracing"),
+        extension("tensorvitals.store.write._exit_status", "src/tensorvitals/store/write"),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

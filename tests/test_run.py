@@ -1,6 +1,7 @@
 """A run from start to end: its arguments, its log, and the ways a process can go."""
 
 import json
+import platform
 import signal
 import subprocess
 import sys
@@ -228,6 +229,16 @@ while len(vitals.load().stats("weight", signal="update")) < 5:
     time.sleep(0.1)
 os.kill(os.getpid(), 9)
 """
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc tells the exit status")
+@pytest.mark.parametrize(("status", "state"), [(3, "failed"), (None, "finished")])
+def test_the_exit_status_decides_the_state_of_a_run_that_is_left_open(status, state):
+    pytest.importorskip("tensorvitals.store.write._exit_status")
+    main = f"def main():\n    tensorvitals.start().log(loss=1.0)\n    return {status}\n"
+    process = python(f"import sys, tensorvitals\n{main}sys.exit(main())")
+    assert (process.returncode, vitals.load().state) == (status or 0, state)
+    assert len(vitals.load().metrics("loss")) == 1
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,8 @@ def test_the_wheel_holds_the_package_its_c_modules_and_no_more(sources, committe
         names = {name for name in wheel.namelist() if not name.endswith("/")}
     metadata = {name for name in names if ".dist-info/" in name}
     package = {name.removeprefix("src/") for name in needed_to_run(committed)}
-    compiled = {"tensorvitals/stats/_kernel.abi3.so", "tensorvitals/session/_sigterm.abi3.so"}
+    modules = "stats/_kernel session/_sigterm debugging/tracing/_fork store/write/_exit_status"
+    compiled = {f"tensorvitals/{module}.abi3.so" for module in modules.split()}
     assert names - metadata == package | compiled
     assert "LICENSE" in {PurePosixPath(name).name for name in metadata}
     assert "-cp310-abi3-" in sources["wheel"].name

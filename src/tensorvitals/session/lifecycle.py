@@ -207,6 +207,14 @@ def _run_with_timeout(jobs: Iterable[Callable[[], None]], seconds: float) -> Non
 
 
 @atexit.register
+def _end_at_exit() -> None:
+    """End the open runs. `sys.exit` leaves no trace here, so its status is applied afterwards."""
+    lifecycles = list(_open)
+    _end_all()
+    for run_lifecycle in lifecycles:
+        run_lifecycle._close_part(run_lifecycle.dispatcher.writer.fail_on_exit_status)
+
+
 def _end_all() -> None:
     # At a prompt the last exception is merely the last typo.
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)

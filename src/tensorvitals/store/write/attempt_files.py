@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import os
 import sys
 import time
 from collections.abc import Callable, Collection, Hashable, Mapping
@@ -16,6 +17,11 @@ from tensorvitals.store.format.jsonl import Document
 from tensorvitals.store.format.layout import Attempt
 from tensorvitals.store.format.schemas import SCHEMAS
 from tensorvitals.store.write.compaction import Compactor, segment_bytes
+
+try:
+    from tensorvitals.store.write import _exit_status
+except ImportError:  # installed without a compiler
+    _exit_status = None  # type: ignore[assignment]
 
 _MERGES_AT_A_TIME = 4  # so that much overdue merging delays neither new data nor `close`
 _TRIM_BYTES = 32 * 2**20  # seldom, since it trims the heap that training uses too
@@ -166,6 +172,15 @@ class AttemptFiles:
             self.compact_and_heartbeat(alarm_steps)
         finally:
             self._write_status(ending)
+
+    def fail_on_exit_status(self) -> None:
+        """Have a "finished" status become "failed" if the process exits with a failure."""
+        path = self.attempt.path.absolute() / layout.STATUS
+        final = jsonl.decode(self._status)
+        if _exit_status is not None and final["state"] == "finished":
+            failed = final | {"state": "failed", "error": "SystemExit: the exit status was not 0"}
+            paths = os.fsencode(path), os.fsencode(atomic_io.partial_path(path))
+            _exit_status.replace_on_failure(*paths, jsonl.encode(failed))
 
     def _seal(self, table: str, *new: pa.RecordBatch) -> None:
         compactor = self._get_compactor()

@@ -245,6 +245,11 @@ class RunWriter:
                 self._samples.worker.join(ROOM_SECONDS)
             self._worker.join(STALL_SECONDS)
 
+    def fail_on_exit_status(self) -> None:
+        """After `close`, let the process's exit status decide whether the run has failed."""
+        if (files := self._flusher.files) is not None:
+            files.fail_on_exit_status()
+
     def _flush_blobs_and_samples(self) -> None:
         if self._samples is not None:
             self._samples.flush(STALL_SECONDS)
