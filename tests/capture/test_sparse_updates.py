@@ -1,5 +1,7 @@
 """An update that a sample would miss is measured in full, or left out with a reason."""
 
+import math
+
 import pytest
 import torch
 from exact import assert_stats_match, exact_stats
@@ -98,6 +100,36 @@ def test_a_dense_update_is_still_sampled(any_reader):
         (4096, pytest.approx(stats["rms"], rel=0.05)) for stats in truth
     ]
     assert gaps == []
+
+
+def test_the_extremes_of_a_sample_are_left_out_with_a_reason(any_reader):
+    class Keeper(vitals.writers.Writer):
+        def write_metrics(self, step, metrics, *_):
+            written.update(metrics)
+
+    written = {}
+    training = Training(bare_table, plain_step, adamw, lambda t: torch.arange(ROWS))
+    recording = training.record(2, writers=[Keeper(layer_stats=True)])
+    rows = recording.stats(signal="update")
+    assert list(map(math.isnan, column(rows, "min") + column(rows, "max"))) == [True] * 4
+    assert any("min and max" in gap["name"] for gap in recording.coverage)
+    statistics = {name.rpartition("/")[2] for name in written if "/update/" in name}
+    assert statistics & {"rms", "min", "max", "zeros"} == {"rms"}
+
+
+def test_values_that_only_weight_decay_moves_are_not_counted_as_zeros(monkeypatch):
+    monkeypatch.setattr(weight_updates, "MAX_COPIED_VALUES", 0)
+
+    def step(t):
+        t.optimizer.zero_grad()
+        (loss := (t.model(torch.arange(ROWS)) * torch.tensor([1, 0, -1, 0] * 2)).sum()).backward()
+        t.optimizer.step()
+        return loss
+
+    rows, truth, _ = record(
+        bare_table, lambda m: torch.optim.SGD(m.parameters(), 0.1, weight_decay=1e-3), step=step
+    )
+    assert (rows[0]["count"], rows[0]["zeros"]) == (8 * ROWS, truth[0]["zeros"])
 
 
 def few_large_rows(t):

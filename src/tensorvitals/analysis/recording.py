@@ -325,6 +325,7 @@ class Recording:
             A table of step, last_step, rank, mode, name, signal, slot, calls, count, min, max,
             mean, std, rms, abs_mean, zeros, nans, infs and fingerprint. `zeros`, `nans` and `infs`
             are counts. The other statistics cover the finite values, and are NaN if there are none.
+            An update that was measured on a sample has a `count` of 4,096, and no `min` or `max`.
             `last_step` exceeds `step` only where old steps were merged to stay within the disk
             budget.
 

@@ -18,6 +18,8 @@ from tensorvitals.stats.moments import Moments, MomentsBatch
 
 CheckBatch = Callable[[DeferredResult[MomentsBatch], bool], None]
 
+_EXTREMES = "min and max of updates", None  # their key in the coverage
+_SAMPLED = "left out for large weights, whose update is measured on a sample of 4,096 values"
 _TOO_UNEVEN = (
     "left out where its change was too uneven to measure on a sample, until that was noticed or "
     "while there was no room for a copy"
@@ -168,8 +170,10 @@ class ParameterRecorder(StepListener):
     def _check_updates(self, pending: PendingUpdates, was_skipped: Number) -> None:
         if float(was_skipped):
             return
-        batch, unreliable = pending(self._at_start, self._gradients())
+        batch, unreliable, sampled = pending(self._at_start, self._gradients())
         self._merge("update", batch, unreliable)
+        if sampled:
+            self._recorder.gap_reasons[_EXTREMES] = _SAMPLED
         for index in unreliable:
             self._recorder.gap_reasons[self._parameters.refs[index].name, "update"] = _TOO_UNEVEN
         # With deferred reads the weights have changed since, and the next step will read them.

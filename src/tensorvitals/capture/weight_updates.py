@@ -32,6 +32,7 @@ class Updates(NamedTuple):
 
     batch: MomentsBatch
     unreliable: list[int]  # the indices whose sample is not representative
+    sampled: list[int]  # the indices that are estimates, and so have no min and max
 
 
 class _Direction(NamedTuple):
@@ -93,8 +94,9 @@ class WeightUpdates:
             batch = read_samples()
             exact = [] if read_whole is None else _replace(batch, copied, read_whole())
             unreliable = []
+            sampled = []
             for index, size in enumerate(batch.sizes()):
-                if size != SAMPLE_VALUES or index in exact:
+                if size != SAMPLE_VALUES or index in exact or _size(weights[index]) <= size:
                     continue
                 sample = batch[index]
                 if sample.zeros == size:
@@ -107,10 +109,13 @@ class WeightUpdates:
                         batch.put(index, whole)
                         continue
                     is_reliable = _is_representative(sample, direction, _entry(gradients, index))
-                if not is_reliable and _size(weights[index]) > SAMPLE_VALUES:
+                if not is_reliable:
                     unreliable.append(index)
+                elif sample.zeros < size:
+                    sampled.append(index)
             self._sparse += [index for index in unreliable if index not in self._sparse]
-            return Updates(batch, unreliable)
+            batch.leave_out_extremes(sampled)
+            return Updates(batch, unreliable, sampled)
 
         return finish
 
@@ -146,7 +151,7 @@ class WeightUpdates:
         rate_of = {
             id(weight): group["lr"]
             for group in (optimizer.param_groups if isinstance(optimizer, SGD) else ())
-            if not isinstance(group["lr"], Tensor)
+            if not (isinstance(group["lr"], Tensor) or group.get("maximize"))
             for weight in group["params"]
         }
         rates = [rate_of.get(id(weight), math.nan) for weight in weights]
@@ -179,8 +184,10 @@ def _from_direction(sample: Moments, direction: _Direction) -> Moments | None:
     if not all(math.isclose(a, rate * b, rel_tol=_MAX_ROUNDING_ERROR) for a, b in pairs):
         return None
     rounded_away = max(sample.zeros - seen.zeros, 0) / (seen.size - seen.zeros)
+    # Weight decay moves values whose gradient is zero.
+    still_zero = min(sample.zeros / seen.zeros, 1) if seen.zeros else 1
     return whole.divided(-1 / rate)._replace(
-        zeros=whole.zeros + round(rounded_away * (whole.size - whole.zeros)),
+        zeros=round(still_zero * whole.zeros + rounded_away * (whole.size - whole.zeros)),
         min=-rate * whole.max,
         max=-rate * whole.min,
         abs_sum=rate * whole.abs_sum,

@@ -188,7 +188,7 @@ def _gap(grid: RankGrid, reference: NDArray[np.intp]) -> np.ndarray:
     gaps = [
         np.abs(grid[s] - _at_reference(grid[s], reference)) for s in ("min", "max", "mean", "rms")
     ]
-    return np.asarray(np.max(gaps, 0))
+    return np.asarray(np.fmax.reduce(gaps))  # a sampled update has no min and max
 
 
 def _has_same_update(window: CrossRankBlock, differs: Mask, reference: NDArray[np.intp]) -> Mask:

@@ -77,6 +77,7 @@ class Moments(NamedTuple):
         )
 
 
+_MIN = Moments._fields.index("min")  # `max` follows it
 PACKED = np.dtype(list(zip(Moments._fields, ["i8"] * 6 + ["f8"] * 5 + ["u8"], strict=True)))
 
 
@@ -155,6 +156,14 @@ class MomentsBatch:
         _LAYOUT.pack_into(self.packed, index * PACKED_BYTES, *moments)
         self.flags |= moments.flags
         self.squares += moments.squares
+
+    def leave_out_extremes(self, indices: list[int]) -> None:
+        """Set `min` and `max` of these tensors to NaN."""
+        floats = memoryview(self.packed).cast("d")
+        for index in indices:
+            at = index * len(Moments._fields) + _MIN
+            floats[at] = math.nan
+            floats[at + 1] = math.nan
 
     def divided(self, scale: float) -> "MomentsBatch":
         """Return the batch of the same tensors, each divided by `scale`."""

@@ -13,6 +13,7 @@ from tensorvitals.writers.base import Writer
 Record = MetricsRecord | Media | Finding | Epoch | bytes  # bytes are a step's layer statistics
 
 _LINGER_SECONDS = 1.0  # how long to wait for more values of the same step
+_NOT_FROM_A_SAMPLE = ("min", "max", "zeros")
 
 
 class RecordFilter:
@@ -95,11 +96,15 @@ class RecordFilter:
         self._rows = b""
         now = time()
         prefixes = [_prefix(self._series[index]) for index in rows["series"].tolist()]
+        are_samples = (np.isnan(rows["min"]) & ~np.isnan(rows["rms"])).tolist()
         return {
             name: (int(rows["step"][0]), float(value), now)
             for statistic in self._writer.layer_stats
-            for prefix, value in zip(prefixes, rows[statistic].tolist(), strict=True)
-            if self._takes(name := prefix + statistic)
+            for prefix, value, is_sample in zip(
+                prefixes, rows[statistic].tolist(), are_samples, strict=True
+            )
+            if not (is_sample and statistic in _NOT_FROM_A_SAMPLE)
+            and self._takes(name := prefix + statistic)
         }
 
 

@@ -104,7 +104,12 @@ class TensorUnchanged(Watchpoint):
         return np.fmax(least, on_average), most
 
     def bounds_by_update(self, update: TensorStats, before: TensorStats) -> Bounds:
-        return self._excess(update.largest, update.largest, before)
+        # A sample has no extremes. The largest change is then between the RMS and the norm.
+        rms = np.hypot(update.mean, update.std)
+        is_sample = np.isnan(update.largest)
+        least = np.where(is_sample, rms, update.largest)
+        most = np.where(is_sample, rms * np.sqrt(before.size), update.largest)
+        return self._excess(least, most, before)
 
     def measure(self, chunks: Chunks) -> float:
         excesses = (np.abs(now - before) - self.rtol * np.abs(before) for now, before in chunks)
