@@ -2,7 +2,6 @@
 
 import copy
 import math
-import pickle
 
 import numpy as np
 import pytest
@@ -197,36 +196,18 @@ def test_ended_steps_can_be_read_while_the_run_is_open(loop):
         assert vitals.load(run.path).timings()["step"].to_pylist() == [0, 1]
 
 
-def test_saving_a_part_of_the_model_or_its_wrapper_is_a_pause():
+def test_saving_a_part_of_the_model_its_wrapper_or_a_copy_is_a_pause():
     model = nn.Sequential(nn.Sequential(nn.Linear(2, 2)))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    wrapper = nn.ModuleDict({"net": model})
     with vitals.watch(model, optimizer) as run:
-        for saved in [None, model[0][0], None, nn.ModuleDict({"net": model}), None, None]:
+        for saved in [None, model[0][0], None, wrapper, None, copy.deepcopy(model), None, None]:
             model(torch.ones(2)).sum().backward()
             optimizer.step()
             if saved is not None:
                 saved.state_dict()
     pauses = vitals.load(run.path).timings()["pause"].to_pylist()
-    assert [step for step, pause in enumerate(pauses) if pause] == [1, 3]
-
-
-@pytest.mark.parametrize("is_exported", [False, True])
-def test_the_state_dict_hook_is_in_no_copy_and_is_removed_at_close(is_exported):
-    model = nn.Sequential(nn.Linear(2, 2))
-    calls = []
-    handle = model.register_state_dict_pre_hook(lambda *_: calls.append(1))
-    with vitals.watch(model):
-        copy.deepcopy(model).state_dict()
-        assert calls == [1]
-        handle.remove()
-        if is_exported:  # as torch.export leaves the table
-            model._state_dict_pre_hooks = dict(model._state_dict_pre_hooks)
-        pickled = pickle.dumps(model)
-        assert b"tensorvitals" not in pickled
-        assert pickle.loads(pickled).state_dict().keys() == model.state_dict().keys()
-        assert is_exported or not copy.deepcopy(model)._state_dict_pre_hooks
-        assert all(module._state_dict_pre_hooks for module in model.modules())
-    assert not any(module._state_dict_pre_hooks for module in model.modules())
+    assert [step for step, pause in enumerate(pauses) if pause] == [1, 3, 5]
 
 
 class Gpu:

@@ -81,8 +81,7 @@ def test_the_gradient_norm_does_not_depend_on_which_layers_are_recorded(jobs, si
 
 def test_the_gradient_norm_of_a_pipeline_is_that_of_all_stages(jobs):
     outcome = jobs(2)["pipeline-none"]
-    micro_batches = 2  # by which the schedule has divided the gradients since backward
-    norm = micro_batches * sum(rank["squares"] for rank in outcome.ranks) ** 0.5
+    norm = sum(rank["squares"] for rank in outcome.ranks) ** 0.5
     rows = outcome.recording.metrics("optimizer/grad_norm").to_pylist()
     assert [r["value"] for r in rows if r["step"] == 7] == [pytest.approx(norm, rel=1e-4)] * 2
 

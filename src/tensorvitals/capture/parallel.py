@@ -26,8 +26,7 @@ _DRIVERS = (
 )
 _PIPELINE = (
     "under pipeline parallelism each rank records its own stage, by the stage's own names; a "
-    "name that several stages use has no merged row, a NaN is not replayed across stages, and "
-    "gradients are read before the schedule divides them by the number of micro-batches"
+    "name that several stages use has no merged row, and a NaN is not replayed across stages"
 )
 _FSDP1 = (
     "under FSDP1 there is no replay, and weights, their gradients and updates are recorded by "

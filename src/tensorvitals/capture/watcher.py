@@ -136,7 +136,6 @@ class Watcher:
             self.recorder.sink.add_fact(Fact(PROBES, self.recorder.sink.step, signals))
         try:
             self._tracker.attach()
-            self._timing_hooks.attach()
             inside_compiled = config.settings.inside_compiled
             self.compiled = CompiledCalls(self._tracker.module_hooks, self.calls, inside_compiled)
             self.listeners.extend([self.compiled])
@@ -145,7 +144,6 @@ class Watcher:
             torch_patches.listen(self, config.model_index.model)
         except BaseException:
             torch_patches.stop_listening(self)
-            self._timing_hooks.remove()
             for layer in config.hooked_layers():
                 hidden.remove_hooks(torch_internals.hook_tables(layer.module), self.hook_key)
             for optimizer in self.steps.optimizers:
@@ -211,6 +209,11 @@ class Watcher:
         if not self.calls.stack:  # before the hooks are suspended, so that new hooks are too
             self.recorder.run_guarded(self._tracker.update)
         self.compiled.begins(caller, module, inputs)
+
+    def gradients_divided(self) -> None:
+        """Read the gradients again, now that a pipeline's schedule has averaged them."""
+        if self.steps.step.begun and not self.steps.step.ended:
+            self.gradients.on_backward_end(self.steps.step)
 
     def param_group_added(self, optimizer: torch.optim.Optimizer) -> None:
         """Hook a new optimizer of the model's parameters, which may replace the watched one."""

@@ -49,7 +49,6 @@ def hook_tables(module: nn.Module) -> list[OrderedDict[int, Any]]:
 
 
 FORWARD_PRE_HOOKS = "_forward_pre_hooks"
-STATE_DICT_PRE_HOOKS = "_state_dict_pre_hooks"
 _HOOK_TABLES = (
     FORWARD_PRE_HOOKS,
     "_forward_hooks",

@@ -54,6 +54,13 @@ def shortest_timeout() -> float | None:
     return min((option._timeout.total_seconds() for option in options if option), default=None)
 
 
+def pipeline_stage_type() -> type | None:
+    """Return the base class of pipeline stages, if pipelining has been imported."""
+    return getattr(
+        sys.modules.get("torch.distributed.pipelining.stage"), "_PipelineStageBase", None
+    )
+
+
 def private_group(store: Any, prefix: str, rank: int, size: int, seconds: float) -> Any:
     """Return a gloo group that torch keeps no record of.
 

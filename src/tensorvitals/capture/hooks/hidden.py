@@ -85,15 +85,9 @@ class HiddenHook:
     def __call__(self, *args: Any) -> None:
         self._function(*args)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # torch.export moves state-dict hooks to a plain dict, which cannot hide this one. A copy
-        # then gets a built-in that takes the hook's three arguments, and does nothing with them.
-        return functools.partial, (slice,)
-
     def install(self) -> None:
         for table in self._tables():
-            if isinstance(table, OrderedDict):
-                vars(table)["__reduce_ex__"] = functools.partial(_reduce, table)
+            vars(table)["__reduce_ex__"] = functools.partial(_reduce, table)
             table[self._key] = self
 
     def remove(self) -> None:
@@ -108,7 +102,7 @@ class HiddenHook:
 def remove_hooks(tables: list[OrderedDict[int, Any]], key: int) -> None:
     for table in tables:
         table.pop(key, None)
-        if isinstance(table, OrderedDict) and _own_keys.isdisjoint(table):
+        if _own_keys.isdisjoint(table):
             vars(table).clear()
 
 

@@ -21,7 +21,7 @@ from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.state import load_log
 from tensorvitals.core.replay_flag import is_replaying
 from tensorvitals.core.utils.weak import WeakSet
-from tensorvitals.torch_internals import COMPILED_CALL, backward_id, dynamo, loaders
+from tensorvitals.torch_internals import COMPILED_CALL, backward_id, distributed, dynamo, loaders
 from tensorvitals.torch_internals.dynamo import never_compiled, not_compiled_itself
 
 _HAS_CUDA = torch.backends.cuda.is_built()
@@ -103,6 +103,15 @@ def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
     return backward
 
 
+def _wrap_state_dict(original: Callable[..., Any]) -> Callable[..., Any]:
+    def state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and not kwargs.get("prefix"):  # a child is given its name
+            _notify("steps.state_dict_called")
+        return original(self, *args, **kwargs)
+
+    return state_dict
+
+
 def _wrap_load(original: Callable[..., Any]) -> Callable[..., Any]:
     load = load_log.logged(original)
 
@@ -135,6 +144,14 @@ def _wrap_next_batch(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return batch
 
     return next_batch
+
+
+def _wrap_gradient_division(original: Callable[..., None]) -> Callable[..., None]:
+    def scale_grads(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        _notify("gradients_divided")
+
+    return scale_grads
 
 
 def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -227,6 +244,8 @@ def _targets() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield torch.autograd, "backward", _wrap_backward
     # Module hooks must be suspended from outside a module that is compiled in place.
     yield nn.Module, "compile", _wrap_compile
+    # No hook sees the save of an unwatched model, such as an averaged copy, which is no data wait.
+    yield nn.Module, "state_dict", _wrap_state_dict
     # A load hook is not told which module was asked to load, and would be pickled with the model.
     yield nn.Module, "load_state_dict", _wrap_load
     yield Optimizer, "load_state_dict", _wrap_optimizer_load
@@ -238,6 +257,9 @@ def _targets() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield GradScaler, "scale", _wrap_scale
     yield GradScaler, "step", _wrap_step
     yield GradScaler, "update", _wrap_update
+    # A pipeline's schedule divides the gradients by the number of micro-batches, after backward.
+    if (stage := distributed.pipeline_stage_type()) is not None:
+        yield stage, "scale_grads", _wrap_gradient_division
     # As for `Module.compile`. Dynamo must also not compile a layer differently for these hooks.
     if (compiled := dynamo.compiled_module_type()) is not None:
         yield compiled, "__call__", _wrap_compiled_module
