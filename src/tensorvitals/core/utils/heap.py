@@ -20,5 +20,5 @@ def instances_of(base: type[T]) -> list[T]:
     fill = map(objects.extend, itertools.starmap(gc.get_objects, [()]))
     select = itertools.compress(objects, map(is_subclass, map(type, objects)))
     clear = itertools.starmap(objects.clear, [()])
-    _, *found, _ = itertools.chain(fill, select, clear)
-    return found
+    results: list[Any] = list(itertools.chain(fill, select, clear))
+    return results[1:-1]  # `fill` and `clear` each give None
