@@ -10,7 +10,7 @@ from faults import faulty, kit, look_alikes
 import tensorvitals as vitals
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import Finding, ranked
-from tensorvitals.rules import DeadUnits, Rule, defaults
+from tensorvitals.rules import DeadUnits, Rule, Stall, defaults
 from tensorvitals.rules.engine.layer_rule import StreakCounter
 from tensorvitals.rules.engine.root_cause import RootCauseFilter
 from tensorvitals.rules.engine.runner import describe_rules
@@ -115,6 +115,20 @@ def test_a_users_rule_takes_a_few_lines(findings_of):
     name = "functional_tanh_with_large_weights"
     assert findings_of(name, rules=[LargeWeights()]) == []
     assert findings_of(name, rules=[LargeWeights(limit=5)])[0].where == "fc1.weight"
+
+
+def test_a_users_notice_gets_the_losses_that_its_base_class_ignores(tmp_path):
+    seen = []
+
+    class Noting(Stall):
+        def notice(self, fact):
+            seen.extend([fact.data["value"]] if fact.kind == "loss" else [])
+            return []
+
+    with vitals.start(dir=tmp_path, rules=[Noting()]) as run:
+        run.log(loss=2.0)
+        run.log(loss=1.0)
+    assert seen == [2.0, 1.0]
 
 
 def test_a_rule_that_raises_is_switched_off_alone(findings_of):

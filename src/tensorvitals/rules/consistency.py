@@ -10,6 +10,7 @@ from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.formatting import first_few
 from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.deviation_rule import DeviationRule, Problem
+from tensorvitals.rules.engine.rule import ignores_losses
 
 
 class EvalMismatch(DeviationRule):
@@ -53,6 +54,7 @@ class EvalMismatch(DeviationRule):
         self._validates_once = False
         self._in_training: list[Fact] = []  # passes that no metric has shown to be validation
 
+    @ignores_losses
     def notice(self, fact: Fact) -> Iterable[Finding]:
         if fact.kind == VALIDATION:
             self._samples_repeatedly |= fact.data["repeats"]

@@ -7,7 +7,7 @@ from typing import Any
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.label_facts import END_TOKEN, FROZEN_ROWS, LABEL_OFFSET
 from tensorvitals.core.records import Fact
-from tensorvitals.rules.engine.rule import Rule
+from tensorvitals.rules.engine.rule import Rule, ignores_losses
 
 Evidence = Mapping[str, Any]
 
@@ -51,6 +51,7 @@ class LabelShift(Rule):
     def prepare(self) -> None:
         self._reported = _Reported()
 
+    @ignores_losses
     def notice(self, fact: Fact) -> Iterable[Finding]:
         return self._judge(fact) if fact.kind == LABEL_OFFSET else ()
 
@@ -106,6 +107,7 @@ class UnlearnableToken(Rule):
     def prepare(self) -> None:
         self._reported = _Reported()
 
+    @ignores_losses
     def notice(self, fact: Fact) -> Iterable[Finding]:
         if fact.kind == END_TOKEN:
             return self._judge_end_token(fact)

@@ -8,6 +8,7 @@ from tensorvitals.core.findings import Finding
 from tensorvitals.core.label_facts import PADDING_TARGETS
 from tensorvitals.core.records import Fact
 from tensorvitals.rules.engine.deviation_rule import DeviationRule, Problem
+from tensorvitals.rules.engine.rule import ignores_losses
 
 _SEES_FUTURE = "The model can see the future"
 _NEXT_TOKENS = "The targets are later positions of the input, so there it should not move at all."
@@ -116,6 +117,7 @@ class PaddingLeak(DeviationRule):
         ),
     }
 
+    @ignores_losses
     def notice(self, fact: Fact) -> Iterable[Finding]:
         if fact.kind != PADDING_TARGETS:
             return super().notice(fact)

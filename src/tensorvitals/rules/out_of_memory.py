@@ -7,7 +7,7 @@ from typing import Any
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.formatting import size
-from tensorvitals.rules.engine.rule import Rule
+from tensorvitals.rules.engine.rule import Rule, ignores_losses
 from tensorvitals.rules.memory_messages import KEPT_GRAPHS_ADVICE, tightest_limit
 
 Failure = dict[str, Any]  # the data of an `out_of_memory` fact
@@ -33,6 +33,7 @@ class OutOfMemory(Rule):
         self._first: Failure | None = None
         self._alarm: Failure | None = None
 
+    @ignores_losses
     def notice(self, fact: Fact) -> list[Finding]:
         if fact.kind != "out_of_memory":
             return []

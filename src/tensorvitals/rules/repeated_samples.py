@@ -4,7 +4,7 @@ from typing import Any
 
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import Fact
-from tensorvitals.rules.engine.rule import Rule
+from tensorvitals.rules.engine.rule import Rule, ignores_losses
 
 _MIN_BATCHES = 3
 _MIN_SAMPLES = 8
@@ -25,6 +25,7 @@ class RepeatedSamples(Rule):
         self._severities: set[str] = set()
         self._restarts = 0  # the epochs that began like the one before
 
+    @ignores_losses
     def notice(self, fact: Fact) -> list[Finding]:
         if fact.kind == "sample_recurrence":
             finding = self._between_workers(fact.data) or self._within_an_epoch(fact.data)

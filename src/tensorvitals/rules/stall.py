@@ -7,7 +7,7 @@ from typing import Any
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.formatting import duration
-from tensorvitals.rules.engine.rule import Rule
+from tensorvitals.rules.engine.rule import Rule, ignores_losses
 
 Position = dict[str, Any]
 
@@ -62,6 +62,7 @@ class Stall(Rule):
     def prepare(self) -> None:
         self._stall: Fact | None = None
 
+    @ignores_losses
     def notice(self, fact: Fact) -> list[Finding]:
         if fact.kind == "stall" and fact.data["seconds"] >= self.seconds:
             self._stall = fact

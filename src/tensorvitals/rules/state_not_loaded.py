@@ -10,7 +10,7 @@ from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.formatting import counted, first_few, module_label
 from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.loss_trend import SLOW, STALLED
-from tensorvitals.rules.engine.rule import Rule
+from tensorvitals.rules.engine.rule import Rule, ignores_losses
 from tensorvitals.rules.lost_state import lost_in_resume
 
 # Zeros are a fault in a table that is computed once, and right in a buffer that collects values.
@@ -47,6 +47,7 @@ class StateNotLoaded(Rule):
         self._has_failed_load = False  # which explains any frozen part with initial values
         self._frozen: dict[str, Any] | None = None
 
+    @ignores_losses
     def notice(self, fact: Fact) -> list[Finding]:
         if fact.kind == "state_loaded":
             found = [self._judge_load(fact.step, load) for load in fact.data["incomplete"]]

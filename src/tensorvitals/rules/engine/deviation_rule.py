@@ -8,7 +8,7 @@ from tensorvitals.core.checks import DEVIATION, Deviation
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.formatting import module_label
-from tensorvitals.rules.engine.rule import Rule
+from tensorvitals.rules.engine.rule import Rule, ignores_losses
 
 
 class Problem(NamedTuple):
@@ -27,6 +27,7 @@ class DeviationRule(Rule):
     def prepare(self) -> None:
         self._reported: dict[str, bool] = {}  # whether each problem was certain
 
+    @ignores_losses
     def notice(self, fact: Fact) -> Iterable[Finding]:
         if fact.kind != DEVIATION or fact.data["kind"] != self.kind:
             return ()

@@ -3,8 +3,8 @@
 import inspect
 import math
 import numbers
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import Finding
@@ -13,6 +13,20 @@ from tensorvitals.core.records import Fact
 from tensorvitals.rules.engine.block import Block
 
 Names = tuple[str, ...] | None
+Notice = TypeVar("Notice", bound=Callable[..., Iterable[Finding]])
+
+_ignoring_losses: set[Callable[..., Iterable[Finding]]] = set()
+
+
+def ignores_losses(notice: Notice) -> Notice:
+    """Mark a `notice` that has no use for the facts of kind "loss", which come in every step."""
+    _ignoring_losses.add(notice)
+    return notice
+
+
+def notices_losses(rule: "Rule") -> bool:
+    """Return whether the rule is to be given the facts of kind "loss"."""
+    return type(rule).notice not in _ignoring_losses
 
 
 class Rule:

@@ -30,7 +30,7 @@ from tensorvitals.rules.engine.block import Block, ColumnIndex
 from tensorvitals.rules.engine.block_metrics import BlockMetrics
 from tensorvitals.rules.engine.loss_trend import LossTrend, training_loss
 from tensorvitals.rules.engine.root_cause import RootCauseFilter
-from tensorvitals.rules.engine.rule import Rule
+from tensorvitals.rules.engine.rule import Rule, notices_losses
 from tensorvitals.rules.watchpoints.base import Watchpoint, assign_kinds
 from tensorvitals.rules.watchpoints.config import is_storable
 
@@ -79,6 +79,7 @@ class RuleRunner:
     ) -> None:
         self._checkers = [rule for rule in rules if type(rule).check is not Rule.check]
         self._fact_rules = [rule for rule in rules if type(rule).notice is not Rule.notice]
+        self._loss_rules = list(filter(notices_losses, self._fact_rules))
         self._dump_readers = [r for r in rules if isinstance(r, Watchpoint) and r.elementwise]
         self._named_losses = tuple(n for rule in rules for n in getattr(rule, "loss", None) or ())
         self._causes = RootCauseFilter(report)
@@ -124,7 +125,9 @@ class RuleRunner:
                 self._logged_losses.append(fact)
 
     def notice(self, fact: Fact) -> None:
+        rules = self._loss_rules
         if fact.kind != "loss":
+            rules = self._fact_rules
             self._columns.model.update(fact)
             self._facts.append(fact)
             if fact.kind == "profiled":
@@ -133,7 +136,7 @@ class RuleRunner:
             self._causes.extend_nonfinite_range(fact.step)
         found: list[Finding] = []
         # As in `_call_rules`, with fewer calls, since every loss comes here.
-        for rule in self._fact_rules:
+        for rule in rules:
             try:
                 if findings := rule.notice(fact):
                     found += [finding for finding in findings if rule.covers(finding.where)]
@@ -215,6 +218,7 @@ class RuleRunner:
         reraise_interrupt(error)
         self._checkers = [other for other in self._checkers if other is not rule]
         self._fact_rules = [other for other in self._fact_rules if other is not rule]
+        self._loss_rules = [other for other in self._loss_rules if other is not rule]
         self._dump_readers = [other for other in self._dump_readers if other is not rule]
         warn(
             f"the rule {rule.kind!r} raised {error!r} and is switched off. "
