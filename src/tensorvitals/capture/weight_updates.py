@@ -15,7 +15,7 @@ from tensorvitals.capture.recorder import Recorder
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments, MomentsBatch
 from tensorvitals.stats.updates import SAMPLE_VALUES, copy_values, subtract_from
-from tensorvitals.torch_internals import local_shard
+from tensorvitals.torch_internals import local_shard, unobserved
 
 # Values that are copied across one optimizer step, over all weights: 32 MiB in float32.
 MAX_COPIED_VALUES = 2**23
@@ -67,36 +67,30 @@ class WeightUpdates:
         ]
 
     def before(self, weights: Tensors) -> None:
-        self._recorder.backend.sample(weights)
-        self._copies = {}
-        room = MAX_COPIED_VALUES
-        for index in self._sparse:
-            weight = weights[index]
-            if weight is None or not SAMPLE_VALUES < _size(weight) <= room:
-                continue
-            if (copy := copy_values(weight)) is not None:
-                self._copies[index] = weight, copy
-                room -= len(copy)
+        self._copies = self._copy(weights) if self._sparse else {}
+        sampled = list(weights)
+        for index in self._copies:
+            sampled[index] = None
+        self._recorder.backend.sample(tuple(sampled))
 
     def after(self, weights: Tensors, optimizer: Optimizer) -> PendingUpdates:
         """Take the readings. Call the result through `after_sync`."""
         backend = self._recorder.backend
         read_samples = backend.changes(weights)
-        copies = self._copies
-        self._copies = {}
-        copied = list(copies)
-        differences = tuple([subtract_from(weight, copy) for weight, copy in copies.values()])
-        read_whole = backend.measure(differences) if copied else None
+        copied = list(self._copies)
+        read_whole = backend.measure(self._differences()) if copied else None
         read_after = self._weights_after(weights)
         read_direction = self._directions(weights, optimizer, copied)
 
         def finish(at_start: MomentsBatch | None, gradients: MomentsBatch | None) -> Updates:
             batch = read_samples()
-            exact = [] if read_whole is None else _replace(batch, copied, read_whole())
-            unreliable = []
+            if read_whole is not None:
+                batch.put_all(copied, read_whole())
+            sizes = batch.sizes()
+            unreliable = [index for index in copied if not sizes[index]]
             sampled = []
-            for index, size in enumerate(batch.sizes()):
-                if size != SAMPLE_VALUES or index in exact or _size(weights[index]) <= size:
+            for index, size in enumerate(sizes):
+                if size != SAMPLE_VALUES or _size(weights[index]) <= size:
                     continue
                 sample = batch[index]
                 if sample.zeros == size:
@@ -118,6 +112,26 @@ class WeightUpdates:
             return Updates(batch, unreliable, sampled)
 
         return finish
+
+    def _copy(self, weights: Tensors) -> dict[int, tuple[Tensor, Tensor]]:
+        copies = {}
+        room = MAX_COPIED_VALUES
+        with unobserved():
+            for index in self._sparse:
+                weight = weights[index]
+                if weight is None or not SAMPLE_VALUES < (size := _size(weight)) <= room:
+                    continue
+                if (copy := copy_values(weight)) is not None:
+                    copies[index] = weight, copy
+                    room -= size
+        return copies
+
+    def _differences(self) -> Tensors:
+        """Return how far each copied weight has moved, and let go of the copies."""
+        copies = self._copies
+        self._copies = {}
+        with unobserved():
+            return tuple([subtract_from(weight, copy) for weight, copy in copies.values()])
 
     def _weights_after(self, weights: Tensors) -> Callable[[int], Moments]:
         """Return a function that measures a weight, to confirm that it has not changed.
@@ -217,19 +231,13 @@ def _rms(moments: Moments) -> float:
 
 
 def _size(weight: Tensor | None) -> int:
+    if type(weight) is nn.Parameter:
+        return weight.numel()
     return 0 if weight is None or nn.parameter.is_lazy(weight) else local_shard(weight).numel()
 
 
 def _entry(batch: MomentsBatch | None, index: int) -> Moments | None:
     return batch[index] if batch is not None and index < len(batch) else None
-
-
-def _replace(batch: MomentsBatch, indices: list[int], whole: MomentsBatch) -> list[int]:
-    """Put the full measurements in place of the samples', and return the indices that have one."""
-    measured = {index: whole[at] for at, index in enumerate(indices) if whole[at].calls}
-    for index, moments in measured.items():
-        batch.put(index, moments)
-    return list(measured)
 
 
 def _are_same_bits(before: Moments | None, after: Moments) -> bool:

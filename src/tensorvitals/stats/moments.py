@@ -142,7 +142,7 @@ class MomentsBatch:
         return cls(bytearray(table.tobytes()), int(np.bitwise_or.reduce(table["flags"])))
 
     def __getitem__(self, index: int) -> Moments:
-        return Moments(*_LAYOUT.unpack_from(self.packed, index * PACKED_BYTES))
+        return tuple.__new__(Moments, _LAYOUT.unpack_from(self.packed, index * PACKED_BYTES))
 
     def __len__(self) -> int:
         return len(self.packed) // PACKED_BYTES
@@ -164,6 +164,14 @@ class MomentsBatch:
             at = index * len(Moments._fields) + _MIN
             floats[at] = math.nan
             floats[at + 1] = math.nan
+
+    def put_all(self, indices: list[int], batch: "MomentsBatch") -> None:
+        """Put the entries of another batch at these indices, which are empty."""
+        for at, index in enumerate(indices):
+            entry = batch.packed[at * PACKED_BYTES : (at + 1) * PACKED_BYTES]
+            self.packed[index * PACKED_BYTES : (index + 1) * PACKED_BYTES] = entry
+        self.flags |= batch.flags
+        self.squares += batch.squares
 
     def divided(self, scale: float) -> "MomentsBatch":
         """Return the batch of the same tensors, each divided by `scale`."""

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from tensorvitals.core import interrupts
 from tensorvitals.stats import native, reference
-from tensorvitals.stats.dense import UnreadableError, densify, is_ready
+from tensorvitals.stats.dense import UnreadableError, densify
 from tensorvitals.stats.measure import measure_dense
 from tensorvitals.stats.moments import PACKED_BYTES, MomentsBatch, mix
 from tensorvitals.torch_internals import unobserved
@@ -68,22 +68,28 @@ class UpdateMeter:
 
 
 def copy_values(weight: Tensor) -> Tensor | None:
-    """Return a flat copy of all the values, in float32 at least, or None if that fails."""
+    """Return a copy of all the values, in float32 at least, or None if that fails.
+
+    Call this under `unobserved()`.
+    """
     try:
-        with unobserved():
-            values = _flat(weight)
-            return values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
+        values = _values(weight)
+        if values.dtype is torch.float32:
+            return values.clone()
+        return values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
     except (UnreadableError, torch.OutOfMemoryError):
         return None
 
 
 def subtract_from(weight: Tensor, copy: Tensor) -> Tensor | None:
-    """Return `weight - copy`, written over the copy, or None if they no longer match."""
-    with unobserved():
-        values = _flat(weight)
-        if (values.shape, values.device) != (copy.shape, copy.device):
-            return None
-        return torch.sub(values, copy, out=copy)
+    """Return `weight - copy`, written over the copy, or None if they no longer match.
+
+    Call this under `unobserved()`.
+    """
+    values = _values(weight)
+    if (values.shape, values.device) != (copy.shape, copy.device):
+        return None
+    return torch.sub(values, copy, out=copy)
 
 
 def sampled_lines(count: int) -> NDArray[np.int64]:
@@ -97,8 +103,16 @@ def in_lines(values: Tensor) -> Tensor:
     return values[: len(values) // RUN_VALUES * RUN_VALUES].view(-1, RUN_VALUES)
 
 
-def _flat(weight: Tensor) -> Tensor:
-    return weight.view(-1) if is_ready(weight) else densify(weight).values
+def _values(weight: Tensor) -> Tensor:
+    """Return an ordinary weight as it is, which is much faster, and any other made dense."""
+    is_ordinary = (
+        type(weight) is nn.Parameter
+        and weight.layout is torch.strided
+        and weight.is_floating_point()
+        and not (weight.is_nested or weight.is_meta)
+        and weight.untyped_storage().nbytes() >= weight.nbytes  # FSDP frees storage
+    )
+    return weight if is_ordinary else densify(weight).values
 
 
 def _sample(weight: Tensor) -> Tensor:
