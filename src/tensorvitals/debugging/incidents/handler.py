@@ -68,6 +68,7 @@ class IncidentHandler(StepListener):
     ) -> None:
         config = watcher.config
         self._recorder = watcher.recorder
+        self._calls = watcher.calls
         self._model = config.model_index.model
         self._dispatcher = dispatcher
         self._limits = limits
@@ -97,8 +98,9 @@ class IncidentHandler(StepListener):
         self._preliminary: Finding | None = None  # stored for as long as its replay runs
 
     def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
-        self.step_buffer.forward_begins(layer.name, inputs, step.backwards)
-        self._frames.forward_begins(self.step_buffer.running_call, step.backwards)
+        caller = self._calls.caller
+        self.step_buffer.forward_begins(layer.name, inputs, step.backwards, caller)
+        self._frames.forward_begins(self.step_buffer.running_call, step.backwards, caller)
 
     def on_forward_end(self, step: Step, output: Any) -> None:
         self.step_buffer.forward_ends(output)

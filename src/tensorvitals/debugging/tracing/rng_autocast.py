@@ -6,7 +6,7 @@ import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,7 +25,7 @@ _NOT_USER_CODE = (
     *(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, *INTERNAL_FOLDERS)),
     contextlib.__file__,
 )
-_experiment_roots: set[int] = set()  # the ids of their code
+EXPERIMENT_ROOTS: set[int] = set()  # the ids of their code
 
 
 def random_state(devices: Iterable[torch.device], beyond_torch: bool) -> dict[str, Any]:
@@ -87,18 +87,14 @@ def accelerators(tensors: Iterable[torch.Tensor | None]) -> list[torch.device]:
 
 def experiment_root(function: Function) -> Function:
     """Mark the function that starts an experiment. `users_frame` does not look at its callers."""
-    _experiment_roots.add(id(function.__code__))
+    EXPERIMENT_ROOTS.add(id(function.__code__))
     return function
-
-
-def is_experiment_root(code: CodeType) -> bool:
-    return id(code) in _experiment_roots
 
 
 def users_frame() -> FrameType | None:
     """Return the innermost frame of the user's code. In an experiment, look only inside it."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_experiment_root(frame.f_code):
+    while frame is not None and id(frame.f_code) not in EXPERIMENT_ROOTS:
         if not frame.f_code.co_filename.startswith(_NOT_USER_CODE):
             return frame
         frame = frame.f_back

@@ -4,6 +4,7 @@ import copy
 import functools
 import time
 import weakref
+from types import FrameType
 from typing import Any
 
 import torch
@@ -134,7 +135,9 @@ class StepSnapshotBuffer:
         forward.sample_ids = self.sample_ids
         return StepSnapshot([forward], [], self._batch_dim)
 
-    def forward_begins(self, layer: str, inputs: Any, micro_batch: int) -> None:
+    def forward_begins(
+        self, layer: str, inputs: Any, micro_batch: int, caller: FrameType | None
+    ) -> None:
         self._running = None
         now = self._current
         if self._scanned_version != self._model_index.version:
@@ -144,7 +147,7 @@ class StepSnapshotBuffer:
         if not self._limit or len(now.forwards) >= _MAX_FORWARDS:
             now.gap = f"over {_MAX_FORWARDS} calls" if self._limit else "hold_bytes is 0"
             return
-        forward = self._record_call(layer, inputs, micro_batch, now)
+        forward = self._record_call(layer, inputs, micro_batch, now, caller)
         forward.sample_ids = self.sample_ids
         if self._has_room(0):
             now.forwards.append(forward)
@@ -242,7 +245,12 @@ class StepSnapshotBuffer:
             ]
 
     def _record_call(
-        self, layer: str, inputs: Any, micro_batch: int, held: _HeldStep
+        self,
+        layer: str,
+        inputs: Any,
+        micro_batch: int,
+        held: _HeldStep,
+        caller: FrameType | None = None,
     ) -> ForwardCall:
         def keep(tensor: Tensor) -> Tensor:
             if type(tensor) not in (Tensor, nn.Parameter) or torch_internals.is_func_wrapper(
@@ -281,7 +289,7 @@ class StepSnapshotBuffer:
                 [name for name, module in self._modules if not module.training],
                 rng_autocast.random_state(self.devices, beyond_torch),
                 rng_autocast.autocast_state(self.devices),
-                user_code.calling_line(),
+                user_code.calling_line(caller),
                 micro_batch,
                 generators=generators.get_states(self._generators) if self._generators else {},
             )

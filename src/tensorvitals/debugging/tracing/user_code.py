@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 import tensorvitals
-from tensorvitals.debugging.tracing.rng_autocast import INTERNAL_FOLDERS, is_experiment_root
+from tensorvitals.debugging.tracing.rng_autocast import EXPERIMENT_ROOTS, INTERNAL_FOLDERS
 
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 _OWN = f"{Path(tensorvitals.__file__).parent}{os.sep}"
@@ -63,22 +63,27 @@ def lines_among(locations: Iterable[tuple[str, int]]) -> Lines:
     return Lines(None, library)
 
 
-def running_frames() -> Iterator[FrameType]:
-    """Yield the frames that are not plumbing, innermost first. In an experiment, only its own."""
-    frame: FrameType | None = sys._getframe(1)
+def running_frames(start: FrameType | None = None) -> Iterator[FrameType]:
+    """Yield the frames that are not plumbing, innermost first. In an experiment, only its own.
+
+    `start` is a frame that has called only plumbing. It makes the search shorter.
+    """
+    plumbing = Owner.PLUMBING
+    frame: FrameType | None = start or sys._getframe(1)
     while frame is not None:
-        if owner_of(frame.f_code.co_filename) is not Owner.PLUMBING:
+        code = frame.f_code
+        if owner_of(code.co_filename) is not plumbing:
             yield frame
-        elif is_experiment_root(frame.f_code):
+        elif id(code) in EXPERIMENT_ROOTS:
             return
         frame = frame.f_back
 
 
-def running_locations() -> Iterator[tuple[str, int]]:
-    return ((frame.f_code.co_filename, frame.f_lineno) for frame in running_frames())
+def running_locations(start: FrameType | None = None) -> Iterator[tuple[str, int]]:
+    return ((frame.f_code.co_filename, frame.f_lineno) for frame in running_frames(start))
 
 
-def calling_line() -> str | None:
+def calling_line(start: FrameType | None = None) -> str | None:
     """Return the user's line that is running, or a library's if there is none."""
-    lines = lines_among(running_locations())
+    lines = lines_among(running_locations(start))
     return lines.user or lines.library

@@ -115,12 +115,14 @@ class StepFrames:
             with torch_internals.unobserved():
                 self._rollout_random = rng_autocast.random_state(devices, beyond_torch=False)
 
-    def forward_begins(self, forward: ForwardCall | None, index: int) -> None:
+    def forward_begins(
+        self, forward: ForwardCall | None, index: int, caller: FrameType | None
+    ) -> None:
         if forward is None or (micro_batch := self._micro_batch(index)) is None:
             return
         record = None
         if len(micro_batch.calls) < _MAX_CALLS:
-            frames = _frames_up_to(self._around_backward)
+            frames = _frames_up_to(self._around_backward, caller)
             for frame in frames:
                 self._around_forward.add(id(frame.f_code))
             record = self._record(frames, is_running=False)
@@ -226,9 +228,9 @@ class StepFrames:
         return fits
 
 
-def _frames_up_to(code_ids: set[int]) -> list[FrameType]:
+def _frames_up_to(code_ids: set[int], start: FrameType | None = None) -> list[FrameType]:
     frames = []
-    for frame in running_frames():
+    for frame in running_frames(start):
         if frame.f_code.co_name not in _COMPREHENSIONS:
             frames.append(frame)
             if id(frame.f_code) in code_ids or len(frames) == _MAX_SEARCHED:
