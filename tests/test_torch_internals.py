@@ -170,7 +170,7 @@ def test_code_that_runs_after_accumulation_is_seen():
     weights = [nn.Parameter(torch.ones(1)) for _ in range(3)]
     weights[1].register_post_accumulate_grad_hook(print)
     _apply_optimizer_in_backward(torch.optim.SGD, weights[2:], {"lr": 1})
-    assert list(map(internals.runs_code_after_accumulation, weights)) == [False, True, True]
+    assert internals.hooked_after_accumulation([*weights, None]) == [1, 2]
 
 
 def test_ragged_dim_follows_a_transpose():

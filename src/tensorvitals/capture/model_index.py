@@ -137,14 +137,14 @@ class ModelStructure:
         return self._compute_signature() != self._signature
 
     def _compute_signature(self) -> tuple[list[object], ...]:
-        # Every loop here runs in C.
+        # Every loop here runs in C, and skips the empty tables, which are most.
         tables = list(chain.from_iterable(map(torch_internals.member_tables, self._modules)))
-        children = chain.from_iterable(map(dict.values, tables[0::3]))
-        parameters = chain.from_iterable(map(dict.values, tables[1::3]))
+        children = chain.from_iterable(map(dict.values, filter(None, tables[0::3])))
+        parameters = chain.from_iterable(map(dict.values, filter(None, tables[1::3])))
         first_seen: dict[int, int] = {}
         return (
             list(map(len, tables)),
-            list(chain.from_iterable(tables)),
+            list(chain.from_iterable(filter(None, tables))),
             list(map(id, children)),
             list(map(first_seen.setdefault, map(id, parameters), count())),  # identifies ties
         )

@@ -1,8 +1,7 @@
 """Records the model's own tensors: weights, their updates, and buffers."""
 
 from collections.abc import Callable, Sequence
-
-from torch import Tensor
+from operator import attrgetter
 
 from tensorvitals.capture.backends import DeferredResult, Number, Tensors, for_ops
 from tensorvitals.capture.config import WatchConfig
@@ -17,6 +16,8 @@ from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments, MomentsBatch
 
 CheckBatch = Callable[[DeferredResult[MomentsBatch], bool], None]
+
+_requires_grad = attrgetter("requires_grad")
 
 _EXTREMES = "min and max of updates", None  # their key in the coverage
 _SAMPLED = "left out for large weights, whose update is measured on a sample of 4,096 values"
@@ -72,7 +73,7 @@ class ParameterRecorder(StepListener):
 
     def before_update(self, step: Step, optimizer: OptimizerHook) -> None:
         if step.recorded and "update" in self._signals:
-            self._updating = self._updated(optimizer.param_indices())
+            self._updating = self._updated(optimizer)
             self._updates.before(self._updating)
             if (dumper := self._recorder.dumper) is not None:
                 series = self._series["update"]
@@ -216,13 +217,12 @@ class ParameterRecorder(StepListener):
             return tensors
         return tuple([t if s >= 0 else None for t, s in zip(tensors, series, strict=True)])
 
-    def _updated(self, param_indices: list[int]) -> Tensors:
+    def _updated(self, optimizer: OptimizerHook) -> Tensors:
+        held = set(map(id, filter(_requires_grad, optimizer.held())))
         weights = self._chosen(self._parameters.tensors(), "update")
-        updated: list[Tensor | None] = [None] * len(weights)
-        for index in param_indices:
-            if (weight := weights[index]) is not None and weight.requires_grad:
-                updated[index] = weight
-        return tuple(updated)
+        if held.issuperset(map(id, weights)):
+            return weights
+        return tuple([weight if id(weight) in held else None for weight in weights])
 
     def _floating_buffers(self) -> Tensors:
         buffers = self._chosen(self._buffers.tensors(), "buffer")

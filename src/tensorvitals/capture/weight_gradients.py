@@ -4,6 +4,9 @@ import functools
 import math
 import weakref
 from collections import defaultdict
+from itertools import compress, repeat
+from operator import is_not
+from typing import Any
 
 from torch import Tensor
 
@@ -20,8 +23,9 @@ from tensorvitals.capture.step import Step
 from tensorvitals.core.records import GRAD_NORM, part_grad_norm
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments, MomentsBatch
-from tensorvitals.torch_internals import backward_id, runs_code_after_accumulation
+from tensorvitals.torch_internals import backward_id, hooked_after_accumulation
 
+_ABSENT: weakref.ref[Any] = weakref.ref(set())  # dead at once, so it gives None
 _CONSUMED = "left out where gradients were consumed inside backward, as by an optimizer in a hook"
 _PARTIAL = "left out where a gradient was a partial sum over ranks"
 _UNREADABLE = "left out where a gradient could not be read"
@@ -52,7 +56,7 @@ class WeightGradients(StepListener):
         self._series = config.series_of("weight_grad", recorder)
         self._batch: MomentsBatch | None = None
         self._gap_in_batch: str | None = None  # why the batch gives no global norm
-        self._read: list[weakref.ref[Tensor] | None] | None = None
+        self._read: list[weakref.ref[Any]] | None = None
         self._histograms: dict[int, Counts] = {}
         self._squares: dict[OptimizerHook | None, float] = {}  # sums, of recorded rows
         self._shard_squares: defaultdict[str, float] = defaultdict(float)  # the same, by shard
@@ -63,7 +67,7 @@ class WeightGradients(StepListener):
     def on_model_change(self) -> None:
         self._series = self._config.series_of("weight_grad", self._recorder)
         if self._read is not None:
-            self._read += [None] * (len(self._series) - len(self._read))
+            self._read += [_ABSENT] * (len(self._series) - len(self._read))
 
     def on_backward_end(self, step: Step) -> None:
         if step.is_checked:
@@ -95,9 +99,9 @@ class WeightGradients(StepListener):
             return
         recorder = self._recorder
         gradients = self._current()
-        self._read = [None if g is None else weakref.ref(g) for g in gradients]
+        self._read = [_ABSENT if g is None else weakref.ref(g) for g in gradients]
         gap = self._gap(gradients)
-        self._hooked = self._find_hooked()
+        self._hooked = hooked_after_accumulation(self._parameters.tensors())
         reading = recorder.backend.measure(gradients, scale)
         histograms = {}
         if (details := recorder.details) is not None:
@@ -131,14 +135,11 @@ class WeightGradients(StepListener):
         Clipping and unscaling work in place, so new tensors were assigned by hand. An optimizer
         that steps inside backward comes before the reading at the end of backward.
         """
-        return (
-            self._read is None
-            or backward_id() != -1
-            or any(
-                gradient is not None and (read is None or read() is not gradient)
-                for read, gradient in zip(self._read, self._current(), strict=True)
-            )
-        )
+        if self._read is None or backward_id() != -1:
+            return True
+        gradients = self._current()
+        is_new = map(is_not, gradients, map(weakref.ref.__call__, self._read))
+        return any(gradient is not None for gradient in compress(gradients, is_new))
 
     def _keep_reading(
         self,
@@ -223,13 +224,6 @@ class WeightGradients(StepListener):
                 return _CONSUMED
         return None
 
-    def _find_hooked(self) -> list[int]:
-        return [
-            index
-            for index, weight in enumerate(self._parameters.tensors())
-            if weight is not None and weight.requires_grad and runs_code_after_accumulation(weight)
-        ]
-
     def _were_consumed(self, batch: MomentsBatch) -> bool:
         """Whether every gradient that has a hook is gone, or cleared to zeros."""
         hooked = (batch[index] for index in self._hooked if index < len(batch))
@@ -240,7 +234,7 @@ class WeightGradients(StepListener):
         if len(set(map(id, weights))) < len(weights):  # absent, or tied after `watch`
             first = {id(weight): index for index, weight in reversed(list(enumerate(weights)))}
             weights = tuple(w if first[id(w)] == index else None for index, w in enumerate(weights))
-        return tuple([None if weight is None else weight.grad for weight in weights])
+        return tuple(map(getattr, weights, repeat("grad"), repeat(None)))
 
     def _param_indices(self, optimizer: OptimizerHook | None) -> set[int]:
         """Return an optimizer's parameters. The last one also gets those that none holds."""

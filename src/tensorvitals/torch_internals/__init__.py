@@ -7,7 +7,7 @@ import operator
 import traceback
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -93,9 +93,15 @@ member_tables: Callable[[nn.Module], tuple[dict[str, Any], ...]] = operator.attr
 )
 
 
-def runs_code_after_accumulation(weight: Tensor) -> bool:
-    """Whether a hook runs on its finished gradient, as an optimizer inside backward does."""
-    return bool(weight._post_accumulate_grad_hooks) or "_in_backward_optimizers" in vars(weight)
+def hooked_after_accumulation(weights: Iterable[Tensor | None]) -> list[int]:
+    """Return the weights' indices where a hook gets the finished gradient, as an optimizer may."""
+    return [
+        index
+        for index, weight in enumerate(weights)
+        if weight is not None
+        and (weight._post_accumulate_grad_hooks or "_in_backward_optimizers" in weight.__dict__)
+        and weight.requires_grad
+    ]
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:

@@ -38,7 +38,10 @@ def tensor_leaves(value: object) -> list[Tensor]:
     if type(value) is Tensor:
         return [value]
     found: list[Tensor] = []
-    _collect((value,), found, _MAX_DEPTH + 1)
+    if type(value) is tuple:  # such as `(args, kwargs)`, at every step
+        _collect(value, found, _MAX_DEPTH)
+    else:
+        _collect((value,), found, _MAX_DEPTH + 1)
     return found
 
 

@@ -106,7 +106,10 @@ class OptimizerHook:
 
     def held(self) -> list[Tensor]:
         """Return the parameters of all groups."""
-        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        weights: list[Tensor] = []
+        for group in self.optimizer.param_groups:
+            weights += group["params"]
+        return weights
 
     def param_indices(self) -> list[int]:
         """Return the indices of the model's parameters that this optimizer holds."""
