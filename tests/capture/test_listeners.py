@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from training import Training, column
+from training import Training, column, nan_backward, nan_forward, with_culprit, zero_at
 
 import tensorvitals as vitals
 from tensorvitals.capture.listener import StepListener
+from tensorvitals.capture.step_machine import StepMachine
 from tensorvitals.capture.watcher import Watcher
 
 EVENTS_OF_A_STEP = [
@@ -73,3 +74,40 @@ def test_the_step_that_merges_iterations_of_an_unseen_optimizer_is_named():
     recording = vitals.load(run.path)
     assert any("step 3 merges the 10 iterations" in gap["reason"] for gap in recording.coverage)
     assert column(recording.stats("0", signal="output"), "calls") == [1, 1, 1, 10, 1, 1]
+
+
+def test_a_listener_that_only_inspects_is_left_out_of_routine_steps_alone(monkeypatch):
+    begun, updated = [], []
+
+    class Inspector(StepListener):
+        only_inspects = True
+
+        def before_step(self, step):
+            begun.append(step.number)
+            step.inspects_loss |= step.number == 10
+
+        def on_update_end(self, step, optimizer):
+            updated.append(step.number)
+
+    add_listener(monkeypatch, Inspector())
+    training = Training()
+    with training.watch(audit=False) as run:
+        training.run(12)
+        run.dump_next()
+        training.run(2)
+    assert begun == list(range(14))
+    assert updated == [0, 1, 2, 3, 4, 8, 10, 12]  # the first, with histograms, asked for, dumped
+
+
+@pytest.mark.parametrize("fault", [nan_forward, nan_backward])
+def test_the_shortcuts_of_routine_steps_change_no_row_and_no_finding(fault, monkeypatch):
+    def record():
+        training = Training(lambda: with_culprit(fault), data=zero_at(10))
+        recording = training.record(12, audit=False, incidents=False)
+        findings = [(f.kind, f.step, f.where, f.phase) for f in recording.findings]
+        return repr(recording.stats().to_pylist()), findings
+
+    rows, findings = record()
+    assert [finding[:3] for finding in findings] == [("nonfinite", 10, "culprit")]
+    monkeypatch.setattr(StepMachine, "_set_routine", lambda self, is_routine: None)
+    assert record() == (rows, findings)

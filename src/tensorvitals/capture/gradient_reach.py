@@ -15,6 +15,8 @@ _ENOUGH_STEPS = 64  # recorded ones, by which the rule has judged a weight that 
 class GradientReach(StepListener):
     """Emits the `no_gradient` check, from the gradients of the first steps with histograms."""
 
+    only_inspects = True
+
     def __init__(
         self,
         parameters: TensorRefs,

@@ -57,6 +57,8 @@ class _Backward:
 class GradientScaleListener(StepListener):
     """Emits how the gradients changed outside backward, and what each micro-batch weighed."""
 
+    only_inspects = True
+
     def __init__(
         self,
         model_index: ModelIndex,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 if TYPE_CHECKING:
     from tensorvitals.capture.backends import Number
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from tensorvitals.core.nonfinite_event import NonFiniteEvent
 
 T = TypeVar("T")
+Handler = Callable[..., None]
 
 
 class StepListener:
@@ -31,7 +33,14 @@ class StepListener:
     Events come in every step, so a listener that measures should test `step.recorded`. `inputs`
     is always `(args, kwargs)`. An exception in a listener costs one warning, and the other
     listeners still run.
+
+    Attributes:
+        only_inspects: The listener has no work in a *routine* step: one that inspects no loss,
+            takes no details, and is neither dumped nor profiled. There it may be left out of the
+            events above that follow `on_step_begin`, so that it costs nothing.
     """
+
+    only_inspects: ClassVar[bool] = False
 
     def before_step(self, step: Step) -> None:
         """A step is about to begin. A listener may still set `step.recorded`."""
@@ -189,8 +198,15 @@ class StepListener:
         """The run is closed, and the rules have produced their last findings."""
 
 
-_PER_MODULE = ("wants_module", "on_module_call")
-_EVENTS = [name for name in vars(StepListener) if name[0] != "_" and name not in _PER_MODULE]
+_NOT_EMITTED = ("only_inspects", "wants_module", "on_module_call")
+_EVENTS = [name for name in vars(StepListener) if name[0] != "_" and name not in _NOT_EMITTED]
+_WITHIN_A_STEP = {
+    *("on_forward_begin", "on_forward_end"),
+    *("before_backward", "on_backward_begin", "on_backward_end", "after_backward"),
+    *("before_update", "on_gradients_ready", "on_gradients_checked"),
+    *("after_update", "on_update_end", "on_update_checked"),
+    *("on_step_end", "after_step"),
+}
 
 
 class Listeners(StepListener):
@@ -202,9 +218,11 @@ class Listeners(StepListener):
     def __init__(self, on_error: Callable[[BaseException], None]) -> None:
         self._all: list[StepListener] = []
         self._by_event: dict[str, list[StepListener]] = {event: [] for event in _EVENTS}
+        self._in_routine: dict[str, list[Handler]] = {event: [] for event in _EVENTS}
         self._on_error = on_error
+        self.is_routine = False  # the open step is known to be a routine step
         for event, listeners in self._by_event.items():
-            setattr(self, event, _emitter(event, listeners, on_error))
+            setattr(self, event, self._emitter(event, listeners, self._in_routine[event]))
 
     def extend(self, listeners: Iterable[StepListener]) -> None:
         for listener in listeners:
@@ -212,6 +230,8 @@ class Listeners(StepListener):
             for event in _EVENTS:
                 if getattr(type(listener), event) is not getattr(StepListener, event):
                     self._by_event[event].append(listener)
+                    if not (listener.only_inspects and event in _WITHIN_A_STEP):
+                        self._in_routine[event].append(getattr(listener, event))
 
     def find(self, kind: type[T]) -> T:
         """Return the first listener of a class."""
@@ -230,18 +250,20 @@ class Listeners(StepListener):
                     interested.append(listener)
             except BaseException as error:
                 self._on_error(error)
-        return _emitter("on_module_call", interested, self._on_error) if interested else None
+        handlers = [listener.on_module_call for listener in interested]
+        return self._emitter("on_module_call", interested, handlers) if interested else None
 
+    def _emitter(
+        self, event: str, listeners: list[StepListener], in_routine: list[Handler]
+    ) -> Handler:
+        handler_of = attrgetter(event)
 
-def _emitter(
-    event: str, listeners: list[StepListener], on_error: Callable[[BaseException], None]
-) -> Callable[..., None]:
-    def emit(*args: Any) -> None:
-        for listener in listeners:
-            try:
-                # Looked up at each call, because the profiler wraps the methods for a while.
-                getattr(listener, event)(*args)
-            except BaseException as error:
-                on_error(error)
+        def emit(*args: Any) -> None:
+            # In other steps the methods are looked up again, because the profiler wraps them.
+            for handler in in_routine if self.is_routine else map(handler_of, listeners):
+                try:
+                    handler(*args)
+                except BaseException as error:
+                    self._on_error(error)
 
-    return emit
+        return emit

@@ -49,6 +49,8 @@ class Recorder:
         self.sink = sink
         self.backend: Backend = SyncBackend()
         self.is_deferred = False
+        # Whether `add` would only call `accumulator.add`, so that the hooks may call that instead.
+        self.adds_directly = False
         # The step whose rows are being accumulated. With deferred reads it lags `sink.step`.
         self.step = sink.step
         self.recorded_steps = 0
@@ -74,8 +76,11 @@ class Recorder:
         """Run `stage`, guarded, once everything measured so far has been read."""
         if self.is_deferred:
             self.backend.after_sync(stage, *args)
-        else:
-            self.run_guarded(stage, *args)
+            return
+        try:  # as in `run_guarded`, without the timing: the calling hook is timed
+            stage(*args)
+        except BaseException as error:
+            self.report_internal_error(error)
 
     def sync(self, everything: bool = False) -> None:
         """Read from the device, and run the stages that were waiting for that."""

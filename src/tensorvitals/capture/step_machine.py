@@ -291,11 +291,20 @@ class StepMachine:
             self._has_begun = True
             self._emit.before_step(step)
             self._emit.on_step_begin(step)
+            is_inspected = step.inspects_loss or self.recorder.details is not None
+            is_dumped = self.recorder.dumper is not None
+            self._set_routine(not (is_inspected or is_dumped or step.is_profiled))
+
+    def _set_routine(self, is_routine: bool) -> None:
+        """Switch the shortcuts of a routine step on or off. Off is always correct."""
+        self._emit.is_routine = is_routine
+        self.recorder.adds_directly = is_routine and not self.recorder.is_deferred
 
     def _advance_from(self, step: Step) -> None:
         """End `step` and open the next. This is the only place that counts steps."""
         if self.step is step and not self._is_closed:  # a signal handler may close the run
             self._end_step(step)
+            self._set_routine(False)
             self.recorder.sink.advance(step.number + 1)
             self.step = self._new_step(step.number + 1)
 

@@ -26,6 +26,8 @@ _MIN_CHANGED_FRACTION = 0.01
 class MasterWeights(StepListener):
     """Emits a fact once tensors that an optimizer trains in place of the model's have moved."""
 
+    only_inspects = True
+
     def __init__(self, model_index: ModelIndex, recorder: Recorder) -> None:
         self._parameters = model_index.parameters
         self._recorder = recorder
@@ -73,6 +75,8 @@ class _Copy:
 
 class WeightCopies(StepListener):
     """Emits facts on how the untrained copies of trained weights follow their sources."""
+
+    only_inspects = True
 
     def __init__(self, model_index: ModelIndex, recorder: Recorder) -> None:
         self._model_index = model_index

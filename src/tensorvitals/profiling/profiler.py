@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 class Profiler(StepListener):
     """Queues requests for deep profiles, and runs one `ProfileSession` at a time."""
 
+    only_inspects = True
+
     def __init__(
         self, watcher: Watcher, dispatcher: RecordDispatcher, allow_in_process: bool
     ) -> None:

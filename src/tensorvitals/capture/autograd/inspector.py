@@ -24,6 +24,8 @@ _COMPILED = "the loss is inside a compiled function, which hides its ops"
 class LossInspector(StepListener):
     """Emits facts about a misused loss, a hinge loss, and weights that the loss cannot train."""
 
+    only_inspects = True
+
     def __init__(self, parameters: TensorRefs, recorder: Recorder) -> None:
         self._parameters = parameters
         self._recorder = recorder

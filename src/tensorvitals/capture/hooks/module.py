@@ -30,6 +30,7 @@ from tensorvitals.capture.model_index import Layer, join
 from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.step_machine import StepMachine
+from tensorvitals.stats.accumulator import NOT_READ
 from tensorvitals.torch_internals import silences_hook_errors
 from tensorvitals.torch_internals.dynamo import never_compiled
 from tensorvitals.torch_internals.pytree import tensor_leaves
@@ -136,14 +137,14 @@ class ModuleHook:
             shortcut = self._shortcut
             if (
                 shortcut
+                and recorder.adds_directly
                 and calls.mode is TRAIN
                 and type(output) is Tensor
-                and recorder.details is None
                 and calls.pending is None
-                and not recorder.is_deferred
+                and (flags := recorder.accumulator.add(shortcut[0], output, 1.0)) != NOT_READ
             ):
                 # The common case of `_leave`, inlined for speed.
-                if flags := recorder.add(shortcut[0], output):
+                if flags:
                     self._context.detector.saw_activation(shortcut[0], output, flags, stack)
                 if output.requires_grad:
                     shortcut[1](output)

@@ -11,6 +11,7 @@ from tensorvitals.capture.backends import TensorSummary
 from tensorvitals.capture.model_index import Layer
 from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.recorder import Recorder
+from tensorvitals.stats.accumulator import NOT_READ
 from tensorvitals.torch_internals import (
     backward_id,
     base_of,
@@ -66,14 +67,13 @@ class GradientHook:
         try:
             self.fired = True
             recorder.backward_trail.append(self._layer.name)
-            if isinstance(scale := recorder.scale, float) and not recorder.is_deferred:
-                # `observe` and `_check`, inlined for speed.
-                if flags := recorder.add(self._series, gradient, scale):
-                    self._detector.saw_gradient(self._series, gradient, flags)
-                elif self._marks_progress:
-                    self._detector.entered_in_backward = self._layer.name
-            else:
-                recorder.observe(self._series, gradient, scale, True, self._check)
+            flags = NOT_READ
+            if recorder.adds_directly:  # `observe`, inlined for speed
+                flags = recorder.accumulator.add(self._series, gradient, recorder.scale)  # type: ignore[arg-type]
+            if flags == NOT_READ:
+                recorder.observe(self._series, gradient, recorder.scale, True, self._check)
+            elif flags or self._marks_progress:
+                self._check(gradient, flags)
         except BaseException as error:
             recorder.report_internal_error(error)
         recorder.seconds += perf_counter() - started

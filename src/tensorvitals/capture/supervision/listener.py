@@ -32,6 +32,8 @@ class SupervisionListener(StepListener):
     listener sets `inspects_loss`.
     """
 
+    only_inspects = True
+
     def __init__(self, model_index: ModelIndex, recorder: Recorder, calls: ModuleCallStack) -> None:
         self._heads = HeadFinder(model_index)
         self._recorder = recorder

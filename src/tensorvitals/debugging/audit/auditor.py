@@ -77,6 +77,8 @@ class Auditor(StepListener):
         is_forced: Whether custom code may also run in the training process, and without a budget.
     """
 
+    only_inspects = True
+
     def __init__(
         self,
         watcher: Watcher,

@@ -39,6 +39,8 @@ _OVER_BUDGET = "it did not fit in max_bytes, or would have filled the disk"
 class Dumper(StepListener):
     """Saves the tensors that `Dump` requests select, within `max_bytes` and the free disk space."""
 
+    only_inspects = True
+
     def __init__(
         self,
         config: WatchConfig,

@@ -33,6 +33,8 @@ _NO_TOKENS = "the loss has no targets that are the input's tokens"
 class LabelChecks(StepListener):
     """Gathers the evidence for `label_shift`, `unlearnable_token` and padding as a target."""
 
+    only_inspects = True
+
     def __init__(self, model_index: ModelIndex, recorder: Recorder) -> None:
         self._model_index = model_index
         self._recorder = recorder
