@@ -108,6 +108,18 @@ def by_row(logits, labels):
     return sum(F.nll_loss(x.log_softmax(-1), y) for x, y in pairs)
 
 
+def one_hot_smoothed(logits, labels):
+    targets = next_labels(labels)
+    wanted = 0.8 * F.one_hot(targets.clamp(min=0), WORDS) + 0.2 / WORDS
+    return -(wanted * logits.log_softmax(-1)).sum(-1)[targets >= 0].mean()
+
+
+def indexed(logits, labels):
+    rows, positions = (next_labels(labels) >= 0).nonzero().T
+    picked = logits.log_softmax(-1)[rows, positions, next_labels(labels)[rows, positions]]
+    return (picked * (rows - 0.5)).sum()
+
+
 LOSSES = {
     "mean": sliced,
     "sum": lambda x, y: sliced(x, y, reduction="sum") / 5,
@@ -122,6 +134,8 @@ LOSSES = {
     "selected": selected,
     "chunked": chunked,
     "by row": by_row,
+    "one-hot and smoothed": one_hot_smoothed,
+    "indexed": indexed,
 }
 
 

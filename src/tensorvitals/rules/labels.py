@@ -76,16 +76,19 @@ class LabelShift(Rule):
 
 def _shift(seen: Evidence) -> tuple[str, str, str] | None:
     """Return the severity, the headline and what it means."""
-    if seen["offset"] == 2 and not seen["is_extra_head"]:
+    may_be_extra = any(map(seen.get, ("is_extra_head", "trains_only_heads", "has_other_loss")))
+    if seen["offset"] == 2 and not may_be_extra:
         return "warning", "The labels are shifted twice", "Generated text will skip tokens."
     if seen["offset"] > 0:
-        return "note", "No head predicts the next token", "That is right only for an extra head."
+        meaning = "That is right only for an extra head, as in multi-token prediction."
+        return "note", "The labels skip the next token", meaning
     if seen["offset"] < 0:
         return "note", "The labels are shifted the wrong way", "The model has already read them."
     if seen["is_causal"] and seen["can_copy"]:
         meaning = "The model is causal and reads that token, so it learns only to copy its input."
         return "warning", "The labels are not shifted", meaning
-    if seen["can_copy"] or (seen["is_causal"] and not seen["has_trained_embedding"]):
+    is_path_unknown = seen["is_hidden"] or (seen["is_causal"] and not seen["has_trained_embedding"])
+    if seen["can_copy"] or is_path_unknown:
         return "note", "The labels are not shifted", "That is right only for an autoencoder."
     return None
 
@@ -135,9 +138,9 @@ class UnlearnableToken(Rule):
             severity=severity,
             step=step,
             where=seen["head"],
-            message=f"{name} {token} is never a label\nIn {seen['rows']:,} sequences it followed "
-            f"the labels {seen['count']:,} times, {role}, and was a label 0 times. The model is "
-            "not taught to generate it, and so not to stop there.",
+            message=f"{name} {token} is never a label\nIn {seen['rows']:,} sequences it came right "
+            f"after the last label {seen['count']:,} times, {role}, and was never a label itself. "
+            "The model does not learn to generate it, so it will not stop there.",
             advice=advice,
         )
 
@@ -175,9 +178,13 @@ class UnlearnableToken(Rule):
 def _end_token_severity(seen: Evidence) -> str | None:
     if seen["place"] == "padding":
         return "note"  # the texts may have been meant to have no end
-    if seen["is_declared_end"] or seen["is_padding_id"]:
+    if seen["is_padding_id"]:
         return "warning"
-    if seen["same_predecessor"] >= 0.9:
+    if seen["is_declared_end"]:
+        # It may only separate packed samples, or be their BOS.
+        is_bos = seen["starts_rows"] and seen["place"] != "last"
+        return "note" if is_bos or seen["follows_an_end"] else "warning"
+    if seen["follows_one_token"]:
         return None  # it follows the real end token, as a newline does in a chat template
     if seen["place"] == "last":
         return "warning" if seen["count"] >= 0.9 * seen["rows"] else None
@@ -191,10 +198,13 @@ def _row_severity(label: Evidence, seen: Evidence) -> str | None:
     if _is_within(label, _IDENTICAL, "to_mean", "to_nearest"):
         return "warning"
     if _is_stuck(label, seen):
-        is_untrained = _is_within(label, _CLOSE, "to_mean", "to_zero", "to_nearest")
-        by_frequency = math.log(seen["labels"] / label["count"])
+        excess = label["least_late_loss"] - math.log(seen["labels"] / label["count"])
         others_fell = seen["median_loss"] < 0.7 * seen["first_median_loss"]
-        if is_untrained or (others_fell and label["least_late_loss"] > by_frequency + 1):
+        # Interchangeable tokens, such as random digits, also have close rows and a high loss. But
+        # it is lower than that of predicting them by their frequency.
+        is_untrained = _is_within(label, _CLOSE, "to_mean", "to_zero")
+        is_untrained |= _is_within(label, _CLOSE, "to_nearest") and excess > 0
+        if is_untrained or (others_fell and excess > 1):
             return "warning"
     return "note" if _is_within(label, _CLOSE, "to_mean", "to_zero") else None
 

@@ -19,7 +19,8 @@ _MIN_PADDING_TARGETS = 16
 # For each way in which padding is known: the fraction of the labels from which it is reported.
 _PADDING_KNOWN_BY = {
     "mask": (0.02, "at positions that the mask marks as padding"),
-    "declared_id": (0.05, "the model's padding id, repeated at the ends of rows"),
+    "config": (0.05, "the config's pad_token_id, repeated at the ends of rows"),
+    "padding_id": (0.05, "the model's padding id, repeated at the ends of rows"),
     "repetition": (0.2, "which occurs only as a run at the end of a row"),
 }
 
@@ -129,7 +130,7 @@ class PaddingLeak(DeviationRule):
         if seen["count"] < max(_MIN_PADDING_TARGETS, fraction * seen["labels"]):
             return None
         evidence = f"{seen['count']:,} of {seen['labels']:,} labels are {seen['target']}, {reason}."
-        is_certain = seen["known_by"] != "repetition"
+        is_certain = seen["known_by"] in ("mask", "config")
         return Deviation(
             kind=self.kind, problem="targets", evidence=evidence, is_certain=is_certain
         )

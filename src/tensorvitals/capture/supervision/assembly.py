@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tensorvitals.capture.supervision.call_labels import LabelPairing
 from tensorvitals.capture.supervision.calls import InspectedCall
-from tensorvitals.capture.supervision.loss_terms import LossTerm
+from tensorvitals.capture.supervision.loss_terms import LossTerm, TermValues
 from tensorvitals.capture.supervision.offsets import Fit, fit_tokens, shifted
 from tensorvitals.capture.supervision.row_origins import Array
 from tensorvitals.capture.supervision.targets import IGNORED, Supervision
@@ -27,8 +27,7 @@ class _Grid:
         is_same = (term.origins.key, term.head) == (self.term.origins.key, self.term.head)
         return is_same and rows.shape == self.used.shape and not self.used[rows >= 0].any()
 
-    def add(self, term: LossTerm, rows: Array, loss_scale: float) -> None:
-        values = term.values(loss_scale)
+    def add(self, term: LossTerm, rows: Array, values: TermValues) -> None:
         at = rows >= 0
         self.targets[at] = values.targets[rows[at]]
         self.weights = _filled(self.weights, at, values.weights, rows)
@@ -43,11 +42,15 @@ def from_terms(
     """Return one for each head, and for each loss on it. The chunks of a loss are joined."""
     grids: list[_Grid] = []
     for term in terms:
+        with np.errstate(all="ignore"):  # the gradient may be NaN or Inf
+            values = term.values(loss_scale)
+        if values is None:
+            continue
         rows = term.origins.rows()
         grid = next((grid for grid in grids if grid.accepts(term, rows)), None)
         if grid is None:
             grids.append(grid := _Grid(term, rows.shape))
-        grid.add(term, rows, loss_scale)
+        grid.add(term, rows, values)
     return [_from_grid(grid, calls) for grid in sorted(grids, key=lambda g: g.term.origins.key)]
 
 

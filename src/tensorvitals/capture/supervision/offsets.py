@@ -45,17 +45,22 @@ def fit_tokens(
     next tokens, that reading is returned. The result is None if no tokens have the right shape.
     """
     layouts = [fit for tokens in candidates for fit in _layouts(targets, tokens)]
+    # In a batch of identical rows, every offset along the batch would fit.
+    layouts = [fit for fit in layouts if np.diff(fit.tokens.ids).any()]
     best = None
     for offset in _OFFSETS:
         for layout in layouts:
             grid = layout.arrange(targets)
-            for start in _starts(layout.arrange(used), layout.tokens.ids.shape[1]):
+            for start in _starts(layout.arrange(used), layout.tokens.ids.shape[1], offset):
                 fit = layout._replace(start=start, offset=offset)
                 rate = _mismatch(grid, fit.tokens, offset - start)
                 if rate == 0:
                     return fit
                 # Below offset 1, a few mismatches are the point: they are the corrupted tokens.
-                if offset > 0 and rate <= _MAX_MISMATCH and (best is None or rate < best[0]):
+                if offset < 1 or rate > _MAX_MISMATCH or (best is not None and rate >= best[0]):
+                    continue
+                # Tokens that come in long runs nearly fit at every small offset.
+                if 3 * rate < _mismatch(grid, fit.tokens, -start):
                     best = rate, fit
     if best is not None:
         return best[1]
@@ -92,11 +97,15 @@ def _layouts(targets: Array, tokens: Tokens) -> Iterator[Fit]:
             yield Fit(option, is_transposed, 0, None)
 
 
-def _starts(used: Array, length: int) -> list[int]:
+def _starts(used: Array, length: int, offset: int) -> list[int]:
     """Return where the first token may be, if the model adds positions or drops some."""
     extra = used.shape[1] - length
     first_used = int(used.any(0).argmax())
     starts = [extra, first_used, 0] if 0 < first_used < extra else [extra, 0]
+    if offset > 1:
+        # These have healthy explanations: a window over several tokens, which drops positions at
+        # both ends, and positions added at both ends.
+        starts = [start for start in starts if start != offset and (extra >= 0 or start == extra)]
     return list(dict.fromkeys(starts))
 
 

@@ -90,14 +90,16 @@ class RowOrigins:
         return grid.reshape(self._leading)
 
 
-def trace_rows(loss: Node, axis: int, read: ReadTensor) -> tuple[RowOrigins, Node | None] | None:
-    """Follow the first operand of `loss`, whose classes are along `axis`.
+def trace_rows(
+    scores: tuple[Node | None, int], axis: int, read: ReadTensor
+) -> tuple[RowOrigins, Node | None] | None:
+    """Follow a loss's input: an output of a node, whose classes are along `axis`.
 
     The source is the sequence of hidden states that the head reads or, if there is no head in the
     graph, the logits. Return it with the head's matrix product, or None if the logits are not
     (rows,) or (rows, positions).
     """
-    child, output = loss.next_functions[0]
+    child, output = scores
     if child is None or (shape := result_shape(child, output)) is None:
         return None
     edges = [_Edge(child, output, shape, axis % len(shape))]

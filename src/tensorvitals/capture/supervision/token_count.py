@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, SupportsFloat
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,7 +25,7 @@ from tensorvitals.torch_internals.saved import saved_setting, saved_tensor
 
 _NEAR_THE_ROOT = 16  # nodes
 _MAX_SCALINGS = 6  # ops between `nll_loss` and the root
-_MAX_NAN_CHECKS = 8  # each may wait for the device
+_MAX_NAN_CHECKS = 8
 
 
 class _Labels(NamedTuple):
@@ -33,6 +34,7 @@ class _Labels(NamedTuple):
     targets: Tensor
     ignored: int
     is_factor: bool = False
+    read: Callable[[], Array] | None = None  # if they were read with the loss
 
 
 class TokenCounter(StepListener):
@@ -47,6 +49,7 @@ class TokenCounter(StepListener):
         self._on_empty_nan = on_empty_nan
         self._has_labels = False  # in the latest backward that was searched for them
         self._is_hidden = False  # only the call's labels show the targets
+        self._has_masking = False  # some inspected step had a position without a label
         self._is_count_saved = False  # by `nll_loss`, which divides by it
         self._saved_count: float | None = 0.0  # in this step
         self._call: tuple[Layer, Any] | None = None
@@ -78,6 +81,10 @@ class TokenCounter(StepListener):
             labels = _labels_in_graph(roots) or _labels_of_call(call)
             self._has_labels = bool(labels)
             if labels:
+                if self._recorder.backend.lags and (self._has_masking or step.inspects_loss):
+                    # To read them once the loss is known to be NaN would wait for the device.
+                    array = self._recorder.backend.array
+                    labels = [one._replace(read=array(one.targets)) for one in labels]
                 self._recorder.after_sync(self._check, step.number, self._batches, loss, labels)
 
     def on_release_memory(self) -> None:
@@ -108,10 +115,15 @@ class TokenCounter(StepListener):
     def _count_inspected(self, step: Step, saved: float | None) -> None:
         seen = step.supervision
         self._is_hidden = any(one.classes is None for one in seen)
-        counts: dict[int, int] = {}  # by call, of the head that has the most
+        by_head: dict[tuple[int, str | None, torch.Size], Array] = {}
         for one in filter(_is_token_level, seen):
-            count = int((one.targets.numpy() != IGNORED).sum())
-            counts[one.call] = max(counts.get(one.call, 0), count)
+            is_given = one.targets.numpy() != IGNORED
+            self._has_masking |= not is_given[:, :-1].all()
+            key = one.call, one.head, one.targets.shape
+            by_head[key] = is_given | by_head.get(key, False)  # each loss may mask other positions
+        counts: dict[int, int] = {}  # by call, of the head that has the most
+        for (call, _, _), is_given in by_head.items():
+            counts[call] = max(counts.get(call, 0), int(np.count_nonzero(is_given)))
         total = sum(counts.values())
         self._is_count_saved = total > 0 and saved == total
         if counts and all(one.is_paired for one in seen):
@@ -120,15 +132,22 @@ class TokenCounter(StepListener):
     def _check(self, step: int, batches: int, loss: SupportsFloat, labels: list[_Labels]) -> None:
         if math.isnan(float(loss)) and self._nan_checks < _MAX_NAN_CHECKS:
             self._nan_checks += 1
-            with unobserved():
-                if any(bool((targets == ignored).all()) for targets, ignored, _ in labels):
-                    self._on_empty_nan()
+            if any(map(self._is_empty, labels)):
+                self._on_empty_nan()
         elif float(loss) == 0:
             # A factor of 0 may be an advantage, which is not a missing label.
             array = self._recorder.backend.array
             read = [(array(one.targets), one.ignored) for one in labels if not one.is_factor]
             if read:
                 self._recorder.after_sync(self._count_if_empty, step, batches, read)
+
+    def _is_empty(self, labels: _Labels) -> bool:
+        if labels.read is not None:
+            return bool((labels.read() == labels.ignored).all())
+        if self._recorder.backend.lags and not labels.targets.is_cpu:
+            return False
+        with unobserved():
+            return bool((labels.targets == labels.ignored).all())
 
     def _count_if_empty(
         self, step: int, batches: int, labels: list[tuple[Callable[[], Array], int]]

@@ -12,10 +12,11 @@ from tensorvitals.capture.supervision.targets import IGNORED, Supervision
 
 
 class SpecialIds(NamedTuple):
-    """The ids that the model declares, in a `config` or as an embedding's `padding_idx`."""
+    """The ids that the model declares in a `config`."""
 
     ends: frozenset[int]
     pads: frozenset[int]
+    padding_indices: frozenset[int]  # of its embeddings
 
 
 def special_ids(layers: list[Layer]) -> SpecialIds:
@@ -23,16 +24,24 @@ def special_ids(layers: list[Layer]) -> SpecialIds:
     found = (own.get(name) for own in attributes for name in ("config", "generation_config"))
     configs = {id(config): config for config in found if config is not None}.values()
 
-    def declared(name: str) -> set[int]:
+    def declared(name: str) -> frozenset[int]:
         values = [getattr(config, name, None) for config in configs]
         ids = [one for v in values for one in (v if isinstance(v, list | tuple) else [v])]
-        return {one for one in ids if isinstance(one, int)}
+        return frozenset(one for one in ids if isinstance(one, int))
 
     tables = [layer.module for layer in layers if isinstance(layer.module, nn.Embedding)]
-    pads = {table.padding_idx for table in tables if table.padding_idx is not None}
-    return SpecialIds(
-        frozenset(declared("eos_token_id")), frozenset(declared("pad_token_id") | pads)
-    )
+    indices = frozenset(table.padding_idx for table in tables if table.padding_idx is not None)
+    return SpecialIds(declared("eos_token_id"), declared("pad_token_id"), indices)
+
+
+def padding_id(supervision: Supervision) -> int | None:
+    """Return the id that fills the masked positions. Without one, the mask is not for padding."""
+    assert supervision.tokens is not None
+    if supervision.real is None or supervision.real.numpy().all():
+        return None
+    masked = supervision.tokens.numpy()[~supervision.real.numpy()]
+    token, count = commonest(masked)
+    return token if count >= 0.9 * len(masked) else None
 
 
 def labelled_tokens(supervision: Supervision) -> Array:

@@ -69,7 +69,6 @@ def offset_facts(supervision: Supervision | None, step: int) -> list[Fact]:
         "offset": supervision.offset,
         "count": int((targets != IGNORED).sum()),
         "next_by_chance": int((targets[:, :-1] == supervision.tokens[:, 1:]).sum()),
-        "heads": 1,
     }
     return [Fact(LABEL_OFFSET, step, data)]
 

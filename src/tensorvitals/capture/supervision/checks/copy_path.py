@@ -5,12 +5,16 @@ but its input is pooled, narrowed or shifted on the way.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tensorvitals.capture.autograd.walk import Node, is_builtin, op, operands, walk
 from tensorvitals.capture.backends import Backend
+from tensorvitals.capture.supervision.loss_terms import has_other_loss
 from tensorvitals.capture.supervision.row_origins import MATMULS, Array
 from tensorvitals.torch_internals import result_shape, unobserved
 from tensorvitals.torch_internals.saved import saved_setting, saved_tensor
@@ -19,44 +23,85 @@ _MAX_NODES = 20_000
 _MAX_PATTERNS = 8
 _CORNER = 32  # positions of an attention pattern that are read
 _MASKED = -1e4
+_COMPARED = 256  # positions at which a layer's input is compared with a frozen embedding's output
+_MIN_COSINE = 0.3
+# The starts of the names of ops that only a model's body has.
+_BODY = ("Baddbmm", "Bmm", "Convolution", "Cudnn", "Embedding", "Mkldnn", "ScaledDot", "Stack")
 # Ops that leave each position's values at that position.
 _POSITIONWISE = frozenset(
     {
         *("Add", "Alias", "Clone", "Div", "Elu", "FusedRmsNorm", "Gelu", "LeakyRelu", "Mul"),
         *("NativeDropout", "NativeLayerNorm", "Permute", "Relu", "ReshapeAlias", "Sigmoid"),
-        *("Silu", "Tanh", "ToCopy", "Transpose", "UnsafeView", "View"),
+        *("MaskedScatter", "Silu", "Tanh", "ToCopy", "Transpose", "UnsafeView", "View"),
     }
 )
 
 
-class CopyPath:
-    """What one backward's graph shows. The answers may be asked for after the next sync."""
+@dataclass
+class ModuleCalls:
+    """What a forward's modules show, and its graph does not.
 
-    def __init__(self, roots: list[Node], recurrences: dict[Node, Node], backend: Backend) -> None:
-        """`recurrences` leads from each one-directional RNN's output to its input."""
-        self._recurrences = recurrences
+    Attributes:
+        recurrences: Leads from the node of each one-directional RNN's output to its input.
+        frozen_embeddings: The ids and the output of each call of a frozen embedding.
+    """
+
+    recurrences: dict[Node, Tensor] = field(default_factory=dict)
+    frozen_embeddings: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+
+class CopyPath:
+    """What one backward's graph shows. The answers may be asked for after the next sync.
+
+    Attributes:
+        has_embeddings: Whether an embedding is trained.
+        trains_only_heads: Whether no embedding, and nothing that mixes positions, is in the graph.
+        has_other_loss: Whether the loss also has a term whose targets cannot be read.
+        is_hidden: Whether compiled code or a custom function hides part of the path.
+    """
+
+    def __init__(
+        self, roots: list[Node], calls: ModuleCalls, backend: Backend, is_declared_causal: bool
+    ) -> None:
+        self._is_declared_causal = is_declared_causal
         self._backend = backend
         self._is_causal = False
         self._patterns: list[Callable[[], Array]] = []
+        self._factors: list[Callable[[], Array]] = []  # constants, with one value for a position
+        self._ends_in_constant = False
+        self._frozen: list[tuple[Callable[[], Array], Callable[[], Array]]] = []  # ids and cosines
         nodes = list(walk(roots, _MAX_NODES))
         self.has_embeddings = any(op(node) == "Embedding" for node in nodes)
+        self.trains_only_heads = all(is_builtin(n) and not op(n).startswith(_BODY) for n in nodes)
         with unobserved():
+            self.has_other_loss = has_other_loss(roots)
             for node in filter(is_builtin, nodes):
                 self._read_attention(node)
             head = next((node for node in nodes if op(node) in MATMULS), None)
-            reached = () if head is None else self._embedded(head)
+            self.is_hidden = head is None and not all(map(is_builtin, nodes))
+            reached = () if head is None else self._embedded(head, calls.recurrences)
             self._ids = [backend.array(ids) for ids in reached]
-        self._recurrences = {}  # its nodes would keep the graph alive
+            if self._ends_in_constant:
+                self._compare_with_frozen(nodes, calls)
 
     def reaches(self, tokens: Array) -> bool:
         """Return whether the embedding of these tokens reaches the head, position by position."""
+        if any(_hides_tokens(read()) for read in self._factors):
+            return False
         arrays = [read() for read in self._ids]
+        for ids, read in self._frozen:
+            cosines = read()
+            if (cosines[:, 0] > cosines[:, 1:].max(1, initial=_MIN_COSINE)).all():
+                arrays.append(ids())
         return any(np.array_equal(ids, tokens) or np.array_equal(ids.T, tokens) for ids in arrays)
 
     def is_causal(self) -> bool:
-        return self._is_causal or any(_is_triangular(read()) for read in self._patterns)
+        if self._is_causal or any(_is_triangular(read()) for read in self._patterns):
+            return True
+        return self._is_declared_causal and not self._patterns  # checkpointing hides the masks
 
-    def _embedded(self, head: Node) -> Iterator[Tensor]:
+    def _embedded(self, head: Node, recurrences: dict[Node, Tensor]) -> Iterator[Tensor]:
+        """Yield the ids of the trained embeddings that reach the head."""
         positions = (result_shape(head) or (0,))[0]
         pending = [_matmul_input(head)]
         shape = pending[0] and result_shape(pending[0])
@@ -64,25 +109,55 @@ class CopyPath:
         seen = set()
         while pending:
             node = pending.pop()
-            if node is None or node in seen:
+            if node is None or op(node) == "AccumulateGrad":
+                self._ends_in_constant |= node is None or type(node.variable) is Tensor
+                continue
+            self.is_hidden |= not is_builtin(node)
+            if node in seen or not is_builtin(node):
                 continue
             seen.add(node)
             name = op(node)
-            if node in self._recurrences:
+            if node in recurrences:
                 if (result_shape(node) or (0,))[-1] > width / 2:
                     self._is_causal = True
-                    pending.append(self._recurrences[node])
+                    pending.append(recurrences[node].grad_fn)
             elif name in _POSITIONWISE:
                 pending += operands(node)
+                if len(operands(node)) == 1 and name == "Mul":
+                    self._read_factor(node)
+                elif len(operands(node)) == 1 and name == "Add":  # as to a frozen residual stream
+                    self._ends_in_constant = True
+            elif name in ("Cat", "Slice") and _keeps_last_positions(node):
+                pending.append(node.next_functions[-1][0])
             elif name in MATMULS:
                 rows, columns = result_shape(node) or (0, 0)
-                if rows == positions and columns > width / 2:  # no pooling, and no bottleneck
+                if rows >= positions and columns > width / 2:  # no pooling, and no bottleneck
                     pending.append(_matmul_input(node))
             elif name == "Convolution" and (source := _causally_padded(node)) is not None:
                 self._is_causal = True
                 pending.append(source)
             elif name == "Embedding" and (ids := saved_tensor(node, "indices")) is not None:
                 yield ids
+
+    def _read_factor(self, product: Node) -> None:
+        factor = saved_tensor(product, "self" if product.next_functions[0][0] is None else "other")
+        is_by_position = factor is not None and factor.ndim == 3 and factor.shape[-1] == 1
+        if factor is not None and is_by_position and len(self._factors) < _MAX_PATTERNS:
+            self._factors.append(self._backend.array(factor[..., 0]))
+
+    def _compare_with_frozen(self, nodes: list[Node], calls: ModuleCalls) -> None:
+        """Compare what the first trained layers read with the output of each frozen embedding.
+
+        The graph does not go back that far, so it cannot show whether the output was shifted.
+        """
+        inputs = [one for one in calls.recurrences.values() if one.grad_fn is None]
+        inputs = inputs or [one for node in nodes if (one := _constant_input(node)) is not None]
+        for ids, embedded in calls.frozen_embeddings:
+            shape = embedded.numel(), embedded.shape[-1]
+            same = [one for one in inputs if (one.numel(), one.shape[-1]) == shape]
+            if same := same[:_MAX_PATTERNS]:
+                cosines = torch.stack([_cosines(one, embedded) for one in same])
+                self._frozen.append((self._backend.array(ids), self._backend.array(cosines)))
 
     def _read_attention(self, node: Node) -> None:
         name = op(node)
@@ -103,6 +178,45 @@ class CopyPath:
 
 def _is_triangular(attends: Array) -> bool:
     return bool(np.tril(attends, -1).any() and not np.triu(attends, 1).any())
+
+
+def _hides_tokens(factor: Array) -> bool:
+    """Return whether a factor is 0 at positions other than padding, which is at one end."""
+    is_zero = factor == 0
+    return bool((np.diff(is_zero).sum(1) > 1).any())
+
+
+def _keeps_last_positions(node: Node) -> bool:
+    """Return whether a `cat` or a slice only adds or drops a prefix, such as an image's patches."""
+    child, output = node.next_functions[-1]
+    shape = None if child is None else result_shape(child, output)
+    if shape is None or len(shape) != 3 or saved_setting(node, "dim") % 3 != 1:
+        return False
+    if op(node) == "Cat":
+        return True
+    return bool(saved_setting(node, "end") >= shape[1] and saved_setting(node, "step") == 1)
+
+
+def _constant_input(node: Node) -> Tensor | None:
+    """Return the activation with which this node starts the graph, if it does."""
+    if op(node) in MATMULS and _matmul_input(node) is None:
+        return saved_tensor(node, "mat1" if op(node) == "Addmm" else "self")
+    if op(node) == "NativeLayerNorm" and node.next_functions[0][0] is None:
+        return saved_tensor(node, "input")
+    # For checkpointing, transformers makes a frozen embedding's output require a gradient.
+    is_leaf = op(node) == "AccumulateGrad" and type(node.variable) is Tensor
+    return node.variable if is_leaf and node.variable.ndim == 3 else None
+
+
+def _cosines(hidden: Tensor, embedded: Tensor) -> Tensor:
+    """Return their similarity as they are, and with `hidden` one step later along each axis."""
+    rows = [one.detach().flatten(0, -2) for one in (hidden, embedded)]
+    found = []
+    for shift in (0, 1, embedded.shape[1]):
+        later = rows[0][shift : shift + _COMPARED].float()
+        first, second = ((x - x.mean(0)).flatten() for x in (later, rows[1][: len(later)].float()))
+        found.append(F.cosine_similarity(first, second, 0))
+    return torch.stack(found)
 
 
 def _matmul_input(node: Node) -> Node | None:

@@ -64,6 +64,11 @@ class FrozenRows:
         self._first_step: int | None = None
         self._median_losses: list[float] = []  # of each step
 
+    @property
+    def measured(self) -> int:
+        """The number of labels whose rows were measured."""
+        return sum(label.to_mean is not None for label in self._labels.values())
+
     def add(self, step: int, seen: list[Supervision], head: tuple[str, Tensor] | None) -> None:
         """Add a step's targets. `head` is the head's name and weight, if that is whole."""
         self._first_step = step if self._first_step is None else self._first_step

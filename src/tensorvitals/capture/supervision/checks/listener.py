@@ -3,18 +3,17 @@
 from collections import Counter
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from tensorvitals.capture.autograd.walk import Node
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.model_index import Layer, ModelIndex
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.step import Step
-from tensorvitals.capture.supervision.checks.copy_path import CopyPath
+from tensorvitals.capture.supervision.checks.copy_path import CopyPath, ModuleCalls
 from tensorvitals.capture.supervision.checks.end_tokens import EndTokenCounts
 from tensorvitals.capture.supervision.checks.frozen_rows import FrozenRows
 from tensorvitals.capture.supervision.checks.padding import PaddingCounts
-from tensorvitals.capture.supervision.checks.shifts import ShiftCounts
+from tensorvitals.capture.supervision.checks.shifts import NOT_A_LANGUAGE_MODEL, ShiftCounts
 from tensorvitals.capture.supervision.heads import HeadFinder
 from tensorvitals.capture.supervision.targets import Supervision
 from tensorvitals.capture.supervision.token_grids import SpecialIds, special_ids
@@ -26,8 +25,8 @@ from tensorvitals.torch_internals.pytree import tensor_leaves
 _MAX_FACTS = 24  # of one kind
 _MAX_STEPS = 64  # whose tokens are counted
 _EAGER_STEPS = 10  # of the run, all of which are inspected while there is a suspicion
-_MIN_ROWS = 4
-_NO_TOKENS = "the loss has no targets that are the input's tokens"
+_MIN_PADDED = 16  # positions, from which labels there would be reported
+_MAX_EMBEDDINGS = 4
 
 
 class LabelChecks(StepListener):
@@ -51,7 +50,7 @@ class LabelChecks(StepListener):
         self._emitted: Counter[str] = Counter()
         self._details: dict[str, str] = {}  # of the checklist, by method
         self._reads_path = False  # in this step
-        self._recurrences: dict[Node, Node] = {}
+        self._calls = ModuleCalls()
         self._path: CopyPath | None = None
 
     def before_step(self, step: Step) -> None:
@@ -63,25 +62,37 @@ class LabelChecks(StepListener):
         self._reads_path = step.inspects_loss and self._shifts.needs_path
 
     def wants_module(self, layer: Layer) -> bool:
-        return isinstance(layer.module, nn.RNNBase) and not layer.module.bidirectional
+        module = layer.module
+        is_recurrent = isinstance(module, nn.RNNBase) and not module.bidirectional
+        return is_recurrent or isinstance(module, nn.Embedding)
 
     def on_module_call(self, step: Step, layer: Layer, inputs: Any, output: Any) -> None:
-        if self._reads_path and (node := tensor_leaves(output)[0].grad_fn) is not None:
-            self._recurrences[node] = tensor_leaves(inputs)[0].grad_fn
+        if not self._reads_path or not (given := tensor_leaves(inputs)):
+            return
+        result = tensor_leaves(output)[0]
+        if isinstance(layer.module, nn.RNNBase):
+            if result.grad_fn is not None:
+                self._calls.recurrences[result.grad_fn] = given[0]
+        elif result.grad_fn is None and result.ndim == 3 and given[0].ndim == 2:
+            frozen = self._calls.frozen_embeddings
+            if len(frozen) < _MAX_EMBEDDINGS and type(result) is type(given[0]) is Tensor:
+                frozen.append((given[0], result))
 
     def on_backward_begin(self, step: Step, roots: Any, loss_nodes: list[Any]) -> None:
         if self._reads_path:
             self._reads_path = False
             nodes = [root.grad_fn for root in tensor_leaves(roots) if root.grad_fn is not None]
-            self._path = CopyPath(nodes, self._recurrences, self._recorder.backend)
-            self._recurrences = {}
+            layers = self._model_index.layers
+            is_causal = any(vars(layer.module).get("is_causal") is True for layer in layers)
+            self._path = CopyPath(nodes, self._calls, self._recorder.backend, is_causal)
+            self._calls = ModuleCalls()
 
     def on_step_end(self, step: Step) -> None:
         if step.inspects_loss and step.number != self._last_step:
             self._last_step = step.number
             self._recorder.after_sync(self._check, step.number, step.supervision, self._path)
             self._reads_path = False
-            self._recurrences = {}
+            self._calls = ModuleCalls()
             self._path = None
 
     def _check(self, step: int, seen: list[Supervision], path: CopyPath | None) -> None:
@@ -89,7 +100,7 @@ class LabelChecks(StepListener):
         if sequences and self._counted_steps < _MAX_STEPS:
             self._counted_steps += 1
             self._count(step, sequences, path)
-        self._record_checks(step)
+        self._recorder.after_sync(self._record_checks, step)  # once the head's rows are read
 
     def _count(self, step: int, sequences: list[Supervision], path: CopyPath | None) -> None:
         special = self._special or special_ids(self._model_index.layers)
@@ -122,31 +133,24 @@ class LabelChecks(StepListener):
             self._recorder.sink.add_fact(Fact(kind, step, evidence))
 
     def _record_checks(self, step: int) -> None:
-        shifts = self._shifts
-        if shifts.next_tokens:
+        if self._shifts.next_tokens:
             self._record(checked("label_shift", step, "offset", "the targets are the next tokens"))
-        elif shifts.latest is not None and not shifts.is_autoencoder:
-            detail = "the targets were compared with the input's tokens at each offset"
-            self._record(checked("label_shift", step, "offset", detail))
         else:
-            reason = _NO_TOKENS
-            if shifts.is_autoencoder:
-                reason = "the targets are the input's own tokens, and no causal path was seen"
-            elif self._has_unpaired_labels:
-                reason = "the loss is compiled or fused, and its value does not show how it shifts"
+            reason = self._shifts.why_undecided()
+            if self._has_unpaired_labels:
+                reason = "the loss is compiled or fused, so its shift could not be seen"
             self._record(not_applicable("label_shift", step, "offset", reason))
-        if self._ends.rows >= _MIN_ROWS:
-            detail = "the token that follows each span of labels was looked for among the labels"
+        if self._special and (end := self._ends.trained_end(self._special)) is not None:
+            detail = f"the end token, {end}, is a label"
             self._record(checked("unlearnable_token", step, "end_token", detail))
         else:
-            reason = "too few sequences were seen" if self._ends.rows else _NO_TOKENS
+            reason = "no end token was seen" if self._ends.rows else NOT_A_LANGUAGE_MODEL
             self._record(not_applicable("unlearnable_token", step, "end_token", reason))
-        if self._frozen.total:
-            detail = "the frozen head's rows for the frequent labels were compared with the others"
+        if self._frozen.measured and not self._frozen.evidence():
+            detail = "the frozen head has trained rows for the frequent labels"
             self._record(checked("unlearnable_token", step, "frozen_rows", detail))
-        if self._padding.has_padding or self._padding.evidence():
-            detail = "the targets at padded positions were counted"
-            self._record(checked("padding_leak", step, "targets", detail))
+        if self._padding.padded >= _MIN_PADDED and not self._padding.evidence():
+            self._record(checked("padding_leak", step, "targets", "padding has no labels"))
 
     def _record(self, fact: Fact) -> None:
         """Emit a line of the checklist, if it is new or has changed."""

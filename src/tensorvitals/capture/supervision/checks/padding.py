@@ -8,7 +8,12 @@ import numpy as np
 from tensorvitals.capture.supervision.offsets import shifted
 from tensorvitals.capture.supervision.row_origins import Array
 from tensorvitals.capture.supervision.targets import IGNORED, Supervision
-from tensorvitals.capture.supervision.token_grids import SpecialIds, commonest, trailing_run
+from tensorvitals.capture.supervision.token_grids import (
+    SpecialIds,
+    commonest,
+    padding_id,
+    trailing_run,
+)
 
 _SAME_TARGET = 0.95  # with varied targets, the mask marks something other than padding
 
@@ -21,13 +26,13 @@ class PaddingCounts:
 
     def __init__(self) -> None:
         self.labels = 0
-        self.has_padding = False
+        self.padded = 0  # positions that could have been counted
         self._counts: Counter[tuple[int, str]] = Counter()  # by target, and how it was found
 
     def add(self, supervision: Supervision, special: SpecialIds) -> None:
         targets = supervision.targets.numpy()
         self.labels += int((targets != IGNORED).sum())
-        if supervision.real is not None:
+        if supervision.real is not None and padding_id(supervision) is not None:
             self._add_masked(supervision, targets, ~supervision.real.numpy())
         elif supervision.offset == 1:
             self._add_repeated(targets, special)
@@ -39,11 +44,11 @@ class PaddingCounts:
         return {"target": target, "count": count, "labels": self.labels, "known_by": known_by}
 
     def _add_masked(self, supervision: Supervision, targets: Array, padded: Array) -> None:
-        self.has_padding |= bool(padded.any())
         length = targets.shape[1]
         neighbour = supervision.offset or -1
         here = shifted(padded, -supervision.start, length, False)
         beside = shifted(padded, neighbour - supervision.start, length, True)
+        self.padded += int((here & beside).sum())
         trained = targets[here & beside & (targets != IGNORED)]
         if len(trained):
             target, count = commonest(trained)
@@ -55,9 +60,13 @@ class PaddingCounts:
         if not len(columns) or not (run := trailing_run(targets[:, : columns[-1] + 1])):
             return
         target, in_run = run
-        self.has_padding |= target == IGNORED
         count = int((in_run[:, 1:] & in_run[:, :-1]).sum())
-        if target in special.pads:
-            self._counts[target, "declared_id"] += count
-        elif target != IGNORED and (targets == target).sum() == in_run.sum():
-            self._counts[target, "repetition"] += count
+        if target == IGNORED:
+            self.padded += count
+        elif in_run.sum() >= _SAME_TARGET * (targets == target).sum():
+            # Filling rows with the end token may be meant, and `padding_idx` is set out of habit.
+            is_declared = target in special.pads - special.ends
+            is_known = target in special.pads | special.padding_indices
+            if is_known or in_run.sum() == (targets == target).sum():
+                known_by = "config" if is_declared else "padding_id" if is_known else "repetition"
+                self._counts[target, known_by] += count

@@ -7,6 +7,8 @@ from tensorvitals.capture.supervision.checks.copy_path import CopyPath
 from tensorvitals.capture.supervision.offsets import shifted
 from tensorvitals.capture.supervision.targets import IGNORED, Supervision
 
+NOT_A_LANGUAGE_MODEL = "the loss does not predict the tokens of the input"
+
 
 class ShiftCounts:
     """Looks for a model that is trained only on tokens other than the next ones."""
@@ -20,14 +22,23 @@ class ShiftCounts:
         self._path: dict[str, bool] = {}
 
     @property
-    def is_autoencoder(self) -> bool:
-        """Whether the targets are the tokens themselves, and no causal path to them was seen."""
-        return set(self._offsets) == {0} and not self._path.get("is_causal")
-
-    @property
     def needs_path(self) -> bool:
-        """Whether the targets are the tokens themselves, and the graph has not yet been read."""
-        return not (self.next_tokens or self._path) and set(self._offsets) == {0}
+        """Whether the targets are at a wrong offset, and the graph has not yet been read."""
+        return not (self.next_tokens or self._path) and set(self._offsets) in ({0}, {2})
+
+    def why_undecided(self) -> str:
+        """Return why there is no verdict, if no target was the next token."""
+        if self._offsets.total() <= self._unrelated:
+            return NOT_A_LANGUAGE_MODEL
+        if len(self._offsets) > 1:
+            return "the heads predict later tokens, and none the next"
+        if (
+            0 in self._offsets
+            and self._path
+            and not (self._path["is_causal"] and self._path["can_copy"])
+        ):
+            return "the labels are the input itself, which is right for an autoencoder"
+        return "too few labels were seen"
 
     def add(self, supervision: Supervision, path: CopyPath | None) -> None:
         assert supervision.tokens is not None
@@ -48,7 +59,10 @@ class ShiftCounts:
             self._path = {
                 "is_causal": path.is_causal(),
                 "can_copy": path.reaches(ids),
+                "is_hidden": path.is_hidden,
                 "has_trained_embedding": path.has_embeddings,
+                "trains_only_heads": path.trains_only_heads,
+                "has_other_loss": path.has_other_loss,
             }
 
     def evidence(self, is_extra_head: bool) -> dict[str, Any] | None:
