@@ -152,6 +152,22 @@ def rnn_on_frozen_embeddings():
     return on_words(model, 0)
 
 
+@case(SHIFT_NOTE, "state")
+@case(SHIFT_NOTE, "input")
+def autoencoder_on_frozen_embeddings(latent_as):
+    def body(model, x):
+        latent = model.encoder(x)[1]
+        if latent_as == "state":
+            return model.decoder(torch.zeros(ROWS, LENGTH, 1), latent)[0]
+        return model.decoder(latent[0, :, None].expand_as(x) + PLACE[:, None])[0]
+
+    model = Custom(body)
+    model.embed.requires_grad_(False)
+    model.encoder = nn.GRU(WIDTH, WIDTH, batch_first=True)
+    model.decoder = nn.GRU(1 if latent_as == "state" else WIDTH, WIDTH, batch_first=True)
+    return on_words(model, 0)
+
+
 @case(SHIFT, 0)
 @case([], 1)
 @case(SHIFT, 2)

@@ -68,7 +68,8 @@ class CopyPath:
         self._is_causal = False
         self._patterns: list[Callable[[], Array]] = []
         self._factors: list[Callable[[], Array]] = []  # constants, with one value for a position
-        self._ends_in_constant = False
+        self._ends_in_constant = False  # which may be a frozen embedding's output
+        self._has_pooled = False  # a vector for the whole sequence joins the path
         self._frozen: list[tuple[Callable[[], Array], Callable[[], Array]]] = []  # ids and cosines
         nodes = list(walk(roots, _MAX_NODES))
         self.has_embeddings = any(op(node) == "Embedding" for node in nodes)
@@ -79,10 +80,12 @@ class CopyPath:
                 self._read_attention(node)
             head = next((node for node in nodes if op(node) in MATMULS), None)
             self.is_hidden = head is None and not all(map(is_builtin, nodes))
-            reached = () if head is None else self._embedded(head, calls.recurrences)
+            frozen_inputs: list[Tensor] = []
+            reached = () if head is None else self._embedded(head, calls.recurrences, frozen_inputs)
             self._ids = [backend.array(ids) for ids in reached]
-            if self._ends_in_constant:
-                self._compare_with_frozen(nodes, calls)
+            if self._ends_in_constant and not self._has_pooled:
+                constants = (one for one in map(_constant_input, nodes) if one is not None)
+                self._compare_with_frozen(frozen_inputs or list(constants), calls)
 
     def reaches(self, tokens: Array) -> bool:
         """Return whether the embedding of these tokens reaches the head, position by position."""
@@ -100,8 +103,13 @@ class CopyPath:
             return True
         return self._is_declared_causal and not self._patterns  # checkpointing hides the masks
 
-    def _embedded(self, head: Node, recurrences: dict[Node, Tensor]) -> Iterator[Tensor]:
-        """Yield the ids of the trained embeddings that reach the head."""
+    def _embedded(
+        self, head: Node, recurrences: dict[Node, Tensor], frozen_inputs: list[Tensor]
+    ) -> Iterator[Tensor]:
+        """Yield the ids of the trained embeddings that reach the head.
+
+        The input of an RNN on the way is added to `frozen_inputs` if it has no graph.
+        """
         positions = (result_shape(head) or (0,))[0]
         pending = [_matmul_input(head)]
         shape = pending[0] and result_shape(pending[0])
@@ -121,6 +129,8 @@ class CopyPath:
                 if (result_shape(node) or (0,))[-1] > width / 2:
                     self._is_causal = True
                     pending.append(recurrences[node].grad_fn)
+                    if pending[-1] is None:
+                        frozen_inputs.append(recurrences[node])
             elif name in _POSITIONWISE:
                 pending += operands(node)
                 if len(operands(node)) == 1 and name == "Mul":
@@ -129,8 +139,11 @@ class CopyPath:
                     self._ends_in_constant = True
             elif name in ("Cat", "Slice") and _keeps_last_positions(node):
                 pending.append(node.next_functions[-1][0])
+            elif name in ("Expand", "Repeat"):
+                self._has_pooled = True
             elif name in MATMULS:
                 rows, columns = result_shape(node) or (0, 0)
+                self._has_pooled |= rows < positions
                 if rows >= positions and columns > width / 2:  # no pooling, and no bottleneck
                     pending.append(_matmul_input(node))
             elif name == "Convolution" and (source := _causally_padded(node)) is not None:
@@ -145,13 +158,11 @@ class CopyPath:
         if factor is not None and is_by_position and len(self._factors) < _MAX_PATTERNS:
             self._factors.append(self._backend.array(factor[..., 0]))
 
-    def _compare_with_frozen(self, nodes: list[Node], calls: ModuleCalls) -> None:
+    def _compare_with_frozen(self, inputs: list[Tensor], calls: ModuleCalls) -> None:
         """Compare what the first trained layers read with the output of each frozen embedding.
 
         The graph does not go back that far, so it cannot show whether the output was shifted.
         """
-        inputs = [one for one in calls.recurrences.values() if one.grad_fn is None]
-        inputs = inputs or [one for node in nodes if (one := _constant_input(node)) is not None]
         for ids, embedded in calls.frozen_embeddings:
             shape = embedded.numel(), embedded.shape[-1]
             same = [one for one in inputs if (one.numel(), one.shape[-1]) == shape]
