@@ -11,7 +11,7 @@ from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.step import Step
 from tensorvitals.capture.weight_updates import PendingUpdates, WeightUpdates
-from tensorvitals.core.records import NEGATIVE_INF
+from tensorvitals.core.records import NEGATIVE_INF, UPDATE_EXTREMES
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments, MomentsBatch
 
@@ -19,7 +19,6 @@ CheckBatch = Callable[[DeferredResult[MomentsBatch], bool], None]
 
 _requires_grad = attrgetter("requires_grad")
 
-_EXTREMES = "min and max of updates", None  # their key in the coverage
 _SAMPLED = "left out for large weights, whose update is measured on a sample of 4,096 values"
 _TOO_UNEVEN = (
     "left out where its change was too uneven to measure on a sample, until that was noticed or "
@@ -174,7 +173,7 @@ class ParameterRecorder(StepListener):
         batch, unreliable, sampled = pending(self._at_start, self._gradients())
         self._merge("update", batch, unreliable)
         if sampled:
-            self._recorder.gap_reasons[_EXTREMES] = _SAMPLED
+            self._recorder.gap_reasons[UPDATE_EXTREMES, None] = _SAMPLED
         for index in unreliable:
             self._recorder.gap_reasons[self._parameters.refs[index].name, "update"] = _TOO_UNEVEN
         # With deferred reads the weights have changed since, and the next step will read them.

@@ -17,7 +17,7 @@ from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.analysis.recording import Recording
 from tensorvitals.analysis.report import coverage_gaps
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.records import OBJECTIVE
+from tensorvitals.core.records import OBJECTIVE, UPDATE_EXTREMES
 
 RunChoice = str | os.PathLike[str] | Recording
 
@@ -188,6 +188,7 @@ def _limits(readers: Readers, tensors: TensorScan, compared: Compared) -> list[s
         a, b = ("no steps" if last is None else span(first, last) for first, last in extents)
         lines.append(f"A has {a} and B has {b}; only steps that both have were compared.")
     unwatched = {gap["name"] for reader in readers for gap in coverage_gaps(reader)}
+    unwatched.discard(UPDATE_EXTREMES)
     if compared.tensors and unwatched:
         lines.append(f"Layers not fully recorded: {len(unwatched):,}. The runs' reports list them.")
     for side, (letter, reader) in enumerate(zip("AB", readers, strict=True)):

@@ -1,5 +1,6 @@
 """Renders the result of `tensorvitals diff` on one screen."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -47,7 +48,8 @@ def _evidence(first: Difference) -> list[Text]:
         )
     if first.evidence == "fingerprint":
         return []
-    names = ["min", "max", "mean", "std"]
+    is_sample = any(math.isnan(r["min"]) and not math.isnan(r["mean"]) for r in (first.a, first.b))
+    names = ["mean", "std"] if is_sample else ["min", "max", "mean", "std"]
     names += [name for name in ("zeros", "nans", "infs") if first.a[name] != first.b[name]]
     cells = [
         ("", "A", "B"),

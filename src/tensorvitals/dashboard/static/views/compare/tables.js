@@ -117,7 +117,9 @@ export function sections(diff) {
 
 /** @param {Difference} first */
 function evidence({ a, b }) {
-  const always = ["value", "min", "max", "mean", "std"].filter((name) => name in a);
+  const isSample = [a, b].some((row) => Number.isFinite(row.mean) && !Number.isFinite(row.min));
+  const extremes = isSample ? [] : ["min", "max"];
+  const always = ["value", ...extremes, "mean", "std"].filter((name) => name in a);
   const names = [...always, ...["zeros", "nans", "infs"].filter((name) => a[name] !== b[name])];
   const pairs = names.map((name) => apart(a[name], b[name]));
   return table(
