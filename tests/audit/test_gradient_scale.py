@@ -144,6 +144,21 @@ def clipped_between(t):
     t.update()
 
 
+def clipped_for_each_loss(t):
+    (100 * t.loss(reduction="sum")).backward()
+    clip_grad_norm_(t.weights, 0.1)
+    t.weights[0].square().mean().backward()
+    t.update()
+
+
+def reference_gradient(t):
+    """As in A-GEM, while the two gradients do not conflict."""
+    t.loss().backward()
+    t.optimizer.zero_grad()
+    t.loss().backward()
+    t.update()
+
+
 def running_mean(t):
     total = 0
     for batch in t.uneven():
@@ -223,7 +238,7 @@ FAULTS = {
 HEALTHY = [
     *(mean_of_tokens, mean_of_sequences, summed, divided_by_hand, accumulated_by_hand),
     *(second_pass_at_other_weights, running_mean, clipped_after_unscaling),
-    *(clipped_to_a_scaled_limit, clipped_by_value),
+    *(clipped_to_a_scaled_limit, clipped_by_value, clipped_for_each_loss),
 ]
 QUICK = (mean_of_means, mean_of_sequences, clipped_while_scaled, clipped_after_unscaling)
 deferred = pytest.mark.parametrize("defer", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -256,6 +271,7 @@ def test_a_correct_loop_gives_no_finding(tmp_path, step, defer):
     [
         (divided_twice, ["note"]),
         (with_noise, ["note"]),
+        (reference_gradient, ["note"]),
         (clipped_while_scaled, ["warning"]),
         (clipped_after_unscaling, []),
     ],

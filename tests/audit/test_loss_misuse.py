@@ -69,6 +69,11 @@ PAIRS = [
         lambda: kl(rows().softmax(1), rows().softmax(1)),
         lambda: (SOFT - SCORES * rows().softmax(1)).sum(),
     ),
+    (
+        "softmax_twice",
+        lambda: rows().softmax(1).logsumexp(-1).mean(),
+        lambda: rows().logsumexp(-1).mean(),
+    ),
     ("ctc_without_log", lambda: ctc(sequences()), lambda: ctc(sequences().log_softmax(2))),
     (
         "ctc_without_log",
@@ -192,6 +197,32 @@ def problems(loss):
 def test_the_graph_tells_a_misused_loss_from_its_look_alike(problem, wrong, right):
     assert problems(wrong()) == {problem}
     assert problems(right()) == set()
+
+
+def partial_likelihood():
+    risk = rows(1)[:, 0]
+    at_risk = torch.ones(ROWS, ROWS).triu()
+    return -((risk - (risk.exp() * at_risk).sum(1).log()) * BINARY).mean()
+
+
+def false_negatives():
+    return (F.one_hot(LABELS) * (torch.ones(ROWS, CLASSES) - rows().softmax(1))).sum()
+
+
+def pooled_probabilities():
+    return maps().softmax(1).logsumexp((2, 3)).mean()
+
+
+def gradient_over_all_actions():
+    advantages = SCORES - (SOFT * SCORES).sum(1, keepdim=True)
+    return -(rows().log_softmax(1) * (SOFT * advantages)).sum()
+
+
+@pytest.mark.parametrize(
+    "loss", [partial_likelihood, false_negatives, pooled_probabilities, gradient_over_all_actions]
+)
+def test_a_loss_that_only_resembles_a_misuse_is_healthy(loss):
+    assert problems(loss()) == set()
 
 
 @pytest.mark.parametrize("defer", [False, True])

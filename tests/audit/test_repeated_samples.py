@@ -1,6 +1,7 @@
 """Loaders that repeat samples by mistake, and those that do so on purpose."""
 
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -9,10 +10,12 @@ from faults import kit
 from torch.utils import data
 
 import tensorvitals as vitals
+from tensorvitals.analysis.checklist import checklist
 from tensorvitals.capture.data.fingerprints import sample_fingerprints
 from tensorvitals.capture.data.recurrence import count_recurrences
 from tensorvitals.core.records import Fact
 from tensorvitals.rules import RepeatedSamples
+from tensorvitals.store import RunReader
 from tensorvitals.torch_internals import loaders
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")
@@ -32,6 +35,11 @@ class Stream(data.IterableDataset):
     def __iter__(self):
         worker = data.get_worker_info()
         return iter(self.samples_of(worker.id if worker else 0))
+
+
+class SizedStream(Stream):
+    def __len__(self):
+        return len(self.samples_of(0))
 
 
 class Noisy(data.Dataset):
@@ -97,6 +105,18 @@ IN_ONE_PROCESS = {
         "warning",
     ),
     "a finite stream restarts": (lambda: epochs(loader(Stream(lambda _: SAMPLES[:32]))), None),
+    "a trainer stops at a stream's length": (
+        lambda: epochs(loader(SizedStream(lambda _: SAMPLES[:32])), 3, 4),
+        None,
+    ),
+    "the batch's place is an input": (
+        lambda: (
+            [x, torch.full_like(x, at / 8)]
+            for _ in range(2)
+            for at, x in enumerate(loader(SAMPLES[:64], shuffle=True))
+        ),
+        None,
+    ),
     "a trial on the first batches": (lambda: epochs(loader(SAMPLES), 3, 4), "note"),
     "indices share samples": (lambda: loader(SAMPLES[:16].repeat(4, 1), shuffle=True), "note"),
     "each batch is used twice": (lambda: (x for x in loader(SAMPLES[:64]) for _ in "ab"), None),
@@ -132,6 +152,59 @@ def test_workers_that_repeat_each_other_are_found(tmp_path, name):
 @pytest.mark.slow
 def test_deferred_reads_find_the_same(tmp_path):
     assert train(tmp_path, epochs(loader(Stream(endless)), 3, 5), defer=True)[0] == "warning"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("workers", "status"), [(0, "not applicable"), (2, "passed")])
+def test_the_checklist_counts_rows_and_passes_only_what_could_fail(tmp_path, workers, status):
+    model = kit.Net(lambda m, x, offsets: m.fc(x), fc=torch.nn.Linear(16, 4))
+    optimizer = kit.sgd(model, 0.01)
+    with vitals.watch(model, optimizer, dir=tmp_path) as run:
+        for x in loader(SAMPLES[:48], num_workers=workers):
+            optimizer.zero_grad()
+            model(x, torch.arange(64)).square().mean().backward()
+            optimizer.step()
+    checks = {check.kind: check for check in checklist(RunReader(run.path), run.findings)}
+    assert checks["repeated_samples"].status == status
+    assert ("first 48 samples" in checks["repeated_samples"].details[0]) == bool(workers)
+    for kind in ("gradient_misscaled", "state_not_loaded", "bad_schedule"):
+        assert checks[kind].status == "not applicable"
+
+
+@pytest.mark.slow
+def test_a_trial_after_a_load_may_repeat_the_order_of_the_one_before(tmp_path):
+    model = torch.nn.Linear(16, 4)
+    optimizer = kit.sgd(model, 0.01)
+    with vitals.watch(model, optimizer, dir=tmp_path) as run:
+        for _ in range(3):
+            model.load_state_dict(model.state_dict())
+            for x in loader(shuffle=True, generator=seeded(0)):
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                optimizer.step()
+    assert verdict(run, "repeated_samples") == (None, None)
+
+
+@pytest.mark.slow
+def test_the_wrappers_change_no_batch_and_are_removed(tmp_path):
+    def wrapped():
+        owners = torch.nn.Module, torch.optim.Optimizer
+        return [loaders.Iterator.__next__, *(owner.load_state_dict for owner in owners)]
+
+    def draw():
+        torch.manual_seed(0)
+        source = pickle.loads(pickle.dumps(loader(shuffle=True)))
+        return torch.cat([*epochs(source), torch.rand(1, 16)])
+
+    originals = wrapped()
+    model = torch.nn.Linear(16, 4)
+    expected = draw()
+    with vitals.watch(model, dir=tmp_path):
+        assert not set(wrapped()) & set(originals)
+        assert torch.equal(draw(), expected)
+        load = pickle.dumps(model.load_state_dict)
+    assert wrapped() == originals
+    assert b"tensorvitals" not in load
 
 
 def shuffled(count, seed):

@@ -1,5 +1,6 @@
 """Resumes that lose state, and healthy runs that load or reset it."""
 
+import contextlib
 import copy
 
 import pytest
@@ -127,6 +128,27 @@ def test_a_scheduler_that_is_given_its_position_needs_no_state(tmp_path):
     assert in_two_attempts(tmp_path, resume, job) == (None, None)
 
 
+def constant(**options):
+    return Job(rate=1e-3, schedule=lambda o: lr_scheduler.LambdaLR(o, lambda _: 1), **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("has_crashed", "severity"), [(False, "note"), (True, "warning")])
+def test_a_fresh_optimizer_may_be_a_second_stage_unless_the_first_was_cut_short(
+    tmp_path, has_crashed, severity
+):
+    job = constant()
+    options = {"dir": tmp_path, "name": "run"}
+    with contextlib.suppress(OSError), vitals.watch(job.model, job.optimizer, **options):
+        job.train(STEPS)
+        if has_crashed:
+            raise OSError
+    job = constant(model=job.model)
+    with vitals.watch(job.model, job.optimizer, resume=True, **options) as run:
+        job.train(6)
+    assert verdict(run, "state_not_loaded")[0] == severity
+
+
 def test_a_complete_resume_is_healthy(tmp_path):
     assert in_two_attempts(tmp_path, lambda old: Job(seed=1).restore(old)) == (None, None)
 
@@ -172,6 +194,14 @@ def start_over(job):
     job.restore(Job())
 
 
+def rewind_only_the_weights(job):
+    """To their initial values, with an optimizer that was saved a little later."""
+    early = Job()
+    early.train(3)
+    job.restore(early, ["model"])
+    job.model.load_state_dict(Job().model.state_dict())
+
+
 def begin_a_stage_from_the_best_weights(job):
     job.model.load_state_dict(job.model.state_dict())
     return Job(rate=1e-3, model=job.model)
@@ -184,6 +214,7 @@ def begin_a_stage_from_the_best_weights(job):
         reset_the_optimizer,
         swap_in_an_average_and_reset,
         start_over,
+        rewind_only_the_weights,
         begin_a_stage_from_the_best_weights,
     ],
 )

@@ -1,5 +1,6 @@
 """Schedules that are stepped at the wrong cadence, and healthy ones that resemble them."""
 
+import functools
 import math
 
 import pytest
@@ -74,6 +75,29 @@ def test_a_healthy_schedule_gives_no_finding(name):
     assert judge(HEALTHY[name]) == []
 
 
+def test_a_phase_of_ascent_is_a_note():
+    assert [f.severity for f in judge(lambda i: 0.1 if i < 50 else -0.1)] == ["note"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("interval", "severity"), [(1, "warning"), (8, "note")])
+def test_a_plateau_scheduler_that_is_stepped_by_the_epoch_may_reach_its_floor(
+    tmp_path, interval, severity
+):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(16, 4)
+    optimizer = kit.adam(model, 1e-4)
+    scheduler = schedulers.ReduceLROnPlateau(optimizer, patience=0, min_lr=1e-6)
+
+    def advance(step, log):
+        if step % interval == 0:
+            scheduler.step(1.0)
+
+    with vitals.watch(model, optimizer, dir=tmp_path, every=10) as run:
+        kit.loop(steps=140, before=advance)(model, optimizer, run.log)
+    assert [f.severity for f in findings_of(run, "bad_schedule")] == [severity]
+
+
 def test_a_run_that_resumes_at_the_end_of_its_decay_is_healthy():
     assert judge(lambda i: max(0.01, (1010 - i) / 10), first=1000) == []
 
@@ -98,6 +122,18 @@ def warm_up(length):
     return lambda optimizer: schedulers.LambdaLR(optimizer, lambda i: min((i + 1) / length, 1))
 
 
+def one_cycle(length):
+    return lambda optimizer: schedulers.OneCycleLR(optimizer, 1e-2, length)
+
+
+def cycles(count):
+    def factor(step, num_training_steps):
+        return cosine(2 * count * step / num_training_steps)
+
+    function = functools.partial(factor, num_training_steps=160)
+    return lambda optimizer: schedulers.LambdaLR(optimizer, function)
+
+
 def anneal(length):
     return lambda optimizer: schedulers.CosineAnnealingLR(optimizer, length)
 
@@ -111,6 +147,10 @@ def anneal(length):
         (warm_up(200), lambda i: i % 20 == 0, 100, "warning", "once in 20 steps"),
         (warm_up(200), lambda i: 0, 100, "warning", "never stepped"),
         (warm_up(5), lambda i: i % 20 == 0, 110, None, None),
+        (one_cycle(300), lambda i: i % 30 == 0, 110, None, None),
+        (one_cycle(200), lambda i: i % 20 == 0, 200, "warning", "once in 20 steps"),
+        (warm_up(40), lambda i: i % 20 == 0, 110, "note", "once in 20 steps"),
+        (cycles(4), lambda i: 1, 160, None, None),
         (warm_up(200), lambda i: 1, 100, None, None),
     ],
 )

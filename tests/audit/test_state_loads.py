@@ -160,6 +160,43 @@ def test_a_random_frozen_part_is_at_most_a_note_in_a_short_run(tmp_path, make, s
     assert verdict(watched(tmp_path, make()), "state_not_loaded")[0] == severity
 
 
+def with_adapters():
+    def block():
+        layers = {"mlp": kit.mlp(widths=(16, 16, 16)).requires_grad_(False)}
+        layers |= {"up": nn.Linear(1, 16), "down": nn.Linear(16, 1)}
+        return kit.Net(lambda m, x: m.mlp(x) + m.up(m.down(x)), **layers)
+
+    first = nn.Linear(16, 16).requires_grad_(False)
+    base = nn.Sequential(first, block(), block(), block())
+    return kit.Net(lambda m, x: m.base(x)[:, :4], base=base)
+
+
+def reservoir():
+    layers = {"reservoir": kit.mlp(widths=(16, 32, 16)).requires_grad_(False)}
+    return kit.Net(lambda m, x: m.head(m.reservoir(x)), **layers, head=nn.Linear(16, 4))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "severity"),
+    [
+        (lambda: probe(kit.mlp(widths=(16, 32, 16))), "warning"),
+        (reservoir, "note"),
+        (with_adapters, "note"),
+    ],
+)
+def test_only_a_whole_random_backbone_is_an_alarm_when_the_loss_is_slow(tmp_path, make, severity):
+    def noise(step):
+        return torch.randn(32, 16), torch.randint(4, (32,))
+
+    torch.manual_seed(0)
+    model = make()
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-3)
+    with vitals.watch(model, optimizer, dir=tmp_path) as run:
+        kit.loop(noise, steps=104)(model, optimizer, run.log)
+    assert verdict(run, "state_not_loaded")[0] == severity
+
+
 def test_frozen_weights_that_were_loaded_are_not_judged_by_their_values(tmp_path):
     model = probe(kit.mlp(widths=(16, 32, 16)))
     run = watched(tmp_path, model, lambda: model.body.load_state_dict(model.body.state_dict()))
@@ -175,6 +212,8 @@ POINTERS = torch.tensor([0x55D3_7A41_C2F0, 0x7F12_63B0_0CE0] * 4).view(torch.flo
     [
         ("inv_freq", torch.zeros(16), False, "warning"),
         ("weights", POINTERS, False, "warning"),
+        ("pos_emb", torch.zeros(16), False, "note"),
+        ("position", torch.zeros(16), False, "note"),
         ("gains", torch.zeros(16), False, "note"),
         ("inv_freq", 0.5 ** torch.arange(16.0), False, None),
         ("cos_cached", torch.zeros(16), True, None),

@@ -69,7 +69,13 @@ def average(weight):
 @pytest.mark.parametrize(
     ("name", "follow", "dtype", "is_faulty"),
     [
-        ("ema", never, torch.float32, True),
+        ("ema", never, torch.float32, False),
+        (
+            "target",
+            lambda step, own, source: step or own[0].copy_(source[0]),
+            torch.bfloat16,
+            False,
+        ),
         ("reference", never, torch.float32, False),
         (
             "target",
@@ -85,22 +91,35 @@ def average(weight):
 def test_a_copy_that_is_meant_to_follow_must_follow(tmp_path, name, follow, dtype, is_faulty):
     findings = with_copy(tmp_path, name, follow, dtype=dtype)
     assert alarms(findings) == [("not_updating", name)] * is_faulty
+    if name == "ema" and follow is never:
+        assert [(f.severity, f.where) for f in findings if f.kind == "not_updating"] == [
+            ("note", name)
+        ]
 
 
-def test_a_copy_that_shares_its_sources_memory_is_named(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "severity"),
+    [("teacher", "warning"), pytest.param("tied", "note", marks=pytest.mark.slow)],
+)
+def test_a_copy_that_shares_its_sources_memory_is_named(tmp_path, name, severity):
     def alias(online):
         other = copy.deepcopy(online)
         for own, source in zip(other.parameters(), online.parameters(), strict=True):
             own.data = source.data
         return other
 
-    findings = with_copy(tmp_path, "teacher", average(0.1), alias, steps=2)
-    assert alarms(findings) == [("not_updating", "teacher")]
+    findings = with_copy(tmp_path, name, average(0.1), alias, steps=2)
+    assert [(f.kind, f.severity, f.where) for f in findings] == [("not_updating", severity, name)]
 
 
-@pytest.mark.parametrize(
-    ("name", "severities"), [("ema", ["warning"]), ("target", ["note"]), ("right", [])]
-)
+@pytest.mark.slow
+def test_an_average_s_wrapper_may_hold_the_trained_model(tmp_path):
+    online = mlp(widths=(16, 16, 4))
+    model = Net(lambda m, x: m.net(x), net=online, ema=nn.ModuleDict({"online_model": online}))
+    assert training(tmp_path, model, lambda step: model(vectors(step)[0]).square().mean(), 2) == []
+
+
+@pytest.mark.parametrize(("name", "severities"), [("ema", ["note"]), ("right", [])])
 def test_one_module_under_two_names_is_judged_by_the_second(tmp_path, name, severities):
     findings = with_copy(tmp_path, name, never, lambda online: online, steps=2)
     assert [finding.severity for finding in findings] == severities

@@ -1,5 +1,6 @@
 """Follows a few gradients from each backward to the update, for the `gradient_misscaled` rule."""
 
+import contextlib
 import math
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -21,7 +22,7 @@ from tensorvitals.capture.step import Step
 from tensorvitals.capture.supervision.targets import IGNORED, Supervision
 from tensorvitals.core.checks import checked, not_applicable
 from tensorvitals.core.records import Fact
-from tensorvitals.core.utils.formatting import counted
+from tensorvitals.stats.device.transfer import NotArrivedError
 from tensorvitals.stats.moments import MomentsBatch
 from tensorvitals.torch_internals import distributed, version_of
 from tensorvitals.torch_internals.pytree import tensor_leaves
@@ -35,6 +36,7 @@ _MAX_BACKWARDS = 256  # in one step
 _MAX_FACTS = 24
 _STEPS_TO_JUDGE = 3
 _FORM_NODES = 16
+_SHARDED = "the gradients are sharded"
 
 
 @dataclass
@@ -133,7 +135,7 @@ class GradientScaleListener(StepListener):
                 "follows_scale": isinstance(optimizer.optimizer, SGD | ASGD),
             }
             readings = self._backwards, applied, self._scale, 1e-2 if is_16_bit else 1e-4
-            self._recorder.after_sync(self._judge, step, data, *readings)
+            self._recorder.after_sync(self._judge_if_read, step, data, *readings)
         self._stop()
 
     def on_step_end(self, step: Step) -> None:
@@ -167,6 +169,10 @@ class GradientScaleListener(StepListener):
         if batch is not None and not batch.flags and math.isfinite(batch.squares):
             backward.norm = math.sqrt(batch.squares)
 
+    def _judge_if_read(self, *readings: Any) -> None:
+        with contextlib.suppress(NotArrivedError):  # an interrupt cost a micro-batch its readings
+            self._judge(*readings)
+
     def _judge(
         self,
         step: Step,
@@ -192,7 +198,8 @@ class GradientScaleListener(StepListener):
                 is_cleared = True
                 discarded = count if _are_micro_batches(earlier, later) else discarded
             shrunk = common_factor(earlier.after(), later.before(), tolerance)
-            if shrunk and shrunk < 0.98 and earlier.norm:
+            # Two different losses may each be clipped on purpose.
+            if shrunk and shrunk < 0.98 and earlier.norm and earlier.form == later.form:
                 rescaled.append([shrunk, shrunk * earlier.norm])
         # Several ranks, or several losses, may be combined by hand.
         is_combined = is_cleared or distributed.is_initialized()
@@ -203,6 +210,7 @@ class GradientScaleListener(StepListener):
             "factor": factor,
             "growth": 0.0 if factor or is_combined else largest_growth(unscaled, applied()),
             "discarded": discarded if factor else 0,
+            "is_divided": "Div" in last.form[:2],
             "rescaled": rescaled[:8],
             "labels": None if is_cleared or rescaled else _labels(step.supervision, backwards),
         }
@@ -225,13 +233,16 @@ class GradientScaleListener(StepListener):
 
 def _check(step: int, data: dict[str, Any], is_followed: bool) -> Fact:
     done = []
-    if is_followed:
-        done.append(f"the gradients of {counted(data['backwards'], 'backward')} were followed")
+    if is_followed and data["backwards"] > 1:
+        done.append(f"looked for clearing or clipping between {data['backwards']} backwards")
+    if is_followed and data["scale"] != 1:
+        done.append("compared the applied gradients with the loss scale")
     if data["labels"]:
-        done.append("each micro-batch's weight was compared with its number of labels")
-    if not done:
-        return not_applicable(_KIND, step, "gradients", "the gradients are sharded")
-    return checked(_KIND, step, "gradients", ", and ".join(done))
+        done.append("compared each micro-batch's weight with its number of labels")
+    if done:
+        return checked(_KIND, step, "gradients", "; ".join(done))
+    reason = "each update has one backward, and no loss scale"
+    return not_applicable(_KIND, step, "gradients", reason if is_followed else _SHARDED)
 
 
 def _are_micro_batches(earlier: _Backward, later: _Backward) -> bool:

@@ -119,7 +119,7 @@ class Watcher:
                 self.loads,
                 self.resumes,
                 UnfilledTensors(config.model_index, self.loads, self.recorder),
-                ScheduleTracker(self.recorder),
+                ScheduleTracker(self.passes, self.recorder),
                 SampleRecurrence(self.passes, self.recorder, config.settings.batch_dim),
                 *probes,
                 *extra_listeners,

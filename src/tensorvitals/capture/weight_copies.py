@@ -71,6 +71,8 @@ class _Copy:
     source: TensorRef
     first: Tensor  # a sample of the values that both began with
     since: int
+    changed: float = 0.0  # the fraction of the sample, when it was last compared
+    moves: int = 0  # the comparisons at which that fraction was new
 
 
 class WeightCopies(StepListener):
@@ -179,10 +181,12 @@ class WeightCopies(StepListener):
     def _report(
         self, step: int, copy: _Copy, data: dict[str, Any], own: Number, source: Number
     ) -> None:
+        copy.moves += float(own) != copy.changed
+        copy.changed = float(own)
         if float(own) >= float(source) / 2 > 0 and copy in self._copies:
             self._copies.remove(copy)  # it follows
         elif float(source) and (step <= copy.since + _MAX_REPORTED_STEPS or data["is_final"]):
-            changed = {"changed": float(own), "source_changed": float(source)}
+            changed = {"changed": float(own), "source_changed": float(source), "moves": copy.moves}
             self._add("weight_copy", step, data | changed)
 
     def _add(self, kind: str, step: int, data: dict[str, Any]) -> None:

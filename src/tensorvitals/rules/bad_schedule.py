@@ -5,17 +5,20 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.utils.formatting import counted
 from tensorvitals.rules.engine.block import Block, Floats
-from tensorvitals.rules.engine.loss_trend import CONVERGED
+from tensorvitals.rules.engine.loss_trend import CONVERGED, SLOW, STALLED
 from tensorvitals.rules.engine.rate_history import RateHistory, rate_names
 from tensorvitals.rules.engine.rule import Rule
 from tensorvitals.rules.schedule_shapes import cosine_rises, find_floor, find_stairs
 
 _NEGATIVE_STEPS = 3  # a schedule may overshoot its end by a step
 _MAX_EPOCHS = 500  # a decay that took more steps than this was not meant to count epochs
-_MAX_WARM_UP_EPOCHS = 50
+_MAX_WARM_UP_EPOCHS = 90
+_MAX_RUN_EPOCHS = 2000
 _MIN_EPOCH_STEPS = 8
 _PER_EPOCH = (
     "if the schedule's length is in epochs, step it once an epoch; or give the length in steps."
@@ -102,6 +105,7 @@ class BadSchedule(Rule):
                     "make the schedule as long as the run, or clamp it at 0."
                     if group.has_decayed
                     else "check the sign of the rate, and the formula that computes it.",
+                    "note" if group.is_flipped else "warning",
                 )
         return None
 
@@ -111,7 +115,9 @@ class BadSchedule(Rule):
         pace = schedule.pace()
         advice = _PER_EPOCH if pace == 1 else _PER_UPDATE.format(pace=pace)
         paced = "" if pace == 1 else f" The scheduler advances by {pace:.3g} for each update."
-        rises = cosine_rises(rates)
+        # A schedule that has not reached its own length has several cycles by design.
+        is_within_length = (schedule.setting("length") or 0) >= (len(rates) - 1) * pace
+        rises = [] if is_within_length else cosine_rises(rates)
         if len(rises) >= (self.swings if pace == 1 else 1):
             since = steps[rises[0].start]
             return self._describe(
@@ -134,6 +140,15 @@ class BadSchedule(Rule):
         if not is_early or (floor.drops < (2 if is_deep else 4) and rates[-1] > 0):
             return None
         is_fault = pace > 1 or (floor.since <= _MAX_EPOCHS and block.progress.state != CONVERGED)
+        is_fault = is_fault or rates[-1] <= 1e-6 * floor.peak
+        # A rate that answers to a metric may rightly end at its floor.
+        has_risen = (np.diff(rates[int(rates.argmax()) :]) > 0).any()
+        if has_risen or schedule.setting("follows_metric"):
+            is_fault = is_fault and block.progress.state in (SLOW, STALLED)
+        position = schedule.setting("position")
+        if position and position <= schedule.setting("updates") / 2:
+            advice = "unless that is intended, make the schedule as long as the run."
+            is_fault = rates[-1] <= 0 and is_fault
         since = steps[floor.since]
         return self._describe(
             since,
@@ -141,7 +156,7 @@ class BadSchedule(Rule):
             f"The rate fell from {floor.peak:.3g} to {rates[floor.since]:.3g} by then, and has "
             f"been no higher for {stay:,} steps.{paced}",
             advice,
-            "warning" if is_fault or rates[-1] <= 1e-6 * floor.peak else "note",
+            "warning" if is_fault else "note",
         )
 
     def _too_rarely(self, schedule: _Schedule) -> Finding | None:
@@ -158,20 +173,28 @@ class BadSchedule(Rule):
             evidence = f"It has been {rates[-1]:.3g} for {len(rates):,} steps."
             if schedule.setting("position") == 0:
                 evidence += f" Its scheduler, which leads to {base:.3g}, was never stepped."
-            return self._describe(steps[0], "The learning rate never rose", evidence, _TOO_RARELY)
+            # A scheduler that is stepped by the epoch has had no turn before the first one ends.
+            severity = "note" if schedule.setting("is_first_epoch") and not is_zero else "warning"
+            what = "The learning rate never rose"
+            return self._describe(steps[0], what, evidence, _TOO_RARELY, severity)
         stairs = find_stairs(rates)
         if stairs is None or stairs.interval < _MIN_EPOCH_STEPS or rates[-1] >= base / 2:
             return None
         needed = (base - rates[0]) / stairs.height
-        # A warm-up of some epochs is usual, but not one of hundreds, or longer than the run.
-        is_endless = needed > _MAX_WARM_UP_EPOCHS and rates[-1] < base / 10
+        # A warm-up of tens of epochs is usual, but not one of hundreds. A curved one, such as
+        # OneCycleLR's, begins slowly, so only its length tells.
+        length = schedule.setting("length") or 0
+        is_long = needed > _MAX_WARM_UP_EPOCHS if stairs.is_even else length > _MAX_RUN_EPOCHS
+        is_endless = is_long and rates[-1] < base / 10
         if is_endless or (is_finished and stairs.rises >= 4):
+            is_in_steps = abs(length - len(rates)) <= stairs.interval
             return self._describe(
                 steps[0],
                 f"The warm-up advances only once in {stairs.interval:,} steps",
                 f"After {len(rates):,} steps the rate is {rates[-1]:.3g}, of {base:.3g}. At this "
                 f"pace the warm-up takes {needed * stairs.interval:,.0f} steps.",
                 _TOO_RARELY,
+                "warning" if is_long or is_in_steps else "note",  # a trial may end in its warm-up
             )
         return None
 
@@ -211,6 +234,7 @@ class _Sign:
         self.since = 0
         self.negative_steps = 0  # in a row
         self.has_decayed = False  # it fell gradually through 0, and was not flipped
+        self.is_flipped = False  # only its sign changed, as for a phase of ascent
         self._peak = 0.0
 
     def add(self, steps: Any, rates: Floats) -> None:
@@ -226,7 +250,9 @@ class _Sign:
                 self.negative_steps = 1
                 self.since = step
                 self.has_decayed = self.latest - rate < self._peak / 2
+                self.is_flipped = not self.has_decayed and rate == -self.latest
             else:
                 self.negative_steps += 1
+                self.is_flipped &= rate >= self.latest
             self._peak = max(self._peak, rate)
             self.latest = rate

@@ -91,8 +91,10 @@ class GradientMisscaled(Rule):
 
     def _discarded(self, seen: list[Data]) -> Iterator[_Fault]:
         if self._is_usual(hits := [one for one in seen if one["discarded"]], seen):
+            # A gradient may be read and cleared on purpose, as the reference gradient of A-GEM is.
+            counts = {one["backwards"] for one in hits}
             yield _Fault(
-                True,
+                hits[-1]["is_divided"] or (len(counts) == 1 and min(counts) > 2),
                 "Accumulated gradients are cleared before they are applied",
                 f"In {len(hits)} inspected steps, those of {hits[-1]['discarded']} of "
                 f"{hits[-1]['backwards']} micro-batches were cleared before the next backward.",

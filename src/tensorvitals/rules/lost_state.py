@@ -24,20 +24,48 @@ def lost_in_resume(first: Summary, before: Summary, after: Summary) -> list[Lost
     state = _optimizer_state(first, before, after)
     loaded = before["loaded"]
     if loaded is not None:  # in this process
-        if weights and (state or not loaded["optimizer"]):
-            return []  # everything was set back on purpose, as after a search for the rate
-        if state and not loaded["weights"]:
+        if weights and (state or loaded["weights"]):
+            return []  # they were set back on purpose, as after a search for the rate or pruning
+        if not loaded["weights"] and (state or not _has_state(after)):
             return []  # only the optimizer was reset
     if not weights and not _is_same_stage(first, before, after):
         return []
     found = [weights, state, _schedule(first, before, after), _place_in_data(first, after)]
     # A rollback, or a round of federated training, may reset any of the others on purpose.
     is_continued = loaded is None or before["is_unchanged"]
+    is_continued = is_continued and (bool(weights) or _should_continue(first, before, after))
     return [
         lost._replace(is_certain=lost.is_certain and (is_continued or lost is weights))
         for lost in found
         if lost
     ]
+
+
+def _should_continue(first: Summary, before: Summary, after: Summary) -> bool:
+    """Return whether anything tells this from a second stage with the same settings."""
+    is_loaded = before["loaded"] is not None and before["loaded"]["optimizer"]
+    if before.get("was_cut_short") or is_loaded or _has_state(after) or after["position"]:
+        return True
+    # A schedule that changes at every step had not reached its end.
+    if len(set(first["rates"])) > 2 and before["rate"] is not None:
+        if first["length"]:
+            if before["step"] - first["step"] < 0.9 * first["length"]:
+                return True
+        elif 0.15 * _base_rate(first) < before["rate"] < 0.95 * _base_rate(first):
+            return True
+    # Whatever was meant, the first updates undid some of the training.
+    losses = after["losses"]
+    if before["loss"] is None or len(losses) < _MIN_STEPS:
+        return False
+    return bool(statistics.median(losses[1:]) > 2 * max(losses[0], before["loss"]) > 0)
+
+
+def _has_state(summary: Summary) -> bool:
+    return any(state["with_state"] for state in summary["optimizers"].values())
+
+
+def _base_rate(summary: Summary) -> float:
+    return max((state["base_rate"] or 0.0 for state in summary["optimizers"].values()), default=0.0)
 
 
 def _is_same_stage(first: Summary, before: Summary, after: Summary) -> bool:
@@ -50,7 +78,7 @@ def _is_same_stage(first: Summary, before: Summary, after: Summary) -> bool:
     if not rates or before["rate"] is None:
         return not first["optimizers"]
     # A schedule that changes at every step had run to its end, so another one is a new stage.
-    base = max((state["base_rate"] or 0 for state in first["optimizers"].values()), default=0)
+    base = _base_rate(first)
     if before["rate"] <= 0.03 * base and len(set(first["rates"])) > 2 and not after["position"]:
         return False
     continues = math.isclose(rates[0], before["rate"], rel_tol=0.2)

@@ -112,11 +112,12 @@ class RepeatedSamples(Rule):
                 evidence,
                 "seed the generators once, and not at the start of each epoch.",
             )
-        if not is_whole:
+        # A trainer stops at the loader's length, without asking for a further batch.
+        if not is_whole and (loader["batches"] or not loader["is_sized"]):
             return self._describe(
                 data,
                 "Each epoch starts the data again from its beginning",
-                f"{evidence} That epoch stopped after {given:,} batches, before the data ended.",
+                f"{evidence} That epoch stopped after {given:,} batches, without reaching the end.",
                 "create the iterator once, outside the loop over epochs, or give each epoch "
                 "another seed.",
                 # Training on the first part of a finite data set is a common trial.

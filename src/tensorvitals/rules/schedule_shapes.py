@@ -23,6 +23,7 @@ class Stairs(NamedTuple):
     rises: int
     interval: int
     height: float
+    is_even: bool  # all rises have that height
 
 
 def find_floor(rates: Floats) -> Floor | None:
@@ -67,7 +68,9 @@ def find_stairs(rates: Floats) -> Stairs | None:
     intervals = np.diff(at)
     if np.ptp(intervals) > 1 or len(rates) - at[-1] > intervals.max() + 2:
         return None
-    return Stairs(len(at), int(intervals[0]), float(changes[at[-1]]))
+    heights = changes[at]
+    is_even = bool(np.ptp(heights[-3:]) <= 0.02 * heights[-1])
+    return Stairs(len(at), int(intervals[0]), float(heights[-1]), is_even)
 
 
 def _is_half_cosine(rates: Floats) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tensorvitals.core.findings import Finding
+from tensorvitals.core.findings import Finding, words_of
 from tensorvitals.core.module_names import owner
 from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.formatting import counted, first_few, module_label
@@ -13,18 +13,24 @@ from tensorvitals.rules.engine.loss_trend import SLOW, STALLED
 from tensorvitals.rules.engine.rule import Rule, ignores_losses
 from tensorvitals.rules.lost_state import lost_in_resume
 
-# Zeros are a fault in a table that is computed once, and right in a buffer that collects values.
+# Zeros are never right in a table that multiplies. In one that is added, they may switch it off.
+_FACTORS = re.compile(r"(^|_)(inv_freqs?|freqs_cis|cos|sin|rope|rotary|cumprod)(_|$)")
 _TABLE = re.compile(
-    r"(^|_)(inv_freqs?|freqs|cos|sin|rope|rotary|alibi|pe|causal|tril|cumprod|position_ids"
-    r"|pos(ition(al)?)?_?(emb|enc)[a-z]*)(_|$)"
+    r"(^|_)(freqs|alibi|pe|causal|tril|position_ids|pos(ition(al)?)?_?(emb|enc)[a-z]*)(_|$)"
 )
-_DERIVED = re.compile(r"(^|_)(pos|sinus|freq|angle|timescale|slope|window|filter|table)")
 _WRITTEN_LATER = re.compile(
     r"cache|buffer|state|count|sum|mean|bias|running|queue|memory|ema|usage|load|mask|hist|offset"
     r"|delta|expert|class|token|workspace|scratch|dummy|te?mp|pad|zero"
 )
+# Random features look just like a backbone that was not loaded, so the name must agree too.
+_PRETRAINED = {
+    *("backbone", "base", "bert", "body", "clip", "encoder", "extractor", "pretrained"),
+    *("resnet", "tower", "trunk", "vision", "vit"),
+}
+_RANDOM = {"fixed", "fourier", "prior", "rand", "random", "reservoir", "target"}
 _MIN_RENAMED = 4
 _FROZEN_STEPS = 100
+_MAX_BACKBONES = 2
 _INIT_ADVICE = (
     "if it should be pretrained, print what load_state_dict returned, or load with strict=True. "
     "Under `tensorvitals run`, the load itself is checked."
@@ -36,8 +42,8 @@ class StateNotLoaded(Rule):
 
     That is a `load_state_dict` that matched little or nothing, a buffer that was never filled, a
     frozen part with its random initial values, or a resume that lost the weights, the optimizer's
-    state, the schedule or its place in the data. A random frozen part is a warning only if it has
-    several layers, and the loss has fallen little after 100 steps.
+    state, the schedule or its place in the data. A random frozen part is a warning only if it is a
+    whole backbone of several layers, and the loss has fallen little after 100 steps.
     """
 
     kind = "state_not_loaded"
@@ -112,11 +118,13 @@ class StateNotLoaded(Rule):
             name = buffer["name"].rpartition(".")[2].lower()
             # No checkpoint holds it, and nothing suggests that the model writes it.
             is_computed = not (buffer["is_persistent"] or _WRITTEN_LATER.search(name))
-            is_table = _TABLE.search(name) and not re.search("count|sum|delta|offset", name)
-            is_derived = buffer["is_float"] and _DERIVED.search(name)
-            if is_table or (is_computed and (buffer["peak"] or is_derived)):
+            collects = re.search("count|sum|delta|offset", name)
+            is_factor = not collects and buffer["is_float"] and _FACTORS.search(name)
+            is_table = is_factor or (not collects and _TABLE.search(name))
+            is_garbage = buffer["peak"] and (is_computed or is_table)
+            if is_garbage or (is_factor and not buffer["is_persistent"]):
                 certain.append(buffer)
-            elif is_computed and buffer["is_float"]:
+            elif is_table or (is_computed and buffer["is_float"]):
                 possible.append(buffer)
         if not (buffers := certain or possible):
             return None
@@ -152,7 +160,11 @@ class StateNotLoaded(Rule):
         part = suspects[0]
         loss = block.progress
         is_slow = data["steps"] >= _FROZEN_STEPS and loss.state in (STALLED, SLOW)
-        is_fault = bool(deep) and part["may_feed"] and is_slow
+        words = words_of(part["first"])
+        is_backbone = bool(words & _PRETRAINED) and not words & _RANDOM
+        # Adapters divide their base into many parts, and are often tried on a random one.
+        is_whole = len(data["parts"]) <= _MAX_BACKBONES
+        is_fault = bool(deep) and part["may_feed"] and is_slow and is_backbone and is_whole
         matrices = part["matrices"] if deep else data["matrices"]
         evidence = f"{part['first']} is {part['initializer']}, as an initializer leaves it" + (
             f"; {matrices} frozen weight matrices look untrained." if matrices > 1 else "."

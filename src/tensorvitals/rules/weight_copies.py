@@ -8,10 +8,10 @@ from tensorvitals.core.module_names import differing_prefixes
 from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.formatting import module_label
 
-# A copy that never changes is also what a frozen reference looks like, and only its name tells
-# the two apart. An average follows at every step, and a target may be updated rarely.
-_AVERAGES = frozenset({"ema", "momentum", "shadow"})
-_FOLLOWERS = _AVERAGES | {"target"}
+# A copy that never changes is also what a frozen reference, or a target before its first update,
+# looks like. A name alone therefore gives only a note.
+_FOLLOWERS = frozenset({"ema", "momentum", "shadow", "target"})
+_SEPARATE = _FOLLOWERS | {"old", "ref", "reference", "teacher"}
 _STEPS_TO_ROUND_AWAY = 60
 _STEPS_OF_A_WHOLE_RUN = 100
 _STEPS_TO_MENTION = 1000
@@ -40,17 +40,19 @@ def copy_faults(fact: Fact) -> Iterator[CopyFault]:
             "every update changes both and it is not a separate copy.",
             _DEEP_COPY,
         )
-        yield CopyFault(True, fact.step, part, lines)
+        # Sharing memory is also a way to tie a weight without its gradient.
+        yield CopyFault(bool(_hints(part, source) & _SEPARATE), fact.step, part, lines)
     elif fact.kind == "shared_modules":
         for pair in data["pairs"]:
             for part, source in (pair, pair[::-1]):
-                if hints := _hints(part, source):
+                # An average's wrapper may hold the model itself, as "ema.online_model".
+                if _hints(part.rpartition(".")[2], source) & _FOLLOWERS:
                     lines = (
                         f"{_subject(part)} is the same module as {module_label(source)}",
                         "Every update changes both, so it cannot lag behind.",
                         "unless they are meant to share weights, make it with copy.deepcopy.",
                     )
-                    yield CopyFault(bool(hints & _AVERAGES), fact.step, part, lines)
+                    yield CopyFault(False, fact.step, part, lines)
     elif fact.kind == "weight_copy":
         yield from _not_following(fact)
 
@@ -67,7 +69,8 @@ def _not_following(fact: Fact) -> Iterator[CopyFault]:
     if data["changed"]:
         is_rounded = data["changed"] < _ROUNDED_FRACTION * data["source_changed"]
         is_settled = steps >= _STEPS_TO_ROUND_AWAY and data["source_changed"] > 0.5
-        if is_rounded and is_settled and data["dtype"] in ("float16", "bfloat16"):
+        is_average = data["moves"] > 1  # a target changes once, and then waits for its next update
+        if is_rounded and is_settled and is_average and data["dtype"] in ("float16", "bfloat16"):
             lines = (
                 headline,
                 f"{evidence}{data['changed']:.1%} of its own: {data['dtype']} rounds the other "
@@ -75,22 +78,22 @@ def _not_following(fact: Fact) -> Iterator[CopyFault]:
                 "keep the average in float32.",
             )
             yield CopyFault(True, data["since"], part, lines)
-    elif _hints(part, source):
+    elif _hints(part, source) & _FOLLOWERS:
         is_whole_run = data["is_final"] and steps >= _STEPS_OF_A_WHOLE_RUN
         if is_whole_run or steps >= _STEPS_TO_MENTION:
             lines = (
                 headline,
                 f"{evidence}none of its own.",
-                "check that its update runs, and writes in place: `p = ...`, or an entry assigned "
-                "in a state_dict, changes nothing.",
+                "unless its first update is still to come, check that it runs and writes in place: "
+                "`p = ...`, or an entry assigned in a state_dict, changes nothing.",
             )
-            yield CopyFault(is_whole_run, data["since"], part, lines)
+            yield CopyFault(False, data["since"], part, lines)
 
 
 def _hints(part: str, source: str) -> set[str]:
     if words_of(source) & {"source", "src"}:  # the two sides of a translation
         return set()
-    return (words_of(part) - words_of(source)) & _FOLLOWERS
+    return words_of(part) - words_of(source)
 
 
 def _subject(part: str) -> str:

@@ -71,7 +71,7 @@ class LossInspector(StepListener):
             if any(op(term) == "CompiledFunction" for term in loss_terms.terms(roots)):
                 self._add(not_applicable("loss_misuse", step, "graph", _COMPILED))
             else:
-                detail = "the ops that feed the loss, their shapes and its targets were inspected"
+                detail = "no known misuse is among the ops, shapes and targets of the loss"
                 self._add(checked("loss_misuse", step, "graph", detail))
 
     def _confirm(self, step: int, count: int, data: dict[str, Any], value: Number) -> None:

@@ -39,8 +39,9 @@ _WRONG_SOURCES = {
 }
 _PAIRED_LOSSES = frozenset({"MseLoss", "SmoothL1Loss", "HuberLoss"})
 # A loss made only of these ops treats all pairs alike, which a deliberate pairwise loss does not.
+# A logarithm is left out, since Cox's partial likelihood takes that of a sum over pairs.
 _PLAIN = _PAIRED_LOSSES | {
-    *("Abs", "Add", "Clamp", "Div", "Log", "Mean", "Minimum", "Mul", "Neg", "Pow", "Rsub"),
+    *("Abs", "Add", "Clamp", "Div", "Mean", "Minimum", "Mul", "Neg", "Pow", "Rsub"),
     *("Sqrt", "Sub", "Sum", "ToCopy", "Where"),
 }
 
@@ -52,7 +53,7 @@ def misuses(roots: list[Node]) -> Iterator[Misuse]:
         # `logsumexp(x) + nll_loss(x)` is cross-entropy.
         if name in _WRONG_SOURCES and not (name in _NLL_LOSSES and "Logsumexp" in names):
             source = builtin_op(_source(node))
-            if problem := _WRONG_SOURCES[name].get(source):
+            if (problem := _WRONG_SOURCES[name].get(source)) and not _is_pooling(node):
                 yield {"problem": problem, "source": source}
         if name in (*_NLL_LOSSES, *_CTC_LOSSES):
             yield from _wrong_axis(node, names.count("LogSoftmax") <= 1)
@@ -77,6 +78,19 @@ def misuses(roots: list[Node]) -> Iterator[Misuse]:
 def _source(node: Node) -> Node:
     """Return the op behind the first operand. A mean of probabilities is still a probability."""
     return source_of(first_operand(node), RESHAPING | {"Mean"})
+
+
+def _is_pooling(node: Node) -> bool:
+    """Detect a logsumexp of probabilities over positions, and not over the classes."""
+    if builtin_op(node) != "Logsumexp":
+        return False
+    softmax = _source(node)
+    given = result_shape(*node.next_functions[0])
+    made = result_shape(softmax)
+    if not (given and made):
+        return False
+    dims = [dim % len(given) for dim in saved_setting(node, "dim")]
+    return bool(math.prod(given[dim] for dim in dims) != made[saved_setting(softmax, "dim")])
 
 
 def _is_layer(node: Node) -> bool:

@@ -73,7 +73,9 @@ def _divergence(node: Node) -> Iterator[Suspect]:
         return
     if (target := saved(product, "self")) is not None and target.dim() > 1:
         fits = [_sums_to_one(some_rows(target, dim)) for dim in {1, target.dim() - 1}]
-        is_wrong = torch.stack(fits).any()
+        # With one-hot targets it is the absolute error, or the false negatives of a Tversky loss.
+        rows = some_rows(target, target.dim() - 1)
+        is_wrong = torch.stack(fits).any() & ((rows > 0) & (rows < 1)).any()
         yield _suspect("kl_without_log", is_wrong, is_wrong, source=source)
 
 
@@ -109,6 +111,8 @@ def _soft_targets(product: Node, is_only_softmax: bool) -> Iterator[Suspect]:
     # One value in a row is a weighted label, as in a policy gradient.
     is_wrong = is_wrong & (rows.count_nonzero(1) > 1).any()
     are_scores = (rows != 0).all() & (rows < 0).any() & bool(last)
+    # Advantages that are weighted by the policy sum to 0, in a gradient over all actions.
+    are_scores = are_scores & (sums.abs() > 0.01 * rows.abs().sum(1)).any()
     yield _suspect("soft_targets_negative", is_wrong & are_scores, rows.min())
     yield _suspect("soft_targets_sum", is_wrong & (rows >= 0).all(), worst)
 

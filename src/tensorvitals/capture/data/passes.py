@@ -1,6 +1,7 @@
 """Follows the passes over the DataLoader that feeds the training."""
 
 import weakref
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,7 @@ class LoaderInfo:
         batches: The length of a pass, if that is known.
         order: "fixed" or "shuffled" if its sampler gives each index once, and otherwise None.
         epoch: The epoch that seeds a shuffling DistributedSampler.
+        is_sized: Whether a pass has a length, at which a trainer may stop without exhausting it.
     """
 
     workers: int
@@ -30,6 +32,7 @@ class LoaderInfo:
     batches: int | None
     order: str | None
     epoch: int | None
+    is_sized: bool
 
 
 class Pass:
@@ -53,8 +56,8 @@ class Pass:
         if (iterator := self._iterator()) is None:
             return None
         workers = loaders.workers_of(iterator)
-        if isinstance(loaders.dataset_of(iterator), data.IterableDataset):
-            return LoaderInfo(workers, True, None, None, None)
+        if isinstance(dataset := loaders.dataset_of(iterator), data.IterableDataset):
+            return LoaderInfo(workers, True, None, None, None, isinstance(dataset, Sized))
         sampler = loaders.index_sampler_of(iterator)
         batches = None
         with interrupts.suppress(Exception):  # an endless sampler has no length
@@ -69,7 +72,7 @@ class Pass:
         if type(sampler) is data.DistributedSampler and sampler.shuffle:
             self.sampler = weakref.ref(sampler)
             epoch = int(sampler.epoch)
-        return LoaderInfo(workers, False, batches, order, epoch)
+        return LoaderInfo(workers, False, batches, order, epoch, isinstance(sampler, Sized))
 
 
 class LoaderPasses:

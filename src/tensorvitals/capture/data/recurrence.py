@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from tensorvitals import torch_internals
 from tensorvitals.capture.backends import DeferredResult
 from tensorvitals.capture.data.fingerprints import sample_fingerprints
@@ -23,6 +25,8 @@ from tensorvitals.stats.moments import MomentsBatch
 _KIND = "repeated_samples"
 _MAX_PASSES = 6
 _MAX_INPUTS = 6
+_MIN_BATCHES = 3
+_MIN_SAMPLES = 8  # from each worker
 _FIRST_BATCHES = 8  # of each pass, which are compared with those of the pass before
 _WINDOW = 32  # batches of the first pass
 _STREAM_WINDOW = 256  # where workers may shuffle the same stream, a sample recurs later
@@ -41,6 +45,7 @@ class _Window:
     length: int
     is_first: bool  # over its data set
     previous: "_Window | None"  # over the same data set, if there is one
+    stage: int  # the loads before it
     taken: int = 0
     counted: int = 0
     is_compared: bool = False
@@ -60,6 +65,7 @@ class SampleRecurrence(StepListener):
         self._batch_dim = batch_dim
         self._windows: dict[Pass, _Window] = {}
         self._taken_at = (-1, 0)  # a step, and its number of backwards
+        self._stage = 0
 
     def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
         source = self._passes.latest
@@ -76,14 +82,12 @@ class SampleRecurrence(StepListener):
         window.taken += 1
         readings = {}
         with torch_internals.unobserved():
-            for _, name, tensor in named_tensors(layer.module, inputs)[:_MAX_INPUTS]:
-                is_plain = not (tensor.is_complex() or tensor.is_quantized)
-                if is_plain and tensor.ndim > self._batch_dim and name not in readings:
-                    fingerprints = sample_fingerprints(tensor, self._batch_dim)
-                    readings[name] = self._recorder.backend.measure_elements(fingerprints)
-                    values = tensor.numel() // tensor.shape[self._batch_dim]
-                    if tensor.is_floating_point() and values >= 8:
-                        window.continuous.add(name)
+            for name, tensor in self._batched(layer, inputs).items():
+                fingerprints = sample_fingerprints(tensor, self._batch_dim)
+                readings[name] = self._recorder.backend.measure_elements(fingerprints)
+                values = tensor.numel() // tensor.shape[self._batch_dim]
+                if tensor.is_floating_point() and values >= 8:
+                    window.continuous.add(name)
         self._recorder.after_sync(self._add, window, readings)
 
     def on_eval_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
@@ -95,6 +99,23 @@ class SampleRecurrence(StepListener):
         if step.begun:
             self._recorder.after_sync(self._finish)
 
+    def on_state_loaded(self, step: Step) -> None:
+        self._stage += 1
+
+    def _batched(self, layer: Layer, inputs: Any) -> dict[str, Tensor]:
+        """Return the inputs with a row for each sample, unlike the offsets of packed documents."""
+        found: dict[str, Tensor] = {}
+        for _, name, tensor in named_tensors(layer.module, inputs):
+            if tensor.ndim > self._batch_dim and not (tensor.is_complex() or tensor.is_quantized):
+                found.setdefault(name, tensor)
+        if not found:
+            return found
+        # The first input has samples, and so has the one with the most dimensions.
+        tensors = list(found.values())
+        sizes = {t.shape[self._batch_dim] for t in (tensors[0], max(tensors, key=Tensor.dim))}
+        batched = [pair for pair in found.items() if pair[1].shape[self._batch_dim] in sizes]
+        return dict(batched[:_MAX_INPUTS])
+
     def _open(self, source: Pass, step: Step) -> _Window | None:
         if len(self._windows) >= _MAX_PASSES or source.is_exhausted:
             return None
@@ -105,13 +126,17 @@ class SampleRecurrence(StepListener):
         previous = next(reversed(same or windows), None)  # a script may rebuild its data set
         if previous is not None:
             self._recorder.after_sync(self._conclude, previous)
+            # After a load, as for the next fold or trial, the same order may be meant.
+            previous = previous if previous.stage == self._stage else None
         if same:
             length = _FIRST_BATCHES
         elif loader.is_stream and loader.workers > 1 and len(windows) < 2:
             length = _STREAM_WINDOW
         else:
             length = max(_WINDOW, 4 * loader.workers)
-        self._windows[source] = _Window(source, loader, step.number, length, not same, previous)
+        self._windows[source] = _Window(
+            source, loader, step.number, length, not same, previous, self._stage
+        )
         return self._windows[source]
 
     def _add(self, window: _Window, readings: dict[str, DeferredResult[MomentsBatch]]) -> None:
@@ -158,23 +183,33 @@ class SampleRecurrence(StepListener):
             data = {"since": window.step, "batches": batches, "inputs": inputs}
             loader = dataclasses.asdict(window.loader)
             self._emit(Fact("sample_recurrence", step, data | {"loader": loader}))
-        if not inputs or batches < 2 * max(workers, 1):
+        if workers < 2:
+            reason = f"with num_workers={workers}, no worker can repeat another"
+            self._emit(not_applicable(_KIND, step, "workers", reason))
+        elif not (window.loader.is_stream or window.loader.order):
+            self._emit(not_applicable(_KIND, step, "workers", "the sampler may repeat on purpose"))
+        elif not inputs or batches < 2 * workers or inputs[0]["samples"] < _MIN_SAMPLES * workers:
             reason = f"too few batches were seen ({batches}) to compare their samples"
             self._emit(not_applicable(_KIND, step, "workers", reason))
         else:
-            best = max(inputs, key=lambda counts: counts["distinct"])
             detail = (
-                f"{best['distinct']:,} of {best['samples']:,} samples were distinct in the first "
-                f"{batches} batches, with num_workers={workers}"
+                f"the {workers} workers did not repeat each other in the first "
+                f"{inputs[0]['samples']:,} samples"
             )
             self._emit(checked(_KIND, step, "workers", detail))
 
     def _emit_pass_start(self, window: _Window, previous: _Window) -> None:
         window.is_compared = True
         step = self._recorder.step
+        distinct = {
+            name: len({value for batch in window.batches for value in batch.get(name, ())})
+            for name in window.batches[0]
+        }
+        # An input with few values, such as the batch's place in the epoch, may repeat by design.
         repeats = {
             name: _repeated_run(window.batches, previous.batches[:_FIRST_BATCHES], name)
-            for name in window.batches[0]
+            for name, count in distinct.items()
+            if count > max(distinct.values()) / 2
         }
         name = max(repeats, key=lambda name: len(repeats[name]), default="")
         run = repeats.get(name, [])
@@ -191,8 +226,12 @@ class SampleRecurrence(StepListener):
             "previous_is_exhausted": previous.source.is_exhausted,
         }
         self._emit(Fact("pass_start", step, data))
-        detail = f"the first {len(window.batches)} batches of two epochs were compared"
-        self._emit(checked(_KIND, step, "epochs", detail))
+        if window.loader.order == "fixed" or len(window.batches) < _MIN_BATCHES:
+            reason = "the epochs are not shuffled, or too short to compare"
+            self._emit(not_applicable(_KIND, step, "epochs", reason))
+        else:
+            detail = f"the first {len(window.batches)} batches of two epochs were compared"
+            self._emit(checked(_KIND, step, "epochs", detail))
 
     def _emit(self, fact: Fact) -> None:
         self._recorder.sink.add_fact(fact)

@@ -73,7 +73,7 @@ class LoadTracker(StepListener):
             if was_running:
                 self._listeners.on_state_loaded(step)
         elif not was_running:
-            reason = "no load_state_dict was seen; before watch(), only `tensorvitals run` sees one"
+            reason = "no load_state_dict was seen (before watch(), only `run` and `audit` see one)"
             self._sink.add_fact(not_applicable("state_not_loaded", step.number, "keys", reason))
 
     def _emit_fact(self, step: Step, was_running: bool) -> None:

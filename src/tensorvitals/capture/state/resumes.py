@@ -23,6 +23,7 @@ from tensorvitals.capture.step import Step
 from tensorvitals.core.checks import checked, not_applicable
 from tensorvitals.core.module_names import is_within
 from tensorvitals.core.records import FIRST_STEPS, Fact
+from tensorvitals.stats.device.transfer import NotArrivedError
 from tensorvitals.stats.moments import MomentsBatch
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
@@ -225,7 +226,12 @@ class ResumeTracker(StepListener):
     def _emit(self, summary: _Summary) -> None:
         step = self._recorder.step
         sink = self._recorder.sink
-        now = _as_data(summary)
+        try:
+            now = _as_data(summary)
+        except NotArrivedError:  # an interrupt cost an earlier step its readings
+            reason = "the first steps were interrupted"
+            sink.add_fact(not_applicable(_KIND, step, "resume", reason))
+            return
         if (before := summary.before) is None:
             self._first = now
             sink.add_fact(Fact(FIRST_STEPS, step, now))

@@ -8,6 +8,7 @@ from torch import distributed
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from tensorvitals.capture.data.passes import LoaderPasses
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.recorder import Recorder
@@ -30,12 +31,14 @@ SchedulerState = dict[str, Any]
 class ScheduleTracker(StepListener):
     """Emits `schedule` for an optimizer with a scheduler, and `rate_jump`."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, passes: LoaderPasses, recorder: Recorder) -> None:
+        self._passes = passes
         self._sink = recorder.sink
         self._updates: dict[OptimizerHook, int] = {}
         self._rates: dict[OptimizerHook, float] = {}
         self._schedulers: dict[OptimizerHook, tuple[Optimizer, list[SchedulerState]]] = {}
         self._jumps = 0
+        self._first_rates: dict[OptimizerHook, float] = {}
 
     def on_update_end(self, step: Step, optimizer: OptimizerHook) -> None:
         updates = self._updates.get(optimizer, 0) + 1
@@ -43,6 +46,8 @@ class ScheduleTracker(StepListener):
         if type(rate := optimizer.optimizer.param_groups[0].get("lr")) is float:
             before = self._rates.get(optimizer, rate)
             self._rates[optimizer] = rate
+            if updates == 1:
+                self._first_rates[optimizer] = rate
             if (rate > _JUMP * before > 0 or rate < 0 <= before) and self._jumps < _MAX_JUMPS:
                 self._jumps += 1
                 self._sink.add_fact(Fact("rate_jump", step.number, {"from": before, "to": rate}))
@@ -64,22 +69,25 @@ class ScheduleTracker(StepListener):
             return [not_applicable(_KIND, step, "rates", "no optimizer's step was seen")]
         updates = max(self._updates.values())
         steps = counted(updates, "step")
-        facts = [checked(_KIND, step, "rates", f"the sign of the rate was checked in {steps}")]
         if updates >= _ENOUGH_STEPS:
-            facts.append(checked(_KIND, step, "shape", f"its course was checked over {steps}"))
+            detail = f"the rate was not negative, stuck or early to end in {steps}"
+        elif self._schedulers and updates >= 2 * _FIRST_FACT:
+            detail = (
+                f"the rate's sign and the scheduler's pace were checked, but {steps} are too few "
+                "to judge the schedule's length"
+            )
         else:
-            reason = f"{steps} are too few to judge the schedule's length"
-            facts.append(not_applicable(_KIND, step, "shape", reason))
-        return facts
+            return [not_applicable(_KIND, step, "rates", f"{steps} cannot show a schedule")]
+        return [checked(_KIND, step, "rates", detail)]
 
     def _emit_schedule(self, step: Step, hook: OptimizerHook, is_finished: bool) -> None:
         optimizer = hook.optimizer
         groups = optimizer.param_groups
-        if not any("initial_lr" in group for group in groups):
+        if not (_has_initial_rate(optimizer) or self._has_fallen(hook)):
             return
         known, schedulers = self._schedulers.get(hook, (None, []))
         if known is not optimizer:
-            schedulers = find_schedulers(optimizer)
+            schedulers = _scan_for_schedulers(optimizer)
             self._schedulers[hook] = optimizer, schedulers
         bases = [group.get("max_lr", group.get("initial_lr")) for group in groups]
         data = {
@@ -88,16 +96,34 @@ class ScheduleTracker(StepListener):
             "base_rate": max((base for base in bases if isinstance(base, int | float)), default=0),
             "position": position_of(schedulers),
             "length": length_of(schedulers),
+            "follows_metric": any("patience" in state for state in schedulers),
             "is_finished": is_finished,
+            "is_first_epoch": self._is_first_epoch(hook),
             "processes": distributed.get_world_size() if is_initialized() else 1,
         }
         self._sink.add_fact(Fact("schedule", step.number, data))
 
+    def _has_fallen(self, hook: OptimizerHook) -> bool:
+        """Detect what may be ReduceLROnPlateau, which leaves no mark in the optimizer."""
+        rate = self._rates.get(hook, 0.0)
+        return rate < self._first_rates.get(hook, rate) / 2
+
+    def _is_first_epoch(self, hook: OptimizerHook) -> bool:
+        source = self._passes.latest
+        return bool(source and not source.is_exhausted and source.given >= self._updates[hook])
+
 
 def find_schedulers(optimizer: Optimizer) -> list[SchedulerState]:
-    """Return the schedulers of an optimizer. It does not refer to them, so this scans the heap."""
-    if not any("initial_lr" in group for group in optimizer.param_groups):
-        return []
+    """Return the schedulers of an optimizer, if one of them sets the rate by the step."""
+    return _scan_for_schedulers(optimizer) if _has_initial_rate(optimizer) else []
+
+
+def _has_initial_rate(optimizer: Optimizer) -> bool:
+    return any("initial_lr" in group for group in optimizer.param_groups)
+
+
+def _scan_for_schedulers(optimizer: Optimizer) -> list[SchedulerState]:
+    """An optimizer does not refer to its schedulers, so this scans the heap."""
     found = {}
     for referrer in gc.get_referrers(optimizer):
         # Depending on Python's version, an attribute is held by the object or by its dict.
@@ -105,7 +131,7 @@ def find_schedulers(optimizer: Optimizer) -> list[SchedulerState]:
         state = vars(referrer) if is_scheduler else referrer
         if type(state) is not dict or state.get("optimizer") is not optimizer:
             continue
-        if "last_epoch" in state and "base_lrs" in state:
+        if "last_epoch" in state and ("base_lrs" in state or "patience" in state):
             found[id(state)] = state
     return list(found.values())
 

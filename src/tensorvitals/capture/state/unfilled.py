@@ -128,6 +128,8 @@ class UnfilledTensors(StepListener):
                 )
         if suspects:
             self._emit("unfilled_buffers", {"buffers": suspects[: 16 * _MAX_LISTED]})
+        detail = f"looked for zeros or uninitialized memory in {counted(len(measured), 'buffer')}"
+        self._emit_check("buffers", bool(measured), detail)
 
     def _emit_frozen(
         self, measured: list[tuple[_Entry, Moments]], age: int, trained: dict[str, tuple[int, ...]]
@@ -151,11 +153,18 @@ class UnfilledTensors(StepListener):
             data = {"steps": age, "parts": described, "matrices": len(initial)}
             self._emit("frozen_initial", data | {"learned": len(learned)})
         if age == _SECOND_LOOK:
-            detail = (
-                f"{counted(len(measured), 'frozen tensor')} and the model's own buffers were "
-                "compared with initial and empty values"
-            )
-            self._recorder.sink.add_fact(checked(_KIND, self._recorder.step, "values", detail))
+            count = sum(len(e.shape) > 1 and m.size >= MIN_VALUES for e, m in measured)
+            detail = f"looked for random initial values in {counted(count, 'frozen weight')}"
+            self._emit_check("values", count > 0, detail)
+
+    def _emit_check(self, method: str, applies: bool, detail: str) -> None:
+        step = self._recorder.step
+        reason = "the model has no frozen weight matrix, and no buffer of its own"
+        self._recorder.sink.add_fact(
+            checked(_KIND, step, method, detail)
+            if applies
+            else not_applicable(_KIND, step, method, reason)
+        )
 
     def _emit(self, kind: str, data: dict[str, Any]) -> None:
         data |= {"since": self._since}
