@@ -55,6 +55,14 @@ class Noisy(data.Dataset):
         return SAMPLES[index], torch.randn(16, generator=self.generator)
 
 
+class Augmented(Noisy):
+    def __init__(self, is_shared):
+        self.generator = seeded(1) if is_shared else None
+
+    def __getitem__(self, index):
+        return SAMPLES[index] + torch.randn(16, generator=self.generator)
+
+
 def endless(worker):
     generator = seeded(worker)
     while True:
@@ -125,6 +133,15 @@ WITH_WORKERS = {
     "one stream": (lambda: loader(Stream(lambda _: SAMPLES[:48]), num_workers=2), "warning"),
     "a split stream": (lambda: loader(Stream(lambda w: SAMPLES[w:96:2]), num_workers=2), None),
     "one seed for the noise": (lambda: loader(Noisy(), num_workers=2), "warning"),
+    "one seed for added noise": (
+        lambda: loader(Augmented(True), shuffle=True, generator=seeded(0), num_workers=2),
+        "warning",
+    ),
+    "a seed for each worker": (lambda: loader(Augmented(False), shuffle=True, num_workers=2), None),
+    "rows continue from batch to batch": (
+        lambda: loader(SAMPLES.view(32, 8, 16).cumsum(0).flatten(0, 1), num_workers=2),
+        None,
+    ),
     "a sampler repeats batches": (
         lambda: data.DataLoader(
             SAMPLES,
@@ -152,6 +169,8 @@ def test_workers_that_repeat_each_other_are_found(tmp_path, name):
 @pytest.mark.slow
 def test_deferred_reads_find_the_same(tmp_path):
     assert train(tmp_path, epochs(loader(Stream(endless)), 3, 5), defer=True)[0] == "warning"
+    batches = WITH_WORKERS["one seed for added noise"][0]()
+    assert "same random numbers" in train(tmp_path, batches, defer=True)[1]
 
 
 @pytest.mark.slow

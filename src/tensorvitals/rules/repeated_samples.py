@@ -10,10 +10,11 @@ _MIN_BATCHES = 3
 _MIN_SAMPLES = 8
 _MIN_PAIRS = 32
 _MAX_TRIAL_BATCHES = 100
+_SIGMAS = 6
 
 
 class RepeatedSamples(Rule):
-    """Reports a DataLoader whose workers repeat each other, or whose epochs all begin alike.
+    """Reports a DataLoader whose workers repeat samples or noise, or whose epochs begin alike.
 
     Each input of the model is judged separately, on the first batches of the first six epochs. A
     batch that the loop itself uses several times counts once.
@@ -29,6 +30,8 @@ class RepeatedSamples(Rule):
     def notice(self, fact: Fact) -> list[Finding]:
         if fact.kind == "sample_recurrence":
             finding = self._between_workers(fact.data) or self._within_an_epoch(fact.data)
+        elif fact.kind == "row_correlation":
+            finding = self._shared_noise(fact.data)
         elif fact.kind == "pass_start":
             finding = self._between_epochs(fact.data)
         else:
@@ -63,6 +66,19 @@ class RepeatedSamples(Rule):
                 else ""
             )
             + "seed any generator that the data set uses with get_worker_info().seed.",
+        )
+
+    def _shared_noise(self, data: dict[str, Any]) -> Finding | None:
+        if data["sigmas"] < _SIGMAS or data["within"] < 3 * data["between"]:
+            return None
+        return self._describe(
+            data,
+            f"The loader's {data['workers']} workers draw the same random numbers",
+            f"In the first {data['batches']} batches, the same row of different workers' batches "
+            f"had a correlation of {data['within']:.2g} in {data['pairs']:,} pairs within a round "
+            f"of the workers, and {data['between']:.2g} from one round to the next.",
+            "each worker has a copy of any generator that the data set holds: seed it with "
+            "get_worker_info().seed, and set no fixed seed in worker_init_fn.",
         )
 
     def _within_an_epoch(self, data: dict[str, Any]) -> Finding | None:

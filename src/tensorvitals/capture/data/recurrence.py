@@ -13,6 +13,7 @@ from tensorvitals import torch_internals
 from tensorvitals.capture.backends import DeferredResult
 from tensorvitals.capture.data.fingerprints import sample_fingerprints
 from tensorvitals.capture.data.passes import LoaderInfo, LoaderPasses, Pass
+from tensorvitals.capture.data.shared_noise import Excerpt, correlate_rows, excerpt_of
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.model_index import Layer
 from tensorvitals.capture.recorder import Recorder
@@ -51,6 +52,7 @@ class _Window:
     is_compared: bool = False
     batches: list[Batch] = dataclasses.field(default_factory=list)
     continuous: set[str] = dataclasses.field(default_factory=set)  # inputs with many float values
+    excerpts: list[Excerpt] = dataclasses.field(default_factory=list)  # of the first such input
 
 
 class SampleRecurrence(StepListener):
@@ -81,6 +83,10 @@ class SampleRecurrence(StepListener):
             return
         window.taken += 1
         readings = {}
+        excerpt = None
+        # Unless they are shuffled, samples in the same row may rightly be alike.
+        is_shuffled = window.loader.order == "shuffled"
+        wants_excerpt = window.is_first and window.loader.workers > 1 and is_shuffled
         with torch_internals.unobserved():
             for name, tensor in self._batched(layer, inputs).items():
                 fingerprints = sample_fingerprints(tensor, self._batch_dim)
@@ -88,7 +94,9 @@ class SampleRecurrence(StepListener):
                 values = tensor.numel() // tensor.shape[self._batch_dim]
                 if tensor.is_floating_point() and values >= 8:
                     window.continuous.add(name)
-        self._recorder.after_sync(self._add, window, readings)
+                    if wants_excerpt and excerpt is None:
+                        excerpt = self._recorder.backend.array(excerpt_of(tensor, self._batch_dim))
+        self._recorder.after_sync(self._add, window, readings, excerpt)
 
     def on_eval_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
         # One is left, since a teacher or a rollout may see a batch before it is trained on.
@@ -139,17 +147,25 @@ class SampleRecurrence(StepListener):
         )
         return self._windows[source]
 
-    def _add(self, window: _Window, readings: dict[str, DeferredResult[MomentsBatch]]) -> None:
+    def _add(
+        self,
+        window: _Window,
+        readings: dict[str, DeferredResult[MomentsBatch]],
+        excerpt: DeferredResult[Excerpt] | None,
+    ) -> None:
         batch = {}
         for name, read in readings.items():
             elements = read()
             batch[name] = tuple(elements[index].mean for index in range(len(elements)))
         window.batches.append(batch)
+        if excerpt is not None:
+            window.excerpts.append(excerpt())
         count = len(window.batches)
         if count == window.length or (count >= _FIRST_BATCHES and count.bit_count() == 1):
             self._conclude(window)
         if count == window.length:
             del window.batches[_FIRST_BATCHES:]
+            window.excerpts.clear()
 
     def _finish(self) -> None:
         for window in self._windows.values():
@@ -183,6 +199,9 @@ class SampleRecurrence(StepListener):
             data = {"since": window.step, "batches": batches, "inputs": inputs}
             loader = dataclasses.asdict(window.loader)
             self._emit(Fact("sample_recurrence", step, data | {"loader": loader}))
+        if window.excerpts and (rows := correlate_rows(window.excerpts, workers)):
+            data = {"since": window.step, "batches": batches, "workers": workers}
+            self._emit(Fact("row_correlation", step, data | rows))
         if workers < 2:
             reason = f"with num_workers={workers}, no worker can repeat another"
             self._emit(not_applicable(_KIND, step, "workers", reason))
