@@ -26,9 +26,9 @@ class Case(NamedTuple):
 CASES = []
 
 
-def case(kind=None, where="", code=""):
+def case(kind=None, where="", code="", cases=CASES):
     def register(build):
-        CASES.append(Case(build.__name__, build, kind, where, code))
+        cases.append(Case(build.__name__, build, kind, where, code))
         return build
 
     return register

@@ -108,6 +108,9 @@ def test_a_leak_fails_even_if_a_save_stops_the_script_in_its_first_step(audit, t
         "shutil.rmtree('out')",
         "shutil.copy('train.py', 'out/model.pt')",
         "os.makedirs('out/checkpoint-1')",
+        "os.rename('out', 'old')",
+        "open('out/latest', 'w')",
+        "import io; torch.save({}, io.BytesIO()); open('out/uploaded', 'w')",
         "from safetensors.torch import save_file; save_file({}, 'out/model.pt')",
         "torch.jit.script(nn.Linear(1, 1)).save('out/model.pt')",
     ],
@@ -126,6 +129,8 @@ def test_no_way_of_saving_changes_a_checkpoint(each_step, audit, tmp_path):
     [
         ("shutil.rmtree('out')", "another output folder"),
         ("1 / 0", "ZeroDivision"),
+        ("torch.multiprocessing.spawn(print)", "other processes"),
+        ("import subprocess; subprocess.run('true', env={'LOCAL_RANK': '1'})", "other processes"),
         ("sys.exit()", "no training"),
     ],
 )
@@ -136,6 +141,20 @@ def test_a_script_that_does_not_reach_training_exits_with_2(before, told, audit,
     assert process.returncode == 2
     assert told in process.stderr
     assert (tmp_path / "out/model.pt").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["kv_cache/out/model.pt", "cache/best", "hf/config.json"])
+def test_a_checkpoint_is_recognized_in_any_folder_and_by_its_content(name, audit, tmp_path):
+    file = tmp_path / name
+    file.parent.mkdir(parents=True)
+    content = b"{}" if file.suffix else b"PK\3\4 a week of training"
+    file.write_bytes(content)
+    (file.parent / "train.bin").touch()
+    maps_data = f"open('{file.parent}/train.bin', 'r+b')"
+    process = audit(before=maps_data, each_step=f"open('{name}', 'wb')")
+    assert process.returncode == 0, process.stdout + process.stderr
+    assert file.read_bytes() == content
 
 
 @pytest.mark.slow

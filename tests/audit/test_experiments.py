@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from audit import experiment_cases as cases
+from audit import further_cases
 from torch import nn
 
 import tensorvitals as vitals
@@ -12,6 +13,7 @@ from tensorvitals.debugging.audit import auditor, experiments
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 
 KINDS = {kind for kind, _ in experiments.EXPERIMENTS} | {"label_shift"}
+QUICK = ("spikes_with_time_first", "mask_marks_the_answer", "transposed_weight_is_cached_once")
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +32,7 @@ def checks(tmp_path, monkeypatch):
         return add_fact(dispatcher, fact)
 
     monkeypatch.setattr(RecordDispatcher, "add_fact", keep)
+    monkeypatch.setattr(auditor, "_BUDGET_SECONDS", 3600)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield seen
@@ -66,7 +69,7 @@ def assert_as_expected(case, run):
     ]
     if case.code:
         assert case.code in found[0].message.split("\n")[1]
-        assert "experiment_cases.py:" in found[0].source
+        assert "_cases.py:" in found[0].source
 
 
 @pytest.mark.parametrize("case", cases.CASES, ids=lambda case: case.name)
@@ -88,6 +91,17 @@ def test_by_default_a_child_finds_the_same_and_so_does_check(case):
     assert_as_expected(case, run)
     assert state == train(case.build, watches=False)[1]
     assert vitals.check(run.path) == vitals.load(run.path).findings
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=case.name, marks=[pytest.mark.slow] * (case.name not in QUICK))
+        for case in further_cases.CASES
+    ],
+)
+def test_less_common_designs_get_their_alarm_or_none(case, without_fork):
+    assert_as_expected(case, train(case.build, audit=True)[0])
 
 
 def test_the_quoted_movement_is_what_the_model_does(without_fork):
@@ -151,6 +165,13 @@ def validate(samples=1, calls_eval=True):
     return between
 
 
+def make_targets_and_validate_a_copy(model, run, step):
+    with torch.no_grad():
+        model(torch.randn(6, cases.LENGTH, cases.WIDTH))
+    if step == 0:
+        run.log(val_loss=1.0)
+
+
 def functional_dropout():
     return cases.classifier(cases.Mix(lambda m, x: F.dropout(x, 0.2)))
 
@@ -159,12 +180,23 @@ def dropout_module():
     return cases.classifier(nn.Dropout(0.2))
 
 
+def binary_units():
+    return cases.classifier(cases.Mix(lambda m, x: x + torch.bernoulli(x.sigmoid())))
+
+
+def dropout_made_in_forward():
+    return cases.classifier(cases.Mix(lambda m, x: nn.Dropout(0.2)(x)))
+
+
 @pytest.mark.parametrize(
     ("build", "between", "severities"),
     [
         (functional_dropout, validate(), ["warning"]),
         (functional_dropout, validate(samples=4), ["note"]),
         (functional_dropout, lambda *_: None, ["note"]),
+        pytest.param(dropout_made_in_forward, validate(), ["warning"], marks=pytest.mark.slow),
+        pytest.param(binary_units, validate(), [], marks=pytest.mark.slow),
+        pytest.param(dropout_module, make_targets_and_validate_a_copy, [], marks=pytest.mark.slow),
         (dropout_module, validate(), []),
         (dropout_module, validate(calls_eval=False), ["warning"]),
         (dropout_module, validate(samples=4, calls_eval=False), []),
@@ -216,11 +248,11 @@ def test_a_later_batch_is_used_if_the_first_have_no_padding(without_fork):
     assert (finding.kind, finding.step) == ("padding_leak", 5)
 
 
-def test_later_rounds_stay_within_the_budget(monkeypatch, checks):
+def test_experiments_stay_within_the_budget(monkeypatch, checks):
     monkeypatch.setattr(auditor, "_BUDGET_SECONDS", 0)
     monkeypatch.setattr(auditor, "_BUDGET_STEPS", 0)
     train(dropout_module, 7, validate())
-    assert {check["step"] for check in checks} == {2}
+    assert {(check["step"], check["applies"]) for check in checks} == {(2, False)}
     monkeypatch.setattr(auditor, "_BUDGET_SECONDS", 3600)
     train(dropout_module, 7, validate())
     assert len({check["step"] for check in checks}) == 2

@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.core.utils.console import info
 from tensorvitals.integrations.checkpoint_guard import CheckpointGuard
+from tensorvitals.integrations.imports import around_import
 from tensorvitals.integrations.script import WRONG_CALL, Script
 from tensorvitals.session import current
 
@@ -71,6 +72,8 @@ class AuditedScript(Script, StepListener):
     def run(self) -> None:
         current.audit_listeners.append(self)
         self._guard.install()
+        sys.addaudithook(self._on_event)
+        around_import("torch", self._replacing_spawn)
         super().run()
 
     def on_step_begin(self, step: "Step") -> None:
@@ -93,6 +96,27 @@ class AuditedScript(Script, StepListener):
     def on_update_checked(self, step: "Step") -> None:
         if step.ended:
             self._count_step()
+
+    @contextlib.contextmanager
+    def _replacing_spawn(self) -> Iterator[None]:
+        yield
+        for name in ("torch.multiprocessing", "torch.multiprocessing.spawn"):
+            vars(sys.modules[name])["start_processes"] = self._refuse_ranks
+
+    def _on_event(self, event: str, args: tuple[Any, ...]) -> None:
+        environment = args[3] if event == "subprocess.Popen" else None
+        if environment and environment.get("LOCAL_RANK") not in (None, os.getenv("LOCAL_RANK")):
+            self._refuse_ranks()
+
+    def _refuse_ranks(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Ranks that the script starts would train to the end, and save their checkpoints."""
+        if not self._has_trained:
+            info(
+                "stopped the script before it started other processes, which cannot be audited. "
+                "Run it on one device, or with `torchrun -m tensorvitals audit`."
+            )
+            self._has_failed = True
+        self._end("before it started other processes" if self._has_trained else None)
 
     def _count_step(self) -> None:
         self._steps_done += 1

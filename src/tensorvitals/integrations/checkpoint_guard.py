@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,10 +16,18 @@ from tensorvitals.integrations.imports import around_import
 _SUFFIXES = {
     *(".bin", ".ckpt", ".distcp", ".gguf", ".h5", ".model", ".msgpack", ".npz", ".onnx"),
     *(".pickle", ".pkl", ".pt", ".pth", ".safetensors", ".tar", ".weights", ".zip"),
+    *(".joblib", ".keras", ".nemo"),
 }
 _CHECKPOINT = re.compile(r"ckpt|checkpoint|snapshot|^global_step", re.IGNORECASE)
 _TEXT_SUFFIXES = {".csv", ".json", ".jsonl", ".lock", ".log", ".py", ".pyc", ".txt", ".yaml"}
-_CACHES = re.compile(r"cache|torchinductor|triton", re.IGNORECASE)
+# A file that says which checkpoint to resume from.
+_POINTER = re.compile(r"latest($|\.txt|\.json|_checkpoint)|last_checkpoint")
+# How zip archives, pickles and NumPy's files begin.
+_SIGNATURES = (b"PK\3\4", b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5", b"\x93NUMPY")
+_LIBRARY_CACHES = re.compile(
+    r"/(torchinductor_[^/]*|\.triton|torch_extensions|__pycache__|huggingface/(hub|datasets))/"
+    r"|/models--"
+)
 
 
 class CheckpointGuard:
@@ -39,7 +47,7 @@ class CheckpointGuard:
         self._stop = stop
         self._has_trained = has_trained
         self._pid = os.getpid()
-        self._created: set[Path] = set()  # by the script, before training
+        self._created: set[Path] = set()  # by the script
         self._skipped: set[Path] = set()
         self._handlers: dict[str, Callable[..., None]] = {
             "open": self._opens,
@@ -63,8 +71,13 @@ class CheckpointGuard:
     def _opens(self, path: Path, mode: str | None, flags: int) -> None:
         if path in self._skipped:
             self._refuse(f"before it opened {path}, which was not saved")
-        if flags & (os.O_WRONLY | os.O_RDWR) and _is_checkpoint(path):
+        # Not `O_RDWR` alone, with which `np.memmap` opens a data set by default.
+        if not flags & (os.O_WRONLY | os.O_TRUNC | os.O_CREAT):
+            return
+        if self._is_guarded(path) or (self._has_trained() and _describes_weights(path)):
             self._writes(path)
+        elif not path.exists():
+            self._created.add(path)
 
     def _makes_folder(self, path: Path, *_: Any) -> None:
         is_numbered = any(map(str.isdigit, path.name))
@@ -72,28 +85,38 @@ class CheckpointGuard:
             self._refuse(f"before it saved to {path}")
 
     def _removes(self, path: Path, *_: Any) -> None:
-        if _is_checkpoint(path) and self._is_users(path):
+        if self._is_guarded(path) and self._is_users(path):
             self._refuse(f"before it removed {path}")
 
     def _removes_folder(self, path: Path, *_: Any) -> None:
-        for file in path.rglob("*"):
+        for file in _files_of(path):
             self._removes(file)
 
     def _renames(self, source: Path, target: Any, *_: Any) -> None:
         if source in self._skipped:
             self._refuse(f"before it renamed {source}, which was not saved")
-        if _is_checkpoint(source) and self._is_users(source):
+        if any(self._is_guarded(file) and self._is_users(file) for file in _files_of(source)):
             self._refuse(f"before it renamed {source}")
-        if (path := _as_path(target)) is not None and _is_checkpoint(path):
+        if (path := _as_path(target)) is not None and self._is_guarded(path):
             self._writes(path)
+        elif path is not None and source in self._created:
+            self._created.add(path)
 
     def _writes(self, path: Path) -> None:
         if self._is_users(path) or self._has_trained():
             self._refuse(f"before it saved to {path}")
         self._created.add(path)
 
+    def _is_guarded(self, path: Path) -> bool:
+        if _LIBRARY_CACHES.search(path.as_posix()):
+            return False
+        # A script may fill a cache of its own, but the files that are there could be anything.
+        if not self._is_users(path):
+            return _is_named_checkpoint(path) and "cache" not in path.parent.name.lower()
+        return _is_named_checkpoint(path) or _has_signature(path)
+
     def _is_users(self, path: Path) -> bool:
-        return path not in self._created and path.is_file()
+        return path not in self._created and (path.is_file() or path.is_symlink())
 
     def _refuse(self, reason: str) -> NoReturn:
         if os.getpid() != self._pid or threading.current_thread() is not threading.main_thread():
@@ -109,6 +132,10 @@ class CheckpointGuard:
         @functools.wraps(original)
         def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
             path = _as_path(f)
+            is_weights = isinstance(obj, Mapping | torch.nn.Module)
+            if path is None and self.is_active and is_weights and self._has_trained():
+                # The stream may lead to remote storage, where no event shows what it replaces.
+                self._refuse("before it saved a checkpoint to a stream")
             if path is None or not self.is_active:
                 original(obj, f, *args, **kwargs)
             elif self._is_users(path) or self._has_trained():
@@ -148,8 +175,26 @@ def _as_path(value: Any) -> Path | None:
     return Path(os.fsdecode(value)).absolute() if is_path else None
 
 
-def _is_checkpoint(path: Path) -> bool:
-    if _CACHES.search(str(path.parent)):
-        return False
+def _files_of(path: Path) -> Iterator[Path]:
+    yield path
+    yield from path.rglob("*")
+
+
+def _is_named_checkpoint(path: Path) -> bool:
     is_named = bool(_CHECKPOINT.search(path.name)) and path.suffix not in _TEXT_SUFFIXES
+    is_named |= bool(_POINTER.match(path.name))
     return is_named or not _SUFFIXES.isdisjoint(path.suffixes)
+
+
+def _has_signature(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(8).startswith(_SIGNATURES)
+    return False
+
+
+def _describes_weights(path: Path) -> bool:
+    """`save_pretrained` replaces a model's configuration before it writes the weights."""
+    is_config = path.name.endswith("config.json") and path.is_file()
+    return is_config and any(file.suffix in _SUFFIXES for file in path.parent.iterdir())

@@ -59,7 +59,8 @@ class EvalMismatch(DeviationRule):
         if fact.kind == VALIDATION:
             self._samples_repeatedly |= fact.data["repeats"]
             self._validates_once |= not fact.data["in_training"]
-            self._in_training += [fact] * bool(fact.data["in_training"])
+            # Step 0 may both make targets without gradients, and validate an averaged copy.
+            self._in_training += [fact] * bool(fact.data["in_training"] and fact.step)
         elif fact.kind == DEVIATION and fact.data["problem"] == "dropout":
             self._dropout = self._dropout or (Deviation(**fact.data), fact.step)
         else:
@@ -90,8 +91,8 @@ class EvalMismatch(DeviationRule):
 class StaleState(DeviationRule):
     """Reports an output that depends on more than its input and the current weights.
 
-    That is a cast that autocast cached before an update, or state that a module keeps for each row
-    when the next batch does not continue the rows.
+    That is a cast or another tensor that was cached before an update, or state that a module keeps
+    for each row when the next batch does not continue the rows.
     """
 
     kind = "stale_state"
@@ -100,6 +101,11 @@ class StaleState(DeviationRule):
             "The forward uses old weights that autocast has cached",
             "The cache lasts until the outermost autocast block ends.",
             "enter autocast inside the loop, around the forward and the loss only.",
+        ),
+        "cached": Problem(
+            "The forward uses a tensor that was computed from old weights",
+            "The weights have changed since it was cached.",
+            "compute it in each forward, or clear it after each update.",
         ),
         "carried": Problem(
             "State is carried between unrelated batches",

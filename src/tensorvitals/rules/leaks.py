@@ -29,7 +29,7 @@ class FutureLeak(DeviationRule):
     """Reports a model that is trained to predict later positions of its input, and can see them.
 
     An experiment changes later tokens, and compares the outputs at earlier supervised positions. A
-    dependence through batch norm or a router's capacity limit is a note.
+    dependence through batch norm, a router's capacity limit or an autoencoder's code is a note.
     """
 
     kind = "future_leak"
@@ -45,10 +45,20 @@ class FutureLeak(DeviationRule):
             "make this op causal: pad a convolution on the left only, normalise each position on "
             "its own, run an RNN in one direction, and transpose where you reshape.",
         ),
+        "encoder": Problem(
+            "The decoder's targets reach it through an encoder",
+            "An autoencoder does this on purpose, and a language model must not.",
+            "if this is no autoencoder, keep the targets out of the encoder's input.",
+        ),
         "batch_norm": Problem(
             "Batch norm shows the model later positions",
             "Its statistics cover the whole sequence in training, and cannot when it generates.",
             "use LayerNorm or RMSNorm over the features.",
+        ),
+        "scale": Problem(
+            "A scale depends on later positions",
+            "It is the largest value of a whole tensor, which generation cannot know.",
+            "if this is not intended, compute it for each position.",
         ),
         "routing": Problem("Routing depends on later tokens", _ROUTING, _CAPACITY),
     }

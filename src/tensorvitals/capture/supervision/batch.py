@@ -83,7 +83,7 @@ def assign_roles(arguments: list[Argument]) -> BatchRoles:
     )
     for mask in arguments:
         masked = _masked_by(mask, content)
-        if masked is not None and (real := _real_positions(mask)) is not None:
+        if masked is not None and (real := _real_positions(mask, masked.tensor)) is not None:
             return BatchRoles(arguments, tokens, content, mask, masked, real, positions, labels)
     return BatchRoles(arguments, tokens, content, None, None, None, positions, labels)
 
@@ -132,7 +132,7 @@ def _masked_by(mask: Argument, content: list[Argument]) -> Argument | None:
     return next(iter(same_side), None)
 
 
-def _real_positions(mask: Argument) -> Tensor | None:
+def _real_positions(mask: Argument, content: Tensor) -> Tensor | None:
     """Return where the mask marks real positions, or None if it is not a padding mask.
 
     Padding is one block at the start or the end of each row. That excludes a mask that marks what
@@ -144,6 +144,12 @@ def _real_positions(mask: Argument) -> Tensor | None:
     real = values.bool()
     if "pad" in mask.name and (values.dtype == torch.bool or "key_padding" in mask.name):
         real = ~real  # torch's convention: true at the positions to ignore
-        real = real if bool(real.any(1).all()) else ~real
+        is_inverted = _is_one_id(content, real) and not _is_one_id(content, ~real)
+        real = real if bool(real.any(1).all()) and not is_inverted else ~real
     changes = (real[:, 1:] != real[:, :-1]).sum(1)
     return real if bool((changes <= 1).all() & real.any(1).all()) else None
+
+
+def _is_one_id(content: Tensor, where: Tensor) -> bool:
+    is_ids = not content.is_floating_point() and content.device == where.device
+    return is_ids and len(content[where].unique()) == 1

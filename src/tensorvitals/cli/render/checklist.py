@@ -37,4 +37,4 @@ def checklist_in_brief(checks: Sequence[Check], page: Page) -> list[Text]:
 def _hint(checks: Sequence[Check], page: Page) -> list[Text]:
     if not any(check.needs_command for check in checks):
         return []
-    return page.wrap(plain("The experiments did not run. Run: tensorvitals audit SCRIPT ARGS"), 2)
+    return page.wrap(plain("Some experiments did not run. Run: tensorvitals audit SCRIPT ARGS"), 2)

@@ -1,6 +1,7 @@
 """Decides when the experiments run, and on which call, within a budget of time."""
 
 import functools
+import math
 import time
 from typing import Any, Literal
 
@@ -162,8 +163,12 @@ class Auditor(StepListener):
                 self._due_at = self._steps + 1
 
     def _can_afford(self, seconds: float) -> bool:
-        budget = max(_BUDGET_SECONDS, _BUDGET_STEPS * self._step_seconds)
-        return self._is_forced or self._spent + seconds <= budget
+        return self._spent + seconds <= self._budget()
+
+    def _budget(self) -> float:
+        if self._is_forced:
+            return math.inf
+        return max(_BUDGET_SECONDS, _BUDGET_STEPS * self._step_seconds)
 
     def _audit_step(self, step: Step) -> None:
         self._limits = None
@@ -220,9 +225,8 @@ class Auditor(StepListener):
         devices = accelerators([*self._model.parameters(), *inputs])
         self._limits = self._limits or Limits.for_diagnosis(devices, self._step_seconds)
         sandbox = Sandbox(self._model, inputs, self._limits, allow_in_process=self._is_forced)
-        experiments = functools.partial(
-            run_experiments, self._model, held, previous, chosen, snapshot.batch_dim, step.number
-        )
+        arguments = held, previous, chosen, snapshot.batch_dim, step.number, self._budget()
+        experiments = functools.partial(run_experiments, self._model, *arguments)
         try:
             facts = sandbox.run(experiments)
         except NotIsolatedError as error:

@@ -18,11 +18,12 @@ from tensorvitals.debugging.audit.trial import (
 )
 
 # Relative changes. Less than the first is no movement at all.
-_LEAST_MOVEMENT = 1e-4
+LEAST_MOVEMENT = 1e-4
 _FLOAT32_ROUNDING = 1e-3
 # Rounding errors grow a little at each op. A cause raises the difference at once by this factor.
 JUMP = 10
 _SAMPLED_VALUES = 4096
+_MAXIMA = ("max", "amax", "aminmax")
 
 # How an op combines values, by a part of its name. The first that matches counts.
 _MECHANISMS = {
@@ -35,7 +36,7 @@ _MECHANISMS = {
 
 
 class Cause(NamedTuple):
-    """The op at which two runs diverge, and its key in `_MECHANISMS`, or "other"."""
+    """The op at which two runs diverge, and its key in `_MECHANISMS`, "scale" or "other"."""
 
     event: Event
     mechanism: str
@@ -68,17 +69,20 @@ class Region:
         start: How many positions the model may put before those of `keep`.
         positions: The length of the head's output, if it is known.
         has_pooled: Whether tensors without positions are kept too.
+        is_sequence_first: The layout to assume if there are as many rows as positions.
     """
 
     keep: Tensor
     start: int = 0
     positions: int | None = None
     has_pooled: bool = False
+    is_sequence_first: bool = False
 
     def arrange(self, tensor: Tensor) -> tuple[Tensor, dict[int, Tensor]] | None:
         """Return the tensor with its rows first, and what to keep along each dimension."""
         rows = len(self.keep)
-        is_sequence_first = tensor.shape[1:2] == (rows,) and tensor.size(0) != rows
+        is_square = tensor.shape[:2] == (rows, rows)
+        is_sequence_first = self.is_sequence_first if is_square else tensor.shape[1:2] == (rows,)
         if is_sequence_first and (self.keep.ndim == 1 or self._along(tensor.size(0)) is not None):
             tensor = tensor.transpose(0, 1)
         if tensor.shape[:1] != (rows,) or (tensor.ndim > 4 and tensor.size(1) == rows):
@@ -90,6 +94,8 @@ class Region:
             return tensor, {0: self.keep[:, None]} | kept
         along = {dim: self._along(tensor.size(dim)) for dim in _dims(tensor)}
         kept = {dim: keep for dim, keep in along.items() if keep is not None}
+        if is_square and 1 in kept:  # each layer may have either layout
+            kept[1] = kept[1] & kept[1].T
         return (tensor, kept) if kept or self.has_pooled else None
 
     def select(self, tensor: Tensor, is_view: bool) -> Tensor | None:
@@ -194,13 +200,16 @@ def find_leak(
 
     before = kept_of(before)
     after = kept_of(after)
-    if (movement := relative_change(before, after)) < _LEAST_MOVEMENT:
+    if (movement := relative_change(before, after)) < LEAST_MOVEMENT:
         return None
     again = trial.run(Variant(mode=changed.mode), region.select)
     if movement < JUMP * relative_change(before, kept_of(watched(again))):
         raise NotApplicableError("two identical calls give different outputs")
     cause = first_difference(again, trial.run(changed, region.select))
     if cause is None and movement < JUMP * rounding(baseline):
+        return None
+    # A maximum that is subtracted to keep `exp` finite cancels out, up to rounding.
+    if cause and cause.event.op in _MAXIMA and movement < rounding(baseline):
         return None
     difference = (after.float() - before.float()).abs().nan_to_num(0, 0)
     index = torch.unravel_index(difference.argmax(), difference.shape)
@@ -262,12 +271,24 @@ def _cause(events: list[Event], last_equal: int, index: int) -> Cause:
     candidates = [*call_of_module(events, index), *recent]
     if routing := [event for event in candidates if mechanism_of(event) == "routing"]:
         return Cause(routing[-1], "routing")
+    # A router may also take a maximum, and then count the tokens of each expert.
+    counts = [event for event in candidates if event.op == "cumsum" and not event.is_float]
+    if counts and any(event.op in _MAXIMA for event in candidates):
+        return Cause(counts[-1], "routing")
+    if scales := [event for event in candidates if _is_scale(event)]:
+        return Cause(scales[-1], "scale")
     for mechanism in _MECHANISMS:
         if found := [
             event for event in recent if event.is_float and mechanism_of(event) == mechanism
         ]:
             return Cause(found[-1], mechanism)
     return Cause(recent[-1] if recent else events[index], "other")
+
+
+def _is_scale(event: Event) -> bool:
+    """Return whether the op finds the range of a whole tensor, as a quantiser does."""
+    is_range = event.op in _MAXIMA and event.is_float and math.prod(event.shape) == 1
+    return is_range or "obs_fq" in (event.op or "")
 
 
 def _dims(tensor: Tensor) -> range:

@@ -11,12 +11,11 @@ from tensorvitals.debugging.audit.compare import (
     call_of_module,
     largest_change,
     locate,
-    mechanism_of,
     relative_change,
     rounding,
 )
+from tensorvitals.debugging.audit.future_leak import sees_future_in_eval
 from tensorvitals.debugging.audit.trial import (
-    DROPOUT_OPS,
     Event,
     NotApplicableError,
     Outcome,
@@ -25,7 +24,7 @@ from tensorvitals.debugging.audit.trial import (
     Variant,
 )
 
-_ALWAYS_ON = re.compile(r"\btrain(ing)?\s*=\s*True\b")
+_ALWAYS_ON = re.compile(r"\btrain(ing)?\s*=\s*True\b|dropout\w*\([^()]*,[^(),]*,\s*True\b")
 
 
 def check_dropout(trial: Trial) -> Outcome:
@@ -33,7 +32,7 @@ def check_dropout(trial: Trial) -> Outcome:
     in_eval = trial.baseline(Variant(mode="eval")).events
     dropouts = _dropouts(in_eval)
     if not dropouts:
-        is_random = any(event.is_random for event in in_eval)
+        is_random = any(event.randomness for event in in_eval)
         return Outcome("dropout is off in eval mode" if is_random else "eval mode is not random")
     location = Cause(dropouts[0], "other").location()
     takes_several_samples = len(dropouts) > len(_dropouts(trial.baseline(Variant()).events))
@@ -51,14 +50,16 @@ def check_eval_mode(trial: Trial) -> Outcome:
     """Compare the two modes, with batch norm fixed and dropout at its expected value in both."""
     training = Variant(mode="fixed_norms")
     events = trial.baseline(training).events
-    if len(_dropouts(events)) < sum(event.is_random for event in events):
+    if any(event.randomness == "other" for event in events):
         raise NotApplicableError("the training call draws random numbers besides dropout's")
     if (difference := _difference(trial, training, Variant(mode="eval"))) is None:
         return Outcome("eval mode gave the same outputs as training mode without dropout")
     moved, cause = difference
     evidence = f"With dropout off, the outputs in eval and training mode differ by {moved:.2g}."
-    # Margins, quantisers and routers often depend on the mode. Attention should not.
-    is_attention = cause.mechanism == "attention" and not trial.samples.call.state
+    # Margins, quantisers and routers often depend on the mode. So may attention, if it has settings
+    # or a cache, but it must stay causal.
+    is_attention = cause.mechanism == "attention"
+    is_attention = is_attention and (not trial.samples.call.state or sees_future_in_eval(trial))
     if not is_attention and not _drops_without_scaling(events, cause):
         raise NotApplicableError(f"{cause.event.module or 'the model'} depends on its mode")
     deviation = Deviation(
@@ -77,12 +78,14 @@ def check_no_grad(trial: Trial) -> Outcome:
     if (difference := _difference(trial, *variants)) is None:
         return Outcome("a call without gradients gave the same outputs")
     moved, cause = difference
+    if any("nested_tensor" in (event.op or "") for event in trial.run(variants[1]).events):
+        raise NotApplicableError("torch's fast path returns zeros at padded positions")
     evidence = f"In eval mode, the outputs with and without gradients differ by {moved:.2g}."
     deviation = Deviation(
         kind="eval_mismatch",
         problem="no_grad",
         evidence=evidence,
-        # torch's own fast path returns zeros at padded positions.
+        # A faster path may skip padded positions.
         is_certain=trial.samples.roles.real is None or bool(trial.samples.roles.real.all()),
         **cause.location(),
     )
@@ -113,11 +116,7 @@ def _last_layer(result: Result) -> Tensor:
 
 
 def _dropouts(events: list[Event]) -> list[Event]:
-    return [
-        event
-        for event in events
-        if event.is_random and (event.op in DROPOUT_OPS or mechanism_of(event) == "attention")
-    ]
+    return [event for event in events if event.randomness == "dropout"]
 
 
 def _drops_without_scaling(events: list[Event], cause: Cause) -> bool:

@@ -1,5 +1,6 @@
 """Runs every experiment on one held call, inside the sandbox, and returns the facts."""
 
+import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 
@@ -9,13 +10,14 @@ from torch import nn
 from tensorvitals.capture.hooks.hidden import count_users_pre_hooks
 from tensorvitals.capture.model_index import named_layers
 from tensorvitals.capture.supervision.targets import Supervision
-from tensorvitals.core.checks import checked, not_applicable
+from tensorvitals.core.checks import checked, not_applicable, not_run
 from tensorvitals.core.errors import ReplayError
 from tensorvitals.core.records import Fact
 from tensorvitals.debugging.audit import eval_mismatch, label_pairing, padding_leak, sample_leak
 from tensorvitals.debugging.audit.future_leak import check_future
 from tensorvitals.debugging.audit.precision_loss import check_precision
 from tensorvitals.debugging.audit.samples import Samples
+from tensorvitals.debugging.audit.stale_cache import check_caches
 from tensorvitals.debugging.audit.stale_state import check_carried_state
 from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Trial, Variant
 from tensorvitals.debugging.tracing.limits import ResourceLimitError
@@ -56,15 +58,16 @@ class _Setup:
 
 # Each experiment, by the kind that it checks and its method. The likeliest faults come first.
 EXPERIMENTS: dict[tuple[str, str], Callable[[_Setup], Outcome]] = {
-    ("future_leak", "positions"): lambda s: check_future(s.trial, s.regression_offset),
+    ("future_leak", "positions"): lambda s: check_future(s.trial, s.batch, s.regression_offset),
     ("sample_leak", "documents"): lambda s: sample_leak.check_documents(s.trial),
-    ("sample_leak", "rows"): lambda s: sample_leak.check_rows(s.trial),
+    ("sample_leak", "rows"): lambda s: sample_leak.check_rows(s.trial, s.batch),
     ("padding_leak", "inputs"): lambda s: padding_leak.check_padding(s.trial, s.batch),
     ("eval_mismatch", "dropout"): lambda s: eval_mismatch.check_dropout(s.trial),
+    ("stale_state", "carried"): lambda s: check_carried_state(s.trial, s.batch, s.previous),
+    ("stale_state", "cached"): lambda s: check_caches(s.trial, s.previous),
+    ("precision_loss", "float32"): lambda s: check_precision(s.trial),
     ("eval_mismatch", "mode"): lambda s: eval_mismatch.check_eval_mode(s.trial),
     ("eval_mismatch", "no_grad"): lambda s: eval_mismatch.check_no_grad(s.trial),
-    ("stale_state", "carried"): lambda s: check_carried_state(s.trial, s.batch, s.previous),
-    ("precision_loss", "float32"): lambda s: check_precision(s.trial),
 }
 
 
@@ -75,9 +78,13 @@ def run_experiments(
     chosen: Collection[tuple[str, str]],
     batch_dim: int,
     step: int,
+    seconds: float,
     isolation: Isolation,
 ) -> list[Fact]:
-    """Run the `chosen` experiments. Those that did not fit in time or memory say so."""
+    """Run the `chosen` experiments. Those that did not fit in time or memory say so.
+
+    None begins once they have used `seconds` of CPU time, which a busy machine does not shorten.
+    """
     with ModelCopy(model, isolation) as model_copy, torch.no_grad():
         batch = held.samples(model, batch_dim)
         trial = Trial(model_copy, batch.few())
@@ -87,6 +94,7 @@ def run_experiments(
             trial = trial.on(batch)
         if not all(output.isfinite().all() for output in trial.baseline(Variant()).layers[:1]):
             raise ReplayError("its output is not finite")
+        deadline = time.thread_time() + seconds  # after the first call, which imports modules
         facts = []
         if (shift := label_pairing.find_shift(trial)) is not None:
             batch = label_pairing.paired(batch, shift)
@@ -96,7 +104,12 @@ def run_experiments(
         setup = _Setup(
             trial, batch, before, held.regression_offset, _lacks_hooks(model, model_copy)
         )
-        return facts + [fact for key in chosen for fact in _run_one(key, setup, step)]
+        for kind, method in chosen:
+            if time.thread_time() > deadline:
+                facts.append(not_run(kind, step, method, "the time for experiments was used up"))
+            else:
+                facts += _run_one((kind, method), setup, step)
+        return facts
 
 
 def _run_one(key: tuple[str, str], setup: _Setup, step: int) -> Iterator[Fact]:

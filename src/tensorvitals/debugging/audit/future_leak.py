@@ -1,5 +1,6 @@
 """Changes later positions of a sequence, and checks that earlier predictions stay the same."""
 
+import contextlib
 from typing import NamedTuple
 
 import torch
@@ -8,16 +9,17 @@ from torch import Tensor
 from tensorvitals.capture.supervision.batch import Argument
 from tensorvitals.capture.supervision.targets import IGNORED
 from tensorvitals.core.checks import Deviation
-from tensorvitals.debugging.audit.compare import Region, find_leak, first_layer_in
+from tensorvitals.debugging.audit.compare import Leak, Region, find_leak, first_layer_in
 from tensorvitals.debugging.audit.samples import Samples, other_values
-from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Trial, Variant
+from tensorvitals.debugging.audit.trial import Mode, NotApplicableError, Outcome, Trial, Variant
 
 # Where each row is cut, as a fraction of its supervised positions. They differ so that attention
 # within blocks cannot hide behind a block's border.
 _CUTS = (0.5, 0.3, 0.7, 0.42, 0.61)
 _MAX_OFFSET = 4
 # These mix positions in many healthy models.
-_OFTEN_INTENDED = ("routing", "batch_norm")
+_OFTEN_INTENDED = ("routing", "batch_norm", "scale")
+_NORMAL_DRAWS = ("randn", "randn_like", "normal")
 
 
 class _Prediction(NamedTuple):
@@ -34,10 +36,12 @@ class _Prediction(NamedTuple):
     positions: int | None = None
 
 
-def check_future(trial: Trial, regression_offset: int | None) -> Outcome:
+def check_future(
+    trial: Trial, batch: Samples, regression_offset: int | None, mode: Mode = "train"
+) -> Outcome:
     """Run the experiment. `regression_offset` is set if a regression predicts a later input."""
     samples = trial.samples
-    prediction = _find_prediction(samples, regression_offset)
+    prediction = _find_prediction(samples, batch, regression_offset)
     supervised = prediction.supervised
     places = torch.arange(supervised.size(1))
     is_target = supervised.roll(prediction.offset, 1) & (places >= prediction.offset)
@@ -53,12 +57,14 @@ def check_future(trial: Trial, regression_offset: int | None) -> Outcome:
     changed = sequence.clone()
     changed[where] = other_values(sequence[where], sequence[is_target.to(sequence.device)])
 
-    region = Region(keep, prediction.start, prediction.positions)
+    region = Region(
+        keep, prediction.start, prediction.positions, is_sequence_first=samples.row_dim == 1
+    )
     if prediction.argument is None:
-        variant = Variant(embedded=(sequence, changed))
+        variant = Variant(embedded=(sequence, changed), mode=mode)
     else:
-        variant = Variant(samples.replacing(prediction.argument, changed))
-    leak = find_leak(trial, variant, region, first_layer_in(region, trial.baseline(variant)))
+        variant = Variant(samples.replacing(prediction.argument, changed), mode=mode)
+    leak = _leak_in_every_call(trial, variant, region)
     is_text = not sequence.is_floating_point()
     units, outputs = ("tokens", "logits") if is_text else ("time steps", "output")
     if leak is None:
@@ -71,14 +77,58 @@ def check_future(trial: Trial, regression_offset: int | None) -> Outcome:
     )
     mechanism = leak.cause.mechanism if leak.cause else None
     is_certain = mechanism is not None and mechanism not in _OFTEN_INTENDED
+    problem = mechanism if mechanism in ("attention", *_OFTEN_INTENDED) else "other"
+    if is_certain and _is_autoencoder(trial, sequence, changed, region):
+        problem = "encoder"
+        is_certain = False
     deviation = Deviation(
         kind="future_leak",
-        problem=mechanism if mechanism in ("attention", *_OFTEN_INTENDED) else "other",
+        problem=problem,
         evidence=evidence,
         is_certain=is_certain,
         **(leak.cause.location() if leak.cause else {}),
     )
     return Outcome(evidence, deviation)
+
+
+def sees_future_in_eval(trial: Trial) -> bool:
+    with contextlib.suppress(NotApplicableError):
+        deviation = check_future(trial, trial.samples, None, "eval").deviation
+        return deviation is not None and deviation.is_certain
+    return False
+
+
+def _leak_in_every_call(trial: Trial, variant: Variant, region: Region) -> Leak | None:
+    """A head may also be called for another task, such as predicting the previous token."""
+    baseline = trial.baseline(variant)
+    first = first_layer_in(region, baseline)
+    leak = find_leak(trial, variant, region, first)
+    for layer in range(first + 1, baseline.head_calls) if leak else ():
+        with contextlib.suppress(NotApplicableError):
+            has_region = region.arrange(baseline.layers[layer]) is not None
+            if has_region and find_leak(trial, variant, region, layer) is None:
+                return None
+    return leak
+
+
+def _is_autoencoder(trial: Trial, sequence: Tensor, changed: Tensor, region: Region) -> bool:
+    """Return whether the model samples a code for each row, or decodes causally after encoding."""
+    baseline = trial.baseline(Variant())
+    if any(event.op in _NORMAL_DRAWS and event.is_vectors for event in baseline.events):
+        return True
+    lookups = [
+        (index, length)
+        for index, ids in enumerate(baseline.embedded)
+        for rows in ((ids, ids.T) if ids.ndim == 2 else ())
+        if torch.equal(rows.to(sequence), sequence[:, : (length := rows.size(1))])
+    ]
+    if len(lookups) < 2:
+        return False
+    index, length = lookups[-1]
+    decoded = Variant(embedded=(sequence[:, :length], changed[:, :length]), first_lookup=index)
+    with contextlib.suppress(NotApplicableError):
+        return _leak_in_every_call(trial, decoded, region) is None
+    return False
 
 
 def offset_of_targets(samples: Samples, targets: list[Tensor]) -> int | None:
@@ -98,7 +148,9 @@ def offset_of_targets(samples: Samples, targets: list[Tensor]) -> int | None:
     return None
 
 
-def _find_prediction(samples: Samples, regression_offset: int | None) -> _Prediction:
+def _find_prediction(
+    samples: Samples, batch: Samples, regression_offset: int | None
+) -> _Prediction:
     supervision = samples.supervision
     if supervision and supervision.tokens is not None and (supervision.offset or 0) > 0:
         assert supervision.offset is not None
@@ -114,6 +166,10 @@ def _find_prediction(samples: Samples, regression_offset: int | None) -> _Predic
     if regression_offset and samples.main:
         sequence = samples.by_row(samples.main)
         supervised = torch.ones(sequence.shape[:2], dtype=torch.bool)
+        for gradient in batch.call.gradients.values():  # the loss may leave out some time steps
+            if gradient is not None and batch.main and gradient.shape == batch.main.tensor.shape:
+                steps = gradient.movedim(batch.row_dim, 0).any(0)
+                supervised &= steps.reshape(len(steps), -1).any(1).cpu()
         return _Prediction(sequence, samples.main, supervised, regression_offset)
     raise NotApplicableError("the targets are not later positions of the input")
 

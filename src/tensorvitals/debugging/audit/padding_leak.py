@@ -25,11 +25,13 @@ from tensorvitals.debugging.tracing.sandbox import ModelError
 
 NO_PADDING = "the batch has no padding"
 _LENGTHS = re.compile(r"(^|_)(lengths?|lens?)$")
+_PADDING_MASK = re.compile("attention|attn|pad")
 # Models that read padding through these usually know it, and always pad with the same value.
 _ACCEPTED = {
     "convolution": "a convolution or pooling window reads the padding",
     "batch_norm": "batch norm reads the padding",
     "routing": "padding competes with tokens for the experts",
+    "scale": "a quantiser's scale covers the padding",
 }
 
 
@@ -47,6 +49,9 @@ def find_padding(samples: Samples) -> Padding | None:
     main = samples.main
     if roles.masked is not None and roles.real is not None:
         padding = Padding(roles.masked, roles.real.cpu(), True)
+        # Another mask may mark the prompt, or the frames that are given.
+        if not _is_named_padding(samples) and not _is_constant(samples, padding):
+            return None
     elif main is None or main.tensor.ndim < 2:
         return None
     elif (real := _within_lengths(samples, main)) is not None:
@@ -65,6 +70,8 @@ def check_padding(trial: Trial, batch: Samples) -> Outcome:
     samples = trial.samples
     if (padding := find_padding(samples)) is None:
         raise NotApplicableError(NO_PADDING)
+    if _is_predicted(batch):
+        raise NotApplicableError("the loss reads the masked positions, so they may not be padding")
     variant = _with_other_padding(trial, padding)
     region, layer, slot = _watched(trial, batch, padding, trial.baseline(variant))
     leak = find_leak(trial, variant, region, layer, slot)
@@ -160,9 +167,7 @@ def _pooled_by_the_loss(batch: Samples) -> Deviation | None:
     padding = find_padding(batch)
     if padding is None or not padding.is_declared:
         return None
-    for gradient in batch.call.gradients.values():
-        if gradient is None or gradient.ndim != 3 or gradient.shape[:2] != padding.real.shape:
-            continue
+    for gradient in _gradients_by_position(batch, padding.real):
         rows = (~padding.real).any(1).nonzero()[:, 0].tolist()[:8]
         averaged = 0
         picked = 0
@@ -171,8 +176,9 @@ def _pooled_by_the_loss(batch: Samples) -> Deviation | None:
             at_padding = gradient[row][~real]
             at_tokens = gradient[row][real]
             averaged += bool(at_padding.any() and (gradient[row] == at_tokens[0]).all())
-            picked += bool(at_padding.any() and not at_tokens.any())
+            picked += bool(at_padding.any(1).sum() == 1 < len(at_padding) and not at_tokens.any())
         if averaged == len(rows) or picked:
+            is_text = not padding.content.tensor.is_floating_point()
             how = "the same gradient as the real ones" if averaged else "the only gradient"
             evidence = f"In {averaged or picked} of {len(rows)} padded samples, padding got {how}."
             return Deviation(
@@ -180,15 +186,35 @@ def _pooled_by_the_loss(batch: Samples) -> Deviation | None:
                 problem="pooling",
                 evidence=evidence,
                 # A mask may also mark what is given, and leave the rest to be predicted.
-                is_certain=bool(averaged) or _is_constant(batch, padding),
+                is_certain=bool(averaged) or (is_text and _is_constant(batch, padding)),
                 source=batch.call.call_site,
             )
     return None
 
 
+def _gradients_by_position(batch: Samples, real: Tensor) -> list[Tensor]:
+    gradients = [gradient for gradient in batch.call.gradients.values() if gradient is not None]
+    return [g for g in gradients if g.ndim == 3 and g.shape[:2] == real.shape]
+
+
+def _is_predicted(batch: Samples) -> bool:
+    """Return whether a mask with no telling name hides positions that get a gradient."""
+    real = batch.roles.real
+    if real is None or _is_named_padding(batch):
+        return False
+    return any(g[~real.to(g.device)].any() for g in _gradients_by_position(batch, real))
+
+
+def _is_named_padding(samples: Samples) -> bool:
+    return samples.roles.mask is not None and bool(_PADDING_MASK.search(samples.roles.mask.name))
+
+
 def _is_constant(samples: Samples, padding: Padding) -> bool:
-    content = samples.by_row(padding.content)
-    return not content.is_floating_point() and len(content.cpu()[~padding.real].unique()) == 1
+    content = padding.content.tensor
+    if content.shape[:2] != padding.real.shape:
+        content = samples.by_row(padding.content)
+    padded = content[~padding.real.to(content.device)]
+    return bool((padded == padded[:1]).all())
 
 
 def _within_lengths(samples: Samples, main: Argument) -> Tensor | None:

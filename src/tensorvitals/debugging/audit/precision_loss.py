@@ -18,6 +18,8 @@ _LARGE_ERROR = 0.1
 _ROUNDING_ERROR = 0.04
 _LEAST_VALUES = 16
 _PERIODIC_OPS = ("sin", "cos", "polar")
+# Sharp attention, and batch norm over similar rows, amplify rounding in models that train well.
+_AMPLIFYING = ("attention", "batch_norm")
 # After a discrete choice that rounding has flipped, the two runs cannot be compared.
 _DISCRETE_OPS = (
     "round",
@@ -39,25 +41,27 @@ def check_precision(trial: Trial) -> Outcome:
     dtype = str(half_type).removeprefix("torch.")
     events = trial.run(Variant(), sample_of).events
     exact = {e.key: e.values for e in trial.run(Variant(in_float32=True), sample_of).events}
-    errors = [_error(event.values, exact.get(event.key)) for event in events]
+
+    def error_of(event: Event) -> float:
+        return _error(event.values, exact.get(event.key))
+
     largest = 0.0
-    for index, (event, error) in enumerate(zip(events, errors, strict=True)):
+    for index, event in enumerate(events):
         # An op within a module may cancel values and do no harm, but a wrong angle always does.
         if event.op is not None and event.op not in _PERIODIC_OPS:
             continue
-        if error < max(_LARGE_ERROR, JUMP * largest):
+        if (error := error_of(event)) < max(_LARGE_ERROR, JUMP * largest):
             largest = max(largest, error)
             if largest > _ROUNDING_ERROR:
                 break
             continue
         within = call_of_module(events, index)
-        if event.op is None and any(map(_is_discrete, within)):
+        # A router's choice also changes what later modules get, such as each expert's tokens.
+        is_routed = any(mechanism_of(earlier) == "routing" for earlier in events[:index])
+        if event.op is None and (is_routed or any(map(_is_discrete, within))):
             break
-        first = next(
-            (e for e, size in zip(within, errors[index + 1 - len(within) :], strict=False)
-             if e.op and e.module == event.module and size > _LARGE_ERROR),
-            event,
-        )  # fmt: skip
+        own = (e for e in within if e.op and e.module == event.module)
+        first = next((e for e in own if error_of(e) > _LARGE_ERROR), event)
         evidence = (
             f"In {dtype} its result differs from the float32 one by {error:.0%}. The layers before "
             f"it differ by at most {largest:.1%}."
@@ -66,8 +70,7 @@ def check_precision(trial: Trial) -> Outcome:
             kind="precision_loss",
             problem="angles" if first.op in _PERIODIC_OPS else "other",
             evidence=evidence,
-            # Sharp attention amplifies rounding in models that train well.
-            is_certain=not any(mechanism_of(e) == "attention" for e in within) or bool(event.op),
+            is_certain=bool(event.op) or not any(mechanism_of(e) in _AMPLIFYING for e in within),
             **Cause(first, "other").location(),
         )
         return Outcome(evidence, deviation)
@@ -86,6 +89,5 @@ def _error(rounded: Tensor | None, exact: Tensor | None) -> float:
 
 
 def _is_discrete(event: Event) -> bool:
-    is_quantiser = "quantize" in (event.op or "")
-    is_choice = mechanism_of(event) == "routing" or event.op in (*_DISCRETE_OPS, *_COMPARISONS)
-    return is_quantiser or is_choice
+    is_quantiser = "quantize" in (event.op or "") or (event.op == "to_copy" and not event.is_float)
+    return is_quantiser or event.op in (*_DISCRETE_OPS, *_COMPARISONS)

@@ -5,8 +5,9 @@ import re
 import torch
 from torch import Tensor
 
+from tensorvitals.capture.supervision.batch import Argument
 from tensorvitals.core.checks import Deviation
-from tensorvitals.debugging.audit.compare import Leak, Region, find_leak, first_layer_in
+from tensorvitals.debugging.audit.compare import Cause, Leak, Region, find_leak, first_layer_in
 from tensorvitals.debugging.audit.future_leak import supervised_tokens
 from tensorvitals.debugging.audit.samples import Samples, other_values
 from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Trial, Variant
@@ -14,9 +15,10 @@ from tensorvitals.debugging.tracing.sandbox import ModelError
 
 _DOCUMENT_IDS = re.compile(r"doc|seq_id|sequence_id|segment_ids$|attention_mask")
 _BOUNDARIES = re.compile(r"cu_seq")
+_RESHAPES = ("view", "unsafe_view")
 
 
-def check_rows(trial: Trial) -> Outcome:
+def check_rows(trial: Trial, batch: Samples) -> Outcome:
     """Replace the first row. This runs in eval mode, where batch norm and mixup mix no rows."""
     samples = trial.samples
     if samples.main is None or samples.rows < 2:
@@ -38,22 +40,23 @@ def check_rows(trial: Trial) -> Outcome:
     leak = find_leak(trial, variant, region, layer)
     if leak is None:
         return Outcome("replacing one row of the batch did not move the outputs of the others")
-    if not _are_rows_samples(trial, layer):
+    if not _are_rows_samples(trial, batch, layer):
         raise NotApplicableError("the rows affect each other, and may be the parts of one sample")
     evidence = f"In eval mode, replacing one row moved another's output by {leak.moved:.2g}."
     mechanism = leak.cause.mechanism if leak.cause else None
-    if mechanism in ("routing", "batch_norm", "statistic"):
+    if mechanism in ("routing", "batch_norm", "statistic", "scale"):
         return _outcome("statistic" if mechanism != "routing" else "routing", evidence, leak, False)
     # Rows of features could also be the elements of a set, or the steps of one sequence.
     has_sequences = main.ndim > 2 or samples.roles.tokens is not None
-    return _outcome("rows", evidence, leak, mechanism is not None and has_sequences)
+    is_certain = has_sequences and leak.cause is not None and not _mixes_vectors(trial, leak.cause)
+    return _outcome("rows", evidence, leak, is_certain)
 
 
 def check_documents(trial: Trial) -> Outcome:
     """Change the first of the documents that are packed into each row."""
     samples = trial.samples
     tokens = samples.roles.tokens
-    documents = None if tokens is None else _documents(samples, samples.by_row(tokens).shape)
+    documents = None if tokens is None else _documents(trial, samples.by_row(tokens).shape)
     if tokens is None or documents is None:
         raise NotApplicableError("the batch marks no packed documents")
     ids = samples.by_row(tokens)
@@ -80,6 +83,8 @@ def check_documents(trial: Trial) -> Outcome:
     )
     if leak.cause and leak.cause.mechanism == "routing":
         return _outcome("routing", evidence, leak, False)
+    if leak.cause and leak.cause.mechanism == "scale":
+        return _outcome("statistic", evidence, leak, False)
     return _outcome("documents", evidence, leak, leak.cause is not None)
 
 
@@ -91,7 +96,26 @@ def _outcome(problem: str, evidence: str, leak: Leak, is_certain: bool) -> Outco
     return Outcome(evidence, deviation)
 
 
-def _are_rows_samples(trial: Trial, layer: int) -> bool:
+def _mixes_vectors(trial: Trial, cause: Cause) -> bool:
+    """Return whether each row was first reduced to a vector, like a frame of a video."""
+    samples = trial.samples
+    assert samples.main is not None
+    event = cause.event
+    if event.op in _RESHAPES:
+        return False
+    if event.module != samples.call.layer:  # within a module, vectors may be split into heads
+        events = trial.baseline(Variant(mode="eval")).events
+        event = next((e for e in events if e.key[:3] == (*event.key[:2], None)), event)
+    length = samples.by_row(samples.main).size(1)
+    return event.is_vectors and (length == 1 or length not in event.shape)
+
+
+def _marks_rows(real: Tensor | None) -> bool:
+    """Return whether a mask cannot also be read as (positions, rows), sorted by length."""
+    return real is not None and bool(((real[1:] != real[:-1]).sum(0) > 1).any())
+
+
+def _are_rows_samples(trial: Trial, batch: Samples, layer: int) -> bool:
     """Return whether the run shows that rows are not time steps, or the nodes of a graph."""
     samples = trial.samples
     assert samples.main is not None
@@ -99,11 +123,12 @@ def _are_rows_samples(trial: Trial, layer: int) -> bool:
     output = trial.baseline(Variant(mode="eval")).layers[layer]
     supervision = samples.supervision
     is_causal = samples.has_token_targets and bool(supervision and supervision.offset)
-    has_sequences = is_causal or (samples.roles.real is not None and not samples.row_dim)
+    has_sequences = is_causal or (_marks_rows(batch.roles.real) and not samples.row_dim)
     # A model that reduces the other dimension treats that one as the sequence.
     is_pooled = len(output) == samples.rows and (
         output.ndim < main.ndim + (not main.is_floating_point()) or main.ndim == 2 == output.ndim
     )
+    is_pooled &= output.ndim <= 2 or output.size(1) != main.size(1)
     if not has_sequences and not is_pooled:
         return False
     described = [a.tensor for a in samples.roles.arguments if a.tensor.numel() > 1]
@@ -121,8 +146,9 @@ def _are_rows_samples(trial: Trial, layer: int) -> bool:
     )
 
 
-def _documents(samples: Samples, shape: torch.Size) -> Tensor | None:
+def _documents(trial: Trial, shape: torch.Size) -> Tensor | None:
     """Return each token's document number, or -1 for padding, if some row has two documents."""
+    samples = trial.samples
     roles = samples.roles
     starts = None
     is_real = torch.ones(shape, dtype=torch.bool)
@@ -132,8 +158,7 @@ def _documents(samples: Samples, shape: torch.Size) -> Tensor | None:
             continue
         if _BOUNDARIES.search(argument.name) and values.ndim == 1 and values[-1] == shape.numel():
             starts = torch.isin(torch.arange(shape.numel()), values).view(shape)
-        # Two values could be a padding mask, or BERT's two segments.
-        elif _DOCUMENT_IDS.search(argument.name) and values.shape == shape and values.max() > 1:
+        elif values.shape == shape and _numbers_documents(trial, argument):
             starts = values != values.roll(1, 1)
             is_real = values > 0 if "mask" in argument.name else values >= 0
     if starts is None and roles.positions is not None:
@@ -146,6 +171,20 @@ def _documents(samples: Samples, shape: torch.Size) -> Tensor | None:
         is_real = is_real & roles.real.cpu()
     documents = starts.cumsum(1).where(is_real, -1)
     return documents if any(len(row[row >= 0].unique()) > 1 for row in documents) else None
+
+
+def _numbers_documents(trial: Trial, argument: Argument) -> bool:
+    values = argument.tensor
+    # Two values could be a padding mask.
+    if not _DOCUMENT_IDS.search(argument.name) or values.max() <= 1:
+        return False
+    before = values[:, :-1]
+    after = values[:, 1:]
+    if "mask" in argument.name:  # or else its 2 marks global attention
+        return not ((after < before) & (after > 0)).any()
+    # Segments that the model embeds are parts of one sample, and tokens come in no runs.
+    is_embedded = any(torch.equal(ids, values) for ids in trial.baseline(Variant()).embedded)
+    return not is_embedded and bool((after == before)[after > 0].float().mean() > 0.5)
 
 
 def _restarts(positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -83,7 +83,10 @@ class Samples:
 
     def few(self) -> "Samples":
         """Return `ROWS` of the samples: the one with most padding, and the most supervised."""
-        if self.rows <= ROWS:
+        count = min(self.rows, ROWS)
+        if count > 2 and self.main and self.by_row(self.main).shape[1:2] == (count,):
+            count -= 1  # or rows and positions could not be told apart
+        if count == self.rows:
             return self
         priority = torch.zeros(self.rows)
         supervision = self.supervision
@@ -91,7 +94,7 @@ class Samples:
             priority += (supervision.targets != IGNORED).reshape(self.rows, -1).sum(1)
         if self.roles.real is not None and len(self.roles.real) == self.rows:
             priority[int(self.roles.real.sum(1).argmin())] = torch.inf
-        return self.take(priority.argsort(descending=True, stable=True)[:ROWS])
+        return self.take(priority.argsort(descending=True, stable=True)[:count])
 
     def take(self, rows: Tensor) -> "Samples":
         """Return the samples with these indices."""

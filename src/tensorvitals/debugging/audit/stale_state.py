@@ -1,18 +1,25 @@
 """Finds state that one batch leaves for the next, unrelated one."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from tensorvitals import torch_internals
 from tensorvitals.capture.supervision.targets import IGNORED
 from tensorvitals.core.checks import Deviation
-from tensorvitals.debugging.audit.compare import largest_change, locate, relative_change, rounding
+from tensorvitals.debugging.audit.compare import (
+    Region,
+    find_leak,
+    first_layer_in,
+    largest_change,
+    locate,
+    relative_change,
+    rounding,
+)
 from tensorvitals.debugging.audit.samples import Samples
 from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Trial, Variant
 from tensorvitals.torch_internals.pytree import have_equal_tensors, tensor_leaves, tree_map
 
+# With the state that the previous batch leaves when it runs on the newer weights.
+_LEAST_CORRELATION = 0.4
 _LEAST_ROWS = 4  # to tell a continued stream from chance
 
 
@@ -23,7 +30,7 @@ def check_carried_state(trial: Trial, batch: Samples, previous: Samples | None) 
     carried = {
         name: value
         for name, value in batch.call.state.items()
-        if _has_a_value_for_each_row(batch, name, value)
+        if any(_dim_of_rows(tensor, batch.rows) is not None for tensor in tensor_leaves(value))
         and not have_equal_tensors(value, previous.call.state.get(name))
     }
     if not carried:
@@ -40,39 +47,62 @@ def check_carried_state(trial: Trial, batch: Samples, previous: Samples | None) 
     is_continued = _is_continued(batch, previous)
     if is_continued:
         return Outcome("state is carried between batches whose rows continue each other")
-    cause = locate(trial, Variant(), cleared)
-    name = next(iter(carried))
-    evidence = f"Clearing {name} moved the output by {largest_change(*pairs[0]):.2g}."
-    if is_continued is None:
+    if batch.rows < 2:
+        raise NotApplicableError("state is carried, and one row cannot show whether it should be")
+    trial.on(previous).run(Variant())
+    name = next((name for name in carried if _was_left(trial, name)), None)
+    if name is None:
+        return Outcome("the script sets the modules' state for each batch")
+    if _is_shared_by_rows(trial, name):
+        return Outcome(f"{name} is a memory that all samples share")
+    if is_continued is None and batch.roles.tokens is not None:
         raise NotApplicableError(f"{name} is carried between batches, which may be intended")
+    cause = locate(trial, Variant(), cleared)
+    evidence = f"Clearing {name} moved the output by {largest_change(*pairs[0]):.2g}."
     deviation = Deviation(
         kind="stale_state",
         problem="carried",
         evidence=evidence,
-        is_certain=True,
+        is_certain=is_continued is not None,
         **(cause.location() if cause else {"where": name.rpartition(".")[0]}),
     )
     return Outcome(evidence, deviation)
 
 
-def _has_a_value_for_each_row(batch: Samples, name: str, value: Any) -> bool:
+def _dim_of_rows(state: Tensor, rows: int) -> int | None:
     """Running statistics and codebooks have none, unless their size equals the batch's."""
-    tensors = [tensor for tensor in tensor_leaves(value) if tensor.is_floating_point()]
-    is_saved = name in _persistent_buffers(batch)
-    return not is_saved and any(
-        t.ndim > 1 and batch.rows in t.shape[:2] and t.any() for t in tensors
-    )
+    if not state.is_floating_point() or state.ndim < 2 or rows not in state.shape[:2]:
+        return None
+    return state.shape.index(rows) if state.any() else None
 
 
-def _persistent_buffers(batch: Samples) -> set[str]:
-    prefix = f"{batch.call.layer}." if batch.call.layer else ""
-    return {
-        f"{prefix}{name}"
-        for name, _ in batch.module.named_buffers()
-        if torch_internals.is_persistent(
-            batch.module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]
-        )
-    }
+def _was_left(trial: Trial, name: str) -> bool:
+    """Return whether the call began with about the state that the latest run left."""
+    samples = trial.samples
+    given = tensor_leaves(samples.call.state[name])
+    for held, left in zip(given, tensor_leaves(trial.state_left(name)), strict=False):
+        if (dim := _dim_of_rows(held, samples.rows)) is not None and held.shape == left.shape:
+            # What all rows have in common, such as a learned first state, is left out.
+            one, other = (t.float().diff(dim=dim).flatten() for t in (held, left))
+            if torch.cosine_similarity(one, other, 0) > _LEAST_CORRELATION:
+                return True
+    return False
+
+
+def _is_shared_by_rows(trial: Trial, name: str) -> bool:
+    """Clear the first row's part of the state, and return whether other rows move."""
+    rows = trial.samples.rows
+
+    def without_first(state: Tensor) -> Tensor:
+        dim = _dim_of_rows(state, rows)
+        first = torch.tensor([0], device=state.device)
+        return state if dim is None else state.index_fill(dim, first, 0)
+
+    state = {name: tree_map(trial.samples.call.state[name], without_first)}
+    variant = Variant(state=state, mode="fixed_norms")
+    others = Region(torch.arange(rows) > 0, has_pooled=True)
+    layer = first_layer_in(others, trial.baseline(variant))
+    return find_leak(trial, variant, others, layer) is not None
 
 
 def _is_continued(batch: Samples, previous: Samples) -> bool | None:
@@ -87,6 +117,10 @@ def _is_continued(batch: Samples, previous: Samples) -> bool | None:
         return None
     targets = previous.supervision.targets
     if targets.shape == batch.supervision.targets.shape == (batch.rows,):
+        # The previous target may be this batch's first or latest token.
+        ends = () if now.is_floating_point() else now.reshape(batch.rows, -1).T[[0, -1]]
+        if any(_in_most_rows(targets == tokens) for tokens in ends):
+            return True
         return _in_most_rows(targets == batch.supervision.targets)
     if previous.supervision.offset == 1 and (targets[:, -1] != IGNORED).all():
         # The last target lies beyond the chunk, so it is the next chunk's first token.

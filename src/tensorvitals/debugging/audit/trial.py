@@ -21,10 +21,11 @@ from tensorvitals.debugging.tracing.sandbox import ModelError
 from tensorvitals.torch_internals.pytree import tensor_leaves, tree_map
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
-DROPOUT_OPS = ("bernoulli", "dropout")
 _MAX_FEATURES = 1024  # kept of each logit vector
 _LAST_LAYERS = 4
 
+Mode = Literal["train", "fixed_norms", "eval"]
+Randomness = Literal["dropout", "other"] | None
 Select = Callable[[Tensor, bool], Tensor | None]
 
 
@@ -47,6 +48,7 @@ class Variant:
         inputs: Tensors that replace those of the call, by id.
         embedded: Ids, and the ids that an embedding looks up in their place. Masks and positions
             that the model derives from the ids then stay the same.
+        first_lookup: How many lookups come before the first that `embedded` applies to.
         mode: "train" is the real call's mode, and "fixed_norms" has only batch norms in eval mode.
         state: Buffers and attributes that replace those that the call began with, by name.
         has_grad: Whether gradients are enabled.
@@ -55,7 +57,8 @@ class Variant:
 
     inputs: Mapping[int, Tensor] = field(default_factory=dict)
     embedded: tuple[Tensor, Tensor] | None = None
-    mode: Literal["train", "fixed_norms", "eval"] = "train"
+    first_lookup: int = 0
+    mode: Mode = "train"
     state: Mapping[str, Any] = field(default_factory=dict)
     has_grad: bool = True
     in_float32: bool = False
@@ -69,9 +72,15 @@ class Event(NamedTuple):
     op: str | None
     source: str | None
     values: Tensor | None  # a sample of its result, if the run was asked for one
-    is_random: bool = False
-    is_view: bool = False
-    is_float: bool = True
+    shape: tuple[int, ...]
+    randomness: Randomness
+    is_view: bool
+    is_float: bool
+
+    @property
+    def is_vectors(self) -> bool:
+        """Whether the result has at most one vector for each row, and so no positions."""
+        return sum(size > 1 for size in self.shape) <= 2
 
 
 @dataclass
@@ -80,8 +89,9 @@ class Result:
 
     Attributes:
         outputs: The tensors that the call returned.
-        layers: The first output of the supervised head, and then those of the last layers that
-            have weights, the latest first.
+        layers: The first few outputs of the supervised head, and then those of the last layers
+            that have weights, the latest first.
+        head_calls: How many of `layers` are the head's.
         events: Every op and module return, in order.
         embedded: The ids that embeddings looked up.
         half_type: The 16-bit type that some op computed in.
@@ -89,6 +99,7 @@ class Result:
 
     outputs: list[Tensor] = field(default_factory=list)
     layers: list[Tensor] = field(default_factory=list)
+    head_calls: int = 0
     events: list[Event] = field(default_factory=list)
     embedded: list[Tensor] = field(default_factory=list)
     half_type: torch.dtype | None = None
@@ -136,6 +147,11 @@ class Trial:
             raise
         except Exception as error:
             raise ModelError(f"{type(error).__name__}: {error}") from None
+
+    def state_left(self, name: str) -> Any:
+        """Return a buffer or attribute as the latest run left it."""
+        owner, _, key = name.rpartition(".")
+        return getattr(self.modules.get(owner), key, None)
 
     def _run(self, variant: Variant, select: Select | None) -> Result:
         call = self.samples.call
@@ -191,8 +207,9 @@ class _Tracer(OpTracer):
             first = next((tensor for tensor in floats if tensor.ndim), None)
             self._record(name, None, first)
             self._returns[name] += 1
-            if first is not None and name == self._head and not self._result.layers:
+            if first is not None and name == self._head and self._result.head_calls < _LAST_LAYERS:
                 self._result.layers.append(self._narrowed(first))
+                self._result.head_calls += 1
             elif first is not None and _has_weights(self._model_copy.modules[name]):
                 self._last_layers.append(self._narrowed(first))
 
@@ -205,25 +222,26 @@ class _Tracer(OpTracer):
         written: list[Tensor],
     ) -> Any:
         name = op_name(op)
-        is_random = torch.Tag.nondeterministic_seeded in op.tags
         if name == "embedding":
             args = (args[0], self._ids_to_look_up(args[1]), *args[2:])
         if self._variant.in_float32 and not op.is_view and not written:
             args, kwargs = tree_map((args, kwargs), _widened)
             kwargs |= {"dtype": torch.float32} if kwargs.get("dtype") in HALF_TYPES else {}
-        if is_random:
-            returned, is_random = _without_dropout(op, name, args, kwargs)
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            returned, randomness = _without_dropout(op, name, args, kwargs)
         else:
-            returned = op(*args, **kwargs)
+            returned, randomness = op(*args, **kwargs), None
         outputs = tensor_leaves(returned)
         self.claim_outputs(op, inputs, outputs)
         if outputs and outputs[0].dtype in HALF_TYPES:
             self._result.half_type = outputs[0].dtype
-        self._record(self.current_module, name, next(iter(outputs), None), is_random, op.is_view)
+        self._record(self.current_module, name, next(iter(outputs), None), randomness, op.is_view)
         return returned
 
     def _ids_to_look_up(self, ids: Tensor) -> Tensor:
-        if (swap := self._variant.embedded) and ids.numel() == swap[0].numel():
+        swap = self._variant.embedded
+        is_due = len(self._result.embedded) >= self._variant.first_lookup
+        if swap and is_due and ids.numel() == swap[0].numel():
             for old, new in (swap, (swap[0].T, swap[1].T)):
                 if torch.equal(ids.flatten(), old.flatten().to(ids)):
                     ids = new.reshape(ids.shape).to(ids)
@@ -236,7 +254,7 @@ class _Tracer(OpTracer):
         module: str,
         op: str | None,
         tensor: Tensor | None,
-        is_random: bool = False,
+        randomness: Randomness = None,
         is_view: bool = False,
     ) -> None:
         place = module, self._returns[module], op
@@ -248,7 +266,8 @@ class _Tracer(OpTracer):
         source = self.current_source() if op else None
         key = (*place, self._counts[place])
         is_float = tensor is not None and tensor.is_floating_point()
-        event = Event(key, module, op, source, values, is_random, is_view, is_float)
+        shape = () if tensor is None or tensor.is_nested else tensor.shape
+        event = Event(key, module, op, source, values, shape, randomness, is_view, is_float)
         self._result.events.append(event)
 
     def _narrowed(self, tensor: Tensor) -> Tensor:
@@ -261,16 +280,17 @@ class _Tracer(OpTracer):
 
 def _without_dropout(
     op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Any, bool]:
-    """Run an op that may be random, and return its result and whether it would have been.
+) -> tuple[Any, Randomness]:
+    """Run an op that may be random, and return its result and how random it would have been.
 
     Dropout gives its expected value. The same seed would not do: masks shift when a router sends
     an expert another number of tokens.
     """
     if op is torch.ops.aten.bernoulli_.float and args[0].is_floating_point():
-        return args[0].fill_(args[1] if len(args) > 1 else kwargs.get("p", 0.5)), True
+        return args[0].fill_(args[1] if len(args) > 1 else kwargs.get("p", 0.5)), "dropout"
     if name == "dropout":
-        return (args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)), bool(args[1])
+        kept = torch.ones_like(args[0], dtype=torch.bool)
+        return (args[0].clone(), kept), "dropout" if args[1] else None
     names = [argument.name for argument in torch_internals.arguments_of(op)]
     for rate in ("dropout_p", "dropout"):  # of fused attention and of RNNs
         if rate in names:
@@ -279,8 +299,8 @@ def _without_dropout(
             if is_random:
                 args = (*args[:at], 0.0, *args[at + 1 :]) if at < len(args) else args
                 kwargs = kwargs | {rate: 0.0} if rate in kwargs else kwargs
-            return op(*args, **kwargs), is_random
-    return op(*args, **kwargs), True
+            return op(*args, **kwargs), "dropout" if is_random else None
+    return op(*args, **kwargs), "other"
 
 
 @contextlib.contextmanager
