@@ -7,8 +7,12 @@ import gc
 import inspect
 import linecache
 import math
+import sys
+import types
 import weakref
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -20,6 +24,9 @@ from torch import nn
 import tensorvitals as vitals
 from tensorvitals.analysis.check import check
 from tensorvitals.capture import watcher
+from tensorvitals.debugging.incidents.loss_code.device_asserts import would_assert
+from tensorvitals.debugging.incidents.loss_code.frames import StepFrames
+from tensorvitals.debugging.incidents.loss_code.syntax import Sources
 
 BAD_STEP = 2
 
@@ -416,3 +423,215 @@ def test_the_users_own_dict_of_locals_is_left_alone():
         mine = inspect.currentframe().f_locals
         model(torch.ones(2, 4)).sum().backward()
         assert mine["model"] is model
+
+
+def test_methods_properties_and_arguments_do_not_reach_the_users_objects(without_fork):
+    class Batch(NamedTuple):
+        x: torch.Tensor
+
+        @property
+        def one(self):
+            calls.append("property")
+            return 1
+
+        def two(self):
+            calls.append("method")
+            return 2
+
+    class Indexed(NamedTuple):
+        x: torch.Tensor
+
+        def __getitem__(self, index):
+            calls.append("item")
+            return 3
+
+    class Lazy(Mapping):
+        def __getitem__(self, key):
+            calls.append("load")
+            return 4
+
+        def __iter__(self):
+            return iter("a")
+
+        def __len__(self):
+            return 1
+
+    class Cache:
+        length = 0
+
+    class Cached(Policy):
+        def forward(self, x, cache=None):
+            if cache is not None:
+                cache.length += 1
+            return super().forward(x)
+
+    def train(model, optimizer):
+        take = pending.pop
+        for x, weight in batches():
+            batch = Batch(x)
+            indexed = Indexed(x)
+            output = model(x)
+            scale = take() + batch.one + batch.two() + indexed[0] + lazy["a"]
+            with torch.no_grad():
+                target = model(x, cache)
+            ((output - target) * scale / weight).mean().backward()  # fault
+            optimizer.step()
+
+    calls = []
+    pending = [1] * 10
+    lazy = Lazy()
+    cache = Cache()
+    assert_found(finding_of(train, Cached()), "div")
+    assert (len(pending), cache.length) == (7, 3)
+    assert calls == ["property", "method", "item", "load"] * 3
+
+
+@pytest.mark.slow
+def test_a_large_array_is_not_written_through_a_tensor(without_fork):
+    def compute_loss(model, x, weight):
+        output = model(x)
+        return (output * torch.from_numpy(counts[:3]).add_(1) / weight).mean()
+
+    counts = np.zeros(1 << 22, np.float32)
+    finding_of(training_on(compute_loss))
+    assert counts[0] == 3
+
+
+def shifted_in_place(output, shift, weight):
+    shift -= 1
+    return (output * shift.log() / weight).mean()  # fault
+
+
+def raise_to_one(values):
+    values.clamp_(min=1)
+
+
+def cleaned_by_a_helper(output, weight):
+    counts = torch.zeros(3)
+    raise_to_one(counts)
+    totals = torch.zeros(3)
+    torch.add(totals, 1, out=totals)
+    return (output / counts / totals / weight).mean()  # fault
+
+
+@pytest.mark.slow
+def test_in_place_ops_are_applied_exactly_once(either_sandbox):
+    def train(model, optimizer):
+        for (x, weight), shift in zip(batches(), torch.full((3, 3), 1.5).tolist(), strict=True):
+            shift = next(iter_of(torch.tensor(shift)))
+            shifted_in_place(model(x), shift, weight).backward()
+            optimizer.step()
+
+    def iter_of(value):
+        yield value
+
+    assert_found(finding_of(train), "div")
+    train = training_on(lambda model, x, weight: cleaned_by_a_helper(model(x), weight))
+    assert_found(finding_of(train), "div")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "rearrange",
+    [
+        lambda output: output.repeat(1, 3)[:, :8].clone().T,
+        lambda output: output.repeat(1, 3)[:, :8].sum(0)[:, None],
+        lambda output: torch.cat([output[4:], output[:4]]),
+        lambda output: output.gather(0, torch.arange(8).flip(0)[:, None]),
+        lambda output: torch.ones(8, 8) @ output,
+    ],
+)
+def test_rows_that_are_no_longer_samples_are_not_named(rearrange, without_fork):
+    def compute_loss(model, x, weight):
+        return (rearrange(model(x)) / weight).mean()  # fault
+
+    assert_found(finding_of(training_on(compute_loss)), "div", samples=None)
+
+
+def test_a_cross_entropy_is_called_nll_loss(without_fork):
+    def compute_loss(model, x, weight):
+        labels = torch.full((8,), 0 if weight.all() else -100)
+        return F.cross_entropy(model(x), labels)  # fault
+
+    assert_found(finding_of(training_on(compute_loss)), "nll_loss", samples=None)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("", ""), ("1e-8", "0.0"), ("log", "exp"), ("    return", "\n    return")]
+)
+def test_a_function_that_was_edited_is_not_evaluated(old, new, tmp_path):
+    source = "def loss(x):\n    return (x + 1e-8).log()\n"
+    file = tmp_path / "train.py"
+    namespace = {}
+    exec(compile(source, str(file), "exec"), namespace)
+    file.write_text(source.replace(old, new))
+    assert (Sources().definition(namespace["loss"].__code__, namespace) is None) == (old != new)
+
+
+def test_a_device_side_assert_is_predicted_where_the_cpu_raises():
+    aten = torch.ops.aten
+    x = torch.full((2, 3), 0.5)
+    for value in (-4, -1, 0, 2, 3):
+        index = torch.full((2,), value)
+        for op, *args in [
+            (aten.index.Tensor, x, [None, index]),
+            (aten.gather.default, x, 1, index[:, None]),
+            (aten.scatter.value, x, 1, index[:, None], 1.0),
+            (aten.index_select.default, x, 1, index),
+            (aten.embedding.default, x.T, index),
+            (aten.nll_loss_forward.default, x, index, None, 1, -1),
+            (aten.multinomial.default, x * value, 1),
+            (aten.bernoulli.default, x * value),
+            (aten.binary_cross_entropy.default, x * value, x),
+        ]:
+            try:
+                with torch.random.fork_rng([]):
+                    op(*args)
+            except (IndexError, RuntimeError):
+                assert would_assert(op, args, {}), (op, value)
+            else:
+                assert not would_assert(op, args, {}), (op, value)
+
+
+def test_views_and_long_lists_are_freed_when_the_user_drops_them():
+    model = Policy()
+    with watch(model, adam(model)):
+        array = np.ones(1 << 19)
+        rows = array[:2]
+        last = torch.ones(1 << 19)[-1:]
+        states = [torch.ones(1) for _ in range(40)]
+        batch = types.SimpleNamespace(logits=torch.ones(1))
+        references = list(map(weakref.ref, (array, last, states[0], batch.logits)))
+        model(torch.ones(2, 4)).sum().backward()
+        del array, rows, last, states, batch
+        assert [reference() for reference in references] == [None] * 4
+
+
+@pytest.mark.slow
+def test_a_namespace_is_taken_from_the_running_frame(without_fork):
+    def train(model, optimizer):
+        config = types.SimpleNamespace(scale=2)
+        for x, weight in batches():
+            for part in (weight, torch.ones(8, 1)):
+                (model(x) * config.scale / part).mean().backward()  # fault
+            optimizer.step()
+
+    assert_found(finding_of(train), "div")
+
+
+def test_the_variables_of_a_frame_in_a_debugger_survive():
+    def stopped_here():
+        value = 1
+        return [value]
+
+    def debugger(frame, event, argument):
+        if event == "line":
+            StepFrames(1 << 20).backward_begins(0, None)
+        return debugger
+
+    previous = sys.gettrace()
+    sys.settrace(debugger)
+    try:
+        assert stopped_here() == [1]
+    finally:
+        sys.settrace(previous)

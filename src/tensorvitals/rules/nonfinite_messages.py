@@ -17,8 +17,8 @@ _FIXES = {
     ("sqrt", "pow", "atan2"): "keep its operand above zero, with an epsilon or clamp_min.",
     ("acos", "asin", "atanh", "logit"): "clamp its operand to just inside its domain.",
     ("exp", "expm1"): "clamp its operand, or work with logarithms.",
-    ("nll_loss", "nll_loss2d", "nll_loss_forward", "nll_loss2d_forward", "mean"): "drop batches "
-    "with nothing to average over, or divide the sum by max(count, 1).",
+    ("nll_loss", "nll_loss2d", "mean"): "drop batches with nothing to average over, or divide "
+    "the sum by max(count, 1).",
 }
 _BY_PHASE = {
     "input": "check those samples and their preprocessing; drop or impute the bad values.",

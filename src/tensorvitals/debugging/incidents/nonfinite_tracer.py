@@ -12,7 +12,7 @@ from torch import Tensor
 from tensorvitals import torch_internals
 from tensorvitals.core.records import NAN, NEGATIVE_INF, flags_of_number
 from tensorvitals.debugging.tracing.model_copy import ModelCopy
-from tensorvitals.debugging.tracing.op_tracer import OpTracer, op_name
+from tensorvitals.debugging.tracing.op_tracer import OpTracer, op_name, owns_memory
 from tensorvitals.debugging.tracing.rng_autocast import users_frame
 from tensorvitals.debugging.tracing.user_code import Lines, lines_among, running_locations
 from tensorvitals.stats.measure import measure_all
@@ -119,8 +119,11 @@ class NonFiniteTracer(OpTracer):
         for tensor in (*tensor_leaves(result), *written):
             storage = torch_internals.storage_id(tensor) or id(tensor)
             if storage not in existing:
-                self._model_copy.owned.add(storage)
                 self._origins[storage] = None
+                if name != "lift_fresh" or owns_memory(tensor):
+                    self._model_copy.owned.add(storage)
+                else:  # from `torch.from_numpy`, perhaps at the address of a freed storage
+                    self._model_copy.owned.discard(storage)
             if "empty" not in name and (flags := nonfinite_flags(tensor)):
                 is_finite = False
                 inherited = _inherited(causes, name, flags)
@@ -151,7 +154,8 @@ class NonFiniteTracer(OpTracer):
             forward_site = self._sites.get(torch_internals.node_number(node))
             layer = forward_site.layer if forward_site else ""
         lines = self.current_lines()
-        return OpSite(index, name, layer, lines.user, self.forward, lines.library)
+        op = name.removesuffix("_forward")  # as in "nll_loss_forward", which users do not call
+        return OpSite(index, op, layer, lines.user, self.forward, lines.library)
 
 
 def node_op(node: Any) -> str:

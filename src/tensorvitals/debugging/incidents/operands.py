@@ -173,9 +173,7 @@ _FORWARD_CHECKS: dict[str, _Check] = {
     "logit": lambda o: _values((o["self"] <= 0) | (o["self"] >= 1), " at or beyond 0 and 1"),
     "pow": _power,
     **dict.fromkeys(["exp", "expm1"], _exponential),
-    **dict.fromkeys(
-        ["nll_loss", "nll_loss2d", "nll_loss_forward", "nll_loss2d_forward"], _mean_loss
-    ),
+    **dict.fromkeys(["nll_loss", "nll_loss2d"], _mean_loss),
     "mean": _mean,
     **dict.fromkeys(["std", "var"], _variance),
     **dict.fromkeys(["batch_norm", "batch_norm_legit", "cudnn_batch_norm"], _batch_norm),

@@ -164,6 +164,8 @@ class ModelCopy:
             return self._copy_function(value)
         if isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, self._copy(value.__self__, depth))
+        if is_method_of_data(value):
+            return getattr(self._copy(value.__self__, depth), value.__name__)
         if isinstance(value, functools.partial):
             parts = self._copy((value.func, value.args, value.keywords), depth)
             return functools.partial(parts[0], *parts[1], **parts[2])
@@ -296,6 +298,13 @@ def named_weights(model: nn.Module) -> list[tuple[str, Tensor]]:
             if weight is not None and not nn.parameter.is_lazy(weight):
                 found.setdefault(id(weight), (join(name, key), weight))
     return list(found.values())
+
+
+def is_method_of_data(value: Any) -> bool:
+    """Return whether `value` is a bound method of a container or array, such as `items.pop`."""
+    is_builtin = type(value) in (types.BuiltinMethodType, types.MethodWrapperType)
+    mutable = dict, list, set, collections.deque, np.ndarray
+    return is_builtin and issubclass(type(value.__self__), mutable)
 
 
 def _tensors_of(module: nn.Module) -> dict[int, Tensor]:

@@ -95,7 +95,7 @@ class OpTracer(torch_internals.DispatchMode):
         allocated = set(map(torch_internals.storage_id, outputs))
         # `torch.tensor` passes its new tensor through `lift_fresh`. So does `torch.from_numpy`,
         # whose memory belongs to an array that the training may use.
-        if op_name(op) != "lift_fresh" or not _owns_memory(outputs[0]):
+        if op_name(op) != "lift_fresh" or not owns_memory(outputs[0]):
             allocated -= set(map(torch_internals.storage_id, inputs))
         self._model_copy.owned |= allocated
         return allocated
@@ -163,7 +163,8 @@ def named_operands(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     return dict(zip(names, args, strict=False)) | dict(kwargs)
 
 
-def _owns_memory(tensor: Tensor) -> bool:
+def owns_memory(tensor: Tensor) -> bool:
+    """Return whether torch allocated a tensor's memory, and not NumPy or another library."""
     return tensor.layout != torch.strided or tensor.untyped_storage().resizable()
 
 

@@ -1,10 +1,12 @@
 """Decides what may really run when the code around the model is evaluated again.
 
-That is arithmetic on tensors, numbers and copied containers. None of it can run the user's code.
+That is arithmetic on *plain* values: tensors, numbers, and copied containers of those. None of it
+can run the user's code.
 """
 
 import builtins
 import collections
+import dataclasses
 import inspect
 import itertools
 import math
@@ -70,9 +72,10 @@ _MODULE_METHODS = {
     *("buffers", "children", "modules", "parameters", "items", "keys", "values"),
     *("named_buffers", "named_children", "named_modules", "named_parameters"),
 }
-# They start autograd, write files, or expose memory to writes that the tracer does not see.
+# They start autograd, write files, set modes, or allow writes that the tracer does not see.
 _REFUSED_METHODS = {
     *("backward", "dump", "tofile", "numpy", "share_memory_", "storage", "untyped_storage"),
+    *("__array__", "__enter__", "__exit__"),
 }
 
 
@@ -96,7 +99,7 @@ class OwnIterator:
 def is_container(value: Any) -> bool:
     """Return whether `value` is a builtin container that was copied with all its items."""
     kind = type(value)
-    is_record = is_namedtuple(kind) or kind.__module__ == "torch.return_types"
+    is_record = _is_plain_namedtuple(kind) or kind.__module__ == "torch.return_types"
     return (kind in _CONTAINERS or kind in _DICT_VIEWS or is_record) and len(value) <= MAX_ITEMS
 
 
@@ -110,7 +113,7 @@ def is_plain(value: Any) -> bool:
     if is_container(value):
         return all(map(is_plain, value.values() if isinstance(value, dict) else value))
     if issubclass(kind, np.ndarray | np.generic):
-        return not value.dtype.hasobject
+        return is_within(kind.__module__, "numpy") and not value.dtype.hasobject
     is_torchs = is_within(kind.__module__, "torch")
     return is_torchs and issubclass(kind, (Distribution, Transform, torch.autocast, *GRAD_MODES))
 
@@ -134,6 +137,10 @@ def is_pure(function: Any) -> bool:
         return True
     if isinstance(owner, nn.Module):
         return function.__name__ in _MODULE_METHODS and is_within(function.__module__, "torch")
+    if type(function) is types.MethodType:  # the user may have added it, as to a namedtuple
+        package = _module_of(function.__func__).partition(".")[0]
+        if package not in ("collections", "numpy", "torch"):
+            return False
     return owner is not None and function.__name__ not in _REFUSED_METHODS and is_plain(owner)
 
 
@@ -167,9 +174,41 @@ def items_of(mapping: Any) -> dict[Any, Any] | None:
     return dict(dict.items(mapping)) if issubclass(type(mapping), dict) else None
 
 
-def _is_in_pure_module(function: Any) -> bool:
+def tensors_in(value: Any, depth: int = 4) -> list[Tensor]:
+    """Return the tensors in nested containers. Unlike `tensor_leaves`, run none of their code."""
+    kind = type(value)
+    if issubclass(kind, Tensor):
+        return [value]
+    if kind in ATOMS or not depth:
+        return []
+    children: Iterable[Any] = ()
+    if (items := items_of(value)) is not None:
+        children = items.values()
+    elif kind is types.SimpleNamespace or dataclasses.is_dataclass(kind):
+        children = vars(value).values() if kind.__dictoffset__ else ()
+    for base in (list, tuple, collections.deque):
+        if issubclass(kind, base):
+            children = base.__iter__(value)
+    return [tensor for child in children for tensor in tensors_in(child, depth - 1)]
+
+
+def _is_plain_namedtuple(kind: type) -> bool:
+    """Return whether a class is a namedtuple without a custom `__getitem__` or the like."""
+    return is_namedtuple(kind) and all(
+        _module_of(member) == "collections"
+        for base in kind.__mro__
+        for name, member in vars(base).items()
+        if type(member) is types.FunctionType and name.startswith("__") and "annotate" not in name
+    )
+
+
+def _module_of(function: Any) -> str:
     # `functools.wraps` copies `__module__`, so a function's globals are checked instead.
-    name = getattr(function, "__globals__", {}).get("__name__", function.__module__)
+    return str(getattr(function, "__globals__", {}).get("__name__", function.__module__))
+
+
+def _is_in_pure_module(function: Any) -> bool:
+    name = _module_of(function)
     if name == "torch._jit_internal":  # it wraps the pooling functions
         name = function.__module__
     return any(is_within(name, module) for module in _PURE_MODULES)

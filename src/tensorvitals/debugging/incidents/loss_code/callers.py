@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributions import Distribution
 
 from tensorvitals import torch_internals
-from tensorvitals.debugging.incidents.loss_code import syntax
+from tensorvitals.debugging.incidents.loss_code import access, syntax
 from tensorvitals.debugging.incidents.loss_code.frames import UNKNOWN, FrameRecord
 from tensorvitals.debugging.incidents.loss_code.interpreter import Interpreter
 from tensorvitals.debugging.incidents.loss_code.runtime import Runtime
@@ -23,7 +23,6 @@ from tensorvitals.debugging.incidents.loss_code.scope import Scope
 from tensorvitals.debugging.incidents.loss_code.syntax import Position, Sources
 from tensorvitals.debugging.incidents.loss_code.tracer import UnknownValueError
 from tensorvitals.debugging.incidents.nonfinite_tracer import nonfinite_flags
-from tensorvitals.torch_internals.pytree import tensor_leaves
 
 
 class Callers:
@@ -87,14 +86,20 @@ class Callers:
                     needed = needed - written
                 continue
             after = syntax.end(statement)
-            unsettled = {n for n in needed & written if not _is_settled(scope.observed(n, after))}
-            needed = needed - (written - unsettled)
-            if unsettled or after >= first_call:
+            suspects = {
+                name
+                for name in needed & written
+                if not _is_finite_constant(scope.observed(name, after))
+            }
+            needed = needed - (written - suspects)
+            if suspects or after >= first_call:
                 chosen.add(statement)
                 is_replaced = isinstance(statement, ast.Assign)
                 needed = (needed - written if is_replaced else needed) | syntax.reads(statement)
         entry = syntax.start(scope.body[0])
-        if not all(_is_settled(scope.observed(name, entry)) for name in needed & scope.parameters):
+        if not all(
+            _is_finite_constant(scope.observed(name, entry)) for name in needed & scope.parameters
+        ):
             self.interpreter.attempt(self._pass_arguments, scope, record)
         for statement in path:
             if statement in chosen:
@@ -167,19 +172,19 @@ class Callers:
             scopes[:] = inner
 
 
-def _is_settled(value: Any) -> bool:
-    """Return whether a recorded value cannot be, or lead to, the origin of a NaN or Inf."""
+def _is_finite_constant(value: Any) -> bool:
+    """Return whether a recorded value is known and finite, and has no autograd graph."""
     if value is UNKNOWN or isinstance(value, Distribution):
         return False
     has_graph = any(
-        t.requires_grad and not isinstance(t, nn.Parameter) for t in tensor_leaves(value)
+        t.requires_grad and not isinstance(t, nn.Parameter) for t in access.tensors_in(value)
     )
     return not has_graph and not _has_nonfinite(value)
 
 
 def _has_nonfinite(value: Any) -> bool:
     with torch_internals.unobserved():
-        return any(map(nonfinite_flags, tensor_leaves(value)))
+        return any(map(nonfinite_flags, access.tensors_in(value)))
 
 
 def _call_at(scope: Scope, record: FrameRecord) -> ast.Call:

@@ -45,6 +45,10 @@ class _KeptItems(NamedTuple):
     items: Any  # a list or a dict
 
 
+class _Address(int):
+    """The id of an object, such as a long list, that allows no weak reference."""
+
+
 @dataclass(eq=False, slots=True)
 class FrameRecord:
     """Where a frame was, and the variables that it had there."""
@@ -75,6 +79,8 @@ class FrameRecord:
                 return kept.kind({key: self._restore(item) for key, item in kept.items.items()})
             items = list(map(self._restore, kept.items))
             return items if kept.kind is list else tuple.__new__(kept.kind, items)
+        if type(kept) is _Address:
+            return UNKNOWN
         if type(kept) is weakref.ref and (kept := torch_internals.deref(kept)) is None:
             return UNKNOWN
         is_changed = type(kept) is Tensor and (
@@ -125,7 +131,7 @@ class StepFrames:
             frames = _frames_up_to(self._around_backward, caller)
             for frame in frames:
                 self._around_forward.add(id(frame.f_code))
-            record = self._record(frames, is_running=False)
+            record = self._record(frames)
         micro_batch.calls.append((forward, record))
 
     def backward_begins(self, index: int, loss: SupportsFloat | None) -> None:
@@ -135,15 +141,31 @@ class StepFrames:
         if frames and id(frames[0].f_code) != self._backward_caller:
             self._backward_caller = id(frames[0].f_code)
             self._around_backward = {id(frame.f_code) for frame in running_frames()}
-        micro_batch.backward = self._record(frames, is_running=True)
+        micro_batch.backward = self._record(frames)
         micro_batch.loss = loss
         micro_batch.rollout_random = self._rollout_random
         self._has_trained = True
 
     def running(self) -> FrameRecord | None:
-        """Record the user's frames that are running now, for the variables of outer functions."""
+        """Record the user's frames that are running now, for the variables of outer functions.
+
+        The step's records get those objects back that they could not refer to, and that these
+        frames still have.
+        """
         frames = [f for f in running_frames() if owner_of(f.f_code.co_filename) is Owner.USER]
-        return self._record(frames, is_running=True)
+        running = self._record(frames)
+        latest_first = [running, *(one.backward for one in reversed(self.micro_batches.values()))]
+        records = [one for record in latest_first if record for one in record.with_callers()]
+        for frame in frames:
+            own = [r for r in records if r.code is frame.f_code and r.frame_id == id(frame)]
+            for name, value in _variables(frame).items() if own else ():
+                for record in own:
+                    kept = record.kept.get(name)
+                    if type(kept) is _Address and kept == id(value):
+                        record.kept[name] = value
+                    elif kept is not value:  # an earlier object may have had the same address
+                        break
+        return running
 
     def backward_source(self, index: int | None) -> str | None:
         """Return the "file:line" of the user's call of `backward` in a micro-batch."""
@@ -163,27 +185,23 @@ class StepFrames:
             self.micro_batches[index] = MicroBatch()
         return self.micro_batches.get(index)
 
-    def _record(self, frames: list[FrameType], is_running: bool) -> FrameRecord | None:
+    def _record(self, frames: list[FrameType]) -> FrameRecord | None:
         """Record the innermost frame, and those of its callers that are the user's."""
         if not frames:
             return None
         innermost = frames[0]
         if len(frames) > 1:
             callers = [f for f in frames[1:] if owner_of(f.f_code.co_filename) is Owner.USER]
-            caller = self._record(callers[:_MAX_CALLERS], is_running)
+            caller = self._record(callers[:_MAX_CALLERS])
         else:
             caller = None
         versions: dict[int, int] = {}
-        kept = self._keep_all(_variables(innermost).items(), versions, 0, is_running)
+        kept = self._keep_all(_variables(innermost).items(), versions, 0)
         place = innermost.f_code, innermost.f_lasti, id(innermost), innermost.f_globals
         return FrameRecord(*place, kept, versions, caller)
 
     def _keep_all(
-        self,
-        pairs: Iterable[tuple[Any, Any]],
-        versions: dict[int, int],
-        depth: int,
-        is_running: bool,
+        self, pairs: Iterable[tuple[Any, Any]], versions: dict[int, int], depth: int
     ) -> dict[Any, Any]:
         """Keep numbers and small tensors, and refer weakly to the rest. This is the hot loop."""
         kept = {}
@@ -194,38 +212,46 @@ class StepFrames:
                     value = weakref.ref(value)
                 elif kind is Tensor:
                     versions[id(value)] = torch_internals.version_of(value)
-                    if value.requires_grad or not self._fits(value.numel() * value.itemsize):
+                    if value.requires_grad or not self._fits(_held_bytes(value)):
                         value = weakref.ref(value)
                 elif kind not in _KEPT_AS_IS:
-                    value = self._keep_other(value, versions, depth, is_running)
+                    value = self._keep_other(value, versions, depth)
                 kept[name] = value
         return kept
 
-    def _keep_other(
-        self, value: Any, versions: dict[int, int], depth: int, is_running: bool
-    ) -> Any:
+    def _keep_other(self, value: Any, versions: dict[int, int], depth: int) -> Any:
         kind = type(value)
         if kind is np.ndarray:
-            return value if self._fits(value.nbytes) else weakref.ref(value)
+            base = value if value.base is None else value.base  # a view keeps its base alive
+            is_sized = type(base) is np.ndarray and base.base is None and not base.dtype.hasobject
+            return value if is_sized and self._fits(base.nbytes) else weakref.ref(value)
         if kind is list or kind is tuple or is_namedtuple(kind):
             if depth < 2 and len(value) <= _MAX_ITEMS:
-                items = self._keep_all(enumerate(value), versions, depth + 1, False)
+                items = self._keep_all(enumerate(value), versions, depth + 1)
                 return _KeptItems(kind, list(items.values()))
         elif issubclass(kind, dict) or collections.UserDict in kind.__mro__:
             table = value if issubclass(kind, dict) else value.data
             if depth < 2 and dict.__len__(table) <= _MAX_ITEMS:
-                items = self._keep_all(list(dict.items(table)), versions, depth + 1, False)
+                items = self._keep_all(list(dict.items(table)), versions, depth + 1)
                 return _KeptItems(dict if kind is dict else Fields, items)
         elif kind.__weakrefoffset__:
             self._weak_types.add(kind)
         if kind.__weakrefoffset__:
             return weakref.ref(value)
-        return value if is_running else UNKNOWN  # a running frame holds it through backward anyway
+        return _Address(id(value))
 
     def _fits(self, size: int) -> bool:
         fits = size <= _MAX_BYTES and self._bytes + size <= self._limit
         self._bytes += size * fits
         return fits
+
+
+def _held_bytes(tensor: Tensor) -> int:
+    """Return the size of a tensor's whole storage, which a view like `x[:, -1]` keeps alive."""
+    try:
+        return tensor.untyped_storage().nbytes()
+    except RuntimeError:  # it has none, as a sparse tensor
+        return sys.maxsize
 
 
 def _frames_up_to(code_ids: set[int], start: FrameType | None = None) -> list[FrameType]:
@@ -247,7 +273,8 @@ def _variables(frame: FrameType) -> dict[str, Any]:
         return dict(frame.f_locals)
     # Here `f_locals` fills the dict that `locals()` returns, which the frame keeps. It would hold
     # on to tensors that the function has dropped, so it is emptied, unless someone else has it.
-    if not _USES_ITS_LOCALS.isdisjoint(code.co_names):
+    # A debugger keeps its edits in that dict, and writes all of it back to the frame's variables.
+    if frame.f_trace is not None or not _USES_ITS_LOCALS.isdisjoint(code.co_names):
         return {}
     namespace = frame.f_locals
     variables = dict(namespace)

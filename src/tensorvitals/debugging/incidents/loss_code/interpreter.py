@@ -1,7 +1,7 @@
 """Evaluates Python source again, without its side effects.
 
 Only what `access` allows is really called. Any other Python function is evaluated from its source
-in the same way, and what it would assign to an object's attributes is kept aside. A statement that
+in the same way. Assignments to attributes go to a table, and never to the object. A statement that
 cannot be evaluated, such as `next(loader)`, leaves its variables unknown, unless a record of the
 real frame has them.
 """
@@ -32,8 +32,9 @@ from tensorvitals.debugging.incidents.loss_code.syntax import Position, Sources
 from tensorvitals.debugging.incidents.loss_code.tracer import UnknownValueError
 from tensorvitals.debugging.tracing.library_code import first_custom_module
 from tensorvitals.debugging.tracing.op_tracer import CollectiveError
+from tensorvitals.debugging.tracing.user_code import Owner, owner_of
 from tensorvitals.torch_internals import dynamo, wrapped_module
-from tensorvitals.torch_internals.pytree import tensor_leaves
+from tensorvitals.torch_internals.pytree import is_namedtuple, tensor_leaves
 
 Arguments = tuple[list[Any], dict[str, Any]]
 
@@ -157,7 +158,7 @@ class Interpreter:
             real = scope.observed(name, position)
             computed = scope.variables.get(name, UNKNOWN)
             if real is not UNKNOWN and not self._runtime.agrees(computed, real):
-                scope.variables[name] = self._adopt_variable(name, real, position)
+                scope.variables[name] = self._copy_variable(name, real, position)
 
     def _run_block(self, statements: list[ast.stmt]) -> None:
         for statement in statements:
@@ -174,7 +175,9 @@ class Interpreter:
             case ast.AugAssign(target=target, op=op, value=value):
                 operands = self.evaluate(target), self.evaluate(value)
                 self._assign(target, self._operate(statement, op, *operands, in_place=True))
-            case ast.Expr(value=value) if syntax.is_mutation(value):
+            case ast.Expr(value=value) if syntax.is_collective(value):
+                raise UnknownValueError
+            case ast.Expr(value=value) if syntax.mutated_by(value) or self._calls_helper(value):
                 self.evaluate(value)
             case ast.If(test=test, body=body, orelse=orelse):
                 self._run_block(body if self._is_true(self.evaluate(test)) else orelse)
@@ -199,6 +202,17 @@ class Interpreter:
                 pass
             case _:
                 raise UnknownValueError
+
+    def _calls_helper(self, node: ast.expr) -> bool:
+        """Return whether a node passes arguments to a user's function, which may change them."""
+        if not (isinstance(node, ast.Call) and node.args and syntax.is_dotted_name(node.func)):
+            return False
+        function = self.attempt(self.evaluate, node.func)
+        if type(function) is types.MethodType:
+            function = function.__func__
+        if type(function) is types.FunctionType:
+            return owner_of(function.__code__.co_filename) is Owner.USER
+        return type(function) is _NestedFunction
 
     def _run_loop(self, loop: ast.For | ast.While) -> None:
         scope = self._scope
@@ -334,14 +348,16 @@ class Interpreter:
                 real = scope.globals.get(name, vars(builtins).get(name, UNKNOWN))
             if (computed := self.load_outer(scope, name, real)) is not UNKNOWN:
                 return computed
-        return self._adopt_variable(name, real, position, scope)
+        return self._copy_variable(name, real, position, scope)
 
-    def _adopt_variable(
+    def _copy_variable(
         self, name: str, real: Any, position: Position, scope: Scope | None = None
     ) -> Any:
         scope = scope or self._scope
         line = scope.last_assignment(name, position)
-        return self._runtime.adopt(real, name, f"{scope.code.co_filename}:{line}" if line else None)
+        return self._runtime.copy_of(
+            real, name, f"{scope.code.co_filename}:{line}" if line else None
+        )
 
     def _attribute(self, owner: Any, name: str, node: ast.expr) -> Any:
         if (id(owner), name) in self._attributes:
@@ -349,7 +365,8 @@ class Interpreter:
         if isinstance(owner, _Super):
             member = next(vars(base)[name] for base in owner.bases if name in vars(base))
             return self._bind(member, owner.instance, node)
-        if access.is_plain(owner) and not isinstance(owner, dict):
+        # A namedtuple can have the user's properties.
+        if access.is_plain(owner) and not (isinstance(owner, dict) or is_namedtuple(type(owner))):
             self._scope.line = node.lineno
             return getattr(owner, name)
         try:
@@ -363,8 +380,10 @@ class Interpreter:
         is_inherited = any(vars(base).get(name) is member for base in type(owner).__mro__)
         if isinstance(owner, type) and not is_inherited:
             is_method = isinstance(member, classmethod | staticmethod)
-            return member.__get__(None, owner) if is_method else self._adopt(member, node)
-        return self._bind(member, owner, node) if is_inherited else self._adopt(member, node)
+            return member.__get__(None, owner) if is_method else self._runtime.copy_of(member, node)
+        return (
+            self._bind(member, owner, node) if is_inherited else self._runtime.copy_of(member, node)
+        )
 
     def _bind(self, member: Any, owner: Any, node: ast.expr) -> Any:
         """Return a class's member as an attribute of its instance `owner`."""
@@ -379,16 +398,13 @@ class Interpreter:
                 member = member.__get__(owner, type(owner))
         elif hasattr(type(member), "__get__"):
             raise UnknownValueError
-        return self._adopt(member, node)
+        return self._runtime.copy_of(member, node)
 
     def _special_method(self, owner: Any, name: str, node: ast.expr) -> Any:
         for base in type(owner).__mro__:
             if name in vars(base):
                 return self._bind(vars(base)[name], owner, node)
         raise AttributeError(name)
-
-    def _adopt(self, value: Any, node: ast.expr) -> Any:
-        return self._runtime.adopt(value, node)
 
     def _item(self, owner: Any, key: Any, node: ast.expr) -> Any:
         self._scope.line = node.lineno
@@ -527,8 +543,8 @@ class Interpreter:
         if isinstance(function, nn.Module):
             return self._call_module(function, args, kwargs)
         if type(function) is functools.partial:
-            first, keywords = self._runtime.adopt((function.args, function.keywords), "a partial")
-            inner = self._runtime.adopt(function.func, "a partial")
+            first, keywords = self._runtime.copy_of((function.args, function.keywords), "a partial")
+            inner = self._runtime.copy_of(function.func, "a partial")
             return self._call(inner, [*first, *args], keywords | kwargs)
         if function is isinstance and args[0] is not UNKNOWN:
             return issubclass(type(args[0]), args[1])
@@ -544,7 +560,7 @@ class Interpreter:
             if isinstance(function.__self__, torch.amp.GradScaler):  # only unscaled faults count
                 return args[0] if function.__name__ == "scale" else UNKNOWN
             if not isinstance(function.__self__, type):
-                owner = self._runtime.adopt(function.__self__, "self")
+                owner = self._runtime.copy_of(function.__self__, "self")
                 return self._call_source(function.__func__, [owner, *args], kwargs)
         elif not isinstance(function, type | types.FunctionType | types.BuiltinFunctionType):
             method = self._special_method(function, "__call__", self._scope.call)  # type: ignore[arg-type]
@@ -599,7 +615,9 @@ class Interpreter:
         for name, default in zip(signature.kwonlyargs, signature.kw_defaults, strict=True):
             if default is not None:
                 defaults[default] = function.__kwdefaults__[name.arg]
-        return _bind_arguments(signature, args, kwargs, lambda n: self._adopt(defaults[n], n))
+        return _bind_arguments(
+            signature, args, kwargs, lambda n: self._runtime.copy_of(defaults[n], n)
+        )
 
 
 def _bind_arguments(

@@ -22,7 +22,7 @@ from tensorvitals.debugging.incidents.diagnose import (
 )
 from tensorvitals.debugging.incidents.loss_code.callers import Callers
 from tensorvitals.debugging.incidents.loss_code.frames import FrameRecord, MicroBatch, StepFrames
-from tensorvitals.debugging.incidents.loss_code.runtime import Given, Runtime
+from tensorvitals.debugging.incidents.loss_code.runtime import NonFiniteVariable, Runtime
 from tensorvitals.debugging.incidents.loss_code.syntax import Sources
 from tensorvitals.debugging.incidents.nonfinite_tracer import OpOrigin, OpSite
 from tensorvitals.debugging.incidents.operand_capture import CapturedOp, OpCapture, decode
@@ -44,11 +44,11 @@ _IMPORT = "lift_fresh"  # the op that brings in values from Python or NumPy
 
 @dataclass
 class _Fault:
-    """What an evaluation found. `site` is the first op that used `given`, if there is one."""
+    """What an evaluation found. `site` is the first op that used `variable`, if there is one."""
 
     site: OpSite
     in_backward: bool = False
-    given: Given | None = None
+    variable: NonFiniteVariable | None = None
     samples: list[int] | None = None
     forward: int = 0  # the call that the samples belong to
 
@@ -140,14 +140,16 @@ def _with_fault(event: NonFiniteEvent, fault: _Fault, model: nn.Module) -> NonFi
     if site.op == _IMPORT:
         text = "This line made a tensor from numbers that were already not finite."
         return with_explanation(event.replace(op=None), OperandExplanation(text, True))
-    if (given := fault.given) is None:
+    if (variable := fault.variable) is None:
         return event
-    counts = f"{given.count:,} of {given.size:,} values that are not finite"
-    if given.assigned_at is None:
-        text = f"`{given.name}` already had {counts}, and {site.op} passed them on."
+    counts = f"{variable.count:,} of {variable.size:,} values that are not finite"
+    if variable.assigned_at is None:
+        text = f"`{variable.name}` already had {counts}, and {site.op} passed them on."
     else:
-        event = with_lines(event.replace(op=None), given.assigned_at, None)
-        text = f"After this line, `{given.name}` has {counts}. The op that made them is not known."
+        event = with_lines(event.replace(op=None), variable.assigned_at, None)
+        text = (
+            f"After this line, `{variable.name}` has {counts}. The op that made them is not known."
+        )
     return with_explanation(event, OperandExplanation(text, has_nonfinite_operand=True))
 
 
@@ -239,7 +241,7 @@ class _Evaluation:
             return runtime.tracer.first_fault(tensor_leaves(operands))
 
     def _evaluate_loss(self, runtime: Runtime, callers: Callers) -> Tensor | None:
-        for evaluate in self._ways_to_the_loss(callers):
+        for evaluate in self._loss_candidates(callers):
             value = callers.interpreter.attempt(evaluate)
             if isinstance(value, dict):
                 value = dict.get(value, "loss")
@@ -249,7 +251,7 @@ class _Evaluation:
             runtime.restart()
         return None
 
-    def _ways_to_the_loss(self, callers: Callers) -> Iterator[Callable[[], Any]]:
+    def _loss_candidates(self, callers: Callers) -> Iterator[Callable[[], Any]]:
         """Yield the operands of `backward`, then the results of functions that called the model.
 
         Under a trainer such as Lightning, the user's function returns before `backward` is called.
@@ -277,13 +279,13 @@ class _Evaluation:
         tracer = runtime.tracer
         fault = _Fault(origin.site, origin.in_backward)
         if origin.held_by is not None:
-            given = runtime.given.get(origin)
+            variable = runtime.variables.get(origin)
             # The autograd graph tells more about a tensor that has one.
-            if given is None or given.has_graph or self._event.phase == "input":
+            if variable is None or variable.has_graph or self._event.phase == "input":
                 return None
             if origin not in tracer.first_use:
                 return None
-            fault = _Fault(tracer.first_use[origin], given=given)
+            fault = _Fault(tracer.first_use[origin], variable=variable)
         is_imported_input = fault.site.op == _IMPORT and self._event.phase == "input"
         if fault.site.index in tracer.in_model or is_imported_input:
             return None

@@ -24,19 +24,20 @@ from tensorvitals.debugging.incidents.loss_code.tracer import (
 )
 from tensorvitals.debugging.incidents.nonfinite_tracer import OpOrigin
 from tensorvitals.debugging.tracing import rng_autocast
-from tensorvitals.debugging.tracing.model_copy import ModelCopy
+from tensorvitals.debugging.tracing.model_copy import ModelCopy, is_method_of_data
 from tensorvitals.debugging.tracing.snapshot import ForwardCall
-from tensorvitals.torch_internals.pytree import ATOMS, tensor_leaves
+from tensorvitals.torch_internals.pytree import ATOMS, tensor_leaves, tree_map
 
 _COPIED = (
     *(Tensor, nn.Module, Distribution, Transform, np.ndarray),
     *(list, tuple, set, dict, collections.deque, collections.UserDict),
 )
+_SMALL_BYTES = 1 << 20  # `ModelCopy` clones smaller tensors without checking that they fit
 _MAX_COMPARED = 1 << 18  # values of a tensor
 
 
 @dataclass(frozen=True)
-class Given:
+class NonFiniteVariable:
     """A tensor of the real step that was not finite, and was not computed again."""
 
     name: str
@@ -56,14 +57,14 @@ class Runtime:
 
     Attributes:
         scopes: The calls that are being evaluated, outermost first.
-        given: What is known about each origin from before the evaluation.
+        variables: The variable that holds each origin from before the evaluation.
         outputs: The model's outputs, with the layout of their samples.
         on_model_call: Is called with the layer's name and the arguments, before each call.
     """
 
     def __init__(self, model_copy: ModelCopy, micro_batch: MicroBatch, batch_dim: int) -> None:
         self.scopes: list[Scope] = []
-        self.given: dict[OpOrigin, Given] = {}
+        self.variables: dict[OpOrigin, NonFiniteVariable] = {}
         self.outputs: list[tuple[Tensor, BatchLayout]] = []
         self.on_model_call: Callable[[str, Any], None] | None = None
         self.is_child = model_copy.isolation.is_child
@@ -107,17 +108,21 @@ class Runtime:
             stack.callback(self._blocks.pop)
             yield stack
 
-    def adopt(self, value: Any, name: str | ast.expr, assigned_at: str | None = None) -> Any:
+    def copy_of(self, value: Any, name: str | ast.expr, assigned_at: str | None = None) -> Any:
         """Return a copy of a real value, if the evaluated code could change the value."""
-        if not issubclass(type(value), _COPIED) or self._model_copy.is_copy(value):
+        is_mutable = issubclass(type(value), _COPIED) or is_method_of_data(value)
+        if not is_mutable or self._model_copy.is_copy(value):
             return value
         with torch_internals.unobserved():
-            if (tensors := tensor_leaves(value)) and all(map(self._is_computed, tensors)):
+            if (tensors := access.tensors_in(value)) and all(map(self._is_computed, tensors)):
                 return value
             is_new = not self._model_copy.was_copied(value)
             shared = set(map(id, filter(self._model_copy.was_copied, tensors)))
+            sizes = (t.numel() * t.itemsize for t in tensors if id(t) not in shared)
+            if (size := sum(size for size in sizes if size < _SMALL_BYTES)) > _SMALL_BYTES:
+                self._model_copy.isolation.memory.require(size)  # such as a replay buffer
             copied = self._model_copy.copy(value)
-            pairs = zip(tensors, tensor_leaves(copied), strict=False)
+            pairs = zip(tensors, access.tensors_in(copied), strict=False)
             for real, tensor in pairs if is_new else ():
                 if id(real) not in shared:
                     label = name if isinstance(name, str) else ast.unparse(name)
@@ -140,11 +145,13 @@ class Runtime:
         if (items := access.items_of(real)) is not None:
             own = access.items_of(computed) or {}
             return own.keys() == items.keys() and all(
-                self.agrees(own[key], item) for key, item in items.items() if tensor_leaves(item)
+                self.agrees(own[key], item)
+                for key, item in items.items()
+                if access.tensors_in(item)
             )
         if isinstance(real, list | tuple) and isinstance(computed, list | tuple):
             return len(computed) == len(real) and all(map(self.agrees, computed, real))
-        # Nothing is lost by taking any other object as it really was.
+        # Any other object has no autograd graph, so the real one can take its place.
         return type(real) in ATOMS and type(computed) is type(real) and computed == real
 
     def records_of_callee(self, code: CodeType) -> list[FrameRecord]:
@@ -162,6 +169,9 @@ class Runtime:
         """Call a module of the model's copy, in the state that the real call began with."""
         layer = self.tracer.module_names[id(module)]
         is_known = not _has_unknown((args, kwargs))
+        if is_known:
+            with torch_internals.unobserved():
+                args, kwargs = tree_map((args, kwargs), lambda tensor: tensor, self._copy_argument)
         index = self._matching_call(layer, (tuple(args), kwargs), is_known)
         if index is None:
             if not is_known:
@@ -188,6 +198,11 @@ class Runtime:
         self._follow_samples(index, output)
         return output
 
+    def _copy_argument(self, value: Any) -> Any:
+        """Copy an object such as a KV cache, since the model's forward really runs on it."""
+        is_safe = self._model_copy.is_copy(value) or isinstance(value, Distribution)
+        return value if is_safe else self._model_copy.copy(value)
+
     def _set_random_state(self, state: dict[str, Any]) -> None:
         with torch_internals.unobserved():
             rng_autocast.set_random_state(state)
@@ -198,10 +213,13 @@ class Runtime:
         return storage is not None and storage in self._model_copy.owned
 
     def _declare(self, real: Tensor, copied: Tensor, name: str, assigned_at: str | None) -> None:
+        self.tracer.already_updated.add(torch_internals.storage_id(copied))
         if (origin := self.tracer.declare_copy(copied, name)) is not None:
             count = int(copied.isfinite().logical_not().sum())
             has_graph = real.grad_fn is not None
-            self.given[origin] = Given(name, assigned_at, count, copied.numel(), has_graph)
+            self.variables[origin] = NonFiniteVariable(
+                name, assigned_at, count, copied.numel(), has_graph
+            )
 
     def _is_running(self, record: FrameRecord | None) -> bool:
         """Return whether the evaluation is in the call that a record's frame was making."""

@@ -1,6 +1,7 @@
 """Finds the syntax tree of running code, and the variables that its statements read and write."""
 
 import ast
+import dis
 import itertools
 import linecache
 import sys
@@ -19,6 +20,10 @@ _MUTATORS = {
     *("append", "appendleft", "clear", "extend", "insert", "pop", "popleft", "remove", "reverse"),
     *("setdefault", "update"),
 }
+_COLLECTIVES = {
+    *("all_gather", "all_gather_into_tensor", "all_reduce", "all_to_all", "all_to_all_single"),
+    *("broadcast", "recv", "reduce_scatter", "reduce_scatter_tensor"),
+}
 
 
 class Write(NamedTuple):
@@ -34,6 +39,7 @@ class Sources:
 
     def __init__(self) -> None:
         self._trees: dict[str, ast.Module | None] = {}
+        self._compiled: dict[str, CodeType] = {}
         self._definitions: dict[tuple[str, CodeType], Definition | None] = {}
 
     def definition(self, code: CodeType, namespace: dict[str, Any]) -> Definition | None:
@@ -42,12 +48,17 @@ class Sources:
         if file not in self._trees:
             try:
                 lines = linecache.getlines(file, namespace)
-                self._trees[file] = ast.parse("".join(lines)) if lines else None
+                parsed = ast.parse("".join(lines))
+                flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+                self._compiled[file] = compile(parsed, file, "exec", flags, dont_inherit=True)
+                self._trees[file] = parsed if lines else None
             except (SyntaxError, ValueError):
                 self._trees[file] = None
         if (file, code) not in self._definitions:
             tree = self._trees[file]
-            self._definitions[file, code] = tree and _find_definition(tree, code)
+            node = tree and _find_definition(tree, code)
+            is_current = node is not None and not _was_edited(node, code, self._compiled[file])
+            self._definitions[file, code] = node if is_current else None
         return self._definitions[file, code]
 
 
@@ -124,12 +135,33 @@ def written_names(node: ast.AST) -> set[str]:
     return {write.name for write in writes(node)}
 
 
-def is_mutation(node: ast.AST) -> bool:
-    """Return whether a node calls a method that changes its object, such as `x.div_(2)`."""
-    if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Attribute):
-        return False
-    name = node.func.attr
-    return name in _MUTATORS or (name.endswith("_") and not name.endswith("__"))
+def mutated_by(node: ast.AST) -> ast.expr | None:
+    """Return what a call changes in place, such as `x` in `x.div_(2)` or `torch.log(y, out=x)`."""
+    if not isinstance(node, ast.Call):
+        return None
+    keywords = {one.arg: one.value for one in node.keywords}
+    if "out" in keywords:
+        return keywords["out"]
+    name = _callee_name(node)
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    owner = node.func.value if isinstance(node.func, ast.Attribute) else None
+    is_function = owner is None or getattr(owner, "id", None) in ("torch", "F")
+    if is_collective(node) or "inplace" in keywords or (is_in_place and is_function):
+        return next(iter(node.args), None)
+    return owner if is_in_place or name in _MUTATORS else None
+
+
+def is_collective(node: ast.AST) -> bool:
+    """Return whether a node is a call that fills its first argument from other ranks."""
+    return isinstance(node, ast.Call) and _callee_name(node) in _COLLECTIVES
+
+
+def is_dotted_name(node: ast.expr) -> bool:
+    return is_dotted_name(node.value) if isinstance(node, ast.Attribute) else type(node) is ast.Name
+
+
+def _callee_name(call: ast.Call) -> str:
+    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
 
 
 def _written_name(node: Any) -> str | None:
@@ -137,8 +169,8 @@ def _written_name(node: Any) -> str | None:
         return node.name
     if isinstance(node, ast.alias):
         return (node.asname or node.name).partition(".")[0]
-    if is_mutation(node):
-        node = node.func.value
+    if (mutated := mutated_by(node)) is not None:
+        node = mutated
     elif not isinstance(node, ast.Name | ast.Subscript) or isinstance(node.ctx, ast.Load):
         return None
     while isinstance(node, ast.Subscript):
@@ -161,8 +193,44 @@ def _was_compiled_to(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool
     first_line = min(one.lineno for one in (node, *getattr(node, "decorator_list", ())))
     if first_line != code.co_firstlineno or getattr(node, "name", "<lambda>") != code.co_name:
         return False
-    # The file may have been edited since, and one line may hold several lambdas.
-    attributes = {name for name in code.co_names if not name.startswith(("@", "_"))}
+    if isinstance(node, ast.FunctionDef):
+        return True
+    # One line may hold several lambdas.
     words = {getattr(one, "attr", None) or getattr(one, "id", None) for one in ast.walk(node)}
-    has_others = any(isinstance(one, ast.alias | ast.Assert | ast.Global) for one in ast.walk(node))
-    return has_others or attributes <= words
+    return {name for name in code.co_names if not name.startswith("_")} <= words
+
+
+def _was_edited(node: Definition, running: CodeType, file: CodeType) -> bool:
+    """Return whether running code has a name, number or operator that its line no longer has.
+
+    The bytecode may differ in other ways: pytest rewrites asserts, and IPython splits a cell.
+    """
+    current: set[tuple[int, str]] = set()
+    pending = [file]
+    while pending:
+        code = pending.pop()
+        pending += [one for one in code.co_consts if isinstance(one, CodeType)]
+        if code.co_name == running.co_name:
+            current |= _tokens(code)
+    asserts = [one for one in ast.walk(node) if isinstance(one, ast.Assert)]
+    return any(
+        not any(start(one)[0] <= line <= end(one)[0] for one in asserts)
+        for line, _ in _tokens(running) - current
+    )
+
+
+def _tokens(code: CodeType) -> set[tuple[int, str]]:
+    """Return the names, numbers and operators in a code object, each with its line."""
+    lines = {at: line for first, stop, line in code.co_lines() for at in range(first, stop)}
+    named = {*dis.hasname, *dis.haslocal, *dis.hascompare}
+    return {
+        (line, one.argrepr if one.opname == "BINARY_OP" else str(one.argval))
+        for one in dis.get_instructions(code)
+        if (line := lines.get(one.offset))
+        and not str(one.argval).startswith("@")  # pytest's variables
+        and (
+            one.opcode in named
+            or one.opname == "BINARY_OP"
+            or (one.opcode in dis.hasconst and type(one.argval) in (int, float))
+        )
+    }

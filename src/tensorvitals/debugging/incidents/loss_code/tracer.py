@@ -12,13 +12,16 @@ from torch import Tensor
 
 from tensorvitals import torch_internals
 from tensorvitals.debugging.incidents.ablations import nonfinite_rows
+from tensorvitals.debugging.incidents.loss_code.device_asserts import would_assert
 from tensorvitals.debugging.incidents.nonfinite_tracer import NonFiniteTracer, OpOrigin, OpSite
 from tensorvitals.debugging.tracing.model_copy import ModelCopy
-from tensorvitals.debugging.tracing.op_tracer import op_name
+from tensorvitals.debugging.tracing.op_tracer import named_operands, op_name
 from tensorvitals.debugging.tracing.user_code import Lines, lines_among, running_locations
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
-_REORDERS = {"flip", "index", "index_select", "masked_select", "roll", "sort", "take"}
+_REORDERS = {"flip", "masked_select", "repeat", "roll", "take"}
+_DEFAULT_DIMS = {"cat": 0, "stack": 0, "sort": -1, "topk": -1}  # the dispatcher omits defaults
+_OVERWRITES = {"copy", "fill", "zero"}
 
 
 class UnknownValueError(Exception):
@@ -34,9 +37,15 @@ class BatchLayout:
     dim: int
     shape: torch.Size  # of the output
 
+    def has_rows(self, tensor: Tensor) -> bool:
+        """Return whether a tensor has the size of the batch in the batch's dimension."""
+        is_dense = tensor.layout == torch.strided and not tensor.is_nested
+        has_dim = -tensor.dim() <= self.dim < tensor.dim()
+        return is_dense and has_dim and tensor.size(self.dim) == self.size
+
     def samples_in(self, tensor: Tensor) -> list[int] | None:
         """Return the samples that are not finite, or None if the tensor has no row for each."""
-        if -tensor.dim() <= self.dim < tensor.dim() and tensor.size(self.dim) == self.size:
+        if self.has_rows(tensor):
             return nonfinite_rows(tensor, self.dim)
         if self.dim not in (0, 1) or len(self.shape) < 2 or not tensor.dim():
             return None
@@ -55,6 +64,7 @@ class LossTracer(NonFiniteTracer):
         knows_random_state: Whether torch's generators are where they were in the real step.
         samples: For each origin, the first samples that it was seen in, with their layout.
         first_use: For each origin from before the evaluation, the first op that passed it on.
+        already_updated: The storages copied from the real step, after its in-place ops on them.
     """
 
     def __init__(
@@ -65,8 +75,10 @@ class LossTracer(NonFiniteTracer):
         self.samples: dict[OpOrigin, tuple[BatchLayout, list[int]]] = {}
         self.first_use: dict[OpOrigin, OpSite] = {}
         self.in_model: set[int] = set()  # the indices of the ops of the model's own modules
+        self.already_updated: set[int | None] = set()
         self._locations = locations
-        self._layouts: dict[int | None, BatchLayout] = {}  # by storage
+        # By storage, with the stride from one sample to the next, unless the batch is flattened.
+        self._layouts: dict[int | None, tuple[BatchLayout, int | None]] = {}
 
     def current_lines(self) -> Lines:
         return lines_among(itertools.chain(running_locations(), self._locations()))
@@ -78,12 +90,13 @@ class LossTracer(NonFiniteTracer):
         self._layouts.pop(storage, None)
         self.declare(tensor, name, may_be_mask=True)
         if (origin := self._origins[storage]) is not None:
-            # It may be state that the real step has spoilt, so an origin at an op is preferred.
+            # The real step may have written these values later, so an op is preferred as origin.
             origin.site = dataclasses.replace(origin.site, index=sys.maxsize)
         return origin
 
     def follow_samples(self, output: Tensor, layout: BatchLayout) -> None:
-        self._layouts[torch_internals.storage_id(output)] = layout
+        stride = output.stride(layout.dim) if layout.has_rows(output) else None
+        self._layouts[torch_internals.storage_id(output)] = layout, stride
 
     def note_gradient(self, layout: BatchLayout, gradient: Tensor) -> None:
         """Take the samples of a fault in backward from the gradient of the model's output."""
@@ -103,23 +116,50 @@ class LossTracer(NonFiniteTracer):
             given = [v for v in (*args, *kwargs.values()) if isinstance(v, torch.Generator)]
             if not self.knows_random_state or (given and not self._module_stack):
                 raise UnknownValueError
+        if not op.is_view and not all(tensor.is_cpu for tensor in inputs):
+            with torch_internals.unobserved():
+                if would_assert(op, args, kwargs):
+                    raise UnknownValueError
+        if len(written) == 1 and self._repeats_update(op, written[0], kwargs):
+            return written[0]
         if self._module_stack and not op.is_view:
             self.in_model.add(self._count)
         index = self._count
         result = super().run_op(op, args, kwargs, inputs, written)
         if not op.is_view:
             with torch_internals.unobserved():
-                self._follow(op, args, inputs, [*tensor_leaves(result), *written], index)
+                self._follow(
+                    op,
+                    named_operands(op, args, kwargs),
+                    inputs,
+                    [*tensor_leaves(result), *written],
+                    index,
+                )
         return result
 
+    def _repeats_update(self, op: Any, tensor: Tensor, kwargs: dict[str, Any]) -> bool:
+        """Return whether an op such as `x -= 1` would be applied to a tensor a second time."""
+        storage = torch_internals.storage_id(tensor)
+        if op_name(op) in _OVERWRITES or "out" in kwargs:
+            self.already_updated.discard(storage)
+        return storage in self.already_updated and torch.Tag.pointwise in op.tags
+
+    def _layout_of(self, tensor: Tensor) -> BatchLayout | None:
+        """Return a tensor's layout, unless it is a view with the samples in another dimension."""
+        layout, stride = self._layouts.get(torch_internals.storage_id(tensor), (None, None))
+        if layout is None or stride is None or not layout.has_rows(tensor):
+            return layout
+        return layout if tensor.stride(layout.dim) == stride else None
+
     def _follow(
-        self, op: Any, args: Any, inputs: list[Tensor], results: list[Tensor], index: int
+        self, op: Any, named: Any, inputs: list[Tensor], results: list[Tensor], index: int
     ) -> None:
         """Pass the layout of the samples on to an op's results, and note the non-finite ones."""
-        batched = [t for t in inputs if torch_internals.storage_id(t) in self._layouts]
-        keeps_order = not self._module_stack and not _reorders(op, args)
-        is_followed = batched and keeps_order and torch_internals.backward_id() == -1
-        layout = self._layouts[torch_internals.storage_id(batched[0])] if is_followed else None
+        batched = [tensor for tensor in inputs if self._layout_of(tensor)]
+        is_followed = batched and not self._module_stack and torch_internals.backward_id() == -1
+        layout = self._layout_of(batched[0]) if is_followed else None
+        if layout is not None and _moves_rows(op, named, batched[0], layout):
+            layout = None
         for result in results:
             self._layouts.pop(torch_internals.storage_id(result), None)
             origin = self.origin_of(result)
@@ -138,11 +178,21 @@ class LossTracer(NonFiniteTracer):
                 self.samples[origin] = layout, samples
 
 
-def _reorders(op: Any, args: Any) -> bool:
-    """Return whether an op may move rows. `x[torch.arange(n), y]` and `x[:, y]` do not."""
-    if op_name(op) == "index":
-        rows = args[1][0]
+def _moves_rows(op: Any, named: dict[str, Any], x: Tensor, layout: BatchLayout) -> bool:
+    """Return whether a row of an op's result may come from another sample than that row of `x`."""
+    name = op_name(op)
+    if name == "index":  # `x[torch.arange(n), y]` and `x[:, y]` keep their rows
+        rows = named["indices"][0]
         if rows is None or rows.dtype == torch.bool:
             return rows is not None and not rows.all()
         return not torch.equal(rows.flatten(), torch.arange(rows.numel()).to(rows))
-    return op_name(op) in _REORDERS
+    if name in ("mm", "addmm"):
+        return x is not named.get("mat1", named["self"])
+    if torch.Tag.pointwise in op.tags:  # broadcasting adds dimensions in front
+        return layout.dim >= 0 and any(t.dim() > x.dim() for t in tensor_leaves(named))
+    dims = named.get("dim", _DEFAULT_DIMS.get(name))
+    if dims is None or not x.dim():
+        return name in _REORDERS
+    count = x.dim() + (name == "stack")
+    batch_dim = layout.dim % x.dim() if layout.has_rows(x) else 0
+    return any(dim % count <= batch_dim for dim in (dims if isinstance(dims, list) else [dims]))
