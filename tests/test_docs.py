@@ -109,7 +109,7 @@ def test_the_tutorial_finds_and_fixes_its_bug_with_the_output_that_it_shows(tmp_
 
 
 def test_the_readme_shows_the_finding_of_the_tutorial():
-    (shown,) = (token.content for token in tokens_of(ROOT / "README.md") if token.info == "text")
+    _, shown = (token.content for token in tokens_of(ROOT / "README.md") if token.info == "text")
     assert shown in (ROOT / "docs" / TUTORIAL).read_text(encoding="utf-8")
 
 

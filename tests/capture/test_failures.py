@@ -1,7 +1,10 @@
 """A failure of ours costs one warning, and never the training."""
 
+import ast
 import inspect
+import itertools
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,6 +27,7 @@ from tensorvitals.capture.autograd.forward_nodes import ForwardNodeRanges
 from tensorvitals.capture.eval_mode_calls import EvalModeCalls, TrainingModes
 from tensorvitals.capture.hooks.model_tracker import ModelTracker
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.listener import Listeners, StepListener
 from tensorvitals.capture.loss_scale import LossTracker
 from tensorvitals.capture.memory.tracker import MemoryTracker
 from tensorvitals.capture.model_facts import ModelFactCollector
@@ -146,6 +150,33 @@ def train_with_failing(monkeypatch, owner, methods, on_fault="skip"):
 def test_a_listener_that_fails_stops_neither_the_others_nor_the_step_count(owner, monkeypatch):
     caught = train_with_failing(monkeypatch, owner, methods_of(owner))
     assert "made to fail" in str(caught[0].message)
+
+
+def test_every_other_listener_may_fail_too(monkeypatch):
+    training = Training()
+    with training.watch() as run:
+        attached = {type(listener) for listener, _ in run._watcher.listeners.methods()}
+    others = attached - {*LISTENERS, Listeners}
+    assert len(others) > 8
+    for owner in others:
+        with monkeypatch.context() as patch:
+            train_with_failing(patch, owner, set(methods_of(owner)) & set(methods_of(StepListener)))
+
+
+def test_only_signal_handlers_take_a_number_and_then_a_frame():
+    """An error in any other such function would be taken for the user's, and end the training."""
+    alike = {
+        node.name
+        for path in Path(vitals.__file__).parent.rglob("*.py")
+        if "FrameType" in (source := path.read_text(encoding="utf-8"))
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.FunctionDef)
+        for pair in itertools.pairwise(argument.annotation for argument in node.args.args)
+        if all(pair)
+        and ast.unparse(pair[0]) in ("int", "bool")
+        and "FrameType" in ast.unparse(pair[1])
+    }
+    assert alike == {"__call__", "_defer", "_stop_if_blocked"}
 
 
 @pytest.mark.slow

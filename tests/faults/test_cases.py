@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from audit import experiment_cases
 from crossing import slow
 from faults import faulty, later, look_alikes
 from faults.kit import Case
@@ -117,5 +118,7 @@ def test_every_kind_has_a_faulty_case():
         "data_bound",
         "slowdown",
     }  # which have tests of their own
-    assert {case.expect["kind"] for case in CASES if case.expect} == set(KINDS) - needing_processes
+    kinds = {case.expect["kind"] for case in CASES if case.expect}
+    kinds |= {case.kind for case in experiment_cases.CASES if case.kind}
+    assert kinds == set(KINDS) - needing_processes
     assert {rule.kind for rule in vitals.rules.defaults()} == set(KINDS)

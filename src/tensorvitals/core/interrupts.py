@@ -103,7 +103,10 @@ def _code_of(handler: object) -> CodeType | None:
 
 
 def _has_handler_arguments(frame: FrameType) -> bool:
-    """Return whether the frame was called with a signal number followed by a frame."""
+    """Return whether the frame was called with a signal number followed by a frame.
+
+    So no other function of ours may take an int and then a frame by position. A test checks that.
+    """
     names, star_name, _, values = inspect.getargvalues(frame)
     arguments = [values.get(name) for name in names[: frame.f_code.co_argcount]]
     if star_name is not None and type(rest := values.get(star_name)) is tuple:

@@ -99,8 +99,8 @@ class IncidentHandler(StepListener):
 
     def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
         caller = self._calls.caller
-        self.step_buffer.forward_begins(layer.name, inputs, step.backwards, caller)
-        self._frames.forward_begins(self.step_buffer.running_call, step.backwards, caller)
+        self.step_buffer.forward_begins(layer.name, inputs, step.backwards, caller=caller)
+        self._frames.forward_begins(self.step_buffer.running_call, step.backwards, caller=caller)
 
     def on_forward_end(self, step: Step, output: Any) -> None:
         self.step_buffer.forward_ends(output)

@@ -136,7 +136,7 @@ class StepSnapshotBuffer:
         return StepSnapshot([forward], [], self._batch_dim)
 
     def forward_begins(
-        self, layer: str, inputs: Any, micro_batch: int, caller: FrameType | None
+        self, layer: str, inputs: Any, micro_batch: int, *, caller: FrameType | None
     ) -> None:
         self._running = None
         now = self._current

@@ -122,7 +122,7 @@ class StepFrames:
                 self._rollout_random = rng_autocast.random_state(devices, beyond_torch=False)
 
     def forward_begins(
-        self, forward: ForwardCall | None, index: int, caller: FrameType | None
+        self, forward: ForwardCall | None, index: int, *, caller: FrameType | None
     ) -> None:
         if forward is None or (micro_batch := self._micro_batch(index)) is None:
             return
