@@ -129,7 +129,8 @@ def test_demo_passes_its_options_on_and_names_the_next_command(cli, monkeypatch,
     train = types.SimpleNamespace(run_demo=lambda **o: calls.append(o) or tmp_path / "out/a b")
     monkeypatch.setitem(sys.modules, "tensorvitals.demo.train", train)
     text = cli("demo", "--healthy", "--steps", 3, "--dir", "out", "--text", "a.txt")
-    assert calls == [{"text": Path("a.txt"), "healthy": True, "steps": 3, "dir": Path("out")}]
+    options = {"text": Path("a.txt"), "healthy": True, "silent": False, "steps": 3}
+    assert calls == [options | {"dir": Path("out")}]
     assert text == "Next: tensorvitals report 'out/a b'\n"
 
 

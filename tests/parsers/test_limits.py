@@ -123,7 +123,7 @@ def sparse(head, size):
 def run_with_picture(path):
     writer = start(path.parent, path.name, world_size=1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(media, "_png", lambda pixels: png(12_000))
+        patch.setattr(media, "png_bytes", lambda pixels: png(12_000))
         writer.add_media(Media(0, 1.0, "a", "image", {"pixels": np.zeros((1, 1, 1, 1), "u1")}))
         writer.close(last_step=0)
 
