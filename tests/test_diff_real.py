@@ -56,8 +56,7 @@ CASES = {
     "bit": (True, (0, "transformer.h.3.mlp.c_fc.weight", "weight", "weights"), "initial weights"),
     "token": (True, (1, "", "input", "data"), "in the data"),
     "seed": (1, (0, "transformer.drop", "output", "forward"), "seed"),
-    # The token embedding comes first, but is too large to have its update measured.
-    "lr": (2e-3, (0, "transformer.wpe.weight", "update", "optimizer"), "optimizer/lr"),
+    "lr": (2e-3, (0, "transformer.wte.weight", "update", "optimizer"), "optimizer/lr"),
     "bf16": (True, (0, "transformer.h.0.attn.c_attn", "output", "forward"), "bfloat16 in B"),
 }
 

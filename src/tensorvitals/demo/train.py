@@ -26,7 +26,9 @@ def mended_model() -> CharModel:
     return CharModel(ALPHABET, LENGTH, fixed=True)
 
 
-def run_demo(text: Path | None, healthy: bool, silent: bool, steps: int | None, dir: Path) -> Path:
+def run_demo(
+    text: Path | None, healthy: bool, steps: int | None, dir: Path, silent: bool = False
+) -> Path:
     """Train for `steps` or until a finding of severity "error", and return the run folder."""
     lines = read_lines(text)
     steps = steps or (SILENT_STEPS if silent else STEPS)
