@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import threading
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -22,3 +23,13 @@ def instances_of(base: type[T]) -> list[T]:
     clear = itertools.starmap(objects.clear, [()])
     results: list[Any] = list(itertools.chain(fill, select, clear))
     return results[1:-1]  # `fill` and `clear` each give None
+
+
+def thread_locals() -> list[threading.local]:
+    """Return every `threading.local` that can still be used.
+
+    A collection that is under way in another thread leaves objects that it has cleared but not yet
+    freed. Reading such a local crashes the interpreter. Only it lacks the tuple of its arguments.
+    """
+    found = instances_of(threading.local)
+    return [local for local in found if tuple in map(type, gc.get_referents(local))]

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from tensorvitals import torch_internals
 from tensorvitals.core import replay_flag
 from tensorvitals.core.errors import ReplayError
-from tensorvitals.core.utils.heap import instances_of
+from tensorvitals.core.utils.heap import thread_locals
 from tensorvitals.debugging.tracing import confinement, rng_autocast
 from tensorvitals.debugging.tracing.child_process import ForkError, call_in_child
 from tensorvitals.debugging.tracing.library_code import first_custom_module
@@ -131,7 +131,7 @@ class Sandbox:
     @functools.cached_property
     def _thread_locals(self) -> list[threading.local]:
         """All thread-local objects, which the forking thread needs for the model."""
-        return instances_of(threading.local)
+        return thread_locals()
 
     def run(self, experiment: Callable[[Isolation], T]) -> T:
         """Return `experiment(isolation)`. The result must be picklable, and hold no user objects.
