@@ -1,5 +1,7 @@
 """Builds a `Supervision` from the terms of a loss, or from a call's labels."""
 
+import contextvars
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -42,8 +44,8 @@ def from_terms(
     """Return one for each head, and for each loss on it. The chunks of a loss are joined."""
     grids: list[_Grid] = []
     for term in terms:
-        with np.errstate(all="ignore"):  # the gradient may be NaN or Inf
-            values = term.values(loss_scale)
+        # NumPy keeps its error state in the context, so an interrupt cannot leave it changed.
+        values = contextvars.copy_context().run(_values_of, term, loss_scale)
         if values is None:
             continue
         rows = term.origins.rows()
@@ -83,6 +85,11 @@ def from_labels(call: InspectedCall, pairing: LabelPairing) -> Supervision | Non
         offset=fit.offset,
         is_paired=shift is not None,
     )
+
+
+def _values_of(term: LossTerm, loss_scale: float) -> TermValues | None:
+    with np.errstate(all="ignore"):  # the gradient may be NaN or Inf
+        return term.values(loss_scale)
 
 
 def _from_grid(grid: _Grid, calls: list[InspectedCall]) -> Supervision:

@@ -91,12 +91,11 @@ def assign_roles(arguments: list[Argument]) -> BatchRoles:
 def named_tensors(module: nn.Module, inputs: Any) -> list[Argument]:
     """Return the dense tensors of a call, each named by its parameter or its key."""
     args, kwargs = inputs
-    try:
-        parameters = inspect.signature(module.forward).parameters.values()
-    except (TypeError, ValueError):  # a built-in or scripted forward
-        names = []
-    else:
-        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    # Not `inspect.signature`, which would swallow a ValueError from a signal handler.
+    function = inspect.unwrap(module.forward)
+    is_bound = inspect.ismethod(module.forward) or inspect.ismethod(function)
+    code = getattr(function, "__code__", None)  # a built-in or scripted forward has none
+    names = code.co_varnames[is_bound : code.co_argcount] if code else ()
     found: list[Argument] = []
     for index, value in enumerate(args):
         name = names[index] if index < len(names) else f"input {index}"
