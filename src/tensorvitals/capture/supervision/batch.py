@@ -14,7 +14,7 @@ from tensorvitals.torch_internals.pytree import child_items
 _LABELS = re.compile(r"(^|_)(labels?|targets?|y)(_|$)")
 _POSITIONS = re.compile(r"(^|_)(position_ids|positions?|pos_ids|input_pos|pos)$")
 _MASK = re.compile(r"(attention|attn|padding|pad|pixel|src|input|token)_mask$|^masks?$")
-_LENGTHS = re.compile(r"(^|_)(lengths?|lens?)$")
+LENGTHS = re.compile(r"(^|_)(lengths?|lens?)$")
 _OTHER_INTEGERS = re.compile(r"mask|type|segment|document|doc_id|seq_id|cache|grid|cu_seq|lang")
 _MAX_DEPTH = 3
 
@@ -68,7 +68,7 @@ def find_labels(arguments: list[Argument]) -> Argument | None:
 def assign_roles(arguments: list[Argument]) -> BatchRoles:
     """Like `find_roles`, from the call's tensors. A mask on the meta device is left out."""
     labels = find_labels(arguments)
-    described = (_LABELS, _POSITIONS, _LENGTHS, _OTHER_INTEGERS)
+    described = (_LABELS, _POSITIONS, LENGTHS, _OTHER_INTEGERS)
     content = [
         a
         for a in arguments

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tensorvitals.capture.supervision.batch import Argument
+from tensorvitals.capture.supervision.batch import LENGTHS, Argument
 from tensorvitals.core.checks import Deviation
 from tensorvitals.debugging.audit.compare import (
     Region,
@@ -24,7 +24,6 @@ from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Resu
 from tensorvitals.debugging.tracing.sandbox import ModelError
 
 NO_PADDING = "the batch has no padding"
-_LENGTHS = re.compile(r"(^|_)(lengths?|lens?)$")
 _PADDING_MASK = re.compile("attention|attn|pad")
 # Models that read padding through these usually know it, and always pad with the same value.
 _ACCEPTED = {
@@ -221,7 +220,7 @@ def _within_lengths(samples: Samples, main: Argument) -> Tensor | None:
     rows, length = samples.by_row(main).shape[:2]
     for argument in samples.roles.arguments:
         lengths = argument.tensor.cpu()
-        is_lengths = _LENGTHS.search(argument.name) and not lengths.is_floating_point()
+        is_lengths = LENGTHS.search(argument.name) and not lengths.is_floating_point()
         if is_lengths and lengths.shape == (rows,) and 0 < lengths.min() <= lengths.max() <= length:
             real = torch.arange(length) < lengths[:, None]
             # Otherwise these are the lengths of something else, such as a prompt.
