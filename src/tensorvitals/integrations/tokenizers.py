@@ -1,20 +1,20 @@
 """Finds a script's tokenizer, to show token ids as text."""
 
-import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tensorvitals.core.interrupts import suppress
+from tensorvitals.core.utils.heap import instances_of
 
-# Libraries whose tokenizers decode a list of ids, by the name of a base class.
-_TOKENIZERS = {
-    "PreTrainedTokenizerBase": {"skip_special_tokens": False},
-    "Tokenizer": {"skip_special_tokens": False},
-    "Encoding": {},
-    "SentencePieceProcessor": {},
-}
-_PACKAGES = ("transformers", "tokenizers", "tiktoken", "sentencepiece")
+_KEEP_SPECIAL = {"skip_special_tokens": False}
+# The base classes of tokenizers that decode a list of ids, by module, with options for `decode`.
+_TOKENIZERS = (
+    ("transformers.tokenization_utils_base", "PreTrainedTokenizerBase", _KEEP_SPECIAL),
+    ("tokenizers", "Tokenizer", _KEEP_SPECIAL),
+    ("tiktoken", "Encoding", {}),
+    ("sentencepiece", "SentencePieceProcessor", {}),
+)
 _TABLES = ("itos", "id2token", "idx2word", "id_to_token", "idx_to_char", "int_to_char")
 
 
@@ -29,11 +29,9 @@ def decode_each(ids: list[int]) -> list[str] | None:
 
 
 def _decoders() -> Iterator[Callable[[int], Any]]:
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if kind.__module__ != "builtins"}
-    for name, options in _TOKENIZERS.items():
-        matching = {kind for kind in kinds if _has_base(kind, name)}
-        for tokenizer in (value for value in objects if type(value) in matching):
+    for module, name, options in _TOKENIZERS:
+        base = getattr(sys.modules.get(module), name, None)
+        for tokenizer in instances_of(base) if base else ():
             yield lambda token, t=tokenizer, o=options: t.decode([token], **o)  # type: ignore[misc]
     # A character-level script keeps a table, as a global or in a dict of its metadata.
     script = vars(sys.modules["__main__"])
@@ -41,10 +39,3 @@ def _decoders() -> Iterator[Callable[[int], Any]]:
         for table in map(namespace.get, _TABLES):
             if isinstance(table, Mapping | list):
                 yield table.__getitem__
-
-
-def _has_base(kind: type, name: str) -> bool:
-    return any(
-        base.__name__ == name and str(base.__module__).startswith(_PACKAGES)
-        for base in type.mro(kind)
-    )

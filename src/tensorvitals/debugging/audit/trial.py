@@ -16,7 +16,13 @@ from tensorvitals.core.errors import ReplayError
 from tensorvitals.debugging.audit.samples import Samples
 from tensorvitals.debugging.tracing import rng_autocast
 from tensorvitals.debugging.tracing.model_copy import ModelCopy
-from tensorvitals.debugging.tracing.op_tracer import OpTracer, copied_inputs, op_name
+from tensorvitals.debugging.tracing.op_tracer import (
+    GraphNeededError,
+    OpTracer,
+    copied_inputs,
+    op_name,
+    without_saved_tensors,
+)
 from tensorvitals.debugging.tracing.sandbox import ModelError
 from tensorvitals.torch_internals.pytree import tensor_leaves, tree_map
 
@@ -140,7 +146,7 @@ class Trial:
         """
         try:
             return self._run(variant, select)
-        except _GraphNeededError:  # the forward takes gradients, as a physics-informed net does
+        except GraphNeededError:  # the forward takes gradients, as a physics-informed net does
             self._keeps_graph = True
             return self.run(variant, select)
         except (ReplayError, MemoryError, torch.OutOfMemoryError):
@@ -171,8 +177,7 @@ class Trial:
             stack.enter_context(torch.set_grad_enabled(variant.has_grad))
             stack.enter_context(rng_autocast.autocast(call.autocast, self._devices))
             if not self._keeps_graph:
-                # Not `no_grad`, under which some modules take another path.
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _was_dropped))
+                stack.enter_context(without_saved_tensors())
             stack.enter_context(tracer.module_hooks(tracer.module_returns))
             stack.enter_context(tracer)
             output = self.modules[call.layer](*args, **kwargs)
@@ -328,15 +333,3 @@ def _is_plain_float(tensor: Tensor) -> bool:
 
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALF_TYPES else tensor
-
-
-class _GraphNeededError(Exception):
-    """Backward asked for a saved tensor, and none were kept."""
-
-
-def _drop(tensor: Tensor) -> None:
-    return None
-
-
-def _was_dropped(nothing: None) -> Tensor:
-    raise _GraphNeededError

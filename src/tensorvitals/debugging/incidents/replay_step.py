@@ -8,7 +8,7 @@ import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ from tensorvitals.debugging.incidents.nonfinite_tracer import (
 )
 from tensorvitals.debugging.tracing import rng_autocast
 from tensorvitals.debugging.tracing.model_copy import ModelCopy
+from tensorvitals.debugging.tracing.op_tracer import without_saved_tensors
 from tensorvitals.debugging.tracing.sandbox import Isolation, ModelError, Sandbox
 from tensorvitals.debugging.tracing.snapshot import ForwardCall
 from tensorvitals.stats.measure import measure_all
@@ -281,19 +282,6 @@ def fault_in_backward(
         stack.enter_context(tracer)
         torch.autograd.backward(outputs, gradients, retain_graph=retain_graph, inputs=inputs)
     return next(filter(None, (origins.get(id(leaf)) for leaf in reversed(leaves))), None)
-
-
-def without_saved_tensors() -> torch.autograd.graph.saved_tensors_hooks:
-    """Free activations at once. This is not `no_grad`, under which modules take other paths."""
-    return torch.autograd.graph.saved_tensors_hooks(_drop, _was_dropped)
-
-
-def _drop(tensor: Tensor) -> None:
-    return None
-
-
-def _was_dropped(nothing: None) -> NoReturn:
-    raise RuntimeError("the tensors that backward needs were not kept")
 
 
 def _is_new(origin: OpOrigin | None) -> bool:

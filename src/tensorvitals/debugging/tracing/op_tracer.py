@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,10 @@ class CollectiveError(ReplayError):
 
     def __str__(self) -> str:
         return "it communicates with other ranks" + (f", in {self.args[0]}" if self.args[0] else "")
+
+
+class GraphNeededError(RuntimeError):
+    """Backward asked for a tensor that `without_saved_tensors` had dropped."""
 
 
 class OpTracer(torch_internals.DispatchMode):
@@ -150,6 +154,15 @@ def copied_inputs(model_copy: ModelCopy, call: ForwardCall) -> Any:
     pairs = zip(tensor_leaves(call.inputs), tensor_leaves(copies), strict=False)
     same = {id(copy): first.setdefault(id(given), copy) for given, copy in pairs}
     return tree_map(copies, lambda copy: same.get(id(copy), copy))
+
+
+def without_saved_tensors() -> torch.autograd.graph.saved_tensors_hooks:
+    """Free activations at once. This is not `no_grad`, under which modules take other paths."""
+
+    def unpack(nothing: None) -> NoReturn:
+        raise GraphNeededError("the tensors that backward needs were not kept")
+
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, unpack)
 
 
 def op_name(op: Any) -> str:

@@ -30,9 +30,9 @@ from tensorvitals.debugging.incidents.operands import OperandExplanation
 from tensorvitals.debugging.incidents.replay_step import (
     ModelWithWeights,
     fault_in_backward,
-    without_saved_tensors,
 )
 from tensorvitals.debugging.tracing.model_copy import ModelCopy
+from tensorvitals.debugging.tracing.op_tracer import without_saved_tensors
 from tensorvitals.debugging.tracing.sandbox import Isolation
 from tensorvitals.debugging.tracing.snapshot import StepSnapshot
 from tensorvitals.debugging.tracing.user_code import lines_among, running_locations
