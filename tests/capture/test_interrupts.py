@@ -267,6 +267,35 @@ def test_hundreds_of_interrupts_end_the_with_block_as_themselves(interrupter, ho
     interrupt_a_with_block(interrupter, how, seed=1, count=100)
 
 
+class SubclassedSGD(torch.optim.SGD):
+    def step(self):
+        return super().step()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, SubclassedSGD])
+def test_an_interrupted_update_that_is_called_again_ends_its_own_step(kind):
+    def interrupt_once(*_):
+        if failures:
+            raise failures.pop()
+
+    training = Training(optimizer=lambda model: kind(model.parameters(), 0.1))
+    with training.watch() as run:
+        training.optimizer.register_step_pre_hook(interrupt_once)
+        for index in range(4):
+            failures = [KeyboardInterrupt()] * (index % 3)
+            try:
+                training.run()
+            except KeyboardInterrupt:
+                while failures:
+                    with pytest.raises(KeyboardInterrupt):
+                        training.optimizer.step()
+                training.optimizer.step()
+    recording = vitals.load(run.path)
+    assert column(recording.stats("", signal="output"), "calls") == [1] * 4
+    assert column(recording.stats("0.bias", signal="update"), "step") == [0, 1, 2, 3]
+    assert [step for step, _ in series(recording, "optimizer/grad_norm")] == [0, 1, 2, 3]
+
+
 few_or_many = pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.slow)])
 
 

@@ -362,7 +362,9 @@ def test_the_optimizer_of_a_replaced_head_takes_over_with_its_own_gradients(is_f
     assert any("not cleared" in str(finding) for finding in run.findings) != clears
 
 
-@pytest.mark.parametrize(("steps_before", "is_added"), [(3, True), (0, True), (3, False)])
+@pytest.mark.parametrize(
+    ("steps_before", "is_added"), [(3, True), (0, True), (3, False), (0, False)]
+)
 def test_the_optimizer_of_a_new_phase_takes_over_at_once(steps_before, is_added, capsys):
     training = Training(optimizer=lambda model: torch.optim.Adam(model[0].parameters(), 0.01))
     with training.watch() as run:
@@ -377,13 +379,32 @@ def test_the_optimizer_of_a_new_phase_takes_over_at_once(steps_before, is_added,
     assert capsys.readouterr().err.count("merges") == 0
 
 
-def test_a_second_optimizer_takes_over_once_the_watched_one_has_stopped(capsys):
+def test_the_optimizer_of_a_later_phase_may_be_made_before_the_first_step():
     training = Training(optimizer=lambda model: torch.optim.Adam(model[0].parameters(), 0.01))
     with training.watch() as run:
         second = torch.optim.SGD(training.model[-1].parameters(), 0.1)
         training.run(3).optimizer = second
+        training.run(4)
+    assert learning_rates(run) == [0.01] * 3 + [0.1] * 4
+
+
+def in_parts():
+    """Return a training that calls the first and the last layer alone, and watches the first."""
+    training = Training(optimizer=lambda model: torch.optim.Adam(model[0].parameters(), 0.01))
+    training.loss = lambda: training.model[-1](training.model[0](training.batch())).square().mean()
+    return training
+
+
+def test_the_optimizer_of_another_part_takes_over_once_the_watched_one_has_stopped(capsys):
+    training = in_parts()
+    with training.watch(rules=defaults()) as run:
+        second = torch.optim.SGD(training.model[-1].parameters(), 0.1)
+        training.run(3).optimizer = second
         training.run(20)
     assert learning_rates(run) == [0.01] * 3 + [0.1] * 5
+    recording = vitals.load(run.path)
+    for table in (recording.metrics("optimizer/lr/0"), recording.stats(), recording.timings()):
+        assert sorted(set(column(table, "step"))) == [0, 1, 2, 3, 19, 20, 21, 22]
     merged = "step 3 merges the 16 iterations"
     assert merged in capsys.readouterr().err
     assert any(merged in gap["reason"] for gap in vitals.load(run.path).coverage)
@@ -402,9 +423,9 @@ def test_a_head_optimizer_beside_the_watched_one_adds_no_step(replaces, order):
     assert learning_rates(run)[1:] == [0.01] * 19
 
 
-@pytest.mark.parametrize(("is_in_model", "repeats"), [(True, 5), (False, 20)])
+@pytest.mark.parametrize(("is_in_model", "repeats"), [(True, 1), (True, 5), (False, 20)])
 def test_a_critic_that_steps_more_often_adds_no_step(is_in_model, repeats):
-    training = Training(optimizer=lambda model: torch.optim.Adam(model[0].parameters(), 0.01))
+    training = in_parts()
     with training.watch() as run:
         critic = torch.optim.SGD(mlp().parameters(), 0.1)
         if is_in_model:
@@ -415,6 +436,18 @@ def test_a_critic_that_steps_more_often_adds_no_step(is_in_model, repeats):
                 critic.step()
             training.run()
     assert learning_rates(run) == [0.01] * 5
+
+
+def test_turns_on_the_whole_model_add_steps_only_in_the_first_round():
+    training = Training(optimizer=lambda model: torch.optim.Adam(model[0].parameters(), 0.01))
+    with training.watch() as run:
+        other = torch.optim.SGD(training.model[-1].parameters(), 0.1)
+        for _ in range(20):
+            training.loss().backward()
+            other.step()
+            training.run()
+    assert learning_rates(run) == [0.1] + [0.01] * 20
+    assert any("pass both" in gap["reason"] for gap in vitals.load(run.path).coverage)
 
 
 def test_a_critic_that_is_added_later_is_watched_only_until_the_first_optimizer_steps_again():

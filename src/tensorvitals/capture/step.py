@@ -20,6 +20,7 @@ class Step:
         self.called: set[str] = set()  # the layers that the script called, to train
         self.held: set[str] = set()  # the layers with a pending call that is held for replay
         self.backwards = 0
+        self.iterations = 1  # more if it proves to merge several, and empty steps then follow it
         self.loss: Number | None = None  # of the latest backward, before any loss scaling
         self.inspects_loss = False  # a listener may set it in `before_step`
         # If `inspects_loss`, each backward adds to it through `Recorder.after_sync`. In a step for

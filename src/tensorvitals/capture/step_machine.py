@@ -284,7 +284,8 @@ class StepMachine:
     def _enter_step(self, previous_is_over: bool) -> None:
         """Move to the next step if the open one is over, and begin it if it has not begun."""
         if previous_is_over:
-            run_to_completion(self._advance_from, self.step)
+            for _ in range(self.step.iterations):
+                run_to_completion(self._advance_from, self.step)
         step = self.step
         if not step.begun:
             step.begun = True

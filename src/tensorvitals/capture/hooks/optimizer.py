@@ -1,6 +1,8 @@
 """Hooks an optimizer's `step`, and its closure."""
 
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -8,10 +10,12 @@ from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from tensorvitals.capture.hooks.call_stack import is_running
 from tensorvitals.capture.hooks.torch_patches import is_capturing
 from tensorvitals.capture.model_index import TensorRefs
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.settings import as_tuple
+from tensorvitals.capture.step import Step
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.records import LEARNING_RATE
 from tensorvitals.core.utils.console import warn
@@ -25,6 +29,7 @@ class OptimizerEvents(Protocol):
     """What an optimizer hook reports to the step machine."""
 
     recorder: Recorder
+    step: Step
 
     def update_begins(self, hook: "OptimizerHook") -> None: ...
     def gradients_ready(self, hook: "OptimizerHook") -> None: ...
@@ -64,7 +69,8 @@ class OptimizerHook:
         self.label = label
         self._parameters = parameters
         self._listener = listener
-        self._depth = 0  # a subclass that calls super().step() fires the hooks twice
+        # The frame of the outermost `step`, since a subclass's super().step() fires the hooks too.
+        self._caller: FrameType | None = None
         self._has_stepped_since_forward = False
         self._handles = WeakKeyDict[Optimizer, list[RemovableHandle]]()
         self._first = optimizer
@@ -99,7 +105,7 @@ class OptimizerHook:
     def recover(self) -> None:
         """Reset at a forward. A `step` that has not reached its post-hook by now has raised."""
         if not self.in_closure:
-            self._depth = 0
+            self._caller = None
             self.stepped = False
             self._has_stepped_since_forward = False
             self._has_missed_since_forward = False
@@ -137,23 +143,24 @@ class OptimizerHook:
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if is_compiling():
             return None
-        return self._listener.recorder.run_guarded(self._step_begins, optimizer, args, kwargs)
+        recorder = self._listener.recorder
+        return recorder.run_guarded(self._step_begins, sys._getframe(1), optimizer, args, kwargs)
 
     @never_compiled
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not is_compiling() and optimizer is self.optimizer:
+        if not is_compiling() and sys._getframe(1) is self._caller:
             self._listener.recorder.run_guarded(self._step_ends)
 
-    def _step_begins(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    def _step_begins(self, caller: FrameType, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """Return new arguments for the step, if it has a closure to observe."""
-        if is_capturing():
+        # An earlier `step` that is no longer running has raised, and this call repeats it.
+        if is_capturing() or (self._caller is not None and is_running(self._caller, caller)):
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if optimizer is not self.optimizer and not self._switch_to(optimizer, callable(closure)):
             return None
-        self._depth += 1
-        if self._depth > 1:
-            return None
+        self._caller = caller
+        self.in_closure = False
         self.has_closure = callable(closure)
         self._listener.update_begins(self)
         if not self.has_closure:
@@ -164,7 +171,7 @@ class OptimizerHook:
 
     def _switch_to(self, other: Optimizer, has_closure: bool) -> bool:
         """Watch `other` from this step on, if it replaces the watched optimizer."""
-        if self._depth or other in self._auxiliary:
+        if other in self._auxiliary:
             return False
         is_first_step = other not in self._seen
         self._seen.add(other)
@@ -185,15 +192,20 @@ class OptimizerHook:
         if not others:
             return False
         if watched and watched.isdisjoint(others):
-            # A new phase of training has a new optimizer or new layers. Any other optimizer more
-            # likely takes turns with the watched one, as a GAN's critic does.
-            is_new_phase = other in self._later or not others <= self._known_ids
+            # A new phase of training has a new optimizer or new layers, or calls the model as a
+            # whole. Optimizers that take turns, as in a GAN, train parts that are called alone.
+            is_new_phase = (
+                other in self._later
+                or not others <= self._known_ids
+                or "" in self._listener.step.called
+            )
             must_wait = not (is_first_step and is_new_phase)
             if must_wait:
                 self._missed_iterations += not self._has_missed_since_forward
                 self._has_missed_since_forward = True
                 if self._missed_iterations < _MAX_MISSED_ITERATIONS:
                     return False
+                self._listener.step.iterations = self._missed_iterations
                 self._report_late_switch(other)
             self._paused = self.optimizer
             self._has_waited = must_wait
@@ -219,15 +231,12 @@ class OptimizerHook:
         warn(f"{reason}.")
 
     def _step_ends(self) -> None:
-        if not self._depth:
-            return
-        self._depth -= 1
-        if not self._depth:
-            self.stepped = True
-            self._has_stepped = True
-            self._has_stepped_since_forward = True
-            self._missed_iterations = 0
-            self._listener.update_ends(self)
+        self._caller = None
+        self.stepped = True
+        self._has_stepped = True
+        self._has_stepped_since_forward = True
+        self._missed_iterations = 0
+        self._listener.update_ends(self)
 
     def _observed(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         def observed(*args: Any, **kwargs: Any) -> Any:
