@@ -393,3 +393,12 @@ def test_saved_setting_gives_negative_dimensions_and_absent_limits():
     assert saved.saved_setting(x.softmax(-1).grad_fn, "dim") == -1
     assert saved.saved_setting(x.permute(-1, 0).grad_fn, "dims") == (-1, 0)
     assert saved.saved_setting(x.clamp(min=0).grad_fn, "max") is None
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_flat_copy_keeps_the_dtype_under_autocast_and_shares_no_memory(count):
+    tensors = [torch.ones((), dtype=torch.float16), torch.ones(2, 2, dtype=torch.float16)][:count]
+    with torch.autocast("cpu"):
+        flat = internals.flat_copy(tensors)
+    tensors[0].zero_()
+    assert (flat.dtype, flat.tolist()) == (torch.float16, [1] * (4 * count - 3))

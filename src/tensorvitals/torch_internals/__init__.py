@@ -235,6 +235,15 @@ def storage_bytes(tensor: Tensor) -> int:
     return size.value
 
 
+def flat_copy(tensors: list[Tensor]) -> Tensor:
+    """Return the values of tensors of one dtype and device in a new vector, with one `cat`."""
+    if len(tensors) == 1:  # torch would return a view
+        return tensors[0].flatten().clone()
+    with _C._DisableAutocast():  # on a CPU, autocast changes or refuses the dtypes of `cat`
+        flat: Tensor = _C._nn.flatten_dense_tensors(tensors)
+    return flat
+
+
 def version_of(tensor: Tensor) -> int:
     """Return the count of in-place changes, or 0 for an inference tensor, which keeps none."""
     return 0 if tensor.is_inference() else tensor._version

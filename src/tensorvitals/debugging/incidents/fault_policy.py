@@ -15,6 +15,7 @@ from tensorvitals.core.records import SKIPPED
 from tensorvitals.core.utils.console import info
 from tensorvitals.debugging.incidents.options import ACTIONS, Action
 from tensorvitals.debugging.incidents.rank_vote import RankVote
+from tensorvitals.debugging.tracing.module_state import PackedTensors, TensorPacker, can_pack
 from tensorvitals.debugging.tracing.step_buffer import StepSnapshotBuffer
 
 MAX_SKIPS_IN_A_ROW = 10
@@ -38,7 +39,9 @@ class FaultPolicy(StepListener):
         self._buffers = watcher.config.model_index.buffers
         # With `defer=True` a step's NaN is not known until the next step.
         self._knows_nonfinite = watcher.checks_every_step and not watcher.config.settings.defer
-        self._buffers_at_start: list[Tensor | None] = []
+        self._packer = TensorPacker()
+        # The buffers as the step began, by name: those that could be packed, and the others.
+        self._buffers_at_start: tuple[PackedTensors, dict[str, Tensor]] = PackedTensors([], []), {}
         self._alarms: list[Finding] = []
         self._latest: Finding | None = None
         self._decisions: dict[str, str] = {}  # by kind; a callback is not asked again for a repeat
@@ -47,9 +50,19 @@ class FaultPolicy(StepListener):
         self._withheld: list[tuple[Tensor, Tensor]] = []
 
     def on_step_begin(self, step: Step) -> None:
-        if self._actions:
-            with torch_internals.unobserved():
-                self._buffers_at_start = [_copy(buffer) for buffer in self._buffers.tensors()]
+        if not self._actions:
+            return
+        packable = {}
+        others = {}
+        with torch_internals.unobserved():
+            for ref, buffer in zip(self._buffers.refs, self._buffers.tensors(), strict=True):
+                if buffer is None or nn.parameter.is_lazy(buffer):
+                    continue
+                if can_pack(buffer):
+                    packable[ref.name] = buffer
+                else:
+                    others[ref.name] = buffer.detach().clone()
+            self._buffers_at_start = self._packer.pack(packable), others
 
     def saw_alarm(self, finding: Finding, step: int) -> None:
         if finding.kind in self._actions:
@@ -163,10 +176,12 @@ class FaultPolicy(StepListener):
         return decisions
 
     def _restore_state(self) -> None:
+        packed, others = self._buffers_at_start
         with torch_internals.unobserved():
-            for ref, kept in zip(self._buffers.refs, self._buffers_at_start, strict=False):
+            at_start = packed.unpack() | others
+            for ref in self._buffers.refs:
                 buffer = ref.table.get(ref.key)
-                if kept is None:
+                if (kept := at_start.get(ref.name)) is None:
                     continue
                 if buffer is not None and buffer.shape == kept.shape and buffer.grad_fn is None:
                     buffer.data.copy_(kept)
@@ -192,7 +207,3 @@ class FaultPolicy(StepListener):
         if not self._skips_in_a_row:
             info("This step is skipped: weights, buffers and optimizer state stay as they were.")
         self._skips_in_a_row += 1
-
-
-def _copy(buffer: Tensor | None) -> Tensor | None:
-    return None if buffer is None or nn.parameter.is_lazy(buffer) else buffer.detach().clone()

@@ -68,7 +68,6 @@ class IncidentHandler(StepListener):
     ) -> None:
         config = watcher.config
         self._recorder = watcher.recorder
-        self._calls = watcher.calls
         self._model = config.model_index.model
         self._dispatcher = dispatcher
         self._limits = limits
@@ -98,9 +97,8 @@ class IncidentHandler(StepListener):
         self._preliminary: Finding | None = None  # stored for as long as its replay runs
 
     def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
-        caller = self._calls.caller
-        self.step_buffer.forward_begins(layer.name, inputs, step.backwards, caller=caller)
-        self._frames.forward_begins(self.step_buffer.running_call, step.backwards, caller=caller)
+        if forward := self.step_buffer.forward_begins(layer.name, inputs, step.backwards):
+            self._frames.forward_begins(forward, step.backwards)
 
     def on_forward_end(self, step: Step, output: Any) -> None:
         self.step_buffer.forward_ends(output)
@@ -121,7 +119,8 @@ class IncidentHandler(StepListener):
         if self._recorder.is_deferred:  # by the time the loss is read, backward has freed its graph
             loss = None
             loss_nodes = []
-        self.step_buffer.backward_begins(scale)
+        self.step_buffer.scale = scale
+        self.step_buffer.sample_ids = None
         self._frames.backward_begins(step.backwards, step.loss)
         self._loss_graph.backward_begins(loss_nodes, loss is None or math.isfinite(loss))
         if self._attribution is not None:

@@ -5,6 +5,7 @@ import os
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
@@ -27,10 +28,12 @@ _NOT_USER_CODE = (
 )
 EXPERIMENT_ROOTS: set[int] = set()  # the ids of their code
 
+_type_of = attrgetter("type")
+
 
 def random_state(devices: Iterable[torch.device], beyond_torch: bool) -> dict[str, Any]:
     """Return torch's generator states, and with `beyond_torch` Python's and NumPy's too."""
-    state: dict[str, Any] = {"cpu": torch.get_rng_state()}
+    state: dict[str, Any] = {"cpu": torch.default_generator.get_state()}
     for device in devices:
         state[str(device)] = torch.get_device_module(device).get_rng_state(device)
     return state | other_random_state() if beyond_torch else state
@@ -56,8 +59,11 @@ def set_random_state(state: dict[str, Any]) -> None:
 
 def autocast_state(devices: Iterable[torch.device]) -> dict[str, Any]:
     """Return the autocast dtype of each device type for which autocast is enabled."""
-    kinds = ("cpu", *(device.type for device in devices))
-    return {k: torch.get_autocast_dtype(k) for k in kinds if torch.is_autocast_enabled(k)}
+    state = {}
+    for kind in ("cpu", *map(_type_of, devices)):
+        if torch.is_autocast_enabled(kind):
+            state[kind] = torch.get_autocast_dtype(kind)
+    return state
 
 
 @contextlib.contextmanager
@@ -101,5 +107,5 @@ def users_frame() -> FrameType | None:
     return None
 
 
-def source_of(frame: FrameType | None) -> str | None:
+def source_of(frame: FrameType | None = None) -> str | None:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else None

@@ -6,20 +6,24 @@ import functools
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from pathlib import Path
-from types import FrameType
-from typing import NamedTuple
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 import torch
 
 import tensorvitals
+from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.debugging.tracing.rng_autocast import EXPERIMENT_ROOTS, INTERNAL_FOLDERS
 
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 _OWN = f"{Path(tensorvitals.__file__).parent}{os.sep}"
 _STANDARD_LIBRARY = (f"{sysconfig.get_path('stdlib')}{os.sep}", "<frozen ")
 _PLUMBING = (_TORCH, contextlib.__file__, *(f"{folder}{os.sep}" for folder in INTERNAL_FOLDERS))
+
+_code_of = attrgetter("f_code")
 
 
 class Owner(enum.Enum):
@@ -63,13 +67,10 @@ def lines_among(locations: Iterable[tuple[str, int]]) -> Lines:
     return Lines(None, library)
 
 
-def running_frames(start: FrameType | None = None) -> Iterator[FrameType]:
-    """Yield the frames that are not plumbing, innermost first. In an experiment, only its own.
-
-    `start` is a frame that has called only plumbing. It makes the search shorter.
-    """
+def running_frames() -> Iterator[FrameType]:
+    """Yield the frames that are not plumbing, innermost first. In an experiment, only its own."""
     plumbing = Owner.PLUMBING
-    frame: FrameType | None = start or sys._getframe(1)
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
         if owner_of(code.co_filename) is not plumbing:
@@ -79,11 +80,49 @@ def running_frames(start: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def running_locations(start: FrameType | None = None) -> Iterator[tuple[str, int]]:
-    return ((frame.f_code.co_filename, frame.f_lineno) for frame in running_frames(start))
+def running_locations() -> Iterator[tuple[str, int]]:
+    return ((frame.f_code.co_filename, frame.f_lineno) for frame in running_frames())
 
 
-def calling_line(start: FrameType | None = None) -> str | None:
-    """Return the user's line that is running, or a library's if there is none."""
-    lines = lines_among(running_locations(start))
-    return lines.user or lines.library
+def calling_frame() -> list[FrameType]:
+    """Return the innermost frame of the user's code, or else of a library's, if there is one."""
+    frames = list(running_frames())
+    return ([f for f in frames if owner_of(f.f_code.co_filename) is Owner.USER] or frames)[:1]
+
+
+class FrameCache:
+    """Remembers at which depths `search` found its frames, since a search at every step is slow."""
+
+    def __init__(self, search: Callable[[], list[FrameType]]) -> None:
+        self._search = search
+        self.clear()
+
+    def clear(self) -> None:
+        self._found: tuple[list[int], list[CodeType] | None] = [], None
+
+    def frames(self) -> list[FrameType]:
+        """Return the frames at those depths if they run the same code, or else search again."""
+        depths, codes = self._found
+        try:
+            frames = list(map(sys._getframe, depths))
+        except ValueError as error:  # the stack is not that deep
+            reraise_interrupt(error)
+            frames = []
+        if frames and list(map(_code_of, frames)) == codes:
+            return frames
+        frames = self._search()
+        self._found = _depths_of(frames), list(map(_code_of, frames))
+        return frames
+
+
+def _depths_of(frames: list[FrameType]) -> list[int]:
+    """Return the depths of running frames, innermost first, as the caller sees them."""
+    depths = []
+    depth = 0
+    current: Any = sys._getframe(1)
+    for frame in frames:
+        while current is not frame:
+            current = current.f_back
+            depth += 1
+        depths.append(depth)
+    return depths

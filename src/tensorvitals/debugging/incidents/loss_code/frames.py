@@ -7,7 +7,6 @@ import collections
 import inspect
 import sys
 import weakref
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, SupportsFloat
@@ -19,7 +18,13 @@ from torch import Tensor, nn
 from tensorvitals import torch_internals
 from tensorvitals.debugging.tracing import rng_autocast
 from tensorvitals.debugging.tracing.snapshot import ForwardCall
-from tensorvitals.debugging.tracing.user_code import Owner, lines_among, owner_of, running_frames
+from tensorvitals.debugging.tracing.user_code import (
+    FrameCache,
+    Owner,
+    lines_among,
+    owner_of,
+    running_frames,
+)
 from tensorvitals.torch_internals.pytree import ATOMS, is_namedtuple
 
 UNKNOWN: Any = type("Unknown", (), {})()  # stands for a value that was not kept, or not computed
@@ -100,18 +105,25 @@ class MicroBatch:
     rollout_random: dict[str, Any] | None = None
 
 
+# The fields of a `FrameRecord` but its caller, for a frame and for each of its callers.
+_Stack = list[tuple[CodeType, int, int, dict[str, Any], dict[str, Any], dict[int, int]]]
+
+
 class StepFrames:
     """Records the frames of the open step, by micro-batch. `limit` is `Incidents.hold_bytes`."""
 
     def __init__(self, limit: int) -> None:
-        self.micro_batches: dict[int, MicroBatch] = {}
         self._limit = min(limit, _MAX_STEP_BYTES)
-        self._bytes = 0
+        self._room = self._limit
+        # Plain tuples, which take less time to make than the records that a fault needs.
+        self._calls: list[tuple[int, ForwardCall, _Stack]] = []
+        self._backwards: list[tuple[int, SupportsFloat | None, dict[str, Any] | None, _Stack]] = []
         self._weak_types: set[type] = set()
         # The ids of code objects. Frames above the first that is in both stacks are not recorded.
         self._around_forward: set[int] = set()
         self._around_backward: set[int] = set()
-        self._backward_caller = 0
+        self._at_forward = FrameCache(self._search_at_forward)
+        self._at_backward = FrameCache(self._search_at_backward)
         self._rollout_random: dict[str, Any] | None = None
         self._has_trained = True  # since the last call without gradients
 
@@ -121,30 +133,27 @@ class StepFrames:
             with torch_internals.unobserved():
                 self._rollout_random = rng_autocast.random_state(devices, beyond_torch=False)
 
-    def forward_begins(
-        self, forward: ForwardCall | None, index: int, *, caller: FrameType | None
-    ) -> None:
-        if forward is None or (micro_batch := self._micro_batch(index)) is None:
-            return
-        record = None
-        if len(micro_batch.calls) < _MAX_CALLS:
-            frames = _frames_up_to(self._around_backward, caller)
-            for frame in frames:
-                self._around_forward.add(id(frame.f_code))
-            record = self._record(frames)
-        micro_batch.calls.append((forward, record))
+    def forward_begins(self, forward: ForwardCall, index: int) -> None:
+        if self._limit and index < _MAX_MICRO_BATCHES:
+            calls = self._calls
+            is_full = len(calls) >= _MAX_CALLS and calls[-_MAX_CALLS][0] == index
+            stack = [] if is_full else self._record(self._at_forward.frames())
+            calls.append((index, forward, stack))
 
     def backward_begins(self, index: int, loss: SupportsFloat | None) -> None:
-        if (micro_batch := self._micro_batch(index)) is None:
-            return
-        frames = _frames_up_to(self._around_forward)
-        if frames and id(frames[0].f_code) != self._backward_caller:
-            self._backward_caller = id(frames[0].f_code)
-            self._around_backward = {id(frame.f_code) for frame in running_frames()}
-        micro_batch.backward = self._record(frames)
-        micro_batch.loss = loss
-        micro_batch.rollout_random = self._rollout_random
-        self._has_trained = True
+        if self._limit and index < _MAX_MICRO_BATCHES:
+            stack = self._record(self._at_backward.frames())
+            self._backwards.append((index, loss, self._rollout_random, stack))
+            self._has_trained = True
+
+    def micro_batches(self) -> dict[int, MicroBatch]:
+        """Return the step's records, by the index of their micro-batch."""
+        found: dict[int, MicroBatch] = collections.defaultdict(MicroBatch)
+        for index, forward, stack in self._calls:
+            found[index].calls.append((forward, _linked(stack)))
+        for index, loss, rollout_random, stack in self._backwards:
+            found[index] = MicroBatch(found[index].calls, _linked(stack), loss, rollout_random)
+        return dict(sorted(found.items()))
 
     def running(self) -> FrameRecord | None:
         """Record the user's frames that are running now, for the variables of outer functions.
@@ -153,8 +162,8 @@ class StepFrames:
         frames still have.
         """
         frames = [f for f in running_frames() if owner_of(f.f_code.co_filename) is Owner.USER]
-        running = self._record(frames)
-        latest_first = [running, *(one.backward for one in reversed(self.micro_batches.values()))]
+        running = _linked(self._record(_with_users_callers(frames)))
+        latest_first = [running, *(_linked(stack) for *_, stack in reversed(self._backwards))]
         records = [one for record in latest_first if record for one in record.with_callers()]
         for frame in frames:
             own = [r for r in records if r.code is frame.f_code and r.frame_id == id(frame)]
@@ -169,55 +178,59 @@ class StepFrames:
 
     def backward_source(self, index: int | None) -> str | None:
         """Return the "file:line" of the user's call of `backward` in a micro-batch."""
-        micro_batch = self.micro_batches.get(index or 0)
+        micro_batch = self.micro_batches().get(index or 0)
         records = (
             micro_batch.backward.with_callers() if micro_batch and micro_batch.backward else []
         )
         return lines_among((record.code.co_filename, record.line) for record in records).user
 
     def release(self) -> None:
-        self.micro_batches = {}
-        self._around_forward = set()
-        self._bytes = 0
+        self._calls = []
+        self._backwards = []
+        self._room = self._limit
 
-    def _micro_batch(self, index: int) -> MicroBatch | None:
-        if index not in self.micro_batches and self._limit and index < _MAX_MICRO_BATCHES:
-            self.micro_batches[index] = MicroBatch()
-        return self.micro_batches.get(index)
+    def _search_at_forward(self) -> list[FrameType]:
+        frames = _frames_up_to(self._around_backward)
+        if not self._around_forward.issuperset(codes := [id(frame.f_code) for frame in frames]):
+            self._around_forward.update(codes)
+            self._at_backward.clear()
+        return _with_users_callers(frames)
 
-    def _record(self, frames: list[FrameType]) -> FrameRecord | None:
-        """Record the innermost frame, and those of its callers that are the user's."""
-        if not frames:
-            return None
-        innermost = frames[0]
-        if len(frames) > 1:
-            callers = [f for f in frames[1:] if owner_of(f.f_code.co_filename) is Owner.USER]
-            caller = self._record(callers[:_MAX_CALLERS])
-        else:
-            caller = None
-        versions: dict[int, int] = {}
-        kept = self._keep_all(_variables(innermost).items(), versions, 0)
-        place = innermost.f_code, innermost.f_lasti, id(innermost), innermost.f_globals
-        return FrameRecord(*place, kept, versions, caller)
+    def _search_at_backward(self) -> list[FrameType]:
+        codes = {id(frame.f_code) for frame in running_frames()}
+        if codes != self._around_backward:
+            self._around_backward = codes
+            self._at_forward.clear()
+        return _with_users_callers(_frames_up_to(self._around_forward))
+
+    def _record(self, frames: list[FrameType]) -> _Stack:
+        stack = []
+        with torch_internals.no_function_modes():
+            for frame in frames:
+                versions: dict[int, int] = {}
+                kept = self._keep_all(_variables(frame), versions, 0)
+                stack.append(
+                    (frame.f_code, frame.f_lasti, id(frame), frame.f_globals, kept, versions)
+                )
+        return stack
 
     def _keep_all(
-        self, pairs: Iterable[tuple[Any, Any]], versions: dict[int, int], depth: int
+        self, values: dict[Any, Any], versions: dict[int, int], depth: int
     ) -> dict[Any, Any]:
-        """Keep numbers and small tensors, and refer weakly to the rest. This is the hot loop."""
-        kept = {}
+        """Replace all but numbers and small tensors by weak references. This is the hot loop."""
         weak_types = self._weak_types
-        with torch_internals.no_function_modes():
-            for name, value in pairs:
-                if (kind := type(value)) in weak_types:
-                    value = weakref.ref(value)
-                elif kind is Tensor:
-                    versions[id(value)] = torch_internals.version_of(value)
-                    if value.requires_grad or not self._fits(_held_bytes(value)):
-                        value = weakref.ref(value)
-                elif kind not in _KEPT_AS_IS:
-                    value = self._keep_other(value, versions, depth)
-                kept[name] = value
-        return kept
+        for name, value in values.items():
+            if (kind := type(value)) in _KEPT_AS_IS:
+                continue
+            if kind in weak_types:
+                values[name] = weakref.ref(value)
+            elif kind is Tensor:
+                versions[id(value)] = torch_internals.version_of(value)
+                if value.requires_grad or not self._fits(_held_bytes(value)):
+                    values[name] = weakref.ref(value)
+            else:
+                values[name] = self._keep_other(value, versions, depth)
+        return values
 
     def _keep_other(self, value: Any, versions: dict[int, int], depth: int) -> Any:
         kind = type(value)
@@ -227,12 +240,12 @@ class StepFrames:
             return value if is_sized and self._fits(base.nbytes) else weakref.ref(value)
         if kind is list or kind is tuple or is_namedtuple(kind):
             if depth < 2 and len(value) <= _MAX_ITEMS:
-                items = self._keep_all(enumerate(value), versions, depth + 1)
+                items = self._keep_all(dict(enumerate(value)), versions, depth + 1)
                 return _KeptItems(kind, list(items.values()))
         elif issubclass(kind, dict) or collections.UserDict in kind.__mro__:
             table = value if issubclass(kind, dict) else value.data
             if depth < 2 and dict.__len__(table) <= _MAX_ITEMS:
-                items = self._keep_all(list(dict.items(table)), versions, depth + 1)
+                items = self._keep_all(dict(dict.items(table)), versions, depth + 1)
                 return _KeptItems(dict if kind is dict else Fields, items)
         elif kind.__weakrefoffset__:
             self._weak_types.add(kind)
@@ -241,8 +254,8 @@ class StepFrames:
         return _Address(id(value))
 
     def _fits(self, size: int) -> bool:
-        fits = size <= _MAX_BYTES and self._bytes + size <= self._limit
-        self._bytes += size * fits
+        fits = size <= _MAX_BYTES and size <= self._room
+        self._room -= size * fits
         return fits
 
 
@@ -254,9 +267,19 @@ def _held_bytes(tensor: Tensor) -> int:
         return sys.maxsize
 
 
-def _frames_up_to(code_ids: set[int], start: FrameType | None = None) -> list[FrameType]:
+def _linked(stack: _Stack) -> FrameRecord | None:
+    return FrameRecord(*stack[0], _linked(stack[1:])) if stack else None
+
+
+def _with_users_callers(frames: list[FrameType]) -> list[FrameType]:
+    """Return the innermost frame, and the first of its callers that are the user's."""
+    callers = [frame for frame in frames[1:] if owner_of(frame.f_code.co_filename) is Owner.USER]
+    return [*frames[:1], *callers[:_MAX_CALLERS]]
+
+
+def _frames_up_to(code_ids: set[int]) -> list[FrameType]:
     frames = []
-    for frame in running_frames(start):
+    for frame in running_frames():
         if frame.f_code.co_name not in _COMPREHENSIONS:
             frames.append(frame)
             if id(frame.f_code) in code_ids or len(frames) == _MAX_SEARCHED:

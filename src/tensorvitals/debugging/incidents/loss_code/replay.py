@@ -113,7 +113,7 @@ def _suspects(frames: StepFrames, event: NonFiniteEvent) -> list[tuple[int, Micr
     """Return the micro-batches that may have the fault, the likeliest first."""
     suspects = [
         (index, micro_batch)
-        for index, micro_batch in frames.micro_batches.items()
+        for index, micro_batch in frames.micro_batches().items()
         if (micro_batch.loss is None or event.phase == "input")
         or math.isfinite(micro_batch.loss) == (event.phase == "backward")
     ]
