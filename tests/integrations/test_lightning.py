@@ -232,3 +232,22 @@ def test_writers_get_each_epoch_and_the_results_of_a_later_test():
     assert [row["epoch_num"] for row in rows[:8]] == [1] * 4 + [2] * 4
     assert "test_loss" in rows[-1]
     assert vitals.load("vitals").epochs == [(1, 3), (2, 7)]
+
+
+def test_metrics_of_the_progress_bar_cost_no_further_item(monkeypatch):
+    class Shown(Regressor):
+        def training_step(self, x, index):
+            loss = super().training_step(x, index)
+            self.log("shown", loss, prog_bar=True)
+            return loss
+
+    converted = []
+    monkeypatch.setattr(
+        "lightning.pytorch.trainer.connectors.logger_connector.result.convert_tensors_to_scalars",
+        lambda value: converted.append(value.item()),
+    )
+    trainer().fit(Shown(), data())
+    bare = converted.copy()
+    trainer(callback := VitalsCallback()).fit(Shown(), data())
+    assert converted == 2 * bare
+    assert [value for _, value in callback.run.history("shown")] == bare

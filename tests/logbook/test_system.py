@@ -12,6 +12,7 @@ import pynvml
 import pytest
 
 import tensorvitals as vitals
+from tensorvitals.distributed.rendezvous import is_first_on_host
 from tensorvitals.pipeline.system_metrics.gpus import Gpus
 from tensorvitals.pipeline.system_metrics.sampler import SystemSensors
 
@@ -113,6 +114,7 @@ def three_gpus(monkeypatch):
         "nvmlDeviceGetMemoryInfo": lambda handle: SimpleNamespace(used=20, total=80),
         "nvmlDeviceGetPowerUsage": power,
         "nvmlDeviceGetTemperature": lambda handle, sensor: 60,
+        "nvmlDeviceGetTemperatureV": lambda handle, sensor: 60,
     }
     for name, call in calls.items():
         monkeypatch.setattr(pynvml, name, call)
@@ -163,6 +165,45 @@ def test_unlike_cards_get_cudas_numbers_only_if_those_are_known(monkeypatch, ord
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     used = {name.split("/")[0]: value for name, value in Gpus().read() if "utilization" in name}
     assert used == cards
+
+
+@pytest.mark.usefixtures("three_gpus")
+@pytest.mark.parametrize(
+    ("missing", "degrees"), [([""], [60] * 3), (["V"], [60] * 3), (["", "V"], [])]
+)
+def test_either_temperature_call_may_be_missing(monkeypatch, missing, degrees):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for suffix in missing:
+        monkeypatch.delattr(pynvml, f"nvmlDeviceGetTemperature{suffix}")
+    values = dict(Gpus().read())
+    assert [value for name, value in values.items() if "temperature" in name] == degrees
+    assert "gpu2/power_watts" in values
+
+
+@pytest.mark.usefixtures("three_gpus")
+@pytest.mark.parametrize(("visible", "cards"), [("2", [2]), ("0,1,2", [])])
+def test_a_later_rank_samples_only_a_gpu_of_its_own(monkeypatch, visible, cards):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    readings = Gpus(whole_machine=False).read()
+    assert [value for name, value in readings if "utilization" in name] == cards
+
+
+@pytest.mark.parametrize(
+    ("rank", "variables", "is_first"),
+    [
+        (5, {"LOCAL_RANK": "1", "SLURM_LOCALID": "0"}, False),  # torchrun under srun
+        (5, {"SLURM_LOCALID": "1"}, False),
+        (4, {"SLURM_LOCALID": "0"}, True),
+        (0, {"SLURM_LOCALID": "3"}, True),  # a task of a sweep
+        (5, {"OMPI_COMM_WORLD_LOCAL_RANK": "1"}, False),
+        (5, {"MPI_LOCALRANKID": "1"}, False),
+        (1, {"MASTER_ADDR": "localhost"}, False),
+        (4, {"MASTER_ADDR": "node0"}, True),
+    ],
+)
+def test_one_rank_of_a_host_samples_the_machine(monkeypatch, rank, variables, is_first):
+    monkeypatch.setattr(os, "environ", variables)
+    assert is_first_on_host(rank) == is_first
 
 
 def test_with_no_driver_there_are_no_gpus_and_no_word(monkeypatch, capfd):

@@ -4,7 +4,8 @@ import subprocess
 import sys
 import traceback
 import weakref
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -257,3 +258,11 @@ def test_nor_is_a_step_that_was_tried_again(training, phase):
         training.step(torch.randn(8, 16))
     training.run.close()
     assert_split_is_of(training.run, [1, 2, 4, 5])
+
+
+def test_the_optimizer_is_recognised_by_a_windows_path(monkeypatch):
+    monkeypatch.setattr(oom_errors, "os", SimpleNamespace(sep="\\"))
+    monkeypatch.setattr(oom_errors, "_TORCH", PureWindowsPath(r"C:\env\torch"))
+    with pytest.raises(MemoryError) as caught:
+        exec(compile("raise MemoryError", r"C:\env\torch\optim\adam.py", "exec"))
+    assert oom_errors.is_in_optimizer(caught.value)

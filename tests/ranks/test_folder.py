@@ -121,7 +121,11 @@ def test_ranks_with_no_store_resume_from_one_step_even_if_there_are_fewer(tmp_pa
 
 @pytest.mark.parametrize(
     "names",
-    [("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")],
+    [
+        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        ("PMI_RANK", "PMI_SIZE"),
+    ],
 )
 def test_a_schedulers_tasks_are_ranks_only_if_they_have_a_master(monkeypatch, names):
     monkeypatch.setenv(names[0], "2")

@@ -1,5 +1,7 @@
 """Pins the private parts of torch.distributed that we use, and how DeepSpeed is recognised."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -35,6 +37,20 @@ def test_collectives_are_counted_and_a_private_group_is_not_torchs(store):
 
 
 @pytest.mark.usefixtures("store")
+@pytest.mark.parametrize(
+    ("setting", "chosen"), [("absent,l", ["lo"]), ("=lo", ["lo"]), ("=l", []), ("^eth", [])]
+)
+def test_a_private_group_uses_the_interface_of_nccl(monkeypatch, setting, chosen):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", setting)
+    create_device = Mock(wraps=dist.ProcessGroupGloo.create_device)
+    monkeypatch.setattr(dist.ProcessGroupGloo, "create_device", create_device)
+    group = distributed.private_group(dist.HashStore(), "votes", 0, 1, 7.0)
+    group.allreduce([torch.ones(1)]).wait()
+    assert group.options._timeout.total_seconds() == 7
+    assert [call.kwargs["interface"] for call in create_device.call_args_list] == chosen
+
+
 def test_fsdp2_keeps_both_forms_of_a_tied_parameter():
     model, mesh = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), init_device_mesh("cpu", (1,))
     model[1].weight = model[0].weight

@@ -106,3 +106,11 @@ def test_a_newer_or_damaged_store_is_refused_and_left_alone(files, tmp_path, cha
         with pytest.raises(vitals.Error, match=rf"_manifest\.json.*{message}"):
             attempt(tmp_path)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_a_store_is_read_and_checked_without_pread_as_on_windows(files, tmp_path, monkeypatch):
+    monkeypatch.delattr("os.pread")
+    shards._footer_slot.cache_clear()
+    assert [row["data"] for row in load(tmp_path)] == [row["data"] for row in ROWS]
+    files["shard"].write_bytes(files["shard"].read_bytes()[::-1])
+    assert_named(files["shard"])

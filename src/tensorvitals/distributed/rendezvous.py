@@ -24,6 +24,15 @@ _LEADER_WAIT = timedelta(seconds=30)  # for a rank that is known to be opening t
 _LAUNCHERS = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),  # MPICH and Intel MPI
+)
+# Slurm is last, since the others are also started by it, once for each host.
+_LOCAL_RANKS = (
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "PMI_LOCAL_RANK",
+    "SLURM_LOCALID",
 )
 _JOB_VARIABLES = (
     "TORCHELASTIC_RUN_ID",
@@ -111,6 +120,15 @@ def rank_and_world_size() -> tuple[int, int]:
         if rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size):
             return int(rank), int(world_size)
     return 0, 1
+
+
+def is_first_on_host(rank: int) -> bool:
+    """Return whether this is the host's first rank, and True if that cannot be told."""
+    if rank == 0:
+        return True
+    if os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1"):
+        return False  # all ranks are on one host, as is usual with `spawn`
+    return next(filter(None, map(os.environ.get, _LOCAL_RANKS)), "0") == "0"
 
 
 def shared_store() -> Any:

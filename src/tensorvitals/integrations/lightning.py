@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import sys
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -154,13 +155,26 @@ class VitalsCallback(Callback):
     def _fresh(self, trainer: "Trainer", stage: str) -> dict[str, Tensor]:
         """Return the newly logged metrics. Lightning keeps old values, at their old addresses."""
         fresh = {}
-        for name, value in trainer.logged_metrics.items():
+        for name, value in _logged_metrics(trainer).items():
             seen = self._seen[name]
             if isinstance(value, Tensor) and all(
                 value.data_ptr() != other.data_ptr() for other in seen.values()
             ):
                 fresh[name] = seen[stage] = value
         return fresh
+
+
+def _logged_metrics(trainer: "Trainer") -> Mapping[str, Any]:
+    """Return `logged_metrics`, which would call `item()` on each metric of the progress bar."""
+    results = getattr(trainer, "_results", None) or {}
+    shown = [result.meta for result in results.values() if result.meta.prog_bar]
+    try:
+        for meta in shown:
+            meta.prog_bar = False
+        return trainer.logged_metrics
+    finally:
+        for meta in shown:
+            meta.prog_bar = True
 
 
 def _config(trainer: "Trainer", module: "LightningModule") -> dict[str, Any]:

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import io
 import os
+import threading
 import weakref
 import zlib
 from collections.abc import Iterator
@@ -181,7 +182,7 @@ class ShardFile(io.RawIOBase):
         if isinstance(self._source, bytes):
             return self._source[start : start + size]
         try:
-            return os.pread(self._source.fileno(), size, start)
+            return _read_at(self._source, start, size)
         except OSError as error:
             interrupts.reraise_interrupt(error)
             raise self._damage(str(error.strerror)) from None
@@ -201,6 +202,18 @@ class ShardFile(io.RawIOBase):
             f"{self._path} is damaged: {why}. Restore it from a copy. "
             "Rows in the store's other files can still be read."
         )
+
+
+_seek_lock = threading.Lock()
+
+
+def _read_at(file: io.FileIO, start: int, size: int) -> bytes:
+    """Read from a file that other threads, and forked workers, may be reading too."""
+    if hasattr(os, "pread"):
+        return os.pread(file.fileno(), size, start)
+    with _seek_lock:  # on Windows, which does not fork
+        file.seek(start)
+        return file.read(size)
 
 
 # Each closes a file when its reader dies. Unlike a finalizer, it runs no Python code.
@@ -225,7 +238,7 @@ class ShardReader:
 
     def __getstate__(self) -> dict[str, Any]:
         if isinstance(self._held, io.FileIO):
-            return vars(self) | {"_held": os.pread(self._held.fileno(), self.shard.size, 0)}
+            return vars(self) | {"_held": _read_at(self._held, 0, self.shard.size)}
         return vars(self)
 
     def read(self, fields: list[str], rows: Column | None = None) -> dict[str, Column]:

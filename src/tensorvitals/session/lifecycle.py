@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tensorvitals.capture.guard import reraise_if_users
 from tensorvitals.core import interrupts
 from tensorvitals.core.utils.console import warn
+from tensorvitals.distributed.rendezvous import is_first_on_host
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.pipeline.system_metrics.sampler import SystemSampler
 from tensorvitals.pipeline.user_log.logger import UserLogger
@@ -53,7 +54,7 @@ class RunLifecycle:
         self._watchdog = None if rule is None else Watchdog(dispatcher, rule)
         self._sampler = None
         if system_seconds is not None:
-            is_first_here = os.environ.get("LOCAL_RANK", "0") == "0"
+            is_first_here = is_first_on_host(dispatcher.rank)
             report = dispatcher.add_system_metrics
             folder = dispatcher.writer.path
             self._sampler = SystemSampler(report, system_seconds, folder, is_first_here)

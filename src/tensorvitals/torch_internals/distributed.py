@@ -1,11 +1,13 @@
 """Wraps the private APIs of torch.distributed. None of these functions starts a collective."""
 
 import os
+import socket
 import sys
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -67,7 +69,32 @@ def private_group(store: Any, prefix: str, rank: int, size: int, seconds: float)
     `new_group` numbers its groups, so one call that some rank leaves out would break the user's.
     """
     gloo: Any = dist.ProcessGroupGloo
-    return gloo(_stores.PrefixStore(prefix, store), rank, size, timedelta(seconds=seconds))
+    store = _stores.PrefixStore(prefix, store)
+    timeout = timedelta(seconds=seconds)
+    # Gloo binds to what the hostname resolves to, which other hosts often cannot reach.
+    if os.environ.get("GLOO_SOCKET_IFNAME") or (interface := _nccl_interface()) is None:
+        return gloo(store, rank, size, timeout)
+    options = gloo._Options()
+    options._timeout = timeout
+    options._devices = [gloo.create_device(interface=interface)]
+    return gloo(store, rank, size, options)
+
+
+def _nccl_interface() -> str | None:
+    """Return the network interface that NCCL_SOCKET_IFNAME selects, if it names any."""
+    setting = os.environ.get("NCCL_SOCKET_IFNAME", "")
+    if setting.startswith("^"):  # only says which to avoid
+        return None
+    names = [
+        name
+        for name, addresses in psutil.net_if_addrs().items()
+        if any(address.family in (socket.AF_INET, socket.AF_INET6) for address in addresses)
+    ]
+    for wanted in filter(None, setting.removeprefix("=").split(",")):
+        for name in names:
+            if name == wanted or (name.startswith(wanted) and not setting.startswith("=")):
+                return name
+    return None
 
 
 def fsdp_parameters(modules: Iterable[nn.Module]) -> dict[tuple[int, str], Any]:

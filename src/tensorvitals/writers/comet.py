@@ -36,6 +36,8 @@ _QUIET = dict.fromkeys(
     ("auto_output_logging", "auto_metric_logging", "auto_param_logging", "log_graph", "parse_args"),
     False,
 )
+# Comet throttles all of an experiment's metrics above 12,000 values a minute.
+_LAYER_VALUES_PER_SECOND = 100
 
 
 class Comet(TrackerWriter):
@@ -88,12 +90,14 @@ class Comet(TrackerWriter):
         self._settings = check_keywords("settings", settings, comet_ml.ExperimentConfig)
         if project is not None:
             self._start["project"] = project
+        self._offline_type = comet_ml.OfflineExperiment
         self._given = experiment
         self._experiment = experiment
 
     def open(self, run: RunInfo) -> None:
         self._epochs = EpochCounter(run.epoch + 1)
         self._failures = FailureReporter(self)
+        self._layers_due_at = 0.0
         if self._given is None:
             self._create_experiment(run)
         if not (self._experiment.alive or self._experiment.disabled):
@@ -102,6 +106,8 @@ class Comet(TrackerWriter):
         self._experiment.log_dependency("tensorvitals", __version__)
 
     def write_metrics(self, step: int, values: dict[str, float], time: float) -> None:
+        if self.layer_stats and not isinstance(self._experiment, self._offline_type):
+            values = self._within_rate_limit(values, time)
         self._experiment.log_metrics(values, step=step, epoch=self._epochs.of(step))
 
     def write_finding(self, finding: Finding) -> None:
@@ -121,6 +127,15 @@ class Comet(TrackerWriter):
             experiment.log_other("state", state)  # Comet has no public way to mark a failure
             experiment.end()
         self._failures.warn_of_total()
+
+    def _within_rate_limit(self, values: dict[str, float], time: float) -> dict[str, float]:
+        """Leave out a step's layer statistics if they come too soon after the last ones."""
+        others = {name: value for name, value in values.items() if not name.startswith("layers/")}
+        count = len(values) - len(others)
+        if not count or time < self._layers_due_at:
+            return others
+        self._layers_due_at = time + count / _LAYER_VALUES_PER_SECOND
+        return values
 
     def _create_experiment(self, run: RunInfo) -> None:
         import comet_ml

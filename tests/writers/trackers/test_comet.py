@@ -3,10 +3,14 @@ import json
 import math
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from PIL import Image
+
+from tensorvitals.writers import comet
 
 
 class Archive:
@@ -83,3 +87,22 @@ def test_a_given_experiment_stays_open_and_a_brief_script_loses_nothing(play):
     given, brief = archives()
     assert [metric[:2] for metric in given.metrics] == [("ours", 3), ("theirs", 3)]
     assert (brief.metrics, brief.others["state"]) == ([("x", 0, 1, 1)], "finished")
+
+
+@pytest.mark.parametrize(("is_offline", "steps_with_layers"), [(False, 12), (True, 120)])
+def test_layer_statistics_stay_within_the_rate_limit(monkeypatch, is_offline, steps_with_layers):
+    client = SimpleNamespace(
+        start=lambda: None,
+        ExperimentConfig=lambda: None,
+        OfflineExperiment=Mock if is_offline else int,
+    )
+    monkeypatch.setattr(comet, "require", lambda *names: client)
+    experiment = Mock()
+    writer = comet.Comet(experiment, layer_stats=True)
+    writer.open(SimpleNamespace(epoch=0, config={}))
+    values = {"loss": 1.0} | {f"layers/output/{index}/rms": 1.0 for index in range(500)}
+    for step in range(120):  # one minute
+        writer.write_metrics(step, values, step / 2)
+    sent = [call.args[0] for call in experiment.log_metrics.call_args_list]
+    assert sent.count(values) == steps_with_layers
+    assert sent.count({"loss": 1.0}) == 120 - steps_with_layers

@@ -38,7 +38,7 @@ def is_of_host(error: BaseException) -> bool:
 
 def is_in_optimizer(error: BaseException) -> bool:
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any(file.startswith(f"{_TORCH / 'optim'}/") for file in files)
+    return any(file.startswith(f"{_TORCH / 'optim'}{os.sep}") for file in files)
 
 
 def users_line(error: BaseException) -> str | None:

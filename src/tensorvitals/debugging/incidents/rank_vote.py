@@ -106,4 +106,8 @@ class RankVote:
         present = int(store.compare_set(f"{self._key}/counted", "", str(present)))
         if present < self._size:
             raise _NoAgreementError(f"only {present} of {self._size} call watch() with it")
-        return private_group(store, self._key, self._rank, self._size, VOTE_SECONDS)
+        try:
+            return private_group(store, self._key, self._rank, self._size, VOTE_SECONDS)
+        except RuntimeError as error:
+            interrupts.reraise_interrupt(error)
+            raise _NoAgreementError("gloo cannot connect them; set GLOO_SOCKET_IFNAME") from error

@@ -7,24 +7,28 @@ from typing import Any
 
 
 class Gpus:
-    """The visible GPUs, numbered as in CUDA. With no driver or GPU, it is silently empty."""
+    """The visible GPUs, numbered as in CUDA. With no driver or GPU, it is silently empty.
 
-    def __init__(self, wanted: bool = True) -> None:
+    Unless `whole_machine` is true, it is also empty if several are visible: another rank has those.
+    """
+
+    def __init__(self, whole_machine: bool = True) -> None:
         self._nvml: Any = None
         self._handles: list[Any] = []
         self._prefix = "gpu"
         # pynvml has errors of its own for a missing library or driver.
         with contextlib.suppress(Exception):
-            if wanted:
-                import pynvml
+            import pynvml
 
-                pynvml.nvmlInit()
-                self._nvml = pynvml
-                listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-                self._handles = self._visible(listed)
-                if self._handles and not self._knows_cuda_order(listed):
-                    self._handles = self._visible(None)
-                    self._prefix = "nvml"
+            pynvml.nvmlInit()
+            self._nvml = pynvml
+            listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+            handles = self._visible(listed)
+            if handles and not self._knows_cuda_order(listed):
+                handles = self._visible(None)
+                self._prefix = "nvml"
+            if whole_machine or len(handles) == 1:
+                self._handles = handles
 
     def read(self) -> Iterator[tuple[str, float]]:
         nvml = self._nvml
@@ -40,13 +44,20 @@ class Gpus:
             with contextlib.suppress(nvml.NVMLError):
                 yield f"{name}/power_watts", nvml.nvmlDeviceGetPowerUsage(handle) / 1000
             with contextlib.suppress(nvml.NVMLError):
-                degrees = nvml.nvmlDeviceGetTemperature(handle, nvml.NVML_TEMPERATURE_GPU)
-                yield f"{name}/temperature_celsius", degrees
+                yield f"{name}/temperature_celsius", self._temperature(handle)
 
     def close(self) -> None:
         if self._nvml is not None:
             with contextlib.suppress(self._nvml.NVMLError):
                 self._nvml.nvmlShutdown()
+
+    def _temperature(self, handle: Any) -> Any:
+        """Use the newer call if both pynvml and the driver have it. CUDA 14 drops the older."""
+        nvml = self._nvml
+        for name in ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"):
+            with contextlib.suppress(AttributeError, nvml.NVMLError):
+                return getattr(nvml, name)(handle, nvml.NVML_TEMPERATURE_GPU)
+        raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
 
     def _knows_cuda_order(self, listed: str | None) -> bool:
         """Return whether CUDA's order is known. NVML sorts by PCI bus, and CUDA fastest first."""

@@ -34,7 +34,8 @@ def check_system(system: Any) -> float | None:
 class SystemSampler:
     """A thread that passes system metrics to `report` every `seconds`.
 
-    `whole_machine` is true on one rank per host. The other ranks sample only their own processes.
+    `whole_machine` is true on one rank per host. The others sample their own processes, and
+    their GPU if they see only one.
     """
 
     def __init__(
