@@ -318,3 +318,23 @@ def test_secrets_in_param_groups_and_forward_arguments_are_not_stored(tmp_path):
     (index,) = tmp_path.rglob("incident.json")
     assert vitals.replay(index.parent, Model(2, 2, bias=False)).op == "div"
     assert "api_key" in next(run.path.rglob("manifest.json")).read_text()
+
+
+def test_logged_names_and_labels_are_masked_and_stay_apart(tmp_path):
+    first = f"acc/{URL}/{tmp_path.name}"
+    second = first.replace(SECRET, SECRET[::-1])
+    harmless = ["loss/token=5", "loss/token=6", "attn.key:0", "val/pad_token", "acc@k=10"]
+    with vitals.start(dir=tmp_path, writers=[TensorBoard(tmp_path / "board")]) as run:
+        run.log({first: 1.0, second: 2.0} | dict.fromkeys(harmless, 0.0))
+        run.log({"acc": {first.removeprefix("acc/"): 3.0}, URL: "a note"})
+        run.log(points=vitals.Embedding(np.eye(2), labels=["cat", URL]))
+        assert [value for _, value in run.history(first)] == [1.0, 3.0]
+        assert run.latest(second) == 2.0
+    masked = first.replace(SECRET, "***")
+    names = set(vitals.load(run.path).metrics()["name"].to_pylist())
+    assert {name for name in names if not name.startswith("system/")} == {
+        *(masked, f"{masked} (2)", *harmless)
+    }
+    assert files_with('"cat"', tmp_path)
+    assert not files_with(SECRET, tmp_path)
+    assert not files_with(SECRET[::-1], tmp_path)

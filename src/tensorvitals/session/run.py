@@ -13,6 +13,7 @@ from tensorvitals.core import interrupts
 from tensorvitals.core.errors import ReadError, UsageError
 from tensorvitals.core.findings import Finding, ranked
 from tensorvitals.core.replay_flag import is_replaying, shared_with_replays
+from tensorvitals.core.secrets.redact import redact_name
 from tensorvitals.core.utils.console import info, warn
 from tensorvitals.core.validation import whole_number
 from tensorvitals.pipeline.user_log.entries import as_ids
@@ -247,7 +248,7 @@ class Run:
         self._collect()
         # A forked child may have inherited the lock in use, and has no other thread.
         with nullcontext() if self._lifecycle.is_forked else self._dispatcher.lock:
-            known = self._dispatcher.latest.get(name)
+            known = self._dispatcher.latest.get(redact_name(name))
         if known is None and self._dispatcher.writer.attempt_number:
             return next((value for _, value in self.history(name)[-1:]), None)
         return known

@@ -1,5 +1,6 @@
 """Masks secrets in text, configs and command lines before they are stored, printed or sent."""
 
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ _SWITCH = re.compile(r"(?i:true|false|none|null)")
 _MAY_HOLD_SECRET = re.compile(r"[^\w.]|[A-Za-z0-9]{11}")
 
 _remembered: set[str] = set()
+# For each masked name, the names that gave it, and their numbers in order of appearance.
+_masked_names: dict[str, dict[str, int]] = {}
 
 
 def redact_text(text: str) -> str:
@@ -28,6 +31,19 @@ def redact_text(text: str) -> str:
     `remember_secrets`.
     """
     return _Redactor().text(text)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def redact_name(name: str) -> str:
+    """Mask the name of a series. Names that differ only in their secrets get " (2)" and so on.
+
+    A hash would be the same in every process, but would let a weak password be guessed.
+    """
+    if (masked := redact_text(name)) == name:
+        return name
+    numbers = _masked_names.setdefault(masked, {})
+    number = numbers.setdefault(name, len(numbers) + 1)
+    return masked if number == 1 else f"{masked} ({number})"
 
 
 def redact_strings(value: Any) -> Any:

@@ -15,6 +15,7 @@ from tensorvitals.core.media.base import Data, Loggable, is_tensor
 from tensorvitals.core.media.histograms import Histogram
 from tensorvitals.core.media.images import Image, is_pil_or_figure
 from tensorvitals.core.media.kinds import Array, Text
+from tensorvitals.core.secrets.redact import redact_name
 from tensorvitals.pipeline.user_log.intervals import Average, AverageTerm, HistogramTerm, steps_in
 
 # Starts reading a one-element tensor. On a GPU, `float` works on the result only later.
@@ -63,7 +64,8 @@ def plain_numbers(given: Mapping[Any, Any], read: Read) -> PlainNumbers | None:
 def classify_values(given: Mapping[Any, Any], read: Read) -> LogEntry:
     """Check and copy any values. The UsageError for an invalid one names its key."""
     entry = LogEntry()
-    for name, value in _flattened(given, "", 0):
+    for given_name, value in _flattened(given, "", 0):
+        name = redact_name(given_name)
         try:
             _add(entry, name, value, read)
         except (ValueError, TypeError, RuntimeError, OverflowError) as error:
@@ -145,8 +147,8 @@ def _loggable(value: Any) -> Loggable:
 
 @functools.lru_cache(maxsize=256)
 def _checked_names(names: tuple[Any, ...]) -> tuple[str, ...]:
-    """Validate the names. The cache also lets calls with the same names reuse one tuple."""
-    return tuple(_checked_name(name, "") for name in names)
+    """Validate and mask the names. The cache also lets calls with equal names reuse one tuple."""
+    return tuple(redact_name(_checked_name(name, "")) for name in names)
 
 
 def _checked_name(name: Any, prefix: str) -> str:

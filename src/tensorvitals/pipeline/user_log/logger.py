@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
 
 from tensorvitals.core.records import Epoch, Media, MetricsRecord
+from tensorvitals.core.secrets.redact import redact_name
 from tensorvitals.core.utils.console import warn
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.pipeline.user_log.entries import (
@@ -92,6 +93,8 @@ class UserLogger:
                 self._end_epoch(epoch)
 
     def history(self, name: str) -> list[tuple[int, float]]:
+        name = redact_name(name)
+
         def is_named(rows: Any) -> Any:
             names = rows["name"].dictionary.to_pylist()
             return schemas.to_numpy(rows["name"]) == (names.index(name) if name in names else -1)

@@ -21,12 +21,12 @@ from tensorvitals.core.utils.permissions import permission_message
 from tensorvitals.store.format.jsonl import CorruptFileError, Document, as_read_error
 
 _INLINE_KINDS = ("histogram", "pr_curve")
-_TEXT_KEYS = ("text", "caption")
+_TEXT_KEYS = ("text", "caption", "labels")
 _FILE_NAME = re.compile(r"[0-9a-f]{32}\.(png|safetensors)")
 
 
 def redacted(media: Media) -> Media:
-    """Return `media` with the secrets in its text or caption masked."""
+    """Return `media` with the secrets in its text, caption or labels masked."""
     texts = {key: media.data[key] for key in _TEXT_KEYS if key in media.data}
     return dataclasses.replace(media, data={**media.data, **redact_strings(texts)})
 
