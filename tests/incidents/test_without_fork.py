@@ -2,6 +2,7 @@
 
 import functools
 import shlex
+from collections import Counter
 
 import pytest
 import torch
@@ -92,6 +93,53 @@ def test_library_code_is_replayed(without_fork):
         with torch.no_grad():
             model.eval()(batch(BAD_STEP))
     assert (run.findings[0].op, run.findings[0].samples) == ("layer_norm", [BAD_SAMPLE])
+
+
+class Counts(dict):
+    writes = 0
+
+    def __setitem__(self, key, value):
+        Counts.writes += 1
+        super().__setitem__(key, value)
+
+
+SETTINGS = Counts(scale=0.0)
+
+
+class Logarithm(torch.distributions.Transform):
+    calls = 0
+    domain = codomain = torch.distributions.constraints.real
+
+    def _call(self, x):
+        Logarithm.calls += 1
+        return x.abs().log()
+
+    def _inverse(self, y):
+        return self._call(y)
+
+
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_the_code_around_a_library_model_runs_only_if_asked_or_harmed(is_asked, without_fork):
+    Counts.writes = Logarithm.calls = 0
+    model = nn.Sequential(nn.Linear(4, 2))
+    optimizer = adam(model)
+    transform = torch.distributions.ComposeTransform([Logarithm()])
+
+    def validate(x):
+        return model(transform(x * SETTINGS["scale"]) * 0)
+
+    incidents = vitals.Incidents(replay=is_asked or "auto")
+    with watch(model, optimizer, incidents=incidents) as run:
+        train(model, optimizer, range(2))
+        with torch.no_grad():
+            validate(batch(0))
+    assert [finding.phase for finding in run.findings] == ["input"]
+    assert (Counts.writes > 0, Logarithm.calls > 1) == (is_asked, is_asked)
+
+
+def test_a_container_with_custom_methods_makes_a_model_custom():
+    assert first_custom_module(with_attribute(nn.Linear(2, 2), "seen", Counts())) == "Linear"
+    assert first_custom_module(with_attribute(nn.Linear(2, 2), "seen", Counter())) is None
 
 
 def test_a_kernel_that_refuses_to_confine_the_child_counts_as_no_fork(monkeypatch):

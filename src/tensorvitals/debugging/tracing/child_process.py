@@ -10,6 +10,7 @@ import pickle
 import select
 import signal
 import struct
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -35,6 +36,10 @@ _POLL_MILLISECONDS = 50
 _SECONDS_FOR_OTHER_THREADS = 5.0
 # A child that is running ops stops by itself at the deadline, and sends what it has found.
 _GRACE_SECONDS = 0.25
+# These threads of ours call no BLAS routine and none of the user's code.
+_HARMLESS_THREADS = {
+    f"tensorvitals-{name}" for name in ("writer", "blobs", "samples", "stalls", "system", "sigterm")
+}
 _LENGTH = struct.Struct("Q")
 
 
@@ -86,9 +91,17 @@ def call_in_child(
             thread.join()
 
 
-def _fork_safely(seconds: float) -> int:
-    """Fork once the other threads have left native code. Raise TimeoutError if they do not."""
+def _fork_safely(caller: int, seconds: float) -> int:
+    """Fork while no other thread is inside a NumPy product, which the fork would hang.
+
+    Raises:
+        OSError: The threads stayed busy or, without the C module, there are threads that may be.
+    """
     if _fork is None:
+        # Python cannot hold the GIL from a check until the fork, so no thread may be able to begin.
+        harmless = {t.ident for t in threading.enumerate() if t.name in _HARMLESS_THREADS}
+        if sys._current_frames().keys() - harmless - {caller, threading.get_ident()}:
+            raise OSError("other threads are running, and the C modules are not installed")
         return os.fork()
     own = threading.get_native_id()
     others = [t.native_id for t in threading.enumerate() if t.native_id and t.native_id != own]
@@ -116,6 +129,7 @@ class _Child:
         self._function = function
         self._limits = limits
         self._max_bytes = max_bytes
+        self._caller = threading.get_ident()  # which only waits
         self._threads = torch.get_num_threads()
         # A child clears the states of all other threads. What extensions keep in the caller's, such
         # as DTensor's cache with its process groups, would crash it if it were destroyed there.
@@ -130,7 +144,8 @@ class _Child:
                 self._read_fd, write_fd = os.pipe()
                 stack.callback(os.close, self._read_fd)
                 try:
-                    self._pid = _fork_safely(min(_SECONDS_FOR_OTHER_THREADS, self._limits.seconds))
+                    seconds = min(_SECONDS_FOR_OTHER_THREADS, self._limits.seconds)
+                    self._pid = _fork_safely(self._caller, seconds)
                     if self._pid == 0:
                         self._serve(write_fd)
                 finally:

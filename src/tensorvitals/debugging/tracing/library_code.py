@@ -1,5 +1,6 @@
 """Recognizes models whose code is known to keep no state outside the model."""
 
+import collections
 import functools
 import inspect
 import types
@@ -22,6 +23,7 @@ _LIBRARIES = (
     *("abc", "builtins", "collections", "contextlib", "functools", "types", "typing", "weakref"),
     *OWN_WRAPPER_PACKAGES,
 )
+_CONTAINERS = (dict, list, set, collections.deque)
 _MAX_DEPTH = 3
 _NOT_RUN_BY_FORWARD = {"__annotations__", "__init__", "__repr__", "extra_repr", "reset_parameters"}
 
@@ -58,6 +60,8 @@ def _is_library_value(value: Any, depth: int = 0) -> bool:
     if type(value) in (list, tuple, dict):
         items = (item for _, item in child_items(value))
         return depth > _MAX_DEPTH or all(_is_library_value(item, depth + 1) for item in items)
+    if isinstance(value, _CONTAINERS):  # copying a subclass runs its methods
+        return all(map(_is_library_class, type(value).__mro__))
     if isinstance(value, types.MethodType | classmethod | staticmethod):
         return _is_library_value(value.__func__)
     if isinstance(value, types.FunctionType):

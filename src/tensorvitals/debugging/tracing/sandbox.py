@@ -125,6 +125,7 @@ class Sandbox:
         self._devices = rng_autocast.accelerators([*model.parameters(), *model.buffers(), *inputs])
         self._allow_in_process = allow_in_process
         self._forks = allow_fork and not self._devices and can_fork()
+        self._why_no_fork = ""
         self._copies_large_tensors = False
         self._child: Isolation | None = None  # set only in the child
 
@@ -133,8 +134,14 @@ class Sandbox:
         """All thread-local objects, which the forking thread needs for the model."""
         return thread_locals()
 
-    def run(self, experiment: Callable[[Isolation], T]) -> T:
+    @functools.cached_property
+    def _custom_module(self) -> str | None:
+        return first_custom_module(self._model)
+
+    def run(self, experiment: Callable[[Isolation], T], other_code: str | None = None) -> T:
         """Return `experiment(isolation)`. The result must be picklable, and hold no user objects.
+
+        `other_code` names the user's code outside the model, if the experiment can reach any.
 
         Raises:
             ReplayError: The experiment was refused, failed or passed a limit.
@@ -142,7 +149,7 @@ class Sandbox:
         self.limits.check_time()
         if self._child is not None:
             return _unwrap(_catching(experiment, self._child))  # type: ignore[no-any-return]
-        result = self._run_in_child(experiment) or self._run_in_process(experiment)
+        result = self._run_in_child(experiment) or self._run_in_process(experiment, other_code)
         return _unwrap(result)  # type: ignore[no-any-return]
 
     def run_together(self, function: Callable[[], T]) -> T:
@@ -165,17 +172,19 @@ class Sandbox:
             return call_in_child(
                 run, self._thread_locals, self.limits, memory.free.get(CPU, math.inf)
             )
-        except ForkError:
+        except ForkError as error:
             self._forks = False
+            self._why_no_fork = f" ({error})"
             return None
 
-    def _run_in_process(self, experiment: Callable[[Isolation], Any]) -> _Result:
-        if not self._allow_in_process and (custom := first_custom_module(self._model)) is not None:
+    def _run_in_process(
+        self, experiment: Callable[[Isolation], Any], custom: str | None
+    ) -> _Result:
+        if not self._allow_in_process and (custom := custom or self._custom_module) is not None:
             raise NotIsolatedError(
-                f"this process cannot fork safely, and running {custom} again inside it could "
-                "change the training"
+                f"this process cannot fork safely{self._why_no_fork}, and running {custom} again "
+                "inside it could change the training"
             )
-        self._allow_in_process = True
         for _ in range(_MAX_RETRIES):
             result = self._try_in_process(experiment)
             if isinstance(result.error, SharedWriteError) and not self._copies_large_tensors:

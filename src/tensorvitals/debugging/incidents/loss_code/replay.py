@@ -39,6 +39,8 @@ from tensorvitals.debugging.tracing.user_code import lines_among, running_locati
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _MAX_MICRO_BATCHES = 4  # that are tried, if it is not known which one failed
+# Copying a container or calling a distribution can run a method of the user's.
+_OTHER_CODE = "the code around the model"
 _IMPORT = "lift_fresh"  # the op that brings in values from Python or NumPy
 
 
@@ -82,7 +84,7 @@ def investigate_loss(
                 target.model, micro_batch, running, event, snapshot.batch_dim, keeps_graph
             )
             try:
-                fault = target.sandbox.run(evaluation.find_fault)
+                fault = target.sandbox.run(evaluation.find_fault, _OTHER_CODE)
             except ReplayError:
                 return None
             if fault is not None:
@@ -103,7 +105,8 @@ def _diagnose(
     captured = CapturedOp()
     if event.explanation is None:
         with contextlib.suppress(ReplayError):  # the op and its line are still known
-            captured = decode(target.sandbox.run(functools.partial(evaluation.capture, fault)))
+            capture = functools.partial(evaluation.capture, fault)
+            captured = decode(target.sandbox.run(capture, _OTHER_CODE))
     if captured.explanation is not None:
         event = with_explanation(event, captured.explanation)
     return Diagnosis(event, captured.op)
