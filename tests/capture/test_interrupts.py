@@ -21,6 +21,7 @@ from training import Net, Training, column, loss_of, plain_step, rows_of, series
 import tensorvitals as vitals
 from tensorvitals.capture.memory.tracker import MemoryTracker
 from tensorvitals.stats.device import DeviceReader
+from tensorvitals.stats.moments import PACKED_BYTES, MomentsBatch
 from tensorvitals.store import RunReader
 from tensorvitals.torch_internals import unobserved
 
@@ -265,6 +266,29 @@ def test_hundreds_of_interrupts_leave_training_in_step_with_any_reader(interrupt
 @pytest.mark.parametrize("how", ["timer", "call", "line"])
 def test_hundreds_of_interrupts_end_the_with_block_as_themselves(interrupter, how):
     interrupt_a_with_block(interrupter, how, seed=1, count=100)
+
+
+def test_numpys_error_state_is_restored_wherever_an_interrupt_lands():
+    def interrupt_at(nth):
+        events = iter(range(nth))
+
+        def count(frame, event, argument):  # NumPy's own frames count too
+            if event in ("call", "c_return") and next(events, None) is None:
+                raise Preempted
+
+        return count
+
+    batch = MomentsBatch(bytearray(PACKED_BYTES), 0)
+    with np.errstate(all="raise"):
+        for nth in range(100):
+            try:
+                sys.setprofile(interrupt_at(nth))
+                batch.divided(0.0)
+                sys.setprofile(None)
+                break
+            except Preempted:
+                assert set(np.geterr().values()) == {"raise"}, nth
+    assert 5 < nth < 99
 
 
 class SubclassedSGD(torch.optim.SGD):

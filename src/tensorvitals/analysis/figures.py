@@ -15,6 +15,7 @@ from tensorvitals.analysis.losses import summarize_losses
 from tensorvitals.analysis.series import ChartView, MetricSeries
 from tensorvitals.analysis.step_bins import HAS_INF, HAS_NAN, MAGNITUDES
 from tensorvitals.core.errors import UsageError
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.store import RunSource
 from tensorvitals.store.read.step_set import StepSet
 
@@ -110,7 +111,7 @@ def _add_line(figure: go.Figure, name: str, x: Any, y: Any, is_nonfinite: Any) -
         figure.add_scatter(x=x[is_nonfinite], y=height, name=name, mode="markers", marker=marker)
 
 
-@np.errstate(all="ignore")
+@ignore_float_errors
 def _heat_map(cells: LayerMap, signal: str, statistic: str) -> go.Figure:
     if not cells.series:
         has = ", ".join(dict.fromkeys(one.signal for one in cells.recorded)) or "no layers"

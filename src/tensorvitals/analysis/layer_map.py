@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tensorvitals.analysis.step_bins import MAGNITUDES, STATISTICS, StatsQuery, reduce_run
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.records import MODES, SIGNALS, SeriesKey
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.store import RunSource
 from tensorvitals.store.format.layout import NO_LIMIT
 from tensorvitals.store.format.schemas import Column
@@ -120,7 +121,7 @@ def _shown_columns(is_filled: Column) -> Column:
     return np.flatnonzero(is_shown)
 
 
-@np.errstate(all="ignore")
+@ignore_float_errors
 def _extreme(low: Column, high: Column, by_factor: bool) -> Column:
     """Return `low` or `high` for each cell, whichever is further from the local median."""
     if not low.size:

@@ -15,6 +15,7 @@ from tensorvitals.analysis.rank_merging import merge_ranks
 from tensorvitals.analysis.selection import LabelFilter, where_label
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import SIGNALS, SeriesKey
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
@@ -208,7 +209,7 @@ def _first_nonfinite(
         yield NotableLayer(series.name, series.signal, reason)
 
 
-@np.errstate(all="ignore")
+@ignore_float_errors
 def _levels(rows: pa.RecordBatch) -> _Levels:
     rms, count, zeros, infs = (
         schemas.to_numpy(rows[name]) for name in ("rms", "count", "zeros", "infs")

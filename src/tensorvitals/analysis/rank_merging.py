@@ -16,6 +16,7 @@ from tensorvitals.core.records import (
     SeriesKey,
     part_grad_norm,
 )
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
@@ -62,6 +63,7 @@ def merge_ranks(rows: pa.RecordBatch, placements: Placements) -> pa.RecordBatch:
     return merge_rows(rows, buckets)
 
 
+@ignore_float_errors
 def grad_norms(reader: RunSource) -> pa.RecordBatch:
     """Return GRAD_NORM metric rows, one per rank, for the steps that have every shard's norm."""
     if reader.world_size() == 1:
@@ -83,9 +85,8 @@ def grad_norms(reader: RunSource) -> pa.RecordBatch:
         holders = _shard_holders([p for p in placed if p.rank in present])
         counts = np.isin(rank[within], [holder.rank for holder in holders])
         squares = np.bincount(at[counts], value[within][counts] ** 2, len(steps))
-        with np.errstate(invalid="ignore"):
-            repeats, has_repeats = _repeated_squares(reader, holders, steps)
-            norms[within] = np.sqrt(np.maximum(squares - repeats, 0))[at]
+        repeats, has_repeats = _repeated_squares(reader, holders, steps)
+        norms[within] = np.sqrt(np.maximum(squares - repeats, 0))[at]
         is_whole = np.bincount(at[counts], minlength=len(steps)) == len(holders)
         is_known[within] = (is_whole & has_repeats)[at] & _cover_the_model(holders)
         if any(placement.stage is not None for placement in placed):

@@ -10,6 +10,7 @@ from tensorvitals.analysis import rank_merging
 from tensorvitals.analysis.downsampling import extremes, smooth
 from tensorvitals.analysis.importers.log import Points
 from tensorvitals.analysis.importers.reader import ImportedReader
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.layout import NO_LIMIT
@@ -127,7 +128,7 @@ def _rewinds(reader: RunSource) -> list[int]:
     return sorted(steps)
 
 
-@np.errstate(invalid="ignore", over="ignore")
+@ignore_float_errors
 def _mean_of_ranks(values: MetricPoints) -> MetricPoints:
     """Average over ranks. If they log twice in a step, first and second values stay apart."""
     values = values.take(np.lexsort((values.rank, values.step)))

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorvitals.core.utils.float_errors import ignore_float_errors
+
 Array = NDArray[Any]
 
 _CHUNK = 2**20  # values converted to float64 at a time
@@ -20,7 +22,7 @@ def plane_of(values: Array, rows: int | None, columns: int | None, index: Sequen
     return view.T if rows > columns else view
 
 
-@np.errstate(all="ignore")
+@ignore_float_errors
 def downsample_plane(plane: Array, height: int, width: int) -> Array:
     """Return one value for each block of `height` by `width`.
 
@@ -38,7 +40,7 @@ def downsample_plane(plane: Array, height: int, width: int) -> Array:
     return cells
 
 
-@np.errstate(all="ignore")
+@ignore_float_errors
 def summary(values: Array) -> dict[str, Any]:
     """Return statistics of the finite values, counts, and the indices of min, max, NaN and Inf."""
     nans = 0

@@ -10,6 +10,7 @@ from cachetools import LRUCache
 
 from tensorvitals.analysis.selection import where_label
 from tensorvitals.core.records import PARAMETER_SIGNALS, SeriesKey
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.store import RunReader, RunSource
 from tensorvitals.store.format import parquet_segment, schemas
 from tensorvitals.store.format.layout import NO_LIMIT, Segment
@@ -192,7 +193,7 @@ def reduce_run(
     return whole
 
 
-@np.errstate(all="ignore")
+@ignore_float_errors
 def _measure(batch: pa.RecordBatch, rows: Column, statistic: str) -> Column:
     def column(name: str) -> Column:
         return schemas.to_numpy(batch[name])[rows]

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.core.findings import Finding
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.rules import Rule
 from tensorvitals.rules.engine.cross_rank import CrossRankBlock, CrossRankRule, RankGrid
@@ -44,11 +45,11 @@ class RankComparison:
         if any(placement.has_own_steps for placement in placements.at(step_windows[-1][-1])):
             return []  # the same step number no longer means the same moment on every rank
 
+        @ignore_float_errors
         def run_rules(rules: list[CrossRankRule], index: int) -> list[Finding]:
             is_end = is_over and index == len(step_windows) - 1
             window = _read(reader, placements, step_windows[index], is_end)
-            with np.errstate(all="ignore"):
-                return [f for rule in rules if window.steps for f in rule.compare(window)]
+            return [f for rule in rules if window.steps for f in rule.compare(window)]
 
         def has_findings(rules: list[CrossRankRule], index: int) -> bool:
             return bool(run_rules(copy.deepcopy(rules), index))

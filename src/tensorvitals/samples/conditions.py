@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.media.base import is_tensor
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.samples.batch import Column, objects
 from tensorvitals.samples.columns import present_in
 from tensorvitals.samples.manifest import Shard
@@ -40,6 +41,7 @@ class Condition(NamedTuple):
             values = tuple(map(_as_float32, values))
         return cls(field, sign, values)
 
+    @ignore_float_errors
     def mask(self, column: Column) -> NDArray[np.bool_]:
         """Return which values meet the condition.
 
@@ -53,10 +55,9 @@ class Condition(NamedTuple):
             compare = _ORDERS[self.operator]
             value = self.values[0]
             nans = known != known
-            with np.errstate(invalid="ignore"):
-                either = nans | (value != value)
-                by_nan = compare(nans, value != value)
-                found[present] = np.where(either, by_nan, compare(known, value))
+            either = nans | (value != value)
+            by_nan = compare(nans, value != value)
+            found[present] = np.where(either, by_nan, compare(known, value))
             return found
         wanted = set(self.values)
         if column.dtype == object or len(wanted) > 8:

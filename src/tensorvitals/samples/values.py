@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tensorvitals.core import interrupts
 from tensorvitals.core.media.base import MAX_BYTES, as_array, is_tensor
 from tensorvitals.core.media.images import Image, is_pil_or_figure, to_pil
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.samples.schema import HALVES, NUMBERS, Type, dtype_of
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
@@ -94,6 +95,7 @@ def _bounded(data: bytes) -> bytes:
     return data
 
 
+@ignore_float_errors
 def fit(rows: NDArray[Any], kind: Type, *, is_typed: bool) -> NDArray[Any]:
     """Convert rows of numbers to a field's type.
 
@@ -116,14 +118,13 @@ def fit(rows: NDArray[Any], kind: Type, *, is_typed: bool) -> NDArray[Any]:
         raise ValueError(f"it is {source.name}, and the field is {name}. Convert it first")
     if from_float and is_typed and shape and target.itemsize <= source.itemsize:
         raise ValueError(f"its {source.name} would be rounded to {name}. Convert it first")
-    with np.errstate(all="ignore"):
-        fitted = rows.astype(target)
-        if from_float:
-            changed = np.isinf(fitted) & ~np.isinf(rows)
-        else:
-            changed = (fitted.astype(source) != rows) | ((fitted < 0) != (rows < 0))
-            if to_float:  # the cast back may saturate, and so hide a rounding at the very top
-                changed |= fitted.astype(np.float64) >= float(np.iinfo(source).max + 1)
+    fitted = rows.astype(target)
+    if from_float:
+        changed = np.isinf(fitted) & ~np.isinf(rows)
+    else:
+        changed = (fitted.astype(source) != rows) | ((fitted < 0) != (rows < 0))
+        if to_float:  # the cast back may saturate, and so hide a rounding at the very top
+            changed |= fitted.astype(np.float64) >= float(np.iinfo(source).max + 1)
     if changed.any():
         raise ValueError(f"{rows[changed][0]} does not fit in {name}")
     return fitted

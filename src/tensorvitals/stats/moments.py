@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.records import NAN, NEGATIVE_INF, POSITIVE_INF
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 
 _LAYOUT = struct.Struct("6q5dQ")
 PACKED_BYTES = _LAYOUT.size
@@ -173,16 +174,16 @@ class MomentsBatch:
         self.flags |= batch.flags
         self.squares += batch.squares
 
+    @ignore_float_errors
     def divided(self, scale: float) -> "MomentsBatch":
         """Return the batch of the same tensors, each divided by `scale`."""
         batch = MomentsBatch(bytearray(self.packed), self.flags)
         batch.failures.update(self.failures)
         table = np.frombuffer(batch.packed, PACKED)
         # A loss scale can fall to zero or grow to infinity.
-        with np.errstate(all="ignore"):
-            for name in ("min", "max", "mean", "m2", "m2", "abs_sum"):
-                table[name] /= scale
-            batch.squares = float(np.float64(self.squares) / scale / scale)
+        for name in ("min", "max", "mean", "m2", "m2", "abs_sum"):
+            table[name] /= scale
+        batch.squares = float(np.float64(self.squares) / scale / scale)
         return batch
 
     def flagged(self) -> list[int]:

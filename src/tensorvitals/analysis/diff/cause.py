@@ -12,6 +12,7 @@ from tensorvitals.analysis.diff.settings import parameter_dtypes
 from tensorvitals.analysis.diff.tensors import FirstDivergence
 from tensorvitals.analysis.diff.tolerance import NOISE
 from tensorvitals.core.records import OBJECTIVE
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.store.read.step_set import StepSet
 
 Cause = tuple[str, str]  # the value of `Diff.cause`, and a sentence that explains it
@@ -188,7 +189,7 @@ def _dtype_note(context: DivergenceContext, first: Difference) -> str | None:
     return f"The dtype differs{qualifier}: {a} in A, {b} in B." if a and b and a != b else None
 
 
-@np.errstate(all="ignore")
+@ignore_float_errors
 def _shortest_float(statistics: dict[str, float]) -> str | None:
     """Guess a tensor's dtype as the narrowest float that represents its min and max exactly.
 

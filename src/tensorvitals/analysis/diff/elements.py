@@ -13,6 +13,7 @@ from tensorvitals.core.errors import ReadError
 from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.saved_tensor import SavedTensor
 from tensorvitals.core.utils.console import warn
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.step_set import StepSet
 
@@ -90,7 +91,7 @@ def _as_reals(values: Column) -> Column:
     return np.stack([values.real, values.imag], -1) if values.dtype.kind == "c" else values
 
 
-@np.errstate(all="ignore")
+@ignore_float_errors
 def _distances(a: Column, b: Column, tolerance: Tolerance, rms: float) -> Column:
     """Return how far apart the values are, and 0 for those that count as equal."""
     x = a.astype(np.float64)

@@ -6,6 +6,7 @@ import numpy as np
 
 from tensorvitals.analysis.diff.pairing import Pairs, Readers
 from tensorvitals.core.records import SeriesKey
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.store.format.schemas import Column
 
 # Any other cell value is the largest gap in the cell, or 0 if only the bits differ.
@@ -24,7 +25,7 @@ class GapMap:
         self.series: list[SeriesKey] = []
         self.cells = np.full((0, math.ceil(steps / self.width)), NOT_COMPARED, np.float32)
 
-    @np.errstate(over="ignore")
+    @ignore_float_errors
     def add(self, series: list[SeriesKey], pairs: Pairs, differs: Column, gap: Column) -> None:
         self.series = series
         if more := len(series) - len(self.cells):

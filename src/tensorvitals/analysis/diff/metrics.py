@@ -19,6 +19,7 @@ from tensorvitals.core.records import (
     SHARD_GRAD_NORM,
     SYSTEM,
 )
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.step_set import StepSet
@@ -90,7 +91,7 @@ class MetricScan:
     def has(self, name: str) -> bool:
         return any(self._labels[number] == name for number in self._seen[0])
 
-    @np.errstate(all="ignore")
+    @ignore_float_errors
     def _compare(self, rank: int | None, window: range) -> None:
         left, right = (self._read(side, rank, window) for side in (0, 1))
         in_a, in_b = pair_up(*_keys(left, right))

@@ -7,6 +7,7 @@ from numbers import Real
 import numpy as np
 
 from tensorvitals.core.errors import UsageError
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.store.format.schemas import MOMENTS, Column
 
 Columns = dict[str, Column]
@@ -48,7 +49,7 @@ class Tolerance:
         return apart | (a["zeros"] != b["zeros"]) if self.is_exact else apart
 
 
-@np.errstate(all="ignore")
+@ignore_float_errors
 def distance(a: Column, b: Column) -> Column:
     """Return |a - b|. NaN is at no distance from NaN, and infinitely far from a number."""
     apart: Column = np.abs(a - b)
@@ -63,7 +64,7 @@ def size(*values: Column) -> Column:
     return largest
 
 
-@np.errstate(all="ignore")
+@ignore_float_errors
 def relative(distances: Column, scale: Column) -> Column:
     return np.where(distances == 0, 0, distances / scale)
 
@@ -75,7 +76,7 @@ def gaps(a: Columns, b: Columns) -> Column:
     return np.where(is_broken, np.inf, np.max(each, axis=0))
 
 
-@np.errstate(all="ignore")
+@ignore_float_errors
 def holds_integers(rows: Columns) -> Column:
     """Mark the rows whose extremes and sums are all integers. A row carries no dtype."""
     whole: Column = (rows["min"] % 1 == 0) & (rows["max"] % 1 == 0)

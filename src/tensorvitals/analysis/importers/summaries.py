@@ -14,6 +14,7 @@ from tensorvitals.core import read_limits
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.secrets.redact import redact_text
 from tensorvitals.core.utils import decompress, tfrecords
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.store.format.schemas import Column
 from tensorvitals.writers.tensorboard.schema_pb2 import Event, HParamsData
 
@@ -100,6 +101,7 @@ class LazyMediaData(Mapping[str, Any]):
     def __repr__(self) -> str:
         return f"<data in {self.path.name}>"
 
+    @ignore_float_errors
     def _read(self) -> Data:
         try:
             with self.path.open("rb") as file:
@@ -108,8 +110,7 @@ class LazyMediaData(Mapping[str, Any]):
             if payload is None:
                 raise ValueError("the file has changed")
             value = Event.FromString(payload).summary.value[self.place]
-            with np.errstate(all="ignore"):
-                return _DECODERS[self.kind](value)
+            return _DECODERS[self.kind](value)
         except (OSError, ValueError, LookupError, DecodeError) as error:
             raise ReadError(
                 f"Cannot read the {self.kind} at byte {self.start:,} of {self.path}: {error}."

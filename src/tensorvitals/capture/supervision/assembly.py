@@ -12,6 +12,7 @@ from tensorvitals.capture.supervision.loss_terms import LossTerm, TermValues
 from tensorvitals.capture.supervision.offsets import Fit, fit_tokens, shifted
 from tensorvitals.capture.supervision.row_origins import Array
 from tensorvitals.capture.supervision.targets import IGNORED, Supervision
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 
 
 class _Grid:
@@ -87,9 +88,9 @@ def from_labels(call: InspectedCall, pairing: LabelPairing) -> Supervision | Non
     )
 
 
+@ignore_float_errors  # the gradient may be NaN or Inf
 def _values_of(term: LossTerm, loss_scale: float) -> TermValues | None:
-    with np.errstate(all="ignore"):  # the gradient may be NaN or Inf
-        return term.values(loss_scale)
+    return term.values(loss_scale)
 
 
 def _from_grid(grid: _Grid, calls: list[InspectedCall]) -> Supervision:

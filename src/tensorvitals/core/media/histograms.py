@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.media.base import Data, Loggable, as_array
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 
 Floats = NDArray[np.float64]
 
@@ -97,7 +98,7 @@ class HistogramAccumulator:
         self._sum = 0.0
         self._squares = 0.0
 
-    @np.errstate(all="ignore")
+    @ignore_float_errors
     def add(self, values: Floats) -> None:
         finite = values[np.isfinite(values)]
         self._not_finite += len(values) - len(finite)
@@ -115,7 +116,7 @@ class HistogramAccumulator:
         places = _bin_numbers(finite, self._exponent) - self._first
         self._counts += np.bincount(places, minlength=len(self._counts))
 
-    @np.errstate(all="ignore")
+    @ignore_float_errors
     def to_data(self) -> Data:
         edges = self._edges
         counts = self._counts.copy()
@@ -156,7 +157,7 @@ def _bin_numbers(values: Floats, exponent: int) -> NDArray[np.int64]:
     return np.where(values < 0, np.minimum(numbers, -1), numbers)  # a tiny value rounds to -0
 
 
-@np.errstate(all="ignore")
+@ignore_float_errors
 def _even_edges(finite: Floats, bins: int) -> Floats:
     low, high = (finite.min(), finite.max()) if len(finite) else (0.0, 1.0)
     if low == high:

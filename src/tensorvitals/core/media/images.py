@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tensorvitals.core import interrupts
 from tensorvitals.core.media.base import Data, Loggable, as_array
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -155,14 +156,14 @@ def _guess_layout(shape: tuple[int, ...]) -> str:
     return likely[0]
 
 
+@ignore_float_errors
 def _to_bytes(values: NDArray[Any], limits: Any) -> NDArray[np.uint8]:
     """Scale values to uint8. No value raises, since a model's output must not end its training."""
     if values.dtype == np.uint8 and limits is None:
         return values
     floats: NDArray[Any] = values.astype(np.float64 if values.dtype.itemsize > 4 else np.float32)
     black, white = _guess_range(floats) if limits is None else _checked_range(limits)
-    with np.errstate(all="ignore"):
-        scaled = (floats - black) * (255 / (white - black))
+    scaled = (floats - black) * (255 / (white - black))
     pixels: NDArray[np.uint8] = np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8)
     return pixels
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorvitals.core.media.base import Data, Loggable, as_array
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 
 
 class PRCurve(Loggable):
@@ -80,7 +81,7 @@ class Embedding(Loggable):
         self._vectors = vectors
         self._labels = labels
 
-    @np.errstate(over="ignore")
+    @ignore_float_errors
     def to_data(self) -> Data:
         """Check and copy the vectors. `run.log` calls this.
 

@@ -10,6 +10,7 @@ from tensorvitals.analysis.projection import principal_plane
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.records import Media
 from tensorvitals.core.utils import strict_json
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.dashboard.cache import ResponseCache
 from tensorvitals.dashboard.pictures import data_url
 from tensorvitals.dashboard.request import ApiRequest, OfflineRequest, Route
@@ -111,7 +112,7 @@ def _pr_curve(data: Data) -> Data:
     return {key: data[key][has_any] for key in ("precision", "recall", "thresholds")}
 
 
-@np.errstate(all="ignore")
+@ignore_float_errors
 def _histogram(data: Data) -> Data:
     edges = data["edges"]
     counts = data["counts"]
@@ -150,7 +151,7 @@ def _embedding(data: Data) -> Data:
     }
 
 
-@np.errstate(all="ignore")
+@ignore_float_errors
 def _tensor(data: Data) -> Data:
     values = data["values"]
     finite = values[np.isfinite(values)].astype(np.float64)

@@ -1,6 +1,5 @@
 """Runs the rules on one rank's records. The result depends on the records alone, not on timing."""
 
-import contextvars
 import copy
 import functools
 import math
@@ -25,6 +24,7 @@ from tensorvitals.core.records import (
     UnitActivity,
 )
 from tensorvitals.core.utils.console import warn
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.rules import BUILT_IN_RULES
 from tensorvitals.rules.engine.block import Block, ColumnIndex
 from tensorvitals.rules.engine.block_metrics import BlockMetrics
@@ -179,15 +179,14 @@ class RuleRunner:
         self._length = (
             _SHORT_BLOCK if is_heavy or self._steps_checked < _EARLY_STEPS else _LONG_BLOCK
         )
-        # NumPy keeps its error state in the context, so an interrupt cannot leave it changed.
-        contextvars.copy_context().run(self._check_block, block)
+        self._check_block(block)
 
+    @ignore_float_errors
     def _check_block(self, block: Block) -> None:
-        with np.errstate(all="ignore"):
-            self._update_loss_trend(block)
-            if self._causes.has_seen_nonfinite and (block.stats("weight").nans[-1:] > 0).any():
-                self._causes.extend_nonfinite_range(block.last)
-            self._call_rules(self._checkers, methodcaller("check", block))
+        self._update_loss_trend(block)
+        if self._causes.has_seen_nonfinite and (block.stats("weight").nans[-1:] > 0).any():
+            self._causes.extend_nonfinite_range(block.last)
+        self._call_rules(self._checkers, methodcaller("check", block))
 
     def _timings_of_training(self) -> NDArray[np.void]:
         """Return the timings without the profiled steps, which are slow and use extra memory."""

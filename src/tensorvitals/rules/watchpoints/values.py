@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.records import SeriesKey, TensorDump
 from tensorvitals.core.saved_tensor import SavedTensor, decode
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.rules.engine.block import Floats
 
 # The calls of each series in one step.
@@ -101,6 +102,7 @@ class DumpMeasurer:
             return self._results[step].get(series, Unmeasured())
         return self._result(step, series)
 
+    @ignore_float_errors
     def _result(self, step: int, series: SeriesKey) -> Measured | Unmeasured:
         steps = (step, step - 1) if self._compares else (step,)
         sides = [self._of_step(one).get(series, []) for one in steps]
@@ -116,8 +118,7 @@ class DumpMeasurer:
             return Unmeasured(is_reshaped=True)
         if not (size := sum(array.size for array in calls[0])):
             return Unmeasured()
-        with np.errstate(all="ignore"):
-            return Measured(size, self._measure(_chunks(calls)))
+        return Measured(size, self._measure(_chunks(calls)))
 
     def _of_step(self, step: int) -> StepTensors:
         return self._held.get(step, {}) if self.source is None else self.source(step)

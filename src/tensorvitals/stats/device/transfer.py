@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.stats.device.partials import DESCRIPTOR_WORDS, PART_WORDS, join
 from tensorvitals.stats.device.result_buffer import HostCopy, ResultBuffer
 from tensorvitals.stats.moments import PACKED_BYTES, Moments, MomentsBatch
@@ -77,6 +78,7 @@ class PendingTransfer:
         return self._copies
 
     @functools.cached_property
+    @ignore_float_errors  # the squares of float64 values can overflow
     def _joined(self) -> tuple[bytearray, list[int], list[float]]:
         """Merge the moments of each entry, and the flags and sum of squares of each call."""
         descriptors = [np.empty((0, DESCRIPTOR_WORDS), np.int64)]
@@ -84,10 +86,9 @@ class PendingTransfer:
         for copies in self._arrived().values():
             descriptors.append(np.array(copies.descriptors, np.int64).reshape(-1, DESCRIPTOR_WORDS))
             parts.append(copies.words.numpy()[descriptors[-1][:, 1:2] + np.arange(PART_WORDS)])
-        with np.errstate(all="ignore"):  # the squares of float64 values can overflow
-            table = join(self._bounds[-1], np.concatenate(descriptors), np.concatenate(parts))
-            finite = table["size"] - table["nans"] - table["infs"]
-            squares = table["m2"] + table["mean"] * table["mean"] * finite
+        table = join(self._bounds[-1], np.concatenate(descriptors), np.concatenate(parts))
+        finite = table["size"] - table["nans"] - table["infs"]
+        squares = table["m2"] + table["mean"] * table["mean"] * finite
         calls = len(self._bounds) - 1
         call = np.repeat(np.arange(calls), np.diff(self._bounds))
         flags = np.zeros(calls, np.int64)

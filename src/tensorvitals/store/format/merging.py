@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import COUNTS, MOMENTS, Column
 
@@ -69,7 +70,7 @@ def _changes(values: Column) -> Column:
     return np.concatenate([[True], values[1:] != values[:-1]])
 
 
-@np.errstate(all="ignore")
+@ignore_float_errors
 def _merge_moments(parts: dict[str, Column], finite: Column, groups: _Groups) -> dict[str, Column]:
     low = np.fmin.reduceat(parts["min"], groups.starts)
     high = np.fmax.reduceat(parts["max"], groups.starts)

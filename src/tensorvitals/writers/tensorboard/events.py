@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.media.images import png_bytes, to_pil
 from tensorvitals.core.records import Media
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.writers.common import flatten
 from tensorvitals.writers.tensorboard.schema_pb2 import (
     Event,
@@ -60,11 +61,11 @@ def purge(step: int, time: float) -> bytes:
     return _event(step, time, session_log={"status": SessionLog.START})
 
 
+@ignore_float_errors
 def scalars(step: int, values: Mapping[str, float], time: float) -> bytes:
     template, places = _scalar_template(tuple(values))
     filled = template.copy()
-    with np.errstate(over="ignore"):
-        filled[places] = np.fromiter(values.values(), float).astype("<f4").view(np.uint8)
+    filled[places] = np.fromiter(values.values(), float).astype("<f4").view(np.uint8)
     # Protobuf parses concatenated messages as one.
     return _event(step, time) + filled.tobytes()
 

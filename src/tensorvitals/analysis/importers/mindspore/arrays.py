@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tensorvitals.core import read_limits
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.saved_tensor import decode
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.stats.moments import (
     BLOCK_BYTES,
     UINT64_MASK,
@@ -72,7 +73,7 @@ def read_bin(path: Path, spec: ArraySpec) -> NDArray[Any]:
         raise ReadError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-@np.errstate(all="ignore")
+@ignore_float_errors
 def measure(array: NDArray[Any]) -> Moments | None:
     """Return what `stats.reference` would for the same tensor, or None if it has no numbers."""
     if array.dtype.kind not in "biufc":

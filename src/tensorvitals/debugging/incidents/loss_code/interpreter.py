@@ -18,11 +18,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from tensorvitals.core.errors import ReplayError
+from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.debugging.incidents.loss_code import access, syntax
 from tensorvitals.debugging.incidents.loss_code.access import OwnIterator
 from tensorvitals.debugging.incidents.loss_code.frames import UNKNOWN
@@ -568,11 +568,11 @@ class Interpreter:
         result = self.attempt(self._call_source, function, args, kwargs)
         return self._call_in_child(function, args, kwargs) if result is UNKNOWN else result
 
+    @ignore_float_errors
     def _call_pure(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if not access.is_plain((args, kwargs)):
             raise UnknownValueError
-        with np.errstate(all="ignore"):
-            return _owned(function(*args, **kwargs))
+        return _owned(function(*args, **kwargs))
 
     def _call_in_child(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Really call a function of tensors, if this is a child that side effects cannot leave."""
