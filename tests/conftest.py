@@ -117,3 +117,10 @@ def either_sandbox(request):
 def either_engine(request):
     if request.param == "reference":
         request.getfixturevalue("without_kernel")
+
+
+@pytest.fixture
+def one_step_in_16(monkeypatch):
+    """Have `every="auto"` sample a CPU's steps as it does a GPU's, with a period of 16."""
+    monkeypatch.setattr("tensorvitals.capture.watcher.is_on_device", lambda *_: True)
+    monkeypatch.setattr("tensorvitals.capture.budget.choose_period", lambda *_: 16)

@@ -120,6 +120,8 @@ def test_the_padding_of_a_zero_3_shard_is_not_measured(rank, expected, monkeypat
     model.weight.ds_numel = 5
     model.weight.ds_tensor = torch.ones(2)
     options = {"layers": None, "exclude": None, "signals": None, "attributes": (), "every": 1}
-    settings = check_settings(**options, batch_dim=0, inside_compiled=False, defer=False)
+    settings = check_settings(
+        **options, budget=0.02, batch_dim=0, inside_compiled=False, defer=False
+    )
     shard, _ = ModelIndex(model, settings).parameters.tensors()
     assert shard.numel() == expected

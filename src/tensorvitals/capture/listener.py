@@ -43,7 +43,7 @@ class StepListener:
     only_inspects: ClassVar[bool] = False
 
     def before_step(self, step: Step) -> None:
-        """A step is about to begin. A listener may still set `step.recorded`."""
+        """A step is about to begin. A listener may still call `step.record`."""
 
     def on_step_begin(self, step: Step) -> None:
         """The step has begun, and its first forward has not run yet."""

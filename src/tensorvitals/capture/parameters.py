@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
+from torch import Tensor, nn
+
 from tensorvitals.capture.backends import DeferredResult, Number, Tensors, for_ops
 from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
@@ -14,11 +16,17 @@ from tensorvitals.capture.weight_updates import PendingUpdates, WeightUpdates
 from tensorvitals.core.records import NEGATIVE_INF, UPDATE_EXTREMES
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments, MomentsBatch
+from tensorvitals.torch_internals import version_of
 
 CheckBatch = Callable[[DeferredResult[MomentsBatch], bool], None]
 
 _requires_grad = attrgetter("requires_grad")
 
+# With every="auto", frozen weights are read rarely if together they have this many values, and
+# a buffer that large is read only with the layers.
+_MANY_VALUES = 2**20
+
+_FROZEN = "recorded only in steps with histograms, and when they change (every=1 records all)"
 _SAMPLED = "left out for large weights, whose update is measured on a sample of 4,096 values"
 _TOO_UNEVEN = (
     "left out where its change was too uneven to measure on a sample, until that was noticed or "
@@ -35,7 +43,9 @@ class ParameterRecorder(StepListener):
         recorder: Recorder,
         detector: NonFiniteDetector,
         gradients: DeferredResult[MomentsBatch | None],
+        checks_every_step: bool,
     ) -> None:
+        self._checks_every_step = checks_every_step
         self._gradients = gradients
         self._parameters = config.model_index.parameters
         self._buffers = config.model_index.buffers
@@ -52,12 +62,15 @@ class ParameterRecorder(StepListener):
         self._bad_at_first = 0
         self._bad_buffers: dict[int, int] = {}  # their flags, by index
         self._buffers_read_in = -1  # a step
+        self._is_auto = config.settings.budget is not None
+        self._frozen: dict[int, tuple[int, int]] = {}  # by index: the id and version last read
         if "buffer" in self._signals:
             self.reset_buffer_baseline()
 
     def on_model_change(self) -> None:
         self._choose_series()
         self._updates.model_changed()
+        self._frozen = {}
         # A new tensor may hold Inf on purpose, as a quantization observer's range does.
         backend = self._recorder.backend
         weights = _only(self._chosen(self._parameters.tensors(), "weight"), self._parameters.added)
@@ -67,8 +80,13 @@ class ParameterRecorder(StepListener):
         )
 
     def on_step_begin(self, step: Step) -> None:
-        if step.recorded:
-            self.read_weights(record=True)
+        if not step.recorded:
+            return
+        recorder = self._recorder
+        is_thorough = recorder.details is not None or recorder.dumper is not None
+        self.read_weights(record=True, skips_frozen=not is_thorough)
+        if is_thorough and self._is_auto:
+            self._find_frozen()
 
     def before_update(self, step: Step, optimizer: OptimizerHook) -> None:
         if step.recorded and "update" in self._signals:
@@ -102,9 +120,11 @@ class ParameterRecorder(StepListener):
         if step.begun:
             self.read_buffers(step)
 
-    def read_weights(self, record: bool) -> None:
+    def read_weights(self, record: bool, skips_frozen: bool = False) -> None:
         if "weight" in self._signals:
             weights = self._chosen(self._parameters.tensors(), "weight")
+            if skips_frozen and self._frozen:
+                weights = self._without_frozen(weights)
             self._read("weight", weights, record, self._check_weights)
 
     def read_buffers(self, step: Step) -> None:
@@ -112,7 +132,10 @@ class ParameterRecorder(StepListener):
         if self._buffers_read_in != step.number and step.is_checked:
             self._buffers_read_in = step.number
             if "buffer" in self._signals and self._buffers.refs:
-                self._read("buffer", self._floating_buffers(), step.recorded, self._check_buffers)
+                buffers = self._floating_buffers()
+                if not (step.recorded or self._checks_every_step):
+                    buffers = tuple([b if _count(b) < _MANY_VALUES else None for b in buffers])
+                self._read("buffer", buffers, step.recorded, self._check_buffers)
 
     def reset_buffer_baseline(self) -> None:
         """Accept the buffers' current NaN and Inf: at the start, or after they were restored."""
@@ -124,6 +147,31 @@ class ParameterRecorder(StepListener):
             signal: self._config.series_of(signal, self._recorder) for signal in signals
         }
         self._sees_all_weights = -1 not in self._series["weight"]
+
+    def _find_frozen(self) -> None:
+        # The shards of FSDP1 and ZeRO-3 do not show whether they are trained.
+        weights = () if self._config.model_index.is_flattened else self._parameters.tensors()
+        frozen = {
+            index: weight
+            for index, weight in enumerate(weights)
+            if isinstance(weight, nn.Parameter) and not weight.requires_grad and _count(weight)
+        }
+        self._frozen = {}
+        if sum(map(_count, frozen.values())) >= _MANY_VALUES:
+            self._frozen = {index: (id(w), version_of(w)) for index, w in frozen.items()}
+            self._recorder.gap_reasons["frozen weights", None] = _FROZEN
+
+    def _without_frozen(self, weights: Tensors) -> Tensors:
+        """Leave out the frozen weights that have not changed since they were read."""
+        kept = list(weights)
+        for index, known in self._frozen.items():
+            if (weight := kept[index]) is None or weight.requires_grad:
+                continue
+            if (now := (id(weight), version_of(weight))) == known:
+                kept[index] = None
+            else:
+                self._frozen[index] = now
+        return tuple(kept)
 
     def _merge(self, signal: str, batch: MomentsBatch, left_out: Sequence[int] = ()) -> None:
         series = self._series[signal][: len(batch)]  # the model may have grown since the reading
@@ -163,6 +211,8 @@ class ParameterRecorder(StepListener):
         elif counts:
             last_update = self._recorder.step - record
             self._report_worse_weights({index: batch[index] for index in counts}, last_update)
+        if self._bad_weights:
+            counts |= _of_unread(self._bad_weights, batch)
         if self._sees_all_weights and sum(counts.values()) <= self._bad_at_first:
             self._detector.weights_are_nonfinite = False  # a checkpoint was loaded, say
         self._bad_weights = counts
@@ -193,6 +243,8 @@ class ParameterRecorder(StepListener):
             self._merge("buffer", batch)
         earlier = self._bad_buffers
         self._bad_buffers = _flags(batch)
+        if earlier:
+            self._bad_buffers |= _of_unread(earlier, batch)
         for index, flags in self._bad_buffers.items():
             ref = self._buffers.refs[index]
             moments = batch[index]
@@ -231,6 +283,15 @@ class ParameterRecorder(StepListener):
 def _only(tensors: Tensors, indices: list[int]) -> Tensors:
     wanted = set(indices)
     return tuple([tensor if index in wanted else None for index, tensor in enumerate(tensors)])
+
+
+def _count(tensor: Tensor | None) -> int:
+    return 0 if tensor is None or nn.parameter.is_lazy(tensor) else tensor.numel()
+
+
+def _of_unread(known: dict[int, int], batch: MomentsBatch) -> dict[int, int]:
+    """Return what is known of the tensors that a reading left out."""
+    return {at: value for at, value in known.items() if at < len(batch) and not batch[at].calls}
 
 
 def _flags(batch: MomentsBatch) -> dict[int, int]:

@@ -12,6 +12,7 @@ class Sink(Protocol):
     step: int
     series: list[SeriesKey]
     is_distributed: bool
+    alarms: int  # how many have been raised
 
     def attach(
         self,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from torch import nn
@@ -23,7 +24,8 @@ class Settings:
     signals: frozenset[str]
     inputs_of_layers: bool  # if false, only the model's own inputs are recorded
     attributes: tuple[str, ...]
-    every: int
+    every: int  # 1 for "auto"
+    budget: float | None  # only for "auto"
     batch_dim: int
     inside_compiled: bool
     defer: bool
@@ -34,7 +36,8 @@ class Settings:
             "exclude": [label(selector) for selector in self.exclude],
             "signals": [signal for signal in SIGNALS if signal in self.signals],
             "attributes": list(self.attributes),
-            "every": self.every,
+            "every": self.every if self.budget is None else "auto",
+            "budget": self.budget,
             "batch_dim": self.batch_dim,
             "inside_compiled": self.inside_compiled,
             "defer": self.defer,
@@ -48,6 +51,7 @@ def check_settings(
     signals: Any,
     attributes: Any,
     every: Any,
+    budget: Any,
     batch_dim: Any,
     inside_compiled: Any,
     defer: Any,
@@ -60,6 +64,13 @@ def check_settings(
             "inside_compiled=True needs torch 2.13 or later. Upgrade torch, or leave it out: "
             "a replay still finds the layer and op of a NaN inside a compiled model."
         )
+    is_auto = isinstance(every, str)
+    if is_auto and every != "auto":
+        raise UsageError(f'every takes "auto" or a whole number from 1, but got {every!r}.')
+    if isinstance(budget, bool) or not (isinstance(budget, Real) and 0 < float(budget) <= 1):
+        raise UsageError(
+            f"budget takes a fraction above 0 and up to 1, such as 0.02 for 2%, but got {budget!r}."
+        )
     names = _words("attributes", attributes)
     return Settings(
         layers=None if layers is None else _selectors("layers", layers),
@@ -67,7 +78,8 @@ def check_settings(
         signals=frozenset(chosen | {"attribute"} if names else chosen - {"attribute"}),
         inputs_of_layers=signals is not None and "input" in chosen,
         attributes=names,
-        every=whole_number("every", every, 1),
+        every=1 if is_auto else whole_number("every", every, 1),
+        budget=float(budget) if is_auto else None,
         batch_dim=whole_number("batch_dim", batch_dim, None),
         inside_compiled=inside_compiled,
         defer=_flag("defer", defer),

@@ -9,7 +9,9 @@ class Step:
 
     def __init__(self, number: int, every: int, checks_every_step: bool) -> None:
         self.number = number
-        self.recorded = number % every == 0
+        self.recorded = number % every == 0  # layers, weights and updates are read
+        self.records_gradients = self.recorded  # the budget leaves this on in every step
+        self.is_checked = self.recorded or checks_every_step  # gradients and buffers are read
         self.next_is_recorded = (number + 1) % every == 0
         self.begun = False  # `on_step_begin` has been emitted
         self.ended = False  # the last optimizer has stepped, or was skipped
@@ -26,12 +28,12 @@ class Step:
         # If `inspects_loss`, each backward adds to it through `Recorder.after_sync`. In a step for
         # which a listener set that, it is complete by `on_gradients_ready`, unless reads lag.
         self.supervision: list[Supervision] = []
-        self._checks_every_step = checks_every_step
 
-    @property
-    def is_checked(self) -> bool:
-        """Whether gradients and buffers are read. `on_fault` needs them in unrecorded steps too."""
-        return self.recorded or self._checks_every_step
+    def record(self) -> None:
+        """Have the step recorded, whatever `every` says."""
+        self.recorded = True
+        self.records_gradients = True
+        self.is_checked = True
 
     def begins_next_step(self, next_call: str, has_optimizer: bool) -> bool:
         """Return whether a training call of the layer `next_call` begins the next step.

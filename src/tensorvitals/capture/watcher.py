@@ -11,6 +11,7 @@ from torch import nn
 from tensorvitals import torch_internals
 from tensorvitals.capture.autograd.inspector import LossInspector
 from tensorvitals.capture.backends import is_remote
+from tensorvitals.capture.budget import Budget, is_on_device
 from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.coverage import COMPILED, find_gaps
 from tensorvitals.capture.data.passes import LoaderPasses
@@ -23,6 +24,7 @@ from tensorvitals.capture.hooks.call_stack import ModuleCallStack
 from tensorvitals.capture.hooks.compiled_module import CompiledCalls
 from tensorvitals.capture.hooks.model_tracker import ModelTracker
 from tensorvitals.capture.hooks.timing import TimingHooks
+from tensorvitals.capture.hooks.unread_calls import UnreadCalls
 from tensorvitals.capture.listener import Listeners, StepListener
 from tensorvitals.capture.loss_scale import LossTracker
 from tensorvitals.capture.memory.tracker import MemoryTracker
@@ -75,7 +77,9 @@ class Watcher:
         self.gradients = WeightGradients(
             config, optimizers, recorder, self.detector, checks_every_step
         )
-        self.parameters = ParameterRecorder(config, recorder, self.detector, self.gradients.latest)
+        self.parameters = ParameterRecorder(
+            config, recorder, self.detector, self.gradients.latest, checks_every_step
+        )
         self.facts = ModelFactCollector(config, optimizers, recorder)
         self._memory = MemoryTracker(
             config.model_index, optimizers, recorder, self.calls, self.listeners
@@ -88,6 +92,9 @@ class Watcher:
         )
         self._tracker = ModelTracker(config, self)
         self._timing_hooks = TimingHooks(config, self.steps)
+        self._unread_calls = UnreadCalls(self._tracker.module_hooks)
+        self._first_step = sink.step
+        self.has_budget = False  # whether `Budget` chooses the steps that read layers
 
     def attach(self, extra_listeners: Sequence[StepListener]) -> None:
         """Order the listeners, and install the hooks: all of them or, after an interrupt, none."""
@@ -139,6 +146,8 @@ class Watcher:
             inside_compiled = config.settings.inside_compiled
             self.compiled = CompiledCalls(self._tracker.module_hooks, self.calls, inside_compiled)
             self.listeners.extend([self.compiled])
+            if config.settings.every > 1:
+                self.listeners.extend([self._unread_calls])
             for optimizer in self.steps.optimizers:
                 optimizer.attach()
             torch_patches.listen(self, config.model_index.model)
@@ -192,6 +201,17 @@ class Watcher:
         if self.recorder.is_deferred:
             self._timer.use_device_of(weights)
 
+    def apply_budget(self) -> None:
+        """Under "auto", begin to sample once the model is on a device. A CPU pays nothing."""
+        model_index = self.config.model_index
+        fraction = self.config.settings.budget
+        if fraction is None or self.has_budget or not is_on_device(model_index, self.recorder):
+            return
+        self.has_budget = True
+        latest = self.gradients.latest
+        budget = Budget(fraction, model_index, self.recorder, latest, self._first_step)
+        self.listeners.extend([budget, self._unread_calls])
+
     def report_coverage(self) -> None:
         """Record what is not being recorded, and why."""
         self.recorder.run_guarded(self._tracker.update_shapes)
@@ -240,6 +260,7 @@ class _HistogramSchedule(StepListener):
         if recorder.histograms_are_due():
             # Since `watch`, the model may have been moved, or torch.compile imported.
             recorder.run_guarded(self._watcher.choose_backend)
+            recorder.run_guarded(self._watcher.apply_budget)
             recorder.run_guarded(torch_patches.install)
             recorder.details = HistogramCollector(recorder.backend)
         recorder.recorded_steps += 1

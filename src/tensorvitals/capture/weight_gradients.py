@@ -78,16 +78,17 @@ class WeightGradients(StepListener):
     ) -> None:
         if step.is_checked and optimizer is not None and self._is_reading_stale():
             self.read(self._recorder.backend.number(optimizer.gradient_scale()))
-        if step.recorded and not (optimizer and optimizer.has_closure):
+        if step.records_gradients and not (optimizer and optimizer.has_closure):
             self.record(optimizer)
 
     def after_update(self, step: Step, optimizer: OptimizerHook, was_skipped: Number) -> None:
-        if step.recorded and optimizer.has_closure:  # which may have run many times
+        if step.records_gradients and optimizer.has_closure:  # which may have run many times
             self.record(optimizer)
 
     def on_step_end(self, step: Step) -> None:
         self._read = None
-        self._recorder.backend.after_sync(self._finish, step.recorded, self._recorder.details)
+        recorder = self._recorder
+        recorder.backend.after_sync(self._finish, step.records_gradients, recorder.details)
 
     def latest(self) -> MomentsBatch | None:
         """Return the statistics of this step's gradients. Call this through `after_sync`."""

@@ -21,7 +21,8 @@ def audit(
     name: run.RunName = None,
     resume: run.Resume = False,
     on_fault: run.OnFaultOption = None,
-    every: run.Every = None,
+    every: run.Every = "auto",
+    budget: run.Budget = None,
     layers: run.Layers = None,
     exclude: run.Exclude = None,
 ) -> None:
@@ -41,7 +42,7 @@ def audit(
     from tensorvitals.integrations.audited_script import AuditedScript
 
     run.check_script(script, is_module)
-    options = run.watch_options(dir, name, resume, on_fault, every, layers, exclude)
+    options = run.watch_options(dir, name, resume, on_fault, every, budget, layers, exclude)
     audited = AuditedScript(script, arguments or [], is_module, options, steps, _show)
     raise run.StartScript(audited.run)
 

@@ -50,7 +50,19 @@ OnFaultOption = Annotated[
     ),
 ]
 Every = Annotated[
-    int | None, typer.Option(metavar="N", min=1, help="Record statistics every N steps.")
+    str,
+    typer.Option(
+        metavar="N",
+        help="Record statistics every N steps. With auto, a GPU's layers are read as often as "
+        "--budget allows.",
+    ),
+]
+Budget = Annotated[
+    float | None,
+    typer.Option(
+        metavar="FRACTION",
+        help="The fraction of a step that --every auto may add on a GPU. The default is 0.02.",
+    ),
 ]
 Layers = Annotated[
     list[str] | None, typer.Option(metavar="GLOB", help="Record only matching layers. Repeatable.")
@@ -69,7 +81,8 @@ def run(
     name: RunName = None,
     resume: Resume = False,
     on_fault: OnFaultOption = None,
-    every: Every = None,
+    every: Every = "auto",
+    budget: Budget = None,
     layers: Layers = None,
     exclude: Exclude = None,
 ) -> None:
@@ -89,7 +102,7 @@ def run(
     from tensorvitals.integrations.script import Script
 
     check_script(script, is_module)
-    options = watch_options(dir, name, resume, on_fault, every, layers, exclude)
+    options = watch_options(dir, name, resume, on_fault, every, budget, layers, exclude)
     raise StartScript(Script(script, arguments or [], is_module, options).run)
 
 
@@ -103,7 +116,8 @@ def watch_options(
     name: str | None,
     resume: bool,
     on_fault: OnFault | None,
-    every: int | None,
+    every: str,
+    budget: float | None,
     layers: list[str] | None,
     exclude: list[str] | None,
 ) -> dict[str, Any]:
@@ -113,6 +127,11 @@ def watch_options(
         raise UsageError(f"--dir {dir} cannot hold runs: {blocking[0]} is a file. Name a folder.")
     if name is not None and (name.strip() in ("", ".", "..") or {"/", "\\"} & set(name)):
         raise UsageError(f"--name {name!r} cannot name a folder. Put any parent folders in --dir.")
-    options: dict[str, Any] = {"dir": folder, "name": name, "resume": resume, "every": every}
+    if every != "auto" and not (every.isdecimal() and int(every)):
+        raise UsageError(f"--every takes auto or a whole number from 1, but got {every!r}.")
+    if budget is not None and not 0 < budget <= 1:
+        raise UsageError(f"--budget takes a fraction above 0 and up to 1, but got {budget}.")
+    options: dict[str, Any] = {"dir": folder, "name": name, "resume": resume, "budget": budget}
+    options["every"] = None if every == "auto" else int(every)
     options |= {"layers": layers, "exclude": exclude, "on_fault": on_fault and on_fault.value}
     return {key: value for key, value in options.items() if value}

@@ -25,6 +25,7 @@ PARAMETER_SIGNALS = ("weight", "weight_grad", "update")
 UPDATE_SAMPLE_VALUES = 4096  # the `count` of an update that was measured on a sample
 UPDATE_EXTREMES = "min and max of updates"  # the name in the coverage of what a sample lacks
 PROBES = "probes"  # the kind of the fact that lists the probes' signals, under "signals"
+CADENCE = "cadence"  # the kind of the fact that gives the "period" at which layers are read
 FIRST_STEPS = "first_steps"  # the kind of the fact with which a later resume is compared
 MODES = ("train", "eval")
 MEDIA_KINDS = ("image", "histogram", "pr_curve", "embedding", "text", "tensor", "graph")

@@ -81,7 +81,7 @@ def step_windows(reader: RunSource, first: int = 0) -> list[range]:
     others = reader.step_chunks(ranks[1], whole_steps=True)
     end = others[-1].stop if others else 0
     every = reader.manifest().get("watch", {}).get("every", 1)
-    length = max(_WINDOW_ROWS // len(ranks), _MIN_WINDOW) * every
+    length = max(_WINDOW_ROWS // len(ranks), _MIN_WINDOW) * (1 if every == "auto" else every)
     return [
         range(start, min(start + length, chunk.stop, end))
         for chunk in step_chunks

@@ -56,6 +56,7 @@ class RecordDispatcher:
         self.step = writer.first_step
         self.series = writer.series
         self.findings: dict[tuple[str, int, str], Finding] = {}
+        self.alarms = 0
         self.writer = writer
         self._rule_runner = RuleRunner(rules, self.series, self.announce)
         self._has_failed = False
@@ -307,4 +308,5 @@ class RecordDispatcher:
             if not self.is_distributed or self.writer.is_first_to_announce(dedupe_key(finding)):
                 info(str(finding))
             self._unhandled_alarms.append(finding)
+            self.alarms += 1
         return finding

@@ -95,7 +95,8 @@ def watch(
     signals: str | Iterable[str] | None = None,
     attributes: str | Iterable[str] = (),
     probes: Probe | Iterable[Probe] | None = None,
-    every: int = 1,
+    every: int | Literal["auto"] = "auto",
+    budget: float = 0.02,
     batch_dim: int = 0,
     on_fault: Action | Mapping[str, Action] = "warn",
     dump: Dumps = None,
@@ -105,7 +106,7 @@ def watch(
     defer: bool = False,
     **start_options: Any,
 ) -> Run:
-    """Begin a run that records statistics of every layer of `model`, at every step.
+    """Begin a run that records statistics of every layer of `model`.
 
     An earlier run that still watches this model is closed, unless it is in a `with` block.
 
@@ -123,7 +124,11 @@ def watch(
         attributes: Tensors that modules keep as attributes, such as "v" or "lif*.v".
         probes: Instances of `probes.Probe`, which record derived signals such as the load on each
             expert. They replace `probes.defaults()`.
-        every: Record one step in this many. The loss is still checked at every step.
+        every: With "auto", every step records the loss and the weights' gradients. Layers are read
+            at every step on a CPU, and on a GPU as often as `budget` allows. Large frozen weights
+            are read rarely. A number records everything in one step of that many, and checks only
+            the loss in the others.
+        budget: The fraction of a step's time that "auto" aims to add on a GPU, by an estimate.
         batch_dim: The dimension of the inputs that indexes samples.
         on_fault: What to do before a NaN or Inf reaches the weights: "warn", "raise", "skip", or a
             function that takes the finding and returns one of those. A dict gives an action for
@@ -161,7 +166,7 @@ def watch(
 
     # Checked first, so that a wrong argument leaves no empty run behind.
     options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
-    options |= {"inside_compiled": inside_compiled, "defer": defer}
+    options |= {"budget": budget, "inside_compiled": inside_compiled, "defer": defer}
     watch_config = WatchConfig(
         model, optimizer, probes, attributes=attributes, batch_dim=batch_dim, **options
     )

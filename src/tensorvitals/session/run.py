@@ -77,7 +77,8 @@ class Run:
         signals: str | Iterable[str] | None = None,
         attributes: str | Iterable[str] = (),
         probes: Probe | Iterable[Probe] | None = None,
-        every: int = 1,
+        every: int | Literal["auto"] = "auto",
+        budget: float = 0.02,
         batch_dim: int = 0,
         on_fault: Action | Mapping[str, Action] = "warn",
         dump: Dumps = None,
@@ -102,7 +103,7 @@ class Run:
                 "This run already watches a model. To watch several, put them in an nn.ModuleDict."
             )
         options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
-        options |= {"inside_compiled": inside_compiled, "defer": defer}
+        options |= {"budget": budget, "inside_compiled": inside_compiled, "defer": defer}
         watch_config = WatchConfig(
             model, optimizer, probes, attributes=attributes, batch_dim=batch_dim, **options
         )

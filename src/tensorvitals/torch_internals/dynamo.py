@@ -10,6 +10,7 @@ from torch import Tensor, nn
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _FRAMES: Any = getattr(torch._C, "_dynamo").eval_frame  # noqa: B009 (not in the stubs)
+_hook_traces = 0
 
 
 def never_compiled(function: Function) -> Function:
@@ -25,6 +26,21 @@ def not_compiled_itself(function: Function) -> Function:
     """Make dynamo skip a wrapper's own frame, but still compile the code it calls."""
     _set_strategy(function, "SKIP", "DEFAULT")
     return function
+
+
+def count_hook_trace() -> None:
+    """Call this from a hook while dynamo traces it. It leaves nothing in the compiled code."""
+    global _hook_traces
+    _hook_traces += 1
+
+
+# As `assume_constant_result` does, without importing dynamo: it runs the function while tracing.
+vars(count_hook_trace)["_dynamo_marked_constant"] = True
+
+
+def hook_traces() -> int:
+    """Return how often `count_hook_trace` has been called in this process."""
+    return _hook_traces
 
 
 def skip_optimizer_wrapper(skip: bool) -> None:

@@ -51,6 +51,10 @@ class HiddenHooks:
     def are_suspended(self) -> bool:
         return self._key not in self._pre_hooks
 
+    def are_alone(self) -> bool:
+        """Return whether no other hook is beside these, whose order `resume` would change."""
+        return len(self._pre_hooks) == len(self._hooks) == 1 and self._key in self._pre_hooks
+
     def suspend(self) -> None:
         """Remove the hooks until `resume`."""
         self._pre_hooks.pop(self._key, None)

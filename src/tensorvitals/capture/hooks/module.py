@@ -32,7 +32,7 @@ from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.step_machine import StepMachine
 from tensorvitals.stats.accumulator import NOT_READ
 from tensorvitals.torch_internals import silences_hook_errors
-from tensorvitals.torch_internals.dynamo import never_compiled
+from tensorvitals.torch_internals.dynamo import count_hook_trace, never_compiled
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _RECORDED = (TRAIN, EVAL, PENDING)
@@ -103,6 +103,7 @@ class ModuleHook:
     @never_compiled
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if is_compiling():
+            count_hook_trace()
             if self._token is not None:
                 compiled_ops.trace_entry(self._token, args, kwargs)
             return

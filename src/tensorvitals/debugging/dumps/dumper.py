@@ -79,7 +79,7 @@ class Dumper(StepListener):
 
     def before_step(self, step: Step) -> None:
         if self._activate():
-            step.recorded = True  # whatever `every` says
+            step.record()
             self._recorder.dumper = self
 
     def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:

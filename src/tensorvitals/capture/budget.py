@@ -1,0 +1,152 @@
+"""Chooses the steps that read layers on a device, for `every="auto"`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tensorvitals.capture.backends import DeferredResult, Number, is_remote
+from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.listener import StepListener
+from tensorvitals.capture.model_index import Layer, ModelIndex
+from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.step import Step
+from tensorvitals.capture.step_cost import StepCounts
+from tensorvitals.core.nonfinite_event import NonFiniteEvent
+from tensorvitals.core.records import CADENCE, ROW, Fact
+from tensorvitals.stats.moments import MomentsBatch
+
+EARLY_STEPS = 33  # of each attempt, all of which are read
+BURST_STEPS = 8  # read after something unusual
+_MAX_PERIOD = 4096
+# Bursts add at most a quarter to the steps that are read, beyond the few that may be saved up.
+_PERIODS_PER_BURST = 4 * BURST_STEPS
+_SAVED_BURSTS = 3
+_JUMP_DEVIATIONS = 6
+_MIN_JUMP = 0.25  # of the usual value
+_SMOOTHING = 1 / 16
+
+
+def is_on_device(model_index: ModelIndex, recorder: Recorder) -> bool:
+    """Return whether the model runs on a device."""
+    weights = (weight for weight in model_index.parameters.tensors() if weight is not None)
+    return recorder.is_deferred and any(map(is_remote, weights))
+
+
+def choose_period(read_share: float, steady_share: float, budget: float) -> int:
+    """Return the least power of two at which reading layers fits the budget.
+
+    Args:
+        read_share: What reading the layers adds to a step, as a fraction of the bare step.
+        steady_share: What every step pays. It leaves the layers at least half of the budget.
+        budget: The fraction of the time that both together may take.
+    """
+    needed = read_share / max(budget - steady_share, budget / 2)
+    return 2 ** math.ceil(math.log2(min(max(needed, 1), _MAX_PERIOD)))
+
+
+class Budget(StepListener):
+    """Reads layers early in the run, at multiples of a period, and after anything unusual.
+
+    The period follows from counts and never from a clock, so two runs read the same steps. It is
+    a power of two, so runs with different periods share all steps of the longer one.
+    """
+
+    def __init__(
+        self,
+        budget: float,
+        model_index: ModelIndex,
+        recorder: Recorder,
+        gradients: DeferredResult[MomentsBatch | None],
+        first_step: int,
+    ) -> None:
+        self._budget = budget
+        self._recorder = recorder
+        self._gradients = gradients
+        self._counts = StepCounts(model_index, recorder.sink.series)
+        self._period = 1
+        self._read_until = first_step + EARLY_STEPS
+        self._bursts_left = float(_SAVED_BURSTS)
+        self._alarms = recorder.sink.alarms
+        self._is_unusual = False
+        self._loss = _JumpDetector()
+        self._norm = _JumpDetector()
+
+    def before_step(self, step: Step) -> None:
+        number = step.number
+        earned = 1 / (_PERIODS_PER_BURST * self._period)
+        self._bursts_left = min(self._bursts_left + earned, _SAVED_BURSTS)
+        is_unusual = self._is_unusual or self._alarms != self._recorder.sink.alarms
+        self._is_unusual = False
+        self._alarms = self._recorder.sink.alarms
+        if is_unusual and number >= self._read_until and self._bursts_left >= 1:
+            self._bursts_left -= 1
+            self._read_until = number + BURST_STEPS
+        is_needed = step.inspects_loss or self._recorder.dumper is not None
+        step.recorded = is_needed or self._is_due(number)
+        step.next_is_recorded = self._is_due(number + 1)
+
+    def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
+        if step.recorded:
+            self._counts.add_call(inputs)
+
+    def on_gradients_ready(
+        self, step: Step, optimizer: OptimizerHook | None, is_last: bool
+    ) -> None:
+        if is_last:
+            self._recorder.after_sync(self._look_for_jumps, step.loss)
+
+    def on_step_end(self, step: Step) -> None:
+        if step.recorded and step.is_complete:
+            self._recorder.after_sync(self._count, step.number, self._recorder.details is not None)
+
+    def on_nonfinite(self, step_number: int, event: NonFiniteEvent) -> None:
+        self._is_unusual |= event.reached is not None  # a loss scaler's overflow is routine
+
+    def on_state_loaded(self, step: Step) -> None:
+        self._is_unusual = True
+
+    def _is_due(self, number: int) -> bool:
+        return number < self._read_until or number % self._period == 0
+
+    def _look_for_jumps(self, loss: Number | None) -> None:
+        if loss is not None:
+            self._is_unusual |= self._loss.jumps_to(float(loss))
+        if (gradients := self._gradients()) is not None and not gradients.flags:
+            self._is_unusual |= self._norm.jumps_to(math.sqrt(gradients.squares))
+
+    def _count(self, step: int, has_details: bool) -> None:
+        """Add a step's rows to the counts. After a step with histograms, choose the period."""
+        self._counts.add_step(np.frombuffer(self._recorder.accumulator.rows(), ROW))
+        if not has_details:
+            return
+        read_share, steady_share = self._counts.take_shares()
+        if (period := choose_period(read_share, steady_share, self._budget)) != self._period:
+            self._period = period
+            cadence = {
+                "period": period,
+                "since": max(step + 1, self._read_until),
+                "budget": self._budget,
+                "read_share": round(read_share, 4),
+                "steady_share": round(steady_share, 4),
+            }
+            self._recorder.sink.add_fact(Fact(CADENCE, step, cadence))
+
+
+class _JumpDetector:
+    """Follows the mean and the mean deviation of a number, to notice a sudden rise."""
+
+    def __init__(self) -> None:
+        self._mean = math.nan
+        self._deviation = 0.0
+
+    def jumps_to(self, value: float) -> bool:
+        if not math.isfinite(value):
+            return False
+        if math.isnan(self._mean):
+            self._mean = value
+        rise = value - self._mean
+        limit = max(_JUMP_DEVIATIONS * self._deviation, _MIN_JUMP * abs(self._mean))
+        self._mean += _SMOOTHING * rise
+        self._deviation += _SMOOTHING * (abs(rise) - self._deviation)
+        return rise > limit

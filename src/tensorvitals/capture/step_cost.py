@@ -1,0 +1,123 @@
+"""Estimates from counts what a step takes on a GPU, and what reading its tensors adds."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from tensorvitals.capture.model_index import ModelIndex
+from tensorvitals.core.records import SeriesKey
+from tensorvitals.torch_internals import own_parameters
+from tensorvitals.torch_internals.pytree import tensor_leaves
+
+# Round figures for an H100 and its host. Only their ratios matter. A slower GPU has a longer
+# bare step, so reading takes a smaller share of it than is estimated here.
+_FLOPS = 4e14
+_BYTES_PER_SECOND = 2.7e12
+_LAUNCH_SECONDS = 2.5e-6  # of the device
+_HOST_SECONDS_PER_CALL = 50e-6  # a module's own launches, forward and backward
+_HOST_SECONDS_PER_READ = 35e-6  # of a tensor that has a launch to itself
+_HOST_SECONDS_PER_WEIGHT = 5e-6  # of a tensor that shares one
+_OPTIMIZER_PASSES = 7  # over a weight's bytes: Adam reads four tensors and writes three
+
+_SHARING_A_LAUNCH = ("weight", "update", "buffer")
+
+
+class StepCounts:
+    """Sums the sizes of the tensors in the steps that are read."""
+
+    def __init__(self, model_index: ModelIndex, series: list[SeriesKey]) -> None:
+        self._model_index = model_index
+        self._series = series
+        self._tokens = 0
+        self._is_autocast = False
+        self._calls = np.zeros(0)  # by series
+        self._values = np.zeros(0)
+
+    def add_call(self, inputs: Any) -> None:
+        """Count the tokens of a call: the ids in its first input, or else the rows."""
+        self._is_autocast = torch.is_autocast_enabled()
+        for tensor in tensor_leaves(inputs)[:1]:
+            if tensor.ndim and not tensor.is_nested:
+                self._tokens += len(tensor) if tensor.is_floating_point() else tensor.numel()
+
+    def add_step(self, rows: NDArray[np.void]) -> None:
+        size = len(self._series)
+        added = (0, size - len(self._calls))
+        self._calls = np.pad(self._calls, added) + np.bincount(rows["series"], rows["calls"], size)
+        self._values = np.pad(self._values, added)
+        self._values += np.bincount(rows["series"], rows["count"], size)
+
+    def take_shares(self) -> tuple[float, float]:
+        """Return what reading layers, and reading gradients, add to a bare step. Reset the sums."""
+        calls: Counter[str] = Counter()  # by signal
+        values: Counter[str] = Counter()
+        outputs: dict[str, float] = {}  # the values, by layer
+        sums = zip(self._series, self._calls.tolist(), self._values.tolist(), strict=False)
+        for series, own_calls, own_values in sums:
+            if series.mode == "train":
+                calls[series.signal] += own_calls
+                values[series.signal] += own_values
+                if (series.signal, series.slot) == ("output", 0) and own_calls:
+                    outputs[series.name] = own_values
+        flops = self._flops(outputs)
+        self._tokens = 0
+        self._calls = np.zeros(0)
+        self._values = np.zeros(0)
+
+        weights = [w for w in self._model_index.parameters.tensors() if w is not None]
+        trained = [weight for weight in weights if weight.requires_grad] or weights
+        weight_size = max((weight.element_size() for weight in trained), default=4)
+        floats = (weight.element_size() for weight in weights if weight.is_floating_point())
+        activation_size = 2 if self._is_autocast else min(floats, default=4)
+        gradient_bytes = weight_size * values.pop("weight_grad", 0)
+        gradients = calls.pop("weight_grad", 0)
+        shared = sum(calls.pop(signal, 0) for signal in _SHARING_A_LAUNCH)
+        for signal in _SHARING_A_LAUNCH:
+            values.pop(signal, 0)
+        activation_bytes = activation_size * values.total()
+
+        # A bare step writes and reads each activation.
+        bare_bytes = 2 * activation_bytes + _OPTIMIZER_PASSES * gradient_bytes
+        device = flops / _FLOPS + bare_bytes / _BYTES_PER_SECOND
+        host = _HOST_SECONDS_PER_CALL * max(calls["output"], gradients, 1)
+        bare = max(device, host)
+        # Frozen weights are read too rarely to count, and the others match their gradients.
+        device += (activation_bytes + gradient_bytes) / _BYTES_PER_SECOND
+        device += _LAUNCH_SECONDS * calls.total()
+        host += _HOST_SECONDS_PER_READ * calls.total()
+        # The weights are read and judged while the device waits.
+        read = max(device, host) - bare + _HOST_SECONDS_PER_WEIGHT * shared
+        return read / bare, gradient_bytes / _BYTES_PER_SECOND / bare
+
+    def _flops(self, outputs: dict[str, float]) -> float:
+        """Count the multiplications by weights, from each layer's output or else from tokens."""
+        sees_layers = len(outputs) > 1
+        total = 0.0
+        for layer in self._model_index.layers:
+            module = layer.module
+            for weight in own_parameters(module).values() if _multiplies(module) else ():
+                if weight is None or nn.parameter.is_lazy(weight) or weight.ndim < 2:
+                    continue
+                if sees_layers:
+                    products = outputs.get(layer.name, 0) * _fan_in(module, weight)
+                else:
+                    products = self._tokens * weight.numel()
+                total += (6 if weight.requires_grad else 4) * products
+        return total
+
+
+def _multiplies(module: nn.Module) -> bool:
+    is_lookup = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    return not (is_lookup or isinstance(module, torch.jit.ScriptModule))
+
+
+def _fan_in(module: nn.Module, weight: Tensor) -> int:
+    """Return the products behind one output value. A quantized weight's shape does not show it."""
+    for name in ("in_features", "nx"):  # the second is that of transformers' Conv1D
+        if isinstance(size := vars(module).get(name), int):
+            return size
+    return weight.numel() // max(len(weight), 1)

@@ -1,0 +1,236 @@
+"""`every="auto"`: which steps read layers, and what the other steps still do."""
+
+import pytest
+import torch
+from crossing import slow
+from torch import nn
+from torch._dynamo.testing import CompileCounter
+from torch.utils.checkpoint import checkpoint
+from training import (
+    Net,
+    Training,
+    Witness,
+    alarms,
+    assert_rows_match,
+    assert_same_outcome,
+    assert_untouched,
+    loss_of,
+    mlp,
+    nan_backward,
+    nan_forward,
+    rows_of,
+    series,
+    with_culprit,
+    zero_at,
+)
+
+import tensorvitals as vitals
+from tensorvitals.capture import budget, watcher
+from tensorvitals.store import RunReader
+
+EARLY = list(range(budget.EARLY_STEPS))
+
+
+def steps_with(recording, signal="output", name=None):
+    return sorted(
+        {key[0] for key in rows_of(recording) if key[3] == signal and name in (None, key[2])}
+    )
+
+
+def with_outliers(steps):
+    return lambda t: torch.randn(64, 4) * (1000 if t.index in steps else 1)
+
+
+def linear():
+    return nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 3))
+
+
+def slowly(model):
+    return torch.optim.Adam(model.parameters(), lr=1e-5)
+
+
+def test_on_a_cpu_every_step_reads_the_layers():
+    assert steps_with(Training().record(50)) == list(range(50))
+
+
+@pytest.mark.parametrize("defer", [False, slow(True)])
+def test_unread_steps_have_gradients_and_no_other_rows(one_step_in_16, as_on_a_gpu, defer):
+    def model():
+        return nn.Sequential(mlp(), nn.BatchNorm1d(3))
+
+    arguments = {"model": model, "optimizer": slowly, "data": with_outliers(())}
+    recording = assert_untouched(50, {"defer": defer}, **arguments)
+    witness = Witness(Training(**arguments), 50)
+    rows = witness.rows.items()
+    read = [*EARLY, 48]
+    assert_rows_match(recording, {k: v for k, v in rows if k[0] in read or k[3] == "weight_grad"})
+    norms = [norm for _, norm in series(recording, "optimizer/grad_norm")]
+    assert norms == pytest.approx(witness.grad_norms, rel=1e-4)
+    for metric in ("optimizer/objective", "optimizer/lr/0"):
+        assert [step for step, _ in series(recording, metric)] == list(range(50))
+
+
+def test_a_jump_in_the_loss_is_followed_by_read_steps(one_step_in_16):
+    recording = Training(linear, optimizer=slowly, data=with_outliers([37])).record(52)
+    assert steps_with(recording) == [*EARLY, *range(38, 38 + budget.BURST_STEPS), 48]
+
+
+def test_a_load_is_followed_by_read_steps(one_step_in_16):
+    training = Training(linear, optimizer=slowly, data=with_outliers(()))
+    with training.watch(audit=False) as run:
+        training.run(37)
+        training.model.load_state_dict(training.model.state_dict())
+        training.run(10)
+    assert steps_with(vitals.load(run.path)) == [*EARLY, *range(37, 37 + budget.BURST_STEPS)]
+
+
+def test_a_noisy_run_stays_within_the_budget(one_step_in_16):
+    data = with_outliers(range(40, 400, 30))
+    read = steps_with(Training(linear, optimizer=slowly, data=data).record(400))
+    extra = [step for step in read if step not in EARLY and step % 16]
+    assert 2 * budget.BURST_STEPS < len(extra) <= 4 * budget.BURST_STEPS
+
+
+@pytest.mark.parametrize("fault", [nan_forward, nan_backward])
+def test_a_nan_is_caught_in_an_unread_step(one_step_in_16, as_on_a_gpu, fault):
+    recording = Training(lambda: with_culprit(fault), data=zero_at(45)).record(47)
+    assert [alarm[:3] for alarm in alarms(recording)] == [("nonfinite", "error", 45)]
+
+
+def period_of(monkeypatch, width, rows, **options):
+    monkeypatch.setattr(watcher, "is_on_device", lambda *_: True)
+
+    def model():
+        return nn.Sequential(nn.Linear(4, width), nn.ReLU(), nn.Linear(width, 3))
+
+    recording = Training(model, data=lambda t: torch.randn(rows, 4)).record(3, **options)
+    facts = RunReader(recording.path).events("fact")
+    return [fact["data"]["period"] for fact in facts if fact["kind"] == "cadence"][-1]
+
+
+def test_the_period_is_a_power_of_two_that_follows_the_budget(monkeypatch):
+    period = period_of(monkeypatch, 8, 6)
+    assert period.bit_count() == 1
+    assert period_of(monkeypatch, 8, 6, budget=0.08) == period / 4
+
+
+@pytest.mark.parametrize(
+    ("read", "steady", "period"),
+    [(0.001, 0, 1), (0.32, 0, 16), (0.33, 0, 32), (0.32, 0.005, 32), (0.3, 0.5, 32)],
+)
+def test_the_period_is_the_shortest_that_fits(read, steady, period):
+    assert budget.choose_period(read, steady, 0.02) == period
+
+
+@pytest.mark.parametrize(
+    "options", [{"every": "often"}, {"every": 0}, {"budget": 0}, {"budget": 2}, {"budget": "2%"}]
+)
+def test_a_wrong_cadence_is_refused(options):
+    with pytest.raises(vitals.Error, match=next(iter(options))):
+        Training().watch(**options)
+
+
+def with_large_frozen_layer():
+    frozen = nn.Linear(1024, 1024).requires_grad_(False)
+    return nn.Sequential(nn.Linear(4, 1024), frozen)
+
+
+def test_large_frozen_weights_are_read_with_histograms_and_when_they_change():
+    training = Training(with_large_frozen_layer)
+    with training.watch(audit=False) as run:
+        training.run(6)
+        with torch.no_grad():
+            training.model[1].weight.mul_(2)
+        training.run(4)
+        training.model[1].requires_grad_(True)
+        training.run(2)
+    recording = vitals.load(run.path)
+    assert steps_with(recording, "weight", "1.weight") == [0, 1, 2, 4, 6, 8, 10, 11]
+    assert steps_with(recording, "weight", "0.weight") == list(range(12))
+
+
+def test_every_1_reads_frozen_weights_at_every_step():
+    recording = Training(with_large_frozen_layer).record(4, every=1, audit=False)
+    assert steps_with(recording, "weight", "1.weight") == [0, 1, 2, 3]
+
+
+def test_a_frozen_inf_is_no_news_when_it_is_read_again():
+    def model():
+        made = with_large_frozen_layer()
+        made.register_parameter("mask", nn.Parameter(torch.full([3], torch.inf), False))
+        return made
+
+    assert Training(model).record(6, audit=False).findings == []
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_inner_modules_have_no_hooks_while_an_unread_step_runs(recomputes):
+    hooked = []
+
+    def note(module, x):
+        hooked.append(bool(module._forward_pre_hooks or module._forward_hooks))
+        return x.sin()
+
+    def forward(m, x):
+        hidden = m.fc(x)
+        return checkpoint(m.inner, hidden, use_reentrant=False) if recomputes else m.inner(hidden)
+
+    training = Training(lambda: Net(forward, fc=nn.Linear(4, 4), inner=Net(note)))
+    recording = training.record(5, every=4, audit=False)
+    assert hooked == [step % 4 == 0 for step in range(5) for _ in range(1 + recomputes)]
+    assert steps_with(recording, "output", "inner") == [0, 4]
+
+
+def test_a_child_that_is_first_called_in_an_unread_step_begins_it():
+    training = Training()
+    with training.watch(every=4) as run:
+        training.run(2)
+        training.loss = lambda: loss_of(training.model[0](training.batch()))
+        training.run(3)
+    assert steps_with(vitals.load(run.path), "output", "0") == [0, 4]
+
+
+def test_a_hook_of_the_users_keeps_its_place():
+    def rows(every):
+        training = Training()
+        with training.watch(every=every) as run:
+            training.model[0].register_forward_hook(lambda module, args, output: output + 100)
+            training.run(3)
+        return rows_of(vitals.load(run.path))[2, "train", "0", "output", 0]
+
+    assert rows(2) == rows(1)
+
+
+def compile_whole(model, backend):
+    return torch.compile(model, backend=backend)
+
+
+def compile_forward(model, backend):
+    model.forward = torch.compile(model.forward, backend=backend)
+    return model
+
+
+def compile_child(model, backend):
+    model.inner.compile(backend=backend)
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:::torch", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("way", [compile_whole, compile_forward, compile_child])
+def test_unread_steps_do_not_recompile(way):
+    def train(**options):
+        torch.compiler.reset()
+        counter = CompileCounter()
+
+        def model():
+            inner = Net(lambda m, x: m.layers(x), layers=mlp())
+            return way(Net(lambda m, x: m.inner(x), inner=inner), counter)
+
+        training = Training(model)
+        training.record(6, audit=False, **options)
+        return counter.frame_count, training.outcome()
+
+    frames, outcome = train(every=2)
+    assert frames == 1
+    assert_same_outcome(outcome, train(every=1)[1])
