@@ -42,7 +42,7 @@ def choose_period(read_share: float, steady_share: float, budget: float) -> int:
         budget: The fraction of the time that both together may take.
     """
     needed = read_share / max(budget - steady_share, budget / 2)
-    return 2 ** math.ceil(math.log2(min(max(needed, 1), _MAX_PERIOD)))
+    return 1 << math.ceil(math.log2(min(max(needed, 1), _MAX_PERIOD)))
 
 
 class Budget(StepListener):

@@ -1,6 +1,6 @@
 """Estimates from counts what a step takes on a GPU, and what reading its tensors adds."""
 
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -53,8 +53,8 @@ class StepCounts:
 
     def take_shares(self) -> tuple[float, float]:
         """Return what reading layers, and reading gradients, add to a bare step. Reset the sums."""
-        calls: Counter[str] = Counter()  # by signal
-        values: Counter[str] = Counter()
+        calls: defaultdict[str, float] = defaultdict(float)  # by signal
+        values: defaultdict[str, float] = defaultdict(float)
         outputs: dict[str, float] = {}  # the values, by layer
         sums = zip(self._series, self._calls.tolist(), self._values.tolist(), strict=False)
         for series, own_calls, own_values in sums:
@@ -78,7 +78,7 @@ class StepCounts:
         shared = sum(calls.pop(signal, 0) for signal in _SHARING_A_LAUNCH)
         for signal in _SHARING_A_LAUNCH:
             values.pop(signal, 0)
-        activation_bytes = activation_size * values.total()
+        activation_bytes = activation_size * sum(values.values())
 
         # A bare step writes and reads each activation.
         bare_bytes = 2 * activation_bytes + _OPTIMIZER_PASSES * gradient_bytes
@@ -87,8 +87,8 @@ class StepCounts:
         bare = max(device, host)
         # Frozen weights are read too rarely to count, and the others match their gradients.
         device += (activation_bytes + gradient_bytes) / _BYTES_PER_SECOND
-        device += _LAUNCH_SECONDS * calls.total()
-        host += _HOST_SECONDS_PER_READ * calls.total()
+        device += _LAUNCH_SECONDS * sum(calls.values())
+        host += _HOST_SECONDS_PER_READ * sum(calls.values())
         # The weights are read and judged while the device waits.
         read = max(device, host) - bare + _HOST_SECONDS_PER_WEIGHT * shared
         return read / bare, gradient_bytes / _BYTES_PER_SECOND / bare

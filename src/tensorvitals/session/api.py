@@ -166,9 +166,15 @@ def watch(
 
     # Checked first, so that a wrong argument leaves no empty run behind.
     options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
-    options |= {"budget": budget, "inside_compiled": inside_compiled, "defer": defer}
+    options |= {"inside_compiled": inside_compiled, "defer": defer}
     watch_config = WatchConfig(
-        model, optimizer, probes, attributes=attributes, batch_dim=batch_dim, **options
+        model,
+        optimizer,
+        probes,
+        attributes=attributes,
+        batch_dim=batch_dim,
+        budget=budget,
+        **options,
     )
     rules = start_options.pop("rules", None)
     rules = check_rules(defaults() if rules is None else rules)

@@ -103,9 +103,15 @@ class Run:
                 "This run already watches a model. To watch several, put them in an nn.ModuleDict."
             )
         options = {"layers": layers, "exclude": exclude, "signals": signals, "every": every}
-        options |= {"budget": budget, "inside_compiled": inside_compiled, "defer": defer}
+        options |= {"inside_compiled": inside_compiled, "defer": defer}
         watch_config = WatchConfig(
-            model, optimizer, probes, attributes=attributes, batch_dim=batch_dim, **options
+            model,
+            optimizer,
+            probes,
+            attributes=attributes,
+            batch_dim=batch_dim,
+            budget=budget,
+            **options,
         )
         plan = WatchPlan(
             watch_config,
