@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from training import Training, column, nan_backward, nan_forward, with_culprit, zero_at
+from training import Net, Training, column, nan_backward, nan_forward, with_culprit, zero_at
 
 import tensorvitals as vitals
 from tensorvitals.capture.listener import StepListener
@@ -111,3 +111,26 @@ def test_the_shortcuts_of_routine_steps_change_no_row_and_no_finding(fault, monk
     assert [finding[:3] for finding in findings] == [("nonfinite", 10, "culprit")]
     monkeypatch.setattr(StepMachine, "_set_routine", lambda self, is_routine: None)
     assert record() == (rows, findings)
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_a_large_gradient_that_two_modules_share_is_right_for_each(clips):
+    def forward(model, x):
+        output = model.head(x)
+        if clips:
+            output.register_hook(lambda gradient: gradient.data.clamp_(-1, 1))
+        return output
+
+    torch.manual_seed(0)
+    model = Net(forward, head=torch.nn.Linear(4, 1024))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    given = [torch.randn(64, 1024) for _ in range(8)]
+    with vitals.watch(model, optimizer) as run:
+        for gradient in given:
+            optimizer.zero_grad()
+            (model(torch.randn(64, 4)) * gradient).sum().backward()
+            optimizer.step()
+    rows = vitals.load(run.path).stats(signal="output_grad").to_pylist()
+    largest = [gradient.max().item() for gradient in given]
+    assert [row["max"] for row in rows if row["name"] == "head"] == largest
+    assert [row["max"] for row in rows if not row["name"]] == ([1.0] * 8 if clips else largest)

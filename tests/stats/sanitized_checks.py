@@ -59,8 +59,9 @@ def read_in_every_way(tensor):
     assert not batch.failures
     assert batch[1].size == tensor.numel()
     accumulator.merge([-1, tensor.numel()], batch.packed)
-    for _ in range(2):  # the second may be answered from the first
-        accumulator.add(0, tensor, 1.0)
+    accumulator.add(0, tensor, 1.0)
+    accumulator.add_output((0, None, None), tensor)
+    accumulator.add_gradient(0, tensor, 2.0)
     assert np.frombuffer(accumulator.turn(1), ROW)["count"][0] == tensor.numel()
     assert histogram(tensor).sum() == tensor.numel() - sum(batch[1][2:5])
     meter.before((None, tensor))
@@ -92,6 +93,9 @@ def weights_that_change_between_sample_and_update(kernel):
             kernel.sample_all((old, old), buffer := bytearray())
             for kept in (len(buffer), len(buffer) - 1, 30, 0):
                 kernel.measure_changes((new, new, new), buffer[:kept])
+            kernel.copy_all((old, None, old), buffer := bytearray())
+            for kept in (len(buffer), len(buffer) - 1, 30, 0):
+                kernel.measure_differences((new, new, new, new), buffer[:kept])
 
 
 def storage_that_has_shrunk(kernel):

@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 from tensorvitals.stats import native
 from tensorvitals.stats.measure import histogram, measure_all
 from tensorvitals.stats.units import unit_sums
-from tensorvitals.stats.updates import UpdateMeter
+from tensorvitals.stats.updates import FullUpdateMeter, UpdateMeter
 
 
 class Tagged(torch.Tensor):
@@ -121,6 +121,27 @@ def test_update_is_exact_on_small_weights_and_close_on_large(dtype, shape, monke
     assert (ours.squares / ours.size) ** 0.5 == pytest.approx(true_rms, rel=tolerance)
     monkeypatch.setattr(native, "kernel", lambda: None)
     assert moved(weight.clone(), change).fingerprint == ours.fingerprint
+
+
+@pytest.mark.parametrize("has_kernel", [True, False])
+def test_full_updates_match_float64_for_weights_of_mixed_types(has_kernel, monkeypatch):
+    if not has_kernel:
+        monkeypatch.setattr(native, "kernel", lambda: None)
+    torch.manual_seed(0)
+    kinds = [(300_001, torch.float32), (5000, torch.bfloat16), (4097, torch.float32)]
+    weights = tuple(torch.nn.Parameter(torch.randn(size).to(dtype)) for size, dtype in kinds)
+    meter = FullUpdateMeter()
+    for _ in range(2):  # the second round reuses the buffer
+        before = [weight.detach().double() for weight in weights]
+        meter.before(weights)
+        for weight in weights:
+            weight.data[::7] += 0.5
+        batch = meter.after(lambda tensors: lambda: measure_all(tensors))()
+        for index, weight in enumerate(weights):
+            exact = exact_stats(weight.detach().double() - before[index])
+            ours = batch[index]
+            assert (ours.size, ours.zeros) == (exact["count"], exact["zeros"])
+            assert (ours.squares / ours.size) ** 0.5 == pytest.approx(exact["rms"], rel=1e-5)
 
 
 def test_weight_that_changes_shape_during_the_step_gets_no_update():

@@ -15,6 +15,7 @@ from tensorvitals import torch_internals
 from tensorvitals.capture.settings import Selector, Settings, label
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.module_names import is_under
+from tensorvitals.stats import native
 from tensorvitals.torch_internals import distributed
 
 
@@ -130,11 +131,23 @@ class ModelStructure:
     def __init__(self, model: nn.Module) -> None:
         # A ScriptModule's tables cannot change. Holding the modules keeps their ids unique.
         self._all_modules = list(model.modules())
-        self._modules = [m for m in self._all_modules if not isinstance(m, torch.jit.ScriptModule)]
+        self._modules = tuple(
+            module for module in self._all_modules if not isinstance(module, torch.jit.ScriptModule)
+        )
         self._signature = self._compute_signature()
+        self._kernel = native.kernel()
+        self._digest: int | None = None  # of the tables, when they last had this signature
 
     def has_changed(self) -> bool:
-        return self._compute_signature() != self._signature
+        digest = None
+        if self._kernel is not None:
+            digest = self._kernel.digest_tables(self._modules, torch_internals.MEMBER_TABLES)
+            if digest is not None and digest == self._digest:
+                return False
+        if self._compute_signature() != self._signature:
+            return True
+        self._digest = digest
+        return False
 
     def _compute_signature(self) -> tuple[list[object], ...]:
         # Every loop here runs in C, and skips the empty tables, which are most.

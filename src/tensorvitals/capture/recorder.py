@@ -49,7 +49,7 @@ class Recorder:
         self.sink = sink
         self.backend: Backend = SyncBackend()
         self.is_deferred = False
-        # Whether `add` would only call `accumulator.add`, so that the hooks may call that instead.
+        # Whether a finite tensor needs only its row, so that the hooks may call the accumulator.
         self.adds_directly = False
         # The step whose rows are being accumulated. With deferred reads it lags `sink.step`.
         self.step = sink.step
@@ -61,7 +61,7 @@ class Recorder:
         self.dumper: TensorSaver | None = None  # only in a step that is dumped
         self.scale: Number = 1.0  # the loss scale that gradients currently carry
         self.is_scaled = False
-        self.seconds = 0.0  # spent in the hooks
+        self.seconds = 0.0  # spent in the hooks, besides `accumulator.seconds`
         self.backward_trail: deque[str] = deque(maxlen=8)  # the layers last entered
         self.gap_reasons: dict[tuple[str, str | None], str] = {}  # by name and signal
         self._indices: dict[SeriesKey, int] = {}

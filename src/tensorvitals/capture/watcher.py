@@ -296,4 +296,5 @@ class _CoverageAndCost(StepListener):
         self._cost_reported_at = perf_counter()
         if self._steps:
             wall_seconds = self._cost_reported_at - self._began_at
-            self._recorder.sink.add_cost(self._steps, wall_seconds, self._recorder.seconds)
+            seconds = self._recorder.seconds + self._recorder.accumulator.seconds
+            self._recorder.sink.add_cost(self._steps, wall_seconds, seconds)

@@ -14,8 +14,8 @@ from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments, MomentsBatch
-from tensorvitals.stats.updates import SAMPLE_VALUES, copy_values, subtract_from
-from tensorvitals.torch_internals import local_shard, unobserved
+from tensorvitals.stats.updates import SAMPLE_VALUES, FullUpdateMeter
+from tensorvitals.torch_internals import local_shard
 
 # Values that are copied across one optimizer step, over all weights: 32 MiB in float32.
 MAX_COPIED_VALUES = 2**23
@@ -54,7 +54,8 @@ class WeightUpdates:
         self._parameters = config.model_index.parameters
         self._recorder = recorder
         self._sparse: list[int] = []  # the weights to copy, in order of priority
-        self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # each weight with its copy
+        self._copied: list[int] = []  # those for which there was room in this step
+        self._copies = FullUpdateMeter()
         self._moving: set[int] = set()  # the weights whose latest sample changed
         self.model_changed()
 
@@ -67,18 +68,26 @@ class WeightUpdates:
         ]
 
     def before(self, weights: Tensors) -> None:
-        self._copies = self._copy(weights) if self._sparse else {}
         sampled = list(weights)
-        for index in self._copies:
-            sampled[index] = None
+        copied = {}
+        room = MAX_COPIED_VALUES
+        for index in self._sparse:
+            weight = weights[index]
+            if weight is not None and SAMPLE_VALUES < (size := _size(weight)) <= room:
+                copied[index] = weight
+                sampled[index] = None
+                room -= size
+        self._copied = list(copied)
+        if copied:
+            self._copies.before(tuple(copied.values()))
         self._recorder.backend.sample(tuple(sampled))
 
     def after(self, weights: Tensors, optimizer: Optimizer) -> PendingUpdates:
         """Take the readings. Call the result through `after_sync`."""
         backend = self._recorder.backend
         read_samples = backend.changes(weights)
-        copied = list(self._copies)
-        read_whole = backend.measure(self._differences()) if copied else None
+        copied = self._copied
+        read_whole = self._copies.after(backend.measure) if copied else None
         read_after = self._weights_after(weights)
         read_direction = self._directions(weights, optimizer, copied)
 
@@ -112,26 +121,6 @@ class WeightUpdates:
             return Updates(batch, unreliable, sampled)
 
         return finish
-
-    def _copy(self, weights: Tensors) -> dict[int, tuple[Tensor, Tensor]]:
-        copies = {}
-        room = MAX_COPIED_VALUES
-        with unobserved():
-            for index in self._sparse:
-                weight = weights[index]
-                if weight is None or not SAMPLE_VALUES < (size := _size(weight)) <= room:
-                    continue
-                if (copy := copy_values(weight)) is not None:
-                    copies[index] = weight, copy
-                    room -= size
-        return copies
-
-    def _differences(self) -> Tensors:
-        """Return how far each copied weight has moved, and let go of the copies."""
-        copies = self._copies
-        self._copies = {}
-        with unobserved():
-            return tuple([subtract_from(weight, copy) for weight, copy in copies.values()])
 
     def _weights_after(self, weights: Tensors) -> Callable[[int], Moments]:
         """Return a function that measures a weight, to confirm that it has not changed.

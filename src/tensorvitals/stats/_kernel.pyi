@@ -8,7 +8,12 @@ _Batch = tuple[bytearray, int, float, list[int]]
 class Ledger:
     """The C version of `accumulator.StepAccumulator`."""
 
+    seconds: float
+    gradients_may_change: bool
+
     def add(self, series: int, tensor: Tensor, scale: float, /) -> int: ...
+    def add_output(self, shortcut: tuple[int, Any, Any], output: object, /) -> bool: ...
+    def add_gradient(self, series: int, gradient: Tensor, scale: float, /) -> bool: ...
     def merge(self, series: list[int], packed: bytearray, /) -> None: ...
     def rows(self) -> bytes: ...
     def turn(self, step: int, /) -> bytes: ...
@@ -24,6 +29,15 @@ def sample_all(weights: tuple[Tensor | None, ...], buffer: bytearray, /) -> list
 
 def measure_changes(weights: tuple[Tensor | None, ...], buffer: bytearray, /) -> _Batch:
     """Measure how far the samples in `buffer` have moved."""
+
+def copy_all(weights: tuple[Tensor | None, ...], buffer: bytearray, /) -> list[int]:
+    """Copy each float32 weight whole into `buffer`, and return the indices of the others."""
+
+def measure_differences(weights: tuple[Tensor | None, ...], buffer: bytearray, /) -> _Batch:
+    """Measure how far the weights have moved from their copies, which this overwrites."""
+
+def digest_tables(owners: tuple[object, ...], names: tuple[str, ...], /) -> int | None:
+    """Hash the keys and value ids of the owners' dicts of these names. None if one is no dict."""
 
 def histogram(tensor: Tensor, scale: float, /) -> bytes | None:
     """Return the int64 count of every bin, or None if the tensor was not read."""

@@ -2,7 +2,8 @@
 
 import math
 import threading
-from typing import cast
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from torch import Tensor
@@ -14,6 +15,14 @@ from tensorvitals.stats.moments import Moments, MomentsBatch
 NOT_READ = -1
 
 
+class OutputShortcut(NamedTuple):
+    """What the kernel needs to record a module's output, and to hook its gradient."""
+
+    series: int
+    hooks: dict[int, Any] | None  # as `hook_gradient` takes them; None until they are needed
+    follow: Callable[[Tensor], None] | None  # hooks a tensor that the kernel cannot, such as a view
+
+
 class StepAccumulator:
     """Merges each tensor's moments into its series' row. Rows are in the order first seen.
 
@@ -21,6 +30,9 @@ class StepAccumulator:
     """
 
     def __init__(self) -> None:
+        self.seconds = 0.0  # spent in `add_output` and `add_gradient`
+        # Unless this is set, a large gradient that one node gives to several hooks is read once.
+        self.gradients_may_change = False
         self._step = 0
         self._moments: dict[int, Moments] = {}
         self._lock = threading.RLock()
@@ -32,6 +44,17 @@ class StepAccumulator:
         `merge` the result.
         """
         return NOT_READ
+
+    def add_output(self, shortcut: OutputShortcut, output: object, /) -> bool:
+        """Merge a finite, dense tensor and hook its gradient, or else return False.
+
+        This is the common path of the forward hooks. This version always returns False.
+        """
+        return False
+
+    def add_gradient(self, series: int, gradient: Tensor, scale: float, /) -> bool:
+        """Like `add_output`, for `gradient / scale` in the hook of an autograd node."""
+        return False
 
     def merge(self, series: list[int], packed: bytearray, /) -> None:
         """Merge a batch into these series' rows. A negative series skips its tensor."""

@@ -46,6 +46,8 @@ def _bind(module: ModuleType, library: ctypes.CDLL) -> None:
         torch.nn.Parameter,
         address_of,
         torch.Tensor.is_neg,
+        torch_internals.backward_id,
+        torch_internals.running_node,
         [address(f"aoti_torch_get_{name}") for name in _GETTERS.split()],
         [address(name) for name in _THREADING],
         library.aoti_torch_layout_strided(),

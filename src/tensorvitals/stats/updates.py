@@ -1,5 +1,7 @@
 """Measures how far an optimizer step moves each weight, from a fixed sample or a full copy."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -67,29 +69,46 @@ class UpdateMeter:
         return self.after(tensors)
 
 
-def copy_values(weight: Tensor) -> Tensor | None:
-    """Return a copy of all the values, in float32 at least, or None if that fails.
+class FullUpdateMeter:
+    """Measures the change in all the values of some weights, from copies of them."""
 
-    Call this under `unobserved()`.
-    """
-    try:
-        values = _values(weight)
-        if values.dtype is torch.float32:
-            return values.clone()
-        return values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
-    except (UnreadableError, torch.OutOfMemoryError):
-        return None
+    def __init__(self) -> None:
+        self._buffer = bytearray()  # kept between steps, since new memory is slow to touch
+        self._weights: tuple[Tensor, ...] = ()
+        self._copies: dict[int, Tensor | None] = {}  # of the weights that the kernel cannot read
 
+    def before(self, weights: tuple[Tensor, ...]) -> None:
+        kernel = native.kernel()
+        self._weights = weights
+        self._copies = {}
+        if missed := kernel.copy_all(weights, self._buffer) if kernel else range(len(weights)):
+            with unobserved():
+                self._copies = {index: _copy(weights[index]) for index in missed}
 
-def subtract_from(weight: Tensor, copy: Tensor) -> Tensor | None:
-    """Return `weight - copy`, written over the copy, or None if they no longer match.
+    def after(
+        self, measure: Callable[[tuple[Tensor | None, ...]], Callable[[], MomentsBatch]]
+    ) -> Callable[[], MomentsBatch]:
+        """Return the reading. `measure` takes the differences that torch's ops have computed."""
+        weights = self._weights
+        copies = self._copies
+        self._weights = ()
+        self._copies = {}
+        if kernel := native.kernel():
+            batch = MomentsBatch(*kernel.measure_differences(weights, self._buffer)[:3])
+        else:
+            batch = MomentsBatch(bytearray(PACKED_BYTES * len(weights)))
+        if not copies:
+            return lambda: batch
+        with unobserved():
+            differences = tuple([_subtract(weights[at], copy) for at, copy in copies.items()])
+        indices = list(copies)
+        read_others = measure(differences)
 
-    Call this under `unobserved()`.
-    """
-    values = _values(weight)
-    if (values.shape, values.device) != (copy.shape, copy.device):
-        return None
-    return torch.sub(values, copy, out=copy)
+        def read() -> MomentsBatch:
+            batch.put_all(indices, read_others())
+            return batch
+
+        return read
 
 
 def sampled_lines(count: int) -> NDArray[np.int64]:
@@ -101,6 +120,25 @@ def sampled_lines(count: int) -> NDArray[np.int64]:
 def in_lines(values: Tensor) -> Tensor:
     """View flat values as rows of RUN_VALUES, without the remainder."""
     return values[: len(values) // RUN_VALUES * RUN_VALUES].view(-1, RUN_VALUES)
+
+
+def _copy(weight: Tensor) -> Tensor | None:
+    """Return a copy of all the values, in float32 at least, or None if that fails."""
+    try:
+        values = _values(weight)
+        return values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
+    except (UnreadableError, torch.OutOfMemoryError):
+        return None
+
+
+def _subtract(weight: Tensor, copy: Tensor | None) -> Tensor | None:
+    """Return `weight - copy`, written over the copy, or None if they no longer match."""
+    if copy is None:
+        return None
+    values = _values(weight)
+    if (values.shape, values.device) != (copy.shape, copy.device):
+        return None
+    return torch.sub(values, copy, out=copy)
 
 
 def _values(weight: Tensor) -> Tensor:

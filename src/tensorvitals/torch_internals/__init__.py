@@ -43,6 +43,10 @@ def hook_gradient(tensor: Tensor, node: Any, hooks: dict[int, Any]) -> None:
     tensor._backward_hooks = users_hooks
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return tensor._backward_hooks is not None
+
+
 def hook_tables(module: nn.Module) -> list[OrderedDict[int, Any]]:
     """Return the dicts of a module's forward pre-hooks and hooks, then those of their options."""
     return [vars(module)[name] for name in _HOOK_TABLES]
@@ -88,9 +92,8 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 
 # A module's live tables of children, parameters and buffers.
-member_tables: Callable[[nn.Module], tuple[dict[str, Any], ...]] = operator.attrgetter(
-    "_modules", "_parameters", "_buffers"
-)
+MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
+member_tables: Callable[[nn.Module], Any] = operator.attrgetter(*MEMBER_TABLES)
 
 
 def hooked_after_accumulation(weights: Iterable[Tensor | None]) -> list[int]:

@@ -33,6 +33,8 @@ INPUTS = slice(ARGS, KWARGS + 1)
 class _CallList(list[list[Any]]):
     """A list that supports weak references."""
 
+    is_routine = False  # the outermost call is training on the CPU, in a routine step
+
 
 class _ObservedCallList(_CallList):
     """The class of a stack while it is observed, so that at other times observing costs nothing."""

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from collections.abc import Callable
 from time import perf_counter
 from types import FrameType
 from typing import Any, Protocol
@@ -19,6 +18,7 @@ from tensorvitals.capture.hooks.call_stack import (
     LAYER,
     PENDING,
     REPEAT,
+    THREAD,
     TRAIN,
     ModuleCallStack,
     summarize_inputs,
@@ -30,7 +30,7 @@ from tensorvitals.capture.model_index import Layer, join
 from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.step_machine import StepMachine
-from tensorvitals.stats.accumulator import NOT_READ
+from tensorvitals.stats.accumulator import OutputShortcut
 from tensorvitals.torch_internals import silences_hook_errors
 from tensorvitals.torch_internals.dynamo import count_hook_trace, never_compiled
 from tensorvitals.torch_internals.pytree import tensor_leaves
@@ -69,8 +69,9 @@ class ModuleHook:
         self._recorder = context.recorder
         self._attributes = attributes
         self._emit_call = context.listeners.module_emitter(layer)
-        # The output's series and gradient hook, if recording the output needs nothing else.
-        self._shortcut: tuple[int, Callable[[Tensor], None]] | None = None
+        # Set once it is known that recording the output needs nothing else.
+        self._shortcut: OutputShortcut | None = None
+        self._add_output = context.recorder.accumulator.add_output
         self.found_attributes: set[str] = set()
         self._series: dict[tuple[str, int, str], int] = {}
         # Containers have no units. A child without weights, such as the surrogate function of a
@@ -86,6 +87,7 @@ class ModuleHook:
         self._takes_input_grad = layer.selected and "input_grad" in signals
         self._is_encoder_layer = isinstance(layer.module, nn.TransformerEncoderLayer)
         self._has_entry_work = self._takes_input or self._takes_input_grad or self._is_encoder_layer
+        self._is_plain_child = bool(layer.name) and not self._has_entry_work
         self._token = (
             compiled_ops.register(self) if context.config.settings.inside_compiled else None
         )
@@ -111,6 +113,9 @@ class ModuleHook:
         layer = self.layer
         stack = calls.stack
         try:
+            if stack and stack.is_routine and self._is_plain_child and not stack[0][LAYER].name:
+                stack.append([layer, args, kwargs, None, stack[0][THREAD]])  # the common case
+                return
             outer = stack[0][LAYER] if stack else layer
             # If this call does not look nested in the outermost one, that one was cut short.
             if outer is layer or not layer.name or (outer.name and outer.name not in layer.name):
@@ -128,46 +133,35 @@ class ModuleHook:
             if self._token is not None:
                 compiled_ops.trace_exit(self._token, module, output, self._takes_output_grad)
             return
-        calls = self._calls
-        stack = calls.stack
+        stack = self._calls.stack
         if not stack or stack[-1][LAYER] is not self.layer:
             return  # an earlier pre-hook raised, or `watch` was called during this call
-        recorder = self._recorder
         try:
-            started = perf_counter()
             shortcut = self._shortcut
-            if (
-                shortcut
-                and recorder.adds_directly
-                and calls.mode is TRAIN
-                and type(output) is Tensor
-                and calls.pending is None
-                and (flags := recorder.accumulator.add(shortcut[0], output, 1.0)) != NOT_READ
-            ):
-                # The common case of `_leave`, inlined for speed.
-                if flags:
-                    self._context.detector.saw_activation(shortcut[0], output, flags, stack)
-                if output.requires_grad:
-                    shortcut[1](output)
-            else:
-                self._leave(module, output, calls.mode)
-                if output is None:  # as when it has raised
-                    self._context.listeners.on_no_output()
-                elif self._emit_call and calls.mode in _RECORDED and kwargs is not _IN_GRAPH:
-                    self._emit_call(self._context.steps.step, self.layer, (args, kwargs), output)
-            recorder.seconds += perf_counter() - started
+            if not (shortcut and stack.is_routine and self._add_output(shortcut, output)):
+                self._after_any_call(module, args, kwargs, output)
         except BaseException as error:
             self._report_or_postpone(error, sys._getframe(1))
         finally:
             stack.pop()
         if not stack:
-            calls.caller = None
+            self._calls.caller = None
             try:
-                recorder.run_guarded(
+                self._recorder.run_guarded(
                     self._context.steps.forward_ends, self.layer, (args, kwargs), output
                 )
             except Exception as error:
                 self._report_or_postpone(error, sys._getframe(1))
+
+    def _after_any_call(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        started = perf_counter()
+        mode = self._calls.mode
+        self._leave(module, output, mode)
+        if output is None:  # as when it has raised
+            self._context.listeners.on_no_output()
+        elif self._emit_call and mode in _RECORDED and kwargs is not _IN_GRAPH:
+            self._emit_call(self._context.steps.step, self.layer, (args, kwargs), output)
+        self._recorder.seconds += perf_counter() - started
 
     def _report_or_postpone(self, error: BaseException, caller: FrameType) -> None:
         """Report an internal error. Postpone an error of the user's if torch would silence it."""
@@ -196,10 +190,14 @@ class ModuleHook:
     def _enter(self, module: nn.Module, inputs: Any, outermost: bool) -> None:
         if self._is_encoder_layer and not module.training:
             hidden.keep_fast_path(module)
+        calls = self._calls
         if outermost:
-            self._calls.mode = IGNORE  # in case the next line fails
-            self._calls.mode = self._context.steps.forward_begins(self.layer, inputs)
-        mode = self._calls.mode
+            calls.mode = IGNORE  # in case `forward_begins` fails
+            calls.stack.is_routine = False
+            calls.mode = self._context.steps.forward_begins(self.layer, inputs)
+            is_training = calls.mode is TRAIN and calls.pending is None
+            calls.stack.is_routine = is_training and self._recorder.adds_directly
+        mode = calls.mode
         if mode is IGNORE:
             return
         if self._recorder.is_deferred:
@@ -234,14 +232,18 @@ class ModuleHook:
                 self._hook_gradient("output_grad", slot, tensor)
         if self._attributes and mode is not REPEAT:
             self._record_attributes(module, mode)
-        series_of_output = self._series.get(("output", 0, TRAIN))
-        gradient = self.gradients.get(("output_grad", 0))
-        if (
-            series_of_output is not None
-            and gradient is not None
-            and not (self._attributes or self._is_encoder_layer or self._emit_call)
-        ):
-            self._shortcut = series_of_output, gradient.follow
+        if type(output) is Tensor:
+            self._shortcut = self._find_shortcut()
+
+    def _find_shortcut(self) -> OutputShortcut | None:
+        series = self._series.get(("output", 0, TRAIN))
+        if series is None or self._attributes or self._is_encoder_layer or self._emit_call:
+            return None
+        if not self._takes_output_grad:
+            return None
+        if (gradient := self.gradients.get(("output_grad", 0))) is None:
+            return OutputShortcut(series, None, None)
+        return OutputShortcut(series, gradient.hooks, gradient.follow)
 
     def _record(self, signal: str, slot: int, tensor: Tensor, mode: str) -> None:
         if (pending := self._calls.pending) is not None:

@@ -11,10 +11,10 @@ from tensorvitals.capture.backends import TensorSummary
 from tensorvitals.capture.model_index import Layer
 from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.recorder import Recorder
-from tensorvitals.stats.accumulator import NOT_READ
 from tensorvitals.torch_internals import (
     backward_id,
     base_of,
+    has_gradient_hooks,
     hook_gradient,
     is_func_wrapper,
     unobserved,
@@ -35,18 +35,23 @@ class GradientHook:
         self._series = series
         self._layer = layer
         self._recorder = recorder
+        self._add = recorder.accumulator.add_gradient
         self._detector = detector
-        self._hooks: dict[int, Callable[..., None]] = {0: self.record}
+        self.hooks: dict[int, Callable[..., None]] = {0: self.record}
         self._marks_progress = not (layer.name and layer.is_builtin)
         self._on_leaves: list[RemovableHandle] = []
 
     def follow(self, tensor: Tensor, record: Record | None = None) -> None:
         """Have the tensor's gradient passed to `record`, by default `self.record`."""
+        if has_gradient_hooks(
+            tensor
+        ):  # the user's hook may change it in place, between two of ours
+            self._recorder.accumulator.gradients_may_change = True
         node = tensor.grad_fn
         if node is None:
             self._follow_leaf(tensor, record or self.record)
         elif (base := base_of(tensor)) is None or not _covers_whole_base(base, tensor):
-            hook_gradient(tensor, node, self._hooks if record is None else {0: record})
+            hook_gradient(tensor, node, self.hooks if record is None else {0: record})
         else:
             # An in-place op on a view drops the view's node, and its hooks, from the graph. The
             # base's node stays, and its gradient holds the same values.
@@ -55,28 +60,26 @@ class GradientHook:
             hook_gradient(base, base.grad_fn, {0: view.on_base})
 
     def disarm(self) -> None:
-        self._hooks.clear()
+        self.hooks.clear()
         self._release_leaves()
 
     @never_compiled
     def record(self, gradient: Tensor | None) -> None:
-        if is_compiling() or gradient is None or not self._hooks:
+        if is_compiling() or gradient is None or not self.hooks:
             return
-        started = perf_counter()
         recorder = self._recorder
         try:
             self.fired = True
             recorder.backward_trail.append(self._layer.name)
-            flags = NOT_READ
-            if recorder.adds_directly:  # `observe`, inlined for speed
-                flags = recorder.accumulator.add(self._series, gradient, recorder.scale)  # type: ignore[arg-type]
-            if flags == NOT_READ:
-                recorder.observe(self._series, gradient, recorder.scale, True, self._check)
-            elif flags or self._marks_progress:
-                self._check(gradient, flags)
+            if recorder.adds_directly and self._add(self._series, gradient, recorder.scale):  # type: ignore[arg-type]
+                if self._marks_progress:
+                    self._check(gradient, 0)
+                return
+            started = perf_counter()
+            recorder.observe(self._series, gradient, recorder.scale, True, self._check)
+            recorder.seconds += perf_counter() - started
         except BaseException as error:
             recorder.report_internal_error(error)
-        recorder.seconds += perf_counter() - started
 
     def _check(self, gradient: Tensor | TensorSummary, flags: int) -> None:
         if flags:

@@ -1,4 +1,4 @@
-/* The rows of the open step. `PythonLedger` in ledger.py does the same, and documents it. */
+/* The rows of the open step. `StepAccumulator` in accumulator.py does the same, and documents it. */
 #pragma once
 
 #include <Python.h>

@@ -113,6 +113,78 @@ static PyObject *measure_changes(PyObject *Py_UNUSED(module), PyObject *args)
     return close_batch(&batch, fine);
 }
 
+/* The copies' buffer starts with the count of each weight, which is 0 if it was not copied. */
+static PyObject *copy_all(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *weights, *buffer;
+    if (!PyArg_ParseTuple(args, "O!Y", &PyTuple_Type, &weights, &buffer)) return NULL;
+    Py_ssize_t count = PyTuple_Size(weights), used = count * (Py_ssize_t)sizeof(int64_t);
+    PyObject *missed = PyList_New(0);
+    for (Py_ssize_t i = 0; missed && i < count; i++) {
+        Values values;
+        bool is_read = view_tensor(PyTuple_GetItem(weights, i), &values) && values.dtype == F32;
+        int64_t copied = is_read ? values.count : 0, offset = used;
+        used += copied * ITEM_SIZE[F32];
+        if ((!is_read && !append_index(missed, i)) ||
+            (used > PyByteArray_Size(buffer) && PyByteArray_Resize(buffer, used))) {
+            Py_CLEAR(missed);
+            break;
+        }
+        char *bytes = PyByteArray_AsString(buffer);
+        memcpy(bytes + i * sizeof copied, &copied, sizeof copied);
+        if (copied) copy_values(values, bytes + offset);
+    }
+    return missed;
+}
+
+static PyObject *measure_differences(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *weights, *buffer;
+    if (!PyArg_ParseTuple(args, "O!Y", &PyTuple_Type, &weights, &buffer)) return NULL;
+    Py_ssize_t count = PyTuple_Size(weights), offset = count * (Py_ssize_t)sizeof(int64_t);
+    Batch batch;
+    bool fine = open_batch(&batch, count);
+    for (Py_ssize_t i = 0; fine && i < count; i++) {
+        Values values;
+        bool is_read = view_tensor(PyTuple_GetItem(weights, i), &values) && values.dtype == F32;
+        char *bytes = PyByteArray_AsString(buffer);
+        Py_ssize_t room = PyByteArray_Size(buffer) - offset;
+        if (room < 0) break;
+        int64_t copied = LOAD(int64_t, bytes + i * sizeof copied);
+        if (copied < 0 || copied > room / ITEM_SIZE[F32]) break;
+        if (is_read && copied && copied == values.count)
+            put(&batch, i, measure_difference(values, bytes + offset));
+        offset += copied * ITEM_SIZE[F32];
+    }
+    return close_batch(&batch, fine);
+}
+
+static PyObject *digest_tables(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *owners, *names;
+    if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &owners, &PyTuple_Type, &names)) return NULL;
+    uint64_t digest = 0;
+    for (Py_ssize_t i = 0; i < PyTuple_Size(owners); i++) {
+        for (Py_ssize_t n = 0; n < PyTuple_Size(names); n++) {
+            PyObject *table = PyObject_GetAttr(PyTuple_GetItem(owners, i), PyTuple_GetItem(names, n));
+            if (!table) return NULL;
+            if (!PyDict_Check(table)) {
+                Py_DECREF(table);
+                Py_RETURN_NONE;
+            }
+            digest = mix(digest + 1);
+            PyObject *key, *value;
+            for (Py_ssize_t at = 0; PyDict_Next(table, &at, &key, &value);) {
+                /* A freed key's address may be used again for another name. */
+                uint64_t name = PyUnicode_CheckExact(key) ? (uint64_t)PyObject_Hash(key) : 0;
+                digest = mix(mix(digest ^ name) ^ (uintptr_t)value);
+            }
+            Py_DECREF(table);
+        }
+    }
+    return PyLong_FromUnsignedLongLong(digest);
+}
+
 static PyObject *histogram(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *tensor;
@@ -142,6 +214,9 @@ static PyMethodDef functions[] = {
     {"measure_all", measure_all, METH_VARARGS, NULL},
     {"sample_all", sample_all, METH_VARARGS, NULL},
     {"measure_changes", measure_changes, METH_VARARGS, NULL},
+    {"copy_all", copy_all, METH_VARARGS, NULL},
+    {"measure_differences", measure_differences, METH_VARARGS, NULL},
+    {"digest_tables", digest_tables, METH_VARARGS, NULL},
     {"histogram", histogram, METH_VARARGS, NULL},
     {"instruction_set", get_instruction_set, METH_NOARGS, NULL},
     {"use_instruction_set", use_instruction_set, METH_VARARGS, NULL},

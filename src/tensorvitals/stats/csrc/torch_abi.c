@@ -11,7 +11,9 @@ typedef int32_t GetArray(Handle, int64_t **);
 static struct {
     PyObject *tensor_type, *parameter_type;
     PyObject *data_pointer, *is_negated;   /* unbound methods */
-    PyObject *is_nested, *cdata; /* attribute names */
+    PyObject *backward_id, *running_node;
+    PyObject *is_nested, *cdata, *requires_grad, *grad_fn, *base, *hooks; /* attribute names */
+    PyObject *register_hooks, *node_number;
     GetInt32 *layout, *device_type, *dtype;
     GetInt64 *dim, *storage_offset, *storage_size;
     GetArray *sizes, *strides;
@@ -33,16 +35,24 @@ PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *args)
     int32_t *code = torch.dtype_codes;
     torch.tensor_type = NULL; /* until all is bound, no tensor is read */
     if (!PyArg_ParseTuple(
-            args, "OOOO(O&O&O&O&O&O&O&O&)(O&O&)ii(iiiiiiiiii)", &tensor_type, &torch.parameter_type,
-            &torch.data_pointer, &torch.is_negated, to_address, &torch.layout, to_address,
+            args, "OOOOOO(O&O&O&O&O&O&O&O&)(O&O&)ii(iiiiiiiiii)", &tensor_type,
+            &torch.parameter_type, &torch.data_pointer, &torch.is_negated, &torch.backward_id,
+            &torch.running_node, to_address, &torch.layout, to_address,
             &torch.device_type, to_address, &torch.dtype, to_address, &torch.dim, to_address,
             &torch.storage_offset, to_address, &torch.storage_size, to_address, &torch.sizes,
             to_address, &torch.strides, to_address, &torch.thread_count, to_address,
             &torch.parallel_for, &torch.strided, &torch.cpu, code + F32, code + BF16, code + F16,
             code + F64, code + I64, code + I32, code + I16, code + I8, code + U8, code + BOOL))
         return NULL;
-    if (!(torch.is_nested = PyUnicode_InternFromString("is_nested"))) return NULL;
-    if (!(torch.cdata = PyUnicode_InternFromString("_cdata"))) return NULL;
+    if (!(torch.is_nested = PyUnicode_InternFromString("is_nested")) ||
+        !(torch.cdata = PyUnicode_InternFromString("_cdata")) ||
+        !(torch.requires_grad = PyUnicode_InternFromString("requires_grad")) ||
+        !(torch.grad_fn = PyUnicode_InternFromString("grad_fn")) ||
+        !(torch.base = PyUnicode_InternFromString("_base")) ||
+        !(torch.hooks = PyUnicode_InternFromString("_backward_hooks")) ||
+        !(torch.register_hooks = PyUnicode_InternFromString("_register_hook_dict")) ||
+        !(torch.node_number = PyUnicode_InternFromString("_sequence_nr")))
+        return NULL;
     Py_INCREF(args); /* keeps the types and methods alive for good */
     torch.tensor_type = tensor_type;
     Py_RETURN_NONE;
@@ -116,6 +126,53 @@ bool view_tensor(PyObject *tensor, Values *values)
     if (count < 0 || (offset + count) * ITEM_SIZE[dtype] > storage_bytes) return false;
     *values = (Values){data, count, dtype};
     return true;
+}
+
+static int attribute_is(PyObject *object, PyObject *name, PyObject *expected)
+{
+    PyObject *value = PyObject_GetAttr(object, name);
+    if (!value) return -1;
+    int answer = value == expected;
+    Py_DECREF(value);
+    return answer;
+}
+
+int requires_grad(PyObject *tensor) { return attribute_is(tensor, torch.requires_grad, Py_True); }
+
+int hook_gradient(PyObject *tensor, PyObject *hooks)
+{
+    int status = attribute_is(tensor, torch.base, Py_None);
+    if (status == 1) status = attribute_is(tensor, torch.hooks, Py_None);
+    if (status != 1) return status;
+    PyObject *node = PyObject_GetAttr(tensor, torch.grad_fn);
+    if (!node) return -1;
+    if (node == Py_None) {
+        status = 0;
+    } else if (PyObject_SetAttr(tensor, torch.hooks, hooks)) {
+        status = -1;
+    } else {
+        PyObject *result = PyObject_CallMethodObjArgs(node, torch.register_hooks, tensor, NULL);
+        /* After a failure the caller tries again, and reports it. */
+        if (!result) PyErr_Clear();
+        status = PyObject_SetAttr(tensor, torch.hooks, Py_None) ? -1 : result != NULL;
+        Py_XDECREF(result);
+    }
+    Py_DECREF(node);
+    return status;
+}
+
+int running_node(NodeRun *run)
+{
+    PyObject *node = PyObject_CallNoArgs(torch.running_node);
+    if (node == Py_None) return Py_DECREF(node), 0;
+    PyObject *number = node ? PyObject_CallMethodObjArgs(node, torch.node_number, NULL) : NULL;
+    PyObject *backward = number ? PyObject_CallNoArgs(torch.backward_id) : NULL;
+    if (backward) *run = (NodeRun){PyLong_AsLongLong(backward), PyLong_AsUnsignedLongLong(number)};
+    Py_XDECREF(node);
+    Py_XDECREF(number);
+    Py_XDECREF(backward);
+    if (PyErr_Occurred()) return -1;
+    return run->node != UINT64_MAX; /* the number that the nodes of all leaves share */
 }
 
 int64_t usable_threads(int64_t wanted)
