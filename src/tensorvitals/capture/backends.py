@@ -213,10 +213,14 @@ class AsyncBackend:
     def sync_if_overdue(self) -> None:
         """If no sync has happened for long, start one, without waiting for the device."""
         if len(self._stages) > _MAX_WAITING or time.monotonic() - self._sent_at > _MAX_SECONDS:
-            with self._lock:
-                self._send()
-                while self._sent and self._sent[0].has_arrived():
-                    self._receive()
+            self.sync_without_waiting()
+
+    def sync_without_waiting(self) -> None:
+        """Start the copy to the host, and run the stages of the copies that have arrived."""
+        with self._lock:
+            self._send()
+            while self._sent and self._sent[0].has_arrived():
+                self._receive()
 
     def is_lost_reading(self, error: BaseException) -> bool:
         """Return whether a stage raised `error` because its copy to the host was cut short."""

@@ -101,6 +101,8 @@ class Recorder:
 
     def read_logged(self, tensor: Tensor) -> Number:
         """Read a tensor of one value for `run.log`: on a device, with the rest of the step."""
+        if isinstance(self.backend, AsyncBackend):  # no forward may follow
+            self.run_guarded(self.backend.sync_if_overdue)
         is_plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
         try:
             return self.backend.number(tensor) if is_plain else float(tensor.item())

@@ -202,6 +202,15 @@ class StepMachine:
                     self.gradients_ready(optimizer)
                     self._finish_update(optimizer)
 
+    def graph_stepped(self) -> None:
+        """Count a step that a CUDA graph has run. It is never begun, since nothing saw it."""
+        self._emit.on_work_begin(self.step.ended, False, False)
+        if self.step.ended:
+            run_to_completion(self._advance_from, self.step)
+        self.step.ended = True
+        if isinstance(backend := self.recorder.backend, AsyncBackend):
+            backend.sync_without_waiting()
+
     def state_dict_called(self) -> None:
         if not self._calls.stack:
             self._emit.on_pause_begin()

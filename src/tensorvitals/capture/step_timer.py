@@ -22,6 +22,7 @@ from tensorvitals.capture.clocks import (
 )
 from tensorvitals.capture.eval_mode_calls import PendingCall
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.hooks.torch_patches import is_capturing
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.protocols import Sink
 from tensorvitals.capture.recorder import Recorder
@@ -149,7 +150,7 @@ class StepTimer(StepListener):
         self._has_paused = True
 
     def on_pause_end(self) -> None:
-        if self._is_in_pause:
+        if self._is_in_pause and not is_capturing():  # a captured event can never be read
             self._is_in_pause = False
             self._clock.charge(PAUSE)
 

@@ -22,6 +22,7 @@ from tensorvitals.capture.histograms import HistogramCollector
 from tensorvitals.capture.hooks import hidden, torch_patches
 from tensorvitals.capture.hooks.call_stack import ModuleCallStack
 from tensorvitals.capture.hooks.compiled_module import CompiledCalls
+from tensorvitals.capture.hooks.cuda_graphs import CudaGraphs
 from tensorvitals.capture.hooks.model_tracker import ModelTracker
 from tensorvitals.capture.hooks.timing import TimingHooks
 from tensorvitals.capture.hooks.unread_calls import UnreadCalls
@@ -95,6 +96,9 @@ class Watcher:
         self._unread_calls = UnreadCalls(self._tracker.module_hooks)
         self._first_step = sink.step
         self.has_budget = False  # whether `Budget` chooses the steps that read layers
+        self.graphs = CudaGraphs(
+            config.model_index.model, self._tracker.module_hooks, self.calls, self.steps
+        )
 
     def attach(self, extra_listeners: Sequence[StepListener]) -> None:
         """Order the listeners, and install the hooks: all of them or, after an interrupt, none."""

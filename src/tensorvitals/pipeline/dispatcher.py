@@ -140,7 +140,7 @@ class RecordDispatcher:
         if not record.names:
             return
         with self.lock:
-            self._is_empty &= record.step < self.step  # an earlier step's value does not count
+            self._is_empty &= record.step < self.writer.first_step  # an earlier attempt's step
             self.logged_at = time.monotonic()
             self.writer.add_metrics(record)
             self.latest.add(record)

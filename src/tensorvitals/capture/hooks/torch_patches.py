@@ -191,6 +191,28 @@ def _wrap_add_param_group(original: Callable[..., None]) -> Callable[..., None]:
     return add_param_group
 
 
+def _wrap_graphing(original: Callable[..., Any]) -> Callable[..., Any]:
+    def make_graphed_callables(*args: Any, **kwargs: Any) -> Any:
+        try:
+            _notify("graphs.graphing_begins")
+            return original(*args, **kwargs)
+        finally:
+            _notify("graphs.graphing_ends")
+
+    return make_graphed_callables
+
+
+def _wrap_graph_replay(original: Callable[..., None]) -> Callable[..., None]:
+    def replay(self: torch.cuda.CUDAGraph) -> None:
+        if is_replaying():
+            raise RuntimeError("a CUDA graph would overwrite the memory of the training")
+        _notify("graphs.replay_begins", self)
+        original(self)
+        _notify("graphs.replay_ends", self)
+
+    return replay
+
+
 @not_compiled_itself
 def call_compiled(module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if is_compiling():
@@ -257,6 +279,11 @@ def _targets() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield GradScaler, "scale", _wrap_scale
     yield GradScaler, "step", _wrap_step
     yield GradScaler, "update", _wrap_update
+    if _HAS_CUDA:
+        # No hook runs in a CUDA graph, and torch refuses to graph a module that has hooks.
+        yield torch.cuda.CUDAGraph, "replay", _wrap_graph_replay
+        yield torch.cuda, "make_graphed_callables", _wrap_graphing
+        yield torch.cuda.graphs, "make_graphed_callables", _wrap_graphing
     # A pipeline's schedule divides the gradients by the number of micro-batches, after backward.
     if (stage := distributed.pipeline_stage_type()) is not None:
         yield stage, "scale_grads", _wrap_gradient_division
