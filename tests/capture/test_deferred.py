@@ -22,9 +22,10 @@ from training import (
 )
 
 import tensorvitals as vitals
-from tensorvitals.capture import backends
+from tensorvitals.capture import backends, watcher
 from tensorvitals.stats import native
 from tensorvitals.stats.device import DeviceReader, PendingTransfer
+from tensorvitals.stats.device import reader as device_reader
 
 pytestmark = pytest.mark.usefixtures("as_on_a_gpu")
 
@@ -34,7 +35,7 @@ WAITING_OPS = {"aten::item", "aten::_local_scalar_dense", "aten::nonzero", "aten
 
 @pytest.fixture
 def copies(monkeypatch):
-    """Lists each copy to the host as it is sent, and as it is waited for."""
+    """Lists each copy to the host as it is sent, and as it is waited for. None arrives sooner."""
     events, numbers = [], {}
     send, wait = DeviceReader.send, PendingTransfer.wait
 
@@ -47,6 +48,10 @@ def copies(monkeypatch):
         events.append(("wait", numbers[self]))
         wait(self)
 
+    def has_arrived(self):
+        return any(event == "wait" and number >= numbers[self] for event, number in events)
+
+    monkeypatch.setattr(PendingTransfer, "has_arrived", has_arrived)
     monkeypatch.setattr(DeviceReader, "send", counted_send)
     monkeypatch.setattr(PendingTransfer, "wait", counted_wait)
     return events
@@ -79,7 +84,7 @@ def waits_in(action):
 
 @pytest.mark.filterwarnings("ignore:.*[Pp]rofiler")
 @pytest.mark.parametrize("on_fault", ["warn", slow("skip")])
-def test_a_step_makes_one_copy_and_reads_nothing_else(copies, monkeypatch, on_fault):
+def test_a_step_waits_for_one_copy_and_reads_nothing_else(copies, monkeypatch, on_fault):
     bare = busy_training()
     bare.log = dict
     torchs_own = waits_in(lambda: bare.run(3))
@@ -89,10 +94,51 @@ def test_a_step_makes_one_copy_and_reads_nothing_else(copies, monkeypatch, on_fa
     with t.watch(rules=None, on_fault=on_fault) as run:
         t.log = run.log
         with monkeypatch.context() as patch:
-            patch.setattr(native, "kernel", lambda: pytest.fail("it read memory from the host"))
+            patch.setattr(native, "kernel", lambda: None)  # a reading on the host now waits
             assert waits_in(lambda: t.run(3)) == torchs_own
-        assert copies == [(event, step) for step in range(3) for event in ("send", "wait")]
+        assert [copy for event, copy in copies if event == "wait"] == [0, 2, 4]
     assert series(vitals.load(run.path), "loss") == list(enumerate(map(float, t.losses)))
+
+
+def test_the_previous_step_is_judged_before_the_wait(monkeypatch):
+    t, judged = Training(), []
+    with t.watch() as run:
+        monkeypatch.setattr(PendingTransfer, "wait", lambda _: judged.append(run.history("loss")))
+        for step in range(3):
+            t.run()
+            run.log(loss=torch.tensor(float(step)))
+        assert judged[-1] == [(0, 0.0), (1, 1.0)]
+
+
+def test_offloaded_weights_are_read_natively_and_their_activations_on_the_device(monkeypatch):
+    class OnDevice(torch.Tensor):
+        is_cpu = False
+
+    sizes, moments = set(), DeviceReader.moments
+
+    def spy(self, tensors):
+        sizes.update(tuple(tensor.shape) for tensor in tensors if tensor is not None)
+        return moments(self, tensors)
+
+    monkeypatch.setattr(DeviceReader, "moments", spy)
+    monkeypatch.setattr(watcher, "is_remote", backends.is_remote)
+    t = Training(lambda: nn.Linear(4, 3), data=lambda t: torch.ones(6, 4).as_subclass(OnDevice))
+    recording = t.record(3)
+    assert sizes == {(6, 4), (6, 3)}
+    for name, signal in [("", "output"), ("weight", "weight_grad"), ("weight", "update")]:
+        assert column(recording.stats(name, signal=signal), "step") == [0, 1, 2]
+
+
+def test_with_torch_ops_a_nan_in_an_unread_step_is_found_by_the_norms(monkeypatch):
+    monkeypatch.setattr(device_reader, "_WITHOUT_LAUNCHES", ())
+    t = Training()
+    with t.watch(every=8, on_fault="raise"):
+        t.run(3)
+        next(t.model.parameters()).register_hook(lambda gradient: gradient * math.nan)
+        with pytest.raises(vitals.FaultError) as caught:
+            t.run()
+    assert caught.value.finding.step == 3
+    assert all(weight.isfinite().all() for weight in t.model.parameters())
 
 
 def test_with_defer_a_step_is_waited_for_when_the_next_one_ends(copies):

@@ -413,9 +413,9 @@ def test_an_interrupted_copy_to_the_host_is_recorded_as_a_gap(interrupter, monke
             with interrupter.armed("timer", 0), pytest.raises(Preempted):
                 training.run()
         training.run(2)
-    # The copy also held the previous step's updates.
+    # The copy held the previous step's updates.
     gaps = RunReader(run.path).events("gap")
-    assert [(gap["what"], gap["step"]) for gap in gaps] == [("stats", 1), ("stats", 2)]
+    assert [(gap["what"], gap["step"]) for gap in gaps] == [("stats", 1)]
     assert "watching failed" not in capfd.readouterr().err
 
 

@@ -15,6 +15,8 @@ from tensorvitals.stats.units import unit_sums
 from tensorvitals.stats.updates import UpdateMeter
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+BITWISE = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+BITWISE += [torch.float8_e4m3fn, torch.float8_e5m2]
 
 
 def noise(*shape, seed=0):
@@ -87,6 +89,34 @@ class Checks:
         layouts = x.T, x[:0], x[0, 0], x[0, 0].expand(9, 9), x[:, ::3], x.relu().to_sparse()
         self.check(reader, *converted, *layouts, torch.complex(x, -x), noise(5))
 
+    @pytest.mark.parametrize("dtype", BITWISE, ids=str)
+    def test_any_bits_of_an_integer_or_float8_are_read(self, reader, dtype):
+        generator = torch.Generator().manual_seed(0)
+        limit = 2 if dtype == torch.bool else 256
+        data = torch.randint(limit, [9000 * dtype.itemsize], generator=generator).byte()
+        x = data.view(dtype)
+        there = x.to(self.device)
+        self.check(reader, there, there[1:8])
+        if dtype.is_floating_point:  # without NaN and Inf, which take another path
+            self.check(reader, (data & 0xF7 & 0xBF).view(dtype).to(self.device))
+        np.testing.assert_array_equal(*arrived(reader, reader.histogram(there)), histogram(x))
+
+    def test_a_list_is_read_again_when_its_tensors_move_or_change_shape(self, reader):
+        images = noise(2, 3, 4, 5).to(self.device, memory_format=torch.channels_last)
+        x = noise(60).to(self.device)
+        for others in ([x], [x * 2], [x[:30]], [x[:1].expand(60)], [torch._neg_view(x)]):
+            self.check(reader, images, *others)
+
+    def test_norms_give_the_squares_and_flags_but_no_rows(self, reader):
+        x = noise(9000).to(self.device)
+        tensors = x * 1e25, None, x.half() * 1000, x.bfloat16()[::2], x * 0, x / 0, x.log()
+        (batch,) = arrived(reader, reader.norms(tensors))
+        for index in (0, 2, 3, 4):
+            wanted = tensors[index].double().square().sum().item()
+            assert batch[index].squares == pytest.approx(wanted, rel=1e-6)
+        assert (batch.flagged(), batch[5].nans, batch[6].nans) == ([5, 6], 0, 1)
+        assert [batch[index].calls for index in range(7)] == [0, 0, 0, 1, 0, 0, 0]  # 3 has gaps
+
     def test_unreadable_tensors_fail_alone(self, reader):
         freed, shrunk, fine = (torch.ones(9000, device=self.device) for _ in range(3))
         freed.untyped_storage().resize_(0)
@@ -94,6 +124,9 @@ class Checks:
         (batch,) = arrived(reader, reader.moments((freed, shrunk, fine.to("meta"), None, fine)))
         assert list(batch.failures) == [0, 1, 2]
         assert [batch[index].calls for index in range(5)] == [0, 0, 0, 0, 1]
+        for unreadable in (freed, shrunk):
+            (batch,) = arrived(reader, reader.moments((fine, unreadable)))
+            assert list(batch.failures) == [1]
 
     @pytest.mark.parametrize("dtype", FLOATS)
     def test_histograms_units_and_numbers_match_the_host(self, reader, dtype):

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from crossing import slow
 from stats.device_checks import Checks, arrived, assert_measured, noise, take_every_reading
 
 from tensorvitals.stats.device import DeviceReader, engine, ops
@@ -35,9 +36,9 @@ class TestInterpretedTriton(Checks):
         monkeypatch.setattr(engine, "info", pytest.fail)
         monkeypatch.setattr("tensorvitals.stats.device.launcher._SUMS_ROWS", 3)
 
-    def test_float_tensors_never_reach_torch_ops(self, reader, monkeypatch):
+    def test_floats_and_integers_never_reach_torch_ops(self, reader, monkeypatch):
         monkeypatch.delattr(ops, "measure")
-        tensors = [noise(20_000, seed=seed) for seed in range(3)]
+        tensors = [noise(20_000), noise(20_000).long(), noise(9000).to(torch.float8_e4m3fn)]
         readings = [reader.moments((tensor,)) for tensor in tensors]
         for batch, tensor in zip(arrived(reader, *readings), tensors, strict=True):
             assert_measured(batch, (tensor,))
@@ -47,10 +48,11 @@ class TestInterpretedTriton(Checks):
 
         # One program reads the last span of a tensor of which only that span exists.
         end, before, sums = noise(100), 2**32, torch.zeros(10, dtype=torch.float64)
-        table = torch.tensor([end.data_ptr() - 4 * before, before + 100, before // 8192])
+        address = torch.tensor([end.data_ptr() - 4 * before])
+        table = torch.tensor([0, before + 100, before // 8192])
         keys = torch.from_numpy(fingerprint_keys())
         where = table.data_ptr(), 4, keys.data_ptr(), sums.data_ptr()
-        kernels.scan[(1,)](0, 0, *where, "float32", True)
+        kernels.scan[(1,)](address.data_ptr(), 0, *where, "float32", 4, True)
         assert sums[5:7].tolist() == [end.min(), end.max()]
 
 
@@ -79,12 +81,17 @@ def ptx_for_sm90(name, **constants):
     return compiled.asm["ptx"]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "dtype",
+    [dtype if dtype == torch.bfloat16 else slow(dtype) for dtype in engine.TRITON_DTYPES],
+    ids=str,
+)
 def test_every_kernel_compiles_for_sm90_and_aligned_scans_load_16_bytes(dtype):
-    assert "cp.async.cg" in ptx_for_sm90("scan", DTYPE=dtype, ALIGNED=True)
-    assert "cp.async.cg" not in ptx_for_sm90("scan", DTYPE=dtype, ALIGNED=False)
-    ptx_for_sm90("gather", DTYPE=dtype)
-    ptx_for_sm90("count_bins", DTYPE=dtype)
+    kind = {"DTYPE": engine.TRITON_DTYPES[dtype], "ITEM": dtype.itemsize}
+    assert "cp.async.cg" in ptx_for_sm90("scan", **kind, ALIGNED=True) or dtype.itemsize == 1
+    assert "cp.async.cg" not in ptx_for_sm90("scan", **kind, ALIGNED=False)
+    ptx_for_sm90("gather", ITEM=dtype.itemsize)
+    ptx_for_sm90("count_bins", **kind)
     ptx_for_sm90("join")
 
 

@@ -136,12 +136,22 @@ class AsyncBackend:
     """Queues measurements on the device, and runs the waiting stages after one copy to the host.
 
     With `lags`, a step is read when the next one ends, so the host never waits for the device.
+    Tensors that fail `is_remote`, such as offloaded weights, are measured at once.
     """
 
     is_deferred = True
 
-    def __init__(self, run_guarded: Stage, record_gap: Callable[[], None], lags: bool) -> None:
+    def __init__(
+        self,
+        run_guarded: Stage,
+        record_gap: Callable[[], None],
+        is_remote: Callable[[Tensor], bool],
+        lags: bool,
+    ) -> None:
         self.lags = lags
+        self._is_remote = is_remote
+        self._host = SyncBackend()
+        self._sampler: SyncBackend | DeviceReader = self._host  # the one that holds the samples
         self._run_guarded = run_guarded
         self._record_gap = record_gap
         self._device = DeviceReader()
@@ -155,8 +165,14 @@ class AsyncBackend:
         self._stages.append((stage, args))
 
     def measure(self, tensors: Tensors, scale: Number = 1.0) -> DeferredResult[MomentsBatch]:
-        read = self._device.moments(tensors)
-        return read if scale == 1.0 else lambda: read().divided(as_scale(scale))
+        measure = self._device.moments if self._has_remote(tensors) else self._host.measure
+        return _divided(measure(tensors), scale)
+
+    def reads_with_ops(self) -> bool:
+        return self._device.reads_with_ops()
+
+    def norms(self, tensors: Tensors, scale: Number) -> DeferredResult[MomentsBatch]:
+        return _divided(self._device.norms(tensors), scale)
 
     def summarize(self, tensor: Tensor) -> TensorSummary:
         """Summarize a tensor, with a cache: one module's output is the next one's input."""
@@ -164,7 +180,8 @@ class AsyncBackend:
 
     def summarize_again(self, tensor: Tensor) -> TensorSummary:
         """Bypass the cache, as a row must: a write through `.data` does not change the version."""
-        summary = TensorSummary(self._device.moments((tensor,)), tensor.requires_grad)
+        measure = self._device.moments if self._is_remote(tensor) else self._host.measure
+        summary = TensorSummary(measure((tensor,)), tensor.requires_grad)
         if (known := self._cached_summary(tensor)) is not None:
             summary.source = known.source
         if not tensor.is_inference():  # an inference tensor has no version counter
@@ -179,10 +196,12 @@ class AsyncBackend:
         return self._device.elements(vector)
 
     def histogram(self, tensor: Tensor, scale: Number) -> DeferredResult[NDArray[np.int64]]:
-        return self._device.histogram(tensor, for_ops(scale))
+        if self._is_remote(tensor) or isinstance(scale, OnDevice):
+            return self._device.histogram(tensor, for_ops(scale))
+        return self._host.histogram(tensor, scale)
 
     def unit_sums(self, tensor: Tensor, axis: int) -> DeferredResult[NDArray[np.float64]]:
-        return self._device.unit_sums(tensor, axis)
+        return (self._device if self._is_remote(tensor) else self._host).unit_sums(tensor, axis)
 
     def number(self, value: Tensor | float) -> Number:
         if not isinstance(value, Tensor):
@@ -195,20 +214,34 @@ class AsyncBackend:
         return self._device.array(tensor)
 
     def sample(self, weights: Tensors) -> None:
-        self._device.sample(weights)
+        self._sampler = self._device if self._has_remote(weights) else self._host
+        self._sampler.sample(weights)
 
     def changes(self, weights: Tensors) -> DeferredResult[MomentsBatch]:
-        return self._device.changes(weights)
+        return self._sampler.changes(weights)
 
     def measure_samples(self, tensors: Tensors) -> DeferredResult[MomentsBatch]:
-        return self._device.measure_samples(tensors)
+        return (self._device if self._has_remote(tensors) else self._host).measure_samples(tensors)
 
     def sync(self, everything: bool = False) -> None:
-        """Start the copy to the host, and wait for it or, with `lags`, for the previous one."""
+        """Start the copy to the host, and wait for it or, with `lags`, for the previous one.
+
+        The stages of earlier copies run before the wait, while the device still has work.
+        """
         with self._lock:
             self._send()
+            while len(self._sent) > 1 and self._sent[0].has_arrived():
+                self._receive()
+            if (everything or not self.lags) and self._sent and self._sent[-1].pending:
+                self._sent[-1].pending.wait()  # and so for the older copies on its streams
             while len(self._sent) > (self.lags and not everything):
                 self._receive()
+
+    def send_ended_step(self) -> None:
+        """Start the copy of a step's last readings, so that `sync` can judge it before it waits."""
+        if not (self.lags or self._sent):
+            with self._lock:
+                self._send()
 
     def sync_if_overdue(self) -> None:
         """If no sync has happened for long, start one, without waiting for the device."""
@@ -226,6 +259,9 @@ class AsyncBackend:
         """Return whether a stage raised `error` because its copy to the host was cut short."""
         is_cut_short = bool(self._sent) and self._sent[0].pending is None
         return is_cut_short and isinstance(error, NotArrivedError)
+
+    def _has_remote(self, tensors: Tensors) -> bool:
+        return any(self._is_remote(tensor) for tensor in tensors if tensor is not None)
 
     def _cached_summary(self, tensor: Tensor) -> TensorSummary | None:
         known = self._summaries.get(id(tensor))
@@ -249,7 +285,7 @@ class AsyncBackend:
     def _receive(self) -> None:
         """Run the stages of the oldest transfer. After an interrupt, the next call resumes."""
         transfer = self._sent[0]
-        if transfer.pending is not None:
+        if transfer.pending is not None and not transfer.has_arrived():
             transfer.pending.wait()
         try:
             while transfer.stages:
@@ -264,6 +300,10 @@ class AsyncBackend:
 
 
 Backend = SyncBackend | AsyncBackend
+
+
+def _divided(read: DeferredResult[MomentsBatch], scale: Number) -> DeferredResult[MomentsBatch]:
+    return read if scale == 1.0 else lambda: read().divided(as_scale(scale))
 
 
 def _ready(value: T) -> DeferredResult[T]:

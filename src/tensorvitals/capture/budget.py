@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorvitals.capture.backends import DeferredResult, Number, is_remote
+from tensorvitals.capture.backends import AsyncBackend, DeferredResult, Number, is_remote
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.model_index import Layer, ModelIndex
@@ -30,7 +30,7 @@ _SMOOTHING = 1 / 16
 def is_on_device(model_index: ModelIndex, recorder: Recorder) -> bool:
     """Return whether the model runs on a device."""
     weights = (weight for weight in model_index.parameters.tensors() if weight is not None)
-    return recorder.is_deferred and any(map(is_remote, weights))
+    return recorder.is_deferred and (recorder.weights_are_offloaded or any(map(is_remote, weights)))
 
 
 def choose_period(read_share: float, steady_share: float, budget: float) -> int:
@@ -120,7 +120,9 @@ class Budget(StepListener):
         self._counts.add_step(np.frombuffer(self._recorder.accumulator.rows(), ROW))
         if not has_details:
             return
-        read_share, steady_share = self._counts.take_shares()
+        backend = self._recorder.backend
+        uses_ops = isinstance(backend, AsyncBackend) and backend.reads_with_ops()
+        read_share, steady_share = self._counts.take_shares(uses_ops)
         if (period := choose_period(read_share, steady_share, self._budget)) != self._period:
             self._period = period
             cadence = {

@@ -29,7 +29,7 @@ class HistogramCollector:
     """Accumulates one step's histograms and per-unit activity, by series."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self.backend = backend
         self._readable: set[int] = set()
         self._histograms: dict[int, Bins] = {}
         self._units: dict[int, tuple[int, NDArray[np.float64]]] = {}
@@ -38,11 +38,11 @@ class HistogramCollector:
     def add_histogram(self, series: int, tensor: Tensor, scale: Number = 1.0) -> None:
         if (counts := self.take_histogram(tensor, scale)) is not None:
             self._readable.add(series)
-            self._backend.after_sync(self.merge_histogram, series, counts)
+            self.backend.after_sync(self.merge_histogram, series, counts)
 
     def take_histogram(self, tensor: Tensor, scale: Number) -> Counts | None:
         with interrupts.suppress(Exception):  # the tensor's row reports why it is unreadable
-            return self._backend.histogram(tensor, scale)
+            return self.backend.histogram(tensor, scale)
         return None
 
     def merge_histogram(self, series: int, read: Counts) -> None:
@@ -60,8 +60,8 @@ class HistogramCollector:
         axis = self._axis(module, tensor)
         if tensor.size(axis) <= _MAX_UNITS:
             samples = tensor.numel() // tensor.size(axis)
-            sums = self._backend.unit_sums(tensor, axis)
-            self._backend.after_sync(self._merge_units, series, samples, sums)
+            sums = self.backend.unit_sums(tensor, axis)
+            self.backend.after_sync(self._merge_units, series, samples, sums)
 
     def absorb(self, other: "HistogramCollector") -> None:
         """Add the contents of another collector of the same step."""

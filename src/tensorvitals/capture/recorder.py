@@ -49,6 +49,7 @@ class Recorder:
         self.sink = sink
         self.backend: Backend = SyncBackend()
         self.is_deferred = False
+        self.weights_are_offloaded = False  # on the host, with activations on a device
         # Whether a finite tensor needs only its row, so that the hooks may call the accumulator.
         self.adds_directly = False
         # The step whose rows are being accumulated. With deferred reads it lags `sink.step`.
@@ -67,10 +68,15 @@ class Recorder:
         self._indices: dict[SeriesKey, int] = {}
         self._warned: set[str] = set()
 
-    def defer(self, lags: bool) -> None:
+    def defer(self, is_remote: Callable[[Tensor], bool], lags: bool) -> None:
         """Switch to deferred reads. With `lags`, each step is read while the next one runs."""
-        self.backend = AsyncBackend(self.run_guarded, self._record_interrupted_read, lags)
+        self.backend = AsyncBackend(
+            self.run_guarded, self._record_interrupted_read, is_remote, lags
+        )
         self.is_deferred = True
+        self.adds_directly = False
+        if self.details is not None:
+            self.details.backend = self.backend
 
     def after_sync(self, stage: Callable[..., object], *args: Any) -> None:
         """Run `stage`, guarded, once everything measured so far has been read."""
@@ -158,9 +164,10 @@ class Recorder:
         """Emit the step's records, once they have been read. This may be called twice."""
         self.dumper = None
         self.after_sync(self._emit_step, step, self.details)
-        if self.is_deferred:  # twice, since an interrupt drops the stage that it hits
-            self.after_sync(self._emit_step, step, None)
         self.details = None
+        if isinstance(self.backend, AsyncBackend):
+            self.after_sync(self._emit_step, step, None)  # in case an interrupt drops the first
+            self.run_guarded(self.backend.send_ended_step)
 
     def run_guarded(self, stage: Callable[..., T], *args: Any) -> T | None:
         """Run and time `stage`. On an internal error, warn and return None."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tensorvitals.capture.model_index import ModelIndex
 from tensorvitals.core.records import SeriesKey
+from tensorvitals.stats.device import ops
 from tensorvitals.torch_internals import own_parameters
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
@@ -21,6 +22,7 @@ _LAUNCH_SECONDS = 2.5e-6  # of the device
 _HOST_SECONDS_PER_CALL = 50e-6  # a module's own launches, forward and backward
 _HOST_SECONDS_PER_READ = 35e-6  # of a tensor that has a launch to itself
 _HOST_SECONDS_PER_WEIGHT = 5e-6  # of a tensor that shares one
+_HOST_SECONDS_PER_OP = 10e-6  # of torch, where there is no Triton kernel
 _OPTIMIZER_PASSES = 7  # over a weight's bytes: Adam reads four tensors and writes three
 
 _SHARING_A_LAUNCH = ("weight", "update", "buffer")
@@ -51,7 +53,7 @@ class StepCounts:
         self._values = np.pad(self._values, added)
         self._values += np.bincount(rows["series"], rows["count"], size)
 
-    def take_shares(self) -> tuple[float, float]:
+    def take_shares(self, uses_ops: bool) -> tuple[float, float]:
         """Return what reading layers, and reading gradients, add to a bare step. Reset the sums."""
         calls: defaultdict[str, float] = defaultdict(float)  # by signal
         values: defaultdict[str, float] = defaultdict(float)
@@ -89,6 +91,12 @@ class StepCounts:
         device += (activation_bytes + gradient_bytes) / _BYTES_PER_SECOND
         device += _LAUNCH_SECONDS * sum(calls.values())
         host += _HOST_SECONDS_PER_READ * sum(calls.values())
+        if uses_ops:
+            read_bytes = activation_bytes + 2 * gradient_bytes
+            chunks = sum(calls.values()) + shared + gradients
+            chunks += read_bytes / activation_size / ops.CHUNK
+            device += ops.PASSES * read_bytes / _BYTES_PER_SECOND
+            host += ops.LAUNCHES * _HOST_SECONDS_PER_OP * chunks
         # The weights are read and judged while the device waits.
         read = max(device, host) - bare + _HOST_SECONDS_PER_WEIGHT * shared
         return read / bare, gradient_bytes / _BYTES_PER_SECOND / bare

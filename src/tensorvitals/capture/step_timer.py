@@ -68,9 +68,9 @@ class StepTimer(StepListener):
         self._memory_due = 0.0
         self._last_step = -1  # the latest step whose timing was emitted
 
-    def use_device_of(self, weights: Iterable[Tensor]) -> None:
-        """If the weights are on a GPU, switch to its clock, since the host runs ahead of it."""
-        device = next((w.device for w in weights if w.is_cuda), None)
+    def use_device_of(self, tensors: Iterable[Tensor]) -> None:
+        """If a tensor is on a GPU, switch to its clock, since the host runs ahead of it."""
+        device = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
         if self._device is None and device is not None:
             self._clock = CudaEventClock(self._emit_timing, device)
             self._device = device
@@ -188,7 +188,7 @@ class StepTimer(StepListener):
         if (now := time.monotonic()) < self._memory_due:
             return _NOT_READ
         self._memory_due = now + _MEMORY_SECONDS
-        on_device = math.nan if self._device is None else torch.cuda.memory_allocated(self._device)
+        on_device = math.nan if self._device is None else _allocated(self._device)
         try:
             return self._process.memory_info().rss, on_device
         except (psutil.Error, OSError) as error:
@@ -218,6 +218,11 @@ class StepTimer(StepListener):
     def _gradients_are_ready(self) -> None:
         self._clock.charge(BACKWARD)
         self._is_reducing = True
+
+
+def _allocated(device: torch.device) -> int:
+    """Return `memory_allocated`, which itself flattens and sorts all of the statistics."""
+    return int(torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["current"])
 
 
 def _emit_timing(sink: Sink, untimed: set[int], timing: bytes) -> None:

@@ -6,7 +6,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tensorvitals import torch_internals
 from tensorvitals.capture.autograd.inspector import LossInspector
@@ -196,14 +196,16 @@ class Watcher:
         """Make `optimizer` the one whose update ends a step."""
         self.steps.optimizers.sort(key=lambda hook: hook.optimizer is optimizer)
 
-    def choose_backend(self) -> None:
-        """Switch to deferred reads if the weights are on a device, or `defer=True` was given."""
+    def choose_backend(self, activation: Tensor | None = None) -> None:
+        """Switch to deferred reads if the weights or an activation are on a device, or if asked."""
         defer = self.config.settings.defer
-        weights = [w for w in self.config.model_index.parameters.tensors() if w is not None]
-        if not self.recorder.is_deferred and (defer or any(map(is_remote, weights))):
-            self.recorder.defer(lags=defer)
+        weights = self.config.model_index.parameters.tensors()
+        tensors = [tensor for tensor in (*weights, activation) if tensor is not None]
+        if not self.recorder.is_deferred and (defer or any(map(is_remote, tensors))):
+            self.recorder.defer(is_remote, lags=defer)
+            self.recorder.weights_are_offloaded = activation is not None
         if self.recorder.is_deferred:
-            self._timer.use_device_of(weights)
+            self._timer.use_device_of(tensors)
 
     def apply_budget(self) -> None:
         """Under "auto", begin to sample once the model is on a device. A CPU pays nothing."""

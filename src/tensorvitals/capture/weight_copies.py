@@ -202,7 +202,7 @@ def _matrix(ref: TensorRef) -> Tensor | None:
 
 def _sample(tensor: Tensor) -> Tensor:
     stride = tensor.numel() // _SAMPLE_VALUES | 1
-    return tensor.detach().view(-1)[::stride][:_SAMPLE_VALUES].clone()
+    return tensor.detach().as_strided([tensor.numel()], [1])[::stride][:_SAMPLE_VALUES].clone()
 
 
 def _changed(before: Tensor, now: Tensor) -> Tensor | float:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from tensorvitals.capture import parallel
-from tensorvitals.capture.backends import DeferredResult, Number, Tensors, for_ops
+from tensorvitals.capture.backends import AsyncBackend, DeferredResult, Number, Tensors, for_ops
 from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.histograms import Counts, HistogramCollector
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
@@ -28,6 +28,7 @@ from tensorvitals.torch_internals import backward_id, hooked_after_accumulation
 _ABSENT: weakref.ref[Any] = weakref.ref(set())  # dead at once, so it gives None
 _CONSUMED = "left out where gradients were consumed inside backward, as by an optimizer in a hook"
 _PARTIAL = "left out where a gradient was a partial sum over ranks"
+_ONLY_NORMS = "without the Triton kernel, steps that read no layers keep only the global norm"
 _UNREADABLE = "left out where a gradient could not be read"
 
 
@@ -71,13 +72,13 @@ class WeightGradients(StepListener):
 
     def on_backward_end(self, step: Step) -> None:
         if step.is_checked:
-            self.read(self._recorder.scale)
+            self.read(step, self._recorder.scale)
 
     def on_gradients_ready(
         self, step: Step, optimizer: OptimizerHook | None, is_last: bool
     ) -> None:
         if step.is_checked and optimizer is not None and self._is_reading_stale():
-            self.read(self._recorder.backend.number(optimizer.gradient_scale()))
+            self.read(step, self._recorder.backend.number(optimizer.gradient_scale()))
         if step.records_gradients and not (optimizer and optimizer.has_closure):
             self.record(optimizer)
 
@@ -94,7 +95,7 @@ class WeightGradients(StepListener):
         """Return the statistics of this step's gradients. Call this through `after_sync`."""
         return self._batch
 
-    def read(self, scale: Number) -> None:
+    def read(self, step: Step, scale: Number) -> None:
         """Measure all gradients, also of layers that were left out, so that the norm is global."""
         if not self._wanted:
             return
@@ -103,7 +104,12 @@ class WeightGradients(StepListener):
         self._read = [_ABSENT if g is None else weakref.ref(g) for g in gradients]
         gap = self._gap(gradients)
         self._hooked = hooked_after_accumulation(self._parameters.tensors())
-        reading = recorder.backend.measure(gradients, scale)
+        backend = recorder.backend
+        if not step.recorded and isinstance(backend, AsyncBackend) and backend.reads_with_ops():
+            recorder.gap_reasons["", "weight_grad"] = _ONLY_NORMS
+            reading = backend.norms(gradients, scale)
+        else:
+            reading = backend.measure(gradients, scale)
         histograms = {}
         if (details := recorder.details) is not None:
             for series, gradient in zip(self._series, gradients, strict=True):
@@ -111,9 +117,7 @@ class WeightGradients(StepListener):
                     continue
                 if counts := details.take_histogram(gradient, scale):
                     histograms[series] = counts
-        recorder.backend.after_sync(
-            self._keep_reading, reading, histograms, recorder.is_scaled, gap
-        )
+        backend.after_sync(self._keep_reading, reading, histograms, recorder.is_scaled, gap)
         if recorder.dumper is not None:
             recorder.run_guarded(
                 recorder.dumper.hold_gradients, self._series, gradients, for_ops(scale)

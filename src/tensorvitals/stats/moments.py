@@ -158,6 +158,23 @@ class MomentsBatch:
         self.flags |= moments.flags
         self.squares += moments.squares
 
+    @ignore_float_errors
+    def put_norms(self, indices: list[int], sizes: list[int], norms: NDArray[np.floating]) -> None:
+        """Put tensors of which only the L2 norm is known. They make no row, as `calls` stays 0.
+
+        `squares` is right, and the counts of zeros, NaN and Inf are lower bounds.
+        """
+        table = np.zeros(len(indices), PACKED)
+        table["size"] = sizes
+        table["zeros"] = table["size"] * (norms == 0)
+        table["nans"] = np.isnan(norms)
+        table["infs"] = np.isinf(norms)
+        table["flags"] = NAN * table["nans"] + (POSITIVE_INF | NEGATIVE_INF) * table["infs"]
+        table["m2"] = np.square(np.where(table["flags"], 0, norms), dtype=np.float64)
+        np.frombuffer(self.packed, PACKED)[indices] = table
+        self.flags |= int(np.bitwise_or.reduce(table["flags"]))
+        self.squares += float(table["m2"].sum())
+
     def leave_out_extremes(self, indices: list[int]) -> None:
         """Set `min` and `max` of these tensors to NaN."""
         floats = memoryview(self.packed).cast("d")

@@ -1,5 +1,6 @@
 """Wraps every private torch API that tensorvitals uses. A test pins each one."""
 
+import array
 import contextlib
 import ctypes
 import functools
@@ -7,7 +8,7 @@ import operator
 import traceback
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -23,6 +24,7 @@ _C: Any = torch._C  # its type stubs omit some of these functions
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 jit_tracer: Callable[[], object] = torch._C._get_tracing_state
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+_implementation = operator.attrgetter("_cdata")
 is_func_wrapper: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
 
@@ -224,18 +226,43 @@ def c_library() -> ctypes.CDLL:
     return ctypes.CDLL(torch._C.__file__)
 
 
-def storage_bytes(tensor: Tensor) -> int:
-    """Return the size of a strided tensor's storage, if possible without becoming an owner.
+@functools.cache
+def _storage_size_getter() -> Callable[[int, int], int]:
+    """Return torch's C function, as one that keeps the GIL while it runs."""
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
+    return prototype(("aoti_torch_get_storage_size", c_library()))
+
+
+def storage_sizes(tensors: Sequence[Tensor]) -> Sequence[int]:
+    """Return the bytes of each strided tensor's storage, if possible without becoming an owner.
 
     Autograd accumulates in place only into a gradient whose storage has no other owner, and the
     object that `untyped_storage()` makes remains an owner.
     """
-    get_size = getattr(c_library(), "aoti_torch_get_storage_size", None)
-    handle = ctypes.c_void_p(tensor._cdata)
-    size = ctypes.c_int64()
-    if get_size is None or get_size(ctypes.byref(handle), ctypes.byref(size)):
-        return tensor.untyped_storage().nbytes()
-    return size.value
+    words = array.array("q", map(_implementation, tensors))
+    first = words.buffer_info()[0]
+    slots = range(first, first + 8 * len(words), 8)  # each is a handle, and then its result
+    try:
+        if not any(map(_storage_size_getter(), slots, slots)):
+            return words
+    except AttributeError as error:
+        interrupts.reraise_interrupt(error)
+    return [tensor.untyped_storage().nbytes() for tensor in tensors]
+
+
+def storage_bytes(tensor: Tensor) -> int:
+    return storage_sizes((tensor,))[0]
+
+
+def current_cuda_stream(index: int) -> int:
+    """Return the handle of a device's current stream, much faster than `current_stream` does."""
+    handle: int = _C._cuda_getCurrentRawStream(index)
+    return handle
+
+
+def foreach_norm(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Return each tensor's L2 norm, computed in `dtype`. On CUDA many share a launch."""
+    return list(torch._foreach_norm(tensors, 2, dtype=dtype))
 
 
 def flat_copy(tensors: list[Tensor]) -> Tensor:

@@ -52,6 +52,8 @@ class HookContext(Protocol):
     recorder: Recorder
     steps: StepMachine
 
+    def choose_backend(self, activation: Tensor) -> None: ...
+
 
 class ModuleHook:
     """Records the inputs and outputs of one module, and hooks their gradients.
@@ -246,6 +248,8 @@ class ModuleHook:
         return OutputShortcut(series, gradient.hooks, gradient.follow)
 
     def _record(self, signal: str, slot: int, tensor: Tensor, mode: str) -> None:
+        if not (self._recorder.is_deferred or tensor.is_cpu):  # the weights may be offloaded
+            self._context.choose_backend(tensor)
         if (pending := self._calls.pending) is not None:
             pending.hold(self.layer.name, signal, slot, tensor, self._calls.stack)
             return

@@ -171,6 +171,7 @@ class NonFiniteDetector(StepListener):
         """Note a non-finite gradient. If `scaled`, it is a routine overflow, and is skipped."""
         evidence = self._step_evidence()
         own = self._backward_event(ref.name, "weight_grad", counts_from_moments(moments))
+        own = own.replace(count_is_lower_bound=not moments.calls)  # only its norm was read
         if scaled:
             evidence.overflowed = True
             evidence.bad_gradient = evidence.bad_gradient or own

@@ -1,7 +1,7 @@
 """Chooses between the Triton kernels and torch ops."""
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -18,45 +18,64 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 TRITON_DEVICE = "cuda"
-_TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# With the name by which the kernels know how to decode it.
+TRITON_DTYPES = {
+    torch.float32: "float32",
+    torch.bfloat16: "bfloat16",
+    torch.float16: "float16",
+    torch.float8_e5m2: "float8_e5m2",
+    torch.float8_e4m3fn: "float8_e4m3fn",
+    torch.uint8: "uint8",
+    torch.bool: "uint8",
+    torch.int8: "narrow_int",
+    torch.int16: "narrow_int",
+    torch.int32: "wide_int",
+    torch.int64: "wide_int",
+}
 
 
 class KernelDispatcher:
     """Runs each measurement with Triton if possible, and with torch ops otherwise.
 
-    It takes contiguous tensors of one dtype, on the buffer's device.
+    It takes tensors of one dtype on the buffer's device, each dense in memory.
     """
 
     def __init__(self) -> None:
-        self._has_triton = importlib.util.find_spec("triton") is not None
+        self._dtypes = set(TRITON_DTYPES if importlib.util.find_spec("triton") else ())
         self._launchers: dict[ResultBuffer, KernelLauncher] = {}
 
-    def measure(self, buffer: ResultBuffer, entries: list[int], tensors: list[Tensor]) -> None:
+    def uses_triton(self, device: torch.device, dtype: torch.dtype) -> bool:
+        return dtype in self._dtypes and device.type == TRITON_DEVICE
+
+    def measure(
+        self, buffer: ResultBuffer, entries: Sequence[int], tensors: Sequence[Tensor]
+    ) -> None:
         self._triton_or_ops(
             buffer,
             tensors[0],
             lambda launcher: launcher.measure(entries, tensors),
-            lambda: ops.measure(buffer, entries, _flat(tensors)),
+            lambda: ops.measure(buffer, entries, [*map(_flat, tensors)]),
         )
 
-    def sample(self, buffer: ResultBuffer, weights: list[Tensor]) -> Tensor:
+    def sample(self, buffer: ResultBuffer, weights: Sequence[Tensor]) -> Tensor:
         """Return a row for each weight. Their samples must be of one size."""
         if weights[0].numel() <= SAMPLE_VALUES:
-            return ops.stack([each if each.dim() == 1 else each.view(-1) for each in weights])
+            return ops.stack([each if each.dim() == 1 else _flat(each) for each in weights])
         return self._triton_or_ops(
             buffer,
             weights[0],
             lambda launcher: launcher.gather(weights),
-            lambda: ops.gather(buffer, _flat(weights)),
+            lambda: ops.gather(buffer, [*map(_flat, weights)]),
         )
 
-    def histogram(self, buffer: ResultBuffer, values: Tensor, scale: Tensor | float) -> Tensor:
+    def histogram(self, buffer: ResultBuffer, values: Tensor, scale: Tensor | float) -> int:
+        """Count the values in bins, and return the offset of the counts in the buffer."""
         factor = ops.inverse(scale, values)
         return self._triton_or_ops(
             buffer,
             values,
             lambda launcher: launcher.histogram(values, factor),
-            lambda: ops.histogram(values, factor),
+            lambda: buffer.write(ops.histogram(_flat(values), factor), torch.int64),
         )
 
     def finish(self) -> None:
@@ -71,10 +90,7 @@ class KernelDispatcher:
         by_triton: Callable[["KernelLauncher"], T],
         by_ops: Callable[[], T],
     ) -> T:
-        is_supported = (
-            buffer.kind == TRITON_DEVICE and like.dtype in _TRITON_DTYPES and like.numel()
-        )
-        if self._has_triton and is_supported:
+        if self.uses_triton(buffer.device, like.dtype) and like.numel():
             try:
                 if buffer not in self._launchers:
                     from tensorvitals.stats.device.launcher import KernelLauncher
@@ -85,14 +101,15 @@ class KernelDispatcher:
                 raise  # it may be transient, and torch ops need even more memory
             except Exception as error:
                 interrupts.reraise_interrupt(error)
-                self._has_triton = False
+                # If Triton has launched anything, it may have failed only for this dtype.
+                self._dtypes -= {like.dtype} if buffer in self._launchers else self._dtypes.copy()
                 reason = str(error).strip().rpartition("\n")[2]
                 info(
                     f"the Triton kernel is not available ({type(error).__name__}: {reason}). "
-                    "Statistics come from torch ops: the same numbers, more slowly."
+                    "Statistics come from torch ops, which take many more launches."
                 )
         return by_ops()
 
 
-def _flat(tensors: list[Tensor]) -> list[Tensor]:
-    return [tensor.detach().as_strided([tensor.numel()], [1]) for tensor in tensors]
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.detach().as_strided([tensor.numel()], [1])

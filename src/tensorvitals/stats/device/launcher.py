@@ -1,21 +1,25 @@
 """Launches the Triton kernels for one result buffer. Importing this imports Triton."""
 
-from typing import Any
+import functools
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tensorvitals.core import interrupts
 from tensorvitals.core.records import HISTOGRAM_BINS
 from tensorvitals.stats.dense import address_of
 from tensorvitals.stats.device import kernels
-from tensorvitals.stats.device.partials import PART_WORDS, PLAIN
+from tensorvitals.stats.device.engine import TRITON_DTYPES
+from tensorvitals.stats.device.partials import PART_WORDS, RECORD_WORDS
 from tensorvitals.stats.device.result_buffer import ResultBuffer
 from tensorvitals.stats.moments import BLOCK_BYTES, fingerprint_keys
 from tensorvitals.stats.updates import RUN_VALUES, SAMPLE_VALUES, sampled_lines
 
-_NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 # In blocks. A short span does not repay loading the keys, and a long one loses float32's digits.
 _MIN_SPAN = 4
 _MAX_SPAN = 256
@@ -27,8 +31,16 @@ _HISTOGRAM_SPAN = 1 << 14
 OPTIONS = {"enable_fp_fusion": True} | ({} if torch.version.hip else {"maxnreg": 128})
 
 
+class _Plan(NamedTuple):
+    """How one launch of `kernels.scan` shares out tensors of given sizes."""
+
+    span: int
+    table: Tensor
+    joins: NDArray[np.int64]  # the rows for `kernels.join`, if the sums began at address 0
+
+
 class KernelLauncher:
-    """Launches the kernels on non-empty, contiguous float32, bfloat16 or float16 tensors.
+    """Launches the kernels on tensors that pass `is_ready`, and have one of `TRITON_DTYPES`.
 
     A scan leaves a row of sums for each of its programs. One launch joins the rows of many scans
     into the result buffer, so no program ever waits for another.
@@ -36,61 +48,59 @@ class KernelLauncher:
 
     def __init__(self, buffer: ResultBuffer) -> None:
         self._buffer = buffer
-        self._index = buffer.device.index if buffer.kind == "cuda" else -1  # for the interpreter
         self._keys = buffer.upload(fingerprint_keys())
         self._sums = buffer.zeros(_SUMS_ROWS * PART_WORDS)
         self._rows_used = 0
-        self._unjoined: list[int] = []  # the table of `kernels.join`
+        self._unjoined = array("q")  # rows of the table of `kernels.join`, each with its entry
+        self._compiled: dict[tuple[object, ...], Callable[..., None] | None] = {}
         # Launch `join` once now, so that a failure to compile it loses no measurement.
-        self._unjoined += (self._sums.data_ptr(), 0, 0, buffer.reserve(PART_WORDS))
-        self.join()
+        self._join(np.array([[self._sums.data_ptr(), 0, 0, 0]], np.int64))
 
-    def measure(self, entries: list[int], tensors: list[Tensor]) -> None:
-        first = tensors[0]
-        buffer = self._buffer
-        address = address_of(first)
-        count = first.numel()
-        item = first.itemsize
-        if len(tensors) == 1:
-            # An activation's address changes too often for a table to be worth uploading.
-            blocks = -(-count * item // BLOCK_BYTES)
-            span = _span(blocks, blocks)
-            counts = [count]
-            programs = [-(-blocks // span)]
-            table = 0
-            aligned = address % 16 == 0
-        else:
-            addresses = [*map(address_of, tensors)]
-            counts = [*map(Tensor.numel, tensors)]
-            lengths = [-(-each * item // BLOCK_BYTES) for each in counts]
-            span = _span(sum(lengths), max(lengths))
-            programs = [-(-length // span) for length in lengths]
-            key = (item, *addresses, *counts)
-            table = buffer.constant(key, lambda: _spans(addresses, counts, programs)).data_ptr()
-            aligned = not any(each % 16 for each in addresses)
-        grid = sum(programs)
+    def measure_one(self, entry: int, tensor: Tensor) -> None:
+        """Scan without a table: an activation's address changes too often to be worth uploading."""
+        address = address_of(tensor)
+        count = tensor.numel()
+        item = tensor.itemsize
+        blocks = -(-count * item // BLOCK_BYTES)
+        span = _span(blocks, blocks)
+        grid = -(-blocks // span)
         sums = self._reserve_sums(grid)
-        where = address, count, table, span, self._keys.data_ptr(), sums
-        self._launch(kernels.scan, grid, *where, _NAMES[first.dtype], aligned)
+        where = address, count, 0, span, self._keys.data_ptr(), sums
+        self._launch("scan", grid, where, (TRITON_DTYPES[tensor.dtype], item, address % 16 == 0))
+        self._unjoined.fromlist([sums, grid, count, count * item, entry])
 
-        offset = buffer.reserve(PART_WORDS * len(tensors))
-        for entry, count, rows in zip(entries, counts, programs, strict=True):
-            self._unjoined += (sums, rows, count, offset)
-            buffer.descriptors += (entry, offset, count, count * item, PLAIN)
-            sums += 8 * PART_WORDS * rows
-            offset += PART_WORDS
+    def measure(self, entries: Sequence[int], tensors: Sequence[Tensor]) -> None:
+        """Scan in one launch. Only the addresses are uploaded again if the tensors have moved."""
+        if len(tensors) == 1:
+            self.measure_one(entries[0], tensors[0])
+            return
+        item = tensors[0].itemsize
+        counts = array("q", map(Tensor.numel, tensors)).tobytes()
+        plan = self._buffer.cached((item, counts), lambda: self._plan(item, counts))
+        addresses = array("q", map(address_of, tensors))
+        on_device = self._buffer.table(addresses.tobytes())
+        aligned = not (np.frombuffer(addresses, np.int64) & 15).any()
+        grid = plan.table.size(0)
+        sums = self._reserve_sums(grid)
+        keys = self._keys.data_ptr()
+        where = on_device.data_ptr(), 0, plan.table.data_ptr(), plan.span, keys, sums
+        self._launch("scan", grid, where, (TRITON_DTYPES[tensors[0].dtype], item, aligned))
+        joins = plan.joins.copy()
+        joins[:, 0] += sums
+        joins[:, -1] = entries
+        self._unjoined.frombytes(joins.tobytes())
 
     def join(self) -> None:
-        """Write the parts of all scans so far. Call this before the buffer is copied."""
+        """Write the records of all scans so far. Call this before the buffer is copied."""
         if self._unjoined:
+            rows = np.array(self._unjoined).reshape(-1, kernels.JOIN_WORDS + 1)
             with self._buffer.on_stream():
-                table = self._buffer.upload(np.array(self._unjoined, np.int64))
-                block = self._buffer.block.data_ptr()
-                self._launch(kernels.join, len(table) // 4, table.data_ptr(), block)
-        self._unjoined = []
+                offset = self._join(rows[:, :-1])
+            self._buffer.records.append((offset, rows[:, -1], rows[:, 2]))
+            self._unjoined = array("q")
         self._rows_used = 0
 
-    def gather(self, weights: list[Tensor]) -> Tensor:
+    def gather(self, weights: Sequence[Tensor]) -> Tensor:
         """Return each weight's sample, like `ops.gather`."""
         addresses = [*map(address_of, weights)]
         counts = [*map(Tensor.numel, weights)]
@@ -102,17 +112,38 @@ class KernelLauncher:
 
         table = self._buffer.constant(("runs", line_bytes, *addresses, *counts), runs)
         samples = weights[0].new_empty(len(weights), SAMPLE_VALUES)
-        dtype = _NAMES[samples.dtype]
-        self._launch(kernels.gather, len(weights), table.data_ptr(), samples.data_ptr(), dtype)
+        where = table.data_ptr(), samples.data_ptr()
+        self._launch("gather", len(weights), where, (samples.itemsize,))
         return samples
 
-    def histogram(self, values: Tensor, factor: Tensor | None) -> Tensor:
-        """Count the values in bins, like `ops.histogram`."""
-        counts = values.new_zeros(HISTOGRAM_BINS, dtype=torch.int64)
-        grid = min(_HISTOGRAM_PROGRAMS, -(-len(values) // _HISTOGRAM_SPAN))
-        where = address_of(values), len(values), 0 if factor is None else factor.data_ptr()
-        self._launch(kernels.count_bins, grid, *where, counts.data_ptr(), _NAMES[values.dtype])
-        return counts
+    def histogram(self, values: Tensor, factor: Tensor | None) -> int:
+        """Count the values in bins, like `ops.histogram`, and return the offset of the counts."""
+        offset = self._buffer.reserve_zeros(HISTOGRAM_BINS)
+        count = values.numel()
+        grid = min(_HISTOGRAM_PROGRAMS, -(-count // _HISTOGRAM_SPAN))
+        out = self._buffer.block.data_ptr() + 8 * offset
+        where = address_of(values), count, 0 if factor is None else factor.data_ptr(), out
+        self._launch("count_bins", grid, where, (TRITON_DTYPES[values.dtype], values.itemsize))
+        return offset
+
+    def _plan(self, item: int, sizes: bytes) -> _Plan:
+        counts = np.frombuffer(sizes, np.int64)
+        lengths = -(-counts * item // BLOCK_BYTES)
+        span = _span(int(lengths.sum()), int(lengths.max()))
+        programs = -(-lengths // span)
+        firsts = programs.cumsum() - programs
+        table = np.stack([np.arange(len(counts)), counts, -firsts], 1).repeat(programs, axis=0)
+        table[:, 2] += np.arange(len(table))
+        joins = np.stack([8 * PART_WORDS * firsts, programs, counts, counts * item, 0 * counts], 1)
+        return _Plan(span, self._buffer.upload(table), joins)
+
+    def _join(self, rows: NDArray[np.int64]) -> int:
+        """Launch `kernels.join`, and return the offset of its records."""
+        table = self._buffer.table(rows.tobytes())
+        offset = self._buffer.reserve(RECORD_WORDS * len(rows))
+        where = table.data_ptr(), self._buffer.block.data_ptr() + 8 * offset
+        self._launch("join", len(rows), where, ())
+        return offset
 
     def _reserve_sums(self, rows: int) -> int:
         """Return the address of that many free rows."""
@@ -123,21 +154,39 @@ class KernelLauncher:
         self._rows_used += rows
         return self._sums.data_ptr() + 8 * PART_WORDS * (self._rows_used - rows)
 
-    def _launch(self, kernel: Any, grid: int, *arguments: object) -> None:
-        # Triton launches on the current device.
-        with torch.cuda.device(self._index):
-            kernel.run(*arguments, grid=(grid,), warmup=False, **OPTIONS)
+    def _launch(
+        self, name: str, grid: int, where: tuple[int, ...], constants: tuple[object, ...]
+    ) -> None:
+        """Launch a kernel. After the first time, skip Triton's search for the compiled version."""
+        key = name, constants
+        device = self._buffer.device
+        launch = self._compiled.get(key)
+        if launch is not None and torch.cuda.current_device() == device.index:
+            try:
+                launch(grid, where)
+                return
+            except (TypeError, AttributeError) as error:  # this Triton takes other arguments
+                interrupts.reraise_interrupt(error)
+                self._compiled[key] = None
+        kernel: Any = getattr(kernels, name)
+        is_interpreted = device.type != "cuda"
+        with torch.cuda.device(-1 if is_interpreted else device.index):  # Triton uses the current
+            compiled = kernel.run(*where, *constants, grid=(grid,), warmup=False, **OPTIONS)
+        if key not in self._compiled and hasattr(compiled, "packed_metadata"):
+            defaults = [each.default for each in kernel.params[len(where) + len(constants) :]]
+            stream = self._buffer.stream_key
+            self._compiled[key] = functools.partial(_run, compiled, stream, (*constants, *defaults))
+
+
+def _run(
+    compiled: Any, stream: object, constants: tuple[object, ...], grid: int, where: tuple[int, ...]
+) -> None:
+    """Launch as `JITFunction.run` does at its end, with no hooks. No argument is specialized."""
+    kernel = compiled.function, compiled.packed_metadata
+    compiled.run(grid, 1, 1, stream, *kernel, None, None, None, *where, *constants)
 
 
 def _span(all_blocks: int, longest: int) -> int:
     """Return the blocks for each program: enough programs to fill a GPU, and few enough to join."""
     limit = kernels.MAX_PROGRAMS
     return max(_MIN_SPAN, min(_MAX_SPAN, all_blocks // limit), -(-longest // limit))
-
-
-def _spans(addresses: list[int], counts: list[int], programs: list[int]) -> NDArray[np.int64]:
-    """Return the table of `kernels.scan`."""
-    firsts = np.cumsum(programs) - programs
-    table = np.repeat(np.array([addresses, counts, -firsts], np.int64).T, programs, axis=0)
-    table[:, 2] += np.arange(len(table))
-    return np.ascontiguousarray(table)

@@ -2,20 +2,27 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tensorvitals.core.records import HISTOGRAM_BINS, HISTOGRAM_SHIFT
-from tensorvitals.stats.device.partials import NARROW, PART_WORDS, SCALED
+from tensorvitals.stats.device.partials import NARROW, PART_WORDS, WIDE
 from tensorvitals.stats.device.result_buffer import ResultBuffer
 from tensorvitals.stats.moments import BLOCK_BYTES, MIX_FIRST, MIX_SECOND, fingerprint_keys
+from tensorvitals.stats.units import sum_units
 from tensorvitals.stats.updates import RUN_VALUES, RUNS, in_lines, sampled_lines
 
 # Values taken at a time, which bounds the temporaries. A whole number of blocks for any dtype.
 CHUNK = 512 * BLOCK_BYTES
+# What `measure` costs for each chunk of each tensor.
+LAUNCHES = 64
+PASSES = 40  # over the tensor's bytes
 _WITH_FLOAT64 = ("cpu", "cuda")
+_NARROW_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+WITH_NORMS = (*_NARROW_FLOATS, torch.float64)
 # Most values fall in a few bins, where atomic additions would contend, so counts are spread out.
 _HISTOGRAM_TABLES = 128
 
@@ -37,7 +44,7 @@ def stack(rows: list[Tensor]) -> Tensor:
     return torch.stack(rows, out=rows[0].new_empty(len(rows), *rows[0].shape))
 
 
-def measure(buffer: ResultBuffer, entries: list[int], tensors: list[Tensor]) -> None:
+def measure(buffer: ResultBuffer, entries: Sequence[int], tensors: list[Tensor]) -> None:
     """Measure flat tensors of one dtype, none empty. Small ones of one size share their ops."""
     descriptors: list[int] = []
     by_size: dict[int, list[int]] = {}
@@ -75,7 +82,7 @@ def _write_parts(buffer: ResultBuffer, entries: list[int], matrix: Tensor, start
     abs_sum = finite.abs_().sum(1)
     m2 = x.sub_(mean[:, None]).nan_to_num_(0, 0, 0).square_().sum(1)
 
-    form, bits = (NARROW, torch.int32) if x.dtype == torch.float32 else (SCALED, torch.int64)
+    form, bits = (NARROW, torch.int32) if x.dtype == torch.float32 else (WIDE, torch.int64)
     floats = stack([low, high, mean, m2, abs_sum]).view(bits).long()
     words = stack([zeros, nans, above, below, fingerprints, *floats])
     offset = buffer.write(words.T, torch.int64)
@@ -133,6 +140,17 @@ def histogram(values: Tensor, factor: Tensor | None) -> Tensor:
         added.scatter_add_(0, bins.long().view(-1, tables), (floats != 0).int().view(-1, tables))
         counts += added.sum(1)
     return counts
+
+
+def unit_sums(values: Tensor, axis: int) -> Tensor:
+    """Return the rows of `sum_units`."""
+    if not (values.is_cuda and values.dtype in _NARROW_FLOATS):  # which reduce without a copy
+        return sum_units(values, axis, 4 * CHUNK)
+    others = [dim for dim in range(values.dim()) if dim != axis % values.dim()]
+    sums = values.new_empty(2, values.size(axis), dtype=torch.float32)
+    for order, row in enumerate(sums):
+        torch.linalg.vector_norm(values, order, others, dtype=torch.float32, out=row)
+    return sums
 
 
 def gather(buffer: ResultBuffer, weights: list[Tensor]) -> Tensor:

@@ -6,15 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.records import NAN, NEGATIVE_INF, POSITIVE_INF
-from tensorvitals.stats.moments import PACKED, mix_array
+from tensorvitals.stats.moments import PACKED, PACKED_BYTES, mix_array
+
+RECORD_WORDS = PACKED_BYTES // 8
 
 # A part is ten 64-bit words. Five are integers: the counts of zeros, NaN, +Inf and -Inf, and the
 # fingerprint's sum over blocks. Five are floats: min, max, mean, m2 and abs_sum.
 PART_WORDS = 10
 
-# The forms of the floats. Scaled, the last three are those of the values divided by their largest
-# magnitude, which keeps squares in float32's range. Narrow is scaled, and in the bits of a float32.
-PLAIN, SCALED, NARROW = range(3)
+# From torch ops, the last three floats are those of the values divided by their largest magnitude,
+# which keeps squares in float32's range. Their form is the bits of a float64, or of a float32.
+WIDE, NARROW = range(2)
 
 # For each part the host keeps a descriptor: entry, offset in the block, values, bytes and form.
 # An entry is one tensor of one call, numbered consecutively within the transfer.
@@ -64,5 +66,5 @@ def _floats(words: NDArray[np.int64], form: NDArray[np.int64]) -> tuple[NDArray[
     narrow = words.astype(np.int32).view(np.float32)
     low, high, mean, m2, abs_sum = np.where(form == NARROW, narrow.T, words.T.view(np.float64))
     peak = np.maximum(-low, high)
-    unit = np.where((form != PLAIN) & (peak > 0), peak, 1)
+    unit = np.where(peak > 0, peak, 1)
     return low, high, mean * unit, m2 * unit * unit, abs_sum * unit

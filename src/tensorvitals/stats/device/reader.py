@@ -2,7 +2,9 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +15,9 @@ from torch import Tensor
 from tensorvitals.core import interrupts
 from tensorvitals.core.records import HISTOGRAM_BINS
 from tensorvitals.stats.dense import (
+    ORDINARY,
     UnreadableError,
+    are_ready,
     array_dtype,
     dense_vector,
     densify,
@@ -22,16 +26,17 @@ from tensorvitals.stats.dense import (
 )
 from tensorvitals.stats.device import ops
 from tensorvitals.stats.device.engine import KernelDispatcher
-from tensorvitals.stats.device.result_buffer import ResultBuffer, current_stream
+from tensorvitals.stats.device.result_buffer import ResultBuffer, stream_key
 from tensorvitals.stats.device.transfer import HostResults, PendingTransfer
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments, MomentsBatch
-from tensorvitals.stats.units import sum_units
 from tensorvitals.stats.updates import SAMPLE_VALUES
-from tensorvitals.torch_internals import local_shard, storage_id, unobserved
+from tensorvitals.torch_internals import foreach_norm, local_shard, storage_id, unobserved
 
 Tensors = tuple[Tensor | None, ...]
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+_WITHOUT_LAUNCHES = ("cpu",)
+_kind_of = attrgetter("device", "dtype")
 
 
 class _Samples(NamedTuple):
@@ -51,7 +56,7 @@ class DeviceReader:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._buffers: dict[tuple[torch.device, Any], ResultBuffer] = {}
+        self._buffers: dict[tuple[torch.device, Hashable], ResultBuffer] = {}
         self._engine = KernelDispatcher()
         self._transfer = PendingTransfer()
         self._samples: list[_Samples] = []
@@ -59,33 +64,55 @@ class DeviceReader:
     def moments(self, tensors: Tensors) -> Callable[[], MomentsBatch]:
         """Measure each tensor, like `measure_all`."""
         host_results: HostResults = {}
-        groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
         with self._lock, unobserved():
             call, first = self._transfer.add_call(len(tensors))
-            for index, tensor in enumerate(tensors):
-                if tensor is None:
-                    continue
-                try:
-                    values = self._in_place(tensor, index, first, host_results)
-                except Exception as error:
-                    interrupts.reraise_interrupt(error)
-                    host_results[index] = error.with_traceback(None)
-                    continue
-                if values is not None:
-                    groups.setdefault((values.device, values.dtype), {})[index] = values
-            for group in groups.values():
+            for group in self._in_groups(tensors, first, host_results):
                 self._measure(group, first, host_results)
             return functools.partial(self._transfer.batch, call, host_results)
+
+    def reads_with_ops(self) -> bool:
+        """Return whether a device in use lacks Triton, so that each tensor takes many launches."""
+        devices = {device for device, _ in list(self._buffers)}
+        return any(
+            device.type not in _WITHOUT_LAUNCHES
+            and not self._engine.uses_triton(device, torch.float32)
+            for device in devices
+        )
+
+    def norms(self, tensors: Tensors) -> Callable[[], MomentsBatch]:
+        """Measure only each tensor's L2 norm, in a few launches. See `MomentsBatch.put_norms`."""
+        host_results: HostResults = {}
+        readings = []
+        with self._lock, unobserved():
+            transfer = self._transfer
+            call, first = transfer.add_call(len(tensors))
+            for group in self._in_groups(tensors, first, host_results):
+                values = list(group.values())
+                if values[0].dtype not in ops.WITH_NORMS:
+                    self._measure(group, first, host_results)
+                    continue
+                buffer = self._buffer(values[0].device)
+                norms = ops.stack(foreach_norm(values, ops.widest(values[0])))
+                where = buffer, buffer.write(norms, norms.dtype), len(norms), f"f{norms.itemsize}"
+                readings.append((list(group), list(map(Tensor.numel, values)), where))
+
+        def read() -> MomentsBatch:
+            batch = transfer.batch(call, host_results)
+            for indices, sizes, where in readings:
+                batch.put_norms(indices, sizes, transfer.array(*where))
+            return batch
+
+        return read
 
     def histogram(
         self, tensor: Tensor, scale: Tensor | float = 1.0
     ) -> Callable[[], NDArray[np.int64]]:
         """Count values in bins. A CPU tensor synchronizes if `scale` is on a device."""
         with self._lock, unobserved():
-            values = densify(tensor).values
+            values = tensor if is_ready(tensor) else densify(tensor).values
             buffer = self._buffer(values.device)
             scale = plain(scale) if isinstance(scale, Tensor) else scale
-            offset = buffer.write(self._engine.histogram(buffer, values, scale), torch.int64)
+            offset = self._engine.histogram(buffer, values, scale)
             return functools.partial(self._transfer.array, buffer, offset, HISTOGRAM_BINS, np.int64)
 
     def unit_sums(self, tensor: Tensor, axis: int) -> Callable[[], NDArray[np.float64]]:
@@ -94,7 +121,7 @@ class DeviceReader:
             values = plain(tensor)
             buffer = self._buffer(values.device)
             transfer = self._transfer
-            sums = sum_units(values, axis, 4 * ops.CHUNK)
+            sums = ops.unit_sums(values, axis)
             offset = buffer.write(sums, torch.float32)
             count = sums.numel()
         return lambda: (
@@ -104,7 +131,7 @@ class DeviceReader:
     def number(self, tensor: Tensor) -> Callable[[], float]:
         """Read the value that a one-element tensor has now."""
         with self._lock, unobserved():
-            value = densify(tensor).values.view(1)
+            value = tensor if is_ready(tensor) else densify(tensor).values.view(1)
             buffer = self._buffer(value.device)
             transfer = self._transfer
             dtype = ops.exact_float(value)
@@ -199,10 +226,29 @@ class DeviceReader:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             # Each replay of the graph would overwrite a part of the buffer that has been reused.
             raise UnreadableError("inside the capture of a CUDA graph")
-        key = device, current_stream(device)
+        key = device, stream_key(device)
         if (buffer := self._buffers.get(key)) is None:
             buffer = self._buffers[key] = ResultBuffer(device)
         return buffer
+
+    def _in_groups(
+        self, tensors: Tensors, first: int, host_results: HostResults
+    ) -> list[dict[int, Tensor]]:
+        """Group by device and dtype the tensors that can be read in place, and measure the rest."""
+        if len(tensors) == 1 and tensors[0] is not None and is_ready(tensors[0]):
+            return [{0: tensors[0]}]
+        ready, others = _ready_groups(tensors)
+        groups: dict[Hashable, dict[int, Tensor]] = {}
+        for index, tensor in others.items():
+            try:
+                values = self._in_place(tensor, index, first, host_results)
+            except Exception as error:
+                interrupts.reraise_interrupt(error)
+                host_results[index] = error.with_traceback(None)
+                continue
+            if values is not None:
+                groups.setdefault(_kind_of(values), {})[index] = values
+        return [*ready, *groups.values()]
 
     def _in_place(
         self, tensor: Tensor, index: int, first: int, host_results: HostResults
@@ -231,7 +277,7 @@ class DeviceReader:
             return
         try:
             buffer = self._buffer(tensors[0].device)
-            self._engine.measure(buffer, [first + index for index in group], tensors)
+            self._engine.measure(buffer, [*map(first.__add__, group)], tensors)
         except Exception as error:
             interrupts.reraise_interrupt(error)
             host_results |= dict.fromkeys(group, error.with_traceback(None))
@@ -258,14 +304,36 @@ class DeviceReader:
         return dict(zip(rows, (after.to(dtype) - before.to(dtype)).float(), strict=True))
 
 
+def _ready_groups(tensors: Tensors) -> tuple[list[dict[int, Tensor]], dict[int, Tensor]]:
+    """Return the groups of one device and dtype that pass `are_ready`, and all other tensors."""
+    present: dict[int, Any] = dict(compress(enumerate(tensors), map(is_not, tensors, repeat(None))))
+    shards = present
+    if not ORDINARY.issuperset(map(type, present.values())):
+        shards = {index: local_shard(tensor) for index, tensor in present.items()}
+    kinds = list(map(_kind_of, shards.values()))
+    if kinds and kinds.count(kinds[0]) == len(kinds):
+        groups = [shards]
+    else:
+        groups = [
+            dict(compress(shards.items(), map(kind.__eq__, kinds))) for kind in dict.fromkeys(kinds)
+        ]
+    ready = []
+    others: dict[int, Tensor] = {}
+    for group in groups:
+        if are_ready(list(group.values())):
+            ready.append(group)
+        else:
+            others |= {index: present[index] for index in group}
+    return ready, others
+
+
 def _contiguous(weights: Tensors, failures: HostResults) -> dict[int, Tensor]:
-    readable = {}
-    for index, weight in enumerate(weights):
-        if weight is not None:
-            try:
-                shard = local_shard(weight)
-                readable[index] = shard if is_ready(shard) else densify(weight).values
-            except Exception as error:
-                interrupts.reraise_interrupt(error)
-                failures[index] = error.with_traceback(None)
+    ready, others = _ready_groups(weights)
+    readable = {index: values for group in ready for index, values in group.items()}
+    for index, weight in others.items():
+        try:
+            readable[index] = weight if is_ready(weight) else densify(weight).values
+        except Exception as error:
+            interrupts.reraise_interrupt(error)
+            failures[index] = error.with_traceback(None)
     return readable

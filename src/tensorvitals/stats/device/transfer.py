@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tensorvitals.core.utils.float_errors import ignore_float_errors
-from tensorvitals.stats.device.partials import DESCRIPTOR_WORDS, PART_WORDS, join
+from tensorvitals.stats.device.partials import DESCRIPTOR_WORDS, PART_WORDS, RECORD_WORDS, join
 from tensorvitals.stats.device.result_buffer import HostCopy, ResultBuffer
-from tensorvitals.stats.moments import PACKED_BYTES, Moments, MomentsBatch
+from tensorvitals.stats.moments import PACKED, PACKED_BYTES, Moments, MomentsBatch
 
 # Results that needed no device, and failures, by the tensor's index in the call.
 HostResults = dict[int, Moments | Exception]
@@ -67,7 +67,7 @@ class PendingTransfer:
         self, buffer: ResultBuffer, offset: int, count: int, dtype: DTypeLike
     ) -> NDArray[Any]:
         """Return values from a buffer as a copy, which keeps no pinned memory alive."""
-        values: NDArray[Any] = self._arrived()[buffer].words.numpy()[offset:].view(dtype)
+        values: NDArray[Any] = self._arrived()[buffer].words[offset:].view(dtype)
         return values[:count].copy()
 
     def _arrived(self) -> dict[ResultBuffer, HostCopy]:
@@ -81,18 +81,35 @@ class PendingTransfer:
     @ignore_float_errors  # the squares of float64 values can overflow
     def _joined(self) -> tuple[bytearray, list[int], list[float]]:
         """Merge the moments of each entry, and the flags and sum of squares of each call."""
-        descriptors = [np.empty((0, DESCRIPTOR_WORDS), np.int64)]
-        parts = [np.empty((0, PART_WORDS), np.int64)]
-        for copies in self._arrived().values():
-            descriptors.append(np.array(copies.descriptors, np.int64).reshape(-1, DESCRIPTOR_WORDS))
-            parts.append(copies.words.numpy()[descriptors[-1][:, 1:2] + np.arange(PART_WORDS)])
-        table = join(self._bounds[-1], np.concatenate(descriptors), np.concatenate(parts))
+        copies = self._arrived().values()
+        table = self._from_parts([copy for copy in copies if copy.descriptors])
+        words = table.view(np.int64).reshape(-1, RECORD_WORDS)
+        for copy in copies:
+            for offset, entries, sizes in copy.records:
+                records = copy.words[offset : offset + RECORD_WORDS * len(entries)]
+                words[entries] = records.reshape(-1, RECORD_WORDS)
+                table["calls"][entries] = 1
+                table["size"][entries] = sizes
         finite = table["size"] - table["nans"] - table["infs"]
         squares = table["m2"] + table["mean"] * table["mean"] * finite
         calls = len(self._bounds) - 1
-        call = np.repeat(np.arange(calls), np.diff(self._bounds))
-        flags = np.zeros(calls, np.int64)
-        flagged = np.flatnonzero(table["flags"])
-        np.bitwise_or.at(flags, call[flagged], table["flags"][flagged])
+        bounds = np.array(self._bounds)
+        call = np.arange(calls).repeat(bounds[1:] - bounds[:-1])
+        flags = [0] * calls
+        for entry in table["flags"].nonzero()[0].tolist():
+            flags[call[entry]] |= int(table["flags"][entry])
         totals = np.bincount(call, squares, calls).astype(np.float64)
-        return bytearray(table.tobytes()), flags.tolist(), totals.tolist()
+        return bytearray(table.tobytes()), flags, totals.tolist()
+
+    def _from_parts(self, copies: list[HostCopy]) -> NDArray[Any]:
+        """Return a PACKED record for each entry, filled in for those that torch ops measured."""
+        if not copies:
+            return np.zeros(self._bounds[-1], PACKED)
+        descriptors = [
+            np.array(c.descriptors, np.int64).reshape(-1, DESCRIPTOR_WORDS) for c in copies
+        ]
+        parts = [
+            copy.words[own[:, 1:2] + np.arange(PART_WORDS)]
+            for copy, own in zip(copies, descriptors, strict=True)
+        ]
+        return join(self._bounds[-1], np.concatenate(descriptors), np.concatenate(parts))
