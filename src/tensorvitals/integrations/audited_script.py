@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from tensorvitals.capture.supervision.example import ExampleToken
 
 _WAIT_FOR_RANKS_SECONDS = 30.0
+_CANNOT_AUDIT = (
+    "which cannot be audited. Run it on one device, or with `torchrun -m tensorvitals audit`."
+)
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class AuditedScript(Script, StepListener):
         self._has_optimizer = True
         self._runs: list[Path] = []
         self._example: list[ExampleToken] | None = None
-        self._guard = CheckpointGuard(self._end, lambda: self._has_trained)
+        self._guard = CheckpointGuard(self._end)
 
     def run(self) -> None:
         current.audit_listeners.append(self)
@@ -88,7 +91,9 @@ class AuditedScript(Script, StepListener):
     def on_gradients_checked(self, step: "Step", optimizer: "OptimizerHook | None") -> None:
         from tensorvitals.capture.supervision.example import example_of
 
-        self._has_trained = True
+        if not self._has_trained:
+            self._has_trained = True
+            self._guard.training_begins()
         self._has_optimizer = optimizer is not None
         if self._example is None:
             self._example = next(filter(None, map(example_of, step.supervision)), None)
@@ -111,10 +116,7 @@ class AuditedScript(Script, StepListener):
     def _refuse_ranks(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Ranks that the script starts would train to the end, and save their checkpoints."""
         if not self._has_trained:
-            info(
-                "stopped the script before it started other processes, which cannot be audited. "
-                "Run it on one device, or with `torchrun -m tensorvitals audit`."
-            )
+            info(f"stopped the script before it started other processes, {_CANNOT_AUDIT}")
             self._has_failed = True
         self._end("before it started other processes" if self._has_trained else None)
 
@@ -141,6 +143,7 @@ class AuditedScript(Script, StepListener):
         finally:
             for child in multiprocessing.active_children():  # the loader's workers
                 child.kill()
+            self._guard.close()
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(OSError, ValueError):
                     stream.flush()
@@ -149,7 +152,9 @@ class AuditedScript(Script, StepListener):
     def _report(self, stopped: str | None) -> int:
         """Print the result, and return the exit status."""
         if not self._has_trained:
-            if stopped is not None:
+            if self._guard.has_child_trained:
+                info(f"the script trains in other processes, {_CANNOT_AUDIT}")
+            elif stopped is not None:
                 info(f"stopped the script {stopped}. Give it another output folder to audit it.")
             elif not self._has_failed:
                 self._say_no_training()

@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+import multiprocessing.spawn
 import os
 import re
+import shutil
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -37,16 +40,19 @@ class CheckpointGuard:
     Python's audit events show files being opened, renamed and removed. `torch.save` and safetensors
     write from native code, so they are wrapped.
 
+    Until training has begun, new files may be saved. Other threads and the processes that
+    `multiprocessing` starts get a PermissionError in place of `stop`, and may not train alone.
+
     Args:
-        stop: Ends the process.
-        has_trained: Returns whether training has begun. Until then, new files may be saved.
+        stop: Ends the process. None in a process that the script has spawned.
+        folder: Where the script's processes leave a file once they train.
     """
 
-    def __init__(self, stop: Callable[[str], NoReturn], has_trained: Callable[[], bool]) -> None:
+    def __init__(self, stop: Callable[[str], NoReturn] | None, folder: Path | None = None) -> None:
         self.is_active = True
         self._stop = stop
-        self._has_trained = has_trained
-        self._pid = os.getpid()
+        self._folder = folder or Path(tempfile.mkdtemp(prefix="tensorvitals-audit-"))
+        self._pid = os.getpid() if stop else None
         self._created: set[Path] = set()  # by the script
         self._skipped: set[Path] = set()
         self._handlers: dict[str, Callable[..., None]] = {
@@ -58,10 +64,37 @@ class CheckpointGuard:
         }
 
     def install(self) -> None:
-        """Guard this process and its forks. An audit hook cannot be removed."""
+        """Guard this process, and those that it forks or spawns. This cannot be undone."""
         sys.addaudithook(self._on_event)
         around_import("torch", self._importing_torch)
         around_import("safetensors", self._importing_safetensors)
+        # A spawned process unpickles this data before it imports the script.
+        original = multiprocessing.spawn.get_preparation_data
+        multiprocessing.spawn.get_preparation_data = lambda name: original(name) | {"guard": self}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _guard_spawned_process, (self._folder,)
+
+    def training_begins(self) -> None:
+        (self._folder / "script").touch()
+
+    @property
+    def has_child_trained(self) -> bool:
+        return (self._folder / "child").exists()
+
+    def close(self) -> None:
+        """Let this process write again. Any that outlives it takes training to have begun."""
+        self.is_active = False
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _has_trained(self) -> bool:
+        return not self._folder.exists() or any(self._folder.iterdir())
+
+    def _before_update(self, *_: Any) -> None:
+        """Nothing would stop a child that trains in place of the script."""
+        if os.getpid() != self._pid and not (self._folder / "script").exists():
+            (self._folder / "child").touch()
+            self._refuse("before it trained")
 
     def _on_event(self, event: str, args: tuple[Any, ...]) -> None:
         handler = self._handlers.get(event)
@@ -119,7 +152,9 @@ class CheckpointGuard:
         return path not in self._created and (path.is_file() or path.is_symlink())
 
     def _refuse(self, reason: str) -> NoReturn:
-        if os.getpid() != self._pid or threading.current_thread() is not threading.main_thread():
+        if self._stop is None or os.getpid() != self._pid:
+            raise PermissionError(f"tensorvitals audit stopped this process {reason}")
+        if threading.current_thread() is not threading.main_thread():
             raise PermissionError(f"tensorvitals audit stopped this thread {reason}")
         self._stop(reason)
 
@@ -151,6 +186,7 @@ class CheckpointGuard:
         torch.serialization.save = save
         self._guard_writes_of(torch.jit, "save", position=1)
         self._guard_writes_of(torch.jit.RecursiveScriptModule, "save", position=1)
+        sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(self._before_update)
 
     @contextlib.contextmanager
     def _importing_safetensors(self) -> Iterator[None]:
@@ -168,6 +204,10 @@ class CheckpointGuard:
             return original(*args, **kwargs)
 
         setattr(owner, name, write)
+
+
+def _guard_spawned_process(folder: Path) -> None:
+    CheckpointGuard(None, folder).install()
 
 
 def _as_path(value: Any) -> Path | None:

@@ -9,7 +9,7 @@ from tensorvitals.core.utils.heap import instances_of
 
 _KEEP_SPECIAL = {"skip_special_tokens": False}
 # The base classes of tokenizers that decode a list of ids, by module, with options for `decode`.
-_TOKENIZERS = (
+_TOKENIZERS: tuple[tuple[str, str, dict[str, bool]], ...] = (
     ("transformers.tokenization_utils_base", "PreTrainedTokenizerBase", _KEEP_SPECIAL),
     ("tokenizers", "Tokenizer", _KEEP_SPECIAL),
     ("tiktoken", "Encoding", {}),
