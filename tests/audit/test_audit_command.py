@@ -49,8 +49,8 @@ finally:
 
 @pytest.fixture
 def audit(tmp_path):
-    def run(*arguments, before="", each_step="", launcher=()):
-        script = SCRIPT.replace("BEFORE", before).replace("EACH_STEP", each_step)
+    def run(*arguments, before="", each_step="", launcher=(), script=SCRIPT):
+        script = script.replace("BEFORE", before).replace("EACH_STEP", each_step)
         (tmp_path / "train.py").write_text(script)
         command = [sys.executable, *launcher, "-m", "tensorvitals", "audit", "train.py", *arguments]
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
@@ -173,3 +173,67 @@ def test_under_torchrun_one_checklist_is_printed(arguments, audit):
     assert process.returncode == len(arguments), process.stdout + process.stderr
     assert process.stdout.count("Audit of") == 1
     assert statuses(process.stdout)["future_leak"] == ("failed" if arguments else "passed")
+
+
+CHILD = """
+import multiprocessing, sys, torch
+from torch import nn
+
+def train(steps):
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(steps):
+        model(torch.randn(3, 2)).square().mean().backward()
+        optimizer.step()
+
+def save(has_begun):
+    torch.save({}, "prepared.pt")
+    has_begun.wait()
+    has_begun.wait()
+    torch.save({}, "new.pt")
+    torch.save({}, "old.pt")
+    open("old.pt", "wb")
+
+if __name__ == "__main__":
+    context = multiprocessing.get_context(sys.argv[1])
+    barrier = context.Barrier(2)
+    saves = sys.argv[2] == "saves"
+    child = context.Process(target=save if saves else train, args=(barrier if saves else 10**9,))
+    child.start()
+    if saves:
+        barrier.wait()
+        train(4)
+        barrier.wait()
+    child.join()
+    torch.save({}, "final.pt")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("job", ["saves", "trains"])
+def test_a_child_process_neither_saves_nor_trains_to_the_end(method, job, audit, tmp_path):
+    (tmp_path / "old.pt").write_bytes(b"a week of training")
+    process = audit(method, job, script=CHILD)
+    assert process.returncode == {"saves": 0, "trains": 2}[job], process.stdout + process.stderr
+    assert ("trains in other processes" in process.stderr) == (job == "trains")
+    expected = {"old.pt", "prepared.pt"} if job == "saves" else {"old.pt"}
+    assert {path.name for path in tmp_path.glob("*.pt")} == expected
+    assert (tmp_path / "old.pt").read_bytes() == b"a week of training"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arguments", [[], ["--leak"]], ids=["healthy", "leak"])
+def test_under_fsdp2_the_experiments_run_on_gathered_weights(arguments, audit):
+    shard = (
+        "from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard; "
+        "policy = MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.float32); "
+        "fully_shard(model.head, mp_policy=policy); fully_shard(model, mp_policy=policy)"
+    )
+    script = SCRIPT.replace("model = nn.parallel.DistributedDataParallel(model)", shard)
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    process = audit(*arguments, script=script, launcher=launcher)
+    assert process.returncode == len(arguments), process.stdout + process.stderr
+    found = statuses(process.stdout)
+    assert found["future_leak"] == ("failed" if arguments else "passed"), process.stdout
+    assert found["precision_loss"] == "passed", process.stdout

@@ -1,19 +1,29 @@
 """The experiments name each silent fault, pass its look-alikes, and leave the training alone."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from audit import experiment_cases as cases
-from audit import further_cases
+from audit import further_cases, reported_cases
 from torch import nn
 
 import tensorvitals as vitals
 from tensorvitals.core.checks import CHECK
-from tensorvitals.debugging.audit import auditor, experiments
+from tensorvitals.debugging.audit import auditor, experiments, trial
+from tensorvitals.debugging.tracing import sandbox
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 
 KINDS = {kind for kind, _ in experiments.EXPERIMENTS} | {"label_shift"}
-QUICK = ("spikes_with_time_first", "mask_marks_the_answer", "transposed_weight_is_cached_once")
+QUICK = (
+    "spikes_with_time_first",
+    "mask_marks_the_answer",
+    "transposed_weight_is_cached_once",
+    "signal_is_lost_after_a_router",
+    "positions_restart_in_the_model_and_attention_does_not",
+    "router_reads_the_mean_of_the_sequence",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -97,7 +107,7 @@ def test_by_default_a_child_finds_the_same_and_so_does_check(case):
     "case",
     [
         pytest.param(case, id=case.name, marks=[pytest.mark.slow] * (case.name not in QUICK))
-        for case in further_cases.CASES
+        for case in further_cases.CASES + reported_cases.CASES
     ],
 )
 def test_less_common_designs_get_their_alarm_or_none(case, without_fork):
@@ -210,6 +220,33 @@ def test_dropout_in_validation_is_an_alarm_unless_it_is_sampled(
     assert [(f.severity, f.where) for f in found] == [(severity, "1") for severity in severities]
 
 
+BY_HAND = [
+    (lambda x: x * (torch.rand_like(x) > 0.2) / 0.8, ["warning"]),
+    (lambda x: x.div(0.9) * (0.9 + torch.rand(len(x), 1, 1)).floor_(), ["warning"]),
+    (lambda x: torch.where(torch.rand(x.shape) < 0.5, 2 * x, 0), ["warning"]),
+    (lambda x: x * torch.bernoulli(torch.full_like(x, 0.75)) / 0.75, ["warning"]),
+    (lambda x: x.masked_fill(torch.rand_like(x) < 0.15, 0), ["note"]),
+    (lambda x: x * (2 * (torch.rand_like(x) > 0.5).float() - 1), []),
+    (lambda x: x * (torch.rand_like(x) < x.sigmoid()), []),
+]
+
+
+@pytest.mark.parametrize(
+    ("mask", "severities"),
+    [BY_HAND[0], *(pytest.param(*case, marks=pytest.mark.slow) for case in BY_HAND[1:])],
+)
+def test_a_mask_that_is_drawn_by_hand_is_dropout_if_it_is_rescaled(mask, severities, without_fork):
+    build = lambda: cases.classifier(cases.Mix(lambda m, x: mask(x)))  # noqa: E731
+    run, _ = train(build, 4, validate(), audit=True)
+    assert [f.severity for f in run.findings if f.kind == "eval_mismatch"] == severities
+
+
+def test_state_in_a_helper_object_is_a_note(without_fork):
+    run, _ = train(reported_cases.state_in_a_helper_object, audit=True)
+    found = [(f.kind, f.severity, f.where) for f in run.findings if f.kind in KINDS]
+    assert found == [("stale_state", "note", "1.rnn")]
+
+
 @pytest.mark.parametrize("clears", [False, True])
 def test_autocast_around_the_loop_is_stale_unless_its_cache_is_cleared(clears):
     with torch.autocast("cpu", torch.bfloat16):
@@ -224,11 +261,14 @@ def test_a_leak_that_a_checkpoint_brings_is_found_after_the_load(without_fork):
         return cases.next_token(cases.Mix(lambda m, x, _: m.gate * cases.attend(x), gate=gate))
 
     def load(model, run, step):
-        if step == 4:
+        if step == 2:  # averaged weights are swapped in and out
+            model.load_state_dict(model.state_dict())
+            model.load_state_dict(model.state_dict())
+        if step == 6:
             assert not alarms(run)
             model.load_state_dict(model.state_dict() | {"mix.gate": torch.ones(())})
 
-    assert [f.kind for f in alarms(train(build, 9, load, audit=True)[0])] == ["future_leak"]
+    assert [f.kind for f in alarms(train(build, 10, load, audit=True)[0])] == ["future_leak"]
 
 
 def test_a_later_batch_is_used_if_the_first_have_no_padding(without_fork):
@@ -256,3 +296,27 @@ def test_experiments_stay_within_the_budget(monkeypatch, checks):
     monkeypatch.setattr(auditor, "_BUDGET_SECONDS", 3600)
     train(dropout_module, 7, validate())
     assert len({check["step"] for check in checks}) == 2
+
+
+def test_the_budget_holds_within_an_experiment_and_over_all_rounds(monkeypatch, without_fork):
+    """Each layer takes one second of a clock that nothing else moves."""
+    now = [0.0]
+    clock = SimpleNamespace(thread_time=lambda: now[0], monotonic=lambda: now[0])
+    for module in (auditor, experiments, trial):
+        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(auditor, "_cpu_seconds", clock.thread_time)
+    monkeypatch.setattr(auditor, "_BUDGET_STEPS", 0)
+    monkeypatch.setattr(sandbox, "first_custom_module", lambda model: None)
+
+    def slow(m, x):
+        now[0] += 1
+        return x + 1
+
+    def build():
+        return cases.classifier(nn.Sequential(*(cases.Mix(slow) for _ in range(10))))
+
+    for budget in (15, 35, 90):
+        monkeypatch.setattr(auditor, "_BUDGET_SECONDS", budget)
+        now[0] = 0
+        train(build, 7, validate())
+        assert 0.7 * budget < now[0] - 80 <= budget  # seven steps and a validation take 80

@@ -29,6 +29,11 @@ class EvalMismatch(DeviationRule):
             "pass training=self.training to F.dropout, and a dropout_p of 0 to attention in eval "
             "mode. Create nn.Dropout in __init__.",
         ),
+        "random_mask": Problem(
+            "A random mask is applied in eval mode",
+            "It is not rescaled as dropout is, so it may corrupt the input on purpose.",
+            "if this is dropout, apply it only if self.training, and divide by the kept fraction.",
+        ),
         "mode": Problem(
             "The model computes something else in eval mode",
             "Validation then measures a function that was never trained.",
@@ -107,6 +112,16 @@ class StaleState(DeviationRule):
             "The weights have changed since it was cached.",
             "compute it in each forward, or clear it after each update.",
         ),
+        "first_batch": Problem(
+            "The forward uses a tensor that was computed from an earlier batch",
+            "It describes other samples than these.",
+            "compute it in each forward.",
+        ),
+        "repeat": Problem(
+            "The output depends on earlier calls",
+            "Something outside the modules' buffers and attributes keeps state, or is random.",
+            "if this is not intended, reset any cache object or global before each batch.",
+        ),
         "carried": Problem(
             "State is carried between unrelated batches",
             "It comes from the previous batch, whose rows this batch does not continue.",
@@ -118,8 +133,8 @@ class StaleState(DeviationRule):
 class PrecisionLoss(DeviationRule):
     """Reports a module whose 16-bit result differs from its float32 one far beyond rounding.
 
-    The error must exceed 10%, and be ten times that of every layer before it. Quantisers and
-    routers are exempt, since rounding may flip their choices.
+    The error must exceed 10%, and be ten times that of every layer before it. Both runs make
+    the same routing choices. Quantisers are exempt, since rounding may flip their results.
     """
 
     kind = "precision_loss"

@@ -68,7 +68,8 @@ class SampleLeak(DeviationRule):
     """Reports samples that affect each other, across a batch's rows or packed documents.
 
     Rows are compared in eval mode, where batch norm and mixup mix nothing. Documents are found
-    from position ids that restart, document ids or `cu_seqlens`.
+    from position ids that restart, given or computed by the model, document ids or
+    `cu_seqlens`.
     """
 
     kind = "sample_leak"

@@ -8,10 +8,12 @@ from datetime import timedelta
 from typing import Any
 
 import psutil
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from tensorvitals.core import interrupts
+from tensorvitals.torch_internals.pytree import tree_map
 
 _stores: Any = dist  # whose stubs do not export these classes
 _CONNECT = timedelta(seconds=10)
@@ -125,6 +127,33 @@ def sharded(record: Any) -> Tensor:
 def unsharded(record: Any) -> Tensor | None:
     """Return the parameter that autograd sees. It exists from the first forward on."""
     return getattr(record, "_unsharded_param", None)
+
+
+def is_only_sharded(record: Any) -> bool:
+    """Return whether FSDP2 was given a plain tensor, and not a DTensor or a quantised one."""
+    local = record.sharded_param._local_tensor
+    return not record.is_dtensor and type(local) in (Tensor, nn.Parameter)
+
+
+def forward_type(record: Any) -> tuple[torch.device, torch.dtype]:
+    """Return the device and dtype that FSDP2 gives the whole parameter in a forward."""
+    return record.device, getattr(record, "param_dtype", None) or record.sharded_param.dtype
+
+
+def copy_fsdp_casts(module: nn.Module, copy: nn.Module) -> None:
+    """If FSDP2 manages `module`, cast the inputs and outputs of `copy` as it does."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return
+    policy = module._get_fsdp_state()._mp_policy  # type: ignore[operator]
+    input_type = policy.param_dtype if policy.cast_forward_inputs else None
+
+    def cast(value: Any, dtype: torch.dtype | None) -> Any:
+        if dtype is None:
+            return value
+        return tree_map(value, lambda t: t.to(dtype) if t.is_floating_point() else t)
+
+    copy.register_forward_pre_hook(lambda _, *inputs: cast(inputs, input_type), with_kwargs=True)
+    copy.register_forward_hook(lambda _, args, output: cast(output, policy.output_dtype))
 
 
 def data_mesh(record: Any) -> Any:

@@ -48,6 +48,12 @@ class LoadTracker(StepListener):
             self._is_due = True
             self._optimizer_is_due = True
 
+    @property
+    def is_swap(self) -> bool:
+        """Whether the latest loads put other weights in and back out, as to validate an average."""
+        modules = [where for where, _ in self.modules]
+        return len(set(modules)) < len(modules) and not self.has_loaded_optimizer
+
     def filled(self, names: list[str]) -> set[str]:
         """Return those of the model's tensors that the latest loads have filled."""
         filled: set[str] = set()

@@ -139,9 +139,7 @@ class ResumeTracker(StepListener):
     def on_state_loaded(self, step: Step) -> None:
         loads = self._loads
         modules = [where for where, _ in loads.modules]
-        # Averaged weights are swapped in and out again.
-        is_swap = len(set(modules)) < len(modules) and not loads.has_loaded_optimizer
-        if self._before_load is None or self._summary is not None or is_swap:
+        if self._before_load is None or self._summary is not None or loads.is_swap:
             return
         before, weights = self._before_load
         # A load into a frozen part, such as a target network, replaces nothing that was trained.

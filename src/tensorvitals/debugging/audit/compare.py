@@ -1,7 +1,7 @@
 """Compares two runs: how far a tensor moved, and at which op they first differ."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,7 @@ _MAXIMA = ("max", "amax", "aminmax")
 
 # How an op combines values, by a part of its name. The first that matches counts.
 _MECHANISMS = {
-    "routing": ("topk", "sort", "argmax", "argmin", "multinomial"),
+    "routing": ("topk", "sort", "argmax", "argmin", "multinomial", "median", "kthvalue"),
     "batch_norm": ("batch_norm",),
     "attention": ("attention", "softmax", "bmm"),
     "convolution": ("convolution", "pool", "im2col"),
@@ -202,10 +202,18 @@ def find_leak(
     after = kept_of(after)
     if (movement := relative_change(before, after)) < LEAST_MOVEMENT:
         return None
+    trial.deadline.has_grace |= movement > JUMP * rounding(baseline)
     again = trial.run(Variant(mode=changed.mode), region.select)
     if movement < JUMP * relative_change(before, kept_of(watched(again))):
         raise NotApplicableError("two identical calls give different outputs")
     cause = first_difference(again, trial.run(changed, region.select))
+    if cause and cause.mechanism == "routing":
+        # What still moves under the same choices is not the router's doing.
+        same_routes = trial.run(replace(changed, choices=again.choices), region.select)
+        rerouted = kept_of(watched(same_routes))
+        if relative_change(before, rerouted) > rounding(baseline):
+            other = first_difference(again, same_routes, may_route=False)
+            cause, after = (other, rerouted) if other else (cause, after)
     if cause is None and movement < JUMP * rounding(baseline):
         return None
     # A maximum that is subtracted to keep `exp` finite cancels out, up to rounding.
@@ -224,7 +232,7 @@ def locate(
     return first_difference(trial.run(first, select), trial.run(second, select))
 
 
-def first_difference(one: Result, other: Result) -> Cause | None:
+def first_difference(one: Result, other: Result, may_route: bool = True) -> Cause | None:
     """Return the op after which the sampled values first differ by more than rounding."""
     others = {event.key: event.values for event in other.events}
     limit = rounding(one)
@@ -236,7 +244,7 @@ def first_difference(one: Result, other: Result) -> Cause | None:
             continue
         change = relative_change(event.values, values)
         if change > max(limit, JUMP * noise):
-            return _cause(one.events, last_equal, index)
+            return _cause(one.events, last_equal, index, may_route)
         noise = max(noise, change)
         last_equal = last_equal if event.is_view else index
     return None
@@ -265,24 +273,28 @@ def _is_within_call(event: Event, module: str) -> bool:
     return bool(module) and event.module.startswith(f"{module}.")
 
 
-def _cause(events: list[Event], last_equal: int, index: int) -> Cause:
+def _cause(events: list[Event], last_equal: int, index: int, may_route: bool) -> Cause:
     """Name the op that mixed values. Ops on flattened tensors show only in a later reshape."""
     recent = [event for event in events[last_equal + 1 : index + 1] if event.op is not None]
     candidates = [*call_of_module(events, index), *recent]
-    if routing := [event for event in candidates if mechanism_of(event) == "routing"]:
-        return Cause(routing[-1], "routing")
-    # A router may also take a maximum, and then count the tokens of each expert.
-    counts = [event for event in candidates if event.op == "cumsum" and not event.is_float]
-    if counts and any(event.op in _MAXIMA for event in candidates):
-        return Cause(counts[-1], "routing")
+    if may_route and (router := _router(candidates)):
+        return Cause(router, "routing")
     if scales := [event for event in candidates if _is_scale(event)]:
         return Cause(scales[-1], "scale")
-    for mechanism in _MECHANISMS:
+    for mechanism in (name for name in _MECHANISMS if name != "routing"):
         if found := [
             event for event in recent if event.is_float and mechanism_of(event) == mechanism
         ]:
             return Cause(found[-1], mechanism)
     return Cause(recent[-1] if recent else events[index], "other")
+
+
+def _router(events: list[Event]) -> Event | None:
+    if routing := [event for event in events if mechanism_of(event) == "routing"]:
+        return routing[-1]
+    # A router may also take a maximum, and then count the tokens of each expert.
+    counts = [event for event in events if event.op == "cumsum" and not event.is_float]
+    return counts[-1] if counts and any(event.op in _MAXIMA for event in events) else None
 
 
 def _is_scale(event: Event) -> bool:

@@ -1,11 +1,11 @@
 """Runs every experiment on one held call, inside the sandbox, and returns the facts."""
 
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tensorvitals.capture.hooks.hidden import count_users_pre_hooks
 from tensorvitals.capture.model_index import named_layers
@@ -19,13 +19,22 @@ from tensorvitals.debugging.audit.precision_loss import check_precision
 from tensorvitals.debugging.audit.samples import Samples
 from tensorvitals.debugging.audit.stale_cache import check_caches
 from tensorvitals.debugging.audit.stale_state import check_carried_state
-from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Trial, Variant
+from tensorvitals.debugging.audit.trial import (
+    Deadline,
+    NotApplicableError,
+    Outcome,
+    OutOfTimeError,
+    Trial,
+    Variant,
+)
 from tensorvitals.debugging.tracing.limits import ResourceLimitError
 from tensorvitals.debugging.tracing.model_copy import ModelCopy
 from tensorvitals.debugging.tracing.sandbox import Isolation, ModelError
 from tensorvitals.debugging.tracing.snapshot import ForwardCall
+from tensorvitals.torch_internals.distributed import copy_fsdp_casts
 
 FAILED = "the experiment failed with"
+OUT_OF_TIME = "the time for experiments was used up"
 
 
 @dataclass(frozen=True)
@@ -61,7 +70,7 @@ EXPERIMENTS: dict[tuple[str, str], Callable[[_Setup], Outcome]] = {
     ("future_leak", "positions"): lambda s: check_future(s.trial, s.batch, s.regression_offset),
     ("sample_leak", "documents"): lambda s: sample_leak.check_documents(s.trial),
     ("sample_leak", "rows"): lambda s: sample_leak.check_rows(s.trial, s.batch),
-    ("padding_leak", "inputs"): lambda s: padding_leak.check_padding(s.trial, s.batch),
+    ("padding_leak", "inputs"): lambda s: padding_leak.check_padding(s.trial, s.batch, s.previous),
     ("eval_mismatch", "dropout"): lambda s: eval_mismatch.check_dropout(s.trial),
     ("stale_state", "carried"): lambda s: check_carried_state(s.trial, s.batch, s.previous),
     ("stale_state", "cached"): lambda s: check_caches(s.trial, s.previous),
@@ -74,6 +83,7 @@ EXPERIMENTS: dict[tuple[str, str], Callable[[_Setup], Outcome]] = {
 def run_experiments(
     model: nn.Module,
     held: HeldCall,
+    weights: Mapping[str, Tensor],
     previous: HeldCall | None,
     chosen: Collection[tuple[str, str]],
     batch_dim: int,
@@ -83,18 +93,23 @@ def run_experiments(
 ) -> list[Fact]:
     """Run the `chosen` experiments. Those that did not fit in time or memory say so.
 
-    None begins once they have used `seconds` of CPU time, which a busy machine does not shorten.
+    They stop once they have used `seconds` of CPU time. `weights` replace the model's sharded ones.
+
+    Raises:
+        OutOfTimeError: That was before the first of them began.
     """
-    with ModelCopy(model, isolation) as model_copy, torch.no_grad():
+    deadline = Deadline(time.thread_time() + seconds)
+    with ModelCopy(model, isolation, weights) as model_copy, torch.no_grad():
+        for name, module in named_layers(model) if weights else ():
+            copy_fsdp_casts(module, model_copy.modules[name])
         batch = held.samples(model, batch_dim)
-        trial = Trial(model_copy, batch.few())
+        trial = Trial(model_copy, batch.few(), deadline)
         try:
             trial.baseline(Variant())
         except ModelError:  # an argument or the model's state depends on the number of rows
             trial = trial.on(batch)
         if not all(output.isfinite().all() for output in trial.baseline(Variant()).layers[:1]):
             raise ReplayError("its output is not finite")
-        deadline = time.thread_time() + seconds  # after the first call, which imports modules
         facts = []
         if (shift := label_pairing.find_shift(trial)) is not None:
             batch = label_pairing.paired(batch, shift)
@@ -105,10 +120,8 @@ def run_experiments(
             trial, batch, before, held.regression_offset, _lacks_hooks(model, model_copy)
         )
         for kind, method in chosen:
-            if time.thread_time() > deadline:
-                facts.append(not_run(kind, step, method, "the time for experiments was used up"))
-            else:
-                facts += _run_one((kind, method), setup, step)
+            deadline.has_grace = False
+            facts += _run_one((kind, method), setup, step)
         return facts
 
 
@@ -118,6 +131,8 @@ def _run_one(key: tuple[str, str], setup: _Setup, step: int) -> Iterator[Fact]:
         outcome = EXPERIMENTS[key](setup)
     except NotApplicableError as error:
         yield not_applicable(kind, step, method, str(error))
+    except OutOfTimeError:
+        yield not_run(kind, step, method, OUT_OF_TIME)
     except (ModelError, ResourceLimitError) as error:
         yield not_applicable(kind, step, method, f"the experiment could not finish: {error}")
     except (ReplayError, MemoryError, torch.OutOfMemoryError):

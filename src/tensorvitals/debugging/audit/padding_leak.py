@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from tensorvitals.capture.supervision.batch import LENGTHS, Argument
 from tensorvitals.core.checks import Deviation
 from tensorvitals.debugging.audit.compare import (
+    Cause,
     Region,
     find_leak,
     first_layer_in,
     mask_of,
     relative_change,
     rounding,
+    sample_of,
 )
 from tensorvitals.debugging.audit.future_leak import supervised_tokens
 from tensorvitals.debugging.audit.samples import Samples, other_values
@@ -62,7 +64,7 @@ def find_padding(samples: Samples) -> Padding | None:
     return None if padding.real.all() else padding
 
 
-def check_padding(trial: Trial, batch: Samples) -> Outcome:
+def check_padding(trial: Trial, batch: Samples, previous: Samples | None) -> Outcome:
     """Run the experiment. `batch` is the whole real call, with its outputs' gradients."""
     if deviation := _pooled_by_the_loss(batch):
         return Outcome(deviation.evidence, deviation)
@@ -75,6 +77,8 @@ def check_padding(trial: Trial, batch: Samples) -> Outcome:
     region, layer, slot = _watched(trial, batch, padding, trial.baseline(variant))
     leak = find_leak(trial, variant, region, layer, slot)
     if leak is None:
+        if deviation := _divided_by_padded_length(trial, padding, previous, layer, slot):
+            return Outcome(deviation.evidence, deviation)
         return Outcome("changing the padding did not move the outputs that the loss reads")
     mechanism = leak.cause.mechanism if leak.cause else None
     if mechanism in _ACCEPTED:
@@ -138,10 +142,8 @@ def _watched(
     return (region, None, slots[0]) if slots else (region, first_layer_in(region, baseline), 0)
 
 
-def _is_same_without_padding(
-    trial: Trial, padding: Padding, row: int, layer: int | None, slot: int
-) -> bool:
-    """Run one sample unpadded. A model may rely on the padding's value, such as a zero vector."""
+def _without_padding(trial: Trial, padding: Padding, row: int) -> tuple[Trial, list[Variant]]:
+    """Return a trial of one sample, and its variants with and without its padding."""
     alone = trial.samples.take(torch.tensor([row]))
     real = padding.real[row]
     places = real.nonzero()[:, 0]
@@ -151,14 +153,64 @@ def _is_same_without_padding(
         for argument in alone.roles.arguments
         if (dim := shapes.get(argument.tensor.shape[:2])) is not None  # type: ignore[arg-type]
     }
+    return trial.on(alone), [Variant(given, mode="fixed_norms") for given in ({}, inputs)]
+
+
+def _is_same_without_padding(
+    trial: Trial, padding: Padding, row: int, layer: int | None, slot: int
+) -> bool:
+    """Run one sample unpadded. A model may rely on the padding's value, such as a zero vector."""
+    one, variants = _without_padding(trial, padding, row)
     with contextlib.suppress(ModelError, IndexError):
-        one = trial.on(alone)
-        results = [one.run(Variant(given, mode="fixed_norms")) for given in ({}, inputs)]
+        results = [one.run(variant) for variant in variants]
         padded, bare = (r.outputs[slot] if layer is None else r.layers[layer] for r in results)
-        if padded.shape != bare.shape and (arranged := Region(real[None]).arrange(padded)):
+        region = Region(padding.real[row][None])
+        if padded.shape != bare.shape and (arranged := region.arrange(padded)):
             padded = arranged[0][mask_of(*arranged)]
         return relative_change(padded.flatten(), bare.flatten()) < rounding(results[0])
     return False
+
+
+def _divided_by_padded_length(
+    trial: Trial, padding: Padding, previous: Samples | None, layer: int | None, slot: int
+) -> Deviation | None:
+    """Look for a mean over all positions, after those of the padding were set to zero."""
+    rows, length = padding.real.shape
+    events = trial.baseline(Variant(mode="fixed_norms")).events
+    means = (e.shape for e in events if e.op == "mean" and e.is_vectors)
+    if not any(rows in shape and length not in shape and max(shape) > 1 for shape in means):
+        return None
+    row = int(padding.real.sum(1).argmin())
+    one, variants = _without_padding(trial, padding, row)
+    try:
+        padded, bare = (one.run(variant, sample_of) for variant in variants)
+    except ModelError:
+        return None
+    fraction = float(padding.real[row].float().mean())
+    scaled = {
+        e.key: fraction * e.values for e in bare.events if e.values is not None and e.values.any()
+    }
+    shrunk = (
+        event
+        for event in padded.events
+        if event.op == "mean"
+        and event.values is not None
+        and event.key in scaled
+        and relative_change(event.values, scaled[event.key]) < rounding(padded) < 1 - fraction
+    )
+    mean = next(shrunk, None)
+    if mean is None or _is_same_without_padding(trial, padding, row, layer, slot):
+        return None
+    # If every batch has the same length, this is a sum with a constant factor.
+    before = previous.by_row(previous.main).shape[1:2] if previous and previous.main else (length,)
+    count = int((~padding.real[row]).sum())
+    return Deviation(
+        kind="padding_leak",
+        problem="pooling",
+        evidence=f"Removing the {count} padded positions of a sample changed this mean.",
+        is_certain=before != (length,),
+        **Cause(mean, "statistic").location(),
+    )
 
 
 def _pooled_by_the_loss(batch: Samples) -> Deviation | None:

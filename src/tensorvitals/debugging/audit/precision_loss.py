@@ -20,7 +20,7 @@ _LEAST_VALUES = 16
 _PERIODIC_OPS = ("sin", "cos", "polar")
 # Sharp attention, and batch norm over similar rows, amplify rounding in models that train well.
 _AMPLIFYING = ("attention", "batch_norm")
-# After a discrete choice that rounding has flipped, the two runs cannot be compared.
+# After a step function that rounding has flipped, the two runs cannot be compared.
 _DISCRETE_OPS = (
     "round",
     "floor",
@@ -31,7 +31,6 @@ _DISCRETE_OPS = (
     "searchsorted",
     "heaviside",
 )
-_COMPARISONS = ("gt", "ge", "lt", "le", "max", "min")
 
 
 def check_precision(trial: Trial) -> Outcome:
@@ -39,8 +38,11 @@ def check_precision(trial: Trial) -> Outcome:
     if half_type is None:
         raise NotApplicableError("the model computes in float32")
     dtype = str(half_type).removeprefix("torch.")
-    events = trial.run(Variant(), sample_of).events
-    exact = {e.key: e.values for e in trial.run(Variant(in_float32=True), sample_of).events}
+    rounded = trial.run(Variant(), sample_of)
+    events = rounded.events
+    # With the same choices, or rounding would send some tokens to other experts.
+    widened = Variant(in_float32=True, choices=rounded.choices)
+    exact = {event.key: event.values for event in trial.run(widened, sample_of).events}
 
     def error_of(event: Event) -> float:
         return _error(event.values, exact.get(event.key))
@@ -56,9 +58,7 @@ def check_precision(trial: Trial) -> Outcome:
                 break
             continue
         within = call_of_module(events, index)
-        # A router's choice also changes what later modules get, such as each expert's tokens.
-        is_routed = any(mechanism_of(earlier) == "routing" for earlier in events[:index])
-        if event.op is None and (is_routed or any(map(_is_discrete, within))):
+        if event.op is None and any(map(_is_discrete, within)):
             break
         own = (e for e in within if e.op and e.module == event.module)
         first = next((e for e in own if error_of(e) > _LARGE_ERROR), event)
@@ -90,4 +90,4 @@ def _error(rounded: Tensor | None, exact: Tensor | None) -> float:
 
 def _is_discrete(event: Event) -> bool:
     is_quantiser = "quantize" in (event.op or "") or (event.op == "to_copy" and not event.is_float)
-    return is_quantiser or event.op in (*_DISCRETE_OPS, *_COMPARISONS)
+    return is_quantiser or event.op in _DISCRETE_OPS

@@ -57,6 +57,9 @@ def check_documents(trial: Trial) -> Outcome:
     samples = trial.samples
     tokens = samples.roles.tokens
     documents = None if tokens is None else _documents(trial, samples.by_row(tokens).shape)
+    is_marked = True
+    if tokens is not None and documents is None:
+        documents, is_marked = _documents_within_model(trial, tokens)
     if tokens is None or documents is None:
         raise NotApplicableError("the batch marks no packed documents")
     ids = samples.by_row(tokens)
@@ -85,7 +88,7 @@ def check_documents(trial: Trial) -> Outcome:
         return _outcome("routing", evidence, leak, False)
     if leak.cause and leak.cause.mechanism == "scale":
         return _outcome("statistic", evidence, leak, False)
-    return _outcome("documents", evidence, leak, leak.cause is not None)
+    return _outcome("documents", evidence, leak, leak.cause is not None and is_marked)
 
 
 def _outcome(problem: str, evidence: str, leak: Leak, is_certain: bool) -> Outcome:
@@ -165,10 +168,46 @@ def _documents(trial: Trial, shape: torch.Size) -> Tensor | None:
         positions = roles.positions.tensor.cpu()
         positions = positions.T if positions.ndim == 2 and samples.row_dim else positions
         starts, is_real = _restarts(positions.expand(shape))
-    if starts is None:
-        return None
-    if roles.real is not None and roles.real.shape == shape:
-        is_real = is_real & roles.real.cpu()
+    return None if starts is None else _numbered(samples, starts, is_real)
+
+
+def _documents_within_model(trial: Trial, tokens: Argument) -> tuple[Tensor | None, bool]:
+    """Find documents from position ids that the model computes, and whether it has no others.
+
+    With other positions as well, those that restart may only count within a line or a sentence.
+    """
+    samples = trial.samples
+    ids = samples.by_row(tokens).cpu()
+    baseline = trial.baseline(Variant())
+    for computed in baseline.integers:
+        positions = computed.movedim(samples.row_dim, 0).cpu()
+        starts, is_real = _restarts(positions)
+        if (documents := _numbered(samples, starts, is_real)) is None:
+            continue
+        if not _are_borders(ids, positions, starts) or is_real.float().mean() < 0.5:
+            continue
+        lookups = [looked_up.cpu() for looked_up in baseline.embedded]
+        others = [t for t in lookups if not torch.equal(t, tokens.tensor.cpu())]
+        has_angles = any(event.op in ("sin", "cos", "polar") for event in baseline.events)
+        is_embedded = any(torch.equal(t, computed.cpu()) for t in others)
+        return documents, len(others) + has_angles <= 1 and (is_embedded or not others)
+    return None, False
+
+
+def _are_borders(ids: Tensor, positions: Tensor, starts: Tensor) -> bool:
+    """Return whether positions restart where the data says, and not after a fixed number."""
+    pairs = torch.stack([ids.flatten(), positions.flatten()]).unique(dim=1)
+    if positions[:, 0].max() > 2 or pairs.size(1) == len(ids.unique()):
+        return False  # these are the tokens themselves, in data that counts
+    inner = starts[:, 1:]
+    is_separated = any(len(side[inner].unique()) == 1 for side in (ids[:, :-1], ids[:, 1:]))
+    return (is_separated and int(inner.sum()) > 2) or bool((inner != inner[:1]).any())
+
+
+def _numbered(samples: Samples, starts: Tensor, is_real: Tensor) -> Tensor | None:
+    real = samples.roles.real
+    if real is not None and real.shape == starts.shape:
+        is_real = is_real & real.cpu()
     documents = starts.cumsum(1).where(is_real, -1)
     return documents if any(len(row[row >= 0].unique()) > 1 for row in documents) else None
 

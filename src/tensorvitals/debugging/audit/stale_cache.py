@@ -1,4 +1,4 @@
-"""Finds a tensor that a module computed from its weights once, and has kept while they changed."""
+"""Finds a tensor that a module computed once, and has kept while its weights or input changed."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -40,7 +40,7 @@ def check_caches(trial: Trial, previous: Samples | None) -> Outcome:
 
 
 def _unchanged(trial: Trial, previous: Samples) -> Iterator[str]:
-    """Yield the plain attributes with float tensors that the last step did not change."""
+    """Yield the plain attributes with tensors that the last step did not change."""
     state = trial.samples.call.state
     before = previous.call.state
     # A module that counts its calls may refresh its cache on a schedule.
@@ -52,8 +52,9 @@ def _unchanged(trial: Trial, previous: Samples) -> Iterator[str]:
     for name, value in reversed(state.items()):
         owner, _, key = name.rpartition(".")
         is_attribute = owner in trial.modules and key in vars(trial.modules[owner])
-        has_floats = any(tensor.is_floating_point() for tensor in tensor_leaves(value))
-        is_candidate = is_attribute and has_floats and owner not in counting
+        tensors = tensor_leaves(value)
+        fits = any(t.is_floating_point() or _has_rows(t, trial.samples) for t in tensors)
+        is_candidate = is_attribute and fits and owner not in counting
         if is_candidate and have_equal_tensors(value, before.get(name)):
             yield name
 
@@ -66,13 +67,26 @@ def _find_stale(trial: Trial, previous: Samples, name: str) -> Deviation | None:
         if tensor_leaves(fresh := trial.state_left(name)):
             break
     change = _change(held, fresh)
+    has_rows = any(_has_rows(tensor, trial.samples) for tensor in tensor_leaves(held))
     baseline = trial.baseline(emptied)
-    if change < LEAST_MOVEMENT or _random_ops(result) > _random_ops(baseline):
+    is_same = have_equal_tensors(held, fresh) if has_rows else change < LEAST_MOVEMENT
+    if is_same or _random_ops(result) > _random_ops(baseline):
         return None
     if have_equal_tensors(baseline.layers, result.layers):
         return None
-    trial.on(previous.few()).run(emptied)
+    trial.on(previous if has_rows else previous.few()).run(emptied)
+    owner, _, key = name.rpartition(".")
     if not have_equal_tensors(fresh, trial.state_left(name)):  # it is computed from the data
+        if not has_rows:
+            return None
+        return Deviation(
+            kind="stale_state",
+            problem="first_batch",
+            evidence=f"Once {name} was emptied, its rows were filled with other values.",
+            is_certain=mode == "train" and ("cache" in key.lower() or "mask" in key.lower()),
+            where=owner,
+        )
+    if change < LEAST_MOVEMENT:
         return None
     return Deviation(
         kind="stale_state",
@@ -80,8 +94,15 @@ def _find_stale(trial: Trial, previous: Samples, name: str) -> Deviation | None:
         evidence=f"Once {name} was emptied, the module filled it with values that differ by up to "
         f"{100 * change:.2g}%.",
         # A copy of the first weights may be intended, and a script may clear it for validation.
-        is_certain=mode == "train" and "cache" in name.rpartition(".")[2].lower(),
-        where=name.rpartition(".")[0],
+        is_certain=mode == "train" and "cache" in key.lower(),
+        where=owner,
+    )
+
+
+def _has_rows(tensor: torch.Tensor, samples: Samples) -> bool:
+    """A square matrix is more likely a statistic of the features."""
+    return (
+        tensor.ndim > 1 and len(tensor) == samples.rows > 1 and tensor.shape != (samples.rows,) * 2
     )
 
 

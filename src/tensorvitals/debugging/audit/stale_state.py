@@ -6,6 +6,7 @@ from torch import Tensor
 from tensorvitals.capture.supervision.targets import IGNORED
 from tensorvitals.core.checks import Deviation
 from tensorvitals.debugging.audit.compare import (
+    JUMP,
     Region,
     find_leak,
     first_layer_in,
@@ -34,6 +35,8 @@ def check_carried_state(trial: Trial, batch: Samples, previous: Samples | None) 
         and not have_equal_tensors(value, previous.call.state.get(name))
     }
     if not carried:
+        if not _is_continued(batch, previous) and (deviation := _differs_when_repeated(trial)):
+            return Outcome(deviation.evidence, deviation)
         return Outcome("no module keeps state for each sample from one batch to the next")
     trial = trial.on(batch)  # the state fits only the whole batch
     cleared = Variant(state=tree_map(carried, torch.zeros_like))
@@ -67,6 +70,31 @@ def check_carried_state(trial: Trial, batch: Samples, previous: Samples | None) 
         **(cause.location() if cause else {"where": name.rpartition(".")[0]}),
     )
     return Outcome(evidence, deviation)
+
+
+def _differs_when_repeated(trial: Trial) -> Deviation | None:
+    """Look for state that a trial does not restore, such as that of a helper object."""
+    first = trial.baseline(Variant())
+    limit = JUMP * rounding(first)
+    # Usually the call in eval mode, which other experiments need too, is already a repetition.
+    later = trial.baseline(Variant(mode="eval"))
+    if (
+        not first.layers
+        or not later.layers
+        or relative_change(first.layers[0], later.layers[0]) < limit
+    ):
+        return None
+    later = trial.run(Variant())
+    if relative_change(first.layers[0], later.layers[0]) < limit:
+        return None
+    cause = locate(trial, Variant(), Variant())
+    return Deviation(
+        kind="stale_state",
+        problem="repeat",
+        evidence="The same call, with the same random state, gave another output the second time.",
+        is_certain=False,
+        **(cause.location() if cause else {}),
+    )
 
 
 def _dim_of_rows(state: Tensor, rows: int) -> int | None:

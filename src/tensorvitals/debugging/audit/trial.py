@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from tensorvitals.debugging.tracing.op_tracer import (
     GraphNeededError,
     OpTracer,
     copied_inputs,
+    named_operands,
     op_name,
     without_saved_tensors,
 )
@@ -29,14 +31,43 @@ from tensorvitals.torch_internals.pytree import tensor_leaves, tree_map
 HALF_TYPES = (torch.float16, torch.bfloat16)
 _MAX_FEATURES = 1024  # kept of each logit vector
 _LAST_LAYERS = 4
+_MAX_INTEGERS = 32
+_CHOOSING_OPS = {
+    *("topk", "sort", "max", "min", "kthvalue", "argmax", "argmin", "multinomial"),
+    *("gt", "ge", "lt", "le", "eq", "ne"),
+}
+_GRACE_SECONDS = 1.0
 
 Mode = Literal["train", "fixed_norms", "eval"]
 Randomness = Literal["dropout", "other"] | None
+Key = tuple[str, int, str | None, int]  # a module, its call, an op, and that op's count in the call
 Select = Callable[[Tensor, bool], Tensor | None]
 
 
 class NotApplicableError(Exception):
     """The experiment says nothing about this model or batch. The only argument is the reason."""
+
+
+class OutOfTimeError(ReplayError):
+    """The time for experiments was used up."""
+
+
+@dataclass
+class Deadline:
+    """When the experiments stop, in this thread's CPU time, which a busy machine does not use up.
+
+    Attributes:
+        at: The value of `time.thread_time`.
+        has_grace: Whether the running experiment has seen a large movement. It then gets a second
+            more to find the cause, since a fault is worth more to the user than that second.
+    """
+
+    at: float
+    has_grace: bool = False
+
+    def check(self) -> None:
+        if time.thread_time() > self.at + _GRACE_SECONDS * self.has_grace:
+            raise OutOfTimeError
 
 
 class Outcome(NamedTuple):
@@ -59,6 +90,7 @@ class Variant:
         state: Buffers and attributes that replace those that the call began with, by name.
         has_grad: Whether gradients are enabled.
         in_float32: Whether every op computes in at least float32.
+        choices: The `Result.choices` of another run, which this one then makes too.
     """
 
     inputs: Mapping[int, Tensor] = field(default_factory=dict)
@@ -68,20 +100,22 @@ class Variant:
     state: Mapping[str, Any] = field(default_factory=dict)
     has_grad: bool = True
     in_float32: bool = False
+    choices: Mapping[Key, Tensor] = field(default_factory=dict)
 
 
 class Event(NamedTuple):
     """An op, or with `op` None the return of a module. `key` is the same in comparable runs."""
 
-    key: tuple[str, int, str | None, int]
+    key: Key
     module: str
     op: str | None
-    source: str | None
+    source: str | None  # of random ops, and of all ops in a run that keeps `values`
     values: Tensor | None  # a sample of its result, if the run was asked for one
     shape: tuple[int, ...]
     randomness: Randomness
     is_view: bool
     is_float: bool
+    number: float | None  # its first operand that is a Python number
 
     @property
     def is_vectors(self) -> bool:
@@ -100,6 +134,8 @@ class Result:
         head_calls: How many of `layers` are the head's.
         events: Every op and module return, in order.
         embedded: The ids that embeddings looked up.
+        integers: The first few integer results that have the shape of the tokens.
+        choices: What each sort, maximum or comparison of floats chose, if the run keeps `values`.
         half_type: The 16-bit type that some op computed in.
     """
 
@@ -108,14 +144,17 @@ class Result:
     head_calls: int = 0
     events: list[Event] = field(default_factory=list)
     embedded: list[Tensor] = field(default_factory=list)
+    integers: list[Tensor] = field(default_factory=list)
+    choices: dict[Key, Tensor] = field(default_factory=dict)
     half_type: torch.dtype | None = None
 
 
 class Trial:
     """Runs variants of the call in `samples`, each from the state that the real call began with."""
 
-    def __init__(self, model_copy: ModelCopy, samples: Samples) -> None:
+    def __init__(self, model_copy: ModelCopy, samples: Samples, deadline: Deadline) -> None:
         self.samples = samples
+        self.deadline = deadline
         self.modules = model_copy.modules
         self._model_copy = model_copy
         self._devices = rng_autocast.accelerators(model_copy.weights.values())
@@ -129,7 +168,7 @@ class Trial:
 
     def on(self, samples: Samples) -> "Trial":
         """Return a trial of other samples, on the same copy of the model."""
-        return Trial(self._model_copy, samples)
+        return Trial(self._model_copy, samples, self.deadline)
 
     def baseline(self, variant: Variant) -> Result:
         """Return the unchanged call's result in the mode of `variant`. It is computed once."""
@@ -143,6 +182,7 @@ class Trial:
 
         Raises:
             ModelError: The model's code raised.
+            OutOfTimeError: The deadline has passed.
         """
         try:
             return self._run(variant, select)
@@ -170,7 +210,7 @@ class Trial:
         )
         args, kwargs = copied_inputs(self._model_copy, call)
         rng_autocast.set_random_state(call.random)
-        tracer = _Tracer(self._model_copy, self.samples, variant, select)
+        tracer = _Tracer(self._model_copy, self.samples, variant, select, self.deadline)
         with contextlib.ExitStack() as stack:
             if variant.in_float32:
                 stack.enter_context(_biases_widened(self._model_copy))
@@ -188,13 +228,20 @@ class _Tracer(OpTracer):
     """Applies a variant to each op, and fills in the `Result`."""
 
     def __init__(
-        self, model_copy: ModelCopy, samples: Samples, variant: Variant, select: Select | None
+        self,
+        model_copy: ModelCopy,
+        samples: Samples,
+        variant: Variant,
+        select: Select | None,
+        deadline: Deadline,
     ) -> None:
         super().__init__(model_copy)
+        self._deadline = deadline
         self._variant = variant
         self._select = select
         self._head = samples.supervision.head if samples.supervision else None
         self._sizes = set(samples.main.tensor.shape) if samples.main else set()
+        self._token_shape = samples.roles.tokens.tensor.shape if samples.roles.tokens else None
         self._result = Result()
         self._last_layers: deque[Tensor] = deque(maxlen=_LAST_LAYERS)
         self._returns: Counter[str] = Counter()
@@ -226,6 +273,7 @@ class _Tracer(OpTracer):
         inputs: list[Tensor],
         written: list[Tensor],
     ) -> Any:
+        self._deadline.check()
         name = op_name(op)
         if name == "embedding":
             args = (args[0], self._ids_to_look_up(args[1]), *args[2:])
@@ -236,12 +284,39 @@ class _Tracer(OpTracer):
             returned, randomness = _without_dropout(op, name, args, kwargs)
         else:
             returned, randomness = op(*args, **kwargs), None
+        if name in _CHOOSING_OPS and self._select and args[0].is_floating_point() and not written:
+            returned = self._with_choice(op, name, args, kwargs, returned)
         outputs = tensor_leaves(returned)
         self.claim_outputs(op, inputs, outputs)
         if outputs and outputs[0].dtype in HALF_TYPES:
             self._result.half_type = outputs[0].dtype
-        self._record(self.current_module, name, next(iter(outputs), None), randomness, op.is_view)
+        first = next(iter(outputs), None)
+        if first is not None and first.dtype in (torch.long, torch.int):
+            integers = self._result.integers
+            if first.shape == self._token_shape and len(integers) < _MAX_INTEGERS:
+                integers.append(first.clone())
+        number = next((arg for arg in args if type(arg) in (int, float)), None)
+        self._record(self.current_module, name, first, randomness, op.is_view, number)
         return returned
+
+    def _with_choice(
+        self, op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], returned: Any
+    ) -> Any:
+        """Record what an op chose, and return its result for the choice that the variant gives."""
+        choice = returned if isinstance(returned, Tensor) else returned[1]
+        if choice.is_floating_point():
+            return returned
+        place = self.current_module, self._returns[self.current_module], name
+        key = (*place, self._counts[place] + 1)
+        self._result.choices[key] = choice.clone()
+        given = self._variant.choices.get(key)
+        if given is None or given.shape != choice.shape:
+            return returned
+        if isinstance(returned, Tensor):
+            return given.clone()
+        dim = named_operands(op, args, kwargs).get("dim", -1)
+        index = given if given.ndim == args[0].ndim else given.unsqueeze(dim)
+        return args[0].gather(dim, index).reshape(given.shape), given.clone()
 
     def _ids_to_look_up(self, ids: Tensor) -> Tensor:
         swap = self._variant.embedded
@@ -261,6 +336,7 @@ class _Tracer(OpTracer):
         tensor: Tensor | None,
         randomness: Randomness = None,
         is_view: bool = False,
+        number: float | None = None,
     ) -> None:
         place = module, self._returns[module], op
         self._counts[place] += 1
@@ -268,11 +344,11 @@ class _Tracer(OpTracer):
         if self._select is not None and tensor is not None and _is_plain_float(tensor):
             # `empty` holds whatever was in memory.
             values = None if op and "empty" in op else self._select(tensor.detach(), is_view)
-        source = self.current_source() if op else None
+        source = self.current_source() if op and (self._select or randomness) else None
         key = (*place, self._counts[place])
         is_float = tensor is not None and tensor.is_floating_point()
         shape = () if tensor is None or tensor.is_nested else tensor.shape
-        event = Event(key, module, op, source, values, shape, randomness, is_view, is_float)
+        event = Event(key, module, op, source, values, shape, randomness, is_view, is_float, number)
         self._result.events.append(event)
 
     def _narrowed(self, tensor: Tensor) -> Tensor:

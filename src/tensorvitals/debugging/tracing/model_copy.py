@@ -156,7 +156,13 @@ class ModelCopy:
             if data.shape != value.shape:
                 raise ReplayError(f"a weight has shape {[*value.shape]}, not {[*data.shape]}")
             widen = id(value) in self._widened
-            copied = self._copy_tensor(data.detach().to(value), widen=widen, is_weight=True)
+            # The replacement of a sharded weight already has the forward's device and dtype.
+            data = (
+                data.detach()
+                if torch_internals.has_own_dispatch(value)
+                else data.detach().to(value)
+            )
+            copied = self._copy_tensor(data, widen=widen, is_weight=True)
             return nn.Parameter(copied, value.requires_grad)
         if isinstance(value, Tensor):
             return self._copy_tensor(value, widen=not self._within or id(value) in self._widened)
