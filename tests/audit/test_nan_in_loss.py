@@ -626,7 +626,7 @@ def test_the_variables_of_a_frame_in_a_debugger_survive():
 
     def debugger(frame, event, argument):
         if event == "line":
-            StepFrames(1 << 20).backward_begins(0, None)
+            StepFrames(1 << 20).forward_begins(None, 0)
         return debugger
 
     previous = sys.gettrace()

@@ -77,8 +77,9 @@ class NonFinite(Rule):
             self._last_harmless = step, event
         else:
             self._last_harmful_step = step
-        if event.arrival is not None and "error" in self._reported.values():
-            return  # it is still propagating between ranks
+        has_no_place = event.arrival is not None or event.layers_unrecorded
+        if has_no_place and "error" in self._reported.values():
+            return  # most likely the same fault, between ranks or in a step that read no layers
         if severity := self._severity(step, event):
             yield from self._once(step, severity, event)
 

@@ -72,7 +72,10 @@ def advice(event: NonFiniteEvent) -> str:
             "response template is not found; or divide the summed loss by max(count, 1)."
         )
     if event.layers_unrecorded or event.layers_compiled:
-        return "to see where, record every step and layer: every=1, and inside_compiled=True."
+        where = "record every step and layer: every=1, and inside_compiled=True."
+        if event.postponed:
+            return f"to see where, replay the saved step, or {where}"
+        return f"to see where, {where}"
     if event.nonfinite_state:
         return "check how it was initialised or loaded, and go back to a finite checkpoint."
     if event.reached == "buffer":
@@ -169,7 +172,10 @@ def _evidence(event: NonFiniteEvent) -> str:
     name = event.seen_in or "the model"
     signal = event.signal
     if event.layers_unrecorded:
-        return "No layer's output was seen in this step."
+        seen = "No layer's output was seen in this step."
+        if signal == "weight_grad":
+            seen += f" The last weight with a non-finite gradient is {name}: {amount}."
+        return seen
     if event.layers_compiled:
         return "The layers inside it were not seen, as under torch.compile."
     if event.phase is None:
@@ -251,6 +257,11 @@ def _replay_problem(event: NonFiniteEvent) -> str:
         return f"A replay does not match what was recorded, from {event.mismatch_at} on."
     if event.reproduced is not False:
         return ""
+    if event.layers_unrecorded:
+        return (
+            "The model is finite when it is run again, without your hooks. Look at the loss, at "
+            "those hooks, and at anything random or global that the model reads."
+        )
     if event.phase == "backward":
         return (
             "It does not recur in a backward from the model's outputs. Look at what else the loss "

@@ -97,6 +97,11 @@ class NonFiniteDetector(StepListener):
         return self._evidence is not None and self._evidence.is_harmful
 
     @property
+    def step_is_suspect(self) -> bool:
+        """Whether any NaN or Inf has been seen in this step."""
+        return self._evidence is not None
+
+    @property
     def last_forward_was_nonfinite(self) -> bool:
         """False once a loop with its own NaN check has moved on to the next batch."""
         return self._evidence is not None and self._evidence.in_last_forward

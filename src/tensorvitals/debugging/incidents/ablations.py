@@ -17,7 +17,8 @@ from tensorvitals.torch_internals.pytree import tensor_leaves, tree_map
 T = TypeVar("T")
 
 _SEARCH = "the search for samples"
-_MAX_RUNS = 48  # for that search
+_PREVIOUS = "the previous batch"
+_MAX_RUNS = 48  # for the search
 
 
 @dataclasses.dataclass
@@ -105,7 +106,13 @@ class Ablations:
         earlier = next((call for call in previous if call.layer == forward.layer), None)
         if earlier is not None:
             with_earlier_inputs = dataclasses.replace(forward, inputs=earlier.inputs)
-            if (failed := self._fails("the previous batch", [with_earlier_inputs])) is not None:
+            failed = self._fails(_PREVIOUS, [with_earlier_inputs])
+            if failed and self._backward and tensor_leaves(forward.gradients):
+                # The gradient is still this batch's, and may carry the fault, as from a target.
+                constant = dict.fromkeys(forward.gradients)
+                with_constant = dataclasses.replace(with_earlier_inputs, gradients=constant)
+                failed = self._fails(_PREVIOUS, [with_constant]) or None
+            if failed is not None:
                 results.previous_passes = not failed
             if failed:
                 return results

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from torch import nn
 
 from tensorvitals import torch_internals
+from tensorvitals.capture.nonfinite.event import nonfinite_counts
 from tensorvitals.core.errors import ReplayError
 from tensorvitals.core.nonfinite_event import NonFiniteEvent
 from tensorvitals.core.utils.formatting import code_at
 from tensorvitals.debugging.incidents import ablations
-from tensorvitals.debugging.incidents.nonfinite_tracer import OpOrigin
+from tensorvitals.debugging.incidents.nonfinite_tracer import OpOrigin, nonfinite_flags
 from tensorvitals.debugging.incidents.operand_capture import CapturedOp, capture_op
 from tensorvitals.debugging.incidents.operands import OperandExplanation
 from tensorvitals.debugging.incidents.replay_step import (
@@ -34,6 +35,9 @@ _SWALLOWS = re.compile(
     r"relu|threshold|hardtanh|m(ax|in)imum|f?max|max_pool|amax|[gl][te]$|sigm|tanh"
 )
 _EXPECTS = re.compile(r"nan_to_num|isnan|isinf|isfinite|is(pos|neg)inf|eq$|ne$")
+_NO_GRADIENT = (
+    "the gradient of the model's output takes more than hold_bytes, and could not be computed again"
+)
 
 
 @dataclass
@@ -43,6 +47,7 @@ class Diagnosis:
     event: NonFiniteEvent
     op: SavedOp | None = None
     module_call: ForwardCall | None = None  # the faulty module's own call
+    began_earlier: bool = False  # in the previous step's update
 
 
 def investigate(
@@ -60,7 +65,7 @@ def investigate(
             raise ReplayError(snapshot.gap)
         if (origin := _origin_in_event_micro_batch(target, snapshot, event)) is not None:
             return diagnose(target, snapshot, event, origin)
-        outcome = rerun(target, Replay(snapshot.forwards, _needs_backward(event)))
+        outcome = rerun(target, Replay(snapshot.forwards, needs_backward(event)))
     except ReplayError as error:
         return Diagnosis(
             event.replace(
@@ -73,8 +78,15 @@ def investigate(
     mismatch_at = _first_mismatch(outcome, recorded)
     if origin is not None and (mismatch_at is None or origin.site.layer == event.where):
         return diagnose(target, snapshot, event, origin)
+    gradients = [g for forward in _calls_of(snapshot, event) for g in forward.gradients.values()]
+    if origin is None and event.phase == "backward":
+        if event.in_loss and any(g is not None and nonfinite_flags(g) for g in gradients):
+            return Diagnosis(event.replace(layers_unrecorded=False))
+        if gradients and all(gradient is None for gradient in gradients):
+            return Diagnosis(event.replace(not_replayed=_NO_GRADIENT))
     if event.in_loss and origin is None:
-        return Diagnosis(event)
+        # Without the layers' statistics, nothing shows that the replay ran as the step did.
+        return Diagnosis(event.replace(reproduced=False) if event.layers_unrecorded else event)
     if mismatch_at is not None:
         return Diagnosis(event.replace(mismatch_at=mismatch_at))
     # Custom code may read state that a replay cannot restore, such as a global generator.
@@ -101,11 +113,16 @@ def diagnose(
     site = origin.site
     forward = snapshot.forwards[origin.site.forward]
     event = event.replace(in_loss=False, reproduced=True, micro_batch=forward.micro_batch)
-    if isinstance(origin.held_by, str):
-        return Diagnosis(event.replace(nonfinite_state=origin.held_by))
+    if isinstance(origin.held_by, int):
+        return Diagnosis(_in_input(event, snapshot, forward, origin.held_by))
+    if event.layers_unrecorded:
+        event = event.replace(
+            phase="forward" if origin.is_in_output else event.phase,
+            flags=origin.last_flags or origin.flags,
+            layers_unrecorded=False,
+        )
     if origin.held_by is not None:
-        event = event.replace(phase="input", where=forward.layer, input_slot=origin.held_by)
-        return Diagnosis(with_nonfinite_samples(event, snapshot))
+        return Diagnosis(event.replace(nonfinite_state=origin.held_by))
 
     event = with_lines(event, site.source or forward.call_site, site.library_source)
     calls = [other for other in snapshot.forwards if other.micro_batch == forward.micro_batch]
@@ -122,13 +139,32 @@ def diagnose(
     if event.on_purpose:
         return Diagnosis(event)
     try:
-        captured = capture_op(target, snapshot, origin)
+        backward = origin.in_backward or event.resurfaced
+        captured = capture_op(target, snapshot, origin, backward)
     except ReplayError:
         captured = CapturedOp()  # the op and its line are still known
     if captured.explanation is not None:
         event = with_explanation(event, captured.explanation)
     event = _run_experiments(target, snapshot, forward, captured.call, event)
     return Diagnosis(event, captured.op, captured.call)
+
+
+def with_suspect_input(event: NonFiniteEvent, snapshot: StepSnapshot) -> NonFiniteEvent:
+    """Attribute a loss that was not finite to the model's first input, if that was not either."""
+    for forward in _calls_of(snapshot, event) if event.phase == "forward" else ():
+        for tensor in tensor_leaves(forward.inputs)[:1]:
+            if (counts := nonfinite_counts(tensor)) and not counts.is_mask:
+                return _in_input(event, snapshot, forward, 0)
+    return event
+
+
+def fails_on_previous_batch(target: ModelWithWeights, snapshot: StepSnapshot, weight: str) -> bool:
+    """Return whether a non-finite weight also reaches the output of the previous step's call."""
+    try:
+        origin = rerun(target, Replay(snapshot.previous[-1:], backward=False)).in_output
+    except ReplayError:
+        return False
+    return origin is not None and origin.held_by == weight
 
 
 def with_lines(event: NonFiniteEvent, user: str | None, library: str | None) -> NonFiniteEvent:
@@ -157,6 +193,21 @@ def with_nonfinite_samples(event: NonFiniteEvent, snapshot: StepSnapshot) -> Non
     return event
 
 
+def _in_input(
+    event: NonFiniteEvent, snapshot: StepSnapshot, forward: ForwardCall, slot: int
+) -> NonFiniteEvent:
+    event = event.replace(phase="input", where=forward.layer, input_slot=slot, in_loss=False)
+    if event.layers_unrecorded and (
+        counts := nonfinite_counts(tensor_leaves(forward.inputs)[slot])
+    ):
+        event = event.replace(flags=counts.flags, count=counts.bad, size=counts.size)
+    return with_nonfinite_samples(event.replace(layers_unrecorded=False), snapshot)
+
+
+def _calls_of(snapshot: StepSnapshot, event: NonFiniteEvent) -> list[ForwardCall]:
+    return [forward for forward in snapshot.forwards if forward.micro_batch == event.micro_batch]
+
+
 def _origin_in_event_micro_batch(
     target: ModelWithWeights, snapshot: StepSnapshot, event: NonFiniteEvent
 ) -> OpOrigin | None:
@@ -164,9 +215,11 @@ def _origin_in_event_micro_batch(
     micro_batches = {forward.micro_batch for forward in snapshot.forwards}
     if len(micro_batches) == 1 or event.micro_batch not in micro_batches:
         return None
-    replay = Replay(snapshot.forwards, _needs_backward(event), event.micro_batch)
+    replay = Replay(snapshot.forwards, needs_backward(event), event.micro_batch)
     origin = failure_in(rerun(target, replay), event)
-    return origin if origin is not None and origin.site.layer == event.where else None
+    if origin is not None and (event.layers_unrecorded or origin.site.layer == event.where):
+        return origin
+    return None
 
 
 def _has_hooks(model: nn.Module) -> bool:
@@ -177,7 +230,7 @@ def _has_hooks(model: nn.Module) -> bool:
     )
 
 
-def _needs_backward(event: NonFiniteEvent) -> bool:
+def needs_backward(event: NonFiniteEvent) -> bool:
     return bool(event.phase == "backward" or event.reached == "gradient")
 
 
@@ -215,7 +268,7 @@ def _run_experiments(
 
     tensors = (*target.model.parameters(), *tensor_leaves(forward.inputs))
     has_16_bits = any(t.is_floating_point() and t.element_size() < 4 for t in tensors)
-    trials = ablations.Ablations(target.sandbox, trial, snapshot, forward, _needs_backward(event))
+    trials = ablations.Ablations(target.sandbox, trial, snapshot, forward, needs_backward(event))
     return with_sample_ids(event.replace(**vars(trials.run(module_call, has_16_bits))), forward)
 
 

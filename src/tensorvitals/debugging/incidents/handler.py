@@ -15,6 +15,7 @@ from tensorvitals.capture.eval_mode_calls import PendingCall
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.model_index import Layer
+from tensorvitals.capture.nonfinite.event import nonfinite_counts
 from tensorvitals.capture.step import Step
 from tensorvitals.capture.watcher import Watcher
 from tensorvitals.core.findings import Finding, of_rank
@@ -24,13 +25,19 @@ from tensorvitals.core.utils.console import info
 from tensorvitals.debugging.incidents.diagnose import (
     Diagnosis,
     Recorded,
+    fails_on_previous_batch,
     investigate,
+    needs_backward,
     with_explanation,
     with_nonfinite_samples,
+    with_suspect_input,
 )
 from tensorvitals.debugging.incidents.fault_policy import FaultPolicy
 from tensorvitals.debugging.incidents.loss_code.frames import StepFrames
-from tensorvitals.debugging.incidents.loss_code.replay import investigate_loss
+from tensorvitals.debugging.incidents.loss_code.replay import (
+    investigate_loss,
+    with_output_gradients,
+)
 from tensorvitals.debugging.incidents.loss_op import LossGraph
 from tensorvitals.debugging.incidents.options import Action, Incidents
 from tensorvitals.debugging.incidents.rank_attribution import RankAttribution
@@ -68,6 +75,8 @@ class IncidentHandler(StepListener):
     ) -> None:
         config = watcher.config
         self._recorder = watcher.recorder
+        self._detector = watcher.detector
+        self._parameters = config.model_index.parameters
         self._model = config.model_index.model
         self._dispatcher = dispatcher
         self._limits = limits
@@ -122,9 +131,16 @@ class IncidentHandler(StepListener):
         self.step_buffer.scale = scale
         self.step_buffer.sample_ids = None
         self._frames.backward_begins(step.backwards, step.loss)
+        if self._recorder.is_deferred or self._detector.step_is_suspect:
+            self._frames.record_backward(step.backwards)
         self._loss_graph.backward_begins(loss_nodes, loss is None or math.isfinite(loss))
         if self._attribution is not None:
-            self._attribution.backward_begins(loss_nodes, loss, scale)
+            self._attribution.backward_begins(loss_nodes, loss, scale, step.recorded)
+
+    def on_backward_end(self, step: Step) -> None:
+        # On a CPU any fault is known by now, and the frames are still as backward found them.
+        if self._detector.step_is_suspect:
+            self._frames.record_backward(step.backwards - 1)
 
     def on_gradients_ready(
         self, step: Step, optimizer: OptimizerHook | None, is_last: bool
@@ -198,7 +214,8 @@ class IncidentHandler(StepListener):
                 raise
             finally:  # the module-level finding is reported even if the replay fails
                 self._withdraw_preliminary()
-                findings = self._dispatcher.add_fact(diagnosis.event.to_fact(step))
+                fact = diagnosis.event.to_fact(step - diagnosis.began_earlier)
+                findings = self._dispatcher.add_fact(fact)
             self._handle_alarms(findings, diagnosis, snapshot)
             self._save_if_postponed(step, diagnosis, snapshot)
 
@@ -218,29 +235,58 @@ class IncidentHandler(StepListener):
             return Diagnosis(event)
         is_input = event.phase == "input"
         diagnosis = Diagnosis(with_nonfinite_samples(event, snapshot) if is_input else event)
+        model = None
         if (not is_input or event.reached is not None) and self._deserves_replay(event):
             self._store_preliminary(step, diagnosis.event)
             model = ModelWithWeights(self._model, self._sandbox(snapshot, event))
             if not is_input:
-                diagnosis = investigate(model, snapshot, event, self._recorded(event.mode))
-                replayed = diagnosis.event
-                if replayed.not_replayed is None and replayed.mismatch_at is None:  # it saw all
-                    diagnosis.event = replayed.replace(
-                        layers_unrecorded=False, layers_compiled=False
-                    )
+                diagnosis = self._replay(model, event, snapshot)
             if found := investigate_loss(model, self._frames, diagnosis.event, snapshot):
                 return found
-        if (weight := diagnosis.event.nonfinite_state) and self._may_predate_step():
-            return Diagnosis(
-                diagnosis.event.replace(phase=None, where=weight, nonfinite_state=None, claim=None)
-            )
-        if is_input or diagnosis.event.layers_unrecorded:
+        if diagnosis.event.nonfinite_state and self._may_predate_step(event):
+            return self._diagnose_weight(model, diagnosis.event, snapshot)
+        if diagnosis.event.layers_unrecorded and diagnosis.event.reproduced is None:
+            return Diagnosis(with_suspect_input(diagnosis.event, snapshot))
+        if is_input:
             return diagnosis
         # A penalty on weights or gradients fails after backward has entered the model.
         is_unexplained = event.phase == "backward" and not diagnosis.event.reproduced
         if diagnosis.event.in_loss or is_unexplained:
             diagnosis.event = self._with_graph_evidence(event, diagnosis.event)
         return diagnosis
+
+    def _replay(
+        self, model: ModelWithWeights, event: NonFiniteEvent, snapshot: StepSnapshot
+    ) -> Diagnosis:
+        if needs_backward(event):
+            snapshot.forwards = with_output_gradients(model, self._frames, event, snapshot)
+        diagnosis = investigate(model, snapshot, event, self._recorded(event.mode))
+        replayed = diagnosis.event
+        if replayed.reproduced:  # a step that reads its layers would have shown this place
+            self._replayed.add(_place_of(replayed))
+        if replayed.not_replayed is None and replayed.mismatch_at is None:  # it saw all
+            is_unknown = replayed.layers_unrecorded and replayed.in_loss
+            diagnosis.event = replayed.replace(layers_unrecorded=is_unknown, layers_compiled=False)
+        return diagnosis
+
+    def _diagnose_weight(
+        self, model: ModelWithWeights | None, event: NonFiniteEvent, snapshot: StepSnapshot
+    ) -> Diagnosis:
+        """Say when a weight became non-finite that was not read as this step began."""
+        name = event.nonfinite_state or ""
+        event = event.replace(phase=None, where=name, nonfinite_state=None, claim=None)
+        weights = zip(self._parameters.refs, self._parameters.tensors(), strict=True)
+        weight = next((weight for ref, weight in weights if ref.name == name), None)
+        if self._misses_steps or model is None or weight is None:
+            return Diagnosis(event)
+        # The previous step's loss and gradients were finite, so only its update is left.
+        if not (
+            fails_on_previous_batch(model, snapshot, name) and (bad := nonfinite_counts(weight))
+        ):
+            return Diagnosis(event)
+        event = event.replace(phase="optimizer", reached="weight", micro_batch=None)
+        event = event.replace(flags=bad.flags, count=bad.bad, size=bad.size)
+        return Diagnosis(event, began_earlier=True)
 
     def _with_graph_evidence(
         self, captured: NonFiniteEvent, event: NonFiniteEvent
@@ -249,9 +295,11 @@ class IncidentHandler(StepListener):
         faulty_op = self._loss_graph.faulty_op
         # Under a loss scale, an op that merely overflowed is not at fault.
         if faulty_op is not None and (faulty_op.breaks_domain or not captured.overflowed):
-            in_loss = captured.replace(in_loss=True, where="", op=faulty_op.op)
+            in_loss = captured.replace(
+                in_loss=True, where="", op=faulty_op.op, layers_unrecorded=False
+            )
             event = with_explanation(in_loss, faulty_op.explanation)
-        if not event.in_loss:
+        if not event.in_loss or event.layers_unrecorded:
             return event
         return event.replace(backward_source=self._frames.backward_source(event.micro_batch))
 
@@ -294,9 +342,10 @@ class IncidentHandler(StepListener):
             info(f"Note: {finding}")
             self._saver.save(finding, diagnosis, snapshot, self._began_at)
 
-    def _may_predate_step(self) -> bool:
-        """Return whether a non-finite weight may come from a step that was not recorded."""
-        return self._misses_steps and self._dispatcher.step > self._dispatcher.writer.first_step
+    def _may_predate_step(self, event: NonFiniteEvent) -> bool:
+        """Return whether a non-finite weight may come from a step that did not read it."""
+        is_unread = self._misses_steps or event.layers_unrecorded
+        return is_unread and self._dispatcher.step > self._dispatcher.writer.first_step
 
     def _deserves_replay(self, event: NonFiniteEvent) -> bool:
         """Decide whether to replay. Common harmless cases are not, to keep healthy runs fast."""
@@ -304,15 +353,17 @@ class IncidentHandler(StepListener):
         if not is_enabled or event.phase in ("optimizer", None):
             return False
         is_harmless = event.reached is None
-        # An overflow begins as Inf. NaN from the start may be a fault that the scaler hides.
-        may_be_hidden = event.overflowed and event.flags & NAN
+        # An overflow begins as Inf. NaN from the start may be a fault that the scaler hides, but
+        # the weights' gradients alone do not show how it began.
+        may_be_hidden = event.overflowed and event.flags & NAN and not event.layers_unrecorded
         if is_harmless and event.phase == "backward" and not may_be_hidden:
             return False
-        key = event.phase, event.where, event.mode, is_harmless
-        is_repeat = key in self._replayed and not event.overflowed
+        key = _place_of(event)
+        is_repeat = key in self._replayed and not (event.overflowed or event.layers_unrecorded)
         if is_repeat or self._replays[is_harmless] >= _MAX_REPLAYS:
             return False
-        self._replayed.add(key)
+        if not event.layers_unrecorded:
+            self._replayed.add(key)
         self._replays[is_harmless] += 1
         return True
 
@@ -350,3 +401,7 @@ class IncidentHandler(StepListener):
                 held = snapshot or self.step_buffer.snapshot()
                 finding = self._saver.save(finding, own, held, self._began_at)
             self.fault_policy.saw_alarm(finding, dispatcher.step)
+
+
+def _place_of(event: NonFiniteEvent) -> tuple[object, ...]:
+    return event.phase, event.where, event.mode, event.reached is None

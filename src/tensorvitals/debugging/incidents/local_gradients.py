@@ -66,7 +66,7 @@ class LocalGradientCheck:
     def step_ends(self) -> None:
         self._current = None
 
-    def close(self) -> None:
+    def remove_hooks(self) -> None:
         for _, handle in self._hooked.values():
             handle.remove()
         self._hooked.clear()

@@ -44,6 +44,15 @@ class OpOrigin:
     is_mask: bool = False
     held_by: str | int | None = None  # a weight's or buffer's name, or an input's slot
     removed_by: set[str] = field(default_factory=set)  # ops that made them finite again
+    # What a step that reads its layers would have seen of them.
+    last_flags: int = 0  # after the last op of the site's layer that passed them on
+    has_left_layer: bool = False
+    is_in_output: bool = False  # of any module
+
+    def note_passed_on(self, layer: str, flags: int) -> None:
+        self.has_left_layer |= layer != self.site.layer or self.held_by is not None
+        if not self.has_left_layer:
+            self.last_flags = flags
 
 
 class NonFiniteTracer(OpTracer):
@@ -127,10 +136,17 @@ class NonFiniteTracer(OpTracer):
             if "empty" not in name and (flags := nonfinite_flags(tensor)):
                 is_finite = False
                 inherited = _inherited(causes, name, flags)
-                self._origins[storage] = inherited or self._new_origin(index, name, flags, node)
+                origin = inherited or self._new_origin(index, name, flags, node)
+                origin.note_passed_on(self._layer_of(node), flags)
+                self._origins[storage] = origin
         for cause in causes if is_finite and node is None else ():
             cause.removed_by.add(name)
         return result
+
+    def _layer_of(self, node: Any) -> str:
+        """Return the layer of the running op. `node` is autograd's, if that is in backward."""
+        site = None if node is None else self._sites.get(torch_internals.node_number(node))
+        return site.layer if site else self.current_module
 
     def _new_origin(self, index: int, name: str, flags: int, node: Any) -> OpOrigin:
         if node is None:

@@ -23,7 +23,7 @@ class Incidents:
             faulty module's weights and call are saved, and a replay runs that module alone.
         hold_bytes: The most bytes of batches, output gradients and module state to hold in memory,
             256 MiB by default. The previous batch is dropped first. A gradient that does not fit
-            is replaced by a constant. If the batch does not fit, there is no replay.
+            is computed again from the loss. If the batch does not fit, there is no replay.
         save_batches: Set it to False for private data. Inputs, gradients, attributes and operands
             then stay off the disk, and only statistics, weights and buffers are saved.
         replay: Whether to run the model again during training. "auto" does so where that cannot

@@ -33,15 +33,17 @@ class RankAttribution:
         self._model_index = config.model_index
         self._dispatcher = dispatcher
         self._gradient_check = LocalGradientCheck(config.model_index.parameters)
-        reads_gradients = checks_every_step or "weight_grad" in config.settings.signals
-        self._every = 1 if checks_every_step else config.settings.every if reads_gradients else 0
+        self._checks_every_step = checks_every_step
+        self._reads_gradients = "weight_grad" in config.settings.signals
         self._knows_loss = False
         self._loss_gathers = False
         self._may_be_scaled = False
         self._last_harmful_step: int | None = None  # None once gradients are finite again
 
-    def backward_begins(self, loss_nodes: list[Any], loss: float | None, scale: Any) -> None:
-        """Start this step's check of the local gradients, if one is due.
+    def backward_begins(
+        self, loss_nodes: list[Any], loss: float | None, scale: Any, is_recorded: bool
+    ) -> None:
+        """Start this step's check of the local gradients, which is as costly as reading layers.
 
         On an accelerator `loss` is None, since it is not known yet, and `scale` may be a tensor.
         """
@@ -51,8 +53,10 @@ class RankAttribution:
         self._may_be_scaled = loss is None or scale != 1
         if not is_finite:
             self._loss_gathers = any(_GATHERS.search(node.name()) for node in loss_nodes)
-        if self._every and step % self._every == 0:
+        if self._checks_every_step or (is_recorded and self._reads_gradients):
             self._gradient_check.backward_begins(step, is_finite)
+        else:
+            self._gradient_check.remove_hooks()
 
     def step_ends(self) -> None:
         self._gradient_check.step_ends()
@@ -62,7 +66,7 @@ class RankAttribution:
             self._last_harmful_step = None
 
     def close(self) -> None:
-        self._gradient_check.close()
+        self._gradient_check.remove_hooks()
 
     def with_unnoticed_event(
         self, events: list[tuple[int, NonFiniteEvent]]
@@ -121,7 +125,9 @@ class RankAttribution:
         return event.replace(claim=claim, position=self._position(event))
 
     def after_replay(self, event: NonFiniteEvent) -> NonFiniteEvent:
-        """Weaken an "own" claim if the replay met a collective before the NaN."""
+        """Claim a NaN that recurs on this rank alone, and doubt one that follows a collective."""
+        if event.claim == "unsure" and event.reproduced and not event.nonfinite_state:
+            return event.replace(claim="own")
         if event.claim != "own" or event.collective_in is None or event.position is None:
             return event
         collective = NonFiniteEvent(phase="forward", where=event.collective_in, flags=0)
@@ -175,7 +181,7 @@ class RankAttribution:
             until = order.get(event.seen_in or "", len(order))
             return any(name not in order or since <= order[name] < until for name in split)
         if event.in_loss:
-            return self._loss_gathers
+            return self._loss_gathers or (event.layers_unrecorded and bool(split))
         if signal == "buffer":  # DDP broadcasts rank 0's buffers
             return self._dispatcher.rank > 0 and bool(parallel.ddps(self._model_index))
         name = event.seen_in or ""

@@ -105,11 +105,14 @@ def _replay_step(incident: Incident, target: ModelWithWeights, debug: bool) -> F
         size=saved.size,
         reached=saved.reached,
         buffer=saved.buffer,
+        layers_unrecorded=saved.layers_unrecorded,
     )
     # A fix must hold in backward too: nan_to_num after a softmax leaves its gradient NaN.
     outcome = rerun(target, Replay(snapshot.forwards, backward=True))
     origin = failure_in(outcome, event) or outcome.in_gradient or outcome.in_output
     if origin is None:
+        if saved.layers_unrecorded:
+            raise ReplayError("the model does not reproduce it, so it may come from the loss")
         if event.phase == "backward" and saved.reproduced is False:
             raise ReplayError("it does not come from the model's outputs, even before any fix")
         return None

@@ -8,7 +8,7 @@ import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -103,6 +103,14 @@ class Replay:
     keeps_graph: bool = False
 
 
+class CallObserver(Protocol):
+    """Is told of each call of a module in a replay."""
+
+    def call_begins(self, call: ForwardCall) -> None: ...
+
+    def call_ends(self, layer: str, output: Any) -> None: ...
+
+
 def rerun(target: ModelWithWeights, replay: Replay) -> ReplayOutcome:
     """Run the replay in the sandbox, one micro-batch at a time."""
     return run_sandboxed(target, replay, functools.partial(trace, target))  # type: ignore[no-any-return]
@@ -125,12 +133,9 @@ def trace(
     replay: Replay,
     isolation: Isolation,
     stop: tuple[int, Callable[..., None]] | None = None,
-    on_call: Callable[[ForwardCall], None] | None = None,
+    observer: CallObserver | None = None,
 ) -> ReplayOutcome:
-    """Run the replay inside an experiment.
-
-    `stop` is called before the op of that index, and `on_call` before each call of a module.
-    """
+    """Run the replay inside an experiment. `stop` is called before the op of that index."""
     outcome = ReplayOutcome()
     calls = enumerate(replay.forwards)
     for micro_batch, group in itertools.groupby(calls, key=lambda call: call[1].micro_batch):
@@ -139,7 +144,7 @@ def trace(
             with ModelCopy(
                 target.model, isolation, weights, replay.precision, replay.within
             ) as copy:
-                _MicroBatch(copy, replay, outcome, stop, on_call).run(list(group))
+                _MicroBatch(copy, replay, outcome, stop, observer).run(list(group))
     return outcome
 
 
@@ -152,12 +157,12 @@ class _MicroBatch:
         replay: Replay,
         outcome: ReplayOutcome,
         stop: tuple[int, Callable[..., None]] | None,
-        on_call: Callable[[ForwardCall], None] | None,
+        observer: CallObserver | None,
     ) -> None:
         self._model_copy = model_copy
         self._replay = replay
         self._outcome = outcome
-        self._on_call = on_call
+        self._observer = observer
         self._tracer = NonFiniteTracer(model_copy)
         self._tracer.stop = stop
         self._devices = rng_autocast.accelerators(model_copy.weights.values())
@@ -166,7 +171,7 @@ class _MicroBatch:
         for name, weight in self._model_copy.weights.items():
             if is_within(name, self._replay.within):
                 self._tracer.declare(weight, name, may_be_mask=True)
-        for module in self._model_copy.modules.values() if self._on_call else ():
+        for module in self._model_copy.modules.values() if self._observer else ():
             module.register_forward_pre_hook(self._report_call, with_kwargs=True)
         with self._tracer.module_hooks(self._measure_output):
             seeds = []
@@ -207,6 +212,13 @@ class _MicroBatch:
         return [(outputs[s], forward.gradients[s]) for s in slots if outputs[s].requires_grad]
 
     def _backward(self, seeds: list[tuple[Tensor, Tensor | None]]) -> None:
+        if any(saved is None for _, saved in seeds):
+            # The logits that a model returns beside its loss get their true gradient from that.
+            roots = [out.grad_fn for out, saved in seeds if saved is not None and out.grad_fn]
+            reached = set(walk(roots, sys.maxsize)).difference(roots)
+            seeds = [
+                seed for seed in seeds if seed[1] is not None or seed[0].grad_fn not in reached
+            ]
         outputs = [output for output, _ in seeds]
         gradients = [self._seed(output, saved) for output, saved in seeds]
         origin = fault_in_backward(self._model_copy, self._tracer, outputs, gradients)
@@ -228,6 +240,8 @@ class _MicroBatch:
 
     def _measure_output(self, name: str, output: Any) -> None:
         outcome = self._outcome
+        if self._observer is not None:
+            self._observer.call_ends(name, output)
         if torch_internals.backward_id() != -1:
             return
         with torch_internals.unobserved():
@@ -237,11 +251,12 @@ class _MicroBatch:
                 outcome.outputs[name, slot] = size
             is_suspect = any(outcome.outputs[name, s].has_nonfinite for s in range(len(tensors)))
             origin = self._tracer.first_fault(tensors) if is_suspect else None
-            if origin is not None and origin not in outcome.in_any_layer:
+            if origin is not None and not origin.is_in_output:
+                origin.is_in_output = True
                 outcome.in_any_layer.append(origin)
 
     def _report_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        assert self._on_call is not None
+        assert self._observer is not None
         with torch_internals.unobserved():
             call = dataclasses.replace(
                 self._running,
@@ -251,7 +266,7 @@ class _MicroBatch:
                 autocast=rng_autocast.autocast_state(self._devices),
                 gradients={0: None},
             )
-            self._on_call(call)
+            self._observer.call_begins(call)
 
 
 def fault_in_backward(

@@ -142,9 +142,13 @@ class StepFrames:
 
     def backward_begins(self, index: int, loss: SupportsFloat | None) -> None:
         if self._limit and index < _MAX_MICRO_BATCHES:
-            stack = self._record(self._at_backward.frames())
-            self._backwards.append((index, loss, self._rollout_random, stack))
+            self._backwards.append((index, loss, self._rollout_random, []))
             self._has_trained = True
+
+    def record_backward(self, index: int) -> None:
+        """Record the frames of the running `backward`, unless that has been done."""
+        if self._backwards and (last := self._backwards[-1])[0] == index and not last[-1]:
+            last[-1].extend(self._record(self._at_backward.frames()))
 
     def micro_batches(self) -> dict[int, MicroBatch]:
         """Return the step's records, by the index of their micro-batch."""

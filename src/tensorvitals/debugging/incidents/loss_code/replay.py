@@ -1,11 +1,12 @@
 """Evaluates a step's loss again in the sandbox, and adds the op, line and samples to its event."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +35,7 @@ from tensorvitals.debugging.incidents.replay_step import (
 from tensorvitals.debugging.tracing.model_copy import ModelCopy
 from tensorvitals.debugging.tracing.op_tracer import without_saved_tensors
 from tensorvitals.debugging.tracing.sandbox import Isolation
-from tensorvitals.debugging.tracing.snapshot import StepSnapshot
+from tensorvitals.debugging.tracing.snapshot import ForwardCall, StepSnapshot
 from tensorvitals.debugging.tracing.user_code import lines_among, running_locations
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
@@ -92,6 +93,31 @@ def investigate_loss(
     return None
 
 
+def with_output_gradients(
+    target: ModelWithWeights, frames: StepFrames, event: NonFiniteEvent, snapshot: StepSnapshot
+) -> list[ForwardCall]:
+    """Return the step's calls, with the output gradients that are not held computed again.
+
+    That is done only for the event's micro-batch, by evaluating its loss and differentiating that.
+    """
+    micro_batch = frames.micro_batches().get(event.micro_batch or 0, MicroBatch())
+    calls = [forward for forward, _ in micro_batch.calls]
+    is_held = [gradient is not None for call in calls for gradient in call.gradients.values()]
+    if (is_held and all(is_held)) or micro_batch.backward is None or snapshot.gap is not None:
+        return snapshot.forwards
+    event = event.replace(phase="backward")
+    running = frames.running()
+    evaluation = _Evaluation(target.model, micro_batch, running, event, snapshot.batch_dim, True)
+    try:
+        found = target.sandbox.run(evaluation.output_gradients)
+    except ReplayError:
+        return snapshot.forwards
+    filled = {call: dataclasses.replace(call, gradients=dict(call.gradients)) for call in calls}
+    for (index, slot), gradient in found.items():
+        filled[calls[index]].gradients[slot] = gradient
+    return [filled.get(forward, forward) for forward in snapshot.forwards]
+
+
 def _diagnose(
     target: ModelWithWeights, evaluation: "_Evaluation", fault: _Fault, event: NonFiniteEvent
 ) -> Diagnosis:
@@ -117,10 +143,14 @@ def _suspects(frames: StepFrames, event: NonFiniteEvent) -> list[tuple[int, Micr
     suspects = [
         (index, micro_batch)
         for index, micro_batch in frames.micro_batches().items()
-        if (micro_batch.loss is None or event.phase == "input")
-        or math.isfinite(micro_batch.loss) == (event.phase == "backward")
+        if micro_batch.loss is None
+        or (micro_batch.backward is not None and _may_have(event, micro_batch.loss))
     ]
     return sorted(suspects, key=lambda pair: pair[0] != event.micro_batch)[:_MAX_MICRO_BATCHES]
+
+
+def _may_have(event: NonFiniteEvent, loss: SupportsFloat) -> bool:
+    return event.phase == "input" or math.isfinite(loss) == (event.phase == "backward")
 
 
 def _with_fault(event: NonFiniteEvent, fault: _Fault, model: nn.Module) -> NonFiniteEvent:
@@ -189,14 +219,39 @@ class _Evaluation:
         self._sources = Sources()
 
     def find_fault(self, isolation: Isolation, stop: Any = None) -> _Fault | None:
+        with self._prepared(isolation) as (model_copy, runtime, callers):
+            runtime.tracer.stop = stop
+            origin = self._find_origin(model_copy, runtime, callers)
+            return self._describe(origin, runtime) if origin else None
+
+    def output_gradients(self, isolation: Isolation) -> dict[tuple[int, int], Tensor]:
+        """Return the output gradients that are not held, by their call's index and their slot."""
+        held = [forward.gradients for forward, _ in self.micro_batch.calls]
+        with (
+            self._prepared(isolation) as (_, runtime, callers),
+            torch.enable_grad(),
+            runtime.tracer,
+        ):
+            loss = self._evaluate_loss(runtime, callers)
+            edges = {
+                (i, slot): e for (i, slot), e in runtime.edges.items() if held[i].get(slot) is None
+            }
+            if loss is None or not edges or not self._is_real_loss(loss):
+                return {}
+            value = float(loss.detach())
+            seed = torch.full_like(loss, self.loss / value if self.loss and value else 1)
+            runtime.restart()  # frees the outputs
+            gradients = torch.autograd.grad(loss, [*edges.values()], seed, allow_unused=True)
+            return {key: g for key, g in zip(edges, gradients, strict=True) if g is not None}
+
+    @contextlib.contextmanager
+    def _prepared(self, isolation: Isolation) -> Iterator[tuple[ModelCopy, Runtime, Callers]]:
         with ModelCopy(self._model, isolation) as model_copy:
             runtime = Runtime(model_copy, self.micro_batch, self._batch_dim)
-            runtime.tracer.stop = stop
             callers = Callers(runtime, self._sources, self._running)
             try:
                 with runtime.tracer.module_hooks():
-                    origin = self._find_origin(model_copy, runtime, callers)
-                return self._describe(origin, runtime) if origin else None
+                    yield model_copy, runtime, callers
             finally:
                 callers.close()
                 runtime.on_model_call = None

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributions import Distribution, Transform
 
 from tensorvitals import torch_internals
@@ -59,6 +60,7 @@ class Runtime:
         scopes: The calls that are being evaluated, outermost first.
         variables: The variable that holds each origin from before the evaluation.
         outputs: The model's outputs, with the layout of their samples.
+        edges: Where the outputs' gradients enter the graph, by the call's index and the slot.
         on_model_call: Is called with the layer's name and the arguments, before each call.
     """
 
@@ -66,6 +68,7 @@ class Runtime:
         self.scopes: list[Scope] = []
         self.variables: dict[OpOrigin, NonFiniteVariable] = {}
         self.outputs: list[tuple[Tensor, BatchLayout]] = []
+        self.edges: dict[tuple[int, int], GradientEdge] = {}
         self.on_model_call: Callable[[str, Any], None] | None = None
         self.is_child = model_copy.isolation.is_child
         scopes = self.scopes  # the tracer must not refer to `self`, which would form a cycle
@@ -90,6 +93,7 @@ class Runtime:
         """Let another evaluation repeat the model's calls."""
         self._replayed.clear()
         self.outputs.clear()
+        self.edges.clear()
         self.tracer.knows_random_state = False
 
     @contextlib.contextmanager
@@ -195,7 +199,12 @@ class Runtime:
         if self.on_model_call is not None:
             self.on_model_call(layer, inputs)
         output = module(*inputs[0], **inputs[1])
+        if not forward.gradients:  # an in-place op on a view drops its node, and the hooks on that
+            output = tree_map(output, _without_base)
         self._follow_samples(index, output)
+        for slot, tensor in enumerate(tensor_leaves(output)):
+            if tensor.grad_fn is not None:
+                self.edges[index, slot] = get_gradient_edge(tensor)
         return output
 
     def _copy_argument(self, value: Any) -> Any:
@@ -259,6 +268,11 @@ class Runtime:
                 layout = BatchLayout(index, size, dim, tensor.shape)
                 self.tracer.follow_samples(tensor, layout)
                 self.outputs.append((tensor, layout))
+
+
+def _without_base(tensor: Tensor) -> Tensor:
+    is_view = tensor.grad_fn is not None and torch_internals.base_of(tensor) is not None
+    return tensor.clone() if is_view else tensor
 
 
 def _has_unknown(value: Any) -> bool:
